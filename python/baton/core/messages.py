@@ -1,0 +1,136 @@
+"""What a front end and an engine say to each other. Everything here is tokens; text stays in the front end."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class SamplingParams(Struct, frozen=True, omit_defaults=True):
+    max_new_tokens: int = 128
+    min_new_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    seed: int | None = None  # the front end draws one if the client gave none
+    top_logprobs: int | None = None  # None asks for no logprobs, 0 for the sampled token's alone
+
+
+class Bootstrap(Struct, frozen=True):
+    """Names a prefill worker by its bootstrap server, and a prompt on it by its room."""
+
+    host: str
+    port: int
+    room: int
+
+
+class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Asks for `n` samples of one prompt."""
+
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    n: int = 1
+    cache_salt: str = ""
+    source: Bootstrap | None = None  # where the prompt's cache can be fetched
+
+
+class Prefill(Struct, frozen=True, tag=True):
+    """A head start on a prompt that a decode worker is expected to want. It ends with one output and no token."""
+
+    id: int
+    prompt: list[int]
+    room: int
+    cache_salt: str = ""
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """Ends one sample, or all of them. Each ends with an output, like any other."""
+
+    id: int
+    sample: int | None = None
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ABORT = "abort"
+    ERROR = "error"
+
+
+class Finish(Struct, frozen=True):
+    reason: FinishReason
+    matched: int | str | None = None  # the stop token or stop string
+    message: str = ""  # why it was aborted, or failed
+    retractions: int = 0
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    """The model's own log-probabilities at one position, before temperature, penalties and bias."""
+
+    value: float
+    top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first
+
+
+class Transfer(Struct, frozen=True):
+    """One completed hand-off, as one of its two sides saw it."""
+
+    tokens: int
+    size_bytes: int
+    alloc_s: float  # waiting for blocks
+    bootstrap_s: float  # waiting for the other side to offer, or to want, the first piece
+    latency_s: float  # from the first offer to the confirmation, which overlaps the later chunks' prefill
+
+
+class PromptReport(Struct, frozen=True):
+    """Where a prompt's cache came from."""
+
+    cached_tokens: int = 0  # found in a prefix cache, on either worker
+    queue_s: float = 0.0
+    transfer: Transfer | None = None
+
+
+class Output(Struct, frozen=True, array_like=True):
+    """What one step added to one sample."""
+
+    id: int
+    sample: int
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()  # one for each token, if asked for
+    finish: Finish | None = None
+    report: PromptReport | None = None  # comes with the sample's first token
+
+
+class Load(Struct, frozen=True):
+    """An engine's state at one moment."""
+
+    running: int = 0
+    waiting: int = 0
+    waiting_tokens: int = 0
+    used_tokens: int = 0  # held by requests, plans and transfers; evictable cache is not counted
+    evictable_tokens: int = 0
+    total_tokens: int = 0
+    max_running: int = 0
+    unwanted: int = 0  # prefill: head starts that no decode worker has asked for yet
+    exporting: int = 0  # prefill: wanted, and not yet confirmed
+    awaiting_blocks: int = 0  # decode: hand-offs that cannot reserve their prompt yet
+    importing: int = 0  # decode: reserved, and not yet confirmed
+    quarantined_tokens: int = 0  # decode: destinations of abandoned reads that may still land
+
+
+class Counters(Struct):
+    """Totals since an engine started."""
+
+    prefill_tokens: int = 0  # run through the model as known input: prompts, and recomputation after retraction
+    decode_tokens: int = 0
+    cached_tokens: int = 0
+    evicted_tokens: int = 0
+    retractions: int = 0
+    yields: int = 0
+    failed_transfers: int = 0
+    fallbacks: int = 0

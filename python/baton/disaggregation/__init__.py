@@ -1,0 +1,1 @@
+"""The I/O around the core's hand-off machines."""

@@ -1,0 +1,1 @@
+"""Ways to read bytes out of another worker's memory."""

@@ -1,0 +1,83 @@
+"""The interface of a transport. It moves bytes; topology, retries and the protocol stay outside."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Shape [n, 3]: offset in the peer's memory, offset in ours, and size, all in bytes.
+Copies = NDArray[np.int64]
+
+
+class TransportError(Exception):
+    """A transport cannot start, reach a peer or finish a read. The message names the cause."""
+
+
+class Staging(Protocol):
+    """Moves device memory through the host, for transports that cannot address it. Each call blocks until done."""
+
+    @property
+    def buffer(self) -> memoryview:
+        """The host side of every move."""
+
+    def download(self, copies: Copies) -> None:
+        """Copies from offsets in the device memory to offsets in the buffer."""
+
+    def upload(self, copies: Copies) -> None:
+        """Copies from offsets in the buffer to offsets in the device memory."""
+
+
+class Memory(Protocol):
+    """One contiguous range of host or CUDA memory, which outlives the transports that register it."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    @property
+    def cuda_device(self) -> int | None:
+        """The CUDA device's index, or None for host memory."""
+
+    def staging(self) -> Staging | None:
+        """A new staging area for one thread's use, or None where the host can address the memory itself."""
+
+
+@dataclass(frozen=True)
+class TransportOptions:
+    serve: bool  # whether peers read from this worker; one that only reads listens nowhere, if it can help it
+    bind_host: str = "127.0.0.1"
+    advertised_host: str = "127.0.0.1"
+    ib_devices: tuple[str, ...] = ()
+
+
+class Channel(Protocol):
+    """Reads from one peer. A slow, frozen or dead peer holds up no other channel."""
+
+    def read(self, copies: Copies) -> Future[None]:
+        """Starts a batch of reads and returns at once.
+
+        The future ends, well or with a TransportError, only when no byte of the batch can land any more. The
+        caller keeps the destination out of use until then.
+        """
+
+    def close(self) -> None:
+        """Returns at once, and ends the open reads as soon as the transport can fence them."""
+
+
+class Transport(Protocol):
+    """Built from (Memory, TransportOptions), which registers the memory."""
+
+    @property
+    def name(self) -> str: ...
+
+    def describe(self) -> bytes:
+        """All that a peer needs to read this memory, apart from the host at which it reached us."""
+
+    def connect(self, host: str, description: bytes) -> Channel:
+        """Blocks for a few seconds at most; raises TransportError if this transport cannot reach the peer."""
+
+    def close(self) -> None: ...

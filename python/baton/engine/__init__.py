@@ -1,0 +1,1 @@
+"""The step loop, its process, and the Python API."""

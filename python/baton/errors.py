@@ -1,0 +1,16 @@
+"""Errors whose message is written for the user."""
+
+
+class StartupError(Exception):
+    """Baton cannot start. The message is one line that names the cause and says what to do."""
+
+
+class RequestError(Exception):
+    """A request cannot be served; `status` is the HTTP status that reports it."""
+
+    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.param = param
+        self.code = code

@@ -1,0 +1,1 @@
+"""Runs the core's plans on a device."""

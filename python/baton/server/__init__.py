@@ -1,0 +1,1 @@
+"""The front end: text in, text out. Nothing here imports torch."""

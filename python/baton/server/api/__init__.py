@@ -1,0 +1,1 @@
+"""Request and reply formats, and the HTTP routes that speak them."""

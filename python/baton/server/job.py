@@ -1,0 +1,34 @@
+"""A request as the front end sees it, whichever route it came by, and the pieces of its reply."""
+
+from dataclasses import dataclass
+
+from baton.core.messages import Bootstrap, Finish, Logprob, PromptReport, SamplingParams
+
+
+@dataclass(frozen=True)
+class Job:
+    """One prompt, to be sampled `n` times."""
+
+    rid: str
+    prompt: list[int]
+    params: SamplingParams
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str = ""
+    bootstrap: Bootstrap | None = None
+    streamed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What is new in one sample. Text may lag behind tokens while a character or a stop string is unfinished."""
+
+    index: int  # counts the samples of all jobs of a request, job by job
+    text: str
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprob, ...]
+    finish: Finish | None  # exactly one delta of each sample has it, the last
+    report: PromptReport | None  # on the first delta that has a token
