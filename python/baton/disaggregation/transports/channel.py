@@ -1,0 +1,125 @@
+"""What every back end shares: a thread for each peer, which turns blocking reads into futures."""
+
+import threading
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from baton.disaggregation.transports.base import Copies, TransportError
+from baton.disaggregation.transports.copies import check, coalesce
+
+CLOSE_TIMEOUT_S = 5.0
+
+Description = TypeVar("Description", bound=msgspec.Struct)
+
+
+def parse_description(description: bytes, kind: type[Description]) -> Description:
+    try:
+        return msgspec.msgpack.decode(description, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise TransportError(f"the peer's description is malformed: {error}") from error
+
+
+class Link(Protocol):
+    """A back end's blocking connection to one peer. Only `interrupt` is called from other threads."""
+
+    def read(self, copies: Copies) -> None:
+        """Returns once every byte has landed. After an exception the link is only released."""
+
+    def interrupt(self) -> None:
+        """Makes a read in progress return soon, without waiting for it. Never called once `release` has begun."""
+
+    def release(self) -> bool:
+        """Frees the link, and tells whether that has fenced a failed read: no byte of it can land any more."""
+
+
+class ThreadedChannel:
+    """Runs a link's reads in order. A read that fails on the link closes the channel; a rejected one does not."""
+
+    def __init__(self, name: str, link: Link, peer_bytes: int, local_bytes: int) -> None:
+        self._name = name
+        self._link = link
+        self._peer_bytes = peer_bytes
+        self._local_bytes = local_bytes
+        self._lock = threading.Lock()
+        self._end_cause: str | None = None
+        self._queue: SimpleQueue[tuple[Copies, Future[None]] | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._run, name=f"baton-read {name}", daemon=True)
+        self.thread.start()
+
+    def read(self, copies: Copies) -> Future[None]:
+        future: Future[None] = Future()
+        # A cancelled future would be done while its bytes still land.
+        future.set_running_or_notify_cancel()
+        try:
+            check(copies, self._peer_bytes, self._local_bytes)
+        except TransportError as error:
+            future.set_exception(error)
+            return future
+        with self._lock:
+            if self._end_cause is None:
+                self._queue.put((coalesce(copies), future))
+                return future
+        self._fail(future)
+        return future
+
+    def close(self) -> None:
+        self._end("the channel was closed")
+
+    def _end(self, cause: str) -> None:
+        with self._lock:
+            if self._end_cause is None:
+                self._end_cause = cause
+                self._link.interrupt()
+                self._queue.put(None)
+
+    def _fail(self, future: Future[None]) -> None:
+        future.set_exception(TransportError(f"cannot read from {self._name}: {self._end_cause}"))
+
+    def _run(self) -> None:
+        broken: Future[None] | None = None
+        while (job := self._queue.get()) is not None:
+            copies, future = job
+            if self._end_cause is not None:
+                self._fail(future)
+                continue
+            try:
+                if len(copies):
+                    self._link.read(copies)
+            except Exception as error:
+                self._end(str(error) or repr(error))
+                broken = future
+            else:
+                future.set_result(None)
+        fenced = self._link.release()
+        if broken is not None and fenced:
+            self._fail(broken)
+
+
+class Channels:
+    """A transport's channels, so that closing it closes them."""
+
+    def __init__(self, local_bytes: int) -> None:
+        self._local_bytes = local_bytes
+        self._lock = threading.Lock()
+        self._channels: list[ThreadedChannel] = []
+        self._closed = False
+
+    def open(self, name: str, link: Link, peer_bytes: int) -> ThreadedChannel:
+        with self._lock:
+            if not self._closed:
+                channel = ThreadedChannel(name, link, peer_bytes, self._local_bytes)
+                self._channels = [*(other for other in self._channels if other.thread.is_alive()), channel]
+                return channel
+        link.release()
+        raise TransportError("the transport is closed")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for channel in self._channels:
+            channel.close()
+        for channel in self._channels:
+            channel.thread.join(CLOSE_TIMEOUT_S)

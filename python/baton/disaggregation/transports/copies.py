@@ -1,0 +1,49 @@
+"""Arithmetic on batches of copies: rows of (source offset, destination offset, size)."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.disaggregation.transports.base import Copies, TransportError
+
+
+def within(offsets: NDArray[np.int64], sizes: NDArray[np.int64], limit_bytes: int) -> bool:
+    # Offset plus size could overflow.
+    return bool(((offsets >= 0) & (sizes >= 0) & (offsets <= limit_bytes - sizes)).all())
+
+
+def check(copies: Copies, source_bytes: int, destination_bytes: int) -> None:
+    if copies.dtype != np.int64 or copies.ndim != 2 or copies.shape[1] != 3:
+        raise TransportError(f"copies must be int64 of shape [n, 3], not {copies.dtype} of shape {list(copies.shape)}")
+    if not within(copies[:, 0], copies[:, 2], source_bytes):
+        raise TransportError(f"a read lies outside the peer's {source_bytes} bytes")
+    if not within(copies[:, 1], copies[:, 2], destination_bytes):
+        raise TransportError(f"a read would land outside our {destination_bytes} bytes")
+
+
+def coalesce(copies: Copies) -> Copies:
+    """A new batch without empty pieces, in which consecutive pieces that adjoin on both sides are one."""
+    copies = copies[copies[:, 2] > 0]
+    if len(copies) < 2:
+        return copies
+    follows_gap = (copies[1:, :2] != copies[:-1, :2] + copies[:-1, 2:]).any(axis=1)
+    firsts = np.flatnonzero(np.concatenate([[True], follows_gap]))
+    return np.column_stack([copies[firsts, :2], np.add.reduceat(copies[:, 2], firsts)])
+
+
+def split(copies: Copies, max_pieces: int, max_bytes: int) -> Iterator[Copies]:
+    """The same bytes in the same order, in batches within both limits. A piece is cut where a batch fills."""
+    ends = np.cumsum(copies[:, 2])
+    total_bytes = int(ends[-1]) if len(ends) else 0
+    done_bytes = 0
+    while done_bytes < total_bytes:
+        first = int(np.searchsorted(ends, done_bytes, side="right"))
+        stop_bytes = min(done_bytes + max_bytes, int(ends[min(first + max_pieces, len(ends)) - 1]))
+        last = int(np.searchsorted(ends, stop_bytes, side="left"))
+        batch = copies[first : last + 1].copy()
+        skipped_bytes = done_bytes - (ends[first] - copies[first, 2])
+        batch[0] += (skipped_bytes, skipped_bytes, -skipped_bytes)
+        batch[-1, 2] -= ends[last] - stop_bytes
+        yield batch
+        done_bytes = stop_bytes
