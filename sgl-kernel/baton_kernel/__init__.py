@@ -1,0 +1,38 @@
+"""Baton's kernels. Each folder holds one: `reference.py` defines it in torch, and `fused.py` does the same in Triton.
+
+Tensors are contiguous in their last dimension. The K and V caches are views [blocks, kv_heads, page_size, head_dim]
+of one arena, with equal strides.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import Literal
+
+from torch import Tensor
+
+__all__ = ["Kernels", "load_kernels"]
+
+_MODULE_OF_KIND = {"torch": "reference", "triton": "fused"}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One implementation of every kernel. A field is named after its folder, whose reference documents it."""
+
+    add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
+    rope_and_cache: Callable[
+        [Tensor, Tensor, Tensor, Tensor | None, Tensor | None, float, Tensor, Tensor, Tensor], Tensor
+    ]
+    silu_and_mul: Callable[[Tensor], Tensor]
+    decode_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float], Tensor]
+    prefill_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, float], Tensor]
+    sample: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool], Tensor]
+    copy_pieces: Callable[[Tensor, Tensor, Tensor, int], None]
+
+
+def load_kernels(kind: Literal["torch", "triton"]) -> Kernels:
+    """Imports one implementation, so that a host without Triton can run the other."""
+    module = _MODULE_OF_KIND[kind]
+    names = [field.name for field in fields(Kernels)]
+    return Kernels(**{name: getattr(import_module(f"{__name__}.{name}.{module}"), name) for name in names})

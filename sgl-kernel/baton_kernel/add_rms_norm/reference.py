@@ -1,0 +1,18 @@
+import torch
+from torch import Tensor
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalises in fp32 and rounds before the weight is applied, as transformers does."""
+    wide = x.float()
+    inverse_rms = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (wide * inverse_rms).to(x.dtype).mul_(weight)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Adds `x` [tokens, hidden] to `residual` in place, and returns the sum's norm and the sum.
+
+    Without a residual, the sum is `x` itself.
+    """
+    residual = x if residual is None else residual.add_(x)
+    return rms_norm(residual, weight, eps), residual

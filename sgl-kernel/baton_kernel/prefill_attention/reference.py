@@ -1,0 +1,40 @@
+"""An oracle, written to be read: it takes one sequence at a time."""
+
+import torch
+from torch import Tensor
+
+
+def prefill_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Tensor,
+    rows: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    max_query_length: int,
+    scale: float,
+) -> Tensor:
+    """Causal attention of `q` [tokens, heads, dim] over a paged cache that already holds the new tokens.
+
+    Sequence b has `lengths[b]` tokens in the blocks `table[rows[b]]`. Its queries are
+    `q[query_starts[b]:query_starts[b + 1]]`, at most `max_query_length` of them, and stand at its last positions.
+    Slots and table entries past its length may hold anything.
+    """
+    out = torch.empty_like(q)
+    starts = query_starts.tolist()
+    for row, length, start, stop in zip(rows.tolist(), lengths.tolist(), starts[:-1], starts[1:], strict=True):
+        keys, values = (_gather(cache, table[row], length, q.shape[1]) for cache in (k_cache, v_cache))
+        positions = torch.arange(length, device=q.device)
+        in_future = positions > positions[length - (stop - start) :, None]
+        scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), keys) * scale
+        weights = scores.masked_fill(in_future, -torch.inf).softmax(-1)
+        out[start:stop] = torch.einsum("hqk,khd->qhd", weights, values)
+    return out
+
+
+def _gather(cache: Tensor, blocks: Tensor, length: int, q_heads: int) -> Tensor:
+    _, kv_heads, page_size, _ = cache.shape
+    positions = torch.arange(length, device=cache.device)
+    tokens = cache[blocks[positions // page_size].long(), :, positions % page_size]
+    return tokens.float().repeat_interleave(q_heads // kv_heads, dim=1)
