@@ -1,0 +1,168 @@
+"""Finds a model's files, in a local folder or on the Hugging Face hub."""
+
+import json
+import logging
+import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
+
+from baton.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE_SHARD = "model.safetensors"
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_TIMEOUT_S = 10
+
+
+def locate(
+    name_or_path: str, *, revision: str | None = None, download_dir: str | None = None, weights: bool = True
+) -> Path:
+    """Returns the folder that holds the model, after downloading it if `name_or_path` is a hub name."""
+    path = Path(name_or_path).expanduser()
+    if name_or_path and path.is_dir():
+        return path
+    if path.is_file():
+        raise StartupError(f"{name_or_path} is a file; give the folder that holds the model's config.json.")
+    if not _HUB_NAME.fullmatch(name_or_path):
+        raise StartupError(f"There is no folder {name_or_path!r}; give a model's folder, or a hub name as owner/model.")
+    if path.parent.is_dir():
+        raise StartupError(
+            f"The folder {path.parent} holds no {path.name!r}; correct the path, "
+            "or start from another directory if this is a hub name."
+        )
+    return _fetch(name_or_path, revision, download_dir, weights)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"Cannot read {path} ({error.strerror}); check the path, or download it again.") from error
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text; repair it or download it again.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON ({error}); repair it or download it again.") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object; repair it or download it again.")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    # A dangling link is a damaged hub cache, not a file that the model does without.
+    return read_json(path) if path.exists() or path.is_symlink() else {}
+
+
+def shard_files(folder: Path) -> list[Path]:
+    """The safetensors files that make up the model in `folder`."""
+    present = [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*.safetensors"))]
+    return [folder / name for name in _choose_shards(str(folder), present, _indexed_shards(folder))]
+
+
+def _indexed_shards(folder: Path) -> set[str]:
+    weight_map = read_optional_json(folder / _INDEX).get("weight_map", {})
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise StartupError(f"weight_map in {folder / _INDEX} does not map tensors to files; download it again.")
+    return {PurePosixPath(name).as_posix() for name in weight_map.values()}
+
+
+def _choose_shards(place: str, present: Collection[str], indexed: set[str]) -> list[str]:
+    absent = sorted(indexed.difference(present))
+    if indexed and not absent:
+        return sorted(indexed)
+    shards = sorted(name for name in present if re.fullmatch(r"(?!adapter)[^/]*\.safetensors", name))
+    shards = [name for name in shards if not name.startswith("consolidated")] or shards
+    # An index of which no file exists was left over when the model was saved again, and is ignored.
+    if absent and (len(absent) < len(indexed) or not shards):
+        raise StartupError(f"{place} lacks {absent[0]}, which {_INDEX} names; download the model again.")
+    if shards:
+        return [_SINGLE_SHARD] if _SINGLE_SHARD in shards else shards
+    if "adapter_config.json" in present:
+        raise StartupError(f"{place} holds only an adapter; merge it into its base model and serve the result.")
+    if any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in present):
+        raise StartupError(f"{place} holds weights only in a format that Baton does not read; save as safetensors.")
+    raise StartupError(f"{place} holds no safetensors files; download the weights, or use --load-format dummy.")
+
+
+def _fetch(name: str, revision: str | None, cache_dir: str | None, weights: bool) -> Path:
+    cached = _cached_snapshot(name, revision, cache_dir)
+    try:
+        return _download(name, revision, cache_dir, weights, cached)
+    except StartupError:
+        raise
+    except Exception as error:  # the hub client lets through the errors of whichever HTTP library it uses
+        if cached is None or (weights and not _has_weights(cached)):
+            raise StartupError(_explain(name, revision, error)) from error
+        logger.info("Using the cached copy of %s, as the hub gave none (%s)", name, type(error).__name__)
+        return cached
+
+
+def _download(name: str, revision: str | None, cache_dir: str | None, weights: bool, cached: Path | None) -> Path:
+    listing = huggingface_hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_S)
+    present = [file.rfilename for file in listing.siblings or ()]
+    wanted = [file for file in present if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)]
+    if weights:
+        indexed: set[str] = set()
+        if _INDEX in present:
+            index = huggingface_hub.hf_hub_download(name, _INDEX, revision=listing.sha, cache_dir=cache_dir)
+            indexed = _indexed_shards(Path(index).parent)
+        wanted += _choose_shards(name, present, indexed)
+    if not wanted:
+        raise StartupError(
+            f"{name} has neither config.json nor tokenizer.json; choose a model in transformers' format."
+        )
+    if cached and cached.name == listing.sha and all((cached / file).exists() for file in wanted):
+        return cached
+    # The hub client locks each file, so workers that start together download it once.
+    return Path(huggingface_hub.snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=wanted))
+
+
+def _cached_snapshot(name: str, revision: str | None, cache_dir: str | None) -> Path | None:
+    for file in ("config.json", "tokenizer.json"):
+        try:
+            found = huggingface_hub.try_to_load_from_cache(name, file, cache_dir=cache_dir, revision=revision)
+        except ValueError as error:
+            raise StartupError(f"{name!r} is neither a folder nor a valid hub name; check its spelling.") from error
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
+
+
+def _has_weights(folder: Path) -> bool:
+    try:
+        return all(path.exists() for path in shard_files(folder))
+    except StartupError:
+        return False
+
+
+def _explain(name: str, revision: str | None, error: Exception) -> str:
+    if isinstance(error, GatedRepoError):
+        return f"{name} is gated; accept its terms at https://huggingface.co/{name} and set HF_TOKEN."
+    if isinstance(error, RevisionNotFoundError):
+        return f"{name} has no revision {revision!r}; check --revision."
+    if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        return (
+            f"{name} is neither a folder nor a model on the hub; check its spelling, or set HF_TOKEN if it is private."
+        )
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"Cannot download {name}, and the cache lacks it ({cause}); fix that, or give a local folder."

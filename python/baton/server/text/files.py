@@ -1,0 +1,90 @@
+"""The tokenizer and chat templates of a model, as plain data that can be sent to a gateway."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from baton.errors import StartupError
+from baton.models.source import read_optional_json, read_text
+
+
+class AddedToken(Struct, frozen=True):
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    single_word: bool = False
+
+
+class TextFiles(Struct, frozen=True):
+    tokenizer_json: str
+    special_tokens: dict[str, str] = {}  # by role, such as "eos_token"; templates see them under these names
+    chat_templates: dict[str, str] = {}  # by name, such as "default" and "tool_use"
+    added_tokens: tuple[AddedToken, ...] = ()  # in id order; tokenizer.json may lack some
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(Struct):
+    chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
+    added_tokens_decoder: dict[int, AddedToken] | None = None
+    additional_special_tokens: list[str | AddedToken] | None = None
+    extra_special_tokens: list[str | AddedToken] | dict[str, str | AddedToken] | None = None
+
+
+def read_text_files(folder: Path, chat_template: Path | None = None) -> TextFiles:
+    """Reads the tokenizer in `folder`. The file `chat_template` replaces every template of the checkpoint."""
+    if not (folder / "tokenizer.json").exists():
+        raise StartupError(f"{folder} has no tokenizer.json; point --tokenizer-path at a model that has one.")
+    config_path = folder / "tokenizer_config.json"
+    settings = read_optional_json(config_path)
+    # As in transformers, the older special_tokens_map.json counts only beside a config of its own age.
+    if "added_tokens_decoder" not in settings:
+        settings |= read_optional_json(folder / "special_tokens_map.json")
+    try:
+        config = msgspec.convert(settings, _TokenizerConfig, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{config_path} has a bad value ({error}); correct it.") from error
+    special_tokens = _named_special_tokens(settings)
+    return TextFiles(
+        tokenizer_json=read_text(folder / "tokenizer.json"),
+        special_tokens=special_tokens,
+        chat_templates={"default": read_text(chat_template)} if chat_template else _templates(folder, config),
+        added_tokens=_added_tokens(config, list(special_tokens.values())),
+    )
+
+
+def _named_special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        named |= extra
+    contents = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    return {key: content for key, content in contents.items() if isinstance(content, str)}
+
+
+def _added_tokens(config: _TokenizerConfig, named: list[str]) -> tuple[AddedToken, ...]:
+    tokens = {token.content: token for _, token in sorted((config.added_tokens_decoder or {}).items())}
+    extra = config.extra_special_tokens
+    unnamed = extra if extra and isinstance(extra, list) else config.additional_special_tokens or []
+    for special in (*named, *unnamed):
+        token = AddedToken(special) if isinstance(special, str) else special
+        tokens[token.content] = msgspec.structs.replace(tokens.get(token.content, token), special=True)
+    return tuple(tokens.values())
+
+
+def _templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    files |= {"default": path for path in folder.glob("chat_template.jinja")}
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    if isinstance(config.chat_template, str):
+        return {"default": config.chat_template}
+    if isinstance(config.chat_template, list):
+        return {entry.name: entry.template for entry in config.chat_template}
+    return config.chat_template or {}

@@ -1,0 +1,133 @@
+"""Renders chat templates as transformers does. They come with a checkpoint, so they run in a sandbox."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from baton.errors import RequestError, StartupError
+from baton.server.text.files import TextFiles
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_CUT_MARK = "BATON_CONTINUES_HERE"
+
+
+class ChatTemplate:
+    def __init__(self, files: TextFiles) -> None:
+        self._special_tokens = files.special_tokens
+        self._templates = {name: _compile(name, source) for name, source in files.chat_templates.items()}
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Returns the prompt with its special tokens, so encode it with `add_special_tokens=False`.
+
+        `continue_final_message` ends the prompt inside the last message, and overrules `add_generation_prompt`.
+        """
+        template = self._choose(with_tools=tools is not None)
+        if not messages:
+            raise RequestError("A chat needs at least one message.", param="messages")
+        messages = [_tidy(message) for message in messages]
+        if continue_final_message:
+            messages[-1]["content"] = _mark_end(messages[-1].get("content"))
+        arguments = {
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        }
+        variables = variables or {}
+        if clashes := sorted(arguments.keys() & variables.keys()):
+            raise RequestError(f"{clashes[0]} cannot be set as a template variable.", param="chat_template_kwargs")
+        try:
+            prompt = template.render({"documents": None, **self._special_tokens, **variables, **arguments})
+        except Exception as error:  # a template is a program, and may fail in any way on messages it did not expect
+            raise RequestError(f"The chat template refused these messages: {error}", param="messages") from error
+        return _cut_at_mark(prompt) if continue_final_message else prompt
+
+    def _choose(self, *, with_tools: bool) -> jinja2.Template:
+        name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise RequestError(
+                "This model has no default chat template; use /v1/completions, or start with --chat-template.",
+                param="messages",
+            )
+        return self._templates[name]
+
+
+def _tidy(message: dict[str, Any]) -> dict[str, Any]:
+    """A copy without nulls, which templates would print, and with reasoning under the names that they read."""
+    tidied = {key: value for key, value in message.items() if value is not None}
+    if reasoning := [tidied[key] for key in _REASONING_KEYS if key in tidied]:
+        return {"thinking": reasoning[0]} | tidied | {"reasoning_content": reasoning[0]}
+    return tidied
+
+
+def _mark_end(content: Any) -> Any:
+    # The space after the mark survives only if the template does not trim messages.
+    if isinstance(content, str):
+        return f"{content}{_CUT_MARK} "
+    if isinstance(content, list):
+        for index, part in reversed(list(enumerate(content))):
+            if isinstance(part, dict) and "text" in part:
+                return [*content[:index], part | {"text": _mark_end(part["text"])}, *content[index + 1 :]]
+    raise RequestError("The final message has no text to continue.", param="continue_final_message")
+
+
+def _cut_at_mark(prompt: str) -> str:
+    before, mark, after = prompt.rpartition(_CUT_MARK)
+    if not mark:
+        raise RequestError("The chat template drops the final message.", param="continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as a set)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = parser.stream.expect("name:generation").lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _compile(name: str, source: str) -> jinja2.Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    try:
+        return sandbox.from_string(source)
+    except (jinja2.TemplateSyntaxError, SyntaxError) as error:
+        cause = str(error).partition("\n")[0]
+        raise StartupError(
+            f"The chat template {name!r} does not compile (line {error.lineno}: {cause}); "
+            "give a working one with --chat-template."
+        ) from error

@@ -1,0 +1,122 @@
+"""Text to tokens, and tokens to the bytes that they stand for."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import tokenizers
+
+from baton.errors import RequestError, StartupError
+from baton.server.text.files import AddedToken, TextFiles
+
+_END_TOKEN_ROLES = ("eos_token", "eot_token")
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 on."""
+    hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+    visible = {chr(byte): byte for byte in range(256) if byte not in hidden}
+    return visible | {chr(0x100 + rank): byte for rank, byte in enumerate(hidden)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class _TokenizerJson(msgspec.Struct):
+    decoder: dict[str, Any] | None = None
+
+
+class Tokenizer:
+    """Decodes from each token's own bytes, so that a stream needs no look at earlier tokens."""
+
+    def __init__(self, files: TextFiles) -> None:
+        self._backend = _load(files)
+        steps = _decoder_steps(msgspec.json.decode(files.tokenizer_json, type=_TokenizerJson).decoder or {})
+        kinds = {step.get("type") for step in steps}
+        self._byte_level = "ByteLevel" in kinds
+        if not self._byte_level and not kinds <= _SENTENCEPIECE_STEPS:
+            raise StartupError(
+                f"The decoder in tokenizer.json ({json.dumps(steps)[:80]}) is neither byte-level nor sentencepiece; "
+                "point --tokenizer-path at one that is."
+            )
+        self._byte_fallback = "ByteFallback" in kinds
+        self._added = self._backend.get_added_tokens_decoder()
+        self._special = {token for token, added in self._added.items() if added.special}
+        self._bytes: dict[int, bytes] = {}  # filled on demand, which keeps start-up quick
+        # Sentencepiece puts a space before the text when it encodes, and takes it off when it decodes.
+        self.drops_leading_space = any(_drops_leading_space(step) for step in steps)
+        end_tokens = (files.special_tokens[role] for role in _END_TOKEN_ROLES if files.special_tokens.get(role))
+        self.eos_token_ids: tuple[int, ...] = tuple(sorted({self._backend.token_to_id(text) for text in end_tokens}))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The text has a lone surrogate at character {error.start}.") from error
+        # Only the batch calls release the GIL.
+        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return tokens
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        data = b"".join(
+            self.token_bytes(token) for token in ids if not (skip_special_tokens and self.is_special(token))
+        )
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if self.drops_leading_space else text
+
+    def is_special(self, id: int) -> bool:
+        return id in self._special
+
+    def token_bytes(self, id: int) -> bytes:
+        """The token's bytes, which need not be whole characters. An id beyond the vocabulary has none."""
+        data = self._bytes.get(id)
+        if data is None:
+            piece = self._backend.id_to_token(id) if 0 <= id < 2**32 else None
+            if piece is None:
+                return b""
+            data = self._bytes[id] = self._piece_bytes(piece, added=id in self._added)
+        return data
+
+    def token_text(self, id: int) -> str:
+        return self.token_bytes(id).decode(errors="replace")
+
+    def _piece_bytes(self, piece: str, *, added: bool) -> bytes:
+        if self._byte_level:
+            if added or not all(letter in _BYTE_OF_LETTER for letter in piece):
+                return piece.encode()
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if self._byte_fallback and (byte := _BYTE_FALLBACK.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+
+def _load(files: TextFiles) -> Any:
+    try:
+        backend = tokenizers.Tokenizer.from_str(files.tokenizer_json)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise StartupError(f"tokenizer.json cannot be loaded ({error}); download it again.") from error
+    backend.no_truncation()
+    backend.no_padding()
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([_for_backend(token) for token in files.added_tokens if token.content not in known])
+    return backend
+
+
+def _for_backend(token: AddedToken) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(**msgspec.structs.asdict(token))
+
+
+def _decoder_steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:
+    if decoder.get("type") == "Sequence":
+        return [step for part in decoder["decoders"] for step in _decoder_steps(part)]
+    return [decoder]
+
+
+def _drops_leading_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return step.get("prepend_scheme") != "never" and step.get("add_prefix_space") is not False
+    return bool(step["type"] == "Strip" and step["content"] == " " and step["start"])
