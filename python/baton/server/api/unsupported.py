@@ -1,0 +1,82 @@
+"""The fields that would change an answer and that Baton cannot honour. Ignoring one would be a silent wrong reply."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from baton.errors import RequestError
+from baton.server.api.schema import Json
+
+
+def _is_set(value: Any, fields: Json) -> bool:
+    """Routers and clients fill in what the user left out with null, false, or something empty."""
+    return any(value) if isinstance(value, list) else bool(value) or value == {}
+
+
+def _is_filled(value: Any, fields: Json) -> bool:
+    return bool(value)
+
+
+def _is_not(*harmless: Any) -> Callable[[Any, Json], bool]:
+    return lambda value, fields: value not in harmless
+
+
+def _unless_none(choice: str) -> Callable[[Any, Json], bool]:
+    return lambda value, fields: bool(value) and fields.get(choice) != "none"
+
+
+def _starts_in_prompt(value: Any, fields: Json) -> bool:
+    starts = value if isinstance(value, list) else [value]
+    return _is_set(fields.get("return_logprob"), fields) and any(start not in (None, -1) for start in starts)
+
+
+class Feature(NamedTuple):
+    name: str
+    is_requested: Callable[[Any, Json], bool] = _is_set  # given the field's value, and the fields beside it
+
+
+UNSUPPORTED = {
+    "image_data": Feature("image input"),
+    "video_data": Feature("video input"),
+    "audio_data": Feature("audio input"),
+    "input_embeds": Feature("input as embeddings"),
+    "audio": Feature("audio output"),
+    "modalities": Feature("output other than text", _is_not([], ["text"])),
+    "lora_path": Feature("LoRA"),
+    "lora_id": Feature("LoRA"),
+    "response_format": Feature("structured output", _is_not({}, {"type": "text"})),
+    "json_schema": Feature("structured output"),
+    "regex": Feature("structured output"),
+    "ebnf": Feature("structured output"),
+    "structural_tag": Feature("structured output"),
+    "tools": Feature("tool calling", _unless_none("tool_choice")),
+    "tool_choice": Feature("tool calling", _is_not("none", "auto")),
+    "functions": Feature("tool calling", _unless_none("function_call")),
+    "function_call": Feature("tool calling", _is_not("none", "auto")),
+    "web_search_options": Feature("web search"),
+    "echo": Feature("logprobs of the prompt", lambda value, fields: bool(value) and fields.get("logprobs") is not None),
+    "logprob_start_len": Feature("logprobs of the prompt", _starts_in_prompt),
+    "token_ids_logprob": Feature("logprobs of chosen tokens", _is_filled),
+    "best_of": Feature("picking the best samples", lambda value, fields: value not in (1, fields.get("n"))),
+    "suffix": Feature("filling in the middle"),
+    "stop_regex": Feature("stopping at a regular expression"),
+    "chat_template": Feature("a chat template in the request"),
+    "custom_logit_processor": Feature("a custom logit processor"),
+    "custom_params": Feature("a custom logit processor", _is_filled),
+    "session_params": Feature("continuing from an earlier request", _is_filled),
+    "return_hidden_states": Feature("returning hidden states"),
+    "return_routed_experts": Feature("returning routed experts"),
+    "return_entropy": Feature("returning entropy"),
+    "return_prompt_token_ids": Feature("returning the prompt's token ids"),
+}
+
+
+def refuse_unsupported(fields: Json) -> None:
+    for name, value in fields.items():
+        feature = UNSUPPORTED.get(name)
+        if feature and value is not None and feature.is_requested(value, fields):
+            raise unsupported(name, feature.name)
+
+
+def unsupported(param: str, feature: str) -> RequestError:
+    message = f"{param} asks for {feature}, which Baton does not support."
+    return RequestError(message, param=param, code="unsupported_parameter")
