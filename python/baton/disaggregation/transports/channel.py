@@ -1,6 +1,8 @@
 """What every back end shares: a thread for each peer, which turns blocking reads into futures."""
 
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
@@ -26,13 +28,12 @@ class Link(Protocol):
     """A back end's blocking connection to one peer. Only `interrupt` is called from other threads."""
 
     def read(self, copies: Copies) -> None:
-        """Returns once every byte has landed. After an exception the link is only released."""
+        """Returns or raises only when no byte can land any more. After an exception the link is only released."""
 
     def interrupt(self) -> None:
         """Makes a read in progress return soon, without waiting for it. Never called once `release` has begun."""
 
-    def release(self) -> bool:
-        """Frees the link, and tells whether that has fenced a failed read: no byte of it can land any more."""
+    def release(self) -> None: ...
 
 
 class ThreadedChannel:
@@ -45,22 +46,28 @@ class ThreadedChannel:
         self._local_bytes = local_bytes
         self._lock = threading.Lock()
         self._end_cause: str | None = None
-        self._queue: SimpleQueue[tuple[Copies, Future[None]] | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._run, name=f"baton-read {name}", daemon=True)
+        self._queue: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._work, name=f"baton-read {name}", daemon=True)
         self.thread.start()
 
     def read(self, copies: Copies) -> Future[None]:
-        future: Future[None] = Future()
-        # A cancelled future would be done while its bytes still land.
-        future.set_running_or_notify_cancel()
         try:
             check(copies, self._peer_bytes, self._local_bytes)
         except TransportError as error:
-            future.set_exception(error)
-            return future
+            rejected: Future[None] = Future()
+            rejected.set_exception(error)
+            return rejected
+        pieces = coalesce(copies)
+        return self.run(lambda: self._link.read(pieces) if len(pieces) else None)
+
+    def run(self, action: Callable[[], None]) -> Future[None]:
+        """Queues an action on the link for the channel's thread."""
+        future: Future[None] = Future()
+        # A cancelled future would be done while its bytes still land.
+        future.set_running_or_notify_cancel()
         with self._lock:
             if self._end_cause is None:
-                self._queue.put((coalesce(copies), future))
+                self._queue.put((action, future))
                 return future
         self._fail(future)
         return future
@@ -78,24 +85,20 @@ class ThreadedChannel:
     def _fail(self, future: Future[None]) -> None:
         future.set_exception(TransportError(f"cannot read from {self._name}: {self._end_cause}"))
 
-    def _run(self) -> None:
-        broken: Future[None] | None = None
+    def _work(self) -> None:
         while (job := self._queue.get()) is not None:
-            copies, future = job
+            action, future = job
             if self._end_cause is not None:
                 self._fail(future)
                 continue
             try:
-                if len(copies):
-                    self._link.read(copies)
+                action()
             except Exception as error:
                 self._end(str(error) or repr(error))
-                broken = future
+                self._fail(future)
             else:
                 future.set_result(None)
-        fenced = self._link.release()
-        if broken is not None and fenced:
-            self._fail(broken)
+        self._link.release()
 
 
 class Channels:
@@ -121,5 +124,6 @@ class Channels:
             self._closed = True
         for channel in self._channels:
             channel.close()
+        deadline_s = time.monotonic() + CLOSE_TIMEOUT_S
         for channel in self._channels:
-            channel.thread.join(CLOSE_TIMEOUT_S)
+            channel.thread.join(max(0.0, deadline_s - time.monotonic()))

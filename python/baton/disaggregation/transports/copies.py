@@ -32,6 +32,16 @@ def coalesce(copies: Copies) -> Copies:
     return np.column_stack([copies[firsts, :2], np.add.reduceat(copies[:, 2], firsts)])
 
 
+def cut(copies: Copies, max_piece_bytes: int) -> Copies:
+    """A new batch with the same bytes in the same order, in which no piece is larger than the limit."""
+    counts = -(-copies[:, 2] // max_piece_bytes)
+    pieces = np.repeat(copies, counts, axis=0)
+    skipped_bytes = (np.arange(len(pieces)) - np.repeat(np.cumsum(counts) - counts, counts)) * max_piece_bytes
+    pieces[:, :2] += skipped_bytes[:, None]
+    pieces[:, 2] = np.minimum(pieces[:, 2] - skipped_bytes, max_piece_bytes)
+    return pieces
+
+
 def split(copies: Copies, max_pieces: int, max_bytes: int) -> Iterator[Copies]:
     """The same bytes in the same order, in batches within both limits. A piece is cut where a batch fills."""
     ends = np.cumsum(copies[:, 2])

@@ -70,8 +70,7 @@ class _TcpLink:
     def interrupt(self) -> None:
         tcp_stream.shut_down(self._connection)
 
-    def release(self) -> bool:
+    def release(self) -> None:
         self._connection.close()
         # Frees the staging area even while the caller keeps the closed channel.
         del self._stream
-        return True

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 
 import baton_kernel
 from baton.disaggregation.transports.base import Copies, Staging
+from baton.disaggregation.transports.copies import cut
 
 # Each connection has this much pinned memory, and as much on the device.
 STAGING_BYTES = 8 << 20
@@ -60,7 +60,9 @@ class SideStream:
 
     def copy_pieces(self, source: torch.Tensor, destination: torch.Tensor, copies: Copies) -> None:
         """Only inside `run`."""
-        table = torch.from_numpy(np.ascontiguousarray(copies)).to(self._device, non_blocking=True)
+        # The kernel's grid gives every piece room for the largest, so cut those far above the mean.
+        copies = cut(copies, 1 << int(copies[:, 2].mean()).bit_length())
+        table = torch.from_numpy(copies).contiguous().to(self._device, non_blocking=True)
         self._kernels.copy_pieces(source, destination, table, int(copies[:, 2].max()))
 
 

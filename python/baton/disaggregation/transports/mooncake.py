@@ -1,0 +1,150 @@
+"""Reads through Mooncake's transfer engine: RDMA on the given devices, otherwise its TCP protocol.
+
+Its batch calls spin a core while they wait, and report a failure while other pieces are still landing. So each piece
+is a transfer of its own, whose status is final, and a read ends once every piece that it started has ended.
+"""
+
+import secrets
+import threading
+import time
+from collections import deque
+from typing import Annotated, Literal
+
+import msgspec
+
+from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions
+from baton.disaggregation.transports.channel import Channels, parse_description
+from baton.disaggregation.transports.copies import cut
+from baton.disaggregation.transports.mooncake_engine import Engine, EnginePool
+
+CONNECT_TIMEOUT_S = 3.0
+
+# Pieces in flight to one peer. Those queued for a frozen TCP peer time out four at a time, so they are few.
+_WINDOW_PIECES = {"tcp": 16, "rdma": 256}
+_MAX_PIECE_BYTES = 4 << 20  # bounds what is still to land after an interruption
+_MIN_POLL_S = 50e-6
+_MAX_POLL_S = 0.02
+_COMPLETED, _FAILED = 1, -1
+
+
+class MooncakeDescription(msgspec.Struct, frozen=True):
+    protocol: Literal["tcp", "rdma"]
+    port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]
+    incarnation: bytes
+    address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+    size_bytes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+
+
+class MooncakeTransport:
+    name = "mooncake"
+
+    def __init__(self, memory: Memory, options: TransportOptions) -> None:
+        self._engines = EnginePool(memory, options)
+        self._channels = Channels(memory.size_bytes)
+        self._serves = options.serve
+        self._description = MooncakeDescription(
+            protocol="rdma" if options.ib_devices else "tcp",
+            port=self._engines.port,
+            incarnation=secrets.token_bytes(8),
+            address=memory.address,
+            size_bytes=memory.size_bytes,
+        )
+        self._lock = threading.Lock()
+        self._incarnations: dict[tuple[str, int], list[bytes]] = {}
+
+    def describe(self) -> bytes:
+        return msgspec.msgpack.encode(self._description) if self._serves else b""
+
+    def connect(self, host: str, description: bytes) -> Channel:
+        peer = parse_description(description, MooncakeDescription)
+        name = f"{host}:{peer.port} over mooncake"
+        if peer.protocol != self._description.protocol:
+            raise TransportError(
+                f"cannot connect to {name}: it uses {peer.protocol}, and this worker {self._description.protocol}"
+            )
+        link = _MooncakeLink(self._engines, self._segment_name(host.strip("[]"), peer), peer)
+        channel = self._channels.open(name, link, peer.size_bytes)
+        # Mooncake would wait a minute for a frozen peer, so the trial runs on the channel's thread.
+        try:
+            channel.run(link.try_peer).result(CONNECT_TIMEOUT_S)
+        except TimeoutError:
+            channel.close()
+            raise TransportError(f"cannot connect to {name}: no answer in {CONNECT_TIMEOUT_S:g} s") from None
+        return channel
+
+    def close(self) -> None:
+        self._channels.close()
+        self._engines.close()
+
+    def _segment_name(self, host: str, peer: MooncakeDescription) -> str:
+        """An engine never forgets what it learnt under a name, so a new peer on an old port gets a leading zero."""
+        with self._lock:
+            seen = self._incarnations.setdefault((host, peer.port), [])
+            if peer.incarnation not in seen:
+                seen.append(peer.incarnation)
+            port = "0" * seen.index(peer.incarnation) + str(peer.port)
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class _MooncakeLink:
+    def __init__(self, engines: EnginePool, segment: str, peer: MooncakeDescription) -> None:
+        self._engines = engines
+        self._segment = segment
+        self._peer = peer
+        self._engine: Engine | None = None
+        self._interrupted = False
+
+    def try_peer(self) -> None:
+        # Unlike first contact, a probe that hangs holds no lock.
+        if self._engines.first.native.send_probe(self._segment) != 0:
+            raise TransportError("nothing answers there")
+        self._engine = engine = self._engines.take()
+        # Data takes another path than the probe: the RDMA fabric, or the host that the peer advertises.
+        transfer = engine.native.batch_transfer_async_read(
+            self._segment, [engine.scratch_address], [self._peer.address], [1]
+        )
+        if not _wait(engine, transfer):
+            raise TransportError("it answers, but a trial read failed")
+
+    def read(self, copies: Copies) -> None:
+        engine = self._engine
+        assert engine is not None
+        window_pieces = _WINDOW_PIECES[self._peer.protocol]
+        start_read = engine.native.batch_transfer_async_read
+        bases = (self._peer.address, engine.memory.address, 0)
+        in_flight: deque[int] = deque()
+        try:
+            for source, destination, size_bytes in cut(copies + bases, _MAX_PIECE_BYTES).tolist():
+                if self._interrupted:
+                    raise TransportError("interrupted")
+                in_flight.append(start_read(self._segment, [destination], [source], [size_bytes]))
+                if len(in_flight) == window_pieces:
+                    _finish(engine, in_flight.popleft())
+            while in_flight:
+                _finish(engine, in_flight.popleft())
+        finally:
+            for transfer in in_flight:
+                _wait(engine, transfer)
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def release(self) -> None:
+        if self._engine is not None:
+            self._engines.put_back(self._engine)
+            self._engine = None
+
+
+def _finish(engine: Engine, transfer: int) -> None:
+    if not _wait(engine, transfer):
+        raise TransportError("the peer died, stalled or refused the read")
+
+
+def _wait(engine: Engine, transfer: int) -> bool:
+    """Whether it succeeded. Call it once: a transfer is a raw pointer, freed with its result, or 0 if never started."""
+    if transfer == 0:
+        return False
+    start_s = time.monotonic()
+    while (status := engine.native.transfer_check_status(transfer)) not in (_COMPLETED, _FAILED):
+        time.sleep(min(_MAX_POLL_S, _MIN_POLL_S + (time.monotonic() - start_s) / 4))
+    return bool(status == _COMPLETED)

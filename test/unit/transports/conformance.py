@@ -1,0 +1,207 @@
+"""What every transport must do. A subclass names a back end and the kind of memory on each side."""
+
+import threading
+import time
+from concurrent.futures import wait
+from contextlib import ExitStack, closing, nullcontext
+
+import numpy as np
+import pytest
+
+from baton.disaggregation.transports.base import TransportError, TransportOptions
+from baton.disaggregation.transports.select import open_transports
+from support.netns import private_network
+from unit.transports.peers import BLANK, HOST, SIZE_BYTES, Peer, apply, content, make_memory
+
+TIMEOUT_S = 60
+HALF_BYTES = SIZE_BYTES // 2
+FIRST_HALF = np.array([[0, 0, HALF_BYTES]])
+SECOND_HALF = np.array([[HALF_BYTES, HALF_BYTES, HALF_BYTES]])
+# Far more than is read before a test steps in.
+LONG_READ = np.repeat(FIRST_HALF, 2000, axis=0)
+
+
+def scattered(count, max_size_bytes):
+    """Pieces of any size and alignment, shuffled on both sides, with gaps between their destinations."""
+    random = np.random.default_rng(count)
+    slot_bytes = SIZE_BYTES // count
+    sizes = random.integers(0, max_size_bytes + 1, count)
+    destinations = random.permutation(count) * slot_bytes + random.integers(0, slot_bytes - sizes)
+    return np.column_stack([random.integers(0, SIZE_BYTES - sizes), destinations, sizes])
+
+
+def assert_holds_only(memory, peer, copies):
+    expected = np.full(SIZE_BYTES, BLANK, np.uint8)
+    apply(copies, peer.content, expected)
+    assert np.array_equal(memory.values(), expected)
+
+
+def start_long_read(channel, memory):
+    """Returns once bytes are landing. The event is set when the read has ended and its destination is blank again."""
+    future = channel.read(LONG_READ)
+    deadline_s = time.monotonic() + TIMEOUT_S
+    while memory.values(0, 1)[0] == BLANK:
+        assert time.monotonic() < deadline_s
+        time.sleep(0.001)
+    blanked = threading.Event()
+    future.add_done_callback(lambda _: (memory.blank(), blanked.set()))
+    return future, blanked
+
+
+def assert_stays_blank(memory):
+    time.sleep(0.3)
+    assert (memory.values() == BLANK).all()
+
+
+class Conformance:
+    backend: str
+    kind = "host"
+    peer_kind = "host"
+    one_sided = False  # whether a read goes on without the peer's process
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def network(cls):
+        with private_network():
+            yield
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def registered(cls, network):
+        return make_memory(cls.kind, content(0))
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def transport(cls, registered):
+        (transport,) = open_transports(cls.backend, registered, TransportOptions(serve=False))
+        with closing(transport):
+            yield transport
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def peer(cls, network):
+        with Peer(cls.backend, cls.peer_kind, seed=1) as peer:
+            yield peer
+
+    @pytest.fixture
+    def victim(self):
+        with Peer(self.backend, self.peer_kind, seed=2) as peer:
+            yield peer
+
+    @pytest.fixture
+    def memory(self, registered):
+        registered.blank()
+        return registered
+
+    @pytest.fixture
+    def connect(self, transport):
+        with ExitStack() as stack:
+            yield lambda peer: stack.enter_context(closing(transport.connect(HOST, peer.description)))
+
+    def assert_failed(self, future):
+        error = future.exception(TIMEOUT_S)
+        assert isinstance(error, TransportError) or (self.one_sided and error is None)
+
+    @pytest.mark.parametrize(
+        "copies",
+        [
+            pytest.param(scattered(37, 500_000), id="scattered"),
+            pytest.param(scattered(20_000, 200), id="more than one call takes"),
+            pytest.param(np.array([[0, 0, SIZE_BYTES]]), id="everything"),
+            pytest.param(np.array([[SIZE_BYTES - 1, 0, 1], [0, SIZE_BYTES - 1, 1]]), id="edges"),
+            pytest.param(np.array([[5, 9, 3], [8, 12, 4], [12, 30, 2], [40, 32, 1]]), id="adjoining"),
+            pytest.param(np.array([[7, 7, 0]]), id="empty piece"),
+            pytest.param(np.empty((0, 3), np.int64), id="empty batch"),
+        ],
+    )
+    def test_a_read_fills_its_destination_and_nothing_else(self, connect, peer, memory, copies):
+        connect(peer).read(copies).result(TIMEOUT_S)
+        assert_holds_only(memory, peer, copies)
+
+    def test_many_reads_can_be_open_on_several_channels(self, connect, peer, memory):
+        channels = [connect(peer), connect(peer)]
+        copies = scattered(120, 100_000)
+        futures = [channels[index % 2].read(batch) for index, batch in enumerate(np.split(copies, 40))]
+        for future in futures:
+            future.result(TIMEOUT_S)
+        assert_holds_only(memory, peer, copies)
+
+    def test_a_batch_with_a_piece_out_of_range_is_refused_whole(self, connect, peer, memory):
+        channel = connect(peer)
+        huge = np.iinfo(np.int64).max
+        for piece in [(SIZE_BYTES - 1, 0, 2), (0, SIZE_BYTES - 1, 2), (-1, 0, 1), (0, -1, 1), (9, 9, -1), (1, 1, huge)]:
+            with pytest.raises(TransportError, match="outside"):
+                channel.read(np.array([(0, 0, 8), piece])).result(TIMEOUT_S)
+        channel.read(SECOND_HALF).result(TIMEOUT_S)
+        assert_holds_only(memory, peer, SECOND_HALF)
+
+    def test_a_malformed_description_is_refused(self, transport, peer):
+        for description in [b"", b"\xc1", peer.description[:-1]]:
+            with pytest.raises(TransportError, match="malformed"):
+                transport.connect(HOST, description)
+
+    def test_a_closed_channel_refuses_reads(self, connect, peer, memory):
+        channel = connect(peer)
+        channel.close()
+        with pytest.raises(TransportError, match="closed"):
+            channel.read(FIRST_HALF).result(TIMEOUT_S)
+        assert (memory.values() == BLANK).all()
+
+    def test_nothing_lands_after_a_closed_read_has_ended(self, connect, peer, memory):
+        channel = connect(peer)
+        future, blanked = start_long_read(channel, memory)
+        channel.close()
+        self.assert_failed(future)
+        assert blanked.wait(TIMEOUT_S)
+        assert_stays_blank(memory)
+
+    def test_a_killed_peer_ends_its_reads_and_works_after_a_restart(self, connect, victim, memory):
+        channel = connect(victim)
+        future, blanked = start_long_read(channel, memory)
+        victim.kill()
+        self.assert_failed(future)
+        assert blanked.wait(TIMEOUT_S)
+        assert_stays_blank(memory)
+        channel.close()
+        with Peer(self.backend, self.peer_kind, seed=3) as restarted:
+            connect(restarted).read(SECOND_HALF).result(TIMEOUT_S)
+            assert_holds_only(memory, restarted, SECOND_HALF)
+        if not self.one_sided:
+            with pytest.raises(TransportError):
+                connect(victim)
+
+    def test_a_frozen_peer_holds_up_no_other_and_lands_nothing_late(self, connect, peer, victim, memory):
+        channel = connect(victim)
+        future, blanked = start_long_read(channel, memory)
+        victim.freeze()
+        queued = channel.read(np.array([[0, 0, 1]]))
+        connect(peer).read(SECOND_HALF).result(TIMEOUT_S)
+        if not self.one_sided:
+            assert not future.done()
+            assert not future.cancel()
+            assert np.array_equal(memory.values(HALF_BYTES), peer.content[HALF_BYTES:])
+        channel.close()
+        # A transport that cannot fence keeps the read open until the peer has answered.
+        wait([future], timeout=0.3)
+        victim.thaw()
+        self.assert_failed(future)
+        self.assert_failed(queued)
+        assert blanked.wait(TIMEOUT_S)
+        if self.one_sided:
+            memory.blank()  # its long read may have ended before the other peer's began
+        assert_stays_blank(memory)
+        connect(victim).read(FIRST_HALF).result(TIMEOUT_S)
+        assert_holds_only(memory, victim, FIRST_HALF)
+
+    def test_connecting_to_a_frozen_peer_returns_and_holds_up_no_other(self, connect, peer, victim, memory):
+        victim.freeze()
+        with nullcontext() if self.one_sided else pytest.raises(TransportError):
+            connect(victim)
+        connect(peer).read(FIRST_HALF).result(10)
+        assert_holds_only(memory, peer, FIRST_HALF)
+
+    def test_an_idle_transport_uses_no_cpu(self, connect, peer):
+        connect(peer).read(FIRST_HALF).result(TIMEOUT_S)
+        start_s = time.process_time()
+        time.sleep(0.3)
+        assert time.process_time() - start_s < 0.1

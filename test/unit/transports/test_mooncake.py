@@ -1,0 +1,79 @@
+import time
+
+import msgspec
+import pytest
+
+from baton.disaggregation.transports.base import TransportError
+from baton.disaggregation.transports.mooncake import MooncakeDescription
+from baton.disaggregation.transports.mooncake_engine import explain_import_error
+from support.stages import require
+from unit.transports import conformance
+from unit.transports.peers import HOST, Peer
+
+
+def details(peer):
+    return msgspec.msgpack.decode(peer.description, type=MooncakeDescription)
+
+
+class TestOverTcp(conformance.Conformance):
+    backend = "mooncake_tcp"
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def library(cls):
+        require("mooncake.engine")
+
+    def test_a_peer_on_another_protocol_is_refused(self, transport, peer):
+        description = msgspec.msgpack.encode(msgspec.structs.replace(details(peer), protocol="rdma"))
+        with pytest.raises(TransportError, match="it uses rdma"):
+            transport.connect(HOST, description)
+
+    def test_waiting_for_a_frozen_peer_does_not_spin(self, connect, victim):
+        channel = connect(victim)
+        victim.freeze()
+        future = channel.read(conformance.FIRST_HALF)
+        start_s = time.process_time()
+        time.sleep(0.5)
+        assert time.process_time() - start_s < 0.15
+        victim.thaw()
+        future.result(conformance.TIMEOUT_S)
+
+    @pytest.mark.stage("integration")
+    def test_a_read_ends_while_the_peer_stays_frozen_and_nothing_lands_later(self, connect, victim, memory):
+        future, blanked = conformance.start_long_read(connect(victim), memory)
+        victim.freeze()
+        self.assert_failed(future)
+        assert blanked.wait(conformance.TIMEOUT_S)
+        victim.thaw()
+        conformance.assert_stays_blank(memory)
+        connect(victim).read(conformance.FIRST_HALF).result(conformance.TIMEOUT_S)
+        conformance.assert_holds_only(memory, victim, conformance.FIRST_HALF)
+
+    @pytest.mark.stage("integration")
+    def test_a_new_peer_on_an_old_port_is_not_taken_for_the_old_one(self, connect, memory):
+        """Ports are drawn at random, so peers start in a narrow range until one repeats."""
+        ports = set()
+        narrow = {"MC_MIN_RPC_PORT": "18000", "MC_MAX_RPC_PORT": "18015"}
+        for seed in range(40):
+            with Peer(self.backend, self.peer_kind, seed, narrow) as peer:
+                channel = connect(peer)
+                channel.read(conformance.FIRST_HALF).result(conformance.TIMEOUT_S)
+                conformance.assert_holds_only(memory, peer, conformance.FIRST_HALF)
+                channel.close()
+            if details(peer).port in ports:
+                return
+            ports.add(details(peer).port)
+        pytest.fail("no port was used twice")
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        (ModuleNotFoundError("No module named 'mooncake'"), "baton-llm[mooncake-cpu]"),
+        (ImportError("libibverbs.so.1: cannot open shared object file"), "libibverbs1"),
+        (ImportError("libcudart.so.12: cannot open\nshared object file"), "baton-llm[mooncake-cuda12]"),
+    ],
+)
+def test_a_missing_library_is_explained_in_one_line(error, advice):
+    (line,) = explain_import_error(error).splitlines()
+    assert advice in line

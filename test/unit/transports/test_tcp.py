@@ -1,0 +1,134 @@
+import socket
+import threading
+from contextlib import closing
+
+import msgspec
+import numpy as np
+import pytest
+
+from baton.disaggregation.transports import tcp_stream
+from baton.disaggregation.transports.base import TransportError, TransportOptions
+from baton.disaggregation.transports.tcp import TcpDescription, TcpTransport
+from unit.transports import conformance
+from unit.transports.peers import HOST, HostMemory
+
+VALUES = np.arange(200, dtype=np.uint8)
+
+
+class TestHostMemory(conformance.Conformance):
+    backend = "tcp"
+
+    def test_closing_ends_a_read_while_the_peer_stays_frozen(self, connect, victim, memory):
+        channel = connect(victim)
+        future, _ = conformance.start_long_read(channel, memory)
+        victim.freeze()
+        channel.close()
+        self.assert_failed(future)
+
+
+class TestStagedMemory(conformance.Conformance):
+    backend = "tcp"
+    kind = peer_kind = "staged"
+
+
+@pytest.fixture
+def server():
+    with closing(TcpTransport(HostMemory(VALUES), TransportOptions(serve=True))) as transport:
+        yield transport
+
+
+@pytest.fixture
+def memory():
+    return HostMemory(np.zeros_like(VALUES))
+
+
+@pytest.fixture
+def reader(memory):
+    with closing(TcpTransport(memory, TransportOptions(serve=False))) as transport:
+        yield transport
+
+
+def details(server):
+    return msgspec.msgpack.decode(server.describe(), type=TcpDescription)
+
+
+def request(*pieces):
+    return tcp_stream.COUNT.pack(len(pieces)) + np.array(pieces, tcp_stream.FIELD).tobytes()
+
+
+def assert_reads(channel, memory):
+    channel.read(np.array([[0, 0, len(VALUES)]])).result(10)
+    assert np.array_equal(memory.values(), VALUES)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        pytest.param(request((0, 8), (199, 2)), id="past the end"),
+        pytest.param(request((-1, 1)), id="negative offset"),
+        pytest.param(request((8, -1)), id="negative size"),
+        pytest.param(request((2**63 - 1, 2)), id="overflow"),
+        pytest.param(request(), id="no pieces"),
+        pytest.param(tcp_stream.COUNT.pack(tcp_stream.MAX_REQUEST_PIECES + 1), id="too many pieces"),
+    ],
+)
+def test_a_bad_request_gets_no_bytes_and_closes_only_its_connection(server, reader, memory, message):
+    channel = reader.connect(HOST, server.describe())
+    with socket.create_connection((HOST, details(server).port), timeout=10) as connection:
+        connection.sendall(details(server).token)
+        assert tcp_stream.receive_exactly(connection, len(tcp_stream.WELCOME)) == tcp_stream.WELCOME
+        connection.sendall(message)
+        assert connection.recv(1) == b""
+    assert_reads(channel, memory)
+
+
+def test_a_wrong_token_is_refused(server, reader, memory):
+    forged = msgspec.structs.replace(details(server), token=bytes(tcp_stream.TOKEN_BYTES))
+    with pytest.raises(TransportError, match="closed the connection"):
+        reader.connect(HOST, msgspec.msgpack.encode(forged))
+    assert_reads(reader.connect(HOST, server.describe()), memory)
+
+
+def test_a_silent_connection_is_dropped(server, monkeypatch):
+    monkeypatch.setattr(tcp_stream, "HANDSHAKE_TIMEOUT_S", 0.05)
+    with socket.create_connection((HOST, details(server).port), timeout=10) as connection:
+        assert connection.recv(1) == b""
+
+
+def test_ipv6(reader, memory):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this host has no IPv6")
+    with closing(TcpTransport(HostMemory(VALUES), TransportOptions(serve=True, bind_host="::1"))) as server:
+        assert_reads(reader.connect("::1", server.describe()), memory)
+
+
+def test_a_reader_starts_nothing_and_closing_stops_everything(memory):
+    before = set(threading.enumerate())
+    reader = TcpTransport(memory, TransportOptions(serve=False))
+    assert set(threading.enumerate()) <= before
+    server = TcpTransport(HostMemory(VALUES), TransportOptions(serve=True))
+    assert_reads(reader.connect(HOST, server.describe()), memory)
+    server.close()
+    with pytest.raises(TransportError, match="refused"):
+        reader.connect(HOST, server.describe())
+    reader.close()
+    assert set(threading.enumerate()) <= before
+
+
+def test_pieces_survive_calls_that_move_only_part():
+    """With a timeout, a socket moves only what its buffer holds."""
+    values = np.random.default_rng(0).integers(0, 256, 4 << 20, dtype=np.uint8)
+    received = HostMemory(np.zeros_like(values))
+    offsets = np.random.default_rng(1).permutation(1024) * 4096
+    sizes = np.full(1024, 4096)
+    left, right = socket.socketpair()
+    with left, right:
+        left.settimeout(10)
+        right.settimeout(10)
+        sender = threading.Thread(target=tcp_stream.MemoryStream(left, HostMemory(values)).send, args=(offsets, sizes))
+        sender.start()
+        tcp_stream.MemoryStream(right, received).receive(offsets, sizes)
+        sender.join()
+    assert np.array_equal(received.values(), values)
