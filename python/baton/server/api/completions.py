@@ -31,13 +31,9 @@ class TextOffsets:
 
     def advance(self, token: int) -> int:
         offset = self._length
-        if not (self._skip_special_tokens and self._is_special(token)):
+        if not (self._skip_special_tokens and self._tokenizer.is_special(token)):
             self._length += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
         return offset
-
-    def _is_special(self, token: int) -> bool:
-        decode = self._tokenizer.decode
-        return decode([token], skip_special_tokens=True) != decode([token], skip_special_tokens=False)
 
 
 class CompletionReply(OpenAIReply):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from baton.errors import RequestError
@@ -18,8 +18,8 @@ T = TypeVar("T")
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 # Stops at the first bad item: a million of them must not cost a million error reports.
-Items = Annotated[list[T], FailFast()]
-Objects = Annotated[list[T], FailFast(), Field(max_length=MAX_OBJECTS)]
+Items = Annotated[list[T], Field(fail_fast=True)]
+Objects = Annotated[list[T], Field(fail_fast=True, max_length=MAX_OBJECTS)]
 
 
 class Schema(BaseModel):
