@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _HARMLESS_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 _SAMPLE_BYTES = 1024
 _NOISE_PERIOD = 1_048_573  # a prime, so that no two rows of a matrix start at the same place in the noise
-_NOISE_STD = 0.02
+_NOISE_WIDTH = 0.07  # uniform, with the standard deviation of 0.02 that models start from
 
 
 def tensor_names(folder: Path) -> set[str]:
@@ -74,9 +74,9 @@ def _first_of(names: list[str]) -> str:
 @torch.inference_mode()
 def fill_dummy(slots: Mapping[str, Tensor]) -> None:
     """Fills the slots with noise that depends only on their names and shapes, not on the process or the device."""
-    period = torch.randn(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
+    period = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
     # Tiling is far quicker than drawing billions of numbers. With two periods, a window never wraps.
-    noise = (period * _NOISE_STD).repeat(2)
+    noise = ((period - 0.5) * _NOISE_WIDTH).repeat(2)
     on_device = {device: noise.to(device) for device in {slot.device for slot in slots.values()}}
     for name, slot in slots.items():
         if name.endswith("norm.weight"):
@@ -91,7 +91,7 @@ def _tile(target: Tensor, noise: Tensor, start: int) -> None:
         target.copy_(noise[start : start + target.numel()].view(target.shape))
         return
     rows_that_fit = _NOISE_PERIOD // target[0].numel()
-    for part in target.split(rows_that_fit) if rows_that_fit else target.unbind():
+    for part in torch.split(target, rows_that_fit) if rows_that_fit else target.unbind():
         _tile(part, noise, start)
         start += part.numel()
 

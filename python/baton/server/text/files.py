@@ -80,7 +80,8 @@ def _added_tokens(config: _TokenizerConfig, named: list[str]) -> tuple[AddedToke
 
 def _templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    files |= {"default": path for path in folder.glob("chat_template.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
     if files:
         return {name: read_text(path) for name, path in files.items()}
     if isinstance(config.chat_template, str):
