@@ -1,0 +1,91 @@
+import random
+import time
+
+import pytest
+
+from baton.server.text.files import read_text_files
+from baton.server.text.stream import TextStream
+from baton.server.text.tokenizer import Tokenizer
+
+
+@pytest.fixture
+def tokenizer(byte_level_folder):
+    return Tokenizer(read_text_files(byte_level_folder))
+
+
+def pieces(stream, ids):
+    return [*map(stream.push, ids), stream.flush()]
+
+
+def cut(text, stops, keep_stop):
+    for end in range(len(text) + 1):
+        if ending := [stop for stop in stops if text[:end].endswith(stop)]:
+            stop = max(ending, key=len)
+            return text[: end if keep_stop else end - len(stop)], stop
+    return text, None
+
+
+def test_the_joined_stream_equals_decoding_whole_and_then_cutting(folder):
+    tokenizer = Tokenizer(read_text_files(folder))
+    common = tokenizer.encode("ab ab aab  hello the é€日<|im_end|></s>")
+    stopped = 0
+    for seed in range(3000):
+        rng = random.Random(seed)
+        ids = []
+        for _ in range(rng.randrange(10)):
+            start = rng.randrange(len(common))
+            ids += common[start : start + rng.randint(1, 6)] if rng.random() < 0.8 else [rng.randrange(288)]
+        prompt = rng.choice([[], list(tokenizer.eos_token_ids), tokenizer.encode("ab")])
+        skip, keep_stop = rng.random() < 0.5, rng.random() < 0.5
+        before = tokenizer.decode(prompt, skip_special_tokens=skip)
+        text = tokenizer.decode(prompt + ids, skip_special_tokens=skip).removeprefix(before)
+        starts = [rng.randrange(len(text)) for _ in range(rng.randrange(4)) if text]
+        stops = [text[start : start + rng.randint(1, 6)] + rng.choice(["", "a", "?"]) for start in starts]
+        stream = TextStream(tokenizer, prompt, stop=stops, keep_stop=keep_stop, skip_special_tokens=skip)
+        assert ("".join(pieces(stream, ids)), stream.matched) == cut(text, stops, keep_stop), f"seed {seed}"
+        stopped += stream.matched is not None
+    assert 500 < stopped < 2500
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected"),
+    [
+        ("abcdef", ["cde"], ["a", "b", "", "", "", "", ""]),
+        ("abcdef", ["efg"], ["a", "b", "c", "d", "", "", "ef"]),
+        ("aaac", ["aab"], ["", "", "a", "aac", ""]),
+        ("abcd", ["abcd", "bc"], ["", "", "a", "", ""]),
+        ("日a", [""], ["", "", "日", "a", ""]),
+    ],
+)
+def test_text_is_held_no_longer_than_it_must_be(tokenizer, text, stop, expected):
+    assert pieces(TextStream(tokenizer, stop=stop), tokenizer.encode(text)) == expected
+
+
+def test_only_matches_that_end_while_stopping_is_allowed_count(tokenizer):
+    a, b = tokenizer.encode("ab")
+    stream = TextStream(tokenizer, stop=["ab", "abba"])
+    early = [stream.push(token, may_stop=False) for token in (a, b)]
+    assert "".join([*early, stream.push(a, may_stop=False)]) == "ab"
+    assert stream.matched is None
+    assert (stream.push(b), stream.matched) == ("", "ab")
+
+
+def test_a_match_that_was_passed_over_does_not_count_later(tokenizer):
+    stream = TextStream(tokenizer, stop=["ab", "abcd"])
+    early = [stream.push(token, may_stop=False) for token in tokenizer.encode("ab")]
+    assert "".join(early + pieces(stream, tokenizer.encode("c"))) == "abc"
+    assert stream.matched is None
+
+
+def test_the_prompt_is_neither_shown_nor_matched(tokenizer):
+    stream = TextStream(tokenizer, tokenizer.encode("a日")[:-1], stop=["ab"])
+    assert pieces(stream, tokenizer.encode("b")) == ["b", ""]
+
+
+def test_a_long_run_of_invalid_bytes_flows_at_once_and_quickly(tokenizer):
+    continuation_byte = tokenizer.encode("日")[-1]
+    stream = TextStream(tokenizer, stop=["\ufffd\ufffd!", "end"])
+    started = time.process_time()
+    sent = [stream.push(continuation_byte) for _ in range(40_000)]
+    assert time.process_time() - started < 2
+    assert set(sent[2:]) == {"\ufffd"}
