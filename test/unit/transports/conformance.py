@@ -62,8 +62,8 @@ class Conformance:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
     def network(cls):
-        with private_network():
-            yield
+        with private_network() as private:
+            yield private
 
     @pytest.fixture(scope="class")
     @classmethod

@@ -1,4 +1,6 @@
+import os
 import time
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -50,20 +52,25 @@ class TestOverTcp(conformance.Conformance):
         conformance.assert_holds_only(memory, victim, conformance.FIRST_HALF)
 
     @pytest.mark.stage("integration")
-    def test_a_new_peer_on_an_old_port_is_not_taken_for_the_old_one(self, connect, memory):
-        """Ports are drawn at random, so peers start in a narrow range until one repeats."""
-        ports = set()
-        narrow = {"MC_MIN_RPC_PORT": "18000", "MC_MAX_RPC_PORT": "18015"}
-        for seed in range(40):
+    def test_a_new_peer_on_old_ports_is_not_taken_for_the_old_one(self, network, connect, memory):
+        """Each peer draws its two ports from a range of three, so every kind of repeat comes up."""
+        time_wait_limit = Path("/proc/sys/net/ipv4/tcp_max_tw_buckets")
+        if not (network and os.access(time_wait_limit, os.W_OK)):
+            pytest.skip("only a private network can be told to free ports at once")
+        time_wait_limit.write_text("0")
+        narrow = {"MC_MIN_RPC_PORT": "18000", "MC_MAX_RPC_PORT": "18002"}
+        for seed in range(12):
             with Peer(self.backend, self.peer_kind, seed, narrow) as peer:
+                assert 18000 <= details(peer).port <= 18002
                 channel = connect(peer)
                 channel.read(conformance.FIRST_HALF).result(conformance.TIMEOUT_S)
                 conformance.assert_holds_only(memory, peer, conformance.FIRST_HALF)
                 channel.close()
-            if details(peer).port in ports:
-                return
-            ports.add(details(peer).port)
-        pytest.fail("no port was used twice")
+
+    def test_it_prints_nothing(self, capfd, monkeypatch):
+        monkeypatch.delenv("MC_LOG_LEVEL", raising=False)
+        with Peer(self.backend, self.peer_kind, seed=0):
+            assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ CONNECT_TIMEOUT_S = 3.0
 # Pieces in flight to one peer. Those queued for a frozen TCP peer time out four at a time, so they are few.
 _WINDOW_PIECES = {"tcp": 16, "rdma": 256}
 _MAX_PIECE_BYTES = 4 << 20  # bounds what is still to land after an interruption
+_TRIAL_PIECES = 8
 _MIN_POLL_S = 50e-6
 _MAX_POLL_S = 0.02
 _COMPLETED, _FAILED = 1, -1
@@ -100,11 +101,14 @@ class _MooncakeLink:
             raise TransportError("nothing answers there")
         self._engine = engine = self._engines.take()
         # Data takes another path than the probe: the RDMA fabric, or the host that the peer advertises.
-        transfer = engine.native.batch_transfer_async_read(
-            self._segment, [engine.scratch_address], [self._peer.address], [1]
-        )
-        if not _wait(engine, transfer):
-            raise TransportError("it answers, but a trial read failed")
+        trial = (self._segment, [engine.scratch_address], [self._peer.address], [1])
+        # A first round may only use up the pooled connections to a dead peer that had the same data port.
+        for _ in range(2):
+            transfers = [engine.native.batch_transfer_async_read(*trial) for _ in range(_TRIAL_PIECES)]
+            failed = [transfer for transfer in transfers if not _wait(engine, transfer)]
+            if not failed:
+                return
+        raise TransportError("it answers, but a trial read failed")
 
     def read(self, copies: Copies) -> None:
         engine = self._engine

@@ -1,5 +1,6 @@
 """Loads and starts Mooncake's transfer engine, which takes its settings from the environment."""
 
+import contextlib
 import ctypes
 import importlib
 import logging
@@ -14,11 +15,12 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_SETTINGS = {
     "MC_LOG_LEVEL": "ERROR",
-    "GLOG_minloglevel": "2",  # for what it logs before it reads its own setting
     # Nothing cancels a read, so these decide how long a frozen peer keeps its destination out of use.
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "3",
     "MC_TCP_STATUS_TIMEOUT_SEC": "3",
 }
+_GLOG_LEVEL_SYMBOL = "_ZN3fLI17FLAGS_minloglevelE"
+_GLOG_FATAL = 3
 _EXTRAS = "baton-llm[mooncake] (CUDA 13), baton-llm[mooncake-cuda12] or baton-llm[mooncake-cpu]"
 _DEBIAN_PACKAGES = {
     "libibverbs.so": "libibverbs1",
@@ -38,6 +40,12 @@ def explain_import_error(error: ImportError) -> str:
     return f"Mooncake does not load ({cause}): install the one of {_EXTRAS} that fits this host"
 
 
+def _silence(library: Any) -> None:
+    """Even its quietest setting logs an error for each start and each failed piece, so this sets glog's own level."""
+    with contextlib.suppress(ValueError):
+        ctypes.c_int.in_dll(ctypes.CDLL(library.__file__), _GLOG_LEVEL_SYMBOL).value = _GLOG_FATAL
+
+
 def _load(memory: Memory, options: TransportOptions) -> Any:
     for name, value in _DEFAULT_SETTINGS.items():
         os.environ.setdefault(name, value)
@@ -52,6 +60,8 @@ def _load(memory: Memory, options: TransportOptions) -> Any:
         library = importlib.import_module("mooncake.engine")
     except ImportError as error:
         raise TransportError(explain_import_error(error)) from error
+    if os.environ["MC_LOG_LEVEL"] == "ERROR":
+        _silence(library)
     if memory.cuda_device is not None and not (library.SUPPORT_CUDA or library.SUPPORT_HIP):
         raise TransportError(
             "this build of Mooncake cannot address GPU memory: "
@@ -75,7 +85,9 @@ class Engine:
             raise TransportError(f"Mooncake cannot use {', '.join(unusable)}: see `ibv_devinfo` for an active port")
         host = options.advertised_host.strip("[]")
         if self.native.initialize(host, "P2PHANDSHAKE", "rdma" if devices else "tcp", devices) != 0:
-            raise TransportError(f"Mooncake cannot start on {host} over {devices or 'TCP'}")
+            raise TransportError(
+                f"Mooncake cannot start on {host} over {devices or 'TCP'}: MC_LOG_LEVEL=INFO shows why"
+            )
         # Whoever reaches the engine's ports can read and write what it has registered, and a TCP reader needs nothing.
         if options.serve or devices:
             addresses, sizes = [memory.address, self.scratch_address], [memory.size_bytes, len(self._scratch)]
