@@ -60,7 +60,7 @@ class SideStream:
 
     def copy_pieces(self, source: torch.Tensor, destination: torch.Tensor, copies: Copies) -> None:
         """Only inside `run`."""
-        # The kernel's grid gives every piece room for the largest, so cut those far above the mean.
+        # Every piece gets as many programs as any other, so one far above the mean would finish long after the rest.
         copies = cut(copies, 1 << int(copies[:, 2].mean()).bit_length())
         table = torch.from_numpy(copies).contiguous().to(self._device, non_blocking=True)
         self._kernels.copy_pieces(source, destination, table, int(copies[:, 2].max()))
