@@ -38,6 +38,9 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     n: int = 1
     cache_salt: str = ""
     source: Bootstrap | None = None  # where the prompt's cache can be fetched
+    # To go on with a stream that began elsewhere: its sample number, and how many tokens of `prompt` are its reply.
+    first_sample: int = 0
+    resumed_tokens: int = 0
 
 
 class Prefill(Struct, frozen=True, tag=True):
@@ -132,5 +135,5 @@ class Counters(Struct):
     evicted_tokens: int = 0
     retractions: int = 0
     yields: int = 0
-    failed_transfers: int = 0
-    fallbacks: int = 0
+    steps: int = 0
+    graph_steps: int = 0  # those that replayed a CUDA graph

@@ -1,0 +1,24 @@
+"""The core's settings."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CoreConfig:
+    capacity_blocks: int
+    vocab_size: int
+    context_length: int
+    max_running: int = 256
+    chunk_tokens: int = 8192  # the prompt tokens in one step, beside one token for each stream
+    depth: int = 2  # plans in flight: 1 is synchronous, 2 overlaps host and device
+    reuse_prefixes: bool = True
+    headroom_tokens: int = 512  # growth that admission leaves free for each request that holds blocks
+
+    # Decode side
+    fetch_share: float = 0.5  # the most of the pool that requests without a row may reserve
+    fallback_chunk_tokens: int = 512  # replaces chunk_tokens for failed hand-offs while streams are running
+    max_fallback_tokens: int = 262_144  # prompt tokens of failed hand-offs that may wait; 0 fails them all
+
+    # Prefill side
+    head_start_hold_s: float = 2.0  # how long a computed prompt that nobody wants keeps its blocks
+    tombstone_s: float = 30.0

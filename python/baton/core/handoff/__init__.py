@@ -1,0 +1,1 @@
+"""The two ends of the pull protocol. docs/handoff.md explains the rules."""

@@ -1,0 +1,199 @@
+"""The decode end of a hand-off."""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+from baton.core.handoff.io import Cause, Dial, Read, ReadDone, Send
+from baton.core.handoff.journal import Failure, Journal
+from baton.core.handoff.protocol import Cancel, Confirmed, Message, Offer, Phase, ProtocolError, Pulled, Want, after
+from baton.core.messages import Bootstrap, FinishReason, PromptReport, Transfer
+from baton.core.request import Request, Role, Stage
+from baton.core.scheduler import Scheduler
+
+
+@dataclass(eq=False)
+class _Peer:
+    link: str
+    address: tuple[str, int]
+    is_up: bool = False
+    imports: dict[int, "_Import"] = field(default_factory=dict)  # by lease
+    farewells: list[Cancel] = field(default_factory=list)  # for imports that ended while it was being dialled
+
+
+@dataclass(eq=False)
+class _Import:
+    request: Request
+    peer: _Peer
+    room: int
+    lease: int
+    phase: Phase = Phase.IDLE
+    offered: list[int] = field(default_factory=list)  # for each group, the token at which the next offer begins
+    open_reads: int = 0
+    size_bytes: int = 0
+    peer_cached_tokens: int = 0
+    wanted_s: float = 0.0
+    first_offer_s: float | None = None
+
+
+class Importer:
+    def __init__(self, scheduler: Scheduler, journal: Journal) -> None:
+        self._scheduler = scheduler
+        self._journal = journal
+        self._numbers = count()
+        self._peers: dict[tuple[str, int], _Peer] = {}
+        self._links: dict[str, _Peer] = {}
+        self._imports: dict[Request, _Import] = {}
+        # A read pins its own targets, so a request may end or fall back at once and leave them to it.
+        self._reads: dict[int, tuple[_Import, list[int]]] = {}
+
+    @property
+    def open_imports(self) -> int:
+        return len(self._imports)
+
+    @property
+    def quarantined_blocks(self) -> int:
+        return len({block for owner, pins in self._reads.values() if owner.phase is Phase.CLOSED for block in pins})
+
+    def start(self, request: Request, source: Bootstrap) -> None:
+        """A request queues for blocks only once its peer answers, so a dead address delays no other."""
+        address = source.host, source.port
+        if (peer := self._peers.get(address)) is None:
+            peer = _Peer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
+            self._peers[address] = self._links[peer.link] = peer
+            self._journal.effects.append(Dial(peer.link, *address))
+        lease = next(self._numbers)
+        self._imports[request] = peer.imports[lease] = _Import(request, peer, source.room, lease)
+        if peer.is_up:
+            self._scheduler.enqueue(request)
+
+    def link_up(self, link: str) -> None:
+        if (peer := self._links.get(link)) is None:
+            return
+        peer.is_up = True
+        self._journal.effects += [Send(link, cancel) for cancel in peer.farewells]
+        peer.farewells.clear()
+        for waiting in peer.imports.values():
+            self._scheduler.enqueue(waiting.request)
+
+    def link_down(self, link: str, cause: Cause, detail: str) -> None:
+        """Forgets the peer altogether: the next request that names its address dials afresh."""
+        if (peer := self._links.pop(link, None)) is None:
+            return
+        del self._peers[peer.address]
+        for stranded in list(peer.imports.values()):
+            self._close(stranded)
+            self._fall_back(stranded, cause, detail)
+
+    def receive(self, link: str, message: Message) -> None:
+        peer = self._links.get(link)
+        if peer is None or (current := peer.imports.get(message.lease)) is None:
+            return  # it crossed our Cancel
+        phase = after(current.phase, message)
+        if isinstance(message, Offer):
+            self._read(current, message)
+        elif isinstance(message, Confirmed):
+            self._commit(current)
+        elif isinstance(message, Cancel):
+            self._close(current)
+            self._fall_back(current, Cause.REFUSED, message.reason)
+        else:
+            raise ProtocolError(f"a prefill worker cannot send {type(message).__name__}")
+        current.phase = phase
+
+    def read_done(self, done: ReadDone) -> None:
+        current, pins = self._reads.pop(done.id)
+        self._scheduler.cache.pool.release(pins)
+        if current.phase is Phase.CLOSED:
+            return
+        if done.error is not None:
+            self._cancel(current, done.error)
+            self._fall_back(current, Cause.READ_FAILED, done.error)
+            return
+        current.open_reads -= 1
+        current.size_bytes += done.size_bytes
+        if not current.open_reads and min(current.offered) == current.request.prefix_length:
+            self._send(current, Pulled(current.lease, current.size_bytes))
+
+    def follow(self, request: Request) -> None:
+        """Catches up with what the scheduler has done with a request."""
+        if (current := self._imports.get(request)) is None:
+            return
+        if request.stage is Stage.DONE:
+            self._cancel(current, "the request was aborted")
+        elif request.stage is Stage.FETCHING and current.phase is Phase.IDLE:
+            self._want(current)
+
+    def _want(self, current: _Import) -> None:
+        request = current.request
+        end = request.prefix_length
+        have = [max(request.computed, group.first_needed(end)) for group in self._scheduler.cache.layout.groups]
+        request.table.written_from = [first if first > request.computed else 0 for first in have]
+        if min(have) == end:
+            self._cancel(current, "nothing is needed")
+            self._scheduler.fetched(request)
+            return
+        current.offered, current.wanted_s = have, self._scheduler.now_s
+        self._send(current, Want(current.lease, current.room, list(request.tokens), request.salt, tuple(have)))
+
+    def _read(self, current: _Import, offer: Offer) -> None:
+        request, cache = current.request, self._scheduler.cache
+        follows = [extent.start for extent in offer.extents] == current.offered
+        if not follows or not all(extent.start <= extent.end <= request.prefix_length for extent in offer.extents):
+            raise ProtocolError("an offer does not follow the last one, or runs past the prompt")
+        targets = tuple(cache.extent(request.table, i, e.start, e.end) for i, e in enumerate(offer.extents))
+        pins = [block for extent in targets for block in extent.blocks]
+        cache.pool.retain(pins)
+        read = Read(current.peer.link, next(self._numbers), offer.extents, targets)
+        self._reads[read.id] = current, pins
+        self._journal.effects.append(read)
+        current.offered = [extent.end for extent in offer.extents]
+        current.open_reads += 1
+        current.peer_cached_tokens = offer.cached_tokens
+        if current.first_offer_s is None:
+            current.first_offer_s = self._scheduler.now_s
+
+    def _commit(self, current: _Import) -> None:
+        request = current.request
+        assert request.report is not None and current.first_offer_s is not None
+        transfer = Transfer(
+            tokens=request.prefix_length - request.computed,
+            size_bytes=current.size_bytes,
+            alloc_s=request.report.queue_s,
+            bootstrap_s=current.first_offer_s - current.wanted_s,
+            latency_s=self._scheduler.now_s - current.first_offer_s,
+        )
+        request.report = PromptReport(max(request.computed, current.peer_cached_tokens), transfer.alloc_s, transfer)
+        self._journal.transfers.append(transfer)
+        self._close(current)
+        self._scheduler.fetched(request)
+
+    def _fall_back(self, current: _Import, cause: Cause, detail: str) -> None:
+        """A failed hand-off is a cache miss, unless too many wait already."""
+        scheduler, request = self._scheduler, current.request
+        waiting = (r for r in (*scheduler.queued, *scheduler.running) if r.role is Role.FALLBACK)
+        backlog = sum(max(0, r.prefix_length + 1 - r.scheduled) for r in waiting)
+        fell_back = backlog < scheduler.config.max_fallback_tokens
+        self._journal.failures.append(Failure(current.room, cause, detail, fell_back))
+        if fell_back:
+            scheduler.change_role(request, Role.FALLBACK)
+            scheduler.enqueue(request)
+            return
+        why = "too many prompts already wait to be computed here" if backlog else "this worker does not fall back"
+        for sample in (*request.followers, request):
+            scheduler.finish(sample, FinishReason.ERROR, f"The hand-off failed ({detail}), and {why}.")
+
+    def _cancel(self, current: _Import, reason: str) -> None:
+        cancel = Cancel(current.lease, current.room, reason)
+        if current.peer.is_up:
+            self._send(current, cancel)
+        else:
+            current.peer.farewells.append(cancel)
+        self._close(current)
+
+    def _close(self, current: _Import) -> None:
+        current.phase = Phase.CLOSED
+        del self._imports[current.request], current.peer.imports[current.lease]
+
+    def _send(self, current: _Import, message: Message) -> None:
+        current.phase = after(current.phase, message)
+        self._journal.effects.append(Send(current.peer.link, message))

@@ -1,0 +1,80 @@
+"""The boundary between the hand-off machines and the manager that does their I/O. A link's name is never reused."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from baton.core.handoff.protocol import Message
+from baton.core.layout import Extent
+
+
+class Cause(StrEnum):
+    """Why a hand-off failed."""
+
+    UNREACHABLE = "unreachable"
+    MISMATCH = "mismatch"
+    PEER_LOST = "peer_lost"
+    REFUSED = "refused"
+    READ_FAILED = "read_failed"
+
+
+@dataclass(frozen=True)
+class Dial:
+    """Answered by LinkUp or LinkDown."""
+
+    link: str
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Send:
+    link: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class Read:
+    """Always answered by ReadDone, but only once no byte of it can land any more."""
+
+    link: str
+    id: int
+    sources: tuple[Extent, ...]
+    targets: tuple[Extent, ...]
+
+
+@dataclass(frozen=True)
+class HangUp:
+    link: str
+    reason: str
+
+
+Effect = Dial | Send | Read | HangUp
+
+
+@dataclass(frozen=True)
+class LinkUp:
+    link: str
+    incoming: bool = False  # a decode worker dialled us
+
+
+@dataclass(frozen=True)
+class LinkDown:
+    link: str
+    cause: Cause
+    detail: str
+
+
+@dataclass(frozen=True)
+class Received:
+    link: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class ReadDone:
+    id: int
+    size_bytes: int
+    error: str | None = None
+
+
+PeerEvent = LinkUp | LinkDown | Received | ReadDone

@@ -1,0 +1,80 @@
+"""What the two ends of a hand-off say to each other, and in which order they may."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from baton.core.layout import Extent
+
+VERSION = 1
+
+
+class ProtocolError(Exception):
+    """A peer broke the rules. Nothing more that comes over its link is trusted."""
+
+
+class Want(Struct, frozen=True, tag=True):
+    """Decode has reserved the whole prompt. This alone starts a prefill."""
+
+    lease: int  # numbers the attempt: a decode worker never uses one twice, whereas rooms may repeat
+    room: int
+    prompt: list[int]
+    cache_salt: str
+    have: tuple[int, ...]  # for each group, the token from which it lacks the cache
+
+
+class Offer(Struct, frozen=True, tag=True):
+    """Prefill has more to read. These bytes do not change while the lease holds."""
+
+    lease: int
+    extents: tuple[Extent, ...]  # for each group; each begins where the last offer ended
+    cached_tokens: int
+
+
+class Pulled(Struct, frozen=True, tag=True):
+    """Decode has read everything."""
+
+    lease: int
+    size_bytes: int
+
+
+class Confirmed(Struct, frozen=True, tag=True):
+    """The lease held throughout, so what decode read is right. It is now released."""
+
+    lease: int
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Either side gives up. It may come before any Want, to call off a head start."""
+
+    lease: int
+    room: int
+    reason: str
+
+
+Message = Want | Offer | Pulled | Confirmed | Cancel
+
+
+class Phase(Enum):
+    IDLE = auto()
+    OPEN = auto()
+    PULLED = auto()
+    CLOSED = auto()
+
+
+_TRANSITIONS: dict[tuple[Phase, type[Message]], Phase] = {
+    (Phase.IDLE, Want): Phase.OPEN,
+    (Phase.OPEN, Offer): Phase.OPEN,
+    (Phase.OPEN, Pulled): Phase.PULLED,
+    (Phase.PULLED, Confirmed): Phase.CLOSED,
+    (Phase.IDLE, Cancel): Phase.CLOSED,
+    (Phase.OPEN, Cancel): Phase.CLOSED,
+    (Phase.PULLED, Cancel): Phase.CLOSED,
+}
+
+
+def after(phase: Phase, message: Message) -> Phase:
+    """The phase of a lease once either end has sent or received the message."""
+    if (following := _TRANSITIONS.get((phase, type(message)))) is None:
+        raise ProtocolError(f"{type(message).__name__} is not allowed while a lease is {phase.name.lower()}")
+    return following

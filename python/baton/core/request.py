@@ -1,0 +1,80 @@
+"""One sample of one prompt, as the scheduler tracks it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from baton.core.cache import BlockTable
+from baton.core.messages import PromptReport, SamplingParams
+
+
+class Stage(Enum):
+    NEW = auto()  # not in the scheduler yet: it waits for a peer, or for the sample that computes its prompt
+    QUEUED = auto()  # holds nothing
+    FETCHING = auto()  # holds blocks for its prompt, which a hand-off fills
+    READY = auto()  # holds its prefix, and waits for a row
+    RUNNING = auto()
+    HELD = auto()  # computed, and kept for a hand-off
+    DONE = auto()
+
+
+class Role(Enum):
+    """Where a request's prefix comes from, and where it goes."""
+
+    LOCAL = auto()
+    IMPORT = auto()  # fetched from a prefill worker
+    FALLBACK = auto()  # computed here because that failed
+    EXPORT = auto()  # computed for a decode worker that wants it
+    HEAD_START = auto()  # computed before any does; it gives way to all others
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    sample: int
+    tokens: list[int]  # the prompt, then each committed token
+    params: SamplingParams
+    salt: str
+    table: BlockTable
+    role: Role
+    arrival: int
+    arrived_s: float
+    resumed_tokens: int = 0  # the tokens of its reply that another worker wrote
+
+    stage: Stage = Stage.NEW
+    row: int = -1
+    computed: int = 0  # tokens whose cache is complete
+    scheduled: int = 0  # the same, once the plans in flight are done
+    input_length: int = 0  # the tokens that it had when it took its row
+    retractions: int = 0
+    followers: list["Request"] = field(default_factory=list)  # other samples that wait for this one's prompt
+    report: PromptReport | None = None
+
+    prompt_length: int = field(init=False)
+    prefix_length: int = field(init=False)  # what a hand-off moves and samples share: all given tokens but the last
+    # Where its cache ends. The last token is never run, so a request for no tokens computes what a hand-off moves.
+    end: int = field(init=False)
+    stop_token_ids: frozenset[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens) - self.resumed_tokens
+        self.prefix_length = len(self.tokens) - 1
+        self.end = self.prompt_length + self.params.max_new_tokens - 1
+        self.stop_token_ids = frozenset(self.params.stop_token_ids)
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Lower goes first, and gives way last."""
+        return self.role is Role.HEAD_START, self.arrival
+
+    @property
+    def is_for_peer(self) -> bool:
+        return self.role in (Role.EXPORT, Role.HEAD_START)
+
+    @property
+    def horizon(self) -> int:
+        """How far it can be scheduled now: through its known tokens, or through one that the device still holds."""
+        return min(max(len(self.tokens), self.scheduled + 1), self.end)
+
+    @property
+    def has_step_in_flight(self) -> bool:
+        return self.scheduled > self.computed

@@ -1,0 +1,150 @@
+"""The whole of a worker's logic behind one door: events go in; plans, outputs and effects come out."""
+
+from baton.core.config import CoreConfig
+from baton.core.handoff.exporter import Exporter
+from baton.core.handoff.importer import Importer
+from baton.core.handoff.io import Cause, HangUp, LinkDown, LinkUp, PeerEvent, ReadDone, Received
+from baton.core.handoff.journal import Journal
+from baton.core.handoff.protocol import ProtocolError
+from baton.core.layout import Layout
+from baton.core.messages import Abort, Counters, FinishReason, Load, Output, Prefill, Submit
+from baton.core.plan import Plan, StepResult
+from baton.core.request import Request, Role
+from baton.core.scheduler import Scheduler
+
+Event = Submit | Prefill | Abort | StepResult | PeerEvent
+
+
+class Worker:
+    def __init__(self, layout: Layout, config: CoreConfig) -> None:
+        self.scheduler = Scheduler(layout, config)
+        self.journal = Journal()
+        self._exporter = Exporter(self.scheduler, self.journal)
+        self._importer = Importer(self.scheduler, self.journal)
+        self._samples: dict[int, dict[int, Request]] = {}
+        self._decode_links: set[str] = set()
+
+    @property
+    def deadline_s(self) -> float | None:
+        """When it needs a tick even if nothing happens."""
+        return self._exporter.deadline_s
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._samples or self._exporter.wanted or self._exporter.unwanted)
+
+    def tick(self, now_s: float) -> None:
+        self.scheduler.now_s = now_s
+        self._exporter.expire()
+        self._follow()
+
+    def handle(self, event: Event) -> None:
+        match event:
+            case StepResult():
+                self.scheduler.retire(event)
+            case Submit():
+                self._submit(event)
+            case Prefill():
+                self._exporter.head_start(event)
+            case Abort():
+                self._abort(event)
+            case LinkUp(link, incoming=True):
+                self._decode_links.add(link)
+            case LinkUp(link):
+                self._importer.link_up(link)
+            case LinkDown():
+                self._link_down(event)
+            case Received():
+                self._receive(event)
+            case ReadDone():
+                self._importer.read_done(event)
+        self._follow()
+
+    def plan(self) -> Plan | None:
+        """Call it after events until it gives None."""
+        while True:
+            plan = self.scheduler.plan()
+            # Following may make more runnable: an import whose prompt is all cached needs no hand-off.
+            if not self._follow() or plan is not None:
+                return plan
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self.scheduler.outputs = self.scheduler.outputs, []
+        for output in outputs:
+            if output.finish is not None and (samples := self._samples.get(output.id)) is not None:
+                del samples[output.sample]
+                if not samples:
+                    del self._samples[output.id]
+        return outputs
+
+    def drain(self) -> None:
+        self._exporter.draining = True
+
+    def flush_cache(self) -> bool:
+        """Empties the prefix cache, unless something is in progress that would fill it again."""
+        if self.is_busy:
+            return False
+        self.scheduler.cache.pool.evict_all()
+        return True
+
+    def counters(self) -> Counters:
+        cache = self.scheduler.cache
+        self.scheduler.counters.evicted_tokens = cache.tokens_in(cache.pool.evictions)
+        return self.scheduler.counters
+
+    def load(self) -> Load:
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        queued = (*scheduler.queued, *scheduler.queued_imports)
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.queued) + len(scheduler.ready) + self._importer.open_imports,
+            waiting_tokens=sum(len(request.tokens) for request in queued),
+            used_tokens=cache.tokens_in(cache.pool.held),
+            evictable_tokens=cache.tokens_in(cache.pool.evictable),
+            total_tokens=cache.tokens_in(cache.pool.capacity),
+            max_running=scheduler.config.max_running,
+            unwanted=self._exporter.unwanted,
+            exporting=self._exporter.wanted,
+            awaiting_blocks=self._importer.open_imports - len(scheduler.fetching),
+            importing=len(scheduler.fetching),
+            quarantined_tokens=cache.tokens_in(self._importer.quarantined_blocks),
+        )
+
+    def _submit(self, submit: Submit) -> None:
+        """The first sample gets the prompt's cache, by whatever means, and the others share it."""
+        numbers = range(submit.first_sample, submit.first_sample + submit.n)
+        self._samples[submit.id] = {number: self.scheduler.create(submit, number, Role.LOCAL) for number in numbers}
+        leader, *followers = self._samples[submit.id].values()
+        leader.followers = followers
+        if submit.source is None:
+            self.scheduler.enqueue(leader)
+        else:
+            leader.role = Role.IMPORT
+            self._importer.start(leader, submit.source)
+
+    def _abort(self, abort: Abort) -> None:
+        self._exporter.abort(abort.id)
+        for sample, request in reversed(self._samples.get(abort.id, {}).items()):
+            if abort.sample in (None, sample):
+                self.scheduler.finish(request, FinishReason.ABORT, "The request was aborted.")
+
+    def _receive(self, received: Received) -> None:
+        machine = self._exporter if received.link in self._decode_links else self._importer
+        try:
+            machine.receive(received.link, received.message)
+        except ProtocolError as error:
+            self.journal.effects.append(HangUp(received.link, str(error)))
+            self._link_down(LinkDown(received.link, Cause.PEER_LOST, str(error)))
+
+    def _link_down(self, down: LinkDown) -> None:
+        self._decode_links.discard(down.link)
+        self._exporter.link_down(down.link, down.detail)
+        self._importer.link_down(down.link, down.cause, down.detail)
+
+    def _follow(self) -> bool:
+        moved = self.scheduler.moved
+        any_moved = bool(moved)
+        while moved:
+            request = moved.popleft()
+            (self._exporter if request.is_for_peer else self._importer).follow(request)
+        return any_moved

@@ -1,0 +1,59 @@
+"""How many blocks the arena gets."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from baton.args import ServerArgs
+from baton.core.layout import FIRST_BLOCK, Layout
+from baton.errors import StartupError
+from baton.models.config import ModelConfig
+
+_GPU_FRACTION = 0.9
+_GPU_SLACK_BYTES = 2 << 30  # graphs, attention workspaces and staging buffers
+# A CPU's memory is shared with all else on the host, and it cannot keep a larger pool busy.
+_CPU_FRACTION = 0.25
+_CPU_TOKENS = 32_768
+
+
+def capacity_blocks(args: ServerArgs, config: ModelConfig, layout: Layout, device: torch.device, chunk: int) -> int:
+    """Call it once the weights are loaded."""
+    limit_tokens = args.max_total_tokens
+    if device.type == "cuda":
+        budget_bytes = _gpu_budget_bytes(args, config, device, chunk)
+    elif args.mem_fraction_static is not None:
+        free_bytes, own_bytes = _free_host_bytes(), psutil.Process().memory_info().rss
+        budget_bytes = int(args.mem_fraction_static * (free_bytes + own_bytes)) - own_bytes
+    elif limit_tokens is None:
+        budget_bytes, limit_tokens = int(_CPU_FRACTION * _free_host_bytes()), _CPU_TOKENS
+    else:
+        budget_bytes = int(_GPU_FRACTION * _free_host_bytes())
+    blocks = budget_bytes // layout.block_bytes - FIRST_BLOCK
+    if blocks < len(layout.groups):
+        raise StartupError("No memory is left for the cache; raise --mem-fraction-static, or free the device's memory.")
+    if limit_tokens is None:
+        return blocks
+    if limit_tokens < layout.page_size:
+        raise StartupError(f"--max-total-tokens {limit_tokens} is less than one page; raise it, or lower --page-size.")
+    return min(blocks, limit_tokens // layout.page_size * len(layout.groups))
+
+
+def _gpu_budget_bytes(args: ServerArgs, config: ModelConfig, device: torch.device, chunk: int) -> int:
+    torch.cuda.empty_cache()
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    rows = args.max_running_requests
+    activation_bytes = (chunk + rows) * (8 * config.hidden_size + 4 * config.intermediate_size) * 4
+    sampler_bytes = rows * config.vocab_size * 4 * 8
+    table_bytes = rows * (args.context_length or config.context_length) * 8
+    allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * total_bytes - torch.cuda.memory_reserved(device)
+    return int(min(allowed_bytes, free_bytes - activation_bytes - sampler_bytes - table_bytes - _GPU_SLACK_BYTES))
+
+
+def _free_host_bytes() -> int:
+    free_bytes: int = psutil.virtual_memory().available
+    try:
+        container_bytes = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return free_bytes
+    return min(free_bytes, container_bytes - int(psutil.Process().memory_info().rss))

@@ -1,0 +1,87 @@
+"""FlashInfer's paged kernels, run straight on strided views of the page-major arena."""
+
+from typing import Any
+
+import flashinfer
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.layers.attention.base import Attend, AttentionShape, Sequences
+from baton.layers.device import Indices, offsets, pinned, upload
+
+_WORKSPACE_BYTES = 256 << 20
+
+
+class _Planner:
+    """One wrapper, planned again for each step."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+        self._copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
+
+    def plan(self, *args: Any, **kwargs: Any) -> Attend:
+        # The wrapper refills a pinned buffer that the device may not have copied yet. In a steady run it has: that
+        # copy is at the start of the step before this one, which is running.
+        if not self._copied.query():  # type: ignore[no-untyped-call]
+            self._copied.synchronize()
+        self._wrapper.plan(*args, **kwargs)
+        self._copied.record()
+        return lambda q, keys, values: self._wrapper.run(q, (keys, values), out=torch.empty_like(q))
+
+
+class FlashInferAttention:
+    def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, prefill_kernels: str) -> None:
+        """`prefill_kernels` is fa2 or fa3. Decode always takes fa2's tensor-core kernel, which serves any grouping."""
+        self._table = table
+        self._page_size = page_size
+        self._shape = shape.heads, shape.kv_heads, shape.head_dim, page_size
+        self._options = {"sm_scale": shape.scale, "q_data_type": shape.dtype, "kv_data_type": shape.dtype}
+        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=table.device)
+        self._prefill = _Planner(
+            flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend=prefill_kernels)
+        )
+        self._decode = self._decode_planner()
+        self._graph_decodes: dict[int, _Planner] = {}
+        self._graph_blocks = table.new_zeros(table.numel())
+
+    def prefill(self, sequences: Sequences) -> Attend:
+        query_starts = self._on_host(offsets(sequences.counts))
+        return self._prefill.plan(query_starts, *self._pages(sequences), *self._shape, causal=True, **self._options)
+
+    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+        planner = self._graph_planner(len(sequences)) if in_graph else self._decode
+        return planner.plan(*self._pages(sequences), *self._shape, **self._options)
+
+    def _graph_planner(self, size: int) -> _Planner:
+        if size not in self._graph_decodes:
+            self._graph_decodes[size] = self._decode_planner(
+                use_cuda_graph=True,
+                paged_kv_indptr_buffer=self._table.new_zeros(size + 1),
+                paged_kv_indices_buffer=self._graph_blocks,
+                paged_kv_last_page_len_buffer=self._table.new_zeros(size),
+            )
+        return self._graph_decodes[size]
+
+    def _decode_planner(self, **graph_options: Any) -> _Planner:
+        return _Planner(
+            flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+                self._workspace, "HND", use_tensor_cores=True, backend="fa2", **graph_options
+            )
+        )
+
+    def _pages(self, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:
+        """Where each sequence's pages begin, their blocks, and the tokens in each last page.
+
+        Planning reads the first and the last on the host, and would wait for the device if they were there.
+        """
+        counts = -(-sequences.lengths // self._page_size)
+        starts = offsets(counts)
+        total = int(starts[-1])
+        device_counts, shifts = upload(self._table.device, counts, sequences.rows * self._table.shape[1] - starts[:-1])
+        cells = shifts.repeat_interleave(device_counts, output_size=total) + torch.arange(total, device=shifts.device)
+        last_tokens = sequences.lengths - (counts - 1) * self._page_size
+        return self._on_host(starts), self._table.view(-1)[cells], self._on_host(last_tokens)
+
+    def _on_host(self, values: Indices) -> Tensor:
+        return pinned(values.astype(np.int32), self._table.device)

@@ -1,0 +1,32 @@
+"""Moving small host arrays to the device without waiting for it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+
+
+def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A host tensor that the device can copy from in the background. Torch reuses it only after that copy."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(device: torch.device, *arrays: NDArray[Any]) -> tuple[Tensor, ...]:
+    """Sends one-dimensional arrays of one type in a single copy."""
+    packed = pinned(np.concatenate(arrays), device).to(device, non_blocking=True)
+    return packed.split_with_sizes([len(array) for array in arrays])
+
+
+def offsets(counts: Indices) -> Indices:
+    """Where each of several runs begins if they are laid end to end, and where the last ends."""
+    return np.concatenate([[0], np.cumsum(counts)])
+
+
+def positions_in_runs(starts: Indices, counts: Indices) -> Indices:
+    """The ranges from each start, of each count, laid end to end."""
+    return np.arange(counts.sum()) + np.repeat(starts - offsets(counts)[:-1], counts)

@@ -1,0 +1,25 @@
+"""Matrix products."""
+
+import torch
+from torch import Tensor
+
+# oneDNN chooses its packed layout for a typical number of rows; the layout serves any number.
+_TYPICAL_ROWS = 16
+
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._weight = weight
+        self._bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._weight.is_mkldnn:
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+            return product
+        return torch.nn.functional.linear(x, self._weight, self._bias)
+
+    def pack(self) -> None:
+        """Once loaded, lays the weight out for the CPU, which would otherwise do so again in every product."""
+        has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        if self._weight.is_cpu and self._weight.dtype == torch.float32 and has_onednn:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
