@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, nullcontext
 import numpy as np
 import pytest
 
-from baton.disaggregation.transports.base import TransportError, TransportOptions
+from baton.disaggregation.transports.base import ReadRefused, TransportError, TransportOptions
 from baton.disaggregation.transports.select import open_transports
 from support.netns import private_network
 from unit.transports.peers import BLANK, HOST, SIZE_BYTES, Peer, apply, content, make_memory
@@ -130,7 +130,7 @@ class Conformance:
         channel = connect(peer)
         huge = np.iinfo(np.int64).max
         for piece in [(SIZE_BYTES - 1, 0, 2), (0, SIZE_BYTES - 1, 2), (-1, 0, 1), (0, -1, 1), (9, 9, -1), (1, 1, huge)]:
-            with pytest.raises(TransportError, match="outside"):
+            with pytest.raises(ReadRefused, match="outside"):
                 channel.read(np.array([(0, 0, 8), piece])).result(TIMEOUT_S)
         channel.read(SECOND_HALF).result(TIMEOUT_S)
         assert_holds_only(memory, peer, SECOND_HALF)

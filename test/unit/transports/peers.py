@@ -74,6 +74,10 @@ def make_memory(kind, values):
     return {"host": HostMemory, "staged": StagedMemory}[kind](values)
 
 
+def describe(transport):
+    return transport.share(lambda offsets, sizes: True).description
+
+
 class Peer:
     def __init__(self, backend, kind, seed, environment=None):
         self.content = content(seed)
@@ -113,7 +117,7 @@ class Peer:
 
 def serve(backend, kind, seed):
     (transport,) = open_transports(backend, make_memory(kind, content(int(seed))), TransportOptions(serve=True))
-    print(transport.describe().hex(), flush=True)
+    print(describe(transport).hex(), flush=True)
     sys.stdin.read()  # ends with the parent
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from baton.disaggregation.transports import tcp_stream
-from baton.disaggregation.transports.base import TransportError, TransportOptions
+from baton.disaggregation.transports.base import ReadRefused, TransportError, TransportOptions
 from baton.disaggregation.transports.tcp import TcpDescription, TcpTransport
 from unit.transports import conformance
-from unit.transports.peers import HOST, HostMemory
+from unit.transports.peers import HOST, HostMemory, describe
 
 VALUES = np.arange(200, dtype=np.uint8)
 
@@ -49,7 +49,7 @@ def reader(memory):
 
 
 def details(server):
-    return msgspec.msgpack.decode(server.describe(), type=TcpDescription)
+    return msgspec.msgpack.decode(describe(server), type=TcpDescription)
 
 
 def request(*pieces):
@@ -61,32 +61,57 @@ def assert_reads(channel, memory):
     assert np.array_equal(memory.values(), VALUES)
 
 
-@pytest.mark.parametrize(
-    "message",
-    [
-        pytest.param(request((0, 8), (199, 2)), id="past the end"),
-        pytest.param(request((-1, 1)), id="negative offset"),
-        pytest.param(request((8, -1)), id="negative size"),
-        pytest.param(request((2**63 - 1, 2)), id="overflow"),
-        pytest.param(request(), id="no pieces"),
-        pytest.param(tcp_stream.COUNT.pack(tcp_stream.MAX_REQUEST_PIECES + 1), id="too many pieces"),
-    ],
-)
-def test_a_bad_request_gets_no_bytes_and_closes_only_its_connection(server, reader, memory, message):
-    channel = reader.connect(HOST, server.describe())
+@pytest.fixture
+def connection(server):
     with socket.create_connection((HOST, details(server).port), timeout=10) as connection:
         connection.sendall(details(server).token)
         assert tcp_stream.receive_exactly(connection, len(tcp_stream.WELCOME)) == tcp_stream.WELCOME
-        connection.sendall(message)
-        assert connection.recv(1) == b""
+        yield connection
+
+
+@pytest.mark.parametrize("piece", [(199, 2), (-1, 1), (8, -1), (2**63 - 1, 2)])
+def test_the_server_too_refuses_a_request_out_of_range(connection, piece):
+    connection.sendall(request((0, 8), piece) + request((7, 2)))
+    assert tcp_stream.receive_exactly(connection, 4) == tcp_stream.REFUSED + tcp_stream.GRANTED + bytes([7, 8])
+
+
+@pytest.mark.parametrize("count", [0, tcp_stream.MAX_REQUEST_PIECES + 1])
+def test_a_bad_count_closes_only_its_connection(server, reader, memory, connection, count):
+    channel = reader.connect(HOST, describe(server))
+    connection.sendall(tcp_stream.COUNT.pack(count))
+    assert connection.recv(1) == b""
     assert_reads(channel, memory)
+
+
+def test_each_request_is_checked_against_its_own_share(server, reader, memory):
+    limit_bytes = 100
+    limited = server.share(lambda offsets, sizes: bool((offsets + sizes <= limit_bytes).all()))
+    channel = reader.connect(HOST, limited.description)
+    with pytest.raises(ReadRefused):
+        channel.read(np.array([[1, 0, 8], [99, 20, 2]])).result(10)
+    assert not memory.values().any()
+    assert_reads(reader.connect(HOST, describe(server)), memory)
+    memory.blank()
+    limit_bytes = len(VALUES)
+    assert_reads(channel, memory)
+
+
+def test_closing_a_share_drops_its_connections_and_no_others(server, reader, memory):
+    share = server.share(lambda offsets, sizes: True)
+    dropped, kept = reader.connect(HOST, share.description), reader.connect(HOST, describe(server))
+    share.close()
+    with pytest.raises(TransportError, match="cannot read"):
+        assert_reads(dropped, memory)
+    with pytest.raises(TransportError, match="closed the connection"):
+        reader.connect(HOST, share.description)
+    assert_reads(kept, memory)
 
 
 def test_a_wrong_token_is_refused(server, reader, memory):
     forged = msgspec.structs.replace(details(server), token=bytes(tcp_stream.TOKEN_BYTES))
     with pytest.raises(TransportError, match="closed the connection"):
         reader.connect(HOST, msgspec.msgpack.encode(forged))
-    assert_reads(reader.connect(HOST, server.describe()), memory)
+    assert_reads(reader.connect(HOST, describe(server)), memory)
 
 
 def test_a_silent_connection_is_dropped(server, monkeypatch):
@@ -101,7 +126,7 @@ def test_ipv6(reader, memory):
     except OSError:
         pytest.skip("this host has no IPv6")
     with closing(TcpTransport(HostMemory(VALUES), TransportOptions(serve=True, bind_host="::1"))) as server:
-        assert_reads(reader.connect("::1", server.describe()), memory)
+        assert_reads(reader.connect("::1", describe(server)), memory)
 
 
 def test_a_reader_starts_nothing_and_closing_stops_everything(memory):
@@ -109,10 +134,10 @@ def test_a_reader_starts_nothing_and_closing_stops_everything(memory):
     reader = TcpTransport(memory, TransportOptions(serve=False))
     assert set(threading.enumerate()) <= before
     server = TcpTransport(HostMemory(VALUES), TransportOptions(serve=True))
-    assert_reads(reader.connect(HOST, server.describe()), memory)
+    assert_reads(reader.connect(HOST, describe(server)), memory)
     server.close()
     with pytest.raises(TransportError, match="refused"):
-        reader.connect(HOST, server.describe())
+        reader.connect(HOST, describe(server))
     reader.close()
     assert set(threading.enumerate()) <= before
 

@@ -8,7 +8,7 @@ from baton.disaggregation.transports.base import TransportOptions
 from baton.disaggregation.transports.cuda_ipc import tensor_at
 from baton.disaggregation.transports.tcp import TcpTransport
 from baton.disaggregation.transports.tensor_memory import TensorMemory
-from unit.transports.peers import HOST
+from unit.transports.peers import HOST, describe
 
 
 def test_offsets_count_from_the_start_of_a_view():
@@ -17,7 +17,7 @@ def test_offsets_count_from_the_start_of_a_view():
         closing(TcpTransport(TensorMemory(source[4:]), TransportOptions(serve=True))) as server,
         closing(TcpTransport(TensorMemory(destination[2:]), TransportOptions(serve=False))) as reader,
     ):
-        reader.connect(HOST, server.describe()).read(np.array([[1, 1, 2]])).result(10)
+        reader.connect(HOST, describe(server)).read(np.array([[1, 1, 2]])).result(10)
     assert destination.tolist() == [0, 0, 0, 5, 6, 0]
 
 

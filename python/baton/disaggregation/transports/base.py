@@ -1,5 +1,6 @@
 """The interface of a transport. It moves bytes; topology, retries and the protocol stay outside."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,10 +10,16 @@ from numpy.typing import NDArray
 
 # Shape [n, 3]: offset in the peer's memory, offset in ours, and size, all in bytes.
 Copies = NDArray[np.int64]
+# Whether a peer may read these offsets and sizes, which lie inside the memory. Pieces that adjoin may come as one.
+MayRead = Callable[[NDArray[np.int64], NDArray[np.int64]], bool]
 
 
 class TransportError(Exception):
     """A transport cannot start, reach a peer or finish a read. The message names the cause."""
+
+
+class ReadRefused(TransportError):
+    """The batch was out of range, or not the reader's to read. Part of it may have landed; the channel stays usable."""
 
 
 class Staging(Protocol):
@@ -61,11 +68,32 @@ class Channel(Protocol):
         """Starts a batch of reads and returns at once.
 
         The future ends, well or with a TransportError, only when no byte of the batch can land any more. The
-        caller keeps the destination out of use until then.
+        caller keeps the destination out of use until then. Every failure but ReadRefused closes the channel.
         """
 
     def close(self) -> None:
         """Returns at once, and ends the open reads as soon as the transport can fence them."""
+
+
+class Share(Protocol):
+    """One peer's access to our memory."""
+
+    @property
+    def description(self) -> bytes:
+        """All that the peer needs to read this memory, apart from the host at which it reached us."""
+
+    def close(self) -> None:
+        """Returns at once, and takes the access away where the transport can."""
+
+
+@dataclass(frozen=True)
+class UnguardedShare:
+    """For a transport whose reads do not pass through our code, so that they can be neither checked nor stopped."""
+
+    description: bytes
+
+    def close(self) -> None:
+        pass
 
 
 class Transport(Protocol):
@@ -74,8 +102,8 @@ class Transport(Protocol):
     @property
     def name(self) -> str: ...
 
-    def describe(self) -> bytes:
-        """All that a peer needs to read this memory, apart from the host at which it reached us."""
+    def share(self, may_read: MayRead) -> Share:
+        """Called once for each peer. One that can enforce `may_read` asks it for each request, on any thread."""
 
     def connect(self, host: str, description: bytes) -> Channel:
         """Blocks for a few seconds at most; raises TransportError if this transport cannot reach the peer."""

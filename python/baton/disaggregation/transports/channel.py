@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from baton.disaggregation.transports.base import Copies, TransportError
+from baton.disaggregation.transports.base import Copies, ReadRefused, TransportError
 from baton.disaggregation.transports.copies import check, coalesce
 
 CLOSE_TIMEOUT_S = 5.0
@@ -28,7 +28,7 @@ class Link(Protocol):
     """A back end's blocking connection to one peer. Only `interrupt` is called from other threads."""
 
     def read(self, copies: Copies) -> None:
-        """Returns or raises only when no byte can land any more. After an exception the link is only released."""
+        """Returns or raises only when no byte can land any more. Only ReadRefused leaves the link usable."""
 
     def interrupt(self) -> None:
         """Makes a read in progress return soon, without waiting for it. Never called once `release` has begun."""
@@ -37,7 +37,7 @@ class Link(Protocol):
 
 
 class ThreadedChannel:
-    """Runs a link's reads in order. A read that fails on the link closes the channel; a rejected one does not."""
+    """Runs a link's reads in order. A read that fails on the link closes the channel; a refused one does not."""
 
     def __init__(self, name: str, link: Link, peer_bytes: int, local_bytes: int) -> None:
         self._name = name
@@ -53,10 +53,10 @@ class ThreadedChannel:
     def read(self, copies: Copies) -> Future[None]:
         try:
             check(copies, self._peer_bytes, self._local_bytes)
-        except TransportError as error:
-            rejected: Future[None] = Future()
-            rejected.set_exception(error)
-            return rejected
+        except ReadRefused as error:
+            refused: Future[None] = Future()
+            refused.set_exception(error)
+            return refused
         pieces = coalesce(copies)
         return self.run(lambda: self._link.read(pieces) if len(pieces) else None)
 
@@ -93,6 +93,8 @@ class ThreadedChannel:
                 continue
             try:
                 action()
+            except ReadRefused as error:
+                future.set_exception(error)
             except Exception as error:
                 self._end(str(error) or repr(error))
                 self._fail(future)

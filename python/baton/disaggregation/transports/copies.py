@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.disaggregation.transports.base import Copies, TransportError
+from baton.disaggregation.transports.base import Copies, ReadRefused
 
 
 def within(offsets: NDArray[np.int64], sizes: NDArray[np.int64], limit_bytes: int) -> bool:
@@ -15,11 +15,11 @@ def within(offsets: NDArray[np.int64], sizes: NDArray[np.int64], limit_bytes: in
 
 def check(copies: Copies, source_bytes: int, destination_bytes: int) -> None:
     if copies.dtype != np.int64 or copies.ndim != 2 or copies.shape[1] != 3:
-        raise TransportError(f"copies must be int64 of shape [n, 3], not {copies.dtype} of shape {list(copies.shape)}")
+        raise ReadRefused(f"copies must be int64 of shape [n, 3], not {copies.dtype} of shape {list(copies.shape)}")
     if not within(copies[:, 0], copies[:, 2], source_bytes):
-        raise TransportError(f"a read lies outside the peer's {source_bytes} bytes")
+        raise ReadRefused(f"a read lies outside the peer's {source_bytes} bytes")
     if not within(copies[:, 1], copies[:, 2], destination_bytes):
-        raise TransportError(f"a read would land outside our {destination_bytes} bytes")
+        raise ReadRefused(f"a read would land outside our {destination_bytes} bytes")
 
 
 def coalesce(copies: Copies) -> Copies:

@@ -11,7 +11,16 @@ from typing import Annotated
 import msgspec
 import torch
 
-from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions
+from baton.disaggregation.transports.base import (
+    Channel,
+    Copies,
+    MayRead,
+    Memory,
+    Share,
+    TransportError,
+    TransportOptions,
+    UnguardedShare,
+)
 from baton.disaggregation.transports.channel import Channels, parse_description
 from baton.disaggregation.transports.cuda_driver import HANDLE_BYTES, CudaDevice
 from baton.disaggregation.transports.tensor_memory import SideStream
@@ -43,8 +52,8 @@ class CudaIpcTransport:
         self._description = self._export() if options.serve else b""
         self._channels = Channels(memory.size_bytes)
 
-    def describe(self) -> bytes:
-        return self._description
+    def share(self, may_read: MayRead) -> Share:
+        return UnguardedShare(self._description)
 
     def connect(self, host: str, description: bytes) -> Channel:
         peer = parse_description(description, CudaIpcDescription)

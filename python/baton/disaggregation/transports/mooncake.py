@@ -12,7 +12,16 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions
+from baton.disaggregation.transports.base import (
+    Channel,
+    Copies,
+    MayRead,
+    Memory,
+    Share,
+    TransportError,
+    TransportOptions,
+    UnguardedShare,
+)
 from baton.disaggregation.transports.channel import Channels, parse_description
 from baton.disaggregation.transports.copies import cut
 from baton.disaggregation.transports.mooncake_engine import Engine, EnginePool
@@ -53,8 +62,8 @@ class MooncakeTransport:
         self._lock = threading.Lock()
         self._incarnations: dict[tuple[str, int], list[bytes]] = {}
 
-    def describe(self) -> bytes:
-        return msgspec.msgpack.encode(self._description) if self._serves else b""
+    def share(self, may_read: MayRead) -> Share:
+        return UnguardedShare(msgspec.msgpack.encode(self._description) if self._serves else b"")
 
     def connect(self, host: str, description: bytes) -> Channel:
         peer = parse_description(description, MooncakeDescription)

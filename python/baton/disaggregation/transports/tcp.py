@@ -1,12 +1,25 @@
 """The built-in transport: plain sockets, with no copy in user space for host memory."""
 
 import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import msgspec
 
 from baton.disaggregation.transports import tcp_stream
-from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions
+from baton.disaggregation.transports.base import (
+    Channel,
+    Copies,
+    MayRead,
+    Memory,
+    ReadRefused,
+    Share,
+    TransportError,
+    TransportOptions,
+    UnguardedShare,
+)
 from baton.disaggregation.transports.channel import Channels, parse_description
 from baton.disaggregation.transports.tcp_server import TcpServer
 
@@ -17,6 +30,12 @@ class TcpDescription(msgspec.Struct, frozen=True):
     size_bytes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
+@dataclass(frozen=True)
+class _TcpShare:
+    description: bytes
+    close: Callable[[], None]
+
+
 class TcpTransport:
     name = "tcp"
 
@@ -25,10 +44,12 @@ class TcpTransport:
         self._server = TcpServer(memory, options.bind_host) if options.serve else None
         self._channels = Channels(memory.size_bytes)
 
-    def describe(self) -> bytes:
+    def share(self, may_read: MayRead) -> Share:
         if self._server is None:
-            return b""
-        return msgspec.msgpack.encode(TcpDescription(self._server.port, self._server.token, self._memory.size_bytes))
+            return UnguardedShare(b"")
+        token = self._server.grant(may_read)
+        description = TcpDescription(self._server.port, token, self._memory.size_bytes)
+        return _TcpShare(msgspec.msgpack.encode(description), partial(self._server.revoke, token))
 
     def connect(self, host: str, description: bytes) -> Channel:
         peer = parse_description(description, TcpDescription)
@@ -65,6 +86,8 @@ class _TcpLink:
             request = copies[first : first + tcp_stream.MAX_REQUEST_PIECES]
             body = request[:, [0, 2]].astype(tcp_stream.FIELD).tobytes()
             self._connection.sendall(tcp_stream.COUNT.pack(len(request)) + body)
+            if tcp_stream.receive_exactly(self._connection, len(tcp_stream.GRANTED)) != tcp_stream.GRANTED:
+                raise ReadRefused("the peer refused a read of bytes that it has not offered")
             self._stream.receive(request[:, 1], request[:, 2])
 
     def interrupt(self) -> None:

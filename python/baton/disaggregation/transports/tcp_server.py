@@ -1,16 +1,16 @@
 """The serving side of the tcp transport: a thread that accepts, and one for each connection."""
 
-import hmac
 import logging
 import secrets
 import selectors
 import socket
 import threading
+from dataclasses import dataclass
 
 import numpy as np
 
 from baton.disaggregation.transports import tcp_stream
-from baton.disaggregation.transports.base import Memory, TransportError
+from baton.disaggregation.transports.base import MayRead, Memory, TransportError
 from baton.disaggregation.transports.channel import CLOSE_TIMEOUT_S
 from baton.disaggregation.transports.copies import within
 
@@ -29,26 +29,45 @@ def _listen(host: str) -> socket.socket:
         raise TransportError(f"the tcp transport cannot listen on {host}: {error}") from error
 
 
+@dataclass
+class _Client:
+    thread: threading.Thread
+    token: bytes | None = None
+
+
 class TcpServer:
     def __init__(self, memory: Memory, bind_host: str) -> None:
         self._memory = memory
         self._listener = _listen(bind_host)
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
-        self.token = secrets.token_bytes(tcp_stream.TOKEN_BYTES)
         self._lock = threading.Lock()
-        self._connections: dict[socket.socket, threading.Thread] = {}
+        self._grants: dict[bytes, MayRead] = {}
+        self._connections: dict[socket.socket, _Client] = {}
         self._closed = threading.Event()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._acceptor = threading.Thread(target=self._accept_until_closed, name="baton-tcp-accept", daemon=True)
         self._acceptor.start()
+
+    def grant(self, may_read: MayRead) -> bytes:
+        token = secrets.token_bytes(tcp_stream.TOKEN_BYTES)
+        with self._lock:
+            self._grants[token] = may_read
+        return token
+
+    def revoke(self, token: bytes) -> None:
+        with self._lock:
+            self._grants.pop(token, None)
+            for connection, client in self._connections.items():
+                if client.token == token:
+                    tcp_stream.shut_down(connection)
 
     def close(self) -> None:
         self._closed.set()
         self._wake_writer.close()
         self._acceptor.join()
         with self._lock:
-            threads = list(self._connections.values())
+            threads = [client.thread for client in self._connections.values()]
             for connection in self._connections:
                 tcp_stream.shut_down(connection)
         for thread in threads:
@@ -74,15 +93,15 @@ class TcpServer:
                 connection.close()
                 return
             thread = threading.Thread(target=self._serve, args=(connection, peer), name="baton-tcp-serve", daemon=True)
-            self._connections[connection] = thread
+            self._connections[connection] = _Client(thread)
             thread.start()
 
     def _serve(self, connection: socket.socket, peer: str) -> None:
         try:
-            self._welcome(connection)
+            may_read = self._welcome(connection)
             stream = tcp_stream.MemoryStream(connection, self._memory)
             while True:
-                self._answer(connection, stream)
+                self._answer(connection, stream, may_read)
         except TransportError as error:
             logger.warning("Dropped a tcp connection from %s: %s", peer, error)
         except OSError as error:
@@ -94,19 +113,25 @@ class TcpServer:
                 del self._connections[connection]
                 connection.close()
 
-    def _welcome(self, connection: socket.socket) -> None:
+    def _welcome(self, connection: socket.socket) -> MayRead:
         connection.settimeout(tcp_stream.HANDSHAKE_TIMEOUT_S)
-        if not hmac.compare_digest(tcp_stream.receive_exactly(connection, tcp_stream.TOKEN_BYTES), self.token):
-            raise TransportError("it did not open with this worker's token")
+        token = bytes(tcp_stream.receive_exactly(connection, tcp_stream.TOKEN_BYTES))
+        with self._lock:
+            if (may_read := self._grants.get(token)) is None:
+                raise TransportError("it did not open with the token of an open share")
+            self._connections[connection].token = token
         connection.sendall(tcp_stream.WELCOME)
         tcp_stream.enter_data_phase(connection)
+        return may_read
 
-    def _answer(self, connection: socket.socket, stream: tcp_stream.MemoryStream) -> None:
+    def _answer(self, connection: socket.socket, stream: tcp_stream.MemoryStream, may_read: MayRead) -> None:
         (count,) = tcp_stream.COUNT.unpack(tcp_stream.receive_exactly(connection, tcp_stream.COUNT.size))
         if not 0 < count <= tcp_stream.MAX_REQUEST_PIECES:
             raise TransportError(f"it asked for {count} pieces")
         body = tcp_stream.receive_exactly(connection, count * 2 * tcp_stream.FIELD.itemsize)
         offsets, sizes = np.frombuffer(body, tcp_stream.FIELD).reshape(count, 2).T
-        if not within(offsets, sizes, self._memory.size_bytes):
-            raise TransportError("it asked for bytes outside the registered memory")
-        stream.send(offsets, sizes)
+        if within(offsets, sizes, self._memory.size_bytes) and may_read(offsets, sizes):
+            connection.sendall(tcp_stream.GRANTED)
+            stream.send(offsets, sizes)
+        else:
+            connection.sendall(tcp_stream.REFUSED)

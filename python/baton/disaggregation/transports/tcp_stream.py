@@ -4,13 +4,12 @@
     token ──────────────────────────────────────►
           ◄────────────────────────────────────── WELCOME
     count, then count times (offset, size) ─────►                (repeated)
-          ◄────────────────────────────────────── the pieces, back to back
+          ◄────────────────────────────────────── REFUSED, or GRANTED and the pieces, back to back
 
 The server answers anything else by closing the connection.
 """
 
 import contextlib
-import ctypes
 import os
 import socket
 import struct
@@ -19,11 +18,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.disaggregation.transports.base import Copies, Memory, Staging
+from baton.disaggregation.transports.base import Memory
 from baton.disaggregation.transports.copies import split
+from baton.disaggregation.transports.host_access import host_view, windows
 
 TOKEN_BYTES = 16
 WELCOME = b"baton/1\n"
+GRANTED = b"+"
+REFUSED = b"-"
 COUNT = struct.Struct("<I")
 FIELD = np.dtype("<i8")
 MAX_REQUEST_PIECES = 16384
@@ -64,14 +66,14 @@ class MemoryStream:
         self._connection = connection
         self._staging = memory.staging()
         if self._staging is None:
-            self._host = memoryview((ctypes.c_ubyte * memory.size_bytes).from_address(memory.address)).cast("B")
+            self._host = host_view(memory)
 
     def send(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
         if self._staging is None:
             for views, size_bytes in self._views(offsets, sizes):
                 _move_all(self._connection.sendmsg, views, size_bytes)
             return
-        for window, view in _windows(self._staging, offsets, sizes):
+        for window, view in windows(self._staging, offsets, sizes):
             self._staging.download(window)
             self._connection.sendall(view)
 
@@ -80,7 +82,7 @@ class MemoryStream:
             for views, size_bytes in self._views(offsets, sizes):
                 _receive_all(self._connection, views, size_bytes)
             return
-        for window, view in _windows(self._staging, offsets, sizes):
+        for window, view in windows(self._staging, offsets, sizes):
             _receive_all(self._connection, [view], len(view))
             self._staging.upload(window[:, [1, 0, 2]])
 
@@ -89,16 +91,6 @@ class MemoryStream:
         for call in split(np.column_stack([offsets, offsets, sizes]), _MAX_CALL_PIECES, _MAX_CALL_BYTES):
             bounds = zip(call[:, 0].tolist(), (call[:, 0] + call[:, 2]).tolist(), strict=True)
             yield [host[start:stop] for start, stop in bounds], int(call[:, 2].sum())
-
-
-def _windows(
-    staging: Staging, offsets: NDArray[np.int64], sizes: NDArray[np.int64]
-) -> Iterator[tuple[Copies, memoryview]]:
-    """Copies that pack the pieces into the staging buffer, a bufferful at a time, and the part that they fill."""
-    for window in split(np.column_stack([offsets, offsets, sizes]), MAX_REQUEST_PIECES, len(staging.buffer)):
-        ends = np.cumsum(window[:, 2])
-        window[:, 1] = ends - window[:, 2]
-        yield window, staging.buffer[: int(ends[-1])]
 
 
 def _receive_all(connection: socket.socket, views: list[memoryview], size_bytes: int) -> None:
