@@ -21,7 +21,7 @@ def rope_and_cache(
     cosines, then its sines. A slot is `block * page_size + offset`, and a negative one writes nothing.
     """
     _, kv_heads, page_size, head_dim = k_cache.shape
-    heads = qkv.unflatten(1, (-1, head_dim))
+    heads = torch.unflatten(qkv, 1, (-1, head_dim))
     q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
     if q_norm is not None:
         q = rms_norm(q, q_norm, eps)

@@ -1,0 +1,63 @@
+import triton.language as tl
+from torch import Tensor
+
+from baton_kernel.launch import ceil_div, jit, next_power_of_2
+
+_MIN_TILE_ELEMENTS = 1024
+
+
+def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    tokens, hidden = x.shape
+    summed = x if residual is None else residual
+    normed = x.new_empty(x.shape)
+    block_hidden = next_power_of_2(hidden)
+    block_tokens = max(1, _MIN_TILE_ELEMENTS // block_hidden)
+    _add_rms_norm[(ceil_div(tokens, block_tokens),)](
+        x,
+        summed,
+        weight,
+        normed,
+        tokens,
+        x.stride(0),
+        summed.stride(0),
+        eps,
+        ADD=residual is not None,
+        HIDDEN=hidden,
+        BLOCK_TOKENS=block_tokens,
+        BLOCK_HIDDEN=block_hidden,
+        num_warps=min(16, max(4, block_hidden // 512)),
+    )
+    return normed, summed
+
+
+@jit("tokens")
+def _add_rms_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    tokens: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    eps: tl.tensor,
+    ADD: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_HIDDEN: tl.constexpr,
+) -> None:
+    dtype = normed.dtype.element_ty
+    token = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
+    column = tl.arange(0, BLOCK_HIDDEN)[None, :]
+    inside = (token < tokens) & (column < HIDDEN)
+
+    gain = tl.load(weight + column, column < HIDDEN, other=0.0).to(tl.float32)
+    summed = tl.load(x + token * x_stride + column, inside, other=0.0)
+    if ADD:
+        target = residual + token * residual_stride + column
+        summed = (summed.to(tl.float32) + tl.load(target, inside, other=0.0).to(tl.float32)).to(dtype)
+        tl.store(target, summed, inside)
+
+    wide = summed.to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(wide * wide, 1) / HIDDEN + eps)[:, None]
+    rounded = (wide * inverse_rms).to(dtype).to(tl.float32)
+    tl.store(normed + token * HIDDEN + column, (rounded * gain).to(dtype), inside)

@@ -1,0 +1,86 @@
+"""Gumbel-max in two steps, so that even one row spreads over many SMs: the best of each chunk, then the best chunk."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from baton_kernel.launch import ceil_div, jit, next_power_of_2
+from baton_kernel.sample.fused_cutoffs import cutoffs, without_nan
+from baton_kernel.sample.fused_noise import gumbel, noise_bits
+
+_CHUNK_TOKENS = 2048
+
+
+def sample(
+    logits: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    min_p: Tensor,
+    keys: Tensor,
+    positions: Tensor,
+    truncate: bool,
+) -> Tensor:
+    batch, vocab_size = logits.shape
+    chunks = ceil_div(vocab_size, _CHUNK_TOKENS)
+    best_scores = logits.new_empty((batch, chunks))
+    best_tokens = logits.new_empty((batch, chunks), dtype=torch.int32)
+    tokens = logits.new_empty(batch, dtype=torch.int64)
+    _best_of_chunk[(chunks, batch)](
+        logits,
+        logits.stride(0),
+        temperature,
+        cutoffs(logits, temperature, top_k, top_p, min_p) if truncate else None,
+        keys,
+        positions,
+        best_scores,
+        best_tokens,
+        VOCAB=vocab_size,
+        CHUNK=_CHUNK_TOKENS,
+    )
+    _best_of_row[(batch,)](best_scores, best_tokens, tokens, CHUNKS=chunks, BLOCK=next_power_of_2(chunks), num_warps=1)
+    return tokens
+
+
+@jit()
+def _best(scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The lowest id wins a tie, so padding, which scores -inf under a higher id, never does."""
+    best = tl.max(scores, 0)
+    return best, tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF), 0)
+
+
+@jit("temperatures", "keys", "positions")
+def _best_of_chunk(
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    temperatures: tl.tensor,
+    row_cutoffs: tl.tensor,
+    keys: tl.tensor,
+    positions: tl.tensor,
+    best_scores: tl.tensor,
+    best_tokens: tl.tensor,
+    VOCAB: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    token = chunk * CHUNK + tl.arange(0, CHUNK)
+    scores = tl.load(logits + row * logits_stride + token, token < VOCAB, other=-float("inf"))
+    if row_cutoffs is not None:
+        scores = tl.where(scores >= tl.load(row_cutoffs + row), scores, -float("inf"))
+    temperature = tl.load(temperatures + row)
+    if temperature > 0:
+        scores += temperature * gumbel(noise_bits(tl.load(keys + row), tl.load(positions + row), token))
+    best_score, best_token = _best(without_nan(scores), token)
+    tl.store(best_scores + row * tl.num_programs(0) + chunk, best_score)
+    tl.store(best_tokens + row * tl.num_programs(0) + chunk, best_token)
+
+
+@jit()
+def _best_of_row(
+    best_scores: tl.tensor, best_tokens: tl.tensor, tokens: tl.tensor, CHUNKS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0)
+    chunk = tl.arange(0, BLOCK)
+    scores = tl.load(best_scores + row * CHUNKS + chunk, chunk < CHUNKS, other=-float("inf"))
+    _, token = _best(scores, tl.load(best_tokens + row * CHUNKS + chunk, chunk < CHUNKS, other=0x7FFFFFFF))
+    tl.store(tokens + row, token.to(tl.int64))
