@@ -1,0 +1,74 @@
+"""What only a GPU can show. The comparisons with the references, in `unit/kernels`, run in this stage too."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from baton_kernel import load_kernels
+from support.stages import missing, require
+from unit.kernels.cases import REFERENCE, Target, paged_sequences, sampling_inputs
+
+pytestmark = pytest.mark.stage("1-gpu")
+
+GPU = Target("cuda", torch.bfloat16)
+
+
+@pytest.fixture
+def fused():
+    if not torch.cuda.is_available():
+        missing("needs a CUDA device")
+    require("triton")
+    torch.manual_seed(0)
+    return load_kernels("triton")
+
+
+def captured(function):
+    """Returns a graph of the call and its output. Capturing fails if the call synchronises."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = function()
+    return graph, output
+
+
+def test_a_decode_graph_follows_the_lengths_on_the_device(fused):
+    paged = paged_sequences(GPU, [3000, 3000, 3000], 8, 16, 128)
+    inputs = (GPU.randn(3, 32, 128), *paged, 128**-0.5)
+    lengths = paged[-1].fill_(1)
+    graph, out = captured(lambda: fused.decode_attention(*inputs))
+    for new_lengths in ([3000, 1, 65], [2, 2049, 700]):
+        lengths.copy_(torch.tensor(new_lengths))
+        graph.replay()
+        GPU.assert_close(out, REFERENCE.decode_attention(*inputs))
+
+
+def test_a_sampling_graph_follows_the_settings_on_the_device(fused):
+    inputs = sampling_inputs(4 * torch.randn(16, 151936, device="cuda"), keys=torch.arange(16))
+    _, _, top_k, top_p, _, _, positions = inputs
+    graph, tokens = captured(lambda: fused.sample(*inputs, True))
+    top_k.fill_(20)
+    top_p.fill_(0.9)
+    positions.fill_(5)
+    graph.replay()
+    assert torch.equal(tokens, REFERENCE.sample(*inputs, True))
+
+
+def test_a_side_thread_copies_through_pinned_memory_on_its_own_stream(fused):
+    size_bytes = 2**22
+    source = torch.randint(256, (size_bytes,), dtype=torch.uint8, device="cuda")
+    host, back = torch.zeros(size_bytes, dtype=torch.uint8).pin_memory(), torch.zeros_like(source)
+    copies = torch.tensor([(0, 0, size_bytes)], device="cuda")
+    torch.cuda.synchronize()
+
+    def round_trip():
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            fused.copy_pieces(source, host, copies, size_bytes)
+            fused.copy_pieces(host, back, copies, size_bytes)
+        stream.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(round_trip).result()
+    assert torch.equal(host, source.cpu())
+    assert torch.equal(back, source)

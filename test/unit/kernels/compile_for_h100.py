@@ -1,0 +1,110 @@
+"""Compiles the fused kernels for an H100 without one, and prints what came out as JSON.
+
+The real wrappers are called on CPU tensors, under a driver that names the target and launches nothing. So what is
+compiled has the launch parameters and specialisations of a real run. Needs a process without TRITON_INTERPRET.
+"""
+
+import json
+import re
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from baton_kernel import load_kernels
+
+
+class AbsentH100:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
+def compile_instead_of_launching():
+    """Returns a list that gains each kernel that would have been launched."""
+    launched = []
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        launched.append(run(self, *args, grid=grid, warmup=True, **options))
+
+    triton.runtime.driver.set_active(AbsentH100())
+    triton.JITFunction.run = compile_only
+    return launched
+
+
+def vector(size, dtype=torch.int64):
+    """A slice of a packed buffer, whose alignment changes with its size."""
+    return torch.zeros(2 * size, dtype=dtype)[size:]
+
+
+def caches(dtype, kv_heads, page_size, head_dim):
+    return torch.empty(2, kv_heads, 3, 2, page_size, head_dim, dtype=dtype)[:, :, 1].unbind(2)
+
+
+def attention(kernels, n, dtype, q_heads, kv_heads, page_size, head_dim):
+    q = torch.empty(n, q_heads, head_dim, dtype=dtype)
+    table = torch.empty(n, 16 * n + n % 2, dtype=torch.int32)
+    paged = (q, *caches(dtype, kv_heads, page_size, head_dim), table, vector(n), vector(n))
+    kernels.decode_attention(*paged, 0.1)
+    kernels.prefill_attention(*paged, vector(n + 1), n, 0.1)
+
+
+def rope(kernels, n, q_heads, kv_heads, page_size, head_dim, normed):
+    qkv = torch.empty(n, (q_heads + 2 * kv_heads) * head_dim, dtype=torch.bfloat16)
+    norm = qkv.new_empty(head_dim) if normed else None
+    k_cache, v_cache = caches(qkv.dtype, kv_heads, page_size, head_dim)
+    kernels.rope_and_cache(qkv, vector(n), torch.empty(8, head_dim), norm, norm, 1e-6, k_cache, v_cache, vector(n))
+
+
+def usual_shapes(kernels, n):
+    x = torch.empty(n, 4096, dtype=torch.bfloat16)
+    for residual in (None, x):
+        kernels.add_rms_norm(x, residual, x.new_empty(4096), 1e-6)
+    kernels.silu_and_mul(x.new_empty(n, 2 * 14336))
+    rope(kernels, n, 32, 8, 16, 128, normed=True)
+    attention(kernels, n, torch.bfloat16, 32, 8, 16, 128)
+    floats, integers = vector(n, torch.float32), vector(n)
+    for truncate in (False, True):
+        kernels.sample(torch.empty(n, 151936), floats, integers, floats, floats, integers, integers, truncate)
+    memory = vector(n, torch.uint8)
+    kernels.copy_pieces(memory, memory, vector(3 * n).view(n, 3), 1000 * n)
+
+
+def unusual_shapes(kernels):
+    rope(kernels, 2, 9, 3, 6, 80, normed=False)
+    attention(kernels, 2, torch.bfloat16, 9, 3, 6, 80)
+    attention(kernels, 2, torch.bfloat16, 14, 2, 1, 256)
+    attention(kernels, 2, torch.float32, 14, 2, 16, 256)
+
+
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "hash": kernel.hash,
+        "shared_bytes": kernel.metadata.shared,
+        "instructions": sorted(set(re.findall(r"\b(?:(?:ld|st)\.global|cp\.async|wgmma|mma)\.[\w.]+", ptx))),
+    }
+
+
+def main():
+    launched = compile_instead_of_launching()
+    kernels = load_kernels("triton")
+
+    def launched_by(call, *args):
+        launched.clear()
+        call(kernels, *args)
+        return [describe(kernel) for kernel in launched]
+
+    usual = {n: launched_by(usual_shapes, n) for n in (1, 2, 7, 16, 300)}
+    print(json.dumps({"usual": usual, "unusual": launched_by(unusual_shapes)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from unit.kernels.cases import REFERENCE, layer_caches, nan_arena, rope_table, same_bits
+
+
+@pytest.mark.parametrize("hidden", [48, 576, 4096])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_add_rms_norm(fused, target, hidden, has_residual):
+    tokens = target.pick(5, 1031)
+    x, weight = target.randn(tokens, hidden + 16)[:, :hidden], target.randn(hidden)
+    x[0] *= 1e-3  # Small enough for eps to matter.
+    residual = target.randn(tokens, hidden) if has_residual else None
+    x_before = x.clone()
+    expected = REFERENCE.add_rms_norm(x, residual.clone() if has_residual else None, weight, 1e-5)
+
+    normed, summed = fused.add_rms_norm(x, residual, weight, 1e-5)
+
+    target.assert_close(normed, expected[0])
+    assert torch.equal(summed, expected[1])
+    assert torch.equal(x, x_before)
+
+
+@pytest.mark.parametrize("width", [50, 1536, 14336])
+def test_silu_and_mul(fused, target, width):
+    x = 4 * target.randn(target.pick(3, 1031), 2 * width)
+    target.assert_close(fused.silu_and_mul(x), REFERENCE.silu_and_mul(x))
+
+
+@pytest.mark.parametrize(
+    ("q_heads", "kv_heads", "page_size", "head_dim", "normed"),
+    [
+        (4, 2, 1, 16, "qk"),
+        (9, 3, 6, 64, ""),
+        (14, 2, 16, 80, "qk"),
+        (3, 3, 6, 96, "k"),
+        (32, 8, 16, 128, "qk"),
+        (2, 1, 64, 256, "q"),
+    ],
+)
+def test_rope_and_cache(fused, target, q_heads, kv_heads, page_size, head_dim, normed):
+    tokens = target.pick(7, 1031)
+    blocks = tokens // page_size + 3
+    slots = torch.randperm(blocks * page_size)[:tokens].tolist()
+    slots[1], slots[4] = -1, -page_size - 2
+    qkv = target.randn(tokens, (q_heads + 2 * kv_heads) * head_dim)
+    positions = target.indices(torch.randint(500, (tokens,)).tolist())
+    norms = [1 + target.randn(head_dim) / 4 if name in normed else None for name in "qk"]
+    inputs = (qkv, positions, rope_table(500, head_dim, target.device), *norms, 1e-6)
+    # A block on either side of the cache catches a negative slot that is taken as an address.
+    arena, expected_arena = (nan_arena(target, blocks + 4, kv_heads, page_size, head_dim) for _ in range(2))
+    expected = REFERENCE.rope_and_cache(*inputs, *layer_caches(expected_arena[3:-1]), target.indices(slots))
+
+    q = fused.rope_and_cache(*inputs, *layer_caches(arena[3:-1]), target.indices(slots))
+
+    assert q.is_contiguous()
+    target.assert_close(q, expected, magnitude=4)
+    untouched = expected_arena.isnan()
+    assert (~untouched).sum() == (tokens - 2) * 2 * kv_heads * head_dim
+    assert same_bits(arena[untouched], expected_arena[untouched])
+    target.assert_close(arena[~untouched], expected_arena[~untouched], magnitude=4)

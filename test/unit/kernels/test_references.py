@@ -1,0 +1,76 @@
+"""The references against facts that owe nothing to them."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from support.stages import require
+from unit.kernels.cases import REFERENCE, Target, layer_caches, nan_arena, paged_sequences, rope_table
+
+CPU = Target("cpu", torch.float32)
+
+
+@pytest.fixture
+def llama():
+    return require("transformers.models.llama.modeling_llama")
+
+
+def random_norm(llama, size, dtype):
+    norm = llama.LlamaRMSNorm(size, eps=1e-5).requires_grad_(False)
+    norm.weight.normal_()
+    return norm.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_norm_rounds_as_transformers_does(llama, dtype):
+    norm = random_norm(llama, 96, dtype)
+    x, residual = torch.randn(2, 5, 96).to(dtype)
+    summed = x + residual
+    torch.testing.assert_close(REFERENCE.add_rms_norm(x, None, norm.weight, 1e-5), (norm(x), x), atol=0, rtol=0)
+    torch.testing.assert_close(
+        REFERENCE.add_rms_norm(x, residual, norm.weight, 1e-5), (norm(summed), summed), atol=0, rtol=0
+    )
+
+
+def test_the_gate_comes_first():
+    gate, up = torch.randn(2, 3, 10)
+    torch.testing.assert_close(REFERENCE.silu_and_mul(torch.cat((gate, up), 1)), gate * gate.sigmoid() * up)
+
+
+def test_rope_matches_transformers_and_fills_the_named_slots(llama):
+    q, k, v = torch.randn(3, 4, 16), torch.randn(3, 2, 16), torch.randn(3, 2, 16)
+    q_norm, k_norm = (random_norm(llama, 16, torch.float32) for _ in range(2))
+    positions, cos_sin = torch.tensor([9, 0, 31]), rope_table(32, 16)
+    cos, sin = (half.repeat(1, 2) for half in cos_sin[positions].chunk(2, 1))
+    expected_q, expected_k = llama.apply_rotary_pos_emb(q_norm(q), k_norm(k), cos, sin)
+    arena, expected_arena = (nan_arena(CPU, 3, 2, 6, 16) for _ in range(2))
+    for token, block, offset in [(0, 2, 1), (2, 0, 5)]:
+        expected_arena[block, :, 1, :, offset] = torch.stack((expected_k[token], v[token]), 1)
+
+    qkv, slots = torch.cat((q, k, v), 1).flatten(1), torch.tensor([13, -1, 5])
+    actual_q = REFERENCE.rope_and_cache(
+        qkv, positions, cos_sin, q_norm.weight, k_norm.weight, 1e-5, *layer_caches(arena), slots
+    )
+
+    torch.testing.assert_close(actual_q, expected_q)
+    torch.testing.assert_close(arena, expected_arena, equal_nan=True)
+
+
+def test_attention_matches_torch():
+    paged = paged_sequences(CPU, [20], 2, 6, 16)
+    k_cache, v_cache, table, rows, _ = paged
+    k, v = (torch.cat([cache[block] for block in table[rows[0], :4]], 1)[:, :20] for cache in (k_cache, v_cache))
+    q = torch.randn(20, 6, 16)
+    expected = scaled_dot_product_attention(q.transpose(0, 1), k, v, is_causal=True, scale=0.3, enable_gqa=True)
+    expected = expected.transpose(0, 1)
+
+    torch.testing.assert_close(REFERENCE.prefill_attention(q[13:], *paged, torch.tensor([0, 7]), 7, 0.3), expected[13:])
+    torch.testing.assert_close(REFERENCE.decode_attention(q[19:], *paged, 0.3), expected[19:])
+
+
+def test_references_load_without_triton():
+    script = "import sys; sys.modules['triton'] = None; import baton_kernel; baton_kernel.load_kernels('torch')"
+    subprocess.run([sys.executable, "-c", script], check=True)
