@@ -8,7 +8,7 @@ from baton.disaggregation.transports.base import TransportError, TransportOption
 from baton.disaggregation.transports.cuda_ipc import CudaIpcDescription
 from baton.disaggregation.transports.select import open_transports
 from support.stages import missing
-from unit.transports import conformance
+from unit.transports import conformance, test_checksum, test_nixl
 from unit.transports.peers import HOST, Peer
 
 pytestmark = pytest.mark.stage("1-gpu")
@@ -25,10 +25,23 @@ class TestTcp(conformance.Conformance):
     kind = peer_kind = "cuda:0"
 
 
+ucx_network = test_nixl.ucx_network
+
+
+class TestNixl(test_nixl.NixlConformance):
+    kind = peer_kind = "cuda:0"
+    ucx_paths = "cuda_copy,cuda_ipc,tcp"
+    reads_while_frozen = True
+
+
+def test_checksums_of_cuda_memory():
+    test_checksum.assert_checksums_on_many_threads("cuda:0")
+
+
 class TestCudaIpc(conformance.Conformance):
     backend = "cuda_ipc"
     kind = peer_kind = "cuda:0"
-    one_sided = True
+    reads_while_frozen = needs_no_peer = True
 
     def test_another_host_is_refused(self, transport, peer):
         details = msgspec.msgpack.decode(peer.description, type=CudaIpcDescription)

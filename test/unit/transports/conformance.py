@@ -6,8 +6,11 @@ from concurrent.futures import wait
 from contextlib import ExitStack, closing, nullcontext
 
 import numpy as np
+import psutil
 import pytest
 
+from baton.disaggregation.transports import channel as channels
+from baton.disaggregation.transports import tcp_stream
 from baton.disaggregation.transports.base import ReadRefused, TransportError, TransportOptions
 from baton.disaggregation.transports.select import open_transports
 from support.netns import private_network
@@ -17,8 +20,6 @@ TIMEOUT_S = 60
 HALF_BYTES = SIZE_BYTES // 2
 FIRST_HALF = np.array([[0, 0, HALF_BYTES]])
 SECOND_HALF = np.array([[HALF_BYTES, HALF_BYTES, HALF_BYTES]])
-# Far more than is read before a test steps in.
-LONG_READ = np.repeat(FIRST_HALF, 2000, axis=0)
 
 
 def scattered(count, max_size_bytes):
@@ -36,16 +37,15 @@ def assert_holds_only(memory, peer, copies):
     assert np.array_equal(memory.values(), expected)
 
 
-def start_long_read(channel, memory):
-    """Returns once bytes are landing. The event is set when the read has ended and its destination is blank again."""
-    future = channel.read(LONG_READ)
-    deadline_s = time.monotonic() + TIMEOUT_S
-    while memory.values(0, 1)[0] == BLANK:
-        assert time.monotonic() < deadline_s
-        time.sleep(0.001)
-    blanked = threading.Event()
-    future.add_done_callback(lambda _: (memory.blank(), blanked.set()))
-    return future, blanked
+def busy_share(*processes):
+    """Of one core, over a short while."""
+
+    def used_s():
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    start_s = used_s()
+    time.sleep(0.3)
+    return (used_s() - start_s) / 0.3
 
 
 def assert_stays_blank(memory):
@@ -57,7 +57,14 @@ class Conformance:
     backend: str
     kind = "host"
     peer_kind = "host"
-    one_sided = False  # whether a read goes on without the peer's process
+    ib_devices = ()
+    reads_while_frozen = False  # whether, once connected, a read goes on without the peer's process
+    needs_no_peer = False  # whether connecting does too, and even a dead peer can be read
+    long_read = np.repeat(FIRST_HALF, 2000, axis=0)  # far more than is read before a test steps in
+
+    @classmethod
+    def start_peer(cls, seed, environment=None):
+        return Peer(cls.backend, cls.peer_kind, seed, environment, cls.ib_devices)
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
@@ -73,19 +80,21 @@ class Conformance:
     @pytest.fixture(scope="class")
     @classmethod
     def transport(cls, registered):
-        (transport,) = open_transports(cls.backend, registered, TransportOptions(serve=False))
+        (transport,) = open_transports(
+            cls.backend, registered, TransportOptions(serve=False, ib_devices=cls.ib_devices)
+        )
         with closing(transport):
             yield transport
 
     @pytest.fixture(scope="class")
     @classmethod
     def peer(cls, network):
-        with Peer(cls.backend, cls.peer_kind, seed=1) as peer:
+        with cls.start_peer(seed=1) as peer:
             yield peer
 
     @pytest.fixture
     def victim(self):
-        with Peer(self.backend, self.peer_kind, seed=2) as peer:
+        with self.start_peer(seed=2) as peer:
             yield peer
 
     @pytest.fixture
@@ -98,9 +107,20 @@ class Conformance:
         with ExitStack() as stack:
             yield lambda peer: stack.enter_context(closing(transport.connect(HOST, peer.description)))
 
+    def start_long_read(self, channel, memory):
+        """Returns once bytes are landing. The event is set when the read has ended and its destination is blank."""
+        future = channel.read(self.long_read)
+        deadline_s = time.monotonic() + TIMEOUT_S
+        while memory.values(0, 1)[0] == BLANK:
+            assert time.monotonic() < deadline_s
+            time.sleep(0.001)
+        blanked = threading.Event()
+        future.add_done_callback(lambda _: (memory.blank(), blanked.set()))
+        return future, blanked
+
     def assert_failed(self, future):
         error = future.exception(TIMEOUT_S)
-        assert isinstance(error, TransportError) or (self.one_sided and error is None)
+        assert isinstance(error, TransportError) or (self.needs_no_peer and error is None)
 
     @pytest.mark.parametrize(
         "copies",
@@ -149,7 +169,7 @@ class Conformance:
 
     def test_nothing_lands_after_a_closed_read_has_ended(self, connect, peer, memory):
         channel = connect(peer)
-        future, blanked = start_long_read(channel, memory)
+        future, blanked = self.start_long_read(channel, memory)
         channel.close()
         self.assert_failed(future)
         assert blanked.wait(TIMEOUT_S)
@@ -157,26 +177,27 @@ class Conformance:
 
     def test_a_killed_peer_ends_its_reads_and_works_after_a_restart(self, connect, victim, memory):
         channel = connect(victim)
-        future, blanked = start_long_read(channel, memory)
+        future, blanked = self.start_long_read(channel, memory)
         victim.kill()
         self.assert_failed(future)
         assert blanked.wait(TIMEOUT_S)
         assert_stays_blank(memory)
         channel.close()
-        with Peer(self.backend, self.peer_kind, seed=3) as restarted:
+        with self.start_peer(seed=3) as restarted:
             connect(restarted).read(SECOND_HALF).result(TIMEOUT_S)
             assert_holds_only(memory, restarted, SECOND_HALF)
-        if not self.one_sided:
+        if not self.needs_no_peer:
             with pytest.raises(TransportError):
                 connect(victim)
 
     def test_a_frozen_peer_holds_up_no_other_and_lands_nothing_late(self, connect, peer, victim, memory):
         channel = connect(victim)
-        future, blanked = start_long_read(channel, memory)
+        future, blanked = self.start_long_read(channel, memory)
         victim.freeze()
         queued = channel.read(np.array([[0, 0, 1]]))
         connect(peer).read(SECOND_HALF).result(TIMEOUT_S)
-        if not self.one_sided:
+        if not self.reads_while_frozen:
+            assert busy_share(psutil.Process()) < 0.3
             assert not future.done()
             assert not future.cancel()
             assert np.array_equal(memory.values(HALF_BYTES), peer.content[HALF_BYTES:])
@@ -187,7 +208,7 @@ class Conformance:
         self.assert_failed(future)
         self.assert_failed(queued)
         assert blanked.wait(TIMEOUT_S)
-        if self.one_sided:
+        if self.needs_no_peer:
             memory.blank()  # its long read may have ended before the other peer's began
         assert_stays_blank(memory)
         connect(victim).read(FIRST_HALF).result(TIMEOUT_S)
@@ -195,13 +216,26 @@ class Conformance:
 
     def test_connecting_to_a_frozen_peer_returns_and_holds_up_no_other(self, connect, peer, victim, memory):
         victim.freeze()
-        with nullcontext() if self.one_sided else pytest.raises(TransportError):
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            nullcontext() if self.needs_no_peer else pytest.raises(TransportError),
+        ):
+            patch.setattr(channels, "CONNECT_TIMEOUT_S", 0.3)
+            patch.setattr(tcp_stream, "HANDSHAKE_TIMEOUT_S", 0.3)
             connect(victim)
         connect(peer).read(FIRST_HALF).result(10)
         assert_holds_only(memory, peer, FIRST_HALF)
+        victim.thaw()
+        connect(victim).read(FIRST_HALF).result(TIMEOUT_S)
+        assert_holds_only(memory, victim, FIRST_HALF)
 
-    def test_an_idle_transport_uses_no_cpu(self, connect, peer):
+    def test_closing_a_channel_leaves_the_others_to_that_peer_working(self, connect, peer, memory):
+        kept, closed = connect(peer), connect(peer)
+        closed.close()
+        closed.thread.join(TIMEOUT_S)
+        kept.read(FIRST_HALF).result(TIMEOUT_S)
+        assert_holds_only(memory, peer, FIRST_HALF)
+
+    def test_neither_end_spins_while_idle(self, connect, peer):
         connect(peer).read(FIRST_HALF).result(TIMEOUT_S)
-        start_s = time.process_time()
-        time.sleep(0.3)
-        assert time.process_time() - start_s < 0.1
+        assert busy_share(psutil.Process(), psutil.Process(peer.pid)) < 0.3

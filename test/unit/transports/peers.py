@@ -79,15 +79,16 @@ def describe(transport):
 
 
 class Peer:
-    def __init__(self, backend, kind, seed, environment=None):
+    def __init__(self, backend, kind, seed, environment=None, ib_devices=()):
         self.content = content(seed)
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "unit.transports.peers", backend, kind, str(seed)],
+            [sys.executable, "-m", "unit.transports.peers", backend, kind, str(seed), *ib_devices],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(environment or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
+        self.pid = self._process.pid
 
     def __enter__(self):
         try:
@@ -105,7 +106,7 @@ class Peer:
 
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)
-        os.waitpid(self._process.pid, os.WUNTRACED)
+        os.waitpid(self.pid, os.WUNTRACED)
 
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)
@@ -115,8 +116,9 @@ class Peer:
         self._process.wait()
 
 
-def serve(backend, kind, seed):
-    (transport,) = open_transports(backend, make_memory(kind, content(int(seed))), TransportOptions(serve=True))
+def serve(backend, kind, seed, *ib_devices):
+    options = TransportOptions(serve=True, ib_devices=ib_devices)
+    (transport,) = open_transports(backend, make_memory(kind, content(int(seed))), options)
     print(describe(transport).hex(), flush=True)
     sys.stdin.read()  # ends with the parent
 

@@ -1,5 +1,4 @@
 import os
-import time
 from pathlib import Path
 
 import msgspec
@@ -10,7 +9,7 @@ from baton.disaggregation.transports.mooncake import MooncakeDescription
 from baton.disaggregation.transports.mooncake_engine import explain_import_error
 from support.stages import require
 from unit.transports import conformance
-from unit.transports.peers import HOST, Peer
+from unit.transports.peers import HOST
 
 
 def details(peer):
@@ -30,19 +29,9 @@ class TestOverTcp(conformance.Conformance):
         with pytest.raises(TransportError, match="it uses rdma"):
             transport.connect(HOST, description)
 
-    def test_waiting_for_a_frozen_peer_does_not_spin(self, connect, victim):
-        channel = connect(victim)
-        victim.freeze()
-        future = channel.read(conformance.FIRST_HALF)
-        start_s = time.process_time()
-        time.sleep(0.5)
-        assert time.process_time() - start_s < 0.15
-        victim.thaw()
-        future.result(conformance.TIMEOUT_S)
-
     @pytest.mark.stage("integration")
     def test_a_read_ends_while_the_peer_stays_frozen_and_nothing_lands_later(self, connect, victim, memory):
-        future, blanked = conformance.start_long_read(connect(victim), memory)
+        future, blanked = self.start_long_read(connect(victim), memory)
         victim.freeze()
         self.assert_failed(future)
         assert blanked.wait(conformance.TIMEOUT_S)
@@ -60,7 +49,7 @@ class TestOverTcp(conformance.Conformance):
         time_wait_limit.write_text("0")
         narrow = {"MC_MIN_RPC_PORT": "18000", "MC_MAX_RPC_PORT": "18002"}
         for seed in range(12):
-            with Peer(self.backend, self.peer_kind, seed, narrow) as peer:
+            with self.start_peer(seed, narrow) as peer:
                 assert 18000 <= details(peer).port <= 18002
                 channel = connect(peer)
                 channel.read(conformance.FIRST_HALF).result(conformance.TIMEOUT_S)
@@ -69,7 +58,7 @@ class TestOverTcp(conformance.Conformance):
 
     def test_it_prints_nothing(self, capfd, monkeypatch):
         monkeypatch.delenv("MC_LOG_LEVEL", raising=False)
-        with Peer(self.backend, self.peer_kind, seed=0):
+        with self.start_peer(seed=0):
             assert capfd.readouterr().err == ""
 
 

@@ -81,6 +81,8 @@ def test_a_device_that_mooncake_cannot_open_is_an_error_and_not_tcp(add_device):
     [
         ("auto", ("absent0",), "absent0"),
         ("mooncake", ("absent0",), "absent0"),
+        ("nixl", ("absent0",), "absent0"),
+        ("mori", ("absent0",), "absent0"),
         ("cuda_ipc", (), "needs the cache on a CUDA device"),
         ("pigeon", (), "choose one of auto, tcp"),
     ],

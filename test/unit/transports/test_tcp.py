@@ -20,7 +20,7 @@ class TestHostMemory(conformance.Conformance):
 
     def test_closing_ends_a_read_while_the_peer_stays_frozen(self, connect, victim, memory):
         channel = connect(victim)
-        future, _ = conformance.start_long_read(channel, memory)
+        future, _ = self.start_long_read(channel, memory)
         victim.freeze()
         channel.close()
         self.assert_failed(future)

@@ -5,15 +5,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Protocol, TypeVar
+from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 
 from baton.disaggregation.transports.base import Copies, ReadRefused, TransportError
 from baton.disaggregation.transports.copies import check, coalesce
 
+CONNECT_TIMEOUT_S = 3.0
 CLOSE_TIMEOUT_S = 5.0
 
+# An address or a size from a peer, small enough that the sum of two fits an int64.
+Extent = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Description = TypeVar("Description", bound=msgspec.Struct)
 
 
@@ -120,6 +123,16 @@ class Channels:
                 return channel
         link.release()
         raise TransportError("the transport is closed")
+
+    def open_after_trial(self, name: str, link: Link, peer_bytes: int, trial: Callable[[], None]) -> ThreadedChannel:
+        """A library may wait long for a frozen peer, so the trial runs on the channel's thread."""
+        channel = self.open(name, link, peer_bytes)
+        try:
+            channel.run(trial).result(CONNECT_TIMEOUT_S)
+        except TimeoutError:
+            channel.close()
+            raise TransportError(f"cannot connect to {name}: no answer in {CONNECT_TIMEOUT_S:g} s") from None
+        return channel
 
     def close(self) -> None:
         with self._lock:

@@ -6,8 +6,7 @@ is a transfer of its own, whose status is final, and a read ends once every piec
 
 import secrets
 import threading
-import time
-from collections import deque
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -22,18 +21,15 @@ from baton.disaggregation.transports.base import (
     TransportOptions,
     UnguardedShare,
 )
-from baton.disaggregation.transports.channel import Channels, parse_description
+from baton.disaggregation.transports.channel import Channels, Extent, parse_description
 from baton.disaggregation.transports.copies import cut
 from baton.disaggregation.transports.mooncake_engine import Engine, EnginePool
-
-CONNECT_TIMEOUT_S = 3.0
+from baton.disaggregation.transports.pipeline import PipelinedLink, poll_while
 
 # Pieces in flight to one peer. Those queued for a frozen TCP peer time out four at a time, so they are few.
 _WINDOW_PIECES = {"tcp": 16, "rdma": 256}
 _MAX_PIECE_BYTES = 4 << 20  # bounds what is still to land after an interruption
 _TRIAL_PIECES = 8
-_MIN_POLL_S = 50e-6
-_MAX_POLL_S = 0.02
 _COMPLETED, _FAILED = 1, -1
 
 
@@ -41,8 +37,8 @@ class MooncakeDescription(msgspec.Struct, frozen=True):
     protocol: Literal["tcp", "rdma"]
     port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]
     incarnation: bytes
-    address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
-    size_bytes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+    address: Extent
+    size_bytes: Extent
 
 
 class MooncakeTransport:
@@ -73,14 +69,7 @@ class MooncakeTransport:
                 f"cannot connect to {name}: it uses {peer.protocol}, and this worker {self._description.protocol}"
             )
         link = _MooncakeLink(self._engines, self._segment_name(host.strip("[]"), peer), peer)
-        channel = self._channels.open(name, link, peer.size_bytes)
-        # Mooncake would wait a minute for a frozen peer, so the trial runs on the channel's thread.
-        try:
-            channel.run(link.try_peer).result(CONNECT_TIMEOUT_S)
-        except TimeoutError:
-            channel.close()
-            raise TransportError(f"cannot connect to {name}: no answer in {CONNECT_TIMEOUT_S:g} s") from None
-        return channel
+        return self._channels.open_after_trial(name, link, peer.size_bytes, link.try_peer)
 
     def close(self) -> None:
         self._channels.close()
@@ -96,13 +85,12 @@ class MooncakeTransport:
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-class _MooncakeLink:
+class _MooncakeLink(PipelinedLink):
     def __init__(self, engines: EnginePool, segment: str, peer: MooncakeDescription) -> None:
         self._engines = engines
         self._segment = segment
         self._peer = peer
         self._engine: Engine | None = None
-        self._interrupted = False
 
     def try_peer(self) -> None:
         # Unlike first contact, a probe that hangs holds no lock.
@@ -114,7 +102,7 @@ class _MooncakeLink:
         # A first round may only use up the pooled connections to a dead peer that had the same data port.
         for _ in range(2):
             transfers = [engine.native.batch_transfer_async_read(*trial) for _ in range(_TRIAL_PIECES)]
-            failed = [transfer for transfer in transfers if not _wait(engine, transfer)]
+            failed = [transfer for transfer in transfers if _wait(engine, transfer) is not None]
             if not failed:
                 return
         raise TransportError("it answers, but a trial read failed")
@@ -122,25 +110,13 @@ class _MooncakeLink:
     def read(self, copies: Copies) -> None:
         engine = self._engine
         assert engine is not None
-        window_pieces = _WINDOW_PIECES[self._peer.protocol]
         start_read = engine.native.batch_transfer_async_read
         bases = (self._peer.address, engine.memory.address, 0)
-        in_flight: deque[int] = deque()
-        try:
-            for source, destination, size_bytes in cut(copies + bases, _MAX_PIECE_BYTES).tolist():
-                if self._interrupted:
-                    raise TransportError("interrupted")
-                in_flight.append(start_read(self._segment, [destination], [source], [size_bytes]))
-                if len(in_flight) == window_pieces:
-                    _finish(engine, in_flight.popleft())
-            while in_flight:
-                _finish(engine, in_flight.popleft())
-        finally:
-            for transfer in in_flight:
-                _wait(engine, transfer)
-
-    def interrupt(self) -> None:
-        self._interrupted = True
+        transfers = (
+            start_read(self._segment, [destination], [source], [size_bytes])
+            for source, destination, size_bytes in cut(copies + bases, _MAX_PIECE_BYTES).tolist()
+        )
+        self._pipeline(transfers, partial(_wait, engine), _WINDOW_PIECES[self._peer.protocol])
 
     def release(self) -> None:
         if self._engine is not None:
@@ -148,16 +124,15 @@ class _MooncakeLink:
             self._engine = None
 
 
-def _finish(engine: Engine, transfer: int) -> None:
-    if not _wait(engine, transfer):
-        raise TransportError("the peer died, stalled or refused the read")
+def _wait(engine: Engine, transfer: int) -> str | None:
+    """Call it once: a transfer is a raw pointer, freed with its result, or 0 if it never started."""
+    status = _FAILED
 
+    def pending() -> bool:
+        nonlocal status
+        status = engine.native.transfer_check_status(transfer)
+        return status not in (_COMPLETED, _FAILED)
 
-def _wait(engine: Engine, transfer: int) -> bool:
-    """Whether it succeeded. Call it once: a transfer is a raw pointer, freed with its result, or 0 if never started."""
-    if transfer == 0:
-        return False
-    start_s = time.monotonic()
-    while (status := engine.native.transfer_check_status(transfer)) not in (_COMPLETED, _FAILED):
-        time.sleep(min(_MAX_POLL_S, _MIN_POLL_S + (time.monotonic() - start_s) / 4))
-    return bool(status == _COMPLETED)
+    if transfer != 0:
+        poll_while(pending)
+    return None if status == _COMPLETED else "the peer died, stalled or refused the read"

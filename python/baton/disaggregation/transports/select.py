@@ -18,15 +18,19 @@ def _tcp(memory: Memory, options: TransportOptions) -> Transport:
     return TcpTransport(memory, options)
 
 
-def _mooncake(memory: Memory, options: TransportOptions) -> Transport:
-    from baton.disaggregation.transports.mooncake import MooncakeTransport
-
+def _check_devices(options: TransportOptions) -> None:
     present = _rdma_devices()
     if unknown := [device for device in options.ib_devices if device not in present]:
         raise TransportError(
             f"--disaggregation-ib-device names {', '.join(unknown)}, but this host has "
-            + (f"only {', '.join(present)}" if present else "no RDMA device: leave the flag out to use TCP")
+            + (f"only {', '.join(present)}" if present else "no RDMA device: leave the flag out")
         )
+
+
+def _mooncake(memory: Memory, options: TransportOptions) -> Transport:
+    from baton.disaggregation.transports.mooncake import MooncakeTransport
+
+    _check_devices(options)
     return MooncakeTransport(memory, options)
 
 
@@ -40,11 +44,27 @@ def _cuda_ipc(memory: Memory, options: TransportOptions) -> Transport:
     return CudaIpcTransport(memory, options)
 
 
+def _nixl(memory: Memory, options: TransportOptions) -> Transport:
+    from baton.disaggregation.transports.nixl import NixlTransport
+
+    _check_devices(options)
+    return NixlTransport(memory, options)
+
+
+def _mori(memory: Memory, options: TransportOptions) -> Transport:
+    from baton.disaggregation.transports.mori import MoriTransport
+
+    _check_devices(options)
+    return MoriTransport(memory, options)
+
+
 _OPENERS: dict[str, Callable[[Memory, TransportOptions], Transport]] = {
     "tcp": _tcp,
     "mooncake": _mooncake,
     "mooncake_tcp": _mooncake_tcp,
     "cuda_ipc": _cuda_ipc,
+    "nixl": _nixl,
+    "mori": _mori,
 }
 BACKENDS: tuple[str, ...] = ("auto", *_OPENERS)
 

@@ -20,14 +20,14 @@ from baton.disaggregation.transports.base import (
     TransportOptions,
     UnguardedShare,
 )
-from baton.disaggregation.transports.channel import Channels, parse_description
+from baton.disaggregation.transports.channel import Channels, Extent, parse_description
 from baton.disaggregation.transports.tcp_server import TcpServer
 
 
 class TcpDescription(msgspec.Struct, frozen=True):
     port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]
     token: Annotated[bytes, msgspec.Meta(min_length=tcp_stream.TOKEN_BYTES, max_length=tcp_stream.TOKEN_BYTES)]
-    size_bytes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+    size_bytes: Extent
 
 
 @dataclass(frozen=True)

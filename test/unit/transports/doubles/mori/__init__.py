@@ -1,0 +1,1 @@
+"""Stands in for the package of this name, which needs ROCm."""
