@@ -37,15 +37,18 @@ def assert_holds_only(memory, peer, copies):
     assert np.array_equal(memory.values(), expected)
 
 
-def busy_share(*processes):
-    """Of one core, over a short while."""
+def assert_comes_to_rest(*processes):
+    """A library may spin for a moment after its last transfer."""
 
     def used_s():
         return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-    start_s = used_s()
-    time.sleep(0.3)
-    return (used_s() - start_s) / 0.3
+    for _ in range(5):
+        start_s = used_s()
+        time.sleep(0.3)
+        if used_s() - start_s < 0.04:
+            return
+    pytest.fail("it keeps a core busy")
 
 
 def assert_stays_blank(memory):
@@ -197,7 +200,7 @@ class Conformance:
         queued = channel.read(np.array([[0, 0, 1]]))
         connect(peer).read(SECOND_HALF).result(TIMEOUT_S)
         if not self.reads_while_frozen:
-            assert busy_share(psutil.Process()) < 0.3
+            assert_comes_to_rest(psutil.Process())
             assert not future.done()
             assert not future.cancel()
             assert np.array_equal(memory.values(HALF_BYTES), peer.content[HALF_BYTES:])
@@ -238,4 +241,4 @@ class Conformance:
 
     def test_neither_end_spins_while_idle(self, connect, peer):
         connect(peer).read(FIRST_HALF).result(TIMEOUT_S)
-        assert busy_share(psutil.Process(), psutil.Process(peer.pid)) < 0.3
+        assert_comes_to_rest(psutil.Process(), psutil.Process(peer.pid))
