@@ -1,5 +1,8 @@
 """Stages: each test is in exactly one, named by `@pytest.mark.stage(...)`, or `cpu` by default."""
 
+import functools
+import os
+
 import pytest
 
 from support.stages import STAGES
@@ -10,7 +13,23 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Subprocesses inherit both: Triton interprets its kernels, and every arena starts out full of NaN.
+    if not config.getoption("--stage").endswith("gpu"):
+        os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["BATON_POISON_ARENA"] = "1"
     config.addinivalue_line("markers", "stage(name): the stage that runs this test")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a tiny checkpoint, building each variant once."""
+    from support.checkpoints import build_checkpoint
+
+    @functools.cache
+    def build(family="llama", **options):
+        return build_checkpoint(tmp_path_factory.mktemp(family), family, **options)
+
+    return build
 
 
 def stage_of(item):

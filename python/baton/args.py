@@ -7,7 +7,7 @@ from ipaddress import ip_network
 from typing import Any
 
 from baton.errors import StartupError
-from baton.flags import check_fields, flag
+from baton.flags import Parser, check_fields, flag
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
 SECRET_VARIABLE = "BATON_DISAGGREGATION_SECRET"
@@ -59,6 +59,9 @@ class ServerArgs:
     attention_backend: str | None = flag(
         None, _DEVICE, "the first of these that can run", choices=("fa3", "flashinfer", "triton", "torch_native")
     )
+    tp_size: int = flag(1, _DEVICE, "only 1 is supported", aliases=("--tp", "--tensor-parallel-size"))
+    dp_size: int = flag(1, _DEVICE, "only 1 is supported", aliases=("--dp", "--data-parallel-size"))
+    pp_size: int = flag(1, _DEVICE, "only 1 is supported", aliases=("--pipeline-parallel-size",))
     disable_cuda_graph: bool = flag(False, _DEVICE, "launch every kernel from Python")
     cuda_graph_max_bs: int = flag(
         256, _DEVICE, "the largest batch with a graph", least=1, aliases=("--cuda-graph-max-bs-decode",)
@@ -69,7 +72,7 @@ class ServerArgs:
         "auto",
         _HANDOFF,
         "auto takes, for each peer, cuda_ipc on the same host, mooncake if there is RDMA, or else tcp",
-        choices=("auto", "tcp", "mooncake", "mooncake_tcp", "cuda_ipc"),
+        choices=("auto", "tcp", "mooncake", "mooncake_tcp", "cuda_ipc", "nixl", "mori"),
     )
     disaggregation_bootstrap_port: int = flag(
         8998, _HANDOFF, "where prefill listens, and what decode takes a null port for", least=1, most=65535
@@ -99,6 +102,8 @@ class ServerArgs:
         check_fields(self)
         if self.chunked_prefill_size == 0:
             raise StartupError("--chunked-prefill-size cannot be 0; give a number of tokens, or -1 for no limit.")
+        if (self.tp_size, self.dp_size, self.pp_size) != (1, 1, 1):
+            raise StartupError("A worker runs on one device; leave out --tp, --dp and --pp-size, and add workers.")
         self.config_overrides()
         for network in (peer for peer in comma_list(self.disaggregation_allowed_peers) if "/" in peer):
             try:
@@ -107,6 +112,10 @@ class ServerArgs:
                 raise StartupError(
                     f"--disaggregation-allowed-peers has {network!r}; write a network like 10.0.0.0/8."
                 ) from None
+
+    @property
+    def log_name(self) -> str:
+        return "" if self.disaggregation_mode == "null" else f"{self.disaggregation_mode}:{self.port}"
 
     @property
     def peer_secret(self) -> str:
@@ -120,6 +129,27 @@ class ServerArgs:
         if not isinstance(overrides, dict):
             raise StartupError("""--json-model-override-args must be a JSON object, like '{"rope_theta": 1e6}'.""")
         return overrides
+
+
+_LEARNT = "workers learn each other's topology when they connect"
+_NEEDLESS = {
+    "--trust-remote-code": "Baton never runs code from a model's folder",
+    "--enable-metrics": "/metrics is always on",
+    "--enable-cache-report": "usage always counts cached tokens",
+    "--enable-mixed-chunk": "chunks always share a step with decoding",
+    "--disaggregation-decode-enable-radix-cache": "decode workers always have a prefix cache",
+    "--optimistic-prefill-attempts N": "prefill always starts ahead, and gives way to wanted prompts",
+    "--disaggregation-decode-tp N": _LEARNT,
+    "--disaggregation-decode-dp N": _LEARNT,
+    "--disaggregation-prefill-pp N": _LEARNT,
+}
+
+
+def worker_parser(prog: str = "python -m launch_server") -> Parser:
+    parser = Parser(prog, "Serves a model, or one phase of it.")
+    parser.add_fields(ServerArgs)
+    parser.add_needless(_NEEDLESS)
+    return parser
 
 
 def comma_list(text: str | None) -> tuple[str, ...]:

@@ -80,9 +80,9 @@ class Parser(argparse.ArgumentParser):
                 _name(field), *spec.aliases, default=argparse.SUPPRESS, help=spec.help + shown, **options
             )
 
-    def add_needless(self, title: str, notes: dict[str, str]) -> None:
+    def add_needless(self, notes: dict[str, str]) -> None:
         """Accepts flags that have no effect. A key is the flag, followed by " N" if it takes a value."""
-        group = self.add_argument_group(title)
+        group = self.add_argument_group("Accepted, with no effect")
         for usage, note in notes.items():
             name, _, metavar = usage.partition(" ")
             options: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}

@@ -42,6 +42,10 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     first_sample: int = 0
     resumed_tokens: int = 0
 
+    @property
+    def samples(self) -> range:
+        return range(self.first_sample, self.first_sample + self.n)
+
 
 class Prefill(Struct, frozen=True, tag=True):
     """A head start on a prompt that a decode worker is expected to want. It ends with one output and no token."""
@@ -51,12 +55,9 @@ class Prefill(Struct, frozen=True, tag=True):
     room: int
     cache_salt: str = ""
 
-
-class Abort(Struct, frozen=True, tag=True):
-    """Ends one sample, or all of them. Each ends with an output, like any other."""
-
-    id: int
-    sample: int | None = None
+    @property
+    def samples(self) -> range:
+        return range(1)
 
 
 class FinishReason(StrEnum):
@@ -69,8 +70,16 @@ class FinishReason(StrEnum):
 class Finish(Struct, frozen=True):
     reason: FinishReason
     matched: int | str | None = None  # the stop token or stop string
-    message: str = ""  # why it was aborted, or failed
+    message: str = ""  # why it failed
     retractions: int = 0
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """Ends one sample, or all of them. Each ends with an output, like any other."""
+
+    id: int
+    sample: int | None = None
+    reason: FinishReason = FinishReason.ABORT  # STOP if the front end has found a stop string
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -88,6 +97,10 @@ class Transfer(Struct, frozen=True):
     alloc_s: float  # waiting for blocks
     bootstrap_s: float  # waiting for the other side to offer, or to want, the first piece
     latency_s: float  # from the first offer to the confirmation, which overlaps the later chunks' prefill
+
+    @property
+    def gib_per_s(self) -> float:
+        return self.size_bytes / 2**30 / max(self.latency_s, 1e-6)
 
 
 class PromptReport(Struct, frozen=True):
@@ -124,6 +137,10 @@ class Load(Struct, frozen=True):
     awaiting_blocks: int = 0  # decode: hand-offs that cannot reserve their prompt yet
     importing: int = 0  # decode: reserved, and not yet confirmed
     quarantined_tokens: int = 0  # decode: destinations of abandoned reads that may still land
+
+    @property
+    def usage(self) -> float:
+        return self.used_tokens / max(1, self.total_tokens)
 
 
 class Counters(Struct):

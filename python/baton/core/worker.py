@@ -7,7 +7,7 @@ from baton.core.handoff.io import Cause, HangUp, LinkDown, LinkUp, PeerEvent, Re
 from baton.core.handoff.journal import Journal
 from baton.core.handoff.protocol import ProtocolError
 from baton.core.layout import Layout
-from baton.core.messages import Abort, Counters, FinishReason, Load, Output, Prefill, Submit
+from baton.core.messages import Abort, Counters, Load, Output, Prefill, Submit
 from baton.core.plan import Plan, StepResult
 from baton.core.request import Request, Role
 from baton.core.scheduler import Scheduler
@@ -18,9 +18,9 @@ Event = Submit | Prefill | Abort | StepResult | PeerEvent
 class Worker:
     def __init__(self, layout: Layout, config: CoreConfig) -> None:
         self.scheduler = Scheduler(layout, config)
-        self.journal = Journal()
-        self._exporter = Exporter(self.scheduler, self.journal)
-        self._importer = Importer(self.scheduler, self.journal)
+        self._journal = Journal()
+        self._exporter = Exporter(self.scheduler, self._journal)
+        self._importer = Importer(self.scheduler, self._journal)
         self._samples: dict[int, dict[int, Request]] = {}
         self._decode_links: set[str] = set()
 
@@ -77,6 +77,9 @@ class Worker:
                     del self._samples[output.id]
         return outputs
 
+    def take_journal(self) -> Journal:
+        return self._journal.take()
+
     def drain(self) -> None:
         self._exporter.draining = True
 
@@ -112,8 +115,7 @@ class Worker:
 
     def _submit(self, submit: Submit) -> None:
         """The first sample gets the prompt's cache, by whatever means, and the others share it."""
-        numbers = range(submit.first_sample, submit.first_sample + submit.n)
-        self._samples[submit.id] = {number: self.scheduler.create(submit, number, Role.LOCAL) for number in numbers}
+        self._samples[submit.id] = {s: self.scheduler.create(submit, s, Role.LOCAL) for s in submit.samples}
         leader, *followers = self._samples[submit.id].values()
         leader.followers = followers
         if submit.source is None:
@@ -126,14 +128,14 @@ class Worker:
         self._exporter.abort(abort.id)
         for sample, request in reversed(self._samples.get(abort.id, {}).items()):
             if abort.sample in (None, sample):
-                self.scheduler.finish(request, FinishReason.ABORT, "The request was aborted.")
+                self.scheduler.finish(request, abort.reason)
 
     def _receive(self, received: Received) -> None:
         machine = self._exporter if received.link in self._decode_links else self._importer
         try:
             machine.receive(received.link, received.message)
         except ProtocolError as error:
-            self.journal.effects.append(HangUp(received.link, str(error)))
+            self._journal.effects.append(HangUp(received.link, str(error)))
             self._link_down(LinkDown(received.link, Cause.PEER_LOST, str(error)))
 
     def _link_down(self, down: LinkDown) -> None:

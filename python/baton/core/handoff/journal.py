@@ -20,3 +20,8 @@ class Journal:
     effects: list[Effect] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+
+    def take(self) -> "Journal":
+        taken = Journal(self.effects, self.transfers, self.failures)
+        self.effects, self.transfers, self.failures = [], [], []
+        return taken

@@ -46,4 +46,7 @@ class Link:
         self._silent_beats += 1
         if self._silent_beats >= BEATS_PER_TIMEOUT:
             raise ProtocolError("the peer has gone silent")
+        return self.heartbeat()
+
+    def heartbeat(self) -> Envelope:
         return Envelope(self._incarnation, self._sent, None)

@@ -1,0 +1,139 @@
+"""Workers and a gateway on this host, as `baton up` and `baton demo` run them."""
+
+import asyncio
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+from baton.args import ServerArgs
+from baton.errors import StartupError
+from baton.net import http_url
+from baton.server.gateway.service import GatewayConfig, start_gateway
+from baton.server.local import locate_model
+from baton.server.serve import READY_PREFIX, Service
+
+_HOST = "127.0.0.1"
+_PR_SET_PDEATHSIG = 1
+_EXIT_TIMEOUT_S = 5
+_SHARED_GPU_FRACTION = 0.8  # each worker on a GPU needs its own workspace beside its share
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's part of the host."""
+
+    cores: tuple[int, ...] = ()
+    gpu: int | None = None
+    gpu_fraction: float | None = None  # if the GPU has other tenants
+
+
+def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int]) -> list[Share]:
+    """GPUs in turn if there are any, and otherwise even runs of cores."""
+    if not gpus:
+        starts = [index * len(cores) // workers for index in range(workers + 1)]
+        return [Share(tuple(cores[start : max(end, start + 1)])) for start, end in pairwise(starts)]
+    chosen = [gpus[index % len(gpus)] for index in range(workers)]
+    return [Share((), gpu, _SHARED_GPU_FRACTION / n if (n := chosen.count(gpu)) > 1 else None) for gpu in chosen]
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((_HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+@asynccontextmanager
+async def start_cluster(args: ServerArgs, flags: Sequence[str], prefills: int, decodes: int) -> AsyncIterator[Service]:
+    """`flags` go to every worker, and `args` is what they parse to."""
+    await asyncio.to_thread(locate_model, args)  # one download, and one error if there is no such model
+    roles = ["prefill"] * prefills + ["decode"] * decodes
+    shares = share_out(len(roles), await asyncio.to_thread(_gpus, args), _cores())
+    ports = iter(free_ports(2 * len(roles)))
+    async with AsyncExitStack() as stack:
+        urls: dict[str, list[str]] = {"prefill": [], "decode": []}
+        workers = []
+        for role, share in zip(roles, shares, strict=True):
+            port, bootstrap_port = next(ports), next(ports)
+            urls[role].append(http_url(_HOST, port))
+            own = {
+                "--disaggregation-mode": role,
+                "--disaggregation-bootstrap-port": bootstrap_port,
+                "--port": port,
+                "--base-gpu-id": share.gpu,
+                "--mem-fraction-static": args.mem_fraction_static or share.gpu_fraction,
+            }
+            command = [*flags, *(f"{name}={value}" for name, value in own.items() if value is not None)]
+            workers.append(stack.enter_context(_worker(command, share.cores)))
+        await asyncio.gather(*map(_until_ready, workers))
+        config = GatewayConfig(tuple((url, None) for url in urls["prefill"]), tuple(urls["decode"]))
+        yield await stack.enter_async_context(start_gateway(config))
+
+
+@contextmanager
+def _worker(flags: Sequence[str], cores: Sequence[int]) -> Iterator[subprocess.Popen[bytes]]:
+    """It has a session of its own: Ctrl-C reaches only us, and we stop the gateway before its workers."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "baton.launch_server", *flags],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        env=os.environ | ({"OMP_NUM_THREADS": str(len(cores))} if cores else {}),
+        start_new_session=True,
+        preexec_fn=partial(_confine, ctypes.CDLL(None), cores) if sys.platform == "linux" else None,
+    )
+    try:
+        yield process
+    finally:
+        process.send_signal(signal.SIGINT)
+        try:
+            process.wait(_EXIT_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _confine(libc: ctypes.CDLL, cores: Sequence[int]) -> None:
+    """Runs in the child: it stays on its cores, and dies with us even if we are killed."""
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if cores:
+        os.sched_setaffinity(0, cores)
+
+
+async def _until_ready(worker: subprocess.Popen[bytes]) -> None:
+    """A worker says on its standard output when it is ready. Whatever else comes there is passed on."""
+    lines = asyncio.StreamReader()
+    loop = asyncio.get_running_loop()
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), worker.stdout)
+    async for line in lines:
+        if line.startswith(READY_PREFIX.encode()):
+            _forwarders.add(loop.create_task(_forward(lines)))
+            return
+        sys.stderr.buffer.write(line)
+    raise StartupError("A worker could not start; its own message is above.")
+
+
+_forwarders: set[asyncio.Task[None]] = set()
+
+
+async def _forward(output: asyncio.StreamReader) -> None:
+    while data := await output.read(1 << 16):
+        sys.stderr.buffer.write(data)
+
+
+def _cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
+
+
+def _gpus(args: ServerArgs) -> range:
+    """Asks the torch that the workers will use, without loading it here."""
+    if args.device == "cpu" or (args.device is None and shutil.which("nvidia-smi") is None):
+        return range(0)
+    probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return range(args.base_gpu_id, int(subprocess.run(probe, capture_output=True, check=True).stdout.split()[-1]))

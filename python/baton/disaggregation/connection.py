@@ -1,0 +1,148 @@
+"""The control connection between two managers: length-prefixed MessagePack frames over TCP."""
+
+import asyncio
+import hmac
+import struct
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from baton.core.handoff.io import Cause
+from baton.core.handoff.link import BEATS_PER_TIMEOUT, Envelope, Link
+from baton.core.handoff.protocol import Message, ProtocolError
+from baton.disaggregation.identity import Identity, PeerError
+
+MAX_HANDSHAKE_BYTES = 1 << 20
+MAX_FRAME_BYTES = 32 << 20  # a Want for six million tokens
+_MAX_UNSENT_BYTES = 256 << 20
+_LENGTH = struct.Struct(">I")
+
+
+class Challenge(Struct, frozen=True, tag=True):
+    """Prefill speaks first."""
+
+    nonce: bytes
+
+
+class Hello(Struct, frozen=True, tag=True):
+    identity: Identity
+    nonce: bytes
+    proof: bytes
+
+
+class Welcome(Struct, frozen=True, tag=True):
+    identity: Identity
+    proof: bytes
+    transports: dict[str, bytes]  # by name, how to read this worker's memory
+    wants_checksums: bool
+
+
+class Refusal(Struct, frozen=True, tag=True):
+    reason: str
+
+
+class ChecksumQuery(Struct, frozen=True, tag=True):
+    id: int
+    pieces: bytes  # little-endian int64 pairs of offset and size
+
+
+class ChecksumReply(Struct, frozen=True, tag=True):
+    id: int
+    value: int | None  # None if the pieces are no longer on offer
+
+
+Frame = Challenge | Hello | Welcome | Refusal | Envelope | ChecksumQuery | ChecksumReply
+F = TypeVar("F")
+_DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+
+# All that ends a connection without being a fault of ours.
+CONNECTION_ERRORS = (PeerError, ProtocolError, OSError, EOFError)
+
+
+def prove(secret: str, role: str, challenge: bytes, response: bytes) -> bytes:
+    """Both nonces make a proof useless on another connection, and the role keeps it from being echoed."""
+    return hmac.digest(secret.encode(), msgspec.msgpack.encode((role, challenge, response)), "sha256")
+
+
+def describe_error(error: BaseException) -> str:
+    """One line of bounded length, since a peer may have written part of it."""
+    if isinstance(error, EOFError):
+        return "the peer closed the connection"
+    if isinstance(error, TimeoutError):
+        return "the peer did not answer in time"
+    return " ".join(str(error).split())[:1000]
+
+
+class Connection:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+
+    def send(self, frame: Frame) -> None:
+        if self._writer.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
+            self.fail(ProtocolError("the peer does not read what it is sent"))
+        elif not self._writer.is_closing():
+            body = msgspec.msgpack.encode(frame)
+            self._writer.write(_LENGTH.pack(len(body)) + body)
+
+    async def expect(self, kind: type[F]) -> F:
+        """The next frame of the handshake."""
+        frame = await self._receive(MAX_HANDSHAKE_BYTES)
+        if isinstance(frame, Refusal):
+            raise PeerError(Cause.MISMATCH, f"the peer refused us: {frame.reason}")
+        if not isinstance(frame, kind):
+            raise ProtocolError(f"the peer sent {type(frame).__name__} in place of {kind.__name__}")
+        return frame
+
+    async def converse(
+        self, link: Link, timeout_s: float, on_message: Callable[[Message], None], on_other: Callable[[Frame], None]
+    ) -> NoReturn:
+        """Delivers frames and sends heartbeats until the connection fails, and raises the cause.
+
+        This runs apart from the step loop, so a worker that is merely busy still answers.
+        """
+
+        async def listen() -> None:
+            while True:
+                frame = await self._receive(MAX_FRAME_BYTES)
+                if not isinstance(frame, Envelope):
+                    on_other(frame)
+                elif (message := link.open(frame)) is not None:
+                    on_message(message)
+
+        async def beat() -> None:
+            while True:
+                await asyncio.sleep(timeout_s / BEATS_PER_TIMEOUT)
+                self.send(link.beat())
+
+        tasks = [asyncio.create_task(listen()), asyncio.create_task(beat())]
+        for task in tasks:
+            task.add_done_callback(self._fail_with)
+        try:
+            raise await self._failure
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def fail(self, error: BaseException) -> None:
+        if not self._failure.done():
+            self._failure.set_result(error)
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    def _fail_with(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self.fail(error)
+
+    async def _receive(self, limit_bytes: int) -> Frame:
+        (size_bytes,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+        if size_bytes > limit_bytes:
+            raise ProtocolError(f"the peer sent a frame of {size_bytes} bytes, and the limit is {limit_bytes}")
+        try:
+            return _DECODER.decode(await self._reader.readexactly(size_bytes))
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise ProtocolError(f"the peer sent a malformed frame: {error}") from None

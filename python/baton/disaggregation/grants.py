@@ -1,0 +1,40 @@
+"""Which blocks one decode worker may read."""
+
+from collections import Counter
+from threading import Lock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.core.handoff.protocol import Cancel, Confirmed, Message, Offer
+
+
+class Grants:
+    """Follows the messages on a link: a block is readable from its Offer until its lease ends."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = block_bytes
+        self._leases: dict[int, list[int]] = {}
+        self._blocks: Counter[int] = Counter()  # leases may share a cached prefix
+        self._lock = Lock()
+
+    def observe(self, message: Message) -> None:
+        with self._lock:
+            if isinstance(message, Offer):
+                blocks = [block for extent in message.extents for block in extent.blocks]
+                self._leases.setdefault(message.lease, []).extend(blocks)
+                self._blocks.update(blocks)
+            elif isinstance(message, Confirmed | Cancel):
+                for block in self._leases.pop(message.lease, ()):
+                    self._blocks[block] -= 1
+                    if not self._blocks[block]:
+                        del self._blocks[block]
+
+    def allow(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> bool:
+        """Transports call this from their own threads."""
+        if (offsets < 0).any() or (sizes <= 0).any() or (sizes > np.iinfo(np.int64).max - offsets).any():
+            return False
+        spans = np.stack([offsets, offsets + sizes - 1], axis=1) // self._block_bytes
+        touched = np.unique(spans, axis=0).tolist()
+        with self._lock:
+            return all(block in self._blocks for first, last in touched for block in range(first, last + 1))

@@ -1,0 +1,122 @@
+"""`baton.Engine`: a worker as a Python object."""
+
+import asyncio
+import atexit
+from collections.abc import AsyncGenerator, Awaitable, Iterator
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from threading import Thread
+from typing import Any, Self, TypeVar
+
+from baton.args import ServerArgs
+from baton.errors import RequestError
+from baton.server import info
+from baton.server.api import native
+from baton.server.local import start_worker
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+
+class Engine:
+    """Takes the server's flags as keyword arguments, and speaks `/generate` without HTTP.
+
+        with Engine(model_path="HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+            print(engine.generate("The capital of France is", {"max_new_tokens": 8})["text"])
+
+    The model runs in a child process, which ends with this one. Any thread may call any method.
+    """
+
+    def __init__(self, model_path: str, **flags: Any) -> None:
+        args = ServerArgs(model_path=str(model_path), **{"log_level": "warning", **flags})
+        self._resources = AsyncExitStack()
+        self._loop = asyncio.new_event_loop()
+        self._thread = Thread(target=self._loop.run_forever, name="baton-front-end", daemon=True)
+        self._thread.start()
+        atexit.register(self.shutdown)
+        try:
+            self._worker = self._wait(self._resources.enter_async_context(start_worker(args)))
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def generate(self, prompt: Any = None, sampling_params: Any = None, *, stream: bool = False, **fields: Any) -> Any:
+        """Returns the reply of `/generate`, or with `stream` an iterator of its events.
+
+        `prompt` is a text or a list of texts; `fields` are the route's others, such as `input_ids`.
+        """
+        body = {"text": prompt, "sampling_params": sampling_params, **fields}
+        if stream:
+            return self._iterate(native.generate_stream(self._worker.frontend, body))
+        return self._wait(native.generate(self._worker.frontend, body))
+
+    async def async_generate(
+        self, prompt: Any = None, sampling_params: Any = None, *, stream: bool = False, **fields: Any
+    ) -> Any:
+        """The same from any event loop; with `stream` it returns an asynchronous iterator."""
+        body = {"text": prompt, "sampling_params": sampling_params, **fields}
+        if stream:
+            return self._async_iterate(native.generate_stream(self._worker.frontend, body))
+        return await asyncio.wrap_future(self._start(native.generate(self._worker.frontend, body)))
+
+    def flush_cache(self) -> bool:
+        """Returns False, and keeps the cache, if requests are in progress."""
+        return self._wait(self._worker.frontend.backend.flush_cache())
+
+    def get_server_info(self) -> Json:
+        async def read() -> Json:
+            return info.server_info(self._worker.frontend, self._worker.settings)
+
+        return self._wait(read())
+
+    def shutdown(self) -> None:
+        """Requests in progress raise RequestError."""
+        if self._loop.is_closed():
+            return
+        atexit.unregister(self.shutdown)
+        self._wait(self._close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    async def _close(self) -> None:
+        await self._resources.aclose()
+        await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}), return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
+
+    def _start(self, work: Awaitable[T]) -> Future[T]:
+        async def run() -> T:
+            return await work
+
+        if self._loop.is_closed():
+            if asyncio.iscoroutine(work):
+                work.close()
+            raise RequestError("The engine has been shut down.", status=503)
+        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def _wait(self, work: Awaitable[T]) -> T:
+        future = self._start(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after a KeyboardInterrupt, this aborts the request
+
+    # A stream that is dropped is closed by the loop that ran it, which aborts its request.
+
+    def _iterate(self, events: AsyncGenerator[Json, None]) -> Iterator[Json]:
+        while (event := self._wait(_next(events))) is not None:
+            yield event
+
+    async def _async_iterate(self, events: AsyncGenerator[Json, None]) -> AsyncGenerator[Json, None]:
+        while (event := await asyncio.wrap_future(self._start(_next(events)))) is not None:
+            yield event
+
+
+async def _next(events: AsyncGenerator[Json, None]) -> Json | None:
+    return await anext(events, None)

@@ -1,0 +1,71 @@
+"""What passes between a front end and its engine process, beside the core's own messages."""
+
+import msgspec
+import zmq
+from msgspec import Struct
+
+from baton.args import ServerArgs
+from baton.core.handoff.journal import Failure
+from baton.core.messages import Abort, Counters, Load, Output, Prefill, Submit, Transfer
+from baton.disaggregation.identity import Identity
+
+
+class Start(Struct, frozen=True, tag=True):
+    args: ServerArgs
+    model_folder: str
+
+
+class Flush(Struct, frozen=True, tag=True):
+    """Answered in `Update.flushed`, in order."""
+
+
+class Drain(Struct, frozen=True, tag=True):
+    """The worker is shutting down: take on no more hand-offs."""
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """Warm-up and graph capture are done."""
+
+    identity: Identity
+    manager_port: int | None
+    context_length: int
+    choices: dict[str, str]
+    load: Load
+
+
+class Failed(Struct, frozen=True, tag=True):
+    message: str
+
+
+class Update(Struct, frozen=True, tag=True):
+    """One for each turn of the step loop."""
+
+    outputs: list[Output]
+    load: Load
+    counters: Counters
+    transfers: list[Transfer]
+    failures: list[Failure]
+    flushed: list[bool]
+    progressed: bool  # a step has finished, or none is due
+
+
+Command = Submit | Prefill | Abort | Flush | Drain
+Reply = Ready | Failed | Update
+
+encode = msgspec.msgpack.encode
+COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+
+
+def open_sockets(
+    context: zmq.Context[zmq.Socket[bytes]], folder: str, sends: str, receives: str
+) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+    """A socket for each direction, in a folder that only its owner can enter.
+
+    The sender connects and has no limit, so it never blocks, whether the other side is late, slow or dead.
+    """
+    sender, receiver = context.socket(zmq.PUSH), context.socket(zmq.PULL)
+    sender.hwm = receiver.hwm = 0
+    sender.connect(f"ipc://{folder}/{sends}")
+    receiver.bind(f"ipc://{folder}/{receives}")
+    return sender, receiver

@@ -1,0 +1,72 @@
+"""`python -m baton.launch_router`: the gateway, under sglang-router's flags."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from baton.args import LOG_LEVELS
+from baton.flags import Parser, check_fields, flag
+from baton.logs import configure_logging
+from baton.server.gateway.service import GatewayConfig, start_gateway
+from baton.server.serve import run_main, serve
+
+
+@dataclass(frozen=True)
+class RouterArgs:
+    host: str = flag("127.0.0.1", "Gateway", "the address to bind")
+    port: int = flag(30000, "Gateway", "for HTTP", least=1, most=65535)
+    local_prefill_tokens: int = flag(
+        0, "Gateway", "a prompt goes straight to decode if that lacks no more than this many of its tokens", least=0
+    )
+    worker_timeout: float = flag(3.0, "Gateway", "seconds of silence after which a worker counts as lost", least=1)
+    worker_startup_timeout_secs: float = flag(1800.0, "Gateway", "how long to wait for the first workers", least=0)
+    log_level: str = flag("info", "Gateway", "the least that is logged", choices=LOG_LEVELS)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+def router_parser() -> Parser:
+    parser = Parser("python -m baton.launch_router", "Routes requests to Baton workers, and hides their failures.")
+    workers = parser.add_argument_group("Workers")
+    workers.add_argument("--pd-disaggregation", action="store_true", help="implied by --prefill")
+    workers.add_argument(
+        "--prefill", nargs="+", action="append", default=[], metavar=("URL", "PORT"), help="with its bootstrap port"
+    )
+    workers.add_argument(
+        "--decode", "--worker-urls", nargs="+", action="extend", required=True, metavar="URL", help="or an ordinary one"
+    )
+    parser.add_fields(RouterArgs)
+    one_policy = "the gateway always weighs cached prefixes against load"
+    parser.add_needless({f"--{role}policy NAME": one_policy for role in ("", "prefill-", "decode-")})
+    return parser
+
+
+def _prefill_worker(parser: Parser, words: list[str]) -> tuple[str, int | None]:
+    url, *ports = words
+    if not ports or ports == ["none"]:
+        return url, None
+    if len(ports) > 1 or not ports[0].isdecimal() or not 0 < int(ports[0]) < 65536:
+        parser.error(f"--prefill takes a URL and a bootstrap port, not {' '.join(words)!r}")
+    return url, int(ports[0])
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    async def run() -> int:
+        parser = router_parser()
+        values = parser.read(argv)
+        del values["pd_disaggregation"]
+        prefill = tuple(_prefill_worker(parser, words) for words in values.pop("prefill"))
+        decode = tuple(values.pop("decode"))
+        args = RouterArgs(**values)
+        configure_logging(args.log_level, "gateway")
+        config = GatewayConfig(
+            prefill, decode, args.local_prefill_tokens, args.worker_timeout, args.worker_startup_timeout_secs
+        )
+        return await serve(args.host, args.port, start_gateway(config))
+
+    run_main(run)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Everything that is checked before an engine sees a request."""
+
+from collections.abc import Sequence
+from ipaddress import ip_address, ip_network
+
+from baton.core.messages import SamplingParams, Submit
+from baton.errors import RequestError
+from baton.server.card import ModelCard
+from baton.server.job import Job
+
+MAX_N = 1024
+MAX_SAMPLES = 16_384  # in one request, over all its prompts
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
+MAX_TOP_LOGPROBS = 256
+MAX_NAME_CHARACTERS = 1024  # of a request id or a cache salt
+
+_INT64 = 2**63
+# (least, most). The open ends are those of float32, in which the sampler works.
+_RANGES: dict[str, tuple[float, float]] = {
+    "max_new_tokens": (0, _INT64 - 1),
+    "min_new_tokens": (0, _INT64 - 1),
+    "temperature": (0, 1e6),
+    "top_k": (0, _INT64 - 1),
+    "top_p": (1e-30, 1),
+    "min_p": (0, 1),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "repetition_penalty": (1e-6, 2),
+    "seed": (-_INT64, 2 * _INT64 - 1),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
+}
+_MAX_BIAS = 1e6
+
+
+def check_jobs(jobs: Sequence[Job]) -> None:
+    """The limits on what stays in the front end."""
+    _within("The number of samples", sum(job.n for job in jobs), 1, MAX_SAMPLES, "n")
+    for job in jobs:
+        _within("The number of stop strings", len(job.stop), 0, MAX_STOP_STRINGS, "stop")
+        _within("A stop string's length", max(map(len, job.stop), default=0), 0, MAX_STOP_CHARACTERS, "stop")
+        _within("The length of rid", len(job.rid), 0, MAX_NAME_CHARACTERS, "rid")
+
+
+def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str]) -> None:
+    _within("n", submit.n, 1, MAX_N, "n")
+    _within("first_sample", submit.first_sample, 0, MAX_N, "first_sample")
+    _within("The length of cache_salt", len(submit.cache_salt), 0, MAX_NAME_CHARACTERS, "cache_salt")
+    _check_params(submit.params, card)
+    _within("resumed_tokens", submit.resumed_tokens, 0, max(0, submit.params.max_new_tokens - 1), "resumed_tokens")
+    prompt_tokens, new_tokens = len(submit.prompt) - submit.resumed_tokens, submit.params.max_new_tokens
+    if prompt_tokens < 1:
+        raise RequestError("The prompt is empty.", param="prompt")
+    if prompt_tokens + new_tokens > card.context_length:
+        raise RequestError(
+            f"This server's context length is {card.context_length} tokens, but the request needs "
+            f"{prompt_tokens + new_tokens}: {prompt_tokens} in the prompt and {new_tokens} for the reply.",
+            param="prompt",
+            code="context_length_exceeded",
+        )
+    _check_tokens(submit.prompt, card, "prompt")
+    if submit.source is not None:
+        _within("bootstrap_port", submit.source.port, 1, 65535, "bootstrap_port")
+        if allowed_peers and not _is_allowed(submit.source.host.strip("[]"), allowed_peers):
+            raise RequestError("bootstrap_host is not among --disaggregation-allowed-peers.", param="bootstrap_host")
+
+
+def _check_params(params: SamplingParams, card: ModelCard) -> None:
+    for name, (least, most) in _RANGES.items():
+        if (value := getattr(params, name)) is not None:
+            _within(name, value, least, most, name)
+    if params.min_new_tokens > params.max_new_tokens:
+        raise RequestError("The least number of new tokens is above the most.", param="min_new_tokens")
+    _within("The number of stop tokens", len(params.stop_token_ids), 0, MAX_STOP_TOKENS, "stop_token_ids")
+    _check_tokens(params.stop_token_ids, card, "stop_token_ids")
+    _check_tokens([token for token, _ in params.logit_bias], card, "logit_bias")
+    for _, bias in params.logit_bias:
+        _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
+
+
+def _check_tokens(tokens: Sequence[int], card: ModelCard, param: str) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < card.vocab_size:
+            message = f"{param} has the token id {token}, and this model's ids run from 0 to {card.vocab_size - 1}."
+            raise RequestError(message, param=param)
+
+
+def _within(what: str, value: float, least: float, most: float, param: str) -> None:
+    if not least <= value <= most:  # NaN fails too
+        bound = f"at most {most}" if value > most else f"at least {least}"
+        raise RequestError(f"{what} must be {bound}, not {value}.", param=param)
+
+
+def _is_allowed(host: str, allowed_peers: Sequence[str]) -> bool:
+    """A name must be listed as it is: what it resolves to is not ours to control."""
+    if host.lower() in (peer.strip("[]").lower() for peer in allowed_peers):
+        return True
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return False
+    return any(address in ip_network(peer, strict=False) for peer in allowed_peers if "/" in peer)

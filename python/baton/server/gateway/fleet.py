@@ -1,0 +1,170 @@
+"""The gateway's back end. It holds every sample's tokens, so it can go on elsewhere when a decode worker is lost."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+from msgspec.structs import replace
+
+from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Load, Output, Prefill, Submit
+from baton.server.backend import Sink
+from baton.server.gateway.affinity import prefix_hashes
+from baton.server.gateway.remote import RemoteWorker
+from baton.server.gateway.roster import Roster, cheapest
+
+logger = logging.getLogger(__name__)
+
+# Failures in a row, with no token between them. A request that itself kills workers must not get to try them all.
+MAX_FAILURES = 3
+
+
+@dataclass(eq=False)
+class _Leg:
+    """One trip of some of a request's samples through a pair of workers."""
+
+    id: int
+    decode: RemoteWorker
+    prefill: RemoteWorker | None
+    samples: set[int]
+
+
+@dataclass(eq=False)
+class _Stream:
+    tokens: list[int] = field(default_factory=list)
+    leg: _Leg | None = None
+    failed_on: list[RemoteWorker] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Order:
+    submit: Submit
+    sink: Sink
+    streams: dict[int, _Stream]  # the unfinished samples
+
+
+class Fleet:
+    def __init__(self, roster: Roster, local_prefill_tokens: int) -> None:
+        self.on_resume: Callable[[], None] = lambda: None
+        self._roster = roster
+        self._local_prefill_tokens = local_prefill_tokens
+        self._orders: dict[int, _Order] = {}
+        self._leg_ids = count()
+
+    @property
+    def load(self) -> Load:
+        return self._roster.load()
+
+    @property
+    def refusal(self) -> str | None:
+        return None if self.is_healthy else "No decode worker is available."
+
+    @property
+    def is_healthy(self) -> bool:
+        return bool(self._roster.usable("decode"))
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._orders)
+
+    def open(self, request: Submit | Prefill, sink: Sink) -> None:
+        assert isinstance(request, Submit), "the gateway ignores a client's bootstrap fields"
+        order = self._orders[request.id] = _Order(request, sink, {sample: _Stream() for sample in request.samples})
+        self._dispatch(order, request, (), "No decode worker is available.")
+
+    def abort(self, abort: Abort) -> None:
+        if (order := self._orders.get(abort.id)) is None:
+            return
+        for sample, stream in reversed(list(order.streams.items())):
+            if abort.sample in (None, sample):
+                if stream.leg is not None:
+                    stream.leg.decode.abort(replace(abort, id=stream.leg.id, sample=sample))
+                self._end(order, Output(abort.id, sample, finish=Finish(abort.reason)))
+
+    def drain(self) -> None:
+        """The workers outlive the gateway."""
+
+    async def flush_cache(self) -> bool:
+        workers = (*self._roster.usable("prefill"), *self._roster.usable("decode"))
+        return all(await asyncio.gather(*map(self._roster.flush_cache, workers)))
+
+    def _dispatch(self, order: _Order, submit: Submit, avoided: Sequence[RemoteWorker], last_error: str) -> None:
+        needed = len(order.submit.prompt) + submit.params.max_new_tokens
+        usable = [w for w in self._roster.usable("decode") if w.greeting and w.greeting.card.context_length >= needed]
+        if not usable or len(avoided) >= MAX_FAILURES:
+            for sample in submit.samples:
+                self._end(order, Output(submit.id, sample, finish=Finish(FinishReason.ERROR, message=last_error)))
+            return
+        hashes = prefix_hashes(submit.cache_salt, submit.prompt)
+        decode = cheapest([worker for worker in usable if worker not in avoided] or usable, hashes)
+        leg = _Leg(next(self._leg_ids), decode, None, set(submit.samples))
+        source = None
+        if len(submit.prompt) - decode.affinity.cached_tokens(hashes) > self._local_prefill_tokens:
+            source = self._give_head_start(leg, submit, hashes)
+        for sample in submit.samples:
+            order.streams[sample].leg = leg
+        decode.affinity.record(hashes, decode.load.total_tokens)
+        decode.open(replace(submit, id=leg.id, source=source), partial(self._on_output, order), len(submit.prompt))
+
+    def _give_head_start(self, leg: _Leg, submit: Submit, hashes: Sequence[int]) -> Bootstrap | None:
+        """Nothing waits for the prefill worker's answer, so nothing that happens to it can hold a client up."""
+        room = secrets.randbits(63)
+        if usable := self._roster.usable("prefill"):
+            leg.prefill = prefill = cheapest(usable, hashes)
+            cost_tokens = len(submit.prompt) - prefill.affinity.cached_tokens(hashes)
+            prefill.affinity.record(hashes, prefill.load.total_tokens)
+            prefill.open(Prefill(leg.id, submit.prompt, room, submit.cache_salt), lambda output: None, cost_tokens)
+        elif known := [worker for worker in self._roster.listed("prefill") if worker.bootstrap_port]:
+            # Decode will probably fail to reach it too, and then applies its own fallback policy and limits.
+            prefill = secrets.choice(known)
+        else:
+            return None
+        assert prefill.bootstrap_port is not None
+        return Bootstrap(prefill.host, prefill.bootstrap_port, room)
+
+    def _on_output(self, order: _Order, output: Output) -> None:
+        stream = order.streams.get(output.sample)
+        if stream is None or stream.leg is None or stream.leg.id != output.id:
+            return
+        if output.finish is not None and output.finish.reason is FinishReason.ERROR:
+            self._resume(order, output.sample, output.finish.message)
+            return
+        output = replace(output, id=order.submit.id, report=None if stream.tokens else output.report)
+        stream.tokens += output.tokens
+        stream.failed_on.clear()
+        if output.finish is None:
+            order.sink(output)
+            return
+        # The next turn of a conversation will begin with this reply.
+        worker, hashes = stream.leg.decode, prefix_hashes(order.submit.cache_salt, order.submit.prompt + stream.tokens)
+        worker.affinity.record(hashes, worker.load.total_tokens)
+        self._end(order, output)
+
+    def _resume(self, order: _Order, sample: int, error: str) -> None:
+        """Noise is keyed by seed, sample and position, so the other worker draws what this one would have."""
+        stream = order.streams[sample]
+        assert stream.leg is not None
+        logger.warning("A stream on %s broke off after %d tokens: %r", stream.leg.decode.url, len(stream.tokens), error)
+        stream.failed_on.append(stream.leg.decode)
+        self._leave_leg(stream, sample)
+        prompt = order.submit.prompt + stream.tokens
+        rest = replace(order.submit, prompt=prompt, n=1, first_sample=sample, resumed_tokens=len(stream.tokens))
+        self._dispatch(order, rest, stream.failed_on, error)
+        if stream.leg is not None:
+            self.on_resume()
+
+    def _leave_leg(self, stream: _Stream, sample: int) -> None:
+        leg, stream.leg = stream.leg, None
+        if leg is not None:
+            leg.samples.remove(sample)
+            if not leg.samples and leg.prefill is not None:
+                leg.prefill.abort(Abort(leg.id))
+
+    def _end(self, order: _Order, output: Output) -> None:
+        self._leave_leg(order.streams.pop(output.sample), output.sample)
+        if not order.streams:
+            del self._orders[output.id]
+        order.sink(output)

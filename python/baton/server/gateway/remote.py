@@ -1,0 +1,163 @@
+"""The gateway's connection to one worker."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Callable
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Submit
+from baton.server import relay
+from baton.server.backend import Sink
+from baton.server.gateway.affinity import Affinity
+
+logger = logging.getLogger(__name__)
+
+_RECONNECT_S = 0.25
+_SILENT_TICKS = 10
+_DRAINING = "it takes no new requests"
+_REPORTS = msgspec.msgpack.Decoder(relay.Report)
+
+# Raises UnusableWorker for a worker that must not be used.
+Vet = Callable[["RemoteWorker", relay.Greeting], None]
+
+
+class UnusableWorker(Exception):
+    """The message says why."""
+
+
+class RemoteWorker:
+    """Reconnects for as long as it is listed. When it loses the worker, every open sample ends with an error."""
+
+    def __init__(self, url: str, role: str, bootstrap_port: int | None) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.port == 0:
+            raise ValueError("it must look like http://HOST:PORT")
+        self.id = uuid.uuid4().hex
+        self.url = url.rstrip("/")
+        self.host = parts.hostname
+        self.role = role
+        self.greeting: relay.Greeting | None = None  # the latest, which outlasts the connection
+        self.problem: str | None = "it has not answered yet"
+        self.load = Load()
+        self.affinity = Affinity()
+        self.assigned_tokens = 0
+        self.last_request_id = -1
+        self.is_starting = True  # as far as we know: it has not been tried yet, or it answers 503
+        self._bootstrap_port = bootstrap_port
+        self._outbox: asyncio.Queue[Submit | Prefill | Abort] = asyncio.Queue()
+        self._open: dict[int, tuple[Sink, set[int], int]] = {}
+        self._silent_ticks = 0
+
+    @property
+    def bootstrap_port(self) -> int | None:
+        return self._bootstrap_port or (self.greeting.bootstrap_port if self.greeting else None)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open)
+
+    def open(self, request: Submit | Prefill, sink: Sink, cost_tokens: int) -> None:
+        """Only while it has no problem."""
+        self._open[request.id] = sink, set(request.samples), cost_tokens
+        self.assigned_tokens += cost_tokens
+        self.last_request_id = request.id
+        self._outbox.put_nowait(request)
+
+    def abort(self, abort: Abort) -> None:
+        if abort.id in self._open:
+            self._outbox.put_nowait(abort)
+
+    async def run(self, session: aiohttp.ClientSession, timeout_s: float, vet: Vet) -> NoReturn:
+        try:
+            while True:
+                try:
+                    await self._connect(session, timeout_s, vet)
+                except (aiohttp.ClientError, OSError, ValueError) as error:
+                    self.is_starting = isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 503
+                    self._lose("it is starting" if self.is_starting else str(error) or "it did not answer in time")
+                await asyncio.sleep(_RECONNECT_S)
+        finally:
+            self.problem = "it was removed"
+            self._lose(self.problem)
+
+    async def _connect(self, session: aiohttp.ClientSession, timeout_s: float, vet: Vet) -> None:
+        async with asyncio.timeout(timeout_s):
+            closing = aiohttp.ClientWSTimeout(ws_close=0.1)
+            socket = await session.ws_connect(self.url + relay.ROUTE, max_msg_size=0, timeout=closing)
+        tasks = [
+            asyncio.create_task(work)
+            for work in (self._listen(socket, vet), self._send(socket), self._watch(timeout_s))
+        ]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in tasks:
+                if task.done() and (error := task.exception()) is not None:
+                    self.is_starting = False
+                    self._lose(str(error) or "the connection closed")
+        finally:
+            for task in tasks:
+                task.cancel()
+            await socket.close()
+
+    async def _listen(self, socket: aiohttp.ClientWebSocketResponse, vet: Vet) -> None:
+        greeting = msgspec.msgpack.decode(await _receive(socket), type=relay.Greeting)
+        vet(self, greeting)
+        self.greeting = greeting
+        logger.info("The %s worker at %s is up", self.role, self.url)
+        while True:
+            report = _REPORTS.decode(await _receive(socket))
+            self._silent_ticks, self.is_starting = 0, False
+            self.load = report.load
+            self.problem = None if report.takes_requests else _DRAINING
+            for output in report.outputs:
+                self._deliver(output)
+            if report.is_stuck:
+                raise UnusableWorker("its engine is stuck or dead")
+
+    async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+        while True:
+            await socket.send_bytes(msgspec.msgpack.encode(await self._outbox.get()))
+
+    async def _watch(self, timeout_s: float) -> None:
+        self._silent_ticks = 0
+        while self._silent_ticks < _SILENT_TICKS:
+            await asyncio.sleep(timeout_s / _SILENT_TICKS)
+            self._silent_ticks += 1
+        raise UnusableWorker("it has gone silent")
+
+    def _deliver(self, output: Output) -> None:
+        if output.id not in self._open:
+            return
+        sink, samples, cost_tokens = self._open[output.id]
+        if output.sample == relay.EVERY_SAMPLE:
+            for sample in sorted(samples):
+                self._deliver(msgspec.structs.replace(output, sample=sample))
+            return
+        if output.finish is not None:
+            samples.discard(output.sample)
+            if not samples:
+                del self._open[output.id]
+                self.assigned_tokens -= cost_tokens
+        sink(output)
+
+    def _lose(self, problem: str) -> None:
+        if self.problem in (None, _DRAINING):
+            logger.warning("The %s worker at %s is down: %s", self.role, self.url, problem)
+        self.problem, self.load = problem, Load()
+        self.affinity.clear()
+        finish = Finish(FinishReason.ERROR, message=f"The worker was lost: {problem}.")
+        for id in list(self._open):
+            self._deliver(Output(id, relay.EVERY_SAMPLE, finish=finish))
+        self._outbox = asyncio.Queue()
+
+
+async def _receive(socket: aiohttp.ClientWebSocketResponse) -> bytes:
+    message = await socket.receive()
+    if message.type is not aiohttp.WSMsgType.BINARY:
+        raise UnusableWorker("the connection closed")
+    return bytes(message.data)

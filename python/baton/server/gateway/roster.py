@@ -1,0 +1,107 @@
+"""The gateway's workers, and the choice among them."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+import aiohttp
+import msgspec
+
+from baton.core.messages import Load
+from baton.disaggregation.identity import differences
+from baton.errors import RequestError
+from baton.server import relay
+from baton.server.gateway.remote import RemoteWorker, UnusableWorker
+from baton.server.text.files import TextFiles
+
+logger = logging.getLogger(__name__)
+
+# How many tokens of load one missing token of prefix is worth. On prefill both are work to be done. On decode load is
+# memory, and a miss is a transfer and a second copy, which is worth some imbalance to avoid.
+_MISS_COST = {"prefill": 1, "decode": 4}
+
+
+class Roster:
+    def __init__(self, session: aiohttp.ClientSession, timeout_s: float) -> None:
+        self.workers: dict[str, RemoteWorker] = {}
+        self._session = session
+        self._timeout_s = timeout_s
+        self._tasks: dict[RemoteWorker, asyncio.Task[None]] = {}
+        self._fingerprint: dict[str, str] | None = None
+        self._complaints: dict[RemoteWorker, str] = {}
+
+    def add(self, url: str, role: str, bootstrap_port: int | None = None) -> RemoteWorker:
+        try:
+            worker = RemoteWorker(url, role, bootstrap_port)
+        except ValueError as error:
+            raise RequestError(f"{url!r} is not a worker's URL: {error}.", param="url") from None
+        if any(other.url == worker.url for other in self.workers.values()):
+            raise RequestError(f"{worker.url} is listed already.", param="url")
+        self.workers[worker.id] = worker
+        self._tasks[worker] = asyncio.create_task(worker.run(self._session, self._timeout_s, self._vet))
+        return worker
+
+    def remove(self, worker: RemoteWorker) -> None:
+        """It gets nothing new from now on, and is dropped when its streams have ended."""
+        self.workers.pop(worker.id, None)
+        if worker.is_busy:
+            asyncio.get_running_loop().call_later(0.1, self.remove, worker)
+            return
+        self._tasks.pop(worker).cancel()
+        self._complaints.pop(worker, None)
+
+    async def close(self) -> None:
+        self.workers.clear()
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    def listed(self, role: str) -> list[RemoteWorker]:
+        return [worker for worker in self.workers.values() if worker.role == role]
+
+    def usable(self, role: str) -> list[RemoteWorker]:
+        return [worker for worker in self.listed(role) if worker.problem is None]
+
+    def load(self) -> Load:
+        loads = (msgspec.structs.astuple(worker.load) for worker in self.workers.values())
+        return Load(*map(sum, zip(*loads, strict=True)))
+
+    async def text_files(self, worker: RemoteWorker) -> TextFiles:
+        async with self._session.get(worker.url + relay.TEXT_ROUTE, raise_for_status=True) as response:
+            return msgspec.msgpack.decode(await response.read(), type=TextFiles)
+
+    async def flush_cache(self, worker: RemoteWorker) -> bool:
+        try:
+            async with asyncio.timeout(self._timeout_s), self._session.post(f"{worker.url}/flush_cache") as response:
+                if response.ok:
+                    worker.affinity.clear()
+                return response.ok
+        except (aiohttp.ClientError, OSError):
+            return False
+
+    def _vet(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
+        """Streams move between decode workers, so all must run the model of the first."""
+        complaint = ""
+        if (greeting.mode == "prefill") != (worker.role == "prefill"):
+            complaint = f"it runs with --disaggregation-mode {greeting.mode}"
+        elif worker.role == "decode":
+            self._fingerprint = self._fingerprint or greeting.fingerprint
+            if different := differences(self._fingerprint, greeting.fingerprint):
+                complaint = f"it runs another model: {different}"
+        if complaint and self._complaints.get(worker) != complaint:
+            logger.error("Not using %s as a %s worker: %s", worker.url, worker.role, complaint)
+        self._complaints[worker] = complaint
+        if complaint:
+            raise UnusableWorker(complaint)
+
+
+def cheapest(workers: Sequence[RemoteWorker], hashes: Sequence[int]) -> RemoteWorker:
+    """Weighs each worker's load in tokens against how much of the prompt it probably holds."""
+
+    def cost(worker: RemoteWorker) -> int:
+        # A decode worker's own count has the replies' tokens, and other gateways' requests, but comes late.
+        reported = worker.load.waiting_tokens + (worker.load.used_tokens if worker.role == "decode" else 0)
+        return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * worker.affinity.cached_tokens(hashes)
+
+    # Among equals, the one that has waited longest: an idle fleet must not send everything to its first worker.
+    return min(workers, key=lambda worker: (cost(worker), worker.last_request_id))

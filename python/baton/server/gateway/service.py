@@ -1,0 +1,132 @@
+"""Starts a gateway, and gives it the routes that list, add and remove workers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import aiohttp
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from baton.errors import RequestError, StartupError
+from baton.server.api.http import json_response, parse, read_json
+from baton.server.api.schema import Schema
+from baton.server.app import build_app
+from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.gateway.fleet import Fleet
+from baton.server.gateway.remote import RemoteWorker
+from baton.server.gateway.roster import Roster
+from baton.server.metrics import Metrics
+from baton.server.serve import Service
+
+logger = logging.getLogger(__name__)
+
+_REMINDER_S = 30
+
+
+@dataclass(frozen=True)
+class GatewayConfig:
+    prefill: tuple[tuple[str, int | None], ...]  # URLs, and their bootstrap ports unless the workers are to be asked
+    decode: tuple[str, ...]
+    local_prefill_tokens: int = 0
+    worker_timeout_s: float = 3.0
+    startup_timeout_s: float = 1800.0
+
+
+class NewWorker(Schema):
+    url: Annotated[str, Field(max_length=2048, pattern=r"^[!-~]+$")]
+    worker_type: Literal["prefill", "decode", "regular"] = "regular"
+    bootstrap_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+
+
+@asynccontextmanager
+async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        roster = Roster(session, config.worker_timeout_s)
+        try:
+            for url, bootstrap_port in config.prefill:
+                roster.add(url, "prefill", bootstrap_port)
+            for url in config.decode:
+                roster.add(url, "decode")
+            frontend = await _frontend(config, roster)
+            app = build_app(frontend, {})
+            app.include_router(_workers_router(roster))
+            yield Service(app, frontend, asyncio.get_running_loop().create_future())
+        except RequestError as error:
+            raise StartupError(error.message) from None
+        finally:
+            await roster.close()
+
+
+async def _frontend(config: GatewayConfig, roster: Roster) -> Frontend:
+    """The tokenizer and the chat template come from a decode worker, so the gateway's host needs no model files."""
+    await _wait_for_workers(roster, config.startup_timeout_s)
+    teacher = roster.usable("decode")[0]
+    assert teacher.greeting is not None
+    try:
+        card, text = teacher.greeting.card, await roster.text_files(teacher)
+    except (aiohttp.ClientError, OSError) as error:
+        raise StartupError(f"Cannot get the tokenizer from {teacher.url} ({error}); check that worker.") from None
+    fleet = Fleet(roster, config.local_prefill_tokens)
+    metrics = Metrics(card.served_model_name, "gateway", fleet)
+    fleet.on_resume = metrics.series("baton:resumed_streams_total").inc
+    return Frontend(fleet, card, text, metrics, FrontendOptions())
+
+
+async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:
+    """Until a decode worker is up. A prefill worker that is still loading is waited for, and a dead one is not."""
+    started_s = reminded_s = time.monotonic()
+    while not roster.usable("decode") or any(worker.is_starting for worker in roster.workers.values()):
+        await asyncio.sleep(0.05)
+        missing = "; ".join(f"{w.url}: {w.problem}" for w in roster.workers.values() if w.problem)
+        if time.monotonic() > started_s + timeout_s:
+            raise StartupError(f"The workers did not come up in {timeout_s:g} s ({missing}); check their logs.")
+        if time.monotonic() > reminded_s + _REMINDER_S:
+            reminded_s = time.monotonic()
+            logger.info("Waiting for %s", missing)
+
+
+def _workers_router(roster: Roster) -> APIRouter:
+    router = APIRouter()
+
+    def find(worker_id: str) -> RemoteWorker:
+        if worker_id not in roster.workers:
+            raise RequestError("No worker has that id; GET /workers lists them.", status=404)
+        return roster.workers[worker_id]
+
+    @router.get("/workers")
+    async def list_workers() -> Response:
+        return json_response({"workers": list(map(_describe, roster.workers.values())), "total": len(roster.workers)})
+
+    @router.get("/workers/{worker_id}")
+    async def get_worker(worker_id: str) -> Response:
+        return json_response(_describe(find(worker_id)))
+
+    @router.post("/workers")
+    async def add_worker(request: Request) -> Response:
+        new = parse(NewWorker, await read_json(request))
+        worker = roster.add(new.url, "prefill" if new.worker_type == "prefill" else "decode", new.bootstrap_port)
+        return json_response({"status": "accepted", "worker_id": worker.id, "url": worker.url}, 202)
+
+    @router.delete("/workers/{worker_id}")
+    async def remove_worker(worker_id: str) -> Response:
+        roster.remove(find(worker_id))
+        return json_response({"status": "accepted", "worker_id": worker_id}, 202)
+
+    return router
+
+
+def _describe(worker: RemoteWorker) -> dict[str, Any]:
+    return {
+        "id": worker.id,
+        "url": worker.url,
+        "worker_type": worker.role,
+        "is_healthy": worker.problem is None,
+        "problem": worker.problem,
+        "load": worker.assigned_tokens,
+        "bootstrap_port": worker.bootstrap_port if worker.role == "prefill" else None,
+    }

@@ -1,0 +1,99 @@
+"""What a server says about itself, in the shapes that SGLang's routers and benchmarks read."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from baton.server.frontend import Frontend
+from baton.version import __version__
+
+Json = dict[str, Any]
+
+_STARTED = int(time.time())
+
+
+def model_entry(frontend: Frontend) -> Json:
+    name = frontend.card.served_model_name
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "sglang",  # routers choose their dialect by this
+        "root": name,
+        "parent": None,
+        "max_model_len": frontend.card.context_length,
+    }
+
+
+def model_info(frontend: Frontend) -> Json:
+    card = frontend.card
+    return {
+        "model_path": card.model_path,
+        "served_model_name": card.served_model_name,
+        "tokenizer_path": card.tokenizer_path,
+        "model_type": card.model_type,
+        "architectures": card.architectures,
+        "is_generation": True,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "preferred_sampling_params": None,
+        "weight_version": "default",
+        "disaggregation_mode": frontend.mode,
+    }
+
+
+def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
+    card = frontend.card
+    return {
+        **settings,
+        "model_path": card.model_path,
+        "served_model_name": card.served_model_name,
+        "tokenizer_path": card.tokenizer_path,
+        "context_length": card.context_length,
+        "status": "ready" if frontend.is_healthy else "unavailable",
+        "max_total_num_tokens": frontend.backend.load.total_tokens,
+        "max_req_input_len": card.context_length - 1,
+        "version": __version__,
+        "internal_states": [{"last_gen_throughput": frontend.metrics.tokens_per_s}],
+    }
+
+
+def short_load(frontend: Frontend) -> list[Json]:
+    load = frontend.backend.load
+    return [
+        {
+            "dp_rank": 0,
+            "num_reqs": load.running + load.waiting,
+            "num_waiting_reqs": load.waiting,
+            "num_tokens": load.used_tokens + load.waiting_tokens,
+        }
+    ]
+
+
+def loads(frontend: Frontend) -> Json:
+    load, metrics = frontend.backend.load, frontend.metrics
+    transfer = metrics.last_transfer
+    rank = {
+        "dp_rank": 0,
+        "num_running_reqs": load.running,
+        "num_waiting_reqs": load.waiting,
+        "num_waiting_uncached_tokens": load.waiting_tokens,
+        "num_used_tokens": load.used_tokens,
+        "num_total_tokens": load.used_tokens + load.waiting_tokens,
+        "max_total_num_tokens": load.total_tokens,
+        "max_running_requests": load.max_running,
+        "token_usage": load.usage,
+        "gen_throughput": metrics.tokens_per_s,
+        "cache_hit_rate": metrics.cache_hit_rate,
+        "utilization": load.running / max(1, load.max_running),
+        "disaggregation": {
+            "mode": frontend.mode,
+            "prefill_bootstrap_queue_reqs": load.unwanted,
+            "prefill_inflight_queue_reqs": load.exporting,
+            "decode_prealloc_queue_reqs": load.awaiting_blocks,
+            "decode_transfer_queue_reqs": load.importing,
+            "kv_transfer_speed_gb_s": transfer.gib_per_s if transfer else 0.0,
+            "kv_transfer_latency_ms": transfer.latency_s * 1e3 if transfer else 0.0,
+        },
+    }
+    return {"timestamp": time.strftime("%FT%TZ", time.gmtime()), "version": __version__, "loads": [rank]}

@@ -1,0 +1,86 @@
+"""Starts a worker's engine and the front end over it. The HTTP server and `baton.Engine` both begin here."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.args import ServerArgs, comma_list
+from baton.engine.client import EngineClient
+from baton.engine.wire import Ready, Start
+from baton.flags import public_values
+from baton.models.config import ModelConfig, read_config
+from baton.models.source import locate
+from baton.net import listen
+from baton.server.card import ModelCard
+from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.metrics import Metrics
+from baton.server.text.files import TextFiles, read_text_files
+
+
+@dataclass(frozen=True)
+class LocalWorker:
+    frontend: Frontend
+    failure: asyncio.Future[str]
+    fingerprint: dict[str, str]
+    settings: dict[str, Any]  # the flags as they took effect, without secrets
+
+
+@asynccontextmanager
+async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
+    async with AsyncExitStack() as stack:
+        bootstrap_listener = None
+        if args.disaggregation_mode == "prefill":
+            port, flag = args.disaggregation_bootstrap_port, "--disaggregation-bootstrap-port"
+            bootstrap_listener = stack.enter_context(listen(args.host, port, flag))
+        engine = await stack.enter_async_context(EngineClient.spawn(args.watchdog_timeout))
+        folder, config, text = await asyncio.to_thread(_read_model, args)
+        ready = await engine.start(Start(args, str(folder)))
+
+        card = _card(args, config, ready)
+        metrics = Metrics(card.served_model_name, args.disaggregation_mode.replace("null", "unified"), engine)
+        engine.on_update = metrics.observe_engine
+        options = FrontendOptions(
+            mode=args.disaggregation_mode,
+            default_bootstrap_port=args.disaggregation_bootstrap_port,
+            allowed_peers=comma_list(args.disaggregation_allowed_peers),
+            random_seed=args.random_seed,
+        )
+        frontend = Frontend(engine, card, text, metrics, options)
+        if bootstrap_listener is not None and ready.manager_port is not None:
+            from baton.disaggregation.bootstrap import Listing, serve_bootstrap
+
+            await stack.enter_async_context(
+                serve_bootstrap(bootstrap_listener, Listing(ready.identity, ready.manager_port))
+            )
+        settings = public_values(args) | ready.choices
+        yield LocalWorker(frontend, engine.failure, ready.identity.fingerprint, settings)
+
+
+def locate_model(args: ServerArgs) -> Path:
+    weights = args.load_format != "dummy"
+    return locate(args.model_path, revision=args.revision, download_dir=args.download_dir, weights=weights)
+
+
+def _read_model(args: ServerArgs) -> tuple[Path, ModelConfig, TextFiles]:
+    folder = text_folder = locate_model(args)
+    if args.tokenizer_path is not None:
+        text_folder = locate(args.tokenizer_path, download_dir=args.download_dir, weights=False)
+    config = read_config(folder, args.config_overrides())
+    return folder, config, read_text_files(text_folder, Path(args.chat_template) if args.chat_template else None)
+
+
+def _card(args: ServerArgs, config: ModelConfig, ready: Ready) -> ModelCard:
+    return ModelCard(
+        served_model_name=args.served_model_name or args.model_path,
+        model_path=args.model_path,
+        tokenizer_path=args.tokenizer_path or args.model_path,
+        model_type=config.model_type,
+        architectures=(config.architecture,),
+        vocab_size=config.vocab_size,
+        context_length=ready.context_length,
+        eos_token_ids=config.eos_token_ids,
+        sampling_defaults=config.sampling_defaults if args.sampling_defaults == "model" else {},
+    )

@@ -1,0 +1,125 @@
+"""A worker as the gateway sees it: the engine's own messages, over one WebSocket."""
+
+import asyncio
+from contextlib import suppress
+
+import msgspec
+from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
+from msgspec import Struct
+from msgspec.structs import replace
+
+from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, SamplingParams, Submit
+from baton.errors import RequestError
+from baton.server.card import ModelCard
+from baton.server.frontend import Frontend
+
+ROUTE = "/baton/relay"
+TEXT_ROUTE = "/baton/text"
+HEARTBEAT_S = 0.25
+EVERY_SAMPLE = -1  # in the output that refuses a request
+
+
+class Greeting(Struct, frozen=True):
+    card: ModelCard
+    fingerprint: dict[str, str]
+    mode: str
+    bootstrap_port: int
+
+
+class Report(Struct, frozen=True):
+    """Sent for each step, and as a heartbeat."""
+
+    outputs: list[Output]
+    load: Load
+    takes_requests: bool  # false while it drains
+    is_stuck: bool
+
+
+_REQUESTS: msgspec.msgpack.Decoder[Submit | Prefill | Abort] = msgspec.msgpack.Decoder(Submit | Prefill | Abort)
+
+
+def relay_router(frontend: Frontend, fingerprint: dict[str, str]) -> APIRouter:
+    router = APIRouter()
+    greeting = Greeting(frontend.card, fingerprint, frontend.mode, frontend.default_bootstrap_port)
+
+    @router.get(TEXT_ROUTE, include_in_schema=False)
+    async def text_files() -> Response:
+        return Response(msgspec.msgpack.encode(frontend.text_files), media_type="application/msgpack")
+
+    @router.websocket(ROUTE)
+    async def relay(socket: WebSocket) -> None:
+        if "origin" in socket.headers:  # a browser would let any page open a WebSocket to this host
+            await socket.close()
+            return
+        await socket.accept()
+        # A frame that is not ours ends this connection only.
+        with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
+            await socket.send_bytes(msgspec.msgpack.encode(greeting))
+            await _Relay(frontend, socket).run()
+
+    return router
+
+
+class _Relay:
+    def __init__(self, frontend: Frontend, socket: WebSocket) -> None:
+        self._frontend = frontend
+        self._socket = socket
+        self._ids: dict[int, int] = {}  # the gateway's ids, and ours
+        self._outputs: list[Output] = []
+        self._has_outputs = asyncio.Event()
+
+    async def run(self) -> None:
+        reporting = asyncio.create_task(self._report())
+        try:
+            while True:
+                self._handle(_REQUESTS.decode(await self._socket.receive_bytes()))
+        finally:
+            reporting.cancel()
+            for id in list(self._ids.values()):
+                self._frontend.backend.abort(Abort(id))
+
+    def _handle(self, request: Submit | Prefill | Abort) -> None:
+        if isinstance(request, Abort):
+            if request.id in self._ids:
+                self._frontend.backend.abort(replace(request, id=self._ids[request.id]))
+            return
+        unfinished = len(request.samples)
+
+        def forward(output: Output) -> None:
+            nonlocal unfinished
+            self._put(replace(output, id=request.id))
+            unfinished -= output.finish is not None
+            if not unfinished:
+                self._ids.pop(request.id, None)
+
+        try:
+            self._ids[request.id] = self._frontend.open(self._checked(request), forward)
+        except RequestError as error:
+            self._put(Output(request.id, EVERY_SAMPLE, finish=Finish(FinishReason.ERROR, message=error.message)))
+
+    def _checked(self, request: Submit | Prefill) -> Submit | Prefill:
+        if isinstance(request, Prefill):
+            if self._frontend.mode != "prefill":
+                raise RequestError("This is not a prefill worker.")
+            self._frontend.check_tokens(Submit(0, request.prompt, SamplingParams(0), cache_salt=request.cache_salt))
+            return request
+        if self._frontend.mode != "decode":
+            request = replace(request, source=None)
+        self._frontend.check_tokens(request)
+        return request
+
+    def _put(self, output: Output) -> None:
+        self._outputs.append(output)
+        self._has_outputs.set()
+
+    async def _report(self) -> None:
+        frontend = self._frontend
+        with suppress(WebSocketDisconnect, RuntimeError):  # `run` sees the end of the connection too
+            while True:
+                self._has_outputs.clear()
+                outputs, self._outputs = self._outputs, []
+                report = Report(outputs, frontend.backend.load, frontend.is_healthy, not frontend.backend.is_healthy)
+                await self._socket.send_bytes(msgspec.msgpack.encode(report))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(HEARTBEAT_S):
+                        await self._has_outputs.wait()

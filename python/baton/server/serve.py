@@ -1,0 +1,127 @@
+"""The life of a server: 503 while it starts, a drain on SIGTERM, and an exit when its engine dies."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import uvicorn
+import uvloop
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.errors import RequestError, StartupError
+from baton.logs import configure_logging
+from baton.net import http_url, listen
+from baton.server.api.http import MAX_BODY_BYTES, error_body, json_response
+from baton.server.frontend import Frontend
+
+logger = logging.getLogger(__name__)
+
+READY_PREFIX = "Baton is serving"
+_KEEP_ALIVE_S = 300  # routers reuse connections that have been idle for minutes
+_LAST_WRITES_S = 1
+
+
+@dataclass(frozen=True)
+class Service:
+    app: ASGIApp
+    frontend: Frontend
+    failure: asyncio.Future[str]
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `serve` handles them
+
+
+class _Switch:
+    def __init__(self) -> None:
+        self.app: ASGIApp = json_response(error_body(RequestError("The server is starting.", status=503)), 503)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+
+@asynccontextmanager
+async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Service]) -> AsyncIterator[Service]:
+    """Takes the port before anything slow begins. The service stops first, so open requests still get its errors."""
+    switch = _Switch()
+    config = uvicorn.Config(
+        switch,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_LAST_WRITES_S,
+        backlog=4096,
+        ws="websockets-sansio",
+        ws_max_size=MAX_BODY_BYTES,
+        ws_per_message_deflate=False,
+    )
+    server = _Server(config)
+    with listen(host, port, "--port") as listener:
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            async with starting as service:
+                switch.app = service.app
+                gc.freeze()
+                yield service
+        finally:
+            server.should_exit = True
+            await running
+
+
+async def serve(host: str, port: int, starting: AbstractAsyncContextManager[Service]) -> int:
+    """Returns the exit status. A first SIGTERM lets requests finish; SIGINT, or a second one, does not wait."""
+    async with serving(host, port, starting) as service:
+        print(f"{READY_PREFIX} {service.frontend.card.served_model_name} at {http_url(host, port)}", flush=True)
+        terminated: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.cancel)
+        await asyncio.wait([terminated, service.failure], return_when=asyncio.FIRST_COMPLETED)
+        if not service.failure.done():
+            _interrupt_on(signal.SIGTERM)
+            logger.info("Finishing the requests in progress; signal again to stop at once")
+            drained: asyncio.Future[Any] = asyncio.ensure_future(service.frontend.drain())
+            await asyncio.wait([drained, service.failure], return_when=asyncio.FIRST_COMPLETED)
+        if service.failure.done():
+            logger.error("%s", service.failure.result())
+            return 1
+        return 0
+
+
+def _interrupt_on(number: signal.Signals) -> None:
+    """The signal cancels the current task once, and is ignored while that cleans up."""
+    task = asyncio.current_task()
+    assert task is not None
+    asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+
+
+def run_main(main: Callable[[], Coroutine[Any, Any, int]]) -> NoReturn:
+    """Runs a command, and ends the process with one line if it cannot start."""
+
+    async def guarded() -> NoReturn:
+        _interrupt_on(signal.SIGINT)
+        _interrupt_on(signal.SIGTERM)
+        try:
+            status = await main()
+        except StartupError as error:
+            print(f"error: {error}", file=sys.stderr)
+            status = 2
+        except asyncio.CancelledError:
+            status = 0
+        sys.stdout.flush()
+        os._exit(status)  # without waiting for a thread that may be in the middle of a download
+
+    configure_logging()
+    with suppress(ValueError, OSError):  # every stream is a socket
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    uvloop.run(guarded())
+    raise AssertionError("unreachable")

@@ -1,0 +1,250 @@
+"""Real workers, gateways and routers in processes of their own."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+# Below the range from which the kernel numbers outgoing connections, so a port stays free across a restart.
+_PORTS = itertools.count(20_000 + os.getpid() % 24 * 500)
+
+
+def free_port():
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError
+
+
+def wait_until(condition, timeout_s=10, what="the condition"):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{what() if callable(what) else what} did not hold within {timeout_s} s"
+        time.sleep(0.02)
+    return value
+
+
+def as_flags(options):
+    """`page_size=4, disable_radix_cache=True` as a command line."""
+    named = {"--" + name.replace("_", "-"): value for name, value in options.items() if value is not None}
+    return [word for name, value in named.items() for word in ([name] if value is True else [name, str(value)])]
+
+
+def greedy(prompt, new_tokens, **sampling):
+    """A body for `/generate` whose reply `Oracle.check_result` can judge."""
+    sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True, **sampling}
+    return {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+
+
+def in_parallel(function, items):
+    items = list(items)
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+def events(response):
+    """The JSON events of a stream, which must end properly."""
+    for line in response.iter_lines(chunk_size=None):
+        if line == b"data: [DONE]":
+            return
+        if line:
+            yield json.loads(line.removeprefix(b"data: "))
+    raise AssertionError("the stream ended without [DONE]")
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    """Starts at once; `ready` waits. As a context manager it kills what is left, and shows the log on a failure."""
+
+    health_route = "/health"
+
+    def __init__(self, arguments, port, env=None):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self._command = [sys.executable, *map(str, arguments), "--port", str(port)]
+        self._env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+        self._log = tempfile.NamedTemporaryFile("a", suffix=".log")  # noqa: SIM115
+        self._family = set()
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stdout=self._log, stderr=subprocess.STDOUT, env=self._env)
+        return self
+
+    def ready(self, timeout_s=120):
+        def is_ready():
+            assert self.process.poll() is None, f"the server exited with {self.process.returncode}:\n{self.log}"
+            return self.health() == 200
+
+        wait_until(is_ready, timeout_s, lambda: f"readiness of {self.url}:\n{self.log}\n")
+        self.family()
+        return self
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def family(self):
+        """Its processes that are alive, orphans too."""
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                parent = psutil.Process(self.process.pid)
+                self._family |= {parent, *parent.children(recursive=True)}
+        return [process for process in self._family if is_alive(process)]
+
+    def signal_all(self, number):
+        for process in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def kill(self):
+        self.signal_all(signal.SIGKILL)
+        self.process.wait()
+        wait_until(lambda: not self.family())
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.signal_all(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal_all(signal.SIGCONT)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *details):
+        self.kill()
+        if kind is not None:
+            print(f"--- {' '.join(self._command)}\n{self.log[-6000:]}")
+        self._log.close()
+
+    def health(self):
+        try:
+            return self.get(self.health_route, timeout=5).status_code
+        except requests.RequestException:
+            return None
+
+    def get(self, route, timeout=60):
+        return requests.get(self.url + route, timeout=timeout)
+
+    def post(self, route, body=None, timeout=120, **options):
+        return requests.post(self.url + route, json=body, timeout=timeout, **options)
+
+    def generate(self, body):
+        response = self.post("/generate", body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, body, route="/generate"):
+        """A response to iterate with `events`; closing it disconnects."""
+        return self.post(route, body | {"stream": True}, stream=True)
+
+    def metric(self, name, **labels):
+        """The sum of the matching series, of which there must be some."""
+        samples = [s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples]
+        values = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+        assert values, f"there is no series {name} {labels}"
+        return sum(values)
+
+
+class Worker(Server):
+    def __init__(self, model, mode="null", *, port=None, env=None, **options):
+        """Options are flags. The pool is small and the pages are of 4 tokens, unless they say otherwise."""
+        defaults = {"page_size": 4, "max_total_tokens": 2048, "device": "cpu", "disaggregation_mode": mode}
+        options = defaults | {"disaggregation_bootstrap_port": free_port()} | options
+        self.bootstrap_port = options["disaggregation_bootstrap_port"]
+        super().__init__(["-m", "launch_server", "--model-path", model, *as_flags(options)], port or free_port(), env)
+
+    def address(self, room):
+        """The fields that make a decode worker fetch from this one."""
+        return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port, "bootstrap_room": room}
+
+    def load(self):
+        return self.get("/v1/loads").json()["loads"][0]
+
+    def computed_tokens(self):
+        return self.metric("sglang:realtime_tokens_total", mode="prefill_compute")
+
+    def fallbacks(self, **labels):
+        return self.metric("baton:handoff_fallbacks_total", **labels)
+
+    def assert_clean(self, timeout_s=5):
+        """Soon it holds no block, no request and no transfer."""
+
+        def leftovers():
+            load = self.load()
+            counts = {name: value for name, value in (load | load["disaggregation"]).items() if name.endswith("_reqs")}
+            return {name: n for name, n in (counts | {"tokens": load["num_used_tokens"]}).items() if n}
+
+        wait_until(lambda: not leftovers(), timeout_s, lambda: f"an end to {leftovers()} on {self.url}")
+
+
+def _routing_flags(prefills, decodes):
+    flags = [word for worker in prefills for word in ("--prefill", worker.url, worker.bootstrap_port)]
+    return ["--pd-disaggregation", *flags, *(word for worker in decodes for word in ("--decode", worker.url))]
+
+
+class Gateway(Server):
+    def __init__(self, prefills, decodes, **options):
+        super().__init__(
+            ["-m", "baton.launch_router", *_routing_flags(prefills, decodes), *as_flags(options)], free_port()
+        )
+
+    def wait_for_workers(self):
+        wait_until(lambda: all(worker["is_healthy"] for worker in self.get("/workers").json()["workers"]))
+
+
+class SglangRouter(Server):
+    """The real one. Start it after its workers are ready, or it backs off for long."""
+
+    health_route = "/readiness"
+
+    def __init__(self, prefills, decodes, **options):
+        self._workers = len(prefills) + len(decodes)
+        options = {"host": "127.0.0.1", "prometheus_host": "127.0.0.1", "prometheus_port": free_port(), **options}
+        arguments = ["-m", "sglang_router.launch_router", *_routing_flags(prefills, decodes), *as_flags(options)]
+        super().__init__(arguments, free_port())
+
+    def ready(self, timeout_s=120):
+        super().ready(timeout_s)
+        self.wait_for_workers()
+        return self
+
+    def wait_for_workers(self):
+        def healthy():
+            return sum(worker["is_healthy"] for worker in self.get("/workers").json()["workers"])
+
+        wait_until(lambda: healthy() == self._workers, 30)
+
+
+ROUTERS = {"gateway": Gateway, "sglang-router": SglangRouter}
+
+
+@contextlib.contextmanager
+def running(*servers):
+    """Waits for servers that start side by side, and kills them at the end."""
+    with contextlib.ExitStack() as stack:
+        for server in servers:
+            stack.enter_context(server)
+        for server in servers:
+            server.ready()
+        yield servers if len(servers) > 1 else servers[0]
