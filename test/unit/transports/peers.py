@@ -111,6 +111,10 @@ class Peer:
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)
 
+    def stop(self):
+        self._process.stdin.close()
+        return self._process.wait()
+
     def kill(self):
         self._process.kill()
         self._process.wait()

@@ -1,6 +1,6 @@
 import subprocess
-import sys
 from concurrent.futures import wait
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -81,9 +81,10 @@ class TestOverTcp(NixlConformance):
             sockets = subprocess.run(["ss", "-Hltnp"], check=True, capture_output=True, text=True).stdout.splitlines()
             assert {line.split()[3].rpartition(":")[0] for line in sockets if f"pid={peer.pid}," in line} == {HOST}
 
-    def test_it_imports_no_torch(self):
-        code = f"import sys, {nixl_agent.__name__} as agent; agent.load_bindings(); sys.exit('torch' in sys.modules)"
-        subprocess.run([sys.executable, "-c", code], check=True)
+    def test_a_process_that_uses_it_needs_no_torch_and_exits_cleanly(self):
+        with self.start_peer(seed=0) as peer:
+            assert "libtorch" not in Path(f"/proc/{peer.pid}/maps").read_text()
+            assert peer.stop() == 0
 
 
 def test_a_missing_library_is_explained(monkeypatch):

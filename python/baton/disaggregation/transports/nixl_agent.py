@@ -31,6 +31,9 @@ def _builds() -> list[str]:
 
 
 def load_bindings() -> Any:
+    # The wheel has its own libnl. Loaded later, by UCX, the host's would bind to that one and crash at exit.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libibverbs.so.1")
     for build in _builds():
         name = f"{build}._bindings"
         if name in sys.modules:
