@@ -27,7 +27,7 @@ class ServerArgs:
         "of weights and cache; auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
-    context_length: int | None = flag(None, _MODEL, "lowers the model's limit", least=2)
+    context_length: int | None = flag(None, _MODEL, "lowers the model's limit", least=4)
     json_model_override_args: str = flag("{}", _MODEL, "JSON that overrides config.json")
 
     host: str = flag("127.0.0.1", _SERVING, "the address that every listener binds")
@@ -44,7 +44,7 @@ class ServerArgs:
     mem_fraction_static: float | None = flag(
         None, _MEMORY, "the share of the device's memory for weights and cache", least=0.001, most=1
     )
-    max_total_tokens: int | None = flag(None, _MEMORY, "caps the cache", least=2)
+    max_total_tokens: int | None = flag(None, _MEMORY, "caps the cache", least=4)
     max_running_requests: int = flag(256, _MEMORY, "the most samples in one step", least=1)
     page_size: int = flag(16, _MEMORY, "tokens in a block", least=1, most=4096)
     chunked_prefill_size: int | None = flag(

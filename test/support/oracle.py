@@ -29,6 +29,11 @@ class Oracle:
         """One row for each token of the reply."""
         return self.model(torch.tensor([[*prompt, *reply[:-1]]])).logits[0, len(prompt) - 1 :]
 
+    def greedy(self, prompt, new_tokens):
+        return self.model.generate(torch.tensor([prompt]), max_new_tokens=new_tokens, do_sample=False)[
+            0, len(prompt) :
+        ].tolist()
+
     def check_greedy(self, prompt, reply, logprobs, tolerance=2e-4):
         """Each token is the likeliest after those before it, and has the right logprob. Only a near-tie may differ."""
         expected = self.logits(prompt, reply).log_softmax(-1)

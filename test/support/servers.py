@@ -48,6 +48,11 @@ def greedy(prompt, new_tokens, **sampling):
     return {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
 
 
+def bootstrap_fields(port, room, host="127.0.0.1"):
+    """What makes a decode worker fetch from the prefill worker at that bootstrap port."""
+    return {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": room}
+
+
 def in_parallel(function, items):
     items = list(items)
     with ThreadPoolExecutor(len(items)) as pool:
@@ -109,6 +114,11 @@ class Server:
                 parent = psutil.Process(self.process.pid)
                 self._family |= {parent, *parent.children(recursive=True)}
         return [process for process in self._family if is_alive(process)]
+
+    def listeners(self):
+        """The (host, port) of every TCP socket on which one of its processes listens."""
+        sockets = (each for process in self.family() for each in process.net_connections("tcp"))
+        return {tuple(each.laddr) for each in sockets if each.status == psutil.CONN_LISTEN}
 
     def signal_all(self, number):
         for process in self.family():
@@ -175,8 +185,11 @@ class Worker(Server):
         super().__init__(["-m", "launch_server", "--model-path", model, *as_flags(options)], port or free_port(), env)
 
     def address(self, room):
-        """The fields that make a decode worker fetch from this one."""
-        return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port, "bootstrap_room": room}
+        return bootstrap_fields(self.bootstrap_port, room)
+
+    def engine(self):
+        (process,) = [process for process in self.family() if process.pid != self.process.pid]
+        return process
 
     def load(self):
         return self.get("/v1/loads").json()["loads"][0]
@@ -240,11 +253,11 @@ ROUTERS = {"gateway": Gateway, "sglang-router": SglangRouter}
 
 
 @contextlib.contextmanager
-def running(*servers):
+def running(*servers, timeout_s=120):
     """Waits for servers that start side by side, and kills them at the end."""
     with contextlib.ExitStack() as stack:
         for server in servers:
             stack.enter_context(server)
         for server in servers:
-            server.ready()
+            server.ready(timeout_s)
         yield servers if len(servers) > 1 else servers[0]

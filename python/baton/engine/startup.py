@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
+
 from baton.core.config import CoreConfig
 from baton.core.handoff.io import Effect
 from baton.core.handoff.protocol import VERSION
@@ -14,6 +16,7 @@ from baton.disaggregation.identity import Identity, fingerprint
 from baton.disaggregation.transports.tensor_memory import TensorMemory
 from baton.engine.loop import Inbox, StepLoop
 from baton.engine.wire import Ready, Start, Update
+from baton.errors import StartupError
 from baton.executor.build import build_executor
 from baton.executor.executor import Executor
 from baton.models.config import read_config
@@ -25,9 +28,12 @@ _WARM_UP_TOKENS = 40
 def start_engine(start: Start, inbox: Inbox, to_front_end: Callable[[Update], None]) -> tuple[StepLoop, Ready]:
     args, folder = start.args, Path(start.model_folder)
     config = read_config(folder, args.config_overrides())
-    built = build_executor(args, config, folder)
-    executor, arena = built.executor, built.executor.arena
-    _warm_up(executor, built.core_config)
+    try:
+        built = build_executor(args, config, folder)
+        executor, arena = built.executor, built.executor.arena
+        _warm_up(executor, built.core_config)
+    except torch.OutOfMemoryError:
+        raise StartupError("The GPU ran out of memory; free it, or lower --mem-fraction-static.") from None
 
     weights = "dummy" if args.load_format == "dummy" else weights_digest(folder)
     identity = Identity(

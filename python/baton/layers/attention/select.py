@@ -1,6 +1,7 @@
 """Turns `--attention-backend` into a back end."""
 
 import os
+import shutil
 from importlib.util import find_spec
 
 import torch
@@ -27,8 +28,13 @@ def _obstacle(name: str, device: torch.device, shape: AttentionShape) -> str | N
         return "needs a CUDA device"
     if find_spec(package := "triton" if name == "triton" else "flashinfer") is None:
         return f"needs the {package} package, which Baton's `cuda` extra installs"
-    if name != "triton" and (shape.dtype == torch.float32 or shape.head_dim not in (64, 128, 256)):
+    if name == "triton":
+        return None
+    if shape.dtype == torch.float32 or shape.head_dim not in (64, 128, 256):
         return "needs bfloat16 or float16, and heads of 64, 128 or 256 dimensions"
+    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    if not (shutil.which("nvcc") or shutil.which("nvcc", path=f"{toolkit}/bin") or find_spec("flashinfer_jit_cache")):
+        return "needs nvcc, or FlashInfer's prebuilt kernels"
     if name == "fa3" and torch.cuda.get_device_capability(device)[0] != 9:
         return "needs a Hopper GPU"
     return None

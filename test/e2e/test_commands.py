@@ -1,0 +1,99 @@
+"""Starting and stopping, as a user does it."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from baton.cluster import Share, share_out
+from support.oracle import oracle_for, random_prompt
+from support.servers import Server, Worker, free_port, greedy, running, wait_until
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True, timeout=120)
+
+
+def assert_one_line(result, *phrases):
+    (line,) = [line for line in (result.stdout + result.stderr).splitlines() if " INFO" not in line]
+    assert result.returncode == 2 and line.startswith("error: ") and all(phrase in line for phrase in phrases), line
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrases"),
+    [
+        (["--page-sise", "4"], ["--page-sise", "did you mean --page-size"]),
+        (["--page-size", "0"], ["--page-size must be at least 1"]),
+        (["--dtype", "int8"], ["--dtype", "bfloat16"]),
+        (["--tp", "8"], ["one device"]),
+        (["--model-path", "/no/such/model"], ["/no/such/model"]),
+        (["--chat-template", "/no/such.jinja"], ["/no/such.jinja"]),
+        (["--context-length", "9999"], ["--context-length", "512"]),
+        (["--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "cuda_ipc"], ["cuda_ipc"]),
+    ],
+)
+def test_a_mistake_ends_start_up_with_one_line(checkpoint, flags, phrases):
+    base = ["--model-path", checkpoint(), "--port", free_port(), "--device", "cpu"]
+    assert_one_line(run("launch_server", *base, *flags), *phrases)
+
+
+@pytest.mark.parametrize("flag", ["--port", "--disaggregation-bootstrap-port"])
+def test_a_busy_port_names_its_flag(checkpoint, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        flags = ["--disaggregation-mode", "prefill", "--port", free_port(), flag, port]
+        assert_one_line(run("launch_server", "--model", checkpoint(), *flags), f"Port {port}", f"with {flag}.")
+
+
+def test_the_gateway_and_up_explain_their_mistakes(checkpoint):
+    assert_one_line(run("baton.launch_router", "--decode", "localhost", "--port", free_port()), "http://HOST:PORT")
+    assert_one_line(run("baton.launch_router", "--prefill", "http://a", "x", "--decode", "http://b"), "bootstrap port")
+    assert_one_line(run("baton.cli", "up", "--model", "/no/such/model", "--port", free_port()), "/no/such/model")
+    assert_one_line(run("baton.cli", "up", "--model", checkpoint(), "--bogus"), "--bogus")
+
+
+def test_flags_about_the_other_side_are_not_needed(checkpoint):
+    old = {"disaggregation_decode_tp": 8, "disaggregation_decode_dp": 2, "disaggregation_prefill_pp": 4}
+    with running(Worker(checkpoint(), "prefill", **old)) as worker:
+        assert worker.log.count("is not needed") == 3
+        assert "Transfer backend auto: using" in worker.log
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
+    arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--decode", 2, "--device", "cpu"]
+    with running(Server(arguments, free_port())) as up:
+        assert up.url in up.log and len(up.family()) == 7  # itself, and three front ends with their engines
+        prompt = random_prompt(40)
+        result = up.generate(greedy(prompt, 5))
+        oracle_for(checkpoint()).check_result(prompt, result, 5)
+        assert result["meta_info"]["handoff"]["tokens"] == 39
+        up.process.send_signal(number)
+        assert up.process.wait(10) == (0 if number == signal.SIGINT else -number)
+        wait_until(lambda: not up.family(), 5)
+        assert "Traceback" not in up.log
+
+
+def test_ctrl_c_during_start_up_leaves_nothing_behind(checkpoint):
+    with Server(["-m", "baton.cli", "up", "--model", checkpoint(), "--device", "cpu"], free_port()) as up:
+        wait_until(lambda: len(up.family()) == 5, 60)
+        assert up.health() == 503
+        up.process.send_signal(signal.SIGINT)
+        assert up.process.wait(10) == 0
+        wait_until(lambda: not up.family(), 5)
+        assert "Traceback" not in up.log
+
+
+def test_the_demo_accounts_for_its_hand_off(checkpoint):
+    result = run("baton.cli", "demo", "--model", checkpoint(), "--device", "cpu")
+    moved, prompt = map(int, re.search(r"cache of (\d+) of the prompt's (\d+) tokens", result.stdout).groups())
+    assert (result.returncode, result.stderr, moved) == (0, "", prompt - 1)
+
+
+def test_the_host_is_shared_out():
+    assert [share.cores for share in share_out(2, [], range(5))] == [(0, 1), (2, 3, 4)]
+    assert [share.cores for share in share_out(3, [], [4, 6])] == [(4,), (4,), (6,)]
+    assert share_out(3, [2, 3], range(8)) == [Share((), 2, 0.4), Share((), 3), Share((), 2, 0.4)]

@@ -1,0 +1,54 @@
+"""SmolLM2-135M-Instruct from the hub, through a hand-off, with the flags' defaults."""
+
+import openai
+import pytest
+
+from support.oracle import Oracle
+from support.servers import ROUTERS, Worker, in_parallel, running
+
+pytestmark = [pytest.mark.stage("integration"), pytest.mark.timeout(900)]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = [
+    "What is the capital of France?",
+    "Write a haiku about relay races.",
+    "Summarise: " + "Rivers run to the sea. " * 40,
+]
+
+
+@pytest.fixture(scope="module")
+def workers():
+    flags = {"page_size": None, "max_total_tokens": None, "chunked_prefill_size": 128}
+    with running(Worker(MODEL, "prefill", **flags), Worker(MODEL, "decode", **flags), timeout_s=600) as workers:
+        yield workers
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_the_openai_client_streams_transformers_answer(workers, router):
+    oracle, (prefill, decode) = Oracle(MODEL), workers
+
+    def chat(question):
+        messages = [{"role": "user", "content": question}]
+        stream = client.chat.completions.create(
+            model=MODEL, messages=messages, temperature=0, max_tokens=24, logprobs=True, stream=True
+        )
+        return messages, [chunk.choices[0] for chunk in stream]
+
+    with running(ROUTERS[router]([prefill], [decode])) as server:
+        assert server.post("/flush_cache").ok
+        computed = decode.computed_tokens()
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+            chats = in_parallel(chat, QUESTIONS)
+    for messages, choices in chats:
+        prompt = oracle.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        expected = oracle.greedy(prompt, 24)
+        assert "".join(c.delta.content or "" for c in choices) == oracle.tokenizer.decode(
+            expected, skip_special_tokens=True
+        )
+        oracle.check_greedy(
+            prompt, expected, [entry.logprob for c in choices if c.logprobs for entry in c.logprobs.content]
+        )
+    assert "Paris" in "".join(choice.delta.content or "" for choice in chats[0][1])
+    assert decode.computed_tokens() - computed == len(QUESTIONS) and decode.fallbacks() == 0
+    for worker in workers:
+        worker.assert_clean()

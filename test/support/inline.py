@@ -1,0 +1,64 @@
+"""The real core and executor in this process, with no front end."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from baton.args import ServerArgs
+from baton.core.messages import SamplingParams, Submit
+from baton.core.worker import Worker
+from baton.executor.build import build_executor
+from baton.models.config import read_config
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    finish: object = None
+
+    @property
+    def values(self):
+        return [logprob.value for logprob in self.logprobs]
+
+
+class InlineEngine:
+    def __init__(self, folder, capture=None, **flags):
+        args = ServerArgs(
+            model_path=str(folder), **{"device": "cpu", "page_size": 4, "max_total_tokens": 1024, **flags}
+        )
+        self.built = build_executor(args, read_config(folder), folder, capture)
+        self.executor = self.built.executor
+        self.worker = Worker(self.executor.arena.layout, self.built.core_config)
+
+    def run(self, submits, launch=None):
+        """Returns a Reply for each (id, sample). Plans are launched ahead of results, as the step loop does it."""
+        replies, waits = defaultdict(Reply), deque()
+        for submit in submits:
+            self.worker.handle(submit)
+        while True:
+            waits.extend(map(launch or self.executor.launch, iter(self.worker.plan, None)))
+            if not waits:
+                break
+            self.worker.handle(waits.popleft()())
+        for output in self.worker.take_outputs():
+            reply = replies[output.id, output.sample]
+            reply.tokens += output.tokens
+            reply.logprobs += output.logprobs
+            reply.finish = output.finish
+        assert self.worker.load().used_tokens == 0
+        return dict(replies)
+
+    def sample(self, prompt, **params):
+        return self.run([Submit(0, prompt, SamplingParams(**params))])[0, 0]
+
+    def check_greedy(self, oracle, prompts, new_tokens, tolerance=2e-4, launch=None):
+        """Runs the prompts together, each for its number of tokens."""
+        submits = [
+            Submit(id, prompt, SamplingParams(count, temperature=0, top_logprobs=0))
+            for id, (prompt, count) in enumerate(zip(prompts, new_tokens, strict=True))
+        ]
+        replies = self.run(submits, launch)
+        for submit in submits:
+            reply = replies[submit.id, 0]
+            assert len(reply.tokens) == submit.params.max_new_tokens
+            oracle.check_greedy(submit.prompt, reply.tokens, reply.values, tolerance)

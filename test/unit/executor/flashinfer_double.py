@@ -1,0 +1,68 @@
+"""FlashInfer's two paged wrappers on the CPU, with the rules of the real ones that an adapter can break."""
+
+import torch
+
+
+class _Wrapper:
+    def _plan(self, query_starts, starts, blocks, last_tokens, shape, sm_scale, q_data_type, kv_data_type):
+        assert all(t.dtype == torch.int32 and t.dim() == 1 for t in (query_starts, starts, blocks, last_tokens))
+        assert len(query_starts) == len(starts) == len(last_tokens) + 1 and starts[0] == 0 and starts[-1] == len(blocks)
+        assert ((last_tokens >= 1) & (last_tokens <= shape[3])).all()
+        self._planned = query_starts, starts, blocks, last_tokens
+        self._shape, self._scale, self._dtypes = shape, sm_scale, (q_data_type, kv_data_type)
+
+    def run(self, q, paged_kv_cache, *, out):
+        heads, kv_heads, head_dim, page_size = self._shape
+        keys, values = paged_kv_cache
+        query_starts, starts, blocks, last_tokens = self._planned
+        assert (q.dtype, keys.dtype) == self._dtypes and keys.stride() == values.stride()
+        assert q.shape == out.shape == (query_starts[-1], heads, head_dim)
+        assert keys.shape[1:] == (kv_heads, page_size, head_dim)
+        for index, last in enumerate(last_tokens.tolist()):
+            pages = blocks[starts[index] : starts[index + 1]]
+            length = (len(pages) - 1) * page_size + last
+            k, v = (cache[pages].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (keys, values))
+            mine = slice(query_starts[index], query_starts[index + 1])
+            mask = torch.ones(len(q[mine]), length, dtype=torch.bool).tril(length - len(q[mine]))
+            out[mine] = torch.nn.functional.scaled_dot_product_attention(
+                q[mine].transpose(0, 1)[None], k, v, mask, scale=self._scale, enable_gqa=True
+            )[0].transpose(0, 1)
+        return out
+
+
+class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
+    def __init__(self, float_workspace_buffer, kv_layout, *, backend):
+        assert kv_layout == "HND" and backend in ("fa2", "fa3")
+
+    def plan(self, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, *shape, causal, **options):
+        assert causal
+        self._plan(qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, shape, **options)
+
+
+class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
+    def __init__(
+        self,
+        float_workspace_buffer,
+        kv_layout,
+        *,
+        use_tensor_cores,
+        backend,
+        use_cuda_graph=False,
+        paged_kv_indptr_buffer=None,
+        paged_kv_indices_buffer=None,
+        paged_kv_last_page_len_buffer=None,
+    ):
+        assert kv_layout == "HND" and use_tensor_cores and backend == "fa2"
+        self._buffers = use_cuda_graph and (
+            paged_kv_indptr_buffer,
+            paged_kv_indices_buffer,
+            paged_kv_last_page_len_buffer,
+        )
+
+    def plan(self, indptr, indices, last_page_len, *shape, **options):
+        if self._buffers:
+            starts, blocks, last_tokens = self._buffers
+            assert len(last_page_len) == len(last_tokens), "a graph's batch size is fixed"
+            indptr, last_page_len = starts.copy_(indptr), last_tokens.copy_(last_page_len)
+            indices = blocks[: len(indices)].copy_(indices)
+        self._plan(torch.arange(len(indptr), dtype=torch.int32), indptr, indices, last_page_len, shape, **options)
