@@ -1,0 +1,53 @@
+"""Starts an engine and times batches on it."""
+
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.output import Json
+
+from baton.engine.api import Engine
+from baton.models.config import ModelConfig, read_config
+
+_LARGEST_PROMPT_TOKEN = 10_000
+_CHANCE_HIT_TOKENS = 4  # with small pages, random prompts may share fewer than this
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    flags: Json
+    divisor: int  # of every length; 1 is the real workload
+
+    def start(self, **defaults: Any) -> Engine:
+        return Engine(str(self.folder), **(defaults | self.flags))
+
+    def config(self) -> ModelConfig:
+        return read_config(self.folder)
+
+    def scaled(self, tokens: int) -> int:
+        return max(1, tokens // self.divisor)
+
+
+def random_prompt(generator: random.Random, tokens: int, vocab_size: int) -> list[int]:
+    """The draws do not depend on the vocabulary, so a seed gives the same lengths for every model and engine."""
+    return [generator.randint(0, _LARGEST_PROMPT_TOKEN) % vocab_size for _ in range(tokens)]
+
+
+def generate(
+    engine: Engine, prompts: Sequence[list[int]], new_tokens: Sequence[int], temperature: float = 0.0
+) -> tuple[float, list[list[int]]]:
+    """Returns the seconds taken and the replies. Raises if the engine did less than the whole work."""
+    sampling = [{"temperature": temperature, "max_new_tokens": count, "ignore_eos": True} for count in new_tokens]
+    began_s = time.perf_counter()
+    results = engine.generate(input_ids=list(prompts), sampling_params=sampling)
+    elapsed_s = time.perf_counter() - began_s
+    replies = [result["output_ids"] for result in results]
+    if list(map(len, replies)) != list(new_tokens):
+        raise RuntimeError("A reply does not have the length that was asked for.")
+    if any(result["meta_info"]["cached_tokens"] >= _CHANCE_HIT_TOKENS for result in results):
+        raise RuntimeError("A prompt hit the prefix cache, so its time would flatter the engine.")
+    return elapsed_s, replies

@@ -1,0 +1,107 @@
+"""The benchmarks run, and what they count is right. How long anything takes is not tested."""
+
+import asyncio
+import importlib
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.servers import is_alive, wait_until
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmark"
+
+
+@pytest.fixture
+def benchmark_module(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+def command(script, *flags):
+    return [sys.executable, BENCHMARKS / script, *map(str, flags)]
+
+
+def test_the_tiny_offline_run_reports_every_part(tmp_path):
+    peer, output = tmp_path / "peer.json", tmp_path / "results.json"
+    peer.write_text('A line of its log\n{"prefill_128_ms": 10.0, "offline_tok_s": 100.0}\n')
+    flags = "--shape", "tiny", "--repeats", 1, "--rounds", 2, "--peer", peer, "--json", output
+    subprocess.run(command("offline.py", *flags, "--device", "cpu", "--page-size", 8), check=True)
+    results = json.loads(output.read_text())
+
+    rows = {row["workload"]: row for row in results["standard"]["rows"]}
+    decodes = [f"decode_bs{batch}_ms" for batch in (1, 32, 128)]
+    assert list(rows) == ["start_s", "prefill_128_ms", "prefill_8192_ms", *decodes, "offline_tok_s"]
+    assert rows["prefill_128_ms"]["speed_over_peer"] == pytest.approx(10 / rows["prefill_128_ms"]["baton"])
+    assert rows["offline_tok_s"]["speed_over_peer"] == pytest.approx(rows["offline_tok_s"]["baton"] / 100)
+    assert results["standard"]["settings"]["page_size"] == 8
+    assert [(row["requests"], row["equal_replies"]) for row in results["cpu"]["rows"]] == [(16, 16), (1, 1)]
+    assert [row["requests"] for row in results["memory"]["rows"]] == [0, 16, 32]
+
+
+def test_the_mixed_workload_has_the_standard_lengths(benchmark_module):
+    prompts, new_tokens = benchmark_module("offline_parts.standard").mixed_requests(vocab_size=1024)
+    assert (len(prompts), sum(map(len, prompts)), sum(new_tokens)) == (256, 142_827, 133_966)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "logprobs", "wrong_tokens", "near_ties"),
+    [
+        ([0, 2], [-1.0, -1.0], 0, 0),
+        ([1, 2], [-1.0001, -1.0], 0, 1),
+        ([0, 3], [-1.0, -1.1], 1, 0),
+        ([1, 3], [-1.0001, -1.1], 1, 1),
+        ([0, 2], [-1.0, -1.01], 1, 0),
+    ],
+)
+def test_chaos_tells_a_near_tie_from_a_wrong_token(benchmark_module, tokens, logprobs, wrong_tokens, near_ties):
+    steps = [{0: -1.0, 1: -1.0001}, {2: -1.0, 3: -1.1}]
+
+    async def replay(body):
+        bias = body["sampling_params"]["logit_bias"]
+        chosen = [max(step, key=lambda token: step[token] + bias.get(token, 0)) for step in steps]
+        return chosen, [step[token] for step, token in zip(steps, chosen, strict=True)]
+
+    stream = benchmark_module("chaos_parts.record").Stream({"sampling_params": {}}, 0, [], tokens, logprobs)
+    verdict = asyncio.run(benchmark_module("chaos_parts.reference").check(stream, replay))
+    assert (verdict.wrong_tokens, verdict.near_ties) == (wrong_tokens, near_ties)
+
+
+@pytest.mark.stage("integration")
+@pytest.mark.timeout(600)
+def test_a_short_chaos_run_loses_nothing(tmp_path):
+    output, picture = tmp_path / "results.json", tmp_path / "run.png"
+    flags = "--seconds", 1, "--interval", 5, "--min-faults", 4, "--json", output, "--plot", picture
+    status = subprocess.run(command("chaos.py", *flags)).returncode
+    results = json.loads(output.read_text())
+    figures = results["figures"]
+
+    assert results["errors"] == []
+    assert [figures[name] for name in ("failed_requests", "wrong_tokens", "blocks_held", "requests_held")] == [0] * 4
+    assert figures["faults"] == 4
+    assert min(figures[name] for name in ("handed_off_requests", "streams_hit", "resumes", "fallbacks")) > 0
+    assert status == bool(results["misses"])  # a busy host may miss the limit on stalls
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.stage("integration")
+def test_chaos_leaves_nothing_behind_if_interrupted_while_a_worker_is_frozen():
+    run = psutil.Popen(command("chaos.py", "--interval", 2))
+    try:
+        wait_until(lambda: any(is_frozen(child) for child in run.children()), 240, "a frozen worker")
+        family = run.children(recursive=True)
+    finally:
+        run.send_signal(signal.SIGINT)
+    assert run.wait(60) == 130
+    wait_until(lambda: not any(map(is_alive, family)))
+
+
+def is_frozen(process):
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False
