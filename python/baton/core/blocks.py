@@ -74,5 +74,8 @@ class BlockPool:
         self._free.append(block)
 
     def evict_all(self) -> None:
+        """Also forgets the blocks that are still held, as by a plan that has outlived its request."""
         for block in list(self._evictable):
             self.evict(block)
+        while self._on_evict:
+            self._on_evict.popitem()[1]()

@@ -19,6 +19,7 @@ class BlockTable:
     borrowed: tuple[int, ...] = ()
     # The (group, page) entries that the executor has not been told of.
     changed: set[tuple[int, int]] = field(default_factory=set)
+    trimmed: int = 0  # it holds nothing that is needed only to go on from an earlier position
 
     @classmethod
     def of(cls, blocks: list[list[int]]) -> "BlockTable":
@@ -72,19 +73,19 @@ class Cache:
             table.changed.update((group, page) for page in pages)
 
     def _new_pages(self, table: BlockTable, group: int, position: int, end: int) -> range:
-        pages = self.layout.pages(self.layout.groups[group].first_needed(position), end)
-        return range(max(pages.start, table.pages), pages.stop)
+        first = self.layout.groups[group].first_needed(position) // self.layout.page_size
+        return range(max(first, table.pages), self.layout.pages(0, end).stop)
 
     def trim(self, table: BlockTable, committed: int) -> None:
         """Releases what no group needs to go on from the last page boundary, where a later prefix hit would resume."""
         size = self.layout.page_size
+        before, table.trimmed = table.trimmed, committed - committed % size
         for group, (rule, blocks) in enumerate(zip(self.layout.groups, table.blocks, strict=True)):
-            page = min(rule.first_needed(committed - committed % size) // size, len(blocks)) - 1
-            while page >= 0 and blocks[page] != HOLE:
-                self.pool.release([blocks[page]])
-                blocks[page] = HOLE
-                table.changed.add((group, page))
-                page -= 1
+            for page in reversed(range(rule.first_needed(before) // size, rule.first_needed(table.trimmed) // size)):
+                if blocks[page] != HOLE:
+                    self.pool.release([blocks[page]])
+                    blocks[page] = HOLE
+                    table.changed.add((group, page))
 
     def fork(self, table: BlockTable, position: int) -> BlockTable:
         """A table that shares the first `position` tokens."""

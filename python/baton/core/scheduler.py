@@ -31,7 +31,7 @@ class Scheduler:
         self.now_s = 0.0
         self.outputs: list[Output] = []
         self.moved: deque[Request] = deque()
-        # Each in order of rank. Imports queue apart because they need no row yet, so neither kind blocks the other.
+        # Each in order of rank. Imports queue apart because they need no row yet, and have limits of their own.
         self.queued: list[Request] = []
         self.queued_imports: list[Request] = []
         self.fetching: list[Request] = []
@@ -87,7 +87,7 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step, if one can start. Call it after every event: admission happens here too."""
-        if not (self._grow() and self._admit()) or len(self.in_flight) >= self.config.depth:
+        if not self._make_room() or len(self.in_flight) >= self.config.depth:
             return None
         shares = share_tokens(self.running, self.config)
         if not shares:
@@ -167,6 +167,13 @@ class Scheduler:
 
     # Memory. These return False when they must wait for a step in flight; no plan is built until it is retired.
 
+    def _make_room(self) -> bool:
+        """Goes round again while a row is free for a ready request, since no event may come to seat it."""
+        while self._grow() and self._admit():
+            if not (self.ready and self._free_rows):
+                return True
+        return False
+
     def _grow(self) -> bool:
         """Gives each running request room for its next token, at the cost of those that rank lowest."""
         self._seat_ready()
@@ -211,6 +218,9 @@ class Scheduler:
         return sum(tokens for tokens in backlog if tokens > 1) < self.config.chunk_tokens
 
     def _may_fetch(self, request: Request) -> bool:
+        # Fetched requests take rows first, so a steady flow of them would starve an earlier one that waits for a row.
+        if self.queued and self.queued[0].rank < request.rank and (self.ready or not self._free_rows):
+            return False
         reserved = sum(self.cache.blocks_for(len(r.tokens)) for r in (*self.fetching, *self.ready))
         limit = self.config.fetch_share * self.cache.pool.capacity
         return not reserved or reserved + self.cache.blocks_for(len(request.tokens)) <= limit
