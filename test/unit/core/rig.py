@@ -1,0 +1,112 @@
+"""One real worker, driven by hand. The test plays its executor and its peer."""
+
+from collections import deque
+
+from baton.core.config import CoreConfig
+from baton.core.handoff.io import Dial, LinkUp, Read, ReadDone, Received, Send
+from baton.core.handoff.protocol import Confirmed, Offer, Want
+from baton.core.layout import FIRST_BLOCK, CacheGroup, Extent, Field, Layout
+from baton.core.messages import Bootstrap, SamplingParams, Submit
+from baton.core.plan import StepResult
+from baton.core.worker import Worker
+
+PAGE_SIZE = 4
+SAMPLED = 999
+DECODE = "decode"  # the link from a decode worker
+
+
+def prompt(name, length):
+    """Prompts with different names share no token."""
+    return list(range(name * 100, name * 100 + length))
+
+
+def source(room, port=1):
+    return Bootstrap("prefill", port, room)
+
+
+def shapes(plan):
+    return [(span.start, span.length) for span in plan.spans]
+
+
+class Rig:
+    def __init__(self, blocks=64, windows=(None,), **settings):
+        groups = tuple(CacheGroup(str(window), (Field("kv", (0,), (0,), 1, 1),), window) for window in windows)
+        self.layout = Layout(PAGE_SIZE, groups)
+        self.worker = Worker(self.layout, CoreConfig(blocks, 10_000, 100, **{"headroom_tokens": 0} | settings))
+        self.scheduler, self.pool = self.worker.scheduler, self.worker.scheduler.cache.pool
+        self.outputs, self.effects, self.failures = [], [], []
+        self._plans = deque()
+        self.worker.handle(LinkUp(DECODE, incoming=True))
+
+    def handle(self, *events):
+        for event in events:
+            self.worker.handle(event)
+        self._collect()
+
+    def submit(self, id, tokens, new_tokens=1, **options):
+        self.handle(Submit(id, tokens, SamplingParams(new_tokens), **options))
+
+    def want(self, room, tokens, have=0):
+        """Its lease has the number of its room."""
+        self.handle(Received(DECODE, Want(room, room, tokens, "", (have,))))
+
+    def plan(self):
+        if (plan := self.worker.plan()) is not None:
+            self._plans.append(plan)
+        self._collect()
+        return plan
+
+    def retire(self):
+        samples = sum(span.samples for span in self._plans.popleft().spans)
+        self.handle(StepResult([(SAMPLED,)] * samples, [()] * samples))
+
+    def step(self):
+        plan = self.plan()
+        self.retire()
+        return plan
+
+    def run(self):
+        """Steps until the worker would sleep, and returns the plans."""
+        plans = []
+        while self._plans:
+            self.retire()
+        while (plan := self.plan()) is not None:
+            plans.append(plan)
+            self.retire()
+        return plans
+
+    def connect(self):
+        """Answers the last Dial, and returns its link."""
+        link = self.of_kind(Dial)[-1].link
+        self.handle(LinkUp(link))
+        self.plan()
+        return link
+
+    def offer(self, link, want):
+        """Offers all that is wanted, and returns the read."""
+        end = len(want.prompt) - 1
+        extents = tuple(Extent(have, end, (FIRST_BLOCK,) * len(self.layout.pages(have, end))) for have in want.have)
+        self.handle(Received(link, Offer(want.lease, extents, 0)))
+        return self.of_kind(Read)[-1]
+
+    def serve(self, link, want):
+        self.handle(ReadDone(self.offer(link, want).id, 1), Received(link, Confirmed(want.lease)))
+
+    def of_kind(self, kind):
+        return [effect for effect in self.effects if isinstance(effect, kind)]
+
+    def sent(self, kind):
+        return [send.message for send in self.of_kind(Send) if isinstance(send.message, kind)]
+
+    @property
+    def ended(self):
+        return [output.id for output in self.outputs if output.finish]
+
+    def cached(self, tokens):
+        return len(self.scheduler.cache.radix.match("", tokens, len(tokens))[0]) * PAGE_SIZE
+
+    def _collect(self):
+        journal = self.worker.take_journal()
+        self.effects += journal.effects
+        self.failures += journal.failures
+        self.outputs += self.worker.take_outputs()

@@ -1,0 +1,83 @@
+from baton.core.handoff.protocol import Want
+from baton.core.layout import HOLE
+from baton.core.messages import Abort
+from unit.core.rig import SAMPLED, Rig, prompt, shapes, source
+
+
+def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
+    rig = Rig(blocks=5)
+    for id, name in enumerate([1, 2, 1]):
+        rig.submit(id, prompt(name, 9))
+        rig.run()
+    rig.submit(3, prompt(3, 5))
+    rig.run()
+    assert [rig.cached(prompt(name, 9)) for name in (1, 2)] == [8, 4]
+
+
+def test_one_plan_mixes_a_chunk_with_streams_and_only_the_last_chunk_samples():
+    rig = Rig(chunk_tokens=8)
+    rig.submit(0, prompt(0, 3), new_tokens=9)
+    rig.step()
+    rig.submit(1, prompt(1, 12))
+    first, second = rig.step(), rig.step()
+    assert [shapes(first), shapes(second)] == [[(3, 1), (0, 8)], [(4, 1), (8, 4)]]
+    assert [span.samples for span in first.spans + second.spans] == [True, False, True, True]
+
+
+def test_the_latest_request_is_retracted_and_goes_on_where_it_was():
+    rig = Rig(blocks=3)
+    rig.submit(0, prompt(0, 4), new_tokens=6)
+    rig.submit(1, prompt(1, 3), new_tokens=6)
+    rig.run()
+    assert [(output.id, output.finish.retractions) for output in rig.outputs if output.finish] == [(0, 0), (1, 1)]
+    assert sum(len(output.tokens) for output in rig.outputs if output.id == 1) == 6
+
+
+def test_a_plan_keeps_the_blocks_of_an_aborted_request_until_it_is_retired():
+    rig = Rig()
+    rig.submit(0, prompt(0, 8))
+    rig.plan()
+    rig.handle(Abort(0))
+    assert (rig.ended, rig.pool.held) == ([0], 2)
+    rig.retire()
+    assert (len(rig.outputs), rig.pool.held, rig.cached(prompt(0, 8))) == (1, 0, 0)
+
+
+def test_samples_share_a_prompt_and_copy_its_last_page():
+    rig = Rig()
+    rig.submit(0, prompt(0, 7), n=3)
+    leader, followers = rig.run()
+    assert [shapes(leader), shapes(followers)] == [[(0, 7)], [(6, 1), (6, 1)]]
+    last_page = leader.joins[0].blocks[0][1]
+    assert followers.copies == tuple((last_page, join.blocks[0][1]) for join in followers.joins)
+
+
+def test_a_row_that_a_retraction_frees_is_taken_with_no_further_event():
+    rig = Rig(blocks=2, max_running=1)
+    rig.submit(0, prompt(0, 3), source=source(0))
+    link = rig.connect()
+    rig.submit(1, prompt(1, 4), new_tokens=2)
+    rig.step()
+    rig.serve(link, rig.sent(Want)[0])
+    rig.run()
+    assert (rig.ended, rig.scheduler.counters.retractions) == ([0, 1], 1)
+
+
+def test_a_flush_forgets_a_page_that_a_plan_still_pins():
+    rig = Rig()
+    rig.submit(0, prompt(0, 4), n=2)
+    rig.step()
+    assert rig.plan().copies
+    rig.handle(Abort(0))
+    assert rig.worker.flush_cache()
+    rig.retire()
+    assert (rig.cached(prompt(0, 4)), rig.pool.evictable, rig.pool.held) == (0, 0, 0)
+
+
+def test_a_prefix_hit_holds_only_its_window_even_beyond_an_evicted_page():
+    rig = Rig(windows=(None, 4))
+    rig.submit(0, prompt(0, 16))
+    window = rig.step().joins[0].blocks[1]
+    rig.pool.evict(window[2])
+    rig.submit(1, [*prompt(0, 16), SAMPLED])
+    assert rig.plan().joins[0].blocks[1][:4] == (HOLE, HOLE, HOLE, window[3])
