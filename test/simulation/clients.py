@@ -1,0 +1,149 @@
+"""Plays the router and its clients, and holds every output against the oracle."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from baton.core.messages import Abort, Bootstrap, FinishReason, Prefill, Submit
+from simulation.model import expected_replies
+from simulation.node import FLUSH, Node
+from simulation.workload import Workload
+
+
+@dataclass
+class _Stream:
+    node: Node
+    submit: Submit
+    reply: list  # what the oracle says
+    reason: FinishReason
+    received: int = 0
+    aborted_with: tuple = ()
+
+    @property
+    def tokens(self):
+        return self.submit.prompt + [token for token, _ in self.reply[: self.received]]
+
+
+class Clients:
+    def __init__(self, world):
+        self.unsent = 0  # requests, head starts and aborts that are on their way
+        self.streams = {}  # by (id, sample)
+        self.head_starts = {}  # their workers, by id
+        self._world = world
+        self._rng = world.rng
+        self._workload = Workload(world.rng, world.scenario.context_length)
+
+    @property
+    def is_done(self):
+        return not (self.unsent or self.streams or self.head_starts)
+
+    def start(self):
+        """Returns when the last request arrives."""
+        time = 0.0
+        for _ in range(self._world.scenario.requests):
+            time += self._rng.expovariate(1 / self._world.scenario.arrival_gap)
+            self._later(time, self._arrive)
+        return time
+
+    def receive(self, output, failures):
+        if self.head_starts.pop(output.id, None) is not None:
+            assert output.finish is not None and not output.tokens, "a head start must end with no token"
+            self._world.seen[f"head start ended: {output.finish.reason}"] += 1
+            return
+        stream = self.streams.get((output.id, output.sample))
+        assert stream is not None, f"an output came after its request had ended: {output}"
+        expected = stream.reply[stream.received : stream.received + len(output.tokens)]
+        assert list(zip(output.tokens, output.logprobs, strict=True)) == expected, "the output differs from the oracle"
+        assert (output.report is not None) == bool(output.tokens and not stream.received), "a misplaced report"
+        stream.received += len(output.tokens)
+        if output.finish is not None:
+            self._check_finish(self.streams.pop((output.id, output.sample)), output.finish, failures)
+
+    def lose(self, node):
+        """Like the gateway, resumes a dead worker's streams elsewhere."""
+        self.head_starts = {id: owner for id, owner in self.head_starts.items() if owner is not node}
+        for id, sample in [key for key, stream in self.streams.items() if stream.node is node]:
+            stream = self.streams.pop((id, sample))
+            resumed = stream.submit.resumed_tokens + stream.received
+            rest = replace(stream.submit, prompt=stream.tokens, n=1, first_sample=sample, resumed_tokens=resumed)
+            self._later(1, self._route, rest, {sample: (stream.reply[stream.received :], stream.reason)})
+            self._world.seen["resumed mid-stream" if resumed else "resumed from the start"] += 1
+
+    def _check_finish(self, stream, finish, failures):
+        self._world.seen[f"sample ended: {finish.reason}"] += 1
+        if finish.reason is FinishReason.ERROR:
+            rooms = [failure.room for failure in failures if not failure.fell_back]
+            assert not stream.received and stream.submit.source.room in rooms, f"an error with no cause: {finish}"
+        elif finish.reason not in stream.aborted_with or finish.matched is not None:
+            assert (stream.received, finish.reason) == (len(stream.reply), stream.reason), "a sample ended wrongly"
+            assert finish.matched == (stream.tokens[-1] if finish.reason is FinishReason.STOP else None)
+            self._workload.remember(stream.tokens)
+
+    def _arrive(self):
+        world, submit = self._world, self._workload.draw()
+        world.seen["requests"] += 1
+        if self._rng.random() < 0.03:
+            self._rng.choice(world.nodes).post(FLUSH)
+        self._route(submit, expected_replies(world.scenario.groups, submit))
+
+    def _route(self, submit, replies):
+        world, rng = self._world, self._rng
+        is_local = rng.random() < 0.15
+        node = rng.choice(world.nodes if is_local else world.decodes)
+        if not node.is_alive or node.config.context_length < world.scenario.context_length:
+            self._later(10, self._route, submit, replies)
+            return
+        submit = replace(submit, id=next(world.numbers), source=None if is_local else self._draw_source())
+        lead = self._plan_head_start(submit) if submit.source else 0
+        self._later(lead, self._submit, node, submit, replies)
+
+    def _draw_source(self):
+        room = self._rng.randrange(3) if self._rng.random() < 0.2 else next(self._world.numbers)
+        return Bootstrap("prefill", self._rng.randrange(len(self._world.prefills)), room)
+
+    def _plan_head_start(self, submit):
+        """Returns how long the decode worker's copy comes after it."""
+        rng = self._rng
+        lead = rng.choice([None, 0, 0, 2, 20, -2, -20])
+        if lead is None:
+            return 0
+        prompt = self._workload.retokenize(submit.prompt) if rng.random() < 0.1 else submit.prompt
+        salt = "other" if rng.random() < 0.03 else submit.cache_salt
+        prefill = Prefill(next(self._world.numbers), prompt, submit.source.room, salt)
+        self._later(max(0, -lead), self._head_start, submit.source.port, prefill)
+        return max(0, lead)
+
+    def _head_start(self, port, prefill):
+        node = self._world.prefills[port]
+        if node.is_alive and len(prefill.prompt) <= node.config.context_length:
+            self.head_starts[prefill.id] = node
+            node.post(prefill)
+            self._maybe_abort(node, Abort(prefill.id), [])
+
+    def _submit(self, node, submit, replies):
+        streams = {sample: _Stream(node, submit, *reply) for sample, reply in replies.items()}
+        self.streams.update({(submit.id, sample): stream for sample, stream in streams.items()})
+        if not node.is_alive:
+            self.lose(node)
+            return
+        node.post(submit)
+        sample = self._rng.choice([None, *streams])
+        abort = Abort(submit.id, sample, self._rng.choice([FinishReason.ABORT, FinishReason.STOP]))
+        self._maybe_abort(node, abort, list(streams.values()) if sample is None else [streams[sample]])
+
+    def _maybe_abort(self, node, abort, streams):
+        if self._rng.random() < self._world.scenario.abort_rate:
+            self._later(self._rng.random() * self._rng.choice([1, 8, 40]), self._abort, node, abort, streams)
+
+    def _abort(self, node, abort, streams):
+        for stream in streams:
+            stream.aborted_with = (abort.reason,)
+        node.post(abort)
+
+    def _later(self, delay, call, *args):
+        self.unsent += 1
+        self._world.clock.after(delay, self._send, call, args)
+
+    def _send(self, call, args):
+        self.unsent -= 1
+        call(*args)

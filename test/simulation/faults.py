@@ -1,0 +1,68 @@
+"""Decides what goes wrong, until the time when faults stop."""
+
+from simulation import coverage
+from simulation.node import DRAIN, Node
+from simulation.scenario import PEER_TIMEOUT
+
+
+class Faults:
+    def __init__(self, world, until):
+        self._world = world
+        self._rng = world.rng
+        self._until = until
+        self._outage_later()
+
+    def on_message(self):
+        kinds = ("dropped", "duplicated", "duplicated", "overtaken", "stalled")
+        return self._draw("message", self._world.scenario.message_fault_rate, kinds)
+
+    def on_read(self):
+        return self._draw("read", self._world.scenario.read_fault_rate, ("slow", "slow", "failed", "broken"))
+
+    def _draw(self, subject, rate, kinds):
+        if self._rng.random() >= rate or self._world.clock.now > self._until:
+            return None
+        kind = self._rng.choice(kinds)
+        self._world.seen[f"fault: {subject} {kind}"] += 1
+        return kind
+
+    def _outage_later(self):
+        clock = self._world.clock
+        time = clock.now + self._rng.expovariate(1 / self._world.scenario.outage_gap)
+        if time < self._until and not self._world.scenario.is_calm:
+            clock.at(time, self._outage)
+
+    def _outage(self):
+        node = self._rng.choice(self._world.nodes)
+        if node.is_alive and not node.is_frozen:
+            self._rng.choice([self._crash, self._freeze, self._drain, self._cut])(node)
+        self._outage_later()
+
+    def _crash(self, node):
+        if node.is_alive:
+            world = self._world
+            world.seen["fault: crash"] += 1
+            coverage.note_counters(world.seen, node.worker)
+            node.crash()
+            world.clients.lose(node)
+            world.clock.after(self._rng.choice([0.1, 10, 50]), self._restart, node)
+
+    def _restart(self, node):
+        is_prefill = node in self._world.prefills
+        nodes = self._world.prefills if is_prefill else self._world.decodes
+        nodes[nodes.index(node)] = Node(self._world, is_prefill)
+
+    def _freeze(self, node):
+        self._world.seen["fault: freeze"] += 1
+        node.is_frozen = True
+        self._world.clock.after(self._rng.choice([0.1, 0.9, 1.5]) * PEER_TIMEOUT, node.thaw)
+
+    def _drain(self, node):
+        self._world.seen["fault: drain"] += 1
+        node.post(DRAIN)
+        self._world.clock.after(40, self._crash, node)
+
+    def _cut(self, node):
+        if ends := [end for end in node.ends.values() if end.is_open]:
+            self._world.seen["fault: connection reset"] += 1
+            self._rng.choice(ends).fail("the connection was reset")

@@ -1,0 +1,144 @@
+"""The simulator has teeth: each of these bugs is caught, by the check that should catch it."""
+
+import pytest
+from msgspec.structs import replace
+
+from baton.core.builder import PlanBuilder
+from baton.core.cache import Cache
+from baton.core.handoff.exporter import Exporter
+from baton.core.handoff.importer import Importer
+from baton.core.handoff.link import Link
+from baton.core.handoff.protocol import Phase
+from baton.core.radix import RadixCache
+from baton.core.scheduler import Scheduler
+from simulation import audit
+from simulation.world import SimulationError, simulate
+
+SEEDS = range(250)
+WRONG_OUTPUT = "the output differs from the oracle"
+STRAY_WRITE = "which its writer no longer holds|which is published"
+
+
+def skip_the_confirmation(read_done):
+    def bug(self, done):
+        current, _ = self._reads[done.id]
+        read_done(self, done)
+        if current.phase is Phase.PULLED:
+            self._commit(current)
+
+    return bug
+
+
+def free_blocks_once_offered(offer):
+    def bug(self, request, lease):
+        offer(self, request, lease)
+        if min(lease.offered) == request.end:
+            self._scheduler._release(request)
+
+    return bug
+
+
+def offer_before_the_step_has_finished(offer):
+    def bug(self, request, lease):
+        computed, request.computed = request.computed, request.scheduled
+        offer(self, request, lease)
+        request.computed = computed
+
+    return bug
+
+
+def read_pins_nothing(read):
+    def bug(self, current, offer):
+        read(self, current, offer)
+        _, pins = self._reads[max(self._reads)]
+        self._scheduler.cache.pool.release(pins)
+        pins.clear()
+
+    return bug
+
+
+def plan_pins_nothing(build):
+    def bug(self):
+        self._written.clear()
+        return build(self)
+
+    return bug
+
+
+def borrowed_page_is_not_copied(build):
+    return lambda self: replace(build(self), copies=())
+
+
+def window_is_freed_too_soon(trim):
+    return lambda self, table, committed: trim(self, table, min(committed + 1, table.pages * self.layout.page_size))
+
+
+def prefix_hits_ignore_the_salt(child):
+    def bug(self, parent, key):
+        node = child(self, parent, key)
+        if parent is self._root:
+            node.children = child(self, parent, "").children
+        return node
+
+    return bug
+
+
+def fork_leaks_a_reference(fork):
+    def bug(self, table, position):
+        twin = fork(self, table, position)
+        self.pool.retain(twin.borrowed)
+        return twin
+
+    return bug
+
+
+def lost_messages_go_unnoticed(open_envelope):
+    def bug(self, envelope):
+        self._received = max(self._received, envelope.sequence if envelope.message is None else 0)
+        return open_envelope(self, envelope)
+
+    return bug
+
+
+def followers_die_with_their_leader(end):
+    def bug(self, request):
+        request.followers = []
+        end(self, request)
+
+    return bug
+
+
+def cancel_leaves_no_tombstone(bury):
+    return lambda self, room: None
+
+
+def head_start_is_answered_twice(answer):
+    return lambda *args: [answer(*args), answer(*args)]
+
+
+BUGS = [
+    (skip_the_confirmation, Importer, "read_done", WRONG_OUTPUT),
+    (free_blocks_once_offered, Exporter, "_offer", WRONG_OUTPUT),
+    (offer_before_the_step_has_finished, Exporter, "_offer", WRONG_OUTPUT),
+    (read_pins_nothing, Importer, "_read", STRAY_WRITE),
+    (plan_pins_nothing, PlanBuilder, "build", STRAY_WRITE),
+    (borrowed_page_is_not_copied, PlanBuilder, "build", WRONG_OUTPUT),
+    (window_is_freed_too_soon, Cache, "trim", WRONG_OUTPUT),
+    (prefix_hits_ignore_the_salt, RadixCache, "_child", WRONG_OUTPUT),
+    (fork_leaks_a_reference, Cache, "fork", "reference counts differ"),
+    (lost_messages_go_unnoticed, Link, "open", "it never drains|an honest peer was accused"),
+    (followers_die_with_their_leader, Scheduler, "_end", "it never drains"),
+    (cancel_leaves_no_tombstone, Exporter, "_bury", "it never drains"),
+    (head_start_is_answered_twice, Exporter, "_answer", "after its request had ended"),
+]
+
+
+@pytest.mark.parametrize(("plant", "owner", "method", "symptom"), BUGS, ids=[bug[0].__name__ for bug in BUGS])
+def test_a_planted_bug_is_caught(monkeypatch, plant, owner, method, symptom):
+    monkeypatch.setattr(owner, method, plant(getattr(owner, method)))
+    if plant is read_pins_nothing:
+        # The count of references would give it away at once. This shows that the harm itself is seen too.
+        monkeypatch.setattr(audit, "check_references", lambda node: None)
+    with pytest.raises(SimulationError, match=rf"Seed \d+ failed .*({symptom})"):
+        for seed in SEEDS:
+            simulate(seed)

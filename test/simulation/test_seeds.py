@@ -1,0 +1,44 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from simulation.world import simulate
+
+SEEDS = range(250)
+
+PATHS = [
+    *("calm seeds", "faulty seeds", "hand-offs", "hand-off of a suffix", "cached_tokens", "evicted_tokens"),
+    *("retractions", "yields", "quarantine", "fork with a borrowed page", "mixed step", "window trimmed", "flush"),
+    *("resumed mid-stream", "head start expired", "head start ended: abort", "read landed after its link was down"),
+    *(f"sample ended: {reason}" for reason in ("stop", "length", "abort", "error")),
+    *(f"fallback: {cause}" for cause in ("unreachable", "peer_lost", "refused", "read_failed")),
+    *("fallback denied", "export failed: peer_lost", "link: a message was lost", "link: the peer has gone silent"),
+    *("cancel: nothing is needed", "cancel: the prompt is too long", "cancel: the prefill worker is shutting down"),
+    *(f"fault: {fault}" for fault in ("crash", "freeze", "drain", "connection reset")),
+    *(f"fault: message {fault}" for fault in ("dropped", "duplicated", "overtaken", "stalled")),
+    *(f"fault: read {fault}" for fault in ("slow", "failed", "broken")),
+    *(f"abort: import, {stage}" for stage in ("new", "queued", "open", "reading", "pulled")),
+    *(f"abort: local, {stage}" for stage in ("new", "queued", "ready", "running", "in flight")),
+    *(f"abort: {role}, {s}" for role in ("fallback", "export", "head_start") for s in ("queued", "in flight")),
+    *("abort: head_start, running", "abort: with a borrowed page", "abort: of a leader alone"),
+]
+
+
+def test_the_seeds_pass_and_reach_every_path():
+    totals = Counter()
+    for seed in SEEDS:
+        totals.update(simulate(seed))
+    assert [path for path in PATHS if not totals[path]] == []
+
+
+@pytest.mark.parametrize("hash_seed", ["1", "2"])
+def test_a_seed_replays_in_another_process(hash_seed):
+    seen = simulate(7)
+    command = [sys.executable, Path(__file__).with_name("run.py"), "--seed", "7", "--requests", "1"]
+    printed = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONHASHSEED": hash_seed})
+    lines = [line.split(maxsplit=1) for line in printed.splitlines()[:-1]]
+    assert seen["faulty seeds"] and {name: int(total.replace(",", "")) for total, name in lines} == seen
