@@ -1,7 +1,6 @@
 """Workers and a gateway on this host, as `baton up` and `baton demo` run them."""
 
 import asyncio
-import ctypes
 import os
 import shutil
 import signal
@@ -16,13 +15,13 @@ from itertools import pairwise
 
 from baton.args import ServerArgs
 from baton.errors import StartupError
+from baton.lifetime import signal_when_parent_dies
 from baton.net import http_url
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.local import locate_model
 from baton.server.serve import READY_PREFIX, Service
 
 _HOST = "127.0.0.1"
-_PR_SET_PDEATHSIG = 1
 _EXIT_TIMEOUT_S = 5
 _SHARED_GPU_FRACTION = 0.8  # each worker on a GPU needs its own workspace beside its share
 
@@ -86,7 +85,7 @@ def _worker(flags: Sequence[str], cores: Sequence[int]) -> Iterator[subprocess.P
         stdout=subprocess.PIPE,
         env=os.environ | ({"OMP_NUM_THREADS": str(len(cores))} if cores else {}),
         start_new_session=True,
-        preexec_fn=partial(_confine, ctypes.CDLL(None), cores) if sys.platform == "linux" else None,
+        preexec_fn=partial(_confine, cores),
     )
     try:
         yield process
@@ -99,10 +98,10 @@ def _worker(flags: Sequence[str], cores: Sequence[int]) -> Iterator[subprocess.P
             process.wait()
 
 
-def _confine(libc: ctypes.CDLL, cores: Sequence[int]) -> None:
+def _confine(cores: Sequence[int]) -> None:
     """Runs in the child: it stays on its cores, and dies with us even if we are killed."""
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if cores:
+    signal_when_parent_dies(signal.SIGKILL)
+    if cores and sys.platform == "linux":
         os.sched_setaffinity(0, cores)
 
 

@@ -13,6 +13,7 @@ import zmq
 
 from baton.engine import wire
 from baton.errors import StartupError
+from baton.lifetime import signal_when_parent_dies
 from baton.logs import configure_logging
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ def main() -> NoReturn:
     # A supervisor may signal every process of a worker. The front end decides when the engine stops.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    signal_when_parent_dies(signal.SIGCONT)  # even if stopped, it must get to see that
     Thread(target=_exit_with_parent, args=(folder,), name="baton-parent", daemon=True).start()
     try:
         _run(folder)

@@ -1,10 +1,16 @@
 """Matrix products."""
 
+import os
+
 import torch
 from torch import Tensor
 
 # oneDNN chooses its packed layout for a typical number of rows; the layout serves any number.
 _TYPICAL_ROWS = 16
+# oneDNN, and torch in front of it, keep a kernel for each number of rows that they meet: hundreds of MiB in time.
+# Both read their limit at first use. A step needs one kernel for each shape of weight.
+for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_limit, "32")
 
 
 class Linear:

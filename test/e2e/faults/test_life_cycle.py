@@ -1,0 +1,95 @@
+"""Health, the watchdog, signals, and the death of any process."""
+
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from support.oracle import random_prompt
+from support.servers import events, greedy, in_parallel, wait_until
+
+
+def test_health_is_good_under_full_load_and_takes_no_slot(scene):
+    flags = {"max_total_tokens": 16384, "chunked_prefill_size": 64, "watchdog_timeout": 1}
+    prefill = scene.workers("prefill", **flags)
+    prompts = [random_prompt(16000, seed) for seed in range(2)]
+    work = scene.background(prefill.generate, greedy(prompts, 1))
+    wait_until(lambda: prefill.computed_tokens() > 0)
+    probes = 0
+    while prefill.computed_tokens() < 30_000:
+        assert [prefill.get(route, timeout=2).status_code for route in ("/health", "/health_generate")] == [200, 200]
+        probes += 1
+        time.sleep(0.1)
+    assert work.result()[1]["meta_info"]["e2e_latency"] > 1 and probes > 3, "it was not slower than the watchdog"
+    assert prefill.computed_tokens() == 32_000
+
+
+def test_the_watchdog_spares_an_idle_or_waiting_engine_and_ends_a_stuck_one(scene):
+    prefill, decode = scene.workers("prefill", "decode", watchdog_timeout=1)
+    relay = scene.relay(prefill)
+    time.sleep(2)
+    relay.hold()
+    waiting = scene.same_later(decode, random_prompt(30), **relay.address(1))
+    time.sleep(2)
+    relay.release()
+    assert "handoff" in waiting.result(5)
+
+    decode.engine().suspend()
+    response = decode.post("/generate", greedy([1], 4), timeout=5)
+    assert response.status_code == 503 and "--watchdog-timeout" in response.text
+    assert decode.process.wait(5) == 1 and not decode.family()
+
+
+def test_when_the_engine_dies_every_request_gets_an_error(scene):
+    worker = scene.workers("null", max_total_tokens=16384)
+    whole = scene.background(worker.post, "/generate", greedy([1], 4000))
+    with worker.stream(greedy([2], 4000) | {"return_logprob": False}) as response:
+        wait_until(lambda: worker.load()["num_running_reqs"] == 2)
+        worker.engine().kill()
+        assert "killed by signal 9" in list(events(response))[-1]["error"]["message"]
+    assert whole.result(2).status_code == 503
+    assert worker.process.wait(3) == 1 and worker.health() is None
+
+
+@pytest.mark.parametrize("when", ["starting", "serving", "its engine is stopped"])
+def test_nothing_outlives_a_killed_parent(scene, when):
+    with tempfile.TemporaryDirectory() as folder, scene.worker("prefill", env={"TMPDIR": folder}) as worker:
+        wait_until(lambda: len(worker.family()) == 2, 30)
+        if when != "starting":
+            worker.ready()
+        if when == "its engine is stopped":
+            worker.engine().suspend()
+        worker.process.kill()
+        wait_until(lambda: not worker.family(), 5)
+        assert not list(Path(folder).glob("baton*"))
+        scene.same(worker.start().ready(), random_prompt(9))
+
+
+def test_sigterm_lets_decode_finish_its_streams(scene, route):
+    prefill, decode = scene.workers("prefill", "decode")
+    router = route([prefill], [decode])
+    stream = scene.same_later(router, random_prompt(20), 2000)
+    wait_until(lambda: decode.load()["num_running_reqs"] == 1)
+    decode.process.send_signal(signal.SIGTERM)
+    wait_until(lambda: decode.health() == 503, 1)
+    assert decode.post("/generate", greedy([1], 1)).status_code == 503
+    assert "handoff" in stream.result()
+    assert decode.process.wait(5) == 0 and not decode.family()
+
+
+def test_bad_clients_do_not_take_the_fleet_out(scene, route):
+    prefill, decode = scene.workers("prefill", "decode", max_total_tokens=256)
+    router = route([prefill], [decode])
+    assert set(in_parallel(lambda _: router.post("/generate", greedy([1] * 300, 1)).status_code, range(100))) == {400}
+    for seed in range(100):
+        scene.client(router, greedy(random_prompt(50, seed), 200)).close()
+    assert "handoff" in scene.same(router, random_prompt(30))
+    prefill.kill()
+    if route.is_gateway:
+        scene.same(router, random_prompt(31))
+        assert decode.fallbacks() == 1
+    else:
+        assert router.post("/generate", greedy(random_prompt(31), 4), timeout=5).status_code in (500, 502, 503)
+    decode.assert_clean()
