@@ -1,16 +1,16 @@
 """A worker's settings. Each field is a flag, under SGLang's name where it has one, and an argument of Engine."""
 
 import json
-import os
 from dataclasses import MISSING, dataclass
 from ipaddress import ip_network
 from typing import Any
 
 from baton.errors import StartupError
 from baton.flags import Parser, check_fields, flag
+from baton.net import canonical_host
+from baton.trust import SECRET_VARIABLE, peer_secret
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
-SECRET_VARIABLE = "BATON_DISAGGREGATION_SECRET"
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -45,7 +45,7 @@ class ServerArgs:
         None, _MEMORY, "the share of the device's memory for weights and cache", least=0.001, most=1
     )
     max_total_tokens: int | None = flag(None, _MEMORY, "caps the cache", least=4)
-    max_running_requests: int = flag(256, _MEMORY, "the most samples in one step", least=1)
+    max_running_requests: int = flag(256, _MEMORY, "the most samples in one step", least=1, most=16_384)
     page_size: int = flag(16, _MEMORY, "tokens in a block", least=1, most=4096)
     chunked_prefill_size: int | None = flag(
         None, _MEMORY, "prompt tokens in a step: 8192 on a GPU, 1024 on a CPU; -1 is no limit", least=-1
@@ -105,12 +105,12 @@ class ServerArgs:
         if (self.tp_size, self.dp_size, self.pp_size) != (1, 1, 1):
             raise StartupError("A worker runs on one device; leave out --tp, --dp and --pp-size, and add workers.")
         self.config_overrides()
-        for network in (peer for peer in comma_list(self.disaggregation_allowed_peers) if "/" in peer):
+        for peer in comma_list(self.disaggregation_allowed_peers):
             try:
-                ip_network(network, strict=False)
+                ip_network(peer, strict=False) if "/" in peer else canonical_host(peer)
             except ValueError:
                 raise StartupError(
-                    f"--disaggregation-allowed-peers has {network!r}; write a network like 10.0.0.0/8."
+                    f"--disaggregation-allowed-peers has {peer!r}; list names, addresses or networks like 10.0.0.0/8."
                 ) from None
 
     @property
@@ -119,7 +119,7 @@ class ServerArgs:
 
     @property
     def peer_secret(self) -> str:
-        return self.disaggregation_secret or os.environ.get(SECRET_VARIABLE, "")
+        return peer_secret(self.disaggregation_secret)
 
     def config_overrides(self) -> dict[str, Any]:
         try:

@@ -9,6 +9,7 @@ from baton.demo import DEMO_MODEL, demo
 from baton.flags import Parser
 from baton.logs import configure_logging
 from baton.server.serve import run_main, serve
+from baton.trust import warn_if_exposed
 
 _OTHER_FLAGS = "Any other flag goes to every worker; see `python -m launch_server --help`."
 
@@ -41,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             return await demo(start_cluster(args, flags, 1, 1))
         if options.prefill < 0 or options.decode < 1 or not 0 < options.port < 65536:
             parser.error("--prefill must be at least 0, --decode at least 1, and --port from 1 to 65535")
+        warn_if_exposed(options.host, args.peer_secret)
         return await serve(options.host, options.port, start_cluster(args, flags, options.prefill, options.decode))
 
     run_main(run)

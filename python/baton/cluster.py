@@ -32,7 +32,10 @@ class Share:
 
     cores: tuple[int, ...] = ()
     gpu: int | None = None
-    gpu_fraction: float | None = None  # if the GPU has other tenants
+    tenants: int = 1  # of that GPU
+
+    def memory_fraction(self, of_whole_gpu: float | None) -> float | None:
+        return of_whole_gpu if self.tenants == 1 else (of_whole_gpu or _SHARED_GPU_FRACTION) / self.tenants
 
 
 def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int]) -> list[Share]:
@@ -41,7 +44,7 @@ def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int]) -> list[S
         starts = [index * len(cores) // workers for index in range(workers + 1)]
         return [Share(tuple(cores[start : max(end, start + 1)])) for start, end in pairwise(starts)]
     chosen = [gpus[index % len(gpus)] for index in range(workers)]
-    return [Share((), gpu, _SHARED_GPU_FRACTION / n if (n := chosen.count(gpu)) > 1 else None) for gpu in chosen]
+    return [Share((), gpu, chosen.count(gpu)) for gpu in chosen]
 
 
 def free_ports(count: int) -> list[int]:
@@ -67,12 +70,14 @@ async def start_cluster(args: ServerArgs, flags: Sequence[str], prefills: int, d
                 "--disaggregation-bootstrap-port": bootstrap_port,
                 "--port": port,
                 "--base-gpu-id": share.gpu,
-                "--mem-fraction-static": args.mem_fraction_static or share.gpu_fraction,
+                "--mem-fraction-static": share.memory_fraction(args.mem_fraction_static),
             }
             command = [*flags, *(f"{name}={value}" for name, value in own.items() if value is not None)]
             workers.append(stack.enter_context(_worker(command, share.cores)))
         await asyncio.gather(*map(_until_ready, workers))
-        config = GatewayConfig(tuple((url, None) for url in urls["prefill"]), tuple(urls["decode"]))
+        config = GatewayConfig(
+            tuple((url, None) for url in urls["prefill"]), tuple(urls["decode"]), secret=args.peer_secret
+        )
         yield await stack.enter_async_context(start_gateway(config))
 
 

@@ -19,10 +19,11 @@ _QUESTION = "In a relay race, what is the baton for? Answer in two sentences."
 async def demo(cluster: AbstractAsyncContextManager[Service]) -> int:
     print("Starting a prefill worker, a decode worker and the gateway...", flush=True)
     (port,) = free_ports(1)
-    async with serving("127.0.0.1", port, cluster) as service:
+    async with serving("127.0.0.1", port, cluster) as server:
+        frontend = server.service.frontend
         # Only /generate reports the hand-off, and it takes a prompt that is already in the chat's format.
-        prompt = service.frontend.template.render([{"role": "user", "content": _QUESTION}])
-        tokens = await service.frontend.encode(prompt, add_special_tokens=False)
+        prompt = frontend.template.render([{"role": "user", "content": _QUESTION}])
+        tokens = await frontend.encode(prompt, add_special_tokens=False)
         print(f"\n> {_QUESTION}\n", flush=True)
         _print_account(*await _stream(http_url("127.0.0.1", port), tokens))
     return 0

@@ -73,7 +73,7 @@ class Parser(argparse.ArgumentParser):
             options: dict[str, Any] = {"action": "store_true"}
             if kind is not bool:
                 metavar = None if spec.choices else {str: "TEXT", int: "N", float: "X"}[kind]
-                options = {"type": kind, "choices": spec.choices, "metavar": metavar}
+                options = {"type": str.lower if spec.choices else kind, "choices": spec.choices, "metavar": metavar}
                 options["required"] = field.default is MISSING
             shown = "" if kind is bool or field.default in (None, MISSING) else f" (default: {field.default})"
             groups[spec.group].add_argument(

@@ -9,6 +9,7 @@ from baton.flags import Parser, check_fields, flag
 from baton.logs import configure_logging
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.serve import run_main, serve
+from baton.trust import SECRET_VARIABLE, peer_secret, warn_if_exposed
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,12 @@ class RouterArgs:
     )
     worker_timeout: float = flag(3.0, "Gateway", "seconds of silence after which a worker counts as lost", least=1)
     worker_startup_timeout_secs: float = flag(1800.0, "Gateway", "how long to wait for the first workers", least=0)
+    disaggregation_secret: str | None = flag(
+        None,
+        "Gateway",
+        f"workers, and changes to /workers, must know it; also read from {SECRET_VARIABLE}",
+        secret=True,
+    )
     log_level: str = flag("info", "Gateway", "the least that is logged", choices=LOG_LEVELS)
 
     def __post_init__(self) -> None:
@@ -60,8 +67,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         decode = tuple(values.pop("decode"))
         args = RouterArgs(**values)
         configure_logging(args.log_level, "gateway")
+        secret = peer_secret(args.disaggregation_secret)
+        warn_if_exposed(args.host, secret)
         config = GatewayConfig(
-            prefill, decode, args.local_prefill_tokens, args.worker_timeout, args.worker_startup_timeout_secs
+            prefill, decode, args.local_prefill_tokens, args.worker_timeout, args.worker_startup_timeout_secs, secret
         )
         return await serve(args.host, args.port, start_gateway(config))
 

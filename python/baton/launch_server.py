@@ -16,8 +16,8 @@ from baton.server.serve import Service, run_main, serve
 async def _start(args: ServerArgs) -> AsyncIterator[Service]:
     async with start_worker(args) as worker:
         app = build_app(worker.frontend, worker.settings)
-        app.include_router(relay_router(worker.frontend, worker.fingerprint))
-        yield Service(app, worker.frontend, worker.failure)
+        app.include_router(relay_router(worker, args.peer_secret))
+        yield Service(app, worker.frontend, worker.engine.failure)
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

@@ -2,12 +2,16 @@
 
 import errno
 import os
+import re
 import socket
 from ipaddress import ip_address
 
 from baton.errors import StartupError
 
 _BACKLOG = 4096
+_HOST = re.compile(
+    r"(?=.{1,254}$)((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%[\w.-]+)?)", re.ASCII
+)
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -20,6 +24,14 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
             why = "is in use" if error.errno == errno.EADDRINUSE else "is not allowed"
             raise StartupError(f"Port {port} on {host} {why}; choose another with {flag}.") from None
         raise StartupError(f"Cannot listen on {host!r} ({error}); give --host an address of this machine.") from None
+
+
+def canonical_host(text: str) -> str:
+    """The one spelling of a host name or an address. Raises ValueError for anything else."""
+    bare = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    if not _HOST.fullmatch(bare):
+        raise ValueError(f"{text!r} is neither a host name nor an IP address")
+    return ip_address(bare).compressed if ":" in bare else bare.lower()
 
 
 def http_url(host: str, port: int) -> str:

@@ -55,7 +55,7 @@ def test_a_streamed_chat_is_transformers_greedy_reply(client, oracle):
     assert chunks[-1].choices[0].finish_reason == "length"
 
 
-def test_seeded_samples_are_the_same_with_and_without_a_hand_off(client, servers):
+def test_seeded_samples_are_the_same_with_and_without_a_hand_off(client, server, servers):
     options = {
         "model": "any",
         "prompt": ["one", "another one"],
@@ -65,9 +65,13 @@ def test_seeded_samples_are_the_same_with_and_without_a_hand_off(client, servers
         "frequency_penalty": 1,
     }
     expected = [choice["text"] for choice in servers["null"].post("/v1/completions", options).json()["choices"]]
+    assert servers["gateway"].post("/flush_cache?timeout=5").ok
+    computed = servers["prefill"].computed_tokens()
     streamed = [""] * 6
     for chunk in client.completions.create(stream=True, **options):
         streamed[chunk.choices[0].index] += chunk.choices[0].text
+    prompt_tokens = servers["null"].post("/v1/completions", options).json()["usage"]["prompt_tokens"]
+    assert servers["prefill"].computed_tokens() - computed == (0 if server is servers["null"] else prompt_tokens - 2)
     assert [choice.text for choice in client.completions.create(**options).choices] == streamed == expected
     assert len(set(expected)) == 6
 
@@ -105,6 +109,7 @@ BAD_REQUESTS = [
 BAD_TO_BATON_ALONE = [  # sglang-router refuses these itself
     ("/generate", {"input_ids": [-1]}, "-1"),
     ("/generate", {"text": ""}, "empty"),
+    ("/generate", {"text": "word " * 5_000_000}, "needs over"),  # without tokenizing all of it
     ("/generate", {"text": "x", "sampling_params": {"top_p": 0}}, "top_p"),
     ("/generate", {"text": "x", "sampling_params": {"sampling_seed": 10**30}}, "seed"),
     ("/generate", {"text": "x", "sampling_params": {"n": 10**6}}, "samples"),

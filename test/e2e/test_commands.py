@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from baton.cluster import Share, share_out
+from baton.cluster import share_out
 from support.oracle import oracle_for, random_prompt
 from support.servers import Server, Worker, free_port, greedy, running, wait_until
 
@@ -96,4 +96,6 @@ def test_the_demo_accounts_for_its_hand_off(checkpoint):
 def test_the_host_is_shared_out():
     assert [share.cores for share in share_out(2, [], range(5))] == [(0, 1), (2, 3, 4)]
     assert [share.cores for share in share_out(3, [], [4, 6])] == [(4,), (4,), (6,)]
-    assert share_out(3, [2, 3], range(8)) == [Share((), 2, 0.4), Share((), 3), Share((), 2, 0.4)]
+    shares = share_out(3, [2, 3], range(8))
+    assert [(share.gpu, share.memory_fraction(None)) for share in shares] == [(2, 0.4), (3, None), (2, 0.4)]
+    assert [share.memory_fraction(0.6) for share in shares] == [0.3, 0.6, 0.3]

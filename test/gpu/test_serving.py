@@ -40,20 +40,24 @@ def test_one_worker(model, backend, graphs):
     assert (engine.executor.graph_steps > 0) == graphs
 
 
-def test_a_step_never_waits_for_the_device(model, backend):
+def test_a_step_never_waits_for_the_device(model, backend, monkeypatch):
     engine = InlineEngine(model, attention_backend=backend, **ON_GPU)
     params = SamplingParams(20, 5, top_k=9, top_p=0.9, frequency_penalty=1, stop_token_ids=(1,), top_logprobs=2, seed=1)
     submits = [Submit(id, prompt, params, n=2) for id, prompt in enumerate(PROMPTS[:6])]
     engine.run(submits)  # compiles
+    waits, synchronize = [], torch.cuda.Event.synchronize
 
     def launch(plan):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return engine.executor.launch(plan)
+            with monkeypatch.context() as patch:  # the debug mode does not see a wait on an event
+                patch.setattr(torch.cuda.Event, "synchronize", lambda event: (waits.append(plan), synchronize(event)))
+                return engine.executor.launch(plan)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
     assert len(engine.run(submits, launch)) == 12
+    assert [plan for plan in waits if not plan.joins] == []
 
 
 @pytest.mark.parametrize("transport", ["cuda_ipc", "tcp"])

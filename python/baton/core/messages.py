@@ -1,5 +1,6 @@
 """What a front end and an engine say to each other. Everything here is tokens; text stays in the front end."""
 
+from collections.abc import Callable
 from enum import StrEnum
 
 from msgspec import Struct
@@ -21,12 +22,18 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     top_logprobs: int | None = None  # None asks for no logprobs, 0 for the sampled token's alone
 
 
-class Bootstrap(Struct, frozen=True):
+class Bootstrap(Struct, frozen=True, tag=True):
     """Names a prefill worker by its bootstrap server, and a prompt on it by its room."""
 
     host: str
     port: int
     room: int
+
+
+class NoPeer(Struct, frozen=True, tag=True):
+    """The gateway has no prefill worker to name. Decode treats that as a hand-off that failed at once."""
+
+    reason: str
 
 
 class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -37,7 +44,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     params: SamplingParams
     n: int = 1
     cache_salt: str = ""
-    source: Bootstrap | None = None  # where the prompt's cache can be fetched
+    source: Bootstrap | NoPeer | None = None  # where the prompt's cache can be fetched
     # To go on with a stream that began elsewhere: its sample number, and how many tokens of `prompt` are its reply.
     first_sample: int = 0
     resumed_tokens: int = 0
@@ -120,6 +127,9 @@ class Output(Struct, frozen=True, array_like=True):
     logprobs: tuple[Logprob, ...] = ()  # one for each token, if asked for
     finish: Finish | None = None
     report: PromptReport | None = None  # comes with the sample's first token
+
+
+Sink = Callable[[Output], None]
 
 
 class Load(Struct, frozen=True):

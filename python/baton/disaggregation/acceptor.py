@@ -25,11 +25,10 @@ from baton.disaggregation.connection import (
     Refusal,
     Welcome,
     describe_error,
-    prove,
 )
 from baton.disaggregation.context import Context
 from baton.disaggregation.grants import Grants
-from baton.disaggregation.identity import PeerError, check_compatible
+from baton.disaggregation.identity import PeerError, check_compatible, prove
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """The control connection between two managers: length-prefixed MessagePack frames over TCP."""
 
 import asyncio
-import hmac
 import struct
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
@@ -58,12 +57,7 @@ F = TypeVar("F")
 _DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 
 # All that ends a connection without being a fault of ours.
-CONNECTION_ERRORS = (PeerError, ProtocolError, OSError, EOFError)
-
-
-def prove(secret: str, role: str, challenge: bytes, response: bytes) -> bytes:
-    """Both nonces make a proof useless on another connection, and the role keeps it from being echoed."""
-    return hmac.digest(secret.encode(), msgspec.msgpack.encode((role, challenge, response)), "sha256")
+CONNECTION_ERRORS = (PeerError, ProtocolError, OSError, EOFError, UnicodeError)
 
 
 def describe_error(error: BaseException) -> str:

@@ -20,10 +20,9 @@ from baton.disaggregation.connection import (
     Hello,
     Welcome,
     describe_error,
-    prove,
 )
 from baton.disaggregation.context import Context
-from baton.disaggregation.identity import PeerError, check_compatible
+from baton.disaggregation.identity import PeerError, check_compatible, prove
 from baton.disaggregation.reader import Reader
 from baton.disaggregation.transports.base import Channel, TransportError
 

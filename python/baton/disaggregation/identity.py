@@ -1,8 +1,9 @@
 """Who a worker is, and whether another's cache means the same as its own."""
 
+import hmac
 from dataclasses import asdict
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from baton.core.handoff.io import Cause
 from baton.core.handoff.protocol import VERSION
@@ -30,6 +31,11 @@ def fingerprint(config: ModelConfig, dtype: str, weights: str) -> dict[str, str]
     """Kept as named values and not hashed, so that a mismatch can be named."""
     values = {name: value for name, value in asdict(config).items() if name not in _IMMATERIAL}
     return {"dtype": dtype, "weights": weights} | {name: str(value) for name, value in values.items()}
+
+
+def prove(secret: str, role: str, *nonces: bytes) -> bytes:
+    """The nonces make a proof useless on another connection, and the role keeps it from being echoed."""
+    return hmac.digest(secret.encode(), msgpack.encode((role, *nonces)), "sha256")
 
 
 def check_protocol(version: int) -> None:

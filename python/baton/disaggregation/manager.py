@@ -1,7 +1,6 @@
 """The thread that does a worker's hand-off I/O. The step loop never waits on it."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from threading import Thread
@@ -17,9 +16,8 @@ from baton.disaggregation.transports.base import Memory, TransportError, Transpo
 from baton.disaggregation.transports.checksum import Checksummer
 from baton.disaggregation.transports.select import open_transports
 from baton.errors import StartupError
-from baton.net import advertised_host, is_loopback, listen
-
-logger = logging.getLogger(__name__)
+from baton.net import advertised_host, listen
+from baton.trust import warn_if_exposed
 
 _BLOCKING_CALLS = 256  # name look-ups and connects: those that hang must leave threads for the rest
 
@@ -30,10 +28,7 @@ class Manager:
     ) -> None:
         """`post` is also given any fault of the manager's own: a worker that lost track of a read must not go on."""
         serves = args.disaggregation_mode == "prefill"
-        if not is_loopback(args.host) and not args.peer_secret:
-            logger.warning(
-                "Listening on %s without --disaggregation-secret: any host that reaches it is trusted", args.host
-            )
+        warn_if_exposed(args.host, args.peer_secret)
         options = TransportOptions(
             serves, args.host, advertised_host(args.host), comma_list(args.disaggregation_ib_device)
         )

@@ -11,11 +11,9 @@ from contextlib import asynccontextmanager, suppress
 import zmq
 import zmq.asyncio
 
-from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Submit
+from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit
 from baton.engine import wire
 from baton.errors import StartupError
-
-Sink = Callable[[Output], None]
 
 _UNHEALTHY_AFTER_S = 20.0
 _WATCHDOG_TICKS = 10
@@ -29,7 +27,8 @@ class EngineClient:
         self.on_update: Callable[[wire.Update], None] = lambda update: None
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._watchdog_timeout_s = watchdog_timeout_s
-        self._stalled_s = 0.0
+        self._stalled_s = 0.0  # how long it has had work and finished no step
+        self._silent_s = 0.0  # how long it has had work and said nothing, which it does even during a step
         self._open: dict[int, tuple[Sink, set[int]]] = {}
         self._flushes: deque[asyncio.Future[bool]] = deque()
         self._started: asyncio.Future[wire.Ready | wire.Failed] = asyncio.get_running_loop().create_future()
@@ -76,6 +75,10 @@ class EngineClient:
         return not self.failure.done() and self._stalled_s < _UNHEALTHY_AFTER_S
 
     @property
+    def is_frozen(self) -> bool:
+        return self._silent_s >= _UNHEALTHY_AFTER_S
+
+    @property
     def is_busy(self) -> bool:
         return bool(self._open or self._flushes or self.load.unwanted or self.load.exporting)
 
@@ -120,7 +123,7 @@ class EngineClient:
     def _on_update(self, update: wire.Update) -> None:
         if self.failure.done():
             return
-        self.load = update.load
+        self.load, self._silent_s = update.load, 0.0
         if update.progressed:
             self._stalled_s = 0.0
         self.on_update(update)
@@ -143,6 +146,7 @@ class EngineClient:
         while self._stalled_s <= self._watchdog_timeout_s:
             await asyncio.sleep(tick_s)
             self._stalled_s = self._stalled_s + tick_s if self.is_busy else 0.0
+            self._silent_s = self._silent_s + tick_s if self.is_busy else 0.0
         self._fail(f"The engine has made no progress for {self._watchdog_timeout_s:g} s (--watchdog-timeout).")
 
     async def _wait(self, process: asyncio.subprocess.Process) -> None:

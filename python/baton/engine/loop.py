@@ -87,7 +87,7 @@ class StepLoop:
         for failure in journal.failures:
             outcome = "; computing the prompt here" if failure.fell_back else ""
             logger.warning(
-                "The hand-off in room %d failed (%s): %r%s", failure.room, failure.cause, failure.detail, outcome
+                "A hand-off failed (%s, room %s): %r%s", failure.cause, failure.room, failure.detail, outcome
             )
         outputs, counters = self._worker.take_outputs(), self._worker.counters()
         counters.graph_steps = self._executor.graph_steps

@@ -57,6 +57,10 @@ def _run(folder: str) -> None:
 
 def main() -> NoReturn:
     folder = sys.argv[1]
+    # By default OpenMP's threads spin for milliseconds between operators. If another process needs one of their
+    # cores, as a second worker does, that makes a step some 25 times slower. A short spin is as fast on a quiet host.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # A supervisor may signal every process of a worker. The front end decides when the engine stops.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

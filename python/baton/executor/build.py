@@ -1,6 +1,8 @@
 """From settings to an executor that is ready to run."""
 
 import logging
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +53,7 @@ def build_executor(args: ServerArgs, config: ModelConfig, folder: Path, capture:
     model = load_model(blueprint, None if args.load_format == "dummy" else folder)
     attention = choose_attention(args.attention_backend, device, model.attention_shape)
     layout = Layout(args.page_size, model.cache_groups)
-    blocks = capacity_blocks(args, config, layout, device, chunk)
+    blocks = capacity_blocks(args, blueprint, layout, chunk)
     pool_tokens = blocks // len(layout.groups) * layout.page_size
     core_config = _core_config(args, config, blocks, min(context_length, pool_tokens), chunk, on_cuda)
 
@@ -82,6 +84,8 @@ def _choose_device(args: ServerArgs) -> torch.device:
         raise StartupError(
             f"torch sees {count} GPUs, so not number {args.base_gpu_id}; check --base-gpu-id and --device."
         )
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise StartupError("Triton needs a C compiler to run on a GPU; install gcc, or pass --device cpu.")
     torch.cuda.set_device(args.base_gpu_id)
     return torch.device("cuda", args.base_gpu_id)
 

@@ -8,7 +8,7 @@ import torch
 from baton.args import ServerArgs
 from baton.core.layout import FIRST_BLOCK, Layout
 from baton.errors import StartupError
-from baton.models.config import ModelConfig
+from baton.models.base import Blueprint
 
 _GPU_FRACTION = 0.9
 _GPU_SLACK_BYTES = 2 << 30  # graphs, attention workspaces and staging buffers
@@ -17,11 +17,11 @@ _CPU_FRACTION = 0.25
 _CPU_TOKENS = 32_768
 
 
-def capacity_blocks(args: ServerArgs, config: ModelConfig, layout: Layout, device: torch.device, chunk: int) -> int:
+def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, chunk: int) -> int:
     """Call it once the weights are loaded."""
     limit_tokens = args.max_total_tokens
-    if device.type == "cuda":
-        budget_bytes = _gpu_budget_bytes(args, config, device, chunk)
+    if blueprint.parameters.device.type == "cuda":
+        budget_bytes = _gpu_budget_bytes(args, blueprint, chunk)
     elif args.mem_fraction_static is not None:
         free_bytes, own_bytes = _free_host_bytes(), psutil.Process().memory_info().rss
         budget_bytes = int(args.mem_fraction_static * (free_bytes + own_bytes)) - own_bytes
@@ -39,13 +39,14 @@ def capacity_blocks(args: ServerArgs, config: ModelConfig, layout: Layout, devic
     return min(blocks, limit_tokens // layout.page_size * len(layout.groups))
 
 
-def _gpu_budget_bytes(args: ServerArgs, config: ModelConfig, device: torch.device, chunk: int) -> int:
+def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, chunk: int) -> int:
+    config, device, dtype = blueprint.config, blueprint.parameters.device, blueprint.parameters.dtype
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
     rows = args.max_running_requests
-    activation_bytes = (chunk + rows) * (8 * config.hidden_size + 4 * config.intermediate_size) * 4
+    activation_bytes = (chunk + rows) * (8 * config.hidden_size + 4 * config.intermediate_size) * dtype.itemsize
     sampler_bytes = rows * config.vocab_size * 4 * 8
-    table_bytes = rows * (args.context_length or config.context_length) * 8
+    table_bytes = rows * blueprint.context_length * 8
     allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * total_bytes - torch.cuda.memory_reserved(device)
     return int(min(allowed_bytes, free_bytes - activation_bytes - sampler_bytes - table_bytes - _GPU_SLACK_BYTES))
 

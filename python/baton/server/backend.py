@@ -1,11 +1,8 @@
 """What a front end sends its tokens to: its own engine, or the gateway's fleet of workers."""
 
-from collections.abc import Callable
 from typing import Protocol
 
-from baton.core.messages import Abort, Load, Output, Prefill, Submit
-
-Sink = Callable[[Output], None]
+from baton.core.messages import Abort, Load, Prefill, Sink, Submit
 
 
 class Backend(Protocol):

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from ipaddress import ip_address, ip_network
 
-from baton.core.messages import SamplingParams, Submit
+from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.errors import RequestError
+from baton.net import canonical_host
 from baton.server.card import ModelCard
 from baton.server.job import Job
 
@@ -43,6 +44,11 @@ def check_jobs(jobs: Sequence[Job]) -> None:
         _within("The length of rid", len(job.rid), 0, MAX_NAME_CHARACTERS, "rid")
 
 
+def too_long(card: ModelCard, need: str) -> RequestError:
+    message = f"This server's context length is {card.context_length} tokens, but the request needs {need}."
+    return RequestError(message, param="prompt", code="context_length_exceeded")
+
+
 def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str]) -> None:
     _within("n", submit.n, 1, MAX_N, "n")
     _within("first_sample", submit.first_sample, 0, MAX_N, "first_sample")
@@ -53,17 +59,20 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str]) 
     if prompt_tokens < 1:
         raise RequestError("The prompt is empty.", param="prompt")
     if prompt_tokens + new_tokens > card.context_length:
-        raise RequestError(
-            f"This server's context length is {card.context_length} tokens, but the request needs "
-            f"{prompt_tokens + new_tokens}: {prompt_tokens} in the prompt and {new_tokens} for the reply.",
-            param="prompt",
-            code="context_length_exceeded",
-        )
+        raise too_long(card, f"{prompt_tokens} for its prompt and {new_tokens} for the reply")
     _check_tokens(submit.prompt, card, "prompt")
-    if submit.source is not None:
-        _within("bootstrap_port", submit.source.port, 1, 65535, "bootstrap_port")
-        if allowed_peers and not _is_allowed(submit.source.host.strip("[]"), allowed_peers):
-            raise RequestError("bootstrap_host is not among --disaggregation-allowed-peers.", param="bootstrap_host")
+    if isinstance(submit.source, Bootstrap):
+        _check_source(submit.source, allowed_peers)
+
+
+def _check_source(source: Bootstrap, allowed_peers: Sequence[str]) -> None:
+    _within("bootstrap_port", source.port, 1, 65535, "bootstrap_port")
+    try:
+        host = canonical_host(source.host)
+    except ValueError as error:
+        raise RequestError(f"bootstrap_host: {error}.", param="bootstrap_host") from None
+    if allowed_peers and not _is_allowed(host, allowed_peers):
+        raise RequestError("bootstrap_host is not among --disaggregation-allowed-peers.", param="bootstrap_host")
 
 
 def _check_params(params: SamplingParams, card: ModelCard) -> None:
@@ -88,13 +97,13 @@ def _check_tokens(tokens: Sequence[int], card: ModelCard, param: str) -> None:
 
 def _within(what: str, value: float, least: float, most: float, param: str) -> None:
     if not least <= value <= most:  # NaN fails too
-        bound = f"at most {most}" if value > most else f"at least {least}"
+        bound = f"at most {most}" if value > most else "above 0" if value <= 0 < least < 1 else f"at least {least}"
         raise RequestError(f"{what} must be {bound}, not {value}.", param=param)
 
 
 def _is_allowed(host: str, allowed_peers: Sequence[str]) -> bool:
     """A name must be listed as it is: what it resolves to is not ours to control."""
-    if host.lower() in (peer.strip("[]").lower() for peer in allowed_peers):
+    if host in (canonical_host(peer) for peer in allowed_peers if "/" not in peer):
         return True
     try:
         address = ip_address(host)

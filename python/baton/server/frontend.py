@@ -8,11 +8,11 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Finish, FinishReason, Output, Prefill, Submit
+from baton.core.messages import Abort, Finish, FinishReason, Output, Prefill, Sink, Submit
 from baton.errors import RequestError
-from baton.server.backend import Backend, Sink
+from baton.server.backend import Backend
 from baton.server.card import ModelCard
-from baton.server.checks import check_jobs, check_submit
+from baton.server.checks import check_jobs, check_submit, too_long
 from baton.server.job import Delta, Job
 from baton.server.metrics import Metrics
 from baton.server.text.files import TextFiles
@@ -21,6 +21,8 @@ from baton.server.text.template import ChatTemplate
 from baton.server.text.tokenizer import Tokenizer
 
 _INLINE_CHARACTERS = 1024  # shorter texts are tokenized in less time than a thread takes to wake
+_SLICE_CHARACTERS = 1 << 16
+_TOKENS_PER_CUT = 32  # more than cutting a text can add to its count
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,18 @@ class Frontend:
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
             return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if len(text) > max(_SLICE_CHARACTERS, self.card.context_length):
+            await self._refuse_if_far_too_long(text)
         return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens=add_special_tokens)
+
+    async def _refuse_if_far_too_long(self, text: str) -> None:
+        """Counts slice by slice: tokenizing takes over a hundred bytes a character, and cannot be interrupted."""
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            piece = text[start : start + _SLICE_CHARACTERS]
+            tokens += len(await asyncio.to_thread(self.tokenizer.encode, piece)) - _TOKENS_PER_CUT
+            if tokens > self.card.context_length:
+                raise too_long(self.card, f"over {tokens} for its prompt")
 
     def check(self, jobs: Sequence[Job]) -> None:
         check_jobs(jobs)

@@ -23,7 +23,7 @@ from baton.server.text.files import TextFiles, read_text_files
 @dataclass(frozen=True)
 class LocalWorker:
     frontend: Frontend
-    failure: asyncio.Future[str]
+    engine: EngineClient
     fingerprint: dict[str, str]
     settings: dict[str, Any]  # the flags as they took effect, without secrets
 
@@ -56,7 +56,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
                 serve_bootstrap(bootstrap_listener, Listing(ready.identity, ready.manager_port))
             )
         settings = public_values(args) | ready.choices
-        yield LocalWorker(frontend, engine.failure, ready.identity.fingerprint, settings)
+        yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings)
 
 
 def locate_model(args: ServerArgs) -> Path:

@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from baton.core.handoff.io import Cause
-from baton.core.messages import Counters, FinishReason, Load, Output, Prefill, Submit, Transfer
+from baton.core.messages import Counters, FinishReason, Load, Output, Prefill, Sink, Submit, Transfer
 from baton.engine.wire import Update
-from baton.server.backend import Backend, Sink
+from baton.server.backend import Backend
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 

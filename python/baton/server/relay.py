@@ -9,9 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, SamplingParams, Submit
+from baton.disaggregation.identity import prove
 from baton.errors import RequestError
 from baton.server.card import ModelCard
-from baton.server.frontend import Frontend
+from baton.server.local import LocalWorker
 
 ROUTE = "/baton/relay"
 TEXT_ROUTE = "/baton/text"
@@ -24,6 +25,7 @@ class Greeting(Struct, frozen=True):
     fingerprint: dict[str, str]
     mode: str
     bootstrap_port: int
+    proof: bytes  # of the peers' secret, over the `nonce` in the query
 
 
 class Report(Struct, frozen=True):
@@ -31,16 +33,15 @@ class Report(Struct, frozen=True):
 
     outputs: list[Output]
     load: Load
-    takes_requests: bool  # false while it drains
-    is_stuck: bool
+    takes_requests: bool
+    is_frozen: bool  # its engine is; a step that is only slow is left to the watchdog
 
 
 _REQUESTS: msgspec.msgpack.Decoder[Submit | Prefill | Abort] = msgspec.msgpack.Decoder(Submit | Prefill | Abort)
 
 
-def relay_router(frontend: Frontend, fingerprint: dict[str, str]) -> APIRouter:
-    router = APIRouter()
-    greeting = Greeting(frontend.card, fingerprint, frontend.mode, frontend.default_bootstrap_port)
+def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
+    router, frontend = APIRouter(), worker.frontend
 
     @router.get(TEXT_ROUTE, include_in_schema=False)
     async def text_files() -> Response:
@@ -52,17 +53,20 @@ def relay_router(frontend: Frontend, fingerprint: dict[str, str]) -> APIRouter:
             await socket.close()
             return
         await socket.accept()
+        proof = prove(secret, "worker", socket.query_params.get("nonce", "").encode())
+        greeting = Greeting(frontend.card, worker.fingerprint, frontend.mode, frontend.default_bootstrap_port, proof)
         # A frame that is not ours ends this connection only.
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
             await socket.send_bytes(msgspec.msgpack.encode(greeting))
-            await _Relay(frontend, socket).run()
+            await _Relay(worker, socket).run()
 
     return router
 
 
 class _Relay:
-    def __init__(self, frontend: Frontend, socket: WebSocket) -> None:
-        self._frontend = frontend
+    def __init__(self, worker: LocalWorker, socket: WebSocket) -> None:
+        self._frontend = worker.frontend
+        self._engine = worker.engine
         self._socket = socket
         self._ids: dict[int, int] = {}  # the gateway's ids, and ours
         self._outputs: list[Output] = []
@@ -76,12 +80,12 @@ class _Relay:
         finally:
             reporting.cancel()
             for id in list(self._ids.values()):
-                self._frontend.backend.abort(Abort(id))
+                self._engine.abort(Abort(id))
 
     def _handle(self, request: Submit | Prefill | Abort) -> None:
         if isinstance(request, Abort):
             if request.id in self._ids:
-                self._frontend.backend.abort(replace(request, id=self._ids[request.id]))
+                self._engine.abort(replace(request, id=self._ids[request.id]))
             return
         unfinished = len(request.samples)
 
@@ -113,12 +117,11 @@ class _Relay:
         self._has_outputs.set()
 
     async def _report(self) -> None:
-        frontend = self._frontend
         with suppress(WebSocketDisconnect, RuntimeError):  # `run` sees the end of the connection too
             while True:
                 self._has_outputs.clear()
                 outputs, self._outputs = self._outputs, []
-                report = Report(outputs, frontend.backend.load, frontend.is_healthy, not frontend.backend.is_healthy)
+                report = Report(outputs, self._engine.load, self._frontend.is_healthy, self._engine.is_frozen)
                 await self._socket.send_bytes(msgspec.msgpack.encode(report))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 READY_PREFIX = "Baton is serving"
 _KEEP_ALIVE_S = 300  # routers reuse connections that have been idle for minutes
 _LAST_WRITES_S = 1
+_SLOW_READERS_S = 60
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,34 @@ class _Server(uvicorn.Server):
 
 class _Switch:
     def __init__(self) -> None:
+        self.open_requests = 0
         self.app: ASGIApp = json_response(error_body(RequestError("The server is starting.", status=503)), 503)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.app(scope, receive, send)
+        is_http = scope["type"] == "http"
+        self.open_requests += is_http
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            self.open_requests -= is_http
+
+
+@dataclass(frozen=True)
+class Serving:
+    service: Service
+    _switch: _Switch
+
+    async def drain(self) -> None:
+        """A slow reader may still be far behind when its last token is generated."""
+        await self.service.frontend.drain()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SLOW_READERS_S):
+                while self._switch.open_requests:
+                    await asyncio.sleep(0.05)
 
 
 @asynccontextmanager
-async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Service]) -> AsyncIterator[Service]:
+async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Service]) -> AsyncIterator[Serving]:
     """Takes the port before anything slow begins. The service stops first, so open requests still get its errors."""
     switch = _Switch()
     config = uvicorn.Config(
@@ -73,7 +94,7 @@ async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Se
             async with starting as service:
                 switch.app = service.app
                 gc.freeze()
-                yield service
+                yield Serving(service, switch)
         finally:
             server.should_exit = True
             await running
@@ -81,7 +102,8 @@ async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Se
 
 async def serve(host: str, port: int, starting: AbstractAsyncContextManager[Service]) -> int:
     """Returns the exit status. A first SIGTERM lets requests finish; SIGINT, or a second one, does not wait."""
-    async with serving(host, port, starting) as service:
+    async with serving(host, port, starting) as server:
+        service = server.service
         print(f"{READY_PREFIX} {service.frontend.card.served_model_name} at {http_url(host, port)}", flush=True)
         terminated: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.cancel)
@@ -89,7 +111,7 @@ async def serve(host: str, port: int, starting: AbstractAsyncContextManager[Serv
         if not service.failure.done():
             _interrupt_on(signal.SIGTERM)
             logger.info("Finishing the requests in progress; signal again to stop at once")
-            drained: asyncio.Future[Any] = asyncio.ensure_future(service.frontend.drain())
+            drained: asyncio.Future[Any] = asyncio.ensure_future(server.drain())
             await asyncio.wait([drained, service.failure], return_when=asyncio.FIRST_COMPLETED)
         if service.failure.done():
             logger.error("%s", service.failure.result())

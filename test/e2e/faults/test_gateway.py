@@ -1,11 +1,13 @@
 """What the gateway adds: routing, a changing fleet, and streams that survive their worker."""
 
+from types import SimpleNamespace
+
 import openai
 import pytest
 import requests
 
 from support.oracle import random_prompt
-from support.servers import Gateway, Worker, events, greedy, wait_until
+from support.servers import Gateway, Worker, events, free_port, greedy, wait_until
 
 SAMPLED = {"prompt": "once", "n": 2, "seed": 5, "max_tokens": 1500, "ignore_eos": True, "logprobs": 0}
 SAMPLED |= {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.1, "repetition_penalty": 1.05}
@@ -100,3 +102,15 @@ def test_workers_come_and_go_at_run_time(scene, checkpoint):
     assert [gateway.post("/workers", {"url": url}).status_code for url in (new.url, "nonsense")] == [400, 400]
     added = gateway.post("/workers", {"url": alien.url, "worker_type": "decode"}).json()["worker_id"]
     wait_until(lambda: "another model" in gateway.get(f"/workers/{added}").json()["problem"])
+
+
+def test_a_retry_takes_another_prefill_worker_and_none_means_a_fallback(scene):
+    broken, good, decode = scene.workers("prefill", "prefill", "decode", disaggregation_fallback="error")
+    gateway = scene.start(Gateway([SimpleNamespace(url=broken.url, bootstrap_port=free_port()), good], [decode]))
+    assert all("handoff" in scene.same(gateway, random_prompt(40, seed)) for seed in range(4))
+    assert decode.metric("baton:handoff_failures_total") > 0
+    for worker in gateway.get("/workers").json()["workers"][:2]:
+        requests.delete(f"{gateway.url}/workers/{worker['id']}", timeout=5)
+    response = gateway.post("/generate", greedy(random_prompt(41), 1))
+    assert response.status_code == 503 and "no prefill worker is up" in response.text
+    assert decode.computed_tokens() == 4

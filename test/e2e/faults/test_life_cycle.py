@@ -11,22 +11,22 @@ from support.oracle import random_prompt
 from support.servers import events, greedy, in_parallel, wait_until
 
 
-def test_health_is_good_under_full_load_and_takes_no_slot(scene):
-    flags = {"max_total_tokens": 16384, "chunked_prefill_size": 64, "watchdog_timeout": 1}
-    prefill = scene.workers("prefill", **flags)
+def test_health_is_good_under_full_load_and_takes_no_slot(scene, route):
+    flags = {"max_total_tokens": 65536, "chunked_prefill_size": 64, "watchdog_timeout": 1}
+    prefill, decode = scene.workers("prefill", "decode", **flags)
     prompts = [random_prompt(16000, seed) for seed in range(2)]
-    work = scene.background(prefill.generate, greedy(prompts, 1))
+    work = scene.background(route([prefill], [decode]).generate, greedy(prompts, 1))
     wait_until(lambda: prefill.computed_tokens() > 0)
     probes = 0
     while prefill.computed_tokens() < 30_000:
-        assert [prefill.get(route, timeout=2).status_code for route in ("/health", "/health_generate")] == [200, 200]
+        assert [prefill.get(path, timeout=2).status_code for path in ("/health", "/health_generate")] == [200, 200]
         probes += 1
         time.sleep(0.1)
     assert work.result()[1]["meta_info"]["e2e_latency"] > 1 and probes > 3, "it was not slower than the watchdog"
-    assert prefill.computed_tokens() == 32_000
+    assert prefill.computed_tokens() == 2 * 15_999 and decode.fallbacks() == 0
 
 
-def test_the_watchdog_spares_an_idle_or_waiting_engine_and_ends_a_stuck_one(scene):
+def test_the_watchdog_spares_an_idle_or_waiting_engine_and_ends_a_stuck_one(scene, route):
     prefill, decode = scene.workers("prefill", "decode", watchdog_timeout=1)
     relay = scene.relay(prefill)
     time.sleep(2)
@@ -36,20 +36,22 @@ def test_the_watchdog_spares_an_idle_or_waiting_engine_and_ends_a_stuck_one(scen
     relay.release()
     assert "handoff" in waiting.result(5)
 
+    router = route([prefill], [decode])
     decode.engine().suspend()
-    response = decode.post("/generate", greedy([1], 4), timeout=5)
-    assert response.status_code == 503 and "--watchdog-timeout" in response.text
-    assert decode.process.wait(5) == 1 and not decode.family()
+    with router.stream(greedy([1], 4)) as response:
+        (failure,) = events(response)
+    assert "error" in failure
+    assert decode.process.wait(5) == 1 and not decode.family() and "--watchdog-timeout" in decode.log
 
 
-def test_when_the_engine_dies_every_request_gets_an_error(scene):
-    worker = scene.workers("null", max_total_tokens=16384)
+def test_when_the_engine_dies_every_request_gets_an_error(scene, route):
+    prefill, worker = scene.workers("prefill", "decode", max_total_tokens=16384)
     whole = scene.background(worker.post, "/generate", greedy([1], 4000))
-    with worker.stream(greedy([2], 4000) | {"return_logprob": False}) as response:
+    with route([prefill], [worker]).stream(greedy([2], 4000) | {"return_logprob": False}) as response:
         wait_until(lambda: worker.load()["num_running_reqs"] == 2)
         worker.engine().kill()
-        assert "killed by signal 9" in list(events(response))[-1]["error"]["message"]
-    assert whole.result(2).status_code == 503
+        assert "error" in list(events(response))[-1]
+    assert whole.result(2).status_code == 503 and "killed by signal 9" in whole.result().text
     assert worker.process.wait(3) == 1 and worker.health() is None
 
 
@@ -93,3 +95,13 @@ def test_bad_clients_do_not_take_the_fleet_out(scene, route):
     else:
         assert router.post("/generate", greedy(random_prompt(31), 4), timeout=5).status_code in (500, 502, 503)
     decode.assert_clean()
+
+
+def test_sigterm_waits_for_a_slow_reader(scene):
+    worker = scene.workers("null")
+    with worker.stream(greedy([1], 400) | {"top_logprobs_num": 20}) as response:  # far more than sockets buffer
+        worker.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: worker.health() == 503 and worker.load()["num_running_reqs"] == 0)
+        time.sleep(2)
+        assert sum(1 for _ in events(response)) == 400
+    assert worker.process.wait(5) == 0

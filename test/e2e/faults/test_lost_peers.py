@@ -3,9 +3,10 @@
 import signal
 import socket
 import time
+from types import SimpleNamespace
 
 from support.oracle import random_prompt
-from support.servers import bootstrap_fields, free_port, greedy, wait_until
+from support.servers import bootstrap_fields, events, free_port, greedy, wait_until
 
 
 def importing(decode):
@@ -65,7 +66,10 @@ def test_a_prompt_that_only_prefill_refuses(scene, route):
         response = router.post("/generate", greedy(prompt, 4), timeout=5)
         assert response.status_code == 400 and "context length is 64" in response.text
         scene.same(decode, random_prompt(101), **prefill.address(1))
-    assert decode.fallbacks(cause="refused") >= 1 and "takes 64 at most" in decode.log
+    assert (
+        decode.fallbacks(cause="unreachable" if route.is_gateway else "refused") >= 1
+        and "takes 64 at most" in decode.log
+    )
     decode.assert_clean()
 
 
@@ -166,3 +170,29 @@ def test_a_retracted_request_needs_no_prefill_worker(scene, route):
     for prompt, result in zip(prompts, batch.result(), strict=True):
         scene.oracle.check_result(prompt, result, 900, tolerance=1e-3)
     assert decode.metric("sglang:num_retracted_requests_total") > 0 == decode.fallbacks()
+
+
+def test_a_silent_bootstrap_address_behind_a_router_delays_no_live_one(scene, route):
+    misconfigured, live, decode = scene.workers("prefill", "prefill", "decode", disaggregation_peer_timeout=60)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        router = route([SimpleNamespace(url=misconfigured.url, bootstrap_port=silent.getsockname()[1]), live], [decode])
+        requests = [scene.same_later(router, random_prompt(30, seed)) for seed in range(100)]
+
+        def stranded():
+            done = sum(request.done() for request in requests)
+            waiting = decode.load()["disaggregation"]["decode_prealloc_queue_reqs"]
+            return done + waiting == 100 and not decode.load()["num_used_tokens"] and waiting
+
+        waiting = wait_until(stranded, 30)
+        assert 25 <= waiting <= 75 and decode.fallbacks() == 0
+    assert sum("handoff" not in request.result(20) for request in requests) == waiting
+    assert decode.log.count("No link to prefill worker") == decode.log.count("Reading from prefill worker") == 1
+
+
+def test_a_fallback_runs_in_small_chunks_beside_a_stream(scene):
+    """At two tokens a step it outlasts the stream; in ordinary chunks it would take three steps."""
+    decode = scene.workers("decode", max_total_tokens=8192, disaggregation_fallback_chunk_size=2)
+    body = greedy([random_prompt(5), random_prompt(3000)], 1000) | {"return_logprob": False}
+    with decode.stream(body | bootstrap_fields(free_port(), [None, 1], [None, "127.0.0.1"])) as response:
+        order = [event["index"] for event in events(response)]
+    assert order == [0] * 1000 + [1] * 1000 and decode.fallbacks() == 1

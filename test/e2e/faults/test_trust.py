@@ -5,15 +5,21 @@ import random
 import socket
 import struct
 
+import msgspec
 import numpy as np
 import pytest
+import requests
 
-from baton.core.handoff.protocol import Cancel, Confirmed, Offer
+from baton.core.handoff.link import Envelope
+from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Pulled, Want
 from baton.core.layout import Extent
+from baton.disaggregation.bootstrap import Listing
+from baton.disaggregation.connection import Challenge, ChecksumQuery, Hello
 from baton.disaggregation.grants import Grants
+from baton.disaggregation.identity import prove
 from support.netns import private_network
 from support.oracle import random_prompt
-from support.servers import bootstrap_fields, greedy
+from support.servers import Gateway, bootstrap_fields, greedy, wait_until
 
 SECRET = "correct-horse-battery"
 
@@ -87,3 +93,60 @@ def test_a_block_is_readable_only_while_a_lease_offers_it():
     assert readable(200, 100) and not readable(300, 1)
     grants.observe(Cancel(2, 0, ""))
     assert not readable(200, 1)
+
+
+def test_a_greeted_peer_that_breaks_the_rules_loses_only_its_own_link(scene):
+    def send(frame):
+        body = msgspec.msgpack.encode(frame)
+        connection.sendall(struct.pack(">I", len(body)) + body)
+
+    def receive():
+        head = incoming.read(4)
+        return head and incoming.read(*struct.unpack(">I", head))
+
+    prefill, decode = scene.workers("prefill", "decode", disaggregation_peer_timeout=600)
+    text = requests.get(f"http://127.0.0.1:{prefill.bootstrap_port}/baton/worker", timeout=5).content
+    listing = msgspec.json.decode(text, type=Listing)
+    incarnation, want = listing.identity.incarnation, Want(1, 1, [1, 2, 3], "", (0,))
+    wrong = [Pulled(1, -1), Pulled(2, 0), Confirmed(1), want, Want(2, 1, [], "", (0,)), Want(2, 1, [1, 2], "", (0, 0))]
+    frames = [Envelope(incarnation, 1, message) for message in wrong]
+    for frame in [*frames, Envelope(incarnation, 5, None), Envelope(0, 1, None), ChecksumQuery(0, b"x")]:
+        with (
+            socket.create_connection(("127.0.0.1", listing.port), timeout=5) as connection,
+            connection.makefile("rb") as incoming,
+        ):
+            challenge = msgspec.msgpack.decode(receive(), type=Challenge)
+            send(Hello(listing.identity, b"", prove("", "decode", challenge.nonce, b"")))
+            send(Envelope(incarnation, 0, want))
+            assert b"Welcome" in receive() and b"Offer" in receive()
+            send(frame)
+            with contextlib.suppress(ConnectionResetError):
+                assert not receive()
+        prefill.assert_clean()
+    assert "handoff" in scene.same(decode, random_prompt(30), **prefill.address(2))
+
+
+def test_a_host_has_one_spelling_and_a_malformed_one_is_refused(scene):
+    prefill, decode = scene.workers("prefill", "decode")
+    for host in ("localhost..", "[127.0.0.1", "a b", "", "::1::", "x" * 64, "localhost\n"):
+        response = decode.post("/generate", greedy([1, 2], 1) | bootstrap_fields(prefill.bootstrap_port, 1, host))
+        assert response.status_code == 400 and "bootstrap_host" in response.text
+    for seed, host in enumerate(("localhost", "LocalHost", "[localhost]")):
+        assert "handoff" in scene.same(
+            decode, random_prompt(30, seed), **bootstrap_fields(prefill.bootstrap_port, seed, host)
+        )
+    assert decode.log.count("Reading from prefill worker") == 1
+
+
+def test_the_gateways_workers_cannot_be_changed_or_joined_without_the_secret(scene):
+    member, stranger = scene.start(scene.worker("decode", disaggregation_secret=SECRET), scene.worker("decode"))
+    gateway = scene.start(Gateway([], [member], disaggregation_secret=SECRET))
+    (listed,) = gateway.get("/workers").json()["workers"]
+    assert gateway.post("/workers", {"url": stranger.url}, headers={"authorization": "Bearer guess"}).status_code == 401
+    assert requests.delete(f"{gateway.url}/workers/{listed['id']}", timeout=5).status_code == 401
+    assert gateway.get("/workers").json()["total"] == 1
+    added = gateway.post("/workers", {"url": stranger.url}, headers={"authorization": f"Bearer {SECRET}"}).json()
+    wait_until(lambda: "does not know" in gateway.get(f"/workers/{added['worker_id']}").json()["problem"])
+    for seed in range(3):
+        scene.same(gateway, random_prompt(30, seed))
+    assert stranger.computed_tokens() == 0 and SECRET not in gateway.log

@@ -1,5 +1,6 @@
 import pytest
 
+from baton.core.handoff.importer import MAX_IDLE_PEERS
 from baton.core.handoff.io import Cause, Dial, HangUp, LinkDown, LinkUp, ReadDone, Received, Send
 from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Pulled, Want
 from baton.core.layout import HOLE, Extent
@@ -176,3 +177,13 @@ def test_crossed_arrivals_do_not_deadlock_pools_that_fit_one_request():
             decode.handle(Received(link, prefill.effects.pop(0).message))
     assert (decode.ended, prefill.ended, decode.failures) == ([1, 2], [10, 11], [])
     assert (decode.scheduler.counters.prefill_tokens, prefill.scheduler.counters.yields) == (2, 1)
+
+
+def test_idle_links_are_bounded_and_busy_ones_are_kept():
+    rig, links = Rig(), []
+    for id in range(MAX_IDLE_PEERS + 5):
+        rig.submit(id, A, source=source(id, port=id))
+        links.append(rig.connect())
+        if id:
+            rig.handle(Abort(id))
+    assert [hang_up.link for hang_up in rig.of_kind(HangUp)] == links[1:4]

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from itertools import count
 
-from baton.core.handoff.io import Cause, Dial, Read, ReadDone, Send
+from baton.core.handoff.io import Cause, Dial, HangUp, Read, ReadDone, Send
 from baton.core.handoff.journal import Failure, Journal
 from baton.core.handoff.protocol import Cancel, Confirmed, Message, Offer, Phase, ProtocolError, Pulled, Want, after
-from baton.core.messages import Bootstrap, FinishReason, PromptReport, Transfer
+from baton.core.messages import Bootstrap, FinishReason, NoPeer, PromptReport, Transfer
 from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
+
+MAX_IDLE_PEERS = 256
 
 
 @dataclass(eq=False)
@@ -54,10 +56,14 @@ class Importer:
     def quarantined_blocks(self) -> int:
         return len({block for owner, pins in self._reads.values() if owner.phase is Phase.CLOSED for block in pins})
 
-    def start(self, request: Request, source: Bootstrap) -> None:
+    def start(self, request: Request, source: Bootstrap | NoPeer) -> None:
         """A request queues for blocks only once its peer answers, so a dead address delays no other."""
+        if isinstance(source, NoPeer):
+            self._fall_back(request, None, Cause.UNREACHABLE, source.reason)
+            return
         address = source.host, source.port
         if (peer := self._peers.get(address)) is None:
+            self._hang_up_on_idle_peers()
             peer = _Peer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
             self._peers[address] = self._links[peer.link] = peer
             self._journal.effects.append(Dial(peer.link, *address))
@@ -82,7 +88,7 @@ class Importer:
         del self._peers[peer.address]
         for stranded in list(peer.imports.values()):
             self._close(stranded)
-            self._fall_back(stranded, cause, detail)
+            self._fall_back(stranded.request, stranded.room, cause, detail)
 
     def receive(self, link: str, message: Message) -> None:
         peer = self._links.get(link)
@@ -95,7 +101,7 @@ class Importer:
             self._commit(current)
         elif isinstance(message, Cancel):
             self._close(current)
-            self._fall_back(current, Cause.REFUSED, message.reason)
+            self._fall_back(current.request, current.room, Cause.REFUSED, message.reason)
         else:
             raise ProtocolError(f"a prefill worker cannot send {type(message).__name__}")
         current.phase = phase
@@ -107,7 +113,7 @@ class Importer:
             return
         if done.error is not None:
             self._cancel(current, done.error)
-            self._fall_back(current, Cause.READ_FAILED, done.error)
+            self._fall_back(current.request, current.room, Cause.READ_FAILED, done.error)
             return
         current.open_reads -= 1
         current.size_bytes += done.size_bytes
@@ -122,6 +128,13 @@ class Importer:
             self._cancel(current, "the request was aborted")
         elif request.stage is Stage.FETCHING and current.phase is Phase.IDLE:
             self._want(current)
+
+    def _hang_up_on_idle_peers(self) -> None:
+        """Clients choose the addresses, so their number needs a bound. Those dialled first go first."""
+        idle = [peer for peer in self._peers.values() if peer.is_up and not peer.imports]
+        for peer in idle[:-MAX_IDLE_PEERS]:
+            self._journal.effects.append(HangUp(peer.link, "too many links are idle"))
+            del self._links[peer.link], self._peers[peer.address]
 
     def _want(self, current: _Import) -> None:
         request = current.request
@@ -167,13 +180,13 @@ class Importer:
         self._close(current)
         self._scheduler.fetched(request)
 
-    def _fall_back(self, current: _Import, cause: Cause, detail: str) -> None:
+    def _fall_back(self, request: Request, room: int | None, cause: Cause, detail: str) -> None:
         """A failed hand-off is a cache miss, unless too many wait already."""
-        scheduler, request = self._scheduler, current.request
+        scheduler = self._scheduler
         waiting = (r for r in (*scheduler.queued, *scheduler.running) if r.role is Role.FALLBACK)
         backlog = sum(max(0, r.prefix_length + 1 - r.scheduled) for r in waiting)
         fell_back = backlog < scheduler.config.max_fallback_tokens
-        self._journal.failures.append(Failure(current.room, cause, detail, fell_back))
+        self._journal.failures.append(Failure(room, cause, detail, fell_back))
         if fell_back:
             scheduler.change_role(request, Role.FALLBACK)
             scheduler.enqueue(request)

@@ -9,7 +9,7 @@ from baton.core.messages import Transfer
 
 
 class Failure(Struct, frozen=True):
-    room: int
+    room: int | None
     cause: Cause
     detail: str
     fell_back: bool = False

@@ -1,12 +1,15 @@
 """What the two ends of a hand-off say to each other, and in which order they may."""
 
 from enum import Enum, auto
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from baton.core.layout import Extent
 
 VERSION = 1
+
+Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]  # checked when a message is decoded
 
 
 class ProtocolError(Exception):
@@ -28,14 +31,14 @@ class Offer(Struct, frozen=True, tag=True):
 
     lease: int
     extents: tuple[Extent, ...]  # for each group; each begins where the last offer ended
-    cached_tokens: int
+    cached_tokens: Count
 
 
 class Pulled(Struct, frozen=True, tag=True):
     """Decode has read everything."""
 
     lease: int
-    size_bytes: int
+    size_bytes: Count
 
 
 class Confirmed(Struct, frozen=True, tag=True):

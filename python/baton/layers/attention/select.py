@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sysconfig
 from importlib.util import find_spec
 
 import torch
@@ -33,11 +34,18 @@ def _obstacle(name: str, device: torch.device, shape: AttentionShape) -> str | N
     if shape.dtype == torch.float32 or shape.head_dim not in (64, 128, 256):
         return "needs bfloat16 or float16, and heads of 64, 128 or 256 dimensions"
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    if not (shutil.which("nvcc") or shutil.which("nvcc", path=f"{toolkit}/bin") or find_spec("flashinfer_jit_cache")):
-        return "needs nvcc, or FlashInfer's prebuilt kernels"
+    path = os.pathsep.join([_build_path(), f"{toolkit}/bin"])
+    absent = [tool for tool in ("nvcc", "c++", "ninja") if shutil.which(tool, path=path) is None]
+    if absent and find_spec("flashinfer_jit_cache") is None:
+        return f"needs {' and '.join(absent)}, or FlashInfer's prebuilt kernels"
     if name == "fa3" and torch.cuda.get_device_capability(device)[0] != 9:
         return "needs a Hopper GPU"
     return None
+
+
+def _build_path() -> str:
+    """FlashInfer looks for ninja on PATH, which lacks the virtual environment that has it unless that is activated."""
+    return os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
 
 
 def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
@@ -47,6 +55,7 @@ def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: i
         from baton.layers.attention.triton import TritonAttention
 
         return TritonAttention(shape, table)
+    os.environ["PATH"] = _build_path()
     from baton.layers.attention.flashinfer import FlashInferAttention
 
     return FlashInferAttention(shape, table, page_size, "fa3" if name == "fa3" else "fa2")

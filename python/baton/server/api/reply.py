@@ -1,5 +1,6 @@
 """Runs a request's jobs and keeps its samples. A route adds only the shape of its body and of its events."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -12,6 +13,7 @@ from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry
+_INLINE_LOGPROBS = 2000  # formatting more on the event loop would hold up every stream
 
 
 def finite(logprob: float) -> float:
@@ -67,7 +69,8 @@ class Reply(ABC):
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
                 self._record(delta)
-        return self.body()
+        logprobs = sum(len(s.logprobs) * (1 + (s.job.params.top_logprobs or 0)) for s in self.samples)
+        return await asyncio.to_thread(self.body) if logprobs > _INLINE_LOGPROBS else self.body()
 
     async def events(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:

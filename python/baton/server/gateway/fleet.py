@@ -10,8 +10,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Load, Output, Prefill, Submit
-from baton.server.backend import Sink
+from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Load, NoPeer, Output, Prefill, Sink, Submit
+from baton.disaggregation.identity import differences
 from baton.server.gateway.affinity import prefix_hashes
 from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.roster import Roster, cheapest
@@ -36,7 +36,7 @@ class _Leg:
 class _Stream:
     tokens: list[int] = field(default_factory=list)
     leg: _Leg | None = None
-    failed_on: list[RemoteWorker] = field(default_factory=list)
+    failed: list[_Leg] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -91,38 +91,36 @@ class Fleet:
         workers = (*self._roster.usable("prefill"), *self._roster.usable("decode"))
         return all(await asyncio.gather(*map(self._roster.flush_cache, workers)))
 
-    def _dispatch(self, order: _Order, submit: Submit, avoided: Sequence[RemoteWorker], last_error: str) -> None:
+    def _dispatch(self, order: _Order, submit: Submit, failed: Sequence[_Leg], last_error: str) -> None:
         needed = len(order.submit.prompt) + submit.params.max_new_tokens
-        usable = [w for w in self._roster.usable("decode") if w.greeting and w.greeting.card.context_length >= needed]
-        if not usable or len(avoided) >= MAX_FAILURES:
+        usable = [worker for worker in self._roster.usable("decode") if worker.fits(needed)]
+        if not usable or len(failed) >= MAX_FAILURES:
             for sample in submit.samples:
                 self._end(order, Output(submit.id, sample, finish=Finish(FinishReason.ERROR, message=last_error)))
             return
         hashes = prefix_hashes(submit.cache_salt, submit.prompt)
-        decode = cheapest([worker for worker in usable if worker not in avoided] or usable, hashes)
+        decode = cheapest(usable, hashes, avoided=[leg.decode for leg in failed])
         leg = _Leg(next(self._leg_ids), decode, None, set(submit.samples))
+        missing_tokens = len(submit.prompt) - decode.affinity.cached_tokens(hashes)
         source = None
-        if len(submit.prompt) - decode.affinity.cached_tokens(hashes) > self._local_prefill_tokens:
-            source = self._give_head_start(leg, submit, hashes)
+        if self._roster.has_had_prefill and missing_tokens > self._local_prefill_tokens:
+            source = self._give_head_start(leg, submit, hashes, failed)
         for sample in submit.samples:
             order.streams[sample].leg = leg
         decode.affinity.record(hashes, decode.load.total_tokens)
         decode.open(replace(submit, id=leg.id, source=source), partial(self._on_output, order), len(submit.prompt))
 
-    def _give_head_start(self, leg: _Leg, submit: Submit, hashes: Sequence[int]) -> Bootstrap | None:
+    def _give_head_start(
+        self, leg: _Leg, submit: Submit, hashes: Sequence[int], failed: Sequence[_Leg]
+    ) -> Bootstrap | NoPeer:
         """Nothing waits for the prefill worker's answer, so nothing that happens to it can hold a client up."""
-        room = secrets.randbits(63)
-        if usable := self._roster.usable("prefill"):
-            leg.prefill = prefill = cheapest(usable, hashes)
-            cost_tokens = len(submit.prompt) - prefill.affinity.cached_tokens(hashes)
-            prefill.affinity.record(hashes, prefill.load.total_tokens)
-            prefill.open(Prefill(leg.id, submit.prompt, room, submit.cache_salt), lambda output: None, cost_tokens)
-        elif known := [worker for worker in self._roster.listed("prefill") if worker.bootstrap_port]:
-            # Decode will probably fail to reach it too, and then applies its own fallback policy and limits.
-            prefill = secrets.choice(known)
-        else:
-            return None
-        assert prefill.bootstrap_port is not None
+        obstacles = {w: _obstacle(w, leg.decode, len(submit.prompt)) for w in self._roster.usable("prefill")}
+        if not (usable := [worker for worker, obstacle in obstacles.items() if obstacle is None]):
+            return NoPeer("; ".join(f"{w.url} {why}" for w, why in obstacles.items()) or "no prefill worker is up")
+        leg.prefill = prefill = cheapest(usable, hashes, avoided=[earlier.prefill for earlier in failed])
+        room, cost_tokens = secrets.randbits(63), len(submit.prompt) - prefill.affinity.cached_tokens(hashes)
+        prefill.affinity.record(hashes, prefill.load.total_tokens)
+        prefill.open(Prefill(leg.id, submit.prompt, room, submit.cache_salt), lambda output: None, cost_tokens)
         return Bootstrap(prefill.host, prefill.bootstrap_port, room)
 
     def _on_output(self, order: _Order, output: Output) -> None:
@@ -134,7 +132,7 @@ class Fleet:
             return
         output = replace(output, id=order.submit.id, report=None if stream.tokens else output.report)
         stream.tokens += output.tokens
-        stream.failed_on.clear()
+        stream.failed.clear()
         if output.finish is None:
             order.sink(output)
             return
@@ -148,11 +146,11 @@ class Fleet:
         stream = order.streams[sample]
         assert stream.leg is not None
         logger.warning("A stream on %s broke off after %d tokens: %r", stream.leg.decode.url, len(stream.tokens), error)
-        stream.failed_on.append(stream.leg.decode)
+        stream.failed.append(stream.leg)
         self._leave_leg(stream, sample)
         prompt = order.submit.prompt + stream.tokens
         rest = replace(order.submit, prompt=prompt, n=1, first_sample=sample, resumed_tokens=len(stream.tokens))
-        self._dispatch(order, rest, stream.failed_on, error)
+        self._dispatch(order, rest, stream.failed, error)
         if stream.leg is not None:
             self.on_resume()
 
@@ -168,3 +166,12 @@ class Fleet:
         if not order.streams:
             del self._orders[output.id]
         order.sink(output)
+
+
+def _obstacle(prefill: RemoteWorker, decode: RemoteWorker, tokens: int) -> str | None:
+    assert prefill.greeting is not None and decode.greeting is not None
+    if prefill.greeting.fingerprint != decode.greeting.fingerprint:
+        return f"runs another model: {differences(decode.greeting.fingerprint, prefill.greeting.fingerprint)}"
+    return (
+        None if prefill.fits(tokens) else f"takes {prefill.greeting.card.context_length} at most, not {tokens} tokens"
+    )

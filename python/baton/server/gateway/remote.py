@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Submit
+from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit
+from baton.net import canonical_host
 from baton.server import relay
-from baton.server.backend import Sink
 from baton.server.gateway.affinity import Affinity
 
 logger = logging.getLogger(__name__)
@@ -39,10 +39,11 @@ class RemoteWorker:
             raise ValueError("it must look like http://HOST:PORT")
         self.id = uuid.uuid4().hex
         self.url = url.rstrip("/")
-        self.host = parts.hostname
+        self.host = canonical_host(parts.hostname)
         self.role = role
         self.greeting: relay.Greeting | None = None  # the latest, which outlasts the connection
         self.problem: str | None = "it has not answered yet"
+        self.nonce = ""  # what the latest greeting's proof must cover
         self.load = Load()
         self.affinity = Affinity()
         self.assigned_tokens = 0
@@ -54,8 +55,12 @@ class RemoteWorker:
         self._silent_ticks = 0
 
     @property
-    def bootstrap_port(self) -> int | None:
-        return self._bootstrap_port or (self.greeting.bootstrap_port if self.greeting else None)
+    def bootstrap_port(self) -> int:
+        """Once it has greeted us, or if it was given."""
+        return self._bootstrap_port or (self.greeting.bootstrap_port if self.greeting else 0)
+
+    def fits(self, tokens: int) -> bool:
+        return self.greeting is not None and tokens <= self.greeting.card.context_length
 
     @property
     def is_busy(self) -> bool:
@@ -88,7 +93,10 @@ class RemoteWorker:
     async def _connect(self, session: aiohttp.ClientSession, timeout_s: float, vet: Vet) -> None:
         async with asyncio.timeout(timeout_s):
             closing = aiohttp.ClientWSTimeout(ws_close=0.1)
-            socket = await session.ws_connect(self.url + relay.ROUTE, max_msg_size=0, timeout=closing)
+            self.nonce = uuid.uuid4().hex
+            socket = await session.ws_connect(
+                f"{self.url}{relay.ROUTE}?nonce={self.nonce}", max_msg_size=0, timeout=closing
+            )
         tasks = [
             asyncio.create_task(work)
             for work in (self._listen(socket, vet), self._send(socket), self._watch(timeout_s))
@@ -116,8 +124,8 @@ class RemoteWorker:
             self.problem = None if report.takes_requests else _DRAINING
             for output in report.outputs:
                 self._deliver(output)
-            if report.is_stuck:
-                raise UnusableWorker("its engine is stuck or dead")
+            if report.is_frozen:
+                raise UnusableWorker("its engine has gone silent")
 
     async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         while True:

@@ -1,6 +1,7 @@
 """The gateway's workers, and the choice among them."""
 
 import asyncio
+import hmac
 import logging
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import aiohttp
 import msgspec
 
 from baton.core.messages import Load
-from baton.disaggregation.identity import differences
+from baton.disaggregation.identity import differences, prove
 from baton.errors import RequestError
 from baton.server import relay
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
@@ -22,10 +23,12 @@ _MISS_COST = {"prefill": 1, "decode": 4}
 
 
 class Roster:
-    def __init__(self, session: aiohttp.ClientSession, timeout_s: float) -> None:
+    def __init__(self, session: aiohttp.ClientSession, timeout_s: float, secret: str) -> None:
+        self.has_had_prefill = False
         self.workers: dict[str, RemoteWorker] = {}
         self._session = session
         self._timeout_s = timeout_s
+        self._secret = secret
         self._tasks: dict[RemoteWorker, asyncio.Task[None]] = {}
         self._fingerprint: dict[str, str] | None = None
         self._complaints: dict[RemoteWorker, str] = {}
@@ -38,6 +41,7 @@ class Roster:
         if any(other.url == worker.url for other in self.workers.values()):
             raise RequestError(f"{worker.url} is listed already.", param="url")
         self.workers[worker.id] = worker
+        self.has_had_prefill |= role == "prefill"
         self._tasks[worker] = asyncio.create_task(worker.run(self._session, self._timeout_s, self._vet))
         return worker
 
@@ -56,11 +60,8 @@ class Roster:
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
-    def listed(self, role: str) -> list[RemoteWorker]:
-        return [worker for worker in self.workers.values() if worker.role == role]
-
     def usable(self, role: str) -> list[RemoteWorker]:
-        return [worker for worker in self.listed(role) if worker.problem is None]
+        return [worker for worker in self.workers.values() if worker.role == role and worker.problem is None]
 
     def load(self) -> Load:
         loads = (msgspec.structs.astuple(worker.load) for worker in self.workers.values())
@@ -82,7 +83,11 @@ class Roster:
     def _vet(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
         """Streams move between decode workers, so all must run the model of the first."""
         complaint = ""
-        if (greeting.mode == "prefill") != (worker.role == "prefill"):
+        if self._secret and not hmac.compare_digest(
+            greeting.proof, prove(self._secret, "worker", worker.nonce.encode())
+        ):
+            complaint = "it does not know --disaggregation-secret"
+        elif (greeting.mode == "prefill") != (worker.role == "prefill"):
             complaint = f"it runs with --disaggregation-mode {greeting.mode}"
         elif worker.role == "decode":
             self._fingerprint = self._fingerprint or greeting.fingerprint
@@ -95,7 +100,9 @@ class Roster:
             raise UnusableWorker(complaint)
 
 
-def cheapest(workers: Sequence[RemoteWorker], hashes: Sequence[int]) -> RemoteWorker:
+def cheapest(
+    workers: Sequence[RemoteWorker], hashes: Sequence[int], avoided: Sequence[RemoteWorker | None]
+) -> RemoteWorker:
     """Weighs each worker's load in tokens against how much of the prompt it probably holds."""
 
     def cost(worker: RemoteWorker) -> int:
@@ -104,4 +111,4 @@ def cheapest(workers: Sequence[RemoteWorker], hashes: Sequence[int]) -> RemoteWo
         return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * worker.affinity.cached_tokens(hashes)
 
     # Among equals, the one that has waited longest: an idle fleet must not send everything to its first worker.
-    return min(workers, key=lambda worker: (cost(worker), worker.last_request_id))
+    return min(workers, key=lambda worker: (worker in avoided, cost(worker), worker.last_request_id))

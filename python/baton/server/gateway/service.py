@@ -1,11 +1,12 @@
 """Starts a gateway, and gives it the routes that list, add and remove workers."""
 
 import asyncio
+import hmac
 import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import aiohttp
@@ -35,6 +36,7 @@ class GatewayConfig:
     local_prefill_tokens: int = 0
     worker_timeout_s: float = 3.0
     startup_timeout_s: float = 1800.0
+    secret: str = field(default="", repr=False)
 
 
 class NewWorker(Schema):
@@ -46,7 +48,7 @@ class NewWorker(Schema):
 @asynccontextmanager
 async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        roster = Roster(session, config.worker_timeout_s)
+        roster = Roster(session, config.worker_timeout_s, config.secret)
         try:
             for url, bootstrap_port in config.prefill:
                 roster.add(url, "prefill", bootstrap_port)
@@ -54,7 +56,7 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
                 roster.add(url, "decode")
             frontend = await _frontend(config, roster)
             app = build_app(frontend, {})
-            app.include_router(_workers_router(roster))
+            app.include_router(_workers_router(roster, config.secret))
             yield Service(app, frontend, asyncio.get_running_loop().create_future())
         except RequestError as error:
             raise StartupError(error.message) from None
@@ -90,8 +92,14 @@ async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:
             logger.info("Waiting for %s", missing)
 
 
-def _workers_router(roster: Roster) -> APIRouter:
+def _workers_router(roster: Roster, secret: str) -> APIRouter:
     router = APIRouter()
+
+    def authorize(request: Request) -> None:
+        """Whoever can add a worker is sent the prompts."""
+        given = request.headers.get("authorization", "").encode("latin-1")
+        if secret and not hmac.compare_digest(given, f"Bearer {secret}".encode()):
+            raise RequestError("Changing workers needs --disaggregation-secret as a bearer token.", status=401)
 
     def find(worker_id: str) -> RemoteWorker:
         if worker_id not in roster.workers:
@@ -108,12 +116,14 @@ def _workers_router(roster: Roster) -> APIRouter:
 
     @router.post("/workers")
     async def add_worker(request: Request) -> Response:
+        authorize(request)
         new = parse(NewWorker, await read_json(request))
         worker = roster.add(new.url, "prefill" if new.worker_type == "prefill" else "decode", new.bootstrap_port)
         return json_response({"status": "accepted", "worker_id": worker.id, "url": worker.url}, 202)
 
     @router.delete("/workers/{worker_id}")
-    async def remove_worker(worker_id: str) -> Response:
+    async def remove_worker(request: Request, worker_id: str) -> Response:
+        authorize(request)
         roster.remove(find(worker_id))
         return json_response({"status": "accepted", "worker_id": worker_id}, 202)
 
@@ -128,5 +138,5 @@ def _describe(worker: RemoteWorker) -> dict[str, Any]:
         "is_healthy": worker.problem is None,
         "problem": worker.problem,
         "load": worker.assigned_tokens,
-        "bootstrap_port": worker.bootstrap_port if worker.role == "prefill" else None,
+        "bootstrap_port": (worker.bootstrap_port or None) if worker.role == "prefill" else None,
     }
