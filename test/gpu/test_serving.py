@@ -10,7 +10,7 @@ from support.servers import Gateway, Worker, greedy, in_parallel, running
 
 pytestmark = [pytest.mark.stage("1-gpu"), pytest.mark.timeout(1200)]  # FlashInfer compiles at first use
 
-# What rounding every activation to bf16 costs on these checkpoints. One wrong token of context costs over 1.
+# Room for rounding every activation to bf16 on these checkpoints.
 TOLERANCE = 0.25
 BACKENDS = ["triton", "flashinfer", "fa3"]
 PROMPTS = [random_prompt(length) for length in (1, 2, 15, 16, 17, 33, 70, 129, 200)]

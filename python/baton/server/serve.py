@@ -87,6 +87,8 @@ async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Se
         ws_max_size=MAX_BODY_BYTES,
         ws_per_message_deflate=False,
     )
+    # Routers probe every worker's port for gRPC, and the sender of a malformed request is told so by its 400.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: record.msg != "Invalid HTTP request received.")
     server = _Server(config)
     with listen(host, port, "--port") as listener:
         running = asyncio.create_task(server.serve([listener]))
