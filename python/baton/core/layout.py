@@ -79,7 +79,7 @@ def intersect(
         for shape in np.unique(shapes, axis=0):
             pattern = _pattern(source, target, group, *shape.tolist())
             copies.append((origins[(shapes == shape).all(axis=1), None] + pattern).reshape(-1, 3))
-    return _merged(np.concatenate(copies))
+    return coalesce(np.concatenate(copies))
 
 
 def _cuts(extent: Extent, *page_sizes: int) -> NDArray[np.int64]:
@@ -104,7 +104,7 @@ def _pattern(
             sources = _offsets(source, group, held, wanted) + source_token * held.token_bytes
             targets = _offsets(target, group, wanted, held) + target_token * held.token_bytes
             copies.append(np.stack([sources, targets, np.full_like(sources, tokens * held.token_bytes)], axis=1))
-    return _merged(np.concatenate(copies))
+    return coalesce(np.concatenate(copies))
 
 
 def _offsets(layout: Layout, group: int, field: Field, other: Field) -> NDArray[np.int64]:
@@ -116,8 +116,9 @@ def _offsets(layout: Layout, group: int, field: Field, other: Field) -> NDArray[
     return np.asarray(origin + slabs.ravel() * layout.page_size * field.token_bytes, np.int64)
 
 
-def _merged(copies: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Joins copies that follow each other on both sides."""
+def coalesce(copies: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A new batch without empty pieces, in which consecutive pieces that adjoin on both sides are one."""
+    copies = copies[copies[:, 2] > 0]
     if len(copies) < 2:
         return copies
     continues = (copies[:-1, :2] + copies[:-1, 2:] == copies[1:, :2]).all(axis=1)

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from baton.core.layout import coalesce
 from baton.disaggregation.transports.base import TransportError
-from baton.disaggregation.transports.copies import check, coalesce, cut, split
+from baton.disaggregation.transports.copies import check, cut, split
 
 
 def byte_moves(copies):

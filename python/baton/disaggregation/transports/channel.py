@@ -9,8 +9,9 @@ from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 
+from baton.core.layout import coalesce
 from baton.disaggregation.transports.base import Copies, ReadRefused, TransportError
-from baton.disaggregation.transports.copies import check, coalesce
+from baton.disaggregation.transports.copies import check
 
 CONNECT_TIMEOUT_S = 3.0
 CLOSE_TIMEOUT_S = 5.0

@@ -22,16 +22,6 @@ def check(copies: Copies, source_bytes: int, destination_bytes: int) -> None:
         raise ReadRefused(f"a read would land outside our {destination_bytes} bytes")
 
 
-def coalesce(copies: Copies) -> Copies:
-    """A new batch without empty pieces, in which consecutive pieces that adjoin on both sides are one."""
-    copies = copies[copies[:, 2] > 0]
-    if len(copies) < 2:
-        return copies
-    follows_gap = (copies[1:, :2] != copies[:-1, :2] + copies[:-1, 2:]).any(axis=1)
-    firsts = np.flatnonzero(np.concatenate([[True], follows_gap]))
-    return np.column_stack([copies[firsts, :2], np.add.reduceat(copies[:, 2], firsts)])
-
-
 def cut(copies: Copies, max_piece_bytes: int) -> Copies:
     """A new batch with the same bytes in the same order, in which no piece is larger than the limit."""
     counts = -(-copies[:, 2] // max_piece_bytes)
