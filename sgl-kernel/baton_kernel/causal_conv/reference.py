@@ -1,0 +1,44 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from baton_kernel.paged_state import locate
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    pool: Tensor,
+    table: Tensor,
+    offsets: Tensor,
+    rows: Tensor,
+    query_starts: Tensor | None,
+    longest: int,
+) -> Tensor:
+    """SiLU of the causal convolution of each channel of `x` [tokens, channels] with `weight` [channels, width].
+
+    Sequence b is `x[query_starts[b]:query_starts[b + 1]]`, of at most `longest` tokens, and the sequences cover `x`.
+    Without `query_starts`, each has one token. A sequence follows on from its tail, the width - 1 inputs before it,
+    which is then moved on. Channel c's tail starts, oldest value first, at element `offsets[c]` of the state (see
+    `paged_state`). `pool` has the type of `x`.
+    """
+    (tokens, channels), batch, kept = x.shape, len(rows), weight.shape[1] - 1
+    starts = torch.arange(batch + 1, device=x.device) if query_starts is None else query_starts.long()
+    ages = torch.arange(kept, device=x.device)
+    live, places = locate(table, rows, (ages[:, None] + offsets).flatten(), pool.shape[1])
+    places = places.view(-1, kept, channels)
+
+    # With each tail put in front of its sequence, one convolution serves the whole batch.
+    sequence_of_token = torch.repeat_interleave(starts.diff())
+    window_starts = torch.arange(tokens, device=x.device) + sequence_of_token * kept
+    tail_rows = live[:, None] * kept + ages
+    joined = x.new_zeros((tokens + batch * kept, channels))
+    joined[window_starts + kept] = x
+    joined[starts[live, None] + tail_rows] = pool.take(places)
+    pool.view(-1)[places] = joined[starts[live + 1, None] + tail_rows]
+
+    total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    for tap, gains in enumerate(weight.T.contiguous().float()):
+        total.addcmul_(joined.index_select(0, window_starts + tap), gains)
+    total[torch.isin(sequence_of_token, live, invert=True)] = 0
+    return silu(total.to(x.dtype))
