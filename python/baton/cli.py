@@ -39,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if args.disaggregation_mode != "null":
             parser.error("this command gives each worker its --disaggregation-mode")
         if options.command == "demo":
+            if args.is_embedding:
+                parser.error("the demo generates text; serve embeddings with `baton up --is-embedding`")
             return await demo(start_cluster(args, flags, 1, 1))
         if options.prefill < 0 or options.decode < 1 or not 0 < options.port < 65536:
             parser.error("--prefill must be at least 0, --decode at least 1, and --port from 1 to 65535")

@@ -56,7 +56,8 @@ def free_ports(count: int) -> list[int]:
 async def start_cluster(args: ServerArgs, flags: Sequence[str], prefills: int, decodes: int) -> AsyncIterator[Service]:
     """`flags` go to every worker, and `args` is what they parse to."""
     await asyncio.to_thread(locate_model, args)  # one download, and one error if there is no such model
-    roles = ["prefill"] * prefills + ["decode"] * decodes
+    # An embedding has one phase, so every worker serves whole requests.
+    roles = ["null"] * (prefills + decodes) if args.is_embedding else ["prefill"] * prefills + ["decode"] * decodes
     shares = share_out(len(roles), await asyncio.to_thread(_gpus, args), _cores())
     ports = iter(free_ports(2 * len(roles)))
     async with AsyncExitStack() as stack:
@@ -64,7 +65,7 @@ async def start_cluster(args: ServerArgs, flags: Sequence[str], prefills: int, d
         workers = []
         for role, share in zip(roles, shares, strict=True):
             port, bootstrap_port = next(ports), next(ports)
-            urls[role].append(http_url(_HOST, port))
+            urls["prefill" if role == "prefill" else "decode"].append(http_url(_HOST, port))
             own = {
                 "--disaggregation-mode": role,
                 "--disaggregation-bootstrap-port": bootstrap_port,

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from baton.args import ServerArgs
 from baton.errors import RequestError
 from baton.server import info
-from baton.server.api import native
+from baton.server.api import embeddings, native
 from baton.server.local import start_worker
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 
 class Engine:
-    """Takes the server's flags as keyword arguments, and speaks `/generate` without HTTP.
+    """Takes the server's flags as keyword arguments, and speaks `/generate` or `/encode` without HTTP.
 
         with Engine(model_path="HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
             print(engine.generate("The capital of France is", {"max_new_tokens": 8})["text"])
@@ -58,6 +58,15 @@ class Engine:
         if stream:
             return self._async_iterate(native.generate_stream(self._worker.frontend, body))
         return await asyncio.wrap_future(self._start(native.generate(self._worker.frontend, body)))
+
+    def encode(self, prompt: Any = None, **fields: Any) -> Any:
+        """Returns the reply of `/encode`. The engine must have been made with `is_embedding=True`."""
+        return self._wait(embeddings.encode(self._worker.frontend, {"text": prompt, **fields}))
+
+    async def async_encode(self, prompt: Any = None, **fields: Any) -> Any:
+        """The same from any event loop."""
+        body = {"text": prompt, **fields}
+        return await asyncio.wrap_future(self._start(embeddings.encode(self._worker.frontend, body)))
 
     def flush_cache(self) -> bool:
         """Returns False, and keeps the cache, if requests are in progress."""

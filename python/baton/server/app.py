@@ -13,7 +13,7 @@ from baton.core.messages import FinishReason, SamplingParams
 from baton.errors import RequestError
 from baton.server import info
 from baton.server.api.http import install_error_handlers, json_response, parse, read_json
-from baton.server.api.routes import generation_router
+from baton.server.api.routes import model_router
 from baton.server.api.schema import Schema
 from baton.server.frontend import Frontend
 from baton.server.job import Job
@@ -31,7 +31,7 @@ class AbortRequest(Schema):
 def build_app(frontend: Frontend, settings: Mapping[str, Any]) -> FastAPI:
     app = FastAPI(title="Baton", version=__version__, docs_url=None, redoc_url=None)
     install_error_handlers(app)
-    for router in (generation_router(frontend), _info_router(frontend, settings), _control_router(frontend)):
+    for router in (model_router(frontend), _info_router(frontend, settings), _control_router(frontend)):
         app.include_router(router)
     return app
 

@@ -13,3 +13,12 @@ class ModelCard(Struct, frozen=True):
     context_length: int  # the most tokens of prompt and reply together: the model's limit or the pool's
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float]  # from generation_config.json, under SamplingParams' names
+    embedding_size: int | None = None  # set if it serves embeddings, in which case it generates nothing
+
+    @property
+    def is_embedding(self) -> bool:
+        return self.embedding_size is not None
+
+    def longest_prompt(self, new_tokens: int) -> int:
+        """An embedding is asked for as one new token, but takes no room."""
+        return self.context_length - (0 if self.is_embedding else new_tokens)

@@ -58,8 +58,11 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str]) 
     prompt_tokens, new_tokens = len(submit.prompt) - submit.resumed_tokens, submit.params.max_new_tokens
     if prompt_tokens < 1:
         raise RequestError("The prompt is empty.", param="prompt")
-    if prompt_tokens + new_tokens > card.context_length:
-        raise too_long(card, f"{prompt_tokens} for its prompt and {new_tokens} for the reply")
+    if card.is_embedding and (submit.n, new_tokens) != (1, 1):
+        raise RequestError("This worker serves embeddings, and generates nothing.")
+    if prompt_tokens > card.longest_prompt(new_tokens):
+        reply = "" if card.is_embedding else f" and {new_tokens} for the reply"
+        raise too_long(card, f"{prompt_tokens} for its prompt{reply}")
     _check_tokens(submit.prompt, card, "prompt")
     if isinstance(submit.source, Bootstrap):
         _check_source(submit.source, allowed_peers)

@@ -195,4 +195,5 @@ class _Writer:
         if self._text.matched is not None:
             finish = Finish(FinishReason.STOP, self._text.matched, retractions=finish.retractions if finish else 0)
         self._is_done = finish is not None
-        return Delta(self._index, text, output.tokens[:kept], output.logprobs[:kept], finish, output.report)
+        tokens, logprobs = output.tokens[:kept], output.logprobs[:kept]
+        return Delta(self._index, text, tokens, logprobs, finish, output.report, output.embedding)

@@ -33,7 +33,7 @@ def model_info(frontend: Frontend) -> Json:
         "tokenizer_path": card.tokenizer_path,
         "model_type": card.model_type,
         "architectures": card.architectures,
-        "is_generation": True,
+        "is_generation": not card.is_embedding,
         "has_image_understanding": False,
         "has_audio_understanding": False,
         "preferred_sampling_params": None,
@@ -52,7 +52,7 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
         "context_length": card.context_length,
         "status": "ready" if frontend.is_healthy else "unavailable",
         "max_total_num_tokens": frontend.backend.load.total_tokens,
-        "max_req_input_len": card.context_length - 1,
+        "max_req_input_len": card.longest_prompt(new_tokens=1),
         "version": __version__,
         "internal_states": [{"last_gen_throughput": frontend.metrics.tokens_per_s}],
     }

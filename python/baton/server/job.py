@@ -31,4 +31,5 @@ class Delta:
     tokens: tuple[int, ...]
     logprobs: tuple[Logprob, ...]
     finish: Finish | None  # exactly one delta of each sample has it, the last
-    report: PromptReport | None  # on the first delta that has a token
+    report: PromptReport | None  # on the first delta that has a token, or the embedding
+    embedding: bytes = b""  # as in `Output`

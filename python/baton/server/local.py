@@ -1,9 +1,10 @@
 """Starts a worker's engine and the front end over it. The HTTP server and `baton.Engine` both begin here."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.metrics import Metrics
 from baton.server.text.files import TextFiles, read_text_files
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class LocalWorker:
@@ -30,6 +33,9 @@ class LocalWorker:
 
 @asynccontextmanager
 async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
+    if args.is_embedding and args.disaggregation_mode != "null":
+        logger.warning("--disaggregation-mode is ignored: an embedding is computed where it is answered")
+        args = replace(args, disaggregation_mode="null")
     async with AsyncExitStack() as stack:
         bootstrap_listener = None
         if args.disaggregation_mode == "prefill":
@@ -83,4 +89,5 @@ def _card(args: ServerArgs, config: ModelConfig, ready: Ready) -> ModelCard:
         context_length=ready.context_length,
         eos_token_ids=config.eos_token_ids,
         sampling_defaults=config.sampling_defaults if args.sampling_defaults == "model" else {},
+        embedding_size=config.hidden_size if args.is_embedding else None,
     )

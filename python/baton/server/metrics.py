@@ -188,13 +188,13 @@ class _RequestMeter:
 
     def observe(self, output: Output) -> None:
         now_s = time.monotonic()
+        if (output.tokens or output.embedding) and not self._last_token_s and output.report is not None:
+            self._series("sglang:time_to_first_token_seconds").observe(now_s - self._arrived_s)
+            self._metrics.series("sglang:queue_time_seconds", **_RANK_LABELS).observe(output.report.queue_s)
+            self._metrics.count_prompt(self._prompt_tokens, output.report.cached_tokens)
         if output.tokens:
             if (last_s := self._last_token_s.get(output.sample)) is not None:
                 self._between_tokens.observe((now_s - last_s) / len(output.tokens))
-            elif not self._last_token_s and output.report is not None:
-                self._series("sglang:time_to_first_token_seconds").observe(now_s - self._arrived_s)
-                self._metrics.series("sglang:queue_time_seconds", **_RANK_LABELS).observe(output.report.queue_s)
-                self._metrics.count_prompt(self._prompt_tokens, output.report.cached_tokens)
             self._last_token_s[output.sample] = now_s
             self._generated += len(output.tokens)
             self._metrics.count_generated(now_s, len(output.tokens))

@@ -1,9 +1,10 @@
-"""A front end that says what a test tells it to, and a real server around the generation routes."""
+"""A front end that says what a test tells it to, and a real server around the model's routes."""
 
 import asyncio
 import contextlib
 import json
 import socket
+import struct
 import threading
 import time
 
@@ -14,7 +15,7 @@ from fastapi import FastAPI
 from baton.core.messages import Finish, FinishReason, Logprob, PromptReport
 from baton.errors import RequestError
 from baton.server.api.http import install_error_handlers
-from baton.server.api.routes import generation_router
+from baton.server.api.routes import model_router
 from baton.server.card import ModelCard
 from baton.server.job import Delta
 
@@ -28,6 +29,8 @@ MINIMAL = {
     COMPLETIONS: {"prompt": "hi"},
     CHAT: {"messages": [{"role": "user", "content": "hi"}]},
 }
+ENCODE, EMBEDDINGS = "/encode", "/v1/embeddings"
+MINIMAL_EMBEDDING = {ENCODE: {"text": "hi"}, EMBEDDINGS: {"input": "hi"}}
 
 
 class ByteTokenizer:
@@ -59,8 +62,9 @@ class ScriptedFrontend:
     def __init__(self):
         self.reset()
 
-    def reset(self, sampling_defaults=None):
-        self.card = ModelCard("tiny", "", "", "llama", (), 258, CONTEXT_LENGTH, (EOS,), sampling_defaults or {})
+    def reset(self, sampling_defaults=None, embedding_size=None):
+        defaults = sampling_defaults or {}
+        self.card = ModelCard("tiny", "", "", "llama", (), 258, CONTEXT_LENGTH, (EOS,), defaults, embedding_size)
         self.tokenizer = ByteTokenizer()
         self.template = RecordingTemplate()
         self.script = None
@@ -97,6 +101,11 @@ def delta(text="", *, index=0, tokens=None, logprobs=(), finish=None, report=Non
     return Delta(index, text, tuple(text.encode() if tokens is None else tokens), tuple(logprobs), finish, report)
 
 
+def embedded(values, index=0):
+    packed = struct.pack(f"<{len(values)}f", *values)
+    return Delta(index, "", (), (), Finish(FinishReason.LENGTH), PromptReport(cached_tokens=1), packed)
+
+
 def interleaved(jobs):
     samples = list(enumerate(job for job in jobs for _ in range(job.n)))
     for i, job in samples:
@@ -110,6 +119,10 @@ def logprobs_for(job):
     return [] if count is None else [Logprob(-0.5, tuple((ord("x") + k, -1.0 - k) for k in range(count)))]
 
 
+def _body(path, fields):
+    return (MINIMAL | MINIMAL_EMBEDDING)[path] | (fields or {})
+
+
 class Server:
     def __init__(self, frontend, port):
         self.frontend = frontend
@@ -118,7 +131,7 @@ class Server:
 
     def post(self, path, fields=None, **options):
         """Posts the route's smallest valid request, with `fields` on top."""
-        return requests.post(self.url + path, json=MINIMAL[path] | (fields or {}), timeout=10, **options)
+        return requests.post(self.url + path, json=_body(path, fields), timeout=10, **options)
 
     def jobs(self, path, fields=None):
         response = self.post(path, fields)
@@ -140,7 +153,7 @@ class Server:
 
     def connect(self, path, fields):
         """Sends a request on a bare socket, which a test can read at its own pace and close at any moment."""
-        body = json.dumps(MINIMAL[path] | fields).encode()
+        body = json.dumps(_body(path, fields)).encode()
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=5)
         connection.sendall(f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         return connection
@@ -150,7 +163,7 @@ class Server:
 def serving(frontend):
     app = FastAPI()
     install_error_handlers(app)
-    app.include_router(generation_router(frontend))
+    app.include_router(model_router(frontend))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -10,7 +10,7 @@ from baton.server.api.conversation import Message
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.reply import Reply, Sample, finite
 from baton.server.api.request import Order
-from baton.server.api.schema import Json, Objects, parse
+from baton.server.api.schema import Json, Objects
 from baton.server.frontend import Frontend
 
 
@@ -68,5 +68,5 @@ class ChatReply(OpenAIReply):
 
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
-    request = parse(ChatRequest, body)
+    request = ChatRequest.read(frontend, body)
     return ChatReply(frontend, request, [await request.order(frontend)])

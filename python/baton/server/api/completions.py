@@ -7,7 +7,7 @@ from baton.core.messages import Logprob
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.reply import Reply, Sample, finite
 from baton.server.api.request import Order, Prompt, as_batch, token_ids
-from baton.server.api.schema import Items, Json, parse
+from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
 from baton.server.text.tokenizer import Tokenizer
 
@@ -78,7 +78,7 @@ class CompletionReply(OpenAIReply):
 
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
-    request = parse(CompletionRequest, body)
+    request = CompletionRequest.read(frontend, body)
     orders = [
         Order(await token_ids(frontend, prompt), request, request.logprobs, DEFAULT_MAX_TOKENS)
         for prompt in as_batch(request.prompt)

@@ -14,7 +14,7 @@ from baton.errors import RequestError
 from baton.server.api.reply import Reply, Sample, finite
 from baton.server.api.request import GenerationRequest, Order, Prompts, as_batch, is_batch, token_ids
 from baton.server.api.sampling import SamplingFields
-from baton.server.api.schema import Items, Json, Objects, parse, per_prompt
+from baton.server.api.schema import Items, Json, Objects, Schema, per_prompt
 from baton.server.api.unsupported import UNSUPPORTED, refuse_unsupported
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
@@ -41,13 +41,9 @@ class NativeSampling(SamplingFields):
         return {name: value for name, value in fields.items() if name not in UNSUPPORTED}
 
 
-class GenerateRequest(GenerationRequest):
+class NativePrompts(Schema):
     text: str | Items[str] | None = None
     input_ids: Items[int] | Items[Items[int]] | None = None
-    sampling_params: NativeSampling | Objects[NativeSampling] = Field(default_factory=NativeSampling)
-    return_logprob: bool | Items[bool] = False
-    top_logprobs_num: int | Items[int] = 0
-    return_text_in_logprobs: bool = False
 
     def prompts(self) -> Prompts:
         if self.text is not None and self.input_ids is None:
@@ -55,6 +51,13 @@ class GenerateRequest(GenerationRequest):
         if self.input_ids is not None and self.text is None:
             return self.input_ids
         raise RequestError("Send either text or input_ids.", param="text")
+
+
+class GenerateRequest(GenerationRequest, NativePrompts):
+    sampling_params: NativeSampling | Objects[NativeSampling] = Field(default_factory=NativeSampling)
+    return_logprob: bool | Items[bool] = False
+    top_logprobs_num: int | Items[int] = 0
+    return_text_in_logprobs: bool = False
 
     async def orders(self, frontend: Frontend) -> list[Order]:
         prompts = as_batch(self.prompts())
@@ -89,27 +92,8 @@ class NativeReply(Reply):
         return result
 
     def _result(self, sample: Sample) -> Json:
-        return {"text": sample.text, "output_ids": sample.tokens.copy(), "meta_info": self._meta_info(sample)}
-
-    def _meta_info(self, sample: Sample) -> Json:
-        info: Json = {
-            "id": sample.job.rid,
-            "finish_reason": _finish_reason(sample),
-            "prompt_tokens": len(sample.job.prompt),
-            "completion_tokens": len(sample.tokens),
-            "cached_tokens": sample.report.cached_tokens,
-            "reasoning_tokens": 0,
-            "weight_version": "default",
-            "num_retractions": sample.finish.retractions if sample.finish else 0,
-            "queue_time": sample.report.queue_s,
-        }
-        if sample.report.transfer is not None:
-            info["handoff"] = msgspec.structs.asdict(sample.report.transfer)
-        if sample.wants_logprobs:
-            info |= self._logprobs(sample)
-        if sample.finish is not None:
-            info["e2e_latency"] = time.monotonic() - self._started_s
-        return info
+        info = meta_info(sample, self._started_s) | (self._logprobs(sample) if sample.wants_logprobs else {})
+        return {"text": sample.text, "output_ids": sample.tokens.copy(), "meta_info": info}
 
     def _logprobs(self, sample: Sample) -> Json:
         sampled, tops = self._sampled_entries[sample.index], self._top_entries[sample.index]
@@ -131,6 +115,25 @@ class NativeReply(Reply):
         return [finite(logprob), token, self.frontend.tokenizer.token_text(token) if self._names_tokens else None]
 
 
+def meta_info(sample: Sample, started_s: float) -> Json:
+    info: Json = {
+        "id": sample.job.rid,
+        "finish_reason": _finish_reason(sample),
+        "prompt_tokens": len(sample.job.prompt),
+        "completion_tokens": len(sample.tokens),
+        "cached_tokens": sample.report.cached_tokens,
+        "reasoning_tokens": 0,
+        "weight_version": "default",
+        "num_retractions": sample.finish.retractions if sample.finish else 0,
+        "queue_time": sample.report.queue_s,
+    }
+    if sample.report.transfer is not None:
+        info["handoff"] = msgspec.structs.asdict(sample.report.transfer)
+    if sample.finish is not None:
+        info["e2e_latency"] = time.monotonic() - started_s
+    return info
+
+
 def _finish_reason(sample: Sample) -> Json | None:
     finish = sample.finish
     if finish is None:
@@ -144,7 +147,7 @@ def _finish_reason(sample: Sample) -> Json | None:
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     started_s = time.monotonic()
-    request = parse(GenerateRequest, body)
+    request = GenerateRequest.read(frontend, body)
     jobs = request.jobs(frontend, request.request_id(), await request.orders(frontend))
     return NativeReply(frontend, jobs, request, started_s)
 

@@ -13,7 +13,7 @@ from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry
-_INLINE_LOGPROBS = 2000  # formatting more on the event loop would hold up every stream
+_INLINE_NUMBERS = 2000  # formatting more on the event loop would hold up every stream
 
 
 def finite(logprob: float) -> float:
@@ -29,6 +29,7 @@ class Sample:
     job_index: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
+    embedding: bytes = b""
     finish: Finish | None = None
     report: PromptReport = field(default_factory=PromptReport)
     _pieces: list[str] = field(default_factory=list)
@@ -42,10 +43,16 @@ class Sample:
     def wants_logprobs(self) -> bool:
         return self.job.params.top_logprobs is not None
 
+    @property
+    def numbers(self) -> int:
+        """How many a reply has to format."""
+        return len(self.logprobs) * (1 + (self.job.params.top_logprobs or 0)) + len(self.embedding) // 4
+
     def add(self, delta: Delta) -> None:
         self._pieces.append(delta.text)
         self.tokens += delta.tokens
         self.logprobs += delta.logprobs
+        self.embedding = delta.embedding
         self.finish = delta.finish
         if delta.report is not None:
             self.report = delta.report
@@ -69,8 +76,8 @@ class Reply(ABC):
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
                 self._record(delta)
-        logprobs = sum(len(s.logprobs) * (1 + (s.job.params.top_logprobs or 0)) for s in self.samples)
-        return await asyncio.to_thread(self.body) if logprobs > _INLINE_LOGPROBS else self.body()
+        numbers = sum(sample.numbers for sample in self.samples)
+        return await asyncio.to_thread(self.body) if numbers > _INLINE_NUMBERS else self.body()
 
     async def events(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
@@ -91,9 +98,9 @@ class Reply(ABC):
     def body(self) -> Json | list[Json]:
         """The reply without streaming, once every sample has finished."""
 
-    @abstractmethod
     def event(self, sample: Sample, delta: Delta) -> Json | None:
         """What a stream says about `delta`, which `sample` already includes."""
+        return None
 
     def last_event(self) -> Json | None:
         return None

@@ -1,4 +1,4 @@
-"""The three generation routes. Each has its own parser; from there on they are served alike."""
+"""The routes that run the model. Each has its own parser; from there on they are served alike."""
 
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from baton.errors import RequestError
-from baton.server.api import chat, completions, native
+from baton.server.api import chat, completions, embeddings, native
 from baton.server.api.http import as_request_error, error_body, json_response, read_json
 from baton.server.api.reply import Reply
 from baton.server.api.schema import Json
@@ -24,10 +24,13 @@ ROUTES: tuple[tuple[str, str, Prepare], ...] = (
     ("PUT", "/generate", native.prepare),
     ("POST", "/v1/completions", completions.prepare),
     ("POST", "/v1/chat/completions", chat.prepare),
+    ("POST", "/encode", embeddings.prepare_native),
+    ("PUT", "/encode", embeddings.prepare_native),
+    ("POST", "/v1/embeddings", embeddings.prepare_openai),
 )
 
 
-def generation_router(frontend: Frontend) -> APIRouter:
+def model_router(frontend: Frontend) -> APIRouter:
     router = APIRouter()
     for method, path, prepare in ROUTES:
         router.add_api_route(path, _endpoint(frontend, prepare), methods=[method])
@@ -35,7 +38,7 @@ def generation_router(frontend: Frontend) -> APIRouter:
 
 
 def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Awaitable[Response]]:
-    async def generate(request: Request) -> Response:
+    async def answer(request: Request) -> Response:
         reply = await prepare(frontend, await read_json(request))
         if reply.streamed:
             return stream_response(_server_sent_events(reply), "text/event-stream")
@@ -44,7 +47,7 @@ def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Await
             return stream_response(_late_body(reply), "application/json", filler=b" ")
         return json_response(await unless_disconnected(request, reply.whole()))
 
-    return generate
+    return answer
 
 
 async def _server_sent_events(reply: Reply) -> AsyncGenerator[bytes, None]:

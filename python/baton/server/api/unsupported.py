@@ -39,6 +39,8 @@ UNSUPPORTED = {
     "video_data": Feature("video input"),
     "audio_data": Feature("audio input"),
     "input_embeds": Feature("input as embeddings"),
+    "embed_overrides": Feature("input as embeddings", _is_filled),
+    "is_cross_encoder_request": Feature("scoring pairs of texts"),
     "audio": Feature("audio output"),
     "modalities": Feature("output other than text", _is_not([], ["text"])),
     "lora_path": Feature("LoRA"),

@@ -92,8 +92,8 @@ class Fleet:
         return all(await asyncio.gather(*map(self._roster.flush_cache, workers)))
 
     def _dispatch(self, order: _Order, submit: Submit, failed: Sequence[_Leg], last_error: str) -> None:
-        needed = len(order.submit.prompt) + submit.params.max_new_tokens
-        usable = [worker for worker in self._roster.usable("decode") if worker.fits(needed)]
+        needed = len(order.submit.prompt), submit.params.max_new_tokens
+        usable = [worker for worker in self._roster.usable("decode") if worker.fits(*needed)]
         if not usable or len(failed) >= MAX_FAILURES:
             for sample in submit.samples:
                 self._end(order, Output(submit.id, sample, finish=Finish(FinishReason.ERROR, message=last_error)))
@@ -103,7 +103,7 @@ class Fleet:
         leg = _Leg(next(self._leg_ids), decode, None, set(submit.samples))
         missing_tokens = len(submit.prompt) - decode.affinity.cached_tokens(hashes)
         source = None
-        if self._roster.has_had_prefill and missing_tokens > self._local_prefill_tokens:
+        if self._roster.has_had_prefill and not decode.is_embedding and missing_tokens > self._local_prefill_tokens:
             source = self._give_head_start(leg, submit, hashes, failed)
         for sample in submit.samples:
             order.streams[sample].leg = leg

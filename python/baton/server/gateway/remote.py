@@ -59,8 +59,12 @@ class RemoteWorker:
         """Once it has greeted us, or if it was given."""
         return self._bootstrap_port or (self.greeting.bootstrap_port if self.greeting else 0)
 
-    def fits(self, tokens: int) -> bool:
-        return self.greeting is not None and tokens <= self.greeting.card.context_length
+    @property
+    def is_embedding(self) -> bool:
+        return self.greeting is not None and self.greeting.card.is_embedding
+
+    def fits(self, prompt_tokens: int, new_tokens: int = 0) -> bool:
+        return self.greeting is not None and prompt_tokens <= self.greeting.card.longest_prompt(new_tokens)
 
     @property
     def is_busy(self) -> bool:

@@ -81,17 +81,20 @@ class Roster:
             return False
 
     def _vet(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
-        """Streams move between decode workers, so all must run the model of the first."""
+        """Streams move between decode workers, so all must run the model of the first, and for the same task."""
         complaint = ""
         if self._secret and not hmac.compare_digest(
             greeting.proof, prove(self._secret, "worker", worker.nonce.encode())
         ):
             complaint = "it does not know --disaggregation-secret"
+        elif greeting.card.is_embedding and worker.role == "prefill":
+            complaint = "it serves embeddings, which need no hand-off; list it with --worker-urls"
         elif (greeting.mode == "prefill") != (worker.role == "prefill"):
             complaint = f"it runs with --disaggregation-mode {greeting.mode}"
         elif worker.role == "decode":
-            self._fingerprint = self._fingerprint or greeting.fingerprint
-            if different := differences(self._fingerprint, greeting.fingerprint):
+            fingerprint = greeting.fingerprint | {"--is-embedding": "on" if greeting.card.is_embedding else "off"}
+            self._fingerprint = self._fingerprint or fingerprint
+            if different := differences(self._fingerprint, fingerprint):
                 complaint = f"it runs another model: {different}"
         if complaint and self._complaints.get(worker) != complaint:
             logger.error("Not using %s as a %s worker: %s", worker.url, worker.role, complaint)

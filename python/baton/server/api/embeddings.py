@@ -1,0 +1,127 @@
+"""OpenAI's `/v1/embeddings` and SGLang's `/encode`. `baton.Engine` speaks the latter, so no web framework here."""
+
+import base64
+import time
+from abc import abstractmethod
+from typing import ClassVar, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from baton.core.messages import SamplingParams
+from baton.errors import RequestError
+from baton.server.api.native import NativePrompts, meta_info
+from baton.server.api.reply import Reply, Sample
+from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch, token_ids
+from baton.server.api.schema import Items, Json
+from baton.server.frontend import Frontend
+from baton.server.job import Job
+
+MAX_INPUTS = 2048  # OpenAI's limit; each is answered with thousands of numbers
+
+_ONE_STEP = SamplingParams(max_new_tokens=1)
+
+
+class EmbeddingRequest(ModelRequest):
+    """Bootstrap fields are among those ignored: an embedding is computed where it is answered."""
+
+    is_embedding: ClassVar[bool] = True
+
+    dimensions: int | None = Field(default=None, ge=1)
+
+    @abstractmethod
+    def prompts(self) -> Prompts: ...
+
+    async def jobs(self, frontend: Frontend) -> list[Job]:
+        size = frontend.card.embedding_size or 0
+        if self.dimensions is not None and self.dimensions > size:
+            raise RequestError(f"dimensions must be at most {size}, not {self.dimensions}.", param="dimensions")
+        prompts = as_batch(self.prompts(), MAX_INPUTS)
+        for index, prompt in enumerate(prompts):
+            if not prompt:  # checked as text, since a tokenizer may add tokens of its own
+                raise RequestError(f"Input {index} is empty.")
+        columns = zip(prompts, self._rids(self.request_id(), len(prompts)), self._salts(len(prompts)), strict=True)
+        return [
+            Job(rid, await token_ids(frontend, prompt), _ONE_STEP, ignore_eos=True, cache_salt=salt)
+            for prompt, rid, salt in columns
+        ]
+
+
+class OpenAIEmbeddingRequest(EmbeddingRequest):
+    input: str | Items[int] | Items[str] | Items[Items[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+
+    def prompts(self) -> Prompts:
+        return self.input
+
+
+class EncodeRequest(NativePrompts, EmbeddingRequest):
+    pass
+
+
+class OpenAIEmbeddingReply(Reply):
+    def __init__(self, frontend: Frontend, jobs: list[Job], request: OpenAIEmbeddingRequest) -> None:
+        super().__init__(frontend, jobs)
+        self._request = request
+
+    def body(self) -> Json:
+        tokens = sum(len(job.prompt) for job in self.jobs)
+        cached = {"cached_tokens": sum(sample.report.cached_tokens for sample in self.samples)}
+        return {
+            "object": "list",
+            "data": [{"object": "embedding", "index": s.index, "embedding": self._encoded(s)} for s in self.samples],
+            "model": self.frontend.card.served_model_name,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": cached},
+        }
+
+    def _encoded(self, sample: Sample) -> str | msgspec.Raw:
+        vector = _vector(sample, self._request.dimensions)
+        if self._request.encoding_format == "base64":
+            return base64.b64encode(vector.tobytes()).decode()
+        return msgspec.Raw(msgspec.json.encode(vector.tolist()))  # here, a large batch is off the event loop
+
+
+class EncodeReply(Reply):
+    def __init__(self, frontend: Frontend, jobs: list[Job], request: EncodeRequest, started_s: float) -> None:
+        super().__init__(frontend, jobs)
+        self._request = request
+        self._started_s = started_s
+
+    def body(self) -> Json | list[Json]:
+        results = [self._result(sample) for sample in self.samples]
+        return results if is_batch(self._request.prompts()) else results[0]
+
+    def _result(self, sample: Sample) -> Json:
+        vector = _vector(sample, self._request.dimensions)
+        return {"embedding": vector.tolist(), "meta_info": meta_info(sample, self._started_s)}
+
+
+def _vector(sample: Sample, dimensions: int | None) -> NDArray[np.float32]:
+    """Raises if there is none to give: any stand-in would end up in the client's index."""
+    if not sample.embedding:  # 400, or a router would run it again
+        raise RequestError(f"Input {sample.index} was aborted.", code="aborted")
+    vector: NDArray[np.float32] = np.frombuffer(sample.embedding, "<f4")
+    if not np.isfinite(vector).all():
+        raise RequestError(f"The model's embedding of input {sample.index} is not finite.", status=503)
+    if dimensions is None:
+        return vector
+    head = vector[:dimensions]
+    return (head / (np.linalg.norm(head) or 1)).astype(vector.dtype)
+
+
+async def prepare_openai(frontend: Frontend, body: Json) -> Reply:
+    request = OpenAIEmbeddingRequest.read(frontend, body)
+    return OpenAIEmbeddingReply(frontend, await request.jobs(frontend), request)
+
+
+async def prepare_native(frontend: Frontend, body: Json) -> Reply:
+    started_s = time.monotonic()
+    request = EncodeRequest.read(frontend, body)
+    return EncodeReply(frontend, await request.jobs(frontend), request, started_s)
+
+
+async def encode(frontend: Frontend, body: Json) -> Json | list[Json]:
+    reply = await prepare_native(frontend, body)
+    return await reply.whole()
