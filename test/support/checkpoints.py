@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers as real ones are. Nothing is downloaded."""
 
 import copy
+import math
 from pathlib import Path
 
 import torch
@@ -29,6 +30,40 @@ _TINY = {
     "max_position_embeddings": 512,
     "initializer_range": 0.15,  # large enough that a wrong position or head changes the greedy token
 }
+_PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,  # transformers expands the latent to every head
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
+_HYBRID = {
+    "num_hidden_layers": 4,  # the last has full attention
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": _PLAIN_ROPE | {"partial_rotary_factor": 0.25},
+}
+_SHARED_EXPERTS = _EXPERTS | {"shared_expert_intermediate_size": 64}
+_MULTIMODAL_ROPE = _HYBRID["rope_parameters"] | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 _FAMILIES = {
     "llama": {
         "tie_word_embeddings": False,
@@ -44,8 +79,73 @@ _FAMILIES = {
     },
     "qwen2": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
     "qwen3": {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+    "mistral": {"sliding_window": 10, "rope_parameters": _PLAIN_ROPE},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
+        "sliding_window": 10,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "pad_token_id": None,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 4.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        },
+    },
+    "granite": _MULTIPLIERS | {"rope_parameters": _PLAIN_ROPE},
+    "granitemoe": {
+        **_MULTIPLIERS,
+        "intermediate_size": 32,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "rope_parameters": _PLAIN_ROPE,
+    },
+    "qwen3_moe": {
+        **_EXPERTS,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "head_dim": 32,
+        "norm_topk_prob": True,
+        "rope_parameters": _PLAIN_ROPE,
+    },
+    "deepseek_v2": {
+        **_DEEPSEEK,
+        "q_lora_rank": None,
+        "topk_method": "group_limited_greedy",
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 2.0,
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
+    },
+    "deepseek_v3": {
+        **_DEEPSEEK,
+        "q_lora_rank": 48,
+        "n_shared_experts": 1,
+        "routed_scaling_factor": 2.5,
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "qwen3_next": _HYBRID | _SHARED_EXPERTS,
+    "qwen3_5": _HYBRID | {"model_type": "qwen3_5_text", "rope_parameters": _MULTIMODAL_ROPE},
+    "qwen3_5_moe": _HYBRID | _SHARED_EXPERTS | {"model_type": "qwen3_5_moe_text", "rope_parameters": _MULTIMODAL_ROPE},
 }
 FAMILIES = tuple(_FAMILIES)
+
+# The family of the text model, which is also the wrapper's model_type, and the wrapper's own keys.
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+_WRAPPERS = {
+    "gemma3_vl": (
+        "gemma3",
+        {
+            "vision_config": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
+            "mm_tokens_per_image": 4,
+        },
+    ),
+    "qwen3_5_vl": (
+        "qwen3_5",
+        {"vision_config": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4}},
+    ),
+}
+WRAPPERS = tuple(_WRAPPERS)
 
 
 def build_tokenizer() -> transformers.PreTrainedTokenizerFast:
@@ -63,20 +163,35 @@ def build_tokenizer() -> transformers.PreTrainedTokenizerFast:
 def build_checkpoint(
     folder: Path, family: str = "llama", *, seed: int = 0, dtype: str = "float32", **config_overrides
 ) -> Path:
-    """Writes a model of `family` and its tokenizer. Overrides take the names of config.json."""
+    """Writes a model of one of FAMILIES or WRAPPERS, and its tokenizer. Overrides are keys of the text config."""
     tokenizer = build_tokenizer()
-    token_ids = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
-    settings = copy.deepcopy(_TINY | token_ids | _FAMILIES[family] | config_overrides)
-    config = transformers.AutoConfig.for_model(family, **settings)
+    text_family, wrapper = _WRAPPERS.get(family, (family, None))
+    common = {"model_type": text_family, "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    settings = copy.deepcopy(_TINY | common | _FAMILIES[text_family] | config_overrides)
+    config, auto_model = transformers.AutoConfig.for_model(**settings), transformers.AutoModelForCausalLM
+    if wrapper:
+        outer = copy.deepcopy(wrapper) | {"tie_word_embeddings": config.tie_word_embeddings}
+        config = transformers.AutoConfig.for_model(text_family, text_config=config.to_dict(), **outer)
+        auto_model = transformers.AutoModelForImageTextToText
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        # These start as ones and zeros, which would hide a loader that skips them.
-        for name, parameter in model.named_parameters():
-            if name.endswith("norm.weight"):
-                parameter.uniform_(0.7, 1.3)
-            elif name.endswith(".bias"):
-                parameter.normal_(std=config.initializer_range)
+        model = auto_model.from_config(config)
+        for name, tensor in model.state_dict().items():
+            _randomise(name, tensor, settings["initializer_range"])
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def _randomise(name, tensor, spread):
+    """Many tensors start as ones or zeros, which would hide a loader that skips them."""
+    if name.endswith("norm.weight"):
+        centre = tensor.mean().item()
+        tensor.uniform_(centre - 0.3, centre + 0.3)
+    elif name.endswith("A_log"):
+        # The heads' states fade over some 10 to 100 tokens. As transformers starts them, most would last for one.
+        tensor.uniform_(math.log(0.01), math.log(0.1))
+    elif name.endswith("conv1d.weight"):
+        tensor.normal_(std=0.5)
+    elif name.endswith("bias") or tensor.min() == tensor.max():
+        tensor.normal_(std=spread)

@@ -20,7 +20,10 @@ def random_prompt(length, seed=0, vocab_size=256):
 
 class Oracle:
     def __init__(self, folder):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+        assert not report["missing_keys"], "transformers left these at their random start"
         # AutoTokenizer would put its own idea of the pre-tokenizer in place of the one in tokenizer.json.
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 

@@ -1,93 +1,37 @@
 """A model's shape and settings, from config.json and generation_config.json."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from baton.errors import StartupError
+from baton.models.architecture import ModelConfig
+from baton.models.config_file import ConfigFile, Count, convert
+from baton.models.families import FAMILIES
+from baton.models.families.decoder import Family, token_ids
 from baton.models.headers import stored_dtype
-from baton.models.rope_config import RopeConfig, read_rope
-from baton.models.source import read_json, read_optional_json
+from baton.models.rope_config import RopeConfig
+from baton.models.source import read_optional_json
 
 __all__ = ["ModelConfig", "RopeConfig", "read_config"]
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    architecture: str
-    model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    rms_norm_eps: float
-    hidden_act: str
-    tie_word_embeddings: bool
-    attention_bias: bool  # on all four projections; Qwen2's bias on q, k and v belongs to its architecture
-    mlp_bias: bool
-    sliding_window: int | None  # None unless some layer uses it
-    context_length: int
-    dtype: str | None
-    rope: RopeConfig
-    eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, float]
-
-
-@dataclass(frozen=True)
-class _Family:
-    architecture: str
-    defaults: Mapping[str, Any]  # what transformers assumes for absent keys, where families differ
-    ignored: tuple[str, ...]  # keys that mean nothing to this family, even if a file has them
-
-
-_LLAMA = {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048, "eos_token_id": 2}
-_QWEN = {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768, "num_key_value_heads": 32}
-_FAMILIES = {
-    "llama": _Family("LlamaForCausalLM", _LLAMA, ignored=("use_sliding_window",)),
-    "qwen2": _Family("Qwen2ForCausalLM", _QWEN, ignored=("attention_bias", "mlp_bias")),
-    "qwen3": _Family("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, ignored=("mlp_bias",)),
-}
-
-_Count = Annotated[int, msgspec.Meta(gt=0)]
-_Keys = TypeVar("_Keys")
-
-
-class _Identity(msgspec.Struct):
+class _OuterKeys(msgspec.Struct):
     model_type: str | None = None
     architectures: list[str] | None = None
-
-
-class _ConfigKeys(msgspec.Struct):
-    vocab_size: _Count
-    intermediate_size: _Count
-    max_position_embeddings: _Count
-    hidden_size: _Count = 4096
-    num_hidden_layers: _Count = 32
-    num_attention_heads: _Count = 32
-    num_key_value_heads: _Count | None = None
-    head_dim: _Count | None = None
-    rms_norm_eps: float = 1e-6
-    hidden_act: str = "silu"
-    tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    use_sliding_window: bool = False
-    sliding_window: int | None = 4096
-    max_window_layers: int = 28
-    layer_types: list[str] | None = None
     dtype: str | None = None
-    torch_dtype: str | None = None
+    tie_word_embeddings: bool = False
+    quantization_config: dict[str, Any] | None = None
+
+
+class _EndKeys(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
-class _GenerationKeys(msgspec.Struct):
-    eos_token_id: int | list[int] | None = None
+class _GenerationKeys(_EndKeys):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -95,47 +39,33 @@ class _GenerationKeys(msgspec.Struct):
     repetition_penalty: float | None = None
 
 
+class _QuantizationKeys(msgspec.Struct):
+    quant_method: str | None = None
+    fmt: str = "e4m3"
+    activation_scheme: str = "dynamic"
+    weight_block_size: tuple[Count, Count] | None = None
+
+
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    """Reads the model in `folder`. Keys in `overrides` replace those of its config.json."""
+    """Reads the text model in `folder`. Keys in `overrides`, flat or under text_config, replace its own."""
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     if not path.exists() and (folder / "adapter_config.json").exists():
         raise StartupError(f"{folder} holds only an adapter; merge it into its base model and serve the result.")
-    saved, overrides = read_json(path), overrides or {}
-    stated = {**saved, **overrides}
-    model_type, architecture = _identify(_convert(stated, _Identity, path), path)
-    if stated.get("quantization_config"):
-        raise StartupError(f"{path} has a quantization_config; use a checkpoint that is not quantized.")
-
-    family = _FAMILIES[model_type]
-    meaningful = {key: value for key, value in stated.items() if key not in family.ignored}
-    keys = _convert({**family.defaults, **meaningful}, _ConfigKeys, path)
-    num_kv_heads = keys.num_key_value_heads or keys.num_attention_heads
-    if keys.num_attention_heads % num_kv_heads:
-        raise StartupError(f"num_key_value_heads in {path} does not divide num_attention_heads; correct it.")
-    rope = read_rope([overrides, saved], keys.max_position_embeddings, str(path))
-    generation = _convert(read_optional_json(generation_path), _GenerationKeys, generation_path)
-    # A family's default end token is a guess, which must not stop a model that names its own.
-    config_eos = keys.eos_token_id if "eos_token_id" in stated or generation.eos_token_id is None else None
-    return ModelConfig(
+    file = ConfigFile(path, overrides or {})
+    outer = file.outer_keys(_OuterKeys)
+    family, model_type, architecture = _identify(outer, path)
+    config = family.read(file)
+    generation = convert(read_optional_json(generation_path), _GenerationKeys, generation_path)
+    return replace(
+        config,
         architecture=architecture,
         model_type=model_type,
-        vocab_size=keys.vocab_size,
-        hidden_size=keys.hidden_size,
-        intermediate_size=keys.intermediate_size,
-        num_layers=keys.num_hidden_layers,
-        num_heads=keys.num_attention_heads,
-        num_kv_heads=num_kv_heads,
-        head_dim=keys.head_dim or keys.hidden_size // keys.num_attention_heads,
-        rms_norm_eps=keys.rms_norm_eps,
-        hidden_act=keys.hidden_act,
-        tie_word_embeddings=keys.tie_word_embeddings,
-        attention_bias=keys.attention_bias,
-        mlp_bias=keys.mlp_bias,
-        sliding_window=_window_in_use(keys),
-        context_length=_context_length(keys.max_position_embeddings, rope),
-        dtype=overrides.get("torch_dtype") or keys.dtype or keys.torch_dtype or stored_dtype(folder),
-        rope=rope,
-        eos_token_ids=tuple(sorted(_token_set(config_eos) | _token_set(generation.eos_token_id))),
+        # A wrapper and its text model may disagree. The tensors settle it: the loader uses any head that is stored.
+        tie_word_embeddings=config.tie_word_embeddings or outer.tie_word_embeddings,
+        dtype=outer.dtype or stored_dtype(folder),
+        fp8_block=_fp8_block(outer.quantization_config, path) if outer.quantization_config else None,
+        # A family's default end token is a guess, which must not stop a model that names its own.
+        eos_token_ids=_stated_end_tokens(file, generation) or config.eos_token_ids,
         sampling_defaults={
             key: value
             for key, value in msgspec.structs.asdict(generation).items()
@@ -144,37 +74,37 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     )
 
 
-def _convert(content: Mapping[str, Any], schema: type[_Keys], path: Path) -> _Keys:
-    try:
-        return msgspec.convert(content, schema, strict=False)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"{path} has a bad value ({error}); correct it.") from error
-
-
-def _identify(identity: _Identity, path: Path) -> tuple[str, str]:
-    """The model type and the architecture; either implies the other."""
-    architecture = identity.architectures[0] if identity.architectures else None
-    for model_type, family in _FAMILIES.items():
-        if identity.model_type == model_type or (not identity.model_type and architecture == family.architecture):
-            return model_type, architecture or family.architecture
+def _identify(keys: _OuterKeys, path: Path) -> tuple[Family, str, str]:
+    """The family, the model type and the architecture; either of the last two implies the rest."""
+    stated = keys.architectures[0] if keys.architectures else None
+    for family in FAMILIES:
+        for model_type, architecture in family.architectures.items():
+            if keys.model_type == model_type or (not keys.model_type and stated == architecture):
+                return family, model_type, stated or architecture
+    supported = ", ".join(model_type for family in FAMILIES for model_type in family.architectures)
     raise StartupError(
-        f"{path} has the model_type {identity.model_type!r} ({architecture}), which Baton does not serve; "
-        f"choose a model of type {', '.join(_FAMILIES)}."
+        f"{path} has the model_type {keys.model_type!r} ({stated}), which Baton does not serve; "
+        f"choose a model of type {supported}."
     )
 
 
-def _window_in_use(keys: _ConfigKeys) -> int | None:
-    if keys.layer_types is None:
-        some_layer_slides = keys.max_window_layers < keys.num_hidden_layers
-    else:
-        some_layer_slides = "sliding_attention" in keys.layer_types
-    return keys.sliding_window if keys.use_sliding_window and some_layer_slides else None
+def _stated_end_tokens(file: ConfigFile, generation: _GenerationKeys) -> tuple[int, ...]:
+    sources = (file.outer_keys(_EndKeys), file.text_keys(_EndKeys), generation)
+    return tuple(sorted({token for source in sources for token in token_ids(source.eos_token_id)}))
 
 
-def _context_length(max_positions: int, rope: RopeConfig) -> int:
-    # Model cards tell people to add YaRN by hand, and not to touch max_position_embeddings.
-    return max(max_positions, int(rope.factor * rope.original_length)) if rope.kind == "yarn" else max_positions
+def _fp8_block(quantization: Mapping[str, Any], path: Path) -> tuple[int, int]:
+    keys = convert(quantization, _QuantizationKeys, path)
+    for key, supported in (("quant_method", "fp8"), ("fmt", "e4m3"), ("activation_scheme", "dynamic")):
+        if getattr(keys, key) != supported:
+            raise _unsupported_quantization(f"the {key} {getattr(keys, key)!r}", path)
+    if keys.weight_block_size is None:
+        raise _unsupported_quantization("no weight_block_size", path)
+    return keys.weight_block_size
 
 
-def _token_set(tokens: int | list[int] | None) -> set[int]:
-    return {tokens} if isinstance(tokens, int) else set(tokens or ())
+def _unsupported_quantization(fault: str, path: Path) -> StartupError:
+    return StartupError(
+        f"quantization_config in {path} has {fault}; choose a checkpoint that is not quantized, "
+        "or one in fp8 (e4m3, with dynamic activations and a weight_block_size)."
+    )

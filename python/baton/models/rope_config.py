@@ -9,14 +9,14 @@ from typing import Annotated, Any
 import msgspec
 
 from baton.errors import StartupError
+from baton.models.config_file import Count, Positive
 
 logger = logging.getLogger(__name__)
 
-_KINDS = ("default", "linear", "llama3", "yarn")
-_SECTIONS = ("rope_scaling", "rope_parameters")  # the first is the older name, which people add by hand
-_DEFAULT_THETA = 10_000.0
+SECTIONS = ("rope_scaling", "rope_parameters")  # the first is the older name, which people add by hand
 
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_KINDS = ("default", "linear", "llama3", "yarn")
+_DEFAULT_THETA = 10_000.0
 
 
 @dataclass(frozen=True)
@@ -36,46 +36,59 @@ class RopeConfig:
 class _Section(msgspec.Struct):
     rope_type: str | None = None
     type: str = "default"
-    rope_theta: _Positive | None = None
-    partial_rotary_factor: float = 1.0
-    factor: _Positive | None = None
-    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)] | None = None
-    low_freq_factor: _Positive | None = None
-    high_freq_factor: _Positive | None = None
-    beta_slow: _Positive = 1.0
-    beta_fast: _Positive = 32.0
+    rope_theta: Positive | None = None
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    factor: Positive | None = None
+    original_max_position_embeddings: Count | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+    beta_slow: Positive = 1.0
+    beta_fast: Positive = 32.0
     truncate: bool = True
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
 
 
-def read_rope(sources: list[Mapping[str, Any]], max_positions: int, place: str) -> RopeConfig:
-    """Takes the scaling and theta each from the first of `sources` that has it, so adding YaRN keeps theta."""
-    sections: list[_Section] = []
-    theta = None
-    for source in sources:
-        stated = [_parse(source[key], key, place) for key in _SECTIONS if source.get(key)]
-        top_level = _parse({key: source.get(key) for key in ("rope_theta", "partial_rotary_factor")}, "config", place)
-        for section in (*stated, top_level):
-            theta = theta or section.rope_theta
-            if section.partial_rotary_factor != 1:
-                raise StartupError(f"{place} sets partial_rotary_factor, which Baton lacks; choose another model.")
-        sections += stated
-        if not stated and any(key in source for key in _SECTIONS):
-            sections.append(_Section())  # null turns scaling off
-    if theta is None:
-        logger.warning("%s has no rope_theta; using %g, as transformers does", place, _DEFAULT_THETA)
-    return _resolve(sections[0] if sections else _Section(), theta or _DEFAULT_THETA, max_positions, place)
+class RopeKeys:
+    """What config.json says of the rope of one type of layer.
+
+    Each setting comes from the first of `sources` that has it, so adding YaRN keeps theta.
+    """
+
+    def __init__(self, sources: list[Mapping[str, Any]], layer_type: str, place: str) -> None:
+        self._place = place
+        scalings: list[_Section] = []
+        sections: list[_Section] = []
+        for source in sources:
+            stated = [_parse(source[key], layer_type, key, place) for key in SECTIONS if source.get(key)]
+            top_level = {key: source.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+            sections += [*stated, _parse(top_level, layer_type, "value", place)]
+            scalings += stated
+            if not stated and any(key in source for key in SECTIONS):
+                scalings.append(_Section())  # null turns scaling off
+        self._scaling = scalings[0] if scalings else _Section()
+        self._theta = next((section.rope_theta for section in sections if section.rope_theta), None)
+        shares = (section.partial_rotary_factor for section in sections)
+        self.partial_rotary_factor = next((share for share in shares if share), None)
+
+    def rope(self, max_positions: int, default_theta: float | None = None) -> RopeConfig:
+        theta = self._theta or default_theta
+        if theta is None:
+            logger.warning("%s has no rope_theta; using %g, as transformers does", self._place, _DEFAULT_THETA)
+        return _resolve(self._scaling, theta or _DEFAULT_THETA, max_positions, self._place)
+
+    def score_factor(self, rope: RopeConfig) -> float:
+        """What DeepSeek's YaRN multiplies a whole attention score by, and not only its rotated part."""
+        return _yarn_gain(rope.factor, self._scaling.mscale_all_dim) ** 2
 
 
-def _parse(section: Any, key: str, place: str) -> _Section:
+def _parse(section: Any, layer_type: str, key: str, place: str) -> _Section:
     if isinstance(section, dict):
-        # Sections for each layer type: the families served so far have only layers of full attention.
-        section = section.get("full_attention", section)
+        section = section.get(layer_type, section) or {}
     if isinstance(section, dict):
         if any(isinstance(value, dict) for value in section.values()):
-            raise StartupError(f"{key} in {place} has no section for full_attention; add one.")
+            raise StartupError(f"{key} in {place} has no section for {layer_type}; add one.")
         section = {name: value for name, value in section.items() if value is not None}
     try:
         return msgspec.convert(section, _Section, strict=False)
@@ -113,7 +126,10 @@ def _resolve(section: _Section, theta: float, max_positions: int, place: str) ->
 def _yarn_amplitude(section: _Section, factor: float) -> float:
     if section.attention_factor is not None:
         return section.attention_factor
-    growth = 0.1 * math.log(max(factor, 1))
     if section.mscale and section.mscale_all_dim:
-        return (1 + growth * section.mscale) / (1 + growth * section.mscale_all_dim)
-    return 1 + growth
+        return _yarn_gain(factor, section.mscale) / _yarn_gain(factor, section.mscale_all_dim)
+    return _yarn_gain(factor, 1)
+
+
+def _yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))

@@ -1,0 +1,107 @@
+"""All that sets one decoder apart from another. A family is a reading of config.json into these terms."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+from baton.models.rope_config import RopeConfig
+
+
+class LayerKind(StrEnum):
+    """What a layer remembers of the tokens before."""
+
+    FULL = "full"
+    WINDOW = "window"
+    RECURRENT = "recurrent"
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """Multi-head latent attention. A query head has `plain_dim` dimensions, then the model's `rotary_dim`."""
+
+    query_rank: int | None  # None if queries are projected in one step
+    rank: int
+    plain_dim: int
+    value_dim: int
+    interleaved: bool  # the rotation pairs neighbours, and not a dimension of each half
+    norm_eps: float = 1e-6  # of the two low-rank norms, which do not follow rms_norm_eps
+
+
+@dataclass(frozen=True)
+class DeltaConfig:
+    """The gated delta net of recurrent layers."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    # The input projections are in_proj_qkvz and in_proj_ba, with rows in order of key head, and not four plain ones.
+    grouped_projections: bool = False
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    layers: tuple[int, ...]  # the others have a dense MLP
+    experts: int
+    top_k: int
+    intermediate_size: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # a token's weights sum to 1 before they are scaled
+    scale: float = 1.0
+    has_bias: bool = False  # it is added to the scores for choosing, and not for weighting
+    # Only the experts of the best `top_groups` groups are chosen from. A group scores the sum of its best few.
+    groups: int = 1
+    top_groups: int = 1
+    group_best: int = 1
+    shared_size: int = 0  # the intermediate size of the expert that every token takes
+    shared_gate: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    architecture: str = ""
+    model_type: str = ""
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layer_kinds: tuple[LayerKind, ...]
+    rms_norm_eps: float
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    mlp_bias: bool = False
+    norm_offset: float = 0.0  # added to the weight of every norm but the delta net's
+    sandwich_norms: bool = False  # a sublayer's output is normalised too
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies a sublayer's output
+    logit_scale: float = 1.0
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int  # of a query
+    rotary_dim: int  # the first dimensions of a head are rotated, or with latent attention the last
+    attention_scale: float
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    output_gate: bool = False  # q_proj holds a gate after each head
+    rope: RopeConfig
+    sliding_window: int | None = None  # None unless some layer uses it
+    window_rope: RopeConfig | None = None  # likewise
+
+    latent: LatentConfig | None = None
+    delta: DeltaConfig | None = None
+    moe: MoeConfig | None = None
+
+    tie_word_embeddings: bool  # the embedding stands in for a head that the checkpoint does not store
+    dtype: str | None = None
+    fp8_block: tuple[int, int] | None = None  # the rows and columns that share a scale in a quantized checkpoint
+    renames: tuple[tuple[str, str], ...] = ()  # `re.sub` arguments that turn a stored tensor's name into Baton's
+    extras: tuple[str, ...] = ()  # patterns that match the start of renamed tensors which the text model does not use
+
+    context_length: int
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layer_kinds)

@@ -1,0 +1,33 @@
+"""Granite 3: Llama with four multipliers."""
+
+from dataclasses import replace
+
+from baton.models.architecture import ModelConfig
+from baton.models.config_file import ConfigFile, Positive
+from baton.models.families.decoder import (
+    Family,
+    read_decoder,
+)
+from baton.models.families.llama import LlamaKeys
+
+
+class GraniteKeys(LlamaKeys):
+    embedding_multiplier: Positive = 1.0
+    attention_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0  # a divisor
+
+
+def read(file: ConfigFile) -> ModelConfig:
+    keys = file.text_keys(GraniteKeys)
+    return replace(
+        read_decoder(file, keys),
+        mlp_bias=keys.mlp_bias,
+        embedding_scale=keys.embedding_multiplier,
+        attention_scale=keys.attention_multiplier,
+        residual_scale=keys.residual_multiplier,
+        logit_scale=1 / keys.logits_scaling,
+    )
+
+
+FAMILY = Family({"granite": "GraniteForCausalLM"}, read)

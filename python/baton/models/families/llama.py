@@ -1,0 +1,23 @@
+"""Llama 2 and 3, and the many models of their shape."""
+
+from dataclasses import replace
+
+from baton.models.architecture import ModelConfig
+from baton.models.config_file import ConfigFile
+from baton.models.families.decoder import (
+    DecoderKeys,
+    Family,
+    read_decoder,
+)
+
+
+class LlamaKeys(DecoderKeys):
+    mlp_bias: bool = False
+
+
+def read(file: ConfigFile) -> ModelConfig:
+    keys = file.text_keys(LlamaKeys)
+    return replace(read_decoder(file, keys), mlp_bias=keys.mlp_bias)
+
+
+FAMILY = Family({"llama": "LlamaForCausalLM"}, read)
