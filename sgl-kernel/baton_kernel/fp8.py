@@ -1,0 +1,54 @@
+"""Block-scaled FP8, the format of DeepSeek's and Qwen's quantized checkpoints."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+E4M3_MAX = 448.0
+# Keeps the scale of an all-zero block, and its reciprocal, finite.
+LEAST_PEAK = 1e-30
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """Matrices whose elements are each a value times the scale of its block. The blocks at the edges may be ragged."""
+
+    values: Tensor  # float8_e4m3fn [..., N, K]
+    scales: Tensor  # float32 [..., ceil(N / block[0]), ceil(K / block[1])]
+    block: tuple[int, int]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def __getitem__(self, index: int) -> "Fp8":
+        """One matrix of a stack."""
+        return Fp8(self.values[index], self.scales[index], self.block)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        blocks = _cut(self.values.float(), self.block).mul_(self.scales[..., :, None, :, None])
+        return _join(blocks, self.shape).to(dtype).contiguous()
+
+
+def quantize(x: Tensor, block: tuple[int, int]) -> Fp8:
+    """Scales each block of `x` [..., N, K] so that its largest magnitude becomes the largest e4m3."""
+    blocks = _cut(x.float(), block)
+    # Products with reciprocals round alike on every device, which torch's quotients do not.
+    scales = blocks.abs().amax(dim=(-3, -1)).clamp_(min=LEAST_PEAK).mul_(1 / E4M3_MAX)
+    scaled = _join(blocks * scales.reciprocal()[..., :, None, :, None], x.shape)
+    return Fp8(scaled.to(torch.float8_e4m3fn).contiguous(), scales, block)
+
+
+def _cut(x: Tensor, block: tuple[int, int]) -> Tensor:
+    """Shape [..., blocks down, block[0], blocks across, block[1]], with zeros to fill the ragged blocks."""
+    missing_rows, missing_columns = -x.shape[-2] % block[0], -x.shape[-1] % block[1]
+    if missing_rows or missing_columns:
+        x = pad(x, (0, missing_columns, 0, missing_rows))
+    *stack, rows, columns = x.shape
+    return x.reshape(*stack, rows // block[0], block[0], columns // block[1], block[1])
+
+
+def _join(blocks: Tensor, shape: torch.Size) -> Tensor:
+    return blocks.flatten(-2).flatten(-3, -2)[..., : shape[-2], : shape[-1]]

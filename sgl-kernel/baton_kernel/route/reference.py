@@ -1,0 +1,32 @@
+import torch
+from torch import Tensor
+
+from baton_kernel.routing import Routing
+
+# Sigmoids may all underflow to zero.
+TOTAL_EPS = 1e-20
+
+
+def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Returns the ids (int32) and weights (fp32) [tokens, top_k] of each token's experts, best first.
+
+    `logits` is [tokens, experts]. The fp32 `bias` is added to the scores for choosing, and not for weighting. Ties may
+    go either way. A row with NaN or inf in it has meaningless weights, but its ids are distinct and in range.
+    """
+    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(dim=-1)
+    merits = scores if bias is None else scores + bias
+    if routing.top_groups < routing.groups:
+        merits = _in_best_groups(merits, routing)
+    ids = merits.topk(routing.top_k).indices
+    weights = scores.gather(1, ids)
+    if routing.normalize:
+        weights /= weights.sum(dim=-1, keepdim=True) + TOTAL_EPS
+    return ids.int(), weights.mul_(routing.scale)
+
+
+def _in_best_groups(merits: Tensor, routing: Routing) -> Tensor:
+    grouped = merits.view(len(merits), routing.groups, merits.shape[1] // routing.groups)
+    group_merits = grouped.topk(routing.group_best).values.sum(dim=-1)
+    best = group_merits.topk(routing.top_groups).indices
+    barred = torch.ones_like(group_merits, dtype=torch.bool).scatter_(1, best, False)
+    return grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)

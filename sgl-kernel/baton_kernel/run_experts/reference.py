@@ -1,0 +1,41 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from baton_kernel.fp8 import Fp8
+
+
+def run_experts(x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Tensor | Fp8, down: Tensor | Fp8) -> Tensor:
+    """Returns [tokens, hidden]: the sum over a token's choices of weight * down(silu(gate(x)) * up(x)).
+
+    `ids` (int32 or int64) and `weights` are [tokens, top_k]. A negative id adds nothing whatever its weight, and a
+    token with no other kind gives zeros whatever its row of `x` holds.
+
+    `gate_up` is [experts, 2 * inner, hidden] with the gate's rows first, and `down` is [experts, hidden, inner]. Both
+    are plain, or both are quantized and `inner` is a multiple of `gate_up.block[0]`. In that case an implementation
+    may quantize the activations too. A quantized `x` has blocks of (1, 128), and scales with any strides.
+    """
+    dtype = result_dtype(x, gate_up)
+    chosen, order = ids.flatten().sort(stable=True)
+    experts, counts = (found.tolist() for found in chosen.unique_consecutive(return_counts=True))
+    tokens_of, weights_of = (order // ids.shape[1]).split(counts), weights.flatten()[order].split(counts)
+    out = torch.zeros(x.shape, dtype=torch.float32, device=ids.device)
+    for expert, tokens, shares in zip(experts, tokens_of, weights_of, strict=True):
+        if expert >= 0:
+            # With the weights on the left, a CPU multiplies a few rows up to twice as fast.
+            gate, up = (_plain(gate_up[expert], dtype) @ _rows(x, tokens, dtype).T).chunk(2)
+            result = _plain(down[expert], dtype) @ silu(gate).mul_(up)
+            out.index_add_(0, tokens, result.float().mul_(shares).T)
+    return out.to(dtype)
+
+
+def result_dtype(x: Tensor | Fp8, gate_up: Tensor | Fp8) -> torch.dtype:
+    return next((operand.dtype for operand in (x, gate_up) if isinstance(operand, Tensor)), torch.bfloat16)
+
+
+def _plain(matrix: Tensor | Fp8, dtype: torch.dtype) -> Tensor:
+    return matrix.dequantize(dtype) if isinstance(matrix, Fp8) else matrix
+
+
+def _rows(x: Tensor | Fp8, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return Fp8(x.values[rows], x.scales[rows], x.block).dequantize(dtype) if isinstance(x, Fp8) else x[rows]
