@@ -1,7 +1,7 @@
 """Baton's kernels. Each folder holds one: `reference.py` defines it in torch, and `fused.py` does the same in Triton.
 
 Tensors are contiguous in their last dimension. The K and V caches are views [blocks, kv_heads, page_size, head_dim]
-of one arena, with equal strides.
+of one arena, with equal strides. A cache has the dtype of the activations, or is float8_e4m3fn with no scale.
 """
 
 from collections.abc import Callable
@@ -24,9 +24,15 @@ class Kernels:
     rope_and_cache: Callable[
         [Tensor, Tensor, Tensor, Tensor | None, Tensor | None, float, Tensor, Tensor, Tensor], Tensor
     ]
+    latent_rope_and_cache: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, float, bool, Tensor, Tensor], Tensor]
     silu_and_mul: Callable[[Tensor], Tensor]
-    decode_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float], Tensor]
-    prefill_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, float], Tensor]
+    gelu_and_mul: Callable[[Tensor], Tensor]
+    decode_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, int | None], Tensor]
+    prefill_attention: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, float, int | None], Tensor
+    ]
+    latent_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float], Tensor]
+    latent_prefill: Callable[[Tensor, Tensor, Tensor, Tensor, int, float, Tensor, Tensor], None]
     sample: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool], Tensor]
     copy_pieces: Callable[[Tensor, Tensor, Tensor, int], None]
 

@@ -59,5 +59,5 @@ def _add_rms_norm(
 
     wide = summed.to(tl.float32)
     inverse_rms = tl.rsqrt(tl.sum(wide * wide, 1) / HIDDEN + eps)[:, None]
-    rounded = (wide * inverse_rms).to(dtype).to(tl.float32)
+    rounded = (wide * inverse_rms).to(weight.dtype.element_ty).to(tl.float32)
     tl.store(normed + token * HIDDEN + column, (rounded * gain).to(dtype), inside)

@@ -3,10 +3,13 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalises in fp32 and rounds before the weight is applied, as transformers does."""
+    """Normalises in fp32, and rounds to the weight's dtype before applying it.
+
+    That is transformers' Llama norm if the weight has the dtype of `x`, and its Gemma norm if the weight is fp32.
+    """
     wide = x.float()
     inverse_rms = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (wide * inverse_rms).to(x.dtype).mul_(weight)
+    return (wide * inverse_rms).to(weight.dtype).mul_(weight).to(x.dtype)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

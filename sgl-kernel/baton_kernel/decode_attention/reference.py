@@ -5,8 +5,15 @@ from baton_kernel.prefill_attention.reference import prefill_attention
 
 
 def decode_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, rows: Tensor, lengths: Tensor, scale: float
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Tensor,
+    rows: Tensor,
+    lengths: Tensor,
+    scale: float,
+    window: int | None = None,
 ) -> Tensor:
-    """Attention of one query a sequence, `q` [batch, heads, dim], over the `lengths[b]` tokens in `table[rows[b]]`."""
+    """`prefill_attention` for one query a sequence: `q` is [batch, heads, dim]."""
     query_starts = torch.arange(len(q) + 1, device=q.device)
-    return prefill_attention(q, k_cache, v_cache, table, rows, lengths, query_starts, 1, scale)
+    return prefill_attention(q, k_cache, v_cache, table, rows, lengths, query_starts, 1, scale, window)

@@ -14,27 +14,29 @@ def prefill_attention(
     query_starts: Tensor,
     max_query_length: int,
     scale: float,
+    window: int | None = None,
 ) -> Tensor:
     """Causal attention of `q` [tokens, heads, dim] over a paged cache that already holds the new tokens.
 
     Sequence b has `lengths[b]` tokens in the blocks `table[rows[b]]`. Its queries are
     `q[query_starts[b]:query_starts[b + 1]]`, at most `max_query_length` of them, and stand at its last positions.
-    Slots and table entries past its length may hold anything.
+    With a `window`, each sees only that many positions, its own included. Slots and table entries that no query sees
+    may hold anything.
     """
-    out = torch.empty_like(q)
+    out = q.new_empty(q.shape)
     starts = query_starts.tolist()
     for row, length, start, stop in zip(rows.tolist(), lengths.tolist(), starts[:-1], starts[1:], strict=True):
-        keys, values = (_gather(cache, table[row], length, q.shape[1]) for cache in (k_cache, v_cache))
-        positions = torch.arange(length, device=q.device)
-        in_future = positions > positions[length - (stop - start) :, None]
+        reach, cached = window or length, length - (stop - start)
+        positions = torch.arange(max(0, cached - reach + 1), length, device=q.device)
+        keys, values = (_gather(cache, table[row], positions, q.shape[1]) for cache in (k_cache, v_cache))
+        distances = torch.arange(cached, length, device=q.device)[:, None] - positions
         scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), keys) * scale
-        weights = scores.masked_fill(in_future, -torch.inf).softmax(-1)
+        weights = scores.masked_fill((distances < 0) | (distances >= reach), -torch.inf).softmax(-1)
         out[start:stop] = torch.einsum("hqk,khd->qhd", weights, values)
     return out
 
 
-def _gather(cache: Tensor, blocks: Tensor, length: int, q_heads: int) -> Tensor:
+def _gather(cache: Tensor, blocks: Tensor, positions: Tensor, q_heads: int) -> Tensor:
     _, kv_heads, page_size, _ = cache.shape
-    positions = torch.arange(length, device=cache.device)
     tokens = cache[blocks[positions // page_size].long(), :, positions % page_size]
     return tokens.float().repeat_interleave(q_heads // kv_heads, dim=1)

@@ -11,7 +11,19 @@ from baton.layers.device import Indices
 
 # (queries [tokens, heads, dim], keys, values) -> [tokens, heads, dim]. The keys and values are one layer's views
 # [blocks, kv_heads, page_size, dim] of the arena, and already hold this step's tokens.
+# With a latent shape: (queries, cache [blocks, 1, page_size, rank + rope], up [heads, plain + value, rank]) ->
+# [tokens, heads, value], where `up` takes a latent to each head's plain key and value.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    """Multi-head latent attention. A query or a key has `plain_dim` dimensions, then `rope_dim` rotated ones."""
+
+    rank: int
+    plain_dim: int
+    rope_dim: int
+    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -20,10 +32,11 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
-
-    @property
-    def scale(self) -> float:
-        return float(self.head_dim**-0.5)
+    cache_dtype: torch.dtype  # `dtype`, or float8_e4m3fn with no scale
+    scale: float
+    # A query sees this many positions, its own included. Slots and table entries behind them may hold anything.
+    window: int | None = None
+    latent: LatentShape | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """FlashInfer's paged kernels, run straight on strided views of the page-major arena."""
 
+from functools import cache
 from typing import Any
 
 import flashinfer
@@ -11,6 +12,12 @@ from baton.layers.attention.base import Attend, AttentionShape, Sequences
 from baton.layers.device import Indices, offsets, pinned, upload
 
 _WORKSPACE_BYTES = 256 << 20
+
+
+@cache
+def _workspace(device: torch.device) -> Tensor:
+    """All wrappers share it: it holds nothing from one run to the next."""
+    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
 class _Planner:
@@ -27,7 +34,7 @@ class _Planner:
             self._copied.synchronize()
         self._wrapper.plan(*args, **kwargs)
         self._copied.record()
-        return lambda q, keys, values: self._wrapper.run(q, (keys, values), out=torch.empty_like(q))
+        return lambda q, keys, values: self._wrapper.run(q, (keys, values), out=q.new_empty(q.shape))
 
 
 class FlashInferAttention:
@@ -36,8 +43,8 @@ class FlashInferAttention:
         self._table = table
         self._page_size = page_size
         self._shape = shape.heads, shape.kv_heads, shape.head_dim, page_size
-        self._options = {"sm_scale": shape.scale, "q_data_type": shape.dtype, "kv_data_type": shape.dtype}
-        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=table.device)
+        self._options = {"sm_scale": shape.scale, "q_data_type": shape.dtype, "kv_data_type": shape.cache_dtype}
+        self._workspace = _workspace(table.device)
         self._prefill = _Planner(
             flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend=prefill_kernels)
         )

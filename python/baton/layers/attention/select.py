@@ -3,6 +3,7 @@
 import os
 import shutil
 import sysconfig
+from collections.abc import Collection
 from importlib.util import find_spec
 
 import torch
@@ -10,19 +11,39 @@ from torch import Tensor
 
 from baton.errors import StartupError
 from baton.layers.attention.base import AttentionBackend, AttentionShape
+from baton.layers.attention.latent import LatentAttention
 from baton.layers.attention.native import NativeAttention
+from baton.layers.attention.native_latent import NativeForms
+from baton.layers.attention.triton import TritonAttention, TritonForms
 
 
-def choose_attention(requested: str | None, device: torch.device, shape: AttentionShape) -> str:
+def choose_attention(requested: str | None, device: torch.device, shapes: Collection[AttentionShape]) -> str:
+    """Returns the name of what will run: "triton", if FlashInfer is asked for and has no kernel for the model."""
     if requested is None:
         preferred = ("fa3", "flashinfer", "triton") if device.type == "cuda" else ()
-        return next((name for name in preferred if _obstacle(name, device, shape) is None), "torch_native")
-    if obstacle := _obstacle(requested, device, shape):
+        usable = (name for name in preferred if _suits(name, shapes) and _obstacle(name, device) is None)
+        return next(usable, "torch_native")
+    chosen = requested if device.type != "cuda" or _suits(requested, shapes) else "triton"
+    if obstacle := _obstacle(chosen, device):
         raise StartupError(f"--attention-backend {requested} {obstacle}; leave the flag out to let Baton choose.")
-    return requested
+    return chosen
 
 
-def _obstacle(name: str, device: torch.device, shape: AttentionShape) -> str | None:
+def _suits(name: str, shapes: Collection[AttentionShape]) -> bool:
+    """Whether FlashInfer, if it is named, would get any layers, and can be built for them."""
+    if name in ("torch_native", "triton"):
+        return True
+    given = [shape for shape in shapes if _goes_to_flashinfer(name, shape)]
+    return bool(given) and all(shape.dtype != torch.float32 and shape.head_dim in (64, 128, 256) for shape in given)
+
+
+def _goes_to_flashinfer(name: str, shape: AttentionShape) -> bool:
+    """Its fa3 kernel lets a NaN behind a window through, and reads an FP8 cache only with FP8 queries."""
+    reads_cache = name == "flashinfer" or (name == "fa3" and shape.cache_dtype == shape.dtype)
+    return reads_cache and shape.window is None and shape.latent is None
+
+
+def _obstacle(name: str, device: torch.device) -> str | None:
     if name == "torch_native":
         return None
     if device.type != "cuda" and not (name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
@@ -31,8 +52,6 @@ def _obstacle(name: str, device: torch.device, shape: AttentionShape) -> str | N
         return f"needs the {package} package, which Baton's `cuda` extra installs"
     if name == "triton":
         return None
-    if shape.dtype == torch.float32 or shape.head_dim not in (64, 128, 256):
-        return "needs bfloat16 or float16, and heads of 64, 128 or 256 dimensions"
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
     path = os.pathsep.join([_build_path(), f"{toolkit}/bin"])
     absent = [tool for tool in ("nvcc", "c++", "ninja") if shutil.which(tool, path=path) is None]
@@ -49,11 +68,13 @@ def _build_path() -> str:
 
 
 def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
+    """The back end of one block table. Baton's Triton kernels take the layers that FlashInfer does not."""
+    if shape.latent is not None:
+        forms = NativeForms(shape, table, page_size) if name == "torch_native" else TritonForms(shape, table)
+        return LatentAttention(shape, table, page_size, forms)
     if name == "torch_native":
         return NativeAttention(shape, table, page_size)
-    if name == "triton":
-        from baton.layers.attention.triton import TritonAttention
-
+    if not _goes_to_flashinfer(name, shape):
         return TritonAttention(shape, table)
     os.environ["PATH"] = _build_path()
     from baton.layers.attention.flashinfer import FlashInferAttention

@@ -1,24 +1,56 @@
-"""Baton's own kernels. They read the block table and the lengths on the device, so a step needs no planning."""
+"""Baton's own kernels. They read the block table and the lengths on the device, so decoding needs no planning."""
 
+import numpy as np
 from torch import Tensor
 
 from baton.layers.attention.base import Attend, AttentionShape, Sequences
-from baton.layers.device import offsets, upload
+from baton.layers.attention.latent import AttendAbsorbed, FoldChunk, Pieces
+from baton.layers.device import offsets, positions_in_runs, upload
 from baton_kernel import load_kernels
+
+_CHUNK_BYTES = 256 << 20  # of expanded keys and values
 
 
 class TritonAttention:
     def __init__(self, shape: AttentionShape, table: Tensor) -> None:
         self._kernels = load_kernels("triton")
-        self._scale = shape.scale
+        self._options = shape.scale, shape.window
         self._table = table
 
     def prefill(self, sequences: Sequences) -> Attend:
         (query_starts,) = upload(self._table.device, offsets(sequences.counts))
         pages = self._table, sequences.device_rows, sequences.device_lengths
         longest = int(sequences.counts.max())
-        return lambda q, k, v: self._kernels.prefill_attention(q, k, v, *pages, query_starts, longest, self._scale)
+        return lambda q, k, v: self._kernels.prefill_attention(q, k, v, *pages, query_starts, longest, *self._options)
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
         pages = self._table, sequences.device_rows, sequences.device_lengths
-        return lambda q, k, v: self._kernels.decode_attention(q, k, v, *pages, self._scale)
+        return lambda q, k, v: self._kernels.decode_attention(q, k, v, *pages, *self._options)
+
+
+class TritonForms:
+    least_heads = 64  # each query reads the cache by itself, which takes longer than the products of fewer heads
+
+    def __init__(self, shape: AttentionShape, table: Tensor) -> None:
+        assert shape.latent is not None
+        token_bytes = shape.heads * (shape.latent.plain_dim + shape.latent.value_dim) * shape.dtype.itemsize
+        self.chunk_tokens = _CHUNK_BYTES // token_bytes
+        self._kernels = load_kernels("triton")
+        self._scale = shape.scale
+        self._table = table
+
+    def absorbed(self, sequences: Sequences, *, in_graph: bool = False) -> AttendAbsorbed:
+        rows, lengths, counts = sequences.device_rows, sequences.device_lengths, sequences.counts
+        if counts.max() > 1:  # each query is decoded as a sequence that ends at it
+            ends = positions_in_runs(sequences.lengths - counts + 1, counts)
+            rows, lengths = upload(self._table.device, sequences.rows.repeat(counts), ends)
+        pages = self._table, rows, lengths
+        return lambda q_latent, q_rope, cache: self._kernels.latent_decode(q_latent, q_rope, cache, *pages, self._scale)
+
+    def expanded(self, pieces: Pieces) -> FoldChunk:
+        starts = offsets(pieces.queries)
+        (packed,) = upload(self._table.device, np.concatenate([starts[:-1], *pieces]))
+        work = packed.view(-1, len(pieces.queries)), int(starts[-1]), self._scale
+        return lambda q, expanded, k_rope, out, log_totals: self._kernels.latent_prefill(
+            q, expanded, k_rope, *work, out, log_totals
+        )
