@@ -1,4 +1,4 @@
-"""The inner loop that both fused attention kernels share."""
+"""The inner loop that the fused attention kernels share."""
 
 import math
 
@@ -9,6 +9,8 @@ from baton_kernel.launch import jit
 # Scores are kept in base 2, where the GPU has a one-instruction exponential.
 LOG2_E = math.log2(math.e)
 MIN_DOT_SIZE = 16
+# Finite, because a tile may hide all its keys from a query that has seen none yet, and inf - inf is NaN.
+_NO_PEAK = tl.constexpr(-1e30)
 
 
 @jit()
@@ -29,13 +31,13 @@ def attend(
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Folds one KV head's positions [start, stop) into a running softmax, whose result is `weighted / total`.
 
-    When MASKED, a query sees positions up to its `last_visible`, and nothing from `stop` on is loaded: a zero weight
-    would not cancel a NaN there. Otherwise the range is whole tiles that every query sees. Each query must see a key
-    in the first tile ever folded, or its peak stays at -inf and turns to NaN.
+    When MASKED, a query sees the WINDOW positions (all, if None) up to its `last_visible`, and nothing from `stop` on
+    is loaded: a zero weight would not cancel a NaN there. Otherwise the range is whole tiles that every query sees.
     """
     dim = tl.arange(0, q.shape[1])[None, :]
     for tile_start in range(start, stop, BLOCK_KEYS):
@@ -47,23 +49,32 @@ def attend(
             block = tl.load(blocks + position // PAGE_SIZE)
             present = dim < HEAD_DIM
         offset = (block.to(tl.int64) * block_stride + (position % PAGE_SIZE).to(tl.int64) * slot_stride)[:, None] + dim
-        k = tl.load(k_head + offset, present, other=0.0)
-        v = tl.load(v_head + offset, present, other=0.0)
+        k = tl.load(k_head + offset, present, other=0.0).to(q.dtype)
+        v = tl.load(v_head + offset, present, other=0.0).to(q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
-            scores = tl.where(position[None, :] <= last_visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale_log2)
-        weights = tl.exp2(scores * scale_log2 - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
-        peak = new_peak
+            visible = position[None, :] <= last_visible
+            if WINDOW is not None:
+                visible &= position[None, :] > last_visible - WINDOW
+            scores = tl.where(visible, scores, -float("inf"))
+        weighted, peak, total = fold(scores, v, weighted, peak, total, scale_log2)
     return weighted, peak, total
+
+
+@jit()
+def fold(
+    scores: tl.tensor, v: tl.tensor, weighted: tl.tensor, peak: tl.tensor, total: tl.tensor, scale_log2: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale_log2)
+    weights = tl.exp2(scores * scale_log2 - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    total = total * decay + tl.sum(weights, 1)
+    return tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee"), new_peak, total
 
 
 @jit()
 def empty_softmax(QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The (weighted, peak, total) that `attend` starts from."""
     weighted = tl.zeros((QUERIES, BLOCK_DIM), tl.float32)
-    return weighted, tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
+    return weighted, tl.full((QUERIES,), _NO_PEAK, tl.float32), tl.zeros((QUERIES,), tl.float32)

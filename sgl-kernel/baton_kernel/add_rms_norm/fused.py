@@ -50,7 +50,7 @@ def _add_rms_norm(
     column = tl.arange(0, BLOCK_HIDDEN)[None, :]
     inside = (token < tokens) & (column < HIDDEN)
 
-    gain = tl.load(weight + column, column < HIDDEN, other=0.0).to(tl.float32)
+    gain = tl.load(weight + column, column < HIDDEN, other=0.0)
     summed = tl.load(x + token * x_stride + column, inside, other=0.0)
     if ADD:
         target = residual + token * residual_stride + column
@@ -59,5 +59,10 @@ def _add_rms_norm(
 
     wide = summed.to(tl.float32)
     inverse_rms = tl.rsqrt(tl.sum(wide * wide, 1) / HIDDEN + eps)[:, None]
-    rounded = (wide * inverse_rms).to(weight.dtype.element_ty).to(tl.float32)
-    tl.store(normed + token * HIDDEN + column, (rounded * gain).to(dtype), inside)
+    tl.store(normed + token * HIDDEN + column, apply_gain(wide * inverse_rms, gain, dtype), inside)
+
+
+@jit()
+def apply_gain(normalised: tl.tensor, gain: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The end of an RMS norm, rounded as the reference's is."""
+    return (normalised.to(gain.dtype).to(tl.float32) * gain.to(tl.float32)).to(dtype)

@@ -1,9 +1,9 @@
-"""Flash-decoding: a sequence is cut into splits that run side by side, and a second kernel merges them."""
+"""Flash-decoding over pages. The query heads that share a KV head are the rows of a tile."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.flash_decoding import empty_partials, merge_splits, split_keys
 from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
 
@@ -14,7 +14,14 @@ _KEY_TILE_BYTES = 16 * 1024
 
 
 def decode_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, rows: Tensor, lengths: Tensor, scale: float
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Tensor,
+    rows: Tensor,
+    lengths: Tensor,
+    scale: float,
+    window: int | None = None,
 ) -> Tensor:
     batch, q_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
@@ -24,11 +31,9 @@ def decode_attention(
     group = q_heads // kv_heads
     block_dim = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
     block_keys = max(MIN_DOT_SIZE, min(64, _KEY_TILE_BYTES // (block_dim * q.element_size())))
-    most_tiles = ceil_div(table.shape[1] * page_size, block_keys)
+    most_tiles = ceil_div(window or table.shape[1] * page_size, block_keys)
     splits = min(_MAX_SPLITS, most_tiles, ceil_div(_PROGRAMS_PER_SM * sm_count(q.device), batch * kv_heads))
-    partials = q.new_empty((batch, q_heads, splits, head_dim), dtype=torch.float32)
-    log_totals = q.new_empty((batch, q_heads, splits), dtype=torch.float32)
-    shape = {"HEAD_DIM": head_dim, "BLOCK_DIM": block_dim, "BLOCK_KEYS": block_keys}
+    partials, log_totals = empty_partials(out, splits)
     _attend_split[(kv_heads, batch, splits)](
         q,
         k_cache,
@@ -46,22 +51,16 @@ def decode_attention(
         GROUP=group,
         PAGE_SIZE=page_size,
         BLOCK_GROUP=max(MIN_DOT_SIZE, next_power_of_2(group)),
-        **shape,
+        WINDOW=window,
+        HEAD_DIM=head_dim,
+        BLOCK_DIM=block_dim,
+        BLOCK_KEYS=block_keys,
         num_warps=4,
         # The table and the pages it names each take two stages, which double-buffers K and V.
         num_stages=5 if q.element_size() == 2 else 1,
     )
-    # Launched even with one split, so that any first call compiles both kernels.
-    _merge_splits[(q_heads, batch if splits > 1 else 0)](
-        partials, log_totals, lengths, out, splits, MAX_SPLITS=_MAX_SPLITS, **shape, num_warps=2
-    )
+    merge_splits(partials, log_totals, lengths, out, window, block_keys, _MAX_SPLITS)
     return out
-
-
-@jit()
-def _split_length(length: tl.tensor, splits: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
-    """Whole tiles, so a short sequence leaves its last splits unused."""
-    return tl.maximum(tl.cdiv(length, splits * BLOCK_KEYS), 1) * BLOCK_KEYS
 
 
 @jit("table", "rows", "lengths", "table_stride")
@@ -85,6 +84,7 @@ def _attend_split(
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
+    WINDOW: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -93,8 +93,10 @@ def _attend_split(
     splits = tl.num_programs(2)
     length = tl.load(lengths + sequence).to(tl.int32)
     blocks = table + tl.load(rows + sequence) * table_stride
-    split_length = _split_length(length, splits, BLOCK_KEYS)
+    seen, split_length = split_keys(length, splits, WINDOW, BLOCK_KEYS)
     start = split * split_length
+    if WINDOW is not None:
+        start += length - seen
     if start >= length:
         return
     stop = tl.minimum(start + split_length, length)
@@ -108,45 +110,14 @@ def _attend_split(
     weighted, peak, total = empty_softmax(BLOCK_GROUP, BLOCK_DIM)
     weighted, peak, total = attend(
         queries, weighted, peak, total, k_head, v_head, blocks, start, stop, stop - 1,
-        scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, MASKED=True,
+        scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, WINDOW=None, MASKED=True,
     )  # fmt: skip
 
     result = weighted / total[:, None]
     out_row = sequence * tl.num_programs(0) * GROUP + head
-    if length <= split_length:
+    if seen <= split_length:
         tl.store(out + out_row[:, None] * HEAD_DIM + dim, result.to(out.dtype.element_ty), inside)
     else:
         partial_row = out_row * splits + split
         tl.store(partials + partial_row[:, None] * HEAD_DIM + dim, result, inside)
         tl.store(log_totals + partial_row, peak + tl.log2(total), member < GROUP)
-
-
-@jit("lengths", "splits")
-def _merge_splits(
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    lengths: tl.tensor,
-    out: tl.tensor,
-    splits: tl.tensor,
-    MAX_SPLITS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-) -> None:
-    sequence = tl.program_id(1).to(tl.int64)
-    length = tl.load(lengths + sequence).to(tl.int32)
-    split_length = _split_length(length, splits, BLOCK_KEYS)
-    if length <= split_length:  # Its only split wrote the output itself.
-        return
-
-    out_row = sequence * tl.num_programs(0) + tl.program_id(0)
-    split = tl.arange(0, MAX_SPLITS)
-    used = split * split_length < length
-    partial_row = out_row * splits + split
-    dim = tl.arange(0, BLOCK_DIM)
-    log_total = tl.load(log_totals + partial_row, used, other=-float("inf"))
-    present = used[:, None] & (dim < HEAD_DIM)[None, :]
-    results = tl.load(partials + partial_row[:, None] * HEAD_DIM + dim[None, :], present, other=0.0)
-    share = tl.exp2(log_total - tl.max(log_total, 0))
-    merged = tl.sum(results * share[:, None], 0) / tl.sum(share, 0)
-    tl.store(out + out_row * HEAD_DIM + dim, merged.to(out.dtype.element_ty), dim < HEAD_DIM)

@@ -1,8 +1,7 @@
 """Flash attention over pages.
 
 A tile's rows are (token, query head) pairs that share one KV head, so a decode step mixed into the batch costs one
-tile for each KV head. The tiles of all sequences are numbered in one run, so the grid grows with the token count, and
-not with the batch size times the longest query.
+tile for each KV head.
 """
 
 import triton.language as tl
@@ -10,8 +9,7 @@ from torch import Tensor
 
 from baton_kernel.launch import jit, next_power_of_2
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
-
-_SEARCH_BLOCK = tl.constexpr(256)
+from baton_kernel.query_tiles import count_tiles, locate_tile
 
 
 def prefill_attention(
@@ -24,13 +22,14 @@ def prefill_attention(
     query_starts: Tensor,
     max_query_length: int,
     scale: float,
+    window: int | None = None,
 ) -> Tensor:
     tokens, q_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
     batch, group = rows.shape[0], q_heads // kv_heads
     block_dim = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
     tiling = _tiling(block_dim, q.element_size())
-    tiles = tokens * group // tiling["BLOCK_ROWS"] + batch
+    tiles = count_tiles(tokens * group, batch, tiling["BLOCK_ROWS"])
     out = q.new_empty(q.shape)
     _attend_tile[(tiles * kv_heads,)](
         q,
@@ -49,6 +48,7 @@ def prefill_attention(
         KV_HEADS=kv_heads,
         GROUP=group,
         PAGE_SIZE=page_size,
+        WINDOW=window,
         HEAD_DIM=head_dim,
         BLOCK_DIM=block_dim,
         **tiling,
@@ -60,26 +60,6 @@ def _tiling(block_dim: int, element_bytes: int) -> dict[str, int]:
     if element_bytes == 4:  # Exact fp32 products bypass the tensor cores and hold their operands in registers.
         return {"BLOCK_ROWS": 32, "BLOCK_KEYS": 32 if block_dim <= 64 else 16, "num_warps": 8, "num_stages": 1}
     return {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64 if block_dim <= 128 else 32, "num_warps": 8, "num_stages": 5}
-
-
-@jit()
-def _first_tile(
-    query_start: tl.tensor, sequence: tl.tensor, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
-) -> tl.tensor:
-    """One extra tile a sequence covers the rounding, and needs no prefix sum; it may turn out empty."""
-    return query_start * GROUP // BLOCK_ROWS + sequence
-
-
-@jit()
-def _sequence_of(
-    tile: tl.tensor, query_starts: tl.tensor, batch: tl.tensor, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
-) -> tl.tensor:
-    begun = tl.zeros((_SEARCH_BLOCK,), tl.int32)
-    for first in range(0, batch, _SEARCH_BLOCK):
-        sequence = first + tl.arange(0, _SEARCH_BLOCK)
-        query_start = tl.load(query_starts + sequence, sequence < batch, other=0).to(tl.int32)
-        begun += ((sequence < batch) & (_first_tile(query_start, sequence, GROUP, BLOCK_ROWS) <= tile)).to(tl.int32)
-    return tl.sum(begun, 0) - 1
 
 
 @jit("table", "rows", "lengths", "query_starts", "batch", "table_stride")
@@ -103,6 +83,7 @@ def _attend_tile(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -111,12 +92,11 @@ def _attend_tile(
     # Late tiles see the most keys, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // KV_HEADS, (program % KV_HEADS).to(tl.int64)
-    sequence = _sequence_of(tile, query_starts, batch, GROUP, BLOCK_ROWS)
+    sequence, first_row = locate_tile(tile, query_starts, batch, GROUP, BLOCK_ROWS)
     query_start = tl.load(query_starts + sequence).to(tl.int32)
     query_length = tl.load(query_starts + sequence + 1).to(tl.int32) - query_start
     prefix_length = tl.load(lengths + sequence).to(tl.int32) - query_length
     blocks = table + tl.load(rows + sequence) * table_stride
-    first_row = (tile - _first_tile(query_start, sequence, GROUP, BLOCK_ROWS)) * BLOCK_ROWS
     if first_row >= query_length * GROUP:
         return
 
@@ -127,19 +107,28 @@ def _attend_tile(
     inside = (query < query_length) & (dim < HEAD_DIM)
     queries = tl.load(q + token * q_stride + head * q_head_stride + dim, inside, other=0.0)
 
-    # Whole tiles of keys before `diagonal` are visible to every row, and need no mask.
-    diagonal = (prefix_length + first_row // GROUP + 1) // BLOCK_KEYS * BLOCK_KEYS
+    first_position = prefix_length + first_row // GROUP
     stop = prefix_length + tl.minimum((first_row + BLOCK_ROWS - 1) // GROUP + 1, query_length)
-    position = prefix_length + query
+    position = tl.minimum(prefix_length + query, stop - 1)
     k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
     weighted, peak, total = empty_softmax(BLOCK_ROWS, BLOCK_DIM)
+    # The whole tiles of keys from `shared` to `diagonal` are visible to every row, and need no mask.
+    shared = 0
+    if WINDOW is not None:
+        start = tl.maximum(first_position - WINDOW + 1, 0)
+        shared = start + tl.cdiv(tl.maximum(stop - WINDOW - start, 0), BLOCK_KEYS) * BLOCK_KEYS
+        weighted, peak, total = attend(
+            queries, weighted, peak, total, k_head, v_head, blocks, start, tl.minimum(shared, stop), position,
+            scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, WINDOW, MASKED=True,
+        )  # fmt: skip
+    diagonal = shared + tl.maximum(first_position + 1 - shared, 0) // BLOCK_KEYS * BLOCK_KEYS
     weighted, peak, total = attend(
-        queries, weighted, peak, total, k_head, v_head, blocks, 0, diagonal, position,
-        scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, MASKED=False,
+        queries, weighted, peak, total, k_head, v_head, blocks, shared, diagonal, position,
+        scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, WINDOW=None, MASKED=False,
     )  # fmt: skip
     weighted, peak, total = attend(
         queries, weighted, peak, total, k_head, v_head, blocks, diagonal, stop, position,
-        scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, MASKED=True,
+        scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, WINDOW=None, MASKED=True,
     )  # fmt: skip
     result = (weighted / total[:, None]).to(out.dtype.element_ty)
     tl.store(out + (token * (KV_HEADS * GROUP) + head) * HEAD_DIM + dim, result, inside)

@@ -1,9 +1,11 @@
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.add_rms_norm.fused import apply_gain
+from baton_kernel.cache_write import slot_offset, store_in_cache
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 
-_TILE_PAIRS = 1024
+_TILE_ELEMENTS = 1024
 
 
 def rope_and_cache(
@@ -21,8 +23,8 @@ def rope_and_cache(
     tokens, heads = qkv.shape[0], qkv.shape[1] // head_dim
     q_heads = heads - 2 * kv_heads
     q = qkv.new_empty((tokens, q_heads, head_dim))
-    block_half = next_power_of_2(head_dim // 2)
-    block_heads = max(1, _TILE_PAIRS // block_half)
+    block_dim = next_power_of_2(head_dim)
+    block_heads = max(1, _TILE_ELEMENTS // block_dim)
     _rope_and_cache[(ceil_div(tokens * heads, block_heads),)](
         qkv,
         positions,
@@ -41,9 +43,10 @@ def rope_and_cache(
         Q_HEADS=q_heads,
         KV_HEADS=kv_heads,
         PAGE_SIZE=page_size,
-        HALF=head_dim // 2,
+        HEAD_DIM=head_dim,
+        HALF=cos_sin.shape[1] // 2,
         BLOCK_HEADS=block_heads,
-        BLOCK_HALF=block_half,
+        BLOCK_DIM=block_dim,
     )
     return q
 
@@ -69,9 +72,10 @@ def _rope_and_cache(
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
     """A row of the tile is one head of one token, be it Q, K or V, so no head count wastes lanes."""
     heads: tl.constexpr = Q_HEADS + 2 * KV_HEADS
@@ -81,55 +85,37 @@ def _rope_and_cache(
     is_q = head < Q_HEADS
     is_v = head >= Q_HEADS + KV_HEADS
     is_k = ~is_q & ~is_v
-    column = tl.arange(0, BLOCK_HALF)[None, :]
-    inside = (token < tokens) & (column < HALF)
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (token < tokens) & (column < HEAD_DIM)
+    # Each element is loaded a second time, from the L1 cache, beside the one that it is rotated with.
+    partner_column, turns = (column + HALF) % (2 * HALF), inside & ~is_v & (column < 2 * HALF)
 
-    position = tl.load(positions + token, token < tokens, other=0)
+    position = tl.load(positions + token, token < tokens, other=0).to(tl.int64)
     slot = tl.load(slots + token, token < tokens, other=-1)
-    source = qkv + token * qkv_stride + head * (2 * HALF) + column
-    first = tl.load(source, inside, other=0.0)
-    second = tl.load(source + HALF, inside, other=0.0)
-    angles = cos_sin + position * cos_sin_stride + column
-    cos = tl.load(angles, inside & ~is_v, other=0.0)
-    sin = tl.load(angles + HALF, inside & ~is_v, other=0.0)
+    source = qkv + token * qkv_stride + head * HEAD_DIM
+    own, partner = tl.load(source + column, inside, other=0.0), tl.load(source + partner_column, turns, other=0.0)
+    angles = cos_sin + position * cos_sin_stride + column % HALF
+    cos, sin = tl.load(angles, turns, other=1.0), tl.load(angles + HALF, turns, other=0.0)
 
     cached = inside & (slot >= 0)
-    in_cache = slot // PAGE_SIZE * block_stride + slot % PAGE_SIZE * slot_stride + column
-    _store_halves(v_cache + in_cache + (head - Q_HEADS - KV_HEADS) * head_stride, first, second, cached & is_v, HALF)
+    in_cache = slot_offset(slot, block_stride, slot_stride, PAGE_SIZE) + column
+    store_in_cache(v_cache + in_cache + (head - Q_HEADS - KV_HEADS) * head_stride, own, cached & is_v)
 
+    inverse_rms = tl.rsqrt(tl.sum(own.to(tl.float32) * own.to(tl.float32), 1) / HEAD_DIM + eps)[:, None]
     if q_norm is not None:
-        first, second = _normalise(first, second, q_norm, is_q, column, eps, HALF)
+        own = _normalise(own, inverse_rms, q_norm, column, is_q, HEAD_DIM)
+        partner = _normalise(partner, inverse_rms, q_norm, partner_column, is_q, HEAD_DIM)
     if k_norm is not None:
-        first, second = _normalise(first, second, k_norm, is_k, column, eps, HALF)
-    first, second = first.to(tl.float32), second.to(tl.float32)
-    first, second = first * cos - second * sin, second * cos + first * sin
-    _store_halves(q + (token * Q_HEADS + head) * (2 * HALF) + column, first, second, inside & is_q, HALF)
-    _store_halves(k_cache + in_cache + (head - Q_HEADS) * head_stride, first, second, cached & is_k, HALF)
+        own = _normalise(own, inverse_rms, k_norm, column, is_k, HEAD_DIM)
+        partner = _normalise(partner, inverse_rms, k_norm, partner_column, is_k, HEAD_DIM)
+    rotated = (own.to(tl.float32) * cos + partner.to(tl.float32) * tl.where(column < HALF, -sin, sin)).to(own.dtype)
+    tl.store(q + (token * Q_HEADS + head) * HEAD_DIM + column, rotated, inside & is_q)
+    store_in_cache(k_cache + in_cache + (head - Q_HEADS) * head_stride, rotated, cached & is_k)
 
 
 @jit()
 def _normalise(
-    first: tl.tensor,
-    second: tl.tensor,
-    weight: tl.tensor,
-    chosen: tl.tensor,
-    column: tl.tensor,
-    eps: tl.tensor,
-    HALF: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Applies an RMS norm to the chosen rows, given and returned as their two halves."""
-    dtype = first.dtype
-    wide_first, wide_second = first.to(tl.float32), second.to(tl.float32)
-    mean_square = tl.sum(wide_first * wide_first + wide_second * wide_second, 1) / (2 * HALF)
-    inverse_rms = tl.rsqrt(mean_square + eps)[:, None]
-    gain_first = tl.load(weight + column, column < HALF, other=0.0).to(tl.float32)
-    gain_second = tl.load(weight + HALF + column, column < HALF, other=0.0).to(tl.float32)
-    normed_first = ((wide_first * inverse_rms).to(dtype).to(tl.float32) * gain_first).to(dtype)
-    normed_second = ((wide_second * inverse_rms).to(dtype).to(tl.float32) * gain_second).to(dtype)
-    return tl.where(chosen, normed_first, first), tl.where(chosen, normed_second, second)
-
-
-@jit()
-def _store_halves(target: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> None:
-    tl.store(target, first.to(target.dtype.element_ty), mask)
-    tl.store(target + HALF, second.to(target.dtype.element_ty), mask)
+    x: tl.tensor, inverse_rms: tl.tensor, weight: tl.tensor, column: tl.tensor, rows: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    gain = tl.load(weight + column, column < HEAD_DIM, other=0.0)
+    return tl.where(rows, apply_gain(x.to(tl.float32) * inverse_rms, gain, x.dtype), x)

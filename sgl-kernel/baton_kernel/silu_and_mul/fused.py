@@ -1,40 +1,7 @@
-import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
-
-_TILE_ELEMENTS = 1024
+from baton_kernel.gated import activate_and_mul
 
 
 def silu_and_mul(x: Tensor) -> Tensor:
-    tokens, width = x.shape[0], x.shape[1] // 2
-    out = x.new_empty((tokens, width))
-    block_width = min(_TILE_ELEMENTS, next_power_of_2(width))
-    block_tokens = _TILE_ELEMENTS // block_width
-    _silu_and_mul[(ceil_div(tokens, block_tokens) * ceil_div(width, block_width),)](
-        x, out, tokens, x.stride(0), WIDTH=width, BLOCK_TOKENS=block_tokens, BLOCK_WIDTH=block_width
-    )
-    return out
-
-
-@jit("tokens")
-def _silu_and_mul(
-    x: tl.tensor,
-    out: tl.tensor,
-    tokens: tl.tensor,
-    x_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
-) -> None:
-    dtype = out.dtype.element_ty
-    tiles_across: tl.constexpr = (WIDTH + BLOCK_WIDTH - 1) // BLOCK_WIDTH
-    tile = tl.program_id(0)
-    token = ((tile // tiles_across).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
-    column = (tile % tiles_across * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH))[None, :]
-    inside = (token < tokens) & (column < WIDTH)
-
-    gate = tl.load(x + token * x_stride + column, inside, other=0.0).to(tl.float32)
-    up = tl.load(x + token * x_stride + WIDTH + column, inside, other=0.0).to(tl.float32)
-    activated = (gate / (1.0 + tl.exp(-gate))).to(dtype).to(tl.float32)
-    tl.store(out + token * WIDTH + column, (activated * up).to(dtype), inside)
+    return activate_and_mul(x, gelu=False)

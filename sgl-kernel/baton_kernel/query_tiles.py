@@ -1,0 +1,30 @@
+"""Numbers the query tiles of all sequences in one run.
+
+A grid then grows with the token count, and not with the batch size times the longest query.
+"""
+
+import triton.language as tl
+
+from baton_kernel.launch import jit
+
+_SEARCH_BLOCK = tl.constexpr(256)
+
+
+def count_tiles(rows: int, batch: int, block_rows: int) -> int:
+    """One extra tile a sequence covers the rounding, and needs no prefix sum; it may turn out empty."""
+    return rows // block_rows + batch
+
+
+@jit()
+def locate_tile(
+    tile: tl.tensor, query_starts: tl.tensor, batch: tl.tensor, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a tile's sequence, and its first row in that sequence. A query has GROUP rows."""
+    begun = tl.zeros((_SEARCH_BLOCK,), tl.int32)
+    for first in range(0, batch, _SEARCH_BLOCK):
+        candidate = first + tl.arange(0, _SEARCH_BLOCK)
+        query_start = tl.load(query_starts + candidate, candidate < batch, other=0).to(tl.int32)
+        begun += ((candidate < batch) & (query_start * GROUP // BLOCK_ROWS + candidate <= tile)).to(tl.int32)
+    sequence = tl.sum(begun, 0) - 1
+    first_tile = tl.load(query_starts + sequence).to(tl.int32) * GROUP // BLOCK_ROWS + sequence
+    return sequence, (tile - first_tile) * BLOCK_ROWS
