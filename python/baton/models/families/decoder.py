@@ -116,9 +116,9 @@ def with_window(
     size: int | None,
     rope: RopeConfig | None = None,
 ) -> ModelConfig:
-    """Makes some layers slide, unless `size` is None. `rope` is theirs, if it is not stated in the usual way."""
+    """Makes some layers slide, unless `size` is None or 0. `rope` is theirs, if it is not stated in the usual way."""
     kinds = read_layer_kinds(file, keys, layer_types, WINDOW)
-    if size is None or LayerKind.WINDOW not in kinds:
+    if not size or LayerKind.WINDOW not in kinds:
         return config
     rope = rope or read_rope_keys(file, WINDOW).rope(keys.max_position_embeddings, config.rope.theta)
     return replace(config, layer_kinds=kinds, sliding_window=size, window_rope=rope)

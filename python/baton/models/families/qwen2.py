@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile, Count
+from baton.models.config_file import ConfigFile, Count, CountOrZero
 from baton.models.families.decoder import (
     FULL,
     WINDOW,
@@ -24,7 +24,7 @@ class Qwen2Keys(QwenKeys):
     intermediate_size: Count = 22016
     num_key_value_heads: Count | None = 32
     use_sliding_window: bool = False
-    sliding_window: Count | None = 4096
+    sliding_window: CountOrZero | None = 4096
     max_window_layers: int = 28  # despite its name, the layers before the first that slides
     layer_types: list[str] | None = None
 

@@ -31,7 +31,7 @@ class Qwen3MoeKeys(QwenKeys):
     num_hidden_layers: Count = 24
     num_key_value_heads: Count | None = 4
     use_sliding_window: bool = False
-    sliding_window: Count | None = 4096
+    sliding_window: CountOrZero | None = 4096
 
 
 def qwen_experts(keys: QwenExpertKeys, num_layers: int) -> MoeConfig:

@@ -1,0 +1,87 @@
+"""Rewrites a tiny checkpoint into the other forms in which models are published."""
+
+import json
+import re
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+_FP8 = torch.float8_e4m3fn
+# Embeddings, the head, norms, routers, convolutions and the delta net's narrow projections stay as they are.
+_QUANTIZED = re.compile(
+    r"\.(\w+_proj|kv_a_proj_with_mqa|in_proj_(qkvz|qkv|z)|(in|out)put_linear)\.weight$|\.experts\.\w+_proj$"
+)
+_PACKED = re.compile(r"(.*)\.(?:experts\.(gate_up|down)_proj|(in|out)put_linear\.weight)")
+
+
+def is_quantized(name):
+    """Whether an FP8 checkpoint of DeepSeek's or Qwen's stores this tensor in FP8."""
+    return bool(_QUANTIZED.search(name)) and not re.search(r"visual\.|vision_tower\.|\.eh_proj\.", name)
+
+
+def read_tensors(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def rewrite(source, target, tensors, **config_keys):
+    """Copies a checkpoint, with other tensors and with keys added to its config.json."""
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    save_file(copies, target / "model.safetensors", metadata={"format": "pt"})
+    (target / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config_keys))
+    return target
+
+
+def as_packed_experts(source, target):
+    """Two tensors for all of a layer's experts, as Qwen3.5 has them."""
+    tensors = read_tensors(source)
+    blocks = [name.removesuffix(".0.up_proj.weight") for name in tensors if name.endswith(".experts.0.up_proj.weight")]
+    assert blocks, "there are no separate experts to pack"
+    for block in blocks:
+        count = sum(name.startswith(f"{block}.") for name in tensors) // 3
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{block}.{expert}.{part}_proj.weight") for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{block}.gate_up_proj": torch.cat((gate, up), dim=1), f"{block}.down_proj": down}
+    return rewrite(source, target, tensors)
+
+
+def as_per_expert(source, target):
+    """Three tensors for each expert. transformers writes this form itself, but cannot even read it for Granite."""
+    tensors = read_tensors(source)
+    matches = [match for name in tensors if (match := _PACKED.fullmatch(name))]
+    assert matches, "there are no packed experts to separate"
+    for match in matches:
+        parts = ("gate", "up") if (match[2] or match[3]) in ("gate_up", "in") else ("down",)
+        for expert, weight in enumerate(tensors.pop(match[0])):
+            for part, rows in zip(parts, weight.chunk(len(parts)), strict=True):
+                tensors[f"{match[1]}.experts.{expert}.{part}_proj.weight"] = rows
+    return rewrite(source, target, tensors)
+
+
+def as_fp8(source, target, block=(32, 32)):
+    """Returns two folders in `target`: a block-scaled FP8 checkpoint, and its dequantized twin for the oracle."""
+    stored = read_tensors(source)
+    twin = {name: tensor.float() for name, tensor in stored.items()}
+    generator = torch.Generator().manual_seed(0)
+    for name in sorted(filter(is_quantized, twin)):
+        scales = _block_scales(twin[name], block, generator)
+        rows, columns = twin[name].shape[-2:]
+        spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :columns]
+        stored |= {name: (twin[name] / spread).to(_FP8), f"{name}_scale_inv": scales}
+        twin[name] = stored[name].float() * spread
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
+    return (
+        rewrite(source, target / "fp8", stored, quantization_config=quantization),
+        rewrite(source, target / "dequantized", twin, dtype="float32"),
+    )
+
+
+def _block_scales(weight, block, generator):
+    # The blocks at the edges may be partial.
+    peaks = torch.nn.functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0]
+    # Random blocks all peak alike. Uneven headroom makes a scale from the wrong block a gross error.
+    headroom = 2 ** torch.randint(4, peaks.shape, generator=generator)
+    return peaks * headroom / torch.finfo(_FP8).max
