@@ -1,6 +1,6 @@
 """Inputs for the kernels of a gated delta net."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import accumulate
 
@@ -45,7 +45,7 @@ class PagedState:
     def __init__(self, target, dtype, batch, parts, part_elements, unit, index_dtype):
         pitch = part_elements + unit
         offsets = torch.randperm(parts) * pitch + unit
-        block_elements = (parts * pitch // unit // 5 | 1) * unit
+        block_elements = max(3, parts * pitch // unit // 5 | 1) * unit
         width = -(-parts * pitch // block_elements)
         blocks = torch.cat((torch.randperm(batch * width - 1), torch.tensor([batch * width - 1]))) + 1
         rows = torch.cat((torch.randperm(batch)[: batch - 1] + 1, torch.tensor([batch + 1])))
@@ -56,6 +56,7 @@ class PagedState:
         places = table[rows + 1][:, elements // block_elements] * block_elements + elements % block_elements
 
         self.memory = torch.full((batch * width + 2, block_elements), torch.nan, dtype=dtype, device=target.device)
+        self.memory[0] = 7  # A stray NaN would not show among NaN.
         self.pool = self.memory[1:]
         self.table = table.to(target.device, index_dtype)[1:, :width]
         self.offsets = offsets.to(target.device, torch.int32)
@@ -81,15 +82,20 @@ def strided(target, tokens, width):
 class Case:
     """One call of a kernel that writes state. `inputs` are the tensors with a row for each token."""
 
-    def __init__(self, name, target, shape, lengths, state, inputs, weights):
-        self.name, self.target, self.shape, self.lengths = name, target, shape, lengths
-        self.state, self.inputs, self.weights = state, inputs, weights
-        self.starts = target.indices([0, *accumulate(lengths)]).to(state.rows.dtype)
+    def __init__(self, target, shape, state, weights):
+        self.target, self.shape, self.state, self.weights = target, shape, state, weights
 
-    def run(self, kind):
-        state = self.state
-        paged = (state.pool, state.table, state.offsets, state.rows)
-        return kernel(self.name, kind)(*self.inputs, *self.weights, *paged, *self.last_arguments())
+    def feed(self, inputs, lengths, decode):
+        self.inputs, self.lengths, self.decode = inputs, lengths, decode
+        self.starts = self.target.indices([0, *accumulate(lengths)]).to(self.state.rows.dtype)
+
+    def tensors(self):
+        return *self.inputs, *self.weights, self.state.pool, self.state.table, self.state.offsets, self.state.rows
+
+    def assert_close(self, actual, expected):
+        """At the precision of the inputs or the state, whichever is less, and at the scale of `expected`."""
+        dtype = max(self.target.dtype, expected.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        replace(self.target, dtype=dtype).assert_close(actual, expected, magnitude=expected.abs().max().item() / 2)
 
     def preview(self, kind):
         """Returns the output and the new state, and puts the old state back."""
@@ -103,24 +109,25 @@ class Case:
 class ConvCase(Case):
     def __init__(self, target, shape, lengths, decode=False, index_dtype=torch.int64):
         state = PagedState(target, target.dtype, len(lengths), shape.channels, shape.conv_width - 1, 2, index_dtype)
-        x, weight = strided(target, sum(lengths), shape.channels), target.randn(shape.channels, shape.conv_width) / 2
-        super().__init__("causal_conv", target, shape, lengths, state, [x], [weight])
-        self.decode = decode
+        super().__init__(target, shape, state, [target.randn(shape.channels, shape.conv_width) / 2])
+        self.feed([strided(target, sum(lengths), shape.channels)], lengths, decode)
 
-    def last_arguments(self):
-        return None if self.decode else self.starts, max(self.lengths)
+    def run(self, kind):
+        return kernel("causal_conv", kind)(*self.tensors(), None if self.decode else self.starts, max(self.lengths))
 
 
 class DeltaCase(Case):
     def __init__(self, target, shape, lengths, decode=False, index_dtype=torch.int64, state_dtype=torch.float32):
         heads, tokens, matrix = shape.value_heads, sum(lengths), shape.value_dim * shape.key_dim
         state = PagedState(target, state_dtype, len(lengths), heads, matrix, shape.key_dim, index_dtype)
-        inputs = [strided(target, tokens, shape.channels), *target.randn(tokens, 2 * heads).chunk(2, dim=1)]
         # From heads that remember hundreds of tokens to heads that remember one.
-        weights = [torch.linspace(-6, 1, heads, device=target.device), torch.randn(heads, device=target.device)]
-        super().__init__("delta_decode" if decode else "delta_prefill", target, shape, lengths, state, inputs, weights)
-        self.decode = decode
+        a_log = torch.linspace(-6, 1, heads, device=target.device)
+        super().__init__(target, shape, state, [a_log, torch.randn_like(a_log)])
+        a, b = target.randn(tokens, 2 * heads).chunk(2, dim=1)
+        self.feed([strided(target, tokens, shape.channels), a, b], lengths, decode)
 
-    def last_arguments(self):
-        ragged = () if self.decode else (self.starts, max(self.lengths))
-        return self.shape.key_heads, self.shape.key_dim, *ragged
+    def run(self, kind):
+        arguments = (*self.tensors(), self.shape.key_heads, self.shape.key_dim)
+        if self.decode:
+            return kernel("delta_decode", kind)(*arguments)
+        return kernel("delta_prefill", kind)(*arguments, self.starts, max(self.lengths))
