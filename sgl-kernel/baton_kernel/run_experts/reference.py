@@ -5,11 +5,19 @@ from torch.nn.functional import silu
 from baton_kernel.fp8 import Fp8
 
 
-def run_experts(x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Tensor | Fp8, down: Tensor | Fp8) -> Tensor:
+def run_experts(
+    x: Tensor | Fp8,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor | Fp8,
+    down: Tensor | Fp8,
+    zero_unrouted: bool = True,
+) -> Tensor:
     """Returns [tokens, hidden]: the sum over a token's choices of weight * down(silu(gate(x)) * up(x)).
 
     `ids` (int32 or int64) and `weights` are [tokens, top_k]. A negative id adds nothing whatever its weight, and a
-    token with no other kind gives zeros whatever its row of `x` holds.
+    token with no other kind gives zeros whatever its row of `x` holds. Without `zero_unrouted` it may give anything,
+    which saves filling a dispatcher's mostly empty buffer.
 
     `gate_up` is [experts, 2 * inner, hidden] with the gate's rows first, and `down` is [experts, hidden, inner]. Both
     are plain, or both are quantized and `inner` is a multiple of `gate_up.block[0]`. In that case an implementation

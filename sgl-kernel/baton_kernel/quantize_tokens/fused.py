@@ -1,0 +1,64 @@
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from baton_kernel.fp8 import Fp8
+from baton_kernel.launch import ceil_div, jit, next_power_of_2
+from baton_kernel.to_fp8 import quantize_rows
+
+_MOST_COLUMNS = 8192
+_COLUMNS_PER_WARP = 1024
+
+
+def quantize_tokens(x: Tensor, group: int) -> Fp8:
+    return quantize_routed(x, group, None)
+
+
+def quantize_routed(x: Tensor, group: int, ids: Tensor | None) -> Fp8:
+    """Neither reads nor writes a row whose `ids` [tokens, top_k] are all negative."""
+    tokens, width = x.shape
+    groups = ceil_div(width, group)
+    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty((tokens, groups), dtype=torch.float32)
+    block_groups = min(next_power_of_2(groups), ceil_div(_MOST_COLUMNS, group))
+    top_k = 1 if ids is None else ids.shape[1]
+    _quantize[(tokens, ceil_div(groups, block_groups))](
+        x,
+        ids,
+        values,
+        scales,
+        x.stride(0),
+        WIDTH=width,
+        GROUP=group,
+        TOP_K=top_k,
+        BLOCK_GROUPS=block_groups,
+        BLOCK_CHOICES=next_power_of_2(top_k),
+        num_warps=ceil_div(block_groups * group, _COLUMNS_PER_WARP),
+    )
+    return Fp8(values, scales, (1, group))
+
+
+@jit("ids")
+def _quantize(
+    x: tl.tensor,
+    ids: tl.tensor | None,
+    values: tl.tensor,
+    scales: tl.tensor,
+    x_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_CHOICES: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    if ids is not None:
+        choice = tl.arange(0, BLOCK_CHOICES)
+        if tl.max(tl.load(ids + token * TOP_K + choice, choice < TOP_K, other=-1), 0) < 0:
+            return
+    groups: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    group = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    rounded, scale = quantize_rows(tl.load(x + token * x_stride + column, column < WIDTH, other=0.0).to(tl.float32))
+    tl.store(values + token * WIDTH + column, rounded, column < WIDTH)
+    tl.store(scales + token * groups + group, scale, group < groups)

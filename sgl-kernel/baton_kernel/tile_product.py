@@ -1,0 +1,136 @@
+"""The inner loop of the dense and the experts' GEMMs, for operands that are each plain or block-scaled FP8."""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+from torch import Tensor
+
+from baton_kernel.fp8 import Fp8
+from baton_kernel.launch import jit
+
+# An H100's wgmma takes rows in 64s and columns in 8s, so a tile with fewer tokens puts the weights on the left.
+_WGMMA_ROWS = tl.constexpr(64)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The share of a product that a program holds at once."""
+
+    tokens: int
+    rows: int  # of the weights
+    depth: int
+    warps: int
+    stages: int
+    registers: int | None = None  # the most that a thread may use
+
+    def options(self) -> dict[str, int | None]:
+        shape = {"BLOCK_TOKENS": self.tokens, "BLOCK_ROWS": self.rows, "BLOCK_DEPTH": self.depth}
+        return {**shape, "STAGES": self.stages, "num_warps": self.warps, "maxnreg": self.registers}
+
+
+def few_tokens_tile(depth: int, rows: int = 64, stages: int = 6) -> Tile:
+    """Bound by memory: narrow, so that there are programs for every SM, and with many loads in flight."""
+    return Tile(16, rows, depth, 4, stages)
+
+
+def many_tokens_tile(depth: int) -> Tile:
+    """With these registers an SM holds three, so the tensor cores work for one while another applies its scales."""
+    return Tile(64, 128, depth, 4, 3, registers=168)
+
+
+def values_of(operand: Tensor | Fp8) -> Tensor:
+    return operand.values if isinstance(operand, Fp8) else operand
+
+
+@jit()
+def multiply_tile(
+    x: tl.tensor,
+    x_scales: tl.tensor | None,
+    x_scale_step: tl.tensor,
+    present: tl.tensor,
+    w: tl.tensor,
+    w_stride: tl.tensor,
+    w_scales: tl.tensor | None,
+    w_scale_stride: tl.tensor,
+    first_output: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    X_GROUP: tl.constexpr,
+    W_BLOCK: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """Returns fp32 [tokens, BLOCK_ROWS]: the part of x @ w.T that lies in steps [start, stop) of BLOCK_DEPTH.
+
+    `x` and `x_scales` point to each token's row, and are read only where it is `present`. The blocks of a
+    quantized `x` are (1, X_GROUP), and those of `w` are (W_BLOCK, BLOCK_DEPTH). A GATED `w` has 2 * OUTPUTS rows, and
+    the result's columns alternate between its halves, which leaves an output's gate and up in one thread. Columns
+    past OUTPUTS hold junk.
+    """
+    tokens: tl.constexpr = x.shape[0]
+    flipped: tl.constexpr = tokens < _WGMMA_ROWS
+    halves: tl.constexpr = 2 if GATED else 1
+    place = tl.arange(0, BLOCK_ROWS)
+    row = tl.minimum(first_output + place // halves, OUTPUTS - 1) + place % halves * OUTPUTS
+    column = tl.arange(0, BLOCK_DEPTH)[None, :]
+    x_tile, w_tile = x[:, None] + column, w + row.to(tl.int64)[:, None] * w_stride + column
+
+    total = tl.zeros((BLOCK_ROWS, tokens) if flipped else (tokens, BLOCK_ROWS), tl.float32)
+    # Stages that are named here prefetch the scales too.
+    for step in tl.range(start, stop, num_stages=STAGES):
+        offset = step * BLOCK_DEPTH
+        if DEPTH % BLOCK_DEPTH == 0:
+            xs, ws = tl.load(x_tile + offset, present[:, None], other=0.0), tl.load(w_tile + offset)
+        else:
+            inside = column < DEPTH - offset
+            xs = tl.load(x_tile + offset, present[:, None] & inside, other=0.0)
+            ws = tl.load(w_tile + offset, inside, other=0.0)
+        if x_scales is None:
+            ws = _widen(ws).to(xs.dtype) if w_scales is not None else ws
+        else:
+            token_scales = tl.load(x_scales + offset // X_GROUP * x_scale_step, present, other=0.0)[:, None]
+            xs = (_widen(xs) * token_scales).to(ws.dtype) if w_scales is None else xs
+        left, right = (ws, xs) if flipped else (xs, ws)
+
+        if w_scales is None:
+            total = tl.dot(left, right.T, total, input_precision="ieee")
+        else:
+            scales = _row_scales(
+                w_scales + step, w_scale_stride, row, first_output, OUTPUTS, W_BLOCK, halves,
+                SHARED=not flipped and W_BLOCK % (BLOCK_ROWS // halves) == 0,
+            )[None, :]  # fmt: skip
+            if x_scales is not None:
+                scales = scales * token_scales
+            total += tl.dot(left, right.T, input_precision="ieee") * (scales.T if flipped else scales)
+    return total.T if flipped else total
+
+
+@jit()
+def _widen(x: tl.tensor) -> tl.tensor:
+    """Through fp16 and fp32: the direct cast from e4m3 to bf16 can barely keep up with the memory."""
+    return x.to(tl.float16).to(tl.float32)
+
+
+@jit()
+def _row_scales(
+    scales: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    first_output: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    W_BLOCK: tl.constexpr,
+    HALVES: tl.constexpr,
+    SHARED: tl.constexpr,
+) -> tl.tensor:
+    """Where the tile's outputs lie in one block, a thread needs a scale for each half and not for each column."""
+    if SHARED:
+        first = tl.load(scales + first_output // W_BLOCK * stride)
+        second = tl.load(scales + (first_output + (HALVES - 1) * OUTPUTS) // W_BLOCK * stride)
+        found = tl.where(tl.arange(0, row.shape[0]) % HALVES == 0, first, second)
+    else:
+        found = tl.load(scales + row // W_BLOCK * stride)
+    return found
