@@ -1,6 +1,5 @@
 """Choices are sorted by expert, two grouped GEMMs give each choice a row, and a token's rows are added in order."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 

@@ -25,8 +25,8 @@ def run_experts(
     """
     dtype = result_dtype(x, gate_up)
     chosen, order = ids.flatten().sort(stable=True)
-    experts, counts = (found.tolist() for found in chosen.unique_consecutive(return_counts=True))
-    tokens_of, weights_of = (order // ids.shape[1]).split(counts), weights.flatten()[order].split(counts)
+    experts, counts = (found.tolist() for found in torch.unique_consecutive(chosen, return_counts=True))
+    tokens_of, weights_of = torch.split(order // ids.shape[1], counts), torch.split(weights.flatten()[order], counts)
     out = torch.zeros(x.shape, dtype=torch.float32, device=ids.device)
     for expert, tokens, shares in zip(experts, tokens_of, weights_of, strict=True):
         if expert >= 0:

@@ -1,0 +1,51 @@
+"""Inputs and checks shared by the tests of experts and of FP8."""
+
+from importlib import import_module
+
+import torch
+
+from baton_kernel.fp8 import Fp8
+from baton_kernel.routing import Routing
+from support.stages import require
+
+# The number of experts, the routing, and whether it has a bias.
+ROUTERS = {
+    "deepseek_v3": (256, Routing(8, True, True, 2.5, 8, 4, 2), True),
+    "deepseek_v2": (160, Routing(6, False, False, 16.0, 8, 3, 1), False),
+    "qwen3_next": (512, Routing(10, False, True, 1.0, 1, 1, 1), False),
+    "odd_groups": (15, Routing(5, True, False, 1.0, 3, 2, 2), True),
+    "every_expert": (3, Routing(3, False, False, 1.0, 1, 1, 1), False),
+}
+
+
+def fused_module(kernel):
+    require("triton")
+    return import_module(f"baton_kernel.{kernel}.fused")
+
+
+def uneven_fp8(shape, block, device="cpu", size=1.0):
+    """Elements of about this size, under scales that differ up to 16-fold, so that a misplaced one shows."""
+    *stack, rows, columns = shape
+    exponents = 4 * torch.rand(*stack, -(-rows // block[0]), -(-columns // block[1]), device=device) - 3
+    return Fp8((32 * torch.randn(shape, device=device)).to(torch.float8_e4m3fn), 2**exponents * size / 32, block)
+
+
+def random_choices(tokens, experts, top_k, device="cpu"):
+    weights, ids = torch.rand(tokens, experts, device=device).topk(top_k)
+    return ids.int(), weights * (0.2 + torch.rand_like(weights))
+
+
+def assert_rows_close(actual, expected, tolerance):
+    """Each row's error is within this share of its length, so a row of zeros must be exact."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    errors, lengths = (actual.float() - expected.float()).norm(dim=1), expected.float().norm(dim=1)
+    assert (errors <= tolerance * lengths).all(), errors / lengths
+
+
+def captured(call):
+    """Returns a CUDA graph of `call`, and the result that each replay overwrites."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result

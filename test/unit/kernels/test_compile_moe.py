@@ -1,0 +1,64 @@
+"""That the kernels of experts and FP8 compile for an H100, and into the code they were written for."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.stages import require
+
+pytestmark = pytest.mark.stage("integration")
+
+H100_SHARED_BYTES = 227 * 1024
+PRODUCTS = ("_project_tiles", "_multiply")
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    require("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "unit.kernels.compile_moe_for_h100"]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+
+
+def products(compiled, prefix):
+    regimes = [batches[0] for name, batches in compiled.items() if name.startswith(prefix)]
+    found = [kernel for kernels in regimes for kernel in kernels if kernel["name"] in PRODUCTS]
+    assert found
+    return found
+
+
+def test_shared_memory_fits(compiled):
+    assert max(kernel["shared_bytes"] for batches in compiled.values() for kernel in batches[0]) <= H100_SHARED_BYTES
+
+
+def test_an_sm_holds_three_fp8_tiles(compiled):
+    assert max(kernel["shared_bytes"] for kernel in products(compiled, "fp8")) <= H100_SHARED_BYTES // 3 - 1024
+
+
+def test_batches_of_one_regime_compile_nothing_new(compiled):
+    for name, (first, *others) in compiled.items():
+        assert all(kernels == first for kernels in others), name
+
+
+@pytest.mark.parametrize(("prefix", "operands"), [("fp8", ".f32.e4m3.e4m3"), ("bf16", ".f32.bf16.bf16")])
+def test_products_prefetch_and_use_wgmma_even_for_one_token(compiled, prefix, operands):
+    for kernel in products(compiled, prefix):
+        assert "cp.async.cg.shared.global" in kernel["instructions"]
+        assert any(name.startswith("wgmma.") and name.endswith(operands) for name in kernel["instructions"])
+
+
+def test_products_spill_no_more_than_a_few_addresses(compiled):
+    assert max(kernel["spilled_bytes"] for kernel in products(compiled, ("fp8", "bf16"))) <= 96
+
+
+def test_rows_move_16_bytes_at_a_time(compiled):
+    movers = [kernel for kernel in compiled["fp8, many"][0] if kernel["name"] in ("_quantize", "_sum_choices")]
+    assert ["ld.global.v4.b32" in kernel["instructions"] for kernel in movers] == [True] * 3
+
+
+def test_fp32_experts_are_not_rounded_to_tf32(compiled):
+    assert not [name for kernel in products(compiled, "unusual") for name in kernel["instructions"] if "tf32" in name]

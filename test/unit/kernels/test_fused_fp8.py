@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+from baton_kernel.fp8 import quantize
+from baton_kernel.fp8_linear.reference import fp8_linear
+from baton_kernel.quantize_tokens.reference import quantize_tokens
+from support.stages import require
+from unit.kernels.cases import same_bits
+from unit.kernels.moe_cases import assert_rows_close, fused_module, uneven_fp8
+
+
+def test_to_e4m3_rounds_every_fp16_as_torch_does_but_saturates(target):
+    require("triton")
+    from unit.kernels.round_to_e4m3 import round_to_e4m3
+
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=target.device).view(torch.float16).to(target.dtype)
+    rounded = round_to_e4m3(x)
+    assert torch.equal(rounded.float().isnan(), x.isnan())
+    assert same_bits(rounded[~x.isnan()], x[~x.isnan()].float().clamp(-448, 448).to(torch.float8_e4m3fn))
+
+
+@pytest.mark.parametrize(("width", "group"), [(50, 32), (576, 128), (7168, 128), (18432, 64)])
+def test_quantize_tokens(target, width, group):
+    x = target.randn(target.pick(3, 1031), width + 16)[:, :width]
+    x *= 10 ** (6 * torch.rand(x.shape, device=target.device) - 4)
+    x[1, :group] = 0
+    expected = quantize_tokens(x, group)
+
+    quantized = fused_module("quantize_tokens").quantize_tokens(x, group)
+
+    assert quantized.block == (1, group)
+    assert torch.equal(quantized.scales, expected.scales)
+    assert same_bits(quantized.values, expected.values)
+
+
+@pytest.mark.parametrize(
+    ("small", "real", "block", "has_bias"),
+    [
+        ((1, 70, 150), (1, 24576, 1536), (128, 128), True),
+        ((16, 40, 300), (16, 576, 7168), (8, 32), True),
+        ((17, 260, 256), (17, 7168, 2048), (128, 128), False),
+        ((70, 50, 530), (70, 2112, 7168), (128, 64), False),
+        ((65, 130, 70), (4099, 2736, 2048), (16, 64), True),
+        ((130, 130, 32), (1030, 2048, 1376), (128, 32), False),
+    ],
+)
+def test_fp8_linear(target, small, real, block, has_bias):
+    """Even the interpreter's one SM splits the depth of the second case."""
+    module = fused_module("fp8_linear")
+    tokens, outputs, depth = target.pick(small, real)
+    x = target.randn(tokens, depth + 16)[:, :depth]
+    x.copy_(uneven_fp8(x.shape, (1, block[1]), target.device).dequantize(x.dtype))
+    weight = uneven_fp8((outputs, depth), block, target.device, size=depth**-0.5)
+    bias = target.randn(outputs) if has_bias else None
+    seen = x if tokens <= module.MOST_UNQUANTIZED_TOKENS else quantize(x, (1, block[1])).dequantize(x.dtype)
+
+    out = module.fp8_linear(x, weight, bias)
+
+    # FP8 tensor cores add up a block with fewer bits than fp32 has.
+    assert_rows_close(out, fp8_linear(seen, weight, bias), target.pick(2e-3, 1e-2))
+    assert_rows_close(out, fp8_linear(x, weight, bias), 0.06)
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_fp8_linear_splits_its_depth_unevenly_on_a_large_gpu(target, monkeypatch, tokens):
+    module = fused_module("fp8_linear")
+    monkeypatch.setattr(module, "sm_count", lambda device: 132)
+    x = quantize(target.randn(tokens, 440), (1, 32)).dequantize(target.dtype)
+    weight, bias = uneven_fp8((70, 440), (32, 32), target.device, size=0.05), target.randn(70)
+    assert_rows_close(module.fp8_linear(x, weight, bias), fp8_linear(x, weight, bias), target.pick(2e-3, 1e-2))
+
+
+def test_no_tokens(target):
+    x, weight = target.randn(0, 64), uneven_fp8((48, 64), (128, 32), target.device)
+    assert fused_module("fp8_linear").fp8_linear(x, weight, None).shape == (0, 48)
+    assert fused_module("quantize_tokens").quantize_tokens(x, 32).scales.shape == quantize_tokens(x, 32).scales.shape
