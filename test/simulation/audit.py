@@ -11,22 +11,27 @@ def check_references(node):
     scheduler, pool = node.worker.scheduler, node.worker.scheduler.cache.pool
     holders = [request.table for request in scheduler._holders()]
     holders += [plan.pins for plan in node.plans]
-    holders += [extent.blocks for read in node.reads.values() for extent in read.targets]
+    for read in node.reads.values():
+        holders += [e.blocks[:: group.width] for group, e in zip(node.layout.groups, read.targets, strict=True)]
     expected = [0] * (FIRST_BLOCK + pool.capacity)
     for block in chain.from_iterable(holders):
         expected[block] += 1
     expected[HOLE] = 0
     assert pool._references == expected, "reference counts differ from what tables, plans and reads hold"
-    idle = [block for block in range(FIRST_BLOCK, len(expected)) if not expected[block]]
-    assert sorted([*pool._free, *pool._evictable]) == idle, "a block that nobody holds cannot be had"
+    held = [block for entry, count in enumerate(expected) if count for block in pool.blocks_of(entry)]
+    evictable = [block for entry in pool._evictable for block in pool.blocks_of(entry)]
+    assert pool.evictable == len(evictable), "evictable blocks are miscounted"
+    everything = list(range(FIRST_BLOCK, len(expected)))
+    assert sorted([*pool._free, *evictable, *held]) == everything, "a block that nobody holds cannot be had"
     rows = sorted([*scheduler._free_rows, *(request.row for request in scheduler.running)])
     assert rows == list(range(node.config.max_running)), "rows are not conserved"
 
 
 def check_windows(node):
     for request in node.worker.scheduler.running:
-        for blocks in request.table.blocks if request.input_length else ():
-            assert HOLE not in blocks[blocks.count(HOLE) :], "a request holds a block that its window has left behind"
+        for group, entries in zip(node.layout.groups, request.table.entries, strict=True):
+            if request.input_length and not group.recurrent:
+                assert HOLE not in entries[entries.count(HOLE) :], "a request holds a block behind its window"
 
 
 def check_at_rest(node):

@@ -13,6 +13,10 @@ def note_tick(seen, worker, now):
 def note_state(seen, worker):
     if worker._importer.quarantined_blocks:
         seen["quarantine"] += 1
+    running = worker.scheduler.running
+    for request in running:
+        if request.lacks_prompt_blocks and request.table.reach <= request.computed and len(running) > 1:
+            seen[f"parked: {request.role.name.lower()}"] += 1
 
 
 def note_abort(seen, worker, abort):
@@ -31,9 +35,11 @@ def note_abort(seen, worker, abort):
             seen["abort: of a leader alone"] += 1
 
 
-def note_plan(seen, plan):
-    if plan.copies:
-        seen["fork with a borrowed page"] += 1
+def note_plan(seen, plan, layout):
+    if any(source != HOLE for source, _ in plan.copies):
+        seen["state restored" if layout.state_blocks else "fork with a borrowed page"] += 1
+    if plan.checkpoints:
+        seen["checkpoint"] += 1
     if plan.spans[0].length == 1 < plan.spans[-1].length:
         seen["mixed step"] += 1
     if any(block == HOLE for *_, block in plan.entries):

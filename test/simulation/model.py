@@ -1,7 +1,7 @@
 """The fake model, and the serial oracle that says what it must answer.
 
-A lane is one part of one cache group: a cell for each token. A token's entry is a hash of the token and of every cell
-that it attends to, so one wrong cell changes all that follows.
+A lane is one part of one layer: a cell for each token, or in a recurrent group one cell, which begins as zero.
+A token's entry is a hash of the token and of every cell that it attends to, so one wrong cell changes all that follows.
 """
 
 from zlib import crc32
@@ -11,7 +11,8 @@ from simulation.scenario import VOCAB_SIZE
 
 
 def lanes_of(groups):
-    return [(index, part) for index, group in enumerate(groups) for part in range(group.fields[0].parts)]
+    """The group of each lane."""
+    return [group for group in groups for _ in range(len(group.fields[0].layers) * group.fields[0].parts)]
 
 
 class Context:
@@ -20,8 +21,8 @@ class Context:
     def __init__(self, groups, salt, lanes=None):
         # No real model sees the salt. Here it makes a prefix hit across salts change the output.
         self._salt = crc32(salt.encode())
-        self._windows = [groups[group].window for group, _ in lanes_of(groups)]
-        self.lanes = lanes or [() for _ in self._windows]
+        self._windows = [2 if group.recurrent else group.window for group in lanes_of(groups)]
+        self.lanes = lanes or [(0,) * group.recurrent for group in lanes_of(groups)]
 
     def run(self, token):
         """Returns the token's entry. Its cell in each lane is the entry plus the lane's number."""

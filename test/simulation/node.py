@@ -105,7 +105,7 @@ class Node:
         world = self._world
         self.plans.append(plan)
         audit.check_plan(self, plan)
-        coverage.note_plan(world.seen, plan)
+        coverage.note_plan(world.seen, plan, self.layout)
         salts = {request.row: request.salt for request in self.worker.scheduler.running} if plan.joins else None
         self._device_free_at = max(self._device_free_at, world.clock.now) + self._step_time * world.rng.random()
         world.clock.at(self._device_free_at, self.run, self._step, plan, salts, self.memory.allocations)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from baton.core.config import CoreConfig
-from baton.core.layout import CacheGroup, Field, Layout
+from baton.core.layout import CacheGroup, Field
+from baton.core.packing import pack
 
 VOCAB_SIZE = 12
 PEER_TIMEOUT = 200.0
+WINDOWS = (1, 2, 4, 7, 16)
 NEVER = 1e6  # a timer that outlasts any run
 
 
@@ -51,17 +53,18 @@ def draw_scenario(rng):
 def _draw_groups(rng):
     """A byte of these layouts is one cell of the fake memory."""
     full = CacheGroup("full", (Field("kv", (0,), (0,), rng.randint(1, 2), 1),))
-    window = CacheGroup("window", (Field("kv", (1,), (0,), 1, 1),), window=rng.choice([1, 2, 4, 7, 16]))
-    return rng.choice([(full,), (full,), (full,), (full, window), (window, full)])
+    window = CacheGroup("window", (Field("kv", (1, 2, 3)[: rng.randint(1, 3)], (0,), 1, 1),), rng.choice(WINDOWS))
+    state = CacheGroup("state", (Field("state", (4, 5, 6, 7, 8)[: rng.randint(1, 5)], (0,), 1, 1),), recurrent=True)
+    return rng.choice([(full,), (full,), (window,), (full, window), (full, state), (full, window, state)])
 
 
 def draw_worker(rng, scenario, is_prefill):
     """A layout and settings. A worker that restarts draws again."""
-    layout = Layout(rng.choice(scenario.page_sizes), scenario.groups)
+    layout = pack(rng.choice(scenario.page_sizes), scenario.groups, align_bytes=1)
     context_length = scenario.context_length
     if is_prefill and not scenario.is_calm and rng.random() < 0.1:
         context_length = context_length * 2 // 3
-    one_request = len(layout.pages(0, context_length)) * len(layout.groups)
+    one_request = layout.blocks_for(context_length) + layout.state_blocks
     return layout, CoreConfig(
         capacity_blocks=int(one_request * rng.choice([1, 1, 1.5, 2, 4, 8])),
         vocab_size=VOCAB_SIZE,

@@ -10,6 +10,7 @@ from baton.core.handoff.importer import Importer
 from baton.core.handoff.link import Link
 from baton.core.handoff.protocol import Phase
 from baton.core.radix import RadixCache
+from baton.core.request import Request
 from baton.core.scheduler import Scheduler
 from simulation import audit
 from simulation.world import SimulationError, simulate
@@ -70,7 +71,20 @@ def borrowed_page_is_not_copied(build):
 
 
 def window_is_freed_too_soon(trim):
-    return lambda self, table, committed: trim(self, table, min(committed + 1, table.pages * self.layout.page_size))
+    return lambda self, table, committed: trim(self, table, committed + 1)
+
+
+def checkpoint_is_not_written(build):
+    return lambda self: replace(build(self), checkpoints=())
+
+
+def leader_runs_on_before_its_state_is_shared(frontier):
+    def bug(self):
+        followers, self.followers = self.followers, []
+        limit, self.followers = frontier.fget(self), followers
+        return limit
+
+    return property(bug)
 
 
 def prefix_hits_ignore_the_salt(child):
@@ -86,7 +100,7 @@ def prefix_hits_ignore_the_salt(child):
 def fork_leaks_a_reference(fork):
     def bug(self, table, position):
         twin = fork(self, table, position)
-        self.pool.retain(twin.borrowed)
+        self.pool.retain(twin.borrowed.values())
         return twin
 
     return bug
@@ -124,6 +138,8 @@ BUGS = [
     (plan_pins_nothing, PlanBuilder, "build", STRAY_WRITE),
     (borrowed_page_is_not_copied, PlanBuilder, "build", WRONG_OUTPUT),
     (window_is_freed_too_soon, Cache, "trim", WRONG_OUTPUT),
+    (checkpoint_is_not_written, PlanBuilder, "build", WRONG_OUTPUT),
+    (leader_runs_on_before_its_state_is_shared, Request, "frontier", WRONG_OUTPUT),
     (prefix_hits_ignore_the_salt, RadixCache, "_child", WRONG_OUTPUT),
     (fork_leaks_a_reference, Cache, "fork", "reference counts differ"),
     (lost_messages_go_unnoticed, Link, "open", "it never drains|an honest peer was accused"),
@@ -139,6 +155,8 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, owner, method, symptom):
     if plant is read_pins_nothing:
         # The count of references would give it away at once. This shows that the harm itself is seen too.
         monkeypatch.setattr(audit, "check_references", lambda node: None)
+    if plant is prefix_hits_ignore_the_salt:
+        monkeypatch.setattr(audit, "check_drained", lambda node, now: None)  # likewise, the tangled tree
     with pytest.raises(SimulationError, match=rf"Seed \d+ failed .*({symptom})"):
         for seed in SEEDS:
             simulate(seed)

@@ -13,6 +13,7 @@ SEEDS = range(250)
 PATHS = [
     *("calm seeds", "faulty seeds", "hand-offs", "hand-off of a suffix", "cached_tokens", "evicted_tokens"),
     *("retractions", "yields", "quarantine", "fork with a borrowed page", "mixed step", "window trimmed", "flush"),
+    *("checkpoint", "state restored", "parked: local", "parked: export"),
     *("resumed mid-stream", "head start expired", "head start ended: abort", "read landed after its link was down"),
     *(f"sample ended: {reason}" for reason in ("stop", "length", "abort", "error")),
     *(f"fallback: {cause}" for cause in ("unreachable", "peer_lost", "refused", "read_failed")),

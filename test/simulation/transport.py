@@ -1,7 +1,8 @@
 """Reads on a transport that cannot be fenced: they land piece by piece, whatever becomes of the link or the lease."""
 
+from baton.core.copies import intersect
 from baton.core.handoff.io import ReadDone
-from baton.core.layout import FIRST_BLOCK, intersect
+from baton.core.layout import FIRST_BLOCK
 from simulation.scenario import PEER_TIMEOUT
 
 
@@ -12,8 +13,9 @@ class Transfer:
         if not end.is_open:
             self._finish(0, "the peer is gone")
             return
-        for extent in read.sources:
-            assert len(extent.blocks) == len(end.peer.layout.pages(extent.start, extent.end)), "an offer lacks blocks"
+        for group, extent in zip(end.peer.layout.groups, read.sources, strict=True):
+            pages = end.peer.layout.pages(extent.start, extent.end)
+            assert len(extent.blocks) == group.width * len(pages), "an offer lacks blocks"
             assert min(extent.blocks, default=FIRST_BLOCK) >= FIRST_BLOCK, "a hole was offered"
         self._pieces = intersect(end.peer.layout, read.sources, end.node.layout, read.targets).tolist()
         self._size_bytes = sum(size for _, _, size in self._pieces)

@@ -7,75 +7,90 @@ from baton.core.layout import FIRST_BLOCK, HOLE
 
 
 class BlockPool:
-    """Counts references. A block that nobody holds is free, or evictable if the prefix cache still knows it."""
+    """Hands out entries of one or more blocks. An entry goes by its first block, which counts the references.
+
+    An entry that nobody holds is free, or evictable if the prefix cache still knows it. All totals are in blocks.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.evictable = 0
         self.evictions = 0
         self._references = [0] * (FIRST_BLOCK + capacity)
         self._free = list(reversed(range(FIRST_BLOCK, FIRST_BLOCK + capacity)))
+        self._wide: dict[int, tuple[int, ...]] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._on_evict: dict[int, Callable[[], None]] = {}
 
     @property
-    def evictable(self) -> int:
-        return len(self._evictable)
-
-    @property
     def available(self) -> int:
-        return len(self._free) + len(self._evictable)
+        return len(self._free) + self.evictable
 
     @property
     def held(self) -> int:
         return self.capacity - self.available
 
-    def references(self, block: int) -> int:
-        return self._references[block]
+    def references(self, entry: int) -> int:
+        return self._references[entry]
 
-    def is_evictable(self, block: int) -> bool:
-        return block in self._evictable
+    def is_evictable(self, entry: int) -> bool:
+        return entry in self._evictable
 
-    def allocate(self) -> int:
-        """Returns a block with one reference. It may hold anything."""
-        if not self._free:
-            self.evict(next(iter(self._evictable)))
-            self.evictions += 1
-        block = self._free.pop()
-        self._references[block] = 1
-        return block
+    def blocks_of(self, entry: int) -> tuple[int, ...]:
+        return self._wide.get(entry) or (entry,)
 
-    def retain(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            if block != HOLE:
-                if not self._references[block]:
-                    del self._evictable[block]
-                self._references[block] += 1
+    def allocate(self, width: int = 1) -> int:
+        """Returns an entry with one reference. It may hold anything."""
+        while len(self._free) < width:
+            oldest = next(iter(self._evictable))
+            self.evictions += len(self.blocks_of(oldest))
+            self.evict(oldest)
+        entry = self._free.pop()
+        if width > 1:
+            self._wide[entry] = (entry, *(self._free.pop() for _ in range(width - 1)))
+        self._references[entry] = 1
+        return entry
 
-    def release(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            if block == HOLE:
+    def retain(self, entries: Iterable[int]) -> None:
+        for entry in entries:
+            if entry != HOLE:
+                if not self._references[entry]:
+                    self._unlist(entry)
+                self._references[entry] += 1
+
+    def release(self, entries: Iterable[int]) -> None:
+        for entry in entries:
+            if entry == HOLE:
                 continue
-            assert self._references[block], f"block {block} was released twice"
-            self._references[block] -= 1
-            if self._references[block]:
+            assert self._references[entry], f"block {entry} was released twice"
+            self._references[entry] -= 1
+            if self._references[entry]:
                 continue
-            if block in self._on_evict:
-                self._evictable[block] = None
+            if entry in self._on_evict:
+                self._evictable[entry] = None
+                self.evictable += len(self.blocks_of(entry))
             else:
-                self._free.append(block)
+                self._discard(entry)
 
-    def keep(self, block: int, on_evict: Callable[[], None]) -> None:
-        """Keeps a held block's contents after its last release, until the pool needs it."""
-        self._on_evict[block] = on_evict
+    def keep(self, entry: int, on_evict: Callable[[], None]) -> None:
+        """Keeps a held entry's contents after its last release, until the pool needs it."""
+        self._on_evict[entry] = on_evict
 
-    def evict(self, block: int) -> None:
-        del self._evictable[block]
-        self._on_evict.pop(block)()
-        self._free.append(block)
+    def evict(self, entry: int) -> None:
+        self._unlist(entry)
+        self._on_evict.pop(entry)()
+        self._discard(entry)
 
     def evict_all(self) -> None:
-        """Also forgets the blocks that are still held, as by a plan that has outlived its request."""
-        for block in list(self._evictable):
-            self.evict(block)
+        """Also forgets the entries that are still held, as by a plan that has outlived its request."""
+        for entry in list(self._evictable):
+            self.evict(entry)
         while self._on_evict:
             self._on_evict.popitem()[1]()
+
+    def _unlist(self, entry: int) -> None:
+        del self._evictable[entry]
+        self.evictable -= len(self.blocks_of(entry))
+
+    def _discard(self, entry: int) -> None:
+        self._free += reversed(self._wide.pop(entry, (entry,)))

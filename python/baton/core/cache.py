@@ -1,40 +1,41 @@
-"""Block tables, and every way in which they gain and lose blocks."""
+"""Block tables, and every way in which they gain and lose entries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 
 from baton.core.blocks import BlockPool
-from baton.core.layout import HOLE, Extent, Layout
+from baton.core.layout import HOLE, CacheGroup, Extent, Layout
 from baton.core.radix import RadixCache
 
 
 @dataclass(slots=True)
 class BlockTable:
-    """One request's references: for each group, a block or a hole for each page."""
+    """One request's references: for each group, an entry or a hole for each page.
 
-    blocks: list[list[int]]
+    A recurrent group's are checkpoints: copies of the state after a page's last token, which never change.
+    """
+
+    entries: list[list[int]]
     # For each group, the first token that was ever written. A hand-off may begin in the middle of a page.
     written_from: list[int]
-    # For each group, another request's block that holds the start of the next page, to be copied before use.
-    borrowed: tuple[int, ...] = ()
+    state: int = HOLE  # the recurrent state that steps change in place; it is never shared
+    # By group, an entry that must be copied into this request's own before it runs: a state, or the start of a page.
+    borrowed: dict[int, int] = field(default_factory=dict)
     # The (group, page) entries that the executor has not been told of.
     changed: set[tuple[int, int]] = field(default_factory=set)
+    reach: int = 0  # it has every entry that it needs to run up to this position
     trimmed: int = 0  # it holds nothing that is needed only to go on from an earlier position
+    checkpoints: tuple[int, ...] = ()  # the positions at which its state is worth keeping
 
     @classmethod
-    def of(cls, blocks: list[list[int]]) -> "BlockTable":
-        return cls(blocks, [0] * len(blocks))
-
-    @property
-    def pages(self) -> int:
-        return len(self.blocks[0])
+    def of(cls, entries: list[list[int]]) -> "BlockTable":
+        return cls(entries, [0] * len(entries))
 
     def __iter__(self) -> Iterator[int]:
         """Last page first, so that the end of a prefix is evicted before its start."""
-        yield from self.borrowed
-        for page in reversed(range(self.pages)):
-            for blocks in self.blocks:
-                yield blocks[page]
+        pages = list(zip_longest(*self.entries, fillvalue=HOLE))
+        return chain((self.state,), self.borrowed.values(), *reversed(pages))
 
 
 class Cache:
@@ -43,55 +44,111 @@ class Cache:
         self.pool = BlockPool(capacity_blocks)
         self.radix = RadixCache(layout, self.pool)
         self._reuse_prefixes = reuse_prefixes
+        self._paged = [(index, group) for index, group in enumerate(layout.groups) if not group.recurrent]
+        self._recurrent = next((index for index, group in enumerate(layout.groups) if group.recurrent), None)
 
     def empty_table(self) -> BlockTable:
         return BlockTable.of([[] for _ in self.layout.groups])
 
     def tokens_in(self, blocks: int) -> int:
-        return blocks // len(self.layout.groups) * self.layout.page_size
+        """For reports: the tokens whose pages would fill this many blocks."""
+        return -(-blocks * self.layout.page_size // self.layout.page_blocks)
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.layout.page_size) * len(self.layout.groups)
+    def blocks(self, group: int, entries: Iterable[int]) -> tuple[int, ...]:
+        if (width := self.layout.groups[group].width) == 1:
+            return tuple(entries)
+        holes = (HOLE,) * width
+        return tuple(chain.from_iterable(holes if entry == HOLE else self.pool.blocks_of(entry) for entry in entries))
 
-    def lookup(self, salt: str, tokens: Sequence[int], limit: int) -> BlockTable:
-        """Takes references to the longest cached prefix."""
-        table = BlockTable.of(self.radix.match(salt, tokens, limit))
+    def lookup(self, salt: str, tokens: Sequence[int], *, fetches: bool) -> tuple[BlockTable, int]:
+        """Takes references to the longest cached prefix of all tokens but the last, and gives its length.
+
+        A request that `fetches` the rest goes on from that last token, so it needs no window or state before it.
+        """
+        size, limit = self.layout.page_size, len(tokens) - 1
+        entries, branch = self.radix.match(salt, tokens, limit, limit if fetches else None)
+        table, cached = BlockTable.of(entries), len(entries[0]) * size
+        if self._recurrent is not None and (cached == limit or not fetches):
+            table.borrowed[self._recurrent] = entries[self._recurrent][-1] if cached else HOLE
+            if self._reuse_prefixes:
+                table.checkpoints = tuple(at for at in (branch, limit - limit % size) if at > cached)
         self.pool.retain(table)
-        self.trim(table, table.pages * self.layout.page_size)
-        return table
+        self.trim(table, limit if fetches else cached)
+        return table, cached
 
-    def shortfall(self, table: BlockTable, position: int, end: int) -> int:
-        """How many blocks `extend` would take."""
-        return sum(len(self._new_pages(table, group, position, end)) for group in range(len(table.blocks)))
+    def extend(self, table: BlockTable, position: int, end: int, spare_blocks: int = 0) -> bool:
+        """Adds what is needed to go on from `position` up to `end`, if that leaves some blocks to spare.
 
-    def extend(self, table: BlockTable, position: int, end: int) -> None:
-        """Adds the blocks that are needed to go on from `position` up to `end`."""
-        new_pages = [self._new_pages(table, group, position, end) for group in range(len(table.blocks))]
-        for group, (blocks, pages) in enumerate(zip(table.blocks, new_pages, strict=True)):
-            blocks.extend([HOLE] * (pages.start - len(blocks)))
-            blocks.extend(self.pool.allocate() for _ in pages)
-            table.changed.update((group, page) for page in pages)
+        A window group gets only as much as it needs at a time; `stretch` gives it more.
+        """
+        size, last = self.layout.page_size, self.layout.pages(0, end).stop
+        wanted = []
+        for index, group in self._paged:
+            first = group.first_needed(position) // size
+            stop = min(last, group.first_needed(position - position % size) // size + (group.most_pages(size) or last))
+            wanted.append((index, range(max(first, len(table.entries[index])), stop)))
+        state_blocks = self.layout.state_blocks if table.state == HOLE else 0
+        needed = state_blocks + sum(len(pages) * self.layout.groups[index].width for index, pages in wanted)
+        if needed + spare_blocks > self.pool.available:
+            return False
+        if state_blocks:
+            table.state = self.pool.allocate(state_blocks)
+        if self._recurrent is not None:
+            table.entries[self._recurrent] += [HOLE] * (last - len(table.entries[self._recurrent]))
+        self._add(table, wanted)
+        return True
 
-    def _new_pages(self, table: BlockTable, group: int, position: int, end: int) -> range:
-        first = self.layout.groups[group].first_needed(position) // self.layout.page_size
-        return range(max(first, table.pages), self.layout.pages(0, end).stop)
+    def stretch(self, table: BlockTable, end: int, spare_blocks: int) -> None:
+        """Takes the window groups of an extended table towards `end`, as far as the pool allows."""
+        windows = [(index, group) for index, group in self._paged if group.window is not None]
+        affordable = (self.pool.available - spare_blocks) // sum(group.width for _, group in windows)
+        stop = min(self.layout.pages(0, end).stop, table.reach // self.layout.page_size + affordable)
+        self._add(table, [(index, range(len(table.entries[index]), stop)) for index, _ in windows])
+
+    def _add(self, table: BlockTable, wanted: list[tuple[int, range]]) -> None:
+        for index, pages in wanted:
+            entries, width = table.entries[index], self.layout.groups[index].width
+            entries += [HOLE] * (pages.start - len(entries))
+            entries += [self.pool.allocate(width) for _ in pages]
+            table.changed.update((index, page) for page in pages)
+        table.reach = min(len(table.entries[index]) for index, _ in self._paged) * self.layout.page_size
+
+    def checkpoint(self, table: BlockTable, position: int, spare_blocks: int) -> int | None:
+        """Adds an entry for the state at a page boundary, if the pool can spare it."""
+        if self._recurrent is None or self.layout.state_blocks + spare_blocks > self.pool.available:
+            return None
+        entry = self.pool.allocate(self.layout.state_blocks)
+        table.entries[self._recurrent][position // self.layout.page_size - 1] = entry
+        return entry
 
     def trim(self, table: BlockTable, committed: int) -> None:
         """Releases what no group needs to go on from the last page boundary, where a later prefix hit would resume."""
-        size = self.layout.page_size
-        before, table.trimmed = table.trimmed, committed - committed % size
-        for group, (rule, blocks) in enumerate(zip(self.layout.groups, table.blocks, strict=True)):
-            for page in reversed(range(rule.first_needed(before) // size, rule.first_needed(table.trimmed) // size)):
-                if blocks[page] != HOLE:
-                    self.pool.release([blocks[page]])
-                    blocks[page] = HOLE
-                    table.changed.add((group, page))
+        before, table.trimmed = table.trimmed, committed - committed % self.layout.page_size
+        for index, (group, entries) in enumerate(zip(self.layout.groups, table.entries, strict=True)):
+            stop = min(len(entries), self._first_kept(group, table.trimmed))
+            for page in reversed(range(self._first_kept(group, before), stop)):
+                if entries[page] != HOLE:
+                    self.pool.release([entries[page]])
+                    entries[page] = HOLE
+                    if not group.recurrent:
+                        table.changed.add((index, page))
+
+    def _first_kept(self, group: CacheGroup, boundary: int) -> int:
+        """A request has no use for its own checkpoints."""
+        return (boundary if group.recurrent else group.first_needed(boundary)) // self.layout.page_size
+
+    def lend_state(self, table: BlockTable) -> bool:
+        """Freezes a table's state so that forks can copy it. If that was its own, it must be extended again."""
+        if self._recurrent is None or self._recurrent in table.borrowed:
+            return False
+        table.borrowed[self._recurrent], table.state, table.reach = table.state, HOLE, 0
+        return True
 
     def fork(self, table: BlockTable, position: int) -> BlockTable:
-        """A table that shares the first `position` tokens."""
+        """A table that shares the first `position` tokens. Call `lend_state` first."""
         pages, rest = divmod(position, self.layout.page_size)
-        borrowed = tuple(blocks[pages] for blocks in table.blocks) if rest else ()
-        twin = BlockTable([blocks[:pages] for blocks in table.blocks], list(table.written_from), borrowed)
+        borrowed = table.borrowed | {index: table.entries[index][pages] for index, _ in self._paged if rest}
+        twin = BlockTable([entries[:pages] for entries in table.entries], list(table.written_from), borrowed=borrowed)
         self.pool.retain(twin)
         return twin
 
@@ -99,9 +156,15 @@ class Cache:
         if not self._reuse_prefixes:
             return
         whole_from = [-(-token // self.layout.page_size) for token in table.written_from]
-        blocks = [[HOLE] * first + held[first:] for held, first in zip(table.blocks, whole_from, strict=True)]
-        self.radix.insert(salt, tokens, committed, blocks)
+        entries = [[HOLE] * first + held[first:] for held, first in zip(table.entries, whole_from, strict=True)]
+        self.radix.insert(salt, tokens, committed, entries)
+
+    def entries(self, table: BlockTable, group: int, start: int, end: int) -> list[int]:
+        """Those that hold the tokens from `start` up to `end`. A recurrent group has only its latest."""
+        if group == self._recurrent:
+            return [table.borrowed.get(group, table.state)] if start < end else []
+        pages = self.layout.pages(start, end)
+        return table.entries[group][pages.start : pages.stop]
 
     def extent(self, table: BlockTable, group: int, start: int, end: int) -> Extent:
-        pages = self.layout.pages(start, end)
-        return Extent(start, end, tuple(table.blocks[group][pages.start : pages.stop]))
+        return Extent(start, end, self.blocks(group, self.entries(table, group, start, end)))

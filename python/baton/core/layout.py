@@ -1,10 +1,10 @@
-"""How cache entries lie in blocks, and the copies that carry them from one layout to another."""
+"""How cache entries lie in blocks."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from bisect import bisect_right
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import force_setattr
 from numpy.typing import NDArray
 
 HOLE = 0  # a block of zeros that nobody writes; it stands in a table for an entry that is not held
@@ -21,108 +21,95 @@ class Field(Struct, frozen=True):
     parts: int  # 2 for keys and values
     token_bytes: int
 
-    def size_bytes(self, page_size: int) -> int:
-        return len(self.heads) * len(self.layers) * self.parts * page_size * self.token_bytes
+    def layer_bytes(self, tokens: int) -> int:
+        return len(self.heads) * self.parts * tokens * self.token_bytes
 
 
 class CacheGroup(Struct, frozen=True):
-    """Fields that share a block table, because one rule says how long they are needed."""
+    """Fields that share a block table, because one rule says how long they are needed.
+
+    An entry is a page of tokens, or in a recurrent group the state after one token. It takes `width` blocks. A page
+    is cut between layers, so that attention finds a layer in one block; a state is cut wherever a block ends.
+    """
 
     name: str
     fields: tuple[Field, ...]
     window: int | None = None
+    recurrent: bool = False
+    width: int = 1
 
     def first_needed(self, position: int) -> int:
         """The earliest token whose entry is needed to go on from `position`."""
+        if self.recurrent:
+            return max(0, position - 1)
         return 0 if self.window is None else max(0, position - self.window + 1)
 
-    def offset_bytes(self, field: Field, page_size: int) -> int:
-        return sum(earlier.size_bytes(page_size) for earlier in self.fields[: self.fields.index(field)])
+    def entry_tokens(self, page_size: int) -> int:
+        return 1 if self.recurrent else page_size
+
+    def entry_bytes(self, page_size: int) -> int:
+        return sum(len(field.layers) * field.layer_bytes(self.entry_tokens(page_size)) for field in self.fields)
+
+    def layers_together(self, field: Field) -> int:
+        """How many of a field's layers lie side by side under each head."""
+        return len(field.layers) if self.recurrent else -(-len(field.layers) // self.width)
+
+    def least_block_bytes(self, page_size: int) -> int:
+        if self.recurrent:
+            return -(-self.entry_bytes(page_size) // self.width)
+        return sum(self.layers_together(field) * field.layer_bytes(page_size) for field in self.fields)
+
+    def most_pages(self, page_size: int) -> int | None:
+        """The most that a request needs at a time, if a window bounds that."""
+        return None if self.window is None else -(-(self.window - 1) // page_size) + 1
 
 
 class Layout(Struct, frozen=True):
     page_size: int
-    groups: tuple[CacheGroup, ...]
+    groups: tuple[CacheGroup, ...]  # at most one is recurrent
+    block_bytes: int = 0  # 0 asks for the least that will do
+
+    def __post_init__(self) -> None:
+        if not self.block_bytes:
+            force_setattr(self, "block_bytes", max(group.least_block_bytes(self.page_size) for group in self.groups))
 
     @property
-    def block_bytes(self) -> int:
-        return max(sum(field.size_bytes(self.page_size) for field in group.fields) for group in self.groups)
+    def page_blocks(self) -> int:
+        """What a page takes in all groups together."""
+        return sum(group.width for group in self.groups if not group.recurrent)
+
+    @property
+    def state_blocks(self) -> int:
+        return sum(group.width for group in self.groups if group.recurrent)
 
     def pages(self, start: int, end: int) -> range:
         """The pages that hold the tokens from `start` up to `end`."""
         return range(start // self.page_size, -(-end // self.page_size)) if start < end else range(0)
 
+    def blocks_for(self, tokens: int) -> int:
+        """What a request of this length holds."""
+        pages = -(-tokens // self.page_size)
+        paged = (group for group in self.groups if not group.recurrent)
+        return self.state_blocks + sum(g.width * min(pages, g.most_pages(self.page_size) or pages) for g in paged)
+
+    def longest_request(self, blocks: int, limit: int) -> int:
+        """The most tokens that a pool can serve. It needs room for a second state, from which the first is copied."""
+        return max(0, bisect_right(range(limit + 1), blocks - self.state_blocks, key=self.blocks_for) - 1)
+
+    def offsets(self, group: CacheGroup, field: Field) -> NDArray[np.int64]:
+        """Where each [head, layer, part] begins, with an entry's blocks laid end to end."""
+        tokens, together = group.entry_tokens(self.page_size), group.layers_together(field)
+        earlier = group.fields[: group.fields.index(field)]
+        origin = sum(group.layers_together(other) * other.layer_bytes(tokens) for other in earlier)
+        head, layer, part = np.indices((len(field.heads), len(field.layers), field.parts), np.int64)
+        block, layer = np.divmod(layer, max(1, together))
+        slab = (head * together + layer) * field.parts + part
+        return np.asarray(block * self.block_bytes + origin + slab * tokens * field.token_bytes, np.int64)
+
 
 class Extent(Struct, frozen=True, array_like=True):
-    """The tokens from `start` up to `end` of one group, and the blocks of their pages."""
+    """The tokens from `start` up to `end` of one group, and the blocks of their entries."""
 
     start: int
     end: int
     blocks: tuple[int, ...]
-
-
-def intersect(
-    source: Layout, sources: Sequence[Extent], target: Layout, targets: Sequence[Extent]
-) -> NDArray[np.int64]:
-    """The (source offset, target offset, size) copies that move what both layouts hold of the extents' tokens."""
-    copies = [np.empty((0, 3), np.int64)]
-    for group, (held, wanted) in enumerate(zip(sources, targets, strict=True)):
-        if held.start == held.end:
-            continue
-        cuts = _cuts(held, source.page_size, target.page_size)
-        starts = cuts[:-1]
-        origins = np.zeros((len(starts), 3), np.int64)
-        for column, (layout, extent) in enumerate(((source, held), (target, wanted))):
-            pages = starts // layout.page_size - extent.start // layout.page_size
-            origins[:, column] = np.array(extent.blocks, np.int64)[pages] * layout.block_bytes
-        shapes = np.stack([starts % source.page_size, starts % target.page_size, np.diff(cuts)], axis=1)
-        for shape in np.unique(shapes, axis=0):
-            pattern = _pattern(source, target, group, *shape.tolist())
-            copies.append((origins[(shapes == shape).all(axis=1), None] + pattern).reshape(-1, 3))
-    return coalesce(np.concatenate(copies))
-
-
-def _cuts(extent: Extent, *page_sizes: int) -> NDArray[np.int64]:
-    """Splits an extent into runs of tokens that cross no page boundary on either side."""
-    start, end = extent.start, extent.end
-    if len(set(page_sizes)) == 1:
-        # A whole page travels as one piece, and a part of one as a piece for every head and layer.
-        start, end = start - start % page_sizes[0], end + -end % page_sizes[0]
-    boundaries = [np.arange(start + -start % size, end, size) for size in page_sizes]
-    return np.unique(np.concatenate([[start, end], *boundaries])).astype(np.int64)
-
-
-@lru_cache(maxsize=256)
-def _pattern(
-    source: Layout, target: Layout, group: int, source_token: int, target_token: int, tokens: int
-) -> NDArray[np.int64]:
-    """The copies for one run of tokens, with offsets counted from the start of its two blocks."""
-    wanted_fields = {field.name: field for field in target.groups[group].fields}
-    copies = [np.empty((0, 3), np.int64)]
-    for held in source.groups[group].fields:
-        if (wanted := wanted_fields.get(held.name)) is not None:
-            sources = _offsets(source, group, held, wanted) + source_token * held.token_bytes
-            targets = _offsets(target, group, wanted, held) + target_token * held.token_bytes
-            copies.append(np.stack([sources, targets, np.full_like(sources, tokens * held.token_bytes)], axis=1))
-    return coalesce(np.concatenate(copies))
-
-
-def _offsets(layout: Layout, group: int, field: Field, other: Field) -> NDArray[np.int64]:
-    """Where in a block each (head, layer, part) that `other` holds too begins."""
-    heads = np.flatnonzero(np.isin(field.heads, other.heads))
-    layers = np.flatnonzero(np.isin(field.layers, other.layers))
-    slabs = (heads[:, None, None] * len(field.layers) + layers[:, None]) * field.parts + np.arange(field.parts)
-    origin = layout.groups[group].offset_bytes(field, layout.page_size)
-    return np.asarray(origin + slabs.ravel() * layout.page_size * field.token_bytes, np.int64)
-
-
-def coalesce(copies: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A new batch without empty pieces, in which consecutive pieces that adjoin on both sides are one."""
-    copies = copies[copies[:, 2] > 0]
-    if len(copies) < 2:
-        return copies
-    continues = (copies[:-1, :2] + copies[:-1, 2:] == copies[1:, :2]).all(axis=1)
-    firsts = np.flatnonzero(np.concatenate([[True], ~continues]))
-    merged = copies[firsts]
-    merged[:, 2] = np.add.reduceat(copies[:, 2], firsts)
-    return merged

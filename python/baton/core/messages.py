@@ -127,6 +127,7 @@ class Output(Struct, frozen=True, array_like=True):
     logprobs: tuple[Logprob, ...] = ()  # one for each token, if asked for
     finish: Finish | None = None
     report: PromptReport | None = None  # comes with the sample's first token
+    embedding: bytes = b""  # little-endian float32, of unit length; an embedding worker gives it in place of a token
 
 
 Sink = Callable[[Output], None]

@@ -13,7 +13,7 @@ class Join(Struct, frozen=True, array_like=True):
     prompt_length: int
     params: SamplingParams
     sample: int
-    blocks: tuple[tuple[int, ...], ...]  # for each group
+    blocks: tuple[tuple[int, ...], ...]  # for each group: its entries' blocks, laid end to end
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
@@ -37,10 +37,11 @@ class Plan(Struct, frozen=True):
     """One step. The executor applies its fields in this order."""
 
     joins: tuple[Join, ...] = ()
-    entries: tuple[tuple[int, int, int, int], ...] = ()  # (group, row, page, block)
+    entries: tuple[tuple[int, int, int, int], ...] = ()  # (group, row, index among the blocks, block)
     copies: tuple[tuple[int, int], ...] = ()  # (source block, target block)
     spans: tuple[Span, ...] = ()  # those of one token come first
-    pins: tuple[int, ...] = ()  # the blocks that it may write or copy, held until it is retired
+    checkpoints: tuple[tuple[int, int], ...] = ()  # like `copies`
+    pins: tuple[int, ...] = ()  # the entries that it may write or copy, held until it is retired
 
 
 class StepResult(Struct, frozen=True):
@@ -48,3 +49,4 @@ class StepResult(Struct, frozen=True):
 
     tokens: list[tuple[int, ...]]
     logprobs: list[tuple[Logprob, ...]]
+    embeddings: tuple[bytes, ...] = ()  # on an embedding worker, which gives no tokens

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from baton.core.cache import BlockTable
+from baton.core.layout import HOLE
 from baton.core.messages import PromptReport, SamplingParams
 
 
@@ -71,9 +72,29 @@ class Request:
         return self.role in (Role.EXPORT, Role.HEAD_START)
 
     @property
+    def live_followers(self) -> list["Request"]:
+        return [follower for follower in self.followers if follower.stage is not Stage.DONE]
+
+    @property
     def horizon(self) -> int:
         """How far it can be scheduled now: through its known tokens, or through one that the device still holds."""
         return min(max(len(self.tokens), self.scheduled + 1), self.end)
+
+    @property
+    def frontier(self) -> int:
+        """How far its next span may go. Recurrent state can be copied only between spans."""
+        table = self.table
+        limit = min(self.horizon, table.reach)
+        if table.state == HOLE:
+            return limit
+        if self.followers:
+            limit = min(limit, self.prefix_length)
+        return min((limit, *(at for at in table.checkpoints if at > self.scheduled)))
+
+    @property
+    def lacks_prompt_blocks(self) -> bool:
+        """Window groups get a long prompt's blocks a chunk at a time."""
+        return self.scheduled < len(self.tokens) - 1 and self.table.reach < self.horizon
 
     @property
     def has_step_in_flight(self) -> bool:

@@ -3,7 +3,7 @@
 from bisect import insort
 from collections import deque
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, zip_longest
 from operator import attrgetter
 
 from baton.core.builder import PlanBuilder, share_tokens
@@ -92,7 +92,7 @@ class Scheduler:
         shares = share_tokens(self.running, self.config)
         if not shares:
             return None
-        builder = PlanBuilder(self.cache, self.counters)
+        builder = PlanBuilder(self.cache, self.counters, self._headroom_blocks)
         for request, length in shares:
             builder.add(request, length)
         plan = builder.build()
@@ -104,9 +104,9 @@ class Scheduler:
         """Takes the result of the oldest plan in flight."""
         plan, requests = self.in_flight.popleft()
         self.cache.pool.release(plan.pins)
-        sampled = zip(result.tokens, result.logprobs, strict=True)
+        sampled = zip_longest(result.tokens, result.logprobs, result.embeddings)
         for span, request in zip(plan.spans, requests, strict=True):
-            tokens, logprobs = next(sampled) if span.samples else ((), ())
+            tokens, logprobs, embedding = next(sampled) if span.samples else ((), (), None)
             if request.stage is Stage.DONE:
                 continue
             if span.start < request.input_length:
@@ -115,6 +115,10 @@ class Scheduler:
                 request.computed = span.end
             if tokens:
                 self._commit(request, tokens, logprobs)
+            elif embedding:
+                self._end(request)
+                finish = Finish(FinishReason.LENGTH, retractions=request.retractions)
+                self.outputs.append(Output(request.id, request.sample, (), (), finish, request.report, embedding))
 
     # Progress
 
@@ -131,10 +135,10 @@ class Scheduler:
             self._end_without_sampling(request)
 
     def _fork(self, leader: Request) -> None:
-        followers, leader.followers = leader.followers, []
+        followers, leader.followers = leader.live_followers, []
+        if followers and self.cache.lend_state(leader.table):
+            leader.input_length = 0  # it joins again, with a copy of its state
         for follower in followers:
-            if follower.stage is Stage.DONE:
-                continue
             follower.computed = follower.scheduled = leader.prefix_length
             follower.table = self.cache.fork(leader.table, follower.computed)
             follower.report = leader.report
@@ -177,27 +181,49 @@ class Scheduler:
     def _grow(self) -> bool:
         """Gives each running request room for its next token, at the cost of those that rank lowest."""
         self._seat_ready()
-        size = self.cache.layout.page_size
-        for request in [r for r in self.running if r.table.pages * size <= r.scheduled < r.end]:
+        short = [r for r in self.running if r.table.reach < r.horizon]
+        for request in sorted(short, key=attrgetter("lacks_prompt_blocks")):
             self.cache.trim(request.table, request.computed)
-            while request.stage is Stage.RUNNING and not self._extend(request, request.scheduled):
-                # An export is never a victim: its blocks may be on offer, and it drains by itself.
-                candidates = (r for r in self._holders() if r.role not in (Role.EXPORT, Role.IMPORT))
-                if not self._displace(max(candidates, key=_RANK)):
+            while request.stage is Stage.RUNNING and request.table.reach <= request.scheduled:
+                if self.cache.extend(request.table, request.scheduled, request.horizon):
+                    break
+                if (victim := self._victim_of(request)) is None:
+                    break  # it parks
+                if not self._displace(victim):
                     return False
+            self._stretch(request)
         return True
+
+    def _victim_of(self, needy: Request) -> Request | None:
+        """A half-prefilled prompt harms no stream. It waits for them to end, while nothing new is admitted."""
+        if not needy.lacks_prompt_blocks:
+            # An export is never a victim: its blocks may be on offer, and it drains by itself.
+            return max((r for r in self._holders() if r.role not in (Role.EXPORT, Role.IMPORT)), key=_RANK)
+        if needy.has_step_in_flight:
+            return None  # its window will move on
+        waiting_for_its_row = self.ready if len(self.running) == 1 else []
+        return max((*self._head_starts(), *waiting_for_its_row), key=_RANK, default=None)
+
+    def _stretch(self, request: Request) -> None:
+        if request.stage is Stage.RUNNING and request.lacks_prompt_blocks:
+            end = min(request.horizon, request.scheduled + self.config.chunk_tokens)
+            self.cache.stretch(request.table, end, self._headroom_blocks())
 
     def _admit(self) -> bool:
         """Admits in order of rank, and stops at the first request for which there is no room."""
         while request := self._next_in_line():
-            if (request.role is Role.IMPORT or self._free_rows) and self._reserve(request):
+            if (request.role is Role.IMPORT or self._has_place()) and self._reserve(request):
                 continue
-            head_starts = [r for r in self._holders() if r.role is Role.HEAD_START]
+            head_starts = self._head_starts()
             if not head_starts or request.role is Role.HEAD_START:
                 break
             if not self._displace(max(head_starts, key=_RANK)):
                 return False
         return True
+
+    def _has_place(self) -> bool:
+        """Only one prompt at a time lacks blocks, so that two can never wait for each other's."""
+        return bool(self._free_rows) and not any(r.lacks_prompt_blocks for r in self.running)
 
     def _next_in_line(self) -> Request | None:
         heads = []
@@ -212,7 +238,7 @@ class Scheduler:
         rivals = self.running
         if request.role is not Role.HEAD_START:
             rivals = [r for r in rivals if r.role is not Role.HEAD_START]
-        if self.ready or len(rivals) == self.config.max_running:
+        if self.ready or len(rivals) == self.config.max_running or any(r.lacks_prompt_blocks for r in rivals):
             return False
         backlog = (r.horizon - r.scheduled for r in rivals)
         return sum(tokens for tokens in backlog if tokens > 1) < self.config.chunk_tokens
@@ -221,16 +247,19 @@ class Scheduler:
         # Fetched requests take rows first, so a steady flow of them would starve an earlier one that waits for a row.
         if self.queued and self.queued[0].rank < request.rank and (self.ready or not self._free_rows):
             return False
-        reserved = sum(self.cache.blocks_for(len(r.tokens)) for r in (*self.fetching, *self.ready))
+        if any(r.lacks_prompt_blocks and r.table.reach <= r.scheduled for r in self.running):
+            return False
+        blocks_for = self.cache.layout.blocks_for
+        reserved = sum(blocks_for(len(r.tokens)) for r in (*self.fetching, *self.ready))
         limit = self.config.fetch_share * self.cache.pool.capacity
-        return not reserved or reserved + self.cache.blocks_for(len(request.tokens)) <= limit
+        return not reserved or reserved + blocks_for(len(request.tokens)) <= limit
 
     def _reserve(self, request: Request) -> bool:
-        """Takes blocks for all of a request's known tokens, or none, so that no prompt ever waits half done."""
-        request.table = self.cache.lookup(request.salt, request.tokens, len(request.tokens) - 1)
-        cached = request.table.pages * self.cache.layout.page_size
+        """Takes blocks for all of a request's known tokens, or none. Only window groups get theirs as they go."""
         fetches = request.role is Role.IMPORT
-        if not self._extend(request, request.prefix_length if fetches else cached, self._headroom_blocks()):
+        request.table, cached = self.cache.lookup(request.salt, request.tokens, fetches=fetches)
+        position = request.prefix_length if fetches else cached
+        if not self.cache.extend(request.table, position, request.horizon, self._headroom_blocks()):
             self._release(request)
             return False
         request.computed = request.scheduled = cached
@@ -241,17 +270,13 @@ class Scheduler:
         if not fetches:
             self._seat_ready()
             self._advance(request, cached)
-        return True
-
-    def _extend(self, request: Request, position: int, headroom_blocks: int = 0) -> bool:
-        if self.cache.shortfall(request.table, position, request.horizon) + headroom_blocks > self.cache.pool.available:
-            return False
-        self.cache.extend(request.table, position, request.horizon)
+            self._stretch(request)
         return True
 
     def _headroom_blocks(self) -> int:
-        size, most = self.cache.layout.page_size, self.config.headroom_tokens
-        return sum(self.cache.blocks_for(min(max(0, r.end - r.table.pages * size), most)) for r in self._holders())
+        blocks_for, most = self.cache.layout.blocks_for, self.config.headroom_tokens
+        covered = ((max(r.table.reach, r.horizon), r.end) for r in self._holders())
+        return sum(blocks_for(min(end, now + most)) - blocks_for(now) for now, end in covered if now < end)
 
     def _displace(self, victim: Request) -> bool:
         """Turns a request's blocks into evictable cache. A head start yields for good; any other is recomputed."""
@@ -271,6 +296,9 @@ class Scheduler:
     def _holders(self) -> Iterator[Request]:
         for requests in (self.running, self.ready, self.fetching, self.held):
             yield from requests
+
+    def _head_starts(self) -> list[Request]:
+        return [r for r in self._holders() if r.role is Role.HEAD_START]
 
     def _seat_ready(self) -> None:
         while self.ready and self._free_rows:
@@ -295,8 +323,7 @@ class Scheduler:
     def _end(self, request: Request) -> None:
         self._release(request)
         self._move(request, Stage.DONE)
-        heirs = [follower for follower in request.followers if follower.stage is not Stage.DONE]
-        request.followers = []
+        heirs, request.followers = request.live_followers, []
         if heirs:
             heirs[0].followers = heirs[1:]
             self.enqueue(heirs[0])

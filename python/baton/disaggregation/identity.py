@@ -4,14 +4,18 @@ import hmac
 from dataclasses import asdict
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from baton.core.handoff.io import Cause
 from baton.core.handoff.protocol import VERSION
-from baton.core.layout import Layout
+from baton.core.layout import CacheGroup, Layout
 from baton.models.config import ModelConfig
 
 # They change how a model is prompted or sampled, or how its weights are stored, but not what its cache holds.
-_IMMATERIAL = ("architecture", "context_length", "dtype", "eos_token_ids", "sampling_defaults", "tie_word_embeddings")
+_IMMATERIAL = (
+    *("architecture", "context_length", "eos_token_ids", "sampling_defaults"),
+    *("dtype", "tie_word_embeddings", "renames", "extras"),
+)
 
 
 class PeerError(Exception):
@@ -27,10 +31,10 @@ class Identity(Struct, frozen=True):
     layout: Layout
 
 
-def fingerprint(config: ModelConfig, dtype: str, weights: str) -> dict[str, str]:
+def fingerprint(config: ModelConfig, settings: dict[str, str]) -> dict[str, str]:
     """Kept as named values and not hashed, so that a mismatch can be named."""
     values = {name: value for name, value in asdict(config).items() if name not in _IMMATERIAL}
-    return {"dtype": dtype, "weights": weights} | {name: str(value) for name, value in values.items()}
+    return settings | {name: str(value) for name, value in values.items()}
 
 
 def prove(secret: str, role: str, *nonces: bytes) -> bytes:
@@ -54,5 +58,14 @@ def check_compatible(ours: Identity, theirs: Identity) -> None:
     check_protocol(theirs.protocol)
     if different := differences(ours.fingerprint, theirs.fingerprint):
         raise PeerError(Cause.MISMATCH, f"the peer runs another model: {different}")
-    if theirs.layout.groups != ours.layout.groups or theirs.layout.page_size < 1:
+    if not _is_sound(theirs.layout) or _contents(theirs.layout) != _contents(ours.layout):
         raise PeerError(Cause.MISMATCH, "the peer lays its cache out in a way that this worker cannot read")
+
+
+def _contents(layout: Layout) -> list[CacheGroup]:
+    return [replace(group, width=1) for group in layout.groups]
+
+
+def _is_sound(layout: Layout) -> bool:
+    size = layout.page_size
+    return size > 0 and all(g.width > 0 and g.least_block_bytes(size) <= layout.block_bytes for g in layout.groups)

@@ -5,9 +5,10 @@ from itertools import count
 
 import numpy as np
 
+from baton.core.copies import intersect
 from baton.core.handoff.io import Read, ReadDone
 from baton.core.handoff.protocol import ProtocolError
-from baton.core.layout import FIRST_BLOCK, Layout, intersect
+from baton.core.layout import FIRST_BLOCK, Layout
 from baton.disaggregation.connection import ChecksumQuery, ChecksumReply, Connection, Frame, describe_error
 from baton.disaggregation.context import Context
 from baton.disaggregation.transports.base import Channel, Copies, ReadRefused, TransportError
@@ -65,8 +66,8 @@ class Reader:
 
     def _copies(self, read: Read) -> Copies:
         most_blocks = np.iinfo(np.int64).max // self._source.block_bytes
-        for extent in read.sources:
-            is_whole = len(extent.blocks) == len(self._source.pages(extent.start, extent.end))
+        for group, extent in zip(self._source.groups, read.sources, strict=True):
+            is_whole = len(extent.blocks) == group.width * len(self._source.pages(extent.start, extent.end))
             if not is_whole or not all(FIRST_BLOCK <= block < most_blocks for block in extent.blocks):
                 raise ProtocolError("an offer's blocks do not match its tokens")
         return intersect(self._source, read.sources, self._context.identity.layout, read.targets)

@@ -29,8 +29,11 @@ def shapes(plan):
 
 
 class Rig:
-    def __init__(self, blocks=64, windows=(None,), **settings):
+    def __init__(self, blocks=64, windows=(None,), state_blocks=0, **settings):
         groups = tuple(CacheGroup(str(window), (Field("kv", (0,), (0,), 1, 1),), window) for window in windows)
+        if state_blocks:
+            state = Field("state", (1,), (0,), 1, state_blocks * PAGE_SIZE)
+            groups += (CacheGroup("state", (state,), recurrent=True, width=state_blocks),)
         self.layout = Layout(PAGE_SIZE, groups)
         self.worker = Worker(self.layout, CoreConfig(blocks, 10_000, 100, **{"headroom_tokens": 0} | settings))
         self.scheduler, self.pool = self.worker.scheduler, self.worker.scheduler.cache.pool
@@ -85,7 +88,10 @@ class Rig:
     def offer(self, link, want):
         """Offers all that is wanted, and returns the read."""
         end = len(want.prompt) - 1
-        extents = tuple(Extent(have, end, (FIRST_BLOCK,) * len(self.layout.pages(have, end))) for have in want.have)
+        extents = tuple(
+            Extent(have, end, (FIRST_BLOCK,) * group.width * len(self.layout.pages(have, end)))
+            for group, have in zip(self.layout.groups, want.have, strict=True)
+        )
         self.handle(Received(link, Offer(want.lease, extents, 0)))
         return self.of_kind(Read)[-1]
 
@@ -103,7 +109,7 @@ class Rig:
         return [output.id for output in self.outputs if output.finish]
 
     def cached(self, tokens):
-        return len(self.scheduler.cache.radix.match("", tokens, len(tokens))[0]) * PAGE_SIZE
+        return len(self.scheduler.cache.radix.match("", tokens, len(tokens), None)[0][0]) * PAGE_SIZE
 
     def _collect(self):
         journal = self.worker.take_journal()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from baton.core.layout import coalesce
+from baton.core.copies import coalesce
 from baton.disaggregation.transports.base import TransportError
 from baton.disaggregation.transports.copies import check, cut, split
 

@@ -119,9 +119,11 @@ class Exporter:
             self._offer(request, export.lease)
 
     def _want(self, link: str, want: Want) -> None:
-        if len(want.have) != len(self._scheduler.cache.layout.groups):
+        groups, end = self._scheduler.cache.layout.groups, len(want.prompt) - 1
+        if len(want.have) != len(groups):
             raise ProtocolError("Want does not name each cache group")
-        if not all(0 <= have < len(want.prompt) for have in want.have) or min(want.have) == len(want.prompt) - 1:
+        in_range = (group.first_needed(end) <= have <= end for group, have in zip(groups, want.have, strict=True))
+        if not all(in_range) or min(want.have) == end:
             raise ProtocolError("Want asks for nothing, or for tokens outside its prompt")
         export = self._rooms.get(want.room)
         if export is not None and (export.lease or not _holds_prompt(export, want.prompt, want.cache_salt)):
@@ -162,7 +164,7 @@ class Exporter:
         complete = request.stage is Stage.HELD
         extents = []
         for index, (group, start) in enumerate(zip(cache.layout.groups, lease.offered, strict=True)):
-            streams = group.first_needed(request.end) == 0
+            streams = not group.recurrent and group.first_needed(request.end) == 0
             end = request.computed - request.computed % cache.layout.page_size if streams else 0
             extents.append(cache.extent(request.table, index, start, max(start, request.end if complete else end)))
         if any(extent.blocks for extent in extents):

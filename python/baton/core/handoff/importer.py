@@ -54,7 +54,8 @@ class Importer:
 
     @property
     def quarantined_blocks(self) -> int:
-        return len({block for owner, pins in self._reads.values() if owner.phase is Phase.CLOSED for block in pins})
+        entries = {entry for owner, pins in self._reads.values() if owner.phase is Phase.CLOSED for entry in pins}
+        return sum(len(self._scheduler.cache.pool.blocks_of(entry)) for entry in entries)
 
     def start(self, request: Request, source: Bootstrap | NoPeer) -> None:
         """A request queues for blocks only once its peer answers, so a dead address delays no other."""
@@ -154,7 +155,7 @@ class Importer:
         if not follows or not all(extent.start <= extent.end <= request.prefix_length for extent in offer.extents):
             raise ProtocolError("an offer does not follow the last one, or runs past the prompt")
         targets = tuple(cache.extent(request.table, i, e.start, e.end) for i, e in enumerate(offer.extents))
-        pins = [block for extent in targets for block in extent.blocks]
+        pins = [entry for i, e in enumerate(targets) for entry in cache.entries(request.table, i, e.start, e.end)]
         cache.pool.retain(pins)
         read = Read(current.peer.link, next(self._numbers), offer.extents, targets)
         self._reads[read.id] = current, pins

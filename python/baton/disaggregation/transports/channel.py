@@ -9,7 +9,7 @@ from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 
-from baton.core.layout import coalesce
+from baton.core.copies import coalesce
 from baton.disaggregation.transports.base import Copies, ReadRefused, TransportError
 from baton.disaggregation.transports.copies import check
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.core.layout import coalesce
+from baton.core.copies import coalesce
 from baton.disaggregation.transports.base import Memory, Staging
 from baton.disaggregation.transports.copies import within
 from baton.disaggregation.transports.host_access import host_view, windows
