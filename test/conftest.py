@@ -17,6 +17,8 @@ def pytest_configure(config):
     if not config.getoption("--stage").endswith("gpu"):
         os.environ["TRITON_INTERPRET"] = "1"
     os.environ["BATON_POISON_ARENA"] = "1"
+    # The models are tiny, and threads that spin for each other are very slow on a busy host.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.addinivalue_line("markers", "stage(name): the stage that runs this test")
 
 

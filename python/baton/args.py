@@ -27,6 +27,12 @@ class ServerArgs:
         "of weights and cache; auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
+    quantization: str | None = flag(
+        None, _MODEL, "quantizes weights as they load; an FP8 checkpoint needs no flag", choices=("fp8",)
+    )
+    kv_cache_dtype: str = flag("auto", _MODEL, "auto is --dtype", choices=("auto", "fp8_e4m3", "bf16", "bfloat16"))
+    mamba_ssm_dtype: str = flag("float32", _MODEL, "of recurrent state", choices=("float32", "bfloat16"))
+    is_embedding: bool = flag(False, _MODEL, "serve embeddings, and no completions")
     context_length: int | None = flag(None, _MODEL, "lowers the model's limit", least=4)
     json_model_override_args: str = flag("{}", _MODEL, "JSON that overrides config.json")
 

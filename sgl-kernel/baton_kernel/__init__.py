@@ -11,6 +11,9 @@ from typing import Literal
 
 from torch import Tensor
 
+from baton_kernel.fp8 import Fp8
+from baton_kernel.routing import Routing
+
 __all__ = ["Kernels", "load_kernels"]
 
 _MODULE_OF_KIND = {"torch": "reference", "triton": "fused"}
@@ -33,6 +36,16 @@ class Kernels:
     ]
     latent_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float], Tensor]
     latent_prefill: Callable[[Tensor, Tensor, Tensor, Tensor, int, float, Tensor, Tensor], None]
+    causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, int], Tensor]
+    delta_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int], Tensor]
+    delta_prefill: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, Tensor, int], Tensor
+    ]
+    gated_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    route: Callable[[Tensor, Tensor | None, Routing], tuple[Tensor, Tensor]]
+    run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Tensor | Fp8, Tensor | Fp8], Tensor]
+    fp8_linear: Callable[[Tensor, Fp8, Tensor | None], Tensor]
+    quantize_tokens: Callable[[Tensor, int], Fp8]
     sample: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool], Tensor]
     copy_pieces: Callable[[Tensor, Tensor, Tensor, int], None]
 

@@ -20,7 +20,6 @@ from baton.errors import StartupError
 from baton.executor.build import build_executor
 from baton.executor.executor import Executor
 from baton.models.config import read_config
-from baton.models.weights import weights_digest
 
 _WARM_UP_TOKENS = 40
 
@@ -35,10 +34,14 @@ def start_engine(start: Start, inbox: Inbox, to_front_end: Callable[[Update], No
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory; free it, or lower --mem-fraction-static.") from None
 
-    weights = "dummy" if args.load_format == "dummy" else weights_digest(folder)
-    identity = Identity(
-        VERSION, secrets.randbits(63), fingerprint(config, built.choices["dtype"], weights), arena.layout
-    )
+    settings = {
+        "dtype": built.choices["dtype"],
+        "kv_cache_dtype": built.choices["kv_cache_dtype"],
+        "mamba_ssm_dtype": args.mamba_ssm_dtype if config.delta else "none",
+        "quantization": "fp8" if config.fp8_block else args.quantization or "none",
+        "weights": built.weights,
+    }
+    identity = Identity(VERSION, secrets.randbits(63), fingerprint(config, settings), arena.layout)
     to_manager: Callable[[Sequence[Effect]], None] = _no_manager
     manager_port = None
     if args.disaggregation_mode != "null":

@@ -1,4 +1,4 @@
-"""The memory behind the pool of blocks."""
+"""The memory behind the pool of blocks, and each layer's view of it."""
 
 import os
 
@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.layout import FIRST_BLOCK, HOLE, CacheGroup, Field, Layout
+from baton.core.layout import FIRST_BLOCK, HOLE, CacheGroup, Layout
+from baton.layers.batch import States
 from baton.layers.device import upload
+from baton.models.architecture import DeltaConfig
+from baton.models.cache_layout import CacheTypes
 from baton_kernel import Kernels
 
 
 class Arena:
-    def __init__(
-        self, layout: Layout, capacity_blocks: int, dtype: torch.dtype, device: torch.device, kernels: Kernels
-    ) -> None:
+    def __init__(self, layout: Layout, capacity_blocks: int, device: torch.device, kernels: Kernels) -> None:
         self.layout = layout
         self._copy_pieces = kernels.copy_pieces
         # Filling commits the memory now. All ones are NaN, which shows up any read of what was never written.
@@ -22,10 +23,6 @@ class Arena:
         shape = FIRST_BLOCK + capacity_blocks, layout.block_bytes
         self.blocks = torch.full(shape, fill, dtype=torch.uint8, device=device)
         self.blocks[HOLE] = 0
-        # For each group and field, each layer's parts as [blocks, heads, page_size, dim].
-        self.views = [
-            {field.name: self._layers(group, field, dtype) for field in group.fields} for group in layout.groups
-        ]
 
     def copy_blocks(self, pairs: tuple[tuple[int, int], ...]) -> None:
         size_bytes = self.layout.block_bytes
@@ -34,8 +31,34 @@ class Arena:
         memory = self.blocks.view(-1)
         self._copy_pieces(memory, memory, copies.view(-1, 3), size_bytes)
 
-    def _layers(self, group: CacheGroup, field: Field, dtype: torch.dtype) -> list[tuple[Tensor, ...]]:
-        page_size = self.layout.page_size
-        region = self.blocks.narrow(1, group.offset_bytes(field, page_size), field.size_bytes(page_size)).view(dtype)
-        shaped = region.view(len(region), len(field.heads), len(field.layers), field.parts, page_size, -1)
-        return [layer.unbind(2) for layer in shaped.unbind(2)]
+    def pages(self, group: CacheGroup, dtype: torch.dtype) -> dict[int, tuple[int, tuple[Tensor, ...]]]:
+        """For each layer: which block of an entry it is in, and its parts as [blocks, heads, page_size, dim]."""
+        found = {}
+        for field in group.fields:
+            together, page_size = group.layers_together(field), self.layout.page_size
+            for number, layer in enumerate(field.layers):
+                start = int(self.layout.offsets(group, field)[0, 0, 0])
+                region = self.blocks.narrow(1, start, together * field.layer_bytes(page_size)).view(dtype)
+                shaped = region.view(len(region), len(field.heads), together, field.parts, page_size, -1)
+                found[layer] = number // together, shaped[:, :, number % together].unbind(2)
+        return found
+
+    def states(self, group: CacheGroup, table: Tensor, types: CacheTypes, delta: DeltaConfig) -> dict[int, States]:
+        matrices, keys, values = (self.layout.offsets(group, field) for field in group.fields)
+        tail = delta.conv_width - 1
+
+        def view(dtype: torch.dtype, offsets: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+            return self.blocks.view(dtype), table, torch.from_numpy(offsets.astype(np.int32)).to(table.device)
+
+        found = {}
+        for number, layer in enumerate(group.fields[0].layers):
+            # The convolution's channels are those of every query head, every key head, and every value head.
+            segments = (keys[:, number].T, delta.key_dim), (values[:, number], delta.value_dim)
+            channels = [
+                heads[..., None] // types.activations.itemsize + tail * np.arange(dim) for heads, dim in segments
+            ]
+            found[layer] = States(
+                delta=view(types.state, matrices[:, number, 0] // types.state.itemsize),
+                conv=view(types.activations, np.concatenate(channels, axis=None)),
+            )
+        return found

@@ -10,21 +10,24 @@ import torch
 
 from baton.args import ServerArgs
 from baton.core.config import CoreConfig
-from baton.core.layout import Layout
 from baton.errors import StartupError
 from baton.executor.arena import Arena
+from baton.executor.caches import LayerCaches
 from baton.executor.executor import Executor
 from baton.executor.forward import Forward
 from baton.executor.graphs import Capture, CudaCapture, DecodeGraphs
 from baton.executor.memory import capacity_blocks
+from baton.executor.pooler import Pooler
 from baton.executor.sampler import Sampler
 from baton.executor.tables import RowTables
-from baton.layers.attention.select import choose_attention, open_attention
+from baton.layers.attention.select import choose_attention
 from baton.models.base import Blueprint
+from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
+from baton.models.checkpoint import read_checkpoint, weights_digest
 from baton.models.config import ModelConfig
 from baton.models.loader import load_model
-from baton.models.parameters import Parameters
-from baton_kernel import load_kernels
+from baton.models.parameters import Fp8Policy, Parameters
+from baton_kernel import Kernels, load_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ class Built:
     executor: Executor
     core_config: CoreConfig
     choices: dict[str, str]  # what was chosen for the flags that may be left to Baton
+    weights: str  # tells checkpoints apart
 
 
 @torch.inference_mode()
@@ -48,33 +52,61 @@ def build_executor(args: ServerArgs, config: ModelConfig, folder: Path, capture:
     chunk = args.chunked_prefill_size or (8192 if on_cuda else 1024)
     chunk = context_length if chunk < 0 else chunk
 
-    kernels = load_kernels("triton" if on_cuda or args.attention_backend == "triton" else "torch")
-    blueprint = Blueprint(config, Parameters(device, dtype), kernels, context_length)
-    model = load_model(blueprint, None if args.load_format == "dummy" else folder)
-    attention = choose_attention(args.attention_backend, device, model.attention_shape)
-    layout = Layout(args.page_size, model.cache_groups)
+    stored = None if args.load_format == "dummy" else read_checkpoint(folder, config)
+    is_fused = on_cuda or args.attention_backend == "triton"
+    kernels = load_kernels("triton" if is_fused else "torch")
+    parameters = Parameters(device, dtype, stored or {}, _fp8_policy(args, config, kernels if is_fused else None))
+    blueprint = Blueprint(config, parameters, kernels, context_length, has_head=not args.is_embedding)
+    types = _cache_types(args, dtype)
+    layout = cache_layout(config, blueprint.place, types, args.page_size)
+    shapes = {g: attention_shape(config, blueprint.place, types, g) for g in layout.groups if not g.recurrent}
+    attention = choose_attention(args.attention_backend, device, shapes.values())
+    model = load_model(blueprint, None if stored is None else folder)
     blocks = capacity_blocks(args, blueprint, layout, chunk)
-    pool_tokens = blocks // len(layout.groups) * layout.page_size
-    core_config = _core_config(args, config, blocks, min(context_length, pool_tokens), chunk, on_cuda)
+    core_config = _core_config(args, config, blocks, layout.longest_request(blocks, context_length), chunk, on_cuda)
 
     tables = RowTables(layout, core_config.max_running, core_config.context_length, device)
-    backends = [open_attention(attention, model.attention_shape, table, args.page_size) for table in tables.blocks]
-    forward = Forward(model, Arena(layout, blocks, dtype, device, kernels), tables, backends)
+    arena = Arena(layout, blocks, device, kernels)
+    forward = Forward(model, tables, LayerCaches(arena, tables, config, types, attention, shapes))
     graphs = None
-    # A prefill worker seldom runs single tokens, and torch's attention has no fixed shapes.
-    wants_graphs = not args.disable_cuda_graph and args.disaggregation_mode != "prefill" and attention != "torch_native"
-    if wants_graphs and (on_cuda or capture):
+    # Only a worker that decodes runs many single tokens, and torch's attention has no fixed shapes.
+    decodes = args.disaggregation_mode != "prefill" and not args.is_embedding
+    if decodes and not args.disable_cuda_graph and attention != "torch_native" and (on_cuda or capture):
         largest = min(args.cuda_graph_max_bs, core_config.max_running)
         graphs = DecodeGraphs(forward, largest, config.vocab_size, capture or CudaCapture())
 
-    choices = {"device": device.type, "dtype": str(dtype).removeprefix("torch."), "attention_backend": attention}
+    choices = {
+        "device": device.type,
+        "dtype": _name(dtype),
+        "kv_cache_dtype": "fp8_e4m3" if types.pages.itemsize == 1 else _name(types.pages),
+        "attention_backend": attention,
+    }
     logger.info(
         "%s in %s on %s, with %s attention and %s; the cache holds %d tokens in %.2f GiB",
         *(config.architecture, choices["dtype"], device, attention),
         f"graphs up to batch {graphs.largest}" if graphs else "no graphs",
-        *(pool_tokens, blocks * layout.block_bytes / 2**30),
+        *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
     )
-    return Built(Executor(forward, Sampler(tables, kernels), graphs), core_config, choices)
+    sampler = Pooler() if args.is_embedding else Sampler(tables, kernels)
+    weights = "dummy" if stored is None else weights_digest(stored)
+    return Built(Executor(arena, forward, sampler, graphs), core_config, choices, weights)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _fp8_policy(args: ServerArgs, config: ModelConfig, kernels: Kernels | None) -> Fp8Policy:
+    if config.fp8_block is None:
+        return Fp8Policy(quantizes=args.quantization == "fp8", kernels=kernels)
+    return Fp8Policy(config.fp8_block, quantizes=args.load_format == "dummy", kernels=kernels)
+
+
+def _cache_types(args: ServerArgs, dtype: torch.dtype) -> CacheTypes:
+    if args.kv_cache_dtype in ("bf16", "bfloat16") and dtype != torch.bfloat16:
+        raise StartupError(f"--kv-cache-dtype {args.kv_cache_dtype} needs --dtype bfloat16; or leave it at auto.")
+    pages = torch.float8_e4m3fn if args.kv_cache_dtype == "fp8_e4m3" else dtype
+    return CacheTypes(dtype, pages, getattr(torch, args.mamba_ssm_dtype))
 
 
 def _choose_device(args: ServerArgs) -> torch.device:

@@ -7,15 +7,17 @@ import numpy as np
 import torch
 
 from baton.core.plan import Plan, StepResult
+from baton.executor.arena import Arena
 from baton.executor.forward import Forward
 from baton.executor.graphs import DecodeGraphs
+from baton.executor.pooler import Pooler
 from baton.executor.sampler import Sampler
 
 
 class Executor:
-    def __init__(self, forward: Forward, sampler: Sampler, graphs: DecodeGraphs | None) -> None:
+    def __init__(self, arena: Arena, forward: Forward, sampler: Sampler | Pooler, graphs: DecodeGraphs | None) -> None:
         self.graph_steps = 0
-        self.arena = forward.arena
+        self.arena = arena
         self._forward = forward
         self._sampler = sampler
         self._graphs = graphs
@@ -49,9 +51,11 @@ class Executor:
             logits = self._graphs.run(rows, starts, wanted)
         else:
             logits = self._forward.run(rows, starts, counts, wanted)
+        if plan.checkpoints:
+            self.arena.copy_blocks(plan.checkpoints)
         if logits is None or not len(wanted):
             return self._when_done(_nothing)
-        return self._when_done(self._sampler.sample(logits, rows[wanted], (starts + counts)[wanted]).result)
+        return self._when_done(self._sampler.answer(logits, rows[wanted], (starts + counts)[wanted]))
 
     def _when_done(self, read: Callable[[], StepResult]) -> Callable[[], StepResult]:
         """Even a step with no output is waited for: only then may its blocks be offered to a peer."""

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from baton.executor.forward import Forward
 from baton.layers.attention.base import Attend, Sequences
+from baton.layers.batch import Runs
 from baton.layers.device import Indices, pinned, upload
 
 # Records a function's launches, and returns the function that replays them.
@@ -75,8 +76,9 @@ class DecodeGraphs:
         sequences = Sequences(
             inputs[0, :size], inputs[2, :size], np.ones(size, np.int64), self._inputs[0, :size], self._inputs[2, :size]
         )
-        return [backend.decode(sequences, in_graph=True) for backend in self._forward.backends]
+        return [backend.decode(sequences, in_graph=True) for backend in self._forward.caches.backends]
 
     def _launch(self, size: int, attends: list[Attend]) -> None:
-        hidden = self._forward.hidden(self._inputs[0, :size], self._inputs[1, :size], attends)
+        rows, positions = self._inputs[:2, :size]
+        hidden = self._forward.hidden(rows, positions, attends, [Runs(slice(None), rows)])
         self._logits[:size].copy_(self._forward.model.logits(hidden))

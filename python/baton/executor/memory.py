@@ -9,6 +9,7 @@ from baton.args import ServerArgs
 from baton.core.layout import FIRST_BLOCK, Layout
 from baton.errors import StartupError
 from baton.models.base import Blueprint
+from baton.models.config import ModelConfig
 
 _GPU_FRACTION = 0.9
 _GPU_SLACK_BYTES = 2 << 30  # graphs, attention workspaces and staging buffers
@@ -30,13 +31,14 @@ def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, chun
     else:
         budget_bytes = int(_GPU_FRACTION * _free_host_bytes())
     blocks = budget_bytes // layout.block_bytes - FIRST_BLOCK
-    if blocks < len(layout.groups):
+    if not layout.longest_request(blocks, layout.page_size):
         raise StartupError("No memory is left for the cache; raise --mem-fraction-static, or free the device's memory.")
     if limit_tokens is None:
         return blocks
     if limit_tokens < layout.page_size:
         raise StartupError(f"--max-total-tokens {limit_tokens} is less than one page; raise it, or lower --page-size.")
-    return min(blocks, limit_tokens // layout.page_size * len(layout.groups))
+    # A request of that length also needs its state, and the one that it is copied from.
+    return min(blocks, limit_tokens // layout.page_size * layout.page_blocks + 2 * layout.state_blocks)
 
 
 def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, chunk: int) -> int:
@@ -44,11 +46,21 @@ def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, chunk: int) -> int
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
     rows = args.max_running_requests
-    activation_bytes = (chunk + rows) * (8 * config.hidden_size + 4 * config.intermediate_size) * dtype.itemsize
+    activation_bytes = (chunk + rows) * _activations_per_token(config) * dtype.itemsize
     sampler_bytes = rows * config.vocab_size * 4 * 8
     table_bytes = rows * blueprint.context_length * 8
     allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * total_bytes - torch.cuda.memory_reserved(device)
     return int(min(allowed_bytes, free_bytes - activation_bytes - sampler_bytes - table_bytes - _GPU_SLACK_BYTES))
+
+
+def _activations_per_token(config: ModelConfig) -> int:
+    """A bound on the elements alive at once: the residual stream's, and those of the widest sublayer."""
+    widths = [4 * config.intermediate_size, 4 * config.num_heads * config.head_dim]
+    if (moe := config.moe) is not None:
+        widths.append(moe.top_k * (2 * moe.intermediate_size + config.hidden_size) + 4 * moe.shared_size)
+    if (delta := config.delta) is not None:
+        widths.append(12 * delta.value_heads * max(delta.key_dim, delta.value_dim))
+    return 8 * config.hidden_size + max(widths)
 
 
 def _free_host_bytes() -> int:

@@ -1,5 +1,6 @@
 """From logits to tokens, for a whole batch and without waiting for the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -73,7 +74,7 @@ class Sampler:
         self._biases[join.row] = np.array(params.logit_bias).reshape(-1, 2)
         self._stop_bans[join.row] = np.array([(token, -np.inf) for token in params.stop_token_ids]).reshape(-1, 2)
 
-    def sample(self, logits: Tensor, rows: Indices, positions: Indices) -> Sampled:
+    def answer(self, logits: Tensor, rows: Indices, positions: Indices) -> Callable[[], StepResult]:
         """Draws the token at each row's position, and appends it to the row. Overwrites the logits."""
         settings = self._rows[rows]
         top_counts = settings["top_logprobs"]
@@ -92,10 +93,10 @@ class Sampler:
             tokens = logits.argmax(-1)
         self._history[device_rows, device_positions] = tokens.int()
         if logprobs is None:
-            return Sampled(_download(tokens), top_counts)
+            return Sampled(_download(tokens), top_counts).result
         own = logprobs.gather(1, tokens[device_reporting, None])[:, 0]
         alternatives = logprobs.topk(min(int(top_counts.max()), logprobs.shape[1]))
-        return Sampled(_download(tokens), top_counts, tuple(map(_download, (own, *alternatives))))
+        return Sampled(_download(tokens), top_counts, tuple(map(_download, (own, *alternatives)))).result
 
     def _penalize(self, logits: Tensor, rows: Indices, positions: Indices) -> None:
         """Counts afresh from the row's tokens, so there is no state to hand off, roll back or rebuild."""

@@ -9,12 +9,29 @@ from baton.layers.attention.base import Attend
 
 
 @dataclass(frozen=True)
-class GroupBatch:
-    """How this step uses one cache group."""
+class Pages:
+    """Where an attention layer's cache is."""
 
-    fields: Mapping[str, Sequence[tuple[Tensor, ...]]]  # for each field and layer, a view of each part
-    slots: Tensor  # for each token, block * page_size + offset
-    attend: Attend
+    table: int  # the number of its block table
+    parts: tuple[Tensor, ...]  # keys and values, or the latent; each [blocks, heads, page_size, dim]
+
+
+@dataclass(frozen=True)
+class States:
+    """Where a recurrent layer's cache is. Each is the (pool, table, offsets) that its kernels take."""
+
+    delta: tuple[Tensor, Tensor, Tensor]
+    conv: tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Some of a step's sequences, as recurrent kernels take them."""
+
+    tokens: slice
+    rows: Tensor
+    starts: Tensor | None = None  # where each begins among these tokens; None if each has one
+    longest: int = 1
 
 
 @dataclass(frozen=True)
@@ -23,4 +40,8 @@ class Batch:
 
     tokens: Tensor
     positions: Tensor
-    groups: Sequence[GroupBatch]
+    pages: Mapping[int, Pages]  # by layer
+    slots: Sequence[Tensor]  # for each table and token, block * page_size + offset
+    attends: Sequence[Attend]  # for each table
+    states: Mapping[int, States]  # by layer
+    runs: Sequence[Runs]

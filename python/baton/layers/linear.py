@@ -5,6 +5,9 @@ import os
 import torch
 from torch import Tensor
 
+from baton_kernel import Kernels
+from baton_kernel.fp8 import Fp8
+
 # oneDNN chooses its packed layout for a typical number of rows; the layout serves any number.
 _TYPICAL_ROWS = 16
 # oneDNN, and torch in front of it, keep a kernel for each number of rows that they meet: hundreds of MiB in time.
@@ -29,3 +32,20 @@ class Linear:
         has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         if self._weight.is_cpu and self._weight.dtype == torch.float32 and has_onednn:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
+
+
+class Fp8Linear:
+    def __init__(self, weight: Fp8, bias: Tensor | None, kernels: Kernels) -> None:
+        self._weight = weight
+        self._bias = bias
+        self._product = kernels.fp8_linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._product(x, self._weight, self._bias)
+
+
+def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
+    """For results that must not be rounded to 16 bits, such as a router's."""
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return torch.mm(x.float(), weight.float().T)

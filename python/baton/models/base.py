@@ -1,36 +1,22 @@
-"""What the executor needs of a model."""
+"""What a model is built from."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
 
-from torch import Tensor
-
-from baton.core.layout import CacheGroup
-from baton.layers.attention.base import AttentionShape
-from baton.layers.batch import Batch
 from baton.models.config import ModelConfig
 from baton.models.parameters import Parameters
+from baton.parallel.dispatch import Dispatcher, NoDispatch
+from baton.parallel.group import Group
+from baton.parallel.topology import Place
 from baton_kernel import Kernels
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that a family builds its model from."""
-
     config: ModelConfig
     parameters: Parameters
     kernels: Kernels
     context_length: int
-
-
-class Model(Protocol):
-    @property
-    def cache_groups(self) -> tuple[CacheGroup, ...]: ...
-
-    @property
-    def attention_shape(self) -> AttentionShape: ...
-
-    def forward(self, batch: Batch) -> Tensor:
-        """Writes the batch's cache entries, and returns a hidden state for each token."""
-
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    has_head: bool = True  # an embedding model ends with its last hidden state
+    place: Place = field(default_factory=Place)
+    group: Group = field(default_factory=Group)  # the ranks that share this one's requests
+    dispatcher: Dispatcher = field(default_factory=NoDispatch)

@@ -10,6 +10,7 @@ from baton.errors import StartupError
 from baton.models.source import shard_files
 
 FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+FP8_DTYPE = "F8_E4M3"
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -17,6 +18,7 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 @dataclass(frozen=True)
 class StoredTensor:
+    name: str
     file: Path
     dtype: str  # as safetensors spells it, such as "BF16"
     shape: tuple[int, ...]
@@ -51,8 +53,9 @@ def stored_dtype(folder: Path) -> str | None:
         return None  # loading the weights reports the fault, and dummy weights need none
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():
-        sizes[tensor.dtype] += tensor.size_bytes
-    return FLOAT_DTYPES.get(sizes.most_common(1)[0][0]) if sizes else None
+        if tensor.dtype in FLOAT_DTYPES:
+            sizes[tensor.dtype] += tensor.size_bytes
+    return FLOAT_DTYPES[sizes.most_common(1)[0][0]] if sizes else None
 
 
 def _read_header(file: Path) -> dict[str, StoredTensor]:
@@ -76,5 +79,5 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
         start, end = entry.data_offsets
         if not 0 <= start <= end <= file_bytes - data_start:
             raise StartupError(damaged)
-        tensors[name] = StoredTensor(file, entry.dtype, entry.shape, data_start + start, end - start)
+        tensors[name] = StoredTensor(name, file, entry.dtype, entry.shape, data_start + start, end - start)
     return tensors

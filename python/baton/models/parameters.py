@@ -1,32 +1,100 @@
-"""Allocates a model's parameters, and records which checkpoint tensor fills each."""
+"""Allocates a rank's parameters, and records which regions of which checkpoint tensors fill each."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from baton.layers.linear import Linear
+from baton.errors import StartupError
+from baton.layers.linear import Fp8Linear, Linear
+from baton.models.headers import FP8_DTYPE, StoredTensor
+from baton.models.slots import Part, Slot
+from baton_kernel import Kernels
+from baton_kernel.fp8 import Fp8
+
+Projection = Callable[[Tensor], Tensor]
+
+_FP8_BLOCK = 128
+_LEAST_FP8_COLUMNS = 32  # the narrowest product that tensor cores take
 
 
+@dataclass(frozen=True)
+class Rows:
+    """Some of the rows of a stored matrix."""
+
+    name: str
+    total: int
+    taken: range
+    stack: tuple[int, int] | None = None  # (which, of how many), if the tensor holds a matrix for each expert
+
+
+def rows_of(module: str, items: int, size: int = 1, taken: range | None = None) -> Rows:
+    """A projection to `items` heads or channels of `size` rows each, of which this rank has those `taken`."""
+    return Rows(f"{module}.weight", items * size, scaled(range(items) if taken is None else taken, size))
+
+
+def scaled(items: range, size: int, start: int = 0) -> range:
+    return range(start + items.start * size, start + items.stop * size)
+
+
+@dataclass(frozen=True)
+class Fp8Policy:
+    block: tuple[int, int] = _FP8_BLOCK, _FP8_BLOCK
+    quantizes: bool = False  # projections that are stored wider become FP8 as they load
+    kernels: Kernels | None = None  # those that multiply in FP8; without them weights are widened as they load
+
+
+@dataclass
 class Parameters:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
-        self.slots: dict[str, Tensor] = {}
-        self._linears: list[Linear] = []
+    device: torch.device
+    dtype: torch.dtype
+    stored: Mapping[str, StoredTensor] = field(default_factory=dict)  # empty for dummy weights
+    fp8: Fp8Policy = field(default_factory=Fp8Policy)
+    slots: dict[str, Slot] = field(default_factory=dict)
+    elsewhere: list[str] = field(default_factory=list)  # names that start so are not this rank's to account for
+    _linears: list[Linear] = field(default_factory=list)
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        self.slots[name] = torch.empty(shape, device=self.device, dtype=self.dtype)
-        return self.slots[name]
+    def tensor(
+        self, name: str, *shape: int, taken: Sequence[range] | None = None, wide: bool = False, offset: float = 0.0
+    ) -> Tensor:
+        """Holds the `taken` rows, or all. A `wide` one is fp32, as is one with an offset, which 16 bits would round."""
+        taken = [range(shape[0])] if taken is None else taken
+        dtype = torch.float32 if wide or offset else self.dtype
+        tensor = torch.empty((sum(map(len, taken)), *shape[1:]), device=self.device, dtype=dtype)
+        parts = map(Part, tensor.split_with_sizes([len(rows) for rows in taken]), taken)
+        self.slots[name] = Slot(shape, list(parts), offset=offset)
+        return tensor
 
-    def linear(self, inputs: int, outputs: Mapping[str, int], *, bias: bool = False) -> Linear:
-        """One product for all the named projections of an input; their outputs lie side by side."""
-        weight = self._stacked(outputs, "weight", inputs)
-        return self.linear_over(weight, self._stacked(outputs, "bias") if bias else None)
+    def linear(
+        self,
+        inputs: int,
+        outputs: Sequence[Rows],
+        *,
+        columns: range | None = None,
+        bias: bool = False,
+        quantizable: bool = True,
+    ) -> Projection:
+        """One product for several projections of an input; their outputs lie side by side.
 
-    def linear_over(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        With `columns` it takes that part of the input, and gives a term of a sum over ranks.
+        """
+        weight = self._matrices(inputs, [outputs], columns, quantizable)[0]
+        biases = self._biases(outputs, is_added=columns is None or columns.start == 0) if bias else None
+        if isinstance(weight, Fp8):
+            assert self.fp8.kernels is not None
+            return Fp8Linear(weight, biases, self.fp8.kernels)
+        return self.linear_over(weight, biases)
+
+    def linear_over(self, weight: Tensor, bias: Tensor | None = None) -> Projection:
         self._linears.append(Linear(weight, bias))
         return self._linears[-1]
+
+    def experts(self, inputs: int, outputs: Sequence[Sequence[Rows]], columns: range | None = None) -> Tensor | Fp8:
+        """Like the weight of `linear`, with a matrix for each expert."""
+        return self._matrices(inputs, outputs, columns, quantizable=True)
 
     def seal(self) -> None:
         """Call it after loading. The slots go first, so that each weight is freed as soon as it is packed."""
@@ -34,8 +102,56 @@ class Parameters:
         for linear in self._linears:
             linear.pack()
 
-    def _stacked(self, outputs: Mapping[str, int], suffix: str, *columns: int) -> Tensor:
-        stacked = torch.empty((sum(outputs.values()), *columns), device=self.device, dtype=self.dtype)
-        for name, part in zip(outputs, stacked.split_with_sizes(list(outputs.values())), strict=True):
-            self.slots[f"{name}.{suffix}"] = part
-        return stacked
+    def _matrices(
+        self, inputs: int, matrices: Sequence[Sequence[Rows]], columns: range | None, quantizable: bool
+    ) -> Tensor | Fp8:
+        starts = [0, *accumulate(len(rows.taken) for rows in matrices[0])]
+        shape = len(matrices), starts[-1], inputs if columns is None else len(columns)
+        quantizes = quantizable and self.fp8.quantizes
+        stack: Tensor | Fp8
+        if self.fp8.kernels and all(quantizes or self._is_fp8(rows.name) for matrix in matrices for rows in matrix):
+            cuts = [*starts[:-1], *(rows.taken.start for rows in matrices[0])]
+            stack = self._empty_fp8(shape, cuts, columns or range(inputs), matrices[0][0].name)
+        else:
+            stack = torch.empty(shape, device=self.device, dtype=self.dtype)
+        for number, matrix in enumerate(matrices):
+            for rows, start in zip(matrix, starts, strict=False):
+                which, count = rows.stack or (None, None)
+                stored_shape = (rows.total, inputs) if count is None else (count, rows.total, inputs)
+                slot = self.slots.setdefault(rows.name, Slot(stored_shape, quantizes=quantizes))
+                slot.parts.append(Part(_rows(stack[number], start, len(rows.taken)), rows.taken, columns, which))
+        return stack
+
+    def _is_fp8(self, name: str) -> bool:
+        return name in self.stored and self.stored[name].dtype == FP8_DTYPE
+
+    def _empty_fp8(self, shape: tuple[int, int, int], row_cuts: Iterable[int], columns: range, name: str) -> Fp8:
+        """Its blocks are small enough that each lies within one block of a stored tensor."""
+        down = math.gcd(_FP8_BLOCK, self.fp8.block[0], *row_cuts)
+        across = math.gcd(_FP8_BLOCK, self.fp8.block[1], columns.start)
+        if across < _LEAST_FP8_COLUMNS:
+            raise StartupError(
+                f"A rank's part of {name} would have {across} columns under one FP8 scale, and needs "
+                f"{_LEAST_FP8_COLUMNS}; lower --tp, or spread the experts with --ep."
+            )
+        scales = torch.empty(
+            (shape[0], -(-shape[1] // down), -(-shape[2] // across)), device=self.device, dtype=torch.float32
+        )
+        return Fp8(torch.empty(shape, device=self.device, dtype=torch.float8_e4m3fn), scales, (down, across))
+
+    def _biases(self, outputs: Sequence[Rows], is_added: bool) -> Tensor:
+        sizes = [len(rows.taken) for rows in outputs]
+        biases = torch.zeros(sum(sizes), device=self.device, dtype=self.dtype)
+        for rows, target in zip(outputs, biases.split_with_sizes(sizes), strict=True):
+            slot = self.slots.setdefault(rows.name.removesuffix("weight") + "bias", Slot((rows.total,)))
+            if is_added:
+                slot.parts.append(Part(target, rows.taken))
+        return biases
+
+
+def _rows(matrix: Tensor | Fp8, start: int, count: int) -> Tensor | Fp8:
+    if isinstance(matrix, Tensor):
+        return matrix[start : start + count]
+    down = matrix.block[0]
+    scales = matrix.scales[start // down : -(-(start + count) // down)]
+    return Fp8(matrix.values[start : start + count], scales, matrix.block)

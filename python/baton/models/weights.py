@@ -1,11 +1,11 @@
-"""Fills a model's tensors from a checkpoint, accounting for every tensor on both sides."""
+"""Fills a model's slots from a checkpoint, accounting for every tensor on both sides."""
 
-import hashlib
 import logging
-import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,57 +13,38 @@ from torch import Tensor
 from tqdm import tqdm
 
 from baton.errors import StartupError
-from baton.models.headers import FLOAT_DTYPES, StoredTensor, stored_tensors
+from baton.models.headers import FLOAT_DTYPES, FP8_DTYPE, StoredTensor
+from baton.models.parameters import Parameters
+from baton.models.slots import SCALE_SUFFIX, Part, Slot
+from baton_kernel.fp8 import Fp8, quantize
 
 logger = logging.getLogger(__name__)
 
-_HARMLESS_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-_SAMPLE_BYTES = 1024
-_NOISE_PERIOD = 1_048_573  # a prime, so that no two rows of a matrix start at the same place in the noise
-_NOISE_WIDTH = 0.07  # uniform, with the standard deviation of 0.02 that models start from
+_ADVICE = "check that config.json belongs to these weights"
 
 
-def tensor_names(folder: Path) -> set[str]:
-    return set(stored_tensors(folder))
-
-
-@torch.inference_mode()
-def load_weights(folder: Path, slots: Mapping[str, Tensor], *, redundant: Collection[str] = ()) -> None:
-    """Copies each checkpoint tensor into the slot of its name. Those named in `redundant` may go without one."""
-    stored = stored_tensors(folder)
-    _check_fit(folder, stored, slots, redundant)
-    in_file_order = sorted(slots, key=lambda name: (stored[name].file, stored[name].offset))
-    total_bytes = sum(stored[name].size_bytes for name in slots)
-    # `disable=None` draws the bar only on a terminal; a log file gets a line for each shard instead.
-    with tqdm(desc="Loading weights", total=total_bytes, unit="B", unit_scale=True, disable=None) as bar:
-        for file, names in groupby(in_file_order, key=lambda name: stored[name].file):
-            if bar.disable:
-                logger.info("Loading weights from %s", file.name)
-            try:
-                with safe_open(file, framework="pt") as shard:
-                    for name in names:
-                        slots[name].copy_(shard.get_tensor(name))
-                        bar.update(stored[name].size_bytes)
-            except SafetensorError as error:
-                raise StartupError(f"{file} is damaged ({error}); download it again.") from error
-
-
-def _check_fit(
-    folder: Path, stored: Mapping[str, StoredTensor], slots: Mapping[str, Tensor], redundant: Collection[str]
-) -> None:
-    advice = "check that config.json belongs to these weights"
-    if missing := [name for name in slots if name not in stored]:
-        raise StartupError(f"{folder} lacks the tensor {_first_of(missing)}; {advice} and that no shard is missing.")
-    unused = [name for name in stored if not (name in slots or name in redundant or name.endswith(_HARMLESS_SUFFIXES))]
-    if unused:
-        raise StartupError(f"The model has no use for {_first_of(unused)} in {stored[unused[0]].file}; {advice}.")
+def check_fit(folder: Path, parameters: Parameters) -> None:
+    stored, slots = parameters.stored, parameters.slots
+    shapes = {name: slot.shape for name, slot in slots.items()}
+    down, across = parameters.fp8.block
     for name, slot in slots.items():
+        if name in stored and stored[name].dtype == FP8_DTYPE and len(slot.shape) > 1:
+            shapes[name + SCALE_SUFFIX] = *slot.shape[:-2], -(-slot.shape[-2] // down), -(-slot.shape[-1] // across)
+    if missing := [name for name in shapes if name not in stored]:
+        raise StartupError(f"{folder} lacks the tensor {_first_of(missing)}; {_ADVICE} and that no shard is missing.")
+    elsewhere = tuple(parameters.elsewhere)
+    if unused := [tensor for name, tensor in stored.items() if name not in shapes and not name.startswith(elsewhere)]:
+        names = [tensor.name for tensor in unused]
+        raise StartupError(f"The model has no use for {_first_of(names)} in {unused[0].file}; {_ADVICE}.")
+    for name, shape in shapes.items():
         tensor = stored[name]
-        if tensor.dtype not in FLOAT_DTYPES:
-            raise StartupError(f"{name} in {tensor.file} is {tensor.dtype}; use a checkpoint that is not quantized.")
-        if tensor.shape != slot.shape:
+        if tensor.dtype not in FLOAT_DTYPES and name + SCALE_SUFFIX not in shapes:
             raise StartupError(
-                f"{name} in {tensor.file} has the shape {list(tensor.shape)}, not {list(slot.shape)}; {advice}."
+                f"{tensor.name} in {tensor.file} is {tensor.dtype}; Baton loads plain floats, and block-scaled FP8."
+            )
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{tensor.name} in {tensor.file} has the shape {list(tensor.shape)}, not {list(shape)}; {_ADVICE}."
             )
 
 
@@ -72,41 +53,76 @@ def _first_of(names: list[str]) -> str:
 
 
 @torch.inference_mode()
-def fill_dummy(slots: Mapping[str, Tensor]) -> None:
-    """Fills the slots with noise that depends only on their names and shapes, not on the process or the device."""
-    period = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
-    # Tiling is far quicker than drawing billions of numbers. With two periods, a window never wraps.
-    noise = ((period - 0.5) * _NOISE_WIDTH).repeat(2)
-    on_device = {device: noise.to(device) for device in {slot.device for slot in slots.values()}}
-    for name, slot in slots.items():
-        if name.endswith("norm.weight"):
-            slot.fill_(1)
+def load_weights(parameters: Parameters) -> None:
+    """Maps one shard at a time, and touches only the regions that this rank holds."""
+    stored, slots = parameters.stored, parameters.slots
+    wanted = sorted((name for name in slots if slots[name].parts), key=lambda n: (stored[n].file, stored[n].offset))
+    total_bytes = sum(stored[name].size_bytes for name in wanted)
+    # `disable=None` draws the bar only on a terminal; a log file gets a line for each shard instead.
+    with tqdm(desc="Loading weights", total=total_bytes, unit="B", unit_scale=True, disable=None) as bar:
+        for file, names in groupby(wanted, key=lambda name: stored[name].file):
+            if bar.disable:
+                logger.info("Loading weights from %s", file.name)
+            with _opened(file) as shard:
+                for name in names:
+                    _fill(slots[name], _read(shard, name, stored, parameters.fp8.block), parameters)
+                    bar.update(stored[name].size_bytes)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        with safe_open(file, framework="pt") as shard:
+            yield shard
+    except SafetensorError as error:
+        raise StartupError(f"{file} is damaged ({error}); download it again.") from error
+
+
+def _read(shard: Any, name: str, stored: Mapping[str, StoredTensor], block: tuple[int, int]) -> Tensor | Fp8:
+    values: Tensor = shard.get_tensor(stored[name].name)
+    if (scales := stored.get(name + SCALE_SUFFIX)) is None:
+        return values
+    if scales.file == stored[name].file:
+        return Fp8(values, shard.get_tensor(scales.name).float(), block)
+    with _opened(scales.file) as other:
+        return Fp8(values, other.get_tensor(scales.name).float(), block)
+
+
+def _fill(slot: Slot, stored: Tensor | Fp8, parameters: Parameters) -> None:
+    for part in slot.parts:
+        source = stored if part.matrix is None else stored[part.matrix]
+        if isinstance(source, Fp8) or slot.quantizes:
+            _fill_through_fp8(part, source, parameters)
         else:
-            _tile(slot, on_device[slot.device], zlib.crc32(name.encode()))
+            assert isinstance(part.target, Tensor)
+            region = source[_slice(part.rows)]
+            part.target.copy_(region if part.columns is None else region[:, _slice(part.columns)])
+        if slot.offset:
+            assert isinstance(part.target, Tensor)
+            part.target.add_(slot.offset)
 
 
-def _tile(target: Tensor, noise: Tensor, start: int) -> None:
-    if target.numel() <= _NOISE_PERIOD:
-        start %= _NOISE_PERIOD
-        target.copy_(noise[start : start + target.numel()].view(target.shape))
+def _fill_through_fp8(part: Part, source: Tensor | Fp8, parameters: Parameters) -> None:
+    """Works on the whole blocks around the part, so that scales do not depend on how a model is split."""
+    block, device = parameters.fp8.block, parameters.device
+    wanted = part.rows, part.columns or range(source.shape[1])
+    blocks = tuple(slice(w.start // size, -(-w.stop // size)) for w, size in zip(wanted, block, strict=True))
+    around = tuple(slice(b.start * size, b.stop * size) for b, size in zip(blocks, block, strict=True))
+    inside = tuple(slice(w.start - a.start, w.stop - a.start) for w, a in zip(wanted, around, strict=True))
+    if isinstance(source, Fp8):
+        quantized = Fp8(source.values[around].to(device), source.scales[blocks].to(device), block)
+    else:
+        quantized = quantize(source[around].to(device), block)
+    if isinstance(part.target, Tensor):
+        part.target.copy_(quantized.dequantize(part.target.dtype)[inside])
         return
-    rows_that_fit = _NOISE_PERIOD // target[0].numel()
-    for part in torch.split(target, rows_that_fit) if rows_that_fit else target.unbind():
-        _tile(part, noise, start)
-        start += part.numel()
+    part.target.values.copy_(quantized.values[inside])
+    down, across = (
+        torch.arange(cut.start, cut.stop, step, device=device) // size
+        for cut, step, size in zip(inside, part.target.block, block, strict=True)
+    )
+    part.target.scales.copy_(quantized.scales[down[:, None], across])
 
 
-def weights_digest(folder: Path) -> str:
-    """Tells checkpoints apart, whatever their path and sharding, from the start, middle and end of each tensor."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(stored_tensors(folder).items()):
-        if name.endswith(_HARMLESS_SUFFIXES):
-            continue
-        digest.update(f"{name} {tensor.dtype} {tensor.shape}\n".encode())
-        sample_bytes = min(_SAMPLE_BYTES, tensor.size_bytes)
-        last_start = tensor.size_bytes - sample_bytes
-        with tensor.file.open("rb") as stream:
-            for start in (0, last_start // 2, last_start):
-                stream.seek(tensor.offset + start)
-                digest.update(stream.read(sample_bytes))
-    return digest.hexdigest()[:32]
+def _slice(taken: range) -> slice:
+    return slice(taken.start, taken.stop)

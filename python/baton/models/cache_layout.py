@@ -1,0 +1,63 @@
+"""The cache groups of a model, and the attention that reads each."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from baton.core.layout import CacheGroup, Field, Layout
+from baton.core.packing import keep_layers, pack
+from baton.layers.attention.base import AttentionShape, LatentShape
+from baton.models.architecture import LayerKind, ModelConfig
+from baton.parallel.topology import Place
+
+
+@dataclass(frozen=True)
+class CacheTypes:
+    activations: torch.dtype  # also of convolution tails
+    pages: torch.dtype
+    state: torch.dtype
+
+
+def cache_layout(config: ModelConfig, place: Place, types: CacheTypes, page_size: int) -> Layout:
+    groups = []
+    for kind in LayerKind:
+        if layers := tuple(number for number, own in enumerate(config.layer_kinds) if own is kind):
+            if kind is LayerKind.RECURRENT:
+                groups.append(CacheGroup(kind.value, _state_fields(config, place, types, layers), recurrent=True))
+            else:
+                window = config.sliding_window if kind is LayerKind.WINDOW else None
+                groups.append(CacheGroup(kind.value, (_page_field(config, place, types, layers),), window))
+    # Kernels need a block to be whole rows: of one head's token, and of a state's matrix.
+    state_row_bytes = config.delta.key_dim * types.state.itemsize if config.delta else 1
+    align_bytes = math.lcm(16, groups[0].fields[0].token_bytes, state_row_bytes)
+    return keep_layers(pack(page_size, groups, align_bytes), place.layers(config.num_layers), align_bytes)
+
+
+def _page_field(config: ModelConfig, place: Place, types: CacheTypes, layers: tuple[int, ...]) -> Field:
+    if config.latent is not None:
+        return Field("latent", layers, (0,), 1, (config.latent.rank + config.rotary_dim) * types.pages.itemsize)
+    return Field("kv", layers, tuple(place.shard.of(config.num_kv_heads)), 2, config.head_dim * types.pages.itemsize)
+
+
+def _state_fields(config: ModelConfig, place: Place, types: CacheTypes, layers: tuple[int, ...]) -> tuple[Field, ...]:
+    """The convolution's tail is split by the heads that its channels belong to, which ranks share out apart."""
+    delta = config.delta
+    assert delta is not None
+    key_heads, value_heads = (tuple(place.shard.of(heads)) for heads in (delta.key_heads, delta.value_heads))
+    channel_bytes = (delta.conv_width - 1) * types.activations.itemsize
+    return (
+        Field("delta", layers, value_heads, 1, delta.value_dim * delta.key_dim * types.state.itemsize),
+        Field("conv_qk", layers, key_heads, 2, delta.key_dim * channel_bytes),
+        Field("conv_v", layers, value_heads, 1, delta.value_dim * channel_bytes),
+    )
+
+
+def attention_shape(config: ModelConfig, place: Place, types: CacheTypes, group: CacheGroup) -> AttentionShape:
+    latent = None
+    if config.latent is not None:
+        latent = LatentShape(config.latent.rank, config.latent.plain_dim, config.rotary_dim, config.latent.value_dim)
+    heads, kv_heads = len(place.shard.of(config.num_heads)), len(group.fields[0].heads)
+    return AttentionShape(
+        heads, kv_heads, config.head_dim, types.activations, types.pages, config.attention_scale, group.window, latent
+    )

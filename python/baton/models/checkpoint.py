@@ -1,0 +1,45 @@
+"""A checkpoint's tensors under the decoder's names. It imports no torch."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from baton.errors import StartupError
+from baton.models.config import ModelConfig
+from baton.models.headers import StoredTensor, stored_tensors
+
+_SAMPLE_BYTES = 1024
+
+
+def read_checkpoint(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
+    return rename(stored_tensors(folder), config)
+
+
+def rename(stored: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
+    """Leaves out the extras that the family is known to carry, such as a vision tower."""
+    renamed: dict[str, StoredTensor] = {}
+    for name, tensor in stored.items():
+        for pattern, replacement in config.renames:
+            name = re.sub(pattern, replacement, name)
+        if any(re.match(extra, name) for extra in config.extras):
+            continue
+        if (twin := renamed.setdefault(name, tensor)) is not tensor:
+            raise StartupError(
+                f"{twin.name} in {twin.file} and {tensor.name} in {tensor.file} are one tensor; keep one."
+            )
+    return renamed
+
+
+def weights_digest(stored: Mapping[str, StoredTensor]) -> str:
+    """Tells checkpoints apart, whatever their path and sharding, from the start, middle and end of each tensor."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(stored.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}\n".encode())
+        sample_bytes = min(_SAMPLE_BYTES, tensor.size_bytes)
+        last_start = tensor.size_bytes - sample_bytes
+        with tensor.file.open("rb") as stream:
+            for start in (0, last_start // 2, last_start):
+                stream.seek(tensor.offset + start)
+                digest.update(stream.read(sample_bytes))
+    return digest.hexdigest()[:32]

@@ -1,0 +1,48 @@
+"""Grouped-query attention, over all tokens or a window."""
+
+from torch import Tensor
+
+from baton.layers.batch import Batch
+from baton.models.base import Blueprint
+from baton.models.decoder.norm import norm_weight
+from baton.models.parameters import Rows, rows_of, scaled
+
+
+class SelfAttention:
+    def __init__(self, blueprint: Blueprint, module: str, layer: int, rope: Tensor) -> None:
+        config, parameters, shard = blueprint.config, blueprint.parameters, blueprint.place.shard
+        dim, heads, kv_heads = config.head_dim, shard.of(config.num_heads), shard.of(config.num_kv_heads)
+        queries, gates = [rows_of(f"{module}.q_proj", config.num_heads, dim, heads)], []
+        if config.output_gate:
+            name, total = queries[0].name, 2 * queries[0].total
+            queries, gates = (
+                [Rows(name, total, scaled(range(1), dim, (2 * h + n) * dim)) for h in heads] for n in (0, 1)
+            )
+        kv = [rows_of(f"{module}.{part}_proj", config.num_kv_heads, dim, kv_heads) for part in "kv"]
+        self._project = parameters.linear(config.hidden_size, queries + kv + gates, bias=config.qkv_bias)
+        self._gate_width = len(gates) * dim
+        self._output = parameters.linear(
+            config.num_heads * dim,
+            [rows_of(f"{module}.o_proj", config.hidden_size)],
+            columns=scaled(heads, dim),
+            bias=config.output_bias,
+        )
+        self._q_norm, self._k_norm = (
+            norm_weight(blueprint, f"{module}.{part}_norm", dim) if config.qk_norm else None for part in "qk"
+        )
+        self._rope_and_cache = blueprint.kernels.rope_and_cache
+        self._eps = config.rms_norm_eps
+        self._rope = rope
+        self._layer = layer
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        pages = batch.pages[self._layer]
+        (keys, values), slots = pages.parts, batch.slots[pages.table]
+        qkv, gate = self._project(x), None
+        if self._gate_width:
+            qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]
+        queries = self._rope_and_cache(
+            qkv, batch.positions, self._rope, self._q_norm, self._k_norm, self._eps, keys, values, slots
+        )
+        attended = batch.attends[pages.table](queries, keys, values).flatten(1)
+        return self._output(attended if gate is None else attended * gate.sigmoid())

@@ -1,0 +1,68 @@
+"""The gated MLP, and the mixture of experts."""
+
+from torch import Tensor
+
+from baton.layers.linear import fp32_product
+from baton.models.architecture import MoeConfig
+from baton.models.base import Blueprint
+from baton.models.parameters import Rows, rows_of, scaled
+from baton_kernel.fp8 import Fp8
+from baton_kernel.routing import Routing
+
+
+class GatedMlp:
+    def __init__(self, blueprint: Blueprint, module: str, inner: int) -> None:
+        config, parameters, kernels = blueprint.config, blueprint.parameters, blueprint.kernels
+        hidden, taken, bias = config.hidden_size, blueprint.place.shard.of(inner), config.mlp_bias
+        gate_up = [rows_of(f"{module}.{part}_proj", inner, taken=taken) for part in ("gate", "up")]
+        self._gate_up = parameters.linear(hidden, gate_up, bias=bias)
+        self._down = parameters.linear(inner, [rows_of(f"{module}.down_proj", hidden)], columns=taken, bias=bias)
+        self._activate = kernels.silu_and_mul if config.activation == "silu" else kernels.gelu_and_mul
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._activate(self._gate_up(x)))
+
+
+class MixtureOfExperts:
+    def __init__(self, blueprint: Blueprint, moe: MoeConfig, module: str) -> None:
+        parameters, hidden = blueprint.parameters, blueprint.config.hidden_size
+        self._router = parameters.tensor(f"{module}.gate.weight", moe.experts, hidden)
+        self._bias = None
+        if moe.has_bias:
+            self._bias = parameters.tensor(f"{module}.gate.e_score_correction_bias", moe.experts, wide=True)
+        self._routing = Routing(
+            moe.top_k, moe.scoring == "sigmoid", moe.normalize, moe.scale, moe.groups, moe.top_groups, moe.group_best
+        )
+        self._gate_up, self._down = _expert_weights(blueprint, moe, f"{module}.experts")
+        self._shared = GatedMlp(blueprint, f"{module}.shared_experts", moe.shared_size) if moe.shared_size else None
+        self._shared_gate = None
+        if moe.shared_gate:
+            self._shared_gate = parameters.tensor(f"{module}.shared_expert_gate.weight", 1, hidden)
+        self._dispatcher = blueprint.dispatcher
+        self._kernels = blueprint.kernels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        experts, weights = self._kernels.route(fp32_product(x, self._router), self._bias, self._routing)
+        arrived = self._dispatcher.dispatch(x, experts, weights)
+        y = self._kernels.run_experts(arrived.x, arrived.experts, arrived.weights, self._gate_up, self._down)
+        routed = arrived.combine(y)
+        if self._shared is None:
+            return routed
+        if self._shared_gate is None:
+            return routed.add_(self._shared(x))
+        return routed.addcmul_(self._shared(x), (x @ self._shared_gate.T).sigmoid())
+
+
+def _expert_weights(blueprint: Blueprint, moe: MoeConfig, module: str) -> tuple[Tensor | Fp8, Tensor | Fp8]:
+    """A checkpoint has a tensor for each expert and projection, or two stacks."""
+    parameters, hidden, inner = blueprint.parameters, blueprint.config.hidden_size, moe.intermediate_size
+    held, taken = blueprint.place.experts.of(moe.experts), blueprint.place.within_expert.of(inner)
+    if f"{module}.gate_up_proj" in parameters.stored:
+        halves = taken, scaled(taken, 1, inner)
+        gate_up = [[Rows(f"{module}.gate_up_proj", 2 * inner, rows, (e, moe.experts)) for rows in halves] for e in held]
+        down = [[Rows(f"{module}.down_proj", hidden, range(hidden), (e, moe.experts))] for e in held]
+    else:
+        gate_up = [[rows_of(f"{module}.{e}.{part}_proj", inner, taken=taken) for part in ("gate", "up")] for e in held]
+        down = [[rows_of(f"{module}.{e}.down_proj", hidden)] for e in held]
+        parameters.elsewhere += [f"{module}.{e}." for e in range(moe.experts) if e not in held]
+    return parameters.experts(hidden, gate_up), parameters.experts(inner, down, taken)

@@ -1,0 +1,20 @@
+"""RMS normalisation."""
+
+from torch import Tensor
+
+from baton.models.base import Blueprint
+
+
+def norm_weight(blueprint: Blueprint, module: str, size: int) -> Tensor:
+    return blueprint.parameters.tensor(f"{module}.weight", size, offset=blueprint.config.norm_offset)
+
+
+class Norm:
+    def __init__(self, blueprint: Blueprint, module: str, size: int | None = None, eps: float | None = None) -> None:
+        self._weight = norm_weight(blueprint, module, size or blueprint.config.hidden_size)
+        self._eps = eps or blueprint.config.rms_norm_eps
+        self._add_rms_norm = blueprint.kernels.add_rms_norm
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Adds a sublayer's output to the residual stream. Returns the sum normalised, and as it is."""
+        return self._add_rms_norm(x, residual, self._weight, self._eps)

@@ -1,0 +1,1 @@
+"""Several ranks as one model: who holds what, and how they talk."""

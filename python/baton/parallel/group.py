@@ -1,0 +1,26 @@
+"""Collectives over a set of ranks. A group of one needs no process group, and does nothing."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Group:
+    def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
+        self.handle = handle
+        self.rank = 0 if handle is None else handle.rank()
+        self.size = 1 if handle is None else handle.size()
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Overwrites `x`."""
+        if self.handle is not None and x.numel():
+            dist.all_reduce(x, group=self.handle)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked."""
+        if self.handle is None:
+            return x[None]
+        stacked = x.new_empty((self.size, *x.shape))
+        if x.numel():
+            dist.all_gather(list(stacked), x.contiguous(), group=self.handle)
+        return stacked
