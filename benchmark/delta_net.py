@@ -19,7 +19,7 @@ from common.output import MIB, Json, print_table, write_json
 from timing import copy_bandwidth, device_time_s
 from torch import Tensor
 
-DECODE_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+DECODE_BATCHES = [1, 2, 4, 8, 16, 32, 64, 128, 256]
 PREFILL_LENGTHS = {
     "1 x 512": [512],
     "1 x 2048": [2048],
@@ -79,12 +79,13 @@ class Layer:
     def fla(self, phase: str) -> Callable[[], tuple[Tensor, Tensor]]:
         setup, rules = self.setup, import_module("fla.ops.gated_delta_rule")
         rule = rules.chunk_gated_delta_rule if phase == "prefill" else rules.fused_recurrent_gated_delta_rule
-        qkv = self.qkv.unflatten(1, (-1, setup.dim)).split([setup.key_heads, setup.key_heads, setup.value_heads], 1)
+        heads = self.qkv.view(len(self.qkv), -1, setup.dim)
+        qkv = torch.split(heads, [setup.key_heads, setup.key_heads, setup.value_heads], dim=1)
         # Its inputs are [batch, tokens, ...], and ragged sequences go in a batch of one.
         q, k, v, a, b = (x.unsqueeze(0 if phase == "prefill" else 1).contiguous() for x in (*qkv, self.a, self.b))
         state = self.pool[self.table].flatten(1)[:, : setup.state_elements]
         options = {
-            "initial_state": state.unflatten(1, (-1, setup.dim, setup.dim)).contiguous(),
+            "initial_state": state.contiguous().view(-1, setup.value_heads, setup.dim, setup.dim),
             "output_final_state": True,
             "state_v_first": True,
             "cu_seqlens": self.starts if phase == "prefill" else None,

@@ -55,10 +55,10 @@ def value_shape(qkv: Tensor, a: Tensor, key_heads: int, key_dim: int) -> tuple[i
 def split_heads(qkv: Tensor, key_heads: int, key_dim: int, value_heads: int) -> tuple[Tensor, Tensor, Tensor]:
     """Scaled unit queries, unit keys and values, each [tokens, value_heads, dim] in fp32."""
     wide, qk_width = qkv.float(), 2 * key_heads * key_dim
-    qk = wide[:, :qk_width].unflatten(1, (2, key_heads, key_dim))
+    qk = torch.unflatten(wide[:, :qk_width], 1, (2, key_heads, key_dim))
     unit = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + NORM_EPS)
     q, k = unit.repeat_interleave(value_heads // key_heads, dim=2).unbind(1)
-    return q * key_dim**-0.5, k, wide[:, qk_width:].unflatten(1, (value_heads, -1))
+    return q * key_dim**-0.5, k, torch.unflatten(wide[:, qk_width:], 1, (value_heads, -1))
 
 
 def gates(a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +72,7 @@ def locate_matrices(
     """The live sequences, and their places [sequences, value_heads, value_dim] among the pool's lines of `key_dim`."""
     logical = offsets[:, None] // key_dim + torch.arange(value_dim, device=pool.device)
     live, lines = locate(table, rows, logical.flatten(), pool.shape[1] // key_dim)
-    return live, lines.unflatten(1, logical.shape)
+    return live, torch.unflatten(lines, 1, logical.shape)
 
 
 def read_matrices(pool: Tensor, lines: Tensor, key_dim: int) -> Tensor:

@@ -1,7 +1,6 @@
 """The fused kernels of the gated delta net, against their references."""
 
 import pytest
-import torch
 
 from unit.kernels.cases import same_bits
 from unit.kernels.delta_cases import ODD, QWEN3_NEXT, SMALL, ConvCase, DeltaCase, Shape, kernel, strided
