@@ -1,9 +1,20 @@
 """What a front end and an engine say to each other. Everything here is tokens; text stays in the front end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
+from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import astuple
+
+_Totals = TypeVar("_Totals", "Load", "Counters")
+
+
+class Grammar(Struct, frozen=True):
+    """Once it is complete only end tokens are allowed, and the sample stops, whatever else its parameters say."""
+
+    source: str  # ready for llguidance's LLMatcher
+    after: tuple[int, ...] = ()  # the reply is free until it has generated these tokens, which end its reasoning
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
@@ -20,6 +31,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()
     seed: int | None = None  # the front end draws one if the client gave none
     top_logprobs: int | None = None  # None asks for no logprobs, 0 for the sampled token's alone
+    grammar: Grammar | None = None
 
 
 class Bootstrap(Struct, frozen=True, tag=True):
@@ -28,6 +40,7 @@ class Bootstrap(Struct, frozen=True, tag=True):
     host: str
     port: int
     room: int
+    dp_rank: int | None = None  # where the prompt should be computed, unless that has begun elsewhere
 
 
 class NoPeer(Struct, frozen=True, tag=True):
@@ -48,6 +61,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     # To go on with a stream that began elsewhere: its sample number, and how many tokens of `prompt` are its reply.
     first_sample: int = 0
     resumed_tokens: int = 0
+    dp_rank: int | None = None  # None leaves the choice to the engine
 
     @property
     def samples(self) -> range:
@@ -61,6 +75,7 @@ class Prefill(Struct, frozen=True, tag=True):
     prompt: list[int]
     room: int
     cache_salt: str = ""
+    dp_rank: int | None = None
 
     @property
     def samples(self) -> range:
@@ -154,6 +169,18 @@ class Load(Struct, frozen=True):
         return self.used_tokens / max(1, self.total_tokens)
 
 
+class RankReport(Struct, frozen=True):
+    """What one rank has seen of expert dispatch since it started."""
+
+    rank: int
+    # Over the dispatches that were timed: waiting for the slowest rank to arrive, and then moving tokens.
+    timed_dispatches: int
+    wait_s: float
+    move_s: float
+    first_expert: int
+    expert_tokens: tuple[int, ...]  # for each expert that it holds, over all its layers
+
+
 class Counters(Struct):
     """Totals since an engine started."""
 
@@ -165,3 +192,8 @@ class Counters(Struct):
     yields: int = 0
     steps: int = 0
     graph_steps: int = 0  # those that replayed a CUDA graph
+
+
+def total(parts: Sequence[_Totals]) -> _Totals:
+    """Of several DP ranks."""
+    return parts[0] if len(parts) == 1 else type(parts[0])(*map(sum, zip(*map(astuple, parts), strict=True)))
