@@ -1,13 +1,25 @@
 """Addresses and listening sockets."""
 
 import errno
+import logging
+import math
 import os
 import re
 import socket
-from ipaddress import ip_address
+from collections.abc import Iterator
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from pathlib import Path
+
+import psutil
 
 from baton.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
+ROUTES_FOLDER = Path("/proc/net")
+
+# For each IP version: the kernel's table, and its columns for the interface, the mask and the metric, with its base.
+_ROUTE_TABLES = {4: ("route", 0, 7, 6, 10), 6: ("ipv6_route", 9, 1, 5, 16)}
 _BACKLOG = 4096
 _HOST = re.compile(
     r"(?=.{1,254}$)((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%[\w.-]+)?)", re.ASCII
@@ -48,6 +60,57 @@ def is_loopback(host: str) -> bool:
 
 def advertised_host(bound: str) -> str:
     """The address at which peers can reach a worker that is bound to `bound`."""
-    if bound.strip("[]") not in ("0.0.0.0", "::"):
+    version = {"0.0.0.0": 4, "::": 6}.get(bound.strip("[]"))
+    if version is None:
         return bound
-    return os.environ.get("SGLANG_HOST_IP") or os.environ.get("HOST_IP") or socket.gethostname()
+    return os.environ.get("SGLANG_HOST_IP") or os.environ.get("HOST_IP") or _routable_address(version)
+
+
+def interface_of(address: str) -> str | None:
+    """The interface that has this address, if one of this host's has. A name is not resolved."""
+    try:
+        wanted = _plain_address(address)
+    except ValueError:
+        return None
+    _, _, zone = address.strip("[]").partition("%")
+    return next((name for name, own in _local_addresses() if own == wanted and zone in ("", name)), None)
+
+
+def _routable_address(version: int) -> str:
+    """That of the default route's interface, or else of the first interface that leads anywhere."""
+    live = {name for name, state in psutil.net_if_stats().items() if state.isup and "loopback" not in state.flags}
+    metrics = _default_route_metrics(version)
+    candidates = [
+        (metrics.get(interface, math.inf), str(address))
+        for label, address in _local_addresses()
+        if (interface := label.partition(":")[0]) in live  # an alias is labelled like eth0:1
+        and address.version == version
+        and not (address.is_loopback or address.is_link_local)
+    ]
+    if candidates:
+        return min(candidates, key=lambda candidate: candidate[0])[1]
+    logger.warning("This host has no routable IPv%d address, so only its own workers can reach this one", version)
+    return "127.0.0.1" if version == 4 else "::1"
+
+
+def _default_route_metrics(version: int) -> dict[str, int]:
+    table, interface, mask, metric, base = _ROUTE_TABLES[version]
+    try:
+        rows = [line.split() for line in (ROUTES_FOLDER / table).read_text().splitlines()]
+    except OSError:
+        return {}
+    defaults = sorted((int(row[metric], base), row[interface]) for row in rows if not row[mask].strip("0"))
+    return {name: cost for cost, name in reversed(defaults)}
+
+
+def _local_addresses() -> Iterator[tuple[str, IPv4Address | IPv6Address]]:
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family in (socket.AF_INET, socket.AF_INET6):
+                yield name, _plain_address(entry.address)
+
+
+def _plain_address(text: str) -> IPv4Address | IPv6Address:
+    """Without brackets or a zone, and as IPv4 if a dual-stack socket has mapped it into IPv6."""
+    address = ip_address(text.strip("[]").partition("%")[0])
+    return address.ipv4_mapped or address if isinstance(address, IPv6Address) else address
