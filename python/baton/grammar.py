@@ -1,0 +1,45 @@
+"""Matchers for constrained output. The front end checks a grammar under the same limits as the engine follows it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_SOURCE_CHARACTERS = 1 << 20
+
+
+def open_vocabulary(tokenizer_json: str, vocab_size: int, end_tokens: Sequence[int]) -> "LLTokenizer":
+    """Takes about a second. Masks are `vocab_size` wide, and no text matches an id that the tokenizer lacks."""
+    from llguidance import LLTokenizer
+
+    tokenizer = msgspec.json.decode(tokenizer_json) | {"truncation": None, "padding": None}
+    tokenizer["added_tokens"] = _added_tokens(tokenizer, vocab_size, max(end_tokens, default=0))
+    return LLTokenizer(msgspec.json.encode(tokenizer).decode(), n_vocab=vocab_size, eos_token=list(end_tokens))
+
+
+def _added_tokens(tokenizer: dict[str, Any], vocab_size: int, last_end_token: int) -> list[dict[str, Any]]:
+    """A tokenizer.json may have tokens beyond the model's width, or lack an end token that its config adds."""
+    added = [token for token in tokenizer.get("added_tokens", ()) if token["id"] < vocab_size]
+    known = max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in added)])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    return added + [{"id": id, "content": f"<|unnamed {id}|>", **flags} for id in range(known, last_end_token + 1)]
+
+
+def new_matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
+    """Never raises: a matcher whose grammar is invalid, or breaks a limit now or at a later token, `is_error()`."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(
+        max_grammar_size=500_000,
+        initial_lexer_fuel=1_000_000,
+        max_lexer_states=50_000,  # of up to 2 KiB each, for every sample
+        # These three hold one mask to some 20 ms.
+        step_lexer_fuel=200_000,
+        step_max_items=50_000,
+        max_items_in_row=2_000,
+        verbose_errors=False,
+    )
+    return LLMatcher(vocabulary, source, log_level=0, limits=limits)
