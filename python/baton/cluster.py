@@ -31,19 +31,24 @@ class Share:
     """One worker's part of the host."""
 
     cores: tuple[int, ...] = ()
-    gpu: int | None = None
-    tenants: int = 1  # of that GPU
+    gpu: int | None = None  # its first
+    tenants: int = 1  # of its GPUs
 
     def memory_fraction(self, of_whole_gpu: float | None) -> float | None:
         return of_whole_gpu if self.tenants == 1 else (of_whole_gpu or _SHARED_GPU_FRACTION) / self.tenants
 
 
-def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int]) -> list[Share]:
-    """GPUs in turn if there are any, and otherwise even runs of cores."""
+def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int], gpus_each: int = 1) -> list[Share]:
+    """Runs of GPUs in turn if there are any, and otherwise even runs of cores."""
     if not gpus:
         starts = [index * len(cores) // workers for index in range(workers + 1)]
         return [Share(tuple(cores[start : max(end, start + 1)])) for start, end in pairwise(starts)]
-    chosen = [gpus[index % len(gpus)] for index in range(workers)]
+    if gpus_each > len(gpus):
+        raise StartupError(
+            f"A worker needs {gpus_each} GPUs, one for each rank, but has only {len(gpus)} to choose from; "
+            "lower --tp, --pp or --dp."
+        )
+    chosen = [gpus[index % (len(gpus) // gpus_each) * gpus_each] for index in range(workers)]
     return [Share((), gpu, chosen.count(gpu)) for gpu in chosen]
 
 
@@ -55,10 +60,13 @@ def free_ports(count: int) -> list[int]:
 @asynccontextmanager
 async def start_cluster(args: ServerArgs, flags: Sequence[str], prefills: int, decodes: int) -> AsyncIterator[Service]:
     """`flags` go to every worker, and `args` is what they parse to."""
+    if args.nnodes > 1:
+        raise StartupError("This command uses one host; for --nnodes, start workers with `python -m launch_server`.")
     await asyncio.to_thread(locate_model, args)  # one download, and one error if there is no such model
     # An embedding has one phase, so every worker serves whole requests.
     roles = ["null"] * (prefills + decodes) if args.is_embedding else ["prefill"] * prefills + ["decode"] * decodes
-    shares = share_out(len(roles), await asyncio.to_thread(_gpus, args), _cores())
+    ranks = args.topology.ranks
+    shares = share_out(len(roles), await asyncio.to_thread(_gpus, args), _cores(), ranks if args.gpu_id_step else 1)
     ports = iter(free_ports(2 * len(roles)))
     async with AsyncExitStack() as stack:
         urls: dict[str, list[str]] = {"prefill": [], "decode": []}
@@ -74,7 +82,7 @@ async def start_cluster(args: ServerArgs, flags: Sequence[str], prefills: int, d
                 "--mem-fraction-static": share.memory_fraction(args.mem_fraction_static),
             }
             command = [*flags, *(f"{name}={value}" for name, value in own.items() if value is not None)]
-            workers.append(stack.enter_context(_worker(command, share.cores)))
+            workers.append(stack.enter_context(_worker(command, share.cores, ranks)))
         await asyncio.gather(*map(_until_ready, workers))
         config = GatewayConfig(
             tuple((url, None) for url in urls["prefill"]), tuple(urls["decode"]), secret=args.peer_secret
@@ -83,13 +91,13 @@ async def start_cluster(args: ServerArgs, flags: Sequence[str], prefills: int, d
 
 
 @contextmanager
-def _worker(flags: Sequence[str], cores: Sequence[int]) -> Iterator[subprocess.Popen[bytes]]:
+def _worker(flags: Sequence[str], cores: Sequence[int], ranks: int) -> Iterator[subprocess.Popen[bytes]]:
     """It has a session of its own: Ctrl-C reaches only us, and we stop the gateway before its workers."""
     process = subprocess.Popen(
         [sys.executable, "-m", "baton.launch_server", *flags],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        env=os.environ | ({"OMP_NUM_THREADS": str(len(cores))} if cores else {}),
+        env=os.environ | ({"OMP_NUM_THREADS": str(max(1, len(cores) // ranks))} if cores else {}),
         start_new_session=True,
         preexec_fn=partial(_confine, cores),
     )
@@ -141,4 +149,5 @@ def _gpus(args: ServerArgs) -> range:
     if args.device == "cpu" or (args.device is None and shutil.which("nvidia-smi") is None):
         return range(0)
     probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    return range(args.base_gpu_id, int(subprocess.run(probe, capture_output=True, check=True).stdout.split()[-1]))
+    count = int(subprocess.run(probe, capture_output=True, check=True).stdout.split()[-1])
+    return range(args.base_gpu_id, count, args.gpu_id_step or 1)

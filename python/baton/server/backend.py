@@ -1,5 +1,6 @@
 """What a front end sends its tokens to: its own engine, or the gateway's fleet of workers."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from baton.core.messages import Abort, Load, Prefill, Sink, Submit
@@ -7,7 +8,8 @@ from baton.core.messages import Abort, Load, Prefill, Sink, Submit
 
 class Backend(Protocol):
     @property
-    def load(self) -> Load: ...
+    def loads(self) -> Sequence[Load]:
+        """One for each DP rank."""
 
     @property
     def refusal(self) -> str | None:

@@ -16,6 +16,7 @@ MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_TOP_LOGPROBS = 256
 MAX_NAME_CHARACTERS = 1024  # of a request id or a cache salt
+MAX_DP_RANKS = 2**31  # of another worker, which alone knows how many it has
 
 _INT64 = 2**63
 # (least, most). The open ends are those of float32, in which the sampler works.
@@ -49,7 +50,26 @@ def too_long(card: ModelCard, need: str) -> RequestError:
     return RequestError(message, param="prompt", code="context_length_exceeded")
 
 
-def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str]) -> None:
+def check_dp_rank(rank: int | None, dp_ranks: int, param: str) -> None:
+    if rank is not None and not 0 <= rank < dp_ranks:
+        raise RequestError(f"{_described(param)} must be from 0 to {dp_ranks - 1}, not {rank}.", param=param)
+
+
+def refuse_dp_ranks(job: Job) -> None:
+    for param, rank in (("routed_dp_rank", job.dp_rank), ("disagg_prefill_dp_rank", job.prefill_dp_rank)):
+        if rank is not None:
+            why = (
+                "names a rank of one worker, but the gateway chooses the workers; send it to a worker, or leave it out"
+            )
+            raise RequestError(f"{_described(param)} {why}.", param=param, code="unsupported_parameter")
+
+
+def _described(param: str) -> str:
+    return f"{param} (or data_parallel_rank)" if param == "routed_dp_rank" else param
+
+
+def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], dp_ranks: int) -> None:
+    check_dp_rank(submit.dp_rank, dp_ranks, "routed_dp_rank")
     _within("n", submit.n, 1, MAX_N, "n")
     _within("first_sample", submit.first_sample, 0, MAX_N, "first_sample")
     _within("The length of cache_salt", len(submit.cache_salt), 0, MAX_NAME_CHARACTERS, "cache_salt")
@@ -70,6 +90,7 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str]) 
 
 def _check_source(source: Bootstrap, allowed_peers: Sequence[str]) -> None:
     _within("bootstrap_port", source.port, 1, 65535, "bootstrap_port")
+    check_dp_rank(source.dp_rank, MAX_DP_RANKS, "disagg_prefill_dp_rank")
     try:
         host = canonical_host(source.host)
     except ValueError as error:

@@ -12,7 +12,7 @@ from baton.core.messages import Abort, Finish, FinishReason, Output, Prefill, Si
 from baton.errors import RequestError
 from baton.server.backend import Backend
 from baton.server.card import ModelCard
-from baton.server.checks import check_jobs, check_submit, too_long
+from baton.server.checks import MAX_DP_RANKS, check_dp_rank, check_jobs, check_submit, refuse_dp_ranks, too_long
 from baton.server.job import Delta, Job
 from baton.server.metrics import Metrics
 from baton.server.text.files import TextFiles
@@ -31,6 +31,7 @@ class FrontendOptions:
     default_bootstrap_port: int = 8998
     allowed_peers: tuple[str, ...] = ()
     random_seed: int | None = None
+    is_gateway: bool = False
 
 
 class Frontend:
@@ -46,6 +47,7 @@ class Frontend:
         self.mode = options.mode
         self.default_bootstrap_port = options.default_bootstrap_port
         self._allowed_peers = options.allowed_peers
+        self._is_gateway = options.is_gateway
         self._seeds = random.Random(options.random_seed)
         end_tokens = {*card.eos_token_ids, *self.tokenizer.eos_token_ids}
         self._eos_token_ids = tuple(token for token in end_tokens if 0 <= token < card.vocab_size)
@@ -60,6 +62,10 @@ class Frontend:
     @property
     def is_healthy(self) -> bool:
         return self.refusal is None and self.backend.is_healthy
+
+    @property
+    def dp_ranks(self) -> int:
+        return len(self.backend.loads)
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the streams and hand-offs in progress have ended."""
@@ -89,15 +95,19 @@ class Frontend:
     def check(self, jobs: Sequence[Job]) -> None:
         check_jobs(jobs)
         for job in jobs:
+            if self._is_gateway:
+                refuse_dp_ranks(job)
+            prefill_ranks = self.dp_ranks if self._is_head_start(job) else MAX_DP_RANKS
+            check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
             self.check_tokens(self._submit(job))
 
     def check_tokens(self, submit: Submit) -> None:
-        check_submit(submit, self.card, self._allowed_peers)
+        check_submit(submit, self.card, self._allowed_peers, self.dp_ranks)
         if refusal := self.refusal:
             raise RequestError(refusal, status=503)
 
     def only_prefills(self, jobs: Sequence[Job]) -> bool:
-        return self.mode == "prefill" and all(job.bootstrap is not None for job in jobs)
+        return all(map(self._is_head_start, jobs))
 
     def open(self, request: Submit | Prefill, sink: Sink, *, streamed: bool = True) -> int:
         """Starts a checked request, under a new id."""
@@ -129,13 +139,13 @@ class Frontend:
                     self.backend.abort(Abort(id))
 
     def _start(self, job: Job, first_index: int, emit: Callable[[Delta], None]) -> int:
-        if job.bootstrap is not None and self.mode == "prefill":
+        if job.bootstrap is not None and self._is_head_start(job):
 
             def end_every_sample(output: Output) -> None:
                 for sample in range(job.n):
                     emit(Delta(first_index + sample, "", (), (), output.finish, None))
 
-            head_start = Prefill(0, job.prompt, job.bootstrap.room, job.cache_salt)
+            head_start = Prefill(0, job.prompt, job.bootstrap.room, job.cache_salt, self._dp_rank(job))
             return self.open(head_start, end_every_sample, streamed=job.streamed)
 
         writers = [_Writer(self.tokenizer, job, first_index + sample) for sample in range(job.n)]
@@ -156,10 +166,19 @@ class Frontend:
         params = job.params
         if not job.ignore_eos:
             params = replace(params, stop_token_ids=(*params.stop_token_ids, *self._eos_token_ids))
-        if job.bootstrap is not None and self.mode == "prefill":
+        if self._is_head_start(job):
             params = replace(params, max_new_tokens=0, min_new_tokens=0)  # the reply takes no room here
-        source = job.bootstrap if self.mode == "decode" else None
-        return Submit(0, job.prompt, params, job.n, job.cache_salt, source)
+        source = None
+        if job.bootstrap is not None and self.mode == "decode":
+            source = replace(job.bootstrap, dp_rank=job.prefill_dp_rank)
+        return Submit(0, job.prompt, params, job.n, job.cache_salt, source, dp_rank=self._dp_rank(job))
+
+    def _is_head_start(self, job: Job) -> bool:
+        return job.bootstrap is not None and self.mode == "prefill"
+
+    def _dp_rank(self, job: Job) -> int | None:
+        """A router may send one body to both workers. If that names prefill's rank, the other is decode's."""
+        return job.prefill_dp_rank if self._is_head_start(job) and job.prefill_dp_rank is not None else job.dp_rank
 
 
 class _Writer:

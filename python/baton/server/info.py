@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from baton.core.messages import Load
 from baton.server.frontend import Frontend
 from baton.version import __version__
 
@@ -51,30 +52,35 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
         "tokenizer_path": card.tokenizer_path,
         "context_length": card.context_length,
         "status": "ready" if frontend.is_healthy else "unavailable",
-        "max_total_num_tokens": frontend.backend.load.total_tokens,
+        "dp_size": frontend.dp_ranks,
+        "max_total_num_tokens": min(load.total_tokens for load in frontend.backend.loads),
         "max_req_input_len": card.longest_prompt(new_tokens=1),
         "version": __version__,
-        "internal_states": [{"last_gen_throughput": frontend.metrics.tokens_per_s}],
+        "internal_states": [{"last_gen_throughput": rate} for rate in frontend.metrics.traffic.tokens_per_s],
     }
 
 
 def short_load(frontend: Frontend) -> list[Json]:
-    load = frontend.backend.load
     return [
         {
-            "dp_rank": 0,
+            "dp_rank": dp_rank,
             "num_reqs": load.running + load.waiting,
             "num_waiting_reqs": load.waiting,
             "num_tokens": load.used_tokens + load.waiting_tokens,
         }
+        for dp_rank, load in enumerate(frontend.backend.loads)
     ]
 
 
 def loads(frontend: Frontend) -> Json:
-    load, metrics = frontend.backend.load, frontend.metrics
-    transfer = metrics.last_transfer
-    rank = {
-        "dp_rank": 0,
+    states = zip(frontend.backend.loads, frontend.metrics.traffic.tokens_per_s, strict=True)
+    ranks = [{"dp_rank": dp_rank, **_long_load(frontend, *state)} for dp_rank, state in enumerate(states)]
+    return {"timestamp": time.strftime("%FT%TZ", time.gmtime()), "version": __version__, "loads": ranks}
+
+
+def _long_load(frontend: Frontend, load: Load, tokens_per_s: float) -> Json:
+    transfer = frontend.metrics.last_transfer
+    return {
         "num_running_reqs": load.running,
         "num_waiting_reqs": load.waiting,
         "num_waiting_uncached_tokens": load.waiting_tokens,
@@ -83,8 +89,8 @@ def loads(frontend: Frontend) -> Json:
         "max_total_num_tokens": load.total_tokens,
         "max_running_requests": load.max_running,
         "token_usage": load.usage,
-        "gen_throughput": metrics.tokens_per_s,
-        "cache_hit_rate": metrics.cache_hit_rate,
+        "gen_throughput": tokens_per_s,
+        "cache_hit_rate": frontend.metrics.traffic.cache_hit_rate,
         "utilization": load.running / max(1, load.max_running),
         "disaggregation": {
             "mode": frontend.mode,
@@ -96,4 +102,3 @@ def loads(frontend: Frontend) -> Json:
             "kv_transfer_latency_ms": transfer.latency_s * 1e3 if transfer else 0.0,
         },
     }
-    return {"timestamp": time.strftime("%FT%TZ", time.gmtime()), "version": __version__, "loads": [rank]}

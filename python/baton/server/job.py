@@ -20,6 +20,8 @@ class Job:
     cache_salt: str = ""
     bootstrap: Bootstrap | None = None
     streamed: bool = False
+    dp_rank: int | None = None  # on the worker that got the request
+    prefill_dp_rank: int | None = None  # on the prefill worker of its hand-off
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,22 +1,22 @@
 """Prometheus metrics. Those that SGLang has keep its names and labels; Baton's own begin with `baton:`."""
 
 import time
-from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from baton.core.handoff.io import Cause
-from baton.core.messages import Counters, FinishReason, Load, Output, Prefill, Sink, Submit, Transfer
+from baton.core.messages import FinishReason, Output, Prefill, Sink, Submit, Transfer
 from baton.engine.wire import Update
+from baton.parallel.topology import Place, Topology
 from baton.server.backend import Backend
+from baton.server.rank_metrics import RankMetrics, rank_labels
+from baton.server.traffic import Traffic
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
-_RATE_WINDOW_S = 5
-_RANK_LABELS = {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+_ONE_RANK = Topology()
+_RANK_LABELS = rank_labels(Place())  # events are counted for the whole worker, under its first rank
 
 # name: (help, least bucket, decades of buckets)
 _HISTOGRAMS = {
@@ -49,29 +49,18 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, model_name: str, engine_type: str, backend: Backend) -> None:
+    def __init__(self, model_name: str, engine_type: str, backend: Backend, topology: Topology = _ONE_RANK) -> None:
         self.last_transfer: Transfer | None = None
-        self._backend = backend
+        self.traffic = Traffic(topology.dp_ranks)
         self._labels = {"model_name": model_name, "engine_type": engine_type}
         self._registry = CollectorRegistry()
         self._families: dict[str, Counter | Histogram] = {}
-        self._engine = Counters()
-        self._recent: deque[list[int]] = deque(maxlen=_RATE_WINDOW_S + 1)  # [second, tokens generated in it]
-        self._prompt_tokens = self._cached_tokens = 0
-        self._registry.register(self)
+        self._ranks = RankMetrics(self._labels, backend, topology, self.traffic)
+        self._registry.register(self._ranks)
         # A series that appears only with its first failure would hide that failure from rate().
         for cause in Cause:
             self._count_failure(cause, failures=0, fallbacks=0)
         self._count_transferred(0, 0)
-
-    @property
-    def tokens_per_s(self) -> float:
-        now = int(time.monotonic())
-        return sum(tokens for second, tokens in self._recent if now - _RATE_WINDOW_S <= second < now) / _RATE_WINDOW_S
-
-    @property
-    def cache_hit_rate(self) -> float:
-        return self._cached_tokens / max(1, self._prompt_tokens)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -96,18 +85,8 @@ class Metrics:
 
         return measured
 
-    def count_generated(self, now_s: float, tokens: int) -> None:
-        if not self._recent or self._recent[-1][0] != int(now_s):
-            self._recent.append([int(now_s), 0])
-        self._recent[-1][1] += tokens
-
-    def count_prompt(self, tokens: int, cached_tokens: int) -> None:
-        self._prompt_tokens += tokens
-        self._cached_tokens += cached_tokens
-        self.series("sglang:cached_tokens_total", cache_source="device").inc(cached_tokens)
-
     def observe_engine(self, update: Update) -> None:
-        self._engine = update.counters
+        self._ranks.observe(update)
         for failure in update.failures:
             self._count_failure(failure.cause, failures=1, fallbacks=failure.fell_back)
         for transfer in update.transfers:
@@ -132,47 +111,6 @@ class Metrics:
         self.series("baton:handoff_failures_total", cause=cause).inc(failures)
         self.series("baton:handoff_fallbacks_total", cause=cause).inc(fallbacks)
 
-    def collect(self) -> Iterator[Metric]:
-        """The series that are read from the engine's latest update at each scrape."""
-        labels, engine = self._labels | _RANK_LABELS, self._engine
-        totals = {
-            "sglang:num_retracted_requests_total": ("Requests that gave up their blocks", engine.retractions),
-            "sglang:evicted_tokens_total": ("Tokens evicted from the prefix cache", engine.evicted_tokens),
-            "sglang:num_prefill_retries_total": ("Head starts that gave way to other prompts", engine.yields),
-            "baton:steps_total": ("Steps planned", engine.steps),
-            "baton:graph_steps_total": ("Steps that replayed a CUDA graph", engine.graph_steps),
-        }
-        for kind, values in ((GaugeMetricFamily, self._gauges(self._backend.load)), (CounterMetricFamily, totals)):
-            for name, (help, value) in values.items():
-                family = kind(name, help, labels=list(labels))
-                family.add_metric(list(labels.values()), value)
-                yield family
-        tokens = CounterMetricFamily("sglang:realtime_tokens_total", "Tokens by their fate", labels=[*labels, "mode"])
-        tokens.add_metric([*labels.values(), "prefill_compute"], engine.prefill_tokens)
-        tokens.add_metric([*labels.values(), "prefill_cache"], engine.cached_tokens)
-        tokens.add_metric([*labels.values(), "decode"], engine.decode_tokens)
-        yield tokens
-
-    def _gauges(self, load: Load) -> dict[str, tuple[str, float]]:
-        free_tokens = load.total_tokens - load.used_tokens - load.evictable_tokens
-        return {
-            "sglang:num_running_reqs": ("Samples that have a row", load.running),
-            "sglang:num_queue_reqs": ("Samples that wait for a row", load.waiting),
-            "sglang:num_used_tokens": ("Cache in use, without what is evictable", load.used_tokens),
-            "sglang:max_total_num_tokens": ("Size of the cache", load.total_tokens),
-            "sglang:token_usage": ("Share of the cache in use", load.usage),
-            "sglang:kv_used_tokens": ("Cache in use, without what is evictable", load.used_tokens),
-            "sglang:kv_evictable_tokens": ("Cache that only the prefix cache knows", load.evictable_tokens),
-            "sglang:kv_available_tokens": ("Cache that holds nothing", free_tokens),
-            "sglang:gen_throughput": ("Tokens generated a second, lately", self.tokens_per_s),
-            "sglang:cache_hit_rate": ("Share of all prompt tokens that were cached", self.cache_hit_rate),
-            "sglang:num_prefill_bootstrap_queue_reqs": ("Head starts that nobody wants yet", load.unwanted),
-            "sglang:num_prefill_inflight_queue_reqs": ("Prompts wanted and not yet confirmed", load.exporting),
-            "sglang:num_decode_prealloc_queue_reqs": ("Hand-offs waiting for a peer or blocks", load.awaiting_blocks),
-            "sglang:num_decode_transfer_queue_reqs": ("Hand-offs reserved and not yet confirmed", load.importing),
-            "baton:quarantined_tokens": ("Cache that an abandoned read may still write", load.quarantined_tokens),
-        }
-
 
 class _RequestMeter:
     def __init__(self, metrics: Metrics, request: Submit | Prefill, is_streaming: str) -> None:
@@ -191,13 +129,14 @@ class _RequestMeter:
         if (output.tokens or output.embedding) and not self._last_token_s and output.report is not None:
             self._series("sglang:time_to_first_token_seconds").observe(now_s - self._arrived_s)
             self._metrics.series("sglang:queue_time_seconds", **_RANK_LABELS).observe(output.report.queue_s)
-            self._metrics.count_prompt(self._prompt_tokens, output.report.cached_tokens)
+            self._metrics.series("sglang:cached_tokens_total", cache_source="device").inc(output.report.cached_tokens)
+            self._metrics.traffic.count_prompt(self._prompt_tokens, output.report.cached_tokens)
         if output.tokens:
             if (last_s := self._last_token_s.get(output.sample)) is not None:
                 self._between_tokens.observe((now_s - last_s) / len(output.tokens))
             self._last_token_s[output.sample] = now_s
             self._generated += len(output.tokens)
-            self._metrics.count_generated(now_s, len(output.tokens))
+            self._metrics.traffic.count_generated(len(output.tokens))
         if output.finish is not None:
             self._was_aborted |= output.finish.reason is FinishReason.ABORT
             self._unfinished -= 1

@@ -105,7 +105,9 @@ class _Relay:
         if isinstance(request, Prefill):
             if self._frontend.mode != "prefill":
                 raise RequestError("This is not a prefill worker.")
-            self._frontend.check_tokens(Submit(0, request.prompt, SamplingParams(0), cache_salt=request.cache_salt))
+            self._frontend.check_tokens(
+                Submit(0, request.prompt, SamplingParams(0), cache_salt=request.cache_salt, dp_rank=request.dp_rank)
+            )
             return request
         if self._frontend.mode != "decode":
             request = replace(request, source=None)

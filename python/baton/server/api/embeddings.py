@@ -44,7 +44,15 @@ class EmbeddingRequest(ModelRequest):
                 raise RequestError(f"Input {index} is empty.")
         columns = zip(prompts, self._rids(self.request_id(), len(prompts)), self._salts(len(prompts)), strict=True)
         return [
-            Job(rid, await token_ids(frontend, prompt), _ONE_STEP, ignore_eos=True, cache_salt=salt)
+            Job(
+                rid=rid,
+                prompt=await token_ids(frontend, prompt),
+                params=_ONE_STEP,
+                ignore_eos=True,
+                cache_salt=salt,
+                dp_rank=self.routed_dp_rank,
+                prefill_dp_rank=self.disagg_prefill_dp_rank,
+            )
             for prompt, rid, salt in columns
         ]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, cast
 
-from pydantic import model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from baton.errors import RequestError
 from baton.server.api.bootstrap import BootstrapFields
@@ -37,6 +37,8 @@ class ModelRequest(Schema):
     rid: str | Items[str] = ""
     cache_salt: str | Items[str] = ""
     extra_key: str | Items[str] = ""
+    routed_dp_rank: int | None = Field(None, validation_alias=AliasChoices("routed_dp_rank", "data_parallel_rank"))
+    disagg_prefill_dp_rank: int | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -93,6 +95,8 @@ class GenerationRequest(ModelRequest, BootstrapFields):
                 cache_salt=salt,
                 bootstrap=bootstrap,
                 streamed=self.stream,
+                dp_rank=self.routed_dp_rank,
+                prefill_dp_rank=self.disagg_prefill_dp_rank,
             )
             for order, rid, salt, bootstrap in columns
         ]

@@ -55,8 +55,8 @@ class Fleet:
         self._leg_ids = count()
 
     @property
-    def load(self) -> Load:
-        return self._roster.load()
+    def loads(self) -> list[Load]:
+        return [self._roster.load()]
 
     @property
     def refusal(self) -> str | None:

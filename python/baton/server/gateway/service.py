@@ -55,7 +55,7 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
             for url in config.decode:
                 roster.add(url, "decode")
             frontend = await _frontend(config, roster)
-            app = build_app(frontend, {})
+            app = build_app(frontend, {"tp_size": 1, "pp_size": 1})
             app.include_router(_workers_router(roster, config.secret))
             yield Service(app, frontend, asyncio.get_running_loop().create_future())
         except RequestError as error:
@@ -76,7 +76,7 @@ async def _frontend(config: GatewayConfig, roster: Roster) -> Frontend:
     fleet = Fleet(roster, config.local_prefill_tokens)
     metrics = Metrics(card.served_model_name, "gateway", fleet)
     fleet.on_resume = metrics.series("baton:resumed_streams_total").inc
-    return Frontend(fleet, card, text, metrics, FrontendOptions())
+    return Frontend(fleet, card, text, metrics, FrontendOptions(is_gateway=True))
 
 
 async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:

@@ -1,0 +1,123 @@
+"""The series that are read at each scrape from what the engine last said of its ranks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from baton.core.messages import Counters, Load, RankReport
+from baton.engine.wire import Update
+from baton.parallel.topology import Place, Topology
+from baton.server.backend import Backend
+from baton.server.traffic import Traffic
+
+Labels = dict[str, str]
+Table = dict[str, tuple[str, float]]  # name: (help, value)
+
+
+class _Sample(NamedTuple):
+    name: str
+    help: str
+    labels: Labels
+    value: float
+
+
+def rank_labels(place: Place) -> Labels:
+    tp_rank = place.rank % place.topology.tp
+    return {"tp_rank": str(tp_rank), "pp_rank": str(place.stage), "moe_ep_rank": str(place.experts.index)}
+
+
+class RankMetrics:
+    def __init__(self, labels: Labels, backend: Backend, topology: Topology, traffic: Traffic) -> None:
+        self._labels = labels
+        self._backend = backend
+        self._topology = topology
+        self._traffic = traffic
+        self._counters = [Counters() for _ in range(topology.dp_ranks)]
+        self._reports: dict[int, RankReport] = {}
+        self._dp_labels = [_dp_labels(topology, dp_rank) for dp_rank in range(topology.dp_ranks)]
+
+    def observe(self, update: Update) -> None:
+        for dp_rank, (old, new) in enumerate(zip(self._counters, update.counters, strict=True)):
+            self._traffic.count_decoded(dp_rank, new.decode_tokens - old.decode_tokens)
+        self._counters = update.counters
+        self._reports |= {report.rank: report for report in update.ranks}
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        for sample in (*self._scheduler_samples(), *self._dispatch_samples()):
+            labels = self._labels | sample.labels
+            if sample.name not in families:
+                kind = CounterMetricFamily if sample.name.endswith("_total") else GaugeMetricFamily
+                families[sample.name] = kind(sample.name, sample.help, labels=list(labels))
+            families[sample.name].add_metric(list(labels.values()), sample.value)
+        yield from families.values()
+
+    def _scheduler_samples(self) -> Iterator[_Sample]:
+        columns = zip(self._dp_labels, self._backend.loads, self._counters, self._traffic.tokens_per_s, strict=True)
+        for labels, load, counters, tokens_per_s in columns:
+            yield from _samples(_gauges(load, tokens_per_s, self._traffic.cache_hit_rate) | _totals(counters), labels)
+            for mode, tokens in {
+                "prefill_compute": counters.prefill_tokens,
+                "prefill_cache": counters.cached_tokens,
+                "decode": counters.decode_tokens,
+            }.items():
+                yield _Sample("sglang:realtime_tokens_total", "Tokens by their fate", labels | {"mode": mode}, tokens)
+
+    def _dispatch_samples(self) -> Iterator[_Sample]:
+        for rank, report in sorted(self._reports.items()):
+            place = Place(self._topology, rank)
+            labels = rank_labels(place) | {"dp_rank": str(place.dp_rank)}
+            yield from _samples(_dispatch_totals(report), labels)
+            for expert, tokens in enumerate(report.expert_tokens, report.first_expert):
+                help = "Tokens sent to an expert, over this rank's layers"
+                yield _Sample("baton:expert_tokens_total", help, labels | {"expert": str(expert)}, tokens)
+
+
+def _dp_labels(topology: Topology, dp_rank: int) -> Labels:
+    """As in SGLang, a DP rank goes by its first rank, and is named only if there are others."""
+    labels = rank_labels(Place(topology, topology.members(dp_rank)[0]))
+    return labels | {"dp_rank": str(dp_rank)} if topology.dp_ranks > 1 else labels
+
+
+def _samples(table: Table, labels: Labels) -> Iterator[_Sample]:
+    return (_Sample(name, help, labels, value) for name, (help, value) in table.items())
+
+
+def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
+    free_tokens = load.total_tokens - load.used_tokens - load.evictable_tokens
+    return {
+        "sglang:num_running_reqs": ("Samples that have a row", load.running),
+        "sglang:num_queue_reqs": ("Samples that wait for a row", load.waiting),
+        "sglang:num_used_tokens": ("Cache in use, without what is evictable", load.used_tokens),
+        "sglang:max_total_num_tokens": ("Size of the cache", load.total_tokens),
+        "sglang:token_usage": ("Share of the cache in use", load.usage),
+        "sglang:kv_used_tokens": ("Cache in use, without what is evictable", load.used_tokens),
+        "sglang:kv_evictable_tokens": ("Cache that only the prefix cache knows", load.evictable_tokens),
+        "sglang:kv_available_tokens": ("Cache that holds nothing", free_tokens),
+        "sglang:gen_throughput": ("Tokens generated a second, lately", tokens_per_s),
+        "sglang:cache_hit_rate": ("Share of all prompt tokens that were cached", cache_hit_rate),
+        "sglang:num_prefill_bootstrap_queue_reqs": ("Head starts that nobody wants yet", load.unwanted),
+        "sglang:num_prefill_inflight_queue_reqs": ("Prompts wanted and not yet confirmed", load.exporting),
+        "sglang:num_decode_prealloc_queue_reqs": ("Hand-offs waiting for a peer or blocks", load.awaiting_blocks),
+        "sglang:num_decode_transfer_queue_reqs": ("Hand-offs reserved and not yet confirmed", load.importing),
+        "baton:quarantined_tokens": ("Cache that an abandoned read may still write", load.quarantined_tokens),
+    }
+
+
+def _totals(counters: Counters) -> Table:
+    return {
+        "sglang:num_retracted_requests_total": ("Requests that gave up their blocks", counters.retractions),
+        "sglang:evicted_tokens_total": ("Tokens evicted from the prefix cache", counters.evicted_tokens),
+        "sglang:num_prefill_retries_total": ("Head starts that gave way to other prompts", counters.yields),
+        "baton:steps_total": ("Steps planned", counters.steps),
+        "baton:graph_steps_total": ("Steps that replayed a CUDA graph", counters.graph_steps),
+    }
+
+
+def _dispatch_totals(report: RankReport) -> Table:
+    return {
+        "baton:dispatch_timed_total": ("Dispatches to experts that were timed", report.timed_dispatches),
+        "baton:dispatch_wait_seconds_total": ("Timed dispatches' waiting for the slowest rank", report.wait_s),
+        "baton:dispatch_move_seconds_total": ("Timed dispatches' moving of tokens", report.move_s),
+    }
