@@ -1,73 +1,78 @@
 """Flash-decoding: a sequence is cut into splits that run side by side, and a second kernel merges them."""
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.launch import jit, next_power_of_2
 
-_MERGE_TILE_ELEMENTS = 4096
+_MERGE_TILE_ELEMENTS = 8192
 
 
-def empty_partials(out: Tensor, splits: int) -> tuple[Tensor, Tensor]:
-    """Room for each split's result, and for the base-2 logarithm of its softmax's denominator."""
+class Partials(NamedTuple):
+    results: Tensor  # [splits, heads, dim]
+    log_totals: Tensor  # [splits, heads]: the base-2 logarithm of each softmax's denominator
+    runs: Tensor  # [batch, 2]: each sequence's first split, and how many it has
+
+
+def empty_partials(out: Tensor, splits: int) -> Partials:
+    """Room for `splits`, of all sequences together."""
     batch, heads, dim = out.shape
-    partials = out.new_empty((batch, heads, splits, dim), dtype=torch.float32)
-    return partials, out.new_empty((batch, heads, splits), dtype=torch.float32)
+    return Partials(
+        out.new_empty((splits, heads, dim), dtype=torch.float32),
+        out.new_empty((splits, heads), dtype=torch.float32),
+        out.new_empty((batch, 2), dtype=torch.int32),
+    )
 
 
-def merge_splits(
-    partials: Tensor,
-    log_totals: Tensor,
-    lengths: Tensor,
-    out: Tensor,
-    window: int | None,
-    least_keys: int,
-    max_splits: int,
-) -> None:
-    batch, heads, splits, dim = partials.shape
-    block_dim = min(next_power_of_2(dim), _MERGE_TILE_ELEMENTS // max_splits)
-    # Launched even with one split, so that any first call compiles both kernels.
-    _merge_splits[(heads, batch if splits > 1 else 0, -(-dim // block_dim))](
-        partials, log_totals, lengths, out, splits, window, least_keys, max_splits, dim, block_dim, num_warps=2
+def merge_splits(partials: Partials, out: Tensor, *, any_split: bool = True) -> None:
+    batch, heads, dim = out.shape
+    block_dim = next_power_of_2(dim)
+    block_splits = min(32, _MERGE_TILE_ELEMENTS // block_dim)
+    # Launched even with nothing to do, so that any first call compiles it.
+    _merge_splits[(heads, batch if any_split else 0)](
+        *partials, out, dim, block_dim, block_splits, num_warps=2 if block_dim <= 128 else 4
     )
 
 
 @jit()
-def split_keys(
-    length: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr, LEAST_KEYS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the keys that the query sees, and those of a split. A short sequence leaves its last splits unused."""
-    seen = length if WINDOW is None else tl.minimum(length, WINDOW)
-    return seen, tl.maximum(tl.cdiv(seen, splits * LEAST_KEYS), 1) * LEAST_KEYS
+def split_length(keys: tl.tensor, splits: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
+    """Whole tiles, so a short sequence leaves its last splits unused."""
+    return tl.maximum(tl.cdiv(keys, splits * BLOCK_KEYS), 1) * BLOCK_KEYS
 
 
-@jit("lengths", "splits")
+@jit()
+def record_run(runs: tl.tensor, sequence: tl.tensor, first: tl.tensor, used: tl.tensor) -> None:
+    tl.store(runs + 2 * sequence, first)
+    tl.store(runs + 2 * sequence + 1, used)
+
+
+@jit()
 def _merge_splits(
-    partials: tl.tensor,
+    results: tl.tensor,
     log_totals: tl.tensor,
-    lengths: tl.tensor,
+    runs: tl.tensor,
     out: tl.tensor,
-    splits: tl.tensor,
-    WINDOW: tl.constexpr,
-    LEAST_KEYS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
 ) -> None:
-    sequence = tl.program_id(1).to(tl.int64)
-    seen, split_length = split_keys(tl.load(lengths + sequence).to(tl.int32), splits, WINDOW, LEAST_KEYS)
-    if seen <= split_length:  # Its only split wrote the output itself.
+    head, heads, sequence = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
+    first, used = tl.load(runs + 2 * sequence).to(tl.int64), tl.load(runs + 2 * sequence + 1)
+    if used <= 1:  # An only split wrote the output itself.
         return
 
-    out_row = sequence * tl.num_programs(0) + tl.program_id(0)
-    split = tl.arange(0, MAX_SPLITS)
-    used = split * split_length < seen
-    partial_row = out_row * splits + split
-    dim = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
-    log_total = tl.load(log_totals + partial_row, used, other=-float("inf"))
-    present = used[:, None] & (dim < DIM)[None, :]
-    results = tl.load(partials + partial_row[:, None] * DIM + dim[None, :], present, other=0.0)
-    share = tl.exp2(log_total - tl.max(log_total, 0))
-    merged = tl.sum(results * share[:, None], 0) / tl.sum(share, 0)
-    tl.store(out + out_row * DIM + dim, merged.to(out.dtype.element_ty), dim < DIM)
+    dim = tl.arange(0, BLOCK_DIM)
+    weighted, peak, total = tl.zeros((BLOCK_DIM,), tl.float32), -float("inf"), 0.0
+    for tile_start in range(0, used, BLOCK_SPLITS):
+        split = tile_start + tl.arange(0, BLOCK_SPLITS)
+        row = (first + split) * heads + head
+        log_total = tl.load(log_totals + row, split < used, other=-float("inf"))
+        result = tl.load(results + row[:, None] * DIM + dim, (split < used)[:, None] & (dim < DIM), other=0.0)
+        new_peak = tl.maximum(peak, tl.max(log_total, 0))
+        share, decay = tl.exp2(log_total - new_peak), tl.exp2(peak - new_peak)
+        weighted = weighted * decay + tl.sum(result * share[:, None], 0)
+        peak, total = new_peak, total * decay + tl.sum(share, 0)
+    tl.store(out + (sequence * heads + head) * DIM + dim, (weighted / total).to(out.dtype.element_ty), dim < DIM)

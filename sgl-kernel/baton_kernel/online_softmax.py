@@ -4,6 +4,7 @@ import math
 
 import triton.language as tl
 
+from baton_kernel.cache_access import load_cached
 from baton_kernel.launch import jit
 
 # Scores are kept in base 2, where the GPU has a one-instruction exponential.
@@ -40,8 +41,9 @@ def attend(
     is loaded: a zero weight would not cancel a NaN there. Otherwise the range is whole tiles that every query sees.
     """
     dim = tl.arange(0, q.shape[1])[None, :]
-    for tile_start in range(start, stop, BLOCK_KEYS):
-        position = tile_start + tl.arange(0, BLOCK_KEYS)
+    # Counted from 0: after a computed start, Triton 3.8 may forget that rows are aligned, and load single elements.
+    for done in range(0, stop - start, BLOCK_KEYS):
+        position = start + done + tl.arange(0, BLOCK_KEYS)
         if MASKED:
             block = tl.load(blocks + position // PAGE_SIZE, position < stop, other=0)
             present = (position < stop)[:, None] & (dim < HEAD_DIM)
@@ -49,8 +51,8 @@ def attend(
             block = tl.load(blocks + position // PAGE_SIZE)
             present = dim < HEAD_DIM
         offset = (block.to(tl.int64) * block_stride + (position % PAGE_SIZE).to(tl.int64) * slot_stride)[:, None] + dim
-        k = tl.load(k_head + offset, present, other=0.0).to(q.dtype)
-        v = tl.load(v_head + offset, present, other=0.0).to(q.dtype)
+        k = load_cached(k_head + offset, present, q.dtype)
+        v = load_cached(v_head + offset, present, q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:

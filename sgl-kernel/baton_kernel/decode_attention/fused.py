@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.flash_decoding import empty_partials, merge_splits, split_keys
+from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
 
@@ -33,7 +33,7 @@ def decode_attention(
     block_keys = max(MIN_DOT_SIZE, min(64, _KEY_TILE_BYTES // (block_dim * q.element_size())))
     most_tiles = ceil_div(window or table.shape[1] * page_size, block_keys)
     splits = min(_MAX_SPLITS, most_tiles, ceil_div(_PROGRAMS_PER_SM * sm_count(q.device), batch * kv_heads))
-    partials, log_totals = empty_partials(out, splits)
+    partials = empty_partials(out, batch * splits)
     _attend_split[(kv_heads, batch, splits)](
         q,
         k_cache,
@@ -42,8 +42,7 @@ def decode_attention(
         rows,
         lengths,
         out,
-        partials,
-        log_totals,
+        *partials,
         scale * LOG2_E,
         *q.stride()[:2],
         *k_cache.stride()[:3],
@@ -59,7 +58,7 @@ def decode_attention(
         # The table and the pages it names each take two stages, which double-buffers K and V.
         num_stages=5 if q.element_size() == 2 else 1,
     )
-    merge_splits(partials, log_totals, lengths, out, window, block_keys, _MAX_SPLITS)
+    merge_splits(partials, out, any_split=splits > 1)
     return out
 
 
@@ -72,8 +71,9 @@ def _attend_split(
     rows: tl.tensor,
     lengths: tl.tensor,
     out: tl.tensor,
-    partials: tl.tensor,
+    results: tl.tensor,
     log_totals: tl.tensor,
+    runs: tl.tensor,
     scale_log2: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
@@ -93,13 +93,15 @@ def _attend_split(
     splits = tl.num_programs(2)
     length = tl.load(lengths + sequence).to(tl.int32)
     blocks = table + tl.load(rows + sequence) * table_stride
-    seen, split_length = split_keys(length, splits, WINDOW, BLOCK_KEYS)
-    start = split * split_length
-    if WINDOW is not None:
-        start += length - seen
-    if start >= length:
+    seen = length if WINDOW is None else tl.minimum(length, WINDOW)
+    keys = split_length(seen, splits, BLOCK_KEYS)
+    used = tl.cdiv(seen, keys)
+    if split == 0 and kv_head == 0:
+        record_run(runs, sequence, sequence * splits, used)
+    if split >= used:
         return
-    stop = tl.minimum(start + split_length, length)
+    start = split * keys if WINDOW is None else length - seen + split * keys
+    stop = tl.minimum(start + keys, length)
 
     member = tl.arange(0, BLOCK_GROUP)
     head = kv_head * GROUP + member
@@ -113,11 +115,10 @@ def _attend_split(
         scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, WINDOW=None, MASKED=True,
     )  # fmt: skip
 
-    result = weighted / total[:, None]
-    out_row = sequence * tl.num_programs(0) * GROUP + head
-    if seen <= split_length:
-        tl.store(out + out_row[:, None] * HEAD_DIM + dim, result.to(out.dtype.element_ty), inside)
+    result, heads = weighted / total[:, None], tl.num_programs(0) * GROUP
+    if used == 1:
+        tl.store(out + (sequence * heads + head)[:, None] * HEAD_DIM + dim, result.to(out.dtype.element_ty), inside)
     else:
-        partial_row = out_row * splits + split
-        tl.store(partials + partial_row[:, None] * HEAD_DIM + dim, result, inside)
-        tl.store(log_totals + partial_row, peak + tl.log2(total), member < GROUP)
+        row = (sequence * splits + split) * heads + head
+        tl.store(results + row[:, None] * HEAD_DIM + dim, result, inside)
+        tl.store(log_totals + row, peak + tl.log2(total), member < GROUP)

@@ -1,18 +1,19 @@
 """Flash-decoding over latents. A tile of the cache is loaded once, and serves as both keys and values.
 
-The products are transposed, with keys and the latent's dimensions as rows and heads as columns. Hopper's tensor cores
-take 64 rows but as few as 8 columns, so 16 heads waste nothing, and the tile is never staged in registers.
+The device's resident programs are dealt to the sequences by length, so equal sequences run in one wave, and a long one
+among short ones still spreads over the device.
 """
 
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.flash_decoding import empty_partials, merge_splits, split_keys
+from baton_kernel.cache_access import load_cached
+from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
-from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE
+from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold
 
-_MAX_SPLITS = 128
-_PROGRAMS_PER_SM = 2
+_SEARCH_BLOCK = tl.constexpr(512)
+_LEAST_SPLIT_KEYS = tl.constexpr(64)
 
 
 def latent_decode(
@@ -21,12 +22,11 @@ def latent_decode(
     batch, heads, rank = q_latent.shape
     page_size, rope_dim = cache.shape[2], q_rope.shape[2]
     out = q_latent.new_empty(q_latent.shape)
-    tiling = _tiling(heads, q_latent.element_size())
-    head_tiles, block_keys = ceil_div(heads, tiling["BLOCK_HEADS"]), tiling["BLOCK_KEYS"]
-    most_tiles = ceil_div(table.shape[1] * page_size, block_keys)
-    splits = min(_MAX_SPLITS, most_tiles, max(1, _PROGRAMS_PER_SM * sm_count(out.device) // (batch * head_tiles)))
-    partials, log_totals = empty_partials(out, splits)
-    _attend_latents[(head_tiles, batch, splits)](
+    tiling, programs_per_sm = _tiling(heads, q_latent.element_size())
+    head_tiles = ceil_div(heads, tiling["BLOCK_HEADS"])
+    wave = ceil_div(programs_per_sm * sm_count(out.device), head_tiles)
+    partials = empty_partials(out, wave + batch)
+    _attend_latents[(head_tiles, wave + batch)](
         q_latent,
         q_rope,
         cache,
@@ -34,8 +34,9 @@ def latent_decode(
         rows,
         lengths,
         out,
-        partials,
-        log_totals,
+        *partials,
+        batch,
+        wave,
         scale * LOG2_E,
         *q_latent.stride()[:2],
         *q_rope.stride()[:2],
@@ -50,18 +51,45 @@ def latent_decode(
         BLOCK_ROPE=max(MIN_DOT_SIZE, next_power_of_2(rope_dim)),
         **tiling,
     )
-    merge_splits(partials, log_totals, lengths, out, None, block_keys, _MAX_SPLITS)
+    merge_splits(partials, out)
     return out
 
 
-def _tiling(heads: int, element_bytes: int) -> dict[str, int]:
+def _tiling(heads: int, element_bytes: int) -> tuple[dict[str, int], int]:
+    """Also returns how many such programs an SM holds. The 16-bit ones have two buffers for tiles of the cache."""
     if element_bytes == 4:
-        return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 1}
-    block_heads = min(64, max(MIN_DOT_SIZE, next_power_of_2(heads)))
-    return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 64, "num_warps": 4 if block_heads == 16 else 8, "num_stages": 3}
+        return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 1}, 1
+    if heads <= 16:
+        return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 5}, 2
+    # At rank 512 this takes nearly all of an H100's registers and shared memory.
+    return {"BLOCK_HEADS": 64, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}, 1
 
 
-@jit("table", "rows", "lengths", "table_stride")
+@jit()
+def _locate_split(
+    split: tl.tensor, lengths: tl.tensor, batch: tl.tensor, wave: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns a split's sequence (`batch` for a spare one), that sequence's first split, and how many it has.
+
+    Each gets its share of `wave`, rounded down, but at least one.
+    """
+    lane, summed = tl.arange(0, _SEARCH_BLOCK), tl.zeros((_SEARCH_BLOCK,), tl.int64)
+    for start in range(0, batch, _SEARCH_BLOCK):
+        summed += tl.load(lengths + start + lane, start + lane < batch, other=0)
+    share = tl.maximum(tl.cdiv(tl.sum(summed, 0), wave), _LEAST_SPLIT_KEYS).to(tl.int32)
+    sequence, first, dealt = 0, 0, 0
+    for start in range(0, batch, _SEARCH_BLOCK):
+        real = start + lane < batch
+        counts = tl.maximum(tl.load(lengths + start + lane, real, other=0).to(tl.int32) // share, 1)
+        passed = real & (dealt + tl.cumsum(counts, 0) <= split)
+        sequence += tl.sum(passed.to(tl.int32), 0)
+        first += tl.sum(tl.where(passed, counts, 0), 0)
+        dealt += tl.sum(counts, 0)
+    length = tl.load(lengths + sequence, sequence < batch, other=0).to(tl.int32)
+    return tl.cast(sequence, tl.int64), first, tl.maximum(length // share, 1)
+
+
+@jit("table", "rows", "lengths", "batch", "wave", "table_stride")
 def _attend_latents(
     q_latent: tl.tensor,
     q_rope: tl.tensor,
@@ -70,8 +98,11 @@ def _attend_latents(
     rows: tl.tensor,
     lengths: tl.tensor,
     out: tl.tensor,
-    partials: tl.tensor,
+    results: tl.tensor,
     log_totals: tl.tensor,
+    runs: tl.tensor,
+    batch: tl.tensor,
+    wave: tl.tensor,
     scale_log2: tl.tensor,
     latent_stride: tl.tensor,
     latent_head_stride: tl.tensor,
@@ -89,51 +120,49 @@ def _attend_latents(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    sequence, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
-    length, split_length = split_keys(tl.load(lengths + sequence).to(tl.int32), splits, None, BLOCK_KEYS)
+    split = tl.program_id(1)
+    sequence, first, splits = _locate_split(split, lengths, batch, wave)
+    if sequence == batch:
+        return
+    length = tl.load(lengths + sequence).to(tl.int32)
     blocks = table + tl.load(rows + sequence) * table_stride
-    start = split * split_length
+    keys = split_length(length, splits, BLOCK_KEYS)
+    start, used = (split - first) * keys, tl.cdiv(length, keys)
+    if start == 0 and tl.program_id(0) == 0:
+        record_run(runs, sequence, first, used)
     if start >= length:
         return
-    stop = tl.minimum(start + split_length, length)
+    stop = tl.minimum(start + keys, length)
 
     head = (tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
-    dim, rope_dim = tl.arange(0, BLOCK_RANK), tl.arange(0, BLOCK_ROPE)
-    inside = (head < HEADS)[None, :] & (dim < RANK)[:, None]
-    queries = tl.load(
-        q_latent + sequence * latent_stride + head[None, :] * latent_head_stride + dim[:, None], inside, other=0.0
-    )
-    rope_queries = tl.load(
-        q_rope + sequence * rope_stride + head[None, :] * rope_head_stride + rope_dim[:, None],
-        (head < HEADS)[None, :] & (rope_dim < ROPE_DIM)[:, None],
-        other=0.0,
-    )
-    weighted = tl.zeros((BLOCK_RANK, BLOCK_HEADS), tl.float32)
-    peak, total = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32), tl.zeros((BLOCK_HEADS,), tl.float32)
-    for tile_start in range(start, stop, BLOCK_KEYS):
-        position = tile_start + tl.arange(0, BLOCK_KEYS)
-        block = tl.load(blocks + position // PAGE_SIZE, position < stop, other=0)
-        entry = cache + (block.to(tl.int64) * block_stride + (position % PAGE_SIZE) * slot_stride)[:, None]
+    dim, rope_dim = tl.arange(0, BLOCK_RANK)[None, :], tl.arange(0, BLOCK_ROPE)[None, :]
+    real = (head < HEADS)[:, None]
+    inside, rope_inside = real & (dim < RANK), real & (rope_dim < ROPE_DIM)
+    queries = tl.load(q_latent + sequence * latent_stride + head[:, None] * latent_head_stride + dim, inside, other=0.0)
+    rope_rows = q_rope + sequence * rope_stride + head[:, None] * rope_head_stride
+    rope_queries = tl.load(rope_rows + rope_dim, rope_inside, other=0.0)
+    weighted, peak, total = empty_softmax(BLOCK_HEADS, BLOCK_RANK)
+    for done in range(0, stop - start, BLOCK_KEYS):
+        position = start + done + tl.arange(0, BLOCK_KEYS)
+        page = (position.to(tl.uint32) // PAGE_SIZE).to(tl.int32)  # a signed division takes more instructions
+        block = tl.load(blocks + page, position < stop, other=0)
+        entry = cache + (block.to(tl.int64) * block_stride + (position - page * PAGE_SIZE) * slot_stride)[:, None]
         present = (position < stop)[:, None]
-        latents = tl.load(entry + dim[None, :], present & (dim < RANK)[None, :], other=0.0).to(queries.dtype)
-        keys = tl.load(entry + RANK + rope_dim[None, :], present & (rope_dim < ROPE_DIM)[None, :], other=0.0)
+        latents = load_cached(entry + dim, present & (dim < RANK), queries.dtype)
+        shared = load_cached(entry + RANK + rope_dim, present & (rope_dim < ROPE_DIM), queries.dtype)
 
-        scores = tl.dot(latents, queries, input_precision="ieee") * scale_log2
-        scores += tl.dot(keys.to(queries.dtype), rope_queries, input_precision="ieee") * scale_log2
-        if tile_start + BLOCK_KEYS > stop:
-            scores = tl.where(present, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 0))
-        weights = tl.exp2(scores - new_peak[None, :])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 0)
-        weighted *= decay[None, :]
-        weighted = tl.dot(tl.trans(latents), weights.to(latents.dtype), weighted, input_precision="ieee")
-        peak = new_peak
+        # Triton gives all warps the same columns of a product that it sees feeding another, so 8 warps would compute
+        # each score twice. Scaling the two apart, and masking in a branch, hides that chain from it.
+        scores = tl.dot(queries, tl.trans(latents), input_precision="ieee") * scale_log2
+        scores += tl.dot(rope_queries, tl.trans(shared), input_precision="ieee") * scale_log2
+        if start + done + BLOCK_KEYS > stop:
+            scores = tl.where(position[None, :] < stop, scores, -float("inf"))
+        weighted, peak, total = fold(scores, latents, weighted, peak, total, 1.0)
 
-    result, out_row = weighted / total[None, :], sequence * HEADS + head
-    if length <= split_length:
-        tl.store(out + out_row[None, :] * RANK + dim[:, None], result.to(out.dtype.element_ty), inside)
+    result = weighted / total[:, None]
+    if used == 1:
+        tl.store(out + (sequence * HEADS + head)[:, None] * RANK + dim, result.to(out.dtype.element_ty), inside)
     else:
-        partial_row = out_row * splits + split
-        tl.store(partials + partial_row[None, :] * RANK + dim[:, None], result, inside)
-        tl.store(log_totals + partial_row, peak + tl.log2(total), head < HEADS)
+        row = split * HEADS + head
+        tl.store(results + row[:, None] * RANK + dim, result, inside)
+        tl.store(log_totals + row, peak + tl.log2(total), head < HEADS)

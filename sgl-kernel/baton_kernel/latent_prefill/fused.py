@@ -1,4 +1,4 @@
-"""Flash attention over a chunk of expanded latents. It merges chunks by resuming the softmax where it stopped."""
+"""Flash attention over a chunk of expanded latents. Each tile merges its result with that of the chunks before."""
 
 import triton.language as tl
 from torch import Tensor
@@ -98,19 +98,14 @@ def _attend_chunk(
     q_plain = _load_rows(q_rows, real, PLAIN_DIM, BLOCK_PLAIN)
     q_rope = _load_rows(q_rows + PLAIN_DIM, real, ROPE_DIM, BLOCK_ROPE)
     weighted, peak, total = empty_softmax(BLOCK_ROWS, BLOCK_VALUE)
-    if key_position > 0:
-        # The earlier chunks act as one key, whose score is the logarithm of their total.
-        weighted = _load_rows(out + out_row * VALUE_DIM, real, VALUE_DIM, BLOCK_VALUE).to(tl.float32)
-        peak = tl.load(log_totals + out_row, real, other=0.0) * _LOG2_E
-        total += 1.0
 
     # Whole tiles of keys before `diagonal` are visible to every row, and need no mask.
     diagonal = tl.minimum(lead + first_row + 1, keys) // BLOCK_KEYS * BLOCK_KEYS
     stop = tl.minimum(lead + tl.minimum(first_row + BLOCK_ROWS, queries), keys)
     last_visible = tl.minimum(lead + row, stop - 1)[:, None]
     for masked in tl.static_range(2):
-        for tile_start in range(diagonal if masked else 0, stop if masked else diagonal, BLOCK_KEYS):
-            key = tile_start + tl.arange(0, BLOCK_KEYS)
+        for done in range(0, stop - diagonal if masked else diagonal, BLOCK_KEYS):
+            key = masked * diagonal + done + tl.arange(0, BLOCK_KEYS)
             present = key < stop if masked else tl.full((BLOCK_KEYS,), True, tl.int1)
             index = first_key.to(tl.int64) + key
             key_rows = expanded + index * key_stride + head * key_head_stride
@@ -123,6 +118,15 @@ def _attend_chunk(
                 scores = tl.where(key[None, :] <= last_visible, scores, -float("inf"))
             weighted, peak, total = fold(scores, v, weighted, peak, total, scale_log2)
 
+    if key_position > 0:
+        # The earlier chunks act as one more key, whose score is the logarithm of their total.
+        score = tl.load(log_totals + out_row, real, other=0.0) * _LOG2_E
+        earlier = _load_rows(out + out_row * VALUE_DIM, real, VALUE_DIM, BLOCK_VALUE).to(tl.float32)
+        new_peak = tl.maximum(peak, score)
+        weight, decay = tl.exp2(score - new_peak), tl.exp2(peak - new_peak)
+        weighted = weighted * decay[:, None] + earlier * weight[:, None]
+        peak, total = new_peak, total * decay + weight
+        tl.debug_barrier()  # Several threads read each total, and another may be the one to overwrite it.
     dim = tl.arange(0, BLOCK_VALUE)[None, :]
     result = (weighted / total[:, None]).to(out.dtype.element_ty)
     tl.store(out + out_row[:, None] * VALUE_DIM + dim, result, real[:, None] & (dim < VALUE_DIM))

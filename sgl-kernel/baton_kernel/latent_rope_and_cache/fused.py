@@ -2,7 +2,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.add_rms_norm.fused import apply_gain
-from baton_kernel.cache_write import slot_offset, store_in_cache
+from baton_kernel.cache_access import slot_offset, store_in_cache
 from baton_kernel.launch import jit, next_power_of_2
 
 

@@ -2,7 +2,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.add_rms_norm.fused import apply_gain
-from baton_kernel.cache_write import slot_offset, store_in_cache
+from baton_kernel.cache_access import slot_offset, store_in_cache
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 
 _TILE_ELEMENTS = 1024
@@ -103,19 +103,17 @@ def _rope_and_cache(
 
     inverse_rms = tl.rsqrt(tl.sum(own.to(tl.float32) * own.to(tl.float32), 1) / HEAD_DIM + eps)[:, None]
     if q_norm is not None:
-        own = _normalise(own, inverse_rms, q_norm, column, is_q, HEAD_DIM)
-        partner = _normalise(partner, inverse_rms, q_norm, partner_column, is_q, HEAD_DIM)
+        own = _normalise(own, inverse_rms, q_norm + column, inside & is_q)
+        partner = _normalise(partner, inverse_rms, q_norm + partner_column, turns & is_q)
     if k_norm is not None:
-        own = _normalise(own, inverse_rms, k_norm, column, is_k, HEAD_DIM)
-        partner = _normalise(partner, inverse_rms, k_norm, partner_column, is_k, HEAD_DIM)
+        own = _normalise(own, inverse_rms, k_norm + column, inside & is_k)
+        partner = _normalise(partner, inverse_rms, k_norm + partner_column, turns & is_k)
     rotated = (own.to(tl.float32) * cos + partner.to(tl.float32) * tl.where(column < HALF, -sin, sin)).to(own.dtype)
     tl.store(q + (token * Q_HEADS + head) * HEAD_DIM + column, rotated, inside & is_q)
     store_in_cache(k_cache + in_cache + (head - Q_HEADS) * head_stride, rotated, cached & is_k)
 
 
 @jit()
-def _normalise(
-    x: tl.tensor, inverse_rms: tl.tensor, weight: tl.tensor, column: tl.tensor, rows: tl.tensor, HEAD_DIM: tl.constexpr
-) -> tl.tensor:
-    gain = tl.load(weight + column, column < HEAD_DIM, other=0.0)
-    return tl.where(rows, apply_gain(x.to(tl.float32) * inverse_rms, gain, x.dtype), x)
+def _normalise(x: tl.tensor, inverse_rms: tl.tensor, gains: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    gain = tl.load(tl.broadcast_to(gains, x.shape), chosen, other=0.0)
+    return tl.where(chosen, apply_gain(x.to(tl.float32) * inverse_rms, gain, x.dtype), x)

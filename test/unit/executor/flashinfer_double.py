@@ -21,7 +21,9 @@ class _Wrapper:
         for index, last in enumerate(last_tokens.tolist()):
             pages = blocks[starts[index] : starts[index + 1]]
             length = (len(pages) - 1) * page_size + last
-            k, v = (cache[pages].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (keys, values))
+            k, v = (
+                cache[pages].transpose(0, 1).flatten(1, 2)[None, :, :length].to(q.dtype) for cache in (keys, values)
+            )
             mine = slice(query_starts[index], query_starts[index + 1])
             mask = torch.ones(len(q[mine]), length, dtype=torch.bool).tril(length - len(q[mine]))
             out[mine] = torch.nn.functional.scaled_dot_product_attention(
@@ -33,9 +35,11 @@ class _Wrapper:
 class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
     def __init__(self, float_workspace_buffer, kv_layout, *, backend):
         assert kv_layout == "HND" and backend in ("fa2", "fa3")
+        self._backend = backend
 
     def plan(self, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, *shape, causal, **options):
         assert causal
+        assert self._backend == "fa2" or options["q_data_type"] == options["kv_data_type"], "fa3 cannot mix dtypes"
         self._plan(qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, shape, **options)
 
 

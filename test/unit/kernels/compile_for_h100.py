@@ -13,6 +13,8 @@ from triton.backends.compiler import GPUTarget
 
 from baton_kernel import load_kernels
 
+FP8 = torch.float8_e4m3fn
+
 
 class AbsentH100:
     def get_current_device(self):
@@ -47,19 +49,37 @@ def caches(dtype, kv_heads, page_size, head_dim):
     return torch.empty(2, kv_heads, 3, 2, page_size, head_dim, dtype=dtype)[:, :, 1].unbind(2)
 
 
-def attention(kernels, n, dtype, q_heads, kv_heads, page_size, head_dim):
+def attention(kernels, n, dtype, q_heads, kv_heads, page_size, head_dim, cache_dtype=None, window=None):
     q = torch.empty(n, q_heads, head_dim, dtype=dtype)
     table = torch.empty(n, 16 * n + n % 2, dtype=torch.int32)
-    paged = (q, *caches(dtype, kv_heads, page_size, head_dim), table, vector(n), vector(n))
-    kernels.decode_attention(*paged, 0.1)
-    kernels.prefill_attention(*paged, vector(n + 1), n, 0.1)
+    paged = (q, *caches(cache_dtype or dtype, kv_heads, page_size, head_dim), table, vector(n), vector(n))
+    kernels.decode_attention(*paged, 0.1, window)
+    kernels.prefill_attention(*paged, vector(n + 1), n, 0.1, window)
 
 
-def rope(kernels, n, q_heads, kv_heads, page_size, head_dim, normed):
+def rope(kernels, n, q_heads, kv_heads, page_size, head_dim, norm_dtype, rotary_dim, cache_dtype=torch.bfloat16):
     qkv = torch.empty(n, (q_heads + 2 * kv_heads) * head_dim, dtype=torch.bfloat16)
-    norm = qkv.new_empty(head_dim) if normed else None
-    k_cache, v_cache = caches(qkv.dtype, kv_heads, page_size, head_dim)
-    kernels.rope_and_cache(qkv, vector(n), torch.empty(8, head_dim), norm, norm, 1e-6, k_cache, v_cache, vector(n))
+    norm = norm_dtype and torch.empty(head_dim, dtype=norm_dtype)
+    k_cache, v_cache = caches(cache_dtype, kv_heads, page_size, head_dim)
+    kernels.rope_and_cache(qkv, vector(n), torch.empty(8, rotary_dim), norm, norm, 1e-6, k_cache, v_cache, vector(n))
+
+
+def latent_rope(kernels, n, heads, cache_dtype, interleaved):
+    q, kv = torch.empty(n, heads, 192, dtype=torch.bfloat16), torch.empty(n, 2112, dtype=torch.bfloat16)[:, 1536:]
+    cache, norm = caches(cache_dtype, 1, 16, 576)[0], q.new_empty(512)
+    kernels.latent_rope_and_cache(q, kv, vector(n), torch.empty(8, 64), norm, 1e-6, interleaved, cache, vector(n))
+
+
+def latent_decode(kernels, n, heads, cache_dtype):
+    q = torch.empty(n, heads, 192, dtype=torch.bfloat16)
+    q_latent, table = q.new_empty(heads, n, 512).transpose(0, 1), torch.empty(n, 16 * n + n % 2, dtype=torch.int32)
+    kernels.latent_decode(q_latent, q[..., 128:], caches(cache_dtype, 1, 16, 576)[0], table, vector(n), vector(n), 0.1)
+
+
+def latent_prefill(kernels, n):
+    q = torch.empty(n, 128, 192, dtype=torch.bfloat16)
+    keys, out = (q.new_empty(n, 128, 256), q.new_empty(n, 576)[:, 512:]), q.new_empty(n, 128, 128)
+    kernels.latent_prefill(q, *keys, vector(7 * n).view(7, n), n, 0.1, out, torch.empty(n, 128))
 
 
 def usual_shapes(kernels, n):
@@ -67,7 +87,10 @@ def usual_shapes(kernels, n):
     for residual in (None, x):
         kernels.add_rms_norm(x, residual, x.new_empty(4096), 1e-6)
     kernels.silu_and_mul(x.new_empty(n, 2 * 14336))
-    rope(kernels, n, 32, 8, 16, 128, normed=True)
+    rope(kernels, n, 32, 8, 16, 128, torch.bfloat16, 128)
+    latent_rope(kernels, n, 128, torch.bfloat16, interleaved=True)
+    latent_decode(kernels, n, 16, torch.bfloat16)
+    latent_prefill(kernels, n)
     attention(kernels, n, torch.bfloat16, 32, 8, 16, 128)
     floats, integers = vector(n, torch.float32), vector(n)
     for truncate in (False, True):
@@ -77,10 +100,21 @@ def usual_shapes(kernels, n):
 
 
 def unusual_shapes(kernels):
-    rope(kernels, 2, 9, 3, 6, 80, normed=False)
+    rope(kernels, 2, 9, 3, 6, 80, None, 80)
+    rope(kernels, 2, 16, 2, 16, 256, torch.float32, 64, FP8)
+    latent_rope(kernels, 2, 16, FP8, interleaved=False)
+    kernels.gelu_and_mul(torch.empty(2, 2 * 1000, dtype=torch.bfloat16))
     attention(kernels, 2, torch.bfloat16, 9, 3, 6, 80)
     attention(kernels, 2, torch.bfloat16, 14, 2, 1, 256)
     attention(kernels, 2, torch.float32, 14, 2, 16, 256)
+
+
+def wide_shapes(kernels):
+    """Those that fill an SM: Gemma 3's windows, FP8 caches and DeepSeek-V3's heads."""
+    attention(kernels, 2, torch.bfloat16, 16, 8, 16, 256, window=1024)
+    attention(kernels, 2, torch.bfloat16, 16, 2, 16, 256, FP8)
+    latent_decode(kernels, 2, 128, torch.bfloat16)
+    latent_decode(kernels, 2, 128, FP8)
 
 
 def describe(kernel):
@@ -103,7 +137,7 @@ def main():
         return [describe(kernel) for kernel in launched]
 
     usual = {n: launched_by(usual_shapes, n) for n in (1, 2, 7, 16, 300)}
-    print(json.dumps({"usual": usual, "unusual": launched_by(unusual_shapes)}))
+    print(json.dumps({"usual": usual, "unusual": launched_by(unusual_shapes), "wide": launched_by(wide_shapes)}))
 
 
 if __name__ == "__main__":

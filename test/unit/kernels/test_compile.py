@@ -26,7 +26,13 @@ def instructions(compiled, name):
 
 
 def test_shared_memory_fits(compiled):
-    assert max(kernel["shared_bytes"] for kernel in compiled["usual"]["1"] + compiled["unusual"]) <= H100_SHARED_BYTES
+    kernels = compiled["usual"]["1"] + compiled["unusual"] + compiled["wide"]
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= H100_SHARED_BYTES
+
+
+def test_an_sm_holds_two_programs_of_latent_decode_at_16_heads(compiled):
+    (kernel,) = (kernel for kernel in compiled["usual"]["1"] if kernel["name"] == "_attend_latents")
+    assert 2 * (kernel["shared_bytes"] + 1024) <= H100_SHARED_BYTES
 
 
 def test_batch_size_and_index_alignment_compile_nothing_new(compiled):
@@ -34,7 +40,9 @@ def test_batch_size_and_index_alignment_compile_nothing_new(compiled):
         assert launches == compiled["usual"]["1"]
 
 
-@pytest.mark.parametrize("name", ["_add_rms_norm", "_silu_and_mul", "_rope_and_cache", "_copy_pieces"])
+@pytest.mark.parametrize(
+    "name", ["_add_rms_norm", "_activate_and_mul", "_rope_and_cache", "_latent_rope_and_cache", "_copy_pieces"]
+)
 def test_memory_moves_16_bytes_at_a_time(compiled, name):
     assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(instructions(compiled, name))
 
@@ -43,10 +51,20 @@ def test_the_copy_keeps_a_path_for_unaligned_bytes(compiled):
     assert {"ld.global.b8", "st.global.b8"} <= set(instructions(compiled, "_copy_pieces"))
 
 
-@pytest.mark.parametrize(("name", "product"), [("_attend_split", "mma."), ("_attend_tile", "wgmma.")])
+@pytest.mark.parametrize(
+    ("name", "product"),
+    [("_attend_split", "mma."), ("_attend_tile", "wgmma."), ("_attend_latents", "mma."), ("_attend_chunk", "wgmma.")],
+)
 def test_attention_prefetches_pages_and_uses_tensor_cores(compiled, name, product):
     assert "cp.async.cg.shared.global" in instructions(compiled, name)
     assert any(instruction.startswith(product) for instruction in instructions(compiled, name))
+
+
+def test_windows_and_fp8_caches_are_prefetched_too(compiled):
+    for kernel in (kernel for kernel in compiled["wide"] if kernel["name"].startswith("_attend")):
+        assert "cp.async.cg.shared.global" in kernel["instructions"], kernel["name"]
+        assert not {"ld.global.b8", "ld.global.b16"} & set(kernel["instructions"]), kernel["name"]
+        assert kernel["name"] == "_attend_split" or any(name.startswith("wgmma.") for name in kernel["instructions"])
 
 
 def test_fp32_attention_is_not_rounded_to_tf32(compiled):

@@ -3,6 +3,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from support.stages import require
 from unit.kernels.cases import REFERENCE, layer_caches, paged_sequences, rope_table
 
 SHAPES = pytest.mark.parametrize(
@@ -46,6 +47,40 @@ def test_prefill_of_a_mixed_batch(fused, target, q_heads, kv_heads, page_size, h
 def test_prefill_of_a_long_prompt_among_many_decodes(fused, target):
     decodes = [(length, 1) for length in range(target.pick(2, 300))]
     check_prefill(fused, target, [*decodes, (0, target.pick(128, 2048)), *decodes], 2, 1, 16, 64)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "rank", "sms"),
+    [([1, 400, 70, 3], 32, 6), ([1, 1, 1200], 512, 20)],
+    ids=["ragged", "more-splits-than-a-merge-tile"],
+)
+def test_latent_decode_deals_splits_by_length(fused, target, lengths, rank, sms, monkeypatch):
+    if target.device == "cpu":
+        monkeypatch.setattr("baton_kernel.latent_decode.fused.sm_count", lambda device: sms)
+        monkeypatch.setattr("baton_kernel.latent_decode.fused._SEARCH_BLOCK", require("triton.language").constexpr(2))
+    lengths = lengths * target.pick(1, 200 if rank == 32 else 1)
+    cache, _, *pages = paged_sequences(target, lengths, 1, 16, rank + 16)
+    q_latent, q_rope = target.randn(len(lengths), 5, rank + 16).split([rank, 16], dim=2)
+    inputs = q_latent, q_rope, cache, *pages, 2 * rank**-0.5
+    target.assert_close(fused.latent_decode(*inputs), REFERENCE.latent_decode(*inputs))
+
+
+def test_latent_prefill_starts_and_resumes(fused, target):
+    q, expanded, k_rope = target.randn(12, 2, 24), target.randn(80, 2, 16 + 32), target.randn(80, 8)
+    pieces = target.indices([0, 5, 1, 8, 5, 4, 0, 76, 76, 4, 100, 0, 27, 0]).view(7, 2)
+    out, log_totals = target.randn(12, 2, 32), 4 + torch.randn(12, 2, device=target.device)
+    out[8:], log_totals[8:] = torch.nan, torch.nan
+    expected = out.clone(), log_totals.clone()
+    REFERENCE.latent_prefill(q, expanded, k_rope, pieces, 9, 0.2, *expected)
+    fused.latent_prefill(q, expanded, k_rope, pieces, 9, 0.2, out, log_totals)
+    target.assert_close((out, log_totals), expected)
+
+
+def test_a_window(fused, target):
+    q, paged = target.randn(9, 4, 16), paged_sequences(target, [90, 6], 2, 6, 16)
+    prefill, decode = (q, *paged, target.indices([0, 5, 9]), 5, 0.3, 11), (q[:2], *paged, 0.3, 11)
+    target.assert_close(fused.prefill_attention(*prefill), REFERENCE.prefill_attention(*prefill))
+    target.assert_close(fused.decode_attention(*decode), REFERENCE.decode_attention(*decode))
 
 
 def test_a_page_past_32_bit_offsets_is_written_and_read(fused, target):

@@ -1,0 +1,3 @@
+from unit.kernels.conftest import seeded, target
+
+__all__ = ["seeded", "target"]

@@ -1,0 +1,61 @@
+"""Steps over a paged cache that holds only what their queries see, and plain attention to check them against."""
+
+import numpy as np
+import torch
+
+from baton.layers.attention.base import Sequences
+
+FP8 = torch.float8_e4m3fn
+STALE_BLOCK = 1  # it stays NaN
+
+
+class Step:
+    """A span is (tokens already cached, new tokens)."""
+
+    def __init__(self, shape, spans, page_size, device="cpu"):
+        self.shape, self.spans, self.page_size = shape, spans, page_size
+        lengths, counts = np.array([sum(span) for span in spans]), np.array([new for _, new in spans])
+        rows, pages = torch.randperm(len(spans) + 1)[1:].numpy(), -(-lengths // page_size)
+        latent = shape.latent
+        dim = latent.rank + latent.rope_dim if latent else shape.head_dim
+        self.entries = [torch.randn(2, length, shape.kv_heads, dim).to(shape.cache_dtype) for length in lengths]
+        # A block is padded, so it is no whole number of heads.
+        size = shape.kv_heads * 2 * 2 * page_size * dim
+        arena = torch.full((pages.sum() + 2, size + 16), torch.nan).to(shape.cache_dtype)
+        table = torch.full((len(spans) + 1, pages.max()), STALE_BLOCK, dtype=torch.int32)
+        free = (torch.randperm(pages.sum()) + 2).int().split(pages.tolist())
+        for row, (cached, new), blocks, entries in zip(rows, spans, free, self.entries, strict=True):
+            seen = torch.arange(max(0, cached - shape.window + 1) if shape.window else 0, cached + new)
+            table[row, seen // page_size] = blocks[seen // page_size]
+            for cache, part in zip(self._caches(arena, size, dim), entries, strict=True):
+                cache[blocks[seen // page_size], :, seen % page_size] = part[seen]
+        self.table = table.to(device)
+        self.sequences = Sequences(rows, lengths, counts, *(torch.tensor(x, device=device) for x in (rows, lengths)))
+        q = torch.randn(counts.sum(), shape.heads + 1, shape.head_dim).to(device, shape.dtype)[:, 1:]
+        keys, values = self._caches(arena.to(device), size, dim)
+        if latent:
+            up = torch.randn(shape.heads, latent.plain_dim + latent.value_dim, latent.rank) / latent.rank**0.5
+            values = up.to(device, shape.dtype)
+        self.inputs = q, keys, values
+
+    def _caches(self, arena, size, dim):
+        return arena[:, :size].view(len(arena), self.shape.kv_heads, 2, 2, self.page_size, dim)[:, :, 1].unbind(2)
+
+    def expected(self):
+        results, queries = [], self.inputs[0].float().split([new for _, new in self.spans])
+        for (cached, new), q, entries in zip(self.spans, queries, self.entries, strict=True):
+            keys, values = self._keys_and_values(entries.to(q.device).float())
+            visible = torch.ones(new, cached + new, dtype=torch.bool, device=q.device).tril(cached)
+            if self.shape.window:
+                visible = visible.triu(cached - self.shape.window + 1)
+            scores = torch.einsum("qhd,khd->hqk", q, keys) * self.shape.scale
+            results.append(torch.einsum("hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), values))
+        return torch.cat(results).to(self.shape.dtype)
+
+    def _keys_and_values(self, entries):
+        latent, heads = self.shape.latent, self.shape.heads
+        if latent is None:
+            return entries.repeat_interleave(heads // self.shape.kv_heads, dim=2)
+        latents, shared = entries[0].expand(-1, heads, -1).split([latent.rank, latent.rope_dim], dim=2)
+        expanded = torch.einsum("kr,hdr->khd", latents[:, 0], self.inputs[2].float())
+        return torch.cat((expanded[..., : latent.plain_dim], shared), 2), expanded[..., latent.plain_dim :]

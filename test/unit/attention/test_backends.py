@@ -1,0 +1,172 @@
+"""Each back end against dense attention, on a cache that is NaN wherever no query looks."""
+
+import sys
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from baton.executor.graphs import CudaCapture
+from baton.layers.attention.base import AttentionShape, LatentShape, prepare
+from baton.layers.attention.latent import LatentAttention
+from baton.layers.attention.native_latent import NativeForms
+from baton.layers.attention.select import open_attention
+from baton.layers.attention.triton import TritonForms
+from support.stages import require
+from unit.attention.dense import FP8, Step
+from unit.executor import flashinfer_double
+
+
+@pytest.fixture(params=["torch_native", "triton"])
+def name(request):
+    if request.param == "triton":
+        require("triton")
+    return request.param
+
+
+def plain_shape(target, heads, kv_heads, head_dim, fp8=False, window=None):
+    scale = 1.7 * head_dim**-0.5
+    return AttentionShape(heads, kv_heads, head_dim, target.dtype, FP8 if fp8 else target.dtype, scale, window)
+
+
+def latent_shape(target, heads, fp8=False):
+    latent = target.pick(LatentShape(48, 16, 8, 12), LatentShape(512, 128, 64, 128))
+    return replace(plain_shape(target, heads, 1, latent.plain_dim + latent.rope_dim, fp8), latent=latent)
+
+
+def check(target, backend, step):
+    attend, expected = prepare(backend, step.sequences), step.expected()
+    target.assert_close(attend(*step.inputs), expected, magnitude=2)
+
+
+def check_named(target, name, shape, spans, page_size):
+    step = Step(shape, spans, page_size, target.device)
+    check(target, open_attention(name, shape, step.table, page_size), step)
+
+
+@pytest.mark.parametrize(
+    ("page_size", "heads", "head_dim", "fp8", "window"),
+    [
+        (1, 2, 16, True, None),
+        (4, 3, 16, False, 1),
+        (6, 2, 256, True, 7),
+        (16, 1, 32, False, 70),
+        (6, 1, 16, False, 500),
+    ],
+)
+def test_a_mixed_step(target, name, page_size, heads, head_dim, fp8, window):
+    spans = target.pick([(0, 1), (150, 1), (0, 9), (83, 20)], [(0, 1), (5000, 1), (0, 700), (1083, 300), (499, 2)])
+    kv_heads = target.pick(1, 4)
+    check_named(target, name, plain_shape(target, heads * kv_heads, kv_heads, head_dim, fp8, window), spans, page_size)
+
+
+@pytest.mark.parametrize("window", [5, 210])
+def test_a_chunk_longer_than_the_window(target, name, window, monkeypatch):
+    """The narrow window hides whole tiles from some queries, and the wide one leaves tiles that need no mask."""
+    monkeypatch.setattr("baton.layers.attention.native._MAX_QUERIES", 50)
+    check_named(target, name, plain_shape(target, 1, 1, 16, window=window), [(180, 140)], 4)
+
+
+def test_work_follows_the_window_and_not_the_length(target, name):
+    """The sequences grow by 2**30 tokens, whose blocks would lie outside the arena."""
+    shape, page_size, skipped = plain_shape(target, 4, 2, 16, window=20), 1024, 2**30
+    step = Step(shape, [(90, 1), (70, 9)], page_size, target.device)
+    table = torch.cat((step.table.new_full((len(step.table), skipped // page_size), 2**30), step.table), dim=1)
+    near = step.sequences
+    step.sequences = replace(near, lengths=near.lengths + skipped, device_lengths=near.device_lengths + skipped)
+    check(target, open_attention(name, shape, table, page_size), step)
+
+
+@pytest.mark.parametrize(("page_size", "heads", "fp8"), [(1, 4, False), (4, 16, True), (6, 20, False), (16, 128, True)])
+def test_latent_decode(target, name, page_size, heads, fp8):
+    spans = target.pick([(0, 1), (69, 1)], [(0, 1), (63, 1), (64, 1), (9000, 1), (700, 1)])
+    check_named(target, name, latent_shape(target, heads, fp8), spans, page_size)
+
+
+def open_latent(name, step, chunk_tokens):
+    """Returns the back end, and its forms, which record their calls."""
+    shape, table = step.shape, step.table
+    real = NativeForms(shape, table, step.page_size) if name == "torch_native" else TritonForms(shape, table)
+    forms = Mock(wraps=real, chunk_tokens=chunk_tokens, least_heads=1)
+    return LatentAttention(shape, table, step.page_size, forms), forms
+
+
+@pytest.mark.parametrize(("page_size", "fp8", "chunk_tokens"), [(1, False, 13), (6, True, 32), (16, False, 1000)])
+def test_latent_prefill_merges_chunks_of_bounded_size(target, name, page_size, fp8, chunk_tokens, monkeypatch):
+    monkeypatch.setattr("baton.layers.attention.native_latent._MAX_QUERIES", 16)
+    spans = target.pick([(5, 1), (0, 3), (30, 2), (21, 40), (0, 7)], [(5, 1), (0, 3), (900, 2), (1500, 300), (0, 700)])
+    step = Step(latent_shape(target, target.pick(2, 16), fp8), spans, page_size, target.device)
+    backend, forms = open_latent(name, step, chunk_tokens)
+
+    check(target, backend, step)
+
+    sizes = [call.args[0].keys.sum() for call in forms.expanded.call_args_list]
+    assert sum(sizes) == sum(sum(spans[index]) for index in (1, 3, 4)), "two queries over a context are absorbed"
+    assert max(sizes) <= chunk_tokens and len(sizes) == -(-sum(sizes) // chunk_tokens)
+
+
+def test_latent_prefill_of_many_tiles_in_each_chunk(target, name):
+    step = Step(latent_shape(target, target.pick(1, 128)), [(90, target.pick(140, 1400))], 4, target.device)
+    check(target, open_latent(name, step, target.pick(150, 600))[0], step)
+
+
+def test_absorbed_prefill_takes_a_bounded_number_of_queries_at_once(target, name):
+    step = Step(latent_shape(target, 2), [(20, 3), (0, 4), (25, 2), (30, 2), (17, 3)], 6, target.device)
+    backend, forms = open_latent(name, step, 16)
+    check(target, backend, step)
+    assert [call.args[0].counts.tolist() for call in forms.absorbed.call_args_list] == [[3, 2], [2, 3]]
+
+
+@pytest.mark.parametrize("latent", [False, True], ids=["window", "latent"])
+def test_a_graph_follows_the_lengths_on_the_device(target, latent):
+    require("triton")
+    shape = latent_shape(target, 16) if latent else plain_shape(target, 4, 2, 64, window=100)
+    step = Step(shape, [(target.pick(140, 3000), 1), (2, 1)], 16, target.device)
+    lengths = step.sequences.device_lengths
+    padding = replace(step.sequences, lengths=step.sequences.counts, device_lengths=torch.ones_like(lengths))
+    attend = open_attention("triton", shape, step.table, 16).decode(padding, in_graph=True)
+    outputs = []
+
+    def launch():
+        outputs.append(attend(*step.inputs))
+
+    replay = CudaCapture()(launch) if target.device == "cuda" else launch
+    padding.device_lengths.copy_(lengths)
+    replay()
+    target.assert_close(outputs[-1], step.expected(), magnitude=2)
+
+
+@pytest.fixture
+def flashinfer(target, monkeypatch):
+    if target.device == "cuda":
+        yield require("flashinfer")
+        return
+    monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_double)
+    monkeypatch.setattr("torch.cuda.Event", Mock)
+    yield flashinfer_double
+    sys.modules.pop("baton.layers.attention.flashinfer", None)  # it is bound to the double
+
+
+@pytest.mark.parametrize(
+    ("name", "fp8", "window", "expected"),
+    [
+        ("fa3", False, None, "FlashInferAttention"),
+        ("flashinfer", True, None, "FlashInferAttention"),
+        ("fa3", True, None, "TritonAttention"),
+        ("fa3", False, 9, "TritonAttention"),
+        ("flashinfer", False, 9, "TritonAttention"),
+    ],
+)
+def test_flashinfer_takes_only_what_its_kernel_can_do(target, flashinfer, name, fp8, window, expected):
+    require("triton")
+    target = target.pick(target, replace(target, dtype=torch.bfloat16))  # FlashInfer has no fp32
+    step = Step(plain_shape(target, 4, 2, 64, fp8, window), [(30, 1), (20, 5)], 16, target.device)
+    backend = open_attention(name, step.shape, step.table, 16)
+    assert type(backend).__name__ == expected
+    check(target, backend, step)
+
+
+def test_latent_attention_runs_under_fa3(target):
+    require("triton")
+    check_named(target, "fa3", latent_shape(target, target.pick(2, 128)), [(30, 1), (40, 2), (0, 5)], 16)

@@ -1,0 +1,47 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton.errors import StartupError
+from baton.layers.attention import select
+from baton.layers.attention.base import AttentionShape, LatentShape
+from unit.attention.dense import FP8
+
+CUDA = torch.device("cuda")
+FULL = AttentionShape(32, 8, 128, torch.bfloat16, torch.bfloat16, 0.1)
+WINDOW = replace(FULL, window=1024)
+LATENT = replace(FULL, kv_heads=1, head_dim=192, latent=LatentShape(512, 128, 64, 128))
+
+
+@pytest.fixture
+def packages(monkeypatch):
+    """Those of a host with an H100."""
+    installed = {"triton", "flashinfer", "flashinfer_jit_cache"}
+    monkeypatch.setattr(select, "find_spec", lambda package: package if package in installed else None)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (9, 0))
+    return installed
+
+
+@pytest.mark.parametrize(
+    ("shapes", "by_default", "for_fa3"),
+    [
+        ([FULL], "fa3", "fa3"),
+        ([WINDOW, FULL], "fa3", "fa3"),
+        ([WINDOW], "triton", "triton"),
+        ([LATENT], "triton", "triton"),
+        ([replace(FULL, cache_dtype=FP8)], "flashinfer", "triton"),
+        ([replace(FULL, head_dim=80)], "triton", "triton"),
+        ([replace(FULL, dtype=torch.float32, cache_dtype=torch.float32)], "triton", "triton"),
+    ],
+)
+def test_the_name_is_that_of_what_will_run(packages, shapes, by_default, for_fa3):
+    assert select.choose_attention(None, CUDA, shapes) == by_default
+    assert select.choose_attention("fa3", CUDA, shapes) == for_fa3
+
+
+def test_flashinfer_is_needed_only_if_it_would_run(packages):
+    packages.remove("flashinfer")
+    assert select.choose_attention("fa3", CUDA, [LATENT]) == "triton"
+    with pytest.raises(StartupError, match="fa3 needs the flashinfer package"):
+        select.choose_attention("fa3", CUDA, [WINDOW, FULL])
