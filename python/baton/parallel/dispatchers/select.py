@@ -1,0 +1,33 @@
+"""Chooses the dispatcher for a topology."""
+
+from baton.parallel.dispatchers.exchange import Exchange, Local, Sliced
+from baton.parallel.dispatchers.meter import Meter, MeteredDispatcher
+from baton.parallel.dispatchers.options import DispatchOptions
+from baton.parallel.dispatchers.portable import AllToAll, Gather
+from baton.parallel.group import Group
+from baton.parallel.mesh import Mesh
+
+__all__ = ["DispatchOptions", "MeteredDispatcher", "open_dispatcher"]
+
+
+def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> MeteredDispatcher:
+    """All ranks of a stage call it together."""
+    place = mesh.place
+    held = place.experts.of(options.experts)
+    exchange, peers = _choose(mesh, options, held)
+    is_spread = place.topology.ep > 1 or place.topology.dp > 1
+    return MeteredDispatcher(exchange, Meter(place.rank, held, peers, options.device) if is_spread else None)
+
+
+def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Exchange, Group]:
+    """Also gives the ranks between which tokens move."""
+    topology = mesh.place.topology
+    if topology.dp == 1:
+        return Local(held if topology.ep > 1 else None), Group()
+    if topology.ep == topology.tp:
+        return _by_slices(AllToAll(mesh.stage, options, held), mesh), mesh.stage
+    return Gather(mesh.across, options, held), mesh.across
+
+
+def _by_slices(exchange: Exchange, mesh: Mesh) -> Exchange:
+    return exchange if mesh.attention.size == 1 else Sliced(exchange, mesh.place.shard)

@@ -1,0 +1,229 @@
+"""What each rank does in the dispatcher tests, on a CPU or a GPU. Every rank can work out every group's tokens."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from baton.errors import StartupError
+from baton.parallel.dispatch import Traffic
+from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
+from baton_kernel import load_kernels
+from baton_kernel.fp8 import Fp8, quantize
+from baton_kernel.run_experts.reference import run_experts
+
+LAYERS = 3
+
+
+@dataclass(frozen=True)
+class Setup:
+    backend: str = "none"
+    mode: str = "auto"
+    experts: int = 8
+    top_k: int = 3
+    hidden: int = 128
+    inner: int = 16
+    dtype: torch.dtype = torch.float32
+    fp8: bool = False
+    decode_tokens: int = 8
+    environment: tuple = ()
+
+    def open(self, rank):
+        sizes = self.experts, self.top_k, self.hidden
+        options = DispatchOptions(
+            self.backend, self.mode, *sizes, self.dtype, rank.device, kernels_for(rank), self.fp8, self.decode_tokens
+        )
+        with patch.dict(os.environ, self.environment):
+            return open_dispatcher(rank.mesh, options)
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens: tuple  # of each attention group
+    padded_to: int | None = None  # in a graph
+    among: int | None = None  # tokens choose among only so many experts, the first ones
+
+
+def kernels_for(rank):
+    return load_kernels("triton" if rank.device.type == "cuda" else "torch")
+
+
+class Recorder(TorchDispatchMode):
+    """Fails on an operator that makes a host wait for a GPU, and notes the others with their shapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags), operator
+        if not operator.is_view:
+            self.launches.append((str(operator), [tuple(arg.shape) for arg in args if isinstance(arg, torch.Tensor)]))
+        return operator(*args, **(kwargs or {}))
+
+
+class Model:
+    """Layers of the same experts, each with its own input."""
+
+    def __init__(self, rank, setup):
+        self.rank, self.setup, self.kernels = rank, setup, kernels_for(rank)
+        self.dispatcher = setup.open(rank)
+        place, random = rank.mesh.place, torch.Generator().manual_seed(0)
+        self.group, self.held = place.dp_rank % place.topology.dp, place.experts.of(setup.experts)
+        gate, up, down = torch.randn((3, setup.experts, setup.inner, setup.hidden), generator=random)
+        parts = gate * setup.hidden**-0.5, up * setup.hidden**-0.5, down * setup.inner**-0.5
+        self.whole = self._matrices(*parts)
+        self.own = self._matrices(*(part[self.held][:, place.within_expert.of(setup.inner)] for part in parts))
+        self._graphs = {}
+
+    def _matrices(self, gate, up, down):
+        plain = [matrices.to(self.rank.device).contiguous() for matrices in (torch.cat([gate, up], 1), down.mT)]
+        return [quantize(w, (128, 128)) if self.setup.fp8 else w.to(self.setup.dtype) for w in plain]
+
+    def inputs(self, number, step, group):
+        """Tokens, their experts and their weights, each [layers, tokens, ...]."""
+        setup, shape = self.setup, (LAYERS, step.tokens[group])
+        random = torch.Generator().manual_seed(100 * number + group)
+        x = torch.randn((*shape, setup.hidden), generator=random).to(setup.dtype)
+        weights, experts = torch.rand((*shape, step.among or setup.experts), generator=random).topk(setup.top_k)
+        return [tensor.to(self.rank.device) for tensor in (x, experts.int(), weights)]
+
+    def forward(self, inputs, traffic, watch=None):
+        results, watch = [], watch or nullcontext()
+        for x, experts, weights in zip(*inputs, strict=True):
+            with watch:
+                arrived = self.dispatcher.dispatch(x, experts, weights, traffic)
+            assert isinstance(arrived.x, Fp8) == (self.setup.fp8 and self.rank.mesh.stage.size > 1)
+            y = self.kernels.run_experts(arrived.x, arrived.experts, arrived.weights, *self.own)
+            if not arrived.reads_unrouted:
+                y.masked_fill_((arrived.experts < 0).all(dim=1, keepdim=True), torch.nan)
+            with watch:
+                results.append(arrived.combine(y))
+        return torch.stack(results)
+
+    def run(self, step, inputs):
+        if step.padded_to is None:
+            self.dispatcher.begin_step(Traffic(step.tokens))
+            return self.forward(inputs, Traffic(step.tokens))
+        return self._graphs[step.padded_to].replay(inputs)
+
+    def capture(self, sizes):
+        self._graphs = {size: Graph(self, size) for size in sizes}
+
+
+class Graph:
+    """A CUDA graph. On a CPU it runs the layers again, and they must launch just what they did the first time."""
+
+    def __init__(self, model, size):
+        self._model = model
+        tokens = (size,) * model.rank.mesh.place.topology.dp
+        self._inputs = model.inputs(0, Step(tokens), model.group)
+        self._traffic = Traffic(tokens, torch.ones(size, dtype=torch.bool, device=model.rank.device))
+        model.forward(self._inputs, self._traffic)
+        self._launch = self._capture() if model.rank.device.type == "cuda" else partial(self._rerun, self._record()[1])
+
+    def replay(self, inputs):
+        tokens, live = inputs[0].shape[1], self._traffic.live
+        self._inputs[0].fill_(torch.nan)
+        for staged, given in zip(self._inputs, inputs, strict=True):
+            staged[:, :tokens] = given
+        live.copy_(torch.arange(len(live)) < tokens)
+        self._model.dispatcher.begin_step(self._traffic)
+        result = self._launch()
+        assert not result[:, tokens:].any(), "padding went to an expert"
+        return result[:, :tokens].clone()
+
+    def _capture(self):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = self._model.forward(self._inputs, self._traffic)
+        return lambda: graph.replay() or result
+
+    def _record(self):
+        recorder = Recorder()
+        return self._model.forward(self._inputs, self._traffic, recorder), recorder.launches
+
+    def _rerun(self, captured):
+        result, launches = self._record()
+        assert launches == captured, "a graph would not replay this"
+        return result
+
+
+def check_steps(rank, setup, steps):
+    """Each step gives what a single rank does, and the reports count the tokens so far. Returns the last report."""
+    model = Model(rank, setup)
+    model.capture(sorted({step.padded_to for step in steps} - {None}))
+    model.dispatcher.reset()
+    reports, counts = [], [torch.zeros(setup.experts, dtype=torch.int64)]
+    for number, step in enumerate(steps):
+        inputs = [model.inputs(number, step, group) for group in range(len(step.tokens))]
+        result = model.run(step, inputs[model.group])
+        reports.append(model.dispatcher.end_step())
+        _check_result(model, rank.mesh.attention.sum(result), inputs[model.group])
+        chosen = torch.cat([experts.flatten().cpu() for _, experts, _ in inputs])
+        counts.append(counts[-1] + chosen.bincount(minlength=setup.experts))
+    with ThreadPoolExecutor(1) as other_thread:
+        reports = list(other_thread.map(lambda report: report(), reports))
+    for report, expected in zip(reports, counts[1:], strict=True):
+        assert (report.rank, report.first_expert) == (rank.index, model.held.start)
+        assert report.expert_tokens == tuple(expected[model.held].tolist())
+    return reports[-1]
+
+
+def _check_result(model, result, inputs):
+    x, experts, weights = (tensor.flatten(0, 1) for tensor in inputs)
+    expected = run_experts(quantize(x, (1, 128)) if model.setup.fp8 else x, experts, weights, *model.whole)
+    # The fused experts also quantize between their two products.
+    is_coarse = model.setup.fp8 and model.rank.device.type == "cuda"
+    tolerance = 1e-5 if model.setup.dtype == torch.float32 else 0.25 if is_coarse else 0.04
+    torch.testing.assert_close(result.flatten(0, 1), expected, atol=tolerance, rtol=tolerance)
+
+
+def arrivals(rank, setup, step):
+    """How many rows come to this rank in a layer, and how many tokens have an expert here."""
+    model = Model(rank, setup)
+    inputs = [[tensor[0] for tensor in model.inputs(0, step, group)] for group in range(len(step.tokens))]
+    arrived = model.dispatcher.dispatch(*inputs[model.group], Traffic(step.tokens))
+    chosen = torch.cat([experts for _, experts, _ in inputs]).tolist()
+    return arrived.x.shape[0], sum(any(expert in model.held for expert in token) for token in chosen)
+
+
+def report_with_delay(rank, setup, delay_s, slow_to_move):
+    """The last rank is late for one step, or slow once it has come."""
+    model, step = Model(rank, setup), Step((4,) * rank.mesh.place.topology.dp)
+    inputs = model.inputs(0, step, model.group)
+    model.run(step, inputs)
+    model.dispatcher.end_step()()
+    model.dispatcher.reset()
+    rank.mesh.world.sum(torch.zeros(1, device=rank.device)).item()
+    delays_s = [delay_s] if rank.index == rank.mesh.world.size - 1 else []
+    swap = torch.distributed.all_to_all_single
+
+    def slow_swap(*arguments, **options):
+        time.sleep(delays_s.pop() if delays_s else 0)
+        return swap(*arguments, **options)
+
+    if delays_s and not slow_to_move:
+        time.sleep(delays_s.pop())
+    with patch("torch.distributed.all_to_all_single", slow_swap):
+        model.run(step, inputs)
+    return model.dispatcher.end_step()()
+
+
+def limits(rank, setup):
+    dispatcher = setup.open(rank)
+    return dispatcher.most_tokens, dispatcher.most_graph_tokens
+
+
+def refusal(rank, setup):
+    try:
+        setup.open(rank)
+    except StartupError as error:
+        return str(error)
+    return None
