@@ -1,6 +1,7 @@
 """A worker's settings. Each field is a flag, under SGLang's name where it has one, and an argument of Engine."""
 
 import json
+from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from ipaddress import ip_network
 from typing import Any
@@ -8,9 +9,13 @@ from typing import Any
 from baton.errors import StartupError
 from baton.flags import Parser, check_fields, flag
 from baton.net import canonical_host
+from baton.parallel.topology import Topology
+from baton.server.parsers.formats import TOOL_CALL_PARSERS
+from baton.server.parsers.reasoning import REASONING_PARSERS
 from baton.trust import SECRET_VARIABLE, peer_secret
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
+_RANKS = "Parallelism"
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -39,7 +44,9 @@ class ServerArgs:
     host: str = flag("127.0.0.1", _SERVING, "the address that every listener binds")
     port: int = flag(30000, _SERVING, "for HTTP", least=1, most=65535)
     served_model_name: str | None = flag(None, _SERVING, "the name in replies and metrics")
-    chat_template: str | None = flag(None, _SERVING, "a Jinja file that replaces the model's")
+    chat_template: str | None = flag(None, _SERVING, "replaces the model's: a Jinja file, or deepseek-v3-tools")
+    tool_call_parser: str | None = flag(None, _SERVING, "how the model writes calls", choices=tuple(TOOL_CALL_PARSERS))
+    reasoning_parser: str | None = flag(None, _SERVING, "how it marks its thinking", choices=tuple(REASONING_PARSERS))
     sampling_defaults: str = flag(
         "model", _SERVING, "model takes them from generation_config.json", choices=("model", "openai")
     )
@@ -61,17 +68,38 @@ class ServerArgs:
     disable_overlap_schedule: bool = flag(False, _MEMORY, "plan a step only after the last")
 
     device: str | None = flag(None, _DEVICE, "cuda if there is one", choices=("cpu", "cuda"))
-    base_gpu_id: int = flag(0, _DEVICE, "the GPU to use", least=0)
+    base_gpu_id: int = flag(0, _DEVICE, "the GPU of this node's first rank", least=0)
+    gpu_id_step: int = flag(1, _DEVICE, "from one rank's GPU to the next's; 0 shares one, over gloo", least=0)
     attention_backend: str | None = flag(
         None, _DEVICE, "the first of these that can run", choices=("fa3", "flashinfer", "triton", "torch_native")
     )
-    tp_size: int = flag(1, _DEVICE, "only 1 is supported", aliases=("--tp", "--tensor-parallel-size"))
-    dp_size: int = flag(1, _DEVICE, "only 1 is supported", aliases=("--dp", "--data-parallel-size"))
-    pp_size: int = flag(1, _DEVICE, "only 1 is supported", aliases=("--pipeline-parallel-size",))
     disable_cuda_graph: bool = flag(False, _DEVICE, "launch every kernel from Python")
     cuda_graph_max_bs: int = flag(
         256, _DEVICE, "the largest batch with a graph", least=1, aliases=("--cuda-graph-max-bs-decode",)
     )
+
+    tp_size: int = flag(1, _RANKS, "ranks in a stage", least=1, most=1024, aliases=("--tp", "--tensor-parallel-size"))
+    pp_size: int = flag(1, _RANKS, "pipeline stages", least=1, most=1024, aliases=("--pp", "--pipeline-parallel-size"))
+    dp_size: int = flag(
+        1, _RANKS, "replicas, or attention groups", least=1, most=1024, aliases=("--dp", "--data-parallel-size")
+    )
+    enable_dp_attention: bool = flag(False, _RANKS, "--dp divides a stage's ranks, which still share the experts")
+    attn_dp_size: int = flag(1, _RANKS, "the same as --dp N --enable-dp-attention", least=1, most=1024)
+    ep_size: int = flag(
+        1, _RANKS, "sets of ranks that experts are dealt to", least=1, aliases=("--ep", "--expert-parallel-size")
+    )
+    moe_a2a_backend: str = flag(
+        "none", _RANKS, "none uses torch's collectives; deepep implies --ep equal to --tp", choices=("none", "deepep")
+    )
+    deepep_mode: str = flag(
+        "auto", _RANKS, "auto takes low_latency for small steps", choices=("auto", "normal", "low_latency")
+    )
+    nnodes: int = flag(1, _RANKS, "machines, each of which runs this command", least=1)
+    node_rank: int = flag(0, _RANKS, "this machine's number; 0 serves the API", least=0)
+    dist_init_addr: str | None = flag(
+        None, _RANKS, "HOST:PORT, where node 0 waits for the others", aliases=("--nccl-init-addr",)
+    )
+    dist_timeout: float = flag(1800.0, _RANKS, "seconds for which ranks wait for each other", least=1)
 
     disaggregation_mode: str = flag("null", _HANDOFF, "null does both phases", choices=("null", "prefill", "decode"))
     disaggregation_transfer_backend: str = flag(
@@ -83,7 +111,9 @@ class ServerArgs:
     disaggregation_bootstrap_port: int = flag(
         8998, _HANDOFF, "where prefill listens, and what decode takes a null port for", least=1, most=65535
     )
-    disaggregation_ib_device: str | None = flag(None, _HANDOFF, "RDMA devices, with commas")
+    disaggregation_ib_device: str | None = flag(
+        None, _HANDOFF, "RDMA devices, with commas; each rank takes the nearest"
+    )
     disaggregation_peer_timeout: float = flag(
         3.0, _HANDOFF, "seconds of silence after which a peer counts as lost", least=0.1
     )
@@ -108,8 +138,7 @@ class ServerArgs:
         check_fields(self)
         if self.chunked_prefill_size == 0:
             raise StartupError("--chunked-prefill-size cannot be 0; give a number of tokens, or -1 for no limit.")
-        if (self.tp_size, self.dp_size, self.pp_size) != (1, 1, 1):
-            raise StartupError("A worker runs on one device; leave out --tp, --dp and --pp-size, and add workers.")
+        self._check_ranks()
         self.config_overrides()
         for peer in comma_list(self.disaggregation_allowed_peers):
             try:
@@ -118,6 +147,43 @@ class ServerArgs:
                 raise StartupError(
                     f"--disaggregation-allowed-peers has {peer!r}; list names, addresses or networks like 10.0.0.0/8."
                 ) from None
+
+    def _check_ranks(self) -> None:
+        topology = self.topology
+        if self.enable_dp_attention and self.attn_dp_size not in (1, self.dp_size):
+            raise StartupError("--attn-dp-size contradicts --dp with --enable-dp-attention; give one or the other.")
+        for name, size, whole, total in (
+            ("--dp", topology.dp, "--tp", topology.tp),
+            ("--ep", topology.ep, "--tp", topology.tp),
+            ("--nnodes", self.nnodes, "the number of ranks", topology.ranks),
+        ):
+            if total % size:
+                sizes = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
+                raise StartupError(f"{name} {size} does not divide {whole}, which is {total}; use one of {sizes}.")
+        if self.moe_a2a_backend == "deepep" and self.ep_size not in (1, self.tp_size):
+            raise StartupError(f"--moe-a2a-backend deepep deals experts to all ranks; use --ep {self.tp_size}.")
+        if self.node_rank >= self.nnodes:
+            raise StartupError(f"--node-rank must be below --nnodes, which is {self.nnodes}.")
+        if self.nnodes > 1:
+            self.dist_address()
+
+    @property
+    def topology(self) -> Topology:
+        dp, replicas = (self.dp_size, 1) if self.enable_dp_attention else (self.attn_dp_size, self.dp_size)
+        ep = self.tp_size if self.moe_a2a_backend == "deepep" else self.ep_size
+        return Topology(self.tp_size, self.pp_size, dp, ep, replicas)
+
+    @property
+    def local_ranks(self) -> range:
+        each = self.topology.ranks // self.nnodes
+        return range(self.node_rank * each, (self.node_rank + 1) * each)
+
+    def dist_address(self) -> tuple[str, int]:
+        host, _, port = (self.dist_init_addr or "").rpartition(":")
+        with suppress(ValueError):
+            if 0 < int(port) < 1 << 16:
+                return canonical_host(host), int(port)
+        raise StartupError("Several nodes need --dist-init-addr HOST:PORT, such as 10.0.0.1:5000 or [fd00::1]:5000.")
 
     @property
     def log_name(self) -> str:
@@ -140,11 +206,16 @@ class ServerArgs:
 _LEARNT = "workers learn each other's topology when they connect"
 _NEEDLESS = {
     "--trust-remote-code": "Baton never runs code from a model's folder",
+    "--grammar-backend NAME": "Baton always uses llguidance",
     "--enable-metrics": "/metrics is always on",
     "--enable-cache-report": "usage always counts cached tokens",
     "--enable-mixed-chunk": "chunks always share a step with decoding",
     "--disaggregation-decode-enable-radix-cache": "decode workers always have a prefix cache",
     "--optimistic-prefill-attempts N": "prefill always starts ahead, and gives way to wanted prompts",
+    "--load-balance-method NAME": "requests go to DP ranks by their tokens, and decode finds prefill's rank",
+    "--enable-dp-lm-head": "each attention group always has a head of its own",
+    "--moe-dense-tp-size N": "dense layers are always split like attention",
+    "--nccl-port N": "ranks choose a free port",
     "--disaggregation-decode-tp N": _LEARNT,
     "--disaggregation-decode-dp N": _LEARNT,
     "--disaggregation-prefill-pp N": _LEARNT,

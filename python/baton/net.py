@@ -114,3 +114,12 @@ def _plain_address(text: str) -> IPv4Address | IPv6Address:
     """Without brackets or a zone, and as IPv4 if a dual-stack socket has mapped it into IPv6."""
     address = ip_address(text.strip("[]").partition("%")[0])
     return address.ipv4_mapped or address if isinstance(address, IPv6Address) else address
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """Sends small messages at once, and fails within seconds if the other host stops answering."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (("TCP_KEEPIDLE", 1), ("TCP_KEEPINTVL", 1), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, option):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)

@@ -43,7 +43,7 @@ class Kernels:
     ]
     gated_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     route: Callable[[Tensor, Tensor | None, Routing], tuple[Tensor, Tensor]]
-    run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Tensor | Fp8, Tensor | Fp8], Tensor]
+    run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Tensor | Fp8, Tensor | Fp8, bool], Tensor]
     fp8_linear: Callable[[Tensor, Fp8, Tensor | None], Tensor]
     quantize_tokens: Callable[[Tensor, int], Fp8]
     sample: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool], Tensor]

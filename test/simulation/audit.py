@@ -56,10 +56,10 @@ def check_drained(node, now):
     assert worker.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=node.config.max_running)
     worker.tick(now + NEVER)  # for the tombstones
     open_links = {name for name, end in node.ends.items() if end.is_open}
-    importer = worker._importer
+    importer = worker.importer
     assert worker._decode_links | set(importer._links) == open_links, "a link that is down is remembered"
     assert list(importer._peers.values()) == list(importer._links.values())
-    for machine in (worker, worker.scheduler, worker._exporter, importer, *importer._peers.values()):
+    for machine in (worker, worker.scheduler, worker.exporter, importer, *importer._peers.values()):
         for name, value in vars(machine).items():
             if isinstance(value, dict | list) and name not in ("_free_rows", "_links", "_peers"):
                 assert not value, f"{type(machine).__name__}.{name} is not empty"

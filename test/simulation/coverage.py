@@ -11,7 +11,7 @@ def note_tick(seen, worker, now):
 
 
 def note_state(seen, worker):
-    if worker._importer.quarantined_blocks:
+    if worker.importer.quarantined_blocks:
         seen["quarantine"] += 1
     running = worker.scheduler.running
     for request in running:
@@ -21,10 +21,10 @@ def note_state(seen, worker):
 
 def note_abort(seen, worker, abort):
     requests = [r for n, r in worker._samples.get(abort.id, {}).items() if abort.sample in (None, n)]
-    if (export := worker._exporter._callers.get(abort.id)) is not None:
+    if (export := worker.exporter._callers.get(abort.id)) is not None:
         requests.append(export.request)
     for request in requests:
-        if (current := worker._importer._imports.get(request)) is not None and request.stage is Stage.FETCHING:
+        if (current := worker.importer._imports.get(request)) is not None and request.stage is Stage.FETCHING:
             stage = "reading" if current.open_reads else current.phase.name.lower()
         else:
             stage = "in flight" if request.has_step_in_flight else request.stage.name.lower()

@@ -188,11 +188,19 @@ class Worker(Server):
         return bootstrap_fields(self.bootstrap_port, room)
 
     def engine(self):
-        (process,) = [process for process in self.family() if process.pid != self.process.pid]
+        (process,) = [process for process in self.family() if "baton.engine.process" in process.cmdline()]
         return process
 
+    def ranks(self):
+        ranks = [process for process in self.family() if "baton.engine.rank" in process.cmdline()]
+        return sorted(ranks, key=lambda process: int(process.cmdline()[-1]))
+
+    def loads(self):
+        return self.get("/v1/loads").json()["loads"]
+
     def load(self):
-        return self.get("/v1/loads").json()["loads"][0]
+        (only,) = self.loads()
+        return only
 
     def computed_tokens(self):
         return self.metric("sglang:realtime_tokens_total", mode="prefill_compute")
@@ -204,9 +212,12 @@ class Worker(Server):
         """Soon it holds no block, no request and no transfer."""
 
         def leftovers():
-            load = self.load()
-            counts = {name: value for name, value in (load | load["disaggregation"]).items() if name.endswith("_reqs")}
-            return {name: n for name, n in (counts | {"tokens": load["num_used_tokens"]}).items() if n}
+            return {
+                (load["dp_rank"], name): value
+                for load in self.loads()
+                for name, value in (load | load["disaggregation"]).items()
+                if value and (name.endswith("_reqs") or name == "num_used_tokens")
+            }
 
         wait_until(lambda: not leftovers(), timeout_s, lambda: f"an end to {leftovers()} on {self.url}")
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import zip_longest
 from operator import attrgetter
 
+from baton.core.balance import affordable, cost
 from baton.core.cache import Cache
 from baton.core.config import CoreConfig
 from baton.core.layout import HOLE
@@ -12,35 +13,51 @@ from baton.core.plan import Join, Plan, Span
 from baton.core.request import Request, Role
 
 
-def share_tokens(running: Iterable[Request], config: CoreConfig) -> list[tuple[Request, int]]:
-    """How many tokens each request runs: one for every stream, and a chunk's worth among the prompts."""
+def share_tokens(running: Iterable[Request], config: CoreConfig, allowance: float | None) -> list[tuple[Request, int]]:
+    """How many tokens each request runs: one for every stream, and a chunk's worth among the prompts.
+
+    Where other DP ranks wait for this one, an `allowance` also limits what the prompts may cost.
+    """
     streams, prompts = [], []
     for request in running:
         pending = request.frontier - request.scheduled
         if pending == 1:
-            streams.append((request, 1))
+            streams.append(request)
         elif pending > 1:
             prompts.append(request)
     budget = config.chunk_tokens
-    fallback_budget = config.fallback_chunk_tokens if streams else budget
+    fallback_budget = config.fallback_chunk_tokens if streams or allowance is not None else budget
+    if config.stages > 1:
+        # A stream waits for its token to leave the last stage. Each stage has its share of them to work on meanwhile.
+        streams = [r for r in streams if r.scheduled < len(r.tokens)][: -(-len(streams) // config.stages)]
+    if config.max_step_tokens is not None:
+        budget = min(budget, config.max_step_tokens - len(streams))
     chunks = []
     for request in sorted(prompts, key=attrgetter("rank")):
-        length = min(request.frontier - request.scheduled, budget)
+        start = request.scheduled
+        length = min(request.frontier - start, budget)
         if request.role is Role.FALLBACK:
             length = min(length, fallback_budget)
             fallback_budget -= length
+        if allowance is not None:
+            length = min(length, affordable(start, allowance, config)) if allowance > 0 else 0
+            allowance -= cost(start, start + length, config)
         budget -= length
         if length:
             chunks.append((request, length))
-    return streams + sorted(chunks, key=lambda chunk: chunk[1] > 1)
+    return [(request, 1) for request in streams] + sorted(chunks, key=lambda chunk: chunk[1] > 1)
 
 
 class PlanBuilder:
-    def __init__(self, cache: Cache, counters: Counters, headroom_blocks: Callable[[], int]) -> None:
+    def __init__(
+        self, cache: Cache, config: CoreConfig, counters: Counters, headroom_blocks: Callable[[], int]
+    ) -> None:
         self._cache = cache
+        self._sends_tokens = config.stages > 1
         self._counters = counters
         self._headroom_blocks = headroom_blocks
         self._joins: list[Join] = []
+        self._tokens: list[tuple[int, int, int]] = []
         self._entries: list[tuple[int, int, int, int]] = []
         self._copies: list[tuple[int, int]] = []
         self._spans: list[Span] = []
@@ -67,6 +84,8 @@ class PlanBuilder:
             self._counters.prefill_tokens += length
         else:
             self._counters.decode_tokens += length
+            if self._sends_tokens:
+                self._tokens.append((request.row, start, request.tokens[start]))
 
     def _join(self, request: Request) -> None:
         table, groups = request.table, self._cache.layout.groups
@@ -100,6 +119,7 @@ class PlanBuilder:
         self._cache.pool.retain(self._written)
         return Plan(
             tuple(self._joins),
+            tuple(self._tokens),
             tuple(self._entries),
             tuple(self._copies),
             tuple(self._spans),

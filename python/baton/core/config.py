@@ -11,6 +11,10 @@ class CoreConfig:
     max_running: int = 256
     chunk_tokens: int = 8192  # the prompt tokens in one step, beside one token for each stream
     depth: int = 2  # plans in flight: 1 is synchronous, 2 overlaps host and device
+    stages: int = 1  # with several, a sampled token comes back to the first through the scheduler
+    max_step_tokens: int | None = None  # of streams and prompts together; at least max_running
+    dp_ranks: int = 1  # of the worker; every other setting is for one of them
+    attention_tokens: float = 8192  # the context at which attention costs a token as much as all else does
     reuse_prefixes: bool = True
     headroom_tokens: int = 512  # growth that admission leaves free for each request that holds blocks
 

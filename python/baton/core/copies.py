@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +12,36 @@ from baton.core.layout import Extent, Field, Layout
 Copies = NDArray[np.int64]  # rows of (source offset, target offset, size), in bytes
 
 
-def intersect(source: Layout, sources: Sequence[Extent], target: Layout, targets: Sequence[Extent]) -> Copies:
-    """The copies that move what both layouts hold of the extents' tokens."""
+def overlaps(source: Layout, target: Layout) -> bool:
+    return any(
+        held.name == wanted.name and {*held.heads} & {*wanted.heads} and {*held.layers} & {*wanted.layers}
+        for groups in zip(source.groups, target.groups, strict=True)
+        for held, wanted in product(*(group.fields for group in groups))
+    )
+
+
+def left_to_others(ranks: Sequence[Layout], rank: int, turn: int) -> frozenset[Field]:
+    """The fields that several ranks hold alike, and that it is not this one's turn to give."""
+    holders = {
+        field: [other for other, layout in enumerate(ranks) if field in layout.groups[number].fields]
+        for number, group in enumerate(ranks[rank].groups)
+        for field in group.fields
+    }
+    return frozenset(field for field, twins in holders.items() if twins[turn % len(twins)] != rank)
+
+
+def intersect(
+    source: Layout,
+    sources: Sequence[Extent],
+    target: Layout,
+    targets: Sequence[Extent],
+    skipped: frozenset[Field] = frozenset(),
+) -> Copies:
+    """The copies that move what both layouts hold of the extents' tokens, but for the source's `skipped` fields."""
     copies = [np.empty((0, 3), np.int64)]
     block_bytes = np.array([source.block_bytes, target.block_bytes])
     for group, extents in enumerate(zip(sources, targets, strict=True)):
-        if extents[0].start == extents[0].end:
+        if extents[0].start == extents[0].end or skipped.issuperset(source.groups[group].fields):
             continue
         sizes = [layout.groups[group].entry_tokens(layout.page_size) for layout in (source, target)]
         cuts = _cuts(extents[0], *sizes)
@@ -30,7 +55,7 @@ def intersect(source: Layout, sources: Sequence[Extent], target: Layout, targets
         ]
         shapes = np.stack([starts % sizes[0], starts % sizes[1], np.diff(cuts)], axis=1)
         for shape in set(map(tuple, shapes.tolist())):
-            pattern = _pattern(source, target, group, *shape)
+            pattern = _pattern(source, target, group, skipped, *shape)
             columns, offsets = np.divmod(pattern[:, :2], block_bytes)
             runs = (shapes == shape).all(axis=1)
             ends = [blocks[side][runs][:, columns[:, side]] * block_bytes[side] + offsets[:, side] for side in (0, 1)]
@@ -49,12 +74,20 @@ def _cuts(extent: Extent, *page_sizes: int) -> NDArray[np.int64]:
 
 
 @lru_cache(maxsize=1024)
-def _pattern(source: Layout, target: Layout, group: int, source_token: int, target_token: int, tokens: int) -> Copies:
+def _pattern(
+    source: Layout,
+    target: Layout,
+    group: int,
+    skipped: frozenset[Field],
+    source_token: int,
+    target_token: int,
+    tokens: int,
+) -> Copies:
     """The copies for one run of tokens, with offsets counted through its two entries. None crosses a block's end."""
     wanted_fields = {field.name: field for field in target.groups[group].fields}
     pieces = [np.empty((0, 3), np.int64)]
     for held in source.groups[group].fields:
-        if (wanted := wanted_fields.get(held.name)) is not None:
+        if held not in skipped and (wanted := wanted_fields.get(held.name)) is not None:
             sources = _shared_offsets(source, group, held, wanted) + source_token * held.token_bytes
             targets = _shared_offsets(target, group, wanted, held) + target_token * held.token_bytes
             pieces.append(np.stack([sources, targets, np.full_like(sources, tokens * held.token_bytes)], axis=1))

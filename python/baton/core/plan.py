@@ -33,15 +33,24 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
         return self.start + self.length
 
 
+class Together(Struct, frozen=True, array_like=True):
+    """What all DP ranks of a step know of each other's plans, so that their collectives match."""
+
+    tokens: tuple[int, ...]
+    is_decode: bool  # every span is one token
+
+
 class Plan(Struct, frozen=True):
     """One step. The executor applies its fields in this order."""
 
     joins: tuple[Join, ...] = ()
+    tokens: tuple[tuple[int, int, int], ...] = ()  # (row, position, token), for the stages that did not sample it
     entries: tuple[tuple[int, int, int, int], ...] = ()  # (group, row, index among the blocks, block)
     copies: tuple[tuple[int, int], ...] = ()  # (source block, target block)
     spans: tuple[Span, ...] = ()  # those of one token come first
     checkpoints: tuple[tuple[int, int], ...] = ()  # like `copies`
     pins: tuple[int, ...] = ()  # the entries that it may write or copy, held until it is retired
+    together: Together | None = None
 
 
 class StepResult(Struct, frozen=True):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import count, zip_longest
 from operator import attrgetter
 
+from baton.core.balance import cost
 from baton.core.builder import PlanBuilder, share_tokens
 from baton.core.cache import Cache
 from baton.core.config import CoreConfig
@@ -41,6 +42,12 @@ class Scheduler:
         self.in_flight: deque[tuple[Plan, list[Request]]] = deque()
         self._free_rows = list(reversed(range(config.max_running)))
         self._arrivals = count()
+
+    @property
+    def backlog(self) -> float:
+        """The cost of the prompt tokens that it has yet to plan."""
+        prompts = (r for r in (*self.queued, *self.running) if r.scheduled < len(r.tokens) - 1)
+        return sum(cost(r.scheduled, r.horizon, self.config) for r in prompts)
 
     # Events
 
@@ -85,20 +92,25 @@ class Scheduler:
                 finish = Finish(reason, None, message, request.retractions)
                 self.outputs.append(Output(request.id, request.sample, finish=finish))
 
-    def plan(self) -> Plan | None:
+    def plan(self, allowance: float | None = None) -> Plan | None:
         """The next step, if one can start. Call it after every event: admission happens here too."""
         if not self._make_room() or len(self.in_flight) >= self.config.depth:
             return None
-        shares = share_tokens(self.running, self.config)
+        shares = share_tokens(self.running, self.config, allowance)
         if not shares:
             return None
-        builder = PlanBuilder(self.cache, self.counters, self._headroom_blocks)
+        builder = PlanBuilder(self.cache, self.config, self.counters, self._headroom_blocks)
         for request, length in shares:
             builder.add(request, length)
         plan = builder.build()
         self.counters.steps += 1
         self.in_flight.append((plan, [request for request, _ in shares]))
         return plan
+
+    def stand_by(self) -> Plan:
+        """An empty plan, for a step that other DP ranks take."""
+        self.in_flight.append((Plan(), []))
+        return self.in_flight[-1][0]
 
     def retire(self, result: StepResult) -> None:
         """Takes the result of the oldest plan in flight."""

@@ -1,5 +1,6 @@
-"""The whole of a worker's logic behind one door: events go in; plans, outputs and effects come out."""
+"""The whole of one DP rank's logic behind one door: events go in; plans, outputs and effects come out."""
 
+from baton.core.balance import cost
 from baton.core.config import CoreConfig
 from baton.core.handoff.exporter import Exporter
 from baton.core.handoff.importer import Importer
@@ -16,26 +17,34 @@ Event = Submit | Prefill | Abort | StepResult | PeerEvent
 
 
 class Worker:
-    def __init__(self, layout: Layout, config: CoreConfig) -> None:
+    def __init__(self, layout: Layout, config: CoreConfig, dp_rank: int = 0) -> None:
+        self.dp_rank = dp_rank
         self.scheduler = Scheduler(layout, config)
         self._journal = Journal()
-        self._exporter = Exporter(self.scheduler, self._journal)
-        self._importer = Importer(self.scheduler, self._journal)
+        self.exporter = Exporter(self.scheduler, self._journal, dp_rank)
+        self.importer = Importer(self.scheduler, self._journal, dp_rank)
         self._samples: dict[int, dict[int, Request]] = {}
         self._decode_links: set[str] = set()
 
     @property
     def deadline_s(self) -> float | None:
         """When it needs a tick even if nothing happens."""
-        return self._exporter.deadline_s
+        return self.exporter.deadline_s
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._samples or self._exporter.wanted or self._exporter.unwanted)
+        return bool(self._samples or self.exporter.wanted or self.exporter.unwanted)
+
+    def burden_with(self, prompt: list[int], salt: str) -> float:
+        """Prompts to compute, this one among them, and the tokens that replies will attend to."""
+        scheduler, limit = self.scheduler, len(prompt) - 1
+        cached = len(scheduler.cache.radix.match(salt, prompt, limit, limit)[0][0]) * scheduler.cache.layout.page_size
+        context = sum(len(request.tokens) for samples in self._samples.values() for request in samples.values())
+        return scheduler.backlog + cost(cached, len(prompt), scheduler.config) + context
 
     def tick(self, now_s: float) -> None:
         self.scheduler.now_s = now_s
-        self._exporter.expire()
+        self.exporter.expire()
         self._follow()
 
     def handle(self, event: Event) -> None:
@@ -45,25 +54,25 @@ class Worker:
             case Submit():
                 self._submit(event)
             case Prefill():
-                self._exporter.head_start(event)
+                self.exporter.head_start(event)
             case Abort():
                 self._abort(event)
             case LinkUp(link, incoming=True):
                 self._decode_links.add(link)
             case LinkUp(link):
-                self._importer.link_up(link)
+                self.importer.link_up(link)
             case LinkDown():
                 self._link_down(event)
             case Received():
                 self._receive(event)
             case ReadDone():
-                self._importer.read_done(event)
+                self.importer.read_done(event)
         self._follow()
 
-    def plan(self) -> Plan | None:
+    def plan(self, allowance: float | None = None) -> Plan | None:
         """Call it after events until it gives None."""
         while True:
-            plan = self.scheduler.plan()
+            plan = self.scheduler.plan(allowance)
             # Following may make more runnable: an import whose prompt is all cached needs no hand-off.
             if not self._follow() or plan is not None:
                 return plan
@@ -81,7 +90,7 @@ class Worker:
         return self._journal.take()
 
     def drain(self) -> None:
-        self._exporter.draining = True
+        self.exporter.draining = True
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache, unless something is in progress that would fill it again."""
@@ -100,17 +109,17 @@ class Worker:
         queued = (*scheduler.queued, *scheduler.queued_imports)
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.queued) + len(scheduler.ready) + self._importer.open_imports,
+            waiting=len(scheduler.queued) + len(scheduler.ready) + self.importer.open_imports,
             waiting_tokens=sum(len(request.tokens) for request in queued),
             used_tokens=cache.tokens_in(cache.pool.held),
             evictable_tokens=cache.tokens_in(cache.pool.evictable),
             total_tokens=cache.tokens_in(cache.pool.capacity),
             max_running=scheduler.config.max_running,
-            unwanted=self._exporter.unwanted,
-            exporting=self._exporter.wanted,
-            awaiting_blocks=self._importer.open_imports - len(scheduler.fetching),
+            unwanted=self.exporter.unwanted,
+            exporting=self.exporter.wanted,
+            awaiting_blocks=self.importer.open_imports - len(scheduler.fetching),
             importing=len(scheduler.fetching),
-            quarantined_tokens=cache.tokens_in(self._importer.quarantined_blocks),
+            quarantined_tokens=cache.tokens_in(self.importer.quarantined_blocks),
         )
 
     def _submit(self, submit: Submit) -> None:
@@ -122,16 +131,16 @@ class Worker:
             self.scheduler.enqueue(leader)
         else:
             leader.role = Role.IMPORT
-            self._importer.start(leader, submit.source)
+            self.importer.start(leader, submit.source)
 
     def _abort(self, abort: Abort) -> None:
-        self._exporter.abort(abort.id)
+        self.exporter.abort(abort.id)
         for sample, request in reversed(self._samples.get(abort.id, {}).items()):
             if abort.sample in (None, sample):
                 self.scheduler.finish(request, abort.reason)
 
     def _receive(self, received: Received) -> None:
-        machine = self._exporter if received.link in self._decode_links else self._importer
+        machine = self.exporter if received.link in self._decode_links else self.importer
         try:
             machine.receive(received.link, received.message)
         except ProtocolError as error:
@@ -140,13 +149,13 @@ class Worker:
 
     def _link_down(self, down: LinkDown) -> None:
         self._decode_links.discard(down.link)
-        self._exporter.link_down(down.link, down.detail)
-        self._importer.link_down(down.link, down.cause, down.detail)
+        self.exporter.link_down(down.link, down.detail)
+        self.importer.link_down(down.link, down.cause, down.detail)
 
     def _follow(self) -> bool:
         moved = self.scheduler.moved
         any_moved = bool(moved)
         while moved:
             request = moved.popleft()
-            (self._exporter if request.is_for_peer else self._importer).follow(request)
+            (self.exporter if request.is_for_peer else self.importer).follow(request)
         return any_moved

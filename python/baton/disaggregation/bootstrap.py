@@ -20,7 +20,7 @@ from baton.net import http_url
 ROUTE = "/baton/worker"
 _SGLANG_ROUTE = "/route?prefill_dp_rank=-1&prefill_cp_rank=-1&target_tp_rank=-1&target_pp_rank=-1"
 _RETRY_DELAYS_S = (0.05, 0.15)
-_MAX_REPLY_BYTES = 1 << 20
+_MAX_REPLY_BYTES = 4 << 20
 
 
 class Listing(msgspec.Struct, frozen=True):

@@ -1,7 +1,6 @@
 """The control connection between two managers: length-prefixed MessagePack frames over TCP."""
 
 import asyncio
-import struct
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
@@ -10,13 +9,14 @@ from msgspec import Struct
 
 from baton.core.handoff.io import Cause
 from baton.core.handoff.link import BEATS_PER_TIMEOUT, Envelope, Link
-from baton.core.handoff.protocol import Message, ProtocolError
+from baton.core.handoff.protocol import Count, Message, ProtocolError
 from baton.disaggregation.identity import Identity, PeerError
+from baton.disaggregation.orders import Endpoint
+from baton.rpc import encode_frame, receive_frame
 
-MAX_HANDSHAKE_BYTES = 1 << 20
+MAX_HANDSHAKE_BYTES = 4 << 20
 MAX_FRAME_BYTES = 32 << 20  # a Want for six million tokens
 _MAX_UNSENT_BYTES = 256 << 20
-_LENGTH = struct.Struct(">I")
 
 
 class Challenge(Struct, frozen=True, tag=True):
@@ -34,7 +34,7 @@ class Hello(Struct, frozen=True, tag=True):
 class Welcome(Struct, frozen=True, tag=True):
     identity: Identity
     proof: bytes
-    transports: dict[str, bytes]  # by name, how to read this worker's memory
+    endpoints: tuple[tuple[Endpoint, ...], ...]  # for each DP rank, one for each of the identity's layouts
     wants_checksums: bool
 
 
@@ -45,6 +45,8 @@ class Refusal(Struct, frozen=True, tag=True):
 class ChecksumQuery(Struct, frozen=True, tag=True):
     id: int
     pieces: bytes  # little-endian int64 pairs of offset and size
+    dp_rank: Count = 0
+    source: Count = 0  # the number of its layout
 
 
 class ChecksumReply(Struct, frozen=True, tag=True):
@@ -79,8 +81,7 @@ class Connection:
         if self._writer.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
             self.fail(ProtocolError("the peer does not read what it is sent"))
         elif not self._writer.is_closing():
-            body = msgspec.msgpack.encode(frame)
-            self._writer.write(_LENGTH.pack(len(body)) + body)
+            self._writer.write(encode_frame(frame))
 
     async def expect(self, kind: type[F]) -> F:
         """The next frame of the handshake."""
@@ -94,10 +95,7 @@ class Connection:
     async def converse(
         self, link: Link, timeout_s: float, on_message: Callable[[Message], None], on_other: Callable[[Frame], None]
     ) -> NoReturn:
-        """Delivers frames and sends heartbeats until the connection fails, and raises the cause.
-
-        This runs apart from the step loop, so a worker that is merely busy still answers.
-        """
+        """Delivers frames and sends heartbeats until the connection fails, and raises the cause."""
 
         async def listen() -> None:
             while True:
@@ -133,10 +131,7 @@ class Connection:
             self.fail(error)
 
     async def _receive(self, limit_bytes: int) -> Frame:
-        (size_bytes,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-        if size_bytes > limit_bytes:
-            raise ProtocolError(f"the peer sent a frame of {size_bytes} bytes, and the limit is {limit_bytes}")
         try:
-            return _DECODER.decode(await self._reader.readexactly(size_bytes))
+            return _DECODER.decode(await receive_frame(self._reader, limit_bytes))
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise ProtocolError(f"the peer sent a malformed frame: {error}") from None

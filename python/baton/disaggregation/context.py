@@ -2,19 +2,35 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from baton.core.handoff.io import PeerEvent
+from baton.core.handoff.link import Link
+from baton.core.handoff.protocol import Message
+from baton.disaggregation.connection import Connection, Frame
 from baton.disaggregation.identity import Identity
-from baton.disaggregation.transports.base import Transport
-from baton.disaggregation.transports.checksum import Checksummer
+from baton.rpc import Caller
 
 
 @dataclass(frozen=True)
 class Context:
     identity: Identity
-    transports: Sequence[Transport]  # in order of preference
-    checksummer: Checksummer
-    post: Callable[[PeerEvent], None]  # to the step loop, from any thread
+    movers: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
+    post: Callable[[PeerEvent], None]  # to the step loop
     peer_timeout_s: float
     wants_checksums: bool = False
     secret: str = field(default="", repr=False)
+    connections: set[Connection] = field(default_factory=set)  # of the links that are up
+
+    async def converse(
+        self,
+        connection: Connection,
+        link: Link,
+        on_message: Callable[[Message], None],
+        on_other: Callable[[Frame], None],
+    ) -> NoReturn:
+        self.connections.add(connection)
+        try:
+            await connection.converse(link, self.peer_timeout_s, on_message, on_other)
+        finally:
+            self.connections.remove(connection)

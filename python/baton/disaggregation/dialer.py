@@ -1,69 +1,107 @@
-"""The decode end of a manager: one task for each prefill worker, so that none can delay another."""
+"""The decode end of a manager: one task for each link, so that no prefill worker can delay another."""
 
 import asyncio
 import hmac
 import logging
 import secrets
-from collections.abc import Coroutine
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import count
 
 from baton.core.handoff.io import Cause, Dial, Effect, HangUp, LinkDown, LinkUp, Read, ReadDone, Received, Send
 from baton.core.handoff.link import Link
 from baton.core.handoff.protocol import Message, ProtocolError
+from baton.core.layout import FIRST_BLOCK
+from baton.disaggregation import orders
 from baton.disaggregation.bootstrap import look_up
 from baton.disaggregation.connection import (
     CONNECTION_ERRORS,
     Challenge,
+    ChecksumQuery,
+    ChecksumReply,
     Connection,
+    Frame,
     Hello,
     Welcome,
     describe_error,
 )
 from baton.disaggregation.context import Context
 from baton.disaggregation.identity import PeerError, check_compatible, prove
-from baton.disaggregation.reader import Reader
-from baton.disaggregation.transports.base import Channel, TransportError
+from baton.net import canonical_host
+from baton.rpc import Caller
+from baton.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
+_GONE = "the peer is gone"
 
-@dataclass(frozen=True)
+
+@dataclass
 class _Peer:
     connection: Connection
     link: Link
-    reader: Reader
+    welcome: Welcome
+    movers: Sequence[Caller]  # of the DP rank that has dialled
+    is_up: bool = True
+    turns: "count[int]" = field(default_factory=count)
+    queries: dict[int, asyncio.Future[int | None]] = field(default_factory=dict)
+    query_ids: "count[int]" = field(default_factory=count)
+
+    def ask_for_checksum(self, dp_rank: int, source: int, pieces: bytes) -> asyncio.Future[int | None]:
+        query = ChecksumQuery(next(self.query_ids), pieces, dp_rank, source)
+        self.queries[query.id] = asyncio.get_running_loop().create_future()
+        self.connection.send(query)
+        return self.queries[query.id]
+
+    def on_reply(self, reply: Frame) -> None:
+        if not isinstance(reply, ChecksumReply) or reply.id not in self.queries:
+            raise ProtocolError(f"the peer sent an unexpected {type(reply).__name__}")
+        self.queries.pop(reply.id).set_result(reply.value)
+
+    def close(self) -> None:
+        self.is_up = False
+        while self.queries:
+            self.queries.popitem()[1].set_result(None)
 
 
 class Dialer:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._peers: dict[str, _Peer] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def apply(self, effect: Effect) -> None:
         peer = self._peers.get(effect.link)
         if isinstance(effect, Dial):
-            self._spawn(self._run(effect))
+            spawn(self._run(effect))
         elif isinstance(effect, Read):
-            self._spawn(self._read(peer, effect))
+            spawn(self._report(peer, effect))
         elif isinstance(effect, Send) and peer is not None:
             peer.connection.send(peer.link.seal(effect.message))
         elif isinstance(effect, HangUp) and peer is not None:
             peer.connection.fail(ProtocolError(effect.reason))
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
+    async def _report(self, peer: _Peer | None, read: Read) -> None:
+        self._context.post(await self._read(peer, read) if peer and peer.is_up else ReadDone(read.id, 0, _GONE))
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        task.result()  # hands a fault of ours to the loop's handler
-
-    async def _read(self, peer: _Peer | None, read: Read) -> None:
-        self._context.post(await peer.reader.read(read) if peer else ReadDone(read.id, 0, "the peer is gone"))
+    async def _read(self, peer: _Peer, read: Read) -> ReadDone:
+        """It is done when every rank has its part."""
+        if fault := _fault_in(read, peer.welcome):
+            peer.connection.fail(ProtocolError(fault))
+            return ReadDone(read.id, 0, fault)
+        verifies = self._context.wants_checksums or peer.welcome.wants_checksums
+        pulling = []
+        for turn, mover in enumerate(peer.movers, next(peer.turns)):
+            pull = orders.Pull(read.link, read.dp_rank, turn, read.sources, read.targets, verifies)
+            pulling.append(mover.call(pull, orders.Landed))
+            pulling[-1].add_done_callback(lambda done: _hang_up_if_broken(peer, done.result()))
+        parts = await asyncio.gather(*pulling)
+        if error := next((part.error for part in parts if part.error), None):
+            return ReadDone(read.id, 0, error)
+        for source, pieces, value in (check for part in parts for check in part.sums):
+            if not peer.is_up or value != await peer.ask_for_checksum(read.dp_rank, source, pieces):
+                return ReadDone(read.id, 0, "the bytes that arrived fail their checksum" if peer.is_up else _GONE)
+        return ReadDone(read.id, sum(part.size_bytes for part in parts))
 
     async def _run(self, dial: Dial) -> None:
         def on_message(message: Message) -> None:
@@ -71,11 +109,9 @@ class Dialer:
 
         with ExitStack() as cleanup:
             try:
-                peer = self._peers[dial.link] = await self._connect(dial, cleanup)
+                peer = self._peers[dial.link] = cleanup.enter_context(closing(await self._connect(dial, cleanup)))
                 self._context.post(LinkUp(dial.link))
-                await peer.connection.converse(
-                    peer.link, self._context.peer_timeout_s, on_message, peer.reader.on_reply
-                )
+                await self._context.converse(peer.connection, peer.link, on_message, peer.on_reply)
             except CONNECTION_ERRORS as error:
                 cause = Cause.PEER_LOST if self._peers.pop(dial.link, None) else Cause.UNREACHABLE
                 detail = f"{dial.host}:{dial.port}: {describe_error(error)}"
@@ -89,14 +125,20 @@ class Dialer:
             check_compatible(context.identity, listing.identity)
             connection = cleanup.enter_context(closing(Connection(*await asyncio.open_connection(host, listing.port))))
             welcome = await self._greet(connection)
-        link = Link(context.identity.incarnation, welcome.identity.incarnation)
-        opening = asyncio.ensure_future(asyncio.to_thread(self._open_channel, dial, welcome))
+        link, movers = Link(context.identity.incarnation, welcome.identity.incarnation), context.movers[dial.dp_rank]
+        attach = orders.Attach(dial.link, dial.host, welcome.identity.layouts, welcome.endpoints)
+        attaching = asyncio.gather(*(mover.call(attach, orders.Attached) for mover in movers))
+        for mover in movers:
+            cleanup.callback(mover.tell, orders.Forget(dial.link))
         # Mapping a large arena can take a while, and the peer is already listening for heartbeats.
-        while not (await asyncio.wait([opening], timeout=context.peer_timeout_s / 4))[0]:
+        while not (await asyncio.wait([attaching], timeout=context.peer_timeout_s / 4))[0]:
             connection.send(link.heartbeat())
-        verifies = context.wants_checksums or welcome.wants_checksums
-        reader = Reader(context, connection, opening.result(), welcome.identity.layout, verifies)
-        return _Peer(connection, link, cleanup.enter_context(closing(reader)))
+        for attached in attaching.result():
+            if not attached.succeeded:
+                raise PeerError(Cause.MISMATCH if attached.is_mismatch else Cause.UNREACHABLE, attached.outcome)
+        outcomes = dict.fromkeys(attached.outcome for attached in attaching.result())
+        logger.info("Reading from prefill worker %s:%d over %s", dial.host, dial.port, ", ".join(outcomes))
+        return _Peer(connection, link, welcome, movers)
 
     async def _greet(self, connection: Connection) -> Welcome:
         context, nonce = self._context, secrets.token_bytes(16)
@@ -106,22 +148,31 @@ class Dialer:
         if not hmac.compare_digest(welcome.proof, prove(context.secret, "prefill", challenge.nonce, nonce)):
             raise PeerError(Cause.MISMATCH, "the peer does not know --disaggregation-secret")
         check_compatible(context.identity, welcome.identity)
+        _check_endpoints(welcome)
         return welcome
 
-    def _open_channel(self, dial: Dial, welcome: Welcome) -> Channel:
-        failures = []
-        for transport in (t for t in self._context.transports if t.name in welcome.transports):
-            try:
-                channel = transport.connect(dial.host, welcome.transports[transport.name])
-            except TransportError as error:
-                failures.append(f"{transport.name}: {error}")
-                continue
-            passed_over = f" (not {'; '.join(failures)})" if failures else ""
-            logger.info(
-                "Reading from prefill worker %s:%d over %s%s", dial.host, dial.port, transport.name, passed_over
-            )
-            return channel
-        if failures:
-            raise PeerError(Cause.UNREACHABLE, "; ".join(failures))
-        ours, theirs = ", ".join(t.name for t in self._context.transports), ", ".join(welcome.transports)
-        raise PeerError(Cause.MISMATCH, f"--disaggregation-transfer-backend gives {ours} here and {theirs} there")
+
+def _check_endpoints(welcome: Welcome) -> None:
+    if not welcome.endpoints or any(len(ranks) != len(welcome.identity.layouts) for ranks in welcome.endpoints):
+        raise ProtocolError("the peer does not say where each of its ranks is")
+    try:
+        for host in {endpoint.host for ranks in welcome.endpoints for endpoint in ranks if endpoint.host}:
+            canonical_host(host)
+    except ValueError as error:
+        raise ProtocolError(f"the peer names a bad host: {error}") from None
+
+
+def _fault_in(read: Read, welcome: Welcome) -> str | None:
+    layouts = welcome.identity.layouts
+    most_blocks = (2**63 - 1) // max(layout.block_bytes for layout in layouts)
+    for group, extent in zip(layouts[0].groups, read.sources, strict=True):
+        is_whole = len(extent.blocks) == group.width * len(layouts[0].pages(extent.start, extent.end))
+        if not is_whole or not all(FIRST_BLOCK <= block < most_blocks for block in extent.blocks):
+            return "an offer's blocks do not match its tokens"
+    return None if read.dp_rank < len(welcome.endpoints) else "an offer names a DP rank that the peer lacks"
+
+
+def _hang_up_if_broken(peer: _Peer, landed: orders.Landed) -> None:
+    """At once, since that is what ends the other ranks' reads."""
+    if landed.breaks_link:
+        peer.connection.fail(ProtocolError(f"a read failed: {landed.error}"))

@@ -6,29 +6,25 @@ from threading import Lock
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.core.handoff.protocol import Cancel, Confirmed, Message, Offer
-
 
 class Grants:
-    """Follows the messages on a link: a block is readable from its Offer until its lease ends."""
-
     def __init__(self, block_bytes: int) -> None:
         self._block_bytes = block_bytes
         self._leases: dict[int, list[int]] = {}
         self._blocks: Counter[int] = Counter()  # leases may share a cached prefix
         self._lock = Lock()
 
-    def observe(self, message: Message) -> None:
+    def add(self, lease: int, blocks: list[int]) -> None:
         with self._lock:
-            if isinstance(message, Offer):
-                blocks = [block for extent in message.extents for block in extent.blocks]
-                self._leases.setdefault(message.lease, []).extend(blocks)
-                self._blocks.update(blocks)
-            elif isinstance(message, Confirmed | Cancel):
-                for block in self._leases.pop(message.lease, ()):
-                    self._blocks[block] -= 1
-                    if not self._blocks[block]:
-                        del self._blocks[block]
+            self._leases.setdefault(lease, []).extend(blocks)
+            self._blocks.update(blocks)
+
+    def remove(self, lease: int) -> None:
+        with self._lock:
+            for block in self._leases.pop(lease, ()):
+                self._blocks[block] -= 1
+                if not self._blocks[block]:
+                    del self._blocks[block]
 
     def allow(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> bool:
         """Transports call this from their own threads."""

@@ -1,14 +1,15 @@
 """Who a worker is, and whether another's cache means the same as its own."""
 
 import hmac
+from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import product
 
 from msgspec import Struct, msgpack
-from msgspec.structs import replace
 
 from baton.core.handoff.io import Cause
 from baton.core.handoff.protocol import VERSION
-from baton.core.layout import CacheGroup, Layout
+from baton.core.layout import Layout
 from baton.models.config import ModelConfig
 
 # They change how a model is prompted or sampled, or how its weights are stored, but not what its cache holds.
@@ -16,6 +17,7 @@ _IMMATERIAL = (
     *("architecture", "context_length", "eos_token_ids", "sampling_defaults"),
     *("dtype", "tie_word_embeddings", "renames", "extras"),
 )
+_MOST = 1 << 20  # bounds the work that a peer can ask for
 
 
 class PeerError(Exception):
@@ -28,7 +30,7 @@ class Identity(Struct, frozen=True):
     protocol: int
     incarnation: int  # drawn anew at every start
     fingerprint: dict[str, str]
-    layout: Layout
+    layouts: tuple[Layout, ...]  # of the ranks that make up one DP rank; all DP ranks are alike
 
 
 def fingerprint(config: ModelConfig, settings: dict[str, str]) -> dict[str, str]:
@@ -54,18 +56,34 @@ def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
 
 
 def check_compatible(ours: Identity, theirs: Identity) -> None:
-    """Page sizes may differ."""
+    """Page sizes and topologies may differ."""
     check_protocol(theirs.protocol)
     if different := differences(ours.fingerprint, theirs.fingerprint):
         raise PeerError(Cause.MISMATCH, f"the peer runs another model: {different}")
-    if not _is_sound(theirs.layout) or _contents(theirs.layout) != _contents(ours.layout):
+    if not _are_sound(theirs.layouts) or _contents(theirs.layouts) != _contents(ours.layouts):
         raise PeerError(Cause.MISMATCH, "the peer lays its cache out in a way that this worker cannot read")
 
 
-def _contents(layout: Layout) -> list[CacheGroup]:
-    return [replace(group, width=1) for group in layout.groups]
+def _are_sound(layouts: Sequence[Layout]) -> bool:
+    """All ranks share one set of block tables, and each has room for what it says that it holds."""
+    tables = {
+        (layout.page_size, *((g.name, g.window, g.recurrent, g.width) for g in layout.groups)) for layout in layouts
+    }
+    return len(tables) == 1 and all(
+        0 < layout.page_size <= _MOST and 0 < group.width <= _MOST
+        and group.least_block_bytes(layout.page_size) <= layout.block_bytes < 1 << 40
+        for layout in layouts
+        for group in layout.groups
+    )  # fmt: skip
 
 
-def _is_sound(layout: Layout) -> bool:
-    size = layout.page_size
-    return size > 0 and all(g.width > 0 and g.least_block_bytes(size) <= layout.block_bytes for g in layout.groups)
+def _contents(layouts: Sequence[Layout]) -> list[tuple[object, ...]]:
+    """What the ranks hold together. A field that several hold alike counts once."""
+    contents: list[tuple[object, ...]] = []
+    for groups in zip(*(layout.groups for layout in layouts), strict=True):
+        fields = {field for group in groups for field in group.fields}
+        if sum(len(field.heads) * len(field.layers) for field in fields) > _MOST:
+            return []
+        slabs = sorted((f.name, f.parts, f.token_bytes, *slab) for f in fields for slab in product(f.heads, f.layers))
+        contents.append((groups[0].name, groups[0].window, groups[0].recurrent, slabs))
+    return contents

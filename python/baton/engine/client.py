@@ -2,28 +2,29 @@
 
 import asyncio
 import shutil
-import sys
-import tempfile
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import zmq
 import zmq.asyncio
 
-from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit
+from baton.args import ServerArgs
+from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, total
 from baton.engine import wire
+from baton.engine.children import Children, spawn_children
 from baton.errors import StartupError
 
 _UNHEALTHY_AFTER_S = 20.0
 _WATCHDOG_TICKS = 10
+_CAUSE_S = 0.05  # if a lost rank is our own child, its exit status says more
 
 
 class EngineClient:
     """Every sample that is opened gets exactly one last output, also if the engine dies."""
 
-    def __init__(self, folder: str, watchdog_timeout_s: float) -> None:
-        self.load = Load()
+    def __init__(self, children: Children, watchdog_timeout_s: float) -> None:
+        self.loads = [Load()]  # for each DP rank
         self.on_update: Callable[[wire.Update], None] = lambda update: None
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._watchdog_timeout_s = watchdog_timeout_s
@@ -32,39 +33,37 @@ class EngineClient:
         self._open: dict[int, tuple[Sink, set[int]]] = {}
         self._flushes: deque[asyncio.Future[bool]] = deque()
         self._started: asyncio.Future[wire.Ready | wire.Failed] = asyncio.get_running_loop().create_future()
-        self._folder = folder
+        self._children = children
         self._context = zmq.Context()
-        self._commands, replies = wire.open_sockets(self._context, folder, "commands", "replies")
+        self._commands, replies = wire.open_sockets(self._context, children.folder, "commands", "replies")
         self._replies = zmq.asyncio.Socket.from_socket(replies)
 
     @classmethod
     @asynccontextmanager
-    async def spawn(cls, watchdog_timeout_s: float) -> AsyncIterator["EngineClient"]:
-        folder = tempfile.mkdtemp(prefix="baton-")
-        client = cls(folder, watchdog_timeout_s)
-        command = sys.executable, "-m", "baton.engine.process", folder
-        process = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE, start_new_session=True)
-        tasks = [asyncio.create_task(work) for work in (client._listen(), client._watch(), client._wait(process))]
-        try:
-            yield client
-        finally:
-            client._fail("The worker is shutting down.")
-            for task in tasks:
-                task.cancel()
-            with suppress(ProcessLookupError):
-                process.kill()  # it holds nothing that outlives it
-            await process.wait()
-            client._replies.close(linger=0)
-            client._context.destroy(linger=0)
-            shutil.rmtree(folder, ignore_errors=True)
+    async def spawn(cls, args: ServerArgs) -> AsyncIterator["EngineClient"]:
+        async with spawn_children(args) as children:
+            client = cls(children, args.watchdog_timeout)
+            tasks = [asyncio.create_task(work) for work in (client._listen(), client._watch(), client._wait())]
+            try:
+                yield client
+            finally:
+                client._fail("The worker is shutting down.")
+                for task in tasks:
+                    task.cancel()
+                client._replies.close(linger=0)
+                client._context.destroy(linger=0)
 
     async def start(self, start: wire.Start) -> wire.Ready:
-        self._send(start)
+        self._children.start(start)
         if isinstance(started := await self._started, wire.Failed):
             raise StartupError(started.message)
-        shutil.rmtree(self._folder)  # both sockets are connected
-        self.load = started.load
+        shutil.rmtree(self._children.folder)  # every socket is connected
+        self.loads = started.loads
         return started
+
+    @property
+    def load(self) -> Load:
+        return total(self.loads)
 
     @property
     def refusal(self) -> str | None:
@@ -103,7 +102,7 @@ class EngineClient:
         self._send(wire.Flush())
         return bool(await asyncio.shield(flushed))
 
-    def _send(self, command: wire.Command | wire.Start) -> None:
+    def _send(self, command: wire.Command) -> None:
         if not self.failure.done():
             self._commands.send(wire.encode(command), zmq.NOBLOCK)
 
@@ -113,6 +112,9 @@ class EngineClient:
                 reply = wire.REPLIES.decode(await self._replies.recv())
                 if isinstance(reply, wire.Update):
                     self._on_update(reply)
+                elif isinstance(reply, wire.Failed):
+                    await asyncio.sleep(_CAUSE_S)
+                    self._fail(reply.message)
                 else:
                     self._started.set_result(reply)
                 await asyncio.sleep(0)  # a backlog of updates must not starve the streams that they feed
@@ -123,7 +125,7 @@ class EngineClient:
     def _on_update(self, update: wire.Update) -> None:
         if self.failure.done():
             return
-        self.load, self._silent_s = update.load, 0.0
+        self.loads, self._silent_s = update.loads, 0.0
         if update.progressed:
             self._stalled_s = 0.0
         self.on_update(update)
@@ -149,11 +151,8 @@ class EngineClient:
             self._silent_s = self._silent_s + tick_s if self.is_busy else 0.0
         self._fail(f"The engine has made no progress for {self._watchdog_timeout_s:g} s (--watchdog-timeout).")
 
-    async def _wait(self, process: asyncio.subprocess.Process) -> None:
-        code = await process.wait()
-        self._fail(
-            f"The engine process was killed by signal {-code}." if code < 0 else "The engine process has failed."
-        )
+    async def _wait(self) -> None:
+        self._fail(await self._children.first_death())
 
     def _fail(self, message: str) -> None:
         if not self.failure.done():

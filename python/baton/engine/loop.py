@@ -1,97 +1,130 @@
-"""The step loop. There is one, for every role."""
+"""The step loop. There is one, for every role and every topology."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from queue import Empty, SimpleQueue
-from typing import NoReturn
+from dataclasses import dataclass
 
+from msgspec import Raw, msgpack
+from msgspec.structs import replace
+
+from baton.core.data_parallel import DataParallel, Step
 from baton.core.handoff.io import Effect, PeerEvent
-from baton.core.plan import StepResult
-from baton.core.worker import Worker
+from baton.core.messages import RankReport
+from baton.engine.rank_wire import Stepped
 from baton.engine.wire import Command, Drain, Flush, Update
-from baton.executor.executor import Executor
+from baton.rpc import Caller
 
 logger = logging.getLogger(__name__)
 
-Inbox = SimpleQueue[Command | PeerEvent | Future[StepResult] | BaseException]
+
+@dataclass(frozen=True)
+class _Finished:
+    answers: dict[int, list[asyncio.Future[Stepped]]]  # by DP rank
 
 
 class StepLoop:
-    """Blocks on its inbox and on nothing else, so peers are answered while a step runs and idling costs nothing."""
+    """It only decides. Ranks do the work, so peers are answered while a step runs, and idling costs nothing."""
 
     def __init__(
         self,
-        worker: Worker,
-        executor: Executor,
-        inbox: Inbox,
+        core: DataParallel,
+        ranks: Sequence[Sequence[Caller]],
         to_front_end: Callable[[Update], None],
-        to_manager: Callable[[Sequence[Effect]], None],
         heartbeat_s: float,
     ) -> None:
-        self._worker = worker
-        self._executor = executor
-        self._inbox = inbox
+        """`ranks` has the members of each DP rank."""
+        self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
+        self._core = core
+        self._ranks = ranks
         self._to_front_end = to_front_end
-        self._to_manager = to_manager
         self._heartbeat_s = heartbeat_s
+        self._loop = asyncio.get_running_loop()
+        self._events: list[Command | PeerEvent | _Finished | None] = []
+        self._alarm: asyncio.TimerHandle | None = None
+        self._steps_in_flight = 0
         self._flushed: list[bool] = []
+        self._reports: list[RankReport] = []
 
-    def run(self) -> NoReturn:
-        while True:
-            progressed = self._handle_events()
-            plans = list(iter(self._worker.plan, None))
-            # Before launching, which can take milliseconds; with overlap the device has work meanwhile.
-            self._report(progressed)
-            for plan in plans:
-                self._executor.submit(plan).add_done_callback(self._inbox.put)
+    def post(self, event: Command | PeerEvent | _Finished | None) -> None:
+        """One turn handles all the events that have come. None only asks for a turn."""
+        if not self._events:
+            self._loop.call_soon(self._turn)
+        self._events.append(event)
 
-    def _handle_events(self) -> bool:
-        """Waits for events and handles all that have come. Returns whether the engine is making progress."""
-        try:
-            events = [self._inbox.get(timeout=self._patience_s())]
-        except Empty:
-            events = []
-        events += [self._inbox.get() for _ in range(self._inbox.qsize())]
-        progressed = not self._worker.scheduler.in_flight
-        self._worker.tick(time.monotonic())
-        for event in events:
+    def _turn(self) -> None:
+        events, self._events = self._events, []
+        progressed = not self._steps_in_flight
+        self._core.tick(time.monotonic())
+        for event in filter(None, events):
             match event:
-                case Future():
-                    self._worker.handle(event.result())
+                case _Finished():
+                    self._retire(event)
                     progressed = True
                 case Flush():
-                    self._flushed.append(self._worker.flush_cache())
+                    self._flushed.append(self._core.flush_cache())
                 case Drain():
-                    self._worker.drain()
-                case BaseException():
-                    raise event
+                    self._core.drain()
                 case _:
-                    self._worker.handle(event)
-        return progressed
+                    self._core.handle(event)
+        for step in iter(self._core.plan, None):
+            self._launch(step)
+        self._report(progressed)
+        self._set_alarm()
 
-    def _patience_s(self) -> float | None:
+    def _launch(self, step: Step) -> None:
+        answers = {}
+        for dp_rank, plan in step.items():
+            encoded = Raw(msgpack.encode(replace(plan, pins=())))
+            answers[dp_rank] = [rank.call(encoded, Stepped) for rank in self._ranks[dp_rank]]
+        self._steps_in_flight += 1
+        everyone = asyncio.gather(*(answer for members in answers.values() for answer in members))
+        everyone.add_done_callback(lambda _: self.post(_Finished(answers)))
+
+    def _retire(self, finished: _Finished) -> None:
+        self._steps_in_flight -= 1
+        results = {}
+        for dp_rank, answers in finished.answers.items():
+            for stepped in (answer.result() for answer in answers):
+                if stepped.result is not None:
+                    results[dp_rank] = stepped.result
+                    self._core.workers[dp_rank].scheduler.counters.graph_steps = stepped.graph_steps
+                if stepped.report is not None:
+                    self._reports.append(stepped.report)
+        self._core.retire(results)
+
+    def _set_alarm(self) -> None:
         """While a request only waits for a peer, the watchdog must hear that the engine is alive."""
-        if not self._worker.is_busy:
-            return None
-        deadline_s = self._worker.deadline_s
-        return (
-            self._heartbeat_s if deadline_s is None else max(0, min(self._heartbeat_s, deadline_s - time.monotonic()))
-        )
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if self._core.is_busy:
+            deadline_s = self._core.deadline_s
+            patience_s = self._heartbeat_s if deadline_s is None else deadline_s - time.monotonic()
+            self._alarm = self._loop.call_later(min(self._heartbeat_s, patience_s), self.post, None)
 
     def _report(self, progressed: bool) -> None:
-        journal = self._worker.take_journal()
+        journal = self._core.take_journal()
         if journal.effects:
-            self._to_manager(journal.effects)
+            self.to_manager(journal.effects)
         for failure in journal.failures:
             outcome = "; computing the prompt here" if failure.fell_back else ""
             logger.warning(
                 "A hand-off failed (%s, room %s): %r%s", failure.cause, failure.room, failure.detail, outcome
             )
-        outputs, counters = self._worker.take_outputs(), self._worker.counters()
-        counters.graph_steps = self._executor.graph_steps
-        flushed, self._flushed = self._flushed, []
-        self._to_front_end(
-            Update(outputs, self._worker.load(), counters, journal.transfers, journal.failures, flushed, progressed)
+        update = Update(
+            outputs=self._core.take_outputs(),
+            loads=[worker.load() for worker in self._core.workers],
+            counters=[worker.counters() for worker in self._core.workers],
+            ranks=self._reports,
+            transfers=journal.transfers,
+            failures=journal.failures,
+            flushed=self._flushed,
+            progressed=progressed,
         )
+        self._flushed, self._reports = [], []
+        self._to_front_end(update)
+
+
+def _no_manager(effects: Sequence[Effect]) -> None:
+    raise AssertionError("a worker that does both phases was asked for a hand-off")

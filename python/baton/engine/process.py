@@ -1,77 +1,67 @@
-"""The engine's process: `python -m baton.engine.process SOCKET_FOLDER`, started by EngineClient."""
+"""The engine's process: `python -m baton.engine.process FOLDER`. It schedules, and imports no torch."""
 
-import logging
-import os
-import shutil
-import signal
+import asyncio
+import gc
+import secrets
 import sys
-from threading import Thread
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from functools import partial
 
-import msgspec
+import uvloop
 import zmq
+import zmq.asyncio
 
+from baton.args import ServerArgs
+from baton.core.data_parallel import DataParallel
+from baton.core.handoff.protocol import VERSION
+from baton.disaggregation.identity import Identity
 from baton.engine import wire
+from baton.engine.child import die, run_child
+from baton.engine.loop import StepLoop
+from baton.engine.roll_call import Rank, RollCall
 from baton.errors import StartupError
-from baton.lifetime import signal_when_parent_dies
 from baton.logs import configure_logging
+from baton.tasks import on_fault
 
-if TYPE_CHECKING:
-    from baton.engine.loop import Inbox
-
-
-def _exit_with_parent(folder: str) -> NoReturn:
-    """Standard input is a pipe from the parent, and ends with it however it dies."""
-    while os.read(0, 1):
-        pass
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
+_NAME = "The engine"
 
 
-def _receive_commands(commands: zmq.Socket[bytes], inbox: "Inbox") -> None:
-    try:
-        while True:
-            inbox.put(wire.COMMANDS.decode(commands.recv()))
-    except Exception as error:
-        inbox.put(error)
-
-
-def _run(folder: str) -> None:
+async def _run(folder: str, args: ServerArgs) -> None:
+    configure_logging(args.log_level, args.log_name)
+    on_fault(asyncio.get_running_loop(), partial(die, _NAME))
     replies, commands = wire.open_sockets(zmq.Context(), folder, "replies", "commands")
-    # Torch loads while the front end is still finding the model and reading its tokenizer.
-    from baton.engine.loop import Inbox
-    from baton.engine.startup import start_engine
 
-    start = msgspec.msgpack.decode(commands.recv(), type=wire.Start)
-    configure_logging(start.args.log_level, start.args.log_name)
-    inbox = Inbox()
+    def reply(content: wire.Reply) -> None:
+        replies.send(wire.encode(content))
+
     try:
-        loop, ready = start_engine(start, inbox, lambda update: replies.send(wire.encode(update)))
+        ranks = await RollCall(args, lambda loss: reply(wire.Failed(loss))).ranks(folder)
+        loop, ready = _assemble(args, ranks, reply)
     except StartupError as error:
-        replies.send(wire.encode(wire.Failed(str(error))))
-        _exit_with_parent(folder)
-    Thread(target=_receive_commands, args=(commands, inbox), name="baton-commands", daemon=True).start()
-    replies.send(wire.encode(ready))
-    loop.run()
+        reply(wire.Failed(str(error)))
+        await asyncio.Event().wait()  # the front end ends this process
+    gc.freeze()
+    reply(ready)
+    incoming = zmq.asyncio.Socket.from_socket(commands)
+    while True:
+        loop.post(wire.COMMANDS.decode(await incoming.recv()))
 
 
-def main() -> NoReturn:
-    folder = sys.argv[1]
-    # By default OpenMP's threads spin for milliseconds between operators. If another process needs one of their
-    # cores, as a second worker does, that makes a step some 25 times slower. A short spin is as fast on a quiet host.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    # A supervisor may signal every process of a worker. The front end decides when the engine stops.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    signal_when_parent_dies(signal.SIGCONT)  # even if stopped, it must get to see that
-    Thread(target=_exit_with_parent, args=(folder,), name="baton-parent", daemon=True).start()
-    try:
-        _run(folder)
-    except Exception:
-        logging.getLogger("baton").exception("The engine has failed")
-    os._exit(1)  # other threads may be inside a device or a transport, and never return
+def _assemble(args: ServerArgs, ranks: list[Rank], reply: Callable[[wire.Reply], None]) -> tuple[StepLoop, wire.Ready]:
+    topology, first = args.topology, ranks[0].loaded
+    members = [[ranks[number] for number in topology.members(dp_rank)] for dp_rank in range(topology.dp_ranks)]
+    identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.loaded.layout for r in members[0]))
+    core = DataParallel(first.layout, first.config, topology.dp)
+    loop = StepLoop(core, [[r.steps for r in group] for group in members], reply, min(1.0, args.watchdog_timeout / 4))
+    manager_port = None
+    if args.disaggregation_mode != "null":
+        from baton.disaggregation.manager import Manager  # spares other workers the import of an HTTP client
+
+        manager = Manager(args, identity, [[r.orders for r in group] for group in members], loop.post)
+        loop.to_manager, manager_port = manager.apply, manager.port
+    loads = [worker.load() for worker in core.workers]
+    return loop, wire.Ready(identity, manager_port, first.config.context_length, first.choices, loads)
 
 
 if __name__ == "__main__":
-    main()
+    run_child(_NAME, sys.argv[1], lambda settings: uvloop.run(_run(sys.argv[1], settings().args)))

@@ -6,11 +6,13 @@ from msgspec import Struct
 
 from baton.args import ServerArgs
 from baton.core.handoff.journal import Failure
-from baton.core.messages import Abort, Counters, Load, Output, Prefill, Submit, Transfer
+from baton.core.messages import Abort, Counters, Load, Output, Prefill, RankReport, Submit, Transfer
 from baton.disaggregation.identity import Identity
 
 
-class Start(Struct, frozen=True, tag=True):
+class Start(Struct, frozen=True):
+    """Comes on the standard input of the engine, and of each rank."""
+
     args: ServerArgs
     model_folder: str
 
@@ -30,10 +32,12 @@ class Ready(Struct, frozen=True, tag=True):
     manager_port: int | None
     context_length: int
     choices: dict[str, str]
-    load: Load
+    loads: list[Load]  # for each DP rank
 
 
 class Failed(Struct, frozen=True, tag=True):
+    """The engine cannot start, or has lost a rank."""
+
     message: str
 
 
@@ -41,8 +45,9 @@ class Update(Struct, frozen=True, tag=True):
     """One for each turn of the step loop."""
 
     outputs: list[Output]
-    load: Load
-    counters: Counters
+    loads: list[Load]  # for each DP rank
+    counters: list[Counters]  # likewise
+    ranks: list[RankReport]  # those that have come since the last update
     transfers: list[Transfer]
     failures: list[Failure]
     flushed: list[bool]

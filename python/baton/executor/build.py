@@ -1,8 +1,7 @@
 """From settings to an executor that is ready to run."""
 
 import logging
-import os
-import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +9,11 @@ import torch
 
 from baton.args import ServerArgs
 from baton.core.config import CoreConfig
+from baton.core.layout import Layout
 from baton.errors import StartupError
 from baton.executor.arena import Arena
 from baton.executor.caches import LayerCaches
+from baton.executor.device import choose_device, collective_backend
 from baton.executor.executor import Executor
 from baton.executor.forward import Forward
 from baton.executor.graphs import Capture, CudaCapture, DecodeGraphs
@@ -27,6 +28,12 @@ from baton.models.checkpoint import read_checkpoint, weights_digest
 from baton.models.config import ModelConfig
 from baton.models.loader import load_model
 from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.sizing import attention_tokens
+from baton.parallel.dispatch import Dispatcher, NoDispatch
+from baton.parallel.dispatchers.meter import MeteredDispatcher
+from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
+from baton.parallel.mesh import Mesh
+from baton.parallel.pipe import Pipe
 from baton_kernel import Kernels, load_kernels
 
 logger = logging.getLogger(__name__)
@@ -38,42 +45,32 @@ class Built:
     core_config: CoreConfig
     choices: dict[str, str]  # what was chosen for the flags that may be left to Baton
     weights: str  # tells checkpoints apart
+    meter: MeteredDispatcher | None
 
 
 @torch.inference_mode()
-def build_executor(args: ServerArgs, config: ModelConfig, folder: Path, capture: Capture | None = None) -> Built:
-    """`capture` replaces CUDA's graph capture."""
-    device = _choose_device(args)
-    on_cuda = device.type == "cuda"
-    dtype = _choose_dtype(args, config, device)
-    context_length = args.context_length or config.context_length
-    if context_length > config.context_length:
-        raise StartupError(f"--context-length must be at most the model's {config.context_length}.")
-    chunk = args.chunked_prefill_size or (8192 if on_cuda else 1024)
-    chunk = context_length if chunk < 0 else chunk
-
-    stored = None if args.load_format == "dummy" else read_checkpoint(folder, config)
-    is_fused = on_cuda or args.attention_backend == "triton"
-    kernels = load_kernels("triton" if is_fused else "torch")
-    parameters = Parameters(device, dtype, stored or {}, _fp8_policy(args, config, kernels if is_fused else None))
-    blueprint = Blueprint(config, parameters, kernels, context_length, has_head=not args.is_embedding)
+def build_executor(
+    args: ServerArgs, config: ModelConfig, folder: Path, capture: Capture | None = None, mesh: Mesh | None = None
+) -> Built:
+    """Every rank of the mesh must call it. `capture` replaces CUDA's graph capture."""
+    mesh = mesh or Mesh()
+    place, device = mesh.place, choose_device(args, mesh.place.rank % len(args.local_ranks))
+    blueprint = _blueprint(args, config, folder, mesh, device)
+    dtype, kernels = blueprint.parameters.dtype, blueprint.kernels
     types = _cache_types(args, dtype)
-    layout = cache_layout(config, blueprint.place, types, args.page_size)
-    shapes = {g: attention_shape(config, blueprint.place, types, g) for g in layout.groups if not g.recurrent}
+    layout = cache_layout(config, place, types, args.page_size)
+    shapes = {group: attention_shape(config, place, types, group) for group in layout.groups if not group.recurrent}
     attention = choose_attention(args.attention_backend, device, shapes.values())
-    model = load_model(blueprint, None if stored is None else folder)
-    blocks = capacity_blocks(args, blueprint, layout, chunk)
-    core_config = _core_config(args, config, blocks, layout.longest_request(blocks, context_length), chunk, on_cuda)
+    model = load_model(blueprint, None if args.load_format == "dummy" else folder)
+    core_config = _core_config(args, blueprint, layout, mesh)
 
     tables = RowTables(layout, core_config.max_running, core_config.context_length, device)
-    arena = Arena(layout, blocks, device, kernels)
-    forward = Forward(model, tables, LayerCaches(arena, tables, config, types, attention, shapes))
+    arena = Arena(layout, core_config.capacity_blocks, device, kernels)
+    caches = LayerCaches(arena, tables, config, types, attention, shapes)
+    forward = Forward(model, tables, caches, Pipe(mesh.pipeline, config.hidden_size, dtype, device))
     graphs = None
-    # Only a worker that decodes runs many single tokens, and torch's attention has no fixed shapes.
-    decodes = args.disaggregation_mode != "prefill" and not args.is_embedding
-    if decodes and not args.disable_cuda_graph and attention != "torch_native" and (on_cuda or capture):
-        largest = min(args.cuda_graph_max_bs, core_config.max_running)
-        graphs = DecodeGraphs(forward, largest, config.vocab_size, capture or CudaCapture())
+    if largest := _largest_graph(args, blueprint, core_config, attention, is_captured_by_cuda=capture is None):
+        graphs = DecodeGraphs(forward, largest, place.topology.dp, capture or CudaCapture())
 
     choices = {
         "device": device.type,
@@ -81,19 +78,59 @@ def build_executor(args: ServerArgs, config: ModelConfig, folder: Path, capture:
         "kv_cache_dtype": "fp8_e4m3" if types.pages.itemsize == 1 else _name(types.pages),
         "attention_backend": attention,
     }
+    blocks = core_config.capacity_blocks
     logger.info(
         "%s in %s on %s, with %s attention and %s; the cache holds %d tokens in %.2f GiB",
         *(config.architecture, choices["dtype"], device, attention),
         f"graphs up to batch {graphs.largest}" if graphs else "no graphs",
         *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
     )
+    meter = blueprint.dispatcher if isinstance(blueprint.dispatcher, MeteredDispatcher) else None
+    before_step: Callable[..., None] = meter.begin_step if meter else lambda traffic: None
     sampler = Pooler() if args.is_embedding else Sampler(tables, kernels)
-    weights = "dummy" if stored is None else weights_digest(stored)
-    return Built(Executor(arena, forward, sampler, graphs), core_config, choices, weights)
+    weights = "dummy" if args.load_format == "dummy" else weights_digest(blueprint.parameters.stored)
+    executor = Executor(arena, forward, sampler, graphs, place.topology.dp, before_step)
+    return Built(executor, core_config, choices, weights, meter)
+
+
+def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, device: torch.device) -> Blueprint:
+    context_length = args.context_length or config.context_length
+    if context_length > config.context_length:
+        raise StartupError(f"--context-length must be at most the model's {config.context_length}.")
+    is_fused = device.type == "cuda" or args.attention_backend == "triton"
+    kernels, dtype = load_kernels("triton" if is_fused else "torch"), _choose_dtype(args, config, device)
+    stored = {} if args.load_format == "dummy" else read_checkpoint(folder, config)
+    fp8 = _fp8_policy(args, config, kernels if is_fused else None)
+    dispatcher: Dispatcher = NoDispatch()
+    if (moe := config.moe) is not None:
+        options = DispatchOptions(
+            backend=args.moe_a2a_backend,
+            mode=args.deepep_mode,
+            experts=moe.experts,
+            top_k=moe.top_k,
+            hidden_size=config.hidden_size,
+            dtype=dtype,
+            device=device,
+            kernels=kernels,
+            fp8_experts=is_fused and (fp8.quantizes or config.fp8_block is not None) and fp8.block[1] == 128,
+            decode_tokens=_per_dp_rank(args.max_running_requests, mesh),
+        )
+        dispatcher = open_dispatcher(mesh, options)
+    parameters, has_head = Parameters(device, dtype, stored, fp8), not args.is_embedding
+    return Blueprint(config, parameters, kernels, context_length, has_head, mesh.place, mesh.attention, dispatcher)
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _choose_dtype(args: ServerArgs, config: ModelConfig, device: torch.device) -> torch.dtype:
+    name = args.dtype
+    if name == "auto":
+        # On a CPU the 16-bit types win only for a single stream, and are several times slower for a batch.
+        name = "float32" if device.type == "cpu" else "float16" if config.dtype == "float16" else "bfloat16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
 
 
 def _fp8_policy(args: ServerArgs, config: ModelConfig, kernels: Kernels | None) -> Fp8Policy:
@@ -109,38 +146,43 @@ def _cache_types(args: ServerArgs, dtype: torch.dtype) -> CacheTypes:
     return CacheTypes(dtype, pages, getattr(torch, args.mamba_ssm_dtype))
 
 
-def _choose_device(args: ServerArgs) -> torch.device:
-    if args.device == "cpu" or (args.device is None and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if args.base_gpu_id >= (count := torch.cuda.device_count()):
-        raise StartupError(
-            f"torch sees {count} GPUs, so not number {args.base_gpu_id}; check --base-gpu-id and --device."
-        )
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        raise StartupError("Triton needs a C compiler to run on a GPU; install gcc, or pass --device cpu.")
-    torch.cuda.set_device(args.base_gpu_id)
-    return torch.device("cuda", args.base_gpu_id)
+def _per_dp_rank(setting: int, mesh: Mesh) -> int:
+    """Attention groups share a stage's limits; replicas each have their own."""
+    return max(1, setting // mesh.place.topology.dp)
 
 
-def _choose_dtype(args: ServerArgs, config: ModelConfig, device: torch.device) -> torch.dtype:
-    name = args.dtype
-    if name == "auto":
-        # On a CPU the 16-bit types win only for a single stream, and are several times slower for a batch.
-        name = "float32" if device.type == "cpu" else "float16" if config.dtype == "float16" else "bfloat16"
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+def _largest_graph(
+    args: ServerArgs, blueprint: Blueprint, config: CoreConfig, attention: str, is_captured_by_cuda: bool
+) -> int:
+    """0 for none. Only a worker that decodes runs many single tokens, and torch's attention has no fixed shapes."""
+    device = blueprint.parameters.device
+    if args.disable_cuda_graph or args.disaggregation_mode == "prefill" or args.is_embedding:
+        return 0
+    if attention == "torch_native" or (is_captured_by_cuda and collective_backend(args, device) != "nccl"):
+        return 0
+    limits = args.cuda_graph_max_bs, config.max_running, blueprint.dispatcher.most_graph_tokens
+    return min(limit for limit in limits if limit is not None)
 
 
-def _core_config(
-    args: ServerArgs, config: ModelConfig, blocks: int, context_length: int, chunk: int, on_cuda: bool
-) -> CoreConfig:
+def _core_config(args: ServerArgs, blueprint: Blueprint, layout: Layout, mesh: Mesh) -> CoreConfig:
+    config, device, topology = blueprint.config, blueprint.parameters.device, mesh.place.topology
+    on_cuda, step_tokens = device.type == "cuda", blueprint.dispatcher.most_tokens
+    chunk = args.chunked_prefill_size or (8192 if on_cuda else 1024)
+    chunk = blueprint.context_length if chunk < 0 else _per_dp_rank(chunk, mesh)
+    rows = _per_dp_rank(args.max_running_requests, mesh)
+    mesh.world.least(0, device)  # ranks that share a device must all have loaded before any counts what is free
+    blocks = mesh.world.least(capacity_blocks(args, blueprint, layout, chunk), device)
     return CoreConfig(
         capacity_blocks=blocks,
         vocab_size=config.vocab_size,
-        context_length=context_length,
-        max_running=args.max_running_requests,
+        context_length=layout.longest_request(blocks, blueprint.context_length),
+        max_running=min(rows, step_tokens or rows),
         chunk_tokens=chunk,
-        depth=1 if args.disable_overlap_schedule else 2,
+        depth=topology.pp + (not args.disable_overlap_schedule),
+        stages=topology.pp,
+        max_step_tokens=step_tokens,
+        dp_ranks=topology.dp_ranks,
+        attention_tokens=attention_tokens(config),
         reuse_prefixes=not args.disable_radix_cache,
         headroom_tokens=args.num_reserved_decode_tokens,
         fallback_chunk_tokens=args.disaggregation_fallback_chunk_size or (512 if on_cuda else 32),

@@ -1,37 +1,39 @@
-"""Runs plans in order."""
+"""Runs one rank's part of each plan, in order."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from baton.core.plan import Plan, StepResult
+from baton.core.plan import Plan, StepResult, Together
 from baton.executor.arena import Arena
 from baton.executor.forward import Forward
 from baton.executor.graphs import DecodeGraphs
 from baton.executor.pooler import Pooler
 from baton.executor.sampler import Sampler
+from baton.layers.device import Indices
+from baton.parallel.dispatch import Traffic
 
 
 class Executor:
-    def __init__(self, arena: Arena, forward: Forward, sampler: Sampler | Pooler, graphs: DecodeGraphs | None) -> None:
+    def __init__(
+        self,
+        arena: Arena,
+        forward: Forward,
+        sampler: Sampler | Pooler,
+        graphs: DecodeGraphs | None,
+        groups: int,
+        before_step: Callable[[Traffic], None],
+    ) -> None:
+        """`groups` is the number of attention groups that share this rank's experts."""
         self.graph_steps = 0
         self.arena = arena
         self._forward = forward
         self._sampler = sampler
         self._graphs = graphs
-        self._on_cuda = self.arena.blocks.is_cuda
-        self._thread = ThreadPoolExecutor(1, "baton-device")
-
-    def submit(self, plan: Plan) -> Future[StepResult]:
-        """Returns without waiting for the step. Its future ends when the device has finished it.
-
-        A GPU has a queue of its own, and the thread only waits for it. For a CPU the thread is that queue.
-        """
-        if self._on_cuda:
-            return self._thread.submit(self.launch(plan))
-        return self._thread.submit(lambda: self.launch(plan)())
+        self._groups = groups
+        self._before_step = before_step
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Callable[[], StepResult]:
@@ -41,25 +43,33 @@ class Executor:
             self._sampler.seat(join)
         if plan.copies:
             self.arena.copy_blocks(plan.copies)
-        if not plan.spans:
-            return self._when_done(_nothing)
-        rows, starts, counts, samples = np.array([(s.row, s.start, s.length, s.samples) for s in plan.spans]).T
-        wanted = np.flatnonzero(samples)
-        logits: torch.Tensor | None
-        if self._graphs is not None and counts.sum() == len(rows) <= self._graphs.largest:
-            self.graph_steps += 1
-            logits = self._graphs.run(rows, starts, wanted)
-        else:
-            logits = self._forward.run(rows, starts, counts, wanted)
+        spans = np.array([(s.row, s.start, s.length, s.samples) for s in plan.spans], np.int64)
+        rows, starts, counts, samples = spans.reshape(-1, 4).T
+        wanted, tokens = np.flatnonzero(samples), int(counts.sum())
+        together = plan.together or Together((tokens,) * self._groups, tokens == len(rows))
+        logits = self._run(rows, starts, counts, wanted, together) if any(together.tokens) else None
         if plan.checkpoints:
             self.arena.copy_blocks(plan.checkpoints)
-        if logits is None or not len(wanted):
+        if logits is None:
             return self._when_done(_nothing)
         return self._when_done(self._sampler.answer(logits, rows[wanted], (starts + counts)[wanted]))
 
+    def _run(
+        self, rows: Indices, starts: Indices, counts: Indices, wanted: Indices, together: Together
+    ) -> Tensor | None:
+        """Ranks that share experts all replay the same graph, or none does."""
+        if self._graphs is not None and together.is_decode and max(together.tokens) <= self._graphs.largest:
+            self.graph_steps += 1
+            size = self._graphs.size_for(max(together.tokens))
+            self._before_step(self._graphs.traffic(size))
+            return self._graphs.run(size, rows, starts, wanted)
+        traffic = Traffic(together.tokens)
+        self._before_step(traffic)
+        return self._forward.run(rows, starts, counts, wanted, traffic)
+
     def _when_done(self, read: Callable[[], StepResult]) -> Callable[[], StepResult]:
         """Even a step with no output is waited for: only then may its blocks be offered to a peer."""
-        if not self._on_cuda:
+        if not self.arena.blocks.is_cuda:
             return read
         done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
         done.record()

@@ -13,6 +13,7 @@ from baton.executor.forward import Forward
 from baton.layers.attention.base import Attend, Sequences
 from baton.layers.batch import Runs
 from baton.layers.device import Indices, pinned, upload
+from baton.parallel.dispatch import Traffic
 
 # Records a function's launches, and returns the function that replays them.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -37,34 +38,50 @@ class CudaCapture:
         with torch.cuda.stream(self._stream):
             launch()  # compiles kernels and lets cuBLAS allocate, which a capture forbids
             self._stream.synchronize()
-            graph.capture_begin(pool=self._pool)
+            # Other threads, such as NCCL's watchdog, may go on calling CUDA.
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             launch()
             graph.capture_end()
         return graph.replay
 
 
 class DecodeGraphs:
-    def __init__(self, forward: Forward, largest: int, vocab_size: int, capture: Capture) -> None:
+    def __init__(self, forward: Forward, largest: int, groups: int, capture: Capture) -> None:
         self.largest = largest
         self._forward = forward
+        self._groups = groups
         self._sizes = graph_sizes(largest)
         self._device = forward.tables.tokens.device
         self._inputs = torch.zeros((3, largest), dtype=torch.int64, device=self._device)
-        self._logits = torch.empty((largest, vocab_size), dtype=torch.float32, device=self._device)
+        self._live = torch.zeros(largest, dtype=torch.bool, device=self._device)
+        self._incoming = forward.pipe.buffer(largest)
+        self._outputs: Tensor | None = None
         self._replays: dict[int, Callable[[], None]] = {}
         nothing = np.empty(0, np.int64)
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
         for size in tqdm(self._sizes[::-1], "Capturing graphs", leave=False, disable=None):
             self._replays[size] = capture(partial(self._launch, size, self._stage(size, nothing, nothing)))
 
-    def run(self, rows: Indices, positions: Indices, wanted: Indices) -> Tensor:
-        """Returns the wanted rows' logits, which the next run overwrites."""
-        size = self._sizes[bisect_left(self._sizes, len(rows))]
+    def size_for(self, tokens: int) -> int:
+        return self._sizes[bisect_left(self._sizes, tokens)]
+
+    def traffic(self, size: int) -> Traffic:
+        return Traffic((size,) * self._groups, self._live[:size])
+
+    def run(self, size: int, rows: Indices, positions: Indices, wanted: Indices) -> Tensor | None:
+        """On the last stage, returns the wanted rows' logits, which the next run overwrites."""
+        pipe = self._forward.pipe
         self._stage(size, rows, positions)
+        if self._incoming is not None and len(rows):
+            pipe.receive(self._incoming[: len(rows)])
         self._replays[size]()
-        if len(wanted) == len(rows):
-            return self._logits[: len(rows)]
-        return self._logits.index_select(0, *upload(self._device, wanted))
+        assert self._outputs is not None
+        outputs = self._outputs[: len(rows)]
+        if pipe.has_output and len(rows):
+            pipe.send(outputs)
+        if pipe.has_output or not len(wanted):
+            return None
+        return outputs if len(wanted) == len(rows) else outputs.index_select(0, *upload(self._device, wanted))
 
     def _stage(self, size: int, rows: Indices, positions: Indices) -> list[Attend]:
         """Writes a step into the tensors that the graphs read, and pads it with the row that owns no live slot."""
@@ -79,6 +96,13 @@ class DecodeGraphs:
         return [backend.decode(sequences, in_graph=True) for backend in self._forward.caches.backends]
 
     def _launch(self, size: int, attends: list[Attend]) -> None:
-        rows, positions = self._inputs[:2, :size]
-        hidden = self._forward.hidden(rows, positions, attends, [Runs(slice(None), rows)])
-        self._logits[:size].copy_(self._forward.model.logits(hidden))
+        forward, (rows, positions) = self._forward, self._inputs[:2, :size]
+        torch.ne(rows, forward.tables.padding_row, out=self._live[:size])
+        incoming = None if self._incoming is None else self._incoming[:size].clone()
+        outputs = forward.hidden(rows, positions, attends, [Runs(slice(None), rows)], self.traffic(size), incoming)
+        if not forward.pipe.has_output:
+            outputs = forward.model.logits(outputs)
+        if self._outputs is None:  # in the run that comes before the first capture
+            dtype = outputs.dtype if forward.pipe.has_output else torch.float32
+            self._outputs = outputs.new_empty((self.largest, outputs.shape[1]), dtype=dtype)
+        self._outputs[:size].copy_(outputs)

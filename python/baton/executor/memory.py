@@ -8,28 +8,31 @@ import torch
 from baton.args import ServerArgs
 from baton.core.layout import FIRST_BLOCK, Layout
 from baton.errors import StartupError
+from baton.executor.device import ranks_sharing
 from baton.models.base import Blueprint
 from baton.models.config import ModelConfig
 
 _GPU_FRACTION = 0.9
-_GPU_SLACK_BYTES = 2 << 30  # graphs, attention workspaces and staging buffers
+_GPU_SLACK_BYTES = 5 << 29  # graphs, attention workspaces and staging buffers
 # A CPU's memory is shared with all else on the host, and it cannot keep a larger pool busy.
 _CPU_FRACTION = 0.25
 _CPU_TOKENS = 32_768
 
 
 def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, chunk: int) -> int:
-    """Call it once the weights are loaded."""
-    limit_tokens = args.max_total_tokens
-    if blueprint.parameters.device.type == "cuda":
-        budget_bytes = _gpu_budget_bytes(args, blueprint, chunk)
+    """Call it once every rank has loaded its weights."""
+    limit_tokens, device = args.max_total_tokens, blueprint.parameters.device
+    sharing = ranks_sharing(args, device)
+    free_bytes = _free_host_bytes() // sharing
+    if device.type == "cuda":
+        budget_bytes = _gpu_budget_bytes(args, blueprint, chunk, sharing)
     elif args.mem_fraction_static is not None:
-        free_bytes, own_bytes = _free_host_bytes(), psutil.Process().memory_info().rss
+        own_bytes = psutil.Process().memory_info().rss
         budget_bytes = int(args.mem_fraction_static * (free_bytes + own_bytes)) - own_bytes
     elif limit_tokens is None:
-        budget_bytes, limit_tokens = int(_CPU_FRACTION * _free_host_bytes()), _CPU_TOKENS
+        budget_bytes, limit_tokens = int(_CPU_FRACTION * free_bytes), _CPU_TOKENS
     else:
-        budget_bytes = int(_GPU_FRACTION * _free_host_bytes())
+        budget_bytes = int(_GPU_FRACTION * free_bytes)
     blocks = budget_bytes // layout.block_bytes - FIRST_BLOCK
     if not layout.longest_request(blocks, layout.page_size):
         raise StartupError("No memory is left for the cache; raise --mem-fraction-static, or free the device's memory.")
@@ -41,12 +44,12 @@ def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, chun
     return min(blocks, limit_tokens // layout.page_size * layout.page_blocks + 2 * layout.state_blocks)
 
 
-def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, chunk: int) -> int:
+def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, chunk: int, sharing: int) -> int:
     config, device, dtype = blueprint.config, blueprint.parameters.device, blueprint.parameters.dtype
     torch.cuda.empty_cache()
-    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    free_bytes, total_bytes = (size // sharing for size in torch.cuda.mem_get_info(device))
     rows = args.max_running_requests
-    activation_bytes = (chunk + rows) * _activations_per_token(config) * dtype.itemsize
+    activation_bytes = (chunk + rows) * blueprint.place.topology.dp * _activations_per_token(config) * dtype.itemsize
     sampler_bytes = rows * config.vocab_size * 4 * 8
     table_bytes = rows * blueprint.context_length * 8
     allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * total_bytes - torch.cuda.memory_reserved(device)

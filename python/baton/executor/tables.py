@@ -34,6 +34,9 @@ class RowTables:
             for table, blocks in zip(self.blocks, join.blocks, strict=True):
                 entries = self._staged(blocks).to(self._device, non_blocking=True).view(-1, len(table))
                 table[:, join.row, : len(entries)] = entries.T
+        if plan.tokens:
+            rows, positions, tokens = upload(self._device, *np.array(plan.tokens).T)
+            self.tokens[rows, positions] = tokens.int()
         if plan.entries:
             changes = np.array(plan.entries)
             for group in np.unique(changes[:, 0]):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from baton.layers.attention.base import Attend
+from baton.parallel.dispatch import Traffic
 
 
 @dataclass(frozen=True)
@@ -45,3 +46,4 @@ class Batch:
     attends: Sequence[Attend]  # for each table
     states: Mapping[int, States]  # by layer
     runs: Sequence[Runs]
+    traffic: Traffic

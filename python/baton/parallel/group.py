@@ -1,5 +1,6 @@
 """Collectives over a set of ranks. A group of one needs no process group, and does nothing."""
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -24,3 +25,7 @@ class Group:
         if x.numel():
             dist.all_gather(list(stacked), x.contiguous(), group=self.handle)
         return stacked
+
+    def least(self, number: int, device: torch.device) -> int:
+        """Waits for the device."""
+        return number if self.handle is None else int(self.gather(torch.tensor([number], device=device)).min())

@@ -18,7 +18,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Topology:
-    """A pipeline of `pp` stages with `tp` ranks each.
+    """One or more `replicas` of a pipeline, which has `pp` stages of `tp` ranks.
 
     A stage's ranks form `dp` attention groups, each with its own requests. Its experts are dealt to `ep` sets of ranks.
     """
@@ -27,14 +27,27 @@ class Topology:
     pp: int = 1
     dp: int = 1
     ep: int = 1
+    replicas: int = 1
 
     @property
     def ranks(self) -> int:
-        return self.tp * self.pp
+        return self.replicas * self.pp * self.tp
 
     @property
     def attention_ranks(self) -> int:
         return self.tp // self.dp
+
+    @property
+    def dp_ranks(self) -> int:
+        """A DP rank is an attention group through all stages. Each has its own requests and pool of blocks."""
+        return self.replicas * self.dp
+
+    @property
+    def places(self) -> list["Place"]:
+        return [Place(self, rank) for rank in range(self.ranks)]
+
+    def members(self, dp_rank: int) -> list[int]:
+        return [place.rank for place in self.places if place.dp_rank == dp_rank]
 
 
 @dataclass(frozen=True)
@@ -43,8 +56,12 @@ class Place:
     rank: int = 0
 
     @property
+    def replica(self) -> int:
+        return self.rank // (self.topology.pp * self.topology.tp)
+
+    @property
     def stage(self) -> int:
-        return self.rank // self.topology.tp
+        return self.rank // self.topology.tp % self.topology.pp
 
     @property
     def is_first_stage(self) -> bool:
@@ -56,7 +73,7 @@ class Place:
 
     @property
     def dp_rank(self) -> int:
-        return self.rank % self.topology.tp // self.topology.attention_ranks
+        return self.replica * self.topology.dp + self.rank % self.topology.tp // self.topology.attention_ranks
 
     @property
     def shard(self) -> Shard:

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from baton.args import ServerArgs, comma_list
+from baton.engine.children import Children, spawn_children
 from baton.engine.client import EngineClient
 from baton.engine.wire import Ready, Start
+from baton.errors import StartupError
 from baton.flags import public_values
 from baton.models.config import ModelConfig, read_config
+from baton.models.sizing import check_topology
 from baton.models.source import locate
 from baton.net import listen
 from baton.server.card import ModelCard
@@ -33,20 +36,21 @@ class LocalWorker:
 
 @asynccontextmanager
 async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
-    if args.is_embedding and args.disaggregation_mode != "null":
-        logger.warning("--disaggregation-mode is ignored: an embedding is computed where it is answered")
-        args = replace(args, disaggregation_mode="null")
+    if args.node_rank:
+        raise StartupError("Only node 0 takes requests; start the others with `python -m launch_server`.")
+    args = _with_role(args)
     async with AsyncExitStack() as stack:
         bootstrap_listener = None
         if args.disaggregation_mode == "prefill":
             port, flag = args.disaggregation_bootstrap_port, "--disaggregation-bootstrap-port"
             bootstrap_listener = stack.enter_context(listen(args.host, port, flag))
-        engine = await stack.enter_async_context(EngineClient.spawn(args.watchdog_timeout))
+        engine = await stack.enter_async_context(EngineClient.spawn(args))
         folder, config, text = await asyncio.to_thread(_read_model, args)
         ready = await engine.start(Start(args, str(folder)))
 
         card = _card(args, config, ready)
-        metrics = Metrics(card.served_model_name, args.disaggregation_mode.replace("null", "unified"), engine)
+        engine_type = args.disaggregation_mode.replace("null", "unified")
+        metrics = Metrics(card.served_model_name, engine_type, engine, args.topology)
         engine.on_update = metrics.observe_engine
         options = FrontendOptions(
             mode=args.disaggregation_mode,
@@ -55,6 +59,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
             random_seed=args.random_seed,
         )
         frontend = Frontend(engine, card, text, metrics, options)
+        stack.callback(frontend.close)
         if bootstrap_listener is not None and ready.manager_port is not None:
             from baton.disaggregation.bootstrap import Listing, serve_bootstrap
 
@@ -63,6 +68,22 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
             )
         settings = public_values(args) | ready.choices
         yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings)
+
+
+@asynccontextmanager
+async def start_other_node(args: ServerArgs) -> AsyncIterator[Children]:
+    """It has only ranks, which take their orders from node 0."""
+    args = _with_role(args)
+    async with spawn_children(args) as children:
+        children.start(Start(args, str(await asyncio.to_thread(locate_model, args))))
+        yield children
+
+
+def _with_role(args: ServerArgs) -> ServerArgs:
+    if args.is_embedding and args.disaggregation_mode != "null":
+        logger.warning("--disaggregation-mode is ignored: an embedding is computed where it is answered")
+        return replace(args, disaggregation_mode="null")
+    return args
 
 
 def locate_model(args: ServerArgs) -> Path:
@@ -75,6 +96,7 @@ def _read_model(args: ServerArgs) -> tuple[Path, ModelConfig, TextFiles]:
     if args.tokenizer_path is not None:
         text_folder = locate(args.tokenizer_path, download_dir=args.download_dir, weights=False)
     config = read_config(folder, args.config_overrides())
+    check_topology(config, args.topology)
     return folder, config, read_text_files(text_folder, Path(args.chat_template) if args.chat_template else None)
 
 
@@ -90,4 +112,6 @@ def _card(args: ServerArgs, config: ModelConfig, ready: Ready) -> ModelCard:
         eos_token_ids=config.eos_token_ids,
         sampling_defaults=config.sampling_defaults if args.sampling_defaults == "model" else {},
         embedding_size=config.hidden_size if args.is_embedding else None,
+        tool_call_parser=args.tool_call_parser,
+        reasoning_parser=args.reasoning_parser,
     )

@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -103,22 +103,28 @@ async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Se
 
 
 async def serve(host: str, port: int, starting: AbstractAsyncContextManager[Service]) -> int:
-    """Returns the exit status. A first SIGTERM lets requests finish; SIGINT, or a second one, does not wait."""
     async with serving(host, port, starting) as server:
         service = server.service
         print(f"{READY_PREFIX} {service.frontend.card.served_model_name} at {http_url(host, port)}", flush=True)
-        terminated: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.cancel)
-        await asyncio.wait([terminated, service.failure], return_when=asyncio.FIRST_COMPLETED)
-        if not service.failure.done():
-            _interrupt_on(signal.SIGTERM)
-            logger.info("Finishing the requests in progress; signal again to stop at once")
-            drained: asyncio.Future[Any] = asyncio.ensure_future(server.drain())
-            await asyncio.wait([drained, service.failure], return_when=asyncio.FIRST_COMPLETED)
-        if service.failure.done():
-            logger.error("%s", service.failure.result())
-            return 1
-        return 0
+        return await supervise(service.failure, server.drain)
+
+
+async def supervise(
+    failure: asyncio.Future[str], drain: Callable[[], Awaitable[object]], *, may_end_draining: bool = False
+) -> int:
+    """Returns the exit status. A first SIGTERM lets requests finish; SIGINT, or a second one, does not wait."""
+    terminated: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.cancel)
+    await asyncio.wait([terminated, failure], return_when=asyncio.FIRST_COMPLETED)
+    if not failure.done():
+        _interrupt_on(signal.SIGTERM)
+        logger.info("Finishing the requests in progress; signal again to stop at once")
+        drained: asyncio.Future[Any] = asyncio.ensure_future(drain())
+        await asyncio.wait([drained, failure], return_when=asyncio.FIRST_COMPLETED)
+        if may_end_draining or not failure.done():
+            return 0
+    logger.error("%s", failure.result())
+    return 1
 
 
 def _interrupt_on(number: signal.Signals) -> None:

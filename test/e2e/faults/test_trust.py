@@ -11,8 +11,7 @@ import pytest
 import requests
 
 from baton.core.handoff.link import Envelope
-from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Pulled, Want
-from baton.core.layout import Extent
+from baton.core.handoff.protocol import Confirmed, Pulled, Want
 from baton.disaggregation.bootstrap import Listing
 from baton.disaggregation.connection import Challenge, ChecksumQuery, Hello
 from baton.disaggregation.grants import Grants
@@ -85,13 +84,13 @@ def test_a_block_is_readable_only_while_a_lease_offers_it():
         return grants.allow(np.array([offset]), np.array([size]))
 
     grants = Grants(block_bytes=100)
-    grants.observe(Offer(1, (Extent(0, 8, (2, 3)),), 0))
-    grants.observe(Offer(2, (Extent(0, 8, (2, 7)),), 0))
+    grants.add(1, [2, 3])
+    grants.add(2, [2, 7])
     assert readable(200, 200) and readable(799, 1)
     assert not any(readable(*piece) for piece in [(199, 2), (399, 2), (200, 600), (-1, 1), (200, 2**63 - 1)])
-    grants.observe(Confirmed(1))
+    grants.remove(1)
     assert readable(200, 100) and not readable(300, 1)
-    grants.observe(Cancel(2, 0, ""))
+    grants.remove(2)
     assert not readable(200, 1)
 
 

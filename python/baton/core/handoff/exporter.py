@@ -32,7 +32,8 @@ class _Export:
 
 
 class Exporter:
-    def __init__(self, scheduler: Scheduler, journal: Journal) -> None:
+    def __init__(self, scheduler: Scheduler, journal: Journal, dp_rank: int) -> None:
+        self._dp_rank = dp_rank
         self._scheduler = scheduler
         self._journal = journal
         self.draining = False  # once set, only prompts that have a head start are taken
@@ -56,6 +57,15 @@ class Exporter:
     def deadline_s(self) -> float | None:
         """When `expire` next has a block to release."""
         return next(iter(self._holds.values()), None)
+
+    def has_lease(self, link: str, lease: int) -> bool:
+        return (link, lease) in self._leases
+
+    def has_room(self, room: int) -> bool:
+        return room in self._rooms
+
+    def has_buried(self, room: int) -> bool:
+        return room in self._tombstones
 
     def head_start(self, prefill: Prefill) -> None:
         export = self._rooms.get(prefill.room)
@@ -128,7 +138,7 @@ class Exporter:
         export = self._rooms.get(want.room)
         if export is not None and (export.lease or not _holds_prompt(export, want.prompt, want.cache_salt)):
             export = None
-        if export is None and (reason := self._refusal(want.prompt)):
+        if export is None and (reason := self._refusal(want)):
             self._journal.effects.append(Send(link, Cancel(want.lease, want.room, reason)))
             self._journal.failures.append(Failure(want.room, Cause.REFUSED, reason))
             return
@@ -140,8 +150,10 @@ class Exporter:
         export.lease = _Lease(link, want.lease, min(want.have), list(want.have), self._scheduler.now_s)
         self._leases[link, want.lease] = export
 
-    def _refusal(self, prompt: list[int]) -> str | None:
-        config = self._scheduler.config
+    def _refusal(self, want: Want) -> str | None:
+        config, prompt = self._scheduler.config, want.prompt
+        if want.dp_rank is not None and want.dp_rank >= config.dp_ranks:
+            return f"disagg_prefill_dp_rank is {want.dp_rank}, and the prefill worker has {config.dp_ranks} DP ranks"
         if self.draining:
             return "the prefill worker is shutting down"
         if len(prompt) > config.context_length:
@@ -172,7 +184,7 @@ class Exporter:
             lease.offered = [extent.end for extent in extents]
             if lease.first_offer_s is None:
                 lease.first_offer_s = self._scheduler.now_s
-            self._send(lease, Offer(lease.number, tuple(extents), request.report.cached_tokens))
+            self._send(lease, Offer(lease.number, tuple(extents), request.report.cached_tokens, self._dp_rank))
 
     def _confirm(self, export: _Export, lease: _Lease, pulled: Pulled) -> None:
         request = export.request

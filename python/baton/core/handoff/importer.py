@@ -28,6 +28,7 @@ class _Import:
     peer: _Peer
     room: int
     lease: int
+    peer_dp_rank: int | None
     phase: Phase = Phase.IDLE
     offered: list[int] = field(default_factory=list)  # for each group, the token at which the next offer begins
     open_reads: int = 0
@@ -38,10 +39,11 @@ class _Import:
 
 
 class Importer:
-    def __init__(self, scheduler: Scheduler, journal: Journal) -> None:
+    def __init__(self, scheduler: Scheduler, journal: Journal, dp_rank: int) -> None:
+        self._dp_rank = dp_rank
         self._scheduler = scheduler
         self._journal = journal
-        self._numbers = count()
+        self._numbers = count(dp_rank, scheduler.config.dp_ranks)  # no two ranks use the same
         self._peers: dict[tuple[str, int], _Peer] = {}
         self._links: dict[str, _Peer] = {}
         self._imports: dict[Request, _Import] = {}
@@ -57,6 +59,12 @@ class Importer:
         entries = {entry for owner, pins in self._reads.values() if owner.phase is Phase.CLOSED for entry in pins}
         return sum(len(self._scheduler.cache.pool.blocks_of(entry)) for entry in entries)
 
+    def has_link(self, link: str) -> bool:
+        return link in self._links
+
+    def has_read(self, id: int) -> bool:
+        return id in self._reads
+
     def start(self, request: Request, source: Bootstrap | NoPeer) -> None:
         """A request queues for blocks only once its peer answers, so a dead address delays no other."""
         if isinstance(source, NoPeer):
@@ -67,9 +75,9 @@ class Importer:
             self._hang_up_on_idle_peers()
             peer = _Peer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
             self._peers[address] = self._links[peer.link] = peer
-            self._journal.effects.append(Dial(peer.link, *address))
+            self._journal.effects.append(Dial(peer.link, *address, self._dp_rank))
         lease = next(self._numbers)
-        self._imports[request] = peer.imports[lease] = _Import(request, peer, source.room, lease)
+        self._imports[request] = peer.imports[lease] = _Import(request, peer, source.room, lease, source.dp_rank)
         if peer.is_up:
             self._scheduler.enqueue(request)
 
@@ -147,7 +155,8 @@ class Importer:
             self._scheduler.fetched(request)
             return
         current.offered, current.wanted_s = have, self._scheduler.now_s
-        self._send(current, Want(current.lease, current.room, list(request.tokens), request.salt, tuple(have)))
+        prompt = list(request.tokens)
+        self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), current.peer_dp_rank))
 
     def _read(self, current: _Import, offer: Offer) -> None:
         request, cache = current.request, self._scheduler.cache
@@ -157,7 +166,7 @@ class Importer:
         targets = tuple(cache.extent(request.table, i, e.start, e.end) for i, e in enumerate(offer.extents))
         pins = [entry for i, e in enumerate(targets) for entry in cache.entries(request.table, i, e.start, e.end)]
         cache.pool.retain(pins)
-        read = Read(current.peer.link, next(self._numbers), offer.extents, targets)
+        read = Read(current.peer.link, next(self._numbers), offer.extents, targets, offer.dp_rank)
         self._reads[read.id] = current, pins
         self._journal.effects.append(read)
         current.offered = [extent.end for extent in offer.extents]

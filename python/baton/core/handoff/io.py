@@ -24,6 +24,7 @@ class Dial:
     link: str
     host: str
     port: int
+    dp_rank: int  # ours, which will read over it
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Read:
     id: int
     sources: tuple[Extent, ...]
     targets: tuple[Extent, ...]
+    dp_rank: int  # the peer's
 
 
 @dataclass(frozen=True)

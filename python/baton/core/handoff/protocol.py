@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from baton.core.layout import Extent
 
-VERSION = 1
+VERSION = 2
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]  # checked when a message is decoded
 
@@ -24,6 +24,7 @@ class Want(Struct, frozen=True, tag=True):
     prompt: list[int]
     cache_salt: str
     have: tuple[int, ...]  # for each group, the token from which it lacks the cache
+    dp_rank: Count | None = None  # of prefill, if the client has named one
 
 
 class Offer(Struct, frozen=True, tag=True):
@@ -32,6 +33,7 @@ class Offer(Struct, frozen=True, tag=True):
     lease: int
     extents: tuple[Extent, ...]  # for each group; each begins where the last offer ended
     cached_tokens: Count
+    dp_rank: Count = 0  # whose blocks these are
 
 
 class Pulled(Struct, frozen=True, tag=True):

@@ -6,6 +6,7 @@ from baton.layers.linear import fp32_product
 from baton.models.architecture import MoeConfig
 from baton.models.base import Blueprint
 from baton.models.parameters import Rows, rows_of, scaled
+from baton.parallel.dispatch import Traffic
 from baton_kernel.fp8 import Fp8
 from baton_kernel.routing import Routing
 
@@ -41,11 +42,16 @@ class MixtureOfExperts:
         self._dispatcher = blueprint.dispatcher
         self._kernels = blueprint.kernels
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def routed(self, x: Tensor, traffic: Traffic) -> Tensor:
         experts, weights = self._kernels.route(fp32_product(x, self._router), self._bias, self._routing)
-        arrived = self._dispatcher.dispatch(x, experts, weights)
-        y = self._kernels.run_experts(arrived.x, arrived.experts, arrived.weights, self._gate_up, self._down)
-        routed = arrived.combine(y)
+        here = self._dispatcher.dispatch(x, experts, weights, traffic)
+        matrices = self._gate_up, self._down
+        return here.combine(
+            self._kernels.run_experts(here.x, here.experts, here.weights, *matrices, here.reads_unrouted)
+        )
+
+    def __call__(self, x: Tensor, traffic: Traffic) -> Tensor:
+        routed = self.routed(x, traffic)
         if self._shared is None:
             return routed
         if self._shared_gate is None:

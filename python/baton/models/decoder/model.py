@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 
 from baton.layers.batch import Batch
@@ -14,6 +15,7 @@ from baton.models.decoder.feed_forward import GatedMlp, MixtureOfExperts
 from baton.models.decoder.latent import LatentAttention
 from baton.models.decoder.norm import Norm
 from baton.models.decoder.vocabulary import EMBEDDING, HEAD, Embedding, Head
+from baton.parallel.dispatch import Traffic
 
 _NORM = "model.norm"
 
@@ -22,15 +24,15 @@ class Layer:
     def __init__(self, blueprint: Blueprint, number: int, ropes: Mapping[LayerKind, Tensor]) -> None:
         config, module = blueprint.config, f"model.layers.{number}"
         self._mixer = _mixer(blueprint, module, number, ropes)
-        self._feed_forward: Callable[[Tensor], Tensor]
+        self.mlp: GatedMlp | MixtureOfExperts
         if config.moe is not None and number in config.moe.layers:
-            self._feed_forward = MixtureOfExperts(blueprint, config.moe, f"{module}.mlp")
+            self.mlp = MixtureOfExperts(blueprint, config.moe, f"{module}.mlp")
         else:
-            self._feed_forward = GatedMlp(blueprint, f"{module}.mlp", config.intermediate_size)
+            self.mlp = GatedMlp(blueprint, f"{module}.mlp", config.intermediate_size)
         names: tuple[str, ...] = "input", "post_attention"
         if config.sandwich_norms:
             names = "input", "pre_feedforward", "post_attention", "post_feedforward"
-        self._mixer_norm, self._feed_forward_norm, *self._output_norms = (
+        self._mixer_norm, self._mlp_norm, *self._output_norms = (
             Norm(blueprint, f"{module}.{name}_layernorm") for name in names
         )
         self._residual_scale = config.residual_scale
@@ -38,10 +40,9 @@ class Layer:
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         x, residual = self._mixer_norm(x, residual)
-        if len(x):  # a rank with no tokens is here only for the experts that it holds
-            x = self._finish(self._mixer(x, batch), 0)
-        x, residual = self._feed_forward_norm(x, residual)
-        return self._finish(self._feed_forward(x), 1), residual
+        x, residual = self._mlp_norm(self._finish(self._mixer(x, batch), 0), residual)
+        term = self.mlp(x) if isinstance(self.mlp, GatedMlp) else self.mlp(x, batch.traffic)
+        return self._finish(term, 1), residual
 
     def _finish(self, term: Tensor, sublayer: int) -> Tensor:
         x = self._group.sum(term)
@@ -70,6 +71,7 @@ class Decoder:
             for kind, rope in ((LayerKind.FULL, config.rope), (LayerKind.WINDOW, config.window_rope))
             if rope is not None and kind in config.layer_kinds
         }
+        self._nothing = torch.empty((0, config.hidden_size), dtype=parameters.dtype, device=parameters.device)
         own = place.layers(config.num_layers)
         self._embedding = Embedding(blueprint) if place.is_first_stage else None
         self._layers = [Layer(blueprint, number, ropes) for number in own]
@@ -89,6 +91,12 @@ class Decoder:
             x, residual = layer(x, residual, batch)
         assert residual is not None
         return x + residual if self._norm is None else self._norm(x, residual)[0]
+
+    def stand_by(self, traffic: Traffic) -> None:
+        """A step with no tokens of its own, in which other ranks need its experts."""
+        for layer in self._layers:
+            if isinstance(layer.mlp, MixtureOfExperts):
+                layer.mlp.routed(self._nothing, traffic)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Without a head, the hidden states themselves."""

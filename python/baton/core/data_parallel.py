@@ -1,0 +1,112 @@
+"""A worker's DP ranks behind one door: which rank gets a request, and which step together."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from baton.core.balance import common_allowance
+from baton.core.config import CoreConfig
+from baton.core.handoff.io import PeerEvent, ReadDone, Received
+from baton.core.handoff.journal import Journal
+from baton.core.handoff.protocol import Cancel, Message, Want
+from baton.core.layout import Layout
+from baton.core.messages import Abort, Output, Prefill, Submit
+from baton.core.plan import Plan, StepResult, Together
+from baton.core.worker import Worker
+
+Step = dict[int, Plan]  # by DP rank
+
+
+class DataParallel:
+    def __init__(self, layout: Layout, config: CoreConfig, in_lockstep: int = 1) -> None:
+        """Each run of `in_lockstep` ranks shares experts, so all take every step, if only with an empty plan."""
+        self.workers = [Worker(layout, config, dp_rank) for dp_rank in range(config.dp_ranks)]
+        self._config = config
+        self._teams = [self.workers[n : n + in_lockstep] for n in range(0, config.dp_ranks, in_lockstep)]
+
+    @property
+    def deadline_s(self) -> float | None:
+        return min((s for worker in self.workers if (s := worker.deadline_s) is not None), default=None)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(worker.is_busy for worker in self.workers)
+
+    def tick(self, now_s: float) -> None:
+        for worker in self.workers:
+            worker.tick(now_s)
+
+    def handle(self, event: Submit | Prefill | Abort | PeerEvent) -> None:
+        for worker in self._addressees(event) if len(self.workers) > 1 else self.workers:
+            worker.handle(event)
+
+    def plan(self) -> Step | None:
+        """Call it after events until it gives None."""
+        return next(filter(None, map(self._plan, self._teams)), None)
+
+    def _plan(self, team: Sequence[Worker]) -> Step | None:
+        if len(team) == 1:
+            return None if (only := team[0].plan()) is None else {team[0].dp_rank: only}
+        allowance = common_allowance([worker.scheduler.backlog for worker in team], self._config)
+        planned = [worker.plan(allowance) for worker in team]
+        if not any(planned):
+            return None
+        plans = [plan or worker.scheduler.stand_by() for worker, plan in zip(team, planned, strict=True)]
+        tokens = tuple(sum(span.length for span in plan.spans) for plan in plans)
+        together = Together(tokens, sum(tokens) == sum(len(plan.spans) for plan in plans))
+        return {dp_rank: replace(plan, together=together) for dp_rank, plan in enumerate(plans, team[0].dp_rank)}
+
+    def retire(self, results: dict[int, StepResult]) -> None:
+        """Takes the results of one step, once every rank has finished it."""
+        for dp_rank, result in results.items():
+            self.workers[dp_rank].handle(result)
+
+    def take_outputs(self) -> list[Output]:
+        return [output for worker in self.workers for output in worker.take_outputs()]
+
+    def take_journal(self) -> Journal:
+        whole = Journal()
+        for journal in (worker.take_journal() for worker in self.workers):
+            whole.effects += journal.effects
+            whole.failures += journal.failures
+            whole.transfers += journal.transfers
+        return whole
+
+    def drain(self) -> None:
+        for worker in self.workers:
+            worker.drain()
+
+    def flush_cache(self) -> bool:
+        return not self.is_busy and all(worker.flush_cache() for worker in self.workers)
+
+    def _addressees(self, event: Submit | Prefill | Abort | PeerEvent) -> Sequence[Worker]:
+        match event:
+            case Submit():
+                return [self._choose(event.prompt, event.cache_salt, event.dp_rank)]
+            case Prefill():
+                return [self._host(event.room) or self._choose(event.prompt, event.cache_salt, event.dp_rank)]
+            case Received(link, message):
+                return [self._first(lambda worker: worker.importer.has_link(link)) or self._exporter(link, message)]
+            case ReadDone(id):
+                return [worker for worker in self.workers if worker.importer.has_read(id)]
+        return self.workers
+
+    def _exporter(self, link: str, message: Message) -> Worker:
+        """One link serves all of a prefill worker's ranks, so its peer need not know which has a prompt."""
+        if holder := self._first(lambda worker: worker.exporter.has_lease(link, message.lease)):
+            return holder
+        if isinstance(message, Want):
+            return self._host(message.room) or self._choose(message.prompt, message.cache_salt, message.dp_rank)
+        return (isinstance(message, Cancel) and self._host(message.room)) or self.workers[0]
+
+    def _host(self, room: int) -> Worker | None:
+        return self._first(lambda w: w.exporter.has_room(room)) or self._first(lambda w: w.exporter.has_buried(room))
+
+    def _first(self, suits: Callable[[Worker], bool]) -> Worker | None:
+        return next(filter(suits, self.workers), None)
+
+    def _choose(self, prompt: list[int], salt: str, dp_rank: int | None) -> Worker:
+        """The rank with the least to do, counting what it would have to compute of this prompt."""
+        if dp_rank is not None and dp_rank < len(self.workers):
+            return self.workers[dp_rank]
+        return min(self.workers, key=lambda worker: worker.burden_with(prompt, salt))

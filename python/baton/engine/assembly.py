@@ -1,0 +1,100 @@
+"""Assembles a rank inside its process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from baton.args import ServerArgs
+from baton.core.config import CoreConfig
+from baton.core.messages import SamplingParams, Submit
+from baton.core.plan import StepResult
+from baton.core.worker import Worker
+from baton.disaggregation.identity import fingerprint
+from baton.disaggregation.mover import Mover
+from baton.disaggregation.transports.base import TransportError, TransportOptions
+from baton.disaggregation.transports.select import open_transports
+from baton.disaggregation.transports.tensor_memory import TensorMemory
+from baton.engine.rank_lines import Lines
+from baton.engine.rank_wire import Loaded
+from baton.engine.wire import Start
+from baton.errors import StartupError
+from baton.executor.arena import Arena
+from baton.executor.build import Built, build_executor
+from baton.executor.device import choose_device, collective_backend, pci_bus_id
+from baton.executor.executor import Executor
+from baton.models.config import read_config
+from baton.net import advertised_host, interface_of
+from baton.parallel.affinity import bind_to_numa_node, nearest_ib_devices
+from baton.parallel.mesh import Meeting, Mesh, join_mesh
+from baton.parallel.topology import Place
+
+_WARM_UP_TOKENS = 40
+
+
+@dataclass(frozen=True)
+class Assembled:
+    built: Built
+    mover: Mover | None
+    loaded: Loaded
+    answers: bool  # whether the engine takes the results of steps from this rank
+
+
+def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assembled:
+    args, folder = start.args, Path(start.model_folder)
+    place, local_rank = Place(args.topology, rank), args.local_ranks.index(rank)
+    config, device = read_config(folder, args.config_overrides()), choose_device(args, local_rank)
+    if bus_id := pci_bus_id(device):
+        bind_to_numa_node(bus_id)
+    nics = nearest_ib_devices(args.disaggregation_ib_device, device.index, bus_id, local_rank)
+    mesh = Mesh(place)
+    if place.topology.ranks > 1:
+        interface = interface_of(lines.own_address)
+        meeting = Meeting(lines.meeting_host, meeting_port, lines.meeting_listener, interface, args.dist_timeout)
+        mesh = join_mesh(place, meeting, device, collective_backend(args, device))
+    try:
+        built = build_executor(args, config, folder, mesh=mesh)
+        _warm_up(built.executor, built.core_config)
+    except torch.OutOfMemoryError:
+        raise StartupError("The GPU ran out of memory; free it, or lower --mem-fraction-static.") from None
+    if built.meter is not None:
+        built.meter.reset()
+
+    settings = {
+        "dtype": built.choices["dtype"],
+        "kv_cache_dtype": built.choices["kv_cache_dtype"],
+        "mamba_ssm_dtype": args.mamba_ssm_dtype if config.delta else "none",
+        "quantization": "fp8" if config.fp8_block else args.quantization or "none",
+        "weights": built.weights,
+    }
+    arena = built.executor.arena
+    host = advertised_host(args.host) if args.node_rank and args.disaggregation_mode == "prefill" else None
+    mover = None if args.disaggregation_mode == "null" else _mover(args, arena, nics, host)
+    loaded = Loaded(arena.layout, built.core_config, built.choices, fingerprint(config, settings), host)
+    return Assembled(built, mover, loaded, answers=place.is_last_stage and place.shard.index == 0)
+
+
+def _mover(args: ServerArgs, arena: Arena, nics: tuple[str, ...], host: str | None) -> Mover:
+    memory, backend = TensorMemory(arena.blocks.view(-1)), args.disaggregation_transfer_backend
+    options = TransportOptions(args.disaggregation_mode == "prefill", args.host, advertised_host(args.host), nics)
+    try:
+        transports = open_transports(backend, memory, options)
+    except TransportError as error:
+        raise StartupError(f"--disaggregation-transfer-backend {backend}: {error}") from None
+    return Mover(arena.layout, memory, transports, host, args.disaggregation_peer_timeout)
+
+
+def _warm_up(executor: Executor, config: CoreConfig) -> None:
+    """Runs every kernel once, so that no request waits for one to compile. Each rank makes the same plans itself."""
+    lengths = [_WARM_UP_TOKENS] * 2
+    while executor.arena.blocks.is_cuda and lengths[-1] < config.chunk_tokens:
+        lengths.append(min(4 * lengths[-1], config.chunk_tokens))  # some kernels have other tiles for more tokens
+    for number, length in enumerate(lengths):
+        params = SamplingParams(2, top_k=2, top_logprobs=1, repetition_penalty=1.1) if number else SamplingParams(2)
+        worker = Worker(executor.arena.layout, config)
+        worker.handle(Submit(0, [0] * max(1, min(length, config.context_length - 2)), params, n=2))
+        while (plan := worker.plan()) is not None:
+            executor.launch(plan)()
+            samples = sum(span.samples for span in plan.spans)
+            worker.handle(StepResult([(0,)] * samples, [()] * samples))
+    executor.graph_steps = 0

@@ -1,0 +1,74 @@
+"""The processes of one node: its ranks, and on the first node the engine. It imports no torch."""
+
+import asyncio
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from baton.args import ServerArgs
+from baton.engine.wire import Start
+from baton.rpc import encode_frame
+
+
+@dataclass(frozen=True)
+class Children:
+    folder: str  # for their sockets; only its owner can enter it
+    _processes: dict[str, asyncio.subprocess.Process]
+
+    def start(self, start: Start) -> None:
+        for process in self._processes.values():
+            if process.stdin is not None and not process.stdin.is_closing():
+                process.stdin.write(encode_frame(start))
+
+    async def first_death(self) -> str:
+        waits = {asyncio.ensure_future(process.wait()): name for name, process in self._processes.items()}
+        try:
+            ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        code, name = min((wait.result(), waits[wait]) for wait in ended)  # one that was killed is the cause
+        return f"{name} was killed by signal {-code}." if code < 0 else f"{name} has failed."
+
+
+@asynccontextmanager
+async def spawn_children(args: ServerArgs) -> AsyncIterator[Children]:
+    folder, processes = tempfile.mkdtemp(prefix="baton-"), {}
+    commands = {f"Rank {rank}": ["baton.engine.rank", folder, str(rank)] for rank in args.local_ranks}
+    if args.node_rank == 0:
+        commands["The engine process"] = ["baton.engine.process", folder]
+    try:
+        for name, command in commands.items():
+            processes[name] = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", *command),
+                stdin=asyncio.subprocess.PIPE,
+                env=_environment(len(args.local_ranks)),
+                start_new_session=True,
+            )
+        yield Children(folder, processes)
+    finally:
+        for process in processes.values():
+            with suppress(ProcessLookupError):
+                process.kill()  # it holds nothing that outlives it
+        for process in processes.values():
+            await process.wait()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _environment(ranks: int) -> dict[str, str]:
+    defaults = {}
+    # By default OpenMP's threads spin for milliseconds between operators. If another process needs one of their
+    # cores, as a second worker does, that makes a step some 25 times slower. A short spin is as fast on a quiet host.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        defaults["GOMP_SPINCOUNT"] = "1000"
+    if ranks > 1:
+        defaults["OMP_NUM_THREADS"] = str(max(1, _cores() // ranks))
+    return defaults | dict(os.environ)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -1,0 +1,67 @@
+"""What passes between the engine and a rank, on any node. A rank connects twice: for steps, and for hand-offs."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from baton.args import ServerArgs
+from baton.core.config import CoreConfig
+from baton.core.layout import Layout
+from baton.core.messages import RankReport
+from baton.core.plan import StepResult
+from baton.flags import public_values
+from baton.version import __version__
+
+SOCKET = "ranks"  # in the children's folder, if there is one node
+_OF_ONE_NODE = (
+    *("node_rank", "dist_init_addr", "host", "port", "log_level", "base_gpu_id", "gpu_id_step"),
+    *("model_path", "download_dir", "tokenizer_path", "chat_template", "disaggregation_ib_device"),
+    "disaggregation_bootstrap_port",
+)
+
+
+class Line(StrEnum):
+    STEPS = "steps"
+    ORDERS = "orders"
+
+
+class Arrival(Struct, frozen=True):
+    """Answers the nonce with which the engine opens a connection. It is answered by a refusal, or by ""."""
+
+    rank: int
+    line: Line
+    proof: bytes
+    settings: dict[str, str]
+    meeting_port: int  # rank 0's, at which torch.distributed meets
+
+
+class Begin(Struct, frozen=True, tag=True):
+    """All ranks have arrived. Answered by a Begun."""
+
+    meeting_port: int
+
+
+class Loaded(Struct, frozen=True):
+    layout: Layout
+    config: CoreConfig
+    choices: dict[str, str]
+    fingerprint: dict[str, str]
+    host: str | None  # where peers reach it, if not on the first node
+
+
+class Begun(Struct, frozen=True):
+    outcome: Loaded | str  # or why it cannot start
+
+
+class Stepped(Struct, frozen=True, array_like=True):
+    """The device has finished a plan."""
+
+    result: StepResult | None  # from the first rank of the last stage
+    graph_steps: int
+    report: RankReport | None
+
+
+def shared_settings(args: ServerArgs) -> dict[str, str]:
+    """Those that every node must have alike."""
+    values = public_values(args) | {"version": __version__}
+    return {name: str(value) for name, value in values.items() if name not in _OF_ONE_NODE}

@@ -1,0 +1,61 @@
+"""What follows from a model's sizes: how it can be split, and what attention costs it. It imports no torch."""
+
+from collections.abc import Callable, Iterable
+
+from baton.errors import StartupError
+from baton.models.architecture import LayerKind, ModelConfig
+from baton.parallel.topology import Topology
+
+
+def check_topology(config: ModelConfig, topology: Topology) -> None:
+    if topology.pp > config.num_layers:
+        raise StartupError(f"--pp-size {topology.pp} is more than the model's layers; use at most {config.num_layers}.")
+    moe, tp, dp = config.moe, topology.tp, topology.dp
+    if obstacle := _obstacle(config, topology.attention_ranks):
+        sizes = _sizes(range(dp, config.num_heads * dp + 1, dp), lambda n: not _obstacle(config, n // dp))
+        groups = f" in {dp} attention groups" if dp > 1 else ""
+        raise StartupError(f"--tp {tp}{groups} does not divide the model's {obstacle}; use one of {sizes}.")
+    if moe is None:
+        if topology.ep > 1:
+            raise StartupError("The model has no experts; leave out --ep and --moe-a2a-backend.")
+        return
+
+    def divides(ep: int) -> bool:
+        return tp % ep == 0 and moe.experts % ep == 0 and moe.intermediate_size % (tp // ep) == 0
+
+    if not divides(topology.ep):
+        sizes = _sizes(range(1, tp + 1), divides)
+        raise StartupError(
+            f"--ep {topology.ep} with --tp {tp} does not divide {moe.experts} experts of size {moe.intermediate_size}; "
+            + (f"use one of {sizes}." if sizes else "choose another --tp.")
+        )
+
+
+def _sizes(candidates: Iterable[int], works: Callable[[int], bool]) -> str:
+    return ", ".join(map(str, filter(works, candidates)))
+
+
+def _obstacle(config: ModelConfig, ranks: int) -> str | None:
+    split, repeatable = {"attention heads": config.num_heads}, {"KV heads": config.num_kv_heads}
+    if config.moe is None or len(config.moe.layers) < config.num_layers:
+        split["MLP channels"] = config.intermediate_size
+    if config.moe is not None:
+        split["channels of shared experts"] = config.moe.shared_size
+    if config.delta is not None:
+        split["recurrent value heads"] = config.delta.value_heads
+        repeatable["recurrent key heads"] = config.delta.key_heads
+    uneven = [f"{count} {name}" for name, count in split.items() if count % ranks]
+    uneven += [f"{count} {name}" for name, count in repeatable.items() if count % ranks and ranks % count]
+    return uneven[0] if uneven else None
+
+
+def attention_tokens(config: ModelConfig) -> float:
+    """The context at which a token's attention takes as many multiplications as its weights do, roughly."""
+    moe, latent, hidden, heads = config.moe, config.latent, config.hidden_size, config.num_heads
+    value_dim = latent.value_dim if latent else config.head_dim
+    projections = hidden * heads * (config.head_dim + value_dim) + 2 * hidden * config.num_kv_heads * config.head_dim
+    sparse = len(moe.layers) if moe else 0
+    channels = (config.num_layers - sparse) * config.intermediate_size
+    channels += sparse * (moe.top_k * moe.intermediate_size + moe.shared_size) if moe else 0
+    per_context_token = config.layer_kinds.count(LayerKind.FULL) * heads * (config.head_dim + value_dim)
+    return (config.num_layers * projections + 3 * hidden * channels) / max(1, per_context_token)

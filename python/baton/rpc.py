@@ -1,0 +1,98 @@
+"""Calls from the engine to its ranks: length-prefixed MessagePack over a stream. It imports no torch."""
+
+import asyncio
+import socket
+import struct
+from collections.abc import Callable
+from functools import cache
+from itertools import count
+from threading import Lock
+from typing import Any, BinaryIO, TypeVar
+
+from msgspec import Raw, msgpack
+
+LENGTH = struct.Struct(">I")
+_UNANSWERED = -1
+
+T = TypeVar("T")
+Answer = Callable[[object], None]
+
+
+def encode_frame(content: object) -> bytes:
+    body = msgpack.encode(content)
+    return LENGTH.pack(len(body)) + body
+
+
+def read_frame(stream: BinaryIO) -> bytes:
+    """Raises EOFError once the other end has gone."""
+    if len(header := stream.read(LENGTH.size)) == LENGTH.size:
+        (size_bytes,) = LENGTH.unpack(header)
+        if len(body := stream.read(size_bytes)) == size_bytes:
+            return body
+    raise EOFError
+
+
+async def receive_frame(reader: asyncio.StreamReader, limit_bytes: int | None = None) -> bytes:
+    (size_bytes,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+    if limit_bytes is not None and size_bytes > limit_bytes:
+        raise ValueError(f"a frame has {size_bytes} bytes, and the limit is {limit_bytes}")
+    return await reader.readexactly(size_bytes)
+
+
+@cache
+def _decoder(kind: Any) -> msgpack.Decoder[tuple[int, Any]]:
+    return msgpack.Decoder(tuple[int, kind])
+
+
+class Caller:
+    """The engine's end. Sending never blocks, whether the rank is busy, frozen or dead."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._ids = count()
+        self._open: dict[int, tuple[asyncio.Future[Any], Any]] = {}
+
+    def call(self, request: object, answer: type[T]) -> asyncio.Future[T]:
+        id, future = next(self._ids), asyncio.get_running_loop().create_future()
+        self._open[id] = future, answer
+        self._send(id, request)
+        return future
+
+    def tell(self, request: object) -> None:
+        self._send(_UNANSWERED, request)
+
+    async def listen(self) -> None:
+        """Returns when the rank has gone. Its open calls never end, as the engine does not outlive it."""
+        while True:
+            try:
+                id, body = _decoder(Raw).decode(await receive_frame(self._reader))
+            except (EOFError, OSError):
+                return
+            future, kind = self._open.pop(id)
+            if not future.cancelled():
+                future.set_result(msgpack.decode(body, type=kind))
+
+    def _send(self, id: int, request: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(encode_frame((id, request)))
+
+
+class Callee:
+    """A rank's end. One thread receives, and any may answer."""
+
+    def __init__(self, connection: socket.socket, stream: BinaryIO) -> None:
+        self._connection = connection
+        self._stream = stream
+        self._sending = Lock()
+
+    def receive(self, kind: Any) -> tuple[Any, Answer]:
+        """The next request, and the function that answers it."""
+        id, request = _decoder(kind).decode(read_frame(self._stream))
+
+        def answer(content: object) -> None:
+            if id != _UNANSWERED:
+                with self._sending:
+                    self._connection.sendall(encode_frame((id, content)))
+
+        return request, answer
