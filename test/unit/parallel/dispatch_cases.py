@@ -4,7 +4,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from unittest.mock import patch
 
@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton.errors import StartupError
 from baton.parallel.dispatch import Traffic
+from baton.parallel.dispatchers.deepep_setup import CAP_VARIABLE
 from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8, quantize
@@ -32,7 +33,7 @@ class Setup:
     dtype: torch.dtype = torch.float32
     fp8: bool = False
     decode_tokens: int = 8
-    environment: tuple = ()
+    environment: dict = field(default_factory=dict)
 
     def open(self, rank):
         sizes = self.experts, self.top_k, self.hidden
@@ -47,7 +48,18 @@ class Setup:
 class Step:
     tokens: tuple  # of each attention group
     padded_to: int | None = None  # in a graph
-    among: int | None = None  # tokens choose among only so many experts, the first ones
+    few: bool = False  # whether all tokens choose the first experts
+
+
+def varied_steps(groups, graphs=True):
+    """Uneven groups, empty ones, ranks that get nothing, and graphs whose padding changes."""
+
+    def step(tokens, **options):
+        return Step((tokens * groups)[:groups], **options)
+
+    eager = [step((7, 2, 0, 5)), step((0, 1, 0, 0)), step((1, 0, 0, 0)), step((0,)), step((3, 6, 1, 1), few=True)]
+    replayed = [step((4, 1, 0, 2), padded_to=4), step((0, 3, 4, 4), padded_to=4), step((1, 0), padded_to=1)]
+    return [*eager, *(replayed if graphs else []), step((2, 9, 3, 4))]
 
 
 def kernels_for(rank):
@@ -60,9 +72,24 @@ class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.launches = []
+        # On a CPU this is no operator.
+        self._no_lists = patch.object(torch.Tensor, "tolist", side_effect=AssertionError("tolist"))
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Skipping it would import it, which takes seconds in each rank.
+
+    def __enter__(self):
+        self._no_lists.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._no_lists.stop()
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags), operator
+        assert operator.overloadpacket is not torch.ops.aten.is_nonzero
         if not operator.is_view:
             self.launches.append((str(operator), [tuple(arg.shape) for arg in args if isinstance(arg, torch.Tensor)]))
         return operator(*args, **(kwargs or {}))
@@ -91,7 +118,9 @@ class Model:
         setup, shape = self.setup, (LAYERS, step.tokens[group])
         random = torch.Generator().manual_seed(100 * number + group)
         x = torch.randn((*shape, setup.hidden), generator=random).to(setup.dtype)
-        weights, experts = torch.rand((*shape, step.among or setup.experts), generator=random).topk(setup.top_k)
+        weights, experts = torch.rand((*shape, setup.top_k if step.few else setup.experts), generator=random).topk(
+            setup.top_k
+        )
         return [tensor.to(self.rank.device) for tensor in (x, experts.int(), weights)]
 
     def forward(self, inputs, traffic, watch=None):
@@ -100,7 +129,7 @@ class Model:
             with watch:
                 arrived = self.dispatcher.dispatch(x, experts, weights, traffic)
             assert isinstance(arrived.x, Fp8) == (self.setup.fp8 and self.rank.mesh.stage.size > 1)
-            y = self.kernels.run_experts(arrived.x, arrived.experts, arrived.weights, *self.own)
+            y = self.kernels.run_experts(arrived.x, arrived.experts, arrived.weights, *self.own, arrived.reads_unrouted)
             if not arrived.reads_unrouted:
                 y.masked_fill_((arrived.experts < 0).all(dim=1, keepdim=True), torch.nan)
             with watch:
@@ -182,7 +211,21 @@ def _check_result(model, result, inputs):
     # The fused experts also quantize between their two products.
     is_coarse = model.setup.fp8 and model.rank.device.type == "cuda"
     tolerance = 1e-5 if model.setup.dtype == torch.float32 else 0.25 if is_coarse else 0.04
-    torch.testing.assert_close(result.flatten(0, 1), expected, atol=tolerance, rtol=tolerance)
+    result = result.flatten(0, 1)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    assert result.allclose(expected, tolerance, tolerance), f"off by {(result - expected).abs().max()}"
+
+
+def check_deepep(rank, setup):
+    """In auto mode, steps lie on both sides of the cap, and a graph follows a step of normal mode."""
+    topology, cap = rank.mesh.place.topology, 12
+    steps = varied_steps(topology.dp, graphs=setup.mode != "normal")
+    most, others = cap * topology.attention_ranks, (1,) * (topology.dp - 1)
+    full, beyond = Step((*others, most)), Step((most + 1, *others))
+    steps += [full] if setup.mode == "low_latency" else [beyond, full, beyond]
+    if setup.mode != "normal":
+        steps.append(Step((3, *others), padded_to=4))
+    check_steps(rank, replace(setup, environment={**setup.environment, CAP_VARIABLE: str(cap)}), steps)
 
 
 def arrivals(rank, setup, step):
@@ -221,9 +264,16 @@ def limits(rank, setup):
     return dispatcher.most_tokens, dispatcher.most_graph_tokens
 
 
-def refusal(rank, setup):
+def uses_low_latency(rank, setup, steps):
+    model = Model(rank, setup)
+    layers = [([tensor[0] for tensor in model.inputs(0, step, model.group)], Traffic(step.tokens)) for step in steps]
+    return [not model.dispatcher.dispatch(*inputs, traffic).reads_unrouted for inputs, traffic in layers]
+
+
+def refusal(rank, *setups):
+    """With several setups, each rank has its own."""
     try:
-        setup.open(rank)
+        setups[rank.index % len(setups)].open(rank)
     except StartupError as error:
         return str(error)
     return None

@@ -21,9 +21,12 @@ _TIMEOUT_S = 200
 
 
 class RankPool:
-    def __init__(self, device_type="cpu", backend="gloo", doubles=True):
+    """On a CPU, its ranks find the double of `deep_ep`."""
+
+    def __init__(self, device_type="cpu", backend="gloo"):
         self._arguments = device_type, backend
-        self._paths = [TESTS, *([DOUBLES] if doubles else []), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [TESTS, *([DOUBLES] if device_type == "cpu" else []), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self._environment = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "DEEP_EP_DOUBLE_HIDDEN_SIZES": "128"}
         self._processes, self._links, self._topology = [], [], None
 
     def __enter__(self):
@@ -60,7 +63,7 @@ class RankPool:
     def _start(self):
         ours, theirs = socket.socketpair()
         program = f"from {__name__} import serve; serve({theirs.fileno()}, {len(self._links)}, *{self._arguments})"
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, self._paths))}
+        environment = {**os.environ, **self._environment}
         with theirs:
             process = subprocess.Popen([sys.executable, "-c", program], env=environment, pass_fds=[theirs.fileno()])
         self._processes.append(process)
@@ -111,5 +114,5 @@ def serve(descriptor, *identity):
         try:
             with torch.inference_mode():
                 link.send((None, function(rank, *arguments, **options)))
-        except Exception:
+        except BaseException:
             link.send((traceback.format_exc(), None))

@@ -31,7 +31,7 @@ class Parcels:
         dtype = torch.float8_e4m3fn if options.sends_fp8 else options.dtype
         scale_words = options.hidden_size // FP8_BLOCK[1] if options.sends_fp8 else 0
         widths = [options.hidden_size * dtype.itemsize // 4, scale_words, options.top_k, options.top_k]
-        values, scales, experts, weights = rows[:, : sum(widths)].split(widths, dim=1)
+        values, scales, experts, weights = rows[:, : sum(widths)].split_with_sizes(widths, dim=1)
         x = values.view(dtype)
         arrived = Fp8(x, scales.view(torch.float32), FP8_BLOCK) if options.sends_fp8 else x
         return Dispatched(arrived, among(experts, self._held), weights.view(torch.float32), combine)

@@ -29,7 +29,7 @@ class Gather(Exchange):
             # A reduce-scatter that rounds once, and that every back end and version of torch has under one name.
             counts = [most] * self._group.size
             shares = _swap(self._group, y, counts, counts) if most else y
-            return shares.unflatten(0, (self._group.size, most))[:, :tokens].sum(dim=0)
+            return shares.view(self._group.size, most, y.shape[1])[:, :tokens].sum(dim=0)
 
         return self._parcels.unpack(self._group.gather(rows).flatten(0, 1), combine)
 

@@ -1,5 +1,8 @@
 """Chooses the dispatcher for a topology."""
 
+import math
+
+from baton.parallel.dispatchers.deepep_setup import open_deepep
 from baton.parallel.dispatchers.exchange import Exchange, Local, Sliced
 from baton.parallel.dispatchers.meter import Meter, MeteredDispatcher
 from baton.parallel.dispatchers.options import DispatchOptions
@@ -22,6 +25,9 @@ def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> MeteredDispatcher:
 def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Exchange, Group]:
     """Also gives the ranks between which tokens move."""
     topology = mesh.place.topology
+    if options.backend == "deepep":
+        decode_tokens_per_rank = math.ceil(options.decode_tokens / topology.attention_ranks)
+        return _by_slices(open_deepep(mesh.stage, options, decode_tokens_per_rank), mesh), mesh.stage
     if topology.dp == 1:
         return Local(held if topology.ep > 1 else None), Group()
     if topology.ep == topology.tp:
