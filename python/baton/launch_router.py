@@ -8,6 +8,8 @@ from baton.args import LOG_LEVELS
 from baton.flags import Parser, check_fields, flag
 from baton.logs import configure_logging
 from baton.server.gateway.service import GatewayConfig, start_gateway
+from baton.server.parsers.formats import TOOL_CALL_PARSERS
+from baton.server.parsers.reasoning import REASONING_PARSERS
 from baton.server.serve import run_main, serve
 from baton.trust import SECRET_VARIABLE, peer_secret, warn_if_exposed
 
@@ -27,6 +29,8 @@ class RouterArgs:
         f"workers, and changes to /workers, must know it; also read from {SECRET_VARIABLE}",
         secret=True,
     )
+    tool_call_parser: str | None = flag(None, "Gateway", "replaces the workers'", choices=tuple(TOOL_CALL_PARSERS))
+    reasoning_parser: str | None = flag(None, "Gateway", "replaces the workers'", choices=tuple(REASONING_PARSERS))
     log_level: str = flag("info", "Gateway", "the least that is logged", choices=LOG_LEVELS)
 
     def __post_init__(self) -> None:
@@ -70,7 +74,14 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         secret = peer_secret(args.disaggregation_secret)
         warn_if_exposed(args.host, secret)
         config = GatewayConfig(
-            prefill, decode, args.local_prefill_tokens, args.worker_timeout, args.worker_startup_timeout_secs, secret
+            prefill,
+            decode,
+            args.local_prefill_tokens,
+            args.worker_timeout,
+            args.worker_startup_timeout_secs,
+            secret,
+            args.tool_call_parser,
+            args.reasoning_parser,
         )
         return await serve(args.host, args.port, start_gateway(config))
 

@@ -14,6 +14,8 @@ class ModelCard(Struct, frozen=True):
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float]  # from generation_config.json, under SamplingParams' names
     embedding_size: int | None = None  # set if it serves embeddings, in which case it generates nothing
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
 
     @property
     def is_embedding(self) -> bool:

@@ -15,6 +15,8 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_TOP_LOGPROBS = 256
+MAX_GRAMMAR_CHARACTERS = 64 << 20  # in one request: each of its prompts takes a copy to the engine
+MAX_REASONING_END_TOKENS = 64
 MAX_NAME_CHARACTERS = 1024  # of a request id or a cache salt
 MAX_DP_RANKS = 2**31  # of another worker, which alone knows how many it has
 
@@ -39,6 +41,8 @@ _MAX_BIAS = 1e6
 def check_jobs(jobs: Sequence[Job]) -> None:
     """The limits on what stays in the front end."""
     _within("The number of samples", sum(job.n for job in jobs), 1, MAX_SAMPLES, "n")
+    characters = sum(len(job.params.grammar.source) for job in jobs if job.params.grammar)
+    _within("The length of all prompts' grammars", characters, 0, MAX_GRAMMAR_CHARACTERS, "prompt")
     for job in jobs:
         _within("The number of stop strings", len(job.stop), 0, MAX_STOP_STRINGS, "stop")
         _within("A stop string's length", max(map(len, job.stop), default=0), 0, MAX_STOP_CHARACTERS, "stop")
@@ -110,6 +114,9 @@ def _check_params(params: SamplingParams, card: ModelCard) -> None:
     _check_tokens([token for token, _ in params.logit_bias], card, "logit_bias")
     for _, bias in params.logit_bias:
         _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
+    if params.grammar is not None:
+        _within("The length of grammar.after", len(params.grammar.after), 0, MAX_REASONING_END_TOKENS, "grammar")
+        _check_tokens(params.grammar.after, card, "grammar")
 
 
 def _check_tokens(tokens: Sequence[int], card: ModelCard, param: str) -> None:

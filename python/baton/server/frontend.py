@@ -13,6 +13,8 @@ from baton.errors import RequestError
 from baton.server.backend import Backend
 from baton.server.card import ModelCard
 from baton.server.checks import MAX_DP_RANKS, check_dp_rank, check_jobs, check_submit, refuse_dp_ranks, too_long
+from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
+from baton.server.grammars.compiler import Setup
 from baton.server.job import Delta, Job
 from baton.server.metrics import Metrics
 from baton.server.text.files import TextFiles
@@ -51,6 +53,9 @@ class Frontend:
         self._seeds = random.Random(options.random_seed)
         end_tokens = {*card.eos_token_ids, *self.tokenizer.eos_token_ids}
         self._eos_token_ids = tuple(token for token in end_tokens if 0 <= token < card.vocab_size)
+        self.grammars = GrammarChecker(
+            Setup(text.tokenizer_json, card.vocab_size, self._eos_token_ids, COMPILE_LIMIT_S)
+        )
         self._ids = count()
         self._rids: dict[int, str] = {}
         self._is_draining = False
@@ -75,6 +80,9 @@ class Frontend:
             await asyncio.sleep(0.05)  # first, so that what was checked a moment ago can still begin
             if not self.backend.is_busy:
                 return
+
+    def close(self) -> None:
+        self.grammars.close()
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
@@ -193,6 +201,7 @@ class _Writer:
             stop=job.stop,
             keep_stop=job.no_stop_trim,
             skip_special_tokens=job.skip_special_tokens,
+            markers=job.markers,
         )
         self._written = 0
         self._is_done = False

@@ -40,6 +40,8 @@ def model_info(frontend: Frontend) -> Json:
         "preferred_sampling_params": None,
         "weight_version": "default",
         "disaggregation_mode": frontend.mode,
+        "tool_call_parser": card.tool_call_parser,
+        "reasoning_parser": card.reasoning_parser,
     }
 
 

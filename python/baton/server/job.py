@@ -17,6 +17,7 @@ class Job:
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
+    markers: tuple[str, ...] = ()  # a parser needs these, so they are not skipped even if they are special tokens
     cache_salt: str = ""
     bootstrap: Bootstrap | None = None
     streamed: bool = False

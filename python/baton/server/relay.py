@@ -1,6 +1,7 @@
 """A worker as the gateway sees it: the engine's own messages, over one WebSocket."""
 
 import asyncio
+from collections.abc import Coroutine
 from contextlib import suppress
 
 import msgspec
@@ -8,7 +9,7 @@ from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, SamplingParams, Submit
+from baton.core.messages import Abort, Finish, FinishReason, Grammar, Load, Output, Prefill, SamplingParams, Submit
 from baton.disaggregation.identity import prove
 from baton.errors import RequestError
 from baton.server.card import ModelCard
@@ -69,24 +70,53 @@ class _Relay:
         self._engine = worker.engine
         self._socket = socket
         self._ids: dict[int, int] = {}  # the gateway's ids, and ours
+        self._early_aborts: dict[int, list[Abort]] = {}  # for each request whose grammar is being checked
+        self._tasks: set[asyncio.Task[None]] = set()
         self._outputs: list[Output] = []
         self._has_outputs = asyncio.Event()
 
     async def run(self) -> None:
-        reporting = asyncio.create_task(self._report())
+        self._spawn(self._report())
         try:
             while True:
                 self._handle(_REQUESTS.decode(await self._socket.receive_bytes()))
         finally:
-            reporting.cancel()
+            for task in self._tasks:
+                task.cancel()
             for id in list(self._ids.values()):
                 self._engine.abort(Abort(id))
 
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
     def _handle(self, request: Submit | Prefill | Abort) -> None:
         if isinstance(request, Abort):
-            if request.id in self._ids:
-                self._engine.abort(replace(request, id=self._ids[request.id]))
-            return
+            self._abort(request)
+        elif isinstance(request, Submit) and request.params.grammar is not None:
+            self._early_aborts[request.id] = []
+            self._spawn(self._open_if_valid(request, request.params.grammar))
+        else:
+            self._open(request)
+
+    def _abort(self, abort: Abort) -> None:
+        if abort.id in self._early_aborts:
+            self._early_aborts[abort.id].append(abort)
+        elif abort.id in self._ids:
+            self._engine.abort(replace(abort, id=self._ids[abort.id]))
+
+    async def _open_if_valid(self, submit: Submit, grammar: Grammar) -> None:
+        """The gateway's other requests do not wait for this."""
+        try:
+            await self._frontend.grammars.check(grammar.source, "grammar")
+        except RequestError as error:
+            self._refuse(submit.id, error)
+        else:
+            self._open(submit)
+        for abort in self._early_aborts.pop(submit.id, ()):
+            self._abort(abort)
+
+    def _open(self, request: Submit | Prefill) -> None:
         unfinished = len(request.samples)
 
         def forward(output: Output) -> None:
@@ -99,7 +129,10 @@ class _Relay:
         try:
             self._ids[request.id] = self._frontend.open(self._checked(request), forward)
         except RequestError as error:
-            self._put(Output(request.id, EVERY_SAMPLE, finish=Finish(FinishReason.ERROR, message=error.message)))
+            self._refuse(request.id, error)
+
+    def _refuse(self, id: int, error: RequestError) -> None:
+        self._put(Output(id, EVERY_SAMPLE, finish=Finish(FinishReason.ERROR, message=error.message)))
 
     def _checked(self, request: Submit | Prefill) -> Submit | Prefill:
         if isinstance(request, Prefill):

@@ -160,10 +160,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(frontend):
+def serving(frontend, *routers):
     app = FastAPI()
     install_error_handlers(app)
-    app.include_router(model_router(frontend))
+    for router in (model_router(frontend), *routers):
+        app.include_router(router)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

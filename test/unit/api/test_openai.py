@@ -122,6 +122,7 @@ def test_template_options_are_passed_on(server, frontend):
     fields = {"continue_final_message": True, "chat_template_kwargs": {"think": False}, "reasoning_effort": "low"}
     server.jobs(CHAT, fields)
     assert frontend.template.options == {
+        "tools": None,
         "add_generation_prompt": False,
         "continue_final_message": True,
         "variables": {"think": False, "reasoning_effort": "low"},

@@ -1,43 +1,79 @@
 """OpenAI's `/v1/chat/completions`."""
 
+import secrets
+import string
+from collections import defaultdict
 from collections.abc import Sequence
 
 from pydantic import Field
 
-from baton.core.messages import Logprob
+from baton.core.messages import Finish, FinishReason, Logprob
 from baton.errors import RequestError
+from baton.server.api.constraints import checked_grammar
 from baton.server.api.conversation import Message
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.reply import Reply, Sample, finite
 from baton.server.api.request import Order
 from baton.server.api.schema import Json, Objects
+from baton.server.api.tools import ToolFields
 from baton.server.frontend import Frontend
+from baton.server.job import Delta
+from baton.server.parsers.parts import Call
+from baton.server.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
+from baton.server.parsers.reply import ReplyParser, Syntax
+
+_CALL_ID_LENGTH = 9  # Mistral's templates refuse to replay an id that is not nine letters or digits
 
 
-class ChatRequest(OpenAIRequest):
+class ChatRequest(OpenAIRequest, ToolFields):
     messages: Objects[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = 0
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field(default_factory=dict)
     reasoning_effort: str | None = None
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
 
-    async def order(self, frontend: Frontend) -> Order:
+    async def order(self, frontend: Frontend) -> tuple[Order, Syntax]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        prompt = await frontend.encode(self._render(frontend), add_special_tokens=False)  # the template adds them
+        calls = self.calls(frontend.card)
+        messages = [message.for_template(f"messages[{i}]") for i, message in enumerate(self.messages)]
+        text = self._render(frontend, messages)
+        prompt = await frontend.encode(text, add_special_tokens=False)  # the template adds them
+        thinking = self._thinking(frontend, text, messages[-1]["content"])
+        syntax = Syntax(
+            thinking,
+            self.separate_reasoning,
+            self.stream_reasoning,
+            calls.format if calls else None,
+            {callee.name: callee.parameters for callee in calls.callees} if calls else {},
+        )
+        form = await self.form(frontend)
+        is_enforced = calls is not None and (form is not None or calls.need_grammar)
+        grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
         # At least one token, so that a prompt which fills the context is refused for its length.
         room_left = max(1, frontend.card.context_length - len(prompt))
-        return Order(prompt, self, self.top_logprobs if self.logprobs else None, room_left)
+        top_logprobs = self.top_logprobs if self.logprobs else None
+        return Order(prompt, self, top_logprobs, room_left, grammar, syntax.markers), syntax
 
-    def _render(self, frontend: Frontend) -> str:
+    def _render(self, frontend: Frontend, messages: list[Json]) -> str:
+        """No parser flag may change the prompt: a prefill worker often lacks them."""
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return frontend.template.render(
-            [message.for_template(f"messages[{i}]") for i, message in enumerate(self.messages)],
+            messages,
+            tools=self.tools_for_template(),
             add_generation_prompt=not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             variables=effort | self.chat_template_kwargs,
         )
+
+    def _thinking(self, frontend: Frontend, prompt: str, last_message: str) -> Thinking:
+        if (parser := frontend.card.reasoning_parser) is None:
+            return Thinking.OVER
+        begun_reply = last_message if self.continue_final_message else ""
+        return thinking_after(prompt, REASONING_PARSERS[parser], begun_reply=begun_reply)
 
 
 class ChatReply(OpenAIReply):
@@ -45,11 +81,33 @@ class ChatReply(OpenAIReply):
     body_object = "chat.completion"
     event_object = "chat.completion.chunk"
 
-    def whole_content(self, sample: Sample) -> Json:
-        return {"message": {"role": "assistant", "content": sample.text}}
+    def __init__(self, frontend: Frontend, request: ChatRequest, order: Order, syntax: Syntax) -> None:
+        super().__init__(frontend, request, [order])
+        self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(syntax))
+        self._may_call_several = request.parallel_tool_calls
+        self._callers: set[int] = set()
 
-    def added_content(self, sample: Sample, text: str, is_first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
+    def whole_content(self, sample: Sample) -> Json:
+        fields = self._parse(sample, sample.text)
+        return {"message": {"role": "assistant", "content": None if "tool_calls" in fields else ""} | fields}
+
+    def added_content(self, sample: Sample, delta: Delta, is_first: bool) -> Json | None:
+        fields = self._parse(sample, delta.text)
+        if not (fields or delta.logprobs or delta.finish):
+            return None
+        return {"delta": ({"role": "assistant"} if is_first else {}) | (fields or {"content": ""})}
+
+    def finish_reason(self, sample: Sample, finish: Finish) -> str:
+        has_called = finish.reason is FinishReason.STOP and sample.index in self._callers
+        return "tool_calls" if has_called else super().finish_reason(sample, finish)
+
+    def _parse(self, sample: Sample, text: str) -> Json:
+        parts = self._parsers[sample.index].feed(text, is_last=sample.finish is not None)
+        calls = [_call(call, self.streamed) for call in parts.calls if self._may_call_several or call.index == 0]
+        if calls:
+            self._callers.add(sample.index)
+        fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
+        return {name: value for name, value in fields.items() if value}
 
     def format_logprobs(self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
         content = [
@@ -67,6 +125,14 @@ class ChatReply(OpenAIReply):
         }
 
 
+def _call(call: Call, is_streamed: bool) -> Json:
+    place = {"index": call.index} if is_streamed else {}
+    if call.name is None:
+        return place | {"function": {"arguments": call.arguments}}
+    id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
+    return place | {"id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = ChatRequest.read(frontend, body)
-    return ChatReply(frontend, request, [await request.order(frontend)])
+    return ChatReply(frontend, request, *await request.order(frontend))

@@ -4,11 +4,13 @@ import codecs
 from collections.abc import Sequence
 
 from baton.core.messages import Logprob
+from baton.server.api.constraints import raw_grammars
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.reply import Reply, Sample, finite
 from baton.server.api.request import Order, Prompt, as_batch, token_ids
 from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
+from baton.server.job import Delta
 from baton.server.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16
@@ -57,10 +59,12 @@ class CompletionReply(OpenAIReply):
         return self.frontend.tokenizer.decode(prompt, skip_special_tokens=request.skip_special_tokens)
 
     def whole_content(self, sample: Sample) -> Json:
-        return self.added_content(sample, sample.text, is_first=True)
+        return {"text": self._echoes[sample.job_index] + sample.text}
 
-    def added_content(self, sample: Sample, text: str, is_first: bool) -> Json:
-        return {"text": self._echoes[sample.job_index] + text if is_first else text}
+    def added_content(self, sample: Sample, delta: Delta, is_first: bool) -> Json | None:
+        if not (delta.text or delta.logprobs or delta.finish):
+            return None
+        return {"text": self._echoes[sample.job_index] + delta.text if is_first else delta.text}
 
     def format_logprobs(self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
         return {
@@ -79,8 +83,10 @@ class CompletionReply(OpenAIReply):
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = CompletionRequest.read(frontend, body)
+    prompts = [await token_ids(frontend, prompt) for prompt in as_batch(request.prompt)]
+    grammars = await raw_grammars(frontend, prompts, [request] * len(prompts))
     orders = [
-        Order(await token_ids(frontend, prompt), request, request.logprobs, DEFAULT_MAX_TOKENS)
-        for prompt in as_batch(request.prompt)
+        Order(prompt, request, request.logprobs, DEFAULT_MAX_TOKENS, grammar)
+        for prompt, grammar in zip(prompts, grammars, strict=True)
     ]
     return CompletionReply(frontend, request, orders)

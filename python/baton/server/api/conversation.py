@@ -1,6 +1,7 @@
 """OpenAI's chat messages, and the plainer form in which chat templates expect them."""
 
-from typing import Literal
+import json
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -21,6 +22,13 @@ class ContentPart(Schema):
         return self.text
 
 
+class _Arguments(dict[str, Any]):
+    """Most templates take a call's arguments for an object, but DeepSeek's add them to a string."""
+
+    def __radd__(self, text: str) -> str:
+        return text + json.dumps(self, ensure_ascii=False)
+
+
 class FunctionCall(Schema):
     name: str
     arguments: str | Json = ""
@@ -28,9 +36,9 @@ class FunctionCall(Schema):
     def parsed_arguments(self) -> str | Json:
         """Templates want an object. A model may have written something else, and that is replayed as it was."""
         if not isinstance(self.arguments, str):
-            return self.arguments
+            return _Arguments(self.arguments)
         try:
-            return decode_object(self.arguments.strip().encode() or b"{}")
+            return _Arguments(decode_object(self.arguments.strip().encode() or b"{}"))
         except RequestError:
             return self.arguments
 

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from baton.core.messages import FinishReason
 from baton.errors import RequestError
+from baton.server.api.constraints import raw_grammars
 from baton.server.api.reply import Reply, Sample, finite
 from baton.server.api.request import GenerationRequest, Order, Prompts, as_batch, is_batch, token_ids
 from baton.server.api.sampling import SamplingFields
@@ -37,7 +38,7 @@ class NativeSampling(SamplingFields):
     def _refuse_unsupported(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        refuse_unsupported(fields)
+        refuse_unsupported(fields, cls.model_fields)
         return {name: value for name, value in fields.items() if name not in UNSUPPORTED}
 
 
@@ -60,13 +61,14 @@ class GenerateRequest(GenerationRequest, NativePrompts):
     return_text_in_logprobs: bool = False
 
     async def orders(self, frontend: Frontend) -> list[Order]:
-        prompts = as_batch(self.prompts())
+        prompts = [await token_ids(frontend, prompt) for prompt in as_batch(self.prompts())]
         samplings = per_prompt(self.sampling_params, len(prompts), "sampling_params")
         wanted = per_prompt(self.return_logprob, len(prompts), "return_logprob")
         tops = per_prompt(self.top_logprobs_num, len(prompts), "top_logprobs_num")
+        columns = zip(prompts, samplings, wanted, tops, await raw_grammars(frontend, prompts, samplings), strict=True)
         return [
-            Order(await token_ids(frontend, prompt), sampling, top if wants_logprobs else None)
-            for prompt, sampling, wants_logprobs, top in zip(prompts, samplings, wanted, tops, strict=True)
+            Order(prompt, sampling, top if wants_logprobs else None, grammar=grammar)
+            for prompt, sampling, wants_logprobs, top, grammar in columns
         ]
 
 

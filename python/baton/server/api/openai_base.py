@@ -7,7 +7,8 @@ from typing import ClassVar
 
 from pydantic import AliasChoices, Field
 
-from baton.core.messages import Logprob
+from baton.core.messages import Finish, Logprob
+from baton.server.api.constraints import ResponseFormat
 from baton.server.api.reply import Reply, Sample
 from baton.server.api.request import GenerationRequest, Order
 from baton.server.api.sampling import SamplingFields
@@ -26,6 +27,11 @@ class OpenAIRequest(GenerationRequest, SamplingFields):
     min_new_tokens: int | None = Field(None, validation_alias="min_tokens")
     seed: int | None = Field(None, validation_alias=AliasChoices("seed", "sampling_seed"))
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+
+    def constraints(self) -> dict[str, str | Json]:
+        schema = self.response_format.required_schema()
+        return super().constraints() | ({} if schema is None else {"response_format": schema})
 
 
 class OpenAIReply(Reply):
@@ -50,21 +56,24 @@ class OpenAIReply(Reply):
         """The fields of a choice that hold all of its text."""
 
     @abstractmethod
-    def added_content(self, sample: Sample, text: str, is_first: bool) -> Json:
-        """The fields of a streamed choice that hold its new text."""
+    def added_content(self, sample: Sample, delta: Delta, is_first: bool) -> Json | None:
+        """The fields of a streamed choice that hold its new text; None if there is no text, logprob or end to tell."""
 
     @abstractmethod
     def format_logprobs(self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
         """Called once for each token of a sample, in order."""
+
+    def finish_reason(self, sample: Sample, finish: Finish) -> str:
+        """Called after the sample's last content has been made."""
+        return finish.reason.value
 
     def body(self) -> Json:
         choices = [self._choice(sample, self.whole_content(sample), sample) for sample in self.samples]
         return {**self._header, "choices": choices, "usage": _usage(self.samples)}
 
     def event(self, sample: Sample, delta: Delta) -> Json | None:
-        if not (delta.text or delta.logprobs or delta.finish):
+        if (content := self.added_content(sample, delta, sample.index not in self._opened)) is None:
             return None
-        content = self.added_content(sample, delta.text, sample.index not in self._opened)
         self._opened.add(sample.index)
         usage = _usage([sample]) if self._options.continuous_usage_stats else None
         return {**self._header, "choices": [self._choice(sample, content, delta)], "usage": usage}
@@ -79,7 +88,7 @@ class OpenAIReply(Reply):
             "index": sample.index,
             **content,
             "logprobs": self.format_logprobs(sample, part.tokens, part.logprobs) if sample.wants_logprobs else None,
-            "finish_reason": part.finish.reason.value if part.finish else None,
+            "finish_reason": self.finish_reason(sample, part.finish) if part.finish else None,
             "matched_stop": part.finish.matched if part.finish else None,
         }
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self, cast
 
 from pydantic import AliasChoices, Field, model_validator
 
+from baton.core.messages import Grammar
 from baton.errors import RequestError
 from baton.server.api.bootstrap import BootstrapFields
 from baton.server.api.sampling import SamplingFields
@@ -27,6 +28,8 @@ class Order:
     sampling: SamplingFields
     top_logprobs: int | None
     default_limit: int | None = None  # on new tokens, if the client set none
+    grammar: Grammar | None = None
+    markers: tuple[str, ...] = ()  # as in `Job`
 
 
 class ModelRequest(Schema):
@@ -44,7 +47,7 @@ class ModelRequest(Schema):
     @classmethod
     def _refuse_unsupported(cls, fields: Any) -> Any:
         if isinstance(fields, dict):
-            refuse_unsupported(fields)
+            refuse_unsupported(fields, cls.model_fields)
         return fields
 
     @classmethod
@@ -85,13 +88,17 @@ class GenerationRequest(ModelRequest, BootstrapFields):
                 rid=rid,
                 prompt=order.prompt,
                 params=order.sampling.params(
-                    frontend.card, top_logprobs=order.top_logprobs, default_limit=order.default_limit
+                    frontend.card,
+                    top_logprobs=order.top_logprobs,
+                    default_limit=order.default_limit,
+                    grammar=order.grammar,
                 ),
                 n=order.sampling.n,
                 stop=order.sampling.stop_strings(),
                 ignore_eos=order.sampling.ignore_eos,
                 no_stop_trim=order.sampling.no_stop_trim,
                 skip_special_tokens=order.sampling.skip_special_tokens,
+                markers=order.markers,
                 cache_salt=salt,
                 bootstrap=bootstrap,
                 streamed=self.stream,

@@ -5,8 +5,9 @@ from typing import Annotated
 import msgspec
 from pydantic import Field, Strict
 
-from baton.core.messages import SamplingParams
-from baton.server.api.schema import Items, Schema
+from baton.core.messages import Grammar, SamplingParams
+from baton.server.api.constraints import ConstraintFields
+from baton.server.api.schema import Items
 from baton.server.card import ModelCard
 
 GREEDY_BELOW = 1e-6
@@ -14,7 +15,7 @@ GREEDY_BELOW = 1e-6
 TokenKey = Annotated[int, Strict(False)]  # the keys of a JSON object are strings
 
 
-class SamplingFields(Schema):
+class SamplingFields(ConstraintFields):
     """Fields named as in `SamplingParams` are passed on; a route gives them its own names by aliases."""
 
     n: int = Field(default=1, ge=1)
@@ -39,10 +40,12 @@ class SamplingFields(Schema):
         """An empty string would match at once; clients send it to mean none."""
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
-    def params(self, card: ModelCard, *, top_logprobs: int | None, default_limit: int | None) -> SamplingParams:
+    def params(
+        self, card: ModelCard, *, top_logprobs: int | None, default_limit: int | None, grammar: Grammar | None
+    ) -> SamplingParams:
         """What the client set, then the route's limit on new tokens, the model's defaults, and Baton's own."""
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
-        given |= {"logit_bias": tuple(self.logit_bias.items()), "top_logprobs": top_logprobs}
+        given |= {"logit_bias": tuple(self.logit_bias.items()), "top_logprobs": top_logprobs, "grammar": grammar}
         if self.max_new_tokens is None:
             given["max_new_tokens"] = default_limit
         values = card.sampling_defaults | {name: value for name, value in given.items() if value is not None}

@@ -35,31 +35,31 @@ class Schema(BaseModel):
         return {name: value for name, value in fields.items() if value is not None}
 
 
-def decode_object(document: bytes) -> Json:
+def decode_object(document: bytes, what: str = "The request body") -> Json:
     try:
         value = msgspec.json.decode(document.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"The request body is not valid JSON: {error}") from None
+        raise RequestError(f"{what} is not valid JSON: {error}") from None
     except RecursionError:
-        raise _too_deep() from None
+        raise _too_deep(what) from None
     if not isinstance(value, dict):
-        raise RequestError("The request body must be a JSON object.")
+        raise RequestError(f"{what} must be a JSON object.")
     if document.count(b"[") + document.count(b"{") > MAX_JSON_DEPTH:  # spares long lists of token ids the walk
-        _check_depth(value)
+        _check_depth(value, what)
     return value
 
 
-def _check_depth(root: Json) -> None:
+def _check_depth(root: Json, what: str) -> None:
     level: list[Any] = [root]
     for _ in range(MAX_JSON_DEPTH):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, (dict, list))]
     if level:
-        raise _too_deep()
+        raise _too_deep(what)
 
 
-def _too_deep() -> RequestError:
-    return RequestError(f"The request body is nested more than {MAX_JSON_DEPTH} levels deep.")
+def _too_deep(what: str) -> RequestError:
+    return RequestError(f"{what} is nested more than {MAX_JSON_DEPTH} levels deep.")
 
 
 def parse(model: type[ModelT], body: Json) -> ModelT:

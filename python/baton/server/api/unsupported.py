@@ -1,6 +1,6 @@
 """The fields that would change an answer and that Baton cannot honour. Ignoring one would be a silent wrong reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from baton.errors import RequestError
@@ -45,15 +45,9 @@ UNSUPPORTED = {
     "modalities": Feature("output other than text", _is_not([], ["text"])),
     "lora_path": Feature("LoRA"),
     "lora_id": Feature("LoRA"),
-    "response_format": Feature("structured output", _is_not({}, {"type": "text"})),
-    "json_schema": Feature("structured output"),
-    "regex": Feature("structured output"),
-    "ebnf": Feature("structured output"),
-    "structural_tag": Feature("structured output"),
-    "tools": Feature("tool calling", _unless_none("tool_choice")),
-    "tool_choice": Feature("tool calling", _is_not("none", "auto")),
-    "functions": Feature("tool calling", _unless_none("function_call")),
-    "function_call": Feature("tool calling", _is_not("none", "auto")),
+    "structural_tag": Feature("structural tags"),
+    "functions": Feature("the older form of tools", _unless_none("function_call")),
+    "function_call": Feature("the older form of tools", _is_not("none", "auto")),
     "web_search_options": Feature("web search"),
     "echo": Feature("logprobs of the prompt", lambda value, fields: bool(value) and fields.get("logprobs") is not None),
     "logprob_start_len": Feature("logprobs of the prompt", _starts_in_prompt),
@@ -70,11 +64,18 @@ UNSUPPORTED = {
     "return_entropy": Feature("returning entropy"),
     "return_prompt_token_ids": Feature("returning the prompt's token ids"),
 }
+# Supported where a request declares them, and easily put somewhere else.
+_MISPLACED = {
+    "response_format": Feature("a response format outside OpenAI's routes", _is_not({}, {"type": "text"})),
+    **dict.fromkeys(("json_schema", "regex", "ebnf"), Feature("a constraint outside the sampling parameters")),
+    "tools": Feature("tool calling outside a chat", _unless_none("tool_choice")),
+    "tool_choice": Feature("tool calling outside a chat", _is_not("none", "auto")),
+}
 
 
-def refuse_unsupported(fields: Json) -> None:
+def refuse_unsupported(fields: Json, declared: Container[str]) -> None:
     for name, value in fields.items():
-        feature = UNSUPPORTED.get(name)
+        feature = UNSUPPORTED.get(name) or (None if name in declared else _MISPLACED.get(name))
         if feature and value is not None and feature.is_requested(value, fields):
             raise unsupported(name, feature.name)
 

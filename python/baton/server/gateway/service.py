@@ -5,12 +5,13 @@ import hmac
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import aiohttp
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 from pydantic import Field
 
 from baton.errors import RequestError, StartupError
@@ -37,6 +38,9 @@ class GatewayConfig:
     worker_timeout_s: float = 3.0
     startup_timeout_s: float = 1800.0
     secret: str = field(default="", repr=False)
+    # Each is the decode workers' unless it is given.
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
 
 
 class NewWorker(Schema):
@@ -57,7 +61,8 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
             frontend = await _frontend(config, roster)
             app = build_app(frontend, {"tp_size": 1, "pp_size": 1})
             app.include_router(_workers_router(roster, config.secret))
-            yield Service(app, frontend, asyncio.get_running_loop().create_future())
+            with closing(frontend):
+                yield Service(app, frontend, asyncio.get_running_loop().create_future())
         except RequestError as error:
             raise StartupError(error.message) from None
         finally:
@@ -73,6 +78,11 @@ async def _frontend(config: GatewayConfig, roster: Roster) -> Frontend:
         card, text = teacher.greeting.card, await roster.text_files(teacher)
     except (aiohttp.ClientError, OSError) as error:
         raise StartupError(f"Cannot get the tokenizer from {teacher.url} ({error}); check that worker.") from None
+    card = replace(
+        card,
+        tool_call_parser=config.tool_call_parser or card.tool_call_parser,
+        reasoning_parser=config.reasoning_parser or card.reasoning_parser,
+    )
     fleet = Fleet(roster, config.local_prefill_tokens)
     metrics = Metrics(card.served_model_name, "gateway", fleet)
     fleet.on_resume = metrics.series("baton:resumed_streams_total").inc

@@ -9,6 +9,8 @@ from msgspec import Struct
 from baton.errors import StartupError
 from baton.models.source import read_optional_json, read_text
 
+BUILT_IN_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
+
 
 class AddedToken(Struct, frozen=True):
     content: str
@@ -39,7 +41,7 @@ class _TokenizerConfig(Struct):
 
 
 def read_text_files(folder: Path, chat_template: Path | None = None) -> TextFiles:
-    """Reads the tokenizer in `folder`. The file `chat_template` replaces every template of the checkpoint."""
+    """Reads the tokenizer in `folder`. `chat_template`, a file or a built-in name, replaces all of its templates."""
     if not (folder / "tokenizer.json").exists():
         raise StartupError(f"{folder} has no tokenizer.json; point --tokenizer-path at a model that has one.")
     config_path = folder / "tokenizer_config.json"
@@ -55,7 +57,7 @@ def read_text_files(folder: Path, chat_template: Path | None = None) -> TextFile
     return TextFiles(
         tokenizer_json=read_text(folder / "tokenizer.json"),
         special_tokens=special_tokens,
-        chat_templates={"default": read_text(chat_template)} if chat_template else _templates(folder, config),
+        chat_templates={"default": _given_template(chat_template)} if chat_template else _templates(folder, config),
         added_tokens=_added_tokens(config, list(special_tokens.values())),
     )
 
@@ -76,6 +78,12 @@ def _added_tokens(config: _TokenizerConfig, named: list[str]) -> tuple[AddedToke
         token = AddedToken(special) if isinstance(special, str) else special
         tokens[token.content] = msgspec.structs.replace(tokens.get(token.content, token), special=True)
     return tuple(tokens.values())
+
+
+def _given_template(path: Path) -> str:
+    if not path.exists() and str(path) not in BUILT_IN_TEMPLATES:
+        raise StartupError(f"--chat-template {path} is no file; give one, or one of {', '.join(BUILT_IN_TEMPLATES)}.")
+    return read_text(BUILT_IN_TEMPLATES.get(str(path), path))
 
 
 def _templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:

@@ -17,10 +17,12 @@ class TextStream:
         stop: Sequence[str] = (),
         keep_stop: bool = False,
         skip_special_tokens: bool = True,
+        markers: Sequence[str] = (),
     ) -> None:
         self.matched: str | None = None
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
+        self._never_skipped = {tokenizer.added_token(marker) for marker in markers}
         self._keep_stop = keep_stop
         self._stops = [text for text in stop if text]
         self._stop_initials = {text[0] for text in self._stops}
@@ -49,7 +51,7 @@ class TextStream:
         return text
 
     def _shown_bytes(self, token: int) -> bytes:
-        if self._skip_special_tokens and self._tokenizer.is_special(token):
+        if self._skip_special_tokens and self._tokenizer.is_special(token) and token not in self._never_skipped:
             return b""
         return self._tokenizer.token_bytes(token)
 

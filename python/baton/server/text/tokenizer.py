@@ -46,6 +46,7 @@ class Tokenizer:
         self._byte_fallback = "ByteFallback" in kinds
         self._added = self._backend.get_added_tokens_decoder()
         self._special = {token for token, added in self._added.items() if added.special}
+        self._added_ids: dict[str, int] = {added.content: token for token, added in self._added.items()}
         self._bytes: dict[int, bytes] = {}  # filled on demand, which keeps start-up quick
         # Sentencepiece puts a space before the text when it encodes, and takes it off when it decodes.
         self.drops_leading_space = any(_drops_leading_space(step) for step in steps)
@@ -70,6 +71,10 @@ class Tokenizer:
 
     def is_special(self, id: int) -> bool:
         return id in self._special
+
+    def added_token(self, text: str) -> int | None:
+        """The id of a text that is always one token, special or not."""
+        return self._added_ids.get(text)
 
     def token_bytes(self, id: int) -> bytes:
         """The token's bytes, which need not be whole characters. An id beyond the vocabulary has none."""

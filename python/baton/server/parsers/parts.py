@@ -1,0 +1,53 @@
+"""What a parser makes of a reply, or of one piece of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Call:
+    index: int
+    name: str | None  # only in the piece that opens the call
+    arguments: str
+
+
+@dataclass
+class Parts:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+
+class Collector:
+    """Gathers fragments, and joins them once."""
+
+    def __init__(self) -> None:
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._calls: dict[int, tuple[str | None, list[str]]] = {}
+
+    def reasoning(self, text: str) -> None:
+        self._reasoning.append(text)
+
+    def content(self, text: str) -> None:
+        self._content.append(text)
+
+    def call(self, index: int, name: str | None, arguments: str) -> None:
+        if name or arguments:
+            self._calls.setdefault(index, (name, []))[1].append(arguments)
+
+    def take(self) -> Parts:
+        calls = [Call(index, name, "".join(fragments)) for index, (name, fragments) in self._calls.items()]
+        parts = Parts("".join(self._reasoning), "".join(self._content), calls)
+        self._reasoning, self._content, self._calls = [], [], {}
+        return parts
+
+
+def join(pieces: Iterable[Parts]) -> Parts:
+    whole = Collector()
+    for piece in pieces:
+        whole.reasoning(piece.reasoning)
+        whole.content(piece.content)
+        for call in piece.calls:
+            whole.call(call.index, call.name, call.arguments)
+    return whole.take()

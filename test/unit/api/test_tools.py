@@ -1,0 +1,110 @@
+"""Tool calls and reasoning, as the `openai` client sees them."""
+
+import json
+
+import openai
+import pydantic
+import pytest
+
+from unit.api.actor import FORBIDDEN
+from unit.text.replies import CALLS, OTHER_SPECIAL, SCHEMAS, WRITERS
+
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+WRITTEN = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in CALLS]
+NAMED = {"type": "function", "function": {"name": "get"}}
+hermes = WRITERS["qwen"]
+
+
+def array(calls):
+    return json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls], ensure_ascii=False)
+
+
+@pytest.mark.parametrize("variant", ["deepseekv3", "deepseekv31", "qwen", "qwen3_coder", "llama3", "mistral id"])
+def test_a_sentence_and_then_two_calls_although_the_markers_are_special_tokens(stage, variant):
+    stage.reset(f"I will{OTHER_SPECIAL} look." + WRITERS[variant](CALLS), tool_call_parser=variant.split()[0])
+    assert stage.chat(tools=TOOLS) == [("", "I will look.", WRITTEN, "tool_calls")]
+    assert stage.submits[-1].params.grammar is None
+
+
+def test_each_sample_has_its_own_calls_and_finish_reason(stage):
+    stage.reset(hermes(CALLS[1:]), "No.", hermes(CALLS), tool_call_parser="qwen")
+    assert stage.chat(tools=TOOLS, n=3, max_tokens=45) == [
+        ("", "", WRITTEN[1:], "tool_calls"),
+        ("", "No.", [], "stop"),
+        ("", "", [("get_weather", '{"city": "Z')], "length"),
+    ]
+
+
+def test_without_parallel_calls_only_the_first_counts(stage):
+    stage.reset(hermes(CALLS), tool_call_parser="qwen")
+    assert stage.chat(tools=TOOLS, parallel_tool_calls=False) == [("", "", WRITTEN[:1], "tool_calls")]
+
+
+@pytest.mark.parametrize(("parser", "choice"), [("llama3", "none"), (None, "auto")])
+def test_calls_stay_text_with_no_choice_or_no_parser(stage, parser, choice):
+    stage.reset(line := '{"name": "get", "parameters": {}}', tool_call_parser=parser)
+    assert stage.chat(tools=TOOLS, tool_choice=choice) == [("", line, [], "stop")]
+    assert ("get_weather" in stage.prompt) == (choice == "auto")
+
+
+@pytest.mark.parametrize(("parser", "write"), [(None, array), ("qwen", hermes), ("deepseekv3", WRITERS["deepseekv3"])])
+def test_required_and_named_calls_are_enforced(stage, parser, write):
+    wrong_type = [("get_weather", {"days": "3"})]
+    stage.reset(write(CALLS), write(CALLS[1:]), write(CALLS[:1]), write(wrong_type), "No.", tool_call_parser=parser)
+
+    def permitted(**fields):
+        return [calls for _, _, calls, end in stage.chat(tools=TOOLS, n=5, **fields) if end != FORBIDDEN]
+
+    assert permitted(tool_choice="required") == [WRITTEN, WRITTEN[1:], WRITTEN[:1]]
+    assert permitted(tool_choice="required", parallel_tool_calls=False) == [WRITTEN[1:], WRITTEN[:1]]
+    assert permitted(tool_choice=NAMED) == [WRITTEN[1:]]
+
+
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(stage):
+    function = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
+    stage.reset(array([("f", {"a": []})]))
+    assert stage.chat(tools=[{"function": function}], tool_choice="required")[0][3] == "tool_calls"
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        stage.chat(tools=[{"function": function | {"strict": True}}], tool_choice="required")
+
+
+def test_a_tool_loop_of_two_turns_with_the_clients_own_helpers(stage):
+    class Weather(pydantic.BaseModel):
+        city: str
+
+    request = {"model": "tiny", "tools": [openai.pydantic_function_tool(Weather)]}
+    messages = [{"role": "user", "content": "Rome?"}]
+    stage.reset(hermes([("Weather", {"city": "Rome"})]), tool_call_parser="qwen")
+    with stage.client.chat.completions.stream(messages=messages, **request) as stream:
+        message = stream.get_final_completion().choices[0].message
+    (call,) = message.tool_calls
+    assert call.function.parsed_arguments == Weather(city="Rome")
+    assert stage.submits[-1].params.grammar is not None  # the helper makes the tool strict
+
+    stage.reset("It is warm.", tool_call_parser="qwen")
+    messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "25"}]
+    assert stage.client.chat.completions.parse(messages=messages, **request).choices[0].message.content == "It is warm."
+    assert stage.prompt.endswith('assistant:[{"name": "Weather", "arguments": {"city": "Rome"}}];tool:25;assistant:')
+
+
+def test_replayed_turns_with_no_calls_or_no_arguments(stage):
+    call = {"id": "1", "type": "function", "function": {"name": "get", "arguments": ""}}
+    stage.chat([{"role": "assistant", "content": None, "tool_calls": calls} for calls in ([], None, [call])])
+    assert stage.prompt == 'assistant:;assistant:;assistant:[{"name": "get", "arguments": {}}];assistant:'
+
+
+def test_reasoning_and_then_a_required_call(stage):
+    stage.reset(f"<think>\nHm.\n</think>\n\n{array(CALLS)}", reasoning_parser="qwen3")
+    assert stage.chat(tools=TOOLS, tool_choice="required") == [("Hm.", "", WRITTEN, "tool_calls")]
+
+
+def test_the_options_for_reasoning(stage):
+    stage.reset(line := "<think>Hm.</think>Yes.", reasoning_parser="qwen3")
+
+    def thoughts():
+        return [delta.reasoning_content for delta in stage.deltas[0] if "reasoning_content" in delta.model_extra]
+
+    assert (stage.chat(), thoughts()) == ([("Hm.", "Yes.", [], "stop")], ["H", "m", "."])
+    assert (stage.chat(stream_reasoning=False), thoughts()) == ([("Hm.", "Yes.", [], "stop")], ["Hm."])
+    assert stage.chat(stream_reasoning=False, max_tokens=3) == [("Hm", "", [], "length")]
+    assert stage.chat(separate_reasoning=False) == [("", line, [], "stop")]

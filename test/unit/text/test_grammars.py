@@ -1,0 +1,129 @@
+"""What grammars allow, by llguidance's own matchers."""
+
+import json
+import random
+from functools import cache
+
+import pytest
+
+from baton.grammar import new_matcher, open_vocabulary
+from baton.server.grammars.source import Callee, Calls, json_part, write_grammar
+from baton.server.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
+from baton.server.parsers.reasoning import Thinking
+from baton.server.parsers.reply import ReplyParser, Syntax
+from baton.server.text.tokenizer import Tokenizer
+from unit.text.replies import MARKERS, VOCAB_SIZE, WRITERS, text_files
+
+FORMATS = {name: TOOL_CALL_PARSERS[name] for name in TOOL_CALL_PARSERS.keys() - {"qwen25", "hermes"}}
+UNIT = {
+    "$defs": {"unit": {"enum": ["C", "F"]}},
+    "properties": {"unit": {"$ref": "#/$defs/unit"}},
+    "required": ["unit"],
+    "additionalProperties": False,
+}
+CALLEES = [Callee("get", {"additionalProperties": False}, True), Callee("get_weather", UNIT, True)]
+RIGHT_CALLS = [("get", {}), ("get_weather", {"unit": "C"}), ("get_weather", {"unit": "F"})]
+ANSWER = json_part({"type": "object", "properties": {"name": {"type": "integer"}}, "additionalProperties": False})
+# The variant that a grammar enforces, where that is not the parser's first.
+SPELLED_AS = {"qwen3_coder": "qwen", "mistral": "mistral args"}
+
+
+class Model:
+    def __init__(self, markers):
+        files = text_files(markers)
+        self.tokenizer = Tokenizer(files)
+        (self.end,) = self.tokenizer.eos_token_ids
+        self.vocabulary = open_vocabulary(files.tokenizer_json, VOCAB_SIZE, [self.end])
+
+    def grammar(self, thinking=Thinking.OVER, answer=None, calls=None):
+        return write_grammar(self.tokenizer.added_token, thinking, answer, calls)
+
+    def may_say(self, grammar, text):
+        matcher, tokens = new_matcher(self.vocabulary, grammar.source), self.tokenizer.encode(text)
+        assert not matcher.is_error(), matcher.get_error()
+        if grammar.after:
+            tokens = tokens[tokens.index(*grammar.after) + 1 :]
+        return all(token in allowed(matcher) and matcher.consume_token(token) for token in [*tokens, self.end])
+
+    def babble(self, grammar, rng):
+        matcher, tokens = new_matcher(self.vocabulary, grammar.source), []
+        while (token := rng.choice(allowed(matcher))) != self.end:
+            assert matcher.consume_token(token), matcher.get_error()
+            tokens.append(token)
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
+
+def allowed(matcher):
+    return [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+
+
+@cache
+def model_with(markers):
+    return Model(markers)
+
+
+@pytest.fixture(params=[tuple(MARKERS), ()], ids=["markers-are-tokens", "markers-are-text"])
+def model(request):
+    return model_with(request.param)
+
+
+def test_masks_are_as_wide_as_the_model_and_never_allow_padding():
+    files = text_files(())
+    known = Tokenizer(files).added_token("<|other|>") + 1
+    for width, end in [(VOCAB_SIZE, known - 2), (VOCAB_SIZE, known + 3), (known - 1, known - 2)]:
+        matcher = new_matcher(open_vocabulary(files.tokenizer_json, width, [end]), "start: /(?s:.*)/")
+        assert len(matcher.compute_logit_bias()) == width
+        assert [token for token in allowed(matcher) if token >= known - 2] == [end]
+
+
+@pytest.mark.parametrize("name", [*sorted(FORMATS), None])
+@pytest.mark.parametrize("may_be_several", [True, False])
+def test_whatever_a_model_says_when_a_call_is_required_parses_as_right_calls(model, name, may_be_several):
+    format, rng = FORMATS.get(name, PLAIN_ARRAY), random.Random(0)
+    grammar = model.grammar(calls=Calls(format, CALLEES, True, may_be_several))
+    syntax, counts = Syntax(calls=format, schemas={callee.name: callee.parameters for callee in CALLEES}), set()
+    for _ in range(12):
+        parts = ReplyParser(syntax).feed(text := model.babble(grammar, rng), is_last=True)
+        assert parts.content == "", text
+        assert all((call.name, json.loads(call.arguments)) in RIGHT_CALLS for call in parts.calls), text
+        counts.add(min(2, len(parts.calls)))
+    assert counts == ({1, 2} if may_be_several else {1})
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS))
+def test_strict_tools_leave_the_text_free_and_bind_only_calls(model, name):
+    grammar, write = (
+        model.grammar(calls=Calls(FORMATS[name], CALLEES, False, True)),
+        WRITERS[SPELLED_AS.get(name, name)],
+    )
+    for prose in ("", "Is a < b, [x] or {y}?\n"):
+        assert model.may_say(grammar, prose)
+        assert model.may_say(grammar, prose + write(RIGHT_CALLS))
+        assert not model.may_say(grammar, prose + write([("get_weather", {"unit": "K"})]))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("llama3", '{"name": "get", "parameters": {"a": 1}}'), ("qwen3_coder", "<function=get>")]
+)
+def test_a_strict_call_cannot_slip_through_by_another_opener(model, name, text):
+    assert not model.may_say(model.grammar(calls=Calls(FORMATS[name], CALLEES, False, True)), text)
+
+
+def test_an_answer_in_json_or_a_call_although_both_begin_alike(model):
+    grammar = model.grammar(answer=ANSWER, calls=Calls(FORMATS["llama3"], CALLEES, False, True))
+    assert model.may_say(grammar, '{"name": 1}')
+    assert model.may_say(grammar, '{"name": "get", "parameters": {}}')
+    assert not model.may_say(grammar, '{"name": "x"}')
+
+
+@pytest.mark.parametrize(
+    ("thinking", "right", "wrong"),
+    [
+        (Thinking.OPEN, ["Hm {.\n</think>\n\n{}", "</think>{}"], ["Hm.</think>Yes", "</think>a</think>{}"]),
+        (Thinking.UNDECIDED, ["<think>\nHm {.\n</think>\n\n{}", "{}"], ["Yes", "<think>Hm.", "<think></think>Yes"]),
+        (Thinking.OVER, ["{}", '{\n  "name": 1\n}'], ["<think></think>{}", "{" + " " * 99 + "}"]),
+    ],
+)
+def test_a_grammar_starts_after_the_reasoning(model, thinking, right, wrong):
+    grammar = model.grammar(thinking, ANSWER)
+    assert [text for text in right + wrong if model.may_say(grammar, text)] == right

@@ -1,0 +1,190 @@
+import json
+import random
+from itertools import pairwise
+
+import pytest
+
+from baton.server.parsers.formats import TOOL_CALL_PARSERS
+from baton.server.parsers.parts import Parts, join
+from baton.server.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
+from baton.server.parsers.reply import ReplyParser, Syntax
+from unit.text.replies import CALLS, MARKERS, SCHEMAS, WRITERS
+
+DEBRIS = [
+    *MARKERS,
+    *'{}[]",:;\\<>`\n ',
+    "get",
+    '"name"',
+    "null",
+    "<function=",
+    "<parameter=",
+    "</parameter>",
+    "\\ud800",
+]
+
+
+def syntax_of(variant, schemas=SCHEMAS, **options):
+    return Syntax(calls=TOOL_CALL_PARSERS[variant.split()[0]], schemas=schemas, **options)
+
+
+def whole(syntax, text):
+    return ReplyParser(syntax).feed(text, is_last=True)
+
+
+def pieces(syntax, chunks):
+    parser = ReplyParser(syntax)
+    return [*map(parser.feed, chunks), parser.feed("", is_last=True)]
+
+
+def calls_of(parts):
+    assert [call.index for call in parts.calls] == list(range(len(parts.calls)))
+    return [(call.name, json.loads(call.arguments)) for call in parts.calls]
+
+
+def damaged(text, rng):
+    for _ in range(rng.randrange(4)):
+        start = rng.randrange(len(text) + 1)
+        text = text[:start] + rng.choice(["", rng.choice(DEBRIS)]) + text[start + rng.choice([0, 1, 5, 999]) :]
+    return text
+
+
+@pytest.mark.parametrize("variant", WRITERS)
+@pytest.mark.parametrize("prose", ["", "Let me see: a < b, [x] {y}.\n"])
+def test_all_of_the_text_and_then_the_calls(variant, prose):
+    parts = whole(syntax_of(variant), prose + WRITERS[variant](CALLS) + "\n")
+    assert (parts.content, calls_of(parts)) == (prose, CALLS)
+    assert whole(syntax_of(variant), WRITERS[variant](CALLS) + " Done.").content == " Done."
+
+
+@pytest.mark.parametrize("variant", WRITERS)
+@pytest.mark.parametrize("reasoning", [None, *REASONING_PARSERS])
+def test_any_split_streams_to_the_same_result_as_the_whole(variant, reasoning):
+    rng = random.Random(f"{variant} {reasoning}")
+    for _ in range(60):
+        thinking = rng.choice([REASONING_PARSERS[reasoning], *Thinking]) if reasoning else Thinking.OVER
+        syntax = syntax_of(
+            variant, thinking=thinking, separate_reasoning=rng.random() < 0.8, stream_reasoning=rng.random() < 0.8
+        )
+        opening = rng.choice(["", "<think>\nHm.\n</think>\n\n", "Hm.</think>"]) + rng.choice(["", " ", "Well <"])
+        text = damaged(opening + WRITERS[variant](rng.choices(CALLS, k=rng.randint(1, 3))), rng)
+        density = rng.choice([0.05, 0.3, 1])
+        cuts = [0, *(cut for cut in range(len(text)) if rng.random() < density), len(text)]
+        assert join(pieces(syntax, [text[start:end] for start, end in pairwise(cuts)])) == whole(syntax, text), text
+
+
+@pytest.mark.parametrize("variant", WRITERS)
+def test_a_call_that_is_cut_off_is_text_or_the_start_of_its_arguments(variant):
+    text, syntax = WRITERS[variant]([("get_weather", {"city": "Rome", "days": 3})]), syntax_of(variant)
+    (complete,) = whole(syntax, text).calls
+    for length in range(len(text)):
+        parts = whole(syntax, text[:length])
+        if not parts.calls:
+            assert parts.content == text[:length]
+        else:
+            assert parts.calls[0].name == complete.name
+            assert ("Rome" in parts.calls[0].arguments) == ("Rome" in text[:length])
+            assert "3" in text[:length].replace("c3", "") or not parts.calls[0].arguments.endswith("}")
+
+
+@pytest.mark.parametrize("variant", WRITERS)
+def test_a_call_of_an_unknown_tool_is_text(variant):
+    text = WRITERS[variant]([("get_wealth", {"of": "me"})])
+    assert whole(syntax_of(variant), text) == Parts(content=text)
+
+
+@pytest.mark.parametrize("variant", [variant for variant in WRITERS if "name-last" not in variant])
+def test_arguments_stream_and_nothing_piles_up_to_be_read_again(variant):
+    parser = ReplyParser(syntax_of(variant))
+    start, _ = WRITERS[variant]([("get_weather", {"city": "CUT"})]).split("CUT")
+    assert parser.feed(start).calls[0].name == "get_weather"
+    for _ in range(100):
+        assert parser.feed("abc").calls[0].arguments == "abc"
+    assert len(parser._scanner._text) == 3
+
+
+@pytest.mark.parametrize(
+    ("variant", "text", "content", "calls"),
+    [
+        ("qwen", '<tool_call>{"name": "get"}</tool_call>', "", [("get", {})]),
+        ("qwen", '<tool_call>{"name": "get", "arguments": null}', "", [("get", {})]),
+        ("qwen", '<tool_call>{"name": "get", "arguments": "{\\"a\\": 1}"}</tool_call>', "", [("get", {"a": 1})]),
+        ("qwen", '<tool_call>{"name": "get", "arguments": {}</tool_call>', "", [("get", {})]),
+        ("qwen", '<tool_call>oops<tool_call>{"name": "get"}', "<tool_call>oops", [("get", {})]),
+        ("llama3", ' {"type": "function", "name": "get", "parameters": {}}', "", [("get", {})]),
+        ("llama3", '{"name": "get", "age": 3}', '{"name": "get", "age": 3}', []),
+        ("llama3", 'Say {"name": "get"}', 'Say {"name": "get"}', []),
+        (
+            "qwen3_coder",
+            "<function=get>\n<parameter=a>\n1\n<parameter=b>\nx\n</function>",
+            "",
+            [("get", {"a": 1, "b": "x"})],
+        ),
+    ],
+)
+def test_what_models_get_slightly_wrong(variant, text, content, calls):
+    parts = whole(syntax_of(variant), text)
+    assert (parts.content, calls_of(parts)) == (content, calls)
+
+
+def test_a_missing_bracket_does_not_swallow_the_next_call():
+    text = '<tool_call>{"name": "get", "arguments": {"a": [1</tool_call>' + WRITERS["qwen"]([("get", {})])
+    assert [call.arguments for call in whole(syntax_of("qwen"), text).calls] == ['{"a": [1', "{}"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, " a\n\nb\n", " a\n\nb\n"),
+        ({"type": "integer"}, " 12 ", 12),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"$ref": "#/$defs/digit"}, "1", "1"),
+        ({"$ref": "#/properties/x"}, "[1]", [1]),
+        ({"type": [{}], "anyOf": 3}, "1", "1"),
+    ],
+)
+def test_tagged_arguments_take_their_types_from_the_schema(schema, text, value):
+    schemas = {"f": {"properties": {"x": schema}, "$defs": {"digit": {"enum": ["0", "1"]}}}}
+    parts = whole(syntax_of("qwen3_coder", schemas), WRITERS["qwen3_coder"]([("f", {"x": text})]))
+    assert calls_of(parts) == [("f", {"x": value})]
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "text", "reasoning", "content"),
+    [
+        ("qwen3", "assistant\n", "<think>\nHm.\n</think>\n\nYes.", "Hm.", "Yes."),
+        ("qwen3", "user: <think> assistant\n", " Yes <think>.", "", " Yes <think>."),
+        ("qwen3", "assistant\n<think>\n", "Hm.\n</think>\n\nYes.", "Hm.", "Yes."),
+        ("qwen3", "assistant\n<think>\n\n</think>\n\n", "<think>Yes.", "", "<think>Yes."),
+        ("deepseek-r1", "Assistant", "Hm.</think>Yes </think>.", "Hm.", "Yes </think>."),
+        ("deepseek-r1", "Assistant<think>\n", "<think>\nCut off\n</thi", "Cut off\n</thi", ""),
+        ("deepseek-v3", "Assistant<think>", "Hm.</think>Yes.", "Hm.", "Yes."),
+        ("deepseek-v3", "Assistant</think>", "Yes.", "", "Yes."),
+    ],
+)
+def test_reasoning_begins_where_the_prompt_left_it(parser, prompt, text, reasoning, content):
+    thinking = thinking_after(prompt, REASONING_PARSERS[parser])
+    assert whole(Syntax(thinking), text) == Parts(reasoning, content)
+    assert whole(Syntax(thinking, separate_reasoning=False), text) == Parts(content=text)
+
+
+@pytest.mark.parametrize(
+    ("opening", "begun", "expected"),
+    [
+        ("<think> a: ", "So", Thinking.OVER),
+        ("a: ", "<think>So", Thinking.OPEN),
+        ("a: <think>\n", "So", Thinking.OPEN),
+        ("a: <think>\n", "So.</think>It", Thinking.OVER),
+    ],
+)
+def test_a_continued_reply_goes_on_where_it_was(opening, begun, expected):
+    assert thinking_after(opening + begun, Thinking.UNDECIDED, begun_reply=begun) is expected
+
+
+def test_a_call_inside_the_reasoning_is_only_a_thought():
+    call = WRITERS["qwen"](CALLS)
+    assert whole(syntax_of("qwen", thinking=Thinking.OPEN), f"{call}</think>No.") == Parts(call, "No.")
