@@ -15,7 +15,7 @@ from baton.server.parsers.reasoning import REASONING_PARSERS
 from baton.trust import SECRET_VARIABLE, peer_secret
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
-_RANKS = "Parallelism"
+_RANKS, _DRAFTS = "Parallelism", "Speculation"
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -101,6 +101,17 @@ class ServerArgs:
     )
     dist_timeout: float = flag(1800.0, _RANKS, "seconds for which ranks wait for each other", least=1)
 
+    speculative_algorithm: str | None = flag(
+        None, _DRAFTS, "eagle with no draft model is nextn", choices=("eagle", "eagle3", "nextn", "standalone", "ngram")
+    )
+    speculative_draft_model_path: str | None = flag(
+        None, _DRAFTS, "a hub name or a folder", aliases=("--speculative-draft-model",)
+    )
+    speculative_num_steps: int | None = flag(None, _DRAFTS, "the most drafts in a step; 3 if unset", least=1, most=15)
+    speculative_eagle_topk: int = flag(1, _DRAFTS, "any value runs as a chain, like 1", least=1)
+    speculative_num_draft_tokens: int | None = flag(None, _DRAFTS, "the most tokens verified: 1 + drafts", least=2)
+    disable_adaptive_speculation: bool = flag(False, _DRAFTS, "always draft the most, even where that is slower")
+
     disaggregation_mode: str = flag("null", _HANDOFF, "null does both phases", choices=("null", "prefill", "decode"))
     disaggregation_transfer_backend: str = flag(
         "auto",
@@ -135,10 +146,13 @@ class ServerArgs:
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.speculative_algorithm, str):  # SGLang spells these in capitals
+            object.__setattr__(self, "speculative_algorithm", self.speculative_algorithm.lower())
         check_fields(self)
         if self.chunked_prefill_size == 0:
             raise StartupError("--chunked-prefill-size cannot be 0; give a number of tokens, or -1 for no limit.")
         self._check_ranks()
+        self._check_speculation()
         self.config_overrides()
         for peer in comma_list(self.disaggregation_allowed_peers):
             try:
@@ -166,6 +180,22 @@ class ServerArgs:
             raise StartupError(f"--node-rank must be below --nnodes, which is {self.nnodes}.")
         if self.nnodes > 1:
             self.dist_address()
+
+    def _check_speculation(self) -> None:
+        algorithm, has_model = self.speculative_algorithm, self.speculative_draft_model_path is not None
+        if algorithm in ("eagle3", "standalone") and not has_model:
+            raise StartupError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path.")
+        if algorithm in (None, "ngram") and has_model:
+            raise StartupError("--speculative-draft-model-path needs a --speculative-algorithm that uses a model.")
+        if algorithm and self.is_embedding:
+            raise StartupError("An embedding worker generates nothing; leave out --speculative-algorithm.")
+
+    @property
+    def most_drafts(self) -> int:
+        if self.speculative_algorithm is None:
+            return 0
+        steps, verified = self.speculative_num_steps, self.speculative_num_draft_tokens
+        return (steps or 3) if verified is None else min(steps or 15, verified - 1)
 
     @property
     def topology(self) -> Topology:

@@ -1,0 +1,1 @@
+"""Models that guess the next tokens, for the target to verify."""

@@ -1,0 +1,46 @@
+"""What the executor needs of a draft."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from baton.layers.batch import Batch
+from baton.models.architecture import ModelConfig
+from baton.parallel.dispatch import Traffic
+
+
+class DraftKind(Enum):
+    EAGLE = auto()
+    EAGLE3 = auto()
+    NEXTN = auto()  # a multi-token-prediction layer
+    STANDALONE = auto()
+
+
+@dataclass(frozen=True)
+class DraftConfig:
+    kind: DraftKind
+    config: ModelConfig  # of its own layers, which are numbered from 0 and are never recurrent
+    folder: Path  # where its weights are
+    taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads, in place of the last hidden state
+
+    @property
+    def reads_hidden(self) -> bool:
+        """If so, its entry at a position comes from the target's hidden state there and the token after it."""
+        return self.kind is not DraftKind.STANDALONE
+
+
+class Draft(Protocol):
+    def features_of(self, hidden: Tensor) -> Tensor | None:
+        """What `forward` takes, from what the target's `forward` gave. None if it reads no hidden state."""
+
+    def forward(self, batch: Batch, features: Tensor | None) -> Tensor:
+        """Writes cache entries. Returns [tokens, hidden_size], which `logits` and the next `forward` both take."""
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Over the target's vocabulary, with -inf for the tokens that it never drafts."""
+
+    def stand_by(self, traffic: Traffic) -> None:
+        """A pass with no tokens of its own, in which other ranks need its experts."""
