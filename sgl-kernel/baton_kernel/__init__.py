@@ -30,14 +30,20 @@ class Kernels:
     latent_rope_and_cache: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, float, bool, Tensor, Tensor], Tensor]
     silu_and_mul: Callable[[Tensor], Tensor]
     gelu_and_mul: Callable[[Tensor], Tensor]
-    decode_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, int | None], Tensor]
-    prefill_attention: Callable[
-        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, float, int | None], Tensor
+    decode_attention: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, int | None, Tensor | None], Tensor
     ]
-    latent_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float], Tensor]
+    prefill_attention: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, float, int | None, Tensor | None], Tensor
+    ]
+    latent_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
     latent_prefill: Callable[[Tensor, Tensor, Tensor, Tensor, int, float, Tensor, Tensor], None]
     causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, int], Tensor]
+    causal_conv_runs: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, bool], Tensor]
     delta_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int], Tensor]
+    delta_runs: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int, bool], Tensor
+    ]
     delta_prefill: Callable[
         [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, Tensor, int], Tensor
     ]

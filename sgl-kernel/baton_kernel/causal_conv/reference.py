@@ -22,8 +22,15 @@ def causal_conv(
     which is then moved on. Channel c's tail starts, oldest value first, at element `offsets[c]` of the state (see
     `paged_state`). `pool` has the type of `x`.
     """
+    starts = torch.arange(len(rows) + 1, device=x.device) if query_starts is None else query_starts.long()
+    return convolve_sequences(x, weight, pool, table, offsets, rows, starts, starts[1:])
+
+
+def convolve_sequences(
+    x: Tensor, weight: Tensor, pool: Tensor, table: Tensor, offsets: Tensor, rows: Tensor, starts: Tensor, ends: Tensor
+) -> Tensor:
+    """Sequence b's new tail is the one that precedes token `ends[b]`."""
     (tokens, channels), batch, kept = x.shape, len(rows), weight.shape[1] - 1
-    starts = torch.arange(batch + 1, device=x.device) if query_starts is None else query_starts.long()
     ages = torch.arange(kept, device=x.device)
     live, places = locate(table, rows, (ages[:, None] + offsets).flatten(), pool.shape[1])
     places = places.view(-1, kept, channels)
@@ -35,7 +42,7 @@ def causal_conv(
     joined = x.new_zeros((tokens + batch * kept, channels))
     joined[window_starts + kept] = x
     joined[starts[live, None] + tail_rows] = pool.take(places)
-    pool.view(-1)[places] = joined[starts[live + 1, None] + tail_rows]
+    pool.view(-1)[places] = joined[ends[live, None] + tail_rows]
 
     total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for tap, gains in enumerate(weight.T.contiguous().float()):

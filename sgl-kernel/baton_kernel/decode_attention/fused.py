@@ -22,6 +22,7 @@ def decode_attention(
     lengths: Tensor,
     scale: float,
     window: int | None = None,
+    firsts: Tensor | None = None,
 ) -> Tensor:
     batch, q_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
@@ -34,6 +35,7 @@ def decode_attention(
     most_tiles = ceil_div(window or table.shape[1] * page_size, block_keys)
     splits = min(_MAX_SPLITS, most_tiles, ceil_div(_PROGRAMS_PER_SM * sm_count(q.device), batch * kv_heads))
     partials = empty_partials(out, batch * splits)
+    # Neighbouring sequences run the same split side by side, so those of one row find its pages in the L2 cache.
     _attend_split[(kv_heads, batch, splits)](
         q,
         k_cache,
@@ -41,6 +43,7 @@ def decode_attention(
         table,
         rows,
         lengths,
+        firsts,
         out,
         *partials,
         scale * LOG2_E,
@@ -62,7 +65,7 @@ def decode_attention(
     return out
 
 
-@jit("table", "rows", "lengths", "table_stride")
+@jit("table", "rows", "lengths", "firsts", "table_stride")
 def _attend_split(
     q: tl.tensor,
     k_cache: tl.tensor,
@@ -70,6 +73,7 @@ def _attend_split(
     table: tl.tensor,
     rows: tl.tensor,
     lengths: tl.tensor,
+    firsts: tl.tensor | None,
     out: tl.tensor,
     results: tl.tensor,
     log_totals: tl.tensor,
@@ -93,14 +97,16 @@ def _attend_split(
     splits = tl.num_programs(2)
     length = tl.load(lengths + sequence).to(tl.int32)
     blocks = table + tl.load(rows + sequence) * table_stride
-    seen = length if WINDOW is None else tl.minimum(length, WINDOW)
+    seen = length if firsts is None else length - tl.load(firsts + sequence).to(tl.int32)
+    if WINDOW is not None:
+        seen = tl.minimum(seen, WINDOW)
     keys = split_length(seen, splits, BLOCK_KEYS)
     used = tl.cdiv(seen, keys)
     if split == 0 and kv_head == 0:
         record_run(runs, sequence, sequence * splits, used)
     if split >= used:
         return
-    start = split * keys if WINDOW is None else length - seen + split * keys
+    start = length - seen + split * keys
     stop = tl.minimum(start + keys, length)
 
     member = tl.arange(0, BLOCK_GROUP)

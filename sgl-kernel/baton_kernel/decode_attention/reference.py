@@ -13,7 +13,8 @@ def decode_attention(
     lengths: Tensor,
     scale: float,
     window: int | None = None,
+    firsts: Tensor | None = None,
 ) -> Tensor:
     """`prefill_attention` for one query a sequence: `q` is [batch, heads, dim]."""
     query_starts = torch.arange(len(q) + 1, device=q.device)
-    return prefill_attention(q, k_cache, v_cache, table, rows, lengths, query_starts, 1, scale, window)
+    return prefill_attention(q, k_cache, v_cache, table, rows, lengths, query_starts, 1, scale, window, firsts)

@@ -17,7 +17,14 @@ _LEAST_SPLIT_KEYS = tl.constexpr(64)
 
 
 def latent_decode(
-    q_latent: Tensor, q_rope: Tensor, cache: Tensor, table: Tensor, rows: Tensor, lengths: Tensor, scale: float
+    q_latent: Tensor,
+    q_rope: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    rows: Tensor,
+    lengths: Tensor,
+    scale: float,
+    firsts: Tensor | None = None,
 ) -> Tensor:
     batch, heads, rank = q_latent.shape
     page_size, rope_dim = cache.shape[2], q_rope.shape[2]
@@ -33,6 +40,7 @@ def latent_decode(
         table,
         rows,
         lengths,
+        firsts,
         out,
         *partials,
         batch,
@@ -66,8 +74,16 @@ def _tiling(heads: int, element_bytes: int) -> tuple[dict[str, int], int]:
 
 
 @jit()
+def _count_visible(lengths: tl.tensor, firsts: tl.tensor | None, sequence: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    visible = tl.load(lengths + sequence, sequence < batch, other=0)
+    if firsts is not None:
+        visible -= tl.load(firsts + sequence, sequence < batch, other=0)
+    return visible.to(tl.int32)
+
+
+@jit()
 def _locate_split(
-    split: tl.tensor, lengths: tl.tensor, batch: tl.tensor, wave: tl.tensor
+    split: tl.tensor, lengths: tl.tensor, firsts: tl.tensor | None, batch: tl.tensor, wave: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns a split's sequence (`batch` for a spare one), that sequence's first split, and how many it has.
 
@@ -75,21 +91,21 @@ def _locate_split(
     """
     lane, summed = tl.arange(0, _SEARCH_BLOCK), tl.zeros((_SEARCH_BLOCK,), tl.int64)
     for start in range(0, batch, _SEARCH_BLOCK):
-        summed += tl.load(lengths + start + lane, start + lane < batch, other=0)
+        summed += _count_visible(lengths, firsts, start + lane, batch)
     share = tl.maximum(tl.cdiv(tl.sum(summed, 0), wave), _LEAST_SPLIT_KEYS).to(tl.int32)
     sequence, first, dealt = 0, 0, 0
     for start in range(0, batch, _SEARCH_BLOCK):
         real = start + lane < batch
-        counts = tl.maximum(tl.load(lengths + start + lane, real, other=0).to(tl.int32) // share, 1)
+        counts = tl.maximum(_count_visible(lengths, firsts, start + lane, batch) // share, 1)
         passed = real & (dealt + tl.cumsum(counts, 0) <= split)
         sequence += tl.sum(passed.to(tl.int32), 0)
         first += tl.sum(tl.where(passed, counts, 0), 0)
         dealt += tl.sum(counts, 0)
-    length = tl.load(lengths + sequence, sequence < batch, other=0).to(tl.int32)
-    return tl.cast(sequence, tl.int64), first, tl.maximum(length // share, 1)
+    seen = _count_visible(lengths, firsts, sequence, batch)
+    return tl.cast(sequence, tl.int64), first, tl.maximum(seen // share, 1)
 
 
-@jit("table", "rows", "lengths", "batch", "wave", "table_stride")
+@jit("table", "rows", "lengths", "firsts", "batch", "wave", "table_stride")
 def _attend_latents(
     q_latent: tl.tensor,
     q_rope: tl.tensor,
@@ -97,6 +113,7 @@ def _attend_latents(
     table: tl.tensor,
     rows: tl.tensor,
     lengths: tl.tensor,
+    firsts: tl.tensor | None,
     out: tl.tensor,
     results: tl.tensor,
     log_totals: tl.tensor,
@@ -121,14 +138,15 @@ def _attend_latents(
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
     split = tl.program_id(1)
-    sequence, first, splits = _locate_split(split, lengths, batch, wave)
+    sequence, first, splits = _locate_split(split, lengths, firsts, batch, wave)
     if sequence == batch:
         return
     length = tl.load(lengths + sequence).to(tl.int32)
     blocks = table + tl.load(rows + sequence) * table_stride
-    keys = split_length(length, splits, BLOCK_KEYS)
-    start, used = (split - first) * keys, tl.cdiv(length, keys)
-    if start == 0 and tl.program_id(0) == 0:
+    hidden = 0 if firsts is None else tl.load(firsts + sequence).to(tl.int32)
+    keys = split_length(length - hidden, splits, BLOCK_KEYS)
+    start, used = hidden + (split - first) * keys, tl.cdiv(length - hidden, keys)
+    if split == first and tl.program_id(0) == 0:
         record_run(runs, sequence, first, used)
     if start >= length:
         return

@@ -23,6 +23,7 @@ def prefill_attention(
     max_query_length: int,
     scale: float,
     window: int | None = None,
+    firsts: Tensor | None = None,
 ) -> Tensor:
     tokens, q_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
@@ -38,6 +39,7 @@ def prefill_attention(
         table,
         rows,
         lengths,
+        firsts,
         query_starts,
         out,
         batch,
@@ -62,7 +64,7 @@ def _tiling(block_dim: int, element_bytes: int) -> dict[str, int]:
     return {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64 if block_dim <= 128 else 32, "num_warps": 8, "num_stages": 5}
 
 
-@jit("table", "rows", "lengths", "query_starts", "batch", "table_stride")
+@jit("table", "rows", "lengths", "firsts", "query_starts", "batch", "table_stride")
 def _attend_tile(
     q: tl.tensor,
     k_cache: tl.tensor,
@@ -70,6 +72,7 @@ def _attend_tile(
     table: tl.tensor,
     rows: tl.tensor,
     lengths: tl.tensor,
+    firsts: tl.tensor | None,
     query_starts: tl.tensor,
     out: tl.tensor,
     batch: tl.tensor,
@@ -113,9 +116,9 @@ def _attend_tile(
     k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
     weighted, peak, total = empty_softmax(BLOCK_ROWS, BLOCK_DIM)
     # The whole tiles of keys from `shared` to `diagonal` are visible to every row, and need no mask.
-    shared = 0
+    shared = 0 if firsts is None else tl.load(firsts + sequence).to(tl.int32)
     if WINDOW is not None:
-        start = tl.maximum(first_position - WINDOW + 1, 0)
+        start = tl.maximum(first_position - WINDOW + 1, shared)
         shared = start + tl.cdiv(tl.maximum(stop - WINDOW - start, 0), BLOCK_KEYS) * BLOCK_KEYS
         weighted, peak, total = attend(
             queries, weighted, peak, total, k_head, v_head, blocks, start, tl.minimum(shared, stop), position,

@@ -15,19 +15,21 @@ def prefill_attention(
     max_query_length: int,
     scale: float,
     window: int | None = None,
+    firsts: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `q` [tokens, heads, dim] over a paged cache that already holds the new tokens.
 
     Sequence b has `lengths[b]` tokens in the blocks `table[rows[b]]`. Its queries are
     `q[query_starts[b]:query_starts[b + 1]]`, at most `max_query_length` of them, and stand at its last positions.
-    With a `window`, each sees only that many positions, its own included. Slots and table entries that no query sees
-    may hold anything.
+    With a `window`, each sees only that many positions, its own included. With `firsts`, none sees a position before
+    `firsts[b]`, which is not after the first query. Slots and table entries that no query sees may hold anything.
     """
     out = q.new_empty(q.shape)
     starts = query_starts.tolist()
-    for row, length, start, stop in zip(rows.tolist(), lengths.tolist(), starts[:-1], starts[1:], strict=True):
+    for sequence, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True)):
+        start, stop, first = starts[sequence], starts[sequence + 1], 0 if firsts is None else int(firsts[sequence])
         reach, cached = window or length, length - (stop - start)
-        positions = torch.arange(max(0, cached - reach + 1), length, device=q.device)
+        positions = torch.arange(max(first, cached - reach + 1), length, device=q.device)
         keys, values = (_gather(cache, table[row], positions, q.shape[1]) for cache in (k_cache, v_cache))
         distances = torch.arange(cached, length, device=q.device)[:, None] - positions
         scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), keys) * scale

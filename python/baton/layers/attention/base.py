@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from baton.layers.device import Indices
+from baton.layers.device import Indices, upload
 
 # (queries [tokens, heads, dim], keys, values) -> [tokens, heads, dim]. The keys and values are one layer's views
 # [blocks, kv_heads, page_size, dim] of the arena, and already hold this step's tokens.
@@ -41,21 +41,43 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class Sequences:
-    """The sequences of a step. Each has `lengths` tokens in the cache, of which the last `counts` are its queries."""
+    """The sequences of a step. Each has `lengths` tokens in the cache, of which the last `counts` are its queries.
+
+    Several may have the same row.
+    """
 
     rows: Indices
     lengths: Indices
     counts: Indices
     device_rows: Tensor
     device_lengths: Tensor
+    # Both or neither: each one's first visible position, which is not after its first query. Slots and table entries
+    # before it may hold anything.
+    firsts: Indices | None = None
+    device_firsts: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        assert (self.firsts is None) == (self.device_firsts is None)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, part: slice) -> "Sequences":
-        return Sequences(
-            self.rows[part], self.lengths[part], self.counts[part], self.device_rows[part], self.device_lengths[part]
-        )
+        return Sequences(**{name: None if items is None else items[part] for name, items in vars(self).items()})
+
+    @property
+    def visible_lengths(self) -> Indices:
+        return self.lengths if self.firsts is None else self.lengths - self.firsts
+
+
+def upload_sequences(
+    device: torch.device, rows: Indices, lengths: Indices, counts: Indices, firsts: Indices | None
+) -> Sequences:
+    if firsts is None:
+        device_rows, device_lengths = upload(device, rows, lengths)
+        return Sequences(rows, lengths, counts, device_rows, device_lengths)
+    device_rows, device_lengths, device_firsts = upload(device, rows, lengths, firsts)
+    return Sequences(rows, lengths, counts, device_rows, device_lengths, firsts, device_firsts)
 
 
 class AttentionBackend(Protocol):

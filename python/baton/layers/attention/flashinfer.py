@@ -50,7 +50,7 @@ class FlashInferAttention:
         )
         self._decode = self._decode_planner()
         self._graph_decodes: dict[int, _Planner] = {}
-        self._graph_blocks = table.new_zeros(table.numel())
+        self._graph_blocks = table.new_zeros(0)
 
     def prefill(self, sequences: Sequences) -> Attend:
         query_starts = self._on_host(offsets(sequences.counts))
@@ -62,6 +62,9 @@ class FlashInferAttention:
 
     def _graph_planner(self, size: int) -> _Planner:
         if size not in self._graph_decodes:
+            # Sequences may share a row, so the table is no bound. Graphs share the buffer of a larger one before them.
+            if len(self._graph_blocks) < (most_blocks := size * self._table.shape[1]):
+                self._graph_blocks = self._table.new_zeros(most_blocks)
             self._graph_decodes[size] = self._decode_planner(
                 use_cuda_graph=True,
                 paged_kv_indptr_buffer=self._table.new_zeros(size + 1),
@@ -82,6 +85,7 @@ class FlashInferAttention:
 
         Planning reads the first and the last on the host, and would wait for the device if they were there.
         """
+        assert sequences.firsts is None, "FlashInfer's kernels read every sequence from its start"
         counts = -(-sequences.lengths // self._page_size)
         starts = offsets(counts)
         total = int(starts[-1])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import linear
 
-from baton.layers.attention.base import Attend, AttentionShape, Sequences
+from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
 from baton.layers.device import Indices, offsets, positions_in_runs, upload
 
 # (q_latent, q_rope, cache) -> [tokens, heads, rank], as in the kernel `latent_decode`.
@@ -30,7 +30,7 @@ class Pieces(NamedTuple):
     queries: Indices
     first_keys: Indices  # in the chunk
     keys: Indices
-    query_positions: Indices  # of the first, in its sequence
+    query_positions: Indices  # of the first, counted from its sequence's first visible position
     key_positions: Indices
 
 
@@ -65,12 +65,13 @@ class LatentAttention:
         return absorb
 
     def prefill(self, sequences: Sequences) -> Attend:
-        absorbs, firsts = self._cheaper_absorbed(sequences), offsets(sequences.counts)[:-1]
-        groups = [self._absorb(sequences, firsts, chosen) for chosen in self._groups(sequences.counts, absorbs)]
-        rows, lengths, counts = sequences.rows[~absorbs], sequences.lengths[~absorbs], sequences.counts[~absorbs]
+        absorbs, starts = self._cheaper_absorbed(sequences), offsets(sequences.counts)[:-1]
+        groups = [self._absorb(sequences, starts, chosen) for chosen in self._groups(sequences.counts, absorbs)]
+        rest = np.flatnonzero(~absorbs)
+        counts, lengths = sequences.counts[rest], sequences.visible_lengths[rest]
         chunks = [
-            (*self._slots(rows[owners], pieces), self._forms.expanded(pieces))
-            for owners, pieces in _chunks(firsts[~absorbs], counts, lengths, self._forms.chunk_tokens)
+            (*self._slots(sequences, rest[owners], pieces), self._forms.expanded(pieces))
+            for owners, pieces in _chunks(starts[rest], counts, lengths, self._forms.chunk_tokens)
         ]
 
         def attend(q: Tensor, cache: Tensor, up: Tensor) -> Tensor:
@@ -88,7 +89,7 @@ class LatentAttention:
 
     def _cheaper_absorbed(self, sequences: Sequences) -> NDArray[np.bool_]:
         """Compares the multiplications. Absorbing a query takes as many as expanding a key."""
-        latent, cached = self._latent, sequences.lengths - sequences.counts
+        latent, cached = self._latent, sequences.visible_lengths - sequences.counts
         pairs = sequences.counts * (cached + sequences.counts / 2)
         absorbed_pair = max(self._heads, self._forms.least_heads) * (2 * latent.rank + latent.rope_dim)
         expanded_pair = self._heads * (latent.plain_dim + latent.rope_dim + latent.value_dim)
@@ -102,15 +103,18 @@ class LatentAttention:
         labels = offsets(counts[chosen])[:-1] // most_queries
         return [chosen[labels == label] for label in np.unique(labels)]
 
-    def _absorb(self, sequences: Sequences, firsts: Indices, chosen: Indices) -> tuple[Tensor, Attend]:
+    def _absorb(self, sequences: Sequences, starts: Indices, chosen: Indices) -> tuple[Tensor, Attend]:
         rows, lengths, counts = sequences.rows[chosen], sequences.lengths[chosen], sequences.counts[chosen]
-        tokens, *on_device = upload(self._table.device, positions_in_runs(firsts[chosen], counts), rows, lengths)
-        return tokens, self.decode(Sequences(rows, lengths, counts, *on_device))
+        firsts = None if sequences.firsts is None else sequences.firsts[chosen]
+        (tokens,) = upload(self._table.device, positions_in_runs(starts[chosen], counts))
+        return tokens, self.decode(upload_sequences(self._table.device, rows, lengths, counts, firsts))
 
-    def _slots(self, rows: Indices, pieces: Pieces) -> tuple[Tensor, Tensor]:
+    def _slots(self, sequences: Sequences, owners: Indices, pieces: Pieces) -> tuple[Tensor, Tensor]:
         """The block of each key of a chunk, and its place in that block."""
-        pages, places = np.divmod(positions_in_runs(pieces.key_positions, pieces.keys), self._page_size)
-        device_rows, device_pages, device_places = upload(self._table.device, rows.repeat(pieces.keys), pages, places)
+        starts = pieces.key_positions if sequences.firsts is None else pieces.key_positions + sequences.firsts[owners]
+        pages, places = np.divmod(positions_in_runs(starts, pieces.keys), self._page_size)
+        rows = sequences.rows[owners].repeat(pieces.keys)
+        device_rows, device_pages, device_places = upload(self._table.device, rows, pages, places)
         return self._table[device_rows, device_pages].long(), device_places
 
     def _expand(self, entries: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,7 +122,7 @@ class LatentAttention:
         return linear(latents, up.flatten(0, 1)).view(len(entries), self._heads, -1), k_rope
 
 
-def _chunks(firsts: Indices, counts: Indices, lengths: Indices, size: int) -> Iterator[tuple[Indices, Pieces]]:
+def _chunks(starts: Indices, counts: Indices, lengths: Indices, size: int) -> Iterator[tuple[Indices, Pieces]]:
     """Lays the sequences' keys end to end and cuts them every `size`. Gives each chunk's sequences and pieces."""
     bounds = offsets(lengths)
     for start in range(0, int(bounds[-1]), size):
@@ -127,6 +131,6 @@ def _chunks(firsts: Indices, counts: Indices, lengths: Indices, size: int) -> It
         key_positions = clipped[owners] - bounds[owners]
         query_positions = np.maximum((lengths - counts)[owners], key_positions)
         queries = lengths[owners] - query_positions
-        first_queries, first_keys = (firsts + counts)[owners] - queries, clipped[owners] - start
+        first_queries, first_keys = (starts + counts)[owners] - queries, clipped[owners] - start
         keys = np.diff(clipped)[owners]
         yield owners, Pieces(first_queries, queries, first_keys, keys, query_positions, key_positions)

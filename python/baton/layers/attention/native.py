@@ -45,7 +45,9 @@ def _pieces(sequences: Sequences, window: int | None) -> Indices:
     """Columns of (row, first query in the step, queries, position of the first key that any of them sees, keys)."""
     owners, skipped, counts = cut(sequences.counts, _MAX_QUERIES)
     stops = (sequences.lengths - sequences.counts)[owners] + skipped + counts
-    keys = stops if window is None else np.minimum(stops, counts + window - 1)
+    keys = stops if sequences.firsts is None else stops - sequences.firsts[owners]
+    if window is not None:
+        keys = np.minimum(keys, counts + window - 1)
     return np.stack([sequences.rows[owners], offsets(sequences.counts)[owners] + skipped, counts, stops - keys, keys])
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from baton.layers.attention.base import Attend, AttentionShape, Sequences
+from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
 from baton.layers.attention.latent import AttendAbsorbed, FoldChunk, Pieces
 from baton.layers.device import offsets, positions_in_runs, upload
 from baton_kernel import load_kernels
@@ -20,12 +20,12 @@ class TritonAttention:
     def prefill(self, sequences: Sequences) -> Attend:
         (query_starts,) = upload(self._table.device, offsets(sequences.counts))
         pages = self._table, sequences.device_rows, sequences.device_lengths
-        longest = int(sequences.counts.max())
-        return lambda q, k, v: self._kernels.prefill_attention(q, k, v, *pages, query_starts, longest, *self._options)
+        longest, options = int(sequences.counts.max()), (*self._options, sequences.device_firsts)
+        return lambda q, k, v: self._kernels.prefill_attention(q, k, v, *pages, query_starts, longest, *options)
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
         pages = self._table, sequences.device_rows, sequences.device_lengths
-        return lambda q, k, v: self._kernels.decode_attention(q, k, v, *pages, *self._options)
+        return lambda q, k, v: self._kernels.decode_attention(q, k, v, *pages, *self._options, sequences.device_firsts)
 
 
 class TritonForms:
@@ -40,12 +40,16 @@ class TritonForms:
         self._table = table
 
     def absorbed(self, sequences: Sequences, *, in_graph: bool = False) -> AttendAbsorbed:
-        rows, lengths, counts = sequences.device_rows, sequences.device_lengths, sequences.counts
-        if counts.max() > 1:  # each query is decoded as a sequence that ends at it
-            ends = positions_in_runs(sequences.lengths - counts + 1, counts)
-            rows, lengths = upload(self._table.device, sequences.rows.repeat(counts), ends)
-        pages = self._table, rows, lengths
-        return lambda q_latent, q_rope, cache: self._kernels.latent_decode(q_latent, q_rope, cache, *pages, self._scale)
+        if sequences.counts.max() > 1:
+            sequences = self._one_for_each_query(sequences)
+        work = self._table, sequences.device_rows, sequences.device_lengths, self._scale, sequences.device_firsts
+        return lambda q_latent, q_rope, cache: self._kernels.latent_decode(q_latent, q_rope, cache, *work)
+
+    def _one_for_each_query(self, sequences: Sequences) -> Sequences:
+        counts = sequences.counts
+        ends = positions_in_runs(sequences.lengths - counts + 1, counts)
+        firsts = None if sequences.firsts is None else sequences.firsts.repeat(counts)
+        return upload_sequences(self._table.device, sequences.rows.repeat(counts), ends, np.ones_like(ends), firsts)
 
     def expanded(self, pieces: Pieces) -> FoldChunk:
         starts = offsets(pieces.queries)
