@@ -20,3 +20,4 @@ class Blueprint:
     place: Place = field(default_factory=Place)
     group: Group = field(default_factory=Group)  # the ranks that share this one's requests
     dispatcher: Dispatcher = field(default_factory=NoDispatch)
+    taps: tuple[int, ...] = ()  # the layers whose inputs a draft reads; one past the last stands for its output

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 import torch
+from msgspec.structs import replace
 
-from baton.core.layout import CacheGroup, Field, Layout
+from baton.core.layout import DRAFT_PREFIX, CacheGroup, Field, Layout
 from baton.core.packing import keep_layers, pack
 from baton.layers.attention.base import AttentionShape, LatentShape
 from baton.models.architecture import LayerKind, ModelConfig
@@ -19,7 +20,10 @@ class CacheTypes:
     state: torch.dtype
 
 
-def cache_layout(config: ModelConfig, place: Place, types: CacheTypes, page_size: int) -> Layout:
+def cache_layout(
+    config: ModelConfig, place: Place, types: CacheTypes, page_size: int, draft: Field | None = None
+) -> Layout:
+    """A draft's layers share the blocks of the first group, on the last stage."""
     groups = []
     for kind in LayerKind:
         if layers := tuple(number for number, own in enumerate(config.layer_kinds) if own is kind):
@@ -28,10 +32,20 @@ def cache_layout(config: ModelConfig, place: Place, types: CacheTypes, page_size
             else:
                 window = config.sliding_window if kind is LayerKind.WINDOW else None
                 groups.append(CacheGroup(kind.value, (_page_field(config, place, types, layers),), window))
+    layers_here = place.layers(config.num_layers)
+    if draft is not None:
+        groups[0] = replace(groups[0], fields=(*groups[0].fields, draft))
+        layers_here = range(layers_here.start, layers_here.stop + place.is_last_stage * len(draft.layers))
     # Kernels need a block to be whole rows: of one head's token, and of a state's matrix.
     state_row_bytes = config.delta.key_dim * types.state.itemsize if config.delta else 1
-    align_bytes = math.lcm(16, groups[0].fields[0].token_bytes, state_row_bytes)
-    return keep_layers(pack(page_size, groups, align_bytes), place.layers(config.num_layers), align_bytes)
+    align_bytes = math.lcm(16, state_row_bytes, *(field.token_bytes for field in groups[0].fields))
+    return keep_layers(pack(page_size, groups, align_bytes), layers_here, align_bytes)
+
+
+def draft_field(target: ModelConfig, draft: ModelConfig, place: Place, types: CacheTypes, digest: str) -> Field:
+    """Its name keeps it from being handed to a worker with another draft."""
+    layers = tuple(range(target.num_layers, target.num_layers + draft.num_layers))
+    return replace(_page_field(draft, place, types, layers), name=DRAFT_PREFIX + digest)
 
 
 def _page_field(config: ModelConfig, place: Place, types: CacheTypes, layers: tuple[int, ...]) -> Field:
@@ -53,11 +67,11 @@ def _state_fields(config: ModelConfig, place: Place, types: CacheTypes, layers: 
     )
 
 
-def attention_shape(config: ModelConfig, place: Place, types: CacheTypes, group: CacheGroup) -> AttentionShape:
+def attention_shape(config: ModelConfig, place: Place, types: CacheTypes, window: int | None) -> AttentionShape:
     latent = None
     if config.latent is not None:
         latent = LatentShape(config.latent.rank, config.latent.plain_dim, config.rotary_dim, config.latent.value_dim)
-    heads, kv_heads = len(place.shard.of(config.num_heads)), len(group.fields[0].heads)
+    heads, kv_heads = (len(place.shard.of(count)) for count in (config.num_heads, config.num_kv_heads))
     return AttentionShape(
-        heads, kv_heads, config.head_dim, types.activations, types.pages, config.attention_scale, group.window, latent
+        heads, kv_heads, config.head_dim, types.activations, types.pages, config.attention_scale, window, latent
     )

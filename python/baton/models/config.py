@@ -16,7 +16,7 @@ from baton.models.headers import stored_dtype
 from baton.models.rope_config import RopeConfig
 from baton.models.source import read_optional_json
 
-__all__ = ["ModelConfig", "RopeConfig", "read_config"]
+__all__ = ["ModelConfig", "RopeConfig", "read_config", "read_fp8_block"]
 
 
 class _OuterKeys(msgspec.Struct):
@@ -63,7 +63,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
         # A wrapper and its text model may disagree. The tensors settle it: the loader uses any head that is stored.
         tie_word_embeddings=config.tie_word_embeddings or outer.tie_word_embeddings,
         dtype=outer.dtype or stored_dtype(folder),
-        fp8_block=_fp8_block(outer.quantization_config, path) if outer.quantization_config else None,
+        fp8_block=read_fp8_block(file),
         # A family's default end token is a guess, which must not stop a model that names its own.
         eos_token_ids=_stated_end_tokens(file, generation) or config.eos_token_ids,
         sampling_defaults={
@@ -93,7 +93,10 @@ def _stated_end_tokens(file: ConfigFile, generation: _GenerationKeys) -> tuple[i
     return tuple(sorted({token for source in sources for token in token_ids(source.eos_token_id)}))
 
 
-def _fp8_block(quantization: Mapping[str, Any], path: Path) -> tuple[int, int]:
+def read_fp8_block(file: ConfigFile) -> tuple[int, int] | None:
+    path, quantization = file.path, file.outer_keys(_OuterKeys).quantization_config
+    if not quantization:
+        return None
     keys = convert(quantization, _QuantizationKeys, path)
     for key, supported in (("quant_method", "fp8"), ("fmt", "e4m3"), ("activation_scheme", "dynamic")):
         if getattr(keys, key) != supported:

@@ -5,16 +5,21 @@ from pathlib import Path
 from baton.models.base import Blueprint
 from baton.models.decoder.model import Decoder
 from baton.models.dummy import fill_dummy
+from baton.models.parameters import Parameters
 from baton.models.weights import check_fit, load_weights
 
 
 def load_model(blueprint: Blueprint, folder: Path | None) -> Decoder:
     """With no folder, the weights are dummies."""
-    model, parameters = Decoder(blueprint), blueprint.parameters
+    model = Decoder(blueprint)
+    fill(blueprint.parameters, folder)
+    return model
+
+
+def fill(parameters: Parameters, folder: Path | None) -> None:
     if folder is None:
         fill_dummy(parameters.slots, parameters.device)
     else:
         check_fit(folder, parameters)
         load_weights(parameters)
     parameters.seal()
-    return model

@@ -31,7 +31,12 @@ _HUB_TIMEOUT_S = 10
 
 
 def locate(
-    name_or_path: str, *, revision: str | None = None, download_dir: str | None = None, weights: bool = True
+    name_or_path: str,
+    *,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    weights: bool = True,
+    pickles: bool = False,
 ) -> Path:
     """Returns the folder that holds the model, after downloading it if `name_or_path` is a hub name."""
     path = Path(name_or_path).expanduser()
@@ -46,7 +51,16 @@ def locate(
             f"The folder {path.parent} holds no {path.name!r}; correct the path, "
             "or start from another directory if this is a hub name."
         )
-    return _fetch(name_or_path, revision, download_dir, weights)
+    return _fetch(name_or_path, revision, download_dir, weights, pickles)
+
+
+def locate_draft(name_or_path: str, download_dir: str | None = None, weights: bool = True) -> Path:
+    """Several published draft heads come only as pytorch_model.bin, so for a draft that will do."""
+    return locate(name_or_path, download_dir=download_dir, weights=weights, pickles=True)
+
+
+def is_pickle(name: str) -> bool:
+    return re.fullmatch(r"pytorch_model(-\d+-of-\d+)?\.bin", name) is not None
 
 
 def read_text(path: Path) -> str:
@@ -73,10 +87,10 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() or path.is_symlink() else {}
 
 
-def shard_files(folder: Path) -> list[Path]:
-    """The safetensors files that make up the model in `folder`."""
+def shard_files(folder: Path, pickles: bool = False) -> list[Path]:
+    """The safetensors files that make up the model in `folder`; with `pickles`, torch's own if there are none."""
     present = [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*.safetensors"))]
-    return [folder / name for name in _choose_shards(str(folder), present, _indexed_shards(folder))]
+    return [folder / name for name in _choose_shards(str(folder), present, _indexed_shards(folder), pickles)]
 
 
 def _indexed_shards(folder: Path) -> set[str]:
@@ -86,7 +100,7 @@ def _indexed_shards(folder: Path) -> set[str]:
     return {PurePosixPath(name).as_posix() for name in weight_map.values()}
 
 
-def _choose_shards(place: str, present: Collection[str], indexed: set[str]) -> list[str]:
+def _choose_shards(place: str, present: Collection[str], indexed: set[str], pickles: bool) -> list[str]:
     absent = sorted(indexed.difference(present))
     if indexed and not absent:
         return sorted(indexed)
@@ -97,6 +111,8 @@ def _choose_shards(place: str, present: Collection[str], indexed: set[str]) -> l
         raise StartupError(f"{place} lacks {absent[0]}, which {_INDEX} names; download the model again.")
     if shards:
         return [_SINGLE_SHARD] if _SINGLE_SHARD in shards else shards
+    if pickles and (pickled := sorted(filter(is_pickle, present))):
+        return pickled
     if "adapter_config.json" in present:
         raise StartupError(f"{place} holds only an adapter; merge it into its base model and serve the result.")
     if any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in present):
@@ -104,20 +120,22 @@ def _choose_shards(place: str, present: Collection[str], indexed: set[str]) -> l
     raise StartupError(f"{place} holds no safetensors files; download the weights, or use --load-format dummy.")
 
 
-def _fetch(name: str, revision: str | None, cache_dir: str | None, weights: bool) -> Path:
+def _fetch(name: str, revision: str | None, cache_dir: str | None, weights: bool, pickles: bool) -> Path:
     cached = _cached_snapshot(name, revision, cache_dir)
     try:
-        return _download(name, revision, cache_dir, weights, cached)
+        return _download(name, revision, cache_dir, weights, pickles, cached)
     except StartupError:
         raise
     except Exception as error:  # the hub client lets through the errors of whichever HTTP library it uses
-        if cached is None or (weights and not _has_weights(cached)):
+        if cached is None or (weights and not _has_weights(cached, pickles)):
             raise StartupError(_explain(name, revision, error)) from error
         logger.info("Using the cached copy of %s, as the hub gave none (%s)", name, type(error).__name__)
         return cached
 
 
-def _download(name: str, revision: str | None, cache_dir: str | None, weights: bool, cached: Path | None) -> Path:
+def _download(
+    name: str, revision: str | None, cache_dir: str | None, weights: bool, pickles: bool, cached: Path | None
+) -> Path:
     listing = huggingface_hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_S)
     present = [file.rfilename for file in listing.siblings or ()]
     wanted = [file for file in present if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)]
@@ -126,7 +144,7 @@ def _download(name: str, revision: str | None, cache_dir: str | None, weights: b
         if _INDEX in present:
             index = huggingface_hub.hf_hub_download(name, _INDEX, revision=listing.sha, cache_dir=cache_dir)
             indexed = _indexed_shards(Path(index).parent)
-        wanted += _choose_shards(name, present, indexed)
+        wanted += _choose_shards(name, present, indexed, pickles)
     if not wanted:
         raise StartupError(
             f"{name} has neither config.json nor tokenizer.json; choose a model in transformers' format."
@@ -148,9 +166,9 @@ def _cached_snapshot(name: str, revision: str | None, cache_dir: str | None) -> 
     return None
 
 
-def _has_weights(folder: Path) -> bool:
+def _has_weights(folder: Path, pickles: bool) -> bool:
     try:
-        return all(path.exists() for path in shard_files(folder))
+        return all(path.exists() for path in shard_files(folder, pickles))
     except StartupError:
         return False
 

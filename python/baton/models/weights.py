@@ -15,7 +15,9 @@ from tqdm import tqdm
 from baton.errors import StartupError
 from baton.models.headers import FLOAT_DTYPES, FP8_DTYPE, StoredTensor
 from baton.models.parameters import Parameters
+from baton.models.pickled import PickledShard
 from baton.models.slots import SCALE_SUFFIX, Part, Slot
+from baton.models.source import is_pickle
 from baton_kernel.fp8 import Fp8, quantize
 
 logger = logging.getLogger(__name__)
@@ -63,14 +65,18 @@ def load_weights(parameters: Parameters) -> None:
         for file, names in groupby(wanted, key=lambda name: stored[name].file):
             if bar.disable:
                 logger.info("Loading weights from %s", file.name)
-            with _opened(file) as shard:
+            with open_shard(file) as shard:
                 for name in names:
                     _fill(slots[name], _read(shard, name, stored, parameters.fp8.block), parameters)
                     bar.update(stored[name].size_bytes)
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def open_shard(file: Path) -> Iterator[Any]:
+    """Maps the file, and gives an object whose `get_tensor` takes a stored name."""
+    if is_pickle(file.name):
+        yield PickledShard(file)
+        return
     try:
         with safe_open(file, framework="pt") as shard:
             yield shard
@@ -84,7 +90,7 @@ def _read(shard: Any, name: str, stored: Mapping[str, StoredTensor], block: tupl
         return values
     if scales.file == stored[name].file:
         return Fp8(values, shard.get_tensor(scales.name).float(), block)
-    with _opened(scales.file) as other:
+    with open_shard(scales.file) as other:
         return Fp8(values, other.get_tensor(scales.name).float(), block)
 
 

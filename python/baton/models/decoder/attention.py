@@ -9,7 +9,7 @@ from baton.models.parameters import Rows, rows_of, scaled
 
 
 class SelfAttention:
-    def __init__(self, blueprint: Blueprint, module: str, layer: int, rope: Tensor) -> None:
+    def __init__(self, blueprint: Blueprint, module: str, layer: int, rope: Tensor, inputs: int) -> None:
         config, parameters, shard = blueprint.config, blueprint.parameters, blueprint.place.shard
         dim, heads, kv_heads = config.head_dim, shard.of(config.num_heads), shard.of(config.num_kv_heads)
         queries, gates = [rows_of(f"{module}.q_proj", config.num_heads, dim, heads)], []
@@ -19,7 +19,7 @@ class SelfAttention:
                 [Rows(name, total, scaled(range(1), dim, (2 * h + n) * dim)) for h in heads] for n in (0, 1)
             )
         kv = [rows_of(f"{module}.{part}_proj", config.num_kv_heads, dim, kv_heads) for part in "kv"]
-        self._project = parameters.linear(config.hidden_size, queries + kv + gates, bias=config.qkv_bias)
+        self._project = parameters.linear(inputs, queries + kv + gates, bias=config.qkv_bias)
         self._gate_width = len(gates) * dim
         self._output = parameters.linear(
             config.num_heads * dim,

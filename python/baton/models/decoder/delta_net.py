@@ -8,6 +8,8 @@ from baton.models.architecture import DeltaConfig
 from baton.models.base import Blueprint
 from baton.models.parameters import Rows, rows_of, scaled
 
+_DeltaArguments = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int]
+
 
 class DeltaNet:
     def __init__(self, blueprint: Blueprint, delta: DeltaConfig, module: str, layer: int) -> None:
@@ -48,13 +50,30 @@ class DeltaNet:
         mixed = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return self._output(self._kernels.gated_rms_norm(mixed, qkvz[:, channels:], self._norm, self._eps))
 
+    def commit(self, states: States, rows: Tensor, tape_slots: Tensor, longest: int) -> None:
+        """Moves the state on over drafts that were accepted."""
+        qkv, ba = (tape.index_select(0, tape_slots) for tape in states.tape)
+        self._run_streams(qkv, ba, states, rows, longest, keeps_all=True)
+
     def _run(self, qkv: Tensor, ba: Tensor, states: States, runs: Runs) -> Tensor:
-        qkv = self._kernels.causal_conv(qkv, self._conv, *states.conv, runs.rows, runs.starts, runs.longest)
-        b, a = ba.chunk(2, dim=1)
-        arguments = qkv, a, b, self._a_log, self._dt_bias, *states.delta, runs.rows, *self._keys
+        if runs.tape_slots is not None:
+            for tape, inputs in zip(states.tape, (qkv, ba), strict=True):
+                tape.index_copy_(0, runs.tape_slots, inputs)
         if runs.starts is None:
-            return self._kernels.delta_decode(*arguments)
+            return self._run_streams(qkv, ba, states, runs.rows, runs.longest, keeps_all=False)
+        qkv = self._kernels.causal_conv(qkv, self._conv, *states.conv, runs.rows, runs.starts, runs.longest)
+        arguments = self._delta_arguments(qkv, ba, states, runs.rows)
         return self._kernels.delta_prefill(*arguments, runs.starts, runs.longest)
+
+    def _run_streams(
+        self, qkv: Tensor, ba: Tensor, states: States, rows: Tensor, longest: int, keeps_all: bool
+    ) -> Tensor:
+        qkv = self._kernels.causal_conv_runs(qkv, self._conv, *states.conv, rows, longest, keeps_all)
+        return self._kernels.delta_runs(*self._delta_arguments(qkv, ba, states, rows), longest, keeps_all)
+
+    def _delta_arguments(self, qkv: Tensor, ba: Tensor, states: States, rows: Tensor) -> _DeltaArguments:
+        b, a = ba.chunk(2, dim=1)
+        return qkv, a, b, self._a_log, self._dt_bias, *states.delta, rows, *self._keys
 
 
 def _grouped_by_key_head(delta: DeltaConfig, module: str, keys: range, values: range) -> tuple[list[Rows], list[Rows]]:

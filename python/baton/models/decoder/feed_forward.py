@@ -42,7 +42,10 @@ class MixtureOfExperts:
         self._dispatcher = blueprint.dispatcher
         self._kernels = blueprint.kernels
 
-    def routed(self, x: Tensor, traffic: Traffic) -> Tensor:
+    def stand_by(self, traffic: Traffic) -> None:
+        self._routed(self._router[:0], traffic)  # no tokens, of the right width and type
+
+    def _routed(self, x: Tensor, traffic: Traffic) -> Tensor:
         experts, weights = self._kernels.route(fp32_product(x, self._router), self._bias, self._routing)
         here = self._dispatcher.dispatch(x, experts, weights, traffic)
         matrices = self._gate_up, self._down
@@ -51,7 +54,7 @@ class MixtureOfExperts:
         )
 
     def __call__(self, x: Tensor, traffic: Traffic) -> Tensor:
-        routed = self.routed(x, traffic)
+        routed = self._routed(x, traffic)
         if self._shared is None:
             return routed
         if self._shared_gate is None:

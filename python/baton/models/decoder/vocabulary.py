@@ -31,12 +31,14 @@ class Embedding:
         self._group = blueprint.group
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        if self._group.size == 1:
-            x = embedding(tokens, self.weight)
-        else:
-            is_own = (tokens >= self._first_own) & (tokens < self._held.stop)
-            x = self._group.sum(embedding((tokens - self._held.start) * is_own, self.weight) * is_own[:, None])
+        x = self.unscaled(tokens)
         return x if self._scale == 1 else x.mul_(self._scale)
+
+    def unscaled(self, tokens: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return embedding(tokens, self.weight)
+        is_own = (tokens >= self._first_own) & (tokens < self._held.stop)
+        return self._group.sum(embedding((tokens - self._held.start) * is_own, self.weight) * is_own[:, None])
 
 
 class Head:

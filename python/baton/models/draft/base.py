@@ -25,6 +25,8 @@ class DraftConfig:
     config: ModelConfig  # of its own layers, which are numbered from 0 and are never recurrent
     folder: Path  # where its weights are
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads, in place of the last hidden state
+    head_vocab_size: int | None = None  # the tokens that an EAGLE3 head chooses among, if not all
+    normed_residual: bool = False  # an EAGLE3 head's residual stream starts from its normalised features
 
     @property
     def reads_hidden(self) -> bool:
