@@ -11,6 +11,12 @@ if TYPE_CHECKING:
 MAX_SOURCE_CHARACTERS = 1 << 20
 
 
+class Vocabulary(msgspec.Struct, frozen=True):
+    tokenizer_json: str
+    size: int
+    end_tokens: tuple[int, ...]
+
+
 def open_vocabulary(tokenizer_json: str, vocab_size: int, end_tokens: Sequence[int]) -> "LLTokenizer":
     """Takes about a second. Masks are `vocab_size` wide, and no text matches an id that the tokenizer lacks."""
     from llguidance import LLTokenizer

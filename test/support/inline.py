@@ -7,6 +7,7 @@ from baton.args import ServerArgs
 from baton.core.messages import SamplingParams, Submit
 from baton.core.worker import Worker
 from baton.executor.build import build_executor
+from baton.grammar import Vocabulary
 from baton.models.config import read_config
 
 
@@ -26,7 +27,9 @@ class InlineEngine:
         args = ServerArgs(
             model_path=str(folder), **{"device": "cpu", "page_size": 4, "max_total_tokens": 1024, **flags}
         )
-        self.built = build_executor(args, read_config(folder), folder, capture)
+        config, tokenizer = read_config(folder), folder / "tokenizer.json"
+        vocabulary = tokenizer.exists() and Vocabulary(tokenizer.read_text(), config.vocab_size, config.eos_token_ids)
+        self.built = build_executor(args, config, folder, capture, vocabulary=vocabulary)
         self.executor = self.built.executor
         self.worker = Worker(self.executor.arena.layout, self.built.core_config)
 

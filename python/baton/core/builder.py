@@ -1,59 +1,26 @@
-"""Turns the running requests into one plan."""
+"""Turns the shares of a step into its plan."""
 
 from collections.abc import Callable, Iterable
 from itertools import zip_longest
-from operator import attrgetter
 
-from baton.core.balance import affordable, cost
+from msgspec.structs import replace
+
 from baton.core.cache import Cache
 from baton.core.config import CoreConfig
 from baton.core.layout import HOLE
 from baton.core.messages import Counters
 from baton.core.plan import Join, Plan, Span
-from baton.core.request import Request, Role
-
-
-def share_tokens(running: Iterable[Request], config: CoreConfig, allowance: float | None) -> list[tuple[Request, int]]:
-    """How many tokens each request runs: one for every stream, and a chunk's worth among the prompts.
-
-    Where other DP ranks wait for this one, an `allowance` also limits what the prompts may cost.
-    """
-    streams, prompts = [], []
-    for request in running:
-        pending = request.frontier - request.scheduled
-        if pending == 1:
-            streams.append(request)
-        elif pending > 1:
-            prompts.append(request)
-    budget = config.chunk_tokens
-    fallback_budget = config.fallback_chunk_tokens if streams or allowance is not None else budget
-    if config.stages > 1:
-        # A stream waits for its token to leave the last stage. Each stage has its share of them to work on meanwhile.
-        streams = [r for r in streams if r.scheduled < len(r.tokens)][: -(-len(streams) // config.stages)]
-    if config.max_step_tokens is not None:
-        budget = min(budget, config.max_step_tokens - len(streams))
-    chunks = []
-    for request in sorted(prompts, key=attrgetter("rank")):
-        start = request.scheduled
-        length = min(request.frontier - start, budget)
-        if request.role is Role.FALLBACK:
-            length = min(length, fallback_budget)
-            fallback_budget -= length
-        if allowance is not None:
-            length = min(length, affordable(start, allowance, config)) if allowance > 0 else 0
-            allowance -= cost(start, start + length, config)
-        budget -= length
-        if length:
-            chunks.append((request, length))
-    return [(request, 1) for request in streams] + sorted(chunks, key=lambda chunk: chunk[1] > 1)
+from baton.core.request import Request
+from baton.core.shares import Share
 
 
 class PlanBuilder:
     def __init__(
-        self, cache: Cache, config: CoreConfig, counters: Counters, headroom_blocks: Callable[[], int]
+        self, cache: Cache, config: CoreConfig, counters: Counters, headroom_blocks: Callable[[], int], proposes: int
     ) -> None:
         self._cache = cache
-        self._sends_tokens = config.stages > 1
+        self._config = config
+        self._proposes = proposes
         self._counters = counters
         self._headroom_blocks = headroom_blocks
         self._joins: list[Join] = []
@@ -65,27 +32,49 @@ class PlanBuilder:
         self._written: list[int] = []
         self._inherited: list[int] = []
 
-    def add(self, request: Request, length: int) -> None:
+    def add(self, share: Share) -> None:
+        request, length, drafts = share
         table, start = request.table, request.scheduled
         if not request.input_length:
             self._join(request)
         elif table.changed:
             self._update(request)
-        end = request.scheduled = start + length
-        self._spans.append(Span(request.row, start, length, samples=end >= len(request.tokens)))
+        end = start + length
+        span, first_written = Span(request.row, start, length, samples=end >= len(request.tokens)), start
+        if self._config.drafting.most:
+            span, first_written = self._speculate(request, replace(span, drafts=drafts))
+        self._spans.append(span)
+        request.scheduled = end
         if end in table.checkpoints and (entry := self._cache.checkpoint(table, end, self._headroom_blocks())):
             self._checkpoints += self._block_copies(table.state, entry)
         size = self._cache.layout.page_size
         for entries in table.entries:
-            self._written += entries[start // size : (end - 1) // size + 1]
+            self._written += entries[first_written // size : (end + request.drafts - 1) // size + 1]
         if table.state != HOLE:
             self._written.append(table.state)
         if start < request.input_length:
             self._counters.prefill_tokens += length
-        else:
-            self._counters.decode_tokens += length
-            if self._sends_tokens:
-                self._tokens.append((request.row, start, request.tokens[start]))
+            return
+        self._counters.decode_tokens += length
+        if self._config.stages > 1:
+            tokens = request.tokens[start], *request.draft_tokens[:drafts]
+            self._tokens += [(request.row, *cell) for cell in enumerate(tokens, start)]
+
+    def _speculate(self, request: Request, span: Span) -> tuple[Span, int]:
+        """Also gives the first position that the span may write."""
+        table, first = request.table, span.start - request.unverified
+        has_room = span.end + self._proposes <= min(table.reach, self._config.context_length - 1)
+        proposes = bool(self._proposes) and span.samples and has_room and span.end - span.drafts < request.end
+        if self._config.drafting.catches_up and not self._proposes:
+            table.lack_drafts(first, span.end)
+        elif self._config.drafting.catches_up and table.undrafted and not request.is_for_peer:
+            # Not for a peer, which may have been offered those pages already.
+            first, table.undrafted = min(first, table.undrafted.start), range(0)
+            span = replace(span, redraft_from=first)
+        span = replace(span, follows=request.unverified > 0, proposes=proposes, draft_from=table.undrafted.stop)
+        request.drafts = self._proposes * proposes
+        request.unverified += span.drafts
+        return span, first
 
     def _join(self, request: Request) -> None:
         table, groups = request.table, self._cache.layout.groups
@@ -125,4 +114,5 @@ class PlanBuilder:
             tuple(self._spans),
             tuple(self._checkpoints),
             pins=(*self._written, *self._inherited),
+            proposes=self._proposes,
         )

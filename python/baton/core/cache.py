@@ -27,10 +27,16 @@ class BlockTable:
     reach: int = 0  # it has every entry that it needs to run up to this position
     trimmed: int = 0  # it holds nothing that is needed only to go on from an earlier position
     checkpoints: tuple[int, ...] = ()  # the positions at which its state is worth keeping
+    undrafted: range = range(0)  # covers the tokens for which the first group lacks a draft's cache
 
     @classmethod
     def of(cls, entries: list[list[int]]) -> "BlockTable":
         return cls(entries, [0] * len(entries))
+
+    def lack_drafts(self, start: int, end: int) -> None:
+        if start < end:
+            old = self.undrafted or range(start, end)
+            self.undrafted = range(min(old.start, start), max(old.stop, end))
 
     def __iter__(self) -> Iterator[int]:
         """Last page first, so that the end of a prefix is evicted before its start."""
@@ -39,10 +45,12 @@ class BlockTable:
 
 
 class Cache:
-    def __init__(self, layout: Layout, capacity_blocks: int, *, reuse_prefixes: bool = True) -> None:
+    def __init__(
+        self, layout: Layout, capacity_blocks: int, *, reuse_prefixes: bool = True, lookahead: int = 0
+    ) -> None:
         self.layout = layout
         self.pool = BlockPool(capacity_blocks)
-        self.radix = RadixCache(layout, self.pool)
+        self.radix = RadixCache(layout, self.pool, lookahead)
         self._reuse_prefixes = reuse_prefixes
         self._paged = [(index, group) for index, group in enumerate(layout.groups) if not group.recurrent]
         self._recurrent = next((index for index, group in enumerate(layout.groups) if group.recurrent), None)
@@ -66,8 +74,9 @@ class Cache:
         A request that `fetches` the rest goes on from that last token, so it needs no window or state before it.
         """
         size, limit = self.layout.page_size, len(tokens) - 1
-        entries, branch = self.radix.match(salt, tokens, limit, limit if fetches else None)
+        entries, branch, undrafted = self.radix.match(salt, tokens, limit, limit if fetches else None)
         table, cached = BlockTable.of(entries), len(entries[0]) * size
+        table.undrafted = undrafted
         if self._recurrent is not None and (cached == limit or not fetches):
             table.borrowed[self._recurrent] = entries[self._recurrent][-1] if cached else HOLE
             if self._reuse_prefixes:
@@ -149,6 +158,7 @@ class Cache:
         pages, rest = divmod(position, self.layout.page_size)
         borrowed = table.borrowed | {index: table.entries[index][pages] for index, _ in self._paged if rest}
         twin = BlockTable([entries[:pages] for entries in table.entries], list(table.written_from), borrowed=borrowed)
+        twin.undrafted = table.undrafted
         self.pool.retain(twin)
         return twin
 
@@ -157,7 +167,7 @@ class Cache:
             return
         whole_from = [-(-token // self.layout.page_size) for token in table.written_from]
         entries = [[HOLE] * first + held[first:] for held, first in zip(table.entries, whole_from, strict=True)]
-        self.radix.insert(salt, tokens, committed, entries)
+        self.radix.insert(salt, tokens, committed, entries, table.undrafted)
 
     def entries(self, table: BlockTable, group: int, start: int, end: int) -> list[int]:
         """Those that hold the tokens from `start` up to `end`. A recurrent group has only its latest."""

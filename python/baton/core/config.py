@@ -4,6 +4,14 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Drafting:
+    most: int = 0  # drafts for each stream in a step
+    adapts: bool = True
+    reads_next_token: bool = False  # an entry of the draft's cache depends on the token after it
+    catches_up: bool = False  # it can compute missing entries from tokens alone, so it may also skip steps
+
+
+@dataclass(frozen=True)
 class CoreConfig:
     capacity_blocks: int
     vocab_size: int
@@ -15,6 +23,7 @@ class CoreConfig:
     max_step_tokens: int | None = None  # of streams and prompts together; at least max_running
     dp_ranks: int = 1  # of the worker; every other setting is for one of them
     attention_tokens: float = 8192  # the context at which attention costs a token as much as all else does
+    drafting: Drafting = Drafting()
     reuse_prefixes: bool = True
     headroom_tokens: int = 512  # growth that admission leaves free for each request that holds blocks
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from msgspec.structs import replace
-
-from baton.core.balance import common_allowance
 from baton.core.config import CoreConfig
 from baton.core.handoff.io import PeerEvent, ReadDone, Received
 from baton.core.handoff.journal import Journal
 from baton.core.handoff.protocol import Cancel, Message, Want
 from baton.core.layout import Layout
 from baton.core.messages import Abort, Output, Prefill, Submit
-from baton.core.plan import Plan, StepResult, Together
+from baton.core.plan import Plan, StepResult
+from baton.core.team import Team
 from baton.core.worker import Worker
 
 Step = dict[int, Plan]  # by DP rank
@@ -21,8 +19,8 @@ class DataParallel:
     def __init__(self, layout: Layout, config: CoreConfig, in_lockstep: int = 1) -> None:
         """Each run of `in_lockstep` ranks shares experts, so all take every step, if only with an empty plan."""
         self.workers = [Worker(layout, config, dp_rank) for dp_rank in range(config.dp_ranks)]
-        self._config = config
-        self._teams = [self.workers[n : n + in_lockstep] for n in range(0, config.dp_ranks, in_lockstep)]
+        firsts = range(0, config.dp_ranks, in_lockstep)
+        self._teams = {first: Team(self.workers[first : first + in_lockstep], config) for first in firsts}
 
     @property
     def deadline_s(self) -> float | None:
@@ -42,24 +40,14 @@ class DataParallel:
 
     def plan(self) -> Step | None:
         """Call it after events until it gives None."""
-        return next(filter(None, map(self._plan, self._teams)), None)
-
-    def _plan(self, team: Sequence[Worker]) -> Step | None:
-        if len(team) == 1:
-            return None if (only := team[0].plan()) is None else {team[0].dp_rank: only}
-        allowance = common_allowance([worker.scheduler.backlog for worker in team], self._config)
-        planned = [worker.plan(allowance) for worker in team]
-        if not any(planned):
-            return None
-        plans = [plan or worker.scheduler.stand_by() for worker, plan in zip(team, planned, strict=True)]
-        tokens = tuple(sum(span.length for span in plan.spans) for plan in plans)
-        together = Together(tokens, sum(tokens) == sum(len(plan.spans) for plan in plans))
-        return {dp_rank: replace(plan, together=together) for dp_rank, plan in enumerate(plans, team[0].dp_rank)}
+        for first, team in self._teams.items():
+            if plans := team.plan():
+                return dict(enumerate(plans, first))
+        return None
 
     def retire(self, results: dict[int, StepResult]) -> None:
         """Takes the results of one step, once every rank has finished it."""
-        for dp_rank, result in results.items():
-            self.workers[dp_rank].handle(result)
+        self._teams[min(results)].retire([results[dp_rank] for dp_rank in sorted(results)])
 
     def take_outputs(self) -> list[Output]:
         return [output for worker in self.workers for output in worker.take_outputs()]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 HOLE = 0  # a block of zeros that nobody writes; it stands in a table for an entry that is not held
 SINK = 1  # the block that padded rows write to
 FIRST_BLOCK = 2
+DRAFT_PREFIX = "draft "  # begins the name of a field that a peer may lack
 
 
 class Field(Struct, frozen=True):

@@ -191,6 +191,8 @@ class Counters(Struct):
     retractions: int = 0
     yields: int = 0
     steps: int = 0
+    verifications: int = 0  # spans with drafts
+    accepted_drafts: int = 0
     graph_steps: int = 0  # those that replayed a CUDA graph
 
 

@@ -1,5 +1,7 @@
 """What the scheduler tells the executor, and what it hears back."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from baton.core.messages import Logprob, SamplingParams
@@ -17,7 +19,7 @@ class Join(Struct, frozen=True, array_like=True):
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
-    """A run of one row's tokens: a prompt, a chunk of one, or a single decode step.
+    """A run of one row's tokens: a prompt, a chunk of one, or a decode step with the drafts that follow its token.
 
     It carries no tokens. The executor appends each sampled token to its row, so a span may be planned before the
     host knows what it holds.
@@ -27,6 +29,16 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     start: int
     length: int
     samples: bool
+    drafts: int = 0  # how many of its last tokens are only guesses; each is kept if it is what is sampled there
+    # Drafts before it are still in flight. It begins after those that are accepted, so `start` is an upper bound.
+    follows: bool = False
+    proposes: bool = False  # the row gets the plan's number of new drafts
+    draft_from: int = 0  # the draft's cache is valid from this position
+    redraft_from: int | None = None  # the draft must first compute its cache from this position
+
+    @property
+    def is_stream(self) -> bool:
+        return self.length == self.drafts + 1
 
     @property
     def end(self) -> int:
@@ -37,7 +49,16 @@ class Together(Struct, frozen=True, array_like=True):
     """What all DP ranks of a step know of each other's plans, so that their collectives match."""
 
     tokens: tuple[int, ...]
-    is_decode: bool  # every span is one token
+    is_decode: bool  # every span is a stream's
+    proposing: tuple[int, ...]  # spans
+
+    @classmethod
+    def of(cls, plans: "Sequence[Plan]") -> "Together":
+        return cls(
+            tuple(sum(span.length for span in plan.spans) for plan in plans),
+            all(span.is_stream for plan in plans for span in plan.spans),
+            tuple(sum(span.proposes for span in plan.spans) for plan in plans),
+        )
 
 
 class Plan(Struct, frozen=True):
@@ -47,9 +68,10 @@ class Plan(Struct, frozen=True):
     tokens: tuple[tuple[int, int, int], ...] = ()  # (row, position, token), for the stages that did not sample it
     entries: tuple[tuple[int, int, int, int], ...] = ()  # (group, row, index among the blocks, block)
     copies: tuple[tuple[int, int], ...] = ()  # (source block, target block)
-    spans: tuple[Span, ...] = ()  # those of one token come first
+    spans: tuple[Span, ...] = ()  # streams come first
     checkpoints: tuple[tuple[int, int], ...] = ()  # like `copies`
     pins: tuple[int, ...] = ()  # the entries that it may write or copy, held until it is retired
+    proposes: int = 0  # the drafts that it makes for the next step
     together: Together | None = None
 
 
@@ -59,3 +81,5 @@ class StepResult(Struct, frozen=True):
     tokens: list[tuple[int, ...]]
     logprobs: list[tuple[Logprob, ...]]
     embeddings: tuple[bytes, ...] = ()  # on an embedding worker, which gives no tokens
+    drafts: tuple[tuple[int, ...], ...] = ()  # if any span proposes
+    errors: tuple[str | None, ...] = ()  # if a grammar cannot be followed any further

@@ -2,25 +2,35 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from baton.core.blocks import BlockPool
 from baton.core.layout import HOLE, Layout
 
 
 class _Node:
-    __slots__ = ("children", "entries", "key", "parent")
+    __slots__ = ("children", "entries", "is_drafted", "key", "parent")
 
     def __init__(self, parent: "_Node | None", key: Hashable, groups: int) -> None:
         self.parent = parent
         self.key = key
         self.entries = [HOLE] * groups
+        self.is_drafted = False  # whether the first group's entry also holds a draft's cache
         self.children: dict[Hashable, _Node] = {}
+
+
+class Match(NamedTuple):
+    entries: list[list[int]]  # for each group and page
+    branch: int  # the position at which the tokens part from other cached ones, or 0
+    undrafted: range  # covers the tokens that lack a draft's cache
 
 
 class RadixCache:
     """The pool evicts in its own order and leaves holes here. A match stops wherever a group needs a missing page."""
 
-    def __init__(self, layout: Layout, pool: BlockPool) -> None:
+    def __init__(self, layout: Layout, pool: BlockPool, lookahead: int) -> None:
+        """An entry depends on its own tokens and those before, and on `lookahead` more."""
+        self._lookahead = lookahead
         self._layout = layout
         self._pool = pool
         self._root = _Node(None, None, 0)  # its children are the salts
@@ -29,11 +39,10 @@ class RadixCache:
     def is_empty(self) -> bool:
         return not self._root.children
 
-    def match(self, salt: str, tokens: Sequence[int], limit: int, goal: int | None) -> tuple[list[list[int]], int]:
+    def match(self, salt: str, tokens: Sequence[int], limit: int, goal: int | None) -> Match:
         """Each group's entries for the longest prefix, up to `limit` tokens, that lacks none which is needed.
 
-        They are needed to go on from `goal`, or else from the prefix's own end. Also gives the position at which the
-        tokens part from other cached ones, or 0.
+        They are needed to go on from `goal`, or else from the prefix's own end.
         """
         path: list[_Node] = []
         node = self._root.children.get(salt)
@@ -42,21 +51,30 @@ class RadixCache:
                 break
             path.append(node)
         usable = path[: self._usable_pages(path, goal)]
-        branch = len(path) * self._layout.page_size if path and path[-1].children else 0
-        return [[node.entries[group] for node in usable] for group in range(len(self._layout.groups))], branch
+        size, lacking = self._layout.page_size, [page for page, node in enumerate(usable) if not node.is_drafted]
+        return Match(
+            [[node.entries[group] for node in usable] for group in range(len(self._layout.groups))],
+            len(path) * size if path and path[-1].children else 0,
+            range(lacking[0] * size, (lacking[-1] + 1) * size) if lacking else range(0),
+        )
 
-    def insert(self, salt: str, tokens: Sequence[int], limit: int, entries: Sequence[Sequence[int]]) -> None:
+    def insert(
+        self, salt: str, tokens: Sequence[int], limit: int, entries: Sequence[Sequence[int]], undrafted: range
+    ) -> None:
         """Publishes each group's entries for the full pages among the first `limit` tokens."""
-        node = self._child(self._root, salt)
+        node, lacking = self._child(self._root, salt), self._layout.pages(undrafted.start, undrafted.stop)
         for page, key in enumerate(self._keys(tokens, limit)):
             node = self._child(node, key)
             for group, table in enumerate(entries):
                 self._adopt(node, group, table[page])
+            if node.entries[0] == entries[0][page] != HOLE:
+                node.is_drafted = page not in lacking
         self._prune(node)
 
     def _keys(self, tokens: Sequence[int], limit: int) -> Iterator[tuple[int, ...]]:
-        size = self._layout.page_size
-        return (tuple(tokens[start : start + size]) for start in range(0, limit - size + 1, size))
+        size, more = self._layout.page_size, self._lookahead
+        ends = range(size, min(limit, len(tokens) - more) + 1, size)
+        return (tuple(tokens[end - size : end + more]) for end in ends)
 
     def _usable_pages(self, path: Sequence[_Node], goal: int | None) -> int:
         size, groups = self._layout.page_size, self._layout.groups

@@ -46,6 +46,9 @@ class Request:
     computed: int = 0  # tokens whose cache is complete
     scheduled: int = 0  # the same, once the plans in flight are done
     input_length: int = 0  # the tokens that it had when it took its row
+    drafts: int = 0  # those that its row holds for its next span, once the plans in flight are done
+    draft_tokens: tuple[int, ...] = ()  # the latest that have come back
+    unverified: int = 0  # drafts in flight; `scheduled` counts them as accepted
     retractions: int = 0
     followers: list["Request"] = field(default_factory=list)  # other samples that wait for this one's prompt
     report: PromptReport | None = None

@@ -7,15 +7,17 @@ from itertools import count, zip_longest
 from operator import attrgetter
 
 from baton.core.balance import cost
-from baton.core.builder import PlanBuilder, share_tokens
+from baton.core.builder import PlanBuilder
 from baton.core.cache import Cache
 from baton.core.config import CoreConfig
 from baton.core.layout import Layout
 from baton.core.messages import Counters, Finish, FinishReason, Logprob, Output, PromptReport, Submit
 from baton.core.plan import Plan, StepResult
 from baton.core.request import Request, Role, Stage
+from baton.core.shares import share_tokens
 
 _RANK = attrgetter("rank")
+_NO_ANSWER = (), (), None, None, None
 
 
 class Scheduler:
@@ -27,7 +29,12 @@ class Scheduler:
 
     def __init__(self, layout: Layout, config: CoreConfig) -> None:
         self.config = config
-        self.cache = Cache(layout, config.capacity_blocks, reuse_prefixes=config.reuse_prefixes)
+        self.cache = Cache(
+            layout,
+            config.capacity_blocks,
+            reuse_prefixes=config.reuse_prefixes,
+            lookahead=config.drafting.reads_next_token,
+        )
         self.counters = Counters()
         self.now_s = 0.0
         self.outputs: list[Output] = []
@@ -92,39 +99,43 @@ class Scheduler:
                 finish = Finish(reason, None, message, request.retractions)
                 self.outputs.append(Output(request.id, request.sample, finish=finish))
 
-    def plan(self, allowance: float | None = None) -> Plan | None:
+    def plan(self, allowance: float | None, proposes: int) -> Plan | None:
         """The next step, if one can start. Call it after every event: admission happens here too."""
         if not self._make_room() or len(self.in_flight) >= self.config.depth:
             return None
         shares = share_tokens(self.running, self.config, allowance)
         if not shares:
             return None
-        builder = PlanBuilder(self.cache, self.config, self.counters, self._headroom_blocks)
-        for request, length in shares:
-            builder.add(request, length)
+        builder = PlanBuilder(self.cache, self.config, self.counters, self._headroom_blocks, proposes)
+        for share in shares:
+            builder.add(share)
         plan = builder.build()
         self.counters.steps += 1
-        self.in_flight.append((plan, [request for request, _ in shares]))
+        self.in_flight.append((plan, [share.request for share in shares]))
         return plan
 
-    def stand_by(self) -> Plan:
+    def stand_by(self, proposes: int) -> Plan:
         """An empty plan, for a step that other DP ranks take."""
-        self.in_flight.append((Plan(), []))
+        self.in_flight.append((Plan(proposes=proposes), []))
         return self.in_flight[-1][0]
 
     def retire(self, result: StepResult) -> None:
         """Takes the result of the oldest plan in flight."""
         plan, requests = self.in_flight.popleft()
         self.cache.pool.release(plan.pins)
-        sampled = zip_longest(result.tokens, result.logprobs, result.embeddings)
+        answers = zip_longest(result.tokens, result.logprobs, result.embeddings, result.drafts, result.errors)
         for span, request in zip(plan.spans, requests, strict=True):
-            tokens, logprobs, embedding = next(sampled) if span.samples else ((), (), None)
+            tokens, logprobs, embedding, drafts, error = next(answers) if span.samples else _NO_ANSWER
             if request.stage is Stage.DONE:
                 continue
+            if error:
+                self.finish(request, FinishReason.ERROR, error)
+                continue
+            request.draft_tokens = drafts or ()
             if span.start < request.input_length:
                 self._advance(request, span.end)
             else:
-                request.computed = span.end
+                self._accept(request, span.drafts, len(tokens) - 1)
             if tokens:
                 self._commit(request, tokens, logprobs)
             elif embedding:
@@ -133,6 +144,14 @@ class Scheduler:
                 self.outputs.append(Output(request.id, request.sample, (), (), finish, request.report, embedding))
 
     # Progress
+
+    def _accept(self, request: Request, drafts: int, accepted: int) -> None:
+        request.computed += 1 + accepted
+        if drafts:
+            request.scheduled -= drafts - accepted
+            request.unverified -= drafts
+            self.counters.verifications += 1
+            self.counters.accepted_drafts += accepted
 
     def _advance(self, request: Request, computed: int) -> None:
         """Records progress through a request's input, and shares it with all who wait for it."""
@@ -171,7 +190,8 @@ class Scheduler:
         finish = None
         for kept, token in enumerate(tokens, 1):
             request.tokens.append(token)
-            if token in request.stop_token_ids and generated + kept > request.params.min_new_tokens:
+            may_stop = generated + kept > request.params.min_new_tokens or request.params.grammar is not None
+            if token in request.stop_token_ids and may_stop:
                 finish = Finish(FinishReason.STOP, token, retractions=request.retractions)
             elif generated + kept == request.params.max_new_tokens:
                 finish = Finish(FinishReason.LENGTH, retractions=request.retractions)
@@ -193,10 +213,11 @@ class Scheduler:
     def _grow(self) -> bool:
         """Gives each running request room for its next token, at the cost of those that rank lowest."""
         self._seat_ready()
-        short = [r for r in self.running if r.table.reach < r.horizon]
+        ahead = 2 * self.config.drafting.most
+        short = [r for r in self.running if r.table.reach < r.horizon + ahead]
         for request in sorted(short, key=attrgetter("lacks_prompt_blocks")):
             self.cache.trim(request.table, request.computed)
-            while request.stage is Stage.RUNNING and request.table.reach <= request.scheduled:
+            while request.stage is Stage.RUNNING and request.table.reach <= request.scheduled < request.end:
                 if self.cache.extend(request.table, request.scheduled, request.horizon):
                     break
                 if (victim := self._victim_of(request)) is None:
@@ -217,9 +238,17 @@ class Scheduler:
         return max((*self._head_starts(), *waiting_for_its_row), key=_RANK, default=None)
 
     def _stretch(self, request: Request) -> None:
-        if request.stage is Stage.RUNNING and request.lacks_prompt_blocks:
+        """Adds what it can do without: room for a whole chunk, or for the drafts that it verifies and proposes."""
+        if request.stage is not Stage.RUNNING:
+            return
+        table = request.table
+        if request.lacks_prompt_blocks:
             end = min(request.horizon, request.scheduled + self.config.chunk_tokens)
-            self.cache.stretch(request.table, end, self._headroom_blocks())
+            self.cache.stretch(table, end, self._headroom_blocks())
+        elif self.config.drafting.most and request.horizon < request.end:
+            end = min(request.horizon + request.drafts + self.config.drafting.most, self.config.context_length)
+            if table.reach < end and self.cache.extend(table, request.scheduled, end) and table.reach < end:
+                self.cache.stretch(table, end, 0)
 
     def _admit(self) -> bool:
         """Admits in order of rank, and stops at the first request for which there is no room."""
@@ -329,7 +358,7 @@ class Scheduler:
         self.cache.publish(request.salt, request.tokens, request.table, request.computed)
         self.cache.pool.release(request.table)
         request.table = self.cache.empty_table()
-        request.computed = request.scheduled = 0
+        request.computed = request.scheduled = request.drafts = request.unverified = 0
         self._unseat(request)
 
     def _end(self, request: Request) -> None:

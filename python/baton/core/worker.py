@@ -60,7 +60,7 @@ class Worker:
             case LinkUp(link, incoming=True):
                 self._decode_links.add(link)
             case LinkUp(link):
-                self.importer.link_up(link)
+                self.importer.link_up(link, event.shares_draft)
             case LinkDown():
                 self._link_down(event)
             case Received():
@@ -69,10 +69,11 @@ class Worker:
                 self.importer.read_done(event)
         self._follow()
 
-    def plan(self, allowance: float | None = None) -> Plan | None:
-        """Call it after events until it gives None."""
+    def plan(self, allowance: float | None = None, proposes: int | None = None) -> Plan | None:
+        """Call it after events until it gives None. Unless told otherwise, it proposes the most drafts."""
+        proposes = self.scheduler.config.drafting.most if proposes is None else proposes
         while True:
-            plan = self.scheduler.plan(allowance)
+            plan = self.scheduler.plan(allowance, proposes)
             # Following may make more runnable: an import whose prompt is all cached needs no hand-off.
             if not self._follow() or plan is not None:
                 return plan

@@ -27,7 +27,7 @@ from baton.disaggregation.connection import (
     describe_error,
 )
 from baton.disaggregation.context import Context
-from baton.disaggregation.identity import PeerError, check_compatible, prove
+from baton.disaggregation.identity import PeerError, check_compatible, prove, shares_draft
 from baton.net import canonical_host
 from baton.rpc import Caller
 from baton.tasks import spawn
@@ -110,7 +110,9 @@ class Dialer:
         with ExitStack() as cleanup:
             try:
                 peer = self._peers[dial.link] = cleanup.enter_context(closing(await self._connect(dial, cleanup)))
-                self._context.post(LinkUp(dial.link))
+                self._context.post(
+                    LinkUp(dial.link, shares_draft=shares_draft(self._context.identity, peer.welcome.identity))
+                )
                 await self._context.converse(peer.connection, peer.link, on_message, peer.on_reply)
             except CONNECTION_ERRORS as error:
                 cause = Cause.PEER_LOST if self._peers.pop(dial.link, None) else Cause.UNREACHABLE

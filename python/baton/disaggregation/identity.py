@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack
 
 from baton.core.handoff.io import Cause
 from baton.core.handoff.protocol import VERSION
-from baton.core.layout import Layout
+from baton.core.layout import DRAFT_PREFIX, Layout
 from baton.models.config import ModelConfig
 
 # They change how a model is prompted or sampled, or how its weights are stored, but not what its cache holds.
@@ -64,6 +64,11 @@ def check_compatible(ours: Identity, theirs: Identity) -> None:
         raise PeerError(Cause.MISMATCH, "the peer lays its cache out in a way that this worker cannot read")
 
 
+def shares_draft(ours: Identity, theirs: Identity) -> bool:
+    ours_named, theirs_named = ({field.name for field in side.layouts[-1].groups[0].fields} for side in (ours, theirs))
+    return ours_named <= theirs_named
+
+
 def _are_sound(layouts: Sequence[Layout]) -> bool:
     """All ranks share one set of block tables, and each has room for what it says that it holds."""
     tables = {
@@ -81,7 +86,7 @@ def _contents(layouts: Sequence[Layout]) -> list[tuple[object, ...]]:
     """What the ranks hold together. A field that several hold alike counts once."""
     contents: list[tuple[object, ...]] = []
     for groups in zip(*(layout.groups for layout in layouts), strict=True):
-        fields = {field for group in groups for field in group.fields}
+        fields = {field for group in groups for field in group.fields if not field.name.startswith(DRAFT_PREFIX)}
         if sum(len(field.heads) * len(field.layers) for field in fields) > _MOST:
             return []
         slabs = sorted((f.name, f.parts, f.token_bytes, *slab) for f in fields for slab in product(f.heads, f.layers))

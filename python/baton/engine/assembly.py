@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from baton.args import ServerArgs
 from baton.core.config import CoreConfig
@@ -53,7 +54,7 @@ def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assemb
         meeting = Meeting(lines.meeting_host, meeting_port, lines.meeting_listener, interface, args.dist_timeout)
         mesh = join_mesh(place, meeting, device, collective_backend(args, device))
     try:
-        built = build_executor(args, config, folder, mesh=mesh)
+        built = build_executor(args, config, folder, mesh=mesh, vocabulary=start.vocabulary)
         _warm_up(built.executor, built.core_config)
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory; free it, or lower --mem-fraction-static.") from None
@@ -90,11 +91,15 @@ def _warm_up(executor: Executor, config: CoreConfig) -> None:
     while executor.arena.blocks.is_cuda and lengths[-1] < config.chunk_tokens:
         lengths.append(min(4 * lengths[-1], config.chunk_tokens))  # some kernels have other tiles for more tokens
     for number, length in enumerate(lengths):
-        params = SamplingParams(2, top_k=2, top_logprobs=1, repetition_penalty=1.1) if number else SamplingParams(2)
+        params = SamplingParams(4, top_k=2, top_logprobs=1, repetition_penalty=1.1) if number else SamplingParams(4)
+        params = replace(params, max_new_tokens=min(params.max_new_tokens, config.context_length - 1))
         worker = Worker(executor.arena.layout, config)
-        worker.handle(Submit(0, [0] * max(1, min(length, config.context_length - 2)), params, n=2))
+        worker.handle(Submit(0, [0] * max(1, min(length, config.context_length - 4)), params, n=2))
         while (plan := worker.plan()) is not None:
             executor.launch(plan)()
-            samples = sum(span.samples for span in plan.spans)
-            worker.handle(StepResult([(0,)] * samples, [()] * samples))
-    executor.graph_steps = 0
+            spans = [span for span in plan.spans if span.samples]
+            drafts = ((0,) * plan.proposes,) * len(spans)
+            worker.handle(
+                StepResult([(0,) * (1 + min(1, span.drafts)) for span in spans], [()] * len(spans), (), drafts)
+            )
+    executor.target.replays = 0

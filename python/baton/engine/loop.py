@@ -5,13 +5,14 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 from baton.core.data_parallel import DataParallel, Step
 from baton.core.handoff.io import Effect, PeerEvent
-from baton.core.messages import RankReport
+from baton.core.messages import Abort, RankReport, Submit
 from baton.engine.rank_wire import Stepped
 from baton.engine.wire import Command, Drain, Flush, Update
 from baton.rpc import Caller
@@ -31,6 +32,7 @@ class StepLoop:
         self,
         core: DataParallel,
         ranks: Sequence[Sequence[Caller]],
+        compile_grammar: Callable[[str], asyncio.Future[Any]],
         to_front_end: Callable[[Update], None],
         heartbeat_s: float,
     ) -> None:
@@ -38,6 +40,8 @@ class StepLoop:
         self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
         self._core = core
         self._ranks = ranks
+        self._compile_grammar = compile_grammar
+        self._compiling: dict[int, Submit] = {}
         self._to_front_end = to_front_end
         self._heartbeat_s = heartbeat_s
         self._loop = asyncio.get_running_loop()
@@ -46,6 +50,21 @@ class StepLoop:
         self._steps_in_flight = 0
         self._flushed: list[bool] = []
         self._reports: list[RankReport] = []
+
+    def take(self, command: Command) -> None:
+        """A request waits here until the ranks have compiled its grammar, so that no step has to."""
+        if isinstance(command, Submit) and command.params.grammar is not None:
+            self._compiling[command.id] = command
+            self._compile_grammar(command.params.grammar.source).add_done_callback(lambda _: self._admit(command.id))
+            self.post(None)
+            return
+        if isinstance(command, Abort):
+            self._admit(command.id)
+        self.post(command)
+
+    def _admit(self, id: int) -> None:
+        if (submit := self._compiling.pop(id, None)) is not None:
+            self.post(submit)
 
     def post(self, event: Command | PeerEvent | _Finished | None) -> None:
         """One turn handles all the events that have come. None only asks for a turn."""
@@ -98,7 +117,7 @@ class StepLoop:
         """While a request only waits for a peer, the watchdog must hear that the engine is alive."""
         if self._alarm is not None:
             self._alarm.cancel()
-        if self._core.is_busy:
+        if self._core.is_busy or self._compiling:
             deadline_s = self._core.deadline_s
             patience_s = self._heartbeat_s if deadline_s is None else deadline_s - time.monotonic()
             self._alarm = self._loop.call_later(min(self._heartbeat_s, patience_s), self.post, None)

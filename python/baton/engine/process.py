@@ -6,6 +6,7 @@ import secrets
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import uvloop
 import zmq
@@ -18,6 +19,7 @@ from baton.disaggregation.identity import Identity
 from baton.engine import wire
 from baton.engine.child import die, run_child
 from baton.engine.loop import StepLoop
+from baton.engine.rank_wire import Compile
 from baton.engine.roll_call import Rank, RollCall
 from baton.errors import StartupError
 from baton.logs import configure_logging
@@ -44,7 +46,7 @@ async def _run(folder: str, args: ServerArgs) -> None:
     reply(ready)
     incoming = zmq.asyncio.Socket.from_socket(commands)
     while True:
-        loop.post(wire.COMMANDS.decode(await incoming.recv()))
+        loop.take(wire.COMMANDS.decode(await incoming.recv()))
 
 
 def _assemble(args: ServerArgs, ranks: list[Rank], reply: Callable[[wire.Reply], None]) -> tuple[StepLoop, wire.Ready]:
@@ -52,7 +54,17 @@ def _assemble(args: ServerArgs, ranks: list[Rank], reply: Callable[[wire.Reply],
     members = [[ranks[number] for number in topology.members(dp_rank)] for dp_rank in range(topology.dp_ranks)]
     identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.loaded.layout for r in members[0]))
     core = DataParallel(first.layout, first.config, topology.dp)
-    loop = StepLoop(core, [[r.steps for r in group] for group in members], reply, min(1.0, args.watchdog_timeout / 4))
+
+    def compile_grammar(source: str) -> asyncio.Future[Any]:
+        return asyncio.gather(*(rank.orders.call(Compile(source), bool) for rank in ranks))
+
+    loop = StepLoop(
+        core,
+        [[r.steps for r in group] for group in members],
+        compile_grammar,
+        reply,
+        min(1.0, args.watchdog_timeout / 4),
+    )
     manager_port = None
     if args.disaggregation_mode != "null":
         from baton.disaggregation.manager import Manager  # spares other workers the import of an HTTP client

@@ -16,7 +16,7 @@ from baton.core.plan import Plan, StepResult
 from baton.disaggregation.orders import Order
 from baton.engine.child import die, run_child
 from baton.engine.rank_lines import open_lines
-from baton.engine.rank_wire import Begin, Begun, Stepped
+from baton.engine.rank_wire import Begin, Begun, Compile, Stepped
 from baton.engine.wire import Start
 from baton.errors import StartupError
 from baton.logs import configure_logging
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _Report = Callable[[], RankReport | None]
+_COMPILERS = 2
 _BLOCKING_CALLS = 256  # connects that hang must leave threads for the rest
 # The launching thread gives up the GIL in every operator. This bounds how long another may then keep it.
 _SWITCH_INTERVAL_S = 1e-4
@@ -87,16 +88,23 @@ def _take_orders(line: Callee, parts: "list[Assembled]") -> None:
     """This thread is never inside a collective, so it is the one that sees the engine go."""
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS, "baton-peer"))
-    on_fault(loop, partial(die, "A hand-off"))
+    compilers = ThreadPoolExecutor(_COMPILERS, "baton-grammar")
+    on_fault(loop, partial(die, "This rank"))
     threading.Thread(target=loop.run_forever, name="baton-mover", daemon=True).start()
 
-    async def obey(order: Order, answer: Answer) -> None:
-        assert parts[0].mover is not None
-        answer(await parts[0].mover.obey(order))
+    async def obey(order: Order | Compile, answer: Answer) -> None:
+        mover, guides = parts[0].mover, parts[0].built.executor.guides
+        if not isinstance(order, Compile):
+            assert mover is not None
+            answer(await mover.obey(order))
+            return
+        if guides is not None:
+            await loop.run_in_executor(compilers, guides.compile, order.source)
+        answer(True)
 
     def relay() -> None:
         while True:
-            loop.call_soon_threadsafe(spawn, obey(*line.receive(Order)))
+            loop.call_soon_threadsafe(spawn, obey(*line.receive(Order | Compile)))
 
     _or_die(relay)
 

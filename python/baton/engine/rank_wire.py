@@ -1,4 +1,4 @@
-"""What passes between the engine and a rank, on any node. A rank connects twice: for steps, and for hand-offs."""
+"""What passes between the engine and a rank, on any node. A rank connects twice: for steps, and for all else."""
 
 from enum import StrEnum
 
@@ -16,7 +16,7 @@ SOCKET = "ranks"  # in the children's folder, if there is one node
 _OF_ONE_NODE = (
     *("node_rank", "dist_init_addr", "host", "port", "log_level", "base_gpu_id", "gpu_id_step"),
     *("model_path", "download_dir", "tokenizer_path", "chat_template", "disaggregation_ib_device"),
-    "disaggregation_bootstrap_port",
+    *("disaggregation_bootstrap_port", "speculative_draft_model_path"),
 )
 
 
@@ -39,6 +39,12 @@ class Begin(Struct, frozen=True, tag=True):
     """All ranks have arrived. Answered by a Begun."""
 
     meeting_port: int
+
+
+class Compile(Struct, frozen=True, tag=True):
+    """Comes among the orders of hand-offs, and is answered once a request with this grammar can join at no cost."""
+
+    source: str
 
 
 class Loaded(Struct, frozen=True):

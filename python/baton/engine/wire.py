@@ -8,6 +8,7 @@ from baton.args import ServerArgs
 from baton.core.handoff.journal import Failure
 from baton.core.messages import Abort, Counters, Load, Output, Prefill, RankReport, Submit, Transfer
 from baton.disaggregation.identity import Identity
+from baton.grammar import Vocabulary
 
 
 class Start(Struct, frozen=True):
@@ -15,6 +16,7 @@ class Start(Struct, frozen=True):
 
     args: ServerArgs
     model_folder: str
+    vocabulary: Vocabulary
 
 
 class Flush(Struct, frozen=True, tag=True):

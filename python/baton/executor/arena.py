@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.layout import FIRST_BLOCK, HOLE, CacheGroup, Layout
+from baton.core.layout import FIRST_BLOCK, HOLE, CacheGroup, Field, Layout
 from baton.layers.batch import States
 from baton.layers.device import upload
 from baton.models.architecture import DeltaConfig
@@ -31,19 +31,19 @@ class Arena:
         memory = self.blocks.view(-1)
         self._copy_pieces(memory, memory, copies.view(-1, 3), size_bytes)
 
-    def pages(self, group: CacheGroup, dtype: torch.dtype) -> dict[int, tuple[int, tuple[Tensor, ...]]]:
+    def pages(self, group: CacheGroup, field: Field, dtype: torch.dtype) -> dict[int, tuple[int, tuple[Tensor, ...]]]:
         """For each layer: which block of an entry it is in, and its parts as [blocks, heads, page_size, dim]."""
-        found = {}
-        for field in group.fields:
-            together, page_size = group.layers_together(field), self.layout.page_size
-            for number, layer in enumerate(field.layers):
-                start = int(self.layout.offsets(group, field)[0, 0, 0])
-                region = self.blocks.narrow(1, start, together * field.layer_bytes(page_size)).view(dtype)
-                shaped = region.view(len(region), len(field.heads), together, field.parts, page_size, -1)
-                found[layer] = number // together, shaped[:, :, number % together].unbind(2)
-        return found
+        if not field.layers:
+            return {}
+        together, page_size = group.layers_together(field), self.layout.page_size
+        start = int(self.layout.offsets(group, field)[0, 0, 0])
+        region = self.blocks.narrow(1, start, together * field.layer_bytes(page_size)).view(dtype)
+        shaped = region.view(len(region), len(field.heads), together, field.parts, page_size, -1)
+        return {layer: (n // together, shaped[:, :, n % together].unbind(2)) for n, layer in enumerate(field.layers)}
 
-    def states(self, group: CacheGroup, table: Tensor, types: CacheTypes, delta: DeltaConfig) -> dict[int, States]:
+    def states(
+        self, group: CacheGroup, table: Tensor, types: CacheTypes, delta: DeltaConfig, tape_slots: int
+    ) -> dict[int, States]:
         matrices, keys, values = (self.layout.offsets(group, field) for field in group.fields)
         tail = delta.conv_width - 1
 
@@ -57,8 +57,11 @@ class Arena:
             channels = [
                 heads[..., None] // types.activations.itemsize + tail * np.arange(dim) for heads, dim in segments
             ]
+            widths = sum(part.size for part in channels), 2 * len(matrices)
+            inputs, gates = (self.blocks.new_zeros((tape_slots, width), dtype=types.activations) for width in widths)
             found[layer] = States(
                 delta=view(types.state, matrices[:, number, 0] // types.state.itemsize),
                 conv=view(types.activations, np.concatenate(channels, axis=None)),
+                tape=(inputs, gates),
             )
         return found

@@ -1,8 +1,7 @@
 """From settings to an executor that is ready to run."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,20 +11,22 @@ from baton.core.config import CoreConfig
 from baton.core.layout import Layout
 from baton.errors import StartupError
 from baton.executor.arena import Arena
-from baton.executor.caches import LayerCaches
+from baton.executor.caches import CacheBinder
+from baton.executor.capture import Capture, CudaCapture
 from baton.executor.device import choose_device, collective_backend
+from baton.executor.drafters import NgramDrafter
+from baton.executor.drafting import drafting_rules, plan_draft
 from baton.executor.executor import Executor
-from baton.executor.forward import Forward
-from baton.executor.graphs import Capture, CudaCapture, DecodeGraphs
 from baton.executor.memory import capacity_blocks
-from baton.executor.pooler import Pooler
-from baton.executor.sampler import Sampler
+from baton.executor.parts import Parts
 from baton.executor.tables import RowTables
+from baton.grammar import Vocabulary
 from baton.layers.attention.select import choose_attention
 from baton.models.base import Blueprint
 from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
 from baton.models.checkpoint import read_checkpoint, weights_digest
 from baton.models.config import ModelConfig
+from baton.models.draft.loader import load_draft
 from baton.models.loader import load_model
 from baton.models.parameters import Fp8Policy, Parameters
 from baton.models.sizing import attention_tokens
@@ -33,10 +34,11 @@ from baton.parallel.dispatch import Dispatcher, NoDispatch
 from baton.parallel.dispatchers.meter import MeteredDispatcher
 from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
 from baton.parallel.mesh import Mesh
-from baton.parallel.pipe import Pipe
 from baton_kernel import Kernels, load_kernels
 
 logger = logging.getLogger(__name__)
+
+_MOST_DRAFT_GRAPH_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -50,31 +52,41 @@ class Built:
 
 @torch.inference_mode()
 def build_executor(
-    args: ServerArgs, config: ModelConfig, folder: Path, capture: Capture | None = None, mesh: Mesh | None = None
+    args: ServerArgs,
+    config: ModelConfig,
+    folder: Path,
+    capture: Capture | None = None,
+    mesh: Mesh | None = None,
+    vocabulary: Vocabulary | None = None,
 ) -> Built:
-    """Every rank of the mesh must call it. `capture` replaces CUDA's graph capture."""
-    mesh = mesh or Mesh()
+    """Every rank of the mesh must call it. `capture` replaces CUDA's graph capture, and grammars need a vocabulary."""
+    mesh, is_dummy = mesh or Mesh(), args.load_format == "dummy"
     place, device = mesh.place, choose_device(args, mesh.place.rank % len(args.local_ranks))
     blueprint = _blueprint(args, config, folder, mesh, device)
-    dtype, kernels = blueprint.parameters.dtype, blueprint.kernels
-    types = _cache_types(args, dtype)
-    layout = cache_layout(config, place, types, args.page_size)
-    shapes = {group: attention_shape(config, place, types, group) for group in layout.groups if not group.recurrent}
-    attention = choose_attention(args.attention_backend, device, shapes.values())
-    model = load_model(blueprint, None if args.load_format == "dummy" else folder)
-    core_config = _core_config(args, blueprint, layout, mesh)
+    types = _cache_types(args, blueprint.parameters.dtype)
+    if (draft := plan_draft(args, blueprint, folder, types)) is not None:
+        blueprint = replace(blueprint, taps=draft.config.taps)
+    layout = cache_layout(config, place, types, args.page_size, draft and draft.field)
+    shapes = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
+    attention = choose_attention(args.attention_backend, device, shapes)
+    model, draft_model = load_model(blueprint, None if is_dummy else folder), None
+    if draft is not None and place.is_last_stage:
+        draft_model = load_draft(draft.config, draft.blueprint, blueprint, model, is_dummy)
+    core_config = replace(_core_config(args, blueprint, layout, mesh), drafting=drafting_rules(args, draft, layout))
 
     tables = RowTables(layout, core_config.max_running, core_config.context_length, device)
-    arena = Arena(layout, core_config.capacity_blocks, device, kernels)
-    caches = LayerCaches(arena, tables, config, types, attention, shapes)
-    forward = Forward(model, tables, caches, Pipe(mesh.pipeline, config.hidden_size, dtype, device))
-    graphs = None
-    if largest := _largest_graph(args, blueprint, core_config, attention, is_captured_by_cuda=capture is None):
-        graphs = DecodeGraphs(forward, largest, place.topology.dp, capture or CudaCapture())
+    binder = CacheBinder(Arena(layout, core_config.capacity_blocks, device, blueprint.kernels), tables, types)
+    largest = _largest_graph(args, blueprint, core_config, attention, is_captured_by_cuda=capture is None)
+    parts = Parts(blueprint, core_config, binder, attention, largest, (capture or CudaCapture()) if largest else None)
+    executor = parts.executor(model, mesh, vocabulary)
+    if draft is not None and draft_model is not None:
+        executor.drafter = parts.drafter(draft, draft_model, executor)
+    elif args.most_drafts and place.is_last_stage:
+        executor.drafter = NgramDrafter(tables)
 
     choices = {
         "device": device.type,
-        "dtype": _name(dtype),
+        "dtype": _name(types.activations),
         "kv_cache_dtype": "fp8_e4m3" if types.pages.itemsize == 1 else _name(types.pages),
         "attention_backend": attention,
     }
@@ -82,15 +94,11 @@ def build_executor(
     logger.info(
         "%s in %s on %s, with %s attention and %s; the cache holds %d tokens in %.2f GiB",
         *(config.architecture, choices["dtype"], device, attention),
-        f"graphs up to batch {graphs.largest}" if graphs else "no graphs",
+        f"graphs up to batch {largest}" if largest else "no graphs",
         *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
     )
-    meter = blueprint.dispatcher if isinstance(blueprint.dispatcher, MeteredDispatcher) else None
-    before_step: Callable[..., None] = meter.begin_step if meter else lambda traffic: None
-    sampler = Pooler() if args.is_embedding else Sampler(tables, kernels)
-    weights = "dummy" if args.load_format == "dummy" else weights_digest(blueprint.parameters.stored)
-    executor = Executor(arena, forward, sampler, graphs, place.topology.dp, before_step)
-    return Built(executor, core_config, choices, weights, meter)
+    weights = "dummy" if is_dummy else weights_digest(blueprint.parameters.stored)
+    return Built(executor, core_config, choices, weights, parts.meter)
 
 
 def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, device: torch.device) -> Blueprint:
@@ -113,7 +121,7 @@ def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, 
             device=device,
             kernels=kernels,
             fp8_experts=is_fused and (fp8.quantizes or config.fp8_block is not None) and fp8.block[1] == 128,
-            decode_tokens=_per_dp_rank(args.max_running_requests, mesh),
+            decode_tokens=_per_dp_rank(args.max_running_requests, mesh) * (1 + args.most_drafts),
         )
         dispatcher = open_dispatcher(mesh, options)
     parameters, has_head = Parameters(device, dtype, stored, fp8), not args.is_embedding
@@ -160,7 +168,12 @@ def _largest_graph(
         return 0
     if attention == "torch_native" or (is_captured_by_cuda and collective_backend(args, device) != "nccl"):
         return 0
-    limits = args.cuda_graph_max_bs, config.max_running, blueprint.dispatcher.most_graph_tokens
+    streams = min(args.cuda_graph_max_bs, config.max_running)
+    # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
+    tokens = (
+        max(streams, min(streams * (2 + args.most_drafts), _MOST_DRAFT_GRAPH_TOKENS)) if args.most_drafts else streams
+    )
+    limits = tokens, blueprint.dispatcher.most_graph_tokens
     return min(limit for limit in limits if limit is not None)
 
 

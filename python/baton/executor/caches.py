@@ -1,44 +1,79 @@
-"""Ties each layer to its part of the arena, its block table and its attention back end."""
+"""Ties each layer of a model to its part of the arena, its block table and its attention back end."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from baton.core.layout import CacheGroup
+from baton.core.layout import Field
 from baton.executor.arena import Arena
 from baton.executor.tables import RowTables
-from baton.layers.attention.base import AttentionBackend, AttentionShape
+from baton.layers.attention.base import AttentionBackend
 from baton.layers.attention.select import open_attention
-from baton.layers.batch import Pages, States
-from baton.models.architecture import ModelConfig
-from baton.models.cache_layout import CacheTypes
+from baton.layers.batch import Pages, Runs, States
+from baton.layers.device import Indices
+from baton.models.architecture import LayerKind, ModelConfig
+from baton.models.cache_layout import CacheTypes, attention_shape
+from baton.parallel.topology import Place
 
 
+@dataclass
 class LayerCaches:
-    def __init__(
-        self,
-        arena: Arena,
-        tables: RowTables,
-        config: ModelConfig,
-        types: CacheTypes,
-        attention: str,
-        shapes: Mapping[CacheGroup, AttentionShape],
-    ) -> None:
-        self.pages: dict[int, Pages] = {}
-        self.states: dict[int, States] = {}
-        # One of each for every block of an entry that holds a layer.
-        self.tables: list[Tensor] = []
-        self.backends: list[AttentionBackend] = []
-        for group, blocks in zip(arena.layout.groups, tables.blocks, strict=True):
-            if group.recurrent:
-                assert config.delta is not None
-                self.states = arena.states(group, blocks[:, :, 0].T, types, config.delta)
+    attention: str
+    has_gaps: bool = False  # its entries may be valid only from some position on
+    most_drafts: int = 0  # the steps of recurrent layers that may have to be taken back
+    pages: dict[int, Pages] = field(default_factory=dict)
+    states: dict[int, States] = field(default_factory=dict)
+    # One of each for every block of an entry that holds a layer, and every window in it.
+    tables: list[Tensor] = field(default_factory=list)
+    backends: list[AttentionBackend] = field(default_factory=list)
+
+    @property
+    def reads_host_lengths(self) -> bool:
+        return self.attention != "triton"
+
+    def tape_slots(self, rows: Indices, depths: Indices) -> Indices:
+        return rows * (1 + self.most_drafts) + depths
+
+    def streams(self, rows: Tensor, tape_slots: Tensor) -> Runs:
+        if not self.most_drafts:
+            return Runs(slice(len(rows)), rows)
+        return Runs(slice(len(rows)), rows, longest=1 + self.most_drafts, tape_slots=tape_slots)
+
+
+@dataclass(frozen=True)
+class CacheBinder:
+    arena: Arena
+    tables: RowTables
+    types: CacheTypes
+
+    def target(self, config: ModelConfig, place: Place, attention: str, most_drafts: int) -> LayerCaches:
+        caches = LayerCaches(attention, most_drafts=most_drafts if config.delta else 0)
+        for number, group in enumerate(self.arena.layout.groups):
+            if not group.recurrent:
+                self._bind(caches, config, place, number, group.fields[0])
                 continue
-            first = len(self.tables)
-            for layer, (block, parts) in arena.pages(group, types.pages).items():
-                self.pages[layer] = Pages(first + block, parts)
-                if first + block == len(self.tables):
-                    self.tables.append(blocks[block])
-                    self.backends.append(
-                        open_attention(attention, shapes[group], blocks[block], arena.layout.page_size)
-                    )
+            assert config.delta is not None
+            table = self.tables.blocks[number][:, :, 0].T
+            tape_slots = len(table) * (1 + most_drafts) if most_drafts else 0
+            caches.states = self.arena.states(group, table, self.types, config.delta, tape_slots)
+        return caches
+
+    def draft(self, config: ModelConfig, place: Place, attention: str) -> LayerCaches:
+        """Its layers are the last field of the first group, under numbers that follow the target's."""
+        caches, field = LayerCaches(attention, has_gaps=True), self.arena.layout.groups[0].fields[-1]
+        self._bind(caches, config, place, 0, field, first_layer=field.layers[0])
+        return caches
+
+    def _bind(
+        self, caches: LayerCaches, config: ModelConfig, place: Place, number: int, field: Field, first_layer: int = 0
+    ) -> None:
+        layout, opened = self.arena.layout, dict[tuple[int, int | None], int]()
+        group = layout.groups[number]
+        for layer, (block, parts) in self.arena.pages(group, field, self.types.pages).items():
+            own = config.sliding_window if config.layer_kinds[layer - first_layer] is LayerKind.WINDOW else None
+            window = min(filter(None, (own, group.window)), default=None)
+            if opened.setdefault((block, window), len(caches.tables)) == len(caches.tables):
+                table, shape = self.tables.blocks[number][block], attention_shape(config, place, self.types, window)
+                caches.tables.append(table)
+                caches.backends.append(open_attention(caches.attention, shape, table, layout.page_size))
+            caches.pages[layer - first_layer] = Pages(opened[block, window], parts)

@@ -1,85 +1,136 @@
 """Runs one rank's part of each plan, in order."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from baton.core.plan import Plan, StepResult, Together
 from baton.executor.arena import Arena
-from baton.executor.forward import Forward
-from baton.executor.graphs import DecodeGraphs
+from baton.executor.drafters import Drafter, Verified
+from baton.executor.guides import Guides
 from baton.executor.pooler import Pooler
-from baton.executor.sampler import Sampler
-from baton.layers.device import Indices
-from baton.parallel.dispatch import Traffic
+from baton.executor.runner import Runner
+from baton.executor.sampler import Answer, Sampler
+from baton.executor.spans import Spans
+from baton.executor.tape import Tape
+from baton.layers.device import Indices, download, milestone, upload
+from baton.parallel.pipe import Pipe
 
 
+@dataclass
 class Executor:
-    def __init__(
-        self,
-        arena: Arena,
-        forward: Forward,
-        sampler: Sampler | Pooler,
-        graphs: DecodeGraphs | None,
-        groups: int,
-        before_step: Callable[[Traffic], None],
-    ) -> None:
-        """`groups` is the number of attention groups that share this rank's experts."""
-        self.graph_steps = 0
-        self.arena = arena
-        self._forward = forward
-        self._sampler = sampler
-        self._graphs = graphs
-        self._groups = groups
-        self._before_step = before_step
+    arena: Arena
+    target: Runner
+    pipe: Pipe
+    groups: int  # the attention groups that share this rank's experts
+    sampler: Sampler | Pooler
+    guides: Guides | None = None
+    drafter: Drafter | None = None
+    tape: Tape | None = None
+
+    def __post_init__(self) -> None:
+        self._device = self.arena.blocks.device
+        self._row_ends: Callable[[], dict[int, int]] = dict  # where the last step has left the rows that it sampled
+
+    @property
+    def graph_steps(self) -> int:
+        return self.target.replays
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Callable[[], StepResult]:
         """Queues a step on the device, and returns the function that waits for its result."""
-        self._forward.tables.apply(plan)
-        for join in plan.joins:
-            self._sampler.seat(join)
-        if plan.copies:
-            self.arena.copy_blocks(plan.copies)
-        spans = np.array([(s.row, s.start, s.length, s.samples) for s in plan.spans], np.int64)
-        rows, starts, counts, samples = spans.reshape(-1, 4).T
-        wanted, tokens = np.flatnonzero(samples), int(counts.sum())
-        together = plan.together or Together((tokens,) * self._groups, tokens == len(rows))
-        logits = self._run(rows, starts, counts, wanted, together) if any(together.tokens) else None
+        spans = self._prepare(plan)
+        together = plan.together or Together.of([plan] * self.groups)
+        queries, owners = spans.queries()
+        incoming = self.pipe.receive(int(spans.lengths.sum()))
+        done = self.target.run(queries, together.tokens, together.is_decode, incoming)
         if plan.checkpoints:
             self.arena.copy_blocks(plan.checkpoints)
-        if logits is None:
-            return self._when_done(_nothing)
-        return self._when_done(self._sampler.answer(logits, rows[wanted], (starts + counts)[wanted]))
+        if self.pipe.has_output:
+            if done is not None:
+                self.pipe.send(done.hidden)
+            return self._when_done(_NO_ANSWER.read)
 
-    def _run(
-        self, rows: Indices, starts: Indices, counts: Indices, wanted: Indices, together: Together
-    ) -> Tensor | None:
-        """Ranks that share experts all replay the same graph, or none does."""
-        if self._graphs is not None and together.is_decode and max(together.tokens) <= self._graphs.largest:
-            self.graph_steps += 1
-            size = self._graphs.size_for(max(together.tokens))
-            self._before_step(self._graphs.traffic(size))
-            return self._graphs.run(size, rows, starts, wanted)
-        traffic = Traffic(together.tokens)
-        self._before_step(traffic)
-        return self._forward.run(rows, starts, counts, wanted, traffic)
+        sampling = np.flatnonzero(spans.samples)
+        rows, positions, drafts = spans.rows[sampling], spans.next_positions[sampling], spans.drafts[sampling]
+        answer, masks = _NO_ANSWER, None
+        if done is not None and len(sampling):
+            logits = self.target.logits(done, queries, np.flatnonzero(spans.samples[owners]))
+            masks = self.guides.masks(rows, drafts) if self.guides else None
+            answer = self.sampler.answer(logits, rows, positions, drafts, masks)
+        read = answer.read
+        if self.drafter is not None:
+            self._note_ends(rows, positions, answer.accepted)
+            step = Verified(plan, together, spans, done and done.hidden, *self._proposing(spans, answer.accepted))
+            read = _with_drafts(read, spans.proposes[sampling], self.drafter.propose(step))
+        wait = self._when_done(read if masks is None else lambda: structs.replace(read(), errors=masks.errors))
+        if self.guides is not None:
+            self.guides.expect(rows, wait)
+        return wait
+
+    def _prepare(self, plan: Plan) -> Spans:
+        """Brings the rows and the arena to where the spans begin."""
+        self.target.forward.tables.apply(plan)
+        for join in plan.joins:
+            self.sampler.seat(join)
+            if self.guides is not None:
+                self.guides.seat(join)
+            if self.tape is not None:
+                self.tape.seat(join.row)
+        if plan.copies:
+            self.arena.copy_blocks(plan.copies)
+        spans = Spans.of(plan.spans)
+        if spans.follows.any():
+            ends = self._row_ends()
+            spans = replace(spans, starts=np.array([ends[s.row] if s.follows else s.start for s in plan.spans]))
+        if self.tape is not None:
+            self.tape.catch_up(spans)
+        return spans
+
+    def _note_ends(self, rows: Indices, positions: Indices, accepted: Tensor | None) -> None:
+        """The next step waits only for these. The device meanwhile goes on to this one's drafts."""
+        counts, known = None if accepted is None else download(accepted), milestone(self._device)
+
+        def row_ends() -> dict[int, int]:
+            known()
+            return dict(
+                zip(rows.tolist(), (positions + (0 if counts is None else counts.numpy())).tolist(), strict=True)
+            )
+
+        self._row_ends = row_ends
+
+    def _proposing(self, spans: Spans, accepted: Tensor | None) -> tuple[Indices, Tensor]:
+        proposing, among_sampling = np.flatnonzero(spans.proposes), np.flatnonzero(spans.proposes[spans.samples > 0])
+        latest, chosen = upload(self._device, spans.next_positions[proposing], among_sampling)
+        return proposing, latest if accepted is None else latest + accepted[chosen]
 
     def _when_done(self, read: Callable[[], StepResult]) -> Callable[[], StepResult]:
         """Even a step with no output is waited for: only then may its blocks be offered to a peer."""
-        if not self.arena.blocks.is_cuda:
-            return read
-        done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        done.record()
+        finished = milestone(self._device)
 
+        @cache
         def wait() -> StepResult:
-            done.synchronize()
+            finished()
             return read()
 
         return wait
 
 
-def _nothing() -> StepResult:
-    return StepResult([], [])
+_NO_ANSWER = Answer(lambda: StepResult([], []))
+
+
+def _with_drafts(read: Callable[[], StepResult], proposes: Indices, drafts: Tensor | None) -> Callable[[], StepResult]:
+    if drafts is None:
+        return read
+    on_host = download(drafts)
+
+    def read_all() -> StepResult:
+        proposed = iter(on_host.tolist())
+        return structs.replace(read(), drafts=tuple(tuple(next(proposed)) if wanted else () for wanted in proposes))
+
+    return read_all

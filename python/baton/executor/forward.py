@@ -1,6 +1,8 @@
-"""One stage's forward pass over spans of rows."""
+"""One forward pass of a model, launched operator by operator."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -10,46 +12,65 @@ from baton.executor.tables import RowTables
 from baton.layers.attention.base import Attend, Sequences, prepare
 from baton.layers.batch import Batch, Runs
 from baton.layers.device import Indices, offsets, positions_in_runs, upload
-from baton.models.decoder.model import Decoder
 from baton.parallel.dispatch import Traffic
-from baton.parallel.pipe import Pipe
+
+
+class Model(Protocol):
+    def forward(self, batch: Batch, incoming: Tensor | None, /) -> Tensor: ...
+
+    def logits(self, hidden: Tensor, /) -> Tensor: ...
+
+    def stand_by(self, traffic: Traffic) -> None: ...
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Runs of the rows' tokens; those of one token come first. A stream's drafts are each a run of their own."""
+
+    rows: Indices
+    starts: Indices
+    counts: Indices
+    depths: Indices  # 0, or a draft's number among its stream's
+    firsts: Indices  # the earliest position that each attends to, for a model whose cache may have gaps
+    # Runs of one token may begin where only the device knows. `starts` are then upper bounds.
+    exact_starts: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
 
 class Forward:
-    def __init__(self, model: Decoder, tables: RowTables, caches: LayerCaches, pipe: Pipe) -> None:
+    def __init__(self, model: Model, tables: RowTables, caches: LayerCaches, token_shift: int = 0) -> None:
+        """With a `token_shift` of 1, the model reads the token after each position."""
         self.model = model
         self.tables = tables
         self.caches = caches
-        self.pipe = pipe
+        self._token_shift = token_shift
 
-    def run(self, rows: Indices, starts: Indices, counts: Indices, wanted: Indices, traffic: Traffic) -> Tensor | None:
-        """On the last stage, returns fp32 logits for the last token of each wanted span, if any is."""
-        if not len(rows):
-            self.model.stand_by(traffic)
-            return None
+    def run(self, queries: Queries, traffic: Traffic, incoming: Tensor | None) -> Tensor:
+        rows, starts, counts, exact = queries.rows, queries.starts, queries.counts, queries.exact_starts
+        if exact is not None and self.caches.reads_host_lengths:
+            starts, exact = exact.cpu().numpy(), None
         lengths, singles = starts + counts, int((counts == 1).sum())
-        device_rows, device_lengths, token_rows, positions, last_tokens, chunk_starts = upload(
+        device_rows, device_lengths, token_rows, positions, chunk_starts, firsts, tape_slots = upload(
             self.tables.tokens.device,
             rows,
             lengths,
             np.repeat(rows, counts),
             positions_in_runs(starts, counts),
-            np.cumsum(counts)[wanted] - 1,
             offsets(counts[singles:]),
+            queries.firsts,
+            self.caches.tape_slots(rows[:singles], queries.depths[:singles]),
         )
-        sequences = Sequences(rows, lengths, counts, device_rows, device_lengths)
-        runs = [Runs(slice(singles), device_rows[:singles])] if singles else []
+        if exact is not None:
+            positions, device_lengths = exact, exact + 1
+        gaps = (queries.firsts, firsts) if self.caches.has_gaps else ()
+        sequences = Sequences(rows, lengths, counts, device_rows, device_lengths, *gaps)
+        runs = [self.caches.streams(device_rows[:singles], tape_slots)] if singles else []
         if singles < len(rows):
             runs.append(Runs(slice(singles, None), device_rows[singles:], chunk_starts, int(counts.max())))
         attends = [prepare(backend, sequences) for backend in self.caches.backends]
-        if (incoming := self.pipe.buffer(len(positions))) is not None:
-            self.pipe.receive(incoming)
-        hidden = self.hidden(token_rows, positions, attends, runs, traffic, incoming)
-        if self.pipe.has_output:
-            self.pipe.send(hidden)
-        if self.pipe.has_output or not len(wanted):
-            return None
-        return self.model.logits(hidden.index_select(0, last_tokens)).float()
+        return self.hidden(token_rows, positions, attends, runs, traffic, incoming)
 
     def hidden(
         self,
@@ -61,7 +82,8 @@ class Forward:
         incoming: Tensor | None,
     ) -> Tensor:
         """Takes a row and a position for each token, and touches only the device: a graph can capture it."""
-        caches, tokens = self.caches, self.tables.tokens[rows, positions]
+        caches = self.caches
+        tokens = self.tables.tokens[:, self._token_shift :][rows, positions]
         slots = [self.tables.slots(table, rows, positions) for table in caches.tables]
         batch = Batch(tokens, positions, caches.pages, slots, attends, caches.states, runs, traffic)
         return self.model.forward(batch, incoming)

@@ -48,10 +48,13 @@ def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, chunk: int, sharin
     config, device, dtype = blueprint.config, blueprint.parameters.device, blueprint.parameters.dtype
     torch.cuda.empty_cache()
     free_bytes, total_bytes = (size // sharing for size in torch.cuda.mem_get_info(device))
-    rows = args.max_running_requests
+    rows = args.max_running_requests * (1 + args.most_drafts)
     activation_bytes = (chunk + rows) * blueprint.place.topology.dp * _activations_per_token(config) * dtype.itemsize
-    sampler_bytes = rows * config.vocab_size * 4 * 8
-    table_bytes = rows * blueprint.context_length * 8
+    sampler_bytes = rows * config.vocab_size * 4 * 4
+    table_bytes = args.max_running_requests * blueprint.context_length * 8
+    if args.most_drafts and (delta := config.delta) is not None:
+        channels = 2 * delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim
+        table_bytes += rows * config.num_layers * channels * dtype.itemsize // blueprint.place.shard.count
     allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * total_bytes - torch.cuda.memory_reserved(device)
     return int(min(allowed_bytes, free_bytes - activation_bytes - sampler_bytes - table_bytes - _GPU_SLACK_BYTES))
 

@@ -1,18 +1,20 @@
 """From last hidden states to embeddings. It stands where a generating worker has its sampler."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from baton.core.plan import Join, StepResult
-from baton.layers.device import Indices
+from baton.executor.guides import Masks
+from baton.executor.sampler import Answer
+from baton.layers.device import Indices, download
 
 
 class Pooler:
     def seat(self, join: Join) -> None:
         pass
 
-    def answer(self, outputs: Tensor, rows: Indices, positions: Indices) -> Callable[[], StepResult]:
-        embeddings, count = normalize(outputs).to("cpu", non_blocking=True), len(rows)
-        return lambda: StepResult([()] * count, [()] * count, tuple(row.tobytes() for row in embeddings.numpy()))
+    def answer(self, hidden: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: Masks | None) -> Answer:
+        embeddings, count = download(normalize(hidden)), len(rows)
+        return Answer(
+            lambda: StepResult([()] * count, [()] * count, tuple(row.tobytes() for row in embeddings.numpy()))
+        )

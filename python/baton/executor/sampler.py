@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import chain
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from baton.core.messages import Logprob
 from baton.core.plan import Join, StepResult
+from baton.executor.guides import Masks
 from baton.executor.tables import RowTables
-from baton.layers.device import Indices, upload
+from baton.layers.device import Indices, download, offsets, positions_in_runs, upload
 from baton_kernel import Kernels
 
 _ROW = np.dtype(
@@ -21,6 +23,7 @@ _ROW = np.dtype(
     ]
 )
 _NO_LOGPROBS = -1
+_BANNED = -1e9  # finite, so that a stop token still wins where a grammar allows nothing else
 
 
 def noise_key(seed: int, sample: int) -> int:
@@ -29,10 +32,18 @@ def noise_key(seed: int, sample: int) -> int:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class Answer:
+    read: Callable[[], StepResult]  # for when the device has run the step
+    accepted: Tensor | None = None  # for each span, how many of its drafts; None if there are none
+
+
+@dataclass(frozen=True)
+class _Sampled:
     """Host tensors that are complete only once the device has run the step."""
 
     tokens: Tensor
+    drafts: Indices  # for each span; it has a token for each, and one more
+    accepted: Tensor | None
     top_counts: Indices  # for each token, how many alternatives it reports, or _NO_LOGPROBS
     logprobs: tuple[Tensor, ...] = ()  # of the tokens that report: their own, and the alternatives' values and ids
 
@@ -42,7 +53,14 @@ class Sampled:
         for index, own, values, ids in zip(reporting, *(part.tolist() for part in self.logprobs), strict=True):
             count = self.top_counts[index]
             logprobs[index] = (Logprob(own, tuple(zip(ids[:count], values[:count], strict=True))),)
-        return StepResult([(token,) for token in self.tokens.tolist()], logprobs)
+        tokens = self.tokens.tolist()
+        if self.accepted is None:
+            return StepResult([(token,) for token in tokens], logprobs)
+        kept = [
+            slice(first, first + 1 + n)
+            for first, n in zip(offsets(1 + self.drafts).tolist(), self.accepted.tolist(), strict=False)
+        ]
+        return StepResult([tuple(tokens[run]) for run in kept], [tuple(chain(*logprobs[run])) for run in kept])
 
 
 class Sampler:
@@ -72,31 +90,54 @@ class Sampler:
             len(params.logit_bias),
         )
         self._biases[join.row] = np.array(params.logit_bias).reshape(-1, 2)
-        self._stop_bans[join.row] = np.array([(token, -np.inf) for token in params.stop_token_ids]).reshape(-1, 2)
+        self._stop_bans[join.row] = np.array([(token, _BANNED) for token in params.stop_token_ids]).reshape(-1, 2)
 
-    def answer(self, logits: Tensor, rows: Indices, positions: Indices) -> Callable[[], StepResult]:
-        """Draws the token at each row's position, and appends it to the row. Overwrites the logits."""
-        settings = self._rows[rows]
-        top_counts = settings["top_logprobs"]
+    def answer(self, logits: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: Masks | None) -> Answer:
+        """Draws each row's token at its position and after each of its drafts, into the row. Overwrites the logits."""
+        if has_drafts := len(logits) > len(rows):
+            rows, positions = rows.repeat(1 + drafts), positions_in_runs(positions, 1 + drafts)
+        top_counts = self._rows["top_logprobs"][rows]
         reporting = np.flatnonzero(top_counts != _NO_LOGPROBS)
-        device_rows, device_positions, top_k, keys, device_reporting = upload(
-            self._device, rows, positions, settings["top_k"], settings["key"], reporting
-        )
+        device_rows, device_positions, device_reporting = upload(self._device, rows, positions, reporting)
         logprobs = logits.index_select(0, device_reporting).log_softmax(-1) if len(reporting) else None
         self._penalize(logits, rows, positions)
         self._bias(logits, rows, positions)
-        if settings["temperature"].any():
-            temperature, top_p, min_p = upload(self._device, *(settings[k] for k in ("temperature", "top_p", "min_p")))
-            truncate = bool(((settings["top_k"] > 0) | (settings["top_p"] < 1) | (settings["min_p"] > 0)).any())
-            tokens = self._sample(logits, temperature, top_k, top_p, min_p, keys, device_positions, truncate)
-        else:
-            tokens = logits.argmax(-1)
+        if masks is not None:
+            masks.apply(logits)
+        tokens = self.drawer(rows)(logits, device_positions)
+        accepted = (
+            self._accepted(tokens == self._history[device_rows, device_positions], drafts) if has_drafts else None
+        )
         self._history[device_rows, device_positions] = tokens.int()
-        if logprobs is None:
-            return Sampled(_download(tokens), top_counts).result
-        own = logprobs.gather(1, tokens[device_reporting, None])[:, 0]
-        alternatives = logprobs.topk(min(int(top_counts.max()), logprobs.shape[1]))
-        return Sampled(_download(tokens), top_counts, tuple(map(_download, (own, *alternatives)))).result
+        reported: tuple[Tensor, ...] = ()
+        if logprobs is not None:
+            own = logprobs.gather(1, tokens[device_reporting, None])[:, 0]
+            reported = tuple(map(download, (own, *logprobs.topk(min(int(top_counts.max()), logprobs.shape[1])))))
+        sampled = _Sampled(
+            download(tokens), drafts, None if accepted is None else download(accepted), top_counts, reported
+        )
+        return Answer(sampled.result, accepted)
+
+    def drawer(self, rows: Indices) -> Callable[[Tensor, Tensor], Tensor]:
+        """From (logits, positions) to tokens. A draft model that draws with it meets the same noise as its target."""
+        settings = self._rows[rows]
+        if not settings["temperature"].any():
+            return lambda logits, positions: logits.argmax(-1)
+        top_k, keys = upload(self._device, settings["top_k"], settings["key"])
+        temperature, top_p, min_p = upload(self._device, *(settings[k] for k in ("temperature", "top_p", "min_p")))
+        truncate = bool(((settings["top_k"] > 0) | (settings["top_p"] < 1) | (settings["min_p"] > 0)).any())
+        return lambda logits, positions: self._sample(
+            logits, temperature, top_k, top_p, min_p, keys, positions, truncate
+        )
+
+    def _accepted(self, agrees: Tensor, drafts: Indices) -> Tensor:
+        """A draft is accepted only if it is the very token that was drawn, so drafts never change a reply."""
+        depths = np.arange(drafts.max())
+        is_draft = depths < drafts[:, None]
+        cells, valid = upload(
+            self._device, ((offsets(1 + drafts)[:-1, None] + depths) * is_draft).ravel(), is_draft.ravel() * 1
+        )
+        return (agrees[cells] * valid).view(is_draft.shape).cumprod(1).sum(1)
 
     def _penalize(self, logits: Tensor, rows: Indices, positions: Indices) -> None:
         """Counts afresh from the row's tokens, so there is no state to hand off, roll back or rebuild."""
@@ -134,7 +175,3 @@ class Sampler:
         tokens, amounts = np.concatenate([pairs for _, pairs in changes]).T
         (cells,) = upload(self._device, owners * logits.shape[1] + tokens.astype(np.int64))
         logits.view(-1).index_add_(0, cells, *upload(self._device, amounts.astype(np.float32)))
-
-
-def _download(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", non_blocking=True)

@@ -19,10 +19,12 @@ class Pages:
 
 @dataclass(frozen=True)
 class States:
-    """Where a recurrent layer's cache is. Each is the (pool, table, offsets) that its kernels take."""
+    """Where a recurrent layer's cache is. The first two are the (pool, table, offsets) that its kernels take."""
 
     delta: tuple[Tensor, Tensor, Tensor]
     conv: tuple[Tensor, Tensor, Tensor]
+    # Drafts do not change the state. Their inputs are kept here, and those that are accepted are run again.
+    tape: tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Runs:
     rows: Tensor
     starts: Tensor | None = None  # where each begins among these tokens; None if each has one
     longest: int = 1
+    tape_slots: Tensor | None = None  # if set, a token in the same row as the one before it is a draft
 
 
 @dataclass(frozen=True)

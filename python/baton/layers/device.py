@@ -1,5 +1,6 @@
 """Moving small host arrays to the device without waiting for it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,20 @@ def upload(device: torch.device, *arrays: NDArray[Any]) -> tuple[Tensor, ...]:
     """Sends one-dimensional arrays of one type in a single copy."""
     packed = pinned(np.concatenate(arrays), device).to(device, non_blocking=True)
     return packed.split_with_sizes([len(array) for array in arrays])
+
+
+def download(tensor: Tensor) -> Tensor:
+    """The result is complete only once the device has got this far."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+def milestone(device: torch.device) -> Callable[[], None]:
+    """Returns the function that waits until the device has run all that is launched by now."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+    event.record()
+    return event.synchronize
 
 
 def offsets(counts: Indices) -> Indices:

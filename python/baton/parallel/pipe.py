@@ -11,24 +11,22 @@ from baton.parallel.group import Group
 
 
 class Pipe:
-    def __init__(self, stages: Group, hidden_size: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, stages: Group, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.has_input = stages.rank > 0
         self.has_output = stages.rank < stages.size - 1
         self._stages = stages
-        self._like = torch.empty((0, hidden_size), dtype=dtype, device=device)
+        self.empty = torch.empty((0, width), dtype=dtype, device=device)
         is_gloo = stages.handle is not None and dist.get_backend(stages.handle) == "gloo"
         self._carrier = torch.device("cpu") if is_gloo else device  # gloo sends only from the host
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
-    def buffer(self, tokens: int) -> Tensor | None:
-        """Room for the input of a stage that has one."""
-        return self._like.new_zeros((tokens, self._like.shape[1])) if self.has_input else None
-
-    def receive(self, into: Tensor) -> None:
-        landing = into if into.device == self._carrier else torch.empty_like(into, device=self._carrier)
-        dist.recv(landing, group=self._stages.handle, group_src=self._stages.rank - 1)
-        if landing is not into:
-            into.copy_(landing)
+    def receive(self, tokens: int) -> Tensor | None:
+        """None on the first stage."""
+        if not (self.has_input and tokens):
+            return None
+        hidden = self.empty.new_empty((tokens, self.empty.shape[1]), device=self._carrier)
+        dist.recv(hidden, group=self._stages.handle, group_src=self._stages.rank - 1)
+        return hidden.to(self.empty.device)
 
     def send(self, hidden: Tensor) -> None:
         """Does not wait for the next stage, which may be busy with an earlier step."""

@@ -51,8 +51,7 @@ class Frontend:
         self._allowed_peers = options.allowed_peers
         self._is_gateway = options.is_gateway
         self._seeds = random.Random(options.random_seed)
-        end_tokens = {*card.eos_token_ids, *self.tokenizer.eos_token_ids}
-        self._eos_token_ids = tuple(token for token in end_tokens if 0 <= token < card.vocab_size)
+        self._eos_token_ids = self.tokenizer.end_tokens(card.eos_token_ids, card.vocab_size)
         self.grammars = GrammarChecker(
             Setup(text.tokenizer_json, card.vocab_size, self._eos_token_ids, COMPILE_LIMIT_S)
         )
@@ -172,7 +171,7 @@ class Frontend:
 
     def _submit(self, job: Job) -> Submit:
         params = job.params
-        if not job.ignore_eos:
+        if not job.ignore_eos or params.grammar is not None:
             params = replace(params, stop_token_ids=(*params.stop_token_ids, *self._eos_token_ids))
         if self._is_head_start(job):
             params = replace(params, max_new_tokens=0, min_new_tokens=0)  # the reply takes no room here

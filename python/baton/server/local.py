@@ -14,14 +14,16 @@ from baton.engine.client import EngineClient
 from baton.engine.wire import Ready, Start
 from baton.errors import StartupError
 from baton.flags import public_values
+from baton.grammar import Vocabulary
 from baton.models.config import ModelConfig, read_config
 from baton.models.sizing import check_topology
-from baton.models.source import locate
+from baton.models.source import locate, locate_draft
 from baton.net import listen
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.metrics import Metrics
 from baton.server.text.files import TextFiles, read_text_files
+from baton.server.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +47,8 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
             port, flag = args.disaggregation_bootstrap_port, "--disaggregation-bootstrap-port"
             bootstrap_listener = stack.enter_context(listen(args.host, port, flag))
         engine = await stack.enter_async_context(EngineClient.spawn(args))
-        folder, config, text = await asyncio.to_thread(_read_model, args)
-        ready = await engine.start(Start(args, str(folder)))
+        start, config, text = await asyncio.to_thread(_read_model, args)
+        ready = await engine.start(start)
 
         card = _card(args, config, ready)
         engine_type = args.disaggregation_mode.replace("null", "unified")
@@ -75,7 +77,7 @@ async def start_other_node(args: ServerArgs) -> AsyncIterator[Children]:
     """It has only ranks, which take their orders from node 0."""
     args = _with_role(args)
     async with spawn_children(args) as children:
-        children.start(Start(args, str(await asyncio.to_thread(locate_model, args))))
+        children.start((await asyncio.to_thread(_read_model, args))[0])
         yield children
 
 
@@ -91,13 +93,18 @@ def locate_model(args: ServerArgs) -> Path:
     return locate(args.model_path, revision=args.revision, download_dir=args.download_dir, weights=weights)
 
 
-def _read_model(args: ServerArgs) -> tuple[Path, ModelConfig, TextFiles]:
+def _read_model(args: ServerArgs) -> tuple[Start, ModelConfig, TextFiles]:
     folder = text_folder = locate_model(args)
     if args.tokenizer_path is not None:
         text_folder = locate(args.tokenizer_path, download_dir=args.download_dir, weights=False)
     config = read_config(folder, args.config_overrides())
     check_topology(config, args.topology)
-    return folder, config, read_text_files(text_folder, Path(args.chat_template) if args.chat_template else None)
+    text = read_text_files(text_folder, Path(args.chat_template) if args.chat_template else None)
+    end_tokens = Tokenizer(text).end_tokens(config.eos_token_ids, config.vocab_size)
+    if args.speculative_draft_model_path is not None:
+        draft = locate_draft(args.speculative_draft_model_path, args.download_dir, args.load_format != "dummy")
+        args = replace(args, speculative_draft_model_path=str(draft))
+    return Start(args, str(folder), Vocabulary(text.tokenizer_json, config.vocab_size, end_tokens)), config, text
 
 
 def _card(args: ServerArgs, config: ModelConfig, ready: Ready) -> ModelCard:

@@ -106,7 +106,11 @@ def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
 
 
 def _totals(counters: Counters) -> Table:
+    accept_length = 1 + counters.accepted_drafts / counters.verifications if counters.verifications else 0
     return {
+        "sglang:spec_accept_length": ("Tokens gained by a verification of drafts, since the start", accept_length),
+        "baton:draft_verifications_total": ("Steps of one sample that verified drafts", counters.verifications),
+        "baton:accepted_drafts_total": ("Drafts that were accepted", counters.accepted_drafts),
         "sglang:num_retracted_requests_total": ("Requests that gave up their blocks", counters.retractions),
         "sglang:evicted_tokens_total": ("Tokens evicted from the prefix cache", counters.evicted_tokens),
         "sglang:num_prefill_retries_total": ("Head starts that gave way to other prompts", counters.yields),

@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from baton.executor.graphs import CudaCapture
-from baton.layers.attention.base import AttentionShape, LatentShape, prepare
+from baton.executor.capture import CudaCapture
+from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
 from baton.layers.attention.latent import LatentAttention
 from baton.layers.attention.native_latent import NativeForms
 from baton.layers.attention.select import open_attention
@@ -40,8 +40,8 @@ def check(target, backend, step):
     target.assert_close(attend(*step.inputs), expected, magnitude=2)
 
 
-def check_named(target, name, shape, spans, page_size):
-    step = Step(shape, spans, page_size, target.device)
+def check_named(target, name, shape, spans, page_size, firsts=None):
+    step = Step(shape, spans, page_size, target.device, firsts)
     check(target, open_attention(name, shape, step.table, page_size), step)
 
 
@@ -66,6 +66,13 @@ def test_a_chunk_longer_than_the_window(target, name, window, monkeypatch):
     """The narrow window hides whole tiles from some queries, and the wide one leaves tiles that need no mask."""
     monkeypatch.setattr("baton.layers.attention.native._MAX_QUERIES", 50)
     check_named(target, name, plain_shape(target, 1, 1, 16, window=window), [(180, 140)], 4)
+
+
+@pytest.mark.parametrize("window", [None, 90])
+def test_nothing_before_the_first_visible_position_is_read(target, name, window):
+    """With the window, either limit is the nearer one for some sequences, and the last one's queries meet both."""
+    spans, firsts = [(9, 1), (200, 1), (150, 1), (7, 3), (170, 4), (100, 30)], [9, 33, 101, 7, 5, 27]
+    check_named(target, name, plain_shape(target, 2, 1, 16, window=window), spans, 6, firsts)
 
 
 def test_work_follows_the_window_and_not_the_length(target, name):
@@ -106,6 +113,23 @@ def test_latent_prefill_merges_chunks_of_bounded_size(target, name, page_size, f
     assert max(sizes) <= chunk_tokens and len(sizes) == -(-sum(sizes) // chunk_tokens)
 
 
+def test_both_latent_forms_start_at_the_first_visible_position(target, name):
+    spans, firsts = [(9, 1), (190, 1), (50, 2), (41, 3), (30, 40)], [9, 45, 13, 41, 11]
+    step = Step(latent_shape(target, 2), spans, 6, target.device, firsts)
+    backend, forms = open_latent(name, step, 32)
+    check(target, backend, step)
+    assert [call.args[0].counts.tolist() for call in forms.absorbed.call_args_list] == [[1, 1], [2]]
+    assert sum(call.args[0].keys.sum() for call in forms.expanded.call_args_list) == 3 + 59
+
+
+@pytest.mark.parametrize("latent", [False, True], ids=["plain", "latent"])
+def test_sequences_may_share_a_row(target, name, latent):
+    shape = latent_shape(target, 2) if latent else plain_shape(target, 2, 1, 16)
+    step = Step(shape, [(14, 3), (2, 1)], 16, target.device)
+    step.sequences = step.one_for_each_query()
+    check(target, open_attention(name, shape, step.table, 16), step)
+
+
 def test_latent_prefill_of_many_tiles_in_each_chunk(target, name):
     step = Step(latent_shape(target, target.pick(1, 128)), [(90, target.pick(140, 1400))], 4, target.device)
     check(target, open_latent(name, step, target.pick(150, 600))[0], step)
@@ -119,12 +143,13 @@ def test_absorbed_prefill_takes_a_bounded_number_of_queries_at_once(target, name
 
 
 @pytest.mark.parametrize("latent", [False, True], ids=["window", "latent"])
-def test_a_graph_follows_the_lengths_on_the_device(target, latent):
+@pytest.mark.parametrize("firsts", [None, [70, 1]], ids=["whole", "from-a-first"])
+def test_a_graph_follows_the_positions_on_the_device(target, latent, firsts):
     require("triton")
     shape = latent_shape(target, 16) if latent else plain_shape(target, 4, 2, 64, window=100)
-    step = Step(shape, [(target.pick(140, 3000), 1), (2, 1)], 16, target.device)
-    lengths = step.sequences.device_lengths
-    padding = replace(step.sequences, lengths=step.sequences.counts, device_lengths=torch.ones_like(lengths))
+    step = Step(shape, [(target.pick(140, 3000), 1), (2, 1)], 16, target.device, firsts)
+    real, ones = step.sequences, step.sequences.counts
+    padding = upload_sequences(step.table.device, real.rows, ones, ones, firsts and 0 * ones)
     attend = open_attention("triton", shape, step.table, 16).decode(padding, in_graph=True)
     outputs = []
 
@@ -132,7 +157,9 @@ def test_a_graph_follows_the_lengths_on_the_device(target, latent):
         outputs.append(attend(*step.inputs))
 
     replay = CudaCapture()(launch) if target.device == "cuda" else launch
-    padding.device_lengths.copy_(lengths)
+    padding.device_lengths.copy_(real.device_lengths)
+    if firsts:
+        padding.device_firsts.copy_(real.device_firsts)
     replay()
     target.assert_close(outputs[-1], step.expected(), magnitude=2)
 
@@ -165,6 +192,22 @@ def test_flashinfer_takes_only_what_its_kernel_can_do(target, flashinfer, name, 
     backend = open_attention(name, step.shape, step.table, 16)
     assert type(backend).__name__ == expected
     check(target, backend, step)
+
+
+def test_a_flashinfer_graph_holds_more_pages_than_the_table(target, flashinfer):
+    target = target.pick(target, replace(target, dtype=torch.bfloat16))
+    step = Step(plain_shape(target, 4, 2, 64), [(30, 4)], 16, target.device)
+    backend, sequences = open_attention("flashinfer", step.shape, step.table, 16), step.one_for_each_query()
+    for size in (3, 4, 2):
+        q, *caches = step.inputs
+        out = backend.decode(sequences[:size], in_graph=True)(q[:size], *caches)
+        target.assert_close(out, step.expected()[:size], magnitude=2)
+
+
+def test_flashinfer_refuses_first_visible_positions(target, flashinfer):
+    step = Step(plain_shape(target, 4, 2, 64), [(30, 1)], 16, target.device, firsts=[3])
+    with pytest.raises(AssertionError, match="from its start"):
+        open_attention("flashinfer", step.shape, step.table, 16).decode(step.sequences)
 
 
 def test_latent_attention_runs_under_fa3(target):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from baton.core.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import SamplingParams, Submit
 from baton.errors import StartupError
-from baton.executor.graphs import graph_sizes
+from baton.executor.capture import graph_sizes
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.stages import require

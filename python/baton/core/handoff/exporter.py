@@ -184,7 +184,8 @@ class Exporter:
             lease.offered = [extent.end for extent in extents]
             if lease.first_offer_s is None:
                 lease.first_offer_s = self._scheduler.now_s
-            self._send(lease, Offer(lease.number, tuple(extents), request.report.cached_tokens, self._dp_rank))
+            cached, draft_from = request.report.cached_tokens, request.table.undrafted.stop
+            self._send(lease, Offer(lease.number, tuple(extents), cached, self._dp_rank, draft_from))
 
     def _confirm(self, export: _Export, lease: _Lease, pulled: Pulled) -> None:
         request = export.request

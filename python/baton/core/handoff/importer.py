@@ -18,6 +18,7 @@ class _Peer:
     link: str
     address: tuple[str, int]
     is_up: bool = False
+    shares_draft: bool = False
     imports: dict[int, "_Import"] = field(default_factory=dict)  # by lease
     farewells: list[Cancel] = field(default_factory=list)  # for imports that ended while it was being dialled
 
@@ -81,10 +82,10 @@ class Importer:
         if peer.is_up:
             self._scheduler.enqueue(request)
 
-    def link_up(self, link: str) -> None:
+    def link_up(self, link: str, shares_draft: bool) -> None:
         if (peer := self._links.get(link)) is None:
             return
-        peer.is_up = True
+        peer.is_up, peer.shares_draft = True, shares_draft
         self._journal.effects += [Send(link, cancel) for cancel in peer.farewells]
         peer.farewells.clear()
         for waiting in peer.imports.values():
@@ -170,6 +171,8 @@ class Importer:
         self._reads[read.id] = current, pins
         self._journal.effects.append(read)
         current.offered = [extent.end for extent in offer.extents]
+        draft_from = offer.draft_from if current.peer.shares_draft else request.prefix_length
+        request.table.lack_drafts(request.computed, min(draft_from, request.prefix_length))
         current.open_reads += 1
         current.peer_cached_tokens = offer.cached_tokens
         if current.first_offer_s is None:

@@ -57,6 +57,7 @@ Effect = Dial | Send | Read | HangUp
 class LinkUp:
     link: str
     incoming: bool = False  # a decode worker dialled us
+    shares_draft: bool = False  # the prefill worker has the same draft model as we do
 
 
 @dataclass(frozen=True)

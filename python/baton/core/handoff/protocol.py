@@ -34,6 +34,7 @@ class Offer(Struct, frozen=True, tag=True):
     extents: tuple[Extent, ...]  # for each group; each begins where the last offer ended
     cached_tokens: Count
     dp_rank: Count = 0  # whose blocks these are
+    draft_from: Count = 0  # the draft's cache in them is valid from this position
 
 
 class Pulled(Struct, frozen=True, tag=True):

@@ -53,6 +53,10 @@ class Tokenizer:
         end_tokens = (files.special_tokens[role] for role in _END_TOKEN_ROLES if files.special_tokens.get(role))
         self.eos_token_ids: tuple[int, ...] = tuple(sorted({self._backend.token_to_id(text) for text in end_tokens}))
 
+    def end_tokens(self, configured: Iterable[int], vocab_size: int) -> tuple[int, ...]:
+        """Its own and those of the model's configs, as far as the model has them."""
+        return tuple(sorted(token for token in {*configured, *self.eos_token_ids} if 0 <= token < vocab_size))
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()

@@ -1,0 +1,76 @@
+"""How many drafts a step should ask for. It goes by the clock, so it needs no model of the hardware."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from baton.core.config import Drafting
+from baton.core.plan import Plan, StepResult
+
+_TRIAL_SHARE = 0.02  # of all time may be lost in trying a worse choice
+_TRIAL_STEPS = 4
+_LEAST_STEPS_BETWEEN_TRIALS = 16
+_TIME_MEMORY, _ACCEPTANCE_MEMORY = 0.7, 0.97  # what a step keeps of the averages before it
+
+
+class DraftPolicy:
+    """Takes the choice that has given the most tokens a second at this batch size, and now and then tries another."""
+
+    def __init__(self, drafting: Drafting) -> None:
+        self._drafting = drafting
+        self._choice = drafting.most
+        # For each size of batch, how long a step takes with each number of drafts; the stalest comes first.
+        self._times: defaultdict[int, dict[int, float]] = defaultdict(dict)
+        self._accepted, self._judged = 0.5, 1.0
+        self._trial: int | None = None
+        self._steps = 0  # since a trial began or ended
+        self._debt_s = 0.0
+
+    def choose(self, streams: int) -> int:
+        if self._trial is not None:
+            return self._trial
+        if streams and (times := self._times[_size(streams)]):
+            self._choice = self._best(times)
+        return self._choice
+
+    def observe(self, plans: Sequence[Plan], results: Sequence[StepResult], duration_s: float) -> None:
+        """Takes one step of the DP ranks that run together."""
+        spans = [span for plan in plans for span in plan.spans]
+        if not self._drafting.adapts or not duration_s or not all(span.is_stream and span.samples for span in spans):
+            return
+        gained = [len(tokens) for result in results for tokens in result.tokens]
+        if any(span.drafts for span in spans):
+            judged = sum(min(tokens, span.drafts) for tokens, span in zip(gained, spans, strict=True))
+            self._accepted = _ACCEPTANCE_MEMORY * self._accepted + sum(gained) - len(gained)
+            self._judged = _ACCEPTANCE_MEMORY * self._judged + judged
+        drafts, times = plans[0].proposes, self._times[_size(max(len(plan.spans) for plan in plans))]
+        # A step verifies what the one before it has proposed, so the first after a change is no measure of either.
+        if max(span.drafts for span in spans) == drafts and all(span.redraft_from is None for span in spans):
+            times[drafts] = _TIME_MEMORY * times.pop(drafts, duration_s) + (1 - _TIME_MEMORY) * duration_s
+        if times:
+            self._account(times, drafts, duration_s, sum(gained) / len(gained))
+
+    def _account(self, times: dict[int, float], drafts: int, duration_s: float, tokens: float) -> None:
+        best = self._best(times)
+        lost_s = 0.0 if drafts == best else duration_s - tokens * times[best] / self._expected_tokens(best)
+        self._debt_s = max(0.0, self._debt_s + lost_s - _TRIAL_SHARE * duration_s)
+        self._steps += 1
+        if self._trial is not None:
+            if self._steps > _TRIAL_STEPS:
+                self._trial, self._steps = None, 0
+        elif 0 not in times and self._steps >= _TRIAL_STEPS:
+            self._trial, self._steps = 0, 0  # all else is judged against not drafting
+        elif not self._debt_s and self._steps >= _LEAST_STEPS_BETWEEN_TRIALS:
+            most = self._drafting.most
+            others = sorted({0, max(0, best - 1), min(most, best + 1), most} - {best})
+            self._trial, self._steps = min(others, key=lambda n: list(times).index(n) if n in times else -1), 0
+
+    def _best(self, times: dict[int, float]) -> int:
+        return max(times, key=lambda drafts: self._expected_tokens(drafts) / times[drafts])
+
+    def _expected_tokens(self, drafts: int) -> float:
+        return sum((self._accepted / self._judged) ** depth for depth in range(drafts + 1))
+
+
+def _size(streams: int) -> int:
+    return round(2 * math.log2(streams))

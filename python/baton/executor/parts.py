@@ -1,0 +1,74 @@
+"""Puts an executor together around models that are loaded and an arena that is allocated."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton.core.config import CoreConfig
+from baton.executor.caches import CacheBinder
+from baton.executor.capture import Capture
+from baton.executor.drafters import ModelDrafter
+from baton.executor.drafting import DraftPlan
+from baton.executor.executor import Executor
+from baton.executor.forward import Forward
+from baton.executor.graphs import DecodeGraphs
+from baton.executor.guides import Guides
+from baton.executor.pooler import Pooler
+from baton.executor.runner import Runner
+from baton.executor.sampler import Sampler
+from baton.executor.tape import Tape
+from baton.grammar import Vocabulary
+from baton.models.base import Blueprint
+from baton.models.decoder.model import Decoder
+from baton.models.draft.base import Draft
+from baton.parallel.dispatchers.meter import MeteredDispatcher
+from baton.parallel.mesh import Mesh
+from baton.parallel.pipe import Pipe
+
+
+@dataclass(frozen=True)
+class Parts:
+    blueprint: Blueprint
+    config: CoreConfig
+    binder: CacheBinder
+    attention: str
+    largest_graph: int
+    capture: Capture | None  # None if there are no graphs
+
+    @property
+    def meter(self) -> MeteredDispatcher | None:
+        dispatcher = self.blueprint.dispatcher
+        return dispatcher if isinstance(dispatcher, MeteredDispatcher) else None
+
+    def executor(self, model: Decoder, mesh: Mesh, vocabulary: Vocabulary | None) -> Executor:
+        blueprint, tables = self.blueprint, self.binder.tables
+        parameters, width = blueprint.parameters, blueprint.config.hidden_size * (1 + len(blueprint.taps))
+        pipe = Pipe(mesh.pipeline, width, parameters.dtype, parameters.device)
+        caches = self.binder.target(blueprint.config, mesh.place, self.attention, self.config.drafting.most)
+        incoming = pipe.empty if pipe.has_input else None
+        return Executor(
+            self.binder.arena,
+            self._runner(Forward(model, tables, caches), incoming, with_logits=not pipe.has_output, is_shared=True),
+            pipe,
+            mesh.place.topology.dp,
+            Sampler(tables, blueprint.kernels) if blueprint.has_head else Pooler(),
+            Guides(vocabulary, parameters.device) if vocabulary and not pipe.has_output else None,
+            tape=Tape(model, tables, caches, self.largest_graph, self.capture) if caches.most_drafts else None,
+        )
+
+    def drafter(self, draft: DraftPlan, model: Draft, executor: Executor) -> ModelDrafter:
+        # Only the device knows where a draft's pass begins, which FlashInfer would have to plan for on the host.
+        attention = "torch_native" if self.attention == "torch_native" else "triton"
+        config, drafting = draft.config.config, self.config.drafting
+        caches = self.binder.draft(config, draft.blueprint.place, attention)
+        forward = Forward(model, self.binder.tables, caches, token_shift=drafting.reads_next_token)
+        incoming = executor.pipe.empty.new_empty((0, config.hidden_size)) if draft.config.reads_hidden else None
+        runner = self._runner(forward, incoming, with_logits=False, is_shared=draft.shares_experts)
+        assert isinstance(executor.sampler, Sampler)
+        return ModelDrafter(model, runner, executor.sampler, drafting, self.config.chunk_tokens, draft.shares_experts)
+
+    def _runner(self, forward: Forward, incoming: Tensor | None, with_logits: bool, is_shared: bool) -> Runner:
+        graphs, groups = None, self.blueprint.place.topology.dp if is_shared else 1
+        if self.capture is not None:
+            graphs = DecodeGraphs(forward, self.largest_graph, groups, self.capture, incoming, with_logits)
+        return Runner(forward, graphs, self.meter.begin_step if self.meter and is_shared else lambda traffic: None)

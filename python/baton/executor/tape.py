@@ -1,0 +1,52 @@
+"""Moves recurrent state on over accepted drafts. That waits for a row's next span, which says how many."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.executor.caches import LayerCaches
+from baton.executor.capture import Capture, Replays
+from baton.executor.spans import Spans
+from baton.executor.tables import RowTables
+from baton.layers.device import pinned, positions_in_runs, upload
+from baton.models.decoder.model import Decoder
+
+_NONE = -1
+
+
+class Tape:
+    def __init__(
+        self, model: Decoder, tables: RowTables, caches: LayerCaches, largest: int, capture: Capture | None
+    ) -> None:
+        self._caches = caches
+        self._padding_row = tables.padding_row
+        self._commit: Callable[[Tensor, Tensor], None] = partial(model.commit, caches.states, 1 + caches.most_drafts)
+        self._first_draft = np.full(tables.padding_row, _NONE)  # for each row, the position of the first on its tape
+        self._inputs = torch.zeros((2, max(1, largest)), dtype=torch.int64, device=tables.tokens.device)
+        self._inputs[0] = self._padding_row
+        self._replays = None
+        if largest and capture is not None:
+            self._replays = Replays(largest, lambda size: partial(self._commit, *self._inputs[:, :size]), capture)
+
+    def seat(self, row: int) -> None:
+        self._first_draft[row] = _NONE
+
+    def catch_up(self, spans: Spans) -> None:
+        firsts = self._first_draft[spans.rows]
+        accepted = np.where(firsts == _NONE, 0, spans.starts - firsts)
+        self._first_draft[spans.rows] = np.where(spans.drafts > 0, spans.starts + 1, _NONE)
+        if not accepted.any():
+            return
+        rows, device = spans.rows.repeat(accepted), self._inputs.device
+        slots = self._caches.tape_slots(rows, positions_in_runs(np.ones_like(accepted), accepted))
+        if self._replays is None or len(rows) > self._replays.largest:
+            self._commit(*upload(device, rows, slots))
+            return
+        host = np.zeros(self._inputs.shape, np.int64)
+        host[0] = self._padding_row
+        host[:, : len(rows)] = rows, slots
+        self._inputs.copy_(pinned(host, device), non_blocking=True)
+        self._replays.replay(self._replays.size_for(len(rows)))
