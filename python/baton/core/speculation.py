@@ -9,7 +9,8 @@ from baton.core.plan import Plan, StepResult
 
 _TRIAL_SHARE = 0.02  # of all time may be lost in trying a worse choice
 _TRIAL_STEPS = 4
-_LEAST_STEPS_BETWEEN_TRIALS = 16
+_HOPELESS = 0.5  # a trial ends early if it loses this much of a step in one
+_LEAST_STEPS_BETWEEN_TRIALS = 8
 _TIME_MEMORY, _ACCEPTANCE_MEMORY = 0.7, 0.97  # what a step keeps of the averages before it
 
 
@@ -56,13 +57,13 @@ class DraftPolicy:
         self._debt_s = max(0.0, self._debt_s + lost_s - _TRIAL_SHARE * duration_s)
         self._steps += 1
         if self._trial is not None:
-            if self._steps > _TRIAL_STEPS:
+            is_hopeless = drafts == self._trial and lost_s > _HOPELESS * times[best]
+            if self._steps > _TRIAL_STEPS or (is_hopeless and drafts in times and self._steps > 1):
                 self._trial, self._steps = None, 0
-        elif 0 not in times and self._steps >= _TRIAL_STEPS:
+        elif 0 not in times:
             self._trial, self._steps = 0, 0  # all else is judged against not drafting
         elif not self._debt_s and self._steps >= _LEAST_STEPS_BETWEEN_TRIALS:
-            most = self._drafting.most
-            others = sorted({0, max(0, best - 1), min(most, best + 1), most} - {best})
+            others = sorted({0, max(0, best - 1), min(self._drafting.most, best + 1)} - {best})
             self._trial, self._steps = min(others, key=lambda n: list(times).index(n) if n in times else -1), 0
 
     def _best(self, times: dict[int, float]) -> int:

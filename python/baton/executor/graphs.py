@@ -70,7 +70,8 @@ class DecodeGraphs:
         runs = [forward.caches.streams(inputs[_ROWS], inputs[_TAPE_SLOTS])]
         hidden = forward.hidden(inputs[_ROWS], inputs[_POSITIONS], attends, runs, self.traffic(size), incoming)
         results = [hidden, forward.model.logits(hidden)] if self._with_logits else [hidden]
-        if not self._outputs:  # in the run that comes before the first capture, which is the largest
-            self._outputs = [torch.empty_like(hidden), *(torch.empty_like(r, dtype=torch.float32) for r in results[1:])]
+        if not self._outputs:  # in the run that comes before the first capture
+            shaped = zip(results, (hidden.dtype, torch.float32), strict=False)
+            self._outputs = [r.new_empty((len(self._live), r.shape[1]), dtype=dtype) for r, dtype in shaped]
         for output, result in zip(self._outputs, results, strict=True):
             output[:size].copy_(result)

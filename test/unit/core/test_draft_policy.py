@@ -1,0 +1,45 @@
+"""Drafting follows what pays, on a made-up device with a clock of its own."""
+
+from random import Random
+
+import pytest
+
+from baton.core.config import Drafting
+from baton.core.plan import Plan, Span, StepResult
+from baton.core.speculation import DraftPolicy
+
+MOST = 4
+
+
+def step_s(streams, verified, proposed):
+    """Bound by memory up to 64 tokens, and by arithmetic beyond; a draft costs a tenth of a step."""
+    return max(1, streams * (1 + verified) / 64) + 0.1 * proposed * max(1, streams / 64)
+
+
+def tokens_per_s(policy, streams, acceptance, steps=1500):
+    rng, verified, tokens, elapsed_s = Random(0), 0, 0, 0.0
+    for _ in range(steps):
+        proposed = policy.choose(streams)
+        accepted = [next((n for n in range(verified) if rng.random() > acceptance), verified) for _ in range(streams)]
+        plan = Plan(spans=(Span(0, 0, 1 + verified, True, verified),) * streams, proposes=proposed)
+        duration_s = step_s(streams, verified, proposed) * rng.uniform(0.97, 1.03)
+        policy.observe([plan], [StepResult([(0,) * (1 + n) for n in accepted], [])], duration_s)
+        verified, tokens, elapsed_s = proposed, tokens + streams + sum(accepted), elapsed_s + duration_s
+    return tokens / elapsed_s
+
+
+def best_fixed(streams, acceptance):
+    return max(streams * sum(acceptance**n for n in range(k + 1)) / step_s(streams, k, k) for k in range(MOST + 1))
+
+
+@pytest.mark.parametrize(("streams", "acceptance"), [(1, 0.0), (8, 0.05), (64, 0.8), (128, 0.3)])
+def test_drafts_that_do_not_pay_cost_under_five_percent(streams, acceptance):
+    plain = streams / step_s(streams, 0, 0)
+    assert tokens_per_s(DraftPolicy(Drafting(MOST)), streams, acceptance, steps=500) > 0.95 * plain
+    assert tokens_per_s(DraftPolicy(Drafting(MOST, adapts=False)), streams, acceptance, steps=50) < 0.8 * plain
+
+
+def test_it_follows_the_load_and_the_acceptance_as_they_change():
+    policy = DraftPolicy(Drafting(MOST))
+    for streams, acceptance in [(1, 0.8), (128, 0.8), (24, 0.8), (4, 0.0), (4, 0.9), (4, 0.4)]:
+        assert tokens_per_s(policy, streams, acceptance) > 0.88 * best_fixed(streams, acceptance), (streams, acceptance)
