@@ -1,0 +1,97 @@
+"""A draft beside its target with no engine: one sequence, in pages of its own."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
+from baton.layers.attention.select import open_attention
+from baton.layers.batch import Batch, Pages
+from baton.models.architecture import LayerKind
+from baton.models.base import Blueprint
+from baton.models.checkpoint import read_checkpoint
+from baton.models.config import read_config
+from baton.models.draft.config import read_draft
+from baton.models.draft.loader import load_draft
+from baton.models.loader import load_model
+from baton.models.parameters import Fp8Policy, Parameters
+from baton.parallel.dispatch import Traffic
+from baton.parallel.topology import Place
+from baton_kernel import load_kernels
+
+CPU = torch.device("cpu")
+_PAGE_SIZE, _PAGES = 4, 16
+
+
+def draft_config(pair, **overrides):
+    return read_draft(pair.algorithm, pair.draft, read_config(pair.target, overrides), pair.target, overrides)
+
+
+def blueprint_of(config, stored=None, device=CPU, **fields):
+    fp8 = Fp8Policy(config.fp8_block) if config.fp8_block else Fp8Policy()
+    parameters = Parameters(device, torch.float32, stored or {}, fp8)
+    return Blueprint(config, parameters, load_kernels("torch"), _PAGES * _PAGE_SIZE, **fields)
+
+
+class PagedSequence:
+    def __init__(self, config):
+        self._table = torch.randperm(_PAGES, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None] + 1
+        parts, width, latent = 2, config.head_dim, config.latent
+        if latent:
+            parts, width = 1, latent.rank + config.rotary_dim
+            latent = LatentShape(latent.rank, latent.plain_dim, config.rotary_dim, latent.value_dim)
+        sizes = config.num_heads, config.num_kv_heads, config.head_dim
+        shape = AttentionShape(*sizes, torch.float32, torch.float32, config.attention_scale, latent=latent)
+        shapes = shape, replace(shape, window=config.sliding_window)
+        self._backends = [open_attention("torch_native", shape, self._table, _PAGE_SIZE) for shape in shapes]
+        self._pages = {}
+        for layer, kind in enumerate(config.layer_kinds):
+            blocks = torch.full((parts, _PAGES + 1, config.num_kv_heads, _PAGE_SIZE, width), torch.nan)
+            blocks[:, 0] = 0
+            self._pages[layer] = Pages(int(kind is LayerKind.WINDOW), blocks.unbind())
+
+    def batch(self, tokens, start=0):
+        positions = torch.arange(start, start + len(tokens))
+        slots = self._table[0, positions // _PAGE_SIZE].long() * _PAGE_SIZE + positions % _PAGE_SIZE
+        sequences = upload_sequences(CPU, *np.array([[0], [start + len(tokens)], [len(tokens)]]), None)
+        attends = [prepare(backend, sequences) for backend in self._backends]
+        tokens, traffic = torch.tensor(tokens, dtype=torch.int32), Traffic((len(tokens),))
+        return Batch(tokens, positions, self._pages, [slots, slots], attends, {}, [], traffic)
+
+
+class DraftRig:
+    @torch.inference_mode()
+    def __init__(self, pair, place=None, is_dummy=False):
+        self.config, self.draft_config = read_config(pair.target), draft_config(pair)
+        stored = {} if is_dummy else read_checkpoint(pair.target, self.config)
+        target = blueprint_of(self.config, stored, place=place or Place(), taps=self.draft_config.taps)
+        self.target = load_model(target, None if is_dummy else pair.target)
+        own = replace(blueprint_of(self.draft_config.config), parameters=Parameters(CPU, torch.float32))
+        self.draft = load_draft(self.draft_config, own, target, self.target, is_dummy)
+
+    @torch.inference_mode()
+    def hidden(self, tokens, incoming=None):
+        """For a target with no recurrent layers."""
+        return self.target.forward(PagedSequence(self.config).batch(tokens), incoming)
+
+    @torch.inference_mode()
+    def chain(self, tokens, steps, hidden=None):
+        """What a plain head's `chain` should give. The known tokens go in as two chunks."""
+        sequence, rows = PagedSequence(self.draft_config.config), []
+        features = self.draft.features_of(self.hidden(tokens[:-1]) if hidden is None else hidden)
+        known = tokens[1:] if self.draft_config.reads_hidden else tokens
+        for start, stop in ((0, 5), (5, len(known))):
+            output = self._forward(sequence.batch(known[start:stop], start), features, slice(start, stop))
+        for position in range(len(known), len(known) + steps):
+            rows.append(self.draft.logits(output[-1:])[0])
+            output = self._forward(sequence.batch([int(rows[-1].argmax())], position), output, slice(-1, None))
+        return torch.stack(rows)
+
+    def _forward(self, batch, features, taken):
+        if not self.draft_config.reads_hidden:
+            return self.draft.forward(batch, None)
+        before = features.clone()
+        output = self.draft.forward(batch, features[taken])
+        assert torch.equal(features, before), "the caller's features were written to"
+        return output
