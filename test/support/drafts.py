@@ -29,10 +29,6 @@ class Pair(NamedTuple):
         path = {"speculative_draft_model_path": str(self.draft)} if self.draft else {}
         return {"speculative_algorithm": self.algorithm, **path}
 
-    @property
-    def command_line(self):
-        return [word for name, value in self.flags.items() for word in (f"--{name.replace('_', '-')}", value)]
-
 
 def saved_config(folder):
     saved = json.loads((folder / "config.json").read_text())
