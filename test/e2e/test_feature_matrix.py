@@ -1,0 +1,110 @@
+"""Every pair of features runs together. A case turns on all that it can, and shows that each ran."""
+
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import pytest
+from llguidance import LLMatcher
+
+from baton.core.messages import Grammar, SamplingParams, Submit
+from support.drafts import with_mtp
+from support.inline import InlineEngine
+from support.oracle import oracle_for, random_prompt
+from support.servers import Worker, in_parallel, running
+
+ALWAYS = {"hand-off", "overlap", "chunking", "prefix hit", "retraction", "speculation", "grammar", "logprobs", "n > 1"}
+KINDS = {"gemma3": "window", "qwen3_next": "recurrent", "deepseek_v3": "MLA"}
+FEATURES = ALWAYS | {*KINDS.values(), "TP", "PP", "DP attention"}
+
+PATTERN = "[a-p]{20}-[0-9]{6}"
+END, NEW_TOKENS, CHUNK = 274, 30, 16
+HOT = 4.0  # under so much of the same noise, even a random draft is often right
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    draft: str  # another family, or "mtp". No model has two kinds of cache, so a draft brings the second.
+    decode: dict
+    prefill: dict = field(default_factory=dict)
+    prefill_drafts: bool = False
+
+    @property
+    def features(self):
+        tp, dp, pp = (self.decode.get(size, 1) for size in ("tp", "attn_dp_size", "pp"))
+        parallel = {name for name, is_on in {"TP": tp > dp, "DP attention": dp > 1, "PP": pp > 1}.items() if is_on}
+        return ALWAYS | parallel | {KINDS[name] for name in (self.family, self.draft) if name in KINDS}
+
+
+QUICK = Case("qwen3_next", "mtp", {"tp": 2, "attn_dp_size": 2, "ep": 2})
+HEAVY = [
+    Case("gemma3", "deepseek_v3", {"tp": 4, "attn_dp_size": 2}, {"pp": 2}, prefill_drafts=True),
+    Case("qwen3_next", "gemma3", {"tp": 2, "pp": 2}),
+    Case("qwen3_next", "deepseek_v3", {}),
+    Case("deepseek_v3", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2}, {"tp": 2}, prefill_drafts=True),
+]
+
+
+def test_the_cases_cover_every_pair():
+    covered = {frozenset(pair) for case in (QUICK, *HEAVY) for pair in combinations(case.features, 2)}
+    assert covered == set(map(frozenset, combinations(FEATURES, 2)))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [QUICK, *(pytest.param(case, marks=pytest.mark.stage("integration")) for case in HEAVY)],
+    ids=lambda case: f"{case.family} with {case.draft}",
+)
+@pytest.mark.timeout(600)
+def test_features_together_change_no_reply(checkpoint, tmp_path, case):
+    model = plain_model = checkpoint(case.family)
+    drafting = {"speculative_algorithm": "EAGLE", "disable_adaptive_speculation": True}
+    if case.draft == "mtp":
+        model = with_mtp(plain_model, tmp_path)
+    else:
+        drafting |= {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": checkpoint(case.draft)}
+    prefill_flags = {"chunked_prefill_size": CHUNK, **case.prefill, **(drafting if case.prefill_drafts else {})}
+    pool = {"max_total_tokens": 96, "num_reserved_decode_tokens": 0}
+    shared = random_prompt(21)
+    prompts = [shared + random_prompt(3 + 4 * number) for number in range(4)]
+    expected = InlineEngine(plain_model).run([Submit(*job, params(job[0]), n=2) for job in enumerate(prompts)])
+
+    workers = Worker(model, "prefill", **prefill_flags), Worker(model, "decode", **pool, **drafting, **case.decode)
+    with running(*workers, timeout_s=400) as (prefill, decode):
+        for turn in range(2):
+            bodies = [
+                body(number, prompt) | prefill.address(10 * turn + number) for number, prompt in enumerate(prompts)
+            ]
+            for number, samples in enumerate(in_parallel(decode.generate, bodies)):
+                for sample, result in enumerate(samples):
+                    assert result["output_ids"] == expected[number, sample].tokens
+                    check_logprobs(plain_model, prompts[number], result)
+        assert decode.fallbacks() == 0 and decode.metric("baton:handoff_bytes_total") > 0
+        assert prefill.metric("baton:steps_total") >= prefill.computed_tokens() / CHUNK > 2
+        assert prefill.metric("sglang:realtime_tokens_total", mode="prefill_cache") > 0
+        assert decode.metric("sglang:num_retracted_requests_total") > 0
+        assert decode.metric("baton:accepted_drafts_total") > 10
+        assert all(decode.metric("baton:steps_total", dp_rank=rank) for rank in "01" if "DP attention" in case.features)
+        prefill.assert_clean()
+        decode.assert_clean()
+
+
+def params(number):
+    """Odd requests are constrained."""
+    grammar = Grammar(LLMatcher.grammar_from_regex(PATTERN)) if number % 2 else None
+    options = {"temperature": HOT, "seed": number, "frequency_penalty": 0.1}
+    return SamplingParams(NEW_TOKENS, stop_token_ids=(END,), grammar=grammar, **options)
+
+
+def body(number, prompt):
+    sampling = {"max_new_tokens": NEW_TOKENS, "temperature": HOT, "sampling_seed": number, "frequency_penalty": 0.1}
+    sampling |= {"n": 2, "regex": PATTERN if number % 2 else None}
+    return {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+
+
+def check_logprobs(model, prompt, result):
+    reply = result["output_ids"]
+    right = oracle_for(model).logits(prompt, reply).log_softmax(-1)[range(len(reply)), reply]
+    assert [value for value, _, _ in result["meta_info"]["output_token_logprobs"]] == pytest.approx(
+        right.tolist(), abs=5e-4
+    )
