@@ -16,6 +16,12 @@ def count_tiles(rows: int, batch: int, block_rows: int) -> int:
 
 
 @jit()
+def first_tile(first_row: tl.tensor, sequence: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    """Of the sequence that begins at this row of the batch."""
+    return first_row // BLOCK_ROWS + sequence
+
+
+@jit()
 def locate_tile(
     tile: tl.tensor, query_starts: tl.tensor, batch: tl.tensor, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -24,7 +30,7 @@ def locate_tile(
     for first in range(0, batch, _SEARCH_BLOCK):
         candidate = first + tl.arange(0, _SEARCH_BLOCK)
         query_start = tl.load(query_starts + candidate, candidate < batch, other=0).to(tl.int32)
-        begun += ((candidate < batch) & (query_start * GROUP // BLOCK_ROWS + candidate <= tile)).to(tl.int32)
+        begun += ((candidate < batch) & (first_tile(query_start * GROUP, candidate, BLOCK_ROWS) <= tile)).to(tl.int32)
     sequence = tl.sum(begun, 0) - 1
-    first_tile = tl.load(query_starts + sequence).to(tl.int32) * GROUP // BLOCK_ROWS + sequence
-    return sequence, (tile - first_tile) * BLOCK_ROWS
+    first_row = tl.load(query_starts + sequence).to(tl.int32) * GROUP
+    return sequence, (tile - first_tile(first_row, sequence, BLOCK_ROWS)) * BLOCK_ROWS

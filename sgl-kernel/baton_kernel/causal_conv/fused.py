@@ -1,12 +1,13 @@
 """Two passes. The first convolves the batch as if it were one sequence, which is wrong only for the first width - 1
 tokens of each. The second does those from the tail, and moves the tail on. So one program alone reads and writes a
-channel's tail, and a decode step needs only the second pass.
+channel's tail.
 """
 
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.fused_paged_state import block_of
+from baton_kernel.causal_conv_runs.fused import causal_conv_runs
+from baton_kernel.fused_conv_tail import activation, load_gains, load_tail
 from baton_kernel.launch import ceil_div, jit
 
 _BLOCK_TOKENS = 16
@@ -23,11 +24,13 @@ def causal_conv(
     query_starts: Tensor | None,
     longest: int,
 ) -> Tensor:
+    if query_starts is None:
+        return causal_conv_runs(x, weight, pool, table, offsets, rows, 1, True)
     tokens, (channels, width) = x.shape[0], weight.shape
     out = x.new_empty(x.shape)
     tiles_across = ceil_div(channels, _BLOCK_CHANNELS)
     sizes = {"CHANNELS": channels, "WIDTH": width, "BLOCK_CHANNELS": _BLOCK_CHANNELS}
-    if query_starts is not None and longest >= width:
+    if longest >= width:
         _convolve_batch[(tiles_across, ceil_div(tokens, _BLOCK_TOKENS))](
             x, weight, out, tokens, x.stride(0), weight.stride(0), BLOCK_TOKENS=_BLOCK_TOKENS, num_warps=1, **sizes
         )
@@ -48,26 +51,6 @@ def causal_conv(
         **sizes,
     )
     return out
-
-
-@jit()
-def _load_gains(
-    weight: tl.tensor, weight_stride: tl.tensor, channel: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr
-) -> list[tl.tensor]:
-    gains = []
-    for tap in tl.static_range(WIDTH):
-        gains += [tl.load(weight + channel * weight_stride + tap, inside, other=0.0).to(tl.float32)]
-    return gains
-
-
-@jit()
-def _activation(window: list[tl.tensor], gains: list[tl.tensor], WIDTH: tl.constexpr) -> tl.tensor:
-    dtype = window[0].dtype
-    total = window[0].to(tl.float32) * gains[0]
-    for tap in tl.static_range(1, WIDTH):
-        total += window[tap].to(tl.float32) * gains[tap]
-    rounded = total.to(dtype).to(tl.float32)
-    return (rounded / (1.0 + tl.exp(-rounded))).to(dtype)
 
 
 @jit("tokens")
@@ -92,9 +75,9 @@ def _convolve_batch(
     for step in tl.static_range(1 - WIDTH, BLOCK_TOKENS):
         token = first + step
         inputs += [tl.load(x + token * x_stride + channel, inside & (token >= 0) & (token < tokens), other=0.0)]
-    gains = _load_gains(weight, weight_stride, channel, inside, WIDTH)
+    gains = load_gains(weight, weight_stride, channel, inside, WIDTH)
     for step in tl.static_range(BLOCK_TOKENS):
-        result = _activation(inputs[step : step + WIDTH], gains, WIDTH)
+        result = activation(inputs[step : step + WIDTH], gains, WIDTH)
         tl.store(out + (first + step) * CHANNELS + channel, result, inside & (first + step < tokens))
 
 
@@ -106,7 +89,7 @@ def _convolve_from_tail(
     table: tl.tensor,
     offsets: tl.tensor,
     rows: tl.tensor,
-    query_starts: tl.tensor | None,
+    query_starts: tl.tensor,
     out: tl.tensor,
     x_stride: tl.tensor,
     weight_stride: tl.tensor,
@@ -120,28 +103,17 @@ def _convolve_from_tail(
     channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     inside = channel < CHANNELS
     sequence = tl.program_id(1).to(tl.int64)
-    if query_starts is None:
-        start, length = sequence, 1
-    else:
-        start = tl.load(query_starts + sequence).to(tl.int64)
-        length = (tl.load(query_starts + sequence + 1) - start).to(tl.int32)
+    start = tl.load(query_starts + sequence).to(tl.int64)
+    length = (tl.load(query_starts + sequence + 1) - start).to(tl.int32)
     inputs, outputs = x + start * x_stride + channel, out + start * CHANNELS + channel
-    gains = _load_gains(weight, weight_stride, channel, inside, WIDTH)
+    gains = load_gains(weight, weight_stride, channel, inside, WIDTH)
 
-    row, offset = tl.load(rows + sequence), tl.load(offsets + channel, inside, other=0).to(tl.uint32)
-    live = inside
-    places = []
-    for age in tl.static_range(kept):
-        block = block_of(table, table_stride, row, offset + age, inside, BLOCK_ELEMENTS)
-        places += [pool + block * BLOCK_ELEMENTS + (offset + age) % BLOCK_ELEMENTS]
-        live &= block >= 0
-    tail = []
-    for age in tl.static_range(kept):
-        tail += [tl.load(places[age], live, other=0.0)]
+    row, offset = tl.load(rows + sequence), tl.load(offsets + channel, inside, other=0)
+    tail, places, live = load_tail(pool, table, table_stride, row, offset, inside, WIDTH, BLOCK_ELEMENTS)
 
     for step in range(tl.minimum(length, kept)):
         tail += [tl.load(inputs + step * x_stride, live, other=0.0)]
-        tl.store(outputs + step * CHANNELS, _activation(tail, gains, WIDTH), inside)
+        tl.store(outputs + step * CHANNELS, activation(tail, gains, WIDTH), inside)
         tail = tail[1:]
 
     tl.debug_barrier()  # The thread that stores a value need not be the one that loaded it.
@@ -149,7 +121,6 @@ def _convolve_from_tail(
         newest = inputs + (length - kept + age) * x_stride.to(tl.int64)
         tl.store(places[age], tl.load(newest, live & (length > kept), other=tail[age]), live)
 
-    if query_starts is not None:
-        is_padding = inside & ~live
-        for step in range(kept, length * tl.max(is_padding.to(tl.int32), 0)):
-            tl.store(out + (start + step) * CHANNELS + channel, 0.0, is_padding)
+    is_padding = inside & ~live
+    for step in range(kept, length * tl.max(is_padding.to(tl.int32), 0)):
+        tl.store(out + (start + step) * CHANNELS + channel, 0.0, is_padding)

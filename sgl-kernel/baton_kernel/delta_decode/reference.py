@@ -1,10 +1,6 @@
-import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from baton_kernel.paged_state import locate
-
-NORM_EPS = 1e-6
+from baton_kernel.delta_runs.reference import delta_runs
 
 
 def delta_decode(
@@ -20,64 +16,5 @@ def delta_decode(
     key_heads: int,
     key_dim: int,
 ) -> Tensor:
-    """One step of the gated delta rule for each sequence. Returns [batch, value_heads, value_dim].
-
-    A row of `qkv` is all query heads, all key heads, then all value heads; consecutive value heads share a query and a
-    key. `a` and `b` [batch, value_heads] are the raw projections behind the decay and beta, and `a_log` and `dt_bias`
-    [value_heads] are fp32. With q and k of unit length, a head's matrix S [value_dim, key_dim] moves on as
-
-        S *= exp(-exp(a_log) * softplus(a + dt_bias))
-        S += outer(sigmoid(b) * (v - S @ k), k)
-
-    and the output is `S @ q / sqrt(key_dim)`. Head h's matrix starts at element `offsets[h]` of the state (see
-    `paged_state`). The offsets and the size of a block are multiples of `key_dim`. `pool` may have any float type.
-    """
-    value_heads, value_dim = value_shape(qkv, a, key_heads, key_dim)
-    live, lines = locate_matrices(pool, table, offsets, rows, key_dim, value_dim)
-    q, k, v = split_heads(qkv[live], key_heads, key_dim, value_heads)
-    log_decay, beta = gates(a[live], b[live], a_log, dt_bias)
-
-    state = read_matrices(pool, lines, key_dim).mul_(log_decay.exp()[..., None, None])
-    correction = beta[..., None, None] * (v[..., None, :] - k[..., None, :] @ state.mT)
-    state.addcmul_(correction.mT, k[..., None, :])
-    write_matrices(pool, lines, state)
-
-    out = qkv.new_zeros((len(qkv), value_heads, value_dim))
-    out[live] = (q[..., None, :] @ state.mT).squeeze(-2).to(out.dtype)
-    return out
-
-
-def value_shape(qkv: Tensor, a: Tensor, key_heads: int, key_dim: int) -> tuple[int, int]:
-    """The number of value heads and their size."""
-    return a.shape[1], (qkv.shape[1] - 2 * key_heads * key_dim) // a.shape[1]
-
-
-def split_heads(qkv: Tensor, key_heads: int, key_dim: int, value_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Scaled unit queries, unit keys and values, each [tokens, value_heads, dim] in fp32."""
-    wide, qk_width = qkv.float(), 2 * key_heads * key_dim
-    qk = torch.unflatten(wide[:, :qk_width], 1, (2, key_heads, key_dim))
-    unit = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + NORM_EPS)
-    q, k = unit.repeat_interleave(value_heads // key_heads, dim=2).unbind(1)
-    return q * key_dim**-0.5, k, torch.unflatten(wide[:, qk_width:], 1, (value_heads, -1))
-
-
-def gates(a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The logarithm of the decay, and beta."""
-    return -a_log.exp() * softplus(a.float() + dt_bias), b.float().sigmoid()
-
-
-def locate_matrices(
-    pool: Tensor, table: Tensor, offsets: Tensor, rows: Tensor, key_dim: int, value_dim: int
-) -> tuple[Tensor, Tensor]:
-    """The live sequences, and their places [sequences, value_heads, value_dim] among the pool's lines of `key_dim`."""
-    logical = offsets[:, None] // key_dim + torch.arange(value_dim, device=pool.device)
-    live, lines = locate(table, rows, logical.flatten(), pool.shape[1] // key_dim)
-    return live, torch.unflatten(lines, 1, logical.shape)
-
-
-def read_matrices(pool: Tensor, lines: Tensor, key_dim: int) -> Tensor:
-    return pool.view(-1, key_dim).index_select(0, lines.flatten()).view(*lines.shape, key_dim).float()
-
-
-def write_matrices(pool: Tensor, lines: Tensor, state: Tensor) -> None:
-    pool.view(-1, state.shape[-1]).index_copy_(0, lines.flatten(), state.flatten(0, -2).to(pool.dtype))
+    """`delta_runs` for sequences of one token."""
+    return delta_runs(qkv, a, b, a_log, dt_bias, pool, table, offsets, rows, key_heads, key_dim, 1, True)

@@ -6,11 +6,12 @@ No chunk's state goes to memory, and q and k are read as they are, with their no
 import torch
 from torch import Tensor
 
-from baton_kernel.delta_decode.reference import value_shape
 from baton_kernel.delta_prefill.fused_chunks import FACTORS, solve_chunks
 from baton_kernel.delta_prefill.fused_scan import scan_chunks
+from baton_kernel.delta_runs.reference import value_shape
 from baton_kernel.launch import ceil_div, next_power_of_2
 from baton_kernel.online_softmax import MIN_DOT_SIZE
+from baton_kernel.query_tiles import count_tiles
 
 
 def delta_prefill(
@@ -44,7 +45,7 @@ def delta_prefill(
         "num_warps": warps,
     }
 
-    slots = tokens // chunk + batch
+    slots = count_tiles(tokens, batch, chunk)
     solvers, scores = qkv.new_empty((2, tokens, value_heads, chunk))
     factors = qkv.new_empty((slots, value_heads, FACTORS.value, chunk), dtype=torch.float32)
     solve_chunks[(slots * value_heads,)](

@@ -14,25 +14,9 @@ import triton.language as tl
 
 from baton_kernel.fused_delta_rule import gates, head_columns, inverse_lengths
 from baton_kernel.launch import jit
+from baton_kernel.query_tiles import locate_tile
 
 FACTORS = tl.constexpr(4)
-_SEARCH_BLOCK = tl.constexpr(256)
-
-
-@jit()
-def first_slot(query_start: tl.tensor, sequence: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """Numbers the chunks of a batch without a prefix sum. A sequence's last slot may turn out empty."""
-    return query_start // CHUNK + sequence
-
-
-@jit()
-def _sequence_of(slot: tl.tensor, query_starts: tl.tensor, batch: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    begun = tl.zeros((_SEARCH_BLOCK,), tl.int32)
-    for first in range(0, batch, _SEARCH_BLOCK):
-        sequence = first + tl.arange(0, _SEARCH_BLOCK)
-        query_start = tl.load(query_starts + sequence, sequence < batch, other=0).to(tl.int32)
-        begun += ((sequence < batch) & (first_slot(query_start, sequence, CHUNK) <= slot)).to(tl.int32)
-    return tl.sum(begun, 0) - 1
 
 
 @jit()
@@ -91,9 +75,9 @@ def solve_chunks(
 ) -> None:
     dtype = qkv.dtype.element_ty
     slot, head = tl.program_id(0) // VALUE_HEADS, tl.program_id(0) % VALUE_HEADS
-    sequence = _sequence_of(slot, query_starts, batch, CHUNK)
+    sequence, skipped = locate_tile(slot, query_starts, batch, 1, CHUNK)
     start, stop = tl.load(query_starts + sequence).to(tl.int32), tl.load(query_starts + sequence + 1).to(tl.int32)
-    first = start + (slot - first_slot(start, sequence, CHUNK)) * CHUNK
+    first = start + skipped
     if first >= stop:
         return
 

@@ -6,10 +6,11 @@ stays in registers, while the right operands do not depend on the state and are 
 
 import triton.language as tl
 
-from baton_kernel.delta_prefill.fused_chunks import FACTORS, first_slot
+from baton_kernel.delta_prefill.fused_chunks import FACTORS
 from baton_kernel.fused_delta_rule import head_columns
 from baton_kernel.fused_paged_state import locate_lines
 from baton_kernel.launch import jit
+from baton_kernel.query_tiles import first_tile
 
 
 @jit("table", "offsets", "rows", "query_starts", "table_stride")
@@ -58,7 +59,7 @@ def scan_chunks(
         v = tl.load(inputs + v_column + (step * QKV_STRIDE + line), has_value, other=0.0)
         solver = tl.trans(tl.load(solvers + first_head * CHUNK + square, token < left, other=0.0))
         score = tl.trans(tl.load(scores + first_head * CHUNK + square, token < left, other=0.0))
-        own_factors = factors + ((first_slot(start, sequence, CHUNK) + chunk) * VALUE_HEADS + head) * (FACTORS * CHUNK)
+        own_factors = factors + ((first_tile(start, sequence, CHUNK) + chunk) * VALUE_HEADS + head) * (FACTORS * CHUNK)
         k_read, q_read = tl.load(own_factors + step), tl.load(own_factors + CHUNK + step)
         k_write, survival = tl.load(own_factors + 2 * CHUNK + step), tl.load(own_factors + 3 * CHUNK + line % CHUNK)
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from baton_kernel.delta_decode.reference import (
+from baton_kernel.delta_runs.reference import (
     gates,
     locate_matrices,
     read_matrices,
@@ -30,7 +30,7 @@ def delta_prefill(
     query_starts: Tensor,
     longest: int,
 ) -> Tensor:
-    """`delta_decode` for each token of each sequence in turn. Returns [tokens, value_heads, value_dim].
+    """`delta_runs` for each token of each sequence in turn. Returns [tokens, value_heads, value_dim].
 
     Sequence b is the tokens from `query_starts[b]` up to `query_starts[b + 1]`, at most `longest` of them, and the
     sequences cover `qkv`. The state is rounded to the pool's type only once, at the end.

@@ -1,6 +1,8 @@
 """The lines of a head's matrix move on independently, so each program streams a few through its registers.
 
-The programs of a run's first token take all of it.
+The programs of a run's first token take all of it. A tile is [passes, teams, key_dim], where a team is the threads that
+move one line together. Each team loads q and k for itself, so they arrive in the threads that need them. With one copy,
+Triton would instead spread every line over all warps, at twice the registers and five times the shuffles.
 """
 
 import triton.language as tl
@@ -15,6 +17,9 @@ from baton_kernel.launch import ceil_div, jit, next_power_of_2
 # Small enough that one sequence of 32 heads reaches 128 SMs, and that an SM holds many programs.
 _TILE_ELEMENTS = 4096
 _ELEMENTS_PER_WARP = 1024
+_BYTES_PER_WARP_LOAD = 32 * 16
+# An SM then holds five programs. Left alone, the compiler spends 140 on the loop over tokens, and it holds three.
+_LOOP_REGISTERS = 96
 
 
 def delta_runs(
@@ -36,6 +41,8 @@ def delta_runs(
     value_heads, value_dim = value_shape(qkv, a, key_heads, key_dim)
     block_key = next_power_of_2(key_dim)
     block_value = min(_TILE_ELEMENTS // block_key, next_power_of_2(value_dim))
+    warps = ceil_div(block_key * block_value, _ELEMENTS_PER_WARP)
+    teams = min(max(1, warps * _BYTES_PER_WARP_LOAD // (block_key * pool.element_size())), block_value)
     out = qkv.new_empty((tokens, value_heads, value_dim))
     _delta_run[(ceil_div(value_dim, block_value), value_heads, tokens)](
         qkv,
@@ -61,7 +68,9 @@ def delta_runs(
         BLOCK_ELEMENTS=pool.shape[1],
         BLOCK_KEY=block_key,
         BLOCK_VALUE=block_value,
-        num_warps=ceil_div(block_key * block_value, _ELEMENTS_PER_WARP),
+        TEAMS=teams,
+        num_warps=warps,
+        maxnreg=_LOOP_REGISTERS if longest > 1 else None,
     )
     return out
 
@@ -91,10 +100,14 @@ def _delta_run(
     BLOCK_ELEMENTS: tl.constexpr,
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
+    TEAMS: tl.constexpr,
 ) -> None:
     head, first = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    line = (tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE))[:, None]
-    dim = tl.arange(0, BLOCK_KEY)[None, :]
+    first_line = tl.program_id(0) * BLOCK_VALUE
+    tile_line = tl.arange(0, BLOCK_VALUE // TEAMS)[:, None] * TEAMS + tl.arange(0, TEAMS)
+    dim = tl.broadcast_to(tl.arange(0, BLOCK_KEY)[None, None, :], (1, TEAMS, BLOCK_KEY))
+    line = first_line + tile_line
+    has_dim, has_line = dim < KEY_DIM, (line < VALUE_DIM) | (VALUE_DIM % BLOCK_VALUE == 0)
     offset, head_a_log, head_dt_bias = tl.load(offsets + head), tl.load(a_log + head), tl.load(dt_bias + head)
     row, length = run_at(rows, first, tl.num_programs(2), LONGEST)
     if length == 0:
@@ -102,37 +115,36 @@ def _delta_run(
 
     # Each token's inputs are loaded a step ahead, and the first's while the state is being found.
     q_column, k_column, v_column = head_columns(head, KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM)
-    sources = qkv + q_column + dim, qkv + k_column + dim, qkv + v_column + line, a + head, b + head
-    strides, has_dim, has_line = (qkv_stride, a_stride, b_stride), dim < KEY_DIM, line < VALUE_DIM
-    inputs = _load_inputs(sources, strides, first, has_dim, has_line)
+    qk = (qkv + q_column, qkv + k_column, qkv_stride, dim, has_dim)
+    values = (qkv + v_column + first_line, qkv_stride, tile_line, has_line)
+    raw_gates = (a + head, a_stride, b + head, b_stride)
+    inputs = _load_inputs(first, qk, values, raw_gates)
     lines, live = locate_lines(pool, table, table_stride, row, offset, line, VALUE_DIM, KEY_DIM, BLOCK_ELEMENTS)
-    stored = tl.load(lines + dim, live & has_dim, other=0.0)
+    places, present = lines[:, :, None] + dim, live[:, :, None] & has_dim
+    stored = tl.load(places, present, other=0.0)
 
     for step in range(length):
         token = first + step
         q, k, v, raw_a, raw_b = inputs
-        inputs = _load_inputs(sources, strides, tl.minimum(token + 1, first + length - 1), has_dim, has_line)
+        inputs = _load_inputs(tl.minimum(token + 1, first + length - 1), qk, values, raw_gates)
         log_decay, beta = gates(raw_a, raw_b, head_a_log, head_dt_bias)
-        q, k = q * (inverse_lengths(q)[:, None] * KEY_DIM**-0.5), k * inverse_lengths(k)[:, None]
+        q, k = q * (inverse_lengths(q)[:, :, None] * KEY_DIM**-0.5), k * inverse_lengths(k)[:, :, None]
         state = stored.to(tl.float32) * tl.exp(log_decay)
-        state += beta * (v - tl.sum(state * k, 1)[:, None]) * k
+        state += (beta * (v - tl.sum(state * k, 2)))[:, :, None] * k
         stored = state.to(pool.dtype.element_ty)
         if step + 1 == tl.minimum(length, most_kept):
-            tl.store(lines + dim, stored, live & has_dim)
-        result = tl.where(live, tl.sum(state * q, 1)[:, None], 0.0).to(out.dtype.element_ty)
+            tl.store(places, stored, present)
+        result = tl.where(live, tl.sum(state * q, 2), 0.0).to(out.dtype.element_ty)
         tl.store(out + (token * VALUE_HEADS + head) * VALUE_DIM + line, result, has_line)
 
 
 @jit()
-def _load_inputs(
-    sources: tuple[tl.tensor, ...],
-    strides: tuple[tl.tensor, ...],
-    token: tl.tensor,
-    has_dim: tl.tensor,
-    has_line: tl.tensor,
-) -> tuple[tl.tensor, ...]:
-    """A token's q, k, v, a and b."""
-    q = tl.load(sources[0] + token * strides[0], has_dim, other=0.0)
-    k = tl.load(sources[1] + token * strides[0], has_dim, other=0.0)
-    v = tl.load(sources[2] + token * strides[0], has_line, other=0.0)
-    return q, k, v, tl.load(sources[3] + token * strides[1]), tl.load(sources[4] + token * strides[2])
+def _load_inputs(token: tl.tensor, qk: tl.tuple, values: tl.tuple, raw_gates: tl.tuple) -> tuple[tl.tensor, ...]:
+    """A token's q, k, v, a and b. Vectors are added to an address last, so that they need no registers of their own."""
+    queries, keys, qk_stride, dim, has_dim = qk
+    q = tl.load(queries + token * qk_stride + dim, has_dim, other=0.0)
+    k = tl.load(keys + token * qk_stride + dim, has_dim, other=0.0)
+    first_value, value_stride, line, has_line = values
+    v = tl.load(first_value + token * value_stride + line, has_line, other=0.0)
+    a, a_stride, b, b_stride = raw_gates
+    return q, k, v, tl.load(a + token * a_stride), tl.load(b + token * b_stride)

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from baton.layers.attention.base import Sequences
+from baton.layers.attention.base import upload_sequences
+from baton.layers.device import positions_in_runs
 
 FP8 = torch.float8_e4m3fn
 STALE_BLOCK = 1  # it stays NaN
@@ -12,8 +13,9 @@ STALE_BLOCK = 1  # it stays NaN
 class Step:
     """A span is (tokens already cached, new tokens)."""
 
-    def __init__(self, shape, spans, page_size, device="cpu"):
+    def __init__(self, shape, spans, page_size, device="cpu", firsts=None):
         self.shape, self.spans, self.page_size = shape, spans, page_size
+        self._firsts = firsts or [0] * len(spans)
         lengths, counts = np.array([sum(span) for span in spans]), np.array([new for _, new in spans])
         rows, pages = torch.randperm(len(spans) + 1)[1:].numpy(), -(-lengths // page_size)
         latent = shape.latent
@@ -24,13 +26,15 @@ class Step:
         arena = torch.full((pages.sum() + 2, size + 16), torch.nan).to(shape.cache_dtype)
         table = torch.full((len(spans) + 1, pages.max()), STALE_BLOCK, dtype=torch.int32)
         free = (torch.randperm(pages.sum()) + 2).int().split(pages.tolist())
-        for row, (cached, new), blocks, entries in zip(rows, spans, free, self.entries, strict=True):
-            seen = torch.arange(max(0, cached - shape.window + 1) if shape.window else 0, cached + new)
+        for row, (cached, new), first, blocks, entries in zip(
+            rows, spans, self._firsts, free, self.entries, strict=True
+        ):
+            seen = torch.arange(max(first, cached - shape.window + 1) if shape.window else first, cached + new)
             table[row, seen // page_size] = blocks[seen // page_size]
             for cache, part in zip(self._caches(arena, size, dim), entries, strict=True):
                 cache[blocks[seen // page_size], :, seen % page_size] = part[seen]
         self.table = table.to(device)
-        self.sequences = Sequences(rows, lengths, counts, *(torch.tensor(x, device=device) for x in (rows, lengths)))
+        self.sequences = upload_sequences(torch.device(device), rows, lengths, counts, firsts and np.array(firsts))
         q = torch.randn(counts.sum(), shape.heads + 1, shape.head_dim).to(device, shape.dtype)[:, 1:]
         keys, values = self._caches(arena.to(device), size, dim)
         if latent:
@@ -41,11 +45,19 @@ class Step:
     def _caches(self, arena, size, dim):
         return arena[:, :size].view(len(arena), self.shape.kv_heads, 2, 2, self.page_size, dim)[:, :, 1].unbind(2)
 
+    def one_for_each_query(self):
+        """The same step as a verification of drafts gives it: sequences of one query, which share rows."""
+        whole, counts = self.sequences, self.sequences.counts
+        ends = positions_in_runs(whole.lengths - counts + 1, counts)
+        firsts = None if whole.firsts is None else whole.firsts.repeat(counts)
+        return upload_sequences(self.table.device, whole.rows.repeat(counts), ends, np.ones_like(ends), firsts)
+
     def expected(self):
         results, queries = [], self.inputs[0].float().split([new for _, new in self.spans])
-        for (cached, new), q, entries in zip(self.spans, queries, self.entries, strict=True):
+        for (cached, new), first, q, entries in zip(self.spans, self._firsts, queries, self.entries, strict=True):
             keys, values = self._keys_and_values(entries.to(q.device).float())
             visible = torch.ones(new, cached + new, dtype=torch.bool, device=q.device).tril(cached)
+            visible[:, :first] = False
             if self.shape.window:
                 visible = visible.triu(cached - self.shape.window + 1)
             scores = torch.einsum("qhd,khd->hqk", q, keys) * self.shape.scale

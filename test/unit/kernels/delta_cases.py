@@ -106,6 +106,23 @@ class Case:
         return out, values
 
 
+class RunsCase(Case):
+    """The sequences of another case, given as runs."""
+
+    def __init__(self, case, longest, keeps_all):
+        vars(self).update(vars(case))
+        self._run_tokens, self._options = case.run_tokens, (longest, keeps_all)
+        self.owners = torch.repeat_interleave(self.starts.diff().long())
+
+    def run(self, kind):
+        return self._run_tokens(kind, *self.tensors()[:-1], self.state.rows[self.owners], options=self._options)
+
+    def assert_close(self, actual, expected):
+        """A later token reads a rounded state, so its output is no more precise than that."""
+        dtype = max(self.state.pool.dtype, expected.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        super().assert_close(actual.to(dtype), expected.to(dtype))
+
+
 class ConvCase(Case):
     def __init__(self, target, shape, lengths, decode=False, index_dtype=torch.int64):
         state = PagedState(target, target.dtype, len(lengths), shape.channels, shape.conv_width - 1, 2, index_dtype)
@@ -114,6 +131,9 @@ class ConvCase(Case):
 
     def run(self, kind):
         return kernel("causal_conv", kind)(*self.tensors(), None if self.decode else self.starts, max(self.lengths))
+
+    def run_tokens(self, kind, *tensors, options):
+        return kernel("causal_conv_runs", kind)(*tensors, *options)
 
 
 class DeltaCase(Case):
@@ -131,3 +151,6 @@ class DeltaCase(Case):
         if self.decode:
             return kernel("delta_decode", kind)(*arguments)
         return kernel("delta_prefill", kind)(*arguments, self.starts, max(self.lengths))
+
+    def run_tokens(self, kind, *tensors, options):
+        return kernel("delta_runs", kind)(*tensors, self.shape.key_heads, self.shape.key_dim, *options)

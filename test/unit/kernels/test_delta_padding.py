@@ -5,7 +5,7 @@ import torch
 
 from support.stages import missing
 from unit.kernels.cases import Target
-from unit.kernels.delta_cases import QWEN3_NEXT, ConvCase, DeltaCase, Shape
+from unit.kernels.delta_cases import QWEN3_NEXT, ConvCase, DeltaCase, RunsCase, Shape
 
 # The last sequence owns the last row and the last block.
 LIVE, NO_ROW, NO_BLOCKS = "live", "no row", "no blocks"
@@ -19,13 +19,14 @@ def device(request):
     return request.param
 
 
-def build_case(device, name, state_dtype, index_dtype):
-    decode = name.endswith("decode")
+def build_case(device, layer, phase, state_dtype, index_dtype):
     shape, lengths = (QWEN3_NEXT, [130, 2, 70]) if device == "cuda" else (Shape(1, 1, 16, 8), [5, 2, 4])
-    arguments = (shape, [1, 1, 1] if decode else lengths, decode, index_dtype)
-    if name.startswith("conv"):
-        return ConvCase(Target(device, state_dtype), *arguments)
-    return DeltaCase(Target(device, torch.bfloat16 if device == "cuda" else torch.float32), *arguments, state_dtype)
+    arguments = (shape, {"decode": [1, 1, 1], "prefill": lengths}.get(phase, [2, 1, 2]), phase == "decode", index_dtype)
+    if layer == "conv":
+        case = ConvCase(Target(device, state_dtype), *arguments)
+    else:
+        case = DeltaCase(Target(device, torch.bfloat16 if device == "cuda" else torch.float32), *arguments, state_dtype)
+    return RunsCase(case, 2, keeps_all=phase == "accepted") if phase in ("drafts", "accepted") else case
 
 
 def replayer(case, kind):
@@ -73,11 +74,12 @@ def check_padded_call(case, call, pattern):
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # The interpreter, on the inputs of padding.
 @pytest.mark.parametrize("kind", ["reference", "fused"])
-@pytest.mark.parametrize("name", ["conv-decode", "conv-prefill", "delta-decode", "delta-prefill"])
+@pytest.mark.parametrize("layer", ["conv", "delta"])
+@pytest.mark.parametrize("phase", ["decode", "prefill", "drafts", "accepted"])
 @pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
-def test_padding_leaves_every_other_byte_alone(device, kind, name, state_dtype, index_dtype):
-    case = build_case(device, name, state_dtype, index_dtype)
+def test_padding_leaves_every_other_byte_alone(device, kind, layer, phase, state_dtype, index_dtype):
+    case = build_case(device, layer, phase, state_dtype, index_dtype)
     check_padded_call(case, lambda: case.run(kind), PATTERNS[0])
     replay = replayer(case, kind)
     for pattern in case.target.pick(PATTERNS[1:], PATTERNS):

@@ -50,18 +50,18 @@ def test_prefill_of_a_long_prompt_among_many_decodes(fused, target):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "rank", "sms"),
-    [([1, 400, 70, 3], 32, 6), ([1, 1, 1200], 512, 20)],
-    ids=["ragged", "more-splits-than-a-merge-tile"],
+    ("lengths", "rank", "sms", "hides"),
+    [([1, 400, 70, 3], 32, 6, False), ([250, 1, 170], 32, 6, True), ([1, 1, 1200], 512, 20, False)],
+    ids=["ragged", "from-a-first", "more-splits-than-a-merge-tile"],
 )
-def test_latent_decode_deals_splits_by_length(fused, target, lengths, rank, sms, monkeypatch):
+def test_latent_decode_deals_splits_by_length(fused, target, lengths, rank, sms, hides, monkeypatch):
     if target.device == "cpu":
         monkeypatch.setattr("baton_kernel.latent_decode.fused.sm_count", lambda device: sms)
         monkeypatch.setattr("baton_kernel.latent_decode.fused._SEARCH_BLOCK", require("triton.language").constexpr(2))
     lengths = lengths * target.pick(1, 200 if rank == 32 else 1)
     cache, _, *pages = paged_sequences(target, lengths, 1, 16, rank + 16)
     q_latent, q_rope = target.randn(len(lengths), 5, rank + 16).split([rank, 16], dim=2)
-    inputs = q_latent, q_rope, cache, *pages, 2 * rank**-0.5
+    inputs = q_latent, q_rope, cache, *pages, 2 * rank**-0.5, pages[2] // 5 if hides else None
     target.assert_close(fused.latent_decode(*inputs), REFERENCE.latent_decode(*inputs))
 
 
@@ -76,9 +76,11 @@ def test_latent_prefill_starts_and_resumes(fused, target):
     target.assert_close((out, log_totals), expected)
 
 
-def test_a_window(fused, target):
+@pytest.mark.parametrize("firsts", [None, [82, 1]], ids=["whole", "from-a-first"])
+def test_a_window(fused, target, firsts):
+    limits = 11, firsts and target.indices(firsts)
     q, paged = target.randn(9, 4, 16), paged_sequences(target, [90, 6], 2, 6, 16)
-    prefill, decode = (q, *paged, target.indices([0, 5, 9]), 5, 0.3, 11), (q[:2], *paged, 0.3, 11)
+    prefill, decode = (q, *paged, target.indices([0, 5, 9]), 5, 0.3, *limits), (q[:2], *paged, 0.3, *limits)
     target.assert_close(fused.prefill_attention(*prefill), REFERENCE.prefill_attention(*prefill))
     target.assert_close(fused.decode_attention(*decode), REFERENCE.decode_attention(*decode))
 
