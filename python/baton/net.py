@@ -116,10 +116,13 @@ def _plain_address(text: str) -> IPv4Address | IPv6Address:
     return address.ipv4_mapped or address if isinstance(address, IPv6Address) else address
 
 
-def keep_alive(connection: socket.socket) -> None:
+def keep_alive(connection: socket.socket, is_always_read: bool) -> None:
     """Sends small messages at once, and fails within seconds if the other host stops answering."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in (("TCP_KEEPIDLE", 1), ("TCP_KEEPINTVL", 1), ("TCP_KEEPCNT", 3)):
+    options = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}
+    if is_always_read:  # no probe is sent while data is unacknowledged, but a full buffer would trip this too
+        options["TCP_USER_TIMEOUT"] = 4000
+    for option, value in options.items():
         if hasattr(socket, option):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)

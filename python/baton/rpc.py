@@ -4,6 +4,7 @@ import asyncio
 import socket
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from itertools import count
 from threading import Lock
@@ -78,6 +79,10 @@ class Caller:
             self._writer.write(encode_frame((id, request)))
 
 
+class CallerGone(Exception):
+    pass
+
+
 class Callee:
     """A rank's end. One thread receives, and any may answer."""
 
@@ -88,11 +93,14 @@ class Callee:
 
     def receive(self, kind: Any) -> tuple[Any, Answer]:
         """The next request, and the function that answers it."""
-        id, request = _decoder(kind).decode(read_frame(self._stream))
+        try:
+            id, request = _decoder(kind).decode(read_frame(self._stream))
+        except (EOFError, OSError):
+            raise CallerGone from None
 
         def answer(content: object) -> None:
             if id != _UNANSWERED:
-                with self._sending:
+                with self._sending, suppress(OSError):  # the receiving thread reports it
                     self._connection.sendall(encode_frame((id, content)))
 
         return request, answer

@@ -105,6 +105,15 @@ def test_an_invalid_schema_is_refused_with_the_reason(client):
         client.chat.completions.create(**ask(response_format=schema))
 
 
+def test_a_grammar_that_proves_too_costly_in_mid_reply_is_the_clients_fault_and_is_not_retried(client, workers):
+    rules = "".join(f'r{n} ::= "a" r{n} | "{n}"\n' for n in range(2100))
+    ebnf = f'root ::= "hello" x\nx ::= {" | ".join(f"r{n}" for n in range(2100))}\n{rules}'
+    before = workers[1].metric("sglang:num_requests_total")
+    with pytest.raises(openai.BadRequestError, match="cannot be followed any further"):
+        client.completions.create(model="m", prompt="x", extra_body={"ebnf": ebnf})
+    assert workers[1].metric("sglang:num_requests_total") == before + 1
+
+
 def test_a_grammar_of_one_token_ends_there(workers):
     prefill, decode = workers
     sampling = {"regex": "a", "ignore_eos": True}

@@ -87,6 +87,7 @@ class FinishReason(StrEnum):
     LENGTH = "length"
     ABORT = "abort"
     ERROR = "error"
+    BAD_GRAMMAR = "bad_grammar"  # the request's own fault, so no other worker would do better
 
 
 class Finish(Struct, frozen=True):

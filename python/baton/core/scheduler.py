@@ -129,7 +129,7 @@ class Scheduler:
             if request.stage is Stage.DONE:
                 continue
             if error:
-                self.finish(request, FinishReason.ERROR, error)
+                self.finish(request, FinishReason.BAD_GRAMMAR, error)
                 continue
             request.draft_tokens = drafts or ()
             if span.start < request.input_length:

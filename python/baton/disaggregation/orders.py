@@ -81,8 +81,4 @@ class Forget(Struct, frozen=True, tag=True):
     link: str
 
 
-class Ping(Struct, frozen=True, tag=True):
-    pass
-
-
-Order = Share | Grant | Revoke | Checksum | Attach | Pull | Forget | Ping
+Order = Share | Grant | Revoke | Checksum | Attach | Pull | Forget

@@ -1,5 +1,6 @@
 """Assembles a rank inside its process."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +41,11 @@ class Assembled:
     loaded: Loaded
     answers: bool  # whether the engine takes the results of steps from this rank
 
+    def bind_thread(self) -> None:
+        """A new thread would otherwise open a context on GPU 0."""
+        if (device := self.built.executor.arena.blocks.device).type == "cuda":
+            torch.cuda.set_device(device)
+
 
 def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assembled:
     args, folder = start.args, Path(start.model_folder)
@@ -58,6 +64,8 @@ def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assemb
         _warm_up(built.executor, built.core_config)
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory; free it, or lower --mem-fraction-static.") from None
+    if built.executor.guides is not None and args.disaggregation_mode != "prefill" and not args.is_embedding:
+        built.executor.guides.warm_up()
     if built.meter is not None:
         built.meter.reset()
 
@@ -71,8 +79,15 @@ def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assemb
     arena = built.executor.arena
     host = advertised_host(args.host) if args.node_rank and args.disaggregation_mode == "prefill" else None
     mover = None if args.disaggregation_mode == "null" else _mover(args, arena, nics, host)
-    loaded = Loaded(arena.layout, built.core_config, built.choices, fingerprint(config, settings), host)
+    loaded = Loaded(
+        arena.layout, built.core_config, built.choices, fingerprint(config, settings), host, _extras(start, arena)
+    )
     return Assembled(built, mover, loaded, answers=place.is_last_stage and place.shard.index == 0)
+
+
+def _extras(start: Start, arena: Arena) -> dict[str, str]:
+    tokenizer = hashlib.sha256(start.vocabulary.tokenizer_json.encode()).hexdigest()[:16]
+    return {"tokenizer": tokenizer, "cache fields": ", ".join(field.name for field in arena.layout.groups[0].fields)}
 
 
 def _mover(args: ServerArgs, arena: Arena, nics: tuple[str, ...], host: str | None) -> Mover:

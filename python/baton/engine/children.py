@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import AsyncIterator
@@ -53,7 +54,8 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[Children]:
     finally:
         for process in processes.values():
             with suppress(ProcessLookupError):
-                process.kill()  # it holds nothing that outlives it
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it has started
         for process in processes.values():
             await process.wait()
         shutil.rmtree(folder, ignore_errors=True)

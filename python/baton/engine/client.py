@@ -29,7 +29,7 @@ class EngineClient:
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._watchdog_timeout_s = watchdog_timeout_s
         self._stalled_s = 0.0  # how long it has had work and finished no step
-        self._silent_s = 0.0  # how long it has had work and said nothing, which it does even during a step
+        self._silent_s = 0.0  # how long it has had work and it or a rank has been silent; a step silences neither
         self._open: dict[int, tuple[Sink, set[int]]] = {}
         self._flushes: deque[asyncio.Future[bool]] = deque()
         self._started: asyncio.Future[wire.Ready | wire.Failed] = asyncio.get_running_loop().create_future()
@@ -57,6 +57,7 @@ class EngineClient:
         self._children.start(start)
         if isinstance(started := await self._started, wire.Failed):
             raise StartupError(started.message)
+        await self.flush_cache()  # its answer proves that commands arrive
         shutil.rmtree(self._children.folder)  # every socket is connected
         self.loads = started.loads
         return started
@@ -125,7 +126,9 @@ class EngineClient:
     def _on_update(self, update: wire.Update) -> None:
         if self.failure.done():
             return
-        self.loads, self._silent_s = update.loads, 0.0
+        self.loads = update.loads
+        if update.ranks_answer:
+            self._silent_s = 0.0
         if update.progressed:
             self._stalled_s = 0.0
         self.on_update(update)

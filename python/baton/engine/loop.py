@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from baton.core.data_parallel import DataParallel, Step
 from baton.core.handoff.io import Effect, PeerEvent
 from baton.core.messages import Abort, RankReport, Submit
+from baton.engine.pulse import Pulse
 from baton.engine.rank_wire import Stepped
 from baton.engine.wire import Command, Drain, Flush, Update
 from baton.rpc import Caller
@@ -33,6 +34,7 @@ class StepLoop:
         core: DataParallel,
         ranks: Sequence[Sequence[Caller]],
         compile_grammar: Callable[[str], asyncio.Future[Any]],
+        pulse: Pulse,
         to_front_end: Callable[[Update], None],
         heartbeat_s: float,
     ) -> None:
@@ -41,6 +43,7 @@ class StepLoop:
         self._core = core
         self._ranks = ranks
         self._compile_grammar = compile_grammar
+        self._pulse = pulse
         self._compiling: dict[int, Submit] = {}
         self._to_front_end = to_front_end
         self._heartbeat_s = heartbeat_s
@@ -140,6 +143,7 @@ class StepLoop:
             failures=journal.failures,
             flushed=self._flushed,
             progressed=progressed,
+            ranks_answer=not self._pulse.is_lost,
         )
         self._flushed, self._reports = [], []
         self._to_front_end(update)

@@ -19,11 +19,12 @@ from baton.disaggregation.identity import Identity
 from baton.engine import wire
 from baton.engine.child import die, run_child
 from baton.engine.loop import StepLoop
+from baton.engine.pulse import Pulse
 from baton.engine.rank_wire import Compile
 from baton.engine.roll_call import Rank, RollCall
 from baton.errors import StartupError
 from baton.logs import configure_logging
-from baton.tasks import on_fault
+from baton.tasks import on_fault, spawn
 
 _NAME = "The engine"
 
@@ -58,19 +59,19 @@ def _assemble(args: ServerArgs, ranks: list[Rank], reply: Callable[[wire.Reply],
     def compile_grammar(source: str) -> asyncio.Future[Any]:
         return asyncio.gather(*(rank.orders.call(Compile(source), bool) for rank in ranks))
 
-    loop = StepLoop(
-        core,
-        [[r.steps for r in group] for group in members],
-        compile_grammar,
-        reply,
-        min(1.0, args.watchdog_timeout / 4),
-    )
+    pulse = Pulse([rank.orders for rank in ranks], args.disaggregation_peer_timeout)
+    steppers, heartbeat_s = [[rank.steps for rank in group] for group in members], min(1.0, args.watchdog_timeout / 4)
+    loop = StepLoop(core, steppers, compile_grammar, pulse, reply, heartbeat_s)
     manager_port = None
-    if args.disaggregation_mode != "null":
+    if args.disaggregation_mode == "null":
+        spawn(pulse.watch(lambda: core.is_busy, lambda: None))
+    else:
         from baton.disaggregation.manager import Manager  # spares other workers the import of an HTTP client
 
-        manager = Manager(args, identity, [[r.orders for r in group] for group in members], loop.post)
+        manager = Manager(args, identity, [[rank.orders for rank in group] for group in members], loop.post)
         loop.to_manager, manager_port = manager.apply, manager.port
+        hang_up = partial(manager.hang_up, "a rank of this worker has gone silent")
+        spawn(pulse.watch(lambda: core.is_busy or manager.has_links, hang_up))
     loads = [worker.load() for worker in core.workers]
     return loop, wire.Ready(identity, manager_port, first.config.context_length, first.choices, loads)
 

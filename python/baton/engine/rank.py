@@ -16,11 +16,11 @@ from baton.core.plan import Plan, StepResult
 from baton.disaggregation.orders import Order
 from baton.engine.child import die, run_child
 from baton.engine.rank_lines import open_lines
-from baton.engine.rank_wire import Begin, Begun, Compile, Stepped
+from baton.engine.rank_wire import Begin, Begun, Compile, Ping, Stepped
 from baton.engine.wire import Start
 from baton.errors import StartupError
 from baton.logs import configure_logging
-from baton.rpc import Answer, Callee
+from baton.rpc import Answer, Callee, CallerGone
 from baton.tasks import on_fault, spawn
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_Request = Order | Compile | Ping
 _Report = Callable[[], RankReport | None]
 _COMPILERS = 2
 _BLOCKING_CALLS = 256  # connects that hang must leave threads for the rest
@@ -45,8 +46,8 @@ def _run(folder: str, rank: int, settings: Callable[[], Start]) -> None:
     configure_logging("warning" if quiet else args.log_level, name)
     try:
         lines = open_lines(args, folder, rank)
-    except StartupError as error:
-        logger.error("%s", error)
+    except (StartupError, EOFError, ConnectionError) as error:
+        logger.error("%s", error if isinstance(error, StartupError) else "The engine has gone")
         os._exit(2)
     parts: list[Assembled] = []
     threading.Thread(target=_take_orders, args=(lines.orders, parts), name="baton-orders", daemon=True).start()
@@ -66,7 +67,7 @@ def _run(folder: str, rank: int, settings: Callable[[], Start]) -> None:
 
 def _take_steps(line: Callee, rank: "Assembled") -> NoReturn:
     executor, meter = rank.built.executor, rank.built.meter
-    waiter = ThreadPoolExecutor(1, "baton-device")
+    waiter = ThreadPoolExecutor(1, "baton-device", rank.bind_thread)
 
     def finish(answer: Answer, wait: Callable[[], StepResult], graph_steps: int, report: _Report) -> None:
         result = wait()
@@ -87,24 +88,24 @@ def _take_steps(line: Callee, rank: "Assembled") -> NoReturn:
 def _take_orders(line: Callee, parts: "list[Assembled]") -> None:
     """This thread is never inside a collective, so it is the one that sees the engine go."""
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS, "baton-peer"))
+    loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS, "baton-peer", lambda: parts[0].bind_thread()))
     compilers = ThreadPoolExecutor(_COMPILERS, "baton-grammar")
     on_fault(loop, partial(die, "This rank"))
     threading.Thread(target=loop.run_forever, name="baton-mover", daemon=True).start()
 
-    async def obey(order: Order | Compile, answer: Answer) -> None:
+    async def obey(order: _Request, answer: Answer) -> None:
         mover, guides = parts[0].mover, parts[0].built.executor.guides
-        if not isinstance(order, Compile):
+        if not isinstance(order, Compile | Ping):
             assert mover is not None
             answer(await mover.obey(order))
             return
-        if guides is not None:
+        if isinstance(order, Compile) and guides is not None:
             await loop.run_in_executor(compilers, guides.compile, order.source)
         answer(True)
 
     def relay() -> None:
         while True:
-            loop.call_soon_threadsafe(spawn, obey(*line.receive(Order | Compile)))
+            loop.call_soon_threadsafe(spawn, obey(*line.receive(_Request)))
 
     _or_die(relay)
 
@@ -112,7 +113,7 @@ def _take_orders(line: Callee, parts: "list[Assembled]") -> None:
 def _or_die(work: Callable[[], object]) -> None:
     try:
         work()
-    except (EOFError, ConnectionError, TimeoutError):
+    except CallerGone:
         logger.error("The engine has gone")
         os._exit(1)
     except Exception as error:

@@ -32,6 +32,8 @@ def open_lines(args: ServerArgs, folder: str, rank: int) -> Lines:
     listener = listen(host, 0, "--dist-init-addr") if rank == 0 and args.topology.ranks > 1 else None
     callees = []
     for line, connection in zip(Line, connections, strict=True):
+        if args.nnodes > 1:
+            keep_alive(connection, is_always_read=line is Line.ORDERS)
         stream = connection.makefile("rb")
         proof = prove(args.peer_secret, "rank", msgspec.msgpack.decode(read_frame(stream), type=bytes))
         port = listener.getsockname()[1] if listener else 0
@@ -63,5 +65,4 @@ def _dial(args: ServerArgs, folder: str) -> socket.socket:
         return connection
     connection = socket.create_connection(args.dist_address(), _CONNECT_TIMEOUT_S)
     connection.settimeout(None)
-    keep_alive(connection)
     return connection

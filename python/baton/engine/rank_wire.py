@@ -47,12 +47,17 @@ class Compile(Struct, frozen=True, tag=True):
     source: str
 
 
+class Ping(Struct, frozen=True, tag=True):
+    """Comes among the orders too, and is answered at once, even during a step."""
+
+
 class Loaded(Struct, frozen=True):
     layout: Layout
     config: CoreConfig
     choices: dict[str, str]
     fingerprint: dict[str, str]
     host: str | None  # where peers reach it, if not on the first node
+    extras: dict[str, str]  # what a peer may have otherwise, but another node may not: the tokenizer and the draft
 
 
 class Begun(Struct, frozen=True):

@@ -61,7 +61,7 @@ class RollCall:
 
     def _check_alike(self, loaded: list[Loaded]) -> None:
         for number, rank in enumerate(loaded):
-            if different := differences(loaded[0].fingerprint, rank.fingerprint):
+            if different := differences(loaded[0].fingerprint | loaded[0].extras, rank.fingerprint | rank.extras):
                 raise StartupError(f"Rank {number} has loaded another model: {different}.")
             if rank.host and is_loopback(rank.host) and not is_loopback(self._args.host):
                 raise StartupError(f"Peers cannot reach rank {number} at {rank.host}; give its node --host too.")
@@ -82,7 +82,7 @@ class RollCall:
             writer.close()
             return
         if self._args.nnodes > 1:
-            keep_alive(writer.get_extra_info("socket"))
+            keep_alive(writer.get_extra_info("socket"), is_always_read=arrival.line is Line.ORDERS)
         caller = self._lines[arrival.rank, arrival.line] = Caller(reader, writer)
         spawn(self._listen(arrival.rank, caller))
         if arrival.rank == 0:

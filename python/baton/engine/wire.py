@@ -54,6 +54,7 @@ class Update(Struct, frozen=True, tag=True):
     failures: list[Failure]
     flushed: list[bool]
     progressed: bool  # a step has finished, or none is due
+    ranks_answer: bool = True
 
 
 Command = Submit | Prefill | Abort | Flush | Drain

@@ -69,6 +69,10 @@ def build_executor(
     layout = cache_layout(config, place, types, args.page_size, draft and draft.field)
     shapes = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
     attention = choose_attention(args.attention_backend, device, shapes)
+    if args.attention_backend not in (None, attention):
+        logger.warning(
+            "--attention-backend %s has no kernel for this model; using %s", args.attention_backend, attention
+        )
     model, draft_model = load_model(blueprint, None if is_dummy else folder), None
     if draft is not None and place.is_last_stage:
         draft_model = load_draft(draft.config, draft.blueprint, blueprint, model, is_dummy)
@@ -185,10 +189,13 @@ def _core_config(args: ServerArgs, blueprint: Blueprint, layout: Layout, mesh: M
     rows = _per_dp_rank(args.max_running_requests, mesh)
     mesh.world.least(0, device)  # ranks that share a device must all have loaded before any counts what is free
     blocks = mesh.world.least(capacity_blocks(args, blueprint, layout, chunk), device)
+    context_length = layout.longest_request(blocks, blueprint.context_length)
+    if context_length < blueprint.context_length and args.max_total_tokens is None:
+        logger.warning("The cache limits a request to %d tokens; --mem-fraction-static raises that", context_length)
     return CoreConfig(
         capacity_blocks=blocks,
         vocab_size=config.vocab_size,
-        context_length=layout.longest_request(blocks, blueprint.context_length),
+        context_length=context_length,
         max_running=min(rows, step_tokens or rows),
         chunk_tokens=chunk,
         depth=topology.pp + (not args.disable_overlap_schedule),

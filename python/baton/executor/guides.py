@@ -1,9 +1,9 @@
 """Follows the grammars of constrained replies, and masks the tokens that would break them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from threading import Lock
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -73,8 +73,12 @@ class Guides:
         self.compile = lru_cache(_COMPILED_GRAMMARS)(self._compile)  # any thread may call it, ahead of a Join
         self._vocabulary = vocabulary
         self._device = device
-        self._opening = Lock()
         self._guides: dict[int, _Guide] = {}
+
+    def warm_up(self) -> None:
+        """Opening the vocabulary holds the GIL for about a second, which would later stall every stream."""
+        with suppress(ValueError):  # the front end fails alike, and refuses all grammars
+            _ = self._tokenizer
 
     def seat(self, join: Join) -> None:
         """A reply that began elsewhere, or before a retraction, is replayed."""
@@ -132,9 +136,7 @@ class Guides:
                 allowed[index] = -1  # the sample is about to fail, and must not do so by sampling from nothing
 
     def _compile(self, source: str) -> "LLMatcher":
-        with self._opening:
-            tokenizer = self._tokenizer
-        return new_matcher(tokenizer, source)
+        return new_matcher(self._tokenizer, source)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":

@@ -43,7 +43,7 @@ class Parts:
     def executor(self, model: Decoder, mesh: Mesh, vocabulary: Vocabulary | None) -> Executor:
         blueprint, tables = self.blueprint, self.binder.tables
         parameters, width = blueprint.parameters, blueprint.config.hidden_size * (1 + len(blueprint.taps))
-        pipe = Pipe(mesh.pipeline, width, parameters.dtype, parameters.device)
+        pipe = Pipe(mesh, width, parameters.dtype, parameters.device)
         caches = self.binder.target(blueprint.config, mesh.place, self.attention, self.config.drafting.most)
         incoming = pipe.empty if pipe.has_input else None
         return Executor(

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -21,7 +22,9 @@ class Mesh:
     stage: Group = field(default_factory=Group)  # the ranks among which this one's experts are spread
     attention: Group = field(default_factory=Group)  # those of the stage that share its requests
     across: Group = field(default_factory=Group)  # those of the stage with the same share of other requests
-    pipeline: Group = field(default_factory=Group)  # those at the same place in each stage
+    # It and the rank at its place in the stage before, or after. In one group, receives would queue behind sends.
+    upstream: Group = field(default_factory=Group)
+    downstream: Group = field(default_factory=Group)
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ class Meeting:
 def join_mesh(place: Place, meeting: Meeting, device: torch.device, backend: str) -> Mesh:
     topology, timeout = place.topology, timedelta(seconds=meeting.timeout_s)
     if meeting.interface is not None:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, meeting.interface)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={meeting.interface}")  # or it would be a prefix
     listen_fd = meeting.listener.detach() if meeting.listener else None
     store = dist.TCPStore(  # type: ignore[attr-defined]
         meeting.host, meeting.port, topology.ranks, place.rank == 0, timeout, master_listen_fd=listen_fd
@@ -64,11 +67,18 @@ def join_mesh(place: Place, meeting: Meeting, device: torch.device, backend: str
             own = made.get(ranks) if place.rank in ranks else own
         return Group(own)
 
+    pairs = [split(partial(_pair, parity)) for parity in (0, 1)]
     return Mesh(
         place,
         world=split(lambda p: ()),
         stage=split(lambda p: (p.replica, p.stage)),
         attention=split(lambda p: (p.dp_rank, p.stage)),
         across=split(lambda p: (p.replica, p.stage, p.shard.index)),
-        pipeline=split(lambda p: (p.dp_rank, p.shard.index)),
+        upstream=pairs[(place.stage + 1) % 2],
+        downstream=pairs[place.stage % 2],
     )
+
+
+def _pair(parity: int, place: Place) -> tuple[int, ...]:
+    """Joins each stage of this parity to the next."""
+    return place.dp_rank, place.shard.index, (place.stage + parity) // 2

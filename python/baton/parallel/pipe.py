@@ -7,17 +7,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from baton.parallel.group import Group
+from baton.parallel.mesh import Mesh
 
 
 class Pipe:
-    def __init__(self, stages: Group, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.has_input = stages.rank > 0
-        self.has_output = stages.rank < stages.size - 1
-        self._stages = stages
+    def __init__(self, mesh: Mesh, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._upstream, self._downstream = mesh.upstream.handle, mesh.downstream.handle
+        self.has_input, self.has_output = self._upstream is not None, self._downstream is not None
         self.empty = torch.empty((0, width), dtype=dtype, device=device)
-        is_gloo = stages.handle is not None and dist.get_backend(stages.handle) == "gloo"
+        is_gloo = mesh.world.handle is not None and dist.get_backend(mesh.world.handle) == "gloo"
         self._carrier = torch.device("cpu") if is_gloo else device  # gloo sends only from the host
+        self._most_in_flight = mesh.place.topology.pp + 1
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
     def receive(self, tokens: int) -> Tensor | None:
@@ -25,13 +25,12 @@ class Pipe:
         if not (self.has_input and tokens):
             return None
         hidden = self.empty.new_empty((tokens, self.empty.shape[1]), device=self._carrier)
-        dist.recv(hidden, group=self._stages.handle, group_src=self._stages.rank - 1)
+        dist.recv(hidden, group=self._upstream, group_src=0)
         return hidden.to(self.empty.device)
 
     def send(self, hidden: Tensor) -> None:
         """Does not wait for the next stage, which may be busy with an earlier step."""
         sent = hidden.to(self._carrier, copy=True)
-        self._sending.append((dist.isend(sent, group=self._stages.handle, group_dst=self._stages.rank + 1), sent))
-        # No more plans than this are ever in flight, so the oldest has arrived.
-        if len(self._sending) > self._stages.size + 1:
-            self._sending.popleft()[0].wait()
+        self._sending.append((dist.isend(sent, group=self._downstream, group_dst=1), sent))
+        if len(self._sending) > self._most_in_flight:
+            self._sending.popleft()[0].wait()  # its plan has been retired, so it has arrived

@@ -110,5 +110,5 @@ def test_a_complete_grammar_ends_a_reply_that_is_too_short(engine, checkpoint):
 def test_a_grammar_that_fails_ends_only_its_own_sample(engine):
     broken = Submit(0, [1, 2, 3], constrained(REGEX), resumed_tokens=1)  # its reply so far does not match
     replies = engine.run([broken, Submit(1, [1, 2], constrained(REGEX))])
-    assert replies[0, 0].finish.reason is FinishReason.ERROR and not replies[0, 0].tokens
+    assert replies[0, 0].finish.reason is FinishReason.BAD_GRAMMAR and not replies[0, 0].tokens
     assert "grammar" in replies[0, 0].finish.message and replies[1, 0].finish.reason is FinishReason.STOP

@@ -90,6 +90,8 @@ class Reply(ABC):
     def _record(self, delta: Delta) -> Sample:
         if delta.finish is not None and delta.finish.reason is FinishReason.ERROR:
             raise RequestError(delta.finish.message, status=503)
+        if delta.finish is not None and delta.finish.reason is FinishReason.BAD_GRAMMAR:
+            raise RequestError(delta.finish.message, code="invalid_grammar")
         sample = self.samples[delta.index]
         sample.add(delta)
         return sample
