@@ -4,15 +4,17 @@ from itertools import chain
 
 from baton.core.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import Load
-from simulation.scenario import NEVER
+from baton.core.plan import Together
+from baton.core.request import Stage
+from simulation.scenario import NEVER, SHARED_ROOMS
 
 
-def check_references(node):
-    scheduler, pool = node.worker.scheduler, node.worker.scheduler.cache.pool
+def check_references(rank):
+    scheduler, pool = rank.worker.scheduler, rank.worker.scheduler.cache.pool
     holders = [request.table for request in scheduler._holders()]
-    holders += [plan.pins for plan in node.plans]
-    for read in node.reads.values():
-        holders += [e.blocks[:: group.width] for group, e in zip(node.layout.groups, read.targets, strict=True)]
+    holders += [plan.pins for plan in rank.plans]
+    for read in rank.reads.values():
+        holders += [e.blocks[:: group.width] for group, e in zip(rank.layout.groups, read.targets, strict=True)]
     expected = [0] * (FIRST_BLOCK + pool.capacity)
     for block in chain.from_iterable(holders):
         expected[block] += 1
@@ -24,42 +26,98 @@ def check_references(node):
     everything = list(range(FIRST_BLOCK, len(expected)))
     assert sorted([*pool._free, *evictable, *held]) == everything, "a block that nobody holds cannot be had"
     rows = sorted([*scheduler._free_rows, *(request.row for request in scheduler.running)])
-    assert rows == list(range(node.config.max_running)), "rows are not conserved"
+    assert rows == list(range(rank.config.max_running)), "rows are not conserved"
 
 
-def check_windows(node):
-    for request in node.worker.scheduler.running:
-        for group, entries in zip(node.layout.groups, request.table.entries, strict=True):
+def check_windows(rank):
+    for request in rank.worker.scheduler.running:
+        for group, entries in zip(rank.layout.groups, request.table.entries, strict=True):
             if request.input_length and not group.recurrent:
                 assert HOLE not in entries[entries.count(HOLE) :], "a request holds a block behind its window"
 
 
 def check_at_rest(node):
     """The loop sleeps once `plan` gives None, so asking again must change nothing."""
-    if not node.plans:
-        load = node.worker.load()
-        assert node.worker.plan() is None and node.worker.load() == load, "the worker slept with work to do"
+    for first, team in node.core._teams.items():
+        if not node.ranks[first].plans:
+            loads = [worker.load() for worker in team._workers]
+            is_at_rest = team.plan() is None and [worker.load() for worker in team._workers] == loads
+            assert is_at_rest, "the worker slept with work to do"
 
 
-def check_plan(node, plan):
-    assert len(node.plans) <= node.config.depth, "too many plans are in flight"
-    is_chunk = [span.length > 1 for span in plan.spans]
+def check_placement(node, submit):
+    (taker,) = (worker.dp_rank for worker in node.core.workers if submit.id in worker._samples)
+    assert submit.dp_rank in (None, taker), "a request did not go to the rank that it named"
+
+
+def check_step(node, step):
+    """Real ranks would hang, or mix up their tokens, in collectives that do not match."""
+    first = min(step) - min(step) % node.in_lockstep
+    assert list(step) == list(range(first, first + node.in_lockstep)), "ranks in lockstep do not all take a step"
+    lengths = [[span.length for span in plan.spans] for plan in step.values()]
+    assert any(lengths), "a step has nothing to do"
+    proposing = tuple(sum(span.proposes for span in plan.spans) for plan in step.values())
+    is_decode = all(span.length == span.drafts + 1 for plan in step.values() for span in plan.spans)
+    truth = Together(tuple(map(sum, lengths)), is_decode, proposing) if len(step) > 1 else None
+    assert all(plan.together == truth for plan in step.values()), "a rank is misled about the others' plans"
+
+
+def check_plan(rank, plan):
+    config, lengths = rank.config, [span.length for span in plan.spans]
+    assert len(rank.plans) <= config.depth, "too many plans are in flight"
+    is_chunk = [length > 1 for length in lengths]
     assert is_chunk == sorted(is_chunk), "spans of one token must come first"
-    assert sum(span.length for span in plan.spans if span.length > 1) <= node.config.chunk_tokens, "too long a chunk"
+    assert sum(length for length in lengths if length > 1) <= config.chunk_tokens, "too long a chunk"
+    assert config.max_step_tokens is None or sum(lengths) <= config.max_step_tokens, "too many tokens in a step"
+
+
+def check_no_stream_starves(rank, plan):
+    """A stream that can run is in the next plan, or with a pipeline in one of the next few.
+
+    A rank that waits for memory plans nothing, and then begins again with its oldest streams. So does the count.
+    """
+    # A prompt that gets its blocks a token at a time takes a stream's place in a pipeline's plans.
+    trickles = rank.config.stages > 1 and any(span.length == 1 and not span.samples for span in plan.spans)
+    if not plan.spans or trickles:
+        rank.passed_over.clear()
+        return
+    rows, stages = {span.row for span in plan.spans}, rank.config.stages
+    left_out = (r for r in rank.worker.scheduler.running if r.row not in rows and r.frontier == r.scheduled + 1)
+    runnable = (r for r in left_out if stages == 1 or r.scheduled < len(r.tokens))
+    rank.passed_over = {request: rank.passed_over.get(request, 0) + 1 for request in runnable}
+    assert max(rank.passed_over.values(), default=0) <= 2 * (stages - 1), "a stream starves"
+
+
+def check_computed_once(node, rank):
+    """Without faults, a room's prompt moves to another rank only if its head start was given up."""
+    for export in rank.worker.exporter._exports.values():
+        if export.room >= SHARED_ROOMS:
+            other, earlier = node.computed_rooms.get(export.room, (rank, export))
+            was_given_up = earlier.lease is None and earlier.request.stage is Stage.DONE
+            assert other is rank or was_given_up, "a prompt is computed on two ranks"
+            node.computed_rooms[export.room] = rank, export
 
 
 def check_drained(node, now):
-    worker, cache = node.worker, node.worker.scheduler.cache
-    check_references(node)
-    assert not cache.pool.held, "blocks are still held"
-    assert worker.flush_cache() and cache.radix.is_empty and not cache.pool._on_evict, "the cache cannot be emptied"
-    assert worker.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=node.config.max_running)
-    worker.tick(now + NEVER)  # for the tombstones
+    assert node.core.flush_cache(), "the cache cannot be emptied"
+    node.core.tick(now + NEVER)  # for the tombstones
     open_links = {name for name, end in node.ends.items() if end.is_open}
-    importer = worker.importer
-    assert worker._decode_links | set(importer._links) == open_links, "a link that is down is remembered"
-    assert list(importer._peers.values()) == list(importer._links.values())
-    for machine in (worker, worker.scheduler, worker.exporter, importer, *importer._peers.values()):
+    dialled = set().union(*(rank.links for rank in node.ranks))
+    for rank in node.ranks:
+        _check_empty(rank)
+        worker, importer = rank.worker, rank.worker.importer
+        links = worker._decode_links, set(importer._links)
+        assert links == (open_links - dialled, open_links & rank.links), "a link that is down is remembered"
+        assert list(importer._peers.values()) == list(importer._links.values())
+
+
+def _check_empty(rank):
+    worker, cache = rank.worker, rank.worker.scheduler.cache
+    check_references(rank)
+    assert not cache.pool.held, "blocks are still held"
+    assert cache.radix.is_empty and not cache.pool._on_evict, "the cache cannot be emptied"
+    assert worker.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=rank.config.max_running)
+    for machine in (worker, worker.scheduler, worker.exporter, worker.importer, *worker.importer._peers.values()):
         for name, value in vars(machine).items():
             if isinstance(value, dict | list) and name not in ("_free_rows", "_links", "_peers"):
                 assert not value, f"{type(machine).__name__}.{name} is not empty"

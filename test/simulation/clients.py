@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from baton.core.messages import Abort, Bootstrap, FinishReason, Prefill, Submit
 from simulation.model import expected_replies
 from simulation.node import FLUSH, Node
+from simulation.scenario import SHARED_ROOMS
 from simulation.workload import Workload
 
 
@@ -88,18 +89,27 @@ class Clients:
 
     def _route(self, submit, replies):
         world, rng = self._world, self._rng
-        is_local = rng.random() < 0.15
+        is_local = rng.random() < (0.5 if world.scenario.is_crowded else 0.15)
         node = rng.choice(world.nodes if is_local else world.decodes)
         if not node.is_alive or node.config.context_length < world.scenario.context_length:
             self._later(10, self._route, submit, replies)
             return
-        submit = replace(submit, id=next(world.numbers), source=None if is_local else self._draw_source())
+        source = None if is_local else self._draw_source()
+        submit = replace(submit, id=next(world.numbers), source=source, dp_rank=self._draw_rank(node))
         lead = self._plan_head_start(submit) if submit.source else 0
         self._later(lead, self._submit, node, submit, replies)
 
     def _draw_source(self):
-        room = self._rng.randrange(3) if self._rng.random() < 0.2 else next(self._world.numbers)
-        return Bootstrap("prefill", self._rng.randrange(len(self._world.prefills)), room)
+        world, rng = self._world, self._rng
+        room = rng.randrange(SHARED_ROOMS) if rng.random() < 0.2 else SHARED_ROOMS + next(world.numbers)
+        port = rng.randrange(len(world.prefills))
+        is_wrong = not world.scenario.is_calm and rng.random() < 0.02
+        node = world.prefills[port]
+        return Bootstrap("prefill", port, room, len(node.ranks) if is_wrong else self._draw_rank(node))
+
+    def _draw_rank(self, node):
+        """Each copy of a request draws its own, so a head start and a Want may name different ranks."""
+        return self._rng.randrange(len(node.ranks)) if self._rng.random() < 0.3 else None
 
     def _plan_head_start(self, submit):
         """Returns how long the decode worker's copy comes after it."""
@@ -109,7 +119,8 @@ class Clients:
             return 0
         prompt = self._workload.retokenize(submit.prompt) if rng.random() < 0.1 else submit.prompt
         salt = "other" if rng.random() < 0.03 else submit.cache_salt
-        prefill = Prefill(next(self._world.numbers), prompt, submit.source.room, salt)
+        dp_rank = self._draw_rank(self._world.prefills[submit.source.port])
+        prefill = Prefill(next(self._world.numbers), prompt, submit.source.room, salt, dp_rank)
         self._later(max(0, -lead), self._head_start, submit.source.port, prefill)
         return max(0, lead)
 

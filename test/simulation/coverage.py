@@ -1,21 +1,23 @@
 """Counts the paths that a run takes, so that a test can tell when the seeds stop reaching one."""
 
+from baton.core.handoff.io import Received
 from baton.core.handoff.protocol import Cancel, Confirmed, Want
 from baton.core.layout import HOLE
+from baton.core.messages import Prefill, Submit, total
 from baton.core.request import Stage
 
 
-def note_tick(seen, worker, now):
-    if (deadline := worker.deadline_s) is not None and deadline <= now:
+def note_tick(seen, core, now):
+    if (deadline := core.deadline_s) is not None and deadline <= now:
         seen["head start expired"] += 1
 
 
 def note_state(seen, worker):
-    if worker.importer.quarantined_blocks:
+    if worker.importer._reads and not seen["quarantine"] and worker.importer.quarantined_blocks:
         seen["quarantine"] += 1
     running = worker.scheduler.running
-    for request in running:
-        if request.lacks_prompt_blocks and request.table.reach <= request.computed and len(running) > 1:
+    for request in running if len(running) > 1 else ():
+        if request.table.reach <= request.computed and request.lacks_prompt_blocks:
             seen[f"parked: {request.role.name.lower()}"] += 1
 
 
@@ -29,15 +31,37 @@ def note_abort(seen, worker, abort):
         else:
             stage = "in flight" if request.has_step_in_flight else request.stage.name.lower()
         seen[f"abort: {request.role.name.lower()}, {stage}"] += 1
+        if request.has_step_in_flight and worker.scheduler.config.stages > 1:
+            seen["abort: in a pipeline"] += 1
         if request.table.borrowed:
             seen["abort: with a borrowed page"] += 1
         if request.followers and abort.sample is not None:
             seen["abort: of a leader alone"] += 1
 
 
-def note_plan(seen, plan, layout):
+def note_placement(seen, workers, event):
+    """Before a worker with several DP ranks handles the event."""
+    message = event.message if isinstance(event, Received) else event
+    if isinstance(message, Submit | Prefill | Want):
+        seen[f"placed: {type(message).__name__}, {'unnamed' if message.dp_rank is None else 'named'}"] += 1
+    if isinstance(message, Prefill | Want | Cancel):
+        for worker in workers[1:]:
+            if worker.exporter.has_room(message.room) or worker.exporter.has_buried(message.room):
+                seen[f"room on a later rank: {type(message).__name__}"] += 1
+
+
+def note_plan(seen, rank, plan):
+    if not plan.spans:
+        seen["lockstep: a rank stands by"] += 1
+        return
+    if plan.together and min(plan.together.tokens):
+        seen[f"lockstep: all ranks {'decode' if plan.together.is_decode else 'work'}"] += 1
+    if sum(span.length for span in plan.spans) == rank.config.max_step_tokens and plan.spans[-1].length > 1:
+        seen["a step of max_step_tokens"] += 1
+    if rank.config.stages > 1:
+        _note_pipeline(seen, rank, plan)
     if any(source != HOLE for source, _ in plan.copies):
-        seen["state restored" if layout.state_blocks else "fork with a borrowed page"] += 1
+        seen["state restored" if rank.layout.state_blocks else "fork with a borrowed page"] += 1
     if plan.checkpoints:
         seen["checkpoint"] += 1
     if plan.spans[0].length == 1 < plan.spans[-1].length:
@@ -46,11 +70,25 @@ def note_plan(seen, plan, layout):
         seen["window trimmed"] += 1
 
 
+def _note_pipeline(seen, rank, plan):
+    if plan.tokens:
+        seen["pipeline: a token goes back"] += 1
+    if rank.passed_over:
+        seen["pipeline: a stream waits for the next plan"] += 1
+    if len(rank.plans) > rank.config.stages:
+        seen["pipeline: full, with overlap"] += 1
+    if not any(span.samples for span in plan.spans):
+        seen["pipeline: a plan with no output"] += 1
+
+
 def note_message(seen, message):
     if isinstance(message, Confirmed):
         seen["hand-offs"] += 1
     elif isinstance(message, Cancel):
-        seen[f"cancel: {'the prompt is too long' if 'at most' in message.reason else message.reason}"] += 1
+        reasons = {"at most": "the prompt is too long", "DP ranks": "no such rank"}
+        seen[
+            f"cancel: {next((short for sign, short in reasons.items() if sign in message.reason), message.reason)}"
+        ] += 1
     elif isinstance(message, Want) and min(message.have):
         seen["hand-off of a suffix"] += 1
 
@@ -62,7 +100,9 @@ def note_failure(seen, failure, on_decode):
         seen[f"fallback: {failure.cause}" if failure.fell_back else "fallback denied"] += 1
 
 
-def note_counters(seen, worker):
-    counters = worker.counters()
+def note_counters(seen, core):
+    counters = total([worker.counters() for worker in core.workers])
+    if core.workers[0].scheduler.config.stages > 1:
+        seen["pipeline: retractions"] += counters.retractions
     for name in ("steps", "retractions", "yields", "cached_tokens", "evicted_tokens"):
         seen[name] += getattr(counters, name)

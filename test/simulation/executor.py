@@ -1,8 +1,9 @@
-"""Runs plans on the fake model. Like the real executor, it knows only what plans have told it."""
+"""Runs plans on one stage of the fake model. Like the real executor, it knows only what plans have told it."""
 
 from baton.core.layout import HOLE
 from baton.core.plan import StepResult
-from simulation.model import Context, sample
+from simulation.memory import Memory
+from simulation.model import attend, embed, sample
 
 
 class _Row:
@@ -20,59 +21,81 @@ class _Row:
 
 
 class Executor:
-    def __init__(self, layout, config, memory):
-        self._layout = layout
-        self._memory = memory
-        self._lanes = [
-            (index, origin)
+    def __init__(self, layout, config, pool, stage):
+        self.layout = layout
+        self.memory = Memory(layout, pool)
+        self._is_last = stage == config.stages - 1
+        layers = sorted(
+            (layer, index, origins)
             for index, group in enumerate(layout.groups)
-            for origin in layout.offsets(group, group.fields[0]).ravel().tolist()
-        ]
+            for layer, origins in zip(group.fields[0].layers, layout.offsets(group, group.fields[0])[0], strict=True)
+        )
+        self._lanes = [(index, origin) for _, index, origins in layers for origin in origins.tolist()]
         self._rows = [_Row(layout, config.context_length) for _ in range(config.max_running)]
 
-    def run(self, plan, salts, since):
-        """`salts` has one for each row that joins, and `since` is the count of allocations when the plan was built."""
+    def run(self, plan, salts, since, incoming):
+        """Returns what the next stage takes as `incoming`, or the result if there is none.
+
+        `salts` has one for each row that joins, and `since` is the count of allocations when the plan was built.
+        """
+        self._apply(plan, salts)
+        self._copy(plan.copies, since)
+        spans = zip(plan.spans, incoming or map(self._embed, plan.spans), strict=True)
+        outgoing = [self._run_span(span, hidden, since) for span, hidden in spans]
+        self._copy(plan.checkpoints, since)
+        return self._sample(plan.spans, outgoing) if self._is_last else outgoing
+
+    def _apply(self, plan, salts):
         for join in plan.joins:
             self._rows[join.row].seat(join, salts[join.row])
+        for row, position, token in plan.tokens:
+            self._rows[row].tokens[position] = token
         for group, row, index, block in plan.entries:
             self._rows[row].blocks[group][index] = block
-        self._copy(plan.copies, since)
+
+    def _embed(self, span):
+        row = self._rows[span.row]
+        return [embed(token, row.salt) for token in row.tokens[span.start : span.end]]
+
+    def _run_span(self, span, hidden, since):
+        row = self._rows[span.row]
+        for index, origin in self._lanes:
+            hidden, _ = attend(self.layout.groups[index], self._read(row, index, origin, span.start), hidden)
+            self._write(row, index, origin, span.start, hidden, since)
+        return hidden
+
+    def _sample(self, spans, outgoing):
+        """A sampled token goes into this stage's row, and no other's."""
         result = StepResult([], [])
-        for span in plan.spans:
-            self._run_span(span, since, result)
-        self._copy(plan.checkpoints, since)
+        for span, hidden in zip(spans, outgoing, strict=True):
+            if span.samples:
+                row = self._rows[span.row]
+                token, logprob = sample(
+                    hidden[-1], row.join.params.seed, row.join.sample, span.end, row.join.prompt_length
+                )
+                row.tokens[span.end] = token
+                result.tokens.append((token,))
+                result.logprobs.append((logprob,))
         return result
 
-    def _run_span(self, span, since, result):
-        row, end = self._rows[span.row], span.start + span.length
-        context = Context(self._layout.groups, row.salt, [self._read(row, *lane, span.start) for lane in self._lanes])
-        entries = [context.run(token) for token in row.tokens[span.start : end]]
-        for number, lane in enumerate(self._lanes):
-            self._write(row, *lane, span.start, [entry + number for entry in entries], since)
-        if span.samples:
-            join = row.join
-            row.tokens[end], logprob = sample(entries[-1], join.params.seed, join.sample, end, join.prompt_length)
-            result.tokens.append((row.tokens[end],))
-            result.logprobs.append((logprob,))
-
     def _copy(self, pairs, since):
-        memory, size = self._memory, self._memory.block_cells
+        memory, size = self.memory, self.memory.block_cells
         for source, target in pairs:
             memory.write(target * size, memory.cells[source * size : (source + 1) * size], since)
 
     def _addresses(self, row, index, origin, start, end):
         """Of one lane's cells for these tokens."""
-        group, size, block_cells = self._layout.groups[index], self._layout.page_size, self._memory.block_cells
+        group, size, block_cells = self.layout.groups[index], self.layout.page_size, self.memory.block_cells
         blocks, (column, offset) = row.blocks[index], divmod(origin, block_cells)
         if group.recurrent:
             return [blocks[column] * block_cells + offset]
         return [blocks[t // size * group.width + column] * block_cells + offset + t % size for t in range(start, end)]
 
     def _read(self, row, index, origin, end):
-        addresses = self._addresses(row, index, origin, self._layout.groups[index].first_needed(end), end)
-        return tuple(self._memory.cells[address] for address in addresses)
+        addresses = self._addresses(row, index, origin, self.layout.groups[index].first_needed(end), end)
+        return tuple(self.memory.cells[address] for address in addresses)
 
     def _write(self, row, index, origin, start, cells, since):
         addresses = self._addresses(row, index, origin, start, start + len(cells))
         for address, cell in zip(addresses, cells[-len(addresses) :], strict=True):
-            self._memory.write(address, [cell], since)
+            self.memory.write(address, [cell], since)

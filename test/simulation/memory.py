@@ -1,4 +1,4 @@
-"""A worker's arena, which checks every write."""
+"""One stage's arena, which checks every write."""
 
 from baton.core.layout import FIRST_BLOCK
 

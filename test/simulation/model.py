@@ -1,37 +1,50 @@
 """The fake model, and the serial oracle that says what it must answer.
 
 A lane is one part of one layer: a cell for each token, or in a recurrent group one cell, which begins as zero.
-A token's entry is a hash of the token and of every cell that it attends to, so one wrong cell changes all that follows.
+A token passes through the lanes in order. Each hashes what comes in with every cell that the token attends to, keeps
+that as the token's cell, and passes it on. So one wrong cell changes all that follows.
 """
 
+from copy import copy
 from zlib import crc32
 
 from baton.core.messages import FinishReason, Logprob
 from simulation.scenario import VOCAB_SIZE
 
 
-def lanes_of(groups):
-    """The group of each lane."""
-    return [group for group in groups for _ in range(len(group.fields[0].layers) * group.fields[0].parts)]
+def embed(token, salt):
+    """No real model sees the salt. Here it makes a prefix hit across salts change the output."""
+    return hash((crc32(salt.encode()), token))
+
+
+def attend(group, cells, hidden):
+    """Runs tokens through a lane. Returns their cells, and those that the token after them attends to."""
+    window, made = 2 if group.recurrent else group.window, []
+    for incoming in hidden:
+        made.append(hash((incoming, cells)))
+        cells += (made[-1],)
+        if len(cells) == window:
+            cells = cells[1:]
+    return made, cells
 
 
 class Context:
-    """The cells that the next token attends to."""
+    """The cells that the next token attends to, in the whole model."""
 
-    def __init__(self, groups, salt, lanes=None):
-        # No real model sees the salt. Here it makes a prefix hit across salts change the output.
-        self._salt = crc32(salt.encode())
-        self._windows = [2 if group.recurrent else group.window for group in lanes_of(groups)]
-        self.lanes = lanes or [(0,) * group.recurrent for group in lanes_of(groups)]
+    def __init__(self, groups, salt):
+        self._salt = salt
+        layers = sorted((layer, index) for index, group in enumerate(groups) for layer in group.fields[0].layers)
+        self._groups = [groups[index] for _, index in layers for _ in range(groups[index].fields[0].parts)]
+        self._lanes = [(0,) * group.recurrent for group in self._groups]
 
-    def run(self, token):
-        """Returns the token's entry. Its cell in each lane is the entry plus the lane's number."""
-        lanes = self.lanes
-        entry = hash((self._salt, token, *lanes))
-        for number, window in enumerate(self._windows):
-            cells = (*lanes[number], entry + number)
-            lanes[number] = cells[1:] if len(cells) == window else cells
-        return entry
+    def run(self, tokens):
+        """Returns what the last lane makes of each."""
+        hidden, lanes = [embed(token, self._salt) for token in tokens], []
+        for group, cells in zip(self._groups, self._lanes, strict=True):
+            hidden, cells = attend(group, cells, hidden)
+            lanes.append(cells)
+        self._lanes = lanes
+        return hidden
 
 
 def sample(entry, seed, number, position, prompt_length):
@@ -43,16 +56,16 @@ def sample(entry, seed, number, position, prompt_length):
 def expected_replies(groups, submit):
     """For each sample, its (token, logprob) pairs and why it ends."""
     context = Context(groups, submit.cache_salt)
-    for token in submit.prompt[:-1]:
-        context.run(token)
-    return {n: _reply(Context(groups, submit.cache_salt, list(context.lanes)), submit, n) for n in submit.samples}
+    context.run(submit.prompt[:-1])
+    return {n: _reply(copy(context), submit, n) for n in submit.samples}
 
 
 def _reply(context, submit, number):
     params, prompt_length = submit.params, len(submit.prompt) - submit.resumed_tokens
     token, reply = submit.prompt[-1], []
     for generated in range(submit.resumed_tokens, params.max_new_tokens):
-        token, logprob = sample(context.run(token), params.seed, number, prompt_length + generated, prompt_length)
+        (last,) = context.run([token])
+        token, logprob = sample(last, params.seed, number, prompt_length + generated, prompt_length)
         reply.append((token, logprob))
         if token in params.stop_token_ids and generated >= params.min_new_tokens:
             return reply, FinishReason.STOP

@@ -1,15 +1,11 @@
 """One incarnation of one worker: the real core inside a loop like the engine's."""
 
-from collections import deque
-
+from baton.core.data_parallel import DataParallel
 from baton.core.handoff.io import Dial, LinkDown, LinkUp, Read, ReadDone, Send
-from baton.core.messages import Abort
-from baton.core.plan import StepResult
-from baton.core.worker import Worker
+from baton.core.messages import Abort, Submit
 from simulation import audit, coverage
-from simulation.executor import Executor
-from simulation.memory import Memory
 from simulation.network import dial
+from simulation.rank import Flight, Rank
 from simulation.scenario import draw_worker
 from simulation.transport import Transfer
 
@@ -19,19 +15,15 @@ FLUSH, DRAIN, TICK = "flush", "drain", "tick"
 class Node:
     def __init__(self, world, is_prefill):
         self.incarnation = next(world.numbers)
-        self.layout, self.config = draw_worker(world.rng, world.scenario, is_prefill)
-        self.worker = Worker(self.layout, self.config)
-        self.memory = Memory(self.layout, self.worker.scheduler.cache.pool)
+        layouts, self.config, self.in_lockstep = draw_worker(world.rng, world.scenario, is_prefill)
+        self.core = DataParallel(layouts[0], self.config, self.in_lockstep)
+        self.ranks = [Rank(worker, layouts, self.config) for worker in self.core.workers]
         self.is_alive, self.is_frozen = True, False
         self.ends = {}
-        # What the core has handed out and not yet been told the end of.
-        self.plans = deque()
-        self.reads = {}
+        self.computed_rooms = {}  # the rank that last took each, and its export
         self._dials = set()
         self._world = world
-        self._executor = Executor(self.layout, self.config, self.memory)
-        self._step_time = world.rng.choice([0.5, 2, 2, 4])
-        self._device_free_at = 0.0
+        self._stage_time = world.rng.choice([0.5, 2, 2, 4]) / self.config.stages
         self._alarm = None
         self._inbox = []
         self._postponed = []
@@ -39,7 +31,8 @@ class Node:
 
     @property
     def is_idle(self):
-        return not (self.worker.is_busy or self.plans or self.reads or self._dials or self._inbox or self.is_frozen)
+        is_waiting = self._dials or self._inbox or any(rank.plans or rank.reads for rank in self.ranks)
+        return not (self.core.is_busy or is_waiting or self.is_frozen)
 
     def run(self, call, *args):
         """All that the process does goes through here, so that it stops when the process does."""
@@ -60,67 +53,94 @@ class Node:
 
     def crash(self):
         self.is_alive = False
-        self.memory.wipe()
+        for rank in self.ranks:
+            for stage in rank.stages:
+                stage.memory.wipe()
         for end in self.ends.values():
             if end.is_open:
                 end.close()
 
     def _turn(self):
-        world, worker = self._world, self.worker
+        world, core = self._world, self.core
         events, self._inbox = self._inbox, []
-        coverage.note_tick(world.seen, worker, world.clock.now)
-        worker.tick(world.clock.now)
+        coverage.note_tick(world.seen, core, world.clock.now)
+        core.tick(world.clock.now)
         for event in events:
             self._handle(event)
-        for plan in iter(worker.plan, None):
-            self._launch(plan)
+        for step in iter(core.plan, None):
+            self._launch(step)
         self._report()
         self._set_alarm()
+        for rank in self.ranks:
+            coverage.note_state(world.seen, rank.worker)
+            if world.scenario.is_calm and len(self.ranks) > 1:
+                audit.check_computed_once(self, rank)
+            if len(rank.plans) < self.config.depth:
+                rank.passed_over.clear()
         self._turns += 1
         if self._turns % world.scenario.audit_every == 0:
-            audit.check_references(self)
-            audit.check_windows(self)
             audit.check_at_rest(self)
-            coverage.note_state(world.seen, worker)
+            for rank in self.ranks:
+                audit.check_references(rank)
+                audit.check_windows(rank)
 
     def _handle(self, event):
-        kind = type(event)
-        if kind is StepResult:
-            self.plans.popleft()
-        elif kind is ReadDone:
-            del self.reads[event.id]
-        elif kind in (LinkUp, LinkDown):
-            self._dials.discard(event.link)
-        elif kind is Abort:
-            coverage.note_abort(self._world.seen, self.worker, event)
-        if kind is not str:
-            self.worker.handle(event)
+        if isinstance(event, dict):
+            for dp_rank in event:
+                self.ranks[dp_rank].plans.popleft()
+            self.core.retire(event)
+        elif not isinstance(event, str):
+            self._note(event)
+            self.core.handle(event)
+            if isinstance(event, Submit):
+                audit.check_placement(self, event)
         elif event == DRAIN:
-            self.worker.drain()
-        elif event == FLUSH and self.worker.flush_cache():
-            assert self.worker.scheduler.cache.radix.is_empty, "a flush left prefixes behind"
+            self.core.drain()
+        elif event == FLUSH and self.core.flush_cache():
+            assert all(w.scheduler.cache.radix.is_empty for w in self.core.workers), "a flush left prefixes behind"
             self._world.seen["flush"] += 1
 
-    def _launch(self, plan):
-        world = self._world
-        self.plans.append(plan)
-        audit.check_plan(self, plan)
-        coverage.note_plan(world.seen, plan, self.layout)
-        salts = {request.row: request.salt for request in self.worker.scheduler.running} if plan.joins else None
-        self._device_free_at = max(self._device_free_at, world.clock.now) + self._step_time * world.rng.random()
-        world.clock.at(self._device_free_at, self.run, self._step, plan, salts, self.memory.allocations)
+    def _note(self, event):
+        if isinstance(event, ReadDone):
+            (reader,) = (rank for rank in self.ranks if event.id in rank.reads)
+            del reader.reads[event.id]
+        elif isinstance(event, LinkUp | LinkDown):
+            self._dials.discard(event.link)
+        elif isinstance(event, Abort):
+            for worker in self.core.workers:
+                coverage.note_abort(self._world.seen, worker, event)
+        elif len(self.ranks) > 1:
+            coverage.note_placement(self._world.seen, self.core.workers, event)
 
-    def _step(self, plan, salts, since):
-        self.post(self._executor.run(plan, salts, since))
+    def _launch(self, step):
+        world, flights = self._world, {}
+        audit.check_step(self, step)
+        for dp_rank, plan in step.items():
+            rank = self.ranks[dp_rank]
+            rank.plans.append(plan)
+            audit.check_plan(rank, plan)
+            audit.check_no_stream_starves(rank, plan)
+            coverage.note_plan(world.seen, rank, plan)
+            flights[dp_rank] = Flight(rank, plan)
+        free_at, time = self.ranks[min(step)].stage_free_at, world.clock.now
+        for stage in range(self.config.stages):
+            time = free_at[stage] = max(free_at[stage], time) + self._stage_time * world.rng.random()
+            world.clock.at(time, self.run, self._pass_stage, flights, stage)
+
+    def _pass_stage(self, flights, stage):
+        for flight in flights.values():
+            flight.pass_stage()
+        if stage == self.config.stages - 1:
+            self.post({dp_rank: flight.carried for dp_rank, flight in flights.items()})
 
     def _report(self):
-        world, journal = self._world, self.worker.take_journal()
+        world, journal = self._world, self.core.take_journal()
         for effect in journal.effects:
             self._apply(effect)
         for failure in journal.failures:
             assert not world.scenario.is_calm, f"a hand-off failed with no fault: {failure}"
             coverage.note_failure(world.seen, failure, self in world.decodes)
-        for output in self.worker.take_outputs():
+        for output in self.core.take_outputs():
             world.clients.receive(output, journal.failures)
 
     def _apply(self, effect):
@@ -128,15 +148,17 @@ class Node:
             coverage.note_message(self._world.seen, effect.message)
             self.ends[effect.link].send(effect.message)
         elif isinstance(effect, Read):
-            self.reads[effect.id] = effect
-            Transfer(self._world, self.ends[effect.link], effect)
+            (reader,) = (rank for rank in self.ranks if effect.link in rank.links)
+            reader.reads[effect.id] = effect
+            Transfer(self._world, self.ends[effect.link], reader, effect)
         else:
             assert isinstance(effect, Dial), f"an honest peer was accused: {effect}"
             self._dials.add(effect.link)
+            self.ranks[effect.dp_rank].links.add(effect.link)
             dial(self._world, self, effect)
 
     def _set_alarm(self):
         """The engine also wakes now and then by itself. That is left out, since it would hide a missed wake-up."""
-        if (deadline := self.worker.deadline_s) is not None and deadline != self._alarm:
+        if (deadline := self.core.deadline_s) is not None and deadline != self._alarm:
             self._alarm = deadline
             self._world.clock.at(deadline, self.post, TICK)

@@ -1,15 +1,19 @@
 """What a seed decides before the run begins."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.core.config import CoreConfig
 from baton.core.layout import CacheGroup, Field
-from baton.core.packing import pack
+from baton.core.packing import keep_layers, pack
+from baton.parallel.topology import Topology
 
 VOCAB_SIZE = 12
 PEER_TIMEOUT = 200.0
 WINDOWS = (1, 2, 4, 7, 16)
 NEVER = 1e6  # a timer that outlasts any run
+SHARED_ROOMS = 3  # clients reuse these, and any other room only once
+_MODELS = ("full", "full", "window", "full window", "full state", "full window state")
+_MOST_LAYERS = {"full": 3, "window": 3, "state": 4}
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,18 @@ class Scenario:
     outage_gap: float
     message_fault_rate: float
     read_fault_rate: float
+    # Streams and long prompts fight over a small pool of windows, which is what it takes to park a prompt.
+    is_crowded: bool = False
 
 
 def draw_scenario(rng):
     is_calm = rng.random() < 0.3
     page_sizes = [1, 2, 3, 4, 6, 8, 16]
-    return Scenario(
+    scenario = Scenario(
         requests=rng.choice([10, 40, 100]),
         prefills=rng.randint(1, 3),
         decodes=rng.randint(1, 3),
-        groups=_draw_groups(rng),
+        groups=_draw_groups(rng, rng.choice(_MODELS)),
         page_sizes=tuple(rng.sample(page_sizes, rng.choice([1, 3]))),
         context_length=rng.choice([8, 12, 16, 24, 40]),
         arrival_gap=rng.choice([0.2, 1, 4, 12]),
@@ -48,30 +54,55 @@ def draw_scenario(rng):
         message_fault_rate=0 if is_calm else rng.choice([0, 0.02, 0.1]),
         read_fault_rate=0 if is_calm else rng.choice([0, 0.05, 0.3]),
     )
+    if rng.random() < 0.92:
+        return scenario
+    crowd = {"requests": 40, "prefills": 1, "decodes": 1, "page_sizes": (1, 2), "context_length": 24, "arrival_gap": 4}
+    return replace(scenario, **crowd, groups=_draw_groups(rng, "full window", (1,)), is_crowded=True)
 
 
-def _draw_groups(rng):
+def _draw_groups(rng, model, windows=WINDOWS):
     """A byte of these layouts is one cell of the fake memory."""
-    full = CacheGroup("full", (Field("kv", (0,), (0,), rng.randint(1, 2), 1),))
-    window = CacheGroup("window", (Field("kv", (1, 2, 3)[: rng.randint(1, 3)], (0,), 1, 1),), rng.choice(WINDOWS))
-    state = CacheGroup("state", (Field("state", (4, 5, 6, 7, 8)[: rng.randint(1, 5)], (0,), 1, 1),), recurrent=True)
-    return rng.choice([(full,), (full,), (window,), (full, window), (full, state), (full, window, state)])
+    kinds = model.split()
+    layers = [kind for kind in kinds for _ in range(rng.randint(1, _MOST_LAYERS[kind]))]
+    rng.shuffle(layers)
+    groups, parts = [], rng.randint(1, 2) if len(layers) < 3 else 1
+    for kind in kinds:
+        numbers = tuple(number for number, own in enumerate(layers) if own == kind)
+        field = Field(kind, numbers, (0,), parts, 1)
+        groups.append(CacheGroup(kind, (field,), rng.choice(windows) if kind == "window" else None, kind == "state"))
+    return tuple(groups)
 
 
 def draw_worker(rng, scenario, is_prefill):
-    """A layout and settings. A worker that restarts draws again."""
-    layout = pack(rng.choice(scenario.page_sizes), scenario.groups, align_bytes=1)
+    """Each stage's layout, the settings, and how many DP ranks are in lockstep. A worker that restarts draws again."""
+    layers = sum(len(group.fields[0].layers) for group in scenario.groups)
+    stages, dp_ranks = min(layers, rng.choice([1, 1, 1, 2, 3])), rng.choice([1, 1, 1, 2, 3])
+    whole = pack(rng.choice(scenario.page_sizes), scenario.groups, align_bytes=1)
+    layouts = [keep_layers(whole, place.layers(layers), align_bytes=1) for place in Topology(pp=stages).places]
+    config = _draw_config(rng, scenario, whole, is_prefill)
+    if scenario.is_crowded and is_prefill:
+        room = whole.blocks_for(scenario.context_length)
+        tight = {"capacity_blocks": room, "chunk_tokens": 1, "headroom_tokens": 0}
+        config = replace(config, **tight, max_running=4, max_step_tokens=None)
+        dp_ranks = 1
+    depth = rng.randint(1, 4) if stages == 1 else stages + rng.randint(0, 1)
+    return layouts, replace(config, depth=depth, stages=stages, dp_ranks=dp_ranks), rng.choice([1, dp_ranks, dp_ranks])
+
+
+def _draw_config(rng, scenario, layout, is_prefill):
     context_length = scenario.context_length
     if is_prefill and not scenario.is_calm and rng.random() < 0.1:
         context_length = context_length * 2 // 3
     one_request = layout.blocks_for(context_length) + layout.state_blocks
-    return layout, CoreConfig(
+    max_running = rng.choice([1, 2, 4, 16])
+    return CoreConfig(
         capacity_blocks=int(one_request * rng.choice([1, 1, 1.5, 2, 4, 8])),
         vocab_size=VOCAB_SIZE,
         context_length=context_length,
-        max_running=rng.choice([1, 2, 4, 16]),
+        max_running=max_running,
         chunk_tokens=rng.choice([1, 3, 8, 8, 16, 64, 64]),
-        depth=rng.randint(1, 4),
+        max_step_tokens=rng.choice([None, None, max_running, max_running + 5]),
+        attention_tokens=rng.choice([2, 16, 8192]),
         reuse_prefixes=rng.random() < 0.8,
         headroom_tokens=rng.choice([0, 0, 2, 16]),
         fetch_share=rng.choice([0.1, 0.5, 1]),

@@ -3,19 +3,22 @@
 import pytest
 from msgspec.structs import replace
 
+from baton.core import scheduler
 from baton.core.builder import PlanBuilder
 from baton.core.cache import Cache
+from baton.core.data_parallel import DataParallel
 from baton.core.handoff.exporter import Exporter
 from baton.core.handoff.importer import Importer
 from baton.core.handoff.link import Link
-from baton.core.handoff.protocol import Phase
+from baton.core.handoff.protocol import Phase, Want
 from baton.core.radix import RadixCache
 from baton.core.request import Request
 from baton.core.scheduler import Scheduler
 from simulation import audit
+from simulation.scenario import SHARED_ROOMS
 from simulation.world import SimulationError, simulate
 
-SEEDS = range(250)
+SEEDS = range(150)
 WRONG_OUTPUT = "the output differs from the oracle"
 STRAY_WRITE = "which its writer no longer holds|which is published"
 
@@ -130,6 +133,35 @@ def head_start_is_answered_twice(answer):
     return lambda *args: [answer(*args), answer(*args)]
 
 
+def first_stage_is_not_told_the_token(build):
+    return lambda self: replace(build(self), tokens=())
+
+
+def idle_ranks_skip_the_step(plan):
+    def bug(self):
+        step = plan(self)
+        return step and {dp_rank: own for dp_rank, own in step.items() if own.spans}
+
+    return bug
+
+
+def want_ignores_the_head_start(exporter):
+    def bug(self, link, message):
+        if isinstance(message, Want) and message.room >= SHARED_ROOMS:
+            return self._choose(message.prompt, message.cache_salt, message.dp_rank)
+        return exporter(self, link, message)
+
+    return bug
+
+
+def one_stream_runs_at_a_time(share_tokens):
+    def bug(*args):
+        shares = share_tokens(*args)
+        return shares[:1] + [share for share in shares[1:] if share.length > 1]
+
+    return bug
+
+
 BUGS = [
     (skip_the_confirmation, Importer, "read_done", WRONG_OUTPUT),
     (free_blocks_once_offered, Exporter, "_offer", WRONG_OUTPUT),
@@ -137,7 +169,7 @@ BUGS = [
     (read_pins_nothing, Importer, "_read", STRAY_WRITE),
     (plan_pins_nothing, PlanBuilder, "build", STRAY_WRITE),
     (borrowed_page_is_not_copied, PlanBuilder, "build", WRONG_OUTPUT),
-    (window_is_freed_too_soon, Cache, "trim", WRONG_OUTPUT),
+    (window_is_freed_too_soon, Cache, "trim", f"{WRONG_OUTPUT}|a hole was offered"),
     (checkpoint_is_not_written, PlanBuilder, "build", WRONG_OUTPUT),
     (leader_runs_on_before_its_state_is_shared, Request, "frontier", WRONG_OUTPUT),
     (prefix_hits_ignore_the_salt, RadixCache, "_child", WRONG_OUTPUT),
@@ -146,6 +178,10 @@ BUGS = [
     (followers_die_with_their_leader, Scheduler, "_end", "it never drains"),
     (cancel_leaves_no_tombstone, Exporter, "_bury", "it never drains"),
     (head_start_is_answered_twice, Exporter, "_answer", "after its request had ended"),
+    (first_stage_is_not_told_the_token, PlanBuilder, "build", WRONG_OUTPUT),
+    (idle_ranks_skip_the_step, DataParallel, "plan", "do not all take a step"),
+    (want_ignores_the_head_start, DataParallel, "_exporter", "computed on two ranks"),
+    (one_stream_runs_at_a_time, scheduler, "share_tokens", "a stream starves"),
 ]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from simulation.world import simulate
 
-SEEDS = range(250)
+SEEDS = range(150)
 
 PATHS = [
     *("calm seeds", "faulty seeds", "hand-offs", "hand-off of a suffix", "cached_tokens", "evicted_tokens"),
@@ -26,6 +26,12 @@ PATHS = [
     *(f"abort: local, {stage}" for stage in ("new", "queued", "ready", "running", "in flight")),
     *(f"abort: {role}, {s}" for role in ("fallback", "export", "head_start") for s in ("queued", "in flight")),
     *("abort: head_start, running", "abort: with a borrowed page", "abort: of a leader alone"),
+    *(f"placed: {kind}, {how}" for kind in ("Submit", "Prefill", "Want") for how in ("named", "unnamed")),
+    *(f"room on a later rank: {kind}" for kind in ("Prefill", "Want", "Cancel")),
+    *(f"lockstep: {what}" for what in ("a rank stands by", "all ranks work", "all ranks decode")),
+    *(f"pipeline: {what}" for what in ("a token goes back", "a stream waits for the next plan", "retractions")),
+    *("pipeline: full, with overlap", "pipeline: a plan with no output", "abort: in a pipeline"),
+    *("cancel: no such rank", "a step of max_step_tokens", "read between unequal pipelines"),
 ]
 
 

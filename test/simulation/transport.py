@@ -1,24 +1,34 @@
 """Reads on a transport that cannot be fenced: they land piece by piece, whatever becomes of the link or the lease."""
 
-from baton.core.copies import intersect
+from itertools import product
+
+from baton.core.copies import intersect, overlaps
 from baton.core.handoff.io import ReadDone
 from baton.core.layout import FIRST_BLOCK
 from simulation.scenario import PEER_TIMEOUT
 
 
 class Transfer:
-    def __init__(self, world, end, read):
+    def __init__(self, world, end, reader, read):
         self._world, self._end, self._id = world, end, read.id
-        self._since = end.node.memory.allocations
+        self._since = reader.allocations
         if not end.is_open:
             self._finish(0, "the peer is gone")
             return
-        for group, extent in zip(end.peer.layout.groups, read.sources, strict=True):
-            pages = end.peer.layout.pages(extent.start, extent.end)
+        holder = end.peer.ranks[read.dp_rank]
+        for group, extent in zip(holder.layout.groups, read.sources, strict=True):
+            pages = holder.layout.pages(extent.start, extent.end)
             assert len(extent.blocks) == group.width * len(pages), "an offer lacks blocks"
             assert min(extent.blocks, default=FIRST_BLOCK) >= FIRST_BLOCK, "a hole was offered"
-        self._pieces = intersect(end.peer.layout, read.sources, end.node.layout, read.targets).tolist()
-        self._size_bytes = sum(size for _, _, size in self._pieces)
+        self._pieces = [
+            (source.memory, target.memory, *piece)
+            for source, target in product(holder.stages, reader.stages)
+            if overlaps(source.layout, target.layout)
+            for piece in intersect(source.layout, read.sources, target.layout, read.targets).tolist()
+        ]
+        self._size_bytes = sum(size for *_, size in self._pieces)
+        if len(holder.stages) != len(reader.stages):
+            world.seen["read between unequal pipelines"] += 1
         world.rng.shuffle(self._pieces)
         self._fault = world.faults.on_read()
         self._pause = world.rng.choice([10, PEER_TIMEOUT / 2] if self._fault == "slow" else [0.1, 2])
@@ -32,8 +42,8 @@ class Transfer:
         if not end.node.is_alive:
             return
         keep = len(self._pieces) // 3
-        for source, target, size in self._pieces[keep:]:
-            end.node.memory.write(target, end.peer.memory.cells[source : source + size], self._since)
+        for theirs, ours, source, target, size in self._pieces[keep:]:
+            ours.write(target, theirs.cells[source : source + size], self._since)
         del self._pieces[keep:]
         if not end.is_open:
             self._world.seen["read landed after its link was down"] += 1

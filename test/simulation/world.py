@@ -40,7 +40,7 @@ class World:
             assert self.clock.now < self._faults_stop + _TIME_TO_DRAIN, f"it never drains: {self._describe()}"
             self.clock.run_until(self.clock.now + 20)
         for node in self.nodes:
-            coverage.note_counters(self.seen, node.worker)
+            coverage.note_counters(self.seen, node.core)
             audit.check_drained(node, self.clock.now)
         self.seen["calm seeds" if self.scenario.is_calm else "faulty seeds"] += 1
 
@@ -48,7 +48,8 @@ class World:
         return self.clients.is_done and all(node.is_alive and node.is_idle for node in self.nodes)
 
     def _describe(self):
-        return f"samples {list(self.clients.streams)} are open, on {[node.worker.load() for node in self.nodes]}"
+        loads = [[worker.load() for worker in node.core.workers] for node in self.nodes]
+        return f"samples {list(self.clients.streams)} are open, on {loads}"
 
 
 def simulate(seed):

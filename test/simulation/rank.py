@@ -1,0 +1,36 @@
+"""One DP rank of a worker: its part of the real core, its stages, and what it has handed out."""
+
+from collections import deque
+
+from simulation.executor import Executor
+
+
+class Rank:
+    def __init__(self, worker, layouts, config):
+        self.worker = worker
+        self.layout, self.config = layouts[0], config
+        pool = worker.scheduler.cache.pool
+        self.stages = [Executor(layout, config, pool, stage) for stage, layout in enumerate(layouts)]
+        self.stage_free_at = [0.0] * len(layouts)  # ranks in lockstep go by the first one's
+        self.links = set()  # those that it has dialled
+        self.passed_over = {}  # for each stream that could run, the plans in a row that have left it out
+        # What the core has handed out and not yet been told the end of.
+        self.plans = deque()
+        self.reads = {}
+
+    @property
+    def allocations(self):
+        return self.stages[0].memory.allocations
+
+
+class Flight:
+    """A plan on its way through a rank's stages."""
+
+    def __init__(self, rank, plan):
+        self.carried = None  # from one stage to the next, and at last the result
+        self._plan, self._since = plan, rank.allocations
+        self._salts = {request.row: request.salt for request in rank.worker.scheduler.running} if plan.joins else None
+        self._stages = iter(rank.stages)
+
+    def pass_stage(self):
+        self.carried = next(self._stages).run(self._plan, self._salts, self._since, self.carried)
