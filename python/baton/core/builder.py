@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterable
 from itertools import zip_longest
 
-from msgspec.structs import replace
-
-from baton.core.cache import Cache
+from baton.core.cache import BlockTable, Cache
 from baton.core.config import CoreConfig
 from baton.core.layout import HOLE
 from baton.core.messages import Counters
@@ -21,6 +19,7 @@ class PlanBuilder:
         self._cache = cache
         self._config = config
         self._proposes = proposes
+        self._redraft_tokens = config.drafting.catch_up_tokens
         self._counters = counters
         self._headroom_blocks = headroom_blocks
         self._joins: list[Join] = []
@@ -40,9 +39,11 @@ class PlanBuilder:
         elif table.changed:
             self._update(request)
         end = start + length
-        span, first_written = Span(request.row, start, length, samples=end >= len(request.tokens)), start
+        samples = end >= len(request.tokens)
         if self._config.drafting.most:
-            span, first_written = self._speculate(request, replace(span, drafts=drafts))
+            span, first_written = self._speculate(share, samples)
+        else:
+            span, first_written = Span(request.row, start, length, samples), start
         self._spans.append(span)
         request.scheduled = end
         if end in table.checkpoints and (entry := self._cache.checkpoint(table, end, self._headroom_blocks())):
@@ -60,21 +61,32 @@ class PlanBuilder:
             tokens = request.tokens[start], *request.draft_tokens[:drafts]
             self._tokens += [(request.row, *cell) for cell in enumerate(tokens, start)]
 
-    def _speculate(self, request: Request, span: Span) -> tuple[Span, int]:
+    def _speculate(self, share: Share, samples: bool) -> tuple[Span, int]:
         """Also gives the first position that the span may write."""
-        table, first = request.table, span.start - request.unverified
-        has_room = span.end + self._proposes <= min(table.reach, self._config.context_length - 1)
-        proposes = bool(self._proposes) and span.samples and has_room and span.end - span.drafts < request.end
-        if self._config.drafting.catches_up and not self._proposes:
-            table.lack_drafts(first, span.end)
-        elif self._config.drafting.catches_up and table.undrafted and not request.is_for_peer:
+        request, length, drafts = share
+        table, start, count = request.table, request.scheduled, self._proposes
+        first, end, redraft = start - request.unverified, start + length, None
+        proposes = bool(count) and samples and end - drafts < request.end
+        proposes = proposes and end + count <= min(table.reach, self._config.context_length - 1)
+        if self._config.drafting.catches_up and (table.undrafted or not count):
             # Not for a peer, which may have been offered those pages already.
-            first, table.undrafted = min(first, table.undrafted.start), range(0)
-            span = replace(span, redraft_from=first)
-        span = replace(span, follows=request.unverified > 0, proposes=proposes, draft_from=table.undrafted.stop)
-        request.drafts = self._proposes * proposes
-        request.unverified += span.drafts
-        return span, first
+            if count and self._redraft_tokens and not request.is_for_peer:
+                redraft = self._catch_up(table, first, start)
+            if table.undrafted or not count:
+                table.lack_drafts(first, end)
+                proposes = False
+        follows, draft_from = request.unverified > 0, table.undrafted.stop
+        request.drafts = count * proposes
+        request.unverified += drafts
+        span = Span(request.row, start, length, samples, drafts, follows, proposes, draft_from, redraft)
+        return span, redraft[0] if redraft else first
+
+    def _catch_up(self, table: BlockTable, least_start: int, most_start: int) -> tuple[int, int]:
+        begin = min(table.undrafted.start, least_start)
+        stop = min(begin + self._redraft_tokens, least_start)
+        self._redraft_tokens -= stop - begin
+        table.undrafted = range(stop, max(stop + 1, table.undrafted.stop)) if stop < least_start else range(0)
+        return begin, stop if table.undrafted else most_start
 
     def _join(self, request: Request) -> None:
         table, groups = request.table, self._cache.layout.groups

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain, zip_longest
 
 from baton.core.blocks import BlockPool
@@ -51,6 +52,8 @@ class Cache:
         self.layout = layout
         self.pool = BlockPool(capacity_blocks)
         self.radix = RadixCache(layout, self.pool, lookahead)
+        self.blocks_for = cache(layout.blocks_for)
+        self.has_windows = any(group.window is not None for group in layout.groups)
         self._reuse_prefixes = reuse_prefixes
         self._paged = [(index, group) for index, group in enumerate(layout.groups) if not group.recurrent]
         self._recurrent = next((index for index, group in enumerate(layout.groups) if group.recurrent), None)

@@ -9,6 +9,7 @@ class Drafting:
     adapts: bool = True
     reads_next_token: bool = False  # an entry of the draft's cache depends on the token after it
     catches_up: bool = False  # it can compute missing entries from tokens alone, so it may also skip steps
+    catch_up_tokens: int = 2048  # the most that it does so for in one step, which every stream waits for
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     follows: bool = False
     proposes: bool = False  # the row gets the plan's number of new drafts
     draft_from: int = 0  # the draft's cache is valid from this position
-    redraft_from: int | None = None  # the draft must first compute its cache from this position
+    redraft: tuple[int, int] | None = None  # tokens whose draft cache is to be computed first, up to the start at most
 
     @property
     def is_stream(self) -> bool:

@@ -87,7 +87,7 @@ class Request:
     def frontier(self) -> int:
         """How far its next span may go. Recurrent state can be copied only between spans."""
         table = self.table
-        limit = min(self.horizon, table.reach)
+        limit = min(max(len(self.tokens), self.scheduled + 1), self.end, table.reach)  # `horizon`, without a call
         if table.state == HOLE:
             return limit
         if self.followers:

@@ -214,7 +214,9 @@ class Scheduler:
         """Gives each running request room for its next token, at the cost of those that rank lowest."""
         self._seat_ready()
         ahead = 2 * self.config.drafting.most
-        short = [r for r in self.running if r.table.reach < r.horizon + ahead]
+        short = [
+            r for r in self.running if r.table.reach - ahead <= r.scheduled or r.table.reach - ahead < len(r.tokens)
+        ]
         for request in sorted(short, key=attrgetter("lacks_prompt_blocks")):
             self.cache.trim(request.table, request.computed)
             while request.stage is Stage.RUNNING and request.table.reach <= request.scheduled < request.end:
@@ -264,7 +266,10 @@ class Scheduler:
 
     def _has_place(self) -> bool:
         """Only one prompt at a time lacks blocks, so that two can never wait for each other's."""
-        return bool(self._free_rows) and not any(r.lacks_prompt_blocks for r in self.running)
+        return bool(self._free_rows) and not self._lacking_blocks(self.running)
+
+    def _lacking_blocks(self, running: list[Request]) -> list[Request]:
+        return [r for r in running if r.lacks_prompt_blocks] if self.cache.has_windows else []
 
     def _next_in_line(self) -> Request | None:
         heads = []
@@ -279,7 +284,7 @@ class Scheduler:
         rivals = self.running
         if request.role is not Role.HEAD_START:
             rivals = [r for r in rivals if r.role is not Role.HEAD_START]
-        if self.ready or len(rivals) == self.config.max_running or any(r.lacks_prompt_blocks for r in rivals):
+        if self.ready or len(rivals) == self.config.max_running or self._lacking_blocks(rivals):
             return False
         backlog = (r.horizon - r.scheduled for r in rivals)
         return sum(tokens for tokens in backlog if tokens > 1) < self.config.chunk_tokens
@@ -288,9 +293,9 @@ class Scheduler:
         # Fetched requests take rows first, so a steady flow of them would starve an earlier one that waits for a row.
         if self.queued and self.queued[0].rank < request.rank and (self.ready or not self._free_rows):
             return False
-        if any(r.lacks_prompt_blocks and r.table.reach <= r.scheduled for r in self.running):
+        if any(r.table.reach <= r.scheduled for r in self._lacking_blocks(self.running)):
             return False
-        blocks_for = self.cache.layout.blocks_for
+        blocks_for = self.cache.blocks_for
         reserved = sum(blocks_for(len(r.tokens)) for r in (*self.fetching, *self.ready))
         limit = self.config.fetch_share * self.cache.pool.capacity
         return not reserved or reserved + blocks_for(len(request.tokens)) <= limit
@@ -315,8 +320,8 @@ class Scheduler:
         return True
 
     def _headroom_blocks(self) -> int:
-        blocks_for, most = self.cache.layout.blocks_for, self.config.headroom_tokens
-        covered = ((max(r.table.reach, r.horizon), r.end) for r in self._holders())
+        blocks_for, most = self.cache.blocks_for, self.config.headroom_tokens
+        covered = ((max(r.table.reach, len(r.tokens)), r.end) for r in self._holders())
         return sum(blocks_for(min(end, now + most)) - blocks_for(now) for now, end in covered if now < end)
 
     def _displace(self, victim: Request) -> bool:

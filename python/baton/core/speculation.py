@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from baton.core.config import Drafting
-from baton.core.plan import Plan, StepResult
+from baton.core.plan import Plan, Span, StepResult
 
 _TRIAL_SHARE = 0.02  # of all time may be lost in trying a worse choice
-_TRIAL_STEPS = 4
+_TRIAL_STEPS = 5
 _HOPELESS = 0.5  # a trial ends early if it loses this much of a step in one
 _LEAST_STEPS_BETWEEN_TRIALS = 8
 _TIME_MEMORY, _ACCEPTANCE_MEMORY = 0.7, 0.97  # what a step keeps of the averages before it
@@ -26,6 +26,7 @@ class DraftPolicy:
         self._trial: int | None = None
         self._steps = 0  # since a trial began or ended
         self._debt_s = 0.0
+        self._catch_up_s = 0.0  # what a step that drafts has lately spent on prompts that came without its cache
 
     def choose(self, streams: int) -> int:
         if self._trial is not None:
@@ -36,29 +37,39 @@ class DraftPolicy:
 
     def observe(self, plans: Sequence[Plan], results: Sequence[StepResult], duration_s: float) -> None:
         """Takes one step of the DP ranks that run together."""
-        spans = [span for plan in plans for span in plan.spans]
-        if not self._drafting.adapts or not duration_s or not all(span.is_stream and span.samples for span in spans):
+        if not self._drafting.adapts:
             return
+        spans = [span for plan in plans for span in plan.spans]
         gained = [len(tokens) for result in results for tokens in result.tokens]
         if any(span.drafts for span in spans):
-            judged = sum(min(tokens, span.drafts) for tokens, span in zip(gained, spans, strict=True))
+            verified = zip(gained, (span.drafts for span in spans if span.samples), strict=True)
             self._accepted = _ACCEPTANCE_MEMORY * self._accepted + sum(gained) - len(gained)
-            self._judged = _ACCEPTANCE_MEMORY * self._judged + judged
-        drafts, times = plans[0].proposes, self._times[_size(max(len(plan.spans) for plan in plans))]
+            self._judged = _ACCEPTANCE_MEMORY * self._judged + sum(map(min, verified))
+        self._steps += 1
+        if duration_s and all(span.is_stream and span.samples for span in spans):
+            drafts, times = plans[0].proposes, self._times[_size(max(len(plan.spans) for plan in plans))]
+            self._time(times, drafts, spans, duration_s)
+            if times:
+                self._account(times, drafts, duration_s, sum(gained) / len(gained))
+        if self._trial is not None and self._steps > _TRIAL_STEPS:  # even if prompts have left nothing to time
+            self._trial, self._steps = None, 0
+
+    def _time(self, times: dict[int, float], drafts: int, spans: Sequence[Span], duration_s: float) -> None:
+        self._catch_up_s *= _ACCEPTANCE_MEMORY
+        if any(span.redraft for span in spans):
+            if self._trial is None:
+                self._catch_up_s += (1 - _ACCEPTANCE_MEMORY) * max(0.0, duration_s - times.get(drafts, duration_s))
         # A step verifies what the one before it has proposed, so the first after a change is no measure of either.
-        if max(span.drafts for span in spans) == drafts and all(span.redraft_from is None for span in spans):
+        elif max(span.drafts for span in spans) == drafts:
             times[drafts] = _TIME_MEMORY * times.pop(drafts, duration_s) + (1 - _TIME_MEMORY) * duration_s
-        if times:
-            self._account(times, drafts, duration_s, sum(gained) / len(gained))
 
     def _account(self, times: dict[int, float], drafts: int, duration_s: float, tokens: float) -> None:
         best = self._best(times)
         lost_s = 0.0 if drafts == best else duration_s - tokens * times[best] / self._expected_tokens(best)
         self._debt_s = max(0.0, self._debt_s + lost_s - _TRIAL_SHARE * duration_s)
-        self._steps += 1
         if self._trial is not None:
             is_hopeless = drafts == self._trial and lost_s > _HOPELESS * times[best]
-            if self._steps > _TRIAL_STEPS or (is_hopeless and drafts in times and self._steps > 1):
+            if is_hopeless and drafts in times and self._steps > 1:
                 self._trial, self._steps = None, 0
         elif 0 not in times:
             self._trial, self._steps = 0, 0  # all else is judged against not drafting
@@ -67,7 +78,9 @@ class DraftPolicy:
             self._trial, self._steps = min(others, key=lambda n: list(times).index(n) if n in times else -1), 0
 
     def _best(self, times: dict[int, float]) -> int:
-        return max(times, key=lambda drafts: self._expected_tokens(drafts) / times[drafts])
+        return max(
+            times, key=lambda drafts: self._expected_tokens(drafts) / (times[drafts] + self._catch_up_s * bool(drafts))
+        )
 
     def _expected_tokens(self, drafts: int) -> float:
         return sum((self._accepted / self._judged) ** depth for depth in range(drafts + 1))

@@ -25,6 +25,8 @@ class Team:
         workers, is_alone = self._workers, len(self._workers) == 1
         streams = -(-max(len(worker.scheduler.running) for worker in workers) // self._config.stages)
         proposes = self._drafts.choose(streams)
+        if self._config.max_step_tokens is not None and streams:
+            proposes = min(proposes, self._config.max_step_tokens // streams - 1)
         allowance = None if is_alone else common_allowance([w.scheduler.backlog for w in workers], self._config)
         planned = [worker.plan(allowance, proposes) for worker in workers]
         if not any(planned):
@@ -33,7 +35,9 @@ class Team:
         if not self._in_flight:
             self._busy_since_s = workers[0].scheduler.now_s
         self._in_flight.append(plans)
-        together = None if is_alone else Together.of(plans)
+        if is_alone:
+            return plans
+        together = Together.of(plans)
         return [replace(plan, together=together) for plan in plans]
 
     def retire(self, results: Sequence[StepResult]) -> None:

@@ -42,6 +42,9 @@ class Worker:
         context = sum(len(request.tokens) for samples in self._samples.values() for request in samples.values())
         return scheduler.backlog + cost(cached, len(prompt), scheduler.config) + context
 
+    def has_request(self, id: int) -> bool:
+        return id in self._samples
+
     def tick(self, now_s: float) -> None:
         self.scheduler.now_s = now_s
         self.exporter.expire()

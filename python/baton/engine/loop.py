@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from baton.core.data_parallel import DataParallel, Step
 from baton.core.handoff.io import Effect, PeerEvent
 from baton.core.messages import Abort, RankReport, Submit
 from baton.engine.pulse import Pulse
-from baton.engine.rank_wire import Stepped
+from baton.engine.rank_wire import Compile, Discard, Stepped
 from baton.engine.wire import Command, Drain, Flush, Update
 from baton.rpc import Caller
 
@@ -33,16 +32,17 @@ class StepLoop:
         self,
         core: DataParallel,
         ranks: Sequence[Sequence[Caller]],
-        compile_grammar: Callable[[str], asyncio.Future[Any]],
+        orders: Sequence[Caller],
         pulse: Pulse,
         to_front_end: Callable[[Update], None],
         heartbeat_s: float,
     ) -> None:
-        """`ranks` has the members of each DP rank."""
+        """`ranks` has the members of each DP rank, and `orders` every rank's other line."""
         self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
         self._core = core
         self._ranks = ranks
-        self._compile_grammar = compile_grammar
+        self._orders = orders
+        self._constrained: set[int] = set()
         self._pulse = pulse
         self._compiling: dict[int, Submit] = {}
         self._to_front_end = to_front_end
@@ -58,7 +58,10 @@ class StepLoop:
         """A request waits here until the ranks have compiled its grammar, so that no step has to."""
         if isinstance(command, Submit) and command.params.grammar is not None:
             self._compiling[command.id] = command
-            self._compile_grammar(command.params.grammar.source).add_done_callback(lambda _: self._admit(command.id))
+            self._constrained.add(command.id)
+            order = Compile(command.id, command.params.grammar.source)
+            compiled = asyncio.gather(*(rank.call(order, bool) for rank in self._orders))
+            compiled.add_done_callback(lambda _: self._admit(command.id))
             self.post(None)
             return
         if isinstance(command, Abort):
@@ -146,7 +149,16 @@ class StepLoop:
             ranks_answer=not self._pulse.is_lost,
         )
         self._flushed, self._reports = [], []
+        if self._constrained:
+            self._discard_grammars({output.id for output in update.outputs if output.finish} & self._constrained)
         self._to_front_end(update)
+
+    def _discard_grammars(self, ids: set[int]) -> None:
+        for id in ids:
+            if not any(worker.has_request(id) for worker in self._core.workers):
+                self._constrained.remove(id)
+                for rank in self._orders:
+                    rank.tell(Discard(id))
 
 
 def _no_manager(effects: Sequence[Effect]) -> None:

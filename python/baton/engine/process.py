@@ -6,7 +6,6 @@ import secrets
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import uvloop
 import zmq
@@ -20,7 +19,6 @@ from baton.engine import wire
 from baton.engine.child import die, run_child
 from baton.engine.loop import StepLoop
 from baton.engine.pulse import Pulse
-from baton.engine.rank_wire import Compile
 from baton.engine.roll_call import Rank, RollCall
 from baton.errors import StartupError
 from baton.logs import configure_logging
@@ -56,12 +54,9 @@ def _assemble(args: ServerArgs, ranks: list[Rank], reply: Callable[[wire.Reply],
     identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.loaded.layout for r in members[0]))
     core = DataParallel(first.layout, first.config, topology.dp)
 
-    def compile_grammar(source: str) -> asyncio.Future[Any]:
-        return asyncio.gather(*(rank.orders.call(Compile(source), bool) for rank in ranks))
-
     pulse = Pulse([rank.orders for rank in ranks], args.disaggregation_peer_timeout)
     steppers, heartbeat_s = [[rank.steps for rank in group] for group in members], min(1.0, args.watchdog_timeout / 4)
-    loop = StepLoop(core, steppers, compile_grammar, pulse, reply, heartbeat_s)
+    loop = StepLoop(core, steppers, [rank.orders for rank in ranks], pulse, reply, heartbeat_s)
     manager_port = None
     if args.disaggregation_mode == "null":
         spawn(pulse.watch(lambda: core.is_busy, lambda: None))

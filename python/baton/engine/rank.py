@@ -16,7 +16,7 @@ from baton.core.plan import Plan, StepResult
 from baton.disaggregation.orders import Order
 from baton.engine.child import die, run_child
 from baton.engine.rank_lines import open_lines
-from baton.engine.rank_wire import Begin, Begun, Compile, Ping, Stepped
+from baton.engine.rank_wire import Begin, Begun, Compile, Discard, Ping, Stepped
 from baton.engine.wire import Start
 from baton.errors import StartupError
 from baton.logs import configure_logging
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_Request = Order | Compile | Ping
+_Request = Order | Compile | Discard | Ping
 _Report = Callable[[], RankReport | None]
 _COMPILERS = 2
 _BLOCKING_CALLS = 256  # connects that hang must leave threads for the rest
@@ -90,17 +90,24 @@ def _take_orders(line: Callee, parts: "list[Assembled]") -> None:
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS, "baton-peer", lambda: parts[0].bind_thread()))
     compilers = ThreadPoolExecutor(_COMPILERS, "baton-grammar")
+    grammars: dict[int, object] = {}  # keeps them compiled
     on_fault(loop, partial(die, "This rank"))
     threading.Thread(target=loop.run_forever, name="baton-mover", daemon=True).start()
 
     async def obey(order: _Request, answer: Answer) -> None:
         mover, guides = parts[0].mover, parts[0].built.executor.guides
-        if not isinstance(order, Compile | Ping):
-            assert mover is not None
-            answer(await mover.obey(order))
-            return
-        if isinstance(order, Compile) and guides is not None:
-            await loop.run_in_executor(compilers, guides.compile, order.source)
+        match order:
+            case Compile() if guides is not None:
+                grammars[order.id] = loop.run_in_executor(compilers, guides.compile, order.source)
+                await grammars[order.id]
+            case Discard():
+                grammars.pop(order.id, None)
+            case Compile() | Ping():
+                pass
+            case _:
+                assert mover is not None
+                answer(await mover.obey(order))
+                return
         answer(True)
 
     def relay() -> None:

@@ -44,7 +44,14 @@ class Begin(Struct, frozen=True, tag=True):
 class Compile(Struct, frozen=True, tag=True):
     """Comes among the orders of hand-offs, and is answered once a request with this grammar can join at no cost."""
 
+    id: int  # the request's
     source: str
+
+
+class Discard(Struct, frozen=True, tag=True):
+    """The request for which a grammar was compiled has ended."""
+
+    id: int
 
 
 class Ping(Struct, frozen=True, tag=True):

@@ -76,7 +76,8 @@ def build_executor(
     model, draft_model = load_model(blueprint, None if is_dummy else folder), None
     if draft is not None and place.is_last_stage:
         draft_model = load_draft(draft.config, draft.blueprint, blueprint, model, is_dummy)
-    core_config = replace(_core_config(args, blueprint, layout, mesh), drafting=drafting_rules(args, draft, layout))
+    core_config = _core_config(args, blueprint, layout, mesh)
+    core_config = replace(core_config, drafting=drafting_rules(args, draft, layout, core_config))
 
     tables = RowTables(layout, core_config.max_running, core_config.context_length, device)
     binder = CacheBinder(Arena(layout, core_config.capacity_blocks, device, blueprint.kernels), tables, types)

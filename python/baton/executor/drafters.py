@@ -62,43 +62,33 @@ class NgramDrafter:
 
 
 class ModelDrafter:
-    def __init__(
-        self, model: Draft, runner: Runner, sampler: Sampler, drafting: Drafting, chunk_tokens: int, is_shared: bool
-    ) -> None:
+    def __init__(self, model: Draft, runner: Runner, sampler: Sampler, drafting: Drafting, is_shared: bool) -> None:
         """A draft `is_shared` if its experts are spread over attention groups, which must then run it together."""
         self._model = model
         self._runner = runner
         self._sampler = sampler
         self._shift = int(drafting.reads_next_token)
         self._may_skip = drafting.catches_up
-        self._chunk_tokens = chunk_tokens
         self._is_shared = is_shared
         self._history = runner.forward.tables.tokens
 
     def propose(self, step: Verified) -> Tensor | None:
         if self._may_skip and not step.plan.proposes:
             return None
-        self._redraft(step.plan.spans, step.spans)
+        if self._may_skip:
+            self._redraft(step.plan.spans, step.spans)
         features = self._follow_target(step)
         return self._run_ahead(step, features)
 
     def _redraft(self, planned: Sequence[Span], spans: Spans) -> None:
-        """Computes entries that a hand-off did not bring, or that it has skipped, in passes of about a chunk."""
-        size = self._chunk_tokens
-        gaps = [
-            (s.row, s.redraft_from, end)
-            for s, end in zip(planned, spans.starts, strict=True)
-            if s.redraft_from is not None
-        ]
-        while gaps := [gap for gap in gaps if gap[1] < gap[2]]:
-            rows, starts, ends = np.array(gaps).T
-            counts = np.diff(offsets(ends - starts).clip(max=size))
-            order = np.argsort(counts)[(counts == 0).sum() :]
-            zeros = np.zeros_like(order)
-            self._runner.run(
-                Queries(rows[order], starts[order], counts[order], zeros, zeros), (counts.sum(),), False, None
-            )
-            gaps = list(zip(rows, starts + counts, ends, strict=True))
+        """Computes entries that a hand-off did not bring, or that it has skipped."""
+        gaps = [(s.row, *s.redraft, start) for s, start in zip(planned, spans.starts, strict=True) if s.redraft]
+        rows, begins, stops, starts = np.array(gaps, np.int64).reshape(-1, 4).T
+        counts = np.minimum(stops, starts) - begins
+        order = np.argsort(counts)[(counts == 0).sum() :]
+        zeros = np.zeros_like(order)
+        queries = Queries(rows[order], begins[order], counts[order], zeros, zeros)
+        self._runner.run(queries, (int(counts.sum()),), False, None)
 
     def _follow_target(self, step: Verified) -> Tensor | None:
         """Runs the step's tokens, rejected ones too. Returns each proposing span's features at its newest token."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from baton.args import ServerArgs
-from baton.core.config import Drafting
+from baton.core.config import CoreConfig, Drafting
 from baton.core.layout import Field, Layout
 from baton.errors import StartupError
 from baton.models.base import Blueprint
@@ -20,6 +20,8 @@ from baton.parallel.group import Group
 from baton.parallel.topology import Place, Topology
 
 logger = logging.getLogger(__name__)
+
+_CATCH_UP_CHUNKS = 4  # so many take a small model about as long as one takes the target
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,14 @@ def _divides(draft: DraftConfig, ranks: int) -> bool:
     return True
 
 
-def drafting_rules(args: ServerArgs, draft: DraftPlan | None, layout: Layout) -> Drafting:
+def drafting_rules(args: ServerArgs, draft: DraftPlan | None, layout: Layout, config: CoreConfig) -> Drafting:
     reads_hidden = draft is not None and draft.config.reads_hidden
     # Behind a window there are no blocks to catch up in.
     catches_up = draft is not None and not reads_hidden and layout.groups[0].window is None
-    return Drafting(args.most_drafts, not args.disable_adaptive_speculation, reads_hidden, catches_up)
+    return Drafting(
+        args.most_drafts,
+        not args.disable_adaptive_speculation,
+        reads_hidden,
+        catches_up,
+        _CATCH_UP_CHUNKS * config.fallback_chunk_tokens,
+    )

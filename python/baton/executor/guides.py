@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from baton.layers.device import Indices, offsets, pinned, positions_in_runs, upl
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-_COMPILED_GRAMMARS = 256
+_RECENT_GRAMMARS = 64
 _MASK_THREADS = 4
 
 
@@ -32,6 +33,11 @@ class Masks:
         bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
         forbidden = (allowed.view(torch.uint8)[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
         logits.index_copy_(0, chosen, logits.index_select(0, chosen).masked_fill_(forbidden, -torch.inf))
+
+
+@dataclass(frozen=True)
+class Compiled:
+    matcher: "LLMatcher"  # at its start; replies take copies
 
 
 class _Guide:
@@ -70,7 +76,8 @@ class _Guide:
 
 class Guides:
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
-        self.compile = lru_cache(_COMPILED_GRAMMARS)(self._compile)  # any thread may call it, ahead of a Join
+        self._recent = lru_cache(_RECENT_GRAMMARS)(self._compile)
+        self._alive: WeakValueDictionary[str, Compiled] = WeakValueDictionary()
         self._vocabulary = vocabulary
         self._device = device
         self._guides: dict[int, _Guide] = {}
@@ -80,11 +87,15 @@ class Guides:
         with suppress(ValueError):  # the front end fails alike, and refuses all grammars
             _ = self._tokenizer
 
+    def compile(self, source: str) -> Compiled:
+        """Any thread may call it ahead of a Join, which costs nothing for as long as the result is kept."""
+        return self._alive.get(source) or self._alive.setdefault(source, self._recent(source))
+
     def seat(self, join: Join) -> None:
         """A reply that began elsewhere, or before a retraction, is replayed."""
         self._guides.pop(join.row, None)
         if (grammar := join.params.grammar) is not None:
-            guide = _Guide(self.compile(grammar.source).deep_copy(), grammar.after, self._vocabulary.end_tokens)
+            guide = _Guide(self.compile(grammar.source).matcher.deep_copy(), grammar.after, self._vocabulary.end_tokens)
             guide.unread = lambda: (join.tokens[join.prompt_length :], ())
             self._guides[join.row] = guide
 
@@ -135,8 +146,8 @@ class Guides:
             if guide.matcher.is_error():
                 allowed[index] = -1  # the sample is about to fail, and must not do so by sampling from nothing
 
-    def _compile(self, source: str) -> "LLMatcher":
-        return new_matcher(self._tokenizer, source)
+    def _compile(self, source: str) -> Compiled:
+        return Compiled(new_matcher(self._tokenizer, source))
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":

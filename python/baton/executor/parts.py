@@ -65,7 +65,7 @@ class Parts:
         incoming = executor.pipe.empty.new_empty((0, config.hidden_size)) if draft.config.reads_hidden else None
         runner = self._runner(forward, incoming, with_logits=False, is_shared=draft.shares_experts)
         assert isinstance(executor.sampler, Sampler)
-        return ModelDrafter(model, runner, executor.sampler, drafting, self.config.chunk_tokens, draft.shares_experts)
+        return ModelDrafter(model, runner, executor.sampler, drafting, draft.shares_experts)
 
     def _runner(self, forward: Forward, incoming: Tensor | None, with_logits: bool, is_shared: bool) -> Runner:
         graphs, groups = None, self.blueprint.place.topology.dp if is_shared else 1

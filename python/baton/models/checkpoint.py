@@ -10,6 +10,7 @@ from baton.models.config import ModelConfig
 from baton.models.headers import StoredTensor, stored_tensors
 
 _SAMPLE_BYTES = 1024
+_MOST_SAMPLED_TENSORS = 2048  # of experts, roughly; DeepSeek-V3 has 90,000, and each costs three random reads
 
 
 def read_checkpoint(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
@@ -32,10 +33,13 @@ def rename(stored: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str,
 
 
 def weights_digest(stored: Mapping[str, StoredTensor]) -> str:
-    """Tells checkpoints apart, whatever their path and sharding, from the start, middle and end of each tensor."""
+    """Tells checkpoints apart, whatever their path and sharding, from the start, middle and end of tensors."""
     digest = hashlib.sha256()
-    for name, tensor in sorted(stored.items()):
+    every = 1 + len(stored) // _MOST_SAMPLED_TENSORS | 1  # odd, so as not to meet only weights or only their scales
+    for number, (name, tensor) in enumerate(sorted(stored.items())):
         digest.update(f"{name} {tensor.dtype} {tensor.shape}\n".encode())
+        if number % every and ".experts." in name:
+            continue
         sample_bytes = min(_SAMPLE_BYTES, tensor.size_bytes)
         last_start = tensor.size_bytes - sample_bytes
         with tensor.file.open("rb") as stream:

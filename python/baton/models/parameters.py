@@ -54,7 +54,7 @@ class Parameters:
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)  # empty for dummy weights
     fp8: Fp8Policy = field(default_factory=Fp8Policy)
     slots: dict[str, Slot] = field(default_factory=dict)
-    elsewhere: list[str] = field(default_factory=list)  # names that start so are not this rank's to account for
+    elsewhere: list[str] = field(default_factory=list)  # not this rank's to account for: tensors, or "module."
     _linears: list[Linear] = field(default_factory=list)
 
     def tensor(

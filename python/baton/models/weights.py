@@ -34,8 +34,8 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
             shapes[name + SCALE_SUFFIX] = *slot.shape[:-2], -(-slot.shape[-2] // down), -(-slot.shape[-1] // across)
     if missing := [name for name in shapes if name not in stored]:
         raise StartupError(f"{folder} lacks the tensor {_first_of(missing)}; {_ADVICE} and that no shard is missing.")
-    elsewhere = tuple(parameters.elsewhere)
-    if unused := [tensor for name, tensor in stored.items() if name not in shapes and not name.startswith(elsewhere)]:
+    elsewhere = set(parameters.elsewhere)
+    if unused := [stored[name] for name in stored if name not in shapes and elsewhere.isdisjoint(_owners(name))]:
         names = [tensor.name for tensor in unused]
         raise StartupError(f"The model has no use for {_first_of(names)} in {unused[0].file}; {_ADVICE}.")
     for name, shape in shapes.items():
@@ -48,6 +48,12 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
             raise StartupError(
                 f"{tensor.name} in {tensor.file} has the shape {list(tensor.shape)}, not {list(shape)}; {_ADVICE}."
             )
+
+
+def _owners(name: str) -> Iterator[str]:
+    """The name itself, and each module that it lies in."""
+    yield name
+    yield from (name[: end + 1] for end, character in enumerate(name) if character == ".")
 
 
 def _first_of(names: list[str]) -> str:

@@ -43,3 +43,13 @@ def test_it_follows_the_load_and_the_acceptance_as_they_change():
     policy = DraftPolicy(Drafting(MOST))
     for streams, acceptance in [(1, 0.8), (128, 0.8), (24, 0.8), (4, 0.0), (4, 0.9), (4, 0.4)]:
         assert tokens_per_s(policy, streams, acceptance) > 0.88 * best_fixed(streams, acceptance), (streams, acceptance)
+
+
+def test_a_trial_ends_even_if_every_step_has_a_prompt():
+    policy, chunk, stream = DraftPolicy(Drafting(MOST)), Span(1, 0, 9, False), Span(0, 0, 1 + MOST, True, MOST)
+    all_accepted = [StepResult([(0,) * (1 + MOST)], [])]
+    policy.observe([Plan(spans=(stream,), proposes=MOST)], all_accepted, 1.0)
+    assert policy.choose(1) == 0
+    for _ in range(10):
+        policy.observe([Plan(spans=(Span(0, 0, 1, True), chunk))], [StepResult([(0,)], [])], 1.0)
+    assert policy.choose(1) == MOST

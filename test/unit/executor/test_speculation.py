@@ -71,3 +71,18 @@ def test_a_sampled_reply_meets_the_same_noise_in_its_draft(checkpoint):
 
 def test_a_reply_may_fill_the_context_and_the_pool(checkpoint):
     own_draft(checkpoint(), max_total_tokens=32).check_greedy(oracle_for(checkpoint()), [random_prompt(9)], [23])
+
+
+def test_a_draft_that_has_paused_catches_up_a_little_in_each_step(checkpoint, monkeypatch):
+    engine, redrafts = own_draft(checkpoint(), disaggregation_fallback_chunk_size=4), []
+    plan = engine.worker.plan
+    monkeypatch.setattr(engine.worker, "plan", lambda: plan(None, 3 * (engine.worker.counters().steps >= 4)))
+
+    def launch(plan):
+        redrafts.append(sum(span.redraft[1] - span.redraft[0] for span in plan.spans if span.redraft))
+        return engine.executor.launch(plan)
+
+    engine.check_greedy(oracle_for(checkpoint()), PROMPTS[3:], [40, 40], launch=launch)
+    assert max(redrafts) == 16 and sum(redrafts) > 62
+    counters = engine.worker.counters()
+    assert counters.accepted_drafts > 2.6 * counters.verifications
