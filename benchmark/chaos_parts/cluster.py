@@ -31,6 +31,7 @@ _REQUEST_GAUGES = (
     "sglang:num_decode_prealloc_queue_reqs",
     "sglang:num_decode_transfer_queue_reqs",
 )
+_PARTS = {"baton.engine.process": "engine", "baton.engine.rank": "rank"}
 _IDLE_TIMEOUT_S = 10
 
 
@@ -71,9 +72,9 @@ class Cluster:
     async def watch_memory(self, record: Record) -> NoReturn:
         while True:
             for server in (*self._all_workers, self.gateway):
-                for index, process in enumerate(server.processes):
-                    life = Life(server.name, "engine" if index else "front end", process.pid)
+                for process in server.processes:
                     with suppress(psutil.NoSuchProcess):
+                        life = Life(server.name, _part(process), process.pid)
                         if resident_bytes := process.memory_info().rss:  # a dying process has none
                             record.memory[life].append((record.now_s(), resident_bytes / MIB))
             await asyncio.sleep(1)
@@ -83,6 +84,10 @@ class Cluster:
         tokens = sum(metrics["sglang:num_used_tokens"] + metrics["baton:quarantined_tokens"] for metrics in scrapes)
         requests = sum(metrics[gauge] for metrics in scrapes for gauge in _REQUEST_GAUGES)
         return {"blocks": -(-tokens // PAGE_TOKENS), "requests": requests}
+
+
+def _part(process: psutil.Process) -> str:
+    return next((_PARTS[word] for word in process.cmdline() if word in _PARTS), "front end")
 
 
 @asynccontextmanager

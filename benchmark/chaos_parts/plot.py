@@ -13,6 +13,7 @@ from chaos_parts.record import Record
 from chaos_parts.summary import STALL_LIMIT_MS
 from chaos_parts.waits import sort_waits
 
+_PART_STYLES = {"front end": "--", "engine": ":", "rank": "-"}
 _ROLE_COLORS = {"prefill": "#009e73", "decode": "#d55e00", "gateway": "#222222"}
 _KIND_MARKERS = dict(zip(KINDS, "Xos", strict=True))
 _HEALTHY_COLOR = "#0072b2"
@@ -82,7 +83,7 @@ def _draw_memory(axes: Axes, record: Record) -> None:
     for life, samples in record.memory.items():
         role = life.server.partition("-")[0]
         label = role if role == "gateway" else f"{role} {life.part}s"
-        style = "--" if life.part == "front end" and role != "gateway" else "-"
+        style = "-" if role == "gateway" else _PART_STYLES[life.part]
         (keys[label],) = axes.plot(*np.array(samples).T, style, color=_ROLE_COLORS[role], linewidth=1, label=label)
     axes.set(ylabel="resident (MiB)", ylim=(0, axes.get_ylim()[1] * 1.1))
     _legend(axes, list(keys.values()))

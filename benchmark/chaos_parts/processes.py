@@ -44,7 +44,7 @@ class Server:
     ) -> None:
         self.name = name
         self.url = f"http://{HOST}:{port}"
-        self.processes: list[psutil.Process] = []  # the front end, and then its engine; known once it is ready
+        self.processes: list[psutil.Process] = []  # the front end, and then its children; known once it is ready
         self._session = session
         self._command = [sys.executable, *map(str, arguments), "--host", HOST, "--port", str(port)]
         self._log = logs / f"{name}.log"

@@ -47,7 +47,7 @@ def _serve_round(engine: Engine, setup: Setup, generator: random.Random) -> None
 
 
 def _resident(requests: int) -> Json:
-    """This process is the front end, and the engine is its only child."""
+    """This process is the front end, and its children are the engine and the ranks."""
     front_end = psutil.Process()
     return {
         "requests": requests,
