@@ -28,7 +28,10 @@ def assert_one_line(result, *phrases):
         (["--page-sise", "4"], ["--page-sise", "did you mean --page-size"]),
         (["--page-size", "0"], ["--page-size must be at least 1"]),
         (["--dtype", "int8"], ["--dtype", "bfloat16"]),
-        (["--tp", "8"], ["one device"]),
+        (["--tp", "3"], ["--tp 3", "4 attention heads", "use one of 1, 2, 4."]),
+        (["--tp", "4", "--dp", "3", "--enable-dp-attention"], ["--dp 3", "use one of 1, 2, 4."]),
+        (["--tp", "4", "--nnodes", "3"], ["--nnodes 3", "use one of 1, 2, 4."]),
+        (["--tp", "2", "--nnodes", "2"], ["--dist-init-addr HOST:PORT"]),
         (["--model-path", "/no/such/model"], ["/no/such/model"]),
         (["--chat-template", "/no/such.jinja"], ["/no/such.jinja"]),
         (["--context-length", "9999"], ["--context-length", "512"]),
@@ -38,6 +41,24 @@ def assert_one_line(result, *phrases):
 def test_a_mistake_ends_start_up_with_one_line(checkpoint, flags, phrases):
     base = ["--model-path", checkpoint(), "--port", free_port(), "--device", "cpu"]
     assert_one_line(run("launch_server", *base, *flags), *phrases)
+
+
+@pytest.mark.stage("integration")
+@pytest.mark.parametrize(
+    ("config", "flags", "phrases"),
+    [
+        ({}, "--pp-size 4", ["--pp-size 4", "at most 3"]),
+        ({"num_experts": 6}, "--tp 4 --ep 4", ["--ep 4", "6 experts", "use one of 1, 2."]),
+        ({}, "--tp 6 --dp 2 --enable-dp-attention", ["--tp 6 in 2 attention groups", "use one of 2, 4, 8."]),
+        ({}, "--tp 2 --attention-backend fa3", ["--attention-backend fa3 needs a CUDA device"]),
+        ({}, "--tp 2 --dtype bfloat16 --moe-a2a-backend deepep", ["cannot load deep_ep"]),
+        ({}, "--tp 2 --disaggregation-mode prefill --disaggregation-ib-device none_0", ["none_0"]),
+    ],
+)
+def test_ranks_that_cannot_start_say_so_in_one_line(checkpoint, config, flags, phrases):
+    base = ["--model-path", checkpoint("qwen3_moe", **config), "--port", free_port(), "--device", "cpu"]
+    base += ["--disaggregation-bootstrap-port", free_port()]
+    assert_one_line(run("launch_server", *base, *flags.split()), *phrases)
 
 
 @pytest.mark.parametrize("flag", ["--port", "--disaggregation-bootstrap-port"])
@@ -66,7 +87,7 @@ def test_flags_about_the_other_side_are_not_needed(checkpoint):
 def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
     arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--decode", 2, "--device", "cpu"]
     with running(Server(arguments, free_port())) as up:
-        assert up.url in up.log and len(up.family()) == 7  # itself, and three front ends with their engines
+        assert up.url in up.log and len(up.family()) == 10  # itself, and three workers of three processes
         prompt = random_prompt(40)
         result = up.generate(greedy(prompt, 5))
         oracle_for(checkpoint()).check_result(prompt, result, 5)
@@ -79,7 +100,7 @@ def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
 
 def test_ctrl_c_during_start_up_leaves_nothing_behind(checkpoint):
     with Server(["-m", "baton.cli", "up", "--model", checkpoint(), "--device", "cpu"], free_port()) as up:
-        wait_until(lambda: len(up.family()) == 5, 60)
+        wait_until(lambda: len(up.family()) == 7, 60)
         assert up.health() == 503
         up.process.send_signal(signal.SIGINT)
         assert up.process.wait(10) == 0

@@ -8,7 +8,7 @@ import pytest
 from support.netns import private_network
 from support.oracle import Oracle, oracle_for, random_prompt
 from support.servers import ROUTERS, Server, Worker, events, greedy, in_parallel, running
-from support.stages import require
+from support.stages import in_integration, require
 
 PAGE = 4
 POOL = 256
@@ -24,7 +24,7 @@ class Pair:
     transport: str
 
 
-@pytest.fixture(scope="module", params=["tcp", "mooncake", "nixl"])
+@pytest.fixture(scope="module", params=["tcp", *in_integration("mooncake", "nixl")])
 def pair(request, checkpoint):
     transport, model = request.param, checkpoint("llama")
     options = {"disaggregation_transfer_backend": transport, "max_total_tokens": POOL, "page_size": PAGE}

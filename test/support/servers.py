@@ -17,6 +17,8 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton.net import http_url
+
 # Below the range from which the kernel numbers outgoing connections, so a port stays free across a restart.
 _PORTS = itertools.count(20_000 + os.getpid() % 24 * 500)
 
@@ -28,11 +30,11 @@ def free_port():
     raise AssertionError
 
 
-def wait_until(condition, timeout_s=10, what="the condition"):
+def wait_until(condition, timeout_s=10, what="the condition", period_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{what() if callable(what) else what} did not hold within {timeout_s} s"
-        time.sleep(0.02)
+        time.sleep(period_s)
     return value
 
 
@@ -40,6 +42,11 @@ def as_flags(options):
     """`page_size=4, disable_radix_cache=True` as a command line."""
     named = {"--" + name.replace("_", "-"): value for name, value in options.items() if value is not None}
     return [word for name, value in named.items() for word in ([name] if value is True else [name, str(value)])]
+
+
+def with_doubles(*folders):
+    """The environment of a server that finds modules in these folders first."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))}
 
 
 def greedy(prompt, new_tokens, **sampling):
@@ -76,14 +83,24 @@ def is_alive(process):
         return False
 
 
+@contextlib.contextmanager
+def stopped(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 class Server:
     """Starts at once; `ready` waits. As a context manager it kills what is left, and shows the log on a failure."""
 
     health_route = "/health"
 
-    def __init__(self, arguments, port, env=None):
+    def __init__(self, arguments, port, env=None, reached_at="127.0.0.1"):
         self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+        self.reached_at = reached_at
+        self.url = http_url(reached_at, port)
         self._command = [sys.executable, *map(str, arguments), "--port", str(port)]
         self._env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
         self._log = tempfile.NamedTemporaryFile("a", suffix=".log")  # noqa: SIM115
@@ -99,7 +116,7 @@ class Server:
             assert self.process.poll() is None, f"the server exited with {self.process.returncode}:\n{self.log}"
             return self.health() == 200
 
-        wait_until(is_ready, timeout_s, lambda: f"readiness of {self.url}:\n{self.log}\n")
+        wait_until(is_ready, timeout_s, lambda: f"readiness of {self.url}:\n{self.log}\n", period_s=0.1)
         self.family()
         return self
 
@@ -168,6 +185,13 @@ class Server:
         """A response to iterate with `events`; closing it disconnects."""
         return self.post(route, body | {"stream": True}, stream=True)
 
+    def unread_request(self, body):
+        """The socket of a request that nobody reads. Closing it is the client's departure."""
+        connection, data = socket.create_connection((self.reached_at, self.port)), json.dumps(body).encode()
+        head = f"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+        connection.sendall(head.encode() + b"\r\n\r\n" + data)
+        return connection
+
     def metric(self, name, **labels):
         """The sum of the matching series, of which there must be some."""
         samples = [s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples]
@@ -177,15 +201,17 @@ class Server:
 
 
 class Worker(Server):
-    def __init__(self, model, mode="null", *, port=None, env=None, **options):
+    def __init__(self, model, mode="null", *, port=None, env=None, reached_at="127.0.0.1", **options):
         """Options are flags. The pool is small and the pages are of 4 tokens, unless they say otherwise."""
         defaults = {"page_size": 4, "max_total_tokens": 2048, "device": "cpu", "disaggregation_mode": mode}
         options = defaults | {"disaggregation_bootstrap_port": free_port()} | options
         self.bootstrap_port = options["disaggregation_bootstrap_port"]
-        super().__init__(["-m", "launch_server", "--model-path", model, *as_flags(options)], port or free_port(), env)
+        self.options = options
+        arguments = ["-m", "launch_server", "--model-path", model, *as_flags(options)]
+        super().__init__(arguments, port or free_port(), env, reached_at)
 
     def address(self, room):
-        return bootstrap_fields(self.bootstrap_port, room)
+        return bootstrap_fields(self.bootstrap_port, room, self.reached_at)
 
     def engine(self):
         (process,) = [process for process in self.family() if "baton.engine.process" in process.cmdline()]
@@ -202,8 +228,8 @@ class Worker(Server):
         (only,) = self.loads()
         return only
 
-    def computed_tokens(self):
-        return self.metric("sglang:realtime_tokens_total", mode="prefill_compute")
+    def computed_tokens(self, **labels):
+        return self.metric("sglang:realtime_tokens_total", mode="prefill_compute", **labels)
 
     def fallbacks(self, **labels):
         return self.metric("baton:handoff_fallbacks_total", **labels)
@@ -223,7 +249,7 @@ class Worker(Server):
 
 
 def _routing_flags(prefills, decodes):
-    flags = [word for worker in prefills for word in ("--prefill", worker.url, worker.bootstrap_port)]
+    flags = [word for worker in prefills for word in ("--prefill", worker.url, worker.bootstrap_port) if word]
     return ["--pd-disaggregation", *flags, *(word for worker in decodes for word in ("--decode", worker.url))]
 
 

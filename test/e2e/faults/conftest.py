@@ -1,5 +1,3 @@
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -45,12 +43,7 @@ class Scene:
         return self.background(lambda: self.same(server, prompt, new_tokens, **fields))
 
     def client(self, server, body):
-        """A request that nobody reads. Closing the socket is the client's departure."""
-        connection = self._stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-        data = json.dumps(body).encode()
-        head = f"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
-        connection.sendall(head.encode() + b"\r\n\r\n" + data)
-        return connection
+        return self._stack.enter_context(server.unread_request(body))
 
 
 @pytest.fixture

@@ -8,12 +8,13 @@ import requests
 
 from support.oracle import random_prompt
 from support.servers import Gateway, Worker, events, free_port, greedy, wait_until
+from support.stages import in_integration
 
 SAMPLED = {"prompt": "once", "n": 2, "seed": 5, "max_tokens": 1500, "ignore_eos": True, "logprobs": 0}
 SAMPLED |= {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.1, "repetition_penalty": 1.05}
 
 
-@pytest.mark.parametrize("fault", ["killed", "frozen", "engine killed"])
+@pytest.mark.parametrize("fault", ["killed", *in_integration("frozen", "engine killed")])
 def test_a_stream_goes_on_elsewhere_as_it_would_have(scene, fault):
     prefill, *decodes = scene.workers("prefill", "decode", "decode", max_total_tokens=4096)
     gateway = scene.start(Gateway([prefill], decodes, worker_timeout=1))
@@ -62,6 +63,7 @@ def test_a_frozen_prefill_worker_is_hidden(scene):
     frozen.assert_clean()
 
 
+@pytest.mark.stage("integration")
 def test_routing_follows_prefixes_and_load(scene):
     workers = scene.workers("prefill", "prefill", "decode", "decode", max_total_tokens=4096)
     gateway = scene.start(Gateway(workers[:2], workers[2:], local_prefill_tokens=20))
@@ -83,6 +85,7 @@ def test_routing_follows_prefixes_and_load(scene):
     assert sorted(w.metric("baton:handoff_tokens_total") - 159 - 3 * 29 for w in workers[2:]) == [199 + 209 + 219, 899]
 
 
+@pytest.mark.stage("integration")
 def test_workers_come_and_go_at_run_time(scene, checkpoint):
     prefill, old, new, alien = scene.start(
         *map(scene.worker, ("prefill", "decode", "decode")), Worker(checkpoint("qwen3"), "decode")
@@ -104,6 +107,7 @@ def test_workers_come_and_go_at_run_time(scene, checkpoint):
     wait_until(lambda: "another model" in gateway.get(f"/workers/{added}").json()["problem"])
 
 
+@pytest.mark.stage("integration")
 def test_a_retry_takes_another_prefill_worker_and_none_means_a_fallback(scene):
     broken, good, decode = scene.workers("prefill", "prefill", "decode", disaggregation_fallback="error")
     gateway = scene.start(Gateway([SimpleNamespace(url=broken.url, bootstrap_port=free_port()), good], [decode]))

@@ -8,6 +8,7 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import greedy, wait_until
+from support.stages import in_integration
 
 POOL = 4096
 
@@ -62,6 +63,7 @@ def test_a_client_leaves_at_each_stage(scene, route):
     assert_all_clean(scene, router, prefill, decode)
 
 
+@pytest.mark.stage("integration")
 def test_hundreds_of_clients_leave_at_random_times(scene, route):
     prefill, decode = scene.workers("prefill", "decode", max_total_tokens=POOL, num_reserved_decode_tokens=0)
     router, chance = route([prefill], [decode]), random.Random(0)
@@ -79,7 +81,7 @@ def test_hundreds_of_clients_leave_at_random_times(scene, route):
     assert decode.fallbacks() == 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [signal.SIGSTOP, *in_integration(signal.SIGKILL)])
 def test_an_abandoned_read_is_quarantined_until_its_peer_is_fenced(scene, route, number):
     prefill, decode = scene.workers("prefill", "decode")
     relay = scene.relay(prefill)
@@ -95,6 +97,7 @@ def test_an_abandoned_read_is_quarantined_until_its_peer_is_fenced(scene, route,
     assert decode.metric("baton:quarantined_tokens") == 0
 
 
+@pytest.mark.stage("integration")
 def test_prefill_lets_go_when_decode_never_takes_a_prompt(scene, route):
     prefill, decode = scene.start(scene.worker("prefill"), scene.worker("decode", context_length=64))
     relay = scene.relay(prefill)

@@ -9,8 +9,10 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import events, greedy, in_parallel, wait_until
+from support.stages import in_integration
 
 
+@pytest.mark.stage("integration")
 def test_health_is_good_under_full_load_and_takes_no_slot(scene, route):
     flags = {"max_total_tokens": 65536, "chunked_prefill_size": 64, "watchdog_timeout": 1}
     prefill, decode = scene.workers("prefill", "decode", **flags)
@@ -55,10 +57,10 @@ def test_when_the_engine_dies_every_request_gets_an_error(scene, route):
     assert worker.process.wait(3) == 1 and worker.health() is None
 
 
-@pytest.mark.parametrize("when", ["starting", "serving", "its engine is stopped"])
+@pytest.mark.parametrize("when", ["serving", *in_integration("starting", "its engine is stopped")])
 def test_nothing_outlives_a_killed_parent(scene, when):
     with tempfile.TemporaryDirectory() as folder, scene.worker("prefill", env={"TMPDIR": folder}) as worker:
-        wait_until(lambda: len(worker.family()) == 2, 30)
+        wait_until(lambda: len(worker.family()) == 3, 30)
         if when != "starting":
             worker.ready()
         if when == "its engine is stopped":
@@ -81,6 +83,7 @@ def test_sigterm_lets_decode_finish_its_streams(scene, route):
     assert decode.process.wait(5) == 0 and not decode.family()
 
 
+@pytest.mark.stage("integration")
 def test_bad_clients_do_not_take_the_fleet_out(scene, route):
     prefill, decode = scene.workers("prefill", "decode", max_total_tokens=256)
     router = route([prefill], [decode])
@@ -97,6 +100,7 @@ def test_bad_clients_do_not_take_the_fleet_out(scene, route):
     decode.assert_clean()
 
 
+@pytest.mark.stage("integration")
 def test_sigterm_waits_for_a_slow_reader(scene):
     worker = scene.workers("null")
     with worker.stream(greedy([1], 400) | {"top_logprobs_num": 20}) as response:  # far more than sockets buffer

@@ -5,8 +5,10 @@ import socket
 import time
 from types import SimpleNamespace
 
+import pytest
+
 from support.oracle import random_prompt
-from support.servers import bootstrap_fields, events, free_port, greedy, wait_until
+from support.servers import bootstrap_fields, events, free_port, greedy, stopped, wait_until
 
 
 def importing(decode):
@@ -32,6 +34,7 @@ def test_prefill_dies_during_transfers_while_streams_run(scene, route):
     survivor.assert_clean()
 
 
+@pytest.mark.stage("integration")
 def test_whatever_restarts_works_on_its_first_request(scene, route):
     prefill, decode = scene.workers("prefill", "decode")
     router = route([prefill], [decode])
@@ -57,6 +60,7 @@ def test_one_cut_transfer_leaves_no_blacklist(scene, route):
     assert decode.fallbacks() == 1
 
 
+@pytest.mark.stage("integration")
 def test_a_prompt_that_only_prefill_refuses(scene, route):
     prefill, decode = scene.start(scene.worker("prefill", context_length=64), scene.worker("decode"))
     router, prompt = route([prefill], [decode]), random_prompt(100)
@@ -98,6 +102,21 @@ def test_a_frozen_prefill_is_given_up_and_then_welcomed_back(scene):
     prefill.assert_clean()
 
 
+def test_a_live_engine_does_not_vouch_for_its_frozen_rank(scene):
+    prefill, decode = scene.start(
+        scene.worker("prefill", tp=2, disaggregation_peer_timeout=1),
+        scene.worker("decode", disaggregation_peer_timeout=1),
+    )
+    assert "handoff" in scene.same(decode, random_prompt(30), **prefill.address(1))
+    with stopped(prefill.ranks()[1]):
+        for room in (2, 3):  # over the link that was up, and over a new one
+            assert "handoff" not in scene.same_later(decode, random_prompt(31, room), **prefill.address(room)).result(5)
+    assert decode.fallbacks() == 2 and "a rank of this worker has gone silent" in prefill.log
+    prefill.assert_clean()
+    assert "handoff" in scene.same(decode, random_prompt(32), **prefill.address(4))
+
+
+@pytest.mark.stage("integration")
 def test_a_path_that_carries_heartbeats_but_no_data_is_given_up(scene):
     prefill, decode = scene.workers("prefill", "decode", disaggregation_peer_timeout=1)
     relay = scene.relay(prefill)
@@ -107,6 +126,7 @@ def test_a_path_that_carries_heartbeats_but_no_data_is_given_up(scene):
     decode.assert_clean()
 
 
+@pytest.mark.stage("integration")
 def test_a_busy_prefill_is_not_taken_for_dead(scene):
     flags = {"disaggregation_peer_timeout": 1, "max_total_tokens": 65536, "chunked_prefill_size": -1}
     prefill, decode = scene.workers("prefill", "decode", **flags)
@@ -116,6 +136,7 @@ def test_a_busy_prefill_is_not_taken_for_dead(scene):
     assert decode.fallbacks() == 0
 
 
+@pytest.mark.stage("integration")
 def test_dead_and_silent_addresses_delay_no_live_one(scene):
     """The silent address is given a minute, so the live requests can only pass by not waiting for it."""
     prefill, decode = scene.workers("prefill", "decode", disaggregation_peer_timeout=60, max_total_tokens=512)
@@ -161,6 +182,7 @@ def test_fallback_can_be_refused_and_is_bounded(scene):
         worker.assert_clean()
 
 
+@pytest.mark.stage("integration")
 def test_a_retracted_request_needs_no_prefill_worker(scene, route):
     prefill, decode = scene.workers("prefill", "decode", max_total_tokens=1024, num_reserved_decode_tokens=0)
     router, prompts = route([prefill], [decode]), [random_prompt(20, seed) for seed in range(3)]
@@ -172,6 +194,7 @@ def test_a_retracted_request_needs_no_prefill_worker(scene, route):
     assert decode.metric("sglang:num_retracted_requests_total") > 0 == decode.fallbacks()
 
 
+@pytest.mark.stage("integration")
 def test_a_silent_bootstrap_address_behind_a_router_delays_no_live_one(scene, route):
     misconfigured, live, decode = scene.workers("prefill", "prefill", "decode", disaggregation_peer_timeout=60)
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -189,6 +212,7 @@ def test_a_silent_bootstrap_address_behind_a_router_delays_no_live_one(scene, ro
     assert decode.log.count("No link to prefill worker") == decode.log.count("Reading from prefill worker") == 1
 
 
+@pytest.mark.stage("integration")
 def test_a_fallback_runs_in_small_chunks_beside_a_stream(scene):
     """At two tokens a step it outlasts the stream; in ordinary chunks it would take three steps."""
     decode = scene.workers("decode", max_total_tokens=8192, disaggregation_fallback_chunk_size=2)

@@ -68,6 +68,7 @@ def test_a_request_cannot_make_a_worker_dial_an_unlisted_host(scene):
             listener.accept()
 
 
+@pytest.mark.stage("integration")
 def test_listening_beyond_loopback_without_a_secret_warns(scene):
     with private_network() as is_private:
         if not is_private:
@@ -125,6 +126,7 @@ def test_a_greeted_peer_that_breaks_the_rules_loses_only_its_own_link(scene):
     assert "handoff" in scene.same(decode, random_prompt(30), **prefill.address(2))
 
 
+@pytest.mark.stage("integration")
 def test_a_host_has_one_spelling_and_a_malformed_one_is_refused(scene):
     prefill, decode = scene.workers("prefill", "decode")
     for host in ("localhost..", "[127.0.0.1", "a b", "", "::1::", "x" * 64, "localhost\n"):
@@ -137,6 +139,7 @@ def test_a_host_has_one_spelling_and_a_malformed_one_is_refused(scene):
     assert decode.log.count("Reading from prefill worker") == 1
 
 
+@pytest.mark.stage("integration")
 def test_the_gateways_workers_cannot_be_changed_or_joined_without_the_secret(scene):
     member, stranger = scene.start(scene.worker("decode", disaggregation_secret=SECRET), scene.worker("decode"))
     gateway = scene.start(Gateway([], [member], disaggregation_secret=SECRET))

@@ -8,6 +8,7 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import Worker, bootstrap_fields, greedy, in_parallel, wait_until
+from support.stages import in_integration
 
 
 def test_late_bytes_of_an_aborted_request_land_in_nobodys_blocks(scene, route):
@@ -25,7 +26,7 @@ def test_late_bytes_of_an_aborted_request_land_in_nobodys_blocks(scene, route):
     assert "handoff" in heir.result(5)
 
 
-@pytest.mark.parametrize("asker", ["prefill", "decode"])
+@pytest.mark.parametrize("asker", ["prefill", *in_integration("decode")])
 def test_a_flipped_byte_is_caught_by_the_checksum(scene, route, asker):
     prefill, decode = scene.start(
         *(scene.worker(mode, disaggregation_enable_kv_checksum=mode == asker or None) for mode in ("prefill", "decode"))
@@ -71,6 +72,7 @@ def test_offered_blocks_outlast_churn_and_a_flush(scene, route):
     assert request.result(5).keys() >= {"handoff"} and prefill.metric("sglang:evicted_tokens_total") > 0
 
 
+@pytest.mark.stage("integration")
 def test_page_sizes_may_differ(scene, route):
     sizes = [("prefill", 16), ("prefill", 4), ("decode", 4), ("decode", 16), ("decode", 6)]
     flags = {"chunked_prefill_size": 10, "disaggregation_enable_kv_checksum": True}
@@ -80,6 +82,7 @@ def test_page_sizes_may_differ(scene, route):
         assert all("handoff" in scene.same(router, prompt[:length]) for length in (3, 17, 23, 50, 90))
 
 
+@pytest.mark.stage("integration")
 def test_requests_that_arrive_crosswise_do_not_deadlock(scene, route):
     flags = {"max_total_tokens": 64, "disaggregation_peer_timeout": 600}
     workers = scene.workers("prefill", "prefill", "decode", "decode", **flags)
@@ -98,6 +101,7 @@ def test_requests_that_arrive_crosswise_do_not_deadlock(scene, route):
         worker.assert_clean()
 
 
+@pytest.mark.stage("integration")
 def test_a_cache_of_another_meaning_is_named_and_never_used(scene, route, checkpoint):
     other_weights = checkpoint(seed=1, max_position_embeddings=16384)
     bf16, retrained, fp32, fp16 = scene.start(
