@@ -1,0 +1,82 @@
+"""What speculation gains and costs, and what a grammar costs.
+
+    python benchmark/speculation.py                         speed on the SmolLM2 pair, and acceptance after a hand-off
+    python benchmark/speculation.py --shape llama-3.1-8b    a verify step and a grammar on dummy weights, for a GPU
+    python benchmark/speculation.py --tiny                  every part, scaled down to seconds
+
+Any other flag goes to the workers, such as --device cpu. On a CPU each computes with one thread.
+"""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+from pathlib import Path
+
+import aiohttp
+from common.models import SHAPES, write_tiny_model
+from common.output import Json, write_json
+from speculation_parts import costs, handoff, speed
+from speculation_parts.rig import Rig
+
+from baton.args import worker_parser
+from baton.errors import StartupError
+from baton.models.source import locate, locate_draft
+
+PARTS = ("speed", "handoff", "costs")
+TINY_SCALE = 0.25
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+    """Returns the benchmark's options, and the workers' flags."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default, as in the examples")
+    parser.add_argument("--tiny", action="store_true", help="use made-up models, and download nothing")
+    parser.add_argument("--shape", choices=SHAPES, help="of the dummy weights in the costs part")
+    parser.add_argument("--model", "--model-path", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the speed part")
+    parser.add_argument("--head", help="an EAGLE or EAGLE3 head for --model, in place of the handoff part's own pair")
+    parser.add_argument("--scale", type=float, help="of every reply's length; longer ones give steadier figures")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    options, flags = parser.parse_known_args()
+    options.parts = options.parts or (PARTS if options.tiny else ["costs"] if options.shape else ["speed", "handoff"])
+    options.shape = options.shape or ("tiny" if options.tiny else None)
+    if options.scale is None:
+        options.scale = TINY_SCALE if options.tiny else 1.0
+    if "costs" in options.parts and options.shape is None:
+        parser.error("the costs part needs --shape")
+    if not options.scale > 0:
+        parser.error("--scale must be positive")
+    worker_parser().read(["--model-path", options.model, *flags])
+    return options, flags
+
+
+async def run_part(part: str, rig: Rig, options: argparse.Namespace) -> Json:
+    if part == "costs":
+        return await costs.run(rig, options.shape)
+    if part == "handoff":
+        return await handoff.run(rig, (locate(options.model), locate_draft(options.head)) if options.head else None)
+    if options.tiny:
+        model = write_tiny_model(rig.folder / "model")
+        return await speed.run(rig, model, model)
+    return await speed.run(rig, locate(options.model), locate(options.draft))
+
+
+async def main() -> None:
+    options, flags = parse_arguments()
+    results: Json = {}
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+        for part in options.parts:
+            with tempfile.TemporaryDirectory() as scratch:
+                results[part] = await run_part(part, Rig(session, Path(scratch), flags, options.scale), options)
+            if options.json:
+                write_json(options.json, results)  # after each part, so that a later failure loses nothing
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main())
+    except StartupError as error:
+        sys.exit(f"error: {error}")
