@@ -121,7 +121,7 @@ def _or_die(work: Callable[[], object]) -> None:
     try:
         work()
     except CallerGone:
-        logger.error("The engine has gone")
+        logger.warning("The engine has gone")  # on another node, a drain ends this way too
         os._exit(1)
     except Exception as error:
         die("This rank", error)
