@@ -6,7 +6,6 @@ channel's tail.
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.causal_conv_runs.fused import causal_conv_runs
 from baton_kernel.fused_conv_tail import activation, load_gains, load_tail
 from baton_kernel.launch import ceil_div, jit
 
@@ -21,11 +20,9 @@ def causal_conv(
     table: Tensor,
     offsets: Tensor,
     rows: Tensor,
-    query_starts: Tensor | None,
+    query_starts: Tensor,
     longest: int,
 ) -> Tensor:
-    if query_starts is None:
-        return causal_conv_runs(x, weight, pool, table, offsets, rows, 1, True)
     tokens, (channels, width) = x.shape[0], weight.shape
     out = x.new_empty(x.shape)
     tiles_across = ceil_div(channels, _BLOCK_CHANNELS)

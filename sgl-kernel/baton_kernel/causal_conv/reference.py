@@ -12,17 +12,16 @@ def causal_conv(
     table: Tensor,
     offsets: Tensor,
     rows: Tensor,
-    query_starts: Tensor | None,
+    query_starts: Tensor,
     longest: int,
 ) -> Tensor:
     """SiLU of the causal convolution of each channel of `x` [tokens, channels] with `weight` [channels, width].
 
     Sequence b is `x[query_starts[b]:query_starts[b + 1]]`, of at most `longest` tokens, and the sequences cover `x`.
-    Without `query_starts`, each has one token. A sequence follows on from its tail, the width - 1 inputs before it,
-    which is then moved on. Channel c's tail starts, oldest value first, at element `offsets[c]` of the state (see
-    `paged_state`). `pool` has the type of `x`.
+    A sequence follows on from its tail, the width - 1 inputs before it, which is then moved on. Channel c's tail
+    starts, oldest value first, at element `offsets[c]` of the state (see `paged_state`). `pool` has the type of `x`.
     """
-    starts = torch.arange(len(rows) + 1, device=x.device) if query_starts is None else query_starts.long()
+    starts = query_starts.long()
     return convolve_sequences(x, weight, pool, table, offsets, rows, starts, starts[1:])
 
 

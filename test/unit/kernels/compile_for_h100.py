@@ -1,17 +1,17 @@
-"""Compiles the fused kernels for an H100 without one, and prints what came out as JSON.
+"""Compiles the fused kernels for an H100 without one.
 
 The real wrappers are called on CPU tensors, under a driver that names the target and launches nothing. So what is
 compiled has the launch parameters and specialisations of a real run. Needs a process without TRITON_INTERPRET.
 """
 
-import json
 import re
+import subprocess
+import tempfile
+from functools import cache
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-
-from baton_kernel import load_kernels
 
 FP8 = torch.float8_e4m3fn
 
@@ -49,12 +49,12 @@ def caches(dtype, kv_heads, page_size, head_dim):
     return torch.empty(2, kv_heads, 3, 2, page_size, head_dim, dtype=dtype)[:, :, 1].unbind(2)
 
 
-def attention(kernels, n, dtype, q_heads, kv_heads, page_size, head_dim, cache_dtype=None, window=None):
+def attention(kernels, n, dtype, q_heads, kv_heads, page_size, head_dim, cache_dtype=None, window=None, firsts=None):
     q = torch.empty(n, q_heads, head_dim, dtype=dtype)
     table = torch.empty(n, 16 * n + n % 2, dtype=torch.int32)
     paged = (q, *caches(cache_dtype or dtype, kv_heads, page_size, head_dim), table, vector(n), vector(n))
-    kernels.decode_attention(*paged, 0.1, window)
-    kernels.prefill_attention(*paged, vector(n + 1), n, 0.1, window)
+    kernels.decode_attention(*paged, 0.1, window, firsts)
+    kernels.prefill_attention(*paged, vector(n + 1), n, 0.1, window, firsts)
 
 
 def rope(kernels, n, q_heads, kv_heads, page_size, head_dim, norm_dtype, rotary_dim, cache_dtype=torch.bfloat16):
@@ -66,14 +66,15 @@ def rope(kernels, n, q_heads, kv_heads, page_size, head_dim, norm_dtype, rotary_
 
 def latent_rope(kernels, n, heads, cache_dtype, interleaved):
     q, kv = torch.empty(n, heads, 192, dtype=torch.bfloat16), torch.empty(n, 2112, dtype=torch.bfloat16)[:, 1536:]
-    cache, norm = caches(cache_dtype, 1, 16, 576)[0], q.new_empty(512)
-    kernels.latent_rope_and_cache(q, kv, vector(n), torch.empty(8, 64), norm, 1e-6, interleaved, cache, vector(n))
+    latents, norm = caches(cache_dtype, 1, 16, 576)[0], q.new_empty(512)
+    kernels.latent_rope_and_cache(q, kv, vector(n), torch.empty(8, 64), norm, 1e-6, interleaved, latents, vector(n))
 
 
-def latent_decode(kernels, n, heads, cache_dtype):
+def latent_decode(kernels, n, heads, cache_dtype, firsts=None):
     q = torch.empty(n, heads, 192, dtype=torch.bfloat16)
     q_latent, table = q.new_empty(heads, n, 512).transpose(0, 1), torch.empty(n, 16 * n + n % 2, dtype=torch.int32)
-    kernels.latent_decode(q_latent, q[..., 128:], caches(cache_dtype, 1, 16, 576)[0], table, vector(n), vector(n), 0.1)
+    latents = caches(cache_dtype, 1, 16, 576)[0]
+    kernels.latent_decode(q_latent, q[..., 128:], latents, table, vector(n), vector(n), 0.1, firsts)
 
 
 def latent_prefill(kernels, n):
@@ -117,6 +118,22 @@ def wide_shapes(kernels):
     latent_decode(kernels, 2, 128, FP8)
 
 
+def from_first_positions(kernels, n):
+    attention(kernels, n, torch.bfloat16, 32, 8, 16, 128, firsts=vector(n))
+    attention(kernels, n, torch.bfloat16, 32, 8, 16, 128, window=1024, firsts=vector(n))
+    latent_decode(kernels, n, 128, torch.bfloat16, firsts=vector(n))
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled_bytes = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {"registers": int(registers), "spilled_bytes": int(spilled_bytes)}
+
+
+@cache
 def describe(kernel):
     ptx = kernel.asm["ptx"]
     return {
@@ -124,21 +141,6 @@ def describe(kernel):
         "hash": kernel.hash,
         "shared_bytes": kernel.metadata.shared,
         "instructions": sorted(set(re.findall(r"\b(?:(?:ld|st)\.global|cp\.async|wgmma|mma)\.[\w.]+", ptx))),
+        "shuffles": ptx.count("shfl.sync"),
+        **resources(kernel),
     }
-
-
-def main():
-    launched = compile_instead_of_launching()
-    kernels = load_kernels("triton")
-
-    def launched_by(call, *args):
-        launched.clear()
-        call(kernels, *args)
-        return [describe(kernel) for kernel in launched]
-
-    usual = {n: launched_by(usual_shapes, n) for n in (1, 2, 7, 16, 300)}
-    print(json.dumps({"usual": usual, "unusual": launched_by(unusual_shapes), "wide": launched_by(wide_shapes)}))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,18 +1,12 @@
-"""Compiles the kernels of experts and FP8 for an H100, as `compile_for_h100.py` does the others."""
-
-import json
-import re
-import subprocess
-import tempfile
+"""Calls of the kernels of experts and FP8, for `compile_all_for_h100`."""
 
 import torch
-import triton
 
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_linear.fused import fp8_linear
 from baton_kernel.route.fused import route
 from baton_kernel.run_experts.fused import run_experts
-from unit.kernels.compile_for_h100 import compile_instead_of_launching, describe, vector
+from unit.kernels.compile_for_h100 import vector
 from unit.kernels.moe_cases import ROUTERS
 
 EXPERTS, TOP_K, HIDDEN = 16, 8, 7168
@@ -46,6 +40,13 @@ def linear(n):
     fp8_linear(matrix(n, HIDDEN + 64)[:, :HIDDEN], matrix(2112, HIDDEN, block=(128, 128)), None)
 
 
+def each_kernel():
+    experts_count, routing, _ = next(iter(ROUTERS.values()))
+    route(matrix(1, experts_count), None, routing)
+    experts(matrix(17, HIDDEN), block=(128, 128))
+    linear(17)
+
+
 def unusual(n):
     experts(matrix(n, 2048), inner=96, block=(32, 32))
     experts(matrix(n, 72, dtype=torch.float32), inner=40, dtype=torch.float32)
@@ -67,26 +68,3 @@ REGIMES = {
     "unusual, few": (unusual, [1]),
     "unusual, many": (unusual, [300]),
 }
-
-
-def resources(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return {"spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1])}
-
-
-def main():
-    launched = compile_instead_of_launching()
-
-    def launched_by(call, n):
-        launched.clear()
-        call(n)
-        return [describe(kernel) | resources(kernel) for kernel in launched]
-
-    print(json.dumps({name: [launched_by(call, n) for n in batches] for name, (call, batches) in REGIMES.items()}))
-
-
-if __name__ == "__main__":
-    main()

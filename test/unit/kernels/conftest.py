@@ -1,5 +1,11 @@
 """A test that takes `target` runs small in the `cpu` stage, and at realistic sizes in the `1-gpu` stage."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -34,3 +40,20 @@ def target(request):
 def fused():
     require("triton")
     return load_kernels("triton")
+
+
+def compile_for_h100(calls):
+    require("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "unit.kernels.compile_all_for_h100", calls]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+
+
+@pytest.fixture(scope="session")
+def usual():
+    return compile_for_h100("usual")
+
+
+@pytest.fixture(scope="session")
+def varied():
+    return compile_for_h100("varied")

@@ -130,9 +130,11 @@ class ConvCase(Case):
         self.feed([strided(target, sum(lengths), shape.channels)], lengths, decode)
 
     def run(self, kind):
-        return kernel("causal_conv", kind)(*self.tensors(), None if self.decode else self.starts, max(self.lengths))
+        if self.decode:
+            return self.run_tokens(kind, *self.tensors())
+        return kernel("causal_conv", kind)(*self.tensors(), self.starts, max(self.lengths))
 
-    def run_tokens(self, kind, *tensors, options):
+    def run_tokens(self, kind, *tensors, options=(1, False)):
         return kernel("causal_conv_runs", kind)(*tensors, *options)
 
 
@@ -147,10 +149,10 @@ class DeltaCase(Case):
         self.feed([strided(target, tokens, shape.channels), a, b], lengths, decode)
 
     def run(self, kind):
-        arguments = (*self.tensors(), self.shape.key_heads, self.shape.key_dim)
         if self.decode:
-            return kernel("delta_decode", kind)(*arguments)
+            return self.run_tokens(kind, *self.tensors())
+        arguments = (*self.tensors(), self.shape.key_heads, self.shape.key_dim)
         return kernel("delta_prefill", kind)(*arguments, self.starts, max(self.lengths))
 
-    def run_tokens(self, kind, *tensors, options):
+    def run_tokens(self, kind, *tensors, options=(1, False)):
         return kernel("delta_runs", kind)(*tensors, self.shape.key_heads, self.shape.key_dim, *options)

@@ -1,14 +1,6 @@
 """That the kernels of experts and FP8 compile for an H100, and into the code they were written for."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-
-from support.stages import require
 
 pytestmark = pytest.mark.stage("integration")
 
@@ -16,12 +8,9 @@ H100_SHARED_BYTES = 227 * 1024
 PRODUCTS = ("_project_tiles", "_multiply")
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    require("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "unit.kernels.compile_moe_for_h100"]
-    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+@pytest.fixture
+def compiled(varied):
+    return varied["moe"]
 
 
 def products(compiled, prefix):
@@ -49,6 +38,11 @@ def test_products_prefetch_and_use_wgmma_even_for_one_token(compiled, prefix, op
     for kernel in products(compiled, prefix):
         assert "cp.async.cg.shared.global" in kernel["instructions"]
         assert any(name.startswith("wgmma.") and name.endswith(operands) for name in kernel["instructions"])
+
+
+def test_no_product_loads_its_operands_an_element_at_a_time(compiled):
+    for kernel in products(compiled, ("fp8", "bf16")):
+        assert not {"ld.global.b8", "ld.global.b16"} & set(kernel["instructions"])
 
 
 def test_products_spill_no_more_than_a_few_addresses(compiled):

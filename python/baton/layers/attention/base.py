@@ -1,7 +1,7 @@
 """What an attention back end is given, and what it gives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -63,7 +63,7 @@ class Sequences:
         return len(self.rows)
 
     def __getitem__(self, part: slice) -> "Sequences":
-        return Sequences(**{name: None if items is None else items[part] for name, items in vars(self).items()})
+        return replace(self, **{name: items[part] for name, items in vars(self).items() if items is not None})
 
     @property
     def visible_lengths(self) -> Indices:
