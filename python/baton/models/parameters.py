@@ -129,6 +129,11 @@ class Parameters:
         """Its blocks are small enough that each lies within one block of a stored tensor."""
         down = math.gcd(_FP8_BLOCK, self.fp8.block[0], *row_cuts)
         across = math.gcd(_FP8_BLOCK, self.fp8.block[1], columns.start)
+        if self.fp8.block[1] % _LEAST_FP8_COLUMNS:
+            raise StartupError(
+                f"weight_block_size in config.json is {self.fp8.block[1]} columns wide, and the FP8 kernels need a "
+                f"multiple of {_LEAST_FP8_COLUMNS}; quantize the model again in blocks of {_FP8_BLOCK}."
+            )
         if across < _LEAST_FP8_COLUMNS:
             raise StartupError(
                 f"A rank's part of {name} would have {across} columns under one FP8 scale, and needs "

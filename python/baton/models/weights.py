@@ -1,7 +1,7 @@
 """Fills a model's slots from a checkpoint, accounting for every tensor on both sides."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from baton.errors import StartupError
+from baton.models.decoder.vocabulary import HEAD
 from baton.models.headers import FLOAT_DTYPES, FP8_DTYPE, StoredTensor
 from baton.models.parameters import Parameters
 from baton.models.pickled import PickledShard
@@ -23,6 +24,7 @@ from baton_kernel.fp8 import Fp8, quantize
 logger = logging.getLogger(__name__)
 
 _ADVICE = "check that config.json belongs to these weights"
+_MAPPINGS_PER_SHARD = 4
 
 
 def check_fit(folder: Path, parameters: Parameters) -> None:
@@ -32,7 +34,13 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
     for name, slot in slots.items():
         if name in stored and stored[name].dtype == FP8_DTYPE and len(slot.shape) > 1:
             shapes[name + SCALE_SUFFIX] = *slot.shape[:-2], -(-slot.shape[-2] // down), -(-slot.shape[-1] // across)
-    if missing := [name for name in shapes if name not in stored]:
+    missing = [name for name in shapes if name not in stored]
+    if missing == [f"{HEAD}.weight"]:
+        raise StartupError(
+            f"{folder} lacks the tensor {missing[0]}, and config.json does not set tie_word_embeddings; "
+            "if it is an embedding model, pass --is-embedding."
+        )
+    if missing:
         raise StartupError(f"{folder} lacks the tensor {_first_of(missing)}; {_ADVICE} and that no shard is missing.")
     elsewhere = set(parameters.elsewhere)
     if unused := [stored[name] for name in stored if name not in shapes and elsewhere.isdisjoint(_owners(name))]:
@@ -62,7 +70,7 @@ def _first_of(names: list[str]) -> str:
 
 @torch.inference_mode()
 def load_weights(parameters: Parameters) -> None:
-    """Maps one shard at a time, and touches only the regions that this rank holds."""
+    """Goes shard by shard, and touches only the regions that this rank holds."""
     stored, slots = parameters.stored, parameters.slots
     wanted = sorted((name for name in slots if slots[name].parts), key=lambda n: (stored[n].file, stored[n].offset))
     total_bytes = sum(stored[name].size_bytes for name in wanted)
@@ -71,10 +79,17 @@ def load_weights(parameters: Parameters) -> None:
         for file, names in groupby(wanted, key=lambda name: stored[name].file):
             if bar.disable:
                 logger.info("Loading weights from %s", file.name)
-            with open_shard(file) as shard:
-                for name in names:
-                    _fill(slots[name], _read(shard, name, stored, parameters.fp8.block), parameters)
-                    bar.update(stored[name].size_bytes)
+            for run in _runs(file, names, stored):
+                with open_shard(file) as shard:
+                    for name in run:
+                        _fill(slots[name], _read(shard, name, stored, parameters.fp8.block), parameters)
+                        bar.update(stored[name].size_bytes)
+
+
+def _runs(file: Path, names: Iterable[str], stored: Mapping[str, StoredTensor]) -> list[list[str]]:
+    """What has been read stays resident until it is unmapped. A part at a time leaves room for converting a tensor."""
+    file_bytes = file.stat().st_size
+    return [list(run) for _, run in groupby(names, lambda n: stored[n].offset * _MAPPINGS_PER_SHARD // file_bytes)]
 
 
 @contextmanager
