@@ -1,14 +1,17 @@
-"""SmolLM2-135M-Instruct from the hub, through a hand-off, with the flags' defaults."""
+"""Real weights from the hub, through a hand-off, with the flags' defaults."""
 
 import openai
 import pytest
+import transformers
 
 from support.oracle import Oracle
-from support.servers import ROUTERS, Worker, in_parallel, running
+from support.servers import ROUTERS, Gateway, Worker, greedy, in_parallel, running
 
 pytestmark = [pytest.mark.stage("integration"), pytest.mark.timeout(900)]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FLAGS = {"page_size": None, "max_total_tokens": None, "chunked_prefill_size": 128}
 QUESTIONS = [
     "What is the capital of France?",
     "Write a haiku about relay races.",
@@ -16,10 +19,27 @@ QUESTIONS = [
 ]
 
 
+def test_a_mixture_of_experts():
+    """A copy of the model takes 5.3 GB in fp32, so transformers loads its own only after the workers have gone."""
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(EXPERTS)
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    flags = FLAGS | {"max_total_tokens": 2048}
+    prefill, decode = Worker(EXPERTS, "prefill", **flags), Worker(EXPERTS, "decode", **flags)
+    with running(prefill, decode, timeout_s=600), running(Gateway([prefill], [decode])) as gateway:
+        results = in_parallel(lambda prompt: gateway.generate(greedy(prompt, 16)), prompts)
+        assert decode.computed_tokens() == len(prompts) and decode.fallbacks() == 0
+        for worker in (prefill, decode):
+            worker.assert_clean()
+    assert "Paris" in results[0]["text"]
+    oracle = Oracle(EXPERTS)
+    for prompt, result in zip(prompts, results, strict=True):
+        oracle.check_result(prompt, result, 16)
+
+
 @pytest.fixture(scope="module")
 def workers():
-    flags = {"page_size": None, "max_total_tokens": None, "chunked_prefill_size": 128}
-    with running(Worker(MODEL, "prefill", **flags), Worker(MODEL, "decode", **flags), timeout_s=600) as workers:
+    with running(Worker(MODEL, "prefill", **FLAGS), Worker(MODEL, "decode", **FLAGS), timeout_s=600) as workers:
         yield workers
 
 

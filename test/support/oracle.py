@@ -9,13 +9,18 @@ import transformers
 
 
 @functools.cache
-def oracle_for(folder):
-    return Oracle(folder)
+def oracle_for(folder, kind=None):
+    return (kind or Oracle)(folder)
 
 
 def random_prompt(length, seed=0, vocab_size=256):
     generator = random.Random(f"{length}/{seed}")
     return [generator.randrange(vocab_size) for _ in range(length)]
+
+
+def as_reply(prompt, result):
+    """A reply of `/generate` as (prompt, tokens, logprobs)."""
+    return prompt, result["output_ids"], [value for value, _, _ in result["meta_info"]["output_token_logprobs"]]
 
 
 class Oracle:
@@ -43,6 +48,13 @@ class Oracle:
         chosen = expected[range(len(reply)), reply]
         assert (expected.amax(-1) - chosen).max() <= tolerance, f"{reply} is not {expected.argmax(-1).tolist()}"
         assert logprobs == pytest.approx(chosen.tolist(), abs=tolerance)
+
+    def check_sampled(self, prompt, reply, logprobs, tolerance=2e-4):
+        assert max(self.errors(prompt, reply, logprobs)) <= tolerance
+
+    def errors(self, prompt, reply, logprobs):
+        expected = self.logits(prompt, reply).log_softmax(-1)[range(len(reply)), reply]
+        return (expected - torch.tensor(logprobs)).abs().nan_to_num(torch.inf).tolist()
 
     def check_result(self, prompt, result, new_tokens, tolerance=2e-4):
         """The same for a reply of `/generate`."""

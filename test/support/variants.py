@@ -12,7 +12,7 @@ _FP8 = torch.float8_e4m3fn
 _QUANTIZED = re.compile(
     r"\.(\w+_proj|kv_a_proj_with_mqa|in_proj_(qkvz|qkv|z)|(in|out)put_linear)\.weight$|\.experts\.\w+_proj$"
 )
-_PACKED = re.compile(r"(.*)\.(?:experts\.(gate_up|down)_proj|(in|out)put_linear\.weight)")
+_PACKED = re.compile(r"(.*)\.(?:experts\.(gate_up|down)_proj|(in|out)put_linear\.weight)(_scale_inv)?")
 
 
 def is_quantized(name):
@@ -29,7 +29,31 @@ def rewrite(source, target, tensors, **config_keys):
     shutil.copytree(source, target, dirs_exist_ok=True)
     copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     save_file(copies, target / "model.safetensors", metadata={"format": "pt"})
-    (target / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config_keys))
+    edit_json(target / "config.json", **config_keys)
+    return target
+
+
+def reconfigure(source, target, without=(), **config_keys):
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    edit_json(target / "config.json", without, **config_keys)
+    return target
+
+
+def edit_json(path, without=(), **keys):
+    content = json.loads(path.read_text())
+    for key in without:
+        del content[key]
+    path.write_text(json.dumps(content | keys))
+
+
+def as_shards(source, target, shard_of):
+    """`shard_of` takes a tensor's name to the number of its file."""
+    tensors = read_tensors(source)
+    shutil.copytree(source, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    files = {name: f"model-{shard_of(name)}.safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in files if files[name] == file}, target / file)
+    (target / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return target
 
 
@@ -57,17 +81,17 @@ def as_per_expert(source, target):
         parts = ("gate", "up") if (match[2] or match[3]) in ("gate_up", "in") else ("down",)
         for expert, weight in enumerate(tensors.pop(match[0])):
             for part, rows in zip(parts, weight.chunk(len(parts)), strict=True):
-                tensors[f"{match[1]}.experts.{expert}.{part}_proj.weight"] = rows
+                tensors[f"{match[1]}.experts.{expert}.{part}_proj.weight{match[4] or ''}"] = rows
     return rewrite(source, target, tensors)
 
 
-def as_fp8(source, target, block=(32, 32)):
+def as_fp8(source, target, block=(32, 32), scale_dtype=torch.float32):
     """Returns two folders in `target`: a block-scaled FP8 checkpoint, and its dequantized twin for the oracle."""
     stored = read_tensors(source)
     twin = {name: tensor.float() for name, tensor in stored.items()}
     generator = torch.Generator().manual_seed(0)
     for name in sorted(filter(is_quantized, twin)):
-        scales = _block_scales(twin[name], block, generator)
+        scales = _block_scales(twin[name], block, generator).to(scale_dtype)
         rows, columns = twin[name].shape[-2:]
         spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :columns]
         stored |= {name: (twin[name] / spread).to(_FP8), f"{name}_scale_inv": scales}
@@ -77,6 +101,23 @@ def as_fp8(source, target, block=(32, 32)):
         rewrite(source, target / "fp8", stored, quantization_config=quantization),
         rewrite(source, target / "dequantized", twin, dtype="float32"),
     )
+
+
+def as_rounded_on_load(source, target):
+    """The weights that `--quantization fp8` stands for, in fp32."""
+    tensors = {name: tensor.float() for name, tensor in read_tensors(source).items()}
+    for name in filter(is_quantized, tensors):
+        if ".kv_b_proj." not in name:
+            for matrix in tensors[name].view(-1, *tensors[name].shape[-2:]):
+                for block in (block for band in matrix.split(128) for block in band.split(128, dim=1)):
+                    block.copy_(through_fp8(block, block.abs().max()))
+    return rewrite(source, target, tensors, dtype="float32")
+
+
+def through_fp8(x, peak):
+    """Rounds `x` as e4m3 does when `peak` is scaled to its largest value."""
+    scale = peak * (1 / torch.finfo(_FP8).max)
+    return (x * scale.reciprocal()).to(_FP8).float() * scale
 
 
 def _block_scales(weight, block, generator):

@@ -7,17 +7,21 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from baton.core.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import SamplingParams, Submit
 from baton.errors import StartupError
 from baton.executor.capture import graph_sizes
+from support.audit import StepAudit, assert_holds_fp8_weights
+from support.checkpoints import FAMILIES
+from support.covering import CACHE_KINDS, INTEGRATION, covering
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
+from support.rounding import Fp8CacheOracle, Fp8ExpertsOracle, Fp8InputsOracle, greedy_replies
 from support.stages import require
+from support.variants import as_fp8, as_rounded_on_load, read_tensors
 from unit.executor import flashinfer_double
 
-PROMPTS = [random_prompt(length) for length in (1, 5, 11, 19, 3)]
-NEW_TOKENS = [7, 6, 8, 4, 3]  # they end at different steps, so the padding changes between replays
+PROMPTS = [random_prompt(length) for length in (1, 3, 2, 13)]
+NEW_TOKENS = [3, 5, 4, 4]  # they end at different steps, so the padding changes between replays
 
 
 def replay_by_calling(launch):
@@ -25,28 +29,10 @@ def replay_by_calling(launch):
     return launch
 
 
-@pytest.fixture
-def triton_engine(checkpoint):
+def triton_engine(model, **flags):
     require("triton")
-    flags = {"attention_backend": "triton", "chunked_prefill_size": 16, "cuda_graph_max_bs": 8, "max_total_tokens": 128}
-    return InlineEngine(checkpoint("qwen3"), replay_by_calling, **flags)
-
-
-def test_triton_kernels_and_padded_graphs_touch_only_their_own_blocks(triton_engine, checkpoint):
-    blocks, graph_batches = triton_engine.executor.arena.blocks, []
-
-    def launch(plan):
-        before, graph_steps = blocks.clone(), triton_engine.executor.graph_steps
-        wait = triton_engine.executor.launch(plan)
-        written = (before != blocks).any(dim=1).nonzero().flatten().tolist()
-        assert {block for block in written if block >= FIRST_BLOCK} <= set(plan.pins) and HOLE not in written
-        used_graph = triton_engine.executor.graph_steps > graph_steps
-        assert used_graph == all(span.length == 1 for span in plan.spans)
-        graph_batches.extend([len(plan.spans)] * used_graph)
-        return wait
-
-    triton_engine.check_greedy(oracle_for(checkpoint("qwen3")), PROMPTS, NEW_TOKENS, launch=launch)
-    assert set(graph_batches) - set(graph_sizes(8)), "no replay was padded"
+    defaults = {"chunked_prefill_size": 12, "cuda_graph_max_bs": 4, "max_total_tokens": 512}
+    return InlineEngine(model, replay_by_calling, attention_backend="triton", **defaults | flags)
 
 
 class ForbidWaiting(TorchDispatchMode):
@@ -60,16 +46,83 @@ class ForbidWaiting(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on the sampler's infinities
-def test_a_step_never_reads_from_the_device(triton_engine, checkpoint):
-    def launch(plan):
+class Audit(StepAudit):
+    def launch(self, plan):
         with ForbidWaiting():
-            return triton_engine.executor.launch(plan)
+            return super().launch(plan)
 
+
+@pytest.mark.parametrize("family", covering(FAMILIES, quick=["qwen3_5", "gemma3"]))
+def test_kernels_and_padded_graphs_never_wait_and_touch_only_their_own_blocks(checkpoint, family):
+    audit = Audit(triton_engine(checkpoint(family)))
+    audit.engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS, launch=audit)
+    audit.assert_padding_changed()
+
+
+@pytest.mark.parametrize("family", covering(CACHE_KINDS))
+def test_graphs_go_on_after_prefix_hits_and_retraction(checkpoint, family):
+    audit = Audit(triton_engine(checkpoint(family), max_total_tokens=24, num_reserved_decode_tokens=0))
+    oracle, opening = oracle_for(checkpoint(family)), random_prompt(5)
+    audit.engine.check_greedy(oracle, [opening], [1], launch=audit)
+    audit.engine.check_greedy(oracle, [[*opening, 1], [*opening, 2]], [14, 14], launch=audit)
+    counters = audit.engine.worker.counters()
+    assert counters.retractions > 0 and counters.cached_tokens > 0 and audit.graph_batches
+
+
+@pytest.mark.parametrize(
+    ("family", "source"),
+    [
+        ("deepseek_v3", "checkpoint"),
+        *covering(("qwen3_next", "granitemoe", "gemma3"), ["checkpoint"]),
+        *covering(("qwen3_5", "qwen3"), ["flag"]),
+    ],
+)
+def test_fp8_weights_stay_fp8(checkpoint, tmp_path, family, source):
+    """No step has over 16 tokens, so only the experts quantize their inputs."""
+    plain = checkpoint(family, **{"deepseek_v3": {"num_hidden_layers": 2}}.get(family, {}))
+    (model, twin), flags = as_fp8(plain, tmp_path), {}
+    if source == "flag":
+        model, flags = plain, {"quantization": "fp8"}
+        twin = as_rounded_on_load(model, tmp_path / "rounded")
+    with assert_holds_fp8_weights(model):
+        audit = Audit(triton_engine(model, **flags))
+    if any(".experts." in name or "input_linear" in name for name in read_tensors(model)):
+        replies = greedy_replies(audit.engine, PROMPTS, NEW_TOKENS, audit)
+        oracle_for(twin, Fp8ExpertsOracle).check_replies(replies)
+    else:
+        audit.engine.check_greedy(oracle_for(twin), PROMPTS, NEW_TOKENS, launch=audit)
+    audit.assert_padding_changed()
+
+
+@INTEGRATION
+def test_a_long_chunk_is_quantized_for_every_product(checkpoint, tmp_path):
+    model, twin = as_fp8(checkpoint("qwen3"), tmp_path)
+    engine = triton_engine(model, chunked_prefill_size=-1)
+    replies = [reply for seed in range(5) for reply in greedy_replies(engine, [random_prompt(17, seed)], [1])]
+    oracle_for(twin, Fp8InputsOracle).check_replies(replies)
+
+
+def test_blocks_too_narrow_for_fp8_kernels_are_refused(checkpoint, tmp_path):
+    with pytest.raises(StartupError, match=r"weight_block_size in config\.json"):
+        triton_engine(as_fp8(checkpoint("qwen3"), tmp_path, block=(32, 16))[0])
+
+
+@pytest.mark.parametrize("family", covering(CACHE_KINDS))
+def test_an_fp8_cache(checkpoint, family):
+    audit = Audit(triton_engine(checkpoint(family), kv_cache_dtype="fp8_e4m3"))
+    replies = greedy_replies(audit.engine, PROMPTS, NEW_TOKENS, audit)
+    oracle_for(checkpoint(family), Fp8CacheOracle).check_replies(replies)
+    audit.assert_padding_changed()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on the sampler's infinities
+@pytest.mark.parametrize("family", covering(("qwen3", *CACHE_KINDS), quick=["qwen3"]))
+def test_neither_sampling_nor_sharing_a_prompt_reads_from_the_device(checkpoint, family):
+    audit = Audit(triton_engine(checkpoint(family)))
     everything = {"top_k": 9, "top_p": 0.9, "frequency_penalty": 1, "logit_bias": ((4, 1.0),), "top_logprobs": 2}
     params = SamplingParams(3, min_new_tokens=3, stop_token_ids=(1,), seed=5, **everything)
-    submits = [Submit(0, PROMPTS[2], params, n=2), Submit(1, PROMPTS[3], SamplingParams(2, temperature=0))]
-    fused, plain = triton_engine.run(submits, launch), InlineEngine(checkpoint("qwen3")).run(submits)
+    submits = [Submit(0, PROMPTS[2], params, n=2), Submit(1, PROMPTS[1], SamplingParams(2, temperature=0))]
+    fused, plain = audit.engine.run(submits, audit), InlineEngine(checkpoint(family)).run(submits)
     assert {key: reply.tokens for key, reply in fused.items()} == {key: reply.tokens for key, reply in plain.items()}
 
 

@@ -1,0 +1,56 @@
+"""Checks on the GPU path that hold alike in Triton's interpreter and on a GPU."""
+
+import contextlib
+import gc
+import itertools
+
+import torch
+
+from baton.core.layout import SINK
+from baton.executor.capture import graph_sizes
+from support.variants import is_quantized, read_tensors
+
+
+class StepAudit:
+    """Stands in for an InlineEngine's `launch`. A step may change only the entries that its plan pins, and the sink."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.graph_batches = []
+
+    def __call__(self, plan):
+        executor, pool = self.engine.executor, self.engine.worker.scheduler.cache.pool
+        before, graph_steps = executor.arena.blocks.clone(), executor.graph_steps
+        wait = self.launch(plan)
+        written = set((before != executor.arena.blocks).any(dim=1).nonzero().flatten().tolist())
+        assert written <= {SINK, *(block for entry in plan.pins if entry for block in pool.blocks_of(entry))}
+        used_graph = executor.graph_steps > graph_steps
+        assert used_graph == all(span.length == 1 for span in plan.spans)
+        self.graph_batches += [len(plan.spans)] * used_graph
+        return wait
+
+    def launch(self, plan):
+        return self.engine.executor.launch(plan)
+
+    def assert_padding_changed(self):
+        """Some graph was replayed with a live request in a row, and later with padding there."""
+        sizes, batches = graph_sizes(256), self.graph_batches
+        graphs = [min(size for size in sizes if size >= batch) for batch in batches]
+        steps = list(zip(graphs, batches, strict=True))
+        assert any(a == b and more > fewer for (a, more), (b, fewer) in itertools.pairwise(steps)), batches
+
+
+@contextlib.contextmanager
+def assert_holds_fp8_weights(folder):
+    """What is built inside holds one FP8 byte for each element of the checkpoint's projections, but for kv_b_proj."""
+    before = _fp8_storages()
+    yield
+    held = sum(storage.nbytes() for address, storage in _fp8_storages().items() if address not in before)
+    tensors = read_tensors(folder)
+    assert held == sum(tensors[name].numel() for name in tensors if is_quantized(name) and ".kv_b_proj." not in name)
+
+
+def _fp8_storages():
+    gc.collect()
+    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor and each.dtype == torch.float8_e4m3fn)
+    return {storage.data_ptr(): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
