@@ -5,8 +5,21 @@ from copy import copy
 import pytest
 import torch
 
+from unit.kernels.cases import Target
+from unit.kernels.conftest import ON_GPU
 from unit.kernels.delta_cases import ODD, QWEN3_NEXT, ConvCase, DeltaCase, RunsCase, Shape
 from unit.kernels.test_delta_padding import replayer
+
+pytestmark = pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(Target("cpu", torch.float32), id="interpreted-fp32"),
+        pytest.param(Target("cpu", torch.float16), id="interpreted-fp16", marks=pytest.mark.stage("integration")),
+        pytest.param(Target("cuda", torch.bfloat16), id="gpu-bf16", marks=ON_GPU),
+        pytest.param(Target("cuda", torch.float32), id="gpu-fp32", marks=ON_GPU),
+    ],
+    indirect=True,
+)
 
 ONE_HEAD = Shape(1, 1, 16, 8)
 each_kind = pytest.mark.parametrize("kind", ["reference", "fused"])
