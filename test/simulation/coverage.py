@@ -62,6 +62,10 @@ def note_plan(seen, rank, plan):
         _note_pipeline(seen, rank, plan)
     if any(source != HOLE for source, _ in plan.copies):
         seen["state restored" if rank.layout.state_blocks else "fork with a borrowed page"] += 1
+    for span in plan.spans:
+        seen["span after drafts in flight"] += span.follows
+        seen["draft catches up"] += span.redraft is not None
+        seen["draft has a gap"] += span.proposes and span.draft_from > 0
     if plan.checkpoints:
         seen["checkpoint"] += 1
     if plan.spans[0].length == 1 < plan.spans[-1].length:
@@ -104,5 +108,13 @@ def note_counters(seen, core):
     counters = total([worker.counters() for worker in core.workers])
     if core.workers[0].scheduler.config.stages > 1:
         seen["pipeline: retractions"] += counters.retractions
-    for name in ("steps", "retractions", "yields", "cached_tokens", "evicted_tokens"):
+    for name in (
+        "steps",
+        "retractions",
+        "yields",
+        "cached_tokens",
+        "evicted_tokens",
+        "verifications",
+        "accepted_drafts",
+    ):
         seen[name] += getattr(counters, name)

@@ -1,7 +1,10 @@
 """Runs plans on one stage of the fake model. Like the real executor, it knows only what plans have told it."""
 
+from msgspec.structs import replace
+
 from baton.core.layout import HOLE
 from baton.core.plan import StepResult
+from simulation.drafter import Drafter
 from simulation.memory import Memory
 from simulation.model import attend, embed, sample
 
@@ -11,17 +14,19 @@ class _Row:
         self.tokens = [0] * context_length
         self.blocks = [[HOLE] * group.width * len(layout.pages(0, context_length)) for group in layout.groups]
         self.join = self.salt = None
+        self.end = 0  # of its accepted tokens; only the last stage knows
+        self.tape = {}  # for each recurrent lane, the states after its last span's drafts, by position
 
     def seat(self, join, salt):
         """What the last request left beyond these tokens and blocks stays there."""
-        self.join, self.salt = join, salt
+        self.join, self.salt, self.tape = join, salt, {}
         self.tokens[: len(join.tokens)] = join.tokens
         for table, blocks in zip(self.blocks, join.blocks, strict=True):
             table[: len(blocks)] = blocks
 
 
 class Executor:
-    def __init__(self, layout, config, pool, stage):
+    def __init__(self, layout, config, pool, stage, model_groups):
         self.layout = layout
         self.memory = Memory(layout, pool)
         self._is_last = stage == config.stages - 1
@@ -32,6 +37,7 @@ class Executor:
         )
         self._lanes = [(index, origin) for _, index, origins in layers for origin in origins.tolist()]
         self._rows = [_Row(layout, config.context_length) for _ in range(config.max_running)]
+        self._drafter = Drafter(self, config.drafting, model_groups) if config.drafting.most and self._is_last else None
 
     def run(self, plan, salts, since, incoming):
         """Returns what the next stage takes as `incoming`, or the result if there is none.
@@ -40,10 +46,11 @@ class Executor:
         """
         self._apply(plan, salts)
         self._copy(plan.copies, since)
-        spans = zip(plan.spans, incoming or map(self._embed, plan.spans), strict=True)
-        outgoing = [self._run_span(span, hidden, since) for span, hidden in spans]
+        spans = [replace(span, start=self._rows[span.row].end) if span.follows else span for span in plan.spans]
+        inputs = zip(spans, incoming or map(self._embed, spans), strict=True)
+        outgoing = [self._run_span(span, hidden, since) for span, hidden in inputs]
         self._copy(plan.checkpoints, since)
-        return self._sample(plan.spans, outgoing) if self._is_last else outgoing
+        return self._answer(spans, outgoing, plan.proposes, since) if self._is_last else outgoing
 
     def _apply(self, plan, salts):
         for join in plan.joins:
@@ -59,31 +66,46 @@ class Executor:
 
     def _run_span(self, span, hidden, since):
         row = self._rows[span.row]
-        for index, origin in self._lanes:
-            hidden, _ = attend(self.layout.groups[index], self._read(row, index, origin, span.start), hidden)
-            self._write(row, index, origin, span.start, hidden, since)
+        for lane in self._lanes:
+            group, kept = self.layout.groups[lane[0]], span.length
+            if span.start in (taped := row.tape.pop(lane, {})):
+                self._write(row, *lane, span.start - 1, [taped[span.start]], since)
+            hidden, _ = attend(group, self._read(row, *lane, span.start), hidden)
+            if group.recurrent and span.drafts:
+                row.tape[lane], kept = dict(enumerate(hidden[1:], span.start + 2)), 1
+            self._write(row, *lane, span.start, hidden[:kept], since)
         return hidden
 
-    def _sample(self, spans, outgoing):
-        """A sampled token goes into this stage's row, and no other's."""
-        result = StepResult([], [])
+    def _answer(self, spans, outgoing, count, since):
+        tokens, logprobs, drafts = [], [], []
         for span, hidden in zip(spans, outgoing, strict=True):
+            row = self._rows[span.row]
+            sampled = list(self._sample(row, span, hidden)) if span.samples else []
+            row.end = span.end - span.drafts + max(0, len(sampled) - 1)
+            if self._drafter is not None:
+                self._drafter.follow(row, span, count, since)
             if span.samples:
-                row = self._rows[span.row]
-                token, logprob = sample(
-                    hidden[-1], row.join.params.seed, row.join.sample, span.end, row.join.prompt_length
-                )
-                row.tokens[span.end] = token
-                result.tokens.append((token,))
-                result.logprobs.append((logprob,))
-        return result
+                tokens.append(tuple(token for token, _ in sampled))
+                logprobs.append(tuple(logprob for _, logprob in sampled))
+                drafts.append(self._drafter.propose(row, row.end, count, since) if span.proposes else ())
+        return StepResult(tokens, logprobs, drafts=tuple(drafts))
+
+    def _sample(self, row, span, hidden):
+        """A sampled token goes into this stage's row, and no other's. It stops at the first that was not drafted."""
+        for position, entry in enumerate(hidden[-1 - span.drafts :], span.end - span.drafts):
+            drafted = row.tokens[position]
+            token, logprob = sample(entry, row.join.params.seed, row.join.sample, position, row.join.prompt_length)
+            row.tokens[position] = token
+            yield token, logprob
+            if token != drafted:
+                return
 
     def _copy(self, pairs, since):
         memory, size = self.memory, self.memory.block_cells
         for source, target in pairs:
             memory.write(target * size, memory.cells[source * size : (source + 1) * size], since)
 
-    def _addresses(self, row, index, origin, start, end):
+    def addresses(self, row, index, origin, start, end):
         """Of one lane's cells for these tokens."""
         group, size, block_cells = self.layout.groups[index], self.layout.page_size, self.memory.block_cells
         blocks, (column, offset) = row.blocks[index], divmod(origin, block_cells)
@@ -92,10 +114,10 @@ class Executor:
         return [blocks[t // size * group.width + column] * block_cells + offset + t % size for t in range(start, end)]
 
     def _read(self, row, index, origin, end):
-        addresses = self._addresses(row, index, origin, self.layout.groups[index].first_needed(end), end)
+        addresses = self.addresses(row, index, origin, self.layout.groups[index].first_needed(end), end)
         return tuple(self.memory.cells[address] for address in addresses)
 
     def _write(self, row, index, origin, start, cells, since):
-        addresses = self._addresses(row, index, origin, start, start + len(cells))
+        addresses = self.addresses(row, index, origin, start, start + len(cells))
         for address, cell in zip(addresses, cells[-len(addresses) :], strict=True):
             self.memory.write(address, [cell], since)

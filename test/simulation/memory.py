@@ -14,14 +14,19 @@ class Memory:
         self._pool = pool
         self._allocate, pool.allocate = pool.allocate, self._allocate_junk
 
-    def write(self, offset, cells, since):
+    def write(self, offset, cells, since, may_be_published=False):
         for block in range(offset // self.block_cells, (offset + len(cells) - 1) // self.block_cells + 1):
             assert block >= FIRST_BLOCK, "a write to a hole"
             entry = self._entries[block]
             is_held = self._pool.references(entry) and max(self._allocated_at[b] for b in (block, entry)) <= since
             assert is_held, f"a write to block {block}, which its writer no longer holds"
-            assert entry not in self._pool._on_evict, f"a write to block {block}, which is published"
+            assert may_be_published or entry not in self._pool._on_evict, (
+                f"a write to block {block}, which is published"
+            )
         self.cells[offset : offset + len(cells)] = cells
+
+    def is_recycled(self, offset, since):
+        return self._allocated_at[offset // self.block_cells] > since
 
     def wipe(self):
         self.cells = [-1] * len(self.cells)

@@ -32,7 +32,7 @@ class End:
         self._link = Link(node.incarnation, peer.incarnation)
         self._last_arrival = 0.0
         node.ends[name] = self
-        node.post(LinkUp(name, incoming))
+        node.post(LinkUp(name, incoming, shares_draft=_draft_of(node) == _draft_of(peer)))
         self._beat_later()
 
     def send(self, message):
@@ -92,3 +92,7 @@ class End:
         assert not self._world.scenario.is_calm, f"a link broke with no fault: {error}"
         self._world.seen[f"link: {error}"] += 1
         self.fail(str(error))
+
+
+def _draft_of(node):
+    return [field.name for field in node.ranks[0].layout.groups[0].fields[1:]]

@@ -17,7 +17,7 @@ class Node:
         self.incarnation = next(world.numbers)
         layouts, self.config, self.in_lockstep = draw_worker(world.rng, world.scenario, is_prefill)
         self.core = DataParallel(layouts[0], self.config, self.in_lockstep)
-        self.ranks = [Rank(worker, layouts, self.config) for worker in self.core.workers]
+        self.ranks = [Rank(worker, layouts, self.config, world.scenario.groups) for worker in self.core.workers]
         self.is_alive, self.is_frozen = True, False
         self.ends = {}
         self.computed_rooms = {}  # the rank that last took each, and its export

@@ -6,11 +6,11 @@ from simulation.executor import Executor
 
 
 class Rank:
-    def __init__(self, worker, layouts, config):
+    def __init__(self, worker, layouts, config, model_groups):
         self.worker = worker
         self.layout, self.config = layouts[0], config
         pool = worker.scheduler.cache.pool
-        self.stages = [Executor(layout, config, pool, stage) for stage, layout in enumerate(layouts)]
+        self.stages = [Executor(layout, config, pool, stage, model_groups) for stage, layout in enumerate(layouts)]
         self.stage_free_at = [0.0] * len(layouts)  # ranks in lockstep go by the first one's
         self.links = set()  # those that it has dialled
         self.passed_over = {}  # for each stream that could run, the plans in a row that have left it out

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from baton.core.config import CoreConfig
+from msgspec import structs
+
+from baton.core.config import CoreConfig, Drafting
 from baton.core.layout import CacheGroup, Field
 from baton.core.packing import keep_layers, pack
 from baton.parallel.topology import Topology
@@ -34,6 +36,7 @@ class Scenario:
     read_fault_rate: float
     # Streams and long prompts fight over a small pool of windows, which is what it takes to park a prompt.
     is_crowded: bool = False
+    draft: str | None = None  # the kind that most workers have
 
 
 def draw_scenario(rng):
@@ -55,7 +58,7 @@ def draw_scenario(rng):
         read_fault_rate=0 if is_calm else rng.choice([0, 0.05, 0.3]),
     )
     if rng.random() < 0.92:
-        return scenario
+        return replace(scenario, draft=rng.choice([None] * 5 + ["ngram", "head", "standalone"]))
     crowd = {"requests": 40, "prefills": 1, "decodes": 1, "page_sizes": (1, 2), "context_length": 24, "arrival_gap": 4}
     return replace(scenario, **crowd, groups=_draw_groups(rng, "full window", (1,)), is_crowded=True)
 
@@ -77,9 +80,11 @@ def draw_worker(rng, scenario, is_prefill):
     """Each stage's layout, the settings, and how many DP ranks are in lockstep. A worker that restarts draws again."""
     layers = sum(len(group.fields[0].layers) for group in scenario.groups)
     stages, dp_ranks = min(layers, rng.choice([1, 1, 1, 2, 3])), rng.choice([1, 1, 1, 2, 3])
-    whole = pack(rng.choice(scenario.page_sizes), scenario.groups, align_bytes=1)
-    layouts = [keep_layers(whole, place.layers(layers), align_bytes=1) for place in Topology(pp=stages).places]
-    config = _draw_config(rng, scenario, whole, is_prefill)
+    groups, drafting = _draw_draft(rng, scenario, layers)
+    whole = pack(rng.choice(scenario.page_sizes), groups, align_bytes=1)
+    shares = [(place.layers(layers), place.is_last_stage) for place in Topology(pp=stages).places]
+    layouts = [keep_layers(whole, range(own.start, own.stop + is_last), align_bytes=1) for own, is_last in shares]
+    config = replace(_draw_config(rng, scenario, whole, is_prefill), drafting=drafting)
     if scenario.is_crowded and is_prefill:
         room = whole.blocks_for(scenario.context_length)
         tight = {"capacity_blocks": room, "chunk_tokens": 1, "headroom_tokens": 0}
@@ -87,6 +92,19 @@ def draw_worker(rng, scenario, is_prefill):
         dp_ranks = 1
     depth = rng.randint(1, 4) if stages == 1 else stages + rng.randint(0, 1)
     return layouts, replace(config, depth=depth, stages=stages, dp_ranks=dp_ranks), rng.choice([1, dp_ranks, dp_ranks])
+
+
+def _draw_draft(rng, scenario, layers):
+    """The groups, with the draft's field if it has one, and its rules."""
+    first, *others = scenario.groups
+    kind = rng.choice([scenario.draft, scenario.draft, None, "head"]) if scenario.draft else None
+    if kind is None:
+        return scenario.groups, Drafting()
+    catches_up = kind == "standalone" and first.window is None
+    drafting = Drafting(rng.randint(1, 4), rng.random() < 0.5, kind == "head", catches_up, rng.choice([2, 100]))
+    if kind != "ngram":
+        first = structs.replace(first, fields=(*first.fields, Field(kind, (layers,), (0,), 1, 1)))
+    return (first, *others), drafting
 
 
 def _draw_config(rng, scenario, layout, is_prefill):

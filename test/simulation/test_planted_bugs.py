@@ -90,6 +90,14 @@ def leader_runs_on_before_its_state_is_shared(frontier):
     return property(bug)
 
 
+def hand_off_is_taken_to_bring_a_draft(link_up):
+    return lambda self, link, shares_draft: link_up(self, link, True)
+
+
+def prefix_hits_ignore_the_next_token(init):
+    return lambda self, layout, pool, lookahead: init(self, layout, pool, 0)
+
+
 def prefix_hits_ignore_the_salt(child):
     def bug(self, parent, key):
         node = child(self, parent, key)
@@ -172,6 +180,8 @@ BUGS = [
     (window_is_freed_too_soon, Cache, "trim", f"{WRONG_OUTPUT}|a hole was offered"),
     (checkpoint_is_not_written, PlanBuilder, "build", WRONG_OUTPUT),
     (leader_runs_on_before_its_state_is_shared, Request, "frontier", WRONG_OUTPUT),
+    (hand_off_is_taken_to_bring_a_draft, Importer, "link_up", "not its own"),
+    (prefix_hits_ignore_the_next_token, RadixCache, "__init__", "not its own"),
     (prefix_hits_ignore_the_salt, RadixCache, "_child", WRONG_OUTPUT),
     (fork_leaks_a_reference, Cache, "fork", "reference counts differ"),
     (lost_messages_go_unnoticed, Link, "open", "it never drains|an honest peer was accused"),

@@ -14,6 +14,7 @@ PATHS = [
     *("calm seeds", "faulty seeds", "hand-offs", "hand-off of a suffix", "cached_tokens", "evicted_tokens"),
     *("retractions", "yields", "quarantine", "fork with a borrowed page", "mixed step", "window trimmed", "flush"),
     *("checkpoint", "state restored", "parked: local", "parked: export"),
+    *("verifications", "accepted_drafts", "span after drafts in flight", "draft catches up", "draft has a gap"),
     *("resumed mid-stream", "head start expired", "head start ended: abort", "read landed after its link was down"),
     *(f"sample ended: {reason}" for reason in ("stop", "length", "abort", "error")),
     *(f"fallback: {cause}" for cause in ("unreachable", "peer_lost", "refused", "read_failed")),

@@ -45,7 +45,7 @@ class PlanBuilder:
         else:
             span, first_written = Span(request.row, start, length, samples), start
         self._spans.append(span)
-        request.scheduled = end
+        request.scheduled, request.last_step = end, self._counters.steps
         if end in table.checkpoints and (entry := self._cache.checkpoint(table, end, self._headroom_blocks())):
             self._checkpoints += self._block_copies(table.state, entry)
         size = self._cache.layout.page_size

@@ -49,6 +49,7 @@ class Request:
     drafts: int = 0  # those that its row holds for its next span, once the plans in flight are done
     draft_tokens: tuple[int, ...] = ()  # the latest that have come back
     unverified: int = 0  # drafts in flight; `scheduled` counts them as accepted
+    last_step: int = -1  # the latest that it was planned in
     retractions: int = 0
     followers: list["Request"] = field(default_factory=list)  # other samples that wait for this one's prompt
     report: PromptReport | None = None

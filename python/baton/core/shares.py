@@ -31,7 +31,8 @@ def share_tokens(running: Iterable[Request], config: CoreConfig, allowance: floa
     fallback_budget = config.fallback_chunk_tokens if streams or allowance is not None else budget
     if config.stages > 1:
         # A stream waits for its token to leave the last stage. Each stage has its share of them to work on meanwhile.
-        streams = [r for r in streams if r.scheduled < len(r.tokens)][: -(-len(streams) // config.stages)]
+        waiting = sorted((r for r in streams if r.scheduled < len(r.tokens)), key=attrgetter("last_step"))
+        streams = waiting[: -(-len(streams) // config.stages)]
     shares = [
         _with_drafts(request, len(streams), config) if request.drafts else Share(request, 1) for request in streams
     ]
