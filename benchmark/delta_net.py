@@ -69,11 +69,11 @@ class Layer:
             self.rows, self.starts = torch.arange(batch), torch.tensor([0, *accumulate(lengths)])
 
     def baton(self, phase: str) -> Callable[[], Tensor]:
-        name = f"delta_{phase}"
+        name = "delta_prefill" if phase == "prefill" else "delta_runs"
         kernel = getattr(import_module(f"baton_kernel.{name}.{self.setup.kind}"), name)
         inputs = (self.qkv, self.a, self.b, self.a_log, self.dt_bias)
         paged = (self.pool, self.table, self.offsets, self.rows)
-        ragged = (self.starts, self.longest) if phase == "prefill" else ()
+        ragged = (self.starts, self.longest) if phase == "prefill" else (1, False)
         return partial(kernel, *inputs, *paged, self.setup.key_heads, self.setup.dim, *ragged)
 
     def fla(self, phase: str) -> Callable[[], tuple[Tensor, Tensor]]:

@@ -40,7 +40,6 @@ class Kernels:
     latent_prefill: Callable[[Tensor, Tensor, Tensor, Tensor, int, float, Tensor, Tensor], None]
     causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int], Tensor]
     causal_conv_runs: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, bool], Tensor]
-    delta_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int], Tensor]
     delta_runs: Callable[
         [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int, bool], Tensor
     ]
