@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from baton.executor.build import build_executor
-from baton.executor.graphs import CudaCapture
+from baton.executor.capture import CudaCapture
 from baton.parallel.group import Group
 from baton.parallel.mesh import Mesh
 from support.inline import InlineEngine
