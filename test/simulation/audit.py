@@ -74,18 +74,16 @@ def check_plan(rank, plan):
 def check_no_stream_starves(rank, plan):
     """A stream that can run is in the next plan, or with a pipeline in one of the next few.
 
-    A rank that waits for memory plans nothing, and then begins again with its oldest streams. So does the count.
+    There newcomers go first, and each plan takes its share of the streams that are left, which may be ever fewer.
     """
-    # A prompt that gets its blocks a token at a time takes a stream's place in a pipeline's plans.
-    trickles = rank.config.stages > 1 and any(span.length == 1 and not span.samples for span in plan.spans)
-    if not plan.spans or trickles:
-        rank.passed_over.clear()
+    if not plan.spans:
         return
     rows, stages = {span.row for span in plan.spans}, rank.config.stages
+    counts = stages == 1 or not plan.joins
     left_out = (r for r in rank.worker.scheduler.running if r.row not in rows and r.frontier == r.scheduled + 1)
     runnable = (r for r in left_out if stages == 1 or r.scheduled < len(r.tokens))
-    rank.passed_over = {request: rank.passed_over.get(request, 0) + 1 for request in runnable}
-    assert max(rank.passed_over.values(), default=0) <= 2 * (stages - 1), "a stream starves"
+    rank.passed_over = {request: rank.passed_over.get(request, 0) + counts for request in runnable}
+    assert max(rank.passed_over.values(), default=0) <= 4 * (stages - 1), "a stream starves"
 
 
 def check_computed_once(node, rank):

@@ -32,7 +32,7 @@ class Clients:
         self.head_starts = {}  # their workers, by id
         self._world = world
         self._rng = world.rng
-        self._workload = Workload(world.rng, world.scenario.context_length)
+        self._workload = Workload(world.rng, world.scenario)
 
     @property
     def is_done(self):

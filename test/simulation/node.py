@@ -75,8 +75,6 @@ class Node:
             coverage.note_state(world.seen, rank.worker)
             if world.scenario.is_calm and len(self.ranks) > 1:
                 audit.check_computed_once(self, rank)
-            if len(rank.plans) < self.config.depth:
-                rank.passed_over.clear()
         self._turns += 1
         if self._turns % world.scenario.audit_every == 0:
             audit.check_at_rest(self)

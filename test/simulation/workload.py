@@ -5,14 +5,15 @@ from simulation.scenario import VOCAB_SIZE
 
 
 class Workload:
-    def __init__(self, rng, context_length):
+    def __init__(self, rng, scenario):
         self._rng = rng
-        self._context_length = context_length
-        self._stems = [self._tokens(context_length) for _ in range(3)]
+        self._context_length = scenario.context_length
+        self._reply_lengths = (8, 14) if scenario.is_crowded else (0, 1, 2, 3, 5, 8, 14)
+        self._stems = [self._tokens(scenario.context_length) for _ in range(3)]
 
     def draw(self):
         rng = self._rng
-        most = min(rng.choice([0, 1, 2, 3, 5, 8, 14]), self._context_length - 1)
+        most = min(rng.choice(self._reply_lengths), self._context_length - 1)
         longest = self._context_length - most
         length = longest if rng.random() < 0.1 else rng.randint(1, longest)
         params = SamplingParams(

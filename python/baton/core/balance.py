@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from baton.core.config import CoreConfig
 
-_LEAST_SHARE = 0.25  # of a full step; below it, reading the weights takes too much of the time
+_LEAST_SHARE = 0.5  # of a full step; below it, what every step costs outweighs the waiting that is saved
 
 
 def cost(start: int, end: int, config: CoreConfig) -> float:
@@ -20,6 +20,6 @@ def affordable(start: int, allowance: float, config: CoreConfig) -> int:
 
 
 def common_allowance(backlogs: Sequence[float], config: CoreConfig) -> float:
-    """A step lasts as long as its slowest rank's part, so those with much to do are held to what the others have."""
+    """A step lasts as long as its slowest rank's part, so all are held to what three in four of them can fill."""
     full = cost(0, config.chunk_tokens, config)
-    return min(full, max(_LEAST_SHARE * full, sorted(backlogs)[(len(backlogs) - 1) // 2]))
+    return min(full, max(_LEAST_SHARE * full, sorted(backlogs)[(len(backlogs) - 1) // 4]))

@@ -19,6 +19,7 @@ class DataParallel:
     def __init__(self, layout: Layout, config: CoreConfig, in_lockstep: int = 1) -> None:
         """Each run of `in_lockstep` ranks shares experts, so all take every step, if only with an empty plan."""
         self.workers = [Worker(layout, config, dp_rank) for dp_rank in range(config.dp_ranks)]
+        self._in_lockstep = in_lockstep
         firsts = range(0, config.dp_ranks, in_lockstep)
         self._teams = {first: Team(self.workers[first : first + in_lockstep], config) for first in firsts}
 
@@ -84,7 +85,8 @@ class DataParallel:
         if holder := self._first(lambda worker: worker.exporter.has_lease(link, message.lease)):
             return holder
         if isinstance(message, Want):
-            return self._host(message.room) or self._choose(message.prompt, message.cache_salt, message.dp_rank)
+            ahead = self._first(lambda worker: worker.exporter.has_room(message.room))
+            return ahead or self._choose(message.prompt, message.cache_salt, message.dp_rank)
         return (isinstance(message, Cancel) and self._host(message.room)) or self.workers[0]
 
     def _host(self, room: int) -> Worker | None:
@@ -97,4 +99,8 @@ class DataParallel:
         """The rank with the least to do, counting what it would have to compute of this prompt."""
         if dp_rank is not None and dp_rank < len(self.workers):
             return self.workers[dp_rank]
-        return min(self.workers, key=lambda worker: worker.burden_with(prompt, salt))
+        return min(self.workers, key=lambda worker: self._delay(worker) + worker.burden_with(prompt, salt))
+
+    def _delay(self, worker: Worker) -> float:
+        """Ranks in lockstep all wait for the steps in flight, whichever of them has the work."""
+        return worker.cost_in_flight if self._in_lockstep == 1 else 0

@@ -35,6 +35,12 @@ class Worker:
     def is_busy(self) -> bool:
         return bool(self._samples or self.exporter.wanted or self.exporter.unwanted)
 
+    @property
+    def cost_in_flight(self) -> float:
+        """Of the prompt tokens that it has planned, and that have yet to be computed."""
+        prompts = (r for r in self.scheduler.running if r.computed < r.prefix_length)
+        return sum(cost(r.computed, r.scheduled, self.scheduler.config) for r in prompts)
+
     def burden_with(self, prompt: list[int], salt: str) -> float:
         """Prompts to compute, this one among them, and the tokens that replies will attend to."""
         scheduler, limit = self.scheduler, len(prompt) - 1

@@ -50,12 +50,24 @@ def _obstacle(config: ModelConfig, ranks: int) -> str | None:
 
 
 def attention_tokens(config: ModelConfig) -> float:
-    """The context at which a token's attention takes as many multiplications as its weights do, roughly."""
-    moe, latent, hidden, heads = config.moe, config.latent, config.hidden_size, config.num_heads
-    value_dim = latent.value_dim if latent else config.head_dim
-    projections = hidden * heads * (config.head_dim + value_dim) + 2 * hidden * config.num_kv_heads * config.head_dim
+    """The context at which a token's attention takes as many multiplications as its weights do, roughly.
+
+    Routed experts are left out: ranks that wait for each other share that work, whichever of them has the token.
+    """
+    moe, latent = config.moe, config.latent
     sparse = len(moe.layers) if moe else 0
-    channels = (config.num_layers - sparse) * config.intermediate_size
-    channels += sparse * (moe.top_k * moe.intermediate_size + moe.shared_size) if moe else 0
-    per_context_token = config.layer_kinds.count(LayerKind.FULL) * heads * (config.head_dim + value_dim)
-    return (config.num_layers * projections + 3 * hidden * channels) / max(1, per_context_token)
+    channels = (config.num_layers - sparse) * config.intermediate_size + sparse * (moe.shared_size if moe else 0)
+    weights = config.num_layers * _projection_weights(config) + 3 * config.hidden_size * channels
+    per_layer = config.num_heads * (config.head_dim + (latent.value_dim if latent else config.head_dim))
+    return weights / max(1, config.layer_kinds.count(LayerKind.FULL) * per_layer)
+
+
+def _projection_weights(config: ModelConfig) -> int:
+    """Of one attention layer."""
+    latent, hidden, heads = config.latent, config.hidden_size, config.num_heads
+    if latent is None:
+        return 2 * hidden * (heads + config.num_kv_heads) * config.head_dim
+    width = heads * config.head_dim
+    queries = hidden * width if latent.query_rank is None else latent.query_rank * (hidden + width)
+    down, up = hidden * (latent.rank + config.rotary_dim), latent.rank * heads * (latent.plain_dim + latent.value_dim)
+    return queries + down + up + heads * latent.value_dim * hidden

@@ -1,0 +1,58 @@
+"""What a decode step of all DP ranks costs the one process that schedules them."""
+
+import gc
+import time
+from collections import deque
+from statistics import fmean
+
+import numpy as np
+from common.output import Json
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from balance_parts.cost_model import RANKS
+from balance_parts.prefill import LAYOUT
+from baton.core.config import CoreConfig
+from baton.core.data_parallel import DataParallel, Step
+from baton.core.messages import SamplingParams, Submit
+from baton.core.plan import StepResult
+
+_PROMPT_TOKENS = 400
+_ALL_AT_ONCE = 2**24
+
+
+def measure(streams: int, steps: int) -> Json:
+    """In this thread's CPU time. It leaves out the sockets, and prompts that join."""
+    longest = _PROMPT_TOKENS + LAYOUT.page_size + steps + 8
+    blocks = streams * LAYOUT.blocks_for(longest)
+    config = CoreConfig(blocks, RANKS * streams, longest, streams, chunk_tokens=_ALL_AT_ONCE, dp_ranks=RANKS)
+    core = DataParallel(LAYOUT, config, RANKS)
+    for id in range(RANKS * streams):
+        # Their lengths differ, so that in each step some need a new page.
+        prompt = [id] * (_PROMPT_TOKENS + id // RANKS % LAYOUT.page_size)
+        core.handle(Submit(id, prompt, SamplingParams(steps + 8), dp_rank=id % RANKS))
+    gc.collect()
+    in_flight = deque(iter(core.plan, None))
+    times_ms = 1e3 * np.array([_turn(core, in_flight, streams) for _ in range(steps + 2)][2:])
+    means = dict(zip(("retire_ms", "plan_ms", "encode_ms", "report_ms"), map(fmean, times_ms.T), strict=True))
+    total = {"total_ms": sum(means.values()), "total_p99_ms": float(np.percentile(times_ms.sum(axis=1), 99))}
+    return {"streams_a_rank": streams, **means, **total}
+
+
+def _turn(core: DataParallel, in_flight: deque[Step], streams: int) -> list[float]:
+    """Like the engine's loop."""
+    answer = msgpack.encode(StepResult([(1,)] * streams, [()] * streams))
+    marks = [time.thread_time()]
+    core.retire({dp_rank: msgpack.decode(answer, type=StepResult) for dp_rank in in_flight.popleft()})
+    marks.append(time.thread_time())
+    (step,) = iter(core.plan, None)
+    marks.append(time.thread_time())
+    for plan in step.values():
+        msgpack.encode(replace(plan, pins=()))
+    marks.append(time.thread_time())
+    outputs = core.take_outputs()
+    msgpack.encode((outputs, [(worker.load(), worker.counters()) for worker in core.workers]))
+    marks.append(time.thread_time())
+    assert len(outputs) == RANKS * streams
+    in_flight.append(step)
+    return list(np.diff(marks))

@@ -1,0 +1,26 @@
+"""The clock of this benchmark is simulated, so its figures are the same on any machine."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[3] / "benchmark" / "dp_balance.py"
+
+
+@pytest.mark.stage("integration")
+def test_a_busy_worker_loses_at_most_a_third_of_what_round_robin_does(tmp_path):
+    flags = "--runs", "1", "--loads", "1", "--host-steps", "4", "--json", tmp_path / "results.json"
+    subprocess.run([sys.executable, SCRIPT, *flags], check=True)
+    results = json.loads((tmp_path / "results.json").read_text())
+
+    baseline, ours, *reference = results["rows"]
+    assert baseline["prompts"] == ours["prompts"] == 2000 and baseline["tokens"] == ours["tokens"]
+    assert [(row["prompts"], row["tokens"]) for row in reference] == [(100, 100 * 399)] * 2
+    assert results["ratios"][0]["lost_s"] == pytest.approx(ours["lost_s"] / baseline["lost_s"])
+    assert ours["lost_s"] <= baseline["lost_s"] / 3
+    for ratios in results["ratios"]:
+        assert ratios["tokens_per_s"] > 0.99 and max(ratios["ttft_mean_ms"], ratios["ttft_p99_ms"]) < 1.01
+    assert [row["streams_a_rank"] for row in results["host"]] == [64, 256]
