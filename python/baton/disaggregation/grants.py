@@ -1,6 +1,5 @@
 """Which blocks one decode worker may read."""
 
-from collections import Counter
 from threading import Lock
 
 import numpy as np
@@ -8,29 +7,32 @@ from numpy.typing import NDArray
 
 
 class Grants:
-    def __init__(self, block_bytes: int) -> None:
+    """It works on whole arrays, and sorts nothing: while it holds the GIL, the rank launches no kernels."""
+
+    def __init__(self, block_bytes: int, memory_bytes: int) -> None:
         self._block_bytes = block_bytes
-        self._leases: dict[int, list[int]] = {}
-        self._blocks: Counter[int] = Counter()  # leases may share a cached prefix
+        self._leases: dict[int, list[NDArray[np.int64]]] = {}
+        self._counts = np.zeros(memory_bytes // block_bytes, np.int64)  # leases may share a cached prefix
         self._lock = Lock()
 
     def add(self, lease: int, blocks: list[int]) -> None:
+        granted = np.array(blocks, np.int64)
         with self._lock:
-            self._leases.setdefault(lease, []).extend(blocks)
-            self._blocks.update(blocks)
+            self._leases.setdefault(lease, []).append(granted)
+            self._counts[granted] += 1
 
     def remove(self, lease: int) -> None:
         with self._lock:
-            for block in self._leases.pop(lease, ()):
-                self._blocks[block] -= 1
-                if not self._blocks[block]:
-                    del self._blocks[block]
+            for granted in self._leases.pop(lease, ()):
+                self._counts[granted] -= 1
 
     def allow(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> bool:
         """Transports call this from their own threads."""
-        if (offsets < 0).any() or (sizes <= 0).any() or (sizes > np.iinfo(np.int64).max - offsets).any():
+        # Offset plus size could overflow.
+        if ((offsets < 0) | (sizes <= 0) | (sizes > len(self._counts) * self._block_bytes - offsets)).any():
             return False
-        spans = np.stack([offsets, offsets + sizes - 1], axis=1) // self._block_bytes
-        touched = np.unique(spans, axis=0).tolist()
+        firsts, lasts = offsets // self._block_bytes, (offsets + sizes - 1) // self._block_bytes
+        long = lasts - firsts > 1
         with self._lock:
-            return all(block in self._blocks for first, last in touched for block in range(first, last + 1))
+            between = (self._counts[first:last].all() for first, last in zip(firsts[long], lasts[long], strict=True))
+            return bool(self._counts[firsts].all() and self._counts[lasts].all()) and all(between)

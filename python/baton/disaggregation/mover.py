@@ -30,6 +30,7 @@ class Mover:
         self, layout: Layout, memory: Memory, transports: Sequence[Transport], host: str | None, peer_timeout_s: float
     ) -> None:
         self._layout = layout
+        self._memory_bytes = memory.size_bytes
         self._transports = transports  # in order of preference
         self._checksummer = Checksummer(memory)
         self._host = host
@@ -62,7 +63,7 @@ class Mover:
         return True
 
     def _open(self, name: str) -> _Link:
-        self._links[name] = _Link(Grants(self._layout.block_bytes))
+        self._links[name] = _Link(Grants(self._layout.block_bytes, self._memory_bytes))
         return self._links[name]
 
     def _checksum(self, grants: Grants, pieces: bytes) -> orders.Sum:

@@ -84,7 +84,7 @@ def test_a_block_is_readable_only_while_a_lease_offers_it():
     def readable(offset, size):
         return grants.allow(np.array([offset]), np.array([size]))
 
-    grants = Grants(block_bytes=100)
+    grants = Grants(block_bytes=100, memory_bytes=1000)
     grants.add(1, [2, 3])
     grants.add(2, [2, 7])
     assert readable(200, 200) and readable(799, 1)
