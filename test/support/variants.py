@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zlib
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -89,8 +90,8 @@ def as_fp8(source, target, block=(32, 32), scale_dtype=torch.float32):
     """Returns two folders in `target`: a block-scaled FP8 checkpoint, and its dequantized twin for the oracle."""
     stored = read_tensors(source)
     twin = {name: tensor.float() for name, tensor in stored.items()}
-    generator = torch.Generator().manual_seed(0)
-    for name in sorted(filter(is_quantized, twin)):
+    for name in filter(is_quantized, list(twin)):
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))  # whatever else the checkpoint holds
         scales = _block_scales(twin[name], block, generator).to(scale_dtype)
         rows, columns = twin[name].shape[-2:]
         spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :columns]

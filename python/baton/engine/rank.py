@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from baton.core.messages import RankReport
 from baton.core.plan import Plan, StepResult
@@ -90,7 +90,7 @@ def _take_orders(line: Callee, parts: "list[Assembled]") -> None:
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS, "baton-peer", lambda: parts[0].bind_thread()))
     compilers = ThreadPoolExecutor(_COMPILERS, "baton-grammar")
-    grammars: dict[int, object] = {}  # keeps them compiled
+    grammars: dict[int, asyncio.Future[Any]] = {}  # keeps them compiled
     on_fault(loop, partial(die, "This rank"))
     threading.Thread(target=loop.run_forever, name="baton-mover", daemon=True).start()
 

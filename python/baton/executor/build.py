@@ -66,7 +66,7 @@ def build_executor(
     types = _cache_types(args, blueprint.parameters.dtype)
     if (draft := plan_draft(args, blueprint, folder, types)) is not None:
         blueprint = replace(blueprint, taps=draft.config.taps)
-    layout = cache_layout(config, place, types, args.page_size, draft and draft.field)
+    layout = cache_layout(config, place, types, args.page_size, draft.field if draft else None)
     shapes = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
     attention = choose_attention(args.attention_backend, device, shapes)
     if args.attention_backend not in (None, attention):

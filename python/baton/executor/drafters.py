@@ -95,9 +95,8 @@ class ModelDrafter:
         spans, together = step.spans, step.together
         extra = spans.proposes * (1 - self._shift)
         queries, _ = spans.queries(extra)
-        tokens, is_decode = (int(queries.counts.sum()),), bool((queries.counts == 1).all())
-        if self._is_shared:
-            tokens, is_decode = together.tokens, together.is_decode
+        tokens = together.tokens if self._is_shared else (int(queries.counts.sum()),)
+        is_decode = together.is_decode if self._is_shared else bool((queries.counts == 1).all())
         incoming = None if step.hidden is None else self._model.features_of(step.hidden)
         if (done := self._runner.run(queries, tokens, is_decode, incoming)) is None or not len(step.proposing):
             return None

@@ -66,7 +66,8 @@ class Executor:
         read = answer.read
         if self.drafter is not None:
             self._note_ends(rows, positions, answer.accepted)
-            step = Verified(plan, together, spans, done and done.hidden, *self._proposing(spans, answer.accepted))
+            hidden = None if done is None else done.hidden
+            step = Verified(plan, together, spans, hidden, *self._proposing(spans, answer.accepted))
             read = _with_drafts(read, spans.proposes[sampling], self.drafter.propose(step))
         wait = self._when_done(read if masks is None else lambda: structs.replace(read(), errors=masks.errors))
         if self.guides is not None:

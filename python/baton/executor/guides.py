@@ -106,7 +106,8 @@ class Guides:
         spans = np.array(list(guides))
         firsts = dict(zip(guides, offsets(1 + drafts[spans]).tolist(), strict=False))
         allowed = np.full((int((1 + drafts[spans]).sum()), -(-self._vocabulary.size // 32)), -1, np.int32)
-        guesses, undoing = {}, []
+        guesses = {}
+        undoing: list[Callable[[], object]] = []
         for span, guide in guides.items():
             tokens, proposed = guide.unread()
             guide.take(tokens)

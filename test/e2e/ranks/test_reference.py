@@ -8,6 +8,7 @@ import pytest
 
 from baton.args import ServerArgs, worker_parser
 from baton.parallel.topology import Topology
+from support.drafts import with_mtp
 from support.netns import private_network
 from support.oracle import oracle_for, random_prompt
 from support.servers import SglangRouter, Worker, free_port, greedy, in_parallel, running, with_doubles
@@ -29,15 +30,19 @@ DECODE = """
     --speculative-algorithm EAGLE --speculative-num-steps=2 --speculative-eagle-topk=1 --speculative-num-draft-tokens=3
     --max-running-requests=128 --cuda-graph-max-bs 128 --mem-fraction-static=0.8
 """
-LEFT_OUT = re.compile(r"--speculative-[\w-]+[ =]\S+")  # of the commands that are run
 
 TEMPLATE = "{% for message in messages %}{{ message['role'] }} says {{ message['content'] }}. {% endfor %}Reply:"
 
 
 def flags_of(command):
     """As the options of a `Worker`."""
-    found = re.findall(r"--([\w-]+)(?:[ =]([^\s-]\S*))?", LEFT_OUT.sub("", BOTH + command))
+    found = re.findall(r"--([\w-]+)(?:[ =]([^\s-]\S*))?", BOTH + command)
     return {name.replace("-", "_"): value or True for name, value in found}
+
+
+def published(source, folder):
+    """In FP8 with a multi-token-prediction layer, and the dequantized twin of the model alone."""
+    return as_fp8(with_mtp(source, folder / "mtp"), folder / "both")[0], as_fp8(source, folder / "alone")[1]
 
 
 @contextmanager
@@ -77,7 +82,7 @@ def check_chats(router, decode, oracle, new_tokens, tolerance):
         assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (len(prompt), new_tokens)
         expected = oracle.logits(prompt, [0]).log_softmax(-1).max().item()
         assert reply["choices"][0]["logprobs"]["content"][0]["logprob"] == pytest.approx(expected, abs=tolerance)
-    assert decode.computed_tokens() == len(chats)
+    assert decode.computed_tokens() == len(chats) and decode.metric("baton:draft_verifications_total") > 0
     prompt = random_prompt(400)
     oracle.check_result(prompt, router.generate(greedy(prompt, new_tokens)), new_tokens, tolerance)
 
@@ -86,10 +91,11 @@ def test_the_commands_parse_unchanged():
     prefill, decode = (ServerArgs(**worker_parser().read((BOTH + command).split())) for command in (PREFILL, DECODE))
     assert (prefill.topology, decode.topology) == (Topology(tp=8, dp=8, ep=8), Topology(tp=8))
     assert (prefill.deepep_mode, decode.cuda_graph_max_bs) == ("normal", 128)
+    assert (prefill.most_drafts, decode.most_drafts, decode.tool_call_parser) == (0, 2, "deepseekv3")
 
 
 def test_they_serve_behind_the_router(checkpoint, tmp_path):
-    model, twin = as_fp8(checkpoint("deepseek_v3"), tmp_path)
+    model, twin = published(checkpoint("deepseek_v3"), tmp_path)
     with deployment(model, tmp_path, {"moe_a2a_backend": "none"}) as (prefill, decode, router):
         check_chats(router, decode, oracle_for(twin), new_tokens=8, tolerance=2e-4)
         prefill.assert_clean()
@@ -103,7 +109,7 @@ def test_they_serve_behind_the_router(checkpoint, tmp_path):
 @pytest.mark.stage("integration")
 def test_they_serve_through_deepep(checkpoint, tmp_path):
     # DeepEP takes only bf16, whose rounding would flip a close choice between experts; so every token takes all.
-    model, twin = as_fp8(checkpoint("deepseek_v3", num_experts_per_tok=8, topk_group=4), tmp_path)
+    model, twin = published(checkpoint("deepseek_v3", num_experts_per_tok=8, topk_group=4), tmp_path)
     env = with_doubles(Path(__file__).parents[2] / "support" / "doubles")
     with deployment(model, tmp_path, {"env": env}, dtype="bfloat16") as (_, decode, router):
         check_chats(router, decode, oracle_for(twin), new_tokens=60, tolerance=0.25)
@@ -111,6 +117,6 @@ def test_they_serve_through_deepep(checkpoint, tmp_path):
 
 @pytest.mark.stage("integration")
 def test_a_burst_of_aborts_never_splits_their_ranks(checkpoint, tmp_path):
-    model, twin = as_fp8(checkpoint("deepseek_v3"), tmp_path)
+    model, twin = published(checkpoint("deepseek_v3"), tmp_path)
     with deployment(model, tmp_path, {"moe_a2a_backend": "none"}) as (prefill, decode, _):
         check_a_burst_of_aborts(prefill, decode, oracle_for(twin))

@@ -38,7 +38,9 @@ def test_a_model_that_drafts_for_itself_is_nearly_always_right(checkpoint, famil
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_next"])
-@pytest.mark.parametrize("flags", [{}, {"max_total_tokens": 72, "num_reserved_decode_tokens": 0}], ids=["roomy", "tight"])
+@pytest.mark.parametrize(
+    "flags", [{}, {"max_total_tokens": 72, "num_reserved_decode_tokens": 0}], ids=["roomy", "tight"]
+)
 def test_rejected_drafts_leave_no_trace_in_samples_penalties_or_logprobs(checkpoint, family, flags):
     options = [
         {"temperature": 0},
