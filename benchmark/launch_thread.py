@@ -7,8 +7,9 @@ computed, and nobody does. The target is a p99 time per layer with hand-offs tha
 
 The launching thread has a core to itself. The rank's other threads have the next, which they share with the other
 processes only if there is no third, and then those run at the lowest priority. A layer in which the launching thread
-lost its core to another program is left out, but for the last column. So what is left is the GIL, the collector, and
-shared caches. Any other flag goes to both workers, such as --disaggregation-transfer-backend. It needs Linux.
+lost its core to another program is left out, but for the last column. On a quiet host, what is left is the GIL, the
+collector, and shared caches. On a busy one, a thread that has slept must also queue for its core, which counts against
+hand-offs. Any other flag goes to both workers, such as --disaggregation-transfer-backend. It needs Linux.
 """
 
 import argparse
