@@ -38,7 +38,8 @@ def _fit(page_size: int, groups: Sequence[CacheGroup], block_bytes: int, align_b
     widened = []
     for group in groups:
         group = replace(group, width=-(-group.entry_bytes(page_size) // block_bytes))
-        while group.least_block_bytes(page_size) > block_bytes:
+        layers = max(len(field.layers) for field in group.fields)  # a page is cut no finer
+        while group.least_block_bytes(page_size) > block_bytes and group.width < layers:
             group = replace(group, width=group.width + 1)
         widened.append(group)
     return _aligned(Layout(page_size, tuple(widened)), align_bytes)

@@ -60,13 +60,18 @@ def check_compatible(ours: Identity, theirs: Identity) -> None:
     check_protocol(theirs.protocol)
     if different := differences(ours.fingerprint, theirs.fingerprint):
         raise PeerError(Cause.MISMATCH, f"the peer runs another model: {different}")
-    if not _are_sound(theirs.layouts) or _contents(theirs.layouts) != _contents(ours.layouts):
+    unshared = _drafts(ours) ^ _drafts(theirs)
+    if not _are_sound(theirs.layouts) or _contents(theirs.layouts, unshared) != _contents(ours.layouts, unshared):
         raise PeerError(Cause.MISMATCH, "the peer lays its cache out in a way that this worker cannot read")
 
 
 def shares_draft(ours: Identity, theirs: Identity) -> bool:
-    ours_named, theirs_named = ({field.name for field in side.layouts[-1].groups[0].fields} for side in (ours, theirs))
-    return ours_named <= theirs_named
+    return _drafts(ours) <= _drafts(theirs)
+
+
+def _drafts(identity: Identity) -> set[str]:
+    names = (field.name for layout in identity.layouts for group in layout.groups for field in group.fields)
+    return {name for name in names if name.startswith(DRAFT_PREFIX)}
 
 
 def _are_sound(layouts: Sequence[Layout]) -> bool:
@@ -76,17 +81,18 @@ def _are_sound(layouts: Sequence[Layout]) -> bool:
     }
     return len(tables) == 1 and all(
         0 < layout.page_size <= _MOST and 0 < group.width <= _MOST
+        and len({field.name for field in group.fields}) == len(group.fields)
         and group.least_block_bytes(layout.page_size) <= layout.block_bytes < 1 << 40
         for layout in layouts
         for group in layout.groups
     )  # fmt: skip
 
 
-def _contents(layouts: Sequence[Layout]) -> list[tuple[object, ...]]:
+def _contents(layouts: Sequence[Layout], ignored: set[str]) -> list[tuple[object, ...]]:
     """What the ranks hold together. A field that several hold alike counts once."""
     contents: list[tuple[object, ...]] = []
     for groups in zip(*(layout.groups for layout in layouts), strict=True):
-        fields = {field for group in groups for field in group.fields if not field.name.startswith(DRAFT_PREFIX)}
+        fields = {field for group in groups for field in group.fields if field.name not in ignored}
         if sum(len(field.heads) * len(field.layers) for field in fields) > _MOST:
             return []
         slabs = sorted((f.name, f.parts, f.token_bytes, *slab) for f in fields for slab in product(f.heads, f.layers))

@@ -110,3 +110,9 @@ def test_stages_agree_on_widths_even_if_one_has_no_layer_of_a_group():
     whole = pack(16, gemma_like(2, 10), 256)
     stage = keep_layers(whole, range(6, 12), 256)
     assert [group.width for group in stage.groups] == [1, 5] and stage.groups[0].fields[0].layers == ()
+
+
+def test_a_block_is_at_least_one_layer_of_any_page():
+    small, large = Field("kv", (0,), (0,), 1, 1), Field("kv", (1,), (0,), 1, 3)
+    layout = pack(4, [CacheGroup("full", (small,)), CacheGroup("window", (large,), window=8)], 1)
+    assert layout.block_bytes == 12
