@@ -31,7 +31,7 @@ def replay_by_calling(launch):
 
 def triton_engine(model, **flags):
     require("triton")
-    defaults = {"chunked_prefill_size": 12, "cuda_graph_max_bs": 4, "max_total_tokens": 512}
+    defaults = {"chunked_prefill_size": 12, "cuda_graph_max_bs": 4, "max_total_tokens": 1024}
     return InlineEngine(model, replay_by_calling, attention_backend="triton", **defaults | flags)
 
 
@@ -62,9 +62,9 @@ def test_kernels_and_padded_graphs_never_wait_and_touch_only_their_own_blocks(ch
 @pytest.mark.parametrize("family", covering(CACHE_KINDS))
 def test_graphs_go_on_after_prefix_hits_and_retraction(checkpoint, family):
     audit = Audit(triton_engine(checkpoint(family), max_total_tokens=24, num_reserved_decode_tokens=0))
-    oracle, opening = oracle_for(checkpoint(family)), random_prompt(5)
-    audit.engine.check_greedy(oracle, [opening], [1], launch=audit)
-    audit.engine.check_greedy(oracle, [[*opening, 1], [*opening, 2]], [14, 14], launch=audit)
+    oracle, prompts = oracle_for(checkpoint(family)), [random_prompt(6), random_prompt(4)]
+    audit.engine.check_greedy(oracle, prompts[:1], [1], launch=audit)
+    audit.engine.check_greedy(oracle, prompts, [14, 14], launch=audit)
     counters = audit.engine.worker.counters()
     assert counters.retractions > 0 and counters.cached_tokens > 0 and audit.graph_batches
 
