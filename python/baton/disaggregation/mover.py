@@ -37,6 +37,14 @@ class Mover:
         self._peer_timeout_s = peer_timeout_s
         self._links: dict[str, _Link] = {}
 
+    def permit(self, order: orders.Grant | orders.Revoke) -> None:
+        """Any thread may call it, between the answer to a link's Share and its Forget."""
+        grants = self._links[order.link].grants
+        if isinstance(order, orders.Grant):
+            grants.add(order.lease, order.blocks)
+        else:
+            grants.remove(order.lease)
+
     async def obey(self, order: orders.Order) -> object:
         """Orders take effect in the order in which these calls begin."""
         match order:
@@ -46,10 +54,6 @@ class Mover:
                     t.name: link.cleanup.enter_context(closing(t.share(link.grants.allow))) for t in self._transports
                 }
                 return orders.Endpoint(self._host, {name: share.description for name, share in shares.items()})
-            case orders.Grant():
-                self._links[order.link].grants.add(order.lease, order.blocks)
-            case orders.Revoke():
-                self._links[order.link].grants.remove(order.lease)
             case orders.Checksum():
                 return await asyncio.to_thread(self._checksum, self._links[order.link].grants, order.pieces)
             case orders.Attach():

@@ -81,4 +81,4 @@ class Forget(Struct, frozen=True, tag=True):
     link: str
 
 
-Order = Share | Grant | Revoke | Checksum | Attach | Pull | Forget
+Order = Share | Checksum | Attach | Pull | Forget

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from baton.core.messages import RankReport
 from baton.core.plan import Plan, StepResult
-from baton.disaggregation.orders import Order
+from baton.disaggregation.orders import Grant, Order, Revoke
 from baton.engine.child import die, run_child
 from baton.engine.rank_lines import open_lines
 from baton.engine.rank_wire import Begin, Begun, Compile, Discard, Ping, Stepped
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_Request = Order | Compile | Discard | Ping
+_Request = Order | Grant | Revoke | Compile | Discard | Ping
 _Report = Callable[[], RankReport | None]
 _COMPILERS = 2
 _BLOCKING_CALLS = 256  # connects that hang must leave threads for the rest
@@ -94,25 +94,30 @@ def _take_orders(line: Callee, parts: "list[Assembled]") -> None:
     on_fault(loop, partial(die, "This rank"))
     threading.Thread(target=loop.run_forever, name="baton-mover", daemon=True).start()
 
-    async def obey(order: _Request, answer: Answer) -> None:
+    async def obey(order: Order | Compile | Discard, answer: Answer) -> None:
         mover, guides = parts[0].mover, parts[0].built.executor.guides
-        match order:
-            case Compile() if guides is not None:
+        if isinstance(order, Discard):
+            grammars.pop(order.id, None)
+        elif not isinstance(order, Compile):
+            assert mover is not None
+            answer(await mover.obey(order))
+        else:
+            if guides is not None:
                 grammars[order.id] = loop.run_in_executor(compilers, guides.compile, order.source)
                 await grammars[order.id]
-            case Discard():
-                grammars.pop(order.id, None)
-            case Compile() | Ping():
-                pass
-            case _:
-                assert mover is not None
-                answer(await mover.obey(order))
-                return
-        answer(True)
+            answer(True)
 
     def relay() -> None:
         while True:
-            loop.call_soon_threadsafe(spawn, obey(*line.receive(_Request)))
+            order, answer = line.receive(_Request)
+            # These come during every step of a busy prefill worker. Waking the loop would take the GIL once more.
+            if isinstance(order, Grant | Revoke):
+                assert parts[0].mover is not None
+                parts[0].mover.permit(order)
+            if isinstance(order, Grant | Revoke | Ping):
+                answer(True)
+            else:
+                loop.call_soon_threadsafe(spawn, obey(order, answer))
 
     _or_die(relay)
 
