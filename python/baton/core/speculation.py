@@ -9,6 +9,7 @@ from baton.core.plan import Plan, Span, StepResult
 
 _TRIAL_SHARE = 0.02  # of all time may be lost in trying a worse choice
 _TRIAL_STEPS = 5
+_FIRST_TRIAL_STEPS = 2  # what it is guessed to lose
 _HOPELESS = 0.5  # a trial ends early if it loses this much of a step in one
 _LEAST_STEPS_BETWEEN_TRIALS = 8
 _TIME_MEMORY, _ACCEPTANCE_MEMORY = 0.7, 0.97  # what a step keeps of the averages before it
@@ -55,6 +56,8 @@ class DraftPolicy:
             self._trial, self._steps = None, 0
 
     def _time(self, times: dict[int, float], drafts: int, spans: Sequence[Span], duration_s: float) -> None:
+        if not times:  # a first trial at this size is paid for in advance, as the load may not last
+            self._debt_s = max(self._debt_s, _FIRST_TRIAL_STEPS * duration_s)
         self._catch_up_s *= _ACCEPTANCE_MEMORY
         if any(span.redraft for span in spans):
             if self._trial is None:
@@ -69,7 +72,7 @@ class DraftPolicy:
         self._debt_s = max(0.0, self._debt_s + lost_s - _TRIAL_SHARE * duration_s)
         if self._trial is not None:
             is_hopeless = drafts == self._trial and lost_s > _HOPELESS * times[best]
-            if is_hopeless and drafts in times and self._steps > 1:
+            if is_hopeless and self._steps > 1:
                 self._trial, self._steps = None, 0
         elif 0 not in times:
             self._trial, self._steps = 0, 0  # all else is judged against not drafting

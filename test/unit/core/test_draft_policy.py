@@ -53,3 +53,9 @@ def test_a_trial_ends_even_if_every_step_has_a_prompt():
     for _ in range(10):
         policy.observe([Plan(spans=(Span(0, 0, 1, True), chunk))], [StepResult([(0,)], [])], 1.0)
     assert policy.choose(1) == MOST
+
+
+def test_a_short_burst_is_spared_any_trial():
+    policy = DraftPolicy(Drafting(MOST))
+    tokens_per_s(policy, 1, 0.0, steps=100)
+    assert tokens_per_s(policy, 128, 0.0, steps=50) > 0.98 * 128 / step_s(128, 0, 0)
