@@ -15,7 +15,7 @@ from baton.server.parsers.reasoning import REASONING_PARSERS
 from baton.trust import SECRET_VARIABLE, peer_secret
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
-_RANKS, _DRAFTS = "Parallelism", "Speculation"
+_RANKS, _DRAFTS, _LOGS = "Parallelism", "Speculation", "Logs and traces"
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -23,6 +23,7 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 class ServerArgs:
     model_path: str = flag(MISSING, _MODEL, "a hub name, or a folder of safetensors", aliases=("--model",))
     tokenizer_path: str | None = flag(None, _MODEL, "where the tokenizer is, if elsewhere")
+    skip_tokenizer_init: bool = flag(False, _MODEL, "take and give token ids only; the model needs no tokenizer")
     revision: str | None = flag(None, _MODEL, "a branch, tag or commit on the hub")
     download_dir: str | None = flag(None, _MODEL, "replaces the hub's cache folder")
     load_format: str = flag("auto", _MODEL, "dummy makes up weights", choices=("auto", "safetensors", "dummy"))
@@ -44,21 +45,34 @@ class ServerArgs:
     host: str = flag("127.0.0.1", _SERVING, "the address that every listener binds")
     port: int = flag(30000, _SERVING, "for HTTP", least=1, most=65535)
     served_model_name: str | None = flag(None, _SERVING, "the name in replies and metrics")
+    api_key: str | None = flag(None, _SERVING, "the bearer token for all but health and metrics", secret=True)
+    admin_api_key: str | None = flag(None, _SERVING, "the one for routes that change the server", secret=True)
     chat_template: str | None = flag(None, _SERVING, "replaces the model's: a Jinja file, or deepseek-v3-tools")
     tool_call_parser: str | None = flag(None, _SERVING, "how the model writes calls", choices=tuple(TOOL_CALL_PARSERS))
     reasoning_parser: str | None = flag(None, _SERVING, "how it marks its thinking", choices=tuple(REASONING_PARSERS))
     sampling_defaults: str = flag(
         "model", _SERVING, "model takes them from generation_config.json", choices=("model", "openai")
     )
+    preferred_sampling_params: str = flag("{}", _SERVING, "JSON with defaults that go before the model's")
+    return_original_logprob: bool = flag(False, _SERVING, "report logprobs from before the temperature")
+    stream_interval: int = flag(1, _SERVING, "the fewest tokens in an event, after the first", least=1, most=4096)
+    incremental_streaming_output: bool = flag(
+        False, _SERVING, "events of /generate hold only what is new", aliases=("--stream-output",)
+    )
+    allow_auto_truncate: bool = flag(False, _SERVING, "cut what exceeds the context, and do not refuse it")
+    skip_server_warmup: bool = flag(False, _SERVING, "leave the compiling of kernels to the first requests")
+    weight_version: str = flag("default", _SERVING, "names the weights; only workers of one version hand off")
     random_seed: int | None = flag(None, _SERVING, "seeds the requests that bring no seed")
     watchdog_timeout: float = flag(300.0, _SERVING, "seconds after which a stuck step ends the worker", least=0.1)
-    log_level: str = flag("info", _SERVING, "the least that is logged", choices=LOG_LEVELS)
 
     mem_fraction_static: float | None = flag(
         None, _MEMORY, "the share of the device's memory for weights and cache", least=0.001, most=1
     )
     max_total_tokens: int | None = flag(None, _MEMORY, "caps the cache", least=4)
     max_running_requests: int = flag(256, _MEMORY, "the most samples in one step", least=1, most=16_384)
+    max_queued_requests: int = flag(65_536, _MEMORY, "waiting samples beyond which a request gets 503", least=1)
+    enable_priority_scheduling: bool = flag(False, _MEMORY, "heed a request's priority; higher goes first")
+    schedule_low_priority_values_first: bool = flag(False, _MEMORY, "lower goes first instead")
     page_size: int = flag(16, _MEMORY, "tokens in a block", least=1, most=4096)
     chunked_prefill_size: int | None = flag(
         None, _MEMORY, "prompt tokens in a step: 8192 on a GPU, 1024 on a CPU; -1 is no limit", least=-1
@@ -144,6 +158,14 @@ class ServerArgs:
     disaggregation_allowed_peers: str | None = flag(
         None, _HANDOFF, "names, addresses or networks that bootstrap_host may be, with commas"
     )
+
+    log_level: str = flag("info", _LOGS, "the least that is logged", choices=LOG_LEVELS)
+    log_level_http: str = flag("warning", _LOGS, "info or debug logs a line for each HTTP request", choices=LOG_LEVELS)
+    log_requests: bool = flag(False, _LOGS, "log each request's sizes and parameters, and how it ended")
+    enable_request_time_stats_logging: bool = flag(False, _LOGS, "log each request's timeline")
+    decode_log_interval: int = flag(40, _LOGS, "the fewest steps between two status lines", least=1)
+    enable_trace: bool = flag(False, _LOGS, "send OpenTelemetry spans")
+    otlp_traces_endpoint: str = flag("localhost:4317", _LOGS, "the collector: HOST:PORT for gRPC, or an HTTP URL")
 
     def __post_init__(self) -> None:
         if isinstance(self.speculative_algorithm, str):  # SGLang spells these in capitals

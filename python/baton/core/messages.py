@@ -32,6 +32,8 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     seed: int | None = None  # the front end draws one if the client gave none
     top_logprobs: int | None = None  # None asks for no logprobs, 0 for the sampled token's alone
     grammar: Grammar | None = None
+    chosen_logprobs: tuple[int, ...] = ()  # tokens whose logprobs are reported at every position
+    score_from: int | None = None  # the prompt's tokens after this position get logprobs too
 
 
 class Bootstrap(Struct, frozen=True, tag=True):
@@ -62,6 +64,12 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     first_sample: int = 0
     resumed_tokens: int = 0
     dp_rank: int | None = None  # None leaves the choice to the engine
+    priority: int = 0  # higher goes first
+
+    @property
+    def scores_prompt(self) -> bool:
+        """If so it takes no hand-off: a cache holds no logprobs, and routers lose those of a prefill worker."""
+        return self.params.score_from is not None and self.params.score_from < len(self.prompt) - 1
 
     @property
     def samples(self) -> range:
@@ -76,6 +84,7 @@ class Prefill(Struct, frozen=True, tag=True):
     room: int
     cache_salt: str = ""
     dp_rank: int | None = None
+    priority: int = 0
 
     @property
     def samples(self) -> range:
@@ -95,6 +104,7 @@ class Finish(Struct, frozen=True):
     matched: int | str | None = None  # the stop token or stop string
     message: str = ""  # why it failed
     retractions: int = 0
+    weight_version: str = ""  # empty unless an engine has ended it
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -106,10 +116,11 @@ class Abort(Struct, frozen=True, tag=True):
 
 
 class Logprob(Struct, frozen=True, array_like=True):
-    """The model's own log-probabilities at one position, before temperature, penalties and bias."""
+    """The model's own log-probabilities at one position, before penalties, bias and truncation."""
 
     value: float
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first
+    chosen: tuple[float, ...] = ()  # one for each of `chosen_logprobs`
 
 
 class Transfer(Struct, frozen=True):
@@ -126,12 +137,33 @@ class Transfer(Struct, frozen=True):
         return self.size_bytes / 2**30 / max(self.latency_s, 1e-6)
 
 
+class Activity(StrEnum):
+    QUEUE = "queue"  # on whichever worker computes the prompt
+    PREFILL = "prefill"
+    WAIT_FOR_BLOCKS = "wait_for_blocks"  # decode cannot reserve the prompt yet, or has no link to its peer
+    TRANSFER = "transfer"
+    FAILED_HANDOFF = "failed_handoff"
+    FIRST_TOKEN = "first_token"  # from having the prompt's cache
+
+
+class Period(Struct, frozen=True, array_like=True):
+    """In seconds since the request reached the engine that answers it. A head start may have begun before that."""
+
+    activity: Activity
+    start_s: float
+    end_s: float
+    on_peer: bool = False  # on the prefill worker of a hand-off
+
+
 class PromptReport(Struct, frozen=True):
-    """Where a prompt's cache came from."""
+    """What became of a prompt, up to its first token."""
 
     cached_tokens: int = 0  # found in a prefix cache, on either worker
     queue_s: float = 0.0
     transfer: Transfer | None = None
+    timeline: tuple[Period, ...] = ()  # in the order of their starts; they may overlap
+    logprobs: tuple[Logprob, ...] = ()  # of the tokens after `score_from`
+    weight_version: str = ""
 
 
 class Output(Struct, frozen=True, array_like=True):
@@ -142,7 +174,7 @@ class Output(Struct, frozen=True, array_like=True):
     tokens: tuple[int, ...] = ()
     logprobs: tuple[Logprob, ...] = ()  # one for each token, if asked for
     finish: Finish | None = None
-    report: PromptReport | None = None  # comes with the sample's first token
+    report: PromptReport | None = None  # comes with the sample's first token, or its end if it asks for none
     embedding: bytes = b""  # little-endian float32, of unit length; an embedding worker gives it in place of a token
 
 
@@ -164,6 +196,9 @@ class Load(Struct, frozen=True):
     awaiting_blocks: int = 0  # decode: hand-offs that cannot reserve their prompt yet
     importing: int = 0  # decode: reserved, and not yet confirmed
     quarantined_tokens: int = 0  # decode: destinations of abandoned reads that may still land
+    importing_tokens: int = 0  # decode: the part of `used_tokens` that those hand-offs have reserved
+    retracted: int = 0  # those of the waiting that have run before
+    paused: int = 0  # samples that a pause holds up
 
     @property
     def usage(self) -> float:

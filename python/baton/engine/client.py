@@ -25,6 +25,7 @@ class EngineClient:
 
     def __init__(self, children: Children, watchdog_timeout_s: float) -> None:
         self.loads = [Load()]  # for each DP rank
+        self.weight_version = "default"
         self.on_update: Callable[[wire.Update], None] = lambda update: None
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._watchdog_timeout_s = watchdog_timeout_s

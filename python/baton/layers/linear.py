@@ -18,20 +18,21 @@ for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self._weight = weight
+        self.weight = weight
+        self.packed: Tensor | None = None  # if set, it stands in for the weight, whose storage may be empty
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._weight.is_mkldnn:
-            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+        if self.packed is not None:
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.packed, self._bias, "none", [], "")
             return product
-        return torch.nn.functional.linear(x, self._weight, self._bias)
+        return torch.nn.functional.linear(x, self.weight, self._bias)
 
     def pack(self) -> None:
         """Once loaded, lays the weight out for the CPU, which would otherwise do so again in every product."""
         has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-        if self._weight.is_cpu and self._weight.dtype == torch.float32 and has_onednn:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
+        if self.weight.is_cpu and self.weight.dtype == torch.float32 and has_onednn:
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
 
 
 class Fp8Linear:

@@ -21,6 +21,9 @@ class Backend(Protocol):
     @property
     def is_busy(self) -> bool: ...
 
+    @property
+    def weight_version(self) -> str: ...
+
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         """The sink gets every output, ending with exactly one finish for each sample."""
 

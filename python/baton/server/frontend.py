@@ -16,7 +16,7 @@ from baton.server.checks import MAX_DP_RANKS, check_dp_rank, check_jobs, check_s
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import Setup
 from baton.server.job import Delta, Job
-from baton.server.metrics import Metrics
+from baton.server.observer import Observer, Origin
 from baton.server.text.files import TextFiles
 from baton.server.text.stream import TextStream
 from baton.server.text.template import ChatTemplate
@@ -38,14 +38,15 @@ class FrontendOptions:
 
 class Frontend:
     def __init__(
-        self, backend: Backend, card: ModelCard, text: TextFiles, metrics: Metrics, options: FrontendOptions
+        self, backend: Backend, card: ModelCard, text: TextFiles, observer: Observer, options: FrontendOptions
     ) -> None:
         self.backend = backend
         self.card = card
         self.text_files = text
         self.tokenizer = Tokenizer(text)
         self.template = ChatTemplate(text)
-        self.metrics = metrics
+        self.metrics = observer.metrics
+        self._observer = observer
         self.mode = options.mode
         self.default_bootstrap_port = options.default_bootstrap_port
         self._allowed_peers = options.allowed_peers
@@ -82,6 +83,7 @@ class Frontend:
 
     def close(self) -> None:
         self.grammars.close()
+        self._observer.close()
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
@@ -116,10 +118,10 @@ class Frontend:
     def only_prefills(self, jobs: Sequence[Job]) -> bool:
         return all(map(self._is_head_start, jobs))
 
-    def open(self, request: Submit | Prefill, sink: Sink, *, streamed: bool = True) -> int:
+    def open(self, request: Submit | Prefill, sink: Sink, origin: Origin | None = None) -> int:
         """Starts a checked request, under a new id."""
         request = replace(request, id=next(self._ids))
-        self.backend.open(request, self.metrics.meter(request, sink, streamed))
+        self.backend.open(request, self._observer.watch(request, origin or Origin(), sink))
         return request.id
 
     def abort_requests(self, rid_prefix: str) -> None:
@@ -146,6 +148,7 @@ class Frontend:
                     self.backend.abort(Abort(id))
 
     def _start(self, job: Job, first_index: int, emit: Callable[[Delta], None]) -> int:
+        origin = Origin(job.rid, job.streamed, job.traceparent)
         if job.bootstrap is not None and self._is_head_start(job):
 
             def end_every_sample(output: Output) -> None:
@@ -153,7 +156,7 @@ class Frontend:
                     emit(Delta(first_index + sample, "", (), (), output.finish, None))
 
             head_start = Prefill(0, job.prompt, job.bootstrap.room, job.cache_salt, self._dp_rank(job))
-            return self.open(head_start, end_every_sample, streamed=job.streamed)
+            return self.open(head_start, end_every_sample, origin)
 
         writers = [_Writer(self.tokenizer, job, first_index + sample) for sample in range(job.n)]
 
@@ -167,7 +170,7 @@ class Frontend:
         submit = self._submit(job)
         if submit.params.seed is None:
             submit = replace(submit, params=replace(submit.params, seed=self._seeds.getrandbits(63)))
-        return self.open(submit, write, streamed=job.streamed)
+        return self.open(submit, write, origin)
 
     def _submit(self, job: Job) -> Submit:
         params = job.params

@@ -23,6 +23,8 @@ class Job:
     streamed: bool = False
     dp_rank: int | None = None  # on the worker that got the request
     prefill_dp_rank: int | None = None  # on the prefill worker of its hand-off
+    priority: int = 0  # as the client gave it
+    traceparent: str | None = None  # the W3C header, unchecked
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from baton.net import listen
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.metrics import Metrics
+from baton.server.observer import Observer, ObserverOptions
 from baton.server.text.files import TextFiles, read_text_files
 from baton.server.text.tokenizer import Tokenizer
 
@@ -60,7 +61,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
             allowed_peers=comma_list(args.disaggregation_allowed_peers),
             random_seed=args.random_seed,
         )
-        frontend = Frontend(engine, card, text, metrics, options)
+        frontend = Frontend(engine, card, text, Observer(metrics, _observer_options(args)), options)
         stack.callback(frontend.close)
         if bootstrap_listener is not None and ready.manager_port is not None:
             from baton.disaggregation.bootstrap import Listing, serve_bootstrap
@@ -86,6 +87,13 @@ def _with_role(args: ServerArgs) -> ServerArgs:
         logger.warning("--disaggregation-mode is ignored: an embedding is computed where it is answered")
         return replace(args, disaggregation_mode="null")
     return args
+
+
+def _observer_options(args: ServerArgs) -> ObserverOptions:
+    endpoint = args.otlp_traces_endpoint if args.enable_trace else None
+    return ObserverOptions(
+        args.log_requests, args.enable_request_time_stats_logging, args.decode_log_interval, endpoint
+    )
 
 
 def locate_model(args: ServerArgs) -> Path:

@@ -12,6 +12,7 @@ from baton.grammar import new_matcher, open_vocabulary
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.metrics import Metrics
+from baton.server.observer import Observer, ObserverOptions
 from baton.server.relay import relay_router
 from unit.text.replies import END, VOCAB_SIZE, text_files
 
@@ -37,7 +38,9 @@ class Stage:
 
     def __init__(self):
         files = text_files(template=TEMPLATE)
-        self.frontend = Frontend(self, CARD, files, Metrics("tiny", "unified", self), FrontendOptions())
+        self.frontend = Frontend(
+            self, CARD, files, Observer(Metrics("tiny", "unified", self), ObserverOptions()), FrontendOptions()
+        )
         self.relay = relay_router(SimpleNamespace(frontend=self.frontend, engine=self, fingerprint={}), "")
         self._vocabulary = open_vocabulary(files.tokenizer_json, VOCAB_SIZE, self.frontend.tokenizer.eos_token_ids)
 

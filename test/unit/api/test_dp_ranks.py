@@ -27,6 +27,7 @@ from baton.server.api.routes import ROUTES
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.metrics import Metrics
+from baton.server.observer import Observer, ObserverOptions
 from baton.server.text.files import TextFiles
 from unit.api.scripted import GENERATE, MINIMAL, MINIMAL_EMBEDDING
 
@@ -54,7 +55,13 @@ class Ranks:
 def front_end(topology=FOUR, path=GENERATE, **options):
     card = ModelCard("tiny", "", "", "llama", (), 2, 200, (), {}, 1 if path in MINIMAL_EMBEDDING else None)
     backend = Ranks(topology.dp_ranks)
-    return Frontend(backend, card, TEXT, Metrics("tiny", "unified", backend, topology), FrontendOptions(**options))
+    return Frontend(
+        backend,
+        card,
+        TEXT,
+        Observer(Metrics("tiny", "unified", backend, topology), ObserverOptions()),
+        FrontendOptions(**options),
+    )
 
 
 def sent(fields, path=GENERATE, **options):

@@ -70,6 +70,10 @@ class Fleet:
     def is_busy(self) -> bool:
         return bool(self._orders)
 
+    @property
+    def weight_version(self) -> str:
+        return "default"
+
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         assert isinstance(request, Submit), "the gateway ignores a client's bootstrap fields"
         order = self._orders[request.id] = _Order(request, sink, {sample: _Stream() for sample in request.samples})

@@ -23,6 +23,7 @@ from baton.server.gateway.fleet import Fleet
 from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.roster import Roster
 from baton.server.metrics import Metrics
+from baton.server.observer import Observer, ObserverOptions
 from baton.server.serve import Service
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class GatewayConfig:
     # Each is the decode workers' unless it is given.
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    observing: ObserverOptions = field(default_factory=ObserverOptions)
 
 
 class NewWorker(Schema):
@@ -86,7 +88,7 @@ async def _frontend(config: GatewayConfig, roster: Roster) -> Frontend:
     fleet = Fleet(roster, config.local_prefill_tokens)
     metrics = Metrics(card.served_model_name, "gateway", fleet)
     fleet.on_resume = metrics.series("baton:resumed_streams_total").inc
-    return Frontend(fleet, card, text, metrics, FrontendOptions(is_gateway=True))
+    return Frontend(fleet, card, text, Observer(metrics, config.observing), FrontendOptions(is_gateway=True))
 
 
 async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:

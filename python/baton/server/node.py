@@ -1,0 +1,48 @@
+"""What `launch_server` runs on each node of a worker."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from baton.args import ServerArgs
+from baton.logs import configure_logging
+from baton.net import listen
+from baton.server.admin import admin_router
+from baton.server.app import build_app
+from baton.server.local import start_other_node, start_worker
+from baton.server.relay import relay_router
+from baton.server.serve import Service, serve, supervise
+
+
+async def run_node(args: ServerArgs) -> int:
+    configure_logging(args.log_level, args.log_name)
+    if args.node_rank:
+        return await _run_other_node(args)
+    return await serve(args.host, args.port, _start(args))
+
+
+@asynccontextmanager
+async def _start(args: ServerArgs) -> AsyncIterator[Service]:
+    async with start_worker(args) as worker:
+        app = build_app(worker.frontend, worker.settings)
+        app.include_router(relay_router(worker, args.peer_secret))
+        app.include_router(admin_router(worker))
+        yield Service(app, worker.frontend, worker.engine.failure)
+
+
+async def _run_other_node(args: ServerArgs) -> int:
+    """Lives as long as its ranks, and answers only the probes of a supervisor."""
+    from aiohttp import web
+
+    async def is_alive(request: web.Request) -> web.Response:
+        return web.Response()
+
+    app = web.Application()
+    app.add_routes([web.get("/health", is_alive), web.get("/health_generate", is_alive)])
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.SockSite(runner, listen(args.host, args.port, "--port")).start()
+    async with start_other_node(args) as children:
+        death = asyncio.ensure_future(children.first_death())
+        # Node 0 needs these ranks until it has drained.
+        return await supervise(death, lambda: asyncio.wait([death]), may_end_draining=True)
