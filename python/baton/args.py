@@ -91,6 +91,9 @@ class ServerArgs:
     cuda_graph_max_bs: int = flag(
         256, _DEVICE, "the largest batch with a graph", least=1, aliases=("--cuda-graph-max-bs-decode",)
     )
+    cuda_graph_max_prefill_tokens: int = flag(
+        256, _DEVICE, "the largest step with a prompt that has a graph; 0 for none", least=0
+    )
 
     tp_size: int = flag(1, _RANKS, "ranks in a stage", least=1, most=1024, aliases=("--tp", "--tensor-parallel-size"))
     pp_size: int = flag(1, _RANKS, "pipeline stages", least=1, most=1024, aliases=("--pp", "--pipeline-parallel-size"))
