@@ -40,6 +40,8 @@ _COUNTERS = {
     "sglang:cached_tokens_total": "Prompt tokens found in a prefix cache",
     "sglang:num_bootstrap_failed_reqs_total": "Hand-offs whose peer was unreachable or did not match",
     "sglang:num_transfer_failed_reqs_total": "Hand-offs that failed in any other way",
+    "sglang:http_requests_total": "HTTP requests that have begun",
+    "sglang:http_responses_total": "HTTP requests that have ended",
     "baton:handoff_tokens_total": "Tokens whose cache was handed off",
     "baton:handoff_bytes_total": "Bytes handed off",
     "baton:handoff_failures_total": "Hand-offs that failed, by cause",
@@ -84,6 +86,12 @@ class Metrics:
             sink(output)
 
         return measured
+
+    def http_started(self, route: str, method: str) -> None:
+        self.series("sglang:http_requests_total", endpoint=route, method=method).inc()
+
+    def http_ended(self, route: str, method: str, status: int) -> None:
+        self.series("sglang:http_responses_total", endpoint=route, method=method, status_code=str(status)).inc()
 
     def observe_engine(self, update: Update) -> None:
         self._ranks.observe(update)

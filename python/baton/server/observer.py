@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from baton.core.messages import Prefill, Sink, Submit
+from baton.engine.wire import Update
 from baton.server.metrics import Metrics
 
 
@@ -29,6 +30,9 @@ class Observer:
 
     def watch(self, request: Submit | Prefill, origin: Origin, sink: Sink) -> Sink:
         return self.metrics.meter(request, sink, origin.streamed)
+
+    def observe_engine(self, update: Update) -> None:
+        self.metrics.observe_engine(update)
 
     def close(self) -> None:
         pass
