@@ -1,16 +1,16 @@
 """Reading requests and reporting errors, for every route of the server."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from baton.errors import RequestError
-from baton.server.api.schema import Json, decode_object, parse
+from baton.server.api.schema import Json, ModelT, decode_object, parse
 from baton.server.api.streaming import stream_response
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "error_body",
     "install_error_handlers",
     "json_response",
+    "json_route",
     "parse",
     "read_body",
     "read_json",
@@ -52,6 +53,24 @@ async def read_json(request: Request) -> Json:
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
+
+
+def json_route(
+    router: APIRouter,
+    paths: str | Sequence[str],
+    model: type[ModelT],
+    handler: Callable[[ModelT], Awaitable[Any]],
+    methods: Sequence[str] = ("POST",),
+) -> None:
+    """Answers with the handler's `Response`, or else with its value as JSON. An empty body is `{}`."""
+
+    async def endpoint(request: Request) -> Response:
+        answer = await handler(parse(model, decode_object(await read_body(request) or b"{}")))
+        return answer if isinstance(answer, Response) else json_response(answer)
+
+    for path in [paths] if isinstance(paths, str) else paths:
+        for method in methods:
+            router.add_api_route(path, endpoint, methods=[method])
 
 
 def error_body(error: RequestError) -> Json:
