@@ -1,8 +1,12 @@
 """A request as the front end sees it, whichever route it came by, and the pieces of its reply."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from baton.core.messages import Bootstrap, Finish, Logprob, PromptReport, SamplingParams
+
+# The header of the HTTP request that is being served.
+TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
 
 
 @dataclass(frozen=True)

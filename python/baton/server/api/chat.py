@@ -25,13 +25,29 @@ from baton.server.parsers.reply import ReplyParser, Syntax
 _CALL_ID_LENGTH = 9  # Mistral's templates refuse to replay an id that is not nine letters or digits
 
 
-class ChatRequest(OpenAIRequest, ToolFields):
+class ChatFields(ToolFields):
+    """All that decides a chat's prompt."""
+
     messages: Objects[Message] = Field(min_length=1)
-    logprobs: bool = False
-    top_logprobs: int = 0
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field(default_factory=dict)
     reasoning_effort: str | None = None
+
+    async def render(self, frontend: Frontend) -> str:
+        """No parser flag may change the prompt: a prefill worker often lacks them."""
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return frontend.template.render(
+            [message.for_template(f"messages[{i}]") for i, message in enumerate(self.messages)],
+            tools=self.tools_for_template(),
+            add_generation_prompt=not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            variables=effort | self.chat_template_kwargs,
+        )
+
+
+class ChatRequest(OpenAIRequest, ChatFields):
+    logprobs: bool = False
+    top_logprobs: int = 0
     separate_reasoning: bool = True
     stream_reasoning: bool = True
 
@@ -39,10 +55,9 @@ class ChatRequest(OpenAIRequest, ToolFields):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         calls = self.calls(frontend.card)
-        messages = [message.for_template(f"messages[{i}]") for i, message in enumerate(self.messages)]
-        text = self._render(frontend, messages)
+        text = await self.render(frontend)
         prompt = await frontend.encode(text, add_special_tokens=False)  # the template adds them
-        thinking = self._thinking(frontend, text, messages[-1]["content"])
+        thinking = self._thinking(frontend, text, self.messages[-1].for_template("messages")["content"])
         syntax = Syntax(
             thinking,
             self.separate_reasoning,
@@ -57,17 +72,6 @@ class ChatRequest(OpenAIRequest, ToolFields):
         room_left = max(1, frontend.card.context_length - len(prompt))
         top_logprobs = self.top_logprobs if self.logprobs else None
         return Order(prompt, self, top_logprobs, room_left, grammar, syntax.markers), syntax
-
-    def _render(self, frontend: Frontend, messages: list[Json]) -> str:
-        """No parser flag may change the prompt: a prefill worker often lacks them."""
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return frontend.template.render(
-            messages,
-            tools=self.tools_for_template(),
-            add_generation_prompt=not self.continue_final_message,
-            continue_final_message=self.continue_final_message,
-            variables=effort | self.chat_template_kwargs,
-        )
 
     def _thinking(self, frontend: Frontend, prompt: str, last_message: str) -> Thinking:
         if (parser := frontend.card.reasoning_parser) is None:

@@ -1,0 +1,38 @@
+"""SGLang's `/tokenize` and `/detokenize`."""
+
+from pydantic import Field
+
+from baton.errors import RequestError
+from baton.server.api.chat import ChatFields
+from baton.server.api.conversation import Message
+from baton.server.api.request import as_batch, is_batch
+from baton.server.api.schema import Items, Json, Objects, Schema
+from baton.server.frontend import Frontend
+
+
+class TokenizeRequest(ChatFields):
+    prompt: str | Objects[str] | None = None
+    messages: Objects[Message] = Field(default_factory=list)
+    add_special_tokens: bool = True  # to a prompt; a chat gets them from its template
+
+
+class DetokenizeRequest(Schema):
+    tokens: Items[int] | Objects[Items[int]]
+    skip_special_tokens: bool = True
+
+
+async def tokenize(frontend: Frontend, body: TokenizeRequest) -> Json:
+    if (body.prompt is None) != bool(body.messages):
+        raise RequestError("Send either prompt or messages.", param="prompt")
+    prompt = await body.render(frontend) if body.prompt is None else body.prompt
+    special = body.add_special_tokens and not body.messages
+    texts = [prompt] if isinstance(prompt, str) else prompt
+    rows = [await frontend.encode(text, add_special_tokens=special) for text in texts]
+    tokens, count = (rows[0], len(rows[0])) if isinstance(prompt, str) else (rows, list(map(len, rows)))
+    return {"tokens": tokens, "count": count, "max_model_len": frontend.card.context_length}
+
+
+async def detokenize(frontend: Frontend, body: DetokenizeRequest) -> Json:
+    rows = [row for row in as_batch(body.tokens) if isinstance(row, list)]
+    texts = [frontend.tokenizer.decode(row, skip_special_tokens=body.skip_special_tokens) for row in rows]
+    return {"text": texts if is_batch(body.tokens) else texts[0]}
