@@ -1,38 +1,41 @@
 """Prometheus metrics. Those that SGLang has keep its names and labels; Baton's own begin with `baton:`."""
 
 import time
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 
 from baton.core.handoff.io import Cause
-from baton.core.messages import FinishReason, Output, Prefill, Sink, Submit, Transfer
+from baton.core.messages import Activity, Finish, FinishReason, Output, Prefill, PromptReport, Sink, Submit, Transfer
 from baton.engine.wire import Update
 from baton.parallel.topology import Place, Topology
 from baton.server.backend import Backend
 from baton.server.rank_metrics import RankMetrics, rank_labels
+from baton.server.record import Record
+from baton.server.series import Events, Histogram, Number, buckets
 from baton.server.traffic import Traffic
-
-disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _ONE_RANK = Topology()
 _RANK_LABELS = rank_labels(Place())  # events are counted for the whole worker, under its first rank
+_COARSE = (1, 2, 5)
 
-# name: (help, least bucket, decades of buckets)
 _HISTOGRAMS = {
-    "sglang:time_to_first_token_seconds": ("From arrival to the first token", 1e-3, 6),
-    "sglang:inter_token_latency_seconds": ("Between tokens of one sample", 1e-3, 4),
-    "sglang:e2e_request_latency_seconds": ("From arrival to the last token", 1e-2, 6),
-    "sglang:queue_time_seconds": ("From arrival to holding blocks", 1e-3, 6),
-    "sglang:prompt_tokens_histogram": ("Prompt tokens of a request", 10, 5),
-    "sglang:generation_tokens_histogram": ("Tokens of a reply", 1, 5),
-    "sglang:kv_transfer_total_mb": ("MiB of a hand-off", 0.1, 6),
-    "sglang:kv_transfer_speed_gb_s": ("GiB of a hand-off over its latency", 0.01, 5),
-    "sglang:kv_transfer_latency_ms": ("From the first offer to the confirmation", 0.1, 6),
-    "sglang:kv_transfer_bootstrap_ms": ("Waiting for the other side of a hand-off", 0.1, 6),
-    "sglang:kv_transfer_alloc_ms": ("Waiting for a hand-off's blocks", 0.1, 6),
+    "sglang:time_to_first_token_seconds": ("From arrival to the first token", buckets(1e-3, 6)),
+    "sglang:inter_token_latency_seconds": ("Between tokens of one sample", buckets(1e-3, 4)),
+    "sglang:request_time_per_output_token_seconds": ("A request's mean time between tokens", buckets(1e-3, 4)),
+    "sglang:e2e_request_latency_seconds": ("From arrival to the last token", buckets(1e-2, 6)),
+    "sglang:queue_time_seconds": ("From arrival to holding blocks", buckets(1e-3, 6)),
+    "sglang:per_stage_req_latency_seconds": ("A request's time in one stage", buckets(1e-4, 7, _COARSE)),
+    "sglang:prompt_tokens_histogram": ("Prompt tokens of a request", buckets(10, 6, _COARSE)),
+    "sglang:generation_tokens_histogram": ("Tokens of a reply", buckets(1, 6, _COARSE)),
+    "sglang:kv_transfer_total_mb": ("MiB of a hand-off", buckets(0.1, 6, _COARSE)),
+    "sglang:kv_transfer_speed_gb_s": ("GiB of a hand-off over its latency", buckets(0.01, 5)),
+    "sglang:kv_transfer_latency_ms": ("From the first offer to the confirmation", buckets(0.1, 6)),
+    "sglang:kv_transfer_bootstrap_ms": ("Waiting for the other side of a hand-off", buckets(0.1, 7, _COARSE)),
+    "sglang:kv_transfer_alloc_ms": ("Waiting for a hand-off's blocks", buckets(0.1, 7, _COARSE)),
 }
-_COUNTERS = {
+_NUMBERS = {
     "sglang:num_requests_total": "Requests that have ended",
     "sglang:num_aborted_requests_total": "Requests that were aborted",
     "sglang:prompt_tokens_total": "Prompt tokens of requests that have ended",
@@ -41,25 +44,54 @@ _COUNTERS = {
     "sglang:num_bootstrap_failed_reqs_total": "Hand-offs whose peer was unreachable or did not match",
     "sglang:num_transfer_failed_reqs_total": "Hand-offs that failed in any other way",
     "sglang:http_requests_total": "HTTP requests that have begun",
+    "sglang:http_requests_active": "HTTP requests that have begun and not ended",
     "sglang:http_responses_total": "HTTP requests that have ended",
+    "baton:failed_requests_total": "Requests that were accepted and ended with an error",
     "baton:handoff_tokens_total": "Tokens whose cache was handed off",
     "baton:handoff_bytes_total": "Bytes handed off",
     "baton:handoff_failures_total": "Hand-offs that failed, by cause",
     "baton:handoff_fallbacks_total": "Prompts computed here after a failed hand-off, by cause",
     "baton:resumed_streams_total": "Samples that the gateway moved to another decode worker",
+    "baton:dropped_traces_total": "Requests whose spans did not reach the collector",
+}
+# By SGLang's name for the nearest stage, if it has one.
+_STAGES = {
+    Activity.QUEUE: "prefill_waiting",
+    Activity.PREFILL: "prefill_forward",
+    Activity.WAIT_FOR_BLOCKS: "decode_bootstrap",
+    Activity.TRANSFER: "decode_transferred",
+    Activity.FAILED_HANDOFF: "failed_handoff",
+    Activity.FIRST_TOKEN: "decode_waiting",
+}
+_EXPORT_STAGES: dict[str, Callable[[Transfer], float]] = {
+    "prefill_bootstrap": lambda transfer: transfer.bootstrap_s,
+    "prefill_transfer_kv_cache": lambda transfer: transfer.latency_s,
+}
+_TRANSFER_MEASURES: dict[str, Callable[[Transfer], float]] = {
+    "sglang:kv_transfer_total_mb": lambda transfer: transfer.size_bytes / 2**20,
+    "sglang:kv_transfer_speed_gb_s": lambda transfer: transfer.gib_per_s,
+    "sglang:kv_transfer_latency_ms": lambda transfer: transfer.latency_s * 1e3,
+    "sglang:kv_transfer_bootstrap_ms": lambda transfer: transfer.bootstrap_s * 1e3,
+    "sglang:kv_transfer_alloc_ms": lambda transfer: transfer.alloc_s * 1e3,
 }
 
 
 class Metrics:
+    """Series are made at the start: one that appeared only with its first event would hide that from rate()."""
+
     def __init__(self, model_name: str, engine_type: str, backend: Backend, topology: Topology = _ONE_RANK) -> None:
+        self.model_name = model_name
+        self.engine_type = engine_type
         self.last_transfer: Transfer | None = None
         self.traffic = Traffic(topology.dp_ranks)
-        self._labels = {"model_name": model_name, "engine_type": engine_type}
+        labels = {"model_name": model_name, "engine_type": engine_type}
+        self._events = Events(labels, _NUMBERS, _HISTOGRAMS)
+        self._ranks = RankMetrics(labels, backend, topology, self.traffic)
         self._registry = CollectorRegistry()
-        self._families: dict[str, Counter | Histogram] = {}
-        self._ranks = RankMetrics(self._labels, backend, topology, self.traffic)
+        self._registry.register(self._events)
         self._registry.register(self._ranks)
-        # A series that appears only with its first failure would hide that failure from rate().
+        self._requests = {streamed: _RequestSeries(self._events, streamed) for streamed in (False, True)}
+        self._of_transfers = self._transfer_histograms()
         for cause in Cause:
             self._count_failure(cause, failures=0, fallbacks=0)
         self._count_transferred(0, 0)
@@ -67,30 +99,22 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def series(self, name: str, **labels: str) -> Any:
-        labels = self._labels | labels
-        if name not in self._families and name in _COUNTERS:
-            self._families[name] = Counter(name, _COUNTERS[name], labels, registry=self._registry)
-        elif name not in self._families:
-            help, least, decades = _HISTOGRAMS[name]
-            buckets = [float(f"{least * step * 10**d:.3g}") for d in range(decades) for step in (1, 1.5, 2, 3, 5, 7)]
-            self._families[name] = Histogram(name, help, labels, registry=self._registry, buckets=buckets)
-        return self._families[name].labels(**labels)
+    def series(self, name: str, **labels: str) -> Number:
+        return self._events.number(name, **labels)
 
-    def meter(self, request: Submit | Prefill, sink: Sink, streamed: bool) -> Sink:
+    def meter(
+        self, request: Submit | Prefill, sink: Sink, streamed: bool, on_end: Sequence[Callable[[Record], None]] = ()
+    ) -> Sink:
         """A sink that measures what passes through it."""
-        meter = _RequestMeter(self, request, str(streamed).lower())
-
-        def measured(output: Output) -> None:
-            meter.observe(output)
-            sink(output)
-
-        return measured
+        return _RequestMeter(self._requests[streamed], self.traffic, request, sink, on_end).observe
 
     def http_started(self, route: str, method: str) -> None:
+        """`route` is a pattern and not a client's path, since each one makes series that stay."""
         self.series("sglang:http_requests_total", endpoint=route, method=method).inc()
+        self.series("sglang:http_requests_active", endpoint=route, method=method).inc()
 
     def http_ended(self, route: str, method: str, status: int) -> None:
+        self.series("sglang:http_requests_active", endpoint=route, method=method).inc(-1)
         self.series("sglang:http_responses_total", endpoint=route, method=method, status_code=str(status)).inc()
 
     def observe_engine(self, update: Update) -> None:
@@ -100,14 +124,16 @@ class Metrics:
         for transfer in update.transfers:
             self.last_transfer = transfer
             self._count_transferred(transfer.tokens, transfer.size_bytes)
-            for name, value in {
-                "total_mb": transfer.size_bytes / 2**20,
-                "speed_gb_s": transfer.gib_per_s,
-                "latency_ms": transfer.latency_s * 1e3,
-                "bootstrap_ms": transfer.bootstrap_s * 1e3,
-                "alloc_ms": transfer.alloc_s * 1e3,
-            }.items():
-                self.series(f"sglang:kv_transfer_{name}", **_RANK_LABELS).observe(value)
+            for histogram, measure in self._of_transfers:
+                histogram.observe(measure(transfer))
+
+    def _transfer_histograms(self) -> list[tuple[Histogram, Callable[[Transfer], float]]]:
+        measures = _TRANSFER_MEASURES if self.engine_type in ("prefill", "decode") else {}
+        stages = _EXPORT_STAGES if self.engine_type == "prefill" else {}
+        return [
+            *((self._events.histogram(name, **_RANK_LABELS), measure) for name, measure in measures.items()),
+            *((_stage_histogram(self._events, stage), measure) for stage, measure in stages.items()),
+        ]
 
     def _count_transferred(self, tokens: int, size_bytes: int) -> None:
         self.series("baton:handoff_tokens_total").inc(tokens)
@@ -120,45 +146,103 @@ class Metrics:
         self.series("baton:handoff_fallbacks_total", cause=cause).inc(fallbacks)
 
 
+def _stage_histogram(events: Events, stage: str) -> Histogram:
+    return events.histogram("sglang:per_stage_req_latency_seconds", **_RANK_LABELS, stage=stage)
+
+
+class _RequestSeries:
+    """Those that count streamed requests, or those that count the others."""
+
+    def __init__(self, events: Events, streamed: bool) -> None:
+        kind = {"is_streaming": str(streamed).lower()}
+        self.first_token = events.histogram("sglang:time_to_first_token_seconds", **kind)
+        self.between_tokens = events.histogram("sglang:inter_token_latency_seconds")
+        self.per_token = events.histogram("sglang:request_time_per_output_token_seconds", **kind)
+        self._latency = events.histogram("sglang:e2e_request_latency_seconds", **kind)
+        self._queue = events.histogram("sglang:queue_time_seconds", **_RANK_LABELS)
+        self._stages = {activity: _stage_histogram(events, stage) for activity, stage in _STAGES.items()}
+        self._prompt_sizes = events.histogram("sglang:prompt_tokens_histogram")
+        self._reply_sizes = events.histogram("sglang:generation_tokens_histogram")
+        self._ended = events.number("sglang:num_requests_total", **kind)
+        self._prompt_tokens = events.number("sglang:prompt_tokens_total", **kind)
+        self._generated_tokens = events.number("sglang:generation_tokens_total", **kind)
+        self._cached_tokens = events.number("sglang:cached_tokens_total", cache_source="device")
+        self._aborted = events.number("sglang:num_aborted_requests_total")
+        self._failed = events.number("baton:failed_requests_total")
+
+    def count_prompt(self, report: PromptReport) -> None:
+        self._queue.observe(report.queue_s)
+        self._cached_tokens.inc(report.cached_tokens)
+        spent_s: dict[Activity, float] = defaultdict(float)
+        for period in report.timeline:
+            spent_s[period.activity] += period.end_s - period.start_s
+        for activity, seconds in spent_s.items():
+            self._stages[activity].observe(seconds)
+
+    def count_end(self, record: Record) -> None:
+        self._ended.inc()
+        self._prompt_tokens.inc(record.prompt_tokens)
+        self._generated_tokens.inc(record.generated_tokens)
+        self._latency.observe(record.end_s)
+        self._aborted.inc(any(finish.reason is FinishReason.ABORT for finish in record.finishes))
+        self._failed.inc(record.error is not None)
+        self._prompt_sizes.observe(record.prompt_tokens)
+        self._reply_sizes.observe(record.generated_tokens)
+
+
 class _RequestMeter:
-    def __init__(self, metrics: Metrics, request: Submit | Prefill, is_streaming: str) -> None:
-        self._metrics = metrics
-        self._is_streaming = is_streaming
-        self._prompt_tokens = len(request.prompt)
-        self._unfinished = len(request.samples)
+    def __init__(
+        self,
+        series: _RequestSeries,
+        traffic: Traffic,
+        request: Submit | Prefill,
+        sink: Sink,
+        on_end: Sequence[Callable[[Record], None]],
+    ) -> None:
+        self._series = series
+        self._traffic = traffic
+        self._sink = sink
+        self._on_end = on_end
+        self._record = Record(len(request.prompt), len(request.samples), isinstance(request, Prefill))
         self._arrived_s = time.monotonic()
-        self._last_token_s: dict[int, float] = {}
-        self._between_tokens = metrics.series("sglang:inter_token_latency_seconds")
-        self._generated = 0
-        self._was_aborted = False
+        self._has_report = False
+        self._last_token_s: dict[int, float] = {}  # by sample
+        self._later_tokens = 0  # those after a sample's first step
+        self._later_s = 0.0
 
     def observe(self, output: Output) -> None:
-        now_s = time.monotonic()
-        if (output.tokens or output.embedding) and not self._last_token_s and output.report is not None:
-            self._series("sglang:time_to_first_token_seconds").observe(now_s - self._arrived_s)
-            self._metrics.series("sglang:queue_time_seconds", **_RANK_LABELS).observe(output.report.queue_s)
-            self._metrics.series("sglang:cached_tokens_total", cache_source="device").inc(output.report.cached_tokens)
-            self._metrics.traffic.count_prompt(self._prompt_tokens, output.report.cached_tokens)
-        if output.tokens:
+        """Runs for every token."""
+        if tokens := len(output.tokens):
+            now_s = self._traffic.count_generated(tokens)
             if (last_s := self._last_token_s.get(output.sample)) is not None:
-                self._between_tokens.observe((now_s - last_s) / len(output.tokens))
+                self._series.between_tokens.observe(now_s - last_s, tokens)
+                self._later_s += now_s - last_s
+                self._later_tokens += tokens
             self._last_token_s[output.sample] = now_s
-            self._generated += len(output.tokens)
-            self._metrics.traffic.count_generated(len(output.tokens))
+            self._record.generated_tokens += tokens
+        if output.report is not None and not self._has_report:
+            self._begin(output.report, has_answer=bool(tokens or output.embedding))
         if output.finish is not None:
-            self._was_aborted |= output.finish.reason is FinishReason.ABORT
-            self._unfinished -= 1
-            if not self._unfinished:
-                self._end(now_s)
+            self._finish(output.finish)
+        self._sink(output)
 
-    def _end(self, now_s: float) -> None:
-        self._series("sglang:num_requests_total").inc()
-        self._series("sglang:prompt_tokens_total").inc(self._prompt_tokens)
-        self._series("sglang:generation_tokens_total").inc(self._generated)
-        self._series("sglang:e2e_request_latency_seconds").observe(now_s - self._arrived_s)
-        self._metrics.series("sglang:num_aborted_requests_total").inc(self._was_aborted)
-        self._metrics.series("sglang:prompt_tokens_histogram").observe(self._prompt_tokens)
-        self._metrics.series("sglang:generation_tokens_histogram").observe(self._generated)
+    def _begin(self, report: PromptReport, has_answer: bool) -> None:
+        record, self._has_report = self._record, True
+        record.cached_tokens, record.timeline, record.transfer = report.cached_tokens, report.timeline, report.transfer
+        self._series.count_prompt(report)
+        self._traffic.count_prompt(record.prompt_tokens, report.cached_tokens)
+        if has_answer:
+            record.first_token_s = time.monotonic() - self._arrived_s
+            self._series.first_token.observe(record.first_token_s)
 
-    def _series(self, name: str) -> Any:
-        return self._metrics.series(name, is_streaming=self._is_streaming)
+    def _finish(self, finish: Finish) -> None:
+        record = self._record
+        record.finishes.append(finish)
+        if len(record.finishes) < record.samples:
+            return
+        record.end_s = time.monotonic() - self._arrived_s
+        self._series.count_end(record)
+        if self._later_tokens:
+            self._series.per_token.observe(self._later_s / self._later_tokens)
+        for tell in self._on_end:
+            tell(record)

@@ -1,19 +1,22 @@
 """Watches every request that a front end starts, for metrics, logs and traces."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
 from baton.core.messages import Prefill, Sink, Submit
 from baton.engine.wire import Update
+from baton.errors import StartupError
 from baton.server.metrics import Metrics
+from baton.server.record import Origin, Record
+from baton.server.request_log import log_end, log_start, log_timeline, request_name
+from baton.server.status_log import StatusLog
 
+if TYPE_CHECKING:
+    from baton.server.tracing import Tracer
 
-@dataclass(frozen=True)
-class Origin:
-    """What is known of a request beyond its tokens. One from a gateway has only the defaults."""
-
-    rid: str = ""
-    streamed: bool = True
-    traceparent: str | None = None
+__all__ = ["Observer", "ObserverOptions", "Origin"]
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,34 @@ class ObserverOptions:
 class Observer:
     def __init__(self, metrics: Metrics, options: ObserverOptions) -> None:
         self.metrics = metrics
+        self._options = options
+        self._status = StatusLog(options.status_steps)
+        self._tracer = None if options.otlp_endpoint is None else _start_tracer(options.otlp_endpoint, metrics)
 
     def watch(self, request: Submit | Prefill, origin: Origin, sink: Sink) -> Sink:
-        return self.metrics.meter(request, sink, origin.streamed)
+        on_end: list[Callable[[Record], None]] = []
+        if self._options.log_requests:
+            log_start(name := request_name(request, origin), request, origin)
+            on_end.append(partial(log_end, name))
+        if self._options.log_timelines:
+            on_end.append(partial(log_timeline, request_name(request, origin)))
+        if self._tracer is not None:
+            on_end.append(partial(self._tracer.send, origin))
+        return self.metrics.meter(request, sink, origin.streamed, on_end)
 
     def observe_engine(self, update: Update) -> None:
         self.metrics.observe_engine(update)
+        self._status.observe(update)
 
     def close(self) -> None:
-        pass
+        if self._tracer is not None:
+            self._tracer.close()
+
+
+def _start_tracer(endpoint: str, metrics: Metrics) -> "Tracer":
+    try:
+        from baton.server.tracing import Tracer
+
+        return Tracer(endpoint, metrics)
+    except ImportError as error:
+        raise StartupError(f"--enable-trace needs the `tracing` extra: install baton-llm[tracing] ({error}).") from None

@@ -1,25 +1,18 @@
 """The series that are read at each scrape from what the engine last said of its ranks."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import chain
 
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import Metric
 
 from baton.core.messages import Counters, Load, RankReport
 from baton.engine.wire import Update
 from baton.parallel.topology import Place, Topology
 from baton.server.backend import Backend
+from baton.server.series import Labels, Sample, families
 from baton.server.traffic import Traffic
 
-Labels = dict[str, str]
 Table = dict[str, tuple[str, float]]  # name: (help, value)
-
-
-class _Sample(NamedTuple):
-    name: str
-    help: str
-    labels: Labels
-    value: float
 
 
 def rank_labels(place: Place) -> Labels:
@@ -44,16 +37,9 @@ class RankMetrics:
         self._reports |= {report.rank: report for report in update.ranks}
 
     def collect(self) -> Iterator[Metric]:
-        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        for sample in (*self._scheduler_samples(), *self._dispatch_samples()):
-            labels = self._labels | sample.labels
-            if sample.name not in families:
-                kind = CounterMetricFamily if sample.name.endswith("_total") else GaugeMetricFamily
-                families[sample.name] = kind(sample.name, sample.help, labels=list(labels))
-            families[sample.name].add_metric(list(labels.values()), sample.value)
-        yield from families.values()
+        return families(chain(self._scheduler_samples(), self._dispatch_samples()), self._labels)
 
-    def _scheduler_samples(self) -> Iterator[_Sample]:
+    def _scheduler_samples(self) -> Iterator[Sample]:
         columns = zip(self._dp_labels, self._backend.loads, self._counters, self._traffic.tokens_per_s, strict=True)
         for labels, load, counters, tokens_per_s in columns:
             yield from _samples(_gauges(load, tokens_per_s, self._traffic.cache_hit_rate) | _totals(counters), labels)
@@ -62,16 +48,16 @@ class RankMetrics:
                 "prefill_cache": counters.cached_tokens,
                 "decode": counters.decode_tokens,
             }.items():
-                yield _Sample("sglang:realtime_tokens_total", "Tokens by their fate", labels | {"mode": mode}, tokens)
+                yield Sample("sglang:realtime_tokens_total", "Tokens by their fate", labels | {"mode": mode}, tokens)
 
-    def _dispatch_samples(self) -> Iterator[_Sample]:
+    def _dispatch_samples(self) -> Iterator[Sample]:
         for rank, report in sorted(self._reports.items()):
             place = Place(self._topology, rank)
             labels = rank_labels(place) | {"dp_rank": str(place.dp_rank)}
             yield from _samples(_dispatch_totals(report), labels)
             for expert, tokens in enumerate(report.expert_tokens, report.first_expert):
                 help = "Tokens sent to an expert, over this rank's layers"
-                yield _Sample("baton:expert_tokens_total", help, labels | {"expert": str(expert)}, tokens)
+                yield Sample("baton:expert_tokens_total", help, labels | {"expert": str(expert)}, tokens)
 
 
 def _dp_labels(topology: Topology, dp_rank: int) -> Labels:
@@ -80,15 +66,19 @@ def _dp_labels(topology: Topology, dp_rank: int) -> Labels:
     return labels | {"dp_rank": str(dp_rank)} if topology.dp_ranks > 1 else labels
 
 
-def _samples(table: Table, labels: Labels) -> Iterator[_Sample]:
-    return (_Sample(name, help, labels, value) for name, (help, value) in table.items())
+def _samples(table: Table, labels: Labels) -> Iterator[Sample]:
+    return (Sample(name, help, labels, value) for name, (help, value) in table.items())
 
 
 def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
     free_tokens = load.total_tokens - load.used_tokens - load.evictable_tokens
+    reserved_share = load.importing_tokens / max(1, load.total_tokens)
     return {
         "sglang:num_running_reqs": ("Samples that have a row", load.running),
         "sglang:num_queue_reqs": ("Samples that wait for a row", load.waiting),
+        "sglang:num_retracted_reqs": ("Waiting samples that have run before", load.retracted),
+        "sglang:num_paused_reqs": ("Samples that a pause holds up", load.paused),
+        "sglang:utilization": ("Share of the rows in use", load.running / max(1, load.max_running)),
         "sglang:num_used_tokens": ("Cache in use, without what is evictable", load.used_tokens),
         "sglang:max_total_num_tokens": ("Size of the cache", load.total_tokens),
         "sglang:token_usage": ("Share of the cache in use", load.usage),
@@ -101,6 +91,7 @@ def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
         "sglang:num_prefill_inflight_queue_reqs": ("Prompts wanted and not yet confirmed", load.exporting),
         "sglang:num_decode_prealloc_queue_reqs": ("Hand-offs waiting for a peer or blocks", load.awaiting_blocks),
         "sglang:num_decode_transfer_queue_reqs": ("Hand-offs reserved and not yet confirmed", load.importing),
+        "sglang:pending_prealloc_token_usage": ("Share of the cache that those have reserved", reserved_share),
         "baton:quarantined_tokens": ("Cache that an abandoned read may still write", load.quarantined_tokens),
     }
 
