@@ -1,13 +1,18 @@
 """A worker's settings. Each field is a flag, under SGLang's name where it has one, and an argument of Engine."""
 
 import json
+import os
+from argparse import SUPPRESS
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from ipaddress import ip_network
 from typing import Any
 
+from baton import sglang_flags, sglang_variables
 from baton.errors import StartupError
-from baton.flags import Parser, check_fields, flag
+from baton.flag_file import read_flag_file
+from baton.flags import Parser, Settings, check_fields, flag
 from baton.net import canonical_host
 from baton.parallel.topology import Topology
 from baton.server.parsers.formats import TOOL_CALL_PARSERS
@@ -92,7 +97,11 @@ class ServerArgs:
         256, _DEVICE, "the largest batch with a graph", least=1, aliases=("--cuda-graph-max-bs-decode",)
     )
     cuda_graph_max_prefill_tokens: int = flag(
-        256, _DEVICE, "the largest step with a prompt that has a graph; 0 for none", least=0
+        256,
+        _DEVICE,
+        "the largest step with a prompt that has a graph; 0 for none",
+        least=0,
+        aliases=("--cuda-graph-max-bs-prefill",),
     )
 
     tp_size: int = flag(1, _RANKS, "ranks in a stage", least=1, most=1024, aliases=("--tp", "--tensor-parallel-size"))
@@ -258,30 +267,45 @@ class ServerArgs:
         return overrides
 
 
-_LEARNT = "workers learn each other's topology when they connect"
-_NEEDLESS = {
-    "--trust-remote-code": "Baton never runs code from a model's folder",
-    "--grammar-backend NAME": "Baton always uses llguidance",
-    "--enable-metrics": "/metrics is always on",
-    "--enable-cache-report": "usage always counts cached tokens",
-    "--enable-mixed-chunk": "chunks always share a step with decoding",
-    "--disaggregation-decode-enable-radix-cache": "decode workers always have a prefix cache",
-    "--optimistic-prefill-attempts N": "prefill always starts ahead, and gives way to wanted prompts",
-    "--load-balance-method NAME": "requests go to DP ranks by their tokens, and decode finds prefill's rank",
-    "--enable-dp-lm-head": "each attention group always has a head of its own",
-    "--moe-dense-tp-size N": "dense layers are always split like attention",
-    "--nccl-port N": "ranks choose a free port",
-    "--disaggregation-decode-tp N": _LEARNT,
-    "--disaggregation-decode-dp N": _LEARNT,
-    "--disaggregation-prefill-pp N": _LEARNT,
-}
+class WorkerParser(Parser):
+    """The command line goes before the file of `--config`, and that before the environment."""
+
+    def __init__(self) -> None:
+        usage = "%(prog)s --model-path MODEL [FLAG ...]"
+        description = "Serves a model, or one phase of it. Any unique beginning of a flag's name will do."
+        super().__init__("python -m launch_server", description, usage=usage)
+        self.add_fields(ServerArgs, sglang_flags.OTHER_VALUES)
+        self._group(_MODEL).add_argument(
+            "--config", metavar="FILE", default=SUPPRESS, help="YAML that holds flags; the command line goes first"
+        )
+        sglang_flags.add_to(self)
+
+    def read(self, argv: Sequence[str] | None) -> Settings:
+        given = self.given(argv)
+        filed = self._given_in(given.pop("config")) if "config" in given else {}
+        settings = self.settle({name: value for name, value in filed.items() if name not in given} | given)
+        if "model_path" not in settings:
+            self.error("--model-path is required")
+        return sglang_variables.read(os.environ, settings) | settings
+
+    def _given_in(self, path: str) -> Settings:
+        try:
+            given = self.given(self.words(read_flag_file(path)))
+            if "config" in given:
+                raise StartupError("it cannot name another file.")
+        except StartupError as error:
+            raise StartupError(f"--config {path}: {error}") from None
+        return given
 
 
-def worker_parser(prog: str = "python -m launch_server") -> Parser:
-    parser = Parser(prog, "Serves a model, or one phase of it.")
-    parser.add_fields(ServerArgs)
-    parser.add_needless(_NEEDLESS)
-    return parser
+def worker_parser() -> WorkerParser:
+    return WorkerParser()
+
+
+def from_keywords(flags: Mapping[str, Any]) -> ServerArgs:
+    """Reads `tensor_parallel_size=2` as the command line reads `--tensor-parallel-size 2`."""
+    parser = worker_parser()
+    return ServerArgs(**parser.read(parser.words(flags)))
 
 
 def comma_list(text: str | None) -> tuple[str, ...]:

@@ -2,15 +2,22 @@
 
 import argparse
 import dataclasses
+import json
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from difflib import get_close_matches
+from functools import partial
 from typing import Any, NoReturn, get_args
 
 from baton.errors import StartupError
 
 logger = logging.getLogger(__name__)
+
+Settings = dict[str, Any]
+Meaning = Callable[[Any], Settings]  # from a flag's value to the fields that it sets
+_METAVARS = {str: "TEXT", int: "N", float: "X"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,14 @@ class _Flag:
     choices: tuple[str, ...] | None = None
     least: float | None = None
     most: float | None = None
+
+
+@dataclass(frozen=True)
+class OtherValues:
+    """What becomes of a value that is not among a flag's choices."""
+
+    lack: str  # why it is refused
+    instead: Mapping[str, str | None] = dataclasses.field(default_factory=dict)  # unless it has a stand-in
 
 
 def flag(default: Any, group: str, help: str, *, secret: bool = False, **options: Any) -> Any:
@@ -56,47 +71,146 @@ def _kind(field: Field[Any]) -> Any:
     return (get_args(field.type) or (field.type,))[0]
 
 
+class _Formatter(argparse.HelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=40)
+
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        return _usage(action) if action.option_strings else super()._format_action_invocation(action)
+
+
+def _usage(action: argparse.Action) -> str:
+    """All of a flag's names, and then its value once."""
+    names = ", ".join(action.option_strings)
+    if action.nargs == 0:
+        return names
+    value = " ".join(action.metavar) if isinstance(action.metavar, tuple) else action.metavar or action.dest.upper()
+    return f"{names} {value}{'...' if action.nargs == '+' else ''}"
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
-        super().__init__(prog, description=description, **options)
-        self._notes: dict[str, str] = {}
+        super().__init__(prog, description=description, formatter_class=_Formatter, **options)
+        self._groups: dict[str, Any] = {}
+        self._meanings: dict[str, Meaning] = {}
 
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message}; see `{self.prog} --help`.")
 
-    def add_fields(self, settings: type) -> None:
+    def add_fields(self, settings: type, other_values: Mapping[str, OtherValues] | None = None) -> None:
         """A flag that is not given is left out of the result, so the dataclass's own default applies."""
-        titles = dict.fromkeys(field.metadata["flag"].group for field in fields(settings))
-        groups = {title: self.add_argument_group(title) for title in titles}
         for field in fields(settings):
             spec, kind = field.metadata["flag"], _kind(field)
             options: dict[str, Any] = {"action": "store_true"}
-            if kind is not bool:
-                metavar = None if spec.choices else {str: "TEXT", int: "N", float: "X"}[kind]
-                options = {"type": str.lower if spec.choices else kind, "choices": spec.choices, "metavar": metavar}
-                options["required"] = field.default is MISSING
+            if spec.choices:
+                options = {"type": str.lower, "metavar": "{" + ",".join(spec.choices) + "}"}
+                self._meanings[field.name] = partial(_choose, field, (other_values or {}).get(field.name))
+            elif kind is not bool:
+                options = {"type": kind, "metavar": _METAVARS[kind]}
             shown = "" if kind is bool or field.default in (None, MISSING) else f" (default: {field.default})"
-            groups[spec.group].add_argument(
+            self._group(spec.group).add_argument(
                 _name(field), *spec.aliases, default=argparse.SUPPRESS, help=spec.help + shown, **options
             )
 
-    def add_needless(self, notes: dict[str, str]) -> None:
-        """Accepts flags that have no effect. A key is the flag, followed by " N" if it takes a value."""
-        group = self.add_argument_group("Accepted, with no effect")
-        for usage, note in notes.items():
-            name, _, metavar = usage.partition(" ")
-            options: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
-            group.add_argument(name, dest=name, default=argparse.SUPPRESS, help=note, **options)
-            self._notes[name] = note
+    def add_flag(self, group: str, usage: str, help: str, meaning: Meaning) -> None:
+        """Adds a flag that is no field. `usage` is its names, and then N, X, N... or a word if it takes a value."""
+        *names, last = usage.split()
+        options: dict[str, Any] = {"action": "store_true"}
+        if last.startswith("--"):
+            names.append(last)
+        else:
+            metavar = last.removesuffix("...")
+            kind = {"N": int, "X": float}.get(metavar, str)
+            options = {"type": kind, "metavar": metavar, "nargs": None if metavar == last else "+"}
+        self._group(group).add_argument(*names, dest=names[0], default=argparse.SUPPRESS, help=help, **options)
+        self._meanings[names[0]] = meaning
 
-    def read(self, argv: Sequence[str] | None) -> dict[str, Any]:
+    def add_needless(self, notes: Mapping[str, str]) -> None:
+        """Accepts flags that have no effect. A key is the flag's usage."""
+        for usage, note in notes.items():
+            self.add_flag("Accepted, with no effect", usage, note, partial(needless, usage.split()[0], note))
+
+    def add_refused(self, lacks: Mapping[str, str]) -> None:
+        for usage, lack in lacks.items():
+            self.add_flag("Refused", usage, lack, partial(refused, usage.split()[0], lack))
+
+    def read(self, argv: Sequence[str] | None) -> Settings:
+        return self.settle(self.given(argv))
+
+    def given(self, argv: Sequence[str] | None) -> Settings:
+        """Each flag's value as it was given."""
         namespace, unknown = self.parse_known_args(argv)
         if unknown:
-            name = unknown[0].partition("=")[0]
-            similar = get_close_matches(name, self._option_string_actions, n=1, cutoff=0.8)
-            self.error(f"Baton has no flag {name!r}" + (f" (did you mean {similar[0]}?)" if similar else ""))
-        values = vars(namespace)
-        for name in sorted(values.keys() & self._notes.keys()):
-            logger.warning("%s is not needed: %s.", name, self._notes[name])
-            del values[name]
-        return values
+            self._no_such_flag(unknown[0].partition("=")[0])
+        return vars(namespace)
+
+    def settle(self, given: Settings) -> Settings:
+        """The fields that the flags set. Of two flags that set one field, the later wins."""
+        settings: Settings = {}
+        for name, value in given.items():
+            settings |= self._meanings[name](value) if name in self._meanings else {name: value}
+        return settings
+
+    def words(self, keywords: Mapping[str, Any]) -> list[str]:
+        """The command line for flags that are named with dashes or underscores. None leaves one out."""
+        named = {"--" + key.lstrip("-").replace("_", "-"): value for key, value in keywords.items()}
+        for name in named:
+            if name not in self._option_string_actions or name == "--help":
+                self._no_such_flag(name)
+        return [word for name, value in named.items() if value is not None for word in self._words(name, value)]
+
+    def sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+        """What `--help` shows: each group's title, and the usage and help of its flags."""
+        for group in self._action_groups:
+            actions = [action for action in group._group_actions if action.option_strings and action.dest != "help"]
+            if actions:
+                yield group.title or "", [(_usage(action), action.help or "") for action in actions]
+
+    def _group(self, title: str) -> Any:
+        if title not in self._groups:
+            self._groups[title] = self.add_argument_group(title)
+        return self._groups[title]
+
+    def _words(self, name: str, value: Any) -> list[str]:
+        count = self._option_string_actions[name].nargs
+        if isinstance(value, bool) != (count == 0):
+            raise StartupError(f"{name} takes {'true or false' if count == 0 else 'a value, not true or false'}.")
+        if count == 0:
+            return [name] if value else []
+        items = [_text(name, item) for item in (value if isinstance(value, list | tuple) else [value])]
+        if not items:
+            return []
+        return [name, *items] if count == "+" else [f"{name}={','.join(items)}"]
+
+    def _no_such_flag(self, name: str) -> NoReturn:
+        similar = get_close_matches(name, self._option_string_actions.keys() - {name}, n=1, cutoff=0.8)
+        self.error(f"Baton has no flag {name!r}" + (f" (did you mean {similar[0]}?)" if similar else ""))
+
+
+def needless(name: str, note: str, value: object) -> Settings:
+    logger.warning("%s is not needed: %s.", name, note)
+    return {}
+
+
+def refused(name: str, lack: str, value: object) -> NoReturn:
+    raise StartupError(f"{name} is not supported: {lack}.")
+
+
+def _choose(field: Field[Any], others: OtherValues | None, value: str) -> Settings:
+    name, choices = _name(field), field.metadata["flag"].choices
+    if value in choices:
+        return {field.name: value}
+    if others is None or value not in others.instead:
+        lack = f": {others.lack}" if others else ""
+        raise StartupError(f"{name} cannot be {value!r}{lack}; choose one of {', '.join(choices)}.")
+    logger.warning("%s %s is taken as %s.", name, value, others.instead[value] or "Baton's own choice")
+    return {field.name: others.instead[value]}
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, Mapping):
+        return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    try:
+        return json.dumps(dict(value))
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"{name} cannot be written as JSON: {error}.") from None
