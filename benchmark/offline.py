@@ -20,7 +20,7 @@ from typing import ParamSpec, TypeVar
 
 from common.models import SHAPES, write_shape, write_tiny_model
 from common.output import Json, write_json
-from offline_parts import cpu, hardware, memory, standard
+from offline_parts import cpu, hardware, llama_cpp, memory, standard
 from offline_parts.driver import Setup
 
 from baton.args import worker_parser
@@ -45,6 +45,7 @@ def parse_arguments() -> tuple[argparse.Namespace, Json]:
     parser.add_argument(
         "--model", "--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the cpu and memory parts"
     )
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="has llama.cpp's programs, if PATH does not")
     parser.add_argument("--repeats", type=int, default=3, help="of each timing in the cpu part")
     parser.add_argument("--rounds", type=int, default=8, help="of requests in the memory part")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -84,7 +85,7 @@ def run_part(part: str, options: argparse.Namespace, flags: Json, folder: Path) 
         return standard.report(setup, timings, speeds, peer)
     setup = Setup(write_tiny_model(folder) if is_tiny else locate(options.model), flags, divisor)
     if part == "cpu":
-        return in_fresh_process(cpu.run, setup, options.repeats)
+        return in_fresh_process(cpu.run, setup, options.repeats, llama_cpp.find_program(options.llama_cpp))
     return in_fresh_process(memory.run, setup, options.rounds)
 
 

@@ -1,66 +1,103 @@
-"""Baton beside transformers' batched `generate`, in fp32 on the same cores."""
+"""Baton beside transformers' batched `generate` and llama.cpp, in fp32 on the same cores."""
 
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import psutil
 from common.output import Json, print_table
 
 from offline_parts.driver import Setup, generate, random_prompt
+from offline_parts.llama_cpp import PROGRAM, LlamaCpp, write_gguf
 
-_BATCHES = (16, 1)
+_TARGETS = {16: 1.5, 1: 1.0}  # for each number of requests, the speed over the faster peer's
+_PEERS = ("transformers", "llama_cpp")
 _PROMPT_TOKENS, _NEW_TOKENS = 256, 64
+_SETTLE_S, _IDLE_S = 1, 10
 
-# From prompts and a number of new tokens to seconds and greedy replies.
-Contestant = Callable[[list[list[int]], int], tuple[float, list[list[int]]]]
+Replies = list[list[int]]
+# From prompts and a number of new tokens to seconds and greedy replies, if it gives any.
+Contestant = Callable[[list[list[int]], int], tuple[float, Replies | None]]
 
 
-def run(setup: Setup, repeats: int) -> Json:
+def run(setup: Setup, repeats: int, llama_cpp: Path | None) -> Json:
     generator, vocab_size = random.Random(0), setup.config().vocab_size
     prompt_tokens, new_tokens = setup.scaled(_PROMPT_TOKENS), setup.scaled(_NEW_TOKENS)
 
     def fresh_prompts(batch: int) -> list[list[int]]:
         return [random_prompt(generator, prompt_tokens, vocab_size) for _ in range(batch)]
 
-    with setup.start(device="cpu", dtype="float32") as engine:
-        contestants: dict[str, Contestant] = {
-            "baton": lambda prompts, count: generate(engine, prompts, [count] * len(prompts)),
-            "transformers": _load_transformers(setup.folder),
-        }
-        for contestant in contestants.values():
-            contestant(fresh_prompts(2), 2)
-        rows = [_race(contestants, [fresh_prompts(batch) for _ in range(repeats)], new_tokens) for batch in _BATCHES]
+    with setup.start(device="cpu", dtype="float32") as engine, tempfile.TemporaryDirectory() as scratch:
+
+        def baton(prompts: list[list[int]], count: int) -> tuple[float, Replies]:
+            return generate(engine, prompts, [count] * len(prompts))
+
+        baton(fresh_prompts(2), 2)
+        idle_cores = _idle_cores(setup.divisor)
+        peers = _load_peers(setup.folder, llama_cpp, Path(scratch))
+        for peer in peers.values():
+            peer(fresh_prompts(2), 2)
+        contestants: dict[str, Contestant] = {"baton": baton, **peers}
+        rows = [_race(contestants, [fresh_prompts(batch) for _ in range(repeats)], new_tokens) for batch in _TARGETS]
     print_table(
         f"CPU, fp32, {prompt_tokens} tokens in and {new_tokens} out: medians of {repeats}",
         [{column: value for column, value in row.items() if column != "runs_s"} for row in rows],
     )
-    return {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "rows": rows}
+    if llama_cpp is None:
+        print(f"llama.cpp is absent: put {PROGRAM} on PATH, or give its folder to --llama-cpp.")
+    print(f"Idle, the worker uses {idle_cores:.2%} of a core.", flush=True)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": new_tokens,
+        "llama_cpp": llama_cpp and str(llama_cpp),
+        "idle_cores": idle_cores,
+        "rows": rows,
+    }
+
+
+def _idle_cores(divisor: int) -> float:
+    """This process is the front end, and its children are the engine and the ranks."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+    def used_s() -> float:
+        return sum(times.user + times.system for times in (process.cpu_times() for process in family))
+
+    time.sleep(_SETTLE_S / divisor)
+    before_s = used_s()
+    time.sleep(_IDLE_S / divisor)
+    return (used_s() - before_s) / (_IDLE_S / divisor)
 
 
 def _race(contestants: dict[str, Contestant], batches: list[list[list[int]]], new_tokens: int) -> Json:
-    runs_s: dict[str, list[float]] = {name: [] for name in contestants}
-    replies: dict[str, list[list[int]]] = {name: [] for name in contestants}
+    names = list(contestants)
+    runs_s: dict[str, list[float]] = {name: [] for name in names}
+    replies: dict[str, Replies] = {name: [] for name in names}
     for repeat, prompts in enumerate(batches):
-        # Taking turns to go first spreads any drift of the machine over both.
-        for name in sorted(contestants, reverse=repeat % 2 == 1):
+        # Taking turns to go first spreads any drift of the machine over all.
+        first = repeat % len(names)
+        for name in names[first:] + names[:first]:
             elapsed_s, tokens = contestants[name](prompts, new_tokens)
             runs_s[name].append(elapsed_s)
-            replies[name] += tokens
-    baton_s, transformers_s = statistics.median(runs_s["baton"]), statistics.median(runs_s["transformers"])
+            replies[name] += tokens or []
+    medians_s = {name: statistics.median(runs_s[name]) for name in names}
+    pairs = list(zip(replies["baton"], replies["transformers"], strict=True))
     return {
         "requests": len(batches[0]),
-        "baton_s": baton_s,
-        "transformers_s": transformers_s,
-        "speed_over_transformers": transformers_s / baton_s,
-        "replies": len(replies["baton"]),
-        "equal_replies": sum(ours == theirs for ours, theirs in zip(*replies.values(), strict=True)),
+        **{f"{name}_s": medians_s.get(name) for name in ("baton", *_PEERS)},
+        "speed_over_faster_peer": min(medians_s[name] for name in names if name in _PEERS) / medians_s["baton"],
+        "target": _TARGETS[len(batches[0])],
+        "replies": len(pairs),
+        "equal_replies": sum(ours == theirs for ours, theirs in pairs),
         "runs_s": runs_s,
     }
 
 
-def _load_transformers(folder: Path) -> Contestant:
+def _load_peers(folder: Path, llama_cpp: Path | None, scratch: Path) -> dict[str, Contestant]:
     """Imports late, so that the other parts' processes stay free of torch."""
     import torch
     from transformers import AutoModelForCausalLM, GenerationConfig
@@ -68,15 +105,20 @@ def _load_transformers(folder: Path) -> Contestant:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     # Greedy and with no end token, whatever the model prefers.
     model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
+    peers: dict[str, Contestant] = {"transformers": partial(_generate_with_transformers, model)}
+    if llama_cpp is not None:
+        peers["llama_cpp"] = LlamaCpp(llama_cpp, write_gguf(model, scratch / "model.gguf"), torch.get_num_threads())
+    return peers
 
-    @torch.inference_mode()
-    def contestant(prompts: list[list[int]], new_tokens: int) -> tuple[float, list[list[int]]]:
+
+def _generate_with_transformers(model: Any, prompts: list[list[int]], new_tokens: int) -> tuple[float, Replies]:
+    import torch
+
+    with torch.inference_mode():
         ids = torch.tensor(prompts)
         began_s = time.perf_counter()
         output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens)
         elapsed_s = time.perf_counter() - began_s
-        if output.shape[1] != ids.shape[1] + new_tokens:
-            raise RuntimeError("transformers stopped early, so the two did not do the same work.")
-        return elapsed_s, output[:, ids.shape[1] :].tolist()
-
-    return contestant
+    if output.shape[1] != ids.shape[1] + new_tokens:
+        raise RuntimeError("transformers stopped early, so the two did not do the same work.")
+    return elapsed_s, output[:, ids.shape[1] :].tolist()
