@@ -1,0 +1,57 @@
+"""Other people's programs, each in a virtual environment of its own, built on first use."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+import zlib
+from pathlib import Path
+
+from support.stages import missing
+
+OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "NO_PROXY": "*",
+    "no_proxy": "*",
+}
+
+
+class Tool:
+    """Has the packages of a requirements file, and borrows the rest, torch above all, from the tests' environment."""
+
+    def __init__(self, pins):
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton-tests"
+        key = zlib.crc32(f"{sys.prefix} {sys.version} {pins.read_text()}".encode())
+        self._folder = cache / f"{pins.stem}-{key:08x}"
+        self.python = self._folder / "bin" / "python"
+        if not (done := self._folder / "installed").exists():
+            self._install(pins)
+            done.touch()
+
+    def _install(self, pins):
+        venv.create(self._folder, clear=True, symlinks=True)
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": self._folder}))
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        command = [self.python, "-m", "pip", "install", "--quiet", "--no-compile", "--requirement", pins]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            missing(f"cannot install {pins}: {result.stderr[-2000:]}")
+
+    def run(self, program, *arguments, home, env=None, timeout_s=600):
+        """Runs one of its programs, which must succeed, in a folder that also takes its caches. Returns the output."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "XDG_"))}
+        result = subprocess.run(
+            [self._folder / "bin" / program, *map(str, arguments)],
+            cwd=home,
+            env=inherited | OFFLINE | {"HOME": str(home)} | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=timeout_s,
+        )
+        assert result.returncode == 0, f"{program} exited with {result.returncode}:\n{result.stdout[-20_000:]}"
+        return result.stdout
