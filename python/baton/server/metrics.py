@@ -2,12 +2,24 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, generate_latest
 
 from baton.core.handoff.io import Cause
-from baton.core.messages import Activity, Finish, FinishReason, Output, Prefill, PromptReport, Sink, Submit, Transfer
+from baton.core.messages import (
+    Activity,
+    Counters,
+    Finish,
+    FinishReason,
+    Output,
+    Prefill,
+    PromptReport,
+    Sink,
+    Submit,
+    Transfer,
+    total,
+)
 from baton.engine.wire import Update
 from baton.parallel.topology import Place, Topology
 from baton.server.backend import Backend
@@ -63,10 +75,6 @@ _STAGES = {
     Activity.FAILED_HANDOFF: "failed_handoff",
     Activity.FIRST_TOKEN: "decode_waiting",
 }
-_EXPORT_STAGES: dict[str, Callable[[Transfer], float]] = {
-    "prefill_bootstrap": lambda transfer: transfer.bootstrap_s,
-    "prefill_transfer_kv_cache": lambda transfer: transfer.latency_s,
-}
 _TRANSFER_MEASURES: dict[str, Callable[[Transfer], float]] = {
     "sglang:kv_transfer_total_mb": lambda transfer: transfer.size_bytes / 2**20,
     "sglang:kv_transfer_speed_gb_s": lambda transfer: transfer.gib_per_s,
@@ -90,8 +98,14 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._registry.register(self._events)
         self._registry.register(self._ranks)
+        # A head start ends with no report, so a prefill worker knows its prompts from the engine's updates.
+        self._is_prefill = engine_type == "prefill"
+        self._counted = Counters()
+        self._cached_tokens = self.series("sglang:cached_tokens_total", cache_source="device")
         self._requests = {streamed: _RequestSeries(self._events, streamed) for streamed in (False, True)}
-        self._of_transfers = self._transfer_histograms()
+        self._queue_time = self._events.histogram("sglang:queue_time_seconds", **_RANK_LABELS)
+        self._stages = {activity: self._stage(stage) for activity, stage in _STAGES.items()}
+        self._of_transfers = list(self._transfer_histograms())
         for cause in Cause:
             self._count_failure(cause, failures=0, fallbacks=0)
         self._count_transferred(0, 0)
@@ -106,7 +120,7 @@ class Metrics:
         self, request: Submit | Prefill, sink: Sink, streamed: bool, on_end: Sequence[Callable[[Record], None]] = ()
     ) -> Sink:
         """A sink that measures what passes through it."""
-        return _RequestMeter(self._requests[streamed], self.traffic, request, sink, on_end).observe
+        return _RequestMeter(self, self._requests[streamed], request, sink, on_end).observe
 
     def http_started(self, route: str, method: str) -> None:
         """`route` is a pattern and not a client's path, since each one makes series that stay."""
@@ -119,6 +133,10 @@ class Metrics:
 
     def observe_engine(self, update: Update) -> None:
         self._ranks.observe(update)
+        if self._is_prefill:
+            old, new = self._counted, total(update.counters)
+            self._counted, cached = new, new.cached_tokens - old.cached_tokens
+            self._count_prompt(cached + new.prefill_tokens - old.prefill_tokens, cached)
         for failure in update.failures:
             self._count_failure(failure.cause, failures=1, fallbacks=failure.fell_back)
         for transfer in update.transfers:
@@ -127,13 +145,31 @@ class Metrics:
             for histogram, measure in self._of_transfers:
                 histogram.observe(measure(transfer))
 
-    def _transfer_histograms(self) -> list[tuple[Histogram, Callable[[Transfer], float]]]:
-        measures = _TRANSFER_MEASURES if self.engine_type in ("prefill", "decode") else {}
-        stages = _EXPORT_STAGES if self.engine_type == "prefill" else {}
-        return [
-            *((self._events.histogram(name, **_RANK_LABELS), measure) for name, measure in measures.items()),
-            *((_stage_histogram(self._events, stage), measure) for stage, measure in stages.items()),
-        ]
+    def observe_report(self, prompt_tokens: int, report: PromptReport) -> None:
+        if not self._is_prefill:
+            self._count_prompt(prompt_tokens, report.cached_tokens)
+        self._queue_time.observe(report.queue_s)
+        spent_s: dict[Activity, float] = defaultdict(float)
+        for period in report.timeline:
+            spent_s[period.activity] += period.end_s - period.start_s
+        for activity, seconds in spent_s.items():
+            self._stages[activity].observe(seconds)
+
+    def _stage(self, stage: str) -> Histogram:
+        return self._events.histogram("sglang:per_stage_req_latency_seconds", **_RANK_LABELS, stage=stage)
+
+    def _transfer_histograms(self) -> Iterator[tuple[Histogram, Callable[[Transfer], float]]]:
+        if self.engine_type in ("prefill", "decode"):
+            for name, measure in _TRANSFER_MEASURES.items():
+                yield self._events.histogram(name, **_RANK_LABELS), measure
+        if self._is_prefill:
+            yield self._queue_time, lambda transfer: transfer.alloc_s
+            yield self._stage("prefill_bootstrap"), lambda transfer: transfer.bootstrap_s
+            yield self._stage("prefill_transfer_kv_cache"), lambda transfer: transfer.latency_s
+
+    def _count_prompt(self, tokens: int, cached_tokens: int) -> None:
+        self._cached_tokens.inc(cached_tokens)
+        self.traffic.count_prompt(tokens, cached_tokens)
 
     def _count_transferred(self, tokens: int, size_bytes: int) -> None:
         self.series("baton:handoff_tokens_total").inc(tokens)
@@ -146,10 +182,6 @@ class Metrics:
         self.series("baton:handoff_fallbacks_total", cause=cause).inc(fallbacks)
 
 
-def _stage_histogram(events: Events, stage: str) -> Histogram:
-    return events.histogram("sglang:per_stage_req_latency_seconds", **_RANK_LABELS, stage=stage)
-
-
 class _RequestSeries:
     """Those that count streamed requests, or those that count the others."""
 
@@ -159,25 +191,13 @@ class _RequestSeries:
         self.between_tokens = events.histogram("sglang:inter_token_latency_seconds")
         self.per_token = events.histogram("sglang:request_time_per_output_token_seconds", **kind)
         self._latency = events.histogram("sglang:e2e_request_latency_seconds", **kind)
-        self._queue = events.histogram("sglang:queue_time_seconds", **_RANK_LABELS)
-        self._stages = {activity: _stage_histogram(events, stage) for activity, stage in _STAGES.items()}
         self._prompt_sizes = events.histogram("sglang:prompt_tokens_histogram")
         self._reply_sizes = events.histogram("sglang:generation_tokens_histogram")
         self._ended = events.number("sglang:num_requests_total", **kind)
         self._prompt_tokens = events.number("sglang:prompt_tokens_total", **kind)
         self._generated_tokens = events.number("sglang:generation_tokens_total", **kind)
-        self._cached_tokens = events.number("sglang:cached_tokens_total", cache_source="device")
         self._aborted = events.number("sglang:num_aborted_requests_total")
         self._failed = events.number("baton:failed_requests_total")
-
-    def count_prompt(self, report: PromptReport) -> None:
-        self._queue.observe(report.queue_s)
-        self._cached_tokens.inc(report.cached_tokens)
-        spent_s: dict[Activity, float] = defaultdict(float)
-        for period in report.timeline:
-            spent_s[period.activity] += period.end_s - period.start_s
-        for activity, seconds in spent_s.items():
-            self._stages[activity].observe(seconds)
 
     def count_end(self, record: Record) -> None:
         self._ended.inc()
@@ -193,14 +213,14 @@ class _RequestSeries:
 class _RequestMeter:
     def __init__(
         self,
+        metrics: Metrics,
         series: _RequestSeries,
-        traffic: Traffic,
         request: Submit | Prefill,
         sink: Sink,
         on_end: Sequence[Callable[[Record], None]],
     ) -> None:
         self._series = series
-        self._traffic = traffic
+        self._metrics = metrics
         self._sink = sink
         self._on_end = on_end
         self._record = Record(len(request.prompt), len(request.samples), isinstance(request, Prefill))
@@ -213,7 +233,7 @@ class _RequestMeter:
     def observe(self, output: Output) -> None:
         """Runs for every token."""
         if tokens := len(output.tokens):
-            now_s = self._traffic.count_generated(tokens)
+            now_s = self._metrics.traffic.count_generated(tokens)
             if (last_s := self._last_token_s.get(output.sample)) is not None:
                 self._series.between_tokens.observe(now_s - last_s, tokens)
                 self._later_s += now_s - last_s
@@ -229,8 +249,7 @@ class _RequestMeter:
     def _begin(self, report: PromptReport, has_answer: bool) -> None:
         record, self._has_report = self._record, True
         record.cached_tokens, record.timeline, record.transfer = report.cached_tokens, report.timeline, report.transfer
-        self._series.count_prompt(report)
-        self._traffic.count_prompt(record.prompt_tokens, report.cached_tokens)
+        self._metrics.observe_report(record.prompt_tokens, report)
         if has_answer:
             record.first_token_s = time.monotonic() - self._arrived_s
             self._series.first_token.observe(record.first_token_s)

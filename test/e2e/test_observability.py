@@ -1,0 +1,88 @@
+"""A real pair behind both routers, as Prometheus, a trace collector and a reader of its logs see it."""
+
+import math
+import re
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from support.otlp import CALLER, TRACE, TRACEPARENT, Collector
+from support.prometheus import QUERIES, scraping
+from support.servers import Gateway, SglangRouter, Worker, events, greedy, running, wait_until
+
+pytestmark = pytest.mark.stage("integration")
+
+
+@pytest.fixture(scope="module")
+def pair(checkpoint):
+    model, collector = checkpoint("llama"), Collector()
+    options = {
+        "disaggregation_transfer_backend": "tcp",
+        "enable_trace": True,
+        "log_requests": True,
+        "enable_request_time_stats_logging": True,
+        "decode_log_interval": 1,
+    }
+    with ExitStack() as stack:
+        http, grpc = stack.enter_context(collector.over_http()), stack.enter_context(collector.over_grpc())
+        prefill, decode = stack.enter_context(
+            running(
+                Worker(model, "prefill", otlp_traces_endpoint=http, **options),
+                Worker(model, "decode", otlp_traces_endpoint=grpc, **options),
+            )
+        )
+        gateway, router = stack.enter_context(running(Gateway([prefill], [decode]), SglangRouter([prefill], [decode])))
+        yield SimpleNamespace(prefill=prefill, decode=decode, gateway=gateway, router=router, collector=collector)
+
+
+def test_every_query_of_the_dashboard_returns_data(pair, tmp_path):
+    def unanswered():
+        expanded = (each.replace("$model", ".*").replace("$__rate_interval", "2m") for each in QUERIES)
+        return [each for each in expanded if not any(map(math.isfinite, query(each)))]
+
+    with scraping([pair.prefill, pair.decode, pair.gateway], tmp_path) as query:
+        for first in range(4):
+            body = greedy([*range(10, 30), *range(first, first + 9)], 8)
+            pair.gateway.generate(body)
+            list(events(pair.gateway.stream(body)))
+        generated = 'sum(sglang:generation_tokens_total{engine_type="gateway"})'
+        wait_until(lambda: query(generated) == [64], 30, period_s=0.5)
+        wait_until(lambda: not unanswered(), 30, lambda: f"an answer to {unanswered()}", period_s=1)
+        assert 0 < query('sglang:cache_hit_rate{engine_type="prefill"}')[0] < 1
+
+
+def test_one_trace_covers_both_workers_behind_sglang_router(pair):
+    def traced(name):
+        return [span for span in pair.collector.named(name) if span.trace == TRACE]
+
+    assert pair.router.post("/generate", greedy(list(range(40, 80)), 6), headers={"traceparent": TRACEPARENT}).ok
+    (root,), (head_start,) = (wait_until(lambda name=name: traced(name), 30) for name in ("request", "head_start"))
+    assert [(span.service, span.parent) for span in (root, head_start)] == [
+        ("baton-decode", CALLER),
+        ("baton-prefill", CALLER),
+    ]
+    children = {span.name: span for span in pair.collector.children(root)}
+    assert {name: span.attributes["baton.worker"] for name, span in children.items()} == {
+        **dict.fromkeys(["queue", "prefill"], "prefill"),
+        **dict.fromkeys(["wait_for_blocks", "transfer", "first_token", "decode"], "decode"),
+    }
+    assert all(span.start_ns <= span.end_ns <= root.end_ns for span in children.values())
+    ends = [children[name].end_ns for name in ("queue", "prefill", "transfer", "first_token", "decode")]
+    assert ends == sorted(ends) and children["transfer"].attributes["baton.tokens"] == 39
+
+
+def test_the_logs_follow_a_request_across_both_workers(pair):
+    pair.router.generate(greedy(list(range(80, 117)), 5))
+    name, room = re.search(r"(Request #\d+ \S+ (room=\d+)) began: prompt_tokens=37 ", pair.decode.log).groups()
+    assert f"{name} ended: finish=length prompt_tokens=37 cached_tokens=0 generated_tokens=5 " in pair.decode.log
+    assert re.search(f"{re.escape(name)} timeline in ms: .*prefill@prefill .*transfer .*decode ", pair.decode.log)
+    assert f"{room} began: prompt_tokens=37" in pair.prefill.log
+
+
+def test_a_worker_that_has_worked_ends_by_saying_that_it_is_idle(pair):
+    def states():
+        return re.findall(r": (Busy|Idle): \d+ running", pair.decode.log)
+
+    wait_until(lambda: pair.gateway.generate(greedy([1, 2, 3], 4)) and states(), 30, period_s=0.5)
+    wait_until(lambda: states()[-1] == "Idle")

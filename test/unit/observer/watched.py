@@ -1,0 +1,79 @@
+"""An observer with no engine behind it, and a clock that the test sets."""
+
+from types import SimpleNamespace
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton.core.messages import (
+    Activity,
+    Counters,
+    Finish,
+    FinishReason,
+    Load,
+    Output,
+    Period,
+    PromptReport,
+    SamplingParams,
+    Submit,
+    Transfer,
+)
+from baton.engine.wire import Update
+from baton.server.metrics import Metrics
+from baton.server.observer import Observer, ObserverOptions, Origin
+
+TRANSFER = Transfer(tokens=6, size_bytes=2**21, alloc_s=0.125, bootstrap_s=0.25, latency_s=0.5)
+TIMELINE = (
+    Period(Activity.QUEUE, -0.25, 0, on_peer=True),
+    Period(Activity.WAIT_FOR_BLOCKS, 0, 0.125),
+    Period(Activity.PREFILL, 0, 0.5, on_peer=True),
+    Period(Activity.TRANSFER, 0.25, 0.75),
+    Period(Activity.FIRST_TOKEN, 0.75, 1),
+)
+REPORT = PromptReport(cached_tokens=4, queue_s=0.125, transfer=TRANSFER, timeline=TIMELINE)
+SUBMIT = Submit(7, [31337] * 10, SamplingParams())
+LENGTH = Finish(FinishReason.LENGTH)
+
+
+class Watched:
+    def __init__(self, clock, engine_type="decode", **options):
+        self.clock = clock
+        self.backend = SimpleNamespace(loads=[Load()])
+        self.metrics = Metrics("tiny", engine_type, self.backend)
+        self.observer = Observer(self.metrics, ObserverOptions(**options))
+        self.delivered = []
+
+    def open(self, request=SUBMIT, **origin):
+        return self.observer.watch(request, Origin(**origin), self.delivered.append)
+
+    def serve(self, request=SUBMIT, finish=LENGTH, **origin):
+        """The first token comes after a second, another half a second later, and two more after one more."""
+        sink = self.open(request, **origin)
+        self.clock.now_s += 1
+        sink(Output(7, 0, (1,), report=REPORT))
+        self.clock.now_s += 0.5
+        sink(Output(7, 0, (2,)))
+        self.clock.now_s += 1
+        sink(Output(7, 0, (3, 4), finish=finish))
+
+    def update(self, load=None, transfers=(), **counters):
+        self.backend.loads = [load or Load()]
+        self.observer.observe_engine(
+            Update([], self.backend.loads, [Counters(**counters)], [], list(transfers), [], [], True)
+        )
+
+    def families(self):
+        return list(text_string_to_metric_families(self.metrics.render().decode()))
+
+    def samples(self):
+        return [sample for family in self.families() for sample in family.samples]
+
+    def scrape(self):
+        """A function that gives the value of the one series that matches."""
+        samples = self.samples()
+
+        def value(name, **labels):
+            name = name if ":" in name else f"sglang:{name}"
+            (only,) = [each.value for each in samples if each.name == name and labels.items() <= each.labels.items()]
+            return only
+
+        return value
