@@ -5,16 +5,20 @@ import os
 
 import pytest
 
-from support.stages import STAGES
+from support.stages import REQUIRE_ALL, STAGES, gpus_of, select, shard
 
 
 def pytest_addoption(parser):
     parser.addoption("--stage", choices=STAGES, default="cpu", help="run the tests of this stage")
+    parser.addoption("--shard", type=shard, default=(1, 1), metavar="I/N", help="run only that part of its files")
 
 
 def pytest_configure(config):
+    stage = config.getoption("--stage")
+    if gpus_of(stage) and not config.option.collectonly:
+        insist_on_gpus(stage)
     # Subprocesses inherit both: Triton interprets its kernels, and every arena starts out full of NaN.
-    if not config.getoption("--stage").endswith("gpu"):
+    if not gpus_of(stage):
         os.environ["TRITON_INTERPRET"] = "1"
     os.environ["BATON_POISON_ARENA"] = "1"
     # The models are tiny, and threads that spin for each other are very slow on a busy host.
@@ -34,15 +38,16 @@ def checkpoint(tmp_path_factory):
     return build
 
 
-def stage_of(item):
-    marker = item.get_closest_marker("stage")
-    stage = marker.args[0] if marker else "cpu"
-    if stage not in STAGES:
-        raise pytest.UsageError(f"{item.nodeid} names the stage {stage!r}, which is not one of {', '.join(STAGES)}")
-    return stage
+def insist_on_gpus(stage):
+    """The stage must not pass on skips."""
+    import torch
+
+    if (found := torch.cuda.device_count()) < gpus_of(stage):
+        raise pytest.UsageError(f"The {stage} stage cannot run: torch sees {found} GPUs.")
+    os.environ[REQUIRE_ALL] = "1"
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = config.getoption("--stage")
-    config.hook.pytest_deselected(items=[item for item in items if stage_of(item) != wanted])
-    items[:] = [item for item in items if stage_of(item) == wanted]
+    chosen = select(items, config.getoption("--stage"), *config.getoption("--shard"))
+    config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+    items[:] = chosen

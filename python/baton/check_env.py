@@ -1,0 +1,125 @@
+"""`python -m baton.check_env`: what this host has, and which back ends can load on it."""
+
+import argparse
+import os
+import platform
+import re
+import resource
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from baton.disaggregation.transports.select import RDMA_DEVICES_FOLDER
+from baton.probes import PROBES, run_probes
+from baton.version import __version__
+
+Rows = Iterator[tuple[str, str]]
+
+_TOOL_TIMEOUT_S = 30
+# With the extra that installs each.
+_PACKAGES = {
+    **dict.fromkeys(("torch", "tokenizers", "safetensors", "huggingface-hub", "llguidance", "fastapi", "uvicorn")),
+    "triton": "cuda",
+    "flashinfer-python": "cuda",
+    "sgl-deep-ep": "deepep",
+    "mooncake-transfer-engine-cuda13": "mooncake",
+    "mooncake-transfer-engine": "mooncake-cuda12",
+    "mooncake-transfer-engine-non-cuda": "mooncake-cpu",
+    "nixl-cu13": "nixl",
+    "nixl-cu12": "nixl-cuda12",
+    "amd-mori": "mori",
+}
+_RELEVANT_VARIABLE = re.compile(r"(BATON|SGLANG|CUDA|NCCL|GLOO|NVSHMEM|UCX|MC|MORI|TRITON|PYTORCH|OMP)_|HOST_IP$")
+_SECRET_VARIABLE = re.compile(r"KEY|SECRET|PASSWORD|TOKEN(?!S)")
+
+
+def _versions() -> Rows:
+    yield "baton", __version__
+    yield "python", platform.python_version()
+    for package, extra in _PACKAGES.items():
+        try:
+            yield package, metadata.version(package)
+        except metadata.PackageNotFoundError:
+            yield package, f"not installed; it comes with baton-llm{f'[{extra}]' if extra else ''}"
+
+
+def _host() -> Rows:
+    yield "system", platform.platform()
+    yield "cores", str(len(os.sched_getaffinity(0)))
+    yield "memory", f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') / 2**30:.0f} GiB"
+    for node in sorted(Path("/sys/devices/system/node").glob("node[0-9]*")):
+        yield f"NUMA {node.name}", f"CPUs {_read(node / 'cpulist')}"
+    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a server raises its own limit to the hard one
+    lockable, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    for name, most in (("open files", files), ("lockable bytes", lockable)):
+        yield name, "unlimited" if most == resource.RLIM_INFINITY else str(most)
+    for tool in ("gcc", "c++", "nvcc"):
+        yield tool, shutil.which(tool) or "not on PATH"
+
+
+def _gpus() -> Rows:
+    if shutil.which("nvidia-smi") is None:
+        yield "driver", "none found: nvidia-smi is not on PATH"
+        return
+    columns = "index,name,memory.used,memory.total,compute_cap,pci.bus_id,driver_version"
+    yield "nvidia-smi", _output("nvidia-smi", f"--query-gpu={columns}", "--format=csv")
+    yield "topology", _output("nvidia-smi", "topo", "-m").partition("\n\nLegend")[0]
+    yield "nvidia_peermem", "loaded" if Path("/sys/module/nvidia_peermem").exists() else "not loaded"
+
+
+def rdma_ports(folder: Path = RDMA_DEVICES_FOLDER) -> Rows:
+    ports = sorted(folder.glob("*/ports/*"))
+    if not ports:
+        yield "devices", f"none in {folder}"
+    for port in ports:
+        device, state = port.parent.parent, _read(port / "state").rpartition(" ")[2]
+        details = state, _read(port / "link_layer"), _read(port / "rate"), f"NUMA {_read(device / 'device/numa_node')}"
+        yield f"{device.name} port {port.name}", ", ".join(details)
+
+
+def _environment() -> Rows:
+    for name in sorted(filter(_RELEVANT_VARIABLE.match, os.environ)):
+        yield name, "(hidden)" if _SECRET_VARIABLE.search(name) else os.environ[name]
+
+
+def _read(file: Path) -> str:
+    with suppress(OSError):
+        return file.read_text().strip()
+    return "unknown"
+
+
+def _output(*command: str) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TOOL_TIMEOUT_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"failed: {error}"
+    text = re.sub(r"\x1b\[\d*m", "", result.stdout + result.stderr).expandtabs().rstrip()
+    return f"failed: {text}" if result.returncode else text
+
+
+def _show(title: str, rows: Rows) -> None:
+    listed = list(rows)
+    width = max((len(name) for name, _ in listed), default=0)
+    print(title)
+    for name, text in listed:
+        print(f"  {name:{width}}  " + text.replace("\n", "\n" + " " * (width + 4)))
+    print(flush=True)
+
+
+def main() -> None:
+    argparse.ArgumentParser("python -m baton.check_env", description=__doc__).parse_args()
+    _show("Versions", _versions())
+    _show("Host", _host())
+    _show("GPUs", _gpus())
+    _show("RDMA", rdma_ports())
+    _show("Environment", _environment())
+    verdicts = run_probes()
+    for title, probes in PROBES.items():
+        _show(title, ((name, verdicts[name]) for name in probes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""A pytest plugin for processes that run a stage side by side, each taking the next file that is free."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+
+from support import servers
+from support.stages import shard
+
+_PORTS = range(20_000, 32_000)  # below those of outgoing connections
+
+
+def pytest_addoption(parser):
+    parser.addoption("--job", type=shard, required=True, metavar="I/N")
+    parser.addoption("--claims", required=True, metavar="FOLDER", help="shared by the jobs")
+
+
+def pytest_configure(config):
+    # A port is chosen some time before it is bound, so no two jobs may draw from the same ones.
+    index, count = config.getoption("--job")
+    servers._PORTS = itertools.cycle(_PORTS[index - 1 :: count])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    if session.testsfailed or session.config.option.collectonly:
+        return None  # pytest's own loop reports these, and runs nothing
+    files = {}
+    for item in session.items:
+        files.setdefault(item.nodeid.partition("::")[0], []).append(item)
+    folder = session.config.getoption("--claims")
+    items = (item for file, tests in files.items() if _claim(folder, file) for item in tests)
+    for item, following in itertools.pairwise(itertools.chain(items, [None])):
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+        if session.shouldfail or session.shouldstop:
+            raise session.Failed(session.shouldfail or session.shouldstop)
+    return True
+
+
+def _claim(folder, file):
+    """Of the processes that share the folder, only the first to ask gets a file."""
+    try:
+        Path(folder, file.replace("/", "%")).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
