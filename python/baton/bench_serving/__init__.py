@@ -1,0 +1,1 @@
+"""`python -m baton.bench_serving`: latency and throughput of any OpenAI-compatible server."""

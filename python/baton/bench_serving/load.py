@@ -1,0 +1,57 @@
+"""Holds many conversations at once."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from baton.bench_serving.client import Client, Failure, Outcome, now_s
+from baton.bench_serving.workloads import Conversation
+
+
+@dataclass(frozen=True)
+class Run:
+    began_s: float
+    duration_s: float
+    conversations: list[list[Outcome]]
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for conversation in self.conversations for outcome in conversation]
+
+
+async def run_load(
+    client: Client,
+    conversations: Sequence[Conversation],
+    arrivals_s: Sequence[float],
+    max_concurrency: int | None = None,
+    on_outcome: Callable[[Outcome], object] = lambda outcome: None,
+) -> Run:
+    """Arrivals keep to their times whatever the server does. Those beyond `max_concurrency` wait, off the clock."""
+    places, began_s = asyncio.Semaphore(max_concurrency or len(conversations)), now_s()
+
+    async def hold(conversation: Conversation) -> list[Outcome]:
+        async with places:
+            return await _converse(client, conversation, on_outcome)
+
+    tasks = []
+    async with asyncio.TaskGroup() as group:
+        for conversation, arrival_s in zip(conversations, arrivals_s, strict=True):
+            await asyncio.sleep(began_s + arrival_s - now_s())
+            tasks.append(group.create_task(hold(conversation)))
+    return Run(began_s, now_s() - began_s, [task.result() for task in tasks])
+
+
+async def _converse(
+    client: Client, conversation: Conversation, on_outcome: Callable[[Outcome], object]
+) -> list[Outcome]:
+    history: list[str] = []
+    outcomes: list[Outcome] = []
+    for turn in conversation:
+        if outcomes and outcomes[-1].failure:
+            outcome = Outcome(now_s(), failure=Failure.NOT_SENT, detail="an earlier turn failed")
+        else:
+            outcome = await client.ask([*history, turn.text], turn.output_tokens)
+        history += [turn.text, outcome.text]
+        outcomes.append(outcome)
+        on_outcome(outcome)
+    return outcomes

@@ -1,0 +1,123 @@
+"""A run's figures. A request that failed adds to none of them but the failures, and is never good."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from baton.bench_serving.client import Outcome
+from baton.bench_serving.load import Run
+
+Json = dict[str, Any]
+
+LATENCIES = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Inter-token latency",
+    "e2e_latency": "End-to-end latency",
+}
+_PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
+_STATISTICS = ("mean", *_PERCENTILES)
+
+
+def latencies_ms(outcome: Outcome) -> dict[str, list[float]]:
+    """Of a request that succeeded. A reply that came in one event has no time between tokens."""
+    times_ms = [(arrival_s - outcome.sent_s) * 1e3 for arrival_s in outcome.arrivals_s]
+    has_later_tokens = len(times_ms) > 1 and outcome.output_tokens > 1
+    return {
+        "ttft": times_ms[:1],
+        "tpot": [(times_ms[-1] - times_ms[0]) / (outcome.output_tokens - 1)] if has_later_tokens else [],
+        "itl": [later - earlier for earlier, later in pairwise(times_ms)],
+        "e2e_latency": times_ms[-1:],
+    }
+
+
+def pooled_ms(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
+    each = [latencies_ms(outcome) for outcome in outcomes if not outcome.failure]
+    return {name: [value for latencies in each for value in latencies[name]] for name in LATENCIES}
+
+
+def latency_figures(outcomes: Iterable[Outcome]) -> Json:
+    figures: Json = {}
+    for name, values in pooled_ms(outcomes).items():
+        found = [np.mean(values), *np.percentile(values, list(_PERCENTILES.values()))] if values else []
+        numbers = dict(zip(_STATISTICS, map(float, found), strict=False))
+        figures |= {f"{statistic}_{name}_ms": numbers.get(statistic) for statistic in _STATISTICS}
+    return figures
+
+
+def summarize(run: Run, slo_ms: Mapping[str, float]) -> Json:
+    """`slo_ms` limits some of LATENCIES."""
+    outcomes = run.outcomes
+    completed = [outcome for outcome in outcomes if not outcome.failure]
+    inputs = [outcome.input_tokens for outcome in completed]
+    input_tokens = None if None in inputs else sum(filter(None, inputs))
+    output_tokens = sum(outcome.output_tokens for outcome in completed)
+    good = sum(_meets(outcome, slo_ms) for outcome in completed)
+    return {
+        "duration": run.duration_s,
+        "completed": len(completed),
+        "failed": len(outcomes) - len(completed),
+        "failures": _failures(outcomes),
+        "total_input_tokens": input_tokens,
+        "total_cached_tokens": sum(outcome.cached_tokens for outcome in completed),
+        "total_output_tokens": output_tokens,
+        "request_throughput": len(completed) / run.duration_s,
+        "input_throughput": input_tokens and input_tokens / run.duration_s,
+        "output_throughput": output_tokens / run.duration_s,
+        "slo_ms": dict(slo_ms),
+        "goodput": good / run.duration_s,
+        "slo_attainment": good / len(outcomes),
+        **latency_figures(completed),
+    }
+
+
+def details(run: Run) -> list[Json]:
+    return [
+        {
+            "conversation": number,
+            "sent_s": outcome.sent_s - run.began_s,
+            "arrivals_s": [arrival_s - run.began_s for arrival_s in outcome.arrivals_s],
+            **{name: value for name, value in vars(outcome).items() if not name.endswith("_s")},
+        }
+        for number, conversation in enumerate(run.conversations)
+        for outcome in conversation
+    ]
+
+
+def _meets(outcome: Outcome, slo_ms: Mapping[str, float]) -> bool:
+    latencies = latencies_ms(outcome)
+    return all(value <= limit for name, limit in slo_ms.items() for value in latencies[name])
+
+
+def _failures(outcomes: Sequence[Outcome]) -> Json:
+    counts = Counter(outcome.failure for outcome in outcomes)
+    firsts = {outcome.failure: outcome.detail for outcome in reversed(outcomes)}
+    return {kind.value: {"count": count, "first": firsts[kind]} for kind, count in counts.most_common() if kind}
+
+
+def as_text(figures: Json) -> str:
+    def number(name: str, form: str = ",.1f") -> str:
+        return "-" if figures[name] is None else format(figures[name], form)
+
+    limits = ", ".join(f"{name} <= {limit:g} ms" for name, limit in figures["slo_ms"].items())
+    lines = [
+        f"Requests       {figures['completed']:,} completed and {figures['failed']:,} failed in {number('duration')} s",
+        f"Tokens         {number('total_input_tokens', ',')} in ({number('total_cached_tokens', ',')} cached), "
+        f"{number('total_output_tokens', ',')} out",
+        f"Throughput     {number('request_throughput', ',.2f')} requests/s, "
+        f"{number('input_throughput')} tokens/s in, {number('output_throughput')} out",
+    ]
+    if limits:
+        lines += [
+            f"Goodput        {number('goodput', ',.2f')} requests/s: {number('slo_attainment', '.1%')} had {limits}"
+        ]
+    lines += ["", "Milliseconds".ljust(22) + "".join(statistic.rjust(11) for statistic in _STATISTICS)]
+    for name, title in LATENCIES.items():
+        lines += [title.ljust(22) + "".join(number(f"{statistic}_{name}_ms").rjust(11) for statistic in _STATISTICS)]
+    failures = [
+        f"{of['count']:,} failed as {kind}; the first: {of['first']}" for kind, of in figures["failures"].items()
+    ]
+    return "\n".join([*lines, "", *failures]).rstrip()

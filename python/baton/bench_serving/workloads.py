@@ -1,0 +1,71 @@
+"""What is asked, and when."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from baton.bench_serving.options import Options
+
+_WARM_UP_OUTPUT_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Turn:
+    text: str
+    output_tokens: int
+
+
+# Each turn is sent when the reply before it has ended, with all that was said so far.
+Conversation = Sequence[Turn]
+
+
+class Author:
+    """Makes up texts. The same seed gives the same ones."""
+
+    def __init__(self, words: Sequence[str], seed: object) -> None:
+        self._words = words
+        self.random = random.Random(str(seed))
+
+    def text(self, tokens: int) -> str:
+        return " ".join(self.random.choices(self._words, k=tokens))
+
+    def turn(self, input_tokens: int, output_tokens: int, least_share: float = 1.0) -> Turn:
+        def draw(most: int) -> int:
+            return self.random.randint(max(1, int(most * least_share)), most)
+
+        return Turn(self.text(draw(input_tokens)), draw(output_tokens))
+
+
+def conversations(options: Options, words: Sequence[str]) -> list[Conversation]:
+    author = Author(words, options.seed)
+    if options.dataset_name == "generated-shared-prefix":
+        return _sharing_prefixes(options, author)
+    lengths = options.random_input_len, options.random_output_len, options.random_range_ratio
+    return [[author.turn(*lengths) for _ in range(options.turns)] for _ in range(options.num_prompts)]
+
+
+def _sharing_prefixes(options: Options, author: Author) -> list[Conversation]:
+    made: list[Conversation] = []
+    for _ in range(options.gsp_num_groups):
+        prefix = author.text(options.gsp_system_prompt_len)
+        for _ in range(options.gsp_prompts_per_group):
+            first, *later = (
+                author.turn(options.gsp_question_len, options.gsp_output_len) for _ in range(options.turns)
+            )
+            made.append([replace(first, text=f"{prefix} {first.text}"), *later])
+    author.random.shuffle(made)
+    return made
+
+
+def warm_ups(options: Options, words: Sequence[str], like: Turn) -> list[Conversation]:
+    """Their texts are their own, so that they leave nothing of use in a prefix cache."""
+    author = Author(words, f"warm-up {options.seed}")
+    lengths = len(like.text.split()), min(like.output_tokens, _WARM_UP_OUTPUT_TOKENS)
+    return [[author.turn(*lengths)] for _ in range(options.warmup_requests)]
+
+
+def poisson_arrivals_s(count: int, rate: float, seed: int) -> list[float]:
+    """The first is at 0, and at an infinite rate so are all."""
+    generator = random.Random(f"arrivals {seed}")
+    return list(accumulate((generator.expovariate(rate) for _ in range(count - 1)), initial=0.0))
