@@ -32,7 +32,8 @@ def pair(checkpoint):
                 Worker(model, "decode", otlp_traces_endpoint=grpc, **options),
             )
         )
-        gateway, router = stack.enter_context(running(Gateway([prefill], [decode]), SglangRouter([prefill], [decode])))
+        gateway = Gateway([prefill], [decode], enable_trace=True, otlp_traces_endpoint=http)
+        gateway, router = stack.enter_context(running(gateway, SglangRouter([prefill], [decode])))
         yield SimpleNamespace(prefill=prefill, decode=decode, gateway=gateway, router=router, collector=collector)
 
 
@@ -70,6 +71,16 @@ def test_one_trace_covers_both_workers_behind_sglang_router(pair):
     assert all(span.start_ns <= span.end_ns <= root.end_ns for span in children.values())
     ends = [children[name].end_ns for name in ("queue", "prefill", "transfer", "first_token", "decode")]
     assert ends == sorted(ends) and children["transfer"].attributes["baton.tokens"] == 39
+
+
+def test_the_gateways_trace_covers_both_workers(pair):
+    trace = TRACE[::-1]
+    assert pair.gateway.post(
+        "/generate", greedy(list(range(120, 150)), 4), headers={"traceparent": f"00-{trace}-{CALLER}-01"}
+    ).ok
+    (root,) = wait_until(lambda: [span for span in pair.collector.named("request") if span.trace == trace], 30)
+    workers = {span.name: span.attributes["baton.worker"] for span in pair.collector.children(root)}
+    assert (root.service, workers["prefill"], workers["transfer"]) == ("baton-gateway", "prefill", "decode")
 
 
 def test_the_logs_follow_a_request_across_both_workers(pair):

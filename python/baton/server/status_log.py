@@ -26,14 +26,15 @@ class StatusLog:
         now_s, is_busy = time.monotonic(), any(map(_is_busy, update.loads))
         self._busy_s += now_s - self._updated_s if self._was_busy else 0.0
         self._updated_s, self._was_busy = now_s, is_busy
-        if (self._told_busy and not is_busy) or self._is_due(update, now_s):
+        if (self._told_busy and not is_busy) or self._is_due(update, self._busy_s if is_busy else now_s - self._told_s):
             counters = total(update.counters)
             done = Counters(*(new - old for new, old in zip(astuple(counters), astuple(self._told), strict=True)))
             logger.info("%s: %s", "Busy" if is_busy else "Idle", _describe(total(update.loads), done, self._busy_s))
             self._told, self._told_s, self._told_busy, self._busy_s = counters, now_s, is_busy, 0.0
 
-    def _is_due(self, update: Update, now_s: float) -> bool:
-        if now_s < self._told_s + _INTERVAL_S:
+    def _is_due(self, update: Update, elapsed_s: float) -> bool:
+        """Tokens are counted when they are planned, so the rates of work in progress need seconds of it."""
+        if elapsed_s < _INTERVAL_S:
             return False
         return sum(counters.steps for counters in update.counters) >= self._told.steps + self._least_steps
 

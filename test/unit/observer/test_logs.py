@@ -63,12 +63,12 @@ def test_status_lines_are_both_steps_and_seconds_apart(watch, clock, caplog, lea
 def test_status_says_once_that_it_is_idle_and_leaves_idle_time_out_of_rates(watch, clock, caplog):
     watched = watch(status_steps=10)
     clock.now_s += 1000
-    watched.update(BUSY)
-    clock.now_s += 2
-    watched.update(BUSY, steps=10, prefill_tokens=80, decode_tokens=30)
+    watched.update(BUSY, steps=10, prefill_tokens=200)
+    clock.now_s += 5
+    watched.update(BUSY, steps=10, prefill_tokens=200, decode_tokens=75)
     for _ in range(3):
         clock.now_s += 10
-        watched.update(steps=11, prefill_tokens=80, decode_tokens=40, retractions=2)
+        watched.update(steps=11, prefill_tokens=200, decode_tokens=85, retractions=2)
     assert caplog.messages == [
         "Busy: 3 running, 1 waiting, cache 25% used, 10 steps, prefill 40 tokens/s, decode 15 tokens/s, 1 receiving",
         "Idle: 0 running, 0 waiting, cache 0% used, 1 steps, prefill 0 tokens/s, decode 1 tokens/s, 2 retractions",

@@ -58,7 +58,7 @@ class Watched:
     def update(self, load=None, transfers=(), **counters):
         self.backend.loads = [load or Load()]
         self.observer.observe_engine(
-            Update([], self.backend.loads, [Counters(**counters)], [], list(transfers), [], [], True)
+            Update([], self.backend.loads, [Counters(**counters)], [], list(transfers), [], progressed=True)
         )
 
     def families(self):
