@@ -15,11 +15,13 @@ from itertools import pairwise
 
 from baton.args import ServerArgs
 from baton.errors import StartupError
+from baton.launch_router import observer_options
 from baton.lifetime import signal_when_parent_dies
 from baton.net import http_url
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.local import locate_model
 from baton.server.serve import READY_PREFIX, Service
+from baton.trust import NO_KEYS, Keys, secret_environment
 
 _HOST = "127.0.0.1"
 _EXIT_TIMEOUT_S = 5
@@ -58,8 +60,11 @@ def free_ports(count: int) -> list[int]:
 
 
 @asynccontextmanager
-async def start_cluster(args: ServerArgs, flags: Sequence[str], prefills: int, decodes: int) -> AsyncIterator[Service]:
-    """`flags` go to every worker, and `args` is what they parse to."""
+async def start_cluster(
+    args: ServerArgs, flags: Sequence[str], prefills: int, decodes: int, keys: Keys = NO_KEYS
+) -> AsyncIterator[Service]:
+    """`flags` go to every worker, and `args` is what they parse to, with the secrets that they must not hold."""
+    secrets = secret_environment(args.peer_secret, keys)
     if args.nnodes > 1:
         raise StartupError("This command uses one host; for --nnodes, start workers with `python -m launch_server`.")
     await asyncio.to_thread(locate_model, args)  # one download, and one error if there is no such model
@@ -77,27 +82,34 @@ async def start_cluster(args: ServerArgs, flags: Sequence[str], prefills: int, d
             own = {
                 "--disaggregation-mode": role,
                 "--disaggregation-bootstrap-port": bootstrap_port,
+                "--host": _HOST,
                 "--port": port,
                 "--base-gpu-id": share.gpu,
                 "--mem-fraction-static": share.memory_fraction(args.mem_fraction_static),
             }
             command = [*flags, *(f"{name}={value}" for name, value in own.items() if value is not None)]
-            workers.append(stack.enter_context(_worker(command, share.cores, ranks)))
+            workers.append(stack.enter_context(_worker(command, secrets, share.cores, ranks)))
         await asyncio.gather(*map(_until_ready, workers))
         config = GatewayConfig(
-            tuple((url, None) for url in urls["prefill"]), tuple(urls["decode"]), secret=args.peer_secret
+            tuple((url, None) for url in urls["prefill"]),
+            tuple(urls["decode"]),
+            secret=args.peer_secret,
+            observing=observer_options(args),
+            keys=keys,
         )
         yield await stack.enter_async_context(start_gateway(config))
 
 
 @contextmanager
-def _worker(flags: Sequence[str], cores: Sequence[int], ranks: int) -> Iterator[subprocess.Popen[bytes]]:
+def _worker(
+    flags: Sequence[str], secrets: dict[str, str], cores: Sequence[int], ranks: int
+) -> Iterator[subprocess.Popen[bytes]]:
     """It has a session of its own: Ctrl-C reaches only us, and we stop the gateway before its workers."""
     process = subprocess.Popen(
         [sys.executable, "-m", "baton.launch_server", *flags],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        env=os.environ | ({"OMP_NUM_THREADS": str(max(1, len(cores) // ranks))} if cores else {}),
+        env=os.environ | secrets | ({"OMP_NUM_THREADS": str(max(1, len(cores) // ranks))} if cores else {}),
         start_new_session=True,
         preexec_fn=partial(_confine, cores),
     )

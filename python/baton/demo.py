@@ -12,11 +12,10 @@ from baton.errors import StartupError
 from baton.net import http_url
 from baton.server.serve import Service, serving
 
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUESTION = "In a relay race, what is the baton for? Answer in two sentences."
 
 
-async def demo(cluster: AbstractAsyncContextManager[Service]) -> int:
+async def demo(cluster: AbstractAsyncContextManager[Service], key: str) -> int:
     print("Starting a prefill worker, a decode worker and the gateway...", flush=True)
     (port,) = free_ports(1)
     async with serving("127.0.0.1", port, cluster) as server:
@@ -25,15 +24,19 @@ async def demo(cluster: AbstractAsyncContextManager[Service]) -> int:
         prompt = frontend.template.render([{"role": "user", "content": _QUESTION}])
         tokens = await frontend.encode(prompt, add_special_tokens=False)
         print(f"\n> {_QUESTION}\n", flush=True)
-        _print_account(*await _stream(http_url("127.0.0.1", port), tokens))
+        _print_account(*await _stream(http_url("127.0.0.1", port), tokens, key))
     return 0
 
 
-async def _stream(url: str, tokens: list[int]) -> tuple[dict[str, Any], float, float]:
+async def _stream(url: str, tokens: list[int], key: str) -> tuple[dict[str, Any], float, float]:
     """Prints the answer as it comes. Returns its metadata, and the times to its first token and its last."""
     body = {"input_ids": tokens, "stream": True, "sampling_params": {"temperature": 0, "max_new_tokens": 96}}
     started_s, times_s, shown = time.perf_counter(), [], 0
-    async with aiohttp.ClientSession() as session, session.post(f"{url}/generate", json=body) as response:
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    async with (
+        aiohttp.ClientSession(headers=headers) as session,
+        session.post(f"{url}/generate", json=body) as response,
+    ):
         async for line in response.content:
             if not (data := line.removeprefix(b"data: ")).startswith(b"{"):
                 continue

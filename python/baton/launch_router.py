@@ -1,17 +1,24 @@
 """`python -m baton.launch_router`: the gateway, under sglang-router's flags."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from baton.args import LOG_LEVELS
+from baton.args import LOG_LEVELS, ServerArgs
+from baton.errors import StartupError
 from baton.flags import Parser, check_fields, flag
 from baton.logs import configure_logging
-from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.parsers.formats import TOOL_CALL_PARSERS
 from baton.server.parsers.reasoning import REASONING_PARSERS
-from baton.server.serve import run_main, serve
-from baton.trust import SECRET_VARIABLE, peer_secret, warn_if_exposed
+from baton.trust import ADMIN_KEY_VARIABLE, KEY_VARIABLE, SECRET_VARIABLE, peer_secret, take_keys, warn_if_exposed
+
+if TYPE_CHECKING:
+    from baton.server.observer import ObserverOptions
+
+_ACCESS, _LOGS = "Access", "Logs and traces"
+
+PrefillWorkers = tuple[tuple[str, int | None], ...]
 
 
 @dataclass(frozen=True)
@@ -23,15 +30,25 @@ class RouterArgs:
     )
     worker_timeout: float = flag(3.0, "Gateway", "seconds of silence after which a worker counts as lost", least=1)
     worker_startup_timeout_secs: float = flag(1800.0, "Gateway", "how long to wait for the first workers", least=0)
-    disaggregation_secret: str | None = flag(
-        None,
-        "Gateway",
-        f"workers, and changes to /workers, must know it; also read from {SECRET_VARIABLE}",
-        secret=True,
-    )
     tool_call_parser: str | None = flag(None, "Gateway", "replaces the workers'", choices=tuple(TOOL_CALL_PARSERS))
     reasoning_parser: str | None = flag(None, "Gateway", "replaces the workers'", choices=tuple(REASONING_PARSERS))
-    log_level: str = flag("info", "Gateway", "the least that is logged", choices=LOG_LEVELS)
+
+    api_key: str | None = flag(
+        None, _ACCESS, f"asked of clients, and shown to workers; also read from {KEY_VARIABLE}", secret=True
+    )
+    admin_api_key: str | None = flag(
+        None, _ACCESS, f"the same for routes that change the server; also read from {ADMIN_KEY_VARIABLE}", secret=True
+    )
+    disaggregation_secret: str | None = flag(
+        None, _ACCESS, f"workers must prove that they know it; also read from {SECRET_VARIABLE}", secret=True
+    )
+
+    log_level: str = flag("info", _LOGS, "the least that is logged", choices=LOG_LEVELS)
+    log_level_http: str = flag("warning", _LOGS, "info or debug logs a line for each HTTP request", choices=LOG_LEVELS)
+    log_requests: bool = flag(False, _LOGS, "log each request's sizes and parameters, and how it ended")
+    enable_request_time_stats_logging: bool = flag(False, _LOGS, "log each request's timeline")
+    enable_trace: bool = flag(False, _LOGS, "send OpenTelemetry spans")
+    otlp_traces_endpoint: str = flag("localhost:4317", _LOGS, "the collector: HOST:PORT for gRPC, or an HTTP URL")
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -62,30 +79,53 @@ def _prefill_worker(parser: Parser, words: list[str]) -> tuple[str, int | None]:
     return url, int(ports[0])
 
 
+def observer_options(args: RouterArgs | ServerArgs) -> "ObserverOptions":
+    from baton.server.observer import ObserverOptions
+
+    endpoint = args.otlp_traces_endpoint if args.enable_trace else None
+    return ObserverOptions(args.log_requests, args.enable_request_time_stats_logging, otlp_endpoint=endpoint)
+
+
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    async def run() -> int:
+    configure_logging()
+    try:
         parser = router_parser()
         values = parser.read(argv)
         del values["pd_disaggregation"]
         prefill = tuple(_prefill_worker(parser, words) for words in values.pop("prefill"))
         decode = tuple(values.pop("decode"))
         args = RouterArgs(**values)
-        configure_logging(args.log_level, "gateway")
-        secret = peer_secret(args.disaggregation_secret)
-        warn_if_exposed(args.host, secret)
-        config = GatewayConfig(
-            prefill,
-            decode,
-            args.local_prefill_tokens,
-            args.worker_timeout,
-            args.worker_startup_timeout_secs,
-            secret,
-            args.tool_call_parser,
-            args.reasoning_parser,
-        )
-        return await serve(args.host, args.port, start_gateway(config))
+    except StartupError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    # Only now, so that help and mistakes do not wait for the web framework to load.
+    from baton.server.serve import run_main
 
-    run_main(run)
+    run_main(lambda: _run(args, prefill, decode))
+
+
+async def _run(args: RouterArgs, prefill: PrefillWorkers, decode: tuple[str, ...]) -> int:
+    from baton.server.gateway.service import GatewayConfig, start_gateway
+    from baton.server.journal import set_http_log_level
+    from baton.server.serve import serve
+
+    configure_logging(args.log_level, "gateway")
+    set_http_log_level(args.log_level_http)
+    secret = peer_secret(args.disaggregation_secret)
+    warn_if_exposed(args.host, secret)
+    config = GatewayConfig(
+        prefill,
+        decode,
+        args.local_prefill_tokens,
+        args.worker_timeout,
+        args.worker_startup_timeout_secs,
+        secret,
+        args.tool_call_parser,
+        args.reasoning_parser,
+        observer_options(args),
+        take_keys(args.api_key, args.admin_api_key),
+    )
+    return await serve(args.host, args.port, start_gateway(config))
 
 
 if __name__ == "__main__":

@@ -60,6 +60,10 @@ def bootstrap_fields(port, room, host="127.0.0.1"):
     return {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": room}
 
 
+def bearer(key):
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
 def in_parallel(function, items):
     items = list(items)
     with ThreadPoolExecutor(len(items)) as pool:
@@ -96,6 +100,7 @@ class Server:
     """Starts at once; `ready` waits. As a context manager it kills what is left, and shows the log on a failure."""
 
     health_route = "/health"
+    key = None  # the bearer token of `get` and `post`
 
     def __init__(self, arguments, port, env=None, reached_at="127.0.0.1"):
         self.port = port
@@ -171,10 +176,11 @@ class Server:
             return None
 
     def get(self, route, timeout=60):
-        return requests.get(self.url + route, timeout=timeout)
+        return requests.get(self.url + route, timeout=timeout, headers=bearer(self.key))
 
-    def post(self, route, body=None, timeout=120, **options):
-        return requests.post(self.url + route, json=body, timeout=timeout, **options)
+    def post(self, route, body=None, timeout=120, headers=None, **options):
+        headers = bearer(self.key) | (headers or {})
+        return requests.post(self.url + route, json=body, timeout=timeout, headers=headers, **options)
 
     def generate(self, body):
         response = self.post("/generate", body)

@@ -1,23 +1,29 @@
 """The HTTP routes that workers and the gateway share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
+from functools import cache
 from typing import Annotated, Any
 
-from fastapi import APIRouter, FastAPI, Query, Request, Response
+from fastapi import APIRouter, FastAPI, Query, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from baton.core.messages import FinishReason, SamplingParams
 from baton.errors import RequestError
 from baton.server import info
-from baton.server.api.http import install_error_handlers, json_response, parse, read_json
+from baton.server.access import Guard
+from baton.server.api.http import install_error_handlers, json_response, json_route
+from baton.server.api.openapi import openapi_document
 from baton.server.api.routes import model_router
 from baton.server.api.schema import Schema
 from baton.server.frontend import Frontend
 from baton.server.job import Job
-from baton.version import __version__
+from baton.server.journal import Journal
+from baton.trust import Keys
 
 _PROBE_TIMEOUT_S = 20.0
 _FLUSH_RETRY_S = 0.05
@@ -28,12 +34,23 @@ class AbortRequest(Schema):
     abort_all: bool = False
 
 
-def build_app(frontend: Frontend, settings: Mapping[str, Any]) -> FastAPI:
-    app = FastAPI(title="Baton", version=__version__, docs_url=None, redoc_url=None)
+def shared_routers(frontend: Frontend, settings: Mapping[str, Any]) -> list[APIRouter]:
+    return [model_router(frontend), _info_router(frontend, settings), _control_router(frontend)]
+
+
+def build_app(frontend: Frontend, routers: Sequence[APIRouter], keys: Keys, peer_secret: str = "") -> ASGIApp:
+    """Every route is behind the guard. `peer_secret` is a gateway's."""
+    app = FastAPI(openapi_url=None)
     install_error_handlers(app)
-    for router in (model_router(frontend), _info_router(frontend, settings), _control_router(frontend)):
-        app.include_router(router)
-    return app
+    app.router.routes += [route for router in routers for route in router.routes]
+    document = cache(lambda: openapi_document(routes))
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(await asyncio.to_thread(document))
+
+    routes = [route for route in app.routes if isinstance(route, Route)]
+    return Journal(Guard(app, keys, peer_secret), frontend.metrics, routes)
 
 
 def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
@@ -45,7 +62,6 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
 
     answers: dict[tuple[str, ...], Callable[[], Any]] = {
         ("/v1/models",): lambda: {"object": "list", "data": [info.model_entry(frontend)]},
-        ("/v1/models/{name:path}",): lambda: info.model_entry(frontend),  # any name is served
         ("/model_info", "/get_model_info"): lambda: info.model_info(frontend),
         ("/server_info", "/get_server_info"): lambda: info.server_info(frontend, settings),
         ("/get_load",): lambda: info.short_load(frontend),
@@ -56,7 +72,12 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
         for path in paths:
             router.add_api_route(path, endpoint(answer))
 
-    @router.get("/metrics")
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        """Any name is served."""
+        return json_response(info.model_entry(frontend))
+
+    @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(frontend.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
@@ -64,9 +85,10 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
 
 
 def _control_router(frontend: Frontend) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(default_response_class=Response)
 
     @router.get("/health")
+    @router.get("/ping")
     @router.get("/ready")
     @router.get("/readiness")
     async def health() -> Response:
@@ -78,8 +100,8 @@ def _control_router(frontend: Frontend) -> APIRouter:
         is_well = frontend.is_healthy and (frontend.backend.is_busy or await _generates(frontend))
         return Response(status_code=200 if is_well else 503)
 
-    @router.get("/flush_cache")
-    @router.post("/flush_cache")
+    @router.get("/flush_cache", response_class=PlainTextResponse)
+    @router.post("/flush_cache", response_class=PlainTextResponse)
     async def flush_cache(timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
         deadline_s = asyncio.get_running_loop().time() + timeout
         while not await frontend.backend.flush_cache():
@@ -88,13 +110,12 @@ def _control_router(frontend: Frontend) -> APIRouter:
             await asyncio.sleep(_FLUSH_RETRY_S)
         return PlainTextResponse("Cache flushed.\n")
 
-    @router.post("/abort_request")
-    async def abort_request(request: Request) -> Response:
-        abort = parse(AbortRequest, await read_json(request))
+    async def abort_request(abort: AbortRequest) -> Response:
         if abort.abort_all or abort.rid:
             frontend.abort_requests("" if abort.abort_all else abort.rid)
         return Response()
 
+    json_route(router, "/abort_request", AbortRequest, abort_request)
     return router
 
 

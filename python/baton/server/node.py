@@ -3,31 +3,41 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from starlette.types import ASGIApp
 
 from baton.args import ServerArgs
 from baton.logs import configure_logging
 from baton.net import listen
 from baton.server.admin import admin_router
-from baton.server.app import build_app
-from baton.server.local import start_other_node, start_worker
+from baton.server.app import build_app, shared_routers
+from baton.server.journal import set_http_log_level
+from baton.server.local import LocalWorker, start_other_node, start_worker
 from baton.server.relay import relay_router
 from baton.server.serve import Service, serve, supervise
+from baton.trust import Keys, take_keys
 
 
 async def run_node(args: ServerArgs) -> int:
     configure_logging(args.log_level, args.log_name)
+    set_http_log_level(args.log_level_http)
+    keys = take_keys(args.api_key, args.admin_api_key)
+    args = replace(args, api_key=None, admin_api_key=None)  # the engine and the ranks get a copy of these
     if args.node_rank:
         return await _run_other_node(args)
-    return await serve(args.host, args.port, _start(args))
+    return await serve(args.host, args.port, _start(args, keys))
 
 
 @asynccontextmanager
-async def _start(args: ServerArgs) -> AsyncIterator[Service]:
+async def _start(args: ServerArgs, keys: Keys) -> AsyncIterator[Service]:
     async with start_worker(args) as worker:
-        app = build_app(worker.frontend, worker.settings)
-        app.include_router(relay_router(worker, args.peer_secret))
-        app.include_router(admin_router(worker))
-        yield Service(app, worker.frontend, worker.engine.failure)
+        yield Service(worker_app(worker, keys, args.peer_secret), worker.frontend, worker.engine.failure)
+
+
+def worker_app(worker: LocalWorker, keys: Keys, peer_secret: str) -> ASGIApp:
+    own = [relay_router(worker, peer_secret), admin_router(worker)]
+    return build_app(worker.frontend, [*shared_routers(worker.frontend, worker.settings), *own], keys)
 
 
 async def _run_other_node(args: ServerArgs) -> int:

@@ -15,16 +15,19 @@ from typing import Any, NoReturn
 import uvicorn
 import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from baton.errors import RequestError, StartupError
 from baton.logs import configure_logging
 from baton.net import http_url, listen
-from baton.server.api.http import MAX_BODY_BYTES, error_body, json_response
+from baton.server.api.body import MAX_BODY_BYTES
+from baton.server.api.http import error_response
 from baton.server.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 
 READY_PREFIX = "Baton is serving"
+MAX_HEAD_BYTES = 2**16
 _KEEP_ALIVE_S = 300  # routers reuse connections that have been idle for minutes
 _LAST_WRITES_S = 1
 _SLOW_READERS_S = 60
@@ -43,10 +46,30 @@ class _Server(uvicorn.Server):
         yield  # `serve` handles them
 
 
+class _Connection(HttpToolsProtocol):
+    """uvicorn would keep a URL, headers or trailers of any length, before a key is ever asked for."""
+
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+
 class _Switch:
     def __init__(self) -> None:
         self.open_requests = 0
-        self.app: ASGIApp = json_response(error_body(RequestError("The server is starting.", status=503)), 503)
+        self.app: ASGIApp = error_response(RequestError("The server is starting.", status=503))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_http = scope["type"] == "http"
@@ -77,7 +100,9 @@ async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Se
     switch = _Switch()
     config = uvicorn.Config(
         switch,
+        http=_Connection,
         lifespan="off",
+        proxy_headers=False,
         log_config=None,
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_S,

@@ -11,8 +11,8 @@ import requests
 from baton.core.messages import Finish, FinishReason
 from baton.errors import RequestError
 from baton.server.api import streaming
-from baton.server.api.http import MAX_BODY_BYTES
-from baton.server.api.schema import MAX_JSON_DEPTH
+from baton.server.api.body import MAX_BODY_BYTES
+from baton.server.api.gauge import MAX_JSON_DEPTH
 from unit.api.scripted import CHAT, COMPLETIONS, GENERATE, HANG, MINIMAL, delta
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on /v1/completions

@@ -1,4 +1,4 @@
-"""Reading requests and reporting errors, for every route of the server."""
+"""Routes that take JSON, and errors, for every route of the server."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
@@ -6,53 +6,32 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
 from baton.errors import RequestError
-from baton.server.api.schema import Json, ModelT, decode_object, parse
-from baton.server.api.streaming import stream_response
-
-__all__ = [
-    "MAX_BODY_BYTES",
-    "as_request_error",
-    "error_body",
-    "install_error_handlers",
-    "json_response",
-    "json_route",
-    "parse",
-    "read_body",
-    "read_json",
-    "stream_response",
-]
-
-MAX_BODY_BYTES = 32 * 2**20
+from baton.server.api.body import read_json
+from baton.server.api.schema import Json, ModelT, parse
 
 
-async def read_body(request: Request, limit_bytes: int = MAX_BODY_BYTES) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)), limit_bytes)
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            _check_size(len(body), limit_bytes)
-    except ClientDisconnect:
-        raise RequestError("The connection closed before the request body ended.") from None
-    return bytes(body)
+class Operation(Route):
+    """A route that parses its own body, with what the OpenAPI document says of it."""
 
-
-def _check_size(size_bytes: int, limit_bytes: int) -> None:
-    if size_bytes > limit_bytes:  # not 413: routers retry that, and count it against the worker
-        raise RequestError(f"The request body is larger than {limit_bytes} bytes.", code="request_too_large")
-
-
-async def read_json(request: Request) -> Json:
-    """Whatever the content type says: `curl -d` calls JSON a form."""
-    return decode_object(await read_body(request))
-
-
-def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
+    def __init__(
+        self,
+        path: str,
+        endpoint: Callable[[Request], Awaitable[Response]],
+        methods: Sequence[str],
+        body: type[BaseModel],
+        media_types: Sequence[str] = (),
+        status: int = 200,
+    ) -> None:
+        super().__init__(path, endpoint, methods=list(methods))
+        self.methods = set(methods)  # without the HEAD that comes with GET: some of these change the server
+        self.body = body
+        self.media_types = media_types
+        self.status = status
 
 
 def json_route(
@@ -61,16 +40,24 @@ def json_route(
     model: type[ModelT],
     handler: Callable[[ModelT], Awaitable[Any]],
     methods: Sequence[str] = ("POST",),
+    status: int = 200,
 ) -> None:
     """Answers with the handler's `Response`, or else with its value as JSON. An empty body is `{}`."""
 
     async def endpoint(request: Request) -> Response:
-        answer = await handler(parse(model, decode_object(await read_body(request) or b"{}")))
-        return answer if isinstance(answer, Response) else json_response(answer)
+        answer = await handler(parse(model, await read_json(request, if_empty=b"{}")))
+        return answer if isinstance(answer, Response) else json_response(answer, status)
 
     for path in [paths] if isinstance(paths, str) else paths:
-        for method in methods:
-            router.add_api_route(path, endpoint, methods=[method])
+        router.routes.append(Operation(path, endpoint, methods, model, status=status))
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
+
+
+def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
+    return json_response(error_body(error), error.status, headers)
 
 
 def error_body(error: RequestError) -> Json:
@@ -92,9 +79,7 @@ def as_request_error(error: Exception) -> RequestError:
 
 def install_error_handlers(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        reported = as_request_error(error)
-        headers = error.headers if isinstance(error, HTTPException) else None
-        return json_response(error_body(reported), reported.status, headers)
+        return error_response(as_request_error(error), error.headers if isinstance(error, HTTPException) else None)
 
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, respond)

@@ -3,48 +3,58 @@
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
 from baton.errors import RequestError
-from baton.server.api import chat, completions, embeddings, native
-from baton.server.api.http import as_request_error, error_body, json_response, read_json
+from baton.server.api import chat, completions, embeddings, native, tokens
+from baton.server.api.body import read_json
+from baton.server.api.http import Operation, as_request_error, error_body, json_response, json_route
 from baton.server.api.reply import Reply
-from baton.server.api.schema import Json
+from baton.server.api.schema import Json, Schema
 from baton.server.api.streaming import stream_response, unless_disconnected
 from baton.server.frontend import Frontend
+from baton.server.job import TRACEPARENT
 
 logger = logging.getLogger(__name__)
 
 Prepare = Callable[[Frontend, Json], Awaitable[Reply]]
 
-ROUTES: tuple[tuple[str, str, Prepare], ...] = (
-    ("POST", "/generate", native.prepare),
-    ("PUT", "/generate", native.prepare),
-    ("POST", "/v1/completions", completions.prepare),
-    ("POST", "/v1/chat/completions", chat.prepare),
-    ("POST", "/encode", embeddings.prepare_native),
-    ("PUT", "/encode", embeddings.prepare_native),
-    ("POST", "/v1/embeddings", embeddings.prepare_openai),
+_JSON, _EVENTS = "application/json", "text/event-stream"
+
+ROUTES: tuple[tuple[type[Schema], str, Prepare], ...] = (
+    (chat.ChatRequest, "/v1/chat/completions", chat.prepare),
+    (completions.CompletionRequest, "/v1/completions", completions.prepare),
+    (native.GenerateRequest, "/generate", native.prepare),
+    (embeddings.OpenAIEmbeddingRequest, "/v1/embeddings", embeddings.prepare_openai),
+    (embeddings.EncodeRequest, "/encode", embeddings.prepare_native),
 )
 
 
 def model_router(frontend: Frontend) -> APIRouter:
     router = APIRouter()
-    for method, path, prepare in ROUTES:
-        router.add_api_route(path, _endpoint(frontend, prepare), methods=[method])
+    for body, path, prepare in ROUTES:
+        methods = ("POST",) if path.startswith("/v1/") else ("POST", "PUT")
+        media_types = (_JSON, _EVENTS) if "stream" in body.model_fields else (_JSON,)
+        router.routes.append(Operation(path, _endpoint(frontend, prepare), methods, body, media_types))
+    json_route(router, ("/tokenize", "/v1/tokenize"), tokens.TokenizeRequest, partial(tokens.tokenize, frontend))
+    json_route(
+        router, ("/detokenize", "/v1/detokenize"), tokens.DetokenizeRequest, partial(tokens.detokenize, frontend)
+    )
     return router
 
 
 def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
+        TRACEPARENT.set(request.headers.get("traceparent"))
         reply = await prepare(frontend, await read_json(request))
         if reply.streamed:
-            return stream_response(_server_sent_events(reply), "text/event-stream")
+            return stream_response(_server_sent_events(reply), _EVENTS)
         if frontend.only_prefills(reply.jobs):
             # A router holds back decode's answer until it has prefill's headers. Spaces keep the body on one line.
-            return stream_response(_late_body(reply), "application/json", filler=b" ")
+            return stream_response(_late_body(reply), _JSON, filler=b" ")
         return json_response(await unless_disconnected(request, reply.whole()))
 
     return answer

@@ -9,8 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import ErrorDetails
 
 from baton.errors import RequestError
+from baton.server.api.gauge import JsonGauge
 
-MAX_JSON_DEPTH = 64
+BODY = "The request body"
 MAX_OBJECTS = 16_384  # prompts or messages in one list: each costs far more than its bytes in the body
 
 Json = dict[str, Any]
@@ -35,31 +36,21 @@ class Schema(BaseModel):
         return {name: value for name, value in fields.items() if value is not None}
 
 
-def decode_object(document: bytes, what: str = "The request body") -> Json:
+def decode_object(document: bytes, what: str = BODY) -> Json:
+    JsonGauge(what).feed(document)
+    return decode_gauged(document, what)
+
+
+def decode_gauged(document: bytes | bytearray, what: str = BODY) -> Json:
+    """For a document that has passed a `JsonGauge`."""
+    start = len(codecs.BOM_UTF8) if document.startswith(codecs.BOM_UTF8) else 0
     try:
-        value = msgspec.json.decode(document.removeprefix(codecs.BOM_UTF8))
+        value = msgspec.json.decode(memoryview(document)[start:])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"{what} is not valid JSON: {error}") from None
-    except RecursionError:
-        raise _too_deep(what) from None
     if not isinstance(value, dict):
         raise RequestError(f"{what} must be a JSON object.")
-    if document.count(b"[") + document.count(b"{") > MAX_JSON_DEPTH:  # spares long lists of token ids the walk
-        _check_depth(value, what)
     return value
-
-
-def _check_depth(root: Json, what: str) -> None:
-    level: list[Any] = [root]
-    for _ in range(MAX_JSON_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, (dict, list))]
-    if level:
-        raise _too_deep(what)
-
-
-def _too_deep(what: str) -> RequestError:
-    return RequestError(f"{what} is nested more than {MAX_JSON_DEPTH} levels deep.")
 
 
 def parse(model: type[ModelT], body: Json) -> ModelT:
@@ -75,7 +66,7 @@ def _explain(errors: Sequence[ErrorDetails], body: Json) -> RequestError:
     path = max((path for path in paths if path[:1] == paths[0][:1]), key=len)
     reasons = dict.fromkeys(_reason(error) for error, other in zip(errors, paths, strict=True) if other == path)
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
-    return RequestError(f"{param or 'The request body'}: {', or '.join(reasons)}.", param=param or None)
+    return RequestError(f"{param or BODY}: {', or '.join(reasons)}.", param=param or None)
 
 
 def _path_in(body: Json, error: ErrorDetails) -> list[int | str]:

@@ -1,30 +1,31 @@
 """Starts a gateway, and gives it the routes that list, add and remove workers."""
 
 import asyncio
-import hmac
 import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import aiohttp
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from msgspec.structs import replace
 from pydantic import Field
 
 from baton.errors import RequestError, StartupError
-from baton.server.api.http import json_response, parse, read_json
-from baton.server.api.schema import Schema
-from baton.server.app import build_app
+from baton.server.api.http import json_response, json_route
+from baton.server.api.schema import Json, Schema
+from baton.server.app import build_app, shared_routers
 from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.gateway.credentials import Credentials
 from baton.server.gateway.fleet import Fleet
 from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.roster import Roster
 from baton.server.metrics import Metrics
 from baton.server.observer import Observer, ObserverOptions
 from baton.server.serve import Service
+from baton.trust import NO_KEYS, Keys
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class GatewayConfig:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     observing: ObserverOptions = field(default_factory=ObserverOptions)
+    keys: Keys = NO_KEYS  # asked of clients, and shown to workers
 
 
 class NewWorker(Schema):
@@ -53,7 +55,8 @@ class NewWorker(Schema):
 
 @asynccontextmanager
 async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, middlewares=[Credentials(config.keys)]) as session:
         roster = Roster(session, config.worker_timeout_s, config.secret)
         try:
             for url, bootstrap_port in config.prefill:
@@ -61,8 +64,8 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
             for url in config.decode:
                 roster.add(url, "decode")
             frontend = await _frontend(config, roster)
-            app = build_app(frontend, {"tp_size": 1, "pp_size": 1})
-            app.include_router(_workers_router(roster, config.secret))
+            routers = [*shared_routers(frontend, {"tp_size": 1, "pp_size": 1}), _workers_router(roster)]
+            app = build_app(frontend, routers, config.keys, config.secret)
             with closing(frontend):
                 yield Service(app, frontend, asyncio.get_running_loop().create_future())
         except RequestError as error:
@@ -104,14 +107,8 @@ async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:
             logger.info("Waiting for %s", missing)
 
 
-def _workers_router(roster: Roster, secret: str) -> APIRouter:
+def _workers_router(roster: Roster) -> APIRouter:
     router = APIRouter()
-
-    def authorize(request: Request) -> None:
-        """Whoever can add a worker is sent the prompts."""
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if secret and not hmac.compare_digest(given, f"Bearer {secret}".encode()):
-            raise RequestError("Changing workers needs --disaggregation-secret as a bearer token.", status=401)
 
     def find(worker_id: str) -> RemoteWorker:
         if worker_id not in roster.workers:
@@ -126,23 +123,21 @@ def _workers_router(roster: Roster, secret: str) -> APIRouter:
     async def get_worker(worker_id: str) -> Response:
         return json_response(_describe(find(worker_id)))
 
-    @router.post("/workers")
-    async def add_worker(request: Request) -> Response:
-        authorize(request)
-        new = parse(NewWorker, await read_json(request))
+    async def add_worker(new: NewWorker) -> Json:
         worker = roster.add(new.url, "prefill" if new.worker_type == "prefill" else "decode", new.bootstrap_port)
-        return json_response({"status": "accepted", "worker_id": worker.id, "url": worker.url}, 202)
+        return {"status": "accepted", "worker_id": worker.id, "url": worker.url}
 
-    @router.delete("/workers/{worker_id}")
-    async def remove_worker(request: Request, worker_id: str) -> Response:
-        authorize(request)
+    json_route(router, "/workers", NewWorker, add_worker, status=202)
+
+    @router.delete("/workers/{worker_id}", status_code=202)
+    async def remove_worker(worker_id: str) -> Response:
         roster.remove(find(worker_id))
         return json_response({"status": "accepted", "worker_id": worker_id}, 202)
 
     return router
 
 
-def _describe(worker: RemoteWorker) -> dict[str, Any]:
+def _describe(worker: RemoteWorker) -> Json:
     return {
         "id": worker.id,
         "url": worker.url,
