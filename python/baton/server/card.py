@@ -1,5 +1,7 @@
 """What a front end knows about the model that it serves."""
 
+from typing import Any
+
 from msgspec import Struct
 
 
@@ -16,6 +18,12 @@ class ModelCard(Struct, frozen=True):
     embedding_size: int | None = None  # set if it serves embeddings, in which case it generates nothing
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    has_tokenizer: bool = True
+    preferred_sampling: dict[str, Any] = {}  # as `/generate` takes them; they go before `sampling_defaults`
+    stream_interval: int = 1
+    streams_increments: bool = False  # events of `/generate` hold only what is new
+    truncates: bool = False  # what exceeds the context is cut, and not refused
+    load_format: str = "auto"
 
     @property
     def is_embedding(self) -> bool:

@@ -15,9 +15,13 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_TOP_LOGPROBS = 256
+MAX_CHOSEN_LOGPROBS = 1024
+MAX_LOGPROBS = 1 << 23  # that one request could return, over all its samples, positions and alternatives
+MAX_PRIORITY = 1 << 62
 MAX_GRAMMAR_CHARACTERS = 64 << 20  # in one request: each of its prompts takes a copy to the engine
 MAX_REASONING_END_TOKENS = 64
-MAX_NAME_CHARACTERS = 1024  # of a request id or a cache salt
+MAX_NAME_CHARACTERS = 1024  # of a request id, a cache salt or an extra key
+MAX_SALT_CHARACTERS = 2 * MAX_NAME_CHARACTERS + 8  # a salt and an extra key, joined
 MAX_DP_RANKS = 2**31  # of another worker, which alone knows how many it has
 
 _INT64 = 2**63
@@ -34,19 +38,51 @@ _RANGES: dict[str, tuple[float, float]] = {
     "repetition_penalty": (1e-6, 2),
     "seed": (-_INT64, 2 * _INT64 - 1),
     "top_logprobs": (0, MAX_TOP_LOGPROBS),
+    "score_from": (0, _INT64 - 1),
 }
 _MAX_BIAS = 1e6
 
 
-def check_jobs(jobs: Sequence[Job]) -> None:
-    """The limits on what stays in the front end."""
+def check_totals(jobs: Sequence[Job]) -> None:
+    """The limits on a request as a whole."""
     _within("The number of samples", sum(job.n for job in jobs), 1, MAX_SAMPLES, "n")
     characters = sum(len(job.params.grammar.source) for job in jobs if job.params.grammar)
     _within("The length of all prompts' grammars", characters, 0, MAX_GRAMMAR_CHARACTERS, "prompt")
-    for job in jobs:
-        _within("The number of stop strings", len(job.stop), 0, MAX_STOP_STRINGS, "stop")
-        _within("A stop string's length", max(map(len, job.stop), default=0), 0, MAX_STOP_CHARACTERS, "stop")
-        _within("The length of rid", len(job.rid), 0, MAX_NAME_CHARACTERS, "rid")
+    _check_logprobs(sum(job.n * _logprobs(job.params, len(job.prompt)) for job in jobs))
+
+
+def check_job(job: Job, card: ModelCard) -> None:
+    """The limits on what stays in the front end."""
+    check_stop_strings(job.stop, card)
+    _within("The length of rid", len(job.rid), 0, MAX_NAME_CHARACTERS, "rid")
+
+
+def check_stop_strings(stop: Sequence[str], card: ModelCard) -> None:
+    if stop:
+        need_tokenizer(card, "A stop string", "stop")
+        _within("The number of stop strings", len(stop), 0, MAX_STOP_STRINGS, "stop")
+        _within("A stop string's length", max(map(len, stop)), 0, MAX_STOP_CHARACTERS, "stop")
+
+
+def need_tokenizer(card: ModelCard, what: str, param: str | None = None) -> None:
+    if not card.has_tokenizer:
+        message = f"{what} needs a tokenizer, but this server runs with --skip-tokenizer-init: it knows only token ids."
+        raise RequestError(message, param=param, code="unsupported_parameter")
+
+
+def _logprobs(params: SamplingParams, prompt_tokens: int) -> int:
+    """The most that one sample can return."""
+    if params.top_logprobs is None:
+        return 0
+    scored = 0 if params.score_from is None else max(0, prompt_tokens - 1 - params.score_from)
+    return (scored + params.max_new_tokens) * (1 + params.top_logprobs + len(params.chosen_logprobs))
+
+
+def _check_logprobs(count: int) -> None:
+    if count > MAX_LOGPROBS:
+        remedy = "ask for fewer new tokens, alternatives or samples"
+        message = f"The request could return {count} logprobs, and the limit is {MAX_LOGPROBS}; {remedy}."
+        raise RequestError(message, param="top_logprobs")
 
 
 def too_long(card: ModelCard, need: str) -> RequestError:
@@ -76,8 +112,9 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], 
     check_dp_rank(submit.dp_rank, dp_ranks, "routed_dp_rank")
     _within("n", submit.n, 1, MAX_N, "n")
     _within("first_sample", submit.first_sample, 0, MAX_N, "first_sample")
-    _within("The length of cache_salt", len(submit.cache_salt), 0, MAX_NAME_CHARACTERS, "cache_salt")
-    _check_params(submit.params, card)
+    _within("The length of cache_salt", len(submit.cache_salt), 0, MAX_SALT_CHARACTERS, "cache_salt")
+    _within("priority", submit.priority, -MAX_PRIORITY, MAX_PRIORITY, "priority")
+    check_params(submit.params, card)
     _within("resumed_tokens", submit.resumed_tokens, 0, max(0, submit.params.max_new_tokens - 1), "resumed_tokens")
     prompt_tokens, new_tokens = len(submit.prompt) - submit.resumed_tokens, submit.params.max_new_tokens
     if prompt_tokens < 1:
@@ -87,7 +124,8 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], 
     if prompt_tokens > card.longest_prompt(new_tokens):
         reply = "" if card.is_embedding else f" and {new_tokens} for the reply"
         raise too_long(card, f"{prompt_tokens} for its prompt{reply}")
-    _check_tokens(submit.prompt, card, "prompt")
+    check_token_ids(submit.prompt, card, "prompt")
+    _check_logprobs(submit.n * _logprobs(submit.params, prompt_tokens))
     if isinstance(submit.source, Bootstrap):
         _check_source(submit.source, allowed_peers)
 
@@ -103,23 +141,26 @@ def _check_source(source: Bootstrap, allowed_peers: Sequence[str]) -> None:
         raise RequestError("bootstrap_host is not among --disaggregation-allowed-peers.", param="bootstrap_host")
 
 
-def _check_params(params: SamplingParams, card: ModelCard) -> None:
+def check_params(params: SamplingParams, card: ModelCard) -> None:
     for name, (least, most) in _RANGES.items():
         if (value := getattr(params, name)) is not None:
             _within(name, value, least, most, name)
     if params.min_new_tokens > params.max_new_tokens:
         raise RequestError("The least number of new tokens is above the most.", param="min_new_tokens")
     _within("The number of stop tokens", len(params.stop_token_ids), 0, MAX_STOP_TOKENS, "stop_token_ids")
-    _check_tokens(params.stop_token_ids, card, "stop_token_ids")
-    _check_tokens([token for token, _ in params.logit_bias], card, "logit_bias")
+    check_token_ids(params.stop_token_ids, card, "stop_token_ids")
+    _within("The number of chosen tokens", len(params.chosen_logprobs), 0, MAX_CHOSEN_LOGPROBS, "chosen_logprobs")
+    check_token_ids(params.chosen_logprobs, card, "chosen_logprobs")
+    check_token_ids([token for token, _ in params.logit_bias], card, "logit_bias")
     for _, bias in params.logit_bias:
         _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
     if params.grammar is not None:
+        need_tokenizer(card, "A grammar", "grammar")
         _within("The length of grammar.after", len(params.grammar.after), 0, MAX_REASONING_END_TOKENS, "grammar")
-        _check_tokens(params.grammar.after, card, "grammar")
+        check_token_ids(params.grammar.after, card, "grammar")
 
 
-def _check_tokens(tokens: Sequence[int], card: ModelCard, param: str) -> None:
+def check_token_ids(tokens: Sequence[int], card: ModelCard, param: str) -> None:
     for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < card.vocab_size:
             message = f"{param} has the token id {token}, and this model's ids run from 0 to {card.vocab_size - 1}."

@@ -2,29 +2,30 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Finish, FinishReason, Output, Prefill, Sink, Submit
+from baton.core.messages import Abort, Counters, Finish, FinishReason, Output, Prefill, Sink, Submit
+from baton.engine.wire import Update
 from baton.errors import RequestError
+from baton.server import checks
 from baton.server.backend import Backend
+from baton.server.backlog import MAX_QUEUED, Backlog
 from baton.server.card import ModelCard
-from baton.server.checks import MAX_DP_RANKS, check_dp_rank, check_jobs, check_submit, refuse_dp_ranks, too_long
+from baton.server.encoding import encode_text, without_excess
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import Setup
 from baton.server.job import Delta, Job
 from baton.server.observer import Observer, Origin
+from baton.server.pacing import paced
 from baton.server.text.files import TextFiles
-from baton.server.text.stream import TextStream
+from baton.server.text.renderer import ChatRenderer
 from baton.server.text.template import ChatTemplate
 from baton.server.text.tokenizer import Tokenizer
-
-_INLINE_CHARACTERS = 1024  # shorter texts are tokenized in less time than a thread takes to wake
-_SLICE_CHARACTERS = 1 << 16
-_TOKENS_PER_CUT = 32  # more than cutting a text can add to its count
+from baton.server.writer import Mailbox, Writer
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class FrontendOptions:
     allowed_peers: tuple[str, ...] = ()
     random_seed: int | None = None
     is_gateway: bool = False
+    priority_sign: int = 0  # 1 puts high priorities first, -1 low ones, and 0 ignores them
+    max_queued: int = MAX_QUEUED
 
 
 class Frontend:
@@ -44,13 +47,17 @@ class Frontend:
         self.card = card
         self.text_files = text
         self.tokenizer = Tokenizer(text)
-        self.template = ChatTemplate(text)
+        self.template = ChatTemplate(text)  # fails now if it does not compile
+        self.renderer = ChatRenderer(text)
         self.metrics = observer.metrics
+        self.counters: Sequence[Counters] = ()  # of each DP rank; a gateway has none
         self._observer = observer
         self.mode = options.mode
         self.default_bootstrap_port = options.default_bootstrap_port
         self._allowed_peers = options.allowed_peers
         self._is_gateway = options.is_gateway
+        self._priority_sign = 1 if options.is_gateway else options.priority_sign  # that is for the workers to decide
+        self._backlog = Backlog(options.max_queued)
         self._seeds = random.Random(options.random_seed)
         self._eos_token_ids = self.tokenizer.end_tokens(card.eos_token_ids, card.vocab_size)
         self.grammars = GrammarChecker(
@@ -83,45 +90,53 @@ class Frontend:
 
     def close(self) -> None:
         self.grammars.close()
+        self.renderer.close()
         self._observer.close()
 
+    def observe_engine(self, update: Update) -> None:
+        self.counters = update.counters
+        self._observer.observe_engine(update)
+
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if len(text) <= _INLINE_CHARACTERS:
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        if len(text) > max(_SLICE_CHARACTERS, self.card.context_length):
-            await self._refuse_if_far_too_long(text)
-        return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens=add_special_tokens)
+        checks.need_tokenizer(self.card, "A prompt in text", "prompt")
+        return await encode_text(
+            self.tokenizer, await without_excess(self.tokenizer, self.card, text), add_special_tokens
+        )
 
-    async def _refuse_if_far_too_long(self, text: str) -> None:
-        """Counts slice by slice: tokenizing takes over a hundred bytes a character, and cannot be interrupted."""
-        tokens = 0
-        for start in range(0, len(text), _SLICE_CHARACTERS):
-            piece = text[start : start + _SLICE_CHARACTERS]
-            tokens += len(await asyncio.to_thread(self.tokenizer.encode, piece)) - _TOKENS_PER_CUT
-            if tokens > self.card.context_length:
-                raise too_long(self.card, f"over {tokens} for its prompt")
-
-    def check(self, jobs: Sequence[Job]) -> None:
-        check_jobs(jobs)
-        for job in jobs:
-            if self._is_gateway:
-                refuse_dp_ranks(job)
-            prefill_ranks = self.dp_ranks if self._is_head_start(job) else MAX_DP_RANKS
-            check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
-            self.check_tokens(self._submit(job))
-
-    def check_tokens(self, submit: Submit) -> None:
-        check_submit(submit, self.card, self._allowed_peers, self.dp_ranks)
+    def check_room(self) -> None:
+        """Costs nothing, so it may come before a request is even parsed."""
         if refusal := self.refusal:
             raise RequestError(refusal, status=503)
+        self._backlog.check()
+
+    async def admit(self, jobs: Sequence[Job]) -> None:
+        """Checks the jobs of a request, and keeps their places in the queue for `generate`."""
+        async for job in paced(jobs):
+            checks.check_job(job, self.card)
+            if self._is_gateway:
+                checks.refuse_dp_ranks(job)
+            prefill_ranks = self.dp_ranks if self._is_head_start(job) else checks.MAX_DP_RANKS
+            checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
+            checks.check_submit(self._submit(job), self.card, self._allowed_peers, self.dp_ranks)
+        checks.check_totals(jobs)
+        self.check_room()
+        for job in jobs:
+            self._backlog.reserve(job)
+
+    def check_tokens(self, submit: Submit) -> None:
+        """The same for a request that is opened at once."""
+        checks.check_submit(submit, self.card, self._allowed_peers, self.dp_ranks)
+        if self.refusal or not submit.resumed_tokens:  # a stream that has begun elsewhere has had its wait
+            self.check_room()
 
     def only_prefills(self, jobs: Sequence[Job]) -> bool:
         return all(map(self._is_head_start, jobs))
 
     def open(self, request: Submit | Prefill, sink: Sink, origin: Origin | None = None) -> int:
         """Starts a checked request, under a new id."""
-        request = replace(request, id=next(self._ids))
-        self.backend.open(request, self._observer.watch(request, origin or Origin(), sink))
+        request = replace(request, id=next(self._ids), priority=request.priority * self._priority_sign)
+        sink = self._observer.watch(request, origin or Origin(), sink)
+        self.backend.open(request, self._backlog.watch(request.samples, sink))
         return request.id
 
     def abort_requests(self, rid_prefix: str) -> None:
@@ -130,15 +145,18 @@ class Frontend:
 
     async def generate(self, jobs: Sequence[Job]) -> AsyncGenerator[Delta, None]:
         """Closing it aborts whatever has not finished."""
-        deltas: asyncio.Queue[Delta] = asyncio.Queue()
+        mailbox = Mailbox()
         ids, unfinished = [], 0
         try:
-            for job in jobs:
-                ids.append(id := self._start(job, unfinished, deltas.put_nowait))
-                self._rids[id] = job.rid
+            async for job in paced(jobs):
+                self._backlog.release(job)
+                writers = [Writer(self.tokenizer, job, unfinished + sample, mailbox) for sample in range(job.n)]
                 unfinished += job.n
+                if (id := self._start(job, writers)) is not None:
+                    ids.append(id)
+                    self._rids[id] = job.rid
             while unfinished:
-                delta = await deltas.get()
+                delta = await mailbox.take()
                 unfinished -= delta.finish is not None
                 yield delta
         finally:
@@ -147,30 +165,27 @@ class Frontend:
                 if unfinished:
                     self.backend.abort(Abort(id))
 
-    def _start(self, job: Job, first_index: int, emit: Callable[[Delta], None]) -> int:
-        origin = Origin(job.rid, job.streamed, job.traceparent)
-        if job.bootstrap is not None and self._is_head_start(job):
-
-            def end_every_sample(output: Output) -> None:
-                for sample in range(job.n):
-                    emit(Delta(first_index + sample, "", (), (), output.finish, None))
-
-            head_start = Prefill(0, job.prompt, job.bootstrap.room, job.cache_salt, self._dp_rank(job))
-            return self.open(head_start, end_every_sample, origin)
-
-        writers = [_Writer(self.tokenizer, job, first_index + sample) for sample in range(job.n)]
+    def _start(self, job: Job, writers: Sequence[Writer]) -> int | None:
+        """None if there is nothing for the back end to do."""
+        submit, origin = self._submit(job), Origin(job.rid, job.streamed, job.traceparent)
 
         def write(output: Output) -> None:
-            if (delta := writers[output.sample].write(output)) is None:
-                return
-            emit(delta)
-            if delta.finish is not None and output.finish is None:
+            if writers[output.sample].write(output):
                 self.backend.abort(Abort(output.id, output.sample, FinishReason.STOP))
 
-        submit = self._submit(job)
-        if submit.params.seed is None:
-            submit = replace(submit, params=replace(submit.params, seed=self._seeds.getrandbits(63)))
-        return self.open(submit, write, origin)
+        def end_every_sample(output: Output) -> None:
+            for writer in writers:
+                writer.write(Output(output.id, 0, finish=output.finish))
+
+        if job.bootstrap is None or not self._is_head_start(job):
+            if submit.params.seed is None:
+                submit = replace(submit, params=replace(submit.params, seed=self._seeds.getrandbits(63)))
+            return self.open(submit, write, origin)
+        if submit.scores_prompt:  # decode computes it, and will not come for it
+            end_every_sample(Output(0, 0, finish=Finish(FinishReason.LENGTH)))
+            return None
+        head_start = Prefill(0, job.prompt, job.bootstrap.room, job.cache_salt, submit.dp_rank, job.priority)
+        return self.open(head_start, end_every_sample, origin)
 
     def _submit(self, job: Job) -> Submit:
         params = job.params
@@ -181,7 +196,8 @@ class Frontend:
         source = None
         if job.bootstrap is not None and self.mode == "decode":
             source = replace(job.bootstrap, dp_rank=job.prefill_dp_rank)
-        return Submit(0, job.prompt, params, job.n, job.cache_salt, source, dp_rank=self._dp_rank(job))
+        dp_rank = self._dp_rank(job)
+        return Submit(0, job.prompt, params, job.n, job.cache_salt, source, dp_rank=dp_rank, priority=job.priority)
 
     def _is_head_start(self, job: Job) -> bool:
         return job.bootstrap is not None and self.mode == "prefill"
@@ -189,41 +205,3 @@ class Frontend:
     def _dp_rank(self, job: Job) -> int | None:
         """A router may send one body to both workers. If that names prefill's rank, the other is decode's."""
         return job.prefill_dp_rank if self._is_head_start(job) and job.prefill_dp_rank is not None else job.dp_rank
-
-
-class _Writer:
-    """Turns one sample's outputs into text, and ends it at a stop string, of which the engine learns late."""
-
-    def __init__(self, tokenizer: Tokenizer, job: Job, index: int) -> None:
-        self._job = job
-        self._index = index
-        self._text = TextStream(
-            tokenizer,
-            job.prompt,
-            stop=job.stop,
-            keep_stop=job.no_stop_trim,
-            skip_special_tokens=job.skip_special_tokens,
-            markers=job.markers,
-        )
-        self._written = 0
-        self._is_done = False
-
-    def write(self, output: Output) -> Delta | None:
-        if self._is_done:
-            return None
-        finish, text, kept = output.finish, "", 0
-        ends_on_stop_token = finish is not None and finish.matched is not None
-        for kept, token in enumerate(output.tokens, 1):
-            self._written += 1
-            if ends_on_stop_token and kept == len(output.tokens) and not self._job.no_stop_trim:
-                break
-            text += self._text.push(token, may_stop=self._written >= self._job.params.min_new_tokens)
-            if self._text.matched is not None:
-                break
-        if finish is not None:
-            text += self._text.flush()
-        if self._text.matched is not None:
-            finish = Finish(FinishReason.STOP, self._text.matched, retractions=finish.retractions if finish else 0)
-        self._is_done = finish is not None
-        tokens, logprobs = output.tokens[:kept], output.logprobs[:kept]
-        return Delta(self._index, text, tokens, logprobs, finish, output.report, output.embedding)

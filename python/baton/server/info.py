@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any
 
-from baton.core.messages import Load
+from baton.core.messages import Counters, Load
+from baton.server.checks import check_dp_rank
 from baton.server.frontend import Frontend
 from baton.version import __version__
 
@@ -37,8 +39,9 @@ def model_info(frontend: Frontend) -> Json:
         "is_generation": not card.is_embedding,
         "has_image_understanding": False,
         "has_audio_understanding": False,
-        "preferred_sampling_params": None,
-        "weight_version": "default",
+        "preferred_sampling_params": card.preferred_sampling or None,
+        "weight_version": frontend.backend.weight_version,
+        "load_format": card.load_format,
         "disaggregation_mode": frontend.mode,
         "tool_call_parser": card.tool_call_parser,
         "reasoning_parser": card.reasoning_parser,
@@ -53,13 +56,23 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
         "served_model_name": card.served_model_name,
         "tokenizer_path": card.tokenizer_path,
         "context_length": card.context_length,
+        "weight_version": frontend.backend.weight_version,
         "status": "ready" if frontend.is_healthy else "unavailable",
         "dp_size": frontend.dp_ranks,
         "max_total_num_tokens": min(load.total_tokens for load in frontend.backend.loads),
         "max_req_input_len": card.longest_prompt(new_tokens=1),
         "version": __version__,
-        "internal_states": [{"last_gen_throughput": rate} for rate in frontend.metrics.traffic.tokens_per_s],
+        "internal_states": [
+            {"last_gen_throughput": rate} | _speculation(counters)
+            for rate, counters in zip_longest(frontend.metrics.traffic.tokens_per_s, frontend.counters)
+        ],
     }
+
+
+def _speculation(counters: Counters | None) -> Json:
+    if counters is None or not counters.verifications:
+        return {}
+    return {"avg_spec_accept_length": 1 + counters.accepted_drafts / counters.verifications}
 
 
 def short_load(frontend: Frontend) -> list[Json]:
@@ -74,9 +87,10 @@ def short_load(frontend: Frontend) -> list[Json]:
     ]
 
 
-def loads(frontend: Frontend) -> Json:
+def loads(frontend: Frontend, dp_rank: int | None = None) -> Json:
+    check_dp_rank(dp_rank, frontend.dp_ranks, "dp_rank")
     states = zip(frontend.backend.loads, frontend.metrics.traffic.tokens_per_s, strict=True)
-    ranks = [{"dp_rank": dp_rank, **_long_load(frontend, *state)} for dp_rank, state in enumerate(states)]
+    ranks = [{"dp_rank": i, **_long_load(frontend, *state)} for i, state in enumerate(states) if dp_rank in (None, i)]
     return {"timestamp": time.strftime("%FT%TZ", time.gmtime()), "version": __version__, "loads": ranks}
 
 

@@ -1,9 +1,13 @@
 """A request as the front end sees it, whichever route it came by, and the pieces of its reply."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from baton.core.messages import Bootstrap, Finish, Logprob, PromptReport, SamplingParams
+from baton.server.parsers.reasoning import Thinking
 
 # The header of the HTTP request that is being served.
 TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
@@ -22,23 +26,25 @@ class Job:
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
     markers: tuple[str, ...] = ()  # a parser needs these, so they are not skipped even if they are special tokens
+    thinking: Thinking = Thinking.OVER  # where the reply begins
     cache_salt: str = ""
     bootstrap: Bootstrap | None = None
     streamed: bool = False
+    stream_interval: int = 1  # the fewest tokens in a delta, but for the first and the last
     dp_rank: int | None = None  # on the worker that got the request
     prefill_dp_rank: int | None = None  # on the prefill worker of its hand-off
     priority: int = 0  # as the client gave it
     traceparent: str | None = None  # the W3C header, unchecked
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(Struct, frozen=True, gc=False):
     """What is new in one sample. Text may lag behind tokens while a character or a stop string is unfinished."""
 
     index: int  # counts the samples of all jobs of a request, job by job
     text: str
-    tokens: tuple[int, ...]
-    logprobs: tuple[Logprob, ...]
+    tokens: Sequence[int]
+    logprobs: Sequence[Logprob]
     finish: Finish | None  # exactly one delta of each sample has it, the last
     report: PromptReport | None  # on the first delta that has a token, or the embedding
     embedding: bytes = b""  # as in `Output`
+    reasoning_tokens: int = 0  # of the whole sample so far

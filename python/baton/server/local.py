@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from baton.args import ServerArgs, comma_list
 from baton.engine.children import Children, spawn_children
 from baton.engine.client import EngineClient
-from baton.engine.wire import Ready, Start
+from baton.engine.wire import Start
 from baton.errors import StartupError
 from baton.flags import public_values
 from baton.grammar import Vocabulary
@@ -19,11 +22,12 @@ from baton.models.config import ModelConfig, read_config
 from baton.models.sizing import check_topology
 from baton.models.source import locate, locate_draft
 from baton.net import listen
+from baton.server.api.preferred import read_preferred
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.metrics import Metrics
 from baton.server.observer import Observer, ObserverOptions
-from baton.server.text.files import TextFiles, read_text_files
+from baton.server.text.files import NO_TEXT_FILES, TextFiles, read_text_files
 from baton.server.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -49,19 +53,14 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
             bootstrap_listener = stack.enter_context(listen(args.host, port, flag))
         engine = await stack.enter_async_context(EngineClient.spawn(args))
         start, config, text = await asyncio.to_thread(_read_model, args)
+        card = _card(args, config)
         ready = await engine.start(start)
 
-        card = _card(args, config, ready)
+        card = structs.replace(card, context_length=ready.context_length)
         engine_type = args.disaggregation_mode.replace("null", "unified")
         metrics = Metrics(card.served_model_name, engine_type, engine, args.topology)
-        engine.on_update = metrics.observe_engine
-        options = FrontendOptions(
-            mode=args.disaggregation_mode,
-            default_bootstrap_port=args.disaggregation_bootstrap_port,
-            allowed_peers=comma_list(args.disaggregation_allowed_peers),
-            random_seed=args.random_seed,
-        )
-        frontend = Frontend(engine, card, text, Observer(metrics, _observer_options(args)), options)
+        frontend = Frontend(engine, card, text, Observer(metrics, _observer_options(args)), _frontend_options(args))
+        engine.on_update = frontend.observe_engine
         stack.callback(frontend.close)
         if bootstrap_listener is not None and ready.manager_port is not None:
             from baton.disaggregation.bootstrap import Listing, serve_bootstrap
@@ -89,6 +88,17 @@ def _with_role(args: ServerArgs) -> ServerArgs:
     return args
 
 
+def _frontend_options(args: ServerArgs) -> FrontendOptions:
+    return FrontendOptions(
+        mode=args.disaggregation_mode,
+        default_bootstrap_port=args.disaggregation_bootstrap_port,
+        allowed_peers=comma_list(args.disaggregation_allowed_peers),
+        random_seed=args.random_seed,
+        priority_sign=args.enable_priority_scheduling * (-1 if args.schedule_low_priority_values_first else 1),
+        max_queued=args.max_queued_requests,
+    )
+
+
 def _observer_options(args: ServerArgs) -> ObserverOptions:
     endpoint = args.otlp_traces_endpoint if args.enable_trace else None
     return ObserverOptions(
@@ -102,12 +112,10 @@ def locate_model(args: ServerArgs) -> Path:
 
 
 def _read_model(args: ServerArgs) -> tuple[Start, ModelConfig, TextFiles]:
-    folder = text_folder = locate_model(args)
-    if args.tokenizer_path is not None:
-        text_folder = locate(args.tokenizer_path, download_dir=args.download_dir, weights=False)
+    folder = locate_model(args)
     config = read_config(folder, args.config_overrides())
     check_topology(config, args.topology)
-    text = read_text_files(text_folder, Path(args.chat_template) if args.chat_template else None)
+    text = NO_TEXT_FILES if args.skip_tokenizer_init else _read_text(args, folder)
     end_tokens = Tokenizer(text).end_tokens(config.eos_token_ids, config.vocab_size)
     if args.speculative_draft_model_path is not None:
         draft = locate_draft(args.speculative_draft_model_path, args.download_dir, args.load_format != "dummy")
@@ -115,18 +123,31 @@ def _read_model(args: ServerArgs) -> tuple[Start, ModelConfig, TextFiles]:
     return Start(args, str(folder), Vocabulary(text.tokenizer_json, config.vocab_size, end_tokens)), config, text
 
 
-def _card(args: ServerArgs, config: ModelConfig, ready: Ready) -> ModelCard:
-    return ModelCard(
+def _read_text(args: ServerArgs, folder: Path) -> TextFiles:
+    if args.tokenizer_path is not None:
+        folder = locate(args.tokenizer_path, download_dir=args.download_dir, weights=False)
+    return read_text_files(folder, Path(args.chat_template) if args.chat_template else None)
+
+
+def _card(args: ServerArgs, config: ModelConfig) -> ModelCard:
+    """Before the weights load, so that a mistake in a flag shows at once."""
+    card = ModelCard(
         served_model_name=args.served_model_name or args.model_path,
         model_path=args.model_path,
         tokenizer_path=args.tokenizer_path or args.model_path,
         model_type=config.model_type,
         architectures=(config.architecture,),
         vocab_size=config.vocab_size,
-        context_length=ready.context_length,
+        context_length=sys.maxsize,  # until the engine has sized its pool
         eos_token_ids=config.eos_token_ids,
         sampling_defaults=config.sampling_defaults if args.sampling_defaults == "model" else {},
         embedding_size=config.hidden_size if args.is_embedding else None,
         tool_call_parser=args.tool_call_parser,
         reasoning_parser=args.reasoning_parser,
+        has_tokenizer=not args.skip_tokenizer_init,
+        stream_interval=args.stream_interval,
+        streams_increments=args.incremental_streaming_output,
+        truncates=args.allow_auto_truncate,
+        load_format=args.load_format,
     )
+    return structs.replace(card, preferred_sampling=read_preferred(args.preferred_sampling_params, card))

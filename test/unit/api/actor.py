@@ -7,13 +7,14 @@ from types import SimpleNamespace
 import openai
 from msgspec.structs import replace
 
-from baton.core.messages import Finish, FinishReason, Load, Output
+from baton.core.messages import Finish, FinishReason, Load, Output, Weights
 from baton.grammar import new_matcher, open_vocabulary
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.metrics import Metrics
 from baton.server.observer import Observer, ObserverOptions
 from baton.server.relay import relay_router
+from baton.tasks import spawn
 from unit.text.replies import END, VOCAB_SIZE, text_files
 
 TEMPLATE = (
@@ -33,6 +34,8 @@ class Stage:
     refusal = None
     is_healthy = True
     is_frozen = False
+    weights = Weights()
+    weight_version = weights.version
     load = Load()
     loads = (load,)
 
@@ -62,8 +65,7 @@ class Stage:
     def open(self, submit, sink):
         self.submits.append(submit)
         outputs = [pair for sample in submit.samples for pair in enumerate(self._say(submit, sample))]
-        for _, output in sorted(outputs, key=lambda pair: pair[0]):
-            asyncio.get_running_loop().call_soon(sink, output)
+        spawn(_play([output for _, output in sorted(outputs, key=lambda pair: pair[0])], sink))
 
     def abort(self, abort):
         self.aborts.append(abort)
@@ -96,6 +98,13 @@ class Stage:
         choices = [(*_joined([choice.message]), choice.finish_reason) for choice in plain]
         assert choices == [(*_joined(deltas), *ends) for deltas, ends in zip(self.deltas, finishes, strict=True)]
         return choices
+
+
+async def _play(outputs, sink):
+    """Gives the reader its turn after each, as what it has not read is merged."""
+    for output in outputs:
+        sink(output)
+        await asyncio.sleep(0)
 
 
 def _joined(messages):

@@ -7,6 +7,7 @@ import socket
 import struct
 import threading
 import time
+from types import SimpleNamespace
 
 import requests
 import uvicorn
@@ -49,7 +50,7 @@ class ByteTokenizer:
 
 
 class RecordingTemplate:
-    def render(self, messages, **options):
+    async def render(self, messages, **options):
         self.messages, self.options = messages, options
         return "".join(f"{message['role']}:{message['content']};" for message in messages)
 
@@ -58,6 +59,7 @@ class ScriptedFrontend:
     """Plays `script`: deltas, exceptions to raise, or HANG. With no script, sample i says "a" and then i."""
 
     default_bootstrap_port = 8998
+    backend = SimpleNamespace(weight_version="default")
 
     def __init__(self):
         self.reset()
@@ -66,7 +68,7 @@ class ScriptedFrontend:
         defaults = sampling_defaults or {}
         self.card = ModelCard("tiny", "", "", "llama", (), 258, CONTEXT_LENGTH, (EOS,), defaults, embedding_size)
         self.tokenizer = ByteTokenizer()
-        self.template = RecordingTemplate()
+        self.renderer = RecordingTemplate()
         self.script = None
         self.is_prefill_worker = False
         self.jobs = None
@@ -75,7 +77,10 @@ class ScriptedFrontend:
     async def encode(self, text, *, add_special_tokens=True):
         return [BOS] * add_special_tokens + list(text.encode())
 
-    def check(self, jobs):
+    def check_room(self):
+        pass
+
+    async def admit(self, jobs):
         if any(len(job.prompt) + job.params.max_new_tokens > CONTEXT_LENGTH for job in jobs):
             raise RequestError("Too long.", code="context_length_exceeded")
 

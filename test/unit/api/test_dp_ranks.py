@@ -1,6 +1,7 @@
 """A real front end over a back end with several DP ranks, which ends every request at once."""
 
 import asyncio
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -42,6 +43,7 @@ FOUR = Topology(tp=4, pp=2, dp=2, ep=4, replicas=2)
 class Ranks:
     refusal = None
     is_healthy = True
+    weight_version = "default"
 
     def __init__(self, count):
         self.loads = [Load(running=rank, waiting=1, used_tokens=10 * rank, total_tokens=100) for rank in range(count)]
@@ -72,7 +74,8 @@ def sent(fields, path=GENERATE, **options):
     async def answer():
         await (await prepare(frontend, BODIES[path] | fields)).whole()
 
-    asyncio.run(answer())
+    with closing(frontend):
+        asyncio.run(answer())
     (request,) = frontend.backend.requests
     return request
 

@@ -68,7 +68,17 @@ def test_max_completion_tokens_wins(server):
 
 
 def test_salt_and_extra_key_each_keep_caches_apart(server):
-    pairs = [("", ""), ("a", ""), ("", "a"), ("a", "b"), ("ab", "")]
+    pairs = [
+        ("", ""),
+        ("a", ""),
+        ("", "a"),
+        ("a", "b"),
+        ("ab", ""),
+        ("a\0b", ""),
+        ("1\0ab", ""),
+        ("a\0", "b"),
+        ("a", "\0b"),
+    ]
     salts = {server.jobs(GENERATE, {"cache_salt": salt, "extra_key": key})[0].cache_salt for salt, key in pairs}
     assert len(salts) == len(pairs)
 
@@ -95,13 +105,10 @@ def test_fields_that_change_nothing_pass(server, path, fields):
     [
         (GENERATE, {"image_data": "cat.png"}, "image_data"),
         (GENERATE, {"lora_path": [None, "adapter"]}, "lora_path"),
-        (GENERATE, {"return_logprob": True, "logprob_start_len": 0}, "logprob_start_len"),
-        (GENERATE, {"token_ids_logprob": [0]}, "token_ids_logprob"),
         (GENERATE, {"sampling_params": [{"stop_regex": "a+"}]}, "stop_regex"),
         (GENERATE, {"regex": "a+"}, "regex"),
         (GENERATE, {"response_format": {"type": "json_object"}}, "response_format"),
         (COMPLETIONS, {"tools": TOOLS}, "tools"),
-        (COMPLETIONS, {"echo": True, "logprobs": 0}, "echo"),
         (COMPLETIONS, {"best_of": 3, "n": 2}, "best_of"),
         (COMPLETIONS, {"suffix": "."}, "suffix"),
         (CHAT, {"return_hidden_states": True}, "return_hidden_states"),
@@ -125,6 +132,11 @@ def test_unsupported_features_are_refused_by_name(server, path, fields, param):
         (GENERATE, {"sampling_params": [{"top_p": "high"}]}, "sampling_params[0].top_p"),
         (GENERATE, {"sampling_params": [{}, {}]}, "sampling_params"),
         (GENERATE, {"rid": []}, "rid"),
+        (GENERATE, {"extra_key": "k" * 1025}, "extra_key"),
+        (GENERATE, {"return_logprob": True, "logprob_start_len": 4}, "logprob_start_len"),
+        (GENERATE, {"return_logprob": True, "logprob_start_len": -2}, "logprob_start_len"),
+        (GENERATE, {"token_ids_logprob": [[1], [2]]}, "token_ids_logprob"),
+        (CHAT, {"stream_interval": 0}, "stream_interval"),
         (COMPLETIONS, {"prompt": None}, "prompt"),
         (COMPLETIONS, {"max_tokens": True}, "max_tokens"),
         (COMPLETIONS, {"n": 0}, "n"),

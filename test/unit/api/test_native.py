@@ -28,6 +28,7 @@ def test_one_prompt_gets_one_object(server):
             "weight_version": "default",
             "num_retractions": 0,
             "queue_time": 0.25,
+            "timeline": [],
         },
     }
 

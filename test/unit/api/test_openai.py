@@ -111,7 +111,7 @@ def test_messages_reach_the_template_in_plain_form(server, frontend):
         {"role": "tool", "content": [{"type": "text", "text": "42"}], "tool_call_id": "c"},
     ]
     server.jobs(CHAT, {"messages": messages})
-    system, plain, calling, result = frontend.template.messages
+    system, plain, calling, result = frontend.renderer.messages
     assert system == {"role": "system", "content": "4\n2"}
     assert plain == {"role": "assistant", "content": "ok"}
     assert [call["function"]["arguments"] for call in calling["tool_calls"]] == [{"x": 1}, {}, "{oops"]
@@ -121,7 +121,7 @@ def test_messages_reach_the_template_in_plain_form(server, frontend):
 def test_template_options_are_passed_on(server, frontend):
     fields = {"continue_final_message": True, "chat_template_kwargs": {"think": False}, "reasoning_effort": "low"}
     server.jobs(CHAT, fields)
-    assert frontend.template.options == {
+    assert frontend.renderer.options == {
         "tools": None,
         "add_generation_prompt": False,
         "continue_final_message": True,

@@ -17,7 +17,8 @@ from baton.server.api.request import Order
 from baton.server.api.schema import Json, Objects
 from baton.server.api.tools import ToolFields
 from baton.server.frontend import Frontend
-from baton.server.job import Delta
+from baton.server.job import Delta, Job
+from baton.server.pacing import paced
 from baton.server.parsers.parts import Call
 from baton.server.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
 from baton.server.parsers.reply import ReplyParser, Syntax
@@ -36,8 +37,8 @@ class ChatFields(ToolFields):
     async def render(self, frontend: Frontend) -> str:
         """No parser flag may change the prompt: a prefill worker often lacks them."""
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return frontend.template.render(
-            [message.for_template(f"messages[{i}]") for i, message in enumerate(self.messages)],
+        return await frontend.renderer.render(
+            [message.for_template(f"messages[{i}]") async for i, message in paced(enumerate(self.messages))],
             tools=self.tools_for_template(),
             add_generation_prompt=not self.continue_final_message,
             continue_final_message=self.continue_final_message,
@@ -51,13 +52,16 @@ class ChatRequest(OpenAIRequest, ChatFields):
     separate_reasoning: bool = True
     stream_reasoning: bool = True
 
+    def field_names(self) -> dict[str, str]:
+        return super().field_names() | {"prompt": "messages"}
+
     async def order(self, frontend: Frontend) -> tuple[Order, Syntax]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         calls = self.calls(frontend.card)
         text = await self.render(frontend)
         prompt = await frontend.encode(text, add_special_tokens=False)  # the template adds them
-        thinking = self._thinking(frontend, text, self.messages[-1].for_template("messages")["content"])
+        thinking = self._thinking(frontend, text, self.messages[-1].text("messages"))
         syntax = Syntax(
             thinking,
             self.separate_reasoning,
@@ -71,7 +75,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
         # At least one token, so that a prompt which fills the context is refused for its length.
         room_left = max(1, frontend.card.context_length - len(prompt))
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return Order(prompt, self, top_logprobs, room_left, grammar, syntax.markers), syntax
+        return Order(prompt, self, top_logprobs, room_left, grammar, syntax.markers, thinking), syntax
 
     def _thinking(self, frontend: Frontend, prompt: str, last_message: str) -> Thinking:
         if (parser := frontend.card.reasoning_parser) is None:
@@ -81,12 +85,13 @@ class ChatRequest(OpenAIRequest, ChatFields):
 
 
 class ChatReply(OpenAIReply):
-    id_prefix = "chatcmpl-"
     body_object = "chat.completion"
     event_object = "chat.completion.chunk"
 
-    def __init__(self, frontend: Frontend, request: ChatRequest, order: Order, syntax: Syntax) -> None:
-        super().__init__(frontend, request, [order])
+    def __init__(
+        self, frontend: Frontend, request: ChatRequest, request_id: str, jobs: Sequence[Job], syntax: Syntax
+    ) -> None:
+        super().__init__(frontend, request, request_id, jobs)
         self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(syntax))
         self._may_call_several = request.parallel_tool_calls
         self._callers: set[int] = set()
@@ -107,13 +112,17 @@ class ChatReply(OpenAIReply):
 
     def _parse(self, sample: Sample, text: str) -> Json:
         parts = self._parsers[sample.index].feed(text, is_last=sample.finish is not None)
+        if not (parts.reasoning or parts.calls):
+            return {"content": parts.content} if parts.content else {}
         calls = [_call(call, self.streamed) for call in parts.calls if self._may_call_several or call.index == 0]
         if calls:
             self._callers.add(sample.index)
         fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
         return {name: value for name, value in fields.items() if value}
 
-    def format_logprobs(self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
+    def format_logprobs(
+        self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob], is_first: bool
+    ) -> Json:
         content = [
             self._entry(token, logprob.value) | {"top_logprobs": [self._entry(*other) for other in logprob.top]}
             for token, logprob in zip(tokens, logprobs, strict=True)
@@ -139,4 +148,8 @@ def _call(call: Call, is_streamed: bool) -> Json:
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = ChatRequest.read(frontend, body)
-    return ChatReply(frontend, request, *await request.order(frontend))
+    request_id = request.request_id("chatcmpl-")
+    with request.in_own_words():
+        order, syntax = await request.order(frontend)
+        jobs = await request.jobs(frontend, request_id, [order])
+    return ChatReply(frontend, request, request_id, jobs, syntax)

@@ -10,7 +10,8 @@ from baton.server.api.reply import Reply, Sample, finite
 from baton.server.api.request import Order, Prompt, as_batch, token_ids
 from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
-from baton.server.job import Delta
+from baton.server.job import Delta, Job
+from baton.server.pacing import paced
 from baton.server.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16
@@ -20,6 +21,30 @@ class CompletionRequest(OpenAIRequest):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     echo: bool = False
     logprobs: int | None = None
+
+    def field_names(self) -> dict[str, str]:
+        return super().field_names() | {"top_logprobs": "logprobs"}
+
+    async def orders(self, frontend: Frontend) -> list[Order]:
+        prompts = await token_ids(frontend, as_batch(self.prompt))
+        grammars = await raw_grammars(frontend, prompts, [self] * len(prompts))
+        score_from = 0 if self.echo and self.logprobs is not None else None
+        return [
+            Order(prompt, self, self.logprobs, DEFAULT_MAX_TOKENS, grammar, score_from=score_from)
+            async for prompt, grammar in paced(zip(prompts, grammars, strict=True))
+        ]
+
+    async def echoes(self, frontend: Frontend, orders: Sequence[Order], jobs: Sequence[Job]) -> list[str]:
+        """What each prompt's choices begin with: the text as it was sent, unless it was truncated."""
+
+        def echo(given: Prompt, order: Order, job: Job) -> str:
+            if isinstance(given, str) and len(job.prompt) == len(order.prompt):
+                return given
+            return frontend.tokenizer.decode(job.prompt, skip_special_tokens=job.skip_special_tokens)
+
+        if not self.echo:
+            return [""] * len(jobs)
+        return [echo(*column) async for column in paced(zip(as_batch(self.prompt), orders, jobs, strict=True))]
 
 
 class TextOffsets:
@@ -31,6 +56,19 @@ class TextOffsets:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._length = 0
 
+    def align(self, tokens: Sequence[int], echo: str) -> list[int]:
+        """For the prompt, whose text may lack a first space or a special token that the tokenizer has added."""
+        offsets = []
+        for token in tokens:
+            offsets.append(self._length)
+            piece = self._decoder.decode(self._tokenizer.token_bytes(token))
+            if not echo.startswith(piece, self._length):
+                piece = "" if self._tokenizer.is_special(token) else piece.removeprefix(" ")
+            self._length = min(len(echo), self._length + len(piece))
+        self._decoder.reset()
+        self._length = len(echo)
+        return offsets
+
     def advance(self, token: int) -> int:
         offset = self._length
         if not (self._skip_special_tokens and self._tokenizer.is_special(token)):
@@ -39,24 +77,14 @@ class TextOffsets:
 
 
 class CompletionReply(OpenAIReply):
-    id_prefix = "cmpl-"
     body_object = event_object = "text_completion"
 
-    def __init__(self, frontend: Frontend, request: CompletionRequest, orders: Sequence[Order]) -> None:
-        super().__init__(frontend, request, orders)
-        self._echoes = [self._echo(request, prompt) for prompt in as_batch(request.prompt)]
-        self._offsets = {
-            sample.index: TextOffsets(frontend.tokenizer, request.skip_special_tokens)
-            for sample in self.samples
-            if sample.wants_logprobs
-        }
-
-    def _echo(self, request: CompletionRequest, prompt: Prompt) -> str:
-        if not request.echo:
-            return ""
-        if isinstance(prompt, str):
-            return prompt
-        return self.frontend.tokenizer.decode(prompt, skip_special_tokens=request.skip_special_tokens)
+    def __init__(
+        self, frontend: Frontend, request: CompletionRequest, request_id: str, jobs: Sequence[Job], echoes: list[str]
+    ) -> None:
+        super().__init__(frontend, request, request_id, jobs)
+        self._echoes = echoes
+        self._offsets: dict[int, TextOffsets] = {}
 
     def whole_content(self, sample: Sample) -> Json:
         return {"text": self._echoes[sample.job_index] + sample.text}
@@ -66,12 +94,20 @@ class CompletionReply(OpenAIReply):
             return None
         return {"text": self._echoes[sample.job_index] + delta.text if is_first else delta.text}
 
-    def format_logprobs(self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
+    def format_logprobs(
+        self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob], is_first: bool
+    ) -> Json:
+        tokenizer = self.frontend.tokenizer
+        echoed, scores = sample.scored_prompt if is_first else ((), ())
+        starts = []
+        if is_first:
+            self._offsets[sample.index] = TextOffsets(tokenizer, sample.job.skip_special_tokens)
+            starts = self._offsets[sample.index].align(echoed, self._echoes[sample.job_index])
         return {
-            "tokens": [self.frontend.tokenizer.token_text(token) for token in tokens],
-            "token_logprobs": [finite(logprob.value) for logprob in logprobs],
-            "top_logprobs": [self._alternatives(logprob) for logprob in logprobs],
-            "text_offset": [self._offsets[sample.index].advance(token) for token in tokens],
+            "tokens": [tokenizer.token_text(token) for token in (*echoed, *tokens)],
+            "token_logprobs": [at and finite(at.value) for at in (*scores, *logprobs)],
+            "top_logprobs": [at and self._alternatives(at) for at in (*scores, *logprobs)],
+            "text_offset": starts + [self._offsets[sample.index].advance(token) for token in tokens],
         }
 
     def _alternatives(self, logprob: Logprob) -> dict[str, float]:
@@ -83,10 +119,8 @@ class CompletionReply(OpenAIReply):
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = CompletionRequest.read(frontend, body)
-    prompts = [await token_ids(frontend, prompt) for prompt in as_batch(request.prompt)]
-    grammars = await raw_grammars(frontend, prompts, [request] * len(prompts))
-    orders = [
-        Order(prompt, request, request.logprobs, DEFAULT_MAX_TOKENS, grammar)
-        for prompt, grammar in zip(prompts, grammars, strict=True)
-    ]
-    return CompletionReply(frontend, request, orders)
+    request_id = request.request_id("cmpl-")
+    with request.in_own_words():
+        orders = await request.orders(frontend)
+        jobs = await request.jobs(frontend, request_id, orders)
+    return CompletionReply(frontend, request, request_id, jobs, await request.echoes(frontend, orders, jobs))

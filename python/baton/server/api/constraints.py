@@ -8,8 +8,10 @@ from pydantic import Field
 from baton.core.messages import Grammar
 from baton.errors import RequestError
 from baton.server.api.schema import Json, Schema, decode_object
+from baton.server.checks import need_tokenizer
 from baton.server.frontend import Frontend
 from baton.server.grammars.source import Calls, json_part, lark_part, regex_part, write_grammar
+from baton.server.pacing import paced
 from baton.server.parsers.reasoning import Thinking, thinking_after
 
 _ENDING_TOKENS = 16  # of a prompt: enough for a marker and the white space after it
@@ -53,6 +55,7 @@ class ConstraintFields(Schema):
         (param, value), *others = given.items()
         if others:
             raise RequestError(f"Send at most one of {' and '.join(given)}.", param=param)
+        need_tokenizer(frontend.card, param, param)
         if not isinstance(value, str):
             return Form(param, json_part(value))
         if param == "regex":
@@ -83,15 +86,15 @@ async def raw_grammars(
     """For prompts that no template has made. Prompts that share their fields share one grammar."""
     made: dict[tuple[int, Thinking], Grammar | None] = {}
     grammars = []
-    for prompt, own in zip(prompts, fields, strict=True):
-        thinking = _raw_thinking(frontend, prompt) if own.constraints() else Thinking.OVER
+    async for prompt, own in paced(zip(prompts, fields, strict=True)):
+        thinking = raw_thinking(frontend, prompt, Thinking.OVER) if own.constraints() else Thinking.OVER
         if (key := (id(own), thinking)) not in made:
             made[key] = await checked_grammar(frontend, thinking, await own.form(frontend))
         grammars.append(made[key])
     return grammars
 
 
-def _raw_thinking(frontend: Frontend, prompt: list[int]) -> Thinking:
+def raw_thinking(frontend: Frontend, prompt: list[int], otherwise: Thinking) -> Thinking:
     if frontend.card.reasoning_parser is None:
         return Thinking.OVER
-    return thinking_after(frontend.tokenizer.decode(prompt[-_ENDING_TOKENS:], skip_special_tokens=False), Thinking.OVER)
+    return thinking_after(frontend.tokenizer.decode(prompt[-_ENDING_TOKENS:], skip_special_tokens=False), otherwise)

@@ -1,7 +1,6 @@
 """OpenAI's chat messages, and the plainer form in which chat templates expect them."""
 
-import json
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import ConfigDict, Field
 
@@ -22,13 +21,6 @@ class ContentPart(Schema):
         return self.text
 
 
-class _Arguments(dict[str, Any]):
-    """Most templates take a call's arguments for an object, but DeepSeek's add them to a string."""
-
-    def __radd__(self, text: str) -> str:
-        return text + json.dumps(self, ensure_ascii=False)
-
-
 class FunctionCall(Schema):
     name: str
     arguments: str | Json = ""
@@ -36,9 +28,9 @@ class FunctionCall(Schema):
     def parsed_arguments(self) -> str | Json:
         """Templates want an object. A model may have written something else, and that is replayed as it was."""
         if not isinstance(self.arguments, str):
-            return _Arguments(self.arguments)
+            return self.arguments
         try:
-            return _Arguments(decode_object(self.arguments.strip().encode() or b"{}"))
+            return decode_object(self.arguments.strip().encode() or b"{}")
         except RequestError:
             return self.arguments
 
@@ -61,12 +53,12 @@ class Message(Schema):
 
     def for_template(self, param: str) -> Json:
         role = "system" if self.role == "developer" else self.role  # some templates drop a role that they do not know
-        message: Json = {"role": role, "content": self._text(param), **(self.model_extra or {})}
+        message: Json = {"role": role, "content": self.text(param), **(self.model_extra or {})}
         if self.tool_calls:  # templates test for the key, not for its length
             message["tool_calls"] = [call.for_template() for call in self.tool_calls]
         return message
 
-    def _text(self, param: str) -> str:
+    def text(self, param: str) -> str:
         if isinstance(self.content, str):
             return self.content
         return "\n".join(part.as_text(f"{param}.content[{i}]") for i, part in enumerate(self.content))

@@ -14,10 +14,10 @@ from baton.core.messages import SamplingParams
 from baton.errors import RequestError
 from baton.server.api.native import NativePrompts, meta_info
 from baton.server.api.reply import Reply, Sample
-from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch, token_ids
+from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch, token_ids, truncated
 from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
-from baton.server.job import Job
+from baton.server.job import TRACEPARENT, Job
 
 MAX_INPUTS = 2048  # OpenAI's limit; each is answered with thousands of numbers
 
@@ -35,6 +35,13 @@ class EmbeddingRequest(ModelRequest):
     def prompts(self) -> Prompts: ...
 
     async def jobs(self, frontend: Frontend) -> list[Job]:
+        """They have passed every check."""
+        with self.in_own_words():
+            jobs = await self._unchecked_jobs(frontend)
+            await frontend.admit(jobs)
+        return jobs
+
+    async def _unchecked_jobs(self, frontend: Frontend) -> list[Job]:
         size = frontend.card.embedding_size or 0
         if self.dimensions is not None and self.dimensions > size:
             raise RequestError(f"dimensions must be at most {size}, not {self.dimensions}.", param="dimensions")
@@ -42,16 +49,19 @@ class EmbeddingRequest(ModelRequest):
         for index, prompt in enumerate(prompts):
             if not prompt:  # checked as text, since a tokenizer may add tokens of its own
                 raise RequestError(f"Input {index} is empty.")
-        columns = zip(prompts, self._rids(self.request_id(), len(prompts)), self._salts(len(prompts)), strict=True)
+        rids, salts = self._rids(self.request_id(), len(prompts)), self._salts(len(prompts))
+        columns = zip(await token_ids(frontend, prompts), rids, salts, strict=True)
         return [
             Job(
                 rid=rid,
-                prompt=await token_ids(frontend, prompt),
+                prompt=truncated(frontend.card, prompt, 1),
                 params=_ONE_STEP,
                 ignore_eos=True,
                 cache_salt=salt,
                 dp_rank=self.routed_dp_rank,
                 prefill_dp_rank=self.disagg_prefill_dp_rank,
+                priority=self.priority,
+                traceparent=TRACEPARENT.get(),
             )
             for prompt, rid, salt in columns
         ]
@@ -63,6 +73,9 @@ class OpenAIEmbeddingRequest(EmbeddingRequest):
 
     def prompts(self) -> Prompts:
         return self.input
+
+    def field_names(self) -> dict[str, str]:
+        return {"prompt": "input"}
 
 
 class EncodeRequest(NativePrompts, EmbeddingRequest):
@@ -103,7 +116,8 @@ class EncodeReply(Reply):
 
     def _result(self, sample: Sample) -> Json:
         vector = _vector(sample, self._request.dimensions)
-        return {"embedding": vector.tolist(), "meta_info": meta_info(sample, self._started_s)}
+        info = meta_info(sample, self._started_s, self.weight_version(sample))
+        return {"embedding": vector.tolist(), "meta_info": info}
 
 
 def _vector(sample: Sample, dimensions: int | None) -> NDArray[np.float32]:

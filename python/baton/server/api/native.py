@@ -1,45 +1,31 @@
 """SGLang's `/generate`. `baton.Engine` speaks it too, so nothing here may import the web framework."""
 
 import time
-from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 import msgspec
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field
 
 from baton.core.messages import FinishReason
 from baton.errors import RequestError
 from baton.server.api.constraints import raw_grammars
-from baton.server.api.reply import Reply, Sample, finite
+from baton.server.api.native_logprobs import Columns, LogprobFormat
+from baton.server.api.reply import Reply, Sample
 from baton.server.api.request import GenerationRequest, Order, Prompts, as_batch, is_batch, token_ids
-from baton.server.api.sampling import SamplingFields
+from baton.server.api.sampling import NativeSampling
 from baton.server.api.schema import Items, Json, Objects, Schema, per_prompt
-from baton.server.api.unsupported import UNSUPPORTED, refuse_unsupported
+from baton.server.checks import need_tokenizer
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
+from baton.server.pacing import paced
 
-LogprobEntry = list[float | int | str | None]  # logprob, token id, and the token's text if it was asked for
-
-
-class NativeSampling(SamplingFields):
-    """Unknown keys are refused, as `max_tokens` here is a mistake that would otherwise go unnoticed."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    seed: int | None = Field(default=None, alias="sampling_seed")
-    # Accepted and unused: neither changes the text.
-    stream_interval: int | None = None
-    spaces_between_special_tokens: bool = True
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        refuse_unsupported(fields, cls.model_fields)
-        return {name: value for name, value in fields.items() if name not in UNSUPPORTED}
+_FIELD_NAMES = {
+    "seed": "sampling_seed",
+    "top_logprobs": "top_logprobs_num",
+    "chosen_logprobs": "token_ids_logprob",
+    "score_from": "logprob_start_len",
+}
 
 
 class NativePrompts(Schema):
@@ -53,86 +39,132 @@ class NativePrompts(Schema):
             return self.input_ids
         raise RequestError("Send either text or input_ids.", param="text")
 
+    def field_names(self) -> dict[str, str]:
+        return _FIELD_NAMES | {"prompt": "input_ids" if self.text is None else "text"}
 
-class GenerateRequest(GenerationRequest, NativePrompts):
+
+class GenerateRequest(NativePrompts, GenerationRequest):
     sampling_params: NativeSampling | Objects[NativeSampling] = Field(default_factory=NativeSampling)
     return_logprob: bool | Items[bool] = False
     top_logprobs_num: int | Items[int] = 0
+    logprob_start_len: int | Items[int | None] = -1
+    token_ids_logprob: Items[int] | Items[Items[int] | None] = Field(default_factory=list)
     return_text_in_logprobs: bool = False
 
     async def orders(self, frontend: Frontend) -> list[Order]:
-        prompts = [await token_ids(frontend, prompt) for prompt in as_batch(self.prompts())]
-        samplings = per_prompt(self.sampling_params, len(prompts), "sampling_params")
-        wanted = per_prompt(self.return_logprob, len(prompts), "return_logprob")
-        tops = per_prompt(self.top_logprobs_num, len(prompts), "top_logprobs_num")
-        columns = zip(prompts, samplings, wanted, tops, await raw_grammars(frontend, prompts, samplings), strict=True)
+        if self.return_text_in_logprobs:
+            need_tokenizer(frontend.card, "return_text_in_logprobs", "return_text_in_logprobs")
+        prompts = await token_ids(frontend, as_batch(self.prompts()))
+        count = len(prompts)
+        samplings = per_prompt(self.sampling_params, count, "sampling_params")
+        columns = zip(
+            prompts,
+            samplings,
+            await raw_grammars(frontend, prompts, samplings),
+            per_prompt(self.return_logprob, count, "return_logprob"),
+            per_prompt(self.top_logprobs_num, count, "top_logprobs_num"),
+            per_prompt(self.logprob_start_len, count, "logprob_start_len"),
+            self._chosen(count),
+            strict=True,
+        )
         return [
-            Order(prompt, sampling, top if wants_logprobs else None, grammar=grammar)
-            for prompt, sampling, wants_logprobs, top, grammar in columns
+            Order(prompt, sampling, top, grammar=grammar, score_from=_score_from(start, prompt), chosen_logprobs=chosen)
+            if wants_logprobs
+            else Order(prompt, sampling, None, grammar=grammar)
+            async for prompt, sampling, grammar, wants_logprobs, top, start, chosen in paced(columns)
         ]
+
+    def _chosen(self, prompts: int) -> list[tuple[int, ...]]:
+        if shared := tuple(token for token in self.token_ids_logprob if isinstance(token, int)):
+            return [shared] * prompts
+        own = [tuple(tokens) if isinstance(tokens, list) else () for tokens in self.token_ids_logprob]
+        return per_prompt(own or (), prompts, "token_ids_logprob")
+
+
+def _score_from(start: int | None, prompt: list[int]) -> int | None:
+    if start is not None and not -1 <= start <= len(prompt):
+        message = f"logprob_start_len must be from -1 to the prompt's length, {len(prompt)}, not {start}."
+        raise RequestError(message, param="logprob_start_len")
+    return None if start == -1 else start
 
 
 class NativeReply(Reply):
-    """Each event is the whole of its sample so far, in lists of its own that later events leave alone."""
+    """Each event is the whole of its sample so far, in lists that later events leave alone; or else what is new."""
 
     def __init__(self, frontend: Frontend, jobs: list[Job], request: GenerateRequest, started_s: float) -> None:
         super().__init__(frontend, jobs)
         self._is_array = is_batch(request.prompts()) or len(self.samples) > 1
-        self._names_tokens = request.return_text_in_logprobs
+        self._returns_prompt = request.return_prompt_token_ids
         self._started_s = started_s
-        self._sampled_entries: defaultdict[int, list[LogprobEntry]] = defaultdict(list)
-        self._top_entries: defaultdict[int, list[list[LogprobEntry]]] = defaultdict(list)
+        self._format = LogprobFormat(frontend.tokenizer, request.return_text_in_logprobs)
+        self._inputs: dict[int, Columns] = {}
+        self._outputs: dict[int, Columns] = {}
 
     def body(self) -> Json | list[Json]:
-        results = [self._result(sample) for sample in self.samples]
+        results = [self._so_far(sample, sample) for sample in self.samples]
         return results if self._is_array else results[0]
 
     def event(self, sample: Sample, delta: Delta) -> Json:
-        result = self._result(sample)
+        result = (self._increment if self.frontend.card.streams_increments else self._so_far)(sample, delta)
         if self._is_array:
             result["index"] = sample.index
         return result
 
-    def _result(self, sample: Sample) -> Json:
-        info = meta_info(sample, self._started_s) | (self._logprobs(sample) if sample.wants_logprobs else {})
-        return {"text": sample.text, "output_ids": sample.tokens.copy(), "meta_info": info}
+    def _so_far(self, sample: Sample, new: Sample | Delta) -> Json:
+        result = self._result(sample, sample, with_prompt=True)
+        if sample.wants_logprobs:
+            if sample.index not in self._inputs:
+                self._inputs[sample.index] = self._input_columns(sample, with_prompt=True)
+            old = self._outputs.get(sample.index, {})
+            outputs = {name: old.get(name, []) + added for name, added in self._output_columns(sample, new).items()}
+            self._outputs[sample.index] = outputs
+            result["meta_info"] |= self._inputs[sample.index] | outputs
+        return result
 
-    def _logprobs(self, sample: Sample) -> Json:
-        sampled, tops = self._sampled_entries[sample.index], self._top_entries[sample.index]
-        for position in range(len(sampled), len(sample.logprobs)):
-            logprob = sample.logprobs[position]
-            sampled.append(self._entry(sample.tokens[position], logprob.value))
-            tops.append([self._entry(token, value) for token, value in logprob.top])
-        # Routers put prefill's input logprobs in front of decode's, and need the key on both sides.
-        info: Json = {
-            "input_token_logprobs": [],
-            "output_token_logprobs": sampled.copy(),
-            "output_token_logprobs_length": len(sampled),
-        }
-        if sample.job.params.top_logprobs:
-            info |= {"input_top_logprobs": [], "output_top_logprobs": tops.copy()}
-        return info
+    def _increment(self, sample: Sample, new: Delta) -> Json:
+        is_first = len(sample.tokens) == len(new.tokens)
+        result = self._result(sample, new, with_prompt=is_first)
+        if sample.wants_logprobs:
+            result["meta_info"] |= self._input_columns(sample, is_first) | self._output_columns(sample, new)
+        return result
 
-    def _entry(self, token: int, logprob: float) -> LogprobEntry:
-        return [finite(logprob), token, self.frontend.tokenizer.token_text(token) if self._names_tokens else None]
+    def _result(self, sample: Sample, part: Sample | Delta, with_prompt: bool) -> Json:
+        info = meta_info(sample, self._started_s, self.weight_version(sample))
+        result = {"text": part.text, "output_ids": list(part.tokens), "meta_info": info}
+        if sample.wants_logprobs:
+            info["output_token_logprobs_length"] = len(sample.logprobs)
+        if with_prompt and self._returns_prompt:
+            result["prompt_token_ids"] = sample.job.prompt
+        if not self.frontend.card.has_tokenizer:
+            del result["text"]
+        return result
+
+    def _input_columns(self, sample: Sample, with_prompt: bool) -> Columns:
+        """Routers put prefill's input logprobs in front of decode's, and need the key on both sides."""
+        return self._format.columns("input", sample.job.params, *(sample.scored_prompt if with_prompt else ((), ())))
+
+    def _output_columns(self, sample: Sample, part: Sample | Delta) -> Columns:
+        return self._format.columns("output", sample.job.params, part.tokens, part.logprobs)
 
 
-def meta_info(sample: Sample, started_s: float) -> Json:
+def meta_info(sample: Sample, started_s: float, weight_version: str) -> Json:
+    finish, report = sample.finish, sample.report
     info: Json = {
         "id": sample.job.rid,
         "finish_reason": _finish_reason(sample),
         "prompt_tokens": len(sample.job.prompt),
         "completion_tokens": len(sample.tokens),
-        "cached_tokens": sample.report.cached_tokens,
-        "reasoning_tokens": 0,
-        "weight_version": "default",
-        "num_retractions": sample.finish.retractions if sample.finish else 0,
-        "queue_time": sample.report.queue_s,
+        "cached_tokens": report.cached_tokens,
+        "reasoning_tokens": sample.reasoning_tokens,
+        "weight_version": weight_version,
+        "num_retractions": finish.retractions if finish else 0,
+        "queue_time": report.queue_s,
     }
-    if sample.report.transfer is not None:
-        info["handoff"] = msgspec.structs.asdict(sample.report.transfer)
-    if sample.finish is not None:
+    if report.transfer is not None:
+        info["handoff"] = msgspec.structs.asdict(report.transfer)
+    if finish is not None:
         info["e2e_latency"] = time.monotonic() - started_s
+        info["timeline"] = sample.timeline()
     return info
 
 
@@ -150,7 +182,8 @@ def _finish_reason(sample: Sample) -> Json | None:
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     started_s = time.monotonic()
     request = GenerateRequest.read(frontend, body)
-    jobs = request.jobs(frontend, request.request_id(), await request.orders(frontend))
+    with request.in_own_words():
+        jobs = await request.jobs(frontend, request.request_id(), await request.orders(frontend))
     return NativeReply(frontend, jobs, request, started_s)
 
 

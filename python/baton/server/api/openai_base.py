@@ -3,18 +3,20 @@
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
+import msgspec
 from pydantic import AliasChoices, Field
 
 from baton.core.messages import Finish, Logprob
 from baton.server.api.constraints import ResponseFormat
 from baton.server.api.reply import Reply, Sample
-from baton.server.api.request import GenerationRequest, Order
+from baton.server.api.request import GenerationRequest
 from baton.server.api.sampling import SamplingFields
 from baton.server.api.schema import Json, Schema
+from baton.server.checks import need_tokenizer
 from baton.server.frontend import Frontend
-from baton.server.job import Delta
+from baton.server.job import Delta, Job
 
 
 class StreamOptions(Schema):
@@ -23,11 +25,21 @@ class StreamOptions(Schema):
 
 
 class OpenAIRequest(GenerationRequest, SamplingFields):
+    max_completion_tokens: int | None = None  # only to tell which of its names the next one came by
     max_new_tokens: int | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     min_new_tokens: int | None = Field(None, validation_alias="min_tokens")
     seed: int | None = Field(None, validation_alias=AliasChoices("seed", "sampling_seed"))
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+
+    @classmethod
+    def read(cls, frontend: Frontend, body: Json) -> Self:
+        need_tokenizer(frontend.card, "Unlike /generate, this route")
+        return super().read(frontend, body)
+
+    def field_names(self) -> dict[str, str]:
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return {"max_new_tokens": limit, "min_new_tokens": "min_tokens"}
 
     def constraints(self) -> dict[str, str | Json]:
         schema = self.response_format.required_schema()
@@ -35,13 +47,12 @@ class OpenAIRequest(GenerationRequest, SamplingFields):
 
 
 class OpenAIReply(Reply):
-    id_prefix: ClassVar[str]
     body_object: ClassVar[str]
     event_object: ClassVar[str]
 
-    def __init__(self, frontend: Frontend, request: OpenAIRequest, orders: Sequence[Order]) -> None:
-        request_id = request.request_id(self.id_prefix)
-        super().__init__(frontend, request.jobs(frontend, request_id, orders))
+    def __init__(self, frontend: Frontend, request: OpenAIRequest, request_id: str, jobs: Sequence[Job]) -> None:
+        super().__init__(frontend, jobs)
+        self._returns_prompt = request.return_prompt_token_ids
         self._options = request.stream_options
         self._opened: set[int] = set()
         self._header = {
@@ -60,7 +71,9 @@ class OpenAIReply(Reply):
         """The fields of a streamed choice that hold its new text; None if there is no text, logprob or end to tell."""
 
     @abstractmethod
-    def format_logprobs(self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
+    def format_logprobs(
+        self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob], is_first: bool
+    ) -> Json:
         """Called once for each token of a sample, in order."""
 
     def finish_reason(self, sample: Sample, finish: Finish) -> str:
@@ -68,29 +81,44 @@ class OpenAIReply(Reply):
         return finish.reason.value
 
     def body(self) -> Json:
-        choices = [self._choice(sample, self.whole_content(sample), sample) for sample in self.samples]
-        return {**self._header, "choices": choices, "usage": _usage(self.samples)}
+        choices = [self._choice(sample, self.whole_content(sample), sample, is_first=True) for sample in self.samples]
+        return self._totals(choices)
 
     def event(self, sample: Sample, delta: Delta) -> Json | None:
-        if (content := self.added_content(sample, delta, sample.index not in self._opened)) is None:
+        is_first = sample.index not in self._opened
+        if (content := self.added_content(sample, delta, is_first)) is None:
             return None
         self._opened.add(sample.index)
         usage = _usage([sample]) if self._options.continuous_usage_stats else None
-        return {**self._header, "choices": [self._choice(sample, content, delta)], "usage": usage}
+        event = {**self._header, "choices": [self._choice(sample, content, delta, is_first)], "usage": usage}
+        if delta.finish is not None:
+            event["metadata"] = self._metadata(sample)
+        return event
 
     def last_event(self) -> Json | None:
-        if not self._options.include_usage:
-            return None
-        return {**self._header, "choices": [], "usage": _usage(self.samples)}
+        return self._totals([]) if self._options.include_usage else None
 
-    def _choice(self, sample: Sample, content: Json, part: Sample | Delta) -> Json:
-        return {
+    def _totals(self, choices: list[Json]) -> Json:
+        metadata = self._metadata(self.samples[0])
+        return {**self._header, "choices": choices, "usage": _usage(self.samples), "metadata": metadata}
+
+    def _metadata(self, sample: Sample) -> Json:
+        """OpenAI's clients take only strings here."""
+        timeline = msgspec.json.encode(sample.timeline()).decode()
+        return {"weight_version": self.weight_version(sample), "timeline": timeline}
+
+    def _choice(self, sample: Sample, content: Json, part: Sample | Delta, is_first: bool) -> Json:
+        logprobs = self.format_logprobs(sample, part.tokens, part.logprobs, is_first) if sample.wants_logprobs else None
+        choice = {
             "index": sample.index,
             **content,
-            "logprobs": self.format_logprobs(sample, part.tokens, part.logprobs) if sample.wants_logprobs else None,
+            "logprobs": logprobs,
             "finish_reason": self.finish_reason(sample, part.finish) if part.finish else None,
             "matched_stop": part.finish.matched if part.finish else None,
         }
+        if is_first and self._returns_prompt:
+            choice["prompt_token_ids"] = sample.job.prompt
+        return choice
 
 
 def _usage(samples: Sequence[Sample]) -> Json:
@@ -98,9 +126,12 @@ def _usage(samples: Sequence[Sample]) -> Json:
     first_samples = {sample.job_index: sample for sample in reversed(samples)}.values()
     prompt_tokens = sum(len(sample.job.prompt) for sample in first_samples)
     completion_tokens = sum(len(sample.tokens) for sample in samples)
+    reasoning_tokens = sum(sample.reasoning_tokens for sample in samples)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(sample.report.cached_tokens for sample in first_samples)},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "reasoning_tokens": reasoning_tokens,  # where SGLang has it
     }

@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+from msgspec.structs import asdict
+
 from baton.core.messages import Finish, FinishReason, Logprob, PromptReport
 from baton.errors import RequestError
 from baton.server.api.schema import Json
@@ -14,6 +16,8 @@ from baton.server.job import Delta, Job
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry
 _INLINE_NUMBERS = 2000  # formatting more on the event loop would hold up every stream
+_NUMBERS_IN_A_SAMPLE = 10  # what the rest of its result costs
+_NO_REPORT = PromptReport()
 
 
 def finite(logprob: float) -> float:
@@ -31,7 +35,8 @@ class Sample:
     logprobs: list[Logprob] = field(default_factory=list)
     embedding: bytes = b""
     finish: Finish | None = None
-    report: PromptReport = field(default_factory=PromptReport)
+    report: PromptReport = _NO_REPORT
+    reasoning_tokens: int = 0
     _pieces: list[str] = field(default_factory=list)
 
     @property
@@ -44,9 +49,21 @@ class Sample:
         return self.job.params.top_logprobs is not None
 
     @property
-    def numbers(self) -> int:
+    def scored_prompt(self) -> tuple[Sequence[int], Sequence[Logprob | None]]:
+        """The tokens from where scoring begins, and their logprobs. Empty where the prompt was not computed."""
+        start = self.job.params.score_from
+        if start is None or self.report is _NO_REPORT or not (tokens := self.job.prompt[start:]):
+            return (), ()
+        return tokens, (None, *self.report.logprobs)
+
+    def numbers(self, part: "Sample | Delta") -> int:
         """How many a reply has to format."""
-        return len(self.logprobs) * (1 + (self.job.params.top_logprobs or 0)) + len(self.embedding) // 4
+        positions = len(part.logprobs) + (len(part.report.logprobs) if part.report else 0)
+        params = self.job.params
+        return positions * (1 + (params.top_logprobs or 0) + len(params.chosen_logprobs)) + len(part.embedding) // 4
+
+    def timeline(self) -> list[Json]:
+        return [asdict(period) | {"activity": period.activity.value} for period in self.report.timeline]
 
     def add(self, delta: Delta) -> None:
         self._pieces.append(delta.text)
@@ -54,6 +71,7 @@ class Sample:
         self.logprobs += delta.logprobs
         self.embedding = delta.embedding
         self.finish = delta.finish
+        self.reasoning_tokens = delta.reasoning_tokens
         if delta.report is not None:
             self.report = delta.report
 
@@ -62,7 +80,6 @@ class Reply(ABC):
     """The answer to a request that has passed every check. No work starts until `whole` or `events` is awaited."""
 
     def __init__(self, frontend: Frontend, jobs: Sequence[Job]) -> None:
-        frontend.check(jobs)
         self.frontend = frontend
         self.jobs = jobs
         owners = [job_index for job_index, job in enumerate(jobs) for _ in range(job.n)]
@@ -72,17 +89,26 @@ class Reply(ABC):
     def streamed(self) -> bool:
         return self.jobs[0].streamed
 
+    def weight_version(self, sample: Sample) -> str:
+        ended_under = sample.finish.weight_version if sample.finish else ""
+        return ended_under or sample.report.weight_version or self.frontend.backend.weight_version
+
     async def whole(self) -> Json | list[Json]:
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
                 self._record(delta)
-        numbers = sum(sample.numbers for sample in self.samples)
+        numbers = sum(sample.numbers(sample) + _NUMBERS_IN_A_SAMPLE for sample in self.samples)
         return await asyncio.to_thread(self.body) if numbers > _INLINE_NUMBERS else self.body()
 
     async def events(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
-                if event := self.event(self._record(delta), delta):
+                sample = self._record(delta)
+                if (delta.logprobs or delta.report) and sample.numbers(delta) > _INLINE_NUMBERS:
+                    event = await asyncio.to_thread(self.event, sample, delta)
+                else:
+                    event = self.event(sample, delta)
+                if event:
                     yield event
         if event := self.last_event():
             yield event

@@ -1,23 +1,32 @@
 """What every request for the model has, whichever route it came by, and how it becomes jobs."""
 
+import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, cast
+from typing import Annotated, Any, ClassVar, Self, cast
 
+from msgspec.structs import replace
 from pydantic import AliasChoices, Field, model_validator
 
-from baton.core.messages import Grammar
+from baton.core.messages import Bootstrap, Grammar, SamplingParams
 from baton.errors import RequestError
 from baton.server.api.bootstrap import BootstrapFields
+from baton.server.api.constraints import raw_thinking
 from baton.server.api.sampling import SamplingFields
 from baton.server.api.schema import MAX_OBJECTS, Items, Json, Schema, parse, per_prompt
 from baton.server.api.unsupported import refuse_unsupported
+from baton.server.card import ModelCard
+from baton.server.checks import MAX_NAME_CHARACTERS
 from baton.server.frontend import Frontend
-from baton.server.job import Job
+from baton.server.job import TRACEPARENT, Job
+from baton.server.pacing import paced
+from baton.server.parsers.reasoning import Thinking
 
 Prompt = str | list[int]
 Prompts = str | list[int] | list[str] | list[list[int]]
+Salt = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,22 @@ class Order:
     default_limit: int | None = None  # on new tokens, if the client set none
     grammar: Grammar | None = None
     markers: tuple[str, ...] = ()  # as in `Job`
+    thinking: Thinking | None = None  # None if only the prompt's tokens can tell
+    score_from: int | None = None  # this and the next as in `SamplingParams`
+    chosen_logprobs: tuple[int, ...] = ()
+
+    def params(self, card: ModelCard, sampling: SamplingFields) -> SamplingParams:
+        params = replace(
+            sampling.params(card, self.default_limit),
+            top_logprobs=self.top_logprobs,
+            grammar=self.grammar,
+            score_from=self.score_from,
+            chosen_logprobs=self.chosen_logprobs,
+        )
+        room = max(1, card.context_length - len(self.prompt))
+        if card.truncates and params.max_new_tokens > room:
+            return replace(params, max_new_tokens=room, min_new_tokens=min(room, params.min_new_tokens))
+        return params
 
 
 class ModelRequest(Schema):
@@ -38,8 +63,9 @@ class ModelRequest(Schema):
     is_embedding: ClassVar[bool] = False
 
     rid: str | Items[str] = ""
-    cache_salt: str | Items[str] = ""
-    extra_key: str | Items[str] = ""
+    cache_salt: Salt | Items[Salt] = ""
+    extra_key: Salt | Items[Salt] = ""
+    priority: int = 0
     routed_dp_rank: int | None = Field(None, validation_alias=AliasChoices("routed_dp_rank", "data_parallel_rank"))
     disagg_prefill_dp_rank: int | None = None
 
@@ -57,7 +83,23 @@ class ModelRequest(Schema):
             raise RequestError("This server generates text; embeddings need a worker started with --is-embedding.")
         if frontend.card.is_embedding and not cls.is_embedding:
             raise RequestError("This server runs with --is-embedding, and generates no text; use /v1/embeddings.")
+        frontend.check_room()
         return parse(cls, body)
+
+    def field_names(self) -> dict[str, str]:
+        """What this request calls the things that the front end's checks name otherwise."""
+        return {}
+
+    @contextmanager
+    def in_own_words(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            if error.param is None or (name := self.field_names().get(error.param)) is None:
+                raise
+            subject, _, rest = error.message.partition(" ")
+            message = f"{name} {rest}" if subject == error.param else error.message
+            raise RequestError(message, status=error.status, param=name, code=error.code) from None
 
     def request_id(self, prefix: str = "") -> str:
         """The client's id for the request, or a new one."""
@@ -73,40 +115,55 @@ class ModelRequest(Schema):
     def _salts(self, count: int) -> list[str]:
         salts = per_prompt(self.cache_salt, count, "cache_salt")
         keys = per_prompt(self.extra_key, count, "extra_key")
-        return [f"{salt}\0{key}" if key else salt for salt, key in zip(salts, keys, strict=True)]
+        return list(map(_joined_salt, salts, keys))
+
+
+def _joined_salt(salt: str, key: str) -> str:
+    """No two pairs give the same."""
+    return f"{len(salt)}\0{salt}{key}" if key or "\0" in salt else salt
 
 
 class GenerationRequest(ModelRequest, BootstrapFields):
     stream: bool = False
+    return_prompt_token_ids: bool = False
 
-    def jobs(self, frontend: Frontend, request_id: str, orders: Sequence[Order]) -> list[Job]:
+    async def jobs(self, frontend: Frontend, request_id: str, orders: Sequence[Order]) -> list[Job]:
+        """They have passed every check."""
         count = len(orders)
         bootstraps = self.bootstraps(count, orders[0].sampling.n, frontend.default_bootstrap_port)
         columns = zip(orders, self._rids(request_id, count), self._salts(count), bootstraps, strict=True)
-        return [
-            Job(
-                rid=rid,
-                prompt=order.prompt,
-                params=order.sampling.params(
-                    frontend.card,
-                    top_logprobs=order.top_logprobs,
-                    default_limit=order.default_limit,
-                    grammar=order.grammar,
-                ),
-                n=order.sampling.n,
-                stop=order.sampling.stop_strings(),
-                ignore_eos=order.sampling.ignore_eos,
-                no_stop_trim=order.sampling.no_stop_trim,
-                skip_special_tokens=order.sampling.skip_special_tokens,
-                markers=order.markers,
-                cache_salt=salt,
-                bootstrap=bootstrap,
-                streamed=self.stream,
-                dp_rank=self.routed_dp_rank,
-                prefill_dp_rank=self.disagg_prefill_dp_rank,
-            )
-            for order, rid, salt, bootstrap in columns
-        ]
+        jobs = [self._job(frontend, *column) async for column in paced(columns)]
+        await frontend.admit(jobs)
+        return jobs
+
+    def _job(self, frontend: Frontend, order: Order, rid: str, salt: str, bootstrap: Bootstrap | None) -> Job:
+        card = frontend.card
+        sampling = order.sampling.with_preferred(card)
+        params = order.params(card, sampling)
+        return Job(
+            rid=rid,
+            prompt=truncated(card, order.prompt, min(1, params.max_new_tokens)),
+            params=params,
+            n=sampling.n,
+            stop=sampling.stop_strings(),
+            ignore_eos=sampling.ignore_eos,
+            no_stop_trim=sampling.no_stop_trim,
+            skip_special_tokens=sampling.skip_special_tokens,
+            markers=order.markers,
+            thinking=order.thinking or raw_thinking(frontend, order.prompt, Thinking.UNDECIDED),
+            cache_salt=salt,
+            bootstrap=bootstrap,
+            streamed=self.stream,
+            stream_interval=(sampling.stream_interval or card.stream_interval) if self.stream else sys.maxsize,
+            dp_rank=self.routed_dp_rank,
+            prefill_dp_rank=self.disagg_prefill_dp_rank,
+            priority=self.priority,
+            traceparent=TRACEPARENT.get(),
+        )
+
+
+def truncated(card: ModelCard, prompt: list[int], new_tokens: int) -> list[int]:
+    return prompt[: card.longest_prompt(new_tokens)] if card.truncates else prompt
 
 
 def is_batch(prompts: Prompts) -> bool:
@@ -120,5 +177,5 @@ def as_batch(prompts: Prompts, limit: int = MAX_OBJECTS) -> list[Prompt]:
     return batch
 
 
-async def token_ids(frontend: Frontend, prompt: Prompt) -> list[int]:
-    return await frontend.encode(prompt) if isinstance(prompt, str) else prompt
+async def token_ids(frontend: Frontend, prompts: Sequence[Prompt]) -> list[list[int]]:
+    return [await frontend.encode(prompt) if isinstance(prompt, str) else prompt async for prompt in paced(prompts)]

@@ -1,13 +1,14 @@
 """The sampling fields that all routes share. Their ranges are the front end's to check."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 import msgspec
-from pydantic import Field, Strict
+from pydantic import ConfigDict, Field, Strict, model_validator
 
-from baton.core.messages import Grammar, SamplingParams
+from baton.core.messages import SamplingParams
 from baton.server.api.constraints import ConstraintFields
 from baton.server.api.schema import Items
+from baton.server.api.unsupported import UNSUPPORTED, refuse_unsupported
 from baton.server.card import ModelCard
 
 GREEDY_BELOW = 1e-6
@@ -35,17 +36,23 @@ class SamplingFields(ConstraintFields):
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
+    stream_interval: int | None = Field(default=None, ge=1)
+
+    def with_preferred(self, card: ModelCard) -> Self:
+        if not card.preferred_sampling:
+            return self
+        preferred = NativeSampling.model_validate(card.preferred_sampling)
+        unset = (preferred.model_fields_set & SamplingFields.model_fields.keys()) - self.model_fields_set
+        return self.model_copy(update={name: getattr(preferred, name) for name in unset})
 
     def stop_strings(self) -> tuple[str, ...]:
         """An empty string would match at once; clients send it to mean none."""
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
-    def params(
-        self, card: ModelCard, *, top_logprobs: int | None, default_limit: int | None, grammar: Grammar | None
-    ) -> SamplingParams:
+    def params(self, card: ModelCard, default_limit: int | None) -> SamplingParams:
         """What the client set, then the route's limit on new tokens, the model's defaults, and Baton's own."""
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
-        given |= {"logit_bias": tuple(self.logit_bias.items()), "top_logprobs": top_logprobs, "grammar": grammar}
+        given["logit_bias"] = tuple(self.logit_bias.items())
         if self.max_new_tokens is None:
             given["max_new_tokens"] = default_limit
         values = card.sampling_defaults | {name: value for name, value in given.items() if value is not None}
@@ -54,3 +61,20 @@ class SamplingFields(ConstraintFields):
         if 0 < values.get("temperature", 0) < GREEDY_BELOW:
             values["temperature"] = 0.0
         return msgspec.convert(values, SamplingParams, strict=False)  # the model's top_k may be written as a float
+
+
+class NativeSampling(SamplingFields):
+    """Unknown keys are refused, as `max_tokens` here is a mistake that would otherwise go unnoticed."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    seed: int | None = Field(default=None, alias="sampling_seed")
+    spaces_between_special_tokens: bool = True  # accepted and unused: it does not change the text
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        refuse_unsupported(fields, cls.model_fields)
+        return {name: value for name, value in fields.items() if name not in UNSUPPORTED}

@@ -1,5 +1,7 @@
 """SGLang's `/tokenize` and `/detokenize`."""
 
+import asyncio
+
 from pydantic import Field
 
 from baton.errors import RequestError
@@ -7,7 +9,14 @@ from baton.server.api.chat import ChatFields
 from baton.server.api.conversation import Message
 from baton.server.api.request import as_batch, is_batch
 from baton.server.api.schema import Items, Json, Objects, Schema
+from baton.server.checks import check_token_ids, need_tokenizer
+from baton.server.encoding import encode_text
 from baton.server.frontend import Frontend
+from baton.server.pacing import paced
+
+MAX_CHARACTERS = 1 << 22  # a text may exceed the context, as a client may be asking whether it does
+MAX_TOKENS = 1 << 22
+_INLINE_TOKENS = 4096
 
 
 class TokenizeRequest(ChatFields):
@@ -22,17 +31,30 @@ class DetokenizeRequest(Schema):
 
 
 async def tokenize(frontend: Frontend, body: TokenizeRequest) -> Json:
+    need_tokenizer(frontend.card, "This route")
     if (body.prompt is None) != bool(body.messages):
         raise RequestError("Send either prompt or messages.", param="prompt")
     prompt = await body.render(frontend) if body.prompt is None else body.prompt
     special = body.add_special_tokens and not body.messages
     texts = [prompt] if isinstance(prompt, str) else prompt
-    rows = [await frontend.encode(text, add_special_tokens=special) for text in texts]
+    if sum(map(len, texts)) > MAX_CHARACTERS:
+        param = "messages" if body.messages else "prompt"
+        raise RequestError(f"{param} has more than {MAX_CHARACTERS} characters.", param=param)
+    rows = [await encode_text(frontend.tokenizer, text, special) async for text in paced(texts)]
     tokens, count = (rows[0], len(rows[0])) if isinstance(prompt, str) else (rows, list(map(len, rows)))
     return {"tokens": tokens, "count": count, "max_model_len": frontend.card.context_length}
 
 
 async def detokenize(frontend: Frontend, body: DetokenizeRequest) -> Json:
+    need_tokenizer(frontend.card, "This route")
     rows = [row for row in as_batch(body.tokens) if isinstance(row, list)]
-    texts = [frontend.tokenizer.decode(row, skip_special_tokens=body.skip_special_tokens) for row in rows]
+    if (tokens := sum(map(len, rows))) > MAX_TOKENS:
+        raise RequestError(f"tokens has more than {MAX_TOKENS} entries.", param="tokens")
+
+    def decode() -> list[str]:
+        for row in rows:
+            check_token_ids(row, frontend.card, "tokens")
+        return [frontend.tokenizer.decode(row, skip_special_tokens=body.skip_special_tokens) for row in rows]
+
+    texts = await asyncio.to_thread(decode) if tokens + len(rows) > _INLINE_TOKENS else decode()
     return {"text": texts if is_batch(body.tokens) else texts[0]}

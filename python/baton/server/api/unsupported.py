@@ -24,11 +24,6 @@ def _unless_none(choice: str) -> Callable[[Any, Json], bool]:
     return lambda value, fields: bool(value) and fields.get(choice) != "none"
 
 
-def _starts_in_prompt(value: Any, fields: Json) -> bool:
-    starts = value if isinstance(value, list) else [value]
-    return _is_set(fields.get("return_logprob"), fields) and any(start not in (None, -1) for start in starts)
-
-
 class Feature(NamedTuple):
     name: str
     is_requested: Callable[[Any, Json], bool] = _is_set  # given the field's value, and the fields beside it
@@ -49,9 +44,6 @@ UNSUPPORTED = {
     "functions": Feature("the older form of tools", _unless_none("function_call")),
     "function_call": Feature("the older form of tools", _is_not("none", "auto")),
     "web_search_options": Feature("web search"),
-    "echo": Feature("logprobs of the prompt", lambda value, fields: bool(value) and fields.get("logprobs") is not None),
-    "logprob_start_len": Feature("logprobs of the prompt", _starts_in_prompt),
-    "token_ids_logprob": Feature("logprobs of chosen tokens", _is_filled),
     "best_of": Feature("picking the best samples", lambda value, fields: value not in (1, fields.get("n"))),
     "suffix": Feature("filling in the middle"),
     "stop_regex": Feature("stopping at a regular expression"),
@@ -62,7 +54,6 @@ UNSUPPORTED = {
     "return_hidden_states": Feature("returning hidden states"),
     "return_routed_experts": Feature("returning routed experts"),
     "return_entropy": Feature("returning entropy"),
-    "return_prompt_token_ids": Feature("returning the prompt's token ids"),
 }
 # Supported where a request declares them, and easily put somewhere else.
 _MISPLACED = {

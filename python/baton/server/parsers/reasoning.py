@@ -30,6 +30,28 @@ def thinking_after(prompt: str, otherwise: Thinking, *, begun_reply: str = "") -
     return Thinking.OPEN if ending.endswith(OPEN) else Thinking.OVER if ending.endswith(CLOSE) else otherwise
 
 
+class ReasoningCounter:
+    """Counts the tokens of a reply's thinking block, with its markers, however they are cut into tokens."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self.thinking = thinking
+        self.tokens = 0
+        self._seen = 0
+        self._tail = b""
+
+    def count(self, token_bytes: bytes) -> None:
+        """Until the thinking is over."""
+        self._seen += 1
+        self._tail = self._tail[-len(CLOSE) :] + token_bytes
+        if self.thinking is Thinking.UNDECIDED:
+            self._tail = self._tail.lstrip()
+            if not self._tail.startswith(OPEN.encode()):
+                self.thinking = Thinking.UNDECIDED if OPEN.encode().startswith(self._tail) else Thinking.OVER
+                return
+        self.tokens = self._seen
+        self.thinking = Thinking.OVER if CLOSE.encode() in self._tail else Thinking.OPEN
+
+
 def read_reasoning(scanner: Scanner, thinking: Thinking, emit: Emit, emit_syntax: Emit) -> Reading[None]:
     """The syntax is the markers and the newlines around them. White space before a reply without a block stays held."""
     if thinking is Thinking.OVER or not ((yield from scanner.accept(OPEN)) or thinking is Thinking.OPEN):

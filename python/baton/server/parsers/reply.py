@@ -28,10 +28,13 @@ class ReplyParser:
     def __init__(self, syntax: Syntax) -> None:
         self._scanner = Scanner()
         self._out = Collector()
+        self._is_all_content = False  # from here on
         self._reading = self._read(syntax)
 
     def feed(self, text: str, *, is_last: bool = False) -> Parts:
         """Returns what has now become certain. The pieces join to the same result, however the text is cut."""
+        if self._is_all_content:
+            return Parts("", text)
         self._scanner.feed(text, is_last=is_last)
         next(self._reading, None)
         return self._out.take()
@@ -49,4 +52,5 @@ class ReplyParser:
             yield from CallReader(scanner, out, syntax.schemas).read_all(syntax.calls)
         else:
             out.content(scanner.release())
+            self._is_all_content = True
             yield from scanner.until((), out.content)

@@ -28,6 +28,9 @@ class TextFiles(Struct, frozen=True):
     added_tokens: tuple[AddedToken, ...] = ()  # in id order; tokenizer.json may lack some
 
 
+NO_TEXT_FILES = TextFiles("")  # under --skip-tokenizer-init
+
+
 class _NamedTemplate(Struct):
     name: str
     template: str
@@ -43,7 +46,8 @@ class _TokenizerConfig(Struct):
 def read_text_files(folder: Path, chat_template: Path | None = None) -> TextFiles:
     """Reads the tokenizer in `folder`. `chat_template`, a file or a built-in name, replaces all of its templates."""
     if not (folder / "tokenizer.json").exists():
-        raise StartupError(f"{folder} has no tokenizer.json; point --tokenizer-path at a model that has one.")
+        remedy = "point --tokenizer-path at a model that has one, or use --skip-tokenizer-init"
+        raise StartupError(f"{folder} has no tokenizer.json; {remedy}.")
     config_path = folder / "tokenizer_config.json"
     settings = read_optional_json(config_path)
     # As in transformers, the older special_tokens_map.json counts only beside a config of its own age.

@@ -1,4 +1,4 @@
-"""Renders chat templates as transformers does. They come with a checkpoint, so they run in a sandbox."""
+"""Renders chat templates as transformers does. They come with a checkpoint, so servers run them in `sandbox`."""
 
 import json
 from collections.abc import Mapping
@@ -53,7 +53,8 @@ class ChatTemplate:
         try:
             prompt = template.render({"documents": None, **self._special_tokens, **variables, **arguments})
         except Exception as error:  # a template is a program, and may fail in any way on messages it did not expect
-            raise RequestError(f"The chat template refused these messages: {error}", param="messages") from error
+            reason = str(error) or type(error).__name__
+            raise RequestError(f"The chat template refused these messages: {reason}", param="messages") from error
         return _cut_at_mark(prompt) if continue_final_message else prompt
 
     def _choose(self, *, with_tools: bool) -> jinja2.Template:
@@ -66,9 +67,25 @@ class ChatTemplate:
         return self._templates[name]
 
 
+class _Arguments(dict[str, Any]):
+    """Most templates take a call's arguments for an object, but DeepSeek's add them to a string."""
+
+    def __radd__(self, text: str) -> str:
+        return text + json.dumps(self, ensure_ascii=False)
+
+
+def _tidy_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function", {})
+    if not isinstance(function.get("arguments"), dict):
+        return call
+    return call | {"function": function | {"arguments": _Arguments(function["arguments"])}}
+
+
 def _tidy(message: dict[str, Any]) -> dict[str, Any]:
     """A copy without nulls, which templates would print, and with reasoning under the names that they read."""
     tidied = {key: value for key, value in message.items() if value is not None}
+    if "tool_calls" in tidied:
+        tidied["tool_calls"] = list(map(_tidy_call, tidied["tool_calls"]))
     if reasoning := [tidied[key] for key in _REASONING_KEYS if key in tidied]:
         return {"thinking": reasoning[0]} | tidied | {"reasoning_content": reasoning[0]}
     return tidied
@@ -117,9 +134,19 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+@jinja2.pass_context
+def _unchanged(context: object, value: object) -> object:
+    return value
+
+
 def _compile(name: str, source: str) -> jinja2.Template:
+    # Without the last two, compiling would already compute what is constant, such as a string of gigabytes.
     sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[loopcontrols, _GenerationTag],
+        optimized=False,
+        finalize=_unchanged,
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))

@@ -31,11 +31,15 @@ class _TokenizerJson(msgspec.Struct):
 
 
 class Tokenizer:
-    """Decodes from each token's own bytes, so that a stream needs no look at earlier tokens."""
+    """Decodes from each token's own bytes, so that a stream needs no look at earlier tokens.
+
+    With `NO_TEXT_FILES` its vocabulary is empty, so that no token has any text.
+    """
 
     def __init__(self, files: TextFiles) -> None:
-        self._backend = _load(files)
-        steps = _decoder_steps(msgspec.json.decode(files.tokenizer_json, type=_TokenizerJson).decoder or {})
+        source = files.tokenizer_json or _empty_source()
+        self._backend = _load(source, files.added_tokens)
+        steps = _decoder_steps(msgspec.json.decode(source, type=_TokenizerJson).decoder or {})
         kinds = {step.get("type") for step in steps}
         self._byte_level = "ByteLevel" in kinds
         if not self._byte_level and not kinds <= _SENTENCEPIECE_STEPS:
@@ -103,15 +107,21 @@ class Tokenizer:
         return piece.replace("▁", " ").encode()
 
 
-def _load(files: TextFiles) -> Any:
+def _empty_source() -> str:
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return str(backend.to_str())
+
+
+def _load(source: str, added_tokens: Iterable[AddedToken]) -> Any:
     try:
-        backend = tokenizers.Tokenizer.from_str(files.tokenizer_json)
+        backend = tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # tokenizers raises nothing narrower
         raise StartupError(f"tokenizer.json cannot be loaded ({error}); download it again.") from error
     backend.no_truncation()
     backend.no_padding()
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_tokens([_for_backend(token) for token in files.added_tokens if token.content not in known])
+    backend.add_tokens([_for_backend(token) for token in added_tokens if token.content not in known])
     return backend
 
 

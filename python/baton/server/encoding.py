@@ -1,0 +1,35 @@
+"""Tokenizing that neither holds up the streams nor spends long on a text that cannot fit."""
+
+import asyncio
+
+from baton.server.card import ModelCard
+from baton.server.checks import too_long
+from baton.server.text.tokenizer import Tokenizer
+
+_INLINE_CHARACTERS = 1024  # shorter texts are tokenized in less time than a thread takes to wake
+_SLICE_CHARACTERS = 1 << 16
+_TOKENS_PER_CUT = 32  # more than cutting a text can add to its count
+
+
+async def encode_text(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    if len(text) <= _INLINE_CHARACTERS:
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    return await asyncio.to_thread(tokenizer.encode, text, add_special_tokens=add_special_tokens)
+
+
+async def without_excess(tokenizer: Tokenizer, card: ModelCard, text: str) -> str:
+    """Refuses a text that is far too long; or, if the server truncates, returns a beginning that still is too long.
+
+    Counts slice by slice: tokenizing takes over a hundred bytes a character, and cannot be interrupted.
+    """
+    if len(text) <= max(_SLICE_CHARACTERS, card.context_length):
+        return text
+    tokens = 0
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        end = start + _SLICE_CHARACTERS
+        tokens += len(await asyncio.to_thread(tokenizer.encode, text[start:end])) - _TOKENS_PER_CUT
+        if tokens > card.context_length:
+            if card.truncates:
+                return text[:end]
+            raise too_long(card, f"over {tokens} for its prompt")
+    return text

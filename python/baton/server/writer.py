@@ -1,0 +1,111 @@
+"""From a sample's outputs to deltas. What a slow reader has not read yet is merged, so it costs only its tokens."""
+
+import asyncio
+from collections import deque
+
+from msgspec.structs import replace
+
+from baton.core.messages import Finish, FinishReason, Logprob, Output, PromptReport
+from baton.server.job import Delta, Job
+from baton.server.parsers.reasoning import ReasoningCounter, Thinking
+from baton.server.text.stream import TextStream
+from baton.server.text.tokenizer import Tokenizer
+
+_DELTAS_IN_A_TURN = 64
+
+
+class Mailbox:
+    """The writers of one request that have something to say, each at most once."""
+
+    def __init__(self) -> None:
+        self._writers: deque[Writer] = deque()
+        self._posted: asyncio.Future[None] | None = None
+        self._in_this_turn = 0
+
+    def post(self, writer: "Writer") -> None:
+        self._writers.append(writer)
+        if self._posted is not None and not self._posted.done():
+            self._posted.set_result(None)
+
+    async def take(self) -> Delta:
+        self._in_this_turn += 1
+        if not self._writers:
+            self._posted, self._in_this_turn = asyncio.get_running_loop().create_future(), 0
+            await self._posted
+        elif self._in_this_turn % _DELTAS_IN_A_TURN == 0:  # a request with thousands of samples must not hog the loop
+            await asyncio.sleep(0)
+        return self._writers.popleft().take()
+
+
+class Writer:
+    """Turns one sample's outputs into text, and ends it at a stop string, of which the engine learns late."""
+
+    def __init__(self, tokenizer: Tokenizer, job: Job, index: int, mailbox: Mailbox) -> None:
+        self._tokenizer = tokenizer
+        self._job = job
+        self._index = index
+        self._mailbox = mailbox
+        self._stream = TextStream(
+            tokenizer,
+            job.prompt,
+            stop=job.stop,
+            keep_stop=job.no_stop_trim,
+            skip_special_tokens=job.skip_special_tokens,
+            markers=job.markers,
+        )
+        self._reasoning = ReasoningCounter(job.thinking)
+        self._written = 0
+        self._due_tokens = 1  # the first token never waits for the interval
+        self._is_posted = False
+        self._finish: Finish | None = None
+        # What is unread.
+        self._pieces: list[str] = []
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprob] = []
+        self._report: PromptReport | None = None
+        self._embedding = b""
+
+    def write(self, output: Output) -> bool:
+        """Returns whether it has just ended a sample that the engine would go on with."""
+        if self._finish is not None:
+            return False
+        finish, stream = output.finish, self._stream
+        kept = self._push(output.tokens, finish is not None and finish.matched is not None)
+        if output.logprobs:
+            self._logprobs += output.logprobs[:kept]
+        if output.report is not None:
+            self._report = output.report
+        if finish is not None:
+            self._pieces.append(stream.flush())
+            self._embedding = output.embedding
+        if stream.matched is not None:
+            finish = replace(finish or Finish(FinishReason.STOP), reason=FinishReason.STOP, matched=stream.matched)
+        self._finish = finish
+        if not self._is_posted and (finish is not None or len(self._tokens) >= self._due_tokens):
+            self._is_posted = True
+            self._mailbox.post(self)
+        return finish is not output.finish and output.finish is None
+
+    def take(self) -> Delta:
+        text, reasoned = "".join(self._pieces), self._reasoning.tokens
+        delta = Delta(
+            self._index, text, self._tokens, self._logprobs, self._finish, self._report, self._embedding, reasoned
+        )
+        self._pieces, self._tokens, self._logprobs, self._report = [], [], [], None
+        self._due_tokens, self._is_posted = self._job.stream_interval, False
+        return delta
+
+    def _push(self, tokens: tuple[int, ...], ends_on_stop_token: bool) -> int:
+        """Returns how many of them belong to the reply."""
+        kept, job = 0, self._job
+        for kept, token in enumerate(tokens, 1):
+            self._written += 1
+            self._tokens.append(token)
+            if self._reasoning.thinking is not Thinking.OVER:
+                self._reasoning.count(self._tokenizer.token_bytes(token))
+            if ends_on_stop_token and kept == len(tokens) and not job.no_stop_trim:
+                break
+            self._pieces.append(self._stream.push(token, may_stop=self._written >= job.params.min_new_tokens))
+            if self._stream.matched is not None:
+                break
+        return kept
