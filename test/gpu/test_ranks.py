@@ -1,7 +1,13 @@
-"""Several ranks on GPUs, in bf16, against transformers in fp32: over gloo on one GPU, and over NCCL on many."""
+"""Several ranks on GPUs, in bf16, against transformers in fp32: over gloo on one GPU, and over NCCL on many.
 
+The integration stage rehearses on CPU ranks every test that takes a `device`.
+"""
+
+import os
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,14 +17,21 @@ from baton.executor.build import build_executor
 from baton.executor.capture import CudaCapture
 from baton.parallel.group import Group
 from baton.parallel.mesh import Mesh
+from support.drafts import good_pair
 from support.inline import InlineEngine
+from support.netns import private_network
 from support.oracle import oracle_for, random_prompt
-from support.topologies import Fleet, dp_attention
+from support.servers import Worker, greedy, in_parallel, running, with_doubles
+from support.stages import require
+from support.topologies import LENGTHS, Fleet, dp_attention, hand_off
 
 pytestmark = pytest.mark.timeout(1800)  # every rank compiles its kernels
 
 TOLERANCE = 0.25
 ON_GPU = {"device": "cuda", "dtype": "bfloat16", "page_size": 16, "cuda_graph_max_bs": 8, "attention_backend": "triton"}
+FLAGS = {"cuda": ON_GPU, "cpu": {"page_size": 16}}
+TOLERANCES = {"cuda": TOLERANCE, "cpu": 2e-4}
+IB_DEVICES = os.environ.get("BATON_TEST_IB_DEVICE")  # without which Mooncake and NIXL stay on loopback
 
 # Rounding would flip a close choice between experts, so every token takes them all.
 ALL_EXPERTS = {"num_experts_per_tok": 8}
@@ -51,18 +64,81 @@ def test_ranks_share_one_gpu_over_gloo(fleet, checkpoint, tmp_path):
     assert fleet.check(checkpoint, tmp_path, TOLERANCE, timeout_s=1500, gpu_id_step=0, **ON_GPU) == [0]
 
 
+def on_gpus_and_rehearsed(gpus, *values):
+    """The parameters of a test whose first is `device`."""
+    stages = {"cuda": f"{gpus}-gpu", "cpu": "integration"}
+    return [pytest.param(device, *values, marks=pytest.mark.stage(stage)) for device, stage in stages.items()]
+
+
+def check_fleet(device, fleet, first_decode_gpu, checkpoint, tmp_path, tolerance=None, **flags):
+    fleet = replace(fleet, decodes=[options | {"base_gpu_id": first_decode_gpu} for options in fleet.decodes])
+    steps = fleet.check(checkpoint, tmp_path, tolerance or TOLERANCES[device], timeout_s=1500, **FLAGS[device] | flags)
+    assert all(steps) == (device == "cuda"), f"the decode workers replayed {steps} graphs"
+
+
 @pytest.mark.parametrize(
-    ("fleet", "ranks"),
+    ("device", "fleet", "first_decode_gpu"),
     [
-        pytest.param(fleet, ranks, marks=pytest.mark.stage(f"{2 * ranks}-gpu"), id=str(fleet))
-        for ranks, fleets in ((2, TWO_RANKS_A_SIDE), (4, FOUR_RANKS_A_SIDE))
-        for fleet in fleets
+        *on_gpus_and_rehearsed(2, DENSE([{}], [{"tp": 2}, {"pp": 2}]), 0),
+        *(case for fleet in TWO_RANKS_A_SIDE for case in on_gpus_and_rehearsed(4, fleet, 2)),
+        *(case for fleet in FOUR_RANKS_A_SIDE for case in on_gpus_and_rehearsed(8, fleet, 4)),
+    ],
+    ids=str,
+)
+def test_ranks_on_gpus_of_their_own_replay_graphs_with_nccl(device, fleet, first_decode_gpu, checkpoint, tmp_path):
+    check_fleet(device, fleet, first_decode_gpu, checkpoint, tmp_path)
+
+
+@pytest.mark.parametrize("transport", ["mooncake", "nixl"])
+@pytest.mark.parametrize(
+    ("device", "fleet", "first_decode_gpu"),
+    [*on_gpus_and_rehearsed(2, HYBRID([{}], [{}]), 1), *on_gpus_and_rehearsed(4, DENSE([{"pp": 2}], [{"tp": 2}]), 2)],
+    ids=str,
+)
+def test_a_hand_off_crosses_gpus(device, fleet, first_decode_gpu, transport, checkpoint, tmp_path):
+    flags = {"disaggregation_transfer_backend": transport, "disaggregation_enable_kv_checksum": True}
+    require({"mooncake": "mooncake.engine", "nixl": "nixl_cu13"}[transport])
+    with nullcontext() if IB_DEVICES else private_network():
+        check_fleet(device, fleet, first_decode_gpu, checkpoint, tmp_path, disaggregation_ib_device=IB_DEVICES, **flags)
+
+
+@pytest.mark.parametrize(("device", "ranks"), on_gpus_and_rehearsed(8, 4))
+def test_deepep_prefills_in_normal_mode_and_decodes_in_low_latency_mode(device, ranks, checkpoint, tmp_path):
+    if device == "cuda":
+        require("deep_ep")
+    env = with_doubles(Path(__file__).parents[1] / "support" / "doubles") if device == "cpu" else None
+    prefill, decode = (dp_attention(ranks, ranks, deepep_mode=mode) for mode in ("normal", "low_latency"))
+    # Low-latency mode takes no smaller hidden size.
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 128, "head_dim": 64, "initializer_range": 0.025}
+    fleet = Fleet("qwen3_moe", [prefill], [decode], ALL_EXPERTS | sizes)
+    flags = {"moe_a2a_backend": "deepep", "dtype": "bfloat16", "env": env}
+    check_fleet(device, fleet, ranks, checkpoint, tmp_path, TOLERANCE, **flags)
+
+
+@pytest.mark.parametrize(
+    ("device", "algorithm", "family", "config"),
+    [
+        *on_gpus_and_rehearsed(4, "eagle", "llama", {}),
+        *on_gpus_and_rehearsed(4, "nextn", "deepseek_v3", ALL_EXPERTS | {"topk_group": 4}),
     ],
 )
-def test_ranks_on_gpus_of_their_own_replay_graphs_with_nccl(fleet, ranks, checkpoint, tmp_path):
-    fleet = replace(fleet, decodes=[options | {"base_gpu_id": ranks} for options in fleet.decodes])
-    (graph_steps,) = fleet.check(checkpoint, tmp_path, TOLERANCE, timeout_s=1500, **ON_GPU)
-    assert graph_steps > 0
+def test_attention_groups_draft_after_a_hand_off(device, algorithm, family, config, checkpoint, tmp_path):
+    pair = good_pair(algorithm, checkpoint(family, **config), tmp_path)
+    flags = FLAGS[device] | pair.flags | dp_attention(2, 2, disable_adaptive_speculation=True)
+    workers = Worker(pair.target, "prefill", **flags), Worker(pair.target, "decode", base_gpu_id=2, **flags)
+    with running(*workers, timeout_s=1500) as (prefill, decode):
+
+        def ask(length):
+            return hand_off(prefill, decode, greedy(random_prompt(length), 24) | {"routed_dp_rank": length % 2})
+
+        for length, result in zip(LENGTHS, in_parallel(ask, LENGTHS), strict=True):
+            oracle_for(pair.target).check_result(random_prompt(length), result, 24, TOLERANCES[device])
+        for worker in workers:
+            worker.assert_clean()
+        assert decode.metric("baton:handoff_failures_total") == 0
+        assert (decode.metric("baton:graph_steps_total") > 0) == (device == "cuda")
+        accepted = decode.metric("baton:accepted_drafts_total")
+        assert accepted > 0.5 * decode.metric("baton:draft_verifications_total") > 0  # by chance it would be 1 / 288
 
 
 @pytest.fixture
