@@ -11,7 +11,7 @@ from simulation.scenario import NEVER, SHARED_ROOMS
 
 def check_references(rank):
     scheduler, pool = rank.worker.scheduler, rank.worker.scheduler.cache.pool
-    holders = [request.table for request in scheduler._holders()]
+    holders = [request.table for request in scheduler.holders()]
     holders += [plan.pins for plan in rank.plans]
     for read in rank.reads.values():
         holders += [e.blocks[:: group.width] for group, e in zip(rank.layout.groups, read.targets, strict=True)]
@@ -25,7 +25,7 @@ def check_references(rank):
     assert pool.evictable == len(evictable), "evictable blocks are miscounted"
     everything = list(range(FIRST_BLOCK, len(expected)))
     assert sorted([*pool._free, *evictable, *held]) == everything, "a block that nobody holds cannot be had"
-    rows = sorted([*scheduler._free_rows, *(request.row for request in scheduler.running)])
+    rows = sorted([*scheduler.free_rows, *(request.row for request in scheduler.running)])
     assert rows == list(range(rank.config.max_running)), "rows are not conserved"
 
 
@@ -106,6 +106,7 @@ def check_drained(node, now):
         worker, importer = rank.worker, rank.worker.importer
         links = worker._decode_links, set(importer._links)
         assert links == (open_links - dialled, open_links & rank.links), "a link that is down is remembered"
+        assert set(worker.exporter._revoked) <= open_links, "a link that is down is remembered"
         assert list(importer._peers.values()) == list(importer._links.values())
 
 
@@ -117,5 +118,5 @@ def _check_empty(rank):
     assert worker.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=rank.config.max_running)
     for machine in (worker, worker.scheduler, worker.exporter, worker.importer, *worker.importer._peers.values()):
         for name, value in vars(machine).items():
-            if isinstance(value, dict | list) and name not in ("_free_rows", "_links", "_peers"):
+            if isinstance(value, dict | list) and name not in ("free_rows", "_links", "_peers", "_revoked"):
                 assert not value, f"{type(machine).__name__}.{name} is not empty"

@@ -15,7 +15,9 @@ from simulation.workload import Workload
 class _Stream:
     node: Node
     submit: Submit
-    reply: list  # what the oracle says
+    # What the oracle says.
+    scores: tuple
+    reply: list
     reason: FinishReason
     received: int = 0
     aborted_with: tuple = ()
@@ -23,6 +25,11 @@ class _Stream:
     @property
     def tokens(self):
         return self.submit.prompt + [token for token, _ in self.reply[: self.received]]
+
+    def rest(self, sample):
+        params = replace(self.submit.params, score_from=None) if self.received else self.submit.params
+        resumed = self.submit.resumed_tokens + self.received
+        return replace(self.submit, prompt=self.tokens, params=params, n=1, first_sample=sample, resumed_tokens=resumed)
 
 
 class Clients:
@@ -55,7 +62,10 @@ class Clients:
         assert stream is not None, f"an output came after its request had ended: {output}"
         expected = stream.reply[stream.received : stream.received + len(output.tokens)]
         assert list(zip(output.tokens, output.logprobs, strict=True)) == expected, "the output differs from the oracle"
-        assert (output.report is not None) == bool(output.tokens and not stream.received), "a misplaced report"
+        is_first = not stream.received and (output.tokens or output.finish.reason is FinishReason.LENGTH)
+        assert (output.report is not None) == bool(is_first), "a misplaced report"
+        if is_first:
+            self._check_report(stream, output.report)
         stream.received += len(output.tokens)
         if output.finish is not None:
             self._check_finish(self.streams.pop((output.id, output.sample)), output.finish, failures)
@@ -64,11 +74,24 @@ class Clients:
         """Like the gateway, resumes a dead worker's streams elsewhere."""
         self.head_starts = {id: owner for id, owner in self.head_starts.items() if owner is not node}
         for id, sample in [key for key, stream in self.streams.items() if stream.node is node]:
-            stream = self.streams.pop((id, sample))
-            resumed = stream.submit.resumed_tokens + stream.received
-            rest = replace(stream.submit, prompt=stream.tokens, n=1, first_sample=sample, resumed_tokens=resumed)
-            self._later(1, self._route, rest, {sample: (stream.reply[stream.received :], stream.reason)})
-            self._world.seen["resumed mid-stream" if resumed else "resumed from the start"] += 1
+            rest = self.streams.pop((id, sample)).rest(sample)
+            self._later(1, self._route, rest)
+            self._world.seen["resumed mid-stream" if rest.resumed_tokens else "resumed from the start"] += 1
+
+    def follow_weights(self, node):
+        """What is left of its streams now comes from its new weights."""
+        for (_, sample), stream in self.streams.items():
+            if stream.node is node:
+                stream.scores, replies = expected_replies(
+                    self._world.scenario.groups, stream.rest(sample), node.weights
+                )
+                stream.reply[stream.received :], stream.reason = replies[sample]
+                self._world.seen["weights changed mid-stream"] += stream.received > 0
+
+    def _check_report(self, stream, report):
+        assert report.logprobs == stream.scores, "the output differs from the oracle in the prompt's logprobs"
+        assert all(period.start_s <= period.end_s + 1e-9 for period in report.timeline), "time runs backwards"
+        self._world.seen["prompt scored"] += bool(report.logprobs)
 
     def _check_finish(self, stream, finish, failures):
         self._world.seen[f"sample ended: {finish.reason}"] += 1
@@ -85,19 +108,19 @@ class Clients:
         world.seen["requests"] += 1
         if self._rng.random() < 0.03:
             self._rng.choice(world.nodes).post(FLUSH)
-        self._route(submit, expected_replies(world.scenario.groups, submit))
+        self._route(submit)
 
-    def _route(self, submit, replies):
+    def _route(self, submit):
         world, rng = self._world, self._rng
         is_local = rng.random() < (0.5 if world.scenario.is_crowded else 0.15)
         node = rng.choice(world.nodes if is_local else world.decodes)
         if not node.is_alive or node.config.context_length < world.scenario.context_length:
-            self._later(10, self._route, submit, replies)
+            self._later(10, self._route, submit)
             return
         source = None if is_local else self._draw_source()
         submit = replace(submit, id=next(world.numbers), source=source, dp_rank=self._draw_rank(node))
-        lead = self._plan_head_start(submit) if submit.source else 0
-        self._later(lead, self._submit, node, submit, replies)
+        lead = self._plan_head_start(submit) if submit.source and not submit.scores_prompt else 0
+        self._later(lead, self._submit, node, submit)
 
     def _draw_source(self):
         world, rng = self._world, self._rng
@@ -120,7 +143,7 @@ class Clients:
         prompt = self._workload.retokenize(submit.prompt) if rng.random() < 0.1 else submit.prompt
         salt = "other" if rng.random() < 0.03 else submit.cache_salt
         dp_rank = self._draw_rank(self._world.prefills[submit.source.port])
-        prefill = Prefill(next(self._world.numbers), prompt, submit.source.room, salt, dp_rank)
+        prefill = Prefill(next(self._world.numbers), prompt, submit.source.room, salt, dp_rank, submit.priority)
         self._later(max(0, -lead), self._head_start, submit.source.port, prefill)
         return max(0, lead)
 
@@ -131,8 +154,9 @@ class Clients:
             node.post(prefill)
             self._maybe_abort(node, Abort(prefill.id), [])
 
-    def _submit(self, node, submit, replies):
-        streams = {sample: _Stream(node, submit, *reply) for sample, reply in replies.items()}
+    def _submit(self, node, submit):
+        scores, replies = expected_replies(self._world.scenario.groups, submit, node.weights)
+        streams = {sample: _Stream(node, submit, scores, *reply) for sample, reply in replies.items()}
         self.streams.update({(submit.id, sample): stream for sample, stream in streams.items()})
         if not node.is_alive:
             self.lose(node)

@@ -89,7 +89,7 @@ def note_message(seen, message):
     if isinstance(message, Confirmed):
         seen["hand-offs"] += 1
     elif isinstance(message, Cancel):
-        reasons = {"at most": "the prompt is too long", "DP ranks": "no such rank"}
+        reasons = {"at most": "the prompt is too long", "DP ranks": "no such rank", "weights are": "other weights"}
         seen[
             f"cancel: {next((short for sign, short in reasons.items() if sign in message.reason), message.reason)}"
         ] += 1

@@ -6,7 +6,7 @@ from baton.core.layout import HOLE
 from baton.core.plan import StepResult
 from simulation.drafter import Drafter
 from simulation.memory import Memory
-from simulation.model import attend, embed, sample
+from simulation.model import attend, embed, sample, score
 
 
 class _Row:
@@ -50,7 +50,13 @@ class Executor:
         inputs = zip(spans, incoming or map(self._embed, spans), strict=True)
         outgoing = [self._run_span(span, hidden, since) for span, hidden in inputs]
         self._copy(plan.checkpoints, since)
-        return self._answer(spans, outgoing, plan.proposes, since) if self._is_last else outgoing
+        if not self._is_last:
+            return outgoing
+        scores = tuple(self._score(spans[n], outgoing[n], start, stop) for n, start, stop in plan.scores)
+        return replace(self._answer(spans, outgoing, plan.proposes, since), scores=scores)
+
+    def _score(self, span, hidden, start, stop):
+        return tuple(score(hidden[at - span.start], self._rows[span.row].tokens[at + 1]) for at in range(start, stop))
 
     def _apply(self, plan, salts):
         for join in plan.joins:

@@ -1,7 +1,8 @@
 """Decides what goes wrong, until the time when faults stop."""
 
+from baton.core.messages import Weights
 from simulation import coverage
-from simulation.node import DRAIN, Node
+from simulation.node import DRAIN, PAUSES, UPDATE, Node
 from simulation.scenario import PEER_TIMEOUT
 
 
@@ -35,7 +36,7 @@ class Faults:
     def _outage(self):
         node = self._rng.choice(self._world.nodes)
         if node.is_alive and not node.is_frozen:
-            self._rng.choice([self._crash, self._freeze, self._drain, self._cut])(node)
+            self._rng.choice([self._crash, self._freeze, self._drain, self._cut, self._pause, self._train])(node)
         self._outage_later()
 
     def _crash(self, node):
@@ -61,6 +62,15 @@ class Faults:
         self._world.seen["fault: drain"] += 1
         node.post(DRAIN)
         self._world.clock.after(40, self._crash, node)
+
+    def _pause(self, node):
+        node.post(self._rng.choice(PAUSES))
+
+    def _train(self, node):
+        """The workers get the new weights at different times, and one that is paused just then never does."""
+        self._world.weights = Weights(digest=str(next(self._world.numbers)))
+        for each in self._world.nodes:
+            self._world.clock.after(self._rng.choice([0, 0, 5, 30]), each.post, UPDATE)
 
     def _cut(self, node):
         if ends := [end for end in node.ends.values() if end.is_open]:

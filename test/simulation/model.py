@@ -13,7 +13,7 @@ from simulation.scenario import VOCAB_SIZE
 
 
 def embed(token, salt):
-    """No real model sees the salt. Here it makes a prefix hit across salts change the output."""
+    """No real model sees the salt. Here it makes a prefix hit across salts, or across weights, change the output."""
     return hash((crc32(salt.encode()), token))
 
 
@@ -53,11 +53,16 @@ def sample(entry, seed, number, position, prompt_length):
     return noise % VOCAB_SIZE, Logprob(float(noise))
 
 
-def expected_replies(groups, submit):
-    """For each sample, its (token, logprob) pairs and why it ends."""
-    context = Context(groups, submit.cache_salt)
-    context.run(submit.prompt[:-1])
-    return {n: _reply(copy(context), submit, n) for n in submit.samples}
+def score(entry, token):
+    return Logprob(float(hash((entry, token)) >> 12))
+
+
+def expected_replies(groups, submit, weights):
+    """The prompt's logprobs, and for each sample its (token, logprob) pairs and why it ends."""
+    context = Context(groups, submit.cache_salt + weights.digest)
+    scores = tuple(map(score, context.run(submit.prompt[:-1]), submit.prompt[1:]))
+    replies = {n: _reply(copy(context), submit, n) for n in submit.samples}
+    return scores[submit.params.score_from :] if submit.scores_prompt else (), replies
 
 
 def _reply(context, submit, number):

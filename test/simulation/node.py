@@ -9,7 +9,8 @@ from simulation.rank import Flight, Rank
 from simulation.scenario import draw_worker
 from simulation.transport import Transfer
 
-FLUSH, DRAIN, TICK = "flush", "drain", "tick"
+FLUSH, DRAIN, TICK, CONTINUE = "flush", "drain", "tick", "continue"
+IN_PLACE, RETRACT, VACATE, UPDATE = PAUSES = "in place", "retract", "vacate", "update"
 
 
 class Node:
@@ -18,7 +19,9 @@ class Node:
         layouts, self.config, self.in_lockstep = draw_worker(world.rng, world.scenario, is_prefill)
         self.core = DataParallel(layouts[0], self.config, self.in_lockstep)
         self.ranks = [Rank(worker, layouts, self.config, world.scenario.groups) for worker in self.core.workers]
+        self.core.change_weights(world.weights)
         self.is_alive, self.is_frozen = True, False
+        self._pause = None  # what it is to do once no step is in flight
         self.ends = {}
         self.computed_rooms = {}  # the rank that last took each, and its export
         self._dials = set()
@@ -32,7 +35,11 @@ class Node:
     @property
     def is_idle(self):
         is_waiting = self._dials or self._inbox or any(rank.plans or rank.reads for rank in self.ranks)
-        return not (self.core.is_busy or is_waiting or self.is_frozen)
+        return not (self.core.is_busy or is_waiting or self.is_frozen or self.core.is_paused)
+
+    @property
+    def weights(self):
+        return self.core.weights
 
     def run(self, call, *args):
         """All that the process does goes through here, so that it stops when the process does."""
@@ -70,6 +77,8 @@ class Node:
         for step in iter(core.plan, None):
             self._launch(step)
         self._report()
+        if self._pause and not any(rank.plans for rank in self.ranks):
+            self._use_pause()
         self._set_alarm()
         for rank in self.ranks:
             coverage.note_state(world.seen, rank.worker)
@@ -92,11 +101,29 @@ class Node:
             self.core.handle(event)
             if isinstance(event, Submit):
                 audit.check_placement(self, event)
+        elif event in PAUSES and not self.core.is_paused:
+            self._pause, self.core.is_paused = event, True
+        elif event == CONTINUE:
+            self.core.is_paused = False
         elif event == DRAIN:
             self.core.drain()
         elif event == FLUSH and self.core.flush_cache():
             assert all(w.scheduler.cache.radix.is_empty for w in self.core.workers), "a flush left prefixes behind"
             self._world.seen["flush"] += 1
+
+    def _use_pause(self):
+        world, purpose, self._pause = self._world, self._pause, None
+        world.seen[f"pause: {purpose}"] += self.core.is_busy
+        for worker in self.core.workers if purpose != IN_PLACE else ():
+            worker.vacate() if purpose == VACATE else worker.retract()
+            if purpose == VACATE and not worker.importer.is_reading:
+                assert not worker.scheduler.cache.pool.held, "a vacated cache is still in use"
+            if purpose == UPDATE:
+                worker.change_weights(world.weights)
+        self._report()
+        if purpose == UPDATE:
+            world.clients.follow_weights(self)
+        world.clock.after(world.rng.choice([0.1, 3, 20]), self.post, CONTINUE)
 
     def _note(self, event):
         if isinstance(event, ReadDone):

@@ -29,7 +29,8 @@ class Flight:
     def __init__(self, rank, plan):
         self.carried = None  # from one stage to the next, and at last the result
         self._plan, self._since = plan, rank.allocations
-        self._salts = {request.row: request.salt for request in rank.worker.scheduler.running} if plan.joins else None
+        scheduler = rank.worker.scheduler
+        self._salts = {r.row: r.salt + scheduler.weights.digest for r in scheduler.running} if plan.joins else None
         self._stages = iter(rank.stages)
 
     def pass_stage(self):

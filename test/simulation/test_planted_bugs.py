@@ -14,6 +14,7 @@ from baton.core.handoff.protocol import Phase, Want
 from baton.core.radix import RadixCache
 from baton.core.request import Request
 from baton.core.scheduler import Scheduler
+from baton.core.worker import Worker
 from simulation import audit
 from simulation.scenario import SHARED_ROOMS
 from simulation.world import SimulationError, simulate
@@ -37,7 +38,7 @@ def free_blocks_once_offered(offer):
     def bug(self, request, lease):
         offer(self, request, lease)
         if min(lease.offered) == request.end:
-            self._scheduler._release(request)
+            self._scheduler.release(request)
 
     return bug
 
@@ -170,7 +171,25 @@ def one_stream_runs_at_a_time(share_tokens):
     return bug
 
 
+def cache_outlives_its_weights(change_weights):
+    def bug(self, weights):
+        self.scheduler.weights = weights
+
+    return bug
+
+
+def want_ignores_the_weights(want):
+    return lambda self, link, message: want(self, link, replace(message, weights=self._scheduler.weights))
+
+
+def scored_prompt_takes_a_prefix_hit(lookup):
+    return lambda self, salt, tokens, fetches, most: lookup(self, salt, tokens, fetches=fetches)
+
+
 BUGS = [
+    (cache_outlives_its_weights, Worker, "change_weights", WRONG_OUTPUT),
+    (want_ignores_the_weights, Exporter, "_want", WRONG_OUTPUT),
+    (scored_prompt_takes_a_prefix_hit, Cache, "lookup", WRONG_OUTPUT),
     (skip_the_confirmation, Importer, "read_done", WRONG_OUTPUT),
     (free_blocks_once_offered, Exporter, "_offer", WRONG_OUTPUT),
     (offer_before_the_step_has_finished, Exporter, "_offer", WRONG_OUTPUT),

@@ -32,6 +32,8 @@ PATHS = [
     *(f"lockstep: {what}" for what in ("a rank stands by", "all ranks work", "all ranks decode")),
     *(f"pipeline: {what}" for what in ("a token goes back", "a stream waits for the next plan", "retractions")),
     *("pipeline: full, with overlap", "pipeline: a plan with no output", "abort: in a pipeline"),
+    *(f"pause: {purpose}" for purpose in ("in place", "retract", "vacate", "update")),
+    *("prompt scored", "weights changed mid-stream", "fallback: mismatch", "cancel: the decode worker has paused"),
     *("cancel: no such rank", "a step of max_step_tokens", "read between unequal pipelines"),
 ]
 

@@ -21,6 +21,7 @@ class Workload:
             min_new_tokens=min(most, rng.choice([0, 0, 1, 3])),
             stop_token_ids=tuple(self._tokens(rng.choice([0, 1, 4]))),
             seed=rng.getrandbits(32),
+            score_from=rng.choice([0, rng.randrange(length)]) if rng.random() < 0.1 else None,
         )
         return Submit(
             id=0,
@@ -28,6 +29,7 @@ class Workload:
             params=params,
             n=rng.choice([1, 1, 1, 1, 1, 1, 2, 3]),
             cache_salt=rng.choice(["", "", "", "tenant"]),
+            priority=rng.choice([0, 0, 0, 0, 1, -1]),
         )
 
     def retokenize(self, prompt):

@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import count
 from random import Random
 
+from baton.core.messages import Weights
 from simulation import audit, coverage
 from simulation.clients import Clients
 from simulation.clock import Clock
@@ -25,6 +26,7 @@ class World:
         self.clock = Clock()
         self.seen = Counter()
         self.numbers = count()
+        self.weights = Weights()  # the trainer's latest
         self.prefills = [Node(self, is_prefill=True) for _ in range(self.scenario.prefills)]
         self.decodes = [Node(self, is_prefill=False) for _ in range(self.scenario.decodes)]
         self.clients = Clients(self)

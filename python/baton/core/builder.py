@@ -28,6 +28,7 @@ class PlanBuilder:
         self._copies: list[tuple[int, int]] = []
         self._spans: list[Span] = []
         self._checkpoints: list[tuple[int, int]] = []
+        self._scores: list[tuple[int, int, int]] = []
         self._written: list[int] = []
         self._inherited: list[int] = []
 
@@ -44,6 +45,8 @@ class PlanBuilder:
             span, first_written = self._speculate(share, samples)
         else:
             span, first_written = Span(request.row, start, length, samples), start
+        if request.unscored is not None:
+            self._score(max(start, request.unscored), min(end, request.prefix_length))
         self._spans.append(span)
         request.scheduled, request.last_step = end, self._counters.steps
         if end in table.checkpoints and (entry := self._cache.checkpoint(table, end, self._headroom_blocks())):
@@ -60,6 +63,10 @@ class PlanBuilder:
         if self._config.stages > 1:
             tokens = request.tokens[start], *request.draft_tokens[:drafts]
             self._tokens += [(request.row, *cell) for cell in enumerate(tokens, start)]
+
+    def _score(self, start: int, stop: int) -> None:
+        if start < stop:
+            self._scores.append((len(self._spans), start, stop))
 
     def _speculate(self, share: Share, samples: bool) -> tuple[Span, int]:
         """Also gives the first position that the span may write."""
@@ -127,4 +134,5 @@ class PlanBuilder:
             tuple(self._checkpoints),
             pins=(*self._written, *self._inherited),
             proposes=self._proposes,
+            scores=tuple(self._scores),
         )

@@ -29,10 +29,11 @@ class BlockTable:
     trimmed: int = 0  # it holds nothing that is needed only to go on from an earlier position
     checkpoints: tuple[int, ...] = ()  # the positions at which its state is worth keeping
     undrafted: range = range(0)  # covers the tokens for which the first group lacks a draft's cache
+    era: int = 0  # the cache's when it was begun
 
     @classmethod
-    def of(cls, entries: list[list[int]]) -> "BlockTable":
-        return cls(entries, [0] * len(entries))
+    def of(cls, entries: list[list[int]], era: int) -> "BlockTable":
+        return cls(entries, [0] * len(entries), era=era)
 
     def lack_drafts(self, start: int, end: int) -> None:
         if start < end:
@@ -55,11 +56,17 @@ class Cache:
         self.blocks_for = cache(layout.blocks_for)
         self.has_windows = any(group.window is not None for group in layout.groups)
         self._reuse_prefixes = reuse_prefixes
+        self._era = 0
         self._paged = [(index, group) for index, group in enumerate(layout.groups) if not group.recurrent]
         self._recurrent = next((index for index, group in enumerate(layout.groups) if group.recurrent), None)
 
     def empty_table(self) -> BlockTable:
-        return BlockTable.of([[] for _ in self.layout.groups])
+        return BlockTable.of([[] for _ in self.layout.groups], self._era)
+
+    def flush(self) -> None:
+        """Forgets every prefix. The tables in use keep their entries, but never publish any again."""
+        self._era += 1
+        self.pool.evict_all()
 
     def tokens_in(self, blocks: int) -> int:
         """For reports: the tokens whose pages would fill this many blocks."""
@@ -71,14 +78,18 @@ class Cache:
         holes = (HOLE,) * width
         return tuple(chain.from_iterable(holes if entry == HOLE else self.pool.blocks_of(entry) for entry in entries))
 
-    def lookup(self, salt: str, tokens: Sequence[int], *, fetches: bool) -> tuple[BlockTable, int]:
+    def lookup(
+        self, salt: str, tokens: Sequence[int], *, fetches: bool, most: int | None = None
+    ) -> tuple[BlockTable, int]:
         """Takes references to the longest cached prefix of all tokens but the last, and gives its length.
 
         A request that `fetches` the rest goes on from that last token, so it needs no window or state before it.
         """
         size, limit = self.layout.page_size, len(tokens) - 1
-        entries, branch, undrafted = self.radix.match(salt, tokens, limit, limit if fetches else None)
-        table, cached = BlockTable.of(entries), len(entries[0]) * size
+        entries, branch, undrafted = self.radix.match(
+            salt, tokens, limit if most is None else most, limit if fetches else None
+        )
+        table, cached = BlockTable.of(entries, self._era), len(entries[0]) * size
         table.undrafted = undrafted
         if self._recurrent is not None and (cached == limit or not fetches):
             table.borrowed[self._recurrent] = entries[self._recurrent][-1] if cached else HOLE
@@ -161,12 +172,12 @@ class Cache:
         pages, rest = divmod(position, self.layout.page_size)
         borrowed = table.borrowed | {index: table.entries[index][pages] for index, _ in self._paged if rest}
         twin = BlockTable([entries[:pages] for entries in table.entries], list(table.written_from), borrowed=borrowed)
-        twin.undrafted = table.undrafted
+        twin.undrafted, twin.era = table.undrafted, table.era
         self.pool.retain(twin)
         return twin
 
     def publish(self, salt: str, tokens: Sequence[int], table: BlockTable, committed: int) -> None:
-        if not self._reuse_prefixes:
+        if not self._reuse_prefixes or table.era != self._era:
             return
         whole_from = [-(-token // self.layout.page_size) for token in table.written_from]
         entries = [[HOLE] * first + held[first:] for held, first in zip(table.entries, whole_from, strict=True)]

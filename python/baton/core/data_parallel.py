@@ -7,7 +7,7 @@ from baton.core.handoff.io import PeerEvent, ReadDone, Received
 from baton.core.handoff.journal import Journal
 from baton.core.handoff.protocol import Cancel, Message, Want
 from baton.core.layout import Layout
-from baton.core.messages import Abort, Output, Prefill, Submit
+from baton.core.messages import Abort, Output, Prefill, Submit, Weights
 from baton.core.plan import Plan, StepResult
 from baton.core.team import Team
 from baton.core.worker import Worker
@@ -30,6 +30,23 @@ class DataParallel:
     @property
     def is_busy(self) -> bool:
         return any(worker.is_busy for worker in self.workers)
+
+    @property
+    def is_replying(self) -> bool:
+        return any(worker.is_replying for worker in self.workers)
+
+    @property
+    def weights(self) -> Weights:
+        return self.workers[0].scheduler.weights
+
+    @property
+    def is_paused(self) -> bool:
+        return self.workers[0].is_paused
+
+    @is_paused.setter
+    def is_paused(self, is_paused: bool) -> None:
+        for worker in self.workers:
+            worker.is_paused = is_paused
 
     def tick(self, now_s: float) -> None:
         for worker in self.workers:
@@ -59,14 +76,20 @@ class DataParallel:
             whole.effects += journal.effects
             whole.failures += journal.failures
             whole.transfers += journal.transfers
+            whole.quarantines_s += journal.quarantines_s
         return whole
 
     def drain(self) -> None:
         for worker in self.workers:
             worker.drain()
 
+    def change_weights(self, weights: Weights) -> None:
+        for worker in self.workers:
+            worker.change_weights(weights)
+
     def flush_cache(self) -> bool:
-        return not self.is_busy and all(worker.flush_cache() for worker in self.workers)
+        is_still = self.is_paused or not self.is_busy
+        return is_still and all(worker.flush_cache() for worker in self.workers)
 
     def _addressees(self, event: Submit | Prefill | Abort | PeerEvent) -> Sequence[Worker]:
         match event:
@@ -87,7 +110,9 @@ class DataParallel:
         if isinstance(message, Want):
             ahead = self._first(lambda worker: worker.exporter.has_room(message.room))
             return ahead or self._choose(message.prompt, message.cache_salt, message.dp_rank)
-        return (isinstance(message, Cancel) and self._host(message.room)) or self.workers[0]
+        if isinstance(message, Cancel):
+            return self._host(message.room) or self.workers[0]
+        return self._first(lambda worker: worker.exporter.may_have_revoked(link, message.lease)) or self.workers[0]
 
     def _host(self, room: int) -> Worker | None:
         return self._first(lambda w: w.exporter.has_room(room)) or self._first(lambda w: w.exporter.has_buried(room))

@@ -36,6 +36,16 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     score_from: int | None = None  # the prompt's tokens after this position get logprobs too
 
 
+class Weights(Struct, frozen=True):
+    """Cache passes only between workers that have equal ones."""
+
+    version: str = "default"  # the operator's name for them
+    digest: str = ""
+
+    def __str__(self) -> str:
+        return f"version {self.version!r} with digest {self.digest}"
+
+
 class Bootstrap(Struct, frozen=True, tag=True):
     """Names a prefill worker by its bootstrap server, and a prompt on it by its room."""
 
@@ -196,6 +206,7 @@ class Load(Struct, frozen=True):
     awaiting_blocks: int = 0  # decode: hand-offs that cannot reserve their prompt yet
     importing: int = 0  # decode: reserved, and not yet confirmed
     quarantined_tokens: int = 0  # decode: destinations of abandoned reads that may still land
+    quarantined: int = 0  # decode: the hand-offs that those reads belonged to
     importing_tokens: int = 0  # decode: the part of `used_tokens` that those hand-offs have reserved
     retracted: int = 0  # those of the waiting that have run before
     paused: int = 0  # samples that a pause holds up

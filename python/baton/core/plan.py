@@ -61,7 +61,7 @@ class Together(Struct, frozen=True, array_like=True):
         )
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, tag=True):
     """One step. The executor applies its fields in this order."""
 
     joins: tuple[Join, ...] = ()
@@ -73,6 +73,7 @@ class Plan(Struct, frozen=True):
     pins: tuple[int, ...] = ()  # the entries that it may write or copy, held until it is retired
     proposes: int = 0  # the drafts that it makes for the next step
     together: Together | None = None
+    scores: tuple[tuple[int, int, int], ...] = ()  # (span, start, stop): positions whose next token gets a logprob
 
 
 class StepResult(Struct, frozen=True):
@@ -83,3 +84,4 @@ class StepResult(Struct, frozen=True):
     embeddings: tuple[bytes, ...] = ()  # on an embedding worker, which gives no tokens
     drafts: tuple[tuple[int, ...], ...] = ()  # if any span proposes
     errors: tuple[str | None, ...] = ()  # if a grammar cannot be followed any further
+    scores: tuple[tuple[Logprob, ...], ...] = ()  # one for each of the plan's

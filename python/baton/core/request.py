@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
+
+from msgspec.structs import replace
 
 from baton.core.cache import BlockTable
 from baton.core.layout import HOLE
-from baton.core.messages import PromptReport, SamplingParams
+from baton.core.messages import Activity, Logprob, Period, PromptReport, SamplingParams
+
+RANK = attrgetter("rank")
 
 
 class Stage(Enum):
@@ -40,6 +45,8 @@ class Request:
     arrival: int
     arrived_s: float
     resumed_tokens: int = 0  # the tokens of its reply that another worker wrote
+    priority: int = 0
+    unscored: int | None = None  # where its prompt's logprobs begin, until it has them all
 
     stage: Stage = Stage.NEW
     row: int = -1
@@ -52,7 +59,11 @@ class Request:
     last_step: int = -1  # the latest that it was planned in
     retractions: int = 0
     followers: list["Request"] = field(default_factory=list)  # other samples that wait for this one's prompt
+    # What its first output will tell.
     report: PromptReport | None = None
+    timeline: list[Period] = field(default_factory=list)
+    scores: list[Logprob] = field(default_factory=list)
+    accounted_s: float = 0.0  # the end of its timeline
 
     prompt_length: int = field(init=False)
     prefix_length: int = field(init=False)  # what a hand-off moves and samples share: all given tokens but the last
@@ -67,9 +78,9 @@ class Request:
         self.stop_token_ids = frozenset(self.params.stop_token_ids)
 
     @property
-    def rank(self) -> tuple[bool, int]:
+    def rank(self) -> tuple[bool, int, int]:
         """Lower goes first, and gives way last."""
-        return self.role is Role.HEAD_START, self.arrival
+        return self.role is Role.HEAD_START, -self.priority, self.arrival
 
     @property
     def is_for_peer(self) -> bool:
@@ -103,3 +114,24 @@ class Request:
     @property
     def has_step_in_flight(self) -> bool:
         return self.scheduled > self.computed
+
+    def account(self, activity: Activity, now_s: float) -> None:
+        """Says what it has done since the end of its timeline, which ends for good with its first token."""
+        if len(self.tokens) == self.prefix_length + 1:
+            self.timeline.append(Period(activity, self.accounted_s, now_s - self.arrived_s))
+            self.accounted_s = now_s - self.arrived_s
+
+    def add_scores(self, scores: tuple[Logprob, ...], stop: int) -> None:
+        self.scores += scores
+        if stop == self.prefix_length:
+            self.unscored = None
+
+    def share_past(self, leader: "Request") -> None:
+        self.report, self.timeline, self.accounted_s = leader.report, list(leader.timeline), leader.accounted_s
+        self.scores, self.unscored = leader.scores, None
+
+    def take_report(self, weight_version: str) -> PromptReport:
+        assert self.report is not None
+        timeline = tuple(sorted(self.timeline, key=attrgetter("start_s")))
+        scores, self.scores = tuple(self.scores), []
+        return replace(self.report, timeline=timeline, logprobs=scores, weight_version=weight_version)

@@ -1,5 +1,6 @@
 """The whole of one DP rank's logic behind one door: events go in; plans, outputs and effects come out."""
 
+from baton.core.admission import Admission
 from baton.core.balance import cost
 from baton.core.config import CoreConfig
 from baton.core.handoff.exporter import Exporter
@@ -8,7 +9,7 @@ from baton.core.handoff.io import Cause, HangUp, LinkDown, LinkUp, PeerEvent, Re
 from baton.core.handoff.journal import Journal
 from baton.core.handoff.protocol import ProtocolError
 from baton.core.layout import Layout
-from baton.core.messages import Abort, Counters, Load, Output, Prefill, Submit
+from baton.core.messages import Abort, Counters, Load, Output, Prefill, Submit, Weights
 from baton.core.plan import Plan, StepResult
 from baton.core.request import Request, Role
 from baton.core.scheduler import Scheduler
@@ -20,6 +21,8 @@ class Worker:
     def __init__(self, layout: Layout, config: CoreConfig, dp_rank: int = 0) -> None:
         self.dp_rank = dp_rank
         self.scheduler = Scheduler(layout, config)
+        self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
+        self._admission = Admission(self.scheduler)
         self._journal = Journal()
         self.exporter = Exporter(self.scheduler, self._journal, dp_rank)
         self.importer = Importer(self.scheduler, self._journal, dp_rank)
@@ -34,6 +37,10 @@ class Worker:
     @property
     def is_busy(self) -> bool:
         return bool(self._samples or self.exporter.wanted or self.exporter.unwanted)
+
+    @property
+    def is_replying(self) -> bool:
+        return bool(self._samples)
 
     @property
     def cost_in_flight(self) -> float:
@@ -81,11 +88,12 @@ class Worker:
     def plan(self, allowance: float | None = None, proposes: int | None = None) -> Plan | None:
         """Call it after events until it gives None. Unless told otherwise, it proposes the most drafts."""
         proposes = self.scheduler.config.drafting.most if proposes is None else proposes
-        while True:
-            plan = self.scheduler.plan(allowance, proposes)
+        while not self.is_paused:
+            plan = self.scheduler.plan(allowance, proposes) if self._admission.make_room() else None
             # Following may make more runnable: an import whose prompt is all cached needs no hand-off.
             if not self._follow() or plan is not None:
                 return plan
+        return None
 
     def take_outputs(self) -> list[Output]:
         outputs, self.scheduler.outputs = self.scheduler.outputs, []
@@ -104,10 +112,34 @@ class Worker:
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache, unless something is in progress that would fill it again."""
-        if self.is_busy:
+        if self.is_busy and not self.is_paused:
             return False
-        self.scheduler.cache.pool.evict_all()
+        self.scheduler.cache.flush()
         return True
+
+    # The next three need a pause, and no plan in flight.
+
+    def retract(self) -> None:
+        """Every reply gives up its cache, and computes or fetches it again after the pause."""
+        self.importer.restart("the decode worker has paused")
+        for request in [request for request in self.scheduler.holders() if not request.is_for_peer]:
+            self.scheduler.displace(request)
+        self._follow()
+
+    def vacate(self) -> None:
+        """Lets go of every block, except those that a read still pins."""
+        self.retract()
+        self.exporter.revoke("the prefill worker has released its cache")
+        self._follow()
+        self.scheduler.cache.flush()
+
+    def change_weights(self, weights: Weights) -> None:
+        """A reply that has kept its cache goes on with it, but nobody else ever gets what the old weights made."""
+        self.importer.restart("the decode worker's weights have changed")
+        self.exporter.revoke("the prefill worker's weights have changed")
+        self._follow()
+        self.scheduler.cache.flush()
+        self.scheduler.weights = weights
 
     def counters(self) -> Counters:
         cache = self.scheduler.cache
@@ -130,6 +162,10 @@ class Worker:
             awaiting_blocks=self.importer.open_imports - len(scheduler.fetching),
             importing=len(scheduler.fetching),
             quarantined_tokens=cache.tokens_in(self.importer.quarantined_blocks),
+            quarantined=self.importer.quarantined,
+            importing_tokens=sum(len(request.tokens) for request in scheduler.fetching),
+            retracted=sum(request.retractions > 0 for request in scheduler.queued),
+            paused=sum(map(len, self._samples.values())) if self.is_paused else 0,
         )
 
     def _submit(self, submit: Submit) -> None:
@@ -137,7 +173,7 @@ class Worker:
         self._samples[submit.id] = {s: self.scheduler.create(submit, s, Role.LOCAL) for s in submit.samples}
         leader, *followers = self._samples[submit.id].values()
         leader.followers = followers
-        if submit.source is None:
+        if submit.source is None or submit.scores_prompt:
             self.scheduler.enqueue(leader)
         else:
             leader.role = Role.IMPORT

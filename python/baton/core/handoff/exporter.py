@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from baton.core.handoff.io import Cause, Send
+from baton.core.handoff.io import Cause, Send, cause_of
 from baton.core.handoff.journal import Failure, Journal
 from baton.core.handoff.protocol import Cancel, Confirmed, Message, Offer, Phase, ProtocolError, Pulled, Want, after
 from baton.core.messages import Finish, FinishReason, Output, Prefill, SamplingParams, Submit, Transfer
@@ -40,6 +40,7 @@ class Exporter:
         self._exports: dict[Request, _Export] = {}
         self._rooms: dict[int, _Export] = {}  # the latest export in each room
         self._leases: dict[tuple[str, int], _Export] = {}
+        self._revoked: dict[str, int] = {}  # by link, the highest lease whose Pulled may have crossed our Cancel
         self._callers: dict[int, _Export] = {}
         # Both hold expiry times in rising order.
         self._holds: dict[_Export, float] = {}
@@ -61,6 +62,9 @@ class Exporter:
     def has_lease(self, link: str, lease: int) -> bool:
         return (link, lease) in self._leases
 
+    def may_have_revoked(self, link: str, lease: int) -> bool:
+        return link in self._revoked and lease <= self._revoked[link]
+
     def has_room(self, room: int) -> bool:
         return room in self._rooms
 
@@ -73,7 +77,7 @@ class Exporter:
             if prefill.room in self._tombstones or (export is not None and export.lease is not None):
                 self._answer(prefill.id)  # decode has spoken for this room already
                 return
-            export = self._start(prefill.room, prefill.prompt, prefill.cache_salt, Role.HEAD_START)
+            export = self._start(prefill, Role.HEAD_START)
         export.callers.append(prefill.id)
         self._callers[prefill.id] = export
         self.follow(export.request)
@@ -96,13 +100,23 @@ class Exporter:
             self._cancel(export, message.room)
         elif not isinstance(message, Pulled):
             raise ProtocolError(f"a decode worker cannot send {type(message).__name__}")
-        elif export is None or export.lease is None:
-            raise ProtocolError("Pulled names a lease that is not held")
-        else:
+        elif export is not None and export.lease is not None:
             self._confirm(export, export.lease, message)
+        elif not self.may_have_revoked(link, message.lease):
+            raise ProtocolError("Pulled names a lease that is not held")
+
+    def revoke(self, reason: str) -> None:
+        """Gives up every prompt. None of the leases is ever confirmed."""
+        for link, number in self._leases:
+            self._revoked[link] = max(number, self._revoked.get(link, number))
+        for export in list(self._exports.values()):
+            if export.lease is not None:
+                self._refuse(export.lease.link, Cancel(export.lease.number, export.room, reason))
+            self._drop(export)
 
     def link_down(self, link: str, detail: str) -> None:
         """A lease dropped here can never be confirmed, so whatever is still read from its blocks is never used."""
+        self._revoked.pop(link, None)
         for export in [export for (held_by, _), export in self._leases.items() if held_by == link]:
             self._journal.failures.append(Failure(export.room, Cause.PEER_LOST, detail))
             self._drop(export)
@@ -135,18 +149,22 @@ class Exporter:
         in_range = (group.first_needed(end) <= have <= end for group, have in zip(groups, want.have, strict=True))
         if not all(in_range) or min(want.have) == end:
             raise ProtocolError("Want asks for nothing, or for tokens outside its prompt")
+        if want.weights != (ours := self._scheduler.weights):
+            reason = f"the weights are {ours} on prefill, and {want.weights} on decode"
+            self._refuse(link, Cancel(want.lease, want.room, reason, is_mismatch=True))
+            self._cancel(None, want.room)
+            return
         export = self._rooms.get(want.room)
         if export is not None and (export.lease or not _holds_prompt(export, want.prompt, want.cache_salt)):
             export = None
-        if export is None and (reason := self._refusal(want)):
-            self._journal.effects.append(Send(link, Cancel(want.lease, want.room, reason)))
-            self._journal.failures.append(Failure(want.room, Cause.REFUSED, reason))
+        if export is None and (refusal := self._refusal(want)):
+            self._refuse(link, Cancel(want.lease, want.room, refusal))
             return
         if export is not None:
             self._holds.pop(export, None)
-            self._scheduler.change_role(export.request, Role.EXPORT)
+            self._scheduler.change_role(export.request, Role.EXPORT, want.priority)
         else:
-            export = self._start(want.room, want.prompt, want.cache_salt, Role.EXPORT)
+            export = self._start(want, Role.EXPORT)
         export.lease = _Lease(link, want.lease, min(want.have), list(want.have), self._scheduler.now_s)
         self._leases[link, want.lease] = export
 
@@ -162,11 +180,16 @@ class Exporter:
             return "the prompt has a token outside the prefill worker's vocabulary"
         return None
 
-    def _start(self, room: int, prompt: list[int], salt: str, role: Role) -> _Export:
-        if (superseded := self._rooms.get(room)) is not None and superseded.lease is None:
+    def _refuse(self, link: str, cancel: Cancel) -> None:
+        self._journal.effects.append(Send(link, cancel))
+        self._journal.failures.append(Failure(cancel.room, cause_of(cancel), cancel.reason))
+
+    def _start(self, order: Prefill | Want, role: Role) -> _Export:
+        if (superseded := self._rooms.get(order.room)) is not None and superseded.lease is None:
             self._drop(superseded)
-        request = self._scheduler.create(Submit(-1, prompt, _NO_TOKENS, cache_salt=salt), 0, role)
-        export = self._exports[request] = self._rooms[room] = _Export(room, request)
+        submit = Submit(-1, order.prompt, _NO_TOKENS, cache_salt=order.cache_salt, priority=order.priority)
+        request = self._scheduler.create(submit, 0, role)
+        export = self._exports[request] = self._rooms[order.room] = _Export(order.room, request)
         self._scheduler.enqueue(request)
         return export
 
@@ -185,7 +208,9 @@ class Exporter:
             if lease.first_offer_s is None:
                 lease.first_offer_s = self._scheduler.now_s
             cached, draft_from = request.report.cached_tokens, request.table.undrafted.stop
-            self._send(lease, Offer(lease.number, tuple(extents), cached, self._dp_rank, draft_from))
+            age_s = self._scheduler.now_s - request.arrived_s
+            ages_s = age_s, age_s - request.report.queue_s, age_s - request.accounted_s
+            self._send(lease, Offer(lease.number, tuple(extents), cached, self._dp_rank, draft_from, ages_s))
 
     def _confirm(self, export: _Export, lease: _Lease, pulled: Pulled) -> None:
         request = export.request

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from itertools import count
 
-from baton.core.handoff.io import Cause, Dial, HangUp, Read, ReadDone, Send
+from baton.core.handoff.io import Cause, Dial, HangUp, Read, ReadDone, Send, cause_of
 from baton.core.handoff.journal import Failure, Journal
 from baton.core.handoff.protocol import Cancel, Confirmed, Message, Offer, Phase, ProtocolError, Pulled, Want, after
-from baton.core.messages import Bootstrap, FinishReason, NoPeer, PromptReport, Transfer
+from baton.core.messages import Activity, Bootstrap, FinishReason, NoPeer, Period, PromptReport, Transfer
 from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
 
@@ -35,8 +35,10 @@ class _Import:
     open_reads: int = 0
     size_bytes: int = 0
     peer_cached_tokens: int = 0
+    peer_times_s: tuple[float, ...] = ()  # the latest offer's ages, as times on the request's timeline
     wanted_s: float = 0.0
     first_offer_s: float | None = None
+    closed_s: float = 0.0
 
 
 class Importer:
@@ -54,6 +56,14 @@ class Importer:
     @property
     def open_imports(self) -> int:
         return len(self._imports)
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._reads)
+
+    @property
+    def quarantined(self) -> int:
+        return len({owner for owner, _ in self._reads.values() if owner.phase is Phase.CLOSED})
 
     @property
     def quarantined_blocks(self) -> int:
@@ -77,10 +87,13 @@ class Importer:
             peer = _Peer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
             self._peers[address] = self._links[peer.link] = peer
             self._journal.effects.append(Dial(peer.link, *address, self._dp_rank))
-        lease = next(self._numbers)
-        self._imports[request] = peer.imports[lease] = _Import(request, peer, source.room, lease, source.dp_rank)
-        if peer.is_up:
-            self._scheduler.enqueue(request)
+        self._open(request, peer, source.room, source.dp_rank)
+
+    def restart(self, reason: str) -> None:
+        """Those that hold blocks give them up, and will ask anew under another lease."""
+        for current in [current for current in self._imports.values() if current.request.stage is Stage.FETCHING]:
+            self._cancel(current, reason)
+            self._open(current.request, current.peer, current.room, current.peer_dp_rank)
 
     def link_up(self, link: str, shares_draft: bool) -> None:
         if (peer := self._links.get(link)) is None:
@@ -111,7 +124,7 @@ class Importer:
             self._commit(current)
         elif isinstance(message, Cancel):
             self._close(current)
-            self._fall_back(current.request, current.room, Cause.REFUSED, message.reason)
+            self._fall_back(current.request, current.room, cause_of(message), message.reason)
         else:
             raise ProtocolError(f"a prefill worker cannot send {type(message).__name__}")
         current.phase = phase
@@ -119,13 +132,15 @@ class Importer:
     def read_done(self, done: ReadDone) -> None:
         current, pins = self._reads.pop(done.id)
         self._scheduler.cache.pool.release(pins)
+        current.open_reads -= 1
         if current.phase is Phase.CLOSED:
+            if not current.open_reads:
+                self._journal.quarantines_s.append(self._scheduler.now_s - current.closed_s)
             return
         if done.error is not None:
             self._cancel(current, done.error)
             self._fall_back(current.request, current.room, Cause.READ_FAILED, done.error)
             return
-        current.open_reads -= 1
         current.size_bytes += done.size_bytes
         if not current.open_reads and min(current.offered) == current.request.prefix_length:
             self._send(current, Pulled(current.lease, current.size_bytes))
@@ -138,6 +153,12 @@ class Importer:
             self._cancel(current, "the request was aborted")
         elif request.stage is Stage.FETCHING and current.phase is Phase.IDLE:
             self._want(current)
+
+    def _open(self, request: Request, peer: _Peer, room: int, peer_dp_rank: int | None) -> None:
+        lease = next(self._numbers)
+        self._imports[request] = peer.imports[lease] = _Import(request, peer, room, lease, peer_dp_rank)
+        if peer.is_up:
+            self._scheduler.enqueue(request)
 
     def _hang_up_on_idle_peers(self) -> None:
         """Clients choose the addresses, so their number needs a bound. Those dialled first go first."""
@@ -157,7 +178,8 @@ class Importer:
             return
         current.offered, current.wanted_s = have, self._scheduler.now_s
         prompt = list(request.tokens)
-        self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), current.peer_dp_rank))
+        terms = current.peer_dp_rank, request.priority, self._scheduler.weights
+        self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms))
 
     def _read(self, current: _Import, offer: Offer) -> None:
         request, cache = current.request, self._scheduler.cache
@@ -175,6 +197,7 @@ class Importer:
         request.table.lack_drafts(request.computed, min(draft_from, request.prefix_length))
         current.open_reads += 1
         current.peer_cached_tokens = offer.cached_tokens
+        current.peer_times_s = tuple(self._scheduler.now_s - request.arrived_s - age_s for age_s in offer.ages_s)
         if current.first_offer_s is None:
             current.first_offer_s = self._scheduler.now_s
 
@@ -189,6 +212,11 @@ class Importer:
             latency_s=self._scheduler.now_s - current.first_offer_s,
         )
         request.report = PromptReport(max(request.computed, current.peer_cached_tokens), transfer.alloc_s, transfer)
+        arrived_s, began_s, computed_s = sorted(current.peer_times_s)
+        request.timeline.append(Period(Activity.QUEUE, arrived_s, began_s, on_peer=True))
+        request.timeline.append(Period(Activity.PREFILL, began_s, computed_s, on_peer=True))
+        request.accounted_s = current.first_offer_s - request.arrived_s
+        request.account(Activity.TRANSFER, self._scheduler.now_s)
         self._journal.transfers.append(transfer)
         self._close(current)
         self._scheduler.fetched(request)
@@ -201,7 +229,8 @@ class Importer:
         fell_back = backlog < scheduler.config.max_fallback_tokens
         self._journal.failures.append(Failure(room, cause, detail, fell_back))
         if fell_back:
-            scheduler.change_role(request, Role.FALLBACK)
+            request.account(Activity.FAILED_HANDOFF, scheduler.now_s)
+            scheduler.change_role(request, Role.FALLBACK, request.priority)
             scheduler.enqueue(request)
             return
         why = "too many prompts already wait to be computed here" if backlog else "this worker does not fall back"
@@ -217,7 +246,7 @@ class Importer:
         self._close(current)
 
     def _close(self, current: _Import) -> None:
-        current.phase = Phase.CLOSED
+        current.phase, current.closed_s = Phase.CLOSED, self._scheduler.now_s
         del self._imports[current.request], current.peer.imports[current.lease]
 
     def _send(self, current: _Import, message: Message) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from baton.core.handoff.protocol import Message
+from baton.core.handoff.protocol import Cancel, Message
 from baton.core.layout import Extent
 
 
@@ -15,6 +15,10 @@ class Cause(StrEnum):
     PEER_LOST = "peer_lost"
     REFUSED = "refused"
     READ_FAILED = "read_failed"
+
+
+def cause_of(cancel: Cancel) -> Cause:
+    return Cause.MISMATCH if cancel.is_mismatch else Cause.REFUSED
 
 
 @dataclass(frozen=True)

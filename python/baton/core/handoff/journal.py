@@ -20,8 +20,9 @@ class Journal:
     effects: list[Effect] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    quarantines_s: list[float] = field(default_factory=list)  # the lengths of those that have ended
 
     def take(self) -> "Journal":
-        taken = Journal(self.effects, self.transfers, self.failures)
-        self.effects, self.transfers, self.failures = [], [], []
+        taken = Journal(self.effects, self.transfers, self.failures, self.quarantines_s)
+        self.effects, self.transfers, self.failures, self.quarantines_s = [], [], [], []
         return taken

@@ -6,10 +6,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from baton.core.layout import Extent
+from baton.core.messages import Weights
 
-VERSION = 2
+VERSION = 3
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]  # checked when a message is decoded
+Age = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class ProtocolError(Exception):
@@ -25,6 +27,8 @@ class Want(Struct, frozen=True, tag=True):
     cache_salt: str
     have: tuple[int, ...]  # for each group, the token from which it lacks the cache
     dp_rank: Count | None = None  # of prefill, if the client has named one
+    priority: int = 0
+    weights: Weights = Weights()  # decode's
 
 
 class Offer(Struct, frozen=True, tag=True):
@@ -35,6 +39,7 @@ class Offer(Struct, frozen=True, tag=True):
     cached_tokens: Count
     dp_rank: Count = 0  # whose blocks these are
     draft_from: Count = 0  # the draft's cache in them is valid from this position
+    ages_s: tuple[Age, Age, Age] = (0.0, 0.0, 0.0)  # since the prompt arrived, got its blocks, and was computed
 
 
 class Pulled(Struct, frozen=True, tag=True):
@@ -56,6 +61,7 @@ class Cancel(Struct, frozen=True, tag=True):
     lease: int
     room: int
     reason: str
+    is_mismatch: bool = False  # the two have different weights
 
 
 Message = Want | Offer | Pulled | Confirmed | Cancel
