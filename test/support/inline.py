@@ -16,6 +16,7 @@ class Reply:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     finish: object = None
+    report: object = None
 
     @property
     def values(self):
@@ -47,7 +48,7 @@ class InlineEngine:
             reply = replies[output.id, output.sample]
             reply.tokens += output.tokens
             reply.logprobs += output.logprobs
-            reply.finish = output.finish
+            reply.finish, reply.report = output.finish, reply.report or output.report
         assert self.worker.load().used_tokens == 0
         return dict(replies)
 

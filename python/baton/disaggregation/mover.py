@@ -1,7 +1,7 @@
 """A rank's part in hand-offs: it opens the transports over its arena, and obeys the manager."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
@@ -27,15 +27,42 @@ class _Link:
 
 class Mover:
     def __init__(
-        self, layout: Layout, memory: Memory, transports: Sequence[Transport], host: str | None, peer_timeout_s: float
+        self,
+        layout: Layout,
+        memory: Memory,
+        open_transports: Callable[[], Sequence[Transport]],
+        host: str | None,
+        peer_timeout_s: float,
     ) -> None:
         self._layout = layout
-        self._memory_bytes = memory.size_bytes
-        self._transports = transports  # in order of preference
+        self._memory = memory
+        self._open_transports = open_transports
+        self._transports = open_transports()  # in order of preference
+        self._is_open = asyncio.Event()
+        self._is_open.set()
         self._checksummer = Checksummer(memory)
         self._host = host
         self._peer_timeout_s = peer_timeout_s
         self._links: dict[str, _Link] = {}
+
+    async def close(self) -> str:
+        self._is_open.clear()
+        for link in self._links.values():
+            link.cleanup.close()
+        transports, self._transports = self._transports, ()
+        for transport in transports:
+            await asyncio.to_thread(transport.close)
+        return ""
+
+    async def reopen(self) -> str:
+        """Returns why it could not."""
+        try:
+            self._transports = self._transports or await asyncio.to_thread(self._open_transports)
+        except TransportError as error:
+            return str(error)
+        self._checksummer = Checksummer(self._memory)
+        self._is_open.set()
+        return ""
 
     def permit(self, order: orders.Grant | orders.Revoke) -> None:
         """Any thread may call it, between the answer to a link's Share and its Forget."""
@@ -49,11 +76,7 @@ class Mover:
         """Orders take effect in the order in which these calls begin."""
         match order:
             case orders.Share():
-                link = self._open(order.link)
-                shares = {
-                    t.name: link.cleanup.enter_context(closing(t.share(link.grants.allow))) for t in self._transports
-                }
-                return orders.Endpoint(self._host, {name: share.description for name, share in shares.items()})
+                return await self._share(self._open(order.link), order)
             case orders.Checksum():
                 return await asyncio.to_thread(self._checksum, self._links[order.link].grants, order.pieces)
             case orders.Attach():
@@ -67,14 +90,22 @@ class Mover:
         return True
 
     def _open(self, name: str) -> _Link:
-        self._links[name] = _Link(Grants(self._layout.block_bytes, self._memory_bytes))
+        self._links[name] = _Link(Grants(self._layout.block_bytes, self._memory.size_bytes))
         return self._links[name]
+
+    async def _share(self, link: _Link, order: orders.Share) -> orders.Endpoint:
+        await self._is_open.wait()
+        transports = self._transports if order.link in self._links else ()
+        shares = {t.name: link.cleanup.enter_context(closing(t.share(link.grants.allow))) for t in transports}
+        return orders.Endpoint(self._host, {name: share.description for name, share in shares.items()})
 
     def _checksum(self, grants: Grants, pieces: bytes) -> orders.Sum:
         offsets, sizes = np.frombuffer(pieces, "<i8").reshape(-1, 2).T
-        return orders.Sum(self._checksummer.checksum(offsets, sizes) if grants.allow(offsets, sizes) else None)
+        is_readable = self._is_open.is_set() and grants.allow(offsets, sizes)
+        return orders.Sum(self._checksummer.checksum(offsets, sizes) if is_readable else None)
 
     async def _attach(self, link: _Link, order: orders.Attach) -> orders.Attached:
+        await self._is_open.wait()
         useful = [source for source, layout in enumerate(order.layouts) if overlaps(layout, self._layout)]
         channels: list[dict[int, Channel]] = [{} for _ in order.endpoints]
         link.reader = Reader(self._layout, order.layouts, channels, self._checksummer, self._peer_timeout_s)

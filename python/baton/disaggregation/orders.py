@@ -81,4 +81,12 @@ class Forget(Struct, frozen=True, tag=True):
     link: str
 
 
+class CloseTransports(Struct, frozen=True, tag=True):
+    """The arena is about to be freed. New links wait until it is back."""
+
+
+class OpenTransports(Struct, frozen=True, tag=True):
+    pass
+
+
 Order = Share | Checksum | Attach | Pull | Forget

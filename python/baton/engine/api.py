@@ -2,16 +2,18 @@
 
 import asyncio
 import atexit
-from collections.abc import AsyncGenerator, Awaitable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
+from os import PathLike
 from threading import Thread
 from typing import Any, Self, TypeVar
 
-from baton.args import ServerArgs
+from baton.args import from_keywords
 from baton.errors import RequestError
-from baton.server import info
+from baton.server import info, steering
 from baton.server.api import embeddings, native
+from baton.server.api.schema import parse
 from baton.server.local import start_worker
 
 T = TypeVar("T")
@@ -27,8 +29,8 @@ class Engine:
     The model runs in a child process, which ends with this one. Any thread may call any method.
     """
 
-    def __init__(self, model_path: str, **flags: Any) -> None:
-        args = ServerArgs(model_path=str(model_path), **{"log_level": "warning", **flags})
+    def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
+        args = from_keywords({"model_path": str(model_path), "log_level": "warning", **flags})
         self._resources = AsyncExitStack()
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="baton-front-end", daemon=True)
@@ -72,6 +74,48 @@ class Engine:
         """Returns False, and keeps the cache, if requests are in progress."""
         return self._wait(self._worker.frontend.backend.flush_cache())
 
+    # Each of these takes the fields of the route of its name, and returns that route's reply or raises RequestError.
+
+    def pause_generation(self, mode: str = "abort") -> Any:
+        return self._steer(steering.Pause, mode=mode)
+
+    def continue_generation(self) -> Any:
+        return self._steer(steering.Continue)
+
+    def update_weights_from_disk(self, model_path: str | PathLike[str], **fields: Any) -> Any:
+        return self._steer(steering.UpdateFromDisk, model_path=str(model_path), **fields)
+
+    def init_weights_update_group(
+        self, master_address: str, master_port: int, rank_offset: int, world_size: int, **fields: Any
+    ) -> Any:
+        fields |= {"master_address": master_address, "master_port": master_port}
+        return self._steer(steering.JoinGroup, rank_offset=rank_offset, world_size=world_size, **fields)
+
+    def update_weights_from_distributed(
+        self, names: Sequence[str], dtypes: Sequence[object], shapes: Sequence[Sequence[int]], **fields: Any
+    ) -> Any:
+        """Call it beside the broadcasts, from another thread. It takes torch's own dtypes and sizes too."""
+        fields |= {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
+        return self._steer(steering.UpdateFromGroup, **fields)
+
+    def destroy_weights_update_group(self, group_name: str | None = None) -> Any:
+        return self._steer(steering.LeaveGroup, group_name=group_name)
+
+    def update_weight_version(self, new_version: str, **fields: Any) -> Any:
+        return self._steer(steering.RenameWeights, new_version=new_version, **fields)
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> Any:
+        return self._steer(steering.ReleaseMemory, tags=list(tags or ()))
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> Any:
+        return self._steer(steering.ResumeMemory, tags=list(tags or ()))
+
+    def start_profile(self, output_dir: str | PathLike[str] | None = None, **fields: Any) -> Any:
+        return self._steer(steering.StartProfile, output_dir=output_dir and str(output_dir), **fields)
+
+    def stop_profile(self) -> Any:
+        return self._steer(steering.StopProfile)
+
     def get_server_info(self) -> Json:
         async def read() -> Json:
             return info.server_info(self._worker.frontend, self._worker.settings)
@@ -93,6 +137,9 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    def _steer(self, kind: type[steering.Steering], **fields: Any) -> Any:
+        return self._wait(parse(kind, fields).apply(self._worker))
 
     async def _close(self) -> None:
         await self._resources.aclose()

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from baton.disaggregation.mover import Mover
 from baton.disaggregation.transports.base import TransportError, TransportOptions
 from baton.disaggregation.transports.select import open_transports
 from baton.disaggregation.transports.tensor_memory import TensorMemory
+from baton.engine.chores import Chores
 from baton.engine.rank_lines import Lines
 from baton.engine.rank_wire import Loaded
 from baton.engine.wire import Start
@@ -38,6 +40,7 @@ _WARM_UP_TOKENS = 40
 class Assembled:
     built: Built
     mover: Mover | None
+    chores: Chores
     loaded: Loaded
     answers: bool  # whether the engine takes the results of steps from this rank
 
@@ -61,7 +64,8 @@ def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assemb
         mesh = join_mesh(place, meeting, device, collective_backend(args, device))
     try:
         built = build_executor(args, config, folder, mesh=mesh, vocabulary=start.vocabulary)
-        _warm_up(built.executor, built.core_config)
+        if not args.skip_server_warmup:
+            _warm_up(built.executor, built.core_config)
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory; free it, or lower --mem-fraction-static.") from None
     if built.executor.guides is not None and args.disaggregation_mode != "prefill" and not args.is_embedding:
@@ -74,30 +78,32 @@ def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assemb
         "kv_cache_dtype": built.choices["kv_cache_dtype"],
         "mamba_ssm_dtype": args.mamba_ssm_dtype if config.delta else "none",
         "quantization": "fp8" if config.fp8_block else args.quantization or "none",
-        "weights": built.weights,
     }
     arena = built.executor.arena
     host = advertised_host(args.host) if args.node_rank and args.disaggregation_mode == "prefill" else None
     mover = None if args.disaggregation_mode == "null" else _mover(args, arena, nics, host)
     loaded = Loaded(
-        arena.layout, built.core_config, built.choices, fingerprint(config, settings), host, _extras(start, arena)
+        arena.layout, built.core_config, built.choices, fingerprint(config, settings), host, _extras(start, built)
     )
-    return Assembled(built, mover, loaded, answers=place.is_last_stage and place.shard.index == 0)
+    return Assembled(
+        built, mover, Chores(args, built, place), loaded, answers=place.is_last_stage and place.shard.index == 0
+    )
 
 
-def _extras(start: Start, arena: Arena) -> dict[str, str]:
+def _extras(start: Start, built: Built) -> dict[str, str]:
+    fields = ", ".join(field.name for field in built.executor.arena.layout.groups[0].fields)
     tokenizer = hashlib.sha256(start.vocabulary.tokenizer_json.encode()).hexdigest()[:16]
-    return {"tokenizer": tokenizer, "cache fields": ", ".join(field.name for field in arena.layout.groups[0].fields)}
+    return {"weights": built.updater.digest, "tokenizer": tokenizer, "cache fields": fields}
 
 
 def _mover(args: ServerArgs, arena: Arena, nics: tuple[str, ...], host: str | None) -> Mover:
     memory, backend = TensorMemory(arena.blocks.view(-1)), args.disaggregation_transfer_backend
+    timeout_s = args.disaggregation_peer_timeout
     options = TransportOptions(args.disaggregation_mode == "prefill", args.host, advertised_host(args.host), nics)
     try:
-        transports = open_transports(backend, memory, options)
+        return Mover(arena.layout, memory, partial(open_transports, backend, memory, options), host, timeout_s)
     except TransportError as error:
         raise StartupError(f"--disaggregation-transfer-backend {backend}: {error}") from None
-    return Mover(arena.layout, memory, transports, host, args.disaggregation_peer_timeout)
 
 
 def _warm_up(executor: Executor, config: CoreConfig) -> None:

@@ -2,18 +2,19 @@
 
 import asyncio
 import shutil
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from itertools import count
 
 import zmq
 import zmq.asyncio
 
 from baton.args import ServerArgs
-from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, total
+from baton.core.control import ChangeWeights, Flush, Order, Pause, PauseMode
+from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights, total
 from baton.engine import wire
 from baton.engine.children import Children, spawn_children
-from baton.errors import StartupError
+from baton.errors import RequestError, StartupError
 
 _UNHEALTHY_AFTER_S = 20.0
 _WATCHDOG_TICKS = 10
@@ -25,14 +26,16 @@ class EngineClient:
 
     def __init__(self, children: Children, watchdog_timeout_s: float) -> None:
         self.loads = [Load()]  # for each DP rank
-        self.weight_version = "default"
+        self.weights = Weights()
+        self.is_paused = False
         self.on_update: Callable[[wire.Update], None] = lambda update: None
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._watchdog_timeout_s = watchdog_timeout_s
         self._stalled_s = 0.0  # how long it has had work and finished no step
         self._silent_s = 0.0  # how long it has had work and it or a rank has been silent; a step silences neither
         self._open: dict[int, tuple[Sink, set[int]]] = {}
-        self._flushes: deque[asyncio.Future[bool]] = deque()
+        self._calls: dict[int, asyncio.Future[str | None]] = {}  # each gets its error, or None if the engine has died
+        self._call_ids = count()
         self._started: asyncio.Future[wire.Ready | wire.Failed] = asyncio.get_running_loop().create_future()
         self._children = children
         self._context = zmq.Context()
@@ -68,6 +71,10 @@ class EngineClient:
         return total(self.loads)
 
     @property
+    def weight_version(self) -> str:
+        return self.weights.version
+
+    @property
     def refusal(self) -> str | None:
         return self.failure.result() if self.failure.done() else None
 
@@ -81,7 +88,7 @@ class EngineClient:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._open or self._flushes or self.load.unwanted or self.load.exporting)
+        return bool(self._open or self._calls or self.load.unwanted or self.load.exporting)
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         self._open[request.id] = sink, set(request.samples)
@@ -98,11 +105,25 @@ class EngineClient:
         self._send(wire.Drain())
 
     async def flush_cache(self) -> bool:
+        return await self._call(Flush()) == ""
+
+    async def order(self, order: Order) -> None:
+        """Raises RequestError if it was not carried out. One that is cancelled here still is."""
+        if order == Pause(PauseMode.ABORT) or (isinstance(order, ChangeWeights) and order.aborts):
+            for id in self._open:
+                self._send(Abort(id))
+        if (error := await self._call(order)) is None:
+            raise RequestError(self.failure.result(), status=503)
+        if error:
+            raise RequestError(error)
+
+    async def _call(self, order: Order) -> str | None:
         if self.failure.done():
-            return False
-        self._flushes.append(flushed := asyncio.get_running_loop().create_future())
-        self._send(wire.Flush())
-        return bool(await asyncio.shield(flushed))
+            return None
+        id = next(self._call_ids)
+        outcome = self._calls[id] = asyncio.get_running_loop().create_future()
+        self._send(wire.Call(id, order))
+        return await asyncio.shield(outcome)
 
     def _send(self, command: wire.Command) -> None:
         if not self.failure.done():
@@ -114,6 +135,9 @@ class EngineClient:
                 reply = wire.REPLIES.decode(await self._replies.recv())
                 if isinstance(reply, wire.Update):
                     self._on_update(reply)
+                elif isinstance(reply, wire.Outcome):
+                    if (outcome := self._calls.pop(reply.id, None)) is not None:
+                        outcome.set_result(reply.error)
                 elif isinstance(reply, wire.Failed):
                     await asyncio.sleep(_CAUSE_S)
                     self._fail(reply.message)
@@ -127,7 +151,7 @@ class EngineClient:
     def _on_update(self, update: wire.Update) -> None:
         if self.failure.done():
             return
-        self.loads = update.loads
+        self.loads, self.weights, self.is_paused = update.loads, update.weights, update.is_paused
         if update.ranks_answer:
             self._silent_s = 0.0
         if update.progressed:
@@ -135,8 +159,6 @@ class EngineClient:
         self.on_update(update)
         for output in update.outputs:
             self._deliver(output)
-        for flushed in update.flushed:
-            self._flushes.popleft().set_result(flushed)
 
     def _deliver(self, output: Output) -> None:
         sink, samples = self._open[output.id]
@@ -166,5 +188,5 @@ class EngineClient:
         for id, (_, samples) in list(self._open.items()):
             for sample in sorted(samples):
                 self._deliver(Output(id, sample, finish=Finish(FinishReason.ERROR, message=self.failure.result())))
-        while self._flushes:
-            self._flushes.popleft().set_result(False)
+        while self._calls:
+            self._calls.popitem()[1].set_result(None)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from msgspec import Raw, msgpack
@@ -11,10 +12,10 @@ from msgspec.structs import replace
 
 from baton.core.data_parallel import DataParallel, Step
 from baton.core.handoff.io import Effect, PeerEvent
-from baton.core.messages import Abort, RankReport, Submit
+from baton.core.messages import Abort, Prefill, RankReport, Submit
 from baton.engine.pulse import Pulse
 from baton.engine.rank_wire import Compile, Discard, Stepped
-from baton.engine.wire import Command, Drain, Flush, Update
+from baton.engine.wire import Drain, Update
 from baton.rpc import Caller
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,9 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Finished:
     answers: dict[int, list[asyncio.Future[Stepped]]]  # by DP rank
+
+
+_Event = Submit | Prefill | Abort | Drain | PeerEvent | _Finished
 
 
 class StepLoop:
@@ -39,6 +43,7 @@ class StepLoop:
     ) -> None:
         """`ranks` has the members of each DP rank, and `orders` every rank's other line."""
         self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
+        self.steps_in_flight = 0
         self._core = core
         self._ranks = ranks
         self._orders = orders
@@ -48,31 +53,66 @@ class StepLoop:
         self._to_front_end = to_front_end
         self._heartbeat_s = heartbeat_s
         self._loop = asyncio.get_running_loop()
-        self._events: list[Command | PeerEvent | _Finished | None] = []
+        self._events: list[_Event | None] = []
         self._alarm: asyncio.TimerHandle | None = None
-        self._steps_in_flight = 0
-        self._flushed: list[bool] = []
         self._reports: list[RankReport] = []
+        self._held: dict[int, Submit] | None = None
+        self._orders_in_progress = 0
+        self._waits: dict[asyncio.Future[None], Callable[[], bool]] = {}
 
-    def take(self, command: Command) -> None:
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._core.is_busy or self._compiling or self._orders_in_progress)
+
+    def take(self, command: Submit | Prefill | Abort | Drain) -> None:
         """A request waits here until the ranks have compiled its grammar, so that no step has to."""
-        if isinstance(command, Submit) and command.params.grammar is not None:
+        if not isinstance(command, Submit):
+            if isinstance(command, Abort):
+                self.post(self._compiling.pop(command.id, None) or (self._held or {}).pop(command.id, None))
+            self.post(command)
+        elif command.params.grammar is None:
+            self._admit(command)
+        else:
             self._compiling[command.id] = command
             self._constrained.add(command.id)
             order = Compile(command.id, command.params.grammar.source)
             compiled = asyncio.gather(*(rank.call(order, bool) for rank in self._orders))
-            compiled.add_done_callback(lambda _: self._admit(command.id))
+            compiled.add_done_callback(lambda _: self._admit(self._compiling.pop(command.id, None)))
             self.post(None)
-            return
-        if isinstance(command, Abort):
-            self._admit(command.id)
-        self.post(command)
 
-    def _admit(self, id: int) -> None:
-        if (submit := self._compiling.pop(id, None)) is not None:
+    def _admit(self, submit: Submit | None) -> None:
+        if submit is None or self._held is None:
             self.post(submit)
+        else:
+            self._held[submit.id] = submit
 
-    def post(self, event: Command | PeerEvent | _Finished | None) -> None:
+    @contextmanager
+    def holding_arrivals(self) -> Iterator[None]:
+        held = self._held = {}
+        try:
+            yield
+        finally:
+            self._held = None
+            for submit in held.values():
+                self.post(submit)
+
+    @contextmanager
+    def attending(self) -> Iterator[None]:
+        """While an order takes its time, the watchdog goes on hearing that the engine is alive."""
+        self._orders_in_progress += 1
+        self.post(None)
+        try:
+            yield
+        finally:
+            self._orders_in_progress -= 1
+
+    def until(self, condition: Callable[[], bool]) -> asyncio.Future[None]:
+        """Ends after the first turn from now on that leaves the condition true."""
+        self._waits[met := self._loop.create_future()] = condition
+        self.post(None)
+        return met
+
+    def post(self, event: _Event | None) -> None:
         """One turn handles all the events that have come. None only asks for a turn."""
         if not self._events:
             self._loop.call_soon(self._turn)
@@ -80,15 +120,13 @@ class StepLoop:
 
     def _turn(self) -> None:
         events, self._events = self._events, []
-        progressed = not self._steps_in_flight
+        progressed = not self.steps_in_flight and not self._pulse.is_lost
         self._core.tick(time.monotonic())
         for event in filter(None, events):
             match event:
                 case _Finished():
                     self._retire(event)
                     progressed = True
-                case Flush():
-                    self._flushed.append(self._core.flush_cache())
                 case Drain():
                     self._core.drain()
                 case _:
@@ -97,18 +135,23 @@ class StepLoop:
             self._launch(step)
         self._report(progressed)
         self._set_alarm()
+        for met, condition in list(self._waits.items()):
+            if not met.done() and condition():
+                met.set_result(None)
+            if met.done():
+                del self._waits[met]
 
     def _launch(self, step: Step) -> None:
         answers = {}
         for dp_rank, plan in step.items():
             encoded = Raw(msgpack.encode(replace(plan, pins=())))
             answers[dp_rank] = [rank.call(encoded, Stepped) for rank in self._ranks[dp_rank]]
-        self._steps_in_flight += 1
+        self.steps_in_flight += 1
         everyone = asyncio.gather(*(answer for members in answers.values() for answer in members))
         everyone.add_done_callback(lambda _: self.post(_Finished(answers)))
 
     def _retire(self, finished: _Finished) -> None:
-        self._steps_in_flight -= 1
+        self.steps_in_flight -= 1
         results = {}
         for dp_rank, answers in finished.answers.items():
             for stepped in (answer.result() for answer in answers):
@@ -123,7 +166,7 @@ class StepLoop:
         """While a request only waits for a peer, the watchdog must hear that the engine is alive."""
         if self._alarm is not None:
             self._alarm.cancel()
-        if self._core.is_busy or self._compiling:
+        if self.is_busy:
             deadline_s = self._core.deadline_s
             patience_s = self._heartbeat_s if deadline_s is None else deadline_s - time.monotonic()
             self._alarm = self._loop.call_later(min(self._heartbeat_s, patience_s), self.post, None)
@@ -144,11 +187,13 @@ class StepLoop:
             ranks=self._reports,
             transfers=journal.transfers,
             failures=journal.failures,
-            flushed=self._flushed,
+            quarantines_s=journal.quarantines_s,
             progressed=progressed,
             ranks_answer=not self._pulse.is_lost,
+            weights=self._core.weights,
+            is_paused=self._core.is_paused,
         )
-        self._flushed, self._reports = [], []
+        self._reports = []
         if self._constrained:
             self._discard_grammars({output.id for output in update.outputs if output.finish} & self._constrained)
         self._to_front_end(update)

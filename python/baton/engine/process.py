@@ -14,9 +14,11 @@ import zmq.asyncio
 from baton.args import ServerArgs
 from baton.core.data_parallel import DataParallel
 from baton.core.handoff.protocol import VERSION
+from baton.core.messages import Weights
 from baton.disaggregation.identity import Identity
 from baton.engine import wire
 from baton.engine.child import die, run_child
+from baton.engine.control import Control
 from baton.engine.loop import StepLoop
 from baton.engine.pulse import Pulse
 from baton.engine.roll_call import Rank, RollCall
@@ -37,38 +39,49 @@ async def _run(folder: str, args: ServerArgs) -> None:
 
     try:
         ranks = await RollCall(args, lambda loss: reply(wire.Failed(loss))).ranks(folder)
-        loop, ready = _assemble(args, ranks, reply)
+        loop, control, ready = _assemble(args, ranks, reply)
     except StartupError as error:
         reply(wire.Failed(str(error)))
         await asyncio.Event().wait()  # the front end ends this process
     gc.freeze()
     reply(ready)
     incoming = zmq.asyncio.Socket.from_socket(commands)
+
+    async def answer(call: wire.Call) -> None:
+        reply(wire.Outcome(call.id, await control.obey(call.order)))
+
     while True:
-        loop.take(wire.COMMANDS.decode(await incoming.recv()))
+        if isinstance(command := wire.COMMANDS.decode(await incoming.recv()), wire.Call):
+            spawn(answer(command))
+        else:
+            loop.take(command)
 
 
-def _assemble(args: ServerArgs, ranks: list[Rank], reply: Callable[[wire.Reply], None]) -> tuple[StepLoop, wire.Ready]:
+def _assemble(
+    args: ServerArgs, ranks: list[Rank], reply: Callable[[wire.Reply], None]
+) -> tuple[StepLoop, Control, wire.Ready]:
     topology, first = args.topology, ranks[0].loaded
     members = [[ranks[number] for number in topology.members(dp_rank)] for dp_rank in range(topology.dp_ranks)]
     identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.loaded.layout for r in members[0]))
     core = DataParallel(first.layout, first.config, topology.dp)
+    core.change_weights(Weights(args.weight_version, first.extras["weights"]))
 
     pulse = Pulse([rank.orders for rank in ranks], args.disaggregation_peer_timeout)
     steppers, heartbeat_s = [[rank.steps for rank in group] for group in members], min(1.0, args.watchdog_timeout / 4)
     loop = StepLoop(core, steppers, [rank.orders for rank in ranks], pulse, reply, heartbeat_s)
-    manager_port = None
+    manager = None
     if args.disaggregation_mode == "null":
-        spawn(pulse.watch(lambda: core.is_busy, lambda: None))
+        spawn(pulse.watch(lambda: loop.is_busy, lambda: None))
     else:
         from baton.disaggregation.manager import Manager  # spares other workers the import of an HTTP client
 
         manager = Manager(args, identity, [[rank.orders for rank in group] for group in members], loop.post)
-        loop.to_manager, manager_port = manager.apply, manager.port
+        loop.to_manager = manager.apply
         hang_up = partial(manager.hang_up, "a rank of this worker has gone silent")
-        spawn(pulse.watch(lambda: core.is_busy or manager.has_links, hang_up))
+        spawn(pulse.watch(lambda: loop.is_busy or manager.has_links, hang_up))
     loads = [worker.load() for worker in core.workers]
-    return loop, wire.Ready(identity, manager_port, first.config.context_length, first.choices, loads)
+    ready = wire.Ready(identity, manager.port if manager else None, first.config.context_length, first.choices, loads)
+    return loop, Control(core, loop, ranks, manager), ready
 
 
 if __name__ == "__main__":

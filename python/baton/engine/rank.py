@@ -11,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from baton.core.control import JoinGroup
 from baton.core.messages import RankReport
 from baton.core.plan import Plan, StepResult
-from baton.disaggregation.orders import Grant, Order, Revoke
+from baton.disaggregation.orders import CloseTransports, Grant, OpenTransports, Order, Revoke
 from baton.engine.child import die, run_child
 from baton.engine.rank_lines import open_lines
-from baton.engine.rank_wire import Begin, Begun, Compile, Discard, Ping, Stepped
+from baton.engine.rank_wire import Begin, Begun, Chore, Compile, Discard, Done, Ping, Stepped
 from baton.engine.wire import Start
 from baton.errors import StartupError
 from baton.logs import configure_logging
@@ -28,7 +29,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_Request = Order | Grant | Revoke | Compile | Discard | Ping
+_Slow = Order | CloseTransports | OpenTransports | Compile | Discard | JoinGroup
+_Request = _Slow | Grant | Revoke | Ping
+_Step = Plan | Chore
 _Report = Callable[[], RankReport | None]
 _COMPILERS = 2
 _BLOCKING_CALLS = 256  # connects that hang must leave threads for the rest
@@ -74,7 +77,10 @@ def _take_steps(line: Callee, rank: "Assembled") -> NoReturn:
         answer(Stepped(result if rank.answers else None, graph_steps, report()))
 
     while True:
-        plan, answer = line.receive(Plan)
+        plan, answer = line.receive(_Step)
+        if not isinstance(plan, Plan):
+            answer(rank.chores.do(plan))
+            continue
         gc.disable()  # a collection in mid-forward would hold up every rank that waits for this one
         wait = executor.launch(plan)
         gc.enable()
@@ -83,6 +89,7 @@ def _take_steps(line: Callee, rank: "Assembled") -> NoReturn:
             waiter.submit(_or_die, finishing)
         else:
             finishing()
+        rank.chores.profiler.count_step()
 
 
 def _take_orders(line: Callee, parts: "list[Assembled]") -> None:
@@ -94,10 +101,15 @@ def _take_orders(line: Callee, parts: "list[Assembled]") -> None:
     on_fault(loop, partial(die, "This rank"))
     threading.Thread(target=loop.run_forever, name="baton-mover", daemon=True).start()
 
-    async def obey(order: Order | Compile | Discard, answer: Answer) -> None:
+    async def obey(order: _Slow, answer: Answer) -> None:
         mover, guides = parts[0].mover, parts[0].built.executor.guides
         if isinstance(order, Discard):
             grammars.pop(order.id, None)
+        elif isinstance(order, JoinGroup):
+            answer(await asyncio.to_thread(parts[0].chores.do, order))
+        elif isinstance(order, CloseTransports | OpenTransports):
+            assert mover is not None
+            answer(Done(await (mover.close() if isinstance(order, CloseTransports) else mover.reopen())))
         elif not isinstance(order, Compile):
             assert mover is not None
             answer(await mover.obey(order))

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from baton.args import ServerArgs
 from baton.core.config import CoreConfig
+from baton.core.control import FromDisk, FromGroup, LeaveGroup, Memory, StartProfile, StopProfile
 from baton.core.layout import Layout
 from baton.core.messages import RankReport
 from baton.core.plan import StepResult
@@ -58,13 +59,40 @@ class Ping(Struct, frozen=True, tag=True):
     """Comes among the orders too, and is answered at once, even during a step."""
 
 
+class Stage(Struct, frozen=True, tag=True):
+    source: FromDisk | FromGroup
+
+
+class Commit(Struct, frozen=True, tag=True):
+    """Every rank has staged the new weights."""
+
+
+class Unstage(Struct, frozen=True, tag=True):
+    pass
+
+
+class KeepReleased(Struct, frozen=True, tag=True):
+    """All other memory is taken back."""
+
+    memory: frozenset[Memory]
+
+
+# These come among the steps, and are answered by a Done. So is a JoinGroup, which comes among the orders.
+Chore = Stage | Commit | Unstage | KeepReleased | LeaveGroup | StartProfile | StopProfile
+
+
+class Done(Struct, frozen=True):
+    error: str = ""
+    digest: str = ""  # of its weights
+
+
 class Loaded(Struct, frozen=True):
     layout: Layout
     config: CoreConfig
     choices: dict[str, str]
     fingerprint: dict[str, str]
     host: str | None  # where peers reach it, if not on the first node
-    extras: dict[str, str]  # what a peer may have otherwise, but another node may not: the tokenizer and the draft
+    extras: dict[str, str]  # what a peer may have otherwise, but another node may not: weights, tokenizer and draft
 
 
 class Begun(Struct, frozen=True):

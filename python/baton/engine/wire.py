@@ -5,8 +5,9 @@ import zmq
 from msgspec import Struct
 
 from baton.args import ServerArgs
+from baton.core.control import Order
 from baton.core.handoff.journal import Failure
-from baton.core.messages import Abort, Counters, Load, Output, Prefill, RankReport, Submit, Transfer
+from baton.core.messages import Abort, Counters, Load, Output, Prefill, RankReport, Submit, Transfer, Weights
 from baton.disaggregation.identity import Identity
 from baton.grammar import Vocabulary
 
@@ -19,8 +20,16 @@ class Start(Struct, frozen=True):
     vocabulary: Vocabulary
 
 
-class Flush(Struct, frozen=True, tag=True):
-    """Answered in `Update.flushed`, in order."""
+class Call(Struct, frozen=True, tag=True):
+    id: int
+    order: Order
+
+
+class Outcome(Struct, frozen=True, tag=True):
+    """Answers a Call."""
+
+    id: int
+    error: str  # empty if it was carried out
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -52,13 +61,15 @@ class Update(Struct, frozen=True, tag=True):
     ranks: list[RankReport]  # those that have come since the last update
     transfers: list[Transfer]
     failures: list[Failure]
-    flushed: list[bool]
     progressed: bool  # a step has finished, or none is due
     ranks_answer: bool = True
+    quarantines_s: list[float] = []  # the lengths of those that have ended
+    weights: Weights = Weights()
+    is_paused: bool = False
 
 
-Command = Submit | Prefill | Abort | Flush | Drain
-Reply = Ready | Failed | Update
+Command = Submit | Prefill | Abort | Call | Drain
+Reply = Ready | Failed | Update | Outcome
 
 encode = msgspec.msgpack.encode
 COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)

@@ -18,10 +18,12 @@ class Arena:
     def __init__(self, layout: Layout, capacity_blocks: int, device: torch.device, kernels: Kernels) -> None:
         self.layout = layout
         self._copy_pieces = kernels.copy_pieces
+        self.blocks = torch.empty((FIRST_BLOCK + capacity_blocks, layout.block_bytes), dtype=torch.uint8, device=device)
+        self.wipe()
+
+    def wipe(self) -> None:
         # Filling commits the memory now. All ones are NaN, which shows up any read of what was never written.
-        fill = 0xFF if os.environ.get("BATON_POISON_ARENA") == "1" else 0
-        shape = FIRST_BLOCK + capacity_blocks, layout.block_bytes
-        self.blocks = torch.full(shape, fill, dtype=torch.uint8, device=device)
+        self.blocks.fill_(0xFF if os.environ.get("BATON_POISON_ARENA") == "1" else 0)
         self.blocks[HOLE] = 0
 
     def copy_blocks(self, pairs: tuple[tuple[int, int], ...]) -> None:

@@ -12,24 +12,26 @@ from baton.core.layout import Layout
 from baton.errors import StartupError
 from baton.executor.arena import Arena
 from baton.executor.caches import CacheBinder
-from baton.executor.capture import Capture, CudaCapture
+from baton.executor.capture import Capture, CudaCapture, Recorder
 from baton.executor.device import choose_device, collective_backend
 from baton.executor.drafters import NgramDrafter
 from baton.executor.drafting import drafting_rules, plan_draft
 from baton.executor.executor import Executor
 from baton.executor.memory import capacity_blocks
 from baton.executor.parts import Parts
+from baton.executor.residence import Residence
 from baton.executor.tables import RowTables
 from baton.grammar import Vocabulary
 from baton.layers.attention.select import choose_attention
 from baton.models.base import Blueprint
 from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
-from baton.models.checkpoint import read_checkpoint, weights_digest
+from baton.models.checkpoint import read_checkpoint
 from baton.models.config import ModelConfig
 from baton.models.draft.loader import load_draft
 from baton.models.loader import load_model
 from baton.models.parameters import Fp8Policy, Parameters
 from baton.models.sizing import attention_tokens
+from baton.models.updates import Updater
 from baton.parallel.dispatch import Dispatcher, NoDispatch
 from baton.parallel.dispatchers.meter import MeteredDispatcher
 from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
@@ -46,7 +48,8 @@ class Built:
     executor: Executor
     core_config: CoreConfig
     choices: dict[str, str]  # what was chosen for the flags that may be left to Baton
-    weights: str  # tells checkpoints apart
+    updater: Updater
+    residence: Residence
     meter: MeteredDispatcher | None
 
 
@@ -82,8 +85,9 @@ def build_executor(
     tables = RowTables(layout, core_config.max_running, core_config.context_length, device)
     binder = CacheBinder(Arena(layout, core_config.capacity_blocks, device, blueprint.kernels), tables, types)
     largest = _largest_graph(args, blueprint, core_config, attention, is_captured_by_cuda=capture is None)
-    parts = Parts(blueprint, core_config, binder, attention, largest, (capture or CudaCapture()) if largest else None)
-    executor = parts.executor(model, mesh, vocabulary)
+    recorder = Recorder(capture or CudaCapture()) if largest else None
+    parts = Parts(blueprint, core_config, binder, attention, largest, recorder)
+    executor = parts.executor(model, mesh, vocabulary, args.return_original_logprob)
     if draft is not None and draft_model is not None:
         executor.drafter = parts.drafter(draft, draft_model, executor)
     elif args.most_drafts and place.is_last_stage:
@@ -102,8 +106,8 @@ def build_executor(
         f"graphs up to batch {largest}" if largest else "no graphs",
         *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
     )
-    weights = "dummy" if is_dummy else weights_digest(blueprint.parameters.stored)
-    return Built(executor, core_config, choices, weights, parts.meter)
+    updater, residence = Updater(blueprint.parameters, config), Residence(blueprint.parameters, binder.arena, recorder)
+    return Built(executor, core_config, choices, updater, residence, parts.meter)
 
 
 def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, device: torch.device) -> Blueprint:

@@ -1,7 +1,8 @@
 """CUDA graphs of one computation at many sizes."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from weakref import WeakSet
 
 import torch
 from tqdm import tqdm
@@ -20,10 +21,12 @@ class CudaCapture:
     """The graphs share one memory pool, since only one runs at a time and none leaves its output there."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def __call__(self, launch: Callable[[], None]) -> Callable[[], None]:
+        if not self._graphs:
+            self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
@@ -33,19 +36,45 @@ class CudaCapture:
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             launch()
             graph.capture_end()
+        self._graphs.add(graph)
         return graph.replay
 
 
 class Replays:
-    def __init__(self, largest: int, launch_for: Callable[[int], Launch], capture: Capture) -> None:
-        self.largest = largest
-        self._sizes = graph_sizes(largest)
+    def __init__(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> None:
+        self.largest = sizes[-1]
+        self.graphs: dict[int, Launch] = {}
+        self._sizes = sizes
+        self._launch_for = launch_for
+
+    def record(self, capture: Capture) -> None:
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
         sizes = tqdm(self._sizes[::-1], "Capturing graphs", leave=False, disable=None)
-        self._replays = {size: capture(launch_for(size)) for size in sizes}
+        self.graphs = {size: capture(self._launch_for(size)) for size in sizes}
 
     def size_for(self, tokens: int) -> int:
         return self._sizes[bisect_left(self._sizes, tokens)]
 
     def replay(self, size: int) -> None:
-        self._replays[size]()
+        self.graphs[size]()
+
+
+class Recorder:
+    """Knows all of a rank's graphs. They hold addresses, so they must be made again when memory has moved."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._all: list[Replays] = []
+
+    def record(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> Replays:
+        self._all.append(replays := Replays(sizes, launch_for))
+        replays.record(self._capture)
+        return replays
+
+    def erase(self) -> None:
+        for replays in self._all:
+            replays.graphs.clear()
+
+    def record_again(self) -> None:
+        for replays in self._all:
+            replays.record(self._capture)

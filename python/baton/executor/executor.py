@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from baton.executor.arena import Arena
 from baton.executor.drafters import Drafter, Verified
 from baton.executor.guides import Guides
 from baton.executor.pooler import Pooler
+from baton.executor.profiler import phase
 from baton.executor.runner import Runner
 from baton.executor.sampler import Answer, Sampler
 from baton.executor.spans import Spans
@@ -44,32 +45,44 @@ class Executor:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Callable[[], StepResult]:
         """Queues a step on the device, and returns the function that waits for its result."""
-        spans = self._prepare(plan)
-        together = plan.together or Together.of([plan] * self.groups)
-        queries, owners = spans.queries()
-        incoming = self.pipe.receive(int(spans.lengths.sum()))
-        done = self.target.run(queries, together.tokens, together.is_decode, incoming)
-        if plan.checkpoints:
-            self.arena.copy_blocks(plan.checkpoints)
+        with phase("prepare"):
+            spans = self._prepare(plan)
+            together = plan.together or Together.of([plan] * self.groups)
+            queries, owners = spans.queries()
+        with phase("forward"):
+            incoming = self.pipe.receive(int(spans.lengths.sum()))
+            done = self.target.run(queries, together.tokens, together.is_decode, incoming)
+            if plan.checkpoints:
+                self.arena.copy_blocks(plan.checkpoints)
         if self.pipe.has_output:
             if done is not None:
                 self.pipe.send(done.hidden)
             return self._when_done(_NO_ANSWER.read)
 
         sampling = np.flatnonzero(spans.samples)
-        rows, positions, drafts = spans.rows[sampling], spans.next_positions[sampling], spans.drafts[sampling]
-        answer, masks = _NO_ANSWER, None
+        rows, positions = spans.rows[sampling], spans.next_positions[sampling]
+        answer, extras = _NO_ANSWER, dict[str, Callable[[], object]]()
+        if done is not None and plan.scores and isinstance(self.sampler, Sampler):
+            with phase("score"):
+                head = self.target.forward.model.logits
+                extras["scores"] = self.sampler.reporter.score(plan.scores, spans, done.hidden, head)
         if done is not None and len(sampling):
-            logits = self.target.logits(done, queries, np.flatnonzero(spans.samples[owners]))
-            masks = self.guides.masks(rows, drafts) if self.guides else None
-            answer = self.sampler.answer(logits, rows, positions, drafts, masks)
-        read = answer.read
+            with phase("sample"):
+                logits = self.target.logits(done, queries, np.flatnonzero(spans.samples[owners]))
+                masks = self.guides.masks(rows, spans.drafts[sampling]) if self.guides else None
+                answer = self.sampler.answer(logits, rows, positions, spans.drafts[sampling], masks)
+            if masks is not None:
+                extras["errors"] = lambda: masks.errors
         if self.drafter is not None:
-            self._note_ends(rows, positions, answer.accepted)
-            hidden = None if done is None else done.hidden
-            step = Verified(plan, together, spans, hidden, *self._proposing(spans, answer.accepted))
-            read = _with_drafts(read, spans.proposes[sampling], self.drafter.propose(step))
-        wait = self._when_done(read if masks is None else lambda: structs.replace(read(), errors=masks.errors))
+            with phase("draft"):
+                self._note_ends(rows, positions, answer.accepted)
+                hidden = None if done is None else done.hidden
+                step = Verified(plan, together, spans, hidden, *self._proposing(spans, answer.accepted))
+                if (drafts := self.drafter.propose(step)) is not None:
+                    extras["drafts"] = partial(_by_span, download(drafts), spans.proposes[sampling])
+        wait = self._when_done(
+            lambda: structs.replace(answer.read(), **{name: read() for name, read in extras.items()})
+        )
         if self.guides is not None:
             self.guides.expect(rows, wait)
         return wait
@@ -125,13 +138,6 @@ class Executor:
 _NO_ANSWER = Answer(lambda: StepResult([], []))
 
 
-def _with_drafts(read: Callable[[], StepResult], proposes: Indices, drafts: Tensor | None) -> Callable[[], StepResult]:
-    if drafts is None:
-        return read
-    on_host = download(drafts)
-
-    def read_all() -> StepResult:
-        proposed = iter(on_host.tolist())
-        return structs.replace(read(), drafts=tuple(tuple(next(proposed)) if wanted else () for wanted in proposes))
-
-    return read_all
+def _by_span(drafts: Tensor, proposes: Indices) -> tuple[tuple[int, ...], ...]:
+    proposed = iter(drafts.tolist())
+    return tuple(tuple(next(proposed)) if wanted else () for wanted in proposes)

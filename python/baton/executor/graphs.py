@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.executor.capture import Capture, Launch, Replays
+from baton.executor.capture import Launch, Recorder, graph_sizes
 from baton.executor.forward import Forward, Queries
 from baton.layers.attention.base import Attend, Sequences
 from baton.layers.device import pinned
@@ -17,7 +17,13 @@ _ROWS, _POSITIONS, _LENGTHS, _FIRSTS, _TAPE_SLOTS = range(5)
 
 class DecodeGraphs:
     def __init__(
-        self, forward: Forward, largest: int, groups: int, capture: Capture, incoming: Tensor | None, with_logits: bool
+        self,
+        forward: Forward,
+        largest: int,
+        groups: int,
+        recorder: Recorder,
+        incoming: Tensor | None,
+        with_logits: bool,
     ) -> None:
         """`incoming` shows the type and width of what the model takes beside tokens, if anything."""
         self._forward = forward
@@ -28,7 +34,7 @@ class DecodeGraphs:
         self._live = torch.zeros(largest, dtype=torch.bool, device=self._device)
         self._incoming = None if incoming is None else incoming.new_zeros((largest, incoming.shape[1]))
         self._outputs: list[Tensor] = []
-        self.replays = Replays(largest, self._launch_for, capture)
+        self.replays = recorder.record(graph_sizes(largest), self._launch_for)
 
     def traffic(self, size: int) -> Traffic:
         return Traffic((size,) * self._groups, self._live[:size])

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from baton.core.config import CoreConfig
 from baton.executor.caches import CacheBinder
-from baton.executor.capture import Capture
+from baton.executor.capture import Recorder
 from baton.executor.drafters import ModelDrafter
 from baton.executor.drafting import DraftPlan
 from baton.executor.executor import Executor
@@ -33,14 +33,14 @@ class Parts:
     binder: CacheBinder
     attention: str
     largest_graph: int
-    capture: Capture | None  # None if there are no graphs
+    recorder: Recorder | None  # None if there are no graphs
 
     @property
     def meter(self) -> MeteredDispatcher | None:
         dispatcher = self.blueprint.dispatcher
         return dispatcher if isinstance(dispatcher, MeteredDispatcher) else None
 
-    def executor(self, model: Decoder, mesh: Mesh, vocabulary: Vocabulary | None) -> Executor:
+    def executor(self, model: Decoder, mesh: Mesh, vocabulary: Vocabulary | None, original_logprobs: bool) -> Executor:
         blueprint, tables = self.blueprint, self.binder.tables
         parameters, width = blueprint.parameters, blueprint.config.hidden_size * (1 + len(blueprint.taps))
         pipe = Pipe(mesh, width, parameters.dtype, parameters.device)
@@ -51,9 +51,9 @@ class Parts:
             self._runner(Forward(model, tables, caches), incoming, with_logits=not pipe.has_output, is_shared=True),
             pipe,
             mesh.place.topology.dp,
-            Sampler(tables, blueprint.kernels) if blueprint.has_head else Pooler(),
+            Sampler(tables, blueprint.kernels, original_logprobs) if blueprint.has_head else Pooler(),
             Guides(vocabulary, parameters.device) if vocabulary and not pipe.has_output else None,
-            tape=Tape(model, tables, caches, self.largest_graph, self.capture) if caches.most_drafts else None,
+            tape=Tape(model, tables, caches, self.largest_graph, self.recorder) if caches.most_drafts else None,
         )
 
     def drafter(self, draft: DraftPlan, model: Draft, executor: Executor) -> ModelDrafter:
@@ -69,6 +69,6 @@ class Parts:
 
     def _runner(self, forward: Forward, incoming: Tensor | None, with_logits: bool, is_shared: bool) -> Runner:
         graphs, groups = None, self.blueprint.place.topology.dp if is_shared else 1
-        if self.capture is not None:
-            graphs = DecodeGraphs(forward, self.largest_graph, groups, self.capture, incoming, with_logits)
+        if self.recorder is not None:
+            graphs = DecodeGraphs(forward, self.largest_graph, groups, self.recorder, incoming, with_logits)
         return Runner(forward, graphs, self.meter.begin_step if self.meter and is_shared else lambda traffic: None)

@@ -12,6 +12,7 @@ from torch import Tensor
 from baton.core.messages import Logprob
 from baton.core.plan import Join, StepResult
 from baton.executor.guides import Masks
+from baton.executor.logprobs import Reading, Reporter
 from baton.executor.tables import RowTables
 from baton.layers.device import Indices, download, offsets, positions_in_runs, upload
 from baton_kernel import Kernels
@@ -19,10 +20,9 @@ from baton_kernel import Kernels
 _ROW = np.dtype(
     [
         *((name, np.float32) for name in ("temperature", "top_p", "min_p", "frequency", "presence", "repetition")),
-        *((name, np.int64) for name in ("top_k", "key", "prompt_length", "may_stop_from", "top_logprobs", "biases")),
+        *((name, np.int64) for name in ("top_k", "key", "prompt_length", "may_stop_from", "biases")),
     ]
 )
-_NO_LOGPROBS = -1
 _BANNED = -1e9  # finite, so that a stop token still wins where a grammar allows nothing else
 
 
@@ -44,15 +44,13 @@ class _Sampled:
     tokens: Tensor
     drafts: Indices  # for each span; it has a token for each, and one more
     accepted: Tensor | None
-    top_counts: Indices  # for each token, how many alternatives it reports, or _NO_LOGPROBS
-    logprobs: tuple[Tensor, ...] = ()  # of the tokens that report: their own, and the alternatives' values and ids
+    reporting: Indices  # among the tokens
+    logprobs: Reading
 
     def result(self) -> StepResult:
         logprobs: list[tuple[Logprob, ...]] = [()] * len(self.tokens)
-        reporting = np.flatnonzero(self.top_counts != _NO_LOGPROBS).tolist()
-        for index, own, values, ids in zip(reporting, *(part.tolist() for part in self.logprobs), strict=True):
-            count = self.top_counts[index]
-            logprobs[index] = (Logprob(own, tuple(zip(ids[:count], values[:count], strict=True))),)
+        for index, logprob in zip(self.reporting.tolist(), self.logprobs(), strict=True):
+            logprobs[index] = (logprob,)
         tokens = self.tokens.tolist()
         if self.accepted is None:
             return StepResult([(token,) for token in tokens], logprobs)
@@ -64,7 +62,10 @@ class _Sampled:
 
 
 class Sampler:
-    def __init__(self, tables: RowTables, kernels: Kernels) -> None:
+    def __init__(self, tables: RowTables, kernels: Kernels, original_logprobs: bool = False) -> None:
+        """Logprobs are of the distribution at a row's temperature, which RL trainers need, unless `original`."""
+        self.reporter = Reporter(tables.tokens)
+        self._original_logprobs = original_logprobs
         self._history = tables.tokens
         self._device = tables.tokens.device
         self._sample = kernels.sample
@@ -75,6 +76,7 @@ class Sampler:
 
     def seat(self, join: Join) -> None:
         params = join.params
+        self.reporter.seat(join)
         self._rows[join.row] = (
             params.temperature,
             params.top_p,
@@ -86,7 +88,6 @@ class Sampler:
             noise_key(params.seed or 0, join.sample),
             join.prompt_length,
             join.prompt_length + params.min_new_tokens,
-            _NO_LOGPROBS if params.top_logprobs is None else params.top_logprobs,
             len(params.logit_bias),
         )
         self._biases[join.row] = np.array(params.logit_bias).reshape(-1, 2)
@@ -96,10 +97,9 @@ class Sampler:
         """Draws each row's token at its position and after each of its drafts, into the row. Overwrites the logits."""
         if has_drafts := len(logits) > len(rows):
             rows, positions = rows.repeat(1 + drafts), positions_in_runs(positions, 1 + drafts)
-        top_counts = self._rows["top_logprobs"][rows]
-        reporting = np.flatnonzero(top_counts != _NO_LOGPROBS)
+        reporting = self.reporter.reporting(rows)
         device_rows, device_positions, device_reporting = upload(self._device, rows, positions, reporting)
-        logprobs = logits.index_select(0, device_reporting).log_softmax(-1) if len(reporting) else None
+        logprobs = self._logprobs(logits.index_select(0, device_reporting), rows[reporting]) if len(reporting) else None
         self._penalize(logits, rows, positions)
         self._bias(logits, rows, positions)
         if masks is not None:
@@ -109,14 +109,20 @@ class Sampler:
             self._accepted(tokens == self._history[device_rows, device_positions], drafts) if has_drafts else None
         )
         self._history[device_rows, device_positions] = tokens.int()
-        reported: tuple[Tensor, ...] = ()
-        if logprobs is not None:
-            own = logprobs.gather(1, tokens[device_reporting, None])[:, 0]
-            reported = tuple(map(download, (own, *logprobs.topk(min(int(top_counts.max()), logprobs.shape[1])))))
+        reading = (
+            list if logprobs is None else self.reporter.report(logprobs, tokens[device_reporting], rows[reporting])
+        )
         sampled = _Sampled(
-            download(tokens), drafts, None if accepted is None else download(accepted), top_counts, reported
+            download(tokens), drafts, None if accepted is None else download(accepted), reporting, reading
         )
         return Answer(sampled.result, accepted)
+
+    def _logprobs(self, logits: Tensor, rows: Indices) -> Tensor:
+        temperatures = self._rows["temperature"][rows]
+        temperatures[temperatures == 0] = 1
+        if not self._original_logprobs and (temperatures != 1).any():
+            logits /= upload(self._device, temperatures)[0][:, None]
+        return logits.log_softmax(-1)
 
     def drawer(self, rows: Indices) -> Callable[[Tensor, Tensor], Tensor]:
         """From (logits, positions) to tokens. A draft model that draws with it meets the same noise as its target."""

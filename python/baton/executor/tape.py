@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.executor.caches import LayerCaches
-from baton.executor.capture import Capture, Replays
+from baton.executor.capture import Launch, Recorder, graph_sizes
 from baton.executor.spans import Spans
 from baton.executor.tables import RowTables
 from baton.layers.device import pinned, positions_in_runs, upload
@@ -19,17 +19,18 @@ _NONE = -1
 
 class Tape:
     def __init__(
-        self, model: Decoder, tables: RowTables, caches: LayerCaches, largest: int, capture: Capture | None
+        self, model: Decoder, tables: RowTables, caches: LayerCaches, largest: int, recorder: Recorder | None
     ) -> None:
         self._caches = caches
         self._padding_row = tables.padding_row
         self._commit: Callable[[Tensor, Tensor], None] = partial(model.commit, caches.states, 1 + caches.most_drafts)
         self._first_draft = np.full(tables.padding_row, _NONE)  # for each row, the position of the first on its tape
         self._inputs = torch.zeros((2, max(1, largest)), dtype=torch.int64, device=tables.tokens.device)
-        self._inputs[0] = self._padding_row
-        self._replays = None
-        if largest and capture is not None:
-            self._replays = Replays(largest, lambda size: partial(self._commit, *self._inputs[:, :size]), capture)
+        self._replays = recorder.record(graph_sizes(largest), self._launch_for) if recorder else None
+
+    def _launch_for(self, size: int) -> Launch:
+        self._inputs[0], self._inputs[1] = self._padding_row, 0
+        return partial(self._commit, *self._inputs[:, :size])
 
     def seat(self, row: int) -> None:
         self._first_draft[row] = _NONE

@@ -1,7 +1,7 @@
 """Allocates a rank's parameters, and records which regions of which checkpoint tensors fill each."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -55,7 +55,7 @@ class Parameters:
     fp8: Fp8Policy = field(default_factory=Fp8Policy)
     slots: dict[str, Slot] = field(default_factory=dict)
     elsewhere: list[str] = field(default_factory=list)  # not this rank's to account for: tensors, or "module."
-    _linears: list[Linear] = field(default_factory=list)
+    _linears: list[tuple[Linear, bool]] = field(default_factory=list)  # and whether it alone uses its weight
 
     def tensor(
         self, name: str, *shape: int, taken: Sequence[range] | None = None, wide: bool = False, offset: float = 0.0
@@ -86,21 +86,34 @@ class Parameters:
         if isinstance(weight, Fp8):
             assert self.fp8.kernels is not None
             return Fp8Linear(weight, biases, self.fp8.kernels)
-        return self.linear_over(weight, biases)
+        return self.linear_over(weight, biases, is_shared=False)
 
-    def linear_over(self, weight: Tensor, bias: Tensor | None = None) -> Projection:
-        self._linears.append(Linear(weight, bias))
-        return self._linears[-1]
+    def linear_over(self, weight: Tensor, bias: Tensor | None = None, *, is_shared: bool = True) -> Projection:
+        self._linears.append((linear := Linear(weight, bias), not is_shared))
+        return linear
 
     def experts(self, inputs: int, outputs: Sequence[Sequence[Rows]], columns: range | None = None) -> Tensor | Fp8:
         """Like the weight of `linear`, with a matrix for each expert."""
         return self._matrices(inputs, outputs, columns, quantizable=True)
 
     def seal(self) -> None:
-        """Call it after loading. The slots go first, so that each weight is freed as soon as it is packed."""
-        self.slots.clear()
-        for linear in self._linears:
+        """Call it after loading. A packed weight's plain form is freed, but the views of it stay."""
+        for linear, is_alone in self._linears:
             linear.pack()
+            if linear.packed is not None and is_alone:
+                linear.weight.untyped_storage().resize_(0)
+
+    def unseal(self) -> None:
+        """Makes the slots' targets whole again, to be written to."""
+        for linear, is_alone in self._linears:
+            if linear.packed is not None and is_alone:
+                linear.weight.untyped_storage().resize_(linear.weight.nbytes)
+                linear.weight.copy_(linear.packed.to_dense())
+            linear.packed = None
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Views that between them cover every weight."""
+        return (tensor for slot in self.slots.values() for part in slot.parts for tensor in part.tensors)
 
     def _matrices(
         self, inputs: int, matrices: Sequence[Sequence[Rows]], columns: range | None, quantizable: bool

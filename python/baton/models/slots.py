@@ -18,6 +18,10 @@ class Part:
     columns: range | None = None  # None for all
     matrix: int | None = None  # its number, if the tensor is a stack
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.target.values, self.target.scales) if isinstance(self.target, Fp8) else (self.target,)
+
 
 @dataclass
 class Slot:

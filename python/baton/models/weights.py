@@ -43,7 +43,7 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
     if missing:
         raise StartupError(f"{folder} lacks the tensor {_first_of(missing)}; {_ADVICE} and that no shard is missing.")
     elsewhere = set(parameters.elsewhere)
-    if unused := [stored[name] for name in stored if name not in shapes and elsewhere.isdisjoint(_owners(name))]:
+    if unused := [stored[name] for name in stored if name not in shapes and elsewhere.isdisjoint(owners(name))]:
         names = [tensor.name for tensor in unused]
         raise StartupError(f"The model has no use for {_first_of(names)} in {unused[0].file}; {_ADVICE}.")
     for name, shape in shapes.items():
@@ -58,7 +58,7 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
             )
 
 
-def _owners(name: str) -> Iterator[str]:
+def owners(name: str) -> Iterator[str]:
     """The name itself, and each module that it lies in."""
     yield name
     yield from (name[: end + 1] for end, character in enumerate(name) if character == ".")
@@ -82,7 +82,7 @@ def load_weights(parameters: Parameters) -> None:
             for run in _runs(file, names, stored):
                 with open_shard(file) as shard:
                     for name in run:
-                        _fill(slots[name], _read(shard, name, stored, parameters.fp8.block), parameters)
+                        fill_slot(slots[name], _read(shard, name, stored, parameters.fp8.block), parameters)
                         bar.update(stored[name].size_bytes)
 
 
@@ -115,13 +115,12 @@ def _read(shard: Any, name: str, stored: Mapping[str, StoredTensor], block: tupl
         return Fp8(values, other.get_tensor(scales.name).float(), block)
 
 
-def _fill(slot: Slot, stored: Tensor | Fp8, parameters: Parameters) -> None:
+def fill_slot(slot: Slot, stored: Tensor | Fp8, parameters: Parameters) -> None:
     for part in slot.parts:
         source = stored if part.matrix is None else stored[part.matrix]
-        if isinstance(source, Fp8) or slot.quantizes:
+        if isinstance(source, Fp8) or isinstance(part.target, Fp8) or slot.quantizes:
             _fill_through_fp8(part, source, parameters)
         else:
-            assert isinstance(part.target, Tensor)
             region = source[_slice(part.rows)]
             part.target.copy_(region if part.columns is None else region[:, _slice(part.columns)])
         if slot.offset:

@@ -1,9 +1,42 @@
 """The routes by which a trainer or an operator changes a worker."""
 
-from fastapi import APIRouter
+from typing import Any
 
+from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
+
+from baton.errors import RequestError
+from baton.server import steering
+from baton.server.api.http import error_body, json_response, json_route
 from baton.server.local import LocalWorker
+
+_POST, _GET_OR_POST = ("POST",), ("GET", "POST")
+_ROUTES: dict[str, tuple[type[steering.Steering], tuple[str, ...]]] = {
+    "/pause_generation": (steering.Pause, _POST),
+    "/continue_generation": (steering.Continue, _POST),
+    "/update_weights_from_disk": (steering.UpdateFromDisk, _POST),
+    "/update_weights_from_distributed": (steering.UpdateFromGroup, _POST),
+    "/update_weight_version": (steering.RenameWeights, _POST),
+    "/init_weights_update_group": (steering.JoinGroup, _POST),
+    "/destroy_weights_update_group": (steering.LeaveGroup, _POST),
+    "/release_memory_occupation": (steering.ReleaseMemory, _GET_OR_POST),
+    "/resume_memory_occupation": (steering.ResumeMemory, _GET_OR_POST),
+    "/start_profile": (steering.StartProfile, _GET_OR_POST),
+    "/stop_profile": (steering.StopProfile, _GET_OR_POST),
+}
 
 
 def admin_router(worker: LocalWorker) -> APIRouter:
-    return APIRouter()
+    async def answer(request: steering.Steering) -> Any:
+        try:
+            reply = await request.apply(worker)
+        except RequestError as error:
+            if not isinstance(request, steering.Training):
+                raise
+            return json_response({"success": False, "message": error.message} | error_body(error), error.status)
+        return PlainTextResponse(reply) if isinstance(reply, str) else reply
+
+    router = APIRouter()
+    for path, (model, methods) in _ROUTES.items():
+        json_route(router, path, model, answer, methods)
+    return router

@@ -22,6 +22,9 @@ class Backend(Protocol):
     def is_busy(self) -> bool: ...
 
     @property
+    def is_paused(self) -> bool: ...
+
+    @property
     def weight_version(self) -> str: ...
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:

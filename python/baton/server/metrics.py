@@ -46,8 +46,10 @@ _HISTOGRAMS = {
     "sglang:kv_transfer_latency_ms": ("From the first offer to the confirmation", buckets(0.1, 6)),
     "sglang:kv_transfer_bootstrap_ms": ("Waiting for the other side of a hand-off", buckets(0.1, 7, _COARSE)),
     "sglang:kv_transfer_alloc_ms": ("Waiting for a hand-off's blocks", buckets(0.1, 7, _COARSE)),
+    "sglang:decode_deferred_kv_release_seconds": ("A hand-off's time in quarantine", buckets(1e-3, 6, _COARSE)),
 }
 _NUMBERS = {
+    "sglang:decode_deferred_kv_release_total": "Hand-offs whose blocks have left quarantine",
     "sglang:num_requests_total": "Requests that have ended",
     "sglang:num_aborted_requests_total": "Requests that were aborted",
     "sglang:prompt_tokens_total": "Prompt tokens of requests that have ended",
@@ -105,6 +107,8 @@ class Metrics:
         self._requests = {streamed: _RequestSeries(self._events, streamed) for streamed in (False, True)}
         self._queue_time = self._events.histogram("sglang:queue_time_seconds", **_RANK_LABELS)
         self._stages = {activity: self._stage(stage) for activity, stage in _STAGES.items()}
+        self._quarantine_time = self._events.histogram("sglang:decode_deferred_kv_release_seconds", **_RANK_LABELS)
+        self._released = self.series("sglang:decode_deferred_kv_release_total", **_RANK_LABELS, outcome="drained")
         self._of_transfers = list(self._transfer_histograms())
         for cause in Cause:
             self._count_failure(cause, failures=0, fallbacks=0)
@@ -139,6 +143,9 @@ class Metrics:
             self._count_prompt(cached + new.prefill_tokens - old.prefill_tokens, cached)
         for failure in update.failures:
             self._count_failure(failure.cause, failures=1, fallbacks=failure.fell_back)
+        for seconds in update.quarantines_s:
+            self._quarantine_time.observe(seconds)
+            self._released.inc()
         for transfer in update.transfers:
             self.last_transfer = transfer
             self._count_transferred(transfer.tokens, transfer.size_bytes)

@@ -92,6 +92,7 @@ def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
         "sglang:num_decode_prealloc_queue_reqs": ("Hand-offs waiting for a peer or blocks", load.awaiting_blocks),
         "sglang:num_decode_transfer_queue_reqs": ("Hand-offs reserved and not yet confirmed", load.importing),
         "sglang:pending_prealloc_token_usage": ("Share of the cache that those have reserved", reserved_share),
+        "sglang:num_decode_deferred_kv_release_reqs": ("Ended hand-offs whose reads may still land", load.quarantined),
         "baton:quarantined_tokens": ("Cache that an abandoned read may still write", load.quarantined_tokens),
     }
 

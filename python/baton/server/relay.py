@@ -9,7 +9,18 @@ from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Finish, FinishReason, Grammar, Load, Output, Prefill, SamplingParams, Submit
+from baton.core.messages import (
+    Abort,
+    Finish,
+    FinishReason,
+    Grammar,
+    Load,
+    Output,
+    Prefill,
+    SamplingParams,
+    Submit,
+    Weights,
+)
 from baton.disaggregation.identity import prove
 from baton.errors import RequestError
 from baton.server.card import ModelCard
@@ -24,6 +35,7 @@ EVERY_SAMPLE = -1  # in the output that refuses a request
 class Greeting(Struct, frozen=True):
     card: ModelCard
     fingerprint: dict[str, str]
+    weights: Weights
     mode: str
     bootstrap_port: int
     proof: bytes  # of the peers' secret, over the `nonce` in the query
@@ -36,6 +48,8 @@ class Report(Struct, frozen=True):
     load: Load
     takes_requests: bool
     is_frozen: bool  # its engine is; a step that is only slow is left to the watchdog
+    weights: Weights
+    is_paused: bool
 
 
 _REQUESTS: msgspec.msgpack.Decoder[Submit | Prefill | Abort] = msgspec.msgpack.Decoder(Submit | Prefill | Abort)
@@ -55,7 +69,14 @@ def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
             return
         await socket.accept()
         proof = prove(secret, "worker", socket.query_params.get("nonce", "").encode())
-        greeting = Greeting(frontend.card, worker.fingerprint, frontend.mode, frontend.default_bootstrap_port, proof)
+        greeting = Greeting(
+            frontend.card,
+            worker.fingerprint,
+            worker.engine.weights,
+            frontend.mode,
+            frontend.default_bootstrap_port,
+            proof,
+        )
         # A frame that is not ours ends this connection only.
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
             await socket.send_bytes(msgspec.msgpack.encode(greeting))
@@ -156,7 +177,9 @@ class _Relay:
             while True:
                 self._has_outputs.clear()
                 outputs, self._outputs = self._outputs, []
-                report = Report(outputs, self._engine.load, self._frontend.is_healthy, self._engine.is_frozen)
+                engine = self._engine
+                health = self._frontend.is_healthy, engine.is_frozen
+                report = Report(outputs, engine.load, *health, engine.weights, engine.is_paused)
                 await self._socket.send_bytes(msgspec.msgpack.encode(report))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):

@@ -91,10 +91,14 @@ def test_an_abandoned_read_is_quarantined_until_its_peer_is_fenced(scene, route,
     wait_until(lambda: relay.is_holding_bytes)
     client.close()
     wait_until(lambda: decode.metric("baton:quarantined_tokens") == 40)
+    assert decode.metric("sglang:num_decode_deferred_kv_release_reqs") == 1
+    released = decode.metric("sglang:decode_deferred_kv_release_total")
     assert decode.load()["num_used_tokens"] == 40
     prefill.signal_all(number)
     decode.assert_clean()
     assert decode.metric("baton:quarantined_tokens") == 0
+    assert decode.metric("sglang:decode_deferred_kv_release_total") == released + 1
+    assert decode.metric("sglang:decode_deferred_kv_release_seconds_sum") > 0
 
 
 @pytest.mark.stage("integration")

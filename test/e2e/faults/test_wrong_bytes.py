@@ -113,9 +113,8 @@ def test_a_cache_of_another_meaning_is_named_and_never_used(scene, route, checkp
     scene.same(route([bf16], [fp32]), random_prompt(30))
     assert "dtype is float32 here and bfloat16 there" in fp32.log
     scene.same(fp32, random_prompt(31), **retrained.address(1))
-    assert (
-        "weights is" in fp32.log and fp32.fallbacks(cause="mismatch") == 2 - route.is_gateway
-    )  # which names no such peer
+    assert "the weights are version 'default' with digest" in fp32.log
+    assert fp32.fallbacks(cause="mismatch") == 2 - route.is_gateway  # which names no such peer
     fp16.generate(greedy(random_prompt(30), 2) | bf16.address(2))
     assert "dtype is float16 here and bfloat16 there" in fp16.log
     assert bf16.health() == retrained.health() == 200

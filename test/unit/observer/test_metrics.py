@@ -13,14 +13,14 @@ SGLANG_NAMES = {
         max_total_num_tokens num_retracted_reqs num_paused_reqs utilization kv_available_tokens kv_evictable_tokens
         kv_used_tokens spec_accept_length http_requests_active num_prefill_bootstrap_queue_reqs
         num_prefill_inflight_queue_reqs num_decode_prealloc_queue_reqs num_decode_transfer_queue_reqs
-        pending_prealloc_token_usage""",
+        pending_prealloc_token_usage num_decode_deferred_kv_release_reqs""",
     "counter": """prompt_tokens generation_tokens cached_tokens num_requests num_aborted_requests num_retracted_requests
         realtime_tokens evicted_tokens http_requests http_responses num_bootstrap_failed_reqs num_transfer_failed_reqs
-        num_prefill_retries""",
+        num_prefill_retries decode_deferred_kv_release""",
     "histogram": """time_to_first_token_seconds inter_token_latency_seconds request_time_per_output_token_seconds
         e2e_request_latency_seconds queue_time_seconds per_stage_req_latency_seconds prompt_tokens_histogram
         generation_tokens_histogram kv_transfer_speed_gb_s kv_transfer_latency_ms kv_transfer_bootstrap_ms
-        kv_transfer_alloc_ms kv_transfer_total_mb""",
+        kv_transfer_alloc_ms kv_transfer_total_mb decode_deferred_kv_release_seconds""",
 }
 
 

@@ -71,8 +71,12 @@ class Fleet:
         return bool(self._orders)
 
     @property
+    def is_paused(self) -> bool:
+        return all(worker.is_paused for worker in self._roster.usable("decode"))
+
+    @property
     def weight_version(self) -> str:
-        return "default"
+        return next((worker.weights.version for worker in self._roster.usable("decode")), "")
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         assert isinstance(request, Submit), "the gateway ignores a client's bootstrap fields"
@@ -98,6 +102,8 @@ class Fleet:
     def _dispatch(self, order: _Order, submit: Submit, failed: Sequence[_Leg], last_error: str) -> None:
         needed = len(order.submit.prompt), submit.params.max_new_tokens
         usable = [worker for worker in self._roster.usable("decode") if worker.fits(*needed)]
+        if submit.resumed_tokens:  # one reply must not come from two models
+            usable = [worker for worker in usable if worker.weights == failed[-1].decode.weights]
         if not usable or len(failed) >= MAX_FAILURES:
             for sample in submit.samples:
                 self._end(order, Output(submit.id, sample, finish=Finish(FinishReason.ERROR, message=last_error)))
@@ -107,7 +113,8 @@ class Fleet:
         leg = _Leg(next(self._leg_ids), decode, None, set(submit.samples))
         missing_tokens = len(submit.prompt) - decode.affinity.cached_tokens(hashes)
         source = None
-        if self._roster.has_had_prefill and not decode.is_embedding and missing_tokens > self._local_prefill_tokens:
+        is_local = decode.is_embedding or submit.scores_prompt or missing_tokens <= self._local_prefill_tokens
+        if self._roster.has_had_prefill and not is_local:
             source = self._give_head_start(leg, submit, hashes, failed)
         for sample in submit.samples:
             order.streams[sample].leg = leg
@@ -124,7 +131,8 @@ class Fleet:
         leg.prefill = prefill = cheapest(usable, hashes, avoided=[earlier.prefill for earlier in failed])
         room, cost_tokens = secrets.randbits(63), len(submit.prompt) - prefill.affinity.cached_tokens(hashes)
         prefill.affinity.record(hashes, prefill.load.total_tokens)
-        prefill.open(Prefill(leg.id, submit.prompt, room, submit.cache_salt), lambda output: None, cost_tokens)
+        head_start = Prefill(leg.id, submit.prompt, room, submit.cache_salt, priority=submit.priority)
+        prefill.open(head_start, lambda output: None, cost_tokens)
         return Bootstrap(prefill.host, prefill.bootstrap_port, room)
 
     def _on_output(self, order: _Order, output: Output) -> None:
@@ -154,6 +162,8 @@ class Fleet:
         self._leave_leg(stream, sample)
         prompt = order.submit.prompt + stream.tokens
         rest = replace(order.submit, prompt=prompt, n=1, first_sample=sample, resumed_tokens=len(stream.tokens))
+        if stream.tokens:  # the prompt's logprobs came with the first
+            rest = replace(rest, params=replace(rest.params, score_from=None))
         self._dispatch(order, rest, stream.failed, error)
         if stream.leg is not None:
             self.on_resume()
@@ -176,6 +186,8 @@ def _obstacle(prefill: RemoteWorker, decode: RemoteWorker, tokens: int) -> str |
     assert prefill.greeting is not None and decode.greeting is not None
     if prefill.greeting.fingerprint != decode.greeting.fingerprint:
         return f"runs another model: {differences(decode.greeting.fingerprint, prefill.greeting.fingerprint)}"
+    if prefill.weights != decode.weights:
+        return f"has other weights: {prefill.weights}"
     return (
         None if prefill.fits(tokens) else f"takes {prefill.greeting.card.context_length} at most, not {tokens} tokens"
     )

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit
+from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights
 from baton.net import canonical_host
 from baton.server import relay
 from baton.server.gateway.affinity import Affinity
@@ -45,6 +45,8 @@ class RemoteWorker:
         self.problem: str | None = "it has not answered yet"
         self.nonce = ""  # what the latest greeting's proof must cover
         self.load = Load()
+        self.weights = Weights()  # the latest, too
+        self.is_paused = False
         self.affinity = Affinity()
         self.assigned_tokens = 0
         self.last_request_id = -1
@@ -119,12 +121,14 @@ class RemoteWorker:
     async def _listen(self, socket: aiohttp.ClientWebSocketResponse, vet: Vet) -> None:
         greeting = msgspec.msgpack.decode(await _receive(socket), type=relay.Greeting)
         vet(self, greeting)
-        self.greeting = greeting
+        self.greeting, self.weights = greeting, greeting.weights
         logger.info("The %s worker at %s is up", self.role, self.url)
         while True:
             report = _REPORTS.decode(await _receive(socket))
             self._silent_ticks, self.is_starting = 0, False
-            self.load = report.load
+            if report.weights != self.weights:
+                self.affinity.clear()
+            self.load, self.weights, self.is_paused = report.load, report.weights, report.is_paused
             self.problem = None if report.takes_requests else _DRAINING
             for output in report.outputs:
                 self._deliver(output)

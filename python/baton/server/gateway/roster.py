@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import aiohttp
 import msgspec
 
-from baton.core.messages import Load
+from baton.core.messages import Load, Weights
 from baton.disaggregation.identity import differences, prove
 from baton.errors import RequestError
 from baton.server import relay
@@ -31,6 +31,7 @@ class Roster:
         self._secret = secret
         self._tasks: dict[RemoteWorker, asyncio.Task[None]] = {}
         self._fingerprint: dict[str, str] | None = None
+        self._first_weights: Weights | None = None
         self._complaints: dict[RemoteWorker, str] = {}
 
     def add(self, url: str, role: str, bootstrap_port: int | None = None) -> RemoteWorker:
@@ -96,11 +97,20 @@ class Roster:
             self._fingerprint = self._fingerprint or fingerprint
             if different := differences(self._fingerprint, fingerprint):
                 complaint = f"it runs another model: {different}"
+            else:
+                complaint = self._vet_weights(greeting.weights)
         if complaint and self._complaints.get(worker) != complaint:
             logger.error("Not using %s as a %s worker: %s", worker.url, worker.role, complaint)
         self._complaints[worker] = complaint
         if complaint:
             raise UnusableWorker(complaint)
+
+    def _vet_weights(self, weights: Weights) -> str:
+        """A trainer changes them while workers are listed. A newcomer needs the first, or those of a listed worker."""
+        self._first_weights = self._first_weights or weights
+        if weights == self._first_weights or any(w.greeting and w.weights == weights for w in self.workers.values()):
+            return ""
+        return f"it runs another model: its weights are {weights}, which no other worker has"
 
 
 def cheapest(
@@ -114,4 +124,4 @@ def cheapest(
         return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * worker.affinity.cached_tokens(hashes)
 
     # Among equals, the one that has waited longest: an idle fleet must not send everything to its first worker.
-    return min(workers, key=lambda worker: (worker in avoided, cost(worker), worker.last_request_id))
+    return min(workers, key=lambda worker: (worker in avoided, worker.is_paused, cost(worker), worker.last_request_id))

@@ -1,0 +1,161 @@
+"""Carries out the orders of operators and trainers, on the core and on all ranks together."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
+
+from baton.core import control
+from baton.core.control import ChangeWeights, Memory, PauseMode
+from baton.core.data_parallel import DataParallel
+from baton.core.messages import Weights
+from baton.disaggregation.orders import CloseTransports, OpenTransports
+from baton.engine.loop import StepLoop
+from baton.engine.rank_wire import Commit, Done, KeepReleased, Stage, Unstage
+from baton.engine.roll_call import Rank
+from baton.errors import RequestError
+
+if TYPE_CHECKING:
+    from baton.disaggregation.manager import Manager
+
+logger = logging.getLogger(__name__)
+
+_READS_TIMEOUT_S = 10
+
+
+class Control:
+    def __init__(self, core: DataParallel, loop: StepLoop, ranks: Sequence[Rank], manager: "Manager | None") -> None:
+        self._core = core
+        self._loop = loop
+        self._ranks = ranks
+        self._manager = manager
+        self._is_paused = False  # by order; it also stands still during an update, and while memory is released
+        self._released: frozenset[Memory] = frozenset()
+        self._one_at_a_time = asyncio.Lock()
+        self._one_update = asyncio.Lock()
+
+    async def obey(self, order: control.Order) -> str:
+        """Returns why it could not, or nothing. By then the front end has been told all that came of it."""
+        with self._loop.attending():
+            try:
+                await self._begin(order)
+            except RequestError as error:
+                return error.message
+            finally:
+                await self._loop.until(lambda: True)
+        return ""
+
+    def _begin(self, order: control.Order) -> Awaitable[object]:
+        """The first two may wait long for others, and must hold up no pause meanwhile."""
+        if isinstance(order, control.JoinGroup):
+            return self._join(order)
+        if isinstance(order, ChangeWeights):
+            return self._update_when_clear(order)
+        return self._alone(lambda: self._carry_out(order))
+
+    async def _alone(self, work: Callable[[], Awaitable[None]]) -> None:
+        async with self._one_at_a_time:
+            try:
+                await work()
+            finally:
+                self._core.is_paused = self._is_paused or bool(self._released)
+
+    async def _carry_out(self, order: control.Order) -> None:
+        match order:
+            case control.Flush():
+                await self._loop.until(lambda: True)
+                if not self._core.flush_cache():
+                    raise RequestError("The cache was not flushed, because requests are in progress.")
+            case control.Pause(mode):
+                self._is_paused = True
+                await self._stand_still()
+                for worker in self._core.workers if mode is PauseMode.RETRACT else ():
+                    worker.retract()
+            case control.Continue():
+                self._is_paused = False
+            case control.Release(memory):
+                await self._keep_released(self._released | memory)
+            case control.Resume(memory):
+                await self._keep_released(self._released - memory)
+            case _:
+                await self._among_steps(order)
+
+    async def _stand_still(self) -> None:
+        self._core.is_paused = True
+        await self._loop.until(lambda: not self._loop.steps_in_flight)
+
+    async def _join(self, order: control.JoinGroup) -> None:
+        if order.rank_offset + len(self._ranks) > order.world_size:
+            raise RequestError(
+                f"world_size has no room for this worker's {len(self._ranks)} ranks from rank_offset on."
+            )
+        try:
+            await _all_done([rank.orders.call(order, Done) for rank in self._ranks])
+        except RequestError:
+            await self._among_steps(control.LeaveGroup(order.name))
+            raise
+
+    async def _update_when_clear(self, order: ChangeWeights) -> None:
+        """A reply that nobody has paused comes from one set of weights."""
+        async with self._one_update:
+            with self._loop.holding_arrivals():
+                await self._loop.until(lambda: self._core.is_paused or not self._core.is_replying)
+                await self._alone(lambda: self._update(order))
+
+    async def _update(self, order: ChangeWeights) -> None:
+        if order.source is not None and Memory.WEIGHTS in self._released:
+            raise RequestError("The weights are released; resume them first.")
+        await self._stand_still()
+        old = self._core.weights
+        digest = old.digest if order.source is None else await self._replace(order.source)
+        self._core.change_weights(Weights(old.version if order.version is None else order.version, digest))
+        self._is_paused |= order.keeps_pause
+        logger.info("The weights are now %s", self._core.weights)
+
+    async def _replace(self, source: control.FromDisk | control.FromGroup) -> str:
+        try:
+            await self._among_steps(Stage(source))
+        except RequestError:
+            await self._among_steps(Unstage())
+            raise
+        digests = {done.digest for done in await self._among_steps(Commit())}
+        assert len(digests) == 1, "the ranks have loaded different weights"
+        return digests.pop()
+
+    async def _keep_released(self, memory: frozenset[Memory]) -> None:
+        """Until it has succeeded, all that it touches counts as released."""
+        if memory == self._released:
+            return
+        await self._stand_still()
+        if Memory.CACHE in memory - self._released:
+            await self._vacate()
+        before, self._released = self._released, self._released | memory
+        await self._among_steps(KeepReleased(memory))
+        if Memory.CACHE in before - memory and self._manager is not None:
+            self._manager.hang_up("this worker's cache has moved")  # on those that were still greeting it
+            await _all_done([rank.orders.call(OpenTransports(), Done) for rank in self._ranks])
+        self._released = memory
+
+    async def _vacate(self) -> None:
+        for worker in self._core.workers:
+            worker.vacate()
+        if self._manager is None:
+            return
+        await self._loop.until(lambda: True)  # sends the Cancels
+        self._manager.hang_up("this worker has released its cache")
+        try:
+            async with asyncio.timeout(_READS_TIMEOUT_S):
+                await self._loop.until(lambda: not any(worker.importer.is_reading for worker in self._core.workers))
+        except TimeoutError:
+            raise RequestError("A read from a frozen prefill worker may still land in the cache.") from None
+        await _all_done([rank.orders.call(CloseTransports(), Done) for rank in self._ranks])
+
+    def _among_steps(self, chore: object) -> Awaitable[list[Done]]:
+        return _all_done([rank.steps.call(chore, Done) for rank in self._ranks])
+
+
+async def _all_done(calls: Sequence[Awaitable[Done]]) -> list[Done]:
+    answers = await asyncio.gather(*calls)
+    if error := next((done.error for done in answers if done.error), None):
+        raise RequestError(error)
+    return answers

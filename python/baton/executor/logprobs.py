@@ -1,0 +1,69 @@
+"""The logprobs that replies report, of sampled tokens and of prompts."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.core.messages import Logprob
+from baton.core.plan import Join
+from baton.executor.spans import Spans
+from baton.layers.device import Indices, download, offsets, upload
+
+Reading = Callable[[], list[Logprob]]  # for when the device has run the step
+
+_NONE = -1
+_SCORED_AT_ONCE = 256  # the logits of a whole chunk would take gigabytes
+
+
+class Reporter:
+    def __init__(self, history: Tensor) -> None:
+        self._history = history
+        self._tops = np.full(len(history), _NONE)
+        self._chosen: list[tuple[int, ...]] = [()] * len(history)
+
+    def seat(self, join: Join) -> None:
+        self._tops[join.row] = _NONE if join.params.top_logprobs is None else join.params.top_logprobs
+        self._chosen[join.row] = join.params.chosen_logprobs
+
+    def reporting(self, rows: Indices) -> Indices:
+        return np.flatnonzero(self._tops[rows] != _NONE)
+
+    def report(self, logprobs: Tensor, tokens: Tensor, rows: Indices) -> Reading:
+        """Takes a whole distribution, a token and a row for each position."""
+        tops, chosen = self._tops[rows].clip(0).tolist(), [self._chosen[row] for row in rows.tolist()]
+        counts = np.array([len(wanted) for wanted in chosen])
+        parts = [logprobs.gather(1, tokens[:, None])[:, 0], *logprobs.topk(min(max(tops), logprobs.shape[1]))]
+        if counts.any():
+            cells = np.arange(len(rows)).repeat(counts) * logprobs.shape[1] + np.fromiter(chain(*chosen), np.int64)
+            parts.append(logprobs.view(-1)[upload(logprobs.device, cells)[0]])
+        on_host = [download(part) for part in parts]
+
+        def read() -> list[Logprob]:
+            own, values, ids, *picked = (part.tolist() for part in on_host)
+            flat, starts = picked[0] if picked else [], offsets(counts).tolist()
+            return [
+                Logprob(
+                    own[n], tuple(zip(ids[n][:top], values[n], strict=False)), tuple(flat[starts[n] : starts[n + 1]])
+                )
+                for n, top in enumerate(tops)
+            ]
+
+        return read
+
+    def score(
+        self, wanted: Sequence[tuple[int, int, int]], spans: Spans, hidden: Tensor, head: Callable[[Tensor], Tensor]
+    ) -> Callable[[], tuple[tuple[Logprob, ...], ...]]:
+        """Gives a plan's `scores`."""
+        origins, readings = offsets(spans.lengths)[:-1] - spans.starts, []
+        for span, start, stop in wanted:
+            row, origin, pieces = int(spans.rows[span]), int(origins[span]), []
+            for first in range(start, stop, _SCORED_AT_ONCE):
+                last = min(first + _SCORED_AT_ONCE, stop)
+                logprobs = head(hidden[origin + first : origin + last]).log_softmax(-1, dtype=torch.float32)
+                following = self._history[row, first + 1 : last + 1].long()
+                pieces.append(self.report(logprobs, following, np.full(last - first, row)))
+            readings.append(pieces)
+        return lambda: tuple(tuple(chain.from_iterable(read() for read in pieces)) for pieces in readings)

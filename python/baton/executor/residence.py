@@ -1,0 +1,58 @@
+"""Gives a rank's memory to a trainer on the same device, and takes it back."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from baton.core.control import Memory
+from baton.executor.arena import Arena
+from baton.executor.capture import Recorder
+from baton.models.parameters import Parameters
+
+
+class Residence:
+    """Storages are emptied in place, so every view of one is good again once it is refilled."""
+
+    def __init__(self, parameters: Parameters, arena: Arena, recorder: Recorder | None) -> None:
+        self._parameters = parameters
+        self._arena = arena
+        self._recorder = recorder
+        self._saved: list[tuple[UntypedStorage, Tensor]] = []
+
+    @torch.inference_mode()
+    def keep_released(self, released: Collection[Memory]) -> None:
+        """If memory runs out it raises, and can be called again."""
+        if self._recorder is not None:
+            self._recorder.erase()
+        if Memory.CACHE in released:
+            self._arena.blocks.untyped_storage().resize_(0)
+        if Memory.WEIGHTS in released:
+            self._save_weights()
+        if self._arena.blocks.is_cuda:
+            torch.cuda.empty_cache()
+        if Memory.WEIGHTS not in released:
+            self._restore_weights()
+        if Memory.CACHE not in released and not (storage := self._arena.blocks.untyped_storage()).nbytes():
+            storage.resize_(self._arena.blocks.numel())
+            self._arena.wipe()
+        if self._recorder is not None and not released:
+            self._recorder.record_again()
+
+    def _save_weights(self) -> None:
+        """They wait in host memory, so that no path leads to serving from what is left in a new allocation."""
+        for tensor in self._parameters.tensors():
+            if (storage := tensor.untyped_storage()).nbytes():
+                self._saved.append((storage, _bytes_of(storage).to("cpu", copy=True)))
+                storage.resize_(0)
+
+    def _restore_weights(self) -> None:
+        while self._saved:
+            storage, saved = self._saved[-1]
+            storage.resize_(len(saved))
+            _bytes_of(storage).copy_(saved)
+            self._saved.pop()
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
