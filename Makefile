@@ -2,8 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+JOBS ?= 2
+GPU_STAGES := 1-gpu 2-gpu 4-gpu 8-gpu
 
-.PHONY: demo test integration lint
+.PHONY: demo test integration $(GPU_STAGES) lint docs
 
 demo: .venv/.baton
 	$(BIN)/baton demo
@@ -12,7 +14,13 @@ test: .venv/.test
 	$(BIN)/python test/run_suite.py --stage cpu
 
 integration: .venv/.test
-	$(BIN)/python test/run_suite.py --stage integration
+	$(BIN)/python test/run_suite.py --stage integration --jobs $(JOBS)
+
+$(GPU_STAGES): .venv/.gpu
+	$(BIN)/python test/run_suite.py --stage $@
+
+docs: .venv/.baton
+	$(BIN)/python docs/write_flags.py
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -31,4 +39,10 @@ $(BIN)/python:
 
 .venv/.test: .venv/.baton
 	$(INSTALL) '.[test]'
+	@touch $@
+
+# Mooncake's builds unpack to one package, so the one for CPUs must go first.
+.venv/.gpu: .venv/.test
+	$(BIN)/python -m pip uninstall --quiet --yes mooncake-transfer-engine-non-cuda mooncake-transfer-engine-cuda13
+	$(INSTALL) '.[cuda,deepep,mooncake,nixl]'
 	@touch $@

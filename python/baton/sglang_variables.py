@@ -12,8 +12,8 @@ _NIXL_BACKEND, _SAMPLING_MASK = _PD + "NIXL_BACKEND", _PD + "SAMPLING_MASK_MAX_T
 _ORIGINAL_LOGPROB = "SGLANG_RETURN_ORIGINAL_LOGPROB"
 
 HEEDED = {
-    _INTERVAL: f"times {_FAILURES}, it is --disaggregation-peer-timeout; 5 if only the other is set",
-    _FAILURES: "2 if only the other is set",
+    _INTERVAL: "times the next, it is --disaggregation-peer-timeout; at least 2, and 5 if only the next is set",
+    _FAILURES: "at least 1, and 2 if only the interval is set",
     _ORIGINAL_LOGPROB: "--return-original-logprob",
     _NIXL_BACKEND: "with the nixl transport, anything but UCX is refused",
     _SAMPLING_MASK: "above 0 it is refused: Baton returns no sampling masks",
@@ -57,7 +57,8 @@ def read(environment: Mapping[str, str], flags: Settings) -> Settings:
     _refuse_what_is_lacking(values, flags)
     settings: Settings = {}
     if _INTERVAL in values or _FAILURES in values:
-        settings["disaggregation_peer_timeout"] = _number(values, _INTERVAL, 5) * _number(values, _FAILURES, 2)
+        interval_s, failures = max(2, _number(values, _INTERVAL, 5)), max(1, _number(values, _FAILURES, 2))
+        settings["disaggregation_peer_timeout"] = interval_s * failures
     if _ORIGINAL_LOGPROB in values:
         settings["return_original_logprob"] = _truth(values, _ORIGINAL_LOGPROB)
     return settings

@@ -148,6 +148,7 @@ NOTED_VARIABLES = [
     *(PD + name for name in ("NIXL_BACKEND", "NIXL_BACKEND_PARAMS", "FORCE_QUERY_PREFILL_DP_RANK")),
     *(PD + "ALL_CP_RANKS_TRANSFER", "SGLANG_DISAGG_STAGING_BUFFER", "SGLANG_DISAGG_STAGING_POOL_SIZE_MB"),
     *("SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX", "SGLANG_TIMEOUT_KEEP_ALIVE", "SGLANG_HEALTH_CHECK_TIMEOUT"),
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION",
 ]
 PARSER = worker_parser()
 
@@ -214,6 +215,8 @@ def test_a_needless_variable_changes_nothing_and_says_so(name, monkeypatch, capl
 
 
 def test_variables_set_fields_unless_a_flag_does(monkeypatch):
+    monkeypatch.setenv(PD + "HEARTBEAT_INTERVAL", "0")
+    assert parse().disaggregation_peer_timeout == 4
     monkeypatch.setenv(PD + "HEARTBEAT_INTERVAL", "4")
     assert parse().disaggregation_peer_timeout == 8
     monkeypatch.setenv(PD + "HEARTBEAT_MAX_FAILURE", "3")

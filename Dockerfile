@@ -1,0 +1,25 @@
+# syntax=docker/dockerfile:1
+# The devel image, because FlashInfer compiles its kernels with nvcc at the first start.
+FROM nvidia/cuda:13.0.3-devel-ubuntu24.04
+
+# Triton needs a C compiler and Python's headers; Mooncake and NIXL need the rest.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ca-certificates g++ python3-dev python3-venv \
+        ibverbs-providers libcurl4t64 libibverbs1 libnuma1 \
+    && rm -rf /var/lib/apt/lists/*
+
+RUN python3 -m venv /opt/baton
+ENV PATH=/opt/baton/bin:$PATH
+
+ARG EXTRAS=cuda,deepep,mooncake,nixl
+RUN --mount=type=bind,target=/source,rw --mount=type=cache,target=/root/.cache/pip \
+    pip install --constraint /source/constraints.txt "/source[${EXTRAS}]" sglang-router
+
+# Weights and compiled kernels. Mount a volume here, or each new container fetches and builds them again.
+ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton FLASHINFER_WORKSPACE_BASE=/cache
+
+# Nothing stands between the runtime and Baton, which drains on SIGTERM.
+ENTRYPOINT []
+EXPOSE 30000 8998
+CMD ["python", "-m", "baton.check_env"]

@@ -1,0 +1,77 @@
+"""Writes flags.md from the parsers: `make docs`."""
+
+import argparse
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from baton import sglang_variables, trust
+from baton.args import worker_parser
+from baton.cli import baton_parser
+from baton.flags import Parser
+from baton.launch_router import router_parser
+
+PAGE = Path(__file__).with_name("flags.md")
+
+_INTRODUCTION = """\
+# Flags
+
+`make docs` writes this page from the parsers. [Moving from SGLang](migrating.md) says what differs.
+
+A worker takes its flags from the command line, then from the YAML file of `--config`, then from
+[the environment](#environment). `baton.Engine` takes the same names as keywords.
+
+```yaml
+model-path: Qwen/Qwen3-8B
+tensor_parallel_size: 2                     # dashes or underscores, and any of a flag's names
+disable-radix-cache: true                   # false, like null, leaves a flag out
+disaggregation-ib-device: [mlx5_0, mlx5_1]  # a list, for a flag that takes commas or several values
+json-model-override-args: {rope_theta: 1000000}
+```
+
+```sh
+python -m launch_server --config worker.yaml --port 30001
+```
+"""
+# These are read beside what they set up, and not by a parser.
+_OTHER_VARIABLES = {
+    trust.SECRET_VARIABLE: "--disaggregation-secret",
+    trust.KEY_VARIABLE: "--api-key",
+    trust.ADMIN_KEY_VARIABLE: "--admin-api-key",
+    "SGLANG_HOST_IP, HOST_IP": "the address that a worker bound to 0.0.0.0 or :: gives its peers",
+    "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "a rank's most tokens in a low-latency dispatch",
+}
+
+
+def _table(heading: str, rows: Iterable[tuple[str, str]]) -> str:
+    cells = ((usage, re.sub(r"(?<![`\w])--[\w-]+", r"`\g<0>`", help)) for usage, help in rows)
+    return f"| {heading} | Meaning |\n|---|---|\n" + "".join(f"| `{usage}` | {help} |\n" for usage, help in cells)
+
+
+def _command(parser: Parser) -> Iterator[str]:
+    yield f"## `{parser.prog}`\n"
+    yield from (f"{text}\n" for text in (parser.description, parser.epilog) if text)
+    for title, rows in parser.sections():
+        if title != "options":
+            yield f"### {title}\n"
+        yield _table("Flag", rows)
+
+
+def _subcommands(parser: Parser) -> list[Parser]:
+    (commands,) = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+    return list(commands.choices.values())
+
+
+def page() -> str:
+    parsers = worker_parser(), router_parser(), *_subcommands(baton_parser())
+    environment = (
+        "## Environment\n",
+        _table("Variable", (_OTHER_VARIABLES | sglang_variables.HEEDED).items()),
+        "### Accepted, with no effect\n",
+        _table("Variable", sglang_variables.NEEDLESS.items()),
+    )
+    return "\n".join([_INTRODUCTION, *(part for parser in parsers for part in _command(parser)), *environment])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,81 @@
+"""Reads a command line with its program's own parser, and runs nothing."""
+
+import argparse
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+from baton.args import ServerArgs, worker_parser
+from baton.cli import read_command
+from baton.launch_router import RouterArgs, router_parser
+from support.stages import require
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = re.compile(
+    r"python3? -m (?P<module>launch_server|baton[\w.]+|sglang_router[\w.]+)"
+    r"|python3? (?P<script>(?:benchmark|test)/[\w/]+\.py)"
+    r"|(?<![\w-])(?P<command>baton)(?= (?:up|demo)\b)"
+)
+
+
+def program_in(match):
+    return match[match.lastgroup]
+
+
+def parse(program, arguments):
+    """Raises what a mistake would. Returns the settings of a worker, a gateway or a router."""
+    if program in ("launch_server", "baton.launch_server"):
+        return ServerArgs(**worker_parser().read(arguments))
+    if program == "baton":
+        return read_command(arguments)
+    if program == "baton.launch_router":
+        values = router_parser().read(arguments)
+        workers = {name: values.pop(name) for name in ("prefill", "decode", "pd_disaggregation")}
+        return argparse.Namespace(**vars(RouterArgs(**values)), **workers)
+    if program == "sglang_router.launch_router":
+        return require(program).parse_router_args(arguments)
+    values, others = parser_of(program).parse_known_args(arguments)
+    if program.startswith("benchmark/"):  # which give other flags to their workers
+        worker_parser().read(["--model-path", "any", *others])
+    elif program != "test/run_suite.py":  # which gives them to pytest
+        assert not others, f"{program} takes no {others}"
+    return values
+
+
+def flags_of(program):
+    parser = parser_of("baton.cli" if program == "baton" else program)
+    parsers = [parser, worker_parser()] if program == "baton" or program.startswith("benchmark/") else [parser]
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            parsers += action.choices.values()
+    return {name for each in parsers for name in each._option_string_actions}
+
+
+class _Parsing(BaseException):
+    pass
+
+
+def parser_of(program):
+    """Runs the program up to the point at which it would read its arguments."""
+
+    def stop(parser, *arguments, **options):
+        raise _Parsing(parser)
+
+    is_script = program.endswith(".py")
+    with (
+        mock.patch.object(argparse.ArgumentParser, "parse_known_args", stop),
+        mock.patch.object(sys, "path", [str((ROOT / program).parent)] * is_script + sys.path),
+        mock.patch("baton.logs.configure_logging"),
+        mock.patch.dict(os.environ),
+    ):
+        try:
+            if is_script:
+                runpy.run_path(str(ROOT / program), run_name="__main__")
+            else:
+                runpy.run_module(program, run_name="__main__")
+        except _Parsing as parsing:
+            return parsing.args[0]
+    raise AssertionError(f"{program} reads no arguments")

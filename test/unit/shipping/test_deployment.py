@@ -1,0 +1,117 @@
+"""The manifests and the Dockerfile, read with the real parsers and held against each other."""
+
+import json
+import re
+import tomllib
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+import yaml
+
+from baton.engine.rank_wire import shared_settings
+from support.commands import PROGRAM, ROOT, parse, program_in
+
+WORKER_FILES = ["single-node.yaml", "multi-node.yaml"]
+# What the cluster gives a container, or a field that its manifest names.
+GIVEN = {"LWS_LEADER_ADDRESS": "prefill-0.prefill.default", "LWS_WORKER_INDEX": "1"}
+FIELDS = {"status.podIP": "10.0.0.7", "metadata.namespace": "default"}
+
+
+@dataclass
+class Pod:
+    owner: dict
+    metadata: dict
+    container: dict
+    args: Any
+
+    def matches(self, selector):
+        return selector.items() <= self.metadata["labels"].items()
+
+
+def objects_in(file):
+    return list(yaml.safe_load_all((ROOT / "deploy/kubernetes" / file).read_text()))
+
+
+def parse_words(words):
+    match = PROGRAM.match(" ".join(words))
+    return parse(program_in(match), words[len(match[0].split()) :])
+
+
+def command_of(spec, container, objects, folder):
+    """With its variables filled in, and its ConfigMaps mounted under `folder`."""
+    variables = GIVEN | {e["name"]: FIELDS[e["valueFrom"]["fieldRef"]["fieldPath"]] for e in container.get("env", ())}
+    words = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], w) for w in container["command"] + container["args"]]
+    volumes = {volume["name"]: volume for volume in spec.get("volumes", ())}
+    maps = {each["metadata"]["name"]: each["data"] for each in objects if each["kind"] == "ConfigMap"}
+    for mount in container.get("volumeMounts", ()):
+        if source := volumes[mount["name"]].get("configMap"):
+            for name, content in maps[source["name"]].items():
+                (folder / name).write_text(content)
+            words = [word.replace(mount["mountPath"], str(folder)) for word in words]
+    return words
+
+
+@pytest.fixture(scope="module")
+def pods(tmp_path_factory):
+    def read(file):
+        objects = objects_in(file)
+        for owner in objects:
+            parts = owner.get("spec", {}).get("leaderWorkerTemplate") or owner.get("spec", {})
+            for template in filter(None, map(parts.get, ("template", "leaderTemplate", "workerTemplate"))):
+                (container,) = template["spec"]["containers"]
+                words = command_of(template["spec"], container, objects, tmp_path_factory.mktemp("mount"))
+                yield Pod(owner, template["metadata"], container, parse_words(words))
+
+    return {file.name: list(read(file.name)) for file in (ROOT / "deploy/kubernetes").glob("*.yaml")}
+
+
+def test_probes_and_services_reach_their_servers(pods):
+    for file, own in pods.items():
+        for pod in own:
+            probes = [value for name, value in pod.container.items() if name.endswith("Probe")]
+            assert {(probe.get("httpGet") or probe["tcpSocket"])["port"] for probe in probes} == {pod.args.port}
+            assert pod.args.host == "0.0.0.0"
+        for service in (each["spec"] for each in objects_in(file) if each["kind"] == "Service"):
+            (pod,) = [pod for pod in own if pod.matches(service["selector"])]
+            assert all(port["targetPort"] == pod.args.port for port in service.get("ports", ()))
+
+
+@pytest.mark.parametrize("file", WORKER_FILES)
+def test_a_pod_has_a_gpu_for_each_rank_and_outlasts_the_watchdog(pods, file):
+    for pod in pods[file]:
+        assert pod.container["resources"]["limits"]["nvidia.com/gpu"] == len(pod.args.local_ranks)
+        liveness = pod.container["livenessProbe"]
+        assert liveness["periodSeconds"] * liveness["failureThreshold"] > pod.args.watchdog_timeout
+
+
+def test_the_nodes_of_a_group_agree(pods):
+    own = pods["multi-node.yaml"]
+    for leader, other in zip(own[::2], own[1::2], strict=True):
+        assert shared_settings(leader.args) == shared_settings(other.args)
+        assert (leader.args.node_rank, other.args.node_rank) == (0, 1)
+        assert leader.args.dist_address()[1] == other.args.dist_address()[1]
+        assert leader.args.nnodes == leader.owner["spec"]["leaderWorkerTemplate"]["size"]
+
+
+@pytest.mark.parametrize("file", WORKER_FILES)
+@pytest.mark.parametrize("mode", ["prefill", "decode"])
+def test_both_routers_find_exactly_the_pods_that_serve(pods, file, mode):
+    ((router,), (gateway,)) = pods["sglang-router.yaml"], pods["gateway.yaml"]
+    (pod,) = [pod for pod in pods[file] if pod.matches(getattr(router.args, f"{mode}_selector"))]
+    assert (pod.args.disaggregation_mode, pod.args.node_rank) == (mode, 0)
+    assert pod.args.port == router.args.service_discovery_port
+    if mode == "prefill":
+        announced = pod.metadata["annotations"][router.args.bootstrap_port_annotation]
+        assert announced == str(pod.args.disaggregation_bootstrap_port)
+    name, replicas = pod.owner["metadata"]["name"], pod.owner["spec"]["replicas"]
+    listed = [url for url, *_ in gateway.args.prefill] if mode == "prefill" else gateway.args.decode
+    assert listed == [f"http://{name}-{number}.{name}:{pod.args.port}" for number in range(replicas)]
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
+def test_the_image_has_real_extras_and_a_real_command():
+    text = (ROOT / "Dockerfile").read_text()
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.search(r"^ARG EXTRAS=(.+)$", text, re.MULTILINE)[1].split(",")) <= extras.keys()
+    parse_words(json.loads(re.search(r"^CMD (.+)$", text, re.MULTILINE)[1]))
