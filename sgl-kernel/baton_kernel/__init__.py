@@ -12,7 +12,9 @@ from typing import Literal
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
+from baton_kernel.neighbours import Activation, RmsNorm
 from baton_kernel.routing import Routing
+from baton_kernel.tile import Tile
 
 __all__ = ["Kernels", "load_kernels"]
 
@@ -50,6 +52,10 @@ class Kernels:
     route: Callable[[Tensor, Tensor | None, Routing], tuple[Tensor, Tensor]]
     run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Tensor | Fp8, Tensor | Fp8, bool], Tensor]
     fp8_linear: Callable[[Tensor, Fp8, Tensor | None], Tensor]
+    project: Callable[
+        [Tensor, Tensor | None, RmsNorm | None, Tensor | Fp8, Tensor | None, Activation | None, Tile],
+        tuple[Tensor, Tensor | None],
+    ]
     quantize_tokens: Callable[[Tensor, int], Fp8]
     sample: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool], Tensor]
     copy_pieces: Callable[[Tensor, Tensor, Tensor, int], None]

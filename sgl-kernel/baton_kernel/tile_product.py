@@ -1,31 +1,14 @@
 """The inner loop of the dense and the experts' GEMMs, for operands that are each plain or block-scaled FP8."""
 
-from dataclasses import dataclass
-
 import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
 from baton_kernel.launch import jit
+from baton_kernel.tile import Tile
 
 # An H100's wgmma takes rows in 64s and columns in 8s, so a tile with fewer tokens puts the weights on the left.
 _WGMMA_ROWS = tl.constexpr(64)
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The share of a product that a program holds at once."""
-
-    tokens: int
-    rows: int  # of the weights
-    depth: int
-    warps: int
-    stages: int
-    registers: int | None = None  # the most that a thread may use
-
-    def options(self) -> dict[str, int | None]:
-        shape = {"BLOCK_TOKENS": self.tokens, "BLOCK_ROWS": self.rows, "BLOCK_DEPTH": self.depth}
-        return {**shape, "STAGES": self.stages, "num_warps": self.warps, "maxnreg": self.registers}
 
 
 def few_tokens_tile(depth: int, rows: int = 64, stages: int = 6) -> Tile:
@@ -74,8 +57,7 @@ def multiply_tile(
     tokens: tl.constexpr = x.shape[0]
     flipped: tl.constexpr = tokens < _WGMMA_ROWS
     halves: tl.constexpr = 2 if GATED else 1
-    place = tl.arange(0, BLOCK_ROWS)
-    row = tl.minimum(first_output + place // halves, OUTPUTS - 1) + place % halves * OUTPUTS
+    row = tile_rows(first_output, OUTPUTS, halves, BLOCK_ROWS)
     column = tl.arange(0, BLOCK_DEPTH)[None, :]
     x_tile, w_tile = x[:, None] + column, w + row.to(tl.int64)[:, None] * w_stride + column
 
@@ -90,10 +72,10 @@ def multiply_tile(
             xs = tl.load(x_tile + offset, present[:, None] & inside, other=0.0)
             ws = tl.load(w_tile + offset, inside, other=0.0)
         if x_scales is None:
-            ws = _widen(ws).to(xs.dtype) if w_scales is not None else ws
+            ws = widen(ws).to(xs.dtype) if w_scales is not None else ws
         else:
             token_scales = tl.load(x_scales + offset // X_GROUP * x_scale_step, present, other=0.0)[:, None]
-            xs = (_widen(xs) * token_scales).to(ws.dtype) if w_scales is None else xs
+            xs = (widen(xs) * token_scales).to(ws.dtype) if w_scales is None else xs
         left, right = (ws, xs) if flipped else (xs, ws)
 
         if w_scales is None:
@@ -110,7 +92,14 @@ def multiply_tile(
 
 
 @jit()
-def _widen(x: tl.tensor) -> tl.tensor:
+def tile_rows(first_output: tl.tensor, OUTPUTS: tl.constexpr, HALVES: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """The rows of the weights in a tile, from each half in turn. Past the last output they repeat it."""
+    place = tl.arange(0, ROWS)
+    return tl.minimum(first_output + place // HALVES, OUTPUTS - 1) + place % HALVES * OUTPUTS
+
+
+@jit()
+def widen(x: tl.tensor) -> tl.tensor:
     """Through fp16 and fp32: the direct cast from e4m3 to bf16 can barely keep up with the memory."""
     return x.to(tl.float16).to(tl.float32)
 

@@ -5,9 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from baton.layers.chain import Chain
+from baton.layers.linear import Linear
+from baton.layers.tuning.trials import Shape
 from baton_kernel import load_kernels
+from baton_kernel.neighbours import RmsNorm
 from support.stages import missing, require
-from unit.kernels.cases import REFERENCE, Target, paged_sequences, sampling_inputs
+from unit.kernels.cases import REFERENCE, Target, paged_sequences, rope_table, sampling_inputs
 
 pytestmark = pytest.mark.stage("1-gpu")
 
@@ -72,3 +76,72 @@ def test_a_side_thread_copies_through_pinned_memory_on_its_own_stream(fused):
         pool.submit(round_trip).result()
     assert torch.equal(host, source.cpu())
     assert torch.equal(back, source)
+
+
+@pytest.fixture
+def overlap(fused):
+    """Gives the switch. An engine in this process may have set it."""
+    from baton_kernel.overlap import can_overlap, overlap_options, set_overlap
+
+    if not can_overlap(torch.device("cuda")):
+        pytest.skip("kernels overlap only from Hopper on")
+    was_on = overlap_options()["OVERLAP"]
+    yield set_overlap
+    set_overlap(was_on)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 64])
+def test_overlapped_layers_give_the_same_bits(fused, overlap, tokens):
+    """At 64 tokens the products are cuBLAS's."""
+    from baton_kernel.project.tiles import tiles_for
+
+    def chain(rows, depth, has_norm=False, activation=None):
+        norm = RmsNorm(1 + GPU.randn(depth) / 4, 1e-6) if has_norm else None
+        made = Chain(fused, norm, Linear(GPU.randn(rows, depth) * depth**-0.5), activation)
+        made.tiles = {count: tiles_for(count, rows, depth, None)[0] for count in (1, 4)}
+        return made
+
+    qkv, output = chain(4096, 1024, has_norm=True), chain(1024, 2048)
+    gate_up, down = chain(6144, 1024, has_norm=True, activation="silu"), chain(1024, 3072)
+    k_cache, v_cache, table, rows, lengths = paged = paged_sequences(GPU, [700] * tokens, 8, 16, 128)
+    slots, rope, start = (
+        table[rows, 699 // 16].long() * 16 + 699 % 16,
+        rope_table(700, 128, "cuda"),
+        GPU.randn(tokens, 1024),
+    )
+    positions = lengths - 1
+
+    def layers():
+        x, residual = start.clone(), None
+        for _ in range(20):
+            x, residual = qkv(x, residual)
+            q = fused.rope_and_cache(x, positions, rope, None, None, 1e-6, k_cache, v_cache, slots)
+            x, residual = down(*gate_up(*output(fused.decode_attention(q, *paged, 128**-0.5).flatten(1), residual)))
+        return x + residual
+
+    overlap(False)
+    expected = layers()
+    overlap(True)
+    graph, out = captured(layers)
+    for _ in range(50):
+        graph.replay()
+        assert torch.equal(out, expected)
+    assert torch.equal(layers(), expected)
+
+
+def test_the_chooser_measures_and_finds_nothing_wrong(fused, overlap, monkeypatch, tmp_path, caplog):
+    from baton.layers.tuning.chooser import Chooser
+    from baton.layers.tuning.timer import GraphTimer
+
+    def timer(trial):
+        """A fused product always wins, so that it is always checked."""
+        seconds.append(measure(trial))
+        return seconds[-1] + (getattr(trial, "tile", True) is None)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    device, seconds = torch.device("cuda"), []
+    measure, chooser = GraphTimer(device), Chooser(device, torch.bfloat16, "any", timer, budget_seconds=600)
+    overlap(chooser.overlap_wins())
+    assert len(chooser.tiles(Shape(6144, 1024, norm_dtype=torch.bfloat16, activation="silu"))) == 32
+    assert len(chooser.tiles(Shape(1024, 3072, fp8_block=(128, 128), has_bias=True))) == 16
+    assert min(seconds) > 0 and "wrong result" not in caplog.text

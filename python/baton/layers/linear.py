@@ -20,13 +20,13 @@ class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.weight = weight
         self.packed: Tensor | None = None  # if set, it stands in for the weight, whose storage may be empty
-        self._bias = bias
+        self.bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.packed is not None:
-            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.packed, self._bias, "none", [], "")
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
             return product
-        return torch.nn.functional.linear(x, self.weight, self._bias)
+        return torch.nn.functional.linear(x, self.weight, self.bias)
 
     def pack(self) -> None:
         """Once loaded, lays the weight out for the CPU, which would otherwise do so again in every product."""
@@ -37,12 +37,12 @@ class Linear:
 
 class Fp8Linear:
     def __init__(self, weight: Fp8, bias: Tensor | None, kernels: Kernels) -> None:
-        self._weight = weight
-        self._bias = bias
+        self.weight = weight
+        self.bias = bias
         self._product = kernels.fp8_linear
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._product(x, self._weight, self._bias)
+        return self._product(x, self.weight, self.bias)
 
 
 def fp32_product(x: Tensor, weight: Tensor) -> Tensor:

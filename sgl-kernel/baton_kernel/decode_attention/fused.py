@@ -6,6 +6,7 @@ from torch import Tensor
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
+from baton_kernel.overlap import await_inputs, overlap_options
 
 _MAX_SPLITS = 32
 # About five waves of the three that an SM holds at once, so that sequences of unequal length even out.
@@ -60,6 +61,7 @@ def decode_attention(
         num_warps=4,
         # The table and the pages it names each take two stages, which double-buffers K and V.
         num_stages=5 if q.element_size() == 2 else 1,
+        **overlap_options(),
     )
     merge_splits(partials, out, any_split=splits > 1)
     return out
@@ -92,7 +94,9 @@ def _attend_split(
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     kv_head, sequence, split = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.program_id(2)
     splits = tl.num_programs(2)
     length = tl.load(lengths + sequence).to(tl.int32)

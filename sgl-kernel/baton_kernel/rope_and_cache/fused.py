@@ -4,6 +4,7 @@ from torch import Tensor
 from baton_kernel.add_rms_norm.fused import apply_gain
 from baton_kernel.cache_access import slot_offset, store_in_cache
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
+from baton_kernel.overlap import await_inputs, overlap_options
 
 _TILE_ELEMENTS = 1024
 
@@ -47,6 +48,7 @@ def rope_and_cache(
         HALF=cos_sin.shape[1] // 2,
         BLOCK_HEADS=block_heads,
         BLOCK_DIM=block_dim,
+        **overlap_options(),
     )
     return q
 
@@ -76,8 +78,11 @@ def _rope_and_cache(
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A row of the tile is one head of one token, be it Q, K or V, so no head count wastes lanes."""
+    # The attention that follows may be another library's, which need not expect the cache to be changing.
+    await_inputs(OVERLAP, ADMIT_NEXT=False)
     heads: tl.constexpr = Q_HEADS + 2 * KV_HEADS
     row = (tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     token = (row // heads).to(tl.int64)

@@ -8,7 +8,8 @@ from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
 from baton_kernel.quantize_tokens.fused import quantize_routed
 from baton_kernel.run_experts.fused_sort import Sorted, sort_choices
 from baton_kernel.run_experts.reference import result_dtype
-from baton_kernel.tile_product import Tile, few_tokens_tile, many_tokens_tile, multiply_tile, values_of
+from baton_kernel.tile import Tile
+from baton_kernel.tile_product import few_tokens_tile, many_tokens_tile, multiply_tile, values_of
 
 # The mean numbers of choices for an expert above which tiles grow.
 FEW_CHOICES = 8

@@ -12,6 +12,7 @@ from baton_kernel import load_kernels
 from unit.kernels import compile_delta_for_h100 as delta
 from unit.kernels import compile_for_h100 as dense
 from unit.kernels import compile_moe_for_h100 as moe
+from unit.kernels import compile_project_for_h100 as project
 
 BATCHES = (1, 2, 7, 16, 300)
 
@@ -21,6 +22,7 @@ def usual(kernels, launched_by):
         "dense": [launched_by(dense.usual_shapes, kernels, n) for n in BATCHES],
         "delta": [launched_by(delta.layer, kernels, n, torch.bfloat16, torch.float32) for n in BATCHES],
         "moe": [launched_by(moe.each_kernel)],
+        "overlapped": [launched_by(project.overlapped, project.decode_layer, kernels, n) for n in BATCHES],
     }
 
 
@@ -31,6 +33,7 @@ def varied(kernels, launched_by):
         "firsts": [launched_by(dense.from_first_positions, kernels, n) for n in BATCHES],
         "bf16_state": launched_by(delta.layer, kernels, 2, torch.bfloat16, torch.bfloat16),
         "fp32_delta": launched_by(delta.layer, kernels, 2, torch.float32, torch.float32, 2, 4, 16, 8),
+        "tiles": launched_by(project.overlapped, project.every_tile, kernels),
         "moe": {name: [launched_by(call, n) for n in batches] for name, (call, batches) in moe.REGIMES.items()},
     }
 

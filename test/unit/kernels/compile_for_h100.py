@@ -142,5 +142,7 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "instructions": sorted(set(re.findall(r"\b(?:(?:ld|st)\.global|cp\.async|wgmma|mma)\.[\w.]+", ptx))),
         "shuffles": ptx.count("shfl.sync"),
+        "starts_early": kernel.metadata.launch_pdl,
+        "order": re.findall(r"\b(?:griddepcontrol|prefetch|(?:ld|st|atom)\.global|cp\.async|bra|ret)\b[\w.:]*", ptx),
         **resources(kernel),
     }

@@ -4,12 +4,15 @@ from torch import Tensor
 
 from baton.layers.batch import Batch
 from baton.models.base import Blueprint
-from baton.models.decoder.norm import norm_weight
+from baton.models.decoder.chains import chain_of
+from baton.models.decoder.norm import Norm, norm_weight
 from baton.models.parameters import Rows, rows_of, scaled
 
 
 class SelfAttention:
-    def __init__(self, blueprint: Blueprint, module: str, layer: int, rope: Tensor, inputs: int) -> None:
+    def __init__(
+        self, blueprint: Blueprint, module: str, layer: int, rope: Tensor, inputs: int, norm: Norm | None
+    ) -> None:
         config, parameters, shard = blueprint.config, blueprint.parameters, blueprint.place.shard
         dim, heads, kv_heads = config.head_dim, shard.of(config.num_heads), shard.of(config.num_kv_heads)
         queries, gates = [rows_of(f"{module}.q_proj", config.num_heads, dim, heads)], []
@@ -19,14 +22,15 @@ class SelfAttention:
                 [Rows(name, total, scaled(range(1), dim, (2 * h + n) * dim)) for h in heads] for n in (0, 1)
             )
         kv = [rows_of(f"{module}.{part}_proj", config.num_kv_heads, dim, kv_heads) for part in "kv"]
-        self._project = parameters.linear(inputs, queries + kv + gates, bias=config.qkv_bias)
+        self._project = chain_of(blueprint, parameters.linear(inputs, queries + kv + gates, bias=config.qkv_bias), norm)
         self._gate_width = len(gates) * dim
-        self._output = parameters.linear(
+        output = parameters.linear(
             config.num_heads * dim,
             [rows_of(f"{module}.o_proj", config.hidden_size)],
             columns=scaled(heads, dim),
             bias=config.output_bias,
         )
+        self._output = chain_of(blueprint, output)
         self._q_norm, self._k_norm = (
             norm_weight(blueprint, f"{module}.{part}_norm", dim) if config.qk_norm else None for part in "qk"
         )
@@ -35,14 +39,14 @@ class SelfAttention:
         self._rope = rope
         self._layer = layer
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
         pages = batch.pages[self._layer]
         (keys, values), slots = pages.parts, batch.slots[pages.table]
-        qkv, gate = self._project(x), None
+        (qkv, residual), gate = self._project(x, residual), None
         if self._gate_width:
             qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]
         queries = self._rope_and_cache(
             qkv, batch.positions, self._rope, self._q_norm, self._k_norm, self._eps, keys, values, slots
         )
         attended = batch.attends[pages.table](queries, keys, values).flatten(1)
-        return self._output(attended if gate is None else attended * gate.sigmoid())
+        return self._output(attended if gate is None else attended * gate.sigmoid(), residual)

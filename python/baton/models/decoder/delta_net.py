@@ -6,13 +6,15 @@ from torch import Tensor
 from baton.layers.batch import Batch, Runs, States
 from baton.models.architecture import DeltaConfig
 from baton.models.base import Blueprint
+from baton.models.decoder.chains import chain_of
+from baton.models.decoder.norm import Norm
 from baton.models.parameters import Rows, rows_of, scaled
 
 _DeltaArguments = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int]
 
 
 class DeltaNet:
-    def __init__(self, blueprint: Blueprint, delta: DeltaConfig, module: str, layer: int) -> None:
+    def __init__(self, blueprint: Blueprint, delta: DeltaConfig, module: str, layer: int, norm: Norm) -> None:
         config, parameters, shard = blueprint.config, blueprint.parameters, blueprint.place.shard
         keys, values = shard.of(delta.key_heads), shard.of(delta.value_heads)
         key_width, value_width = delta.key_heads * delta.key_dim, delta.value_heads * delta.value_dim
@@ -27,28 +29,31 @@ class DeltaNet:
             qkvz = [Rows(f"{module}.in_proj_qkv.weight", channels, rows) for rows in taken]
             qkvz.append(rows_of(f"{module}.in_proj_z", delta.value_heads, delta.value_dim, values))
             ba = [rows_of(f"{module}.in_proj_{part}", delta.value_heads, taken=values) for part in "ba"]
-        self._qkvz = parameters.linear(config.hidden_size, qkvz)
-        self._ba = parameters.linear(config.hidden_size, ba, quantizable=False)
+        self._input_norm = norm  # apart, since two products take its result
+        self._qkvz = chain_of(blueprint, parameters.linear(config.hidden_size, qkvz))
+        self._ba = chain_of(blueprint, parameters.linear(config.hidden_size, ba, quantizable=False))
         self._conv = parameters.tensor(f"{module}.conv1d.weight", channels, 1, delta.conv_width, taken=taken)[:, 0]
         self._a_log, self._dt_bias = (
             parameters.tensor(f"{module}.{name}", delta.value_heads, taken=[values], wide=True)
             for name in ("A_log", "dt_bias")
         )
         self._norm = parameters.tensor(f"{module}.norm.weight", delta.value_dim)
-        self._output = parameters.linear(
+        output = parameters.linear(
             value_width, [rows_of(f"{module}.out_proj", config.hidden_size)], columns=scaled(values, delta.value_dim)
         )
+        self._output = chain_of(blueprint, output)
         self._keys = len(keys), delta.key_dim
         self._kernels = blueprint.kernels
         self._eps = config.rms_norm_eps
         self._layer = layer
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        qkvz, ba, channels = self._qkvz(x), self._ba(x), len(self._conv)
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        x, residual = self._input_norm(x, residual)
+        qkvz, ba, channels = self._qkvz(x)[0], self._ba(x)[0], len(self._conv)
         states = batch.states[self._layer]
         outputs = [self._run(qkvz[runs.tokens, :channels], ba[runs.tokens], states, runs) for runs in batch.runs]
         mixed = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return self._output(self._kernels.gated_rms_norm(mixed, qkvz[:, channels:], self._norm, self._eps))
+        return self._output(self._kernels.gated_rms_norm(mixed, qkvz[:, channels:], self._norm, self._eps), residual)
 
     def commit(self, states: States, rows: Tensor, tape_slots: Tensor, longest: int) -> None:
         """Moves the state on over drafts that were accepted."""

@@ -2,9 +2,12 @@
 
 from torch import Tensor
 
+from baton.layers.batch import Batch
 from baton.layers.linear import fp32_product
 from baton.models.architecture import MoeConfig
 from baton.models.base import Blueprint
+from baton.models.decoder.chains import chain_of
+from baton.models.decoder.norm import Norm
 from baton.models.parameters import Rows, rows_of, scaled
 from baton.parallel.dispatch import Traffic
 from baton_kernel.fp8 import Fp8
@@ -12,21 +15,23 @@ from baton_kernel.routing import Routing
 
 
 class GatedMlp:
-    def __init__(self, blueprint: Blueprint, module: str, inner: int) -> None:
-        config, parameters, kernels = blueprint.config, blueprint.parameters, blueprint.kernels
+    def __init__(self, blueprint: Blueprint, module: str, inner: int, norm: Norm | None) -> None:
+        config, parameters = blueprint.config, blueprint.parameters
         hidden, taken, bias = config.hidden_size, blueprint.place.shard.of(inner), config.mlp_bias
-        gate_up = [rows_of(f"{module}.{part}_proj", inner, taken=taken) for part in ("gate", "up")]
-        self._gate_up = parameters.linear(hidden, gate_up, bias=bias)
-        self._down = parameters.linear(inner, [rows_of(f"{module}.down_proj", hidden)], columns=taken, bias=bias)
-        self._activate = kernels.silu_and_mul if config.activation == "silu" else kernels.gelu_and_mul
+        halves = [rows_of(f"{module}.{part}_proj", inner, taken=taken) for part in ("gate", "up")]
+        gate_up = parameters.linear(hidden, halves, bias=bias)
+        down = parameters.linear(inner, [rows_of(f"{module}.down_proj", hidden)], columns=taken, bias=bias)
+        self._gate_up = chain_of(blueprint, gate_up, norm, "silu" if config.activation == "silu" else "gelu")
+        self._down = chain_of(blueprint, down)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._activate(self._gate_up(x)))
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        return self._down(*self._gate_up(x, residual))
 
 
 class MixtureOfExperts:
-    def __init__(self, blueprint: Blueprint, moe: MoeConfig, module: str) -> None:
+    def __init__(self, blueprint: Blueprint, moe: MoeConfig, module: str, norm: Norm) -> None:
         parameters, hidden = blueprint.parameters, blueprint.config.hidden_size
+        self._norm = norm
         self._router = parameters.tensor(f"{module}.gate.weight", moe.experts, hidden)
         self._bias = None
         if moe.has_bias:
@@ -35,7 +40,9 @@ class MixtureOfExperts:
             moe.top_k, moe.scoring == "sigmoid", moe.normalize, moe.scale, moe.groups, moe.top_groups, moe.group_best
         )
         self._gate_up, self._down = _expert_weights(blueprint, moe, f"{module}.experts")
-        self._shared = GatedMlp(blueprint, f"{module}.shared_experts", moe.shared_size) if moe.shared_size else None
+        self._shared = None
+        if moe.shared_size:
+            self._shared = GatedMlp(blueprint, f"{module}.shared_experts", moe.shared_size, norm=None)
         self._shared_gate = None
         if moe.shared_gate:
             self._shared_gate = parameters.tensor(f"{module}.shared_expert_gate.weight", 1, hidden)
@@ -53,13 +60,15 @@ class MixtureOfExperts:
             self._kernels.run_experts(here.x, here.experts, here.weights, *matrices, here.reads_unrouted)
         )
 
-    def __call__(self, x: Tensor, traffic: Traffic) -> Tensor:
-        routed = self._routed(x, traffic)
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        x, residual = self._norm(x, residual)
+        routed = self._routed(x, batch.traffic)
         if self._shared is None:
-            return routed
+            return routed, residual
+        shared, _ = self._shared(x, None, batch)
         if self._shared_gate is None:
-            return routed.add_(self._shared(x))
-        return routed.addcmul_(self._shared(x), (x @ self._shared_gate.T).sigmoid())
+            return routed.add_(shared), residual
+        return routed.addcmul_(shared, (x @ self._shared_gate.T).sigmoid()), residual
 
 
 def _expert_weights(blueprint: Blueprint, moe: MoeConfig, module: str) -> tuple[Tensor | Fp8, Tensor | Fp8]:

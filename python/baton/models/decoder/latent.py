@@ -3,54 +3,58 @@
 from torch import Tensor
 
 from baton.layers.batch import Batch
+from baton.layers.chain import Chain
 from baton.models.architecture import LatentConfig
 from baton.models.base import Blueprint
+from baton.models.decoder.chains import chain_of
 from baton.models.decoder.norm import Norm, norm_weight
-from baton.models.parameters import Projection, rows_of, scaled
+from baton.models.parameters import rows_of, scaled
 
 
 class LatentAttention:
-    def __init__(self, blueprint: Blueprint, latent: LatentConfig, module: str, layer: int, rope: Tensor) -> None:
+    def __init__(
+        self, blueprint: Blueprint, latent: LatentConfig, module: str, layer: int, rope: Tensor, norm: Norm | None
+    ) -> None:
         config, parameters = blueprint.config, blueprint.parameters
         heads, hidden = blueprint.place.shard.of(config.num_heads), config.hidden_size
         self._kv_width = latent.rank + config.rotary_dim
         kv = rows_of(f"{module}.kv_a_proj_with_mqa", self._kv_width)
-        self._expand_queries: tuple[Norm, Projection] | None = None
+        self._expand_queries: Chain | None = None
         if latent.query_rank is None:
             queries = rows_of(f"{module}.q_proj", config.num_heads, config.head_dim, heads)
         else:
             queries = rows_of(f"{module}.q_a_proj", latent.query_rank)
             expanded = rows_of(f"{module}.q_b_proj", config.num_heads, config.head_dim, heads)
-            norm = Norm(blueprint, f"{module}.q_a_layernorm", latent.query_rank, latent.norm_eps)
-            self._expand_queries = norm, parameters.linear(latent.query_rank, [expanded])
-        self._project = parameters.linear(hidden, [queries, kv], bias=config.qkv_bias)
+            query_norm = Norm(blueprint, f"{module}.q_a_layernorm", latent.query_rank, latent.norm_eps)
+            self._expand_queries = chain_of(blueprint, parameters.linear(latent.query_rank, [expanded]), query_norm)
+        self._project = chain_of(blueprint, parameters.linear(hidden, [queries, kv], bias=config.qkv_bias), norm)
         self._kv_norm = norm_weight(blueprint, f"{module}.kv_a_layernorm", latent.rank)
         # Never FP8: decoding multiplies by it from either side, head by head.
         up_rows = latent.plain_dim + latent.value_dim
         self._up = parameters.tensor(
             f"{module}.kv_b_proj.weight", config.num_heads * up_rows, latent.rank, taken=[scaled(heads, up_rows)]
         ).view(len(heads), up_rows, latent.rank)
-        self._output = parameters.linear(
+        output = parameters.linear(
             config.num_heads * latent.value_dim,
             [rows_of(f"{module}.o_proj", hidden)],
             columns=scaled(heads, latent.value_dim),
             bias=config.output_bias,
         )
+        self._output = chain_of(blueprint, output)
         self._rope_and_cache = blueprint.kernels.latent_rope_and_cache
         self._settings = latent.norm_eps, latent.interleaved
         self._rope = rope
         self._layer = layer
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
         pages = batch.pages[self._layer]
         (cache,), slots = pages.parts, batch.slots[pages.table]
-        projected = self._project(x)
+        projected, residual = self._project(x, residual)
         queries, kv = projected[:, : -self._kv_width], projected[:, -self._kv_width :]
         if self._expand_queries is not None:
-            norm, expand = self._expand_queries
-            queries = expand(norm(queries)[0])
+            queries, _ = self._expand_queries(queries)
         queries = queries.view(len(x), len(self._up), -1)
         queries = self._rope_and_cache(
             queries, kv, batch.positions, self._rope, self._kv_norm, *self._settings, cache, slots
         )
-        return self._output(batch.attends[pages.table](queries, cache, self._up).flatten(1))
+        return self._output(batch.attends[pages.table](queries, cache, self._up).flatten(1), residual)

@@ -19,6 +19,8 @@ from baton.parallel.dispatch import Traffic
 
 _NORM = "model.norm"
 
+_Sublayer = Callable[[Tensor, Tensor | None, Batch], tuple[Tensor, Tensor | None]]
+
 
 def rope_tables(blueprint: Blueprint) -> dict[LayerKind, Tensor]:
     config = blueprint.config
@@ -30,27 +32,35 @@ def rope_tables(blueprint: Blueprint) -> dict[LayerKind, Tensor]:
 
 
 class Block:
-    """A layer from after its first norm. A draft head opens one in its own way, with `inputs` channels."""
+    """A layer. A draft head gives it no first norm, and opens it in its own way, with `inputs` channels."""
 
-    def __init__(self, blueprint: Blueprint, number: int, ropes: Mapping[LayerKind, Tensor], inputs: int) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        number: int,
+        ropes: Mapping[LayerKind, Tensor],
+        inputs: int,
+        norm: Norm | None = None,
+    ) -> None:
         config, module = blueprint.config, f"model.layers.{number}"
-        self.mixer = _mixer(blueprint, module, number, ropes, inputs)
-        self.mlp: GatedMlp | MixtureOfExperts
-        if config.moe is not None and number in config.moe.layers:
-            self.mlp = MixtureOfExperts(blueprint, config.moe, f"{module}.mlp")
-        else:
-            self.mlp = GatedMlp(blueprint, f"{module}.mlp", config.intermediate_size)
+        self.mixer = _mixer(blueprint, number, ropes, inputs, norm)
         names: tuple[str, ...] = ("post_attention",)
         if config.sandwich_norms:
             names = "pre_feedforward", "post_attention", "post_feedforward"
-        self._mlp_norm, *self._output_norms = (Norm(blueprint, f"{module}.{name}_layernorm") for name in names)
+        mlp_norm, *self._output_norms = (Norm(blueprint, f"{module}.{name}_layernorm") for name in names)
+        self.mlp: _Sublayer
+        if config.moe is not None and number in config.moe.layers:
+            self.mlp = MixtureOfExperts(blueprint, config.moe, f"{module}.mlp", mlp_norm)
+        else:
+            self.mlp = GatedMlp(blueprint, f"{module}.mlp", config.intermediate_size, mlp_norm)
         self._residual_scale = config.residual_scale
         self._group = blueprint.group
 
-    def run(self, x: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Adds to `residual` in place. Returns the last term, which is not yet added, and the stream."""
-        x, residual = self._mlp_norm(self._finish(self.mixer(x, batch), 0), residual)
-        term = self.mlp(x) if isinstance(self.mlp, GatedMlp) else self.mlp(x, batch.traffic)
+    def run(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        """May overwrite `residual`. Returns the last term, which is not yet added, and the stream."""
+        term, residual = self.mixer(x, residual, batch)
+        term, residual = self.mlp(self._finish(term, 0), residual, batch)
+        assert residual is not None
         return self._finish(term, 1), residual
 
     def stand_by(self, traffic: Traffic) -> None:
@@ -66,23 +76,22 @@ class Block:
 
 class Layer(Block):
     def __init__(self, blueprint: Blueprint, number: int, ropes: Mapping[LayerKind, Tensor]) -> None:
-        super().__init__(blueprint, number, ropes, blueprint.config.hidden_size)
-        self._mixer_norm = Norm(blueprint, f"model.layers.{number}.input_layernorm")
+        norm = Norm(blueprint, f"model.layers.{number}.input_layernorm")
+        super().__init__(blueprint, number, ropes, blueprint.config.hidden_size, norm)
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.run(*self._mixer_norm(x, residual), batch)
+    __call__ = Block.run
 
 
 def _mixer(
-    blueprint: Blueprint, module: str, number: int, ropes: Mapping[LayerKind, Tensor], inputs: int
-) -> Callable[[Tensor, Batch], Tensor]:
-    config, kind = blueprint.config, blueprint.config.layer_kinds[number]
+    blueprint: Blueprint, number: int, ropes: Mapping[LayerKind, Tensor], inputs: int, norm: Norm | None
+) -> _Sublayer:
+    config, kind, module = blueprint.config, blueprint.config.layer_kinds[number], f"model.layers.{number}"
     if kind is LayerKind.RECURRENT:
-        assert config.delta is not None
-        return DeltaNet(blueprint, config.delta, f"{module}.linear_attn", number)
+        assert config.delta is not None and norm is not None
+        return DeltaNet(blueprint, config.delta, f"{module}.linear_attn", number, norm)
     if config.latent is not None:
-        return LatentAttention(blueprint, config.latent, f"{module}.self_attn", number, ropes[kind])
-    return SelfAttention(blueprint, f"{module}.self_attn", number, ropes[kind], inputs)
+        return LatentAttention(blueprint, config.latent, f"{module}.self_attn", number, ropes[kind], norm)
+    return SelfAttention(blueprint, f"{module}.self_attn", number, ropes[kind], inputs, norm)
 
 
 class Decoder:

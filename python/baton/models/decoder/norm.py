@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from baton.models.base import Blueprint
+from baton_kernel.neighbours import RmsNorm
 
 
 def norm_weight(blueprint: Blueprint, module: str, size: int) -> Tensor:
@@ -11,10 +12,10 @@ def norm_weight(blueprint: Blueprint, module: str, size: int) -> Tensor:
 
 class Norm:
     def __init__(self, blueprint: Blueprint, module: str, size: int | None = None, eps: float | None = None) -> None:
-        self._weight = norm_weight(blueprint, module, size or blueprint.config.hidden_size)
-        self._eps = eps or blueprint.config.rms_norm_eps
+        weight = norm_weight(blueprint, module, size or blueprint.config.hidden_size)
+        self.settings = RmsNorm(weight, eps or blueprint.config.rms_norm_eps)
         self._add_rms_norm = blueprint.kernels.add_rms_norm
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Adds a sublayer's output to the residual stream. Returns the sum normalised, and as it is."""
-        return self._add_rms_norm(x, residual, self._weight, self._eps)
+        return self._add_rms_norm(x, residual, *self.settings)

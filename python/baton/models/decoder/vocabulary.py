@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from baton.models.base import Blueprint
+from baton.models.decoder.chains import chain_of
 from baton.models.parameters import rows_of
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -47,15 +48,16 @@ class Head:
         held, self._overlap = _share(blueprint)
         # A head that the checkpoint stores is the one that it was trained with, whatever the flag says.
         if config.tie_word_embeddings and f"{HEAD}.weight" not in parameters.stored:
-            self._project = parameters.linear_over((tied_to or Embedding(blueprint)).weight)
+            linear = parameters.linear_over((tied_to or Embedding(blueprint)).weight)
         else:
             rows = rows_of(HEAD, config.vocab_size, taken=held)
-            self._project = parameters.linear(config.hidden_size, [rows], quantizable=False)
+            linear = parameters.linear(config.hidden_size, [rows], quantizable=False)
+        self._project = chain_of(blueprint, linear)
         self._scale = config.logit_scale
         self._group = blueprint.group
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        logits = self._project(hidden)
+        logits, _ = self._project(hidden)
         if self._group.size > 1:
             *others, last = self._group.gather(logits)
             logits = torch.cat([*others, last[:, self._overlap :]], dim=1)

@@ -1,0 +1,26 @@
+"""Chooses, by timing them on the device while a model is built, between ways to run a product of few tokens."""
+
+import os
+from functools import cache
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from baton.layers.tuning.chooser import Chooser
+
+
+@cache
+def chooser_for(device: torch.device, dtype: torch.dtype) -> "Chooser | None":
+    """None where there is nothing to choose: the fused kernels are made for 16 bits on a GPU."""
+    if device.type != "cuda" or dtype.itemsize != 2:
+        return None
+    # These import Triton, which a host without a GPU may lack.
+    from baton.layers.tuning.chooser import Chooser
+    from baton.layers.tuning.timer import GraphTimer
+    from baton_kernel.overlap import can_overlap, set_overlap
+
+    chooser = Chooser(device, dtype, torch.cuda.get_device_name(device), GraphTimer(device))
+    if os.environ.get("BATON_OVERLAP_KERNELS") != "0" and can_overlap(device):
+        set_overlap(chooser.overlap_wins())
+    return None if os.environ.get("BATON_FUSE_PRODUCTS") == "0" else chooser

@@ -1,0 +1,49 @@
+"""Programmatic dependent launch: a kernel starts while the one before it in the stream is still running.
+
+It is safe by two rules, which every kernel that is launched with `overlap_options` keeps:
+
+- Every program calls `await_inputs` before it writes anything, reads anything but weights, or returns. A new output
+  may lie in memory that the kernel before is still reading, and no kernel may end before the one that it follows.
+- The next kernel may start only after that wait, so it never overlaps any but the one directly before it.
+
+Other libraries' kernels either wait in the same way, or are launched as usual, and then start after ours have ended.
+"""
+
+import torch
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from baton_kernel.launch import jit
+
+_options = {"OVERLAP": False}
+
+
+def can_overlap(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def set_overlap(is_on: bool) -> None:
+    """For this process's later launches. It starts off."""
+    global _options
+    _options = {"OVERLAP": True, "launch_pdl": True} if is_on else {"OVERLAP": False}
+
+
+def overlap_options() -> dict[str, bool]:
+    """Sets the launch attribute and the kernel's OVERLAP together, since the first without the second is a race."""
+    return _options
+
+
+@jit()
+def await_inputs(OVERLAP: tl.constexpr, ADMIT_NEXT: tl.constexpr = True) -> None:
+    if OVERLAP:
+        gdc_wait()
+        if ADMIT_NEXT:
+            gdc_launch_dependents()
+
+
+@jit()
+def prefetch(pointers: tl.tensor) -> None:
+    """Into the L2 cache, which needs no registers and is never stale."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1
+    )

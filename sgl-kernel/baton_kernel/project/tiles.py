@@ -1,0 +1,39 @@
+"""The tiles that are worth timing. Each costs a compilation on a cold start, so there are few."""
+
+from baton_kernel.fp8_linear.fused import MOST_UNQUANTIZED_TOKENS
+from baton_kernel.launch import next_power_of_2
+from baton_kernel.tile import Tile
+
+_LEAST_DOT_TOKENS = 16
+_MOST_TOKENS = 32
+_REGISTERS = 168  # left to itself the assembler spills, to fit more programs than shared memory does
+_MANY_ROWS = 8192  # enough for a program on every SM, at 64 rows each
+_WARP_COLUMNS = 256  # a warp's threads take 8 each
+
+
+def tiles_for(tokens: int, rows: int, depth: int, fp8_depth: int | None) -> list[Tile]:
+    """For weights [rows, depth], which are FP8 if their blocks have a width. There may be none."""
+    if tokens == 1:
+        return _one_token_tiles(depth, 1 if fp8_depth is None else 2)
+    if tokens > (_MOST_TOKENS if fp8_depth is None else MOST_UNQUANTIZED_TOKENS):
+        return []
+    width, heights = max(_LEAST_DOT_TOKENS, next_power_of_2(tokens)), (64, 32) if rows >= _MANY_ROWS else (32, 16)
+    return [_dot_tile(width, height, fp8_depth) for height in heights]
+
+
+def _dot_tile(tokens: int, rows: int, fp8_depth: int | None) -> Tile:
+    """As many steps in flight as leave an SM's shared memory room for two programs."""
+    depth, warps, stages = {64: (128, 4, 4), 32: (256, 4, 4), 16: (256, 2, 5)}[rows]
+    if fp8_depth is not None:
+        depth, stages = fp8_depth, 8
+    return Tile(tokens, rows, depth, warps, stages, _REGISTERS)
+
+
+def _one_token_tiles(depth: int, scale: int) -> list[Tile]:
+    """Two that loop over a row, and one that loads all or much of it at once, before it waits for its input.
+
+    All warps lie along the depth, as they do over the input, so that nothing passes through shared memory in the loop.
+    """
+    whole = max(_WARP_COLUMNS, min(next_power_of_2(depth), 4096))
+    shapes = (8, min(whole, 1024)), (2 * scale, min(whole, 2048)), (4 * scale, whole)
+    return [Tile(1, height, columns, min(8, columns // _WARP_COLUMNS), 1) for height, columns in dict.fromkeys(shapes)]

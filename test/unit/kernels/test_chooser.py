@@ -1,0 +1,173 @@
+"""The choice between fused and separate kernels, in Triton's interpreter, with timers that say what is to win."""
+
+from collections import Counter
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from baton.layers.tuning.trials import Shape
+from support.covering import CACHE_KINDS, covering
+from support.inline import InlineEngine
+from support.oracle import oracle_for, random_prompt
+from support.stages import require
+from support.variants import as_fp8
+
+SHAPE = Shape(8, 64, has_bias=True, norm_dtype=torch.float32, activation="silu")
+
+
+def fused_wins(trial):
+    return 2 if trial.tile is None else 1
+
+
+def fused_loses(trial):
+    return 1 if trial.tile is None else 2
+
+
+def never(trial):
+    raise AssertionError("nothing should be timed")
+
+
+@pytest.fixture
+def chooser(monkeypatch, tmp_path):
+    require("triton")
+    from baton.layers.tuning.chooser import Chooser
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "records"))
+
+    def make(timer, name="H100", budget_seconds=1000):
+        return Chooser(torch.device("cpu"), torch.float32, name, timer, budget_seconds)
+
+    return make
+
+
+@pytest.fixture
+def wrap_project(monkeypatch):
+    """Kernels that are loaded afterwards pass each result of the fused one, and its arguments, through a function."""
+    require("triton")
+    from baton_kernel.project import fused
+
+    project = fused.project
+    return lambda after: monkeypatch.setattr(fused, "project", lambda *given: after(project(*given), *given))
+
+
+def test_the_fastest_way_is_chosen_for_each_number_of_tokens(chooser):
+    def timer(trial):
+        return 1 / trial.tile.rows if trial.tile else 0 if len(trial.x) in (4, 32) else 1
+
+    tiles = chooser(timer).tiles(SHAPE)
+    assert {tokens: tile.rows for tokens, tile in tiles.items()} == {1: 8} | dict.fromkeys(range(5, 17), 32)
+
+
+def test_a_warm_start_measures_only_what_is_new(chooser):
+    tiles = chooser(fused_wins).tiles(SHAPE)
+    assert set(tiles) == set(range(1, 33))
+    assert chooser(never).tiles(SHAPE) == tiles
+    assert chooser(fused_loses, "H200").tiles(SHAPE) == chooser(never, "H200").tiles(SHAPE) == {}
+    assert chooser(fused_loses).tiles(replace(SHAPE, activation=None)) == {}
+
+
+@pytest.mark.parametrize("damage", ["", "9", "-1"])
+def test_a_damaged_record_is_measured_again(chooser, tmp_path, damage):
+    chooser(fused_loses).tiles(SHAPE)
+    for record in tmp_path.rglob("*.choice"):
+        record.write_text(damage)
+    assert len(chooser(fused_wins).tiles(SHAPE)) == 32
+
+
+def test_what_the_budget_leaves_out_is_measured_at_the_next_start(chooser):
+    assert set(chooser(fused_wins, budget_seconds=1e-9).tiles(SHAPE)) == {1}
+    assert set(chooser(fused_wins, budget_seconds=1e-9).tiles(SHAPE)) == {1, 2, 3, 4}
+
+
+def test_a_tile_that_does_not_fit_the_device_loses(chooser):
+    def timer(trial):
+        if trial.tile and trial.tile.tokens > 1:
+            raise require("triton").OutOfResources(2, 1, "shared memory")
+        return fused_wins(trial)
+
+    assert set(chooser(timer).tiles(SHAPE)) == {1}
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda out, stream: (out * 1.01, stream),
+        lambda out, stream: (out * torch.nan, stream),
+        lambda out, stream: (out, stream + 1e-3),
+    ],
+    ids=["result", "nan", "stream"],
+)
+def test_a_wrong_winner_is_reported_at_every_start_and_never_used(chooser, wrap_project, caplog, spoil):
+    wrap_project(lambda result, *given: spoil(*result))
+    for _ in range(2):
+        caplog.clear()
+        assert chooser(fused_wins).tiles(SHAPE) == {}
+        assert "gave a wrong result" in caplog.text
+
+
+@pytest.mark.parametrize(("seconds", "error", "wins"), [(1, 0, True), (3, 0, False), (1, 1, False)])
+def test_kernels_overlap_only_if_that_is_faster_and_changes_nothing(chooser, monkeypatch, caplog, seconds, error, wins):
+    from baton_kernel.overlap import overlap_options
+
+    def timer(relay):
+        """The interpreter cannot overlap, so the result is made up too."""
+        if not overlap_options()["OVERLAP"]:
+            relay()
+            results.append(relay.result)
+            return 2
+        relay.result.copy_(results[0] + error)
+        return seconds
+
+    results = []
+    monkeypatch.setattr("baton.layers.tuning.chooser._RELAY_SHAPE", (8, 8))
+    assert chooser(timer).overlap_wins() == wins
+    assert overlap_options() == {"OVERLAP": False}
+    assert ("gave a wrong result" in caplog.text) == bool(error)
+    assert chooser(timer if error else never).overlap_wins() == wins
+
+
+@pytest.fixture
+def serve(chooser, wrap_project, monkeypatch):
+    """Checks a model against its oracle. Counts the fused launches by (one token, norm, activation)."""
+
+    def run(model, twin, timer):
+        def count(result, x, residual, norm, weight, bias, activation, tile):
+            launches[tile.tokens == 1, norm is not None, activation is not None] += 1
+            return result
+
+        launches = Counter()
+        wrap_project(count)
+        monkeypatch.setattr("baton.layers.tuning.chooser._TOKEN_RANGES", (range(1, 2), range(2, 5)))
+        monkeypatch.setattr("baton.models.decoder.chains.chooser_for", Mock(return_value=chooser(timer)))
+        monkeypatch.setattr("baton.layers.linear.Linear.pack", Mock())  # as on a GPU, weights stay plain
+        engine = InlineEngine(model, attention_backend="triton", disable_cuda_graph=True, max_total_tokens=64)
+        launches.clear()
+        engine.check_greedy(oracle_for(twin), [random_prompt(3)], [2])
+        return launches
+
+    return run
+
+
+def test_a_dense_layer_of_one_token_is_four_fused_products(checkpoint, serve):
+    launches, layers = serve(checkpoint("qwen2"), checkpoint("qwen2"), fused_wins), 2
+    few = {(False, True, False): layers, (False, True, True): layers, (False, False, False): 2 * layers}
+    # Both steps project one token to logits.
+    assert launches == few | {(True, True, False): layers, (True, True, True): layers, (True, False, False): 6}
+
+
+def test_a_model_whose_fused_products_lose_runs_none(checkpoint, serve):
+    assert not serve(checkpoint("qwen2"), checkpoint("qwen2"), fused_loses)
+
+
+@pytest.mark.parametrize("family", covering(CACHE_KINDS))
+def test_other_kinds_of_layer_with_fused_products(checkpoint, serve, family):
+    launches = serve(checkpoint(family), checkpoint(family), fused_wins)
+    assert launches[True, True, False] and launches[False, True, False]
+
+
+@pytest.mark.parametrize("family", covering(["qwen3"]))
+def test_fp8_weights_with_fused_products(checkpoint, serve, tmp_path, family):
+    launches = serve(*as_fp8(checkpoint(family), tmp_path), fused_wins)
+    assert launches[True, True, True] and launches[False, True, True]

@@ -1,0 +1,55 @@
+"""That overlapping kernels keep the rules that make it safe, and that the fused products stream their weights."""
+
+from collections import Counter
+
+import pytest
+
+WAIT, ADMIT = "griddepcontrol.wait", "griddepcontrol.launch_dependents"
+H100_SHARED_BYTES = 227 * 1024
+
+
+@pytest.fixture
+def overlapped(usual):
+    return {kernel["name"]: kernel for kernel in usual["overlapped"][0]}
+
+
+def before_the_wait(kernel):
+    return Counter(kernel["order"][: kernel["order"].index(WAIT)])
+
+
+def test_a_kernel_starts_early_exactly_if_it_waits(usual, overlapped):
+    assert all(kernel["starts_early"] for kernel in overlapped.values())
+    for name, (kernels, *_) in usual.items():
+        assert all(kernel["starts_early"] == (WAIT in kernel["order"]) == (name == "overlapped") for kernel in kernels)
+
+
+def test_only_weights_are_touched_before_the_wait(overlapped):
+    early = {name: before_the_wait(kernel) for name, kernel in overlapped.items()}
+    assert early.pop("_project_few").keys() == {"prefetch.global.L2"}
+    one = early.pop("_project_one")
+    assert one.pop("ld.global.v4.b32") == 1  # the norm's
+    assert one and all("evict_first" in load for load in one)
+    assert len(early) == 5 and not any(early.values())
+
+
+def test_the_next_kernel_is_admitted_only_after_the_wait(overlapped):
+    for name, kernel in overlapped.items():
+        signals = [step for step in kernel["order"] if step in (WAIT, ADMIT)]
+        assert signals == ([WAIT] if name == "_rope_and_cache" else [WAIT, ADMIT])
+
+
+def test_no_load_claims_that_its_memory_is_constant(overlapped):
+    """The assembler may move such a load above the wait."""
+    assert not [step for kernel in overlapped.values() for step in kernel["order"] if ".nc" in step]
+
+
+@pytest.mark.stage("integration")
+def test_every_tile_streams_its_weights_in_wide_loads(varied):
+    for kernel in varied["tiles"]:
+        assert not kernel["spilled_bytes"] and 2 * (kernel["shared_bytes"] + 1024) <= H100_SHARED_BYTES
+        assert not {"ld.global.b8", "ld.global.b16"} & set(kernel["instructions"])
+        if kernel["name"] == "_project_few":
+            assert "cp.async.cg.shared.global" in kernel["instructions"]
+        if kernel["name"] == "_project_one":
+            assert kernel["shared_bytes"] <= 256  # only the warps' sums
+            assert all(load.endswith(("v4.b32", "v2.b32")) for load in kernel["order"] if "evict_first" in load)
