@@ -121,9 +121,9 @@ class EngineClient:
         if self.failure.done():
             return None
         id = next(self._call_ids)
-        outcome = self._calls[id] = asyncio.get_running_loop().create_future()
+        self._calls[id] = asyncio.get_running_loop().create_future()
         self._send(wire.Call(id, order))
-        return await asyncio.shield(outcome)
+        return await asyncio.shield(self._calls[id])
 
     def _send(self, command: wire.Command) -> None:
         if not self.failure.done():

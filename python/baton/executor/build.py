@@ -86,7 +86,10 @@ def build_executor(
     binder = CacheBinder(Arena(layout, core_config.capacity_blocks, device, blueprint.kernels), tables, types)
     largest = _largest_graph(args, blueprint, core_config, attention, is_captured_by_cuda=capture is None)
     recorder = Recorder(capture or CudaCapture()) if largest else None
-    parts = Parts(blueprint, core_config, binder, attention, largest, recorder)
+    samples = place.is_last_stage and args.disaggregation_mode != "prefill"
+    parts = Parts(
+        blueprint, core_config, binder, attention, largest, args.cuda_graph_max_prefill_tokens, recorder, samples
+    )
     executor = parts.executor(model, mesh, vocabulary, args.return_original_logprob)
     if draft is not None and draft_model is not None:
         executor.drafter = parts.drafter(draft, draft_model, executor)
@@ -171,9 +174,9 @@ def _per_dp_rank(setting: int, mesh: Mesh) -> int:
 def _largest_graph(
     args: ServerArgs, blueprint: Blueprint, config: CoreConfig, attention: str, is_captured_by_cuda: bool
 ) -> int:
-    """0 for none. Only a worker that decodes runs many single tokens, and torch's attention has no fixed shapes."""
+    """In tokens, or 0 for none. Torch's attention has no fixed shapes."""
     device = blueprint.parameters.device
-    if args.disable_cuda_graph or args.disaggregation_mode == "prefill" or args.is_embedding:
+    if args.disable_cuda_graph or args.is_embedding:
         return 0
     if attention == "torch_native" or (is_captured_by_cuda and collective_backend(args, device) != "nccl"):
         return 0
@@ -182,6 +185,9 @@ def _largest_graph(
     tokens = (
         max(streams, min(streams * (2 + args.most_drafts), _MOST_DRAFT_GRAPH_TOKENS)) if args.most_drafts else streams
     )
+    if args.disaggregation_mode == "prefill":
+        has_short_prompts = blueprint.config.delta is None and blueprint.place.topology.dp == 1  # as Runner has it
+        tokens = min(args.cuda_graph_max_prefill_tokens, args.cuda_graph_max_bs) * has_short_prompts
     limits = tokens, blueprint.dispatcher.most_graph_tokens
     return min(limit for limit in limits if limit is not None)
 

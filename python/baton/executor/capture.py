@@ -44,16 +44,16 @@ class Replays:
     def __init__(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> None:
         self.largest = sizes[-1]
         self.graphs: dict[int, Launch] = {}
-        self._sizes = sizes
+        self.sizes = sizes
         self._launch_for = launch_for
 
     def record(self, capture: Capture) -> None:
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
-        sizes = tqdm(self._sizes[::-1], "Capturing graphs", leave=False, disable=None)
+        sizes = tqdm(self.sizes[::-1], "Capturing graphs", leave=False, disable=None)
         self.graphs = {size: capture(self._launch_for(size)) for size in sizes}
 
     def size_for(self, tokens: int) -> int:
-        return self._sizes[bisect_left(self._sizes, tokens)]
+        return self.sizes[bisect_left(self.sizes, tokens)]
 
     def replay(self, size: int) -> None:
         self.graphs[size]()
@@ -76,5 +76,5 @@ class Recorder:
             replays.graphs.clear()
 
     def record_again(self) -> None:
-        for replays in self._all:
+        for replays in self._all:  # a graph that follows another meets what that one's capture has left
             replays.record(self._capture)

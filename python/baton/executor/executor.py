@@ -12,10 +12,11 @@ from torch import Tensor
 from baton.core.plan import Plan, StepResult, Together
 from baton.executor.arena import Arena
 from baton.executor.drafters import Drafter, Verified
-from baton.executor.guides import Guides
+from baton.executor.forward import Queries
+from baton.executor.guides import Guides, Masks
 from baton.executor.pooler import Pooler
 from baton.executor.profiler import phase
-from baton.executor.runner import Runner
+from baton.executor.runner import Pass, Runner
 from baton.executor.sampler import Answer, Sampler
 from baton.executor.spans import Spans
 from baton.executor.tape import Tape
@@ -68,9 +69,8 @@ class Executor:
                 extras["scores"] = self.sampler.reporter.score(plan.scores, spans, done.hidden, head)
         if done is not None and len(sampling):
             with phase("sample"):
-                logits = self.target.logits(done, queries, np.flatnonzero(spans.samples[owners]))
                 masks = self.guides.masks(rows, spans.drafts[sampling]) if self.guides else None
-                answer = self.sampler.answer(logits, rows, positions, spans.drafts[sampling], masks)
+                answer = self._answer(done, spans, sampling, masks, queries, owners)
             if masks is not None:
                 extras["errors"] = lambda: masks.errors
         if self.drafter is not None:
@@ -86,6 +86,16 @@ class Executor:
         if self.guides is not None:
             self.guides.expect(rows, wait)
         return wait
+
+    def _answer(
+        self, done: Pass, spans: Spans, sampling: Indices, masks: Masks | None, queries: Queries, owners: Indices
+    ) -> Answer:
+        rows, positions = spans.rows[sampling], spans.next_positions[sampling]
+        is_plain = masks is None and len(sampling) == len(done.hidden)
+        if is_plain and (answer := self.sampler.replay(done.graph_size, rows, positions)) is not None:
+            return answer
+        logits = self.target.logits(done, queries, np.flatnonzero(spans.samples[owners]))
+        return self.sampler.answer(logits, rows, positions, spans.drafts[sampling], masks)
 
     def _prepare(self, plan: Plan) -> Spans:
         """Brings the rows and the arena to where the spans begin."""

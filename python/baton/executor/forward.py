@@ -38,6 +38,10 @@ class Queries:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def token_by_token(self) -> "Queries":
+        rows, depths, firsts = (column.repeat(self.counts) for column in (self.rows, self.depths, self.firsts))
+        return Queries(rows, positions_in_runs(self.starts, self.counts), np.ones_like(rows), depths, firsts)
+
 
 class Forward:
     def __init__(self, model: Model, tables: RowTables, caches: LayerCaches, token_shift: int = 0) -> None:

@@ -47,6 +47,10 @@ class DecodeGraphs:
         self.replays.replay(size)
         return [output[: len(queries)] for output in self._outputs]
 
+    def to_sample(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows of the latest run, the positions of their next tokens, and their logits."""
+        return self._inputs[_ROWS, :size], self._inputs[_LENGTHS, :size], self._outputs[1][:size]
+
     def _stage(self, size: int, queries: Queries) -> list[Attend]:
         """Writes a pass into the tensors that the graphs read, and pads it with the row that owns no live slot."""
         caches, count = self._forward.caches, len(queries)

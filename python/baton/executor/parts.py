@@ -9,6 +9,7 @@ from baton.executor.caches import CacheBinder
 from baton.executor.capture import Recorder
 from baton.executor.drafters import ModelDrafter
 from baton.executor.drafting import DraftPlan
+from baton.executor.draws import DrawGraphs
 from baton.executor.executor import Executor
 from baton.executor.forward import Forward
 from baton.executor.graphs import DecodeGraphs
@@ -33,7 +34,9 @@ class Parts:
     binder: CacheBinder
     attention: str
     largest_graph: int
+    graph_prompt_tokens: int
     recorder: Recorder | None  # None if there are no graphs
+    samples: bool  # as a rule; a prefill worker does so only for a request that names no hand-off
 
     @property
     def meter(self) -> MeteredDispatcher | None:
@@ -46,12 +49,16 @@ class Parts:
         pipe = Pipe(mesh, width, parameters.dtype, parameters.device)
         caches = self.binder.target(blueprint.config, mesh.place, self.attention, self.config.drafting.most)
         incoming = pipe.empty if pipe.has_input else None
+        target = self._runner(Forward(model, tables, caches), incoming, with_logits=self.samples, is_shared=True)
+        sampler = Sampler(tables, blueprint.kernels, original_logprobs)
+        if self.samples and target.graphs is not None and self.recorder is not None:
+            sampler.graphs = DrawGraphs(target.graphs, tables.tokens, blueprint.kernels, self.recorder)
         return Executor(
             self.binder.arena,
-            self._runner(Forward(model, tables, caches), incoming, with_logits=not pipe.has_output, is_shared=True),
+            target,
             pipe,
             mesh.place.topology.dp,
-            Sampler(tables, blueprint.kernels, original_logprobs) if blueprint.has_head else Pooler(),
+            sampler if blueprint.has_head else Pooler(),
             Guides(vocabulary, parameters.device) if vocabulary and not pipe.has_output else None,
             tape=Tape(model, tables, caches, self.largest_graph, self.recorder) if caches.most_drafts else None,
         )
@@ -71,4 +78,5 @@ class Parts:
         graphs, groups = None, self.blueprint.place.topology.dp if is_shared else 1
         if self.recorder is not None:
             graphs = DecodeGraphs(forward, self.largest_graph, groups, self.recorder, incoming, with_logits)
-        return Runner(forward, graphs, self.meter.begin_step if self.meter and is_shared else lambda traffic: None)
+        before_pass = self.meter.begin_step if self.meter and is_shared else lambda traffic: None
+        return Runner(forward, graphs, self.graph_prompt_tokens, before_pass)

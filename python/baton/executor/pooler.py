@@ -13,6 +13,9 @@ class Pooler:
     def seat(self, join: Join) -> None:
         pass
 
+    def replay(self, graph_size: int, rows: Indices, positions: Indices) -> None:
+        return None
+
     def answer(self, hidden: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: Masks | None) -> Answer:
         embeddings, count = download(normalize(hidden)), len(rows)
         return Answer(

@@ -10,30 +10,40 @@ from baton.executor.graphs import DecodeGraphs
 from baton.layers.device import Indices, offsets, upload
 from baton.parallel.dispatch import Traffic
 
+# In a graph each token of a prompt reads its context by itself. Beyond this many reads, launching costs less.
+_MOST_REREAD_TOKENS = 65_536
+
 
 @dataclass(frozen=True)
 class Pass:
     hidden: Tensor  # for each token
     logits: Tensor | None = None  # likewise, if a graph has computed them
+    graph_size: int = 0
 
 
 class Runner:
-    def __init__(self, forward: Forward, graphs: DecodeGraphs | None, before_pass: Callable[[Traffic], None]) -> None:
+    def __init__(
+        self, forward: Forward, graphs: DecodeGraphs | None, prompt_tokens: int, before_pass: Callable[[Traffic], None]
+    ) -> None:
+        """A pass with prompts replays a graph too, if it has no more than `prompt_tokens` in all."""
         self.forward = forward
         self.graphs = graphs
         self.replays = 0
+        # Recurrent kernels take a second token of one row for a draft.
+        self._prompt_tokens = 0 if forward.caches.states else prompt_tokens
         self._before_pass = before_pass
 
     def run(self, queries: Queries, tokens: tuple[int, ...], is_decode: bool, incoming: Tensor | None) -> Pass | None:
         """`tokens` and `is_decode` describe every group that shares its experts: all replay one graph, or none does."""
         if not any(tokens):
             return None
-        if self.graphs is not None and is_decode and max(tokens) <= self.graphs.replays.largest:
+        fits = self.graphs is not None and max(tokens) <= self.graphs.replays.largest
+        if self.graphs is not None and fits and (is_decode or self._is_short(queries, tokens)):
             self.replays += 1
             size = self.graphs.replays.size_for(max(tokens))
             self._before_pass(self.graphs.traffic(size))
-            outputs = self.graphs.run(size, queries, incoming)
-            return Pass(*outputs) if len(queries) else None
+            hidden, *logits = self.graphs.run(size, queries if is_decode else queries.token_by_token(), incoming)
+            return Pass(hidden, logits[0] if logits else None, size) if len(queries) else None
         traffic = Traffic(tokens)
         self._before_pass(traffic)
         if not len(queries):
@@ -41,9 +51,15 @@ class Runner:
             return None
         return Pass(self.forward.run(queries, traffic, incoming))
 
+    def _is_short(self, queries: Queries, tokens: tuple[int, ...]) -> bool:
+        """Only a group that is alone can tell: none knows the contexts of another."""
+        rereads = int(((queries.counts - 1) * (queries.starts + queries.counts)).sum())
+        is_alone = len(tokens) == 1 and queries.exact_starts is None
+        return is_alone and tokens[0] <= self._prompt_tokens and rereads <= _MOST_REREAD_TOKENS
+
     def logits(self, done: Pass, queries: Queries, wanted: Indices) -> Tensor:
         """In fp32, for the last token of each wanted run."""
-        if done.logits is not None and len(wanted) == len(queries):
+        if done.logits is not None and len(wanted) == len(done.logits):
             return done.logits
         (tokens,) = upload(done.hidden.device, offsets(queries.counts)[wanted + 1] - 1)
         if done.logits is not None:

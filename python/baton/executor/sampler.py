@@ -7,10 +7,12 @@ from itertools import chain
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.core.messages import Logprob
 from baton.core.plan import Join, StepResult
+from baton.executor.draws import DrawGraphs
 from baton.executor.guides import Masks
 from baton.executor.logprobs import Reading, Reporter
 from baton.executor.tables import RowTables
@@ -29,6 +31,14 @@ _BANNED = -1e9  # finite, so that a stop token still wins where a grammar allows
 def noise_key(seed: int, sample: int) -> int:
     """With the position and the token id, this alone decides a token's noise: not the batch, nor the worker."""
     return int.from_bytes(blake2b(f"{seed}/{sample}".encode(), digest_size=8).digest(), signed=True)
+
+
+def _is_penalized(settings: NDArray[np.void]) -> NDArray[np.bool_]:
+    return np.asarray((settings["frequency"] != 0) | (settings["presence"] != 0) | (settings["repetition"] != 1))
+
+
+def _truncates(settings: NDArray[np.void]) -> bool:
+    return bool(((settings["top_k"] > 0) | (settings["top_p"] < 1) | (settings["min_p"] > 0)).any())
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class Sampler:
     def __init__(self, tables: RowTables, kernels: Kernels, original_logprobs: bool = False) -> None:
         """Logprobs are of the distribution at a row's temperature, which RL trainers need, unless `original`."""
         self.reporter = Reporter(tables.tokens)
+        self.graphs: DrawGraphs | None = None
         self._original_logprobs = original_logprobs
         self._history = tables.tokens
         self._device = tables.tokens.device
@@ -77,6 +88,8 @@ class Sampler:
     def seat(self, join: Join) -> None:
         params = join.params
         self.reporter.seat(join)
+        if self.graphs is not None:
+            self.graphs.is_stale = True
         self._rows[join.row] = (
             params.temperature,
             params.top_p,
@@ -92,6 +105,17 @@ class Sampler:
         )
         self._biases[join.row] = np.array(params.logit_bias).reshape(-1, 2)
         self._stop_bans[join.row] = np.array([(token, _BANNED) for token in params.stop_token_ids]).reshape(-1, 2)
+
+    def replay(self, graph_size: int, rows: Indices, positions: Indices) -> Answer | None:
+        """For a pass of one token for each of these rows. None if one of them needs `answer`."""
+        if self.graphs is None or not graph_size:
+            return None
+        settings = self._rows[rows]
+        is_changed = _is_penalized(settings) | (settings["biases"] > 0) | (positions < settings["may_stop_from"])
+        if len(reporting := self.reporter.reporting(rows)) or is_changed.any():
+            return None
+        tokens = self.graphs.draw(len(rows), graph_size, self._rows, _truncates(settings))
+        return Answer(_Sampled(download(tokens), np.zeros_like(rows), None, reporting, list).result)
 
     def answer(self, logits: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: Masks | None) -> Answer:
         """Draws each row's token at its position and after each of its drafts, into the row. Overwrites the logits."""
@@ -131,7 +155,7 @@ class Sampler:
             return lambda logits, positions: logits.argmax(-1)
         top_k, keys = upload(self._device, settings["top_k"], settings["key"])
         temperature, top_p, min_p = upload(self._device, *(settings[k] for k in ("temperature", "top_p", "min_p")))
-        truncate = bool(((settings["top_k"] > 0) | (settings["top_p"] < 1) | (settings["min_p"] > 0)).any())
+        truncate = _truncates(settings)
         return lambda logits, positions: self._sample(
             logits, temperature, top_k, top_p, min_p, keys, positions, truncate
         )
@@ -148,9 +172,7 @@ class Sampler:
     def _penalize(self, logits: Tensor, rows: Indices, positions: Indices) -> None:
         """Counts afresh from the row's tokens, so there is no state to hand off, roll back or rebuild."""
         settings = self._rows[rows]
-        chosen = np.flatnonzero(
-            (settings["frequency"] != 0) | (settings["presence"] != 0) | (settings["repetition"] != 1)
-        )
+        chosen = np.flatnonzero(_is_penalized(settings))
         if not len(chosen):
             return
         settings = settings[chosen]

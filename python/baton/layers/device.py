@@ -24,8 +24,8 @@ def upload(device: torch.device, *arrays: NDArray[Any]) -> tuple[Tensor, ...]:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """The result is complete only once the device has got this far."""
-    return tensor.to("cpu", non_blocking=True)
+    """A copy, which is complete only once the device has got this far."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 def milestone(device: torch.device) -> Callable[[], None]:

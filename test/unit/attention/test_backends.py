@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from importlib import import_module
 from unittest.mock import Mock
 
 import pytest
@@ -166,13 +167,14 @@ def test_a_graph_follows_the_positions_on_the_device(target, latent, firsts):
 
 @pytest.fixture
 def flashinfer(target, monkeypatch):
-    if target.device == "cuda":
-        yield require("flashinfer")
-        return
-    monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_double)
-    monkeypatch.setattr("torch.cuda.Event", Mock)
-    yield flashinfer_double
-    sys.modules.pop("baton.layers.attention.flashinfer", None)  # it is bound to the double
+    """It also gets the small batches that would go to Baton's own kernel."""
+    if target.device != "cuda":
+        monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_double)
+        monkeypatch.setattr("torch.cuda.Event", Mock)
+    library = require("flashinfer")
+    monkeypatch.setattr(import_module("baton.layers.attention.flashinfer"), "LEAST_PLANNED_BATCH", 1)
+    yield library
+    sys.modules.pop("baton.layers.attention.flashinfer")  # it may be bound to the double
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from baton.errors import StartupError
-from baton.layers.attention import select
+from baton.layers.attention import prebuilt, select
 from baton.layers.attention.base import AttentionShape, LatentShape
 from unit.attention.dense import FP8
 
@@ -19,6 +20,7 @@ def packages(monkeypatch):
     """Those of a host with an H100."""
     installed = {"triton", "flashinfer", "flashinfer_jit_cache"}
     monkeypatch.setattr(select, "find_spec", lambda package: package if package in installed else None)
+    monkeypatch.setattr(prebuilt, "find_spec", lambda package: Mock(origin=None) if package in installed else None)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (9, 0))
     return installed
 
@@ -38,6 +40,26 @@ def packages(monkeypatch):
 def test_the_name_is_that_of_what_will_run(packages, shapes, by_default, for_fa3):
     assert select.choose_attention(None, CUDA, shapes) == by_default
     assert select.choose_attention("fa3", CUDA, shapes) == for_fa3
+
+
+def test_the_default_never_waits_for_nvcc(packages, monkeypatch, tmp_path):
+    packages.remove("flashinfer_jit_cache")
+    monkeypatch.setattr("shutil.which", lambda tool, path: tool)
+    monkeypatch.setattr(prebuilt, "version", lambda name: "0.6.18")
+    monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(tmp_path))
+    fa2 = (
+        "batch_prefill_with_kv_cache_dtype_q_bf16_dtype_kv_bf16_dtype_o_bf16_dtype_idx_i32_head_dim_qk_128_"
+        "head_dim_vo_128_posenc_0_use_swa_False_use_logits_cap_False_f16qk_False"
+    )
+    assert (select.choose_attention(None, CUDA, [FULL]), select.choose_attention("fa3", CUDA, [FULL])) == (
+        "triton",
+        "fa3",
+    )
+    for built, default in ((fa2, "flashinfer"), (f"{fa2}_sm90", "fa3")):
+        (folder := tmp_path / ".cache/flashinfer/0.6.18/90a/cached_ops" / built).mkdir(parents=True)
+        (folder / f"{built}.so").touch()
+        assert select.choose_attention(None, CUDA, [FULL]) == default
+    assert select.choose_attention(None, CUDA, [replace(FULL, head_dim=64)]) == "triton"
 
 
 def test_flashinfer_is_needed_only_if_it_would_run(packages):

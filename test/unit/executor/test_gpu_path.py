@@ -1,6 +1,7 @@
 """The GPU path, as far as a CPU can run it: Triton in its interpreter, and graphs replayed by calling them again."""
 
 import sys
+from importlib import import_module
 from unittest.mock import Mock
 
 import pytest
@@ -126,11 +127,30 @@ def test_neither_sampling_nor_sharing_a_prompt_reads_from_the_device(checkpoint,
     assert {key: reply.tokens for key, reply in fused.items()} == {key: reply.tokens for key, reply in plain.items()}
 
 
+@pytest.mark.parametrize("family", covering(("qwen3", "gemma3", "deepseek_v3"), quick=["gemma3"]))
+def test_short_prompts_replay_the_decode_graphs(checkpoint, family):
+    audit = Audit(triton_engine(checkpoint(family), cuda_graph_max_bs=16))
+    audit.engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS[1:], [2, 2, 1], launch=audit)
+    assert audit.engine.executor.graph_steps == audit.engine.worker.counters().steps
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_plain_draws_replay_a_graph_and_give_the_same_tokens(checkpoint):
+    settings = {"temperature": 0}, {"temperature": 0.8, "seed": 1}, {"top_k": 5, "top_p": 0.9, "seed": 2}
+    submits = [Submit(id, PROMPTS[id], SamplingParams(5 - id, **own)) for id, own in enumerate(settings)]
+    audit, plain = Audit(triton_engine(checkpoint())), InlineEngine(checkpoint())
+    for batch in (submits, submits[::-1][1:]):  # rows change hands
+        fused, expected = audit.engine.run(batch, audit), plain.run(batch)
+        assert all(fused[key].tokens == reply.tokens for key, reply in expected.items())
+    assert audit.engine.executor.sampler.graphs.replays == audit.engine.worker.counters().steps - 2  # but the prompts
+
+
 @pytest.mark.parametrize("graphs", [True, False])
 def test_the_flashinfer_adapter_describes_the_pages_rightly(checkpoint, monkeypatch, graphs):
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_double)
     monkeypatch.setattr("torch.cuda.Event", Mock)
     monkeypatch.setattr("baton.executor.build.choose_attention", lambda *arguments: "fa3")
+    monkeypatch.setattr(import_module("baton.layers.attention.flashinfer"), "LEAST_PLANNED_BATCH", 2)
     engine = InlineEngine(
         checkpoint(), replay_by_calling, chunked_prefill_size=16, cuda_graph_max_bs=8, disable_cuda_graph=not graphs
     )

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from baton.layers.attention.base import Attend, AttentionShape, Sequences
+from baton.layers.attention.triton import TritonAttention
 from baton.layers.device import Indices, offsets, pinned, upload
 
 _WORKSPACE_BYTES = 256 << 20
+# A smaller batch's step is so short that planning for it on the host would leave the device idle.
+LEAST_PLANNED_BATCH = 9
 
 
 @cache
@@ -39,7 +42,7 @@ class _Planner:
 
 class FlashInferAttention:
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, prefill_kernels: str) -> None:
-        """`prefill_kernels` is fa2 or fa3. Decode always takes fa2's tensor-core kernel, which serves any grouping."""
+        """`prefill_kernels` is fa2 or fa3. Decode takes fa2's tensor-core kernel, which serves any grouping."""
         self._table = table
         self._page_size = page_size
         self._shape = shape.heads, shape.kv_heads, shape.head_dim, page_size
@@ -51,12 +54,15 @@ class FlashInferAttention:
         self._decode = self._decode_planner()
         self._graph_decodes: dict[int, _Planner] = {}
         self._graph_blocks = table.new_zeros(0)
+        self._unplanned = TritonAttention(shape, table)
 
     def prefill(self, sequences: Sequences) -> Attend:
         query_starts = self._on_host(offsets(sequences.counts))
         return self._prefill.plan(query_starts, *self._pages(sequences), *self._shape, causal=True, **self._options)
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+        if len(sequences) < LEAST_PLANNED_BATCH:
+            return self._unplanned.decode(sequences)
         planner = self._graph_planner(len(sequences)) if in_graph else self._decode
         return planner.plan(*self._pages(sequences), *self._shape, **self._options)
 

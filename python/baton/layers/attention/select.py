@@ -1,5 +1,6 @@
 """Turns `--attention-backend` into a back end."""
 
+import logging
 import os
 import shutil
 import sysconfig
@@ -14,7 +15,10 @@ from baton.layers.attention.base import AttentionBackend, AttentionShape
 from baton.layers.attention.latent import LatentAttention
 from baton.layers.attention.native import NativeAttention
 from baton.layers.attention.native_latent import NativeForms
+from baton.layers.attention.prebuilt import is_built
 from baton.layers.attention.triton import TritonAttention, TritonForms
+
+logger = logging.getLogger(__name__)
 
 
 def choose_attention(requested: str | None, device: torch.device, shapes: Collection[AttentionShape]) -> str:
@@ -22,7 +26,11 @@ def choose_attention(requested: str | None, device: torch.device, shapes: Collec
     if requested is None:
         preferred = ("fa3", "flashinfer", "triton") if device.type == "cuda" else ()
         usable = (name for name in preferred if _suits(name, shapes) and _obstacle(name, device) is None)
-        return next(usable, "torch_native")
+        for name in usable:
+            if all(is_built(name, shape) for shape in shapes if _goes_to_flashinfer(name, shape)):
+                return name
+            logger.info("FlashInfer's kernels are not built; --attention-backend %s builds them, in minutes", name)
+        return "torch_native"
     chosen = requested if device.type != "cuda" or _suits(requested, shapes) else "triton"
     if obstacle := _obstacle(chosen, device):
         raise StartupError(f"--attention-backend {requested} {obstacle}; leave the flag out to let Baton choose.")
