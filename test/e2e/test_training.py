@@ -12,7 +12,7 @@ import torch
 
 import baton
 from support.oracle import as_reply, oracle_for, random_prompt
-from support.servers import Gateway, Worker, events, greedy, running, wait_until, with_doubles
+from support.servers import Gateway, SglangRouter, Worker, events, greedy, running, wait_until, with_doubles
 from support.trainer import Trainer
 from support.variants import read_tensors
 
@@ -103,6 +103,23 @@ def test_a_loop_of_generating_and_training(pair, old, new):
         info = pair.serves(folder)
         assert (info["weight_version"], info["cached_tokens"]) == (str(step), 0)
     assert pair.decode.get("/model_info").json()["weight_version"] == "3"
+
+
+def test_the_loop_in_the_manual(pair, old, new):
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    exec(manual.split("```python")[1].split("```")[0], namespace := {})
+    folders, rollouts = [old, new, old, new], []
+
+    def checkpoints(rollout):
+        rollouts.append(rollout)
+        return str(folders[len(rollouts)])
+
+    with running(SglangRouter([pair.prefill], [pair.decode])) as router:
+        namespace["train"](router.url, [worker.url for worker in pair.workers], PROMPT, checkpoints)
+    for step, rollout in enumerate(rollouts):
+        oracle_for(folders[step]).check_sampled(*as_reply(PROMPT, rollout))
+        assert rollout["meta_info"]["weight_version"] == str(step) and rollout["meta_info"]["handoff"]["size_bytes"]
+    assert len(rollouts) == 3
 
 
 def test_abort_ends_replies_with_what_they_have_and_new_requests_wait(pair, old):
