@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
+logger.setLevel(logging.WARNING)  # whatever --log-level is
 
 OTHER = "other"  # a client must not be able to make up labels
 _METHODS = {"GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"}

@@ -19,7 +19,7 @@ from unit.api.actor import Stage
 
 
 class Backend(Stage):
-    is_busy = False
+    is_busy = is_paused = False
     weights = Weights()
 
     async def flush_cache(self):

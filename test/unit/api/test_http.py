@@ -1,5 +1,6 @@
 """Bodies, errors, streams and disconnects, on the wire."""
 
+import asyncio
 import codecs
 import json
 import socket
@@ -148,3 +149,34 @@ def test_a_client_that_stopped_reading_can_still_leave(server, frontend):
     with server.connect(COMPLETIONS, {"stream": True}) as connection:
         read_until(connection, b"data: ")
     assert frontend.closed.wait(5)
+
+
+def test_a_stream_is_made_no_faster_than_it_is_read():
+    async def chunks():
+        while True:
+            made.append(None)
+            yield b"x"
+
+    async def send(message):
+        if len(made) == 3:
+            blocked.set()
+            await asyncio.Event().wait()
+
+    async def leave_once_blocked():
+        await blocked.wait()
+        for _ in range(10):
+            await asyncio.sleep(0)
+        return {"type": "http.disconnect"}
+
+    made, blocked = [], asyncio.Event()
+    asyncio.run(streaming.stream_response(chunks(), "text/plain")({}, leave_once_blocked, send))
+    assert len(made) == 3
+
+
+@every_route
+def test_a_traceparent_reaches_its_own_jobs_only(server, frontend, path):
+    parent = f"00-{'1' * 32}-{'2' * 16}-01"
+    with requests.Session() as session:
+        for headers in ({"traceparent": parent}, {}):
+            session.post(server.url + path, json=MINIMAL[path], headers=headers, timeout=10)
+            assert frontend.jobs[0].traceparent == headers.get("traceparent")

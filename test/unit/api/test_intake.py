@@ -1,0 +1,136 @@
+"""What a request may cost before it is parsed, and what is counted and logged of it."""
+
+import json
+import logging
+import socket
+from contextlib import suppress
+from random import Random
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton.errors import RequestError
+from baton.server.api import body, gauge
+from baton.server.serve import MAX_HEAD_BYTES
+from support.servers import wait_until
+from unit.api import servers
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with servers.worker() as running:
+        yield running
+
+
+def begin(worker, length, first_bytes):
+    connection = socket.create_connection(("127.0.0.1", worker.port), timeout=5)
+    connection.sendall(b"POST /generate HTTP/1.1\r\nHost: t\r\nContent-Length: %d\r\n\r\n%b" % (length, first_bytes))
+    return connection
+
+
+def random_value(random, depth):
+    """With its depth, and its number of arrays, objects and keys."""
+    text = "".join(random.choices('\\"[]{},:é\n', k=random.randrange(6)))
+    if not depth or random.random() < 0.2:
+        return text, 0, 0
+    values, depths, parts = zip(*(random_value(random, depth - 1) for _ in range(random.randint(1, 3))), strict=True)
+    if random.random() < 0.5:
+        return list(values), max(depths) + 1, sum(parts) + 1
+    return {f"{text}{i}": value for i, value in enumerate(values)}, max(depths) + 1, sum(parts) + 1 + len(values)
+
+
+def test_the_gauge_is_exact_wherever_a_document_is_cut(monkeypatch):
+    def passes(document, depth, parts):
+        monkeypatch.setattr(gauge, "MAX_JSON_DEPTH", depth)
+        monkeypatch.setattr(gauge, "MAX_JSON_PARTS", parts)
+        with suppress(RequestError):
+            gauge.JsonGauge("It").feed(document)
+            return True
+        return False
+
+    random = Random(0)
+    for _ in range(200):
+        value, depth, parts = random_value(random, 4)
+        document = json.dumps(value, ensure_ascii=random.random() < 0.5).encode()
+        monkeypatch.setattr(gauge, "_SLICE_BYTES", random.choice([1, 2, 3, 7, 1000]))
+        assert passes(document, depth, parts), document
+        assert not passes(document, depth - 1, parts) and not passes(document, depth, parts - 1), document
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "phrase"),
+    [
+        (b"1,", gauge.MAX_JSON_ITEMS, b"items"),
+        (b"[],", gauge.MAX_JSON_PARTS, b"arrays, objects and keys"),
+        (b"[", gauge.MAX_JSON_DEPTH, b"levels deep"),
+    ],
+)
+def test_a_body_that_would_be_slow_to_parse_is_refused_before_its_end(worker, item, count, phrase):
+    with begin(worker, body.MAX_BODY_BYTES, b'{"input_ids": [' + item * count) as connection:
+        reply = connection.makefile("rb")
+        assert reply.readline().startswith(b"HTTP/1.1 400")
+        connection.shutdown(socket.SHUT_WR)
+        assert phrase in reply.read()
+
+
+def test_punctuation_in_a_string_is_not_counted(worker):
+    fields = {"text": "hi", "user": '"[{,:' * gauge.MAX_JSON_PARTS}
+    assert worker.call("POST", "/generate", json=fields).status_code == 200
+
+
+def test_a_body_that_stops_arriving_is_given_up(worker, monkeypatch):
+    monkeypatch.setattr(body, "BODY_TIMEOUT_S", 0.05)
+    with begin(worker, 100, b"{") as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_unfinished_bodies_share_a_budget_that_spares_small_ones(worker, monkeypatch):
+    def status(padding):
+        return worker.call("POST", "/tokenize", data=b" " * padding + b'{"prompt": "hi"}').status_code
+
+    large = 2 * body.SMALL_BODY_BYTES
+    monkeypatch.setattr(body, "MAX_ARRIVING_BYTES", 2 * large)
+    with begin(worker, 3 * large, b" " * 2 * large):
+        wait_until(lambda: body._arriving_bytes == 2 * large)
+        assert (status(large), status(0)) == (503, 200)
+    wait_until(lambda: status(large) == 200)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"GET /",
+        b"GET /health HTTP/1.1\r\nName: ",
+        b"POST /generate HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\nTrailer: ",
+    ],
+)
+def test_a_head_without_end_is_cut_off(worker, start):
+    with socket.create_connection(("127.0.0.1", worker.port), timeout=5) as connection:
+        connection.sendall(start)
+        with pytest.raises(ConnectionError):
+            for _ in range(500):
+                connection.sendall(b"a" * MAX_HEAD_BYTES)
+
+
+def test_requests_are_counted_under_labels_that_clients_cannot_choose():
+    with servers.worker() as worker:
+        for method, path in [("GET", "/v1/models/a"), ("GET", "/v1/models/b"), ("GET", "/c"), ("PURGE", "/ping")]:
+            worker.call(method, path)
+        families = text_string_to_metric_families(worker.call("GET", "/metrics").text)
+    ended = [each for family in families for each in family.samples if each.name == "sglang:http_responses_total"]
+    assert {(s.labels["endpoint"], s.labels["method"], s.labels["status_code"]): s.value for s in ended} == {
+        ("/v1/models/{name}", "GET", "200"): 2,
+        ("other", "GET", "404"): 1,
+        ("/ping", "other", "405"): 1,
+    }
+
+
+def test_a_request_is_logged_on_demand_in_one_plain_line(worker, caplog):
+    caplog.set_level(logging.INFO, "baton")
+    worker.call("GET", "/ping")
+    worker.call("GET", "/ping")  # by now the first has ended
+    assert not caplog.records
+    caplog.set_level(logging.INFO, "baton.server.journal")
+    worker.call("GET", "/a%0A%1B[2J%25s" + "b" * 1000 + "?key=hidden")
+    (line,) = wait_until(lambda: [message for message in caplog.messages if "404" in message and "/a" in message])
+    assert line.startswith(r"127.0.0.1 GET '/a\n\x1b[2J%sbbb") and len(line) < 300 and "hidden" not in line
