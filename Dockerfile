@@ -12,7 +12,7 @@ RUN apt-get update \
 RUN python3 -m venv /opt/baton
 ENV PATH=/opt/baton/bin:$PATH
 
-ARG EXTRAS=cuda,deepep,mooncake,nixl
+ARG EXTRAS=cuda,deepep,mooncake,nixl,tracing
 RUN --mount=type=bind,target=/source,rw --mount=type=cache,target=/root/.cache/pip \
     pip install --constraint /source/constraints.txt "/source[${EXTRAS}]" sglang-router
 

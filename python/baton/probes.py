@@ -30,7 +30,7 @@ def _cuda() -> str:
 
     if torch.version.cuda is None:
         raise StartupError(f"torch {torch.__version__} is built without CUDA")
-    torch.cuda.init()  # its error says what is wrong with the driver
+    torch.cuda.current_device()  # starts CUDA, whose error says what is wrong with the driver
     return f"torch is built for CUDA {torch.version.cuda}, and sees {torch.cuda.device_count()} GPUs"
 
 
