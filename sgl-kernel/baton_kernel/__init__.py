@@ -52,6 +52,7 @@ class Kernels:
     route: Callable[[Tensor, Tensor | None, Routing], tuple[Tensor, Tensor]]
     run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Tensor | Fp8, Tensor | Fp8, bool], Tensor]
     fp8_linear: Callable[[Tensor, Fp8, Tensor | None], Tensor]
+    cublas_fp8_linear: Callable[[Tensor, Fp8, Tensor | None], Tensor]
     project: Callable[
         [Tensor, Tensor | None, RmsNorm | None, Tensor | Fp8, Tensor | None, Activation | None, Tile],
         tuple[Tensor, Tensor | None],

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from baton.layers.chain import Chain
+from baton.layers.chain import MANY_TOKENS, Chain, Separate
 from baton.layers.linear import Linear
 from baton.layers.tuning.trials import Shape
 from baton_kernel import load_kernels
@@ -98,7 +98,7 @@ def test_overlapped_layers_give_the_same_bits(fused, overlap, tokens):
     def chain(rows, depth, has_norm=False, activation=None):
         norm = RmsNorm(1 + GPU.randn(depth) / 4, 1e-6) if has_norm else None
         made = Chain(fused, norm, Linear(GPU.randn(rows, depth) * depth**-0.5), activation)
-        made.tiles = {count: tiles_for(count, rows, depth, None)[0] for count in (1, 4)}
+        made.ways = {count: tiles_for(count, rows, depth, None)[0] for count in (1, 4)}
         return made
 
     qkv, output = chain(4096, 1024, has_norm=True), chain(1024, 2048)
@@ -134,14 +134,14 @@ def test_the_chooser_measures_and_finds_nothing_wrong(fused, overlap, monkeypatc
     from baton.layers.tuning.timer import GraphTimer
 
     def timer(trial):
-        """A fused product always wins, so that it is always checked."""
+        """The plain way always loses, so that another is always checked."""
         seconds.append(measure(trial))
-        return seconds[-1] + (getattr(trial, "tile", True) is None)
+        return seconds[-1] + (getattr(trial, "way", None) is Separate.PLAIN)
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     device, seconds = torch.device("cuda"), []
     measure, chooser = GraphTimer(device), Chooser(device, torch.bfloat16, "any", timer, budget_seconds=600)
     overlap(chooser.overlap_wins())
-    assert len(chooser.tiles(Shape(6144, 1024, norm_dtype=torch.bfloat16, activation="silu"))) == 32
-    assert len(chooser.tiles(Shape(1024, 3072, fp8_block=(128, 128), has_bias=True))) == 16
+    assert len(chooser.ways(Shape(6144, 1024, norm_dtype=torch.bfloat16, activation="silu"))) == 32
+    assert len(chooser.ways(Shape(1024, 3072, fp8_block=(128, 128), has_bias=True))) == MANY_TOKENS
     assert min(seconds) > 0 and "wrong result" not in caplog.text

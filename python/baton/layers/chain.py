@@ -1,11 +1,25 @@
 """A matrix product with the norm before it and the activation after it, if it has them."""
 
+from enum import Enum, auto
+
 from torch import Tensor
 
 from baton.layers.linear import Fp8Linear, Linear
 from baton_kernel import Kernels
 from baton_kernel.neighbours import Activation, RmsNorm
 from baton_kernel.tile import Tile
+
+MANY_TOKENS = 2048  # more run in the same way as this many
+
+
+class Separate(Enum):
+    """Ways to run a chain as a kernel for each link."""
+
+    PLAIN = auto()
+    CUBLAS_FP8 = auto()  # cuBLAS's product in place of ours
+
+
+Way = Separate | Tile  # a tile is the fused kernel's
 
 
 class Chain:
@@ -16,19 +30,22 @@ class Chain:
         self.norm = norm
         self.linear = linear
         self.activation = activation
-        self.tiles: dict[int, Tile] = {}  # for the numbers of tokens at which the fused kernel was measured to win
+        self.ways: dict[int, Way] = {}  # for the numbers of tokens at which one was measured to beat the plain way
         self._activate = {None: None, "silu": kernels.silu_and_mul, "gelu": kernels.gelu_and_mul}[activation]
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Also returns the residual stream. A norm adds `x` to it, perhaps in place; without one it is passed on."""
-        return self.run(x, residual, self.tiles.get(x.shape[0]))
+        return self.run(x, residual, self.ways.get(min(x.shape[0], MANY_TOKENS), Separate.PLAIN))
 
-    def run(self, x: Tensor, residual: Tensor | None, tile: Tile | None) -> tuple[Tensor, Tensor | None]:
-        """Fused, or without a tile as separate kernels."""
+    def run(self, x: Tensor, residual: Tensor | None, way: Way) -> tuple[Tensor, Tensor | None]:
         linear = self.linear
-        if tile is not None:
-            return self.kernels.project(x, residual, self.norm, linear.weight, linear.bias, self.activation, tile)
+        if isinstance(way, Tile):
+            return self.kernels.project(x, residual, self.norm, linear.weight, linear.bias, self.activation, way)
         if self.norm is not None:
             x, residual = self.kernels.add_rms_norm(x, residual, *self.norm)
-        x = linear(x)
+        if way is Separate.PLAIN:
+            x = linear(x)
+        else:
+            assert isinstance(linear, Fp8Linear)
+            x = self.kernels.cublas_fp8_linear(x, linear.weight, linear.bias)
         return x if self._activate is None else self._activate(x), residual

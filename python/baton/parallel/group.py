@@ -4,6 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+# Into one tensor, which NCCL fills with no copy for each rank. Later versions of torch rename it.
+_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 class Group:
     def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
@@ -23,7 +26,7 @@ class Group:
             return x[None]
         stacked = x.new_empty((self.size, *x.shape))
         if x.numel():
-            dist.all_gather(list(stacked), x.contiguous(), group=self.handle)
+            _gather_into(stacked.view(-1), x.contiguous().view(-1), group=self.handle)
         return stacked
 
     def least(self, number: int, device: torch.device) -> int:

@@ -17,17 +17,24 @@ def quantize_tokens(x: Tensor, group: int) -> Fp8:
 def quantize_routed(x: Tensor, group: int, ids: Tensor | None) -> Fp8:
     """Neither reads nor writes a row whose `ids` [tokens, top_k] are all negative."""
     tokens, width = x.shape
-    groups = ceil_div(width, group)
     values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((tokens, groups), dtype=torch.float32)
+    scales = x.new_empty((tokens, ceil_div(width, group)), dtype=torch.float32)
+    quantize_into(out := Fp8(values, scales, (1, group)), x, ids)
+    return out
+
+
+def quantize_into(out: Fp8, x: Tensor, ids: Tensor | None) -> None:
+    """`out` may have more rows than `x`, and its scales any strides."""
+    (tokens, width), group, groups = x.shape, out.block[1], out.scales.shape[1]
     block_groups = min(next_power_of_2(groups), ceil_div(_MOST_COLUMNS, group))
     top_k = 1 if ids is None else ids.shape[1]
     _quantize[(tokens, ceil_div(groups, block_groups))](
         x,
         ids,
-        values,
-        scales,
+        out.values,
+        out.scales,
         x.stride(0),
+        *out.scales.stride(),
         WIDTH=width,
         GROUP=group,
         TOP_K=top_k,
@@ -35,16 +42,17 @@ def quantize_routed(x: Tensor, group: int, ids: Tensor | None) -> Fp8:
         BLOCK_CHOICES=next_power_of_2(top_k),
         num_warps=ceil_div(block_groups * group, _COLUMNS_PER_WARP),
     )
-    return Fp8(values, scales, (1, group))
 
 
-@jit("ids")
+@jit("ids", "scale_stride", "scale_step")
 def _quantize(
     x: tl.tensor,
     ids: tl.tensor | None,
     values: tl.tensor,
     scales: tl.tensor,
     x_stride: tl.tensor,
+    scale_stride: tl.tensor,
+    scale_step: tl.tensor,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -61,4 +69,4 @@ def _quantize(
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     rounded, scale = quantize_rows(tl.load(x + token * x_stride + column, column < WIDTH, other=0.0).to(tl.float32))
     tl.store(values + token * WIDTH + column, rounded, column < WIDTH)
-    tl.store(scales + token * groups + group, scale, group < groups)
+    tl.store(scales + token * scale_stride + group.to(tl.int64) * scale_step, scale, group < groups)

@@ -30,6 +30,16 @@ def uneven_fp8(shape, block, device="cpu", size=1.0):
     return Fp8((32 * torch.randn(shape, device=device)).to(torch.float8_e4m3fn), 2**exponents * size / 32, block)
 
 
+def scaled_mm(a, b, a_scales, b_scales, out_dtype):
+    """Stands in for `torch._scaled_mm` with scales for blocks of 1 x 128 and 128 x 128, and asks what cuBLAS does."""
+    (tokens, depth), groups = a.shape, a.shape[1] // 128
+    assert (a.stride(), b.stride()) == ((depth, 1), (1, depth)) and tokens % 4 == groups % 4 == 0
+    assert (a_scales.shape, a_scales.stride()) == ((tokens, groups), (1, tokens))
+    assert (b_scales.shape, b_scales.stride()) == ((groups, -(-b.shape[1] // 128)), (1, groups))
+    left, right = Fp8(a, a_scales, (1, 128)), Fp8(b.T, b_scales.T, (128, 128))
+    return (left.dequantize(torch.float32) @ right.dequantize(torch.float32).T).to(out_dtype)
+
+
 def random_choices(tokens, experts, top_k, device="cpu"):
     weights, ids = torch.rand(tokens, experts, device=device).topk(top_k)
     return ids.int(), weights * (0.2 + torch.rand_like(weights))

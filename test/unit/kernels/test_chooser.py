@@ -7,22 +7,25 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from baton.layers.chain import MANY_TOKENS, Chain, Separate
+from baton.layers.linear import Fp8Linear
 from baton.layers.tuning.trials import Shape
 from support.covering import CACHE_KINDS, covering
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.stages import require
 from support.variants import as_fp8
+from unit.kernels.moe_cases import scaled_mm, uneven_fp8
 
 SHAPE = Shape(8, 64, has_bias=True, norm_dtype=torch.float32, activation="silu")
 
 
 def fused_wins(trial):
-    return 2 if trial.tile is None else 1
+    return 2 if trial.way is Separate.PLAIN else 1
 
 
 def fused_loses(trial):
-    return 1 if trial.tile is None else 2
+    return 1 if trial.way is Separate.PLAIN else 2
 
 
 def never(trial):
@@ -54,40 +57,66 @@ def wrap_project(monkeypatch):
 
 def test_the_fastest_way_is_chosen_for_each_number_of_tokens(chooser):
     def timer(trial):
-        return 1 / trial.tile.rows if trial.tile else 0 if len(trial.x) in (4, 32) else 1
+        if trial.way is Separate.PLAIN:
+            return 0 if len(trial.x) in (4, 32) else 1
+        return 1 / trial.way.rows
 
-    tiles = chooser(timer).tiles(SHAPE)
+    tiles = chooser(timer).ways(SHAPE)
     assert {tokens: tile.rows for tokens, tile in tiles.items()} == {1: 8} | dict.fromkeys(range(5, 17), 32)
 
 
 def test_a_warm_start_measures_only_what_is_new(chooser):
-    tiles = chooser(fused_wins).tiles(SHAPE)
+    tiles = chooser(fused_wins).ways(SHAPE)
     assert set(tiles) == set(range(1, 33))
-    assert chooser(never).tiles(SHAPE) == tiles
-    assert chooser(fused_loses, "H200").tiles(SHAPE) == chooser(never, "H200").tiles(SHAPE) == {}
-    assert chooser(fused_loses).tiles(replace(SHAPE, activation=None)) == {}
+    assert chooser(never).ways(SHAPE) == tiles
+    assert chooser(fused_loses, "H200").ways(SHAPE) == chooser(never, "H200").ways(SHAPE) == {}
+    assert chooser(fused_loses).ways(replace(SHAPE, activation=None)) == {}
 
 
 @pytest.mark.parametrize("damage", ["", "9", "-1"])
 def test_a_damaged_record_is_measured_again(chooser, tmp_path, damage):
-    chooser(fused_loses).tiles(SHAPE)
+    chooser(fused_loses).ways(SHAPE)
     for record in tmp_path.rglob("*.choice"):
         record.write_text(damage)
-    assert len(chooser(fused_wins).tiles(SHAPE)) == 32
+    assert len(chooser(fused_wins).ways(SHAPE)) == 32
 
 
 def test_what_the_budget_leaves_out_is_measured_at_the_next_start(chooser):
-    assert set(chooser(fused_wins, budget_seconds=1e-9).tiles(SHAPE)) == {1}
-    assert set(chooser(fused_wins, budget_seconds=1e-9).tiles(SHAPE)) == {1, 2, 3, 4}
+    assert set(chooser(fused_wins, budget_seconds=1e-9).ways(SHAPE)) == {1}
+    assert set(chooser(fused_wins, budget_seconds=1e-9).ways(SHAPE)) == {1, 2, 3, 4}
 
 
 def test_a_tile_that_does_not_fit_the_device_loses(chooser):
     def timer(trial):
-        if trial.tile and trial.tile.tokens > 1:
+        if trial.way is not Separate.PLAIN and trial.way.tokens > 1:
             raise require("triton").OutOfResources(2, 1, "shared memory")
         return fused_wins(trial)
 
-    assert set(chooser(timer).tiles(SHAPE)) == {1}
+    assert set(chooser(timer).ways(SHAPE)) == {1}
+
+
+def test_cublas_takes_fp8_products_only_where_it_can_run(chooser, monkeypatch):
+    def timer(trial):
+        if trial.way is Separate.CUBLAS_FP8:
+            replace(trial, chains=trial.chains[:1])()
+        return fused_wins(trial)
+
+    monkeypatch.setattr("baton.layers.tuning.chooser._TIMED_TOKENS", (17,))
+    shape = Shape(16, 512, fp8_block=(128, 128))
+    monkeypatch.setattr(torch, "_scaled_mm", Mock(side_effect=NotImplementedError("needs CUDA 12.9")))
+    assert chooser(timer, "A100").ways(shape) == {}
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    assert chooser(timer).ways(shape)[17] is Separate.CUBLAS_FP8
+    for unsuited in ({"depth": 640}, {"rows": 24}, {"fp8_block": (64, 128)}):
+        assert chooser(never).ways(replace(shape, **unsuited)) == {}
+
+
+def test_any_number_of_tokens_above_the_largest_timed_runs_as_that_does():
+    kernels = Mock()
+    chain = Chain(kernels, None, Fp8Linear(uneven_fp8((16, 512), (128, 128)), None, kernels), None)
+    chain.ways = {MANY_TOKENS: Separate.CUBLAS_FP8}
+    assert chain(torch.empty(5000, 512))[0] is kernels.cublas_fp8_linear.return_value
+    assert chain(torch.empty(5, 512))[0] is kernels.fp8_linear.return_value
 
 
 @pytest.mark.parametrize(
@@ -103,7 +132,7 @@ def test_a_wrong_winner_is_reported_at_every_start_and_never_used(chooser, wrap_
     wrap_project(lambda result, *given: spoil(*result))
     for _ in range(2):
         caplog.clear()
-        assert chooser(fused_wins).tiles(SHAPE) == {}
+        assert chooser(fused_wins).ways(SHAPE) == {}
         assert "gave a wrong result" in caplog.text
 
 
@@ -139,7 +168,7 @@ def serve(chooser, wrap_project, monkeypatch):
 
         launches = Counter()
         wrap_project(count)
-        monkeypatch.setattr("baton.layers.tuning.chooser._TOKEN_RANGES", (range(1, 2), range(2, 5)))
+        monkeypatch.setattr("baton.layers.tuning.chooser._TIMED_TOKENS", (1, 4))
         monkeypatch.setattr("baton.models.decoder.chains.chooser_for", Mock(return_value=chooser(timer)))
         monkeypatch.setattr("baton.layers.linear.Linear.pack", Mock())  # as on a GPU, weights stay plain
         engine = InlineEngine(model, attention_backend="triton", disable_cuda_graph=True, max_total_tokens=64)

@@ -6,7 +6,7 @@ from baton_kernel.fp8_linear.reference import fp8_linear
 from baton_kernel.quantize_tokens.reference import quantize_tokens
 from support.stages import require
 from unit.kernels.cases import same_bits
-from unit.kernels.moe_cases import assert_rows_close, fused_module, uneven_fp8
+from unit.kernels.moe_cases import assert_rows_close, fused_module, scaled_mm, uneven_fp8
 
 
 def test_to_e4m3_rounds_every_fp16_as_torch_does_but_saturates(target):
@@ -68,6 +68,20 @@ def test_fp8_linear_splits_its_depth_unevenly_on_a_large_gpu(target, monkeypatch
     x = quantize(target.randn(tokens, 440), (1, 32)).dequantize(target.dtype)
     weight, bias = uneven_fp8((70, 440), (32, 32), target.device, size=0.05), target.randn(70)
     assert_rows_close(module.fp8_linear(x, weight, bias), fp8_linear(x, weight, bias), target.pick(2e-3, 1e-2))
+
+
+@pytest.mark.parametrize(("small", "real"), [((19, 144, 512), (4099, 2112, 7168)), ((32, 16, 1024), (17, 6144, 4096))])
+def test_cublas_fp8_linear(target, monkeypatch, small, real):
+    if target.device == "cpu":
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    elif torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("cuBLAS has these scales only on Hopper")
+    tokens, outputs, depth = target.pick(small, real)
+    x = uneven_fp8((tokens, depth), (1, 128), target.device).dequantize(target.dtype)
+    weight, bias = uneven_fp8((outputs, depth), (128, 128), target.device, depth**-0.5), target.randn(outputs)
+    expected = fp8_linear(quantize(x, (1, 128)).dequantize(x.dtype), weight, bias)
+    out = fused_module("cublas_fp8_linear").cublas_fp8_linear(x, weight, bias)
+    assert_rows_close(out, expected, target.pick(2e-3, 1e-2))
 
 
 def test_no_tokens(target):

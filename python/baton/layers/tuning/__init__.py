@@ -1,4 +1,4 @@
-"""Chooses, by timing them on the device while a model is built, between ways to run a product of few tokens."""
+"""Chooses, by timing them on the device while a model is built, between ways to run each of its products."""
 
 import os
 from functools import cache

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.layers.chain import Chain
+from baton.layers.chain import Chain, Separate, Way
 from baton.layers.linear import Fp8Linear, Linear
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.neighbours import Activation, RmsNorm
-from baton_kernel.tile import Tile
 
 _TRIAL_BYTES = 256 << 20
 _MOST_COPIES = 16
@@ -44,15 +43,15 @@ class Trial:
     chains: list[Chain]
     x: Tensor
     residual: Tensor
-    tile: Tile | None
+    way: Way
 
     def __call__(self) -> None:
         for chain in self.chains:
-            chain.run(self.x, self.residual, self.tile)
+            chain.run(self.x, self.residual, self.way)
 
-    def agrees_with_separate_kernels(self) -> bool:
+    def agrees_with_the_plain_way(self) -> bool:
         (out, stream), (expected, expected_stream) = (
-            self.chains[0].run(self.x, self.residual.clone(), tile) for tile in (self.tile, None)
+            self.chains[0].run(self.x, self.residual.clone(), way) for way in (self.way, Separate.PLAIN)
         )
         assert stream is not None and expected_stream is not None
         allowed = _TOLERANCE_STEPS * max(torch.finfo(out.dtype).eps, 1e-5) * expected.abs().max()
@@ -65,13 +64,13 @@ class Relay:
 
     chains: list[Chain]
     x: Tensor
-    tiles: list[Tile | None]
+    ways: list[Way]
     result: Tensor
 
     def __call__(self) -> None:
         x, residual = self.x.clone(), None
         for number, chain in enumerate(self.chains):
-            x, residual = chain.run(x, residual, self.tiles[number % len(self.tiles)])
+            x, residual = chain.run(x, residual, self.ways[number % len(self.ways)])
         self.result.copy_(x)
 
 

@@ -17,5 +17,5 @@ def chain_of(
     assert isinstance(linear, Linear | Fp8Linear)
     chain = Chain(blueprint.kernels, None if norm is None else norm.settings, linear, activation)
     if (chooser := chooser_for(blueprint.parameters.device, blueprint.parameters.dtype)) is not None:
-        chain.tiles = chooser.tiles(Shape.of(chain))
+        chain.ways = chooser.ways(Shape.of(chain))
     return chain
