@@ -65,7 +65,7 @@ class _AsParsed(GenerateJsonSchema):
 
 
 def _or_null(schema: Json) -> Json:
-    notes = {key: schema.pop(key) for key in ("default", "description") if key in schema}
+    notes: Json = {key: schema.pop(key) for key in ("default", "description") if key in schema}
     choices = schema["anyOf"] if schema.keys() == {"anyOf"} else [schema]
     return {"anyOf": [*(choice for choice in choices if choice != {"type": "null"}), {"type": "null"}], **notes}
 
