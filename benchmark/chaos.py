@@ -22,6 +22,7 @@ from chaos_parts.plot import plot
 from chaos_parts.record import Record
 from chaos_parts.reference import judge
 from chaos_parts.summary import print_summary, summarize
+from common.arguments import new_parser
 from common.models import write_tiny_model
 from common.output import write_json
 
@@ -29,12 +30,11 @@ INTERRUPTED_STATUS = 130
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="of load")
     parser.add_argument("--interval", type=float, default=20, help="seconds from one fault to the next")
     parser.add_argument("--min-faults", type=int, default=1, help="go on until this many have been recovered from")
     parser.add_argument("--seed", type=int, default=0, help="of the requests and the faults")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the run as a PNG")
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the servers' logs here")
     options = parser.parse_args()

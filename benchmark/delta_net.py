@@ -12,9 +12,9 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
-from pathlib import Path
 
 import torch
+from common.arguments import new_parser, parse_for_gpu
 from common.output import MIB, Json, print_table, write_json
 from timing import copy_bandwidth, device_time_s
 from torch import Tensor
@@ -99,15 +99,10 @@ class Layer:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--value-heads", type=int, choices=(16, 32, 48, 64), default=32)
     parser.add_argument("--state-dtype", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--tiny", action="store_true", help="try the benchmark out: small heads, references, the CPU")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    arguments = parser.parse_args()
-    if not arguments.tiny and not torch.cuda.is_available():
-        parser.error("there is no GPU here, so only --tiny can run")
-    return arguments
+    return parse_for_gpu(parser)
 
 
 def check_agreement(layer: Layer, phase: str) -> None:

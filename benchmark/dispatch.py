@@ -10,7 +10,6 @@ holds any of its experts, in FP8 on the way there and in bf16 on the way back. D
 With --tiny it runs the portable dispatcher on two CPU ranks, which only shows that it works.
 """
 
-import argparse
 import socket
 import statistics
 import sys
@@ -22,6 +21,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from common.arguments import new_parser
 from common.output import Json, print_table, write_json
 from timing import device_time_s
 from torch.multiprocessing.spawn import spawn
@@ -57,11 +57,10 @@ TINY = Plan("cpu", 2, ("none",), hidden=128, experts=8, top_k=2, prefill_tokens=
 
 
 def parse_arguments() -> tuple[Plan, Path | None]:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--tiny", action="store_true", help="small shapes on a CPU")
     parser.add_argument("--ranks", type=int, choices=(2, 4, 8))
     parser.add_argument("--backends", nargs="+", choices=FULL.backends, help="as for --moe-a2a-backend")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
     plan = TINY if arguments.tiny else FULL
     plan = replace(plan, ranks=arguments.ranks or plan.ranks, backends=tuple(arguments.backends or plan.backends))

@@ -17,6 +17,7 @@ from random import Random
 
 from balance_parts import cost_model, host
 from balance_parts.prefill import MIXED, Arrival, RoundRobin, Run, mixed_load, reference_load
+from common.arguments import new_parser
 from common.output import Json, print_table, write_json
 
 from baton.core.config import CoreConfig
@@ -29,7 +30,7 @@ RATIOS = ("lost_s", "tokens_per_s", "ttft_mean_ms", "ttft_p50_ms", "ttft_p99_ms"
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--prompts", type=int, default=2000, help="in a run of mixed lengths")
     parser.add_argument("--runs", type=int, default=3, help="of each load, with other seeds")
     parser.add_argument(
@@ -37,7 +38,6 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--host-steps", type=int, default=256, help="that are timed for each number of streams")
     parser.add_argument("--seed", type=int, default=0, help="the first")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args()
     if not all(value > 0 for value in (options.prompts, options.runs, options.host_steps, *options.loads)):
         parser.error("--prompts, --runs, --loads and --host-steps must be positive")

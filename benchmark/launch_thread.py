@@ -27,9 +27,10 @@ from unittest.mock import patch
 
 import aiohttp
 import numpy as np
-from chaos_parts.processes import HOST, Server, free_ports
+from common.arguments import new_parser
 from common.models import SHAPES, write_shape
 from common.output import Json, print_table, write_json
+from common.processes import HOST, Server, free_ports
 from launch_parts import sitecustomize as probe
 from numpy.typing import NDArray
 
@@ -43,13 +44,10 @@ Period = tuple[float, float]
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = new_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=8, help="each has a turn without hand-offs and one with")
     parser.add_argument("--seconds", type=float, default=4, help="of a turn")
     parser.add_argument("--chunk", type=int, default=32, help="tokens in a step; each step's pages are one offer")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options, flags = parser.parse_known_args()
     if options.rounds < 2 or options.seconds <= 0 or options.chunk < 2:
         parser.error("--rounds and --chunk must be at least 2, and --seconds positive")

@@ -5,16 +5,15 @@
 It needs a GPU. With --tiny it runs the references on a CPU, which only shows that it works.
 """
 
-import argparse
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from common.arguments import new_parser, parse_for_gpu
 from common.output import MIB, Json, print_table, write_json
 from timing import copy_bandwidth, device_time_s
 from torch import Tensor
@@ -81,16 +80,6 @@ FULL = Plan(
 TINY = Plan("cpu", "reference", 1, {"tiny": Layer(4, 2, 128, 128)}, (1, 16), ((128, 256),), (1, 32))
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tiny", action="store_true", help="small shapes on a CPU")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    arguments = parser.parse_args()
-    if not arguments.tiny and not torch.cuda.is_available():
-        parser.error("there is no CUDA device; --tiny runs without one")
-    return arguments
-
-
 def weight_bytes(elements: int, fp8: bool) -> int:
     return elements + 4 * elements // math.prod(BLOCK) if fp8 else 2 * elements
 
@@ -143,7 +132,7 @@ def expert_rows(plan: Plan, bandwidth: float) -> Iterator[Json]:
 
 
 def main() -> None:
-    arguments = parse_arguments()
+    arguments = parse_for_gpu(new_parser(__doc__))
     plan = TINY if arguments.tiny else FULL
     torch.manual_seed(0)
     bandwidth = copy_bandwidth(plan.device)

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import aiohttp
+from common.arguments import new_parser
 from common.models import SHAPES, write_tiny_model
 from common.output import Json, write_json
 from speculation_parts import costs, handoff, speed
@@ -29,9 +30,7 @@ TINY_SCALE = 0.25
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     """Returns the benchmark's options, and the workers' flags."""
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = new_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default, as in the examples")
     parser.add_argument("--tiny", action="store_true", help="use made-up models, and download nothing")
     parser.add_argument("--shape", choices=SHAPES, help="of the dummy weights in the costs part")
@@ -39,7 +38,6 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the speed part")
     parser.add_argument("--head", help="an EAGLE or EAGLE3 head for --model, in place of the handoff part's own pair")
     parser.add_argument("--scale", type=float, help="of every reply's length; longer ones give steadier figures")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options, flags = parser.parse_known_args()
     options.parts = options.parts or (PARTS if options.tiny else ["costs"] if options.shape else ["speed", "handoff"])
     options.shape = options.shape or ("tiny" if options.tiny else None)

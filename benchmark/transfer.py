@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
+from common.arguments import new_parser
 
 from baton.disaggregation.transports.base import Channel, Copies, Transport, TransportError, TransportOptions
 from baton.disaggregation.transports.select import open_transports
@@ -41,13 +41,12 @@ class Result:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--device", default="cpu", help="where both pools are: cpu or cuda")
     parser.add_argument("--ib-devices", nargs="+", default=(), help="the RDMA devices to use")
     parser.add_argument("--pages", type=positive, default=128, help="pages in each read; 128 hold 2048 tokens")
     parser.add_argument("--repeats", type=positive, default=15)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--serve", choices=BACKENDS, help=argparse.SUPPRESS)
     return parser.parse_args()
 

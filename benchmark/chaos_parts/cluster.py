@@ -10,8 +10,8 @@ from typing import NoReturn
 import aiohttp
 import psutil
 from common.output import MIB
+from common.processes import START_TIMEOUT_S, Server, free_ports
 
-from chaos_parts.processes import START_TIMEOUT_S, Server, free_ports
 from chaos_parts.record import Life, Record
 
 PAGE_TOKENS = 16

@@ -6,9 +6,10 @@ import signal
 import time
 from collections.abc import Iterator
 
+from common.processes import Server
+
 from chaos_parts.cluster import Cluster
 from chaos_parts.load import Load, lanes_in
-from chaos_parts.processes import Server
 from chaos_parts.record import Fault, Record, Stream
 
 KINDS = ("kill", "freeze, resume", "freeze, kill")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import aiohttp
 from common.output import Json
+from common.processes import Server, free_ports
 
 from chaos_parts.cluster import worker_arguments
 from chaos_parts.load import logprobs_of
-from chaos_parts.processes import Server, free_ports
 from chaos_parts.record import Stream
 
 # Batches of other shapes sum in another order, which moves an fp32 logprob by far less than this.

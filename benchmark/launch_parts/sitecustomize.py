@@ -32,7 +32,7 @@ def _time_layers(path: Path) -> None:
         RECORD.pack_into(records, next(offsets), start_s, took_s, len(x), *switches)
         return result
 
-    Layer.__call__ = timed  # type: ignore[method-assign, assignment]
+    Layer.__call__ = timed  # type: ignore[method-assign]
 
 
 if "baton.engine.rank" in sys.orig_argv:

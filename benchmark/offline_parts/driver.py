@@ -1,17 +1,23 @@
 """Starts an engine and times batches on it."""
 
+import multiprocessing
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from common.output import Json
 
 from baton.engine.api import Engine
 from baton.models.config import ModelConfig, read_config
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CONTEXT_TOKENS = 16_384
 _LARGEST_PROMPT_TOKEN = 10_000
 _CHANCE_HIT_TOKENS = 4  # with small pages, random prompts may share fewer than this
 
@@ -25,11 +31,20 @@ class Setup:
     def start(self, **defaults: Any) -> Engine:
         return Engine(str(self.folder), **(defaults | self.flags))
 
+    def start_dummy(self, **defaults: Any) -> Engine:
+        return self.start(load_format="dummy", context_length=self.scaled(_CONTEXT_TOKENS), **defaults)
+
     def config(self) -> ModelConfig:
         return read_config(self.folder)
 
     def scaled(self, tokens: int) -> int:
         return max(1, tokens // self.divisor)
+
+
+def in_fresh_process(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """No measurement inherits the imports, heap or GPU memory of another."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
 
 
 def random_prompt(generator: random.Random, tokens: int, vocab_size: int) -> list[int]:

@@ -11,7 +11,6 @@ from offline_parts.driver import Setup, generate, random_prompt
 from offline_parts.floors import Sizes, Work, batch_work, decode_work, floor_s, prefill_work
 from offline_parts.hardware import Speeds
 
-_CONTEXT_TOKENS = 16_384
 _PREFILL_TOKENS = (128, 8192)
 _DECODE_BATCHES = (1, 32, 128)
 _DECODE_PROMPT_TOKENS, _DECODE_LEAD_STEPS, _DECODE_STEPS = 1024, 8, 256
@@ -32,7 +31,7 @@ def mixed_requests(vocab_size: int) -> tuple[list[list[int]], list[int]]:
     return prompts, [generator.randint(*_MIXED_TOKENS) for _ in prompts]
 
 
-class _Workloads:
+class Workloads:
     def __init__(self, engine: Engine, setup: Setup) -> None:
         self._engine = engine
         self._scaled = setup.scaled
@@ -66,12 +65,16 @@ class _Workloads:
         return min(once_s() for _ in range(repeats))
 
 
-def measure(setup: Setup, spawned_s: float) -> Timings:
+def first_reply_s(engine: Engine, spawned_s: float) -> float:
     """`spawned_s` is the monotonic time before this process began, so the start includes Python and every import."""
-    with setup.start(load_format="dummy", context_length=setup.scaled(_CONTEXT_TOKENS)) as engine:
-        generate(engine, [[1, 2, 3]], [2], _MIXED_TEMPERATURE)
-        start_s = time.monotonic() - spawned_s
-        workloads = _Workloads(engine, setup)
+    generate(engine, [[1, 2, 3]], [2], _MIXED_TEMPERATURE)
+    return time.monotonic() - spawned_s
+
+
+def measure(setup: Setup, spawned_s: float) -> Timings:
+    with setup.start_dummy() as engine:
+        start_s = first_reply_s(engine, spawned_s)
+        workloads = Workloads(engine, setup)
         workloads.warm_up()
         results = {f"prefill_{tokens}_ms": workloads.prefill(tokens) for tokens in _PREFILL_TOKENS}
         results |= {f"decode_bs{batch}_ms": workloads.decode(batch) for batch in _DECODE_BATCHES}

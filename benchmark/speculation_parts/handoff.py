@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from chaos_parts.processes import HOST
 from common.models import SHAPES, write_tiny_model
 from common.output import Json, print_table
+from common.processes import HOST
 from safetensors.numpy import load_file, save_file
 
 from speculation_parts.prompts import PROMPTS

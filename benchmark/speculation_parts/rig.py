@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-from chaos_parts.processes import Server, free_ports
 from common.output import Json
+from common.processes import Server, free_ports
 
 FIXED = "--disable-adaptive-speculation"
 

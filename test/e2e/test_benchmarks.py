@@ -26,10 +26,12 @@ def command(script, *flags):
     return [sys.executable, BENCHMARKS / script, *map(str, flags)]
 
 
+@pytest.mark.stage("integration")
 def test_the_tiny_offline_run_reports_every_part(tmp_path):
     peer, output = tmp_path / "peer.json", tmp_path / "results.json"
     peer.write_text('A line of its log\n{"prefill_128_ms": 10.0, "offline_tok_s": 100.0}\n')
     flags = "--shape", "tiny", "--repeats", 1, "--rounds", 2, "--peer", peer, "--json", output
+    flags += "--llama-cpp", stand_in_for_llama_cpp(tmp_path)
     subprocess.run(command("offline.py", *flags, "--device", "cpu", "--page-size", 8), check=True)
     results = json.loads(output.read_text())
 
@@ -39,8 +41,35 @@ def test_the_tiny_offline_run_reports_every_part(tmp_path):
     assert rows["prefill_128_ms"]["speed_over_peer"] == pytest.approx(10 / rows["prefill_128_ms"]["baton"])
     assert rows["offline_tok_s"]["speed_over_peer"] == pytest.approx(rows["offline_tok_s"]["baton"] / 100)
     assert results["standard"]["settings"]["page_size"] == 8
-    assert [(row["requests"], row["equal_replies"]) for row in results["cpu"]["rows"]] == [(16, 16), (1, 1)]
+    many, one = results["cpu"]["rows"]
+    assert [(row["requests"], row["equal_replies"]) for row in (many, one)] == [(16, 16), (1, 1)]
+    assert many["speed_over_faster_peer"] == pytest.approx(1e-9 / many["baton_s"], abs=0)
+    assert one["speed_over_faster_peer"] == pytest.approx(one["transformers_s"] / one["baton_s"])
     assert [row["requests"] for row in results["memory"]["rows"]] == [0, 16, 32]
+
+
+def stand_in_for_llama_cpp(folder):
+    """It is the faster peer for 16 requests, and the slower one for a single request."""
+    program = folder / "llama-batched-bench"
+    program.write_text("""#!/bin/sh\ncase "$*" in *"-npl 16 "*) echo '{"t": 1e-9}';; *) echo '{"t": 1e9}';; esac\n""")
+    program.chmod(0o755)
+    return folder
+
+
+@pytest.mark.stage("integration")
+@pytest.mark.timeout(600)
+def test_only_a_pair_moves_bytes_and_the_cache_of_decode_saves_some(tmp_path):
+    output = tmp_path / "results.json"
+    subprocess.run(command("disaggregation.py", "--tiny", "--parts", "streams", "cache", "--json", output), check=True)
+    results = json.loads(output.read_text())
+
+    # A prompt's last token is computed by decode.
+    token_mib = 2 * 3 * 2 * 32 * 4 / 2**20
+    pair, *ordinary = results["streams"]["rows"]
+    assert pair["moved_mib"] >= 8 * 63 * token_mib
+    assert [row["moved_mib"] for row in ordinary] == [0, 0]
+    off, on, only_openings = (row["moved_mib"] / token_mib for row in results["cache"]["rows"])
+    assert off > 5 * 2 * 47 > on > only_openings >= 2 * 47
 
 
 def test_the_mixed_workload_has_the_standard_lengths(benchmark_module):

@@ -1,7 +1,6 @@
 """A server as real processes, which can be frozen, killed and started again on the same ports."""
 
 import asyncio
-import ctypes
 import os
 import random
 import signal
@@ -19,10 +18,12 @@ import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton.lifetime import signal_when_parent_dies
+
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 180
 _ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=30)
-_PR_SET_PDEATHSIG = 1
+_LOG_TAIL_CHARACTERS = 4000
 # Below those that the kernel gives to outgoing connections, one of which could take a port during a restart.
 _PORTS = range(10_000, 20_000)
 
@@ -37,10 +38,16 @@ def free_ports() -> Iterator[int]:
 
 
 class Server:
-    """As a context manager, it starts on entry and is killed on exit."""
+    """As a context manager, it starts on entry and is killed on exit. It has one thread for each of `cores`, or one."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, name: str, arguments: Sequence[object], port: int, logs: Path
+        self,
+        session: aiohttp.ClientSession,
+        name: str,
+        arguments: Sequence[object],
+        port: int,
+        logs: Path,
+        cores: Sequence[int] = (),
     ) -> None:
         self.name = name
         self.url = f"http://{HOST}:{port}"
@@ -48,6 +55,7 @@ class Server:
         self._session = session
         self._command = [sys.executable, *map(str, arguments), "--host", HOST, "--port", str(port)]
         self._log = logs / f"{name}.log"
+        self._cores = cores
 
     def __enter__(self) -> Self:
         self._log.write_bytes(b"")
@@ -59,23 +67,25 @@ class Server:
 
     def start(self) -> None:
         """In a session of its own, so that Ctrl-C reaches only the benchmark; it dies with us even on SIGKILL."""
-        libc = ctypes.CDLL(None)
         with self._log.open("ab") as log:
             self._child = subprocess.Popen(
                 self._command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | {"OMP_NUM_THREADS": "1"},
+                env=os.environ | {"OMP_NUM_THREADS": str(len(self._cores) or 1)},
                 start_new_session=True,
-                preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=self._confine,
             )
 
-    async def until_ready(self) -> None:
-        deadline_s = time.monotonic() + START_TIMEOUT_S
+    def log_tail(self) -> str:
+        return self._log.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
+
+    async def until_ready(self, timeout_s: float = START_TIMEOUT_S) -> None:
+        deadline_s = time.monotonic() + timeout_s
         while not await self._is_healthy():
             if self._child.poll() is not None or time.monotonic() > deadline_s:
-                raise RuntimeError(f"{self.name} did not become ready:\n{self._log.read_text()[-2000:]}")
+                raise RuntimeError(f"{self.name} did not become ready:\n{self.log_tail()}")
             await asyncio.sleep(0.2)
         self.processes = self._family()
 
@@ -104,6 +114,11 @@ class Server:
             for sample in family.samples:
                 totals[sample.name] += int(sample.value)
         return dict(totals)
+
+    def _confine(self) -> None:
+        signal_when_parent_dies(signal.SIGKILL)
+        if self._cores:
+            os.sched_setaffinity(0, self._cores)
 
     async def _is_healthy(self) -> bool:
         try:

@@ -1,0 +1,90 @@
+"""A decode step through the model's own layers, beside the time that reading its bytes takes."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from common.output import Json, print_table
+from timing import device_time_s
+from torch import Tensor
+
+from baton.layers.attention.base import upload_sequences
+from baton.layers.attention.select import choose_attention, open_attention
+from baton.layers.batch import Batch, Pages
+from baton.models.base import Blueprint
+from baton.models.cache_layout import CacheTypes, attention_shape
+from baton.models.decoder.vocabulary import EMBEDDING
+from baton.models.loader import load_model
+from baton.models.parameters import Fp8Policy, Parameters
+from baton.parallel.dispatch import Traffic
+from baton.parallel.topology import Place
+from baton_kernel.routing import Routing
+from deepseek_parts.plans import DTYPE, PAGE_TOKENS, Plan
+
+
+class Shard:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._config, self._kernels = plan, plan.config(), plan.kernels()
+        self._choices: list[Tensor] = []
+        parameters = Parameters(plan.device, DTYPE, fp8=Fp8Policy(quantizes=True, kernels=self._kernels))
+        kernels = replace(self._kernels, route=self._route)
+        self._model = load_model(Blueprint(self._config, parameters, kernels, self._config.context_length), None)
+        self._common_bytes = _weight_bytes(parameters, "") - _weight_bytes(parameters, ".mlp.experts.", EMBEDDING)
+        self._expert_bytes = _weight_bytes(parameters, "layers.0.mlp.experts.0.")
+
+    def measure(self, sequences: int, context_tokens: int, bandwidth: float) -> Json:
+        """The floor counts the experts that are really chosen: dummy weights favour some."""
+        batch, layers = self._batch(sequences, context_tokens), self._config.num_layers
+        self._choices.clear()
+        if not self._step(batch).isfinite().all() or len(self._choices) != layers:
+            raise RuntimeError("The step gave logits that are not finite, or did not route once in each layer.")
+        touched = sum(len(set(experts.flatten().tolist())) for experts in self._choices)
+        cache_bytes = sum(pages.parts[0].nbytes for pages in batch.pages.values())
+        read_bytes = self._common_bytes + touched * self._expert_bytes + cache_bytes
+        time_s = device_time_s(lambda: self._step(batch), self._plan.device)
+        return {
+            "batch": sequences,
+            "context": context_tokens,
+            "experts_touched": touched / layers,
+            "read_bytes": read_bytes,
+            "step_us": time_s * 1e6,
+            "share_of_floor": read_bytes / bandwidth / time_s,
+        }
+
+    def _route(self, scores: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        experts, weights = self._kernels.route(scores, bias, routing)
+        self._choices.append(experts)
+        return experts, weights
+
+    def _step(self, batch: Batch) -> Tensor:
+        return self._model.logits(self._model.forward(batch))
+
+    def _batch(self, sequences: int, context_tokens: int) -> Batch:
+        """Each sequence's new token is the last of its context."""
+        plan, config, device = self._plan, self._config, self._plan.device
+        table, ones = plan.scattered_table(sequences, context_tokens), np.ones(sequences, np.int64)
+        shape = attention_shape(config, Place(), CacheTypes(DTYPE, DTYPE, DTYPE), None)
+        backend = open_attention(choose_attention(None, device, [shape]), shape, table, PAGE_TOKENS)
+        return Batch(
+            tokens=torch.randint(config.vocab_size, (sequences,), dtype=torch.int32, device=device),
+            positions=torch.full((sequences,), context_tokens - 1, device=device),
+            pages={layer: Pages(0, (plan.cache(table),)) for layer in range(config.num_layers)},
+            slots=[(table[:, -1].long() + 1) * PAGE_TOKENS - 1],
+            attends=[backend.decode(upload_sequences(device, np.arange(sequences), ones * context_tokens, ones, None))],
+            states={},
+            runs=[],
+            traffic=Traffic((sequences,)),
+        )
+
+
+def _weight_bytes(parameters: Parameters, *name_parts: str) -> int:
+    slots = [slot for name, slot in parameters.slots.items() if any(part in name for part in name_parts)]
+    return sum(tensor.nbytes for slot in slots for part in slot.parts for tensor in part.tensors)
+
+
+def run(plan: Plan, bandwidth: float) -> list[Json]:
+    shard = Shard(plan)
+    rows = [shard.measure(*sizes, bandwidth) for sizes in plan.steps]
+    layers = plan.config().num_layers
+    print_table(f"A decode step of {layers} layers; the floor is its bytes at {bandwidth / 1e9:,.0f} GB/s", rows)
+    return rows

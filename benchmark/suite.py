@@ -1,0 +1,96 @@
+"""The one-GPU tests and benchmarks, with no network, and every target beside what was measured.
+
+    python benchmark/suite.py --json results.json [--peer qwen3-0.6b=FILE --peer llama-3.1-8b=FILE]
+    python benchmark/suite.py --json results.json --parts start fp8    these parts; the file keeps its others
+    python benchmark/suite.py --json results.json --parts              no part: only the report
+    python benchmark/suite.py --json results.json --tiny               scaled down to seconds, on a CPU
+
+The status is 1 if a part that was run failed. A missed target does not change it.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from common.arguments import new_parser
+from common.output import Json, print_table, write_json
+from common.peer import read_peer
+from suite_parts.parts import STANDARD_SHAPES, all_parts
+from suite_parts.runner import describe_host, run_part
+from suite_parts.targets import judge, print_targets
+
+from baton.errors import StartupError
+
+
+def peer_file(text: str) -> tuple[str, Path]:
+    shape, _, path = text.partition("=")
+    if shape not in STANDARD_SHAPES or not path:
+        raise argparse.ArgumentTypeError(f"write SHAPE=FILE, where SHAPE is {' or '.join(STANDARD_SHAPES)}")
+    return shape, Path(path)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser, names = new_parser(__doc__), list(all_parts(is_tiny=False))
+    parser.add_argument("--parts", nargs="*", choices=names, default=names, metavar="PART", help=", ".join(names))
+    parser.add_argument("--peer", type=peer_file, action="append", default=[], metavar="SHAPE=FILE", help="its figures")
+    parser.add_argument("--tiny", action="store_true", help="shows that every part runs, and judges no target")
+    parser.add_argument("--timeout", type=float, default=900, metavar="S", help="after which a part has failed")
+    options = parser.parse_args()
+    if options.json is None:
+        parser.error("give --json FILE, where the results go")
+    return options
+
+
+def earlier_results(path: Path) -> Json | None:
+    if not path.exists():
+        return None
+    try:
+        results = json.loads(path.read_text())
+        return {name: results[name] for name in ("tiny", "host", "peers", "parts")}
+    except (OSError, ValueError, LookupError, TypeError):
+        raise StartupError(f"{path} does not hold results of this suite; name another file.") from None
+
+
+def open_results(options: argparse.Namespace) -> Json:
+    """Figures are ratios to each other, so one file holds those of one kind of device."""
+    results = earlier_results(options.json)
+    if results is not None and not options.parts:
+        return results
+    host = describe_host()
+    if host["gpu"] is None and not options.tiny:
+        raise StartupError("torch sees no GPU; --tiny runs without one.")
+    if results is not None and (results["tiny"], results["host"]["gpu"]) != (options.tiny, host["gpu"]):
+        raise StartupError(f"{options.json} holds results of another device or scale; name another file.")
+    return results or {"tiny": options.tiny, "host": host, "peers": {}, "parts": {}}
+
+
+def main() -> int:
+    options = parse_arguments()
+    peers = {shape: read_peer(path) for shape, path in options.peer}
+    results, parts = open_results(options), all_parts(options.tiny)
+    results["peers"] |= peers
+
+    def save() -> None:
+        results["targets"] = judge(results)
+        write_json(options.json, results)
+
+    save()
+    for name in options.parts:
+        print(f"\n===== {name} =====", flush=True)
+        results["parts"][name] = run_part(parts[name], options.timeout)
+        save()
+    done = [{"part": name, "seconds": of["seconds"], "status": of["status"]} for name, of in results["parts"].items()]
+    if done:
+        print_table("Parts", done)
+    print_targets(results)
+    return int(any(results["parts"][name]["status"] == "failed" for name in options.parts))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except StartupError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,67 @@
+"""`benchmark/suite.py --tiny` runs, and what its parts count is right. How long anything takes is not tested."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SUITE = Path(__file__).parents[2] / "benchmark" / "suite.py"
+QUICK_PARTS = ["llama-3.1-8b", "gaps", "start", "deepseek-step", "deepseek-attention", "handoff", "delta-net"]
+OTHER_PARTS = ["qwen3-0.6b", "fp8", "moe", "transfer", "speculation", "tests-others"]
+
+
+@pytest.fixture
+def suite(tmp_path):
+    def run(*flags):
+        output = tmp_path / "results.json"
+        status = subprocess.run([sys.executable, SUITE, "--tiny", "--json", output, *flags], cwd=tmp_path).returncode
+        return status, json.loads(output.read_text())
+
+    return run
+
+
+def measured(results, words):
+    (target,) = [target for target in results["targets"] if words in target["work"]]
+    return target["measured"]
+
+
+def test_the_suite_gathers_parts_and_a_peer_over_several_runs(suite, tmp_path):
+    status, results = suite("--timeout=0", "--parts", "fp8", "start")
+    assert (status, [part["status"] for part in results["parts"].values()]) == (1, ["failed", "failed"])
+    assert suite("--parts", *QUICK_PARTS)[0] == 0
+    (tmp_path / "peer.json").write_text('A line of its log\n{"start_s": 20, "prefill_128_ms": 10.0}\n')
+    status, results = suite("--parts", "--peer", "llama-3.1-8b=peer.json")
+    assert (status, results["parts"].pop("fp8")["status"]) == (0, "failed")
+    parts = {name: part["results"] for name, part in results["parts"].items()}
+
+    assert {target["verdict"] for target in results["targets"]} == {"unmeasured"}
+    ours = {row["workload"]: row["baton"] for row in parts["llama-3.1-8b"]["standard"]["rows"]}
+    assert measured(results, "Prefill of 128") == pytest.approx(10 / ours["prefill_128_ms"])
+    assert measured(results, "warm caches") == pytest.approx(parts["start"]["start"]["warm"]["seconds"] / 20)
+    assert 0 < measured(results, "GPU idle") < 1
+
+    token_bytes = 2 * 3 * 2 * 32 * 4
+    assert [row["moved_mib"] * 2**20 for row in parts["handoff"]["handoff"]["rows"]] == [0, 1024 * token_bytes]
+
+    one, four = parts["deepseek-step"]["step"]
+    expert_bytes, context_bytes = 3 * (128 * 128 + 4), 32 * (64 + 64) * 2
+    more_bytes = (four["experts_touched"] - 2) * expert_bytes + 3 * context_bytes
+    assert (one["experts_touched"], four["read_bytes"] - one["read_bytes"]) == (2, 2 * more_bytes)
+
+    for row in (delta_net := parts["delta-net"])["decode"]:  # the state, once read and once written
+        moved_bytes = row["share_of_copy"] * delta_net["copy_gb_per_s"] * row["baton_us"] * 1e3
+        assert moved_bytes == pytest.approx(2 * row["batch"] * 2 * 16 * 16 * 4)
+
+
+@pytest.mark.stage("integration")
+@pytest.mark.timeout(900)
+def test_the_other_parts(suite):
+    status, results = suite("--parts", *OTHER_PARTS)
+    assert status == 0
+    plain, fp8 = results["parts"]["fp8"]["results"]["fp8"]["rows"]
+    assert (plain["quantization"], fp8["quantization"], fp8["kv_cache_dtype"]) == (None, "fp8", "fp8_e4m3")
+    assert measured(results, "FP8 weights") == pytest.approx(fp8["offline_tok_s"] / plain["offline_tok_s"])
+    assert measured(results, "Block-scaled") == results["parts"]["moe"]["results"]["linear"][-1]["speedup"]
+    assert results["parts"]["tests-others"]["results"]["passed"] > 0

@@ -1,0 +1,104 @@
+"""The paths of the suite that only a GPU, or a part that goes wrong, would take."""
+
+import importlib
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.servers import is_alive
+
+
+@pytest.fixture
+def module(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmark")
+    return importlib.import_module
+
+
+def results_of_a_gpu(peers):
+    standard = [{"workload": f"decode_bs{batch}_ms", "baton": 4} for batch in (1, 32, 128)]
+    standard += [{"workload": f"prefill_{tokens}_ms", "baton": 10} for tokens in (128, 8192)]
+    standard += [{"workload": "offline_tok_s", "baton": 1150}]
+    transfer = {"backend": "cuda_ipc", "scattered_gb_per_s": 900, "device_copy_gb_per_s": 1500}
+    parts = {
+        "llama-3.1-8b": {"standard": {"rows": standard}},
+        "qwen3-0.6b": {"standard": {"rows": standard}},
+        "fp8": {"fp8": {"speedup": 1.4}},
+        "deepseek-attention": {"attention": [{"speedup": 1.5}, {"speedup": 0.9}]},
+        "moe": {"linear": [{"tokens": 1, "speedup": 0.5}, {"tokens": 8192, "speedup": 1.35}]},
+        "deepseek-step": {"step": [{"share_of_floor": 0.5}, {"share_of_floor": 0.8}]},
+        "gaps": {"gaps": {"rows": [{"between_launches": 0.02}, {"between_launches": 0.2}]}},
+        "transfer": {"results": [transfer]},
+        "handoff": {"handoff": {"added_share": 0.1}},
+        "start": {"start": {"warm": {"seconds": 10}, "cold": {"seconds": 61}}},
+    }
+    records = {name: {"status": "ok", "results": results} for name, results in parts.items()}
+    return {"tiny": False, "peers": dict.fromkeys(["llama-3.1-8b", "qwen3-0.6b"], peers), "parts": records}
+
+
+def test_every_target_is_judged_in_its_own_direction(module):
+    peer = {"decode_bs1_ms": 6, "decode_bs32_ms": 4, "decode_bs128_ms": 5, "offline_tok_s": 1000, "start_s": 25}
+    rows = module("suite_parts.targets").judge(results_of_a_gpu(peer | {"prefill_128_ms": 12, "prefill_8192_ms": 12}))
+    met, missed = "met", "missed"
+    standard = [(1.5, met), (1.5, missed), (1, missed), (1, missed), (1.25, met), (1.25, met)]
+    standard += [(1.15, met), (1.15, missed), (1.2, met), (1.2, missed)]
+    others = [(1.4, met), (0.9, missed), (1.35, met), (0.5, missed), (0.02, met), (0.6, missed), (0.1, missed)]
+    assert [(row["measured"], row["verdict"]) for row in rows] == [*standard, *others, (0.4, met), (61, missed)]
+
+
+def test_a_target_without_its_figures_is_unmeasured(module):
+    results = results_of_a_gpu(peers={})
+    results["parts"]["fp8"]["status"] = "failed"
+    results["parts"]["deepseek-attention"]["results"]["attention"] = [{"speedup": None}]
+    results["parts"]["transfer"]["results"] = {"results": [], "unavailable": {"cuda_ipc": "refused"}}
+    del results["parts"]["gaps"]
+    whys = {row["why"] for row in module("suite_parts.targets").judge(results) if row["verdict"] == "unmeasured"}
+    no_peers = {"no --peer llama-3.1-8b", "no --peer qwen3-0.6b"}
+    assert whys == {"fp8 failed", "no FlashInfer", "refused", "gaps has not run", *no_peers}
+
+
+def test_gaps_inside_a_graph_are_not_between_steps(module):
+    def work(kind, start_us, length_us, launch):
+        return {"ph": "X", "cat": kind, "ts": start_us, "dur": length_us, "args": {"correlation": launch}}
+
+    events = [{"ph": "M", "name": "process_name"}, work("cuda_runtime", 0, 2000, 99), work("kernel", -50, 1, 98)]
+    for step in range(10):  # of 100 µs: a graph with a gap of 10, a copy beside and after it, and then 5 idle
+        at_us = 100 * step
+        events += [work("kernel", at_us + 50, 40, 2 * step + 1), work("kernel", at_us, 40, 2 * step + 1)]
+        events += [work("gpu_memcpy", at_us + 80, 15, 2 * step + 2)]
+    window_us = 0.8 * 1045  # from 54.5 to 890.5
+    expected = {"between_launches": 8 * 5 / window_us, "between_kernels": 8 * 15 / window_us}
+    assert module("offline_parts.gaps").idle_shares(events, "cuda") == pytest.approx(expected)
+    with pytest.raises(RuntimeError, match="no work on the device"):
+        module("offline_parts.gaps").idle_shares(events[:2], "cuda")
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "results"),
+    [
+        ("open(sys.argv[1], 'w').write('{\"half\": 1}'); sys.exit(3)", "status 3", {"half": 1}),
+        ("os.kill(os.getpid(), 9)", "status -9", None),
+        ("pass", "no results", None),
+    ],
+)
+def test_a_part_that_fails_keeps_its_output(module, code, error, results):
+    part = module("suite_parts.parts").Part(["-c", f"import os, sys; print('last words'); {code}"])
+    record = module("suite_parts.runner").run_part(part, 60)
+    assert (record["status"], record["results"], record["log"]) == ("failed", results, "last words\n")
+    assert error in record["error"]
+
+
+def test_a_part_that_is_ended_leaves_no_process(module, monkeypatch):
+    runner, children = module("suite_parts.runner"), []
+
+    def interrupt_once_there_is_a_child(log):
+        if said := log.read():
+            children.append(psutil.Process(int(said)))
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "_show", interrupt_once_there_is_a_child)
+    child = "subprocess.Popen(['sleep', '100'], start_new_session=True)"
+    code = f"import os, subprocess; child = {child}; os.write(1, b'%d' % child.pid); child.wait()"
+    with pytest.raises(KeyboardInterrupt):
+        runner.run_part(module("suite_parts.parts").Part(["-c", code]), 60)
+    assert not is_alive(*children)
