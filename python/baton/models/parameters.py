@@ -1,7 +1,7 @@
 """Allocates a rank's parameters, and records which regions of which checkpoint tensors fill each."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -15,7 +15,7 @@ from baton.models.slots import Part, Slot
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
 
-Projection = Callable[[Tensor], Tensor]
+Projection = Linear | Fp8Linear
 
 _FP8_BLOCK = 128
 _LEAST_FP8_COLUMNS = 32  # the narrowest product that tensor cores take

@@ -97,7 +97,8 @@ def _control_router(frontend: Frontend) -> APIRouter:
     @router.get("/health_generate")
     async def health_generate() -> Response:
         """A busy engine shows its health by its progress, so a probe never takes a slot from a request."""
-        is_well = frontend.is_healthy and (frontend.backend.is_busy or await _generates(frontend))
+        backend = frontend.backend
+        is_well = frontend.is_healthy and (backend.is_busy or backend.is_paused or await _generates(frontend))
         return Response(status_code=200 if is_well else 503)
 
     @router.get("/flush_cache", response_class=PlainTextResponse)

@@ -69,14 +69,8 @@ def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
             return
         await socket.accept()
         proof = prove(secret, "worker", socket.query_params.get("nonce", "").encode())
-        greeting = Greeting(
-            frontend.card,
-            worker.fingerprint,
-            worker.engine.weights,
-            frontend.mode,
-            frontend.default_bootstrap_port,
-            proof,
-        )
+        model = frontend.card, worker.fingerprint, worker.engine.weights
+        greeting = Greeting(*model, frontend.mode, frontend.default_bootstrap_port, proof)
         # A frame that is not ours ends this connection only.
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
             await socket.send_bytes(msgspec.msgpack.encode(greeting))

@@ -1,7 +1,6 @@
 """Joins a projection to its neighbours."""
 
 from baton.layers.chain import Chain
-from baton.layers.linear import Fp8Linear, Linear
 from baton.layers.tuning import chooser_for
 from baton.layers.tuning.trials import Shape
 from baton.models.base import Blueprint
@@ -14,7 +13,6 @@ def chain_of(
     blueprint: Blueprint, linear: Projection, norm: Norm | None = None, activation: Activation | None = None
 ) -> Chain:
     """On a GPU, the first of its shape measures how best to run."""
-    assert isinstance(linear, Linear | Fp8Linear)
     chain = Chain(blueprint.kernels, None if norm is None else norm.settings, linear, activation)
     if (chooser := chooser_for(blueprint.parameters.device, blueprint.parameters.dtype)) is not None:
         chain.ways = chooser.ways(Shape.of(chain))
