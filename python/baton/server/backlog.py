@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from baton.core.messages import Output, Sink
 from baton.errors import RequestError
@@ -11,26 +12,38 @@ MAX_QUEUED = 65_536
 _RESERVED_S = 5.0
 
 
+@dataclass
+class _Reservation:
+    samples: int
+    expiry: asyncio.TimerHandle  # it holds the jobs, which keeps their id their own
+
+
 class Backlog:
     def __init__(self, limit: int) -> None:
         self.samples = 0
         self._limit = limit
-        self._reserved: dict[int, tuple[Job, asyncio.TimerHandle]] = {}  # holding the job keeps its id its own
+        self._reserved: dict[int, _Reservation] = {}
 
     def check(self) -> None:
         if self.samples >= self._limit:
             message = f"The queue is full: {self.samples} samples wait, and --max-queued-requests is {self._limit}."
             raise RequestError(message, status=503, code="queue_full")
 
-    def reserve(self, job: Job) -> None:
-        """Counts a job from its check until it starts. If its client leaves in between, it never does."""
-        self._reserved[id(job)] = job, asyncio.get_running_loop().call_later(_RESERVED_S, self.release, job)
-        self.samples += job.n
+    def reserve(self, jobs: Sequence[Job]) -> None:
+        """Counts a request from its check until it starts. If its client leaves in between, it never does."""
+        samples = sum(job.n for job in jobs)
+        expiry = asyncio.get_running_loop().call_later(_RESERVED_S, self.release, jobs, samples)
+        self._reserved[id(jobs)] = _Reservation(samples, expiry)
+        self.samples += samples
 
-    def release(self, job: Job) -> None:
-        if reservation := self._reserved.pop(id(job), None):
-            reservation[1].cancel()
-            self.samples -= job.n
+    def release(self, jobs: Sequence[Job], at_most: int) -> None:
+        if (reservation := self._reserved.get(id(jobs))) is None:
+            return
+        released = min(at_most, reservation.samples)
+        self.samples -= released
+        reservation.samples -= released
+        if not reservation.samples:
+            self._reserved.pop(id(jobs)).expiry.cancel()
 
     def watch(self, samples: Sequence[int], sink: Sink) -> Sink:
         waiting = set(samples)

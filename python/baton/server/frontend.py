@@ -120,8 +120,7 @@ class Frontend:
             checks.check_submit(self._submit(job), self.card, self._allowed_peers, self.dp_ranks)
         checks.check_totals(jobs)
         self.check_room()
-        for job in jobs:
-            self._backlog.reserve(job)
+        self._backlog.reserve(jobs)
 
     def check_tokens(self, submit: Submit) -> None:
         """The same for a request that is opened at once."""
@@ -149,7 +148,7 @@ class Frontend:
         ids, unfinished = [], 0
         try:
             async for job in paced(jobs):
-                self._backlog.release(job)
+                self._backlog.release(jobs, job.n)
                 writers = [Writer(self.tokenizer, job, unfinished + sample, mailbox) for sample in range(job.n)]
                 unfinished += job.n
                 if (id := self._start(job, writers)) is not None:

@@ -1,4 +1,4 @@
-"""From a sample's outputs to deltas. What a slow reader has not read yet is merged, so it costs only its tokens."""
+"""From a sample's outputs to deltas. What a slow reader falls behind by is merged, so it costs only its tokens."""
 
 import asyncio
 from collections import deque
@@ -11,30 +11,33 @@ from baton.server.parsers.reasoning import ReasoningCounter, Thinking
 from baton.server.text.stream import TextStream
 from baton.server.text.tokenizer import Tokenizer
 
+MAX_UNREAD = 16  # deltas of a sample: benchmarks count events, so a brief lag must not merge them
 _DELTAS_IN_A_TURN = 64
 
 
 class Mailbox:
-    """The writers of one request that have something to say, each at most once."""
+    """The unread deltas of one request."""
 
     def __init__(self) -> None:
-        self._writers: deque[Writer] = deque()
+        self._unread: deque[tuple[Writer, Delta]] = deque()
         self._posted: asyncio.Future[None] | None = None
         self._in_this_turn = 0
 
-    def post(self, writer: "Writer") -> None:
-        self._writers.append(writer)
+    def post(self, writer: "Writer", delta: Delta) -> None:
+        self._unread.append((writer, delta))
         if self._posted is not None and not self._posted.done():
             self._posted.set_result(None)
 
     async def take(self) -> Delta:
         self._in_this_turn += 1
-        if not self._writers:
+        if not self._unread:
             self._posted, self._in_this_turn = asyncio.get_running_loop().create_future(), 0
             await self._posted
         elif self._in_this_turn % _DELTAS_IN_A_TURN == 0:  # a request with thousands of samples must not hog the loop
             await asyncio.sleep(0)
-        return self._writers.popleft().take()
+        writer, delta = self._unread.popleft()
+        writer.note_read()
+        return delta
 
 
 class Writer:
@@ -56,9 +59,10 @@ class Writer:
         self._reasoning = ReasoningCounter(job.thinking)
         self._written = 0
         self._due_tokens = 1  # the first token never waits for the interval
-        self._is_posted = False
+        self._unread = 0
+        self._is_due = False
         self._finish: Finish | None = None
-        # What is unread.
+        # What has not been posted yet.
         self._pieces: list[str] = []
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
@@ -81,19 +85,25 @@ class Writer:
         if stream.matched is not None:
             finish = replace(finish or Finish(FinishReason.STOP), reason=FinishReason.STOP, matched=stream.matched)
         self._finish = finish
-        if not self._is_posted and (finish is not None or len(self._tokens) >= self._due_tokens):
-            self._is_posted = True
-            self._mailbox.post(self)
-        return finish is not output.finish and output.finish is None
+        self._is_due = finish is not None or len(self._tokens) >= self._due_tokens
+        if self._is_due and self._unread < MAX_UNREAD:
+            self._post()
+        return finish is not None and output.finish is None
 
-    def take(self) -> Delta:
+    def note_read(self) -> None:
+        self._unread -= 1
+        if self._is_due:
+            self._post()
+
+    def _post(self) -> None:
         text, reasoned = "".join(self._pieces), self._reasoning.tokens
         delta = Delta(
             self._index, text, self._tokens, self._logprobs, self._finish, self._report, self._embedding, reasoned
         )
         self._pieces, self._tokens, self._logprobs, self._report = [], [], [], None
-        self._due_tokens, self._is_posted = self._job.stream_interval, False
-        return delta
+        self._due_tokens, self._is_due = self._job.stream_interval, False
+        self._unread += 1
+        self._mailbox.post(self, delta)
 
     def _push(self, tokens: tuple[int, ...], ends_on_stop_token: bool) -> int:
         """Returns how many of them belong to the reply."""

@@ -34,6 +34,7 @@ class Stage:
     refusal = None
     is_healthy = True
     is_frozen = False
+    is_paused = False
     weights = Weights()
     weight_version = weights.version
     load = Load()

@@ -26,6 +26,7 @@ from baton.server.job import TRACEPARENT
 from baton.server.metrics import Metrics
 from baton.server.observer import Observer, ObserverOptions
 from baton.server.text.files import NO_TEXT_FILES
+from baton.server.writer import MAX_UNREAD
 from unit.api.actor import CARD, TEMPLATE
 from unit.text.replies import text_files
 
@@ -93,10 +94,9 @@ def one_by_one(tokens):
     return outputs
 
 
-def test_what_a_slow_reader_has_missed_comes_as_one_event():
-    first, *rest = one_by_one([64] * 1000)
-    events = Puppet().events({"text": "hi", "return_logprob": True}, [first], rest)
-    assert [event["text"] for event in events] == ["a", "a" * 1000]
+def test_what_a_reader_falls_far_behind_by_comes_as_one_event():
+    events = Puppet().events({"text": "hi", "return_logprob": True}, one_by_one([64] * 1000))
+    assert [event["text"] for event in events] == ["a" * length for length in (*range(1, MAX_UNREAD + 1), 1000)]
     assert len(events[-1]["meta_info"]["output_token_logprobs"]) == 1000
 
 
@@ -113,7 +113,7 @@ def test_incremental_events_tell_of_the_prompt_once():
     body = {"input_ids": [5, 6], "return_logprob": True, "logprob_start_len": 0, "return_prompt_token_ids": True}
     outputs = one_by_one([64, 65, 66])
     outputs[0][1]["report"] = PromptReport(logprobs=(Logprob(-0.5),), weight_version="then")
-    first, last = Puppet({"streams_increments": True}).events(body, outputs[:1], outputs[1:])
+    first, last = Puppet({"streams_increments": True, "stream_interval": 2}).events(body, outputs[:1], outputs[1:])
     assert (first["text"], first["prompt_token_ids"]) == ("a", [5, 6])
     assert first["meta_info"]["input_token_logprobs"] == [[None, 5, None], [-0.5, 6, None]]
     assert (last["text"], last["output_ids"], "prompt_token_ids" in last) == ("bc", [65, 66], False)
@@ -143,7 +143,7 @@ def test_a_stop_string_keeps_what_the_engine_said_of_the_end():
 def test_reasoning_tokens_are_those_of_the_block(markers, prompt, reasoning, answer):
     puppet = Puppet({"reasoning_parser": "qwen3"}, text_files(markers))
     encode = puppet.frontend.tokenizer.encode
-    (event,) = puppet.events({"text": prompt}, one_by_one(encode(reasoning + answer)))
+    *_, event = puppet.events({"text": prompt}, one_by_one(encode(reasoning + answer)))
     assert event["meta_info"]["reasoning_tokens"] == len(encode(reasoning))
 
 

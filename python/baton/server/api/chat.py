@@ -147,7 +147,7 @@ def _call(call: Call, is_streamed: bool) -> Json:
 
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
-    request = ChatRequest.read(frontend, body)
+    request = await ChatRequest.read(frontend, body)
     request_id = request.request_id("chatcmpl-")
     with request.in_own_words():
         order, syntax = await request.order(frontend)

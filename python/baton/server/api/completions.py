@@ -118,7 +118,7 @@ class CompletionReply(OpenAIReply):
 
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
-    request = CompletionRequest.read(frontend, body)
+    request = await CompletionRequest.read(frontend, body)
     request_id = request.request_id("cmpl-")
     with request.in_own_words():
         orders = await request.orders(frontend)

@@ -134,13 +134,13 @@ def _vector(sample: Sample, dimensions: int | None) -> NDArray[np.float32]:
 
 
 async def prepare_openai(frontend: Frontend, body: Json) -> Reply:
-    request = OpenAIEmbeddingRequest.read(frontend, body)
+    request = await OpenAIEmbeddingRequest.read(frontend, body)
     return OpenAIEmbeddingReply(frontend, await request.jobs(frontend), request)
 
 
 async def prepare_native(frontend: Frontend, body: Json) -> Reply:
     started_s = time.monotonic()
-    request = EncodeRequest.read(frontend, body)
+    request = await EncodeRequest.read(frontend, body)
     return EncodeReply(frontend, await request.jobs(frontend), request, started_s)
 
 

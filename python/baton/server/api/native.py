@@ -47,7 +47,7 @@ class GenerateRequest(NativePrompts, GenerationRequest):
     sampling_params: NativeSampling | Objects[NativeSampling] = Field(default_factory=NativeSampling)
     return_logprob: bool | Items[bool] = False
     top_logprobs_num: int | Items[int] = 0
-    logprob_start_len: int | Items[int | None] = -1
+    logprob_start_len: int | Items[int | None] | None = None
     token_ids_logprob: Items[int] | Items[Items[int] | None] = Field(default_factory=list)
     return_text_in_logprobs: bool = False
 
@@ -181,7 +181,7 @@ def _finish_reason(sample: Sample) -> Json | None:
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     started_s = time.monotonic()
-    request = GenerateRequest.read(frontend, body)
+    request = await GenerateRequest.read(frontend, body)
     with request.in_own_words():
         jobs = await request.jobs(frontend, request.request_id(), await request.orders(frontend))
     return NativeReply(frontend, jobs, request, started_s)

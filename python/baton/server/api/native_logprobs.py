@@ -21,8 +21,8 @@ class LogprobFormat:
     ) -> Columns:
         """`side` is input or output. The position at which scoring begins has no logprob."""
         entry = self._entry
-        pairs = zip(tokens, logprobs, strict=True)
-        columns: Columns = {f"{side}_token_logprobs": [entry(token, at and at.value) for token, at in pairs]}
+        own = [entry(token, at.value if at else None) for token, at in zip(tokens, logprobs, strict=True)]
+        columns: Columns = {f"{side}_token_logprobs": own}
         if params.top_logprobs:
             columns[f"{side}_top_logprobs"] = [at and [entry(*other) for other in at.top] for at in logprobs]
         if chosen := params.chosen_logprobs:

@@ -33,9 +33,9 @@ class OpenAIRequest(GenerationRequest, SamplingFields):
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
 
     @classmethod
-    def read(cls, frontend: Frontend, body: Json) -> Self:
+    async def read(cls, frontend: Frontend, body: Json) -> Self:
         need_tokenizer(frontend.card, "Unlike /generate, this route")
-        return super().read(frontend, body)
+        return await super().read(frontend, body)
 
     def field_names(self) -> dict[str, str]:
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"

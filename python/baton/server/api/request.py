@@ -1,5 +1,6 @@
 """What every request for the model has, whichever route it came by, and how it becomes jobs."""
 
+import asyncio
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
@@ -14,8 +15,8 @@ from baton.core.messages import Bootstrap, Grammar, SamplingParams
 from baton.errors import RequestError
 from baton.server.api.bootstrap import BootstrapFields
 from baton.server.api.constraints import raw_thinking
-from baton.server.api.sampling import SamplingFields
-from baton.server.api.schema import MAX_OBJECTS, Items, Json, Schema, parse, per_prompt
+from baton.server.api.sampling import SamplingFields, WholeNumbers
+from baton.server.api.schema import MAX_OBJECTS, Items, Json, parse, per_prompt
 from baton.server.api.unsupported import refuse_unsupported
 from baton.server.card import ModelCard
 from baton.server.checks import MAX_NAME_CHARACTERS
@@ -23,6 +24,8 @@ from baton.server.frontend import Frontend
 from baton.server.job import TRACEPARENT, Job
 from baton.server.pacing import paced
 from baton.server.parsers.reasoning import Thinking
+
+_INLINE_OBJECTS = 256  # validating more on the event loop would hold up every stream
 
 Prompt = str | list[int]
 Prompts = str | list[int] | list[str] | list[list[int]]
@@ -57,7 +60,7 @@ class Order:
         return params
 
 
-class ModelRequest(Schema):
+class ModelRequest(WholeNumbers):
     """Unknown fields are ignored: routers add their own, and `model` may name anything."""
 
     is_embedding: ClassVar[bool] = False
@@ -77,14 +80,16 @@ class ModelRequest(Schema):
         return fields
 
     @classmethod
-    def read(cls, frontend: Frontend, body: Json) -> Self:
+    async def read(cls, frontend: Frontend, body: Json) -> Self:
         """A request of the kind that this server does not serve is told so, whatever else is wrong with it."""
         if cls.is_embedding and not frontend.card.is_embedding:
             raise RequestError("This server generates text; embeddings need a worker started with --is-embedding.")
         if frontend.card.is_embedding and not cls.is_embedding:
             raise RequestError("This server runs with --is-embedding, and generates no text; use /v1/embeddings.")
         frontend.check_room()
-        return parse(cls, body)
+        lists = (value for value in body.values() if isinstance(value, list) and value)
+        objects = sum(len(value) for value in lists if isinstance(value[0], dict))
+        return await asyncio.to_thread(parse, cls, body) if objects > _INLINE_OBJECTS else parse(cls, body)
 
     def field_names(self) -> dict[str, str]:
         """What this request calls the things that the front end's checks name otherwise."""

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, Strict, model_validator
 
 from baton.core.messages import SamplingParams
 from baton.server.api.constraints import ConstraintFields
-from baton.server.api.schema import Items
+from baton.server.api.schema import Items, Schema
 from baton.server.api.unsupported import UNSUPPORTED, refuse_unsupported
 from baton.server.card import ModelCard
 
@@ -16,7 +16,22 @@ GREEDY_BELOW = 1e-6
 TokenKey = Annotated[int, Strict(False)]  # the keys of a JSON object are strings
 
 
-class SamplingFields(ConstraintFields):
+class WholeNumbers(Schema):
+    """Takes 4.0 for 4, as JSON Schema does: some clients have only one kind of number."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_integers(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return fields | {name: int(value) for name, value in fields.items() if _is_whole(value)}
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+
+
+class SamplingFields(ConstraintFields, WholeNumbers):
     """Fields named as in `SamplingParams` are passed on; a route gives them its own names by aliases."""
 
     n: int = Field(default=1, ge=1)

@@ -15,7 +15,6 @@ from baton.server.frontend import Frontend
 from baton.server.pacing import paced
 
 MAX_CHARACTERS = 1 << 22  # a text may exceed the context, as a client may be asking whether it does
-MAX_TOKENS = 1 << 22
 _INLINE_TOKENS = 4096
 
 
@@ -48,13 +47,11 @@ async def tokenize(frontend: Frontend, body: TokenizeRequest) -> Json:
 async def detokenize(frontend: Frontend, body: DetokenizeRequest) -> Json:
     need_tokenizer(frontend.card, "This route")
     rows = [row for row in as_batch(body.tokens) if isinstance(row, list)]
-    if (tokens := sum(map(len, rows))) > MAX_TOKENS:
-        raise RequestError(f"tokens has more than {MAX_TOKENS} entries.", param="tokens")
 
     def decode() -> list[str]:
         for row in rows:
             check_token_ids(row, frontend.card, "tokens")
         return [frontend.tokenizer.decode(row, skip_special_tokens=body.skip_special_tokens) for row in rows]
 
-    texts = await asyncio.to_thread(decode) if tokens + len(rows) > _INLINE_TOKENS else decode()
+    texts = await asyncio.to_thread(decode) if sum(map(len, rows)) + len(rows) > _INLINE_TOKENS else decode()
     return {"text": texts if is_batch(body.tokens) else texts[0]}

@@ -87,7 +87,9 @@ def _added_tokens(config: _TokenizerConfig, named: list[str]) -> tuple[AddedToke
 def _given_template(path: Path) -> str:
     if not path.exists() and str(path) not in BUILT_IN_TEMPLATES:
         raise StartupError(f"--chat-template {path} is no file; give one, or one of {', '.join(BUILT_IN_TEMPLATES)}.")
-    return read_text(BUILT_IN_TEMPLATES.get(str(path), path))
+    if not (source := read_text(BUILT_IN_TEMPLATES.get(str(path), path))).strip():
+        raise StartupError(f"--chat-template {path} is empty; save it again.")
+    return source
 
 
 def _templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:

@@ -21,7 +21,7 @@ _CUT_MARK = "BATON_CONTINUES_HERE"
 class ChatTemplate:
     def __init__(self, files: TextFiles) -> None:
         self._special_tokens = files.special_tokens
-        self._templates = {name: _compile(name, source) for name, source in files.chat_templates.items()}
+        self._templates = {name: _compile(name, text) for name, text in files.chat_templates.items() if text.strip()}
 
     def render(
         self,
