@@ -7,6 +7,7 @@ It needs a GPU. With --tiny it runs the references on a CPU, which only shows th
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -19,10 +20,12 @@ from timing import copy_bandwidth, device_time_s
 from torch import Tensor
 from torch.nn.functional import linear
 
+from baton_kernel.cublas_fp8_linear.reference import suits_cublas
 from baton_kernel.fp8 import Fp8, quantize
 from baton_kernel.routing import Routing
 
 BLOCK = (128, 128)
+CUBLAS_LEAST_TOKENS = 64
 TARGET_SHARE_OF_FLOOR = 0.75
 TARGET_SPEEDUP = 1.3
 
@@ -77,7 +80,7 @@ FULL = Plan(
     linears=((2112, 7168), (7168, 2048), (24576, 1536), (24576, 4096), (4096, 12288)),
     linear_tokens=(1, 16, 64, 512, 8192),
 )
-TINY = Plan("cpu", "reference", 1, {"tiny": Layer(4, 2, 128, 128)}, (1, 16), ((128, 256),), (1, 32))
+TINY = Plan("cpu", "reference", 1, {"tiny": Layer(4, 2, 128, 128)}, (1, 16), ((128, 512),), (1, 64))
 
 
 def weight_bytes(elements: int, fp8: bool) -> int:
@@ -112,12 +115,17 @@ def measure_linear(plan: Plan, shape: tuple[int, int], tokens: int, bandwidth: f
         make = partial(plan.matrix, *shape, fp8=fp8)
         return plan.uncached_time_s(lambda weight: product(x, weight, None), make, weight_bytes(elements, fp8))
 
-    bf16_s, fp8_s = time_s(linear, fp8=False), time_s(plan.kernel("fp8_linear"), fp8=True)
+    bf16_s, own_s, cublas_s = time_s(linear, fp8=False), time_s(plan.kernel("fp8_linear"), fp8=True), None
+    if tokens >= CUBLAS_LEAST_TOKENS and suits_cublas(*shape, BLOCK):
+        with suppress(RuntimeError):  # not every GPU and CUDA has block-scaled products
+            cublas_s = time_s(plan.kernel("cublas_fp8_linear"), fp8=True)
+    fp8_s = min(own_s, cublas_s or math.inf)  # a worker measures both, and takes the faster
     return {
         "weight": f"{shape[0]} x {shape[1]}",
         "tokens": tokens,
         "bf16_us": 1e6 * bf16_s,
-        "fp8_us": 1e6 * fp8_s,
+        "own_fp8_us": 1e6 * own_s,
+        "cublas_fp8_us": cublas_s and 1e6 * cublas_s,
         "speedup": bf16_s / fp8_s,
         "fp8_tflops": 2 * tokens * elements / fp8_s / 1e12,
         "share_of_floor": weight_bytes(elements, fp8=True) / bandwidth / fp8_s,

@@ -71,13 +71,13 @@ class LlamaCpp:
             "--ctx-size": batch * -(-(prompt_tokens + new_tokens) // _CONTEXT_STEP) * _CONTEXT_STEP,
             "--device": "none",
             "--output-format": "jsonl",
-            "-npl": batch,
+            "-npl": f"{batch},1",  # its last line is sometimes lost as it exits, so a spare run follows
             "-npp": prompt_tokens,
             "-ntg": new_tokens - 1,  # steps after the prompt's, which gives the first token
         }
         command = [str(self.program), *(str(word) for flag in flags.items() for word in flag)]
         run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         results = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
-        if run.returncode or len(results) != 1:
-            raise StartupError(f"{PROGRAM} gave no time:\n{run.stderr[-2000:]}")
+        if run.returncode or not results:
+            raise StartupError(f"{PROGRAM} gave no time, and the status {run.returncode}:\n{run.stderr[-2000:]}")
         return float(results[0]["t"]), None

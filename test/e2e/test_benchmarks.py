@@ -51,7 +51,7 @@ def test_the_tiny_offline_run_reports_every_part(tmp_path):
 def stand_in_for_llama_cpp(folder):
     """It is the faster peer for 16 requests, and the slower one for a single request."""
     program = folder / "llama-batched-bench"
-    program.write_text("""#!/bin/sh\ncase "$*" in *"-npl 16 "*) echo '{"t": 1e-9}';; *) echo '{"t": 1e9}';; esac\n""")
+    program.write_text("""#!/bin/sh\ncase "$*" in *"-npl 16,"*) echo '{"t": 1e-9}';; *) echo '{"t": 1e9}';; esac\n""")
     program.chmod(0o755)
     return folder
 
