@@ -225,8 +225,27 @@ def test_weights_come_by_broadcast_in_buckets(pair, old, new):
         assert pair.serves(new)["weight_version"] == "1"
 
 
+def test_a_broadcast_reaches_a_pair_in_the_middle_of_a_hand_off(pair, new):
+    """Prefill stands still for the broadcast, so decode must not wait for the prompt that it wants."""
+    with closing(Trainer({poster(worker): len(worker.ranks()) for worker in pair.workers})) as trainer:
+        assert pair.prefill.post("/pause_generation", {"mode": "in_place"}).ok
+        reply = ThreadPoolExecutor(1).submit(pair.decode.generate, pair.fetching(greedy(PROMPT, 6)))
+        wait_until(lambda: pair.decode.metric("sglang:num_decode_transfer_queue_reqs"))
+        assert all(each["success"] for each in trainer.send(read_tensors(new)))
+        pair.order("/continue_generation")
+        oracle_for(new).check_result(PROMPT, reply.result(30), 6)
+
+
+def test_a_broadcast_that_is_too_short_is_not_taken_for_weights(pair, old, new):
+    name, tensor = next(iter(read_tensors(new).items()))
+    with closing(Trainer({poster(pair.decode): len(pair.decode.ranks())}, timeout_s=3)) as trainer:
+        (reply,) = trainer.send({name: tensor.bfloat16()}, dtypes=["float32"])
+        assert not reply["success"] and "fewer bytes" in reply["message"]
+    pair.serves(old)
+
+
 def test_a_trainer_that_stops_halfway_changes_nothing(pair, old, new):
-    with closing(Trainer({poster(pair.decode): len(pair.decode.ranks())}, "quitter", timeout_s=3)) as trainer:
+    with closing(Trainer({poster(pair.decode): len(pair.decode.ranks())}, timeout_s=3)) as trainer:
         (reply,) = trainer.send(read_tensors(new), broadcasts=2)
         assert not reply["success"] and "the broadcast failed" in reply["message"]
     pair.serves(old)
@@ -242,8 +261,10 @@ def test_memory_is_lent_and_taken_back(pair, old, new):
     pair.order("/release_memory_occupation")
     pair.order("/resume_memory_occupation", {"tags": ["weights"]})
     pair.load(new)
+    waiting = ThreadPoolExecutor(1).submit(pair.serves, new)
+    wait_until(lambda: pair.decode.metric("sglang:http_requests_active", endpoint="/generate"))
     pair.order("/resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]})
-    pair.serves(new)
+    waiting.result(30)
 
 
 def test_the_gateway_follows_the_weights(pair, old, new):
@@ -272,7 +293,7 @@ def test_the_engine_object_does_the_same(old, new):
         engine.resume_memory_occupation()
         engine.continue_generation()
         serves(new)
-        with closing(Trainer({lambda route, body: getattr(engine, route[1:])(**body): 1}, "local")) as trainer:
+        with closing(Trainer({lambda route, body: getattr(engine, route[1:])(**body): 1})) as trainer:
             trainer.send(read_tensors(old))
         serves(old)
         with pytest.raises(baton.RequestError, match="no folder"):

@@ -3,21 +3,25 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from itertools import count
 
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import Backend, _new_process_group_helper, _world
 
 from support.servers import free_port
 
+_NUMBERS = count()
+
 
 class Trainer:
     """`members` maps a function that posts (route, body) to that worker's number of ranks."""
 
-    def __init__(self, members, name="policy", timeout_s=60):
+    def __init__(self, members, timeout_s=60):
+        name = f"policy_{next(_NUMBERS)}"  # torch never takes a name twice
         self._members, self._name, self._pool = members, name, ThreadPoolExecutor(len(members))
         port, size, offset, joining = free_port(), 1 + sum(members.values()), 1, []
         for post, ranks in members.items():
-            place = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": offset, "world_size": size}
+            place = {"master_address": "127.0.0.1", "master_port": str(port), "rank_offset": offset, "world_size": size}
             body = place | {"group_name": name, "backend": "gloo", "timeout": timeout_s}
             joining.append(self._pool.submit(post, "/init_weights_update_group", body))
             offset += ranks

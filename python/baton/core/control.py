@@ -87,6 +87,7 @@ class StartProfile(Struct, frozen=True, tag=True):
     steps: int | None = None  # None goes on until it is stopped
     on_host: bool = True
     on_device: bool = True
+    with_memory: bool = False
     with_stack: bool = False
     record_shapes: bool = False
 

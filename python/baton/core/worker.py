@@ -40,7 +40,9 @@ class Worker:
 
     @property
     def is_replying(self) -> bool:
-        return bool(self._samples)
+        """A prompt that is still being fetched does not count: it may wait for a peer, and can start again."""
+        scheduler = self.scheduler
+        return not all(request.is_for_peer for request in (*scheduler.queued, *scheduler.ready, *scheduler.running))
 
     @property
     def cost_in_flight(self) -> float:

@@ -7,7 +7,7 @@ import torch
 
 from baton.args import ServerArgs
 from baton.core.control import FromDisk, FromGroup, JoinGroup, LeaveGroup, StartProfile, StopProfile
-from baton.engine.rank_wire import Chore, Commit, Done, KeepReleased, Stage, Unstage
+from baton.engine.rank_wire import Chore, Commit, Done, KeepReleased, RecordGraphs, Stage, Unstage
 from baton.errors import StartupError
 from baton.executor.build import Built
 from baton.executor.profiler import Profiler
@@ -29,26 +29,29 @@ class Chores:
         self._groups: dict[str, TrainerGroup] = {}
 
     def do(self, chore: Chore | JoinGroup) -> Done:
+        # A failure in the first two ends the worker: half of two models must not serve, nor ranks wait for each other.
         if isinstance(chore, Commit):
-            self._built.updater.commit()  # a failure here ends the worker: half of two models must not serve
-            return Done(digest=self._built.updater.digest)
-        try:
-            self._try(chore)
-        except (StartupError, OSError, ValueError, RuntimeError, MemoryError) as error:
-            logger.debug("%s has failed", type(chore).__name__, exc_info=error)
-            return Done(str(error).partition("\n")[0] or type(error).__name__)
+            self._built.updater.commit()
+        elif isinstance(chore, RecordGraphs):
+            self._built.residence.record_graphs()
+        else:
+            try:
+                return Done(digest=self._try(chore))
+            except (StartupError, OSError, ValueError, RuntimeError, MemoryError) as error:
+                logger.debug("%s has failed", type(chore).__name__, exc_info=error)
+                return Done(str(error).partition("\n")[0] or type(error).__name__)
         return Done()
 
-    def _try(self, chore: Chore | JoinGroup) -> None:
+    def _try(self, chore: Chore | JoinGroup) -> str:
         match chore:
             case Stage(FromDisk(folder)):
-                self._built.updater.stage_checkpoint(Path(folder), self._ranks_on_host)
+                return self._built.updater.stage_checkpoint(Path(folder), self._ranks_on_host)
             case Stage(FromGroup() as source):
-                self._built.updater.stage_tensors(self._receive(source))
+                return self._built.updater.stage_tensors(self._receive(source))
             case Unstage():
                 self._built.updater.discard()
             case KeepReleased(memory):
-                self._built.residence.keep_released(memory)
+                self._built.residence.keep_released(memory, self._ranks_on_host)
             case JoinGroup(name):
                 self._leave(name)  # a trainer that has restarted uses the name again
                 if len(self._groups) >= _MAX_GROUPS:
@@ -60,13 +63,14 @@ class Chores:
                 self.profiler.start(chore)
             case StopProfile():
                 self.profiler.stop()
+        return ""
 
     def _receive(self, source: FromGroup) -> dict[str, torch.Tensor]:
         if source.group not in self._groups:
             raise ValueError(f"this worker is in no group {source.group!r}; call /init_weights_update_group")
         try:
-            return self._groups[source.group].receive(source.tensors)
-        except RuntimeError as error:
+            return self._groups[source.group].receive(source.tensors, self._ranks_on_host)
+        except (RuntimeError, StartupError) as error:
             self._leave(source.group)  # what is left of these broadcasts would be taken for the next
             raise ValueError(f"the broadcast failed, and this worker has left the group: {error}") from error
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from baton.core import control
@@ -11,7 +12,7 @@ from baton.core.data_parallel import DataParallel
 from baton.core.messages import Weights
 from baton.disaggregation.orders import CloseTransports, OpenTransports
 from baton.engine.loop import StepLoop
-from baton.engine.rank_wire import Commit, Done, KeepReleased, Stage, Unstage
+from baton.engine.rank_wire import Commit, Done, KeepReleased, RecordGraphs, Stage, Unstage
 from baton.engine.roll_call import Rank
 from baton.errors import RequestError
 
@@ -24,7 +25,10 @@ _READS_TIMEOUT_S = 10
 
 
 class Control:
-    def __init__(self, core: DataParallel, loop: StepLoop, ranks: Sequence[Rank], manager: "Manager | None") -> None:
+    def __init__(
+        self, core: DataParallel, loop: StepLoop, ranks: Sequence[Rank], manager: "Manager | None", timeout_s: float
+    ) -> None:
+        self._timeout_s = timeout_s
         self._core = core
         self._loop = loop
         self._ranks = ranks
@@ -51,14 +55,24 @@ class Control:
             return self._join(order)
         if isinstance(order, ChangeWeights):
             return self._update_when_clear(order)
-        return self._alone(lambda: self._carry_out(order))
+        return self._carry_out_alone(order)
 
-    async def _alone(self, work: Callable[[], Awaitable[None]]) -> None:
+    @property
+    def _is_halted(self) -> bool:
+        return self._is_paused or bool(self._released)
+
+    @asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
         async with self._one_at_a_time:
             try:
-                await work()
+                yield
             finally:
-                self._core.is_paused = self._is_paused or bool(self._released)
+                self._core.is_paused = self._is_halted
+                self._loop.hold_arrivals("memory", Memory.CACHE in self._released)  # no hand-off could begin
+
+    async def _carry_out_alone(self, order: control.Order) -> None:
+        async with self._alone():
+            await self._carry_out(order)
 
     async def _carry_out(self, order: control.Order) -> None:
         match order:
@@ -98,29 +112,40 @@ class Control:
     async def _update_when_clear(self, order: ChangeWeights) -> None:
         """A reply that nobody has paused comes from one set of weights."""
         async with self._one_update:
-            with self._loop.holding_arrivals():
-                await self._loop.until(lambda: self._core.is_paused or not self._core.is_replying)
-                await self._alone(lambda: self._update(order))
+            self._loop.hold_arrivals("update", True)
+            try:
+                while True:
+                    await self._loop.until(lambda: self._is_halted or not self._core.is_replying)
+                    async with self._alone():
+                        await self._stand_still()
+                        if self._is_halted or not self._core.is_replying:  # a hand-off may have ended meanwhile
+                            return await self._update(order)
+            finally:
+                self._loop.hold_arrivals("update", False)
 
     async def _update(self, order: ChangeWeights) -> None:
-        if order.source is not None and Memory.WEIGHTS in self._released:
-            raise RequestError("The weights are released; resume them first.")
-        await self._stand_still()
         old = self._core.weights
         digest = old.digest if order.source is None else await self._replace(order.source)
+        for worker in () if self._is_halted else self._core.workers:
+            worker.retract()  # what has been fetched since is of the old weights
         self._core.change_weights(Weights(old.version if order.version is None else order.version, digest))
         self._is_paused |= order.keeps_pause
         logger.info("The weights are now %s", self._core.weights)
 
     async def _replace(self, source: control.FromDisk | control.FromGroup) -> str:
+        if Memory.WEIGHTS in self._released:
+            if isinstance(source, control.FromGroup):  # or the next call would take this one's broadcasts
+                await self._among_steps(control.LeaveGroup(source.group))
+            raise RequestError("The weights are released; resume them first.")
         try:
-            await self._among_steps(Stage(source))
+            digest, *others = {done.digest for done in await self._among_steps(Stage(source))}
+            if others:
+                raise RequestError("The ranks have read different weights; check that all nodes see the same files.")
         except RequestError:
             await self._among_steps(Unstage())
             raise
-        digests = {done.digest for done in await self._among_steps(Commit())}
-        assert len(digests) == 1, "the ranks have loaded different weights"
-        return digests.pop()
+        await self._among_steps(Commit())
+        return digest
 
     async def _keep_released(self, memory: frozenset[Memory]) -> None:
         """Until it has succeeded, all that it touches counts as released."""
@@ -134,6 +159,8 @@ class Control:
         if Memory.CACHE in before - memory and self._manager is not None:
             self._manager.hang_up("this worker's cache has moved")  # on those that were still greeting it
             await _all_done([rank.orders.call(OpenTransports(), Done) for rank in self._ranks])
+        if not memory:
+            await self._among_steps(RecordGraphs())
         self._released = memory
 
     async def _vacate(self) -> None:
@@ -150,8 +177,13 @@ class Control:
             raise RequestError("A read from a frozen prefill worker may still land in the cache.") from None
         await _all_done([rank.orders.call(CloseTransports(), Done) for rank in self._ranks])
 
-    def _among_steps(self, chore: object) -> Awaitable[list[Done]]:
-        return _all_done([rank.steps.call(chore, Done) for rank in self._ranks])
+    async def _among_steps(self, chore: object) -> list[Done]:
+        """A rank that is stuck in a chore ends the worker: no step could follow it."""
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                return await _all_done([rank.steps.call(chore, Done) for rank in self._ranks])
+        except TimeoutError:
+            raise RuntimeError(f"A rank has not finished {type(chore).__name__} in time (--dist-timeout).") from None
 
 
 async def _all_done(calls: Sequence[Awaitable[Done]]) -> list[Done]:

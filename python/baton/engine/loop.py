@@ -56,19 +56,20 @@ class StepLoop:
         self._events: list[_Event | None] = []
         self._alarm: asyncio.TimerHandle | None = None
         self._reports: list[RankReport] = []
-        self._held: dict[int, Submit] | None = None
+        self._holds: set[str] = set()
+        self._held: dict[int, Submit] = {}
         self._orders_in_progress = 0
         self._waits: dict[asyncio.Future[None], Callable[[], bool]] = {}
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._core.is_busy or self._compiling or self._orders_in_progress)
+        return bool(self._core.is_busy or self._compiling or self._held or self._orders_in_progress)
 
     def take(self, command: Submit | Prefill | Abort | Drain) -> None:
         """A request waits here until the ranks have compiled its grammar, so that no step has to."""
         if not isinstance(command, Submit):
             if isinstance(command, Abort):
-                self.post(self._compiling.pop(command.id, None) or (self._held or {}).pop(command.id, None))
+                self.post(self._compiling.pop(command.id, None) or self._held.pop(command.id, None))
             self.post(command)
         elif command.params.grammar is None:
             self._admit(command)
@@ -81,20 +82,15 @@ class StepLoop:
             self.post(None)
 
     def _admit(self, submit: Submit | None) -> None:
-        if submit is None or self._held is None:
-            self.post(submit)
-        else:
-            self._held[submit.id] = submit
+        if submit is not None and self._holds:
+            self._held[submit.id], submit = submit, None
+        self.post(submit)
 
-    @contextmanager
-    def holding_arrivals(self) -> Iterator[None]:
-        held = self._held = {}
-        try:
-            yield
-        finally:
-            self._held = None
-            for submit in held.values():
-                self.post(submit)
+    def hold_arrivals(self, reason: str, holds: bool) -> None:
+        """New requests wait outside the core while there is any reason."""
+        self._holds = self._holds | {reason} if holds else self._holds - {reason}
+        for id in list(self._held):
+            self._admit(self._held.pop(id))
 
     @contextmanager
     def attending(self) -> Iterator[None]:

@@ -81,7 +81,7 @@ def _assemble(
         spawn(pulse.watch(lambda: loop.is_busy or manager.has_links, hang_up))
     loads = [worker.load() for worker in core.workers]
     ready = wire.Ready(identity, manager.port if manager else None, first.config.context_length, first.choices, loads)
-    return loop, Control(core, loop, ranks, manager), ready
+    return loop, Control(core, loop, ranks, manager, args.dist_timeout), ready
 
 
 if __name__ == "__main__":

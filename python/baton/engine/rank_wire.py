@@ -77,13 +77,17 @@ class KeepReleased(Struct, frozen=True, tag=True):
     memory: frozenset[Memory]
 
 
+class RecordGraphs(Struct, frozen=True, tag=True):
+    """Every rank has all its memory back."""
+
+
 # These come among the steps, and are answered by a Done. So is a JoinGroup, which comes among the orders.
-Chore = Stage | Commit | Unstage | KeepReleased | LeaveGroup | StartProfile | StopProfile
+Chore = Stage | Commit | Unstage | KeepReleased | RecordGraphs | LeaveGroup | StartProfile | StopProfile
 
 
 class Done(Struct, frozen=True):
     error: str = ""
-    digest: str = ""  # of its weights
+    digest: str = ""  # of the weights that it has staged
 
 
 class Loaded(Struct, frozen=True):

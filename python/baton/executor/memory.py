@@ -1,7 +1,5 @@
 """How many blocks the arena gets."""
 
-from pathlib import Path
-
 import psutil
 import torch
 
@@ -9,6 +7,7 @@ from baton.args import ServerArgs
 from baton.core.layout import FIRST_BLOCK, Layout
 from baton.errors import StartupError
 from baton.executor.device import ranks_sharing
+from baton.host_memory import free_host_bytes
 from baton.models.base import Blueprint
 from baton.models.config import ModelConfig
 
@@ -23,7 +22,7 @@ def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, chun
     """Call it once every rank has loaded its weights."""
     limit_tokens, device = args.max_total_tokens, blueprint.parameters.device
     sharing = ranks_sharing(args, device)
-    free_bytes = _free_host_bytes() // sharing
+    free_bytes = free_host_bytes() // sharing
     if device.type == "cuda":
         budget_bytes = _gpu_budget_bytes(args, blueprint, chunk, sharing)
     elif args.mem_fraction_static is not None:
@@ -67,12 +66,3 @@ def _activations_per_token(config: ModelConfig) -> int:
     if (delta := config.delta) is not None:
         widths.append(12 * delta.value_heads * max(delta.key_dim, delta.value_dim))
     return 8 * config.hidden_size + max(widths)
-
-
-def _free_host_bytes() -> int:
-    free_bytes: int = psutil.virtual_memory().available
-    try:
-        container_bytes = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):
-        return free_bytes
-    return min(free_bytes, container_bytes - int(psutil.Process().memory_info().rss))

@@ -43,7 +43,11 @@ class Profiler:
     def count_step(self) -> None:
         if self._trace is not None:
             self._steps += 1
-            self._follow(self._trace)
+            try:
+                self._follow(self._trace)
+            except RuntimeError as error:  # nobody waits for an answer, and serving must go on
+                self._trace = self._recording = None
+                logger.error("The profile has failed: %s", error)
 
     def stop(self) -> None:
         trace, recording, self._trace, self._recording = self._trace, self._recording, None, None
@@ -65,7 +69,10 @@ class Profiler:
             on_device = trace.on_device and self._has_gpu
             activities = [ProfilerActivity.CPU] * (trace.on_host or not on_device) + [ProfilerActivity.CUDA] * on_device
             self._recording = profile(
-                activities=activities, with_stack=trace.with_stack, record_shapes=trace.record_shapes
+                activities=activities,
+                with_stack=trace.with_stack,
+                record_shapes=trace.record_shapes,
+                profile_memory=trace.with_memory,
             )
             self._recording.start()
         elif self._steps - trace.skipped_steps == trace.steps:

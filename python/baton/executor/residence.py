@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 from baton.core.control import Memory
 from baton.executor.arena import Arena
 from baton.executor.capture import Recorder
+from baton.host_memory import check_host_room
 from baton.models.parameters import Parameters
 
 
@@ -21,14 +22,14 @@ class Residence:
         self._saved: list[tuple[UntypedStorage, Tensor]] = []
 
     @torch.inference_mode()
-    def keep_released(self, released: Collection[Memory]) -> None:
+    def keep_released(self, released: Collection[Memory], ranks_on_host: int = 1) -> None:
         """If memory runs out it raises, and can be called again."""
         if self._recorder is not None:
             self._recorder.erase()
         if Memory.CACHE in released:
             self._arena.blocks.untyped_storage().resize_(0)
         if Memory.WEIGHTS in released:
-            self._save_weights()
+            self._save_weights(ranks_on_host)
         if self._arena.blocks.is_cuda:
             torch.cuda.empty_cache()
         if Memory.WEIGHTS not in released:
@@ -36,11 +37,17 @@ class Residence:
         if Memory.CACHE not in released and not (storage := self._arena.blocks.untyped_storage()).nbytes():
             storage.resize_(self._arena.blocks.numel())
             self._arena.wipe()
-        if self._recorder is not None and not released:
+
+    @torch.inference_mode()
+    def record_graphs(self) -> None:
+        """Once every rank has all its memory back: capturing runs collectives."""
+        if self._recorder is not None:
             self._recorder.record_again()
 
-    def _save_weights(self) -> None:
+    def _save_weights(self, ranks_on_host: int) -> None:
         """They wait in host memory, so that no path leads to serving from what is left in a new allocation."""
+        if not self._saved:
+            check_host_room(ranks_on_host * self._parameters.size_bytes, "Keeping the weights")
         for tensor in self._parameters.tensors():
             if (storage := tensor.untyped_storage()).nbytes():
                 self._saved.append((storage, _bytes_of(storage).to("cpu", copy=True)))

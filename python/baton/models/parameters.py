@@ -111,6 +111,10 @@ class Parameters:
                 linear.weight.copy_(linear.packed.to_dense())
             linear.packed = None
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
+
     def tensors(self) -> Iterator[Tensor]:
         """Views that between them cover every weight."""
         return (tensor for slot in self.slots.values() for part in slot.parts for tensor in part.tensors)

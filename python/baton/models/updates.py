@@ -4,20 +4,24 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
-import psutil
 import torch
 from torch import Tensor
 
 from baton.errors import StartupError
+from baton.host_memory import check_host_room
 from baton.models.checkpoint import own_name, read_checkpoint, weights_digest
 from baton.models.config import ModelConfig
-from baton.models.decoder.vocabulary import HEAD
+from baton.models.decoder.vocabulary import EMBEDDING, HEAD
 from baton.models.parameters import Parameters
 from baton.models.slots import SCALE_SUFFIX, Part, Slot
 from baton.models.weights import check_fit, fill_slot, load_weights, owners
 from baton_kernel.fp8 import Fp8
 
+T = TypeVar("T")
+
+_EMBEDDING, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 _HOST = torch.device("cpu")
 _SUMMED_RUN = 1024
 
@@ -47,40 +51,35 @@ class Updater:
         return self._origin.digest
 
     @torch.inference_mode()
-    def stage_checkpoint(self, folder: Path, ranks_on_host: int) -> None:
-        """In host memory: the device has no room for a second copy."""
+    def stage_checkpoint(self, folder: Path, ranks_on_host: int) -> str:
+        """In host memory: the device has no room for a second copy. Returns the digest that it would have."""
         stored = read_checkpoint(folder, self._config)
-        if self._is_tied:
-            stored.pop(f"{HEAD}.weight", None)
-        check_fit(folder, replace(self._parameters, stored=stored))
-        needed_bytes = ranks_on_host * sum(tensor.nbytes for tensor in self._parameters.tensors())
-        if needed_bytes > (total_bytes := psutil.virtual_memory().available):
-            raise StartupError(
-                f"Staging the weights takes {needed_bytes} bytes of host memory; {total_bytes} are free."
-            )
-        slots = {name: _blank(slot, _HOST) for name, slot in self._parameters.slots.items()}
-        load_weights(replace(self._parameters, stored=stored, slots=slots))
+        incoming = replace(self._parameters, stored=self._tied_alike(stored))
+        check_fit(folder, incoming)
+        check_host_room(ranks_on_host * self._parameters.size_bytes, "Staging the weights")
+        incoming.slots = {name: _blank(slot, _HOST) for name, slot in incoming.slots.items()}
+        load_weights(incoming)
         sampled = weights_digest(stored)
         whole = weights_digest(stored, reads_all=True) if sampled == self._origin.sampled else ""
-        self._staged = slots, _Origin(sampled, whole)
+        self._staged = incoming.slots, _Origin(sampled, whole)
+        return self._staged[1].digest
 
     @torch.inference_mode()
-    def stage_tensors(self, given: Mapping[str, Tensor]) -> None:
-        """Takes whole tensors, under the names that a checkpoint gives them."""
-        tensors = {name: tensor for stored, tensor in given.items() if (name := own_name(stored, self._config))}
-        if self._is_tied:
-            tensors.pop(f"{HEAD}.weight", None)
-        slots, elsewhere = {}, set(self._parameters.elsewhere)
+    def stage_tensors(self, given: Mapping[str, Tensor]) -> str:
+        """Takes whole tensors, under the names that a checkpoint gives them, and stages each where it is."""
+        named = {name: tensor for stored, tensor in given.items() if (name := own_name(stored, self._config))}
+        tensors, slots, elsewhere = self._tied_alike(named), {}, set(self._parameters.elsewhere)
         for name in tensors:
             if (slot := self._parameters.slots.get(name)) is not None:
-                slots[name] = _blank(slot, self._parameters.device)
+                slots[name] = _blank(slot, tensors[name].device)
                 fill_slot(slots[name], self._checked(name, slot, tensors), self._parameters)
             elif name.endswith(SCALE_SUFFIX) and name.removesuffix(SCALE_SUFFIX) in tensors:
                 continue
             elif elsewhere.isdisjoint(owners(name)):
                 raise StartupError(f"The model has no tensor {name!r}; use the names of the checkpoint that it loaded.")
-        sums = dict(self._origin.tensors) | {name: _checksum(tensor) for name, tensor in tensors.items()}
+        sums = dict(self._origin.tensors) | {name: _checksum(tensor) for name, tensor in named.items()}
         self._staged = slots, replace(self._origin, tensors=tuple(sorted(sums.items())))
+        return self._staged[1].digest
 
     @torch.inference_mode()
     def commit(self) -> None:
@@ -97,10 +96,13 @@ class Updater:
     def discard(self) -> None:
         self._staged = None
 
-    @property
-    def _is_tied(self) -> bool:
-        """A trainer's state has a tied head under both its names."""
-        return self._config.tie_word_embeddings and f"{HEAD}.weight" not in self._parameters.stored
+    def _tied_alike(self, tensors: dict[str, T]) -> dict[str, T]:
+        """A tied head may come under both its names or one, whichever the loaded checkpoint had."""
+        if not self._config.tie_word_embeddings:
+            return tensors
+        if _HEAD not in self._parameters.stored:
+            return {name: tensor for name, tensor in tensors.items() if name != _HEAD}
+        return {_HEAD: tensors[_EMBEDDING]} | tensors if _EMBEDDING in tensors else tensors
 
     def _checked(self, name: str, slot: Slot, tensors: Mapping[str, Tensor]) -> Tensor | Fp8:
         tensor, scales, (down, across) = tensors[name], tensors.get(name + SCALE_SUFFIX), self._parameters.fp8.block

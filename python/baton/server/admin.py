@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 
 from baton.errors import RequestError
@@ -37,6 +37,11 @@ def admin_router(worker: LocalWorker) -> APIRouter:
         return PlainTextResponse(reply) if isinstance(reply, str) else reply
 
     router = APIRouter()
+
+    @router.get("/get_weight_version")
+    async def weight_version() -> Response:
+        return json_response({"weight_version": worker.engine.weight_version})
+
     for path, (model, methods) in _ROUTES.items():
         json_route(router, path, model, answer, methods)
     return router

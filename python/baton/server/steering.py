@@ -23,7 +23,7 @@ from baton.server.api.schema import Items, Json, Objects, Schema
 from baton.server.local import LocalWorker
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "uint8", "int32", "int64")
-_MAX_ELEMENTS = 1 << 36  # of the tensors in one call
+_MAX_ELEMENTS = 1 << 36
 
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 FilePath = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
@@ -93,23 +93,32 @@ class UpdateFromDisk(_WeightChange):
 
 
 class UpdateFromGroup(_WeightChange):
-    names: Objects[Name]
-    dtypes: Objects[str]
-    shapes: Objects[Annotated[Items[Count], Field(max_length=8)]]
+    names: Items[Name]
+    dtypes: Items[str]
+    shapes: Items[Annotated[Items[Count], Field(max_length=8)]]
     group_name: Name = "weight_update_group"
-    load_format: Literal["auto"] = "auto"  # flattened_bucket would need other broadcasts
+    load_format: str = "auto"
     weight_version: Name | None = None
 
     async def apply(self, worker: LocalWorker) -> Json:
+        try:
+            source = control.FromGroup(self.group_name, self._tensors())
+        except RequestError:
+            await worker.engine.order(control.LeaveGroup(self.group_name))  # or the next call would take its broadcasts
+            raise
+        return await self._change(worker, source, self.weight_version)
+
+    def _tensors(self) -> tuple[control.TensorSpec, ...]:
         dtypes = [dtype.removeprefix("torch.") for dtype in self.dtypes]
+        if self.load_format != "auto":
+            raise RequestError("Baton takes one broadcast for each tensor; leave out load_format.", param="load_format")
         if not len(self.names) == len(dtypes) == len(self.shapes):
             raise RequestError("names, dtypes and shapes must be equally long.", param="names")
         if not set(dtypes) <= set(_DTYPES):
             raise RequestError(f"Each of dtypes must be one of {', '.join(_DTYPES)}.", param="dtypes")
-        if sum(map(prod, self.shapes)) > _MAX_ELEMENTS:
-            raise RequestError(f"One call takes {_MAX_ELEMENTS} elements at most.", param="shapes")
-        tensors = tuple(map(control.TensorSpec, self.names, dtypes, map(tuple, self.shapes)))
-        return await self._change(worker, control.FromGroup(self.group_name, tensors), self.weight_version)
+        if any(prod(filter(None, shape)) > _MAX_ELEMENTS for shape in self.shapes):
+            raise RequestError(f"A tensor may have {_MAX_ELEMENTS} elements at most.", param="shapes")
+        return tuple(map(control.TensorSpec, self.names, dtypes, map(tuple, self.shapes)))
 
 
 class RenameWeights(_WeightChange):
@@ -121,14 +130,19 @@ class RenameWeights(_WeightChange):
 
 class JoinGroup(Training):
     master_address: Annotated[str, Field(max_length=255), AfterValidator(canonical_host)]
-    master_port: Annotated[int, Field(ge=1, le=65535)]
+    master_port: Annotated[int, Field(ge=1, le=65535, strict=False)]  # some trainers send a string
     rank_offset: Annotated[int, Field(ge=1, le=65536)]
     world_size: Annotated[int, Field(ge=2, le=65536)]
     group_name: Name = "weight_update_group"
     backend: Literal["nccl", "gloo"] = "nccl"
     timeout: Annotated[float, Field(ge=0.1, le=86_400)] = 300.0
+    pp_rank: int | None = None
 
     async def apply(self, worker: LocalWorker) -> Json:
+        if self.pp_rank is not None and worker.settings["pp_size"] > 1:
+            raise RequestError(
+                "Baton has no group for one stage: all ranks join, and get all tensors.", param="pp_rank"
+            )
         place = self.master_address, self.master_port, self.rank_offset, self.world_size
         await worker.engine.order(control.JoinGroup(self.group_name, *place, self.backend, self.timeout))
         return {"success": True, "message": "Every rank has joined the group."}
@@ -164,7 +178,7 @@ class StartProfile(Steering):
     output_dir: FilePath | None = None
     start_step: Count = 0
     num_steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
-    activities: Objects[Literal["CPU", "GPU"]] = Field(default_factory=list)
+    activities: Objects[Literal["CPU", "GPU", "MEM"]] = Field(default_factory=list)
     with_stack: bool = False
     record_shapes: bool = False
     profile_id: FilePart = ""
@@ -174,7 +188,7 @@ class StartProfile(Steering):
         folder = Path(self.output_dir or os.environ.get("SGLANG_TORCH_PROFILER_DIR") or tempfile.gettempdir())
         name = "-".join(filter(None, (self.profile_prefix, self.profile_id or f"{time.time():.6f}")))
         stem, activities = f"{folder.absolute()}/{name}", self.activities or ("CPU", "GPU")
-        details = "CPU" in activities, "GPU" in activities, self.with_stack, self.record_shapes
+        details = *(kind in activities for kind in ("CPU", "GPU", "MEM")), self.with_stack, self.record_shapes
         await worker.engine.order(control.StartProfile(stem, self.start_step, self.num_steps, *details))
         return f"Profiling into {stem}-*.trace.json.gz\n"
 

@@ -54,6 +54,16 @@ def test_a_bucket_changes_nothing_else(checkpoint, tmp_path):
     engine.check_greedy(oracle_for(mixed), PROMPTS, [3])
 
 
+@pytest.mark.parametrize("source", ["disk", "broadcast"])
+def test_a_tied_head_that_was_stored_follows_its_embedding(checkpoint, tmp_path, source):
+    old, new = (checkpoint(tie_word_embeddings=True, seed=seed) for seed in (0, 1))
+    both, tensors = shutil.copytree(old, tmp_path / "both"), read_tensors(old)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, both / "model.safetensors")
+    engine = InlineEngine(both)
+    load(engine, new) if source == "disk" else send(engine, read_tensors(new))
+    engine.check_greedy(oracle_for(new), PROMPTS, [3])
+
+
 def test_a_change_of_one_number_changes_the_digest(checkpoint, tmp_path):
     nudged, name = shutil.copytree(checkpoint(), tmp_path / "nudged"), "model.embed_tokens.weight"
     tensors, engine = read_tensors(nudged), InlineEngine(checkpoint())

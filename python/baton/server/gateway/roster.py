@@ -31,7 +31,6 @@ class Roster:
         self._secret = secret
         self._tasks: dict[RemoteWorker, asyncio.Task[None]] = {}
         self._fingerprint: dict[str, str] | None = None
-        self._first_weights: Weights | None = None
         self._complaints: dict[RemoteWorker, str] = {}
 
     def add(self, url: str, role: str, bootstrap_port: int | None = None) -> RemoteWorker:
@@ -106,11 +105,11 @@ class Roster:
             raise UnusableWorker(complaint)
 
     def _vet_weights(self, weights: Weights) -> str:
-        """A trainer changes them while workers are listed. A newcomer needs the first, or those of a listed worker."""
-        self._first_weights = self._first_weights or weights
-        if weights == self._first_weights or any(w.greeting and w.weights == weights for w in self.workers.values()):
+        """A trainer changes them while workers are listed. One that has restarted since must first catch up."""
+        known = [worker.weights for worker in self.workers.values() if worker.role == "decode" and worker.greeting]
+        if not known or weights in known:
             return ""
-        return f"it runs another model: its weights are {weights}, which no other worker has"
+        return f"it runs another model: its weights are {weights}, and the others' {known[0]}"
 
 
 def cheapest(
