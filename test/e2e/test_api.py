@@ -112,7 +112,8 @@ BAD_TO_BATON_ALONE = [  # sglang-router refuses these itself
     ("/generate", {"text": "word " * 5_000_000}, "needs over"),  # without tokenizing all of it
     ("/generate", {"text": "x", "sampling_params": {"top_p": 0}}, "top_p"),
     ("/generate", {"text": "x", "sampling_params": {"sampling_seed": 10**30}}, "seed"),
-    ("/generate", {"text": "x", "sampling_params": {"n": 10**6}}, "samples"),
+    ("/generate", {"text": "x", "sampling_params": {"n": 10**6}}, "n must be at most 1024"),
+    ("/generate", {"text": ["x"] * 17, "sampling_params": {"n": 1024}}, "samples"),
     ("/v1/completions", {"prompt": "x", "logit_bias": {"5": 1e300}}, "logit_bias"),
     ("/v1/completions", {"prompt": "x", "temperature": -1}, "temperature"),
     ("/v1/chat/completions", {"messages": MESSAGES, "logprobs": True, "top_logprobs": 10**6}, "top_logprobs"),
