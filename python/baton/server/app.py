@@ -65,12 +65,15 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
         ("/model_info", "/get_model_info"): lambda: info.model_info(frontend),
         ("/server_info", "/get_server_info"): lambda: info.server_info(frontend, settings),
         ("/get_load",): lambda: info.short_load(frontend),
-        ("/v1/loads",): lambda: info.loads(frontend),
     }
     router = APIRouter()
     for paths, answer in answers.items():
         for path in paths:
             router.add_api_route(path, endpoint(answer))
+
+    @router.get("/v1/loads")
+    async def loads(dp_rank: Annotated[int | None, Query(ge=0)] = None) -> Response:
+        return json_response(info.loads(frontend, dp_rank))
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

@@ -47,7 +47,7 @@ class Frontend:
         self.card = card
         self.text_files = text
         self.tokenizer = Tokenizer(text)
-        self.template = ChatTemplate(text)  # fails now if it does not compile
+        ChatTemplate(text)  # so that one which does not compile fails now
         self.renderer = ChatRenderer(text)
         self.metrics = observer.metrics
         self.counters: Sequence[Counters] = ()  # of each DP rank; a gateway has none

@@ -150,6 +150,7 @@ def test_loads_and_server_info_list_each_rank():
     expected = [(0, 0), (1, 10), (2, 20), (3, 30)]
     assert [(load["dp_rank"], load["num_tokens"]) for load in short] == expected
     assert [(load["dp_rank"], load["num_used_tokens"]) for load in long] == expected
+    assert info.loads(frontend, dp_rank=2)["loads"] == long[2:3]
     told = info.server_info(frontend, {"dp_size": 2, "attn_dp_size": 2})
     assert (told["dp_size"], len(told["internal_states"]), told["max_total_num_tokens"]) == (4, 4, 100)
 

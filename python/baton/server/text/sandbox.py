@@ -1,19 +1,15 @@
-"""The child process that renders chat templates.
+"""The confined process that renders chat templates.
 
-Jinja's sandbox keeps a template from Python's objects, but not from looping for ever or filling the memory. Here that
-ends only this process, which enforces its own limits and leaves when its input closes.
+Jinja's sandbox keeps a template from Python's objects, but not from looping for ever or filling the memory.
 """
 
-import resource
-import signal
-import sys
-from typing import Any
+from functools import partial
 
 import msgspec
 from msgspec import Struct
 
 from baton.errors import RequestError
-from baton.server.grammars.compiler import receive, send
+from baton.server.confined import answer_tasks, confine
 from baton.server.text.files import TextFiles
 from baton.server.text.template import ChatTemplate
 
@@ -24,7 +20,7 @@ _MAX_REASON_CHARACTERS = 1000
 
 class Setup(Struct, frozen=True):
     files: TextFiles
-    limit_s: float  # of processor time for one chat, so a busy machine refuses no more than an idle one
+    limit_s: float
 
 
 class Chat(Struct, frozen=True):
@@ -37,20 +33,9 @@ class Rendering(Struct, frozen=True):
     param: str | None = "messages"
 
 
-def _serve() -> None:
-    if (setup := receive(sys.stdin.buffer, Setup)) is None:
-        return
-    template = ChatTemplate(setup.files)
-    while (chat := receive(sys.stdin.buffer, Chat)) is not None:
-        signal.setitimer(signal.ITIMER_PROF, setup.limit_s)  # its signal ends the process
-        rendering = _render(template, msgspec.json.decode(chat.arguments))
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        send(sys.stdout.buffer, rendering)
-
-
-def _render(template: ChatTemplate, arguments: dict[str, Any]) -> Rendering:
+def _render(template: ChatTemplate, chat: Chat) -> Rendering:
     try:
-        prompt = template.render(**arguments)
+        prompt = template.render(**msgspec.json.decode(chat.arguments))
     except RequestError as error:
         return Rendering(error=_printable(error.message[:_MAX_REASON_CHARACTERS]), param=error.param)
     if len(prompt) > MAX_PROMPT_CHARACTERS:
@@ -65,7 +50,5 @@ def _printable(text: str) -> str:
 
 
 if __name__ == "__main__":
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MAX_MEMORY_BYTES)):
-        soft, hard = resource.getrlimit(limit)
-        resource.setrlimit(limit, (most if soft == resource.RLIM_INFINITY else min(soft, most), hard))
-    _serve()
+    setup = confine(Setup, MAX_MEMORY_BYTES)
+    answer_tasks(Chat, partial(_render, ChatTemplate(setup.files)), setup.limit_s)
