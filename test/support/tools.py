@@ -18,6 +18,8 @@ OFFLINE = {
     "NO_PROXY": "*",
     "no_proxy": "*",
 }
+# Caches go to the run's own folder, and only the modules that a run needs get compiled, once.
+_NOT_INHERITED = ("HF_", "XDG_", "PYTHONDONTWRITEBYTECODE")
 
 
 class Tool:
@@ -43,7 +45,7 @@ class Tool:
 
     def run(self, program, *arguments, home, env=None, timeout_s=600):
         """Runs one of its programs, which must succeed, in a folder that also takes its caches. Returns the output."""
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "XDG_"))}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         result = subprocess.run(
             [self._folder / "bin" / program, *map(str, arguments)],
             cwd=home,

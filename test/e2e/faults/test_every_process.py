@@ -80,7 +80,7 @@ def socket_files(server):
 
 def send_junk(family, address):
     for frame in JUNK:
-        with socket.socket(family) as connection, contextlib.suppress(ConnectionError, TimeoutError):
+        with socket.socket(family) as connection, contextlib.suppress(OSError):
             connection.settimeout(0.2)  # it need not hang up, as long as it goes on serving
             connection.connect(address)
             connection.sendall(frame)
