@@ -192,6 +192,11 @@ def test_cache_never_passes_between_versions(pair, old, new, difference):
     assert pair.decode.fallbacks(cause="mismatch") == refused + 1
 
 
+def test_loading_the_same_weights_again_on_one_side_keeps_the_pair(pair, old):
+    assert pair.decode.post("/update_weights_from_disk", {"model_path": str(old)}).ok
+    pair.serves(old)
+
+
 def test_a_failed_update_leaves_the_old_weights_serving(pair, old, new, checkpoint, tmp_path):
     cut = shutil.copytree(new, tmp_path / "cut")
     shard = next(cut.glob("*.safetensors"))

@@ -36,18 +36,19 @@ class Chores:
             self._built.residence.record_graphs()
         else:
             try:
-                return Done(digest=self._try(chore))
+                return self._try(chore)
             except (StartupError, OSError, ValueError, RuntimeError, MemoryError) as error:
                 logger.debug("%s has failed", type(chore).__name__, exc_info=error)
                 return Done(str(error).partition("\n")[0] or type(error).__name__)
         return Done()
 
-    def _try(self, chore: Chore | JoinGroup) -> str:
+    def _try(self, chore: Chore | JoinGroup) -> Done:
         match chore:
             case Stage(FromDisk(folder)):
-                return self._built.updater.stage_checkpoint(Path(folder), self._ranks_on_host)
+                digest = self._built.updater.stage_checkpoint(Path(folder), self._ranks_on_host)
+                return Done(digest=digest, is_news=not self._built.updater.has_staged_what_it_holds())
             case Stage(FromGroup() as source):
-                return self._built.updater.stage_tensors(self._receive(source))
+                return Done(digest=self._built.updater.stage_tensors(self._receive(source)))
             case Unstage():
                 self._built.updater.discard()
             case KeepReleased(memory):
@@ -63,7 +64,7 @@ class Chores:
                 self.profiler.start(chore)
             case StopProfile():
                 self.profiler.stop()
-        return ""
+        return Done()
 
     def _receive(self, source: FromGroup) -> dict[str, torch.Tensor]:
         if source.group not in self._groups:

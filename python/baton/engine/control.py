@@ -138,14 +138,16 @@ class Control:
                 await self._among_steps(control.LeaveGroup(source.group))
             raise RequestError("The weights are released; resume them first.")
         try:
-            digest, *others = {done.digest for done in await self._among_steps(Stage(source))}
+            staged = await self._among_steps(Stage(source))
+            digest, *others = {done.digest for done in staged}
             if others:
                 raise RequestError("The ranks have read different weights; check that all nodes see the same files.")
         except RequestError:
             await self._among_steps(Unstage())
             raise
-        await self._among_steps(Commit())
-        return digest
+        is_news = any(done.is_news for done in staged)
+        await self._among_steps(Commit() if is_news else Unstage())
+        return digest if is_news else self._core.weights.digest
 
     async def _keep_released(self, memory: frozenset[Memory]) -> None:
         """Until it has succeeded, all that it touches counts as released."""

@@ -88,6 +88,7 @@ Chore = Stage | Commit | Unstage | KeepReleased | RecordGraphs | LeaveGroup | St
 class Done(Struct, frozen=True):
     error: str = ""
     digest: str = ""  # of the weights that it has staged
+    is_news: bool = True  # they are not those that it holds
 
 
 class Loaded(Struct, frozen=True):

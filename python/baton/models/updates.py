@@ -1,7 +1,7 @@
 """Replaces a running model's weights. All is staged first, so an update that fails changes nothing."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -82,19 +82,35 @@ class Updater:
         return self._staged[1].digest
 
     @torch.inference_mode()
+    def has_staged_what_it_holds(self) -> bool:
+        """If that is so on every rank, the digest must stay: peers that were not told to load again still match."""
+        assert self._staged is not None
+        slots, origin = self._staged
+        if not origin.whole or origin.tensors:
+            return False
+        self._parameters.unseal()
+        is_same = all(
+            torch.equal(held.cpu().view(torch.uint8), new.view(torch.uint8)) for held, new in self._pairs(slots)
+        )
+        self._parameters.seal()
+        return is_same
+
+    @torch.inference_mode()
     def commit(self) -> None:
         assert self._staged is not None
         (slots, self._origin), self._staged = self._staged, None
         self._parameters.unseal()
-        while slots:
-            name, staged = slots.popitem()
-            for part, new in zip(self._parameters.slots[name].parts, staged.parts, strict=True):
-                for target, source in zip(part.tensors, new.tensors, strict=True):
-                    target.copy_(source)
+        for held, new in self._pairs(slots):
+            held.copy_(new)
         self._parameters.seal()
 
     def discard(self) -> None:
         self._staged = None
+
+    def _pairs(self, slots: Mapping[str, Slot]) -> Iterator[tuple[Tensor, Tensor]]:
+        for name, staged in slots.items():
+            for part, new in zip(self._parameters.slots[name].parts, staged.parts, strict=True):
+                yield from zip(part.tensors, new.tensors, strict=True)
 
     def _tied_alike(self, tensors: dict[str, T]) -> dict[str, T]:
         """A tied head may come under both its names or one, whichever the loaded checkpoint had."""
