@@ -21,7 +21,6 @@ _OPTIONAL_TEXT = {"type": ["string", "null"]}
 _REPLIES = {
     "application/json": {"type": ["object", "array"]},
     "text/event-stream": {
-        "type": "string",
         "description": "With `stream`: a `data:` line of JSON for each event or Error, and then `data: [DONE]`.",
     },
 }
