@@ -62,7 +62,8 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[Children]:
 
 
 def _environment(ranks: int) -> dict[str, str]:
-    defaults = {}
+    # malloc would otherwise hand a step's activations back to the kernel, and fault them in again in every layer.
+    defaults = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
     # By default OpenMP's threads spin for milliseconds between operators. If another process needs one of their
     # cores, as a second worker does, that makes a step some 25 times slower. A short spin is as fast on a quiet host.
     if "OMP_WAIT_POLICY" not in os.environ:

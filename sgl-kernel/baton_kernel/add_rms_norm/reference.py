@@ -7,9 +7,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
     That is transformers' Llama norm if the weight has the dtype of `x`, and its Gemma norm if the weight is fp32.
     """
-    wide = x.float()
-    inverse_rms = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (wide * inverse_rms).to(weight.dtype).mul_(weight).to(x.dtype)
+    if x.dtype == torch.float32:
+        return torch.rms_norm(x, x.shape[-1:], weight, eps)
+    return torch.rms_norm(x.float(), x.shape[-1:], None, eps).to(weight.dtype).mul_(weight).to(x.dtype)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

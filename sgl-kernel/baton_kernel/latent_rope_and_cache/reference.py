@@ -23,9 +23,9 @@ def latent_rope_and_cache(
     `rope_and_cache`. If `interleaved`, neighbours are rotated together, and stay neighbours.
     """
     rank, rope_dim = len(norm), cos_sin.shape[1]
-    angles, turn = cos_sin[positions, None], _rotate_neighbours if interleaved else rotate
+    angles, turn = cos_sin[positions], _rotate_neighbours if interleaved else rotate
     latent, key = kv[:, None, :rank], kv[:, None, rank:]
-    write_slots(cache, slots, torch.cat((rms_norm(latent, norm, eps), turn(key, angles)), dim=-1))
+    write_slots(slots, (cache, torch.cat((rms_norm(latent, norm, eps), turn(key, angles)), dim=-1)))
     q[..., -rope_dim:] = turn(q[..., -rope_dim:], angles)
     return q
 

@@ -23,29 +23,38 @@ def rope_and_cache(
     """
     _, kv_heads, _, head_dim = k_cache.shape
     heads = torch.unflatten(qkv, 1, (-1, head_dim))
-    q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
-    if q_norm is not None:
-        q = rms_norm(q, q_norm, eps)
-    if k_norm is not None:
-        k = rms_norm(k, k_norm, eps)
-    angles = cos_sin[positions, None]
-    write_slots(k_cache, slots, rotate(k, angles))
-    write_slots(v_cache, slots, v)
-    return rotate(q, angles)
+    qk, v = heads.split_with_sizes([heads.shape[1] - kv_heads, kv_heads], dim=1)
+    sizes = [qk.shape[1] - kv_heads, kv_heads]
+    if q_norm is not None or k_norm is not None:
+        parts = zip(qk.split_with_sizes(sizes, dim=1), (q_norm, k_norm), strict=True)
+        qk = torch.cat([part if norm is None else rms_norm(part, norm, eps) for part, norm in parts], dim=1)
+    q, k = rotate(qk, cos_sin.index_select(0, positions)).split_with_sizes(sizes, dim=1)
+    write_slots(slots, (k_cache, k), (v_cache, v))
+    return q
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles.chunk(2, dim=-1)
-    half = cos.shape[-1]
-    first, second, rest = heads.float().split_with_sizes([half, half, heads.shape[-1] - 2 * half], dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=-1).to(heads.dtype)
+    """Takes [tokens, heads, dim], and each token's cosines and sines."""
+    tokens, count, dim = heads.shape
+    if (width := angles.shape[1]) < dim:
+        return torch.cat((rotate(heads[..., :width], angles), heads[..., width:]), dim=-1)
+    cos, sin = angles.view(tokens, 1, 2, width // 2).split_with_sizes([1, 1], dim=2)
+    halves = heads.view(tokens, count, 2, width // 2)
+    turned = halves * cos
+    (first, second), (new_first, new_second) = (pair.split_with_sizes([1, 1], dim=2) for pair in (halves, turned))
+    new_first.addcmul_(second, sin, value=-1)
+    new_second.addcmul_(first, sin)
+    return turned.view(tokens, count, dim).to(heads.dtype)
 
 
-def write_slots(cache: Tensor, slots: Tensor, heads: Tensor) -> None:
-    written = slots >= 0
-    if not written.all():
-        heads, slots = heads[written], slots[written]
-    if cache.dtype != heads.dtype:
-        largest = torch.finfo(cache.dtype).max
-        heads = heads.clamp(-largest, largest).to(cache.dtype)
-    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = heads
+def write_slots(slots: Tensor, *writes: tuple[Tensor, Tensor]) -> None:
+    """Each write is a cache, and [tokens, heads, dim] for it."""
+    page_size, places = writes[0][0].shape[2], slots.cpu().numpy()  # numpy is far quicker on so few numbers
+    written = None if places.min(initial=0) >= 0 else torch.from_numpy(places >= 0)
+    blocks, offsets = map(torch.from_numpy, divmod(places[places >= 0], page_size))
+    for cache, heads in writes:
+        heads = heads if written is None else heads[written]
+        if cache.dtype != heads.dtype:
+            largest = torch.finfo(cache.dtype).max
+            heads = heads.clamp(-largest, largest).to(cache.dtype)
+        cache[blocks, :, offsets] = heads

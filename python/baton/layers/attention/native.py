@@ -11,7 +11,7 @@ from baton.layers.attention.base import Attend, AttentionShape, Sequences
 from baton.layers.attention.batches import cut, group
 from baton.layers.device import Indices, offsets, upload
 
-_MAX_QUERIES = 512  # longer chunks are cut, which bounds the masks and skips most of what they hide
+_MAX_QUERIES = 64  # longer chunks are cut, which bounds the masks and skips most of what they hide
 _MAX_GATHERED_TOKENS = 8192
 
 
@@ -33,9 +33,11 @@ class NativeAttention:
         ]
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            if len(batches) == 1 and batches[0].is_in_order:
+                return batches[0].attend(queries.contiguous(), keys, values)
             output = queries.new_empty(queries.shape)
             for batch in batches:
-                batch.attend(queries, keys, values, output)
+                output.index_copy_(0, batch.tokens, batch.attend(queries.index_select(0, batch.tokens), keys, values))
             return output
 
         return attend
@@ -61,34 +63,59 @@ class _Batch:
         positions = starts + torch.minimum(keys, lengths - 1)
         self._blocks, self._offsets = table[rows, positions // page_size].long(), positions % page_size
         self._cells: Tensor | None = None
+        self._as_rows = (0, 0), (0, 0)  # a shape and its strides
         # A padded query repeats the last real one, and so writes the same result to the same place.
         queries = torch.minimum(torch.arange(self._queries, device=table.device), counts - 1)
-        self._tokens = (firsts + queries).view(-1)
+        self.tokens = (firsts + queries).view(-1)
+        self.is_in_order = bool((pieces[2] == self._queries).all() and (np.diff(pieces[1]) > 0).all())  # and unpadded
         own_keys = (lengths - counts + queries)[:, None, :, None]
-        self._mask = keys <= own_keys
+        is_hidden = keys > own_keys
         if shape.window is not None:
-            self._mask &= keys > own_keys - shape.window
+            is_hidden |= keys <= own_keys - shape.window
+        self._mask = torch.zeros_like(is_hidden, dtype=shape.dtype).masked_fill_(is_hidden, -torch.inf)
+        self._bags: tuple[Tensor, Tensor, Tensor] | None = None
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, output: Tensor) -> None:
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Takes and gives a row for each of `tokens`."""
         heads, kv_heads, dim, scale = self._shape.heads, self._shape.kv_heads, self._shape.head_dim, self._shape.scale
-        q, k = queries.index_select(0, self._tokens), self._gather(keys)
-        v = k if values is keys else self._gather(values)
-        if self._queries == 1:
+        k = self._gather(keys)
+        is_table = values is not keys and values.dtype == torch.float32 and self._as_rows[1] == (dim, 1)
+        if self._queries == 1 and is_table:
+            result = self._decode_in_place(q, k, values)
+        elif self._queries == 1:
             # The heads that share a key head stand in for queries, so that the cache is read once.
-            result = scaled_dot_product_attention(q.view(self._size, kv_heads, -1, dim), k, v, self._mask, scale=scale)
+            q, v = q.view(self._size, kv_heads, -1, dim), k if values is keys else self._gather(values)
+            result = scaled_dot_product_attention(q, k, v, self._mask, scale=scale)
         else:
-            q = q.view(self._size, -1, heads, dim).transpose(1, 2)
+            q, v = q.view(self._size, -1, heads, dim).transpose(1, 2), k if values is keys else self._gather(values)
             result = scaled_dot_product_attention(q, k, v, self._mask, scale=scale, enable_gqa=True).transpose(1, 2)
-        output.index_copy_(0, self._tokens, result.reshape(-1, heads, dim))
+        return result.reshape(-1, heads, dim)
+
+    def _decode_in_place(self, q: Tensor, k: Tensor, values: Tensor) -> Tensor:
+        """A weighted sum of rows is an embedding bag, which reads the values where they are."""
+        size, kv_heads, length, dim = k.shape
+        rows, cells = self._rows(values)
+        if self._bags is None:
+            members = cells.view(-1, 1, length).expand(-1, self._shape.heads // kv_heads, -1).reshape(-1)
+            mask = self._mask.expand(-1, kv_heads, -1, -1).reshape(-1, 1, length)
+            self._bags = members, torch.arange(0, len(members), length, device=k.device), mask
+        members, starts, mask = self._bags
+        q, k = q.view(size * kv_heads, -1, dim), k.view(-1, length, dim)
+        weights = torch.baddbmm(mask, q, k.mT, alpha=self._shape.scale).softmax(-1)
+        return torch.embedding_bag(rows, members, starts, per_sample_weights=weights.view(-1))[0]
 
     def _gather(self, cache: Tensor) -> Tensor:
-        """Seen as rows of one head's token each, a layer's cache is gathered with plain memory copies."""
-        blocks, kv_heads, page_size, dim = cache.shape
-        step = math.gcd(*cache.stride()[:3])  # less than a row if a block is no whole number of them
-        block_rows, head_rows, token_rows = (stride // step for stride in cache.stride()[:3])
-        if self._cells is None:
+        rows, cells = self._rows(cache)
+        return rows.index_select(0, cells).view(self._size, cache.shape[1], -1, cache.shape[3]).to(self._shape.dtype)
+
+    def _rows(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's cache as rows of one head's token each, and which of them are this batch's keys."""
+        if self._cells is None:  # all layers have the same shape and strides
+            blocks, kv_heads, page_size, dim = cache.shape
+            step = math.gcd(*cache.stride()[:3])  # less than a row if a block is no whole number of them
+            block_rows, head_rows, token_rows = (stride // step for stride in cache.stride()[:3])
             heads = torch.arange(kv_heads, device=cache.device)[:, None] * head_rows
             self._cells = ((self._blocks * block_rows + self._offsets * token_rows)[:, None] + heads).view(-1)
-        last_row = (blocks - 1) * block_rows + (kv_heads - 1) * head_rows + (page_size - 1) * token_rows
-        rows = cache.as_strided((last_row + 1, dim), (step, 1))
-        return rows.index_select(0, self._cells).view(self._size, kv_heads, -1, dim).to(self._shape.dtype)
+            last_row = (blocks - 1) * block_rows + (kv_heads - 1) * head_rows + (page_size - 1) * token_rows
+            self._as_rows = (last_row + 1, dim), (step, 1)
+        return cache.as_strided(*self._as_rows), self._cells
