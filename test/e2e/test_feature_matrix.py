@@ -104,7 +104,7 @@ def body(number, prompt):
 
 def check_logprobs(model, prompt, result):
     reply = result["output_ids"]
-    right = oracle_for(model).logits(prompt, reply).log_softmax(-1)[range(len(reply)), reply]
+    right = (oracle_for(model).logits(prompt, reply) / HOT).log_softmax(-1)[range(len(reply)), reply]
     assert [value for value, _, _ in result["meta_info"]["output_token_logprobs"]] == pytest.approx(
         right.tolist(), abs=5e-4
     )

@@ -62,7 +62,8 @@ def test_bf16_shards_as_transformers_writes_them(checkpoint, tmp_path, family):
     single = checkpoint(family, dtype="bfloat16")
     copy.deepcopy(oracle_for(single).model).bfloat16().save_pretrained(tmp_path, max_shard_size="50KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert assert_loads(tmp_path, single).built.weights == assert_loads(single, single).built.weights
+    sharded, whole = (assert_loads(folder, single).built.updater.digest for folder in (tmp_path, single))
+    assert sharded == whole
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_a_stop_token_waits_for_the_least_length(engine, least):
     assert (reply.finish.reason, reply.finish.matched) == (FinishReason.STOP, 77)
 
 
-def test_each_request_gets_its_own_number_of_unscaled_logprobs(engine, oracle):
+def test_each_request_gets_its_own_number_of_unpenalized_logprobs(engine, oracle):
     counts = [None, 0, 5, 129]
     params = [SamplingParams(4, temperature=0.5, top_k=1, frequency_penalty=1, top_logprobs=count) for count in counts]
     replies = engine.run([Submit(id, PROMPT, each) for id, each in enumerate(params)])
