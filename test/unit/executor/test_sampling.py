@@ -100,7 +100,7 @@ def test_each_request_gets_its_own_number_of_unpenalized_logprobs(engine, oracle
     assert replies[0, 0].logprobs == []
     for id, count in list(enumerate(counts))[1:]:
         reply = replies[id, 0]
-        expected = oracle.logits(PROMPT, reply.tokens).log_softmax(-1)
+        expected = (oracle.logits(PROMPT, reply.tokens) / 0.5).log_softmax(-1)
         for token, logprob, row in zip(reply.tokens, reply.logprobs, expected, strict=True):
             assert logprob.value == pytest.approx(row[token].item(), abs=2e-4)
             assert [value for _, value in logprob.top] == pytest.approx(row.topk(count).values.tolist(), abs=2e-4)
