@@ -14,10 +14,10 @@ test: .venv/.test
 	$(BIN)/python test/run_suite.py --stage cpu
 
 integration: .venv/.test
-	$(BIN)/python test/run_suite.py --stage integration --jobs $(JOBS)
+	BATON_TEST_REQUIRE_ALL=1 $(BIN)/python test/run_suite.py --stage integration --jobs $(JOBS)
 
 $(GPU_STAGES): .venv/.gpu
-	$(BIN)/python test/run_suite.py --stage $@
+	BATON_TEST_REQUIRE_ALL=1 $(BIN)/python test/run_suite.py --stage $@
 
 docs: .venv/.baton
 	$(BIN)/python docs/write_flags.py

@@ -28,9 +28,9 @@ from baton.core.messages import (
 )
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.metrics import Metrics
 from baton.server.node import worker_app
-from baton.server.observer import Observer, ObserverOptions
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.serve import Service, run_main, serve
 from baton.server.text.files import TextFiles
 from baton.tasks import spawn

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from common.output import Json
 
-from baton.engine.api import Engine
+from baton.api import Engine
 from baton.models.config import ModelConfig, read_config
 
 P = ParamSpec("P")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from common.output import Json, print_table
 
-from baton.engine.api import Engine
+from baton.api import Engine
 from offline_parts.driver import Setup, random_prompt
 
 _BATCH = 256

@@ -5,7 +5,7 @@ import random
 import psutil
 from common.output import MIB, Json, print_table
 
-from baton.engine.api import Engine
+from baton.api import Engine
 from offline_parts.driver import Setup, generate, random_prompt
 from offline_parts.floors import Sizes
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from common.output import Json, print_table
 
-from baton.engine.api import Engine
+from baton.api import Engine
 from offline_parts.driver import Setup, generate, random_prompt
 from offline_parts.floors import Sizes, Work, batch_work, decode_work, floor_s, prefill_work
 from offline_parts.hardware import Speeds

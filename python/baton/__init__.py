@@ -6,7 +6,7 @@ from baton.errors import RequestError, StartupError
 from baton.version import __version__
 
 if TYPE_CHECKING:
-    from baton.engine.api import Engine
+    from baton.api import Engine
 
 __all__ = ["Engine", "RequestError", "StartupError", "__version__"]
 
@@ -14,7 +14,7 @@ __all__ = ["Engine", "RequestError", "StartupError", "__version__"]
 def __getattr__(name: str) -> Any:
     # Every process imports this package, and few of them need the front end.
     if name == "Engine":
-        from baton.engine.api import Engine
+        from baton.api import Engine
 
         return Engine
     raise AttributeError(f"module 'baton' has no attribute {name!r}")

@@ -15,8 +15,8 @@ from baton.flag_file import read_flag_file
 from baton.flags import Parser, Settings, check_fields, flag
 from baton.net import canonical_host
 from baton.parallel.topology import Topology
-from baton.server.parsers.formats import TOOL_CALL_PARSERS
-from baton.server.parsers.reasoning import REASONING_PARSERS
+from baton.parsers.formats import TOOL_CALL_PARSERS
+from baton.parsers.reasoning import REASONING_PARSERS
 from baton.trust import SECRET_VARIABLE, peer_secret
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
@@ -90,7 +90,10 @@ class ServerArgs:
     base_gpu_id: int = flag(0, _DEVICE, "the GPU of this node's first rank", least=0)
     gpu_id_step: int = flag(1, _DEVICE, "from one rank's GPU to the next's; 0 shares one, over gloo", least=0)
     attention_backend: str | None = flag(
-        None, _DEVICE, "the first of these that can run", choices=("fa3", "flashinfer", "triton", "torch_native")
+        None,
+        _DEVICE,
+        "the first of these that can run without compiling for minutes",
+        choices=("fa3", "flashinfer", "triton", "torch_native"),
     )
     disable_cuda_graph: bool = flag(False, _DEVICE, "launch every kernel from Python")
     cuda_graph_max_bs: int = flag(

@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 async def _run(options: Namespace, args: ServerArgs, flags: list[str]) -> int:
     from baton.cluster import start_cluster
     from baton.demo import demo
-    from baton.server.journal import set_http_log_level
+    from baton.server.observe.http_log import set_http_log_level
     from baton.server.serve import serve
 
     configure_logging(args.log_level, "gateway")

@@ -15,11 +15,11 @@ from itertools import pairwise
 
 from baton.args import ServerArgs
 from baton.errors import StartupError
-from baton.launch_router import observer_options
 from baton.lifetime import signal_when_parent_dies
 from baton.net import http_url
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.local import locate_model
+from baton.server.observe.observer import ObserverOptions
 from baton.server.serve import READY_PREFIX, Service
 from baton.trust import NO_KEYS, Keys, secret_environment
 
@@ -29,7 +29,7 @@ _SHARED_GPU_FRACTION = 0.8  # each worker on a GPU needs its own workspace besid
 
 
 @dataclass(frozen=True)
-class Share:
+class HostPart:
     """One worker's part of the host."""
 
     cores: tuple[int, ...] = ()
@@ -40,18 +40,18 @@ class Share:
         return of_whole_gpu if self.tenants == 1 else (of_whole_gpu or _SHARED_GPU_FRACTION) / self.tenants
 
 
-def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int], gpus_each: int = 1) -> list[Share]:
+def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int], gpus_each: int = 1) -> list[HostPart]:
     """Runs of GPUs in turn if there are any, and otherwise even runs of cores."""
     if not gpus:
         starts = [index * len(cores) // workers for index in range(workers + 1)]
-        return [Share(tuple(cores[start : max(end, start + 1)])) for start, end in pairwise(starts)]
+        return [HostPart(tuple(cores[start : max(end, start + 1)])) for start, end in pairwise(starts)]
     if gpus_each > len(gpus):
         raise StartupError(
             f"A worker needs {gpus_each} GPUs, one for each rank, but has only {len(gpus)} to choose from; "
             "lower --tp, --pp or --dp."
         )
     chosen = [gpus[index % (len(gpus) // gpus_each) * gpus_each] for index in range(workers)]
-    return [Share((), gpu, chosen.count(gpu)) for gpu in chosen]
+    return [HostPart((), gpu, chosen.count(gpu)) for gpu in chosen]
 
 
 def free_ports(count: int) -> list[int]:
@@ -94,7 +94,7 @@ async def start_cluster(
             tuple((url, None) for url in urls["prefill"]),
             tuple(urls["decode"]),
             secret=args.peer_secret,
-            observing=observer_options(args),
+            observing=ObserverOptions.of(args),
             keys=keys,
         )
         yield await stack.enter_async_context(start_gateway(config))

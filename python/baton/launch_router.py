@@ -3,18 +3,15 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from baton.args import LOG_LEVELS, ServerArgs
+from baton.args import LOG_LEVELS
 from baton.errors import StartupError
 from baton.flags import Parser, check_fields, flag
 from baton.logs import configure_logging
-from baton.server.parsers.formats import TOOL_CALL_PARSERS
-from baton.server.parsers.reasoning import REASONING_PARSERS
+from baton.parsers.formats import TOOL_CALL_PARSERS
+from baton.parsers.reasoning import REASONING_PARSERS
 from baton.trust import ADMIN_KEY_VARIABLE, KEY_VARIABLE, SECRET_VARIABLE, peer_secret, take_keys, warn_if_exposed
-
-if TYPE_CHECKING:
-    from baton.server.observer import ObserverOptions
 
 _ACCESS, _LOGS = "Access", "Logs and traces"
 
@@ -79,13 +76,6 @@ def _prefill_worker(parser: Parser, words: list[str]) -> tuple[str, int | None]:
     return url, int(ports[0])
 
 
-def observer_options(args: RouterArgs | ServerArgs) -> "ObserverOptions":
-    from baton.server.observer import ObserverOptions
-
-    endpoint = args.otlp_traces_endpoint if args.enable_trace else None
-    return ObserverOptions(args.log_requests, args.enable_request_time_stats_logging, otlp_endpoint=endpoint)
-
-
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     configure_logging()
     try:
@@ -106,7 +96,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 async def _run(args: RouterArgs, prefill: PrefillWorkers, decode: tuple[str, ...]) -> int:
     from baton.server.gateway.service import GatewayConfig, start_gateway
-    from baton.server.journal import set_http_log_level
+    from baton.server.observe.http_log import set_http_log_level
+    from baton.server.observe.observer import ObserverOptions
     from baton.server.serve import serve
 
     configure_logging(args.log_level, "gateway")
@@ -122,7 +113,7 @@ async def _run(args: RouterArgs, prefill: PrefillWorkers, decode: tuple[str, ...
         secret,
         args.tool_call_parser,
         args.reasoning_parser,
-        observer_options(args),
+        ObserverOptions.of(args),
         take_keys(args.api_key, args.admin_api_key),
     )
     return await serve(args.host, args.port, start_gateway(config))

@@ -103,6 +103,7 @@ def test_a_loop_of_generating_and_training(pair, old, new):
         info = pair.serves(folder)
         assert (info["weight_version"], info["cached_tokens"]) == (str(step), 0)
     assert pair.decode.get("/model_info").json()["weight_version"] == "3"
+    assert pair.prefill.get("/get_weight_version").json() == {"weight_version": "3"}
 
 
 def test_the_loop_in_the_manual(pair, old, new):
@@ -295,6 +296,7 @@ def test_the_engine_object_does_the_same(old, new):
         assert resident - rank.memory_info().rss > 50 << 20
         engine.pause_generation("retract")
         assert engine.update_weights_from_disk(new, weight_version="1")["success"]
+        assert engine.get_weight_version() == {"weight_version": "1"}
         engine.resume_memory_occupation()
         engine.continue_generation()
         serves(new)

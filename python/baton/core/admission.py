@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from baton.core.messages import Activity, PromptReport
-from baton.core.request import RANK, Request, Role, Stage
+from baton.core.request import PRECEDENCE, Request, Role, Stage
 from baton.core.scheduler import Scheduler
 
 
@@ -23,7 +23,7 @@ class Admission:
         return False
 
     def _grow(self) -> bool:
-        """Gives each running request room for its next token, at the cost of those that rank lowest."""
+        """Gives each running request room for its next token, at the cost of those that come last."""
         self._scheduler.seat_ready()
         ahead = 2 * self._config.drafting.most
         short = [
@@ -47,11 +47,13 @@ class Admission:
         """A half-prefilled prompt harms no stream. It waits for them to end, while nothing new is admitted."""
         if not needy.lacks_prompt_blocks:
             # An export is never a victim: its blocks may be on offer, and it drains by itself.
-            return max((r for r in self._scheduler.holders() if r.role not in (Role.EXPORT, Role.IMPORT)), key=RANK)
+            return max(
+                (r for r in self._scheduler.holders() if r.role not in (Role.EXPORT, Role.IMPORT)), key=PRECEDENCE
+            )
         if needy.has_step_in_flight:
             return None  # its window will move on
         waiting_for_its_row = self._scheduler.ready if len(self._scheduler.running) == 1 else []
-        return max((*self._scheduler.head_starts(), *waiting_for_its_row), key=RANK, default=None)
+        return max((*self._scheduler.head_starts(), *waiting_for_its_row), key=PRECEDENCE, default=None)
 
     def _stretch(self, request: Request) -> None:
         """Adds what it can do without: room for a whole chunk, or for the drafts that it verifies and proposes."""
@@ -67,14 +69,14 @@ class Admission:
                 self._cache.stretch(table, end, 0)
 
     def _admit(self) -> bool:
-        """Admits in order of rank, and stops at the first request for which there is no room."""
+        """Admits in order of precedence, and stops at the first request for which there is no room."""
         while request := self._next_in_line():
             if (request.role is Role.IMPORT or self._has_place()) and self._reserve(request):
                 continue
             head_starts = self._scheduler.head_starts()
             if not head_starts or request.role is Role.HEAD_START:
                 break
-            if not self._scheduler.displace(max(head_starts, key=RANK)):
+            if not self._scheduler.displace(max(head_starts, key=PRECEDENCE)):
                 return False
         return True
 
@@ -91,7 +93,7 @@ class Admission:
             heads.append(self._scheduler.queued[0])
         if self._scheduler.queued_imports and self._may_fetch(self._scheduler.queued_imports[0]):
             heads.append(self._scheduler.queued_imports[0])
-        return min(heads, key=RANK, default=None)
+        return min(heads, key=PRECEDENCE, default=None)
 
     def _may_compute(self, request: Request) -> bool:
         """Admitting no sooner than it can run lets a prompt find the prefixes of those before it."""
@@ -107,7 +109,7 @@ class Admission:
         # Fetched requests take rows first, so a steady flow of them would starve an earlier one that waits for a row.
         if (
             self._scheduler.queued
-            and self._scheduler.queued[0].rank < request.rank
+            and self._scheduler.queued[0].precedence < request.precedence
             and (self._scheduler.ready or not self._scheduler.free_rows)
         ):
             return False

@@ -11,7 +11,7 @@ class PauseMode(StrEnum):
     IN_PLACE = "in_place"
 
 
-class Memory(StrEnum):
+class MemoryTag(StrEnum):
     CACHE = "kv_cache"
     WEIGHTS = "weights"
     GRAPHS = "cuda_graph"
@@ -74,11 +74,11 @@ class LeaveGroup(Struct, frozen=True, tag=True):
 class Release(Struct, frozen=True, tag=True):
     """Nothing runs until all is resumed."""
 
-    memory: frozenset[Memory]
+    memory: frozenset[MemoryTag]
 
 
 class Resume(Struct, frozen=True, tag=True):
-    memory: frozenset[Memory]
+    memory: frozenset[MemoryTag]
 
 
 class StartProfile(Struct, frozen=True, tag=True):

@@ -10,7 +10,7 @@ from baton.core.cache import BlockTable
 from baton.core.layout import HOLE
 from baton.core.messages import Activity, Logprob, Period, PromptReport, SamplingParams
 
-RANK = attrgetter("rank")
+PRECEDENCE = attrgetter("precedence")
 
 
 class Stage(Enum):
@@ -78,7 +78,7 @@ class Request:
         self.stop_token_ids = frozenset(self.params.stop_token_ids)
 
     @property
-    def rank(self) -> tuple[bool, int, int]:
+    def precedence(self) -> tuple[bool, int, int]:
         """Lower goes first, and gives way last."""
         return self.role is Role.HEAD_START, -self.priority, self.arrival
 

@@ -12,7 +12,7 @@ from baton.core.config import CoreConfig
 from baton.core.layout import Layout
 from baton.core.messages import Activity, Counters, Finish, FinishReason, Logprob, Output, Submit, Weights
 from baton.core.plan import Plan, StepResult
-from baton.core.request import RANK, Request, Role, Stage
+from baton.core.request import PRECEDENCE, Request, Role, Stage
 from baton.core.shares import share_tokens
 
 _NO_ANSWER = (), (), None, None, None
@@ -38,7 +38,7 @@ class Scheduler:
         self.now_s = 0.0
         self.outputs: list[Output] = []
         self.moved: deque[Request] = deque()
-        # Each in order of rank. Imports queue apart because they need no row yet, and have limits of their own.
+        # Each in order of precedence. Imports queue apart because they need no row yet, and have limits of their own.
         self.queued: list[Request] = []
         self.queued_imports: list[Request] = []
         self.fetching: list[Request] = []
@@ -98,7 +98,7 @@ class Scheduler:
             self._end(request)
             if not request.is_for_peer:
                 report = request.take_report(self.weights.version) if reason is FinishReason.LENGTH else None
-                finish = self._finish(request, reason, message=message)
+                finish = self._finish_of(request, reason, message=message)
                 self.outputs.append(Output(request.id, request.sample, finish=finish, report=report))
 
     def plan(self, allowance: float | None, proposes: int) -> Plan | None:
@@ -146,7 +146,10 @@ class Scheduler:
                 self._commit(request, tokens, logprobs)
             elif embedding:
                 self._end(request)
-                finish, report = self._finish(request, FinishReason.LENGTH), request.take_report(self.weights.version)
+                finish, report = (
+                    self._finish_of(request, FinishReason.LENGTH),
+                    request.take_report(self.weights.version),
+                )
                 self.outputs.append(Output(request.id, request.sample, (), (), finish, report, embedding))
 
     # Progress
@@ -200,16 +203,16 @@ class Scheduler:
             request.tokens.append(token)
             may_stop = generated + kept > request.params.min_new_tokens or request.params.grammar is not None
             if token in request.stop_token_ids and may_stop:
-                finish = self._finish(request, FinishReason.STOP, token)
+                finish = self._finish_of(request, FinishReason.STOP, token)
             elif generated + kept == request.params.max_new_tokens:
-                finish = self._finish(request, FinishReason.LENGTH)
+                finish = self._finish_of(request, FinishReason.LENGTH)
             if finish:
                 tokens, logprobs = tokens[:kept], logprobs[:kept]
                 self._end(request)
                 break
         self.outputs.append(Output(request.id, request.sample, tokens, logprobs, finish, report))
 
-    def _finish(self, request: Request, reason: FinishReason, token: int | None = None, message: str = "") -> Finish:
+    def _finish_of(self, request: Request, reason: FinishReason, token: int | None = None, message: str = "") -> Finish:
         return Finish(reason, token, message, request.retractions, self.weights.version)
 
     # Bookkeeping
@@ -274,7 +277,7 @@ class Scheduler:
             requests.remove(request)
         request.stage = stage
         if (requests := self._requests_beside(request)) is not None:
-            insort(requests, request, key=RANK)
+            insort(requests, request, key=PRECEDENCE)
         if request.role not in (Role.LOCAL, Role.FALLBACK):
             self.moved.append(request)
 

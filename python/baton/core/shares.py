@@ -52,7 +52,7 @@ def _chunks(
     prompts: list[Request], budget: int, fallback_budget: int, allowance: float | None, config: CoreConfig
 ) -> list[Share]:
     chunks = []
-    for request in sorted(prompts, key=attrgetter("rank")):
+    for request in sorted(prompts, key=attrgetter("precedence")):
         start = request.scheduled
         length = min(request.frontier - start, budget)
         if request.role is Role.FALLBACK:

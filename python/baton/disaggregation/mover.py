@@ -45,14 +45,13 @@ class Mover:
         self._peer_timeout_s = peer_timeout_s
         self._links: dict[str, _Link] = {}
 
-    async def close(self) -> str:
+    async def close(self) -> None:
         self._is_open.clear()
         for link in self._links.values():
             link.cleanup.close()
         transports, self._transports = self._transports, ()
         for transport in transports:
             await asyncio.to_thread(transport.close)
-        return ""
 
     async def reopen(self) -> str:
         """Returns why it could not."""

@@ -1,1 +1,1 @@
-"""The step loop, its process, and the Python API."""
+"""The step loop, and the processes of the engine and its ranks."""

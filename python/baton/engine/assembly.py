@@ -108,6 +108,8 @@ def _mover(args: ServerArgs, arena: Arena, nics: tuple[str, ...], host: str | No
 
 def _warm_up(executor: Executor, config: CoreConfig) -> None:
     """Runs every kernel once, so that no request waits for one to compile. Each rank makes the same plans itself."""
+    # A prompt that replayed a graph would leave the kernels of longer ones uncompiled.
+    prompt_tokens, executor.target.prompt_tokens = executor.target.prompt_tokens, 0
     lengths = [_WARM_UP_TOKENS] * 2
     while executor.arena.blocks.is_cuda and lengths[-1] < config.chunk_tokens:
         lengths.append(min(4 * lengths[-1], config.chunk_tokens))  # some kernels have other tiles for more tokens
@@ -123,4 +125,4 @@ def _warm_up(executor: Executor, config: CoreConfig) -> None:
             worker.handle(
                 StepResult([(0,) * (1 + min(1, span.drafts)) for span in spans], [()] * len(spans), (), drafts)
             )
-    executor.target.replays = 0
+    executor.target.replays, executor.target.prompt_tokens = 0, prompt_tokens

@@ -7,7 +7,7 @@ import torch
 
 from baton.args import ServerArgs
 from baton.core.control import FromDisk, FromGroup, JoinGroup, LeaveGroup, StartProfile, StopProfile
-from baton.engine.rank_wire import Chore, Commit, Done, KeepReleased, RecordGraphs, Stage, Unstage
+from baton.engine.rank_wire import Chore, Commit, Done, KeepReleased, RecordGraphs, StageWeights, Unstage
 from baton.errors import StartupError
 from baton.executor.build import Built
 from baton.executor.profiler import Profiler
@@ -44,10 +44,10 @@ class Chores:
 
     def _try(self, chore: Chore | JoinGroup) -> Done:
         match chore:
-            case Stage(FromDisk(folder)):
+            case StageWeights(FromDisk(folder)):
                 digest = self._built.updater.stage_checkpoint(Path(folder), self._ranks_on_host)
                 return Done(digest=digest, is_news=not self._built.updater.has_staged_what_it_holds())
-            case Stage(FromGroup() as source):
+            case StageWeights(FromGroup() as source):
                 return Done(digest=self._built.updater.stage_tensors(self._receive(source)))
             case Unstage():
                 self._built.updater.discard()

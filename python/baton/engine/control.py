@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from baton.core import control
-from baton.core.control import ChangeWeights, Memory, PauseMode
+from baton.core.control import ChangeWeights, MemoryTag, PauseMode
 from baton.core.data_parallel import DataParallel
 from baton.core.messages import Weights
 from baton.disaggregation.orders import CloseTransports, OpenTransports
 from baton.engine.loop import StepLoop
-from baton.engine.rank_wire import Commit, Done, KeepReleased, RecordGraphs, Stage, Unstage
+from baton.engine.rank_wire import Commit, Done, KeepReleased, RecordGraphs, StageWeights, Unstage
 from baton.engine.roll_call import Rank
 from baton.errors import RequestError
 
@@ -34,7 +34,7 @@ class Control:
         self._ranks = ranks
         self._manager = manager
         self._is_paused = False  # by order; it also stands still during an update, and while memory is released
-        self._released: frozenset[Memory] = frozenset()
+        self._released: frozenset[MemoryTag] = frozenset()
         self._one_at_a_time = asyncio.Lock()
         self._one_update = asyncio.Lock()
 
@@ -68,7 +68,7 @@ class Control:
                 yield
             finally:
                 self._core.is_paused = self._is_halted
-                self._loop.hold_arrivals("memory", Memory.CACHE in self._released)  # no hand-off could begin
+                self._loop.hold_arrivals("memory", MemoryTag.CACHE in self._released)  # no hand-off could begin
 
     async def _carry_out_alone(self, order: control.Order) -> None:
         async with self._alone():
@@ -133,12 +133,12 @@ class Control:
         logger.info("The weights are now %s", self._core.weights)
 
     async def _replace(self, source: control.FromDisk | control.FromGroup) -> str:
-        if Memory.WEIGHTS in self._released:
+        if MemoryTag.WEIGHTS in self._released:
             if isinstance(source, control.FromGroup):  # or the next call would take this one's broadcasts
                 await self._among_steps(control.LeaveGroup(source.group))
             raise RequestError("The weights are released; resume them first.")
         try:
-            staged = await self._among_steps(Stage(source))
+            staged = await self._among_steps(StageWeights(source))
             digest, *others = {done.digest for done in staged}
             if others:
                 raise RequestError("The ranks have read different weights; check that all nodes see the same files.")
@@ -149,16 +149,16 @@ class Control:
         await self._among_steps(Commit() if is_news else Unstage())
         return digest if is_news else self._core.weights.digest
 
-    async def _keep_released(self, memory: frozenset[Memory]) -> None:
+    async def _keep_released(self, memory: frozenset[MemoryTag]) -> None:
         """Until it has succeeded, all that it touches counts as released."""
         if memory == self._released:
             return
         await self._stand_still()
-        if Memory.CACHE in memory - self._released:
+        if MemoryTag.CACHE in memory - self._released:
             await self._vacate()
         before, self._released = self._released, self._released | memory
         await self._among_steps(KeepReleased(memory))
-        if Memory.CACHE in before - memory and self._manager is not None:
+        if MemoryTag.CACHE in before - memory and self._manager is not None:
             self._manager.hang_up("this worker's cache has moved")  # on those that were still greeting it
             await _all_done([rank.orders.call(OpenTransports(), Done) for rank in self._ranks])
         if not memory:

@@ -56,6 +56,7 @@ class StepLoop:
         self._events: list[_Event | None] = []
         self._alarm: asyncio.TimerHandle | None = None
         self._reports: list[RankReport] = []
+        self._graph_steps = [0] * len(ranks)  # only ranks know
         self._holds: set[str] = set()
         self._held: dict[int, Submit] = {}
         self._orders_in_progress = 0
@@ -153,7 +154,7 @@ class StepLoop:
             for stepped in (answer.result() for answer in answers):
                 if stepped.result is not None:
                     results[dp_rank] = stepped.result
-                    self._core.workers[dp_rank].scheduler.counters.graph_steps = stepped.graph_steps
+                    self._graph_steps[dp_rank] = stepped.graph_steps
                 if stepped.report is not None:
                     self._reports.append(stepped.report)
         self._core.retire(results)
@@ -179,7 +180,7 @@ class StepLoop:
         update = Update(
             outputs=self._core.take_outputs(),
             loads=[worker.load() for worker in self._core.workers],
-            counters=[worker.counters() for worker in self._core.workers],
+            counters=[replace(w.counters(), graph_steps=self._graph_steps[w.dp_rank]) for w in self._core.workers],
             ranks=self._reports,
             transfers=journal.transfers,
             failures=journal.failures,

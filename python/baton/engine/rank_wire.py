@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from baton.args import ServerArgs
 from baton.core.config import CoreConfig
-from baton.core.control import FromDisk, FromGroup, LeaveGroup, Memory, StartProfile, StopProfile
+from baton.core.control import FromDisk, FromGroup, LeaveGroup, MemoryTag, StartProfile, StopProfile
 from baton.core.layout import Layout
 from baton.core.messages import RankReport
 from baton.core.plan import StepResult
@@ -59,7 +59,7 @@ class Ping(Struct, frozen=True, tag=True):
     """Comes among the orders too, and is answered at once, even during a step."""
 
 
-class Stage(Struct, frozen=True, tag=True):
+class StageWeights(Struct, frozen=True, tag=True):
     source: FromDisk | FromGroup
 
 
@@ -74,7 +74,7 @@ class Unstage(Struct, frozen=True, tag=True):
 class KeepReleased(Struct, frozen=True, tag=True):
     """All other memory is taken back."""
 
-    memory: frozenset[Memory]
+    memory: frozenset[MemoryTag]
 
 
 class RecordGraphs(Struct, frozen=True, tag=True):
@@ -82,7 +82,7 @@ class RecordGraphs(Struct, frozen=True, tag=True):
 
 
 # These come among the steps, and are answered by a Done. So is a JoinGroup, which comes among the orders.
-Chore = Stage | Commit | Unstage | KeepReleased | RecordGraphs | LeaveGroup | StartProfile | StopProfile
+Chore = StageWeights | Commit | Unstage | KeepReleased | RecordGraphs | LeaveGroup | StartProfile | StopProfile
 
 
 class Done(Struct, frozen=True):

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from baton.core.layout import FIRST_BLOCK, HOLE, CacheGroup, Field, Layout
 from baton.layers.batch import States
-from baton.layers.device import upload
 from baton.models.architecture import DeltaConfig
 from baton.models.cache_layout import CacheTypes
+from baton.uploads import upload
 from baton_kernel import Kernels
 
 

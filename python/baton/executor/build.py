@@ -12,11 +12,12 @@ from baton.core.layout import Layout
 from baton.errors import StartupError
 from baton.executor.arena import Arena
 from baton.executor.caches import CacheBinder
-from baton.executor.capture import Capture, CudaCapture, Recorder
-from baton.executor.device import choose_device, collective_backend
+from baton.executor.capture import Capture
+from baton.executor.device import choose_device
 from baton.executor.drafters import NgramDrafter
 from baton.executor.drafting import drafting_rules, plan_draft
 from baton.executor.executor import Executor
+from baton.executor.graph_plan import plan_graphs
 from baton.executor.memory import capacity_blocks
 from baton.executor.parts import Parts
 from baton.executor.residence import Residence
@@ -39,8 +40,6 @@ from baton.parallel.mesh import Mesh
 from baton_kernel import Kernels, load_kernels
 
 logger = logging.getLogger(__name__)
-
-_MOST_DRAFT_GRAPH_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -72,10 +71,6 @@ def build_executor(
     layout = cache_layout(config, place, types, args.page_size, draft.field if draft else None)
     shapes = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
     attention = choose_attention(args.attention_backend, device, shapes)
-    if args.attention_backend not in (None, attention):
-        logger.warning(
-            "--attention-backend %s has no kernel for this model; using %s", args.attention_backend, attention
-        )
     model, draft_model = load_model(blueprint, None if is_dummy else folder), None
     if draft is not None and place.is_last_stage:
         draft_model = load_draft(draft.config, draft.blueprint, blueprint, model, is_dummy)
@@ -84,33 +79,33 @@ def build_executor(
 
     tables = RowTables(layout, core_config.max_running, core_config.context_length, device)
     binder = CacheBinder(Arena(layout, core_config.capacity_blocks, device, blueprint.kernels), tables, types)
-    largest = _largest_graph(args, blueprint, core_config, attention, is_captured_by_cuda=capture is None)
-    recorder = Recorder(capture or CudaCapture()) if largest else None
-    samples = place.is_last_stage and args.disaggregation_mode != "prefill"
-    parts = Parts(
-        blueprint, core_config, binder, attention, largest, args.cuda_graph_max_prefill_tokens, recorder, samples
-    )
+    graphs = plan_graphs(args, blueprint, core_config, attention, capture)
+    parts = Parts(blueprint, core_config, binder, attention, graphs)
     executor = parts.executor(model, mesh, vocabulary, args.return_original_logprob)
     if draft is not None and draft_model is not None:
         executor.drafter = parts.drafter(draft, draft_model, executor)
     elif args.most_drafts and place.is_last_stage:
         executor.drafter = NgramDrafter(tables)
+    residence = Residence(blueprint.parameters, binder.arena, graphs.recorder)
+    return Built(executor, core_config, _announce(parts), Updater(blueprint.parameters, config), residence, parts.meter)
 
-    choices = {
-        "device": device.type,
-        "dtype": _name(types.activations),
-        "kv_cache_dtype": "fp8_e4m3" if types.pages.itemsize == 1 else _name(types.pages),
-        "attention_backend": attention,
-    }
-    blocks = core_config.capacity_blocks
+
+def _announce(parts: Parts) -> dict[str, str]:
+    """Logs what was chosen, and returns it by flag."""
+    device, types, layout = parts.blueprint.parameters.device, parts.binder.types, parts.binder.arena.layout
+    blocks, largest = parts.config.capacity_blocks, parts.graphs.largest
     logger.info(
         "%s in %s on %s, with %s attention and %s; the cache holds %d tokens in %.2f GiB",
-        *(config.architecture, choices["dtype"], device, attention),
+        *(parts.blueprint.config.architecture, _name(types.activations), device, parts.attention),
         f"graphs up to batch {largest}" if largest else "no graphs",
         *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
     )
-    updater, residence = Updater(blueprint.parameters, config), Residence(blueprint.parameters, binder.arena, recorder)
-    return Built(executor, core_config, choices, updater, residence, parts.meter)
+    return {
+        "device": device.type,
+        "dtype": _name(types.activations),
+        "kv_cache_dtype": "fp8_e4m3" if types.pages.itemsize == 1 else _name(types.pages),
+        "attention_backend": parts.attention,
+    }
 
 
 def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, device: torch.device) -> Blueprint:
@@ -169,27 +164,6 @@ def _cache_types(args: ServerArgs, dtype: torch.dtype) -> CacheTypes:
 def _per_dp_rank(setting: int, mesh: Mesh) -> int:
     """Attention groups share a stage's limits; replicas each have their own."""
     return max(1, setting // mesh.place.topology.dp)
-
-
-def _largest_graph(
-    args: ServerArgs, blueprint: Blueprint, config: CoreConfig, attention: str, is_captured_by_cuda: bool
-) -> int:
-    """In tokens, or 0 for none. Torch's attention has no fixed shapes."""
-    device = blueprint.parameters.device
-    if args.disable_cuda_graph or args.is_embedding:
-        return 0
-    if attention == "torch_native" or (is_captured_by_cuda and collective_backend(args, device) != "nccl"):
-        return 0
-    streams = min(args.cuda_graph_max_bs, config.max_running)
-    # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
-    tokens = (
-        max(streams, min(streams * (2 + args.most_drafts), _MOST_DRAFT_GRAPH_TOKENS)) if args.most_drafts else streams
-    )
-    if args.disaggregation_mode == "prefill":
-        has_short_prompts = blueprint.config.delta is None and blueprint.place.topology.dp == 1  # as Runner has it
-        tokens = min(args.cuda_graph_max_prefill_tokens, args.cuda_graph_max_bs) * has_short_prompts
-    limits = tokens, blueprint.dispatcher.most_graph_tokens
-    return min(limit for limit in limits if limit is not None)
 
 
 def _core_config(args: ServerArgs, blueprint: Blueprint, layout: Layout, mesh: Mesh) -> CoreConfig:

@@ -10,10 +10,10 @@ from baton.executor.tables import RowTables
 from baton.layers.attention.base import AttentionBackend
 from baton.layers.attention.select import open_attention
 from baton.layers.batch import Pages, Runs, States
-from baton.layers.device import Indices
 from baton.models.architecture import LayerKind, ModelConfig
 from baton.models.cache_layout import CacheTypes, attention_shape
 from baton.parallel.topology import Place
+from baton.uploads import Indices
 
 
 @dataclass

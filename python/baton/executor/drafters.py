@@ -15,8 +15,8 @@ from baton.executor.runner import Runner
 from baton.executor.sampler import Sampler
 from baton.executor.spans import Spans
 from baton.executor.tables import RowTables
-from baton.layers.device import Indices, offsets, upload
 from baton.models.draft.base import Draft
+from baton.uploads import Indices, offsets, upload
 
 _LONGEST_NGRAM = 4
 _NGRAM_LOOKBACK = 8192
@@ -94,7 +94,7 @@ class ModelDrafter:
         """Runs the step's tokens, rejected ones too. Returns each proposing span's features at its newest token."""
         spans, together = step.spans, step.together
         extra = spans.proposes * (1 - self._shift)
-        queries, _ = spans.queries(extra)
+        queries = spans.queries(extra)
         tokens = together.tokens if self._is_shared else (int(queries.counts.sum()),)
         is_decode = together.is_decode if self._is_shared else bool((queries.counts == 1).all())
         incoming = None if step.hidden is None else self._model.features_of(step.hidden)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.executor.capture import Launch, Recorder
 from baton.executor.graphs import DecodeGraphs
-from baton.layers.device import pinned
+from baton.uploads import pinned
 from baton_kernel import Kernels
 
 _FLOATS, _INTEGERS = ("temperature", "top_p", "min_p"), ("top_k", "key")

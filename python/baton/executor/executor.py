@@ -9,10 +9,10 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from baton.core.messages import Logprob
 from baton.core.plan import Plan, StepResult, Together
 from baton.executor.arena import Arena
 from baton.executor.drafters import Drafter, Verified
-from baton.executor.forward import Queries
 from baton.executor.guides import Guides, Masks
 from baton.executor.pooler import Pooler
 from baton.executor.profiler import phase
@@ -20,8 +20,8 @@ from baton.executor.runner import Pass, Runner
 from baton.executor.sampler import Answer, Sampler
 from baton.executor.spans import Spans
 from baton.executor.tape import Tape
-from baton.layers.device import Indices, download, milestone, upload
 from baton.parallel.pipe import Pipe
+from baton.uploads import Indices, download, milestone, upload
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Executor:
         with phase("prepare"):
             spans = self._prepare(plan)
             together = plan.together or Together.of([plan] * self.groups)
-            queries, owners = spans.queries()
+            queries = spans.queries()
         with phase("forward"):
             incoming = self.pipe.receive(int(spans.lengths.sum()))
             done = self.target.run(queries, together.tokens, together.is_decode, incoming)
@@ -59,43 +59,45 @@ class Executor:
             if done is not None:
                 self.pipe.send(done.hidden)
             return self._when_done(_NO_ANSWER.read)
+        return self._conclude(plan, together, spans, done)
 
+    def _conclude(self, plan: Plan, together: Together, spans: Spans, done: Pass | None) -> Callable[[], StepResult]:
+        """What only the last stage does."""
         sampling = np.flatnonzero(spans.samples)
-        rows, positions = spans.rows[sampling], spans.next_positions[sampling]
-        answer, extras = _NO_ANSWER, dict[str, Callable[[], object]]()
-        if done is not None and plan.scores and isinstance(self.sampler, Sampler):
-            with phase("score"):
-                head = self.target.forward.model.logits
-                extras["scores"] = self.sampler.reporter.score(plan.scores, spans, done.hidden, head)
+        rows, answer, masks = spans.rows[sampling], _NO_ANSWER, None
+        scores = tuple if done is None or not plan.scores else self._score(plan, spans, done)
         if done is not None and len(sampling):
             with phase("sample"):
                 masks = self.guides.masks(rows, spans.drafts[sampling]) if self.guides else None
-                answer = self._answer(done, spans, sampling, masks, queries, owners)
-            if masks is not None:
-                extras["errors"] = lambda: masks.errors
-        if self.drafter is not None:
-            with phase("draft"):
-                self._note_ends(rows, positions, answer.accepted)
-                hidden = None if done is None else done.hidden
-                step = Verified(plan, together, spans, hidden, *self._proposing(spans, answer.accepted))
-                if (drafts := self.drafter.propose(step)) is not None:
-                    extras["drafts"] = partial(_by_span, download(drafts), spans.proposes[sampling])
-        wait = self._when_done(
-            lambda: structs.replace(answer.read(), **{name: read() for name, read in extras.items()})
-        )
+                answer = self._sample(done, spans, sampling, masks)
+        drafts = tuple if self.drafter is None else self._draft(self.drafter, plan, together, spans, done, answer)
+        errors = masks.errors if masks else ()
+        wait = self._when_done(lambda: structs.replace(answer.read(), drafts=drafts(), errors=errors, scores=scores()))
         if self.guides is not None:
             self.guides.expect(rows, wait)
         return wait
 
-    def _answer(
-        self, done: Pass, spans: Spans, sampling: Indices, masks: Masks | None, queries: Queries, owners: Indices
-    ) -> Answer:
+    def _score(self, plan: Plan, spans: Spans, done: Pass) -> Callable[[], tuple[tuple[Logprob, ...], ...]]:
+        assert isinstance(self.sampler, Sampler), "an embedding has no logprobs"
+        with phase("score"):
+            return self.sampler.reporter.score(plan.scores, spans, done.hidden, self.target.forward.model.logits)
+
+    def _sample(self, done: Pass, spans: Spans, sampling: Indices, masks: Masks | None) -> Answer:
         rows, positions = spans.rows[sampling], spans.next_positions[sampling]
         is_plain = masks is None and len(sampling) == len(done.hidden)
         if is_plain and (answer := self.sampler.replay(done.graph_size, rows, positions)) is not None:
             return answer
-        logits = self.target.logits(done, queries, np.flatnonzero(spans.samples[owners]))
+        logits = self.target.logits(done, spans.sampled_tokens())
         return self.sampler.answer(logits, rows, positions, spans.drafts[sampling], masks)
+
+    def _draft(
+        self, drafter: Drafter, plan: Plan, together: Together, spans: Spans, done: Pass | None, answer: Answer
+    ) -> Callable[[], tuple[tuple[int, ...], ...]]:
+        samples, hidden = spans.samples > 0, None if done is None else done.hidden
+        with phase("draft"):
+            self._note_ends(spans.rows[samples], spans.next_positions[samples], answer.accepted)
+            drafts = drafter.propose(Verified(plan, together, spans, hidden, *self._proposing(spans, answer.accepted)))
+            return tuple if drafts is None else partial(_by_span, download(drafts), spans.proposes[samples])
 
     def _prepare(self, plan: Plan) -> Spans:
         """Brings the rows and the arena to where the spans begin."""

@@ -11,8 +11,8 @@ from baton.executor.caches import LayerCaches
 from baton.executor.tables import RowTables
 from baton.layers.attention.base import Attend, Sequences, prepare
 from baton.layers.batch import Batch, Runs
-from baton.layers.device import Indices, offsets, positions_in_runs, upload
 from baton.parallel.dispatch import Traffic
+from baton.uploads import Indices, offsets, positions_in_runs, upload
 
 
 class Model(Protocol):

@@ -9,8 +9,8 @@ from torch import Tensor
 from baton.executor.capture import Launch, Recorder, graph_sizes
 from baton.executor.forward import Forward, Queries
 from baton.layers.attention.base import Attend, Sequences
-from baton.layers.device import pinned
 from baton.parallel.dispatch import Traffic
+from baton.uploads import pinned
 
 _ROWS, _POSITIONS, _LENGTHS, _FIRSTS, _TAPE_SLOTS = range(5)
 

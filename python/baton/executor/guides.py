@@ -13,7 +13,7 @@ from torch import Tensor
 
 from baton.core.plan import Join, StepResult
 from baton.grammar import Vocabulary, new_matcher, open_vocabulary
-from baton.layers.device import Indices, offsets, pinned, positions_in_runs, upload
+from baton.uploads import Indices, offsets, pinned, positions_in_runs, upload
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer

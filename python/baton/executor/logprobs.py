@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.core.messages import Logprob
 from baton.core.plan import Join
 from baton.executor.spans import Spans
-from baton.layers.device import Indices, download, offsets, upload
+from baton.uploads import Indices, download, offsets, upload
 
 Reading = Callable[[], list[Logprob]]  # for when the device has run the step
 

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from baton.core.config import CoreConfig
 from baton.executor.caches import CacheBinder
-from baton.executor.capture import Recorder
 from baton.executor.drafters import ModelDrafter
 from baton.executor.drafting import DraftPlan
 from baton.executor.draws import DrawGraphs
 from baton.executor.executor import Executor
 from baton.executor.forward import Forward
+from baton.executor.graph_plan import GraphPlan
 from baton.executor.graphs import DecodeGraphs
 from baton.executor.guides import Guides
 from baton.executor.pooler import Pooler
@@ -33,10 +33,7 @@ class Parts:
     config: CoreConfig
     binder: CacheBinder
     attention: str
-    largest_graph: int
-    graph_prompt_tokens: int
-    recorder: Recorder | None  # None if there are no graphs
-    samples: bool  # as a rule; a prefill worker does so only for a request that names no hand-off
+    graphs: GraphPlan
 
     @property
     def meter(self) -> MeteredDispatcher | None:
@@ -49,10 +46,10 @@ class Parts:
         pipe = Pipe(mesh, width, parameters.dtype, parameters.device)
         caches = self.binder.target(blueprint.config, mesh.place, self.attention, self.config.drafting.most)
         incoming = pipe.empty if pipe.has_input else None
-        target = self._runner(Forward(model, tables, caches), incoming, with_logits=self.samples, is_shared=True)
+        target = self._runner(Forward(model, tables, caches), incoming, with_logits=self.graphs.samples, is_shared=True)
         sampler = Sampler(tables, blueprint.kernels, original_logprobs)
-        if self.samples and target.graphs is not None and self.recorder is not None:
-            sampler.graphs = DrawGraphs(target.graphs, tables.tokens, blueprint.kernels, self.recorder)
+        if self.graphs.samples and target.graphs is not None and self.graphs.recorder is not None:
+            sampler.graphs = DrawGraphs(target.graphs, tables.tokens, blueprint.kernels, self.graphs.recorder)
         return Executor(
             self.binder.arena,
             target,
@@ -60,7 +57,7 @@ class Parts:
             mesh.place.topology.dp,
             sampler if blueprint.has_head else Pooler(),
             Guides(vocabulary, parameters.device) if vocabulary and not pipe.has_output else None,
-            tape=Tape(model, tables, caches, self.largest_graph, self.recorder) if caches.most_drafts else None,
+            tape=Tape(model, tables, caches, self.graphs.largest, self.graphs.recorder) if caches.most_drafts else None,
         )
 
     def drafter(self, draft: DraftPlan, model: Draft, executor: Executor) -> ModelDrafter:
@@ -76,7 +73,7 @@ class Parts:
 
     def _runner(self, forward: Forward, incoming: Tensor | None, with_logits: bool, is_shared: bool) -> Runner:
         graphs, groups = None, self.blueprint.place.topology.dp if is_shared else 1
-        if self.recorder is not None:
-            graphs = DecodeGraphs(forward, self.largest_graph, groups, self.recorder, incoming, with_logits)
+        if self.graphs.recorder is not None:
+            graphs = DecodeGraphs(forward, self.graphs.largest, groups, self.graphs.recorder, incoming, with_logits)
         before_pass = self.meter.begin_step if self.meter and is_shared else lambda traffic: None
-        return Runner(forward, graphs, self.graph_prompt_tokens, before_pass)
+        return Runner(forward, graphs, self.graphs.prompt_tokens, before_pass)

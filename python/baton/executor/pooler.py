@@ -6,7 +6,7 @@ from torch.nn.functional import normalize
 from baton.core.plan import Join, StepResult
 from baton.executor.guides import Masks
 from baton.executor.sampler import Answer
-from baton.layers.device import Indices, download
+from baton.uploads import Indices, download
 
 
 class Pooler:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, UntypedStorage
 
-from baton.core.control import Memory
+from baton.core.control import MemoryTag
 from baton.executor.arena import Arena
 from baton.executor.capture import Recorder
 from baton.host_memory import check_host_room
@@ -22,19 +22,19 @@ class Residence:
         self._saved: list[tuple[UntypedStorage, Tensor]] = []
 
     @torch.inference_mode()
-    def keep_released(self, released: Collection[Memory], ranks_on_host: int = 1) -> None:
+    def keep_released(self, released: Collection[MemoryTag], ranks_on_host: int = 1) -> None:
         """If memory runs out it raises, and can be called again."""
         if self._recorder is not None:
             self._recorder.erase()
-        if Memory.CACHE in released:
+        if MemoryTag.CACHE in released:
             self._arena.blocks.untyped_storage().resize_(0)
-        if Memory.WEIGHTS in released:
+        if MemoryTag.WEIGHTS in released:
             self._save_weights(ranks_on_host)
         if self._arena.blocks.is_cuda:
             torch.cuda.empty_cache()
-        if Memory.WEIGHTS not in released:
+        if MemoryTag.WEIGHTS not in released:
             self._restore_weights()
-        if Memory.CACHE not in released and not (storage := self._arena.blocks.untyped_storage()).nbytes():
+        if MemoryTag.CACHE not in released and not (storage := self._arena.blocks.untyped_storage()).nbytes():
             storage.resize_(self._arena.blocks.numel())
             self._arena.wipe()
 

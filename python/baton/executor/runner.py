@@ -7,8 +7,8 @@ from torch import Tensor
 
 from baton.executor.forward import Forward, Queries
 from baton.executor.graphs import DecodeGraphs
-from baton.layers.device import Indices, offsets, upload
 from baton.parallel.dispatch import Traffic
+from baton.uploads import Indices, upload
 
 # In a graph each token of a prompt reads its context by itself. Beyond this many reads, launching costs less.
 _MOST_REREAD_TOKENS = 65_536
@@ -29,8 +29,7 @@ class Runner:
         self.forward = forward
         self.graphs = graphs
         self.replays = 0
-        # Recurrent kernels take a second token of one row for a draft.
-        self._prompt_tokens = 0 if forward.caches.states else prompt_tokens
+        self.prompt_tokens = prompt_tokens
         self._before_pass = before_pass
 
     def run(self, queries: Queries, tokens: tuple[int, ...], is_decode: bool, incoming: Tensor | None) -> Pass | None:
@@ -52,16 +51,14 @@ class Runner:
         return Pass(self.forward.run(queries, traffic, incoming))
 
     def _is_short(self, queries: Queries, tokens: tuple[int, ...]) -> bool:
-        """Only a group that is alone can tell: none knows the contexts of another."""
         rereads = int(((queries.counts - 1) * (queries.starts + queries.counts)).sum())
-        is_alone = len(tokens) == 1 and queries.exact_starts is None
-        return is_alone and tokens[0] <= self._prompt_tokens and rereads <= _MOST_REREAD_TOKENS
+        return max(tokens) <= self.prompt_tokens and rereads <= _MOST_REREAD_TOKENS
 
-    def logits(self, done: Pass, queries: Queries, wanted: Indices) -> Tensor:
-        """In fp32, for the last token of each wanted run."""
+    def logits(self, done: Pass, wanted: Indices) -> Tensor:
+        """In fp32, after each of the wanted tokens."""
         if done.logits is not None and len(wanted) == len(done.logits):
             return done.logits
-        (tokens,) = upload(done.hidden.device, offsets(queries.counts)[wanted + 1] - 1)
+        (tokens,) = upload(done.hidden.device, wanted)
         if done.logits is not None:
             return done.logits.index_select(0, tokens)
         return self.forward.model.logits(done.hidden.index_select(0, tokens)).float()

@@ -16,7 +16,7 @@ from baton.executor.draws import DrawGraphs
 from baton.executor.guides import Masks
 from baton.executor.logprobs import Reading, Reporter
 from baton.executor.tables import RowTables
-from baton.layers.device import Indices, download, offsets, positions_in_runs, upload
+from baton.uploads import Indices, download, offsets, positions_in_runs, upload
 from baton_kernel import Kernels
 
 _ROW = np.dtype(

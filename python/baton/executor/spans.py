@@ -8,7 +8,7 @@ import numpy as np
 
 from baton.core.plan import Span
 from baton.executor.forward import Queries
-from baton.layers.device import Indices, positions_in_runs
+from baton.uploads import Indices, positions_in_runs
 
 _COLUMNS = "row", "start", "length", "samples", "drafts", "follows", "proposes", "draft_from"
 
@@ -33,11 +33,16 @@ class Spans:
         """Where each samples its first token."""
         return self.starts + self.lengths - self.drafts
 
-    def queries(self, extra: Indices | int = 0) -> tuple[Queries, Indices]:
-        """Also gives the span of each run. Spans may take `extra` tokens; a stream's are runs of their own."""
+    def sampled_tokens(self) -> Indices:
+        """Among the step's tokens, those after which one is drawn: a span's last known one, and its drafts."""
+        counts = (1 + self.drafts) * self.samples
+        return positions_in_runs(self.lengths.cumsum() - counts, counts)
+
+    def queries(self, extra: Indices | int = 0) -> Queries:
+        """Spans may take `extra` tokens; a stream's are runs of their own."""
         is_stream, lengths = self.lengths == self.drafts + 1, self.lengths + extra
         runs = np.where(is_stream, lengths, 1)
         owners = np.arange(len(runs)).repeat(runs)
         depths = positions_in_runs(np.zeros_like(runs), runs)
         counts, firsts = np.where(is_stream, 1, lengths), np.minimum(self.draft_from, self.starts)
-        return Queries(self.rows[owners], self.starts[owners] + depths, counts[owners], depths, firsts[owners]), owners
+        return Queries(self.rows[owners], self.starts[owners] + depths, counts[owners], depths, firsts[owners])

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from baton.core.layout import SINK, Layout
 from baton.core.plan import Plan
-from baton.layers.device import Indices, pinned, upload
+from baton.uploads import Indices, pinned, upload
 
 _NO_STATE = -1
 

@@ -11,8 +11,8 @@ from baton.executor.caches import LayerCaches
 from baton.executor.capture import Launch, Recorder, graph_sizes
 from baton.executor.spans import Spans
 from baton.executor.tables import RowTables
-from baton.layers.device import pinned, positions_in_runs, upload
 from baton.models.decoder.model import Decoder
+from baton.uploads import pinned, positions_in_runs, upload
 
 _NONE = -1
 

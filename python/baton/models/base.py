@@ -21,3 +21,4 @@ class Blueprint:
     group: Group = field(default_factory=Group)  # the ranks that share this one's requests
     dispatcher: Dispatcher = field(default_factory=NoDispatch)
     taps: tuple[int, ...] = ()  # the layers whose inputs a draft reads; one past the last stands for its output
+    may_tune: bool = True  # not if several ranks each run all of it, and must get the very same numbers

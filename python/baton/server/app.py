@@ -22,7 +22,7 @@ from baton.server.api.routes import model_router
 from baton.server.api.schema import Schema
 from baton.server.frontend import Frontend
 from baton.server.job import Job
-from baton.server.journal import Journal
+from baton.server.observe.http_log import HttpLog
 from baton.trust import Keys
 
 _PROBE_TIMEOUT_S = 20.0
@@ -50,7 +50,7 @@ def build_app(frontend: Frontend, routers: Sequence[APIRouter], keys: Keys, peer
         return json_response(await asyncio.to_thread(document))
 
     routes = [route for route in app.routes if isinstance(route, Route)]
-    return Journal(Guard(app, keys, peer_secret), frontend.metrics, routes)
+    return HttpLog(Guard(app, keys, peer_secret), frontend.metrics, routes)
 
 
 def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:

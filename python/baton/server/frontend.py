@@ -19,7 +19,7 @@ from baton.server.encoding import encode_text, without_excess
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import Setup
 from baton.server.job import Delta, Job
-from baton.server.observer import Observer, Origin
+from baton.server.observe.observer import Observer, Origin
 from baton.server.pacing import paced
 from baton.server.text.files import TextFiles
 from baton.server.text.renderer import ChatRenderer

@@ -64,7 +64,7 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
         "version": __version__,
         "internal_states": [
             {"last_gen_throughput": rate} | _speculation(counters)
-            for rate, counters in zip_longest(frontend.metrics.traffic.tokens_per_s, frontend.counters)
+            for rate, counters in zip_longest(frontend.metrics.throughput.tokens_per_s, frontend.counters)
         ],
     }
 
@@ -89,7 +89,7 @@ def short_load(frontend: Frontend) -> list[Json]:
 
 def loads(frontend: Frontend, dp_rank: int | None = None) -> Json:
     check_dp_rank(dp_rank, frontend.dp_ranks, "dp_rank")
-    states = zip(frontend.backend.loads, frontend.metrics.traffic.tokens_per_s, strict=True)
+    states = zip(frontend.backend.loads, frontend.metrics.throughput.tokens_per_s, strict=True)
     ranks = [{"dp_rank": i, **_long_load(frontend, *state)} for i, state in enumerate(states) if dp_rank in (None, i)]
     return {"timestamp": time.strftime("%FT%TZ", time.gmtime()), "version": __version__, "loads": ranks}
 
@@ -106,7 +106,7 @@ def _long_load(frontend: Frontend, load: Load, tokens_per_s: float) -> Json:
         "max_running_requests": load.max_running,
         "token_usage": load.usage,
         "gen_throughput": tokens_per_s,
-        "cache_hit_rate": frontend.metrics.traffic.cache_hit_rate,
+        "cache_hit_rate": frontend.metrics.throughput.cache_hit_rate,
         "utilization": load.running / max(1, load.max_running),
         "disaggregation": {
             "mode": frontend.mode,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from baton.core.messages import Bootstrap, Finish, Logprob, PromptReport, SamplingParams
-from baton.server.parsers.reasoning import Thinking
+from baton.parsers.reasoning import Thinking
 
 # The header of the HTTP request that is being served.
 TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)

@@ -25,8 +25,8 @@ from baton.net import listen
 from baton.server.api.preferred import read_preferred
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.metrics import Metrics
-from baton.server.observer import Observer, ObserverOptions
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.text.files import NO_TEXT_FILES, TextFiles, read_text_files
 from baton.server.text.tokenizer import Tokenizer
 
@@ -59,7 +59,8 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
         card = structs.replace(card, context_length=ready.context_length)
         engine_type = args.disaggregation_mode.replace("null", "unified")
         metrics = Metrics(card.served_model_name, engine_type, engine, args.topology)
-        frontend = Frontend(engine, card, text, Observer(metrics, _observer_options(args)), _frontend_options(args))
+        observer = Observer(metrics, ObserverOptions.of(args, args.decode_log_interval))
+        frontend = Frontend(engine, card, text, observer, _frontend_options(args))
         engine.on_update = frontend.observe_engine
         stack.callback(frontend.close)
         if bootstrap_listener is not None and ready.manager_port is not None:
@@ -96,13 +97,6 @@ def _frontend_options(args: ServerArgs) -> FrontendOptions:
         random_seed=args.random_seed,
         priority_sign=args.enable_priority_scheduling * (-1 if args.schedule_low_priority_values_first else 1),
         max_queued=args.max_queued_requests,
-    )
-
-
-def _observer_options(args: ServerArgs) -> ObserverOptions:
-    endpoint = args.otlp_traces_endpoint if args.enable_trace else None
-    return ObserverOptions(
-        args.log_requests, args.enable_request_time_stats_logging, args.decode_log_interval, endpoint
     )
 
 

@@ -12,8 +12,8 @@ from baton.logs import configure_logging
 from baton.net import listen
 from baton.server.admin import admin_router
 from baton.server.app import build_app, shared_routers
-from baton.server.journal import set_http_log_level
 from baton.server.local import LocalWorker, start_other_node, start_worker
+from baton.server.observe.http_log import set_http_log_level
 from baton.server.relay import relay_router
 from baton.server.serve import Service, serve, supervise
 from baton.trust import Keys, take_keys

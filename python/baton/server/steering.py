@@ -160,8 +160,8 @@ class _MemoryChange(Steering):
     tags: Objects[Literal["kv_cache", "weights", "cuda_graph"]] = Field(default_factory=list)
 
     @property
-    def memory(self) -> frozenset[control.Memory]:
-        return frozenset(map(control.Memory, self.tags or control.Memory))
+    def memory(self) -> frozenset[control.MemoryTag]:
+        return frozenset(map(control.MemoryTag, self.tags or control.MemoryTag))
 
 
 class ReleaseMemory(_MemoryChange):

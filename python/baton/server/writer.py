@@ -6,8 +6,8 @@ from collections import deque
 from msgspec.structs import replace
 
 from baton.core.messages import Finish, FinishReason, Logprob, Output, PromptReport
+from baton.parsers.reasoning import ReasoningCounter, Thinking
 from baton.server.job import Delta, Job
-from baton.server.parsers.reasoning import ReasoningCounter, Thinking
 from baton.server.text.stream import TextStream
 from baton.server.text.tokenizer import Tokenizer
 

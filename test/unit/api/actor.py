@@ -11,8 +11,8 @@ from baton.core.messages import Finish, FinishReason, Load, Output, Weights
 from baton.grammar import new_matcher, open_vocabulary
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.metrics import Metrics
-from baton.server.observer import Observer, ObserverOptions
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.relay import relay_router
 from baton.tasks import spawn
 from unit.text.replies import END, VOCAB_SIZE, text_files

@@ -23,12 +23,13 @@ from baton.core.messages import (
 from baton.engine.wire import Update
 from baton.errors import RequestError
 from baton.parallel.topology import Topology
-from baton.server import info, traffic
+from baton.server import info
 from baton.server.api.routes import ROUTES
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.metrics import Metrics
-from baton.server.observer import Observer, ObserverOptions
+from baton.server.observe import throughput
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.text.files import TextFiles
 from unit.api.scripted import GENERATE, MINIMAL, MINIMAL_EMBEDDING
 
@@ -157,7 +158,7 @@ def test_loads_and_server_info_list_each_rank():
 
 def test_throughput_is_shared_out_by_each_ranks_recent_decoding(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now_s)
-    monkeypatch.setattr(traffic, "time", clock)
+    monkeypatch.setattr(throughput, "time", clock)
     frontend, now_s = front_end(), 10
     frontend.metrics.observe_engine(update([Counters(decode_tokens=n) for n in (500, 0, 0, 0)]))
     now_s = 20

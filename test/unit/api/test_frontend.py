@@ -23,8 +23,8 @@ from baton.server.api import chat, completions, embeddings, native, tokens
 from baton.server.api.preferred import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.job import TRACEPARENT
-from baton.server.metrics import Metrics
-from baton.server.observer import Observer, ObserverOptions
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.text.files import NO_TEXT_FILES
 from baton.server.writer import MAX_UNREAD
 from unit.api.actor import CARD, TEMPLATE

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from baton.layers.attention.base import upload_sequences
-from baton.layers.device import positions_in_runs
+from baton.uploads import positions_in_runs
 
 FP8 = torch.float8_e4m3fn
 STALE_BLOCK = 1  # it stays NaN

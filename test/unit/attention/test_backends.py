@@ -10,7 +10,7 @@ import torch
 
 from baton.executor.capture import CudaCapture
 from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
-from baton.layers.attention.latent import LatentAttention
+from baton.layers.attention.latent import LatentBackend
 from baton.layers.attention.native_latent import NativeForms
 from baton.layers.attention.select import open_attention
 from baton.layers.attention.triton import TritonForms
@@ -97,7 +97,7 @@ def open_latent(name, step, chunk_tokens):
     shape, table = step.shape, step.table
     real = NativeForms(shape, table, step.page_size) if name == "torch_native" else TritonForms(shape, table)
     forms = Mock(wraps=real, chunk_tokens=chunk_tokens, least_heads=1)
-    return LatentAttention(shape, table, step.page_size, forms), forms
+    return LatentBackend(shape, table, step.page_size, forms), forms
 
 
 @pytest.mark.parametrize(("page_size", "fp8", "chunk_tokens"), [(1, False, 13), (6, True, 32), (16, False, 1000)])

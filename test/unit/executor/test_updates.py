@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from baton.core.control import Memory
+from baton.core.control import MemoryTag
 from baton.errors import StartupError
 from support.checkpoints import FAMILIES
 from support.covering import covering
@@ -39,7 +39,7 @@ def test_every_parameter_is_replaced_and_survives_a_release(checkpoint, family):
     engine.check_greedy(oracle_for(new), PROMPTS, [3])
     for name, tensor in read_tensors(old).items():
         send(engine, {name: tensor})
-    engine.built.residence.keep_released(set(Memory))
+    engine.built.residence.keep_released(set(MemoryTag))
     assert not engine.executor.arena.blocks.untyped_storage().nbytes()
     engine.built.residence.keep_released(set())
     engine.check_greedy(oracle_for(old), PROMPTS, [3])

@@ -7,7 +7,7 @@ import pytest
 
 from baton.core.messages import Finish, FinishReason, Output, Prefill
 from baton.errors import StartupError
-from baton.server import tracing
+from baton.server.observe import tracing
 from support.otlp import CALLER, TRACE, TRACEPARENT, Collector
 from support.servers import wait_until
 from support.stages import in_integration
@@ -122,7 +122,7 @@ def test_an_endpoint_of_neither_kind_is_refused(watch, endpoint):
 
 
 def test_without_the_sdk_the_extra_is_named(watch, endpoint, monkeypatch):
-    monkeypatch.delitem(sys.modules, "baton.server.tracing")
+    monkeypatch.delitem(sys.modules, "baton.server.observe.tracing")
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     with pytest.raises(StartupError, match=r"baton-llm\[tracing\]"):
         watch(otlp_endpoint=endpoint)

@@ -18,8 +18,8 @@ from baton.core.messages import (
     Transfer,
 )
 from baton.engine.wire import Update
-from baton.server.metrics import Metrics
-from baton.server.observer import Observer, ObserverOptions, Origin
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.observer import Observer, ObserverOptions, Origin
 
 TRANSFER = Transfer(tokens=6, size_bytes=2**21, alloc_s=0.125, bootstrap_s=0.25, latency_s=0.5)
 TIMELINE = (

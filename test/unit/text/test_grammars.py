@@ -7,10 +7,10 @@ from functools import cache
 import pytest
 
 from baton.grammar import new_matcher, open_vocabulary
+from baton.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
+from baton.parsers.reasoning import Thinking
+from baton.parsers.reply import ReplyParser, Syntax
 from baton.server.grammars.source import Callee, Calls, json_part, write_grammar
-from baton.server.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
-from baton.server.parsers.reasoning import Thinking
-from baton.server.parsers.reply import ReplyParser, Syntax
 from baton.server.text.tokenizer import Tokenizer
 from unit.text.replies import MARKERS, VOCAB_SIZE, WRITERS, text_files
 

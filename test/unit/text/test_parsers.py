@@ -4,10 +4,10 @@ from itertools import pairwise
 
 import pytest
 
-from baton.server.parsers.formats import TOOL_CALL_PARSERS
-from baton.server.parsers.parts import Parts, join
-from baton.server.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
-from baton.server.parsers.reply import ReplyParser, Syntax
+from baton.parsers.formats import TOOL_CALL_PARSERS
+from baton.parsers.parts import Parts, join
+from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
+from baton.parsers.reply import ReplyParser, Syntax
 from unit.text.replies import CALLS, MARKERS, SCHEMAS, WRITERS
 
 DEBRIS = [

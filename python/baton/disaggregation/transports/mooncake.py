@@ -23,7 +23,7 @@ from baton.disaggregation.transports.base import (
 )
 from baton.disaggregation.transports.channel import Channels, Extent, parse_description
 from baton.disaggregation.transports.copies import cut
-from baton.disaggregation.transports.mooncake_engine import Engine, EnginePool
+from baton.disaggregation.transports.mooncake_engine import EnginePool, MooncakeEngine
 from baton.disaggregation.transports.pipeline import PipelinedLink, poll_while
 
 # Pieces in flight to one peer. Those queued for a frozen TCP peer time out four at a time, so they are few.
@@ -90,7 +90,7 @@ class _MooncakeLink(PipelinedLink):
         self._engines = engines
         self._segment = segment
         self._peer = peer
-        self._engine: Engine | None = None
+        self._engine: MooncakeEngine | None = None
 
     def try_peer(self) -> None:
         # Unlike first contact, a probe that hangs holds no lock.
@@ -124,7 +124,7 @@ class _MooncakeLink(PipelinedLink):
             self._engine = None
 
 
-def _wait(engine: Engine, transfer: int) -> str | None:
+def _wait(engine: MooncakeEngine, transfer: int) -> str | None:
     """Call it once: a transfer is a raw pointer, freed with its result, or 0 if it never started."""
     status = _FAILED
 

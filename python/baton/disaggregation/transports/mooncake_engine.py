@@ -70,7 +70,7 @@ def _load(memory: Memory, options: TransportOptions) -> Any:
     return library
 
 
-class Engine:
+class MooncakeEngine:
     """One native engine. Destroying it holds the GIL for up to a second, so that is left until shutdown."""
 
     def __init__(self, library: Any, memory: Memory, options: TransportOptions) -> None:
@@ -111,29 +111,29 @@ class EnginePool:
         self._memory = memory
         self._options = options
         self._lock = threading.Lock()
-        first = Engine(self._library, memory, options)
+        first = MooncakeEngine(self._library, memory, options)
         self.port: int = first.native.get_rpc_port()
-        self._first: Engine | None = first
+        self._first: MooncakeEngine | None = first
         self._idle = [first]
         logger.info("Mooncake uses %s and listens on every interface", ", ".join(options.ib_devices) or "TCP")
 
     @property
-    def first(self) -> Engine:
+    def first(self) -> MooncakeEngine:
         """The engine that serves."""
         if (first := self._first) is None:
             raise TransportError("the transport is closed")
         return first
 
-    def take(self) -> Engine:
+    def take(self) -> MooncakeEngine:
         first = self.first
         if self._options.ib_devices:
             return first
         with self._lock:
             if self._idle:
                 return self._idle.pop()
-        return Engine(self._library, self._memory, replace(self._options, serve=False))
+        return MooncakeEngine(self._library, self._memory, replace(self._options, serve=False))
 
-    def put_back(self, engine: Engine) -> None:
+    def put_back(self, engine: MooncakeEngine) -> None:
         with self._lock:
             if self._first is not None and not self._options.ib_devices:
                 self._idle.append(engine)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from baton.layers.device import Indices, positions_in_runs
+from baton.uploads import Indices, positions_in_runs
 
 _FREE_PADDING = 1024  # this many query-key pairs cost less than one more batch
 

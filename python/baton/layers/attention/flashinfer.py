@@ -10,7 +10,7 @@ from torch import Tensor
 
 from baton.layers.attention.base import Attend, AttentionShape, Sequences
 from baton.layers.attention.triton import TritonAttention
-from baton.layers.device import Indices, offsets, pinned, upload
+from baton.uploads import Indices, offsets, pinned, upload
 
 _WORKSPACE_BYTES = 256 << 20
 # A smaller batch's step is so short that planning for it on the host would leave the device idle.

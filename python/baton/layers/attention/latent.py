@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
-from baton.layers.device import Indices, offsets, positions_in_runs, upload
+from baton.uploads import Indices, offsets, positions_in_runs, upload
 
 # (q_latent, q_rope, cache) -> [tokens, heads, rank], as in the kernel `latent_decode`.
 AttendAbsorbed = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -45,7 +45,7 @@ class LatentForms(Protocol):
     def expanded(self, pieces: Pieces) -> FoldChunk: ...
 
 
-class LatentAttention:
+class LatentBackend:
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, forms: LatentForms) -> None:
         assert shape.latent is not None and shape.window is None
         self._heads, self._latent = shape.heads, shape.latent

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from baton.layers.attention.base import Attend, AttentionShape, Sequences
 from baton.layers.attention.batches import cut, group
-from baton.layers.device import Indices, offsets, upload
+from baton.uploads import Indices, offsets, upload
 
 _MAX_QUERIES = 64  # longer chunks are cut, which bounds the masks and skips most of what they hide
 _MAX_GATHERED_TOKENS = 8192

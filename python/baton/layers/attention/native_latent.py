@@ -10,7 +10,7 @@ from baton.layers.attention.base import AttentionShape, Sequences
 from baton.layers.attention.batches import cut, group
 from baton.layers.attention.latent import AttendAbsorbed, FoldChunk, Pieces
 from baton.layers.attention.native import NativeAttention
-from baton.layers.device import Indices, upload
+from baton.uploads import Indices, upload
 
 _MAX_QUERIES = 256  # with the chunk's size, this bounds the scores, which are held whole
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from baton.errors import StartupError
 from baton.layers.attention.base import AttentionBackend, AttentionShape
-from baton.layers.attention.latent import LatentAttention
+from baton.layers.attention.latent import LatentBackend
 from baton.layers.attention.native import NativeAttention
 from baton.layers.attention.native_latent import NativeForms
 from baton.layers.attention.prebuilt import is_built
@@ -34,6 +34,8 @@ def choose_attention(requested: str | None, device: torch.device, shapes: Collec
     chosen = requested if device.type != "cuda" or _suits(requested, shapes) else "triton"
     if obstacle := _obstacle(chosen, device):
         raise StartupError(f"--attention-backend {requested} {obstacle}; leave the flag out to let Baton choose.")
+    if chosen != requested:
+        logger.warning("--attention-backend %s has no kernel for this model; using %s", requested, chosen)
     return chosen
 
 
@@ -79,7 +81,7 @@ def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: i
     """The back end of one block table. Baton's Triton kernels take the layers that FlashInfer does not."""
     if shape.latent is not None:
         forms = NativeForms(shape, table, page_size) if name == "torch_native" else TritonForms(shape, table)
-        return LatentAttention(shape, table, page_size, forms)
+        return LatentBackend(shape, table, page_size, forms)
     if name == "torch_native":
         return NativeAttention(shape, table, page_size)
     if not _goes_to_flashinfer(name, shape):

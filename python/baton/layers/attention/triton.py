@@ -5,7 +5,7 @@ from torch import Tensor
 
 from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
 from baton.layers.attention.latent import AttendAbsorbed, FoldChunk, Pieces
-from baton.layers.device import offsets, positions_in_runs, upload
+from baton.uploads import offsets, positions_in_runs, upload
 from baton_kernel import load_kernels
 
 _CHUNK_BYTES = 256 << 20  # of expanded keys and values

@@ -14,6 +14,9 @@ def chain_of(
 ) -> Chain:
     """On a GPU, the first of its shape measures how best to run."""
     chain = Chain(blueprint.kernels, None if norm is None else norm.settings, linear, activation)
-    if (chooser := chooser_for(blueprint.parameters.device, blueprint.parameters.dtype)) is not None:
+    if (
+        blueprint.may_tune
+        and (chooser := chooser_for(blueprint.parameters.device, blueprint.parameters.dtype)) is not None
+    ):
         chain.ways = chooser.ways(Shape.of(chain))
     return chain

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from baton.layers.batch import Batch, States
-from baton.layers.rope import rope_table
 from baton.models.architecture import LayerKind
 from baton.models.base import Blueprint
 from baton.models.decoder.attention import SelfAttention
@@ -14,6 +13,7 @@ from baton.models.decoder.delta_net import DeltaNet
 from baton.models.decoder.feed_forward import GatedMlp, MixtureOfExperts
 from baton.models.decoder.latent import LatentAttention
 from baton.models.decoder.norm import Norm
+from baton.models.decoder.rope import rope_table
 from baton.models.decoder.vocabulary import EMBEDDING, HEAD, Embedding, Head
 from baton.parallel.dispatch import Traffic
 

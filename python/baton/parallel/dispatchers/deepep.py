@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.layers.device import milestone
 from baton.parallel.dispatch import Dispatched, Traffic
 from baton.parallel.dispatchers.exchange import Exchange, without_padding
 from baton.parallel.dispatchers.options import FP8_BLOCK, DispatchOptions
+from baton.uploads import milestone
 from baton_kernel.fp8 import Fp8
 
 

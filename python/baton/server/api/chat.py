@@ -9,6 +9,9 @@ from pydantic import Field
 
 from baton.core.messages import Finish, FinishReason, Logprob
 from baton.errors import RequestError
+from baton.parsers.parts import Call
+from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
+from baton.parsers.reply import ReplyParser, Syntax
 from baton.server.api.constraints import checked_grammar
 from baton.server.api.conversation import Message
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
@@ -19,9 +22,6 @@ from baton.server.api.tools import ToolFields
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
 from baton.server.pacing import paced
-from baton.server.parsers.parts import Call
-from baton.server.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
-from baton.server.parsers.reply import ReplyParser, Syntax
 
 _CALL_ID_LENGTH = 9  # Mistral's templates refuse to replay an id that is not nine letters or digits
 

@@ -7,12 +7,12 @@ from pydantic import Field
 
 from baton.core.messages import Grammar
 from baton.errors import RequestError
+from baton.parsers.reasoning import Thinking, thinking_after
 from baton.server.api.schema import Json, Schema, decode_object
 from baton.server.checks import need_tokenizer
 from baton.server.frontend import Frontend
 from baton.server.grammars.source import Calls, json_part, lark_part, regex_part, write_grammar
 from baton.server.pacing import paced
-from baton.server.parsers.reasoning import Thinking, thinking_after
 
 _ENDING_TOKENS = 16  # of a prompt: enough for a marker and the white space after it
 

@@ -13,6 +13,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from baton.core.messages import Bootstrap, Grammar, SamplingParams
 from baton.errors import RequestError
+from baton.parsers.reasoning import Thinking
 from baton.server.api.bootstrap import BootstrapFields
 from baton.server.api.constraints import raw_thinking
 from baton.server.api.sampling import SamplingFields, WholeNumbers
@@ -23,7 +24,6 @@ from baton.server.checks import MAX_NAME_CHARACTERS
 from baton.server.frontend import Frontend
 from baton.server.job import TRACEPARENT, Job
 from baton.server.pacing import paced
-from baton.server.parsers.reasoning import Thinking
 
 _INLINE_OBJECTS = 256  # validating more on the event loop would hold up every stream
 

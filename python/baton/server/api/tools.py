@@ -6,11 +6,11 @@ from typing import Literal
 from pydantic import Field
 
 from baton.errors import RequestError
+from baton.parsers.calls import NAME_CHARACTER
+from baton.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
 from baton.server.api.schema import Items, Json, Schema
 from baton.server.card import ModelCard
 from baton.server.grammars.source import Callee, Calls
-from baton.server.parsers.calls import NAME_CHARACTER
-from baton.server.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
 
 MAX_TOOLS = 512
 _NAME = re.compile(NAME_CHARACTER + "{1,128}")

@@ -17,6 +17,7 @@ from baton.server.gateway.affinity import Affinity
 
 logger = logging.getLogger(__name__)
 
+UNTRIED = "it has not answered yet"
 _RECONNECT_S = 0.25
 _SILENT_TICKS = 10
 _DRAINING = "it takes no new requests"
@@ -42,7 +43,7 @@ class RemoteWorker:
         self.host = canonical_host(parts.hostname)
         self.role = role
         self.greeting: relay.Greeting | None = None  # the latest, which outlasts the connection
-        self.problem: str | None = "it has not answered yet"
+        self.problem: str | None = UNTRIED
         self.nonce = ""  # what the latest greeting's proof must cover
         self.load = Load()
         self.weights = Weights()  # the latest, too

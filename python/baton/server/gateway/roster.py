@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import aiohttp
 import msgspec
 
-from baton.core.messages import Load, Weights
+from baton.core.messages import Load, Weights, total
 from baton.disaggregation.identity import differences, prove
 from baton.errors import RequestError
 from baton.server import relay
-from baton.server.gateway.remote import RemoteWorker, UnusableWorker
+from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker
 from baton.server.text.files import TextFiles
 
 logger = logging.getLogger(__name__)
@@ -60,12 +60,15 @@ class Roster:
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
+    @property
+    def has_untried(self) -> bool:
+        return any(worker.problem == UNTRIED for worker in self.workers.values())
+
     def usable(self, role: str) -> list[RemoteWorker]:
         return [worker for worker in self.workers.values() if worker.role == role and worker.problem is None]
 
     def load(self) -> Load:
-        loads = (msgspec.structs.astuple(worker.load) for worker in self.workers.values())
-        return Load(*map(sum, zip(*loads, strict=True)))
+        return total([Load(), *(worker.load for worker in self.workers.values())])
 
     async def text_files(self, worker: RemoteWorker) -> TextFiles:
         async with self._session.get(worker.url + relay.TEXT_ROUTE, raise_for_status=True) as response:

@@ -22,8 +22,8 @@ from baton.server.gateway.credentials import Credentials
 from baton.server.gateway.fleet import Fleet
 from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.roster import Roster
-from baton.server.metrics import Metrics
-from baton.server.observer import Observer, ObserverOptions
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.serve import Service
 from baton.trust import NO_KEYS, Keys
 
@@ -95,9 +95,14 @@ async def _frontend(config: GatewayConfig, roster: Roster) -> Frontend:
 
 
 async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:
-    """Until a decode worker is up. A prefill worker that is still loading is waited for, and a dead one is not."""
+    """Until a worker of each role is up. Prefill workers are waited for only while they are loading."""
+
+    def awaits_prefill() -> bool:
+        is_loading = any(worker.is_starting for worker in roster.workers.values() if worker.role == "prefill")
+        return is_loading and not roster.usable("prefill")
+
     started_s = reminded_s = time.monotonic()
-    while not roster.usable("decode") or any(worker.is_starting for worker in roster.workers.values()):
+    while not roster.usable("decode") or awaits_prefill() or roster.has_untried:
         await asyncio.sleep(0.05)
         missing = "; ".join(f"{w.url}: {w.problem}" for w in roster.workers.values() if w.problem)
         if time.monotonic() > started_s + timeout_s:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.core.messages import Grammar
-from baton.server.parsers.calls import CallFormat, Spelling
-from baton.server.parsers.reasoning import CLOSE, OPEN, Thinking
+from baton.parsers.calls import CallFormat, Spelling
+from baton.parsers.reasoning import CLOSE, OPEN, Thinking
 
 Json = dict[str, Any]
 

@@ -4,7 +4,7 @@ import json
 import logging
 
 from baton.core.messages import Bootstrap, Period, Prefill, SamplingParams, Submit
-from baton.server.record import Origin, Record, clipped
+from baton.server.observe.record import Origin, Record, clipped
 
 logger = logging.getLogger(__name__)
 

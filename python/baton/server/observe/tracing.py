@@ -20,8 +20,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from baton.core.messages import Activity
 from baton.errors import StartupError
-from baton.server.metrics import Metrics
-from baton.server.record import Origin, Record, clipped
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.record import Origin, Record, clipped
 from baton.version import __version__
 
 logger = logging.getLogger(__name__)

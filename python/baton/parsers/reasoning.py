@@ -3,7 +3,7 @@
 import re
 from enum import Enum, auto
 
-from baton.server.parsers.scanner import Emit, Reading, Scanner
+from baton.parsers.scanner import Emit, Reading, Scanner
 
 OPEN, CLOSE = "<think>", "</think>"
 _NEWLINES = re.compile(r"\n*")

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from baton.server.parsers.calls import CallFormat, CallReader, Schemas
-from baton.server.parsers.parts import Collector, Parts
-from baton.server.parsers.reasoning import CLOSE, OPEN, Thinking, read_reasoning
-from baton.server.parsers.scanner import Reading, Scanner
+from baton.parsers.calls import CallFormat, CallReader, Schemas
+from baton.parsers.parts import Collector, Parts
+from baton.parsers.reasoning import CLOSE, OPEN, Thinking, read_reasoning
+from baton.parsers.scanner import Reading, Scanner
 
 
 @dataclass(frozen=True)

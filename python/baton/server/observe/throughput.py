@@ -26,7 +26,7 @@ class _Rate:
         return sum(count for second, count in self._recent if now - _WINDOW_S <= second < now) / _WINDOW_S
 
 
-class Traffic:
+class Throughput:
     def __init__(self, dp_ranks: int) -> None:
         self._generated = _Rate()
         self._decoded = [_Rate() for _ in range(dp_ranks)]

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Sequence
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.server.metrics import Metrics
+from baton.server.observe.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.WARNING)  # whatever --log-level is
@@ -21,7 +21,7 @@ def set_http_log_level(level: str) -> None:
     logger.setLevel(level.upper())
 
 
-class Journal:
+class HttpLog:
     def __init__(self, app: ASGIApp, metrics: Metrics, routes: Sequence[Route]) -> None:
         self.routes = routes
         self._app = app

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from baton.server.parsers.calls import CallReader
-from baton.server.parsers.scanner import Reading
+from baton.parsers.calls import CallReader
+from baton.parsers.scanner import Reading
 
 FUNCTION = "<function="
 _PARAMETER = "<parameter="

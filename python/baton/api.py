@@ -104,6 +104,9 @@ class Engine:
     def update_weight_version(self, new_version: str, **fields: Any) -> Any:
         return self._steer(steering.RenameWeights, new_version=new_version, **fields)
 
+    def get_weight_version(self) -> Json:
+        return {"weight_version": self._worker.engine.weight_version}
+
     def release_memory_occupation(self, tags: Sequence[str] | None = None) -> Any:
         return self._steer(steering.ReleaseMemory, tags=list(tags or ()))
 

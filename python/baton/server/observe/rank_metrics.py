@@ -9,8 +9,8 @@ from baton.core.messages import Counters, Load, RankReport
 from baton.engine.wire import Update
 from baton.parallel.topology import Place, Topology
 from baton.server.backend import Backend
-from baton.server.series import Labels, Sample, families
-from baton.server.traffic import Traffic
+from baton.server.observe.series import Labels, Sample, families
+from baton.server.observe.throughput import Throughput
 
 Table = dict[str, tuple[str, float]]  # name: (help, value)
 
@@ -21,18 +21,18 @@ def rank_labels(place: Place) -> Labels:
 
 
 class RankMetrics:
-    def __init__(self, labels: Labels, backend: Backend, topology: Topology, traffic: Traffic) -> None:
+    def __init__(self, labels: Labels, backend: Backend, topology: Topology, throughput: Throughput) -> None:
         self._labels = labels
         self._backend = backend
         self._topology = topology
-        self._traffic = traffic
+        self._throughput = throughput
         self._counters = [Counters() for _ in range(topology.dp_ranks)]
         self._reports: dict[int, RankReport] = {}
         self._dp_labels = [_dp_labels(topology, dp_rank) for dp_rank in range(topology.dp_ranks)]
 
     def observe(self, update: Update) -> None:
         for dp_rank, (old, new) in enumerate(zip(self._counters, update.counters, strict=True)):
-            self._traffic.count_decoded(dp_rank, new.decode_tokens - old.decode_tokens)
+            self._throughput.count_decoded(dp_rank, new.decode_tokens - old.decode_tokens)
         self._counters = update.counters
         self._reports |= {report.rank: report for report in update.ranks}
 
@@ -40,9 +40,11 @@ class RankMetrics:
         return families(chain(self._scheduler_samples(), self._dispatch_samples()), self._labels)
 
     def _scheduler_samples(self) -> Iterator[Sample]:
-        columns = zip(self._dp_labels, self._backend.loads, self._counters, self._traffic.tokens_per_s, strict=True)
+        columns = zip(self._dp_labels, self._backend.loads, self._counters, self._throughput.tokens_per_s, strict=True)
         for labels, load, counters, tokens_per_s in columns:
-            yield from _samples(_gauges(load, tokens_per_s, self._traffic.cache_hit_rate) | _totals(counters), labels)
+            yield from _samples(
+                _gauges(load, tokens_per_s, self._throughput.cache_hit_rate) | _totals(counters), labels
+            )
             for mode, tokens in {
                 "prefill_compute": counters.prefill_tokens,
                 "prefill_cache": counters.cached_tokens,

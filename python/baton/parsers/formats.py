@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from baton.server.parsers.calls import CallFormat, CallReader, Spelling
-from baton.server.parsers.scanner import SPACE, Reading
-from baton.server.parsers.tagged import FUNCTION, read_function
+from baton.parsers.calls import CallFormat, CallReader, Spelling
+from baton.parsers.scanner import SPACE, Reading
+from baton.parsers.tagged import FUNCTION, read_function
 
 
 def _deepseek_marker(words: str) -> str:

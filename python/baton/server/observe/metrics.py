@@ -23,10 +23,10 @@ from baton.core.messages import (
 from baton.engine.wire import Update
 from baton.parallel.topology import Place, Topology
 from baton.server.backend import Backend
-from baton.server.rank_metrics import RankMetrics, rank_labels
-from baton.server.record import Record
-from baton.server.series import Events, Histogram, Number, buckets
-from baton.server.traffic import Traffic
+from baton.server.observe.rank_metrics import RankMetrics, rank_labels
+from baton.server.observe.record import Record
+from baton.server.observe.series import Events, Histogram, Number, buckets
+from baton.server.observe.throughput import Throughput
 
 _ONE_RANK = Topology()
 _RANK_LABELS = rank_labels(Place())  # events are counted for the whole worker, under its first rank
@@ -93,10 +93,10 @@ class Metrics:
         self.model_name = model_name
         self.engine_type = engine_type
         self.last_transfer: Transfer | None = None
-        self.traffic = Traffic(topology.dp_ranks)
+        self.throughput = Throughput(topology.dp_ranks)
         labels = {"model_name": model_name, "engine_type": engine_type}
         self._events = Events(labels, _NUMBERS, _HISTOGRAMS)
-        self._ranks = RankMetrics(labels, backend, topology, self.traffic)
+        self._ranks = RankMetrics(labels, backend, topology, self.throughput)
         self._registry = CollectorRegistry()
         self._registry.register(self._events)
         self._registry.register(self._ranks)
@@ -176,7 +176,7 @@ class Metrics:
 
     def _count_prompt(self, tokens: int, cached_tokens: int) -> None:
         self._cached_tokens.inc(cached_tokens)
-        self.traffic.count_prompt(tokens, cached_tokens)
+        self.throughput.count_prompt(tokens, cached_tokens)
 
     def _count_transferred(self, tokens: int, size_bytes: int) -> None:
         self.series("baton:handoff_tokens_total").inc(tokens)
@@ -240,7 +240,7 @@ class _RequestMeter:
     def observe(self, output: Output) -> None:
         """Runs for every token."""
         if tokens := len(output.tokens):
-            now_s = self._metrics.traffic.count_generated(tokens)
+            now_s = self._metrics.throughput.count_generated(tokens)
             if (last_s := self._last_token_s.get(output.sample)) is not None:
                 self._series.between_tokens.observe(now_s - last_s, tokens)
                 self._later_s += now_s - last_s

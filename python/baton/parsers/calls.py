@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
-from baton.server.parsers.parts import Collector
-from baton.server.parsers.scanner import SPACE, Reading, Scanner
+from baton.parsers.parts import Collector
+from baton.parsers.scanner import SPACE, Reading, Scanner
 
 NAME_CHARACTER = r"[\w.:/-]"
 _NAME = re.compile(NAME_CHARACTER + "*")

@@ -1,0 +1,42 @@
+"""Which of a rank's steps get CUDA graphs."""
+
+from dataclasses import dataclass
+
+from baton.args import ServerArgs
+from baton.core.config import CoreConfig
+from baton.executor.capture import Capture, CudaCapture, Recorder
+from baton.executor.device import collective_backend
+from baton.models.base import Blueprint
+
+_MOST_DRAFT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class GraphPlan:
+    recorder: Recorder | None = None  # None if there are no graphs
+    largest: int = 0  # in tokens
+    prompt_tokens: int = 0  # the most in a step that is not all streams
+    samples: bool = False  # they end in logits and draws; a prefill worker seldom needs either
+
+
+def plan_graphs(
+    args: ServerArgs, blueprint: Blueprint, config: CoreConfig, attention: str, capture: Capture | None
+) -> GraphPlan:
+    """`capture` replaces CUDA's. Torch's attention has no fixed shapes, and gloo cannot be captured."""
+    can_capture = capture is not None or collective_backend(args, blueprint.parameters.device) == "nccl"
+    if args.disable_cuda_graph or args.is_embedding or attention == "torch_native" or not can_capture:
+        return GraphPlan()
+    # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
+    takes_prompts = blueprint.config.delta is None and blueprint.place.topology.dp == 1
+    prompt_tokens, is_prefill = (
+        args.cuda_graph_max_prefill_tokens * takes_prompts,
+        args.disaggregation_mode == "prefill",
+    )
+    tokens = min(args.cuda_graph_max_bs, prompt_tokens if is_prefill else config.max_running)
+    if args.most_drafts and not is_prefill:
+        # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
+        tokens = max(tokens, min(tokens * (2 + args.most_drafts), _MOST_DRAFT_TOKENS))
+    if not (largest := min(limit for limit in (tokens, blueprint.dispatcher.most_graph_tokens) if limit is not None)):
+        return GraphPlan()
+    samples = blueprint.place.is_last_stage and not is_prefill
+    return GraphPlan(Recorder(capture or CudaCapture()), largest, prompt_tokens, samples)
