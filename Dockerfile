@@ -1,5 +1,6 @@
 # syntax=docker/dockerfile:1
-# The devel image, because FlashInfer compiles its kernels with nvcc at the first start.
+# Attention runs on Triton until FlashInfer's kernels are built. `--attention-backend fa3` builds them into /cache,
+# with the nvcc of this devel image.
 FROM nvidia/cuda:13.0.3-devel-ubuntu24.04
 
 # Triton needs a C compiler and Python's headers; Mooncake and NIXL need the rest.

@@ -19,6 +19,7 @@ spec:
   template:
     metadata:
       labels: {app: baton, role: gateway}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "30000"}
     spec:
       terminationGracePeriodSeconds: 600
       containers:

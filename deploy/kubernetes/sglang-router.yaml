@@ -41,6 +41,7 @@ spec:
   template:
     metadata:
       labels: {app: baton, role: router}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "29000"}
     spec:
       serviceAccountName: baton-router
       terminationGracePeriodSeconds: 600
@@ -51,6 +52,7 @@ spec:
           args:
             - --host=0.0.0.0
             - --port=30000
+            - --api-key=$(BATON_API_KEY)  # the workers'
             - --pd-disaggregation
             - --service-discovery
             - --service-discovery-namespace=$(NAMESPACE)
@@ -59,9 +61,12 @@ spec:
             - --decode-selector=app=baton role=decode
           ports:
             - {name: http, containerPort: 30000}
+            - {name: metrics, containerPort: 29000}
           env:
             - name: NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: BATON_API_KEY  # not optional: if it were unset, the text `$(BATON_API_KEY)` would be the key
+              valueFrom: {secretKeyRef: {name: baton, key: BATON_API_KEY}}
           readinessProbe:
             httpGet: {path: /readiness, port: 30000}
             periodSeconds: 5

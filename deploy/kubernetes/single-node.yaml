@@ -39,7 +39,7 @@ spec:
   template:
     metadata:
       labels: {app: baton, role: prefill}
-      annotations: {sglang.ai/bootstrap-port: "8998"}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "30000", sglang.ai/bootstrap-port: "8998"}
     spec:
       terminationGracePeriodSeconds: 600
       containers:
@@ -109,6 +109,7 @@ spec:
   template:
     metadata:
       labels: {app: baton, role: decode}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "30000"}
     spec:
       terminationGracePeriodSeconds: 600
       containers:

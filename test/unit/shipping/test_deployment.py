@@ -10,12 +10,14 @@ import pytest
 import yaml
 
 from baton.engine.rank_wire import shared_settings
+from baton.trust import KEY_VARIABLE
 from support.commands import PROGRAM, ROOT, parse, program_in
 
 WORKER_FILES = ["single-node.yaml", "multi-node.yaml"]
 # What the cluster gives a container, or a field that its manifest names.
 GIVEN = {"LWS_LEADER_ADDRESS": "prefill-0.prefill.default", "LWS_WORKER_INDEX": "1"}
 FIELDS = {"status.podIP": "10.0.0.7", "metadata.namespace": "default"}
+SECRETS = {"baton": {KEY_VARIABLE: "the-key"}}
 
 
 @dataclass
@@ -38,9 +40,15 @@ def parse_words(words):
     return parse(program_in(match), words[len(match[0].split()) :])
 
 
+def value_of(source):
+    if secret := source.get("secretKeyRef"):
+        return SECRETS[secret["name"]][secret["key"]]
+    return FIELDS[source["fieldRef"]["fieldPath"]]
+
+
 def command_of(spec, container, objects, folder):
     """With its variables filled in, and its ConfigMaps mounted under `folder`."""
-    variables = GIVEN | {e["name"]: FIELDS[e["valueFrom"]["fieldRef"]["fieldPath"]] for e in container.get("env", ())}
+    variables = GIVEN | {e["name"]: value_of(e["valueFrom"]) for e in container.get("env", ())}
     words = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], w) for w in container["command"] + container["args"]]
     volumes = {volume["name"]: volume for volume in spec.get("volumes", ())}
     maps = {each["metadata"]["name"]: each["data"] for each in objects if each["kind"] == "ConfigMap"}
@@ -75,6 +83,24 @@ def test_probes_and_services_reach_their_servers(pods):
         for service in (each["spec"] for each in objects_in(file) if each["kind"] == "Service"):
             (pod,) = [pod for pod in own if pod.matches(service["selector"])]
             assert all(port["targetPort"] == pod.args.port for port in service.get("ports", ()))
+
+
+def test_just_the_pods_with_metrics_are_scraped(pods):
+    for pod in (pod for own in pods.values() for pod in own):
+        annotations = pod.metadata.get("annotations", {})
+        if getattr(pod.args, "node_rank", 0):
+            assert "prometheus.io/scrape" not in annotations
+        else:
+            assert annotations["prometheus.io/scrape"] == "true"
+            assert annotations["prometheus.io/port"] == str(getattr(pod.args, "prometheus_port", pod.args.port))
+
+
+@pytest.mark.parametrize("file", WORKER_FILES)
+def test_both_routers_have_the_key_of_the_workers(pods, file):
+    (router,) = pods["sglang-router.yaml"]
+    for pod in pods[file] + pods["gateway.yaml"]:
+        (source,) = pod.container["envFrom"]
+        assert router.args.api_key == SECRETS[source["secretRef"]["name"]][KEY_VARIABLE]
 
 
 @pytest.mark.parametrize("file", WORKER_FILES)
