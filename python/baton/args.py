@@ -12,7 +12,7 @@ from typing import Any
 from baton import sglang_flags, sglang_variables
 from baton.errors import StartupError
 from baton.flag_file import read_flag_file
-from baton.flags import Parser, Settings, check_fields, flag
+from baton.flags import Parser, Settings, check_fields, flag, without_credentials
 from baton.net import canonical_host
 from baton.parallel.topology import Topology
 from baton.parsers.formats import TOOL_CALL_PARSERS
@@ -180,7 +180,9 @@ class ServerArgs:
     enable_request_time_stats_logging: bool = flag(False, _LOGS, "log each request's timeline")
     decode_log_interval: int = flag(40, _LOGS, "the fewest steps between two status lines", least=1)
     enable_trace: bool = flag(False, _LOGS, "send OpenTelemetry spans")
-    otlp_traces_endpoint: str = flag("localhost:4317", _LOGS, "the collector: HOST:PORT for gRPC, or an HTTP URL")
+    otlp_traces_endpoint: str = flag(
+        "localhost:4317", _LOGS, "the collector: HOST:PORT for gRPC, or an HTTP URL", shown=without_credentials
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.speculative_algorithm, str):  # SGLang spells these in capitals
@@ -284,11 +286,16 @@ class WorkerParser(Parser):
         sglang_flags.add_to(self)
 
     def read(self, argv: Sequence[str] | None) -> Settings:
+        settings = self.gather(argv)
+        if "model_path" not in settings:
+            self.error("--model-path is required")
+        return settings
+
+    def gather(self, argv: Sequence[str] | None) -> Settings:
+        """As `read`, but nothing is required."""
         given = self.given(argv)
         filed = self._given_in(given.pop("config")) if "config" in given else {}
         settings = self.settle({name: value for name, value in filed.items() if name not in given} | given)
-        if "model_path" not in settings:
-            self.error("--model-path is required")
         return sglang_variables.read(os.environ, settings) | settings
 
     def _given_in(self, path: str) -> Settings:

@@ -7,11 +7,12 @@ from typing import NoReturn
 
 from baton.args import ServerArgs, worker_parser
 from baton.errors import StartupError
-from baton.flags import Parser, public_values
+from baton.flags import Parser, Settings, public_values
 from baton.logs import configure_logging
 from baton.trust import take_keys, warn_if_exposed
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEMO_DEFAULTS: Settings = {"model_path": DEMO_MODEL, "log_level": "warning"}
 _OTHER_FLAGS = (
     "Any other flag goes to every worker, and keys and logs to the gateway too; see `python -m launch_server --help`."
 )
@@ -21,13 +22,15 @@ def baton_parser() -> Parser:
     parser = Parser("baton", "Runs prefill workers, decode workers and a gateway on this host.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     up = commands.add_parser("up", help="serve until Ctrl-C", epilog=_OTHER_FLAGS, allow_abbrev=False)
-    up.add_argument("--model", "--model-path", required=True, help="a hub name, or a folder of safetensors")
-    up.add_argument("--host", default="127.0.0.1", help="of the gateway; the workers stay on loopback")
-    up.add_argument("--port", type=int, default=30000, help="of the gateway (default: 30000)")
+    up.add_argument(
+        "--model", "--model-path", help="a hub name, or a folder of safetensors; required, here or in --config"
+    )
+    up.add_argument("--host", help="of the gateway; the workers stay on loopback")
+    up.add_argument("--port", type=int, help="of the gateway (default: 30000)")
     up.add_argument("--prefill", type=int, default=1, metavar="N", help="prefill workers (default: 1)")
     up.add_argument("--decode", type=int, default=1, metavar="N", help="decode workers (default: 1)")
     show = commands.add_parser("demo", help="answer one question, and exit", epilog=_OTHER_FLAGS, allow_abbrev=False)
-    show.add_argument("--model", "--model-path", default=DEMO_MODEL, help=f"(default: {DEMO_MODEL})")
+    show.add_argument("--model", "--model-path", help=f"(default: {DEMO_MODEL})")
     return parser
 
 
@@ -35,17 +38,20 @@ def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, lis
     """The command's own options, the workers' settings, and those as flags, less the secrets."""
     parser, for_workers = baton_parser(), worker_parser()
     options, flags = parser.parse_known_args(argv)
-    quiet = ["--log-level", "warning"] if options.command == "demo" else []
-    settings = for_workers.read(["--model-path", options.model, *quiet, *flags])
+    own = {name: getattr(options, name, None) for name in ("model", "host", "port")}  # a file may give these too
+    defaults = _DEMO_DEFAULTS if options.command == "demo" else {}
+    settings = defaults | for_workers.gather([*for_workers.words(own), *flags])
+    if "model_path" not in settings:
+        parser.error("--model is required")
     args = ServerArgs(**settings)
     if args.disaggregation_mode != "null":
         parser.error("this command gives each worker its --disaggregation-mode")
     if options.command == "demo" and args.is_embedding:
         parser.error("the demo generates text; serve embeddings with `baton up --is-embedding`")
-    if options.command == "up" and (options.prefill < 0 or options.decode < 1 or not 0 < options.port < 65536):
-        parser.error("--prefill must be at least 0, --decode at least 1, and --port from 1 to 65535")
-    public = {name: value for name, value in public_values(args).items() if name in settings}
-    return options, args, for_workers.words(public)
+    if options.command == "up" and (options.prefill < 0 or options.decode < 1):
+        parser.error("--prefill must be at least 0, and --decode at least 1")
+    passed_on = [name for name in public_values(args) if name in settings and name not in ("host", "port")]
+    return options, args, for_workers.words({name: getattr(args, name) for name in passed_on})
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -72,8 +78,8 @@ async def _run(options: Namespace, args: ServerArgs, flags: list[str]) -> int:
     keys = take_keys(args.api_key, args.admin_api_key)
     if options.command == "demo":
         return await demo(start_cluster(args, flags, 1, 1, keys), keys.user)
-    warn_if_exposed(options.host, args.peer_secret)
-    return await serve(options.host, options.port, start_cluster(args, flags, options.prefill, options.decode, keys))
+    warn_if_exposed(args.host, args.peer_secret)
+    return await serve(args.host, args.port, start_cluster(args, flags, options.prefill, options.decode, keys))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from difflib import get_close_matches
@@ -28,6 +29,7 @@ class _Flag:
     choices: tuple[str, ...] | None = None
     least: float | None = None
     most: float | None = None
+    shown: Callable[[Any], Any] = lambda value: value  # what others may see of a value
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,14 @@ def flag(default: Any, group: str, help: str, *, secret: bool = False, **options
 
 
 def public_values(settings: Any) -> dict[str, Any]:
-    return {field.name: getattr(settings, field.name) for field in fields(settings) if field.repr}
+    """For showing: without secrets, or the secret parts of other values."""
+    public = (field for field in fields(settings) if field.repr)
+    return {field.name: field.metadata["flag"].shown(getattr(settings, field.name)) for field in public}
+
+
+def without_credentials(url: str) -> str:
+    """Less its user info and its query. It need not have a scheme."""
+    return re.sub(r"^(\w+://)?.*@", r"\1", re.split("[?#]", url)[0])
 
 
 def check_fields(settings: Any) -> None:

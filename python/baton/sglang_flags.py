@@ -17,7 +17,7 @@ OTHER_VALUES = {
     ),
     "moe_a2a_backend": OtherValues("Baton has no such dispatcher"),
     "speculative_algorithm": OtherValues("Baton has no such drafter"),
-    "disaggregation_transfer_backend": OtherValues("Baton has no such transport"),
+    "disaggregation_transfer_backend": OtherValues("Baton has no such transport", {"fake": "auto"}),
     "log_level": _LOG_LEVELS,
     "log_level_http": _LOG_LEVELS,
 }

@@ -72,8 +72,11 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
             router.add_api_route(path, endpoint(answer))
 
     @router.get("/v1/loads")
-    async def loads(dp_rank: Annotated[int | None, Query(ge=0)] = None) -> Response:
-        return json_response(info.loads(frontend, dp_rank))
+    async def loads(dp_rank: Annotated[int | None, Query(ge=0)] = None, format: str = "json") -> Response:
+        if format != "json":
+            message = "format must be json; /metrics has the loads for Prometheus."
+            raise RequestError(message, param="format", code="unsupported_parameter")
+        return json_response(info.loads(frontend, settings, dp_rank))
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

@@ -24,8 +24,12 @@ class Backlog:
         self._limit = limit
         self._reserved: dict[int, _Reservation] = {}
 
+    @property
+    def is_full(self) -> bool:
+        return self.samples >= self._limit
+
     def check(self) -> None:
-        if self.samples >= self._limit:
+        if self.is_full:
             message = f"The queue is full: {self.samples} samples wait, and --max-queued-requests is {self._limit}."
             raise RequestError(message, status=503, code="queue_full")
 

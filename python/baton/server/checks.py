@@ -48,12 +48,13 @@ def check_totals(jobs: Sequence[Job]) -> None:
     _within("The number of samples", sum(job.n for job in jobs), 1, MAX_SAMPLES, "n")
     characters = sum(len(job.params.grammar.source) for job in jobs if job.params.grammar)
     _within("The length of all prompts' grammars", characters, 0, MAX_GRAMMAR_CHARACTERS, "prompt")
-    _check_logprobs(sum(job.n * _logprobs(job.params, len(job.prompt)) for job in jobs))
+    _check_logprobs(sum(job.n * count_logprobs(job.params, len(job.prompt), job.params.max_new_tokens) for job in jobs))
 
 
 def check_job(job: Job, card: ModelCard) -> None:
-    """The limits on what stays in the front end."""
+    """The limits on what stays in the front end, or is added to before it leaves."""
     check_stop_strings(job.stop, card)
+    _check_stop_tokens(job.params, end_tokens=0)
     _within("The length of rid", len(job.rid), 0, MAX_NAME_CHARACTERS, "rid")
 
 
@@ -70,12 +71,17 @@ def need_tokenizer(card: ModelCard, what: str, param: str | None = None) -> None
         raise RequestError(message, param=param, code="unsupported_parameter")
 
 
-def _logprobs(params: SamplingParams, prompt_tokens: int) -> int:
-    """The most that one sample can return."""
+def longest_with_logprobs(n: int, top_logprobs: int) -> int:
+    """The most new tokens for which each of `n` samples may return logprobs."""
+    return MAX_LOGPROBS // (n * (1 + max(0, top_logprobs)))
+
+
+def count_logprobs(params: SamplingParams, prompt_tokens: int, new_tokens: int) -> int:
+    """Of one sample."""
     if params.top_logprobs is None:
         return 0
     scored = 0 if params.score_from is None else max(0, prompt_tokens - 1 - params.score_from)
-    return (scored + params.max_new_tokens) * (1 + params.top_logprobs + len(params.chosen_logprobs))
+    return (scored + new_tokens) * (1 + params.top_logprobs + len(params.chosen_logprobs))
 
 
 def _check_logprobs(count: int) -> None:
@@ -108,13 +114,13 @@ def _described(param: str) -> str:
     return f"{param} (or data_parallel_rank)" if param == "routed_dp_rank" else param
 
 
-def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], dp_ranks: int) -> None:
+def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], dp_ranks: int, end_tokens: int) -> None:
     check_dp_rank(submit.dp_rank, dp_ranks, "routed_dp_rank")
     _within("n", submit.n, 1, MAX_N, "n")
     _within("first_sample", submit.first_sample, 0, MAX_N, "first_sample")
     _within("The length of cache_salt", len(submit.cache_salt), 0, MAX_SALT_CHARACTERS, "cache_salt")
     _within("priority", submit.priority, -MAX_PRIORITY, MAX_PRIORITY, "priority")
-    check_params(submit.params, card)
+    check_params(submit.params, card, end_tokens)
     _within("resumed_tokens", submit.resumed_tokens, 0, max(0, submit.params.max_new_tokens - 1), "resumed_tokens")
     prompt_tokens, new_tokens = len(submit.prompt) - submit.resumed_tokens, submit.params.max_new_tokens
     if prompt_tokens < 1:
@@ -125,7 +131,7 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], 
         reply = "" if card.is_embedding else f" and {new_tokens} for the reply"
         raise too_long(card, f"{prompt_tokens} for its prompt{reply}")
     check_token_ids(submit.prompt, card, "prompt")
-    _check_logprobs(submit.n * _logprobs(submit.params, prompt_tokens))
+    _check_logprobs(submit.n * count_logprobs(submit.params, prompt_tokens, new_tokens))
     if isinstance(submit.source, Bootstrap):
         _check_source(submit.source, allowed_peers)
 
@@ -141,13 +147,13 @@ def _check_source(source: Bootstrap, allowed_peers: Sequence[str]) -> None:
         raise RequestError("bootstrap_host is not among --disaggregation-allowed-peers.", param="bootstrap_host")
 
 
-def check_params(params: SamplingParams, card: ModelCard) -> None:
+def check_params(params: SamplingParams, card: ModelCard, end_tokens: int = 0) -> None:
     for name, (least, most) in _RANGES.items():
         if (value := getattr(params, name)) is not None:
             _within(name, value, least, most, name)
     if params.min_new_tokens > params.max_new_tokens:
         raise RequestError("The least number of new tokens is above the most.", param="min_new_tokens")
-    _within("The number of stop tokens", len(params.stop_token_ids), 0, MAX_STOP_TOKENS, "stop_token_ids")
+    _check_stop_tokens(params, end_tokens)
     check_token_ids(params.stop_token_ids, card, "stop_token_ids")
     _within("The number of chosen tokens", len(params.chosen_logprobs), 0, MAX_CHOSEN_LOGPROBS, "chosen_logprobs")
     check_token_ids(params.chosen_logprobs, card, "chosen_logprobs")
@@ -158,6 +164,11 @@ def check_params(params: SamplingParams, card: ModelCard) -> None:
         need_tokenizer(card, "A grammar", "grammar")
         _within("The length of grammar.after", len(params.grammar.after), 0, MAX_REASONING_END_TOKENS, "grammar")
         check_token_ids(params.grammar.after, card, "grammar")
+
+
+def _check_stop_tokens(params: SamplingParams, end_tokens: int) -> None:
+    """A front end may have added that many of the model's own."""
+    _within("The number of stop tokens", len(params.stop_token_ids), 0, MAX_STOP_TOKENS + end_tokens, "stop_token_ids")
 
 
 def check_token_ids(tokens: Sequence[int], card: ModelCard, param: str) -> None:

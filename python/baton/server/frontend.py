@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -37,6 +37,7 @@ class FrontendOptions:
     is_gateway: bool = False
     priority_sign: int = 0  # 1 puts high priorities first, -1 low ones, and 0 ignores them
     max_queued: int = MAX_QUEUED
+    check_workers: Callable[[], None] = lambda: None  # a gateway's raises while none has room in its queue
 
 
 class Frontend:
@@ -58,6 +59,7 @@ class Frontend:
         self._is_gateway = options.is_gateway
         self._priority_sign = 1 if options.is_gateway else options.priority_sign  # that is for the workers to decide
         self._backlog = Backlog(options.max_queued)
+        self._check_workers = options.check_workers
         self._seeds = random.Random(options.random_seed)
         self._eos_token_ids = self.tokenizer.end_tokens(card.eos_token_ids, card.vocab_size)
         self.grammars = GrammarChecker(
@@ -74,6 +76,10 @@ class Frontend:
     @property
     def is_healthy(self) -> bool:
         return self.refusal is None and self.backend.is_healthy
+
+    @property
+    def is_full(self) -> bool:
+        return self._backlog.is_full
 
     @property
     def dp_ranks(self) -> int:
@@ -108,6 +114,7 @@ class Frontend:
         if refusal := self.refusal:
             raise RequestError(refusal, status=503)
         self._backlog.check()
+        self._check_workers()
 
     async def admit(self, jobs: Sequence[Job]) -> None:
         """Checks the jobs of a request, and keeps their places in the queue for `generate`."""
@@ -117,16 +124,19 @@ class Frontend:
                 checks.refuse_dp_ranks(job)
             prefill_ranks = self.dp_ranks if self._is_head_start(job) else checks.MAX_DP_RANKS
             checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
-            checks.check_submit(self._submit(job), self.card, self._allowed_peers, self.dp_ranks)
+            self._check_submit(self._submit(job))
         checks.check_totals(jobs)
         self.check_room()
         self._backlog.reserve(jobs)
 
     def check_tokens(self, submit: Submit) -> None:
         """The same for a request that is opened at once."""
-        checks.check_submit(submit, self.card, self._allowed_peers, self.dp_ranks)
+        self._check_submit(submit)
         if self.refusal or not submit.resumed_tokens:  # a stream that has begun elsewhere has had its wait
             self.check_room()
+
+    def _check_submit(self, submit: Submit) -> None:
+        checks.check_submit(submit, self.card, self._allowed_peers, self.dp_ranks, len(self._eos_token_ids))
 
     def only_prefills(self, jobs: Sequence[Job]) -> bool:
         return all(map(self._is_head_start, jobs))

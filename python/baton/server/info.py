@@ -87,11 +87,20 @@ def short_load(frontend: Frontend) -> list[Json]:
     ]
 
 
-def loads(frontend: Frontend, dp_rank: int | None = None) -> Json:
+def loads(frontend: Frontend, settings: Mapping[str, Any], dp_rank: int | None = None) -> Json:
     check_dp_rank(dp_rank, frontend.dp_ranks, "dp_rank")
     states = zip(frontend.backend.loads, frontend.metrics.throughput.tokens_per_s, strict=True)
     ranks = [{"dp_rank": i, **_long_load(frontend, *state)} for i, state in enumerate(states) if dp_rank in (None, i)]
-    return {"timestamp": time.strftime("%FT%TZ", time.gmtime()), "version": __version__, "loads": ranks}
+    timestamp = time.strftime("%FT%TZ", time.gmtime())
+    return {"timestamp": timestamp, "version": __version__, **_accelerators(settings), "loads": ranks}
+
+
+def _accelerators(settings: Mapping[str, Any]) -> Json:
+    """Those of one DP rank. A gateway has none."""
+    if "device" not in settings:
+        return {"accelerator": None, "num_accelerators": 0}
+    groups = settings["dp_size" if settings["enable_dp_attention"] else "attn_dp_size"]
+    return {"accelerator": settings["device"], "num_accelerators": settings["tp_size"] * settings["pp_size"] // groups}
 
 
 def _long_load(frontend: Frontend, load: Load, tokens_per_s: float) -> Json:
@@ -114,6 +123,7 @@ def _long_load(frontend: Frontend, load: Load, tokens_per_s: float) -> Json:
             "prefill_inflight_queue_reqs": load.exporting,
             "decode_prealloc_queue_reqs": load.awaiting_blocks,
             "decode_transfer_queue_reqs": load.importing,
+            "decode_retracted_queue_reqs": load.retracted,
             "kv_transfer_speed_gb_s": transfer.gib_per_s if transfer else 0.0,
             "kv_transfer_latency_ms": transfer.latency_s * 1e3 if transfer else 0.0,
         },

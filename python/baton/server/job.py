@@ -31,10 +31,17 @@ class Job:
     bootstrap: Bootstrap | None = None
     streamed: bool = False
     stream_interval: int = 1  # the fewest tokens in a delta, but for the first and the last
+    is_cumulative: bool = False  # each event of its stream repeats all that came before
     dp_rank: int | None = None  # on the worker that got the request
     prefill_dp_rank: int | None = None  # on the prefill worker of its hand-off
     priority: int = 0  # as the client gave it
     traceparent: str | None = None  # the W3C header, unchecked
+
+
+class Refusal(Finish, frozen=True):
+    """The error with which a worker turns the gateway's request away, before any of its samples has begun."""
+
+    code: str | None = None
 
 
 class Delta(Struct, frozen=True, gc=False):

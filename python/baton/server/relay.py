@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from baton.core.messages import (
     Abort,
-    Finish,
     FinishReason,
     Grammar,
     Load,
@@ -24,12 +23,12 @@ from baton.core.messages import (
 from baton.disaggregation.identity import prove
 from baton.errors import RequestError
 from baton.server.card import ModelCard
+from baton.server.job import Refusal
 from baton.server.local import LocalWorker
 
 ROUTE = "/baton/relay"
 TEXT_ROUTE = "/baton/text"
 HEARTBEAT_S = 0.25
-EVERY_SAMPLE = -1  # in the output that refuses a request
 
 
 class Greeting(Struct, frozen=True):
@@ -45,8 +44,10 @@ class Report(Struct, frozen=True):
     """Sent for each step, and as a heartbeat."""
 
     outputs: list[Output]
+    refusals: dict[int, Refusal]  # by the requests' ids
     load: Load
     takes_requests: bool
+    is_full: bool  # its queue is
     is_frozen: bool  # its engine is; a step that is only slow is left to the watchdog
     weights: Weights
     is_paused: bool
@@ -88,7 +89,8 @@ class _Relay:
         self._early_aborts: dict[int, list[Abort]] = {}  # for each request whose grammar is being checked
         self._tasks: set[asyncio.Task[None]] = set()
         self._outputs: list[Output] = []
-        self._has_outputs = asyncio.Event()
+        self._refusals: dict[int, Refusal] = {}
+        self._has_news = asyncio.Event()
 
     async def run(self) -> None:
         self._spawn(self._report())
@@ -145,9 +147,12 @@ class _Relay:
             self._ids[request.id] = self._frontend.open(self._checked(request), forward)
         except RequestError as error:
             self._refuse(request.id, error)
+        if self._frontend.is_full:
+            self._has_news.set()
 
     def _refuse(self, id: int, error: RequestError) -> None:
-        self._put(Output(id, EVERY_SAMPLE, finish=Finish(FinishReason.ERROR, message=error.message)))
+        self._refusals[id] = Refusal(FinishReason.ERROR, message=error.message, code=error.code)
+        self._has_news.set()
 
     def _checked(self, request: Submit | Prefill) -> Submit | Prefill:
         if isinstance(request, Prefill):
@@ -164,17 +169,18 @@ class _Relay:
 
     def _put(self, output: Output) -> None:
         self._outputs.append(output)
-        self._has_outputs.set()
+        self._has_news.set()
 
     async def _report(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):  # `run` sees the end of the connection too
             while True:
-                self._has_outputs.clear()
+                self._has_news.clear()
                 outputs, self._outputs = self._outputs, []
+                refusals, self._refusals = self._refusals, {}
                 engine = self._engine
-                health = self._frontend.is_healthy, engine.is_frozen
-                report = Report(outputs, engine.load, *health, engine.weights, engine.is_paused)
+                health = self._frontend.is_healthy, self._frontend.is_full, engine.is_frozen
+                report = Report(outputs, refusals, engine.load, *health, engine.weights, engine.is_paused)
                 await self._socket.send_bytes(msgspec.msgpack.encode(report))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):
-                        await self._has_outputs.wait()
+                        await self._has_news.wait()

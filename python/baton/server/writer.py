@@ -7,12 +7,14 @@ from msgspec.structs import replace
 
 from baton.core.messages import Finish, FinishReason, Logprob, Output, PromptReport
 from baton.parsers.reasoning import ReasoningCounter, Thinking
+from baton.server.checks import count_logprobs
 from baton.server.job import Delta, Job
 from baton.server.text.stream import TextStream
 from baton.server.text.tokenizer import Tokenizer
 
 MAX_UNREAD = 16  # deltas of a sample: benchmarks count events, so a brief lag must not merge them
 _DELTAS_IN_A_TURN = 64
+_REPEATED_LOGPROBS_PER_TOKEN = 1024
 
 
 class Mailbox:
@@ -101,9 +103,15 @@ class Writer:
             self._index, text, self._tokens, self._logprobs, self._finish, self._report, self._embedding, reasoned
         )
         self._pieces, self._tokens, self._logprobs, self._report = [], [], [], None
-        self._due_tokens, self._is_due = self._job.stream_interval, False
+        self._due_tokens, self._is_due = self._interval(), False
         self._unread += 1
         self._mailbox.post(self, delta)
+
+    def _interval(self) -> int:
+        """Events that repeat their logprobs grow rarer, or a stream's work would be quadratic in its length."""
+        job = self._job
+        repeated = count_logprobs(job.params, len(job.prompt), self._written) if job.is_cumulative else 0
+        return max(job.stream_interval, repeated // _REPEATED_LOGPROBS_PER_TOKEN)
 
     def _push(self, tokens: tuple[int, ...], ends_on_stop_token: bool) -> int:
         """Returns how many of them belong to the reply."""

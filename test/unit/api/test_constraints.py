@@ -172,6 +172,7 @@ def test_the_relay_checks_grammars_and_keeps_aborts_that_come_meanwhile(stage):
             while len(found) < len(requests):
                 report = msgspec.msgpack.decode(await link.receive_bytes(), type=relay.Report)
                 found |= {output.id: output.finish.reason for output in report.outputs}
+                found |= {id: refusal.reason for id, refusal in report.refusals.items()}
             return found
 
     assert asyncio.run(finishes()) == {0: FinishReason.ERROR, 1: FinishReason.ERROR, 2: FinishReason.STOP}

@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, decoders, models
 
+from baton.args import ServerArgs
 from baton.core.messages import (
     Bootstrap,
     Counters,
@@ -22,6 +23,7 @@ from baton.core.messages import (
 )
 from baton.engine.wire import Update
 from baton.errors import RequestError
+from baton.flags import public_values
 from baton.parallel.topology import Topology
 from baton.server import info
 from baton.server.api.routes import ROUTES
@@ -145,13 +147,24 @@ def series(frontend, name, *labels):
     return {tuple(sample.labels.get(label) for label in labels): sample.value for sample in samples}
 
 
+@pytest.mark.parametrize(
+    ("flags", "each"), [({"dp_size": 2}, 8), ({"dp_size": 2, "enable_dp_attention": True}, 4), ({"attn_dp_size": 4}, 2)]
+)
+def test_loads_have_the_devices_of_one_rank_and_its_retracted_requests(flags, each):
+    frontend = front_end()
+    frontend.backend.loads[0] = Load(retracted=3)
+    told = info.loads(frontend, public_values(ServerArgs(model_path="m", device="cuda", tp_size=4, pp_size=2, **flags)))
+    assert (told["accelerator"], told["num_accelerators"]) == ("cuda", each)
+    assert told["loads"][0]["disaggregation"]["decode_retracted_queue_reqs"] == 3
+
+
 def test_loads_and_server_info_list_each_rank():
     frontend = front_end()
-    short, long = info.short_load(frontend), info.loads(frontend)["loads"]
+    short, long = info.short_load(frontend), info.loads(frontend, {})["loads"]
     expected = [(0, 0), (1, 10), (2, 20), (3, 30)]
     assert [(load["dp_rank"], load["num_tokens"]) for load in short] == expected
     assert [(load["dp_rank"], load["num_used_tokens"]) for load in long] == expected
-    assert info.loads(frontend, dp_rank=2)["loads"] == long[2:3]
+    assert info.loads(frontend, {}, dp_rank=2)["loads"] == long[2:3]
     told = info.server_info(frontend, {"dp_size": 2, "attn_dp_size": 2})
     assert (told["dp_size"], len(told["internal_states"]), told["max_total_num_tokens"]) == (4, 4, 100)
 
@@ -165,7 +178,7 @@ def test_throughput_is_shared_out_by_each_ranks_recent_decoding(monkeypatch):
     frontend.metrics.observe_engine(update([Counters(decode_tokens=n) for n in (500, 10, 30, 0)]))
     frontend.metrics.meter(Submit(0, [0], SamplingParams()), lambda output: None, True)(Output(0, 0, (1,) * 60))
     now_s = 21
-    assert [load["gen_throughput"] for load in info.loads(frontend)["loads"]] == [0, 3, 9, 0]
+    assert [load["gen_throughput"] for load in info.loads(frontend, {})["loads"]] == [0, 3, 9, 0]
     assert list(series(frontend, "sglang:gen_throughput", "dp_rank").values()) == [0, 3, 9, 0]
 
 

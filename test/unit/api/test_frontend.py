@@ -1,6 +1,8 @@
 """A real front end over a back end that a test drives by hand."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing
 
 import pytest
@@ -18,7 +20,7 @@ from baton.core.messages import (
     Submit,
 )
 from baton.errors import RequestError, StartupError
-from baton.server import backlog, info, pacing
+from baton.server import backlog, checks, info, pacing
 from baton.server.api import chat, completions, embeddings, native, tokens
 from baton.server.api.preferred import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
@@ -107,6 +109,18 @@ def test_the_interval_holds_back_all_but_the_first_token_and_the_last(flag, own,
     body = {"text": "hi", "sampling_params": {"stream_interval": own}}
     events = Puppet({"stream_interval": flag}).events(body, *([output] for output in one_by_one(range(6))))
     assert [len(event["output_ids"]) for event in events] == list(lengths)
+
+
+@pytest.mark.parametrize("is_incremental", [False, True])
+def test_events_that_repeat_their_logprobs_grow_rarer(is_incremental):
+    body = {"text": "hi", "return_logprob": True, "top_logprobs_num": 255, "sampling_params": {"max_new_tokens": 300}}
+    turns = ([output] for output in one_by_one([64] * 300))
+    events = Puppet({"streams_increments": is_incremental}).events(body, *turns)
+    lengths = [len(event["meta_info"]["output_token_logprobs"]) for event in events]
+    if is_incremental:
+        assert lengths == [1] * 300
+    else:
+        assert (lengths[:4], lengths[-1]) == ([1, 2, 3, 4], 300) and sum(lengths) < 7 * 300
 
 
 def test_incremental_events_tell_of_the_prompt_once():
@@ -203,6 +217,49 @@ def test_limits_are_stated_in_the_clients_words(fields, param, said):
     with pytest.raises(RequestError, match=said) as caught:
         Puppet().prepare({"input_ids": [1], "return_logprob": True} | fields)
     assert (caught.value.status, caught.value.param) == (400, param)
+
+
+def test_a_chats_default_length_stays_within_the_limit_on_logprobs():
+    body, card = HELLO | {"logprobs": True, "top_logprobs": 20, "n": 4}, {"context_length": 1 << 20}
+    (job,) = Puppet(card).prepare(body, chat.prepare).jobs
+    assert job.params.max_new_tokens == checks.MAX_LOGPROBS // (4 * 21)
+    with pytest.raises(RequestError, match="logprobs"):
+        Puppet(card).prepare(body | {"max_tokens": job.params.max_new_tokens + 1}, chat.prepare)
+
+
+def test_the_models_end_tokens_do_not_count_as_a_clients_stop_tokens():
+    puppet, most = Puppet(), [1] * checks.MAX_STOP_TOKENS
+    puppet.events({"text": "hi", "sampling_params": {"stop_token_ids": most}}, one_by_one([64]))
+    (submit,) = puppet.requests
+    assert len(submit.params.stop_token_ids) > len(most)
+    puppet.frontend.check_tokens(submit)  # as a worker does with the gateway's
+    with pytest.raises(RequestError, match="at most 1024, not 1025"):
+        puppet.prepare({"text": "hi", "sampling_params": {"stop_token_ids": [*most, 1]}})
+
+
+def test_long_texts_leave_threads_for_ordinary_prompts(monkeypatch):
+    frontend, prompt_is_done = Puppet().frontend, threading.Event()
+
+    def slow_if_long(text, **_):
+        assert len(text) < 5000 or prompt_is_done.wait(5)
+        return [1]
+
+    monkeypatch.setattr(frontend.tokenizer, "encode", slow_if_long)
+    monkeypatch.setattr(frontend.tokenizer, "decode", slow_if_long)
+
+    async def run():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        long = asyncio.gather(
+            frontend.encode("a" * 70_000),
+            tokens.tokenize(frontend, tokens.TokenizeRequest(prompt="a" * 70_000)),
+            tokens.detokenize(frontend, tokens.DetokenizeRequest(tokens=[1] * 70_000)),
+        )
+        await settle()
+        await frontend.encode("a" * 2000)
+        prompt_is_done.set()
+        await long
+
+    asyncio.run(run())
 
 
 def test_the_queue_counts_samples_from_their_check_to_their_first_output():

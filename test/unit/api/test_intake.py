@@ -73,6 +73,12 @@ def test_a_body_that_would_be_slow_to_parse_is_refused_before_its_end(worker, it
         assert phrase in reply.read()
 
 
+def test_loads_come_only_as_json(worker):
+    assert worker.call("GET", "/v1/loads?format=json").json()["loads"]
+    refusal = worker.call("GET", "/v1/loads?format=prometheus")
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "format")
+
+
 def test_punctuation_in_a_string_is_not_counted(worker):
     fields = {"text": "hi", "user": '"[{,:' * gauge.MAX_JSON_PARTS}
     assert worker.call("POST", "/generate", json=fields).status_code == 200

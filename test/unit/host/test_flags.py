@@ -108,7 +108,7 @@ NOTED = """
     --disaggregation-decode-extra-slots 8; --disaggregation-decode-polling-interval 2
     --disaggregation-decode-host-receive-threshold 1.0; --optimistic-prefill-attempts 2
     --disaggregation-decode-tp 8; --disaggregation-decode-dp 8; --disaggregation-prefill-pp 2
-    --prefill-round-robin-balance
+    --prefill-round-robin-balance; --disaggregation-transfer-backend fake
 """
 REFUSED = {
     "--enable-hierarchical-cache": "device's memory",
@@ -125,7 +125,6 @@ REFUSED = {
     "--attention-backend nsa": "dense attention",
     "--device xpu": "NVIDIA",
     "--disaggregation-transfer-backend ascend": "no such transport",
-    "--disaggregation-transfer-backend fake": "no such transport",
 }
 ABBREVIATIONS = {
     "--mem-fraction 0.5": "--mem-fraction-static 0.5",

@@ -19,6 +19,7 @@ from baton.server.api.reply import Reply, Sample, finite
 from baton.server.api.request import Order
 from baton.server.api.schema import Json, Objects
 from baton.server.api.tools import ToolFields
+from baton.server.checks import longest_with_logprobs
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
 from baton.server.pacing import paced
@@ -72,10 +73,15 @@ class ChatRequest(OpenAIRequest, ChatFields):
         form = await self.form(frontend)
         is_enforced = calls is not None and (form is not None or calls.need_grammar)
         grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
-        # At least one token, so that a prompt which fills the context is refused for its length.
-        room_left = max(1, frontend.card.context_length - len(prompt))
+        limit = self._default_limit(frontend.card.context_length - len(prompt))
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return Order(prompt, self, top_logprobs, room_left, grammar, syntax.markers, thinking), syntax
+        return Order(prompt, self, top_logprobs, limit, grammar, syntax.markers, thinking), syntax
+
+    def _default_limit(self, room_left: int) -> int:
+        """At least one token, so that a prompt which fills the context is refused for its length."""
+        if self.logprobs:
+            room_left = min(room_left, longest_with_logprobs(self.n, self.top_logprobs))
+        return max(1, room_left)
 
     def _thinking(self, frontend: Frontend, prompt: str, last_message: str) -> Thinking:
         if (parser := frontend.card.reasoning_parser) is None:

@@ -52,8 +52,11 @@ class Message(Schema):
     tool_calls: Objects[ToolCall] = Field(default_factory=list)
 
     def for_template(self, param: str) -> Json:
+        extra = self.model_extra or {}
+        if extra.get("function_call"):
+            raise unsupported(f"{param}.function_call", "the older form of tools")
         role = "system" if self.role == "developer" else self.role  # some templates drop a role that they do not know
-        message: Json = {"role": role, "content": self.text(param), **(self.model_extra or {})}
+        message: Json = {"role": role, "content": self.text(param), **extra}
         if self.tool_calls:  # templates test for the key, not for its length
             message["tool_calls"] = [call.for_template() for call in self.tool_calls]
         return message

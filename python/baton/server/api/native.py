@@ -15,6 +15,7 @@ from baton.server.api.reply import Reply, Sample
 from baton.server.api.request import GenerationRequest, Order, Prompts, as_batch, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.schema import Items, Json, Objects, Schema, per_prompt
+from baton.server.api.unsupported import FOREIGN_TO_GENERATE
 from baton.server.checks import need_tokenizer
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
@@ -44,6 +45,9 @@ class NativePrompts(Schema):
 
 
 class GenerateRequest(NativePrompts, GenerationRequest):
+    is_cumulative = True
+    foreign_fields = FOREIGN_TO_GENERATE
+
     sampling_params: NativeSampling | Objects[NativeSampling] = Field(default_factory=NativeSampling)
     return_logprob: bool | Items[bool] = False
     top_logprobs_num: int | Items[int] = 0

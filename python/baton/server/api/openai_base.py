@@ -14,6 +14,7 @@ from baton.server.api.reply import Reply, Sample
 from baton.server.api.request import GenerationRequest
 from baton.server.api.sampling import SamplingFields
 from baton.server.api.schema import Json, Schema
+from baton.server.api.unsupported import FOREIGN_TO_OPENAI
 from baton.server.checks import need_tokenizer
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
@@ -25,6 +26,8 @@ class StreamOptions(Schema):
 
 
 class OpenAIRequest(GenerationRequest, SamplingFields):
+    foreign_fields = FOREIGN_TO_OPENAI
+
     max_completion_tokens: int | None = None  # only to tell which of its names the next one came by
     max_new_tokens: int | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     min_new_tokens: int | None = Field(None, validation_alias="min_tokens")

@@ -12,7 +12,7 @@ from baton.core.messages import Finish, FinishReason, Logprob, PromptReport
 from baton.errors import RequestError
 from baton.server.api.schema import Json
 from baton.server.frontend import Frontend
-from baton.server.job import Delta, Job
+from baton.server.job import Delta, Job, Refusal
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry
 _INLINE_NUMBERS = 2000  # formatting more on the event loop would hold up every stream
@@ -115,7 +115,8 @@ class Reply(ABC):
 
     def _record(self, delta: Delta) -> Sample:
         if delta.finish is not None and delta.finish.reason is FinishReason.ERROR:
-            raise RequestError(delta.finish.message, status=503)
+            code = delta.finish.code if isinstance(delta.finish, Refusal) else None
+            raise RequestError(delta.finish.message, status=503, code=code)
         if delta.finish is not None and delta.finish.reason is FinishReason.BAD_GRAMMAR:
             raise RequestError(delta.finish.message, code="invalid_grammar")
         sample = self.samples[delta.index]

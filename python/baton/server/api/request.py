@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, cast
@@ -18,7 +18,7 @@ from baton.server.api.bootstrap import BootstrapFields
 from baton.server.api.constraints import raw_thinking
 from baton.server.api.sampling import SamplingFields, WholeNumbers
 from baton.server.api.schema import MAX_OBJECTS, Items, Json, parse, per_prompt
-from baton.server.api.unsupported import refuse_unsupported
+from baton.server.api.unsupported import Feature, refuse_unsupported
 from baton.server.card import ModelCard
 from baton.server.checks import MAX_NAME_CHARACTERS
 from baton.server.frontend import Frontend
@@ -64,6 +64,7 @@ class ModelRequest(WholeNumbers):
     """Unknown fields are ignored: routers add their own, and `model` may name anything."""
 
     is_embedding: ClassVar[bool] = False
+    foreign_fields: ClassVar[Mapping[str, Feature]] = {}  # other routes', which a client would expect to work here
 
     rid: str | Items[str] = ""
     cache_salt: Salt | Items[Salt] = ""
@@ -76,7 +77,7 @@ class ModelRequest(WholeNumbers):
     @classmethod
     def _refuse_unsupported(cls, fields: Any) -> Any:
         if isinstance(fields, dict):
-            refuse_unsupported(fields, cls.model_fields)
+            refuse_unsupported(fields, cls.model_fields, cls.foreign_fields)
         return fields
 
     @classmethod
@@ -129,6 +130,8 @@ def _joined_salt(salt: str, key: str) -> str:
 
 
 class GenerationRequest(ModelRequest, BootstrapFields):
+    is_cumulative: ClassVar[bool] = False  # as in `Job`, unless the server streams increments
+
     stream: bool = False
     return_prompt_token_ids: bool = False
 
@@ -160,6 +163,7 @@ class GenerationRequest(ModelRequest, BootstrapFields):
             bootstrap=bootstrap,
             streamed=self.stream,
             stream_interval=(sampling.stream_interval or card.stream_interval) if self.stream else sys.maxsize,
+            is_cumulative=self.is_cumulative and not card.streams_increments,
             dp_rank=self.routed_dp_rank,
             prefill_dp_rank=self.disagg_prefill_dp_rank,
             priority=self.priority,

@@ -91,5 +91,5 @@ class NativeSampling(SamplingFields):
     def _refuse_unsupported(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        refuse_unsupported(fields, cls.model_fields)
+        refuse_unsupported(fields, cls.model_fields, {})
         return {name: value for name, value in fields.items() if name not in UNSUPPORTED}

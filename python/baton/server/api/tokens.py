@@ -1,7 +1,5 @@
 """SGLang's `/tokenize` and `/detokenize`."""
 
-import asyncio
-
 from pydantic import Field
 
 from baton.errors import RequestError
@@ -10,7 +8,7 @@ from baton.server.api.conversation import Message
 from baton.server.api.request import as_batch, is_batch
 from baton.server.api.schema import Items, Json, Objects, Schema
 from baton.server.checks import check_token_ids, need_tokenizer
-from baton.server.encoding import encode_text
+from baton.server.encoding import encode_text, in_thread
 from baton.server.frontend import Frontend
 from baton.server.pacing import paced
 
@@ -53,5 +51,6 @@ async def detokenize(frontend: Frontend, body: DetokenizeRequest) -> Json:
             check_token_ids(row, frontend.card, "tokens")
         return [frontend.tokenizer.decode(row, skip_special_tokens=body.skip_special_tokens) for row in rows]
 
-    texts = await asyncio.to_thread(decode) if sum(map(len, rows)) + len(rows) > _INLINE_TOKENS else decode()
+    length = sum(map(len, rows)) + len(rows)
+    texts = await in_thread(decode, length) if length > _INLINE_TOKENS else decode()
     return {"text": texts if is_batch(body.tokens) else texts[0]}

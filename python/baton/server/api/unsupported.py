@@ -1,6 +1,6 @@
 """The fields that would change an answer and that Baton cannot honour. Ignoring one would be a silent wrong reply."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from baton.errors import RequestError
@@ -41,6 +41,22 @@ UNSUPPORTED = {
     "lora_path": Feature("LoRA"),
     "lora_id": Feature("LoRA"),
     "structural_tag": Feature("structural tags"),
+    **dict.fromkeys(
+        (
+            "guided_json",
+            "guided_regex",
+            "guided_choice",
+            "guided_grammar",
+            "guided_whitespace_pattern",
+            "guided_decoding_backend",
+            "structured_outputs",
+        ),
+        Feature("vLLM's form of constraints"),
+    ),
+    "add_generation_prompt": Feature(
+        "a chat that neither opens a reply nor continues one",
+        lambda value, fields: not (value or fields.get("continue_final_message")),
+    ),
     "functions": Feature("the older form of tools", _unless_none("function_call")),
     "function_call": Feature("the older form of tools", _is_not("none", "auto")),
     "web_search_options": Feature("web search"),
@@ -62,11 +78,42 @@ _MISPLACED = {
     "tools": Feature("tool calling outside a chat", _unless_none("tool_choice")),
     "tool_choice": Feature("tool calling outside a chat", _is_not("none", "auto")),
 }
+_OUTSIDE = "a sampling parameter outside sampling_params"
+FOREIGN_TO_GENERATE = {
+    **dict.fromkeys(
+        (
+            "max_new_tokens",
+            "max_tokens",
+            "max_completion_tokens",
+            "temperature",
+            "top_k",
+            "top_p",
+            "min_p",
+            "frequency_penalty",
+            "presence_penalty",
+            "repetition_penalty",
+            "seed",
+            "sampling_seed",
+            "stream_interval",
+        ),
+        Feature(_OUTSIDE, _is_not()),
+    ),
+    **dict.fromkeys(
+        ("min_new_tokens", "min_tokens", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "no_stop_trim"),
+        Feature(_OUTSIDE, _is_filled),
+    ),
+    **dict.fromkeys(("n", "skip_special_tokens"), Feature(_OUTSIDE, _is_not(1))),
+}
+FOREIGN_TO_OPENAI = {
+    "max_new_tokens": Feature("/generate's name for max_tokens on this route", _is_not()),
+    "min_new_tokens": Feature("/generate's name for min_tokens on this route"),
+    "input_ids": Feature("/generate's form of a prompt on this route", _is_filled),
+}
 
 
-def refuse_unsupported(fields: Json, declared: Container[str]) -> None:
+def refuse_unsupported(fields: Json, declared: Container[str], foreign: Mapping[str, Feature]) -> None:
     for name, value in fields.items():
-        feature = UNSUPPORTED.get(name) or (None if name in declared else _MISPLACED.get(name))
+        feature = UNSUPPORTED.get(name) or foreign.get(name) or (None if name in declared else _MISPLACED.get(name))
         if feature and value is not None and feature.is_requested(value, fields):
             raise unsupported(name, feature.name)
 

@@ -12,14 +12,17 @@ from msgspec.structs import replace
 
 from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Load, NoPeer, Output, Prefill, Sink, Submit
 from baton.disaggregation.identity import differences
+from baton.errors import RequestError
 from baton.server.gateway.affinity import prefix_hashes
 from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.roster import Roster, cheapest
+from baton.server.job import Refusal
 
 logger = logging.getLogger(__name__)
 
 # Failures in a row, with no token between them. A request that itself kills workers must not get to try them all.
 MAX_FAILURES = 3
+_NO_WORKER = Finish(FinishReason.ERROR, message="No decode worker is available.")
 
 
 @dataclass(eq=False)
@@ -30,6 +33,8 @@ class _Leg:
     decode: RemoteWorker
     prefill: RemoteWorker | None
     samples: set[int]
+    submit: Submit
+    refusers: Sequence[RemoteWorker]  # those that have turned it away before
 
 
 @dataclass(eq=False)
@@ -60,7 +65,7 @@ class Fleet:
 
     @property
     def refusal(self) -> str | None:
-        return None if self.is_healthy else "No decode worker is available."
+        return None if self.is_healthy else _NO_WORKER.message
 
     @property
     def is_healthy(self) -> bool:
@@ -78,10 +83,15 @@ class Fleet:
     def weight_version(self) -> str:
         return next((worker.weights.version for worker in self._roster.usable("decode")), "")
 
+    def check_room(self) -> None:
+        if all(worker.is_full for worker in self._roster.usable("decode")):
+            message = "The queue of every decode worker is full; see their --max-queued-requests."
+            raise RequestError(message, status=503, code="queue_full")
+
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         assert isinstance(request, Submit), "the gateway ignores a client's bootstrap fields"
         order = self._orders[request.id] = _Order(request, sink, {sample: _Stream() for sample in request.samples})
-        self._dispatch(order, request, (), "No decode worker is available.")
+        self._dispatch(order, request, _NO_WORKER)
 
     def abort(self, abort: Abort) -> None:
         if (order := self._orders.get(abort.id)) is None:
@@ -99,18 +109,22 @@ class Fleet:
         workers = (*self._roster.usable("prefill"), *self._roster.usable("decode"))
         return all(await asyncio.gather(*map(self._roster.flush_cache, workers)))
 
-    def _dispatch(self, order: _Order, submit: Submit, failed: Sequence[_Leg], last_error: str) -> None:
+    def _dispatch(
+        self, order: _Order, submit: Submit, last_error: Finish, refusers: Sequence[RemoteWorker] = ()
+    ) -> None:
+        failed = order.streams[submit.first_sample].failed
         needed = len(order.submit.prompt), submit.params.max_new_tokens
-        usable = [worker for worker in self._roster.usable("decode") if worker.fits(*needed)]
+        usable = [worker for worker in self._roster.usable("decode") if worker.fits(*needed) and worker not in refusers]
         if submit.resumed_tokens:  # one reply must not come from two models
             usable = [worker for worker in usable if worker.weights == failed[-1].decode.weights]
         if not usable or len(failed) >= MAX_FAILURES:
             for sample in submit.samples:
-                self._end(order, Output(submit.id, sample, finish=Finish(FinishReason.ERROR, message=last_error)))
+                self._end(order, Output(submit.id, sample, finish=last_error))
             return
         hashes = prefix_hashes(submit.cache_salt, submit.prompt)
-        decode = cheapest(usable, hashes, avoided=[leg.decode for leg in failed])
-        leg = _Leg(next(self._leg_ids), decode, None, set(submit.samples))
+        full = [worker for worker in usable if worker.is_full and not submit.resumed_tokens]
+        decode = cheapest(usable, hashes, avoided=[*full, *(leg.decode for leg in failed)])
+        leg = _Leg(next(self._leg_ids), decode, None, set(submit.samples), submit, refusers)
         missing_tokens = len(submit.prompt) - decode.affinity.cached_tokens(hashes)
         source = None
         is_local = decode.is_embedding or submit.scores_prompt or missing_tokens <= self._local_prefill_tokens
@@ -139,8 +153,11 @@ class Fleet:
         stream = order.streams.get(output.sample)
         if stream is None or stream.leg is None or stream.leg.id != output.id:
             return
+        if isinstance(output.finish, Refusal):
+            self._try_another(order, stream.leg, output.finish)
+            return
         if output.finish is not None and output.finish.reason is FinishReason.ERROR:
-            self._resume(order, output.sample, output.finish.message)
+            self._resume(order, output.sample, output.finish)
             return
         output = replace(output, id=order.submit.id, report=None if stream.tokens else output.report)
         stream.tokens += output.tokens
@@ -153,18 +170,26 @@ class Fleet:
         worker.affinity.record(hashes, worker.load.total_tokens)
         self._end(order, output)
 
-    def _resume(self, order: _Order, sample: int, error: str) -> None:
+    def _try_another(self, order: _Order, leg: _Leg, refusal: Refusal) -> None:
+        """Nothing has begun, so the samples stay together, and no stream counts as lost."""
+        for sample in leg.submit.samples:
+            self._leave_leg(order.streams[sample], sample)
+        self._dispatch(order, leg.submit, refusal, [*leg.refusers, leg.decode])
+
+    def _resume(self, order: _Order, sample: int, error: Finish) -> None:
         """Noise is keyed by seed, sample and position, so the other worker draws what this one would have."""
         stream = order.streams[sample]
         assert stream.leg is not None
-        logger.warning("A stream on %s broke off after %d tokens: %r", stream.leg.decode.url, len(stream.tokens), error)
+        logger.warning(
+            "A stream on %s broke off after %d tokens: %r", stream.leg.decode.url, len(stream.tokens), error.message
+        )
         stream.failed.append(stream.leg)
         self._leave_leg(stream, sample)
         prompt = order.submit.prompt + stream.tokens
         rest = replace(order.submit, prompt=prompt, n=1, first_sample=sample, resumed_tokens=len(stream.tokens))
         if stream.tokens:  # the prompt's logprobs came with the first
             rest = replace(rest, params=replace(rest.params, score_from=None))
-        self._dispatch(order, rest, stream.failed, error)
+        self._dispatch(order, rest, error)
         if stream.leg is not None:
             self.on_resume()
 

@@ -14,6 +14,7 @@ from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefi
 from baton.net import canonical_host
 from baton.server import relay
 from baton.server.gateway.affinity import Affinity
+from baton.server.job import Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class RemoteWorker:
         self.load = Load()
         self.weights = Weights()  # the latest, too
         self.is_paused = False
+        self.is_full = False
         self.affinity = Affinity()
         self.assigned_tokens = 0
         self.last_request_id = -1
@@ -74,7 +76,7 @@ class RemoteWorker:
         return bool(self._open)
 
     def open(self, request: Submit | Prefill, sink: Sink, cost_tokens: int) -> None:
-        """Only while it has no problem."""
+        """Only while it has no problem. If it refuses the request, one output says so for all the samples."""
         self._open[request.id] = sink, set(request.samples), cost_tokens
         self.assigned_tokens += cost_tokens
         self.last_request_id = request.id
@@ -131,8 +133,11 @@ class RemoteWorker:
                 self.affinity.clear()
             self.load, self.weights, self.is_paused = report.load, report.weights, report.is_paused
             self.problem = None if report.takes_requests else _DRAINING
+            self.is_full = report.is_full
             for output in report.outputs:
                 self._deliver(output)
+            for id, refusal in report.refusals.items():
+                self._deliver_refusal(id, refusal)
             if report.is_frozen:
                 raise UnusableWorker("its engine has gone silent")
 
@@ -150,17 +155,22 @@ class RemoteWorker:
     def _deliver(self, output: Output) -> None:
         if output.id not in self._open:
             return
-        sink, samples, cost_tokens = self._open[output.id]
-        if output.sample == relay.EVERY_SAMPLE:
-            for sample in sorted(samples):
-                self._deliver(msgspec.structs.replace(output, sample=sample))
-            return
+        sink, samples, _ = self._open[output.id]
         if output.finish is not None:
             samples.discard(output.sample)
             if not samples:
-                del self._open[output.id]
-                self.assigned_tokens -= cost_tokens
+                self._close(output.id)
         sink(output)
+
+    def _deliver_refusal(self, id: int, refusal: Refusal) -> None:
+        if id in self._open:
+            sink, samples, _ = self._open[id]
+            self._close(id)
+            sink(Output(id, min(samples), finish=refusal))
+
+    def _close(self, id: int) -> None:
+        *_, cost_tokens = self._open.pop(id)
+        self.assigned_tokens -= cost_tokens
 
     def _lose(self, problem: str) -> None:
         if self.problem in (None, _DRAINING):
@@ -168,8 +178,9 @@ class RemoteWorker:
         self.problem, self.load = problem, Load()
         self.affinity.clear()
         finish = Finish(FinishReason.ERROR, message=f"The worker was lost: {problem}.")
-        for id in list(self._open):
-            self._deliver(Output(id, relay.EVERY_SAMPLE, finish=finish))
+        for id, (_, samples, _) in list(self._open.items()):
+            for sample in sorted(samples):
+                self._deliver(Output(id, sample, finish=finish))
         self._outbox = asyncio.Queue()
 
 

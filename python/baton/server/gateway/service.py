@@ -91,7 +91,8 @@ async def _frontend(config: GatewayConfig, roster: Roster) -> Frontend:
     fleet = Fleet(roster, config.local_prefill_tokens)
     metrics = Metrics(card.served_model_name, "gateway", fleet)
     fleet.on_resume = metrics.series("baton:resumed_streams_total").inc
-    return Frontend(fleet, card, text, Observer(metrics, config.observing), FrontendOptions(is_gateway=True))
+    options = FrontendOptions(is_gateway=True, check_workers=fleet.check_room)
+    return Frontend(fleet, card, text, Observer(metrics, config.observing), options)
 
 
 async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:
