@@ -3,7 +3,7 @@
     python benchmark/offline.py --shape qwen3-0.6b [--peer peer.json]    the standard workloads, for a GPU
     python benchmark/offline.py                                          the cpu and memory parts, on SmolLM2
     python benchmark/offline.py --shape tiny                             those three parts, scaled down to seconds
-    python benchmark/offline.py --shape llama-3.1-8b --parts start fp8 gaps
+    python benchmark/offline.py --shape llama-3.1-8b --parts prepare start fp8 gaps
 
 Any other flag goes to the engine, such as --attention-backend triton.
 """
@@ -18,14 +18,14 @@ from common.arguments import new_parser
 from common.models import SHAPES, write_shape, write_tiny_model
 from common.output import Json, write_json
 from common.peer import read_peer
-from offline_parts import cpu, fp8, gaps, hardware, llama_cpp, memory, standard, start
+from offline_parts import cpu, fp8, gaps, hardware, llama_cpp, memory, prepare, standard, start
 from offline_parts.driver import Setup, in_fresh_process
 
 from baton.args import worker_parser
 from baton.errors import StartupError
 from baton.models.source import locate
 
-SHAPE_PARTS, MODEL_PARTS = ("standard", "start", "fp8", "gaps"), ("cpu", "memory")
+SHAPE_PARTS, MODEL_PARTS = ("prepare", "standard", "start", "fp8", "gaps"), ("cpu", "memory")
 TINY_DIVISOR = 16
 
 
@@ -55,8 +55,9 @@ def parse_arguments() -> tuple[argparse.Namespace, Json]:
 
 def run_on_shape(part: str, setup: Setup, options: argparse.Namespace) -> Json:
     if part != "standard":
-        return {"start": start.run, "fp8": fp8.run, "gaps": gaps.run}[part](setup)
+        return {"prepare": prepare.run, "start": start.run, "fp8": fp8.run, "gaps": gaps.run}[part](setup)
     peer = read_peer(options.peer) if options.peer else {}
+    prepare.settle(setup)
     timings = in_fresh_process(standard.measure, setup, time.monotonic())
     speeds = in_fresh_process(hardware.measure, timings.settings, options.shape == "tiny")
     return standard.report(setup, timings, speeds, peer)

@@ -3,12 +3,15 @@
 from common.output import Json, print_table
 
 from offline_parts.driver import Setup, in_fresh_process
+from offline_parts.prepare import settle
 from offline_parts.standard import Workloads
 
 _FP8_FLAGS = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
 
 
 def run(setup: Setup) -> Json:
+    settle(setup)
+    settle(setup, **_FP8_FLAGS)
     plain, fp8 = (in_fresh_process(_measure, setup, flags) for flags in ({}, _FP8_FLAGS))
     speedup = fp8["offline_tok_s"] / plain["offline_tok_s"]
     print_table(f"Mixed requests: FP8 has {speedup:.2f} times the speed", [plain, fp8])

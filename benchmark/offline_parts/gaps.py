@@ -15,6 +15,7 @@ from common.output import Json, print_table
 
 from baton.api import Engine
 from offline_parts.driver import Setup, random_prompt
+from offline_parts.prepare import settle
 
 _BATCH = 256
 _PROMPT_TOKENS = (1024, 128)  # the standard length, and one whose shorter steps leave the host less time
@@ -28,15 +29,16 @@ Interval = tuple[float, float]
 
 
 def run(setup: Setup) -> Json:
+    settle(setup)
     lengths = list(map(setup.scaled, _PROMPT_TOKENS))
     with setup.start_dummy(max_total_tokens=(_BATCH + 1) * (max(lengths) + _NEW_TOKENS)) as engine:
-        device, rows = engine.get_server_info()["device"], []
+        settings, rows = engine.get_server_info(), []
         for tokens in lengths:
             with _decoding(engine, tokens, setup.config().vocab_size):
                 events = _profile(engine, setup.scaled(_STEPS))
-            rows.append({"prompt_tokens": tokens, **idle_shares(events, device)})
+            rows.append({"prompt_tokens": tokens, **idle_shares(events, settings["device"])})
     print_table(f"The share of the time for which the device is idle, at batch {_BATCH}", rows)
-    return {"batch": _BATCH, "rows": rows}
+    return {"batch": _BATCH, "attention_backend": settings["attention_backend"], "rows": rows}
 
 
 @contextmanager

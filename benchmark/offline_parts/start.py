@@ -1,4 +1,4 @@
-"""From the start of a process to its first reply: with every kernel cache empty, and again with what that left."""
+"""From the start of a process to its first reply: with every kernel cache empty, and with the host's own, filled."""
 
 import os
 import tempfile
@@ -8,6 +8,7 @@ from pathlib import Path
 from common.output import Json, print_table
 
 from offline_parts.driver import Setup, in_fresh_process
+from offline_parts.prepare import settle
 from offline_parts.standard import first_reply_s
 
 _CACHE_VARIABLES = (
@@ -22,15 +23,21 @@ _CACHE_VARIABLES = (
 
 def run(setup: Setup) -> Json:
     with tempfile.TemporaryDirectory() as caches:
-        starts = {name: in_fresh_process(_measure, setup, Path(caches), time.monotonic()) for name in ("cold", "warm")}
+        starts = {"cold": in_fresh_process(_measure_cold, setup, Path(caches), time.monotonic())}
+    settle(setup)
+    starts["warm"] = in_fresh_process(_measure, setup, time.monotonic())
     print_table("Start to first reply", [{"kernel caches": name, **start} for name, start in starts.items()])
     return starts
 
 
-def _measure(setup: Setup, caches: Path, spawned_s: float) -> Json:
+def _measure_cold(setup: Setup, caches: Path, spawned_s: float) -> Json:
     for variable in _CACHE_VARIABLES:
         (caches / variable).mkdir(exist_ok=True)
         os.environ[variable] = str(caches / variable)
+    return _measure(setup, spawned_s)
+
+
+def _measure(setup: Setup, spawned_s: float) -> Json:
     with setup.start_dummy() as engine:
         seconds = first_reply_s(engine, spawned_s)
         return {"seconds": seconds, "attention_backend": engine.get_server_info()["attention_backend"]}

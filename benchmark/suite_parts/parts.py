@@ -1,8 +1,8 @@
 """What the suite runs. Each part is a command of its own, which can also be run by hand."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -28,6 +28,12 @@ def _read_json(path: Path) -> Json:
 class Part:
     arguments: Sequence[str]  # for Python, in the repository's root; the last takes the path of the results
     read: Callable[[Path], Json] = _read_json
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def _tuned_at_once(part: Part) -> Part:
+    """offline.py starts its engine until all kernels are chosen. Other scripts get the time for that in one start."""
+    return replace(part, environment={"BATON_TUNING_SECONDS": "120"})
 
 
 def _read_junit(path: Path) -> Json:
@@ -58,18 +64,19 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
 
     backend, pages = ("tcp", 2) if is_tiny else ("cuda_ipc", _HANDOFF_PAGES)
     return {
+        "prepare": on_shape("offline", SMALL, "prepare"),  # both shapes take the same attention kernels
         **{shape: on_shape("offline", shape, "standard") for shape in STANDARD_SHAPES},
         "fp8": on_shape("offline", LARGE, "fp8"),
         "gaps": on_shape("offline", SMALL, "gaps"),
         "start": on_shape("offline", LARGE, "start"),
-        "deepseek-step": benchmark("deepseek", *size, "--parts", "step"),
+        "deepseek-step": _tuned_at_once(benchmark("deepseek", *size, "--parts", "step")),
         "deepseek-attention": benchmark("deepseek", *size, "--parts", "attention"),
         "moe": benchmark("moe", *size),
         "transfer": benchmark("transfer", f"--device={device}", f"--pages={pages}", "--backends", backend),
-        "handoff": on_shape("disaggregation", LARGE, "handoff"),
+        "handoff": _tuned_at_once(on_shape("disaggregation", LARGE, "handoff")),
         "delta-net": benchmark("delta_net", *size),
-        "speculation": benchmark(
-            "speculation", *(size or [f"--shape={LARGE}"]), f"--device={device}", "--parts", "costs"
+        "speculation": _tuned_at_once(
+            benchmark("speculation", *(size or [f"--shape={LARGE}"]), f"--device={device}", "--parts", "costs")
         ),
         **{name: _tests(chosen, is_tiny) for name, chosen in _TESTS.items()},
     }

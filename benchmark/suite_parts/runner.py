@@ -43,7 +43,7 @@ def run_part(part: Part, timeout_s: float) -> Json:
     """A part that fails keeps whatever results it wrote, and the end of its output."""
     with tempfile.TemporaryDirectory() as scratch:
         output, log, began_s = Path(scratch, "results"), Path(scratch, "log"), time.monotonic()
-        error, results = _run([sys.executable, *part.arguments, str(output)], log, timeout_s), None
+        error, results = _run(part, output, log, timeout_s), None
         try:
             results = part.read(output)
         except (OSError, ValueError, SyntaxError) as unread:
@@ -53,21 +53,21 @@ def run_part(part: Part, timeout_s: float) -> Json:
         print(f"This part failed: {error}.", flush=True)
     return {
         "status": "failed" if error else "ok",
-        "command": shlex.join(["python", *part.arguments, "FILE"]),
+        "command": shlex.join([*map("=".join, part.environment.items()), "python", *part.arguments, "FILE"]),
         "seconds": time.monotonic() - began_s,
         "results": results,
         **failure,
     }
 
 
-def _run(command: list[str], log: Path, timeout_s: float) -> str | None:
+def _run(part: Part, output: Path, log: Path, timeout_s: float) -> str | None:
     """Returns what went wrong. The output goes through a file, as a stray child could hold a pipe open."""
     deadline_s = time.monotonic() + timeout_s
     with log.open("wb") as written, log.open("rb") as unseen:
         process = subprocess.Popen(
-            command,
+            [sys.executable, *part.arguments, str(output)],
             cwd=_ROOT,
-            env=os.environ | _ENVIRONMENT,
+            env={**os.environ, **_ENVIRONMENT, **part.environment},
             stdin=subprocess.DEVNULL,
             stdout=written,
             stderr=written,

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from common.output import Json, print_table
@@ -19,12 +19,17 @@ class _Unmeasured(Exception):
 @dataclass(frozen=True)
 class _Figures:
     results: Json
+    backends: list[str] = field(default_factory=list)  # the attention back ends behind what has been read
 
     def of(self, part: str) -> Json:
         record = self.results["parts"].get(part)
         if record is None or record["status"] != "ok":
             raise _Unmeasured(f"{part} failed" if record else f"{part} has not run")
         return dict(record["results"])
+
+    def noting_backend(self, record: Json) -> Json:
+        self.backends.append(record["attention_backend"])
+        return record
 
     def peer(self, shape: str, name: str) -> float:
         if not (value := self.results["peers"].get(shape, {}).get(name)):
@@ -41,7 +46,9 @@ class _Target:
 
 
 def _speed_over_peer(shape: str, name: str, figures: _Figures) -> float:
-    (ours,) = [float(row["baton"]) for row in figures.of(shape)["standard"]["rows"] if row["workload"] == name]
+    standard = figures.of(shape)["standard"]
+    figures.noting_backend(standard["settings"])
+    (ours,) = [float(row["baton"]) for row in standard["rows"] if row["workload"] == name]
     theirs = figures.peer(shape, name)
     return ours / theirs if name.endswith("_tok_s") else theirs / ours
 
@@ -78,8 +85,27 @@ def _cuda_ipc(figures: _Figures) -> float:
     raise _Unmeasured(transfer["unavailable"].get("cuda_ipc", "no cuda_ipc"))
 
 
+def _fp8(figures: _Figures) -> float:
+    fp8 = figures.of("fp8")["fp8"]
+    for row in reversed(fp8["rows"]):
+        figures.noting_backend(row)
+    return float(fp8["speedup"])
+
+
+def _idle_share(figures: _Figures) -> float:
+    return max(float(row["between_launches"]) for row in figures.noting_backend(figures.of("gaps")["gaps"])["rows"])
+
+
 def _start_s(caches: str, figures: _Figures) -> float:
-    return float(figures.of("start")["start"][caches]["seconds"])
+    return float(figures.noting_backend(figures.of("start")["start"][caches])["seconds"])
+
+
+def _warm_start(figures: _Figures) -> float:
+    """One engine must meet this and the targets of speed, and its back end changes both."""
+    share = _start_s("warm", figures) / figures.peer(LARGE, "start_s")
+    if figures.backends != [standard := figures.of(LARGE)["standard"]["settings"]["attention_backend"]]:
+        raise _Unmeasured(f"{LARGE} ran on {standard}")
+    return share
 
 
 _TARGETS = (
@@ -89,7 +115,7 @@ _TARGETS = (
     *_standard("256 mixed requests", "offline_tok_s", {LARGE: 1.1, SMALL: 1.2}),
     *_standard("Prefill of 8,192", "prefill_8192_ms", {LARGE: 1.15}),
     *_standard("Prefill of 128", "prefill_128_ms", {LARGE: 1.5}),
-    _Target("FP8 weights and cache: speed over our bf16's", ">=", 1.4, lambda f: f.of("fp8")["fp8"]["speedup"]),
+    _Target("FP8 weights and cache: speed over our bf16's", ">=", 1.4, _fp8),
     _Target("DeepSeek's latent attention: speed over FlashInfer's", ">=", 1, _latent_attention),
     _Target("Block-scaled products: speed over cuBLAS's in bf16", ">=", 1.3, _block_products),
     _Target(
@@ -98,39 +124,31 @@ _TARGETS = (
         0.7,
         lambda f: _worst(f.of("deepseek-step")["step"], "share_of_floor"),
     ),
-    _Target(
-        "GPU idle between decode steps at batch 256: share",
-        "<",
-        0.03,
-        lambda f: f.of("gaps")["gaps"]["rows"][0]["between_launches"],
-    ),
+    _Target("GPU idle between decode steps at batch 256: share", "<", 0.03, _idle_share),
     _Target("cuda_ipc on a fragmented pool: speed over a copy's", ">=", 0.7, _cuda_ipc),
     _Target(
         "Time to first token that a hand-off adds: share", "<", 0.1, lambda f: f.of("handoff")["handoff"]["added_share"]
     ),
-    _Target(
-        "Start with warm caches: time over the peer's",
-        "<=",
-        0.5,
-        lambda f: _start_s("warm", f) / f.peer(LARGE, "start_s"),
-    ),
+    _Target("Start with warm caches: time over the peer's", "<=", 0.5, _warm_start),
     _Target("Start with cold caches: seconds", "<", 60, partial(_start_s, "cold")),
 )
 
 
 def judge(results: Json) -> list[Json]:
-    return [
-        {"work": target.work, "target": f"{target.relation} {target.goal:g}", **_judge(target, results)}
-        for target in _TARGETS
-    ]
+    return [_row(target, _Figures(results)) for target in _TARGETS]
 
 
-def _judge(target: _Target, results: Json) -> Json:
+def _row(target: _Target, figures: _Figures) -> Json:
+    row = {"work": target.work, "target": f"{target.relation} {target.goal:g}", **_judge(target, figures)}
+    return row | {"attention": " over ".join(figures.backends) or None}
+
+
+def _judge(target: _Target, figures: _Figures) -> Json:
     try:
-        value = target.read(_Figures(results))
+        value = target.read(figures)
     except _Unmeasured as reason:
         return {"measured": None, "verdict": "unmeasured", "why": str(reason)}
-    if results["tiny"]:
+    if figures.results["tiny"]:
         return {"measured": value, "verdict": "unmeasured", "why": "tiny shapes"}
     if value <= 0 and target.relation == ">=":  # a step's time is a difference of two, which noise can turn negative
         return {"measured": value, "verdict": "unmeasured", "why": "disturbed"}

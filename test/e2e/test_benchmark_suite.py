@@ -9,7 +9,7 @@ import pytest
 
 SUITE = Path(__file__).parents[2] / "benchmark" / "suite.py"
 QUICK_PARTS = ["llama-3.1-8b", "gaps", "start", "deepseek-step", "deepseek-attention", "handoff", "delta-net"]
-OTHER_PARTS = ["qwen3-0.6b", "fp8", "moe", "transfer", "speculation", "tests-others"]
+OTHER_PARTS = ["prepare", "qwen3-0.6b", "fp8", "moe", "transfer", "speculation", "tests-others"]
 
 
 @pytest.fixture

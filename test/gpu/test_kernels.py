@@ -144,4 +144,4 @@ def test_the_chooser_measures_and_finds_nothing_wrong(fused, overlap, monkeypatc
     overlap(chooser.overlap_wins())
     assert len(chooser.ways(Shape(6144, 1024, norm_dtype=torch.bfloat16, activation="silu"))) == 32
     assert len(chooser.ways(Shape(1024, 3072, fp8_block=(128, 128), has_bias=True))) == MANY_TOKENS
-    assert min(seconds) > 0 and "wrong result" not in caplog.text
+    assert min(seconds) > 0 and "please report this" not in caplog.text

@@ -2,10 +2,13 @@
 
 import importlib
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from baton.errors import StartupError
+from baton.layers.tuning import OUT_OF_TIME
 from support.servers import is_alive
 
 
@@ -20,17 +23,18 @@ def results_of_a_gpu(peers):
     standard += [{"workload": f"prefill_{tokens}_ms", "baton": 10} for tokens in (128, 8192)]
     standard += [{"workload": "offline_tok_s", "baton": 1150}]
     transfer = {"backend": "cuda_ipc", "scattered_gb_per_s": 900, "device_copy_gb_per_s": 1500}
+    fa3, triton = ({"attention_backend": name} for name in ("fa3", "triton"))
     parts = {
-        "llama-3.1-8b": {"standard": {"rows": standard}},
-        "qwen3-0.6b": {"standard": {"rows": standard}},
-        "fp8": {"fp8": {"speedup": 1.4}},
+        "llama-3.1-8b": {"standard": {"rows": standard, "settings": fa3}},
+        "qwen3-0.6b": {"standard": {"rows": standard, "settings": fa3}},
+        "fp8": {"fp8": {"speedup": 1.4, "rows": [fa3, triton]}},
         "deepseek-attention": {"attention": [{"speedup": 1.5}, {"speedup": 0.9}]},
         "moe": {"linear": [{"tokens": 1, "speedup": 0.5}, {"tokens": 8192, "speedup": 1.35}]},
         "deepseek-step": {"step": [{"share_of_floor": 0.5}, {"share_of_floor": 0.8}]},
-        "gaps": {"gaps": {"rows": [{"between_launches": 0.02}, {"between_launches": 0.2}]}},
+        "gaps": {"gaps": {"rows": [{"between_launches": 0.02}, {"between_launches": 0.2}], **fa3}},
         "transfer": {"results": [transfer]},
         "handoff": {"handoff": {"added_share": 0.1}},
-        "start": {"start": {"warm": {"seconds": 10}, "cold": {"seconds": 61}}},
+        "start": {"start": {"warm": {"seconds": 10, **fa3}, "cold": {"seconds": 61, **triton}}},
     }
     records = {name: {"status": "ok", "results": results} for name, results in parts.items()}
     return {"tiny": False, "peers": dict.fromkeys(["llama-3.1-8b", "qwen3-0.6b"], peers), "parts": records}
@@ -42,8 +46,52 @@ def test_every_target_is_judged_in_its_own_direction(module):
     met, missed = "met", "missed"
     standard = [(1.5, met), (1.5, missed), (1, missed), (1, missed), (1.25, met), (1.25, met)]
     standard += [(1.15, met), (1.15, missed), (1.2, met), (1.2, missed)]
-    others = [(1.4, met), (0.9, missed), (1.35, met), (0.5, missed), (0.02, met), (0.6, missed), (0.1, missed)]
+    others = [(1.4, met), (0.9, missed), (1.35, met), (0.5, missed), (0.2, missed), (0.6, missed), (0.1, missed)]
     assert [(row["measured"], row["verdict"]) for row in rows] == [*standard, *others, (0.4, met), (61, missed)]
+    assert [row["attention"] for row in rows if row["attention"]] == [
+        *["fa3"] * 10,
+        *["triton over fa3", "fa3", "fa3", "triton"],
+    ]
+
+
+def test_a_warm_start_on_another_back_end_is_not_judged(module):
+    results = results_of_a_gpu({"start_s": 25})
+    results["parts"]["start"]["results"]["start"]["warm"]["attention_backend"] = "triton"
+    warm = module("suite_parts.targets").judge(results)[-2]
+    assert (warm["verdict"], warm["why"]) == ("unmeasured", "llama-3.1-8b ran on fa3")
+
+
+def test_the_engine_is_started_until_no_kernel_is_left_to_choose(module, monkeypatch):
+    prepare = module("offline_parts.prepare")
+    setup = prepare.Setup(Path(), {"log_level": "error"}, 1)
+    monkeypatch.setattr(prepare, "in_fresh_process", start := Mock(side_effect=[OUT_OF_TIME, OUT_OF_TIME, "ready"]))
+    prepare.settle(setup, quantization="fp8")
+    assert [call.args[1].flags for call in start.call_args_list] == [{"log_level": "info", "quantization": "fp8"}] * 3
+    start.side_effect = [OUT_OF_TIME] * 8
+    with pytest.raises(StartupError, match="after 8 starts"):
+        prepare.settle(setup)
+
+
+def test_what_is_built_must_become_the_default(module, monkeypatch):
+    def serve(setup):
+        named.append(setup.flags.get("attention_backend"))
+        return named[-1] or defaults[setup.flags["kv_cache_dtype"]]
+
+    prepare, named, defaults = module("offline_parts.prepare"), [], {"auto": "fa3", "fp8_e4m3": "flashinfer"}
+    monkeypatch.setattr(prepare, "in_fresh_process", lambda function, *args: function(*args))
+    monkeypatch.setattr(prepare, "choose_attention", Mock())
+    monkeypatch.setattr(prepare, "_serve", serve)
+    prepare.run(setup := prepare.Setup(Path(), {}, 1))
+    assert named == ["fa3", None, "flashinfer", None]
+    defaults["auto"] = "triton"
+    with pytest.raises(StartupError, match="fa3 was built"):
+        prepare.run(setup)
+
+
+def test_a_part_gets_its_environment(module):
+    code = "import os, sys; open(sys.argv[1], 'w').write(os.environ['RESULTS'])"
+    part = module("suite_parts.parts").Part(["-c", code], environment={"RESULTS": '{"seen": 1}'})
+    assert module("suite_parts.runner").run_part(part, 60)["results"] == {"seen": 1}
 
 
 def test_a_target_without_its_figures_is_unmeasured(module):

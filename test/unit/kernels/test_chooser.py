@@ -1,14 +1,19 @@
 """The choice between fused and separate kernels, in Triton's interpreter, with timers that say what is to win."""
 
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
 
+from baton.errors import StartupError
+from baton.layers import tuning
 from baton.layers.chain import MANY_TOKENS, Chain, Separate
 from baton.layers.linear import Fp8Linear
+from baton.layers.tuning import timer as timer_module
+from baton.layers.tuning.lock import device_lock
 from baton.layers.tuning.trials import Shape
 from support.covering import CACHE_KINDS, covering
 from support.inline import InlineEngine
@@ -18,6 +23,7 @@ from support.variants import as_fp8
 from unit.kernels.moe_cases import scaled_mm, uneven_fp8
 
 SHAPE = Shape(8, 64, has_bias=True, norm_dtype=torch.float32, activation="silu")
+CPU = torch.device("cpu")
 
 
 def fused_wins(trial):
@@ -29,7 +35,7 @@ def fused_loses(trial):
 
 
 def never(trial):
-    raise AssertionError("nothing should be timed")
+    pytest.fail("nothing should be timed")  # no Exception, which the chooser would survive
 
 
 @pytest.fixture
@@ -38,9 +44,10 @@ def chooser(monkeypatch, tmp_path):
     from baton.layers.tuning.chooser import Chooser
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "records"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
     def make(timer, name="H100", budget_seconds=1000):
-        return Chooser(torch.device("cpu"), torch.float32, name, timer, budget_seconds)
+        return Chooser(CPU, torch.float32, name, timer, budget_seconds)
 
     return make
 
@@ -84,6 +91,81 @@ def test_a_damaged_record_is_measured_again(chooser, tmp_path, damage):
 def test_what_the_budget_leaves_out_is_measured_at_the_next_start(chooser):
     assert set(chooser(fused_wins, budget_seconds=1e-9).ways(SHAPE)) == {1}
     assert set(chooser(fused_wins, budget_seconds=1e-9).ways(SHAPE)) == {1, 2, 3, 4}
+
+
+def test_a_start_says_how_many_shapes_it_leaves(chooser, caplog):
+    caplog.set_level("INFO", "baton")
+    chooser(fused_loses).ways(SHAPE)
+    late = chooser(never, budget_seconds=0)
+    for rows in (SHAPE.rows, 16, 32, 16):
+        late.ways(replace(SHAPE, rows=rows))
+    assert [line.split()[-1] for line in caplog.messages if tuning.OUT_OF_TIME in line] == ["1", "2"]
+
+
+def test_the_budget_comes_from_the_environment(monkeypatch):
+    monkeypatch.setenv("BATON_TUNING_SECONDS", "120")
+    assert tuning._budget_seconds() == 120
+    monkeypatch.setenv("BATON_TUNING_SECONDS", "long")
+    with pytest.raises(StartupError, match="whole number"):
+        tuning._budget_seconds()
+
+
+def test_a_narrow_win_is_taken_for_noise(chooser):
+    def timer(trial):
+        return 1 if trial.way is Separate.PLAIN else 0.96 if len(trial.x) == 1 else 0.98
+
+    assert set(chooser(timer).ways(SHAPE)) == {1}
+
+
+def test_workers_on_one_device_time_in_turns_and_never_wait_for_good(chooser):
+    def timer(trial):
+        with device_lock(CPU, 0) as is_free:
+            assert not is_free
+        return fused_wins(trial)
+
+    with device_lock(CPU, 0):
+        assert chooser(never, budget_seconds=0.05).ways(SHAPE) == {}
+        assert not chooser(never, budget_seconds=0.05).overlap_wins()
+    assert len(chooser(timer).ways(SHAPE)) == 32
+
+
+def test_what_the_lock_s_holder_measured_is_not_measured_again(chooser, monkeypatch):
+    @contextmanager
+    def after_another_worker(device, wait_seconds):
+        monkeypatch.setattr("baton.layers.tuning.chooser.device_lock", device_lock)
+        chooser(fused_wins).ways(SHAPE)
+        yield True
+
+    monkeypatch.setattr("baton.layers.tuning.chooser.device_lock", after_another_worker)
+    assert len(chooser(never).ways(SHAPE)) == 32
+
+
+def test_a_lock_that_cannot_be_made_does_not_stop_the_timing(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with device_lock(CPU, 0) as may_time:
+        assert may_time and "without a lock" in caplog.text
+
+
+def test_a_way_or_a_probe_that_fails_is_reported_at_every_start(chooser, monkeypatch, caplog):
+    from baton_kernel.overlap import overlap_options
+
+    def timer(trial):
+        if overlap_options()["OVERLAP"] or getattr(trial, "way", Separate.PLAIN) is not Separate.PLAIN:
+            raise KeyError("a compiler's fault")
+        return 1
+
+    monkeypatch.setattr("baton.layers.tuning.chooser._RELAY_SHAPE", (8, 8))
+    monkeypatch.setattr("baton.layers.tuning.chooser._TIMED_TOKENS", (1,))
+    for _ in range(2):
+        assert (chooser(timer).overlap_wins(), chooser(timer).ways(SHAPE)) == (False, {})
+    assert [(record.levelname, record.exc_info[0]) for record in caplog.records] == [("ERROR", KeyError)] * 4
+
+
+def test_a_launch_that_fails_ends_the_capture(monkeypatch):
+    monkeypatch.setattr(timer_module, "torch", stand_in := MagicMock())
+    with pytest.raises(KeyError):
+        timer_module.GraphTimer(CPU)(Mock(side_effect=[None, KeyError()]))
+    stand_in.cuda.CUDAGraph().capture_end.assert_called_once()
 
 
 def test_a_tile_that_does_not_fit_the_device_loses(chooser):
@@ -136,7 +218,7 @@ def test_a_wrong_winner_is_reported_at_every_start_and_never_used(chooser, wrap_
         assert "gave a wrong result" in caplog.text
 
 
-@pytest.mark.parametrize(("seconds", "error", "wins"), [(1, 0, True), (3, 0, False), (1, 1, False)])
+@pytest.mark.parametrize(("seconds", "error", "wins"), [(1, 0, True), (1.96, 0, False), (1, 1, False)])
 def test_kernels_overlap_only_if_that_is_faster_and_changes_nothing(chooser, monkeypatch, caplog, seconds, error, wins):
     from baton_kernel.overlap import overlap_options
 

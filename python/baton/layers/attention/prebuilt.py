@@ -22,14 +22,36 @@ def is_built(backend: str, shape: AttentionShape) -> bool:
         f"head_dim_qk_{dim}_head_dim_vo_{dim}_posenc_0_use_swa_False_use_logits_cap_False_f16qk_False"
     )
     needed = [name, f"{name}_sm90"] if backend == "fa3" else [name]  # decoding takes fa2's in either case
-    return all(any((folder / each / f"{each}.so").exists() for folder in _folders()) for each in needed)
+    return all(map(_has_library, needed))
 
 
-def _folders() -> list[Path]:
+def _has_library(name: str) -> bool:
+    package = find_spec("flashinfer")
+    if package is None or package.origin is None:
+        return False
+    origin = Path(package.origin).resolve()
+    if (origin.parent / "data" / "aot" / name / f"{name}.so").exists():
+        return True
+    home = Path(os.environ.get("FLASHINFER_WORKSPACE_BASE", Path.home()))
     try:
-        release = version("flashinfer-python")
-    except PackageNotFoundError:
-        return []
-    home, package = Path(os.environ.get("FLASHINFER_WORKSPACE_BASE", Path.home())), find_spec("flashinfer")
-    shipped = [Path(package.origin).parent / "data" / "aot"] if package and package.origin else []
-    return [*shipped, *(home / ".cache" / "flashinfer" / release).glob("*/cached_ops")]
+        folder = home / ".cache" / "flashinfer" / version("flashinfer-python") / _architectures() / "cached_ops" / name
+        recipe, built_at = (folder / "build.ninja").read_bytes(), (folder / f"{name}.so").stat().st_mtime
+    except (OSError, PackageNotFoundError):
+        return False
+    # ninja builds again if the headers are another install's, or are newer than the library.
+    headers = os.fsencode((origin.parent / "data" / "include").resolve())
+    return b"-isystem " + headers + b" " in recipe and built_at >= origin.stat().st_mtime
+
+
+def _architectures() -> str:
+    """FlashInfer's name for the GPUs that it builds for, such as 90a or 80_90a."""
+    visible = (".".join(map(str, torch.cuda.get_device_capability(i))) for i in range(torch.cuda.device_count()))
+    listed = os.environ.get("FLASHINFER_CUDA_ARCH_LIST", "").split() or visible
+    return "_".join(f"{major}{minor}" for major, minor in sorted(set(map(_architecture, listed))))
+
+
+def _architecture(capability: str) -> tuple[int, str]:
+    major, _, minor = capability.partition(".")
+    if int(major) >= 9 and minor.isdigit():
+        minor += "f" if capability == "12.0" else "a"
+    return int(major), minor

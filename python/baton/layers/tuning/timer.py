@@ -23,8 +23,10 @@ class GraphTimer:
             launch()  # compiles kernels and lets cuBLAS allocate, which a capture forbids
             self._stream.synchronize()
             graph.capture_begin(capture_error_mode="thread_local")
-            launch()
-            graph.capture_end()
+            try:
+                launch()
+            finally:
+                graph.capture_end()  # or the thread could never use the device again
             return median(_replay_seconds(graph, other_data) for _ in range(_REPLAYS))
 
 
