@@ -103,9 +103,11 @@ def test_bad_clients_do_not_take_the_fleet_out(scene, route):
 @pytest.mark.stage("integration")
 def test_sigterm_waits_for_a_slow_reader(scene):
     worker = scene.workers("null")
-    with worker.stream(greedy([1], 400) | {"top_logprobs_num": 20}) as response:  # far more than sockets buffer
+    with worker.stream(greedy([1], 400) | {"top_logprobs_num": 200}) as response:  # far more than sockets buffer
         worker.process.send_signal(signal.SIGTERM)
         wait_until(lambda: worker.health() == 503 and worker.load()["num_running_reqs"] == 0)
         time.sleep(2)
-        assert sum(1 for _ in events(response)) == 400
+        assert worker.process.poll() is None
+        *_, last = events(response)  # what a reader has fallen behind by comes in fewer events
+        assert len(last["output_ids"]) == 400 and last["meta_info"]["finish_reason"]["type"] == "length"
     assert worker.process.wait(5) == 0
