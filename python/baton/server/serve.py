@@ -22,6 +22,7 @@ from baton.logs import configure_logging
 from baton.net import http_url, listen
 from baton.server.api.body import MAX_BODY_BYTES
 from baton.server.api.http import error_response
+from baton.server.api.streaming import DIRECT_SEND
 from baton.server.frontend import Frontend
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ MAX_HEAD_BYTES = 2**16
 _KEEP_ALIVE_S = 300  # routers reuse connections that have been idle for minutes
 _LAST_WRITES_S = 1
 _SLOW_READERS_S = 60
+# A step leaves a few objects in each stream until the next. At the default of 700, all would be walked and grow old.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class _Switch:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_http = scope["type"] == "http"
         self.open_requests += is_http
+        scope[DIRECT_SEND] = send
         try:
             await self.app(scope, receive, send)
         finally:
@@ -121,6 +125,7 @@ async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Se
             async with starting as service:
                 switch.app = service.app
                 gc.freeze()
+                gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
                 yield Serving(service, switch)
         finally:
             server.should_exit = True

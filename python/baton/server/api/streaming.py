@@ -11,6 +11,8 @@ from starlette.types import Receive, Scope, Send
 from baton.errors import RequestError
 
 IDLE_WRITE_S = 1.0
+# In a scope: the HTTP server's own `send`. The layers between watch only for headers, and each would cost every token.
+DIRECT_SEND = "baton.send"
 
 T = TypeVar("T")
 
@@ -46,7 +48,10 @@ class _Stream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._chunks):
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            async with _running(self._pump(send)) as pump, _running(_disconnect(receive)) as disconnect:
+            async with (
+                _running(self._pump(scope.get(DIRECT_SEND, send))) as pump,
+                _running(_disconnect(receive)) as disconnect,
+            ):
                 await self._fill_silences(send, pump, disconnect)
                 if not pump.done():
                     return
