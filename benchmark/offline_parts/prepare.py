@@ -1,17 +1,16 @@
-"""Fills the host's kernel caches, so that a figure does not depend on what ran before it."""
+"""Fills the host's kernel caches, so that a figure does not depend on what ran before it.
+
+It imports torch late: every measuring process loads this module, and torch would count in its start and its memory.
+"""
 
 import os
 import sys
 import tempfile
 from dataclasses import replace
 
-import torch
 from common.output import Json, print_table
 
 from baton.errors import StartupError
-from baton.layers.attention.base import AttentionShape
-from baton.layers.attention.select import choose_attention
-from baton.layers.tuning import OUT_OF_TIME
 from offline_parts.driver import Setup, generate, in_fresh_process
 
 _MOST_STARTS = 8
@@ -30,6 +29,8 @@ def settle(setup: Setup, **flags: str) -> None:
     """Starts the engine until it has no choice of kernels left to measure. A CPU has none."""
     if setup.flags.get("device") == "cpu":
         return
+    from baton.layers.tuning import OUT_OF_TIME
+
     for _ in range(_MOST_STARTS):
         if OUT_OF_TIME not in in_fresh_process(_log_of_a_start, _with(setup, **flags, log_level="info")):
             return
@@ -68,6 +69,11 @@ def _build(setup: Setup, backends: tuple[str, ...]) -> Json:
 
 
 def _obstacles(backends: tuple[str, ...], device: str) -> dict[str, str]:
+    import torch
+
+    from baton.layers.attention.base import AttentionShape
+    from baton.layers.attention.select import choose_attention
+
     shape, obstacles = AttentionShape(32, 8, 128, torch.bfloat16, torch.bfloat16, scale=1), {}
     for name in backends:
         try:
