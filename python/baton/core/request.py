@@ -126,6 +126,11 @@ class Request:
         if stop == self.prefix_length:
             self.unscored = None
 
+    def forget_scores(self) -> None:
+        """Those that it has not reported are computed again with its cache, perhaps by other weights."""
+        if self.scores:
+            self.scores, self.unscored = [], self.params.score_from
+
     def share_past(self, leader: "Request") -> None:
         self.report, self.timeline, self.accounted_s = leader.report, list(leader.timeline), leader.accounted_s
         self.scores, self.unscored = leader.scores, None

@@ -77,6 +77,7 @@ class Scheduler:
         """Queues a request that has no step in flight, after taking back whatever it holds."""
         assert not request.has_step_in_flight
         self.release(request)
+        request.forget_scores()
         self.move(request, Stage.QUEUED)
 
     def change_role(self, request: Request, role: Role, priority: int) -> None:
@@ -260,8 +261,6 @@ class Scheduler:
         self.cache.pool.release(request.table)
         request.table = self.cache.empty_table()
         request.computed = request.scheduled = request.drafts = request.unverified = 0
-        if request.unscored is not None:
-            request.scores = []
         self._unseat(request)
 
     def _end(self, request: Request) -> None:
