@@ -246,7 +246,7 @@ def test_mistakes_get_400_under_the_clients_name_for_the_field(server, stream):
         (CHAT, {"min_tokens": 9, "max_tokens": 2}, "min_tokens", None),
         (COMPLETIONS, {"logprobs": 10**6}, "logprobs", None),
         (CHAT, {"logprobs": True, "top_logprobs": 10**6}, "top_logprobs", None),
-        (CHAT, {"logprobs": True, "top_logprobs": 256, "n": 1024}, "top_logprobs", None),
+        (CHAT, {"logprobs": True, "top_logprobs": 256, "n": 1024, "max_tokens": 40}, "top_logprobs", None),
         (CHAT, {"logit_bias": {"288": 1}}, "logit_bias", None),
         (CHAT, {"temperature": "warm"}, "temperature", None),
         (COMPLETIONS, {"prompt": [[-1]]}, "prompt", None),

@@ -84,7 +84,8 @@ def send_junk(family, address):
             connection.settimeout(0.2)  # it need not hang up, as long as it goes on serving
             connection.connect(address)
             connection.sendall(frame)
-            connection.shutdown(socket.SHUT_WR)
+            with contextlib.suppress(OSError):  # the server may have hung up already
+                connection.shutdown(socket.SHUT_WR)
             while connection.recv(1 << 16):
                 pass
 

@@ -37,7 +37,8 @@ def test_junk_closes_its_own_connection_and_no_other(scene):
         for frame in frames:
             with socket.create_connection(address, timeout=5) as connection, contextlib.suppress(ConnectionError):
                 connection.sendall(frame)
-                connection.shutdown(socket.SHUT_WR)
+                with contextlib.suppress(OSError):  # the server may have hung up already
+                    connection.shutdown(socket.SHUT_WR)
                 while connection.recv(1 << 16):
                     pass
     assert "handoff" in scene.same(decode, random_prompt(31), **prefill.address(2))
