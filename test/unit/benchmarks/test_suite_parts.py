@@ -79,7 +79,7 @@ def test_what_is_built_must_become_the_default(module, monkeypatch):
 
     prepare, named, defaults = module("offline_parts.prepare"), [], {"auto": "fa3", "fp8_e4m3": "flashinfer"}
     monkeypatch.setattr(prepare, "in_fresh_process", lambda function, *args: function(*args))
-    monkeypatch.setattr(prepare, "choose_attention", Mock())
+    monkeypatch.setattr("baton.layers.attention.select.choose_attention", Mock())
     monkeypatch.setattr(prepare, "_serve", serve)
     prepare.run(setup := prepare.Setup(Path(), {}, 1))
     assert named == ["fa3", None, "flashinfer", None]
