@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib import import_module
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -204,6 +205,28 @@ def test_a_flashinfer_graph_holds_more_pages_than_the_table(target, flashinfer):
         q, *caches = step.inputs
         out = backend.decode(sequences[:size], in_graph=True)(q[:size], *caches)
         target.assert_close(out, step.expected()[:size], magnitude=2)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "planned_graphs"),
+    [(32, 8, 128, [1024, 512, 256]), (64, 8, 128, [512, 256]), (24, 4, 256, [512, 256]), (64, 2, 128, [])],
+)
+def test_flashinfer_plans_fit_its_workspace(target, flashinfer, monkeypatch, heads, kv_heads, head_dim, planned_graphs):
+    require("triton")
+    if target.device != "cuda":
+        monkeypatch.setattr("baton.layers.attention.flashinfer.sm_count", lambda device: flashinfer.SMS)
+    shape = plain_shape(replace(target, dtype=torch.bfloat16), heads, kv_heads, head_dim)
+    table = torch.zeros((1, 2048), dtype=torch.int32, device=target.device)
+    backend = open_attention("flashinfer", shape, table, 16)
+
+    def sequences(size, length, count):
+        return upload_sequences(table.device, *np.tile([[0], [length], [count]], size), None)
+
+    for count in (2, 8, 136, 2000):  # a short chunk after a long prefix is split the most
+        backend.prefill(sequences(1, 32_768, count))
+    for size in (1024, 512, 256):
+        backend.decode(sequences(size, 100, 1), in_graph=True)
+    assert list(backend._graph_decodes) == planned_graphs
 
 
 def test_flashinfer_refuses_first_visible_positions(target, flashinfer):

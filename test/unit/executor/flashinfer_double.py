@@ -2,8 +2,24 @@
 
 import torch
 
+SMS = 132
+
 
 class _Wrapper:
+    def _reserve(self, counts, lengths, shape, in_graph):
+        """What fa2's planner takes of the workspace, on an H100."""
+        heads, kv_heads, head_dim, page_size = shape
+        packed, most = counts.long() * (heads // kv_heads), 2 * SMS // kv_heads
+        mean = int(packed.sum()) // len(packed)
+        rows = 128 if mean > 64 and head_dim < 256 else 64 if mean > 16 else 16
+        if in_graph:
+            tiles = max(most, -(-int(packed.sum()) // rows) + len(packed) - 1)
+        else:
+            sizes = range(max(1, 128 // page_size), int(lengths.max()))  # of a split, in pages
+            splits = (int((-(-packed // rows) * -(-lengths // size)).sum()) for size in sizes)
+            tiles = next((count for count in splits if count <= most), 0)
+        assert heads * tiles * rows * (head_dim + 1) * 4 <= len(self._workspace), "the workspace is too small"
+
     def _plan(self, query_starts, starts, blocks, last_tokens, shape, sm_scale, q_data_type, kv_data_type):
         assert all(t.dtype == torch.int32 and t.dim() == 1 for t in (query_starts, starts, blocks, last_tokens))
         assert len(query_starts) == len(starts) == len(last_tokens) + 1 and starts[0] == 0 and starts[-1] == len(blocks)
@@ -35,11 +51,13 @@ class _Wrapper:
 class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
     def __init__(self, float_workspace_buffer, kv_layout, *, backend):
         assert kv_layout == "HND" and backend in ("fa2", "fa3")
-        self._backend = backend
+        self._workspace, self._backend = float_workspace_buffer, backend
 
     def plan(self, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, *shape, causal, **options):
         assert causal
         assert self._backend == "fa2" or options["q_data_type"] == options["kv_data_type"], "fa3 cannot mix dtypes"
+        if self._backend == "fa2":
+            self._reserve(qo_indptr.diff(), paged_kv_indptr.diff(), shape, in_graph=False)
         self._plan(qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, shape, **options)
 
 
@@ -57,6 +75,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
         paged_kv_last_page_len_buffer=None,
     ):
         assert kv_layout == "HND" and use_tensor_cores and backend == "fa2"
+        self._workspace = float_workspace_buffer
         self._buffers = use_cuda_graph and (
             paged_kv_indptr_buffer,
             paged_kv_indices_buffer,
@@ -64,6 +83,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
         )
 
     def plan(self, indptr, indices, last_page_len, *shape, **options):
+        self._reserve(torch.ones_like(last_page_len), indptr.diff(), shape, in_graph=bool(self._buffers))
         if self._buffers:
             starts, blocks, last_tokens = self._buffers
             assert len(last_page_len) == len(last_tokens), "a graph's batch size is fixed"

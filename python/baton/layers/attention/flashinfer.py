@@ -11,16 +11,36 @@ from torch import Tensor
 from baton.layers.attention.base import Attend, AttentionShape, Sequences
 from baton.layers.attention.triton import TritonAttention
 from baton.uploads import Indices, offsets, pinned, upload
+from baton_kernel.launch import sm_count
 
-_WORKSPACE_BYTES = 256 << 20
+_LEAST_WORKSPACE_BYTES = 512 << 20
 # A smaller batch's step is so short that planning for it on the host would leave the device idle.
 LEAST_PLANNED_BATCH = 9
 
 
 @cache
-def _workspace(device: torch.device) -> Tensor:
+def _workspace(device: torch.device, size_bytes: int) -> Tensor:
     """All wrappers share it: it holds nothing from one run to the next."""
-    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+    return torch.zeros(size_bytes, dtype=torch.uint8, device=device)
+
+
+# A plan that splits the keys keeps fp32 partial results for each tile of queries, and fails if they do not fit.
+
+
+def _partials_bytes(shape: AttentionShape, tiles: int, tile_rows: int) -> int:
+    return shape.heads * tiles * tile_rows * (shape.head_dim + 1) * 4
+
+
+def _split_bytes(shape: AttentionShape, device: torch.device) -> int:
+    """Outside a graph, it splits only as far as fills the device twice."""
+    return _partials_bytes(shape, 2 * sm_count(device) // shape.kv_heads, 128 if shape.head_dim < 256 else 64)
+
+
+def _graph_bytes(shape: AttentionShape, size: int) -> int:
+    """In a graph it always splits, and counts on a partly filled tile for each sequence."""
+    group = shape.heads // shape.kv_heads
+    tile_rows = 16 if group <= 16 else 64 if group <= 64 or shape.head_dim >= 256 else 128
+    return _partials_bytes(shape, -(-size * group // tile_rows) + size - 1, tile_rows)
 
 
 class _Planner:
@@ -45,9 +65,10 @@ class FlashInferAttention:
         """`prefill_kernels` is fa2 or fa3. Decode takes fa2's tensor-core kernel, which serves any grouping."""
         self._table = table
         self._page_size = page_size
-        self._shape = shape.heads, shape.kv_heads, shape.head_dim, page_size
+        self._shape = shape
+        self._sizes = shape.heads, shape.kv_heads, shape.head_dim, page_size
         self._options = {"sm_scale": shape.scale, "q_data_type": shape.dtype, "kv_data_type": shape.cache_dtype}
-        self._workspace = _workspace(table.device)
+        self._workspace = _workspace(table.device, max(_LEAST_WORKSPACE_BYTES, _split_bytes(shape, table.device)))
         self._prefill = _Planner(
             flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend=prefill_kernels)
         )
@@ -58,13 +79,14 @@ class FlashInferAttention:
 
     def prefill(self, sequences: Sequences) -> Attend:
         query_starts = self._on_host(offsets(sequences.counts))
-        return self._prefill.plan(query_starts, *self._pages(sequences), *self._shape, causal=True, **self._options)
+        return self._prefill.plan(query_starts, *self._pages(sequences), *self._sizes, causal=True, **self._options)
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
-        if len(sequences) < LEAST_PLANNED_BATCH:
+        fits = not in_graph or _graph_bytes(self._shape, len(sequences)) <= len(self._workspace)
+        if len(sequences) < LEAST_PLANNED_BATCH or not fits:
             return self._unplanned.decode(sequences)
         planner = self._graph_planner(len(sequences)) if in_graph else self._decode
-        return planner.plan(*self._pages(sequences), *self._shape, **self._options)
+        return planner.plan(*self._pages(sequences), *self._sizes, **self._options)
 
     def _graph_planner(self, size: int) -> _Planner:
         if size not in self._graph_decodes:
