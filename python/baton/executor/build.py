@@ -18,7 +18,7 @@ from baton.executor.drafters import NgramDrafter
 from baton.executor.drafting import drafting_rules, plan_draft
 from baton.executor.executor import Executor
 from baton.executor.graph_plan import plan_graphs
-from baton.executor.memory import capacity_blocks
+from baton.executor.memory import StepLimits, capacity_blocks
 from baton.executor.parts import Parts
 from baton.executor.residence import Residence
 from baton.executor.tables import RowTables
@@ -173,7 +173,9 @@ def _core_config(args: ServerArgs, blueprint: Blueprint, layout: Layout, mesh: M
     chunk = blueprint.context_length if chunk < 0 else _per_dp_rank(chunk, mesh)
     rows = _per_dp_rank(args.max_running_requests, mesh)
     mesh.world.least(0, device)  # ranks that share a device must all have loaded before any counts what is free
-    blocks = mesh.world.least(capacity_blocks(args, blueprint, layout, chunk), device)
+    blocks = mesh.world.least(
+        capacity_blocks(args, blueprint, layout, StepLimits(chunk, rows, args.most_drafts)), device
+    )
     context_length = layout.longest_request(blocks, blueprint.context_length)
     if context_length < blueprint.context_length and args.max_total_tokens is None:
         logger.warning("The cache limits a request to %d tokens; --mem-fraction-static raises that", context_length)

@@ -76,5 +76,6 @@ class Recorder:
             replays.graphs.clear()
 
     def record_again(self) -> None:
+        """Only after `erase`: when a graph goes, so does the cuBLAS workspace of all that share its stream."""
         for replays in self._all:  # a graph that follows another meets what that one's capture has left
             replays.record(self._capture)

@@ -1,5 +1,7 @@
 """How many blocks the arena gets."""
 
+from typing import NamedTuple
+
 import psutil
 import torch
 
@@ -18,13 +20,21 @@ _CPU_FRACTION = 0.25
 _CPU_TOKENS = 32_768
 
 
-def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, chunk: int) -> int:
+class StepLimits(NamedTuple):
+    """Of one DP rank."""
+
+    chunk: int
+    requests: int
+    drafts: int  # for each request
+
+
+def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, steps: StepLimits) -> int:
     """Call it once every rank has loaded its weights."""
     limit_tokens, device = args.max_total_tokens, blueprint.parameters.device
     sharing = ranks_sharing(args, device)
     free_bytes = free_host_bytes() // sharing
     if device.type == "cuda":
-        budget_bytes = _gpu_budget_bytes(args, blueprint, chunk, sharing)
+        budget_bytes = _gpu_budget_bytes(args, blueprint, steps, sharing)
     elif args.mem_fraction_static is not None:
         own_bytes = psutil.Process().memory_info().rss
         budget_bytes = int(args.mem_fraction_static * (free_bytes + own_bytes)) - own_bytes
@@ -43,26 +53,39 @@ def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, chun
     return min(blocks, limit_tokens // layout.page_size * layout.page_blocks + 2 * layout.state_blocks)
 
 
-def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, chunk: int, sharing: int) -> int:
-    config, device, dtype = blueprint.config, blueprint.parameters.device, blueprint.parameters.dtype
+def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, steps: StepLimits, sharing: int) -> int:
+    device = blueprint.parameters.device
     torch.cuda.empty_cache()
     free_bytes, total_bytes = (size // sharing for size in torch.cuda.mem_get_info(device))
-    rows = args.max_running_requests * (1 + args.most_drafts)
-    activation_bytes = (chunk + rows) * blueprint.place.topology.dp * _activations_per_token(config) * dtype.itemsize
-    sampler_bytes = rows * config.vocab_size * 4 * 4
-    table_bytes = args.max_running_requests * blueprint.context_length * 8
-    if args.most_drafts and (delta := config.delta) is not None:
-        channels = 2 * delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim
-        table_bytes += rows * config.num_layers * channels * dtype.itemsize // blueprint.place.shard.count
+    workspace_bytes = _workspace_bytes(blueprint, steps)
+    if workspace_bytes >= free_bytes:
+        raise StartupError(
+            f"Steps may need {workspace_bytes / 2**30:.1f} GiB, and the weights leave {free_bytes / 2**30:.1f}; lower "
+            "--chunked-prefill-size or --max-running-requests, or free the GPU's memory."
+        )
     allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * total_bytes - torch.cuda.memory_reserved(device)
-    return int(min(allowed_bytes, free_bytes - activation_bytes - sampler_bytes - table_bytes - _GPU_SLACK_BYTES))
+    return int(min(allowed_bytes, free_bytes - workspace_bytes))
 
 
-def _activations_per_token(config: ModelConfig) -> int:
+def _workspace_bytes(blueprint: Blueprint, steps: StepLimits) -> int:
+    config, itemsize = blueprint.config, blueprint.parameters.dtype.itemsize
+    rows = steps.requests * (1 + steps.drafts)
+    activation_bytes = (steps.chunk + rows) * _activations_per_token(config, blueprint.place.topology.dp) * itemsize
+    sampler_bytes = rows * config.vocab_size * 4 * 4
+    table_bytes = steps.requests * blueprint.context_length * 8
+    if steps.drafts and (delta := config.delta) is not None:
+        channels = 2 * delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim
+        table_bytes += rows * config.num_layers * channels * itemsize // blueprint.place.shard.count
+    return activation_bytes + sampler_bytes + table_bytes + _GPU_SLACK_BYTES
+
+
+def _activations_per_token(config: ModelConfig, groups: int) -> int:
     """A bound on the elements alive at once: the residual stream's, and those of the widest sublayer."""
     widths = [4 * config.intermediate_size, 4 * config.num_heads * config.head_dim]
     if (moe := config.moe) is not None:
-        widths.append(moe.top_k * (2 * moe.intermediate_size + config.hidden_size) + 4 * moe.shared_size)
+        # Every attention group may send all its tokens to this rank's experts.
+        routed = moe.top_k * (2 * moe.intermediate_size + config.hidden_size) + 4 * config.hidden_size
+        widths.append(groups * routed + 4 * moe.shared_size)
     if (delta := config.delta) is not None:
         widths.append(12 * delta.value_heads * max(delta.key_dim, delta.value_dim))
     return 8 * config.hidden_size + max(widths)

@@ -1,0 +1,59 @@
+"""How published models fill a GPU, worked out from their shapes and a stand-in for its free memory."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from baton.args import ServerArgs
+from baton.errors import StartupError
+from baton.executor.build import _core_config
+from baton.models.base import Blueprint
+from baton.models.cache_layout import CacheTypes, cache_layout
+from baton.models.config import read_config
+from baton.parallel.group import Group
+from baton.parallel.mesh import Mesh
+from baton.parallel.topology import Place
+from support.published import PUBLISHED
+
+GIB = 2**30
+H100, H200 = 79 * GIB, 139 * GIB
+WIDE = {"tp_size": 16, "attn_dp_size": 16, "ep_size": 16, "speculative_algorithm": "nextn"}
+
+
+@pytest.fixture
+def cache_bytes(tmp_path, monkeypatch):
+    def size(total_bytes, weight_bytes, **flags):
+        monkeypatch.setattr("torch.cuda.mem_get_info", lambda device: (total_bytes - weight_bytes, total_bytes))
+        monkeypatch.setattr("torch.cuda.memory_reserved", lambda device: weight_bytes)
+        args, config = (
+            ServerArgs(model_path="any", **flags),
+            read_config(PUBLISHED["DeepSeek-V3.1"].write_config(tmp_path)),
+        )
+        place, parameters = Place(args.topology), SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16)
+        layout = cache_layout(config, place, CacheTypes(torch.bfloat16, torch.bfloat16, torch.float32), 64)
+        blueprint = Blueprint(config, parameters, None, config.context_length, place=place)
+        return _core_config(args, blueprint, layout, Mesh(place, Group())).capacity_blocks * layout.block_bytes
+
+    return size
+
+
+def test_the_cache_gets_what_the_fraction_leaves_after_the_weights(cache_bytes):
+    assert cache_bytes(H200, 60 * GIB, **WIDE, mem_fraction_static=0.75) == pytest.approx(44.25 * GIB, rel=1e-3)
+
+
+def test_an_attention_group_keeps_room_only_for_its_own_requests(cache_bytes):
+    """Room for all 1,024 on every rank would be 33 GiB."""
+    assert 10 * GIB < cache_bytes(H100, 60 * GIB, **WIDE, max_running_requests=1024) < 12 * GIB
+
+
+def test_it_keeps_room_for_the_tokens_that_other_groups_send_to_its_experts(cache_bytes):
+    small, large = (
+        cache_bytes(H200, 60 * GIB, **WIDE, mem_fraction_static=1, chunked_prefill_size=size) for size in (1024, 66_560)
+    )
+    assert small - large > 65_536 * 8 * (2048 + 7168) * 2
+
+
+def test_steps_that_cannot_fit_name_the_flags_that_size_them(cache_bytes):
+    with pytest.raises(StartupError, match=r"Steps may need .* leave 19\.0; lower --chunked-prefill-size"):
+        cache_bytes(H100, 60 * GIB, **WIDE, chunked_prefill_size=131_072)
