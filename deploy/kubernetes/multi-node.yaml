@@ -28,7 +28,7 @@ data:
     speculative-algorithm: nextn
     deepep-mode: low_latency
     max-running-requests: 1024
-    tool-call-parser: deepseekv31
+    # For tools, add `tool-call-parser: deepseekv31`, and a `chat-template` that lists them.
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
@@ -78,6 +78,7 @@ spec:
               preStop:  # routers stop sending before the drain begins
                 exec: {command: [sleep, "10"]}
             resources: &resources
+              requests: {cpu: 32, memory: 128Gi}
               limits:
                 nvidia.com/gpu: 8
                 rdma/hca: 1  # the name that your RDMA device plugin gives
@@ -162,6 +163,7 @@ spec:
               preStop:  # routers stop sending before the drain begins
                 exec: {command: [sleep, "10"]}
             resources: &resources
+              requests: {cpu: 32, memory: 128Gi}
               limits:
                 nvidia.com/gpu: 8
                 rdma/hca: 1  # the name that your RDMA device plugin gives

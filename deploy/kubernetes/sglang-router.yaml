@@ -53,6 +53,7 @@ spec:
             - --host=0.0.0.0
             - --port=30000
             - --api-key=$(BATON_API_KEY)  # the workers'
+            - --shutdown-grace-period-secs=580
             - --pd-disaggregation
             - --service-discovery
             - --service-discovery-namespace=$(NAMESPACE)

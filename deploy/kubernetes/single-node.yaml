@@ -73,6 +73,7 @@ spec:
             preStop:  # routers stop sending before the drain begins
               exec: {command: [sleep, "10"]}
           resources:
+            requests: {cpu: 8, memory: 32Gi}
             limits:
               nvidia.com/gpu: 2
               rdma/hca: 1  # the name that your RDMA device plugin gives
@@ -142,6 +143,7 @@ spec:
             preStop:  # routers stop sending before the drain begins
               exec: {command: [sleep, "10"]}
           resources:
+            requests: {cpu: 8, memory: 32Gi}
             limits:
               nvidia.com/gpu: 2
               rdma/hca: 1  # the name that your RDMA device plugin gives

@@ -111,6 +111,11 @@ def test_a_pod_has_a_gpu_for_each_rank_and_outlasts_the_watchdog(pods, file):
         assert liveness["periodSeconds"] * liveness["failureThreshold"] > pod.args.watchdog_timeout
 
 
+def test_every_pod_reserves_cpu_and_memory(pods):
+    for pod in (pod for own in pods.values() for pod in own):
+        assert pod.container["resources"]["requests"].keys() == {"cpu", "memory"}
+
+
 def test_the_nodes_of_a_group_agree(pods):
     own = pods["multi-node.yaml"]
     for leader, other in zip(own[::2], own[1::2], strict=True):
