@@ -1,25 +1,21 @@
 """A pytest plugin for processes that run a stage side by side, each taking the next file that is free."""
 
 import itertools
+import os
 from pathlib import Path
 
 import pytest
 
-from support import servers
-from support.stages import shard
-
-_PORTS = range(20_000, 32_000)  # below those of outgoing connections
+from support.stages import JOB
 
 
 def pytest_addoption(parser):
-    parser.addoption("--job", type=shard, required=True, metavar="I/N")
+    parser.addoption("--job", required=True, metavar="I/N")
     parser.addoption("--claims", required=True, metavar="FOLDER", help="shared by the jobs")
 
 
 def pytest_configure(config):
-    # A port is chosen some time before it is bound, so no two jobs may draw from the same ones.
-    index, count = config.getoption("--job")
-    servers._PORTS = itertools.cycle(_PORTS[index - 1 :: count])
+    os.environ[JOB] = config.getoption("--job")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -18,16 +18,21 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.net import http_url
+from support.stages import JOB, shard
 
 # Below the range from which the kernel numbers outgoing connections, so a port stays free across a restart.
-_PORTS = itertools.count(20_000 + os.getpid() % 24 * 500)
+_PORTS = range(20_000, 32_000)
+_numbers = itertools.count(os.getpid() % 24 * 500)
 
 
 def free_port():
-    for port in _PORTS:
+    # A port is chosen some time before it is bound, so no two jobs may draw from the same ones.
+    index, count = shard(os.environ.get(JOB, "1/1"))
+    own = _PORTS[index - 1 :: count]
+    for port in (own[next(_numbers) % len(own)] for _ in own):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
-    raise AssertionError
+    raise AssertionError("no port is free")
 
 
 def wait_until(condition, timeout_s=10, what="the condition", period_s=0.02):

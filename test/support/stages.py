@@ -7,6 +7,7 @@ import pytest
 
 STAGES = ("cpu", "integration", "1-gpu", "2-gpu", "4-gpu", "8-gpu")
 REQUIRE_ALL = "BATON_TEST_REQUIRE_ALL"
+JOB = "BATON_TEST_JOB"  # I/N, for each of the processes that run a stage side by side
 
 
 def gpus_of(stage):
