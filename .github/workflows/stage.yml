@@ -29,7 +29,7 @@ jobs:
   test:
     name: ${{ inputs.stage }} ${{ inputs.shard }}
     runs-on: ${{ inputs.stage == 'cpu' && 'ubuntu-24.04' || format('baton-{0}', inputs.stage) }}
-    timeout-minutes: 240
+    timeout-minutes: 360
     steps:
       - uses: actions/checkout@v5
         with:
@@ -40,6 +40,7 @@ jobs:
           STAGE: ${{ inputs.stage }}
           SHARD: ${{ inputs.shard }}
           FILE: ${{ inputs.file }}
+          BATON_TEST_IB_DEVICE: ${{ vars.BATON_TEST_IB_DEVICE }}
         run: |
           if [[ -n $FILE && ! $FILE =~ ^test/[A-Za-z0-9_/]+\.py$ ]]; then
             echo "The file must be like test/gpu/test_ranks.py." >&2

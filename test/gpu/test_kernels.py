@@ -84,7 +84,7 @@ def overlap(fused):
     from baton_kernel.overlap import can_overlap, overlap_options, set_overlap
 
     if not can_overlap(torch.device("cuda")):
-        pytest.skip("kernels overlap only from Hopper on")
+        missing("kernels overlap only from Hopper on")
     was_on = overlap_options()["OVERLAP"]
     yield set_overlap
     set_overlap(was_on)

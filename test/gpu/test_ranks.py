@@ -22,7 +22,7 @@ from support.inline import InlineEngine
 from support.netns import private_network
 from support.oracle import oracle_for, random_prompt
 from support.servers import Worker, greedy, in_parallel, running, with_doubles
-from support.stages import require
+from support.stages import missing, require
 from support.topologies import LENGTHS, Fleet, dp_attention, hand_off
 
 pytestmark = pytest.mark.timeout(1800)  # every rank compiles its kernels
@@ -31,7 +31,7 @@ TOLERANCE = 0.25
 ON_GPU = {"device": "cuda", "dtype": "bfloat16", "page_size": 16, "cuda_graph_max_bs": 8, "attention_backend": "triton"}
 FLAGS = {"cuda": ON_GPU, "cpu": {"page_size": 16}}
 TOLERANCES = {"cuda": TOLERANCE, "cpu": 2e-4}
-IB_DEVICES = os.environ.get("BATON_TEST_IB_DEVICE")  # without which Mooncake and NIXL stay on loopback
+IB_DEVICES = os.environ.get("BATON_TEST_IB_DEVICE") or None
 
 # Rounding would flip a close choice between experts, so every token takes them all.
 ALL_EXPERTS = {"num_experts_per_tok": 8}
@@ -91,15 +91,21 @@ def test_ranks_on_gpus_of_their_own_replay_graphs_with_nccl(device, fleet, first
 
 @pytest.mark.parametrize("transport", ["mooncake", "nixl"])
 @pytest.mark.parametrize(
-    ("device", "fleet", "first_decode_gpu"),
-    [*on_gpus_and_rehearsed(2, HYBRID([{}], [{}]), 1), *on_gpus_and_rehearsed(4, DENSE([{"pp": 2}], [{"tp": 2}]), 2)],
+    ("device", "fleet", "first_decode_gpu", "wants_rdma"),
+    [
+        *on_gpus_and_rehearsed(2, HYBRID([{}], [{}]), 1, False),
+        *on_gpus_and_rehearsed(4, DENSE([{"pp": 2}], [{"tp": 2}]), 2, True),
+    ],
     ids=str,
 )
-def test_a_hand_off_crosses_gpus(device, fleet, first_decode_gpu, transport, checkpoint, tmp_path):
+def test_a_hand_off_crosses_gpus(device, fleet, first_decode_gpu, wants_rdma, transport, checkpoint, tmp_path):
     flags = {"disaggregation_transfer_backend": transport, "disaggregation_enable_kv_checksum": True}
     require({"mooncake": "mooncake.engine", "nixl": "nixl_cu13"}[transport])
-    with nullcontext() if IB_DEVICES else private_network():
-        check_fleet(device, fleet, first_decode_gpu, checkpoint, tmp_path, disaggregation_ib_device=IB_DEVICES, **flags)
+    if (uses_rdma := wants_rdma and device == "cuda") and IB_DEVICES is None:
+        missing("needs RDMA devices, named in BATON_TEST_IB_DEVICE")
+    flags["disaggregation_ib_device"] = IB_DEVICES if uses_rdma else None
+    with nullcontext() if uses_rdma else private_network():
+        check_fleet(device, fleet, first_decode_gpu, checkpoint, tmp_path, **flags)
 
 
 @pytest.mark.parametrize(("device", "ranks"), on_gpus_and_rehearsed(8, 4))

@@ -9,7 +9,7 @@ import pytest
 
 from support.stages import missing
 
-LIMIT_S = 4 * 3600
+LIMIT_S = 4 * 3600  # the workflow allows a stage six hours
 pytestmark = [pytest.mark.stage("1-gpu"), pytest.mark.timeout(LIMIT_S + 60)]
 
 
