@@ -23,7 +23,7 @@ from common.output import Json, write_json
 from disaggregation_parts import cache, handoff, streams
 from disaggregation_parts.rig import Rig
 
-from baton.args import worker_parser
+from baton.args import WorkerParser
 from baton.bench_serving.server import open_session
 from baton.errors import StartupError
 from baton.models.source import locate
@@ -49,7 +49,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         parser.error("the handoff part needs --shape")
     if options.divisor < 1:
         parser.error("--divisor must be at least 1")
-    worker_parser().read(["--model-path", options.model, *flags])
+    WorkerParser().read(["--model-path", options.model, *flags])
     return options, flags
 
 

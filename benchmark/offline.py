@@ -21,7 +21,7 @@ from common.peer import read_peer
 from offline_parts import cpu, fp8, gaps, hardware, llama_cpp, memory, prepare, standard, start
 from offline_parts.driver import Setup, in_fresh_process
 
-from baton.args import worker_parser
+from baton.args import WorkerParser
 from baton.errors import StartupError
 from baton.models.source import locate
 
@@ -48,7 +48,7 @@ def parse_arguments() -> tuple[argparse.Namespace, Json]:
         parser.error(f"the {min(needy)} part needs --shape")
     if options.repeats < 1 or options.rounds < 2:
         parser.error("--repeats must be at least 1, and --rounds at least 2")
-    flags = worker_parser().read(["--model-path", options.model, *others])
+    flags = WorkerParser().read(["--model-path", options.model, *others])
     del flags["model_path"]
     return options, flags
 

@@ -20,7 +20,7 @@ from common.output import Json, write_json
 from speculation_parts import costs, handoff, speed
 from speculation_parts.rig import Rig
 
-from baton.args import worker_parser
+from baton.args import WorkerParser
 from baton.errors import StartupError
 from baton.models.source import locate, locate_draft
 
@@ -47,7 +47,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         parser.error("the costs part needs --shape")
     if not options.scale > 0:
         parser.error("--scale must be positive")
-    worker_parser().read(["--model-path", options.model, *flags])
+    WorkerParser().read(["--model-path", options.model, *flags])
     return options, flags
 
 

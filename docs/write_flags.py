@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from baton import sglang_variables, trust
-from baton.args import worker_parser
+from baton.args import WorkerParser
 from baton.cli import baton_parser
 from baton.flags import Parser
 from baton.launch_router import router_parser
@@ -66,7 +66,7 @@ def _subcommands(parser: Parser) -> list[Parser]:
 
 
 def page() -> str:
-    parsers = worker_parser(), router_parser(), *_subcommands(baton_parser())
+    parsers = WorkerParser(), router_parser(), *_subcommands(baton_parser())
     environment = (
         "## Environment\n",
         _table("Variable", (_OTHER_VARIABLES | sglang_variables.HEEDED).items()),

@@ -51,7 +51,7 @@ def _turn(core: DataParallel, in_flight: deque[Step], streams: int) -> list[floa
         msgpack.encode(replace(plan, pins=()))
     marks.append(time.thread_time())
     outputs = core.take_outputs()
-    msgpack.encode((outputs, [(worker.load(), worker.counters()) for worker in core.workers]))
+    msgpack.encode((outputs, [(rank.load(), rank.counters()) for rank in core.ranks]))
     marks.append(time.thread_time())
     assert len(outputs) == RANKS * streams
     in_flight.append(step)

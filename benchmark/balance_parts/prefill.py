@@ -39,14 +39,14 @@ class RoundRobin(DataParallel):
         super().handle(replace(event, dp_rank=event.id % RANKS))
 
     def plan(self) -> Step | None:
-        plans = [worker.plan() for worker in self.workers]
+        plans = [rank.plan() for rank in self.ranks]
         if not any(plans):
             return None
-        return {w.dp_rank: plan or w.scheduler.stand_by(0) for w, plan in zip(self.workers, plans, strict=True)}
+        return {rank.dp_rank: plan or rank.scheduler.stand_by(0) for rank, plan in zip(self.ranks, plans, strict=True)}
 
     def retire(self, results: dict[int, StepResult]) -> None:
         for dp_rank, result in results.items():
-            self.workers[dp_rank].handle(result)
+            self.ranks[dp_rank].handle(result)
 
 
 def mixed_load(rng: Random, prompts: int, share: float) -> list[Arrival]:

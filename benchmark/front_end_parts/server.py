@@ -26,6 +26,7 @@ from baton.core.messages import (
     Submit,
     Weights,
 )
+from baton.modes import Mode
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.node import worker_app
@@ -124,7 +125,7 @@ def _text_files() -> TextFiles:
 
 @asynccontextmanager
 async def _start(engine: FreeEngine, is_bare: bool) -> AsyncIterator[Service]:
-    observer = Observer(Metrics(_CARD.served_model_name, "unified", engine), ObserverOptions())
+    observer = Observer(Metrics(_CARD.served_model_name, Mode.UNIFIED, engine), ObserverOptions())
     with closing(Frontend(engine, _CARD, _text_files(), observer, FrontendOptions())) as frontend:
         worker: Any = SimpleNamespace(frontend=frontend, engine=engine, fingerprint={}, settings={})
         app = partial(_bare_app, engine) if is_bare else worker_app(worker, Keys(KEY), "")

@@ -10,9 +10,12 @@ from ipaddress import ip_network
 from typing import Any
 
 from baton import sglang_flags, sglang_variables
+from baton.disaggregation.transports.catalog import BACKENDS
 from baton.errors import StartupError
 from baton.flag_file import read_flag_file
-from baton.flags import Parser, Settings, check_fields, flag, without_credentials
+from baton.flags import Parser, Settings, check_fields, flag
+from baton.logs import LOGS, LogArgs
+from baton.modes import Mode
 from baton.net import canonical_host
 from baton.parallel.topology import Topology
 from baton.parsers.formats import TOOL_CALL_PARSERS
@@ -20,12 +23,11 @@ from baton.parsers.reasoning import REASONING_PARSERS
 from baton.trust import SECRET_VARIABLE, peer_secret
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
-_RANKS, _DRAFTS, _LOGS = "Parallelism", "Speculation", "Logs and traces"
-LOG_LEVELS = ("debug", "info", "warning", "error")
+_RANKS, _DRAFTS = "Parallelism", "Speculation"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerArgs:
+class ServerArgs(LogArgs):
     model_path: str = flag(MISSING, _MODEL, "a hub name, or a folder of safetensors", aliases=("--model",))
     tokenizer_path: str | None = flag(None, _MODEL, "where the tokenizer is, if elsewhere")
     skip_tokenizer_init: bool = flag(False, _MODEL, "take and give token ids only; the model needs no tokenizer")
@@ -146,7 +148,7 @@ class ServerArgs:
         "auto",
         _HANDOFF,
         "auto takes, for each peer, cuda_ipc on the same host, mooncake if there is RDMA, or else tcp",
-        choices=("auto", "tcp", "mooncake", "mooncake_tcp", "cuda_ipc", "nixl", "mori"),
+        choices=BACKENDS,
     )
     disaggregation_bootstrap_port: int = flag(
         8998, _HANDOFF, "where prefill listens, and what decode takes a null port for", least=1, most=65535
@@ -174,15 +176,7 @@ class ServerArgs:
         None, _HANDOFF, "names, addresses or networks that bootstrap_host may be, with commas"
     )
 
-    log_level: str = flag("info", _LOGS, "the least that is logged", choices=LOG_LEVELS)
-    log_level_http: str = flag("warning", _LOGS, "info or debug logs a line for each HTTP request", choices=LOG_LEVELS)
-    log_requests: bool = flag(False, _LOGS, "log each request's sizes and parameters, and how it ended")
-    enable_request_time_stats_logging: bool = flag(False, _LOGS, "log each request's timeline")
-    decode_log_interval: int = flag(40, _LOGS, "the fewest steps between two status lines", least=1)
-    enable_trace: bool = flag(False, _LOGS, "send OpenTelemetry spans")
-    otlp_traces_endpoint: str = flag(
-        "localhost:4317", _LOGS, "the collector: HOST:PORT for gRPC, or an HTTP URL", shown=without_credentials
-    )
+    decode_log_interval: int = flag(40, LOGS, "the fewest steps between two status lines", least=1)
 
     def __post_init__(self) -> None:
         if isinstance(self.speculative_algorithm, str):  # SGLang spells these in capitals
@@ -255,8 +249,12 @@ class ServerArgs:
         raise StartupError("Several nodes need --dist-init-addr HOST:PORT, such as 10.0.0.1:5000 or [fd00::1]:5000.")
 
     @property
+    def mode(self) -> Mode:
+        return Mode.of_flag(self.disaggregation_mode)
+
+    @property
     def log_name(self) -> str:
-        return "" if self.disaggregation_mode == "null" else f"{self.disaggregation_mode}:{self.port}"
+        return f"{self.mode}:{self.port}" if self.mode.hands_off else ""
 
     @property
     def peer_secret(self) -> str:
@@ -308,13 +306,9 @@ class WorkerParser(Parser):
         return given
 
 
-def worker_parser() -> WorkerParser:
-    return WorkerParser()
-
-
 def from_keywords(flags: Mapping[str, Any]) -> ServerArgs:
     """Reads `tensor_parallel_size=2` as the command line reads `--tensor-parallel-size 2`."""
-    parser = worker_parser()
+    parser = WorkerParser()
     return ServerArgs(**parser.read(parser.words(flags)))
 
 

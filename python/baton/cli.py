@@ -3,12 +3,12 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import NoReturn
 
-from baton.args import ServerArgs, worker_parser
-from baton.errors import StartupError
+from baton.args import ServerArgs, WorkerParser
+from baton.command import command
 from baton.flags import Parser, Settings, public_values
 from baton.logs import configure_logging
+from baton.modes import Mode
 from baton.trust import take_keys, warn_if_exposed
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,7 +36,7 @@ def baton_parser() -> Parser:
 
 def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, list[str]]:
     """The command's own options, the workers' settings, and those as flags, less the secrets."""
-    parser, for_workers = baton_parser(), worker_parser()
+    parser, for_workers = baton_parser(), WorkerParser()
     options, flags = parser.parse_known_args(argv)
     own = {name: getattr(options, name, None) for name in ("model", "host", "port")}  # a file may give these too
     defaults = _DEMO_DEFAULTS if options.command == "demo" else {}
@@ -44,37 +44,32 @@ def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, lis
     if "model_path" not in settings:
         parser.error("--model is required")
     args = ServerArgs(**settings)
-    if args.disaggregation_mode != "null":
+    if args.mode.hands_off:
         parser.error("this command gives each worker its --disaggregation-mode")
     if options.command == "demo" and args.is_embedding:
         parser.error("the demo generates text; serve embeddings with `baton up --is-embedding`")
     if options.command == "up" and (options.prefill < 0 or options.decode < 1):
         parser.error("--prefill must be at least 0, and --decode at least 1")
-    passed_on = [name for name in public_values(args) if name in settings and name not in ("host", "port")]
-    return options, args, for_workers.words({name: getattr(args, name) for name in passed_on})
+    passed_on = public_values(args).keys() - {"host", "port"}
+    return options, args, for_workers.words({name: getattr(args, name) for name in settings if name in passed_on})
 
 
-def main(argv: Sequence[str] | None = None) -> NoReturn:
+@command
+def main(argv: Sequence[str] | None) -> int:
     configure_logging()
-    try:
-        command = read_command(argv)
-    except StartupError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    options, args, flags = read_command(argv)
     # Only now, so that help and mistakes do not wait for the web framework to load.
     from baton.server.serve import run_main
 
-    run_main(lambda: _run(*command))
+    run_main(lambda: _run(options, args, flags))
 
 
 async def _run(options: Namespace, args: ServerArgs, flags: list[str]) -> int:
     from baton.cluster import start_cluster
     from baton.demo import demo
-    from baton.server.observe.http_log import set_http_log_level
     from baton.server.serve import serve
 
-    configure_logging(args.log_level, "gateway")
-    set_http_log_level(args.log_level_http)
+    args.start_logging(Mode.GATEWAY)
     keys = take_keys(args.api_key, args.admin_api_key)
     if options.command == "demo":
         return await demo(start_cluster(args, flags, 1, 1, keys), keys.user)
@@ -83,4 +78,4 @@ async def _run(options: Namespace, args: ServerArgs, flags: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

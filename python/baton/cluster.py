@@ -16,6 +16,7 @@ from itertools import pairwise
 from baton.args import ServerArgs
 from baton.errors import StartupError
 from baton.lifetime import signal_when_parent_dies
+from baton.modes import Mode
 from baton.net import http_url
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.local import locate_model
@@ -38,6 +39,29 @@ class HostPart:
 
     def memory_fraction(self, of_whole_gpu: float | None) -> float | None:
         return of_whole_gpu if self.tenants == 1 else (of_whole_gpu or _SHARED_GPU_FRACTION) / self.tenants
+
+
+@dataclass(frozen=True)
+class _Member:
+    mode: Mode
+    part: HostPart
+    port: int
+    bootstrap_port: int
+
+    @property
+    def url(self) -> str:
+        return http_url(_HOST, self.port)
+
+    def flags(self, args: ServerArgs) -> list[str]:
+        own = {
+            "--disaggregation-mode": self.mode.flag,
+            "--disaggregation-bootstrap-port": self.bootstrap_port,
+            "--host": _HOST,
+            "--port": self.port,
+            "--base-gpu-id": self.part.gpu,
+            "--mem-fraction-static": self.part.memory_fraction(args.mem_fraction_static),
+        }
+        return [f"{name}={value}" for name, value in own.items() if value is not None]
 
 
 def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int], gpus_each: int = 1) -> list[HostPart]:
@@ -68,31 +92,21 @@ async def start_cluster(
     if args.nnodes > 1:
         raise StartupError("This command uses one host; for --nnodes, start workers with `python -m launch_server`.")
     await asyncio.to_thread(locate_model, args)  # one download, and one error if there is no such model
-    # An embedding has one phase, so every worker serves whole requests.
-    roles = ["null"] * (prefills + decodes) if args.is_embedding else ["prefill"] * prefills + ["decode"] * decodes
+    modes = [Mode.PREFILL] * prefills + [Mode.DECODE] * decodes
+    if args.is_embedding:  # which has one phase
+        modes = [Mode.UNIFIED] * len(modes)
     ranks = args.topology.ranks
-    shares = share_out(len(roles), await asyncio.to_thread(_gpus, args), _cores(), ranks if args.gpu_id_step else 1)
-    ports = iter(free_ports(2 * len(roles)))
+    parts = share_out(len(modes), await asyncio.to_thread(_gpus, args), _cores(), ranks if args.gpu_id_step else 1)
+    ports = free_ports(2 * len(modes))
+    members = list(map(_Member, modes, parts, ports[::2], ports[1::2]))
     async with AsyncExitStack() as stack:
-        urls: dict[str, list[str]] = {"prefill": [], "decode": []}
-        workers = []
-        for role, share in zip(roles, shares, strict=True):
-            port, bootstrap_port = next(ports), next(ports)
-            urls["prefill" if role == "prefill" else "decode"].append(http_url(_HOST, port))
-            own = {
-                "--disaggregation-mode": role,
-                "--disaggregation-bootstrap-port": bootstrap_port,
-                "--host": _HOST,
-                "--port": port,
-                "--base-gpu-id": share.gpu,
-                "--mem-fraction-static": share.memory_fraction(args.mem_fraction_static),
-            }
-            command = [*flags, *(f"{name}={value}" for name, value in own.items() if value is not None)]
-            workers.append(stack.enter_context(_worker(command, secrets, share.cores, ranks)))
+        workers = [
+            stack.enter_context(_worker([*flags, *m.flags(args)], secrets, m.part.cores, ranks)) for m in members
+        ]
         await asyncio.gather(*map(_until_ready, workers))
         config = GatewayConfig(
-            tuple((url, None) for url in urls["prefill"]),
-            tuple(urls["decode"]),
+            tuple((member.url, None) for member in members if member.mode is Mode.PREFILL),
+            tuple(member.url for member in members if member.mode is not Mode.PREFILL),
             secret=args.peer_secret,
             observing=ObserverOptions.of(args),
             keys=keys,

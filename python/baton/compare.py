@@ -18,6 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from baton.bench_serving.server import checked_url, open_session, refusal
+from baton.command import command
 from baton.errors import StartupError
 from baton.flags import Parser, check_fields, flag
 
@@ -228,7 +229,15 @@ def _describe(position: int, tokens: Sequence[int | None], margin: float | None,
     return f"{'near-tie' if is_near_tie else 'diverges'} at token {position}: {choice}{apart}"
 
 
-def _run(argv: Sequence[str] | None) -> bool:
+def _write(path: Path, results: dict[str, Any]) -> None:
+    try:
+        path.write_text(json.dumps(results, indent=1) + "\n")
+    except OSError as error:
+        raise StartupError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+@command
+def main(argv: Sequence[str] | None) -> int:
     parser = Parser("python -m baton.compare", __doc__)
     parser.add_argument("urls", nargs=2, metavar="URL", help="a worker, a gateway or a router")
     parser.add_fields(Options)
@@ -239,18 +248,8 @@ def _run(argv: Sequence[str] | None) -> bool:
     results = {"urls": urls, **summarize(asyncio.run(_compare_servers(urls, prompts, options)), options)}
     print(as_text(results))
     if options.json:
-        Path(options.json).write_text(json.dumps(results, indent=1) + "\n")
-    return bool(results["agree"])
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        return 0 if _run(argv) else 1
-    except (StartupError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+        _write(Path(options.json), results)
+    return 0 if results["agree"] else 1
 
 
 if __name__ == "__main__":

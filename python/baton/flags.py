@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from difflib import get_close_matches
 from functools import partial
+from inspect import get_annotations
 from typing import Any, NoReturn, get_args
 
 from baton.errors import StartupError
@@ -108,7 +109,8 @@ class Parser(argparse.ArgumentParser):
 
     def add_fields(self, settings: type, other_values: Mapping[str, OtherValues] | None = None) -> None:
         """A flag that is not given is left out of the result, so the dataclass's own default applies."""
-        for field in fields(settings):
+        own = get_annotations(settings)
+        for field in sorted(fields(settings), key=lambda field: field.name not in own):  # inherited ones come last
             spec, kind = field.metadata["flag"], _kind(field)
             options: dict[str, Any] = {"action": "store_true"}
             if spec.choices:

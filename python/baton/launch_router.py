@@ -3,23 +3,22 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
-from baton.args import LOG_LEVELS
-from baton.errors import StartupError
+from baton.command import command
 from baton.flags import Parser, check_fields, flag
-from baton.logs import configure_logging
+from baton.logs import LogArgs, configure_logging
+from baton.modes import Mode
 from baton.parsers.formats import TOOL_CALL_PARSERS
 from baton.parsers.reasoning import REASONING_PARSERS
 from baton.trust import ADMIN_KEY_VARIABLE, KEY_VARIABLE, SECRET_VARIABLE, peer_secret, take_keys, warn_if_exposed
 
-_ACCESS, _LOGS = "Access", "Logs and traces"
+_ACCESS = "Access"
 
 PrefillWorkers = tuple[tuple[str, int | None], ...]
 
 
 @dataclass(frozen=True)
-class RouterArgs:
+class RouterArgs(LogArgs):
     host: str = flag("127.0.0.1", "Gateway", "the address to bind")
     port: int = flag(30000, "Gateway", "for HTTP", least=1, most=65535)
     local_prefill_tokens: int = flag(
@@ -39,13 +38,6 @@ class RouterArgs:
     disaggregation_secret: str | None = flag(
         None, _ACCESS, f"workers must prove that they know it; also read from {SECRET_VARIABLE}", secret=True
     )
-
-    log_level: str = flag("info", _LOGS, "the least that is logged", choices=LOG_LEVELS)
-    log_level_http: str = flag("warning", _LOGS, "info or debug logs a line for each HTTP request", choices=LOG_LEVELS)
-    log_requests: bool = flag(False, _LOGS, "log each request's sizes and parameters, and how it ended")
-    enable_request_time_stats_logging: bool = flag(False, _LOGS, "log each request's timeline")
-    enable_trace: bool = flag(False, _LOGS, "send OpenTelemetry spans")
-    otlp_traces_endpoint: str = flag("localhost:4317", _LOGS, "the collector: HOST:PORT for gRPC, or an HTTP URL")
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -76,18 +68,20 @@ def _prefill_worker(parser: Parser, words: list[str]) -> tuple[str, int | None]:
     return url, int(ports[0])
 
 
-def main(argv: Sequence[str] | None = None) -> NoReturn:
+def read_command(argv: Sequence[str] | None) -> tuple[RouterArgs, PrefillWorkers, tuple[str, ...]]:
+    """The settings, the prefill workers and the others."""
+    parser = router_parser()
+    values = parser.read(argv)
+    del values["pd_disaggregation"]
+    prefill = tuple(_prefill_worker(parser, words) for words in values.pop("prefill"))
+    decode = tuple(values.pop("decode"))
+    return RouterArgs(**values), prefill, decode
+
+
+@command
+def main(argv: Sequence[str] | None) -> int:
     configure_logging()
-    try:
-        parser = router_parser()
-        values = parser.read(argv)
-        del values["pd_disaggregation"]
-        prefill = tuple(_prefill_worker(parser, words) for words in values.pop("prefill"))
-        decode = tuple(values.pop("decode"))
-        args = RouterArgs(**values)
-    except StartupError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    args, prefill, decode = read_command(argv)
     # Only now, so that help and mistakes do not wait for the web framework to load.
     from baton.server.serve import run_main
 
@@ -96,12 +90,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 async def _run(args: RouterArgs, prefill: PrefillWorkers, decode: tuple[str, ...]) -> int:
     from baton.server.gateway.service import GatewayConfig, start_gateway
-    from baton.server.observe.http_log import set_http_log_level
     from baton.server.observe.observer import ObserverOptions
     from baton.server.serve import serve
 
-    configure_logging(args.log_level, "gateway")
-    set_http_log_level(args.log_level_http)
+    args.start_logging(Mode.GATEWAY)
     secret = peer_secret(args.disaggregation_secret)
     warn_if_exposed(args.host, secret)
     config = GatewayConfig(
@@ -120,4 +112,4 @@ async def _run(args: RouterArgs, prefill: PrefillWorkers, decode: tuple[str, ...
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -2,20 +2,16 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
-from baton.args import ServerArgs, worker_parser
-from baton.errors import StartupError
+from baton.args import ServerArgs, WorkerParser
+from baton.command import command
 from baton.logs import configure_logging
 
 
-def main(argv: Sequence[str] | None = None) -> NoReturn:
+@command
+def main(argv: Sequence[str] | None) -> int:
     configure_logging()
-    try:
-        args = ServerArgs(**worker_parser().read(argv))
-    except StartupError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    args = ServerArgs(**WorkerParser().read(argv))
     # Only now, so that help and mistakes do not wait for the web framework to load.
     from baton.server.node import run_node
     from baton.server.serve import run_main
@@ -24,4 +20,4 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -10,17 +10,17 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from baton.disaggregation.transports.base import TransportError
+from baton.disaggregation.transports.catalog import TRANSPORTS, Entry
 from baton.errors import StartupError
 
 _TIMEOUT_S = 120
 
 
-def _load(module: str, extra: str) -> Any:
+def _load(module: str, extra: str) -> None:
     try:
-        return importlib.import_module(module)
+        importlib.import_module(module)
     except (ImportError, OSError) as error:
         raise StartupError(f"{module} does not load ({error}); it comes with baton-llm[{extra}]") from None
 
@@ -53,31 +53,8 @@ def _attention(name: str, module: str | None = None) -> None:
         _load(module, "cuda")
 
 
-def _cuda_ipc() -> None:
-    from baton.disaggregation.transports.cuda_driver import CudaDevice
-
-    CudaDevice(0)
-    _load("triton", "cuda")
-
-
-def _mooncake() -> str:
-    from baton.disaggregation.transports.mooncake_engine import explain_import_error
-
-    try:
-        library = importlib.import_module("mooncake.engine")
-    except ImportError as error:
-        raise TransportError(explain_import_error(error)) from None
-    return "" if library.SUPPORT_CUDA or library.SUPPORT_HIP else "host memory only; GPUs need baton-llm[mooncake]"
-
-
-def _nixl() -> None:
-    from baton.disaggregation.transports.nixl_agent import load_bindings
-
-    load_bindings()
-
-
-def _imports(module: str, extra: str) -> None:
-    _load(module, extra)
+def _transport(entry: Entry) -> str:
+    return entry.load().probe()
 
 
 # Each raises the reason why its back end cannot load, or else may return a remark. None opens a port.
@@ -94,15 +71,11 @@ PROBES: dict[str, dict[str, Callable[[], str | None]]] = {
         "torch_native": partial(_attention, "torch_native"),
     },
     "Transports (--disaggregation-transfer-backend)": {
-        "tcp": partial(_imports, "baton.disaggregation.transports.tcp", "tcp"),
-        "cuda_ipc": _cuda_ipc,
-        "mooncake": _mooncake,
-        "nixl": _nixl,
-        "mori": partial(_imports, "mori.io", "mori"),
+        name: partial(_transport, entry) for name, entry in TRANSPORTS.items()
     },
     "Dispatchers (--moe-a2a-backend)": {
         "none": partial(_collectives, "gloo"),
-        "deepep": partial(_imports, "deep_ep", "deepep"),
+        "deepep": partial(_load, "deep_ep", "deepep"),
     },
 }
 _BY_NAME = {name: probe for probes in PROBES.values() for name, probe in probes.items()}

@@ -47,7 +47,7 @@ def counts_on_one_server(pair):
     assert oracle_for(pair.target).tokenizer.eos_token_id in STOPS
     for id, prompt in enumerate(PROMPTS):
         engine.run([Submit(id, prompt, SamplingParams(LIMIT, temperature=0, stop_token_ids=STOPS))])
-    counters = engine.worker.counters()
+    counters = engine.core.counters()
     return counters.verifications, counters.accepted_drafts
 
 

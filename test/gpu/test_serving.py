@@ -11,6 +11,7 @@ from support.inline import InlineEngine
 from support.oracle import as_reply, oracle_for, random_prompt
 from support.rounding import greedy_replies
 from support.servers import Gateway, Worker, greedy, in_parallel, running
+from support.stages import missing
 from support.variants import as_fp8, as_rounded_on_load
 
 pytestmark = [pytest.mark.stage("1-gpu"), pytest.mark.timeout(1200)]  # FlashInfer compiles at first use
@@ -50,7 +51,7 @@ def assert_mostly_close(oracle, replies, tolerance):
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     if request.param == "fa3" and torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("fa3 runs only on Hopper")
+        missing("fa3 runs only on Hopper")
     return request.param
 
 
@@ -69,7 +70,7 @@ def test_in_fp32_every_kind_of_cache_is_exact_through_padded_graphs(model):
     audit = StepAudit(InlineEngine(model, **ON_GPU | ROOMY | {"dtype": "float32"}))
     for _ in ("cold", "with prefix hits"):
         audit.engine.check_greedy(oracle_for(model), PROMPTS, NEW_TOKENS, 2e-3, audit)
-    assert audit.engine.worker.counters().cached_tokens > 0
+    assert audit.engine.core.counters().cached_tokens > 0
     audit.assert_padding_changed()
 
 

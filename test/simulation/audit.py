@@ -10,7 +10,7 @@ from simulation.scenario import NEVER, SHARED_ROOMS
 
 
 def check_references(rank):
-    scheduler, pool = rank.worker.scheduler, rank.worker.scheduler.cache.pool
+    scheduler, pool = rank.core.scheduler, rank.core.scheduler.cache.pool
     holders = [request.table for request in scheduler.holders()]
     holders += [plan.pins for plan in rank.plans]
     for read in rank.reads.values():
@@ -30,7 +30,7 @@ def check_references(rank):
 
 
 def check_windows(rank):
-    for request in rank.worker.scheduler.running:
+    for request in rank.core.scheduler.running:
         for group, entries in zip(rank.layout.groups, request.table.entries, strict=True):
             if request.input_length and not group.recurrent:
                 assert HOLE not in entries[entries.count(HOLE) :], "a request holds a block behind its window"
@@ -40,13 +40,13 @@ def check_at_rest(node):
     """The loop sleeps once `plan` gives None, so asking again must change nothing."""
     for first, team in node.core._teams.items():
         if not node.ranks[first].plans:
-            loads = [worker.load() for worker in team._workers]
-            is_at_rest = team.plan() is None and [worker.load() for worker in team._workers] == loads
+            loads = [core.load() for core in team._ranks]
+            is_at_rest = team.plan() is None and [core.load() for core in team._ranks] == loads
             assert is_at_rest, "the worker slept with work to do"
 
 
 def check_placement(node, submit):
-    (taker,) = (worker.dp_rank for worker in node.core.workers if submit.id in worker._samples)
+    (taker,) = (core.dp_rank for core in node.core.ranks if submit.id in core._samples)
     assert submit.dp_rank in (None, taker), "a request did not go to the rank that it named"
 
 
@@ -80,7 +80,7 @@ def check_no_stream_starves(rank, plan):
         return
     rows, stages = {span.row for span in plan.spans}, rank.config.stages
     counts = stages == 1 or not plan.joins
-    left_out = (r for r in rank.worker.scheduler.running if r.row not in rows and r.frontier == r.scheduled + 1)
+    left_out = (r for r in rank.core.scheduler.running if r.row not in rows and r.frontier == r.scheduled + 1)
     runnable = (r for r in left_out if stages == 1 or r.scheduled < len(r.tokens))
     rank.passed_over = {request: rank.passed_over.get(request, 0) + counts for request in runnable}
     assert max(rank.passed_over.values(), default=0) <= 4 * (stages - 1), "a stream starves"
@@ -88,7 +88,7 @@ def check_no_stream_starves(rank, plan):
 
 def check_computed_once(node, rank):
     """Without faults, a room's prompt moves to another rank only if its head start was given up."""
-    for export in rank.worker.exporter._exports.values():
+    for export in rank.core.exporter._exports.values():
         if export.room >= SHARED_ROOMS:
             other, earlier = node.computed_rooms.get(export.room, (rank, export))
             was_given_up = earlier.lease is None and earlier.request.stage is Stage.DONE
@@ -103,20 +103,24 @@ def check_drained(node, now):
     dialled = set().union(*(rank.links for rank in node.ranks))
     for rank in node.ranks:
         _check_empty(rank)
-        worker, importer = rank.worker, rank.worker.importer
-        links = worker._decode_links, set(importer._links)
+        core, importer = rank.core, rank.core.importer
+        links = core._decode_links, set(importer._links)
         assert links == (open_links - dialled, open_links & rank.links), "a link that is down is remembered"
-        assert set(worker.exporter._revoked) <= open_links, "a link that is down is remembered"
+        assert set(core.exporter._revoked) <= open_links, "a link that is down is remembered"
         assert list(importer._peers.values()) == list(importer._links.values())
 
 
+def holds_no_prefix(core):
+    return not core.scheduler.cache.radix._root.children
+
+
 def _check_empty(rank):
-    worker, cache = rank.worker, rank.worker.scheduler.cache
+    core, cache = rank.core, rank.core.scheduler.cache
     check_references(rank)
     assert not cache.pool.held, "blocks are still held"
-    assert cache.radix.is_empty and not cache.pool._on_evict, "the cache cannot be emptied"
-    assert worker.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=rank.config.max_running)
-    for machine in (worker, worker.scheduler, worker.exporter, worker.importer, *worker.importer._peers.values()):
+    assert holds_no_prefix(core) and not cache.pool._on_evict, "the cache cannot be emptied"
+    assert core.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=rank.config.max_running)
+    for machine in (core, core.scheduler, core.exporter, core.importer, *core.importer._peers.values()):
         for name, value in vars(machine).items():
             if isinstance(value, dict | list) and name not in ("free_rows", "_links", "_peers", "_revoked"):
                 assert not value, f"{type(machine).__name__}.{name} is not empty"

@@ -12,26 +12,26 @@ def note_tick(seen, core, now):
         seen["head start expired"] += 1
 
 
-def note_state(seen, worker):
-    if worker.importer._reads and not seen["quarantine"] and worker.importer.quarantined_blocks:
+def note_state(seen, core):
+    if core.importer._reads and not seen["quarantine"] and core.importer.quarantined_blocks:
         seen["quarantine"] += 1
-    running = worker.scheduler.running
+    running = core.scheduler.running
     for request in running if len(running) > 1 else ():
         if request.table.reach <= request.computed and request.lacks_prompt_blocks:
             seen[f"parked: {request.role.name.lower()}"] += 1
 
 
-def note_abort(seen, worker, abort):
-    requests = [r for n, r in worker._samples.get(abort.id, {}).items() if abort.sample in (None, n)]
-    if (export := worker.exporter._callers.get(abort.id)) is not None:
+def note_abort(seen, core, abort):
+    requests = [r for n, r in core._samples.get(abort.id, {}).items() if abort.sample in (None, n)]
+    if (export := core.exporter._callers.get(abort.id)) is not None:
         requests.append(export.request)
     for request in requests:
-        if (current := worker.importer._imports.get(request)) is not None and request.stage is Stage.FETCHING:
+        if (current := core.importer._imports.get(request)) is not None and request.stage is Stage.FETCHING:
             stage = "reading" if current.open_reads else current.phase.name.lower()
         else:
             stage = "in flight" if request.has_step_in_flight else request.stage.name.lower()
         seen[f"abort: {request.role.name.lower()}, {stage}"] += 1
-        if request.has_step_in_flight and worker.scheduler.config.stages > 1:
+        if request.has_step_in_flight and core.scheduler.config.stages > 1:
             seen["abort: in a pipeline"] += 1
         if request.table.borrowed:
             seen["abort: with a borrowed page"] += 1
@@ -39,14 +39,14 @@ def note_abort(seen, worker, abort):
             seen["abort: of a leader alone"] += 1
 
 
-def note_placement(seen, workers, event):
+def note_placement(seen, cores, event):
     """Before a worker with several DP ranks handles the event."""
     message = event.message if isinstance(event, Received) else event
     if isinstance(message, Submit | Prefill | Want):
         seen[f"placed: {type(message).__name__}, {'unnamed' if message.dp_rank is None else 'named'}"] += 1
     if isinstance(message, Prefill | Want | Cancel):
-        for worker in workers[1:]:
-            if worker.exporter.has_room(message.room) or worker.exporter.has_buried(message.room):
+        for core in cores[1:]:
+            if core.exporter.has_room(message.room) or core.exporter.has_buried(message.room):
                 seen[f"room on a later rank: {type(message).__name__}"] += 1
 
 
@@ -105,8 +105,8 @@ def note_failure(seen, failure, on_decode):
 
 
 def note_counters(seen, core):
-    counters = total([worker.counters() for worker in core.workers])
-    if core.workers[0].scheduler.config.stages > 1:
+    counters = total([core.counters() for core in core.ranks])
+    if core.ranks[0].scheduler.config.stages > 1:
         seen["pipeline: retractions"] += counters.retractions
     for name in (
         "steps",

@@ -18,7 +18,7 @@ class Node:
         self.incarnation = next(world.numbers)
         layouts, self.config, self.in_lockstep = draw_worker(world.rng, world.scenario, is_prefill)
         self.core = DataParallel(layouts[0], self.config, self.in_lockstep)
-        self.ranks = [Rank(worker, layouts, self.config, world.scenario.groups) for worker in self.core.workers]
+        self.ranks = [Rank(core, layouts, self.config, world.scenario.groups) for core in self.core.ranks]
         self.core.change_weights(world.weights)
         self.is_alive, self.is_frozen = True, False
         self._pause = None  # what it is to do once no step is in flight
@@ -81,7 +81,7 @@ class Node:
             self._use_pause()
         self._set_alarm()
         for rank in self.ranks:
-            coverage.note_state(world.seen, rank.worker)
+            coverage.note_state(world.seen, rank.core)
             if world.scenario.is_calm and len(self.ranks) > 1:
                 audit.check_computed_once(self, rank)
         self._turns += 1
@@ -108,18 +108,18 @@ class Node:
         elif event == DRAIN:
             self.core.drain()
         elif event == FLUSH and self.core.flush_cache():
-            assert all(w.scheduler.cache.radix.is_empty for w in self.core.workers), "a flush left prefixes behind"
+            assert all(map(audit.holds_no_prefix, self.core.ranks)), "a flush left prefixes behind"
             self._world.seen["flush"] += 1
 
     def _use_pause(self):
         world, purpose, self._pause = self._world, self._pause, None
         world.seen[f"pause: {purpose}"] += self.core.is_busy
-        for worker in self.core.workers if purpose != IN_PLACE else ():
-            worker.vacate() if purpose == VACATE else worker.retract()
-            if purpose == VACATE and not worker.importer.is_reading:
-                assert not worker.scheduler.cache.pool.held, "a vacated cache is still in use"
+        for core in self.core.ranks if purpose != IN_PLACE else ():
+            core.vacate() if purpose == VACATE else core.retract()
+            if purpose == VACATE and not core.importer.is_reading:
+                assert not core.scheduler.cache.pool.held, "a vacated cache is still in use"
             if purpose == UPDATE:
-                worker.change_weights(world.weights)
+                core.change_weights(world.weights)
         self._report()
         if purpose == UPDATE:
             world.clients.follow_weights(self)
@@ -132,10 +132,10 @@ class Node:
         elif isinstance(event, LinkUp | LinkDown):
             self._dials.discard(event.link)
         elif isinstance(event, Abort):
-            for worker in self.core.workers:
-                coverage.note_abort(self._world.seen, worker, event)
+            for core in self.core.ranks:
+                coverage.note_abort(self._world.seen, core, event)
         elif len(self.ranks) > 1:
-            coverage.note_placement(self._world.seen, self.core.workers, event)
+            coverage.note_placement(self._world.seen, self.core.ranks, event)
 
     def _launch(self, step):
         world, flights = self._world, {}

@@ -6,10 +6,10 @@ from simulation.executor import Executor
 
 
 class Rank:
-    def __init__(self, worker, layouts, config, model_groups):
-        self.worker = worker
+    def __init__(self, core, layouts, config, model_groups):
+        self.core = core
         self.layout, self.config = layouts[0], config
-        pool = worker.scheduler.cache.pool
+        pool = core.scheduler.cache.pool
         self.stages = [Executor(layout, config, pool, stage, model_groups) for stage, layout in enumerate(layouts)]
         self.stage_free_at = [0.0] * len(layouts)  # ranks in lockstep go by the first one's
         self.links = set()  # those that it has dialled
@@ -29,7 +29,7 @@ class Flight:
     def __init__(self, rank, plan):
         self.carried = None  # from one stage to the next, and at last the result
         self._plan, self._since = plan, rank.allocations
-        scheduler = rank.worker.scheduler
+        scheduler = rank.core.scheduler
         self._salts = {r.row: r.salt + scheduler.weights.digest for r in scheduler.running} if plan.joins else None
         self._stages = iter(rank.stages)
 

@@ -7,6 +7,7 @@ from baton.core import scheduler
 from baton.core.builder import PlanBuilder
 from baton.core.cache import Cache
 from baton.core.data_parallel import DataParallel
+from baton.core.dp_rank import DpRank
 from baton.core.handoff.exporter import Exporter
 from baton.core.handoff.importer import Importer
 from baton.core.handoff.link import Link
@@ -14,7 +15,6 @@ from baton.core.handoff.protocol import Phase, Want
 from baton.core.radix import RadixCache
 from baton.core.request import Request
 from baton.core.scheduler import Scheduler
-from baton.core.worker import Worker
 from simulation import audit
 from simulation.scenario import SHARED_ROOMS
 from simulation.world import SimulationError, simulate
@@ -187,7 +187,7 @@ def scored_prompt_takes_a_prefix_hit(lookup):
 
 
 BUGS = [
-    (cache_outlives_its_weights, Worker, "change_weights", WRONG_OUTPUT),
+    (cache_outlives_its_weights, DpRank, "change_weights", WRONG_OUTPUT),
     (want_ignores_the_weights, Exporter, "_want", WRONG_OUTPUT),
     (scored_prompt_takes_a_prefix_hit, Cache, "lookup", WRONG_OUTPUT),
     (skip_the_confirmation, Importer, "read_done", WRONG_OUTPUT),

@@ -50,7 +50,7 @@ class World:
         return self.clients.is_done and all(node.is_alive and node.is_idle for node in self.nodes)
 
     def _describe(self):
-        loads = [[worker.load() for worker in node.core.workers] for node in self.nodes]
+        loads = [node.core.loads() for node in self.nodes]
         return f"samples {list(self.clients.streams)} are open, on {loads}"
 
 

@@ -19,7 +19,7 @@ class StepAudit:
         self.graph_batches = []
 
     def __call__(self, plan):
-        executor, pool = self.engine.executor, self.engine.worker.scheduler.cache.pool
+        executor, pool = self.engine.executor, self.engine.core.scheduler.cache.pool
         before, graph_steps = executor.arena.blocks.clone(), executor.graph_steps
         wait = self.launch(plan)
         written = set((before != executor.arena.blocks).any(dim=1).nonzero().flatten().tolist())

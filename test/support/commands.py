@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from baton.args import ServerArgs, worker_parser
+from baton import launch_router
+from baton.args import ServerArgs, WorkerParser
 from baton.cli import read_command
-from baton.launch_router import RouterArgs, router_parser
 from support.stages import require
 
 ROOT = Path(__file__).parents[2]
@@ -28,18 +28,17 @@ def program_in(match):
 def parse(program, arguments):
     """Raises what a mistake would. Returns the settings of a worker, a gateway or a router."""
     if program in ("launch_server", "baton.launch_server"):
-        return ServerArgs(**worker_parser().read(arguments))
+        return ServerArgs(**WorkerParser().read(arguments))
     if program == "baton":
         return read_command(arguments)
     if program == "baton.launch_router":
-        values = router_parser().read(arguments)
-        workers = {name: values.pop(name) for name in ("prefill", "decode", "pd_disaggregation")}
-        return argparse.Namespace(**vars(RouterArgs(**values)), **workers)
+        args, prefill, decode = launch_router.read_command(arguments)
+        return argparse.Namespace(**vars(args), prefill=prefill, decode=list(decode))
     if program == "sglang_router.launch_router":
         return require(program).parse_router_args(arguments)
     values, others = parser_of(program).parse_known_args(arguments)
     if program.startswith("benchmark/"):  # which give other flags to their workers
-        worker_parser().read(["--model-path", "any", *others])
+        WorkerParser().read(["--model-path", "any", *others])
     elif program != "test/run_suite.py":  # which gives them to pytest
         assert not others, f"{program} takes no {others}"
     return values
@@ -47,7 +46,7 @@ def parse(program, arguments):
 
 def flags_of(program):
     parser = parser_of("baton.cli" if program == "baton" else program)
-    parsers = [parser, worker_parser()] if program == "baton" or program.startswith("benchmark/") else [parser]
+    parsers = [parser, WorkerParser()] if program == "baton" or program.startswith("benchmark/") else [parser]
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             parsers += action.choices.values()

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from baton.args import ServerArgs
+from baton.core.dp_rank import DpRank
 from baton.core.messages import SamplingParams, Submit
-from baton.core.worker import Worker
 from baton.executor.build import build_executor
 from baton.grammar import Vocabulary
 from baton.models.config import read_config
@@ -32,24 +32,24 @@ class InlineEngine:
         vocabulary = tokenizer.exists() and Vocabulary(tokenizer.read_text(), config.vocab_size, config.eos_token_ids)
         self.built = build_executor(args, config, folder, capture, vocabulary=vocabulary)
         self.executor = self.built.executor
-        self.worker = Worker(self.executor.arena.layout, self.built.core_config)
+        self.core = DpRank(self.executor.arena.layout, self.built.core_config)
 
     def run(self, submits, launch=None):
         """Returns a Reply for each (id, sample). Plans are launched ahead of results, as the step loop does it."""
         replies, waits = defaultdict(Reply), deque()
         for submit in submits:
-            self.worker.handle(submit)
+            self.core.handle(submit)
         while True:
-            waits.extend(map(launch or self.executor.launch, iter(self.worker.plan, None)))
+            waits.extend(map(launch or self.executor.launch, iter(self.core.plan, None)))
             if not waits:
                 break
-            self.worker.handle(waits.popleft()())
-        for output in self.worker.take_outputs():
+            self.core.handle(waits.popleft()())
+        for output in self.core.take_outputs():
             reply = replies[output.id, output.sample]
             reply.tokens += output.tokens
             reply.logprobs += output.logprobs
             reply.finish, reply.report = output.finish, reply.report or output.report
-        assert self.worker.load().used_tokens == 0
+        assert self.core.load().used_tokens == 0
         return dict(replies)
 
     def sample(self, prompt, **params):

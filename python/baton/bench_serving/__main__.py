@@ -3,10 +3,8 @@
 import asyncio
 import json
 import math
-import resource
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -20,6 +18,7 @@ from baton.bench_serving.plot import check_can_plot, plot
 from baton.bench_serving.server import flush_cache, listed_models, open_session
 from baton.bench_serving.summary import as_text, details, summarize
 from baton.bench_serving.words import load_words
+from baton.command import allow_many_connections, command
 from baton.errors import StartupError
 from baton.flags import Parser, public_values
 
@@ -92,22 +91,11 @@ def report(run: Run, options: Options) -> int:
     return 1 if figures["failed"] else 0
 
 
-def _allow_many_connections() -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError):  # some systems have a hard limit that they do not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        options = read_options(argv)
-        _allow_many_connections()
-        return report(asyncio.run(measure(options)), options)
-    except StartupError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+@command
+def main(argv: Sequence[str] | None) -> int:
+    options = read_options(argv)
+    allow_many_connections()
+    return report(asyncio.run(measure(options)), options)
 
 
 if __name__ == "__main__":

@@ -35,10 +35,6 @@ class RadixCache:
         self._pool = pool
         self._root = _Node(None, None, 0)  # its children are the salts
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._root.children
-
     def match(self, salt: str, tokens: Sequence[int], limit: int, goal: int | None) -> Match:
         """Each group's entries for the longest prefix, up to `limit` tokens, that lacks none which is needed.
 

@@ -146,12 +146,7 @@ class Scheduler:
             if tokens:
                 self._commit(request, tokens, logprobs)
             elif embedding:
-                self._end(request)
-                finish, report = (
-                    self._finish_of(request, FinishReason.LENGTH),
-                    request.take_report(self.weights.version),
-                )
-                self.outputs.append(Output(request.id, request.sample, (), (), finish, report, embedding))
+                self._end_with_embedding(request, embedding)
 
     # Progress
 
@@ -193,6 +188,11 @@ class Scheduler:
             self.move(request, Stage.HELD)
         else:
             self.finish(request, FinishReason.LENGTH)
+
+    def _end_with_embedding(self, request: Request, embedding: bytes) -> None:
+        self._end(request)
+        finish, report = self._finish_of(request, FinishReason.LENGTH), request.take_report(self.weights.version)
+        self.outputs.append(Output(request.id, request.sample, finish=finish, report=report, embedding=embedding))
 
     def _commit(self, request: Request, tokens: tuple[int, ...], logprobs: tuple[Logprob, ...]) -> None:
         generated = len(request.tokens) - request.prompt_length

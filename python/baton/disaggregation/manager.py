@@ -1,36 +1,25 @@
 """Does the talking of a worker's hand-offs, and has its ranks move the bytes. The step loop never waits on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from baton.args import ServerArgs
-from baton.core.handoff.io import Effect, PeerEvent
+from baton.core.handoff.io import Effect
 from baton.core.handoff.protocol import ProtocolError
 from baton.disaggregation.acceptor import Acceptor
 from baton.disaggregation.context import Context
 from baton.disaggregation.dialer import Dialer
-from baton.disaggregation.identity import Identity
 from baton.net import listen
-from baton.rpc import Caller
 from baton.tasks import spawn
-from baton.trust import warn_if_exposed
 
 
 class Manager:
-    def __init__(
-        self,
-        args: ServerArgs,
-        identity: Identity,
-        movers: Sequence[Sequence[Caller]],
-        post: Callable[[PeerEvent], None],
-    ) -> None:
-        warn_if_exposed(args.host, args.peer_secret)
-        timeout_s, checksums = args.disaggregation_peer_timeout, args.disaggregation_enable_kv_checksum
-        self._context = Context(identity, movers, post, timeout_s, checksums, args.peer_secret)
-        self._end = Acceptor(self._context) if args.disaggregation_mode == "prefill" else Dialer(self._context)
+    def __init__(self, context: Context, listening_host: str | None) -> None:
+        """A prefill worker's listens, and a decode worker's dials."""
+        self._context = context
+        self._end: Acceptor | Dialer = Dialer(context)
         self.port: int | None = None
-        if isinstance(self._end, Acceptor):
-            listener = listen(args.host, 0, "--host")
-            self.port = listener.getsockname()[1]
+        if listening_host is not None:
+            listener = listen(listening_host, 0, "--host")
+            self._end, self.port = Acceptor(context), listener.getsockname()[1]
             spawn(self._end.listen(listener))
 
     def apply(self, effects: Sequence[Effect]) -> None:

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from baton.args import ServerArgs
 from baton.core.config import CoreConfig
+from baton.core.dp_rank import DpRank
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import StepResult
-from baton.core.worker import Worker
 from baton.disaggregation.identity import fingerprint
 from baton.disaggregation.mover import Mover
 from baton.disaggregation.transports.base import TransportError, TransportOptions
@@ -27,7 +27,8 @@ from baton.executor.arena import Arena
 from baton.executor.build import Built, build_executor
 from baton.executor.device import choose_device, collective_backend, pci_bus_id
 from baton.executor.executor import Executor
-from baton.models.config import read_config
+from baton.models.config import ModelConfig, read_config
+from baton.modes import Mode
 from baton.net import advertised_host, interface_of
 from baton.parallel.affinity import bind_to_numa_node, nearest_ib_devices
 from baton.parallel.mesh import Meeting, Mesh, join_mesh
@@ -57,49 +58,52 @@ def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assemb
     if bus_id := pci_bus_id(device):
         bind_to_numa_node(bus_id)
     nics = nearest_ib_devices(args.disaggregation_ib_device, device.index, bus_id, local_rank)
-    mesh = Mesh(place)
-    if place.topology.ranks > 1:
-        interface = interface_of(lines.own_address)
-        meeting = Meeting(lines.meeting_host, meeting_port, lines.meeting_listener, interface, args.dist_timeout)
-        mesh = join_mesh(place, meeting, device, collective_backend(args, device))
+    mesh = _mesh(args, place, device, lines, meeting_port)
     try:
         built = build_executor(args, config, folder, mesh=mesh, vocabulary=start.vocabulary)
         if not args.skip_server_warmup:
             _warm_up(built.executor, built.core_config)
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory; free it, or lower --mem-fraction-static.") from None
-    if built.executor.guides is not None and args.disaggregation_mode != "prefill" and not args.is_embedding:
+    if built.executor.guides is not None and args.mode is not Mode.PREFILL and not args.is_embedding:
         built.executor.guides.warm_up()
     if built.meter is not None:
         built.meter.reset()
 
+    host = advertised_host(args.host) if args.node_rank and args.mode is Mode.PREFILL else None
+    mover = _mover(args, built.executor.arena, nics, host) if args.mode.hands_off else None
+    answers = place.is_last_stage and place.shard.index == 0
+    return Assembled(built, mover, Chores(args, built, place), _describe(start, config, built, host), answers)
+
+
+def _mesh(args: ServerArgs, place: Place, device: torch.device, lines: Lines, meeting_port: int) -> Mesh:
+    if place.topology.ranks == 1:
+        return Mesh(place)
+    interface = interface_of(lines.own_address)
+    meeting = Meeting(lines.meeting_host, meeting_port, lines.meeting_listener, interface, args.dist_timeout)
+    return join_mesh(place, meeting, device, collective_backend(args, device))
+
+
+def _describe(start: Start, config: ModelConfig, built: Built, host: str | None) -> Loaded:
+    layout = built.executor.arena.layout
     settings = {
         "dtype": built.choices["dtype"],
         "kv_cache_dtype": built.choices["kv_cache_dtype"],
-        "mamba_ssm_dtype": args.mamba_ssm_dtype if config.delta else "none",
-        "quantization": "fp8" if config.fp8_block else args.quantization or "none",
+        "mamba_ssm_dtype": start.args.mamba_ssm_dtype if config.delta else "none",
+        "quantization": "fp8" if config.fp8_block else start.args.quantization or "none",
     }
-    arena = built.executor.arena
-    host = advertised_host(args.host) if args.node_rank and args.disaggregation_mode == "prefill" else None
-    mover = None if args.disaggregation_mode == "null" else _mover(args, arena, nics, host)
-    loaded = Loaded(
-        arena.layout, built.core_config, built.choices, fingerprint(config, settings), host, _extras(start, built)
-    )
-    return Assembled(
-        built, mover, Chores(args, built, place), loaded, answers=place.is_last_stage and place.shard.index == 0
-    )
-
-
-def _extras(start: Start, built: Built) -> dict[str, str]:
-    fields = ", ".join(field.name for field in built.executor.arena.layout.groups[0].fields)
-    tokenizer = hashlib.sha256(start.vocabulary.tokenizer_json.encode()).hexdigest()[:16]
-    return {"weights": built.updater.digest, "tokenizer": tokenizer, "cache fields": fields}
+    extras = {
+        "weights": built.updater.digest,
+        "tokenizer": hashlib.sha256(start.vocabulary.tokenizer_json.encode()).hexdigest()[:16],
+        "cache fields": ", ".join(field.name for field in layout.groups[0].fields),
+    }
+    return Loaded(layout, built.core_config, built.choices, fingerprint(config, settings), host, extras)
 
 
 def _mover(args: ServerArgs, arena: Arena, nics: tuple[str, ...], host: str | None) -> Mover:
     memory, backend = TensorMemory(arena.blocks.view(-1)), args.disaggregation_transfer_backend
     timeout_s = args.disaggregation_peer_timeout
-    options = TransportOptions(args.disaggregation_mode == "prefill", args.host, advertised_host(args.host), nics)
+    options = TransportOptions(args.mode is Mode.PREFILL, args.host, advertised_host(args.host), nics)
     try:
         return Mover(arena.layout, memory, partial(open_transports, backend, memory, options), host, timeout_s)
     except TransportError as error:
@@ -116,13 +120,11 @@ def _warm_up(executor: Executor, config: CoreConfig) -> None:
     for number, length in enumerate(lengths):
         params = SamplingParams(4, top_k=2, top_logprobs=1, repetition_penalty=1.1) if number else SamplingParams(4)
         params = replace(params, max_new_tokens=min(params.max_new_tokens, config.context_length - 1))
-        worker = Worker(executor.arena.layout, config)
-        worker.handle(Submit(0, [0] * max(1, min(length, config.context_length - 4)), params, n=2))
-        while (plan := worker.plan()) is not None:
+        core = DpRank(executor.arena.layout, config)
+        core.handle(Submit(0, [0] * max(1, min(length, config.context_length - 4)), params, n=2))
+        while (plan := core.plan()) is not None:
             executor.launch(plan)()
             spans = [span for span in plan.spans if span.samples]
             drafts = ((0,) * plan.proposes,) * len(spans)
-            worker.handle(
-                StepResult([(0,) * (1 + min(1, span.drafts)) for span in spans], [()] * len(spans), (), drafts)
-            )
+            core.handle(StepResult([(0,) * (1 + min(1, span.drafts)) for span in spans], [()] * len(spans), (), drafts))
     executor.target.replays, executor.target.prompt_tokens = 0, prompt_tokens

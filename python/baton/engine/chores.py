@@ -82,7 +82,10 @@ class Chores:
 
 def _name_in_traces(args: ServerArgs, place: Place) -> str:
     topology = place.topology
-    parts = [args.disaggregation_mode] * (args.disaggregation_mode != "null") + [f"TP-{place.rank % topology.tp}"]
-    return "-".join(
-        parts + [f"DP-{place.dp_rank}"] * (topology.dp_ranks > 1) + [f"PP-{place.stage}"] * (topology.pp > 1)
+    parts = (
+        (args.mode.value, args.mode.hands_off),
+        (f"TP-{place.rank % topology.tp}", True),
+        (f"DP-{place.dp_rank}", topology.dp_ranks > 1),
+        (f"PP-{place.stage}", topology.pp > 1),
     )
+    return "-".join(part for part, is_shown in parts if is_shown)

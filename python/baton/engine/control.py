@@ -83,8 +83,8 @@ class Control:
             case control.Pause(mode):
                 self._is_paused = True
                 await self._stand_still()
-                for worker in self._core.workers if mode is PauseMode.RETRACT else ():
-                    worker.retract()
+                if mode is PauseMode.RETRACT:
+                    self._core.retract()
             case control.Continue():
                 self._is_paused = False
             case control.Release(memory):
@@ -126,8 +126,8 @@ class Control:
     async def _update(self, order: ChangeWeights) -> None:
         old = self._core.weights
         digest = old.digest if order.source is None else await self._replace(order.source)
-        for worker in () if self._is_halted else self._core.workers:
-            worker.retract()  # what has been fetched since is of the old weights
+        if not self._is_halted:
+            self._core.retract()  # what has been fetched since is of the old weights
         self._core.change_weights(Weights(old.version if order.version is None else order.version, digest))
         self._is_paused |= order.keeps_pause
         logger.info("The weights are now %s", self._core.weights)
@@ -166,15 +166,14 @@ class Control:
         self._released = memory
 
     async def _vacate(self) -> None:
-        for worker in self._core.workers:
-            worker.vacate()
+        self._core.vacate()
         if self._manager is None:
             return
         await self._loop.until(lambda: True)  # sends the Cancels
         self._manager.hang_up("this worker has released its cache")
         try:
             async with asyncio.timeout(_READS_TIMEOUT_S):
-                await self._loop.until(lambda: not any(worker.importer.is_reading for worker in self._core.workers))
+                await self._loop.until(lambda: not self._core.is_reading)
         except TimeoutError:
             raise RequestError("A read from a frozen prefill worker may still land in the cache.") from None
         await _all_done([rank.orders.call(CloseTransports(), Done) for rank in self._ranks])

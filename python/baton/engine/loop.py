@@ -179,8 +179,8 @@ class StepLoop:
             )
         update = Update(
             outputs=self._core.take_outputs(),
-            loads=[worker.load() for worker in self._core.workers],
-            counters=[replace(w.counters(), graph_steps=self._graph_steps[w.dp_rank]) for w in self._core.workers],
+            loads=self._core.loads(),
+            counters=[replace(r.counters(), graph_steps=self._graph_steps[r.dp_rank]) for r in self._core.ranks],
             ranks=self._reports,
             transfers=journal.transfers,
             failures=journal.failures,
@@ -197,7 +197,7 @@ class StepLoop:
 
     def _discard_grammars(self, ids: set[int]) -> None:
         for id in ids:
-            if not any(worker.has_request(id) for worker in self._core.workers):
+            if not self._core.has_request(id):
                 self._constrained.remove(id)
                 for rank in self._orders:
                     rank.tell(Discard(id))

@@ -6,6 +6,7 @@ import secrets
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import uvloop
 import zmq
@@ -15,6 +16,7 @@ from baton.args import ServerArgs
 from baton.core.data_parallel import DataParallel
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Weights
+from baton.disaggregation.context import Context
 from baton.disaggregation.identity import Identity
 from baton.engine import wire
 from baton.engine.child import die, run_child
@@ -23,14 +25,18 @@ from baton.engine.loop import StepLoop
 from baton.engine.pulse import Pulse
 from baton.engine.roll_call import Rank, RollCall
 from baton.errors import StartupError
-from baton.logs import configure_logging
+from baton.modes import Mode
 from baton.tasks import on_fault, spawn
+from baton.trust import warn_if_exposed
+
+if TYPE_CHECKING:
+    from baton.disaggregation.manager import Manager
 
 _NAME = "The engine"
 
 
 async def _run(folder: str, args: ServerArgs) -> None:
-    configure_logging(args.log_level, args.log_name)
+    args.start_logging(args.log_name)
     on_fault(asyncio.get_running_loop(), partial(die, _NAME))
     replies, commands = wire.open_sockets(zmq.Context(), folder, "replies", "commands")
 
@@ -70,18 +76,27 @@ def _assemble(
     steppers, heartbeat_s = [[rank.steps for rank in group] for group in members], min(1.0, args.watchdog_timeout / 4)
     loop = StepLoop(core, steppers, [rank.orders for rank in ranks], pulse, reply, heartbeat_s)
     manager = None
-    if args.disaggregation_mode == "null":
-        spawn(pulse.watch(lambda: loop.is_busy, lambda: None))
-    else:
-        from baton.disaggregation.manager import Manager  # spares other workers the import of an HTTP client
-
-        manager = Manager(args, identity, [[rank.orders for rank in group] for group in members], loop.post)
-        loop.to_manager = manager.apply
+    if args.mode.hands_off:
+        manager = _manager(args, identity, members, loop)
         hang_up = partial(manager.hang_up, "a rank of this worker has gone silent")
         spawn(pulse.watch(lambda: loop.is_busy or manager.has_links, hang_up))
-    loads = [worker.load() for worker in core.workers]
-    ready = wire.Ready(identity, manager.port if manager else None, first.config.context_length, first.choices, loads)
+    else:
+        spawn(pulse.watch(lambda: loop.is_busy, lambda: None))
+    port = manager.port if manager else None
+    ready = wire.Ready(identity, port, first.config.context_length, first.choices, core.loads())
     return loop, Control(core, loop, ranks, manager, args.dist_timeout), ready
+
+
+def _manager(args: ServerArgs, identity: Identity, members: list[list[Rank]], loop: StepLoop) -> "Manager":
+    from baton.disaggregation.manager import Manager  # spares other workers the import of an HTTP client
+
+    warn_if_exposed(args.host, args.peer_secret)
+    movers = [[rank.orders for rank in group] for group in members]
+    timeout_s, checksums = args.disaggregation_peer_timeout, args.disaggregation_enable_kv_checksum
+    context = Context(identity, movers, loop.post, timeout_s, checksums, args.peer_secret)
+    manager = Manager(context, args.host if args.mode is Mode.PREFILL else None)
+    loop.to_manager = manager.apply
+    return manager
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from baton.core.config import CoreConfig
 from baton.executor.capture import Capture, CudaCapture, Recorder
 from baton.executor.device import collective_backend
 from baton.models.base import Blueprint
+from baton.modes import Mode
 
 _MOST_DRAFT_TOKENS = 512
 
@@ -28,10 +29,7 @@ def plan_graphs(
         return GraphPlan()
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
     takes_prompts = blueprint.config.delta is None and blueprint.place.topology.dp == 1
-    prompt_tokens, is_prefill = (
-        args.cuda_graph_max_prefill_tokens * takes_prompts,
-        args.disaggregation_mode == "prefill",
-    )
+    prompt_tokens, is_prefill = args.cuda_graph_max_prefill_tokens * takes_prompts, args.mode is Mode.PREFILL
     tokens = min(args.cuda_graph_max_bs, prompt_tokens if is_prefill else config.max_running)
     if args.most_drafts and not is_prefill:
         # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.

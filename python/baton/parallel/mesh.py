@@ -38,23 +38,24 @@ class Meeting:
     timeout_s: float
 
 
-def join_mesh(place: Place, meeting: Meeting, device: torch.device, backend: str) -> Mesh:
-    topology, timeout = place.topology, timedelta(seconds=meeting.timeout_s)
+def _meet(place: Place, meeting: Meeting, device: torch.device, backend: str) -> None:
+    ranks, timeout = place.topology.ranks, timedelta(seconds=meeting.timeout_s)
     if meeting.interface is not None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={meeting.interface}")  # or it would be a prefix
     listen_fd = meeting.listener.detach() if meeting.listener else None
     store = dist.TCPStore(  # type: ignore[attr-defined]
-        meeting.host, meeting.port, topology.ranks, place.rank == 0, timeout, master_listen_fd=listen_fd
+        meeting.host, meeting.port, ranks, place.rank == 0, timeout, master_listen_fd=listen_fd
     )
+    device_id = device if backend == "nccl" else None
     dist.init_process_group(
-        backend,
-        store=store,
-        rank=place.rank,
-        world_size=topology.ranks,
-        timeout=timeout,
-        device_id=device if backend == "nccl" else None,
+        backend, store=store, rank=place.rank, world_size=ranks, timeout=timeout, device_id=device_id
     )
+
+
+def join_mesh(place: Place, meeting: Meeting, device: torch.device, backend: str) -> Mesh:
+    _meet(place, meeting, device, backend)
+    topology, timeout = place.topology, timedelta(seconds=meeting.timeout_s)
     made: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     def split(key: Callable[[Place], tuple[int, ...]]) -> Group:

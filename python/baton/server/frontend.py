@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from baton.core.messages import Abort, Counters, Finish, FinishReason, Output, Prefill, Sink, Submit
 from baton.engine.wire import Update
 from baton.errors import RequestError
+from baton.modes import Mode
 from baton.server import checks
 from baton.server.backend import Backend
 from baton.server.backlog import MAX_QUEUED, Backlog
@@ -19,7 +20,8 @@ from baton.server.encoding import encode_text, without_excess
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import Setup
 from baton.server.job import Delta, Job
-from baton.server.observe.observer import Observer, Origin
+from baton.server.observe.observer import Observer
+from baton.server.observe.record import Origin
 from baton.server.pacing import paced
 from baton.server.text.files import TextFiles
 from baton.server.text.renderer import ChatRenderer
@@ -27,14 +29,16 @@ from baton.server.text.template import ChatTemplate
 from baton.server.text.tokenizer import Tokenizer
 from baton.server.writer import Mailbox, Writer
 
+DRAIN_PAUSE_LIMIT_S = 60  # a trainer's update ends sooner, and a trainer that has died never continues
+_DRAIN_POLL_S = 0.05
+
 
 @dataclass(frozen=True)
 class FrontendOptions:
-    mode: str = "null"  # only a prefill or a decode worker heeds a request's bootstrap fields
+    mode: Mode = Mode.UNIFIED  # only a prefill or a decode worker heeds a request's bootstrap fields
     default_bootstrap_port: int = 8998
     allowed_peers: tuple[str, ...] = ()
     random_seed: int | None = None
-    is_gateway: bool = False
     priority_sign: int = 0  # 1 puts high priorities first, -1 low ones, and 0 ignores them
     max_queued: int = MAX_QUEUED
     check_workers: Callable[[], None] = lambda: None  # a gateway's raises while none has room in its queue
@@ -56,8 +60,7 @@ class Frontend:
         self.mode = options.mode
         self.default_bootstrap_port = options.default_bootstrap_port
         self._allowed_peers = options.allowed_peers
-        self._is_gateway = options.is_gateway
-        self._priority_sign = 1 if options.is_gateway else options.priority_sign  # that is for the workers to decide
+        self._priority_sign = 1 if self.mode is Mode.GATEWAY else options.priority_sign  # which leaves it to workers
         self._backlog = Backlog(options.max_queued)
         self._check_workers = options.check_workers
         self._seeds = random.Random(options.random_seed)
@@ -85,14 +88,17 @@ class Frontend:
     def dp_ranks(self) -> int:
         return len(self.backend.loads)
 
-    async def drain(self) -> None:
-        """Refuses new requests, and returns when the streams and hand-offs in progress have ended."""
+    async def drain(self) -> bool:
+        """Refuses new requests, and waits for the streams and hand-offs in progress. False if a pause outlasts it."""
         self._is_draining = True
         self.backend.drain()
-        while True:
-            await asyncio.sleep(0.05)  # first, so that what was checked a moment ago can still begin
+        paused_s = 0.0
+        while paused_s < DRAIN_PAUSE_LIMIT_S:
+            await asyncio.sleep(_DRAIN_POLL_S)  # first, so that what was checked a moment ago can still begin
             if not self.backend.is_busy:
-                return
+                return True
+            paused_s = paused_s + _DRAIN_POLL_S if self.backend.is_paused else 0.0
+        return False
 
     def close(self) -> None:
         self.grammars.close()
@@ -120,7 +126,7 @@ class Frontend:
         """Checks the jobs of a request, and keeps their places in the queue for `generate`."""
         async for job in paced(jobs):
             checks.check_job(job, self.card)
-            if self._is_gateway:
+            if self.mode is Mode.GATEWAY:
                 checks.refuse_dp_ranks(job)
             prefill_ranks = self.dp_ranks if self._is_head_start(job) else checks.MAX_DP_RANKS
             checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
@@ -203,13 +209,13 @@ class Frontend:
         if self._is_head_start(job):
             params = replace(params, max_new_tokens=0, min_new_tokens=0)  # the reply takes no room here
         source = None
-        if job.bootstrap is not None and self.mode == "decode":
+        if job.bootstrap is not None and self.mode is Mode.DECODE:
             source = replace(job.bootstrap, dp_rank=job.prefill_dp_rank)
         dp_rank = self._dp_rank(job)
         return Submit(0, job.prompt, params, job.n, job.cache_salt, source, dp_rank=dp_rank, priority=job.priority)
 
     def _is_head_start(self, job: Job) -> bool:
-        return job.bootstrap is not None and self.mode == "prefill"
+        return job.bootstrap is not None and self.mode is Mode.PREFILL
 
     def _dp_rank(self, job: Job) -> int | None:
         """A router may send one body to both workers. If that names prefill's rank, the other is decode's."""

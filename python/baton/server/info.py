@@ -42,7 +42,7 @@ def model_info(frontend: Frontend) -> Json:
         "preferred_sampling_params": card.preferred_sampling or None,
         "weight_version": frontend.backend.weight_version,
         "load_format": card.load_format,
-        "disaggregation_mode": frontend.mode,
+        "disaggregation_mode": frontend.mode.flag,
         "tool_call_parser": card.tool_call_parser,
         "reasoning_parser": card.reasoning_parser,
     }
@@ -118,7 +118,7 @@ def _long_load(frontend: Frontend, load: Load, tokens_per_s: float) -> Json:
         "cache_hit_rate": frontend.metrics.throughput.cache_hit_rate,
         "utilization": load.running / max(1, load.max_running),
         "disaggregation": {
-            "mode": frontend.mode,
+            "mode": frontend.mode.flag,
             "prefill_bootstrap_queue_reqs": load.unwanted,
             "prefill_inflight_queue_reqs": load.exporting,
             "decode_prealloc_queue_reqs": load.awaiting_blocks,

@@ -21,6 +21,7 @@ from baton.grammar import Vocabulary
 from baton.models.config import ModelConfig, read_config
 from baton.models.sizing import check_topology
 from baton.models.source import locate, locate_draft
+from baton.modes import Mode
 from baton.net import listen
 from baton.server.api.preferred import read_preferred
 from baton.server.card import ModelCard
@@ -45,10 +46,10 @@ class LocalWorker:
 async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
     if args.node_rank:
         raise StartupError("Only node 0 takes requests; start the others with `python -m launch_server`.")
-    args = _with_role(args)
+    args = _with_usable_mode(args)
     async with AsyncExitStack() as stack:
         bootstrap_listener = None
-        if args.disaggregation_mode == "prefill":
+        if args.mode is Mode.PREFILL:
             port, flag = args.disaggregation_bootstrap_port, "--disaggregation-bootstrap-port"
             bootstrap_listener = stack.enter_context(listen(args.host, port, flag))
         engine = await stack.enter_async_context(EngineClient.spawn(args))
@@ -57,8 +58,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
         ready = await engine.start(start)
 
         card = structs.replace(card, context_length=ready.context_length)
-        engine_type = args.disaggregation_mode.replace("null", "unified")
-        metrics = Metrics(card.served_model_name, engine_type, engine, args.topology)
+        metrics = Metrics(card.served_model_name, args.mode, engine, args.topology)
         observer = Observer(metrics, ObserverOptions.of(args, args.decode_log_interval))
         frontend = Frontend(engine, card, text, observer, _frontend_options(args))
         engine.on_update = frontend.observe_engine
@@ -76,22 +76,22 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
 @asynccontextmanager
 async def start_other_node(args: ServerArgs) -> AsyncIterator[Children]:
     """It has only ranks, which take their orders from node 0."""
-    args = _with_role(args)
+    args = _with_usable_mode(args)
     async with spawn_children(args) as children:
         children.start((await asyncio.to_thread(_read_model, args))[0])
         yield children
 
 
-def _with_role(args: ServerArgs) -> ServerArgs:
-    if args.is_embedding and args.disaggregation_mode != "null":
+def _with_usable_mode(args: ServerArgs) -> ServerArgs:
+    if args.is_embedding and args.mode.hands_off:
         logger.warning("--disaggregation-mode is ignored: an embedding is computed where it is answered")
-        return replace(args, disaggregation_mode="null")
+        return replace(args, disaggregation_mode=Mode.UNIFIED.flag)
     return args
 
 
 def _frontend_options(args: ServerArgs) -> FrontendOptions:
     return FrontendOptions(
-        mode=args.disaggregation_mode,
+        mode=args.mode,
         default_bootstrap_port=args.disaggregation_bootstrap_port,
         allowed_peers=comma_list(args.disaggregation_allowed_peers),
         random_seed=args.random_seed,

@@ -8,20 +8,17 @@ from dataclasses import replace
 from starlette.types import ASGIApp
 
 from baton.args import ServerArgs
-from baton.logs import configure_logging
 from baton.net import listen
 from baton.server.admin import admin_router
 from baton.server.app import build_app, shared_routers
 from baton.server.local import LocalWorker, start_other_node, start_worker
-from baton.server.observe.http_log import set_http_log_level
 from baton.server.relay import relay_router
 from baton.server.serve import Service, serve, supervise
 from baton.trust import Keys, take_keys
 
 
 async def run_node(args: ServerArgs) -> int:
-    configure_logging(args.log_level, args.log_name)
-    set_http_log_level(args.log_level_http)
+    args.start_logging(args.log_name)
     keys = take_keys(args.api_key, args.admin_api_key)
     args = replace(args, api_key=None, admin_api_key=None)  # the engine and the ranks get a copy of these
     if args.node_rank:

@@ -22,6 +22,7 @@ from baton.core.messages import (
 )
 from baton.disaggregation.identity import prove
 from baton.errors import RequestError
+from baton.modes import Mode
 from baton.server.card import ModelCard
 from baton.server.job import Refusal
 from baton.server.local import LocalWorker
@@ -35,7 +36,7 @@ class Greeting(Struct, frozen=True):
     card: ModelCard
     fingerprint: dict[str, str]
     weights: Weights
-    mode: str
+    mode: Mode
     bootstrap_port: int
     proof: bytes  # of the peers' secret, over the `nonce` in the query
 
@@ -156,13 +157,13 @@ class _Relay:
 
     def _checked(self, request: Submit | Prefill) -> Submit | Prefill:
         if isinstance(request, Prefill):
-            if self._frontend.mode != "prefill":
+            if self._frontend.mode is not Mode.PREFILL:
                 raise RequestError("This is not a prefill worker.")
             self._frontend.check_tokens(
                 Submit(0, request.prompt, SamplingParams(0), cache_salt=request.cache_salt, dp_rank=request.dp_rank)
             )
             return request
-        if self._frontend.mode != "decode":
+        if self._frontend.mode is not Mode.DECODE:
             request = replace(request, source=None)
         self._frontend.check_tokens(request)
         return request

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
@@ -17,6 +16,7 @@ import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from baton.command import allow_many_connections, report_failure
 from baton.errors import RequestError, StartupError
 from baton.logs import configure_logging
 from baton.net import http_url, listen
@@ -91,7 +91,9 @@ class Serving:
 
     async def drain(self) -> None:
         """A slow reader may still be far behind when its last token is generated."""
-        await self.service.frontend.drain()
+        if not await self.service.frontend.drain():
+            logger.warning("Generation is still paused, so the requests in progress end with errors")
+            return
         with suppress(TimeoutError):
             async with asyncio.timeout(_SLOW_READERS_S):
                 while self._switch.open_requests:
@@ -173,15 +175,13 @@ def run_main(main: Callable[[], Coroutine[Any, Any, int]]) -> NoReturn:
         try:
             status = await main()
         except StartupError as error:
-            print(f"error: {error}", file=sys.stderr)
-            status = 2
+            status = report_failure(error)
         except asyncio.CancelledError:
             status = 0
         sys.stdout.flush()
         os._exit(status)  # without waiting for a thread that may be in the middle of a download
 
     configure_logging()
-    with suppress(ValueError, OSError):  # every stream is a socket
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_connections()
     uvloop.run(guarded())
     raise AssertionError("unreachable")

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from baton.server.frontend import DRAIN_PAUSE_LIMIT_S
 from support.oracle import random_prompt
-from support.servers import events, greedy, in_parallel, wait_until
+from support.servers import Gateway, events, greedy, in_parallel, running, wait_until
 from support.stages import in_integration
 
 
@@ -111,3 +112,24 @@ def test_sigterm_waits_for_a_slow_reader(scene):
         *_, last = events(response)  # what a reader has fallen behind by comes in fewer events
         assert len(last["output_ids"]) == 400 and last["meta_info"]["finish_reason"]["type"] == "length"
     assert worker.process.wait(5) == 0
+
+
+@pytest.mark.stage("integration")
+@pytest.mark.parametrize("ends", ["worker", "gateway"])
+def test_a_pause_does_not_hold_up_a_drain_for_good(scene, ends):
+    workers = scene.workers("null", "null", max_total_tokens=4096)
+    with running(Gateway([], workers)) as gateway:
+        body = greedy(random_prompt(20, 0), 1500) | {"return_logprob": False}
+        stream = events(gateway.stream(body))
+        next(stream)
+        (paused,) = [worker for worker in workers if worker.load()["num_running_reqs"]]
+        assert paused.post("/pause_generation", {"mode": "in_place"}).ok
+        server = {"worker": paused, "gateway": gateway}[ends]
+        server.process.terminate()
+        assert server.process.wait(DRAIN_PAUSE_LIMIT_S + 30) == 0 and "still paused" in server.log
+        *_, last = stream
+        if ends == "gateway":
+            assert "error" in last
+        else:
+            assert last["output_ids"] == gateway.generate(body)["output_ids"]
+            assert gateway.metric("baton:resumed_streams_total") == 1

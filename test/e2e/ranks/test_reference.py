@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.args import ServerArgs, worker_parser
+from baton.args import ServerArgs, WorkerParser
 from baton.parallel.topology import Topology
 from support.drafts import with_mtp
 from support.netns import private_network
@@ -88,7 +88,7 @@ def check_chats(router, decode, oracle, new_tokens, tolerance):
 
 
 def test_the_commands_parse_unchanged():
-    prefill, decode = (ServerArgs(**worker_parser().read((BOTH + command).split())) for command in (PREFILL, DECODE))
+    prefill, decode = (ServerArgs(**WorkerParser().read((BOTH + command).split())) for command in (PREFILL, DECODE))
     assert (prefill.topology, decode.topology) == (Topology(tp=8, dp=8, ep=8), Topology(tp=8))
     assert (prefill.deepep_mode, decode.cuda_graph_max_bs) == ("normal", 128)
     assert (prefill.most_drafts, decode.most_drafts, decode.tool_call_parser) == (0, 2, "deepseekv3")

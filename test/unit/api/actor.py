@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from baton.core.messages import Finish, FinishReason, Load, Output, Weights
 from baton.grammar import new_matcher, open_vocabulary
+from baton.modes import Mode
 from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.observe.metrics import Metrics
@@ -43,7 +44,7 @@ class Stage:
     def __init__(self):
         files = text_files(template=TEMPLATE)
         self.frontend = Frontend(
-            self, CARD, files, Observer(Metrics("tiny", "unified", self), ObserverOptions()), FrontendOptions()
+            self, CARD, files, Observer(Metrics("tiny", Mode.UNIFIED, self), ObserverOptions()), FrontendOptions()
         )
         self.relay = relay_router(SimpleNamespace(frontend=self.frontend, engine=self, fingerprint={}), "")
         self._vocabulary = open_vocabulary(files.tokenizer_json, VOCAB_SIZE, self.frontend.tokenizer.eos_token_ids)

@@ -48,7 +48,7 @@ def admitted_by(method, path):
 
 def test_every_route_asks_for_its_key_and_tells_none(guarded, caplog):
     caplog.set_level(logging.DEBUG, "baton")
-    caplog.set_level(logging.DEBUG, "baton.server.observe.http_log")
+    caplog.set_level(logging.DEBUG, "baton.http")
     told = []
     for method, path in guarded.routes():
         replies = {key: guarded.call(method, path, key, data="[]") for key in (None, "guess", SECRET, USER, ADMIN)}

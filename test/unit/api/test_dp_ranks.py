@@ -24,6 +24,7 @@ from baton.core.messages import (
 from baton.engine.wire import Update
 from baton.errors import RequestError
 from baton.flags import public_values
+from baton.modes import Mode
 from baton.parallel.topology import Topology
 from baton.server import info
 from baton.server.api.routes import ROUTES
@@ -64,7 +65,7 @@ def front_end(topology=FOUR, path=GENERATE, **options):
         backend,
         card,
         TEXT,
-        Observer(Metrics("tiny", "unified", backend, topology), ObserverOptions()),
+        Observer(Metrics("tiny", Mode.UNIFIED, backend, topology), ObserverOptions()),
         FrontendOptions(**options),
     )
 
@@ -107,28 +108,28 @@ def test_a_rank_that_does_not_exist_is_told_the_range(path, name):
 
 
 def test_decode_passes_on_any_sane_rank_of_prefill():
-    submit = sent(HAND_OFF | {"routed_dp_rank": 1, "disagg_prefill_dp_rank": 2**31 - 1}, mode="decode")
+    submit = sent(HAND_OFF | {"routed_dp_rank": 1, "disagg_prefill_dp_rank": 2**31 - 1}, mode=Mode.DECODE)
     assert (submit.dp_rank, submit.source) == (1, Bootstrap("127.0.0.1", 1, 7, 2**31 - 1))
-    assert sent(HAND_OFF | {"routed_dp_rank": 1}, mode="decode").source.dp_rank is None
+    assert sent(HAND_OFF | {"routed_dp_rank": 1}, mode=Mode.DECODE).source.dp_rank is None
     for rank in (-1, 2**31):
-        assert refusal(HAND_OFF | {"disagg_prefill_dp_rank": rank}, mode="decode").param == "disagg_prefill_dp_rank"
+        assert refusal(HAND_OFF | {"disagg_prefill_dp_rank": rank}, mode=Mode.DECODE).param == "disagg_prefill_dp_rank"
 
 
 def test_prefill_leaves_the_routed_rank_to_decode_if_its_own_is_named():
-    assert sent(HAND_OFF | {"routed_dp_rank": 2}, mode="prefill") == Prefill(0, [0, 1], 7, dp_rank=2)
-    assert sent(HAND_OFF | {"routed_dp_rank": 7, "disagg_prefill_dp_rank": 0}, mode="prefill").dp_rank == 0
-    assert sent({"routed_dp_rank": 1, "disagg_prefill_dp_rank": 7}, mode="prefill").dp_rank == 1  # no hand-off
+    assert sent(HAND_OFF | {"routed_dp_rank": 2}, mode=Mode.PREFILL) == Prefill(0, [0, 1], 7, dp_rank=2)
+    assert sent(HAND_OFF | {"routed_dp_rank": 7, "disagg_prefill_dp_rank": 0}, mode=Mode.PREFILL).dp_rank == 0
+    assert sent({"routed_dp_rank": 1, "disagg_prefill_dp_rank": 7}, mode=Mode.PREFILL).dp_rank == 1  # no hand-off
     for name in ("routed_dp_rank", "disagg_prefill_dp_rank"):
-        error = refusal(HAND_OFF | {name: 4}, mode="prefill")
+        error = refusal(HAND_OFF | {name: 4}, mode=Mode.PREFILL)
         assert error.param == name and "from 0 to 3" in error.message
 
 
 @pytest.mark.parametrize("path", BODIES)
 @pytest.mark.parametrize("name", ["routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank"])
 def test_the_gateway_refuses_to_name_ranks(path, name):
-    error = refusal({name: 0}, path, is_gateway=True)
+    error = refusal({name: 0}, path, mode=Mode.GATEWAY)
     assert error.code == "unsupported_parameter" and name in error.message
-    assert sent({name: None}, path, is_gateway=True).dp_rank is None
+    assert sent({name: None}, path, mode=Mode.GATEWAY).dp_rank is None
 
 
 @pytest.mark.parametrize("fields", [{"dp_rank": 4}, {"source": Bootstrap("127.0.0.1", 1, 7, -1)}])

@@ -20,6 +20,7 @@ from baton.core.messages import (
     Submit,
 )
 from baton.errors import RequestError, StartupError
+from baton.modes import Mode
 from baton.server import backlog, checks, info, pacing
 from baton.server.api import chat, completions, embeddings, native, tokens
 from baton.server.api.preferred import read_preferred
@@ -46,7 +47,7 @@ class Puppet:
 
     def __init__(self, card=None, files=FILES, **options):
         self.requests, self.sinks = [], []
-        observer = Observer(Metrics("tiny", "unified", self), ObserverOptions())
+        observer = Observer(Metrics("tiny", Mode.UNIFIED, self), ObserverOptions())
         self.frontend = Frontend(self, replace(CARD, **card or {}), files, observer, FrontendOptions(**options))
 
     def open(self, request, sink):
@@ -162,14 +163,19 @@ def test_reasoning_tokens_are_those_of_the_block(markers, prompt, reasoning, ans
 
 
 def test_a_prefill_worker_leaves_the_scoring_of_a_prompt_to_decode():
-    puppet = Puppet(mode="prefill")
+    puppet = Puppet(mode=Mode.PREFILL)
     (event,) = puppet.events({"text": "hi", "return_logprob": True, "logprob_start_len": 0} | HAND_OFF)
     assert (event["meta_info"]["input_token_logprobs"], puppet.requests) == ([], [])
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({}, 0), ({"priority_sign": 1}, 5), ({"priority_sign": -1, "mode": "prefill"}, -5), ({"is_gateway": True}, 5)],
+    [
+        ({}, 0),
+        ({"priority_sign": 1}, 5),
+        ({"priority_sign": -1, "mode": Mode.PREFILL}, -5),
+        ({"mode": Mode.GATEWAY}, 5),
+    ],
 )
 def test_a_priority_counts_as_the_flags_say_also_when_it_is_relayed(options, expected):
     puppet = Puppet(**options)
@@ -377,3 +383,28 @@ def test_server_info_has_the_accept_length_once_drafts_were_verified():
     assert "avg_spec_accept_length" not in info.server_info(frontend, {})["internal_states"][0]
     frontend.counters = [Counters(verifications=4, accepted_drafts=6)]
     assert info.server_info(frontend, {})["internal_states"][0]["avg_spec_accept_length"] == 2.5
+
+
+@pytest.mark.parametrize(("paused_polls", "drains"), [(0, True), (2, True), (99, False)])
+def test_a_drain_outlasts_short_pauses_but_not_a_long_one(monkeypatch, paused_polls, drains):
+    class Pausing(Puppet):
+        """It is busy for twelve polls, and pauses again and again."""
+
+        polls = 0
+
+        @property
+        def is_busy(self):
+            self.polls += 1
+            return self.polls <= 12
+
+        @property
+        def is_paused(self):
+            return bool(self.polls % (paused_polls + 1))
+
+        def drain(self):
+            pass
+
+    monkeypatch.setattr("baton.server.frontend._DRAIN_POLL_S", 0.001)
+    monkeypatch.setattr("baton.server.frontend.DRAIN_PAUSE_LIMIT_S", 0.0035)
+    with closing(Pausing().frontend) as frontend:
+        assert asyncio.run(frontend.drain()) == drains

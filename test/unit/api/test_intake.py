@@ -136,7 +136,7 @@ def test_a_request_is_logged_on_demand_in_one_plain_line(worker, caplog):
     worker.call("GET", "/ping")
     worker.call("GET", "/ping")  # by now the first has ended
     assert not caplog.records
-    caplog.set_level(logging.INFO, "baton.server.observe.http_log")
+    caplog.set_level(logging.INFO, "baton.http")
     worker.call("GET", "/a%0A%1B[2J%25s" + "b" * 1000 + "?key=hidden")
     (line,) = wait_until(lambda: [message for message in caplog.messages if "404" in message and "/a" in message])
     assert line.startswith(r"127.0.0.1 GET '/a\n\x1b[2J%sbbb") and len(line) < 300 and "hidden" not in line

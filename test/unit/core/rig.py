@@ -3,12 +3,12 @@
 from collections import deque
 
 from baton.core.config import CoreConfig
+from baton.core.dp_rank import DpRank
 from baton.core.handoff.io import Dial, LinkUp, Read, ReadDone, Received, Send
 from baton.core.handoff.protocol import Confirmed, Offer, Want
 from baton.core.layout import FIRST_BLOCK, CacheGroup, Extent, Field, Layout
 from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.core.plan import StepResult
-from baton.core.worker import Worker
 
 PAGE_SIZE = 4
 SAMPLED = 999
@@ -35,15 +35,15 @@ class Rig:
             state = Field("state", (1,), (0,), 1, state_blocks * PAGE_SIZE)
             groups += (CacheGroup("state", (state,), recurrent=True, width=state_blocks),)
         self.layout = Layout(PAGE_SIZE, groups)
-        self.worker = Worker(self.layout, CoreConfig(blocks, 10_000, 100, **{"headroom_tokens": 0} | settings))
-        self.scheduler, self.pool = self.worker.scheduler, self.worker.scheduler.cache.pool
+        self.core = DpRank(self.layout, CoreConfig(blocks, 10_000, 100, **{"headroom_tokens": 0} | settings))
+        self.scheduler, self.pool = self.core.scheduler, self.core.scheduler.cache.pool
         self.outputs, self.effects, self.failures = [], [], []
         self._plans = deque()
-        self.worker.handle(LinkUp(DECODE, incoming=True))
+        self.core.handle(LinkUp(DECODE, incoming=True))
 
     def handle(self, *events):
         for event in events:
-            self.worker.handle(event)
+            self.core.handle(event)
         self._collect()
 
     def submit(self, id, tokens, new_tokens=1, **options):
@@ -54,7 +54,7 @@ class Rig:
         self.handle(Received(DECODE, Want(room, room, tokens, "", (have,))))
 
     def plan(self):
-        if (plan := self.worker.plan()) is not None:
+        if (plan := self.core.plan()) is not None:
             self._plans.append(plan)
         self._collect()
         return plan
@@ -112,7 +112,7 @@ class Rig:
         return len(self.scheduler.cache.radix.match("", tokens, len(tokens), None)[0][0]) * PAGE_SIZE
 
     def _collect(self):
-        journal = self.worker.take_journal()
+        journal = self.core.take_journal()
         self.effects += journal.effects
         self.failures += journal.failures
-        self.outputs += self.worker.take_outputs()
+        self.outputs += self.core.take_outputs()

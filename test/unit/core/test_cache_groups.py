@@ -41,7 +41,7 @@ def test_a_half_prefilled_prompt_parks_while_a_stream_runs_and_its_last_chunk_is
         rig.retire()
     assert [span.start for span in chunks] == [8, *(span.end for span in chunks[:-1])]
     assert [span.end for span in chunks if span.samples] == [30] == [chunks[-1].end]
-    assert deepest == depth and rig.worker.counters().retractions == 0
+    assert deepest == depth and rig.core.counters().retractions == 0
 
 
 def test_a_parked_prompt_displaces_a_fetched_request_that_waits_for_its_row():

@@ -33,9 +33,9 @@ def want(room, tokens, dp_rank=None):
 
 def place(core, event):
     """The rank that takes it as a new request, if any does."""
-    before = [rank.load().waiting for rank in core.workers]
+    before = [rank.load().waiting for rank in core.ranks]
     core.handle(event)
-    return next((rank.dp_rank for rank in core.workers if rank.load().waiting > before[rank.dp_rank]), None)
+    return next((rank.dp_rank for rank in core.ranks if rank.load().waiting > before[rank.dp_rank]), None)
 
 
 def retire(core, step):
@@ -121,7 +121,7 @@ def test_a_want_finds_the_rank_of_its_head_start(named):
     core.handle(want(7, prompt(1, 30), named))
     run(core)
     assert [offer.dp_rank for offer in sent(core, Offer)] == [2]
-    assert [rank.counters().prefill_tokens for rank in core.workers] == [0, 0, 29]
+    assert [rank.counters().prefill_tokens for rank in core.ranks] == [0, 0, 29]
 
 
 def test_a_late_head_start_finds_the_rank_of_its_want():
@@ -129,7 +129,7 @@ def test_a_late_head_start_finds_the_rank_of_its_want():
     core.handle(want(7, prompt(1, 30), 1))
     core.handle(Prefill(1, prompt(1, 30), room=7, dp_rank=2))
     run(core)
-    assert [rank.counters().prefill_tokens for rank in core.workers] == [0, 29, 0]
+    assert [rank.counters().prefill_tokens for rank in core.ranks] == [0, 29, 0]
     assert [output.id for output in core.take_outputs()] == [1]
 
 
@@ -161,7 +161,7 @@ def test_ranks_in_lockstep_run_equal_costs_and_so_fewer_tokens_of_a_long_prompt(
         core.handle(submit(id, prompt(id, 32), dp_rank=1))
     for _ in range(8):
         retire(core, step := core.plan())
-        config = core.workers[0].scheduler.config
+        config = core.ranks[0].scheduler.config
         long, short = (sum(cost(span.start, span.end, config) for span in plan.spans) for plan in step.values())
         assert long == pytest.approx(short, rel=0.15)
     assert step[0].together.tokens[0] < step[0].together.tokens[1] / 2

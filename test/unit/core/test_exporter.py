@@ -77,10 +77,10 @@ def test_a_head_start_that_nobody_wants_becomes_evictable_cache_after_a_time():
     rig = Rig(head_start_hold_s=2)
     rig.handle(Prefill(10, A, room=1))
     rig.run()
-    rig.worker.tick(1.9)
-    assert (rig.ended, rig.pool.held, rig.worker.deadline_s) == ([10], 3, 2)
-    rig.worker.tick(2)
-    assert (rig.pool.held, rig.cached(A), rig.worker.is_busy) == (0, 12, False)
+    rig.core.tick(1.9)
+    assert (rig.ended, rig.pool.held, rig.core.deadline_s) == ([10], 3, 2)
+    rig.core.tick(2)
+    assert (rig.pool.held, rig.cached(A), rig.core.is_busy) == (0, 12, False)
 
 
 def test_a_want_replaces_a_head_start_that_was_tokenized_differently():
@@ -103,7 +103,7 @@ def test_aborting_a_head_start_leaves_a_wanted_prompt_running():
 def test_a_tombstone_stops_a_late_head_start_until_it_expires(late_s, steps):
     rig = Rig(tombstone_s=30)
     rig.handle(Received(DECODE, Cancel(7, 1, "nothing is needed")))
-    rig.worker.tick(late_s)
+    rig.core.tick(late_s)
     rig.handle(Prefill(10, A, room=1))
     assert (len(rig.run()), rig.ended) == (steps, [10])
 
@@ -120,7 +120,7 @@ def test_a_lease_that_was_dropped_with_its_link_is_never_confirmed():
 def test_a_draining_worker_takes_only_prompts_that_have_a_head_start():
     rig = Rig()
     rig.handle(Prefill(10, A, room=1))
-    rig.worker.drain()
+    rig.core.drain()
     rig.want(1, A)
     rig.want(2, B)
     rig.run()
@@ -146,4 +146,4 @@ def test_an_illegal_move_ends_the_link_and_its_leases(message):
     rig.step()
     rig.handle(Received(DECODE, message))
     assert [effect.link for effect in rig.of_kind(HangUp)] == [DECODE]
-    assert (rig.sent(Confirmed), rig.pool.held, rig.worker.is_busy) == ([], 0, False)
+    assert (rig.sent(Confirmed), rig.pool.held, rig.core.is_busy) == ([], 0, False)

@@ -87,9 +87,9 @@ def test_an_abandoned_read_keeps_its_blocks_and_the_fallback_takes_fresh_ones():
     lose(rig, link)
     (plan,) = rig.run()
     assert shapes(plan) == [(0, 13)] and not set(plan.pins) & set(read.targets[0].blocks)
-    assert (rig.worker.load().quarantined_tokens, rig.pool.held) == (12, 3)
+    assert (rig.core.load().quarantined_tokens, rig.pool.held) == (12, 3)
     rig.handle(ReadDone(read.id, 1))
-    assert (rig.worker.load().quarantined_tokens, rig.pool.held, rig.sent(Pulled)) == (0, 0, [])
+    assert (rig.core.load().quarantined_tokens, rig.pool.held, rig.sent(Pulled)) == (0, 0, [])
 
 
 def test_fallbacks_share_a_small_chunk_only_while_a_stream_runs():

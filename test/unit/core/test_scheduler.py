@@ -70,7 +70,7 @@ def test_a_flush_forgets_a_page_that_a_plan_still_pins():
     rig.step()
     assert rig.plan().copies
     rig.handle(Abort(0))
-    assert rig.worker.flush_cache()
+    assert rig.core.flush_cache()
     rig.retire()
     assert (rig.cached(prompt(0, 4)), rig.pool.evictable, rig.pool.held) == (0, 0, 0)
 
@@ -87,7 +87,7 @@ def test_a_prefix_hit_holds_only_its_window_even_beyond_an_evicted_page():
 def test_a_prompt_that_is_retracted_before_its_first_token_is_scored_again():
     rig, scored = Rig(chunk_tokens=4, depth=1), (Logprob(-1.0),) * 4
     rig.handle(Submit(0, prompt(0, 5), SamplingParams(1, top_logprobs=0, score_from=0)))
-    assert rig.worker.plan().scores == ((0, 0, 4),)
+    assert rig.core.plan().scores == ((0, 0, 4),)
     rig.handle(StepResult([], [], scores=(scored,)))
-    rig.worker.retract()
-    assert rig.worker.plan().scores == ((0, 0, 4),)
+    rig.core.retract()
+    assert rig.core.plan().scores == ((0, 0, 4),)

@@ -63,7 +63,7 @@ def test_a_head_proposes_its_plain_chain_cold_and_after_prefix_hits(checkpoint, 
     for prompts in WAVES:
         recorder.run(prompts, new_tokens=4)
     recorder.check(plain_head(pair).drafts)
-    assert recorder.engine.worker.counters().cached_tokens
+    assert recorder.engine.core.counters().cached_tokens
 
 
 def test_a_standalone_draft_proposes_its_own_greedy_reply(checkpoint):
@@ -87,6 +87,6 @@ def test_a_good_head_is_accepted_and_goes_on_from_what_was_accepted(checkpoint, 
     recorder = Recorder(pair, **flags)
     recorder.run([random_prompt(30), random_prompt(37)], new_tokens=20)
     recorder.check(plain_head(pair).drafts)
-    counters = recorder.engine.worker.counters()
+    counters = recorder.engine.core.counters()
     assert counters.accepted_drafts / counters.verifications > 0.8  # by chance it would be 1 / 288
     assert bool(counters.retractions) == bool(flags)

@@ -66,7 +66,7 @@ def test_graphs_go_on_after_prefix_hits_and_retraction(checkpoint, family):
     oracle, prompts = oracle_for(checkpoint(family)), [random_prompt(6), random_prompt(4)]
     audit.engine.check_greedy(oracle, prompts[:1], [1], launch=audit)
     audit.engine.check_greedy(oracle, prompts, [14, 14], launch=audit)
-    counters = audit.engine.worker.counters()
+    counters = audit.engine.core.counters()
     assert counters.retractions > 0 and counters.cached_tokens > 0 and audit.graph_batches
 
 
@@ -131,7 +131,7 @@ def test_neither_sampling_nor_sharing_a_prompt_reads_from_the_device(checkpoint,
 def test_short_prompts_replay_the_decode_graphs(checkpoint, family):
     audit = Audit(triton_engine(checkpoint(family), cuda_graph_max_bs=16))
     audit.engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS[1:], [2, 2, 1], launch=audit)
-    assert audit.engine.executor.graph_steps == audit.engine.worker.counters().steps
+    assert audit.engine.executor.graph_steps == audit.engine.core.counters().steps
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -142,7 +142,7 @@ def test_plain_draws_replay_a_graph_and_give_the_same_tokens(checkpoint):
     for batch in (submits, submits[::-1][1:]):  # rows change hands
         fused, expected = audit.engine.run(batch, audit), plain.run(batch)
         assert all(fused[key].tokens == reply.tokens for key, reply in expected.items())
-    assert audit.engine.executor.sampler.graphs.replays == audit.engine.worker.counters().steps - 2  # but the prompts
+    assert audit.engine.executor.sampler.graphs.replays == audit.engine.core.counters().steps - 2  # but the prompts
 
 
 @pytest.mark.parametrize("graphs", [True, False])

@@ -74,7 +74,7 @@ def test_constrained_and_free_replies_share_steps(engine, checkpoint):
     assert re.fullmatch(PATTERN, text_of(model, replies[0, 0]))
     assert json.loads(text_of(model, replies[1, 1])).keys() == {"ok", "kind"}
     oracle_for(model).check_greedy(prompts[2], replies[2, 0].tokens, replies[2, 0].values)
-    counters = engine.worker.counters()
+    counters = engine.core.counters()
     assert bool(counters.retractions) == (engine.setting == "retraction")
     assert bool(counters.accepted_drafts) == (engine.setting == "drafts")
 
@@ -98,7 +98,7 @@ def test_accepted_drafts_are_masked_by_the_drafts_before_them(checkpoint):
     grammar = Grammar(LLMatcher.grammar_from_regex("([ab]1[cd]2){8}"))
     reply = engine.run([Submit(0, random_prompt(4), constrained(grammar))])[0, 0]
     assert reply.tokens == expected(model, random_prompt(4), grammar)
-    assert engine.worker.counters().accepted_drafts > 8
+    assert engine.core.counters().accepted_drafts > 8
 
 
 def test_a_complete_grammar_ends_a_reply_that_is_too_short(engine, checkpoint):

@@ -37,7 +37,7 @@ def test_family_matches_transformers(checkpoint, family, flags):
     engine = InlineEngine(checkpoint(family), **FLAGS[flags])
     for _ in ("cold", "with prefix hits"):
         engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
-    assert (engine.worker.counters().cached_tokens > 0) == (flags != "no-reuse")
+    assert (engine.core.counters().cached_tokens > 0) == (flags != "no-reuse")
 
 
 @pytest.mark.parametrize("family", covering(MODELS, quick=CACHE_KINDS))
@@ -46,9 +46,9 @@ def test_prefix_hits(checkpoint, family):
     has_state = family.startswith(("qwen3_5", "qwen3_next"))
 
     def cached_tokens(prompt):
-        before = engine.worker.counters().cached_tokens
+        before = engine.core.counters().cached_tokens
         engine.check_greedy(oracle, [prompt], [7])
-        return engine.worker.counters().cached_tokens - before
+        return engine.core.counters().cached_tokens - before
 
     opening = random_prompt(26)
     first = opening + random_prompt(17)
@@ -66,7 +66,7 @@ def test_retracted_requests_finish_right(checkpoint, family):
     flags = {"max_total_tokens": 24 if family == "mistral" else 32, "num_reserved_decode_tokens": 0}
     engine = InlineEngine(checkpoint(family), chunked_prefill_size=8, **flags)
     engine.check_greedy(oracle_for(checkpoint(family)), [random_prompt(3, seed) for seed in range(6)], [26] * 6)
-    assert engine.worker.counters().retractions > 0
+    assert engine.core.counters().retractions > 0
 
 
 @pytest.mark.parametrize("family", covering(MODELS, quick=CACHE_KINDS))
@@ -78,7 +78,7 @@ def test_samples_share_a_prompt_and_then_part(checkpoint, family):
     for (id, _), reply in replies.items():
         oracle.check_sampled(prompts[id], reply.tokens, reply.values)
     assert len({tuple(reply.tokens) for reply in replies.values()}) == 9
-    assert engine.worker.counters().prefill_tokens == sum(len(prompt) - 1 + 3 for prompt in prompts)
+    assert engine.core.counters().prefill_tokens == sum(len(prompt) - 1 + 3 for prompt in prompts)
 
 
 @pytest.mark.parametrize("family", covering(("mistral", "gemma3"), quick=["gemma3"]))

@@ -67,7 +67,7 @@ def test_an_fp8_cache(checkpoint, family):
     prompts = [random_prompt(length) for length in range(3, 24, 3)]
     for _ in ("cold", "with prefix hits"):
         oracle_for(checkpoint(family), Fp8CacheOracle).check_replies(greedy_replies(engine, prompts, [5] * 7))
-    assert engine.worker.counters().cached_tokens > 0
+    assert engine.core.counters().cached_tokens > 0
 
 
 @pytest.mark.parametrize("family", covering(HYBRIDS, quick=["qwen3_5"]))

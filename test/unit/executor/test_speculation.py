@@ -16,7 +16,7 @@ def own_draft(model, **flags):
 
 
 def accepted_share(engine):
-    counters = engine.worker.counters()
+    counters = engine.core.counters()
     return counters.accepted_drafts / (counters.decode_tokens - counters.verifications)
 
 
@@ -34,7 +34,7 @@ def test_a_model_that_drafts_for_itself_is_nearly_always_right(checkpoint, famil
     engine = own_draft(checkpoint(family), **flags)
     for _ in ("cold", "with prefix hits"):
         engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
-    assert accepted_share(engine) > 0.9 and engine.worker.counters().cached_tokens
+    assert accepted_share(engine) > 0.9 and engine.core.counters().cached_tokens
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_next"])
@@ -61,7 +61,7 @@ def test_rejected_drafts_leave_no_trace_in_samples_penalties_or_logprobs(checkpo
             [t for t, _ in entry.top] for entry in reply.logprobs
         ]
     assert 0.1 < accepted_share(engine) < 0.9
-    assert bool(engine.worker.counters().retractions) == bool(flags) or family == "qwen3_next"
+    assert bool(engine.core.counters().retractions) == bool(flags) or family == "qwen3_next"
 
 
 def test_a_sampled_reply_meets_the_same_noise_in_its_draft(checkpoint):
@@ -77,8 +77,8 @@ def test_a_reply_may_fill_the_context_and_the_pool(checkpoint):
 
 def test_a_draft_that_has_paused_catches_up_a_little_in_each_step(checkpoint, monkeypatch):
     engine, redrafts = own_draft(checkpoint(), disaggregation_fallback_chunk_size=4), []
-    plan = engine.worker.plan
-    monkeypatch.setattr(engine.worker, "plan", lambda: plan(None, 3 * (engine.worker.counters().steps >= 4)))
+    plan = engine.core.plan
+    monkeypatch.setattr(engine.core, "plan", lambda: plan(None, 3 * (engine.core.counters().steps >= 4)))
 
     def launch(plan):
         redrafts.append(sum(span.redraft[1] - span.redraft[0] for span in plan.spans if span.redraft))
@@ -86,5 +86,5 @@ def test_a_draft_that_has_paused_catches_up_a_little_in_each_step(checkpoint, mo
 
     engine.check_greedy(oracle_for(checkpoint()), PROMPTS[3:], [40, 40], launch=launch)
     assert max(redrafts) == 16 and sum(redrafts) > 62
-    counters = engine.worker.counters()
+    counters = engine.core.counters()
     assert counters.accepted_drafts > 2.6 * counters.verifications

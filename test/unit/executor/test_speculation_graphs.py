@@ -28,7 +28,7 @@ def test_verifying_and_drafting_replay_graphs_and_write_only_pinned_blocks(check
     flags = {"speculative_algorithm": algorithm, "speculative_num_steps": 2, "max_total_tokens": 96}
     flags["speculative_draft_model_path"] = None if algorithm == "NGRAM" else str(model)
     engine = InlineEngine(model, replay_by_calling, attention_backend="triton", cuda_graph_max_bs=2, **flags)
-    executor, pool = engine.executor, engine.worker.scheduler.cache.pool
+    executor, pool = engine.executor, engine.core.scheduler.cache.pool
 
     def launch(plan):
         before, graph_steps = executor.arena.blocks.clone(), executor.graph_steps
@@ -46,5 +46,5 @@ def test_verifying_and_drafting_replay_graphs_and_write_only_pinned_blocks(check
     drafted, plain = engine.run(submits, launch), InlineEngine(model).run(submits)
     for key, reply in plain.items():
         assert drafted[key].tokens == reply.tokens and drafted[key].values == pytest.approx(reply.values, abs=2e-4)
-    assert engine.worker.counters().accepted_drafts >= 4
+    assert engine.core.counters().accepted_drafts >= 4
     assert algorithm == "NGRAM" or executor.drafter._runner.replays

@@ -20,14 +20,14 @@ PROMPTS = [random_prompt(13)]
 def load(engine, folder):
     engine.built.updater.stage_checkpoint(folder, 1)
     engine.built.updater.commit()
-    engine.worker.flush_cache()
+    engine.core.flush_cache()
     return engine.built.updater.digest
 
 
 def send(engine, tensors):
     engine.built.updater.stage_tensors(tensors)
     engine.built.updater.commit()
-    engine.worker.flush_cache()
+    engine.core.flush_cache()
     return engine.built.updater.digest
 
 

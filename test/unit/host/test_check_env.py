@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from baton.args import worker_parser
+from baton.args import WorkerParser
 from baton.check_env import rdma_ports
 from baton.probes import PROBES, run_probes
 from support.servers import with_doubles
@@ -56,11 +56,11 @@ def test_probes_go_on_after_one_that_hangs_and_one_that_exits(tmp_path, monkeypa
 
 
 def test_every_back_end_has_a_probe():
-    usages = [usage for _, flags in worker_parser().sections() for usage, _ in flags]
+    usages = [usage for _, flags in WorkerParser().sections() for usage, _ in flags]
     for title, probes in PROBES.items():
         if flag := re.search(r"--[\w-]+", title):
             (usage,) = [usage for usage in usages if usage.startswith(f"{flag[0]} ")]
-            assert set(re.findall(r"\w+", usage.split()[-1])) - {"auto", "mooncake_tcp"} == probes.keys()
+            assert set(re.findall(r"\w+", usage.split()[-1])) - {"auto"} == probes.keys()
 
 
 def test_rdma_ports_are_read_from_sysfs(tmp_path):

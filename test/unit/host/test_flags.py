@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.args import ServerArgs, from_keywords, worker_parser
+from baton.args import ServerArgs, WorkerParser, from_keywords
 from baton.errors import StartupError
 
 # A command line, and the field that it sets.
@@ -149,7 +149,7 @@ NOTED_VARIABLES = [
     *("SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX", "SGLANG_TIMEOUT_KEEP_ALIVE", "SGLANG_HEALTH_CHECK_TIMEOUT"),
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION",
 ]
-PARSER = worker_parser()
+PARSER = WorkerParser()
 
 
 @pytest.fixture(autouse=True)

@@ -70,10 +70,10 @@ def latent_rope(kernels, n, heads, cache_dtype, interleaved):
     kernels.latent_rope_and_cache(q, kv, vector(n), torch.empty(8, 64), norm, 1e-6, interleaved, latents, vector(n))
 
 
-def latent_decode(kernels, n, heads, cache_dtype, firsts=None):
+def latent_decode(kernels, n, heads, cache_dtype, firsts=None, page_size=16):
     q = torch.empty(n, heads, 192, dtype=torch.bfloat16)
     q_latent, table = q.new_empty(heads, n, 512).transpose(0, 1), torch.empty(n, 16 * n + n % 2, dtype=torch.int32)
-    latents = caches(cache_dtype, 1, 16, 576)[0]
+    latents = caches(cache_dtype, 1, page_size, 576)[0]
     kernels.latent_decode(q_latent, q[..., 128:], latents, table, vector(n), vector(n), 0.1, firsts)
 
 
@@ -114,8 +114,9 @@ def wide_shapes(kernels):
     """Those that fill an SM: Gemma 3's windows, FP8 caches and DeepSeek-V3's heads."""
     attention(kernels, 2, torch.bfloat16, 16, 8, 16, 256, window=1024)
     attention(kernels, 2, torch.bfloat16, 16, 2, 16, 256, FP8)
-    latent_decode(kernels, 2, 128, torch.bfloat16)
-    latent_decode(kernels, 2, 128, FP8)
+    for page_size in (16, 64):
+        latent_decode(kernels, 2, 128, torch.bfloat16, page_size=page_size)
+        latent_decode(kernels, 2, 128, FP8, page_size=page_size)
 
 
 def from_first_positions(kernels, n):

@@ -4,7 +4,7 @@ import torch
 from baton_kernel.fp8 import quantize
 from baton_kernel.fp8_linear.reference import fp8_linear
 from baton_kernel.quantize_tokens.reference import quantize_tokens
-from support.stages import require
+from support.stages import missing, require
 from unit.kernels.cases import same_bits
 from unit.kernels.moe_cases import assert_rows_close, fused_module, scaled_mm, uneven_fp8
 
@@ -75,7 +75,7 @@ def test_cublas_fp8_linear(target, monkeypatch, small, real):
     if target.device == "cpu":
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     elif torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("cuBLAS has these scales only on Hopper")
+        missing("cuBLAS has these scales only on Hopper")
     tokens, outputs, depth = target.pick(small, real)
     x = uneven_fp8((tokens, depth), (1, 128), target.device).dequantize(target.dtype)
     weight, bias = uneven_fp8((outputs, depth), (128, 128), target.device, depth**-0.5), target.randn(outputs)

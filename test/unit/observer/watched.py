@@ -18,8 +18,10 @@ from baton.core.messages import (
     Transfer,
 )
 from baton.engine.wire import Update
+from baton.modes import Mode
 from baton.server.observe.metrics import Metrics
-from baton.server.observe.observer import Observer, ObserverOptions, Origin
+from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.observe.record import Origin
 
 TRANSFER = Transfer(tokens=6, size_bytes=2**21, alloc_s=0.125, bootstrap_s=0.25, latency_s=0.5)
 TIMELINE = (
@@ -38,7 +40,7 @@ class Watched:
     def __init__(self, clock, engine_type="decode", **options):
         self.clock = clock
         self.backend = SimpleNamespace(loads=[Load()])
-        self.metrics = Metrics("tiny", engine_type, self.backend)
+        self.metrics = Metrics("tiny", Mode(engine_type), self.backend)
         self.observer = Observer(self.metrics, ObserverOptions(**options))
         self.delivered = []
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import baton
-from baton.args import worker_parser
+from baton.args import WorkerParser
 from baton.cli import baton_parser
 from baton.launch_router import router_parser
 from unit.api import servers
@@ -30,7 +30,7 @@ def python_names():
 
 def flags():
     (commands,) = (action.choices for action in baton_parser()._actions if action.dest == "command")
-    for parser in (worker_parser(), router_parser(), *commands.values()):
+    for parser in (WorkerParser(), router_parser(), *commands.values()):
         yield from (f"{parser.prog} {flag}" for flag in parser._option_string_actions)
     for module in ("baton.bench_serving", "baton.compare"):
         usage = subprocess.check_output([sys.executable, "-m", module, "--help"], text=True)

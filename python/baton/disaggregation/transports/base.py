@@ -75,7 +75,7 @@ class Channel(Protocol):
         """Returns at once, and ends the open reads as soon as the transport can fence them."""
 
 
-class Share(Protocol):
+class Access(Protocol):
     """One peer's access to our memory."""
 
     @property
@@ -87,7 +87,7 @@ class Share(Protocol):
 
 
 @dataclass(frozen=True)
-class UnguardedShare:
+class UnguardedAccess:
     """For a transport whose reads do not pass through our code, so that they can be neither checked nor stopped."""
 
     description: bytes
@@ -97,12 +97,17 @@ class UnguardedShare:
 
 
 class Transport(Protocol):
-    """Built from (Memory, TransportOptions), which registers the memory."""
+    name: str
 
-    @property
-    def name(self) -> str: ...
+    def __init__(self, memory: Memory, options: TransportOptions) -> None:
+        """Registers the memory."""
 
-    def share(self, may_read: MayRead) -> Share:
+    @staticmethod
+    def probe() -> str:
+        """Loads what it needs, and opens no port. Raises why it cannot work on this host, or returns any remark."""
+        return ""
+
+    def share(self, may_read: MayRead) -> Access:
         """Called once for each peer. One that can enforce `may_read` asks it for each request, on any thread."""
 
     def connect(self, host: str, description: bytes) -> Channel:

@@ -5,6 +5,7 @@ allocated until the channel is closed.
 """
 
 import logging
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +13,15 @@ import msgspec
 import torch
 
 from baton.disaggregation.transports.base import (
+    Access,
     Channel,
     Copies,
     MayRead,
     Memory,
-    Share,
+    Transport,
     TransportError,
     TransportOptions,
-    UnguardedShare,
+    UnguardedAccess,
 )
 from baton.disaggregation.transports.channel import Channels, parse_description
 from baton.disaggregation.transports.cuda_driver import HANDLE_BYTES, CudaDevice
@@ -39,7 +41,7 @@ class CudaIpcDescription(msgspec.Struct, frozen=True):
     size_bytes: Annotated[int, msgspec.Meta(ge=0)]
 
 
-class CudaIpcTransport:
+class CudaIpcTransport(Transport):
     name = "cuda_ipc"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -52,8 +54,17 @@ class CudaIpcTransport:
         self._description = self._export() if options.serve else b""
         self._channels = Channels(memory.size_bytes)
 
-    def share(self, may_read: MayRead) -> Share:
-        return UnguardedShare(self._description)
+    @staticmethod
+    def probe() -> str:
+        CudaDevice(0)
+        try:
+            import_module("triton")
+        except (ImportError, OSError) as error:
+            raise TransportError(f"Triton does not load ({error}); it comes with baton-llm[cuda]") from error
+        return ""
+
+    def share(self, may_read: MayRead) -> Access:
+        return UnguardedAccess(self._description)
 
     def connect(self, host: str, description: bytes) -> Channel:
         peer = parse_description(description, CudaIpcDescription)

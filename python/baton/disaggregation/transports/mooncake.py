@@ -12,18 +12,19 @@ from typing import Annotated, Literal
 import msgspec
 
 from baton.disaggregation.transports.base import (
+    Access,
     Channel,
     Copies,
     MayRead,
     Memory,
-    Share,
+    Transport,
     TransportError,
     TransportOptions,
-    UnguardedShare,
+    UnguardedAccess,
 )
 from baton.disaggregation.transports.channel import Channels, Extent, parse_description
 from baton.disaggregation.transports.copies import cut
-from baton.disaggregation.transports.mooncake_engine import EnginePool, MooncakeEngine
+from baton.disaggregation.transports.mooncake_engine import EnginePool, MooncakeEngine, addresses_gpus, import_library
 from baton.disaggregation.transports.pipeline import PipelinedLink, poll_while
 
 # Pieces in flight to one peer. Those queued for a frozen TCP peer time out four at a time, so they are few.
@@ -41,7 +42,7 @@ class MooncakeDescription(msgspec.Struct, frozen=True):
     size_bytes: Extent
 
 
-class MooncakeTransport:
+class MooncakeTransport(Transport):
     name = "mooncake"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -58,8 +59,12 @@ class MooncakeTransport:
         self._lock = threading.Lock()
         self._incarnations: dict[tuple[str, int], list[bytes]] = {}
 
-    def share(self, may_read: MayRead) -> Share:
-        return UnguardedShare(msgspec.msgpack.encode(self._description) if self._serves else b"")
+    @staticmethod
+    def probe() -> str:
+        return "" if addresses_gpus(import_library()) else "host memory only; GPUs need baton-llm[mooncake]"
+
+    def share(self, may_read: MayRead) -> Access:
+        return UnguardedAccess(msgspec.msgpack.encode(self._description) if self._serves else b"")
 
     def connect(self, host: str, description: bytes) -> Channel:
         peer = parse_description(description, MooncakeDescription)

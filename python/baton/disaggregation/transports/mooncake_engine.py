@@ -40,6 +40,17 @@ def explain_import_error(error: ImportError) -> str:
     return f"Mooncake does not load ({cause}): install the one of {_EXTRAS} that fits this host"
 
 
+def import_library() -> Any:
+    try:
+        return importlib.import_module("mooncake.engine")
+    except ImportError as error:
+        raise TransportError(explain_import_error(error)) from error
+
+
+def addresses_gpus(library: Any) -> bool:
+    return bool(library.SUPPORT_CUDA or library.SUPPORT_HIP)
+
+
 def _silence(library: Any) -> None:
     """Even its quietest setting logs an error for each start and each failed piece, so this sets glog's own level."""
     with contextlib.suppress(ValueError):
@@ -56,13 +67,10 @@ def _load(memory: Memory, options: TransportOptions) -> Any:
         os.environ.pop("MC_FORCE_TCP", None)
     else:
         os.environ["MC_FORCE_TCP"] = "1"
-    try:
-        library = importlib.import_module("mooncake.engine")
-    except ImportError as error:
-        raise TransportError(explain_import_error(error)) from error
+    library = import_library()
     if os.environ["MC_LOG_LEVEL"] == "ERROR":
         _silence(library)
-    if memory.cuda_device is not None and not (library.SUPPORT_CUDA or library.SUPPORT_HIP):
+    if memory.cuda_device is not None and not addresses_gpus(library):
         raise TransportError(
             "this build of Mooncake cannot address GPU memory: "
             "replace it with baton-llm[mooncake] (CUDA 13) or baton-llm[mooncake-cuda12]"

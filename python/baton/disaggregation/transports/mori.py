@@ -14,14 +14,15 @@ import msgspec
 import numpy as np
 
 from baton.disaggregation.transports.base import (
+    Access,
     Channel,
     Copies,
     MayRead,
     Memory,
-    Share,
+    Transport,
     TransportError,
     TransportOptions,
-    UnguardedShare,
+    UnguardedAccess,
 )
 from baton.disaggregation.transports.channel import Channels, parse_description
 from baton.disaggregation.transports.copies import split
@@ -46,6 +47,10 @@ def _load(options: TransportOptions) -> Any:
     os.environ.setdefault("MORI_IO_CP_TIMEOUT_MS", str(_CONTROL_TIMEOUT_MS))
     if options.ib_devices:
         os.environ["MORI_RDMA_DEVICES"] = ",".join(options.ib_devices)
+    return _import_library()
+
+
+def _import_library() -> Any:
     try:
         return importlib.import_module("mori.io")
     except (ImportError, OSError) as error:
@@ -79,7 +84,7 @@ class _Engine:
         self.scratch_region = self.native.register_memory(ctypes.addressof(self._scratch), len(self._scratch), *on_host)
 
 
-class MoriTransport:
+class MoriTransport(Transport):
     name = "mori"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -89,11 +94,16 @@ class MoriTransport:
         except RuntimeError as error:
             raise TransportError(f"MORI cannot start: {error}") from error
         description = MoriDescription(engine.native.get_engine_desc().pack(), engine.region.pack())
-        self._share = UnguardedShare(msgspec.msgpack.encode(description) if options.serve else b"")
+        self._share = UnguardedAccess(msgspec.msgpack.encode(description) if options.serve else b"")
         self._engine: _Engine | None = engine
         self._channels = Channels(memory.size_bytes)
 
-    def share(self, may_read: MayRead) -> Share:
+    @staticmethod
+    def probe() -> str:
+        _import_library()
+        return ""
+
+    def share(self, may_read: MayRead) -> Access:
         return self._share
 
     def connect(self, host: str, description: bytes) -> Channel:

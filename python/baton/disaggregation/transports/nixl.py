@@ -10,18 +10,19 @@ import msgspec
 import numpy as np
 
 from baton.disaggregation.transports.base import (
+    Access,
     Channel,
     Copies,
     MayRead,
     Memory,
-    Share,
+    Transport,
     TransportError,
     TransportOptions,
-    UnguardedShare,
+    UnguardedAccess,
 )
 from baton.disaggregation.transports.channel import Channels, Extent, parse_description
 from baton.disaggregation.transports.copies import split
-from baton.disaggregation.transports.nixl_agent import Agent
+from baton.disaggregation.transports.nixl_agent import Agent, load_bindings
 from baton.disaggregation.transports.pipeline import PipelinedLink, poll_while
 
 # A copy between processes runs inside the call that starts it, under a lock that other peers need.
@@ -38,7 +39,7 @@ class NixlDescription(msgspec.Struct, frozen=True):
     scratch_address: Extent
 
 
-class NixlTransport:
+class NixlTransport(Transport):
     name = "nixl"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -48,9 +49,14 @@ class NixlTransport:
         description = NixlDescription(
             agent.metadata, memory.cuda_device, memory.address, memory.size_bytes, agent.scratch_address
         )
-        self._share = UnguardedShare(msgspec.msgpack.encode(description) if options.serve else b"")
+        self._share = UnguardedAccess(msgspec.msgpack.encode(description) if options.serve else b"")
 
-    def share(self, may_read: MayRead) -> Share:
+    @staticmethod
+    def probe() -> str:
+        load_bindings()
+        return ""
+
+    def share(self, may_read: MayRead) -> Access:
         return self._share
 
     def connect(self, host: str, description: bytes) -> Channel:

@@ -10,15 +10,16 @@ import msgspec
 
 from baton.disaggregation.transports import tcp_stream
 from baton.disaggregation.transports.base import (
+    Access,
     Channel,
     Copies,
     MayRead,
     Memory,
     ReadRefused,
-    Share,
+    Transport,
     TransportError,
     TransportOptions,
-    UnguardedShare,
+    UnguardedAccess,
 )
 from baton.disaggregation.transports.channel import Channels, Extent, parse_description
 from baton.disaggregation.transports.tcp_server import TcpServer
@@ -31,12 +32,12 @@ class TcpDescription(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class _TcpShare:
+class _TcpAccess:
     description: bytes
     close: Callable[[], None]
 
 
-class TcpTransport:
+class TcpTransport(Transport):
     name = "tcp"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -44,12 +45,12 @@ class TcpTransport:
         self._server = TcpServer(memory, options.bind_host) if options.serve else None
         self._channels = Channels(memory.size_bytes)
 
-    def share(self, may_read: MayRead) -> Share:
+    def share(self, may_read: MayRead) -> Access:
         if self._server is None:
-            return UnguardedShare(b"")
+            return UnguardedAccess(b"")
         token = self._server.grant(may_read)
         description = TcpDescription(self._server.port, token, self._memory.size_bytes)
-        return _TcpShare(msgspec.msgpack.encode(description), partial(self._server.revoke, token))
+        return _TcpAccess(msgspec.msgpack.encode(description), partial(self._server.revoke, token))
 
     def connect(self, host: str, description: bytes) -> Channel:
         peer = parse_description(description, TcpDescription)

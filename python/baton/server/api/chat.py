@@ -16,7 +16,7 @@ from baton.server.api.constraints import checked_grammar
 from baton.server.api.conversation import Message
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.reply import Reply, Sample, finite
-from baton.server.api.request import Order
+from baton.server.api.request import PromptSpec
 from baton.server.api.schema import Json, Objects
 from baton.server.api.tools import ToolFields
 from baton.server.checks import longest_with_logprobs
@@ -56,7 +56,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {"prompt": "messages"}
 
-    async def order(self, frontend: Frontend) -> tuple[Order, Syntax]:
+    async def spec(self, frontend: Frontend) -> tuple[PromptSpec, Syntax]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         calls = self.calls(frontend.card)
@@ -75,7 +75,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
         grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
         limit = self._default_limit(frontend.card.context_length - len(prompt))
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return Order(prompt, self, top_logprobs, limit, grammar, syntax.markers, thinking), syntax
+        return PromptSpec(prompt, self, top_logprobs, limit, grammar, syntax.markers, thinking), syntax
 
     def _default_limit(self, room_left: int) -> int:
         """At least one token, so that a prompt which fills the context is refused for its length."""
@@ -156,6 +156,6 @@ async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = await ChatRequest.read(frontend, body)
     request_id = request.request_id("chatcmpl-")
     with request.in_own_words():
-        order, syntax = await request.order(frontend)
-        jobs = await request.jobs(frontend, request_id, [order])
+        spec, syntax = await request.spec(frontend)
+        jobs = await request.jobs(frontend, request_id, [spec])
     return ChatReply(frontend, request, request_id, jobs, syntax)

@@ -7,7 +7,7 @@ from baton.core.messages import Logprob
 from baton.server.api.constraints import raw_grammars
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.reply import Reply, Sample, finite
-from baton.server.api.request import Order, Prompt, as_batch, token_ids
+from baton.server.api.request import Prompt, PromptSpec, as_batch, token_ids
 from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
@@ -25,26 +25,26 @@ class CompletionRequest(OpenAIRequest):
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {"top_logprobs": "logprobs"}
 
-    async def orders(self, frontend: Frontend) -> list[Order]:
+    async def specs(self, frontend: Frontend) -> list[PromptSpec]:
         prompts = await token_ids(frontend, as_batch(self.prompt))
         grammars = await raw_grammars(frontend, prompts, [self] * len(prompts))
         score_from = 0 if self.echo and self.logprobs is not None else None
         return [
-            Order(prompt, self, self.logprobs, DEFAULT_MAX_TOKENS, grammar, score_from=score_from)
+            PromptSpec(prompt, self, self.logprobs, DEFAULT_MAX_TOKENS, grammar, score_from=score_from)
             async for prompt, grammar in paced(zip(prompts, grammars, strict=True))
         ]
 
-    async def echoes(self, frontend: Frontend, orders: Sequence[Order], jobs: Sequence[Job]) -> list[str]:
+    async def echoes(self, frontend: Frontend, specs: Sequence[PromptSpec], jobs: Sequence[Job]) -> list[str]:
         """What each prompt's choices begin with: the text as it was sent, unless it was truncated."""
 
-        def echo(given: Prompt, order: Order, job: Job) -> str:
-            if isinstance(given, str) and len(job.prompt) == len(order.prompt):
+        def echo(given: Prompt, spec: PromptSpec, job: Job) -> str:
+            if isinstance(given, str) and len(job.prompt) == len(spec.prompt):
                 return given
             return frontend.tokenizer.decode(job.prompt, skip_special_tokens=job.skip_special_tokens)
 
         if not self.echo:
             return [""] * len(jobs)
-        return [echo(*column) async for column in paced(zip(as_batch(self.prompt), orders, jobs, strict=True))]
+        return [echo(*column) async for column in paced(zip(as_batch(self.prompt), specs, jobs, strict=True))]
 
 
 class TextOffsets:
@@ -121,6 +121,6 @@ async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = await CompletionRequest.read(frontend, body)
     request_id = request.request_id("cmpl-")
     with request.in_own_words():
-        orders = await request.orders(frontend)
-        jobs = await request.jobs(frontend, request_id, orders)
-    return CompletionReply(frontend, request, request_id, jobs, await request.echoes(frontend, orders, jobs))
+        specs = await request.specs(frontend)
+        jobs = await request.jobs(frontend, request_id, specs)
+    return CompletionReply(frontend, request, request_id, jobs, await request.echoes(frontend, specs, jobs))

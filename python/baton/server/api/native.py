@@ -7,12 +7,12 @@ from contextlib import aclosing
 import msgspec
 from pydantic import Field
 
-from baton.core.messages import FinishReason
+from baton.core.messages import FinishReason, Grammar
 from baton.errors import RequestError
 from baton.server.api.constraints import raw_grammars
 from baton.server.api.native_logprobs import Columns, LogprobFormat
 from baton.server.api.reply import Reply, Sample
-from baton.server.api.request import GenerationRequest, Order, Prompts, as_batch, is_batch, token_ids
+from baton.server.api.request import GenerationRequest, Prompts, PromptSpec, as_batch, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.schema import Items, Json, Objects, Schema, per_prompt
 from baton.server.api.unsupported import FOREIGN_TO_GENERATE
@@ -55,7 +55,7 @@ class GenerateRequest(NativePrompts, GenerationRequest):
     token_ids_logprob: Items[int] | Items[Items[int] | None] = Field(default_factory=list)
     return_text_in_logprobs: bool = False
 
-    async def orders(self, frontend: Frontend) -> list[Order]:
+    async def specs(self, frontend: Frontend) -> list[PromptSpec]:
         if self.return_text_in_logprobs:
             need_tokenizer(frontend.card, "return_text_in_logprobs", "return_text_in_logprobs")
         prompts = await token_ids(frontend, as_batch(self.prompts()))
@@ -71,18 +71,28 @@ class GenerateRequest(NativePrompts, GenerationRequest):
             self._chosen(count),
             strict=True,
         )
-        return [
-            Order(prompt, sampling, top, grammar=grammar, score_from=_score_from(start, prompt), chosen_logprobs=chosen)
-            if wants_logprobs
-            else Order(prompt, sampling, None, grammar=grammar)
-            async for prompt, sampling, grammar, wants_logprobs, top, start, chosen in paced(columns)
-        ]
+        return [_spec(*column) async for column in paced(columns)]
 
     def _chosen(self, prompts: int) -> list[tuple[int, ...]]:
         if shared := tuple(token for token in self.token_ids_logprob if isinstance(token, int)):
             return [shared] * prompts
         own = [tuple(tokens) if isinstance(tokens, list) else () for tokens in self.token_ids_logprob]
         return per_prompt(own or (), prompts, "token_ids_logprob")
+
+
+def _spec(
+    prompt: list[int],
+    sampling: NativeSampling,
+    grammar: Grammar | None,
+    wants_logprobs: bool,
+    top: int,
+    start: int | None,
+    chosen: tuple[int, ...],
+) -> PromptSpec:
+    if not wants_logprobs:
+        return PromptSpec(prompt, sampling, None, grammar=grammar)
+    score_from = _score_from(start, prompt)
+    return PromptSpec(prompt, sampling, top, grammar=grammar, score_from=score_from, chosen_logprobs=chosen)
 
 
 def _score_from(start: int | None, prompt: list[int]) -> int | None:
@@ -187,7 +197,7 @@ async def prepare(frontend: Frontend, body: Json) -> Reply:
     started_s = time.monotonic()
     request = await GenerateRequest.read(frontend, body)
     with request.in_own_words():
-        jobs = await request.jobs(frontend, request.request_id(), await request.orders(frontend))
+        jobs = await request.jobs(frontend, request.request_id(), await request.specs(frontend))
     return NativeReply(frontend, jobs, request, started_s)
 
 

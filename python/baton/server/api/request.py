@@ -33,7 +33,7 @@ Salt = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 
 
 @dataclass(frozen=True)
-class Order:
+class PromptSpec:
     """One prompt of a request, with what its route has to say about it."""
 
     prompt: list[int]
@@ -135,30 +135,30 @@ class GenerationRequest(ModelRequest, BootstrapFields):
     stream: bool = False
     return_prompt_token_ids: bool = False
 
-    async def jobs(self, frontend: Frontend, request_id: str, orders: Sequence[Order]) -> list[Job]:
+    async def jobs(self, frontend: Frontend, request_id: str, specs: Sequence[PromptSpec]) -> list[Job]:
         """They have passed every check."""
-        count = len(orders)
-        bootstraps = self.bootstraps(count, orders[0].sampling.n, frontend.default_bootstrap_port)
-        columns = zip(orders, self._rids(request_id, count), self._salts(count), bootstraps, strict=True)
+        count = len(specs)
+        bootstraps = self.bootstraps(count, specs[0].sampling.n, frontend.default_bootstrap_port)
+        columns = zip(specs, self._rids(request_id, count), self._salts(count), bootstraps, strict=True)
         jobs = [self._job(frontend, *column) async for column in paced(columns)]
         await frontend.admit(jobs)
         return jobs
 
-    def _job(self, frontend: Frontend, order: Order, rid: str, salt: str, bootstrap: Bootstrap | None) -> Job:
+    def _job(self, frontend: Frontend, spec: PromptSpec, rid: str, salt: str, bootstrap: Bootstrap | None) -> Job:
         card = frontend.card
-        sampling = order.sampling.with_preferred(card)
-        params = order.params(card, sampling)
+        sampling = spec.sampling.with_preferred(card)
+        params = spec.params(card, sampling)
         return Job(
             rid=rid,
-            prompt=truncated(card, order.prompt, min(1, params.max_new_tokens)),
+            prompt=truncated(card, spec.prompt, min(1, params.max_new_tokens)),
             params=params,
             n=sampling.n,
             stop=sampling.stop_strings(),
             ignore_eos=sampling.ignore_eos,
             no_stop_trim=sampling.no_stop_trim,
             skip_special_tokens=sampling.skip_special_tokens,
-            markers=order.markers,
-            thinking=order.thinking or raw_thinking(frontend, order.prompt, Thinking.UNDECIDED),
+            markers=spec.markers,
+            thinking=spec.thinking or raw_thinking(frontend, spec.prompt, Thinking.UNDECIDED),
             cache_salt=salt,
             bootstrap=bootstrap,
             streamed=self.stream,

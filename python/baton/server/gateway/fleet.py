@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Load, NoPeer, Output, Prefill, Sink, Submit
 from baton.disaggregation.identity import differences
 from baton.errors import RequestError
+from baton.modes import Mode
 from baton.server.gateway.affinity import prefix_hashes
 from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.roster import Roster, cheapest
@@ -69,7 +70,7 @@ class Fleet:
 
     @property
     def is_healthy(self) -> bool:
-        return bool(self._roster.usable("decode"))
+        return bool(self._roster.usable(Mode.DECODE))
 
     @property
     def is_busy(self) -> bool:
@@ -77,14 +78,17 @@ class Fleet:
 
     @property
     def is_paused(self) -> bool:
-        return all(worker.is_paused for worker in self._roster.usable("decode"))
+        """Whether its streams all stand still; or, if it has none, whether a new one would."""
+        legs = (stream.leg for order in self._orders.values() for stream in order.streams.values())
+        workers = {leg.decode for leg in legs if leg is not None} or self._roster.usable(Mode.DECODE)
+        return all(worker.is_paused for worker in workers)
 
     @property
     def weight_version(self) -> str:
-        return next((worker.weights.version for worker in self._roster.usable("decode")), "")
+        return next((worker.weights.version for worker in self._roster.usable(Mode.DECODE)), "")
 
     def check_room(self) -> None:
-        if all(worker.is_full for worker in self._roster.usable("decode")):
+        if all(worker.is_full for worker in self._roster.usable(Mode.DECODE)):
             message = "The queue of every decode worker is full; see their --max-queued-requests."
             raise RequestError(message, status=503, code="queue_full")
 
@@ -106,7 +110,7 @@ class Fleet:
         """The workers outlive the gateway."""
 
     async def flush_cache(self) -> bool:
-        workers = (*self._roster.usable("prefill"), *self._roster.usable("decode"))
+        workers = (*self._roster.usable(Mode.PREFILL), *self._roster.usable(Mode.DECODE))
         return all(await asyncio.gather(*map(self._roster.flush_cache, workers)))
 
     def _dispatch(
@@ -114,7 +118,9 @@ class Fleet:
     ) -> None:
         failed = order.streams[submit.first_sample].failed
         needed = len(order.submit.prompt), submit.params.max_new_tokens
-        usable = [worker for worker in self._roster.usable("decode") if worker.fits(*needed) and worker not in refusers]
+        usable = [
+            worker for worker in self._roster.usable(Mode.DECODE) if worker.fits(*needed) and worker not in refusers
+        ]
         if submit.resumed_tokens:  # one reply must not come from two models
             usable = [worker for worker in usable if worker.weights == failed[-1].decode.weights]
         if not usable or len(failed) >= MAX_FAILURES:
@@ -139,7 +145,7 @@ class Fleet:
         self, leg: _Leg, submit: Submit, hashes: Sequence[int], failed: Sequence[_Leg]
     ) -> Bootstrap | NoPeer:
         """Nothing waits for the prefill worker's answer, so nothing that happens to it can hold a client up."""
-        obstacles = {w: _obstacle(w, leg.decode, len(submit.prompt)) for w in self._roster.usable("prefill")}
+        obstacles = {w: _obstacle(w, leg.decode, len(submit.prompt)) for w in self._roster.usable(Mode.PREFILL)}
         if not (usable := [worker for worker, obstacle in obstacles.items() if obstacle is None]):
             return NoPeer("; ".join(f"{w.url} {why}" for w, why in obstacles.items()) or "no prefill worker is up")
         leg.prefill = prefill = cheapest(usable, hashes, avoided=[earlier.prefill for earlier in failed])

@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights
+from baton.modes import Mode
 from baton.net import canonical_host
 from baton.server import relay
 from baton.server.gateway.affinity import Affinity
@@ -35,14 +36,14 @@ class UnusableWorker(Exception):
 class RemoteWorker:
     """Reconnects for as long as it is listed. When it loses the worker, every open sample ends with an error."""
 
-    def __init__(self, url: str, role: str, bootstrap_port: int | None) -> None:
+    def __init__(self, url: str, role: Mode, bootstrap_port: int | None) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.port == 0:
             raise ValueError("it must look like http://HOST:PORT")
         self.id = uuid.uuid4().hex
         self.url = url.rstrip("/")
         self.host = canonical_host(parts.hostname)
-        self.role = role
+        self.role = role  # prefill, or decode for any worker that writes replies
         self.greeting: relay.Greeting | None = None  # the latest, which outlasts the connection
         self.problem: str | None = UNTRIED
         self.nonce = ""  # what the latest greeting's proof must cover

@@ -11,6 +11,7 @@ import msgspec
 from baton.core.messages import Load, Weights, total
 from baton.disaggregation.identity import differences, prove
 from baton.errors import RequestError
+from baton.modes import Mode
 from baton.server import relay
 from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker
 from baton.server.text.files import TextFiles
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # How many tokens of load one missing token of prefix is worth. On prefill both are work to be done. On decode load is
 # memory, and a miss is a transfer and a second copy, which is worth some imbalance to avoid.
-_MISS_COST = {"prefill": 1, "decode": 4}
+_MISS_COST = {Mode.PREFILL: 1, Mode.DECODE: 4}
 
 
 class Roster:
@@ -33,7 +34,7 @@ class Roster:
         self._fingerprint: dict[str, str] | None = None
         self._complaints: dict[RemoteWorker, str] = {}
 
-    def add(self, url: str, role: str, bootstrap_port: int | None = None) -> RemoteWorker:
+    def add(self, url: str, role: Mode, bootstrap_port: int | None = None) -> RemoteWorker:
         try:
             worker = RemoteWorker(url, role, bootstrap_port)
         except ValueError as error:
@@ -41,7 +42,7 @@ class Roster:
         if any(other.url == worker.url for other in self.workers.values()):
             raise RequestError(f"{worker.url} is listed already.", param="url")
         self.workers[worker.id] = worker
-        self.has_had_prefill |= role == "prefill"
+        self.has_had_prefill |= role is Mode.PREFILL
         self._tasks[worker] = asyncio.create_task(worker.run(self._session, self._timeout_s, self._vet))
         return worker
 
@@ -64,7 +65,7 @@ class Roster:
     def has_untried(self) -> bool:
         return any(worker.problem == UNTRIED for worker in self.workers.values())
 
-    def usable(self, role: str) -> list[RemoteWorker]:
+    def usable(self, role: Mode) -> list[RemoteWorker]:
         return [worker for worker in self.workers.values() if worker.role == role and worker.problem is None]
 
     def load(self) -> Load:
@@ -90,15 +91,15 @@ class Roster:
             greeting.proof, prove(self._secret, "worker", worker.nonce.encode())
         ):
             complaint = "it does not know --disaggregation-secret"
-        elif greeting.card.is_embedding and worker.role == "prefill":
+        elif greeting.card.is_embedding and worker.role is Mode.PREFILL:
             complaint = "it serves embeddings, which need no hand-off; list it with --worker-urls"
-        elif (greeting.mode == "prefill") != (worker.role == "prefill"):
-            complaint = f"it runs with --disaggregation-mode {greeting.mode}"
-        elif worker.role == "decode":
+        elif (greeting.mode is Mode.PREFILL) != (worker.role is Mode.PREFILL):
+            complaint = f"it runs with --disaggregation-mode {greeting.mode.flag}"
+        elif worker.role is Mode.DECODE:
             fingerprint = greeting.fingerprint | {"--is-embedding": "on" if greeting.card.is_embedding else "off"}
             self._fingerprint = self._fingerprint or fingerprint
             if different := differences(self._fingerprint, fingerprint):
-                complaint = f"it runs another model: {different}"
+                complaint = f"it runs another model: {different}; to change models, restart the gateway"
             else:
                 complaint = self._vet_weights(greeting.weights)
         if complaint and self._complaints.get(worker) != complaint:
@@ -109,7 +110,7 @@ class Roster:
 
     def _vet_weights(self, weights: Weights) -> str:
         """A trainer changes them while workers are listed. One that has restarted since must first catch up."""
-        known = [worker.weights for worker in self.workers.values() if worker.role == "decode" and worker.greeting]
+        known = [worker.weights for worker in self.workers.values() if worker.role is Mode.DECODE and worker.greeting]
         if not known or weights in known:
             return ""
         return f"it runs another model: its weights are {weights}, and the others' {known[0]}"
@@ -122,7 +123,7 @@ def cheapest(
 
     def cost(worker: RemoteWorker) -> int:
         # A decode worker's own count has the replies' tokens, and other gateways' requests, but comes late.
-        reported = worker.load.waiting_tokens + (worker.load.used_tokens if worker.role == "decode" else 0)
+        reported = worker.load.waiting_tokens + (worker.load.used_tokens if worker.role is Mode.DECODE else 0)
         return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * worker.affinity.cached_tokens(hashes)
 
     # Among equals, the one that has waited longest: an idle fleet must not send everything to its first worker.

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from baton.errors import RequestError, StartupError
+from baton.modes import Mode
 from baton.server.api.http import json_response, json_route
 from baton.server.api.schema import Json, Schema
 from baton.server.app import build_app, shared_routers
@@ -60,9 +61,9 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
         roster = Roster(session, config.worker_timeout_s, config.secret)
         try:
             for url, bootstrap_port in config.prefill:
-                roster.add(url, "prefill", bootstrap_port)
+                roster.add(url, Mode.PREFILL, bootstrap_port)
             for url in config.decode:
-                roster.add(url, "decode")
+                roster.add(url, Mode.DECODE)
             frontend = await _frontend(config, roster)
             routers = [*shared_routers(frontend, {"tp_size": 1, "pp_size": 1}), _workers_router(roster)]
             app = build_app(frontend, routers, config.keys, config.secret)
@@ -77,7 +78,7 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
 async def _frontend(config: GatewayConfig, roster: Roster) -> Frontend:
     """The tokenizer and the chat template come from a decode worker, so the gateway's host needs no model files."""
     await _wait_for_workers(roster, config.startup_timeout_s)
-    teacher = roster.usable("decode")[0]
+    teacher = roster.usable(Mode.DECODE)[0]
     assert teacher.greeting is not None
     try:
         card, text = teacher.greeting.card, await roster.text_files(teacher)
@@ -89,9 +90,9 @@ async def _frontend(config: GatewayConfig, roster: Roster) -> Frontend:
         reasoning_parser=config.reasoning_parser or card.reasoning_parser,
     )
     fleet = Fleet(roster, config.local_prefill_tokens)
-    metrics = Metrics(card.served_model_name, "gateway", fleet)
+    metrics = Metrics(card.served_model_name, Mode.GATEWAY, fleet)
     fleet.on_resume = metrics.series("baton:resumed_streams_total").inc
-    options = FrontendOptions(is_gateway=True, check_workers=fleet.check_room)
+    options = FrontendOptions(Mode.GATEWAY, check_workers=fleet.check_room)
     return Frontend(fleet, card, text, Observer(metrics, config.observing), options)
 
 
@@ -99,11 +100,11 @@ async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:
     """Until a worker of each role is up. Prefill workers are waited for only while they are loading."""
 
     def awaits_prefill() -> bool:
-        is_loading = any(worker.is_starting for worker in roster.workers.values() if worker.role == "prefill")
-        return is_loading and not roster.usable("prefill")
+        is_loading = any(worker.is_starting for worker in roster.workers.values() if worker.role is Mode.PREFILL)
+        return is_loading and not roster.usable(Mode.PREFILL)
 
     started_s = reminded_s = time.monotonic()
-    while not roster.usable("decode") or awaits_prefill() or roster.has_untried:
+    while not roster.usable(Mode.DECODE) or awaits_prefill() or roster.has_untried:
         await asyncio.sleep(0.05)
         missing = "; ".join(f"{w.url}: {w.problem}" for w in roster.workers.values() if w.problem)
         if time.monotonic() > started_s + timeout_s:
@@ -130,7 +131,7 @@ def _workers_router(roster: Roster) -> APIRouter:
         return json_response(_describe(find(worker_id)))
 
     async def add_worker(new: NewWorker) -> Json:
-        worker = roster.add(new.url, "prefill" if new.worker_type == "prefill" else "decode", new.bootstrap_port)
+        worker = roster.add(new.url, Mode.PREFILL if new.worker_type == "prefill" else Mode.DECODE, new.bootstrap_port)
         return {"status": "accepted", "worker_id": worker.id, "url": worker.url}
 
     json_route(router, "/workers", NewWorker, add_worker, status=202)
@@ -151,5 +152,5 @@ def _describe(worker: RemoteWorker) -> Json:
         "is_healthy": worker.problem is None,
         "problem": worker.problem,
         "load": worker.assigned_tokens,
-        "bootstrap_port": (worker.bootstrap_port or None) if worker.role == "prefill" else None,
+        "bootstrap_port": (worker.bootstrap_port or None) if worker.role is Mode.PREFILL else None,
     }

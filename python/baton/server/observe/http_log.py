@@ -1,24 +1,17 @@
 """Counts every HTTP request, and logs it if --log-level-http asks for that."""
 
-import logging
 import time
 from collections.abc import Awaitable, Sequence
 
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from baton.logs import HTTP_LOGGER
 from baton.server.observe.metrics import Metrics
-
-logger = logging.getLogger(__name__)
-logger.setLevel(logging.WARNING)  # whatever --log-level is
 
 OTHER = "other"  # a client must not be able to make up labels
 _METHODS = {"GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"}
 _LOGGED_CHARACTERS = 200
-
-
-def set_http_log_level(level: str) -> None:
-    logger.setLevel(level.upper())
 
 
 class HttpLog:
@@ -57,4 +50,4 @@ def _log(scope: Scope, status: int, elapsed_s: float) -> None:
     """The path is escaped. The query is left out, as some clients put their key there."""
     host, _ = scope.get("client") or ("-", 0)
     path = scope["path"][:_LOGGED_CHARACTERS]
-    logger.info("%s %s %a %d %.1f ms", host, scope["method"], path, status, elapsed_s * 1e3)
+    HTTP_LOGGER.info("%s %s %a %d %.1f ms", host, scope["method"], path, status, elapsed_s * 1e3)

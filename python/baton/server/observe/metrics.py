@@ -21,6 +21,7 @@ from baton.core.messages import (
     total,
 )
 from baton.engine.wire import Update
+from baton.modes import Mode
 from baton.parallel.topology import Place, Topology
 from baton.server.backend import Backend
 from baton.server.observe.rank_metrics import RankMetrics, rank_labels
@@ -89,19 +90,19 @@ _TRANSFER_MEASURES: dict[str, Callable[[Transfer], float]] = {
 class Metrics:
     """Series are made at the start: one that appeared only with its first event would hide that from rate()."""
 
-    def __init__(self, model_name: str, engine_type: str, backend: Backend, topology: Topology = _ONE_RANK) -> None:
+    def __init__(self, model_name: str, mode: Mode, backend: Backend, topology: Topology = _ONE_RANK) -> None:
         self.model_name = model_name
-        self.engine_type = engine_type
+        self.mode = mode
         self.last_transfer: Transfer | None = None
         self.throughput = Throughput(topology.dp_ranks)
-        labels = {"model_name": model_name, "engine_type": engine_type}
+        labels = {"model_name": model_name, "engine_type": mode.value}
         self._events = Events(labels, _NUMBERS, _HISTOGRAMS)
         self._ranks = RankMetrics(labels, backend, topology, self.throughput)
         self._registry = CollectorRegistry()
         self._registry.register(self._events)
         self._registry.register(self._ranks)
         # A head start ends with no report, so a prefill worker knows its prompts from the engine's updates.
-        self._is_prefill = engine_type == "prefill"
+        self._is_prefill = mode is Mode.PREFILL
         self._counted = Counters()
         self._cached_tokens = self.series("sglang:cached_tokens_total", cache_source="device")
         self._requests = {streamed: _RequestSeries(self._events, streamed) for streamed in (False, True)}
@@ -166,7 +167,7 @@ class Metrics:
         return self._events.histogram("sglang:per_stage_req_latency_seconds", **_RANK_LABELS, stage=stage)
 
     def _transfer_histograms(self) -> Iterator[tuple[Histogram, Callable[[Transfer], float]]]:
-        if self.engine_type in ("prefill", "decode"):
+        if self.mode.hands_off:
             for name, measure in _TRANSFER_MEASURES.items():
                 yield self._events.histogram(name, **_RANK_LABELS), measure
         if self._is_prefill:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from baton.core.messages import Prefill, Sink, Submit
 from baton.engine.wire import Update
 from baton.errors import StartupError
+from baton.logs import LogArgs
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.record import Origin, Record
 from baton.server.observe.request_log import log_end, log_start, log_timeline, request_name
@@ -15,21 +16,6 @@ from baton.server.observe.status_log import StatusLog
 
 if TYPE_CHECKING:
     from baton.server.observe.tracing import Tracer
-
-__all__ = ["Observer", "ObserverOptions", "Origin"]
-
-
-class _Flags(Protocol):
-    """A worker's, or a gateway's."""
-
-    @property
-    def log_requests(self) -> bool: ...
-    @property
-    def enable_request_time_stats_logging(self) -> bool: ...
-    @property
-    def enable_trace(self) -> bool: ...
-    @property
-    def otlp_traces_endpoint(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -40,7 +26,7 @@ class ObserverOptions:
     otlp_endpoint: str | None = None  # None sends no spans
 
     @classmethod
-    def of(cls, flags: _Flags, status_steps: int = status_steps) -> "ObserverOptions":
+    def of(cls, flags: LogArgs, status_steps: int = status_steps) -> "ObserverOptions":
         endpoint = flags.otlp_traces_endpoint if flags.enable_trace else None
         return cls(flags.log_requests, flags.enable_request_time_stats_logging, status_steps, endpoint)
 

@@ -20,6 +20,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from baton.core.messages import Activity
 from baton.errors import StartupError
+from baton.modes import Mode
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.record import Origin, Record, clipped
 from baton.version import __version__
@@ -49,7 +50,7 @@ class Tracer:
 
     def __init__(self, endpoint: str, metrics: Metrics) -> None:
         self._exporter = _exporter(endpoint)
-        self._spans = _SpanMaker(metrics.model_name, metrics.engine_type)
+        self._spans = _SpanMaker(metrics.model_name, metrics.mode)
         # One for each thread that counts.
         self._overflowed = metrics.series("baton:dropped_traces_total", cause="queue_full")
         self._undelivered = metrics.series("baton:dropped_traces_total", cause="export_failed")
@@ -112,10 +113,10 @@ def _exporter(endpoint: str) -> SpanExporter:
 
 
 class _SpanMaker:
-    def __init__(self, model_name: str, engine_type: str) -> None:
+    def __init__(self, model_name: str, mode: Mode) -> None:
         self._model_name = model_name
-        self._engine_type = engine_type
-        service = os.environ.get("OTEL_SERVICE_NAME") or f"baton-{engine_type}"
+        self._mode = mode
+        service = os.environ.get("OTEL_SERVICE_NAME") or f"baton-{mode}"
         provider = TracerProvider(resource=Resource.create({"service.name": service}), shutdown_on_exit=False)
         self._tracer = provider.get_tracer("baton", __version__)
 
@@ -141,7 +142,7 @@ class _SpanMaker:
             "baton.cached_tokens": record.cached_tokens,
             "baton.samples": record.samples,
             "baton.finish": record.outcome,
-            "baton.worker": self._engine_type,
+            "baton.worker": self._mode.value,
         }
 
     def _children(self, ended: _Ended, parent: Context) -> Iterator[Span]:
@@ -151,9 +152,9 @@ class _SpanMaker:
             return span
 
         record = ended.record
-        here: _Attributes = {"baton.worker": "decode" if self._engine_type == "gateway" else self._engine_type}
+        here: _Attributes = {"baton.worker": (Mode.DECODE if self._mode is Mode.GATEWAY else self._mode).value}
         for period in record.timeline:
-            attributes: _Attributes = {"baton.worker": "prefill"} if period.on_peer else here
+            attributes: _Attributes = {"baton.worker": Mode.PREFILL.value} if period.on_peer else here
             if period.activity is Activity.TRANSFER and (transfer := record.transfer) is not None:
                 attributes = attributes | {"baton.tokens": transfer.tokens, "baton.bytes": transfer.size_bytes}
             yield child(period.activity.value, period.start_s, period.end_s, attributes)

@@ -17,7 +17,7 @@ from baton.core.scheduler import Scheduler
 Event = Submit | Prefill | Abort | StepResult | PeerEvent
 
 
-class Worker:
+class DpRank:
     def __init__(self, layout: Layout, config: CoreConfig, dp_rank: int = 0) -> None:
         self.dp_rank = dp_rank
         self.scheduler = Scheduler(layout, config)

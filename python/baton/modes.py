@@ -1,0 +1,25 @@
+"""What a server does."""
+
+from enum import StrEnum
+
+
+class Mode(StrEnum):
+    """The values are those of the label `engine_type`."""
+
+    UNIFIED = "unified"  # a worker that does both phases
+    PREFILL = "prefill"
+    DECODE = "decode"
+    GATEWAY = "gateway"
+
+    @classmethod
+    def of_flag(cls, value: str) -> "Mode":
+        return cls.UNIFIED if value == "null" else cls(value)
+
+    @property
+    def flag(self) -> str:
+        """As `--disaggregation-mode` spells it."""
+        return self.value if self.hands_off else "null"
+
+    @property
+    def hands_off(self) -> bool:
+        return self in (Mode.PREFILL, Mode.DECODE)
