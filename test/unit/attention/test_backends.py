@@ -1,6 +1,6 @@
 """Each back end against dense attention, on a cache that is NaN wherever no query looks."""
 
-import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
 from unittest.mock import Mock
@@ -169,13 +169,10 @@ def test_a_graph_follows_the_positions_on_the_device(target, latent, firsts):
 @pytest.fixture
 def flashinfer(target, monkeypatch):
     """It also gets the small batches that would go to Baton's own kernel."""
-    if target.device != "cuda":
-        monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_double)
-        monkeypatch.setattr("torch.cuda.Event", Mock)
-    library = require("flashinfer")
-    monkeypatch.setattr(import_module("baton.layers.attention.flashinfer"), "LEAST_PLANNED_BATCH", 1)
-    yield library
-    sys.modules.pop("baton.layers.attention.flashinfer")  # it may be bound to the double
+    with nullcontext() if target.device == "cuda" else flashinfer_double.standing_in():
+        library = require("flashinfer")
+        monkeypatch.setattr(import_module(flashinfer_double.ADAPTER), "LEAST_PLANNED_BATCH", 1)
+        yield library
 
 
 @pytest.mark.parametrize(
@@ -211,10 +208,8 @@ def test_a_flashinfer_graph_holds_more_pages_than_the_table(target, flashinfer):
     ("heads", "kv_heads", "head_dim", "planned_graphs"),
     [(32, 8, 128, [1024, 512, 256]), (64, 8, 128, [512, 256]), (24, 4, 256, [512, 256]), (64, 2, 128, [])],
 )
-def test_flashinfer_plans_fit_its_workspace(target, flashinfer, monkeypatch, heads, kv_heads, head_dim, planned_graphs):
+def test_flashinfer_plans_fit_its_workspace(target, flashinfer, heads, kv_heads, head_dim, planned_graphs):
     require("triton")
-    if target.device != "cuda":
-        monkeypatch.setattr("baton.layers.attention.flashinfer.sm_count", lambda device: flashinfer.SMS)
     shape = plain_shape(replace(target, dtype=torch.bfloat16), heads, kv_heads, head_dim)
     table = torch.zeros((1, 2048), dtype=torch.int32, device=target.device)
     backend = open_attention("flashinfer", shape, table, 16)

@@ -1,8 +1,31 @@
 """FlashInfer's two paged wrappers on the CPU, with the rules of the real ones that an adapter can break."""
 
+import sys
+from contextlib import contextmanager
+from importlib import import_module
+from unittest.mock import Mock
+
+import pytest
 import torch
 
 SMS = 132
+ADAPTER = "baton.layers.attention.flashinfer"
+
+
+@contextmanager
+def standing_in():
+    """Gives Baton's adapter, bound to this double."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "flashinfer", sys.modules[__name__])
+        patch.setattr("torch.cuda.Event", Mock)
+        adapter = import_module(ADAPTER)
+        patch.setattr(adapter, "sm_count", lambda device: SMS)
+        # Only its length is read here, and a real one would take half a GiB for each test.
+        patch.setattr(adapter, "_workspace", lambda device, size: torch.empty(size, dtype=torch.uint8, device="meta"))
+        try:
+            yield adapter
+        finally:
+            del sys.modules[ADAPTER]
 
 
 class _Wrapper:

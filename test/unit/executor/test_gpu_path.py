@@ -1,9 +1,5 @@
 """The GPU path, as far as a CPU can run it: Triton in its interpreter, and graphs replayed by calling them again."""
 
-import sys
-from importlib import import_module
-from unittest.mock import Mock
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -147,15 +143,12 @@ def test_plain_draws_replay_a_graph_and_give_the_same_tokens(checkpoint):
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_the_flashinfer_adapter_describes_the_pages_rightly(checkpoint, monkeypatch, graphs):
-    monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_double)
-    monkeypatch.setattr("torch.cuda.Event", Mock)
     monkeypatch.setattr("baton.executor.build.choose_attention", lambda *arguments: "fa3")
-    monkeypatch.setattr(import_module("baton.layers.attention.flashinfer"), "LEAST_PLANNED_BATCH", 2)
-    engine = InlineEngine(
-        checkpoint(), replay_by_calling, chunked_prefill_size=16, cuda_graph_max_bs=8, disable_cuda_graph=not graphs
-    )
-    del sys.modules["baton.layers.attention.flashinfer"]  # it is bound to the double
-    engine.check_greedy(oracle_for(checkpoint()), PROMPTS, NEW_TOKENS)
+    flags = {"chunked_prefill_size": 16, "cuda_graph_max_bs": 8, "disable_cuda_graph": not graphs}
+    with flashinfer_double.standing_in() as adapter:
+        monkeypatch.setattr(adapter, "LEAST_PLANNED_BATCH", 2)
+        engine = InlineEngine(checkpoint(), replay_by_calling, **flags)
+        engine.check_greedy(oracle_for(checkpoint()), PROMPTS, NEW_TOKENS)
     assert (engine.executor.graph_steps > 0) == graphs
 
 
