@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.stage("integration")
+
 SUITE = Path(__file__).parents[2] / "benchmark" / "suite.py"
 QUICK_PARTS = ["llama-3.1-8b", "gaps", "start", "deepseek-step", "deepseek-attention", "handoff", "delta-net"]
 OTHER_PARTS = ["prepare", "qwen3-0.6b", "fp8", "moe", "transfer", "speculation", "tests-others"]
@@ -55,7 +57,6 @@ def test_the_suite_gathers_parts_and_a_peer_over_several_runs(suite, tmp_path):
         assert moved_bytes == pytest.approx(2 * row["batch"] * 2 * 16 * 16 * 4)
 
 
-@pytest.mark.stage("integration")
 @pytest.mark.timeout(900)
 def test_the_other_parts(suite):
     status, results = suite("--parts", *OTHER_PARTS)

@@ -11,6 +11,7 @@ import pytest
 from baton.cluster import share_out
 from support.oracle import oracle_for, random_prompt
 from support.servers import Server, Worker, free_port, greedy, running, wait_until
+from support.stages import in_integration
 
 
 def run(*arguments):
@@ -83,7 +84,7 @@ def test_flags_about_the_other_side_are_not_needed(checkpoint):
         assert "Transfer backend auto: using" in worker.log
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, *in_integration(signal.SIGKILL)])
 def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
     arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--decode", 2, "--device", "cpu"]
     with running(Server(arguments, free_port())) as up:

@@ -36,8 +36,8 @@ class Case:
         return ALWAYS | parallel | {KINDS[name] for name in (self.family, self.draft) if name in KINDS}
 
 
-QUICK = Case("qwen3_next", "mtp", {"tp": 2, "attn_dp_size": 2, "ep": 2})
-HEAVY = [
+CASES = [
+    Case("qwen3_next", "mtp", {"tp": 2, "attn_dp_size": 2, "ep": 2}),
     Case("gemma3", "deepseek_v3", {"tp": 4, "attn_dp_size": 2}, {"pp": 2}, prefill_drafts=True),
     Case("qwen3_next", "gemma3", {"tp": 2, "pp": 2}),
     Case("qwen3_next", "deepseek_v3", {}),
@@ -46,15 +46,12 @@ HEAVY = [
 
 
 def test_the_cases_cover_every_pair():
-    covered = {frozenset(pair) for case in (QUICK, *HEAVY) for pair in combinations(case.features, 2)}
+    covered = {frozenset(pair) for case in CASES for pair in combinations(case.features, 2)}
     assert covered == set(map(frozenset, combinations(FEATURES, 2)))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [QUICK, *(pytest.param(case, marks=pytest.mark.stage("integration")) for case in HEAVY)],
-    ids=lambda case: f"{case.family} with {case.draft}",
-)
+@pytest.mark.stage("integration")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.family} with {case.draft}")
 @pytest.mark.timeout(600)
 def test_features_together_change_no_reply(checkpoint, tmp_path, case):
     model = plain_model = checkpoint(case.family)

@@ -5,7 +5,6 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import Worker, greedy, running, wait_until
-from support.stages import in_integration
 
 
 def phases(file):
@@ -13,7 +12,8 @@ def phases(file):
     return [event["name"] for event in trace["traceEvents"] if event.get("name", "").startswith("baton.")]
 
 
-@pytest.mark.parametrize("stages", [1, *in_integration(2)])
+@pytest.mark.stage("integration")
+@pytest.mark.parametrize("stages", [1, 2])
 def test_each_rank_writes_a_trace_with_named_phases(checkpoint, tmp_path, stages):
     with running(Worker(checkpoint(), pp=stages)) as worker:
         start = {"output_dir": str(tmp_path / "new"), "profile_id": "whole"}

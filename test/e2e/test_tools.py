@@ -10,6 +10,7 @@ import pytest
 
 from support.oracle import oracle_for, random_prompt
 from support.servers import ROUTERS, Gateway, Worker, events, in_parallel, running
+from support.stages import in_integration
 
 BLANKS = {str(token): -100 for token in (197, 198, 201, 220)}  # a random model would otherwise pad its JSON for ever
 
@@ -38,7 +39,7 @@ def workers(model):
         yield workers
 
 
-@pytest.fixture(scope="module", params=ROUTERS)
+@pytest.fixture(scope="module", params=["gateway", *in_integration("sglang-router")])
 def client(request, workers):
     prefill, decode = workers
     with ExitStack() as stack:

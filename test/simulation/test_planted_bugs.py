@@ -18,6 +18,7 @@ from baton.core.scheduler import Scheduler
 from simulation import audit
 from simulation.scenario import SHARED_ROOMS
 from simulation.world import SimulationError, simulate
+from support.covering import INTEGRATION
 
 SEEDS = range(150)
 WRONG_OUTPUT = "the output differs from the oracle"
@@ -212,9 +213,18 @@ BUGS = [
     (want_ignores_the_head_start, DataParallel, "_exporter", "computed on two ranks"),
     (one_stream_runs_at_a_time, scheduler, "share_tokens", "a stream starves"),
 ]
+SHOWN_BY_FEW_SEEDS = {
+    skip_the_confirmation,
+    hand_off_is_taken_to_bring_a_draft,
+    prefix_hits_ignore_the_next_token,
+    lost_messages_go_unnoticed,
+}
 
 
-@pytest.mark.parametrize(("plant", "owner", "method", "symptom"), BUGS, ids=[bug[0].__name__ for bug in BUGS])
+@pytest.mark.parametrize(
+    ("plant", "owner", "method", "symptom"),
+    [pytest.param(*bug, id=bug[0].__name__, marks=INTEGRATION if bug[0] in SHOWN_BY_FEW_SEEDS else ()) for bug in BUGS],
+)
 def test_a_planted_bug_is_caught(monkeypatch, plant, owner, method, symptom):
     monkeypatch.setattr(owner, method, plant(getattr(owner, method)))
     if plant is read_pins_nothing:

@@ -38,6 +38,12 @@ PATHS = [
 ]
 
 
+def test_the_first_seeds_pass():
+    totals = sum(map(simulate, SEEDS[:30]), Counter())
+    assert totals["hand-offs"] and totals["calm seeds"] and totals["faulty seeds"]
+
+
+@pytest.mark.stage("integration")
 def test_the_seeds_pass_and_reach_every_path():
     totals = Counter()
     for seed in SEEDS:

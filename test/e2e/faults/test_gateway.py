@@ -52,6 +52,7 @@ def test_losing_the_only_decode_worker_makes_the_client_raise(scene):
     assert gateway.health() == gateway.post("/generate", greedy([1], 1)).status_code == 503
 
 
+@pytest.mark.stage("integration")
 def test_a_frozen_prefill_worker_is_hidden(scene):
     frozen, other, decode = scene.workers("prefill", "prefill", "decode", disaggregation_peer_timeout=1)
     gateway = scene.start(Gateway([frozen, other], [decode], worker_timeout=1))

@@ -23,6 +23,7 @@ def assert_all_clean(scene, router, *workers):
     assert "handoff" in scene.same(router, random_prompt(POOL - 1), 1)
 
 
+@pytest.mark.stage("integration")
 def test_a_client_leaves_at_each_stage(scene, route):
     prefill, decode = scene.start(
         scene.worker("prefill", max_total_tokens=POOL, chunked_prefill_size=8),

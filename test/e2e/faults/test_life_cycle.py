@@ -29,6 +29,7 @@ def test_health_is_good_under_full_load_and_takes_no_slot(scene, route):
     assert prefill.computed_tokens() == 2 * 15_999 and decode.fallbacks() == 0
 
 
+@pytest.mark.stage("integration")
 def test_the_watchdog_spares_an_idle_or_waiting_engine_and_ends_a_stuck_one(scene, route):
     prefill, decode = scene.workers("prefill", "decode", watchdog_timeout=1)
     relay = scene.relay(prefill)
@@ -72,6 +73,7 @@ def test_nothing_outlives_a_killed_parent(scene, when):
         scene.same(worker.start().ready(), random_prompt(9))
 
 
+@pytest.mark.stage("integration")
 def test_sigterm_lets_decode_finish_its_streams(scene, route):
     prefill, decode = scene.workers("prefill", "decode")
     router = route([prefill], [decode])

@@ -47,6 +47,7 @@ def test_whatever_restarts_works_on_its_first_request(scene, route):
     assert decode.fallbacks() == 0
 
 
+@pytest.mark.stage("integration")
 def test_one_cut_transfer_leaves_no_blacklist(scene, route):
     prefill, decode = scene.workers("prefill", "decode")
     relay = scene.relay(prefill)
@@ -102,6 +103,7 @@ def test_a_frozen_prefill_is_given_up_and_then_welcomed_back(scene):
     prefill.assert_clean()
 
 
+@pytest.mark.stage("integration")
 def test_a_live_engine_does_not_vouch_for_its_frozen_rank(scene):
     prefill, decode = scene.start(
         scene.worker("prefill", tp=2, disaggregation_peer_timeout=1),
@@ -165,6 +167,7 @@ def test_dead_and_silent_addresses_delay_no_live_one(scene):
     assert decode.log.count("Reading from prefill worker") == 1
 
 
+@pytest.mark.stage("integration")
 def test_fallback_can_be_refused_and_is_bounded(scene):
     strict, bounded = scene.start(
         scene.worker("decode", disaggregation_fallback="error"),

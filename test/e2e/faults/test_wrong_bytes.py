@@ -39,6 +39,7 @@ def test_a_flipped_byte_is_caught_by_the_checksum(scene, route, asker):
     assert "handoff" in scene.same(router, random_prompt(31))
 
 
+@pytest.mark.stage("integration")
 def test_a_lease_that_prefill_dropped_is_never_used(scene, route):
     prefill, decode = scene.start(
         scene.worker("prefill", max_total_tokens=64, disaggregation_peer_timeout=1),
@@ -57,6 +58,7 @@ def test_a_lease_that_prefill_dropped_is_never_used(scene, route):
     assert prefill.metric("baton:handoff_failures_total", cause="peer_lost") == 1
 
 
+@pytest.mark.stage("integration")
 def test_offered_blocks_outlast_churn_and_a_flush(scene, route):
     prefill, decode = scene.workers("prefill", "decode", max_total_tokens=128)
     relay = scene.relay(prefill)

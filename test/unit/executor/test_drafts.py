@@ -79,7 +79,7 @@ def test_a_standalone_draft_proposes_its_own_greedy_reply(checkpoint):
     [
         ("eagle", "llama", {"max_total_tokens": 88, "num_reserved_decode_tokens": 0}),
         ("eagle3", "llama", {}),
-        ("nextn", "qwen3_next", {}),
+        pytest.param("nextn", "qwen3_next", {}, marks=pytest.mark.stage("integration")),
     ],
 )
 def test_a_good_head_is_accepted_and_goes_on_from_what_was_accepted(checkpoint, tmp_path, algorithm, family, flags):

@@ -49,7 +49,7 @@ class Audit(StepAudit):
             return super().launch(plan)
 
 
-@pytest.mark.parametrize("family", covering(FAMILIES, quick=["qwen3_5", "gemma3"]))
+@pytest.mark.parametrize("family", covering(FAMILIES, quick=["gemma3"]))
 def test_kernels_and_padded_graphs_never_wait_and_touch_only_their_own_blocks(checkpoint, family):
     audit = Audit(triton_engine(checkpoint(family)))
     audit.engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS, launch=audit)
@@ -69,8 +69,7 @@ def test_graphs_go_on_after_prefix_hits_and_retraction(checkpoint, family):
 @pytest.mark.parametrize(
     ("family", "source"),
     [
-        ("deepseek_v3", "checkpoint"),
-        *covering(("qwen3_next", "granitemoe", "gemma3"), ["checkpoint"]),
+        *covering(("deepseek_v3", "qwen3_next", "granitemoe", "gemma3"), ["checkpoint"]),
         *covering(("qwen3_5", "qwen3"), ["flag"]),
     ],
 )

@@ -1,4 +1,4 @@
-"""A test that takes `target` runs small in the `cpu` stage, and at realistic sizes in the `1-gpu` stage."""
+"""A test that takes `target` runs small in the `cpu` and `integration` stages, and at realistic sizes in `1-gpu`."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def seeded():
     params=[
         pytest.param(Target("cpu", torch.float32), id="interpreted-fp32"),
         # fp16 takes the tiles and the rounding steps of bf16, which the interpreter lacks.
-        pytest.param(Target("cpu", torch.float16), id="interpreted-fp16"),
+        pytest.param(Target("cpu", torch.float16), id="interpreted-fp16", marks=pytest.mark.stage("integration")),
         pytest.param(Target("cuda", torch.bfloat16), id="gpu-bf16", marks=ON_GPU),
         pytest.param(Target("cuda", torch.float32), id="gpu-fp32", marks=ON_GPU),
     ]

@@ -261,6 +261,7 @@ def serve(chooser, wrap_project, monkeypatch):
     return run
 
 
+@pytest.mark.stage("integration")
 def test_a_dense_layer_of_one_token_is_four_fused_products(checkpoint, serve):
     launches, layers = serve(checkpoint("qwen2"), checkpoint("qwen2"), fused_wins), 2
     few = {(False, True, False): layers, (False, True, True): layers, (False, False, False): 2 * layers}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.stages import missing
+from support.stages import in_integration, missing
 from unit.kernels.cases import Target
 from unit.kernels.delta_cases import QWEN3_NEXT, ConvCase, DeltaCase, RunsCase, Shape
 
@@ -77,7 +77,7 @@ def check_padded_call(case, call, pattern):
 @pytest.mark.parametrize("layer", ["conv", "delta"])
 @pytest.mark.parametrize("phase", ["decode", "prefill", "drafts", "accepted"])
 @pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("index_dtype", [*in_integration(torch.int32), torch.int64], ids=str)
 def test_padding_leaves_every_other_byte_alone(device, kind, layer, phase, state_dtype, index_dtype):
     case = build_case(device, layer, phase, state_dtype, index_dtype)
     check_padded_call(case, lambda: case.run(kind), PATTERNS[0])
