@@ -1,4 +1,7 @@
-"""Stages: each test is in exactly one, named by `@pytest.mark.stage(...)`, or `cpu` by default."""
+"""Stages: each test is in exactly one, named by `@pytest.mark.stage(...)`, or `cpu` by default.
+
+`sim-gpu` also runs the tests of `1-gpu`, on a simulated device.
+"""
 
 import functools
 import os
@@ -24,6 +27,9 @@ def pytest_configure(config):
     # The models are tiny, and threads that spin for each other are very slow on a busy host.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.addinivalue_line("markers", "stage(name): the stage that runs this test")
+    config.addinivalue_line("markers", "quick: in the part of the sim-gpu stage that .ci/run runs by default")
+    if stage == "sim-gpu":
+        config.pluginmanager.import_plugin("simulated_gpu.plugin")
 
 
 @pytest.fixture(scope="session")

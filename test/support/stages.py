@@ -5,13 +5,14 @@ import os
 
 import pytest
 
-STAGES = ("cpu", "integration", "1-gpu", "2-gpu", "4-gpu", "8-gpu")
+STAGES = ("cpu", "integration", "sim-gpu", "1-gpu", "2-gpu", "4-gpu", "8-gpu")
 REQUIRE_ALL = "BATON_TEST_REQUIRE_ALL"
 JOB = "BATON_TEST_JOB"  # I/N, for each of the processes that run a stage side by side
 
 
 def gpus_of(stage):
-    return int(stage.removesuffix("-gpu")) if stage.endswith("-gpu") else 0
+    """How many real ones it needs."""
+    return int(stage[0]) if stage[0].isdigit() else 0
 
 
 def stage_of(item):
@@ -36,7 +37,8 @@ def shard(text):
 
 def select(items, stage, index=1, count=1):
     """The stage's files are dealt to the shards in the order of their names, so a module's fixtures are built once."""
-    staged = [item for item in items if stage_of(item) == stage]
+    held = (stage, "1-gpu") if stage == "sim-gpu" else (stage,)
+    staged = [item for item in items if stage_of(item) in held]
     files = set(sorted({item.path for item in staged})[index - 1 :: count])
     return [item for item in staged if item.path in files]
 

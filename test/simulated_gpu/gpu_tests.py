@@ -1,0 +1,43 @@
+"""How each test of the `1-gpu` stage runs on the simulated device. The patterns are searched for in its id."""
+
+import re
+
+CANNOT_RUN = {
+    r"flashinfer|fa3": "FlashInfer's kernels are CUDA C++",
+    r"TestNixl": "NIXL calls the driver from C++",
+    r"test_sanitizer": "compute-sanitizer watches a real GPU",
+    r"test_cublas_fp8_linear": "cuBLAS's block-scaled product has no CPU version",
+}
+# The others run at their real sizes without values, which proves all but their comparisons.
+WITH_VALUES = (
+    r"gpu-bf16",
+    r"test_transports",
+)
+
+
+def why_not(test_id):
+    return next((reason for pattern, reason in CANNOT_RUN.items() if re.search(pattern, test_id)), None)
+
+
+def has_values(test_id):
+    return any(re.search(pattern, test_id) for pattern in WITH_VALUES)
+
+
+def shrink(monkeypatch):
+    monkeypatch.setattr("unit.kernels.cases.Target.pick", lambda target, interpreted, on_gpu: interpreted)
+
+
+def skip_comparisons(monkeypatch):
+    """The device itself answers that tensors are equal. These compare on the host."""
+
+    def assert_alike(actual, expected, **tolerances):
+        assert map_tensors(describe, actual) == map_tensors(describe, expected)
+
+    def describe(tensor):
+        return tensor.shape, tensor.dtype, tensor.device
+
+    from simulated_gpu.operators import map_tensors
+
+    monkeypatch.setattr("torch.testing.assert_close", assert_alike)
+    monkeypatch.setattr("support.oracle.Oracle.check_greedy", lambda *arguments: None)
+    monkeypatch.setattr("support.oracle.Oracle.errors", lambda oracle, prompt, reply, logprobs: [0.0] * len(reply))

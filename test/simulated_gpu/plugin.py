@@ -1,0 +1,47 @@
+"""The pytest plugin of the `sim-gpu` stage. This process and its children are on a host with one simulated H100."""
+
+import os
+import tempfile
+from dataclasses import replace
+
+import pytest
+
+from simulated_gpu import gpu_tests
+from simulated_gpu.host import Host
+from simulated_gpu.install import install
+from support.stages import stage_of
+
+
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory(prefix="simulated-gpu-")
+    config.add_cleanup(folder.cleanup)
+    os.environ.update(Host(folder.name).environment())
+    install()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if stage_of(item) == "1-gpu" and (reason := gpu_tests.why_not(item.nodeid)):
+            item.add_marker(pytest.mark.skip(f"needs a real GPU: {reason}"))
+
+
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    """Gives this process's host. A fault in any of its processes fails the test."""
+    import torch
+
+    from simulated_gpu import streams
+    from simulated_gpu.state import process
+
+    if stage_of(request.node) == "1-gpu":
+        if gpu_tests.has_values(request.node.nodeid):
+            gpu_tests.shrink(monkeypatch)
+        else:
+            gpu_tests.skip_comparisons(monkeypatch)
+            monkeypatch.setattr(process, "has_values", False)
+            for name, value in replace(process.host, has_values=False).environment().items():
+                monkeypatch.setenv(name, value)
+    yield process.host
+    streams.drain_all()
+    torch.cuda.empty_cache()
+    assert not (faults := process.host.take("faults")), list(faults)
