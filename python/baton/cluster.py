@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 from baton.args import ServerArgs
 from baton.errors import StartupError
@@ -26,6 +27,7 @@ from baton.trust import NO_KEYS, Keys, secret_environment
 
 _HOST = "127.0.0.1"
 _EXIT_TIMEOUT_S = 5
+_AMD_DRIVER = Path("/dev/kfd")
 _SHARED_GPU_FRACTION = 0.8  # each worker on a GPU needs its own workspace beside its share
 
 
@@ -172,7 +174,8 @@ def _cores() -> list[int]:
 
 def _gpus(args: ServerArgs) -> range:
     """Asks the torch that the workers will use, without loading it here."""
-    if args.device == "cpu" or (args.device is None and shutil.which("nvidia-smi") is None):
+    has_driver = shutil.which("nvidia-smi") is not None or _AMD_DRIVER.exists()
+    if args.device == "cpu" or (args.device is None and not has_driver):
         return range(0)
     probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     count = int(subprocess.run(probe, capture_output=True, check=True).stdout.split()[-1])

@@ -28,10 +28,12 @@ def _load(module: str, extra: str) -> None:
 def _cuda() -> str:
     import torch
 
-    if torch.version.cuda is None:
-        raise StartupError(f"torch {torch.__version__} is built without CUDA")
+    from baton.platforms import open_gpu
+
+    if torch.version.cuda is None and torch.version.hip is None:
+        raise StartupError(f"torch {torch.__version__} is built without CUDA or ROCm")
     torch.cuda.current_device()  # starts CUDA, whose error says what is wrong with the driver
-    return f"torch is built for CUDA {torch.version.cuda}, and sees {torch.cuda.device_count()} GPUs"
+    return f"torch sees {torch.cuda.device_count()} GPUs; the first is {open_gpu(0).description}"
 
 
 def _collectives(name: str) -> None:
@@ -44,11 +46,11 @@ def _collectives(name: str) -> None:
 def _attention(name: str, module: str | None = None) -> None:
     import torch
 
-    from baton.layers.attention.base import AttentionShape
-    from baton.layers.attention.select import choose_attention
+    from baton.layers.attention.backends import obstacle
+    from baton.platforms import has_gpu, platform_of
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    choose_attention(name, device, [AttentionShape(32, 8, 128, torch.bfloat16, torch.bfloat16, scale=1)])
+    if lack := obstacle(name, platform_of(torch.device("cuda" if has_gpu() else "cpu"))):
+        raise StartupError(f"it {lack}")
     if module:
         _load(module, "cuda")
 

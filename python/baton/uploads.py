@@ -1,6 +1,5 @@
 """Moving small host arrays to the device without waiting for it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.platforms import platform_of
+
 Indices = NDArray[np.int64]
 
 
 def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A host tensor that the device can copy from in the background. Torch reuses it only after that copy."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    return platform_of(device).pin(torch.from_numpy(np.ascontiguousarray(array)))
 
 
 def upload(device: torch.device, *arrays: NDArray[Any]) -> tuple[Tensor, ...]:
@@ -26,15 +25,6 @@ def upload(device: torch.device, *arrays: NDArray[Any]) -> tuple[Tensor, ...]:
 def download(tensor: Tensor) -> Tensor:
     """A copy, which is complete only once the device has got this far."""
     return tensor.to("cpu", non_blocking=True, copy=True)
-
-
-def milestone(device: torch.device) -> Callable[[], None]:
-    """Returns the function that waits until the device has run all that is launched by now."""
-    if device.type != "cuda":
-        return lambda: None
-    event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-    event.record()
-    return event.synchronize
 
 
 def offsets(counts: Indices) -> Indices:

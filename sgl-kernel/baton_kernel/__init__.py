@@ -7,7 +7,7 @@ of one arena, with equal strides. A cache has the dtype of the activations, or i
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from importlib import import_module
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -16,12 +16,12 @@ from baton_kernel.neighbours import Activation, RmsNorm
 from baton_kernel.routing import Routing
 from baton_kernel.tile import Tile
 
-__all__ = ["Kernels", "load_kernels"]
+__all__ = ["Kernels", "load_kernel", "load_kernels"]
 
 _MODULE_OF_KIND = {"torch": "reference", "triton": "fused"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Kernels:
     """One implementation of every kernel. A field is named after its folder, whose reference documents it."""
 
@@ -62,8 +62,11 @@ class Kernels:
     copy_pieces: Callable[[Tensor, Tensor, Tensor, int], None]
 
 
-def load_kernels(kind: Literal["torch", "triton"]) -> Kernels:
+def load_kernel(name: str, kind: Literal["torch", "triton"]) -> Callable[..., Any]:
     """Imports one implementation, so that a host without Triton can run the other."""
-    module = _MODULE_OF_KIND[kind]
-    names = [field.name for field in fields(Kernels)]
-    return Kernels(**{name: getattr(import_module(f"{__name__}.{name}.{module}"), name) for name in names})
+    kernel: Callable[..., Any] = getattr(import_module(f"{__name__}.{name}.{_MODULE_OF_KIND[kind]}"), name)
+    return kernel
+
+
+def load_kernels(kind: Literal["torch", "triton"]) -> Kernels:
+    return Kernels(**{field.name: load_kernel(field.name, kind) for field in fields(Kernels)})

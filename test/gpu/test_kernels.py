@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from baton.layers.chain import MANY_TOKENS, Chain, Separate
+from baton.layers.chain import Chain
 from baton.layers.linear import Linear
-from baton.layers.tuning.trials import Shape
 from baton_kernel import load_kernels
 from baton_kernel.neighbours import RmsNorm
 from support.stages import missing, require
@@ -127,21 +126,3 @@ def test_overlapped_layers_give_the_same_bits(fused, overlap, tokens):
         graph.replay()
         assert torch.equal(out, expected)
     assert torch.equal(layers(), expected)
-
-
-def test_the_chooser_measures_and_finds_nothing_wrong(fused, overlap, monkeypatch, tmp_path, caplog):
-    from baton.layers.tuning.chooser import Chooser
-    from baton.layers.tuning.timer import GraphTimer
-
-    def timer(trial):
-        """The plain way always loses, so that another is always checked."""
-        seconds.append(measure(trial))
-        return seconds[-1] + (getattr(trial, "way", None) is Separate.PLAIN)
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    device, seconds = torch.device("cuda"), []
-    measure, chooser = GraphTimer(device), Chooser(device, torch.bfloat16, "any", timer, budget_seconds=600)
-    overlap(chooser.overlap_wins())
-    assert len(chooser.ways(Shape(6144, 1024, norm_dtype=torch.bfloat16, activation="silu"))) == 32
-    assert len(chooser.ways(Shape(1024, 3072, fp8_block=(128, 128), has_bias=True))) == MANY_TOKENS
-    assert min(seconds) > 0 and "please report this" not in caplog.text

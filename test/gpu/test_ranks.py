@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from baton.executor.build import build_executor
-from baton.executor.capture import CudaCapture
 from baton.parallel.group import Group
 from baton.parallel.mesh import Mesh
+from baton.platforms import GraphCapture
 from support.drafts import good_pair
 from support.inline import InlineEngine
 from support.netns import private_network
@@ -157,7 +157,7 @@ def nccl_group():
 @pytest.mark.stage("1-gpu")
 def test_a_graph_replays_collectives_on_new_values(nccl_group):
     x, gathered = torch.zeros(8, device="cuda"), torch.zeros((1, 8), device="cuda")
-    replay = CudaCapture()(lambda: gathered.copy_(nccl_group.gather(nccl_group.sum(x + 1))))
+    replay = GraphCapture()(lambda: gathered.copy_(nccl_group.gather(nccl_group.sum(x + 1))))
     for value in (3, 5):
         x.fill_(value)
         replay()

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
-from baton.layers.attention.select import open_attention
 from baton.layers.batch import Batch, Pages
 from baton.models.architecture import LayerKind
 from baton.models.base import Blueprint

@@ -228,6 +228,13 @@ class RankReport(Struct, frozen=True):
     expert_tokens: tuple[int, ...]  # for each expert that it holds, over all its layers
 
 
+class KernelChoice(Struct, frozen=True):
+    """What runs an operation."""
+
+    implementation: str
+    rejected: dict[str, str] = {}  # those that were preferred, each with its fault
+
+
 class Counters(Struct):
     """Totals since an engine started."""
 

@@ -6,13 +6,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from msgspec.structs import replace
 
 from baton.args import ServerArgs
-from baton.core.config import CoreConfig
-from baton.core.dp_rank import DpRank
-from baton.core.messages import SamplingParams, Submit
-from baton.core.plan import StepResult
 from baton.disaggregation.identity import fingerprint
 from baton.disaggregation.mover import Mover
 from baton.disaggregation.transports.base import TransportError, TransportOptions
@@ -25,16 +20,15 @@ from baton.engine.wire import Start
 from baton.errors import StartupError
 from baton.executor.arena import Arena
 from baton.executor.build import Built, build_executor
-from baton.executor.device import choose_device, collective_backend, pci_bus_id
-from baton.executor.executor import Executor
+from baton.executor.device import choose_platform, collective_backend
+from baton.executor.warm_up import warm_up
 from baton.models.config import ModelConfig, read_config
 from baton.modes import Mode
 from baton.net import advertised_host, interface_of
 from baton.parallel.affinity import bind_to_numa_node, nearest_ib_devices
 from baton.parallel.mesh import Meeting, Mesh, join_mesh
 from baton.parallel.topology import Place
-
-_WARM_UP_TOKENS = 40
+from baton.platforms import Platform
 
 
 @dataclass(frozen=True)
@@ -44,25 +38,21 @@ class Assembled:
     chores: Chores
     loaded: Loaded
     answers: bool  # whether the engine takes the results of steps from this rank
-
-    def bind_thread(self) -> None:
-        """A new thread would otherwise open a context on GPU 0."""
-        if (device := self.built.executor.arena.blocks.device).type == "cuda":
-            torch.cuda.set_device(device)
+    platform: Platform
 
 
 def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assembled:
     args, folder = start.args, Path(start.model_folder)
     place, local_rank = Place(args.topology, rank), args.local_ranks.index(rank)
-    config, device = read_config(folder, args.config_overrides()), choose_device(args, local_rank)
-    if bus_id := pci_bus_id(device):
+    config, platform = read_config(folder, args.config_overrides()), choose_platform(args, local_rank)
+    if bus_id := platform.pci_bus_id:
         bind_to_numa_node(bus_id)
-    nics = nearest_ib_devices(args.disaggregation_ib_device, device.index, bus_id, local_rank)
-    mesh = _mesh(args, place, device, lines, meeting_port)
+    nics = nearest_ib_devices(args.disaggregation_ib_device, platform.device.index, bus_id, local_rank)
+    mesh = _mesh(args, place, platform, lines, meeting_port)
     try:
         built = build_executor(args, config, folder, mesh=mesh, vocabulary=start.vocabulary)
         if not args.skip_server_warmup:
-            _warm_up(built.executor, built.core_config)
+            warm_up(built.executor, built.core_config)
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory; free it, or lower --mem-fraction-static.") from None
     if built.executor.guides is not None and args.mode is not Mode.PREFILL and not args.is_embedding:
@@ -73,15 +63,15 @@ def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assemb
     host = advertised_host(args.host) if args.node_rank and args.mode is Mode.PREFILL else None
     mover = _mover(args, built.executor.arena, nics, host) if args.mode.hands_off else None
     answers = place.is_last_stage and place.shard.index == 0
-    return Assembled(built, mover, Chores(args, built, place), _describe(start, config, built, host), answers)
+    return Assembled(built, mover, Chores(args, built, place), _describe(start, config, built, host), answers, platform)
 
 
-def _mesh(args: ServerArgs, place: Place, device: torch.device, lines: Lines, meeting_port: int) -> Mesh:
+def _mesh(args: ServerArgs, place: Place, platform: Platform, lines: Lines, meeting_port: int) -> Mesh:
     if place.topology.ranks == 1:
         return Mesh(place)
     interface = interface_of(lines.own_address)
     meeting = Meeting(lines.meeting_host, meeting_port, lines.meeting_listener, interface, args.dist_timeout)
-    return join_mesh(place, meeting, device, collective_backend(args, device))
+    return join_mesh(place, meeting, platform.device, collective_backend(args, platform))
 
 
 def _describe(start: Start, config: ModelConfig, built: Built, host: str | None) -> Loaded:
@@ -97,34 +87,14 @@ def _describe(start: Start, config: ModelConfig, built: Built, host: str | None)
         "tokenizer": hashlib.sha256(start.vocabulary.tokenizer_json.encode()).hexdigest()[:16],
         "cache fields": ", ".join(field.name for field in layout.groups[0].fields),
     }
-    return Loaded(layout, built.core_config, built.choices, fingerprint(config, settings), host, extras)
+    return Loaded(layout, built.core_config, built.choices, built.kernels, fingerprint(config, settings), host, extras)
 
 
 def _mover(args: ServerArgs, arena: Arena, nics: tuple[str, ...], host: str | None) -> Mover:
-    memory, backend = TensorMemory(arena.blocks.view(-1)), args.disaggregation_transfer_backend
+    memory, backend = TensorMemory(arena.blocks.view(-1), arena.copy_pieces), args.disaggregation_transfer_backend
     timeout_s = args.disaggregation_peer_timeout
     options = TransportOptions(args.mode is Mode.PREFILL, args.host, advertised_host(args.host), nics)
     try:
         return Mover(arena.layout, memory, partial(open_transports, backend, memory, options), host, timeout_s)
     except TransportError as error:
         raise StartupError(f"--disaggregation-transfer-backend {backend}: {error}") from None
-
-
-def _warm_up(executor: Executor, config: CoreConfig) -> None:
-    """Runs every kernel once, so that no request waits for one to compile. Each rank makes the same plans itself."""
-    # A prompt that replayed a graph would leave the kernels of longer ones uncompiled.
-    prompt_tokens, executor.target.prompt_tokens = executor.target.prompt_tokens, 0
-    lengths = [_WARM_UP_TOKENS] * 2
-    while executor.arena.blocks.is_cuda and lengths[-1] < config.chunk_tokens:
-        lengths.append(min(4 * lengths[-1], config.chunk_tokens))  # some kernels have other tiles for more tokens
-    for number, length in enumerate(lengths):
-        params = SamplingParams(4, top_k=2, top_logprobs=1, repetition_penalty=1.1) if number else SamplingParams(4)
-        params = replace(params, max_new_tokens=min(params.max_new_tokens, config.context_length - 1))
-        core = DpRank(executor.arena.layout, config)
-        core.handle(Submit(0, [0] * max(1, min(length, config.context_length - 4)), params, n=2))
-        while (plan := core.plan()) is not None:
-            executor.launch(plan)()
-            spans = [span for span in plan.spans if span.samples]
-            drafts = ((0,) * plan.proposes,) * len(spans)
-            core.handle(StepResult([(0,) * (1 + min(1, span.drafts)) for span in spans], [()] * len(spans), (), drafts))
-    executor.target.replays, executor.target.prompt_tokens = 0, prompt_tokens

@@ -29,7 +29,7 @@ class Orderly:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(
-            ThreadPoolExecutor(_BLOCKING_CALLS, "baton-peer", lambda: self.rank.bind_thread())
+            ThreadPoolExecutor(_BLOCKING_CALLS, "baton-peer", lambda: self.rank.platform.bind_thread())
         )
         self._compilers = ThreadPoolExecutor(_COMPILERS, "baton-grammar")
         self._grammars: dict[int, object] = {}  # keeps them compiled

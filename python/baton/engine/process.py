@@ -83,7 +83,8 @@ def _assemble(
     else:
         spawn(pulse.watch(lambda: loop.is_busy, lambda: None))
     port = manager.port if manager else None
-    ready = wire.Ready(identity, port, first.config.context_length, first.choices, core.loads())
+    kernels = {operation: choice for rank in ranks for operation, choice in rank.loaded.kernels.items()}
+    ready = wire.Ready(identity, port, first.config.context_length, first.choices, kernels, core.loads())
     return loop, Control(core, loop, ranks, manager, args.dist_timeout), ready
 
 

@@ -65,7 +65,7 @@ def _run(folder: str, rank: int, settings: Callable[[], Start]) -> None:
 
 def _take_steps(line: Callee, rank: "Assembled") -> NoReturn:
     executor, meter = rank.built.executor, rank.built.meter
-    waiter = ThreadPoolExecutor(1, "baton-device", rank.bind_thread)
+    waiter = ThreadPoolExecutor(1, "baton-device", rank.platform.bind_thread)
 
     def finish(answer: Answer, wait: Callable[[], StepResult], graph_steps: int, report: _Report) -> None:
         result = wait()
@@ -80,7 +80,7 @@ def _take_steps(line: Callee, rank: "Assembled") -> NoReturn:
         wait = executor.launch(plan)
         gc.enable()
         finishing = partial(finish, answer, wait, executor.graph_steps, meter.end_step() if meter else lambda: None)
-        if executor.arena.blocks.is_cuda:
+        if rank.platform.is_gpu:
             waiter.submit(_or_die, finishing)
         else:
             finishing()

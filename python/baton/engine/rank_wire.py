@@ -8,7 +8,7 @@ from baton.args import ServerArgs
 from baton.core.config import CoreConfig
 from baton.core.control import FromDisk, FromGroup, LeaveGroup, MemoryTag, StartProfile, StopProfile
 from baton.core.layout import Layout
-from baton.core.messages import RankReport
+from baton.core.messages import KernelChoice, RankReport
 from baton.core.plan import StepResult
 from baton.flags import public_values
 from baton.version import __version__
@@ -95,6 +95,7 @@ class Loaded(Struct, frozen=True):
     layout: Layout
     config: CoreConfig
     choices: dict[str, str]
+    kernels: dict[str, KernelChoice]  # by operation
     fingerprint: dict[str, str]
     host: str | None  # where peers reach it, if not on the first node
     extras: dict[str, str]  # what a peer may have otherwise, but another node may not: weights, tokenizer and draft

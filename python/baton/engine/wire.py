@@ -7,7 +7,18 @@ from msgspec import Struct
 from baton.args import ServerArgs
 from baton.core.control import Order
 from baton.core.handoff.journal import Failure
-from baton.core.messages import Abort, Counters, Load, Output, Prefill, RankReport, Submit, Transfer, Weights
+from baton.core.messages import (
+    Abort,
+    Counters,
+    KernelChoice,
+    Load,
+    Output,
+    Prefill,
+    RankReport,
+    Submit,
+    Transfer,
+    Weights,
+)
 from baton.disaggregation.identity import Identity
 from baton.grammar import Vocabulary
 
@@ -43,6 +54,7 @@ class Ready(Struct, frozen=True, tag=True):
     manager_port: int | None
     context_length: int
     choices: dict[str, str]
+    kernels: dict[str, KernelChoice]  # by operation, of all ranks
     loads: list[Load]  # for each DP rank
 
 

@@ -15,15 +15,18 @@ from baton_kernel import Kernels
 
 
 class Arena:
-    def __init__(self, layout: Layout, capacity_blocks: int, device: torch.device, kernels: Kernels) -> None:
+    def __init__(
+        self, layout: Layout, capacity_blocks: int, device: torch.device, kernels: Kernels, is_poisoned: bool = False
+    ) -> None:
+        self._is_poisoned = is_poisoned or os.environ.get("BATON_POISON_ARENA") == "1"
         self.layout = layout
-        self._copy_pieces = kernels.copy_pieces
+        self.copy_pieces = kernels.copy_pieces
         self.blocks = torch.empty((FIRST_BLOCK + capacity_blocks, layout.block_bytes), dtype=torch.uint8, device=device)
         self.wipe()
 
     def wipe(self) -> None:
         # Filling commits the memory now. All ones are NaN, which shows up any read of what was never written.
-        self.blocks.fill_(0xFF if os.environ.get("BATON_POISON_ARENA") == "1" else 0)
+        self.blocks.fill_(0xFF if self._is_poisoned else 0)
         self.blocks[HOLE] = 0
 
     def copy_blocks(self, pairs: tuple[tuple[int, int], ...]) -> None:
@@ -31,7 +34,7 @@ class Arena:
         pieces = np.array([(source, target, 1) for source, target in pairs]) * size_bytes
         (copies,) = upload(self.blocks.device, pieces.ravel())
         memory = self.blocks.view(-1)
-        self._copy_pieces(memory, memory, copies.view(-1, 3), size_bytes)
+        self.copy_pieces(memory, memory, copies.view(-1, 3), size_bytes)
 
     def pages(self, group: CacheGroup, field: Field, dtype: torch.dtype) -> dict[int, tuple[int, tuple[Tensor, ...]]]:
         """For each layer: which block of an entry it is in, and its parts as [blocks, heads, page_size, dim]."""

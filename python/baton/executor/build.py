@@ -1,6 +1,7 @@
 """From settings to an executor that is ready to run."""
 
 import logging
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,25 +10,27 @@ import torch
 from baton.args import ServerArgs
 from baton.core.config import CoreConfig
 from baton.core.layout import Layout
+from baton.core.messages import KernelChoice
 from baton.errors import StartupError
 from baton.executor.arena import Arena
 from baton.executor.caches import CacheBinder
-from baton.executor.capture import Capture
-from baton.executor.device import choose_device
+from baton.executor.device import choose_platform, collective_backend
 from baton.executor.drafters import NgramDrafter
-from baton.executor.drafting import drafting_rules, plan_draft
+from baton.executor.drafting import DraftPlan, drafting_rules, plan_draft
 from baton.executor.executor import Executor
-from baton.executor.graph_plan import plan_graphs
+from baton.executor.graph_plan import GraphPlan, plan_graphs
 from baton.executor.memory import StepLimits, capacity_blocks
 from baton.executor.parts import Parts
+from baton.executor.proof import GraphProof, choose_gemms, choose_kernel_launch, prove_kernels, trial_config
 from baton.executor.residence import Residence
 from baton.executor.tables import RowTables
 from baton.grammar import Vocabulary
-from baton.layers.attention.select import choose_attention
 from baton.models.base import Blueprint
 from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
 from baton.models.checkpoint import read_checkpoint
 from baton.models.config import ModelConfig
+from baton.models.decoder.model import Decoder
+from baton.models.draft.base import Draft
 from baton.models.draft.loader import load_draft
 from baton.models.loader import load_model
 from baton.models.parameters import Fp8Policy, Parameters
@@ -37,9 +40,19 @@ from baton.parallel.dispatch import Dispatcher, NoDispatch
 from baton.parallel.dispatchers.meter import MeteredDispatcher
 from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
 from baton.parallel.mesh import Mesh
+from baton.platforms import Capture, Platform, gpu_of, platform_of
+from baton.selection.attention import AttentionOperations
+from baton.selection.kernels import KernelOperations
+from baton.selection.selector import Selector
+from baton.selection.timing import keeping_busy
 from baton_kernel import Kernels, load_kernels
 
 logger = logging.getLogger(__name__)
+
+_SHAPING_FLAGS = (
+    *("page_size", "quantization", "is_embedding", "moe_a2a_backend", "deepep_mode"),
+    *("chunked_prefill_size", "context_length", "max_total_tokens", "max_running_requests"),
+)
 
 
 @dataclass(frozen=True)
@@ -47,9 +60,39 @@ class Built:
     executor: Executor
     core_config: CoreConfig
     choices: dict[str, str]  # what was chosen for the flags that may be left to Baton
+    kernels: dict[str, KernelChoice]
     updater: Updater
     residence: Residence
     meter: MeteredDispatcher | None
+
+
+@dataclass(frozen=True)
+class _Models:
+    """They are loaded once, and can run in several executors."""
+
+    args: ServerArgs
+    mesh: Mesh
+    blueprint: Blueprint
+    target: Decoder
+    draft: tuple[DraftPlan, Draft] | None
+    layout: Layout
+    types: CacheTypes
+    attention: AttentionOperations
+
+    def parts(self, config: CoreConfig, is_poisoned: bool = False) -> Parts:
+        """With a pool of their own, and no graphs."""
+        device, layout = self.blueprint.parameters.device, self.layout
+        tables = RowTables(layout, config.max_running, config.context_length, device)
+        arena = Arena(layout, config.capacity_blocks, device, self.blueprint.kernels, is_poisoned)
+        return Parts(self.blueprint, config, CacheBinder(arena, tables, self.types, self.attention), GraphPlan())
+
+    def executor(self, parts: Parts, vocabulary: Vocabulary | None = None) -> Executor:
+        executor = parts.executor(self.target, self.mesh, vocabulary, self.args.return_original_logprob)
+        if self.draft is not None:
+            executor.drafter = parts.drafter(*self.draft, executor)
+        elif self.args.most_drafts and self.mesh.place.is_last_stage:
+            executor.drafter = NgramDrafter(parts.binder.tables)
+        return executor
 
 
 @torch.inference_mode()
@@ -60,43 +103,91 @@ def build_executor(
     capture: Capture | None = None,
     mesh: Mesh | None = None,
     vocabulary: Vocabulary | None = None,
+    selector_type: type[Selector] = Selector,
 ) -> Built:
-    """Every rank of the mesh must call it. `capture` replaces CUDA's graph capture, and grammars need a vocabulary."""
+    """Every rank of the mesh must call it. `capture` replaces the GPU's graphs, and grammars need a vocabulary."""
     mesh, is_dummy = mesh or Mesh(), args.load_format == "dummy"
-    place, device = mesh.place, choose_device(args, mesh.place.rank % len(args.local_ranks))
-    blueprint = _blueprint(args, config, folder, mesh, device)
-    types = _cache_types(args, blueprint.parameters.dtype)
+    place, platform = mesh.place, choose_platform(args, mesh.place.rank % len(args.local_ranks))
+    blueprint = _blueprint(args, config, folder, mesh, platform)
+    dtype = blueprint.parameters.dtype
+    types = _cache_types(args, dtype)
     if (draft := plan_draft(args, blueprint, folder, types)) is not None:
         blueprint = replace(blueprint, taps=draft.config.taps)
     layout = cache_layout(config, place, types, args.page_size, draft.field if draft else None)
-    shapes = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
-    attention = choose_attention(args.attention_backend, device, shapes)
-    model, draft_model = load_model(blueprint, None if is_dummy else folder), None
-    if draft is not None and place.is_last_stage:
-        draft_model = load_draft(draft.config, draft.blueprint, blueprint, model, is_dummy)
+
+    selector, shapes = selector_type(platform, mesh.world, _tuning_seconds()), _shapes(args, blueprint, types, draft)
+    layers = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
+    attention = AttentionOperations(selector, args.attention_backend, layers, shapes)
+    kernels = KernelOperations(selector, blueprint.kernels, dtype, shapes, _runs_triton(args, platform))
+    choose_kernel_launch(selector, dtype)
+    with keeping_busy(platform):
+        target, drafting = load_model(blueprint, None if is_dummy else folder), None
+        if draft is not None and place.is_last_stage:
+            drafting = draft, load_draft(draft.config, draft.blueprint, blueprint, target, is_dummy)
+    models = _Models(args, mesh, blueprint, target, drafting, layout, types, attention)
     core_config = _core_config(args, blueprint, layout, mesh)
     core_config = replace(core_config, drafting=drafting_rules(args, draft, layout, core_config))
 
-    tables = RowTables(layout, core_config.max_running, core_config.context_length, device)
-    binder = CacheBinder(Arena(layout, core_config.capacity_blocks, device, blueprint.kernels), tables, types)
-    graphs = plan_graphs(args, blueprint, core_config, attention, capture)
-    parts = Parts(blueprint, core_config, binder, attention, graphs)
-    executor = parts.executor(model, mesh, vocabulary, args.return_original_logprob)
-    if draft is not None and draft_model is not None:
-        executor.drafter = parts.drafter(draft, draft_model, executor)
-    elif args.most_drafts and place.is_last_stage:
-        executor.drafter = NgramDrafter(tables)
-    residence = Residence(blueprint.parameters, binder.arena, graphs.recorder)
-    return Built(executor, core_config, _announce(parts), Updater(blueprint.parameters, config), residence, parts.meter)
+    small = trial_config(core_config, layout)
+    prove_kernels(selector, kernels, attention, small, lambda: models.executor(models.parts(small, is_poisoned=True)))
+    choose_gemms(selector, blueprint)
+    platform.release_cached_memory()  # or the arena would not find its room in one piece
+    with keeping_busy(platform):
+        parts, executor = _with_graphs(models, models.parts(core_config), selector, shapes, capture, vocabulary)
+    updater = Updater(blueprint.parameters, config)
+    residence = Residence(blueprint.parameters, executor.arena, parts.graphs.recorder)
+    return Built(executor, core_config, _announce(parts), selector.choices(), updater, residence, parts.meter)
+
+
+def _with_graphs(
+    models: _Models,
+    plain: Parts,
+    selector: Selector,
+    shapes: str,
+    capture: Capture | None,
+    vocabulary: Vocabulary | None,
+) -> tuple[Parts, Executor]:
+    """Or without them, if they fail. Gloo cannot be captured."""
+    args, blueprint, platform = models.args, models.blueprint, selector.platform
+    if capture is None and collective_backend(args, platform) == "nccl":
+        capture = gpu_of(platform.device).graph_capture()
+    if capture is not None and not args.disable_cuda_graph and not args.is_embedding:
+        proof = GraphProof(selector, capture, f"{shapes} {selector.choices()} {args.mode}")
+        parts = replace(
+            plain, graphs=plan_graphs(args, blueprint, plain.config, proof.capture, selector.graph_breakers())
+        )
+        if parts.graphs.recorder is not None and proof.holds():
+            executor = models.executor(parts, vocabulary)
+            if proof.passes(executor, plain.config, blueprint.parameters.dtype):
+                return parts, executor
+    return plain, models.executor(plain, vocabulary)
+
+
+def _shapes(args: ServerArgs, blueprint: Blueprint, types: CacheTypes, draft: DraftPlan | None) -> str:
+    """All that decides which calls a rank's steps make."""
+    flags = [getattr(args, name) for name in _SHAPING_FLAGS]
+    return repr((blueprint.config, blueprint.place, types, draft and draft.config, args.most_drafts, flags))
+
+
+def _runs_triton(args: ServerArgs, platform: Platform) -> bool:
+    """On a CPU it can only be interpreted, for tests."""
+    return platform.is_gpu or args.attention_backend == "triton"
+
+
+def _tuning_seconds() -> int:
+    text = os.environ.get("BATON_TUNING_SECONDS", "15")
+    if not text.isdecimal():
+        raise StartupError(f"BATON_TUNING_SECONDS must be a whole number of seconds, not {text!r}.")
+    return int(text)
 
 
 def _announce(parts: Parts) -> dict[str, str]:
     """Logs what was chosen, and returns it by flag."""
     device, types, layout = parts.blueprint.parameters.device, parts.binder.types, parts.binder.arena.layout
-    blocks, largest = parts.config.capacity_blocks, parts.graphs.largest
+    blocks, largest, attention = parts.config.capacity_blocks, parts.graphs.largest, parts.binder.attention.name
     logger.info(
         "%s in %s on %s, with %s attention and %s; the cache holds %d tokens in %.2f GiB",
-        *(parts.blueprint.config.architecture, _name(types.activations), device, parts.attention),
+        *(parts.blueprint.config.architecture, _name(types.activations), device, attention),
         f"graphs up to batch {largest}" if largest else "no graphs",
         *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
     )
@@ -104,16 +195,17 @@ def _announce(parts: Parts) -> dict[str, str]:
         "device": device.type,
         "dtype": _name(types.activations),
         "kv_cache_dtype": "fp8_e4m3" if types.pages.itemsize == 1 else _name(types.pages),
-        "attention_backend": parts.attention,
+        "attention_backend": attention,
     }
 
 
-def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, device: torch.device) -> Blueprint:
+def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, platform: Platform) -> Blueprint:
     context_length = args.context_length or config.context_length
     if context_length > config.context_length:
         raise StartupError(f"--context-length must be at most the model's {config.context_length}.")
-    is_fused = device.type == "cuda" or args.attention_backend == "triton"
-    kernels, dtype = load_kernels("triton" if is_fused else "torch"), _choose_dtype(args, config, device)
+    device, is_fused = platform.device, _runs_triton(args, platform)
+    # The references stand in until faster kernels have been proved.
+    kernels, dtype = load_kernels("torch"), _choose_dtype(args, config, device)
     stored = {} if args.load_format == "dummy" else read_checkpoint(folder, config)
     fp8 = _fp8_policy(args, config, kernels if is_fused else None)
     dispatcher: Dispatcher = NoDispatch()
@@ -168,8 +260,8 @@ def _per_dp_rank(setting: int, mesh: Mesh) -> int:
 
 def _core_config(args: ServerArgs, blueprint: Blueprint, layout: Layout, mesh: Mesh) -> CoreConfig:
     config, device, topology = blueprint.config, blueprint.parameters.device, mesh.place.topology
-    on_cuda, step_tokens = device.type == "cuda", blueprint.dispatcher.most_tokens
-    chunk = args.chunked_prefill_size or (8192 if on_cuda else 1024)
+    on_gpu, step_tokens = platform_of(device).is_gpu, blueprint.dispatcher.most_tokens
+    chunk = args.chunked_prefill_size or (8192 if on_gpu else 1024)
     chunk = blueprint.context_length if chunk < 0 else _per_dp_rank(chunk, mesh)
     rows = _per_dp_rank(args.max_running_requests, mesh)
     mesh.world.least(0, device)  # ranks that share a device must all have loaded before any counts what is free
@@ -192,6 +284,6 @@ def _core_config(args: ServerArgs, blueprint: Blueprint, layout: Layout, mesh: M
         attention_tokens=attention_tokens(config),
         reuse_prefixes=not args.disable_radix_cache,
         headroom_tokens=args.num_reserved_decode_tokens,
-        fallback_chunk_tokens=args.disaggregation_fallback_chunk_size or (512 if on_cuda else 32),
+        fallback_chunk_tokens=args.disaggregation_fallback_chunk_size or (512 if on_gpu else 32),
         max_fallback_tokens=args.disaggregation_max_fallback_tokens if args.disaggregation_fallback == "local" else 0,
     )

@@ -8,17 +8,16 @@ from baton.core.layout import Field
 from baton.executor.arena import Arena
 from baton.executor.tables import RowTables
 from baton.layers.attention.base import AttentionBackend
-from baton.layers.attention.select import open_attention
 from baton.layers.batch import Pages, Runs, States
 from baton.models.architecture import LayerKind, ModelConfig
 from baton.models.cache_layout import CacheTypes, attention_shape
 from baton.parallel.topology import Place
+from baton.selection.attention import AttentionOperations
 from baton.uploads import Indices
 
 
 @dataclass
 class LayerCaches:
-    attention: str
     has_gaps: bool = False  # its entries may be valid only from some position on
     most_drafts: int = 0  # the steps of recurrent layers that may have to be taken back
     pages: dict[int, Pages] = field(default_factory=dict)
@@ -29,7 +28,7 @@ class LayerCaches:
 
     @property
     def reads_host_lengths(self) -> bool:
-        return self.attention != "triton"
+        return any(backend.reads_host_lengths for backend in self.backends)
 
     def tape_slots(self, rows: Indices, depths: Indices) -> Indices:
         return rows * (1 + self.most_drafts) + depths
@@ -45,9 +44,10 @@ class CacheBinder:
     arena: Arena
     tables: RowTables
     types: CacheTypes
+    attention: AttentionOperations
 
-    def target(self, config: ModelConfig, place: Place, attention: str, most_drafts: int) -> LayerCaches:
-        caches = LayerCaches(attention, most_drafts=most_drafts if config.delta else 0)
+    def target(self, config: ModelConfig, place: Place, most_drafts: int) -> LayerCaches:
+        caches = LayerCaches(most_drafts=most_drafts if config.delta else 0)
         for number, group in enumerate(self.arena.layout.groups):
             if not group.recurrent:
                 self._bind(caches, config, place, number, group.fields[0])
@@ -58,9 +58,9 @@ class CacheBinder:
             caches.states = self.arena.states(group, table, self.types, config.delta, tape_slots)
         return caches
 
-    def draft(self, config: ModelConfig, place: Place, attention: str) -> LayerCaches:
+    def draft(self, config: ModelConfig, place: Place) -> LayerCaches:
         """Its layers are the last field of the first group, under numbers that follow the target's."""
-        caches, field = LayerCaches(attention, has_gaps=True), self.arena.layout.groups[0].fields[-1]
+        caches, field = LayerCaches(has_gaps=True), self.arena.layout.groups[0].fields[-1]
         self._bind(caches, config, place, 0, field, first_layer=field.layers[0])
         return caches
 
@@ -75,5 +75,5 @@ class CacheBinder:
             if opened.setdefault((block, window), len(caches.tables)) == len(caches.tables):
                 table, shape = self.tables.blocks[number][block], attention_shape(config, place, self.types, window)
                 caches.tables.append(table)
-                caches.backends.append(open_attention(caches.attention, shape, table, layout.page_size))
+                caches.backends.append(self.attention.open(shape, table, layout.page_size, is_draft=caches.has_gaps))
             caches.pages[layer - first_layer] = Pages(opened[block, window], parts)

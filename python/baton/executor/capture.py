@@ -2,42 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from weakref import WeakSet
 
-import torch
 from tqdm import tqdm
 
-Launch = Callable[[], None]
-Capture = Callable[[Launch], Launch]  # records a function's launches, and returns the function that replays them
+from baton.platforms import Capture, Launch
 
 
 def graph_sizes(largest: int) -> list[int]:
     """Close enough together that a batch above 4 is padded by under 8 rows, or by under an eighth."""
     sizes = [1, 2, 4, *range(8, 129, 8), *range(144, 257, 16), *range(288, largest, 32)]
     return [*(size for size in sizes if size < largest), largest]
-
-
-class CudaCapture:
-    """The graphs share one memory pool, since only one runs at a time and none leaves its output there."""
-
-    def __init__(self) -> None:
-        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-
-    def __call__(self, launch: Callable[[], None]) -> Callable[[], None]:
-        if not self._graphs:
-            self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            launch()  # compiles kernels and lets cuBLAS allocate, which a capture forbids
-            self._stream.synchronize()
-            # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-            launch()
-            graph.capture_end()
-        self._graphs.add(graph)
-        return graph.replay
 
 
 class Replays:

@@ -65,7 +65,7 @@ class ModelDrafter:
     def __init__(self, model: Draft, runner: Runner, sampler: Sampler, drafting: Drafting, is_shared: bool) -> None:
         """A draft `is_shared` if its experts are spread over attention groups, which must then run it together."""
         self._model = model
-        self._runner = runner
+        self.runner = runner
         self._sampler = sampler
         self._shift = int(drafting.reads_next_token)
         self._may_skip = drafting.catches_up
@@ -88,7 +88,7 @@ class ModelDrafter:
         order = np.argsort(counts)[(counts == 0).sum() :]
         zeros = np.zeros_like(order)
         queries = Queries(rows[order], begins[order], counts[order], zeros, zeros)
-        self._runner.run(queries, (int(counts.sum()),), False, None)
+        self.runner.run(queries, (int(counts.sum()),), False, None)
 
     def _follow_target(self, step: Verified) -> Tensor | None:
         """Runs the step's tokens, rejected ones too. Returns each proposing span's features at its newest token."""
@@ -98,7 +98,7 @@ class ModelDrafter:
         tokens = together.tokens if self._is_shared else (int(queries.counts.sum()),)
         is_decode = together.is_decode if self._is_shared else bool((queries.counts == 1).all())
         incoming = None if step.hidden is None else self._model.features_of(step.hidden)
-        if (done := self._runner.run(queries, tokens, is_decode, incoming)) is None or not len(step.proposing):
+        if (done := self.runner.run(queries, tokens, is_decode, incoming)) is None or not len(step.proposing):
             return None
         origins = (offsets(spans.lengths + extra)[:-1] - spans.starts - self._shift)[step.proposing]
         return done.hidden.index_select(0, step.latest + upload(self._history.device, origins)[0])
@@ -118,6 +118,6 @@ class ModelDrafter:
                 self._history[device_rows, positions] = drafts[-1]
             if ahead < step.plan.proposes:
                 moved = replace(queries, starts=bounds + ahead, exact_starts=positions - self._shift)
-                done = self._runner.run(moved, tokens, True, features if self._shift else None)
+                done = self.runner.run(moved, tokens, True, features if self._shift else None)
                 features = None if done is None else done.hidden
         return torch.stack(drafts, dim=1) if drafts else None

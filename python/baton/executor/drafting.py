@@ -53,7 +53,7 @@ def plan_draft(args: ServerArgs, target: Blueprint, folder: Path, types: CacheTy
     elif _divides(config, shard.count):
         blueprint = replace(blueprint, place=Place(Topology(tp=shard.count), shard.index), dispatcher=NoDispatch())
     else:
-        blueprint = replace(blueprint, place=Place(), group=Group(), dispatcher=NoDispatch(), may_tune=False)
+        blueprint = replace(blueprint, place=Place(), group=Group(), dispatcher=NoDispatch())
     digest = draft_digest(config, args.load_format == "dummy")
     field = draft_field(target.config, config.config, blueprint.place, types, digest)
     return DraftPlan(config, blueprint, field, shares_experts)

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.executor.capture import Launch, Recorder
+from baton.executor.capture import Recorder
 from baton.executor.graphs import DecodeGraphs
+from baton.platforms import Launch
 from baton.uploads import pinned
 from baton_kernel import Kernels
 

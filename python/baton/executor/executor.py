@@ -12,7 +12,7 @@ from torch import Tensor
 from baton.core.messages import Logprob
 from baton.core.plan import Plan, StepResult, Together
 from baton.executor.arena import Arena
-from baton.executor.drafters import Drafter, Verified
+from baton.executor.drafters import Drafter, ModelDrafter, Verified
 from baton.executor.guides import Guides, Masks
 from baton.executor.pooler import Pooler
 from baton.executor.profiler import phase
@@ -21,7 +21,8 @@ from baton.executor.sampler import Answer, Sampler
 from baton.executor.spans import Spans
 from baton.executor.tape import Tape
 from baton.parallel.pipe import Pipe
-from baton.uploads import Indices, download, milestone, upload
+from baton.platforms import platform_of
+from baton.uploads import Indices, download, upload
 
 
 @dataclass
@@ -37,11 +38,16 @@ class Executor:
 
     def __post_init__(self) -> None:
         self._device = self.arena.blocks.device
+        self._platform = platform_of(self._device)
         self._row_ends: Callable[[], dict[int, int]] = dict  # where the last step has left the rows that it sampled
 
     @property
     def graph_steps(self) -> int:
         return self.target.replays
+
+    @property
+    def runners(self) -> list[Runner]:
+        return [self.target, self.drafter.runner] if isinstance(self.drafter, ModelDrafter) else [self.target]
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Callable[[], StepResult]:
@@ -120,7 +126,7 @@ class Executor:
 
     def _note_ends(self, rows: Indices, positions: Indices, accepted: Tensor | None) -> None:
         """The next step waits only for these. The device meanwhile goes on to this one's drafts."""
-        counts, known = None if accepted is None else download(accepted), milestone(self._device)
+        counts, known = None if accepted is None else download(accepted), self._platform.record_event()
 
         def row_ends() -> dict[int, int]:
             known()
@@ -137,7 +143,7 @@ class Executor:
 
     def _when_done(self, read: Callable[[], StepResult]) -> Callable[[], StepResult]:
         """Even a step with no output is waited for: only then may its blocks be offered to a peer."""
-        finished = milestone(self._device)
+        finished = self._platform.record_event()
 
         @cache
         def wait() -> StepResult:

@@ -1,13 +1,17 @@
 """Which of a rank's steps get CUDA graphs."""
 
+import logging
+from collections.abc import Set
 from dataclasses import dataclass
 
 from baton.args import ServerArgs
 from baton.core.config import CoreConfig
-from baton.executor.capture import Capture, CudaCapture, Recorder
-from baton.executor.device import collective_backend
+from baton.executor.capture import Recorder
 from baton.models.base import Blueprint
 from baton.modes import Mode
+from baton.platforms import Capture
+
+logger = logging.getLogger(__name__)
 
 _MOST_DRAFT_TOKENS = 512
 
@@ -21,11 +25,11 @@ class GraphPlan:
 
 
 def plan_graphs(
-    args: ServerArgs, blueprint: Blueprint, config: CoreConfig, attention: str, capture: Capture | None
+    args: ServerArgs, blueprint: Blueprint, config: CoreConfig, capture: Capture, breakers: Set[str]
 ) -> GraphPlan:
-    """`capture` replaces CUDA's. Torch's attention has no fixed shapes, and gloo cannot be captured."""
-    can_capture = capture is not None or collective_backend(args, blueprint.parameters.device) == "nccl"
-    if args.disable_cuda_graph or args.is_embedding or attention == "torch_native" or not can_capture:
+    """`breakers` are the operations whose implementations wait for the device."""
+    if in_forward := sorted(breakers - {"sample"}):
+        logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
         return GraphPlan()
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
     takes_prompts = blueprint.config.delta is None and blueprint.place.topology.dp == 1
@@ -36,5 +40,5 @@ def plan_graphs(
         tokens = max(tokens, min(tokens * (2 + args.most_drafts), _MOST_DRAFT_TOKENS))
     if not (largest := min(limit for limit in (tokens, blueprint.dispatcher.most_graph_tokens) if limit is not None)):
         return GraphPlan()
-    samples = blueprint.place.is_last_stage and not is_prefill
-    return GraphPlan(Recorder(capture or CudaCapture()), largest, prompt_tokens, samples)
+    samples = blueprint.place.is_last_stage and not is_prefill and not breakers
+    return GraphPlan(Recorder(capture), largest, prompt_tokens, samples)

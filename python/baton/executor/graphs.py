@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.executor.capture import Launch, Recorder, graph_sizes
+from baton.executor.capture import Recorder, graph_sizes
 from baton.executor.forward import Forward, Queries
 from baton.layers.attention.base import Attend, Sequences
 from baton.parallel.dispatch import Traffic
+from baton.platforms import Launch
 from baton.uploads import pinned
 
 _ROWS, _POSITIONS, _LENGTHS, _FIRSTS, _TAPE_SLOTS = range(5)
@@ -45,7 +46,10 @@ class DecodeGraphs:
         if self._incoming is not None and incoming is not None:
             self._incoming[: len(queries)] = incoming
         self.replays.replay(size)
-        return [output[: len(queries)] for output in self._outputs]
+        return self.outputs(len(queries))
+
+    def outputs(self, tokens: int) -> list[Tensor]:
+        return [output[:tokens] for output in self._outputs]
 
     def to_sample(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows of the latest run, the positions of their next tokens, and their logits."""

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import psutil
-import torch
 
 from baton.args import ServerArgs
 from baton.core.layout import FIRST_BLOCK, Layout
@@ -12,6 +11,7 @@ from baton.executor.device import ranks_sharing
 from baton.host_memory import free_host_bytes
 from baton.models.base import Blueprint
 from baton.models.config import ModelConfig
+from baton.platforms import gpu_of, platform_of
 
 _GPU_FRACTION = 0.9
 _GPU_SLACK_BYTES = 5 << 29  # graphs, attention workspaces and staging buffers
@@ -30,10 +30,10 @@ class StepLimits(NamedTuple):
 
 def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, steps: StepLimits) -> int:
     """Call it once every rank has loaded its weights."""
-    limit_tokens, device = args.max_total_tokens, blueprint.parameters.device
-    sharing = ranks_sharing(args, device)
+    limit_tokens, platform = args.max_total_tokens, platform_of(blueprint.parameters.device)
+    sharing = ranks_sharing(args, platform)
     free_bytes = free_host_bytes() // sharing
-    if device.type == "cuda":
+    if platform.is_gpu:
         budget_bytes = _gpu_budget_bytes(args, blueprint, steps, sharing)
     elif args.mem_fraction_static is not None:
         own_bytes = psutil.Process().memory_info().rss
@@ -54,16 +54,15 @@ def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, step
 
 
 def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, steps: StepLimits, sharing: int) -> int:
-    device = blueprint.parameters.device
-    torch.cuda.empty_cache()
-    free_bytes, total_bytes = (size // sharing for size in torch.cuda.mem_get_info(device))
+    memory = gpu_of(blueprint.parameters.device).memory()
+    free_bytes, total_bytes = memory.free_bytes // sharing, memory.total_bytes // sharing
     workspace_bytes = _workspace_bytes(blueprint, steps)
     if workspace_bytes >= free_bytes:
         raise StartupError(
             f"Steps may need {workspace_bytes / 2**30:.1f} GiB, and the weights leave {free_bytes / 2**30:.1f}; lower "
             "--chunked-prefill-size or --max-running-requests, or free the GPU's memory."
         )
-    allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * total_bytes - torch.cuda.memory_reserved(device)
+    allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * total_bytes - memory.reserved_bytes
     return int(min(allowed_bytes, free_bytes - workspace_bytes))
 
 

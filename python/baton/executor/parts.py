@@ -32,7 +32,6 @@ class Parts:
     blueprint: Blueprint
     config: CoreConfig
     binder: CacheBinder
-    attention: str
     graphs: GraphPlan
 
     @property
@@ -44,7 +43,7 @@ class Parts:
         blueprint, tables = self.blueprint, self.binder.tables
         parameters, width = blueprint.parameters, blueprint.config.hidden_size * (1 + len(blueprint.taps))
         pipe = Pipe(mesh, width, parameters.dtype, parameters.device)
-        caches = self.binder.target(blueprint.config, mesh.place, self.attention, self.config.drafting.most)
+        caches = self.binder.target(blueprint.config, mesh.place, self.config.drafting.most)
         incoming = pipe.empty if pipe.has_input else None
         target = self._runner(Forward(model, tables, caches), incoming, with_logits=self.graphs.samples, is_shared=True)
         sampler = Sampler(tables, blueprint.kernels, original_logprobs)
@@ -61,10 +60,8 @@ class Parts:
         )
 
     def drafter(self, draft: DraftPlan, model: Draft, executor: Executor) -> ModelDrafter:
-        # Only the device knows where a draft's pass begins, which FlashInfer would have to plan for on the host.
-        attention = "torch_native" if self.attention == "torch_native" else "triton"
         config, drafting = draft.config.config, self.config.drafting
-        caches = self.binder.draft(config, draft.blueprint.place, attention)
+        caches = self.binder.draft(config, draft.blueprint.place)
         forward = Forward(model, self.binder.tables, caches, token_shift=drafting.reads_next_token)
         incoming = executor.pipe.empty.new_empty((0, config.hidden_size)) if draft.config.reads_hidden else None
         runner = self._runner(forward, incoming, with_logits=False, is_shared=draft.shares_experts)

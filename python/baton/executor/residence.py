@@ -10,6 +10,7 @@ from baton.executor.arena import Arena
 from baton.executor.capture import Recorder
 from baton.host_memory import check_host_room
 from baton.models.parameters import Parameters
+from baton.platforms import platform_of
 
 
 class Residence:
@@ -30,8 +31,7 @@ class Residence:
             self._arena.blocks.untyped_storage().resize_(0)
         if MemoryTag.WEIGHTS in released:
             self._save_weights(ranks_on_host)
-        if self._arena.blocks.is_cuda:
-            torch.cuda.empty_cache()
+        platform_of(self._parameters.device).release_cached_memory()
         if MemoryTag.WEIGHTS not in released:
             self._restore_weights()
         if MemoryTag.CACHE not in released and not (storage := self._arena.blocks.untyped_storage()).nbytes():

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from baton.executor.caches import LayerCaches
-from baton.executor.capture import Launch, Recorder, graph_sizes
+from baton.executor.capture import Recorder, graph_sizes
 from baton.executor.spans import Spans
 from baton.executor.tables import RowTables
 from baton.models.decoder.model import Decoder
+from baton.platforms import Launch
 from baton.uploads import pinned, positions_in_runs, upload
 
 _NONE = -1

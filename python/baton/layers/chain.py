@@ -31,7 +31,6 @@ class Chain:
         self.linear = linear
         self.activation = activation
         self.ways: dict[int, Way] = {}  # for the numbers of tokens at which one was measured to beat the plain way
-        self._activate = {None: None, "silu": kernels.silu_and_mul, "gelu": kernels.gelu_and_mul}[activation]
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Also returns the residual stream. A norm adds `x` to it, perhaps in place; without one it is passed on."""
@@ -48,4 +47,6 @@ class Chain:
         else:
             assert isinstance(linear, Fp8Linear)
             x = self.kernels.cublas_fp8_linear(x, linear.weight, linear.bias)
-        return x if self._activate is None else self._activate(x), residual
+        if self.activation is not None:
+            x = self.kernels.silu_and_mul(x) if self.activation == "silu" else self.kernels.gelu_and_mul(x)
+        return x, residual

@@ -5,6 +5,7 @@ import os
 import torch
 from torch import Tensor
 
+from baton.platforms import platform_of
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
 
@@ -39,14 +40,14 @@ class Fp8Linear:
     def __init__(self, weight: Fp8, bias: Tensor | None, kernels: Kernels) -> None:
         self.weight = weight
         self.bias = bias
-        self._product = kernels.fp8_linear
+        self._kernels = kernels
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._product(x, self.weight, self.bias)
+        return self._kernels.fp8_linear(x, self.weight, self.bias)
 
 
 def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
     """For results that must not be rounded to 16 bits, such as a router's."""
-    if x.is_cuda and x.dtype != torch.float32:
+    if platform_of(x.device).has_cuda_libraries and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return torch.mm(x.float(), weight.float().T)

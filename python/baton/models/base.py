@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from baton.layers.chain import Chain
 from baton.models.config import ModelConfig
 from baton.models.parameters import Parameters
 from baton.parallel.dispatch import Dispatcher, NoDispatch
@@ -21,4 +22,4 @@ class Blueprint:
     group: Group = field(default_factory=Group)  # the ranks that share this one's requests
     dispatcher: Dispatcher = field(default_factory=NoDispatch)
     taps: tuple[int, ...] = ()  # the layers whose inputs a draft reads; one past the last stands for its output
-    may_tune: bool = True  # not if several ranks each run all of it, and must get the very same numbers
+    chains: list[Chain] = field(default_factory=list)  # all that are built from it, or from a draft's copy of it

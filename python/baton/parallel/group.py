@@ -31,4 +31,14 @@ class Group:
 
     def least(self, number: int, device: torch.device) -> int:
         """Waits for the device."""
-        return number if self.handle is None else int(self.gather(torch.tensor([number], device=device)).min())
+        if self.handle is None:
+            return number
+        return int(self.gather(torch.tensor([number], dtype=torch.int64, device=device)).min())
+
+    def gather_bytes(self, data: bytes, device: torch.device) -> list[bytes]:
+        """Every rank's. Waits for the device."""
+        if self.handle is None:
+            return [data]
+        sizes = self.gather(torch.tensor([len(data)], device=device)).flatten().tolist()
+        padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8).to(device)
+        return [row[:size].tobytes() for row, size in zip(self.gather(padded).cpu().numpy(), sizes, strict=True)]

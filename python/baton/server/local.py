@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from msgspec import structs
+from msgspec import structs, to_builtins
 
 from baton.args import ServerArgs, comma_list
 from baton.engine.children import Children, spawn_children
@@ -59,6 +59,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
 
         card = structs.replace(card, context_length=ready.context_length)
         metrics = Metrics(card.served_model_name, args.mode, engine, args.topology)
+        metrics.count_kernel_fallbacks(ready.kernels)
         observer = Observer(metrics, ObserverOptions.of(args, args.decode_log_interval))
         frontend = Frontend(engine, card, text, observer, _frontend_options(args))
         engine.on_update = frontend.observe_engine
@@ -69,7 +70,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
             await stack.enter_async_context(
                 serve_bootstrap(bootstrap_listener, Listing(ready.identity, ready.manager_port))
             )
-        settings = public_values(args) | ready.choices
+        settings = public_values(args) | ready.choices | {"kernels": to_builtins(ready.kernels)}
         yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings)
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from baton.executor.capture import CudaCapture
+from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
 from baton.layers.attention.latent import LatentBackend
 from baton.layers.attention.native_latent import NativeForms
-from baton.layers.attention.select import open_attention
 from baton.layers.attention.triton import TritonForms
+from baton.platforms import GraphCapture
 from support.stages import require
 from unit.attention.dense import FP8, Step
 from unit.executor import flashinfer_double
@@ -158,7 +158,7 @@ def test_a_graph_follows_the_positions_on_the_device(target, latent, firsts):
     def launch():
         outputs.append(attend(*step.inputs))
 
-    replay = CudaCapture()(launch) if target.device == "cuda" else launch
+    replay = GraphCapture()(launch) if target.device == "cuda" else launch
     padding.device_lengths.copy_(real.device_lengths)
     if firsts:
         padding.device_firsts.copy_(real.device_firsts)

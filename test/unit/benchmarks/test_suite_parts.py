@@ -6,9 +6,9 @@ from unittest.mock import Mock
 
 import psutil
 import pytest
+from baton.layers.tuning import OUT_OF_TIME
 
 from baton.errors import StartupError
-from baton.layers.tuning import OUT_OF_TIME
 from support.servers import is_alive
 
 

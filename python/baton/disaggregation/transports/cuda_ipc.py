@@ -25,7 +25,7 @@ from baton.disaggregation.transports.base import (
 )
 from baton.disaggregation.transports.channel import Channels, parse_description
 from baton.disaggregation.transports.cuda_driver import HANDLE_BYTES, CudaDevice
-from baton.disaggregation.transports.tensor_memory import SideStream
+from baton.disaggregation.transports.tensor_memory import TensorMemory
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class CudaIpcTransport(Transport):
     name = "cuda_ipc"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
-        if memory.cuda_device is None:
+        if memory.cuda_device is None or not isinstance(memory, TensorMemory):
             raise TransportError("cuda_ipc needs the cache on a CUDA device: use the tcp transfer backend instead")
         self._memory = memory
         self._driver = CudaDevice(memory.cuda_device)
@@ -102,11 +102,13 @@ def tensor_at(address: int, size_bytes: int, device: torch.device) -> torch.Tens
 
 
 class _CudaIpcLink:
-    def __init__(self, driver: CudaDevice, device: torch.device, memory: Memory, peer: CudaIpcDescription) -> None:
+    def __init__(
+        self, driver: CudaDevice, device: torch.device, memory: TensorMemory, peer: CudaIpcDescription
+    ) -> None:
         self._driver = driver
         self._memory = memory  # the destination does not keep it alive
         self._destination = tensor_at(memory.address, memory.size_bytes, device)
-        self._stream = SideStream(device)
+        self._copier = memory.copier()
         self._base, mapped_bytes = driver.map(peer.handle)
         try:
             # A kernel that ran past the mapping would take the whole worker down.
@@ -118,8 +120,8 @@ class _CudaIpcLink:
             raise
 
     def read(self, copies: Copies) -> None:
-        with self._stream.run():
-            self._stream.copy_pieces(self._source, self._destination, copies)
+        with self._copier.stream.run():
+            self._copier.copy(self._source, self._destination, copies)
 
     def interrupt(self) -> None:
         """A copy waits for nobody, so it ends soon by itself."""

@@ -83,6 +83,8 @@ def upload_sequences(
 class AttentionBackend(Protocol):
     """Does once for a step whatever the layers can share."""
 
+    reads_host_lengths: bool  # in `decode`
+
     def prefill(self, sequences: Sequences) -> Attend: ...
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:

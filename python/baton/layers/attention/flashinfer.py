@@ -61,6 +61,8 @@ class _Planner:
 
 
 class FlashInferAttention:
+    reads_host_lengths = True
+
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, prefill_kernels: str) -> None:
         """`prefill_kernels` is fa2 or fa3. Decode takes fa2's tensor-core kernel, which serves any grouping."""
         self._table = table

@@ -39,6 +39,7 @@ class LatentForms(Protocol):
 
     chunk_tokens: int  # the most that are expanded at once
     least_heads: int  # the absorbed form is no faster with fewer
+    reads_host_lengths: bool
 
     def absorbed(self, sequences: Sequences, *, in_graph: bool = False) -> AttendAbsorbed: ...
 
@@ -52,6 +53,7 @@ class LatentBackend:
         self._table = table
         self._page_size = page_size
         self._forms = forms
+        self.reads_host_lengths = forms.reads_host_lengths
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
         attend, plain_dim = self._forms.absorbed(sequences, in_graph=in_graph), self._latent.plain_dim

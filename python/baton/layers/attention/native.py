@@ -16,6 +16,8 @@ _MAX_GATHERED_TOKENS = 8192
 
 
 class NativeAttention:
+    reads_host_lengths = True
+
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int) -> None:
         self._shape = shape
         self._table = table

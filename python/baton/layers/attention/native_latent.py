@@ -18,6 +18,7 @@ _MAX_QUERIES = 256  # with the chunk's size, this bounds the scores, which are h
 class NativeForms:
     chunk_tokens = 1024
     least_heads = 1
+    reads_host_lengths = True
 
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int) -> None:
         assert shape.latent is not None

@@ -12,6 +12,8 @@ _CHUNK_BYTES = 256 << 20  # of expanded keys and values
 
 
 class TritonAttention:
+    reads_host_lengths = False
+
     def __init__(self, shape: AttentionShape, table: Tensor) -> None:
         self._kernels = load_kernels("triton")
         self._options = shape.scale, shape.window
@@ -30,6 +32,7 @@ class TritonAttention:
 
 class TritonForms:
     least_heads = 64  # each query reads the cache by itself, which takes longer than the products of fewer heads
+    reads_host_lengths = False
 
     def __init__(self, shape: AttentionShape, table: Tensor) -> None:
         assert shape.latent is not None

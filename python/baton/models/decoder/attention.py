@@ -34,7 +34,7 @@ class SelfAttention:
         self._q_norm, self._k_norm = (
             norm_weight(blueprint, f"{module}.{part}_norm", dim) if config.qk_norm else None for part in "qk"
         )
-        self._rope_and_cache = blueprint.kernels.rope_and_cache
+        self._kernels = blueprint.kernels
         self._eps = config.rms_norm_eps
         self._rope = rope
         self._layer = layer
@@ -45,7 +45,7 @@ class SelfAttention:
         (qkv, residual), gate = self._project(x, residual), None
         if self._gate_width:
             qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]
-        queries = self._rope_and_cache(
+        queries = self._kernels.rope_and_cache(
             qkv, batch.positions, self._rope, self._q_norm, self._k_norm, self._eps, keys, values, slots
         )
         attended = batch.attends[pages.table](queries, keys, values).flatten(1)

@@ -41,7 +41,7 @@ class LatentAttention:
             bias=config.output_bias,
         )
         self._output = chain_of(blueprint, output)
-        self._rope_and_cache = blueprint.kernels.latent_rope_and_cache
+        self._kernels = blueprint.kernels
         self._settings = latent.norm_eps, latent.interleaved
         self._rope = rope
         self._layer = layer
@@ -54,7 +54,7 @@ class LatentAttention:
         if self._expand_queries is not None:
             queries, _ = self._expand_queries(queries)
         queries = queries.view(len(x), len(self._up), -1)
-        queries = self._rope_and_cache(
+        queries = self._kernels.latent_rope_and_cache(
             queries, kv, batch.positions, self._rope, self._kv_norm, *self._settings, cache, slots
         )
         return self._output(batch.attends[pages.table](queries, cache, self._up).flatten(1), residual)

@@ -8,7 +8,7 @@ from torch import Tensor
 from baton.parallel.dispatch import Dispatched, Traffic
 from baton.parallel.dispatchers.exchange import Exchange, without_padding
 from baton.parallel.dispatchers.options import FP8_BLOCK, DispatchOptions
-from baton.uploads import milestone
+from baton.platforms import platform_of
 from baton_kernel.fp8 import Fp8
 
 
@@ -24,7 +24,7 @@ class Normal(Exchange):
         ids, weights = _copy(experts, self._id_dtype), _copy(weights, torch.float32)
         per_rank, per_node, per_expert, is_needed, _ = self._buffer.get_dispatch_layout(ids, self._options.experts)
         sent = self._options.for_sending(x)
-        milestone(x.device)()  # the library would wait for the device too, but with the GIL held
+        platform_of(x.device).record_event()()  # the library would wait for the device too, but with the GIL held
         arrived, ids, weights, _, handle, _ = self._buffer.dispatch(
             (sent.values, sent.scales) if isinstance(sent, Fp8) else sent,
             num_tokens_per_rank=per_rank,

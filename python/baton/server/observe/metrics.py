@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, generate_latest
 
@@ -12,6 +12,7 @@ from baton.core.messages import (
     Counters,
     Finish,
     FinishReason,
+    KernelChoice,
     Output,
     Prefill,
     PromptReport,
@@ -66,6 +67,7 @@ _NUMBERS = {
     "baton:handoff_bytes_total": "Bytes handed off",
     "baton:handoff_failures_total": "Hand-offs that failed, by cause",
     "baton:handoff_fallbacks_total": "Prompts computed here after a failed hand-off, by cause",
+    "baton:kernel_fallbacks": "Implementations of an operation that failed at start-up, and gave way to another",
     "baton:resumed_streams_total": "Samples that the gateway moved to another decode worker",
     "baton:dropped_traces_total": "Requests whose spans did not reach the collector",
 }
@@ -120,6 +122,10 @@ class Metrics:
 
     def series(self, name: str, **labels: str) -> Number:
         return self._events.number(name, **labels)
+
+    def count_kernel_fallbacks(self, kernels: Mapping[str, KernelChoice]) -> None:
+        for operation, choice in kernels.items():
+            self.series("baton:kernel_fallbacks", operation=operation).inc(len(choice.rejected))
 
     def meter(
         self, request: Submit | Prefill, sink: Sink, streamed: bool, on_end: Sequence[Callable[[Record], None]] = ()

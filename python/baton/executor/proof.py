@@ -1,0 +1,167 @@
+"""Proves a rank's fast paths at start-up, by running the model itself: its kernels first, and then its graphs."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from baton.core.config import CoreConfig
+from baton.core.layout import Layout
+from baton.core.messages import SamplingParams
+from baton.core.plan import Plan, StepResult
+from baton.executor.executor import Executor
+from baton.executor.warm_up import Request, every_size, run_batch, run_eagerly
+from baton.models.base import Blueprint
+from baton.platforms import Capture, Launch
+from baton.selection.attention import AttentionOperations
+from baton.selection.compare import MANY_ROUNDINGS, Mismatch, assert_close, tolerance_for
+from baton.selection.kernels import KernelOperations
+from baton.selection.selector import Implementation, Operation, Selector
+from baton.selection.timing import keeping_busy
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_CHUNK_TOKENS = 4096  # reaches the experts' largest tiles, and keeps the references' temporaries small
+_SHORT_REQUEST_TOKENS = 16
+# More than FlashInfer leaves to Triton, and no graph's size, so that there is padding.
+_BATCH = 11
+_DRAWN = SamplingParams(2, top_k=50, top_p=0.9)
+_ROUTED_OTHERWISE = 0.25  # if sums are in another order in a graph, some tokens may go to other experts
+
+_Step = tuple[list[Tensor], StepResult]  # what the target's graph left, if it ran
+
+
+def choose_kernel_launch(selector: Selector, dtype: torch.dtype) -> None:
+    """Before any kernel is compiled."""
+    has_choice = _may_time(selector, dtype, "BATON_OVERLAP_KERNELS") and selector.platform.limits.has_dependent_launch
+    if selector.on_every_rank(has_choice):
+        from baton.selection.gemm import choose_overlap
+
+        choose_overlap(selector, dtype)
+
+
+def choose_gemms(selector: Selector, blueprint: Blueprint) -> None:
+    """After `prove_kernels`, since they are compared with the separate kernels."""
+    if selector.on_every_rank(_may_time(selector, blueprint.parameters.dtype, "BATON_FUSE_PRODUCTS")):
+        from baton.selection.gemm import tune_gemms
+
+        tune_gemms(selector, blueprint.chains, blueprint.parameters.dtype)
+
+
+def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
+    """The fused GEMMs are made for 16 bits on a GPU. If Triton does not load, each of its other kernels says so."""
+    if not selector.platform.is_gpu or dtype.itemsize != 2 or os.environ.get(switch) == "0":
+        return False
+    try:
+        import_module("baton.selection.gemm")
+    except ImportError:
+        return False
+    return True
+
+
+def trial_config(config: CoreConfig, layout: Layout) -> CoreConfig:
+    """For a small pool, of which copies can be kept and compared."""
+    chunk_tokens = min(config.chunk_tokens, _LONGEST_CHUNK_TOKENS)
+    longest = min(config.context_length, max(r.prompt_tokens for b in every_size(chunk_tokens) for r in b) + 4)
+    blocks = layout.blocks_for(longest) + (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
+    blocks = min(blocks, config.capacity_blocks)
+    return replace(
+        config,
+        capacity_blocks=blocks,
+        context_length=layout.longest_request(blocks, longest),
+        chunk_tokens=chunk_tokens,
+        headroom_tokens=0,
+    )
+
+
+def prove_kernels(
+    selector: Selector,
+    kernels: KernelOperations,
+    attention: AttentionOperations,
+    config: CoreConfig,
+    trial_executor: Callable[[], Executor],
+) -> None:
+    """`trial_executor` has the pool of `config`, full of NaN, so that a read past any length shows."""
+
+    def steps() -> None:
+        started_s = time.monotonic()
+        logger.info("Compiling kernels, and comparing them with torch's results; later starts skip this")
+        kernels.put_on_trial()
+        with attention.on_trial():
+            run_eagerly(trial_executor(), config, every_size(config.chunk_tokens))
+        logger.debug("The comparison took %.1f s", time.monotonic() - started_s)
+
+    with keeping_busy(selector.platform):
+        selector.prove([*kernels.operations, *attention.operations], steps)
+    kernels.settle()
+    selector.platform.release_cached_memory()
+
+
+class GraphProof:
+    """Captures graphs, and can run what each holds eagerly too."""
+
+    def __init__(self, selector: Selector, capture: Capture, shapes: str) -> None:
+        self._selector = selector
+        self._capture = capture
+        self._graphs, eager = Implementation("graph", lambda: True), Implementation("eager", lambda: False)
+        self._operation = Operation("step_launch", [self._graphs, eager], shapes)
+        self._replays = True
+
+    def holds(self) -> bool:
+        """Whether no rank has found graphs wrong so far."""
+        self._selector.use(self._operation)
+        self._selector.agree()
+        return self._selector.choose(self._operation)
+
+    def capture(self, launch: Launch) -> Launch:
+        """After a failure it still runs each launch once, as the other ranks' collectives expect."""
+        replay = launch
+        if self._selector.choose(self._operation):
+            with self._selector.attempt(self._operation, self._graphs):
+                replay = self._capture(launch)
+        else:
+            launch()
+        return lambda: replay() if self._replays else launch()
+
+    def passes(self, executor: Executor, config: CoreConfig, dtype: torch.dtype) -> bool:
+        if not self.holds():
+            return False
+        if self._selector.on_every_rank(self._selector.has_passed(self._operation, self._graphs)):
+            return True
+        replayed = self._steps(executor, config)
+        self._replays = False
+        eager = self._steps(executor, config)
+        self._replays = True
+        with self._selector.attempt(self._operation, self._graphs):
+            _compare(replayed, eager, tolerance_for(dtype, MANY_ROUNDINGS))
+            self._selector.accept(self._operation, self._graphs)
+        return self.holds()
+
+    def _steps(self, executor: Executor, config: CoreConfig) -> list[_Step]:
+        steps: list[_Step] = []
+        graphs = executor.target.graphs
+        assert graphs is not None
+
+        def observe(plan: Plan, result: StepResult) -> None:
+            outputs = graphs.outputs(sum(span.length for span in plan.spans))
+            steps.append(([output.clone() for output in outputs] if executor.graph_steps else [], result))
+            executor.target.replays = 0
+
+        batch = [Request(_SHORT_REQUEST_TOKENS - number, _DRAWN) for number in range(_BATCH)]
+        run_batch(executor, config, batch[: graphs.replays.largest], observe)
+        return steps
+
+
+def _compare(replayed: list[_Step], eager: list[_Step], tolerance: float) -> None:
+    for (outputs, result), (expected, expected_result) in zip(replayed, eager, strict=True):
+        pairs = zip(outputs, expected, strict=True)
+        error = max((assert_close(*pair, tolerance, _ROUTED_OTHERWISE) for pair in pairs), default=0)
+        if result.tokens != expected_result.tokens:
+            if not error and all(map(torch.equal, outputs, expected)):
+                raise Mismatch("it draws other tokens from the same logits than an eager step does")
+            return  # a near-tie, after which the contexts differ

@@ -1,0 +1,95 @@
+"""Made-up requests that between them reach every kernel that serving can. Each rank makes the same plans itself."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from baton.core.config import CoreConfig
+from baton.core.dp_rank import DpRank
+from baton.core.layout import FIRST_BLOCK, HOLE
+from baton.core.messages import SamplingParams, Submit
+from baton.core.plan import Plan, StepResult
+from baton.executor.executor import Executor
+from baton.platforms import platform_of
+from baton.selection.timing import keeping_busy
+
+_FIRST_PROMPT_TOKENS = 40
+_FEW_TOKENS = 2, 7, 13, 29  # one for each range of tokens that has GEMM tiles of its own
+_BATCH = 32
+_GREEDY, _PLAIN = SamplingParams(1, temperature=0), SamplingParams(4)
+_FILTERED = SamplingParams(4, top_k=50, top_p=0.9, min_p=0.01, top_logprobs=1, repetition_penalty=1.1)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_tokens: int
+    params: SamplingParams
+    n: int = 1
+
+
+Batch = Sequence[Request]
+
+_LEAST: list[Batch] = [[Request(_FIRST_PROMPT_TOKENS, params, n=2)] for params in (_PLAIN, _FILTERED)]
+
+
+def warm_up(executor: Executor, config: CoreConfig) -> None:
+    """So that no request waits for a kernel to compile or load."""
+    platform = platform_of(executor.arena.blocks.device)
+    with keeping_busy(platform):
+        run_eagerly(executor, config, every_size(config.chunk_tokens) if platform.is_gpu else _LEAST)
+
+
+def every_size(longest: int) -> list[Batch]:
+    """Kernels have other tiles for more tokens, and none holds for less than a factor of four."""
+    lengths = [_FIRST_PROMPT_TOKENS]
+    while lengths[-1] < longest:
+        lengths.append(min(4 * lengths[-1], longest))
+    # Its requests end in halves, so that every size of batch decodes. The last one's prompt joins running streams.
+    shrinking = [Request(1 + i % 3, replace(_PLAIN, max_new_tokens=7 - i.bit_length())) for i in range(_BATCH)]
+    return [
+        *_LEAST,
+        *([Request(tokens, _GREEDY)] for tokens in (*_FEW_TOKENS, *lengths[1:-1])),
+        [Request(lengths[-1] + _FEW_TOKENS[1], replace(_GREEDY, max_new_tokens=2))],  # two chunks, and a long context
+        [*shrinking, Request(_FIRST_PROMPT_TOKENS, _GREEDY)],
+    ]
+
+
+def run_eagerly(executor: Executor, config: CoreConfig, batches: Iterable[Batch]) -> None:
+    """A step that replayed a graph would leave the kernels of those that cannot uncompiled."""
+    executor.arena.copy_blocks(((HOLE, FIRST_BLOCK),))  # with pages of one token, no step does
+    with _without_graphs(executor):
+        for batch in batches:
+            run_batch(executor, config, batch)
+
+
+def run_batch(
+    executor: Executor, config: CoreConfig, batch: Batch, observe: Callable[[Plan, StepResult], None] | None = None
+) -> None:
+    core = DpRank(executor.arena.layout, config)
+    for id, request in enumerate(batch):
+        new_tokens = min(request.params.max_new_tokens, config.context_length - 1)
+        length = max(1, min(request.prompt_tokens, config.context_length - new_tokens))
+        prompt = [(1009 * id + 7919 * position + position**2) % config.vocab_size for position in range(length)]
+        core.handle(Submit(id, prompt, replace(request.params, max_new_tokens=new_tokens, seed=id), n=request.n))
+    while (plan := core.plan()) is not None:
+        result = executor.launch(plan)()
+        if observe is not None:
+            observe(plan, result)
+        # Only the last stage knows the real result.
+        spans = [span for span in plan.spans if span.samples]
+        drafts = ((0,) * plan.proposes,) * len(spans)
+        core.handle(StepResult([(0,) * (1 + min(1, span.drafts)) for span in spans], [()] * len(spans), (), drafts))
+
+
+@contextmanager
+def _without_graphs(executor: Executor) -> Iterator[None]:
+    set_aside = [(runner, runner.graphs) for runner in executor.runners]
+    for runner, _ in set_aside:
+        runner.graphs = None
+    try:
+        yield
+    finally:
+        for runner, graphs in set_aside:
+            runner.graphs = graphs

@@ -1,0 +1,1 @@
+"""Chooses an implementation for each operation at start-up, and proves it on the device."""

@@ -1,0 +1,178 @@
+"""The ordered lists of attention back ends: one for prefill and one for decode, for each kind of layer."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from baton.errors import StartupError
+from baton.layers.attention import backends
+from baton.layers.attention.base import Attend, AttentionBackend, AttentionShape, Sequences
+from baton.selection.compare import MANY_ROUNDINGS, Call, Work, tolerance_for
+from baton.selection.selector import Implementation, Operation, Selector
+
+logger = logging.getLogger(__name__)
+
+Opener = Callable[[AttentionShape, Tensor, int], AttentionBackend]
+_Phase = Literal["prefill", "decode"]
+
+_PHASES: tuple[_Phase, ...] = "prefill", "decode"
+# Only the device knows where a draft's pass begins, which FlashInfer would have to plan for on the host.
+_FULL, _WINDOW, _MLA, _DRAFT = _KINDS = "", "window_", "mla_", "draft_"
+# `fa3` has only a prefill kernel, and decodes as `flashinfer` does.
+_FLASHINFER = {"prefill": ("fa3", "flashinfer"), "decode": ("flashinfer",)}
+
+
+class AttentionOperations:
+    def __init__(self, selector: Selector, named: str | None, layers: Sequence[AttentionShape], shapes: str) -> None:
+        """`named` is the value of --attention-backend, and `layers` has the shape of each of the target's groups."""
+        self._selector = selector
+        self._full = next((shape for shape in layers if _kind(shape, is_draft=False) == _FULL), None)
+        self._named = self._usable(named)
+        self._is_on_trial = False
+        self._built = [name for name in _FLASHINFER["prefill"] if selector.on_every_rank(self._is_built(name))]
+        self._lists = {(kind, phase): self._operation(kind, phase, shapes) for kind in _KINDS for phase in _PHASES}
+        self._main_kind = _FULL if self._full else _kind(layers[0], is_draft=False)
+        selector.use(self._lists[self._main_kind, "decode"])  # which decides whether there can be graphs
+
+    @property
+    def operations(self) -> list[Operation[Opener]]:
+        return list(self._lists.values())
+
+    @property
+    def name(self) -> str:
+        """For --attention-backend."""
+        return self._selector.first(self._lists[self._main_kind, "prefill"]).name
+
+    def open(self, shape: AttentionShape, table: Tensor, page_size: int, is_draft: bool) -> AttentionBackend:
+        prefill, decode = (self._lists[_kind(shape, is_draft), phase] for phase in _PHASES)
+        opened = cache(lambda opener: opener(shape, table, page_size))
+        if self._is_on_trial:
+            return _OnTrial(self._selector, prefill, decode, shape, opened)
+        return _ByPhase(opened(self._selector.choose(prefill)), opened(self._selector.choose(decode)))
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Back ends that are opened inside check each step. FlashInfer builds its kernels only if it was named."""
+        self._is_on_trial = True
+        with backends.flashinfer_builds(is_allowed=self._named is not None or not backends.has_prebuilt_flashinfer()):
+            yield
+        self._is_on_trial = False
+        if self._named in _FLASHINFER["prefill"] and (libraries := backends.flashinfer_libraries()):
+            for name in {self._named, "flashinfer"}:
+                self._selector.verdicts.put(self._libraries_question(name), libraries)
+
+    def _usable(self, named: str | None) -> str | None:
+        if named is None:
+            return None
+        platform = self._selector.platform
+        is_suited = named not in _FLASHINFER["prefill"] or (self._full and backends.suits(named, self._full))
+        chosen = named if is_suited or not platform.is_gpu else "triton"
+        if obstacle := backends.obstacle(chosen, platform):
+            raise StartupError(f"--attention-backend {named} {obstacle}; leave the flag out to let Baton choose.")
+        if chosen != named:
+            logger.warning("--attention-backend %s has no kernel for this model; using %s", named, chosen)
+            return None
+        return named
+
+    def _operation(self, kind: str, phase: _Phase, shapes: str) -> Operation[Opener]:
+        named, vendors = self._named, _FLASHINFER[phase] if kind == _FULL else ()
+        if named in _FLASHINFER["prefill"]:
+            named = next((name for name in (named, *vendors) if name in vendors), None)
+        if named is not None:
+            names = [named]
+        else:
+            names = [name for name in vendors if name in self._built] + ["triton"] * self._selector.platform.is_gpu
+        # Torch's attention has no fixed shapes.
+        implementations = [
+            Implementation(name, partial(_opener, name), breaks_graphs=(name, phase) == ("torch_native", "decode"))
+            for name in dict.fromkeys([*names, "torch_native"])
+        ]
+        flag = f"--attention-backend {self._named}" if named else ""
+        return Operation(f"{kind}{phase}_attention", implementations, shapes, flag)
+
+    def _is_built(self, name: str) -> bool:
+        """FlashInfer otherwise runs nvcc for minutes at first use, which a default start must not wait for."""
+        if not (self._full and backends.suits(name, self._full)) or backends.obstacle(name, self._selector.platform):
+            return False
+        libraries = self._selector.verdicts.get(self._libraries_question(name), list[str])
+        return backends.has_prebuilt_flashinfer() or bool(libraries and all(Path(f).exists() for f in libraries))
+
+    def _libraries_question(self, name: str) -> str:
+        assert self._full is not None
+        types = self._full.dtype, self._full.cache_dtype, self._full.head_dim
+        return f"the libraries that {backends.flashinfer_install()} has built for {name} with {types}"
+
+
+def _kind(shape: AttentionShape, is_draft: bool) -> str:
+    return _DRAFT if is_draft else _MLA if shape.latent else _WINDOW if shape.window else _FULL
+
+
+@cache
+def _opener(name: str) -> Opener:
+    return partial(backends.open_attention, name)
+
+
+class _ByPhase:
+    def __init__(self, prefill: AttentionBackend, decode: AttentionBackend) -> None:
+        self.reads_host_lengths = decode.reads_host_lengths
+        self._prefill, self._decode = prefill, decode
+
+    def prefill(self, sequences: Sequences) -> Attend:
+        return self._prefill.prefill(sequences)
+
+    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+        return self._decode.decode(sequences, in_graph=in_graph)
+
+
+class _OnTrial:
+    """Compares the first layer of each step with the reference."""
+
+    reads_host_lengths = True
+
+    def __init__(
+        self,
+        selector: Selector,
+        prefill: Operation[Opener],
+        decode: Operation[Opener],
+        shape: AttentionShape,
+        opened: Callable[[Opener], AttentionBackend],
+    ) -> None:
+        self._selector = selector
+        self._prefill, self._decode = prefill, decode
+        self._shape = shape
+        self._opened = opened
+
+    def prefill(self, sequences: Sequences) -> Attend:
+        return self._attend(self._prefill, lambda opener: self._opened(opener).prefill(sequences), sequences)
+
+    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+        return self._attend(self._decode, lambda opener: self._opened(opener).decode(sequences), sequences)
+
+    def _attend(self, operation: Operation[Opener], plan: Callable[[Opener], Attend], sequences: Sequences) -> Attend:
+        planned, step = cache(plan), object()
+        tolerance = tolerance_for(self._shape.dtype, MANY_ROUNDINGS)
+
+        def attend(*inputs: Tensor) -> Tensor:
+            work = partial(_work, self._shape, sequences, inputs[0])
+            call: Call[Opener] = Call(lambda opener: planned(opener)(*inputs), tolerance, work)
+            result: Tensor = self._selector.run(operation, step, lambda: call)
+            return result
+
+        return attend
+
+
+def _work(shape: AttentionShape, sequences: Sequences, queries: Tensor, result: Tensor) -> Work:
+    counts, window = sequences.counts, shape.window or np.inf
+    keys = np.minimum(sequences.visible_lengths, counts + window - 1).sum()
+    pairs = (counts * np.minimum(sequences.visible_lengths - (counts - 1) / 2, window)).sum()
+    entry = shape.latent.rank + shape.latent.rope_dim if shape.latent else 2 * shape.kv_heads * shape.head_dim
+    return Work(
+        int(keys * entry * shape.cache_dtype.itemsize) + queries.nbytes + result.nbytes,
+        int(2 * pairs * shape.heads * (queries.shape[2] + result.shape[2])),
+    )

@@ -1,0 +1,183 @@
+"""The choices that only timing can make: how to run each GEMM with its neighbours, and whether kernels overlap.
+
+It imports Triton, which a host without a GPU may lack.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from baton.layers.chain import MANY_TOKENS, Chain, Separate, Way
+from baton.layers.linear import Linear
+from baton.platforms import Launch, Platform
+from baton.selection.compare import FP8_TOLERANCE, ONE_ROUNDING, Call, Work, tolerance_for
+from baton.selection.kernels import size_bytes
+from baton.selection.selector import Implementation, Operation, Race, Selector
+from baton_kernel import load_kernel, load_kernels
+from baton_kernel.cublas_fp8_linear.reference import suits_cublas
+from baton_kernel.fp8 import Fp8
+from baton_kernel.fp8_linear.fused import MOST_UNQUANTIZED_TOKENS
+from baton_kernel.neighbours import Activation, RmsNorm
+from baton_kernel.overlap import overlap_options, set_overlap
+from baton_kernel.project.tiles import tiles_for
+from baton_kernel.tile import Tile
+
+# A choice is timed at one of these numbers of tokens, and holds down to the one before.
+_TIMED_TOKENS = 1, 4, 8, 16, 32, 256, MANY_TOKENS
+_TIMED_BYTES = 256 << 20
+_MOST_TIMED_LAYERS = 16
+_RELAY_WIDTH = 2048
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """All about a chain that its speed depends on."""
+
+    rows: int
+    depth: int
+    fp8_block: tuple[int, int] | None
+    has_bias: bool
+    norm_dtype: torch.dtype | None
+    activation: Activation | None
+
+    @staticmethod
+    def of(chain: Chain) -> "_Shape":
+        weight, norm_dtype = chain.linear.weight, None if chain.norm is None else chain.norm.weight.dtype
+        block = weight.block if isinstance(weight, Fp8) else None
+        rows, depth = weight.shape
+        return _Shape(rows, depth, block, chain.linear.bias is not None, norm_dtype, chain.activation)
+
+    def __str__(self) -> str:
+        fp8 = self.fp8_block and "fp8_{}x{}".format(*self.fp8_block)
+        norm = self.norm_dtype and ("norm32" if self.norm_dtype == torch.float32 else "norm")
+        parts = norm, f"gemm_{self.rows}x{self.depth}", fp8, self.has_bias and "bias", self.activation
+        return "_".join(part for part in parts if part)
+
+
+def tune_gemms(selector: Selector, chains: Sequence[Chain], dtype: torch.dtype) -> None:
+    """Sets the `ways` of a loaded model's chains."""
+    alike = defaultdict(list)
+    for chain in chains:
+        alike[_Shape.of(chain)].append(chain)
+    races = {
+        (shape, tokens): _race(selector.platform, shape, group, tokens, dtype)
+        for shape, group in alike.items()
+        for tokens in _TIMED_TOKENS
+    }
+    races = {key: race for key, race in races.items() if len(race.operation.implementations) > 1}
+    selector.race(list(races.values()))
+    for shape, group in alike.items():
+        ways: dict[int, Way] = {}
+        for fewer, tokens in pairwise((0, *_TIMED_TOKENS)):
+            if (race := races.get((shape, tokens))) and (way := selector.choose(race.operation)) is not Separate.PLAIN:
+                ways |= dict.fromkeys(range(fewer + 1, tokens + 1), way)
+        for chain in group:
+            chain.ways = ways
+
+
+def _race(platform: Platform, shape: _Shape, chains: list[Chain], tokens: int, dtype: torch.dtype) -> Race[Way]:
+    """Several layers run one after another, each with weights of its own, as in a step."""
+    first = chains[0]
+    weight_bytes = size_bytes(first.linear.weight)
+    timed = chains[: min(_MOST_TIMED_LAYERS, 1 + _TIMED_BYTES // weight_bytes)]
+
+    def inputs() -> Tensor:
+        return _noise(platform, dtype, 2, tokens, shape.depth)
+
+    def call() -> Call[Way]:
+        """The separate kernels are the reference: each of them has been proved against torch's."""
+        x, residual = inputs()
+        operations = 2 * tokens * shape.rows * shape.depth
+        return Call(
+            lambda way: first.run(x, residual.clone(), way),
+            FP8_TOLERANCE if shape.fp8_block else tolerance_for(dtype, ONE_ROUNDING),
+            lambda result: Work(weight_bytes + x.nbytes + result[0].nbytes, operations),
+        )
+
+    def launch(way: Way) -> Launch:
+        x, residual = inputs()
+
+        def run_layers() -> None:
+            for chain in timed:
+                chain.run(x, residual, way)
+
+        return run_layers
+
+    implementations = [Implementation(_name(way), partial(_load, first, way)) for way in _ways(platform, shape, tokens)]
+    return Race(Operation(f"{shape}_at_{tokens}", implementations, f"{dtype} {overlap_options()}"), call, launch)
+
+
+def _ways(platform: Platform, shape: _Shape, tokens: int) -> list[Way]:
+    block = shape.fp8_block
+    tiles = tiles_for(tokens, shape.rows, shape.depth, None if block is None else block[1])
+    takes_cublas = tokens > MOST_UNQUANTIZED_TOKENS and suits_cublas(shape.rows, shape.depth, block)
+    return [*[Separate.CUBLAS_FP8] * (takes_cublas and _has_block_scaled_cublas(platform)), *tiles, Separate.PLAIN]
+
+
+def _has_block_scaled_cublas(platform: Platform) -> bool:
+    return platform.limits.target == "sm_90" and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+
+
+def _name(way: Way) -> str:
+    if isinstance(way, Tile):
+        return f"triton_{way.rows}x{way.depth}"
+    return "cublas_fp8" if way is Separate.CUBLAS_FP8 else "separate"
+
+
+def _load(chain: Chain, way: Way) -> Way:
+    if way is not Separate.PLAIN:
+        kernel = "project" if isinstance(way, Tile) else "cublas_fp8_linear"
+        setattr(chain.kernels, kernel, load_kernel(kernel, "triton"))
+    return way
+
+
+def choose_overlap(selector: Selector, dtype: torch.dtype) -> None:
+    """Whether a kernel starts before the one that it follows has ended. That changes how each is compiled."""
+
+    def launch(overlaps: bool) -> Launch:
+        return partial(_Relay(selector.platform, dtype).run, overlaps)
+
+    def call() -> Call[bool]:
+        relay = _Relay(selector.platform, dtype)
+        return Call(relay.result, 0, lambda result: Work(relay.weight_bytes))
+
+    ways = [Implementation("overlapped", lambda: True), Implementation("serial", lambda: False)]
+    selector.race([race := Race(Operation("kernel_launch", ways, str(dtype)), call, launch)])
+    set_overlap(selector.choose(race.operation))
+
+
+class _Relay:
+    """Square chains that each take what the one before gave, so that starting too early would change the result."""
+
+    def __init__(self, platform: Platform, dtype: torch.dtype) -> None:
+        weights = _noise(platform, dtype, _MOST_TIMED_LAYERS, _RELAY_WIDTH, _RELAY_WIDTH).mul_(_RELAY_WIDTH**-0.5)
+        kernels, norm = load_kernels("triton"), RmsNorm(weights.new_ones(_RELAY_WIDTH), 1e-6)
+        tile = tiles_for(1, _RELAY_WIDTH, _RELAY_WIDTH, None)[0]
+        self.weight_bytes = weights.nbytes
+        self._chains = [Chain(kernels, norm, Linear(weight), None) for weight in weights]
+        # Some links are separate kernels, so that ours come both before and after cuBLAS.
+        self._ways: list[Way] = [tile, tile, tile, Separate.PLAIN]
+        self._x = _noise(platform, dtype, 1, _RELAY_WIDTH)
+
+    def run(self, overlaps: bool) -> None:
+        self.result(overlaps)
+
+    def result(self, overlaps: bool) -> Tensor:
+        x, residual = self._x.clone(), None
+        set_overlap(overlaps)
+        try:
+            for number, chain in enumerate(self._chains):
+                x, residual = chain.run(x, residual, self._ways[number % len(self._ways)])
+        finally:
+            set_overlap(False)
+        return x
+
+
+def _noise(platform: Platform, dtype: torch.dtype, *size: int) -> Tensor:
+    generator = torch.Generator(platform.device).manual_seed(0)
+    return torch.empty(size, device=platform.device, dtype=dtype).normal_(generator=generator)

@@ -1,0 +1,155 @@
+"""The operations that a model calls through `Kernels`, and how a call of each is compared with the reference's."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.selection.compare import FP8_TOLERANCE, MANY_ROUNDINGS, ONE_ROUNDING, Call, Work, tensors_of, tolerance_for
+from baton.selection.selector import Implementation, Operation, Selector
+from baton_kernel import Kernels, load_kernel
+from baton_kernel.fp8 import Fp8
+
+Kernel = Callable[..., Any]
+Arguments = Mapping[str, Any]  # by the reference's names
+
+# A call reads only a little of each of these.
+_LOOKED_UP = "cos_sin", "k_cache", "v_cache", "cache", "pool", "table", "source", "destination", "gate_up", "down"
+
+
+def size_bytes(value: Any) -> int:
+    if isinstance(value, Fp8):
+        return value.values.nbytes + value.scales.nbytes
+    return sum(tensor.nbytes for tensor in tensors_of(value))
+
+
+def _results(arguments: Arguments, result: Any) -> Sequence[Tensor]:
+    return tensors_of(result)
+
+
+def _weights_by_expert(arguments: Arguments, result: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
+    """The order of a token's choices is free."""
+    (ids, weights), logits = result, arguments["logits"]
+    return [weights.new_zeros(logits.shape).scatter_add_(1, ids.long().clamp(0, logits.shape[1] - 1), weights)]
+
+
+def _routed_rows(arguments: Arguments, result: Tensor) -> Sequence[Tensor]:
+    return [result if arguments["zero_unrouted"] else result[(arguments["ids"] >= 0).any(1)]]
+
+
+def _dequantized(arguments: Arguments, result: Fp8) -> Sequence[Tensor]:
+    return [result.dequantize(torch.float32)]
+
+
+def _no_more(arguments: Arguments) -> Work:
+    return Work(0)
+
+
+def _gemm_work(arguments: Arguments) -> Work:
+    return Work(0, 2 * len(arguments["x"]) * arguments["weight"].shape.numel())
+
+
+def _experts_work(arguments: Arguments) -> Work:
+    chosen = arguments["ids"][arguments["ids"] >= 0]
+    matrices = arguments["gate_up"][0], arguments["down"][0]
+    elements = sum(matrix.shape.numel() for matrix in matrices)
+    return Work(len(chosen.unique()) * sum(map(size_bytes, matrices)), 2 * len(chosen) * elements)
+
+
+def _delta_work(arguments: Arguments) -> Work:
+    state = (arguments["qkv"].shape[1] - 2 * arguments["key_heads"] * arguments["key_dim"]) * arguments["key_dim"]
+    return Work(2 * len(arguments["rows"]) * state * arguments["pool"].itemsize, 6 * len(arguments["qkv"]) * state)
+
+
+def _copy_work(arguments: Arguments) -> Work:
+    return Work(2 * int(arguments["copies"][:, 2].sum()))
+
+
+@dataclass(frozen=True)
+class _Contract:
+    written: tuple[str, ...] = ()
+    roundings: int = ONE_ROUNDING
+    comparable: Callable[[Arguments, Any], Sequence[Tensor]] = _results
+    tied_share: float = 0.0
+    more_work: Callable[[Arguments], Work] = _no_more  # than reading its arguments and writing its result
+    reference_breaks_graphs: bool = False
+
+
+# The attention kernels are checked as attention back ends, and the fused GEMMs as ways to run a chain.
+CONTRACTS = {
+    "add_rms_norm": _Contract(("residual",)),
+    "rope_and_cache": _Contract(("k_cache", "v_cache"), reference_breaks_graphs=True),
+    "latent_rope_and_cache": _Contract(("q", "cache"), reference_breaks_graphs=True),
+    "silu_and_mul": _Contract(),
+    "gelu_and_mul": _Contract(),
+    "causal_conv": _Contract(("pool",)),
+    "causal_conv_runs": _Contract(("pool",), reference_breaks_graphs=True),
+    "delta_runs": _Contract(("pool",), more_work=_delta_work, reference_breaks_graphs=True),
+    "delta_prefill": _Contract(("pool",), MANY_ROUNDINGS, more_work=_delta_work),
+    "gated_rms_norm": _Contract(),
+    "route": _Contract(comparable=_weights_by_expert, tied_share=0.1),
+    "run_experts": _Contract((), MANY_ROUNDINGS, _routed_rows, more_work=_experts_work, reference_breaks_graphs=True),
+    "fp8_linear": _Contract(more_work=_gemm_work),
+    "quantize_tokens": _Contract(comparable=_dequantized),
+    "sample": _Contract(reference_breaks_graphs=True),
+    "copy_pieces": _Contract(("destination",), more_work=_copy_work),
+}
+
+
+class KernelOperations:
+    """Fills in a model's `kernels`, which its layers look up at every call."""
+
+    def __init__(self, selector: Selector, kernels: Kernels, dtype: torch.dtype, shapes: str, has_triton: bool) -> None:
+        self._selector = selector
+        self._kernels = kernels
+        self._dtype = dtype
+        self.operations = [_operation(name, shapes, has_triton) for name in CONTRACTS]
+
+    def put_on_trial(self) -> None:
+        for operation in self.operations:
+            parameters = inspect.signature(operation.reference.loaded)
+            setattr(self._kernels, operation.name, partial(self._run, operation, parameters))
+
+    def settle(self) -> None:
+        """An operation that the trial has not met keeps the reference."""
+        for operation in self.operations:
+            chosen = self._selector.first(operation) if self._selector.uses(operation) else operation.reference
+            setattr(self._kernels, operation.name, chosen.loaded)
+
+    def _run(self, operation: Operation[Kernel], parameters: inspect.Signature, *values: Any) -> Any:
+        def call() -> Call[Kernel]:
+            (bound := parameters.bind(*values)).apply_defaults()
+            return _call(CONTRACTS[operation.name], bound.arguments, self._dtype)
+
+        return self._selector.run(operation, tuple(map(_outline, values)), call)
+
+
+def _operation(name: str, shapes: str, has_triton: bool) -> Operation[Kernel]:
+    reference = Implementation("torch", partial(load_kernel, name, "torch"), CONTRACTS[name].reference_breaks_graphs)
+    ours = [Implementation("triton", partial(load_kernel, name, "triton"))] * has_triton
+    return Operation(name, [*ours, reference], shapes)
+
+
+def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype) -> Call[Kernel]:
+    def work(result: Any) -> Work:
+        more, read = contract.more_work(arguments), (v for name, v in arguments.items() if name not in _LOOKED_UP)
+        return Work(more.size_bytes + sum(map(size_bytes, read)) + size_bytes(result), more.operations)
+
+    may_quantize = any(isinstance(value, Fp8) for value in arguments.values())
+    return Call(
+        lambda kernel: kernel(*arguments.values()),
+        FP8_TOLERANCE if may_quantize else tolerance_for(dtype, contract.roundings),
+        work,
+        [arguments[name] for name in contract.written if arguments[name] is not None],
+        partial(contract.comparable, arguments),
+        contract.tied_share,
+    )
+
+
+def _outline(value: Any) -> Hashable:
+    """The same for the calls of like layers in one step, of which only the first is checked."""
+    return (isinstance(value, Fp8), *value.shape) if isinstance(value, Tensor | Fp8) else repr(value)

@@ -1,0 +1,70 @@
+"""What earlier starts found out, kept beside Triton's compiled kernels so that a warm start repeats none of it."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import torch
+
+import baton_kernel
+from baton.platforms import Platform
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PACKAGES = "triton", "pytorch-triton-rocm", "triton-rocm", "flashinfer-python", "flashinfer-jit-cache"
+_SOURCES = Path(baton_kernel.__file__).parent, Path(__file__).parent, Path(__file__).parents[1] / "layers"
+
+
+class Verdicts:
+    """Those of one kind of device. They hold until the driver, a library or Baton's kernels change.
+
+    Each is a file of its own, since the workers and ranks of a host write at the same time.
+    """
+
+    def __init__(self, platform: Platform) -> None:
+        root = os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or "~", ".triton", "cache")
+        self.folder = Path(os.path.expanduser(root), "baton", _digest(f"{platform.description} {_software()}"))  # noqa: PTH111
+
+    def get(self, question: str, kind: type[T]) -> T | None:
+        """None if there is no answer, or its file is damaged."""
+        try:
+            return msgspec.json.decode((self.folder / _digest(question)).read_bytes(), type=kind)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+
+    def put(self, question: str, answer: object) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
+                file.write(msgspec.json.encode(answer))
+            Path(file.name).replace(self.folder / _digest(question))
+        except OSError as error:
+            _warn_once(self.folder, error.strerror)
+
+
+@cache
+def _warn_once(folder: Path, cause: str) -> None:
+    logger.warning("Cannot write to %s (%s), so every start checks its kernels; set TRITON_CACHE_DIR", folder, cause)
+
+
+@cache
+def _software() -> str:
+    versions = [str(torch.__version__)]
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    sources = (file.read_text("utf-8") for folder in _SOURCES for file in sorted(folder.rglob("*.py")))
+    return _digest("\n".join([*versions, *sources]))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
