@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.core.plan import Join, StepResult
+from baton.executor.scratch import slices
 from baton.grammar import Vocabulary, new_matcher, open_vocabulary
 from baton.uploads import Indices, offsets, pinned, positions_in_runs, upload
 
@@ -31,8 +32,10 @@ class Masks:
     def apply(self, logits: Tensor) -> None:
         (chosen,), allowed = upload(logits.device, self.logits), self.allowed.to(logits.device, non_blocking=True)
         bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-        forbidden = (allowed.view(torch.uint8)[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
-        logits.index_copy_(0, chosen, logits.index_select(0, chosen).masked_fill_(forbidden, -torch.inf))
+        for part in slices(0, len(chosen), (4 + 2) * logits.shape[1]):  # a copy of a logit, and two of its bit
+            forbidden = (allowed[part].view(torch.uint8)[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
+            rows = chosen[part]
+            logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(forbidden, -torch.inf))
 
 
 @dataclass(frozen=True)

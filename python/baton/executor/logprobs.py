@@ -18,6 +18,11 @@ _NONE = -1
 _SCORED_AT_ONCE = 256  # the logits of a whole chunk would take gigabytes
 
 
+def scoring_bytes(vocab_size: int) -> int:
+    """The most that prompt logprobs take: a piece's logits in 16 bits and in 32, its logprobs, and the last piece's."""
+    return _SCORED_AT_ONCE * vocab_size * (2 + 4 + 4 + 4)
+
+
 class Reporter:
     def __init__(self, history: Tensor) -> None:
         self._history = history

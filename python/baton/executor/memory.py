@@ -8,6 +8,8 @@ from baton.args import ServerArgs
 from baton.core.layout import FIRST_BLOCK, Layout
 from baton.errors import StartupError
 from baton.executor.device import ranks_sharing
+from baton.executor.logprobs import scoring_bytes
+from baton.executor.scratch import SCRATCH_BYTES
 from baton.host_memory import free_host_bytes
 from baton.models.base import Blueprint
 from baton.models.config import ModelConfig
@@ -15,6 +17,8 @@ from baton.platforms import gpu_of, platform_of
 
 _GPU_FRACTION = 0.9
 _GPU_SLACK_BYTES = 5 << 29  # graphs, attention workspaces and staging buffers
+# In fp32: a graph's output, a step's logits, its logprobs, and the 16-bit logits of the graphs' pool and of the step.
+_LOGIT_COPIES = 4
 # A CPU's memory is shared with all else on the host, and it cannot keep a larger pool busy.
 _CPU_FRACTION = 0.25
 _CPU_TOKENS = 32_768
@@ -70,7 +74,7 @@ def _workspace_bytes(blueprint: Blueprint, steps: StepLimits) -> int:
     config, itemsize = blueprint.config, blueprint.parameters.dtype.itemsize
     rows = steps.requests * (1 + steps.drafts)
     activation_bytes = (steps.chunk + rows) * _activations_per_token(config, blueprint.place.topology.dp) * itemsize
-    sampler_bytes = rows * config.vocab_size * 4 * 4
+    sampler_bytes = rows * config.vocab_size * 4 * _LOGIT_COPIES + max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))
     table_bytes = steps.requests * blueprint.context_length * 8
     if steps.drafts and (delta := config.delta) is not None:
         channels = 2 * delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim

@@ -15,6 +15,7 @@ from baton.core.plan import Join, StepResult
 from baton.executor.draws import DrawGraphs
 from baton.executor.guides import Masks
 from baton.executor.logprobs import Reading, Reporter
+from baton.executor.scratch import slices
 from baton.executor.tables import RowTables
 from baton.uploads import Indices, download, offsets, positions_in_runs, upload
 from baton_kernel import Kernels
@@ -26,6 +27,7 @@ _ROW = np.dtype(
     ]
 )
 _BANNED = -1e9  # finite, so that a stop token still wins where a grammar allows nothing else
+_PENALTY_BYTES_PER_TOKEN = 40  # of temporaries, for each token that a row has so far
 
 
 def noise_key(seed: int, sample: int) -> int:
@@ -142,11 +144,14 @@ class Sampler:
         return Answer(sampled.result, accepted)
 
     def _logprobs(self, logits: Tensor, rows: Indices) -> Tensor:
+        """In place."""
         temperatures = self._rows["temperature"][rows]
         temperatures[temperatures == 0] = 1
         if not self._original_logprobs and (temperatures != 1).any():
             logits /= upload(self._device, temperatures)[0][:, None]
-        return logits.log_softmax(-1)
+        for part in slices(0, len(logits), logits[0].nbytes):
+            logits[part] = logits[part].log_softmax(-1)
+        return logits
 
     def drawer(self, rows: Indices) -> Callable[[Tensor, Tensor], Tensor]:
         """From (logits, positions) to tokens. A draft model that draws with it meets the same noise as its target."""
@@ -171,35 +176,46 @@ class Sampler:
 
     def _penalize(self, logits: Tensor, rows: Indices, positions: Indices) -> None:
         """Counts afresh from the row's tokens, so there is no state to hand off, roll back or rebuild."""
-        settings = self._rows[rows]
-        chosen = np.flatnonzero(_is_penalized(settings))
+        chosen = np.flatnonzero(_is_penalized(self._rows[rows]))
         if not len(chosen):
             return
-        settings = settings[chosen]
-        indices, rows_, ends, prompts = upload(
-            self._device, chosen, rows[chosen], positions[chosen], settings["prompt_length"]
+        chosen = chosen[positions[chosen].argsort()]  # so that one long row widens only its own slice
+        row_bytes = 4 * logits.shape[1] + _PENALTY_BYTES_PER_TOKEN * int(positions[chosen[-1]])
+        for part in slices(0, len(chosen), row_bytes):
+            self._penalize_some(logits, chosen[part], rows[chosen[part]], positions[chosen[part]])
+
+    def _penalize_some(self, logits: Tensor, chosen: Indices, rows: Indices, positions: Indices) -> None:
+        """Touches only the logits of tokens that have occurred. Each occurrence writes the same value."""
+        settings, vocab_size = self._rows[rows], logits.shape[1]
+        origins, device_rows, ends, prompts = upload(
+            self._device, chosen * vocab_size, rows, positions, settings["prompt_length"]
         )
         frequency, presence, repetition = (
             column[:, None]
             for column in upload(self._device, settings["frequency"], settings["presence"], settings["repetition"])
         )
-        tokens = self._history[:, : int(positions[chosen].max())][rows_].long()
+        tokens = self._history[:, : int(positions.max())][device_rows]
         columns = torch.arange(tokens.shape[1], device=self._device)
-        known = columns < ends[:, None]
-        values = logits[indices]
-        seen = torch.zeros_like(values).scatter_add_(1, tokens, known.float()) > 0
-        counts = torch.zeros_like(values).scatter_add_(1, tokens, (known & (columns >= prompts[:, None])).float())
-        values = torch.where(seen, torch.where(values > 0, values / repetition, values * repetition), values)
-        logits[indices] = values - frequency * counts - presence * (counts > 0)
+        is_known = columns < ends[:, None]
+        tokens = tokens.where(is_known, tokens[:, :1]).long()
+        is_generated = is_known & (columns >= prompts[:, None])
+        counts = logits.new_zeros((len(rows), vocab_size)).scatter_add_(1, tokens, is_generated.float())
+        counts = counts.gather(1, tokens)
+        cells = tokens.add_(origins[:, None])
+        values = logits.view(-1)[cells]
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        logits.view(-1)[cells] = values - frequency * counts - presence * (counts > 0)
 
     def _bias(self, logits: Tensor, rows: Indices, positions: Indices) -> None:
         settings = self._rows[rows]
         changes = [(index, self._biases[rows[index]]) for index in np.flatnonzero(settings["biases"])]
         too_short = np.flatnonzero(positions < settings["may_stop_from"])
         changes += [(index, self._stop_bans[rows[index]]) for index in too_short]
-        if not changes:
-            return
-        owners = np.repeat([index for index, _ in changes], [len(pairs) for _, pairs in changes])
-        tokens, amounts = np.concatenate([pairs for _, pairs in changes]).T
-        (cells,) = upload(self._device, owners * logits.shape[1] + tokens.astype(np.int64))
-        logits.view(-1).index_add_(0, cells, *upload(self._device, amounts.astype(np.float32)))
+        most_pairs = max((len(pairs) for _, pairs in changes), default=0)
+        for part in slices(0, len(changes), (8 + 4) * most_pairs):
+            owners = np.repeat([index for index, _ in changes[part]], [len(pairs) for _, pairs in changes[part]])
+            tokens, amounts = np.concatenate([pairs for _, pairs in changes[part]]).T
+            cells = owners * logits.shape[1] + tokens.astype(np.int64)
+            logits.view(-1).index_add_(
+                0, *upload(self._device, cells), *upload(self._device, amounts.astype(np.float32))
+            )

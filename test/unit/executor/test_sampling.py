@@ -5,8 +5,10 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from llguidance import LLMatcher
+from msgspec.structs import replace
 
-from baton.core.messages import FinishReason, SamplingParams, Submit
+from baton.core.messages import FinishReason, Grammar, SamplingParams, Submit
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 
@@ -107,3 +109,21 @@ def test_each_request_gets_its_own_number_of_unpenalized_logprobs(engine, oracle
             assert [value for _, value in logprob.top] == pytest.approx(
                 [row[t].item() for t, _ in logprob.top], abs=2e-4
             )
+
+
+def test_working_on_one_row_at_a_time_changes_nothing(engine, monkeypatch):
+    """The longest row comes first, and has the least penalty."""
+    grammar = Grammar(LLMatcher.grammar_from_regex("[a-z ]+"))
+    submits = [
+        Submit(id, random_prompt(40 - 9 * id), replace(common, frequency_penalty=id / 2, logit_bias=((70 + id, 2.0),)))
+        for id, common in enumerate(
+            SamplingParams(12, seed=1, top_p=0.9, repetition_penalty=1.3, top_logprobs=2, grammar=each)
+            for each in (grammar, None, grammar, grammar)
+        )
+    ]
+    engine.run(submits)  # so that both runs find the same prefixes
+    together = engine.run(submits)
+    monkeypatch.setattr("baton.executor.scratch.SCRATCH_BYTES", 1)
+    monkeypatch.setattr("baton_kernel.sample.reference._MOST_LOGITS", 1)
+    for key, reply in engine.run(submits).items():
+        assert reply.tokens == together[key].tokens and reply.values == pytest.approx(together[key].values, abs=1e-5)
