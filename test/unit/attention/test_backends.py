@@ -116,12 +116,13 @@ def test_latent_prefill_merges_chunks_of_bounded_size(target, name, page_size, f
 
 
 def test_both_latent_forms_start_at_the_first_visible_position(target, name):
-    spans, firsts = [(9, 1), (190, 1), (50, 2), (41, 3), (30, 40)], [9, 45, 13, 41, 11]
+    chunk = target.pick(40, 400)  # long enough to be expanded, which a wider latent makes dearer
+    spans, firsts = [(9, 1), (190, 1), (50, 2), (41, 3), (30, chunk)], [9, 45, 13, 41, 11]
     step = Step(latent_shape(target, 2), spans, 6, target.device, firsts)
     backend, forms = open_latent(name, step, 32)
     check(target, backend, step)
     assert [call.args[0].counts.tolist() for call in forms.absorbed.call_args_list] == [[1, 1], [2]]
-    assert sum(call.args[0].keys.sum() for call in forms.expanded.call_args_list) == 3 + 59
+    assert sum(call.args[0].keys.sum() for call in forms.expanded.call_args_list) == 3 + 19 + chunk
 
 
 @pytest.mark.parametrize("latent", [False, True], ids=["plain", "latent"])
