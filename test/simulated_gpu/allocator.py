@@ -134,7 +134,8 @@ class Allocator:
     def _merge(free, block):
         size_bytes, start, segment = block
         end = start + size_bytes
-        for other in [b for b in free if b.segment == segment and (b.address + b.size_bytes == start or b.address == end)]:
+        near = [other for other in free if other.segment == segment]
+        for other in [other for other in near if other.address in (start - other.size_bytes, end)]:
             free.remove(other)
             start, size_bytes = min(start, other.address), size_bytes + other.size_bytes
         bisect.insort(free, Block(size_bytes, start, segment))

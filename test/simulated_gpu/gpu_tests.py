@@ -6,11 +6,11 @@ CANNOT_RUN = {
     r"flashinfer|fa3": "FlashInfer's kernels are CUDA C++",
     r"TestNixl": "NIXL calls the driver from C++",
     r"test_sanitizer": "compute-sanitizer watches a real GPU",
-    r"test_cublas_fp8_linear": "cuBLAS's block-scaled product has no CPU version",
 }
 # The others run at their real sizes without values, which proves all but their comparisons.
 WITH_VALUES = (
-    r"gpu-bf16",
+    r"unit/.*(gpu-bf16|\[cuda)",
+    r"(delta_state|fused_layers|fused_moe|fused_sample).*gpu-fp32",  # whose checks count values
     r"test_transports",
 )
 
@@ -24,7 +24,12 @@ def has_values(test_id):
 
 
 def shrink(monkeypatch):
-    monkeypatch.setattr("unit.kernels.cases.Target.pick", lambda target, interpreted, on_gpu: interpreted)
+    """To the interpreter's sizes. A float is a tolerance, which goes with the GPU's types."""
+
+    def pick(target, interpreted, on_gpu):
+        return on_gpu if isinstance(on_gpu, float) else interpreted
+
+    monkeypatch.setattr("unit.kernels.cases.Target.pick", pick)
 
 
 def skip_comparisons(monkeypatch):

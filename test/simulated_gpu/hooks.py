@@ -2,32 +2,46 @@
 
 import ctypes
 import traceback
-from functools import wraps
 
 # The two that docs/architecture.md names: for the last step's accepted drafts, and for its tokens under a grammar.
 _DOCUMENTED_WAITS = {"row_ends", "masks"}
-_MOST_INTERPRETED_COPY_BYTES = 1 << 16
+_LARGEST_INTERPRETED_MEMORY_BYTES = 16 << 20
 
 
-def _without_values(owner, name):
+def _without_values(owner, *names, unless=lambda: False):
     """For work whose results nothing keeps, at sizes that would take the interpreter hours."""
     from simulated_gpu.streams import without_values
 
-    setattr(owner, name, without_values()(getattr(owner, name)))
+    def wrap(function):
+        return lambda *args: (function if unless() else without_values()(function))(*args)
+
+    for name in names:
+        setattr(owner, name, wrap(getattr(owner, name)))
 
 
-def _note_the_end_of_the_warm_up(module):
+def _shorten_the_start(proof):
+    """Without values every kernel is still launched, and every comparison holds."""
     from simulated_gpu.state import process
 
-    _without_values(module, "_warm_up")
-    warm_up = module._warm_up
+    def is_checked():
+        return process.host.checks_with_values
 
-    @wraps(warm_up)
+    _without_values(proof, "choose_kernel_launch")
+    _without_values(proof.GraphProof, "capture")
+    _without_values(proof, "prove_kernels", "choose_gemms", unless=is_checked)
+    _without_values(proof.GraphProof, "passes", unless=is_checked)
+
+
+def _note_the_end_of_the_warm_up(assembly):
+    from simulated_gpu.state import process
+
+    warm_up = assembly.warm_up
+
     def noted(*args):
         warm_up(*args)
         process.is_warm = True
 
-    module._warm_up = noted
+    assembly.warm_up = noted
 
 
 def _forbid_waits_in_steps(module):
@@ -41,6 +55,8 @@ def _forbid_waits_in_steps(module):
             raise fault(f"{what} makes the host wait in a step.")
 
     def checked(executor, plan):
+        if process.is_warm:
+            process.host.record("steps", len(plan.spans))
         # Gloo carries a pipeline's hidden states through the host.
         is_checked = process.is_warm and not (executor.pipe.has_input or executor.pipe.has_output)
         with setting(thread, "check_wait", check if is_checked else thread.check_wait):
@@ -58,7 +74,7 @@ def _copy_much_by_memmove(module):
                 assert 0 <= read_from <= len(source) - size_bytes and 0 <= write_to <= len(destination) - size_bytes
                 ctypes.memmove(destination.data_ptr() + write_to, source.data_ptr() + read_from, size_bytes)
 
-        return work if max(len(source), len(destination)) > 16 << 20 else None
+        return work if max(len(source), len(destination)) > _LARGEST_INTERPRETED_MEMORY_BYTES else None
 
     shortcuts["_copy_pieces"] = shortcut
 
@@ -66,7 +82,8 @@ def _copy_much_by_memmove(module):
 AFTER_IMPORT = {
     "baton.engine.assembly": _note_the_end_of_the_warm_up,
     "baton.executor.executor": _forbid_waits_in_steps,
-    "baton.executor.capture": lambda module: _without_values(module.CudaCapture, "__call__"),
-    "baton.layers.tuning.chooser": lambda module: _without_values(module.Chooser, "_record"),
+    "baton.executor.proof": _shorten_the_start,
+    "baton.executor.warm_up": lambda module: _without_values(module, "warm_up"),
+    "baton.selection.selector": lambda module: _without_values(module.Selector, "_time"),
     "baton_kernel.copy_pieces.fused": _copy_much_by_memmove,
 }

@@ -35,6 +35,7 @@ class Host:
     kind: str = "H100"
     gpus: int = 1
     has_values: bool = True
+    checks_with_values: bool = False  # whether a start's comparisons have them too, which takes long
     absent_weight_bytes: int = 0  # each process holds them as well, for the layers that were cut from its model
 
     @classmethod
@@ -48,6 +49,7 @@ class Host:
             VARIABLE: json.dumps(asdict(self)),
             "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths))),
             "PATH": os.pathsep.join(dict.fromkeys([str(_STARTUP), *os.get_exec_path()])),
+            "TMPDIR": self.folder,
             "TRITON_INTERPRET": "1",
             "TRITON_CACHE_DIR": f"{self.folder}/triton",  # what is measured here must not be kept for a real GPU
         }
@@ -84,6 +86,9 @@ class Host:
                     held[int(account.suffix[1:])] = int.from_bytes(file.read())
         return held
 
+    def free_bytes(self, gpu):
+        return KINDS[self.kind].memory_bytes - sum(self.held_bytes(gpu).values())
+
 
 class Account:
     """How much of a GPU's memory this process holds."""
@@ -97,4 +102,4 @@ class Account:
         os.pwrite(self._file, (CONTEXT_BYTES + reserved_bytes).to_bytes(8), 0)
 
     def free_bytes(self):
-        return KINDS[self._host.kind].memory_bytes - sum(self._host.held_bytes(self._gpu).values())
+        return self._host.free_bytes(self._gpu)

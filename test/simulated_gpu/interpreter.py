@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import cuda
 from triton.runtime import interpreter as base
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -41,7 +42,7 @@ def _patch_language():
 
 
 def _inline_asm(asm, *args, **kwargs):
-    assert asm.startswith(("griddepcontrol", "prefetch")), f"the simulator cannot run {asm}"
+    assert asm.startswith("prefetch"), f"the simulator cannot run {asm}"
 
 
 def install():
@@ -51,6 +52,7 @@ def install():
     by_name = cache(lambda name: numpy_type(tl.dtype(name)))
     base._get_np_dtype = lambda kind: np.dtype(np.uint64) if kind.scalar.is_ptr() else by_name(kind.scalar.name)
     TensorHandle.__post_init__ = lambda handle: None
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
     _add_bf16()
 
 

@@ -1,6 +1,6 @@
 """Torch's operators on the device: each is checked, given outputs of the right layout, and queued."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -20,18 +20,29 @@ _ZEROS = {"zeros", "zeros_like", "new_zeros"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # Without values they come out true, and other integers zero, so that a test's comparisons hold.
 _AGREEING = {"all", "eq", "ge", "gt", "le", "lt"}
-# What only CUDA has.
-_ON_THE_CPU = {aten.mm.dtype: lambda a, b, out_dtype: torch.mm(a.to(out_dtype), b.to(out_dtype))}
 _layouts = {}
+
+
+def _wide_mm(a, b, out_dtype):
+    return torch.mm(a.to(out_dtype), b.to(out_dtype))
+
+
+def _block_scaled_mm(a, b, a_scales, b_scales, bias=None, result_scale=None, out_dtype=None):
+    a_scales = a_scales.repeat_interleave(128, 1)
+    b_scales = b_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:, : b.shape[1]]
+    return torch.mm(a.float() * a_scales, b.float() * b_scales).to(out_dtype)
+
+
+# For the products that only cuBLAS has.
+_ON_THE_CPU = {aten.mm.dtype: _wide_mm, aten._scaled_mm.default: _block_scaled_mm}
 
 
 class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            if operator.is_view or _name_of(operator) in _ONLY_RELABEL:
-                if not _is_composite(operator):
-                    return operator(*args, **kwargs)
+            if (operator.is_view or _name_of(operator) in _ONLY_RELABEL) and not _is_composite(operator):
+                return operator(*args, **kwargs)
             tensors = tensors_in((args, kwargs))
             if thread.creates_on != "cuda" and (thread.creates_on == "cpu" or not any(map(is_on_device, tensors))):
                 for tensor in () if operator.is_view else tensors:
@@ -120,7 +131,13 @@ def _run_now(operator, args, kwargs):
     result = operator(*args, **kwargs)
     if operator._schema.is_mutable:
         return result
-    return map_tensors(lambda tensor: storages.new_like(storages.as_meta(tensor)).copy_(tensor), result)
+    return map_tensors(_placed, result)
+
+
+def _placed(value):
+    placed = storages.new_like(storages.as_meta(value))
+    streams.launch(*[partial(borrowed(placed).copy_, value)] * 2)
+    return placed
 
 
 def _queue_in_place(operator, args, kwargs, tensors):

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from support.stages import stage_of
 
 
 def pytest_configure(config):
-    folder = tempfile.TemporaryDirectory(prefix="simulated-gpu-")
+    folder = _folder()
     config.add_cleanup(folder.cleanup)
     os.environ.update(Host(folder.name).environment())
     install()
@@ -26,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def device(request, monkeypatch):
+def host(request, monkeypatch):
     """Gives this process's host. A fault in any of its processes fails the test."""
     import torch
 
@@ -44,4 +45,28 @@ def device(request, monkeypatch):
     yield process.host
     streams.drain_all()
     torch.cuda.empty_cache()
-    assert not (faults := process.host.take("faults")), list(faults)
+    _assert_no_faults(process.host)
+
+
+@pytest.fixture
+def new_host():
+    """Makes a host for the processes that a test starts, with any settings of `Host`."""
+
+    def make(**settings):
+        hosts.append(Host(folders.enter_context(_folder()), **settings))
+        return hosts[-1]
+
+    hosts = []
+    with ExitStack() as folders:
+        yield make
+        for each in hosts:
+            _assert_no_faults(each)
+
+
+def _folder():
+    """Its path is short, since sockets are made in it."""
+    return tempfile.TemporaryDirectory(prefix="gpu-")
+
+
+def _assert_no_faults(host):
+    assert not (faults := host.take("faults")), "\n".join(faults)

@@ -20,7 +20,7 @@ def device(request):
 
 
 def build_case(device, layer, phase, state_dtype, index_dtype):
-    shape, lengths = (QWEN3_NEXT, [130, 2, 70]) if device == "cuda" else (Shape(1, 1, 16, 8), [5, 2, 4])
+    shape, lengths = Target(device, state_dtype).pick((Shape(1, 1, 16, 8), [5, 2, 4]), (QWEN3_NEXT, [130, 2, 70]))
     arguments = (shape, {"decode": [1, 1, 1], "prefill": lengths}.get(phase, [2, 1, 2]), phase == "decode", index_dtype)
     if layer == "conv":
         case = ConvCase(Target(device, state_dtype), *arguments)

@@ -1,0 +1,133 @@
+"""Tiny models on the CUDA path, with graphs and our kernels, against transformers."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton.core.control import MemoryTag
+from baton.core.messages import SamplingParams, Submit
+from baton.executor import proof
+from baton.selection.selector import Selector
+from simulated_gpu.state import DeviceFault, process
+from support.audit import StepAudit
+from support.drafts import good_pair
+from support.inline import InlineEngine
+from support.oracle import oracle_for, random_prompt
+from support.servers import Worker, greedy, running
+from support.topologies import check_hand_offs, hand_off
+
+pytestmark = [pytest.mark.stage("sim-gpu"), pytest.mark.timeout(900)]
+
+QUICK = pytest.mark.quick
+TOLERANCES = {"float32": 2e-3, "bfloat16": 0.25}
+SMALL = {"device": "cuda", "page_size": 4, "cuda_graph_max_bs": 4, "chunked_prefill_size": 12, "max_total_tokens": 256}
+PROMPTS = [random_prompt(length) for length in (1, 3, 2, 13)]
+NEW_TOKENS = [3, 5, 4, 4]  # they end at different steps, so the padding changes between replays
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        pytest.param("llama", "bfloat16", marks=QUICK),
+        ("gemma3", "float32"),
+        ("deepseek_v3", "float32"),
+        ("qwen3_next", "float32"),
+        ("qwen3_5", "bfloat16"),
+    ],
+)
+def test_every_kind_of_cache_through_graphs(checkpoint, family, dtype):
+    model = checkpoint(family)
+    audit = StepAudit(InlineEngine(model, dtype=dtype, **SMALL))
+    audit.engine.check_greedy(oracle_for(model), PROMPTS, NEW_TOKENS, TOLERANCES[dtype], audit)
+    audit.assert_padding_changed()
+
+
+def test_sampling_draws_what_a_cpu_does(checkpoint):
+    everything = {"frequency_penalty": 1, "logit_bias": ((4, 1.0),), "top_logprobs": 2, "score_from": 0}
+    settings = {"top_k": 9, "top_p": 0.9, "seed": 1}, {"temperature": 0.8, "seed": 2}, everything
+    submits = [Submit(id, PROMPTS[id + 1], SamplingParams(6 - 2 * id, **own), n=2) for id, own in enumerate(settings)]
+    on_gpu = InlineEngine(checkpoint(), dtype="float32", **SMALL)
+    replies, expected = on_gpu.run(submits), InlineEngine(checkpoint()).run(submits)
+    assert all(replies[key].tokens == reply.tokens for key, reply in expected.items())
+    assert on_gpu.executor.sampler.graphs.replays > 0
+
+
+@pytest.mark.parametrize(("algorithm", "family"), [("eagle", "llama"), ("nextn", "qwen3_5")])
+def test_drafts_are_accepted_and_change_nothing(checkpoint, tmp_path, algorithm, family):
+    pair = good_pair(algorithm, checkpoint(family), tmp_path)
+    engine = InlineEngine(pair.target, dtype="float32", disable_adaptive_speculation=True, **SMALL, **pair.flags)
+    engine.check_greedy(oracle_for(pair.target), PROMPTS[1:3], [10, 7], TOLERANCES["float32"])
+    assert 0 < engine.executor.graph_steps <= engine.core.counters().steps < 10
+
+
+def test_memory_is_lent_and_taken_back(checkpoint):
+    engine = InlineEngine(checkpoint(), dtype="float32", **SMALL | {"max_total_tokens": 65_536})
+    held_bytes, residence = torch.cuda.memory_reserved(), engine.built.residence
+    residence.keep_released(set(MemoryTag))
+    assert torch.cuda.memory_reserved() <= held_bytes - engine.executor.arena.blocks.nbytes
+    residence.keep_released(set())
+    residence.record_graphs()
+    engine.check_greedy(oracle_for(checkpoint()), PROMPTS[:2], [3, 3], TOLERANCES["float32"])
+    assert engine.executor.graph_steps > 0
+
+
+def test_a_step_that_waits_for_the_device_is_a_fault(checkpoint, host, monkeypatch):
+    engine = InlineEngine(checkpoint(), dtype="float32", **SMALL)
+    engine.sample(PROMPTS[1], max_new_tokens=1, top_logprobs=1)
+    monkeypatch.setattr(process, "is_warm", True)
+    monkeypatch.setattr("baton.executor.sampler.download", torch.Tensor.cpu)
+    with pytest.raises(DeviceFault, match="makes the host wait in a step"):
+        engine.sample(PROMPTS[1], max_new_tokens=1, top_logprobs=1)
+    assert len(host.take("faults")) == 1
+
+
+class TestAStartThatCompares:
+    FLAGS = SMALL | {"context_length": 20, "max_running_requests": 4, "dtype": "bfloat16"}
+
+    @pytest.fixture(autouse=True)
+    def compares(self, host, monkeypatch, tmp_path):
+        monkeypatch.setattr(process, "host", replace(host, checks_with_values=True))
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(proof, "every_size", lambda longest, real=proof.every_size: real(longest)[:3])
+
+    @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+    def test_keeps_every_kernel_and_graph(self, checkpoint, family, caplog):
+        with caplog.at_level(logging.DEBUG, "baton.selection"):
+            kernels = InlineEngine(checkpoint(family), **self.FLAGS).built.kernels
+        chosen = {name: kernels[name].implementation for name in ("decode_attention", "sample", "step_launch")}
+        assert chosen == {"decode_attention": "triton", "sample": "triton", "step_launch": "graph"}
+        assert any(record.args[2] > 0 for record in caplog.records if ": error " in record.msg), "nothing was compared"
+
+    def test_gives_up_a_wrong_kernel(self, checkpoint, monkeypatch):
+        monkeypatch.setenv("BATON_FUSE_PRODUCTS", "0")
+        monkeypatch.setattr("baton_kernel.silu_and_mul.fused.silu_and_mul", lambda x: x[:, : x.shape[1] // 2].clone())
+        engine = InlineEngine(checkpoint(), selector_type=Selector, **self.FLAGS)
+        assert [name for name, choice in engine.built.kernels.items() if choice.rejected] == ["silu_and_mul"]
+        engine.check_greedy(oracle_for(checkpoint()), PROMPTS[:2], [3, 3], TOLERANCES["bfloat16"])
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "transport", "decode_gpu"),
+    [
+        pytest.param("qwen3", "bfloat16", "cuda_ipc", 0, marks=QUICK),
+        ("qwen3_next", "float32", "cuda_ipc", 1),
+        ("gemma3", "float32", "tcp", 1),
+    ],
+)
+def test_a_hand_off_between_servers(checkpoint, new_host, family, dtype, transport, decode_gpu):
+    model, host = checkpoint(family), new_host(gpus=1 + decode_gpu)
+    flags = SMALL | {"dtype": dtype, "disaggregation_transfer_backend": transport, "env": host.environment()}
+    flags |= {"disaggregation_enable_kv_checksum": True, "disaggregation_peer_timeout": 60}
+    workers = Worker(model, "prefill", **flags), Worker(model, "decode", base_gpu_id=decode_gpu, **flags)
+    with running(*workers, timeout_s=600) as (prefill, decode):
+        check_hand_offs(prefill, decode, oracle_for(model), TOLERANCES[dtype], lengths=(2, 9, 17), new_tokens=4)
+        drawn = hand_off(prefill, decode, greedy(PROMPTS[3], 3) | {"return_logprob": False})["output_ids"]
+        assert drawn == hand_off(prefill, decode, greedy(PROMPTS[3], 3))["output_ids"]
+        assert decode.fallbacks() == 0 and f"over {transport}" in decode.log
+        assert decode.metric("baton:graph_steps_total") > 0
+        for worker in workers:
+            assert not any(choice["rejected"] for choice in worker.get("/server_info").json()["kernels"].values())
+        assert [len(host.held_bytes(gpu)) for gpu in range(host.gpus)] == ([1, 1] if decode_gpu else [2])
+    assert host.take("kernels").keys() >= {"_copy_pieces", "_attend_tile", "_attend_split", "_best_of_chunk"}
