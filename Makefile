@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 JOBS ?= 2
 GPU_STAGES := 1-gpu 2-gpu 4-gpu 8-gpu
 
-.PHONY: demo test integration $(GPU_STAGES) lint docs
+.PHONY: demo test integration sim-gpu $(GPU_STAGES) lint docs
 
 demo: .venv/.baton
 	$(BIN)/baton demo
@@ -13,8 +13,8 @@ demo: .venv/.baton
 test: .venv/.test
 	$(BIN)/python test/run_suite.py --stage cpu
 
-integration: .venv/.test
-	BATON_TEST_REQUIRE_ALL=1 $(BIN)/python test/run_suite.py --stage integration --jobs $(JOBS)
+integration sim-gpu: .venv/.test
+	BATON_TEST_REQUIRE_ALL=1 $(BIN)/python test/run_suite.py --stage $@ --jobs $(JOBS)
 
 $(GPU_STAGES): .venv/.gpu
 	BATON_TEST_REQUIRE_ALL=1 $(BIN)/python test/run_suite.py --stage $@

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from simulated_gpu import gpu_only
 from support.stages import STAGES, gpus_of, select, shard
 
 PYTEST = [sys.executable, "-m", "pytest"]
@@ -37,24 +38,29 @@ def main():
         parser.error("give --stage or --list")
     if options.jobs is not None and (options.jobs < 1 or (options.jobs > 1 and gpus_of(options.stage))):
         parser.error("--jobs must be at least 1, and only 1 on GPUs, which a test takes for itself")
+    measures = options.stage == "sim-gpu" and not arguments and options.shard == (1, 1)
     with tempfile.TemporaryDirectory() as folder:
+        if measures:
+            os.environ[gpu_only.LOG] = f"{folder}/reached.log"
         commands = commands_for(options, arguments, folder)
         reports = [Path(folder, f"{number}.xml") for number in range(len(commands))]
         statuses = run_side_by_side([[*c, f"--junitxml={r}"] for c, r in zip(commands, reports, strict=True)])
         report = ElementTree.Element("testsuites", name=options.stage)
         report.extend(suite for file in reports if file.exists() for suite in ElementTree.parse(file).getroot())
+        shortfall = measures and gpu_only.verdict(Path(os.environ[gpu_only.LOG]))
     if options.junit:
         options.junit.parent.mkdir(parents=True, exist_ok=True)
         ElementTree.ElementTree(report).write(options.junit, "utf-8", xml_declaration=True)
-    return verdict(options.stage, statuses, report)
+    return verdict(options.stage, statuses, report) or shortfall or 0
 
 
 def commands_for(options, arguments, folder):
     command = [*PYTEST, f"--stage={options.stage}", "--shard={}/{}".format(*options.shard), *arguments]
-    if options.jobs and options.jobs > 1:
+    jobs = options.jobs or (options.stage == "sim-gpu" and (1 if arguments else 2))
+    if jobs > 1:
         shared = [*command, "-p", "support.jobs", f"--claims={folder}"]
-        return [[*shared, f"--job={number + 1}/{options.jobs}"] for number in range(options.jobs)]
-    if options.jobs or arguments or gpus_of(options.stage) or options.shard != (1, 1):
+        return [[*shared, f"--job={number + 1}/{jobs}"] for number in range(jobs)]
+    if jobs or arguments or gpus_of(options.stage) or options.shard != (1, 1):
         return [command]
     # Tests of real servers spend much of their time waiting. The others fill that time, at a low priority.
     return [[*command, "test/e2e"], ["nice", "-n", "19", *command, "--ignore=test/e2e"]]

@@ -19,10 +19,15 @@ jobs:
     uses: ./.github/workflows/stage.yml
     with: {stage: cpu}
 
+  gpu-simulated:
+    needs: cpu
+    uses: ./.github/workflows/stage.yml
+    with: {stage: sim-gpu}
+
   integration:
     # A fork's pull request stops here: the later stages run on the project's own machines.
     if: ${{ github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository }}
-    needs: cpu
+    needs: gpu-simulated
     strategy:
       fail-fast: false
       matrix:

@@ -13,7 +13,7 @@ on:
       stage:
         type: choice
         required: true
-        options: [cpu, integration, 1-gpu, 2-gpu, 4-gpu, 8-gpu]
+        options: [cpu, sim-gpu, integration, 1-gpu, 2-gpu, 4-gpu, 8-gpu]
       shard:
         description: The Ith of N parts, as I/N
         type: string
@@ -28,7 +28,7 @@ permissions:
 jobs:
   test:
     name: ${{ inputs.stage }} ${{ inputs.shard }}
-    runs-on: ${{ inputs.stage == 'cpu' && 'ubuntu-24.04' || format('baton-{0}', inputs.stage) }}
+    runs-on: ${{ (inputs.stage == 'cpu' || inputs.stage == 'sim-gpu') && 'ubuntu-24.04' || format('baton-{0}', inputs.stage) }}
     timeout-minutes: 360
     steps:
       - uses: actions/checkout@v5

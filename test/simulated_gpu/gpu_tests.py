@@ -12,6 +12,7 @@ WITH_VALUES = (
     r"unit/.*(gpu-bf16|\[cuda)",
     r"(delta_state|fused_layers|fused_moe|fused_sample).*gpu-fp32",  # whose checks count values
     r"test_transports",
+    r"test_a_graph_replays_collectives|test_a_side_thread",
 )
 
 

@@ -19,17 +19,27 @@ def _without_values(owner, *names, unless=lambda: False):
         setattr(owner, name, wrap(getattr(owner, name)))
 
 
-def _shorten_the_start(proof):
-    """Without values every kernel is still launched, and every comparison holds."""
+def _compares():
     from simulated_gpu.state import process
 
-    def is_checked():
-        return process.host.checks_with_values
+    return process.host.compares
 
+
+def _shorten_the_start(proof):
     _without_values(proof, "choose_kernel_launch")
     _without_values(proof.GraphProof, "capture")
-    _without_values(proof, "prove_kernels", "choose_gemms", unless=is_checked)
-    _without_values(proof.GraphProof, "passes", unless=is_checked)
+    _without_values(proof, "prove_kernels", "choose_gemms", unless=_compares)
+    _without_values(proof.GraphProof, "passes", unless=_compares)
+
+
+def _launch_only_the_candidates(module):
+    check = module.Selector.check
+
+    def shortened(selector, operation, implementation, call):
+        return check(selector, operation, implementation, call) if _compares() else call.run(implementation.loaded)
+
+    module.Selector.check = shortened
+    _without_values(module.Selector, "_time")
 
 
 def _note_the_end_of_the_warm_up(assembly):
@@ -84,6 +94,6 @@ AFTER_IMPORT = {
     "baton.executor.executor": _forbid_waits_in_steps,
     "baton.executor.proof": _shorten_the_start,
     "baton.executor.warm_up": lambda module: _without_values(module, "warm_up"),
-    "baton.selection.selector": lambda module: _without_values(module.Selector, "_time"),
+    "baton.selection.selector": _launch_only_the_candidates,
     "baton_kernel.copy_pieces.fused": _copy_much_by_memmove,
 }

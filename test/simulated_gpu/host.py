@@ -35,7 +35,7 @@ class Host:
     kind: str = "H100"
     gpus: int = 1
     has_values: bool = True
-    checks_with_values: bool = False  # whether a start's comparisons have them too, which takes long
+    compares: bool = False  # whether a start runs the references beside the kernels, which takes long
     absent_weight_bytes: int = 0  # each process holds them as well, for the layers that were cut from its model
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -24,6 +25,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if stage_of(item) == "1-gpu" and (reason := gpu_tests.why_not(item.nodeid)):
             item.add_marker(pytest.mark.skip(f"needs a real GPU: {reason}"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{count} x {reason}")
 
 
 @pytest.fixture(autouse=True)

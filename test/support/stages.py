@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-STAGES = ("cpu", "integration", "sim-gpu", "1-gpu", "2-gpu", "4-gpu", "8-gpu")
+STAGES = ("cpu", "sim-gpu", "integration", "1-gpu", "2-gpu", "4-gpu", "8-gpu")
 REQUIRE_ALL = "BATON_TEST_REQUIRE_ALL"
 JOB = "BATON_TEST_JOB"  # I/N, for each of the processes that run a stage side by side
 

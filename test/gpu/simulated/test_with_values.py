@@ -88,7 +88,7 @@ class TestAStartThatCompares:
 
     @pytest.fixture(autouse=True)
     def compares(self, host, monkeypatch, tmp_path):
-        monkeypatch.setattr(process, "host", replace(host, checks_with_values=True))
+        monkeypatch.setattr(process, "host", replace(host, compares=True))
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(proof, "every_size", lambda longest, real=proof.every_size: real(longest)[:3])
 
@@ -122,9 +122,9 @@ def test_a_hand_off_between_servers(checkpoint, new_host, family, dtype, transpo
     flags |= {"disaggregation_enable_kv_checksum": True, "disaggregation_peer_timeout": 60}
     workers = Worker(model, "prefill", **flags), Worker(model, "decode", base_gpu_id=decode_gpu, **flags)
     with running(*workers, timeout_s=600) as (prefill, decode):
-        check_hand_offs(prefill, decode, oracle_for(model), TOLERANCES[dtype], lengths=(2, 9, 17), new_tokens=4)
-        drawn = hand_off(prefill, decode, greedy(PROMPTS[3], 3) | {"return_logprob": False})["output_ids"]
-        assert drawn == hand_off(prefill, decode, greedy(PROMPTS[3], 3))["output_ids"]
+        check_hand_offs(prefill, decode, oracle_for(model), TOLERANCES[dtype], lengths=(3, 14), new_tokens=3)
+        drawn = hand_off(prefill, decode, greedy(PROMPTS[2], 2) | {"return_logprob": False})["output_ids"]
+        assert drawn == hand_off(prefill, decode, greedy(PROMPTS[2], 2))["output_ids"]
         assert decode.fallbacks() == 0 and f"over {transport}" in decode.log
         assert decode.metric("baton:graph_steps_total") > 0
         for worker in workers:

@@ -104,7 +104,7 @@ def context_length_of(worker):
     ],
 )
 def test_an_ordinary_worker(new_host, tmp_path, name, kind, flags):
-    host = new_host(kind=kind, has_values=False, absent_weight_bytes=MODELS[name][2] * GIB)
+    host = new_host(kind=kind, has_values=False, compares=True, absent_weight_bytes=MODELS[name][2] * GIB)
     with running(default_worker(write_model(name, tmp_path), "null", host, **flags), timeout_s=600) as worker:
         send_steps_of_every_size(worker)
         send_the_largest_step(worker, context_length_of(worker), new_tokens=20)

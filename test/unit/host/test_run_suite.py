@@ -22,7 +22,8 @@ def staged(stage, source=PASSES):
 def suite(tmp_path):
     """Writes files, and runs the runner among them, on a host with two GPUs."""
     (tmp_path / "test/e2e").mkdir(parents=True)
-    (tmp_path / "test/support").symlink_to(TESTS / "support")
+    for name in ("support", "simulated_gpu"):
+        (tmp_path / "test" / name).symlink_to(TESTS / name)
     (tmp_path / "pytest.ini").write_text("[pytest]\ntestpaths = test\npythonpath = test\nnorecursedirs = support\n")
     for name in ("conftest.py", "run_suite.py"):
         shutil.copy(TESTS / name, tmp_path / "test")

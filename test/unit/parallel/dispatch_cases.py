@@ -101,9 +101,9 @@ class Model:
     def __init__(self, rank, setup):
         self.rank, self.setup, self.kernels = rank, setup, kernels_for(rank)
         self.dispatcher = setup.open(rank)
-        place, random = rank.mesh.place, torch.Generator().manual_seed(0)
+        place, random = rank.mesh.place, torch.Generator(rank.device).manual_seed(0)
         self.group, self.held = place.dp_rank % place.topology.dp, place.experts.of(setup.experts)
-        gate, up, down = torch.randn((3, setup.experts, setup.inner, setup.hidden), generator=random)
+        gate, up, down = torch.randn((3, setup.experts, setup.inner, setup.hidden), generator=random, device=rank.device)
         parts = gate * setup.hidden**-0.5, up * setup.hidden**-0.5, down * setup.inner**-0.5
         self.whole = self._matrices(*parts)
         self.own = self._matrices(*(part[self.held][:, place.within_expert.of(setup.inner)] for part in parts))
