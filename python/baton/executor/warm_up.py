@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
 from msgspec.structs import replace
 
 from baton.core.config import CoreConfig
@@ -56,6 +57,7 @@ def every_size(longest: int) -> list[Batch]:
     ]
 
 
+@torch.inference_mode()
 def run_eagerly(executor: Executor, config: CoreConfig, batches: Iterable[Batch]) -> None:
     """A step that replayed a graph would leave the kernels of those that cannot uncompiled."""
     executor.arena.copy_blocks(((HOLE, FIRST_BLOCK),))  # with pages of one token, no step does
