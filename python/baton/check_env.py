@@ -36,13 +36,19 @@ _RELEVANT_VARIABLE = re.compile(r"(BATON|SGLANG|CUDA|NCCL|GLOO|NVSHMEM|UCX|MC|MO
 _SECRET_VARIABLE = re.compile(r"KEY|SECRET|PASSWORD|TOKEN(?!S)")
 
 
+def installed_versions() -> dict[str, str]:
+    versions = {"baton": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
 def _versions() -> Rows:
-    yield "baton", __version__
-    yield "python", platform.python_version()
+    installed = installed_versions()
+    yield from installed.items()
     for package, extra in _PACKAGES.items():
-        try:
-            yield package, metadata.version(package)
-        except metadata.PackageNotFoundError:
+        if package not in installed:
             yield package, f"not installed; it comes with baton-llm{f'[{extra}]' if extra else ''}"
 
 

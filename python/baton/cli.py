@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from baton.args import ServerArgs, WorkerParser
 from baton.command import command
@@ -12,7 +13,13 @@ from baton.modes import Mode
 from baton.trust import take_keys, warn_if_exposed
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_DEMO_DEFAULTS: Settings = {"model_path": DEMO_MODEL, "log_level": "warning"}
+_BUILT_IN_MODELS = "the built-in models"
+_DEFAULTS: dict[str, Settings] = {
+    "up": {},
+    "demo": {"model_path": DEMO_MODEL, "log_level": "warning"},
+    "selftest": {"model_path": _BUILT_IN_MODELS},
+}
+_SELFTEST_FLAGS = "A worker's flags apply too, such as --device, --base-gpu-id, --dtype and --attention-backend."
 _OTHER_FLAGS = (
     "Any other flag goes to every worker, and keys and logs to the gateway too; see `python -m launch_server --help`."
 )
@@ -31,6 +38,11 @@ def baton_parser() -> Parser:
     up.add_argument("--decode", type=int, default=1, metavar="N", help="decode workers (default: 1)")
     show = commands.add_parser("demo", help="answer one question, and exit", epilog=_OTHER_FLAGS, allow_abbrev=False)
     show.add_argument("--model", "--model-path", help=f"(default: {DEMO_MODEL})")
+    check = commands.add_parser(
+        "selftest", help="check this host's kernels, graphs and transports", epilog=_SELFTEST_FLAGS, allow_abbrev=False
+    )
+    check.add_argument("--model", "--model-path", help="take this model's shapes, and not the built-in ones")
+    check.add_argument("--json", type=Path, metavar="FILE", help="also write the results, and the logs of failures")
     return parser
 
 
@@ -39,8 +51,7 @@ def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, lis
     parser, for_workers = baton_parser(), WorkerParser()
     options, flags = parser.parse_known_args(argv)
     own = {name: getattr(options, name, None) for name in ("model", "host", "port")}  # a file may give these too
-    defaults = _DEMO_DEFAULTS if options.command == "demo" else {}
-    settings = defaults | for_workers.gather([*for_workers.words(own), *flags])
+    settings = _DEFAULTS[options.command] | for_workers.gather([*for_workers.words(own), *flags])
     if "model_path" not in settings:
         parser.error("--model is required")
     args = ServerArgs(**settings)
@@ -48,6 +59,8 @@ def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, lis
         parser.error("this command gives each worker its --disaggregation-mode")
     if options.command == "demo" and args.is_embedding:
         parser.error("the demo generates text; serve embeddings with `baton up --is-embedding`")
+    if options.command == "selftest" and (args.topology.ranks > 1 or args.is_embedding or args.speculative_algorithm):
+        parser.error("the selftest generates text on one rank, without drafts; leave out the flags for anything else")
     if options.command == "up" and (options.prefill < 0 or options.decode < 1):
         parser.error("--prefill must be at least 0, and --decode at least 1")
     passed_on = public_values(args).keys() - {"host", "port"}
@@ -58,10 +71,14 @@ def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, lis
 def main(argv: Sequence[str] | None) -> int:
     configure_logging()
     options, args, flags = read_command(argv)
+    if options.command == "selftest":
+        from baton.selftest.run import selftest
+
+        return selftest(args, args.model_path != _BUILT_IN_MODELS, options.json)
     # Only now, so that help and mistakes do not wait for the web framework to load.
     from baton.server.serve import run_main
 
-    run_main(lambda: _run(options, args, flags))
+    return run_main(lambda: _run(options, args, flags))
 
 
 async def _run(options: Namespace, args: ServerArgs, flags: list[str]) -> int:

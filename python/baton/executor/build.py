@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -39,6 +40,7 @@ from baton.models.updates import Updater
 from baton.parallel.dispatch import Dispatcher, NoDispatch
 from baton.parallel.dispatchers.meter import MeteredDispatcher
 from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
+from baton.parallel.group import Group
 from baton.parallel.mesh import Mesh
 from baton.platforms import Capture, Platform, gpu_of, platform_of
 from baton.selection.attention import AttentionOperations
@@ -103,7 +105,7 @@ def build_executor(
     capture: Capture | None = None,
     mesh: Mesh | None = None,
     vocabulary: Vocabulary | None = None,
-    selector_type: type[Selector] = Selector,
+    selector_type: Callable[[Platform, Group, float], Selector] = Selector,
 ) -> Built:
     """Every rank of the mesh must call it. `capture` replaces the GPU's graphs, and grammars need a vocabulary."""
     mesh, is_dummy = mesh or Mesh(), args.load_format == "dummy"

@@ -119,7 +119,7 @@ class Selector:
         if all(len(operation.implementations) == 1 for operation in operations):
             return
         question = _question(operations[0], "the other operations that steps use")
-        names = self._recall(question, list[str])
+        names = self.recall(question, list[str])
         while True:
             for operation in (operation for operation in operations if operation.name in (names or ())):
                 self._load(operation)
@@ -235,14 +235,14 @@ class Selector:
             return
         self._used[operation] = _Findings()
         for implementation in operation.implementations[:-1]:
-            verdict = self._recall(_question(operation, implementation.name), str)
+            verdict = self.recall(_question(operation, implementation.name), str)
             if verdict == _PASSED:
                 self._used[operation].verdicts[implementation.name] = _PASSED
             elif verdict is not None and not operation.flag:
                 reason = f"{verdict} (remembered in {self.verdicts.folder})"
                 self._reject(operation, implementation, reason, is_lasting=False)
 
-    def _recall(self, question: str, kind: type[T]) -> T | None:
+    def recall(self, question: str, kind: type[T]) -> T | None:
         return self.verdicts.get(question, kind)
 
     def _load(self, operation: Operation[Any]) -> None:
@@ -280,7 +280,7 @@ class Selector:
     def _undecided(self, races: Iterable[Race[Any]]) -> list[Race[Any]]:
         for race in races:
             findings = self._used[race.operation]
-            findings.fastest = findings.fastest or self._recall(_question(race.operation, "the fastest"), str)
+            findings.fastest = findings.fastest or self.recall(_question(race.operation, "the fastest"), str)
         return [race for race in races if self._used[race.operation].fastest is None]
 
     def _time(self, races: Sequence[Race[Any]]) -> None:

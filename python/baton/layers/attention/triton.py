@@ -6,7 +6,7 @@ from torch import Tensor
 from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
 from baton.layers.attention.latent import AttendAbsorbed, FoldChunk, Pieces
 from baton.uploads import offsets, positions_in_runs, upload
-from baton_kernel import load_kernels
+from baton_kernel import Kernels, load_kernels
 
 _CHUNK_BYTES = 256 << 20  # of expanded keys and values
 
@@ -14,8 +14,8 @@ _CHUNK_BYTES = 256 << 20  # of expanded keys and values
 class TritonAttention:
     reads_host_lengths = False
 
-    def __init__(self, shape: AttentionShape, table: Tensor) -> None:
-        self._kernels = load_kernels("triton")
+    def __init__(self, shape: AttentionShape, table: Tensor, kernels: Kernels | None = None) -> None:
+        self._kernels = kernels or load_kernels("triton")
         self._options = shape.scale, shape.window
         self._table = table
 
@@ -34,11 +34,11 @@ class TritonForms:
     least_heads = 64  # each query reads the cache by itself, which takes longer than the products of fewer heads
     reads_host_lengths = False
 
-    def __init__(self, shape: AttentionShape, table: Tensor) -> None:
+    def __init__(self, shape: AttentionShape, table: Tensor, kernels: Kernels | None = None) -> None:
         assert shape.latent is not None
         token_bytes = shape.heads * (shape.latent.plain_dim + shape.latent.value_dim) * shape.dtype.itemsize
         self.chunk_tokens = _CHUNK_BYTES // token_bytes
-        self._kernels = load_kernels("triton")
+        self._kernels = kernels or load_kernels("triton")
         self._scale = shape.scale
         self._table = table
 

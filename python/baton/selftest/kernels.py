@@ -1,0 +1,162 @@
+"""Makes a start's own checks afresh on one model, and times the largest call of each kernel."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from baton.args import ServerArgs
+from baton.executor.build import Built, build_executor
+from baton.layers.attention.base import AttentionBackend, AttentionShape
+from baton.layers.attention.latent import LatentBackend
+from baton.layers.attention.triton import TritonAttention, TritonForms
+from baton.layers.linear import Linear
+from baton.models.config import ModelConfig, read_config
+from baton.parallel.group import Group
+from baton.platforms import Platform, gpu_of
+from baton.selection.compare import ONE_ROUNDING, Call, Mismatch, assert_close, tolerance_for
+from baton.selection.selector import Implementation, Operation, Selector
+from baton.selection.timing import POLL_S, GraphTimer, try_timing
+from baton.selftest.hardware import best_s
+from baton.selftest.report import Hardware, Row, Speed, Status
+from baton_kernel import load_kernels
+
+T = TypeVar("T")
+
+_GRAPHS = "step_launch"
+_GEMM_TOKENS = 256
+_CPU_ROUNDS = 3
+
+
+@dataclass
+class _Checked:
+    error: float = 0.0
+    largest: Speed | None = None  # its seconds are not known yet
+    launch: Callable[[], Any] | None = None
+
+
+class _Auditor(Selector):
+    """Trusts no earlier start, checks the references too, and keeps each implementation's largest call."""
+
+    def __init__(self, hardware: Hardware, platform: Platform, ranks: Group, tuning_seconds: float) -> None:
+        super().__init__(platform, ranks, tuning_seconds)
+        self.checked: dict[tuple[str, str], _Checked] = {}
+        self._hardware = hardware
+
+    def recall(self, question: str, kind: type[T]) -> T | None:
+        return None
+
+    def prove(self, operations: Sequence[Operation[Any]], steps: Callable[[], None]) -> None:
+        if self.platform.is_gpu:
+            super().prove(operations, steps)
+        else:
+            steps()
+
+    def check(self, operation: Operation[T], implementation: Implementation[T], call: Call[T]) -> Any:
+        if implementation is operation.reference:
+            operation = _with_oracle(operation)
+        elif self.has_passed(operation, implementation):
+            return call.run(implementation.loaded)
+        result, error = self.compare(operation, implementation, call)
+        checked = self.checked.setdefault(_label(operation.name, implementation.name), _Checked())
+        checked.error = max(checked.error, error / (call.tolerance or 1))
+        speed = Speed(0, *call.work(result))
+        if checked.largest is None or speed.floor_s(self._hardware) > checked.largest.floor_s(self._hardware):
+            checked.largest, checked.launch = speed, partial(call.run, implementation.loaded)
+        return result
+
+
+@cache
+def _with_oracle(operation: Operation[Any]) -> Operation[Any]:
+    """Torch's attention has a plainer form. Any other reference must at least give the same result twice."""
+    load = (lambda: _plain_attention) if operation.name.endswith("attention") else operation.reference.load
+    return Operation(operation.name, [operation.reference, Implementation("oracle", load)], "the selftest")
+
+
+def _plain_attention(shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
+    kernels = load_kernels("torch")
+    if shape.latent is None:
+        return TritonAttention(shape, table, kernels)
+    return LatentBackend(shape, table, page_size, TritonForms(shape, table, kernels))
+
+
+def _label(operation: str, implementation: str) -> tuple[str, str]:
+    """GEMMs are chosen for each shape and tile, and shown together."""
+    if "gemm_" not in operation:
+        return operation, implementation
+    return "fused_gemm_fp8" if "_fp8_" in operation else "fused_gemm", re.sub(r"_\d+x\d+$", "", implementation)
+
+
+@torch.inference_mode()
+def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
+    auditors: list[_Auditor] = []
+
+    def audit(platform: Platform, ranks: Group, tuning_seconds: float) -> Selector:
+        auditors.append(_Auditor(hardware, platform, ranks, tuning_seconds))
+        return auditors[0]
+
+    folder = Path(args.model_path)
+    config = read_config(folder, args.config_overrides())
+    built = build_executor(args, config, folder, selector_type=audit)
+    (auditor,), failed = auditors, set()
+    for operation, choice in built.kernels.items():
+        for implementation, reason in choice.rejected.items():
+            failed.add(label := _label(operation, implementation))
+            yield Row(*label, Status.FAIL, f"{folder.name}, {operation}: {reason}")
+    with _timer(auditor.platform) as timer:
+        for label, checked in sorted(auditor.checked.items()):
+            if label not in failed and checked.largest and checked.launch:
+                is_timed = not (auditor.platform.is_gpu and label[1].startswith("torch"))  # no graph can hold those
+                speed = structs.replace(checked.largest, seconds=timer(checked.launch)) if is_timed else None
+                yield Row(*label, Status.PASS, speed=speed, error=checked.error)
+        yield _check_gemm(auditor.platform, built, timer)
+        if (_GRAPHS, "graph") not in failed:
+            yield _time_graph(auditor.platform, built, config)
+
+
+@contextmanager
+def _timer(platform: Platform) -> Iterator[Callable[[Callable[[], Any]], float]]:
+    """Waits until the other models' checks have left the GPU."""
+    while True:
+        with try_timing(platform) as may_time:
+            if may_time:
+                on_cpu = partial(best_s, platform, rounds=_CPU_ROUNDS)
+                yield GraphTimer(gpu_of(platform.device)) if platform.is_gpu else on_cpu
+                return
+        time.sleep(POLL_S)
+
+
+def _check_gemm(platform: Platform, built: Built, timer: Callable[[Callable[[], Any]], float]) -> Row:
+    """The library's own, which every reference relies on, against sums in fp64."""
+    dtype, width = getattr(torch, built.choices["dtype"]), 4096 if platform.is_gpu else 1024
+    x, weight = (torch.randn(rows, width, device=platform.device, dtype=dtype) for rows in (_GEMM_TOKENS, 4 * width))
+    expected, tolerance = (x.double() @ weight.double().T).to(dtype), tolerance_for(dtype, ONE_ROUNDING)
+    (linear := Linear(weight)).pack()
+    try:
+        error = assert_close(linear(x), expected, tolerance)
+    except Mismatch as mismatch:
+        return Row("gemm", "torch", Status.FAIL, str(mismatch))
+    speed = Speed(timer(lambda: linear(x)), x.nbytes + weight.nbytes + expected.nbytes, 2 * len(x) * weight.numel())
+    return Row("gemm", "torch", Status.PASS, speed=speed, error=error / tolerance)
+
+
+def _time_graph(platform: Platform, built: Built, config: ModelConfig) -> Row:
+    """The start has compared a replay with an eager step."""
+    if (graphs := built.executor.target.graphs) is None:
+        return Row(_GRAPHS, "graph", Status.ABSENT, "steps run eagerly" if platform.is_gpu else "only a GPU has graphs")
+    if config.moe is not None or config.fp8_block is not None:
+        return Row(_GRAPHS, "graph", Status.PASS)
+    # A step of a dense model reads every weight but the embedding's.
+    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
+    elements = config.hidden_size * (config.num_layers * (attention + 3 * config.intermediate_size) + config.vocab_size)
+    size_bytes = elements * getattr(torch, built.choices["dtype"]).itemsize
+    speed = Speed(best_s(platform, partial(graphs.replays.replay, 1)), size_bytes)
+    return Row(_GRAPHS, "graph", Status.PASS, "a decode step of one token", speed)

@@ -1,0 +1,105 @@
+"""Runs one part of the selftest in a process of its own, where a crash or a hang takes no other part with it."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from baton.args import ServerArgs
+from baton.disaggregation.transports.base import TransportError
+from baton.errors import StartupError
+from baton.lifetime import signal_when_parent_dies
+from baton.selftest.report import Hardware, Row, Status
+
+_TIMEOUT_S = 900  # a slow host compiles for minutes
+_LAST_WORDS_CHARACTERS = 300
+
+
+class Part(Struct, frozen=True):
+    kind: Literal["hardware", "kernels", "transport", "hand-off"]
+    name: str
+    args: ServerArgs
+    hardware: Hardware | None = None
+
+
+class Outcome(Struct):
+    rows: list[Row] = []
+    hardware: Hardware | None = None
+    log: str = ""  # only of a part that failed
+
+
+def run_part(part: Part, timeout_s: float = _TIMEOUT_S) -> Outcome:
+    """Keeps the rows that it wrote before any failure."""
+    with tempfile.NamedTemporaryFile() as file, tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            status = subprocess.run(
+                [sys.executable, "-m", __name__, file.name],
+                input=msgspec.json.encode(part),
+                stdout=log,
+                stderr=log,
+                timeout=timeout_s,
+                env=os.environ | {"BATON_POISON_ARENA": "1"},
+            ).returncode
+            ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        except subprocess.TimeoutExpired:
+            status, ending = 1, f"did not end in {timeout_s:g} s"
+        outcome = msgspec.json.decode(file.read() or b"{}", type=Outcome)
+        log.seek(0)
+        output = log.read()
+    if status:
+        last_words = output.strip().rpartition("\n")[2][-_LAST_WORDS_CHARACTERS:]
+        outcome.rows.append(Row(part.kind, part.name, Status.FAIL, f"it {ending}: {last_words}".rstrip(": ")))
+    if any(row.status is Status.FAIL for row in outcome.rows):
+        outcome.log = output
+    return outcome
+
+
+def _results(part: Part) -> Iterator[Row | Hardware]:
+    if part.kind == "hand-off":
+        import uvloop
+
+        from baton.selftest.handoff import check_handoff
+
+        yield uvloop.run(check_handoff(part.args, bool(part.hardware and part.hardware.is_gpu)))
+        return
+    import torch
+
+    from baton.executor.device import choose_platform
+    from baton.selftest import hardware, kernels, transports
+
+    platform = choose_platform(part.args)
+    if part.kind == "hardware":
+        yield hardware.measure(platform, torch.bfloat16 if platform.is_gpu else torch.float32)
+    elif part.kind == "transport":
+        yield transports.check_transport(part.name, platform)
+    else:
+        assert part.hardware is not None
+        yield from kernels.check_kernels(part.args, part.hardware)
+
+
+def _main(file: Path) -> None:
+    signal_when_parent_dies(signal.SIGKILL)
+    part, outcome = msgspec.json.decode(sys.stdin.buffer.read(), type=Part), Outcome()
+    part.args.start_logging(part.name)
+    try:
+        for result in _results(part):
+            if isinstance(result, Hardware):
+                outcome.hardware = result
+            else:
+                outcome.rows.append(result)
+            file.write_bytes(msgspec.json.encode(outcome))
+    except (StartupError, TransportError) as error:
+        outcome.rows.append(Row(part.kind, part.name, Status.FAIL, str(error)))
+        file.write_bytes(msgspec.json.encode(outcome))
+    os._exit(0)  # a library's threads must not hold up the report
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

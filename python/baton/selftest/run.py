@@ -1,0 +1,90 @@
+"""The order of the selftest's parts, and what it prints."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+
+from baton.args import ServerArgs
+from baton.check_env import installed_versions
+from baton.disaggregation.transports.catalog import TRANSPORTS
+from baton.errors import StartupError
+from baton.selftest.models import built_in, locate_named, worker_settings
+from baton.selftest.parts import Outcome, Part, run_part
+from baton.selftest.report import Report, Status, merged, table
+
+_KEPT_LOG_CHARACTERS = 20_000
+
+
+def selftest(args: ServerArgs, has_model: bool, json_file: Path | None) -> int:
+    """Without a model of the user's, it takes its own."""
+    named = {args.model_path: locate_named(args)} if has_model else {}
+    for folder in named.values():
+        worker_settings(args, folder, is_gpu=False)  # a mistake in it shows before any part has run
+    run = _Run(json_file)
+    run.parts([Part("hardware", args.device or "auto", args)])
+    hardware = run.report.hardware
+    with tempfile.TemporaryDirectory() as scratch:
+        if hardware is not None:
+            folders = named or built_in(Path(scratch), hardware.is_gpu)
+            models = {name: worker_settings(args, folder, hardware.is_gpu) for name, folder in folders.items()}
+            run.report.models = list(models)
+            # A GPU's models spend their time compiling, and take turns at timing.
+            at_once = max(1, len(os.sched_getaffinity(0)) // 2) if hardware.is_gpu else 1
+            run.parts([Part("kernels", name, model, hardware) for name, model in models.items()], at_once)
+            run.parts([Part("transport", name, args) for name in TRANSPORTS])
+            run.parts([Part("hand-off", args.disaggregation_transfer_backend, next(iter(models.values())), hardware)])
+    return run.finish()
+
+
+class _Run:
+    def __init__(self, json_file: Path | None) -> None:
+        self.report = Report(installed_versions(), [])
+        self._json_file = json_file
+        self._logs: dict[str, str] = {}
+        self._began_s = time.monotonic()
+        self._save()
+
+    def parts(self, parts: Sequence[Part], at_once: int = 1) -> None:
+        print(f"Checking {parts[0].kind}: {', '.join(part.name for part in parts)}", file=sys.stderr, flush=True)
+        pool = ThreadPoolExecutor(at_once)
+        try:
+            for part, outcome in zip(parts, pool.map(run_part, parts), strict=True):
+                self._add(part, outcome)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def finish(self) -> int:
+        report = self.report
+        failures = sum(row.status is Status.FAIL for row in report.rows)
+        report.passed = not failures
+        self._save()
+        for name, log in self._logs.items():
+            print(f"\n--- The log of {name} ---\n{log}", file=sys.stderr, flush=True)
+        print(f"\n{report.hardware.device}" if report.hardware else "")
+        print(", ".join(f"{name} {version}" for name, version in report.versions.items()), table(report), sep="\n\n")
+        passes = sum(row.status is Status.PASS for row in report.rows)
+        print(f"\n{passes} checks passed and {failures} failed, in {report.seconds:.0f} s.")
+        return int(not report.passed)
+
+    def _add(self, part: Part, outcome: Outcome) -> None:
+        self.report.hardware = self.report.hardware or outcome.hardware
+        self.report.rows = merged([*self.report.rows, *outcome.rows], self.report.hardware)
+        if outcome.log:
+            self._logs[f"{part.kind} {part.name}"] = outcome.log[-_KEPT_LOG_CHARACTERS:]
+        self._save()
+
+    def _save(self) -> None:
+        """After every part, so that an interruption loses nothing."""
+        self.report.seconds = time.monotonic() - self._began_s
+        if self._json_file is not None:
+            content = msgspec.json.encode(msgspec.to_builtins(self.report) | {"logs": self._logs})
+            try:
+                self._json_file.write_bytes(msgspec.json.format(content, indent=1) + b"\n")
+            except OSError as error:
+                raise StartupError(f"Cannot write {self._json_file} ({error.strerror}).") from None
