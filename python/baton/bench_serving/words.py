@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 from baton.errors import StartupError
+from baton.server.text.backend import Backend
 
 _COMMON = """
 about after again air all also always and any are area around back because been before being best between big book both
@@ -28,18 +28,19 @@ def load_words(tokenizer: str | None) -> list[str]:
     if tokenizer is None:
         return _COMMON.split()
     loaded = _load(tokenizer)
-    texts = loaded.decode_batch([[token] for token in range(min(loaded.get_vocab_size(), _IDS_TRIED))])
+    texts = [loaded.decode([token]) for token in range(min(loaded.size, _IDS_TRIED))]
     candidates = sorted({word for word in map(str.strip, texts) if word.isascii() and word.isalnum()})
     # A word may be one token at the start of a text and two after a space, or the other way round.
-    pairs = loaded.encode_batch([f"{word} {word}" for word in candidates], add_special_tokens=False)
-    if words := [word for word, pair in zip(candidates, pairs, strict=True) if len(pair.ids) == 2]:
+    pairs = loaded.encode([f"{word} {word}" for word in candidates], add_special_tokens=False)
+    if words := [word for word, pair in zip(candidates, pairs, strict=True) if len(pair) == 2]:
         return words
     raise StartupError(f"The tokenizer of {tokenizer} has no word that is one token; leave out --tokenizer.")
 
 
-def _load(name: str) -> Tokenizer:
+def _load(name: str) -> Backend:
     try:
-        return Tokenizer.from_file(str(Path(name, _FILE) if Path(name).is_dir() else hf_hub_download(name, _FILE)))
+        file = Path(name, _FILE) if Path(name).is_dir() else Path(hf_hub_download(name, _FILE))
+        return Backend(file.read_text(encoding="utf-8"))
     except Exception as error:  # tokenizers raises nothing narrower
         reason = str(error).partition("\n")[0]
         raise StartupError(f"Cannot read {_FILE} from {name} ({reason}); check --tokenizer.") from None

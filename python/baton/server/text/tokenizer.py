@@ -6,14 +6,21 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-import tokenizers
 
 from baton.errors import RequestError, StartupError
-from baton.server.text.files import AddedToken, TextFiles
+from baton.server.text.backend import Backend
+from baton.server.text.files import TextFiles
 
 _END_TOKEN_ROLES = ("eos_token", "eot_token")
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
+_EMPTY_SOURCE = json.dumps(
+    {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+        "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
+    }
+)
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -23,7 +30,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return visible | {chr(0x100 + rank): byte for rank, byte in enumerate(hidden)}
 
 
-_BYTE_OF_LETTER = _byte_level_alphabet()
+BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class _TokenizerJson(msgspec.Struct):
@@ -37,8 +44,11 @@ class Tokenizer:
     """
 
     def __init__(self, files: TextFiles) -> None:
-        source = files.tokenizer_json or _empty_source()
-        self._backend = _load(source, files.added_tokens)
+        source = files.tokenizer_json or _EMPTY_SOURCE
+        try:
+            self._backend = Backend(source, files.added_tokens)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise StartupError(f"tokenizer.json cannot be loaded ({error}); download it again.") from error
         steps = _decoder_steps(msgspec.json.decode(source, type=_TokenizerJson).decoder or {})
         kinds = {step.get("type") for step in steps}
         self._byte_level = "ByteLevel" in kinds
@@ -48,7 +58,7 @@ class Tokenizer:
                 "point --tokenizer-path at one that is."
             )
         self._byte_fallback = "ByteFallback" in kinds
-        self._added = self._backend.get_added_tokens_decoder()
+        self._added = self._backend.added
         self._special = {token for token, added in self._added.items() if added.special}
         self._added_ids: dict[str, int] = {added.content: token for token, added in self._added.items()}
         self._bytes: dict[int, bytes] = {}  # filled on demand, which keeps start-up quick
@@ -66,9 +76,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"The text has a lone surrogate at character {error.start}.") from error
-        # Only the batch calls release the GIL.
-        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return tokens
+        return self._backend.encode([text], add_special_tokens=add_special_tokens)[0]
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         data = b"".join(
@@ -99,34 +107,12 @@ class Tokenizer:
 
     def _piece_bytes(self, piece: str, *, added: bool) -> bytes:
         if self._byte_level:
-            if added or not all(letter in _BYTE_OF_LETTER for letter in piece):
+            if added or not all(letter in BYTE_OF_LETTER for letter in piece):
                 return piece.encode()
-            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+            return bytes(BYTE_OF_LETTER[letter] for letter in piece)
         if self._byte_fallback and (byte := _BYTE_FALLBACK.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
-
-
-def _empty_source() -> str:
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return str(backend.to_str())
-
-
-def _load(source: str, added_tokens: Iterable[AddedToken]) -> Any:
-    try:
-        backend = tokenizers.Tokenizer.from_str(source)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise StartupError(f"tokenizer.json cannot be loaded ({error}); download it again.") from error
-    backend.no_truncation()
-    backend.no_padding()
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_tokens([_for_backend(token) for token in added_tokens if token.content not in known])
-    return backend
-
-
-def _for_backend(token: AddedToken) -> tokenizers.AddedToken:
-    return tokenizers.AddedToken(**msgspec.structs.asdict(token))
 
 
 def _decoder_steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:
