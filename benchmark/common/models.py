@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from common.vocabulary import word_tokenizer
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "tie_word_embeddings": False}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -71,11 +72,8 @@ def write_shape(folder: Path, shape: str) -> Path:
     """A config and a tokenizer with a word for each id, which is all that dummy weights need."""
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
-    words = {f"w{token}": token for token in range(SHAPES[shape]["vocab_size"])}
-    tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    words = [f"w{token}" for token in range(SHAPES[shape]["vocab_size"])]
+    (folder / "tokenizer.json").write_text(word_tokenizer(words))
     (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }} {% endfor %}")
     return folder
 

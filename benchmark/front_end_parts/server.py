@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import msgspec
+from common.vocabulary import BYTE_PIECES, byte_tokenizer
 from starlette.types import Receive, Scope, Send
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.core.messages import (
     Abort,
@@ -38,7 +38,7 @@ from baton.tasks import spawn
 from baton.trust import Keys
 from front_end_parts.client import KEY, REPLY_WORD
 
-_PIECES = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġt", "Ġth", "Ġthe"]
+_PIECES = [*BYTE_PIECES, "Ġt", "Ġth", "Ġthe"]
 _TOKENS = (_PIECES.index(REPLY_WORD),)
 _END = "<|end|>"
 _TEMPLATE = "{% for message in messages %}{{ message.role }}:{{ message.content }}{{ eos_token }}{% endfor %}assistant:"
@@ -116,11 +116,7 @@ async def _bare_app(engine: FreeEngine, scope: Scope, receive: Receive, send: Se
 
 def _text_files() -> TextFiles:
     merges = [("Ġ", "t"), ("Ġt", "h"), ("Ġth", "e")]
-    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(_PIECES)}, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([_END])
-    return TextFiles(tokenizer.to_str(), {"eos_token": _END}, {"default": _TEMPLATE})
+    return TextFiles(byte_tokenizer(_PIECES, _END, merges), {"eos_token": _END}, {"default": _TEMPLATE})
 
 
 @asynccontextmanager

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from common.models import SHAPES
 from common.output import Json, print_table
+from common.vocabulary import BYTE_PIECES, byte_tokenizer
 from offline_parts.driver import random_prompt
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from speculation_parts.rig import FIXED, Rig, Run, Worker, drafting, sampling
 
@@ -83,18 +83,13 @@ async def _grammar_rows(rig: Rig, worker: Worker, vocab_size: int, quote: int) -
 
 def _write_model(folder: Path, config: Json) -> tuple[Path, int]:
     """Masks cost by the tokens' spellings, so these are bytes and made-up words. Also gives the id of a quote mark."""
-    generator, pieces = random.Random(0), dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet()))
+    generator, pieces = random.Random(0), dict.fromkeys(BYTE_PIECES)
     while len(pieces) < config["vocab_size"] - 1:
         letters = generator.choices(string.ascii_lowercase, k=generator.randint(2, 10))
         pieces[generator.choice(("", "Ġ")) + "".join(letters)] = None
-    tokens = {piece: token for token, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(tokens, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>"])
-    _write_config(folder, config | {"eos_token_id": len(tokens)})
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder, tokens['"']
+    _write_config(folder, config | {"eos_token_id": len(pieces)})
+    (folder / "tokenizer.json").write_text(byte_tokenizer(list(pieces), "<|end|>"))
+    return folder, BYTE_PIECES.index('"')
 
 
 def _write_head(folder: Path, config: Json) -> Path:
