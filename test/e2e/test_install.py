@@ -1,5 +1,6 @@
-"""Baton as a stranger gets it: in a clean virtual environment, away from the checkout, with no extra."""
+"""Baton as the manual installs it: in a clean virtual environment, with no constraints and no extra."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -9,14 +10,29 @@ from pathlib import Path
 
 import pytest
 import requests
+import torch
+from transformers import PreTrainedTokenizerFast
 
+from baton.bench_serving.words import load_words
+from baton.models.source import locate
 from support.oracle import oracle_for
-from support.servers import Server, free_port, running
+from support.servers import Server, events, free_port, running
 
-pytestmark = [pytest.mark.stage("integration"), pytest.mark.timeout(1800)]  # the first installs torch
+pytestmark = [pytest.mark.stage("integration"), pytest.mark.timeout(1800)]  # some install torch
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
 FROM_ITS_OWN_FOLDER = "import os, sys; os.chdir(os.path.dirname(sys.argv[1])); os.execv(sys.argv[1], sys.argv[1:])"
+TOKENIZE = """
+import json, pathlib, sys
+from baton.bench_serving.words import load_words
+from baton.server.text.files import read_text_files
+from baton.server.text.tokenizer import Tokenizer
+
+tokenizer = Tokenizer(read_text_files(pathlib.Path(sys.argv[1])))
+ids = [tokenizer.encode(text) for text in sys.argv[2:]]
+print(json.dumps([ids, [tokenizer.decode(each) for each in ids], load_words(sys.argv[1])]))
+"""
 
 
 def run(*command, cwd, status=0):
@@ -46,24 +62,20 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("venv")
-    run(sys.executable, "-m", "venv", folder, cwd=folder)
-    yield folder
-    shutil.rmtree(folder)  # pytest would keep its gigabytes
-
-
 @pytest.fixture(scope="module", params=["wheel", "git"])
-def installed(request, repository, environment):
-    """Only Baton is removed between the two; the dependencies that the first has brought stay."""
-    pip, source = environment / "bin/pip", f"git+file://{repository}"
+def installed(request, repository, tmp_path_factory):
+    """The wheel joins a torch that was there first. The git URL brings the newest that Baton allows."""
+    folder = tmp_path_factory.mktemp("venv")
+    request.addfinalizer(lambda: shutil.rmtree(folder))  # pytest would keep its gigabytes
+    run(sys.executable, "-m", "venv", folder, cwd=folder)
+    pip, source = folder / "bin/pip", f"baton-llm @ git+file://localhost{repository}"  # older pips need a host
     if request.param == "wheel":
-        run(pip, "wheel", "--no-deps", "--wheel-dir=dist", repository, cwd=environment)
-        (source,) = (environment / "dist").glob("*.whl")
-    run(pip, "install", "--no-compile", f"--constraint={repository / 'constraints.txt'}", source, cwd=environment)
-    yield environment
-    run(pip, "uninstall", "--yes", "baton-llm", cwd=environment)
+        run(pip, "install", "--no-compile", f"torch=={torch.__version__.partition('+')[0]}", cwd=folder)
+        run(pip, "wheel", "--no-deps", "--wheel-dir=dist", repository, cwd=folder)
+        (source,) = (folder / "dist").glob("*.whl")
+    run(pip, "install", "--no-compile", source, cwd=folder)
+    print(run(pip, "freeze", cwd=folder))  # shown with a failure
+    return folder
 
 
 def test_every_source_and_the_licence_are_in_the_package(installed, repository):
@@ -77,18 +89,53 @@ def test_every_source_and_the_licence_are_in_the_package(installed, repository):
     assert "Apache License" in licence.read_text()
 
 
-def test_up_serves_a_chat_through_a_hand_off(installed, checkpoint):
-    arguments = ["-c", FROM_ITS_OWN_FOLDER, installed / "bin/baton", "up", "--model", checkpoint(), "--device", "cpu"]
-    messages, oracle = [{"role": "user", "content": "hello there"}], oracle_for(checkpoint())
-    prompt = oracle.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    with running(Server(arguments, free_port()), timeout_s=600) as up:
-        body = {"messages": messages, "temperature": 0, "max_tokens": 6, "min_tokens": 6, "logprobs": True}
-        (choice,) = up.post("/v1/chat/completions", body).json()["choices"]
-        expected = oracle.logits(prompt, oracle.greedy(prompt, 6)).log_softmax(-1).amax(-1).tolist()
-        assert [each["logprob"] for each in choice["logprobs"]["content"]] == pytest.approx(expected, abs=2e-4)
+def test_up_serves_a_chat_through_a_hand_off(installed):
+    command = [installed / "bin/baton", "up", "--model", MODEL, "--device", "cpu", "--dtype", "float32"]
+    with running(Server(["-c", FROM_ITS_OWN_FOLDER, *command], free_port()), timeout_s=900) as up:
+        messages, oracle = [{"role": "user", "content": "Name 12 cafés."}], oracle_for(locate(MODEL))
+        prompt = oracle.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        reply = oracle.greedy(prompt, 8)
+        body = {"messages": messages, "temperature": 0, "max_tokens": 8}
+        (choice,) = up.post("/v1/chat/completions", body | {"logprobs": True}).json()["choices"]
+        assert choice["message"]["content"] == oracle.tokenizer.decode(reply)
+        oracle.check_greedy(prompt, reply, [each["logprob"] for each in choice["logprobs"]["content"]])
         (url,) = [each["url"] for each in up.get("/workers").json()["workers"] if each["worker_type"] == "decode"]
         moved = re.search(r"^baton:handoff_tokens_total\S* (\S+)", requests.get(f"{url}/metrics").text, re.MULTILINE)
         assert float(moved[1]) == len(prompt) - 1
+
+        chunks = events(up.stream(body, "/v1/chat/completions"))
+        assert "".join(each["choices"][0]["delta"].get("content") or "" for each in chunks) == oracle.tokenizer.decode(
+            reply
+        )
+        (guided,) = up.post("/v1/chat/completions", body | {"regex": "é[0-9]{2}"}).json()["choices"]
+        assert re.fullmatch("é[0-9]{2}", guided["message"]["content"])
+
+
+def test_text_has_the_same_tokens_as_in_transformers(installed, tmp_path):
+    """transformers holds the tests' own environment to an older tokenizers than a plain install takes."""
+    original = locate(MODEL, weights=False)
+    changes = {
+        "tokenizer.json": {
+            "truncation": {"direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0},
+            "padding": {
+                "strategy": {"Fixed": 64},
+                "direction": "Right",
+                "pad_id": 0,
+                "pad_type_id": 0,
+                "pad_token": "!",
+            },
+        },
+        "tokenizer_config.json": {"additional_special_tokens": ["<new>"]},
+    }
+    for name, changed in changes.items():
+        (tmp_path / name).write_text(json.dumps(json.loads((original / name).read_text()) | changed))
+    texts = ["", "In 2024,  1234 isn't 12 .\r\n", "é€ 日本語 👩‍👩‍👧 \x7f\xad", "<|im_start|>a<new> b<|im_end|>"]
+    printed = run(installed / "bin/python", "-W", "error", "-c", TOKENIZE, tmp_path, *texts, cwd=installed)
+    theirs = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    ids = [theirs.encode(text) for text in texts]
+    assert theirs.convert_tokens_to_ids("<new>") in ids[-1]
+    decoded = [theirs.decode(each, skip_special_tokens=True) for each in ids]
+    assert json.loads(printed) == [ids, decoded, load_words(str(original))]
 
 
 @pytest.mark.parametrize("installed", ["wheel"], indirect=True)

@@ -1,8 +1,10 @@
 """The workflows of GitHub Actions."""
 
 import os
+import re
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,16 @@ def test_inputs_stay_single_arguments(tmp_path, shard, file, arguments):
     env = os.environ | {"STAGE": "2-gpu", "SHARD": shard, "FILE": file}
     result = subprocess.run(["bash", "-e", "-c", SCRIPTS[0]], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (result.returncode, result.stdout.splitlines()) == ((0, ["2-gpu", *arguments]) if arguments else (2, []))
+
+
+def test_the_scheduled_install_names_a_real_test_and_real_extras():
+    workflow = yaml.safe_load((ROOT / ".github/workflows/install.yml").read_text())
+    assert workflow[True]["schedule"]
+    serve, resolve = (step["run"] for step in workflow["jobs"]["install"]["steps"] if "run" in step)
+    _, stage, file = serve.split()
+    assert f'pytest.mark.stage("{stage}")' in (ROOT / file).read_text()
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.search(r"\[(.+)\]", resolve)[1].split(",")) <= extras.keys()  # pip only warns of an unknown one
 
 
 def actionlint():
