@@ -1,26 +1,33 @@
-"""The one-GPU tests and benchmarks, with no network, and every target beside what was measured.
+"""The selftest, the one-GPU tests and the benchmarks, with no network, and every target beside what was measured.
 
     python benchmark/suite.py --json results.json [--peer qwen3-0.6b=FILE --peer llama-3.1-8b=FILE]
-    python benchmark/suite.py --json results.json --parts start fp8    these parts; the file keeps its others
+    python benchmark/suite.py --json results.json --budget 540         for so long; run it again to go on
+    python benchmark/suite.py --json results.json --parts start fp8    these parts, afresh; the file keeps its others
     python benchmark/suite.py --json results.json --parts              no part: only the report
     python benchmark/suite.py --json results.json --tiny               scaled down to seconds, on a CPU
 
+Without --parts it runs those that the file lacks or has unfinished, the most telling first.
 The status is 1 if a part that was run failed. A missed target does not change it.
 """
 
 import argparse
 import json
+import math
 import sys
+import time
+from importlib.util import find_spec
 from pathlib import Path
 
 from common.arguments import new_parser
 from common.output import Json, print_table, write_json
 from common.peer import read_peer
-from suite_parts.parts import STANDARD_SHAPES, all_parts
+from suite_parts.parts import STANDARD_SHAPES, Part, all_parts
 from suite_parts.runner import describe_host, run_part
 from suite_parts.targets import judge, print_targets
 
 from baton.errors import StartupError
+
+_ENDING_S = 3  # to end a part's processes, and report
 
 
 def peer_file(text: str) -> tuple[str, Path]:
@@ -32,10 +39,11 @@ def peer_file(text: str) -> tuple[str, Path]:
 
 def parse_arguments() -> argparse.Namespace:
     parser, names = new_parser(__doc__), list(all_parts(is_tiny=False))
-    parser.add_argument("--parts", nargs="*", choices=names, default=names, metavar="PART", help=", ".join(names))
+    parser.add_argument("--parts", nargs="*", choices=names, metavar="PART", help=", ".join(names))
     parser.add_argument("--peer", type=peer_file, action="append", default=[], metavar="SHAPE=FILE", help="its figures")
     parser.add_argument("--tiny", action="store_true", help="shows that every part runs, and judges no target")
     parser.add_argument("--timeout", type=float, default=900, metavar="S", help="after which a part has failed")
+    parser.add_argument("--budget", type=float, default=math.inf, metavar="S", help="after which the suite has ended")
     options = parser.parse_args()
     if options.json is None:
         parser.error("give --json FILE, where the results go")
@@ -55,7 +63,7 @@ def earlier_results(path: Path) -> Json | None:
 def open_results(options: argparse.Namespace) -> Json:
     """Figures are ratios to each other, so one file holds those of one kind of device."""
     results = earlier_results(options.json)
-    if results is not None and not options.parts:
+    if results is not None and options.parts == []:
         return results
     host = describe_host()
     if host["gpu"] is None and not options.tiny:
@@ -65,8 +73,13 @@ def open_results(options: argparse.Namespace) -> Json:
     return results or {"tiny": options.tiny, "host": host, "peers": {}, "parts": {}}
 
 
+def still_to_run(parts: dict[str, Part], records: Json) -> list[str]:
+    installed = (name for name, part in parts.items() if not part.needs or any(map(find_spec, part.needs)))
+    return [name for name in installed if name not in records or records[name]["status"] == "unfinished"]
+
+
 def main() -> int:
-    options = parse_arguments()
+    began_s, options = time.monotonic(), parse_arguments()
     peers = {shape: read_peer(path) for shape, path in options.peer}
     results, parts = open_results(options), all_parts(options.tiny)
     results["peers"] |= peers
@@ -76,15 +89,24 @@ def main() -> int:
         write_json(options.json, results)
 
     save()
-    for name in options.parts:
+    ran = []
+    for name in still_to_run(parts, results["parts"]) if options.parts is None else options.parts:
+        left_s = options.budget - _ENDING_S - (time.monotonic() - began_s)
+        if left_s < (1 if options.tiny else parts[name].least_s):
+            continue
         print(f"\n===== {name} =====", flush=True)
-        results["parts"][name] = run_part(parts[name], options.timeout)
+        record = results["parts"].get(name)
+        earlier = record["results"] if record and record["status"] == "unfinished" else None
+        results["parts"][name] = run_part(parts[name], options.timeout, left_s, earlier)
+        ran.append(results["parts"][name]["status"])
         save()
     done = [{"part": name, "seconds": of["seconds"], "status": of["status"]} for name, of in results["parts"].items()]
     if done:
         print_table("Parts", done)
     print_targets(results)
-    return int(any(results["parts"][name]["status"] == "failed" for name in options.parts))
+    if left := still_to_run(parts, results["parts"]):
+        print(f"\nStill to run: {', '.join(left)}.")
+    return int("failed" in ran)
 
 
 if __name__ == "__main__":

@@ -35,8 +35,8 @@ def main():
         return list_files([options.stage] if options.stage else STAGES, options.shard, arguments)
     if options.stage is None:
         parser.error("give --stage or --list")
-    if options.jobs is not None and (options.jobs < 1 or (options.jobs > 1 and gpus_of(options.stage))):
-        parser.error("--jobs must be at least 1, and only 1 on GPUs, which a test takes for itself")
+    if options.jobs is not None and (options.jobs < 1 or (options.jobs > 1 and gpus_of(options.stage) > 1)):
+        parser.error("--jobs must be at least 1, and only 1 on several GPUs, which a test takes for itself")
     with tempfile.TemporaryDirectory() as folder:
         commands = commands_for(options, arguments, folder)
         reports = [Path(folder, f"{number}.xml") for number in range(len(commands))]

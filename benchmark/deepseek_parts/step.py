@@ -1,5 +1,6 @@
 """A decode step through the model's own layers, beside the time that reading its bytes takes."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +9,9 @@ from common.output import Json, print_table
 from timing import device_time_s
 from torch import Tensor
 
+from baton.executor.proof import choose_gemms, choose_kernel_launch
+from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import upload_sequences
-from baton.layers.attention.select import choose_attention, open_attention
 from baton.layers.batch import Batch, Pages
 from baton.models.base import Blueprint
 from baton.models.cache_layout import CacheTypes, attention_shape
@@ -17,7 +19,10 @@ from baton.models.decoder.vocabulary import EMBEDDING
 from baton.models.loader import load_model
 from baton.models.parameters import Fp8Policy, Parameters
 from baton.parallel.dispatch import Traffic
+from baton.parallel.group import Group
 from baton.parallel.topology import Place
+from baton.platforms import platform_of
+from baton.selection.selector import Selector
 from baton_kernel.routing import Routing
 from deepseek_parts.plans import DTYPE, PAGE_TOKENS, Plan
 
@@ -28,7 +33,11 @@ class Shard:
         self._choices: list[Tensor] = []
         parameters = Parameters(plan.device, DTYPE, fp8=Fp8Policy(quantizes=True, kernels=self._kernels))
         kernels = replace(self._kernels, route=self._route)
-        self._model = load_model(Blueprint(self._config, parameters, kernels, self._config.context_length), None)
+        blueprint = Blueprint(self._config, parameters, kernels, self._config.context_length)
+        selector = Selector(platform_of(plan.device), Group(), tuning_seconds=math.inf)
+        choose_kernel_launch(selector, DTYPE)
+        self._model = load_model(blueprint, None)
+        choose_gemms(selector, blueprint)
         self._common_bytes = _weight_bytes(parameters, "") - _weight_bytes(parameters, ".mlp.experts.", EMBEDDING)
         self._expert_bytes = _weight_bytes(parameters, "layers.0.mlp.experts.0.")
 
@@ -64,7 +73,7 @@ class Shard:
         plan, config, device = self._plan, self._config, self._plan.device
         table, ones = plan.scattered_table(sequences, context_tokens), np.ones(sequences, np.int64)
         shape = attention_shape(config, Place(), CacheTypes(DTYPE, DTYPE, DTYPE), None)
-        backend = open_attention(choose_attention(None, device, [shape]), shape, table, PAGE_TOKENS)
+        backend = open_attention("triton" if device.type == "cuda" else "torch_native", shape, table, PAGE_TOKENS)
         return Batch(
             tokens=torch.randint(config.vocab_size, (sequences,), dtype=torch.int32, device=device),
             positions=torch.full((sequences,), context_tokens - 1, device=device),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton.models.config import ModelConfig
-from offline_parts.hardware import Speeds
+from baton.selftest.report import Hardware
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def batch_work(prompt_tokens: Sequence[int], new_tokens: Sequence[int]) -> Work:
     )
 
 
-def floor_s(work: Work, sizes: Sizes, speeds: Speeds) -> float:
+def floor_s(work: Work, sizes: Sizes, speeds: Hardware) -> float:
     config = sizes.config
     step_bytes = (sizes.layer_parameters + sizes.head_parameters) * sizes.value_bytes
     moved_bytes = work.steps * step_bytes + work.cache_tokens * sizes.token_bytes

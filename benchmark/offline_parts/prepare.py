@@ -3,9 +3,6 @@
 It imports torch late: every measuring process loads this module, and torch would count in its start and its memory.
 """
 
-import os
-import sys
-import tempfile
 from dataclasses import replace
 
 from common.output import Json, print_table
@@ -13,7 +10,6 @@ from common.output import Json, print_table
 from baton.errors import StartupError
 from offline_parts.driver import Setup, generate, in_fresh_process
 
-_MOST_STARTS = 8
 _BUILDS = {"auto": ("fa3", "flashinfer"), "fp8_e4m3": ("flashinfer",)}  # by the cache's type, in order of preference
 _BATCH, _PROMPT_TOKENS = 16, 1024  # enough for both prefill and decode to reach FlashInfer
 
@@ -26,31 +22,17 @@ def run(setup: Setup) -> Json:
 
 
 def settle(setup: Setup, **flags: str) -> None:
-    """Starts the engine until it has no choice of kernels left to measure. A CPU has none."""
-    if setup.flags.get("device") == "cpu":
-        return
-    from baton.layers.tuning import OUT_OF_TIME
-
-    for _ in range(_MOST_STARTS):
-        if OUT_OF_TIME not in in_fresh_process(_log_of_a_start, _with(setup, **flags, log_level="info")):
-            return
-    raise StartupError(f"The engine still had kernels to choose after {_MOST_STARTS} starts.")
+    """A first start compiles, checks and times its kernels. A CPU has none."""
+    if setup.flags.get("device") != "cpu":
+        in_fresh_process(_start, _with(setup, **flags))
 
 
 def _with(setup: Setup, **flags: str) -> Setup:
     return replace(setup, flags=setup.flags | flags)
 
 
-def _log_of_a_start(setup: Setup) -> str:
-    """The engine's process inherits this one's standard error."""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        os.dup2(log.fileno(), sys.stderr.fileno())
-        try:
-            setup.start_dummy().shutdown()
-        finally:
-            log.seek(0)
-            print(text := log.read(), end="", flush=True)
-    return text
+def _start(setup: Setup) -> None:
+    setup.start_dummy().shutdown()
 
 
 def _build(setup: Setup, backends: tuple[str, ...]) -> Json:
@@ -71,16 +53,11 @@ def _build(setup: Setup, backends: tuple[str, ...]) -> Json:
 def _obstacles(backends: tuple[str, ...], device: str) -> dict[str, str]:
     import torch
 
-    from baton.layers.attention.base import AttentionShape
-    from baton.layers.attention.select import choose_attention
+    from baton.layers.attention.backends import obstacle
+    from baton.platforms import has_gpu, platform_of
 
-    shape, obstacles = AttentionShape(32, 8, 128, torch.bfloat16, torch.bfloat16, scale=1), {}
-    for name in backends:
-        try:
-            choose_attention(name, torch.device(device if torch.cuda.is_available() else "cpu"), [shape])
-        except StartupError as error:
-            obstacles[name] = str(error)
-    return obstacles
+    platform = platform_of(torch.device(device if has_gpu() else "cpu"))
+    return {name: f"{name} {lack}." for name in backends if (lack := obstacle(name, platform))}
 
 
 def _serve(setup: Setup) -> str:

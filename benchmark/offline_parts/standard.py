@@ -2,14 +2,15 @@
 
 import random
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from common.output import Json, print_table
+from msgspec.structs import asdict
 
 from baton.api import Engine
+from baton.selftest.report import Hardware
 from offline_parts.driver import Setup, generate, random_prompt
 from offline_parts.floors import Sizes, Work, batch_work, decode_work, floor_s, prefill_work
-from offline_parts.hardware import Speeds
 
 _PREFILL_TOKENS = (128, 8192)
 _DECODE_BATCHES = (1, 32, 128)
@@ -83,7 +84,7 @@ def measure(setup: Setup, spawned_s: float) -> Timings:
         return Timings(engine.get_server_info(), seconds, {name: work for name, (_, work) in results.items()})
 
 
-def report(setup: Setup, timings: Timings, speeds: Speeds, peer: Json) -> Json:
+def report(setup: Setup, timings: Timings, speeds: Hardware, peer: Json) -> Json:
     settings = timings.settings
     sizes = Sizes(setup.config(), settings["dtype"])
     rows = [_row(name, timings, sizes, speeds, peer.get(name)) for name in timings.seconds]
@@ -98,7 +99,7 @@ def report(setup: Setup, timings: Timings, speeds: Speeds, peer: Json) -> Json:
     return {"rows": rows, "mixed_tokens": tokens, "hardware": asdict(speeds), "settings": settings}
 
 
-def _row(name: str, timings: Timings, sizes: Sizes, speeds: Speeds, peer: float | None) -> Json:
+def _row(name: str, timings: Timings, sizes: Sizes, speeds: Hardware, peer: float | None) -> Json:
     """Both ratios are speeds, so more is better in every row."""
     elapsed_s, work = timings.seconds[name], timings.work.get(name)
     is_rate = name.endswith("_tok_s")

@@ -1,82 +1,91 @@
-"""What the suite runs. Each part is a command of its own, which can also be run by hand."""
+"""What the suite runs, the most telling first. Each part is a command of its own, which can also be run by hand."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from xml.etree import ElementTree
 
 from common.output import Json
 
 SMALL, LARGE = STANDARD_SHAPES = "qwen3-0.6b", "llama-3.1-8b"
 _HANDOFF_PAGES = 512  # of 8,192 tokens
 _SERVING = "test/gpu/test_serving.py"
-_TESTS = {
-    "tests-unit-1": ["test/unit", "--shard=1/2"],
-    "tests-unit-2": ["test/unit", "--shard=2/2"],
-    "tests-serving": [_SERVING, "-k", "not two_processes"],
-    "tests-handoff": [_SERVING, "-k", "two_processes"],
-    "tests-others": ["test/gpu", f"--ignore={_SERVING}", "--ignore=test/gpu/test_sanitizer.py"],  # that takes hours
-}
-
-
-def _read_json(path: Path) -> Json:
-    return dict(json.loads(path.read_text()))
+_FLASHINFER, _NIXL = "(flashinfer or fa3)", "Nixl"
+_MOST_JOBS = 12
 
 
 @dataclass(frozen=True)
 class Part:
     arguments: Sequence[str]  # for Python, in the repository's root; the last takes the path of the results
-    read: Callable[[Path], Json] = _read_json
-    environment: Mapping[str, str] = field(default_factory=dict)
+    least_s: float = 60  # with less of the budget left, it would only be cut off
+    needs: Sequence[str] = ()  # it is left out if none of these modules is installed
+
+    def command(self, path: str) -> list[str]:
+        return [*self.arguments, path]
+
+    def read(self, path: Path) -> Json:
+        return dict(json.loads(path.read_text()))
+
+    def resume(self, path: Path, earlier: Json) -> None:
+        """A benchmark starts again."""
 
 
-def _tuned_at_once(part: Part) -> Part:
-    """offline.py starts its engine until all kernels are chosen. Other scripts get the time for that in one start."""
-    return replace(part, environment={"BATON_TUNING_SECONDS": "120"})
+class Tests(Part):
+    """They go on after the last test that an earlier run has finished."""
 
+    def command(self, path: str) -> list[str]:
+        return [*self.arguments, "-p", "support.progress", f"--progress={path}"]
 
-def _read_junit(path: Path) -> Json:
-    passed, others = 0, {"failed": dict[str, str](), "skipped": dict[str, str]()}
-    for case in ElementTree.parse(path).iter("testcase"):
-        notes = [child for child in case if child.tag in ("failure", "error", "skipped")]
-        passed += not notes
-        for note in notes:
-            name = f"{case.get('classname')}::{case.get('name')}"
-            others["skipped" if note.tag == "skipped" else "failed"][name] = note.get("message", "")
-    return {"passed": passed, **others}
+    def read(self, path: Path) -> Json:
+        notes = [json.loads(line) for line in path.read_text().splitlines()]
+        outcomes = {name: [note for note in notes if note["outcome"] == name] for name in ("failed", "skipped")}
+        whys = {name: {note["test"]: note["why"] for note in own} for name, own in outcomes.items()}
+        return {"passed": [note["test"] for note in notes if note["outcome"] == "passed"], **whys}
 
-
-def _tests(chosen: Sequence[str], is_tiny: bool) -> Part:
-    """With no GPU, a few quick tests stand in."""
-    chosen = ["--stage=cpu", "test/unit/benchmarks/test_compare.py"] if is_tiny else ["--stage=1-gpu", *chosen]
-    return Part(["test/run_suite.py", *chosen, "-v", "--junit"], _read_junit)
+    def resume(self, path: Path, earlier: Json) -> None:
+        """Those that did not pass run again, so that the status is that of them all."""
+        path.write_text("".join(json.dumps({"test": test, "outcome": "passed"}) + "\n" for test in earlier["passed"]))
 
 
 def all_parts(is_tiny: bool) -> dict[str, Part]:
     device, size = ("cpu", ["--tiny"]) if is_tiny else ("cuda", [])
 
-    def benchmark(script: str, *flags: str) -> Part:
-        return Part([f"benchmark/{script}.py", *flags, "--json"])
+    def benchmark(script: str, *flags: str, least_s: float = 60) -> Part:
+        return Part([f"benchmark/{script}.py", *flags, "--json"], least_s)
 
-    def on_shape(script: str, shape: str, part: str) -> Part:
-        return benchmark(script, f"--shape={'tiny' if is_tiny else shape}", f"--device={device}", "--parts", part)
+    def on_shape(script: str, shape: str, part: str, least_s: float = 60) -> Part:
+        flags = f"--shape={'tiny' if is_tiny else shape}", f"--device={device}", "--parts", part
+        return benchmark(script, *flags, least_s=least_s)
+
+    def tests(*chosen: str, needs: Sequence[str] = ()) -> Part:
+        """They spend their time compiling, so several share the GPU. With none, a few quick tests stand in."""
+        jobs = max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) - 2))
+        stage = ["--stage=1-gpu", f"--jobs={jobs}", "--ignore=test/gpu/test_sanitizer.py", *chosen]  # that takes hours
+        stage = ["--stage=cpu", "test/unit/benchmarks/test_compare.py"] if is_tiny else stage
+        return Tests(["test/run_suite.py", *stage, "-q"], 30, needs)
 
     backend, pages = ("tcp", 2) if is_tiny else ("cuda_ipc", _HANDOFF_PAGES)
     return {
-        "prepare": on_shape("offline", SMALL, "prepare"),  # both shapes take the same attention kernels
-        **{shape: on_shape("offline", shape, "standard") for shape in STANDARD_SHAPES},
-        "fp8": on_shape("offline", LARGE, "fp8"),
+        "selftest": Part(["-m", "baton.cli", "selftest", f"--device={device}", "--json"]),
+        "tests-serving": tests(_SERVING, "-k", f"not {_FLASHINFER}"),
+        **{shape: on_shape("offline", shape, "standard", least_s=100) for shape in (LARGE, SMALL)},
+        "tests-kernels": tests("test/unit", "test/gpu/test_kernels.py", "-k", f"not {_FLASHINFER}"),
+        "transfer": benchmark("transfer", f"--device={device}", f"--pages={pages}", "--backends", backend, least_s=20),
+        "handoff": on_shape("disaggregation", LARGE, "handoff"),
+        "tests-others": tests("test/gpu/test_transports.py", "test/gpu/test_ranks.py", "-k", f"not {_NIXL}"),
+        "start": on_shape("offline", LARGE, "start", least_s=100),
         "gaps": on_shape("offline", SMALL, "gaps"),
-        "start": on_shape("offline", LARGE, "start"),
-        "deepseek-step": _tuned_at_once(benchmark("deepseek", *size, "--parts", "step")),
-        "deepseek-attention": benchmark("deepseek", *size, "--parts", "attention"),
+        "fp8": on_shape("offline", LARGE, "fp8", least_s=150),
+        "deepseek-step": benchmark("deepseek", *size, "--parts", "step"),
         "moe": benchmark("moe", *size),
-        "transfer": benchmark("transfer", f"--device={device}", f"--pages={pages}", "--backends", backend),
-        "handoff": _tuned_at_once(on_shape("disaggregation", LARGE, "handoff")),
         "delta-net": benchmark("delta_net", *size),
-        "speculation": _tuned_at_once(
-            benchmark("speculation", *(size or [f"--shape={LARGE}"]), f"--device={device}", "--parts", "costs")
+        "speculation": benchmark(
+            "speculation", *(size or [f"--shape={LARGE}"]), f"--device={device}", "--parts", "costs"
         ),
-        **{name: _tests(chosen, is_tiny) for name, chosen in _TESTS.items()},
+        "tests-nixl": tests("test/gpu/test_transports.py", "-k", _NIXL, needs=["nixl_cu12", "nixl_cu13"]),
+        # FlashInfer takes minutes to build its kernels, and later starts then take them by default.
+        "deepseek-attention": benchmark("deepseek", *size, "--parts", "attention", least_s=120),
+        "prepare": on_shape("offline", SMALL, "prepare", least_s=240),  # both shapes take the same attention kernels
+        "tests-flashinfer": tests("test/unit", _SERVING, "-k", _FLASHINFER, needs=["flashinfer"]),
     }

@@ -1,6 +1,7 @@
 """Runs a part in processes of its own, so that whatever becomes of it, the next finds the device free."""
 
 import json
+import math
 import os
 import shlex
 import signal
@@ -39,35 +40,43 @@ def describe_host() -> Json:
     return {**json.loads(probe.stdout.splitlines()[-1]), "cores": len(os.sched_getaffinity(0))}
 
 
-def run_part(part: Part, timeout_s: float) -> Json:
-    """A part that fails keeps whatever results it wrote, and the end of its output."""
+def run_part(part: Part, timeout_s: float, budget_s: float = math.inf, earlier: Json | None = None) -> Json:
+    """A part that fails keeps whatever results it wrote, and the end of its output.
+
+    One that the budget cuts off is unfinished, and goes on from its `earlier` results if it can.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         output, log, began_s = Path(scratch, "results"), Path(scratch, "log"), time.monotonic()
-        error, results = _run(part, output, log, timeout_s), None
+        if earlier:
+            part.resume(output, earlier)
+        status, results = _run(part, output, log, min(timeout_s, budget_s)), None
+        error = f"it had not ended after {min(timeout_s, budget_s):.3g} s" if status is None else None
+        error = f"it ended with status {status}" if status else error
         try:
             results = part.read(output)
-        except (OSError, ValueError, SyntaxError) as unread:
+        except (OSError, ValueError) as unread:
             error = error or f"it left no results: {unread}"
         failure = {"error": error, "log": log.read_text(errors="replace")[-_KEPT_LOG_CHARACTERS:]} if error else {}
+    outcome = "unfinished" if status is None and budget_s < timeout_s else "failed" if error else "ok"
     if error:
-        print(f"This part failed: {error}.", flush=True)
+        print(f"This part {'is unfinished' if outcome == 'unfinished' else 'failed'}: {error}.", flush=True)
     return {
-        "status": "failed" if error else "ok",
-        "command": shlex.join([*map("=".join, part.environment.items()), "python", *part.arguments, "FILE"]),
+        "status": outcome,
+        "command": shlex.join(["python", *part.command("FILE")]),
         "seconds": time.monotonic() - began_s,
         "results": results,
         **failure,
     }
 
 
-def _run(part: Part, output: Path, log: Path, timeout_s: float) -> str | None:
-    """Returns what went wrong. The output goes through a file, as a stray child could hold a pipe open."""
+def _run(part: Part, output: Path, log: Path, timeout_s: float) -> int | None:
+    """Returns its status, if it has ended. The output goes through a file, as a stray child could hold a pipe open."""
     deadline_s = time.monotonic() + timeout_s
     with log.open("wb") as written, log.open("rb") as unseen:
         process = subprocess.Popen(
-            [sys.executable, *part.arguments, str(output)],
+            [sys.executable, *part.command(str(output))],
             cwd=_ROOT,
-            env={**os.environ, **_ENVIRONMENT, **part.environment},
+            env={**os.environ, **_ENVIRONMENT},
             stdin=subprocess.DEVNULL,
             stdout=written,
             stderr=written,
@@ -85,9 +94,7 @@ def _run(part: Part, output: Path, log: Path, timeout_s: float) -> str | None:
             _end(family | _with_descendants(parent))
             process.wait()
             _show(unseen)
-    if status is None:
-        return f"it had not ended after {timeout_s:g} s"
-    return f"it ended with status {status}" if status else None
+    return status
 
 
 def _show(log: BinaryIO) -> None:

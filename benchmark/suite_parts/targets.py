@@ -24,7 +24,7 @@ class _Figures:
     def of(self, part: str) -> Json:
         record = self.results["parts"].get(part)
         if record is None or record["status"] != "ok":
-            raise _Unmeasured(f"{part} failed" if record else f"{part} has not run")
+            raise _Unmeasured(f"{part} failed" if record and record["status"] == "failed" else f"{part} has not run")
         return dict(record["results"])
 
     def noting_backend(self, record: Json) -> Json:

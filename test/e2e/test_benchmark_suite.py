@@ -65,4 +65,4 @@ def test_the_other_parts(suite):
     assert (plain["quantization"], fp8["quantization"], fp8["kv_cache_dtype"]) == (None, "fp8", "fp8_e4m3")
     assert measured(results, "FP8 weights") == pytest.approx(fp8["offline_tok_s"] / plain["offline_tok_s"])
     assert measured(results, "Block-scaled") == results["parts"]["moe"]["results"]["linear"][-1]["speedup"]
-    assert results["parts"]["tests-others"]["results"]["passed"] > 0
+    assert results["parts"]["tests-others"]["results"]["passed"]

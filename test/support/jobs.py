@@ -1,12 +1,14 @@
 """A pytest plugin for processes that run a stage side by side, each taking the next file that is free."""
 
+import hashlib
 import itertools
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from support.stages import JOB
+from support.stages import JOB, gpus_of
 
 
 def pytest_addoption(parser):
@@ -16,15 +18,19 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ[JOB] = config.getoption("--job")
+    if gpus_of(config.getoption("--stage")):
+        # Workers that share a temporary folder wait for each other before they time kernels.
+        os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=config.getoption("--claims"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session):
     if session.testsfailed or session.config.option.collectonly:
         return None  # pytest's own loop reports these, and runs nothing
-    files = {}
+    # On a GPU a file's tests share little, and each spends its time compiling, so they are taken one by one.
+    files, is_split = {}, gpus_of(session.config.getoption("--stage"))
     for item in session.items:
-        files.setdefault(item.nodeid.partition("::")[0], []).append(item)
+        files.setdefault(item.nodeid if is_split else item.nodeid.partition("::")[0], []).append(item)
     folder = session.config.getoption("--claims")
     items = (item for file, tests in files.items() if _claim(folder, file) for item in tests)
     for item, following in itertools.pairwise(itertools.chain(items, [None])):
@@ -37,7 +43,7 @@ def pytest_runtestloop(session):
 def _claim(folder, file):
     """Of the processes that share the folder, only the first to ask gets a file."""
     try:
-        Path(folder, file.replace("/", "%")).touch(exist_ok=False)
+        Path(folder, hashlib.sha256(file.encode()).hexdigest()).touch(exist_ok=False)
     except FileExistsError:
         return False
     return True

@@ -246,7 +246,8 @@ class Worker(Server):
         return self.metric("baton:handoff_fallbacks_total", **labels)
 
     def assert_clean(self, timeout_s=5):
-        """Soon it holds no block, no request and no transfer."""
+        """Soon it holds no block, no request and no transfer. No kernel has given way to another."""
+        assert self.metric("baton:kernel_fallbacks") == 0, self.log
 
         def leftovers():
             return {

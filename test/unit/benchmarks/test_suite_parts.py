@@ -1,12 +1,12 @@
 """The paths of the suite that only a GPU, or a part that goes wrong, would take."""
 
 import importlib
+import time
 from pathlib import Path
 from unittest.mock import Mock
 
 import psutil
 import pytest
-from baton.layers.tuning import OUT_OF_TIME
 
 from baton.errors import StartupError
 from support.servers import is_alive
@@ -61,17 +61,6 @@ def test_a_warm_start_on_another_back_end_is_not_judged(module):
     assert (warm["verdict"], warm["why"]) == ("unmeasured", "llama-3.1-8b ran on fa3")
 
 
-def test_the_engine_is_started_until_no_kernel_is_left_to_choose(module, monkeypatch):
-    prepare = module("offline_parts.prepare")
-    setup = prepare.Setup(Path(), {"log_level": "error"}, 1)
-    monkeypatch.setattr(prepare, "in_fresh_process", start := Mock(side_effect=[OUT_OF_TIME, OUT_OF_TIME, "ready"]))
-    prepare.settle(setup, quantization="fp8")
-    assert [call.args[1].flags for call in start.call_args_list] == [{"log_level": "info", "quantization": "fp8"}] * 3
-    start.side_effect = [OUT_OF_TIME] * 8
-    with pytest.raises(StartupError, match="after 8 starts"):
-        prepare.settle(setup)
-
-
 def test_what_is_built_must_become_the_default(module, monkeypatch):
     def serve(setup):
         named.append(setup.flags.get("attention_backend"))
@@ -79,7 +68,7 @@ def test_what_is_built_must_become_the_default(module, monkeypatch):
 
     prepare, named, defaults = module("offline_parts.prepare"), [], {"auto": "fa3", "fp8_e4m3": "flashinfer"}
     monkeypatch.setattr(prepare, "in_fresh_process", lambda function, *args: function(*args))
-    monkeypatch.setattr("baton.layers.attention.select.choose_attention", Mock())
+    monkeypatch.setattr("baton.layers.attention.backends.obstacle", Mock(return_value=None))
     monkeypatch.setattr(prepare, "_serve", serve)
     prepare.run(setup := prepare.Setup(Path(), {}, 1))
     assert named == ["fa3", None, "flashinfer", None]
@@ -88,10 +77,40 @@ def test_what_is_built_must_become_the_default(module, monkeypatch):
         prepare.run(setup)
 
 
-def test_a_part_gets_its_environment(module):
-    code = "import os, sys; open(sys.argv[1], 'w').write(os.environ['RESULTS'])"
-    part = module("suite_parts.parts").Part(["-c", code], environment={"RESULTS": '{"seen": 1}'})
-    assert module("suite_parts.runner").run_part(part, 60)["results"] == {"seen": 1}
+def test_tests_that_the_budget_cuts_off_go_on_where_they_stopped(module, tmp_path):
+    (tmp_path / "test_slow.py").write_text(
+        "import pathlib, time\n"
+        "here = pathlib.Path(__file__).parent\n"
+        "def test_once(): (here / 'once').touch(exist_ok=False)\n"
+        "def test_mended(): assert (here / 'cut').exists()\n"
+        "def test_cut():\n"
+        "    if not (here / 'cut').exists(): (here / 'cut').touch(); time.sleep(600)\n"
+    )
+    command = ["-m", "pytest", "-c", "pyproject.toml", str(tmp_path)]
+    part, run_part = module("suite_parts.parts").Tests(command), module("suite_parts.runner").run_part
+
+    def names(tests):
+        return [test.rpartition("::")[2] for test in tests]
+
+    with pytest.MonkeyPatch.context() as patch:  # the budget ends once the last test has begun
+        clock = Mock(monotonic=lambda: 1000 * (tmp_path / "cut").exists(), sleep=time.sleep)
+        patch.setattr("suite_parts.runner.time", clock)
+        first = run_part(part, timeout_s=900, budget_s=200)
+    assert (first["status"], *map(names, first["results"].values())) == (
+        "unfinished",
+        ["test_once"],
+        ["test_mended"],
+        [],
+    )
+    second = run_part(part, timeout_s=200, earlier=first["results"])
+    assert (second["status"], names(second["results"]["passed"])) == ("ok", ["test_once", "test_mended", "test_cut"])
+
+
+def test_the_suite_goes_on_with_what_is_unfinished_or_has_not_run(module):
+    part = module("suite_parts.parts").Part
+    parts = dict.fromkeys(["ok", "failed", "unfinished", "new"], part([])) | {"absent": part([], needs=["no_such"])}
+    records = {status: {"status": status} for status in ("ok", "failed", "unfinished")}
+    assert module("suite").still_to_run(parts, records) == ["unfinished", "new"]
 
 
 def test_a_target_without_its_figures_is_unmeasured(module):
