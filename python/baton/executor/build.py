@@ -119,8 +119,9 @@ def build_executor(
 
     selector, shapes = selector_type(platform, mesh.world, _tuning_seconds()), _shapes(args, blueprint, types, draft)
     layers = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
-    attention = AttentionOperations(selector, args.attention_backend, layers, shapes)
-    kernels = KernelOperations(selector, blueprint.kernels, dtype, shapes, _runs_triton(args, platform))
+    has_triton = _runs_triton(args, platform)
+    attention = AttentionOperations(selector, args.attention_backend, layers, shapes, has_triton)
+    kernels = KernelOperations(selector, blueprint.kernels, dtype, shapes, has_triton)
     choose_kernel_launch(selector, dtype)
     with keeping_busy(platform):
         target, drafting = load_model(blueprint, None if is_dummy else folder), None
@@ -154,7 +155,8 @@ def _with_graphs(
     if capture is None and collective_backend(args, platform) == "nccl":
         capture = gpu_of(platform.device).graph_capture()
     if capture is not None and not args.disable_cuda_graph and not args.is_embedding:
-        proof = GraphProof(selector, capture, f"{shapes} {selector.choices()} {args.mode}")
+        chosen = {operation: choice.implementation for operation, choice in selector.choices().items()}
+        proof = GraphProof(selector, capture, f"{shapes} {chosen} {args.mode}")
         parts = replace(
             plain, graphs=plan_graphs(args, blueprint, plain.config, proof.capture, selector.graph_breakers())
         )

@@ -27,6 +27,7 @@ from baton.selection.timing import keeping_busy
 logger = logging.getLogger(__name__)
 
 _LONGEST_CHUNK_TOKENS = 4096  # reaches the experts' largest tiles, and keeps the references' temporaries small
+_BEYOND_A_CHUNK = 4  # the longest request's second chunk, and its reply
 _SHORT_REQUEST_TOKENS = 16
 # More than FlashInfer leaves to Triton, and no graph's size, so that there is padding.
 _BATCH = 11
@@ -66,17 +67,12 @@ def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
 
 def trial_config(config: CoreConfig, layout: Layout) -> CoreConfig:
     """For a small pool, of which copies can be kept and compared."""
-    chunk_tokens = min(config.chunk_tokens, _LONGEST_CHUNK_TOKENS)
-    longest = min(config.context_length, max(r.prompt_tokens for b in every_size(chunk_tokens) for r in b) + 4)
+    longest = min(config.context_length, config.chunk_tokens + _BEYOND_A_CHUNK, _LONGEST_CHUNK_TOKENS + _BEYOND_A_CHUNK)
     blocks = layout.blocks_for(longest) + (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
     blocks = min(blocks, config.capacity_blocks)
-    return replace(
-        config,
-        capacity_blocks=blocks,
-        context_length=layout.longest_request(blocks, longest),
-        chunk_tokens=chunk_tokens,
-        headroom_tokens=0,
-    )
+    longest = layout.longest_request(blocks, longest)
+    chunk_tokens = max(1, longest - _BEYOND_A_CHUNK)
+    return replace(config, capacity_blocks=blocks, context_length=longest, chunk_tokens=chunk_tokens, headroom_tokens=0)
 
 
 def prove_kernels(

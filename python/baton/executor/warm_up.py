@@ -52,7 +52,7 @@ def every_size(longest: int) -> list[Batch]:
     return [
         *_LEAST,
         *([Request(tokens, _GREEDY)] for tokens in (*_FEW_TOKENS, *lengths[1:-1])),
-        [Request(lengths[-1] + _FEW_TOKENS[1], replace(_GREEDY, max_new_tokens=2))],  # two chunks, and a long context
+        [Request(lengths[-1] + 2, replace(_GREEDY, max_new_tokens=2))],  # a few tokens after a long context
         [*shrinking, Request(_FIRST_PROMPT_TOKENS, _GREEDY)],
     ]
 

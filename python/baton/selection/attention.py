@@ -29,8 +29,11 @@ _FLASHINFER = {"prefill": ("fa3", "flashinfer"), "decode": ("flashinfer",)}
 
 
 class AttentionOperations:
-    def __init__(self, selector: Selector, named: str | None, layers: Sequence[AttentionShape], shapes: str) -> None:
+    def __init__(
+        self, selector: Selector, named: str | None, layers: Sequence[AttentionShape], shapes: str, has_triton: bool
+    ) -> None:
         """`named` is the value of --attention-backend, and `layers` has the shape of each of the target's groups."""
+        self._has_triton = has_triton
         self._selector = selector
         self._full = next((shape for shape in layers if _kind(shape, is_draft=False) == _FULL), None)
         self._named = self._usable(named)
@@ -76,7 +79,7 @@ class AttentionOperations:
         if obstacle := backends.obstacle(chosen, platform):
             raise StartupError(f"--attention-backend {named} {obstacle}; leave the flag out to let Baton choose.")
         if chosen != named:
-            logger.warning("--attention-backend %s has no kernel for this model; using %s", named, chosen)
+            logger.warning("--attention-backend %s has no kernel for this model, and is ignored", named)
             return None
         return named
 
@@ -87,7 +90,7 @@ class AttentionOperations:
         if named is not None:
             names = [named]
         else:
-            names = [name for name in vendors if name in self._built] + ["triton"] * self._selector.platform.is_gpu
+            names = [name for name in vendors if name in self._built] + ["triton"] * self._has_triton
         # Torch's attention has no fixed shapes.
         implementations = [
             Implementation(name, partial(_opener, name), breaks_graphs=(name, phase) == ("torch_native", "decode"))

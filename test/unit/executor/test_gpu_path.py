@@ -7,11 +7,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from baton.core.messages import SamplingParams, Submit
 from baton.errors import StartupError
 from baton.executor.capture import graph_sizes
+from baton.selection.selector import Selector
 from support.audit import StepAudit, assert_holds_fp8_weights
 from support.checkpoints import FAMILIES
 from support.covering import CACHE_KINDS, INTEGRATION, covering
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
+from support.planted import plant
 from support.rounding import Fp8CacheOracle, Fp8ExpertsOracle, Fp8InputsOracle, greedy_replies
 from support.stages import require
 from support.variants import as_fp8, as_rounded_on_load, read_tensors
@@ -142,13 +144,18 @@ def test_plain_draws_replay_a_graph_and_give_the_same_tokens(checkpoint):
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_the_flashinfer_adapter_describes_the_pages_rightly(checkpoint, monkeypatch, graphs):
-    monkeypatch.setattr("baton.executor.build.choose_attention", lambda *arguments: "fa3")
+    monkeypatch.setattr("baton.layers.attention.backends.obstacle", lambda name, platform: None)
+    monkeypatch.setattr("baton.layers.attention.backends.suits", lambda name, shape: True)
+    monkeypatch.setattr("baton.executor.build._runs_triton", lambda args, platform: True)
+    plant(monkeypatch)  # no fault: the references only stand in for the interpreter
     flags = {"chunked_prefill_size": 16, "cuda_graph_max_bs": 8, "disable_cuda_graph": not graphs}
     with flashinfer_double.standing_in() as adapter:
         monkeypatch.setattr(adapter, "LEAST_PLANNED_BATCH", 2)
-        engine = InlineEngine(checkpoint(), replay_by_calling, **flags)
+        engine = InlineEngine(checkpoint(), replay_by_calling, Selector, attention_backend="fa3", **flags)
         engine.check_greedy(oracle_for(checkpoint()), PROMPTS, NEW_TOKENS)
     assert (engine.executor.graph_steps > 0) == graphs
+    chosen = [engine.built.kernels[f"{phase}_attention"].implementation for phase in ("prefill", "decode")]
+    assert chosen == ["fa3", "flashinfer"]
 
 
 @pytest.mark.parametrize("backend", ["fa3", "flashinfer"])

@@ -1,0 +1,125 @@
+"""Choices by timing, with a clock and a timer that the test moves."""
+
+import itertools
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from baton.layers.chain import MANY_TOKENS, Chain, Separate
+from baton.layers.linear import Linear
+from baton.parallel.group import Group
+from baton.platforms import CudaPlatform, platform_of
+from baton.selection.compare import Call, Work
+from baton.selection.selector import Implementation, Operation, Race, Selector
+from baton.selection.timing import keeping_busy, try_timing
+from baton_kernel import load_kernels
+from baton_kernel.neighbours import RmsNorm
+from support.planted import plant, wrong_result
+from support.stages import require
+
+CPU = platform_of(torch.device("cpu"))
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """A launch returns its own time. Timing one takes a second."""
+    bench = SimpleNamespace(now_s=0, timed=0)
+
+    def timer(launch):
+        bench.now_s, bench.timed = bench.now_s + 1, bench.timed + 1
+        return launch()
+
+    def sleep(seconds):
+        bench.now_s += seconds
+
+    monkeypatch.setattr("baton.selection.selector.time", SimpleNamespace(monotonic=lambda: bench.now_s, sleep=sleep))
+    monkeypatch.setattr("baton.selection.selector.GraphTimer", lambda platform: timer)
+    monkeypatch.setattr("baton.selection.selector.gpu_of", lambda device: None)
+    return bench
+
+
+def race(bench, name, compile_s=0, wrong=(), **seconds):
+    def run(way):
+        bench.now_s += compile_s
+        return torch.full((1, 4), 2.0 if way in wrong else 1.0)
+
+    ways = [Implementation(way, lambda way=way: way) for way in seconds]
+    return Race(Operation(name, ways, "any"), lambda: Call(run, 0.01, Work), lambda way: lambda: seconds[way])
+
+
+def winners(races, budget_s=15, ranks=None):
+    selector = Selector(CPU, ranks or Group(), budget_s)
+    selector.race(races)
+    return [selector.choose(each.operation) for each in races]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "winner"),
+    [({"a": 0.9, "b": 0.8, "plain": 1}, "b"), ({"a": 0.98, "plain": 1}, "plain"), ({"a": 2, "plain": 1}, "plain")],
+)
+def test_only_a_clear_gain_wins(bench, seconds, winner):
+    assert winners([race(bench, "gemm", **seconds)]) == [winner]
+
+
+def test_a_wrong_one_is_not_timed_however_fast(bench, caplog):
+    assert winners([race(bench, "gemm", wrong="a", a=0.1, b=0.5, plain=1)]) == ["b"]
+    assert bench.timed == 2 and "a gives way for gemm" in caplog.text
+
+
+def test_compiling_is_not_charged_to_the_budget(bench):
+    races = [race(bench, f"gemm {number}", compile_s=100, a=0.5, plain=1) for number in range(7)]
+    assert winners(races) == ["a"] * 7
+
+
+def test_what_the_budget_leaves_is_timed_by_the_next_start_and_nothing_twice(bench):
+    races = [race(bench, f"gemm {number}", a=0.5, plain=1) for number in range(5)]
+    assert winners(races, budget_s=6) == ["a"] * 3 + ["plain"] * 2
+    assert [winners(races, budget_s) for budget_s in (6, 0)] == [["a"] * 5] * 2 and bench.timed == 10
+
+
+def test_a_busy_gpu_is_not_timed_and_holds_up_no_start_for_good(bench, monkeypatch):
+    monkeypatch.setattr("baton.selection.selector.try_timing", lambda platform: nullcontext(False))
+    assert winners([race(bench, "gemm", a=0.5, plain=1)]) == ["plain"] and not bench.timed
+
+
+@pytest.mark.parametrize(
+    ("other", "winner"),
+    [
+        ('{"gemm": {"verdicts": {"a": "", "b": ""}, "fastest": "b"}}', "b"),
+        ('{"gemm": {"verdicts": {"a": "it differs", "b": ""}}}', "plain"),
+        ('{"gemm": {}}', "plain"),  # it had no time to check any
+        ("{}", "a"),  # it is of another stage
+    ],
+)
+def test_ranks_take_the_first_ranks_winner_if_it_has_passed_on_all(bench, other, winner):
+    ranks = SimpleNamespace(gather_bytes=lambda own, device: [other.encode(), own])
+    assert winners([race(bench, "gemm", a=0.5, b=0.6, plain=1)], ranks=ranks) == [winner]
+
+
+def test_a_worker_that_starts_keeps_another_from_timing_on_its_gpu_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    first, second = (type("Gpu", (CudaPlatform,), {"uuid": uuid})(None) for uuid in ("first", "second"))
+    with keeping_busy(first), keeping_busy(first), try_timing(first) as on_first, try_timing(second) as on_second:
+        assert (on_first, on_second) == (False, True)
+    with try_timing(first) as once, try_timing(first) as twice:
+        assert (once, twice) == (True, False)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_fused_gemm_serves_the_tokens_that_it_was_timed_for(bench, monkeypatch, is_wrong):
+    require("triton")
+    from baton.selection.gemm import tune_gemms
+
+    times = itertools.count(1)  # so the first in each list wins
+    monkeypatch.setattr("baton.selection.selector.GraphTimer", lambda platform: lambda launch: 2 ** next(times))
+    plant(monkeypatch, **{"project": wrong_result} if is_wrong else {})
+    kernels, norm = load_kernels("torch"), RmsNorm(torch.ones(64, dtype=torch.bfloat16), 1e-6)
+    chains = [Chain(kernels, norm, Linear(torch.randn(96, 64).bfloat16()), "silu") for _ in range(2)]
+    tune_gemms(selector := Selector(CPU, Group(), 15), chains, torch.bfloat16)
+    assert all(bool(choice.rejected) == is_wrong for choice in selector.choices().values())
+    for chain in chains:
+        assert sorted(chain.ways) == ([] if is_wrong else list(range(1, 33)))
+        assert all(way.tokens >= tokens for tokens, way in chain.ways.items())
+        assert chain.ways.get(MANY_TOKENS, Separate.PLAIN) is Separate.PLAIN
