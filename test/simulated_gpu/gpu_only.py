@@ -21,12 +21,19 @@ _PACKAGES = {"baton": ROOT / "python/baton", "baton_kernel": ROOT / "sgl-kernel/
 WHOLE = {
     "python/baton/disaggregation/transports/cuda_driver.py": (),
     "python/baton/disaggregation/transports/cuda_ipc.py": (),
-    "python/baton/disaggregation/transports/tensor_memory.py": ("SideStream", "_PinnedStaging"),
-    "python/baton/executor/capture.py": ("CudaCapture",),
+    "python/baton/disaggregation/transports/tensor_memory.py": ("_PinnedStaging",),
     "python/baton/executor/memory.py": ("_gpu_budget_bytes", "_workspace_bytes", "_activations_per_token"),
+    "python/baton/platforms.py": (
+        *("CudaPlatform", "SideStream", "GraphCapture"),
+        *("gpu_of", "open_gpu", "check_triton_can_build"),
+    ),
+    "python/baton/selection/gemm.py": (),
+    "python/baton/selection/timing.py": ("GraphTimer",),
 }
-_ON_GPU = re.compile(r"""(?<!not )\b[\w.]*\.is_cuda\b|== 'cuda'|cuda_device is not None|^on_cuda$""")
-_OFF_GPU = re.compile(r"""not [\w.]*\.is_cuda\b|!= 'cuda'|== 'cpu'|cuda_device is None""")
+_ON_GPU = re.compile(
+    r"(is_cuda|(is|has|on)_gpu|has_cuda_libraries|== 'cuda'|== 'nccl'|cuda_device is not None)$|CudaPlatform"
+)
+_OFF_GPU = re.compile(r"^not .*(is_cuda|(is|has|on)_gpu|has_cuda_libraries)$|(!= 'cuda'|== 'cpu'|cuda_device is None)$")
 
 
 def statements_in(tree, whole=None):
@@ -70,7 +77,7 @@ def _always_calls_cuda(node):
 
 def _read(file):
     name, source = str(file.relative_to(ROOT)), file.read_text()
-    if name not in WHOLE and "cuda" not in source:
+    if name not in WHOLE and not re.search("cuda|gpu", source):
         return name, None, {}
     tree = ast.parse(source, file)
     return name, tree, statements_in(tree, WHOLE.get(name))

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from itertools import product
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.language.extra import cuda
 from triton.runtime import interpreter as base
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -52,6 +52,7 @@ def install():
     by_name = cache(lambda name: numpy_type(tl.dtype(name)))
     base._get_np_dtype = lambda kind: np.dtype(np.uint64) if kind.scalar.is_ptr() else by_name(kind.scalar.name)
     TensorHandle.__post_init__ = lambda handle: None
+    cuda = import_module("triton.language.extra.cuda")  # its parent holds another copy
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
     _add_bf16()
 

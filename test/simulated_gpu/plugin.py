@@ -50,7 +50,10 @@ def host(request, monkeypatch):
             for name, value in replace(process.host, has_values=False).environment().items():
                 monkeypatch.setenv(name, value)
     yield process.host
-    streams.drain_all()
+    try:
+        streams.drain_all()
+    finally:
+        streams.drop_all()  # or what a failed kernel has left queued would fail the next test
     torch.cuda.empty_cache()
     _assert_no_faults(process.host)
 

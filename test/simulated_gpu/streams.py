@@ -139,6 +139,11 @@ def drain_all():
         stream.drain()
 
 
+def drop_all():
+    for stream in _ALL:
+        stream.queue.clear()
+
+
 def set_sync_debug_mode(mode):
     """As in torch, a wait for an event is not seen."""
 

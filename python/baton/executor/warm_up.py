@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
 from msgspec.structs import replace
 
 from baton.core.config import CoreConfig
@@ -51,11 +52,12 @@ def every_size(longest: int) -> list[Batch]:
     return [
         *_LEAST,
         *([Request(tokens, _GREEDY)] for tokens in (*_FEW_TOKENS, *lengths[1:-1])),
-        [Request(lengths[-1] + _FEW_TOKENS[1], replace(_GREEDY, max_new_tokens=2))],  # two chunks, and a long context
+        [Request(lengths[-1] + 2, replace(_GREEDY, max_new_tokens=2))],  # a few tokens after a long context
         [*shrinking, Request(_FIRST_PROMPT_TOKENS, _GREEDY)],
     ]
 
 
+@torch.inference_mode()
 def run_eagerly(executor: Executor, config: CoreConfig, batches: Iterable[Batch]) -> None:
     """A step that replayed a graph would leave the kernels of those that cannot uncompiled."""
     executor.arena.copy_blocks(((HOLE, FIRST_BLOCK),))  # with pages of one token, no step does

@@ -1,8 +1,12 @@
 """The first commands of the README and the manual, as they are written there, on one GPU and on two."""
 
 import itertools
+import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -61,3 +65,19 @@ def test_two_workers_behind_a_router(checkpoint, new_host, gpus):
     with running(*workers, timeout_s=600), running(SglangRouter(workers[:1], workers[1:])) as router:
         check_an_answer(router, model, host)
         assert "over cuda_ipc" in workers[1].log and not any("gives way" in worker.log for worker in workers)
+
+
+def test_the_selftest(new_host, tmp_path):
+    """Without values, this shows that it runs to its end on a GPU, and nothing of its verdicts."""
+    host, file = new_host(has_values=False, compares=True), tmp_path / "report.json"
+    command = [sys.executable, "-m", "baton.cli", "selftest", "--json", file]
+    done = subprocess.run(command, env=os.environ | host.environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = json.loads(file.read_text())["rows"]
+    passed = {(row["check"], row["implementation"]) for row in rows if row["status"] == "pass"}
+    assert passed >= {
+        ("step_launch", "graph"),
+        ("transport", "cuda_ipc"),
+        ("fp8_linear", "triton"),
+        ("hand-off", "auto"),
+    }
