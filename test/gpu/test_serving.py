@@ -92,7 +92,7 @@ def test_fp8_weights_stay_fp8(model, tmp_path, quantization):
         twin = as_rounded_on_load(model, tmp_path)
     else:
         model, twin = as_fp8(model, tmp_path, block=(128, 128))
-    with assert_holds_fp8_weights(model):
+    with assert_holds_fp8_weights(model, "cuda"):
         audit = StepAudit(InlineEngine(model, quantization=quantization, **ON_GPU, **ROOMY))
     assert_mostly_close(oracle_for(twin), greedy_replies(audit.engine, PROMPTS, NEW_TOKENS, audit), 0.25)
     audit.assert_padding_changed()

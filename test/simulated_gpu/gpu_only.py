@@ -21,7 +21,7 @@ _PACKAGES = {"baton": ROOT / "python/baton", "baton_kernel": ROOT / "sgl-kernel/
 WHOLE = {
     "python/baton/disaggregation/transports/cuda_driver.py": (),
     "python/baton/disaggregation/transports/cuda_ipc.py": (),
-    "python/baton/disaggregation/transports/tensor_memory.py": ("_PinnedStaging",),
+    "python/baton/disaggregation/transports/tensor_memory.py": ("Copier", "_PinnedStaging"),
     "python/baton/executor/memory.py": ("_gpu_budget_bytes", "_workspace_bytes", "_activations_per_token"),
     "python/baton/platforms.py": (
         *("CudaPlatform", "SideStream", "GraphCapture"),
@@ -66,8 +66,8 @@ def _sides_of(test):
     """Whether only a GPU passes the test, and whether only a GPU fails it."""
     terms = [ast.unparse(term) for term in (test.values if isinstance(test, ast.BoolOp) else [test])]
     operator = type(getattr(test, "op", None))
-    is_on = operator is not ast.Or and any(_ON_GPU.search(term) and not _OFF_GPU.search(term) for term in terms)
-    return is_on, operator is not ast.And and any(map(_OFF_GPU.search, terms))
+    names_gpu, names_cpu = any(map(_ON_GPU.search, terms)), any(map(_OFF_GPU.search, terms))
+    return names_gpu and not names_cpu and operator is not ast.Or, names_cpu and operator is not ast.And
 
 
 def _always_calls_cuda(node):

@@ -11,7 +11,7 @@ from pathlib import Path
 MIB, GIB = 2**20, 2**30
 VARIABLE = "BATON_TEST_SIMULATED_GPU"
 CONTEXT_BYTES = 600 * MIB  # what a process takes of a GPU before its first tensor
-_STARTUP = Path(__file__).parent / "startup"
+STARTUP = Path(__file__).parent / "startup"
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class Host:
 
     def environment(self):
         """A Python process that starts with these variables is on this host."""
-        paths = [str(_STARTUP), str(_STARTUP.parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        paths = [str(STARTUP), str(STARTUP.parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         return {
             VARIABLE: json.dumps(asdict(self)),
             "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths))),
-            "PATH": os.pathsep.join(dict.fromkeys([str(_STARTUP), *os.get_exec_path()])),
+            "PATH": os.pathsep.join(dict.fromkeys([str(STARTUP), *os.get_exec_path()])),
             "TMPDIR": self.folder,
             "TRITON_INTERPRET": "1",
             "TRITON_CACHE_DIR": f"{self.folder}/triton",  # what is measured here must not be kept for a real GPU

@@ -1,6 +1,7 @@
 """The pytest plugin of the `sim-gpu` stage. This process and its children are on a host with one simulated H100."""
 
 import os
+import sys
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from simulated_gpu import gpu_tests
-from simulated_gpu.host import Host
+from simulated_gpu.host import STARTUP, Host
 from simulated_gpu.install import install
 from support.stages import stage_of
 
@@ -18,6 +19,7 @@ def pytest_configure(config):
     folder = _folder()
     config.add_cleanup(folder.cleanup)
     os.environ.update(Host(folder.name).environment())
+    sys.path.insert(0, str(STARTUP))  # some tests give their processes this path
     install()
 
 

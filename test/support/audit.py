@@ -44,16 +44,17 @@ class StepAudit:
 
 
 @contextlib.contextmanager
-def assert_holds_fp8_weights(folder):
+def assert_holds_fp8_weights(folder, device="cpu"):
     """What is built inside holds one FP8 byte for each element of the checkpoint's projections, but for kv_b_proj."""
-    before = _fp8_storages()
+    before = _fp8_storages(device)
     yield
-    held = sum(storage.nbytes() for address, storage in _fp8_storages().items() if address not in before)
+    held = sum(storage.nbytes() for address, storage in _fp8_storages(device).items() if address not in before)
     tensors = read_tensors(folder)
     assert held == sum(tensors[name].numel() for name in tensors if is_quantized(name) and ".kv_b_proj." not in name)
 
 
-def _fp8_storages():
+def _fp8_storages(device):
     gc.collect()
     tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor and each.dtype == torch.float8_e4m3fn)
-    return {storage.data_ptr(): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.device.type == device)
+    return {storage.data_ptr(): storage for storage in storages}
