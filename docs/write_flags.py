@@ -38,7 +38,7 @@ _OTHER_VARIABLES = {
     trust.SECRET_VARIABLE: "--disaggregation-secret",
     trust.KEY_VARIABLE: "--api-key",
     trust.ADMIN_KEY_VARIABLE: "--admin-api-key",
-    "BATON_TUNING_SECONDS": "how long one start on a GPU may spend on choosing kernels (default: 15)",
+    "BATON_TUNING_SECONDS": "how long one start on a GPU may spend on timing kernels (default: 15)",
     "BATON_FUSE_PRODUCTS, BATON_OVERLAP_KERNELS": "0 turns off fused products, or programmatic dependent launch",
     "SGLANG_TORCH_PROFILER_DIR": "where /start_profile writes, unless it is told",
     "SGLANG_HOST_IP, HOST_IP": "the address that a worker bound to 0.0.0.0 or :: gives its peers",

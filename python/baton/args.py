@@ -67,7 +67,7 @@ class ServerArgs(LogArgs):
         False, _SERVING, "events of /generate hold only what is new", aliases=("--stream-output",)
     )
     allow_auto_truncate: bool = flag(False, _SERVING, "cut what exceeds the context, and do not refuse it")
-    skip_server_warmup: bool = flag(False, _SERVING, "leave the compiling of kernels to the first requests")
+    skip_server_warmup: bool = flag(False, _SERVING, "leave the loading of kernels to the first requests")
     weight_version: str = flag("default", _SERVING, "names the weights; only workers of one version hand off")
     random_seed: int | None = flag(None, _SERVING, "seeds the requests that bring no seed")
     watchdog_timeout: float = flag(300.0, _SERVING, "seconds after which a stuck step ends the worker", least=0.1)
@@ -94,7 +94,7 @@ class ServerArgs(LogArgs):
     attention_backend: str | None = flag(
         None,
         _DEVICE,
-        "the first of these that can run without compiling for minutes",
+        "the first of these that needs no minutes to build, and passes its check",
         choices=("fa3", "flashinfer", "triton", "torch_native"),
     )
     disable_cuda_graph: bool = flag(False, _DEVICE, "launch every kernel from Python")

@@ -16,8 +16,9 @@ from baton_kernel.neighbours import Activation, RmsNorm
 from baton_kernel.routing import Routing
 from baton_kernel.tile import Tile
 
-__all__ = ["Kernels", "load_kernel", "load_kernels"]
+__all__ = ["KernelKind", "Kernels", "load_kernel", "load_kernels"]
 
+KernelKind = Literal["torch", "triton"]
 _MODULE_OF_KIND = {"torch": "reference", "triton": "fused"}
 
 
@@ -62,11 +63,11 @@ class Kernels:
     copy_pieces: Callable[[Tensor, Tensor, Tensor, int], None]
 
 
-def load_kernel(name: str, kind: Literal["torch", "triton"]) -> Callable[..., Any]:
+def load_kernel(name: str, kind: KernelKind) -> Callable[..., Any]:
     """Imports one implementation, so that a host without Triton can run the other."""
     kernel: Callable[..., Any] = getattr(import_module(f"{__name__}.{name}.{_MODULE_OF_KIND[kind]}"), name)
     return kernel
 
 
-def load_kernels(kind: Literal["torch", "triton"]) -> Kernels:
+def load_kernels(kind: KernelKind) -> Kernels:
     return Kernels(**{field.name: load_kernel(field.name, kind) for field in fields(Kernels)})

@@ -27,7 +27,6 @@ from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.timing import POLL_S, GraphTimer, try_timing
 from baton.selftest.hardware import best_s
 from baton.selftest.report import Hardware, Row, Speed, Status
-from baton_kernel import load_kernels
 
 T = TypeVar("T")
 
@@ -82,10 +81,9 @@ def _with_oracle(operation: Operation[Any]) -> Operation[Any]:
 
 
 def _plain_attention(shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
-    kernels = load_kernels("torch")
     if shape.latent is None:
-        return TritonAttention(shape, table, kernels)
-    return LatentBackend(shape, table, page_size, TritonForms(shape, table, kernels))
+        return TritonAttention(shape, table, "torch")
+    return LatentBackend(shape, table, page_size, TritonForms(shape, table, "torch"))
 
 
 def _label(operation: str, implementation: str) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
 from baton.layers.attention.latent import AttendAbsorbed, FoldChunk, Pieces
 from baton.uploads import offsets, positions_in_runs, upload
-from baton_kernel import Kernels, load_kernels
+from baton_kernel import KernelKind, load_kernel
 
 _CHUNK_BYTES = 256 << 20  # of expanded keys and values
 
@@ -14,8 +14,8 @@ _CHUNK_BYTES = 256 << 20  # of expanded keys and values
 class TritonAttention:
     reads_host_lengths = False
 
-    def __init__(self, shape: AttentionShape, table: Tensor, kernels: Kernels | None = None) -> None:
-        self._kernels = kernels or load_kernels("triton")
+    def __init__(self, shape: AttentionShape, table: Tensor, kind: KernelKind = "triton") -> None:
+        self._prefill, self._decode = (load_kernel(name, kind) for name in ("prefill_attention", "decode_attention"))
         self._options = shape.scale, shape.window
         self._table = table
 
@@ -23,22 +23,22 @@ class TritonAttention:
         (query_starts,) = upload(self._table.device, offsets(sequences.counts))
         pages = self._table, sequences.device_rows, sequences.device_lengths
         longest, options = int(sequences.counts.max()), (*self._options, sequences.device_firsts)
-        return lambda q, k, v: self._kernels.prefill_attention(q, k, v, *pages, query_starts, longest, *options)
+        return lambda q, k, v: self._prefill(q, k, v, *pages, query_starts, longest, *options)
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
         pages = self._table, sequences.device_rows, sequences.device_lengths
-        return lambda q, k, v: self._kernels.decode_attention(q, k, v, *pages, *self._options, sequences.device_firsts)
+        return lambda q, k, v: self._decode(q, k, v, *pages, *self._options, sequences.device_firsts)
 
 
 class TritonForms:
     least_heads = 64  # each query reads the cache by itself, which takes longer than the products of fewer heads
     reads_host_lengths = False
 
-    def __init__(self, shape: AttentionShape, table: Tensor, kernels: Kernels | None = None) -> None:
+    def __init__(self, shape: AttentionShape, table: Tensor, kind: KernelKind = "triton") -> None:
         assert shape.latent is not None
         token_bytes = shape.heads * (shape.latent.plain_dim + shape.latent.value_dim) * shape.dtype.itemsize
         self.chunk_tokens = _CHUNK_BYTES // token_bytes
-        self._kernels = kernels or load_kernels("triton")
+        self._prefill, self._decode = (load_kernel(name, kind) for name in ("latent_prefill", "latent_decode"))
         self._scale = shape.scale
         self._table = table
 
@@ -46,7 +46,7 @@ class TritonForms:
         if sequences.counts.max() > 1:
             sequences = self._one_for_each_query(sequences)
         work = self._table, sequences.device_rows, sequences.device_lengths, self._scale, sequences.device_firsts
-        return lambda q_latent, q_rope, cache: self._kernels.latent_decode(q_latent, q_rope, cache, *work)
+        return lambda q_latent, q_rope, cache: self._decode(q_latent, q_rope, cache, *work)
 
     def _one_for_each_query(self, sequences: Sequences) -> Sequences:
         counts = sequences.counts
@@ -58,6 +58,4 @@ class TritonForms:
         starts = offsets(pieces.queries)
         (packed,) = upload(self._table.device, np.concatenate([starts[:-1], *pieces]))
         work = packed.view(-1, len(pieces.queries)), int(starts[-1]), self._scale
-        return lambda q, expanded, k_rope, out, log_totals: self._kernels.latent_prefill(
-            q, expanded, k_rope, *work, out, log_totals
-        )
+        return lambda q, expanded, k_rope, out, log_totals: self._prefill(q, expanded, k_rope, *work, out, log_totals)
