@@ -1,24 +1,23 @@
-"""Reading and writing a cache that may be FP8."""
+"""Reading and writing a cache that may be FP8, in which case the kernel was given its `kernel_view`."""
 
 import triton.language as tl
 
+from baton_kernel.fp8_casts import to_fp8, to_fp16, widen
 from baton_kernel.launch import jit
-from baton_kernel.to_fp8 import to_e4m3
 
 
 @jit()
 def load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     values = tl.load(source, mask, other=0.0)
-    if values.dtype == tl.float8e4nv and dtype == tl.bfloat16:
-        # The direct cast ends in a conversion that runs at a quarter of this one's rate, too slow for the memory.
-        values = values.to(tl.float16).to(tl.float32)
+    if values.dtype.primitive_bitwidth == 8:
+        values = to_fp16(values) if dtype == tl.float16 else widen(values)
     return values.to(dtype)
 
 
 @jit()
 def store_in_cache(target: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    if target.dtype.element_ty == tl.float8e4nv:
-        values = to_e4m3(values)
+    if target.dtype.element_ty.primitive_bitwidth == 8:
+        values = to_fp8(values, target.dtype.element_ty)
     tl.store(target, values, mask)
 
 

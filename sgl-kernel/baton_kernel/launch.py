@@ -1,11 +1,12 @@
 """Helpers for declaring and launching Triton kernels."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 import triton
+
+from baton_kernel.limits import limits_of
 
 
 def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
@@ -17,10 +18,13 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     return lambda function: triton.jit(function, do_not_specialize=varying)
 
 
-@cache
 def sm_count(device: torch.device) -> int:
-    """The interpreter, which runs one program at a time, counts as one SM."""
-    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 1
+    return limits_of(device).sm_count
+
+
+def register_cap(device: torch.device, registers: int | None) -> dict[str, int | None]:
+    """The launch option that limits a thread's registers. Only PTX has one."""
+    return {"maxnreg": registers} if limits_of(device).has_ptx else {}
 
 
 # Triton's own versions of these two cost microseconds a call on the host.

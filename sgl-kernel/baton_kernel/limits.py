@@ -56,6 +56,5 @@ def limits_of(device: torch.device) -> Limits:
     if torch.version.hip is not None:
         # The name goes on with features, as in "gfx942:sramecc+:xnack-".
         return amd_limits(found.gcnArchName.partition(":")[0], found.multi_processor_count)
-    return nvidia_limits(
-        10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
-    )
+    shared_memory_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return nvidia_limits(10 * found.major + found.minor, found.multi_processor_count, shared_memory_bytes)

@@ -14,16 +14,17 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from baton_kernel.launch import jit
+from baton_kernel.limits import limits_of
 
 _options = {"OVERLAP": False}
 
 
 def can_overlap(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 9
+    return device.type == "cuda" and limits_of(device).has_dependent_launch
 
 
 def set_overlap(is_on: bool) -> None:
-    """For this process's later launches. It starts off."""
+    """For this process's later launches. It starts off, and must stay off unless the device `can_overlap`."""
     global _options
     _options = {"OVERLAP": True, "launch_pdl": True} if is_on else {"OVERLAP": False}
 

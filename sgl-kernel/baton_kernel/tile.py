@@ -13,7 +13,3 @@ class Tile:
     warps: int
     stages: int
     registers: int | None = None  # the most that a thread may use
-
-    def options(self) -> dict[str, int | None]:
-        shape = {"BLOCK_TOKENS": self.tokens, "BLOCK_ROWS": self.rows, "BLOCK_DEPTH": self.depth}
-        return {**shape, "STAGES": self.stages, "num_warps": self.warps, "maxnreg": self.registers}

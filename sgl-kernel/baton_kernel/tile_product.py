@@ -1,10 +1,13 @@
 """The inner loop of the dense and the experts' GEMMs, for operands that are each plain or block-scaled FP8."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
-from baton_kernel.launch import jit
+from baton_kernel.fp8_casts import kernel_view, to_fp16, widen
+from baton_kernel.launch import jit, register_cap
+from baton_kernel.limits import limits_of
 from baton_kernel.tile import Tile
 
 # An H100's wgmma takes rows in 64s and columns in 8s, so a tile with fewer tokens puts the weights on the left.
@@ -16,13 +19,22 @@ def few_tokens_tile(depth: int, rows: int = 64, stages: int = 6) -> Tile:
     return Tile(16, rows, depth, 4, stages)
 
 
-def many_tokens_tile(depth: int) -> Tile:
-    """With these registers an SM holds three, so the tensor cores work for one while another applies its scales."""
-    return Tile(64, 128, depth, 4, 3, registers=168)
+def many_tokens_tile(depth: int, device: torch.device) -> Tile:
+    """With these registers an H100's SM holds three, so the tensor cores work for one while another applies its scales.
+
+    Without wgmma, the operands pass through registers too, and would spill.
+    """
+    return Tile(64, 128, depth, 4, 3, registers=168 if limits_of(device).target == "sm_90" else None)
+
+
+def tile_options(tile: Tile, device: torch.device) -> dict[str, int | None]:
+    shape = {"BLOCK_TOKENS": tile.tokens, "BLOCK_ROWS": tile.rows, "BLOCK_DEPTH": tile.depth}
+    return {**shape, "STAGES": tile.stages, "num_warps": tile.warps, **register_cap(device, tile.registers)}
 
 
 def values_of(operand: Tensor | Fp8) -> Tensor:
-    return operand.values if isinstance(operand, Fp8) else operand
+    """As a kernel takes them."""
+    return kernel_view(operand.values) if isinstance(operand, Fp8) else operand
 
 
 @jit()
@@ -75,7 +87,10 @@ def multiply_tile(
             ws = widen(ws).to(xs.dtype) if w_scales is not None else ws
         else:
             token_scales = tl.load(x_scales + offset // X_GROUP * x_scale_step, present, other=0.0)[:, None]
-            xs = (widen(xs) * token_scales).to(ws.dtype) if w_scales is None else xs
+            if w_scales is None:
+                xs = (widen(xs) * token_scales).to(ws.dtype)
+            elif xs.dtype == tl.uint8 or ws.dtype == tl.uint8:
+                xs, ws = to_fp16(xs), to_fp16(ws)
         left, right = (ws, xs) if flipped else (xs, ws)
 
         if w_scales is None:
@@ -96,12 +111,6 @@ def tile_rows(first_output: tl.tensor, OUTPUTS: tl.constexpr, HALVES: tl.constex
     """The rows of the weights in a tile, from each half in turn. Past the last output they repeat it."""
     place = tl.arange(0, ROWS)
     return tl.minimum(first_output + place // HALVES, OUTPUTS - 1) + place % HALVES * OUTPUTS
-
-
-@jit()
-def widen(x: tl.tensor) -> tl.tensor:
-    """Through fp16 and fp32: the direct cast from e4m3 to bf16 can barely keep up with the memory."""
-    return x.to(tl.float16).to(tl.float32)
 
 
 @jit()

@@ -9,6 +9,7 @@ from baton.layers.chain import MANY_TOKENS, Chain, Separate
 from baton.layers.linear import Linear
 from baton.layers.tuning.trials import Shape
 from baton_kernel import load_kernels
+from baton_kernel.limits import limits_of
 from baton_kernel.neighbours import RmsNorm
 from support.stages import missing, require
 from unit.kernels.cases import REFERENCE, Target, paged_sequences, rope_table, sampling_inputs
@@ -98,7 +99,8 @@ def test_overlapped_layers_give_the_same_bits(fused, overlap, tokens):
     def chain(rows, depth, has_norm=False, activation=None):
         norm = RmsNorm(1 + GPU.randn(depth) / 4, 1e-6) if has_norm else None
         made = Chain(fused, norm, Linear(GPU.randn(rows, depth) * depth**-0.5), activation)
-        made.ways = {count: tiles_for(count, rows, depth, None)[0] for count in (1, 4)}
+        limits = limits_of(made.linear.weight.device)
+        made.ways = {count: tiles_for(count, rows, depth, None, limits)[0] for count in (1, 4)}
         return made
 
     qkv, output = chain(4096, 1024, has_norm=True), chain(1024, 2048)

@@ -14,6 +14,7 @@ from baton.models.headers import FP8_DTYPE, StoredTensor
 from baton.models.slots import Part, Slot
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
+from baton_kernel.limits import limits_of
 
 Projection = Linear | Fp8Linear
 
@@ -159,7 +160,8 @@ class Parameters:
         scales = torch.empty(
             (shape[0], -(-shape[1] // down), -(-shape[2] // across)), device=self.device, dtype=torch.float32
         )
-        return Fp8(torch.empty(shape, device=self.device, dtype=torch.float8_e4m3fn), scales, (down, across))
+        values = torch.empty(shape, device=self.device, dtype=limits_of(self.device).fp8_dtype)
+        return Fp8(values, scales, (down, across))
 
     def _biases(self, outputs: Sequence[Rows], is_added: bool) -> Tensor:
         sizes = [len(rows.taken) for rows in outputs]

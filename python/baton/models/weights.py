@@ -142,6 +142,8 @@ def _fill_through_fp8(part: Part, source: Tensor | Fp8, parameters: Parameters) 
     if isinstance(part.target, Tensor):
         part.target.copy_(quantized.dequantize(part.target.dtype)[inside])
         return
+    # Rounding is to e4m3fn everywhere, so that every platform holds the same numbers.
+    quantized = quantized.to(part.target.values.dtype)
     part.target.values.copy_(quantized.values[inside])
     down, across = (
         torch.arange(cut.start, cut.stop, step, device=device) // size

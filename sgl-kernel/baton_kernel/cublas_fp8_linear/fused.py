@@ -15,7 +15,7 @@ def cublas_fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
     tokens, depth = x.shape
     # The rows of padding are never written, and reach only their own rows of the result.
     padded = ceil_div(tokens, _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
-    values = x.new_empty((padded, depth), dtype=torch.float8_e4m3fn)
+    values = x.new_empty((padded, depth), dtype=weight.values.dtype)
     scales = x.new_empty((depth // BLOCK[1], padded), dtype=torch.float32).T
     quantize_into(Fp8(values, scales, (1, BLOCK[1])), x, None)
     out = torch._scaled_mm(values, weight.values.T, scales, weight.scales.T, out_dtype=x.dtype)[:tokens]

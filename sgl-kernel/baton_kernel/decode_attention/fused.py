@@ -3,7 +3,9 @@
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
+from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
 from baton_kernel.overlap import await_inputs, overlap_options
@@ -39,8 +41,8 @@ def decode_attention(
     # Neighbouring sequences run the same split side by side, so those of one row find its pages in the L2 cache.
     _attend_split[(kv_heads, batch, splits)](
         q,
-        k_cache,
-        v_cache,
+        kernel_view(k_cache),
+        kernel_view(v_cache),
         table,
         rows,
         lengths,
@@ -67,6 +69,7 @@ def decode_attention(
     return out
 
 
+@fitted({"BLOCK_KEYS": 32}, {"num_stages": 3}, {"BLOCK_KEYS": 16, "num_stages": 1})
 @jit("table", "rows", "lengths", "firsts", "table_stride")
 def _attend_split(
     q: tl.tensor,

@@ -54,7 +54,7 @@ def delta_prefill(
     )  # fmt: skip
 
     out = qkv.new_empty((tokens, value_heads, value_dim))
-    scan_chunks[(ceil_div(value_dim, block_value), value_heads, batch)](
+    scan_chunks[lambda tile: (ceil_div(value_dim, tile["BLOCK_VALUE"]), value_heads, batch)](
         qkv, solvers, scores, factors, pool, table, offsets, rows, query_starts, out, table.stride(0),
         BLOCK_ELEMENTS=pool.shape[1], BLOCK_VALUE=block_value, STAGES=stages, **sizes,
     )  # fmt: skip

@@ -7,12 +7,14 @@ stays in registers, while the right operands do not depend on the state and are 
 import triton.language as tl
 
 from baton_kernel.delta_prefill.fused_chunks import FACTORS
+from baton_kernel.fitting import fitted
 from baton_kernel.fused_delta_rule import head_columns
 from baton_kernel.fused_paged_state import locate_lines
 from baton_kernel.launch import jit
 from baton_kernel.query_tiles import first_tile
 
 
+@fitted({"STAGES": 2}, {"STAGES": 1}, {"BLOCK_VALUE": 16})
 @jit("table", "offsets", "rows", "query_starts", "table_stride")
 def scan_chunks(
     qkv: tl.tensor,

@@ -5,6 +5,7 @@ move one line together. Each team loads q and k for itself, so they arrive in th
 Triton would instead spread every line over all warps, at twice the registers and five times the shuffles.
 """
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -12,14 +13,16 @@ from baton_kernel.delta_runs.reference import value_shape
 from baton_kernel.fused_delta_rule import gates, head_columns, inverse_lengths
 from baton_kernel.fused_paged_state import locate_lines
 from baton_kernel.fused_runs import run_at
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
+from baton_kernel.launch import ceil_div, jit, next_power_of_2, register_cap
 
 # Small enough that one sequence of 32 heads reaches 128 SMs, and that an SM holds many programs.
 _TILE_ELEMENTS = 4096
 _ELEMENTS_PER_WARP = 1024
 _BYTES_PER_WARP_LOAD = 32 * 16
 # An SM then holds five programs. Left alone, the compiler spends 140 on the loop over tokens, and it holds three.
-_LOOP_REGISTERS = 96
+_ONE_TOKEN_REGISTERS, _LOOP_REGISTERS = None, 96
+if triton.__version__.startswith("3.6."):  # It spills the loop at 96, and spends 85 on one token, which needs 80.
+    _ONE_TOKEN_REGISTERS, _LOOP_REGISTERS = 80, 112
 
 
 def delta_runs(
@@ -70,7 +73,7 @@ def delta_runs(
         BLOCK_VALUE=block_value,
         TEAMS=teams,
         num_warps=warps,
-        maxnreg=_LOOP_REGISTERS if longest > 1 else None,
+        **register_cap(qkv.device, _LOOP_REGISTERS if longest > 1 else _ONE_TOKEN_REGISTERS),
     )
     return out
 

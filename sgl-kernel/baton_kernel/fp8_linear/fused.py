@@ -1,4 +1,5 @@
-"""A few tokens stay as they are, and the weights are widened to meet them. More are quantized, for FP8 tensor cores.
+"""A few tokens stay as they are, and the weights are widened to meet them. More are quantized, for FP8 tensor cores,
+on a device that has them.
 
 A product with too few tiles to fill the GPU is split along its depth, and a second kernel adds the parts.
 """
@@ -7,10 +8,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.fitting import fitted
 from baton_kernel.fp8 import Fp8
+from baton_kernel.fp8_casts import is_native_fp8
 from baton_kernel.launch import ceil_div, jit, sm_count
 from baton_kernel.quantize_tokens.fused import quantize_tokens
-from baton_kernel.tile_product import few_tokens_tile, many_tokens_tile, multiply_tile, values_of
+from baton_kernel.tile_product import few_tokens_tile, many_tokens_tile, multiply_tile, tile_options, values_of
 
 MOST_UNQUANTIZED_TOKENS = 16
 _PROGRAMS_PER_SM = 2
@@ -27,8 +30,8 @@ def fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
     if tokens == 0:
         return out
     few = tokens <= MOST_UNQUANTIZED_TOKENS
-    tile = few_tokens_tile(group) if few else many_tokens_tile(group)
-    operand = x if few else quantize_tokens(x, group)
+    tile = few_tokens_tile(group) if few else many_tokens_tile(group, x.device)
+    operand = quantize_tokens(x, group) if not few and is_native_fp8(weight.values) else x
     tiles = ceil_div(tokens, tile.tokens) * ceil_div(outputs, tile.rows)
     wanted_splits = _PROGRAMS_PER_SM * sm_count(x.device) // tiles
     splits = max(1, min(wanted_splits, depth // (group * _LEAST_SPLIT_STEPS), _MAX_SPLITS))
@@ -36,7 +39,7 @@ def fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
     _multiply[(tiles, splits)](
         values_of(operand),
         operand.scales if isinstance(operand, Fp8) else None,
-        weight.values,
+        values_of(weight),
         weight.scales,
         bias,
         out,
@@ -48,7 +51,7 @@ def fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
         OUTPUTS=outputs,
         DEPTH=depth,
         W_BLOCK=weight.block[0],
-        **tile.options(),
+        **tile_options(tile, x.device),
     )
     # Launched even with one split, so that any first call compiles both kernels.
     _add_splits[(tokens if splits > 1 else 0, ceil_div(outputs, _MERGED_ELEMENTS))](
@@ -57,6 +60,7 @@ def fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
     return out
 
 
+@fitted({"STAGES": 4}, {"STAGES": 2}, {"STAGES": 1})
 @jit("w_scales", "tokens", "w_scale_stride")
 def _multiply(
     x: tl.tensor,

@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.cache_access import load_cached
+from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
+from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold
 
@@ -33,10 +35,10 @@ def latent_decode(
     head_tiles = ceil_div(heads, tiling["BLOCK_HEADS"])
     wave = ceil_div(programs_per_sm * sm_count(out.device), head_tiles)
     partials = empty_partials(out, wave + batch)
-    _attend_latents[(head_tiles, wave + batch)](
+    _attend_latents[lambda tile: (ceil_div(heads, tile["BLOCK_HEADS"]), wave + batch)](
         q_latent,
         q_rope,
-        cache,
+        kernel_view(cache),
         table,
         rows,
         lengths,
@@ -105,6 +107,9 @@ def _locate_split(
     return tl.cast(sequence, tl.int64), first, tl.maximum(seen // share, 1)
 
 
+@fitted(
+    {"BLOCK_HEADS": 32, "BLOCK_KEYS": 32}, {"num_stages": 3}, {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_stages": 1}
+)
 @jit("table", "rows", "lengths", "firsts", "batch", "wave", "table_stride")
 def _attend_latents(
     q_latent: tl.tensor,

@@ -3,6 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.fitting import fitted
 from baton_kernel.launch import jit, next_power_of_2
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold
 from baton_kernel.query_tiles import count_tiles, locate_tile
@@ -22,9 +23,8 @@ def latent_prefill(
 ) -> None:
     _, heads, value_dim = out.shape
     plain_dim, rope_dim, count = q.shape[2] - k_rope.shape[1], k_rope.shape[1], pieces.shape[1]
-    tiling = _tiling(q.element_size())
     # A head's tiles run side by side, and so find its keys in the L2 cache.
-    _attend_chunk[(count_tiles(queries, count, tiling["BLOCK_ROWS"]), heads)](
+    _attend_chunk[lambda tile: (count_tiles(queries, count, tile["BLOCK_ROWS"]), heads)](
         q,
         expanded,
         k_rope,
@@ -42,7 +42,7 @@ def latent_prefill(
         BLOCK_PLAIN=max(MIN_DOT_SIZE, next_power_of_2(plain_dim)),
         BLOCK_ROPE=max(MIN_DOT_SIZE, next_power_of_2(rope_dim)),
         BLOCK_VALUE=max(MIN_DOT_SIZE, next_power_of_2(value_dim)),
-        **tiling,
+        **_tiling(q.element_size()),
     )
 
 
@@ -58,6 +58,7 @@ def _load_rows(rows: tl.tensor, present: tl.tensor, DIM: tl.constexpr, BLOCK_DIM
     return tl.load(rows[:, None] + dim, present[:, None] & (dim < DIM), other=0.0)
 
 
+@fitted({"BLOCK_KEYS": 32}, {"num_stages": 2}, {"BLOCK_ROWS": 32, "BLOCK_KEYS": 16, "num_stages": 1})
 @jit("pieces", "count")
 def _attend_chunk(
     q: tl.tensor,

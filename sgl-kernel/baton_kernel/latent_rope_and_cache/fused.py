@@ -3,6 +3,7 @@ from torch import Tensor
 
 from baton_kernel.add_rms_norm.fused import apply_gain
 from baton_kernel.cache_access import slot_offset, store_in_cache
+from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import jit, next_power_of_2
 
 
@@ -25,7 +26,7 @@ def latent_rope_and_cache(
         positions,
         cos_sin,
         norm,
-        cache,
+        kernel_view(cache),
         slots,
         eps,
         *q.stride()[:2],

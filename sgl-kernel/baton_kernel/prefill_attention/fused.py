@@ -7,6 +7,8 @@ tile for each KV head.
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.fitting import fitted
+from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import jit, next_power_of_2
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
 from baton_kernel.query_tiles import count_tiles, locate_tile
@@ -29,13 +31,11 @@ def prefill_attention(
     _, kv_heads, page_size, _ = k_cache.shape
     batch, group = rows.shape[0], q_heads // kv_heads
     block_dim = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
-    tiling = _tiling(block_dim, q.element_size())
-    tiles = count_tiles(tokens * group, batch, tiling["BLOCK_ROWS"])
     out = q.new_empty(q.shape)
-    _attend_tile[(tiles * kv_heads,)](
+    _attend_tile[lambda tile: (count_tiles(tokens * group, batch, tile["BLOCK_ROWS"]) * kv_heads,)](
         q,
-        k_cache,
-        v_cache,
+        kernel_view(k_cache),
+        kernel_view(v_cache),
         table,
         rows,
         lengths,
@@ -53,7 +53,7 @@ def prefill_attention(
         WINDOW=window,
         HEAD_DIM=head_dim,
         BLOCK_DIM=block_dim,
-        **tiling,
+        **_tiling(block_dim, q.element_size()),
     )
     return out
 
@@ -64,6 +64,9 @@ def _tiling(block_dim: int, element_bytes: int) -> dict[str, int]:
     return {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64 if block_dim <= 128 else 32, "num_warps": 8, "num_stages": 5}
 
 
+@fitted(
+    {"num_stages": 3}, {"BLOCK_ROWS": 64, "BLOCK_KEYS": 32}, {"num_stages": 1}, {"BLOCK_ROWS": 16, "BLOCK_KEYS": 16}
+)
 @jit("table", "rows", "lengths", "firsts", "query_starts", "batch", "table_stride")
 def _attend_tile(
     q: tl.tensor,

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from baton_kernel.add_rms_norm.fused import add_rms_norm, apply_gain
 from baton_kernel.fp8 import Fp8
+from baton_kernel.fp8_casts import widen
 from baton_kernel.gated import gate_with
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 from baton_kernel.neighbours import Activation, RmsNorm
 from baton_kernel.overlap import await_inputs, overlap_options, prefetch
 from baton_kernel.tile import Tile
-from baton_kernel.tile_product import multiply_tile, tile_rows, values_of, widen
+from baton_kernel.tile_product import multiply_tile, tile_options, tile_rows, values_of
 
 _THREAD_COLUMNS = tl.constexpr(8)
 _PREFETCH_BYTES = tl.constexpr(64)  # two sectors, which the L2 cache fetches together
@@ -41,7 +42,7 @@ def project(
     if tile.tokens > 1:
         if norm is not None:
             x, residual = add_rms_norm(x, residual, *norm)
-        _project_few[grid](x, x.stride(0), tokens, *shared, **tile.options(), **options)
+        _project_few[grid](x, x.stride(0), tokens, *shared, **tile_options(tile, x.device), **options)
         return out, residual
     gain, eps = norm or (None, 0.0)
     addend = None if norm is None else residual

@@ -1,7 +1,10 @@
 """The tiles that are worth timing. Each costs a compilation on a cold start, so there are few."""
 
+from dataclasses import replace
+
 from baton_kernel.fp8_linear.fused import MOST_UNQUANTIZED_TOKENS
 from baton_kernel.launch import next_power_of_2
+from baton_kernel.limits import Limits
 from baton_kernel.tile import Tile
 
 _LEAST_DOT_TOKENS = 16
@@ -11,14 +14,15 @@ _MANY_ROWS = 8192  # enough for a program on every SM, at 64 rows each
 _WARP_COLUMNS = 256  # a warp's threads take 8 each
 
 
-def tiles_for(tokens: int, rows: int, depth: int, fp8_depth: int | None) -> list[Tile]:
-    """For weights [rows, depth], which are FP8 if their blocks have a width. There may be none."""
+def tiles_for(tokens: int, rows: int, depth: int, fp8_depth: int | None, limits: Limits) -> list[Tile]:
+    """For weights [rows, depth], which are FP8 if their blocks have a width. There may be none, and all fit."""
     if tokens == 1:
         return _one_token_tiles(depth, 1 if fp8_depth is None else 2)
     if tokens > (_MOST_TOKENS if fp8_depth is None else MOST_UNQUANTIZED_TOKENS):
         return []
     width, heights = max(_LEAST_DOT_TOKENS, next_power_of_2(tokens)), (64, 32) if rows >= _MANY_ROWS else (32, 16)
-    return [_dot_tile(width, height, fp8_depth) for height in heights]
+    tiles = (_fit(_dot_tile(width, height, fp8_depth), fp8_depth is not None, limits) for height in heights)
+    return [tile for tile in tiles if tile.stages > 0]
 
 
 def _dot_tile(tokens: int, rows: int, fp8_depth: int | None) -> Tile:
@@ -27,6 +31,14 @@ def _dot_tile(tokens: int, rows: int, fp8_depth: int | None) -> Tile:
     if fp8_depth is not None:
         depth, stages = fp8_depth, 8
     return Tile(tokens, rows, depth, warps, stages, _REGISTERS)
+
+
+def _fit(tile: Tile, is_fp8: bool, limits: Limits) -> Tile:
+    """Drops stages until 16-bit inputs surely fit. A tile that is timed must run as it is, so it is not `fitted`."""
+    wide_weight_bytes = 2 * tile.rows * tile.depth
+    step_bytes = 2 * tile.tokens * tile.depth + (wide_weight_bytes // 2 if is_fp8 else wide_weight_bytes)
+    room_bytes = limits.shared_memory_bytes - (wide_weight_bytes if is_fp8 else 0)
+    return replace(tile, stages=min(tile.stages, room_bytes // step_bytes))
 
 
 def _one_token_tiles(depth: int, scale: int) -> list[Tile]:

@@ -3,8 +3,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
+from baton_kernel.fp8_casts import kernel_view, quantize_rows
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
-from baton_kernel.to_fp8 import quantize_rows
+from baton_kernel.limits import limits_of
 
 _MOST_COLUMNS = 8192
 _COLUMNS_PER_WARP = 1024
@@ -17,7 +18,7 @@ def quantize_tokens(x: Tensor, group: int) -> Fp8:
 def quantize_routed(x: Tensor, group: int, ids: Tensor | None) -> Fp8:
     """Neither reads nor writes a row whose `ids` [tokens, top_k] are all negative."""
     tokens, width = x.shape
-    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    values = x.new_empty(x.shape, dtype=limits_of(x.device).fp8_dtype)
     scales = x.new_empty((tokens, ceil_div(width, group)), dtype=torch.float32)
     quantize_into(out := Fp8(values, scales, (1, group)), x, ids)
     return out
@@ -31,7 +32,7 @@ def quantize_into(out: Fp8, x: Tensor, ids: Tensor | None) -> None:
     _quantize[(tokens, ceil_div(groups, block_groups))](
         x,
         ids,
-        out.values,
+        kernel_view(out.values),
         out.scales,
         x.stride(0),
         *out.scales.stride(),
@@ -67,6 +68,7 @@ def _quantize(
     groups: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     group = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    rounded, scale = quantize_rows(tl.load(x + token * x_stride + column, column < WIDTH, other=0.0).to(tl.float32))
+    wide = tl.load(x + token * x_stride + column, column < WIDTH, other=0.0).to(tl.float32)
+    rounded, scale = quantize_rows(wide, values.dtype.element_ty)
     tl.store(values + token * WIDTH + column, rounded, column < WIDTH)
     tl.store(scales + token * scale_stride + group.to(tl.int64) * scale_step, scale, group < groups)

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from baton_kernel.add_rms_norm.fused import apply_gain
 from baton_kernel.cache_access import slot_offset, store_in_cache
+from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 from baton_kernel.overlap import await_inputs, overlap_options
 
@@ -32,8 +33,8 @@ def rope_and_cache(
         cos_sin,
         q_norm,
         k_norm,
-        k_cache,
-        v_cache,
+        kernel_view(k_cache),
+        kernel_view(v_cache),
         slots,
         q,
         tokens,

@@ -3,13 +3,15 @@
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.fitting import fitted
 from baton_kernel.fp8 import Fp8
+from baton_kernel.fp8_casts import is_native_fp8
 from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
 from baton_kernel.quantize_tokens.fused import quantize_routed
 from baton_kernel.run_experts.fused_sort import Sorted, sort_choices
 from baton_kernel.run_experts.reference import result_dtype
 from baton_kernel.tile import Tile
-from baton_kernel.tile_product import few_tokens_tile, many_tokens_tile, multiply_tile, values_of
+from baton_kernel.tile_product import few_tokens_tile, many_tokens_tile, multiply_tile, tile_options, values_of
 
 # The mean numbers of choices for an expert above which tiles grow.
 FEW_CHOICES = 8
@@ -49,7 +51,8 @@ def run_experts(
 
 def _choose_tile(matrices: Tensor | Fp8, load: float, scaled: bool) -> Tile:
     """The number of tokens in a tile does not depend on the shape of `matrices`, so that one sort serves both."""
-    element_bytes = values_of(matrices).element_size()
+    values = values_of(matrices)
+    element_bytes = values.element_size()
     quantized_depth = matrices.block[1] if isinstance(matrices, Fp8) else None
     if load <= FEW_CHOICES:
         depth = quantized_depth or 256 // element_bytes
@@ -59,12 +62,14 @@ def _choose_tile(matrices: Tensor | Fp8, load: float, scaled: bool) -> Tile:
     depth = quantized_depth or 128 // element_bytes
     # The largest tile has no registers left for applying scales.
     if load <= SOME_CHOICES or scaled or element_bytes != 2:
-        return many_tokens_tile(depth)
+        return many_tokens_tile(depth, values.device)
     return Tile(128, 256, depth, 8, 4)
 
 
 def _operand(x: Tensor | Fp8, matrices: Tensor | Fp8, ids: Tensor) -> Tensor | Fp8:
-    return quantize_routed(x, matrices.block[1], ids) if isinstance(matrices, Fp8) and isinstance(x, Tensor) else x
+    if isinstance(x, Tensor) and isinstance(matrices, Fp8) and is_native_fp8(matrices.values):
+        return quantize_routed(x, matrices.block[1], ids)
+    return x
 
 
 def _project(x: Tensor | Fp8, w: Tensor | Fp8, weights: Tensor | None, out: Tensor, order: Sorted, tile: Tile) -> None:
@@ -87,7 +92,7 @@ def _project(x: Tensor | Fp8, w: Tensor | Fp8, weights: Tensor | None, out: Tens
         DEPTH=w.shape[2],
         X_GROUP=x.block[1] if isinstance(x, Fp8) else None,
         W_BLOCK=w.block[0] if isinstance(w, Fp8) else None,
-        **tile.options(),
+        **tile_options(tile, out.device),
     )
 
 
@@ -99,6 +104,8 @@ def _sum_rows(rows: Tensor, ids: Tensor) -> Tensor:
     return out
 
 
+# The tokens of a tile are those that the sort gave it. Programs loop over the work, so any grid serves fewer rows.
+@fitted({"STAGES": 3}, {"BLOCK_ROWS": 128, "STAGES": 2}, {"BLOCK_ROWS": 64, "STAGES": 1})
 @jit("x_scales", "x_scale_stride", "x_scale_step", "w_scales", "weights")
 def _project_tiles(
     x: tl.tensor,

@@ -9,12 +9,12 @@ from unit.kernels.cases import same_bits
 from unit.kernels.moe_cases import assert_rows_close, fused_module, scaled_mm, uneven_fp8
 
 
-def test_to_e4m3_rounds_every_fp16_as_torch_does_but_saturates(target):
+def test_to_fp8_rounds_every_fp16_as_torch_does_but_saturates(target):
     require("triton")
-    from unit.kernels.round_to_e4m3 import round_to_e4m3
+    from unit.kernels.cast_kernels import round_to_fp8
 
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=target.device).view(torch.float16).to(target.dtype)
-    rounded = round_to_e4m3(x)
+    rounded = round_to_fp8(x, torch.float8_e4m3fn)
     assert torch.equal(rounded.float().isnan(), x.isnan())
     assert same_bits(rounded[~x.isnan()], x[~x.isnan()].float().clamp(-448, 448).to(torch.float8_e4m3fn))
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from baton_kernel.limits import limits_of
 from baton_kernel.neighbours import RmsNorm
 from baton_kernel.tile import Tile
 from support.stages import require
@@ -44,7 +45,7 @@ def test_every_tile_of_project(fused, target, case, tokens):
         stream = residual.clone() if "residual" in parts else None
         return kernels.project(x, stream, norm, weight, bias, activation, tile)
 
-    tiles, x_before = tiles_for(tokens, rows, depth, block and block[1]), x.clone()
+    tiles, x_before = tiles_for(tokens, rows, depth, block and block[1], limits_of(x.device)), x.clone()
     expected, expected_stream = run(REFERENCE, tiles[0])
     for tile in tiles:
         out, stream = run(fused, tile)

@@ -18,6 +18,7 @@ from baton.layers.tuning.trials import Relay, Shape, StandIns, Trial
 from baton_kernel import load_kernels
 from baton_kernel.cublas_fp8_linear.reference import suits_cublas
 from baton_kernel.fp8_linear.fused import MOST_UNQUANTIZED_TOKENS
+from baton_kernel.limits import Limits, limits_of
 from baton_kernel.overlap import overlap_options, set_overlap
 from baton_kernel.project.tiles import tiles_for
 
@@ -80,7 +81,10 @@ class Chooser:
 
     def _probe_overlap(self) -> int:
         chains = self._stand_ins.chains(Shape(*_RELAY_SHAPE, norm_dtype=self._dtype))
-        x, tile = self._stand_ins.noise(1, _RELAY_SHAPE[1]), tiles_for(1, *_RELAY_SHAPE, None)[0]
+        x, tile = (
+            self._stand_ins.noise(1, _RELAY_SHAPE[1]),
+            tiles_for(1, *_RELAY_SHAPE, None, limits_of(self._device))[0],
+        )
         # Some links are separate kernels, so that ours come both before and after cuBLAS.
         relays = [Relay(chains, x, [tile, tile, tile, Separate.PLAIN], torch.empty_like(x)) for _ in range(2)]
         apart, overlapped = (self._time_relay(relay, is_on) for relay, is_on in zip(relays, (False, True), strict=True))
@@ -113,7 +117,8 @@ class Chooser:
             x, residual = (self._stand_ins.noise(tokens, shape.depth) for _ in range(2))
             return self._race(question, [Trial(chains(), x, residual, way) for way in ways])
 
-        ways, question = _candidates(shape, tokens), f"{shape} at {tokens} tokens with {overlap_options()}"
+        ways = _candidates(shape, tokens, limits_of(self._device))
+        question = f"{shape} at {tokens} tokens with {overlap_options()}"
         best = 0 if len(ways) == 1 else self._answer(question, len(ways), race)
         way = None if best is None else ways[best]
         logger.debug("%s: %s", question, way or "not measured")
@@ -141,9 +146,12 @@ class Chooser:
             return math.inf
 
 
-def _candidates(shape: Shape, tokens: int) -> list[Way]:
+def _candidates(shape: Shape, tokens: int, limits: Limits) -> list[Way]:
     block = shape.fp8_block
-    ways: list[Way] = [Separate.PLAIN, *tiles_for(tokens, shape.rows, shape.depth, None if block is None else block[1])]
+    ways: list[Way] = [
+        Separate.PLAIN,
+        *tiles_for(tokens, shape.rows, shape.depth, None if block is None else block[1], limits),
+    ]
     if tokens > MOST_UNQUANTIZED_TOKENS and suits_cublas(shape.rows, shape.depth, block):
         ways.append(Separate.CUBLAS_FP8)
     return ways

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
+from baton_kernel.limits import limits_of
 
 FP8_BLOCK = (1, 128)
 
@@ -26,8 +27,9 @@ class DispatchOptions:
 
     @property
     def sends_fp8(self) -> bool:
-        """Such experts quantize their input anyway. Given it quantized, they answer in bfloat16."""
-        return self.fp8_experts and self.dtype == torch.bfloat16 and self.hidden_size % FP8_BLOCK[1] == 0
+        """With FP8 arithmetic, such experts quantize their input anyway. Given it so, they answer in bfloat16."""
+        quantize = self.fp8_experts and limits_of(self.device).has_fp8_arithmetic
+        return quantize and self.dtype == torch.bfloat16 and self.hidden_size % FP8_BLOCK[1] == 0
 
     def for_sending(self, x: Tensor) -> Tensor | Fp8:
         return self.kernels.quantize_tokens(x, FP8_BLOCK[1]) if self.sends_fp8 else x.contiguous()

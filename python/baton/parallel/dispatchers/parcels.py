@@ -8,6 +8,7 @@ from torch import Tensor
 from baton.parallel.dispatch import Dispatched, among
 from baton.parallel.dispatchers.options import FP8_BLOCK, DispatchOptions
 from baton_kernel.fp8 import Fp8
+from baton_kernel.limits import limits_of
 
 # A row of these words has no expert.
 BLANK = -1
@@ -28,7 +29,7 @@ class Parcels:
 
     def unpack(self, rows: Tensor, combine: Callable[[Tensor], Tensor]) -> Dispatched:
         options = self._options
-        dtype = torch.float8_e4m3fn if options.sends_fp8 else options.dtype
+        dtype = limits_of(options.device).fp8_dtype if options.sends_fp8 else options.dtype
         scale_words = options.hidden_size // FP8_BLOCK[1] if options.sends_fp8 else 0
         widths = [options.hidden_size * dtype.itemsize // 4, scale_words, options.top_k, options.top_k]
         values, scales, experts, weights = rows[:, : sum(widths)].split_with_sizes(widths, dim=1)
