@@ -2,9 +2,12 @@
 
 import functools
 import os
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
+from support.old_interpreter import scalar_indices
 from support.stages import REQUIRE_ALL, STAGES, gpus_of, select, shard
 
 
@@ -20,6 +23,7 @@ def pytest_configure(config):
     # Subprocesses inherit both: Triton interprets its kernels, and every arena starts out full of NaN.
     if not gpus_of(stage):
         os.environ["TRITON_INTERPRET"] = "1"
+        mend_old_interpreter()
     os.environ["BATON_POISON_ARENA"] = "1"
     # The models are tiny, and threads that spin for each other are very slow on a busy host.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -36,6 +40,13 @@ def checkpoint(tmp_path_factory):
         return build_checkpoint(tmp_path_factory.mktemp(family), family, **options)
 
     return build
+
+
+def mend_old_interpreter():
+    if any(found.version.startswith("3.6.") for found in metadata.distributions(name="triton")):
+        scalar_indices.install()
+        folder = str(Path(scalar_indices.__file__).parent)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
 
 
 def insist_on_gpus(stage):

@@ -2,12 +2,17 @@
 
 import sys
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 
 
 def replay_by_calling(launch):
     launch()  # as before a real capture
     return launch
 
+
+if find_spec("scalar_indices"):  # this file hides the sitecustomize.py beside that one
+    import_module("scalar_indices").install()
 
 if "baton.engine.rank" in sys.orig_argv:
     from baton.engine import assembly
