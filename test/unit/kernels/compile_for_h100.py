@@ -1,43 +1,28 @@
-"""Compiles the fused kernels for an H100 without one.
+"""Compiles the `usual` or the `varied` calls for an H100, and prints what came out as JSON.
 
-The real wrappers are called on CPU tensors, under a driver that names the target and launches nothing. So what is
-compiled has the launch parameters and specialisations of a real run. Needs a process without TRITON_INTERPRET.
+The usual ones reach every kernel. The varied ones take three times as long, and belong to the integration stage.
 """
 
-import re
-import subprocess
-import tempfile
-from functools import cache
+import json
+import sys
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+
+from baton_kernel import load_kernels
+from baton_kernel.fp8 import Fp8
+from baton_kernel.fp8_linear.fused import fp8_linear
+from baton_kernel.neighbours import RmsNorm
+from baton_kernel.overlap import set_overlap
+from baton_kernel.project.tiles import tiles_for
+from baton_kernel.route.fused import route
+from baton_kernel.run_experts.fused import run_experts
+from support.gpus import GPUS
+from unit.kernels.absent_gpu import absent_gpu, describe
+from unit.kernels.moe_cases import ROUTERS
 
 FP8 = torch.float8_e4m3fn
-
-
-class AbsentH100:
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
-
-
-def compile_instead_of_launching():
-    """Returns a list that gains each kernel that would have been launched."""
-    launched = []
-    run = triton.JITFunction.run
-
-    def compile_only(self, *args, grid, warmup, **options):
-        launched.append(run(self, *args, grid=grid, warmup=True, **options))
-
-    triton.runtime.driver.set_active(AbsentH100())
-    triton.JITFunction.run = compile_only
-    return launched
+BATCHES = (1, 2, 7, 16, 300)
+EXPERTS, TOP_K, HIDDEN = 16, 8, 7168
 
 
 def vector(size, dtype=torch.int64):
@@ -125,25 +110,142 @@ def from_first_positions(kernels, n):
     latent_decode(kernels, n, 128, torch.bfloat16, firsts=vector(n))
 
 
-def resources(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, spilled_bytes = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {"registers": int(registers), "spilled_bytes": int(spilled_bytes)}
+def delta_layer(kernels, n, dtype, state_dtype, key_heads=16, value_heads=32, key_dim=128, value_dim=128):
+    channels = 2 * key_heads * key_dim + value_heads * value_dim
+    projected = torch.empty(n, channels + value_heads * (value_dim + 2), dtype=dtype)
+    x, gate, a, b = projected.split([channels, value_heads * value_dim, value_heads, value_heads], dim=1)
+    table, rows, starts = torch.empty(n, 16 * n + n % 2, dtype=torch.int32), vector(n), vector(n + 1)
+    pool = torch.empty(2, 768 * key_dim, dtype=state_dtype)
+
+    conv = (x, x.new_empty(channels, 4), pool.view(dtype), table, vector(channels, torch.int32), rows)
+    qkv = kernels.causal_conv(*conv, starts, 16 * n)
+    paged = (pool, table, vector(value_heads, torch.int32), rows)
+    delta = (qkv, a, b, torch.empty(value_heads), torch.empty(value_heads), *paged, key_heads, key_dim)
+    kernels.gated_rms_norm(kernels.delta_prefill(*delta, starts, 16 * n), gate, x.new_empty(value_dim), 1e-6)
+    for longest in (1, 4):
+        kernels.causal_conv_runs(*conv, longest, n % 2 == 0)
+        kernels.delta_runs(*delta, longest, n % 2 == 0)
 
 
-@cache
-def describe(kernel):
-    ptx = kernel.asm["ptx"]
+def matrix(*shape, block=None, dtype=torch.bfloat16):
+    if block is None:
+        return torch.empty(shape, dtype=dtype)
+    scales = torch.empty(*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
+    return Fp8(torch.empty(shape, dtype=torch.float8_e4m3fn), scales, block)
+
+
+def routers(n):
+    for experts, routing, has_bias in ROUTERS.values():
+        route(matrix(n, experts), torch.empty(experts) if has_bias else None, routing)
+
+
+def experts(x, top_k=TOP_K, inner=2048, index=torch.int32, **weights):
+    n, hidden = x.shape
+    ids, shares = (vector(n * top_k, dtype).view(n, top_k) for dtype in (index, torch.float32))
+    gate_up, down = matrix(EXPERTS, 2 * inner, hidden, **weights), matrix(EXPERTS, hidden, inner, **weights)
+    run_experts(x, ids, shares, gate_up, down)
+
+
+def dispatched(n, **weights):
+    x = matrix(n, HIDDEN, block=(1, 128))
+    experts(Fp8(x.values, x.scales.T.contiguous().T, x.block), top_k=1, index=torch.int64, **weights)
+
+
+def linear(n):
+    fp8_linear(matrix(n, HIDDEN + 64)[:, :HIDDEN], matrix(2112, HIDDEN, block=(128, 128)), None)
+
+
+def each_moe_kernel():
+    experts_count, routing, _ = next(iter(ROUTERS.values()))
+    route(matrix(1, experts_count), None, routing)
+    experts(matrix(17, HIDDEN), block=(128, 128))
+    linear(17)
+
+
+def unusual_products(n):
+    experts(matrix(n, 2048), inner=96, block=(32, 32))
+    experts(matrix(n, 72, dtype=torch.float32), inner=40, dtype=torch.float32)
+    fp8_linear(matrix(n, 1000), matrix(100, 1000, block=(4, 64)), matrix(100))
+
+
+# Each call, with batches that must share their compiled kernels: the first and the last of a range among them.
+REGIMES = {
+    "route": (routers, [1, 2, 16, 301]),
+    "bf16, few": (lambda n: experts(matrix(n, HIDDEN)), [1, 2, 7, 16]),
+    "bf16, some": (lambda n: experts(matrix(n, HIDDEN)), [17, 32, 128]),
+    "bf16, many": (lambda n: experts(matrix(n, HIDDEN)), [129, 1024]),
+    "fp8, few": (lambda n: experts(matrix(n, HIDDEN), inner=256, block=(128, 128)), [1, 2, 7, 16]),
+    "fp8, many": (lambda n: experts(matrix(n, HIDDEN), block=(128, 128)), [17, 128, 129, 1024]),
+    "fp8, dispatched": (lambda n: dispatched(n, block=(128, 128)), [129, 16384]),
+    "bf16, dispatched": (dispatched, [129, 16384]),
+    "fp8, linear many": (linear, [17, 64, 4099]),
+    "bf16, linear few": (linear, [1, 2, 7, 16]),
+    "unusual, few": (unusual_products, [1]),
+    "unusual, many": (unusual_products, [300]),
+}
+
+
+def project(kernels, tokens, rows, depth, block=None, activation=None, gain=None, tiles=slice(None)):
+    x, weight, norm = matrix(tokens, depth), matrix(rows, depth, block=block), gain and matrix(depth, dtype=gain)
+    for tile in tiles_for(tokens, rows, depth, block and block[1], GPUS["sm_90"])[tiles]:
+        kernels.project(x, x, gain and RmsNorm(norm, 1e-6), weight, None, activation, tile)
+
+
+def overlapped(call, *args):
+    set_overlap(True)
+    call(*args)
+    set_overlap(False)
+
+
+def decode_layer(kernels, n):
+    for tokens in (1, min(16, n + 1)):
+        project(kernels, tokens, 28672, 4096, activation="silu", gain=torch.bfloat16, tiles=slice(1))
+    kernels.silu_and_mul(matrix(n, 2 * 14336))
+    rope(kernels, n, 32, 8, 16, 128, None, 128)
+    table, indices = torch.empty(n, 16, dtype=torch.int32), vector(n)
+    kernels.decode_attention(matrix(n, 32, 128), *caches(torch.bfloat16, 8, 16, 128), table, indices, indices, 0.1)
+
+
+def every_tile(kernels):
+    for tokens in (1, 16, 32):
+        project(kernels, tokens, 28672, 4096, activation="silu", gain=torch.bfloat16)
+        project(kernels, tokens, 1024, 3072)
+        project(kernels, tokens, 13824, 1152, activation="gelu", gain=torch.float32)
+        project(kernels, tokens, 4608, 7168, (128, 128), "silu", torch.bfloat16)
+        project(kernels, tokens, 12288, 1536, (64, 128))
+
+
+def usual(kernels, launched_by):
     return {
-        "name": kernel.name,
-        "hash": kernel.hash,
-        "shared_bytes": kernel.metadata.shared,
-        "instructions": sorted(set(re.findall(r"\b(?:(?:ld|st)\.global|cp\.async|wgmma|mma)\.[\w.]+", ptx))),
-        "shuffles": ptx.count("shfl.sync"),
-        "starts_early": kernel.metadata.launch_pdl,
-        "order": re.findall(r"\b(?:griddepcontrol|prefetch|(?:ld|st|atom)\.global|cp\.async|bra|ret)\b[\w.:]*", ptx),
-        **resources(kernel),
+        "dense": [launched_by(usual_shapes, kernels, n) for n in BATCHES],
+        "delta": [launched_by(delta_layer, kernels, n, torch.bfloat16, torch.float32) for n in BATCHES],
+        "moe": [launched_by(each_moe_kernel)],
+        "overlapped": [launched_by(overlapped, decode_layer, kernels, n) for n in BATCHES],
     }
+
+
+def varied(kernels, launched_by):
+    return {
+        "unusual": launched_by(unusual_shapes, kernels),
+        "wide": launched_by(wide_shapes, kernels),
+        "firsts": [launched_by(from_first_positions, kernels, n) for n in BATCHES],
+        "bf16_state": launched_by(delta_layer, kernels, 2, torch.bfloat16, torch.bfloat16),
+        "fp32_delta": launched_by(delta_layer, kernels, 2, torch.float32, torch.float32, 2, 4, 16, 8),
+        "tiles": launched_by(overlapped, every_tile, kernels),
+        "moe": {name: [launched_by(call, n) for n in batches] for name, (call, batches) in REGIMES.items()},
+    }
+
+
+def main(calls):
+    with absent_gpu("sm_90") as gpu:
+
+        def launched_by(call, *args):
+            gpu.tried.clear()
+            call(*args)
+            return [describe(kernel) for kernel in gpu.tried]
+
+        print(json.dumps({"usual": usual, "varied": varied}[calls](load_kernels("triton"), launched_by)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,17 +1,12 @@
 """A test that takes `target` runs small in the `cpu` and `integration` stages, and at realistic sizes in `1-gpu`."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from baton_kernel import load_kernels
 from support.stages import missing, require
 from unit.kernels.cases import Target
+from unit.kernels.compiling import compile_with
 
 ON_GPU = pytest.mark.stage("1-gpu")
 
@@ -42,18 +37,11 @@ def fused():
     return load_kernels("triton")
 
 
-def compile_for_h100(calls):
-    require("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "unit.kernels.compile_all_for_h100", calls]
-    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
-
-
 @pytest.fixture(scope="session")
 def usual():
-    return compile_for_h100("usual")
+    return compile_with("compile_for_h100", "usual")
 
 
 @pytest.fixture(scope="session")
 def varied():
-    return compile_for_h100("varied")
+    return compile_with("compile_for_h100", "varied")

@@ -1,11 +1,8 @@
 """What the interpreter cannot tell: that the kernels compile for an H100, and into the code they were written for."""
 
-import re
-from pathlib import Path
-
 import pytest
 
-import baton_kernel
+from unit.kernels.compiling import kernels_in_source
 
 H100_SHARED_BYTES = 227 * 1024
 slow = pytest.mark.stage("integration")
@@ -21,9 +18,7 @@ def instructions(launches, name):
 
 
 def test_every_kernel_is_compiled(usual):
-    source = "".join(path.read_text() for path in Path(baton_kernel.__file__).parent.rglob("*.py"))
-    launched = set(re.findall(r"^ +(\w+)\[.+\]\(", source, re.MULTILINE))
-    assert {kernel["name"] for batches in usual.values() for kernel in batches[0]} == launched
+    assert {kernel["name"] for batches in usual.values() for kernel in batches[0]} == kernels_in_source()
 
 
 def test_shared_memory_fits(usual):

@@ -1,0 +1,40 @@
+"""A published model of every family. Those that `published` lacks have only the keys that shape their tensors."""
+
+from support.published import DEEPSEEK_V3_1, GEMMA3_27B, QWEN3_5_4B, QWEN3_5_35B, QWEN3_NEXT_80B
+
+
+def _decoder(model_type, vocab, hidden, inner, heads, kv_heads, **others):
+    return {
+        "model_type": model_type,
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": 8192,
+        "rope_theta": 10000,
+        **others,
+    }
+
+
+SHAPES = {
+    "Llama-3.1-8B": _decoder("llama", 128256, 4096, 14336, 32, 8),
+    "SmolLM2-135M": _decoder("llama", 49152, 576, 1536, 9, 3),
+    "Mistral-7B-v0.1": _decoder("mistral", 32000, 4096, 14336, 32, 8, sliding_window=4096),
+    "Qwen2.5-7B": _decoder("qwen2", 152064, 3584, 18944, 28, 4),
+    "Qwen3-0.6B": _decoder("qwen3", 151936, 1024, 3072, 16, 8, head_dim=128),
+    "Qwen3-30B-A3B": _decoder("qwen3_moe", 151936, 2048, 6144, 32, 4, head_dim=128)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "Qwen3-Next-80B-A3B": QWEN3_NEXT_80B,
+    "Qwen3.5-4B": QWEN3_5_4B,
+    "Qwen3.5-35B-A3B": QWEN3_5_35B,
+    "gemma-3-4b": _decoder("gemma3_text", 262208, 2560, 10240, 8, 4, head_dim=256, sliding_window=1024),
+    "gemma-3-27b": GEMMA3_27B,
+    "granite-3.1-8b": _decoder("granite", 49155, 4096, 12800, 32, 8),
+    "granite-3.1-3b-a800m": _decoder("granitemoe", 49155, 1536, 512, 24, 8)
+    | {"num_local_experts": 40, "num_experts_per_tok": 8},
+    "DeepSeek-V2-Lite": _decoder("deepseek_v2", 102400, 2048, 10944, 16, 16, first_k_dense_replace=1)
+    | {"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408},
+    "DeepSeek-V3.1": DEEPSEEK_V3_1,
+}

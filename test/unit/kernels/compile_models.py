@@ -1,0 +1,54 @@
+"""Compiles the kernels that published models launch on other GPUs, and prints what each needs as JSON.
+
+An argument is TARGET[:MODELS[:KERNELS]], where the last two are regular expressions:
+
+    python -m unit.kernels.compile_models gfx942 'sm_89:Qwen3.5-4B:_attend_tile|scan_chunks'
+"""
+
+import json
+import re
+import sys
+
+import torch
+
+from baton.parallel.topology import Topology
+from baton_kernel.overlap import set_overlap
+from support.published_shapes import SHAPES
+from unit.kernels.absent_gpu import absent_gpu
+from unit.kernels.meta_model import MetaModel
+
+SPLIT = {"DeepSeek-V3.1": {" at TP 8": Topology(tp=8), " at DP 8": Topology(tp=8, dp=8, ep=8)}}
+MODELS = {
+    name + split + precision: (keys, topology, bool(precision))
+    for name, keys in SHAPES.items()
+    for split, topology in SPLIT.get(name, {"": Topology()}).items()
+    for precision in ("", " in FP8")
+}
+
+
+@torch.inference_mode()
+def compile_models(target, models=".*", kernels=".*"):
+    with absent_gpu(target, merges_sizes=True) as gpu:
+        gpu.only = kernels
+        set_overlap(gpu.limits.has_dependent_launch)
+        first_users = {}
+        for name in (name for name in MODELS if re.fullmatch(models, name)):
+            gpu.tried.clear()
+            MetaModel(*MODELS[name]).serve()
+            first_users = dict.fromkeys(gpu.tried, name) | first_users
+        return [summary(kernel, model, bool(gpu.refusal(kernel))) for kernel, model in first_users.items()]
+
+
+def summary(kernel, model, is_refused):
+    code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+    return {
+        "name": kernel.name,
+        "model": model,
+        "is_refused": is_refused,
+        "shared_bytes": kernel.metadata.shared,
+        "products": sorted(set(re.findall(r"\b(?:(?:wg|tcgen05\.)?mma\.|v_mfma_)[\w.:]+", code))),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps({case: compile_models(*case.split(":")) for case in sys.argv[1:]}))

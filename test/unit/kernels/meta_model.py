@@ -1,0 +1,131 @@
+"""A published model on the meta device, cut to one layer of each kind, and the steps that reach its kernels."""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from baton.layers.attention.base import prepare, upload_sequences
+from baton.layers.attention.latent import LatentBackend
+from baton.layers.attention.triton import TritonAttention, TritonForms
+from baton.layers.batch import Batch, Pages, Runs, States
+from baton.layers.chain import Chain, Separate
+from baton.models.architecture import LayerKind
+from baton.models.base import Blueprint
+from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
+from baton.models.config import read_config
+from baton.models.decoder.model import Decoder
+from baton.models.parameters import Fp8Policy, Parameters
+from baton.parallel.dispatch import Dispatched, NoDispatch, Traffic
+from baton.parallel.topology import Place
+from baton_kernel import load_kernels
+from baton_kernel.fp8 import Fp8
+from baton_kernel.limits import limits_of
+from baton_kernel.project.tiles import tiles_for
+
+META, BF16 = torch.device("meta"), torch.bfloat16
+PAGE_SIZE, CONTEXT_LENGTH, ROWS, DRAFTS = 16, 8192, 256, 3
+ARENA_BYTES = 16 << 30  # ROCm compiles other loads for a tensor of under 2 GiB
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def cut_config(keys):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(keys))
+        config = read_config(Path(folder))
+    moe = config.moe
+    kinds = [(kind, moe is not None and number in moe.layers) for number, kind in enumerate(config.layer_kinds)]
+    kinds = list(dict.fromkeys(kinds))
+    moe = moe and replace(moe, layers=tuple(number for number, (_, is_moe) in enumerate(kinds) if is_moe))
+    return replace(config, layer_kinds=tuple(kind for kind, _ in kinds), moe=moe)
+
+
+class Fp8Dispatch(NoDispatch):
+    """Tokens arrive quantized, as they do from other ranks."""
+
+    def dispatch(self, x, experts, weights, traffic):
+        return Dispatched(load_kernels("triton").quantize_tokens(x, 128), experts, weights, lambda y: y)
+
+
+def run_every_way(chain, x, residual=None):
+    """Stands in for a call of a chain, and also runs each tile that may be chosen for it."""
+    weight = chain.linear.weight
+    for tile in tiles_for(len(x), *weight.shape, weight.block[1] if isinstance(weight, Fp8) else None, limits_of(META)):
+        chain.run(x, residual, tile)
+    return chain.run(x, residual, Separate.PLAIN)
+
+
+class MetaModel:
+    """One rank's share. With `is_fp8`, both its weights and its KV cache are FP8."""
+
+    def __init__(self, keys, topology, is_fp8):
+        self.config, self.place, self.kernels = cut_config(keys), Place(topology), load_kernels("triton")
+        self.types = CacheTypes(BF16, torch.float8_e4m3fn if is_fp8 else BF16, torch.float32)
+        parameters = Parameters(META, BF16, fp8=Fp8Policy(quantizes=is_fp8, kernels=self.kernels))
+        dispatcher = Fp8Dispatch() if is_fp8 and topology.dp > 1 else NoDispatch()
+        self.decoder = Decoder(
+            Blueprint(self.config, parameters, self.kernels, CONTEXT_LENGTH, place=self.place, dispatcher=dispatcher)
+        )
+        block_bytes = cache_layout(self.config, self.place, self.types, PAGE_SIZE).block_bytes
+        self.arena = empty(ARENA_BYTES // block_bytes, block_bytes, dtype=torch.uint8)
+        self.table = empty(ROWS, CONTEXT_LENGTH // PAGE_SIZE, dtype=torch.int32)
+        self.pages, self.backends, self.states = {}, [], {}
+        for number, kind in enumerate(self.config.layer_kinds):
+            if kind is LayerKind.RECURRENT:
+                self.states[number] = self._state()
+            else:
+                self.pages[number] = self._pages(self.config.sliding_window if kind is LayerKind.WINDOW else None)
+
+    def _pages(self, window):
+        shape = attention_shape(self.config, self.place, self.types, window)
+        if shape.latent is None:
+            heads, parts, width = shape.kv_heads, 2, shape.head_dim
+            self.backends.append(TritonAttention(shape, self.table))
+        else:
+            heads, parts, width = 1, 1, shape.latent.rank + shape.latent.rope_dim
+            self.backends.append(LatentBackend(shape, self.table, PAGE_SIZE, TritonForms(shape, self.table)))
+        region = self.arena.view(shape.cache_dtype)[:, : heads * parts * PAGE_SIZE * width]
+        return Pages(len(self.backends) - 1, region.unflatten(1, (heads, parts, PAGE_SIZE, width)).unbind(2))
+
+    def _state(self):
+        delta, shard = self.config.delta, self.place.shard
+        key_heads, value_heads = len(shard.of(delta.key_heads)), len(shard.of(delta.value_heads))
+        channels = 2 * key_heads * delta.key_dim + value_heads * delta.value_dim
+        return States(
+            delta=(self.arena.view(self.types.state), self.table, empty(value_heads, dtype=torch.int32)),
+            conv=(self.arena.view(BF16), self.table, empty(channels, dtype=torch.int32)),
+            tape=(empty(ROWS, channels), empty(ROWS, 2 * value_heads)),
+        )
+
+    def step(self, batch, cached, new, drafts=0):
+        """Each of `batch` sequences adds `new` tokens to those that are `cached`. Returns their logits."""
+        sequences = upload_sequences(META, np.arange(batch), np.full(batch, cached + new), np.full(batch, new), None)
+        tokens, rows = empty(batch * new, dtype=torch.int64), sequences.device_rows
+        if new > 1:
+            runs = Runs(slice(None), rows, empty(batch + 1, dtype=torch.int64), new)
+        else:
+            runs = Runs(slice(None), rows, longest=1 + drafts, tape_slots=rows if drafts else None)
+        attends, slots = [prepare(backend, sequences) for backend in self.backends], [tokens] * len(self.backends)
+        inputs = Batch(tokens, tokens, self.pages, slots, attends, self.states, [runs], Traffic((len(tokens),)))
+        return self.decoder.logits(self.decoder.forward(inputs)[:batch])
+
+    def serve(self):
+        with patch.object(Chain, "__call__", run_every_way):
+            for batch in (1, 16, 32, 256):
+                self.step(batch, 1000, 1)
+            for cached, new in ((4000, 5), (0, 512), (0, 8192)):
+                logits = self.step(1, cached, new)
+            if self.states:
+                self.step(32, 1000, 1, DRAFTS)
+        floats, integers = empty(1, dtype=torch.float32), empty(1, dtype=torch.int64)
+        for truncate in (False, True):
+            self.kernels.sample(logits.float(), floats, integers, floats, floats, integers, integers, truncate)
+        memory = self.arena.view(-1)
+        self.kernels.copy_pieces(memory, memory, empty(4, 3, dtype=torch.int64), self.arena.shape[1])
