@@ -114,7 +114,7 @@ def _race(platform: Platform, shape: _Shape, chains: list[Chain], tokens: int, d
 
 def _ways(platform: Platform, shape: _Shape, tokens: int) -> list[Way]:
     block = shape.fp8_block
-    tiles = tiles_for(tokens, shape.rows, shape.depth, None if block is None else block[1])
+    tiles = tiles_for(tokens, shape.rows, shape.depth, None if block is None else block[1], platform.limits)
     takes_cublas = tokens > MOST_UNQUANTIZED_TOKENS and suits_cublas(shape.rows, shape.depth, block)
     return [*[Separate.CUBLAS_FP8] * (takes_cublas and _has_block_scaled_cublas(platform)), *tiles, Separate.PLAIN]
 
@@ -157,7 +157,7 @@ class _Relay:
     def __init__(self, platform: Platform, dtype: torch.dtype) -> None:
         weights = _noise(platform, dtype, _MOST_TIMED_LAYERS, _RELAY_WIDTH, _RELAY_WIDTH).mul_(_RELAY_WIDTH**-0.5)
         kernels, norm = load_kernels("triton"), RmsNorm(weights.new_ones(_RELAY_WIDTH), 1e-6)
-        tile = tiles_for(1, _RELAY_WIDTH, _RELAY_WIDTH, None)[0]
+        tile = tiles_for(1, _RELAY_WIDTH, _RELAY_WIDTH, None, platform.limits)[0]
         self.weight_bytes = weights.nbytes
         self._chains = [Chain(kernels, norm, Linear(weight), None) for weight in weights]
         # Some links are separate kernels, so that ours come both before and after cuBLAS.
