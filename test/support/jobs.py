@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.stages import JOB, gpus_of
+from support.stages import JOB
 
 
 def pytest_addoption(parser):
@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ[JOB] = config.getoption("--job")
-    if gpus_of(config.getoption("--stage")):
+    if config.getoption("--stage").endswith("-gpu"):
         # Workers that share a temporary folder wait for each other before they time kernels.
         os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=config.getoption("--claims"))
 
@@ -28,7 +28,7 @@ def pytest_runtestloop(session):
     if session.testsfailed or session.config.option.collectonly:
         return None  # pytest's own loop reports these, and runs nothing
     # On a GPU a file's tests share little, and each spends its time compiling, so they are taken one by one.
-    files, is_split = {}, gpus_of(session.config.getoption("--stage"))
+    files, is_split = {}, session.config.getoption("--stage").endswith("-gpu")
     for item in session.items:
         files.setdefault(item.nodeid if is_split else item.nodeid.partition("::")[0], []).append(item)
     folder = session.config.getoption("--claims")

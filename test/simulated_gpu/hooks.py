@@ -1,0 +1,99 @@
+"""What the simulated device must know of Baton. Each hook runs once its module has been imported."""
+
+import ctypes
+import traceback
+
+# The two that docs/architecture.md names: for the last step's accepted drafts, and for its tokens under a grammar.
+_DOCUMENTED_WAITS = {"row_ends", "masks"}
+_LARGEST_INTERPRETED_MEMORY_BYTES = 16 << 20
+
+
+def _without_values(owner, *names, unless=lambda: False):
+    """For work whose results nothing keeps, at sizes that would take the interpreter hours."""
+    from simulated_gpu.streams import without_values
+
+    def wrap(function):
+        return lambda *args: (function if unless() else without_values()(function))(*args)
+
+    for name in names:
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def _compares():
+    from simulated_gpu.state import process
+
+    return process.host.compares
+
+
+def _shorten_the_start(proof):
+    _without_values(proof, "choose_kernel_launch")
+    _without_values(proof.GraphProof, "capture")
+    _without_values(proof, "prove_kernels", "choose_gemms", unless=_compares)
+    _without_values(proof.GraphProof, "passes", unless=_compares)
+
+
+def _launch_only_the_candidates(module):
+    check = module.Selector.check
+
+    def shortened(selector, operation, implementation, call):
+        return check(selector, operation, implementation, call) if _compares() else call.run(implementation.loaded)
+
+    module.Selector.check = shortened
+    _without_values(module.Selector, "_time")
+
+
+def _note_the_end_of_the_warm_up(assembly):
+    from simulated_gpu.state import process
+
+    warm_up = assembly.warm_up
+
+    def noted(*args):
+        warm_up(*args)
+        process.is_warm = True
+
+    assembly.warm_up = noted
+
+
+def _forbid_waits_in_steps(module):
+    from simulated_gpu.state import fault, process, setting, thread
+
+    launch = module.Executor.launch
+
+    def check(what):
+        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+        if what != "Event.synchronize" or not callers & _DOCUMENTED_WAITS:
+            raise fault(f"{what} makes the host wait in a step.")
+
+    def checked(executor, plan):
+        if process.is_warm:
+            process.host.record("steps", len(plan.spans))
+        # Gloo carries a pipeline's hidden states through the host.
+        is_checked = process.is_warm and not (executor.pipe.has_input or executor.pipe.has_output)
+        with setting(thread, "check_wait", check if is_checked else thread.check_wait):
+            return launch(executor, plan)
+
+    module.Executor.launch = checked
+
+
+def _copy_much_by_memmove(module):
+    from simulated_gpu.kernels import shortcuts
+
+    def shortcut(source, destination, copies, **constants):
+        def work():
+            for read_from, write_to, size_bytes in copies.tolist():
+                assert 0 <= read_from <= len(source) - size_bytes and 0 <= write_to <= len(destination) - size_bytes
+                ctypes.memmove(destination.data_ptr() + write_to, source.data_ptr() + read_from, size_bytes)
+
+        return work if max(len(source), len(destination)) > _LARGEST_INTERPRETED_MEMORY_BYTES else None
+
+    shortcuts["_copy_pieces"] = shortcut
+
+
+AFTER_IMPORT = {
+    "baton.engine.assembly": _note_the_end_of_the_warm_up,
+    "baton.executor.executor": _forbid_waits_in_steps,
+    "baton.executor.proof": _shorten_the_start,
+    "baton.executor.warm_up": lambda module: _without_values(module, "warm_up"),
+    "baton.selection.selector": _launch_only_the_candidates,
+    "baton_kernel.copy_pieces.fused": _copy_much_by_memmove,
+}
