@@ -10,6 +10,7 @@ from baton.executor.build import build_executor
 from baton.grammar import Vocabulary
 from baton.models.config import read_config
 from baton.selection.selector import Selector
+from support.replayed_graphs.trusting import TrustingSelector
 
 
 @dataclass
@@ -22,17 +23,6 @@ class Reply:
     @property
     def values(self):
         return [logprob.value for logprob in self.logprobs]
-
-
-class TrustingSelector(Selector):
-    """Takes the first implementation of everything unchecked, since the interpreter is slow."""
-
-    def prove(self, operations, steps):
-        for operation in operations:
-            self.use(operation)
-
-    def has_passed(self, operation, implementation):
-        return True
 
 
 class InlineEngine:

@@ -54,9 +54,9 @@ class AttentionOperations:
 
     def open(self, shape: AttentionShape, table: Tensor, page_size: int, is_draft: bool) -> AttentionBackend:
         prefill, decode = (self._lists[_kind(shape, is_draft), phase] for phase in _PHASES)
-        opened = cache(lambda opener: opener(shape, table, page_size))
         if self._is_on_trial:
-            return _OnTrial(self._selector, prefill, decode, shape, opened)
+            return _OnTrial(self._selector, prefill, decode, shape, lambda opener: opener(shape, table, page_size))
+        opened = cache(lambda opener: opener(shape, table, page_size))
         return _ByPhase(opened(self._selector.choose(prefill)), opened(self._selector.choose(decode)))
 
     @contextmanager
@@ -134,7 +134,7 @@ class _ByPhase:
 
 
 class _OnTrial:
-    """Compares the first layer of each step with the reference."""
+    """Compares the first layer of each step with the reference. Each step has its own back end, and keeps its plan."""
 
     reads_host_lengths = True
 

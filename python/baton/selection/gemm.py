@@ -14,7 +14,7 @@ from torch import Tensor
 
 from baton.layers.chain import MANY_TOKENS, Chain, Separate, Way
 from baton.layers.linear import Linear
-from baton.platforms import Launch, Platform
+from baton.platforms import Launch, Platform, gpu_of
 from baton.selection.compare import FP8_TOLERANCE, ONE_ROUNDING, Call, Work, tolerance_for
 from baton.selection.kernels import size_bytes
 from baton.selection.selector import Implementation, Operation, Race, Selector
@@ -32,6 +32,7 @@ _TIMED_TOKENS = 1, 4, 8, 16, 32, 256, MANY_TOKENS
 _TIMED_BYTES = 256 << 20
 _MOST_TIMED_LAYERS = 16
 _RELAY_WIDTH = 2048
+_RELAY_REPLAYS = 8
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ def choose_overlap(selector: Selector, dtype: torch.dtype) -> None:
 
     def call() -> Call[bool]:
         relay = _Relay(selector.platform, dtype)
-        return Call(relay.result, 0, lambda result: Work(relay.weight_bytes))
+        return Call(relay.replayed, 0, lambda result: Work(relay.weight_bytes))
 
     ways = [Implementation("overlapped", lambda: True), Implementation("serial", lambda: False)]
     selector.race([race := Race(Operation("kernel_launch", ways, str(dtype)), call, launch)])
@@ -162,12 +163,18 @@ class _Relay:
         self._chains = [Chain(kernels, norm, Linear(weight), None) for weight in weights]
         # Some links are separate kernels, so that ours come both before and after cuBLAS.
         self._ways: list[Way] = [tile, tile, tile, Separate.PLAIN]
-        self._x = _noise(platform, dtype, 1, _RELAY_WIDTH)
+        self._x, self._result = _noise(platform, dtype, 2, 1, _RELAY_WIDTH)
+
+    def replayed(self, overlaps: bool) -> Tensor:
+        """Only in a graph do launches follow each other closely enough to overlap."""
+        replay = gpu_of(self._x.device).graph_capture()(partial(self.run, overlaps))
+        results = self._result.new_empty((_RELAY_REPLAYS, _RELAY_WIDTH))
+        for number in range(_RELAY_REPLAYS):
+            replay()
+            results[number] = self._result[0]
+        return results
 
     def run(self, overlaps: bool) -> None:
-        self.result(overlaps)
-
-    def result(self, overlaps: bool) -> Tensor:
         x, residual = self._x.clone(), None
         set_overlap(overlaps)
         try:
@@ -175,7 +182,7 @@ class _Relay:
                 x, residual = chain.run(x, residual, self._ways[number % len(self._ways)])
         finally:
             set_overlap(False)
-        return x
+        self._result.copy_(x)
 
 
 def _noise(platform: Platform, dtype: torch.dtype, *size: int) -> Tensor:

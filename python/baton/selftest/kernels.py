@@ -112,7 +112,8 @@ def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
     with _timer(auditor.platform) as timer:
         for label, checked in sorted(auditor.checked.items()):
             if label not in failed and checked.largest and checked.launch:
-                is_timed = not (auditor.platform.is_gpu and label[1].startswith("torch"))  # no graph can hold those
+                # A GPU times calls in a graph, which can hold neither a reference nor another graph.
+                is_timed = not (auditor.platform.is_gpu and label[1].startswith(("torch", "overlapped")))
                 speed = structs.replace(checked.largest, seconds=timer(checked.launch)) if is_timed else None
                 yield Row(*label, Status.PASS, speed=speed, error=checked.error)
         yield _check_gemm(auditor.platform, built, timer)

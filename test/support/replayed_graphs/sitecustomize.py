@@ -15,6 +15,10 @@ if find_spec("scalar_indices"):  # this file hides the sitecustomize.py beside t
     import_module("scalar_indices").install()
 
 if "baton.engine.rank" in sys.orig_argv:
+    from trusting import TrustingSelector
+
     from baton.engine import assembly
 
-    assembly.build_executor = partial(assembly.build_executor, capture=replay_by_calling)
+    assembly.build_executor = partial(
+        assembly.build_executor, capture=replay_by_calling, selector_type=TrustingSelector
+    )

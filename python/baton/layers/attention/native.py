@@ -1,10 +1,12 @@
 """Attention from torch's own operators: gather sequences of like size into padded batches, and attend to each."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from baton.layers.attention.base import Attend, AttentionShape, Sequences
@@ -35,6 +37,11 @@ class NativeAttention:
         ]
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            # On a GPU this is the reference, so it takes the plain operators. cuDNN would compile for every length.
+            with sdpa_kernel(SDPBackend.MATH) if queries.is_cuda else nullcontext():
+                return attend_batches(queries, keys, values)
+
+        def attend_batches(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             if len(batches) == 1 and batches[0].is_in_order:
                 return batches[0].attend(queries.contiguous(), keys, values)
             output = queries.new_empty(queries.shape)
