@@ -27,7 +27,6 @@ from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.timing import POLL_S, GraphTimer, try_timing
 from baton.selftest.hardware import best_s
 from baton.selftest.report import Hardware, Row, Speed, Status
-from baton_kernel import load_kernels
 
 T = TypeVar("T")
 
@@ -82,10 +81,9 @@ def _with_oracle(operation: Operation[Any]) -> Operation[Any]:
 
 
 def _plain_attention(shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
-    kernels = load_kernels("torch")
     if shape.latent is None:
-        return TritonAttention(shape, table, kernels)
-    return LatentBackend(shape, table, page_size, TritonForms(shape, table, kernels))
+        return TritonAttention(shape, table, "torch")
+    return LatentBackend(shape, table, page_size, TritonForms(shape, table, "torch"))
 
 
 def _label(operation: str, implementation: str) -> tuple[str, str]:
@@ -114,7 +112,8 @@ def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
     with _timer(auditor.platform) as timer:
         for label, checked in sorted(auditor.checked.items()):
             if label not in failed and checked.largest and checked.launch:
-                is_timed = not (auditor.platform.is_gpu and label[1].startswith("torch"))  # no graph can hold those
+                # A GPU times calls in a graph, which can hold neither a reference nor another graph.
+                is_timed = not (auditor.platform.is_gpu and label[1].startswith(("torch", "overlapped")))
                 speed = structs.replace(checked.largest, seconds=timer(checked.launch)) if is_timed else None
                 yield Row(*label, Status.PASS, speed=speed, error=checked.error)
         yield _check_gemm(auditor.platform, built, timer)

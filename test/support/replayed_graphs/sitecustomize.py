@@ -2,6 +2,8 @@
 
 import sys
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 
 
 def replay_by_calling(launch):
@@ -9,7 +11,14 @@ def replay_by_calling(launch):
     return launch
 
 
+if find_spec("scalar_indices"):  # this file hides the sitecustomize.py beside that one
+    import_module("scalar_indices").install()
+
 if "baton.engine.rank" in sys.orig_argv:
+    from trusting import TrustingSelector
+
     from baton.engine import assembly
 
-    assembly.build_executor = partial(assembly.build_executor, capture=replay_by_calling)
+    assembly.build_executor = partial(
+        assembly.build_executor, capture=replay_by_calling, selector_type=TrustingSelector
+    )
