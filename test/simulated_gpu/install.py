@@ -12,7 +12,8 @@ from simulated_gpu.host import Host
 
 @cache
 def install():
-    after_import = {"torch": _simulate_cuda, "triton": _simulate_triton} | hooks.AFTER_IMPORT
+    after_import = {"torch._compile": _spare_dynamo, "torch": _simulate_cuda, "triton": _simulate_triton}
+    after_import |= hooks.AFTER_IMPORT
     for name in [name for name in after_import if name in sys.modules]:  # pytest has loaded a conftest.py that needs it
         after_import[name](sys.modules[name])
     execute, get_code = SourceFileLoader.exec_module, SourceFileLoader.get_code
@@ -25,6 +26,11 @@ def install():
     SourceFileLoader.exec_module = exec_module
     if gpu_only.LOG in os.environ:
         SourceFileLoader.get_code = lambda loader, name: gpu_only.traced(name, loader.path) or get_code(loader, name)
+
+
+def _spare_dynamo(module):
+    """Modes and meta kernels would import torch's compiler only to turn it off, which takes each rank seconds."""
+    module._disable_dynamo = lambda fn=None, recursive=True: fn or (lambda decorated: decorated)
 
 
 def _simulate_cuda(torch):

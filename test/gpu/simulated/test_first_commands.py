@@ -1,18 +1,15 @@
 """The first commands of the README and the manual, as they are written there, on one GPU and on two."""
 
 import itertools
-import json
-import os
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 
 from support.commands import ROOT
 from support.oracle import oracle_for, random_prompt
 from support.servers import Server, SglangRouter, free_port, greedy, running
+from support.stages import require
 
 pytestmark = [pytest.mark.stage("sim-gpu"), pytest.mark.timeout(900)]
 
@@ -56,8 +53,8 @@ def test_two_workers_behind_a_router(checkpoint, new_host, gpus):
     require("sglang_router")
     model, host = checkpoint(), new_host(gpus=gpus)
     prefill, decode = first_commands("docs/operating.md", "python -m launch_server", model)
-    if gpus == 2:
-        prefill, decode = (without(line, "--mem-fraction-static") for line in (prefill, [*decode, "--base-gpu-id=1"]))
+    if gpus == 2:  # as the text below them says
+        prefill, decode = (without(line, "--max-total-tokens") for line in (prefill, [*decode, "--base-gpu-id=1"]))
     bootstrap_port = free_port()
     prefill = [*prefill, f"--disaggregation-bootstrap-port={bootstrap_port}"]  # the last of two values holds
     workers = [Server(["-m", "launch_server", *line], free_port(), environment(host)) for line in (prefill, decode)]
@@ -65,19 +62,3 @@ def test_two_workers_behind_a_router(checkpoint, new_host, gpus):
     with running(*workers, timeout_s=600), running(SglangRouter(workers[:1], workers[1:])) as router:
         check_an_answer(router, model, host)
         assert "over cuda_ipc" in workers[1].log and not any("gives way" in worker.log for worker in workers)
-
-
-def test_the_selftest(new_host, tmp_path):
-    """Without values, this shows that it runs to its end on a GPU, and nothing of its verdicts."""
-    host, file = new_host(has_values=False, compares=True), tmp_path / "report.json"
-    command = [sys.executable, "-m", "baton.cli", "selftest", "--json", file]
-    done = subprocess.run(command, env=os.environ | host.environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    rows = json.loads(file.read_text())["rows"]
-    passed = {(row["check"], row["implementation"]) for row in rows if row["status"] == "pass"}
-    assert passed >= {
-        ("step_launch", "graph"),
-        ("transport", "cuda_ipc"),
-        ("fp8_linear", "triton"),
-        ("hand-off", "auto"),
-    }

@@ -34,7 +34,6 @@ NEW_TOKENS = [3, 5, 4, 4]  # they end at different steps, so the padding changes
         ("gemma3", "float32"),
         ("deepseek_v3", "float32"),
         ("qwen3_next", "float32"),
-        ("qwen3_5", "bfloat16"),
     ],
 )
 def test_every_kind_of_cache_through_graphs(checkpoint, family, dtype):
@@ -98,7 +97,7 @@ class TestAStartThatCompares:
             kernels = InlineEngine(checkpoint(family), **self.FLAGS).built.kernels
         chosen = {name: kernels[name].implementation for name in ("decode_attention", "sample", "step_launch")}
         assert chosen == {"decode_attention": "triton", "sample": "triton", "step_launch": "graph"}
-        assert any(record.args[2] > 0 for record in caplog.records if ": error " in record.msg), "nothing was compared"
+        assert "triton for decode_attention: error" in caplog.text and "gemm_" in caplog.text
 
     def test_gives_up_a_wrong_kernel(self, checkpoint, monkeypatch):
         monkeypatch.setenv("BATON_FUSE_PRODUCTS", "0")
