@@ -11,6 +11,8 @@ from common.output import Json
 SMALL, LARGE = STANDARD_SHAPES = "qwen3-0.6b", "llama-3.1-8b"
 _HANDOFF_PAGES = 512  # of 8,192 tokens
 _SERVING = "test/gpu/test_serving.py"
+# The other folders of test/unit have no GPU tests, and import clients that a bare host lacks.
+_UNITS = "test/unit/kernels", "test/unit/attention"
 _FLASHINFER, _NIXL = "(flashinfer or fa3)", "Nixl"
 _MOST_JOBS = 12
 
@@ -70,7 +72,7 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
         "selftest": Part(["-m", "baton.cli", "selftest", f"--device={device}", "--json"]),
         "tests-serving": tests(_SERVING, "-k", f"not {_FLASHINFER}"),
         **{shape: on_shape("offline", shape, "standard", least_s=100) for shape in (LARGE, SMALL)},
-        "tests-kernels": tests("test/unit", "test/gpu/test_kernels.py", "-k", f"not {_FLASHINFER}"),
+        "tests-kernels": tests(*_UNITS, "test/gpu/test_kernels.py", "-k", f"not {_FLASHINFER}"),
         "transfer": benchmark("transfer", f"--device={device}", f"--pages={pages}", "--backends", backend, least_s=20),
         "handoff": on_shape("disaggregation", LARGE, "handoff"),
         "tests-others": tests("test/gpu/test_transports.py", "test/gpu/test_ranks.py", "-k", f"not {_NIXL}"),
@@ -87,5 +89,5 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
         # FlashInfer takes minutes to build its kernels, and later starts then take them by default.
         "deepseek-attention": benchmark("deepseek", *size, "--parts", "attention", least_s=120),
         "prepare": on_shape("offline", SMALL, "prepare", least_s=240),  # both shapes take the same attention kernels
-        "tests-flashinfer": tests("test/unit", _SERVING, "-k", _FLASHINFER, needs=["flashinfer"]),
+        "tests-flashinfer": tests(*_UNITS, _SERVING, "-k", _FLASHINFER, needs=["flashinfer"]),
     }

@@ -1,5 +1,6 @@
 """`benchmark/suite.py --tiny` runs, and what its parts count is right. How long anything takes is not tested."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -55,6 +56,19 @@ def test_the_suite_gathers_parts_and_a_peer_over_several_runs(suite, tmp_path):
     for row in (delta_net := parts["delta-net"])["decode"]:  # the state, once read and once written
         moved_bytes = row["share_of_copy"] * delta_net["copy_gb_per_s"] * row["baton_us"] * 1e3
         assert moved_bytes == pytest.approx(2 * row["batch"] * 2 * 16 * 16 * 4)
+
+
+def test_the_parts_hold_the_whole_stage_but_for_the_sanitizer(monkeypatch):
+    def collected(*arguments):
+        command = [sys.executable, "-m", "pytest", *arguments, "--collect-only", "--verbosity=-1"]
+        lines = subprocess.run(command, cwd=SUITE.parents[1], capture_output=True, text=True, check=True).stdout
+        return [line for line in lines.splitlines() if line.startswith("test/") and "::" in line]
+
+    monkeypatch.syspath_prepend(SUITE.parent)
+    parts = importlib.import_module("suite_parts.parts").all_parts(is_tiny=False)
+    commands = [part.arguments[1:] for name, part in parts.items() if name.startswith("tests-")]
+    held = [test for words in commands for test in collected(*(w for w in words if not w.startswith("--jobs")))]
+    assert sorted(held) == sorted(test for test in collected("--stage=1-gpu") if "sanitizer" not in test) != []
 
 
 @pytest.mark.timeout(900)
