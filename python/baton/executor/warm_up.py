@@ -64,6 +64,7 @@ def run_eagerly(executor: Executor, config: CoreConfig, batches: Iterable[Batch]
     with _without_graphs(executor):
         for batch in batches:
             run_batch(executor, config, batch)
+    executor.pipe.flush()
 
 
 def run_batch(

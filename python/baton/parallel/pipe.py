@@ -34,3 +34,8 @@ class Pipe:
         self._sending.append((dist.isend(sent, group=self._downstream, group_dst=1), sent))
         if len(self._sending) > self._most_in_flight:
             self._sending.popleft()[0].wait()  # its plan has been retired, so it has arrived
+
+    def flush(self) -> None:
+        """Before the pipe is dropped: gloo abandons a send whose handle has gone, and its receiver waits for good."""
+        while self._sending:
+            self._sending.popleft()[0].wait()
