@@ -32,7 +32,7 @@ _PACKAGES = {
     "nixl-cu12": "nixl-cuda12",
     "amd-mori": "mori",
 }
-_RELEVANT_VARIABLE = re.compile(r"(BATON|SGLANG|CUDA|NCCL|GLOO|NVSHMEM|UCX|MC|MORI|TRITON|PYTORCH|OMP)_|HOST_IP$")
+_RELEVANT_VARIABLE = re.compile(r"(BATON|SGLANG|CUDA|HIP|NCCL|RCCL|GLOO|NVSHMEM|UCX|MC|MORI|TRITON|PYTORCH|OMP)_|HOST_IP$")
 _SECRET_VARIABLE = re.compile(r"KEY|SECRET|PASSWORD|TOKEN(?!S)")
 
 
@@ -67,8 +67,11 @@ def _host() -> Rows:
 
 
 def _gpus() -> Rows:
+    if shutil.which("rocm-smi") is not None:
+        yield "rocm-smi", _output("rocm-smi", "--showproductname", "--showdriverversion", "--showmeminfo", "vram")
+        return
     if shutil.which("nvidia-smi") is None:
-        yield "driver", "none found: nvidia-smi is not on PATH"
+        yield "driver", "none found: neither nvidia-smi nor rocm-smi is on PATH"
         return
     columns = "index,name,memory.used,memory.total,compute_cap,pci.bus_id,driver_version"
     yield "nvidia-smi", _output("nvidia-smi", f"--query-gpu={columns}", "--format=csv")

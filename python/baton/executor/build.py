@@ -157,11 +157,10 @@ def _with_graphs(
     if capture is not None and not args.disable_cuda_graph and not args.is_embedding:
         chosen = {operation: choice.implementation for operation, choice in selector.choices().items()}
         proof = GraphProof(selector, capture, f"{shapes} {chosen} {args.mode}")
-        parts = replace(
-            plain, graphs=plan_graphs(args, blueprint, plain.config, proof.capture, selector.graph_breakers())
-        )
-        if parts.graphs.recorder is not None and proof.holds():
-            executor = models.executor(parts, vocabulary)
+        graphs = plan_graphs(args, blueprint, plain.config, proof.capture, selector.graph_breakers())
+        # Another pipeline stage may have other operations.
+        if selector.on_every_rank(graphs.recorder is not None) and proof.holds():
+            executor = models.executor(parts := replace(plain, graphs=graphs), vocabulary)
             if proof.passes(executor, plain.config, blueprint.parameters.dtype):
                 return parts, executor
     return plain, models.executor(plain, vocabulary)

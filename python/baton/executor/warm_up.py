@@ -64,7 +64,6 @@ def run_eagerly(executor: Executor, config: CoreConfig, batches: Iterable[Batch]
     with _without_graphs(executor):
         for batch in batches:
             run_batch(executor, config, batch)
-    executor.pipe.flush()
 
 
 def run_batch(
@@ -84,6 +83,7 @@ def run_batch(
         spans = [span for span in plan.spans if span.samples]
         drafts = ((0,) * plan.proposes,) * len(spans)
         core.handle(StepResult([(0,) * (1 + min(1, span.drafts)) for span in spans], [()] * len(spans), (), drafts))
+    executor.pipe.flush()
 
 
 @contextmanager
