@@ -18,6 +18,7 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 from common.arguments import new_parser
 from common.output import Json, print_table, write_json
 from common.peer import read_peer
@@ -74,12 +75,14 @@ def open_results(options: argparse.Namespace) -> Json:
 
 
 def still_to_run(parts: dict[str, Part], records: Json) -> list[str]:
-    installed = (name for name, part in parts.items() if not part.needs or any(map(find_spec, part.needs)))
-    return [name for name in installed if name not in records or records[name]["status"] == "unfinished"]
+    """One that was cut off comes after those never tried, or one that hangs would take every budget."""
+    installed = [name for name, part in parts.items() if not part.needs or any(map(find_spec, part.needs))]
+    unfinished = [name for name, record in records.items() if name in installed and record["status"] == "unfinished"]
+    return [name for name in installed if name not in records] + unfinished
 
 
 def main() -> int:
-    began_s, options = time.monotonic(), parse_arguments()
+    began_s, options = psutil.Process().create_time(), parse_arguments()  # bare_host.sh's work counts too
     peers = {shape: read_peer(path) for shape, path in options.peer}
     results, parts = open_results(options), all_parts(options.tiny)
     results["peers"] |= peers
@@ -91,11 +94,11 @@ def main() -> int:
     save()
     ran = []
     for name in still_to_run(parts, results["parts"]) if options.parts is None else options.parts:
-        left_s = options.budget - _ENDING_S - (time.monotonic() - began_s)
+        left_s = options.budget - _ENDING_S - (time.time() - began_s)
         if left_s < (1 if options.tiny else parts[name].least_s):
             continue
         print(f"\n===== {name} =====", flush=True)
-        record = results["parts"].get(name)
+        record = results["parts"].pop(name, None)  # so that it goes to the end
         earlier = record["results"] if record and record["status"] == "unfinished" else None
         results["parts"][name] = run_part(parts[name], options.timeout, left_s, earlier)
         ran.append(results["parts"][name]["status"])

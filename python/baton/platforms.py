@@ -7,7 +7,7 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from platform import machine
@@ -183,9 +183,18 @@ class GraphCapture:
             try:
                 launch()
             finally:
-                graph.capture_end()  # or the thread could never use the device again
+                self._end(graph)  # or the thread could never use the device again
         self._graphs.add(graph)
         return graph.replay
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # Torch 2.11's allocator would take the capture to be still going on, and never release memory again.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            raise
 
 
 @cache

@@ -84,6 +84,18 @@ def reads_whole_pages(kernel):
     return wrong
 
 
+def reads_few_pages(kernel):
+    def wrong(q, keys, values, table, rows, lengths, *others):
+        return kernel(q, keys, values, table, rows, lengths.clamp(max=4 * keys.shape[2]), *others)
+
+    return wrong
+
+
+def in_batches(fault):
+    """Only from the size at which FlashInfer takes over."""
+    return lambda kernel: lambda q, *others: (fault(kernel) if len(q) >= 9 else kernel)(q, *others)
+
+
 def wrong_from(tokens):
     """As if only its tile for many tokens were."""
     return lambda kernel: lambda x, *others: (wrong_result(kernel) if len(x) >= tokens else kernel)(x, *others)

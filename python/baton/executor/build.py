@@ -117,12 +117,12 @@ def build_executor(
         blueprint = replace(blueprint, taps=draft.config.taps)
     layout = cache_layout(config, place, types, args.page_size, draft.field if draft else None)
 
-    selector, shapes = selector_type(platform, mesh.world, _tuning_seconds()), _shapes(args, blueprint, types, draft)
+    choose_kernel_launch(selector := selector_type(platform, mesh.world, _tuning_seconds()), dtype)
+    shapes = f"{_shapes(args, blueprint, types, draft)} {_chosen(selector)}"
     layers = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
     has_triton = _runs_triton(args, platform)
     attention = AttentionOperations(selector, args.attention_backend, layers, shapes, has_triton)
     kernels = KernelOperations(selector, blueprint.kernels, dtype, shapes, has_triton)
-    choose_kernel_launch(selector, dtype)
     with keeping_busy(platform):
         target, drafting = load_model(blueprint, None if is_dummy else folder), None
         if draft is not None and place.is_last_stage:
@@ -131,7 +131,7 @@ def build_executor(
     core_config = _core_config(args, blueprint, layout, mesh)
     core_config = replace(core_config, drafting=drafting_rules(args, draft, layout, core_config))
 
-    small = trial_config(core_config, layout)
+    small = trial_config(core_config, layout, mesh.world, platform.device)
     prove_kernels(selector, kernels, attention, small, lambda: models.executor(models.parts(small, is_poisoned=True)))
     choose_gemms(selector, blueprint)
     platform.release_cached_memory()  # or the arena would not find its room in one piece
@@ -155,13 +155,13 @@ def _with_graphs(
     if capture is None and collective_backend(args, platform) == "nccl":
         capture = gpu_of(platform.device).graph_capture()
     if capture is not None and not args.disable_cuda_graph and not args.is_embedding:
-        chosen = {operation: choice.implementation for operation, choice in selector.choices().items()}
-        proof = GraphProof(selector, capture, f"{shapes} {chosen} {args.mode}")
+        limits = args.mode, args.cuda_graph_max_bs, args.cuda_graph_max_prefill_tokens
+        proof = GraphProof(selector, capture, f"{shapes} {_chosen(selector)} {limits}")
         graphs = plan_graphs(args, blueprint, plain.config, proof.capture, selector.graph_breakers())
         # Another pipeline stage may have other operations.
         if selector.on_every_rank(graphs.recorder is not None) and proof.holds():
             executor = models.executor(parts := replace(plain, graphs=graphs), vocabulary)
-            if proof.passes(executor, plain.config, blueprint.parameters.dtype):
+            if proof.passes(executor, plain.config, blueprint.parameters.dtype, models.mesh.world.size):
                 return parts, executor
     return plain, models.executor(plain, vocabulary)
 
@@ -170,6 +170,10 @@ def _shapes(args: ServerArgs, blueprint: Blueprint, types: CacheTypes, draft: Dr
     """All that decides which calls a rank's steps make."""
     flags = [getattr(args, name) for name in _SHAPING_FLAGS]
     return repr((blueprint.config, blueprint.place, types, draft and draft.config, args.most_drafts, flags))
+
+
+def _chosen(selector: Selector) -> dict[str, str]:
+    return {operation: choice.implementation for operation, choice in selector.choices().items()}
 
 
 def _runs_triton(args: ServerArgs, platform: Platform) -> bool:

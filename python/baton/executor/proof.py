@@ -17,6 +17,7 @@ from baton.core.plan import Plan, StepResult
 from baton.executor.executor import Executor
 from baton.executor.warm_up import Request, every_size, run_batch, run_eagerly
 from baton.models.base import Blueprint
+from baton.parallel.group import Group
 from baton.platforms import Capture, Launch
 from baton.selection.attention import AttentionOperations
 from baton.selection.compare import MANY_ROUNDINGS, Mismatch, assert_close, tolerance_for
@@ -28,11 +29,13 @@ logger = logging.getLogger(__name__)
 
 _LONGEST_CHUNK_TOKENS = 4096  # reaches the experts' largest tiles, and keeps the references' temporaries small
 _BEYOND_A_CHUNK = 4  # the longest request's second chunk, and its reply
+_SPARE_BYTES = 1 << 30  # at least so much is kept for graphs and workspaces, which do not exist yet
 _SHORT_REQUEST_TOKENS = 16
 # More than FlashInfer leaves to Triton, and no graph's size, so that there is padding.
 _BATCH = 11
-_DRAWN = SamplingParams(2, top_k=50, top_p=0.9)
-_ROUTED_OTHERWISE = 0.25  # if sums are in another order in a graph, some tokens may go to other experts
+_DRAWN = SamplingParams(4, top_k=50, top_p=0.9)
+# In a graph NCCL may add in another order. Deep models amplify that, and some tokens go to other experts.
+_TOLERANCE_OF_RANKS, _ROUTED_OTHERWISE = 0.25, 0.25
 
 _Step = tuple[list[Tensor], StepResult]  # what the target's graph left, if it ran
 
@@ -65,11 +68,13 @@ def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
     return True
 
 
-def trial_config(config: CoreConfig, layout: Layout) -> CoreConfig:
-    """For a small pool, of which copies can be kept and compared."""
-    longest = min(config.context_length, config.chunk_tokens + _BEYOND_A_CHUNK, _LONGEST_CHUNK_TOKENS + _BEYOND_A_CHUNK)
-    blocks = layout.blocks_for(longest) + (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
-    blocks = min(blocks, config.capacity_blocks)
+def trial_config(config: CoreConfig, layout: Layout, ranks: Group, device: torch.device) -> CoreConfig:
+    """For a pool that holds one long chunk, and of which a copy fits where the real one will be."""
+    longest = min(config.context_length, min(config.chunk_tokens, _LONGEST_CHUNK_TOKENS) + _BEYOND_A_CHUNK)
+    wanted = len(layout.pages(0, longest)) * layout.page_blocks  # a chunk needs even a window's pages all at once
+    wanted += (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
+    room = max(config.capacity_blocks // 2, _SPARE_BYTES // layout.block_bytes)
+    blocks = ranks.least(min(wanted, room, config.capacity_blocks), device)
     longest = layout.longest_request(blocks, longest)
     chunk_tokens = max(1, longest - _BEYOND_A_CHUNK)
     return replace(config, capacity_blocks=blocks, context_length=longest, chunk_tokens=chunk_tokens, headroom_tokens=0)
@@ -89,7 +94,7 @@ def prove_kernels(
         logger.info("Compiling kernels, and comparing them with torch's results; later starts skip this")
         kernels.put_on_trial()
         with attention.on_trial():
-            run_eagerly(trial_executor(), config, every_size(config.chunk_tokens))
+            run_eagerly(trial_executor(), config, every_size(config.chunk_tokens), wipes=True)
         logger.debug("The comparison took %.1f s", time.monotonic() - started_s)
 
     with keeping_busy(selector.platform):
@@ -99,14 +104,14 @@ def prove_kernels(
 
 
 class GraphProof:
-    """Captures graphs, and can run what each holds eagerly too."""
+    """Captures graphs, and until they have passed, can launch what each holds eagerly too."""
 
     def __init__(self, selector: Selector, capture: Capture, shapes: str) -> None:
         self._selector = selector
         self._capture = capture
         self._graphs, eager = Implementation("graph", lambda: True), Implementation("eager", lambda: False)
         self._operation = Operation("step_launch", [self._graphs, eager], shapes)
-        self._replays = True
+        self._replays, self._is_over = True, False
 
     def holds(self) -> bool:
         """Whether no rank has found graphs wrong so far."""
@@ -116,6 +121,8 @@ class GraphProof:
 
     def capture(self, launch: Launch) -> Launch:
         """After a failure it still runs each launch once, as the other ranks' collectives expect."""
+        if self._is_over:  # memory was lent, and has come back
+            return self._capture(launch)
         replay = launch
         if self._selector.choose(self._operation):
             with self._selector.attempt(self._operation, self._graphs):
@@ -124,7 +131,8 @@ class GraphProof:
             launch()
         return lambda: replay() if self._replays else launch()
 
-    def passes(self, executor: Executor, config: CoreConfig, dtype: torch.dtype) -> bool:
+    def passes(self, executor: Executor, config: CoreConfig, dtype: torch.dtype, ranks: int) -> bool:
+        self._is_over = True
         if not self.holds():
             return False
         if self._selector.on_every_rank(self._selector.has_passed(self._operation, self._graphs)):
@@ -134,7 +142,7 @@ class GraphProof:
         eager = self._steps(executor, config)
         self._replays = True
         with self._selector.attempt(self._operation, self._graphs):
-            _compare(replayed, eager, tolerance_for(dtype, MANY_ROUNDINGS))
+            _compare(replayed, eager, _TOLERANCE_OF_RANKS if ranks > 1 else tolerance_for(dtype, MANY_ROUNDINGS))
             self._selector.accept(self._operation, self._graphs)
         return self.holds()
 
@@ -155,9 +163,13 @@ class GraphProof:
 
 def _compare(replayed: list[_Step], eager: list[_Step], tolerance: float) -> None:
     for (outputs, result), (expected, expected_result) in zip(replayed, eager, strict=True):
-        pairs = zip(outputs, expected, strict=True)
-        error = max((assert_close(*pair, tolerance, _ROUTED_OTHERWISE) for pair in pairs), default=0)
+        for actual, wanted in zip(outputs, expected, strict=True):
+            assert_close(actual, wanted, tolerance, int(_ROUTED_OTHERWISE * len(wanted)))
         if result.tokens != expected_result.tokens:
-            if not error and all(map(torch.equal, outputs, expected)):
-                raise Mismatch("it draws other tokens from the same logits than an eager step does")
+            if outputs and all(map(torch.equal, outputs, expected)):
+                raise Mismatch("it draws other tokens from the same hidden states than an eager step does")
             return  # a near-tie, after which the contexts differ
+        if differing := sum(map(operator.ne, result.drafts, expected_result.drafts)):
+            if differing > max(1, len(result.drafts) / 2):
+                raise Mismatch("most of its drafts differ from those of an eager step")
+            return

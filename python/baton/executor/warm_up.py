@@ -18,7 +18,7 @@ from baton.selection.timing import keeping_busy
 
 _FIRST_PROMPT_TOKENS = 40
 _FEW_TOKENS = 2, 7, 13, 29  # one for each range of tokens that has GEMM tiles of its own
-_BATCH = 32
+_BATCH, _LONG_IN_BATCH = 32, (301, 70, 17)
 _GREEDY, _PLAIN = SamplingParams(1, temperature=0), SamplingParams(4)
 _FILTERED = SamplingParams(4, top_k=50, top_p=0.9, min_p=0.01, top_logprobs=1, repetition_penalty=1.1)
 
@@ -47,8 +47,9 @@ def every_size(longest: int) -> list[Batch]:
     lengths = [_FIRST_PROMPT_TOKENS]
     while lengths[-1] < longest:
         lengths.append(min(4 * lengths[-1], longest))
-    # Its requests end in halves, so that every size of batch decodes. The last one's prompt joins running streams.
-    shrinking = [Request(1 + i % 3, replace(_PLAIN, max_new_tokens=7 - i.bit_length())) for i in range(_BATCH)]
+    # Its requests end in halves, so that every size of batch decodes. Those of one token make its first step mixed.
+    prompts = (*_LONG_IN_BATCH, *(1 + i % 3 for i in range(_BATCH - len(_LONG_IN_BATCH))))
+    shrinking = [Request(n, replace(_PLAIN, max_new_tokens=7 - i.bit_length())) for i, n in enumerate(prompts)]
     return [
         *_LEAST,
         *([Request(tokens, _GREEDY)] for tokens in (*_FEW_TOKENS, *lengths[1:-1])),
@@ -58,11 +59,13 @@ def every_size(longest: int) -> list[Batch]:
 
 
 @torch.inference_mode()
-def run_eagerly(executor: Executor, config: CoreConfig, batches: Iterable[Batch]) -> None:
+def run_eagerly(executor: Executor, config: CoreConfig, batches: Iterable[Batch], wipes: bool = False) -> None:
     """A step that replayed a graph would leave the kernels of those that cannot uncompiled."""
     executor.arena.copy_blocks(((HOLE, FIRST_BLOCK),))  # with pages of one token, no step does
     with _without_graphs(executor):
         for batch in batches:
+            if wipes:
+                executor.arena.wipe()
             run_batch(executor, config, batch)
 
 

@@ -15,6 +15,7 @@ from baton.layers.attention import backends
 from baton.layers.attention.base import Attend, AttentionBackend, AttentionShape, Sequences
 from baton.selection.compare import MANY_ROUNDINGS, Call, Work, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
+from baton.selection.verdicts import Verdicts
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class AttentionOperations:
         self._full = next((shape for shape in layers if _kind(shape, is_draft=False) == _FULL), None)
         self._named = self._usable(named)
         self._is_on_trial = False
+        self._builds = Verdicts("flashinfer")  # they outlast a new driver or Baton
         self._built = [name for name in _FLASHINFER["prefill"] if selector.on_every_rank(self._is_built(name))]
         self._lists = {(kind, phase): self._operation(kind, phase, shapes) for kind in _KINDS for phase in _PHASES}
         self._main_kind = _FULL if self._full else _kind(layers[0], is_draft=False)
@@ -68,7 +70,7 @@ class AttentionOperations:
         self._is_on_trial = False
         if self._named in _FLASHINFER["prefill"] and (libraries := backends.flashinfer_libraries()):
             for name in {self._named, "flashinfer"}:
-                self._selector.verdicts.put(self._libraries_question(name), libraries)
+                self._builds.put(self._libraries_question(name), libraries)
 
     def _usable(self, named: str | None) -> str | None:
         if named is None:
@@ -97,18 +99,20 @@ class AttentionOperations:
             for name in dict.fromkeys([*names, "torch_native"])
         ]
         flag = f"--attention-backend {self._named}" if named else ""
-        return Operation(f"{kind}{phase}_attention", implementations, shapes, flag)
+        # Another install builds its kernels again, and only a trial notes them.
+        install = backends.flashinfer_install() if set(names) & set(vendors) else ""
+        return Operation(f"{kind}{phase}_attention", implementations, f"{shapes} {install}", flag)
 
     def _is_built(self, name: str) -> bool:
         """FlashInfer otherwise runs nvcc for minutes at first use, which a default start must not wait for."""
         if not (self._full and backends.suits(name, self._full)) or backends.obstacle(name, self._selector.platform):
             return False
-        libraries = self._selector.verdicts.get(self._libraries_question(name), list[str])
+        libraries = self._builds.get(self._libraries_question(name), list[str])
         return backends.has_prebuilt_flashinfer() or bool(libraries and all(Path(f).exists() for f in libraries))
 
     def _libraries_question(self, name: str) -> str:
         assert self._full is not None
-        types = self._full.dtype, self._full.cache_dtype, self._full.head_dim
+        types = self._selector.platform.limits.target, self._full.dtype, self._full.cache_dtype, self._full.head_dim
         return f"the libraries that {backends.flashinfer_install()} has built for {name} with {types}"
 
 
@@ -118,6 +122,7 @@ def _kind(shape: AttentionShape, is_draft: bool) -> str:
 
 @cache
 def _opener(name: str) -> Opener:
+    backends.load(name)
     return partial(backends.open_attention, name)
 
 
@@ -155,7 +160,14 @@ class _OnTrial:
         return self._attend(self._prefill, lambda opener: self._opened(opener).prefill(sequences), sequences)
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
-        return self._attend(self._decode, lambda opener: self._opened(opener).decode(sequences), sequences)
+        """A back end may plan in another way for a graph, so both ways are checked."""
+
+        def plan(for_graph: bool, opener: Opener) -> Attend:
+            is_reference = opener is self._decode.reference.loaded
+            return self._opened(opener).decode(sequences, in_graph=for_graph and not is_reference)
+
+        ways = [self._attend(self._decode, partial(plan, for_graph), sequences) for for_graph in (True, False)]
+        return lambda q, keys, values: [attend(q, keys, values) for attend in ways][-1]
 
     def _attend(self, operation: Operation[Opener], plan: Callable[[Opener], Attend], sequences: Sequences) -> Attend:
         planned, step = cache(plan), object()

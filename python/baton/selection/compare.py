@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ ONE_ROUNDING, MANY_ROUNDINGS = 4, 12
 FP8_TOLERANCE = 0.25
 _LEAST_EPSILON = 2.0**-12  # fp32 sums are long, and their order is free
 _ELEMENTS_AT_ONCE = 1 << 24
+_FLAT_ROW_ELEMENTS = 1 << 16
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -55,47 +57,74 @@ class Comparison(Generic[T]):
 
     def __init__(self, call: Call[T]) -> None:
         self._call = call
-        self._before = [tensor.clone() for tensor in call.written]
+        self._writes = [_Writes(tensor) for tensor in call.written]
         self._actual: list[Tensor] = []
 
     def run_candidate(self, candidate: T) -> None:
-        result = self._call.run(candidate)
-        self._actual = [tensor.clone() for tensor in (*self._call.written, *self._call.comparable(result))]
+        self._actual = [tensor.clone() for tensor in self._call.comparable(self._call.run(candidate))]
 
     def run_reference(self, reference: T) -> Any:
         """Undoes the candidate's writes, and leaves the reference's."""
-        for tensor, before in zip(self._call.written, self._before, strict=True):
-            tensor.copy_(before)
+        for writes in self._writes:
+            writes.set_aside()
         return self._call.run(reference)
 
     def error(self, expected_result: Any) -> float:
         """Raises Mismatch if it is over the tolerance."""
         call, worst = self._call, 0.0
-        expected = [*call.written, *call.comparable(expected_result)]
-        for number, (mine, theirs) in enumerate(zip(self._actual, expected, strict=True)):
-            tolerance = max(call.tolerance, FP8_TOLERANCE) if theirs.dtype.itemsize == 1 else call.tolerance
-            if number < len(self._before):
-                mine, theirs = _changes(self._before[number], mine, theirs)
-            worst = max(worst, assert_close(mine, theirs, tolerance, call.tied_share))
+        results = zip(self._actual, call.comparable(expected_result), strict=True)
+        for actual, expected in chain(results, (writes.both() for writes in self._writes)):
+            tolerance = max(call.tolerance, FP8_TOLERANCE) if expected.itemsize == 1 else call.tolerance
+            worst = max(worst, assert_close(actual, expected, tolerance, math.ceil(call.tied_share * len(expected))))
         return worst
 
 
-def assert_close(actual: Tensor, expected: Tensor, tolerance: float, tied_share: float = 0.0) -> float:
+class _Writes:
+    """What happens to one tensor. That may be a whole pool, so it is copied once, and searched a slice at a time."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        rows = tensor if tensor.dim() > 1 else tensor.view(-1, math.gcd(len(tensor), _FLAT_ROW_ELEMENTS))
+        self._dtype = tensor.dtype
+        self._bits = rows.view(_INTEGER_OF_SIZE[tensor.itemsize])  # so that a NaN equals itself
+        self._before = self._bits.clone()
+
+    def set_aside(self) -> None:
+        self._rows = self._changed_rows()
+        self._values = self._bits[self._rows]
+        self._bits[self._rows] = self._before[self._rows]
+
+    def both(self) -> tuple[Tensor, Tensor]:
+        """The rows that either has written, with zeros for all that both left alone: a cache may hold anything."""
+        rows = torch.cat([self._rows, self._changed_rows()]).unique()
+        before, expected = self._before[rows], self._bits[rows]
+        actual = before.index_copy(0, torch.searchsorted(rows, self._rows), self._values)
+        is_kept = (actual == before).logical_and_(expected == before)
+        return actual.masked_fill_(is_kept, 0).view(self._dtype), expected.masked_fill_(is_kept, 0).view(self._dtype)
+
+    def _changed_rows(self) -> Tensor:
+        at_once = max(1, _ELEMENTS_AT_ONCE // math.prod(self._bits.shape[1:]))
+        slices = zip(torch.split(self._bits, at_once), torch.split(self._before, at_once), strict=True)
+        return torch.cat([(now != before).flatten(1).any(1) for now, before in slices]).nonzero()[:, 0]
+
+
+def assert_close(actual: Tensor, expected: Tensor, tolerance: float, tied_rows: int = 0) -> float:
     """Returns the worst row's error, relative to that row or to a typical one, whichever is larger."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise Mismatch(f"it gave {actual.dtype} {list(actual.shape)} for {expected.dtype} {list(expected.shape)}")
-    if not expected.is_floating_point() or not expected.numel():
+    if not expected.numel():
+        return 0.0
+    if not expected.is_floating_point():
         if not torch.equal(actual, expected):
             raise Mismatch("its integers differ from the reference's")
         return 0.0
     width = expected.shape[-1]
     pieces = (torch.split(t.reshape(-1, width), max(1, _ELEMENTS_AT_ONCE // width)) for t in (actual, expected))
     distances, lengths = torch.cat([_row_norms(*pair) for pair in zip(*pieces, strict=True)], dim=1).cpu().double()
-    errors = (distances / lengths.clamp(min=max(float(lengths.mean()), 1e-30))).sort().values
-    kept = errors[: len(errors) - math.ceil(tied_share * len(errors))]
-    if (error := float(kept[-1]) if len(kept) else 0.0) > tolerance:
-        found = "NaN or infinity" if math.isinf(error) else f"a relative error of {error:.2g} (limit: {tolerance:.2g})"
-        raise Mismatch(f"it differs from the reference by {found}")
+    if distances.isinf().any():
+        raise Mismatch("it differs from the reference by NaN or infinity")
+    errors = (distances / lengths.clamp(min=max(float(lengths.mean()), 1e-30))).sort(descending=True).values
+    if (error := float(errors[tied_rows]) if tied_rows < len(errors) else 0.0) > tolerance:
+        raise Mismatch(f"it differs from the reference by a relative error of {error:.2g} (limit: {tolerance:.2g})")
     return error
 
 
@@ -105,14 +134,3 @@ def _row_norms(actual: Tensor, expected: Tensor) -> Tensor:
     is_finite = expected.isfinite()
     difference = (actual - expected).where(is_finite, 0).masked_fill_(actual.isfinite() != is_finite, math.inf)
     return torch.stack([difference.norm(dim=1), expected.where(is_finite, 0).norm(dim=1)])
-
-
-def _changes(before: Tensor, actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows that either has written, with zeros for all that both left alone: a cache may hold anything."""
-    if not before.is_floating_point():
-        return actual, expected
-    old, mine, theirs = (tensor.view(_INTEGER_OF_SIZE[before.itemsize]) for tensor in (before, actual, expected))
-    is_changed = (mine != old).logical_or_(theirs != old)
-    rows = is_changed.any(-1)
-    mine, theirs = (bits[rows].where(is_changed[rows], 0).view(before.dtype) for bits in (mine, theirs))
-    return mine, theirs

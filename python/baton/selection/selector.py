@@ -79,7 +79,7 @@ class Selector:
     def __init__(self, platform: Platform, ranks: Group, tuning_seconds: float) -> None:
         """Every rank must make the same calls of `prove`, `race`, `agree` and `on_every_rank`."""
         self.platform = platform
-        self.verdicts = Verdicts(platform)
+        self.verdicts = Verdicts.of(platform)
         self._ranks = ranks
         self._seconds_left = tuning_seconds
         self._used: dict[Operation[Any], _Findings] = {}
@@ -124,8 +124,8 @@ class Selector:
             for operation in (operation for operation in operations if operation.name in (names or ())):
                 self._load(operation)
             self.agree()
-            is_proven = names is not None and all(self.has_passed(o, self.first(o)) for o in self._used)
-            if self.on_every_rank(is_proven):
+            have_passed = all(self.has_passed(each, self.first(each)) for each in filter(self.uses, operations))
+            if self.on_every_rank(names is not None and have_passed):
                 return
             self._checked.clear()
             on_trial = {operation: self.first(operation) for operation in operations}
@@ -166,6 +166,8 @@ class Selector:
                 )
             except Mismatch as mismatch:
                 self._reject(operation, implementation, str(mismatch), is_lasting=True)
+        del comparison
+        self.platform.release_cached_memory()  # or a library's lasting workspace would be cut from it, and pin it all
         return expected, error
 
     @contextmanager
@@ -201,7 +203,8 @@ class Selector:
         with keeping_busy(self.platform):
             for race in self._undecided(races) if self._seconds_left > 0 else ():
                 for implementation in self._candidates(race.operation)[:-1]:
-                    self.check(race.operation, implementation, race.call())
+                    with self.attempt(race.operation, implementation):  # here even the reference may fail
+                        self.check(race.operation, implementation, race.call())
                     if implementation in self._candidates(race.operation):
                         self.accept(race.operation, implementation)
         deadline_s = time.monotonic() + _LONGEST_WAIT_TO_TIME_S
@@ -260,6 +263,8 @@ class Selector:
         self, operation: Operation[T], implementation: Implementation[T], reason: str, is_lasting: bool
     ) -> None:
         name, reason = implementation.name, _shorten(reason)
+        if self._used[operation].verdicts.get(name):
+            return  # its first fault is the telling one
         if is_lasting:
             self.verdicts.put(_question(operation, name), reason)
         if operation.flag:
@@ -280,7 +285,7 @@ class Selector:
     def _undecided(self, races: Iterable[Race[Any]]) -> list[Race[Any]]:
         for race in races:
             findings = self._used[race.operation]
-            findings.fastest = findings.fastest or self.recall(_question(race.operation, "the fastest"), str)
+            findings.fastest = findings.fastest or self.recall(self._race_question(race.operation), str)
         return [race for race in races if self._used[race.operation].fastest is None]
 
     def _time(self, races: Sequence[Race[Any]]) -> None:
@@ -294,8 +299,11 @@ class Selector:
             logger.debug("%s: %s", operation.name, ", ".join(f"{n} {1e6 * s:.1f} us" for n, s in seconds.items()))
             seconds[operation.reference.name] = _WINNING_SHARE * seconds.get(operation.reference.name, 0)
             self._used[operation].fastest = min(seconds, key=seconds.__getitem__)
-            if len(seconds) == len(operation.implementations):  # or one that failed would never be tried again
-                self.verdicts.put(_question(operation, "the fastest"), self._used[operation].fastest)
+            self.verdicts.put(self._race_question(operation), self._used[operation].fastest)
+
+    def _race_question(self, operation: Operation[Any]) -> str:
+        """It names those that ran, so that one which failed by chance is tried again."""
+        return _question(operation, f"the fastest of {[each.name for each in self._candidates(operation)]}")
 
     def _measure(self, race: Race[Any], timer: GraphTimer) -> dict[str, float]:
         operation, seconds = race.operation, {}

@@ -21,18 +21,20 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PACKAGES = "triton", "pytorch-triton-rocm", "triton-rocm", "flashinfer-python", "flashinfer-jit-cache"
-_SOURCES = Path(baton_kernel.__file__).parent, Path(__file__).parent, Path(__file__).parents[1] / "layers"
+_SOURCES = Path(baton_kernel.__file__).parent, Path(__file__).parents[1]
 
 
 class Verdicts:
-    """Those of one kind of device. They hold until the driver, a library or Baton's kernels change.
+    """Each is a file of its own, since the workers and ranks of a host write at the same time."""
 
-    Each is a file of its own, since the workers and ranks of a host write at the same time.
-    """
-
-    def __init__(self, platform: Platform) -> None:
+    def __init__(self, name: str) -> None:
         root = os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or "~", ".triton", "cache")
-        self.folder = Path(os.path.expanduser(root), "baton", _digest(f"{platform.description} {_software()}"))  # noqa: PTH111
+        self.folder = Path(root, "baton", name).expanduser()
+
+    @staticmethod
+    def of(platform: Platform) -> "Verdicts":
+        """Those of one kind of device. They hold until the driver, a library or Baton changes."""
+        return Verdicts(_digest(f"{platform.description} {_software()}"))
 
     def get(self, question: str, kind: type[T]) -> T | None:
         """None if there is no answer, or its file is damaged."""

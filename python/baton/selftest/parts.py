@@ -18,7 +18,7 @@ from baton.errors import StartupError
 from baton.lifetime import signal_when_parent_dies
 from baton.selftest.report import Hardware, Row, Status
 
-_TIMEOUT_S = 900  # a slow host compiles for minutes
+_TIMEOUT_S = 600  # a slow host compiles for minutes
 _LAST_WORDS_CHARACTERS = 300
 
 

@@ -110,7 +110,7 @@ def test_the_suite_goes_on_with_what_is_unfinished_or_has_not_run(module):
     part = module("suite_parts.parts").Part
     parts = dict.fromkeys(["ok", "failed", "unfinished", "new"], part([])) | {"absent": part([], needs=["no_such"])}
     records = {status: {"status": status} for status in ("ok", "failed", "unfinished")}
-    assert module("suite").still_to_run(parts, records) == ["unfinished", "new"]
+    assert module("suite").still_to_run(parts, records) == ["new", "unfinished"]
 
 
 def test_a_target_without_its_figures_is_unmeasured(module):

@@ -38,7 +38,7 @@ def test_what_is_not_finite_must_be_so_on_both_sides(special):
     assert assert_close(other, other.clone(), 0) == 0
     for pair in ((finite, other), (other, finite)):
         with pytest.raises(Mismatch, match="NaN or infinity"):
-            assert_close(*pair, 0.25)
+            assert_close(*pair, 0.25, tied_rows=10)
 
 
 @pytest.mark.parametrize("actual", [torch.ones(3, 2), torch.ones(2, 3, dtype=torch.float16)])

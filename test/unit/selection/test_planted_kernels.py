@@ -1,5 +1,7 @@
 """A wrong kernel or graph of each kind is found at start-up, and the replies are still transformers'."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -42,6 +44,8 @@ FAULTS = [
 ATTENTION_FAULTS = [
     ("llama", "prefill_attention", wrong_result, {"prefill_attention"}),
     ("llama", "decode_attention", planted.reads_whole_pages, {"decode_attention"}),
+    ("llama", "decode_attention", planted.in_batches(planted.reads_whole_pages), {"decode_attention"}),
+    ("llama", "decode_attention", planted.in_batches(planted.reads_few_pages), {"decode_attention"}),
     ("gemma3", "prefill_attention", planted.reads_whole_pages, {"prefill_attention", "window_prefill_attention"}),
     ("gemma3", "decode_attention", planted.does_not_launch, {"decode_attention", "window_decode_attention"}),
     ("deepseek_v3", "latent_prefill", wrong_write(6), {"mla_prefill_attention"}),
@@ -60,7 +64,7 @@ def start(monkeypatch):
     monkeypatch.setattr("baton.executor.build._runs_triton", lambda args, platform: True)
 
     def start(model, capture=replay_by_calling, **flags):
-        return InlineEngine(model, capture, Selector, chunked_prefill_size=48, cuda_graph_max_bs=16, **flags)
+        return InlineEngine(model, capture, Selector, **{"chunked_prefill_size": 48, "cuda_graph_max_bs": 16} | flags)
 
     return start
 
@@ -134,6 +138,11 @@ def test_a_back_end_that_was_named_stops_the_start(checkpoint, monkeypatch, star
             start(checkpoint(), attention_backend="triton")
 
 
+def test_a_window_model_runs_a_whole_chunk_in_one_step(checkpoint, monkeypatch, start):
+    plant(monkeypatch, gelu_and_mul=planted.wrong_from(tokens=200))
+    assert gave_way(start(checkpoint("gemma3"), chunked_prefill_size=200, max_total_tokens=2048)) == {"gelu_and_mul"}
+
+
 def replays_nothing(launch):
     launch()
     return lambda: None
@@ -156,6 +165,26 @@ def test_wrong_graphs_give_way_to_eager_steps(checkpoint, monkeypatch, start, fa
     assert gave_way(engine) == {"step_launch"} and engine.built.kernels["step_launch"].implementation == "eager"
     engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
     assert not engine.executor.graph_steps
+
+
+def test_graphs_of_one_row_are_checked_and_vouch_for_no_others(checkpoint, monkeypatch, start, verdicts):
+    plant(monkeypatch)
+    assert not gave_way(start(checkpoint(), cuda_graph_max_bs=1))
+    assert gave_way(start(checkpoint(), replays_nothing)) == {"step_launch"}
+    shutil.rmtree(verdicts)
+    assert gave_way(start(checkpoint(), replays_nothing, cuda_graph_max_bs=1)) == {"step_launch"}
+
+
+@pytest.mark.parametrize(("algorithm", "family"), [("eagle", "llama"), ("nextn", "qwen3_5")])
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_drafts_graphs_are_checked(checkpoint, monkeypatch, start, tmp_path, algorithm, family, is_wrong):
+    def capture(launch):
+        is_drafts = getattr(getattr(launch.func, "__self__", None), "_with_logits", True) is False
+        return (replays_nothing if is_wrong and is_drafts else replay_by_calling)(launch)
+
+    plant(monkeypatch)
+    pair = good_pair(algorithm, checkpoint(family), tmp_path)
+    assert gave_way(start(pair.target, capture, **pair.flags)) == ({"step_launch"} if is_wrong else set())
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -66,6 +67,20 @@ def test_only_a_clear_gain_wins(bench, seconds, winner):
 def test_a_wrong_one_is_not_timed_however_fast(bench, caplog):
     assert winners([race(bench, "gemm", wrong="a", a=0.1, b=0.5, plain=1)]) == ["b"]
     assert bench.timed == 2 and "a gives way for gemm" in caplog.text
+
+
+def test_a_race_with_a_wrong_one_is_not_timed_again(bench):
+    assert [winners([race(bench, "gemm", wrong="a", a=0.1, b=0.5, plain=1)]) for _ in range(2)] == [["b"]] * 2
+    assert bench.timed == 2
+
+
+def test_a_race_that_cannot_run_at_all_leaves_the_plain_way(bench, caplog):
+    def broken(way):
+        raise RuntimeError("ptxas has crashed")
+
+    launch = replace(race(bench, "launch", a=0.5, plain=1), call=lambda: Call(broken, 0, Work))
+    assert winners([launch]) == ["plain"]
+    assert caplog.text.count("ptxas has crashed") == 1
 
 
 def test_compiling_is_not_charged_to_the_budget(bench):

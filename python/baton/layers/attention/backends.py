@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,8 +19,18 @@ from baton.layers.attention.native import NativeAttention
 from baton.layers.attention.native_latent import NativeForms
 from baton.layers.attention.triton import TritonAttention, TritonForms
 from baton.platforms import Platform
+from baton_kernel import load_kernel
 
 _NO_BUILDS = "FLASHINFER_DISABLE_JIT"
+
+
+def load(name: str) -> None:
+    """Raises if its library is broken."""
+    if name in ("fa3", "flashinfer"):
+        os.environ["PATH"] = _build_path()
+        import_module("baton.layers.attention.flashinfer")
+    elif name == "triton":
+        load_kernel("decode_attention", "triton")
 
 
 def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
@@ -31,7 +42,7 @@ def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: i
         return NativeAttention(shape, table, page_size)
     if name == "triton":
         return TritonAttention(shape, table)
-    os.environ["PATH"] = _build_path()
+    load(name)
     from baton.layers.attention.flashinfer import FlashInferAttention
 
     return FlashInferAttention(shape, table, page_size, "fa3" if name == "fa3" else "fa2")
@@ -101,4 +112,4 @@ def flashinfer_builds(is_allowed: bool) -> Iterator[None]:
 
 def _build_path() -> str:
     """FlashInfer looks for ninja on PATH, which lacks the virtual environment that has it unless that is activated."""
-    return os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    return os.pathsep.join(dict.fromkeys([*os.get_exec_path(), sysconfig.get_path("scripts")]))
