@@ -13,13 +13,15 @@ from baton.core.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import Plan, StepResult
 from baton.executor.executor import Executor
+from baton.executor.sampler import Sampler
 from baton.platforms import platform_of
 from baton.selection.timing import keeping_busy
 
 _FIRST_PROMPT_TOKENS = 40
-_FEW_TOKENS = 2, 7, 13, 29  # one for each range of tokens that has GEMM tiles of its own
+_FEW_TOKENS = 3, 7, 13, 29  # one for each range of tokens that has GEMM tiles of its own
 _BATCH = 32
 _GREEDY, _PLAIN = SamplingParams(1, temperature=0), SamplingParams(4)
+_SCORED = replace(_GREEDY, score_from=0)  # the head then gets more tokens than a small pool has requests
 _FILTERED = SamplingParams(4, top_k=50, top_p=0.9, min_p=0.01, top_logprobs=1, repetition_penalty=1.1)
 
 
@@ -51,7 +53,8 @@ def every_size(longest: int) -> list[Batch]:
     shrinking = [Request(1 + i % 3, replace(_PLAIN, max_new_tokens=7 - i.bit_length())) for i in range(_BATCH)]
     return [
         *_LEAST,
-        *([Request(tokens, _GREEDY)] for tokens in (*_FEW_TOKENS, *lengths[1:-1])),
+        *([Request(tokens, _SCORED)] for tokens in _FEW_TOKENS),
+        *([Request(tokens, _GREEDY)] for tokens in lengths[1:-1]),
         [Request(lengths[-1] + 2, replace(_GREEDY, max_new_tokens=2))],  # a few tokens after a long context
         [*shrinking, Request(_FIRST_PROMPT_TOKENS, _GREEDY)],
     ]
@@ -74,7 +77,9 @@ def run_batch(
         new_tokens = min(request.params.max_new_tokens, config.context_length - 1)
         length = max(1, min(request.prompt_tokens, config.context_length - new_tokens))
         prompt = [(1009 * id + 7919 * position + position**2) % config.vocab_size for position in range(length)]
-        core.handle(Submit(id, prompt, replace(request.params, max_new_tokens=new_tokens, seed=id), n=request.n))
+        score_from = request.params.score_from if isinstance(executor.sampler, Sampler) else None
+        params = replace(request.params, max_new_tokens=new_tokens, seed=id, score_from=score_from)
+        core.handle(Submit(id, prompt, params, n=request.n))
     while (plan := core.plan()) is not None:
         result = executor.launch(plan)()
         if observe is not None:
@@ -82,7 +87,8 @@ def run_batch(
         # Only the last stage knows the real result.
         spans = [span for span in plan.spans if span.samples]
         drafts = ((0,) * plan.proposes,) * len(spans)
-        core.handle(StepResult([(0,) * (1 + min(1, span.drafts)) for span in spans], [()] * len(spans), (), drafts))
+        tokens = [(0,) * (1 + min(1, span.drafts)) for span in spans]
+        core.handle(StepResult(tokens, [()] * len(spans), (), drafts, scores=((),) * len(plan.scores)))
     executor.pipe.flush()
 
 
