@@ -1,10 +1,15 @@
 """What the simulated device must know of Baton. Each hook runs once its module has been imported."""
 
 import ctypes
+import sys
 import traceback
 
-# The two that docs/architecture.md names: for the last step's accepted drafts, and for its tokens under a grammar.
-_DOCUMENTED_WAITS = {"row_ends", "masks"}
+# The functions in which docs/architecture.md lets a step wait, and on what. None allows any wait.
+_DOCUMENTED_WAITS = {
+    "Executor._note_ends.<locals>.row_ends": "Event.synchronize",
+    "Guides.masks": "Event.synchronize",
+    "AllToAll.dispatch": None,
+}
 _LARGEST_INTERPRETED_MEMORY_BYTES = 16 << 20
 
 
@@ -60,8 +65,8 @@ def _forbid_waits_in_steps(module):
     launch = module.Executor.launch
 
     def check(what):
-        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-        if what != "Event.synchronize" or not callers & _DOCUMENTED_WAITS:
+        callers = {frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe())}
+        if not any(allowed in (what, None) for name, allowed in _DOCUMENTED_WAITS.items() if name in callers):
             raise fault(f"{what} makes the host wait in a step.")
 
     def checked(executor, plan):

@@ -5,14 +5,16 @@ A step that runs out of memory ends its worker.
 """
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from baton.server.checks import MAX_TOP_LOGPROBS
 from simulated_gpu.host import GIB
 from support import published
 from support.checkpoints import build_tokenizer
 from support.oracle import random_prompt
-from support.servers import Gateway, Worker, as_flags, running
+from support.servers import Gateway, Worker, running, wait_until
 
 pytestmark = [pytest.mark.stage("sim-gpu"), pytest.mark.timeout(1200)]
 
@@ -42,7 +44,8 @@ EVERYTHING = {"top_p": 0.9, "presence_penalty": 1.5, "logit_bias": {"5": 1}, "re
 
 
 def case(name, kind, flags=None, **options):
-    return pytest.param(name, kind, flags or {}, id="-".join([name, kind, *as_flags(flags or {})[:2]]), **options)
+    first_flag = [f"{flag}={value}" for flag, value in (flags or {}).items()][:1]
+    return pytest.param(name, kind, flags or {}, id="-".join([name, kind, *first_flag]), **options)
 
 
 def write_model(name, folder):
@@ -71,26 +74,33 @@ def send_steps_of_every_size(server):
         generate(server, lengths, settings)
 
 
-def send_the_largest_step(server, context_length, new_tokens):
+def check_the_largest_step(worker, host):
     """Every row asks for everything, one has the longest history, and the last one's chunks are scored beside them."""
-    others = MOST_RUNNING - 2
-    generate(
-        server,
-        [context_length - new_tokens - 1, *[6] * others, 3 * CHUNK_TOKENS],
-        [EVERYTHING | {"max_new_tokens": new_tokens}] * MOST_RUNNING,
-        return_logprob=True,
-        top_logprobs_num=[256, *[0] * others, 0],
-        logprob_start_len=[-1, *[-1] * others, 0],
-    )
+    others, new_tokens = MOST_RUNNING - 2, 20
+    longest = worker.get("/v1/models").json()["data"][0]["max_model_len"] - new_tokens - 1
+    with ThreadPoolExecutor(1) as pool:
+        assert worker.post("/pause_generation", {}).status_code == 200  # so that none ends before all have come
+        replies = pool.submit(
+            generate,
+            worker,
+            [longest, *[6] * others, 3 * CHUNK_TOKENS],
+            [EVERYTHING | {"max_new_tokens": new_tokens}] * MOST_RUNNING,
+            return_logprob=True,
+            top_logprobs_num=[MAX_TOP_LOGPROBS, *[0] * others, 0],
+            logprob_start_len=[-1, *[-1] * others, 0],
+        )
+        try:
+            wait_until(lambda: replies.done() or worker.load()["num_waiting_reqs"] == MOST_RUNNING, 120, period_s=0.2)
+        finally:
+            worker.post("/continue_generation", {})
+        replies.result()
+    assert MOST_RUNNING in host.take("steps")
+    assert "gives way" not in worker.log
 
 
 def default_worker(model, mode, host, **flags):
     defaults = {"page_size": None, "max_total_tokens": None, "device": None, "load_format": "dummy"}
     return Worker(model, mode, env=host.environment(), **defaults | flags)
-
-
-def context_length_of(worker):
-    return worker.get("/v1/models").json()["data"][0]["max_model_len"]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +117,7 @@ def test_an_ordinary_worker(new_host, tmp_path, name, kind, flags):
     host = new_host(kind=kind, has_values=False, compares=True, absent_weight_bytes=MODELS[name][2] * GIB)
     with running(default_worker(write_model(name, tmp_path), "null", host, **flags), timeout_s=600) as worker:
         send_steps_of_every_size(worker)
-        send_the_largest_step(worker, context_length_of(worker), new_tokens=20)
-        assert MOST_RUNNING in host.take("steps")
-        assert "gives way" not in worker.log
+        check_the_largest_step(worker, host)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +139,4 @@ def test_a_prefill_and_a_decode_worker(new_host, tmp_path, name, kind, flags):
         assert decode.fallbacks() == 0 < decode.metric("baton:handoff_bytes_total") and "over cuda_ipc" in decode.log
         # A worker of either role takes a request that names no peer whole, which is the most that it can be given.
         for worker in workers:
-            send_the_largest_step(worker, context_length_of(worker), new_tokens=20)
-            assert MOST_RUNNING in host.take("steps")
-            assert "gives way" not in worker.log
+            check_the_largest_step(worker, host)
