@@ -1,6 +1,7 @@
 """Proves a rank's fast paths at start-up, by running the model itself: its kernels first, and then its graphs."""
 
 import logging
+import operator
 import os
 import time
 from collections.abc import Callable
