@@ -6,6 +6,7 @@ An argument is TARGET[:MODELS[:KERNELS]], where the last two are regular express
 """
 
 import json
+import os
 import re
 import sys
 
@@ -51,4 +52,5 @@ def summary(kernel, model, is_refused):
 
 
 if __name__ == "__main__":
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # nothing here reads it, and it takes time
     print(json.dumps({case: compile_models(*case.split(":")) for case in sys.argv[1:]}))
