@@ -76,24 +76,27 @@ def send_steps_of_every_size(server):
 
 def check_the_largest_step(worker, host):
     """Every row asks for everything, one has the longest history, and the last one's chunks are scored beside them."""
-    others, new_tokens = MOST_RUNNING - 2, 20
-    longest = worker.get("/v1/models").json()["data"][0]["max_model_len"] - new_tokens - 1
-    with ThreadPoolExecutor(1) as pool:
-        assert worker.post("/pause_generation", {}).status_code == 200  # so that none ends before all have come
-        replies = pool.submit(
-            generate,
-            worker,
-            [longest, *[6] * others, 3 * CHUNK_TOKENS],
-            [EVERYTHING | {"max_new_tokens": new_tokens}] * MOST_RUNNING,
-            return_logprob=True,
-            top_logprobs_num=[MAX_TOP_LOGPROBS, *[0] * others, 0],
-            logprob_start_len=[-1, *[-1] * others, 0],
-        )
+    sampling = EVERYTHING | {"max_new_tokens": 30}
+    longest = worker.get("/v1/models").json()["data"][0]["max_model_len"] - sampling["max_new_tokens"] - 1
+    batches = (
+        ([longest], {"top_logprobs_num": MAX_TOP_LOGPROBS}),
+        ([6] * (MOST_RUNNING - 2), {}),
+        ([3 * CHUNK_TOKENS], {"logprob_start_len": 0}),
+    )
+    # They queue up in this order during a pause, so that none ends before the last has begun.
+    assert worker.post("/pause_generation", {}).status_code == 200
+    with ThreadPoolExecutor(len(batches)) as pool:
+        replies = []
         try:
-            wait_until(lambda: replies.done() or worker.load()["num_waiting_reqs"] == MOST_RUNNING, 120, period_s=0.2)
+            for lengths, fields in batches:
+                waiting = worker.load()["num_waiting_reqs"] + len(lengths)
+                samplings = [sampling] * len(lengths)
+                replies.append(pool.submit(generate, worker, lengths, samplings, return_logprob=True, **fields))
+                wait_until(lambda n=waiting: replies[-1].done() or worker.load()["num_waiting_reqs"] == n, 120)
         finally:
             worker.post("/continue_generation", {})
-        replies.result()
+        for reply in replies:
+            reply.result()
     assert MOST_RUNNING in host.take("steps")
     assert "gives way" not in worker.log
 
