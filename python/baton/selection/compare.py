@@ -95,7 +95,7 @@ class _Writes:
 
     def both(self) -> tuple[Tensor, Tensor]:
         """The rows that either has written, with zeros for all that both left alone: a cache may hold anything."""
-        rows = torch.cat([self._rows, self._changed_rows()]).unique()
+        rows = torch.unique(torch.cat([self._rows, self._changed_rows()]))
         before, expected = self._before[rows], self._bits[rows]
         actual = before.index_copy(0, torch.searchsorted(rows, self._rows), self._values)
         is_kept = (actual == before).logical_and_(expected == before)

@@ -168,7 +168,7 @@ class _Relay:
     def replayed(self, overlaps: bool) -> Tensor:
         """Only in a graph do launches follow each other closely enough to overlap."""
         replay = gpu_of(self._x.device).graph_capture()(partial(self.run, overlaps))
-        results = self._result.new_empty((_RELAY_REPLAYS, _RELAY_WIDTH))
+        results: Tensor = self._result.new_empty((_RELAY_REPLAYS, _RELAY_WIDTH))
         for number in range(_RELAY_REPLAYS):
             replay()
             results[number] = self._result[0]
