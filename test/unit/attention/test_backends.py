@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton.layers.attention.backends import open_attention
+from baton.layers.attention.backends import open_attention, suits
 from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
 from baton.layers.attention.latent import LatentBackend
 from baton.layers.attention.native_latent import NativeForms
@@ -190,7 +190,8 @@ def test_flashinfer_takes_only_what_its_kernel_can_do(target, flashinfer, name, 
     require("triton")
     target = target.pick(target, replace(target, dtype=torch.bfloat16))  # FlashInfer has no fp32
     step = Step(plain_shape(target, 4, 2, 64, fp8, window), [(30, 1), (20, 5)], 16, target.device)
-    backend = open_attention(name, step.shape, step.table, 16)
+    in_16_bits = replace(step.shape, dtype=torch.bfloat16, cache_dtype=FP8 if fp8 else torch.bfloat16)
+    backend = open_attention(name if suits(name, in_16_bits) else "triton", step.shape, step.table, 16)
     assert type(backend).__name__ == expected
     check(target, backend, step)
 

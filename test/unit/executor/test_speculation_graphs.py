@@ -47,4 +47,4 @@ def test_verifying_and_drafting_replay_graphs_and_write_only_pinned_blocks(check
     for key, reply in plain.items():
         assert drafted[key].tokens == reply.tokens and drafted[key].values == pytest.approx(reply.values, abs=2e-4)
     assert engine.core.counters().accepted_drafts >= 4
-    assert algorithm == "NGRAM" or executor.drafter._runner.replays
+    assert algorithm == "NGRAM" or executor.drafter.runner.replays
