@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from baton.layers.linear import Linear
 from baton.platforms import Platform
 from baton.selftest.report import Hardware
 
@@ -19,12 +20,14 @@ def measure(platform: Platform, dtype: torch.dtype, is_quick: bool = False) -> H
     size_bytes, side = (1024 * _MIB, 8192) if platform.is_gpu else (32 * _MIB, 512) if is_quick else (256 * _MIB, 1024)
     source, target = torch.ones(2, size_bytes // 4, dtype=torch.float32, device=device)
     left, right = torch.randn(2, side, side, dtype=dtype, device=device)
+    (packed := Linear(right)).pack()  # on some CPUs oneDNN is twice as fast as torch's own GEMM
     copy_bytes_per_s = 2 * size_bytes / best_s(platform, lambda: target.copy_(source))
+    gemm_s = min(best_s(platform, lambda: left @ right.T), best_s(platform, lambda: packed(left)))
     return Hardware(
         device=platform.description + ("" if platform.is_gpu else f", {torch.get_num_threads()} threads"),
         is_gpu=platform.is_gpu,
         bytes_per_s=max(copy_bytes_per_s, size_bytes / best_s(platform, source.sum)),
-        operations_per_s=2 * side**3 / best_s(platform, lambda: left @ right.T),
+        operations_per_s=2 * side**3 / gemm_s,
     )
 
 
