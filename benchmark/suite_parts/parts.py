@@ -75,7 +75,9 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
         "tests-kernels": tests(*_UNITS, "test/gpu/test_kernels.py", "-k", f"not {_FLASHINFER}"),
         "transfer": benchmark("transfer", f"--device={device}", f"--pages={pages}", "--backends", backend, least_s=20),
         "handoff": on_shape("disaggregation", LARGE, "handoff"),
-        "tests-others": tests("test/gpu/test_transports.py", "test/gpu/test_ranks.py", "-k", f"not {_NIXL}"),
+        "tests-others": tests(
+            *(f"test/gpu/test_{name}.py" for name in ("transports", "ranks", "deepep")), "-k", f"not {_NIXL}"
+        ),
         "start": on_shape("offline", LARGE, "start", least_s=100),
         "gaps": on_shape("offline", SMALL, "gaps"),
         "fp8": on_shape("offline", LARGE, "fp8", least_s=150),

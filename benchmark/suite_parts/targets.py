@@ -129,6 +129,7 @@ _TARGETS = (
     _Target(
         "Time to first token that a hand-off adds: share", "<", 0.1, lambda f: f.of("handoff")["handoff"]["added_share"]
     ),
+    _Target("The selftest: seconds", "<", 300, lambda f: f.of("selftest")["seconds"]),
     _Target("Start with warm caches: time over the peer's", "<=", 0.5, _warm_start),
     _Target("Start with cold caches: seconds", "<", 60, partial(_start_s, "cold")),
 )

@@ -74,6 +74,7 @@ def main(argv: Sequence[str] | None) -> int:
     if options.command == "selftest":
         from baton.selftest.run import selftest
 
+        take_keys(None, None)  # its workers serve nobody else, and must not inherit a key that its client lacks
         return selftest(args, args.model_path != _BUILT_IN_MODELS, options.json)
     # Only now, so that help and mistakes do not wait for the web framework to load.
     from baton.server.serve import run_main

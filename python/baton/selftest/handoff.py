@@ -3,7 +3,7 @@
 import math
 import random
 import statistics
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import aiohttp
 
 from baton.args import ServerArgs, WorkerParser
 from baton.cluster import free_ports, start_cluster
+from baton.flags import public_values
 from baton.models.config import read_config
 from baton.net import http_url
 from baton.selftest.report import Row, Status
@@ -26,7 +27,8 @@ class _Failure(Exception):
 
 async def check_handoff(args: ServerArgs, is_gpu: bool) -> Row:
     args, usual = replace(args, disaggregation_enable_kv_checksum=True), ServerArgs(model_path="none")
-    own = {f.name: value for f in fields(args) if (value := getattr(args, f.name)) != getattr(usual, f.name)}
+    names = public_values(args).keys() - {"host", "port"}  # so no key, and no secret on a command line
+    own = {name: value for name in names if (value := getattr(args, name)) != getattr(usual, name)}
     (port,) = free_ports(1)
     async with (
         serving("127.0.0.1", port, start_cluster(args, WorkerParser().words(own), 1, 1)),

@@ -34,6 +34,7 @@ def results_of_a_gpu(peers):
         "gaps": {"gaps": {"rows": [{"between_launches": 0.02}, {"between_launches": 0.2}], **fa3}},
         "transfer": {"results": [transfer]},
         "handoff": {"handoff": {"added_share": 0.1}},
+        "selftest": {"seconds": 200},
         "start": {"start": {"warm": {"seconds": 10, **fa3}, "cold": {"seconds": 61, **triton}}},
     }
     records = {name: {"status": "ok", "results": results} for name, results in parts.items()}
@@ -47,6 +48,7 @@ def test_every_target_is_judged_in_its_own_direction(module):
     standard = [(1.5, met), (1.5, missed), (1, missed), (1, missed), (1.25, met), (1.25, met)]
     standard += [(1.15, met), (1.15, missed), (1.2, met), (1.2, missed)]
     others = [(1.4, met), (0.9, missed), (1.35, met), (0.5, missed), (0.2, missed), (0.6, missed), (0.1, missed)]
+    others += [(200, met)]
     assert [(row["measured"], row["verdict"]) for row in rows] == [*standard, *others, (0.4, met), (61, missed)]
     assert [row["attention"] for row in rows if row["attention"]] == [
         *["fa3"] * 10,
