@@ -45,3 +45,10 @@ def usual():
 @pytest.fixture(scope="session")
 def varied():
     return compile_with("compile_for_h100", "varied")
+
+
+def pytest_collection_modifyitems(items):
+    """With a cold cache, whichever test comes first waits for a few hundred kernels to compile."""
+    for item in items:
+        if "varied" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.timeout(1200))
