@@ -85,3 +85,4 @@ class StepResult(Struct, frozen=True):
     drafts: tuple[tuple[int, ...], ...] = ()  # if any span proposes
     errors: tuple[str | None, ...] = ()  # if a grammar cannot be followed any further
     scores: tuple[tuple[Logprob, ...], ...] = ()  # one for each of the plan's
+    non_finite: tuple[int, ...] = ()  # the plan's spans, sampling or not, in which the model computed NaN or infinity

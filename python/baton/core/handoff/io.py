@@ -62,6 +62,7 @@ class LinkUp:
     link: str
     incoming: bool = False  # a decode worker dialled us
     shares_draft: bool = False  # the prefill worker has the same draft model as we do
+    is_trusted: bool = True  # if not, its pages serve only the requests that name it
 
 
 @dataclass(frozen=True)
