@@ -41,7 +41,7 @@ def measure(streams: int, steps: int) -> Json:
 
 def _turn(core: DataParallel, in_flight: deque[Step], streams: int) -> list[float]:
     """Like the engine's loop."""
-    answer = msgpack.encode(StepResult([(1,)] * streams, [()] * streams))
+    answer = msgpack.encode(StepResult([(1,)] * streams, [b""] * streams))
     marks = [time.thread_time()]
     core.retire({dp_rank: msgpack.decode(answer, type=StepResult) for dp_rank in in_flight.popleft()})
     marks.append(time.thread_time())

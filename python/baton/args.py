@@ -80,6 +80,10 @@ class ServerArgs(LogArgs):
     max_queued_requests: int = flag(65_536, _MEMORY, "waiting samples beyond which a request gets 503", least=1)
     enable_priority_scheduling: bool = flag(False, _MEMORY, "heed a request's priority; higher goes first")
     schedule_low_priority_values_first: bool = flag(False, _MEMORY, "lower goes first instead")
+    priority_scheduling_preemption_threshold: int = flag(
+        0, _MEMORY, "by how much a waiting request's priority must exceed a running one's to preempt it", least=0
+    )
+    disable_priority_preemption: bool = flag(False, _MEMORY, "a higher priority only goes first in the queue")
     page_size: int = flag(16, _MEMORY, "tokens in a block", least=1, most=4096)
     chunked_prefill_size: int | None = flag(
         None, _MEMORY, "prompt tokens in a step: 8192 on a GPU, 1024 on a CPU; -1 is no limit", least=-1
@@ -165,8 +169,8 @@ class ServerArgs(LogArgs):
     disaggregation_fallback_chunk_size: int | None = flag(
         None, _HANDOFF, "fallback tokens in a step beside streams: 512 on a GPU, 32 on a CPU", least=1
     )
-    disaggregation_max_fallback_tokens: int = flag(
-        262_144, _HANDOFF, "waiting fallback tokens beyond which a request gets 503", least=1
+    disaggregation_max_fallback_tokens: int | None = flag(
+        None, _HANDOFF, "waiting fallback tokens beyond which a request gets 503; by default there is no limit", least=1
     )
     disaggregation_enable_kv_checksum: bool = flag(False, _HANDOFF, "verify every read; either side may ask for it")
     disaggregation_secret: str | None = flag(

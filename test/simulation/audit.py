@@ -2,11 +2,15 @@
 
 from itertools import chain
 
+from baton.core.handoff.protocol import Phase
 from baton.core.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import Load
 from baton.core.plan import Together
+from baton.core.queues import RequestQueue
 from baton.core.request import Stage
 from simulation.scenario import NEVER, SHARED_ROOMS
+
+_LASTING = "free_rows", "totals", "_queues", "_links", "_peers", "_idle", "_revoked"
 
 
 def check_references(rank):
@@ -25,8 +29,14 @@ def check_references(rank):
     assert pool.evictable == len(evictable), "evictable blocks are miscounted"
     everything = list(range(FIRST_BLOCK, len(expected)))
     assert sorted([*pool._free, *evictable, *held]) == everything, "a block that nobody holds cannot be had"
+    assert rank.core.importer.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
     rows = sorted([*scheduler.free_rows, *(request.row for request in scheduler.running)])
     assert rows == list(range(rank.config.max_running)), "rows are not conserved"
+
+
+def _quarantined_blocks(rank):
+    abandoned = (id for id, (owner, _) in rank.core.importer._reads.items() if owner.phase is Phase.CLOSED)
+    return {block for id in abandoned for extent in rank.reads[id].targets for block in extent.blocks}
 
 
 def check_windows(rank):
@@ -81,7 +91,7 @@ def check_no_stream_starves(rank, plan):
     rows, stages = {span.row for span in plan.spans}, rank.config.stages
     counts = stages == 1 or not plan.joins
     left_out = (r for r in rank.core.scheduler.running if r.row not in rows and r.frontier == r.scheduled + 1)
-    runnable = (r for r in left_out if stages == 1 or r.scheduled < len(r.tokens))
+    runnable = (r for r in left_out if stages == 1 or r.scheduled < r.length)
     rank.passed_over = {request: rank.passed_over.get(request, 0) + counts for request in runnable}
     assert max(rank.passed_over.values(), default=0) <= 4 * (stages - 1), "a stream starves"
 
@@ -122,5 +132,6 @@ def _check_empty(rank):
     assert core.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=rank.config.max_running)
     for machine in (core, core.scheduler, core.exporter, core.importer, *core.importer._peers.values()):
         for name, value in vars(machine).items():
-            if isinstance(value, dict | list) and name not in ("free_rows", "_links", "_peers", "_revoked"):
+            if isinstance(value, dict | list | RequestQueue) and name not in _LASTING:
                 assert not value, f"{type(machine).__name__}.{name} is not empty"
+    assert not any(map(any, core.scheduler.totals.values())), "the totals of the queues have drifted"

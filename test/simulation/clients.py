@@ -15,8 +15,9 @@ from simulation.workload import Workload
 class _Stream:
     node: Node
     submit: Submit
+    sample: int
     # What the oracle says.
-    scores: tuple
+    scores: bytes
     reply: list
     reason: FinishReason
     received: int = 0
@@ -24,12 +25,18 @@ class _Stream:
 
     @property
     def tokens(self):
-        return self.submit.prompt + [token for token, _ in self.reply[: self.received]]
+        return self.submit.prompt + self.so_far
 
-    def rest(self, sample):
-        params = replace(self.submit.params, score_from=None) if self.received else self.submit.params
-        resumed = self.submit.resumed_tokens + self.received
-        return replace(self.submit, prompt=self.tokens, params=params, n=1, first_sample=sample, resumed_tokens=resumed)
+    @property
+    def so_far(self):
+        return self.submit.replies.get(self.sample, []) + [token for token, _ in self.reply[: self.received]]
+
+
+def _rest(streams):
+    """Of samples of one request that have all begun, or of which none has."""
+    submit, replies = streams[0].submit, {stream.sample: stream.so_far for stream in streams}
+    params = replace(submit.params, score_from=None) if streams[0].so_far else submit.params
+    return replace(submit, params=params, n=len(replies), replies=replies)
 
 
 class Clients:
@@ -61,7 +68,8 @@ class Clients:
         stream = self.streams.get((output.id, output.sample))
         assert stream is not None, f"an output came after its request had ended: {output}"
         expected = stream.reply[stream.received : stream.received + len(output.tokens)]
-        assert list(zip(output.tokens, output.logprobs, strict=True)) == expected, "the output differs from the oracle"
+        right = tuple(token for token, _ in expected), b"".join(logprob for _, logprob in expected)
+        assert (output.tokens, output.logprobs) == right, "the output differs from the oracle"
         is_first = not stream.received and (output.tokens or output.finish.reason is FinishReason.LENGTH)
         assert (output.report is not None) == bool(is_first), "a misplaced report"
         if is_first:
@@ -73,18 +81,20 @@ class Clients:
     def lose(self, node):
         """Like the gateway, resumes a dead worker's streams elsewhere."""
         self.head_starts = {id: owner for id, owner in self.head_starts.items() if owner is not node}
-        for id, sample in [key for key, stream in self.streams.items() if stream.node is node]:
-            rest = self.streams.pop((id, sample)).rest(sample)
+        groups = {}
+        for key in [key for key, stream in self.streams.items() if stream.node is node]:
+            stream = self.streams.pop(key)
+            groups.setdefault((key[0], bool(stream.so_far)), []).append(stream)
+        for rest in map(_rest, groups.values()):
             self._later(1, self._route, rest)
-            self._world.seen["resumed mid-stream" if rest.resumed_tokens else "resumed from the start"] += 1
+            self._world.seen["resumed mid-stream" if rest.has_begun else "resumed from the start"] += 1
+            self._world.seen["resumed together"] += rest.has_begun and rest.n > 1
 
     def follow_weights(self, node):
         """What is left of its streams now comes from its new weights."""
         for (_, sample), stream in self.streams.items():
             if stream.node is node:
-                stream.scores, replies = expected_replies(
-                    self._world.scenario.groups, stream.rest(sample), node.weights
-                )
+                stream.scores, replies = expected_replies(self._world.scenario.groups, _rest([stream]), node.weights)
                 stream.reply[stream.received :], stream.reason = replies[sample]
                 self._world.seen["weights changed mid-stream"] += stream.received > 0
 
@@ -98,6 +108,8 @@ class Clients:
         if finish.reason is FinishReason.ERROR:
             rooms = [failure.room for failure in failures if not failure.fell_back]
             assert not stream.received and stream.submit.source.room in rooms, f"an error with no cause: {finish}"
+        elif finish.reason is FinishReason.NON_FINITE:
+            assert self._world.seen["fault: step non-finite"], f"an error with no cause: {finish}"
         elif finish.reason not in stream.aborted_with or finish.matched is not None:
             assert (stream.received, finish.reason) == (len(stream.reply), stream.reason), "a sample ended wrongly"
             assert finish.matched == (stream.tokens[-1] if finish.reason is FinishReason.STOP else None)
@@ -156,7 +168,7 @@ class Clients:
 
     def _submit(self, node, submit):
         scores, replies = expected_replies(self._world.scenario.groups, submit, node.weights)
-        streams = {sample: _Stream(node, submit, scores, *reply) for sample, reply in replies.items()}
+        streams = {sample: _Stream(node, submit, sample, scores, *reply) for sample, reply in replies.items()}
         self.streams.update({(submit.id, sample): stream for sample, stream in streams.items()})
         if not node.is_alive:
             self.lose(node)

@@ -16,6 +16,8 @@ def note_state(seen, core):
     if core.importer._reads and not seen["quarantine"] and core.importer.quarantined_blocks:
         seen["quarantine"] += 1
     running = core.scheduler.running
+    seen["a request has overtaken"] += any(request.has_overtaken for request in running)
+    seen["a fork leads others"] += any(request.followers for request in core.scheduler.ready)
     for request in running if len(running) > 1 else ():
         if request.table.reach <= request.computed and request.lacks_prompt_blocks:
             seen[f"parked: {request.role.name.lower()}"] += 1

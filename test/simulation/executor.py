@@ -56,7 +56,9 @@ class Executor:
         return replace(self._answer(spans, outgoing, plan.proposes, since), scores=scores)
 
     def _score(self, span, hidden, start, stop):
-        return tuple(score(hidden[at - span.start], self._rows[span.row].tokens[at + 1]) for at in range(start, stop))
+        return b"".join(
+            score(hidden[at - span.start], self._rows[span.row].tokens[at + 1]) for at in range(start, stop)
+        )
 
     def _apply(self, plan, salts):
         for join in plan.joins:
@@ -92,7 +94,7 @@ class Executor:
                 self._drafter.follow(row, span, count, since)
             if span.samples:
                 tokens.append(tuple(token for token, _ in sampled))
-                logprobs.append(tuple(logprob for _, logprob in sampled))
+                logprobs.append(b"".join(logprob for _, logprob in sampled))
                 drafts.append(self._drafter.propose(row, row.end, count, since) if span.proposes else ())
         return StepResult(tokens, logprobs, drafts=tuple(drafts))
 

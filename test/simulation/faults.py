@@ -1,5 +1,7 @@
 """Decides what goes wrong, until the time when faults stop."""
 
+from msgspec.structs import replace
+
 from baton.core.messages import Weights
 from simulation import coverage
 from simulation.node import DRAIN, PAUSES, UPDATE, Node
@@ -19,6 +21,12 @@ class Faults:
 
     def on_read(self):
         return self._draw("read", self._world.scenario.read_fault_rate, ("slow", "slow", "failed", "broken"))
+
+    def on_result(self, flight):
+        spans = flight.plan.spans
+        if spans and self._draw("step", self._world.scenario.read_fault_rate / 10, ("non-finite",)):
+            return replace(flight.carried, non_finite=(self._rng.randrange(len(spans)),))
+        return flight.carried
 
     def _draw(self, subject, rate, kinds):
         if self._rng.random() >= rate or self._world.clock.now > self._until:

@@ -8,7 +8,7 @@ that as the token's cell, and passes it on. So one wrong cell changes all that f
 from copy import copy
 from zlib import crc32
 
-from baton.core.messages import FinishReason, Logprob
+from baton.core.messages import FinishReason
 from simulation.scenario import VOCAB_SIZE
 
 
@@ -50,11 +50,11 @@ class Context:
 def sample(entry, seed, number, position, prompt_length):
     """The logprob carries the whole hash, since a wrong token would often match by chance."""
     noise = hash((entry, seed, number, position, prompt_length)) >> 12
-    return noise % VOCAB_SIZE, Logprob(float(noise))
+    return noise % VOCAB_SIZE, noise.to_bytes(8, signed=True)
 
 
 def score(entry, token):
-    return Logprob(float(hash((entry, token)) >> 12))
+    return hash((entry, token)).to_bytes(8, signed=True)
 
 
 def expected_replies(groups, submit, weights):
@@ -62,13 +62,15 @@ def expected_replies(groups, submit, weights):
     context = Context(groups, submit.cache_salt + weights.digest)
     scores = tuple(map(score, context.run(submit.prompt[:-1]), submit.prompt[1:]))
     replies = {n: _reply(copy(context), submit, n) for n in submit.samples}
-    return scores[submit.params.score_from :] if submit.scores_prompt else (), replies
+    return b"".join(scores[submit.params.score_from :] if submit.scores_prompt else ()), replies
 
 
 def _reply(context, submit, number):
-    params, prompt_length = submit.params, len(submit.prompt) - submit.resumed_tokens
-    token, reply = submit.prompt[-1], []
-    for generated in range(submit.resumed_tokens, params.max_new_tokens):
+    params, prompt_length, so_far = submit.params, len(submit.prompt), submit.replies.get(number, [])
+    *known, token = submit.prompt[-1], *so_far
+    context.run(known)
+    reply = []
+    for generated in range(len(so_far), params.max_new_tokens):
         (last,) = context.run([token])
         token, logprob = sample(last, params.seed, number, prompt_length + generated, prompt_length)
         reply.append((token, logprob))

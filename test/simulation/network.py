@@ -32,7 +32,7 @@ class End:
         self._link = Link(node.incarnation, peer.incarnation)
         self._last_arrival = 0.0
         node.ends[name] = self
-        node.post(LinkUp(name, incoming, shares_draft=_draft_of(node) == _draft_of(peer)))
+        node.post(LinkUp(name, incoming, _draft_of(node) == _draft_of(peer), is_trusted=world.rng.random() < 0.8))
         self._beat_later()
 
     def send(self, message):

@@ -156,7 +156,7 @@ class Node:
         for flight in flights.values():
             flight.pass_stage()
         if stage == self.config.stages - 1:
-            self.post({dp_rank: flight.carried for dp_rank, flight in flights.items()})
+            self.post({dp_rank: self._world.faults.on_result(flight) for dp_rank, flight in flights.items()})
 
     def _report(self):
         world, journal = self._world, self.core.take_journal()

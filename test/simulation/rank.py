@@ -28,10 +28,10 @@ class Flight:
 
     def __init__(self, rank, plan):
         self.carried = None  # from one stage to the next, and at last the result
-        self._plan, self._since = plan, rank.allocations
+        self.plan, self._since = plan, rank.allocations
         scheduler = rank.core.scheduler
         self._salts = {r.row: r.salt + scheduler.weights.digest for r in scheduler.running} if plan.joins else None
         self._stages = iter(rank.stages)
 
     def pass_stage(self):
-        self.carried = next(self._stages).run(self._plan, self._salts, self._since, self.carried)
+        self.carried = next(self._stages).run(self.plan, self._salts, self._since, self.carried)

@@ -123,9 +123,12 @@ def _draw_config(rng, scenario, layout, is_prefill):
         attention_tokens=rng.choice([2, 16, 8192]),
         reuse_prefixes=rng.random() < 0.8,
         headroom_tokens=rng.choice([0, 0, 2, 16]),
+        join_size=rng.choice([1, 20, 1 << 18]),
+        preempts_above=rng.choice([0, 0, 1, 5]),
+        max_fetches=rng.choice([1, 3, 512, 512]),
         fetch_share=rng.choice([0.1, 0.5, 1]),
         fallback_chunk_tokens=rng.choice([1, 4, 32]),
-        max_fallback_tokens=rng.choice([0, 30, 10_000, 10_000]),
+        max_fallback_tokens=rng.choice([0, 30, None, None]),
         head_start_hold_s=NEVER if scenario.is_calm else rng.choice([0.5, 10, 100]),
         tombstone_s=NEVER if scenario.is_calm else rng.choice([1, 300]),
     )

@@ -85,7 +85,7 @@ def checkpoint_is_not_written(build):
 
 def leader_runs_on_before_its_state_is_shared(frontier):
     def bug(self):
-        followers, self.followers = self.followers, []
+        followers, self.followers = self.followers, None
         limit, self.followers = frontier.fget(self), followers
         return limit
 
@@ -93,7 +93,7 @@ def leader_runs_on_before_its_state_is_shared(frontier):
 
 
 def hand_off_is_taken_to_bring_a_draft(link_up):
-    return lambda self, link, shares_draft: link_up(self, link, True)
+    return lambda self, link, shares_draft, is_trusted: link_up(self, link, True, is_trusted)
 
 
 def prefix_hits_ignore_the_next_token(init):
@@ -129,7 +129,7 @@ def lost_messages_go_unnoticed(open_envelope):
 
 def followers_die_with_their_leader(end):
     def bug(self, request):
-        request.followers = []
+        request.followers = None
         end(self, request)
 
     return bug

@@ -16,7 +16,7 @@ PATHS = [
     *("checkpoint", "state restored", "parked: local", "parked: export"),
     *("verifications", "accepted_drafts", "span after drafts in flight", "draft catches up", "draft has a gap"),
     *("resumed mid-stream", "head start expired", "head start ended: abort", "read landed after its link was down"),
-    *(f"sample ended: {reason}" for reason in ("stop", "length", "abort", "error")),
+    *(f"sample ended: {reason}" for reason in ("stop", "length", "abort", "error", "non_finite")),
     *(f"fallback: {cause}" for cause in ("unreachable", "peer_lost", "refused", "read_failed")),
     *("fallback denied", "export failed: peer_lost", "link: a message was lost", "link: the peer has gone silent"),
     *("cancel: nothing is needed", "cancel: the prompt is too long", "cancel: the prefill worker is shutting down"),
@@ -34,6 +34,7 @@ PATHS = [
     *("pipeline: full, with overlap", "pipeline: a plan with no output", "abort: in a pipeline"),
     *(f"pause: {purpose}" for purpose in ("in place", "retract", "vacate", "update")),
     *("prompt scored", "weights changed mid-stream", "fallback: mismatch", "cancel: the decode worker has paused"),
+    *("resumed together", "cancel: the prefill worker has paused", "a request has overtaken", "a fork leads others"),
     *("cancel: no such rank", "a step of max_step_tokens", "read between unequal pipelines"),
 ]
 

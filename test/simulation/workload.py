@@ -27,7 +27,7 @@ class Workload:
             id=0,
             prompt=self._prompt(length),
             params=params,
-            n=rng.choice([1, 1, 1, 1, 1, 1, 2, 3]),
+            n=rng.choice([1, 1, 1, 1, 1, 2, 3, 5]),
             cache_salt=rng.choice(["", "", "", "tenant"]),
             priority=rng.choice([0, 0, 0, 0, 1, -1]),
         )

@@ -10,6 +10,7 @@ from baton.executor.build import build_executor
 from baton.grammar import Vocabulary
 from baton.models.config import read_config
 from baton.selection.selector import Selector
+from support.logprobs import unpacked
 from support.replayed_graphs.trusting import TrustingSelector
 
 
@@ -44,6 +45,7 @@ class InlineEngine:
     def run(self, submits, launch=None):
         """Returns a Reply for each (id, sample). Plans are launched ahead of results, as the step loop does it."""
         replies, waits = defaultdict(Reply), deque()
+        chosen = {submit.id: len(submit.params.chosen_logprobs) for submit in submits}
         for submit in submits:
             self.core.handle(submit)
         while True:
@@ -54,7 +56,7 @@ class InlineEngine:
         for output in self.core.take_outputs():
             reply = replies[output.id, output.sample]
             reply.tokens += output.tokens
-            reply.logprobs += output.logprobs
+            reply.logprobs += unpacked(output.logprobs, len(output.tokens), chosen[output.id])
             reply.finish, reply.report = output.finish, reply.report or output.report
         assert self.core.load().used_tokens == 0
         return dict(replies)

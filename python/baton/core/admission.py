@@ -1,14 +1,21 @@
 """Who gets blocks and a row, and who gives them up when memory is short."""
 
+from collections.abc import Iterable
+from itertools import islice
 from operator import attrgetter
 
 from baton.core.messages import Activity, PromptReport
+from baton.core.queues import Totals, WaitingQueue
 from baton.core.request import PRECEDENCE, Request, Role, Stage
-from baton.core.scheduler import Scheduler
+from baton.core.scheduler import WAITING_HOLDERS, Scheduler
 
 
 class Admission:
-    """Its steps return False when they must wait for a plan in flight; none may be built until that is retired."""
+    """Its steps return False when they must wait for a plan in flight; none may be built until that is retired.
+
+    Requests wait in one queue if they are computed here, and in one for each peer if they are fetched. Only the first
+    and the shortest of a queue are ever looked at, and one that did not fit is not looked up again until it might.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -17,19 +24,37 @@ class Admission:
 
     def make_room(self) -> bool:
         """Goes round again while a row is free for a ready request, since no event may come to seat it."""
-        while self._grow() and self._admit():
+        while self._seat() and self._grow() and self._admit():
             if not (self._scheduler.ready and self._scheduler.free_rows):
                 return True
         return False
 
+    # Running requests
+
+    def _seat(self) -> bool:
+        scheduler = self._scheduler
+        scheduler.seat_ready()
+        while scheduler.ready and (victim := self._row_for(scheduler.ready[0])):
+            if not scheduler.displace(victim):
+                return False
+            scheduler.seat_ready()
+        return True
+
+    def _row_for(self, request: Request) -> Request | None:
+        """The running request that it may preempt."""
+        last = next((r for r in reversed(self._scheduler.running) if r.may_be_displaced), None)
+        return last if last is not None and self._outranks(request, last) else None
+
+    def _outranks(self, request: Request, other: Request) -> bool:
+        return request.role is not Role.HEAD_START and request.priority - other.priority > self._config.preempts_above
+
     def _grow(self) -> bool:
         """Gives each running request room for its next token, at the cost of those that come last."""
-        self._scheduler.seat_ready()
         ahead = 2 * self._config.drafting.most
         short = [
             r
             for r in self._scheduler.running
-            if r.table.reach - ahead <= r.scheduled or r.table.reach - ahead < len(r.tokens)
+            if r.table.reach - ahead <= r.scheduled or r.table.reach - ahead < r.length
         ]
         for request in sorted(short, key=attrgetter("lacks_prompt_blocks")):
             self._cache.trim(request.table, request.computed)
@@ -45,15 +70,17 @@ class Admission:
 
     def _victim_of(self, needy: Request) -> Request | None:
         """A half-prefilled prompt harms no stream. It waits for them to end, while nothing new is admitted."""
+        scheduler = self._scheduler
         if not needy.lacks_prompt_blocks:
-            # An export is never a victim: its blocks may be on offer, and it drains by itself.
-            return max(
-                (r for r in self._scheduler.holders() if r.role not in (Role.EXPORT, Role.IMPORT)), key=PRECEDENCE
-            )
+            return scheduler.last_holder()
         if needy.has_step_in_flight:
             return None  # its window will move on
-        waiting_for_its_row = self._scheduler.ready if len(self._scheduler.running) == 1 else []
-        return max((*self._scheduler.head_starts(), *waiting_for_its_row), key=PRECEDENCE, default=None)
+        waits_for_its_row = scheduler.ready[-1] if scheduler.ready and len(scheduler.running) == 1 else None
+        return self._last_head_start() or waits_for_its_row
+
+    def _last_head_start(self) -> Request | None:
+        last = self._scheduler.last_holder()
+        return last if last is not None and last.role is Role.HEAD_START else None
 
     def _stretch(self, request: Request) -> None:
         """Adds what it can do without: room for a whole chunk, or for the drafts that it verifies and proposes."""
@@ -68,67 +95,130 @@ class Admission:
             if table.reach < end and self._cache.extend(table, request.scheduled, end) and table.reach < end:
                 self._cache.stretch(table, end, 0)
 
+    # Waiting requests
+
     def _admit(self) -> bool:
-        """Admits in order of precedence, and stops at the first request for which there is no room."""
-        while request := self._next_in_line():
-            if (request.role is Role.IMPORT or self._has_place()) and self._reserve(request):
+        """Admits in order of precedence. Only short requests pass one for which there is no room."""
+        scheduler = self._scheduler
+        while queues := self._open_queues():
+            first = min((queue[0] for queue in queues), key=PRECEDENCE)
+            if self._reserve(first):
                 continue
-            head_starts = self._scheduler.head_starts()
-            if not head_starts or request.role is Role.HEAD_START:
+            if victim := self._gives_way_to(first):
+                if not scheduler.displace(victim):
+                    return False
+            elif not (self._may_be_passed(first) and any(self._pass(queue.shortest, first) for queue in queues)):
                 break
-            if not self._scheduler.displace(max(head_starts, key=PRECEDENCE)):
-                return False
         return True
 
-    def _has_place(self) -> bool:
-        """Only one prompt at a time lacks blocks, so that two can never wait for each other's."""
-        return bool(self._scheduler.free_rows) and not self._lacking_blocks(self._scheduler.running)
-
-    def _lacking_blocks(self, running: list[Request]) -> list[Request]:
-        return [r for r in running if r.lacks_prompt_blocks] if self._cache.has_windows else []
-
-    def _next_in_line(self) -> Request | None:
-        heads = []
-        if self._scheduler.queued and self._may_compute(self._scheduler.queued[0]):
-            heads.append(self._scheduler.queued[0])
-        if self._scheduler.queued_imports and self._may_fetch(self._scheduler.queued_imports[0]):
-            heads.append(self._scheduler.queued_imports[0])
-        return min(heads, key=PRECEDENCE, default=None)
+    def _open_queues(self) -> list[WaitingQueue]:
+        """Those whose first request waits for nothing but room."""
+        scheduler = self._scheduler
+        imports = list(scheduler.queued_imports.values())
+        if imports and scheduler.ready:  # rows are short, so no peer is behind the others
+            imports = [min(imports, key=lambda queue: queue[0].precedence)]
+        queues = [queue for queue in imports if self._may_fetch(queue[0])]
+        if scheduler.queued and self._may_compute(scheduler.queued[0]):
+            queues.append(scheduler.queued)
+        return queues
 
     def _may_compute(self, request: Request) -> bool:
         """Admitting no sooner than it can run lets a prompt find the prefixes of those before it."""
-        rivals = self._scheduler.running
-        if request.role is not Role.HEAD_START:
-            rivals = [r for r in rivals if r.role is not Role.HEAD_START]
-        if self._scheduler.ready or len(rivals) == self._config.max_running or self._lacking_blocks(rivals):
+        scheduler = self._scheduler
+        if scheduler.ready and not self._outranks(request, scheduler.ready[0]):
             return False
-        backlog = (r.horizon - r.scheduled for r in rivals if r.priority >= request.priority)
-        return sum(tokens for tokens in backlog if tokens > 1) < self._config.chunk_tokens
+        rivals = [r for r in scheduler.running if r.role is not Role.HEAD_START or request.role is Role.HEAD_START]
+        if self._lacking_blocks(rivals) or (len(rivals) == self._config.max_running and not self._row_for(request)):
+            return False
+        rivals = [r for r in rivals if r.priority >= request.priority]
+        backlog = sum(tokens for r in rivals if (tokens := r.horizon - r.scheduled) > 1)
+        joining = sum(r.join_size for r in rivals if not r.input_length)
+        return backlog < self._config.chunk_tokens and joining < self._config.join_size
 
     def _may_fetch(self, request: Request) -> bool:
+        scheduler = self._scheduler
         # Fetched requests take rows first, so a steady flow of them would starve an earlier one that waits for a row.
         if (
-            self._scheduler.queued
-            and self._scheduler.queued[0].precedence < request.precedence
-            and (self._scheduler.ready or not self._scheduler.free_rows)
+            scheduler.queued
+            and scheduler.queued[0].precedence < request.precedence
+            and (scheduler.ready or not scheduler.free_rows)
         ):
             return False
-        if any(r.table.reach <= r.scheduled for r in self._lacking_blocks(self._scheduler.running)):
+        if any(r.table.reach <= r.scheduled for r in self._lacking_blocks(scheduler.running)):
             return False
-        blocks_for = self._cache.blocks_for
-        reserved = sum(blocks_for(len(r.tokens)) for r in (*self._scheduler.fetching, *self._scheduler.ready))
-        limit = self._config.fetch_share * self._cache.pool.capacity
-        return not reserved or reserved + blocks_for(len(request.tokens)) <= limit
+        if all(self._outranks(request, queue[0]) for queue in (scheduler.fetching, scheduler.ready) if queue):
+            return True
+        own = scheduler.fetching_from.get(request.peer, Totals())
+        if own.requests >= self._config.max_fetches:
+            return False
+        blocks, limit = self._cache.blocks_for(request.length), self._config.fetch_share * self._cache.pool.capacity
+        if scheduler.totals[Stage.FETCHING].blocks + scheduler.totals[Stage.READY].blocks + blocks <= limit:
+            return True
+        # A slow peer may hold the whole budget. Each of the others still gets its even part of it, or one prompt.
+        return not scheduler.ready and (not own.requests or own.blocks + blocks <= limit / len(scheduler.fetching_from))
 
-    def _reserve(self, request: Request) -> bool:
-        """Takes blocks for all of a request's known tokens, or none. Only window groups get theirs as they go."""
-        scheduler, fetches = self._scheduler, request.role is Role.IMPORT
-        request.table, cached = self._cache.lookup(request.salt, request.tokens, fetches=fetches, most=request.unscored)
-        position = request.prefix_length if fetches else cached
-        if not self._cache.extend(request.table, position, request.horizon, scheduler.headroom_blocks()):
-            scheduler.release(request)
+    def _has_place(self, request: Request) -> bool:
+        """Only one prompt at a time lacks blocks, so that two can never wait for each other's."""
+        if request.role is Role.IMPORT:
+            return True
+        return bool(self._scheduler.free_rows) and not self._lacking_blocks(self._scheduler.running)
+
+    def _lacking_blocks(self, running: Iterable[Request]) -> list[Request]:
+        return [r for r in running if r.lacks_prompt_blocks] if self._cache.has_windows else []
+
+    def _spare_blocks(self) -> int:
+        return self._cache.pool.available - self._scheduler.headroom_blocks()
+
+    def _gives_way_to(self, request: Request) -> Request | None:
+        """Requests of a lower priority are preempted only if together they hold what it lacks."""
+        scheduler = self._scheduler
+        if request.role is Role.HEAD_START or (last := scheduler.last_holder()) is None:
+            return None
+        if last.role is Role.HEAD_START:
+            return last
+        if not self._outranks(request, last):
+            return None
+        held = sum(scheduler.blocks_of(r) for r in scheduler.running if self._outranks(request, r))
+        if scheduler.ready and self._outranks(request, scheduler.ready[0]):
+            held += scheduler.totals[Stage.READY].blocks + scheduler.totals[Stage.READY].headroom_blocks
+        if self._spare_blocks() + held < request.needs_blocks:
+            return None
+        return last if self._has_place(request) else self._row_for(request)
+
+    def _may_be_passed(self, blocked: Request) -> bool:
+        """Only while it waits for requests that were there before it, so those that pass cannot starve it."""
+        scheduler, holders = self._scheduler, self._scheduler.holding_queues
+        if not self._has_place(blocked) or all(r.has_overtaken for queue in holders for r in islice(queue, 1)):
             return False
-        request.computed = request.scheduled = cached
+        overtaking = sum(scheduler.blocks_of(r) for r in scheduler.running if r.has_overtaken)
+        overtaking += sum(scheduler.totals[stage].overtaking_blocks for stage in WAITING_HOLDERS)
+        return self._spare_blocks() + overtaking < blocked.needs_blocks
+
+    def _pass(self, request: Request, blocked: Request) -> bool:
+        if request is blocked or request.urgency != blocked.urgency:
+            return False
+        return (request.role is not Role.IMPORT or self._may_fetch(request)) and self._reserve(request, overtakes=True)
+
+    def _reserve(self, request: Request, overtakes: bool = False) -> bool:
+        """Takes blocks for all of a request's known tokens, or none. Only window groups get theirs as they go."""
+        scheduler, cache, fetches = self._scheduler, self._cache, request.role is Role.IMPORT
+        if not self._has_place(request):
+            return False
+        headroom, available = scheduler.headroom_blocks(), cache.pool.available
+        # It needs fewer blocks than last time only by those that it can now share with others.
+        if available - headroom + cache.shared_blocks - request.shared_blocks < request.needs_blocks:
+            return False
+        table, cached = cache.lookup(request.namespace, request.tokens, fetches=fetches, most=request.unscored)
+        position = request.prefix_length if fetches else cached
+        revived = available - cache.pool.available
+        if not cache.extend(table, position, request.horizon, headroom):
+            request.needs_blocks = revived + cache.blocks_to_extend(table, position, request.horizon)
+            request.shared_blocks = cache.shared_blocks
+            cache.pool.release(table)
+            return False
+        cache.shared_blocks += revived
+        request.table, request.computed, request.scheduled = table, cached, cached
+        request.needs_blocks, request.has_overtaken = 0, overtakes
         request.account(Activity.WAIT_FOR_BLOCKS if fetches else Activity.QUEUE, scheduler.now_s)
         if request.report is None:
             request.report = PromptReport(cached, scheduler.now_s - request.arrived_s)

@@ -13,6 +13,11 @@ def cost(start: int, end: int, config: CoreConfig) -> float:
     return (end - start) * (1 + (start + end) / (2 * config.attention_tokens))
 
 
+def cost_of_prompts(tokens: int, squared_tokens: int, config: CoreConfig) -> float:
+    """Of whole prompts, from the sums of their lengths and of the squares of those."""
+    return tokens + squared_tokens / (2 * config.attention_tokens)
+
+
 def affordable(start: int, allowance: float, config: CoreConfig) -> int:
     """How many tokens from `start` cost the allowance, rounded up."""
     scale = config.attention_tokens

@@ -81,6 +81,11 @@ class BlockPool:
         self._on_evict.pop(entry)()
         self._discard(entry)
 
+    def forget(self, entry: int) -> None:
+        """Takes a held entry out of the prefix cache, if it is there."""
+        if (on_evict := self._on_evict.pop(entry, None)) is not None:
+            on_evict()
+
     def evict_all(self) -> None:
         """Also forgets the entries that are still held, as by a plan that has outlived its request."""
         for entry in list(self._evictable):

@@ -40,7 +40,7 @@ class PlanBuilder:
         elif table.changed:
             self._update(request)
         end = start + length
-        samples = end >= len(request.tokens)
+        samples = end >= request.length
         if self._config.drafting.most:
             span, first_written = self._speculate(share, samples)
         else:
@@ -61,7 +61,7 @@ class PlanBuilder:
             return
         self._counters.decode_tokens += length
         if self._config.stages > 1:
-            tokens = request.tokens[start], *request.draft_tokens[:drafts]
+            tokens = *request.tokens.between(start, start + 1), *request.draft_tokens[:drafts]
             self._tokens += [(request.row, *cell) for cell in enumerate(tokens, start)]
 
     def _score(self, start: int, stop: int) -> None:
@@ -97,14 +97,13 @@ class PlanBuilder:
 
     def _join(self, request: Request) -> None:
         table, groups = request.table, self._cache.layout.groups
-        request.input_length = len(request.tokens)
+        request.input_length = request.length
         blocks = tuple(
             self._cache.blocks(index, [table.state] if group.recurrent else table.entries[index])
             for index, group in enumerate(groups)
         )
-        self._joins.append(
-            Join(request.row, tuple(request.tokens), request.prompt_length, request.params, request.sample, blocks)
-        )
+        tokens = (*request.tokens.prompt, *request.tokens.reply)
+        self._joins.append(Join(request.row, tokens, request.prompt_length, request.params, request.sample, blocks))
         table.changed.clear()
         page = request.scheduled // self._cache.layout.page_size
         for index, source in table.borrowed.items():

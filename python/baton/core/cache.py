@@ -1,13 +1,13 @@
 """Block tables, and every way in which they gain and lose entries."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, zip_longest
 
 from baton.core.blocks import BlockPool
 from baton.core.layout import HOLE, CacheGroup, Extent, Layout
-from baton.core.radix import RadixCache
+from baton.core.radix import Cursor, RadixCache, Tokens
 
 
 @dataclass(slots=True)
@@ -30,6 +30,9 @@ class BlockTable:
     checkpoints: tuple[int, ...] = ()  # the positions at which its state is worth keeping
     undrafted: range = range(0)  # covers the tokens for which the first group lacks a draft's cache
     era: int = 0  # the cache's when it was begun
+    hit_pages: int = 0  # those that it found in the cache
+    published: Cursor | None = None
+    is_fork: bool = False
 
     @classmethod
     def of(cls, entries: list[list[int]], era: int) -> "BlockTable":
@@ -55,6 +58,7 @@ class Cache:
         self.radix = RadixCache(layout, self.pool, lookahead)
         self.blocks_for = cache(layout.blocks_for)
         self.has_windows = any(group.window is not None for group in layout.groups)
+        self.shared_blocks = 0  # how many have ever been published, or taken up again while they were evictable
         self._reuse_prefixes = reuse_prefixes
         self._era = 0
         self._paged = [(index, group) for index, group in enumerate(layout.groups) if not group.recurrent]
@@ -79,7 +83,7 @@ class Cache:
         return tuple(chain.from_iterable(holes if entry == HOLE else self.pool.blocks_of(entry) for entry in entries))
 
     def lookup(
-        self, salt: str, tokens: Sequence[int], *, fetches: bool, most: int | None = None
+        self, namespace: Hashable, tokens: Tokens, *, fetches: bool, most: int | None = None
     ) -> tuple[BlockTable, int]:
         """Takes references to the longest cached prefix of all tokens but the last, and gives its length.
 
@@ -87,10 +91,10 @@ class Cache:
         """
         size, limit = self.layout.page_size, len(tokens) - 1
         entries, branch, undrafted = self.radix.match(
-            salt, tokens, limit if most is None else most, limit if fetches else None
+            namespace, tokens, limit if most is None else most, limit if fetches else None
         )
         table, cached = BlockTable.of(entries, self._era), len(entries[0]) * size
-        table.undrafted = undrafted
+        table.undrafted, table.hit_pages = undrafted, len(entries[0])
         if self._recurrent is not None and (cached == limit or not fetches):
             table.borrowed[self._recurrent] = entries[self._recurrent][-1] if cached else HOLE
             if self._reuse_prefixes:
@@ -104,22 +108,28 @@ class Cache:
 
         A window group gets only as much as it needs at a time; `stretch` gives it more.
         """
+        if self.blocks_to_extend(table, position, end) + spare_blocks > self.pool.available:
+            return False
+        if self._recurrent is not None:
+            if table.state == HOLE:
+                table.state = self.pool.allocate(self.layout.state_blocks)
+            entries = table.entries[self._recurrent]
+            entries += [HOLE] * (self.layout.pages(0, end).stop - len(entries))
+        self._add(table, self._missing(table, position, end))
+        return True
+
+    def blocks_to_extend(self, table: BlockTable, position: int, end: int) -> int:
+        paged = sum(len(pages) * self.layout.groups[i].width for i, pages in self._missing(table, position, end))
+        return paged + (self.layout.state_blocks if table.state == HOLE else 0)
+
+    def _missing(self, table: BlockTable, position: int, end: int) -> list[tuple[int, range]]:
         size, last = self.layout.page_size, self.layout.pages(0, end).stop
-        wanted = []
+        missing = []
         for index, group in self._paged:
             first = group.first_needed(position) // size
             stop = min(last, group.first_needed(position - position % size) // size + (group.most_pages(size) or last))
-            wanted.append((index, range(max(first, len(table.entries[index])), stop)))
-        state_blocks = self.layout.state_blocks if table.state == HOLE else 0
-        needed = state_blocks + sum(len(pages) * self.layout.groups[index].width for index, pages in wanted)
-        if needed + spare_blocks > self.pool.available:
-            return False
-        if state_blocks:
-            table.state = self.pool.allocate(state_blocks)
-        if self._recurrent is not None:
-            table.entries[self._recurrent] += [HOLE] * (last - len(table.entries[self._recurrent]))
-        self._add(table, wanted)
-        return True
+            missing.append((index, range(max(first, len(table.entries[index])), stop)))
+        return missing
 
     def stretch(self, table: BlockTable, end: int, spare_blocks: int) -> None:
         """Takes the window groups of an extended table towards `end`, as far as the pool allows."""
@@ -170,18 +180,47 @@ class Cache:
     def fork(self, table: BlockTable, position: int) -> BlockTable:
         """A table that shares the first `position` tokens. Call `lend_state` first."""
         pages, rest = divmod(position, self.layout.page_size)
-        borrowed = table.borrowed | {index: table.entries[index][pages] for index, _ in self._paged if rest}
-        twin = BlockTable([entries[:pages] for entries in table.entries], list(table.written_from), borrowed=borrowed)
-        twin.undrafted, twin.era = table.undrafted, table.era
+        partial = {i: table.entries[i][pages] for i, _ in self._paged if rest and i not in table.borrowed}
+        twin = replace(
+            table,
+            entries=[entries[:pages] for entries in table.entries],
+            written_from=list(table.written_from),
+            state=HOLE,
+            borrowed=table.borrowed | partial,
+            changed=set(),
+            reach=0,
+            trimmed=0,
+            checkpoints=(),
+            published=table.published if table.published and table.published.pages <= pages else None,
+            is_fork=True,
+        )
         self.pool.retain(twin)
         return twin
 
-    def publish(self, salt: str, tokens: Sequence[int], table: BlockTable, committed: int) -> None:
+    def publish(self, namespace: Hashable, tokens: Tokens, table: BlockTable, committed: int) -> None:
+        """Goes on where it stopped the last time."""
         if not self._reuse_prefixes or table.era != self._era:
             return
         whole_from = [-(-token // self.layout.page_size) for token in table.written_from]
-        entries = [[HOLE] * first + held[first:] for held, first in zip(table.entries, whole_from, strict=True)]
-        self.radix.insert(salt, tokens, committed, entries, table.undrafted)
+        before = table.published.pages if table.published else table.hit_pages
+        table.published = self.radix.insert(
+            namespace, tokens, committed, table.entries, whole_from, table.undrafted, table.published
+        )
+        self.shared_blocks += max(0, table.published.pages - before) * self.layout.page_blocks
+
+    def release(self, namespace: Hashable, tokens: Tokens, table: BlockTable, committed: int) -> None:
+        """Publishes from the start, since the twins that kept its pages out may be gone. A fork has none of its own."""
+        if not table.is_fork:
+            table.published = None
+        self.publish(namespace, tokens, table, committed)
+        self.pool.release(table)
+
+    def disown(self, table: BlockTable) -> None:
+        """Takes what a table has added out of the prefix cache, and lets it add no more."""
+        table.era = -1
+        for entries in table.entries:
+            for entry in entries[table.hit_pages :]:
+                self.pool.forget(entry)
 
     def entries(self, table: BlockTable, group: int, start: int, end: int) -> list[int]:
         """Those that hold the tokens from `start` up to `end`. A recurrent group has only its latest."""

@@ -27,11 +27,15 @@ class CoreConfig:
     drafting: Drafting = Drafting()
     reuse_prefixes: bool = True
     headroom_tokens: int = 512  # growth that admission leaves free for each request that holds blocks
+    join_size: int = 1 << 18  # the tokens of the requests that take a row in one step, beyond which others wait a step
+    preempts_above: float = 0  # by how much a priority must exceed another to preempt it
 
     # Decode side
     fetch_share: float = 0.5  # the most of the pool that requests without a row may reserve
-    fallback_chunk_tokens: int = 512  # replaces chunk_tokens for failed hand-offs while streams are running
-    max_fallback_tokens: int = 262_144  # prompt tokens of failed hand-offs that may wait; 0 fails them all
+    max_fetches: int = 512  # from one peer at a time
+    # Replaces chunk_tokens while streams are running, for prompts that a hand-off was meant to bring, or once brought.
+    fallback_chunk_tokens: int = 512
+    max_fallback_tokens: int | None = None  # prompt tokens of failed hand-offs that may wait; 0 fails them all
 
     # Prefill side
     head_start_hold_s: float = 2.0  # how long a computed prompt that nobody wants keeps its blocks

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from baton.core.config import CoreConfig
-from baton.core.dp_rank import DpRank
+from baton.core.dp_rank import Burden, DpRank
 from baton.core.handoff.io import PeerEvent, ReadDone, Received
 from baton.core.handoff.journal import Journal
-from baton.core.handoff.protocol import Cancel, Message, Want
+from baton.core.handoff.protocol import Cancel, Message, Paused, Want
 from baton.core.layout import Layout
-from baton.core.messages import Abort, Load, Output, Prefill, Submit, Weights
+from baton.core.messages import Abort, Bootstrap, Load, NoPeer, Output, Prefill, Submit, Weights
 from baton.core.plan import Plan, StepResult
 from baton.core.team import Team
 
@@ -50,10 +50,7 @@ class DataParallel:
     @is_paused.setter
     def is_paused(self, is_paused: bool) -> None:
         for rank in self.ranks:
-            rank.is_paused = is_paused
-
-    def has_request(self, id: int) -> bool:
-        return any(rank.has_request(id) for rank in self.ranks)
+            rank.pause(is_paused)
 
     def loads(self) -> list[Load]:
         return [rank.load() for rank in self.ranks]
@@ -112,7 +109,7 @@ class DataParallel:
     def _addressees(self, event: Submit | Prefill | Abort | PeerEvent) -> Sequence[DpRank]:
         match event:
             case Submit():
-                return [self._choose(event.prompt, event.cache_salt, event.dp_rank)]
+                return [self._choose(event.prompt, event.cache_salt, event.dp_rank, event.source)]
             case Prefill():
                 return [self._host(event.room) or self._choose(event.prompt, event.cache_salt, event.dp_rank)]
             case Received(link, message):
@@ -123,6 +120,8 @@ class DataParallel:
 
     def _exporter(self, link: str, message: Message) -> DpRank:
         """One link serves all of a prefill worker's ranks, so its peer need not know which has a prompt."""
+        if isinstance(message, Paused):
+            return self.ranks[0]
         if holder := self._first(lambda rank: rank.exporter.has_lease(link, message.lease)):
             return holder
         if isinstance(message, Want):
@@ -139,12 +138,16 @@ class DataParallel:
     def _first(self, suits: Callable[[DpRank], bool]) -> DpRank | None:
         return next(filter(suits, self.ranks), None)
 
-    def _choose(self, prompt: list[int], salt: str, dp_rank: int | None) -> DpRank:
-        """The rank with the least to do, counting what it would have to compute of this prompt."""
+    def _choose(
+        self, prompt: list[int], salt: str, dp_rank: int | None, source: Bootstrap | NoPeer | None = None
+    ) -> DpRank:
+        """Of the ranks with a free row and blocks, the one with the least to do, this prompt included."""
         if dp_rank is not None and dp_rank < len(self.ranks):
             return self.ranks[dp_rank]
-        return min(self.ranks, key=lambda rank: self._delay(rank) + rank.burden_with(prompt, salt))
 
-    def _delay(self, rank: DpRank) -> float:
-        """Ranks in lockstep all wait for the steps in flight, whichever of them has the work."""
-        return rank.cost_in_flight if self._in_lockstep == 1 else 0
+        def burden(rank: DpRank) -> Burden:
+            own = rank.burden_with(prompt, salt, source)
+            # Ranks in lockstep all wait for the steps in flight, whichever of them has the work.
+            return own._replace(cost=own.cost + rank.cost_in_flight) if self._in_lockstep == 1 else own
+
+        return min(self.ranks, key=burden)

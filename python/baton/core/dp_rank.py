@@ -1,20 +1,32 @@
 """The whole of one DP rank's logic behind one door: events go in; plans, outputs and effects come out."""
 
+from collections import deque
+from typing import NamedTuple
+
 from baton.core.admission import Admission
 from baton.core.balance import cost
 from baton.core.config import CoreConfig
 from baton.core.handoff.exporter import Exporter
 from baton.core.handoff.importer import Importer
-from baton.core.handoff.io import Cause, HangUp, LinkDown, LinkUp, PeerEvent, ReadDone, Received
+from baton.core.handoff.io import Cause, HangUp, LinkDown, LinkUp, PeerEvent, ReadDone, Received, Send
 from baton.core.handoff.journal import Journal
-from baton.core.handoff.protocol import ProtocolError
+from baton.core.handoff.protocol import Paused, ProtocolError
 from baton.core.layout import Layout
-from baton.core.messages import Abort, Counters, Load, Output, Prefill, Submit, Weights
+from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Weights
 from baton.core.plan import Plan, StepResult
-from baton.core.request import Request, Role
+from baton.core.radix import Tokens
+from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
 
 Event = Submit | Prefill | Abort | StepResult | PeerEvent
+
+
+class Burden(NamedTuple):
+    """What a rank would have to do with one more request. Less is better, field by field."""
+
+    rows_short: int  # the samples that would wait for a row
+    lacks_blocks: bool
+    cost: float  # of the prompts to compute, and the tokens that replies will attend to
 
 
 class DpRank:
@@ -27,6 +39,7 @@ class DpRank:
         self.exporter = Exporter(self.scheduler, self._journal, dp_rank)
         self.importer = Importer(self.scheduler, self._journal, dp_rank)
         self._samples: dict[int, dict[int, Request]] = {}
+        self._open_samples = 0
         self._decode_links: set[str] = set()
 
     @property
@@ -42,7 +55,8 @@ class DpRank:
     def is_replying(self) -> bool:
         """A prompt that is still being fetched does not count: it may wait for a peer, and can start again."""
         scheduler = self.scheduler
-        return not all(request.is_for_peer for request in (*scheduler.queued, *scheduler.ready, *scheduler.running))
+        waits = scheduler.totals[Stage.QUEUED].replies or scheduler.totals[Stage.READY].replies
+        return bool(waits) or not all(request.is_for_peer for request in scheduler.running)
 
     @property
     def cost_in_flight(self) -> float:
@@ -50,15 +64,19 @@ class DpRank:
         prompts = (r for r in self.scheduler.running if r.computed < r.prefix_length)
         return sum(cost(r.computed, r.scheduled, self.scheduler.config) for r in prompts)
 
-    def burden_with(self, prompt: list[int], salt: str) -> float:
-        """Prompts to compute, this one among them, and the tokens that replies will attend to."""
-        scheduler, limit = self.scheduler, len(prompt) - 1
-        cached = len(scheduler.cache.radix.match(salt, prompt, limit, limit)[0][0]) * scheduler.cache.layout.page_size
-        context = sum(len(request.tokens) for samples in self._samples.values() for request in samples.values())
-        return scheduler.backlog + cost(cached, len(prompt), scheduler.config) + context
-
-    def has_request(self, id: int) -> bool:
-        return id in self._samples
+    def burden_with(self, prompt: list[int], salt: str, source: Bootstrap | NoPeer | None = None) -> Burden:
+        scheduler, cache, limit = self.scheduler, self.scheduler.cache, len(prompt) - 1
+        hit = cache.radix.match(self.importer.namespace(source, salt), Tokens(prompt), limit, limit)
+        cached = len(hit.entries[0]) * cache.layout.page_size
+        context = sum(totals.reply_tokens for totals in scheduler.totals.values())
+        context += sum(request.length for request in scheduler.running if not request.is_for_peer)
+        queued = scheduler.totals[Stage.QUEUED]
+        spare = cache.pool.available - scheduler.headroom_blocks() - queued.blocks - queued.headroom_blocks
+        return Burden(
+            rows_short=max(0, self._open_samples + 1 - scheduler.config.max_running),
+            lacks_blocks=cache.blocks_for(len(prompt)) - len(hit.entries[0]) > spare,
+            cost=scheduler.backlog + cost(cached, len(prompt), scheduler.config) + context,
+        )
 
     def tick(self, now_s: float) -> None:
         self.scheduler.now_s = now_s
@@ -77,8 +95,10 @@ class DpRank:
                 self._abort(event)
             case LinkUp(link, incoming=True):
                 self._decode_links.add(link)
+                if self.is_paused:
+                    self._tell_pause(link)
             case LinkUp(link):
-                self.importer.link_up(link, event.shares_draft)
+                self.importer.link_up(link, event.shares_draft, event.is_trusted)
             case LinkDown():
                 self._link_down(event)
             case Received():
@@ -102,6 +122,7 @@ class DpRank:
         for output in outputs:
             if output.finish is not None and (samples := self._samples.get(output.id)) is not None:
                 del samples[output.sample]
+                self._open_samples -= 1
                 if not samples:
                     del self._samples[output.id]
         return outputs
@@ -111,6 +132,14 @@ class DpRank:
 
     def drain(self) -> None:
         self.exporter.draining = True
+        self.importer.drain()
+        self._follow()
+
+    def pause(self, is_paused: bool) -> None:
+        if is_paused != self.is_paused:
+            self.is_paused = is_paused
+            for link in sorted(self._decode_links):
+                self._tell_pause(link)
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache, unless something is in progress that would fill it again."""
@@ -150,11 +179,11 @@ class DpRank:
 
     def load(self) -> Load:
         scheduler, cache = self.scheduler, self.scheduler.cache
-        queued = (*scheduler.queued, *scheduler.queued_imports)
+        queued = scheduler.totals[Stage.QUEUED]
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.queued) + len(scheduler.ready) + self.importer.open_imports,
-            waiting_tokens=sum(len(request.tokens) for request in queued),
+            waiting_tokens=queued.tokens,
             used_tokens=cache.tokens_in(cache.pool.held),
             evictable_tokens=cache.tokens_in(cache.pool.evictable),
             total_tokens=cache.tokens_in(cache.pool.capacity),
@@ -165,32 +194,42 @@ class DpRank:
             importing=len(scheduler.fetching),
             quarantined_tokens=cache.tokens_in(self.importer.quarantined_blocks),
             quarantined=self.importer.quarantined,
-            importing_tokens=sum(len(request.tokens) for request in scheduler.fetching),
-            retracted=sum(request.retractions > 0 for request in scheduler.queued),
-            paused=sum(map(len, self._samples.values())) if self.is_paused else 0,
+            importing_tokens=scheduler.totals[Stage.FETCHING].tokens,
+            retracted=queued.retracted,
+            paused=self._open_samples if self.is_paused else 0,
         )
 
     def _submit(self, submit: Submit) -> None:
         """The first sample gets the prompt's cache, by whatever means, and the others share it."""
-        self._samples[submit.id] = {s: self.scheduler.create(submit, s, Role.LOCAL) for s in submit.samples}
-        leader, *followers = self._samples[submit.id].values()
-        leader.followers = followers
+        samples = self._samples[submit.id] = {s: self.scheduler.create(submit, s, Role.LOCAL) for s in submit.samples}
+        self._open_samples += len(samples)
+        leader, *followers = samples.values()
+        leader.followers = deque(followers) if followers else None
         if submit.source is None or submit.scores_prompt:
             self.scheduler.enqueue(leader)
         else:
-            leader.role = Role.IMPORT
+            self.scheduler.change_role(leader, Role.IMPORT, leader.priority)
             self.importer.start(leader, submit.source)
 
     def _abort(self, abort: Abort) -> None:
         self.exporter.abort(abort.id)
-        for sample, request in reversed(self._samples.get(abort.id, {}).items()):
-            if abort.sample in (None, sample):
-                self.scheduler.finish(request, abort.reason)
+        samples = self._samples.get(abort.id, {})
+        for sample in reversed(samples) if abort.sample is None else samples.keys() & {abort.sample}:
+            self.scheduler.finish(samples[sample], abort.reason)
+
+    def _tell_pause(self, link: str) -> None:
+        """One link serves all ranks, which pause together."""
+        if self.dp_rank == 0:
+            self._journal.effects.append(Send(link, Paused(self.is_paused)))
 
     def _receive(self, received: Received) -> None:
-        machine = self.exporter if received.link in self._decode_links else self.importer
         try:
-            machine.receive(received.link, received.message)
+            if received.link not in self._decode_links:
+                self.importer.receive(received.link, received.message)
+            elif isinstance(received.message, Paused):
+                raise ProtocolError("a decode worker cannot send Paused")
+            else:
+                self.exporter.receive(received.link, received.message)
         except ProtocolError as error:
             self._journal.effects.append(HangUp(received.link, str(error)))
             self._link_down(LinkDown(received.link, Cause.PEER_LOST, str(error)))

@@ -61,7 +61,7 @@ class NoPeer(Struct, frozen=True, tag=True):
     reason: str
 
 
-class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
+class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_fields=True):
     """Asks for `n` samples of one prompt."""
 
     id: int
@@ -70,11 +70,10 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     n: int = 1
     cache_salt: str = ""
     source: Bootstrap | NoPeer | None = None  # where the prompt's cache can be fetched
-    # To go on with a stream that began elsewhere: its sample number, and how many tokens of `prompt` are its reply.
-    first_sample: int = 0
-    resumed_tokens: int = 0
+    replies: dict[int, list[int]] = {}  # to go on with samples that began elsewhere: each one's tokens so far
     dp_rank: int | None = None  # None leaves the choice to the engine
     priority: int = 0  # higher goes first
+    shared: int | None = None  # only on the wire: the key of the `Shared` that has the bulk of its parameters
 
     @property
     def scores_prompt(self) -> bool:
@@ -82,8 +81,12 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
         return self.params.score_from is not None and self.params.score_from < len(self.prompt) - 1
 
     @property
-    def samples(self) -> range:
-        return range(self.first_sample, self.first_sample + self.n)
+    def samples(self) -> Sequence[int]:
+        return list(self.replies) or range(self.n)
+
+    @property
+    def has_begun(self) -> bool:
+        return any(self.replies.values())
 
 
 class Prefill(Struct, frozen=True, tag=True):
@@ -107,6 +110,7 @@ class FinishReason(StrEnum):
     ABORT = "abort"
     ERROR = "error"
     BAD_GRAMMAR = "bad_grammar"  # the request's own fault, so no other worker would do better
+    NON_FINITE = "non_finite"  # the model computed NaN or infinity, as it would on another worker
 
 
 class Finish(Struct, frozen=True):
@@ -123,14 +127,6 @@ class Abort(Struct, frozen=True, tag=True):
     id: int
     sample: int | None = None
     reason: FinishReason = FinishReason.ABORT  # STOP if the front end has found a stop string
-
-
-class Logprob(Struct, frozen=True, array_like=True):
-    """The model's own log-probabilities at one position, before penalties, bias and truncation."""
-
-    value: float
-    top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first
-    chosen: tuple[float, ...] = ()  # one for each of `chosen_logprobs`
 
 
 class Transfer(Struct, frozen=True):
@@ -172,7 +168,7 @@ class PromptReport(Struct, frozen=True):
     queue_s: float = 0.0
     transfer: Transfer | None = None
     timeline: tuple[Period, ...] = ()  # in the order of their starts; they may overlap
-    logprobs: tuple[Logprob, ...] = ()  # of the tokens after `score_from`
+    logprobs: bytes = b""  # of the tokens after `score_from`
     weight_version: str = ""
 
 
@@ -182,7 +178,7 @@ class Output(Struct, frozen=True, array_like=True):
     id: int
     sample: int
     tokens: tuple[int, ...] = ()
-    logprobs: tuple[Logprob, ...] = ()  # one for each token, if asked for
+    logprobs: bytes = b""  # a row for each token, if asked for; see `logprobs.py`
     finish: Finish | None = None
     report: PromptReport | None = None  # comes with the sample's first token, or its end if it asks for none
     embedding: bytes = b""  # little-endian float32, of unit length; an embedding worker gives it in place of a token
@@ -247,6 +243,7 @@ class Counters(Struct):
     steps: int = 0
     verifications: int = 0  # spans with drafts
     accepted_drafts: int = 0
+    non_finite_requests: int = 0
     graph_steps: int = 0  # those that replayed a CUDA graph
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from baton.core.messages import Logprob, SamplingParams
+from baton.core.messages import SamplingParams
 
 
 class Join(Struct, frozen=True, array_like=True):
@@ -80,9 +80,9 @@ class StepResult(Struct, frozen=True):
     """One item for each span that samples, in the plan's order."""
 
     tokens: list[tuple[int, ...]]
-    logprobs: list[tuple[Logprob, ...]]
+    logprobs: list[bytes]
     embeddings: tuple[bytes, ...] = ()  # on an embedding worker, which gives no tokens
     drafts: tuple[tuple[int, ...], ...] = ()  # if any span proposes
     errors: tuple[str | None, ...] = ()  # if a grammar cannot be followed any further
-    scores: tuple[tuple[Logprob, ...], ...] = ()  # one for each of the plan's
+    scores: tuple[bytes, ...] = ()  # one for each of the plan's
     non_finite: tuple[int, ...] = ()  # the plan's spans, sampling or not, in which the model computed NaN or infinity

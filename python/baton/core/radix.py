@@ -8,15 +8,40 @@ from baton.core.blocks import BlockPool
 from baton.core.layout import HOLE, Layout
 
 
+class Tokens:
+    """A prompt, which all its samples share and none changes, and then one sample's reply."""
+
+    __slots__ = ("prompt", "reply")
+
+    def __init__(self, prompt: list[int], reply: Sequence[int] = ()) -> None:
+        self.prompt = prompt
+        self.reply = list(reply)
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.reply)
+
+    def between(self, start: int, stop: int) -> list[int]:
+        if stop <= (given := len(self.prompt)):
+            return self.prompt[start:stop]
+        return self.prompt[start:] + self.reply[max(0, start - given) : stop - given]
+
+
 class _Node:
     __slots__ = ("children", "entries", "is_drafted", "key", "parent")
 
     def __init__(self, parent: "_Node | None", key: Hashable, groups: int) -> None:
-        self.parent = parent
+        self.parent = parent  # None once it is out of the tree
         self.key = key
         self.entries = [HOLE] * groups
         self.is_drafted = False  # whether the first group's entry also holds a draft's cache
         self.children: dict[Hashable, _Node] = {}
+
+
+class Cursor(NamedTuple):
+    """Where an insertion has ended, and the next of the same tokens can go on."""
+
+    node: _Node
+    pages: int
 
 
 class Match(NamedTuple):
@@ -33,16 +58,16 @@ class RadixCache:
         self._lookahead = lookahead
         self._layout = layout
         self._pool = pool
-        self._root = _Node(None, None, 0)  # its children are the salts
+        self._root = _Node(None, None, 0)  # its children are the namespaces
 
-    def match(self, salt: str, tokens: Sequence[int], limit: int, goal: int | None) -> Match:
+    def match(self, namespace: Hashable, tokens: Tokens, limit: int, goal: int | None) -> Match:
         """Each group's entries for the longest prefix, up to `limit` tokens, that lacks none which is needed.
 
         They are needed to go on from `goal`, or else from the prefix's own end.
         """
         path: list[_Node] = []
-        node = self._root.children.get(salt)
-        for key in self._keys(tokens, limit):
+        node = self._root.children.get(namespace)
+        for key in self._keys(tokens, 0, limit):
             if node is None or (node := node.children.get(key)) is None:
                 break
             path.append(node)
@@ -55,22 +80,34 @@ class RadixCache:
         )
 
     def insert(
-        self, salt: str, tokens: Sequence[int], limit: int, entries: Sequence[Sequence[int]], undrafted: range
-    ) -> None:
-        """Publishes each group's entries for the full pages among the first `limit` tokens."""
-        node, lacking = self._child(self._root, salt), self._layout.pages(undrafted.start, undrafted.stop)
-        for page, key in enumerate(self._keys(tokens, limit)):
+        self,
+        namespace: Hashable,
+        tokens: Tokens,
+        limit: int,
+        entries: Sequence[Sequence[int]],
+        whole_from: Sequence[int],
+        undrafted: range,
+        after: Cursor | None,
+    ) -> Cursor:
+        """Publishes each group's entries for the full pages from `whole_from` on, among the first `limit` tokens."""
+        if after is None or after.node.parent is None:
+            after = Cursor(self._child(self._root, namespace), 0)
+        (node, page), lacking = after, self._layout.pages(undrafted.start, undrafted.stop)
+        for key in self._keys(tokens, page, limit):
             node = self._child(node, key)
             for group, table in enumerate(entries):
-                self._adopt(node, group, table[page])
+                if page >= whole_from[group]:
+                    self._adopt(node, group, table[page])
             if node.entries[0] == entries[0][page] != HOLE:
                 node.is_drafted = page not in lacking
+            page += 1
         self._prune(node)
+        return Cursor(node, page)
 
-    def _keys(self, tokens: Sequence[int], limit: int) -> Iterator[tuple[int, ...]]:
+    def _keys(self, tokens: Tokens, first_page: int, limit: int) -> Iterator[tuple[int, ...]]:
         size, more = self._layout.page_size, self._lookahead
-        ends = range(size, min(limit, len(tokens) - more) + 1, size)
-        return (tuple(tokens[end - size : end + more]) for end in ends)
+        ends = range((first_page + 1) * size, min(limit, len(tokens) - more) + 1, size)
+        return (tuple(tokens.between(end - size, end + more)) for end in ends)
 
     def _usable_pages(self, path: Sequence[_Node], goal: int | None) -> int:
         size, groups = self._layout.page_size, self._layout.groups
@@ -106,5 +143,6 @@ class RadixCache:
 
     def _prune(self, node: _Node) -> None:
         while node.parent is not None and not node.children and all(entry == HOLE for entry in node.entries):
-            del node.parent.children[node.key]
-            node = node.parent
+            parent, node.parent = node.parent, None
+            del parent.children[node.key]
+            node = parent

@@ -1,5 +1,7 @@
 """One sample of one prompt, as the scheduler tracks it."""
 
+from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
@@ -8,7 +10,8 @@ from msgspec.structs import replace
 
 from baton.core.cache import BlockTable
 from baton.core.layout import HOLE
-from baton.core.messages import Activity, Logprob, Period, PromptReport, SamplingParams
+from baton.core.messages import Activity, Period, PromptReport, SamplingParams
+from baton.core.radix import Tokens
 
 PRECEDENCE = attrgetter("precedence")
 
@@ -37,17 +40,19 @@ class Role(Enum):
 class Request:
     id: int
     sample: int
-    tokens: list[int]  # the prompt, then each committed token
+    tokens: Tokens  # the prompt, then each committed token
     params: SamplingParams
     salt: str
     table: BlockTable
     role: Role
     arrival: int
     arrived_s: float
-    resumed_tokens: int = 0  # the tokens of its reply that another worker wrote
     priority: int = 0
     unscored: int | None = None  # where its prompt's logprobs begin, until it has them all
+    has_source: bool = False  # it came for a hand-off, so whatever is computed of its prompt here is an exception
 
+    peer: str = ""  # the link over which it is fetched
+    untrusted_peer: tuple[str, int] | None = None  # the address that its cache is from, if that is not trusted
     stage: Stage = Stage.NEW
     row: int = -1
     computed: int = 0  # tokens whose cache is complete
@@ -58,24 +63,30 @@ class Request:
     unverified: int = 0  # drafts in flight; `scheduled` counts them as accepted
     last_step: int = -1  # the latest that it was planned in
     retractions: int = 0
-    followers: list["Request"] = field(default_factory=list)  # other samples that wait for this one's prompt
+    failure: str = ""  # why it has ended, if not of itself
+    followers: deque["Request"] | None = None  # other samples that wait for this one's prompt
+    # What admission found when it last lacked room: the blocks that it needed, and the cache's `shared_blocks`.
+    needs_blocks: int = 0
+    shared_blocks: int = 0
+    has_overtaken: bool = False  # it was admitted ahead of a request that lacked room
     # What its first output will tell.
     report: PromptReport | None = None
     timeline: list[Period] = field(default_factory=list)
-    scores: list[Logprob] = field(default_factory=list)
+    scores: list[bytes] = field(default_factory=list)
     accounted_s: float = 0.0  # the end of its timeline
 
+    length: int = field(init=False)  # of `tokens`
     prompt_length: int = field(init=False)
+    resumed_tokens: int = field(init=False)  # those of its reply that another worker wrote
     prefix_length: int = field(init=False)  # what a hand-off moves and samples share: all given tokens but the last
     # Where its cache ends. The last token is never run, so a request for no tokens computes what a hand-off moves.
     end: int = field(init=False)
-    stop_token_ids: frozenset[int] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens) - self.resumed_tokens
-        self.prefix_length = len(self.tokens) - 1
+        self.prompt_length, self.resumed_tokens = len(self.tokens.prompt), len(self.tokens.reply)
+        self.length = len(self.tokens)
+        self.prefix_length = self.length - 1
         self.end = self.prompt_length + self.params.max_new_tokens - 1
-        self.stop_token_ids = frozenset(self.params.stop_token_ids)
 
     @property
     def precedence(self) -> tuple[bool, int, int]:
@@ -83,46 +94,74 @@ class Request:
         return self.role is Role.HEAD_START, -self.priority, self.arrival
 
     @property
+    def urgency(self) -> tuple[bool, int]:
+        """Its precedence, but for its arrival."""
+        return self.role is Role.HEAD_START, -self.priority
+
+    @property
+    def namespace(self) -> Hashable:
+        """Its part of the prefix cache."""
+        return self.salt if self.untrusted_peer is None else (self.salt, self.untrusted_peer)
+
+    @property
+    def join_size(self) -> int:
+        """What a plan sends to seat it, in tokens. A bias takes as long to read as four, and a grammar is text."""
+        params = self.params
+        grammar = len(params.grammar.source) // 16 if params.grammar else 0
+        return self.length + 4 * len(params.logit_bias) + len(params.stop_token_ids) + grammar
+
+    @property
+    def may_be_displaced(self) -> bool:
+        """An export's blocks may be on offer, and an import's being filled. Both drain by themselves."""
+        return self.role not in (Role.EXPORT, Role.IMPORT)
+
+    @property
     def is_for_peer(self) -> bool:
         return self.role in (Role.EXPORT, Role.HEAD_START)
 
     @property
-    def live_followers(self) -> list["Request"]:
-        return [follower for follower in self.followers if follower.stage is not Stage.DONE]
-
-    @property
     def horizon(self) -> int:
         """How far it can be scheduled now: through its known tokens, or through one that the device still holds."""
-        return min(max(len(self.tokens), self.scheduled + 1), self.end)
+        return min(max(self.length, self.scheduled + 1), self.end)
 
     @property
     def frontier(self) -> int:
         """How far its next span may go. Recurrent state can be copied only between spans."""
         table = self.table
-        limit = min(max(len(self.tokens), self.scheduled + 1), self.end, table.reach)  # `horizon`, without a call
+        limit = min(max(self.length, self.scheduled + 1), self.end, table.reach)  # `horizon`, without a call
         if table.state == HOLE:
             return limit
-        if self.followers:
+        if self.followers and self.computed < self.prefix_length:
             limit = min(limit, self.prefix_length)
         return min((limit, *(at for at in table.checkpoints if at > self.scheduled)))
 
     @property
     def lacks_prompt_blocks(self) -> bool:
         """Window groups get a long prompt's blocks a chunk at a time."""
-        return self.scheduled < len(self.tokens) - 1 and self.table.reach < self.horizon
+        return self.scheduled < self.length - 1 and self.table.reach < self.horizon
 
     @property
     def has_step_in_flight(self) -> bool:
         return self.scheduled > self.computed
 
+    def next_follower(self) -> "Request | None":
+        while self.followers:
+            if (follower := self.followers.popleft()).stage is not Stage.DONE:
+                follower.untrusted_peer = self.untrusted_peer
+                return follower
+        return None
+
+    def bequeath(self, heir: "Request") -> None:
+        heir.followers, self.followers = self.followers, None
+
     def account(self, activity: Activity, now_s: float) -> None:
         """Says what it has done since the end of its timeline, which ends for good with its first token."""
-        if len(self.tokens) == self.prefix_length + 1:
+        if self.length == self.prefix_length + 1:
             self.timeline.append(Period(activity, self.accounted_s, now_s - self.arrived_s))
             self.accounted_s = now_s - self.arrived_s
 
-    def add_scores(self, scores: tuple[Logprob, ...], stop: int) -> None:
-        self.scores += scores
+    def add_scores(self, scores: bytes, stop: int) -> None:
+        self.scores.append(scores)
         if stop == self.prefix_length:
             self.unscored = None
 
@@ -138,5 +177,5 @@ class Request:
     def take_report(self, weight_version: str) -> PromptReport:
         assert self.report is not None
         timeline = tuple(sorted(self.timeline, key=attrgetter("start_s")))
-        scores, self.scores = tuple(self.scores), []
+        scores, self.scores = b"".join(self.scores), []
         return replace(self.report, timeline=timeline, logprobs=scores, weight_version=weight_version)

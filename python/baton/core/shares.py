@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from baton.core.balance import affordable, cost
 from baton.core.config import CoreConfig
-from baton.core.request import Request, Role
+from baton.core.request import Request
 
 
 class Share(NamedTuple):
@@ -31,7 +31,7 @@ def share_tokens(running: Iterable[Request], config: CoreConfig, allowance: floa
     fallback_budget = config.fallback_chunk_tokens if streams or allowance is not None else budget
     if config.stages > 1:
         # A stream waits for its token to leave the last stage. Each stage has its share of them to work on meanwhile.
-        waiting = sorted((r for r in streams if r.scheduled < len(r.tokens)), key=attrgetter("last_step"))
+        waiting = sorted((r for r in streams if r.scheduled < r.length), key=attrgetter("last_step"))
         streams = waiting[: -(-len(streams) // config.stages)]
     shares = [
         _with_drafts(request, len(streams), config) if request.drafts else Share(request, 1) for request in streams
@@ -55,7 +55,7 @@ def _chunks(
     for request in sorted(prompts, key=attrgetter("precedence")):
         start = request.scheduled
         length = min(request.frontier - start, budget)
-        if request.role is Role.FALLBACK:
+        if request.has_source:
             length = min(length, fallback_budget)
             fallback_budget -= length
         if allowance is not None:

@@ -12,6 +12,7 @@ import zmq.asyncio
 from baton.args import ServerArgs
 from baton.core.control import ChangeWeights, Flush, Order, Pause, PauseMode
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights, total
+from baton.core.sharing import Sharer
 from baton.engine import wire
 from baton.engine.children import Children, spawn_children
 from baton.errors import RequestError, StartupError
@@ -36,6 +37,7 @@ class EngineClient:
         self._open: dict[int, tuple[Sink, set[int]]] = {}
         self._calls: dict[int, asyncio.Future[str | None]] = {}  # each gets its error, or None if the engine has died
         self._call_ids = count()
+        self._sharer = Sharer()
         self._started: asyncio.Future[wire.Ready | wire.Failed] = asyncio.get_running_loop().create_future()
         self._children = children
         self._context = zmq.Context()
@@ -95,7 +97,8 @@ class EngineClient:
         if self.failure.done():
             asyncio.get_running_loop().call_soon(self._fail, self.failure.result())
         else:
-            self._send(request)
+            for command in self._sharer.pack(request):
+                self._send(command)
 
     def abort(self, abort: Abort) -> None:
         if abort.id in self._open:
@@ -166,6 +169,8 @@ class EngineClient:
             samples.remove(output.sample)
             if not samples:
                 del self._open[output.id]
+                for command in self._sharer.release(output.id):
+                    self._send(command)
         sink(output)
 
     async def _watch(self) -> None:

@@ -3,22 +3,31 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
 
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 from baton.core.data_parallel import DataParallel, Step
 from baton.core.handoff.io import Effect, PeerEvent
-from baton.core.messages import Abort, Prefill, RankReport, Submit
+from baton.core.handoff.journal import Failure
+from baton.core.messages import Abort, FinishReason, Prefill, RankReport, SamplingParams, Submit
+from baton.core.scheduler import NON_FINITE
+from baton.core.sharing import Shared, unpacked
 from baton.engine.pulse import Pulse
 from baton.engine.rank_wire import Compile, Discard, Stepped
 from baton.engine.wire import Drain, Update
 from baton.rpc import Caller
 
 logger = logging.getLogger(__name__)
+
+_SAMPLES_IN_A_TURN = 256
 
 
 @dataclass(frozen=True)
@@ -47,13 +56,17 @@ class StepLoop:
         self._core = core
         self._ranks = ranks
         self._orders = orders
-        self._constrained: set[int] = set()
+        self._shared: dict[
+            int, tuple[SamplingParams, asyncio.Future[Any] | None]
+        ] = {}  # with its grammar's compilation
         self._pulse = pulse
         self._compiling: dict[int, Submit] = {}
         self._to_front_end = to_front_end
         self._heartbeat_s = heartbeat_s
         self._loop = asyncio.get_running_loop()
-        self._events: list[_Event | None] = []
+        self._events: list[_Event] = []
+        self._commands: deque[Submit | Prefill | Abort | Drain] = deque()
+        self._has_turn = False
         self._alarm: asyncio.TimerHandle | None = None
         self._reports: list[RankReport] = []
         self._graph_steps = [0] * len(ranks)  # only ranks know
@@ -64,23 +77,39 @@ class StepLoop:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._core.is_busy or self._compiling or self._held or self._orders_in_progress)
+        return bool(self._core.is_busy or self._commands or self._compiling or self._held or self._orders_in_progress)
 
-    def take(self, command: Submit | Prefill | Abort | Drain) -> None:
+    def take(self, command: Submit | Prefill | Abort | Shared | Drain) -> None:
         """A request waits here until the ranks have compiled its grammar, so that no step has to."""
-        if not isinstance(command, Submit):
-            if isinstance(command, Abort):
+        match command:
+            case Shared():
+                self._share(command)
+            case Submit(shared=int(key)):
+                params, compiled = self._shared[key]
+                self._compiling[command.id] = unpacked(command, params)
+                if compiled is None or compiled.done():
+                    self._admit(self._compiling.pop(command.id))
+                else:
+                    compiled.add_done_callback(lambda _: self._admit(self._compiling.pop(command.id, None)))
+                    self.post(None)
+            case Submit():
+                self._admit(command)
+            case Abort():
                 self.post(self._compiling.pop(command.id, None) or self._held.pop(command.id, None))
-            self.post(command)
-        elif command.params.grammar is None:
-            self._admit(command)
-        else:
-            self._compiling[command.id] = command
-            self._constrained.add(command.id)
-            order = Compile(command.id, command.params.grammar.source)
-            compiled = asyncio.gather(*(rank.call(order, bool) for rank in self._orders))
-            compiled.add_done_callback(lambda _: self._admit(self._compiling.pop(command.id, None)))
-            self.post(None)
+                self.post(command)
+            case _:
+                self.post(command)
+
+    def _share(self, shared: Shared) -> None:
+        if shared.params is None:
+            if self._shared.pop(shared.key)[1] is not None:
+                for rank in self._orders:
+                    rank.tell(Discard(shared.key))
+            return
+        compiled = None
+        if (grammar := shared.params.grammar) is not None:
+            compiled = asyncio.gather(*(rank.call(Compile(shared.key, grammar.source), bool) for rank in self._orders))
+        self._shared[shared.key] = shared.params, compiled
 
     def _admit(self, submit: Submit | None) -> None:
         if submit is not None and self._holds:
@@ -104,22 +133,26 @@ class StepLoop:
             self._orders_in_progress -= 1
 
     def until(self, condition: Callable[[], bool]) -> asyncio.Future[None]:
-        """Ends after the first turn from now on that leaves the condition true."""
+        """Ends after the first turn from now on that leaves no command unhandled, and the condition true."""
         self._waits[met := self._loop.create_future()] = condition
         self.post(None)
         return met
 
     def post(self, event: _Event | None) -> None:
-        """One turn handles all the events that have come. None only asks for a turn."""
-        if not self._events:
+        """None only asks for a turn."""
+        if not self._has_turn:
+            self._has_turn = True
             self._loop.call_soon(self._turn)
-        self._events.append(event)
+        if isinstance(event, Submit | Prefill | Abort | Drain):
+            self._commands.append(event)
+        elif event is not None:
+            self._events.append(event)
 
     def _turn(self) -> None:
-        events, self._events = self._events, []
+        events = self._take_events()
         progressed = not self.steps_in_flight and not self._pulse.is_lost
         self._core.tick(time.monotonic())
-        for event in filter(None, events):
+        for event in events:
             match event:
                 case _Finished():
                     self._retire(event)
@@ -132,11 +165,22 @@ class StepLoop:
             self._launch(step)
         self._report(progressed)
         self._set_alarm()
-        for met, condition in list(self._waits.items()):
+        for met, condition in [] if self._commands else list(self._waits.items()):
             if not met.done() and condition():
                 met.set_result(None)
             if met.done():
                 del self._waits[met]
+
+    def _take_events(self) -> list[_Event]:
+        """A flood of requests is spread over turns, so that steps and peers do not wait behind it."""
+        events, self._events, samples = self._events, [], 0
+        while self._commands and samples < _SAMPLES_IN_A_TURN:
+            events.append(command := self._commands.popleft())
+            samples += command.n if isinstance(command, Submit) else 1
+        self._has_turn = False
+        if self._commands:
+            self.post(None)
+        return events
 
     def _launch(self, step: Step) -> None:
         answers = {}
@@ -172,11 +216,7 @@ class StepLoop:
         journal = self._core.take_journal()
         if journal.effects:
             self.to_manager(journal.effects)
-        for failure in journal.failures:
-            outcome = "; computing the prompt here" if failure.fell_back else ""
-            logger.warning(
-                "A hand-off failed (%s, room %s): %r%s", failure.cause, failure.room, failure.detail, outcome
-            )
+        _log_failures(journal.failures)
         update = Update(
             outputs=self._core.take_outputs(),
             loads=self._core.loads(),
@@ -191,16 +231,18 @@ class StepLoop:
             is_paused=self._core.is_paused,
         )
         self._reports = []
-        if self._constrained:
-            self._discard_grammars({output.id for output in update.outputs if output.finish} & self._constrained)
+        if failed := {o.id for o in update.outputs if o.finish and o.finish.reason is FinishReason.NON_FINITE}:
+            logger.error("%s Requests that have ended so: %d", NON_FINITE, len(failed))
         self._to_front_end(update)
 
-    def _discard_grammars(self, ids: set[int]) -> None:
-        for id in ids:
-            if not self._core.has_request(id):
-                self._constrained.remove(id)
-                for rank in self._orders:
-                    rank.tell(Discard(id))
+
+def _log_failures(failures: Sequence[Failure]) -> None:
+    """A lost peer may fail thousands at once, which get one line."""
+    for (cause, detail, fell_back), alike in groupby(failures, attrgetter("cause", "detail", "fell_back")):
+        first, *others = alike
+        more = f", and {len(others)} more" if others else ""
+        outcome = "; computing the prompt here" if fell_back else ""
+        logger.warning("A hand-off failed (%s, room %s%s): %r%s", cause, first.room, more, detail, outcome)
 
 
 def _no_manager(effects: Sequence[Effect]) -> None:

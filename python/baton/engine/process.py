@@ -6,6 +6,7 @@ import secrets
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING
 
 import uvloop
@@ -32,6 +33,7 @@ from baton.trust import warn_if_exposed
 if TYPE_CHECKING:
     from baton.disaggregation.manager import Manager
 
+_COMMANDS_AT_ONCE = 32
 _NAME = "The engine"
 
 
@@ -56,7 +58,9 @@ async def _run(folder: str, args: ServerArgs) -> None:
     async def answer(call: wire.Call) -> None:
         reply(wire.Outcome(call.id, await control.obey(call.order)))
 
-    while True:
+    for number in count():
+        if number % _COMMANDS_AT_ONCE == 0:  # receiving never suspends while more have come
+            await asyncio.sleep(0)
         if isinstance(command := wire.COMMANDS.decode(await incoming.recv()), wire.Call):
             spawn(answer(command))
         else:

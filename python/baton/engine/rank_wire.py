@@ -45,12 +45,12 @@ class Begin(Struct, frozen=True, tag=True):
 class Compile(Struct, frozen=True, tag=True):
     """Comes among the orders of hand-offs, and is answered once a request with this grammar can join at no cost."""
 
-    id: int  # the request's
+    id: int  # the key under which requests share it
     source: str
 
 
 class Discard(Struct, frozen=True, tag=True):
-    """The request for which a grammar was compiled has ended."""
+    """The requests for which a grammar was compiled have ended."""
 
     id: int
 

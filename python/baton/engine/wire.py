@@ -19,6 +19,7 @@ from baton.core.messages import (
     Transfer,
     Weights,
 )
+from baton.core.sharing import Shared
 from baton.disaggregation.identity import Identity
 from baton.grammar import Vocabulary
 
@@ -80,7 +81,7 @@ class Update(Struct, frozen=True, tag=True):
     is_paused: bool = False
 
 
-Command = Submit | Prefill | Abort | Call | Drain
+Command = Submit | Prefill | Abort | Shared | Call | Drain
 Reply = Ready | Failed | Update | Outcome
 
 encode = msgspec.msgpack.encode

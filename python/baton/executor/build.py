@@ -1,6 +1,7 @@
 """From settings to an executor that is ready to run."""
 
 import logging
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -291,6 +292,7 @@ def _core_config(args: ServerArgs, blueprint: Blueprint, layout: Layout, mesh: M
         attention_tokens=attention_tokens(config),
         reuse_prefixes=not args.disable_radix_cache,
         headroom_tokens=args.num_reserved_decode_tokens,
+        preempts_above=math.inf if args.disable_priority_preemption else args.priority_scheduling_preemption_threshold,
         fallback_chunk_tokens=args.disaggregation_fallback_chunk_size or (512 if on_gpu else 32),
         max_fallback_tokens=args.disaggregation_max_fallback_tokens if args.disaggregation_fallback == "local" else 0,
     )

@@ -9,7 +9,6 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from baton.core.messages import Logprob
 from baton.core.plan import Plan, StepResult, Together
 from baton.executor.arena import Arena
 from baton.executor.drafters import Drafter, ModelDrafter, Verified
@@ -83,7 +82,7 @@ class Executor:
             self.guides.expect(rows, wait)
         return wait
 
-    def _score(self, plan: Plan, spans: Spans, done: Pass) -> Callable[[], tuple[tuple[Logprob, ...], ...]]:
+    def _score(self, plan: Plan, spans: Spans, done: Pass) -> Callable[[], tuple[bytes, ...]]:
         assert isinstance(self.sampler, Sampler), "an embedding has no logprobs"
         with phase("score"):
             return self.sampler.reporter.score(plan.scores, spans, done.hidden, self.target.forward.model.logits)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.messages import Logprob
+from baton.core.logprobs import pack
 from baton.core.plan import Join
 from baton.executor.spans import Spans
 from baton.uploads import Indices, download, offsets, upload
 
-Reading = Callable[[], list[Logprob]]  # for when the device has run the step
+Reading = Callable[[], list[bytes]]  # for when the device has run the step
 
 _NONE = -1
 _SCORED_AT_ONCE = 256  # the logits of a whole chunk would take gigabytes
@@ -46,21 +46,24 @@ class Reporter:
             parts.append(logprobs.view(-1)[upload(logprobs.device, cells)[0]])
         on_host = [download(part) for part in parts]
 
-        def read() -> list[Logprob]:
-            own, values, ids, *picked = (part.tolist() for part in on_host)
-            flat, starts = picked[0] if picked else [], offsets(counts).tolist()
-            return [
-                Logprob(
-                    own[n], tuple(zip(ids[n][:top], values[n], strict=False)), tuple(flat[starts[n] : starts[n + 1]])
-                )
-                for n, top in enumerate(tops)
-            ]
+        def read() -> list[bytes]:
+            own, values, ids, *picked = (part.numpy() for part in on_host)
+            flat, starts = picked[0] if picked else own[:0], offsets(counts)
+            packed = [b""] * len(rows)
+            for top, count in set(zip(tops, counts.tolist(), strict=True)):
+                alike = np.flatnonzero((np.array(tops) == top) & (counts == count))
+                named = flat[starts[alike, None] + np.arange(count)]
+                data = pack(own[alike], ids[alike, :top], values[alike, :top], named)
+                size = len(data) // len(alike)
+                for place, index in enumerate(alike.tolist()):
+                    packed[index] = data[place * size : (place + 1) * size]
+            return packed
 
         return read
 
     def score(
         self, wanted: Sequence[tuple[int, int, int]], spans: Spans, hidden: Tensor, head: Callable[[Tensor], Tensor]
-    ) -> Callable[[], tuple[tuple[Logprob, ...], ...]]:
+    ) -> Callable[[], tuple[bytes, ...]]:
         """Gives a plan's `scores`."""
         origins, readings = offsets(spans.lengths)[:-1] - spans.starts, []
         for span, start, stop in wanted:
@@ -71,4 +74,4 @@ class Reporter:
                 following = self._history[row, first + 1 : last + 1].long()
                 pieces.append(self.report(logprobs, following, np.full(last - first, row)))
             readings.append(pieces)
-        return lambda: tuple(tuple(chain.from_iterable(read() for read in pieces)) for pieces in readings)
+        return lambda: tuple(b"".join(row for read in pieces for row in read()) for pieces in readings)

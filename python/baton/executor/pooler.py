@@ -19,5 +19,5 @@ class Pooler:
     def answer(self, hidden: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: Masks | None) -> Answer:
         embeddings, count = download(normalize(hidden)), len(rows)
         return Answer(
-            lambda: StepResult([()] * count, [()] * count, tuple(row.tobytes() for row in embeddings.numpy()))
+            lambda: StepResult([()] * count, [b""] * count, tuple(row.tobytes() for row in embeddings.numpy()))
         )

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import chain
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.core.messages import Logprob
 from baton.core.plan import Join, StepResult
 from baton.executor.draws import DrawGraphs
 from baton.executor.guides import Masks
@@ -60,9 +58,9 @@ class _Sampled:
     logprobs: Reading
 
     def result(self) -> StepResult:
-        logprobs: list[tuple[Logprob, ...]] = [()] * len(self.tokens)
+        logprobs = [b""] * len(self.tokens)
         for index, logprob in zip(self.reporting.tolist(), self.logprobs(), strict=True):
-            logprobs[index] = (logprob,)
+            logprobs[index] = logprob
         tokens = self.tokens.tolist()
         if self.accepted is None:
             return StepResult([(token,) for token in tokens], logprobs)
@@ -70,7 +68,7 @@ class _Sampled:
             slice(first, first + 1 + n)
             for first, n in zip(offsets(1 + self.drafts).tolist(), self.accepted.tolist(), strict=False)
         ]
-        return StepResult([tuple(tokens[run]) for run in kept], [tuple(chain(*logprobs[run])) for run in kept])
+        return StepResult([tuple(tokens[run]) for run in kept], [b"".join(logprobs[run]) for run in kept])
 
 
 class Sampler:

@@ -91,7 +91,7 @@ def run_batch(
         spans = [span for span in plan.spans if span.samples]
         drafts = ((0,) * plan.proposes,) * len(spans)
         tokens = [(0,) * (1 + min(1, span.drafts)) for span in spans]
-        core.handle(StepResult(tokens, [()] * len(spans), (), drafts, scores=((),) * len(plan.scores)))
+        core.handle(StepResult(tokens, [b""] * len(spans), (), drafts, scores=(b"",) * len(plan.scores)))
     executor.pipe.flush()
 
 

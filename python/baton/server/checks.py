@@ -18,7 +18,6 @@ MAX_TOP_LOGPROBS = 256
 MAX_CHOSEN_LOGPROBS = 1024
 MAX_LOGPROBS = 1 << 23  # that one request could return, over all its samples, positions and alternatives
 MAX_PRIORITY = 1 << 62
-MAX_GRAMMAR_CHARACTERS = 64 << 20  # in one request: each of its prompts takes a copy to the engine
 MAX_REASONING_END_TOKENS = 64
 MAX_NAME_CHARACTERS = 1024  # of a request id, a cache salt or an extra key
 MAX_SALT_CHARACTERS = 2 * MAX_NAME_CHARACTERS + 8  # a salt and an extra key, joined
@@ -46,8 +45,6 @@ _MAX_BIAS = 1e6
 def check_totals(jobs: Sequence[Job]) -> None:
     """The limits on a request as a whole."""
     _within("The number of samples", sum(job.n for job in jobs), 1, MAX_SAMPLES, "n")
-    characters = sum(len(job.params.grammar.source) for job in jobs if job.params.grammar)
-    _within("The length of all prompts' grammars", characters, 0, MAX_GRAMMAR_CHARACTERS, "prompt")
     _check_logprobs(sum(job.n * count_logprobs(job.params, len(job.prompt), job.params.max_new_tokens) for job in jobs))
 
 
@@ -114,22 +111,27 @@ def _described(param: str) -> str:
     return f"{param} (or data_parallel_rank)" if param == "routed_dp_rank" else param
 
 
-def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], dp_ranks: int, end_tokens: int) -> None:
+def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], dp_ranks: int) -> None:
+    """All but the bulk of its parameters, which the prompts of a batch share."""
     check_dp_rank(submit.dp_rank, dp_ranks, "routed_dp_rank")
     _within("n", submit.n, 1, MAX_N, "n")
-    _within("first_sample", submit.first_sample, 0, MAX_N, "first_sample")
     _within("The length of cache_salt", len(submit.cache_salt), 0, MAX_SALT_CHARACTERS, "cache_salt")
     _within("priority", submit.priority, -MAX_PRIORITY, MAX_PRIORITY, "priority")
-    check_params(submit.params, card, end_tokens)
-    _within("resumed_tokens", submit.resumed_tokens, 0, max(0, submit.params.max_new_tokens - 1), "resumed_tokens")
-    prompt_tokens, new_tokens = len(submit.prompt) - submit.resumed_tokens, submit.params.max_new_tokens
+    _check_ranges(submit.params)
+    prompt_tokens, new_tokens = len(submit.prompt), submit.params.max_new_tokens
+    if submit.replies and len(submit.replies) != submit.n:
+        raise RequestError("replies must have one for each of the n samples.", param="replies")
+    for sample, reply in submit.replies.items():
+        _within("A sample's number", sample, 0, MAX_N, "replies")
+        _within("The length of a reply so far", len(reply), 0, max(0, new_tokens - 1), "replies")
+        check_token_ids(reply, card, "replies")
     if prompt_tokens < 1:
         raise RequestError("The prompt is empty.", param="prompt")
     if card.is_embedding and (submit.n, new_tokens) != (1, 1):
         raise RequestError("This worker serves embeddings, and generates nothing.")
     if prompt_tokens > card.longest_prompt(new_tokens):
-        reply = "" if card.is_embedding else f" and {new_tokens} for the reply"
-        raise too_long(card, f"{prompt_tokens} for its prompt{reply}")
+        more = "" if card.is_embedding else f" and {new_tokens} for the reply"
+        raise too_long(card, f"{prompt_tokens} for its prompt{more}")
     check_token_ids(submit.prompt, card, "prompt")
     _check_logprobs(submit.n * count_logprobs(submit.params, prompt_tokens, new_tokens))
     if isinstance(submit.source, Bootstrap):
@@ -147,18 +149,26 @@ def _check_source(source: Bootstrap, allowed_peers: Sequence[str]) -> None:
         raise RequestError("bootstrap_host is not among --disaggregation-allowed-peers.", param="bootstrap_host")
 
 
-def check_params(params: SamplingParams, card: ModelCard, end_tokens: int = 0) -> None:
+def check_params(params: SamplingParams, card: ModelCard) -> None:
+    _check_ranges(params)
+    check_bulk(params, card, end_tokens=0)
+
+
+def _check_ranges(params: SamplingParams) -> None:
     for name, (least, most) in _RANGES.items():
         if (value := getattr(params, name)) is not None:
             _within(name, value, least, most, name)
     if params.min_new_tokens > params.max_new_tokens:
         raise RequestError("The least number of new tokens is above the most.", param="min_new_tokens")
+
+
+def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None:
     _check_stop_tokens(params, end_tokens)
     check_token_ids(params.stop_token_ids, card, "stop_token_ids")
     _within("The number of chosen tokens", len(params.chosen_logprobs), 0, MAX_CHOSEN_LOGPROBS, "chosen_logprobs")
     check_token_ids(params.chosen_logprobs, card, "chosen_logprobs")
     check_token_ids([token for token, _ in params.logit_bias], card, "logit_bias")
-    for _, bias in params.logit_bias:
+    for bias in (bias for _, bias in params.logit_bias if not -_MAX_BIAS <= bias <= _MAX_BIAS):
         _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
     if params.grammar is not None:
         need_tokenizer(card, "A grammar", "grammar")

@@ -3,12 +3,15 @@
 import asyncio
 import random
 from collections.abc import AsyncGenerator, Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Counters, Finish, FinishReason, Output, Prefill, Sink, Submit
+from baton.core.messages import Abort, Counters, Finish, FinishReason, Output, Prefill, SamplingParams, Sink, Submit
+from baton.core.sharing import BulkKey, bulk_key
 from baton.engine.wire import Update
 from baton.errors import RequestError
 from baton.modes import Mode
@@ -31,6 +34,7 @@ from baton.server.writer import Mailbox, Writer
 
 DRAIN_PAUSE_LIMIT_S = 60  # a trainer's update ends sooner, and a trainer that has died never continues
 _DRAIN_POLL_S = 0.05
+_RECENT_STOP_TOKENS = 16  # so that the prompts of a batch go on sharing theirs
 
 
 @dataclass(frozen=True)
@@ -42,18 +46,14 @@ class FrontendOptions:
     priority_sign: int = 0  # 1 puts high priorities first, -1 low ones, and 0 ignores them
     max_queued: int = MAX_QUEUED
     check_workers: Callable[[], None] = lambda: None  # a gateway's raises while none has room in its queue
+    choose: "Callable[[], Frontend] | None" = None  # a gateway has a front end for each template among its workers
 
 
 class Frontend:
     def __init__(
         self, backend: Backend, card: ModelCard, text: TextFiles, observer: Observer, options: FrontendOptions
     ) -> None:
-        self.backend = backend
-        self.card = card
-        self.text_files = text
-        self.tokenizer = Tokenizer(text)
-        ChatTemplate(text)  # so that one which does not compile fails now
-        self.renderer = ChatRenderer(text)
+        self._load(backend, card, text)
         self.metrics = observer.metrics
         self.counters: Sequence[Counters] = ()  # of each DP rank; a gateway has none
         self._observer = observer
@@ -64,17 +64,35 @@ class Frontend:
         self._backlog = Backlog(options.max_queued)
         self._check_workers = options.check_workers
         self._seeds = random.Random(options.random_seed)
-        self._eos_token_ids = self.tokenizer.end_tokens(card.eos_token_ids, card.vocab_size)
-        self.grammars = GrammarChecker(
-            Setup(text.tokenizer_json, card.vocab_size, self._eos_token_ids, COMPILE_LIMIT_S)
-        )
+        self._choose = options.choose
         self._ids = count()
         self._rids: dict[int, str] = {}
-        self._is_draining = False
+        self._draining = asyncio.Event()
+
+    def _load(self, backend: Backend, card: ModelCard, text: TextFiles) -> None:
+        self.backend = backend
+        self.card = card
+        self.text_files = text
+        self.tokenizer = Tokenizer(text)
+        ChatTemplate(text)  # so that one which does not compile fails now
+        self.renderer = ChatRenderer(text)
+        self._eos_token_ids = ends = self.tokenizer.end_tokens(card.eos_token_ids, card.vocab_size)
+        self._with_end_tokens = lru_cache(_RECENT_STOP_TOKENS)(lambda stop_token_ids: (*stop_token_ids, *ends))
+        self.grammars = GrammarChecker(Setup(text.tokenizer_json, card.vocab_size, ends, COMPILE_LIMIT_S))
+
+    def for_model(self, backend: Backend, card: ModelCard, text: TextFiles) -> "Frontend":
+        """Another, which shares this one's queue, ids, metrics and drain."""
+        other = copy(self)
+        other._load(backend, card, text)
+        return other
+
+    def current(self) -> "Frontend":
+        """The one that a new request is for."""
+        return self if self._choose is None else self._choose()
 
     @property
     def refusal(self) -> str | None:
-        return "The server is shutting down." if self._is_draining else self.backend.refusal
+        return "The server is shutting down." if self._draining.is_set() else self.backend.refusal
 
     @property
     def is_healthy(self) -> bool:
@@ -90,7 +108,7 @@ class Frontend:
 
     async def drain(self) -> bool:
         """Refuses new requests, and waits for the streams and hand-offs in progress. False if a pause outlasts it."""
-        self._is_draining = True
+        self._draining.set()
         self.backend.drain()
         paused_s = 0.0
         while paused_s < DRAIN_PAUSE_LIMIT_S:
@@ -101,9 +119,12 @@ class Frontend:
         return False
 
     def close(self) -> None:
+        self.close_helpers()
+        self._observer.close()
+
+    def close_helpers(self) -> None:
         self.grammars.close()
         self.renderer.close()
-        self._observer.close()
 
     def observe_engine(self, update: Update) -> None:
         self.counters = update.counters
@@ -124,25 +145,31 @@ class Frontend:
 
     async def admit(self, jobs: Sequence[Job]) -> None:
         """Checks the jobs of a request, and keeps their places in the queue for `generate`."""
+        checked: dict[BulkKey, SamplingParams] = {}
         async for job in paced(jobs):
             checks.check_job(job, self.card)
             if self.mode is Mode.GATEWAY:
                 checks.refuse_dp_ranks(job)
             prefill_ranks = self.dp_ranks if self._is_head_start(job) else checks.MAX_DP_RANKS
             checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
-            self._check_submit(self._submit(job))
+            self._check_submit(submit := self._submit(job))
+            if (key := bulk_key(submit.params)) not in checked:
+                self.check_bulk(checked.setdefault(key, submit.params))
         checks.check_totals(jobs)
         self.check_room()
         self._backlog.reserve(jobs)
 
     def check_tokens(self, submit: Submit) -> None:
-        """The same for a request that is opened at once."""
+        """The same for a request that is opened at once, but for `check_bulk`."""
         self._check_submit(submit)
-        if self.refusal or not submit.resumed_tokens:  # a stream that has begun elsewhere has had its wait
+        if self.refusal or not submit.has_begun:  # a stream that has begun elsewhere has had its wait
             self.check_room()
 
     def _check_submit(self, submit: Submit) -> None:
-        checks.check_submit(submit, self.card, self._allowed_peers, self.dp_ranks, len(self._eos_token_ids))
+        checks.check_submit(submit, self.card, self._allowed_peers, self.dp_ranks)
+
+    def check_bulk(self, params: SamplingParams) -> None:
+        checks.check_bulk(params, self.card, len(self._eos_token_ids))
 
     def only_prefills(self, jobs: Sequence[Job]) -> bool:
         return all(map(self._is_head_start, jobs))
@@ -205,7 +232,7 @@ class Frontend:
     def _submit(self, job: Job) -> Submit:
         params = job.params
         if not job.ignore_eos or params.grammar is not None:
-            params = replace(params, stop_token_ids=(*params.stop_token_ids, *self._eos_token_ids))
+            params = replace(params, stop_token_ids=self._with_end_tokens(params.stop_token_ids))
         if self._is_head_start(job):
             params = replace(params, max_new_tokens=0, min_new_tokens=0)  # the reply takes no room here
         source = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from baton.core.messages import Bootstrap, Finish, Logprob, PromptReport, SamplingParams
+from baton.core.messages import Bootstrap, Finish, PromptReport, SamplingParams
 from baton.parsers.reasoning import Thinking
 
 # The header of the HTTP request that is being served.
@@ -50,7 +50,7 @@ class Delta(Struct, frozen=True, gc=False):
     index: int  # counts the samples of all jobs of a request, job by job
     text: str
     tokens: Sequence[int]
-    logprobs: Sequence[Logprob]
+    logprobs: bytes  # as in `Output`
     finish: Finish | None  # exactly one delta of each sample has it, the last
     report: PromptReport | None  # on the first delta that has a token, or the embedding
     embedding: bytes = b""  # as in `Output`

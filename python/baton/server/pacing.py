@@ -10,11 +10,20 @@ _TURN_S = 0.002
 T = TypeVar("T")
 
 
-async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+class Pacer:
     """Never suspends a loop that takes less than one turn."""
-    until_s = time.monotonic() + _TURN_S
-    for item in items:
-        if time.monotonic() > until_s:
+
+    def __init__(self) -> None:
+        self._until_s = time.monotonic() + _TURN_S
+
+    async def pace(self) -> None:
+        if time.monotonic() > self._until_s:
             await asyncio.sleep(0)
-            until_s = time.monotonic() + _TURN_S
+            self._until_s = time.monotonic() + _TURN_S
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    pacer = Pacer()
+    for item in items:
+        await pacer.pace()
         yield item

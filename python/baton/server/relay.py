@@ -1,8 +1,10 @@
 """A worker as the gateway sees it: the engine's own messages, over one WebSocket."""
 
 import asyncio
+import hashlib
 from collections.abc import Coroutine
 from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
@@ -11,8 +13,8 @@ from msgspec.structs import replace
 
 from baton.core.messages import (
     Abort,
+    Finish,
     FinishReason,
-    Grammar,
     Load,
     Output,
     Prefill,
@@ -20,20 +22,37 @@ from baton.core.messages import (
     Submit,
     Weights,
 )
+from baton.core.sharing import Shared, unpacked
 from baton.disaggregation.identity import prove
 from baton.errors import RequestError
 from baton.modes import Mode
 from baton.server.card import ModelCard
 from baton.server.job import Refusal
 from baton.server.local import LocalWorker
+from baton.server.pacing import Pacer
+from baton.server.text.files import TextFiles
 
 ROUTE = "/baton/relay"
 TEXT_ROUTE = "/baton/text"
 HEARTBEAT_S = 0.25
 
+T = TypeVar("T")
+
+
+class TextFormat(Struct, frozen=True):
+    """Equal for workers that render a request and parse its reply alike."""
+
+    digest: bytes
+
+    @classmethod
+    def of(cls, card: ModelCard, text: TextFiles) -> "TextFormat":
+        common = replace(card, served_model_name="", model_path="", tokenizer_path="", context_length=0, load_format="")
+        return cls(hashlib.sha256(msgspec.msgpack.encode((common, text), order="deterministic")).digest())
+
 
 class Greeting(Struct, frozen=True):
     card: ModelCard
+    text_format: TextFormat
     fingerprint: dict[str, str]
     weights: Weights
     mode: Mode
@@ -54,11 +73,13 @@ class Report(Struct, frozen=True):
     is_paused: bool
 
 
-_REQUESTS: msgspec.msgpack.Decoder[Submit | Prefill | Abort] = msgspec.msgpack.Decoder(Submit | Prefill | Abort)
+_Request = Submit | Prefill | Abort | Shared
+_REQUESTS: msgspec.msgpack.Decoder[_Request] = msgspec.msgpack.Decoder(_Request)
 
 
 def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
     router, frontend = APIRouter(), worker.frontend
+    text_format = TextFormat.of(frontend.card, frontend.text_files)
 
     @router.get(TEXT_ROUTE, include_in_schema=False)
     async def text_files() -> Response:
@@ -71,7 +92,7 @@ def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
             return
         await socket.accept()
         proof = prove(secret, "worker", socket.query_params.get("nonce", "").encode())
-        model = frontend.card, worker.fingerprint, worker.engine.weights
+        model = frontend.card, text_format, worker.fingerprint, worker.engine.weights
         greeting = Greeting(*model, frontend.mode, frontend.default_bootstrap_port, proof)
         # A frame that is not ours ends this connection only.
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
@@ -81,60 +102,104 @@ def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
     return router
 
 
+_Verdict = asyncio.Task[RequestError | None]
+
+
+class _Unchecked(NamedTuple):
+    """A request whose grammar is being checked. The gateway's others do not wait for that."""
+
+    submit: Submit
+    verdict: _Verdict
+    aborts: list[Abort]
+
+
 class _Relay:
     def __init__(self, worker: LocalWorker, socket: WebSocket) -> None:
         self._frontend = worker.frontend
         self._engine = worker.engine
         self._socket = socket
         self._ids: dict[int, int] = {}  # the gateway's ids, and ours
-        self._early_aborts: dict[int, list[Abort]] = {}  # for each request whose grammar is being checked
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._shared: dict[int, tuple[SamplingParams, _Verdict]] = {}
+        self._unchecked: dict[int, _Unchecked] = {}  # by the gateway's ids
+        self._checked_ids: asyncio.Queue[int] = asyncio.Queue()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._outputs: list[Output] = []
         self._refusals: dict[int, Refusal] = {}
         self._has_news = asyncio.Event()
 
     async def run(self) -> None:
         self._spawn(self._report())
+        self._spawn(self._open_in_turn())
+        pacer = Pacer()
         try:
             while True:
                 self._handle(_REQUESTS.decode(await self._socket.receive_bytes()))
+                await pacer.pace()
         finally:
             for task in self._tasks:
                 task.cancel()
             for id in list(self._ids.values()):
                 self._engine.abort(Abort(id))
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+    def _spawn(self, work: Coroutine[None, None, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+        return task
 
-    def _handle(self, request: Submit | Prefill | Abort) -> None:
-        if isinstance(request, Abort):
-            self._abort(request)
-        elif isinstance(request, Submit) and request.params.grammar is not None:
-            self._early_aborts[request.id] = []
-            self._spawn(self._open_if_valid(request, request.params.grammar))
-        else:
-            self._open(request)
+    def _handle(self, request: _Request) -> None:
+        match request:
+            case Abort():
+                self._abort(request)
+            case Shared(key, None):
+                self._shared.pop(key)[1].cancel()
+            case Shared(key, SamplingParams() as params):
+                self._shared[key] = params, self._spawn(self._check_bulk(params))
+            case Submit(shared=int(key)):
+                params, verdict = self._shared[key]
+                self._unchecked[request.id] = _Unchecked(unpacked(request, params), verdict, [])
+                if verdict.done():
+                    self._open_checked(request.id)
+                else:
+                    verdict.add_done_callback(lambda _: self._checked_ids.put_nowait(request.id))
+            case Submit() | Prefill():
+                self._open(request, bulk_is_checked=False)
 
     def _abort(self, abort: Abort) -> None:
-        if abort.id in self._early_aborts:
-            self._early_aborts[abort.id].append(abort)
-        elif abort.id in self._ids:
+        if abort.id in self._ids:
             self._engine.abort(replace(abort, id=self._ids[abort.id]))
+        elif abort.id in self._unchecked and abort.sample is not None:
+            self._unchecked[abort.id].aborts.append(abort)
+        elif abort.id in self._unchecked:
+            for sample in self._unchecked.pop(abort.id).submit.samples:
+                self._put(Output(abort.id, sample, finish=Finish(abort.reason)))
 
-    async def _open_if_valid(self, submit: Submit, grammar: Grammar) -> None:
-        """The gateway's other requests do not wait for this."""
+    async def _check_bulk(self, params: SamplingParams) -> RequestError | None:
         try:
-            await self._frontend.grammars.check(grammar.source, "grammar")
+            self._frontend.check_bulk(params)
+            if params.grammar is not None:
+                await self._frontend.grammars.check(params.grammar.source, "grammar")
         except RequestError as error:
-            self._refuse(submit.id, error)
-        else:
-            self._open(submit)
-        for abort in self._early_aborts.pop(submit.id, ()):
+            return error
+        return None
+
+    async def _open_in_turn(self) -> None:
+        """One verdict may release thousands of requests."""
+        pacer = Pacer()
+        while True:
+            self._open_checked(await self._checked_ids.get())
+            await pacer.pace()
+
+    def _open_checked(self, id: int) -> None:
+        if (unchecked := self._unchecked.pop(id, None)) is None or unchecked.verdict.cancelled():
+            return
+        if (error := unchecked.verdict.result()) is not None:
+            self._refuse(id, error)
+            return
+        self._open(unchecked.submit, bulk_is_checked=True)
+        for abort in unchecked.aborts:
             self._abort(abort)
 
-    def _open(self, request: Submit | Prefill) -> None:
+    def _open(self, request: Submit | Prefill, bulk_is_checked: bool) -> None:
         unfinished = len(request.samples)
 
         def forward(output: Output) -> None:
@@ -145,6 +210,10 @@ class _Relay:
                 self._ids.pop(request.id, None)
 
         try:
+            if isinstance(request, Submit) and not bulk_is_checked:
+                self._frontend.check_bulk(request.params)
+                if request.params.grammar is not None:
+                    raise RequestError("A grammar must come among the shared parameters.")
             self._ids[request.id] = self._frontend.open(self._checked(request), forward)
         except RequestError as error:
             self._refuse(request.id, error)

@@ -5,7 +5,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from baton.core.messages import Finish, FinishReason, Logprob, Output, PromptReport
+from baton.core.messages import Finish, FinishReason, Output, PromptReport
 from baton.parsers.reasoning import ReasoningCounter, Thinking
 from baton.server.checks import count_logprobs
 from baton.server.job import Delta, Job
@@ -67,7 +67,7 @@ class Writer:
         # What has not been posted yet.
         self._pieces: list[str] = []
         self._tokens: list[int] = []
-        self._logprobs: list[Logprob] = []
+        self._logprobs: list[bytes] = []
         self._report: PromptReport | None = None
         self._embedding = b""
 
@@ -78,7 +78,7 @@ class Writer:
         finish, stream = output.finish, self._stream
         kept = self._push(output.tokens, finish is not None and finish.matched is not None)
         if output.logprobs:
-            self._logprobs += output.logprobs[:kept]
+            self._logprobs.append(output.logprobs[: len(output.logprobs) // len(output.tokens) * kept])
         if output.report is not None:
             self._report = output.report
         if finish is not None:
@@ -98,10 +98,8 @@ class Writer:
             self._post()
 
     def _post(self) -> None:
-        text, reasoned = "".join(self._pieces), self._reasoning.tokens
-        delta = Delta(
-            self._index, text, self._tokens, self._logprobs, self._finish, self._report, self._embedding, reasoned
-        )
+        text, logprobs, reasoned = "".join(self._pieces), b"".join(self._logprobs), self._reasoning.tokens
+        delta = Delta(self._index, text, self._tokens, logprobs, self._finish, self._report, self._embedding, reasoned)
         self._pieces, self._tokens, self._logprobs, self._report = [], [], [], None
         self._due_tokens, self._is_due = self._interval(), False
         self._unread += 1

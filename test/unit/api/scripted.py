@@ -13,12 +13,13 @@ import requests
 import uvicorn
 from fastapi import FastAPI
 
-from baton.core.messages import Finish, FinishReason, Logprob, PromptReport
+from baton.core.messages import Finish, FinishReason, PromptReport
 from baton.errors import RequestError
 from baton.server.api.http import install_error_handlers
 from baton.server.api.routes import model_router
 from baton.server.card import ModelCard
 from baton.server.job import Delta
+from support.logprobs import Logprob, packed
 
 BOS, EOS = 256, 257
 CONTEXT_LENGTH = 200
@@ -77,6 +78,9 @@ class ScriptedFrontend:
     async def encode(self, text, *, add_special_tokens=True):
         return [BOS] * add_special_tokens + list(text.encode())
 
+    def current(self):
+        return self
+
     def check_room(self):
         pass
 
@@ -103,12 +107,12 @@ class ScriptedFrontend:
 
 
 def delta(text="", *, index=0, tokens=None, logprobs=(), finish=None, report=None):
-    return Delta(index, text, tuple(text.encode() if tokens is None else tokens), tuple(logprobs), finish, report)
+    return Delta(index, text, tuple(text.encode() if tokens is None else tokens), packed(logprobs), finish, report)
 
 
 def embedded(values, index=0):
-    packed = struct.pack(f"<{len(values)}f", *values)
-    return Delta(index, "", (), (), Finish(FinishReason.LENGTH), PromptReport(cached_tokens=1), packed)
+    vector = struct.pack(f"<{len(values)}f", *values)
+    return Delta(index, "", (), b"", Finish(FinishReason.LENGTH), PromptReport(cached_tokens=1), vector)
 
 
 def interleaved(jobs):

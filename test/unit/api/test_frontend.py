@@ -8,12 +8,12 @@ from contextlib import aclosing, closing
 import pytest
 from msgspec.structs import replace
 
+from baton.core.logprobs import pack
 from baton.core.messages import (
     Counters,
     Finish,
     FinishReason,
     Load,
-    Logprob,
     Output,
     PromptReport,
     SamplingParams,
@@ -92,7 +92,7 @@ async def settle():
 
 def one_by_one(tokens):
     """Token t has the logprob -t."""
-    outputs = [((token,), {"logprobs": (Logprob(-token),)}) for token in tokens]
+    outputs = [((token,), {"logprobs": pack(-token)}) for token in tokens]
     outputs[-1][1]["finish"] = LENGTH
     return outputs
 
@@ -127,7 +127,7 @@ def test_events_that_repeat_their_logprobs_grow_rarer(is_incremental):
 def test_incremental_events_tell_of_the_prompt_once():
     body = {"input_ids": [5, 6], "return_logprob": True, "logprob_start_len": 0, "return_prompt_token_ids": True}
     outputs = one_by_one([64, 65, 66])
-    outputs[0][1]["report"] = PromptReport(logprobs=(Logprob(-0.5),), weight_version="then")
+    outputs[0][1]["report"] = PromptReport(logprobs=pack(-0.5), weight_version="then")
     first, last = Puppet({"streams_increments": True, "stream_interval": 2}).events(body, outputs[:1], outputs[1:])
     assert (first["text"], first["prompt_token_ids"]) == ("a", [5, 6])
     assert first["meta_info"]["input_token_logprobs"] == [[None, 5, None], [-0.5, 6, None]]
@@ -286,7 +286,7 @@ def test_the_queue_counts_samples_from_their_check_to_their_first_output():
             await settle()
             with pytest.raises(RequestError, match="3 samples wait"):
                 frontend.check_tokens(relayed)
-            frontend.check_tokens(replace(relayed, resumed_tokens=1))
+            frontend.check_tokens(replace(relayed, replies={0: [64]}))
             puppet.say(64)
             puppet.say(64)
             await reading

@@ -1,7 +1,8 @@
 import openai
 import pytest
 
-from baton.core.messages import Finish, FinishReason, Logprob
+from baton.core.messages import Finish, FinishReason
+from support.logprobs import Logprob
 from unit.api.scripted import BOS, CHAT, COMPLETIONS, CONTEXT_LENGTH, EOS, MINIMAL, delta
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on /v1/completions

@@ -9,6 +9,7 @@ from baton.core.handoff.protocol import Confirmed, Offer, Want
 from baton.core.layout import FIRST_BLOCK, CacheGroup, Extent, Field, Layout
 from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.core.plan import StepResult
+from baton.core.radix import Tokens
 
 PAGE_SIZE = 4
 SAMPLED = 999
@@ -61,7 +62,7 @@ class Rig:
 
     def retire(self):
         samples = sum(span.samples for span in self._plans.popleft().spans)
-        self.handle(StepResult([(SAMPLED,)] * samples, [()] * samples))
+        self.handle(StepResult([(SAMPLED,)] * samples, [b""] * samples))
 
     def step(self):
         plan = self.plan()
@@ -109,7 +110,7 @@ class Rig:
         return [output.id for output in self.outputs if output.finish]
 
     def cached(self, tokens):
-        return len(self.scheduler.cache.radix.match("", tokens, len(tokens), None)[0][0]) * PAGE_SIZE
+        return len(self.scheduler.cache.radix.match("", Tokens(tokens), len(tokens), None)[0][0]) * PAGE_SIZE
 
     def _collect(self):
         journal = self.core.take_journal()

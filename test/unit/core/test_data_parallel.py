@@ -40,7 +40,7 @@ def place(core, event):
 
 def retire(core, step):
     samples = {dp_rank: sum(span.samples for span in plan.spans) for dp_rank, plan in step.items()}
-    core.retire({dp_rank: StepResult([(SAMPLED,)] * count, [()] * count) for dp_rank, count in samples.items()})
+    core.retire({dp_rank: StepResult([(SAMPLED,)] * count, [b""] * count) for dp_rank, count in samples.items()})
 
 
 def run(core):

@@ -1,6 +1,7 @@
 from baton.core.handoff.protocol import Want
 from baton.core.layout import HOLE
-from baton.core.messages import Abort, Logprob, SamplingParams, Submit
+from baton.core.logprobs import pack
+from baton.core.messages import Abort, SamplingParams, Submit
 from baton.core.plan import StepResult
 from unit.core.rig import SAMPLED, Rig, prompt, shapes, source
 
@@ -85,7 +86,7 @@ def test_a_prefix_hit_holds_only_its_window_even_beyond_an_evicted_page():
 
 
 def test_a_prompt_that_is_retracted_before_its_first_token_is_scored_again():
-    rig, scored = Rig(chunk_tokens=4, depth=1), (Logprob(-1.0),) * 4
+    rig, scored = Rig(chunk_tokens=4, depth=1), pack([-1.0] * 4)
     rig.handle(Submit(0, prompt(0, 5), SamplingParams(1, top_logprobs=0, score_from=0)))
     assert rig.core.plan().scores == ((0, 0, 4),)
     rig.handle(StepResult([], [], scores=(scored,)))

@@ -89,7 +89,7 @@ def test_a_grammar_begins_after_the_reasoning(engine, checkpoint):
 def test_a_resumed_reply_goes_on_in_its_grammar(engine, checkpoint):
     prompt = random_prompt(7)
     whole = expected(checkpoint(), prompt, REGEX)
-    assert engine.run([Submit(0, prompt + whole[:5], constrained(REGEX), resumed_tokens=5)])[0, 0].tokens == whole[5:]
+    assert engine.run([Submit(0, prompt, constrained(REGEX), replies={0: whole[:5]})])[0, 0].tokens == whole[5:]
 
 
 def test_accepted_drafts_are_masked_by_the_drafts_before_them(checkpoint):
@@ -108,7 +108,7 @@ def test_a_complete_grammar_ends_a_reply_that_is_too_short(engine, checkpoint):
 
 
 def test_a_grammar_that_fails_ends_only_its_own_sample(engine):
-    broken = Submit(0, [1, 2, 3], constrained(REGEX), resumed_tokens=1)  # its reply so far does not match
+    broken = Submit(0, [1, 2], constrained(REGEX), replies={0: [3]})  # its reply so far does not match
     replies = engine.run([broken, Submit(1, [1, 2], constrained(REGEX))])
     assert replies[0, 0].finish.reason is FinishReason.BAD_GRAMMAR and not replies[0, 0].tokens
     assert "grammar" in replies[0, 0].finish.message and replies[1, 0].finish.reason is FinishReason.STOP

@@ -7,6 +7,7 @@ from baton.core.messages import SamplingParams, Submit
 from support.checkpoints import FAMILIES
 from support.covering import covering
 from support.inline import InlineEngine
+from support.logprobs import unpacked
 from support.oracle import oracle_for, random_prompt
 
 CHOSEN = (7, 200, 7)
@@ -34,7 +35,8 @@ def test_a_prompt_is_scored_from_any_position_whatever_is_cached(checkpoint, fam
         ]
         for (id, _), reply in engine.run(submits).items():
             start = cases[id][0]
-            assert_reports(reply.report.logprobs, expected[start:], prompt[start + 1 :], id)
+            scores = unpacked(reply.report.logprobs, len(prompt) - 1 - start, len(CHOSEN))
+            assert_reports(scores, expected[start:], prompt[start + 1 :], id)
 
 
 @pytest.mark.parametrize(("temperature", "original", "divisor"), [(0, False, 1), (0.5, False, 0.5), (0.5, True, 1)])

@@ -74,7 +74,7 @@ def test_a_seed_decides_the_reply_whatever_else_runs(engine):
 def test_a_resumed_sample_goes_on_as_it_would_have(engine):
     params = SamplingParams(30, seed=3, presence_penalty=1.0, repetition_penalty=1.2)
     whole = engine.run([Submit(0, PROMPT, params, n=3)])[0, 2].tokens
-    rest = engine.run([Submit(0, PROMPT + whole[:11], params, first_sample=2, resumed_tokens=11)])[0, 2].tokens
+    rest = engine.run([Submit(0, PROMPT, params, replies={2: whole[:11]})])[0, 2].tokens
     assert rest == whole[11:]
 
 

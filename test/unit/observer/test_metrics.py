@@ -76,7 +76,7 @@ def test_a_requests_times_and_sizes(watch):
 
 def test_samples_share_one_prompt_and_end_together(watch, clock):
     watched = watch()
-    sink = watched.open(replace(SUBMIT, n=2, first_sample=3))
+    sink = watched.open(replace(SUBMIT, n=2, replies={3: [], 4: []}))
     report = replace(REPORT, timeline=(Period(Activity.QUEUE, 0, 1), Period(Activity.QUEUE, 2, 4)))
     sink(Output(7, 3, (1,), report=report, finish=LENGTH))
     clock.now_s += 1

@@ -1,10 +1,21 @@
 """The prefill end of a hand-off."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from baton.core.handoff.io import Cause, Send, cause_of
 from baton.core.handoff.journal import Failure, Journal
-from baton.core.handoff.protocol import Cancel, Confirmed, Message, Offer, Phase, ProtocolError, Pulled, Want, after
+from baton.core.handoff.protocol import (
+    Cancel,
+    Confirmed,
+    LeaseMessage,
+    Offer,
+    Phase,
+    ProtocolError,
+    Pulled,
+    Want,
+    after,
+)
 from baton.core.messages import Finish, FinishReason, Output, Prefill, SamplingParams, Submit, Transfer
 from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
@@ -42,9 +53,9 @@ class Exporter:
         self._leases: dict[tuple[str, int], _Export] = {}
         self._revoked: dict[str, int] = {}  # by link, the highest lease whose Pulled may have crossed our Cancel
         self._callers: dict[int, _Export] = {}
-        # Both hold expiry times in rising order.
-        self._holds: dict[_Export, float] = {}
-        self._tombstones: dict[int, float] = {}
+        # Both hold expiry times in rising order. A plain dict finds its first key ever more slowly as it loses them.
+        self._holds: OrderedDict[_Export, float] = OrderedDict()
+        self._tombstones: OrderedDict[int, float] = OrderedDict()
 
     @property
     def wanted(self) -> int:
@@ -90,7 +101,7 @@ class Exporter:
             if export.lease is None and not export.callers:
                 self._drop(export)
 
-    def receive(self, link: str, message: Message) -> None:
+    def receive(self, link: str, message: LeaseMessage) -> None:
         export = self._leases.get((link, message.lease))
         if export is not None and export.lease is not None:
             export.lease.phase = after(export.lease.phase, message)
@@ -133,6 +144,8 @@ class Exporter:
         if (export := self._exports.get(request)) is None:
             return
         if request.stage is Stage.DONE:
+            if export.lease is not None:
+                self._refuse(export.lease.link, Cancel(export.lease.number, export.room, request.failure))
             self._drop(export)
             return
         if request.stage is Stage.HELD:
@@ -251,7 +264,7 @@ class Exporter:
         self._tombstones.pop(room, None)
         self._tombstones[room] = self._scheduler.now_s + self._scheduler.config.tombstone_s
 
-    def _send(self, lease: _Lease, message: Message) -> None:
+    def _send(self, lease: _Lease, message: LeaseMessage) -> None:
         lease.phase = after(lease.phase, message)
         self._journal.effects.append(Send(lease.link, message))
 
@@ -266,4 +279,4 @@ class Exporter:
 
 
 def _holds_prompt(export: _Export, prompt: list[int], salt: str) -> bool:
-    return export.request.tokens == prompt and export.request.salt == salt
+    return export.request.tokens.prompt == prompt and export.request.salt == salt

@@ -1,11 +1,25 @@
 """The decode end of a hand-off."""
 
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
 from baton.core.handoff.io import Cause, Dial, HangUp, Read, ReadDone, Send, cause_of
 from baton.core.handoff.journal import Failure, Journal
-from baton.core.handoff.protocol import Cancel, Confirmed, Message, Offer, Phase, ProtocolError, Pulled, Want, after
+from baton.core.handoff.protocol import (
+    Cancel,
+    Confirmed,
+    LeaseMessage,
+    Message,
+    Offer,
+    Paused,
+    Phase,
+    ProtocolError,
+    Pulled,
+    Want,
+    after,
+)
 from baton.core.messages import Activity, Bootstrap, FinishReason, NoPeer, Period, PromptReport, Transfer
 from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
@@ -18,7 +32,9 @@ class _Peer:
     link: str
     address: tuple[str, int]
     is_up: bool = False
+    is_paused: bool = False
     shares_draft: bool = False
+    is_trusted: bool = True
     imports: dict[int, "_Import"] = field(default_factory=dict)  # by lease
     farewells: list[Cancel] = field(default_factory=list)  # for imports that ended while it was being dialled
 
@@ -33,6 +49,7 @@ class _Import:
     phase: Phase = Phase.IDLE
     offered: list[int] = field(default_factory=list)  # for each group, the token at which the next offer begins
     open_reads: int = 0
+    pins: Counter[int] = field(default_factory=Counter)  # of those reads
     size_bytes: int = 0
     peer_cached_tokens: int = 0
     peer_times_s: tuple[float, ...] = ()  # the latest offer's ages, as times on the request's timeline
@@ -49,9 +66,13 @@ class Importer:
         self._numbers = count(dp_rank, scheduler.config.dp_ranks)  # no two ranks use the same
         self._peers: dict[tuple[str, int], _Peer] = {}
         self._links: dict[str, _Peer] = {}
+        self._idle: OrderedDict[_Peer, None] = OrderedDict()  # those that are up and have no import, oldest first
         self._imports: dict[Request, _Import] = {}
+        self._draining = False
         # A read pins its own targets, so a request may end or fall back at once and leave them to it.
         self._reads: dict[int, tuple[_Import, list[int]]] = {}
+        self.quarantined = 0  # the imports that have ended while a read of theirs is open
+        self.quarantined_blocks = 0
 
     @property
     def open_imports(self) -> int:
@@ -61,17 +82,13 @@ class Importer:
     def is_reading(self) -> bool:
         return bool(self._reads)
 
-    @property
-    def quarantined(self) -> int:
-        return len({owner for owner, _ in self._reads.values() if owner.phase is Phase.CLOSED})
-
-    @property
-    def quarantined_blocks(self) -> int:
-        entries = {entry for owner, pins in self._reads.values() if owner.phase is Phase.CLOSED for entry in pins}
-        return sum(len(self._scheduler.cache.pool.blocks_of(entry)) for entry in entries)
-
     def has_link(self, link: str) -> bool:
         return link in self._links
+
+    def namespace(self, source: Bootstrap | NoPeer | None, salt: str) -> Hashable:
+        """Where a request would find its prefix, as far as that is known before it starts."""
+        peer = self._peers.get((source.host, source.port)) if isinstance(source, Bootstrap) else None
+        return salt if peer is None or peer.is_trusted else (salt, peer.address)
 
     def has_read(self, id: int) -> bool:
         return id in self._reads
@@ -92,17 +109,24 @@ class Importer:
     def restart(self, reason: str) -> None:
         """Those that hold blocks give them up, and will ask anew under another lease."""
         for current in [current for current in self._imports.values() if current.request.stage is Stage.FETCHING]:
-            self._cancel(current, reason)
-            self._open(current.request, current.peer, current.room, current.peer_dp_rank)
+            self._reopen(current, reason)
 
-    def link_up(self, link: str, shares_draft: bool) -> None:
+    def drain(self) -> None:
+        """A worker that is shutting down waits for no paused peer."""
+        self._draining = True
+        for current in [current for current in self._imports.values() if current.peer.is_paused]:
+            if current.request.stage is Stage.NEW:
+                self._wait(current)
+
+    def link_up(self, link: str, shares_draft: bool, is_trusted: bool) -> None:
         if (peer := self._links.get(link)) is None:
             return
-        peer.is_up, peer.shares_draft = True, shares_draft
+        peer.is_up, peer.shares_draft, peer.is_trusted = True, shares_draft, is_trusted
         self._journal.effects += [Send(link, cancel) for cancel in peer.farewells]
         peer.farewells.clear()
+        self._note_if_idle(peer)
         for waiting in peer.imports.values():
-            self._scheduler.enqueue(waiting.request)
+            self._wait(waiting)
 
     def link_down(self, link: str, cause: Cause, detail: str) -> None:
         """Forgets the peer altogether: the next request that names its address dials afresh."""
@@ -112,9 +136,14 @@ class Importer:
         for stranded in list(peer.imports.values()):
             self._close(stranded)
             self._fall_back(stranded.request, stranded.room, cause, detail)
+        self._idle.pop(peer, None)
 
     def receive(self, link: str, message: Message) -> None:
         peer = self._links.get(link)
+        if isinstance(message, Paused):
+            if peer is not None:
+                self._pause(peer, message.is_paused)
+            return
         if peer is None or (current := peer.imports.get(message.lease)) is None:
             return  # it crossed our Cancel
         phase = after(current.phase, message)
@@ -131,10 +160,14 @@ class Importer:
 
     def read_done(self, done: ReadDone) -> None:
         current, pins = self._reads.pop(done.id)
-        self._scheduler.cache.pool.release(pins)
         current.open_reads -= 1
+        current.pins.subtract(pins)
+        if current.phase is Phase.CLOSED:
+            self.quarantined_blocks -= self._blocks_in({entry for entry in pins if not current.pins[entry]})
+        self._scheduler.cache.pool.release(pins)
         if current.phase is Phase.CLOSED:
             if not current.open_reads:
+                self.quarantined -= 1
                 self._journal.quarantines_s.append(self._scheduler.now_s - current.closed_s)
             return
         if done.error is not None:
@@ -156,14 +189,43 @@ class Importer:
 
     def _open(self, request: Request, peer: _Peer, room: int, peer_dp_rank: int | None) -> None:
         lease = next(self._numbers)
-        self._imports[request] = peer.imports[lease] = _Import(request, peer, room, lease, peer_dp_rank)
+        current = self._imports[request] = peer.imports[lease] = _Import(request, peer, room, lease, peer_dp_rank)
+        self._idle.pop(peer, None)
+        request.peer = peer.link
         if peer.is_up:
-            self._scheduler.enqueue(request)
+            self._wait(current)
+
+    def _reopen(self, current: _Import, reason: str) -> None:
+        self._cancel(current, reason)
+        self._open(current.request, current.peer, current.room, current.peer_dp_rank)
+
+    def _wait(self, current: _Import) -> None:
+        """For blocks, or first for its peer to go on."""
+        peer, request = current.peer, current.request
+        request.untrusted_peer = None if peer.is_trusted else peer.address
+        if peer.is_paused and self._draining:
+            self._cancel(current, "the decode worker is shutting down")
+            self._fall_back(request, current.room, Cause.REFUSED, "the prefill worker is paused")
+        else:
+            self._scheduler.enqueue(request, Stage.NEW if peer.is_paused else Stage.QUEUED)
+
+    def _pause(self, peer: _Peer, is_paused: bool) -> None:
+        """What has been offered in full needs nothing more from the peer's device, and goes on."""
+        peer.is_paused = is_paused
+        for current in list(peer.imports.values()):
+            if current.phase is Phase.IDLE:
+                self._wait(current)
+            elif is_paused and min(current.offered) < current.request.prefix_length:
+                self._reopen(current, "the prefill worker has paused")
+
+    def _note_if_idle(self, peer: _Peer) -> None:
+        if peer.is_up and not peer.imports:
+            self._idle[peer] = None
 
     def _hang_up_on_idle_peers(self) -> None:
-        """Clients choose the addresses, so their number needs a bound. Those dialled first go first."""
-        idle = [peer for peer in self._peers.values() if peer.is_up and not peer.imports]
-        for peer in idle[:-MAX_IDLE_PEERS]:
+        """Clients choose the addresses, so their number needs a bound."""
+        while len(self._idle) > MAX_IDLE_PEERS:
+            peer, _ = self._idle.popitem(last=False)
             self._journal.effects.append(HangUp(peer.link, "too many links are idle"))
             del self._links[peer.link], self._peers[peer.address]
 
@@ -177,7 +239,7 @@ class Importer:
             self._scheduler.fetched(request)
             return
         current.offered, current.wanted_s = have, self._scheduler.now_s
-        prompt = list(request.tokens)
+        prompt = request.tokens.between(0, request.length)
         terms = current.peer_dp_rank, request.priority, self._scheduler.weights
         self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms))
 
@@ -191,6 +253,7 @@ class Importer:
         cache.pool.retain(pins)
         read = Read(current.peer.link, next(self._numbers), offer.extents, targets, offer.dp_rank)
         self._reads[read.id] = current, pins
+        current.pins.update(pins)
         self._journal.effects.append(read)
         current.offered = [extent.end for extent in offer.extents]
         draft_from = offer.draft_from if current.peer.shares_draft else request.prefix_length
@@ -222,19 +285,18 @@ class Importer:
         self._scheduler.fetched(request)
 
     def _fall_back(self, request: Request, room: int | None, cause: Cause, detail: str) -> None:
-        """A failed hand-off is a cache miss, unless too many wait already."""
+        """A failed hand-off is a cache miss, unless the operator limits how many may wait."""
         scheduler = self._scheduler
-        waiting = (r for r in (*scheduler.queued, *scheduler.running) if r.role is Role.FALLBACK)
-        backlog = sum(max(0, r.prefix_length + 1 - r.scheduled) for r in waiting)
-        fell_back = backlog < scheduler.config.max_fallback_tokens
+        limit = scheduler.config.max_fallback_tokens
+        fell_back = limit is None or scheduler.fallback_tokens < limit
         self._journal.failures.append(Failure(room, cause, detail, fell_back))
         if fell_back:
             request.account(Activity.FAILED_HANDOFF, scheduler.now_s)
             scheduler.change_role(request, Role.FALLBACK, request.priority)
             scheduler.enqueue(request)
             return
-        why = "too many prompts already wait to be computed here" if backlog else "this worker does not fall back"
-        for sample in (*request.followers, request):
+        why = "too many prompts already wait to be computed here" if limit else "this worker does not fall back"
+        for sample in (*(request.followers or ()), request):
             scheduler.finish(sample, FinishReason.ERROR, f"The hand-off failed ({detail}), and {why}.")
 
     def _cancel(self, current: _Import, reason: str) -> None:
@@ -248,7 +310,14 @@ class Importer:
     def _close(self, current: _Import) -> None:
         current.phase, current.closed_s = Phase.CLOSED, self._scheduler.now_s
         del self._imports[current.request], current.peer.imports[current.lease]
+        self._note_if_idle(current.peer)
+        if current.open_reads:
+            self.quarantined += 1
+            self.quarantined_blocks += self._blocks_in(+current.pins)
 
-    def _send(self, current: _Import, message: Message) -> None:
+    def _blocks_in(self, entries: Iterable[int]) -> int:
+        return sum(len(self._scheduler.cache.pool.blocks_of(entry)) for entry in entries)
+
+    def _send(self, current: _Import, message: LeaseMessage) -> None:
         current.phase = after(current.phase, message)
         self._journal.effects.append(Send(current.peer.link, message))

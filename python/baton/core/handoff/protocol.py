@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from baton.core.layout import Extent
 from baton.core.messages import Weights
 
-VERSION = 3
+VERSION = 4
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]  # checked when a message is decoded
 Age = Annotated[float, Meta(ge=0, le=1e9)]
@@ -64,7 +64,14 @@ class Cancel(Struct, frozen=True, tag=True):
     is_mismatch: bool = False  # the two have different weights
 
 
-Message = Want | Offer | Pulled | Confirmed | Cancel
+class Paused(Struct, frozen=True, tag=True):
+    """Prefill has stopped computing, or goes on. Meanwhile decode reserves no blocks for it."""
+
+    is_paused: bool
+
+
+LeaseMessage = Want | Offer | Pulled | Confirmed | Cancel
+Message = LeaseMessage | Paused
 
 
 class Phase(Enum):
@@ -74,7 +81,7 @@ class Phase(Enum):
     CLOSED = auto()
 
 
-_TRANSITIONS: dict[tuple[Phase, type[Message]], Phase] = {
+_TRANSITIONS: dict[tuple[Phase, type[LeaseMessage]], Phase] = {
     (Phase.IDLE, Want): Phase.OPEN,
     (Phase.OPEN, Offer): Phase.OPEN,
     (Phase.OPEN, Pulled): Phase.PULLED,
@@ -85,7 +92,7 @@ _TRANSITIONS: dict[tuple[Phase, type[Message]], Phase] = {
 }
 
 
-def after(phase: Phase, message: Message) -> Phase:
+def after(phase: Phase, message: LeaseMessage) -> Phase:
     """The phase of a lease once either end has sent or received the message."""
     if (following := _TRANSITIONS.get((phase, type(message)))) is None:
         raise ProtocolError(f"{type(message).__name__} is not allowed while a lease is {phase.name.lower()}")

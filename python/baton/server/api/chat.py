@@ -4,10 +4,12 @@ import secrets
 import string
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache, partial
 
+from msgspec import Raw, Struct, json
 from pydantic import Field
 
-from baton.core.messages import Finish, FinishReason, Logprob
+from baton.core.messages import Finish, FinishReason
 from baton.errors import RequestError
 from baton.parsers.parts import Call
 from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
@@ -15,7 +17,7 @@ from baton.parsers.reply import ReplyParser, Syntax
 from baton.server.api.constraints import checked_grammar
 from baton.server.api.conversation import Message
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
-from baton.server.api.reply import Reply, Sample, finite
+from baton.server.api.reply import Reply, Sample
 from baton.server.api.request import PromptSpec
 from baton.server.api.schema import Json, Objects
 from baton.server.api.tools import ToolFields
@@ -23,6 +25,7 @@ from baton.server.checks import longest_with_logprobs
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
 from baton.server.pacing import paced
+from baton.server.text.tokenizer import Tokenizer
 
 _CALL_ID_LENGTH = 9  # Mistral's templates refuse to replay an id that is not nine letters or digits
 
@@ -101,6 +104,7 @@ class ChatReply(OpenAIReply):
         self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(syntax))
         self._may_call_several = request.parallel_tool_calls
         self._callers: set[int] = set()
+        self._spell = cache(partial(_spelling, frontend.tokenizer))
 
     def whole_content(self, sample: Sample) -> Json:
         fields = self._parse(sample, sample.text)
@@ -126,22 +130,27 @@ class ChatReply(OpenAIReply):
         fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
         return {name: value for name, value in fields.items() if value}
 
-    def format_logprobs(
-        self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob], is_first: bool
-    ) -> Json:
-        content = [
-            self._entry(token, logprob.value) | {"top_logprobs": [self._entry(*other) for other in logprob.top]}
-            for token, logprob in zip(tokens, logprobs, strict=True)
-        ]
-        return {"content": content}
+    def format_logprobs(self, sample: Sample, part: Sample | Delta, is_first: bool) -> Json:
+        positions, spell = sample.scored(part), self._spell
+        content = (
+            _Position(*spell(token), own, [_Alternative(*spell(other), value) for other, value in top or ()])
+            for token, own, top in zip(positions.tokens, positions.own(), positions.top(), strict=True)
+        )
+        return {"content": positions.array(content)}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        tokenizer = self.frontend.tokenizer
-        return {
-            "token": tokenizer.token_text(token),
-            "logprob": finite(logprob),
-            "bytes": list(tokenizer.token_bytes(token)),
-        }
+
+class _Alternative(Struct, gc=False):
+    token: str
+    bytes: Raw
+    logprob: float | None
+
+
+class _Position(_Alternative, gc=False):
+    top_logprobs: list[_Alternative]
+
+
+def _spelling(tokenizer: Tokenizer, token: int) -> tuple[str, Raw]:
+    return tokenizer.token_text(token), Raw(json.encode(list(tokenizer.token_bytes(token))))
 
 
 def _call(call: Call, is_streamed: bool) -> Json:

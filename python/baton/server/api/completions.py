@@ -1,12 +1,13 @@
 """OpenAI's `/v1/completions`."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain
 
-from baton.core.messages import Logprob
 from baton.server.api.constraints import raw_grammars
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
-from baton.server.api.reply import Reply, Sample, finite
+from baton.server.api.reply import Reply, Sample
 from baton.server.api.request import Prompt, PromptSpec, as_batch, token_ids
 from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
@@ -56,18 +57,16 @@ class TextOffsets:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._length = 0
 
-    def align(self, tokens: Sequence[int], echo: str) -> list[int]:
+    def align(self, tokens: Sequence[int], echo: str) -> Iterator[int]:
         """For the prompt, whose text may lack a first space or a special token that the tokenizer has added."""
-        offsets = []
         for token in tokens:
-            offsets.append(self._length)
+            yield self._length
             piece = self._decoder.decode(self._tokenizer.token_bytes(token))
             if not echo.startswith(piece, self._length):
                 piece = "" if self._tokenizer.is_special(token) else piece.removeprefix(" ")
             self._length = min(len(echo), self._length + len(piece))
         self._decoder.reset()
         self._length = len(echo)
-        return offsets
 
     def advance(self, token: int) -> int:
         offset = self._length
@@ -85,6 +84,7 @@ class CompletionReply(OpenAIReply):
         super().__init__(frontend, request, request_id, jobs)
         self._echoes = echoes
         self._offsets: dict[int, TextOffsets] = {}
+        self._token_text = cache(frontend.tokenizer.token_text)
 
     def whole_content(self, sample: Sample) -> Json:
         return {"text": self._echoes[sample.job_index] + sample.text}
@@ -94,26 +94,27 @@ class CompletionReply(OpenAIReply):
             return None
         return {"text": self._echoes[sample.job_index] + delta.text if is_first else delta.text}
 
-    def format_logprobs(
-        self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob], is_first: bool
-    ) -> Json:
+    def format_logprobs(self, sample: Sample, part: Sample | Delta, is_first: bool) -> Json:
         tokenizer = self.frontend.tokenizer
-        echoed, scores = sample.scored_prompt if is_first else ((), ())
-        starts = []
+        echoed, new = sample.scored_prompt(is_first), sample.scored(part)
+        starts: Iterable[int] = ()
         if is_first:
             self._offsets[sample.index] = TextOffsets(tokenizer, sample.job.skip_special_tokens)
-            starts = self._offsets[sample.index].align(echoed, self._echoes[sample.job_index])
-        return {
-            "tokens": [tokenizer.token_text(token) for token in (*echoed, *tokens)],
-            "token_logprobs": [at and finite(at.value) for at in (*scores, *logprobs)],
-            "top_logprobs": [at and self._alternatives(at) for at in (*scores, *logprobs)],
-            "text_offset": starts + [self._offsets[sample.index].advance(token) for token in tokens],
+            starts = self._offsets[sample.index].align(echoed.tokens, self._echoes[sample.job_index])
+        columns = {
+            "tokens": map(tokenizer.token_text, chain(echoed.tokens, new.tokens)),
+            "token_logprobs": chain(echoed.own(), new.own()),
+            "top_logprobs": map(self._alternatives, chain(echoed.top(), new.top())),
+            "text_offset": chain(starts, map(self._offsets[sample.index].advance, new.tokens)),
         }
+        return {name: new.array(column, more=len(echoed.tokens)) for name, column in columns.items()}
 
-    def _alternatives(self, logprob: Logprob) -> dict[str, float]:
+    def _alternatives(self, top: Iterable[tuple[int, float]] | None) -> dict[str, float] | None:
+        if top is None:
+            return None
         by_text: dict[str, float] = {}
-        for token, value in logprob.top:  # of two tokens that read the same, the likelier stays
-            by_text.setdefault(self.frontend.tokenizer.token_text(token), finite(value))
+        for token, value in top:  # of two tokens that read the same, the likelier stays
+            by_text.setdefault(self._token_text(token), value)
         return by_text
 
 

@@ -1,19 +1,20 @@
 """OpenAI's `/v1/embeddings` and SGLang's `/encode`. `baton.Engine` speaks the latter, so no web framework here."""
 
+import asyncio
 import base64
 import time
 from abc import abstractmethod
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from baton.core.messages import SamplingParams
 from baton.errors import RequestError
+from baton.server.api.lazy import expanded
 from baton.server.api.native import NativePrompts, meta_info
-from baton.server.api.reply import Reply, Sample
+from baton.server.api.reply import Body, Reply, Sample
 from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch, token_ids, truncated
 from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
@@ -88,20 +89,21 @@ class OpenAIEmbeddingReply(Reply):
         self._request = request
 
     def body(self) -> Json:
+        _check_whole(self.samples)
         tokens = sum(len(job.prompt) for job in self.jobs)
         cached = {"cached_tokens": sum(sample.report.cached_tokens for sample in self.samples)}
         return {
             "object": "list",
-            "data": [{"object": "embedding", "index": s.index, "embedding": self._encoded(s)} for s in self.samples],
+            "data": self.each(lambda s: {"object": "embedding", "index": s.index, "embedding": self._encoded(s)}),
             "model": self.frontend.card.served_model_name,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": cached},
         }
 
-    def _encoded(self, sample: Sample) -> str | msgspec.Raw:
+    def _encoded(self, sample: Sample) -> str | list[float]:
         vector = _vector(sample, self._request.dimensions)
         if self._request.encoding_format == "base64":
             return base64.b64encode(vector.tobytes()).decode()
-        return msgspec.Raw(msgspec.json.encode(vector.tolist()))  # here, a large batch is off the event loop
+        return list(vector.tolist())
 
 
 class EncodeReply(Reply):
@@ -110,9 +112,9 @@ class EncodeReply(Reply):
         self._request = request
         self._started_s = started_s
 
-    def body(self) -> Json | list[Json]:
-        results = [self._result(sample) for sample in self.samples]
-        return results if is_batch(self._request.prompts()) else results[0]
+    def body(self) -> Body:
+        _check_whole(self.samples)
+        return self.each(self._result) if is_batch(self._request.prompts()) else self._result(self.samples[0])
 
     def _result(self, sample: Sample) -> Json:
         vector = _vector(sample, self._request.dimensions)
@@ -120,13 +122,17 @@ class EncodeReply(Reply):
         return {"embedding": vector.tolist(), "meta_info": info}
 
 
+def _check_whole(samples: list[Sample]) -> None:
+    """Before any of the reply is written. A stand-in for a vector would end up in the client's index."""
+    for sample in samples:
+        if not sample.embedding:  # 400, or a router would run it again
+            raise RequestError(f"Input {sample.index} was aborted.", code="aborted")
+        if not np.isfinite(_vector(sample, None)).all():
+            raise RequestError(f"The model's embedding of input {sample.index} is not finite.", status=503)
+
+
 def _vector(sample: Sample, dimensions: int | None) -> NDArray[np.float32]:
-    """Raises if there is none to give: any stand-in would end up in the client's index."""
-    if not sample.embedding:  # 400, or a router would run it again
-        raise RequestError(f"Input {sample.index} was aborted.", code="aborted")
     vector: NDArray[np.float32] = np.frombuffer(sample.embedding, "<f4")
-    if not np.isfinite(vector).all():
-        raise RequestError(f"The model's embedding of input {sample.index} is not finite.", status=503)
     if dimensions is None:
         return vector
     head = vector[:dimensions]
@@ -144,6 +150,6 @@ async def prepare_native(frontend: Frontend, body: Json) -> Reply:
     return EncodeReply(frontend, await request.jobs(frontend), request, started_s)
 
 
-async def encode(frontend: Frontend, body: Json) -> Json | list[Json]:
+async def encode(frontend: Frontend, body: Json) -> Any:
     reply = await prepare_native(frontend, body)
-    return await reply.whole()
+    return await asyncio.to_thread(expanded, await reply.whole())

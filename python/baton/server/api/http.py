@@ -1,6 +1,6 @@
 """Routes that take JSON, and errors, for every route of the server."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ from starlette.routing import Route
 from baton.errors import RequestError
 from baton.server.api.body import read_json
 from baton.server.api.schema import Json, ModelT, parse
+from baton.server.api.streaming import unless_disconnected
 
 
 class Operation(Route):
@@ -38,14 +39,19 @@ def json_route(
     router: APIRouter,
     paths: str | Sequence[str],
     model: type[ModelT],
-    handler: Callable[[ModelT], Awaitable[Any]],
+    handler: Callable[[ModelT], Coroutine[Any, Any, Any]],
     methods: Sequence[str] = ("POST",),
     status: int = 200,
+    changes_nothing: bool = False,
 ) -> None:
-    """Answers with the handler's `Response`, or else with its value as JSON. An empty body is `{}`."""
+    """Answers with the handler's `Response`, or else with its value as JSON. An empty body is `{}`.
+
+    A handler that changes nothing is cancelled when its client leaves.
+    """
 
     async def endpoint(request: Request) -> Response:
-        answer = await handler(parse(model, await read_json(request, if_empty=b"{}")))
+        work = handler(parse(model, await read_json(request, if_empty=b"{}")))
+        answer = await (unless_disconnected(request, work) if changes_nothing else work)
         return answer if isinstance(answer, Response) else json_response(answer, status)
 
     for path in [paths] if isinstance(paths, str) else paths:

@@ -1,8 +1,10 @@
 """SGLang's `/generate`. `baton.Engine` speaks it too, so nothing here may import the web framework."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
 import msgspec
 from pydantic import Field
@@ -10,8 +12,9 @@ from pydantic import Field
 from baton.core.messages import FinishReason, Grammar
 from baton.errors import RequestError
 from baton.server.api.constraints import raw_grammars
-from baton.server.api.native_logprobs import Columns, LogprobFormat
-from baton.server.api.reply import Reply, Sample
+from baton.server.api.lazy import expanded
+from baton.server.api.native_logprobs import LogprobFormat
+from baton.server.api.reply import Body, Reply, Sample
 from baton.server.api.request import GenerationRequest, Prompts, PromptSpec, as_batch, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.schema import Items, Json, Objects, Schema, per_prompt
@@ -111,54 +114,35 @@ class NativeReply(Reply):
         self._returns_prompt = request.return_prompt_token_ids
         self._started_s = started_s
         self._format = LogprobFormat(frontend.tokenizer, request.return_text_in_logprobs)
-        self._inputs: dict[int, Columns] = {}
-        self._outputs: dict[int, Columns] = {}
 
-    def body(self) -> Json | list[Json]:
-        results = [self._so_far(sample, sample) for sample in self.samples]
-        return results if self._is_array else results[0]
+    def body(self) -> Body:
+        return self.each(self._so_far) if self._is_array else self._so_far(self.samples[0])
 
     def event(self, sample: Sample, delta: Delta) -> Json:
-        result = (self._increment if self.frontend.card.streams_increments else self._so_far)(sample, delta)
+        if self.frontend.card.streams_increments:
+            result = self._result(sample, delta, with_prompt=len(sample.tokens) == len(delta.tokens))
+        else:
+            result = self._so_far(sample)
         if self._is_array:
             result["index"] = sample.index
         return result
 
-    def _so_far(self, sample: Sample, new: Sample | Delta) -> Json:
-        result = self._result(sample, sample, with_prompt=True)
-        if sample.wants_logprobs:
-            if sample.index not in self._inputs:
-                self._inputs[sample.index] = self._input_columns(sample, with_prompt=True)
-            old = self._outputs.get(sample.index, {})
-            outputs = {name: old.get(name, []) + added for name, added in self._output_columns(sample, new).items()}
-            self._outputs[sample.index] = outputs
-            result["meta_info"] |= self._inputs[sample.index] | outputs
-        return result
-
-    def _increment(self, sample: Sample, new: Delta) -> Json:
-        is_first = len(sample.tokens) == len(new.tokens)
-        result = self._result(sample, new, with_prompt=is_first)
-        if sample.wants_logprobs:
-            result["meta_info"] |= self._input_columns(sample, is_first) | self._output_columns(sample, new)
-        return result
+    def _so_far(self, sample: Sample) -> Json:
+        return self._result(sample, sample, with_prompt=True)
 
     def _result(self, sample: Sample, part: Sample | Delta, with_prompt: bool) -> Json:
         info = meta_info(sample, self._started_s, self.weight_version(sample))
         result = {"text": part.text, "output_ids": list(part.tokens), "meta_info": info}
         if sample.wants_logprobs:
-            info["output_token_logprobs_length"] = len(sample.logprobs)
+            info["output_token_logprobs_length"] = len(sample.tokens)
+            # Routers put prefill's input logprobs in front of decode's, and need the key on both sides.
+            info |= self._format.columns("input", sample.scored_prompt(with_prompt))
+            info |= self._format.columns("output", sample.scored(part))
         if with_prompt and self._returns_prompt:
             result["prompt_token_ids"] = sample.job.prompt
         if not self.frontend.card.has_tokenizer:
             del result["text"]
         return result
-
-    def _input_columns(self, sample: Sample, with_prompt: bool) -> Columns:
-        """Routers put prefill's input logprobs in front of decode's, and need the key on both sides."""
-        return self._format.columns("input", sample.job.params, *(sample.scored_prompt if with_prompt else ((), ())))
-
-    def _output_columns(self, sample: Sample, part: Sample | Delta) -> Columns:
-        return self._format.columns("output", sample.job.params, part.tokens, part.logprobs)
 
 
 def meta_info(sample: Sample, started_s: float, weight_version: str) -> Json:
@@ -201,13 +185,14 @@ async def prepare(frontend: Frontend, body: Json) -> Reply:
     return NativeReply(frontend, jobs, request, started_s)
 
 
-async def generate(frontend: Frontend, body: Json) -> Json | list[Json]:
+async def generate(frontend: Frontend, body: Json) -> Any:
     reply = await prepare(frontend, body | {"stream": False})
-    return await reply.whole()
+    return await asyncio.to_thread(expanded, await reply.whole())
 
 
 async def generate_stream(frontend: Frontend, body: Json) -> AsyncGenerator[Json, None]:
     reply = await prepare(frontend, body | {"stream": True})
+    may_be_lazy = any(sample.wants_logprobs for sample in reply.samples)
     async with aclosing(reply.events()) as events:
         async for event in events:
-            yield event
+            yield expanded(event) if may_be_lazy else event

@@ -1,14 +1,14 @@
 """Logprobs in the form of `/generate`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
-from baton.core.messages import Logprob, SamplingParams
-from baton.server.api.reply import finite
+from baton.server.api.reply import Positions
 from baton.server.text.tokenizer import Tokenizer
 
 Entry = list[float | int | str | None]  # logprob, token id, and the token's text if it was asked for
-Columns = dict[str, list[Any]]  # each has one item for each position
+Columns = dict[str, Any]  # each has one item for each position
 
 
 class LogprobFormat:
@@ -16,19 +16,19 @@ class LogprobFormat:
         self._tokenizer = tokenizer
         self._names_tokens = names_tokens
 
-    def columns(
-        self, side: str, params: SamplingParams, tokens: Sequence[int], logprobs: Sequence[Logprob | None]
-    ) -> Columns:
-        """`side` is input or output. The position at which scoring begins has no logprob."""
-        entry = self._entry
-        own = [entry(token, at.value if at else None) for token, at in zip(tokens, logprobs, strict=True)]
-        columns: Columns = {f"{side}_token_logprobs": own}
+    def columns(self, side: str, positions: Positions) -> Columns:
+        """`side` is input or output."""
+        params, entry = positions.params, self._entry
+        columns = {f"{side}_token_logprobs": positions.array(map(entry, positions.tokens, positions.own()))}
         if params.top_logprobs:
-            columns[f"{side}_top_logprobs"] = [at and [entry(*other) for other in at.top] for at in logprobs]
+            columns[f"{side}_top_logprobs"] = positions.array(map(self._entries, positions.top()))
         if chosen := params.chosen_logprobs:
-            columns[f"{side}_token_ids_logprobs"] = [at and list(map(entry, chosen, at.chosen)) for at in logprobs]
+            entries = (None if values is None else list(map(entry, chosen, values)) for values in positions.chosen())
+            columns[f"{side}_token_ids_logprobs"] = positions.array(entries)
         return columns
 
+    def _entries(self, pairs: Iterable[tuple[int, float]] | None) -> list[Entry] | None:
+        return None if pairs is None else list(starmap(self._entry, pairs))
+
     def _entry(self, token: int, logprob: float | None) -> Entry:
-        text = self._tokenizer.token_text(token) if self._names_tokens else None
-        return [None if logprob is None else finite(logprob), token, text]
+        return [logprob, token, self._tokenizer.token_text(token) if self._names_tokens else None]

@@ -8,8 +8,9 @@ from typing import ClassVar, Self
 import msgspec
 from pydantic import AliasChoices, Field
 
-from baton.core.messages import Finish, Logprob
+from baton.core.messages import Finish
 from baton.server.api.constraints import ResponseFormat
+from baton.server.api.lazy import LazyArray
 from baton.server.api.reply import Reply, Sample
 from baton.server.api.request import GenerationRequest
 from baton.server.api.sampling import SamplingFields
@@ -74,9 +75,7 @@ class OpenAIReply(Reply):
         """The fields of a streamed choice that hold its new text; None if there is no text, logprob or end to tell."""
 
     @abstractmethod
-    def format_logprobs(
-        self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob], is_first: bool
-    ) -> Json:
+    def format_logprobs(self, sample: Sample, part: Sample | Delta, is_first: bool) -> Json:
         """Called once for each token of a sample, in order."""
 
     def finish_reason(self, sample: Sample, finish: Finish) -> str:
@@ -84,8 +83,7 @@ class OpenAIReply(Reply):
         return finish.reason.value
 
     def body(self) -> Json:
-        choices = [self._choice(sample, self.whole_content(sample), sample, is_first=True) for sample in self.samples]
-        return self._totals(choices)
+        return self._totals(self.each(lambda sample: self._choice(sample, self.whole_content(sample), sample, True)))
 
     def event(self, sample: Sample, delta: Delta) -> Json | None:
         is_first = sample.index not in self._opened
@@ -101,7 +99,7 @@ class OpenAIReply(Reply):
     def last_event(self) -> Json | None:
         return self._totals([]) if self._options.include_usage else None
 
-    def _totals(self, choices: list[Json]) -> Json:
+    def _totals(self, choices: list[Json] | LazyArray) -> Json:
         metadata = self._metadata(self.samples[0])
         return {**self._header, "choices": choices, "usage": _usage(self.samples), "metadata": metadata}
 
@@ -111,7 +109,7 @@ class OpenAIReply(Reply):
         return {"weight_version": self.weight_version(sample), "timeline": timeline}
 
     def _choice(self, sample: Sample, content: Json, part: Sample | Delta, is_first: bool) -> Json:
-        logprobs = self.format_logprobs(sample, part.tokens, part.logprobs, is_first) if sample.wants_logprobs else None
+        logprobs = self.format_logprobs(sample, part, is_first) if sample.wants_logprobs else None
         choice = {
             "index": sample.index,
             **content,

@@ -1,27 +1,57 @@
 """Runs a request's jobs and keeps its samples. A route adds only the shape of its body and of its events."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from array import array
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
 
 from msgspec.structs import asdict
 
-from baton.core.messages import Finish, FinishReason, Logprob, PromptReport
+from baton.core.logprobs import Logprobs
+from baton.core.messages import Finish, FinishReason, PromptReport, SamplingParams
 from baton.errors import RequestError
+from baton.server.api.lazy import LazyArray, array_of
 from baton.server.api.schema import Json
+from baton.server.checks import count_logprobs
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job, Refusal
 
-LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry
-_INLINE_NUMBERS = 2000  # formatting more on the event loop would hold up every stream
 _NUMBERS_IN_A_SAMPLE = 10  # what the rest of its result costs
+_TOKENS_IN_A_NUMBER = 8  # as ids or as text, they cost that much less than logprobs
 _NO_REPORT = PromptReport()
+_FAILURES = {
+    FinishReason.ERROR: (503, None),
+    FinishReason.BAD_GRAMMAR: (400, "invalid_grammar"),
+    FinishReason.NON_FINITE: (400, "non_finite"),  # a router would retry a 5xx, and count it against the worker
+}
+
+Body = Json | list[Json] | LazyArray
 
 
-def finite(logprob: float) -> float:
-    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB  # NaN fails the comparison too
+class Positions:
+    """A run of tokens with their logprobs. Where scoring begins in a prompt, the first token has None."""
+
+    def __init__(self, params: SamplingParams, tokens: Sequence[int], data: bytes, unscored: int = 0) -> None:
+        self.params = params
+        self.tokens = tokens
+        self._unscored = (None,) * unscored
+        self._logprobs = Logprobs(data, len(tokens) - unscored, len(params.chosen_logprobs))
+
+    def own(self) -> Iterator[float | None]:
+        return chain(self._unscored, self._logprobs.own())
+
+    def top(self) -> Iterator[Iterator[tuple[int, float]] | None]:
+        return chain(self._unscored, self._logprobs.top())
+
+    def chosen(self) -> Iterator[list[float] | None]:
+        return chain(self._unscored, self._logprobs.chosen())
+
+    def array(self, items: Iterable[Any], more: int = 0) -> list[Any] | LazyArray:
+        """Of an item for each position, and for some `more`."""
+        return array_of(items, len(self.tokens) + more, count_logprobs(self.params, 0, 1))
 
 
 @dataclass(slots=True)
@@ -31,8 +61,8 @@ class Sample:
     index: int
     job: Job
     job_index: int
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: bytearray = field(default_factory=bytearray)
     embedding: bytes = b""
     finish: Finish | None = None
     report: PromptReport = _NO_REPORT
@@ -48,26 +78,30 @@ class Sample:
     def wants_logprobs(self) -> bool:
         return self.job.params.top_logprobs is not None
 
-    @property
-    def scored_prompt(self) -> tuple[Sequence[int], Sequence[Logprob | None]]:
-        """The tokens from where scoring begins, and their logprobs. Empty where the prompt was not computed."""
-        start = self.job.params.score_from
-        if start is None or self.report is _NO_REPORT or not (tokens := self.job.prompt[start:]):
-            return (), ()
-        return tokens, (None, *self.report.logprobs)
+    def scored_prompt(self, is_wanted: bool = True) -> Positions:
+        """From where scoring begins. Empty where the prompt was not computed."""
+        params, start = self.job.params, self.job.params.score_from
+        if not is_wanted or start is None or self.report is _NO_REPORT or not (tokens := self.job.prompt[start:]):
+            return Positions(params, (), b"")
+        return Positions(params, tokens, self.report.logprobs, unscored=1)
 
-    def numbers(self, part: "Sample | Delta") -> int:
-        """How many a reply has to format."""
-        positions = len(part.logprobs) + (len(part.report.logprobs) if part.report else 0)
-        params = self.job.params
-        return positions * (1 + (params.top_logprobs or 0) + len(params.chosen_logprobs)) + len(part.embedding) // 4
+    def scored(self, part: "Sample | Delta") -> Positions:
+        """As they are now, however the sample goes on."""
+        return Positions(self.job.params, part.tokens[:], bytes(part.logprobs))
+
+    @property
+    def numbers(self) -> int:
+        """What it costs to format, at most."""
+        prompt, reply = len(self.job.prompt), len(self.tokens)
+        logprobs = count_logprobs(self.job.params, prompt, reply)
+        return _NUMBERS_IN_A_SAMPLE + logprobs + len(self.embedding) // 4 + (prompt + reply) // _TOKENS_IN_A_NUMBER
 
     def timeline(self) -> list[Json]:
         return [asdict(period) | {"activity": period.activity.value} for period in self.report.timeline]
 
     def add(self, delta: Delta) -> None:
         self._pieces.append(delta.text)
-        self.tokens += delta.tokens
+        self.tokens.extend(delta.tokens)
         self.logprobs += delta.logprobs
         self.embedding = delta.embedding
         self.finish = delta.finish
@@ -93,38 +127,36 @@ class Reply(ABC):
         ended_under = sample.finish.weight_version if sample.finish else ""
         return ended_under or sample.report.weight_version or self.frontend.backend.weight_version
 
-    async def whole(self) -> Json | list[Json]:
+    def each(self, result: Callable[[Sample], Json]) -> list[Json] | LazyArray:
+        if len(self.samples) == 1:
+            return [result(self.samples[0])]
+        return array_of(map(result, self.samples), len(self.samples), max(sample.numbers for sample in self.samples))
+
+    async def whole(self) -> Body:
+        """It may hold lazy arrays, as may an event; those of an event must be read before the next is asked for."""
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
                 self._record(delta)
-        numbers = sum(sample.numbers(sample) + _NUMBERS_IN_A_SAMPLE for sample in self.samples)
-        return await asyncio.to_thread(self.body) if numbers > _INLINE_NUMBERS else self.body()
+        return self.body()
 
     async def events(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
-                sample = self._record(delta)
-                if (delta.logprobs or delta.report) and sample.numbers(delta) > _INLINE_NUMBERS:
-                    event = await asyncio.to_thread(self.event, sample, delta)
-                else:
-                    event = self.event(sample, delta)
-                if event:
+                if event := self.event(self._record(delta), delta):
                     yield event
         if event := self.last_event():
             yield event
 
     def _record(self, delta: Delta) -> Sample:
-        if delta.finish is not None and delta.finish.reason is FinishReason.ERROR:
-            code = delta.finish.code if isinstance(delta.finish, Refusal) else None
-            raise RequestError(delta.finish.message, status=503, code=code)
-        if delta.finish is not None and delta.finish.reason is FinishReason.BAD_GRAMMAR:
-            raise RequestError(delta.finish.message, code="invalid_grammar")
+        if (finish := delta.finish) is not None and finish.reason in _FAILURES:
+            status, code = _FAILURES[finish.reason]
+            raise RequestError(finish.message, status=status, code=finish.code if isinstance(finish, Refusal) else code)
         sample = self.samples[delta.index]
         sample.add(delta)
         return sample
 
     @abstractmethod
-    def body(self) -> Json | list[Json]:
+    def body(self) -> Body:
         """The reply without streaming, once every sample has finished."""
 
     def event(self, sample: Sample, delta: Delta) -> Json | None:

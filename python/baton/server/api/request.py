@@ -1,12 +1,12 @@
 """What every request for the model has, whichever route it came by, and how it becomes jobs."""
 
 import asyncio
-import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self, cast
+from functools import cache
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, cast
 
 from msgspec.structs import replace
 from pydantic import AliasChoices, Field, model_validator
@@ -26,6 +26,7 @@ from baton.server.job import TRACEPARENT, Job
 from baton.server.pacing import paced
 
 _INLINE_OBJECTS = 256  # validating more on the event loop would hold up every stream
+_TOKENS_AT_ONCE = 256  # of a reply that is not streamed; its sample keeps them in less memory than its writer
 
 Prompt = str | list[int]
 Prompts = str | list[int] | list[str] | list[list[int]]
@@ -46,9 +47,9 @@ class PromptSpec:
     score_from: int | None = None  # this and the next as in `SamplingParams`
     chosen_logprobs: tuple[int, ...] = ()
 
-    def params(self, card: ModelCard, sampling: SamplingFields) -> SamplingParams:
+    def params(self, card: ModelCard, given: SamplingParams) -> SamplingParams:
         params = replace(
-            sampling.params(card, self.default_limit),
+            given,
             top_logprobs=self.top_logprobs,
             grammar=self.grammar,
             score_from=self.score_from,
@@ -58,6 +59,19 @@ class PromptSpec:
         if card.truncates and params.max_new_tokens > room:
             return replace(params, max_new_tokens=room, min_new_tokens=min(room, params.min_new_tokens))
         return params
+
+
+class _Settled(NamedTuple):
+    """What comes of sampling fields, once for all the prompts that share them."""
+
+    fields: SamplingFields
+    params: SamplingParams
+    stop: tuple[str, ...]
+
+    @classmethod
+    def of(cls, spec: PromptSpec, card: ModelCard) -> "_Settled":
+        fields = spec.sampling.with_preferred(card)
+        return cls(fields, fields.params(card, spec.default_limit), fields.stop_strings())
 
 
 class ModelRequest(WholeNumbers):
@@ -121,7 +135,7 @@ class ModelRequest(WholeNumbers):
     def _salts(self, count: int) -> list[str]:
         salts = per_prompt(self.cache_salt, count, "cache_salt")
         keys = per_prompt(self.extra_key, count, "extra_key")
-        return list(map(_joined_salt, salts, keys))
+        return list(map(cache(_joined_salt), salts, keys))
 
 
 def _joined_salt(salt: str, key: str) -> str:
@@ -139,21 +153,25 @@ class GenerationRequest(ModelRequest, BootstrapFields):
         """They have passed every check."""
         count = len(specs)
         bootstraps = self.bootstraps(count, specs[0].sampling.n, frontend.default_bootstrap_port)
-        columns = zip(specs, self._rids(request_id, count), self._salts(count), bootstraps, strict=True)
+        distinct = {id(spec.sampling): spec for spec in specs}
+        settled = {key: _Settled.of(spec, frontend.card) async for key, spec in paced(distinct.items())}
+        shared = [settled[id(spec.sampling)] for spec in specs]
+        columns = zip(specs, shared, self._rids(request_id, count), self._salts(count), bootstraps, strict=True)
         jobs = [self._job(frontend, *column) async for column in paced(columns)]
         await frontend.admit(jobs)
         return jobs
 
-    def _job(self, frontend: Frontend, spec: PromptSpec, rid: str, salt: str, bootstrap: Bootstrap | None) -> Job:
-        card = frontend.card
-        sampling = spec.sampling.with_preferred(card)
-        params = spec.params(card, sampling)
+    def _job(
+        self, frontend: Frontend, spec: PromptSpec, settled: _Settled, rid: str, salt: str, bootstrap: Bootstrap | None
+    ) -> Job:
+        card, sampling = frontend.card, settled.fields
+        params = spec.params(card, settled.params)
         return Job(
             rid=rid,
             prompt=truncated(card, spec.prompt, min(1, params.max_new_tokens)),
             params=params,
             n=sampling.n,
-            stop=sampling.stop_strings(),
+            stop=settled.stop,
             ignore_eos=sampling.ignore_eos,
             no_stop_trim=sampling.no_stop_trim,
             skip_special_tokens=sampling.skip_special_tokens,
@@ -162,7 +180,7 @@ class GenerationRequest(ModelRequest, BootstrapFields):
             cache_salt=salt,
             bootstrap=bootstrap,
             streamed=self.stream,
-            stream_interval=(sampling.stream_interval or card.stream_interval) if self.stream else sys.maxsize,
+            stream_interval=(sampling.stream_interval or card.stream_interval) if self.stream else _TOKENS_AT_ONCE,
             is_cumulative=self.is_cumulative and not card.streams_increments,
             dp_rank=self.routed_dp_rank,
             prefill_dp_rank=self.disagg_prefill_dp_rank,

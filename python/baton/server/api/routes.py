@@ -1,9 +1,8 @@
 """The routes that run the model. Each has its own parser; from there on they are served alike."""
 
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import aclosing
-from functools import partial
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -11,12 +10,14 @@ from fastapi import APIRouter, Request, Response
 from baton.errors import RequestError
 from baton.server.api import chat, completions, embeddings, native, tokens
 from baton.server.api.body import read_json
-from baton.server.api.http import Operation, as_request_error, error_body, json_response, json_route
+from baton.server.api.http import Operation, as_request_error, error_body, json_route
+from baton.server.api.lazy import encode
 from baton.server.api.reply import Reply
-from baton.server.api.schema import Json, Schema
-from baton.server.api.streaming import stream_response, unless_disconnected
+from baton.server.api.schema import Json, ModelT, Schema
+from baton.server.api.streaming import Unfinished, stream_response, unless_disconnected
 from baton.server.frontend import Frontend
 from baton.server.job import TRACEPARENT
+from baton.server.pacing import paced
 
 logger = logging.getLogger(__name__)
 
@@ -39,40 +40,66 @@ def model_router(frontend: Frontend) -> APIRouter:
         methods = ("POST",) if path.startswith("/v1/") else ("POST", "PUT")
         media_types = (_JSON, _EVENTS) if "stream" in body.model_fields else (_JSON,)
         router.routes.append(Operation(path, _endpoint(frontend, prepare), methods, body, media_types))
-    json_route(router, ("/tokenize", "/v1/tokenize"), tokens.TokenizeRequest, partial(tokens.tokenize, frontend))
-    json_route(
-        router, ("/detokenize", "/v1/detokenize"), tokens.DetokenizeRequest, partial(tokens.detokenize, frontend)
-    )
+    _text_route(router, frontend, "/tokenize", tokens.TokenizeRequest, tokens.tokenize)
+    _text_route(router, frontend, "/detokenize", tokens.DetokenizeRequest, tokens.detokenize)
     return router
 
 
+def _text_route(
+    router: APIRouter,
+    frontend: Frontend,
+    path: str,
+    model: type[ModelT],
+    handler: Callable[[Frontend, ModelT], Coroutine[None, None, Json]],
+) -> None:
+    json_route(
+        router, (path, f"/v1{path}"), model, lambda body: handler(frontend.current(), body), changes_nothing=True
+    )
+
+
 def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Awaitable[Response]]:
-    async def answer(request: Request) -> Response:
-        TRACEPARENT.set(request.headers.get("traceparent"))
-        reply = await prepare(frontend, await read_json(request))
+    async def respond(body: Json) -> Response:
+        reply = await prepare(frontend.current(), body)
         if reply.streamed:
             return stream_response(_server_sent_events(reply), _EVENTS)
         if frontend.only_prefills(reply.jobs):
             # A router holds back decode's answer until it has prefill's headers. Spaces keep the body on one line.
             return stream_response(_late_body(reply), _JSON, filler=b" ")
-        return json_response(await unless_disconnected(request, reply.whole()))
+        if isinstance(encoded := encode(await reply.whole()), bytes):
+            return Response(encoded, media_type=_JSON)
+        return stream_response(_in_parts(encoded), _JSON)
+
+    async def answer(request: Request) -> Response:
+        TRACEPARENT.set(request.headers.get("traceparent"))
+        return await unless_disconnected(request, respond(await read_json(request)))
 
     return answer
+
+
+async def _in_parts(parts: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
+    async for part in paced(parts):
+        yield Unfinished(part)
 
 
 async def _server_sent_events(reply: Reply) -> AsyncGenerator[bytes, None]:
     try:
         async with aclosing(reply.events()) as events:
             async for event in events:
-                yield _frame(event)
+                if isinstance(encoded := encode(event), bytes):
+                    yield b"data: %b\n\n" % _unmarked(encoded)
+                    continue
+                yield Unfinished(b"data: ")
+                async for part in paced(encoded):
+                    yield Unfinished(_unmarked(part))
+                yield b"\n\n"
     except Exception as error:
-        yield _frame(_late_error(error))
+        yield b"data: %b\n\n" % _unmarked(msgspec.json.encode(_late_error(error)))
     yield b"data: [DONE]\n\n"
 
 
-def _frame(event: Json) -> bytes:
-    # Routers end a stream at any chunk that holds the end marker, even inside generated text.
-    return b"data: %b\n\n" % msgspec.json.encode(event).replace(b"[DONE]", rb"\u005bDONE]")
+def _unmarked(data: bytes) -> bytes:
+    """Routers end a stream at any chunk that holds the end marker, even inside generated text."""
+    return data.replace(b"[DONE]", rb"\u005bDONE]")
 
 
 async def _late_body(reply: Reply) -> AsyncGenerator[bytes, None]:
@@ -80,7 +107,9 @@ async def _late_body(reply: Reply) -> AsyncGenerator[bytes, None]:
         body = await reply.whole()
     except Exception as error:
         body = _late_error(error)
-    yield msgspec.json.encode(body)
+    encoded = encode(body)
+    async for part in paced((encoded,) if isinstance(encoded, bytes) else encoded):
+        yield Unfinished(part)
 
 
 def _late_error(error: Exception) -> Json:

@@ -17,6 +17,10 @@ DIRECT_SEND = "baton.send"
 T = TypeVar("T")
 
 
+class Unfinished(bytes):
+    """A chunk that no filler may follow."""
+
+
 def stream_response(chunks: AsyncGenerator[bytes, None], media_type: str, *, filler: bytes = b"\n") -> Response:
     """Sends its headers at once, and `filler` while `chunks` is silent.
 
@@ -44,6 +48,7 @@ class _Stream(Response):
         self._chunks = chunks
         self._filler = filler
         self._is_idle = True
+        self._last = b""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._chunks):
@@ -60,7 +65,7 @@ class _Stream(Response):
 
     async def _pump(self, send: Send) -> None:
         async for chunk in self._chunks:
-            self._is_idle = False
+            self._is_idle, self._last = False, chunk
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
 
     async def _fill_silences(self, send: Send, *until: asyncio.Task[None]) -> None:
@@ -68,7 +73,7 @@ class _Stream(Response):
             done, _ = await asyncio.wait(until, timeout=IDLE_WRITE_S, return_when=asyncio.FIRST_COMPLETED)
             if done:
                 return
-            if self._is_idle:
+            if self._is_idle and not isinstance(self._last, Unfinished):
                 await send({"type": "http.response.body", "body": self._filler, "more_body": True})
             self._is_idle = True
 

@@ -7,7 +7,16 @@ _STRIDE = 16
 
 
 def prefix_hashes(salt: str, tokens: Sequence[int]) -> list[int]:
-    hashes, running = [], hash(salt)
+    return _chained(hash(salt), tokens)
+
+
+def further_hashes(salt: str, hashes: Sequence[int], prompt: list[int], reply: list[int]) -> list[int]:
+    """Those that a reply adds to its prompt's."""
+    return _chained(hashes[-1] if hashes else hash(salt), prompt[len(hashes) * _STRIDE :] + reply)
+
+
+def _chained(running: int, tokens: Sequence[int]) -> list[int]:
+    hashes = []
     for start in range(0, len(tokens) - _STRIDE + 1, _STRIDE):
         running = hash((running, *tokens[start : start + _STRIDE]))
         hashes.append(running)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 from urllib.parse import urlsplit
 
@@ -11,11 +11,13 @@ import aiohttp
 import msgspec
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights
+from baton.core.sharing import Shared, Sharer
 from baton.modes import Mode
 from baton.net import canonical_host
 from baton.server import relay
 from baton.server.gateway.affinity import Affinity
 from baton.server.job import Refusal
+from baton.server.pacing import Pacer
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ _DRAINING = "it takes no new requests"
 _REPORTS = msgspec.msgpack.Decoder(relay.Report)
 
 # Raises UnusableWorker for a worker that must not be used.
-Vet = Callable[["RemoteWorker", relay.Greeting], None]
+Vet = Callable[["RemoteWorker", relay.Greeting], Awaitable[None]]
 
 
 class UnusableWorker(Exception):
@@ -56,9 +58,11 @@ class RemoteWorker:
         self.last_request_id = -1
         self.is_starting = True  # as far as we know: it has not been tried yet, or it answers 503
         self._bootstrap_port = bootstrap_port
-        self._outbox: asyncio.Queue[Submit | Prefill | Abort] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Submit | Prefill | Abort | Shared] = asyncio.Queue()
+        self._sharer = Sharer()
         self._open: dict[int, tuple[Sink, set[int], int]] = {}
         self._silent_ticks = 0
+        self._is_being_vetted = False  # meanwhile its reports are not read
 
     @property
     def bootstrap_port(self) -> int:
@@ -68,6 +72,10 @@ class RemoteWorker:
     @property
     def is_embedding(self) -> bool:
         return self.greeting is not None and self.greeting.card.is_embedding
+
+    @property
+    def text_format(self) -> relay.TextFormat | None:
+        return self.greeting.text_format if self.greeting else None
 
     def fits(self, prompt_tokens: int, new_tokens: int = 0) -> bool:
         return self.greeting is not None and prompt_tokens <= self.greeting.card.longest_prompt(new_tokens)
@@ -81,7 +89,8 @@ class RemoteWorker:
         self._open[request.id] = sink, set(request.samples), cost_tokens
         self.assigned_tokens += cost_tokens
         self.last_request_id = request.id
-        self._outbox.put_nowait(request)
+        for message in self._sharer.pack(request):
+            self._outbox.put_nowait(message)
 
     def abort(self, abort: Abort) -> None:
         if abort.id in self._open:
@@ -124,7 +133,11 @@ class RemoteWorker:
 
     async def _listen(self, socket: aiohttp.ClientWebSocketResponse, vet: Vet) -> None:
         greeting = msgspec.msgpack.decode(await _receive(socket), type=relay.Greeting)
-        vet(self, greeting)
+        self._is_being_vetted = True
+        try:
+            await vet(self, greeting)
+        finally:
+            self._is_being_vetted = False
         self.greeting, self.weights = greeting, greeting.weights
         logger.info("The %s worker at %s is up", self.role, self.url)
         while True:
@@ -143,14 +156,16 @@ class RemoteWorker:
                 raise UnusableWorker("its engine has gone silent")
 
     async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+        pacer = Pacer()
         while True:
             await socket.send_bytes(msgspec.msgpack.encode(await self._outbox.get()))
+            await pacer.pace()
 
     async def _watch(self, timeout_s: float) -> None:
         self._silent_ticks = 0
         while self._silent_ticks < _SILENT_TICKS:
             await asyncio.sleep(timeout_s / _SILENT_TICKS)
-            self._silent_ticks += 1
+            self._silent_ticks += not self._is_being_vetted
         raise UnusableWorker("it has gone silent")
 
     def _deliver(self, output: Output) -> None:
@@ -172,11 +187,13 @@ class RemoteWorker:
     def _close(self, id: int) -> None:
         *_, cost_tokens = self._open.pop(id)
         self.assigned_tokens -= cost_tokens
+        for message in self._sharer.release(id):
+            self._outbox.put_nowait(message)
 
     def _lose(self, problem: str) -> None:
         if self.problem in (None, _DRAINING):
             logger.warning("The %s worker at %s is down: %s", self.role, self.url, problem)
-        self.problem, self.load = problem, Load()
+        self.problem, self.load, self.is_paused = problem, Load(), False
         self.affinity.clear()
         finish = Finish(FinishReason.ERROR, message=f"The worker was lost: {problem}.")
         for id, (_, samples, _) in list(self._open.items()):

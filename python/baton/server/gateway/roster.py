@@ -13,7 +13,7 @@ from baton.disaggregation.identity import differences, prove
 from baton.errors import RequestError
 from baton.modes import Mode
 from baton.server import relay
-from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker
+from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker, Vet
 from baton.server.text.files import TextFiles
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ _MISS_COST = {Mode.PREFILL: 1, Mode.DECODE: 4}
 class Roster:
     def __init__(self, session: aiohttp.ClientSession, timeout_s: float, secret: str) -> None:
         self.has_had_prefill = False
+        self.on_decode: Vet | None = None  # for each that has passed the roster's own checks
         self.workers: dict[str, RemoteWorker] = {}
         self._session = session
         self._timeout_s = timeout_s
@@ -68,11 +69,19 @@ class Roster:
     def usable(self, role: Mode) -> list[RemoteWorker]:
         return [worker for worker in self.workers.values() if worker.role == role and worker.problem is None]
 
+    def busy(self, role: Mode) -> list[RemoteWorker]:
+        """With those that have been removed, and still finish their streams."""
+        return [worker for worker in self._tasks if worker.role == role and worker.is_busy]
+
+    def paused(self, role: Mode) -> list[RemoteWorker]:
+        return [worker for worker in self._tasks if worker.role == role and worker.is_paused]
+
     def load(self) -> Load:
         return total([Load(), *(worker.load for worker in self.workers.values())])
 
     async def text_files(self, worker: RemoteWorker) -> TextFiles:
-        async with self._session.get(worker.url + relay.TEXT_ROUTE, raise_for_status=True) as response:
+        timeout = aiohttp.ClientTimeout(sock_connect=self._timeout_s, sock_read=self._timeout_s)
+        async with self._session.get(worker.url + relay.TEXT_ROUTE, raise_for_status=True, timeout=timeout) as response:
             return msgspec.msgpack.decode(await response.read(), type=TextFiles)
 
     async def flush_cache(self, worker: RemoteWorker) -> bool:
@@ -84,7 +93,7 @@ class Roster:
         except (aiohttp.ClientError, OSError):
             return False
 
-    def _vet(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
+    async def _vet(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
         """Streams move between decode workers, so all must run the model of the first, and for the same task."""
         complaint = ""
         if self._secret and not hmac.compare_digest(
@@ -107,6 +116,8 @@ class Roster:
         self._complaints[worker] = complaint
         if complaint:
             raise UnusableWorker(complaint)
+        if worker.role is Mode.DECODE and self.on_decode is not None:
+            await self.on_decode(worker, greeting)
 
     def _vet_weights(self, weights: Weights) -> str:
         """A trainer changes them while workers are listed. One that has restarted since must first catch up."""
@@ -127,4 +138,4 @@ def cheapest(
         return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * worker.affinity.cached_tokens(hashes)
 
     # Among equals, the one that has waited longest: an idle fleet must not send everything to its first worker.
-    return min(workers, key=lambda worker: (worker in avoided, worker.is_paused, cost(worker), worker.last_request_id))
+    return min(workers, key=lambda worker: (worker.is_paused, worker in avoided, cost(worker), worker.last_request_id))

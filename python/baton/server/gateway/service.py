@@ -4,13 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import aiohttp
 from fastapi import APIRouter, Response
-from msgspec.structs import replace
 from pydantic import Field
 
 from baton.errors import RequestError, StartupError
@@ -18,13 +17,12 @@ from baton.modes import Mode
 from baton.server.api.http import json_response, json_route
 from baton.server.api.schema import Json, Schema
 from baton.server.app import build_app, shared_routers
-from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.gateway.credentials import Credentials
 from baton.server.gateway.fleet import Fleet
+from baton.server.gateway.frontends import Frontends
 from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.roster import Roster
-from baton.server.observe.metrics import Metrics
-from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.observe.observer import ObserverOptions
 from baton.server.serve import Service
 from baton.trust import NO_KEYS, Keys
 
@@ -59,44 +57,40 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, middlewares=[Credentials(config.keys)]) as session:
         roster = Roster(session, config.worker_timeout_s, config.secret)
+        fleet = Fleet(roster, config.local_prefill_tokens)
+        parsers = {"tool_call_parser": config.tool_call_parser, "reasoning_parser": config.reasoning_parser}
+        frontends = Frontends(roster, fleet, config.observing, {flag: name for flag, name in parsers.items() if name})
+        roster.on_decode = frontends.learn
+        failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        running = asyncio.create_task(_run(fleet, failure))
         try:
             for url, bootstrap_port in config.prefill:
                 roster.add(url, Mode.PREFILL, bootstrap_port)
             for url in config.decode:
                 roster.add(url, Mode.DECODE)
-            frontend = await _frontend(config, roster)
+            await _wait_for_workers(roster, frontends, config.startup_timeout_s)
+            frontend = frontends.choose()
             routers = [*shared_routers(frontend, {"tp_size": 1, "pp_size": 1}), _workers_router(roster)]
             app = build_app(frontend, routers, config.keys, config.secret)
-            with closing(frontend):
-                yield Service(app, frontend, asyncio.get_running_loop().create_future())
+            yield Service(app, frontend, failure)
         except RequestError as error:
             raise StartupError(error.message) from None
         finally:
             await roster.close()
+            running.cancel()
+            fleet.close()
+            frontends.close()
 
 
-async def _frontend(config: GatewayConfig, roster: Roster) -> Frontend:
-    """The tokenizer and the chat template come from a decode worker, so the gateway's host needs no model files."""
-    await _wait_for_workers(roster, config.startup_timeout_s)
-    teacher = roster.usable(Mode.DECODE)[0]
-    assert teacher.greeting is not None
+async def _run(fleet: Fleet, failure: asyncio.Future[str]) -> None:
     try:
-        card, text = teacher.greeting.card, await roster.text_files(teacher)
-    except (aiohttp.ClientError, OSError) as error:
-        raise StartupError(f"Cannot get the tokenizer from {teacher.url} ({error}); check that worker.") from None
-    card = replace(
-        card,
-        tool_call_parser=config.tool_call_parser or card.tool_call_parser,
-        reasoning_parser=config.reasoning_parser or card.reasoning_parser,
-    )
-    fleet = Fleet(roster, config.local_prefill_tokens)
-    metrics = Metrics(card.served_model_name, Mode.GATEWAY, fleet)
-    fleet.on_resume = metrics.series("baton:resumed_streams_total").inc
-    options = FrontendOptions(Mode.GATEWAY, check_workers=fleet.check_room)
-    return Frontend(fleet, card, text, Observer(metrics, config.observing), options)
+        await fleet.run()
+    except Exception as error:
+        logger.exception("The gateway has failed")
+        failure.set_result(f"The gateway has failed: {error!r}.")
 
 
-async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:
+async def _wait_for_workers(roster: Roster, frontends: Frontends, timeout_s: float) -> None:
     """Until a worker of each role is up. Prefill workers are waited for only while they are loading."""
 
     def awaits_prefill() -> bool:
@@ -106,6 +100,8 @@ async def _wait_for_workers(roster: Roster, timeout_s: float) -> None:
     started_s = reminded_s = time.monotonic()
     while not roster.usable(Mode.DECODE) or awaits_prefill() or roster.has_untried:
         await asyncio.sleep(0.05)
+        if frontends.mistake is not None:
+            raise frontends.mistake
         missing = "; ".join(f"{w.url}: {w.problem}" for w in roster.workers.values() if w.problem)
         if time.monotonic() > started_s + timeout_s:
             raise StartupError(f"The workers did not come up in {timeout_s:g} s ({missing}); check their logs.")

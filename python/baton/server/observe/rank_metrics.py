@@ -105,6 +105,7 @@ def _totals(counters: Counters) -> Table:
         "sglang:spec_accept_length": ("Tokens gained by a verification of drafts, since the start", accept_length),
         "baton:draft_verifications_total": ("Steps of one sample that verified drafts", counters.verifications),
         "baton:accepted_drafts_total": ("Drafts that were accepted", counters.accepted_drafts),
+        "baton:non_finite_requests_total": ("Requests that met NaN or infinity", counters.non_finite_requests),
         "sglang:num_retracted_requests_total": ("Requests that gave up their blocks", counters.retractions),
         "sglang:evicted_tokens_total": ("Tokens evicted from the prefix cache", counters.evicted_tokens),
         "sglang:num_prefill_retries_total": ("Head starts that gave way to other prompts", counters.yields),

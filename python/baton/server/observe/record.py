@@ -38,7 +38,8 @@ class Record:
     @property
     def error(self) -> str | None:
         """Not a grammar's, which may quote the request."""
-        return next((finish.message for finish in self.finishes if finish.reason is FinishReason.ERROR), None)
+        errors = FinishReason.ERROR, FinishReason.NON_FINITE
+        return next((finish.message for finish in self.finishes if finish.reason in errors), None)
 
 
 def clipped(text: str) -> str:

@@ -1,0 +1,71 @@
+"""Sends the bulk of a batch's sampling parameters once, however many prompts the batch has. Both ends are here."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from baton.core.messages import Prefill, SamplingParams, Submit
+
+_BULK = "logit_bias", "stop_token_ids", "chosen_logprobs", "grammar"
+_NO_BULK = SamplingParams()
+_FEW_ITEMS = 32  # these cost less to repeat than to share
+
+BulkKey = tuple[int, ...]
+
+
+class Shared(Struct, frozen=True, tag=True):
+    """Comes before the first request that names its key, and without parameters after the last has ended."""
+
+    key: int
+    params: SamplingParams | None = None
+
+
+def bulk_key(params: SamplingParams) -> BulkKey:
+    """Equal for parameters that have the very same lists and grammar, for as long as those live."""
+    return id(params.logit_bias), id(params.stop_token_ids), id(params.chosen_logprobs), id(params.grammar)
+
+
+def _with_bulk(params: SamplingParams, source: SamplingParams) -> SamplingParams:
+    return replace(params, **{name: getattr(source, name) for name in _BULK})
+
+
+@dataclass
+class _Sent:
+    key: int
+    params: SamplingParams
+    users: int = 0
+
+
+class Sharer:
+    """For one connection, which delivers in order."""
+
+    def __init__(self) -> None:
+        self._sent: dict[BulkKey, _Sent] = {}
+        self._used_by: dict[int, _Sent] = {}
+
+    def pack(self, request: Submit | Prefill) -> list[Shared | Submit | Prefill]:
+        if isinstance(request, Prefill):
+            return [request]
+        params = request.params
+        items = len(params.logit_bias) + len(params.stop_token_ids) + len(params.chosen_logprobs)
+        if params.grammar is None and items <= _FEW_ITEMS:
+            return [request]
+        sent = self._used_by[request.id] = self._sent.setdefault(bulk_key(params), _Sent(request.id, params))
+        sent.users += 1
+        slim = replace(request, params=_with_bulk(params, _NO_BULK), shared=sent.key)
+        return [Shared(sent.key, params), slim] if sent.users == 1 else [slim]
+
+    def release(self, id: int) -> list[Shared]:
+        """Once a request has ended."""
+        if (sent := self._used_by.pop(id, None)) is None:
+            return []
+        sent.users -= 1
+        if sent.users:
+            return []
+        del self._sent[bulk_key(sent.params)]
+        return [Shared(sent.key)]
+
+
+def unpacked(submit: Submit, shared: SamplingParams) -> Submit:
+    return replace(submit, params=_with_bulk(submit.params, shared), shared=None)

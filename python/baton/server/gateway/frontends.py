@@ -1,0 +1,92 @@
+"""The gateway's front ends: one for each way in which its decode workers render requests and parse replies."""
+
+import asyncio
+
+from msgspec.structs import replace
+
+from baton.errors import StartupError
+from baton.modes import Mode
+from baton.server.card import ModelCard
+from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.gateway.fleet import Fleet
+from baton.server.gateway.remote import RemoteWorker, UnusableWorker
+from baton.server.gateway.roster import Roster, cheapest
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.relay import Greeting, TextFormat
+from baton.server.text.files import TextFiles
+
+_RETIRE_AFTER_S = 120  # a request that is still being checked may need the helpers of one that no worker speaks
+
+
+class Frontends:
+    """The tokenizer and the chat template come from a decode worker, so the gateway's host needs no model files."""
+
+    def __init__(self, roster: Roster, fleet: Fleet, observing: ObserverOptions, parsers: dict[str, str]) -> None:
+        """`parsers` replace those of the workers' cards."""
+        self.mistake: StartupError | None = None  # in the gateway's own flags
+        self._first: Frontend | None = None  # the others share its metrics, its queue and its drain
+        self._roster = roster
+        self._fleet = fleet
+        self._observing = observing
+        self._parsers = parsers
+        self._by_format: dict[TextFormat, Frontend] = {}
+        self._latest: Frontend | None = None
+        self._one_at_a_time = asyncio.Lock()
+
+    async def learn(self, worker: RemoteWorker, greeting: Greeting) -> None:
+        """Before a decode worker is used."""
+        async with self._one_at_a_time:
+            if greeting.text_format not in self._by_format:
+                text = await self._roster.text_files(worker)
+                if TextFormat.of(greeting.card, text) != greeting.text_format:
+                    raise UnusableWorker("it has restarted")
+                self._by_format[greeting.text_format] = await self._build(greeting, text)
+        asyncio.get_running_loop().call_later(_RETIRE_AFTER_S, self._retire_unused)
+
+    def choose(self) -> Frontend:
+        """That of the worker which has the least to do. Its request goes to one of the workers that are like it."""
+        if workers := self._roster.usable(Mode.DECODE):
+            chosen = (
+                cheapest(workers, (), [w for w in workers if w.is_full]) if len(self._by_format) > 1 else workers[0]
+            )
+            greeting = next(worker.greeting for worker in workers if worker.text_format == chosen.text_format)
+            assert greeting is not None
+            self._latest = self._by_format[greeting.text_format]
+            self._latest.card = self._card(greeting)
+        assert self._latest is not None
+        return self._latest
+
+    def close(self) -> None:
+        for frontend in self._by_format.values():
+            frontend.close_helpers()
+        if self._first is not None:
+            self._first.close()
+
+    def _card(self, greeting: Greeting) -> ModelCard:
+        return replace(greeting.card, **self._parsers)
+
+    async def _build(self, greeting: Greeting, text: TextFiles) -> Frontend:
+        card = self._card(greeting)
+        if self._first is not None:  # loading a tokenizer takes a while, and streams are running
+            return await asyncio.to_thread(
+                self._first.for_model, self._fleet.speaking(greeting.text_format), card, text
+            )
+        metrics = Metrics(card.served_model_name, Mode.GATEWAY, self._fleet)
+        self._fleet.on_resume = metrics.series("baton:resumed_streams_total").inc
+        options = FrontendOptions(Mode.GATEWAY, check_workers=self._fleet.check_room, choose=self.choose)
+        try:
+            observer = Observer(metrics, self._observing)
+        except StartupError as error:
+            self.mistake = error
+            raise
+        self._first = self._latest = Frontend(self._fleet.speaking(greeting.text_format), card, text, observer, options)
+        return self._first
+
+    def _retire_unused(self) -> None:
+        spoken = {worker.text_format for worker in self._roster.workers.values()}
+        if not self._one_at_a_time.locked():
+            for unused in [
+                form for form, own in self._by_format.items() if form not in spoken and own is not self._latest
+            ]:
+                self._by_format.pop(unused).close_helpers()
