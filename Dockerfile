@@ -6,9 +6,13 @@ FROM nvidia/cuda:13.0.3-devel-ubuntu24.04
 # Triton needs a C compiler and Python's headers; Mooncake and NIXL need the rest.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates g++ python3-dev python3-venv \
+        ca-certificates g++ make python3-dev python3-venv \
         ibverbs-providers libcurl4t64 libibverbs1 libnuma1 \
     && rm -rf /var/lib/apt/lists/*
+
+# DeepEP between nodes needs GDRCopy's library, unless the host's driver is set up for IBGDA.
+ADD https://github.com/NVIDIA/gdrcopy.git#v2.5.1 /usr/src/gdrcopy
+RUN make --directory /usr/src/gdrcopy lib_install && ldconfig
 
 RUN python3 -m venv /opt/baton
 ENV PATH=/opt/baton/bin:$PATH

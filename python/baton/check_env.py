@@ -9,6 +9,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from ctypes.util import find_library
 from importlib import metadata
 from pathlib import Path
 
@@ -33,7 +34,7 @@ _PACKAGES = {
     "amd-mori": "mori",
 }
 _RELEVANT_VARIABLE = re.compile(
-    r"(BATON|SGLANG|CUDA|HIP|NCCL|RCCL|GLOO|NVSHMEM|UCX|MC|MORI|TRITON|PYTORCH|OMP)_|HOST_IP$"
+    r"(BATON|SGLANG|CUDA|HIP|NCCL|RCCL|GLOO|NVSHMEM|UCX|MC|MORI|TRITON|PYTORCH|OMP)_|(HOST_IP|WITH_NVIDIA_PEERMEM)$"
 )
 _SECRET_VARIABLE = re.compile(r"KEY|SECRET|PASSWORD|TOKEN(?!S)")
 
@@ -79,6 +80,18 @@ def _gpus() -> Rows:
     yield "nvidia-smi", _output("nvidia-smi", f"--query-gpu={columns}", "--format=csv")
     yield "topology", _output("nvidia-smi", "topo", "-m").partition("\n\nLegend")[0]
     yield "nvidia_peermem", "loaded" if Path("/sys/module/nvidia_peermem").exists() else "not loaded"
+    yield "IBGDA", ibgda_support()
+
+
+def ibgda_support(root: Path = Path("/")) -> str:
+    """DeepEP needs one of the two ways between nodes."""
+    driver = _read(root / "proc/driver/nvidia/params")
+    if "EnableStreamMemOPs: 1" in driver and re.search(r"PeerMappingOverride=(0x)?1", driver):
+        return "yes: by the driver's settings"
+    parts = {"/dev/gdrdrv": (root / "dev/gdrdrv").exists(), "libgdrapi": find_library("gdrapi")}
+    if absent := [name for name, is_there in parts.items() if not is_there]:
+        return f"no: the driver lacks the settings for it, and GDRCopy lacks {' and '.join(absent)}"
+    return "yes: by GDRCopy"
 
 
 def rdma_ports(folder: Path = RDMA_DEVICES_FOLDER) -> Rows:

@@ -14,12 +14,14 @@ from inspect import get_annotations
 from typing import Any, NoReturn, get_args
 
 from baton.errors import StartupError
+from baton.mistakes import Mistakes
 
 logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 Meaning = Callable[[Any], Settings]  # from a flag's value to the fields that it sets
 _METAVARS = {str: "TEXT", int: "N", float: "X"}
+_MOST_GUESSES = 4
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,25 @@ def without_credentials(url: str) -> str:
 
 
 def check_fields(settings: Any) -> None:
-    for field in fields(settings):
-        value, spec, name = getattr(settings, field.name), field.metadata["flag"], _name(field)
-        if value is None and type(None) in get_args(field.type):
-            continue
-        kind = _kind(field)
-        if not isinstance(value, (int, float) if kind is float else kind):
-            raise StartupError(f"{name} must be of type {kind.__name__}, not {value!r}.")
-        if spec.choices and value not in spec.choices:
-            raise StartupError(f"{name} cannot be {value!r}; choose one of {', '.join(spec.choices)}.")
-        if spec.least is not None and not value >= spec.least:
-            raise StartupError(f"{name} must be at least {spec.least}, not {value}.")
-        if spec.most is not None and not value <= spec.most:
-            raise StartupError(f"{name} must be at most {spec.most}, not {value}.")
+    with (mistakes := Mistakes()).together():
+        for field in fields(settings):
+            with mistakes.noted():
+                _checked(field, getattr(settings, field.name))
+
+
+def _checked(field: Field[Any], value: Any) -> Settings:
+    spec, name, kind = field.metadata["flag"], _name(field), _kind(field)
+    if value is None and type(None) in get_args(field.type):
+        return {field.name: None}
+    if not isinstance(value, (int, float) if kind is float else kind):
+        raise StartupError(f"{name} must be of type {kind.__name__}, not {value!r}.")
+    if spec.choices and value not in spec.choices:
+        raise StartupError(f"{name} cannot be {value!r}; choose one of {', '.join(spec.choices)}.")
+    if spec.least is not None and not value >= spec.least:
+        raise StartupError(f"{name} must be at least {spec.least}, not {value}.")
+    if spec.most is not None and not value <= spec.most:
+        raise StartupError(f"{name} must be at most {spec.most}, not {value}.")
+    return {field.name: value}
 
 
 def _name(field: Field[Any]) -> str:
@@ -103,6 +111,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog, description=description, formatter_class=_Formatter, **options)
         self._groups: dict[str, Any] = {}
         self._meanings: dict[str, Meaning] = {}
+        self.mistakes = Mistakes()
 
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message}; see `{self.prog} --help`.")
@@ -113,6 +122,7 @@ class Parser(argparse.ArgumentParser):
         for field in sorted(fields(settings), key=lambda field: field.name not in own):  # inherited ones come last
             spec, kind = field.metadata["flag"], _kind(field)
             options: dict[str, Any] = {"action": "store_true"}
+            self._meanings[field.name] = partial(_checked, field)
             if spec.choices:
                 options = {"type": str.lower, "metavar": "{" + ",".join(spec.choices) + "}"}
                 self._meanings[field.name] = partial(_choose, field, (other_values or {}).get(field.name))
@@ -146,29 +156,35 @@ class Parser(argparse.ArgumentParser):
             self.add_flag("Refused", usage, lack, partial(refused, usage.split()[0], lack))
 
     def read(self, argv: Sequence[str] | None) -> Settings:
-        return self.settle(self.given(argv))
+        with self.mistakes.together():
+            return self.settle(self.given(argv))
 
     def given(self, argv: Sequence[str] | None) -> Settings:
         """Each flag's value as it was given."""
         namespace, unknown = self.parse_known_args(argv)
-        if unknown:
-            self._no_such_flag(unknown[0].partition("=")[0])
+        # What follows an unknown flag is its value, which may be a secret.
+        names = unknown[:1] + [word for word in unknown[1:] if re.match(r"--\w|-[a-zA-Z]+$", word)]
+        self._note_unknown([name.partition("=")[0] for name in names])
         return vars(namespace)
 
     def settle(self, given: Settings) -> Settings:
         """The fields that the flags set. Of two flags that set one field, the later wins."""
         settings: Settings = {}
         for name, value in given.items():
-            settings |= self._meanings[name](value) if name in self._meanings else {name: value}
+            with self.mistakes.noted():
+                settings |= self._meanings[name](value) if name in self._meanings else {name: value}
         return settings
 
     def words(self, keywords: Mapping[str, Any]) -> list[str]:
         """The command line for flags that are named with dashes or underscores. None leaves one out."""
         named = {"--" + key.lstrip("-").replace("_", "-"): value for key, value in keywords.items()}
-        for name in named:
-            if name not in self._option_string_actions or name == "--help":
-                self._no_such_flag(name)
-        return [word for name, value in named.items() if value is not None for word in self._words(name, value)]
+        known, words = self._option_string_actions.keys() - {"--help"}, []
+        self._note_unknown([name for name in named if name not in known])
+        for name, value in named.items():
+            if name in known and value is not None:
+                with self.mistakes.noted():
+                    words += self._words(name, value)
+        return words
 
     def sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         """What `--help` shows: each group's title, and the usage and help of its flags."""
@@ -193,9 +209,30 @@ class Parser(argparse.ArgumentParser):
             return []
         return [name, *items] if count == "+" else [f"{name}={','.join(items)}"]
 
-    def _no_such_flag(self, name: str) -> NoReturn:
-        similar = get_close_matches(name, self._option_string_actions.keys() - {name}, n=1, cutoff=0.8)
-        self.error(f"Baton has no flag {name!r}" + (f" (did you mean {similar[0]}?)" if similar else ""))
+    def _note_unknown(self, names: Sequence[str]) -> None:
+        if names:
+            with self.mistakes.noted():
+                self.error("Baton has no flag " + ", ".join(map(self._with_guess, dict.fromkeys(names))))
+
+    def _with_guess(self, name: str) -> str:
+        others = sorted(self._option_string_actions.keys() - {name})
+        longer = [other for other in others if other.startswith(name)]
+        similar = longer if 0 < len(longer) <= _MOST_GUESSES else get_close_matches(name, others, n=1, cutoff=0.8)
+        return repr(name) + (f" (did you mean {' or '.join(similar)}?)" if similar else "")
+
+    # argparse would stop at the first ambiguous name, and at the first value of the wrong type.
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        matches = super()._get_option_tuples(option_string)
+        return matches if len(matches) == 1 else []
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        with self.mistakes.noted():
+            try:
+                return super()._get_values(action, arg_strings)
+            except argparse.ArgumentError as error:
+                self.error(str(error))
+        return argparse.SUPPRESS
 
 
 def needless(name: str, note: str, value: object) -> Settings:

@@ -37,7 +37,6 @@ _NEEDLESS = {
     "--schedule-conservativeness X": "admission leaves --num-reserved-decode-tokens free for each request",
     "--enable-mixed-chunk": "chunks always share a step with decoding",
     "--radix-eviction-policy NAME": "the least recently used cache goes first",
-    "--enable-memory-saver": "/release_memory_occupation needs no flag",
     "--enable-dp-lm-head": "each attention group always has a head of its own",
     "--moe-dense-tp-size N": "dense layers are always split like attention",
     "--load-balance-method NAME": _BALANCED,

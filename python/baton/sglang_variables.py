@@ -5,21 +5,20 @@ from collections.abc import Mapping
 
 from baton.errors import StartupError
 from baton.flags import Settings, needless, refused
+from baton.mistakes import Mistakes
 
 _PD = "SGLANG_DISAGGREGATION_"
-_INTERVAL, _FAILURES = _PD + "HEARTBEAT_INTERVAL", _PD + "HEARTBEAT_MAX_FAILURE"
 _NIXL_BACKEND, _SAMPLING_MASK = _PD + "NIXL_BACKEND", _PD + "SAMPLING_MASK_MAX_TOKENS"
 _ORIGINAL_LOGPROB = "SGLANG_RETURN_ORIGINAL_LOGPROB"
 
 HEEDED = {
-    _INTERVAL: "times the next, it is --disaggregation-peer-timeout; at least 2, and 5 if only the next is set",
-    _FAILURES: "at least 1, and 2 if only the interval is set",
     _ORIGINAL_LOGPROB: "--return-original-logprob",
     _NIXL_BACKEND: "with the nixl transport, anything but UCX is refused",
     _SAMPLING_MASK: "above 0 it is refused: Baton returns no sampling masks",
 }
 
 _UNTIMED = "a request waits for as long as its peer is alive"
+_BEATS = "a busy worker still sends heartbeats, and --disaggregation-peer-timeout bounds its silence"
 _THREADS = "each transport sizes its own threads and queues"
 _HELD = "a read always holds its blocks until no byte can land"
 _NO_ZMQ = "peers talk over one TCP connection"
@@ -28,10 +27,14 @@ _HEALTH = "/health never waits for the engine"
 NEEDLESS = {
     _PD + "BOOTSTRAP_TIMEOUT": _UNTIMED,
     _PD + "WAITING_TIMEOUT": _UNTIMED,
+    _PD + "HEARTBEAT_INTERVAL": _BEATS,
+    _PD + "HEARTBEAT_MAX_FAILURE": _BEATS,
     _PD + "THREAD_POOL_SIZE": _THREADS,
     _PD + "QUEUE_SIZE": _THREADS,
     _PD + "DEFERRED_DECODE_KV_RELEASE": _HELD,
     _PD + "DEFERRED_DECODE_KV_RELEASE_TIMEOUT": _HELD,
+    _PD + "PREFILL_RELEASE_DRAIN_TIMEOUT": "decode never uses bytes that it read after prefill had released them",
+    _PD + "BOOTSTRAP_LISTEN_BACKLOG": "decode asks the bootstrap server once for a peer, not for each request",
     _PD + "BOOTSTRAP_ENTRY_CLEANUP_INTERVAL": "the bootstrap server keeps nothing for a request",
     _PD + "ENGINE_INIT_TIMEOUT": "a transport that cannot start ends start-up with its own error",
     _PD + "ZMQ_SEND_TIMEOUT": _NO_ZMQ,
@@ -54,29 +57,29 @@ def read(environment: Mapping[str, str], flags: Settings) -> Settings:
     for name, note in NEEDLESS.items():
         if name in values:
             needless(name, note, values[name])
-    _refuse_what_is_lacking(values, flags)
     settings: Settings = {}
-    if _INTERVAL in values or _FAILURES in values:
-        interval_s, failures = max(2, _number(values, _INTERVAL, 5)), max(1, _number(values, _FAILURES, 2))
-        settings["disaggregation_peer_timeout"] = interval_s * failures
-    if _ORIGINAL_LOGPROB in values:
-        settings["return_original_logprob"] = _truth(values, _ORIGINAL_LOGPROB)
+    with (mistakes := Mistakes()).together():
+        with mistakes.noted():
+            if _SAMPLING_MASK in values and _number(values, _SAMPLING_MASK):
+                refused(_SAMPLING_MASK, "Baton returns no sampling masks", None)
+        with mistakes.noted():
+            if _NIXL_BACKEND in values:
+                _check_nixl_backend(values[_NIXL_BACKEND], flags)
+        if _ORIGINAL_LOGPROB in values:
+            settings["return_original_logprob"] = _truth(values, _ORIGINAL_LOGPROB)
     return settings
 
 
-def _refuse_what_is_lacking(values: Mapping[str, str], flags: Settings) -> None:
-    if _number(values, _SAMPLING_MASK, 0):
-        refused(_SAMPLING_MASK, "Baton returns no sampling masks", None)
-    if backend := values.get(_NIXL_BACKEND):
-        note = "Baton runs NIXL only over UCX"
-        if backend.upper() != "UCX" and flags.get("disaggregation_transfer_backend") == "nixl":
-            refused(f"{_NIXL_BACKEND}={backend}", note, backend)
-        needless(_NIXL_BACKEND, note, backend)
+def _check_nixl_backend(backend: str, flags: Settings) -> None:
+    note = "Baton runs NIXL only over UCX"
+    if backend.upper() != "UCX" and flags.get("disaggregation_transfer_backend") == "nixl":
+        refused(f"{_NIXL_BACKEND}={backend}", note, backend)
+    needless(_NIXL_BACKEND, note, backend)
 
 
-def _number(values: Mapping[str, str], name: str, default: float) -> float:
+def _number(values: Mapping[str, str], name: str) -> float:
     try:
-        number = float(values.get(name, default))
+        number = float(values[name])
     except ValueError:
         number = math.nan
     if not 0 <= number < math.inf:

@@ -16,7 +16,8 @@ CLONE_NEWNET = 0x40000000
 SIOCSIFFLAGS = 0x8914
 IFF_UP = 0x1
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
-_SUBNETS = {4: ("10.77.0.", "/24"), 6: ("fd77::", "/64")}
+# Of two gloo ranks the order of their addresses decides which dials, so these must lie above loopback's.
+_SUBNETS = {4: ("192.168.215.", "/24"), 6: ("fd77::", "/64")}
 _SWITCH = "switch"
 
 

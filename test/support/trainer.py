@@ -16,18 +16,18 @@ _NUMBERS = count()
 class Trainer:
     """`members` maps a function that posts (route, body) to that worker's number of ranks."""
 
-    def __init__(self, members, timeout_s=60):
+    def __init__(self, members, timeout_s=60, address="127.0.0.1"):
         name = f"policy_{next(_NUMBERS)}"  # torch never takes a name twice
         self._members, self._name, self._pool = members, name, ThreadPoolExecutor(len(members))
         port, size, offset, joining = free_port(), 1 + sum(members.values()), 1, []
         for post, ranks in members.items():
-            place = {"master_address": "127.0.0.1", "master_port": str(port), "rank_offset": offset, "world_size": size}
+            place = {"master_address": address, "master_port": str(port), "rank_offset": offset, "world_size": size}
             body = place | {"group_name": name, "backend": "gloo", "timeout": timeout_s}
             joining.append(self._pool.submit(post, "/init_weights_update_group", body))
             offset += ranks
         timeout = timedelta(seconds=60)
-        with socket.create_server(("127.0.0.1", port)) as listener:
-            store = dist.TCPStore("127.0.0.1", port, size, True, timeout, master_listen_fd=listener.detach())
+        with socket.create_server((address, port)) as listener:
+            store = dist.TCPStore(address, port, size, True, timeout, master_listen_fd=listener.detach())
         self._group, _ = _new_process_group_helper(
             size, 0, [], Backend("gloo"), dist.PrefixStore(name, store), group_name=name, timeout=timeout
         )

@@ -38,6 +38,7 @@ class Mover:
         self._memory = memory
         self._open_transports = open_transports
         self._transports = open_transports()  # in order of preference
+        self._draining: list[Transport] = []
         self._is_open = asyncio.Event()
         self._is_open.set()
         self._checksummer = Checksummer(memory)
@@ -45,13 +46,16 @@ class Mover:
         self._peer_timeout_s = peer_timeout_s
         self._links: dict[str, _Link] = {}
 
-    async def close(self) -> None:
+    async def close(self) -> str:
+        """Returns why the memory must stay where it is, or nothing."""
         self._is_open.clear()
         for link in self._links.values():
             link.cleanup.close()
         transports, self._transports = self._transports, ()
         for transport in transports:
             await asyncio.to_thread(transport.close)
+        self._draining = [transport for transport in (*self._draining, *transports) if transport.may_still_write()]
+        return "A read from a frozen prefill worker may still land in the cache." if self._draining else ""
 
     async def reopen(self) -> str:
         """Returns why it could not."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from baton.args import ServerArgs
+from baton.core.layout import SINK
 from baton.disaggregation.identity import fingerprint
 from baton.disaggregation.mover import Mover
 from baton.disaggregation.transports.base import TransportError, TransportOptions
@@ -24,8 +25,10 @@ from baton.executor.device import choose_platform, collective_backend
 from baton.executor.warm_up import warm_up
 from baton.models.config import ModelConfig, read_config
 from baton.modes import Mode
-from baton.net import advertised_host, interface_of
+from baton.net import advertised_host, interface_of, is_loopback
+from baton.parallel import nccl
 from baton.parallel.affinity import bind_to_numa_node, nearest_ib_devices
+from baton.parallel.dispatchers.deepep_setup import load_deepep
 from baton.parallel.mesh import Meeting, Mesh, join_mesh
 from baton.parallel.topology import Place
 from baton.platforms import Platform
@@ -48,6 +51,8 @@ def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assemb
     if bus_id := platform.pci_bus_id:
         bind_to_numa_node(bus_id)
     nics = nearest_ib_devices(args.disaggregation_ib_device, platform.device.index, bus_id, local_rank)
+    if args.moe_a2a_backend == "deepep" and config.moe is not None and place.topology.tp > 1:
+        load_deepep()
     mesh = _mesh(args, place, platform, lines, meeting_port)
     try:
         built = build_executor(args, config, folder, mesh=mesh, vocabulary=start.vocabulary)
@@ -67,6 +72,9 @@ def assemble(start: Start, rank: int, lines: Lines, meeting_port: int) -> Assemb
 
 
 def _mesh(args: ServerArgs, place: Place, platform: Platform, lines: Lines, meeting_port: int) -> Mesh:
+    nccl.use_plain_buffers(platform.description, args.nnodes)
+    if args.nnodes == 1 and not is_loopback(args.host):
+        nccl.listen_at(args.host)  # its own ranks would need only loopback, but a trainer may be on another host
     if place.topology.ranks == 1:
         return Mesh(place)
     interface = interface_of(lines.own_address)
@@ -93,7 +101,8 @@ def _describe(start: Start, config: ModelConfig, built: Built, host: str | None)
 def _mover(args: ServerArgs, arena: Arena, nics: tuple[str, ...], host: str | None) -> Mover:
     memory, backend = TensorMemory(arena.blocks.view(-1), arena.copy_pieces), args.disaggregation_transfer_backend
     timeout_s = args.disaggregation_peer_timeout
-    options = TransportOptions(args.mode is Mode.PREFILL, args.host, advertised_host(args.host), nics)
+    trial_offset = SINK * arena.layout.block_bytes
+    options = TransportOptions(args.mode is Mode.PREFILL, args.host, advertised_host(args.host), nics, trial_offset)
     try:
         return Mover(arena.layout, memory, partial(open_transports, backend, memory, options), host, timeout_s)
     except TransportError as error:

@@ -11,6 +11,7 @@ from itertools import groupby
 import torch
 import torch.distributed as dist
 
+from baton.parallel import nccl
 from baton.parallel.group import Group
 from baton.parallel.topology import Place
 
@@ -42,7 +43,8 @@ def _meet(place: Place, meeting: Meeting, device: torch.device, backend: str) ->
     ranks, timeout = place.topology.ranks, timedelta(seconds=meeting.timeout_s)
     if meeting.interface is not None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={meeting.interface}")  # or it would be a prefix
+        os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", meeting.interface)  # under DeepEP
+        nccl.listen_on(meeting.interface)
     listen_fd = meeting.listener.detach() if meeting.listener else None
     store = dist.TCPStore(  # type: ignore[attr-defined]
         meeting.host, meeting.port, ranks, place.rank == 0, timeout, master_listen_fd=listen_fd

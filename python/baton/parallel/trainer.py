@@ -1,9 +1,12 @@
 """A process group that a trainer has opened, to broadcast weights in."""
 
 import os
+import socket
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -13,11 +16,16 @@ from torch import Tensor
 
 from baton.core.control import JoinGroup, TensorSpec
 from baton.host_memory import check_host_room
+from baton.net import is_loopback
+from baton.parallel import nccl
+from baton.parallel.deadline import call_by
+from baton.platforms import platform_of
 
 dist: Any = torch.distributed  # its back ends' classes have no types
 
 _MOST_DEVICE_BYTES = 1 << 30
 _MARKED_BYTES, _NAN_BYTE = 4, 0xFF
+_DIAL_TIMEOUT_S, _RETRY_S = 5, 0.05
 
 
 @contextmanager
@@ -32,6 +40,39 @@ def _setting(variable: str, value: str) -> Iterator[None]:
             os.environ[variable] = before
 
 
+def _own_address(order: JoinGroup, deadline_s: float) -> str:
+    """The one that reaches the trainer, once that listens. Torch's own dialling would go on after the deadline."""
+    while True:
+        try:
+            found = socket.getaddrinfo(order.master_address, order.master_port, type=socket.SOCK_STREAM)
+        except socket.gaierror:
+            found = []  # the name of a pod that is still starting
+        # Gloo cannot mix versions of IP, and a trainer whose name has both most likely uses the older.
+        for family, kind, _, _, address in sorted(found, key=lambda each: each[0] != socket.AF_INET):
+            with suppress(OSError), socket.socket(family, kind) as trial:
+                trial.settimeout(_DIAL_TIMEOUT_S)
+                trial.connect(address)
+                return str(trial.getsockname()[0])
+        time.sleep(_RETRY_S)
+        if time.monotonic() > deadline_s:
+            raise RuntimeError(_failure(order, "nothing answered"))
+
+
+def _failure(order: JoinGroup, what: str) -> str:
+    return f"{what} at {order.master_address}:{order.master_port} within the timeout of {order.timeout_s:g} s"
+
+
+def _let_nccl_reach(trainer: str, own_address: str) -> None:
+    """Every rank of the group dials this one back."""
+    nccl.listen_at(own_address)
+    is_local = is_loopback(own_address) or own_address in {each[4][0] for each in socket.getaddrinfo(trainer, None)}
+    if nccl.listens_on_loopback() and not is_local:
+        raise ValueError(
+            f"NCCL listens only on loopback here, where {trainer} cannot reach it; "
+            f"start the worker with --host {own_address}, or use gloo"
+        )
+
+
 class TrainerGroup:
     """It stands apart from the mesh, and from torch's registry of groups."""
 
@@ -41,18 +82,28 @@ class TrainerGroup:
         self._timeout = timedelta(seconds=order.timeout_s)
         self._device = device
         self._wire_device = device if order.backend == "nccl" else torch.device("cpu")
+        self._is_connected = False
+        deadline_s = time.monotonic() + order.timeout_s
+        address = call_by(deadline_s, partial(_own_address, order, deadline_s), _failure(order, "nothing answered"))
+        if order.backend == "nccl":
+            _let_nccl_reach(order.master_address, address)
+        join = partial(self._join, order, order.rank_offset + rank, address)
+        self._group = call_by(deadline_s, join, _failure(order, "not all ranks joined"))
+
+    def _join(self, order: JoinGroup, rank: int, address: str) -> Any:
+        platform_of(self._device).bind_thread()
         store = dist.TCPStore(order.master_address, order.master_port, order.world_size, False, self._timeout)
         # Trainers put the group's name before their keys, and torch's helper then adds it again, and the device.
         for prefix in (order.name, f"{order.name}/", f"{self._wire_device.type}/"):
             store = dist.PrefixStore(prefix, store)
         if order.backend == "gloo":
-            self._group = dist.ProcessGroupGloo(store, order.rank_offset + rank, order.world_size, self._timeout)
-        else:
-            # By default any failure of a group, or its own timeout, ends the process.
-            with _setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
-                self._group = dist.ProcessGroupNCCL(
-                    store, order.rank_offset + rank, order.world_size, 2 * self._timeout
-                )
+            options = dist.ProcessGroupGloo._Options()
+            options._timeout = self._timeout
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]  # the mesh's may be loopback
+            return dist.ProcessGroupGloo(store, rank, order.world_size, options)
+        # By default any failure of a group, or its own timeout, ends the process.
+        with _setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
+            return dist.ProcessGroupNCCL(store, rank, order.world_size, 2 * self._timeout)
 
     def receive(self, specs: Sequence[TensorSpec], ranks_on_host: int) -> dict[str, Tensor]:
         """A bucket stays on the device. A whole model would not fit there, and goes to the host piece by piece."""
@@ -66,10 +117,24 @@ class TrainerGroup:
         tensor = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self._wire_device)
         tail = tensor.view(-1).view(torch.uint8)[-_MARKED_BYTES:]
         tail.fill_(_NAN_BYTE)
-        self._group.broadcast(tensor, 0).wait(self._timeout)
+        self._broadcast(tensor).wait(self._timeout)
         if len(tail) and tensor.is_floating_point() and bool((tail == _NAN_BYTE).all()):
             raise RuntimeError(f"{spec.name} ends in NaN, or fewer bytes came than its dtype and shape say")
         return tensor
+
+    def _broadcast(self, tensor: Tensor) -> Any:
+        """NCCL connects its ranks in the first, with no timeout."""
+        if self._is_connected:
+            return self._group.broadcast(tensor, 0)
+
+        def connect() -> Any:
+            platform_of(self._device).bind_thread()
+            return self._group.broadcast(tensor, 0)
+
+        timeout_s = self._timeout.total_seconds()
+        work = call_by(time.monotonic() + timeout_s, connect, f"not all ranks connected in {timeout_s:g} s")
+        self._is_connected = True
+        return work
 
     def close(self) -> None:
         """Waits for nobody: the trainer may be gone."""

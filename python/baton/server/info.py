@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from baton.core.messages import Counters, Load
+from baton.modes import Mode
 from baton.server.checks import check_dp_rank
 from baton.server.frontend import Frontend
 from baton.version import __version__
@@ -52,6 +53,7 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
     card = frontend.card
     return {
         **settings,
+        **_for_trainers(frontend.mode, settings),
         "model_path": card.model_path,
         "served_model_name": card.served_model_name,
         "tokenizer_path": card.tokenizer_path,
@@ -67,6 +69,20 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
             for rate, counters in zip_longest(frontend.metrics.throughput.tokens_per_s, frontend.counters)
         ],
     }
+
+
+def _for_trainers(mode: Mode, settings: Mapping[str, Any]) -> Json:
+    """What slime reads of a worker before it attaches, beside its flags."""
+    if "tp_size" not in settings:
+        return {}
+    replicas = 1 if settings["enable_dp_attention"] else settings["dp_size"]
+    told: Json = {"num_gpus": settings["tp_size"] * settings["pp_size"] * replicas}  # the ranks that join its group
+    # SGLang's words for what always holds here: the room leads decode to prefill's DP rank, whichever that is.
+    if mode is Mode.PREFILL:
+        told["load_balance_method"] = "follow_bootstrap_room"
+    if mode is Mode.DECODE:
+        told["prefill_round_robin_balance"] = True
+    return told
 
 
 def _speculation(counters: Counters | None) -> Json:

@@ -226,6 +226,16 @@ def test_flashinfer_plans_fit_its_workspace(target, flashinfer, heads, kv_heads,
     assert list(backend._graph_decodes) == planned_graphs
 
 
+def test_flashinfer_plans_without_visiting_each_sequence(target, flashinfer, monkeypatch):
+    require("triton")
+    table = torch.zeros((1, 8), dtype=torch.int32, device=target.device)
+    backend = open_attention("flashinfer", plain_shape(replace(target, dtype=torch.bfloat16), 4, 2, 64), table, 16)
+    sequences = upload_sequences(table.device, *np.tile([[0], [100], [1]], 64), None)
+    backend.decode(sequences)
+    monkeypatch.setattr(torch.Tensor, "__iter__", lambda tensor: pytest.fail("it walks a tensor in Python"))
+    assert callable(backend.decode(sequences))
+
+
 def test_flashinfer_refuses_first_visible_positions(target, flashinfer):
     step = Step(plain_shape(target, 4, 2, 64), [(30, 1)], 16, target.device, firsts=[3])
     with pytest.raises(AssertionError, match="from its start"):

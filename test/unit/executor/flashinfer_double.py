@@ -32,13 +32,14 @@ class _Wrapper:
     def _reserve(self, counts, lengths, shape, in_graph):
         """What fa2's planner takes of the workspace, on an H100."""
         heads, kv_heads, head_dim, page_size = shape
+        longest = max(lengths).item()  # as in 0.6
         packed, most = counts.long() * (heads // kv_heads), 2 * SMS // kv_heads
         mean = int(packed.sum()) // len(packed)
         rows = 128 if mean > 64 and head_dim < 256 else 64 if mean > 16 else 16
         if in_graph:
             tiles = max(most, -(-int(packed.sum()) // rows) + len(packed) - 1)
         else:
-            sizes = range(max(1, 128 // page_size), int(lengths.max()))  # of a split, in pages
+            sizes = range(max(1, 128 // page_size), longest)  # of a split, in pages
             splits = (int((-(-packed // rows) * -(-lengths // size)).sum()) for size in sizes)
             tiles = next((count for count in splits if count <= most), 0)
         assert heads * tiles * rows * (head_dim + 1) * 4 <= len(self._workspace), "the workspace is too small"

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from baton.args import WorkerParser
-from baton.check_env import rdma_ports
+from baton.check_env import ibgda_support, rdma_ports
 from baton.probes import PROBES, run_probes
 from support.servers import with_doubles
 
@@ -69,3 +69,18 @@ def test_rdma_ports_are_read_from_sysfs(tmp_path):
     for name, text in {"state": "4: ACTIVE", "link_layer": "InfiniBand", "rate": "400 Gb/sec (4X NDR)"}.items():
         (port / name).write_text(text + "\n")
     assert dict(rdma_ports(tmp_path)) == {"mlx5_0 port 1": "ACTIVE, InfiniBand, 400 Gb/sec (4X NDR), NUMA unknown"}
+
+
+def test_either_way_to_ibgda_is_found(tmp_path, monkeypatch):
+    libraries = {}
+    monkeypatch.setattr("baton.check_env.find_library", libraries.get)
+    for folder in ("proc/driver/nvidia", "dev"):
+        (tmp_path / folder).mkdir(parents=True)
+    (driver := tmp_path / "proc/driver/nvidia/params").write_text('EnableStreamMemOPs: 1\nRegistryDwords: ""\n')
+    assert re.fullmatch("no: .* lacks /dev/gdrdrv and libgdrapi", ibgda_support(tmp_path))
+    (tmp_path / "dev/gdrdrv").touch()
+    assert re.fullmatch("no: .* lacks libgdrapi", ibgda_support(tmp_path))
+    libraries["gdrapi"] = "libgdrapi.so.2"
+    assert ibgda_support(tmp_path) == "yes: by GDRCopy"
+    driver.write_text('EnableStreamMemOPs: 1\nRegistryDwords: "PeerMappingOverride=1;"\n')
+    assert ibgda_support(tmp_path) == "yes: by the driver's settings"

@@ -1,7 +1,9 @@
 """SGLang 0.5.23's flags and variables, each by name, and the three ways to give them."""
 
 import dataclasses
+import json
 import os
+import random
 import shlex
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from baton import cli, launch_router
 from baton.args import ServerArgs, WorkerParser, from_keywords
 from baton.errors import StartupError
 
@@ -40,6 +43,7 @@ WORKING = {
     "--stream-output": ("incremental_streaming_output", True),
     "--allow-auto-truncate": ("allow_auto_truncate", True),
     "--skip-server-warmup": ("skip_server_warmup", True),
+    "--enable-memory-saver": ("enable_memory_saver", True),
     "--weight-version 1.10": ("weight_version", "1.10"),
     "--mem-fraction-static 0.5": ("mem_fraction_static", 0.5),
     "--max-running-requests 7": ("max_running_requests", 7),
@@ -99,7 +103,7 @@ WORKING = {
 NOTED = """
     --tokenizer-mode slow; --trust-remote-code; --enable-cache-report; --tokenizer-worker-num 4
     --max-prefill-tokens 16384; --prefill-max-requests 4; --schedule-policy lpm; --schedule-conservativeness 0.3
-    --enable-mixed-chunk; --radix-eviction-policy lfu; --enable-memory-saver; --enable-dp-lm-head
+    --enable-mixed-chunk; --radix-eviction-policy lfu; --enable-dp-lm-head
     --moe-dense-tp-size 1; --load-balance-method round_robin; --nccl-port 5000; --sampling-backend flashinfer
     --grammar-backend xgrammar; --enable-torch-compile; --disable-custom-all-reduce; --enable-metrics
     --cuda-graph-backend-decode full; --cuda-graph-backend-prefill breakable; --attention-backend flashmla
@@ -148,6 +152,8 @@ NOTED_VARIABLES = [
     *(PD + "ALL_CP_RANKS_TRANSFER", "SGLANG_DISAGG_STAGING_BUFFER", "SGLANG_DISAGG_STAGING_POOL_SIZE_MB"),
     *("SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX", "SGLANG_TIMEOUT_KEEP_ALIVE", "SGLANG_HEALTH_CHECK_TIMEOUT"),
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION",
+    *(PD + name for name in ("HEARTBEAT_INTERVAL", "HEARTBEAT_MAX_FAILURE", "PREFILL_RELEASE_DRAIN_TIMEOUT")),
+    PD + "BOOTSTRAP_LISTEN_BACKLOG",
 ]
 PARSER = WorkerParser()
 
@@ -209,18 +215,11 @@ def test_the_usual_abbreviations(short):
 @pytest.mark.parametrize("name", NOTED_VARIABLES)
 def test_a_needless_variable_changes_nothing_and_says_so(name, monkeypatch, caplog):
     plain = parse()
-    monkeypatch.setenv(name, "1")
+    monkeypatch.setenv(name, "100000")
     assert parse() == plain and [message.split()[0] for message in caplog.messages] == [name]
 
 
-def test_variables_set_fields_unless_a_flag_does(monkeypatch):
-    monkeypatch.setenv(PD + "HEARTBEAT_INTERVAL", "0")
-    assert parse().disaggregation_peer_timeout == 4
-    monkeypatch.setenv(PD + "HEARTBEAT_INTERVAL", "4")
-    assert parse().disaggregation_peer_timeout == 8
-    monkeypatch.setenv(PD + "HEARTBEAT_MAX_FAILURE", "3")
-    assert from_keywords({"model": "m"}).disaggregation_peer_timeout == 12
-    assert parse("--disaggregation-peer-timeout 1").disaggregation_peer_timeout == 1
+def test_a_variable_sets_its_field(monkeypatch):
     for word, truth in {"True": True, "1": True, "false": False, "": False}.items():
         monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", word)
         assert parse().return_original_logprob is truth
@@ -231,8 +230,8 @@ def test_variables_set_fields_unless_a_flag_does(monkeypatch):
     [
         (PD + "NIXL_BACKEND", "LIBFABRIC", "only over UCX"),
         (PD + "SAMPLING_MASK_MAX_TOKENS", "64", "no sampling masks"),
-        (PD + "HEARTBEAT_INTERVAL", "nan", "must be a number"),
-        (PD + "HEARTBEAT_MAX_FAILURE", "two", "must be a number"),
+        (PD + "SAMPLING_MASK_MAX_TOKENS", "nan", "must be a number"),
+        (PD + "SAMPLING_MASK_MAX_TOKENS", "two", "must be a number"),
         ("SGLANG_RETURN_ORIGINAL_LOGPROB", "maybe", "true or false"),
     ],
 )
@@ -299,6 +298,60 @@ def test_a_mistake_in_a_file_names_it_in_one_line(config, content, phrase):
     with pytest.raises(StartupError, match=f"--config .*flags.yaml: .*{phrase}") as caught:
         parse(config(content))
     assert "\n" not in str(caught.value) and "hunter2" not in str(caught.value)
+
+
+# A wrong flag, and the words that report it.
+WRONG = {
+    "--no-such-flag hunter2": "'--no-such-flag'",
+    "--hf-token=hunter2": "'--hf-token'",
+    "--page-sise 4": "'--page-sise' (did you mean --page-size?)",
+    "--tokenizer t": "'--tokenizer' (did you mean --tokenizer-mode or --tokenizer-path or",
+    "--enable-lora": "--enable-lora is not supported",
+    "--enable-multimodal": "--enable-multimodal is not supported",
+    "--quantization awq": "--quantization cannot be 'awq'",
+    "--stream-interval many": "--stream-interval: invalid int value",
+    "--cuda-graph-bs 1 two": "--cuda-graph-bs: invalid int value",
+    "--max-running-requests 0": "--max-running-requests must be at least 1",
+}
+
+
+def refusal(read, *arguments):
+    with pytest.raises(StartupError) as caught:
+        read(*arguments)
+    assert "\n" not in str(caught.value) and "hunter2" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_start_reports_every_wrong_flag_and_no_other(seed, config):
+    rng = random.Random(seed)
+    wrong = rng.sample(sorted(WRONG), rng.randint(1, len(WRONG)))
+    line, cut = " ".join(rng.sample([*wrong, "--tp 2", "--log-requests"], len(wrong) + 2)), rng.randint(0, len(wrong))
+    filed = config(json.dumps(keywords_of(" ".join(wrong[:cut]).replace("=", " "))))
+    for message in (
+        refusal(parse, line),
+        refusal(cli.read_command, ["up", "--model", "m", *line.split()]),
+        refusal(from_keywords, keywords_of(line.replace("=", " "))),
+        refusal(parse, " ".join([filed, *wrong[cut:]])),
+    ):
+        assert {flag for flag, words in WRONG.items() if words in message} == set(wrong)
+    assert parse() == ServerArgs(model_path="m")
+
+
+def test_wrong_variables_are_reported_with_the_flags(monkeypatch):
+    names = {PD + "SAMPLING_MASK_MAX_TOKENS": "1", PD + "NIXL_BACKEND": "GDS", "SGLANG_RETURN_ORIGINAL_LOGPROB": "2"}
+    for name, value in names.items():
+        monkeypatch.setenv(name, value)
+    message = refusal(parse, "--disaggregation-transfer-backend nixl --enable-lora")
+    assert all(name in message for name in (*names, "--enable-lora"))
+
+
+def test_the_gateway_reports_every_wrong_flag():
+    line = (
+        "--decode http://d --prometheus-port 1 --port x --retry-max-retries=3 --tool-call-parser z --worker-timeout 0"
+    )
+    message = refusal(launch_router.read_command, line.split())
+    assert all(word.partition("=")[0] in message for word in line.split()[2:] if word.startswith("--"))
 
 
 def test_what_is_absent_is_named(tmp_path):

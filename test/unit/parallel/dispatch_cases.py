@@ -1,6 +1,7 @@
 """What each rank does in the dispatcher tests, on a CPU or a GPU. Every rank can work out every group's tokens."""
 
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ from baton.errors import StartupError
 from baton.parallel.dispatch import Traffic
 from baton.parallel.dispatchers.deepep_setup import CAP_VARIABLE
 from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
+from baton.parallel.group import Group
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8, quantize
 from baton_kernel.run_experts.reference import run_experts
@@ -189,6 +191,8 @@ class Graph:
 def check_steps(rank, setup, steps):
     """Each step gives what a single rank does, and the reports count the tokens so far. Returns the last report."""
     model = Model(rank, setup)
+    if rank.device.type == "cpu":
+        model.dispatcher.reset()  # where nothing tells a capture from the eager steps of a start
     model.capture(sorted({step.padded_to for step in steps} - {None}))
     model.dispatcher.reset()
     reports, counts = [], [torch.zeros(setup.experts, dtype=torch.int64)]
@@ -270,6 +274,25 @@ def uses_low_latency(rank, setup, steps):
     model = Model(rank, setup)
     layers = [([tensor[0] for tensor in model.inputs(0, step, model.group)], Traffic(step.tokens)) for step in steps]
     return [not model.dispatcher.dispatch(*inputs, traffic).reads_unrouted for inputs, traffic in layers]
+
+
+def calls_of_a_step(rank, setup):
+    """The collectives of Baton's own and the calls of DeepEP, in a step of the start and in a later one."""
+    model, step, calls = Model(rank, setup), Step((2,) * rank.mesh.place.topology.dp, padded_to=2), []
+    inputs, traffic = model.inputs(0, step, model.group), Traffic(step.tokens, torch.ones(2, dtype=torch.bool))
+    buffer = sys.modules["deep_ep"].Buffer
+
+    def noting(owner, name):
+        method = getattr(owner, name)
+        return patch.object(owner, name, lambda *args, **options: calls[-1].append(name) or method(*args, **options))
+
+    with noting(Group, "sum"), noting(buffer, "low_latency_dispatch"), noting(buffer, "low_latency_combine"):
+        for _ in range(2):
+            calls.append([])
+            model.dispatcher.begin_step(traffic)
+            model.forward(inputs, traffic)
+            model.dispatcher.reset()
+    return calls
 
 
 def refusal(rank, *setups):

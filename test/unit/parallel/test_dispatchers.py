@@ -82,6 +82,12 @@ def test_deepep_gives_what_one_rank_does_in_fp8(ranks):
     ranks.run(TWO, cases.check_deepep, DEEPEP_FP8)
 
 
+def test_ranks_meet_before_each_call_of_deepep_only_while_they_may_be_compiling(ranks):
+    for starting, serving in ranks.run(TWO, cases.calls_of_a_step, DEEPEP):
+        assert serving == ["low_latency_dispatch", "low_latency_combine"] * LAYERS
+        assert starting == ["sum", *(name for call in serving for name in ("sum", call))]
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [

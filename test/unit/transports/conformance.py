@@ -114,7 +114,7 @@ class Conformance:
         """Returns once bytes are landing. The event is set when the read has ended and its destination is blank."""
         future = channel.read(self.long_read)
         deadline_s = time.monotonic() + TIMEOUT_S
-        while memory.values(0, 1)[0] == BLANK:
+        while memory.values(1, 2)[0] == BLANK:
             assert time.monotonic() < deadline_s
             time.sleep(0.001)
         blanked = threading.Event()
@@ -131,7 +131,7 @@ class Conformance:
             pytest.param(scattered(37, 500_000), id="scattered"),
             pytest.param(scattered(20_000, 200), id="more than one call takes"),
             pytest.param(np.array([[0, 0, SIZE_BYTES]]), id="everything"),
-            pytest.param(np.array([[SIZE_BYTES - 1, 0, 1], [0, SIZE_BYTES - 1, 1]]), id="edges"),
+            pytest.param(np.array([[SIZE_BYTES - 1, 0, 1], [0, SIZE_BYTES - 2, 2]]), id="edges"),
             pytest.param(np.array([[5, 9, 3], [8, 12, 4], [12, 30, 2], [40, 32, 1]]), id="adjoining"),
             pytest.param(np.array([[7, 7, 0]]), id="empty piece"),
             pytest.param(np.empty((0, 3), np.int64), id="empty batch"),
@@ -157,6 +157,15 @@ class Conformance:
                 channel.read(np.array([(0, 0, 8), piece])).result(TIMEOUT_S)
         channel.read(SECOND_HALF).result(TIMEOUT_S)
         assert_holds_only(memory, peer, SECOND_HALF)
+
+    def test_connecting_writes_only_the_byte_that_is_kept_for_a_trial(self, peer):
+        memory = make_memory(self.kind, np.zeros(SIZE_BYTES, np.uint8))
+        options = TransportOptions(serve=False, ib_devices=self.ib_devices, trial_offset=4096)
+        (transport,) = open_transports(self.backend, memory, options)
+        with closing(transport):
+            transport.connect(HOST, peer.description)
+        assert not transport.may_still_write()
+        assert np.flatnonzero(memory.values()).tolist() == [4096] * (transport.name in ("mooncake", "nixl", "mori"))
 
     def test_a_malformed_description_is_refused(self, transport, peer):
         for description in [b"", b"\xc1", peer.description[:-1]]:
@@ -197,7 +206,7 @@ class Conformance:
         channel = connect(victim)
         future, blanked = self.start_long_read(channel, memory)
         victim.freeze()
-        queued = channel.read(np.array([[0, 0, 1]]))
+        queued = channel.read(np.array([[1, 1, 1]]))
         connect(peer).read(SECOND_HALF).result(TIMEOUT_S)
         if not self.reads_while_frozen:
             assert_comes_to_rest(psutil.Process())

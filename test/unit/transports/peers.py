@@ -12,11 +12,13 @@ from baton.disaggregation.transports.select import open_transports
 
 HOST = "127.0.0.1"
 SIZE_BYTES = 20 << 20
-BLANK = 255  # a value that no peer holds
+BLANK = 255  # a value that no peer holds, but in its first byte
 
 
 def content(seed):
-    return np.random.default_rng(seed).integers(0, BLANK, SIZE_BYTES, dtype=np.uint8)
+    values = np.random.default_rng(seed).integers(0, BLANK, SIZE_BYTES, dtype=np.uint8)
+    values[0] = BLANK  # a trial read may copy it to the reader's first byte
+    return values
 
 
 class HostMemory:

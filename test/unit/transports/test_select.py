@@ -32,9 +32,9 @@ def mooncake_double(monkeypatch):
     monkeypatch.setattr(mooncake, "MooncakeTransport", double)
 
 
-def opened(backend, ib_devices=()):
+def opened(backend, ib_devices=(), host="0.0.0.0"):
     memory = HostMemory(np.zeros(64, np.uint8))
-    transports = select.open_transports(backend, memory, TransportOptions(serve=False, ib_devices=ib_devices))
+    transports = select.open_transports(backend, memory, TransportOptions(False, host, ib_devices=ib_devices))
     for transport in transports:
         transport.close()
     return [transport.name for transport in transports]
@@ -49,6 +49,17 @@ def test_auto_takes_mooncake_only_on_active_rdma_devices(add_device):
     add_device("up1")
     assert opened("auto") == ["mooncake on ['up0', 'up1']", "tcp"]
     assert opened("auto", ("up1",)) == ["mooncake on ['up1']", "tcp"]
+
+
+@pytest.mark.usefixtures("mooncake_double")
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "::1", "127.0.0.2", "192.0.2.1", "worker-0"])
+def test_auto_opens_mooncake_only_if_the_host_is_every_interface(add_device, host, caplog):
+    add_device("up0")
+    assert opened("auto", host=host) == opened("auto", ("up0",), host) == ["tcp"]
+    assert "give --host 0.0.0.0 or --disaggregation-transfer-backend mooncake" in caplog.text
+    assert opened("mooncake", ("up0",), host) == opened("auto", host="::")[:1] == ["mooncake on ['up0']"]
+    with pytest.raises(TransportError, match="names absent0"):
+        opened("auto", ("absent0",), host)
 
 
 @pytest.mark.usefixtures("mooncake_double")

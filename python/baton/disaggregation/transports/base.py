@@ -59,6 +59,9 @@ class TransportOptions:
     bind_host: str = "127.0.0.1"
     advertised_host: str = "127.0.0.1"
     ib_devices: tuple[str, ...] = ()
+    # A byte of the memory that holds nothing. A trial read lands there, so that it takes the path of the data.
+    trial_offset: int = 0
+    needs_every_device: bool = True  # or else those of `ib_devices` that cannot be used are left out
 
 
 class Channel(Protocol):
@@ -114,3 +117,7 @@ class Transport(Protocol):
         """Blocks for a few seconds at most; raises TransportError if this transport cannot reach the peer."""
 
     def close(self) -> None: ...
+
+    def may_still_write(self) -> bool:
+        """After `close`: whether a read from a frozen peer, a trial one too, may yet land in the memory."""
+        return False

@@ -135,6 +135,9 @@ class Channels:
             raise TransportError(f"cannot connect to {name}: no answer in {CONNECT_TIMEOUT_S:g} s") from None
         return channel
 
+    def is_any_running(self) -> bool:
+        return any(channel.thread.is_alive() for channel in self._channels)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -48,7 +48,7 @@ class MooncakeTransport(Transport):
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
         self._engines = EnginePool(memory, options)
         self._channels = Channels(memory.size_bytes)
-        self._serves = options.serve
+        self._options = options
         self._description = MooncakeDescription(
             protocol="rdma" if options.ib_devices else "tcp",
             port=self._engines.port,
@@ -64,7 +64,7 @@ class MooncakeTransport(Transport):
         return "" if addresses_gpus(import_library()) else "host memory only; GPUs need baton-llm[mooncake]"
 
     def share(self, may_read: MayRead) -> Access:
-        return UnguardedAccess(msgspec.msgpack.encode(self._description) if self._serves else b"")
+        return UnguardedAccess(msgspec.msgpack.encode(self._description) if self._options.serve else b"")
 
     def connect(self, host: str, description: bytes) -> Channel:
         peer = parse_description(description, MooncakeDescription)
@@ -74,11 +74,15 @@ class MooncakeTransport(Transport):
                 f"cannot connect to {name}: it uses {peer.protocol}, and this worker {self._description.protocol}"
             )
         link = _MooncakeLink(self._engines, self._segment_name(host.strip("[]"), peer), peer)
-        return self._channels.open_after_trial(name, link, peer.size_bytes, link.try_peer)
+        trial = partial(link.try_peer, self._options.trial_offset)
+        return self._channels.open_after_trial(name, link, peer.size_bytes, trial)
 
     def close(self) -> None:
         self._channels.close()
         self._engines.close()
+
+    def may_still_write(self) -> bool:
+        return self._channels.is_any_running()
 
     def _segment_name(self, host: str, peer: MooncakeDescription) -> str:
         """An engine never forgets what it learnt under a name, so a new peer on an old port gets a leading zero."""
@@ -97,13 +101,13 @@ class _MooncakeLink(PipelinedLink):
         self._peer = peer
         self._engine: MooncakeEngine | None = None
 
-    def try_peer(self) -> None:
+    def try_peer(self, offset: int) -> None:
         # Unlike first contact, a probe that hangs holds no lock.
         if self._engines.first.native.send_probe(self._segment) != 0:
             raise TransportError("nothing answers there")
         self._engine = engine = self._engines.take()
         # Data takes another path than the probe: the RDMA fabric, or the host that the peer advertises.
-        trial = (self._segment, [engine.scratch_address], [self._peer.address], [1])
+        trial = (self._segment, [engine.memory.address + offset], [self._peer.address], [1])
         # A first round may only use up the pooled connections to a dead peer that had the same data port.
         for _ in range(2):
             transfers = [engine.native.batch_transfer_async_read(*trial) for _ in range(_TRIAL_PIECES)]

@@ -7,12 +7,16 @@ import logging
 import os
 import threading
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from baton.disaggregation.transports.base import Memory, TransportError, TransportOptions
 
 logger = logging.getLogger(__name__)
 
+KERNEL_MODULES_FOLDER = Path("/sys/module")
+
+_PEER_MEMORY_MODULES = ("nvidia_peermem", "nv_peer_mem")
 _DEFAULT_SETTINGS = {
     "MC_LOG_LEVEL": "ERROR",
     # Nothing cancels a read, so these decide how long a frozen peer keeps its destination out of use.
@@ -60,6 +64,9 @@ def _silence(library: Any) -> None:
 def _load(memory: Memory, options: TransportOptions) -> Any:
     for name, value in _DEFAULT_SETTINGS.items():
         os.environ.setdefault(name, value)
+    # Unless it is told to use DMA-BUF, it registers GPU memory in a way that needs one of these.
+    if not any((KERNEL_MODULES_FOLDER / module).exists() for module in _PEER_MEMORY_MODULES):
+        os.environ.setdefault("WITH_NVIDIA_PEERMEM", "0")
     if ":" in options.advertised_host:
         os.environ.setdefault("MC_USE_IPV6", "1")
     # The protocol argument does not choose the protocol: only this does.
@@ -78,32 +85,38 @@ def _load(memory: Memory, options: TransportOptions) -> Any:
     return library
 
 
+def _usable_devices(library: Any, options: TransportOptions) -> tuple[str, ...]:
+    """Given a device that it cannot open, an engine would quietly use TCP. A container may see more than it has."""
+    if not options.ib_devices:
+        return ()
+    topology = library.TransferEngine().get_local_topology(",".join(options.ib_devices))
+    usable = tuple(device for device in options.ib_devices if f'"{device}"' in topology)
+    if unusable := ", ".join(device for device in options.ib_devices if device not in usable):
+        if options.needs_every_device or not usable:
+            raise TransportError(f"Mooncake cannot use {unusable}: see `ibv_devinfo` for an active port")
+        logger.info("Mooncake cannot use %s", unusable)
+    return usable
+
+
 class MooncakeEngine:
     """One native engine. Destroying it holds the GIL for up to a second, so that is left until shutdown."""
 
     def __init__(self, library: Any, memory: Memory, options: TransportOptions) -> None:
         self.native = library.TransferEngine()  # first, so that it stops before what it uses is freed
         self.memory = memory
-        self._scratch = ctypes.create_string_buffer(64)
-        self.scratch_address = ctypes.addressof(self._scratch)
         devices = ",".join(options.ib_devices)
-        # Given a device that it cannot open, the engine would quietly use TCP.
-        topology = self.native.get_local_topology(devices) if devices else ""
-        if unusable := [device for device in options.ib_devices if f'"{device}"' not in topology]:
-            raise TransportError(f"Mooncake cannot use {', '.join(unusable)}: see `ibv_devinfo` for an active port")
         host = options.advertised_host.strip("[]")
         if self.native.initialize(host, "P2PHANDSHAKE", "rdma" if devices else "tcp", devices) != 0:
             raise TransportError(
                 f"Mooncake cannot start on {host} over {devices or 'TCP'}: MC_LOG_LEVEL=INFO shows why"
             )
         # Whoever reaches the engine's ports can read and write what it has registered, and a TCP reader needs nothing.
-        if options.serve or devices:
-            addresses, sizes = [memory.address, self.scratch_address], [memory.size_bytes, len(self._scratch)]
-            if self.native.batch_register_memory(addresses, sizes) != 0:
-                raise TransportError(
-                    f"Mooncake cannot register {memory.size_bytes} bytes: "
-                    "check `ulimit -l`, and for GPU memory that GPUDirect RDMA works"
-                )
+        if (options.serve or devices) and self.native.batch_register_memory([memory.address], [memory.size_bytes]) != 0:
+            for_gpus = ", and that nvidia-peermem is loaded or the driver has DMA-BUF (WITH_NVIDIA_PEERMEM chooses)"
+            raise TransportError(
+                f"Mooncake cannot register {memory.size_bytes} bytes: check `ulimit -l`"
+                f"{'' if memory.cuda_device is None else for_gpus}; MC_LOG_LEVEL=INFO shows why"
+            )
 
 
 class EnginePool:
@@ -117,7 +130,7 @@ class EnginePool:
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
         self._library = _load(memory, options)
         self._memory = memory
-        self._options = options
+        self._options = options = replace(options, ib_devices=_usable_devices(self._library, options))
         self._lock = threading.Lock()
         first = MooncakeEngine(self._library, memory, options)
         self.port: int = first.native.get_rpc_port()

@@ -3,11 +3,11 @@
 Reads go through the engine and not through a session, since `create_session` holds the GIL while it waits for the peer.
 """
 
-import ctypes
 import importlib
 import os
 import secrets
 import socket
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -75,13 +75,11 @@ class _Engine:
         # Set first, so that it stops before what it uses is freed. A new key each start makes a restart a new peer.
         self.native = library.IOEngine(f"baton-{secrets.token_hex(8)}", library.IOEngineConfig(host=address, port=0))
         self._memory = memory
-        self._scratch = ctypes.create_string_buffer(64)
         config = library.RdmaBackendConfig(qp_per_transfer=1, enable_notification=False)
         self.native.create_backend(library.BackendType.RDMA, config)
         on_host = (-1, library.MemoryLocationType.CPU)
         place = on_host if memory.cuda_device is None else (memory.cuda_device, library.MemoryLocationType.GPU)
         self.region = self.native.register_memory(memory.address, memory.size_bytes, *place)
-        self.scratch_region = self.native.register_memory(ctypes.addressof(self._scratch), len(self._scratch), *on_host)
 
 
 class MoriTransport(Transport):
@@ -97,6 +95,7 @@ class MoriTransport(Transport):
         self._share = UnguardedAccess(msgspec.msgpack.encode(description) if options.serve else b"")
         self._engine: _Engine | None = engine
         self._channels = Channels(memory.size_bytes)
+        self._trial_offset = options.trial_offset
 
     @staticmethod
     def probe() -> str:
@@ -117,11 +116,14 @@ class MoriTransport(Transport):
             raise TransportError("the transport is closed")
         link = _MoriLink(engine, peer_engine, peer_region)
         name = f"{peer_engine.host}:{peer_engine.port} over mori"
-        return self._channels.open_after_trial(name, link, peer_region.size, link.try_peer)
+        return self._channels.open_after_trial(name, link, peer_region.size, partial(link.try_peer, self._trial_offset))
 
     def close(self) -> None:
         self._channels.close()
         self._engine = None
+
+    def may_still_write(self) -> bool:
+        return self._channels.is_any_running()
 
 
 class _MoriLink(PipelinedLink):
@@ -130,21 +132,21 @@ class _MoriLink(PipelinedLink):
         self._peer_engine = peer_engine
         self._peer_region = peer_region
 
-    def try_peer(self) -> None:
+    def try_peer(self, offset: int) -> None:
         self._engine.native.register_remote_engine(self._peer_engine)
-        if (cause := _wait(self._start(self._engine.scratch_region, np.array([[0, 0, 1]])))) is not None:
+        if (cause := _wait(self._start(np.array([[0, offset, 1]])))) is not None:
             raise TransportError(f"a trial read failed: {cause}")
 
     def read(self, copies: Copies) -> None:
         batches = split(copies, _TRANSFER_PIECES, _TRANSFER_BYTES)
-        self._pipeline((self._start(self._engine.region, batch) for batch in batches), _wait, _WINDOW_TRANSFERS)
+        self._pipeline(map(self._start, batches), _wait, _WINDOW_TRANSFERS)
 
     def release(self) -> None:
         """The peer stays registered: deregistering frees none of its queue pairs, and would fail its other channels."""
         del self._engine
 
-    def _start(self, region: Any, batch: Copies) -> Any:
-        native = self._engine.native
+    def _start(self, batch: Copies) -> Any:
+        native, region = self._engine.native, self._engine.region
         sources, destinations, sizes = batch.T.tolist()
         (status,) = native.batch_read(
             [region], [destinations], [self._peer_region], [sources], [sizes], [native.allocate_transfer_uid()]

@@ -4,6 +4,7 @@ Nothing cancels a transfer: its bytes land after its handle is released and its 
 that is frozen, on a path that needs the peer, stays open until the peer answers or dies.
 """
 
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -36,7 +37,6 @@ class NixlDescription(msgspec.Struct, frozen=True):
     cuda_device: Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)] | None
     address: Extent
     size_bytes: Extent
-    scratch_address: Extent
 
 
 class NixlTransport(Transport):
@@ -46,9 +46,8 @@ class NixlTransport(Transport):
         agent = Agent(memory, options)
         self._agent: Agent | None = agent
         self._channels = Channels(memory.size_bytes)
-        description = NixlDescription(
-            agent.metadata, memory.cuda_device, memory.address, memory.size_bytes, agent.scratch_address
-        )
+        self._trial_offset = options.trial_offset
+        description = NixlDescription(agent.metadata, memory.cuda_device, memory.address, memory.size_bytes)
         self._share = UnguardedAccess(msgspec.msgpack.encode(description) if options.serve else b"")
 
     @staticmethod
@@ -64,11 +63,15 @@ class NixlTransport(Transport):
         if (agent := self._agent) is None:
             raise TransportError("the transport is closed")
         link = _NixlLink(agent, peer)
-        return self._channels.open_after_trial(f"{host} over nixl", link, peer.size_bytes, link.try_peer)
+        trial = partial(link.try_peer, self._trial_offset)
+        return self._channels.open_after_trial(f"{host} over nixl", link, peer.size_bytes, trial)
 
     def close(self) -> None:
         self._channels.close()
         self._agent = None
+
+    def may_still_write(self) -> bool:
+        return self._channels.is_any_running()
 
 
 class _NixlLink(PipelinedLink):
@@ -77,20 +80,16 @@ class _NixlLink(PipelinedLink):
         self._peer = peer
         self._peer_name: bytes | None = None
 
-    def try_peer(self) -> None:
-        agent = self._agent
-        self._peer_name = agent.add_peer(self._peer.metadata)
-        trial = self._start(np.array([[self._peer.scratch_address, agent.scratch_address, 1]]), None, None)
-        # A late byte in the scratch area harms nobody, so a frozen peer need not keep this thread.
-        if (cause := self._wait(trial, until_interrupted=True)) is not None:
+    def try_peer(self, offset: int) -> None:
+        self._peer_name = self._agent.add_peer(self._peer.metadata)
+        trial = self._start(np.array([[self._peer.address, self._agent.memory.address + offset, 1]]))
+        if (cause := self._wait(trial)) is not None:
             raise TransportError(f"a trial read failed: {cause}")
 
     def read(self, copies: Copies) -> None:
-        memory = self._agent.memory
-        bases = (self._peer.address, memory.address, 0)
+        bases = (self._peer.address, self._agent.memory.address, 0)
         batches = split(copies + bases, _TRANSFER_PIECES, _TRANSFER_BYTES)
-        transfers = (self._start(batch, self._peer.cuda_device, memory.cuda_device) for batch in batches)
-        self._pipeline(transfers, self._wait, _WINDOW_TRANSFERS)
+        self._pipeline(map(self._start, batches), self._wait, _WINDOW_TRANSFERS)
 
     def release(self) -> None:
         if self._peer_name is not None:
@@ -98,10 +97,10 @@ class _NixlLink(PipelinedLink):
         # Lets the agent stop even while the caller keeps the closed channel.
         del self._agent
 
-    def _start(self, batch: Copies, source_device: int | None, destination_device: int | None) -> Any:
+    def _start(self, batch: Copies) -> Any:
         agent = self._agent
-        sources = agent.pieces(source_device, batch[:, 0], batch[:, 2])
-        destinations = agent.pieces(destination_device, batch[:, 1], batch[:, 2])
+        sources = agent.pieces(self._peer.cuda_device, batch[:, 0], batch[:, 2])
+        destinations = agent.pieces(agent.memory.cuda_device, batch[:, 1], batch[:, 2])
         transfer = agent.native.createXferReq(agent.bindings.NIXL_READ, destinations, sources, self._peer_name, "", [])
         try:
             agent.native.postXferReq(transfer, "")
@@ -110,12 +109,10 @@ class _NixlLink(PipelinedLink):
             raise
         return transfer
 
-    def _wait(self, transfer: Any, until_interrupted: bool = False) -> str | None:
+    def _wait(self, transfer: Any) -> str | None:
         native, pending = self._agent.native, self._agent.bindings.NIXL_IN_PROG
         try:
-            poll_while(
-                lambda: native.getXferStatus(transfer) == pending and not (until_interrupted and self._interrupted)
-            )
+            poll_while(lambda: native.getXferStatus(transfer) == pending)
         except Exception as error:
             return str(error)
         finally:

@@ -81,16 +81,12 @@ class Agent:
         # Set first, so that it stops before what it uses is freed. A new name each start makes a restart a new peer.
         self.native = bindings.nixlAgent(f"baton-{secrets.token_hex(8)}", config)
         self.memory = memory
-        self._scratch = ctypes.create_string_buffer(64)
-        self.scratch_address = ctypes.addressof(self._scratch)
         self._lock = threading.Lock()
         self._links: Counter[bytes] = Counter()
-        ranges = [(memory.cuda_device, memory.address, memory.size_bytes), (None, self.scratch_address, 64)]
+        region = (memory.address, memory.size_bytes, memory.cuda_device or 0, "")
         try:
             backend = self.native.createBackend("UCX", _ucx_parameters(options))
-            for device, address, size_bytes in ranges:
-                region = bindings.nixlRegDList(self._segment(device), [(address, size_bytes, device or 0, "")])
-                self.native.registerMem(region, [backend])
+            self.native.registerMem(bindings.nixlRegDList(self._segment(memory.cuda_device), [region]), [backend])
             self.metadata: bytes = self.native.getLocalMD()
         except Exception as error:  # NIXL's errors have no other base in common
             raise TransportError(f"NIXL cannot start ({error}): NIXL_LOG_LEVEL=DEBUG shows why") from error

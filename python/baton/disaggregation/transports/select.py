@@ -6,6 +6,7 @@ from pathlib import Path
 
 from baton.disaggregation.transports.base import Memory, Transport, TransportError, TransportOptions
 from baton.disaggregation.transports.catalog import BACKENDS, TRANSPORTS
+from baton.net import is_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -22,33 +23,52 @@ def open_transports(backend: str, memory: Memory, options: TransportOptions) -> 
 
 
 def _open(backend: str, memory: Memory, options: TransportOptions) -> Transport:
-    entry, present = TRANSPORTS[backend], _rdma_devices()
+    entry = TRANSPORTS[backend]
     if not entry.uses_rdma:
         options = replace(options, ib_devices=())
+    _check_devices(options)
+    return entry.load()(memory, options)
+
+
+def _check_devices(options: TransportOptions) -> None:
+    present = _rdma_devices()
     if unknown := [device for device in options.ib_devices if device not in present]:
         raise TransportError(
             f"--disaggregation-ib-device names {', '.join(unknown)}, but this host has "
             + (f"only {', '.join(present)}" if present else "no RDMA device: leave the flag out")
         )
-    return entry.load()(memory, options)
 
 
 def _open_available(memory: Memory, options: TransportOptions) -> list[Transport]:
+    _check_devices(options)
     transports: list[Transport] = []
     try:
         if memory.cuda_device is not None:
             transports += _open_if_possible("cuda_ipc", memory, options)
-        # Mooncake listens on every interface, which only RDMA is worth.
-        if options.ib_devices:
-            transports.append(_open("mooncake", memory, options))
-        elif active := tuple(device for device in _rdma_devices() if _has_active_port(device)):
-            transports += _open_if_possible("mooncake", memory, replace(options, ib_devices=active))
+        transports += _open_rdma(memory, options)
         transports.append(_open("tcp", memory, options))
     except BaseException:
         for transport in transports:
             transport.close()
         raise
     return transports
+
+
+def _open_rdma(memory: Memory, options: TransportOptions) -> list[Transport]:
+    """Mooncake opens the whole memory on every interface, which only RDMA is worth, and only --host can allow."""
+    if not (devices := options.ib_devices or tuple(filter(_has_active_port, _rdma_devices()))):
+        return []
+    if options.bind_host.strip("[]") not in ("0.0.0.0", "::"):
+        logger.log(
+            logging.INFO if is_loopback(options.bind_host) and not options.ib_devices else logging.WARNING,
+            "Not using RDMA: Mooncake would listen on every interface, and --host is %s. "
+            "To allow that, give --host 0.0.0.0 or --disaggregation-transfer-backend mooncake",
+            options.bind_host,
+        )
+        return []
+    if options.ib_devices:
+        return [_open("mooncake", memory, options)]
+    return _open_if_possible("mooncake", memory, replace(options, ib_devices=devices, needs_every_device=False))
 
 
 def _open_if_possible(backend: str, memory: Memory, options: TransportOptions) -> list[Transport]:

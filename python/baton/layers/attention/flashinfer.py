@@ -1,5 +1,6 @@
 """FlashInfer's paged kernels, run straight on strided views of the page-major arena."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,15 @@ from baton_kernel.launch import sm_count
 _LEAST_WORKSPACE_BYTES = 512 << 20
 # A smaller batch's step is so short that planning for it on the host would leave the device idle.
 LEAST_PLANNED_BATCH = 9
+
+
+def _max(*values: Any, **options: Any) -> Any:
+    return values[0].max() if len(values) == 1 and isinstance(values[0], Tensor) else max(*values, **options)
+
+
+# FlashInfer 0.6 plans with Python's `max` of a tensor, which costs microseconds for each sequence in each step.
+for _wrapper in (flashinfer.BatchDecodeWithPagedKVCacheWrapper, flashinfer.BatchPrefillWithPagedKVCacheWrapper):
+    vars(sys.modules[_wrapper.__module__])["max"] = _max
 
 
 @cache

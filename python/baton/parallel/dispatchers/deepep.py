@@ -1,5 +1,6 @@
 """Dispatchers on one `deep_ep.Buffer`. A `Traffic` has an entry for each of its ranks."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from baton.parallel.dispatch import Dispatched, Traffic
 from baton.parallel.dispatchers.exchange import Exchange, without_padding
 from baton.parallel.dispatchers.options import FP8_BLOCK, DispatchOptions
+from baton.parallel.group import Group
 from baton.platforms import platform_of
 from baton_kernel.fp8 import Fp8
 
@@ -92,6 +94,43 @@ class Auto(Exchange):
             self._low_latency.clean()
         self._is_dirty = not fits
         return self._low_latency if fits else self._normal
+
+
+class Paced(Exchange):
+    """Until the start is over, ranks meet before each call of the library.
+
+    That gives up on a rank after 100 s, and one that compiles kernels which the others have cached may take longer.
+    """
+
+    def __init__(self, inner: Exchange, group: Group, device: torch.device) -> None:
+        self._inner, self._group = inner, group
+        self.most_tokens, self.most_graph_tokens = inner.most_tokens, inner.most_graph_tokens
+        self._roll_call = torch.zeros(1, device=device)
+        self._is_starting = True
+
+    def end_start(self) -> None:
+        self._is_starting = False
+
+    def begin_step(self, traffic: Traffic) -> None:
+        if self._is_starting:
+            self._meet()
+        self._inner.begin_step(traffic)
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        if not self._is_starting or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return self._inner.dispatch(x, experts, weights, traffic)
+        self._meet()
+        arrived = self._inner.dispatch(x, experts, weights, traffic)
+
+        def combine(y: Tensor) -> Tensor:
+            self._meet()
+            return arrived.combine(y)
+
+        return replace(arrived, combine=combine)
+
+    def _meet(self) -> None:
+        self._group.sum(self._roll_call)
+        platform_of(self._roll_call.device).record_event()()
 
 
 def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from baton.errors import StartupError
 from baton.parallel.dispatch import Traffic
-from baton.parallel.dispatchers.deepep import Auto, LowLatency, Normal
+from baton.parallel.dispatchers.deepep import Auto, LowLatency, Normal, Paced
 from baton.parallel.dispatchers.exchange import Exchange
 from baton.parallel.dispatchers.options import DispatchOptions
 from baton.parallel.group import Group
@@ -31,12 +31,12 @@ _FLAG = "--moe-a2a-backend deepep"
 
 def open_deepep(group: Group, options: DispatchOptions, decode_tokens_per_rank: int) -> Exchange:
     _check_model(group, options)
-    library = _load()
+    library = load_deepep()
     cap = 0 if options.mode == "normal" else _low_latency_cap(group, options, decode_tokens_per_rank)
     try:
         if options.mode == "auto" and group.size > _RANKS_PER_NODE:
             cap = _cap_beside_normal_mode(library, group, options, cap)
-        exchange = _open(library, group, options, cap)
+        exchange = Paced(_open(library, group, options, cap), group, options.device)
         for tokens in {"normal": [1], "low_latency": [1], "auto": [cap + 1, 1]}[options.mode]:
             _try_out(exchange, group, options, tokens)
     except _LIBRARY_ERRORS as error:
@@ -64,7 +64,8 @@ def _check_model(group: Group, options: DispatchOptions) -> None:
         )
 
 
-def _load() -> Any:
+def load_deepep() -> Any:
+    """Also call it before NCCL starts: the import takes a plugin that NCCL has loaded for a second NCCL, and fails."""
     try:
         return importlib.import_module("deep_ep")
     except _LIBRARY_ERRORS as error:

@@ -20,6 +20,9 @@ class Exchange(ABC):
     def begin_step(self, traffic: Traffic) -> None:  # noqa: B027
         """Most have nothing to prepare."""
 
+    def end_start(self) -> None:  # noqa: B027
+        """From now on no rank stops to compile."""
+
     @abstractmethod
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched: ...
 
@@ -51,6 +54,9 @@ class Sliced(Exchange):
 
     def begin_step(self, traffic: Traffic) -> None:
         self._inner.begin_step(self._by_rank(traffic))
+
+    def end_start(self) -> None:
+        self._inner.end_start()
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
         start, stop = self._bounds(len(x), self._shard.index)

@@ -114,7 +114,8 @@ class MeteredDispatcher:
         self.most_tokens, self.most_graph_tokens = inner.most_tokens, inner.most_graph_tokens
 
     def reset(self) -> None:
-        """Forgets the steps so far. All ranks call it between the same two steps."""
+        """Forgets the steps so far, which were the start's. All ranks call it between the same two steps."""
+        self._inner.end_start()
         if self._meter is not None:
             self._meter.reset()
 
