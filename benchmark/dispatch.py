@@ -15,6 +15,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ from torch.multiprocessing.spawn import spawn
 
 from baton.errors import StartupError
 from baton.parallel.dispatch import Traffic
+from baton.parallel.dispatchers.deepep_setup import load_deepep
 from baton.parallel.dispatchers.options import FP8_BLOCK
 from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
 from baton.parallel.mesh import Meeting, Mesh, join_mesh
@@ -95,7 +97,8 @@ def measure(plan: Plan, mesh: Mesh, device: torch.device, backend: str, in_graph
     weights, experts = torch.rand((tokens, plan.experts), device=device).topk(plan.top_k)
     traffic = Traffic((tokens,) * plan.ranks, torch.ones(tokens, dtype=torch.bool, device=device) if in_graph else None)
 
-    dispatch = partial(open_dispatcher(mesh, options).dispatch, x, experts.int(), weights, traffic)
+    (dispatcher := open_dispatcher(mesh, options)).reset()  # or it would wait for all ranks, as in a start
+    dispatch = partial(dispatcher.dispatch, x, experts.int(), weights, traffic)
     time_s = partial(device_time_s, device=device) if in_graph else partial(eager_time_s, mesh=mesh, device=device)
     own_dispatch_s, arrived = time_s(dispatch), dispatch()
     own_combine_s = time_s(partial(arrived.combine, x.new_zeros(arrived.x.shape)))
@@ -119,6 +122,9 @@ def run_rank(rank: int, plan: Plan, listener: socket.socket, output: Path | None
     if device.type == "cuda":
         torch.cuda.set_device(device)
     place = Place(Topology(tp=plan.ranks, dp=plan.ranks, ep=plan.ranks), rank)
+    if "deepep" in plan.backends:
+        with suppress(StartupError):  # its turn reports that
+            load_deepep()
     meeting = Meeting(HOST, listener.getsockname()[1], listener if rank == 0 else None, "lo", TIMEOUT_S)
     mesh = join_mesh(place, meeting, device, "nccl" if device.type == "cuda" else "gloo")
     try:

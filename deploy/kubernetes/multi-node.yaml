@@ -59,6 +59,7 @@ spec:
             env: &env
               - name: SGLANG_HOST_IP
                 valueFrom: {fieldRef: {fieldPath: status.podIP}}
+              - {name: NVIDIA_GDRCOPY, value: enabled}  # the runtime then gives /dev/gdrdrv, for DeepEP
             envFrom: &envFrom
               - secretRef: {name: baton}
             startupProbe: &startupProbe  # an hour to download, load and compile
@@ -144,6 +145,7 @@ spec:
             env: &env
               - name: SGLANG_HOST_IP
                 valueFrom: {fieldRef: {fieldPath: status.podIP}}
+              - {name: NVIDIA_GDRCOPY, value: enabled}  # the runtime then gives /dev/gdrdrv, for DeepEP
             envFrom: &envFrom
               - secretRef: {name: baton}
             startupProbe: &startupProbe  # an hour to download, load and compile

@@ -69,6 +69,7 @@ class ServerArgs(LogArgs):
     allow_auto_truncate: bool = flag(False, _SERVING, "cut what exceeds the context, and do not refuse it")
     skip_server_warmup: bool = flag(False, _SERVING, "leave the loading of kernels to the first requests")
     weight_version: str = flag("default", _SERVING, "names the weights; only workers of one version hand off")
+    enable_memory_saver: bool = flag(False, _SERVING, "only shows in /server_info, where slime looks for it")
     random_seed: int | None = flag(None, _SERVING, "seeds the requests that bring no seed")
     watchdog_timeout: float = flag(300.0, _SERVING, "seconds after which a stuck step ends the worker", least=0.1)
 
@@ -147,7 +148,7 @@ class ServerArgs(LogArgs):
     disaggregation_transfer_backend: str = flag(
         "auto",
         _HANDOFF,
-        "auto takes, for each peer, cuda_ipc on the same host, mooncake if there is RDMA, or else tcp",
+        "auto takes, for each peer, cuda_ipc on the same host, mooncake with RDMA and --host 0.0.0.0, or else tcp",
         choices=BACKENDS,
     )
     disaggregation_bootstrap_port: int = flag(
@@ -291,25 +292,26 @@ class WorkerParser(Parser):
 
     def gather(self, argv: Sequence[str] | None) -> Settings:
         """As `read`, but nothing is required."""
-        given = self.given(argv)
-        filed = self._given_in(given.pop("config")) if "config" in given else {}
-        settings = self.settle({name: value for name, value in filed.items() if name not in given} | given)
-        return sglang_variables.read(os.environ, settings) | settings
+        with self.mistakes.together():
+            given = self.given(argv)
+            filed = self._given_in(given.pop("config")) if "config" in given else {}
+            settings = self.settle({name: value for name, value in filed.items() if name not in given} | given)
+            return sglang_variables.read(os.environ, settings) | settings
 
     def _given_in(self, path: str) -> Settings:
-        try:
+        with self.mistakes.together(f"--config {path}: "):
             given = self.given(self.words(read_flag_file(path)))
             if "config" in given:
                 raise StartupError("it cannot name another file.")
-        except StartupError as error:
-            raise StartupError(f"--config {path}: {error}") from None
         return given
 
 
 def from_keywords(flags: Mapping[str, Any]) -> ServerArgs:
     """Reads `tensor_parallel_size=2` as the command line reads `--tensor-parallel-size 2`."""
     parser = WorkerParser()
-    return ServerArgs(**parser.read(parser.words(flags)))
+    with parser.mistakes.together():
+        settings = parser.read(parser.words(flags))
+    return ServerArgs(**settings)
 
 
 def comma_list(text: str | None) -> tuple[str, ...]:

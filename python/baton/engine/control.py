@@ -176,7 +176,11 @@ class Control:
                 await self._loop.until(lambda: not self._core.is_reading)
         except TimeoutError:
             raise RequestError("A read from a frozen prefill worker may still land in the cache.") from None
-        await _all_done([rank.orders.call(CloseTransports(), Done) for rank in self._ranks])
+        try:
+            await _all_done([rank.orders.call(CloseTransports(), Done) for rank in self._ranks])
+        except RequestError:
+            await _all_done([rank.orders.call(OpenTransports(), Done) for rank in self._ranks])
+            raise
 
     async def _among_steps(self, chore: object) -> list[Done]:
         """A rank that is stuck in a chore ends the worker: no step could follow it."""

@@ -65,8 +65,7 @@ class Orderly:
             case JoinGroup():
                 answer(await asyncio.to_thread(self.rank.chores.do, order))
             case CloseTransports():
-                await self._mover.close()
-                answer(Done())
+                answer(Done(await self._mover.close()))
             case OpenTransports():
                 answer(Done(await self._mover.reopen()))
             case _:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from importlib.metadata import PackageNotFoundError
 from types import SimpleNamespace
 
 import pytest
@@ -22,7 +23,14 @@ LATENT = replace(FULL, kv_heads=1, head_dim=192, latent=LatentShape(512, 128, 64
 
 @pytest.fixture
 def packages(monkeypatch):
-    installed = {"triton", "flashinfer", "flashinfer_jit_cache"}
+    installed = {"triton": "3.6", "flashinfer": "0.7.8", "flashinfer_jit_cache": "0.7.8+cu130"}
+
+    def version(distribution):
+        if (name := distribution.removesuffix("-python").replace("-", "_")) not in installed:
+            raise PackageNotFoundError(distribution)
+        return installed[name]
+
+    monkeypatch.setattr(backends, "version", version)
     monkeypatch.setattr(backends, "find_spec", lambda name: SimpleNamespace(origin=None) if name in installed else None)
     monkeypatch.setattr("shutil.which", lambda tool, path: tool)
     return installed
@@ -75,7 +83,7 @@ def test_a_name_binds_only_the_layers_that_it_has_kernels_for(packages):
 
 
 def test_the_default_takes_flashinfer_only_while_what_it_built_is_there(packages, monkeypatch, tmp_path):
-    packages.remove("flashinfer_jit_cache")
+    del packages["flashinfer_jit_cache"]
     (library := tmp_path / "kernels.so").touch()
     monkeypatch.setattr(backends, "flashinfer_libraries", lambda: [str(library)])
     assert attention().name == "triton"
@@ -94,12 +102,18 @@ def test_the_default_builds_nothing_that_the_prebuilt_package_lacks(packages):
     assert "FLASHINFER_DISABLE_JIT" not in os.environ
 
 
+@pytest.mark.parametrize("version", ["0.6.18+cu130", "0.7.8.post1+cu130", "0.7.80"])
+def test_prebuilt_kernels_of_another_version_count_as_none(packages, version):
+    packages["flashinfer_jit_cache"] = version
+    assert attention().name == "triton"
+
+
 def test_no_rank_takes_flashinfer_if_one_lacks_it(packages):
     assert attention(ranks=SimpleNamespace(least=lambda number, device: 0)).name == "triton"
 
 
 def test_flashinfer_is_needed_only_if_it_would_run(packages):
-    packages.remove("flashinfer")
+    del packages["flashinfer"]
     assert attention("fa3", [LATENT]).name == "triton"
     with pytest.raises(StartupError, match="fa3 needs the flashinfer package"):
         attention("fa3", [WINDOW, FULL])

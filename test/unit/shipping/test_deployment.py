@@ -48,7 +48,7 @@ def value_of(source):
 
 def command_of(spec, container, objects, folder):
     """With its variables filled in, and its ConfigMaps mounted under `folder`."""
-    variables = GIVEN | {e["name"]: value_of(e["valueFrom"]) for e in container.get("env", ())}
+    variables = GIVEN | {e["name"]: e.get("value") or value_of(e["valueFrom"]) for e in container.get("env", ())}
     words = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], w) for w in container["command"] + container["args"]]
     volumes = {volume["name"]: volume for volume in spec.get("volumes", ())}
     maps = {each["metadata"]["name"]: each["data"] for each in objects if each["kind"] == "ConfigMap"}
@@ -114,6 +114,12 @@ def test_a_pod_has_a_gpu_for_each_rank_and_outlasts_the_watchdog(pods, file):
 def test_every_pod_reserves_cpu_and_memory(pods):
     for pod in (pod for own in pods.values() for pod in own):
         assert pod.container["resources"]["requests"].keys() == {"cpu", "memory"}
+
+
+def test_deepep_between_nodes_has_gdrcopy(pods):
+    for pod in pods["multi-node.yaml"]:
+        assert {"name": "NVIDIA_GDRCOPY", "value": "enabled"} in pod.container["env"]
+    assert re.search(r"^RUN make .*gdrcopy lib_install", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
 
 
 def test_the_nodes_of_a_group_agree(pods):

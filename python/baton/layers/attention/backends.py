@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -81,7 +82,11 @@ def obstacle(name: str, platform: Platform) -> str | None:
 
 
 def has_prebuilt_flashinfer() -> bool:
-    return find_spec("flashinfer_jit_cache") is not None
+    """FlashInfer takes only those of its own version, whose suffix names the CUDA that they are for."""
+    try:
+        return version("flashinfer-jit-cache").partition("+")[0] == version("flashinfer-python").partition("+")[0]
+    except PackageNotFoundError:
+        return False
 
 
 def flashinfer_install() -> str:
