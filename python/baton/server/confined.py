@@ -1,16 +1,20 @@
-"""A child process for work that a client or a model's files can make endless: both ends of it.
+"""Child processes for work that a client or a model's files can make endless: both ends of them.
 
-Such work cannot be interrupted in a thread. Here it ends only the child, which enforces its own limits of time and
+Such work cannot be interrupted in a thread. Here it ends only a child, which enforces its own limits of time and
 memory, and leaves when its input closes.
 """
 
 import asyncio
 import resource
+import select
 import signal
 import subprocess
 import sys
+import threading
+import time
+from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from enum import Enum, auto
 from typing import IO, Generic, TypeVar
@@ -20,10 +24,15 @@ from msgspec import Struct
 
 from baton.errors import RequestError
 
+MAX_CHILDREN = 4
+_SLOW_S = 0.05  # a task that takes longer has more children started for those that wait
+_GRACE_S = 0.25  # a task that nobody awaits may run this long, as a new child would cost more
+_IDLE_S = 60.0  # after which all children but one leave
 _LENGTH_BYTES = 4
 
 T = TypeVar("T")
 AnswerT = TypeVar("AnswerT", bound=Struct)
+Child = subprocess.Popen[bytes]
 
 
 class Excess(Enum):
@@ -31,58 +40,139 @@ class Excess(Enum):
     MEMORY = auto()  # or stack
 
 
+_EXCESS_OF_STATUS = {
+    -signal.SIGPROF: Excess.TIME,
+    **dict.fromkeys((-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT), Excess.MEMORY),
+}
+
+
+class _Ready(Struct):
+    """A child's first message."""
+
+
 class Confined(Generic[AnswerT]):
-    """Runs `python -m module` from the first task on, and gives it one task at a time."""
+    """A pool of `python -m module`. Each child has a thread here, and takes tasks in turn once it is ready."""
 
     def __init__(self, module: str, setup: Struct, answer: type[AnswerT], purpose: str) -> None:
         self._module = module
         self._setup = setup
         self._answer = answer
         self._purpose = purpose
-        self._thread = ThreadPoolExecutor(1, module)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._changed = threading.Condition()  # guards all below
+        self._waiting: OrderedDict[Future[AnswerT | Excess], Struct] = OrderedDict()
+        self._threads: dict[threading.Thread, Child | None] = {}
+        self._starting = 0
+        self._is_closed = False
 
-    def ask(self, task: Struct) -> asyncio.Future[AnswerT | Excess]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, self._run, task)
+    async def ask(self, task: Struct) -> AnswerT | Excess:
+        """Cancelling it drops the task, be that waiting or running."""
+        future: Future[AnswerT | Excess] = Future()
+        with self._changed:
+            if self._is_closed:
+                raise self._failure()
+            self._waiting[future] = task
+            self._changed.notify()
+            if not self._threads:
+                self._grow()
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            with self._changed:
+                self._waiting.pop(future, None)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
-        self._end_process()
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+            threads = dict(self._threads)
+            while self._waiting:
+                self._settle(self._waiting.popitem()[0], None)
+        for child in filter(None, threads.values()):
+            child.kill()
+        for thread in threads:
+            thread.join()
 
-    def _run(self, task: Struct) -> AnswerT | Excess:
-        with suppress(BrokenPipeError):
-            process = self._live_process()
-            assert process.stdin is not None and process.stdout is not None
-            _send(process.stdin, task)
-            if (answer := _receive(process.stdout, self._answer)) is not None:
-                return answer
-        match -self._end_process():
-            case signal.SIGPROF:
-                return Excess.TIME
-            case signal.SIGSEGV | signal.SIGBUS | signal.SIGABRT:
-                return Excess.MEMORY
-        raise RequestError(f"The process that {self._purpose} has failed; try again.", status=503)
+    def _grow(self) -> None:
+        with self._changed:
+            while len(self._waiting) > self._starting and len(self._threads) < MAX_CHILDREN:
+                thread = threading.Thread(target=self._keep_child, name=self._module, daemon=True)
+                thread.start()
+                self._threads[thread] = None
+                self._starting += 1
 
-    def _live_process(self) -> subprocess.Popen[bytes]:
-        if self._process is None or self._process.poll() is not None:
-            self._end_process()
+    def _keep_child(self) -> None:
+        future, outcome = None, None
+        child, is_ready = self._start_child()
+        with self._changed:
+            self._starting -= 1
+            if not is_ready and len(self._threads) == 1 and self._waiting:  # so that failed starts come to an end
+                future, _ = self._waiting.popitem(last=False)
+        if child is not None:
+            try:
+                future = self._serve(child) if is_ready else future
+            finally:
+                child.kill()  # one that is already exiting keeps its status
+                child.communicate()
+                outcome = _EXCESS_OF_STATUS.get(child.returncode)
+        with self._changed:
+            del self._threads[threading.current_thread()]
+            if is_ready or not self._threads:
+                self._grow()
+        if future is not None:
+            self._settle(future, outcome)
+
+    def _start_child(self) -> tuple[Child | None, bool]:
+        child = None
+        with suppress(OSError):
             # A session of its own spares it the Ctrl-C that only drains the server.
-            self._process = subprocess.Popen(
-                (sys.executable, "-m", self._module),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-            )
-            assert self._process.stdin is not None
-            _send(self._process.stdin, self._setup)
-        return self._process
+            command = (sys.executable, "-m", self._module)
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+            with self._changed:
+                self._threads[threading.current_thread()] = child
+            if not self._is_closed:
+                assert child.stdin is not None and child.stdout is not None
+                _send(child.stdin, self._setup)
+                return child, _receive(child.stdout, _Ready) is not None
+        return child, False
 
-    def _end_process(self) -> int:
-        process, self._process = self._process, None
-        if process is None:
-            return 0
-        process.communicate()
-        return process.returncode
+    def _serve(self, child: Child) -> Future[AnswerT | Excess] | None:
+        """Until the child is of no more use. Returns the task that it has left unanswered."""
+        while True:
+            with self._changed:
+                while not self._changed.wait_for(lambda: self._waiting or self._is_closed, _IDLE_S):
+                    if next(iter(self._threads)) is not threading.current_thread():
+                        return None
+                if self._is_closed or child.poll() is not None:
+                    return None
+                future, task = self._waiting.popitem(last=False)
+            if (answer := self._run(child, task, future)) is None:
+                return future
+            self._settle(future, answer)
+            del future, task, answer  # they may be large, and the next may be far off
+
+    def _run(self, child: Child, task: Struct, future: Future[AnswerT | Excess]) -> AnswerT | None:
+        assert child.stdin is not None and child.stdout is not None
+        try:
+            _send(child.stdin, task)
+        except BrokenPipeError:
+            return None
+        output, until_s = select.poll(), time.monotonic() + _GRACE_S
+        output.register(child.stdout, select.POLLIN)
+        while not output.poll(_SLOW_S * 1000):
+            if future.cancelled() and time.monotonic() > until_s:
+                return None
+            self._grow()
+        return _receive(child.stdout, self._answer)
+
+    def _settle(self, future: Future[AnswerT | Excess], outcome: AnswerT | Excess | None) -> None:
+        with suppress(InvalidStateError):  # it is cancelled
+            if outcome is None:
+                future.set_exception(self._failure())
+            else:
+                future.set_result(outcome)
+
+    def _failure(self) -> RequestError:
+        return RequestError(f"The process that {self._purpose} has failed; try again.", status=503)
 
 
 def confine(setup: type[T], memory_bytes: int) -> T:
@@ -95,6 +185,7 @@ def confine(setup: type[T], memory_bytes: int) -> T:
 
 def answer_tasks(kind: type[T], answer: Callable[[T], Struct], limit_s: float) -> None:
     """The limit is of processor time for one task, so a busy machine refuses no more than an idle one."""
+    _send(sys.stdout.buffer, _Ready())
     while (task := _receive(sys.stdin.buffer, kind)) is not None:
         signal.setitimer(signal.ITIMER_PROF, limit_s)  # its signal ends the process
         result = answer(task)

@@ -1,4 +1,4 @@
-"""Renders chats off the event loop, one at a time, in a process that starts with the first of them."""
+"""Renders chats off the event loop, in processes that start when they are needed."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ RENDER_LIMIT_S = 2.0
 class ChatRenderer:
     def __init__(self, files: TextFiles, limit_s: float = RENDER_LIMIT_S) -> None:
         setup = Setup(TextFiles("", files.special_tokens, files.chat_templates), limit_s)
-        self._child = Confined(sandbox.__name__, setup, Rendering, "renders chats")
+        self._children = Confined(sandbox.__name__, setup, Rendering, "renders chats")
         self._excuses = {
             Excess.TIME: f"The chat template takes more than {limit_s:g} s for this chat.",
             Excess.MEMORY: "The chat template needs too much memory for this chat.",
@@ -24,7 +24,7 @@ class ChatRenderer:
 
     async def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
         """As `ChatTemplate.render`."""
-        rendering = await self._child.ask(Chat(msgspec.json.encode({"messages": messages, **options})))
+        rendering = await self._children.ask(Chat(msgspec.json.encode({"messages": messages, **options})))
         if isinstance(rendering, Excess):
             rendering = Rendering(error=self._excuses[rendering])
         if rendering.error:
@@ -32,4 +32,4 @@ class ChatRenderer:
         return rendering.prompt
 
     def close(self) -> None:
-        self._child.close()
+        self._children.close()
