@@ -101,56 +101,61 @@ class Confined(Generic[AnswerT]):
                 self._starting += 1
 
     def _keep_child(self) -> None:
-        future, outcome = None, None
-        child, is_ready = self._start_child()
-        with self._changed:
-            self._starting -= 1
-            if not is_ready and len(self._threads) == 1 and self._waiting:  # so that failed starts come to an end
-                future, _ = self._waiting.popitem(last=False)
-        if child is not None:
-            try:
-                future = self._serve(child) if is_ready else future
-            finally:
-                child.kill()  # one that is already exiting keeps its status
-                child.communicate()
-                outcome = _EXCESS_OF_STATUS.get(child.returncode)
-        with self._changed:
-            del self._threads[threading.current_thread()]
-            if is_ready or not self._threads:
-                self._grow()
-        if future is not None:
-            self._settle(future, outcome)
+        """Until the child is of no more use. The task that it leaves unanswered gets the cause of its end."""
+        future, is_ready = None, False
+        try:
+            is_ready = (child := self._start_child()) is not None
+            while child is not None and (taken := self._take(child)) is not None:
+                future = taken[0]
+                if (answer := self._run(child, *taken)) is None:
+                    break
+                self._settle(future, answer)
+                future = taken = answer = None  # they may be large, and the next task far off
+        finally:
+            excess = self._end_child()
+            with self._changed:
+                del self._threads[threading.current_thread()]
+                if not (is_ready or self._threads) and self._waiting:  # so that failed starts come to an end
+                    future, _ = self._waiting.popitem(last=False)
+                if future is not None:
+                    self._settle(future, excess)
+                if is_ready or not self._threads:
+                    self._grow()
 
-    def _start_child(self) -> tuple[Child | None, bool]:
-        child = None
-        with suppress(OSError):
+    def _start_child(self) -> Child | None:
+        """None if it does not become ready."""
+        try:
             # A session of its own spares it the Ctrl-C that only drains the server.
             command = (sys.executable, "-m", self._module)
             child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+            assert child.stdin is not None and child.stdout is not None
             with self._changed:
                 self._threads[threading.current_thread()] = child
-            if not self._is_closed:
-                assert child.stdin is not None and child.stdout is not None
-                _send(child.stdin, self._setup)
-                return child, _receive(child.stdout, _Ready) is not None
-        return child, False
-
-    def _serve(self, child: Child) -> Future[AnswerT | Excess] | None:
-        """Until the child is of no more use. Returns the task that it has left unanswered."""
-        while True:
-            with self._changed:
-                while not self._changed.wait_for(lambda: self._waiting or self._is_closed, _IDLE_S):
-                    if next(iter(self._threads)) is not threading.current_thread():
-                        return None
-                if self._is_closed or child.poll() is not None:
+                if self._is_closed:
                     return None
-                future, task = self._waiting.popitem(last=False)
-            if (answer := self._run(child, task, future)) is None:
-                return future
-            self._settle(future, answer)
-            del future, task, answer  # they may be large, and the next may be far off
+            _send(child.stdin, self._setup)
+            return None if _receive(child.stdout, _Ready) is None else child
+        except OSError:
+            return None
+        finally:
+            with self._changed:
+                self._starting -= 1
 
-    def _run(self, child: Child, task: Struct, future: Future[AnswerT | Excess]) -> AnswerT | None:
+    def _end_child(self) -> Excess | None:
+        if (child := self._threads[threading.current_thread()]) is None:
+            return None
+        child.kill()  # one that is already exiting keeps its status
+        child.communicate()
+        return _EXCESS_OF_STATUS.get(child.returncode)
+
+    def _take(self, child: Child) -> tuple[Future[AnswerT | Excess], Struct] | None:
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._waiting or self._is_closed, _IDLE_S):
+                if next(iter(self._threads)) is not threading.current_thread():
+                    return None
+            return None if self._is_closed or child.poll() is not None else self._waiting.popitem(last=False)
+
+    def _run(self, child: Child, future: Future[AnswerT | Excess], task: Struct) -> AnswerT | None:
         assert child.stdin is not None and child.stdout is not None
         try:
             _send(child.stdin, task)
