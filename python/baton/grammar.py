@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 MAX_SOURCE_CHARACTERS = 1 << 20
 
@@ -36,9 +36,23 @@ def _added_tokens(tokenizer: dict[str, Any], vocab_size: int, last_end_token: in
 
 def new_matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
     """Never raises: a matcher whose grammar is invalid, or breaks a limit now or at a later token, `is_error()`."""
-    from llguidance import LLMatcher, LLParserLimits
+    from llguidance import LLMatcher
 
-    limits = LLParserLimits(
+    return LLMatcher(vocabulary, source, log_level=0, limits=_limits())
+
+
+def is_valid(source: str) -> bool:
+    """Quicker than a matcher, and blind to what depends on the vocabulary."""
+    from llguidance import LLMatcher
+
+    is_error, _ = LLMatcher.validate_grammar_with_warnings(source, limits=_limits())
+    return not is_error
+
+
+def _limits() -> "LLParserLimits":
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(
         max_grammar_size=500_000,
         initial_lexer_fuel=1_000_000,
         max_lexer_states=50_000,  # of up to 2 KiB each, for every sample
@@ -48,4 +62,3 @@ def new_matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
         max_items_in_row=2_000,
         verbose_errors=False,
     )
-    return LLMatcher(vocabulary, source, log_level=0, limits=limits)

@@ -46,35 +46,22 @@ class Compiled:
 class _Guide:
     """One reply's place in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", after: tuple[int, ...], end_tokens: Sequence[int]) -> None:
+    def __init__(self, matcher: "LLMatcher", end_tokens: Sequence[int]) -> None:
         self.matcher = matcher
         self.unread: Callable[[], tuple[Sequence[int], Sequence[int]]] = lambda: ((), ())  # (tokens, drafts)
-        self._after = after
-        self._recent: tuple[int, ...] = ()  # stays equal to `after` once that has come
         self._end_tokens = end_tokens
-
-    @property
-    def constrains(self) -> bool:
-        return self._recent == self._after and not self.matcher.is_error()
 
     def take(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            if self._recent != self._after:
-                self._recent = (*self._recent, token)[-len(self._after) :]
-            elif token in self._end_tokens:
+            if token in self._end_tokens:
                 return  # the scheduler learns of it a step late
-            else:
-                self.matcher.consume_token(token)
+            self.matcher.consume_token(token)
 
-    def try_draft(self, token: int) -> Callable[[], object] | None:
-        """Takes a token that may yet be rejected, and returns what undoes that. None if nothing can follow it."""
+    def try_draft(self, token: int) -> bool:
+        """Takes a token that may yet be rejected, and so must be rolled back. False if nothing can follow it."""
         if token in self._end_tokens or self.matcher.is_error():
-            return None
-        if not self.constrains:
-            before = self._recent
-            self.take([token])
-            return lambda: setattr(self, "_recent", before)
-        return (lambda: self.matcher.rollback(1)) if self.matcher.try_consume_tokens([token]) else None
+            return False
+        return self.matcher.try_consume_tokens([token]) > 0
 
 
 class Guides:
@@ -98,7 +85,7 @@ class Guides:
         """A reply that began elsewhere, or before a retraction, is replayed."""
         self._guides.pop(join.row, None)
         if (grammar := join.params.grammar) is not None:
-            guide = _Guide(self.compile(grammar.source).matcher.deep_copy(), grammar.after, self._vocabulary.end_tokens)
+            guide = _Guide(self.compile(grammar.source).matcher.deep_copy(), self._vocabulary.end_tokens)
             guide.unread = lambda: (join.tokens[join.prompt_length :], ())
             self._guides[join.row] = guide
 
@@ -110,7 +97,7 @@ class Guides:
         firsts = dict(zip(guides, offsets(1 + drafts[spans]).tolist(), strict=False))
         allowed = np.full((int((1 + drafts[spans]).sum()), -(-self._vocabulary.size // 32)), -1, np.int32)
         guesses = {}
-        undoing: list[Callable[[], object]] = []
+        drafted: list[_Guide] = []
         for span, guide in guides.items():
             tokens, proposed = guide.unread()
             guide.take(tokens)
@@ -118,11 +105,11 @@ class Guides:
         reached, depth = guides, 0
         while reached:
             self._fill(allowed, [(guide, firsts[span] + depth) for span, guide in reached.items()])
-            tried = {s: guide.try_draft(guesses[s][depth]) for s, guide in reached.items() if depth < len(guesses[s])}
-            undoing += filter(None, tried.values())
-            reached, depth = {span: guides[span] for span, undo in tried.items() if undo}, depth + 1
-        for undo in reversed(undoing):
-            undo()
+            reached = {s: g for s, g in reached.items() if depth < len(guesses[s]) and g.try_draft(guesses[s][depth])}
+            drafted += reached.values()
+            depth += 1
+        for guide in drafted:
+            guide.matcher.rollback(1)
         errors = tuple(_error(guides[span]) if span in guides else None for span in range(len(rows)))
         logits = positions_in_runs(offsets(1 + drafts)[spans], 1 + drafts[spans])
         return Masks(logits, pinned(allowed, self._device), errors)
@@ -144,7 +131,7 @@ class Guides:
     def _fill(self, allowed: np.ndarray, wanted: list[tuple[_Guide, int]]) -> None:
         from llguidance.numpy import fill_next_token_bitmask_par
 
-        if matchers := [(guide.matcher, index) for guide, index in wanted if guide.constrains]:
+        if matchers := [(guide.matcher, index) for guide, index in wanted if not guide.matcher.is_error()]:
             fill_next_token_bitmask_par(self._threads, matchers, allowed)
         for guide, index in wanted:
             if guide.matcher.is_error():

@@ -55,6 +55,53 @@ def test_openai_routes_take_every_constraint(stage, path, constraint):
     assert [choice["finish_reason"] for choice in choices] == ["stop", FORBIDDEN]
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_object", "schema": SCHEMA}},
+        {"response_format": {"type": "json_schema", "name": "x", "strict": True, "schema": SCHEMA}},
+        {"response_format": {"type": "json_schema", "json_schema": SCHEMA}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "x"} | SCHEMA}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA, "required": ["a"]}}},
+        {"response_format": FORMAT | {"type": "json_object"}},
+        {"response_format": {"schema": SCHEMA}},
+        {"json_schema": FORMAT["json_schema"]},
+        {"json_schema": json.dumps(FORMAT)},
+    ],
+)
+def test_a_schema_binds_wherever_a_client_puts_it(stage, fields):
+    stage.reset(RIGHT, WRONG)
+    assert [choice[3] for choice in stage.chat(**fields, n=2)] == ["stop", FORBIDDEN]
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        {"type": "json_object", "value": SCHEMA},
+        {"type": "json_schema", "json_schema": {"name": "x", "shema": SCHEMA}},
+        {"type": "json_schema", "json_schema": {"name": "x", "schema": json.dumps(SCHEMA)}},
+        FORMAT | {"type": "text"},
+        FORMAT | {"schema": {"type": "object"}},
+    ],
+)
+def test_a_schema_that_would_be_lost_is_refused(stage, format):
+    response = stage.server.post(CHAT, {"response_format": format})
+    assert response.status_code == 400 and response.json()["error"]["param"].startswith("response_format")
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, GENERATE])
+def test_no_route_lets_a_reply_end_in_its_reasoning(stage, path):
+    stage.reset("Hm.", f"Hm.</think>{RIGHT}", reasoning_parser="deepseek-r1")
+    fields = {"json_schema": SCHEMA, "n": 2}
+    if path == GENERATE:
+        replies = stage.server.post(path, {"text": "<think>", "sampling_params": fields}).json()
+        ends = [reply["meta_info"]["finish_reason"]["type"] for reply in replies]
+    else:
+        choices = stage.server.post(path, fields | ({} if path == CHAT else {"prompt": "<think>"})).json()["choices"]
+        ends = [choice["finish_reason"] for choice in choices]
+    assert ends == [FORBIDDEN, "stop"]
+
+
 def test_json_object_is_any_object(stage):
     stage.reset(WRONG, "[]")
     assert [choice[3] for choice in stage.chat(response_format={"type": "json_object"}, n=2)] == ["stop", FORBIDDEN]
@@ -85,7 +132,6 @@ def test_the_json_is_the_content_and_comes_after_any_reasoning(stage, variables,
     stage.reset(opening + RIGHT, opening + WRONG, reasoning_parser="qwen3")
     right, wrong = stage.chat(response_format=FORMAT, n=2, chat_template_kwargs=variables)
     assert (right, wrong[3]) == ((reasoning, RIGHT, [], "stop"), FORBIDDEN)
-    assert bool(stage.submits[-1].params.grammar.after) == variables.get("enable_thinking", False)
 
 
 def test_a_raw_prompt_may_open_the_reasoning_too(stage):
@@ -159,8 +205,31 @@ def test_the_checker_outlives_a_slow_grammar_remembers_it_and_leaves_no_process(
     assert set(psutil.Process().children()) == others
 
 
+def test_a_check_goes_on_until_all_who_wait_for_it_have_left():
+    slow = "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(35_000)) + 'r35000 ::= "a"\nroot ::= r0'
+    others = set(psutil.Process().children())
+
+    async def run(checker):
+        leaves, stays = (asyncio.create_task(checker.lark_from_gbnf('root ::= "a"', "ebnf")) for _ in range(2))
+        await asyncio.sleep(0)
+        leaves.cancel()
+        assert '"a"' in await stays
+        (child,) = set(psutil.Process().children()) - others
+        idle_s = child.cpu_times().user
+        both = [asyncio.create_task(checker.lark_from_gbnf(slow, "ebnf")) for _ in range(2)]
+        while child.cpu_times().user < idle_s + 0.02:
+            await asyncio.sleep(0.01)
+        for request in both:
+            request.cancel()
+        while child.is_running():
+            await asyncio.sleep(0.01)
+
+    with closing(GrammarChecker(Setup(text_files().tokenizer_json, VOCAB_SIZE, (258,), 600))) as checker:
+        asyncio.run(asyncio.wait_for(run(checker), 60))
+
+
 def test_the_relay_checks_grammars_and_keeps_aborts_that_come_meanwhile(stage):
-    grammars = [Grammar("start: missing"), Grammar("start: /a*/", after=(VOCAB_SIZE,)), Grammar("start: /b*/")]
+    grammars = [Grammar("start: missing"), Grammar(f"start: <[{VOCAB_SIZE}]>"), Grammar("start: /b*/")]
     requests = [Submit(id, [1], SamplingParams(grammar=grammar)) for id, grammar in enumerate(grammars)]
 
     async def finishes():

@@ -1,13 +1,18 @@
 """Tool calls and reasoning, as the `openai` client sees them."""
 
+import asyncio
 import json
 
 import openai
 import pydantic
 import pytest
 
+from baton.parsers.reasoning import Thinking
+from baton.server.api.constraints import checked_grammar
+from baton.server.api.tools import ToolFields
 from unit.api.actor import FORBIDDEN
-from unit.text.replies import CALLS, OTHER_SPECIAL, SCHEMAS, WRITERS
+from unit.text.matching import model_with
+from unit.text.replies import CALLS, MARKERS, OTHER_SPECIAL, SCHEMAS, WRITERS
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
 WRITTEN = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in CALLS]
@@ -66,6 +71,72 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(stage):
     assert stage.chat(tools=[{"function": function}], tool_choice="required")[0][3] == "tool_calls"
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         stage.chat(tools=[{"function": function | {"strict": True}}], tool_choice="required")
+
+
+LOOSE = {
+    "type": "object",
+    "properties": {"to": {"type": "string", "pattern": r"^(a)\1$", "maxLength": 3}, "n": {"type": "integer"}},
+}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tool_choice": "required"},
+        {"tools": [{"function": {"name": "g", "strict": True}}]},
+        {"response_format": {"type": "json_object"}},
+    ],
+)
+def test_the_rest_of_a_loose_tool_still_holds_beside_whatever_needs_a_grammar(stage, fields):
+    stage.reset(*(hermes([("f", each)]) for each in ({"to": "b"}, {"to": "long"}, {"n": "1"})), tool_call_parser="qwen")
+    tools = [{"function": {"name": "f", "parameters": LOOSE}}, *fields.get("tools", ())]
+    assert [choice[3] for choice in stage.chat(**fields | {"tools": tools}, n=3)] == [
+        "tool_calls",
+        FORBIDDEN,
+        FORBIDDEN,
+    ]
+
+
+def test_a_loose_tool_that_is_too_large_keeps_the_types_of_its_parameters(stage):
+    parameters = {"properties": {"a": {"type": "string", "enum": ["x" * 2**20]}}, "required": ["a"]}
+    fields = ToolFields(tools=[{"name": "f", "parameters": parameters}], tool_choice="required")
+    grammar = asyncio.run(checked_grammar(stage.frontend, Thinking.OVER, None, fields.calls(stage.frontend.card)))
+    model = model_with(tuple(MARKERS))
+    assert [model.may_say(grammar, array([("f", each)])) for each in ({"a": "y"}, {"a": 1}, {})] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        {"type": "function", "name": "f", "parameters": LOOSE},
+        {"name": "f", "input_schema": LOOSE},
+        {"type": "function", "function": {"name": "f", "inputSchema": LOOSE}},
+        {"type": "function", "function": {"name": "f"}, "parameters": LOOSE},
+    ],
+)
+def test_a_tool_is_shown_and_enforced_wherever_its_schema_is(stage, tool):
+    stage.reset(array([("f", {"n": 1})]), array([("f", {"n": "1"})]))
+    choices = stage.chat(tools=[tool], tool_choice={"type": "function", "name": "f"}, n=2)
+    assert [choice[3] for choice in choices] == ["tool_calls", FORBIDDEN]
+    shown = [{"type": "function", "function": {"name": "f", "description": "", "parameters": LOOSE}}]
+    assert stage.prompt.startswith(json.dumps(shown))
+
+
+@pytest.mark.parametrize(("mode", "end_of_text"), [("auto", "stop"), ("required", FORBIDDEN)])
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_allowed_tools_are_the_only_ones_called_although_all_are_shown(stage, mode, end_of_text, is_flat):
+    stage.reset(hermes(CALLS[1:] * 2), hermes(CALLS[:1]), "No.", tool_call_parser="qwen")
+    allowed = {"mode": mode, "tools": [{"type": "function", "name": "get"} if is_flat else NAMED]}
+    choice = {"type": "allowed_tools"} | (allowed if is_flat else {"allowed_tools": allowed})
+    twice, barred, text = stage.chat(tools=TOOLS, tool_choice=choice, n=3)
+    assert (twice[2:], barred[3], text[3]) == ((WRITTEN[1:] * 2, "tool_calls"), FORBIDDEN, end_of_text)
+    assert "get_weather" in stage.prompt
+
+
+@pytest.mark.parametrize("allowed", [{"tools": [{"function": {"name": "other"}}]}, {"mode": "required", "tools": []}])
+def test_allowed_tools_must_be_among_the_tools(stage, allowed):
+    with pytest.raises(openai.BadRequestError, match="not among tools"):
+        stage.chat(tools=TOOLS, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})
 
 
 def test_a_tool_loop_of_two_turns_with_the_clients_own_helpers(stage):

@@ -9,6 +9,8 @@ from llguidance import LLMatcher
 
 from baton.core.messages import FinishReason, Grammar, SamplingParams, Submit
 from baton.grammar import new_matcher, open_vocabulary
+from baton.parsers.reasoning import CLOSE, Thinking
+from baton.server.grammars.source import regex_part, write_grammar
 from support.checkpoints import VOCAB_SIZE
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
@@ -29,11 +31,11 @@ def constrained(grammar, new_tokens=48, **options):
     return SamplingParams(new_tokens, stop_token_ids=(END,), grammar=grammar, **{"temperature": 0} | options)
 
 
-def expected(model, prompt, grammar, reply=()):
+def expected(model, prompt, grammar, most=None):
     """Token by token, with transformers and a matcher of its own."""
     vocabulary = open_vocabulary((model / "tokenizer.json").read_text(), VOCAB_SIZE, [END])
-    matcher, reply = new_matcher(vocabulary, grammar.source), list(reply)
-    while END not in reply:
+    matcher, reply = new_matcher(vocabulary, grammar.source), []
+    while END not in reply and len(reply) != most:
         allowed = torch.tensor(list(matcher.compute_logit_bias())) > 0
         logits = oracle_for(model).logits(prompt, [*reply, 0])[-1]
         reply.append(int(logits.masked_fill(~allowed, -torch.inf).argmax()))
@@ -79,11 +81,26 @@ def test_constrained_and_free_replies_share_steps(engine, checkpoint):
     assert bool(counters.accepted_drafts) == (engine.setting == "drafts")
 
 
-def test_a_grammar_begins_after_the_reasoning(engine, checkpoint):
-    prompt = random_prompt(7)
-    thinking = engine.sample(prompt, max_new_tokens=6, temperature=0).tokens
-    params = constrained(Grammar(REGEX.source, after=tuple(thinking[-2:])))
-    assert engine.run([Submit(0, prompt, params)])[0, 0].tokens == expected(checkpoint(), prompt, REGEX, thinking)
+@pytest.mark.parametrize("is_one_token", [True, False])
+def test_a_reply_cannot_end_in_its_reasoning_even_if_it_is_resumed_there(engine, checkpoint, is_one_token):
+    """The model likes best to end. It is resumed amid the marker, or before the token that stands for it."""
+    tokenizer, prompt = oracle_for(checkpoint()).tokenizer, random_prompt(7)
+    thought, ending = (tokenizer.encode(text, add_special_tokens=False) for text in ("Hm.</think", ">"))
+    ending = [END - 1] if is_one_token else ending
+    grammar = write_grammar({CLOSE: END - 1}.get if is_one_token else {}.get, Thinking.OPEN, regex_part("yes"), None)
+    params = constrained(grammar, logit_bias=((END, 100.0), (*ending, 50.0)))
+    reply = engine.run([Submit(0, prompt + thought, params, resumed_tokens=len(thought))])[0, 0]
+    assert reply.tokens[:1] == ending and tokenizer.decode(reply.tokens[1:-1]).strip() == "yes"
+    assert (reply.finish.reason, reply.finish.matched) == (FinishReason.STOP, END)
+
+
+def test_drafts_in_the_reasoning_change_nothing(engine, checkpoint):
+    grammar = write_grammar({}.get, Thinking.OPEN, regex_part("yes"), None)
+    submit = Submit(0, random_prompt(7), constrained(grammar, 8, logit_bias=((END, 100.0),)))
+    reply = engine.run([submit])[0, 0]
+    assert reply.tokens == expected(checkpoint(), submit.prompt, grammar, most=8)
+    assert reply.finish.reason is FinishReason.LENGTH
+    assert bool(engine.core.counters().accepted_drafts) == (engine.setting == "drafts")
 
 
 def test_a_resumed_reply_goes_on_in_its_grammar(engine, checkpoint):

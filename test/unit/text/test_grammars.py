@@ -2,7 +2,6 @@
 
 import json
 import random
-from functools import cache
 
 import pytest
 
@@ -10,8 +9,9 @@ from baton.grammar import new_matcher, open_vocabulary
 from baton.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
 from baton.parsers.reasoning import Thinking
 from baton.parsers.reply import ReplyParser, Syntax
-from baton.server.grammars.source import Callee, Calls, json_part, write_grammar
+from baton.server.grammars.source import Callee, Calls, json_part
 from baton.server.text.tokenizer import Tokenizer
+from unit.text.matching import allowed, model_with
 from unit.text.replies import MARKERS, VOCAB_SIZE, WRITERS, text_files
 
 FORMATS = {name: TOOL_CALL_PARSERS[name] for name in TOOL_CALL_PARSERS.keys() - {"qwen25", "hermes"}}
@@ -26,40 +26,6 @@ RIGHT_CALLS = [("get", {}), ("get_weather", {"unit": "C"}), ("get_weather", {"un
 ANSWER = json_part({"type": "object", "properties": {"name": {"type": "integer"}}, "additionalProperties": False})
 # The variant that a grammar enforces, where that is not the parser's first.
 SPELLED_AS = {"qwen3_coder": "qwen", "mistral": "mistral args"}
-
-
-class Model:
-    def __init__(self, markers):
-        files = text_files(markers)
-        self.tokenizer = Tokenizer(files)
-        (self.end,) = self.tokenizer.eos_token_ids
-        self.vocabulary = open_vocabulary(files.tokenizer_json, VOCAB_SIZE, [self.end])
-
-    def grammar(self, thinking=Thinking.OVER, answer=None, calls=None):
-        return write_grammar(self.tokenizer.added_token, thinking, answer, calls)
-
-    def may_say(self, grammar, text):
-        matcher, tokens = new_matcher(self.vocabulary, grammar.source), self.tokenizer.encode(text)
-        assert not matcher.is_error(), matcher.get_error()
-        if grammar.after:
-            tokens = tokens[tokens.index(*grammar.after) + 1 :]
-        return all(token in allowed(matcher) and matcher.consume_token(token) for token in [*tokens, self.end])
-
-    def babble(self, grammar, rng):
-        matcher, tokens = new_matcher(self.vocabulary, grammar.source), []
-        while (token := rng.choice(allowed(matcher))) != self.end:
-            assert matcher.consume_token(token), matcher.get_error()
-            tokens.append(token)
-        return self.tokenizer.decode(tokens, skip_special_tokens=False)
-
-
-def allowed(matcher):
-    return [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
-
-
-@cache
-def model_with(markers):
-    return Model(markers)
 
 
 @pytest.fixture(params=[tuple(MARKERS), ()], ids=["markers-are-tokens", "markers-are-text"])
@@ -120,10 +86,31 @@ def test_an_answer_in_json_or_a_call_although_both_begin_alike(model):
     ("thinking", "right", "wrong"),
     [
         (Thinking.OPEN, ["Hm {.\n</think>\n\n{}", "</think>{}"], ["Hm.</think>Yes", "</think>a</think>{}"]),
+        (Thinking.OPEN, ["<think>Hm.</think>{}", "\n<think></think>{}"], ["", "Hm.", "{}", "Hm.</think>"]),
         (Thinking.UNDECIDED, ["<think>\nHm {.\n</think>\n\n{}", "{}"], ["Yes", "<think>Hm.", "<think></think>Yes"]),
         (Thinking.OVER, ["{}", '{\n  "name": 1\n}'], ["<think></think>{}", "{" + " " * 99 + "}"]),
     ],
 )
-def test_a_grammar_starts_after_the_reasoning(model, thinking, right, wrong):
+def test_reasoning_is_free_but_an_answer_must_follow(model, thinking, right, wrong):
     grammar = model.grammar(thinking, ANSWER)
     assert [text for text in right + wrong if model.may_say(grammar, text)] == right
+
+
+def test_reasoning_ends_at_a_marker_that_is_spelled_out_although_it_has_a_token():
+    model = model_with(tuple(MARKERS))
+    matcher = new_matcher(model.vocabulary, model.grammar(Thinking.OPEN, ANSWER).source)
+    assert matcher.consume_tokens([token for letter in "Hm.</think>" for token in model.tokenizer.encode(letter)])
+    assert {model.tokenizer.token_text(token)[0] for token in allowed(matcher)} == {"\n", "{"}
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS))
+@pytest.mark.parametrize(("thinking", "opening"), [(Thinking.OPEN, ""), (Thinking.UNDECIDED, "<think>")])
+@pytest.mark.parametrize(("is_required", "answer"), [(True, None), (False, None), (False, ANSWER)])
+def test_a_call_may_end_the_reasoning_and_is_bound_then_too(model, name, thinking, opening, is_required, answer):
+    grammar = model.grammar(thinking, answer, Calls(FORMATS[name], CALLEES, is_required, True))
+    write = WRITERS[SPELLED_AS.get(name, name)]
+    for thought in (f"{opening}Is a < b?\n", f"{opening}Hm.</think>\n\n", opening):
+        assert model.may_say(grammar, thought + write(RIGHT_CALLS))
+        assert not model.may_say(grammar, thought + write([("get_weather", {"unit": "K"})]))
+    assert not model.may_say(grammar, f"{opening}Hm.")
+    assert not model.may_say(grammar, f"{opening}{write([('other', {})])}</think>{write(RIGHT_CALLS)}")

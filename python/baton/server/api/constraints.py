@@ -1,9 +1,11 @@
 """The fields that constrain the form of a reply, and how they become a checked grammar."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from baton.core.messages import Grammar
 from baton.errors import RequestError
@@ -11,10 +13,13 @@ from baton.parsers.reasoning import Thinking, thinking_after
 from baton.server.api.schema import Json, Schema, decode_object
 from baton.server.checks import need_tokenizer
 from baton.server.frontend import Frontend
+from baton.server.grammars.keywords import KEYWORDS, outline
 from baton.server.grammars.source import Calls, json_part, lark_part, regex_part, write_grammar
 from baton.server.pacing import paced
 
 _ENDING_TOKENS = 16  # of a prompt: enough for a marker and the white space after it
+_SCHEMA_KEYS = ("schema", "schema_", "json_schema", "parameters", "input_schema", "inputSchema")
+_ANY_VALUE: Json = {"allOf": [True]}
 
 
 class Form(NamedTuple):
@@ -22,20 +27,49 @@ class Form(NamedTuple):
     part: Json
 
 
-class NamedSchema(Schema):
-    body: Json = Field(default_factory=lambda: {"type": "object"}, alias="schema")
+def _schema_in(holder: Json, param: str) -> Json | None:
+    """Clients send a schema bare, or with a name around it. Taken for a schema, the latter would allow anything."""
+    inner = next((holder[key] for key in _SCHEMA_KEYS if holder.get(key) is not None), None)
+    if inner is not None and "properties" not in holder:
+        if not isinstance(inner, dict):
+            raise RequestError(f"{param}.schema: should be an object.", param=f"{param}.schema")
+        return _schema_in(inner, param) or _ANY_VALUE
+    if holder.keys() & KEYWORDS:
+        return holder
+    _refuse_strays(holder, param)
+    return None
+
+
+def _refuse_strays(fields: Json, param: str) -> None:
+    for name, value in fields.items():
+        if value and isinstance(value, dict):
+            raise RequestError(f"{param} has no schema, and {name[:100]!r} is no place for one.", param=param)
 
 
 class ResponseFormat(Schema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: Json | None = None
+    body: Json | None = Field(default=None, validation_alias=AliasChoices("schema", "response_schema"))
 
     def required_schema(self) -> Json | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None:
+        return self._found
+
+    @cached_property
+    def _found(self) -> Json | None:
+        """Looked for once, however many prompts share it."""
+        places = {"response_format.json_schema": self.json_schema, "response_format.schema": self.body}
+        found = [schema for param, holder in places.items() if holder and (schema := _schema_in(holder, param))]
+        if found and (self.type == "text" or found[0] != found[-1]):
+            reason = "the type text takes none" if self.type == "text" else "json_schema and schema differ"
+            raise RequestError(f"response_format has a schema too many: {reason}.", param="response_format")
+        if found:
+            return found[0]
+        _refuse_strays(self.model_extra or {}, "response_format")
+        if self.type == "json_schema" and self.json_schema is None and self.body is None:
             raise RequestError("response_format.json_schema: is required.", param="response_format.json_schema")
-        return self.json_schema.body
+        return {"type": "object"} if self.type in ("json_object", "json_schema") else None
 
 
 class ConstraintFields(Schema):
@@ -57,15 +91,16 @@ class ConstraintFields(Schema):
             raise RequestError(f"Send at most one of {' and '.join(given)}.", param=param)
         need_tokenizer(frontend.card, param, param)
         if not isinstance(value, str):
-            return Form(param, json_part(value))
+            return Form(param, json_part(_schema_in(value, param) or value))
         if param == "regex":
             return Form(param, regex_part(value))
         if param == "ebnf":
             return Form(param, lark_part(await frontend.grammars.lark_from_gbnf(value, param)))
         try:
-            return Form(param, json_part(decode_object(value.encode(), param)))
+            schema = decode_object(value.encode(), param)
         except RequestError as error:
             raise RequestError(error.message, param=param, code="invalid_grammar") from None
+        return Form(param, json_part(_schema_in(schema, param) or schema))
 
 
 async def checked_grammar(
@@ -73,11 +108,21 @@ async def checked_grammar(
 ) -> Grammar | None:
     if form is None and calls is None:
         return None
-    if form is not None and calls is not None:
-        await checked_grammar(frontend, thinking, form)  # so that an error names the field that is at fault
-    grammar = write_grammar(frontend.tokenizer.added_token, thinking, form.part if form else None, calls)
-    await frontend.grammars.check(grammar.source, form.param if form and not calls else "tools")
-    return grammar
+
+    async def checked(calls: Calls | None) -> Grammar:
+        source = write_grammar(frontend.tokenizer.added_token, thinking, form.part if form else None, calls).source
+        return Grammar(await frontend.grammars.adapt(source, form.param if form and not calls else "tools"))
+
+    try:
+        return await checked(calls)
+    except RequestError as error:
+        if calls is None or error.code != "invalid_grammar":
+            raise
+    if form is not None:
+        await checked(None)  # so that an error names the field that is at fault
+    # The tools may be too costly together.
+    callees = [c if c.is_strict else replace(c, parameters=outline(c.parameters)) async for c in paced(calls.callees)]
+    return await checked(replace(calls, callees=callees))
 
 
 async def raw_grammars(

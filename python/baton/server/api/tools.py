@@ -1,9 +1,10 @@
 """The tools of a chat request, and what the model may or must do with them."""
 
 import re
-from typing import Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Discriminator, Field, Tag, model_validator
 
 from baton.errors import RequestError
 from baton.parsers.calls import NAME_CHARACTER
@@ -14,22 +15,45 @@ from baton.server.grammars.source import Callee, Calls
 
 MAX_TOOLS = 512
 _NAME = re.compile(NAME_CHARACTER + "{1,128}")
+_OTHER_PARAMETERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "propertyNames", "required")
+
+
+def _nested(fields: Any, key: str) -> Any:
+    """Clients also write the fields that belong under this key beside it."""
+    if not isinstance(fields, dict):
+        return fields
+    outer = {name: value for name, value in fields.items() if name not in ("type", key) and value is not None}
+    inner = {} if fields.get(key) is None and outer else fields.get(key)
+    return fields | {key: outer | inner} if isinstance(inner, dict) else fields
 
 
 class Function(Schema):
     name: str
     description: str = ""
-    parameters: Json = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    parameters: Json = Field(
+        default_factory=lambda: {"type": "object", "properties": {}},
+        validation_alias=AliasChoices("parameters", "input_schema", "inputSchema", "schema"),
+    )
     strict: bool = False
 
     def callee(self) -> Callee:
         """An empty list of parameters means none, although as a schema it would allow any."""
-        takes_none = not self.parameters or self.parameters.get("properties") == {}
-        return Callee(self.name, ({"additionalProperties": False} if takes_none else {}) | self.parameters, self.strict)
+        schema = self.parameters
+        is_empty = not schema or schema.get("properties") == {}
+        takes_none = is_empty and not any(schema.get(keyword) for keyword in _OTHER_PARAMETERS)
+        return Callee(self.name, ({"additionalProperties": False} if takes_none else {}) | schema, self.strict)
 
 
-class Tool(Schema):
+class _AboutFunction(Schema):
     type: Literal["function"] = "function"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, fields: Any) -> Any:
+        return _nested(fields, "function")
+
+
+class Tool(_AboutFunction):
     function: Function
 
 
@@ -37,14 +61,42 @@ class FunctionName(Schema):
     name: str
 
 
-class NamedChoice(Schema):
-    type: Literal["function"] = "function"
+class NamedChoice(_AboutFunction):
     function: FunctionName
+
+
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedChoice] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedChoice(Schema):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, fields: Any) -> Any:
+        return _nested(fields, "allowed_tools")
+
+
+def _kind_of_choice(choice: Any) -> str:
+    if not isinstance(choice, dict):
+        return "word"
+    return "allowed" if choice.get("type") == "allowed_tools" else "named"
+
+
+ToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("word")]
+    | Annotated[NamedChoice, Tag("named")]
+    | Annotated[AllowedChoice, Tag("allowed")],
+    Discriminator(_kind_of_choice),
+]
 
 
 class ToolFields(Schema):
     tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
     def tools_for_template(self) -> list[Json] | None:
@@ -57,15 +109,27 @@ class ToolFields(Schema):
         """None if no call is to be looked for in the reply."""
         if self.tool_choice == "none":
             return None
-        callees, is_required = self._callees(), self.tool_choice != "auto"
-        if is_required and not callees:
+        known = self._callees()
+        is_required, names = self._choice(known)
+        if (is_required and not names) or not names <= known.keys():
             raise RequestError("tool_choice asks for a tool that is not among tools.", param="tool_choice")
-        if not (is_required or (callees and card.tool_call_parser)):
+        if not (is_required or (names and card.tool_call_parser)):
             return None
         format = TOOL_CALL_PARSERS[card.tool_call_parser] if card.tool_call_parser else PLAIN_ARRAY
-        return Calls(format, callees, is_required, self.parallel_tool_calls and isinstance(self.tool_choice, str))
+        callees = [callee for name, callee in known.items() if name in names]
+        may_be_several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedChoice)
+        return Calls(format, callees, is_required, may_be_several, are_some_barred=len(callees) < len(known))
 
-    def _callees(self) -> list[Callee]:
+    def _choice(self, known: Iterable[str]) -> tuple[bool, set[str]]:
+        """Whether a call is required, and the names of the tools that may be called."""
+        match self.tool_choice:
+            case NamedChoice(function=function):
+                return True, {function.name}
+            case AllowedChoice(allowed_tools=allowed):
+                return allowed.mode == "required", {tool.function.name for tool in allowed.tools}
+        return self.tool_choice == "required", set(known)
+
+    def _callees(self) -> dict[str, Callee]:
         callees: dict[str, Callee] = {}
         for i, tool in enumerate(self.tools):
             name, param = tool.function.name, f"tools[{i}].function.name"
@@ -74,5 +138,4 @@ class ToolFields(Schema):
             if name in callees:
                 raise RequestError(f"{param} is {name!r}, like an earlier tool's.", param=param)
             callees[name] = tool.function.callee()
-        chosen = self.tool_choice
-        return [callee for name, callee in callees.items() if isinstance(chosen, str) or name == chosen.function.name]
+        return callees

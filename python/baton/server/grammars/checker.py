@@ -1,53 +1,77 @@
-"""Checks grammars off the event loop, one at a time, in a process that starts with the first of them."""
+"""Checks grammars off the event loop, in processes that start when they are needed."""
 
 import asyncio
 import hashlib
 from collections import OrderedDict
+from dataclasses import dataclass
 
 from baton.errors import RequestError
-from baton.grammar import MAX_SOURCE_CHARACTERS
 from baton.server.confined import Confined, Excess
 from baton.server.grammars import compiler
-from baton.server.grammars.compiler import Setup, Task, Verdict
+from baton.server.grammars.compiler import Setup, Task, Verdict, excess_length
 
 COMPILE_LIMIT_S = 2.0
 _CACHED_VERDICTS = 256
+_CACHED_CHARACTERS = 1 << 24
+
+
+@dataclass
+class _Trial:
+    verdict: asyncio.Task[Verdict]
+    requests: int = 0  # that wait for it
 
 
 class GrammarChecker:
     def __init__(self, setup: Setup) -> None:
-        self._child = Confined(compiler.__name__, setup, Verdict, "checks grammars")
-        self._verdicts: OrderedDict[bytes, asyncio.Future[Verdict | Excess]] = OrderedDict()
+        self._children = Confined(compiler.__name__, setup, Verdict, "checks grammars")
+        self._trials: dict[bytes, _Trial] = {}
+        self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
         self._excuses = {
             Excess.TIME: f"compiling it takes more than {setup.limit_s:g} s",
-            Excess.MEMORY: "it is nested too deeply, or needs too much memory",
+            Excess.MEMORY: compiler.TOO_DEEP,
         }
 
     async def check(self, source: str, param: str) -> None:
         await self._ask(Task("check", source), param)
 
+    async def adapt(self, source: str, param: str) -> str:
+        """The checked source, with its schemas in the terms that llguidance enforces."""
+        return await self._ask(Task("adapt", source), param)
+
     async def lark_from_gbnf(self, gbnf: str, param: str) -> str:
-        return (await self._ask(Task("translate", gbnf), param)).lark
+        return await self._ask(Task("translate", gbnf), param)
 
     def close(self) -> None:
-        self._child.close()
+        self._children.close()
 
-    async def _ask(self, task: Task, param: str) -> Verdict:
-        if len(task.text) > MAX_SOURCE_CHARACTERS:
-            verdict = Verdict(f"it is longer than {MAX_SOURCE_CHARACTERS} characters")
-        else:
-            answer = await asyncio.shield(self._verdict(task))  # other requests may be waiting for it too
-            verdict = Verdict(self._excuses[answer]) if isinstance(answer, Excess) else answer
+    async def _ask(self, task: Task, param: str) -> str:
+        verdict = excess_length(task.text) or await self._verdict(task)
         if verdict.error:
             raise RequestError(f"{param} cannot be enforced: {verdict.error}", param=param, code="invalid_grammar")
-        return verdict
+        return verdict.text
 
-    def _verdict(self, task: Task) -> asyncio.Future[Verdict | Excess]:
+    async def _verdict(self, task: Task) -> Verdict:
+        """Requests for one grammar share its trial, which is dropped when the last of them leaves."""
         key = hashlib.sha256(f"{task.action} {task.text}".encode()).digest()
-        verdict = self._verdicts.pop(key, None)
-        if verdict is None or (verdict.done() and verdict.exception()):
-            verdict = self._child.ask(task)
-        self._verdicts[key] = verdict
-        if len(self._verdicts) > _CACHED_VERDICTS:
-            self._verdicts.popitem(last=False)
+        if key in self._verdicts:
+            self._verdicts.move_to_end(key)
+            return self._verdicts[key]
+        if key not in self._trials:
+            self._trials[key] = _Trial(asyncio.create_task(self._try(key, task)))
+        trial = self._trials[key]
+        trial.requests += 1
+        try:
+            return await asyncio.shield(trial.verdict)
+        finally:
+            trial.requests -= 1
+            if not trial.requests:
+                del self._trials[key]
+                trial.verdict.cancel()
+
+    async def _try(self, key: bytes, task: Task) -> Verdict:
+        answer = await self._children.ask(task)
+        verdict = self._verdicts[key] = Verdict(self._excuses[answer]) if isinstance(answer, Excess) else answer
+        characters = sum(len(each.text) for each in self._verdicts.values())
+        while len(self._verdicts) > _CACHED_VERDICTS or characters > _CACHED_CHARACTERS:
+            characters -= len(self._verdicts.popitem(last=False)[1].text)
         return verdict

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from baton.core.messages import Grammar
 from baton.parsers.calls import CallFormat, Spelling
 from baton.parsers.reasoning import CLOSE, OPEN, Thinking
+from baton.server.grammars.references import base_of
 
 Json = dict[str, Any]
 
@@ -30,15 +33,15 @@ class Calls:
     callees: Sequence[Callee]
     is_required: bool
     may_be_several: bool
+    are_some_barred: bool = False  # of the tools that the model is shown
 
     @property
     def need_grammar(self) -> bool:
-        return self.is_required or any(callee.is_strict for callee in self.callees)
+        return self.is_required or self.are_some_barred or any(callee.is_strict for callee in self.callees)
 
 
 def json_part(schema: Json, *, is_strict: bool = True) -> Json:
-    options = {"whitespace_pattern": _WHITE_SPACE, "lenient": not is_strict, "coerce_one_of": not is_strict}
-    return {"json_schema": schema | {"x-guidance": options}}
+    return {"json_schema": schema | {"x-guidance": {"whitespace_pattern": _WHITE_SPACE, "lenient": not is_strict}}}
 
 
 def lark_part(lark: str) -> Json:
@@ -52,7 +55,10 @@ def regex_part(regex: str) -> Json:
 def write_grammar(
     token_of: Callable[[str], int | None], thinking: Thinking, answer: Json | None, calls: Calls | None
 ) -> Grammar:
-    """`answer` is one of the parts above, or None for any text. `token_of` finds a marker that is a single token."""
+    """`answer` is one of the parts above, or None for any text. `token_of` finds a marker that is a single token.
+
+    The schemas are still as the client wrote them.
+    """
     writer = _Writer(token_of)
     if calls is None:
         assert answer is not None
@@ -61,18 +67,9 @@ def write_grammar(
         choices = [writer.calls(calls, spelling) for spelling in calls.format.spellings]
         body = " | ".join(choices if calls.is_required or answer is None else [*choices, writer.part(answer)])
     else:
-        body = writer.text_then_calls(calls)
+        body = writer.text_then_calls(thinking, calls)
     body = writer.rule(body)
-
-    # The engine can wait only for an end that is sure to come, and that has one spelling in tokens.
-    if thinking is Thinking.OPEN and (end := token_of(CLOSE)) is not None:
-        return Grammar(writer.source(f"{_GAP} {body}"), after=(end,))
-    if thinking is Thinking.OVER:
-        return Grammar(writer.source(body))
-    reasoning = f"{writer.text_through(_ANY_TEXT, CLOSE)} {_GAP}"
-    if thinking is Thinking.UNDECIDED:
-        reasoning = f"({writer.literal(OPEN, (OPEN,))} {reasoning})?"
-    return Grammar(writer.source(f"{reasoning} {body}"))
+    return Grammar(writer.source(body if thinking is Thinking.OVER else writer.after_reasoning(thinking, body, calls)))
 
 
 class _Writer:
@@ -82,6 +79,7 @@ class _Writer:
         self._token_of = token_of
         self._rules: list[str] = []
         self._parts: dict[str, str] = {}  # names by JSON
+        self._calls: dict[Spelling, str] = {}  # the rule of one call
 
     def source(self, start: str) -> str:
         reply = json.dumps(lark_part("\n".join([f"start: {start}", *self._rules])))
@@ -94,7 +92,7 @@ class _Writer:
         return name
 
     def part(self, part: Json) -> str:
-        return "@" + self._parts.setdefault(json.dumps(part), f"part{len(self._parts)}")
+        return "@" + self._parts.setdefault(msgspec.json.encode(part).decode(), f"part{len(self._parts)}")
 
     def literal(self, text: str, markers: Sequence[str]) -> str:
         """To llguidance a special token is no text, so a marker that is one has to be given by its id."""
@@ -112,37 +110,61 @@ class _Writer:
         def literal(text: str) -> str:
             return self.literal(text, calls.format.markers)
 
-        call = self.rule(
-            " | ".join(
-                f"{literal(spelling.before.format(name=callee.name))} {self.part(_call_part(callee, spelling))}"
-                for callee in calls.callees
+        if (call := self._calls.get(spelling)) is None:
+            named = self.rule(
+                " | ".join(
+                    f"{literal(spelling.before.format(name=callee.name))} {self.part(_call_part(callee, spelling))}"
+                    for callee in calls.callees
+                )
             )
-        )
-        call = self.rule(f"{call} {literal(spelling.after)}")
+            call = self._calls[spelling] = self.rule(f"{named} {literal(spelling.after)}")
         more = f"({literal(spelling.separator)} {call})*" if calls.may_be_several else ""
         return f"{literal(spelling.opening.removeprefix(opened_by))} {call} {more} {literal(spelling.closing)}"
 
-    def text_then_calls(self, calls: Calls) -> str:
-        """Any text in which the parser finds no call, and then, if the model likes, calls that are right."""
-        format = calls.format
-        openers = [f"(?s:.*){re.escape(opener)}" for opener in format.openers]
-        if format.bare_opener:
-            openers.append(rf"\s*{re.escape(format.bare_opener)}")
-        with_a_call = _regex(f"({'|'.join(openers)})(?s:.*)")
-        self._rules.append(f"PROSE: {_ANY_TEXT} & ~{with_a_call}")
-        choices = ["PROSE?"]
-        for spelling in format.spellings:
-            opener = next(filter(spelling.opening.startswith, format.openers), "")
-            prose = self.text_through("PROSE", opener) if opener else ""
-            choices.append(f"{prose} {self.calls(calls, spelling, opener)}")
-        return " | ".join(choices)
+    def text_without(self, name: str, anywhere: Sequence[str], first: Sequence[str] = ()) -> str:
+        """Text in which the parser finds none of these markers, some of which count only at its start."""
+        starts = [f"(?s:.*){re.escape(marker)}" for marker in anywhere]
+        starts += [rf"\s*{re.escape(marker)}" for marker in first if marker]
+        if not starts:
+            return _ANY_TEXT
+        with_a_marker = _regex(f"({'|'.join(starts)})(?s:.*)")
+        self._rules.append(f"{name}: {_ANY_TEXT} & ~{with_a_marker}")
+        return name
+
+    def calls_after(self, text: str, calls: Calls, spelling: Spelling) -> str:
+        opener = _opener(calls.format, spelling)
+        return f"{self.text_through(text, opener) if opener else ''} {self.calls(calls, spelling, opener)}"
+
+    def text_then_calls(self, thinking: Thinking, calls: Calls) -> str:
+        """Any text, and then, if the model likes, calls that are right."""
+        first = (calls.format.bare_opener, OPEN if thinking is Thinking.UNDECIDED else "")
+        prose = self.text_without("PROSE", calls.format.openers, first)
+        return " | ".join([f"{prose}?", *(self.calls_after(prose, calls, each) for each in calls.format.spellings)])
+
+    def after_reasoning(self, thinking: Thinking, body: str, calls: Calls | None) -> str:
+        """No end token is text, so the reply cannot end in the block. A call ends the block, as its marker does."""
+        thought = self.text_without("THOUGHT", calls.format.openers if calls else ())
+        endings = [f"{self.text_through(thought, CLOSE)} {_GAP} {body}"]
+        if calls is not None:
+            spellings = [spelling for spelling in calls.format.spellings if _opener(calls.format, spelling)]
+            endings += [self.calls_after(thought, calls, spelling) for spelling in spellings]
+        block, opening = self.rule(" | ".join(endings)), self.literal(OPEN, (OPEN,))
+        if thinking is Thinking.UNDECIDED:
+            return f"{opening} {block} | {body}"
+        # A model may open a block that counts as open already.
+        return block if self._token_of(OPEN) is None else f"({self.rule(thought)}? {opening})? {block}"
+
+
+def _opener(format: CallFormat, spelling: Spelling) -> str:
+    return next(filter(spelling.opening.startswith, format.openers), "")
 
 
 def _call_part(callee: Callee, spelling: Spelling) -> Json:
-    schema = {"type": "object"} | callee.parameters
+    schema = callee.parameters | {"type": "object", "nullable": False}
     if spelling.arguments_key is not None:
         # With an id of their own, the parameters are still the root that their references start from.
-        properties = {"name": {"const": callee.name}, spelling.arguments_key: {"$id": "urn:baton:tool"} | schema}
+        own_id = {} if base_of(schema) else {"$id": "urn:baton:tool"}
+        properties = {"name": {"const": callee.name}, spelling.arguments_key: schema | own_id}
         schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
     return json_part(schema, is_strict=callee.is_strict)
 
