@@ -14,7 +14,6 @@ class Grammar(Struct, frozen=True):
     """Once it is complete only end tokens are allowed, and the sample stops, whatever else its parameters say."""
 
     source: str  # ready for llguidance's LLMatcher
-    after: tuple[int, ...] = ()  # the reply is free until it has generated these tokens, which end its reasoning
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):

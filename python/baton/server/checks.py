@@ -19,7 +19,6 @@ MAX_CHOSEN_LOGPROBS = 1024
 MAX_LOGPROBS = 1 << 23  # that one request could return, over all its samples, positions and alternatives
 MAX_PRIORITY = 1 << 62
 MAX_GRAMMAR_CHARACTERS = 64 << 20  # in one request: each of its prompts takes a copy to the engine
-MAX_REASONING_END_TOKENS = 64
 MAX_NAME_CHARACTERS = 1024  # of a request id, a cache salt or an extra key
 MAX_SALT_CHARACTERS = 2 * MAX_NAME_CHARACTERS + 8  # a salt and an extra key, joined
 MAX_DP_RANKS = 2**31  # of another worker, which alone knows how many it has
@@ -162,8 +161,6 @@ def check_params(params: SamplingParams, card: ModelCard, end_tokens: int = 0) -
         _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
     if params.grammar is not None:
         need_tokenizer(card, "A grammar", "grammar")
-        _within("The length of grammar.after", len(params.grammar.after), 0, MAX_REASONING_END_TOKENS, "grammar")
-        check_token_ids(params.grammar.after, card, "grammar")
 
 
 def _check_stop_tokens(params: SamplingParams, end_tokens: int) -> None:

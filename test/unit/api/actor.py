@@ -76,9 +76,8 @@ class Stage:
         tokens = self.frontend.tokenizer.encode(self.lines[min(sample, len(self.lines) - 1)] + END)
         grammar = submit.params.grammar
         matcher = grammar and new_matcher(self._vocabulary, grammar.source)
-        free = 0 if grammar is None or not grammar.after else tokens.index(*grammar.after) + 1
         for position, token in enumerate(tokens):
-            if matcher and position >= free and not matcher.consume_token(token):
+            if matcher and not matcher.consume_token(token):
                 yield Output(submit.id, sample, finish=Finish(FinishReason.ABORT))
                 return
             finish = Finish(FinishReason.LENGTH) if position + 1 == submit.params.max_new_tokens else None
