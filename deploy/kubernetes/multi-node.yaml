@@ -1,4 +1,4 @@
-# Workers of two pods each. Apply this or single-node.yaml, and one of the two routers.
+# Workers of two pods each. Apply this or single-node.yaml, and gateway.yaml.
 apiVersion: v1
 kind: ConfigMap
 metadata:

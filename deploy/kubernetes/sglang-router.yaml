@@ -1,4 +1,5 @@
-# sglang-router, which finds the workers that are ready by their labels.
+# sglang-router, which finds the workers that are ready by their labels. Prefer gateway.yaml:
+# sglang-router 0.3.2 drops `cache_salt`, so tenants behind it share cached prefixes.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,4 +1,4 @@
-# Workers of one pod each. Apply this or multi-node.yaml, and one of the two routers.
+# Workers of one pod each. Apply this or multi-node.yaml, and gateway.yaml.
 apiVersion: v1
 kind: ConfigMap
 metadata:

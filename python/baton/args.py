@@ -13,14 +13,15 @@ from baton import sglang_flags, sglang_variables
 from baton.disaggregation.transports.catalog import BACKENDS
 from baton.errors import StartupError
 from baton.flag_file import read_flag_file
-from baton.flags import Parser, Settings, check_fields, flag
+from baton.flags import Parser, Settings, check_fields, flag, public_values
 from baton.logs import LOGS, LogArgs
 from baton.modes import Mode
 from baton.net import canonical_host
+from baton.origins import add_routers_spelling, origins_flag, read_origins
 from baton.parallel.topology import Topology
 from baton.parsers.formats import TOOL_CALL_PARSERS
 from baton.parsers.reasoning import REASONING_PARSERS
-from baton.trust import SECRET_VARIABLE, peer_secret
+from baton.trust import SECRET_VARIABLE, Keys, inherited_collector, peer_secret, read_keys
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
 _RANKS, _DRAFTS = "Parallelism", "Speculation"
@@ -52,8 +53,9 @@ class ServerArgs(LogArgs):
     host: str = flag("127.0.0.1", _SERVING, "the address that every listener binds")
     port: int = flag(30000, _SERVING, "for HTTP", least=1, most=65535)
     served_model_name: str | None = flag(None, _SERVING, "the name in replies and metrics")
-    api_key: str | None = flag(None, _SERVING, "the bearer token for all but health and metrics", secret=True)
-    admin_api_key: str | None = flag(None, _SERVING, "the one for routes that change the server", secret=True)
+    api_key: str | None = flag(None, _SERVING, "the clients' key, which generates and reads", secret=True)
+    admin_api_key: str | None = flag(None, _SERVING, "the only key that changes the server", secret=True)
+    allowed_origins: str | None = origins_flag(_SERVING)
     chat_template: str | None = flag(None, _SERVING, "replaces the model's: a Jinja file, or deepseek-v3-tools")
     tool_call_parser: str | None = flag(None, _SERVING, "how the model writes calls", choices=tuple(TOOL_CALL_PARSERS))
     reasoning_parser: str | None = flag(None, _SERVING, "how it marks its thinking", choices=tuple(REASONING_PARSERS))
@@ -131,6 +133,9 @@ class ServerArgs(LogArgs):
         None, _RANKS, "HOST:PORT, where node 0 waits for the others", aliases=("--nccl-init-addr",)
     )
     dist_timeout: float = flag(1800.0, _RANKS, "seconds for which ranks wait for each other", least=1)
+    node_timeout: float = flag(
+        15.0, _RANKS, "seconds of network silence between nodes that a worker rides out", least=1, most=3600
+    )
 
     speculative_algorithm: str | None = flag(
         None, _DRAFTS, "eagle with no draft model is nextn", choices=("eagle", "eagle3", "nextn", "standalone", "ngram")
@@ -187,6 +192,9 @@ class ServerArgs(LogArgs):
         self._check_ranks()
         self._check_speculation()
         self.config_overrides()
+        read_origins(self.allowed_origins)
+        read_keys(self.api_key, self.admin_api_key)
+        peer_secret(self.disaggregation_secret)
         for peer in comma_list(self.disaggregation_allowed_peers):
             try:
                 ip_network(peer, strict=False) if "/" in peer else canonical_host(peer)
@@ -260,6 +268,14 @@ class ServerArgs(LogArgs):
     def peer_secret(self) -> str:
         return peer_secret(self.disaggregation_secret)
 
+    @property
+    def keys(self) -> Keys:
+        return read_keys(self.api_key, self.admin_api_key)
+
+    def passed_on(self) -> set[str]:
+        """The settings that a local worker takes from its command line, which every user of the host can read."""
+        return public_values(self).keys() - {"host", "port", "otlp_traces_endpoint"}
+
     def config_overrides(self) -> dict[str, Any]:
         try:
             overrides = json.loads(self.json_model_override_args)
@@ -281,6 +297,7 @@ class WorkerParser(Parser):
         self._group(_MODEL).add_argument(
             "--config", metavar="FILE", default=SUPPRESS, help="YAML that holds flags; the command line goes first"
         )
+        add_routers_spelling(self, _SERVING)
         sglang_flags.add_to(self)
 
     def read(self, argv: Sequence[str] | None) -> Settings:
@@ -294,7 +311,7 @@ class WorkerParser(Parser):
         given = self.given(argv)
         filed = self._given_in(given.pop("config")) if "config" in given else {}
         settings = self.settle({name: value for name, value in filed.items() if name not in given} | given)
-        return sglang_variables.read(os.environ, settings) | settings
+        return sglang_variables.read(os.environ, settings) | inherited_collector() | settings
 
     def _given_in(self, path: str) -> Settings:
         try:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from baton.args import ServerArgs, WorkerParser
 from baton.command import command
-from baton.flags import Parser, Settings, public_values
+from baton.flags import Parser, Settings
 from baton.logs import configure_logging
 from baton.modes import Mode
+from baton.origins import read_origins
 from baton.trust import take_keys, warn_if_exposed
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,7 +22,8 @@ _DEFAULTS: dict[str, Settings] = {
 }
 _SELFTEST_FLAGS = "A worker's flags apply too, such as --device, --base-gpu-id, --dtype and --attention-backend."
 _OTHER_FLAGS = (
-    "Any other flag goes to every worker, and keys and logs to the gateway too; see `python -m launch_server --help`."
+    "Any other flag goes to every worker, and those of access and logs to the gateway too; "
+    "see `python -m launch_server --help`."
 )
 
 
@@ -63,7 +65,7 @@ def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, lis
         parser.error("the selftest generates text on one rank, without drafts; leave out the flags for anything else")
     if options.command == "up" and (options.prefill < 0 or options.decode < 1):
         parser.error("--prefill must be at least 0, and --decode at least 1")
-    passed_on = public_values(args).keys() - {"host", "port"}
+    passed_on = args.passed_on()
     return options, args, for_workers.words({name: getattr(args, name) for name in settings if name in passed_on})
 
 
@@ -91,8 +93,9 @@ async def _run(options: Namespace, args: ServerArgs, flags: list[str]) -> int:
     keys = take_keys(args.api_key, args.admin_api_key)
     if options.command == "demo":
         return await demo(start_cluster(args, flags, 1, 1, keys), keys.user)
-    warn_if_exposed(args.host, args.peer_secret)
-    return await serve(args.host, args.port, start_cluster(args, flags, options.prefill, options.decode, keys))
+    warn_if_exposed(args.host, bool(args.peer_secret or keys))
+    cluster = start_cluster(args, flags, options.prefill, options.decode, keys)
+    return await serve(args.host, args.port, cluster, read_origins(args.allowed_origins))
 
 
 if __name__ == "__main__":

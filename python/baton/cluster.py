@@ -2,31 +2,29 @@
 
 import asyncio
 import os
+import secrets
 import shutil
-import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from baton.args import ServerArgs
 from baton.errors import StartupError
-from baton.lifetime import signal_when_parent_dies
 from baton.modes import Mode
 from baton.net import http_url
 from baton.server.gateway.service import GatewayConfig, start_gateway
+from baton.server.keeper import Keeper
 from baton.server.local import locate_model
 from baton.server.observe.observer import ObserverOptions
-from baton.server.serve import READY_PREFIX, Service
+from baton.server.serve import Service
 from baton.trust import NO_KEYS, Keys, secret_environment
 
 _HOST = "127.0.0.1"
-_EXIT_TIMEOUT_S = 5
 _AMD_DRIVER = Path("/dev/kfd")
 _SHARED_GPU_FRACTION = 0.8  # each worker on a GPU needs its own workspace beside its share
 
@@ -65,6 +63,12 @@ class _Member:
         }
         return [f"{name}={value}" for name, value in own.items() if value is not None]
 
+    def keeper(self, args: ServerArgs, flags: Sequence[str], environment: dict[str, str]) -> Keeper:
+        command = [sys.executable, "-m", "baton.launch_server", *flags, *self.flags(args)]
+        if cores := self.part.cores:
+            environment = environment | {"OMP_NUM_THREADS": str(max(1, len(cores) // args.topology.ranks))}
+        return Keeper(f"The {self.mode} worker at {self.url}", command, environment, cores)
+
 
 def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int], gpus_each: int = 1) -> list[HostPart]:
     """Runs of GPUs in turn if there are any, and otherwise even runs of cores."""
@@ -90,7 +94,8 @@ async def start_cluster(
     args: ServerArgs, flags: Sequence[str], prefills: int, decodes: int, keys: Keys = NO_KEYS
 ) -> AsyncIterator[Service]:
     """`flags` go to every worker, and `args` is what they parse to, with the secrets that they must not hold."""
-    secrets = secret_environment(args.peer_secret, keys)
+    secret = args.peer_secret or secrets.token_hex(32)  # other users of this host can reach loopback too
+    environment = os.environ | secret_environment(secret, keys, args.otlp_traces_endpoint)
     if args.nnodes > 1:
         raise StartupError("This command uses one host; for --nnodes, start workers with `python -m launch_server`.")
     await asyncio.to_thread(locate_model, args)  # one download, and one error if there is no such model
@@ -101,71 +106,22 @@ async def start_cluster(
     parts = share_out(len(modes), await asyncio.to_thread(_gpus, args), _cores(), ranks if args.gpu_id_step else 1)
     ports = free_ports(2 * len(modes))
     members = list(map(_Member, modes, parts, ports[::2], ports[1::2]))
+    keepers = [member.keeper(args, flags, environment) for member in members]
+    failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     async with AsyncExitStack() as stack:
-        workers = [
-            stack.enter_context(_worker([*flags, *m.flags(args)], secrets, m.part.cores, ranks)) for m in members
-        ]
-        await asyncio.gather(*map(_until_ready, workers))
+        for keeper in keepers:
+            await stack.enter_async_context(keeper.running(failure))
+        for started in asyncio.as_completed([keeper.started for keeper in keepers]):
+            if not await started:
+                raise StartupError("A worker could not start; its own message is above.")
         config = GatewayConfig(
             tuple((member.url, None) for member in members if member.mode is Mode.PREFILL),
             tuple(member.url for member in members if member.mode is not Mode.PREFILL),
-            secret=args.peer_secret,
+            secret=args.peer_secret,  # one that nobody was told would lock everybody out of /workers
             observing=ObserverOptions.of(args),
             keys=keys,
         )
-        yield await stack.enter_async_context(start_gateway(config))
-
-
-@contextmanager
-def _worker(
-    flags: Sequence[str], secrets: dict[str, str], cores: Sequence[int], ranks: int
-) -> Iterator[subprocess.Popen[bytes]]:
-    """It has a session of its own: Ctrl-C reaches only us, and we stop the gateway before its workers."""
-    process = subprocess.Popen(
-        [sys.executable, "-m", "baton.launch_server", *flags],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        env=os.environ | secrets | ({"OMP_NUM_THREADS": str(max(1, len(cores) // ranks))} if cores else {}),
-        start_new_session=True,
-        preexec_fn=partial(_confine, cores),
-    )
-    try:
-        yield process
-    finally:
-        process.send_signal(signal.SIGINT)
-        try:
-            process.wait(_EXIT_TIMEOUT_S)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
-
-
-def _confine(cores: Sequence[int]) -> None:
-    """Runs in the child: it stays on its cores, and dies with us even if we are killed."""
-    signal_when_parent_dies(signal.SIGKILL)
-    if cores and sys.platform == "linux":
-        os.sched_setaffinity(0, cores)
-
-
-async def _until_ready(worker: subprocess.Popen[bytes]) -> None:
-    """A worker says on its standard output when it is ready. Whatever else comes there is passed on."""
-    lines = asyncio.StreamReader()
-    loop = asyncio.get_running_loop()
-    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), worker.stdout)
-    async for line in lines:
-        if line.startswith(READY_PREFIX.encode()):
-            _forwarders.add(loop.create_task(_forward(lines)))
-            return
-        sys.stderr.buffer.write(line)
-    raise StartupError("A worker could not start; its own message is above.")
-
-
-_forwarders: set[asyncio.Task[None]] = set()
-
-
-async def _forward(output: asyncio.StreamReader) -> None:
-    while data := await output.read(1 << 16):
-        sys.stderr.buffer.write(data)
+        yield replace(await stack.enter_async_context(start_gateway(config)), failure=failure)
 
 
 def _cores() -> list[int]:

@@ -5,12 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton.command import command
-from baton.flags import Parser, check_fields, flag
+from baton.flags import Parser, Settings, check_fields, flag
 from baton.logs import LogArgs, configure_logging
 from baton.modes import Mode
+from baton.origins import add_routers_spelling, origins_flag, read_origins
 from baton.parsers.formats import TOOL_CALL_PARSERS
 from baton.parsers.reasoning import REASONING_PARSERS
-from baton.trust import ADMIN_KEY_VARIABLE, KEY_VARIABLE, SECRET_VARIABLE, peer_secret, take_keys, warn_if_exposed
+from baton.trust import (
+    ADMIN_KEY_VARIABLE,
+    KEY_VARIABLE,
+    SECRET_VARIABLE,
+    inherited_collector,
+    peer_secret,
+    take_keys,
+    warn_if_exposed,
+)
 
 _ACCESS = "Access"
 
@@ -38,9 +47,11 @@ class RouterArgs(LogArgs):
     disaggregation_secret: str | None = flag(
         None, _ACCESS, f"workers must prove that they know it; also read from {SECRET_VARIABLE}", secret=True
     )
+    allowed_origins: str | None = origins_flag(_ACCESS)
 
     def __post_init__(self) -> None:
         check_fields(self)
+        read_origins(self.allowed_origins)
 
 
 def router_parser() -> Parser:
@@ -54,6 +65,7 @@ def router_parser() -> Parser:
         "--decode", "--worker-urls", nargs="+", action="extend", required=True, metavar="URL", help="or an ordinary one"
     )
     parser.add_fields(RouterArgs)
+    add_routers_spelling(parser, _ACCESS)
     one_policy = "the gateway always weighs cached prefixes against load"
     parser.add_needless({f"--{role}policy NAME": one_policy for role in ("", "prefill-", "decode-")})
     return parser
@@ -75,7 +87,8 @@ def read_command(argv: Sequence[str] | None) -> tuple[RouterArgs, PrefillWorkers
     del values["pd_disaggregation"]
     prefill = tuple(_prefill_worker(parser, words) for words in values.pop("prefill"))
     decode = tuple(values.pop("decode"))
-    return RouterArgs(**values), prefill, decode
+    settings: Settings = inherited_collector() | values
+    return RouterArgs(**settings), prefill, decode
 
 
 @command
@@ -94,8 +107,8 @@ async def _run(args: RouterArgs, prefill: PrefillWorkers, decode: tuple[str, ...
     from baton.server.serve import serve
 
     args.start_logging(Mode.GATEWAY)
-    secret = peer_secret(args.disaggregation_secret)
-    warn_if_exposed(args.host, secret)
+    secret, keys = peer_secret(args.disaggregation_secret), take_keys(args.api_key, args.admin_api_key)
+    warn_if_exposed(args.host, bool(secret or keys))
     config = GatewayConfig(
         prefill,
         decode,
@@ -106,9 +119,9 @@ async def _run(args: RouterArgs, prefill: PrefillWorkers, decode: tuple[str, ...
         args.tool_call_parser,
         args.reasoning_parser,
         ObserverOptions.of(args),
-        take_keys(args.api_key, args.admin_api_key),
+        keys,
     )
-    return await serve(args.host, args.port, start_gateway(config))
+    return await serve(args.host, args.port, start_gateway(config), read_origins(args.allowed_origins))
 
 
 if __name__ == "__main__":

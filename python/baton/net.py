@@ -17,10 +17,12 @@ from baton.errors import StartupError
 logger = logging.getLogger(__name__)
 
 ROUTES_FOLDER = Path("/proc/net")
+HEAD_TIMEOUT_S = 30.0  # for the URL and the headers of an HTTP request, on any port
 
 # For each IP version: the kernel's table, and its columns for the interface, the mask and the metric, with its base.
 _ROUTE_TABLES = {4: ("route", 0, 7, 6, 10), 6: ("ipv6_route", 9, 1, 5, 16)}
 _BACKLOG = 4096
+_MOST_PROBES = 120  # Linux allows 127
 _HOST = re.compile(
     r"(?=.{1,254}$)((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%[\w.-]+)?)", re.ASCII
 )
@@ -69,7 +71,7 @@ def advertised_host(bound: str) -> str:
 def interface_of(address: str) -> str | None:
     """The interface that has this address, if one of this host's has. A name is not resolved."""
     try:
-        wanted = _plain_address(address)
+        wanted = plain_address(address)
     except ValueError:
         return None
     _, _, zone = address.strip("[]").partition("%")
@@ -107,22 +109,24 @@ def _local_addresses() -> Iterator[tuple[str, IPv4Address | IPv6Address]]:
     for name, entries in psutil.net_if_addrs().items():
         for entry in entries:
             if entry.family in (socket.AF_INET, socket.AF_INET6):
-                yield name, _plain_address(entry.address)
+                yield name, plain_address(entry.address)
 
 
-def _plain_address(text: str) -> IPv4Address | IPv6Address:
+def plain_address(text: str) -> IPv4Address | IPv6Address:
     """Without brackets or a zone, and as IPv4 if a dual-stack socket has mapped it into IPv6."""
     address = ip_address(text.strip("[]").partition("%")[0])
     return address.ipv4_mapped or address if isinstance(address, IPv6Address) else address
 
 
-def keep_alive(connection: socket.socket, is_always_read: bool) -> None:
-    """Sends small messages at once, and fails within seconds if the other host stops answering."""
+def keep_alive(connection: socket.socket, silence_s: float, is_always_read: bool) -> None:
+    """Sends small messages at once, outlasts `silence_s` without an answer, and fails within about twice that."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}
+    interval_s = math.ceil(silence_s / _MOST_PROBES)
+    options = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": interval_s, "TCP_KEEPCNT": math.ceil(silence_s / interval_s) + 2}
     if is_always_read:  # no probe is sent while data is unacknowledged, but a full buffer would trip this too
-        options["TCP_USER_TIMEOUT"] = 4000
+        # TCP doubles its wait before each resend, so the first after a silence may come as long again after its end.
+        options["TCP_USER_TIMEOUT"] = math.ceil(2 * silence_s + 1) * 1000
     for option, value in options.items():
         if hasattr(socket, option):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)

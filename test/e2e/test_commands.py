@@ -1,6 +1,7 @@
 """Starting and stopping, as a user does it."""
 
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -27,6 +28,7 @@ def assert_one_line(result, *phrases):
     ("flags", "phrases"),
     [
         (["--page-sise", "4"], ["--page-sise", "did you mean --page-size"]),
+        (["--api-key", ""], ["--api-key is set but empty"]),
         (["--page-size", "0"], ["--page-size must be at least 1"]),
         (["--dtype", "int8"], ["--dtype", "bfloat16"]),
         (["--tp", "3"], ["--tp 3", "4 attention heads", "use one of 1, 2, 4."]),
@@ -95,6 +97,28 @@ def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
         assert result["meta_info"]["handoff"]["tokens"] == 39
         up.process.send_signal(number)
         assert up.process.wait(10) == (0 if number == signal.SIGINT else -number)
+        wait_until(lambda: not up.family(), 5)
+        assert "Traceback" not in up.log
+
+
+@pytest.mark.stage("integration")
+def test_up_starts_a_killed_worker_again_until_it_keeps_failing(checkpoint, tmp_path):
+    def worker(mode):
+        (process,) = [each for each in up.family() if f"--disaggregation-mode={mode}" in each.cmdline()]
+        return process
+
+    model = shutil.copytree(checkpoint(), tmp_path / "model")
+    with running(Server(["-m", "baton.cli", "up", "--model", model, "--device", "cpu"], free_port())) as up:
+        assert len({worker(mode).environ()["BATON_DISAGGREGATION_SECRET"] for mode in ("prefill", "decode")}) == 1
+        for mode in ("prefill", "decode"):
+            worker(mode).kill()
+        wait_until(lambda: up.log.count("was killed by signal 9; starting it again in 1 s") == 2)
+        wait_until(lambda: all(each["is_healthy"] for each in up.get("/workers").json()["workers"]), 120)
+        assert up.generate(greedy(random_prompt(40), 2))["meta_info"]["handoff"]["tokens"] == 39
+        assert up.post("/workers", {"url": "nonsense"}).status_code == 400  # its own secret locks nobody out
+        shutil.rmtree(model)
+        worker("decode").kill()
+        assert up.process.wait(180) == 1 and "failed 5 times in a row" in up.log
         wait_until(lambda: not up.family(), 5)
         assert "Traceback" not in up.log
 

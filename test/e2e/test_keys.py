@@ -10,6 +10,7 @@ from support.oracle import random_prompt
 from support.servers import Server, SglangRouter, Worker, bearer, free_port, greedy, running
 
 USER, ADMIN, SECRET = "user-key-3141", "admin-key-2718", "peer-secret-1618"
+PASSWORD = "collector-password-1414"
 
 
 def status(server, route, key, body=None):
@@ -17,7 +18,7 @@ def status(server, route, key, body=None):
 
 
 def secrets_in(*texts):
-    return [secret for secret in (USER, ADMIN, SECRET) if secret in str(texts)]
+    return [secret for secret in (USER, ADMIN, SECRET, PASSWORD) if secret in str(texts)]
 
 
 def all_it_tells(server):
@@ -27,18 +28,19 @@ def all_it_tells(server):
 @pytest.mark.stage("integration")
 def test_up_guards_every_port_and_spreads_no_secret(checkpoint):
     flags = ["--api-key", USER, "--disaggregation-secret", SECRET, "--log-level", "debug", "--log-level-http", "info"]
+    flags += ["--otlp-traces-endpoint", f"http://me:{PASSWORD}@127.0.0.1:{free_port()}"]
     arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--device", "cpu", "--log-requests", *flags]
     with running(Server(arguments, free_port(), {"BATON_ADMIN_API_KEY": ADMIN})) as up:
         body, up.key = greedy(random_prompt(40), 2), USER
         assert up.generate(body)["meta_info"]["handoff"]["tokens"] == 39
-        assert [status(up, "/flush_cache?timeout=10", key) for key in (USER, ADMIN)] == [401, 200]
+        assert [status(up, "/flush_cache?timeout=10", key) for key in (USER, ADMIN)] == [403, 200]
         urls = [worker["url"] for worker in up.get("/workers").json()["workers"]]
         for url in (up.url, *urls):
             assert requests.post(url + "/generate", json=body, timeout=10).status_code == 401
         told = [requests.get(url + "/server_info", headers=bearer(USER), timeout=10).json() for url in urls]
         children = [process for process in up.family() if process.pid != up.process.pid]
         engines = [process for process in children if "baton.engine" in str(process.cmdline())]
-        assert len(engines) == 4 and secrets_in([process.environ() for process in engines]) == [SECRET]
+        assert len(engines) == 4 and secrets_in([process.environ() for process in engines]) == [SECRET, PASSWORD]
         assert not secrets_in(all_it_tells(up), told, [process.cmdline() for process in children])
         assert "gateway: 127.0.0.1 POST '/generate' 401" in up.log
 

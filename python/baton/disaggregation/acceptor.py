@@ -1,7 +1,6 @@
 """The prefill end of a manager: takes connections from decode workers."""
 
 import asyncio
-import hmac
 import logging
 import secrets
 import socket
@@ -27,7 +26,7 @@ from baton.disaggregation.connection import (
     describe_error,
 )
 from baton.disaggregation.context import Context
-from baton.disaggregation.identity import PeerError, check_compatible, prove
+from baton.disaggregation.identity import PeerError, check_compatible, prove, proved_secret
 from baton.tasks import spawn
 
 logger = logging.getLogger(__name__)
@@ -101,8 +100,7 @@ class Acceptor:
         connection.send(Challenge(nonce))
         hello = await connection.expect(Hello)
         try:
-            if not hmac.compare_digest(hello.proof, prove(context.secret, "decode", nonce, hello.nonce)):
-                raise PeerError(Cause.MISMATCH, "the two workers have different values of --disaggregation-secret")
+            shared = proved_secret(hello.proof, context.secrets.accepted, "decode", nonce, hello.nonce)
             check_compatible(context.identity, hello.identity)
         except PeerError as error:
             connection.send(Refusal(str(error)))
@@ -111,8 +109,10 @@ class Acceptor:
         for mover in chain(*context.movers):
             cleanup.callback(mover.tell, orders.Forget(name))
         endpoints = tuple([tuple(await asyncio.gather(*calls)) for calls in sharing])
-        proof = prove(context.secret, "prefill", nonce, hello.nonce)
-        connection.send(Welcome(context.identity, proof, endpoints, context.wants_checksums))
+        proof, voucher = prove(shared, "prefill", nonce, hello.nonce), b""
+        if context.secrets.private == shared:  # a client that knows only its own key learns nothing of this one
+            voucher = prove(shared, "voucher", nonce, hello.nonce, connection.address("sockname"))
+        connection.send(Welcome(context.identity, proof, voucher, endpoints, context.wants_checksums))
         return _Peer(name, connection, Link(context.identity.incarnation, hello.identity.incarnation))
 
     def _on_message(self, peer: _Peer, message: Message) -> None:

@@ -5,7 +5,7 @@ It has one route and can only be read, so reaching it gives nobody a way to redi
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Annotated
 
@@ -15,7 +15,7 @@ from aiohttp import web
 
 from baton.core.handoff.io import Cause
 from baton.disaggregation.identity import Identity, PeerError, check_protocol
-from baton.net import http_url
+from baton.net import HEAD_TIMEOUT_S, http_url
 
 ROUTE = "/baton/worker"
 _SGLANG_ROUTE = "/route?prefill_dp_rank=-1&prefill_cp_rank=-1&target_tp_rank=-1&target_pp_rank=-1"
@@ -47,7 +47,7 @@ async def serve_bootstrap(listener: socket.socket, listing: Listing) -> AsyncIte
 
     app = web.Application()
     app.add_routes([web.get(ROUTE, describe), web.get("/health", describe)])
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, keepalive_timeout=HEAD_TIMEOUT_S)
     await runner.setup()
     await web.SockSite(runner, listener).start()
     try:
@@ -56,14 +56,15 @@ async def serve_bootstrap(listener: socket.socket, listing: Listing) -> AsyncIte
         await runner.cleanup()
 
 
-async def look_up(host: str, port: int) -> Listing:
-    """Tries again at once after a quick failure. The caller limits the time."""
+async def look_up(addresses: Sequence[str], port: int) -> tuple[str, Listing]:
+    """From the first address that answers. Tries again at once after a quick failure. The caller limits the time."""
     async with aiohttp.ClientSession() as session:
         for delay_s in (*_RETRY_DELAYS_S, 0):
-            try:
-                return await _ask(session, http_url(host, port))
-            except (aiohttp.ClientError, ValueError) as error:
-                failure = error
+            for address in addresses:
+                try:
+                    return address, await _ask(session, http_url(address, port))
+                except (aiohttp.ClientError, ValueError) as error:
+                    failure = error
             await asyncio.sleep(delay_s)
     raise PeerError(Cause.UNREACHABLE, f"its bootstrap server cannot be reached: {failure}")
 

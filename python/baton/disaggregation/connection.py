@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Literal, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +12,7 @@ from baton.core.handoff.link import BEATS_PER_TIMEOUT, Envelope, Link
 from baton.core.handoff.protocol import Count, Message, ProtocolError
 from baton.disaggregation.identity import Identity, PeerError
 from baton.disaggregation.orders import Endpoint
+from baton.net import plain_address
 from baton.rpc import encode_frame, receive_frame
 
 MAX_HANDSHAKE_BYTES = 4 << 20
@@ -28,12 +29,13 @@ class Challenge(Struct, frozen=True, tag=True):
 class Hello(Struct, frozen=True, tag=True):
     identity: Identity
     nonce: bytes
-    proof: bytes
+    proof: bytes  # of each secret that it accepts
 
 
 class Welcome(Struct, frozen=True, tag=True):
     identity: Identity
     proof: bytes
+    voucher: bytes  # shows that it is no client's, if it can
     endpoints: tuple[tuple[Endpoint, ...], ...]  # for each DP rank, one for each of the identity's layouts
     wants_checksums: bool
 
@@ -76,6 +78,11 @@ class Connection:
         self._reader = reader
         self._writer = writer
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+
+    def address(self, end: Literal["sockname", "peername"]) -> bytes:
+        """Of one end, spelt alike at both unless something stands between them."""
+        host, port, *_ = self._writer.get_extra_info(end) or ("::", 0)
+        return f"{plain_address(host)} {port}".encode()
 
     def send(self, frame: Frame) -> None:
         if self._writer.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:

@@ -10,6 +10,7 @@ from baton.core.handoff.protocol import Message
 from baton.disaggregation.connection import Connection, Frame
 from baton.disaggregation.identity import Identity
 from baton.rpc import Caller
+from baton.trust import PeerSecrets
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Context:
     post: Callable[[PeerEvent], None]  # to the step loop
     peer_timeout_s: float
     wants_checksums: bool = False
-    secret: str = field(default="", repr=False)
+    secrets: PeerSecrets = field(default_factory=PeerSecrets)
+    allowed_peers: Sequence[str] = ()
     connections: set[Connection] = field(default_factory=set)  # of the links that are up
 
     async def converse(

@@ -9,6 +9,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import count
 
+from msgspec.structs import replace
+
 from baton.core.handoff.io import Cause, Dial, Effect, HangUp, LinkDown, LinkUp, Read, ReadDone, Received, Send
 from baton.core.handoff.link import Link
 from baton.core.handoff.protocol import Message, ProtocolError
@@ -27,8 +29,8 @@ from baton.disaggregation.connection import (
     describe_error,
 )
 from baton.disaggregation.context import Context
-from baton.disaggregation.identity import PeerError, check_compatible, prove, shares_draft
-from baton.net import canonical_host
+from baton.disaggregation.identity import PeerError, check_compatible, prove, prove_each, proved_secret, shares_draft
+from baton.peers import is_listed, resolve_peer
 from baton.rpc import Caller
 from baton.tasks import spawn
 
@@ -43,6 +45,7 @@ class _Peer:
     link: Link
     welcome: Welcome
     movers: Sequence[Caller]  # of the DP rank that has dialled
+    is_trusted: bool
     is_up: bool = True
     turns: "count[int]" = field(default_factory=count)
     queries: dict[int, asyncio.Future[int | None]] = field(default_factory=dict)
@@ -110,9 +113,8 @@ class Dialer:
         with ExitStack() as cleanup:
             try:
                 peer = self._peers[dial.link] = cleanup.enter_context(closing(await self._connect(dial, cleanup)))
-                self._context.post(
-                    LinkUp(dial.link, shares_draft=shares_draft(self._context.identity, peer.welcome.identity))
-                )
+                has_our_draft = shares_draft(self._context.identity, peer.welcome.identity)
+                self._context.post(LinkUp(dial.link, shares_draft=has_our_draft, is_trusted=peer.is_trusted))
                 await self._context.converse(peer.connection, peer.link, on_message, peer.on_reply)
             except CONNECTION_ERRORS as error:
                 cause = Cause.PEER_LOST if self._peers.pop(dial.link, None) else Cause.UNREACHABLE
@@ -121,14 +123,17 @@ class Dialer:
                 self._context.post(LinkDown(dial.link, error.cause if isinstance(error, PeerError) else cause, detail))
 
     async def _connect(self, dial: Dial, cleanup: ExitStack) -> _Peer:
-        context, host = self._context, dial.host.strip("[]")
+        context = self._context
         async with asyncio.timeout(context.peer_timeout_s):
-            listing = await look_up(host, dial.port)
+            # From here on only addresses are dialled: a name might resolve to another the next time.
+            address, listing = await look_up(await _addresses(dial.host), dial.port)
             check_compatible(context.identity, listing.identity)
-            connection = cleanup.enter_context(closing(Connection(*await asyncio.open_connection(host, listing.port))))
-            welcome = await self._greet(connection)
+            streams = await asyncio.open_connection(address, listing.port)
+            connection = cleanup.enter_context(closing(Connection(*streams)))
+            welcome, has_vouched = await self._greet(connection)
+            endpoints = await _resolved_endpoints(welcome, address)
         link, movers = Link(context.identity.incarnation, welcome.identity.incarnation), context.movers[dial.dp_rank]
-        attach = orders.Attach(dial.link, dial.host, welcome.identity.layouts, welcome.endpoints)
+        attach = orders.Attach(dial.link, address, welcome.identity.layouts, endpoints)
         attaching = asyncio.gather(*(mover.call(attach, orders.Attached) for mover in movers))
         for mover in movers:
             cleanup.callback(mover.tell, orders.Forget(dial.link))
@@ -140,28 +145,39 @@ class Dialer:
                 raise PeerError(Cause.MISMATCH if attached.is_mismatch else Cause.UNREACHABLE, attached.outcome)
         outcomes = dict.fromkeys(attached.outcome for attached in attaching.result())
         logger.info("Reading from prefill worker %s:%d over %s", dial.host, dial.port, ", ".join(outcomes))
-        return _Peer(connection, link, welcome, movers)
+        is_trusted = has_vouched or not context.secrets.has_keys or is_listed(dial.host, context.allowed_peers)
+        if not is_trusted:
+            logger.info("The cache from %s:%d serves only the requests that name that worker", dial.host, dial.port)
+        return _Peer(connection, link, welcome, movers, is_trusted)
 
-    async def _greet(self, connection: Connection) -> Welcome:
-        context, nonce = self._context, secrets.token_bytes(16)
-        challenge = await connection.expect(Challenge)
-        connection.send(Hello(context.identity, nonce, prove(context.secret, "decode", challenge.nonce, nonce)))
+    async def _greet(self, connection: Connection) -> tuple[Welcome, bool]:
+        """Also whether the peer knows a secret that clients do not."""
+        context, ours, nonce = self._context, self._context.secrets, secrets.token_bytes(16)
+        nonces = (await connection.expect(Challenge)).nonce, nonce
+        connection.send(Hello(context.identity, nonce, prove_each(ours.accepted, "decode", *nonces)))
         welcome = await connection.expect(Welcome)
-        if not hmac.compare_digest(welcome.proof, prove(context.secret, "prefill", challenge.nonce, nonce)):
-            raise PeerError(Cause.MISMATCH, "the peer does not know --disaggregation-secret")
+        proved_secret(welcome.proof, ours.accepted, "prefill", *nonces)
         check_compatible(context.identity, welcome.identity)
-        _check_endpoints(welcome)
-        return welcome
+        # It covers the address, or a client could pass a real worker's greeting on as that of its own.
+        voucher = prove(ours.private, "voucher", *nonces, connection.address("peername"))
+        return welcome, bool(ours.private) and hmac.compare_digest(welcome.voucher, voucher)
 
 
-def _check_endpoints(welcome: Welcome) -> None:
+async def _addresses(host: str) -> list[str]:
+    try:
+        return await resolve_peer(host)
+    except ValueError as error:
+        raise PeerError(Cause.UNREACHABLE, str(error)) from None
+
+
+async def _resolved_endpoints(welcome: Welcome, address: str) -> tuple[tuple[orders.Endpoint, ...], ...]:
+    """Each host gives way to one of its addresses, if possible of the family that has reached the peer."""
     if not welcome.endpoints or any(len(ranks) != len(welcome.identity.layouts) for ranks in welcome.endpoints):
         raise ProtocolError("the peer does not say where each of its ranks is")
-    try:
-        for host in {endpoint.host for ranks in welcome.endpoints for endpoint in ranks if endpoint.host}:
-            canonical_host(host)
-    except ValueError as error:
-        raise ProtocolError(f"the peer names a bad host: {error}") from None
+    chosen: dict[str | None, str] = {}
+    for host in {endpoint.host for ranks in welcome.endpoints for endpoint in ranks if endpoint.host}:
+        chosen[host] = min(await _addresses(host), key=lambda other: (":" in other) != (":" in address))
+    return tuple(tuple(replace(each, host=chosen.get(each.host)) for each in ranks) for ranks in welcome.endpoints)
 
 
 def _fault_in(read: Read, welcome: Welcome) -> str | None:

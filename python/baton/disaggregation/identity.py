@@ -17,6 +17,7 @@ _IMMATERIAL = (
     *("architecture", "context_length", "eos_token_ids", "sampling_defaults"),
     *("dtype", "tie_word_embeddings", "renames", "extras"),
 )
+_PROOF_BYTES = 32
 _MOST = 1 << 20  # bounds the work that a peer can ask for
 
 
@@ -42,6 +43,19 @@ def fingerprint(config: ModelConfig, settings: dict[str, str]) -> dict[str, str]
 def prove(secret: str, role: str, *nonces: bytes) -> bytes:
     """The nonces make a proof useless on another connection, and the role keeps it from being echoed."""
     return hmac.digest(secret.encode(), msgpack.encode((role, *nonces)), "sha256")
+
+
+def prove_each(secrets: Sequence[str], role: str, *nonces: bytes) -> bytes:
+    return b"".join(prove(secret, role, *nonces) for secret in secrets)
+
+
+def proved_secret(proofs: bytes, secrets: Sequence[str], role: str, *nonces: bytes) -> str:
+    """The first of our secrets that the peer has proved. It has at most two."""
+    for secret, proof in product(secrets, (proofs[:_PROOF_BYTES], proofs[_PROOF_BYTES:])):
+        if hmac.compare_digest(proof, prove(secret, role, *nonces)):
+            return secret
+    problem = "the two workers have different values of --disaggregation-secret, or none and no key in common"
+    raise PeerError(Cause.MISMATCH, problem)
 
 
 def check_protocol(version: int) -> None:

@@ -12,7 +12,7 @@ import uvloop
 import zmq
 import zmq.asyncio
 
-from baton.args import ServerArgs
+from baton.args import ServerArgs, comma_list
 from baton.core.data_parallel import DataParallel
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Weights
@@ -27,7 +27,7 @@ from baton.engine.roll_call import Rank, RollCall
 from baton.errors import StartupError
 from baton.modes import Mode
 from baton.tasks import on_fault, spawn
-from baton.trust import warn_if_exposed
+from baton.trust import PeerSecrets, warn_if_exposed
 
 if TYPE_CHECKING:
     from baton.disaggregation.manager import Manager
@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 _NAME = "The engine"
 
 
-async def _run(folder: str, args: ServerArgs) -> None:
+async def _run(folder: str, start: wire.Start) -> None:
+    args = start.args
     args.start_logging(args.log_name)
     on_fault(asyncio.get_running_loop(), partial(die, _NAME))
     replies, commands = wire.open_sockets(zmq.Context(), folder, "replies", "commands")
@@ -44,8 +45,8 @@ async def _run(folder: str, args: ServerArgs) -> None:
         replies.send(wire.encode(content))
 
     try:
-        ranks = await RollCall(args, lambda loss: reply(wire.Failed(loss))).ranks(folder)
-        loop, control, ready = _assemble(args, ranks, reply)
+        ranks = await RollCall(args, start.secrets, lambda loss: reply(wire.Failed(loss))).ranks(folder)
+        loop, control, ready = _assemble(args, start.secrets, ranks, reply)
     except StartupError as error:
         reply(wire.Failed(str(error)))
         await asyncio.Event().wait()  # the front end ends this process
@@ -64,7 +65,7 @@ async def _run(folder: str, args: ServerArgs) -> None:
 
 
 def _assemble(
-    args: ServerArgs, ranks: list[Rank], reply: Callable[[wire.Reply], None]
+    args: ServerArgs, peer_secrets: PeerSecrets, ranks: list[Rank], reply: Callable[[wire.Reply], None]
 ) -> tuple[StepLoop, Control, wire.Ready]:
     topology, first = args.topology, ranks[0].loaded
     members = [[ranks[number] for number in topology.members(dp_rank)] for dp_rank in range(topology.dp_ranks)]
@@ -77,7 +78,7 @@ def _assemble(
     loop = StepLoop(core, steppers, [rank.orders for rank in ranks], pulse, reply, heartbeat_s)
     manager = None
     if args.mode.hands_off:
-        manager = _manager(args, identity, members, loop)
+        manager = _manager(args, peer_secrets, identity, members, loop)
         hang_up = partial(manager.hang_up, "a rank of this worker has gone silent")
         spawn(pulse.watch(lambda: loop.is_busy or manager.has_links, hang_up))
     else:
@@ -88,17 +89,20 @@ def _assemble(
     return loop, Control(core, loop, ranks, manager, args.dist_timeout), ready
 
 
-def _manager(args: ServerArgs, identity: Identity, members: list[list[Rank]], loop: StepLoop) -> "Manager":
+def _manager(
+    args: ServerArgs, peer_secrets: PeerSecrets, identity: Identity, members: list[list[Rank]], loop: StepLoop
+) -> "Manager":
     from baton.disaggregation.manager import Manager  # spares other workers the import of an HTTP client
 
-    warn_if_exposed(args.host, args.peer_secret)
+    warn_if_exposed(args.host, any(peer_secrets.accepted))
     movers = [[rank.orders for rank in group] for group in members]
     timeout_s, checksums = args.disaggregation_peer_timeout, args.disaggregation_enable_kv_checksum
-    context = Context(identity, movers, loop.post, timeout_s, checksums, args.peer_secret)
+    allowed_peers = comma_list(args.disaggregation_allowed_peers)
+    context = Context(identity, movers, loop.post, timeout_s, checksums, peer_secrets, allowed_peers)
     manager = Manager(context, args.host if args.mode is Mode.PREFILL else None)
     loop.to_manager = manager.apply
     return manager
 
 
 if __name__ == "__main__":
-    run_child(_NAME, sys.argv[1], lambda settings: uvloop.run(_run(sys.argv[1], settings().args)))
+    run_child(_NAME, sys.argv[1], lambda settings: uvloop.run(_run(sys.argv[1], settings())))

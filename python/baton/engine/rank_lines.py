@@ -12,6 +12,7 @@ from baton.engine.rank_wire import SOCKET, Arrival, Line, shared_settings
 from baton.errors import StartupError
 from baton.net import keep_alive, listen
 from baton.rpc import Callee, encode_frame, read_frame
+from baton.trust import PeerSecrets
 
 _RETRY_S = 0.05
 _CONNECT_TIMEOUT_S = 5
@@ -26,16 +27,16 @@ class Lines:
     meeting_listener: socket.socket | None
 
 
-def open_lines(args: ServerArgs, folder: str, rank: int) -> Lines:
+def open_lines(args: ServerArgs, secrets: PeerSecrets, folder: str, rank: int) -> Lines:
     connections = [_connect(args, folder) for _ in Line]
     host = args.dist_address()[0] if args.nnodes > 1 else "127.0.0.1"
     listener = listen(host, 0, "--dist-init-addr") if rank == 0 and args.topology.ranks > 1 else None
     callees = []
     for line, connection in zip(Line, connections, strict=True):
         if args.nnodes > 1:
-            keep_alive(connection, is_always_read=line is Line.ORDERS)
+            keep_alive(connection, args.node_timeout, is_always_read=line is Line.ORDERS)
         stream = connection.makefile("rb")
-        proof = prove(args.peer_secret, "rank", msgspec.msgpack.decode(read_frame(stream), type=bytes))
+        proof = prove(secrets.accepted[0], "rank", msgspec.msgpack.decode(read_frame(stream), type=bytes))
         port = listener.getsockname()[1] if listener else 0
         connection.sendall(encode_frame(Arrival(rank, line, proof, shared_settings(args), port)))
         if refusal := msgspec.msgpack.decode(read_frame(stream), type=str):

@@ -16,6 +16,7 @@ from baton.errors import StartupError
 from baton.net import is_loopback, keep_alive, listen
 from baton.rpc import Caller, encode_frame, receive_frame
 from baton.tasks import spawn
+from baton.trust import PeerSecrets
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,9 @@ class Rank:
 
 
 class RollCall:
-    def __init__(self, args: ServerArgs, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, args: ServerArgs, peer_secrets: PeerSecrets, on_loss: Callable[[str], None]) -> None:
         self._args = args
+        self._secret = peer_secrets.accepted[0]
         self._on_loss = on_loss
         self._lines: dict[tuple[int, Line], Caller] = {}
         self._meeting_port = 0
@@ -82,7 +84,8 @@ class RollCall:
             writer.close()
             return
         if self._args.nnodes > 1:
-            keep_alive(writer.get_extra_info("socket"), is_always_read=arrival.line is Line.ORDERS)
+            connection = writer.get_extra_info("socket")
+            keep_alive(connection, self._args.node_timeout, is_always_read=arrival.line is Line.ORDERS)
         caller = self._lines[arrival.rank, arrival.line] = Caller(reader, writer)
         spawn(self._listen(arrival.rank, caller))
         if arrival.rank == 0:
@@ -91,8 +94,8 @@ class RollCall:
             self._complete.set_result(None)
 
     def _refusal(self, arrival: Arrival, nonce: bytes) -> str:
-        if not hmac.compare_digest(arrival.proof, prove(self._args.peer_secret, "rank", nonce)):
-            return "the nodes have different values of --disaggregation-secret"
+        if not hmac.compare_digest(arrival.proof, prove(self._secret, "rank", nonce)):
+            return "the nodes have different values of --disaggregation-secret, or none and different keys"
         if different := differences(arrival.settings, shared_settings(self._args)):
             return f"the nodes have different settings: {different}"
         if not 0 <= arrival.rank < self._args.topology.ranks or (arrival.rank, arrival.line) in self._lines:

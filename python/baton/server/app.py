@@ -6,7 +6,7 @@ from contextlib import aclosing
 from functools import cache
 from typing import Annotated, Any
 
-from fastapi import APIRouter, FastAPI, Query, Response
+from fastapi import APIRouter, FastAPI, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Route
@@ -15,11 +15,12 @@ from starlette.types import ASGIApp
 from baton.core.messages import FinishReason, SamplingParams
 from baton.errors import RequestError
 from baton.server import info
-from baton.server.access import Guard
-from baton.server.api.http import install_error_handlers, json_response, json_route
+from baton.server.access import IS_ADMIN, Guard, needs_admin_key
+from baton.server.api.body import read_json
+from baton.server.api.http import Operation, install_error_handlers, json_response
 from baton.server.api.openapi import openapi_document
 from baton.server.api.routes import model_router
-from baton.server.api.schema import Schema
+from baton.server.api.schema import Schema, parse
 from baton.server.frontend import Frontend
 from baton.server.job import Job
 from baton.server.observe.http_log import HttpLog
@@ -38,7 +39,9 @@ def shared_routers(frontend: Frontend, settings: Mapping[str, Any]) -> list[APIR
     return [model_router(frontend), _info_router(frontend, settings), _control_router(frontend)]
 
 
-def build_app(frontend: Frontend, routers: Sequence[APIRouter], keys: Keys, peer_secret: str = "") -> ASGIApp:
+def build_app(
+    frontend: Frontend, routers: Sequence[APIRouter], keys: Keys, peer_secret: str = "", *, is_worker: bool = False
+) -> ASGIApp:
     """Every route is behind the guard. `peer_secret` is a gateway's."""
     app = FastAPI(openapi_url=None)
     install_error_handlers(app)
@@ -50,7 +53,7 @@ def build_app(frontend: Frontend, routers: Sequence[APIRouter], keys: Keys, peer
         return json_response(await asyncio.to_thread(document))
 
     routes = [route for route in app.routes if isinstance(route, Route)]
-    return HttpLog(Guard(app, keys, peer_secret), frontend.metrics, routes)
+    return HttpLog(Guard(app, keys, peer_secret, is_worker), frontend.metrics, routes)
 
 
 def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
@@ -117,12 +120,16 @@ def _control_router(frontend: Frontend) -> APIRouter:
             await asyncio.sleep(_FLUSH_RETRY_S)
         return PlainTextResponse("Cache flushed.\n")
 
-    async def abort_request(abort: AbortRequest) -> Response:
+    async def abort_request(request: Request) -> Response:
+        """Clients share one key, so a client must know the whole rid of what it aborts."""
+        abort, is_admin = parse(AbortRequest, await read_json(request, if_empty=b"{}")), request.scope[IS_ADMIN]
+        if abort.abort_all and not is_admin:
+            raise needs_admin_key("abort_all")
         if abort.abort_all or abort.rid:
-            frontend.abort_requests("" if abort.abort_all else abort.rid)
+            frontend.abort_requests("" if abort.abort_all else abort.rid, by_prefix=is_admin)
         return Response()
 
-    json_route(router, "/abort_request", AbortRequest, abort_request)
+    router.routes.append(Operation("/abort_request", abort_request, ("POST",), AbortRequest))
     return router
 
 

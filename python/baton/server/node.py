@@ -8,7 +8,8 @@ from dataclasses import replace
 from starlette.types import ASGIApp
 
 from baton.args import ServerArgs
-from baton.net import listen
+from baton.net import HEAD_TIMEOUT_S, listen
+from baton.origins import read_origins
 from baton.server.admin import admin_router
 from baton.server.app import build_app, shared_routers
 from baton.server.local import LocalWorker, start_other_node, start_worker
@@ -20,10 +21,10 @@ from baton.trust import Keys, take_keys
 async def run_node(args: ServerArgs) -> int:
     args.start_logging(args.log_name)
     keys = take_keys(args.api_key, args.admin_api_key)
-    args = replace(args, api_key=None, admin_api_key=None)  # the engine and the ranks get a copy of these
+    args = replace(args, api_key=keys.user or None, admin_api_key=keys.admin or None)
     if args.node_rank:
         return await _run_other_node(args)
-    return await serve(args.host, args.port, _start(args, keys))
+    return await serve(args.host, args.port, _start(args, keys), read_origins(args.allowed_origins))
 
 
 @asynccontextmanager
@@ -34,7 +35,7 @@ async def _start(args: ServerArgs, keys: Keys) -> AsyncIterator[Service]:
 
 def worker_app(worker: LocalWorker, keys: Keys, peer_secret: str) -> ASGIApp:
     own = [relay_router(worker, peer_secret), admin_router(worker)]
-    return build_app(worker.frontend, [*shared_routers(worker.frontend, worker.settings), *own], keys)
+    return build_app(worker.frontend, [*shared_routers(worker.frontend, worker.settings), *own], keys, is_worker=True)
 
 
 async def _run_other_node(args: ServerArgs) -> int:
@@ -46,7 +47,7 @@ async def _run_other_node(args: ServerArgs) -> int:
 
     app = web.Application()
     app.add_routes([web.get("/health", is_alive), web.get("/health_generate", is_alive)])
-    runner = web.AppRunner(app, access_log=None)
+    runner = web.AppRunner(app, access_log=None, keepalive_timeout=HEAD_TIMEOUT_S)
     await runner.setup()
     await web.SockSite(runner, listen(args.host, args.port, "--port")).start()
     async with start_other_node(args) as children:

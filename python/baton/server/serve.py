@@ -6,20 +6,21 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import uvicorn
 import uvloop
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from baton.command import allow_many_connections, report_failure
 from baton.errors import RequestError, StartupError
 from baton.logs import configure_logging
-from baton.net import http_url, listen
+from baton.net import HEAD_TIMEOUT_S, http_url, listen
 from baton.server.api.body import MAX_BODY_BYTES
 from baton.server.api.http import error_response
 from baton.server.api.streaming import DIRECT_SEND
@@ -50,18 +51,40 @@ class _Server(uvicorn.Server):
 
 
 class _Connection(HttpToolsProtocol):
-    """uvicorn would keep a URL, headers or trailers of any length, before a key is ever asked for."""
+    """uvicorn would keep a URL, headers or trailers of any length, and for any time, before a key is asked for."""
 
     _head_bytes = 0
+    _head_deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_awaiting_head()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
-        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+        if self.transport.is_closing() or self.transport.get_protocol() is not self:  # it is a WebSocket now
+            return
+        if self._head_bytes > MAX_HEAD_BYTES:
             self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
+        elif self.cycle is None or self.cycle.response_complete:  # any byte has stopped uvicorn's own timer
+            self._await_head()
+
+    def _await_head(self) -> None:
+        self._head_deadline = self._head_deadline or self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
+
+    def _stop_awaiting_head(self) -> None:
+        if self._head_deadline is not None:
+            self._head_deadline.cancel()
+            self._head_deadline = None
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
+        self._stop_awaiting_head()
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -70,16 +93,21 @@ class _Connection(HttpToolsProtocol):
 
 
 class _Switch:
-    def __init__(self) -> None:
+    def __init__(self, origins: Sequence[str]) -> None:
         self.open_requests = 0
-        self.app: ASGIApp = error_response(RequestError("The server is starting.", status=503))
+        self._origins = origins
+        self.turn_to(error_response(RequestError("The server is starting.", status=503)))
+
+    def turn_to(self, app: ASGIApp) -> None:
+        """CORS goes before the guard: a preflight has no key, and a page must be able to read a refusal."""
+        self._app = CORSMiddleware(app, self._origins, ["*"], ["*"]) if self._origins else app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_http = scope["type"] == "http"
         self.open_requests += is_http
         scope[DIRECT_SEND] = send
         try:
-            await self.app(scope, receive, send)
+            await self._app(scope, receive, send)
         finally:
             self.open_requests -= is_http
 
@@ -101,9 +129,11 @@ class Serving:
 
 
 @asynccontextmanager
-async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Service]) -> AsyncIterator[Serving]:
+async def serving(
+    host: str, port: int, starting: AbstractAsyncContextManager[Service], origins: Sequence[str] = ()
+) -> AsyncIterator[Serving]:
     """Takes the port before anything slow begins. The service stops first, so open requests still get its errors."""
-    switch = _Switch()
+    switch = _Switch(origins)
     config = uvicorn.Config(
         switch,
         http=_Connection,
@@ -125,7 +155,7 @@ async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Se
         running = asyncio.create_task(server.serve([listener]))
         try:
             async with starting as service:
-                switch.app = service.app
+                switch.turn_to(service.app)
                 gc.freeze()
                 gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
                 yield Serving(service, switch)
@@ -134,8 +164,8 @@ async def serving(host: str, port: int, starting: AbstractAsyncContextManager[Se
             await running
 
 
-async def serve(host: str, port: int, starting: AbstractAsyncContextManager[Service]) -> int:
-    async with serving(host, port, starting) as server:
+async def serve(host: str, port: int, starting: AbstractAsyncContextManager[Service], origins: Sequence[str]) -> int:
+    async with serving(host, port, starting, origins) as server:
         service = server.service
         print(f"{READY_PREFIX} {service.frontend.card.served_model_name} at {http_url(host, port)}", flush=True)
         return await supervise(service.failure, server.drain)

@@ -59,6 +59,20 @@ def test_peers_must_know_the_secret_and_nobody_is_told_it(scene):
         assert SECRET not in "".join([worker.log, *told])
 
 
+@pytest.mark.stage("integration")
+def test_a_key_guards_the_hand_off_too(scene):
+    prefill, member, stranger = scene.start(
+        scene.worker("prefill", api_key="user"),
+        scene.worker("decode", env={"BATON_API_KEY": "user", "BATON_ADMIN_API_KEY": "admin"}),
+        scene.worker("decode"),
+    )
+    prefill.key = member.key = "user"
+    assert "handoff" not in scene.same(stranger, random_prompt(30), **prefill.address(1))
+    assert "no key in common" in stranger.log and prefill.computed_tokens() == 0
+    assert "handoff" in scene.same(member, random_prompt(30), **prefill.address(2))
+    assert "serves only the requests that name that worker" in member.log
+
+
 def test_a_request_cannot_make_a_worker_dial_an_unlisted_host(scene):
     prefill, decode = scene.workers("prefill", "decode", disaggregation_allowed_peers="127.0.0.0/31,prefill-0")
     with socket.create_server(("127.0.0.2", 0)) as listener:

@@ -1,6 +1,7 @@
 """A worker across several machines, with network namespaces for them."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -111,7 +112,7 @@ def test_a_prefill_node_that_peers_cannot_reach_does_not_start(site):
 
 @pytest.mark.parametrize("fault", ["node 0 killed", "node 1 killed", "cut off"])
 def test_losing_either_node_ends_both_and_spares_the_peer(site, model, fault):
-    nodes = [site.node(number, tp=2, chunked_prefill_size=2) for number in (0, 1)]
+    nodes = [site.node(number, tp=2, chunked_prefill_size=2, node_timeout=2) for number in (0, 1)]
     decode, prompt = site.worker(2, "decode"), random_prompt(2000)
     wait_for(*nodes, decode)
     with ThreadPoolExecutor() as threads:
@@ -124,9 +125,26 @@ def test_losing_either_node_ends_both_and_spares_the_peer(site, model, fault):
         decode.assert_clean()
 
 
+def test_a_worker_rides_out_a_silence_between_its_nodes(site, model):
+    def blip(seconds):
+        site.hosts[1].cut_off()
+        time.sleep(seconds)
+        site.hosts[1].reconnect()
+
+    nodes = [site.node(number, "null", tp=2, node_timeout=8) for number in (0, 1)]
+    wait_for(*nodes)
+    blip(7.5)
+    with ThreadPoolExecutor() as threads:
+        request = threads.submit(nodes[0].generate, greedy([1, 2], 300))
+        wait_until(lambda: nodes[0].load()["num_running_reqs"], 30)
+        blip(7.5)
+    oracle_for(model).check_result([1, 2], request.result(), 300, tolerance=1e-3)
+    assert [node.health() for node in nodes] == [200, 200]
+
+
 def test_a_node_is_missed_even_while_messages_to_it_are_on_their_way(site):
     """TCP probes only a connection on which nothing waits to be acknowledged."""
-    nodes, decode = [site.node(number, tp=2) for number in (0, 1)], site.worker(2, "decode")
+    nodes, decode = [site.node(number, tp=2, node_timeout=2) for number in (0, 1)], site.worker(2, "decode")
     wait_for(*nodes, decode)
     with ThreadPoolExecutor() as threads:
         hand_off(nodes[0], decode, greedy(random_prompt(9), 1))

@@ -2,9 +2,12 @@
 
 import pytest
 
+from baton import launch_router
+from baton.args import WorkerParser
 from baton.cli import DEMO_MODEL, read_command
 from baton.errors import StartupError
 from baton.flags import public_values
+from baton.trust import NO_KEYS, secret_environment
 
 
 @pytest.fixture
@@ -34,7 +37,11 @@ def test_the_command_line_goes_before_the_file_and_that_before_defaults(config):
         ("[::1]:4317", "[::1]:4317"),
     ],
 )
-def test_a_collectors_credentials_reach_the_workers_and_are_not_shown(endpoint, shown):
+def test_a_collectors_credentials_reach_the_workers_and_are_not_shown(endpoint, shown, monkeypatch):
     _, args, flags = read_command(["up", "--model", "m", "--otlp-traces-endpoint", endpoint])
     assert public_values(args)["otlp_traces_endpoint"] == shown
-    assert f"--otlp-traces-endpoint={endpoint}" in flags
+    assert flags == ["--model-path=m"]
+    for variable, value in secret_environment("", NO_KEYS, args.otlp_traces_endpoint).items():
+        monkeypatch.setenv(variable, value)
+    assert WorkerParser().read(flags)["otlp_traces_endpoint"] == endpoint
+    assert launch_router.read_command(["--decode=u"])[0].otlp_traces_endpoint == endpoint

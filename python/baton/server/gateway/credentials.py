@@ -1,14 +1,27 @@
-"""The keys that a gateway shows its workers."""
+"""The keys that a gateway shows its workers, and to nobody else."""
 
+import errno
 import logging
+import socket
 
-from aiohttp import ClientError, ClientHandlerType, ClientRequest, ClientResponse
+from aiohttp import AddrInfoType, ClientError, ClientHandlerType, ClientRequest, ClientResponse
 
 from baton.errors import RequestError
+from baton.peers import peer_host
 from baton.server.access import Clearance, clearance
 from baton.trust import Keys
 
 logger = logging.getLogger(__name__)
+
+
+def peer_socket(target: AddrInfoType) -> socket.socket:
+    """The gateway's session makes one for each address that it is about to dial, whatever name led there."""
+    family, kind, protocol, _, address = target
+    try:
+        peer_host(str(address[0]))
+    except ValueError as error:
+        raise OSError(errno.EACCES, str(error)) from None
+    return socket.socket(family, kind, protocol)
 
 
 class Credentials:
@@ -25,7 +38,10 @@ class Credentials:
             request.headers["Authorization"] = f"Bearer {key}"
         response = await send(request)
         worker = str(request.url.origin())
-        if response.status != 401:
+        if 300 <= response.status < 400:
+            response.close()
+            raise ClientError("it answers with a redirect, which the gateway does not follow")
+        if response.status not in (401, 403):
             self._refusing.discard(worker)
             return response
         response.close()
