@@ -28,7 +28,7 @@ def all_it_tells(server):
 @pytest.mark.stage("integration")
 def test_up_guards_every_port_and_spreads_no_secret(checkpoint):
     flags = ["--api-key", USER, "--disaggregation-secret", SECRET, "--log-level", "debug", "--log-level-http", "info"]
-    flags += ["--otlp-traces-endpoint", f"http://me:{PASSWORD}@127.0.0.1:{free_port()}"]
+    flags += ["--otlp-traces-endpoint", f"http://me:{PASSWORD}@127.0.0.1:{free_port()}", "--allowed-origins=*"]
     arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--device", "cpu", "--log-requests", *flags]
     with running(Server(arguments, free_port(), {"BATON_ADMIN_API_KEY": ADMIN})) as up:
         body, up.key = greedy(random_prompt(40), 2), USER
@@ -36,7 +36,8 @@ def test_up_guards_every_port_and_spreads_no_secret(checkpoint):
         assert [status(up, "/flush_cache?timeout=10", key) for key in (USER, ADMIN)] == [403, 200]
         urls = [worker["url"] for worker in up.get("/workers").json()["workers"]]
         for url in (up.url, *urls):
-            assert requests.post(url + "/generate", json=body, timeout=10).status_code == 401
+            reply = requests.post(url + "/generate", json=body, headers={"origin": "http://page"}, timeout=10)
+            assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (401, "*")
         told = [requests.get(url + "/server_info", headers=bearer(USER), timeout=10).json() for url in urls]
         children = [process for process in up.family() if process.pid != up.process.pid]
         engines = [process for process in children if "baton.engine" in str(process.cmdline())]

@@ -164,7 +164,9 @@ async def serving(
             await running
 
 
-async def serve(host: str, port: int, starting: AbstractAsyncContextManager[Service], origins: Sequence[str]) -> int:
+async def serve(
+    host: str, port: int, starting: AbstractAsyncContextManager[Service], origins: Sequence[str] = ()
+) -> int:
     async with serving(host, port, starting, origins) as server:
         service = server.service
         print(f"{READY_PREFIX} {service.frontend.card.served_model_name} at {http_url(host, port)}", flush=True)
