@@ -38,6 +38,7 @@ _OTHER_VARIABLES = {
     trust.SECRET_VARIABLE: "--disaggregation-secret",
     trust.KEY_VARIABLE: "--api-key",
     trust.ADMIN_KEY_VARIABLE: "--admin-api-key",
+    trust.COLLECTOR_VARIABLE: "--otlp-traces-endpoint",
     "BATON_TUNING_SECONDS": "how long one start on a GPU may spend on timing kernels (default: 15)",
     "BATON_FUSE_PRODUCTS, BATON_OVERLAP_KERNELS": "0 turns off fused products, or programmatic dependent launch",
     "SGLANG_TORCH_PROFILER_DIR": "where /start_profile writes, unless it is told",

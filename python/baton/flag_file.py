@@ -24,6 +24,9 @@ def read_flag_file(path: str) -> dict[str, Any]:
         return {}
     if not isinstance(values, dict) or not all(isinstance(name, str) for name in values):
         raise StartupError("it must map flags to values, like `tp-size: 2`.")
+    for name in values:
+        if name.endswith(("key", "secret")) and as_written.get(name) == "":  # which YAML would take for null
+            raise StartupError(f"{name} is set but empty, so it would guard nothing; give it a value, or leave it out.")
     return {name: _unrounded(value, as_written.get(name)) for name, value in values.items()}
 
 

@@ -82,6 +82,9 @@ class Host:
         """Its packets vanish, and nobody is told."""
         _ip(f"link set dev {self._port} nomaster")
 
+    def reconnect(self):
+        _ip(f"link set dev {self._port} master {_SWITCH}")
+
     @contextmanager
     def entered(self):
         """The processes that this thread starts meanwhile run on this host."""

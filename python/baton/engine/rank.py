@@ -41,7 +41,7 @@ def _run(folder: str, rank: int, settings: Callable[[], Start]) -> None:
     quiet = args.log_level == "info" and rank != args.local_ranks[0]
     configure_logging("warning" if quiet else args.log_level, name)
     try:
-        lines = open_lines(args, folder, rank)
+        lines = open_lines(args, start.secrets, folder, rank)
     except (StartupError, EOFError, ConnectionError) as error:
         logger.error("%s", error if isinstance(error, StartupError) else "The engine has gone")
         os._exit(2)

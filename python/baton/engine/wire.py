@@ -21,6 +21,7 @@ from baton.core.messages import (
 )
 from baton.disaggregation.identity import Identity
 from baton.grammar import Vocabulary
+from baton.trust import PeerSecrets
 
 
 class Start(Struct, frozen=True):
@@ -29,6 +30,7 @@ class Start(Struct, frozen=True):
     args: ServerArgs
     model_folder: str
     vocabulary: Vocabulary
+    secrets: PeerSecrets
 
 
 class Call(Struct, frozen=True, tag=True):

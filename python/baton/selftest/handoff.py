@@ -11,7 +11,6 @@ import aiohttp
 
 from baton.args import ServerArgs, WorkerParser
 from baton.cluster import free_ports, start_cluster
-from baton.flags import public_values
 from baton.models.config import read_config
 from baton.net import http_url
 from baton.selftest.report import Row, Status
@@ -27,8 +26,7 @@ class _Failure(Exception):
 
 async def check_handoff(args: ServerArgs, is_gpu: bool) -> Row:
     args, usual = replace(args, disaggregation_enable_kv_checksum=True), ServerArgs(model_path="none")
-    names = public_values(args).keys() - {"host", "port"}  # so no key, and no secret on a command line
-    own = {name: value for name in names if (value := getattr(args, name)) != getattr(usual, name)}
+    own = {name: value for name in args.passed_on() if (value := getattr(args, name)) != getattr(usual, name)}
     (port,) = free_ports(1)
     async with (
         serving("127.0.0.1", port, start_cluster(args, WorkerParser().words(own), 1, 1)),

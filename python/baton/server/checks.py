@@ -1,11 +1,10 @@
 """Everything that is checked before an engine sees a request."""
 
 from collections.abc import Sequence
-from ipaddress import ip_address, ip_network
 
 from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.errors import RequestError
-from baton.net import canonical_host
+from baton.peers import is_listed, peer_host
 from baton.server.card import ModelCard
 from baton.server.job import Job
 
@@ -140,10 +139,10 @@ def _check_source(source: Bootstrap, allowed_peers: Sequence[str]) -> None:
     _within("bootstrap_port", source.port, 1, 65535, "bootstrap_port")
     check_dp_rank(source.dp_rank, MAX_DP_RANKS, "disagg_prefill_dp_rank")
     try:
-        host = canonical_host(source.host)
+        host = peer_host(source.host)
     except ValueError as error:
         raise RequestError(f"bootstrap_host: {error}.", param="bootstrap_host") from None
-    if allowed_peers and not _is_allowed(host, allowed_peers):
+    if allowed_peers and not is_listed(host, allowed_peers):
         raise RequestError("bootstrap_host is not among --disaggregation-allowed-peers.", param="bootstrap_host")
 
 
@@ -182,14 +181,3 @@ def _within(what: str, value: float, least: float, most: float, param: str) -> N
     if not least <= value <= most:  # NaN fails too
         bound = f"at most {most}" if value > most else "above 0" if value <= 0 < least < 1 else f"at least {least}"
         raise RequestError(f"{what} must be {bound}, not {value}.", param=param)
-
-
-def _is_allowed(host: str, allowed_peers: Sequence[str]) -> bool:
-    """A name must be listed as it is: what it resolves to is not ours to control."""
-    if host in (canonical_host(peer) for peer in allowed_peers if "/" not in peer):
-        return True
-    try:
-        address = ip_address(host)
-    except ValueError:
-        return False
-    return any(address in ip_network(peer, strict=False) for peer in allowed_peers if "/" in peer)

@@ -12,6 +12,7 @@ from baton.core.messages import Abort, Counters, Finish, FinishReason, Output, P
 from baton.engine.wire import Update
 from baton.errors import RequestError
 from baton.modes import Mode
+from baton.peers import HostChecker
 from baton.server import checks
 from baton.server.backend import Backend
 from baton.server.backlog import MAX_QUEUED, Backlog
@@ -69,7 +70,8 @@ class Frontend:
             Setup(text.tokenizer_json, card.vocab_size, self._eos_token_ids, COMPILE_LIMIT_S)
         )
         self._ids = count()
-        self._rids: dict[int, str] = {}
+        self._jobs: dict[int, Job] = {}
+        self._hosts = HostChecker()
         self._is_draining = False
 
     @property
@@ -132,6 +134,11 @@ class Frontend:
             checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
             self._check_submit(self._submit(job))
         checks.check_totals(jobs)
+        if self.mode is Mode.DECODE:
+            try:
+                await self._hosts.check(job.bootstrap.host for job in jobs if job.bootstrap)
+            except ValueError as error:
+                raise RequestError(f"bootstrap_host: {error}.", param="bootstrap_host") from None
         self.check_room()
         self._backlog.reserve(jobs)
 
@@ -154,8 +161,11 @@ class Frontend:
         self.backend.open(request, self._backlog.watch(request.samples, sink))
         return request.id
 
-    def abort_requests(self, rid_prefix: str) -> None:
-        for id in [id for id, rid in self._rids.items() if rid.startswith(rid_prefix)]:
+    def abort_requests(self, rid: str, *, by_prefix: bool) -> None:
+        def is_meant(job: Job) -> bool:
+            return job.rid.startswith(rid) if by_prefix else rid in (job.rid, job.batch_rid)
+
+        for id in [id for id, job in self._jobs.items() if is_meant(job)]:
             self.backend.abort(Abort(id))
 
     async def generate(self, jobs: Sequence[Job]) -> AsyncGenerator[Delta, None]:
@@ -169,14 +179,14 @@ class Frontend:
                 unfinished += job.n
                 if (id := self._start(job, writers)) is not None:
                     ids.append(id)
-                    self._rids[id] = job.rid
+                    self._jobs[id] = job
             while unfinished:
                 delta = await mailbox.take()
                 unfinished -= delta.finish is not None
                 yield delta
         finally:
             for id in ids:
-                del self._rids[id]
+                del self._jobs[id]
                 if unfinished:
                     self.backend.abort(Abort(id))
 

@@ -36,6 +36,7 @@ class Job:
     prefill_dp_rank: int | None = None  # on the prefill worker of its hand-off
     priority: int = 0  # as the client gave it
     traceparent: str | None = None  # the W3C header, unchecked
+    batch_rid: str | None = None  # of its whole request, unless each prompt was given its own
 
 
 class Refusal(Finish, frozen=True):

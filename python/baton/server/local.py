@@ -30,6 +30,7 @@ from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.text.files import NO_TEXT_FILES, TextFiles, read_text_files
 from baton.server.text.tokenizer import Tokenizer
+from baton.trust import PeerSecrets
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +116,9 @@ def _read_model(args: ServerArgs) -> tuple[Start, ModelConfig, TextFiles]:
     if args.speculative_draft_model_path is not None:
         draft = locate_draft(args.speculative_draft_model_path, args.download_dir, args.load_format != "dummy")
         args = replace(args, speculative_draft_model_path=str(draft))
-    return Start(args, str(folder), Vocabulary(text.tokenizer_json, config.vocab_size, end_tokens)), config, text
+    vocabulary = Vocabulary(text.tokenizer_json, config.vocab_size, end_tokens)
+    secrets = PeerSecrets.of(args.peer_secret, args.keys)
+    return Start(replace(args, api_key=None, admin_api_key=None), str(folder), vocabulary, secrets), config, text
 
 
 def _read_text(args: ServerArgs, folder: Path) -> TextFiles:

@@ -44,12 +44,12 @@ class Running:
 
 
 @contextmanager
-def _in_thread(starting):
+def _in_thread(starting, origins=()):
     port, started = free_port(), Future()
 
     async def run():
         try:
-            async with serving("127.0.0.1", port, starting) as server:
+            async with serving("127.0.0.1", port, starting, origins) as server:
                 stop, loop = asyncio.Event(), asyncio.get_running_loop()
                 started.set_result((server.service, lambda: loop.call_soon_threadsafe(stop.set)))
                 await stop.wait()
@@ -75,8 +75,8 @@ async def _start_worker(keys, secret):
         yield Service(worker_app(parts, keys, secret), backend.frontend, asyncio.Future())
 
 
-def worker(keys=NO_KEYS, secret=""):
-    return _in_thread(_start_worker(keys, secret))
+def worker(keys=NO_KEYS, secret="", origins=()):
+    return _in_thread(_start_worker(keys, secret), origins)
 
 
 def gateway(decode, keys=NO_KEYS, startup_timeout_s=10, **options):

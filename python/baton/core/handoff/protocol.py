@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from baton.core.layout import Extent
 from baton.core.messages import Weights
 
-VERSION = 3
+VERSION = 4
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]  # checked when a message is decoded
 Age = Annotated[float, Meta(ge=0, le=1e9)]

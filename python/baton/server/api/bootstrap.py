@@ -6,14 +6,14 @@ from pydantic import AfterValidator, Field
 
 from baton.core.messages import Bootstrap
 from baton.errors import RequestError
-from baton.net import canonical_host
+from baton.peers import peer_host
 from baton.server.api.schema import Items, Schema, per_prompt
 
 ROOMS = 2**63
 NO_TRANSFER_HOST = "2.2.2.2"  # what SGLang's warm-ups and benchmarks send; it is never to be dialled
 
 T = TypeVar("T")
-Host = Annotated[str, Field(max_length=255), AfterValidator(canonical_host)]
+Host = Annotated[str, Field(max_length=255), AfterValidator(peer_host)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Room = Annotated[int, Field(ge=0, lt=ROOMS)]
 

@@ -49,11 +49,13 @@ class EmbeddingRequest(ModelRequest):
         for index, prompt in enumerate(prompts):
             if not prompt:  # checked as text, since a tokenizer may add tokens of its own
                 raise RequestError(f"Input {index} is empty.")
-        rids, salts = self._rids(self.request_id(), len(prompts)), self._salts(len(prompts))
+        request_id = self.request_id()
+        rids, salts = self._rids(request_id, len(prompts)), self._salts(len(prompts))
         columns = zip(await token_ids(frontend, prompts), rids, salts, strict=True)
         return [
             Job(
                 rid=rid,
+                batch_rid=self._batch_rid(request_id),
                 prompt=truncated(frontend.card, prompt, 1),
                 params=_ONE_STEP,
                 ignore_eos=True,

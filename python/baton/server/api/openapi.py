@@ -27,6 +27,7 @@ _REPLIES = {
 _ERRORS = {
     "400": "The request is malformed, is over a limit, or cannot be carried out.",
     "401": "The server has a key, and the request lacks it.",
+    "403": "The request has the API key, and needs the admin key.",
     "404": "There is no such thing.",
     "408": "The body did not arrive in time.",
     "502": "A worker refuses the gateway's key.",
@@ -114,6 +115,7 @@ def _complete(entry: Json, method: str, path: str) -> None:
     entry["tags"] = [needed.value]
     entry["security"] = [{"key": []}, {}]
     applies = {"404": "{" in path, "408": "requestBody" in entry, "502": path == "/flush_cache"}
+    applies["403"] = needed is not Clearance.USER or path == "/abort_request"
     for status, description in _ERRORS.items():
         if applies.get(status, True):
             schema = {"$ref": _REFERENCE.format(model="Error")}

@@ -115,8 +115,10 @@ class ModelRequest(WholeNumbers):
     def _rids(self, request_id: str, count: int) -> list[str]:
         if isinstance(self.rid, list):
             return per_prompt(self.rid, count, "rid")
-        # Aborts match by prefix, so the request's id reaches every prompt of a batch.
         return [request_id] if count == 1 else [f"{request_id}_{i}" for i in range(count)]
+
+    def _batch_rid(self, request_id: str) -> str | None:
+        return None if isinstance(self.rid, list) else request_id
 
     def _salts(self, count: int) -> list[str]:
         salts = per_prompt(self.cache_salt, count, "cache_salt")
@@ -140,16 +142,19 @@ class GenerationRequest(ModelRequest, BootstrapFields):
         count = len(specs)
         bootstraps = self.bootstraps(count, specs[0].sampling.n, frontend.default_bootstrap_port)
         columns = zip(specs, self._rids(request_id, count), self._salts(count), bootstraps, strict=True)
-        jobs = [self._job(frontend, *column) async for column in paced(columns)]
+        jobs = [self._job(frontend, request_id, *column) async for column in paced(columns)]
         await frontend.admit(jobs)
         return jobs
 
-    def _job(self, frontend: Frontend, spec: PromptSpec, rid: str, salt: str, bootstrap: Bootstrap | None) -> Job:
+    def _job(
+        self, frontend: Frontend, request_id: str, spec: PromptSpec, rid: str, salt: str, bootstrap: Bootstrap | None
+    ) -> Job:
         card = frontend.card
         sampling = spec.sampling.with_preferred(card)
         params = spec.params(card, sampling)
         return Job(
             rid=rid,
+            batch_rid=self._batch_rid(request_id),
             prompt=truncated(card, spec.prompt, min(1, params.max_new_tokens)),
             params=params,
             n=sampling.n,

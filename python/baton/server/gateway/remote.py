@@ -12,7 +12,7 @@ import msgspec
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights
 from baton.modes import Mode
-from baton.net import canonical_host
+from baton.peers import peer_host
 from baton.server import relay
 from baton.server.gateway.affinity import Affinity
 from baton.server.job import Refusal
@@ -42,7 +42,7 @@ class RemoteWorker:
             raise ValueError("it must look like http://HOST:PORT")
         self.id = uuid.uuid4().hex
         self.url = url.rstrip("/")
-        self.host = canonical_host(parts.hostname)
+        self.host = peer_host(parts.hostname)
         self.role = role  # prefill, or decode for any worker that writes replies
         self.greeting: relay.Greeting | None = None  # the latest, which outlasts the connection
         self.problem: str | None = UNTRIED

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 import aiohttp
 from fastapi import APIRouter, Response
@@ -15,11 +16,12 @@ from pydantic import Field
 
 from baton.errors import RequestError, StartupError
 from baton.modes import Mode
+from baton.peers import HostChecker
 from baton.server.api.http import json_response, json_route
 from baton.server.api.schema import Json, Schema
 from baton.server.app import build_app, shared_routers
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.gateway.credentials import Credentials
+from baton.server.gateway.credentials import Credentials, peer_socket
 from baton.server.gateway.fleet import Fleet
 from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.roster import Roster
@@ -56,7 +58,7 @@ class NewWorker(Schema):
 
 @asynccontextmanager
 async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
-    connector = aiohttp.TCPConnector(limit=0)
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=peer_socket)
     async with aiohttp.ClientSession(connector=connector, middlewares=[Credentials(config.keys)]) as session:
         roster = Roster(session, config.worker_timeout_s, config.secret)
         try:
@@ -131,6 +133,10 @@ def _workers_router(roster: Roster) -> APIRouter:
         return json_response(_describe(find(worker_id)))
 
     async def add_worker(new: NewWorker) -> Json:
+        try:
+            await HostChecker().check(filter(None, [urlsplit(new.url).hostname]))
+        except ValueError as error:
+            raise RequestError(f"{new.url!r} is not a worker's URL: {error}.", param="url") from None
         worker = roster.add(new.url, Mode.PREFILL if new.worker_type == "prefill" else Mode.DECODE, new.bootstrap_port)
         return {"status": "accepted", "worker_id": worker.id, "url": worker.url}
 
