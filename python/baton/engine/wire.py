@@ -22,6 +22,7 @@ from baton.core.messages import (
 from baton.core.sharing import Shared
 from baton.disaggregation.identity import Identity
 from baton.grammar import Vocabulary
+from baton.trust import PeerSecrets
 
 
 class Start(Struct, frozen=True):
@@ -30,6 +31,7 @@ class Start(Struct, frozen=True):
     args: ServerArgs
     model_folder: str
     vocabulary: Vocabulary
+    secrets: PeerSecrets
 
 
 class Call(Struct, frozen=True, tag=True):

@@ -129,8 +129,10 @@ class ModelRequest(WholeNumbers):
     def _rids(self, request_id: str, count: int) -> list[str]:
         if isinstance(self.rid, list):
             return per_prompt(self.rid, count, "rid")
-        # Aborts match by prefix, so the request's id reaches every prompt of a batch.
         return [request_id] if count == 1 else [f"{request_id}_{i}" for i in range(count)]
+
+    def _batch_rid(self, request_id: str) -> str | None:
+        return None if isinstance(self.rid, list) else request_id
 
     def _salts(self, count: int) -> list[str]:
         salts = per_prompt(self.cache_salt, count, "cache_salt")
@@ -157,17 +159,25 @@ class GenerationRequest(ModelRequest, BootstrapFields):
         settled = {key: _Settled.of(spec, frontend.card) async for key, spec in paced(distinct.items())}
         shared = [settled[id(spec.sampling)] for spec in specs]
         columns = zip(specs, shared, self._rids(request_id, count), self._salts(count), bootstraps, strict=True)
-        jobs = [self._job(frontend, *column) async for column in paced(columns)]
+        jobs = [self._job(frontend, request_id, *column) async for column in paced(columns)]
         await frontend.admit(jobs)
         return jobs
 
     def _job(
-        self, frontend: Frontend, spec: PromptSpec, settled: _Settled, rid: str, salt: str, bootstrap: Bootstrap | None
+        self,
+        frontend: Frontend,
+        request_id: str,
+        spec: PromptSpec,
+        settled: _Settled,
+        rid: str,
+        salt: str,
+        bootstrap: Bootstrap | None,
     ) -> Job:
         card, sampling = frontend.card, settled.fields
         params = spec.params(card, settled.params)
         return Job(
             rid=rid,
+            batch_rid=self._batch_rid(request_id),
             prompt=truncated(card, spec.prompt, min(1, params.max_new_tokens)),
             params=params,
             n=sampling.n,
