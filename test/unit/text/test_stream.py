@@ -61,6 +61,39 @@ def test_text_is_held_no_longer_than_it_must_be(tokenizer, text, stop, expected)
     assert pieces(TextStream(tokenizer, stop=stop), tokenizer.encode(text)) == expected
 
 
+@pytest.mark.parametrize(
+    ("stop", "keep_stop", "expected"),
+    [
+        ("<|im_start|>", False, "a.\n"),
+        ("\n<|im_start|>", False, "a."),
+        ("<|im_start|>user", False, "a.\n"),
+        ("<|im_start|>user", True, "a.\nuser"),
+        (".\n<|im_start|>user<|im_end|>", False, "a"),
+        ("\nus", False, "a."),
+        ("<|im_start|>system", False, None),
+        ("start", False, None),
+    ],
+)
+def test_a_skipped_token_counts_for_a_stop_string_that_spells_it_out(tokenizer, stop, keep_stop, expected):
+    stream = TextStream(tokenizer, stop=[stop, "<|im_start|>never"], keep_stop=keep_stop)
+    text = "".join(pieces(stream, tokenizer.encode("a.\n<|im_start|>user<|im_end|>b")))
+    assert (text, stream.matched) == (("a.\nuserb", None) if expected is None else (expected, stop))
+
+
+def test_stop_strings_with_a_special_token_cut_where_they_would_if_it_were_shown(tokenizer):
+    special, stopped = "<|im_start|>", 0
+    for seed in range(1000):
+        rng = random.Random(seed)
+        text, before, after = ("".join(rng.choices(["a", "b", special], k=rng.randrange(k))) for k in (12, 3, 3))
+        stop, keep_stop = before + special + after, rng.random() < 0.5
+        expected, matched = cut(text, [stop], keep_stop)
+        stream = TextStream(tokenizer, stop=[stop], keep_stop=keep_stop)
+        got = "".join(pieces(stream, tokenizer.encode(text)))
+        assert (got, stream.matched) == (expected.replace(special, ""), matched), f"seed {seed}"
+        stopped += matched is not None
+    assert 100 < stopped < 900
+
+
 def test_only_matches_that_end_while_stopping_is_allowed_count(tokenizer):
     a, b = tokenizer.encode("ab")
     stream = TextStream(tokenizer, stop=["ab", "abba"])

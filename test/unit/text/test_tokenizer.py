@@ -112,6 +112,30 @@ def test_tokenizer_json_is_trusted_over_the_class(byte_level_folder):
     assert load(byte_level_folder).encode("hello the world") == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "flag", "is_added"),
+    [
+        ("LlamaTokenizerFast", True, True),
+        ("GemmaTokenizer", None, True),
+        ("LlamaTokenizerFast", False, False),
+        ("Qwen2Tokenizer", True, False),
+    ],
+)
+def test_a_bos_that_only_the_config_asks_for(byte_level_folder, kind, flag, is_added):
+    bos, *text = load(byte_level_folder).encode("<|im_start|>hello")
+    settings = {"tokenizer_class": kind, "add_bos_token": flag, "bos_token": "<|im_start|>"}
+    edit(byte_level_folder / "tokenizer_config.json", **settings)
+    tokenizer = load(byte_level_folder)
+    assert tokenizer.encode("hello") == [bos] * is_added + text
+    assert tokenizer.encode("hello", add_special_tokens=False) == text
+
+
+def test_a_bos_that_both_files_ask_for_comes_once(sentencepiece_folder):
+    edit(sentencepiece_folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", add_bos_token=True)
+    tokenizer = load(sentencepiece_folder)
+    assert tokenizer.encode("ab").count(1) == 1 and tokenizer.added_around == ([1], [])
+
+
 def test_a_lone_surrogate_is_a_bad_request(byte_level_folder):
     with pytest.raises(RequestError, match="surrogate"):
         load(byte_level_folder).encode("a\ud83d")

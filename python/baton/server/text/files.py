@@ -10,6 +10,8 @@ from baton.errors import StartupError
 from baton.models.source import read_optional_json, read_text
 
 BUILT_IN_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
+# Up to transformers 4 these add a BOS unless `add_bos_token` is false. DeepSeek's tokenizer.json relies on that.
+_BOS_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 
 
 class AddedToken(Struct, frozen=True):
@@ -26,6 +28,7 @@ class TextFiles(Struct, frozen=True):
     special_tokens: dict[str, str] = {}  # by role, such as "eos_token"; templates see them under these names
     chat_templates: dict[str, str] = {}  # by name, such as "default" and "tool_use"
     added_tokens: tuple[AddedToken, ...] = ()  # in id order; tokenizer.json may lack some
+    needs_bos: bool = False  # even if tokenizer.json adds none
 
 
 NO_TEXT_FILES = TextFiles("")  # under --skip-tokenizer-init
@@ -37,6 +40,8 @@ class _NamedTemplate(Struct):
 
 
 class _TokenizerConfig(Struct):
+    tokenizer_class: str | None = None
+    add_bos_token: bool | None = None
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
     added_tokens_decoder: dict[int, AddedToken] | None = None
     additional_special_tokens: list[str | AddedToken] | None = None
@@ -63,6 +68,8 @@ def read_text_files(folder: Path, chat_template: Path | None = None) -> TextFile
         special_tokens=special_tokens,
         chat_templates={"default": _given_template(chat_template)} if chat_template else _templates(folder, config),
         added_tokens=_added_tokens(config, list(special_tokens.values())),
+        needs_bos=(config.tokenizer_class or "").removesuffix("Fast") in _BOS_CLASSES
+        and config.add_bos_token is not False,
     )
 
 

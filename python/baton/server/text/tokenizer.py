@@ -66,6 +66,10 @@ class Tokenizer:
         self.drops_leading_space = any(_drops_leading_space(step) for step in steps)
         end_tokens = (files.special_tokens[role] for role in _END_TOKEN_ROLES if files.special_tokens.get(role))
         self.eos_token_ids: tuple[int, ...] = tuple(sorted({self._backend.token_to_id(text) for text in end_tokens}))
+        before, after = self._added_by_backend()
+        bos = self._backend.token_to_id(files.special_tokens.get("bos_token", "")) if files.needs_bos else None
+        self._missing_bos = [] if bos is None or bos in before else [bos]
+        self.added_around = self._missing_bos + before, after  # what `add_special_tokens` puts around a text
 
     def end_tokens(self, configured: Iterable[int], vocab_size: int) -> tuple[int, ...]:
         """Its own and those of the model's configs, as far as the model has them."""
@@ -76,7 +80,8 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"The text has a lone surrogate at character {error.start}.") from error
-        return self._backend.encode([text], add_special_tokens=add_special_tokens)[0]
+        (tokens,) = self._backend.encode([text], add_special_tokens=add_special_tokens)
+        return self._missing_bos + tokens if add_special_tokens else tokens
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         data = b"".join(
@@ -104,6 +109,11 @@ class Tokenizer:
 
     def token_text(self, id: int) -> str:
         return self.token_bytes(id).decode(errors="replace")
+
+    def _added_by_backend(self) -> tuple[list[int], list[int]]:
+        (bare,), (whole,) = (self._backend.encode(["a"], add_special_tokens=flag) for flag in (False, True))
+        start = whole.index(bare[0]) if bare else len(whole)
+        return whole[:start], whole[start + len(bare) :]
 
     def _piece_bytes(self, piece: str, *, added: bool) -> bytes:
         if self._byte_level:
