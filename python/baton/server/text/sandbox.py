@@ -11,6 +11,7 @@ from msgspec import Struct
 from baton.errors import RequestError
 from baton.server.confined import answer_tasks, confine
 from baton.server.text.files import TextFiles
+from baton.server.text.fitting import render_whole
 from baton.server.text.template import ChatTemplate
 
 MAX_MEMORY_BYTES = 2 << 30
@@ -24,7 +25,7 @@ class Setup(Struct, frozen=True):
 
 
 class Chat(Struct, frozen=True):
-    arguments: bytes  # those of `ChatTemplate.render`, in JSON, whose integers have no limit
+    arguments: bytes  # those of `render_whole`, in JSON, whose integers have no limit
 
 
 class Rendering(Struct, frozen=True):
@@ -35,7 +36,7 @@ class Rendering(Struct, frozen=True):
 
 def _render(template: ChatTemplate, chat: Chat) -> Rendering:
     try:
-        prompt = template.render(**msgspec.json.decode(chat.arguments))
+        prompt = render_whole(template, **msgspec.json.decode(chat.arguments))
     except RequestError as error:
         return Rendering(error=_printable(error.message[:_MAX_REASON_CHARACTERS]), param=error.param)
     if len(prompt) > MAX_PROMPT_CHARACTERS:

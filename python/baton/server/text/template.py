@@ -14,7 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from baton.errors import RequestError, StartupError
 from baton.server.text.files import TextFiles
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+KEPT_NULL = ()  # as content, a null that the template is to see. No JSON gives a tuple
 _CUT_MARK = "BATON_CONTINUES_HERE"
 
 
@@ -84,9 +85,11 @@ def _tidy_call(call: dict[str, Any]) -> dict[str, Any]:
 def _tidy(message: dict[str, Any]) -> dict[str, Any]:
     """A copy without nulls, which templates would print, and with reasoning under the names that they read."""
     tidied = {key: value for key, value in message.items() if value is not None}
+    if tidied.get("content") == KEPT_NULL:
+        tidied["content"] = None
     if "tool_calls" in tidied:
         tidied["tool_calls"] = list(map(_tidy_call, tidied["tool_calls"]))
-    if reasoning := [tidied[key] for key in _REASONING_KEYS if key in tidied]:
+    if reasoning := [tidied[key] for key in REASONING_KEYS if key in tidied]:
         return {"thinking": reasoning[0]} | tidied | {"reasoning_content": reasoning[0]}
     return tidied
 
