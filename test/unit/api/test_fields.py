@@ -31,6 +31,27 @@ COMMON = NUMBERS | {
 OPENAI = COMMON | {"max_tokens": 5, "min_tokens": 2, "seed": 0}
 NATIVE = {"sampling_params": COMMON | {"max_new_tokens": 5, "min_new_tokens": 2, "sampling_seed": 0}}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
+CHANGING = {
+    "allowed_token_ids": [0],
+    "bad_words": ["a"],
+    "grammar": 'root ::= "a"',
+    "prompt_logprobs": 0,
+    "return_tokens_as_token_ids": True,
+    "thinking_token_budget": 0,
+    "use_beam_search": True,
+    "verbosity": "low",
+    "watermark": {"key": "k"},
+}
+DEFAULTS = {  # as vLLM's and SGLang's own request types fill them in
+    **dict.fromkeys(("bad_words", "stop_token_ids"), ()),
+    **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output", "return_meta_info"), False),
+    **dict.fromkeys(("return_token_offsets", "require_reasoning", "return_flat_raw_top_logprobs"), False),
+    **dict.fromkeys(("include_reasoning", "add_generation_prompt", "return_flat_raw_top_logprobs_b64"), True),
+    "length_penalty": 1.0,
+    "mm_payload": "tensors",
+    "top_logprobs": 0,
+    "watermark": {"enabled": False},
+}
 
 
 @pytest.mark.parametrize(("path", "fields"), [(GENERATE, NATIVE), (COMPLETIONS, OPENAI), (CHAT, OPENAI)])
@@ -50,12 +71,14 @@ def test_null_is_absence(server, path, model):
     assert server.jobs(path, nulls | fields) == server.jobs(path, fields)
 
 
-def test_the_models_defaults_fill_only_what_is_unset(server, frontend):
+def test_the_models_defaults_fill_only_what_a_chat_leaves_unset(server, frontend):
     frontend.reset(sampling_defaults={"temperature": 0.6, "top_k": 20.0, "top_p": 0.8})
-    (job,) = server.jobs(COMPLETIONS, {"top_p": 1})
+    assert server.jobs(COMPLETIONS)[0].params == SamplingParams(max_new_tokens=16)
+    assert server.jobs(GENERATE)[0].params == SamplingParams()
+    (job,) = server.jobs(CHAT, {"top_p": 1, "max_tokens": 16})
     assert job.params == SamplingParams(max_new_tokens=16, temperature=0.6, top_k=20)
     assert isinstance(job.params.top_k, int)
-    (job,) = server.jobs(GENERATE, {"sampling_params": {"top_k": -1, "temperature": 1e-7, "top_p": None}})
+    (job,) = server.jobs(CHAT, {"top_k": -1, "temperature": 1e-7, "top_p": None, "max_tokens": 128})
     assert job.params == SamplingParams(temperature=0, top_k=0, top_p=0.8)
 
 
@@ -96,6 +119,7 @@ def test_salt_and_extra_key_each_keep_caches_apart(server):
         (CHAT, {"add_generation_prompt": False, "continue_final_message": True}),
         (CHAT, {"logprobs": False, "top_logprobs": 0, "separate_reasoning": True, "response_format": {"type": "text"}}),
         (CHAT, {"tools": TOOLS, "tool_choice": "none"}),
+        *((path, DEFAULTS) for path in (CHAT, COMPLETIONS, GENERATE)),
         (CHAT, {"tools": [], "tool_choice": "auto", "modalities": ["text"]}),
     ],
 )
@@ -122,6 +146,18 @@ def test_fields_that_change_nothing_pass(server, path, fields):
         (CHAT, {"guided_choice": ["a"]}, "guided_choice"),
         (CHAT, {"structured_outputs": {"regex": "a"}}, "structured_outputs"),
         (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
+        (CHAT, {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio"),
+        (CHAT, {"messages": [{"role": "system", "tools": TOOLS}]}, "messages[0].tools"),
+        (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 64}}, "thinking.budget_tokens"),
+        (CHAT, {"reasoning": {"max_tokens": 64}}, "reasoning.max_tokens"),
+        *((path, {name: value}, name) for name, value in CHANGING.items() for path in (CHAT, COMPLETIONS, GENERATE)),
+        (CHAT, {"echo": True}, "echo"),
+        (CHAT, {"sampling_params": {"top_k": 1}}, "sampling_params"),
+        (COMPLETIONS, {"documents": [{"text": "a"}]}, "documents"),
+        (COMPLETIONS, {"top_logprobs": 2}, "top_logprobs"),
+        (GENERATE, {"add_special_tokens": False}, "add_special_tokens"),
+        (GENERATE, {"truncate_prompt_tokens": 2}, "truncate_prompt_tokens"),
+        (GENERATE, {"sampling_params": {"beam_width": 2}}, "beam_width"),
         (CHAT, {"return_hidden_states": True}, "return_hidden_states"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),

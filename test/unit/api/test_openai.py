@@ -125,5 +125,5 @@ def test_template_options_are_passed_on(server, frontend):
         "tools": None,
         "add_generation_prompt": False,
         "continue_final_message": True,
-        "variables": {"think": False, "reasoning_effort": "low"},
+        "variables": {"think": False, "reasoning_effort": "low", "thinking": True, "enable_thinking": True},
     }

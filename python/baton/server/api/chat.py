@@ -9,49 +9,81 @@ from pydantic import Field
 
 from baton.core.messages import Finish, FinishReason, Logprob
 from baton.errors import RequestError
+from baton.modes import Mode
 from baton.parsers.parts import Call
 from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
 from baton.parsers.reply import ReplyParser, Syntax
 from baton.server.api.constraints import checked_grammar
 from baton.server.api.conversation import Message
+from baton.server.api.effort import EffortFields
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.reply import Reply, Sample, finite
 from baton.server.api.request import PromptSpec
 from baton.server.api.schema import Json, Objects
 from baton.server.api.tools import ToolFields
+from baton.server.api.unsupported import FOREIGN_TO_CHAT
 from baton.server.checks import longest_with_logprobs
 from baton.server.frontend import Frontend
+from baton.server.grammars.source import Calls
 from baton.server.job import Delta, Job
 from baton.server.pacing import paced
+from baton.server.text.fitting import UnshownTools
+from baton.server.text.reshaping import CALL_ID_LENGTH
 
-_CALL_ID_LENGTH = 9  # Mistral's templates refuse to replay an id that is not nine letters or digits
 
-
-class ChatFields(ToolFields):
+class ChatFields(ToolFields, EffortFields):
     """All that decides a chat's prompt."""
 
     messages: Objects[Message] = Field(min_length=1)
     continue_final_message: bool = False
+    add_special_tokens: bool = False
     chat_template_kwargs: Json = Field(default_factory=dict)
-    reasoning_effort: str | None = None
+    documents: Objects[Json] = Field(default_factory=list)
 
-    async def render(self, frontend: Frontend) -> str:
+    @property
+    def continues(self) -> bool:
+        return self.continue_final_message or self.messages[-1].is_prefix
+
+    async def render(self, frontend: Frontend, calls: Calls | None, opens_reply: bool = True) -> str:
         """No parser flag may change the prompt: a prefill worker often lacks them."""
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        tools = self.tools_for_template()
+        options: Json = {"unshown_tools": _unshown_tools(frontend, calls)} if tools else {}
+        if self.documents:
+            options["documents"] = self.documents
         return await frontend.renderer.render(
             [message.for_template(f"messages[{i}]") async for i, message in paced(enumerate(self.messages))],
-            tools=self.tools_for_template(),
-            add_generation_prompt=not self.continue_final_message,
-            continue_final_message=self.continue_final_message,
-            variables=effort | self.chat_template_kwargs,
+            tools=tools,
+            add_generation_prompt=opens_reply and not self.continues,
+            continue_final_message=self.continues,
+            variables=self.effort_variables() | self.chat_template_kwargs,
+            **options,
         )
+
+    def adds_special_tokens(self, frontend: Frontend, text: str) -> bool:
+        """A template writes them itself, so only if the client asks, and never a second BOS."""
+        if not (self.add_special_tokens and "add_special_tokens" in self.model_fields_set):
+            return False
+        bos = frontend.text_files.special_tokens.get("bos_token")
+        return not (bos and text.lstrip().startswith(bos))
+
+
+def _unshown_tools(frontend: Frontend, calls: Calls | None) -> UnshownTools:
+    """A parser says that the model can call tools. Whether there is one is for a decode worker to know."""
+    if calls is None:
+        return UnshownTools.LISTED if frontend.mode is Mode.PREFILL else UnshownTools.REFUSED
+    return UnshownTools.NEEDLESS if calls.is_required else UnshownTools.LISTED
 
 
 class ChatRequest(OpenAIRequest, ChatFields):
+    foreign_fields = FOREIGN_TO_CHAT
+    takes_model_defaults = True
+
+    add_special_tokens: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
     separate_reasoning: bool = True
     stream_reasoning: bool = True
+    include_reasoning: bool = True
 
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {"prompt": "messages"}
@@ -60,8 +92,9 @@ class ChatRequest(OpenAIRequest, ChatFields):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         calls = self.calls(frontend.card)
-        text = await self.render(frontend)
-        prompt = await frontend.encode(text, add_special_tokens=False)  # the template adds them
+        text = await self.render(frontend, calls)
+        new_tokens = self.with_preferred(frontend.card).max_new_tokens or 1
+        prompt = await self.encode(frontend, text, new_tokens, self.adds_special_tokens(frontend, text))
         thinking = self._thinking(frontend, text, self.messages[-1].text("messages"))
         syntax = Syntax(
             thinking,
@@ -86,7 +119,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
     def _thinking(self, frontend: Frontend, prompt: str, last_message: str) -> Thinking:
         if (parser := frontend.card.reasoning_parser) is None:
             return Thinking.OVER
-        begun_reply = last_message if self.continue_final_message else ""
+        begun_reply = last_message if self.continues else ""
         return thinking_after(prompt, REASONING_PARSERS[parser], begun_reply=begun_reply)
 
 
@@ -100,17 +133,24 @@ class ChatReply(OpenAIReply):
         super().__init__(frontend, request, request_id, jobs)
         self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(syntax))
         self._may_call_several = request.parallel_tool_calls
+        self._shows_reasoning = request.include_reasoning and not request.reasoning.exclude
         self._callers: set[int] = set()
 
     def whole_content(self, sample: Sample) -> Json:
         fields = self._parse(sample, sample.text)
-        return {"message": {"role": "assistant", "content": None if "tool_calls" in fields else ""} | fields}
+        message = {"role": "assistant", "content": None if "tool_calls" in fields else ""} | fields
+        return {"message": message} | self.token_ids(sample)
 
     def added_content(self, sample: Sample, delta: Delta, is_first: bool) -> Json | None:
-        fields = self._parse(sample, delta.text)
-        if not (fields or delta.logprobs or delta.finish):
+        fields, ids = self._parse(sample, delta.text), self.token_ids(delta)
+        if not (fields or delta.logprobs or delta.finish or ids):
             return None
-        return {"delta": ({"role": "assistant"} if is_first else {}) | (fields or {"content": ""})}
+        return {"delta": ({"role": "assistant"} if is_first else {}) | (fields or {"content": ""})} | ids
+
+    def token_ids(self, part: Sample | Delta) -> Json:
+        """Under vLLM's name and under SGLang's."""
+        ids = super().token_ids(part)
+        return ids and ids | {"response_token_ids": part.tokens}
 
     def finish_reason(self, sample: Sample, finish: Finish) -> str:
         has_called = finish.reason is FinishReason.STOP and sample.index in self._callers
@@ -123,7 +163,8 @@ class ChatReply(OpenAIReply):
         calls = [_call(call, self.streamed) for call in parts.calls if self._may_call_several or call.index == 0]
         if calls:
             self._callers.add(sample.index)
-        fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
+        reasoning = parts.reasoning if self._shows_reasoning else ""
+        fields = {"reasoning_content": reasoning, "content": parts.content, "tool_calls": calls}
         return {name: value for name, value in fields.items() if value}
 
     def format_logprobs(
@@ -148,7 +189,7 @@ def _call(call: Call, is_streamed: bool) -> Json:
     place = {"index": call.index} if is_streamed else {}
     if call.name is None:
         return place | {"function": {"arguments": call.arguments}}
-    id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
+    id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
     return place | {"id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 

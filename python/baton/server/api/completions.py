@@ -7,7 +7,7 @@ from baton.core.messages import Logprob
 from baton.server.api.constraints import raw_grammars
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.reply import Reply, Sample, finite
-from baton.server.api.request import Prompt, PromptSpec, as_batch, token_ids
+from baton.server.api.request import Prompt, PromptSpec, as_batch
 from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
@@ -26,7 +26,10 @@ class CompletionRequest(OpenAIRequest):
         return super().field_names() | {"top_logprobs": "logprobs"}
 
     async def specs(self, frontend: Frontend) -> list[PromptSpec]:
-        prompts = await token_ids(frontend, as_batch(self.prompt))
+        new_tokens = self.with_preferred(frontend.card).max_new_tokens
+        prompts = await self.token_ids(
+            frontend, as_batch(self.prompt), DEFAULT_MAX_TOKENS if new_tokens is None else new_tokens
+        )
         grammars = await raw_grammars(frontend, prompts, [self] * len(prompts))
         score_from = 0 if self.echo and self.logprobs is not None else None
         return [
@@ -38,7 +41,9 @@ class CompletionRequest(OpenAIRequest):
         """What each prompt's choices begin with: the text as it was sent, unless it was truncated."""
 
         def echo(given: Prompt, spec: PromptSpec, job: Job) -> str:
-            if isinstance(given, str) and len(job.prompt) == len(spec.prompt):
+            limit = self.truncate_prompt_tokens
+            is_whole = len(job.prompt) == len(spec.prompt) and (limit is None or len(job.prompt) < limit)
+            if isinstance(given, str) and is_whole:
                 return given
             return frontend.tokenizer.decode(job.prompt, skip_special_tokens=job.skip_special_tokens)
 
@@ -87,12 +92,13 @@ class CompletionReply(OpenAIReply):
         self._offsets: dict[int, TextOffsets] = {}
 
     def whole_content(self, sample: Sample) -> Json:
-        return {"text": self._echoes[sample.job_index] + sample.text}
+        return {"text": self._echoes[sample.job_index] + sample.text} | self.token_ids(sample)
 
     def added_content(self, sample: Sample, delta: Delta, is_first: bool) -> Json | None:
-        if not (delta.text or delta.logprobs or delta.finish):
+        ids = self.token_ids(delta)
+        if not (delta.text or delta.logprobs or delta.finish or ids):
             return None
-        return {"text": self._echoes[sample.job_index] + delta.text if is_first else delta.text}
+        return {"text": self._echoes[sample.job_index] + delta.text if is_first else delta.text} | ids
 
     def format_logprobs(
         self, sample: Sample, tokens: Sequence[int], logprobs: Sequence[Logprob], is_first: bool

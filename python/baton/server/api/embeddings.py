@@ -13,8 +13,9 @@ from pydantic import Field
 from baton.core.messages import SamplingParams
 from baton.errors import RequestError
 from baton.server.api.native import NativePrompts, meta_info
+from baton.server.api.prompts import PromptFields
 from baton.server.api.reply import Reply, Sample
-from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch, token_ids, truncated
+from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch, truncated
 from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
 from baton.server.job import TRACEPARENT, Job
@@ -24,10 +25,11 @@ MAX_INPUTS = 2048  # OpenAI's limit; each is answered with thousands of numbers
 _ONE_STEP = SamplingParams(max_new_tokens=1)
 
 
-class EmbeddingRequest(ModelRequest):
+class EmbeddingRequest(ModelRequest, PromptFields):
     """Bootstrap fields are among those ignored: an embedding is computed where it is answered."""
 
     is_embedding: ClassVar[bool] = True
+    usual_truncation_side = "right"
 
     dimensions: int | None = Field(default=None, ge=1)
 
@@ -50,7 +52,7 @@ class EmbeddingRequest(ModelRequest):
             if not prompt:  # checked as text, since a tokenizer may add tokens of its own
                 raise RequestError(f"Input {index} is empty.")
         rids, salts = self._rids(self.request_id(), len(prompts)), self._salts(len(prompts))
-        columns = zip(await token_ids(frontend, prompts), rids, salts, strict=True)
+        columns = zip(await self.token_ids(frontend, prompts, 1), rids, salts, strict=True)
         return [
             Job(
                 rid=rid,

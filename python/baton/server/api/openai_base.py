@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import msgspec
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from baton.core.messages import Finish, Logprob
 from baton.server.api.constraints import ResponseFormat
+from baton.server.api.prompts import PromptFields
 from baton.server.api.reply import Reply, Sample
 from baton.server.api.request import GenerationRequest
 from baton.server.api.sampling import SamplingFields
@@ -25,7 +26,7 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class OpenAIRequest(GenerationRequest, SamplingFields):
+class OpenAIRequest(GenerationRequest, SamplingFields, PromptFields):
     foreign_fields = FOREIGN_TO_OPENAI
 
     max_completion_tokens: int | None = None  # only to tell which of its names the next one came by
@@ -34,6 +35,16 @@ class OpenAIRequest(GenerationRequest, SamplingFields):
     seed: int | None = Field(None, validation_alias=AliasChoices("seed", "sampling_seed"))
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    return_cached_tokens_details: bool = False
+
+    @model_validator(mode="after")
+    def _keep_stop(self) -> Self:
+        """No alias would do: a router fills in `no_stop_trim` beside it."""
+        if self.include_stop_str_in_output:
+            self.no_stop_trim = True
+        return self
 
     @classmethod
     async def read(cls, frontend: Frontend, body: Json) -> Self:
@@ -55,7 +66,9 @@ class OpenAIReply(Reply):
 
     def __init__(self, frontend: Frontend, request: OpenAIRequest, request_id: str, jobs: Sequence[Job]) -> None:
         super().__init__(frontend, jobs)
-        self._returns_prompt = request.return_prompt_token_ids
+        self._returns_prompt = request.return_prompt_token_ids or request.return_token_ids
+        self._returns_tokens = request.return_token_ids
+        self._returns_cache_details = request.return_cached_tokens_details
         self._options = request.stream_options
         self._opened: set[int] = set()
         self._header = {
@@ -83,6 +96,10 @@ class OpenAIReply(Reply):
         """Called after the sample's last content has been made."""
         return finish.reason.value
 
+    def token_ids(self, part: Sample | Delta) -> Json:
+        """The fields of a choice for `return_token_ids`."""
+        return {"token_ids": part.tokens} if self._returns_tokens else {}
+
     def body(self) -> Json:
         choices = [self._choice(sample, self.whole_content(sample), sample, is_first=True) for sample in self.samples]
         return self._totals(choices)
@@ -95,7 +112,7 @@ class OpenAIReply(Reply):
         usage = _usage([sample]) if self._options.continuous_usage_stats else None
         event = {**self._header, "choices": [self._choice(sample, content, delta, is_first)], "usage": usage}
         if delta.finish is not None:
-            event["metadata"] = self._metadata(sample)
+            event |= {"metadata": self._metadata(sample), **self._extensions([sample])}
         return event
 
     def last_event(self) -> Json | None:
@@ -103,7 +120,15 @@ class OpenAIReply(Reply):
 
     def _totals(self, choices: list[Json]) -> Json:
         metadata = self._metadata(self.samples[0])
-        return {**self._header, "choices": choices, "usage": _usage(self.samples), "metadata": metadata}
+        totals = {"usage": _usage(self.samples), "metadata": metadata, **self._extensions(self.samples)}
+        return {**self._header, "choices": choices, **totals}
+
+    def _extensions(self, samples: Sequence[Sample]) -> Json:
+        """SGLang splits a cache hit by tier, and Baton has one."""
+        if not self._returns_cache_details:
+            return {}
+        cached = _usage(samples)["prompt_tokens_details"]["cached_tokens"]
+        return {"sglext": {"cached_tokens_details": {"device": cached, "host": 0}}}
 
     def _metadata(self, sample: Sample) -> Json:
         """OpenAI's clients take only strings here."""

@@ -1,6 +1,6 @@
 """The sampling fields that all routes share. Their ranges are the front end's to check."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 from pydantic import ConfigDict, Field, Strict, model_validator
@@ -34,6 +34,8 @@ def _is_whole(value: object) -> bool:
 class SamplingFields(ConstraintFields, WholeNumbers):
     """Fields named as in `SamplingParams` are passed on; a route gives them its own names by aliases."""
 
+    takes_model_defaults: ClassVar[bool] = False  # a trainer's rollouts must follow the model's own distribution
+
     n: int = Field(default=1, ge=1)
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
@@ -65,12 +67,13 @@ class SamplingFields(ConstraintFields, WholeNumbers):
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
     def params(self, card: ModelCard, default_limit: int | None) -> SamplingParams:
-        """What the client set, then the route's limit on new tokens, the model's defaults, and Baton's own."""
+        """What the client set, then the route's limit on new tokens, a chat's defaults, and Baton's own."""
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
         given["logit_bias"] = tuple(self.logit_bias.items())
         if self.max_new_tokens is None:
             given["max_new_tokens"] = default_limit
-        values = card.sampling_defaults | {name: value for name, value in given.items() if value is not None}
+        defaults = card.sampling_defaults if self.takes_model_defaults else {}
+        values = defaults | {name: value for name, value in given.items() if value is not None}
         if values.get("top_k") == -1:
             values["top_k"] = 0
         if 0 < values.get("temperature", 0) < GREEDY_BELOW:

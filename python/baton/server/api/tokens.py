@@ -1,12 +1,16 @@
 """SGLang's `/tokenize` and `/detokenize`."""
 
-from pydantic import Field
+from typing import Any
+
+from pydantic import Field, model_validator
 
 from baton.errors import RequestError
-from baton.server.api.chat import ChatFields
+from baton.server.api.chat import ChatFields, ChatRequest
 from baton.server.api.conversation import Message
 from baton.server.api.request import as_batch, is_batch
 from baton.server.api.schema import Items, Json, Objects, Schema
+from baton.server.api.unsupported import refuse_unsupported
+from baton.server.batch import prompt_at
 from baton.server.checks import check_token_ids, need_tokenizer
 from baton.server.encoding import encode_text, in_thread
 from baton.server.frontend import Frontend
@@ -20,6 +24,15 @@ class TokenizeRequest(ChatFields):
     prompt: str | Objects[str] | None = None
     messages: Objects[Message] = Field(default_factory=list)
     add_special_tokens: bool = True  # to a prompt; a chat gets them from its template
+    add_generation_prompt: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: Any) -> Any:
+        """A client may send the whole body of a chat, to count its tokens."""
+        if isinstance(fields, dict):
+            refuse_unsupported(fields, {*cls.model_fields, *ChatRequest.model_fields} - {"truncate_prompt_tokens"}, {})
+        return fields
 
 
 class DetokenizeRequest(Schema):
@@ -31,8 +44,10 @@ async def tokenize(frontend: Frontend, body: TokenizeRequest) -> Json:
     need_tokenizer(frontend.card, "This route")
     if (body.prompt is None) != bool(body.messages):
         raise RequestError("Send either prompt or messages.", param="prompt")
-    prompt = await body.render(frontend) if body.prompt is None else body.prompt
-    special = body.add_special_tokens and not body.messages
+    prompt, special = body.prompt, body.add_special_tokens
+    if prompt is None:
+        prompt = await body.render(frontend, body.calls(frontend.card), body.add_generation_prompt)
+        special = body.adds_special_tokens(frontend, prompt)
     texts = [prompt] if isinstance(prompt, str) else prompt
     if sum(map(len, texts)) > MAX_CHARACTERS:
         param = "messages" if body.messages else "prompt"
@@ -47,8 +62,9 @@ async def detokenize(frontend: Frontend, body: DetokenizeRequest) -> Json:
     rows = [row for row in as_batch(body.tokens) if isinstance(row, list)]
 
     def decode() -> list[str]:
-        for row in rows:
-            check_token_ids(row, frontend.card, "tokens")
+        for index, row in enumerate(rows):
+            with prompt_at(index, len(rows)):
+                check_token_ids(row, frontend.card, "tokens")
         return [frontend.tokenizer.decode(row, skip_special_tokens=body.skip_special_tokens) for row in rows]
 
     length = sum(map(len, rows)) + len(rows)
