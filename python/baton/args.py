@@ -58,7 +58,7 @@ class ServerArgs(LogArgs):
     tool_call_parser: str | None = flag(None, _SERVING, "how the model writes calls", choices=tuple(TOOL_CALL_PARSERS))
     reasoning_parser: str | None = flag(None, _SERVING, "how it marks its thinking", choices=tuple(REASONING_PARSERS))
     sampling_defaults: str = flag(
-        "model", _SERVING, "model takes them from generation_config.json", choices=("model", "openai")
+        "model", _SERVING, "model takes a chat's from generation_config.json", choices=("model", "openai")
     )
     preferred_sampling_params: str = flag("{}", _SERVING, "JSON with defaults that go before the model's")
     return_original_logprob: bool = flag(False, _SERVING, "report logprobs from before the temperature")

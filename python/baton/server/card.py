@@ -14,7 +14,7 @@ class ModelCard(Struct, frozen=True):
     vocab_size: int  # the model's width, which may be padded beyond the tokenizer
     context_length: int  # the most tokens of prompt and reply together: the model's limit or the pool's
     eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, float]  # from generation_config.json, under SamplingParams' names
+    sampling_defaults: dict[str, float]  # for chat, from generation_config.json, under SamplingParams' names
     embedding_size: int | None = None  # set if it serves embeddings, in which case it generates nothing
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None

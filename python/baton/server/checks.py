@@ -92,7 +92,8 @@ def _check_logprobs(count: int) -> None:
 
 
 def too_long(card: ModelCard, need: str) -> RequestError:
-    message = f"This server's context length is {card.context_length} tokens, but the request needs {need}."
+    """LiteLLM and LangChain know an overflow by its opening words."""
+    message = f"This model's maximum context length is {card.context_length} tokens, but the request needs {need}."
     return RequestError(message, param="prompt", code="context_length_exceeded")
 
 

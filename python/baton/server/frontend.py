@@ -15,6 +15,7 @@ from baton.modes import Mode
 from baton.server import checks
 from baton.server.backend import Backend
 from baton.server.backlog import MAX_QUEUED, Backlog
+from baton.server.batch import prompt_at
 from baton.server.card import ModelCard
 from baton.server.encoding import encode_text, without_excess
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
@@ -124,13 +125,14 @@ class Frontend:
 
     async def admit(self, jobs: Sequence[Job]) -> None:
         """Checks the jobs of a request, and keeps their places in the queue for `generate`."""
-        async for job in paced(jobs):
-            checks.check_job(job, self.card)
-            if self.mode is Mode.GATEWAY:
-                checks.refuse_dp_ranks(job)
-            prefill_ranks = self.dp_ranks if self._is_head_start(job) else checks.MAX_DP_RANKS
-            checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
-            self._check_submit(self._submit(job))
+        async for index, job in paced(enumerate(jobs)):
+            with prompt_at(index, len(jobs)):
+                checks.check_job(job, self.card)
+                if self.mode is Mode.GATEWAY:
+                    checks.refuse_dp_ranks(job)
+                prefill_ranks = self.dp_ranks if self._is_head_start(job) else checks.MAX_DP_RANKS
+                checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
+                self._check_submit(self._submit(job))
         checks.check_totals(jobs)
         self.check_room()
         self._backlog.reserve(jobs)

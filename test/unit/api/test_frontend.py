@@ -327,7 +327,7 @@ def test_a_large_batch_lets_others_run_while_it_is_prepared_and_started(monkeypa
 def test_preferred_parameters_go_between_the_requests_and_the_models():
     text = '{"temperature": 0.5, "top_k": 3, "max_new_tokens": 7, "stop": "x", "sampling_seed": 9, "ignore_eos": true}'
     card = {"preferred_sampling": read_preferred(text, CARD), "sampling_defaults": {"temperature": 0.9, "top_p": 0.8}}
-    (job,) = Puppet(card).prepare({"prompt": "hi", "top_k": 5, "ignore_eos": False}, completions.prepare).jobs
+    (job,) = Puppet(card).prepare(HELLO | {"top_k": 5, "ignore_eos": False}, chat.prepare).jobs
     assert job.params == SamplingParams(7, temperature=0.5, top_k=5, top_p=0.8, seed=9)
     assert (job.stop, job.ignore_eos) == (("x",), False)
     assert info.model_info(Puppet(card).frontend)["preferred_sampling_params"]["sampling_seed"] == 9

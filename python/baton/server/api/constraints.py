@@ -9,6 +9,7 @@ from baton.core.messages import Grammar
 from baton.errors import RequestError
 from baton.parsers.reasoning import Thinking, thinking_after
 from baton.server.api.schema import Json, Schema, decode_object
+from baton.server.batch import prompt_at
 from baton.server.checks import need_tokenizer
 from baton.server.frontend import Frontend
 from baton.server.grammars.source import Calls, json_part, lark_part, regex_part, write_grammar
@@ -86,10 +87,11 @@ async def raw_grammars(
     """For prompts that no template has made. Prompts that share their fields share one grammar."""
     made: dict[tuple[int, Thinking], Grammar | None] = {}
     grammars = []
-    async for prompt, own in paced(zip(prompts, fields, strict=True)):
+    async for index, (prompt, own) in paced(enumerate(zip(prompts, fields, strict=True))):
         thinking = raw_thinking(frontend, prompt, Thinking.OVER) if own.constraints() else Thinking.OVER
         if (key := (id(own), thinking)) not in made:
-            made[key] = await checked_grammar(frontend, thinking, await own.form(frontend))
+            with prompt_at(index, len(prompts)):
+                made[key] = await checked_grammar(frontend, thinking, await own.form(frontend))
         grammars.append(made[key])
     return grammars
 

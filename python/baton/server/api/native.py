@@ -16,6 +16,7 @@ from baton.server.api.request import GenerationRequest, Prompts, PromptSpec, as_
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.schema import Items, Json, Objects, Schema, per_prompt
 from baton.server.api.unsupported import FOREIGN_TO_GENERATE
+from baton.server.batch import prompt_at
 from baton.server.checks import need_tokenizer
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
@@ -71,7 +72,11 @@ class GenerateRequest(NativePrompts, GenerationRequest):
             self._chosen(count),
             strict=True,
         )
-        return [_spec(*column) async for column in paced(columns)]
+        specs = []
+        async for index, column in paced(enumerate(columns)):
+            with prompt_at(index, count):
+                specs.append(_spec(*column))
+        return specs
 
     def _chosen(self, prompts: int) -> list[tuple[int, ...]]:
         if shared := tuple(token for token in self.token_ids_logprob if isinstance(token, int)):

@@ -18,7 +18,8 @@ from baton.server.api.bootstrap import BootstrapFields
 from baton.server.api.constraints import raw_thinking
 from baton.server.api.sampling import SamplingFields, WholeNumbers
 from baton.server.api.schema import MAX_OBJECTS, Items, Json, parse, per_prompt
-from baton.server.api.unsupported import Feature, refuse_unsupported
+from baton.server.api.unsupported import Feature, refuse_adapter, refuse_unsupported
+from baton.server.batch import prompt_at
 from baton.server.card import ModelCard
 from baton.server.checks import MAX_NAME_CHARACTERS
 from baton.server.frontend import Frontend
@@ -61,7 +62,7 @@ class PromptSpec:
 
 
 class ModelRequest(WholeNumbers):
-    """Unknown fields are ignored: routers add their own, and `model` may name anything."""
+    """Unknown fields are ignored: routers add their own, and `model` may name anything but an adapter."""
 
     is_embedding: ClassVar[bool] = False
     foreign_fields: ClassVar[Mapping[str, Feature]] = {}  # other routes', which a client would expect to work here
@@ -87,6 +88,7 @@ class ModelRequest(WholeNumbers):
             raise RequestError("This server generates text; embeddings need a worker started with --is-embedding.")
         if frontend.card.is_embedding and not cls.is_embedding:
             raise RequestError("This server runs with --is-embedding, and generates no text; use /v1/embeddings.")
+        refuse_adapter(body.get("model"), frontend.card)
         frontend.check_room()
         lists = (value for value in body.values() if isinstance(value, list) and value)
         objects = sum(len(value) for value in lists if isinstance(value[0], dict))
@@ -187,4 +189,8 @@ def as_batch(prompts: Prompts, limit: int = MAX_OBJECTS) -> list[Prompt]:
 
 
 async def token_ids(frontend: Frontend, prompts: Sequence[Prompt]) -> list[list[int]]:
-    return [await frontend.encode(prompt) if isinstance(prompt, str) else prompt async for prompt in paced(prompts)]
+    rows = []
+    async for index, prompt in paced(enumerate(prompts)):
+        with prompt_at(index, len(prompts)):
+            rows.append(await frontend.encode(prompt) if isinstance(prompt, str) else prompt)
+    return rows
