@@ -8,7 +8,7 @@ from itertools import chain
 from baton.server.api.constraints import raw_grammars
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.reply import Reply, Sample
-from baton.server.api.request import Prompt, PromptSpec, as_batch, token_ids
+from baton.server.api.request import Prompt, PromptSpec, as_batch
 from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
 from baton.server.job import Delta, Job
@@ -27,7 +27,10 @@ class CompletionRequest(OpenAIRequest):
         return super().field_names() | {"top_logprobs": "logprobs"}
 
     async def specs(self, frontend: Frontend) -> list[PromptSpec]:
-        prompts = await token_ids(frontend, as_batch(self.prompt))
+        new_tokens = self.with_preferred(frontend.card).max_new_tokens
+        prompts = await self.token_ids(
+            frontend, as_batch(self.prompt), DEFAULT_MAX_TOKENS if new_tokens is None else new_tokens
+        )
         grammars = await raw_grammars(frontend, prompts, [self] * len(prompts))
         score_from = 0 if self.echo and self.logprobs is not None else None
         return [
@@ -39,7 +42,9 @@ class CompletionRequest(OpenAIRequest):
         """What each prompt's choices begin with: the text as it was sent, unless it was truncated."""
 
         def echo(given: Prompt, spec: PromptSpec, job: Job) -> str:
-            if isinstance(given, str) and len(job.prompt) == len(spec.prompt):
+            limit = self.truncate_prompt_tokens
+            is_whole = len(job.prompt) == len(spec.prompt) and (limit is None or len(job.prompt) < limit)
+            if isinstance(given, str) and is_whole:
                 return given
             return frontend.tokenizer.decode(job.prompt, skip_special_tokens=job.skip_special_tokens)
 
@@ -87,12 +92,13 @@ class CompletionReply(OpenAIReply):
         self._token_text = cache(frontend.tokenizer.token_text)
 
     def whole_content(self, sample: Sample) -> Json:
-        return {"text": self._echoes[sample.job_index] + sample.text}
+        return {"text": self._echoes[sample.job_index] + sample.text} | self.token_ids(sample)
 
     def added_content(self, sample: Sample, delta: Delta, is_first: bool) -> Json | None:
-        if not (delta.text or delta.logprobs or delta.finish):
+        ids = self.token_ids(delta)
+        if not (delta.text or delta.logprobs or delta.finish or ids):
             return None
-        return {"text": self._echoes[sample.job_index] + delta.text if is_first else delta.text}
+        return {"text": self._echoes[sample.job_index] + delta.text if is_first else delta.text} | ids
 
     def format_logprobs(self, sample: Sample, part: Sample | Delta, is_first: bool) -> Json:
         tokenizer = self.frontend.tokenizer
