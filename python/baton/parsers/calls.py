@@ -7,18 +7,25 @@ neither a call nor its syntax is content, so a malformed call loses no text.
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from baton.parsers.parts import Collector
-from baton.parsers.scanner import SPACE, Reading, Scanner
+from baton.parsers.scanner import SPACE, Reading, Scanner, ignore
+from baton.parsers.schema import Expected
+from baton.parsers.strings import QUOTES, StringReader, unescaped
+from baton.parsers.values import ValueReader
 
 NAME_CHARACTER = r"[\w.:/-]"
-_NAME = re.compile(NAME_CHARACTER + "*")
-_ARGUMENT_KEYS = ("arguments", "parameters")
+FENCE = "```"
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_NAME_KEYS = ("name", "function")
 _IDLE_KEYS = ("id", "type")
+_NAME = re.compile(NAME_CHARACTER + "*")
+_KEY = re.compile(r"\w*")
+_WORD = re.compile(r"""[^"'<[\n]*""")
+_GAP = re.compile(r"[\s,]*")
 
 Schemas = Mapping[str, dict[str, Any]]  # of each tool's parameters, by its name
 
@@ -42,6 +49,7 @@ class CallFormat:
     openers: tuple[str, ...] = ()
     inner_markers: tuple[str, ...] = ()  # the other texts that a tokenizer may have as special tokens
     bare_opener: str = ""  # opens a call only at the start of the content
+    unmarked_starts: tuple[str, ...] = ()  # how a call that lacks its opener begins
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -49,110 +57,176 @@ class CallFormat:
 
 
 class CallReader:
-    def __init__(self, scanner: Scanner, out: Collector, schemas: Schemas) -> None:
+    def __init__(self, scanner: Scanner, out: Collector, format: CallFormat, schemas: Schemas) -> None:
         self.scanner = scanner
-        self.schemas = schemas
-        self._out = out
-        self._count = 0
+        self.out = out
+        self.ends = (*format.markers, FENCE)  # no arguments go past these
+        self.count = 0
+        self.first_flawed: int | None = None  # a call whose arguments are not whole, or are of a wrong type
+        self.is_unclosed = False  # the reply has ended inside a call
+        self.searched: dict[tuple[str, ...], int] = {}  # how far each search ahead has gone in vain
+        self._schemas = schemas
+        self._expected: dict[str, Expected] = {}
 
-    def read_all(self, format: CallFormat) -> Reading[None]:
-        scanner = self.scanner
-        if format.bare_opener:
-            yield from scanner.run_of(SPACE)
-            if (yield from scanner.sees(format.bare_opener)):
-                yield from self._read_at_opener(format)
-        self._out.content(scanner.release())
-        while (yield from scanner.until(format.openers, self._out.content)):
-            yield from self._read_at_opener(format)
+    def on_trial(self) -> "CallReader":
+        """A reader whose calls count only if they are adopted."""
+        trial = copy(self)
+        trial.out, trial.is_unclosed = Collector(), False
+        return trial
 
-    def _read_at_opener(self, format: CallFormat) -> Reading[None]:
-        yield from format.read(self)
-        yield from self.scanner.run_of(SPACE)
-        rest = self.scanner.release()
-        if rest.strip() or ((yield from self.scanner.peek()) and not (yield from self.scanner.sees(*format.openers))):
-            self._out.content(rest)
+    def adopt(self, trial: "CallReader") -> None:
+        self.out.add(trial.out.take())
+        self.count, self.first_flawed = trial.count, trial.first_flawed
+
+    def expected(self, name: str) -> Expected:
+        if name not in self._expected:
+            self._expected[name] = Expected.of(self._schemas[name])
+            self._expected[name].types = frozenset({"object"})
+        return self._expected[name]
+
+    def tool(self, name: str) -> str:
+        """Empty unless it is a tool's. Some models put a namespace before it."""
+        return next(filter(self._schemas.__contains__, (name, name.removeprefix("functions."))), "")
 
     def begin(self, name: str) -> None:
         self.scanner.drop()
-        self._count += 1
-        self._out.call(self._count - 1, name, "")
+        self.count += 1
+        self.out.call(self.count - 1, name, "")
 
     def write(self, arguments: str) -> None:
-        self._out.call(self._count - 1, None, arguments)
+        self.out.call(self.count - 1, None, arguments)
+
+    def note_flaw(self) -> None:
+        if self.first_flawed is None:
+            self.first_flawed = self.count - 1
 
     def close(self, *closers: str) -> Reading[None]:
-        """Drops those that are there: a call that lacks one is a call all the same."""
-        for closer in closers:
-            if (yield from self.scanner.accept(closer)):
-                self.scanner.drop()
+        """Drops those that are there, however often: a call that lacks one is a call all the same."""
+        scanner = self.scanner
+        if not scanner.held.strip():
+            for closer in closers:
+                while (yield from scanner.accept(closer)):
+                    scanner.drop()
+                    if closer == FENCE:  # a second one would open a block
+                        break
+            if (yield from scanner.accept_cut(*closers)):
+                scanner.drop()
 
     def name(self) -> Reading[str]:
-        """Empty unless it is a tool's."""
-        yield from self.scanner.run_of(SPACE)
-        name = yield from self.scanner.run_of(_NAME)
-        return name if name in self.schemas else ""
+        """With or without quotes."""
+        scanner = self.scanner
+        if not (quote := (yield from scanner.accept(*QUOTES))):
+            return (yield from scanner.run_of(_NAME))
+        name = yield from scanner.run_of(_WORD)
+        with suppress(ValueError):
+            return unescaped(name) if (yield from scanner.accept(quote, after=None)) else ""
+        return ""
 
     def arguments(self, name: str, *closers: str) -> Reading[bool]:
-        """Begins a call if an object comes next, or a closer in its place."""
-        yield from self.scanner.run_of(SPACE)
-        if not (found := (yield from self.scanner.sees("{", *closers))):
-            return False
-        self.begin(name)
-        if found == "{":
-            yield from self.scanner.json(self.write)
-        else:
-            self.write("{}")
-        return True
+        """Begins a call if its arguments come next, or a closer in their place."""
+        scanner = self.scanner
+        yield from scanner.run_of(SPACE)
+        if (found := (yield from scanner.sees("{", *closers))) == "{":
+            self.begin(name)
+            values = ValueReader(scanner, self.ends)
+            is_whole = yield from values.container(self.expected(name), self.write)
+            scanner.drop(values.read_to)
+            self.is_unclosed = not is_whole and not (yield from scanner.peek())
+            if not (is_whole and values.fits):
+                self.note_flaw()
+            yield from self.close("}")
+            return True
+        text = "" if found else (yield from self._arguments_text())
+        return text is not None and self._write_call(name, text)
 
-    def call_object(self) -> Reading[bool]:
-        """Reads `{"name": ..., "arguments": {...}}`, with its keys in any order."""
-        scanner, name, arguments = self.scanner, "", "{}"
+    def call_objects(self) -> Reading[bool]:
+        """Reads one or more, in an array or not."""
+        scanner = self.scanner
+        yield from scanner.run_of(SPACE)
+        is_array = (yield from scanner.sees(*self.ends, "[")) == "[" and (yield from scanner.accept("["))
+        count = self.count
+        while (yield from self._call_object()) and not scanner.held.strip():
+            yield from scanner.accept(",", ";")
+            yield from scanner.run_of(SPACE)
+            if (yield from scanner.sees("{")):
+                continue
+            if scanner.held.strip() and ((yield from scanner.sees("]", *self.ends)) or not (yield from scanner.peek())):
+                scanner.drop()
+            if is_array:
+                yield from self.close("]")
+            break
+        return self.count > count
+
+    def _call_object(self) -> Reading[bool]:
+        """Reads `{"name": ..., "arguments": {...}}`, with its keys in any order, also as the value of "function"."""
+        scanner, name = self.scanner, ""
+        arguments: str | None = ""
         if not (yield from scanner.accept("{")):
             return False
-        while (key := (yield from self._key())) in ("name", *_ARGUMENT_KEYS, *_IDLE_KEYS):
-            if key in _ARGUMENT_KEYS and name in self.schemas and (yield from self.arguments(name)):
-                yield from self._close_object()
-                return True
-            if (value := (yield from self._value())) is None:
+        yield from scanner.accept("{")
+        while (key := (yield from self._key())) in (*_NAME_KEYS, *ARGUMENT_KEYS, *_IDLE_KEYS):
+            if key == "function" and (yield from scanner.accept("{")):
+                continue
+            if key not in ARGUMENT_KEYS:
+                value = yield from self.name()
+                name = self.tool(value) if key in _NAME_KEYS else name
+            elif name:
+                return (yield from self.arguments(name)) and (yield from self._close_object(name))
+            else:
+                arguments = yield from self._arguments_text()
+            if arguments is None:
                 return False
-            if key == "name":
-                name = value
-            elif key in _ARGUMENT_KEYS:
-                arguments = value or "{}"
-            if (yield from scanner.accept(",", "}")) == "}":
-                if name in self.schemas:
-                    self.begin(name)
-                    self.write(arguments)
-                return name in self.schemas
+            yield from scanner.run_of(_GAP)
+            if (yield from scanner.accept("}")) or (yield from scanner.sees(*self.ends)):
+                return bool(name) and self._write_call(name, arguments) and (yield from self._close_object(name))
         return False
 
-    def call_array(self) -> Reading[None]:
-        if (yield from self.scanner.accept("[")):
-            while (yield from self.call_object()):
-                if not (yield from self.scanner.accept(",")):
-                    yield from self.close("]")
-                    return
+    def _close_object(self, name: str) -> Reading[bool]:
+        scanner = self.scanner
+        while not scanner.held.strip():
+            start = scanner.position
+            if (yield from scanner.accept(",")) and (key := (yield from self._key())):
+                if key in _IDLE_KEYS:
+                    yield from self.name()
+                    scanner.drop()
+                    continue
+                if self.expected(name).names(key):  # the arguments were closed too early
+                    self.note_flaw()
+            scanner.rewind(start)
+            if not (yield from scanner.accept("}", after=_GAP)):
+                scanner.rewind(start)
+                break
+            scanner.drop()
+        return True
 
-    def _close_object(self) -> Reading[None]:
-        while (yield from self.scanner.accept(",")):
-            if (yield from self._key()) not in _IDLE_KEYS or (yield from self._value()) is None:
-                return
-        yield from self.close("}")
+    def _key(self) -> Reading[str]:
+        scanner = self.scanner
+        quote = yield from scanner.accept(*QUOTES)
+        key = yield from scanner.run_of(_KEY)
+        yield from scanner.accept(quote, after=None)
+        return key if key and (yield from scanner.accept(":")) else ""
 
-    def _key(self) -> Reading[str | None]:
-        key = yield from self._value()
-        return key if key and (yield from self.scanner.accept(":")) else None
-
-    def _value(self) -> Reading[str | None]:
-        """An object's text, or what a string stands for: some models write their arguments as one. Null is empty."""
-        if (yield from self.scanner.accept("null")):
+    def _arguments_text(self) -> Reading[str | None]:
+        """An object's text, or what a string stands for: some models write their arguments as one."""
+        scanner = self.scanner
+        if (yield from scanner.accept("null", "None", "[]")):
             return ""
-        if not (yield from self.scanner.sees('"', "{")):
-            return None
-        fragments: list[str] = []
-        is_closed = yield from self.scanner.json(fragments.append)
-        self.scanner.hold(text := "".join(fragments))
-        if is_closed:
-            with suppress(msgspec.DecodeError):
-                return text if text.startswith("{") else msgspec.json.decode(text, type=str)
+        start, fragments = scanner.position, list[str]()
+        if (first := (yield from scanner.peek())) == "{":
+            if (yield from ValueReader(scanner, self.ends).container(Expected.of(None), ignore)):
+                return scanner.since(start)
+        elif first in QUOTES and (yield from StringReader(scanner, self.ends).read(fragments.append, "}")):
+            return unescaped("".join(fragments))
+        self.is_unclosed = not (yield from scanner.peek())
         return None
+
+    def _write_call(self, name: str, text: str) -> bool:
+        """Unless the text is something other than an object."""
+        values = ValueReader(self.scanner)
+        arguments = values.from_text(text, self.expected(name)) or "{}"
+        if is_call := arguments.startswith("{"):
+            self.begin(name)
+            self.write(arguments)
+            if not values.fits:
+                self.note_flaw()
+        return is_call

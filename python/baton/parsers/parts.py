@@ -36,6 +36,12 @@ class Collector:
         if name or arguments:
             self._calls.setdefault(index, (name, []))[1].append(arguments)
 
+    def add(self, parts: Parts) -> None:
+        self.reasoning(parts.reasoning)
+        self.content(parts.content)
+        for call in parts.calls:
+            self.call(call.index, call.name, call.arguments)
+
     def take(self) -> Parts:
         calls = [Call(index, name, "".join(fragments)) for index, (name, fragments) in self._calls.items()]
         parts = Parts("".join(self._reasoning), "".join(self._content), calls)
@@ -46,8 +52,5 @@ class Collector:
 def join(pieces: Iterable[Parts]) -> Parts:
     whole = Collector()
     for piece in pieces:
-        whole.reasoning(piece.reasoning)
-        whole.content(piece.content)
-        for call in piece.calls:
-            whole.call(call.index, call.name, call.arguments)
+        whole.add(piece)
     return whole.take()

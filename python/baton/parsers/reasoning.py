@@ -1,12 +1,12 @@
 """The thinking block that may open a reply."""
 
-import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
-
-from baton.parsers.scanner import Emit, Reading, Scanner
+from itertools import accumulate
 
 OPEN, CLOSE = "<think>", "</think>"
-_NEWLINES = re.compile(r"\n*")
 
 
 class Thinking(Enum):
@@ -52,13 +52,17 @@ class ReasoningCounter:
         self.thinking = Thinking.OVER if CLOSE.encode() in self._tail else Thinking.OPEN
 
 
-def read_reasoning(scanner: Scanner, thinking: Thinking, emit: Emit, emit_syntax: Emit) -> Reading[None]:
-    """The syntax is the markers and the newlines around them. White space before a reply without a block stays held."""
-    if thinking is Thinking.OVER or not ((yield from scanner.accept(OPEN)) or thinking is Thinking.OPEN):
-        return
-    yield from scanner.run_of(_NEWLINES)
-    emit_syntax(scanner.release())
-    end = yield from scanner.until(("\n" + CLOSE, CLOSE), emit)
-    yield from scanner.accept(end, after=None)
-    yield from scanner.run_of(_NEWLINES)
-    emit_syntax(scanner.release())
+@dataclass(frozen=True)
+class ThinkingEnd:
+    """Where a parser has found the end of a block, which `ReasoningCounter` takes to be the first `</think>`."""
+
+    marker: str  # `</think>`, the opener of a call, or empty if the block has no end
+    earlier: int  # how often the block quotes that marker
+
+    def tokens_before(self, tokens: Sequence[bytes]) -> int:
+        """`</think>` belongs to the block, and an opener does not."""
+        if not self.marker:
+            return len(tokens)
+        text, marker = b"".join(tokens), self.marker.encode()
+        end = len(text) - len(text.split(marker, self.earlier + 1)[-1]) - (0 if self.marker == CLOSE else len(marker))
+        return bisect_left(list(accumulate(map(len, tokens), initial=0)), end)

@@ -35,7 +35,7 @@ def _json(value):
     return json.dumps(value, ensure_ascii=False)
 
 
-def _tagged(name, arguments):
+def tagged(name, arguments):
     values = {key: value if isinstance(value, str) else _json(value) for key, value in arguments.items()}
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
@@ -60,7 +60,7 @@ WRITERS = {
     "hermes name-last": _writer(
         lambda name, arguments: f"<tool_call>\n{_json({'arguments': arguments, 'name': name})}\n</tool_call>", "", "\n"
     ),
-    "qwen3_coder": _writer(_tagged, "", "\n"),
+    "qwen3_coder": _writer(tagged, "", "\n"),
     "llama3": _writer(lambda name, arguments: _json({"name": name, "parameters": arguments}), "<|python_tag|>", "; "),
     "mistral array": _writer(
         lambda name, arguments: _json({"name": name, "arguments": arguments, "id": "a1b2c3d4e"}),

@@ -1,51 +1,10 @@
-import json
-import random
-from itertools import pairwise
-
 import pytest
 
-from baton.parsers.formats import TOOL_CALL_PARSERS
-from baton.parsers.parts import Parts, join
+from baton.parsers.parts import Parts
 from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
 from baton.parsers.reply import ReplyParser, Syntax
-from unit.text.replies import CALLS, MARKERS, SCHEMAS, WRITERS
-
-DEBRIS = [
-    *MARKERS,
-    *'{}[]",:;\\<>`\n ',
-    "get",
-    '"name"',
-    "null",
-    "<function=",
-    "<parameter=",
-    "</parameter>",
-    "\\ud800",
-]
-
-
-def syntax_of(variant, schemas=SCHEMAS, **options):
-    return Syntax(calls=TOOL_CALL_PARSERS[variant.split()[0]], schemas=schemas, **options)
-
-
-def whole(syntax, text):
-    return ReplyParser(syntax).feed(text, is_last=True)
-
-
-def pieces(syntax, chunks):
-    parser = ReplyParser(syntax)
-    return [*map(parser.feed, chunks), parser.feed("", is_last=True)]
-
-
-def calls_of(parts):
-    assert [call.index for call in parts.calls] == list(range(len(parts.calls)))
-    return [(call.name, json.loads(call.arguments)) for call in parts.calls]
-
-
-def damaged(text, rng):
-    for _ in range(rng.randrange(4)):
-        start = rng.randrange(len(text) + 1)
-        text = text[:start] + rng.choice(["", rng.choice(DEBRIS)]) + text[start + rng.choice([0, 1, 5, 999]) :]
-    return text
+from unit.text.parsing import calls_of, syntax_of, whole
+from unit.text.replies import CALLS, WRITERS
 
 
 @pytest.mark.parametrize("variant", WRITERS)
@@ -54,22 +13,6 @@ def test_all_of_the_text_and_then_the_calls(variant, prose):
     parts = whole(syntax_of(variant), prose + WRITERS[variant](CALLS) + "\n")
     assert (parts.content, calls_of(parts)) == (prose, CALLS)
     assert whole(syntax_of(variant), WRITERS[variant](CALLS) + " Done.").content == " Done."
-
-
-@pytest.mark.parametrize("variant", WRITERS)
-@pytest.mark.parametrize("reasoning", [None, *REASONING_PARSERS])
-def test_any_split_streams_to_the_same_result_as_the_whole(variant, reasoning):
-    rng = random.Random(f"{variant} {reasoning}")
-    for _ in range(60):
-        thinking = rng.choice([REASONING_PARSERS[reasoning], *Thinking]) if reasoning else Thinking.OVER
-        syntax = syntax_of(
-            variant, thinking=thinking, separate_reasoning=rng.random() < 0.8, stream_reasoning=rng.random() < 0.8
-        )
-        opening = rng.choice(["", "<think>\nHm.\n</think>\n\n", "Hm.</think>"]) + rng.choice(["", " ", "Well <"])
-        text = damaged(opening + WRITERS[variant](rng.choices(CALLS, k=rng.randint(1, 3))), rng)
-        density = rng.choice([0.05, 0.3, 1])
-        cuts = [0, *(cut for cut in range(len(text)) if rng.random() < density), len(text)]
-        assert join(pieces(syntax, [text[start:end] for start, end in pairwise(cuts)])) == whole(syntax, text), text
 
 
 @pytest.mark.parametrize("variant", WRITERS)
@@ -128,7 +71,7 @@ def test_what_models_get_slightly_wrong(variant, text, content, calls):
 
 def test_a_missing_bracket_does_not_swallow_the_next_call():
     text = '<tool_call>{"name": "get", "arguments": {"a": [1</tool_call>' + WRITERS["qwen"]([("get", {})])
-    assert [call.arguments for call in whole(syntax_of("qwen"), text).calls] == ['{"a": [1', "{}"]
+    assert [call.arguments for call in whole(syntax_of("qwen"), text).calls] == ['{"a": [1]}', "{}"]
 
 
 @pytest.mark.parametrize(
