@@ -50,7 +50,7 @@ def _read_hermes(reader: CallReader) -> Reading[None]:
         name = reader.tool((yield from reader.name()))
         is_call = bool(name) and (yield from reader.arguments(name))
     if is_call:
-        yield from reader.close(FUNCTION_END, *fence, TOOL_CALL_END)
+        yield from reader.close("]", "}", FUNCTION_END, *fence, TOOL_CALL_END)
 
 
 def _read_llama3(reader: CallReader) -> Reading[None]:

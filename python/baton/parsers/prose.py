@@ -75,7 +75,7 @@ class CallFinder:
                 yield from self._release()
             elif (code.is_in_code and not is_opener) or (code.is_in_span and (yield from _is_quoted(scanner, marker))):
                 code.emit(scanner.read(len(marker)))
-            elif (yield from self.last_calls("`") if is_opener else self._closed_call()):
+            elif (yield from self.last_calls("`" if code.is_in_span else FENCE) if is_opener else self._closed_call()):
                 yield from self._release()
             else:
                 code.emit(scanner.since(start))

@@ -30,7 +30,7 @@ class Expected:
         self._nodes: list[dict[str, Any]] = []
         self.strings: set[str] = set()  # those that an enum or a const lists
         self.has_unknown_type = False  # such as "date"
-        self.types = self._any_of(schemas)
+        self.types = self._any_of(schemas) or _ANY_TYPE
 
     @classmethod
     def of(cls, parameters: Any) -> "Expected":
@@ -71,12 +71,14 @@ class Expected:
     def _any_of(self, schemas: Sequence[Any]) -> frozenset[str]:
         if not 0 < len(schemas) <= _MAX_NODES:
             return _ANY_TYPE
-        return frozenset().union(*[self._visit(schema) for schema in schemas])
+        return frozenset().union(*map(self._visit, schemas))
 
     def _visit(self, node: Any) -> frozenset[str]:
         if not isinstance(node, dict) or len(self._nodes) == _MAX_NODES:
             return _ANY_TYPE
         self._nodes.append(node)
+        if node.get("not") == {}:  # zod's way to say that a value may be absent
+            return frozenset()
         names = _listed(node, "type")
         types = _named_types(names) or _ANY_TYPE
         self.has_unknown_type |= bool(names) and not _named_types(names)

@@ -23,12 +23,16 @@ _AFTER_AN_EXAMPLE = (_PARAMETER_END, FUNCTION, *_PARAMETERS)
 _OPENING = re.compile(r"<(?:function|parameter)(?: name)?=([^<>\n]*)[>\n]")
 _NAME_IN_A_TAG = re.compile(r"[^<>\n]*")
 _OPENING_END = re.compile(r"[>\n]")
+_LINE_END = re.compile(r"\n")
+_SENTENCE = re.compile(r""" *<parameter[^<>]*>(?:[,.;:"')]+\s| +\w)(?!.*</)""")  # that only mentions the opening tags
 
 
 def read_function(reader: CallReader, *, is_marked: bool) -> Reading[bool]:
     """Reads from the tag that names the tool up to its closing tag. It is marked if `<tool_call>` came before it."""
     scanner = reader.scanner
     if not (name := reader.tool((yield from _opening(reader)))):
+        return False
+    if not scanner.held.endswith("\n") and _SENTENCE.match((yield from scanner.look(_LINE_END))):
         return False
     yield from scanner.run_of(SPACE)
     if (following := (yield from scanner.peek())) == "{":

@@ -108,3 +108,53 @@ def test_the_options_for_reasoning(stage):
     assert (stage.chat(stream_reasoning=False), thoughts()) == ([("Hm.", "Yes.", [], "stop")], ["Hm."])
     assert stage.chat(stream_reasoning=False, max_tokens=3) == [("Hm", "", [], "length")]
     assert stage.chat(separate_reasoning=False) == [("", line, [], "stop")]
+
+
+def reasoning_tokens(stage, **fields):
+    request = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], **fields}
+    *_, last = stage.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    counts = {
+        reply.usage.completion_tokens_details.reasoning_tokens
+        for reply in (last, stage.client.chat.completions.create(**request))
+    }
+    (count,) = counts
+    return count
+
+
+@pytest.mark.parametrize(
+    ("thought", "ending", "count"),
+    [("Hm.", "", 4), ("Hm.", "</think>", 4), ("Use `<tool_call>`.", "", 9), ("Not `</think>`.", "", 9)],
+)
+def test_a_call_that_begins_before_the_thinking_is_closed(stage, thought, ending, count):
+    stage.reset(f"<think>{thought}{hermes(CALLS)}{ending}", tool_call_parser="qwen", reasoning_parser="qwen3")
+    assert stage.chat(tools=TOOLS) == [(thought, "", WRITTEN, "tool_calls")]
+    assert reasoning_tokens(stage, tools=TOOLS) == count
+
+
+def test_a_quoted_end_of_thinking_counts_as_reasoning(stage):
+    stage.reset("<think>`</think>`</think>Yes.", reasoning_parser="qwen3")
+    assert (stage.chat(), reasoning_tokens(stage)) == ([("`</think>`", "Yes.", [], "stop")], 5)
+
+
+@pytest.mark.parametrize(
+    ("written", "fields", "arguments", "end"),
+    [
+        ("{'days': '3',", {}, '{"days": 3', "stop"),
+        ("{'days': '3'", {}, '{"days": 3}', "tool_calls"),
+        ('{"days": 3</tool_call>', {"stop": "</tool_call>"}, '{"days": 3}', "tool_calls"),
+        ('{"days": 31}}', {"stop": "1"}, '{"days": 3', "stop"),
+        ('{"days": "three"}}', {}, '{"days": "three"}', "stop"),
+    ],
+)
+def test_only_whole_arguments_of_the_right_types_finish_with_tool_calls(stage, written, fields, arguments, end):
+    line = '<tool_call>{"name": "get_weather", "arguments": ' + written
+    stage.reset(line, hermes(CALLS[1:]) + line, tool_call_parser="qwen")
+    assert stage.chat(tools=TOOLS, **fields) == [("", "", [("get_weather", arguments)], end)]
+    if not fields:
+        assert stage.chat(tools=TOOLS, n=2, parallel_tool_calls=False)[1] == ("", "", WRITTEN[1:], "tool_calls")
+
+
+def test_a_call_without_its_markers_cannot_escape_a_strict_schema(stage):
+    stage.reset(line := '{"name": "get", "arguments": {}}', tool_call_parser="qwen")
+    assert stage.chat(tools=TOOLS) == [("", "", WRITTEN[1:], "tool_calls")]
+    assert stage.chat(tools=[{"function": {"name": "get", "strict": True}}]) == [("", line, [], "stop")]

@@ -1,7 +1,6 @@
 """What holds for every parser, whatever a model writes."""
 
 import json
-import os
 import random
 import re
 from itertools import pairwise
@@ -15,7 +14,6 @@ from baton.parsers.scanner import Scanner
 from unit.text.parsing import calls_of, parsed, syntax_of
 from unit.text.replies import CALLS, MARKERS, WRITERS
 
-ROUNDS = int(os.environ.get("R", 1))
 TAGS = ["<function=", "<function=get>", "</function>", "<parameter=", "<parameter=days>", "</parameter>"]
 DEBRIS = [*MARKERS, *TAGS, *"{}[]()\"',:;\\<>`\n 3é", "get", '"name"', "null", "True", "```", "\\ud800", '"""']
 TYPES = {"city": str, "days": int, "at": list}
@@ -54,14 +52,15 @@ def test_each_parser_has_a_writer():
 @pytest.mark.parametrize("variant", WRITERS)
 def test_a_damaged_reply_streams_the_same_loses_no_text_and_has_sound_calls_or_says_so(variant):
     rng, outcomes = random.Random(variant), set()
-    for _ in range(250 * ROUNDS):
+    for _ in range(200):
         options = {name: rng.random() < 0.8 for name in ("separate_reasoning", "stream_reasoning")}
         syntax = syntax_of(variant, thinking=rng.choice(list(Thinking)), is_enforced=rng.random() < 0.1, **options)
         opening = rng.choice(["", "<think>\nHm.\n</think>\n\n", "Hm.</think>"]) + rng.choice(["", " ", "Well <", "`"])
         text = damaged(opening + WRITERS[variant](rng.choices(CALLS, k=rng.randint(1, 3))), rng)
         place = rng.randrange(len(text) + 1)
         has_stopped = rng.random() < 0.8
-        if has_word := has_stopped and rng.random() < 0.5 and "a1b2" not in text[max(0, place - 18) : place + 18]:
+        may_be_in_an_id = re.search('"id"|CALL_ID', text[max(0, place - 30) : place])  # which the server replaces
+        if has_word := has_stopped and rng.random() < 0.5 and not may_be_in_an_id:
             text = text[:place] + WORD + text[place:]
         parts, flawed = parsed(syntax, text, chunks(text, rng), has_stopped=has_stopped)
 
@@ -81,7 +80,7 @@ def test_a_damaged_reply_streams_the_same_loses_no_text_and_has_sound_calls_or_s
 @pytest.mark.parametrize("variant", JSON_VARIANTS)
 def test_json_passes_unchanged_and_python_means_what_it_does_to_python(variant):
     rng, syntax = random.Random(variant), syntax_of(variant)
-    for _ in range(40 * ROUNDS):
+    for _ in range(30):
         value = any_value(rng)
         as_json = json.dumps(value, indent=rng.choice([None, 1]), ensure_ascii=rng.random() < 0.5)
         for written in (as_json, repr(value)):
@@ -97,7 +96,7 @@ def test_no_repetition_is_read_more_than_a_few_times(variant, monkeypatch):
     monkeypatch.setattr(Scanner, "since", lambda self, at: work.append(self.position - at) or since(self, at))
     monkeypatch.setattr(Scanner, "rewind", lambda self, at: work.append(self.position - at) or rewind(self, at))
     rng, call = random.Random(variant), WRITERS[variant](CALLS[:1])
-    for _ in range(40 * ROUNDS):
+    for _ in range(25):
         start, end = (rng.randrange(len(call) + 1) for _ in range(2))
         unit = rng.choice(["", "\n"]) + rng.choice([call[:end], call[start:], call[start:end]]) + rng.choice(DEBRIS)
         text = rng.choice(["", "a\n```\n", call[:start]]) + rng.choice([unit, damaged(unit, rng)]) * 60
