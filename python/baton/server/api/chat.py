@@ -63,15 +63,17 @@ class ChatRequest(OpenAIRequest, ChatFields):
         text = await self.render(frontend)
         prompt = await frontend.encode(text, add_special_tokens=False)  # the template adds them
         thinking = self._thinking(frontend, text, self.messages[-1].text("messages"))
+        form = await self.form(frontend)
+        is_enforced = calls is not None and (form is not None or calls.need_grammar)
         syntax = Syntax(
             thinking,
             self.separate_reasoning,
             self.stream_reasoning,
             calls.format if calls else None,
             {callee.name: callee.parameters for callee in calls.callees} if calls else {},
+            is_enforced=is_enforced or form is not None,
+            has_form=form is not None,
         )
-        form = await self.form(frontend)
-        is_enforced = calls is not None and (form is not None or calls.need_grammar)
         grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
         limit = self._default_limit(frontend.card.context_length - len(prompt))
         top_logprobs = self.top_logprobs if self.logprobs else None
@@ -100,6 +102,7 @@ class ChatReply(OpenAIReply):
         super().__init__(frontend, request, request_id, jobs)
         self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(syntax))
         self._may_call_several = request.parallel_tool_calls
+        self._markers = syntax.markers
         self._callers: set[int] = set()
 
     def whole_content(self, sample: Sample) -> Json:
@@ -114,10 +117,22 @@ class ChatReply(OpenAIReply):
 
     def finish_reason(self, sample: Sample, finish: Finish) -> str:
         has_called = finish.reason is FinishReason.STOP and sample.index in self._callers
-        return "tool_calls" if has_called else super().finish_reason(sample, finish)
+        flawed = self._parsers[sample.index].first_flawed_call
+        are_sound = flawed is None or (flawed > 0 and not self._may_call_several)
+        return "tool_calls" if has_called and are_sound else super().finish_reason(sample, finish)
+
+    def _has_stopped(self, finish: Finish | None) -> bool:
+        """A stop string cuts the model off, unless it is a marker, such as a closing tag."""
+        if finish is None or finish.reason is not FinishReason.STOP:
+            return False
+        return not isinstance(finish.matched, str) or finish.matched.strip() in self._markers
 
     def _parse(self, sample: Sample, text: str) -> Json:
-        parts = self._parsers[sample.index].feed(text, is_last=sample.finish is not None)
+        parser = self._parsers[sample.index]
+        parts = parser.feed(text, is_last=sample.finish is not None, has_stopped=self._has_stopped(sample.finish))
+        if sample.finish is not None and parser.thinking_end is not None:
+            tokens = list(map(self.frontend.tokenizer.token_bytes, sample.tokens))
+            sample.reasoning_tokens = parser.thinking_end.tokens_before(tokens)
         if not (parts.reasoning or parts.calls):
             return {"content": parts.content} if parts.content else {}
         calls = [_call(call, self.streamed) for call in parts.calls if self._may_call_several or call.index == 0]

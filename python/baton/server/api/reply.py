@@ -98,6 +98,7 @@ class Reply(ABC):
             async for delta in deltas:
                 self._record(delta)
         numbers = sum(sample.numbers(sample) + _NUMBERS_IN_A_SAMPLE for sample in self.samples)
+        numbers += sum(len(sample.tokens) for sample in self.samples if sample.job.markers)  # a parser reads these
         return await asyncio.to_thread(self.body) if numbers > _INLINE_NUMBERS else self.body()
 
     async def events(self) -> AsyncGenerator[Json, None]:
