@@ -87,7 +87,7 @@ def _literal(host: str) -> IPv4Address | IPv6Address | None:
 
 
 def _forbidden_kind(address: IPv4Address | IPv6Address) -> str | None:
-    if address.is_loopback:
+    if address.is_loopback or address.is_unspecified:  # SGLang's scripts name a worker of this host by its 0.0.0.0
         return None
     if isinstance(address, IPv6Address):
         is_carrier = any(address in network for network in _IPV4_CARRIERS)
@@ -96,4 +96,4 @@ def _forbidden_kind(address: IPv4Address | IPv6Address) -> str | None:
         return "a link-local address"
     if address.is_multicast:
         return "a multicast address"
-    return "a wildcard or broadcast address" if any(address in network for network in _NO_HOSTS) else None
+    return "a reserved or broadcast address" if any(address in network for network in _NO_HOSTS) else None

@@ -93,7 +93,7 @@ class Sample:
     def numbers(self) -> int:
         """What it costs to format, at most."""
         prompt, reply = len(self.job.prompt), len(self.tokens)
-        logprobs = count_logprobs(self.job.params, prompt, reply)
+        logprobs = count_logprobs(self.job.params, prompt, reply) + reply * bool(self.job.markers)
         return _NUMBERS_IN_A_SAMPLE + logprobs + len(self.embedding) // 4 + (prompt + reply) // _TOKENS_IN_A_NUMBER
 
     def timeline(self) -> list[Json]:
@@ -137,6 +137,7 @@ class Reply(ABC):
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
                 self._record(delta)
+        await self.prepare_body()
         return self.body()
 
     async def events(self) -> AsyncGenerator[Json, None]:
@@ -154,6 +155,9 @@ class Reply(ABC):
         sample = self.samples[delta.index]
         sample.add(delta)
         return sample
+
+    async def prepare_body(self) -> None:  # noqa: B027
+        """What is too slow for `body`, which runs on the event loop."""
 
     @abstractmethod
     def body(self) -> Body:
