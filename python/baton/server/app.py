@@ -64,9 +64,9 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
         return describe
 
     answers: dict[tuple[str, ...], Callable[[], Any]] = {
-        ("/v1/models",): lambda: {"object": "list", "data": [info.model_entry(frontend)]},
-        ("/model_info", "/get_model_info"): lambda: info.model_info(frontend),
-        ("/server_info", "/get_server_info"): lambda: info.server_info(frontend, settings),
+        ("/v1/models",): lambda: {"object": "list", "data": [info.model_entry(frontend.current())]},
+        ("/model_info", "/get_model_info"): lambda: info.model_info(frontend.current()),
+        ("/server_info", "/get_server_info"): lambda: info.server_info(frontend.current(), settings),
         ("/get_load",): lambda: info.short_load(frontend),
     }
     router = APIRouter()
@@ -84,7 +84,7 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         """Any name is served."""
-        return json_response(info.model_entry(frontend))
+        return json_response(info.model_entry(frontend.current()))
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
@@ -107,7 +107,7 @@ def _control_router(frontend: Frontend) -> APIRouter:
     async def health_generate() -> Response:
         """A busy engine shows its health by its progress, so a probe never takes a slot from a request."""
         backend = frontend.backend
-        is_well = frontend.is_healthy and (backend.is_busy or backend.is_paused or await _generates(frontend))
+        is_well = frontend.is_healthy and (backend.is_busy or backend.is_paused or await _generates(frontend.current()))
         return Response(status_code=200 if is_well else 503)
 
     @router.get("/flush_cache", response_class=PlainTextResponse)

@@ -73,7 +73,7 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
 
 def _for_trainers(mode: Mode, settings: Mapping[str, Any]) -> Json:
     """What slime reads of a worker before it attaches, beside its flags."""
-    if "tp_size" not in settings:
+    if "enable_dp_attention" not in settings:  # a gateway has no such flags
         return {}
     replicas = 1 if settings["enable_dp_attention"] else settings["dp_size"]
     told: Json = {"num_gpus": settings["tp_size"] * settings["pp_size"] * replicas}  # the ranks that join its group

@@ -42,12 +42,17 @@ T = TypeVar("T")
 class TextFormat(Struct, frozen=True):
     """Equal for workers that render a request and parse its reply alike."""
 
-    digest: bytes
+    card: bytes
+    text: bytes
 
     @classmethod
-    def of(cls, card: ModelCard, text: TextFiles) -> "TextFormat":
+    def of(cls, card: ModelCard, text_digest: bytes) -> "TextFormat":
         common = replace(card, served_model_name="", model_path="", tokenizer_path="", context_length=0, load_format="")
-        return cls(hashlib.sha256(msgspec.msgpack.encode((common, text), order="deterministic")).digest())
+        return cls(digest(common), text_digest)
+
+
+def digest(content: ModelCard | TextFiles) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(content, order="deterministic")).digest()
 
 
 class Greeting(Struct, frozen=True):
@@ -79,7 +84,7 @@ _REQUESTS: msgspec.msgpack.Decoder[_Request] = msgspec.msgpack.Decoder(_Request)
 
 def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
     router, frontend = APIRouter(), worker.frontend
-    text_format = TextFormat.of(frontend.card, frontend.text_files)
+    text_digest = digest(frontend.text_files)
 
     @router.get(TEXT_ROUTE, include_in_schema=False)
     async def text_files() -> Response:
@@ -92,7 +97,7 @@ def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
             return
         await socket.accept()
         proof = prove(secret, "worker", socket.query_params.get("nonce", "").encode())
-        model = frontend.card, text_format, worker.fingerprint, worker.engine.weights
+        model = frontend.card, TextFormat.of(frontend.card, text_digest), worker.fingerprint, worker.engine.weights
         greeting = Greeting(*model, frontend.mode, frontend.default_bootstrap_port, proof)
         # A frame that is not ours ends this connection only.
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from contextlib import closing
+from itertools import chain
 
 import aiohttp
 import msgspec
@@ -11,7 +12,8 @@ import psutil
 import pydantic
 import pytest
 
-from baton.core.messages import Abort, FinishReason, Grammar, SamplingParams, Submit
+from baton.core.messages import Abort, Grammar, SamplingParams, Submit
+from baton.core.sharing import Sharer
 from baton.errors import RequestError
 from baton.grammar import MAX_SOURCE_CHARACTERS
 from baton.server import relay
@@ -229,14 +231,15 @@ def test_a_check_goes_on_until_all_who_wait_for_it_have_left():
 
 
 def test_the_relay_checks_grammars_and_keeps_aborts_that_come_meanwhile(stage):
-    grammars = [Grammar("start: missing"), Grammar(f"start: <[{VOCAB_SIZE}]>"), Grammar("start: /b*/")]
-    requests = [Submit(id, [1], SamplingParams(grammar=grammar)) for id, grammar in enumerate(grammars)]
+    sources = ["start: missing", f"start: <[{VOCAB_SIZE}]>", "start: /b*/", "start: /c*/"]
+    requests = [Submit(id, [1], SamplingParams(grammar=Grammar(source))) for id, source in enumerate(sources)]
+    sharer = Sharer()
 
     async def finishes():
         async with aiohttp.ClientSession() as session, session.ws_connect(stage.server.url + relay.ROUTE) as link:
             await link.receive_bytes()
-            for request in (*requests, Abort(2)):
-                await link.send_bytes(msgspec.msgpack.encode(request))
+            for message in (*chain.from_iterable(map(sharer.pack, requests)), Abort(2, 0), Abort(3)):
+                await link.send_bytes(msgspec.msgpack.encode(message))
             found = {}
             while len(found) < len(requests):
                 report = msgspec.msgpack.decode(await link.receive_bytes(), type=relay.Report)
@@ -244,8 +247,9 @@ def test_the_relay_checks_grammars_and_keeps_aborts_that_come_meanwhile(stage):
                 found |= {id: refusal.reason for id, refusal in report.refusals.items()}
             return found
 
-    assert asyncio.run(finishes()) == {0: FinishReason.ERROR, 1: FinishReason.ERROR, 2: FinishReason.STOP}
-    assert [abort.id for abort in stage.aborts] == [submit.id for submit in stage.submits]
+    assert asyncio.run(finishes()) == {0: "error", 1: "error", 2: "stop", 3: "abort"}
+    (started,) = stage.submits
+    assert (started.params.grammar.source, [abort.id for abort in stage.aborts]) == (sources[2], [started.id])
 
 
 @pytest.mark.parametrize(("own_flag", "variant"), [(None, "qwen"), ("llama3", "llama3")])

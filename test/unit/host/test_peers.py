@@ -48,11 +48,12 @@ def test_an_ipv4_address_is_judged_alike_in_every_spelling(first, bits, forbidde
 
 
 def test_ipv6_addresses_and_names():
-    assert all(map(is_forbidden, ["fe80::1", "[FE80::1%eth0]", "febf::1%2", "ff02::1", "ff0e::1", "::", "0:0::0"]))
+    assert all(map(is_forbidden, ["fe80::1", "[FE80::1%eth0]", "febf::1%2", "ff02::1", "ff0e::1"]))
     assert not any(map(is_forbidden, ["::1", "[::1]", "fd00::1", "2001:db8::1", "localhost", "169.254.example"]))
+    assert not any(map(is_forbidden, ["0.0.0.0", "::"])), "scripts name a worker of this host by what it binds"
 
 
-@pytest.mark.parametrize("address", ["169.254.7.7", "::ffff:169.254.7.7", "fe80::7", "239.1.1.1", "0.0.0.0"])
+@pytest.mark.parametrize("address", ["169.254.7.7", "::ffff:169.254.7.7", "fe80::7", "239.1.1.1", "0.0.0.7"])
 def test_a_name_is_refused_for_any_one_of_its_addresses(resolver, address):
     resolver.names["mixed.test"] = ["10.0.0.1", address]
     for check in (resolve_peer("Mixed.test"), HostChecker().check(["unknown.test", "10.0.0.1", "mixed.test"])):

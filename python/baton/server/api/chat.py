@@ -147,12 +147,13 @@ class ChatReply(OpenAIReply):
         self._spell = cache(partial(_spelling, frontend.tokenizer))
 
     async def prepare_body(self) -> None:
-        for sample in self.samples if self._markers else ():
-            if len(sample.tokens) > NUMBERS_AT_ONCE:  # parsing it would hold up every stream
-                self._parsed[sample.index] = await asyncio.to_thread(self._parse, sample, sample.text)
+        async for sample in paced(self.samples):
+            parse = partial(self._parse, sample, sample.text)
+            is_slow = self._markers and len(sample.tokens) > NUMBERS_AT_ONCE  # it would hold up every stream
+            self._parsed[sample.index] = await asyncio.to_thread(parse) if is_slow else parse()
 
     def whole_content(self, sample: Sample) -> Json:
-        fields = self._parsed.pop(sample.index, None) or self._parse(sample, sample.text)
+        fields = self._parsed.pop(sample.index)
         message = {"role": "assistant", "content": None if "tool_calls" in fields else ""} | fields
         return {"message": message} | self.token_ids(sample)
 
@@ -165,7 +166,7 @@ class ChatReply(OpenAIReply):
     def token_ids(self, part: Sample | Delta) -> Json:
         """Under vLLM's name and under SGLang's."""
         ids = super().token_ids(part)
-        return ids and ids | {"response_token_ids": part.tokens}
+        return ids and ids | {"response_token_ids": ids["token_ids"]}
 
     def finish_reason(self, sample: Sample, finish: Finish) -> str:
         has_called = finish.reason is FinishReason.STOP and sample.index in self._callers

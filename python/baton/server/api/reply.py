@@ -93,7 +93,7 @@ class Sample:
     def numbers(self) -> int:
         """What it costs to format, at most."""
         prompt, reply = len(self.job.prompt), len(self.tokens)
-        logprobs = count_logprobs(self.job.params, prompt, reply) + reply * bool(self.job.markers)
+        logprobs = count_logprobs(self.job.params, prompt, reply)
         return _NUMBERS_IN_A_SAMPLE + logprobs + len(self.embedding) // 4 + (prompt + reply) // _TOKENS_IN_A_NUMBER
 
     def timeline(self) -> list[Json]:

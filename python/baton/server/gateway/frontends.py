@@ -13,7 +13,7 @@ from baton.server.gateway.remote import RemoteWorker, UnusableWorker
 from baton.server.gateway.roster import Roster, cheapest
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
-from baton.server.relay import Greeting, TextFormat
+from baton.server.relay import Greeting, TextFormat, digest
 from baton.server.text.files import TextFiles
 
 _RETIRE_AFTER_S = 120  # a request that is still being checked may need the helpers of one that no worker speaks
@@ -39,7 +39,7 @@ class Frontends:
         async with self._one_at_a_time:
             if greeting.text_format not in self._by_format:
                 text = await self._roster.text_files(worker)
-                if TextFormat.of(greeting.card, text) != greeting.text_format:
+                if digest(text) != greeting.text_format.text:
                     raise UnusableWorker("it has restarted")
                 self._by_format[greeting.text_format] = await self._build(greeting, text)
         asyncio.get_running_loop().call_later(_RETIRE_AFTER_S, self._retire_unused)
