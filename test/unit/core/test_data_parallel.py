@@ -1,6 +1,7 @@
 """Which DP rank gets a request, and what ranks in lockstep run together."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -179,3 +180,16 @@ def test_the_cost_of_latent_attention_follows_from_the_weights_that_a_tokens_own
     (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3_1))
     weights = 61 * 187.1e6 + 3 * 396.4e6 + 58 * 44.0e6
     assert attention_tokens(read_config(tmp_path)) == pytest.approx(weights / (61 * 128 * 320), rel=1e-3)
+
+
+def test_placement_counts_free_rows():
+    core = worker(dp_ranks=2, max_running=8)
+    core.handle(submit(0, prompt(0, 190)))
+    assert Counter(place(core, submit(id, prompt(id, 3))) for id in range(1, 16)) == {0: 7, 1: 8}
+
+
+def test_placement_counts_free_blocks():
+    core = DataParallel(Rig().layout, CoreConfig(50, 10_000, 200, dp_ranks=2))
+    core.handle(submit(0, prompt(0, 3), 190, dp_rank=0))
+    core.handle(submit(1, prompt(1, 60), dp_rank=1))
+    assert place(core, submit(2, prompt(2, 40))) == 1
