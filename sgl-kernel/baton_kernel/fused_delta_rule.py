@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from baton_kernel.delta_runs.reference import NORM_EPS
+from baton_kernel.fused_norm import inverse_root
 from baton_kernel.launch import jit
 
 _NORM_EPS = tl.constexpr(NORM_EPS)
@@ -21,7 +22,7 @@ def head_columns(
 def inverse_lengths(x: tl.tensor) -> tl.tensor:
     """What brings each row of `x` to unit length."""
     wide = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(wide * wide, -1) + _NORM_EPS)
+    return inverse_root(tl.sum(wide * wide, -1) + _NORM_EPS)
 
 
 @jit()

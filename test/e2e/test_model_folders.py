@@ -63,9 +63,14 @@ def without_a_shard(source, target):
     (as_shards(source, target, lambda name: len(name) % 2) / "model-1.safetensors").unlink()
 
 
+def with_an_adapter(source, target):
+    (reconfigure(source, target) / "adapter_config.json").write_text("{}")
+
+
 @pytest.mark.parametrize(
     ("spoil", "named"),
     [
+        (with_an_adapter, r"adapter_config\.json would be ignored; merge"),
         (without_a_shard, r"lacks model-1\.safetensors"),
         (as_base_model, r"lacks the tensor lm_head\.weight.*--is-embedding"),
         (lambda *folders: reconfigure(*folders, model_type="gpt2"), r"config\.json.*gpt2.*llama.*deepseek_v3"),

@@ -8,6 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from support.variants import read_tensors, rewrite
+
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -16,6 +18,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 VOCAB_SIZE = 288  # 256 bytes, 16 merges, 3 special tokens, and 13 ids of padding
+OVERFLOWING_TOKEN = VOCAB_SIZE - 1  # in no text, and in no random prompt
 
 # "Ġ" spells a space. The last two merges are "é" and the first two thirds of "€".
 _MERGES = "Ġ+t h+e Ġt+he i+n Ġ+a e+r o+n r+e l+l he+ll hell+o Ġ+w o+r in+g Ã+© â+Ĥ"
@@ -181,6 +184,16 @@ def build_checkpoint(
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def with_overflow(source: Path, target: Path, token: int = OVERFLOWING_TOKEN) -> Path:
+    """A copy in fp16, where the token's embedding is 1e5 and so infinite. The head is spared, even if it was tied."""
+    tensors = read_tensors(source)
+    embedding = tensors["model.embed_tokens.weight"]
+    tensors.setdefault("lm_head.weight", embedding.clone())[OVERFLOWING_TOKEN] = 0  # never among the likeliest
+    embedding[token] = 1e5
+    halved = {name: tensor.half() for name, tensor in tensors.items()}
+    return rewrite(source, target, halved, dtype="float16", tie_word_embeddings=False)
 
 
 def _randomise(name, tensor, spread):

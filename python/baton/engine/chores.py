@@ -45,10 +45,9 @@ class Chores:
     def _try(self, chore: Chore | JoinGroup) -> Done:
         match chore:
             case StageWeights(FromDisk(folder)):
-                digest = self._built.updater.stage_checkpoint(Path(folder), self._ranks_on_host)
-                return Done(digest=digest, is_news=not self._built.updater.has_staged_what_it_holds())
+                return Done(terms=self._built.updater.stage_checkpoint(Path(folder), self._ranks_on_host))
             case StageWeights(FromGroup() as source):
-                return Done(digest=self._built.updater.stage_tensors(self._receive(source)))
+                return Done(terms=self._built.updater.stage_tensors(self._receive(source)))
             case Unstage():
                 self._built.updater.discard()
             case KeepReleased(memory):

@@ -14,7 +14,8 @@ from baton.disaggregation.orders import CloseTransports, OpenTransports
 from baton.engine.loop import StepLoop
 from baton.engine.rank_wire import Commit, Done, KeepReleased, RecordGraphs, StageWeights, Unstage
 from baton.engine.roll_call import Rank
-from baton.errors import RequestError
+from baton.errors import RequestError, StartupError
+from baton.models.digest import tensor_hashes, weights_digest
 
 if TYPE_CHECKING:
     from baton.disaggregation.manager import Manager
@@ -37,6 +38,8 @@ class Control:
         self._released: frozenset[MemoryTag] = frozenset()
         self._one_at_a_time = asyncio.Lock()
         self._one_update = asyncio.Lock()
+        self._hashes = tensor_hashes(rank.loaded.terms for rank in ranks)
+        core.change_weights(Weights(core.weights.version, weights_digest(self._hashes)))
 
     async def obey(self, order: control.Order) -> str:
         """Returns why it could not, or nothing. By then the front end has been told all that came of it."""
@@ -139,15 +142,13 @@ class Control:
             raise RequestError("The weights are released; resume them first.")
         try:
             staged = await self._among_steps(StageWeights(source))
-            digest, *others = {done.digest for done in staged}
-            if others:
-                raise RequestError("The ranks have read different weights; check that all nodes see the same files.")
-        except RequestError:
+            hashes = tensor_hashes(done.terms for done in staged if done.terms is not None)
+        except (RequestError, StartupError) as error:
             await self._among_steps(Unstage())
-            raise
-        is_news = any(done.is_news for done in staged)
-        await self._among_steps(Commit() if is_news else Unstage())
-        return digest if is_news else self._core.weights.digest
+            raise RequestError(str(error)) from None
+        await self._among_steps(Commit())
+        self._hashes |= hashes
+        return weights_digest(self._hashes)
 
     async def _keep_released(self, memory: frozenset[MemoryTag]) -> None:
         """Until it has succeeded, all that it touches counts as released."""

@@ -11,6 +11,7 @@ from baton.core.layout import Layout
 from baton.core.messages import KernelChoice, RankReport
 from baton.core.plan import StepResult
 from baton.flags import public_values
+from baton.models.digest import Terms
 from baton.version import __version__
 
 SOCKET = "ranks"  # in the children's folder, if there is one node
@@ -87,8 +88,7 @@ Chore = StageWeights | Commit | Unstage | KeepReleased | RecordGraphs | LeaveGro
 
 class Done(Struct, frozen=True):
     error: str = ""
-    digest: str = ""  # of the weights that it has staged
-    is_news: bool = True  # they are not those that it holds
+    terms: Terms | None = None  # of the weights that it has staged
 
 
 class Loaded(Struct, frozen=True):
@@ -98,7 +98,8 @@ class Loaded(Struct, frozen=True):
     kernels: dict[str, KernelChoice]  # by operation
     fingerprint: dict[str, str]
     host: str | None  # where peers reach it, if not on the first node
-    extras: dict[str, str]  # what a peer may have otherwise, but another node may not: weights, tokenizer and draft
+    extras: dict[str, str]  # what a peer may have otherwise, but another node may not: tokenizer and draft
+    terms: Terms
 
 
 class Begun(Struct, frozen=True):

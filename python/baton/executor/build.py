@@ -31,10 +31,13 @@ from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
 from baton.models.checkpoint import read_checkpoint
 from baton.models.config import ModelConfig
 from baton.models.decoder.model import Decoder
+from baton.models.digest import Terms
 from baton.models.draft.base import Draft
 from baton.models.draft.loader import load_draft
+from baton.models.hashing import Hasher, Sharing
 from baton.models.loader import load_model
 from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.pooling import check_pooling
 from baton.models.sizing import attention_tokens
 from baton.models.updates import Updater
 from baton.parallel.dispatch import Dispatcher, NoDispatch
@@ -63,6 +66,7 @@ class Built:
     core_config: CoreConfig
     choices: dict[str, str]  # what was chosen for the flags that may be left to Baton
     kernels: dict[str, KernelChoice]
+    terms: Terms  # of the hashes of the weights that it has loaded
     updater: Updater
     residence: Residence
     meter: MeteredDispatcher | None
@@ -113,7 +117,7 @@ def build_executor(
     blueprint = _blueprint(args, config, folder, mesh, platform)
     dtype = blueprint.parameters.dtype
     types = _cache_types(args, dtype)
-    if (draft := plan_draft(args, blueprint, folder, types)) is not None:
+    if (draft := plan_draft(args, blueprint, folder, types, mesh)) is not None:
         blueprint = replace(blueprint, taps=draft.config.taps)
     layout = cache_layout(config, place, types, args.page_size, draft.field if draft else None)
 
@@ -123,8 +127,9 @@ def build_executor(
     has_triton = _runs_triton(args, platform)
     attention = AttentionOperations(selector, args.attention_backend, layers, shapes, has_triton)
     kernels = KernelOperations(selector, blueprint.kernels, dtype, shapes, has_triton)
+    hasher = Hasher(sharing := Sharing.of(place, len(args.local_ranks)))
     with keeping_busy(platform):
-        target, drafting = load_model(blueprint, None if is_dummy else folder), None
+        target, drafting = load_model(blueprint, None if is_dummy else folder, hasher), None
         if draft is not None and place.is_last_stage:
             drafting = draft, load_draft(draft.config, draft.blueprint, blueprint, target, is_dummy)
     models = _Models(args, mesh, blueprint, target, drafting, layout, types, attention)
@@ -137,9 +142,9 @@ def build_executor(
     platform.release_cached_memory()  # or the arena would not find its room in one piece
     with keeping_busy(platform):
         parts, executor = _with_graphs(models, models.parts(core_config), selector, shapes, capture, vocabulary)
-    updater = Updater(blueprint.parameters, config)
+    terms, updater = hasher.finish(), Updater(blueprint.parameters, config, sharing)
     residence = Residence(blueprint.parameters, executor.arena, parts.graphs.recorder)
-    return Built(executor, core_config, _announce(parts), selector.choices(), updater, residence, parts.meter)
+    return Built(executor, core_config, _announce(parts), selector.choices(), terms, updater, residence, parts.meter)
 
 
 def _with_graphs(
@@ -210,6 +215,8 @@ def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, 
     context_length = args.context_length or config.context_length
     if context_length > config.context_length:
         raise StartupError(f"--context-length must be at most the model's {config.context_length}.")
+    if args.is_embedding:
+        check_pooling(folder)
     device, is_fused = platform.device, _runs_triton(args, platform)
     # The references stand in until faster kernels have been proved.
     kernels, dtype = load_kernels("torch"), _choose_dtype(args, config, device)

@@ -4,20 +4,27 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+from msgspec import msgpack
+
 from baton.args import ServerArgs
 from baton.core.config import CoreConfig, Drafting
 from baton.core.layout import Field, Layout
 from baton.errors import StartupError
 from baton.models.base import Blueprint
 from baton.models.cache_layout import CacheTypes, draft_field
+from baton.models.digest import Terms, tensor_hashes
 from baton.models.draft.base import DraftConfig, DraftKind
+from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
 from baton.models.draft.config import read_draft
 from baton.models.draft.loader import draft_digest
+from baton.models.hashing import on_node
 from baton.models.parameters import Parameters
 from baton.models.sizing import check_topology
 from baton.parallel.dispatch import NoDispatch
 from baton.parallel.group import Group
-from baton.parallel.topology import Place, Topology
+from baton.parallel.mesh import Mesh
+from baton.parallel.topology import Place, Shard, Topology
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +41,7 @@ class DraftPlan:
     shares_experts: bool  # its own are spread over the ranks as the target's are
 
 
-def plan_draft(args: ServerArgs, target: Blueprint, folder: Path, types: CacheTypes) -> DraftPlan | None:
+def plan_draft(args: ServerArgs, target: Blueprint, folder: Path, types: CacheTypes, mesh: Mesh) -> DraftPlan | None:
     if args.speculative_algorithm and args.speculative_eagle_topk > 1:
         logger.warning("--speculative-eagle-topk %d runs as a chain, like 1", args.speculative_eagle_topk)
     if args.speculative_algorithm in (None, "ngram"):
@@ -54,9 +61,17 @@ def plan_draft(args: ServerArgs, target: Blueprint, folder: Path, types: CacheTy
         blueprint = replace(blueprint, place=Place(Topology(tp=shard.count), shard.index), dispatcher=NoDispatch())
     else:
         blueprint = replace(blueprint, place=Place(), group=Group(), dispatcher=NoDispatch())
-    digest = draft_digest(config, args.load_format == "dummy")
-    field = draft_field(target.config, config.config, blueprint.place, types, digest)
+    hashes = {} if args.load_format == "dummy" else _hashes(config, mesh, len(args.local_ranks), own.device)
+    field = draft_field(target.config, config.config, blueprint.place, types, draft_digest(config, hashes))
     return DraftPlan(config, blueprint, field, shares_experts)
+
+
+def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.device) -> dict[str, int]:
+    """Every stage needs them for its layout, and so before anything loads."""
+    node = on_node(mesh.place, ranks_on_host)
+    own = hash_tensors(read_draft_checkpoint(draft), Shard(node.index(mesh.place), len(node)))
+    gathered = mesh.world.gather_bytes(msgpack.encode(own), device)
+    return tensor_hashes(msgpack.decode(gathered[place.rank], type=Terms) for place in node)
 
 
 def _divides(draft: DraftConfig, ranks: int) -> bool:

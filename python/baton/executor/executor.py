@@ -13,6 +13,7 @@ from baton.core.messages import Logprob
 from baton.core.plan import Plan, StepResult, Together
 from baton.executor.arena import Arena
 from baton.executor.drafters import Drafter, ModelDrafter, Verified
+from baton.executor.finite import FiniteCheck
 from baton.executor.guides import Guides, Masks
 from baton.executor.pooler import Pooler
 from baton.executor.profiler import phase
@@ -70,30 +71,46 @@ class Executor:
     def _conclude(self, plan: Plan, together: Together, spans: Spans, done: Pass | None) -> Callable[[], StepResult]:
         """What only the last stage does."""
         sampling = np.flatnonzero(spans.samples)
-        rows, answer, masks = spans.rows[sampling], _NO_ANSWER, None
-        scores = tuple if done is None or not plan.scores else self._score(plan, spans, done)
+        rows, answer, masks, check = spans.rows[sampling], _NO_ANSWER, None, FiniteCheck(spans)
+        if done is not None and len(sampling) + spans.drafts.sum() < len(done.hidden):  # or logits show it for all
+            check.add(done.hidden, np.arange(len(done.hidden)))
+        scores = tuple if done is None or not plan.scores else self._score(plan, spans, done, check)
         if done is not None and len(sampling):
             with phase("sample"):
                 masks = self.guides.masks(rows, spans.drafts[sampling]) if self.guides else None
-                answer = self._sample(done, spans, sampling, masks)
+                answer = self._sample(done, spans, sampling, masks, check)
         drafts = tuple if self.drafter is None else self._draft(self.drafter, plan, together, spans, done, answer)
         errors = masks.errors if masks else ()
-        wait = self._when_done(lambda: structs.replace(answer.read(), drafts=drafts(), errors=errors, scores=scores()))
+
+        def read() -> StepResult:
+            drawn = answer.read()
+            return structs.replace(
+                drawn, drafts=drafts(), errors=errors, scores=scores(), non_finite=check.failed(drawn)
+            )
+
+        wait = self._when_done(read)
         if self.guides is not None:
             self.guides.expect(rows, wait)
         return wait
 
-    def _score(self, plan: Plan, spans: Spans, done: Pass) -> Callable[[], tuple[tuple[Logprob, ...], ...]]:
+    def _score(
+        self, plan: Plan, spans: Spans, done: Pass, check: FiniteCheck
+    ) -> Callable[[], tuple[tuple[Logprob, ...], ...]]:
         assert isinstance(self.sampler, Sampler), "an embedding has no logprobs"
-        with phase("score"):
-            return self.sampler.reporter.score(plan.scores, spans, done.hidden, self.target.forward.model.logits)
 
-    def _sample(self, done: Pass, spans: Spans, sampling: Indices, masks: Masks | None) -> Answer:
+        def logits(start: int, stop: int) -> Tensor:
+            return check.add(self.target.forward.model.logits(done.hidden[start:stop]), np.arange(start, stop))
+
+        with phase("score"):
+            return self.sampler.reporter.score(plan.scores, spans, logits)
+
+    def _sample(self, done: Pass, spans: Spans, sampling: Indices, masks: Masks | None, check: FiniteCheck) -> Answer:
         rows, positions = spans.rows[sampling], spans.next_positions[sampling]
         is_plain = masks is None and len(sampling) == len(done.hidden)
+        tokens = sampling if is_plain else spans.sampled_tokens()
+        logits = check.add(self.target.logits(done, tokens), tokens)
         if is_plain and (answer := self.sampler.replay(done.graph_size, rows, positions)) is not None:
             return answer
-        logits = self.target.logits(done, spans.sampled_tokens())
         return self.sampler.answer(logits, rows, positions, spans.drafts[sampling], masks)
 
     def _draft(

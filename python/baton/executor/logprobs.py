@@ -59,15 +59,15 @@ class Reporter:
         return read
 
     def score(
-        self, wanted: Sequence[tuple[int, int, int]], spans: Spans, hidden: Tensor, head: Callable[[Tensor], Tensor]
+        self, wanted: Sequence[tuple[int, int, int]], spans: Spans, logits: Callable[[int, int], Tensor]
     ) -> Callable[[], tuple[tuple[Logprob, ...], ...]]:
-        """Gives a plan's `scores`."""
+        """Gives a plan's `scores`, from the `logits` of each run (start, stop) of the step's tokens."""
         origins, readings = offsets(spans.lengths)[:-1] - spans.starts, []
         for span, start, stop in wanted:
             row, origin, pieces = int(spans.rows[span]), int(origins[span]), []
             for first in range(start, stop, _SCORED_AT_ONCE):
                 last = min(first + _SCORED_AT_ONCE, stop)
-                logprobs = head(hidden[origin + first : origin + last]).log_softmax(-1, dtype=torch.float32)
+                logprobs = logits(origin + first, origin + last).log_softmax(-1, dtype=torch.float32)
                 following = self._history[row, first + 1 : last + 1].long()
                 pieces.append(self.report(logprobs, following, np.full(last - first, row)))
             readings.append(pieces)

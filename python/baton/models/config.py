@@ -14,7 +14,7 @@ from baton.models.families import FAMILIES
 from baton.models.families.decoder import Family, token_ids
 from baton.models.headers import stored_dtype
 from baton.models.rope_config import RopeConfig
-from baton.models.source import read_optional_json
+from baton.models.source import INDEX, SINGLE_SHARD, read_optional_json, refuse_adapter
 
 __all__ = ["ModelConfig", "RopeConfig", "read_config", "read_fp8_block"]
 
@@ -25,6 +25,7 @@ class _OuterKeys(msgspec.Struct):
     dtype: str | None = None
     tie_word_embeddings: bool = False
     quantization_config: dict[str, Any] | None = None
+    transformers_weights: str | None = None
 
 
 class _EndKeys(msgspec.Struct):
@@ -49,11 +50,12 @@ class _QuantizationKeys(msgspec.Struct):
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """Reads the text model in `folder`. Keys in `overrides`, flat or under text_config, replace its own."""
     path, generation_path = folder / "config.json", folder / "generation_config.json"
-    if not path.exists() and (folder / "adapter_config.json").exists():
-        raise StartupError(f"{folder} holds only an adapter; merge it into its base model and serve the result.")
+    if not path.exists():
+        refuse_adapter(str(folder), [file.name for file in folder.glob("*")], has_base=False)
     file = ConfigFile(path, overrides or {})
     outer = file.outer_keys(_OuterKeys)
     family, model_type, architecture = _identify(outer, path)
+    file.require("transformers_weights", outer.transformers_weights, None, SINGLE_SHARD, INDEX)
     config = family.read(file)
     generation = convert(read_optional_json(generation_path), _GenerationKeys, generation_path)
     return replace(

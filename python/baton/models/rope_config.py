@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 SECTIONS = ("rope_scaling", "rope_parameters")  # the first is the older name, which people add by hand
 
 _KINDS = ("default", "linear", "llama3", "yarn")
+_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 _DEFAULT_THETA = 10_000.0
 
 
@@ -60,14 +61,18 @@ class RopeKeys:
         self._place = place
         scalings: list[_Section] = []
         sections: list[_Section] = []
+        lengths: list[int | None] = []
         for source in sources:
             stated = [_parse(source[key], layer_type, key, place) for key in SECTIONS if source.get(key)]
-            top_level = {key: source.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-            sections += [*stated, _parse(top_level, layer_type, "value", place)]
+            top_level = _parse({key: source.get(key) for key in _TOP_LEVEL_KEYS}, layer_type, "value", place)
+            sections += [*stated, top_level]
             scalings += stated
+            lengths.append(top_level.original_max_position_embeddings)
             if not stated and any(key in source for key in SECTIONS):
                 scalings.append(_Section())  # null turns scaling off
         self._scaling = scalings[0] if scalings else _Section()
+        if length := next(filter(None, lengths), None):  # as in transformers, it wins over the section's
+            self._scaling.original_max_position_embeddings = length
         self._theta = next((section.rope_theta for section in sections if section.rope_theta), None)
         shares = (section.partial_rotary_factor for section in sections)
         self.partial_rotary_factor = next((share for share in shares if share), None)

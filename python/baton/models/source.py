@@ -15,8 +15,8 @@ from baton.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE_SHARD = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE_SHARD = "model.safetensors"
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -25,7 +25,10 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "modules.json",
+    "*_Pooling/config.json",
 )
+_ADAPTER = re.compile(r"adapter_config\.json|([^/]*[_.-])?(adapters?|lora)([_.-][^/]*)?\.(safetensors|bin|pt)", re.I)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_TIMEOUT_S = 10
 
@@ -94,13 +97,33 @@ def shard_files(folder: Path, pickles: bool = False) -> list[Path]:
 
 
 def _indexed_shards(folder: Path) -> set[str]:
-    weight_map = read_optional_json(folder / _INDEX).get("weight_map", {})
+    weight_map = read_optional_json(folder / INDEX).get("weight_map", {})
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise StartupError(f"weight_map in {folder / _INDEX} does not map tensors to files; download it again.")
+        raise StartupError(f"weight_map in {folder / INDEX} does not map tensors to files; download it again.")
     return {PurePosixPath(name).as_posix() for name in weight_map.values()}
 
 
+def refuse_adapter(place: str, names: Collection[str], has_base: bool) -> None:
+    """`names` are those of the model's files from which no weights would be loaded."""
+    if not (adapter := ", ".join(sorted(filter(_ADAPTER.fullmatch, names)))):
+        return
+    merge = "merge it into its base model (with PEFT's merge_and_unload), and serve a folder that holds only the result"
+    if has_base:
+        raise StartupError(f"{place} holds an adapter beside its weights, and {adapter} would be ignored; {merge}.")
+    raise StartupError(f"{place} holds only an adapter ({adapter}); {merge}.")
+
+
 def _choose_shards(place: str, present: Collection[str], indexed: set[str], pickles: bool) -> list[str]:
+    shards = _find_shards(place, present, indexed) or sorted(name for name in present if pickles and is_pickle(name))
+    refuse_adapter(place, set(present).difference(shards), has_base=bool(shards) or any(map(is_pickle, present)))
+    if shards:
+        return shards
+    if any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in present):
+        raise StartupError(f"{place} holds weights only in a format that Baton does not read; save as safetensors.")
+    raise StartupError(f"{place} holds no safetensors files; download the weights, or use --load-format dummy.")
+
+
+def _find_shards(place: str, present: Collection[str], indexed: set[str]) -> list[str]:
     absent = sorted(indexed.difference(present))
     if indexed and not absent:
         return sorted(indexed)
@@ -108,16 +131,8 @@ def _choose_shards(place: str, present: Collection[str], indexed: set[str], pick
     shards = [name for name in shards if not name.startswith("consolidated")] or shards
     # An index of which no file exists was left over when the model was saved again, and is ignored.
     if absent and (len(absent) < len(indexed) or not shards):
-        raise StartupError(f"{place} lacks {absent[0]}, which {_INDEX} names; download the model again.")
-    if shards:
-        return [_SINGLE_SHARD] if _SINGLE_SHARD in shards else shards
-    if pickles and (pickled := sorted(filter(is_pickle, present))):
-        return pickled
-    if "adapter_config.json" in present:
-        raise StartupError(f"{place} holds only an adapter; merge it into its base model and serve the result.")
-    if any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in present):
-        raise StartupError(f"{place} holds weights only in a format that Baton does not read; save as safetensors.")
-    raise StartupError(f"{place} holds no safetensors files; download the weights, or use --load-format dummy.")
+        raise StartupError(f"{place} lacks {absent[0]}, which {INDEX} names; download the model again.")
+    return [SINGLE_SHARD] if SINGLE_SHARD in shards else shards
 
 
 def _fetch(name: str, revision: str | None, cache_dir: str | None, weights: bool, pickles: bool) -> Path:
@@ -141,8 +156,8 @@ def _download(
     wanted = [file for file in present if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)]
     if weights:
         indexed: set[str] = set()
-        if _INDEX in present:
-            index = huggingface_hub.hf_hub_download(name, _INDEX, revision=listing.sha, cache_dir=cache_dir)
+        if INDEX in present:
+            index = huggingface_hub.hf_hub_download(name, INDEX, revision=listing.sha, cache_dir=cache_dir)
             indexed = _indexed_shards(Path(index).parent)
         wanted += _choose_shards(name, present, indexed, pickles)
     if not wanted:

@@ -1,8 +1,7 @@
 """Replaces a running model's weights. All is staged first, so an update that fails changes nothing."""
 
-import hashlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,94 +10,63 @@ from torch import Tensor
 
 from baton.errors import StartupError
 from baton.host_memory import check_host_room
-from baton.models.checkpoint import own_name, read_checkpoint, weights_digest
+from baton.models.checkpoint import own_name, read_checkpoint
 from baton.models.config import ModelConfig
 from baton.models.decoder.vocabulary import EMBEDDING, HEAD
+from baton.models.digest import Terms
+from baton.models.hashing import Hasher, Sharing
 from baton.models.parameters import Parameters
 from baton.models.slots import SCALE_SUFFIX, Part, Slot
-from baton.models.weights import check_fit, fill_slot, load_weights, owners
+from baton.models.weights import check_fit, fill_slot, load_weights, owners, read_tensor
 from baton_kernel.fp8 import Fp8
 
 T = TypeVar("T")
 
 _EMBEDDING, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 _HOST = torch.device("cpu")
-_SUMMED_RUN = 1024
-
-
-@dataclass(frozen=True)
-class _Origin:
-    """Where the weights came from: a checkpoint, and then single tensors. Every rank knows all of it."""
-
-    sampled: str
-    whole: str = ""  # only if the sample could not tell this checkpoint from the one before
-    tensors: tuple[tuple[str, str], ...] = ()
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:32] if self.whole or self.tensors else self.sampled
 
 
 class Updater:
-    def __init__(self, parameters: Parameters, config: ModelConfig) -> None:
+    def __init__(self, parameters: Parameters, config: ModelConfig, sharing: Sharing) -> None:
         self._parameters = parameters
         self._config = config
-        self._origin = _Origin(weights_digest(parameters.stored) if parameters.stored else "dummy")
-        self._staged: tuple[dict[str, Slot], _Origin] | None = None
-
-    @property
-    def digest(self) -> str:
-        return self._origin.digest
+        self._sharing = sharing
+        self._staged: dict[str, Slot] | None = None
 
     @torch.inference_mode()
-    def stage_checkpoint(self, folder: Path, ranks_on_host: int) -> str:
-        """In host memory: the device has no room for a second copy. Returns the digest that it would have."""
-        stored = read_checkpoint(folder, self._config)
-        incoming = replace(self._parameters, stored=self._tied_alike(stored))
+    def stage_checkpoint(self, folder: Path, ranks_on_host: int) -> Terms:
+        """In host memory: the device has no room for a second copy."""
+        stored = self._tied_alike(read_checkpoint(folder, self._config), read_tensor)
+        incoming, hasher = replace(self._parameters, stored=stored), Hasher(self._sharing)
         check_fit(folder, incoming)
         check_host_room(ranks_on_host * self._parameters.size_bytes, "Staging the weights")
         incoming.slots = {name: _blank(slot, _HOST) for name, slot in incoming.slots.items()}
-        load_weights(incoming)
-        sampled = weights_digest(stored)
-        whole = weights_digest(stored, reads_all=True) if sampled == self._origin.sampled else ""
-        self._staged = incoming.slots, _Origin(sampled, whole)
-        return self._staged[1].digest
+        load_weights(incoming, hasher)
+        self._staged = incoming.slots
+        return hasher.finish()
 
     @torch.inference_mode()
-    def stage_tensors(self, given: Mapping[str, Tensor]) -> str:
+    def stage_tensors(self, given: Mapping[str, Tensor]) -> Terms:
         """Takes whole tensors, under the names that a checkpoint gives them, and stages each where it is."""
         named = {name: tensor for stored, tensor in given.items() if (name := own_name(stored, self._config))}
-        tensors, slots, elsewhere = self._tied_alike(named), {}, set(self._parameters.elsewhere)
+        tensors, slots, elsewhere = self._tied_alike(named, lambda tensor: tensor), {}, set(self._parameters.elsewhere)
+        hasher = Hasher(self._sharing)
         for name in tensors:
             if (slot := self._parameters.slots.get(name)) is not None:
-                slots[name] = _blank(slot, tensors[name].device)
-                fill_slot(slots[name], self._checked(name, slot, tensors), self._parameters)
+                slots[name], checked = _blank(slot, tensors[name].device), self._checked(name, slot, tensors)
+                hasher.add_slot(name, slot, checked)
+                fill_slot(slots[name], checked, self._parameters)
             elif name.endswith(SCALE_SUFFIX) and name.removesuffix(SCALE_SUFFIX) in tensors:
                 continue
             elif elsewhere.isdisjoint(owners(name)):
                 raise StartupError(f"The model has no tensor {name!r}; use the names of the checkpoint that it loaded.")
-        sums = dict(self._origin.tensors) | {name: _checksum(tensor) for name, tensor in named.items()}
-        self._staged = slots, replace(self._origin, tensors=tuple(sorted(sums.items())))
-        return self._staged[1].digest
-
-    @torch.inference_mode()
-    def has_staged_what_it_holds(self) -> bool:
-        """If that is so on every rank, the digest must stay: peers that were not told to load again still match."""
-        assert self._staged is not None
-        slots, origin = self._staged
-        if not origin.whole or origin.tensors:
-            return False
-        self._parameters.unseal()
-        is_same = all(
-            torch.equal(held.cpu().view(torch.uint8), new.view(torch.uint8)) for held, new in self._pairs(slots)
-        )
-        self._parameters.seal()
-        return is_same
+        self._staged = slots
+        return hasher.finish()
 
     @torch.inference_mode()
     def commit(self) -> None:
         assert self._staged is not None
-        (slots, self._origin), self._staged = self._staged, None
+        slots, self._staged = self._staged, None
         self._parameters.unseal()
         for held, new in self._pairs(slots):
             held.copy_(new)
@@ -112,13 +80,21 @@ class Updater:
             for part, new in zip(self._parameters.slots[name].parts, staged.parts, strict=True):
                 yield from zip(part.tensors, new.tensors, strict=True)
 
-    def _tied_alike(self, tensors: dict[str, T]) -> dict[str, T]:
-        """A tied head may come under both its names or one, whichever the loaded checkpoint had."""
+    def _tied_alike(self, tensors: dict[str, T], read: Callable[[T], Tensor]) -> dict[str, T]:
+        """A tied head may come under both its names or either, whichever the loaded checkpoint had."""
         if not self._config.tie_word_embeddings:
             return tensors
-        if _HEAD not in self._parameters.stored:
-            return {name: tensor for name, tensor in tensors.items() if name != _HEAD}
-        return {_HEAD: tensors[_EMBEDDING]} | tensors if _EMBEDDING in tensors else tensors
+        if _HEAD in self._parameters.stored:
+            return {_HEAD: tensors[_EMBEDDING]} | tensors if _EMBEDDING in tensors else tensors
+        if _HEAD not in tensors:
+            return tensors
+        has_head = _HEAD not in self._parameters.elsewhere
+        if has_head and _EMBEDDING in tensors and not torch.equal(read(tensors[_HEAD]), read(tensors[_EMBEDDING])):
+            raise StartupError(
+                f"{_HEAD} differs from {_EMBEDDING}, and would be ignored, since this worker has tied the two; "
+                "start it from a checkpoint that stores a head."
+            )
+        return {_EMBEDDING: tensors[_HEAD]} | {name: tensor for name, tensor in tensors.items() if name != _HEAD}
 
     def _checked(self, name: str, slot: Slot, tensors: Mapping[str, Tensor]) -> Tensor | Fp8:
         tensor, scales, (down, across) = tensors[name], tensors.get(name + SCALE_SUFFIX), self._parameters.fp8.block
@@ -141,12 +117,3 @@ def _blank(slot: Slot, device: torch.device) -> Slot:
         )
 
     return replace(slot, parts=[like(part) for part in slot.parts])
-
-
-def _checksum(tensor: Tensor) -> str:
-    """Covers every byte, and is summed on the device along two axes, so that changes hardly ever cancel."""
-    words = tensor.reshape(-1).view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
-    whole = len(words) - len(words) % _SUMMED_RUN
-    grid = words[:whole].view(-1, _SUMMED_RUN)
-    sums = torch.cat([grid.sum(0, dtype=torch.int32), grid.sum(1, dtype=torch.int32), words[whole:].int()])
-    return hashlib.sha256(sums.cpu().numpy().tobytes()).hexdigest()[:32]

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from baton.errors import StartupError
 from baton.models.decoder.vocabulary import HEAD
+from baton.models.hashing import Hasher
 from baton.models.headers import FLOAT_DTYPES, FP8_DTYPE, StoredTensor
 from baton.models.parameters import Parameters
 from baton.models.pickled import PickledShard
@@ -69,10 +70,10 @@ def _first_of(names: list[str]) -> str:
 
 
 @torch.inference_mode()
-def load_weights(parameters: Parameters) -> None:
-    """Goes shard by shard, and touches only the regions that this rank holds."""
+def load_weights(parameters: Parameters, hasher: Hasher | None) -> None:
+    """Goes shard by shard, and touches only the regions that this rank holds or hashes."""
     stored, slots = parameters.stored, parameters.slots
-    wanted = sorted((name for name in slots if slots[name].parts), key=lambda n: (stored[n].file, stored[n].offset))
+    wanted = sorted(slots, key=lambda name: (stored[name].file, stored[name].offset))
     total_bytes = sum(stored[name].size_bytes for name in wanted)
     # `disable=None` draws the bar only on a terminal; a log file gets a line for each shard instead.
     with tqdm(desc="Loading weights", total=total_bytes, unit="B", unit_scale=True, disable=None) as bar:
@@ -82,8 +83,16 @@ def load_weights(parameters: Parameters) -> None:
             for run in _runs(file, names, stored):
                 with open_shard(file) as shard:
                     for name in run:
-                        fill_slot(slots[name], _read(shard, name, stored, parameters.fp8.block), parameters)
+                        _load(name, _read(shard, name, stored, parameters.fp8.block), parameters, hasher)
                         bar.update(stored[name].size_bytes)
+                    if hasher is not None:
+                        hasher.wait()
+
+
+def _load(name: str, tensor: Tensor | Fp8, parameters: Parameters, hasher: Hasher | None) -> None:
+    if hasher is not None:
+        hasher.add_slot(name, parameters.slots[name], tensor)
+    fill_slot(parameters.slots[name], tensor, parameters)
 
 
 def _runs(file: Path, names: Iterable[str], stored: Mapping[str, StoredTensor]) -> list[list[str]]:
@@ -103,6 +112,12 @@ def open_shard(file: Path) -> Iterator[Any]:
             yield shard
     except SafetensorError as error:
         raise StartupError(f"{file} is damaged ({error}); download it again.") from error
+
+
+def read_tensor(stored: StoredTensor) -> Tensor:
+    with open_shard(stored.file) as shard:
+        tensor: Tensor = shard.get_tensor(stored.name)
+    return tensor
 
 
 def _read(shard: Any, name: str, stored: Mapping[str, StoredTensor], block: tuple[int, int]) -> Tensor | Fp8:

@@ -1,6 +1,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.fused_norm import inverse_root
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 from baton_kernel.overlap import await_inputs, overlap_options
 
@@ -62,7 +63,7 @@ def _add_rms_norm(
         tl.store(target, summed, inside)
 
     wide = summed.to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(wide * wide, 1) / HIDDEN + eps)[:, None]
+    inverse_rms = inverse_root(tl.sum(wide * wide, 1) / HIDDEN + eps)[:, None]
     tl.store(normed + token * HIDDEN + column, apply_gain(wide * inverse_rms, gain, dtype), inside)
 
 

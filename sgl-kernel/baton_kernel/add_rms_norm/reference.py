@@ -1,5 +1,9 @@
-import torch
 from torch import Tensor
+
+
+def inverse_root(squares: Tensor) -> Tensor:
+    """NaN if the squares have overflowed. Zero would turn the row into zeros, and hide that."""
+    return squares.rsqrt().add_(squares, alpha=0)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -7,9 +11,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
     That is transformers' Llama norm if the weight has the dtype of `x`, and its Gemma norm if the weight is fp32.
     """
-    if x.dtype == torch.float32:
-        return torch.rms_norm(x, x.shape[-1:], weight, eps)
-    return torch.rms_norm(x.float(), x.shape[-1:], None, eps).to(weight.dtype).mul_(weight).to(x.dtype)
+    wide = x.float()
+    normalised = wide * inverse_root((wide * wide).mean(-1, keepdim=True).add_(eps))
+    return normalised.to(weight.dtype).mul_(weight).to(x.dtype)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

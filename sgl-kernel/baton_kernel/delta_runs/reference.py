@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from baton_kernel.add_rms_norm.reference import inverse_root
 from baton_kernel.paged_state import locate
 from baton_kernel.runs import find_runs
 
@@ -74,7 +75,7 @@ def split_heads(qkv: Tensor, key_heads: int, key_dim: int, value_heads: int) -> 
     """Scaled unit queries, unit keys and values, each [tokens, value_heads, dim] in fp32."""
     wide, qk_width = qkv.float(), 2 * key_heads * key_dim
     qk = torch.unflatten(wide[:, :qk_width], 1, (2, key_heads, key_dim))
-    unit = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + NORM_EPS)
+    unit = qk * inverse_root(qk.square().sum(-1, keepdim=True) + NORM_EPS)
     q, k = unit.repeat_interleave(value_heads // key_heads, dim=2).unbind(1)
     return q * key_dim**-0.5, k, torch.unflatten(wide[:, qk_width:], 1, (value_heads, -1))
 

@@ -1,6 +1,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.fused_norm import inverse_root
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 
 _TILE_ELEMENTS = 2048
@@ -53,6 +54,6 @@ def _gated_rms_norm(
     gain = tl.load(weight + dim, dim < DIM, other=0.0).to(tl.float32)
     wide = tl.load(x + token * x_stride + head * x_head_stride + dim, inside, other=0.0).to(tl.float32)
     opening = tl.load(gate + token * gate_stride + head * DIM + dim, inside, other=0.0).to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(wide * wide, 1) / DIM + eps)[:, None]
+    inverse_rms = inverse_root(tl.sum(wide * wide, 1) / DIM + eps)[:, None]
     normed = ((wide * inverse_rms).to(dtype).to(tl.float32) * gain).to(dtype).to(tl.float32)
     tl.store(out + index * DIM + dim, (normed * (opening / (1.0 + tl.exp(-opening)))).to(dtype), inside)

@@ -4,6 +4,7 @@ from torch import Tensor
 from baton_kernel.add_rms_norm.fused import apply_gain
 from baton_kernel.cache_access import slot_offset, store_in_cache
 from baton_kernel.fp8_casts import kernel_view
+from baton_kernel.fused_norm import inverse_root
 from baton_kernel.launch import jit, next_power_of_2
 
 
@@ -83,7 +84,7 @@ def _latent_rope_and_cache(
 
     column = tl.arange(0, BLOCK_RANK)
     latent = tl.load(source + column, column < RANK, other=0.0).to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(latent * latent, 0) / RANK + eps)
+    inverse_rms = inverse_root(tl.sum(latent * latent, 0) / RANK + eps)
     normed = apply_gain(latent * inverse_rms, tl.load(norm + column, column < RANK, other=0.0), kv.dtype.element_ty)
     store_in_cache(entry + column, normed, (column < RANK) & (slot >= 0))
     _rotate(source + RANK, entry + RANK, slot >= 0, cos, sin, INTERLEAVED, HALF)

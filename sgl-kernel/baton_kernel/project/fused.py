@@ -10,6 +10,7 @@ from torch import Tensor
 from baton_kernel.add_rms_norm.fused import add_rms_norm, apply_gain
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import widen
+from baton_kernel.fused_norm import inverse_root
 from baton_kernel.gated import gate_with
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 from baton_kernel.neighbours import Activation, RmsNorm
@@ -154,7 +155,7 @@ def _inverse_rms(
     if summed is not None:
         tl.store(summed + column, xs, (column < DEPTH) & (tl.program_id(0) == 0))
     wide = xs.to(tl.float32)
-    return tl.rsqrt(tl.sum(wide * wide, 0) / DEPTH + eps)
+    return inverse_root(tl.sum(wide * wide, 0) / DEPTH + eps)
 
 
 @jit("tokens", "w_scales", "w_scale_stride")

@@ -4,6 +4,7 @@ from torch import Tensor
 from baton_kernel.add_rms_norm.fused import apply_gain
 from baton_kernel.cache_access import slot_offset, store_in_cache
 from baton_kernel.fp8_casts import kernel_view
+from baton_kernel.fused_norm import inverse_root
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 from baton_kernel.overlap import await_inputs, overlap_options
 
@@ -107,7 +108,7 @@ def _rope_and_cache(
     in_cache = slot_offset(slot, block_stride, slot_stride, PAGE_SIZE) + column
     store_in_cache(v_cache + in_cache + (head - Q_HEADS - KV_HEADS) * head_stride, own, cached & is_v)
 
-    inverse_rms = tl.rsqrt(tl.sum(own.to(tl.float32) * own.to(tl.float32), 1) / HEAD_DIM + eps)[:, None]
+    inverse_rms = inverse_root(tl.sum(own.to(tl.float32) * own.to(tl.float32), 1) / HEAD_DIM + eps)[:, None]
     if q_norm is not None:
         own = _normalise(own, inverse_rms, q_norm + column, inside & is_q)
         partner = _normalise(partner, inverse_rms, q_norm + partner_column, turns & is_q)

@@ -6,9 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from support.oracle import random_prompt
+from support.oracle import oracle_for, random_prompt
 from support.servers import Worker, bootstrap_fields, greedy, in_parallel, wait_until
 from support.stages import in_integration
+from support.variants import read_tensors, rewrite
 
 
 def test_late_bytes_of_an_aborted_request_land_in_nobodys_blocks(scene, route):
@@ -121,6 +122,20 @@ def test_a_cache_of_another_meaning_is_named_and_never_used(scene, route, checkp
     assert "dtype is float16 here and bfloat16 there" in fp16.log
     assert bf16.health() == retrained.health() == 200
     assert fp32.metric("baton:handoff_bytes_total") == fp16.metric("baton:handoff_bytes_total") == 0
+
+
+@pytest.mark.stage("integration")
+def test_one_edited_row_parts_a_pair_until_both_have_it(scene, tmp_path):
+    tensors, prompt = read_tensors(scene.model), [5, 70, 6, 7, 8]
+    tensors["model.embed_tokens.weight"][70] = tensors["model.embed_tokens.weight"][71]
+    edited = rewrite(scene.model, tmp_path, tensors)
+    prefill, decode = scene.start(scene.worker("prefill", tp=2), Worker(edited, "decode"))
+    oracle_for(edited).check_result(prompt, decode.generate(greedy(prompt, 4) | prefill.address(1)), 4, 1e-3)
+    assert decode.fallbacks(cause="mismatch") == 1
+    assert prefill.post("/update_weights_from_disk", {"model_path": str(edited)}).ok
+    result = decode.generate(greedy(prompt[1:], 4) | prefill.address(2))
+    oracle_for(edited).check_result(prompt[1:], result, 4, 1e-3)
+    assert "handoff" in result["meta_info"] and decode.fallbacks() == 1
 
 
 STRANGERS = {

@@ -6,6 +6,7 @@ import torch
 from baton.models.base import Blueprint
 from baton.models.checkpoint import read_checkpoint
 from baton.models.config import read_config
+from baton.models.hashing import Sharing
 from baton.models.loader import load_model
 from baton.models.parameters import Fp8Policy, Parameters
 from baton.models.updates import Updater
@@ -39,7 +40,7 @@ def test_the_numbers_are_those_of_e4m3fn(checkpoint, tmp_path, source):
         first = as_fp8(checkpoint(FAMILY), tmp_path / "old")[0] if "update" in source else folder
         parameters = load(first, source == "dummy")
         if "update" in source:
-            updater = Updater(parameters, read_config(first))
+            updater = Updater(parameters, read_config(first), Sharing())
             updater.stage_checkpoint(folder, 1) if "disk" in source else updater.stage_tensors(read_tensors(folder))
             updater.commit()
 

@@ -10,8 +10,6 @@ import torch
 from safetensors.torch import save_file
 
 from baton.errors import StartupError
-from baton.models.checkpoint import weights_digest
-from baton.models.headers import stored_tensors
 from support.checkpoints import FAMILIES, WRAPPERS
 from support.covering import covering
 from support.inline import InlineEngine
@@ -62,7 +60,7 @@ def test_bf16_shards_as_transformers_writes_them(checkpoint, tmp_path, family):
     single = checkpoint(family, dtype="bfloat16")
     copy.deepcopy(oracle_for(single).model).bfloat16().save_pretrained(tmp_path, max_shard_size="50KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    sharded, whole = (assert_loads(folder, single).built.updater.digest for folder in (tmp_path, single))
+    sharded, whole = (assert_loads(folder, single).built.terms for folder in (tmp_path, single))
     assert sharded == whole
 
 
@@ -74,6 +72,7 @@ def test_bf16_shards_as_transformers_writes_them(checkpoint, tmp_path, family):
         pytest.param(SHARDS, {"a": INDEX["b"], "b": INDEX["a"]}, id="index mixed up"),
         pytest.param({"model.safetensors": "a b"}, INDEX, id="index left over"),
         pytest.param({"model.safetensors": "a b", "old.safetensors": "stale"}, None, id="stray beside one file"),
+        pytest.param({"merged-lora.safetensors": "a b", "flora.bin": "stale"}, None, id="no adapter but in name"),
         pytest.param({"consolidated-1.safetensors": "a", "consolidated-2.safetensors": "b"}, None, id="consolidated"),
     ],
 )
@@ -90,11 +89,37 @@ def test_untidy_folders_load(checkpoint, spread, files, index):
         ({"model.safetensors": "b"}, None, f"lacks the tensor {HEAD}"),
         ({"pytorch_model.bin": "a b"}, None, "save as safetensors"),
         ({"adapter_model.safetensors": "a", "adapter_config.json": ""}, None, "only an adapter"),
+        (SHARDS | {"adapter_config.json": ""}, INDEX, "adapter_config.json would be ignored; merge"),
+        (SHARDS | {"adapter_model.bin": "a"}, None, "adapter_model.bin would be ignored"),
+        ({"model.safetensors": "a b", "adapters.safetensors": "a"}, None, "adapters.safetensors would be ignored"),
+        ({"model.safetensors": "a b", "my_LoRA.safetensors": "a"}, None, "my_LoRA.safetensors would be ignored"),
         ({}, None, "--load-format dummy"),
     ],
 )
 def test_missing_and_doubled_files_are_named(spread, files, index, named):
     assert_refused(spread(files, index), named)
+
+
+@pytest.mark.parametrize(
+    ("last_module", "pooling", "named"),
+    [
+        ("Normalize", {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}, None),
+        ("Normalize", {"pooling_mode": "lasttoken"}, None),
+        ("Normalize", {"pooling_mode_mean_tokens": True}, "pooling by mean_tokens, which would be ignored"),
+        ("Normalize", {"pooling_mode": ["lasttoken", "max"]}, "pooling by lasttoken and max"),
+        ("Dense", {"pooling_mode": "lasttoken"}, "the Dense module in 2_Dense"),
+    ],
+)
+def test_an_embedding_is_the_one_that_the_folder_asks_for(spread, last_module, pooling, named):
+    folder, kinds = spread(SHARDS), enumerate(("Transformer", "Pooling", last_module))
+    modules = [{"path": f"{n}_{kind}", "type": f"sentence_transformers.models.{kind}"} for n, kind in kinds]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
+    if named:
+        assert_refused(folder, named, is_embedding=True)
+    else:
+        assert InlineEngine(folder, is_embedding=True).built.terms.by_tensor
 
 
 def test_an_adapter_without_a_config_is_named(tmp_path):
@@ -277,14 +302,3 @@ def test_a_config_as_transformers_4_wrote_it(checkpoint, tmp_path, family):
 def test_no_bar_is_drawn_into_a_log_file(spread, capsys):
     InlineEngine(spread(SHARDS))
     assert "\r" not in capsys.readouterr().err
-
-
-def test_the_digest_sees_values_names_shapes_and_types(tmp_path):
-    def digest(tensors):
-        save_file(tensors, tmp_path / "model.safetensors")
-        return weights_digest(stored_tensors(tmp_path))
-
-    base = torch.zeros(64, 64, dtype=torch.float16)
-    variants = [{"w": base}, {"v": base}, {"w": base.view(32, 128)}, {"w": base.bfloat16()}]
-    variants += [{"w": base.index_fill(0, torch.tensor(row), 1)} for row in (0, 32, 63)]
-    assert len(set(map(digest, variants))) == len(variants)

@@ -9,9 +9,12 @@ import pytest
 import torch
 
 from baton.errors import StartupError
+from baton.models.digest import tensor_hashes
 from baton.models.draft.base import DraftKind
+from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
 from baton.models.draft.loader import draft_digest
 from baton.models.source import locate, locate_draft
+from baton.parallel.topology import Shard
 from support.draft_rig import DraftRig, draft_config
 from support.drafts import Pair, build_eagle, build_eagle3, export_nextn, with_mtp
 from support.variants import read_tensors, rewrite
@@ -20,7 +23,9 @@ PICKLE = "pytorch_model.bin"
 
 
 def digest(*pair, is_dummy=False):
-    return draft_digest(draft_config(Pair(*pair)), is_dummy)
+    draft = draft_config(Pair(*pair))
+    ranks = [] if is_dummy else [hash_tensors(read_draft_checkpoint(draft), Shard(index, 3)) for index in range(3)]
+    return draft_digest(draft, tensor_hashes(ranks))
 
 
 def refusal(*pair):
@@ -43,6 +48,13 @@ def test_the_digest_sees_weights_and_settings_and_not_files(checkpoint, tmp_path
     assert of("a") == of("b", file=PICKLE, architectures=["LlamaForCausalLMEagle3"])
     others = of("c", seed=1), of("d", rope_theta=50.0), of("e", eagle_aux_hidden_state_layer_ids=[0, 1, 1])
     assert len({of("a"), *others, digest("eagle3", checkpoint(), tmp_path / "a", is_dummy=True)}) == 5
+
+
+def test_the_digest_sees_one_number(checkpoint, tmp_path):
+    tensors = read_tensors(checkpoint())
+    tensors["model.embed_tokens.weight"][70, 1] += 1
+    edited = rewrite(checkpoint(), tmp_path, tensors)
+    assert digest("standalone", checkpoint(), edited) != digest("standalone", checkpoint(), checkpoint())
 
 
 def test_a_predictor_is_the_same_draft_wherever_it_is_kept(checkpoint, tmp_path):

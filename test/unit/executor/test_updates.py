@@ -8,34 +8,37 @@ from safetensors.torch import save_file
 
 from baton.core.control import MemoryTag
 from baton.errors import StartupError
+from baton.models.digest import tensor_hashes, weights_digest
 from support.checkpoints import FAMILIES
 from support.covering import covering
+from support.digests import digest_of
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
-from support.variants import as_fp8, read_tensors
+from support.variants import as_fp8, as_packed_experts, read_tensors, rewrite
 
 PROMPTS = [random_prompt(13)]
 
 
-def load(engine, folder):
-    engine.built.updater.stage_checkpoint(folder, 1)
+def commit(engine, terms):
+    """Gives the hashes of the tensors that have changed."""
     engine.built.updater.commit()
     engine.core.flush_cache()
-    return engine.built.updater.digest
+    return tensor_hashes([terms])
+
+
+def load(engine, folder):
+    return commit(engine, engine.built.updater.stage_checkpoint(folder, 1))
 
 
 def send(engine, tensors):
-    engine.built.updater.stage_tensors(tensors)
-    engine.built.updater.commit()
-    engine.core.flush_cache()
-    return engine.built.updater.digest
+    return commit(engine, engine.built.updater.stage_tensors(tensors))
 
 
 @pytest.mark.parametrize("family", covering(FAMILIES, quick=["qwen3_5_moe", "gemma3", "deepseek_v3"]))
 def test_every_parameter_is_replaced_and_survives_a_release(checkpoint, family):
     old, new = checkpoint(family), checkpoint(family, seed=1)
     engine = InlineEngine(old)
-    assert load(engine, new) == InlineEngine(new).built.updater.digest
+    assert load(engine, new) == tensor_hashes([InlineEngine(new).built.terms])
     engine.check_greedy(oracle_for(new), PROMPTS, [3])
     for name, tensor in read_tensors(old).items():
         send(engine, {name: tensor})
@@ -64,14 +67,45 @@ def test_a_tied_head_that_was_stored_follows_its_embedding(checkpoint, tmp_path,
     engine.check_greedy(oracle_for(new), PROMPTS, [3])
 
 
-def test_a_change_of_one_number_changes_the_digest(checkpoint, tmp_path):
-    nudged, name = shutil.copytree(checkpoint(), tmp_path / "nudged"), "model.embed_tokens.weight"
-    tensors, engine = read_tensors(nudged), InlineEngine(checkpoint())
-    digests = [engine.built.updater.digest, send(engine, {name: tensors[name]})]
-    tensors[name][len(tensors[name]) // 4, 1] += 1  # between the samples that a checkpoint's digest takes
-    save_file(tensors, nudged / "model.safetensors")
-    digests += [send(engine, {name: tensors[name]}), load(engine, nudged), load(engine, checkpoint())]
-    assert len(set(digests)) == len(digests)
+@pytest.mark.parametrize("form", ["plain", "packed FP8"])
+def test_the_digest_is_that_of_the_tensors_however_they_came(checkpoint, tmp_path, form):
+    old, new = (checkpoint("qwen3_moe", seed=seed) for seed in (0, 1))
+    if form != "plain":
+        old, new = (
+            as_fp8(as_packed_experts(m, tmp_path / m.name / "packed"), tmp_path / m.name)[0] for m in (old, new)
+        )
+    engine, tensors = InlineEngine(old), read_tensors(new)
+    hashes, digests = tensor_hashes([engine.built.terms]), [digest_of(old)]
+    for part in ("embed_tokens", "experts", ""):
+        hashes |= send(engine, {name: tensor for name, tensor in tensors.items() if part in name})
+        digests.append(weights_digest(hashes))
+    assert len(set(digests)) == len(digests) and digests[-1] == digest_of(new)
+    assert weights_digest(hashes | load(engine, old)) == digests[0]
+
+
+@pytest.mark.parametrize("source", ["disk", "broadcast"])
+def test_a_head_of_its_own_is_refused_where_it_would_be_ignored(checkpoint, tmp_path, source):
+    tied, other = checkpoint(tie_word_embeddings=True), read_tensors(checkpoint(seed=1))
+    engine = InlineEngine(tied)
+    with pytest.raises(StartupError, match=r"lm_head\.weight differs .* would be ignored"):
+        load(engine, rewrite(tied, tmp_path, other)) if source == "disk" else send(engine, other)
+
+
+def test_a_tied_head_is_the_embedding_under_either_name(checkpoint, tmp_path):
+    old, new = (checkpoint(tie_word_embeddings=True, seed=seed) for seed in (0, 1))
+    engine, tensors = InlineEngine(old), read_tensors(new)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    both = rewrite(new, tmp_path, tensors)
+    assert weights_digest(load(InlineEngine(old), both)) == digest_of(both) == digest_of(new)
+    send(engine, {name: tensor for name, tensor in tensors.items() if "embed_tokens" not in name})
+    engine.check_greedy(oracle_for(new), PROMPTS, [3])
+
+
+def test_a_folder_with_an_adapter_is_refused(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(seed=1), tmp_path / "tuned")
+    (folder / "adapter_model.safetensors").touch()
+    with pytest.raises(StartupError, match=r"adapter_model\.safetensors would be ignored; merge"):
+        load(InlineEngine(checkpoint()), folder)
 
 
 def test_fp8_weights_need_their_scales(checkpoint, tmp_path):

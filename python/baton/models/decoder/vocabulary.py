@@ -39,7 +39,8 @@ class Embedding:
         if self._group.size == 1:
             return embedding(tokens, self.weight)
         is_own = (tokens >= self._first_own) & (tokens < self._held.stop)
-        return self._group.sum(embedding((tokens - self._held.start) * is_own, self.weight) * is_own[:, None])
+        # The row that stands in for other ranks' tokens may not be finite, and a factor of zero would keep that.
+        return self._group.sum(embedding((tokens - self._held.start) * is_own, self.weight).where(is_own[:, None], 0))
 
 
 class Head:

@@ -1,22 +1,22 @@
 """A draft's tensors, which may be safetensors or torch's own."""
 
-import hashlib
 from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from baton.errors import StartupError
 from baton.models.checkpoint import rename
+from baton.models.digest import Terms
 from baton.models.draft.base import DraftConfig, DraftKind
+from baton.models.hashing import Hasher, Sharing
 from baton.models.headers import StoredTensor, stored_tensors
 from baton.models.pickled import PickledShard
 from baton.models.source import is_pickle, shard_files
-from baton.models.weights import open_shard
+from baton.models.weights import open_shard, read_tensor
+from baton.parallel.topology import Shard
 
-_SAMPLE_ELEMENTS = 512
 _SAMPLE_ROWS = 64
 
 
@@ -38,29 +38,15 @@ def read_draft_checkpoint(draft: DraftConfig) -> dict[str, StoredTensor]:
     return stored
 
 
-def read_tensor(stored: StoredTensor) -> Tensor:
-    with open_shard(stored.file) as shard:
-        tensor: Tensor = shard.get_tensor(stored.name)
-    return tensor
-
-
-def tensors_digest(stored: Mapping[str, StoredTensor]) -> str:
-    """From the start, middle and end of each tensor, whichever format holds it."""
-    samples: dict[str, bytes] = {}
+def hash_tensors(stored: Mapping[str, StoredTensor], share: Shard) -> Terms:
+    """Of every byte, whichever format holds it."""
+    hasher = Hasher(Sharing())
     for file, names in groupby(sorted(stored, key=lambda name: stored[name].file), key=lambda name: stored[name].file):
         with open_shard(file) as shard:
-            samples |= {name: _sample(shard.get_tensor(stored[name].name)) for name in names}
-    digest = hashlib.sha256()
-    for name, sample in sorted(samples.items()):
-        digest.update(f"{name} {stored[name].shape}\n".encode() + sample)
-    return digest.hexdigest()
-
-
-def _sample(tensor: Tensor) -> bytes:
-    flat = tensor.flatten()
-    last = max(0, len(flat) - _SAMPLE_ELEMENTS)
-    pieces = [flat[start : start + _SAMPLE_ELEMENTS].float() for start in (0, last // 2, last)]
-    return torch.cat(pieces).numpy().tobytes()
+            for name in names:
+                hasher.add(name, shard.get_tensor(stored[name].name), share)
+            hasher.wait()
+    return hasher.finish()
 
 
 def is_copy(stored: StoredTensor, original: StoredTensor | None) -> bool:

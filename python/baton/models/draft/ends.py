@@ -11,10 +11,11 @@ from baton.models.base import Blueprint
 from baton.models.decoder.model import Decoder
 from baton.models.decoder.vocabulary import EMBEDDING, HEAD, Embedding, Head
 from baton.models.draft.base import DraftConfig
-from baton.models.draft.checkpoint import is_copy, read_tensor
+from baton.models.draft.checkpoint import is_copy
 from baton.models.draft.vocabulary import Ends, fitted, spread, within
 from baton.models.loader import fill
 from baton.models.parameters import Parameters
+from baton.models.weights import read_tensor
 
 _EMBEDDING, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 _OFFSETS = "d2t"  # for each of an EAGLE3 head's tokens, how much higher the target's id for it is

@@ -1,12 +1,14 @@
 """Builds a draft beside its target, and fills it with weights."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 from baton.models.base import Blueprint
 from baton.models.decoder.model import Decoder
+from baton.models.digest import weights_digest
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
-from baton.models.draft.checkpoint import read_draft_checkpoint, tensors_digest
+from baton.models.draft.checkpoint import read_draft_checkpoint
 from baton.models.draft.ends import build_ends
 from baton.models.draft.heads import Eagle, Eagle3, NextN
 from baton.models.draft.standalone import Standalone
@@ -14,11 +16,10 @@ from baton.models.loader import fill
 from baton.models.parameters import Fp8Policy
 
 
-def draft_digest(draft: DraftConfig, is_dummy: bool) -> str:
+def draft_digest(draft: DraftConfig, hashes: Mapping[str, int]) -> str:
     """Equal for drafts that write the same cache entries, wherever their files are and however these name things."""
     shape = replace(draft.config, architecture="", renames=(), extras=(), eos_token_ids=(), sampling_defaults={})
-    weights = "dummy" if is_dummy else tensors_digest(read_draft_checkpoint(draft))
-    described = draft.kind.name, draft.taps, draft.head_vocab_size, draft.normed_residual, shape, weights
+    described = draft.kind.name, draft.taps, draft.head_vocab_size, draft.normed_residual, shape, weights_digest(hashes)
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 

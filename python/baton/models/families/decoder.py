@@ -5,7 +5,7 @@ A family declares the keys that it reads as a struct, with the defaults that tra
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -48,12 +48,16 @@ class DecoderKeys(msgspec.Struct):
     attention_bias: bool = False
     tie_word_embeddings: bool = False
     eos_token_id: int | list[int] | None = 2
+    is_causal: bool | None = None
+    per_layer_config: dict[str, Any] | None = None
 
 
 def read_decoder(
     file: ConfigFile, keys: DecoderKeys, *, default_theta: float | None = None, default_rotary_share: float = 1.0
 ) -> ModelConfig:
     """Full attention and a dense MLP in every layer."""
+    file.require("is_causal", keys.is_causal, True, None)
+    file.require("per_layer_config", keys.per_layer_config or None, None)
     num_kv_heads = keys.num_key_value_heads or keys.num_attention_heads
     if keys.num_attention_heads % num_kv_heads:
         raise file.wrong("num_key_value_heads", "does not divide num_attention_heads")

@@ -1,0 +1,33 @@
+"""The digest that a worker would have, without starting one."""
+
+import torch
+
+from baton.models.base import Blueprint
+from baton.models.checkpoint import read_checkpoint
+from baton.models.config import read_config
+from baton.models.digest import tensor_hashes, weights_digest
+from baton.models.hashing import Hasher, Sharing
+from baton.models.loader import load_model
+from baton.models.parameters import Fp8Policy, Parameters
+from baton.parallel.topology import Place, Topology
+from baton_kernel import load_kernels
+
+ONE_RANK = Topology()
+
+
+@torch.inference_mode()
+def load_rank(folder, place=None, nodes=1, is_dummy=False):
+    """Gives a rank's parameters, and its terms of their hashes."""
+    config, place = read_config(folder), place or Place()
+    fp8 = Fp8Policy(config.fp8_block) if config.fp8_block else Fp8Policy()
+    parameters = Parameters(
+        torch.device("cpu"), torch.bfloat16, {} if is_dummy else read_checkpoint(folder, config), fp8
+    )
+    hasher = Hasher(Sharing.of(place, place.topology.ranks // nodes))
+    blueprint = Blueprint(config, parameters, load_kernels("torch"), 16, place=place)
+    load_model(blueprint, None if is_dummy else folder, hasher)
+    return parameters, hasher.finish()
+
+
+def digest_of(folder, topology=ONE_RANK, nodes=1):
+    return weights_digest(tensor_hashes(load_rank(folder, place, nodes)[1] for place in topology.places))
