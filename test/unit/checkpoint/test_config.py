@@ -138,7 +138,6 @@ def test_what_cannot_be_served_is_named(tmp_path, keys, named):
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3, "factor": 32.0}},
         {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0}},
         {"rope_theta": 1e6, "rope_scaling": YARN},
-        {"rope_theta": 1e6, "rope_scaling": YARN, "original_max_position_embeddings": 4096},
         {"rope_theta": 1e6, "rope_scaling": YARN | {"truncate": False, "beta_fast": 16, "beta_slow": 2}},
         {"rope_theta": 1e6, "rope_scaling": YARN | {"attention_factor": 1.5}},
         {"rope_theta": 1e6, "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.707}},
@@ -152,6 +151,15 @@ def test_the_rope_table_is_that_of_transformers_at_long_positions(tmp_path, keys
     cos, sin = reference(torch.zeros(1), positions[None])
     expected = torch.cat((cos[0, :, :32], sin[0, :, :32]), dim=1)
     torch.testing.assert_close(rope_table(config.rope, 64, length)[positions], expected, atol=1e-4, rtol=0)
+
+
+def test_an_original_length_at_the_top_level_wins_as_in_transformers(tmp_path):
+    write(tmp_path, rope_theta=1e6, rope_scaling=YARN, original_max_position_embeddings=4096)
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    LlamaRotaryEmbedding(theirs)  # which settles its keys
+    assert (
+        read_config(tmp_path).rope.original_length == theirs.rope_parameters["original_max_position_embeddings"] == 4096
+    )
 
 
 @pytest.mark.parametrize(
