@@ -81,8 +81,8 @@ def main() -> None:
         folder = locate(options.model) if options.model else write(Path(scratch, "model"))
         overrides = {} if options.model or options.tiny else _CUT
         loading = partial(load, folder, overrides, torch.device(options.device), getattr(torch, options.dtype))
-        runs = {"read": partial(read, folder), "load": partial(loading, False), "load and hash": partial(loading, True)}
-        rows = measure(dict(runs), options.repeats)
+        loads = {"load": partial(loading, False), "load and hash": partial(loading, True)}
+        rows = measure({"read": partial(read, folder), **loads}, options.repeats)
         size_bytes = sum(file.stat().st_size for file in shard_files(folder))
     print_table(f"{size_bytes / 2**30:.2f} GiB of files, into {options.dtype} on {options.device}", rows)
     added = {clock: rows[2][clock] / rows[1][clock] - 1 for clock in ("wall_s", "processor_s")}
