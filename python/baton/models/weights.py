@@ -81,18 +81,20 @@ def load_weights(parameters: Parameters, hasher: Hasher | None) -> None:
             if bar.disable:
                 logger.info("Loading weights from %s", file.name)
             for run in _runs(file, names, stored):
-                with open_shard(file) as shard:
-                    for name in run:
-                        _load(name, _read(shard, name, stored, parameters.fp8.block), parameters, hasher)
-                        bar.update(stored[name].size_bytes)
-                    if hasher is not None:
-                        hasher.wait()
+                _load_run(file, run, parameters, hasher)
+                bar.update(sum(stored[name].size_bytes for name in run))
 
 
-def _load(name: str, tensor: Tensor | Fp8, parameters: Parameters, hasher: Hasher | None) -> None:
-    if hasher is not None:
-        hasher.add_slot(name, parameters.slots[name], tensor)
-    fill_slot(parameters.slots[name], tensor, parameters)
+def _load_run(file: Path, names: list[str], parameters: Parameters, hasher: Hasher | None) -> None:
+    with open_shard(file) as shard:
+        tensors = {name: _read(shard, name, parameters.stored, parameters.fp8.block) for name in names}
+        if hasher is not None:
+            for name, tensor in tensors.items():
+                hasher.add_slot(name, parameters.slots[name], tensor)
+        for name, tensor in tensors.items():
+            fill_slot(parameters.slots[name], tensor, parameters)
+        if hasher is not None:
+            hasher.wait()
 
 
 def _runs(file: Path, names: Iterable[str], stored: Mapping[str, StoredTensor]) -> list[list[str]]:
