@@ -86,12 +86,12 @@ def write_tiny_model(folder: Path) -> Path:
         values = generator.uniform(0.7, 1.3, size) if len(size) == 1 else generator.normal(0, _WEIGHT_GAIN, size)
         return (values if len(size) == 1 else values / size[1] ** 0.5).astype(np.float32)
 
-    tensors = {f"{name}.weight": draw(*size) for name, size in _llama_tensors(SHAPES["tiny"]).items()}
+    tensors = {f"{name}.weight": draw(*size) for name, size in llama_tensors(SHAPES["tiny"]).items()}
     save_file(tensors, write_shape(folder, "tiny") / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 
-def _llama_tensors(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+def llama_tensors(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
     layer = {

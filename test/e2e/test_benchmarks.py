@@ -27,6 +27,13 @@ def command(script, *flags):
 
 
 @pytest.mark.stage("integration")
+def test_the_tiny_load_is_timed_with_and_without_hashing(tmp_path):
+    subprocess.run(command("loading.py", "--tiny", "--repeats", 1, "--json", tmp_path / "results.json"), check=True)
+    steps = json.loads((tmp_path / "results.json").read_text())["steps"]
+    assert [step["step"] for step in steps if step["wall_s"] > 0] == ["read", "load", "load and hash"]
+
+
+@pytest.mark.stage("integration")
 def test_the_tiny_offline_run_reports_every_part(tmp_path):
     peer, output = tmp_path / "peer.json", tmp_path / "results.json"
     peer.write_text('A line of its log\n{"prefill_128_ms": 10.0, "offline_tok_s": 100.0}\n')

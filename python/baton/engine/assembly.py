@@ -83,11 +83,11 @@ def _describe(start: Start, config: ModelConfig, built: Built, host: str | None)
         "quantization": "fp8" if config.fp8_block else start.args.quantization or "none",
     }
     extras = {
-        "weights": built.updater.digest,
         "tokenizer": hashlib.sha256(start.vocabulary.tokenizer_json.encode()).hexdigest()[:16],
         "cache fields": ", ".join(field.name for field in layout.groups[0].fields),
     }
-    return Loaded(layout, built.core_config, built.choices, built.kernels, fingerprint(config, settings), host, extras)
+    model = fingerprint(config, settings)
+    return Loaded(layout, built.core_config, built.choices, built.kernels, model, host, extras, built.terms)
 
 
 def _mover(args: ServerArgs, arena: Arena, nics: tuple[str, ...], host: str | None) -> Mover:

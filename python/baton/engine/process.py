@@ -70,7 +70,7 @@ def _assemble(
     members = [[ranks[number] for number in topology.members(dp_rank)] for dp_rank in range(topology.dp_ranks)]
     identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.loaded.layout for r in members[0]))
     core = DataParallel(first.layout, first.config, topology.dp)
-    core.change_weights(Weights(args.weight_version, first.extras["weights"]))
+    core.change_weights(Weights(args.weight_version))
 
     pulse = Pulse([rank.orders for rank in ranks], args.disaggregation_peer_timeout)
     steppers, heartbeat_s = [[rank.steps for rank in group] for group in members], min(1.0, args.watchdog_timeout / 4)
@@ -84,8 +84,9 @@ def _assemble(
         spawn(pulse.watch(lambda: loop.is_busy, lambda: None))
     port = manager.port if manager else None
     kernels = {operation: choice for rank in ranks for operation, choice in rank.loaded.kernels.items()}
+    control = Control(core, loop, ranks, manager, args.dist_timeout)  # it gives the core the weights' digest
     ready = wire.Ready(identity, port, first.config.context_length, first.choices, kernels, core.loads())
-    return loop, Control(core, loop, ranks, manager, args.dist_timeout), ready
+    return loop, control, ready
 
 
 def _manager(args: ServerArgs, identity: Identity, members: list[list[Rank]], loop: StepLoop) -> "Manager":

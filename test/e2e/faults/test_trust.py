@@ -17,8 +17,7 @@ from baton.disaggregation.bootstrap import Listing
 from baton.disaggregation.connection import Challenge, ChecksumQuery, Hello
 from baton.disaggregation.grants import Grants
 from baton.disaggregation.identity import prove
-from baton.models.checkpoint import weights_digest
-from baton.models.headers import stored_tensors
+from support.digests import digest_of
 from support.netns import private_network
 from support.oracle import random_prompt
 from support.servers import Gateway, bootstrap_fields, greedy, wait_until
@@ -111,7 +110,7 @@ def test_a_greeted_peer_that_breaks_the_rules_loses_only_its_own_link(scene):
     prefill, decode = scene.workers("prefill", "decode", disaggregation_peer_timeout=600)
     text = requests.get(f"http://127.0.0.1:{prefill.bootstrap_port}/baton/worker", timeout=5).content
     listing = msgspec.json.decode(text, type=Listing)
-    weights = Weights(digest=weights_digest(stored_tensors(scene.model)))
+    weights = Weights(digest=digest_of(scene.model))
     incarnation, want = listing.identity.incarnation, Want(1, 1, [1, 2, 3], "", (0,), weights=weights)
     wrong = [Pulled(1, -1), Pulled(2, 0), Confirmed(1), want]
     wrong += [Want(2, 1, [], "", (0,), weights=weights), Want(2, 1, [1, 2], "", (0, 0), weights=weights)]

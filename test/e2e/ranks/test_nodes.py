@@ -100,7 +100,7 @@ def test_a_node_with_other_settings_is_told_which_and_the_right_one_may_still_co
 def test_nodes_with_different_weights_do_not_start(site, checkpoint):
     nodes = site.node(0, tp=2), site.node(1, tp=2, model=checkpoint(seed=1, max_position_embeddings=16384))
     assert_both_fail(nodes, 120)
-    assert "Rank 1 has loaded another model: weights is" in nodes[0].log
+    assert "Rank 1 has loaded another model: its weights differ" in nodes[0].log
 
 
 def test_a_prefill_node_that_peers_cannot_reach_does_not_start(site):

@@ -9,11 +9,14 @@ import torch
 from baton.core.control import MemoryTag
 from baton.core.messages import SamplingParams, Submit
 from baton.executor import proof
+from baton.executor.warm_up import warm_up
 from baton.selection.selector import Selector
 from simulated_gpu.state import DeviceFault, process
 from support.audit import StepAudit
+from support.checkpoints import with_overflow
 from support.drafts import good_pair
 from support.inline import InlineEngine
+from support.non_finite import check_only_the_overflowing_fail
 from support.oracle import oracle_for, random_prompt
 from support.servers import Worker, greedy, running
 from support.topologies import check_hand_offs, hand_off
@@ -59,6 +62,15 @@ def test_drafts_are_accepted_and_change_nothing(checkpoint, tmp_path, algorithm,
     engine = InlineEngine(pair.target, dtype="float32", disable_adaptive_speculation=True, **SMALL, **pair.flags)
     engine.check_greedy(oracle_for(pair.target), PROMPTS[1:3], [10, 7], TOLERANCES["float32"])
     assert 0 < engine.executor.graph_steps <= engine.core.counters().steps < 10
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_overflow_is_named_with_no_wait(checkpoint, tmp_path, monkeypatch):
+    engine = InlineEngine(with_overflow(checkpoint(), tmp_path), **SMALL)
+    warm_up(engine.executor, engine.built.core_config)
+    monkeypatch.setattr(process, "is_warm", True)
+    check_only_the_overflowing_fail(engine)
+    assert engine.executor.graph_steps > 0
 
 
 def test_memory_is_lent_and_taken_back(checkpoint):
