@@ -78,6 +78,9 @@ def test_dtype_comes_from_either_key_and_then_from_the_tensors(tmp_path):
         ({"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme"),
         ({"quantization_config": {"quant_method": "fp8"}}, "no weight_block_size"),
         ({"quantization_config": FP8 | {"weight_block_size": [128]}}, "weight_block_size"),
+        ({"model_type": "qwen2", "is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
@@ -148,6 +151,15 @@ def test_the_rope_table_is_that_of_transformers_at_long_positions(tmp_path, keys
     cos, sin = reference(torch.zeros(1), positions[None])
     expected = torch.cat((cos[0, :, :32], sin[0, :, :32]), dim=1)
     torch.testing.assert_close(rope_table(config.rope, 64, length)[positions], expected, atol=1e-4, rtol=0)
+
+
+def test_an_original_length_at_the_top_level_wins_as_in_transformers(tmp_path):
+    write(tmp_path, rope_theta=1e6, rope_scaling=YARN, original_max_position_embeddings=4096)
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    LlamaRotaryEmbedding(theirs)  # which settles its keys
+    assert (
+        read_config(tmp_path).rope.original_length == theirs.rope_parameters["original_max_position_embeddings"] == 4096
+    )
 
 
 @pytest.mark.parametrize(
