@@ -19,7 +19,7 @@ from unit.parallel.rank_pool import RankPool
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy
 
-GOOD, BAD = (5, 6, 7, 8), (5, 6, OVERFLOWING_TOKEN, 8)
+GOOD, BAD = [5, 6, 7, 8], [5, 6, OVERFLOWING_TOKEN, 8]
 GREEDY = SamplingParams(3, temperature=0)
 
 
@@ -63,7 +63,7 @@ def test_each_chunk_is_judged_though_it_samples_nothing(checkpoint, tmp_path):
 
 def test_an_embedding(checkpoint, tmp_path):
     blame = Blame(InlineEngine(with_overflow(checkpoint(), tmp_path), is_embedding=True))
-    prompts = GOOD, BAD, (OVERFLOWING_TOKEN,), (9,)
+    prompts = GOOD, BAD, [OVERFLOWING_TOKEN], [9]
     assert blame.run([Submit(id, prompt, SamplingParams(1)) for id, prompt in enumerate(prompts)]).ids == {1, 2}
 
 

@@ -1,0 +1,40 @@
+"""Caps a process's memory, and makes a rank's model cost nothing. Python imports it wherever this folder is on the path."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+CAP_BYTES = 2 << 30
+STEP_S = 0.005
+
+
+def _free_model() -> None:
+    """A rank still reads each plan and seats its requests, and answers with results of their true size."""
+    from baton.core.plan import Plan, StepResult
+    from baton.executor.executor import Executor
+
+    row_bytes: dict[int, int] = {}
+
+    def launch(executor: Executor, plan: Plan) -> Callable[[], StepResult]:
+        executor._prepare(plan)
+        for join in plan.joins:
+            tops, chosen = join.params.top_logprobs, join.params.chosen_logprobs
+            row_bytes[join.row] = 0 if tops is None else 4 * (1 + 2 * tops + len(chosen))
+        time.sleep(STEP_S)
+        logprobs = [bytes(row_bytes[span.row]) for span in plan.spans if span.samples]
+        scores = tuple(bytes(row_bytes[plan.spans[span].row] * (stop - start)) for span, start, stop in plan.scores)
+        return lambda: StepResult([(1,)] * len(logprobs), logprobs, scores=scores)
+
+    def inferring(executor: Executor, plan: Plan) -> Any:
+        with sys.modules["torch"].inference_mode():
+            return launch(executor, plan)
+
+    Executor.launch = inferring  # type: ignore[method-assign, assignment]
+
+
+if __name__ == "sitecustomize":
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
+    if "baton.engine.rank" in sys.orig_argv:
+        _free_model()
