@@ -10,6 +10,7 @@ import asyncio
 import io
 import time
 from collections.abc import Sequence
+from statistics import median
 
 from common.arguments import new_parser
 from common.output import MIB, Json, print_table, write_json
@@ -18,6 +19,7 @@ from limits_parts.rig import Rig, bystander, start_rig
 
 MOST_PROCESSOR_S = 1.0
 MOST_STALL_MS = 250
+MOST_MIB = 1024
 MOST_FAILOVER_RATIO = 12
 _PARTS = "single", "pairs", "failover"
 _QUEUES = 1_600, 16_000
@@ -44,28 +46,36 @@ async def _idle_rates(rig: Rig, url: str) -> dict[str, float]:
         return {name: spent / 3 for name, spent in _spent(rig, before, {}, 0).items()}
 
 
-async def _measure(rig: Rig, url: str, case: Case, idle_rates: dict[str, float]) -> Json:
-    body, size_bytes = io.BytesIO(case.body()), 0
-    rig.take_peak_bytes()
+async def _send(rig: Rig, url: str, case: Case, idle_rates: dict[str, float], is_streamed: bool) -> Json:
+    """The client of a stream leaves at its first token, which must end all work for it."""
+    body, size_bytes = io.BytesIO(case.body(is_streamed)), 0
     async with bystander(rig.session, url) as other:
         before, started_s = rig.processor_s(), time.monotonic()
         async with rig.session.post(url + case.route, data=body) as response:
+            error = "" if response.ok else (await response.json())["error"]["message"]
+            if response.status not in (200, 400):
+                raise RuntimeError(f"{case.name} got {response.status}: {error}")
             async for chunk in response.content.iter_any():
                 size_bytes += len(chunk)
-                if not response.ok and response.status != 400:
-                    raise RuntimeError(f"{case.name} got {response.status}: {chunk[:500]!r}")
+                if is_streamed and chunk.startswith(b"data: "):
+                    break
+            spent = _spent(rig, before, idle_rates, time.monotonic() - started_s)
         await _until_idle(rig, streams=1)
-        spent = _spent(rig, before, idle_rates, time.monotonic() - started_s)
     await _until_idle(rig)
+    return {"error": error, "bytes": size_bytes, "spent": max(spent.values()), "gap": other.longest_gap_s}
+
+
+async def _measure(rig: Rig, url: str, case: Case, idle_rates: dict[str, float]) -> Json:
+    rig.take_peak_bytes()
+    first, whole = [await _send(rig, url, case, idle_rates, is_streamed) for is_streamed in (True, False)]
     row = {
         "limits": case.name,
-        "status": response.status,
-        "reply MiB": size_bytes / MIB,
-        "busiest process": max(spent, key=spent.__getitem__),
-        "its processor s": max(spent.values()),
-        "all processor s": sum(spent.values()),
+        "reply MiB": whole["bytes"] / MIB,
+        "first token s": first["spent"],
+        "whole reply s": whole["spent"],
         "peak MiB": rig.take_peak_bytes() / MIB,
-        "stall ms": 1000 * other.longest_gap_s,
+        "stall ms": 1000 * max(first["gap"], whole["gap"]),
+        "refusal": whole["error"][:60],
     }
     print(*(f"{value:.2f}" if isinstance(value, float) else value for value in row.values()), sep=" | ", flush=True)
     return row
@@ -79,18 +89,21 @@ async def _requests(chosen: Sequence[Case], is_direct: bool) -> Json:
             await (await rig.session.post(f"{url}/v1/chat/completions", json=chat, raise_for_status=True)).read()
         idle_rates = await _idle_rates(rig, url)
         rows = [await _measure(rig, url, case, idle_rates) for case in chosen]
-    slow = [row for row in rows if row["its processor s"] > MOST_PROCESSOR_S]
-    stalling = [row for row in rows if row["stall ms"] > MOST_STALL_MS]
-    if missed := [row for row in rows if row in slow or row in stalling]:
-        print_table("Requests that miss a target", missed)
-    summary = {
-        "requests": len(rows),
-        "refused": sum(row["status"] == 400 for row in rows),
-        f"over {MOST_PROCESSOR_S:g} s": len(slow),
-        f"stall over {MOST_STALL_MS} ms": len(stalling),
-        **{f"most {column}": max(row[column] for row in rows) for column in ("its processor s", "peak MiB", "stall ms")},
-    }
-    print_table("The largest requests", [summary])
+    targets = {"first token s": MOST_PROCESSOR_S, "whole reply s": MOST_PROCESSOR_S}
+    targets |= {"peak MiB": MOST_MIB, "stall ms": MOST_STALL_MS}
+    if missed := [row for row in rows if any(row[figure] > most for figure, most in targets.items())]:
+        print_table("Requests that miss a target; times are the processor time of the busiest process", missed)
+    summary = [
+        {
+            "figure": figure,
+            "target": most,
+            "median": median(row[figure] for row in rows),
+            "most": max(row[figure] for row in rows),
+            "requests over": sum(row[figure] > most for row in rows),
+        }
+        for figure, most in targets.items()
+    ]
+    print_table(f"{len(rows)} requests, of which {sum(bool(row['refusal']) for row in rows)} are refused", summary)
     return {"summary": summary, "rows": rows}
 
 

@@ -1,7 +1,8 @@
-"""The largest request that each limit allows. Two limits together give the largest that both allow, or one that is refused."""
+"""The largest request that each limit allows. Two limits together give the largest that both allow."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations
 from math import isqrt
 
@@ -47,7 +48,7 @@ class Limit:
 
 
 def _schema(characters: int) -> Json:
-    return {"type": "object", "properties": {f"field_{n:06}": {"type": "string"} for n in range(characters // 40)}}
+    return {"type": "object", "properties": {f"field_{n:06}": {"type": "string"} for n in range(characters // 48)}}
 
 
 def _tool(number: int) -> Json:
@@ -80,7 +81,7 @@ LIMITS = (
 class Case:
     name: str
     route: str
-    body: Callable[[], bytes]
+    body: Callable[[bool], bytes]  # streamed or not
 
 
 def cases() -> list[Case]:
@@ -94,11 +95,11 @@ def _case(limits: tuple[Limit, ...], route: str) -> Case:
     shape = Shape()
     for name, value in (item for limit in limits for item in limit.change.items()):
         setattr(shape, name, getattr(shape, name) | value if isinstance(value, dict) else value)
-    return Case(" + ".join(limit.name for limit in limits), route, lambda: _encoded(shape, route))
+    return Case(" + ".join(limit.name for limit in limits), route, partial(_encoded, shape, route))
 
 
-def _encoded(shape: Shape, route: str) -> bytes:
-    body = _body(shape, route)
+def _encoded(shape: Shape, route: str, is_streamed: bool) -> bytes:
+    body = _body(shape, route) | {"stream": is_streamed}
     if shape.fills_body:
         body["user"] = "x" * (MAX_BODY_BYTES - len(msgspec.json.encode(body)) - 16)
     return msgspec.json.encode(body)
@@ -108,7 +109,7 @@ def _body(shape: Shape, route: str) -> Json:
     prompts, length, n, top = shape.prompts, shape.prompt_tokens, shape.n, shape.top_logprobs
     if shape.fills_items:
         items = gauge.MAX_JSON_ITEMS - 4 * len(shape.sampling.get("logit_bias", ())) - 4 * MAX_OBJECTS - 2**17
-        prompts = max(prompts, items // (CONTEXT - _ROOM))
+        prompts = max(prompts, -(-items // (CONTEXT - _ROOM)))
         length = items // prompts
     is_text = shape.is_text and not shape.fills_items
     if is_text:

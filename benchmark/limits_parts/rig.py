@@ -78,7 +78,9 @@ class Rig:
         return max(peaks)
 
     async def holds_nothing(self, streams: int = 0) -> bool:
-        loads = [(await server.get("/v1/loads"))["loads"][0] for server in (self.prefill, self.decode) if server.processes]
+        loads = [
+            (await server.get("/v1/loads"))["loads"][0] for server in (self.prefill, self.decode) if server.processes
+        ]
         return sum(load["num_running_reqs"] + load["num_waiting_reqs"] for load in loads) <= streams
 
 

@@ -1,4 +1,4 @@
-"""Caps a process's memory, and makes a rank's model cost nothing. Python imports it wherever this folder is on the path."""
+"""Caps a process's memory, and makes a rank's model cost nothing. Python imports it from its path."""
 
 import resource
 import sys

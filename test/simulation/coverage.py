@@ -8,8 +8,9 @@ from baton.core.request import Stage
 
 
 def note_tick(seen, core, now):
-    if (deadline := core.deadline_s) is not None and deadline <= now:
-        seen["head start expired"] += 1
+    for rank in core.ranks:
+        seen["head start expired"] += (deadline := rank.exporter.deadline_s) is not None and deadline <= now
+        seen["fallbacks over several turns"] += rank.importer.needs_tick
 
 
 def note_state(seen, core):

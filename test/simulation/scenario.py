@@ -126,6 +126,8 @@ def _draw_config(rng, scenario, layout, is_prefill):
         join_size=rng.choice([1, 20, 1 << 18]),
         preempts_above=rng.choice([0, 0, 1, 5]),
         max_fetches=rng.choice([1, 3, 512, 512]),
+        is_decode_worker=not is_prefill,
+        fallbacks_in_a_turn=rng.choice([1, 256]),
         fetch_share=rng.choice([0.1, 0.5, 1]),
         fallback_chunk_tokens=rng.choice([1, 4, 32]),
         max_fallback_tokens=rng.choice([0, 30, None, None]),

@@ -35,7 +35,12 @@ PATHS = [
     *(f"pause: {purpose}" for purpose in ("in place", "retract", "vacate", "update")),
     *("prompt scored", "weights changed mid-stream", "fallback: mismatch", "cancel: the decode worker has paused"),
     *("resumed together", "cancel: the prefill worker has paused", "a request has overtaken", "a fork leads others"),
-    *("cancel: no such rank", "a step of max_step_tokens", "read between unequal pipelines"),
+    *(
+        "fallbacks over several turns",
+        "cancel: no such rank",
+        "a step of max_step_tokens",
+        "read between unequal pipelines",
+    ),
 ]
 
 

@@ -165,13 +165,22 @@ def test_a_turn_does_not_grow_with(work):
     assert not grows(work)
 
 
-def test_losing_a_peer_costs_each_of_its_requests_the_same():
-    def work_for_each(size):
-        worker = Worker(blocks=256, max_fallback_tokens=1 << 30)
+def test_the_fallbacks_of_a_lost_peer_are_spread_over_turns():
+    def busiest_turn(size):
+        worker = Worker(blocks=256, max_fallback_tokens=1 << 30, fallbacks_in_a_turn=SMALL // 2)
         worker.prepare(request(id, source=Bootstrap("a", 1, id)) for id in range(size))
-        work = worker.turn(LinkDown(worker.connect(), Cause.PEER_LOST, "gone"))
-        assert not worker.ended
-        return work / size
+        work = [worker.turn(LinkDown(worker.connect(), Cause.PEER_LOST, "gone"))]
+        while worker.core.deadline_s is not None:
+            work.append(worker.turn())
+        assert worker.core.loads()[0].awaiting_blocks == 0
+        return max(work)
+
+    assert not grows(busiest_turn)
+
+
+def test_admitting_many_at_once_costs_each_the_same():
+    def work_for_each(size):
+        return Worker(max_running=size, chunk_tokens=8 * size).turn(*map(request, range(size))) / size
 
     assert not grows(work_for_each)
 

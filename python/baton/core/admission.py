@@ -1,13 +1,36 @@
 """Who gets blocks and a row, and who gives them up when memory is short."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
 
+from baton.core.cache import BlockTable
 from baton.core.messages import Activity, PromptReport
 from baton.core.queues import Totals, WaitingQueue
 from baton.core.request import PRECEDENCE, Request, Role, Stage
 from baton.core.scheduler import WAITING_HOLDERS, Scheduler
+
+
+@dataclass
+class _Rivals:
+    """The running requests that one of some urgency competes with."""
+
+    urgency: tuple[bool, int]
+    rows: int = 0
+    lack_blocks: bool = False
+    backlog: int = 0  # in prompt tokens
+    join_size: int = 0
+
+    def add(self, request: Request, has_windows: bool) -> None:
+        is_head_start, rank = self.urgency
+        if request.role is Role.HEAD_START and not is_head_start:
+            return
+        self.rows += 1
+        self.lack_blocks |= has_windows and request.lacks_prompt_blocks
+        if -request.priority <= rank:
+            self.backlog += tokens if (tokens := request.horizon - request.scheduled) > 1 else 0
+            self.join_size += 0 if request.input_length else request.join_size
 
 
 class Admission:
@@ -21,6 +44,9 @@ class Admission:
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._config = scheduler.config
+        # Sums over the running requests. They are kept while a turn admits, which would otherwise be quadratic.
+        self._rivals: _Rivals | None = None
+        self._running_headroom: int | None = None
 
     def make_room(self) -> bool:
         """Goes round again while a row is free for a ready request, since no event may come to seat it."""
@@ -99,12 +125,13 @@ class Admission:
 
     def _admit(self) -> bool:
         """Admits in order of precedence. Only short requests pass one for which there is no room."""
-        scheduler = self._scheduler
+        scheduler, self._rivals, self._running_headroom = self._scheduler, None, None
         while queues := self._open_queues():
             first = min((queue[0] for queue in queues), key=PRECEDENCE)
             if self._reserve(first):
                 continue
             if victim := self._gives_way_to(first):
+                self._rivals = self._running_headroom = None
                 if not scheduler.displace(victim):
                     return False
             elif not (self._may_be_passed(first) and any(self._pass(queue.shortest, first) for queue in queues)):
@@ -114,7 +141,7 @@ class Admission:
     def _open_queues(self) -> list[WaitingQueue]:
         """Those whose first request waits for nothing but room."""
         scheduler = self._scheduler
-        imports = list(scheduler.queued_imports.values())
+        imports = [queue for queue in scheduler.queued_imports.values() if not queue.is_closed]
         if imports and scheduler.ready:  # rows are short, so no peer is behind the others
             imports = [min(imports, key=lambda queue: queue[0].precedence)]
         queues = [queue for queue in imports if self._may_fetch(queue[0])]
@@ -127,13 +154,13 @@ class Admission:
         scheduler = self._scheduler
         if scheduler.ready and not self._outranks(request, scheduler.ready[0]):
             return False
-        rivals = [r for r in scheduler.running if r.role is not Role.HEAD_START or request.role is Role.HEAD_START]
-        if self._lacking_blocks(rivals) or (len(rivals) == self._config.max_running and not self._row_for(request)):
+        if (rivals := self._rivals) is None or rivals.urgency != request.urgency:
+            rivals = self._rivals = _Rivals(request.urgency)
+            for other in scheduler.running:
+                rivals.add(other, self._cache.has_windows)
+        if rivals.lack_blocks or (rivals.rows == self._config.max_running and not self._row_for(request)):
             return False
-        rivals = [r for r in rivals if r.priority >= request.priority]
-        backlog = sum(tokens for r in rivals if (tokens := r.horizon - r.scheduled) > 1)
-        joining = sum(r.join_size for r in rivals if not r.input_length)
-        return backlog < self._config.chunk_tokens and joining < self._config.join_size
+        return rivals.backlog < self._config.chunk_tokens and rivals.join_size < self._config.join_size
 
     def _may_fetch(self, request: Request) -> bool:
         scheduler = self._scheduler
@@ -167,7 +194,13 @@ class Admission:
         return [r for r in running if r.lacks_prompt_blocks] if self._cache.has_windows else []
 
     def _spare_blocks(self) -> int:
-        return self._cache.pool.available - self._scheduler.headroom_blocks()
+        return self._cache.pool.available - self._headroom_blocks()
+
+    def _headroom_blocks(self) -> int:
+        scheduler = self._scheduler
+        if self._running_headroom is None:
+            self._running_headroom = sum(map(scheduler.headroom_of, scheduler.running))
+        return self._running_headroom + scheduler.waiting_headroom_blocks
 
     def _gives_way_to(self, request: Request) -> Request | None:
         """Requests of a lower priority are preempted only if together they hold what it lacks."""
@@ -181,6 +214,8 @@ class Admission:
         held = sum(scheduler.blocks_of(r) for r in scheduler.running if self._outranks(request, r))
         if scheduler.ready and self._outranks(request, scheduler.ready[0]):
             held += scheduler.totals[Stage.READY].blocks + scheduler.totals[Stage.READY].headroom_blocks
+        if not request.needs_blocks:  # it has lacked a row so far
+            self._give_up(request, *self._look_up(request))
         if self._spare_blocks() + held < request.needs_blocks:
             return None
         return last if self._has_place(request) else self._row_for(request)
@@ -204,17 +239,13 @@ class Admission:
         scheduler, cache, fetches = self._scheduler, self._cache, request.role is Role.IMPORT
         if not self._has_place(request):
             return False
-        headroom, available = scheduler.headroom_blocks(), cache.pool.available
         # It needs fewer blocks than last time only by those that it can now share with others.
-        if available - headroom + cache.shared_blocks - request.shared_blocks < request.needs_blocks:
+        if self._spare_blocks() + cache.shared_blocks - request.shared_blocks < request.needs_blocks:
             return False
-        table, cached = cache.lookup(request.namespace, request.tokens, fetches=fetches, most=request.unscored)
+        table, cached, revived = self._look_up(request)
         position = request.prefix_length if fetches else cached
-        revived = available - cache.pool.available
-        if not cache.extend(table, position, request.horizon, headroom):
-            request.needs_blocks = revived + cache.blocks_to_extend(table, position, request.horizon)
-            request.shared_blocks = cache.shared_blocks
-            cache.pool.release(table)
+        if not cache.extend(table, position, request.horizon, self._headroom_blocks()):
+            self._give_up(request, table, cached, revived)
             return False
         cache.shared_blocks += revived
         request.table, request.computed, request.scheduled = table, cached, cached
@@ -225,7 +256,31 @@ class Admission:
             scheduler.counters.cached_tokens += cached
         scheduler.move(request, Stage.FETCHING if fetches else Stage.READY)
         if not fetches:
-            scheduler.seat_ready()
-            scheduler.advance(request, cached)
-            self._stretch(request)
+            self._start(request)
         return True
+
+    def _look_up(self, request: Request) -> tuple[BlockTable, int, int]:
+        """Its cached prefix, the length of that, and how many of its blocks were evictable."""
+        available, fetches = self._cache.pool.available, request.role is Role.IMPORT
+        table, cached = self._cache.lookup(request.namespace, request.tokens, fetches=fetches, most=request.unscored)
+        return table, cached, available - self._cache.pool.available
+
+    def _give_up(self, request: Request, table: BlockTable, cached: int, revived: int) -> None:
+        """Remembers what it would have taken."""
+        position = request.prefix_length if request.role is Role.IMPORT else cached
+        request.needs_blocks = revived + self._cache.blocks_to_extend(table, position, request.horizon)
+        request.shared_blocks = self._cache.shared_blocks
+        self._cache.pool.release(table)
+
+    def _start(self, request: Request) -> None:
+        scheduler = self._scheduler
+        is_alone = len(scheduler.ready) == 1
+        scheduler.seat_ready()
+        scheduler.advance(request, request.computed)
+        self._stretch(request)
+        if not is_alone:
+            self._rivals = self._running_headroom = None
+        elif request.stage is Stage.RUNNING:
+            self._running_headroom = (self._running_headroom or 0) + scheduler.headroom_of(request)
+            if self._rivals is not None:
+                self._rivals.add(request, self._cache.has_windows)

@@ -31,9 +31,11 @@ class CoreConfig:
     preempts_above: float = 0  # by how much a priority must exceed another to preempt it
 
     # Decode side
+    is_decode_worker: bool = False
     fetch_share: float = 0.5  # the most of the pool that requests without a row may reserve
     max_fetches: int = 512  # from one peer at a time
-    # Replaces chunk_tokens while streams are running, for prompts that a hand-off was meant to bring, or once brought.
+    fallbacks_in_a_turn: int = 256  # of a lost peer's hand-offs that hold no blocks
+    # Replaces chunk_tokens while streams are running, for failed hand-offs, and what a decode worker has retracted.
     fallback_chunk_tokens: int = 512
     max_fallback_tokens: int | None = None  # prompt tokens of failed hand-offs that may wait; 0 fails them all
 

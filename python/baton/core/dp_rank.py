@@ -15,7 +15,7 @@ from baton.core.layout import Layout
 from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Weights
 from baton.core.plan import Plan, StepResult
 from baton.core.radix import Tokens
-from baton.core.request import Request, Role, Stage
+from baton.core.request import Request, Stage
 from baton.core.scheduler import Scheduler
 
 Event = Submit | Prefill | Abort | StepResult | PeerEvent
@@ -45,7 +45,7 @@ class DpRank:
     @property
     def deadline_s(self) -> float | None:
         """When it needs a tick even if nothing happens."""
-        return self.exporter.deadline_s
+        return self.scheduler.now_s if self.importer.needs_tick else self.exporter.deadline_s
 
     @property
     def is_busy(self) -> bool:
@@ -81,6 +81,7 @@ class DpRank:
     def tick(self, now_s: float) -> None:
         self.scheduler.now_s = now_s
         self.exporter.expire()
+        self.importer.tick()
         self._follow()
 
     def handle(self, event: Event) -> None:
@@ -201,15 +202,11 @@ class DpRank:
 
     def _submit(self, submit: Submit) -> None:
         """The first sample gets the prompt's cache, by whatever means, and the others share it."""
-        samples = self._samples[submit.id] = {s: self.scheduler.create(submit, s, Role.LOCAL) for s in submit.samples}
+        samples = self._samples[submit.id] = {s: self.scheduler.create(submit, s) for s in submit.samples}
         self._open_samples += len(samples)
         leader, *followers = samples.values()
         leader.followers = deque(followers) if followers else None
-        if submit.source is None or submit.scores_prompt:
-            self.scheduler.enqueue(leader)
-        else:
-            self.scheduler.change_role(leader, Role.IMPORT, leader.priority)
-            self.importer.start(leader, submit.source)
+        self.scheduler.start(leader)
 
     def _abort(self, abort: Abort) -> None:
         self.exporter.abort(abort.id)

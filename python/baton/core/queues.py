@@ -62,6 +62,7 @@ class WaitingQueue(RequestQueue):
 
     def __init__(self) -> None:
         super().__init__()
+        self.is_closed = False  # none of them is admitted any more
         self._by_length: list[Request] = []
 
     @property

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from baton.core.cache import BlockTable
 from baton.core.layout import HOLE
-from baton.core.messages import Activity, Period, PromptReport, SamplingParams
+from baton.core.messages import Activity, Bootstrap, NoPeer, Period, PromptReport, SamplingParams
 from baton.core.radix import Tokens
 
 PRECEDENCE = attrgetter("precedence")
@@ -49,7 +49,7 @@ class Request:
     arrived_s: float
     priority: int = 0
     unscored: int | None = None  # where its prompt's logprobs begin, until it has them all
-    has_source: bool = False  # it came for a hand-off, so whatever is computed of its prompt here is an exception
+    source: Bootstrap | NoPeer | None = None  # where its cache is to be fetched
 
     peer: str = ""  # the link over which it is fetched
     untrusted_peer: tuple[str, int] | None = None  # the address that its cache is from, if that is not trusted
@@ -172,7 +172,7 @@ class Request:
 
     def share_past(self, leader: "Request") -> None:
         self.report, self.timeline, self.accounted_s = leader.report, list(leader.timeline), leader.accounted_s
-        self.scores, self.unscored = leader.scores, None
+        self.scores, self.unscored, self.has_overtaken = leader.scores, None, leader.has_overtaken
 
     def take_report(self, weight_version: str) -> PromptReport:
         assert self.report is not None

@@ -73,7 +73,7 @@ class Scheduler:
 
     # Events
 
-    def create(self, submit: Submit, sample: int, role: Role) -> Request:
+    def create(self, submit: Submit, sample: int, role: Role = Role.LOCAL) -> Request:
         request = Request(
             id=submit.id,
             sample=sample,
@@ -86,10 +86,17 @@ class Scheduler:
             arrived_s=self.now_s,
             priority=submit.priority,
             unscored=submit.params.score_from if submit.scores_prompt else None,
-            has_source=submit.source is not None,
+            source=None if submit.scores_prompt else submit.source,
         )
         self._enter(request)
         return request
+
+    def start(self, request: Request) -> None:
+        """For a sample that no other brings its prompt. The importer takes up one that has a source."""
+        if request.source is None:
+            self.enqueue(request)
+        else:
+            self.change_role(request, Role.IMPORT, request.priority)
 
     def enqueue(self, request: Request, stage: Stage = Stage.QUEUED) -> None:
         """Lets a request that has no step in flight wait, after taking back whatever it holds."""
@@ -197,7 +204,7 @@ class Scheduler:
         size, forked = 0, None
         while size < self.config.join_size and (follower := leader.next_follower()):
             if leader.resumed_tokens or follower.resumed_tokens:
-                self.enqueue(follower)  # their replies differ, so it finds the prompt in the prefix cache
+                self.start(follower)  # their replies differ, and it finds the prompt in the prefix cache
                 continue
             follower.share_past(leader)
             if not follower.params.max_new_tokens:
@@ -259,14 +266,17 @@ class Scheduler:
     # Bookkeeping
 
     def headroom_blocks(self) -> int:
-        waiting = sum(self.totals[stage].headroom_blocks for stage in WAITING_HOLDERS)
-        return waiting + sum(map(self._headroom_of, self.running))
+        return self.waiting_headroom_blocks + sum(map(self.headroom_of, self.running))
+
+    @property
+    def waiting_headroom_blocks(self) -> int:
+        return sum(self.totals[stage].headroom_blocks for stage in WAITING_HOLDERS)
 
     def blocks_of(self, request: Request) -> int:
         """With its headroom, as if it shared none."""
-        return self.cache.blocks_for(max(request.table.reach, request.length)) + self._headroom_of(request)
+        return self.cache.blocks_for(max(request.table.reach, request.length)) + self.headroom_of(request)
 
-    def _headroom_of(self, request: Request) -> int:
+    def headroom_of(self, request: Request) -> int:
         blocks_for, now = self.cache.blocks_for, max(request.table.reach, request.length)
         return blocks_for(max(now, min(request.end, now + self.config.headroom_tokens))) - blocks_for(now)
 
@@ -318,7 +328,7 @@ class Scheduler:
         self.move(request, Stage.DONE)
         if heir := request.next_follower():
             request.bequeath(heir)
-            self.enqueue(heir)
+            self.start(heir)
 
     def move(self, request: Request, stage: Stage) -> None:
         self._leave(request)
@@ -370,6 +380,6 @@ class Scheduler:
             computed_tokens=length * is_computed,
             squared_tokens=length * length * is_computed,
             blocks=self.cache.blocks_for(length),
-            headroom_blocks=self._headroom_of(request),
+            headroom_blocks=self.headroom_of(request),
             overtaking_blocks=self.blocks_of(request) if request.has_overtaken else 0,
         )

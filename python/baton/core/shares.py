@@ -55,7 +55,7 @@ def _chunks(
     for request in sorted(prompts, key=attrgetter("precedence")):
         start = request.scheduled
         length = min(request.frontier - start, budget)
-        if request.has_source:
+        if request.source is not None or (request.retractions and config.is_decode_worker):
             length = min(length, fallback_budget)
             fallback_budget -= length
         if allowance is not None:

@@ -174,7 +174,8 @@ class StepLoop:
     def _take_events(self) -> list[_Event]:
         """A flood of requests is spread over turns, so that steps and peers do not wait behind it."""
         events, self._events, samples = self._events, [], 0
-        while self._commands and samples < _SAMPLES_IN_A_TURN:
+        # An abort may have released its request from the wait for a grammar, so no step may come between the two.
+        while self._commands and (samples < _SAMPLES_IN_A_TURN or _aborts(self._commands[0], events[-1])):
             events.append(command := self._commands.popleft())
             samples += command.n if isinstance(command, Submit) else 1
         self._has_turn = False
@@ -234,6 +235,10 @@ class StepLoop:
         if failed := {o.id for o in update.outputs if o.finish and o.finish.reason is FinishReason.NON_FINITE}:
             logger.error("%s Requests that have ended so: %d", NON_FINITE, len(failed))
         self._to_front_end(update)
+
+
+def _aborts(command: _Event, request: _Event) -> bool:
+    return isinstance(command, Abort) and isinstance(request, Submit) and command.id == request.id
 
 
 def _log_failures(failures: Sequence[Failure]) -> None:

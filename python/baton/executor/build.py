@@ -41,6 +41,7 @@ from baton.models.parameters import Fp8Policy, Parameters
 from baton.models.pooling import check_pooling
 from baton.models.sizing import attention_tokens
 from baton.models.updates import Updater
+from baton.modes import Mode
 from baton.parallel.dispatch import Dispatcher, NoDispatch
 from baton.parallel.dispatchers.meter import MeteredDispatcher
 from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
@@ -300,6 +301,7 @@ def _core_config(args: ServerArgs, blueprint: Blueprint, layout: Layout, mesh: M
         reuse_prefixes=not args.disable_radix_cache,
         headroom_tokens=args.num_reserved_decode_tokens,
         preempts_above=math.inf if args.disable_priority_preemption else args.priority_scheduling_preemption_threshold,
+        is_decode_worker=args.mode is Mode.DECODE,
         fallback_chunk_tokens=args.disaggregation_fallback_chunk_size or (512 if on_gpu else 32),
         max_fallback_tokens=args.disaggregation_max_fallback_tokens if args.disaggregation_fallback == "local" else 0,
     )

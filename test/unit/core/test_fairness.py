@@ -23,13 +23,14 @@ def test_a_short_request_passes_one_that_waits_for_room():
     assert rig.ended == [3, 0, 1, 2]
 
 
-def test_a_steady_flow_of_short_requests_does_not_starve_a_long_one():
-    rig = Rig(blocks=12)
+@pytest.mark.parametrize("n", [1, 4])
+def test_a_steady_flow_of_short_requests_does_not_starve_a_long_one(n):
+    rig = Rig(blocks=48)
     rig.submit(0, prompt(0, 12), 8)
     rig.step()
-    rig.submit(1, prompt(1, 44))
-    for id in range(2, 30):
-        rig.submit(id, prompt(id, 3), 5)
+    rig.submit(1, prompt(1, 188))
+    for id in range(2, 40):
+        rig.submit(id, prompt(id, 3), 5, n=n)
         rig.step()
     assert rig.ended[0] == 2 and 1 in rig.ended
 
@@ -65,8 +66,9 @@ def test_an_urgent_request_preempts_the_youngest_of_the_lowest_priority(short_of
     assert (rig.ended[0], retractions) == (first, {0: 0, 1: first == 9, 9: 0})
 
 
-def test_nothing_is_preempted_in_vain():
-    rig = Rig(blocks=10)
+@pytest.mark.parametrize("rows", [2, 3])
+def test_nothing_is_preempted_in_vain(rows):
+    rig = Rig(blocks=10, max_running=rows)
     rig.submit(0, prompt(0, 20), 4, priority=5)
     rig.submit(1, prompt(1, 4), 4)
     rig.step()
@@ -88,14 +90,14 @@ def test_an_urgent_hand_off_is_fetched_and_seated_ahead_of_those_that_wait_for_a
     assert (rig.ended[0], rig.scheduler.counters.retractions) == (2, 1)
 
 
-def test_a_hand_off_that_is_retracted_is_computed_in_small_chunks_beside_streams():
-    rig = Rig(fallback_chunk_tokens=4, reuse_prefixes=False)
+@pytest.mark.parametrize(("is_decode_worker", "longest"), [(True, 4), (False, 31)])
+def test_a_decode_worker_computes_what_it_has_retracted_in_small_chunks(is_decode_worker, longest):
+    rig = Rig(fallback_chunk_tokens=4, reuse_prefixes=False, is_decode_worker=is_decode_worker)
     rig.submit(0, prompt(0, 1), 60)
-    rig.submit(1, prompt(1, 30), 5, source=source(1))
-    rig.serve(rig.connect(), rig.sent(Want)[0])
-    rig.retire(), rig.step()
+    rig.submit(1, prompt(1, 30), 5)
+    rig.step()
     assert rig.scheduler.displace(rig.scheduler.running[1])
-    assert max(length for plan in rig.run() for _, length in shapes(plan)) == 4
+    assert max(length for plan in rig.run() for _, length in shapes(plan)) == longest
 
 
 def test_a_slow_peer_does_not_hold_the_budget_of_all():
@@ -148,7 +150,10 @@ def test_by_default_every_failed_hand_off_waits_its_turn():
     for id in range(3000):
         rig.submit(id, prompt(1, 99), source=source(id))
     rig.handle(LinkDown(rig.connect(), Cause.PEER_LOST, "gone"))
-    assert (rig.ended, rig.core.load().waiting) == ([], 3000)
+    while rig.core.deadline_s is not None:
+        rig.core.tick(0.0)
+    rig.handle()
+    assert (rig.ended, len(rig.scheduler.queued)) == ([], 3000)
 
 
 @pytest.mark.parametrize(("is_trusted", "for_all"), [(True, 8), (False, 0)])
@@ -183,12 +188,25 @@ def test_the_samples_behind_an_aborted_one_still_share_the_prompt():
     assert [shapes(plan) for plan in rig.run()] == [[(7, 1)], [(6, 1)], [(7, 1)]]
 
 
-def test_samples_that_began_elsewhere_need_one_hand_off():
+def test_samples_that_began_elsewhere_fetch_their_prompt_once():
+    rig = Rig(max_fallback_tokens=0)
+    rig.submit(0, prompt(0, 40), 9, n=2, replies={3: [1, 2], 5: [3, 4, 5]}, source=source(0))
+    link = rig.connect()
+    for number in range(2):
+        rig.serve(link, rig.sent(Want)[number])
+        rig.run()
+    assert [want.have for want in rig.sent(Want)] == [(0,), (40,)] and rig.scheduler.counters.prefill_tokens == 2
+    assert [sum(len(o.tokens) for o in rig.outputs if o.sample == sample) for sample in (3, 5)] == [7, 6]
+
+
+def test_a_sample_fetches_its_prompt_if_the_one_that_was_to_bring_it_is_aborted():
     rig = Rig()
-    rig.submit(0, prompt(0, 40), 9, n=2, replies={3: [1, 2], 5: [3]}, source=source(0))
-    rig.serve(rig.connect(), rig.sent(Want)[0])
-    assert shapes(rig.run()[0]) == [(41, 1), (40, 1)] and len(rig.sent(Want)) == 1
-    assert [sum(len(o.tokens) for o in rig.outputs if o.sample == sample) for sample in (3, 5)] == [7, 8]
+    rig.submit(0, prompt(0, 9), n=2, source=source(0))
+    link = rig.connect()
+    rig.handle(Abort(0, 0))
+    assert rig.plan() is None
+    rig.serve(link, rig.sent(Want)[1])
+    assert [shapes(plan) for plan in rig.run()] == [[(8, 1)]]
 
 
 def test_a_request_that_meets_nan_ends_alone_and_leaves_none_of_its_pages():

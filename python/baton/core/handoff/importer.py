@@ -1,6 +1,6 @@
 """The decode end of a hand-off."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
@@ -68,6 +68,7 @@ class Importer:
         self._links: dict[str, _Peer] = {}
         self._idle: OrderedDict[_Peer, None] = OrderedDict()  # those that are up and have no import, oldest first
         self._imports: dict[Request, _Import] = {}
+        self._stranded: deque[tuple[_Import, Cause, str]] = deque()  # their peer is lost
         self._draining = False
         # A read pins its own targets, so a request may end or fall back at once and leave them to it.
         self._reads: dict[int, tuple[_Import, list[int]]] = {}
@@ -77,6 +78,10 @@ class Importer:
     @property
     def open_imports(self) -> int:
         return len(self._imports)
+
+    @property
+    def needs_tick(self) -> bool:
+        return bool(self._stranded)
 
     @property
     def is_reading(self) -> bool:
@@ -92,19 +97,6 @@ class Importer:
 
     def has_read(self, id: int) -> bool:
         return id in self._reads
-
-    def start(self, request: Request, source: Bootstrap | NoPeer) -> None:
-        """A request queues for blocks only once its peer answers, so a dead address delays no other."""
-        if isinstance(source, NoPeer):
-            self._fall_back(request, None, Cause.UNREACHABLE, source.reason)
-            return
-        address = source.host, source.port
-        if (peer := self._peers.get(address)) is None:
-            self._hang_up_on_idle_peers()
-            peer = _Peer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
-            self._peers[address] = self._links[peer.link] = peer
-            self._journal.effects.append(Dial(peer.link, *address, self._dp_rank))
-        self._open(request, peer, source.room, source.dp_rank)
 
     def restart(self, reason: str) -> None:
         """Those that hold blocks give them up, and will ask anew under another lease."""
@@ -133,10 +125,21 @@ class Importer:
         if (peer := self._links.pop(link, None)) is None:
             return
         del self._peers[peer.address]
-        for stranded in list(peer.imports.values()):
-            self._close(stranded)
-            self._fall_back(stranded.request, stranded.room, cause, detail)
         self._idle.pop(peer, None)
+        peer.is_up = peer.is_paused = False
+        if (queue := self._scheduler.queued_imports.get(link)) is not None:
+            queue.is_closed = True
+        for current in list(peer.imports.values()):
+            if current.request.stage is Stage.FETCHING:
+                self._strand(current, cause, detail)
+            else:
+                self._stranded.append((current, cause, detail))
+        self.tick()
+
+    def tick(self) -> None:
+        """A lost peer may leave tens of thousands, and streams must go on while they fall back."""
+        for _ in range(min(len(self._stranded), self._scheduler.config.fallbacks_in_a_turn)):
+            self._strand(*self._stranded.popleft())
 
     def receive(self, link: str, message: Message) -> None:
         peer = self._links.get(link)
@@ -181,11 +184,25 @@ class Importer:
     def follow(self, request: Request) -> None:
         """Catches up with what the scheduler has done with a request."""
         if (current := self._imports.get(request)) is None:
-            return
-        if request.stage is Stage.DONE:
+            if request.role is Role.IMPORT and request.stage is Stage.NEW and request.source is not None:
+                self._start(request, request.source)
+        elif request.stage is Stage.DONE:
             self._cancel(current, "the request was aborted")
         elif request.stage is Stage.FETCHING and current.phase is Phase.IDLE:
             self._want(current)
+
+    def _start(self, request: Request, source: Bootstrap | NoPeer) -> None:
+        """A request queues for blocks only once its peer answers, so a dead address delays no other."""
+        if isinstance(source, NoPeer):
+            self._fall_back(request, None, Cause.UNREACHABLE, source.reason)
+            return
+        address = source.host, source.port
+        if (peer := self._peers.get(address)) is None:
+            self._hang_up_on_idle_peers()
+            peer = _Peer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
+            self._peers[address] = self._links[peer.link] = peer
+            self._journal.effects.append(Dial(peer.link, *address, self._dp_rank))
+        self._open(request, peer, source.room, source.dp_rank)
 
     def _open(self, request: Request, peer: _Peer, room: int, peer_dp_rank: int | None) -> None:
         lease = next(self._numbers)
@@ -283,6 +300,11 @@ class Importer:
         self._journal.transfers.append(transfer)
         self._close(current)
         self._scheduler.fetched(request)
+
+    def _strand(self, current: _Import, cause: Cause, detail: str) -> None:
+        if current.phase is not Phase.CLOSED:
+            self._close(current)
+            self._fall_back(current.request, current.room, cause, detail)
 
     def _fall_back(self, request: Request, room: int | None, cause: Cause, detail: str) -> None:
         """A failed hand-off is a cache miss, unless the operator limits how many may wait."""

@@ -43,6 +43,11 @@ class _Leg:
     refusers: Sequence[RemoteWorker]  # those that have turned it away before
     has_begun: bool = False
 
+    def leave_prefill(self) -> None:
+        if self.prefill is not None:
+            self.prefill.awaited_legs.discard(self.id)
+            self.prefill.abort(Abort(self.id))
+
 
 @dataclass(eq=False)
 class _Stream:
@@ -156,7 +161,7 @@ class Fleet:
             for sample in samples:
                 self._end(order, Output(submit.id, sample, finish=order.last_error))
             return
-        if order.last_decode is not None:
+        if is_retry := order.last_decode is not None:
             submit = replace(submit, n=len(samples), replies={n: order.streams[n].tokens[:] for n in samples})
         if first.tokens:  # the prompt's logprobs came with the first
             submit = replace(submit, params=replace(submit.params, score_from=None))
@@ -167,7 +172,7 @@ class Fleet:
         decode = order.last_decode = cheapest(usable, hashes, [*full, *foreign, *(leg.decode for leg in first.failed)])
         leg = _Leg(next(self._leg_ids), decode, None, set(samples), refusers)
         order.legs.add(leg)
-        missing_tokens = len(prompt) - decode.affinity.cached_tokens(hashes)
+        missing_tokens = len(prompt) - (0 if is_retry else decode.affinity.cached_tokens(hashes))  # sent is not cached
         source = None
         is_local = decode.is_embedding or submit.scores_prompt or missing_tokens <= self._local_prefill_tokens
         if self._roster.has_had_prefill and not is_local:
@@ -197,6 +202,7 @@ class Fleet:
         room, cost_tokens = secrets.randbits(63), len(submit.prompt) - prefill.affinity.cached_tokens(hashes)
         prefill.affinity.record(hashes, prefill.load.total_tokens)
         head_start = Prefill(leg.id, submit.prompt, room, submit.cache_salt, priority=submit.priority)
+        prefill.awaited_legs.add(leg.id)
         prefill.open(head_start, lambda output: None, cost_tokens)
         return Bootstrap(prefill.host, prefill.bootstrap_port, room)
 
@@ -229,7 +235,10 @@ class Fleet:
             return
         output = replace(output, id=order.submit.id, report=None if stream.tokens else output.report)
         stream.tokens += output.tokens
-        stream.failed, leg.has_begun = (), True
+        stream.failed = ()
+        if not leg.has_begun:
+            leg.has_begun = True
+            leg.leave_prefill()
         if output.finish is None:
             order.sink(output)
             return
@@ -254,8 +263,7 @@ class Fleet:
             leg.samples.remove(sample)
             if not leg.samples:
                 order.legs.remove(leg)
-                if leg.prefill is not None:
-                    leg.prefill.abort(Abort(leg.id))
+                leg.leave_prefill()
 
     # Going elsewhere
 
@@ -315,6 +323,8 @@ class Fleet:
             return any(not (worker.is_paused or worker.is_full) for worker in others)
         if leg.prefill is None or not leg.prefill.is_paused or leg.decode not in self._decodes_for(order, bool(tokens)):
             return False
+        if self._draining.is_set() or leg.prefill.id not in self._roster.workers:
+            return True
         length = len(order.submit.prompt) + len(tokens)
         others = (worker for worker in self._roster.usable(Mode.PREFILL) if not worker.is_paused)
-        return self._draining.is_set() or any(self._obstacle(worker, leg.decode, length) is None for worker in others)
+        return any(self._obstacle(worker, leg.decode, length) is None for worker in others)

@@ -55,6 +55,7 @@ class RemoteWorker:
         self.is_full = False
         self.affinity = Affinity()
         self.assigned_tokens = 0
+        self.awaited_legs: set[int] = set()  # of a prefill worker: a decode worker may still wait for it
         self.last_request_id = -1
         self.is_starting = True  # as far as we know: it has not been tried yet, or it answers 503
         self._bootstrap_port = bootstrap_port
@@ -82,7 +83,7 @@ class RemoteWorker:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._open)
+        return bool(self._open or self.awaited_legs)
 
     def open(self, request: Submit | Prefill, sink: Sink, cost_tokens: int) -> None:
         """Only while it has no problem. If it refuses the request, one output says so for all the samples."""
@@ -193,7 +194,7 @@ class RemoteWorker:
     def _lose(self, problem: str) -> None:
         if self.problem in (None, _DRAINING):
             logger.warning("The %s worker at %s is down: %s", self.role, self.url, problem)
-        self.problem, self.load, self.is_paused = problem, Load(), False
+        self.problem, self.load = problem, Load()
         self.affinity.clear()
         finish = Finish(FinishReason.ERROR, message=f"The worker was lost: {problem}.")
         for id, (_, samples, _) in list(self._open.items()):

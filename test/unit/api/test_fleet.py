@@ -1,0 +1,123 @@
+"""What the gateway sends to its workers as they fail, pause and leave."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, SamplingParams, Submit, Weights
+from baton.modes import Mode
+from baton.server.gateway import fleet as fleet_module
+from baton.server.gateway.fleet import Fleet
+from baton.server.gateway.remote import RemoteWorker
+from baton.server.gateway.roster import Roster
+from baton.server.relay import Greeting, TextFormat
+from unit.api.actor import CARD
+
+FORMAT = TextFormat(b"", b"")
+PROMPT = list(range(64))
+
+
+@pytest.fixture(autouse=True)
+def workers_that_need_no_connection(monkeypatch):
+    async def run(worker, *arguments):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(RemoteWorker, "run", run)
+    monkeypatch.setattr(fleet_module, "HEARTBEAT_S", 0)
+
+
+class Gateway:
+    def __init__(self):
+        self.roster = Roster(None, 1, "")
+        self.fleet = Fleet(self.roster, 0).speaking(FORMAT)
+        self.outputs = []
+
+    def add(self, role):
+        worker = self.roster.add(f"http://127.0.0.1:{len(self.roster._tasks) + 1}", role, 1)
+        worker.greeting = Greeting(CARD, FORMAT, {}, Weights(), role, 1, b"")
+        worker.problem, worker.load = None, Load(total_tokens=1 << 20)
+        return worker
+
+    def open(self, n=1):
+        self.fleet.open(Submit(7, PROMPT, SamplingParams(100), n), self.outputs.append)
+
+
+@asynccontextmanager
+async def gateway():
+    own = Gateway()
+    running = asyncio.create_task(own.fleet.run())
+    yield own
+    assert running.cancel()
+    await own.roster.close()
+
+
+async def sent(worker, kind=Submit):
+    """Since the last call, once the gateway has had its turns."""
+    for _ in range(20):
+        await asyncio.sleep(0)
+    messages = [worker._outbox.get_nowait() for _ in range(worker._outbox.qsize())]
+    return [message for message in messages if isinstance(message, kind)]
+
+
+def test_the_samples_of_a_lost_worker_go_on_with_one_copy_of_their_prompt():
+    async def run():
+        async with gateway() as own:
+            lost, heir = own.add(Mode.DECODE), own.add(Mode.DECODE)
+            own.open(n=5)
+            (first,) = await sent(lost)
+            for sample, tokens in enumerate([(1,), (2, 3), (4,) * 70]):
+                lost._deliver(Output(first.id, sample, tokens))
+            lost._lose("it was killed")
+            again = await sent(heir)
+            assert [submit.replies for submit in again] == [{0: [1], 1: [2, 3]}, {2: [4] * 70}, {3: [], 4: []}]
+            assert not any(output.finish for output in own.outputs)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_only_requests_that_have_not_begun_leave_a_paused_decode_worker(has_begun):
+    async def run():
+        async with gateway() as own:
+            paused, other = own.add(Mode.DECODE), own.add(Mode.DECODE)
+            own.open()
+            (first,) = await sent(paused)
+            if has_begun:
+                paused._deliver(Output(first.id, 0, (1,)))
+            paused.is_paused = True
+            assert len(await sent(other)) == len(await sent(paused, Abort)) == (not has_begun)
+            paused._deliver(Output(first.id, 0, finish=Finish(FinishReason.ABORT)))
+            assert own.fleet.is_busy != has_begun
+
+    asyncio.run(run())
+
+
+def test_a_request_waits_for_the_only_prefill_worker_until_there_is_another():
+    async def run():
+        async with gateway() as own:
+            paused, decode = own.add(Mode.PREFILL), own.add(Mode.DECODE)
+            paused.is_paused = True
+            own.open()
+            assert len(await sent(decode)) == 1
+            other = own.add(Mode.PREFILL)
+            (head_start,), (again,) = await sent(other, Prefill), await sent(decode)
+            assert again.source.room == head_start.room
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("end", [lambda own, worker: own.roster.remove(worker), lambda own, _: own.fleet.drain()])
+def test_a_paused_prefill_worker_is_not_waited_for_once_it_is_removed_or_the_gateway_drains(end):
+    async def run():
+        async with gateway() as own:
+            paused, decode = own.add(Mode.PREFILL), own.add(Mode.DECODE)
+            own.open()
+            (first,) = await sent(decode)
+            paused.is_paused = True
+            paused._deliver(Output(first.id, 0, finish=Finish(FinishReason.LENGTH)))  # decode has called it off
+            end(own, paused)
+            (again,) = await sent(decode)
+            assert again.source.reason and not paused.is_busy
+
+    asyncio.run(run())
