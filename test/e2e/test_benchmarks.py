@@ -141,3 +141,12 @@ def is_frozen(process):
         return process.status() == psutil.STATUS_STOPPED
     except psutil.NoSuchProcess:
         return False
+
+
+@pytest.mark.stage("integration")
+def test_the_largest_requests_are_served_under_the_cap(tmp_path):
+    flags = "--parts", "pairs", "--only", "context + n", "--json", tmp_path / "results.json"
+    subprocess.run(command("limits.py", *flags), check=True)
+    rows = json.loads((tmp_path / "results.json").read_text())["requests"]["rows"]
+    assert [(row["limits"], row["refusal"]) for row in rows] == [("context + n", ""), ("context + names", "")]
+    assert all(0 < row["peak MiB"] < 1024 for row in rows)

@@ -97,9 +97,9 @@ def check_no_stream_starves(rank, plan):
 
 
 def check_computed_once(node, rank):
-    """Without faults, a room's prompt moves to another rank only if its head start was given up."""
+    """Without faults, a room's prompt moves to another rank only if its head start, or its sample, was given up."""
     for export in rank.core.exporter._exports.values():
-        if export.room >= SHARED_ROOMS:
+        if export.room >= SHARED_ROOMS and export.room not in node.rooms_of_lone_aborts:
             other, earlier = node.computed_rooms.get(export.room, (rank, export))
             was_given_up = earlier.lease is None and earlier.request.stage is Stage.DONE
             assert other is rank or was_given_up, "a prompt is computed on two ranks"

@@ -185,6 +185,8 @@ class Clients:
     def _abort(self, node, abort, streams):
         for stream in streams:
             stream.aborted_with = (abort.reason,)
+            if abort.sample is not None and stream.submit.n > 1 and stream.submit.source:
+                self._world.rooms_of_lone_aborts.add(stream.submit.source.room)
         node.post(abort)
 
     def _later(self, delay, call, *args):

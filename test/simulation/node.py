@@ -24,6 +24,7 @@ class Node:
         self._pause = None  # what it is to do once no step is in flight
         self.ends = {}
         self.computed_rooms = {}  # the rank that last took each, and its export
+        self.rooms_of_lone_aborts = world.rooms_of_lone_aborts
         self._dials = set()
         self._world = world
         self._stage_time = world.rng.choice([0.5, 2, 2, 4]) / self.config.stages

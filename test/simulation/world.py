@@ -26,6 +26,7 @@ class World:
         self.clock = Clock()
         self.seen = Counter()
         self.numbers = count()
+        self.rooms_of_lone_aborts = set()  # another sample of the request may ask for them again
         self.weights = Weights()  # the trainer's latest
         self.prefills = [Node(self, is_prefill=True) for _ in range(self.scenario.prefills)]
         self.decodes = [Node(self, is_prefill=False) for _ in range(self.scenario.decodes)]

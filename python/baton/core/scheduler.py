@@ -17,7 +17,7 @@ from baton.core.request import PRECEDENCE, Request, Role, Stage
 from baton.core.shares import share_tokens
 
 WAITING_HOLDERS = Stage.FETCHING, Stage.READY, Stage.HELD  # they hold blocks, and no row
-NON_FINITE = "The model computed NaN or infinity for this request; if it runs in float16, try --dtype bfloat16."
+NON_FINITE = "The model's output is not finite (NaN or infinity); if it overflows in float16, use --dtype bfloat16."
 _NO_ANSWER = (), b"", None, None, None
 
 

@@ -125,8 +125,8 @@ def test_a_generating_worker_does_not_embed(server, frontend, path):
 @pytest.mark.parametrize(
     ("step", "status", "phrase"),
     [
-        (embedded([0, math.nan, 0, 0]), 503, "not finite"),
-        (embedded([0, 0, 0, -math.inf]), 503, "not finite"),
+        (embedded([0, math.nan, 0, 0]), 400, "not finite"),
+        (embedded([0, 0, 0, -math.inf]), 400, "not finite"),
         (delta(finish=Finish(FinishReason.ERROR, message="The engine died.")), 503, "The engine died."),
         (delta(finish=Finish(FinishReason.ABORT)), 400, "aborted"),
     ],

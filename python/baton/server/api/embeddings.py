@@ -132,7 +132,7 @@ def _check_whole(samples: list[Sample]) -> None:
         if not sample.embedding:  # 400, or a router would run it again
             raise RequestError(f"Input {sample.index} was aborted.", code="aborted")
         if not np.isfinite(_vector(sample, None)).all():
-            raise RequestError(f"The model's embedding of input {sample.index} is not finite.", status=503)
+            raise RequestError(f"The model's embedding of input {sample.index} is not finite.", code="non_finite")
 
 
 def _vector(sample: Sample, dimensions: int | None) -> NDArray[np.float32]:
