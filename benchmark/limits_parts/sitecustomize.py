@@ -20,7 +20,7 @@ def _free_model() -> None:
     def launch(executor: Executor, plan: Plan) -> Callable[[], StepResult]:
         executor._prepare(plan)
         for join in plan.joins:
-            tops, chosen = join.params.top_logprobs, join.params.chosen_logprobs
+            tops, chosen = join.params.top_logprobs, executor._params[join.row].chosen_logprobs
             row_bytes[join.row] = 0 if tops is None else 4 * (1 + 2 * tops + len(chosen))
         time.sleep(STEP_S)
         logprobs = [bytes(row_bytes[span.row]) for span in plan.spans if span.samples]

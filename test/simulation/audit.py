@@ -134,4 +134,5 @@ def _check_empty(rank):
         for name, value in vars(machine).items():
             if isinstance(value, dict | list | RequestQueue) and name not in _LASTING:
                 assert not value, f"{type(machine).__name__}.{name} is not empty"
+    assert not core.scheduler._shared_rows._holders, "a request that has left its row is remembered"
     assert not any(map(any, core.scheduler.totals.values())), "the totals of the queues have drifted"

@@ -69,6 +69,7 @@ def note_plan(seen, rank, plan):
         seen["span after drafts in flight"] += span.follows
         seen["draft catches up"] += span.redraft is not None
         seen["draft has a gap"] += span.proposes and span.draft_from > 0
+    seen["prompt taken from another row"] += any(join.prompt_row is not None for join in plan.joins)
     if plan.checkpoints:
         seen["checkpoint"] += 1
     if plan.spans[0].length == 1 < plan.spans[-1].length:

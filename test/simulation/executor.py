@@ -17,10 +17,10 @@ class _Row:
         self.end = 0  # of its accepted tokens; only the last stage knows
         self.tape = {}  # for each recurrent lane, the states after its last span's drafts, by position
 
-    def seat(self, join, salt):
+    def seat(self, join, salt, prompt):
         """What the last request left beyond these tokens and blocks stays there."""
         self.join, self.salt, self.tape = join, salt, {}
-        self.tokens[: len(join.tokens)] = join.tokens
+        self.tokens[: len(prompt) + len(join.tokens)] = *prompt, *join.tokens
         for table, blocks in zip(self.blocks, join.blocks, strict=True):
             table[: len(blocks)] = blocks
 
@@ -62,7 +62,8 @@ class Executor:
 
     def _apply(self, plan, salts):
         for join in plan.joins:
-            self._rows[join.row].seat(join, salts[join.row])
+            prompt = [] if join.prompt_row is None else self._rows[join.prompt_row].tokens[: join.prompt_length]
+            self._rows[join.row].seat(join, salts[join.row], prompt)
         for row, position, token in plan.tokens:
             self._rows[row].tokens[position] = token
         for group, row, index, block in plan.entries:

@@ -34,6 +34,7 @@ PATHS = [
     *("pipeline: full, with overlap", "pipeline: a plan with no output", "abort: in a pipeline"),
     *(f"pause: {purpose}" for purpose in ("in place", "retract", "vacate", "update")),
     *("prompt scored", "weights changed mid-stream", "fallback: mismatch", "cancel: the decode worker has paused"),
+    "prompt taken from another row",
     *("resumed together", "cancel: the prefill worker has paused", "a request has overtaken", "a fork leads others"),
     *(
         "fallbacks over several turns",

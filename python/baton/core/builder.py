@@ -1,6 +1,6 @@
 """Turns the shares of a step into its plan."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import zip_longest
 
 from baton.core.cache import BlockTable, Cache
@@ -10,12 +10,45 @@ from baton.core.messages import Counters
 from baton.core.plan import Join, Plan, Span
 from baton.core.request import Request
 from baton.core.shares import Share
+from baton.core.sharing import bulk_key, is_bulky, with_bulk
+
+
+class SharedRows:
+    """For each prompt, and each bulk of parameters, the running request that last took it to the executor."""
+
+    def __init__(self) -> None:
+        self._holders: dict[Hashable, Request] = {}
+
+    def join(self, request: Request) -> list[int | None]:
+        """The rows that have its prompt and its bulk."""
+        rows: list[int | None] = [None, None]
+        for index, key in enumerate(_shared_parts(request)):
+            rows[index] = self._holders[key].row if key in self._holders else None
+            self._holders[key] = request
+        return rows
+
+    def leave(self, request: Request) -> None:
+        for key in _shared_parts(request):
+            if self._holders.get(key) is request:
+                del self._holders[key]
+
+
+def _shared_parts(request: Request) -> list[Hashable]:
+    prompt = id(request.tokens.prompt)
+    return [prompt, bulk_key(request.params)] if is_bulky(request.params) else [prompt]
 
 
 class PlanBuilder:
     def __init__(
-        self, cache: Cache, config: CoreConfig, counters: Counters, headroom_blocks: Callable[[], int], proposes: int
+        self,
+        cache: Cache,
+        config: CoreConfig,
+        counters: Counters,
+        shared_rows: SharedRows,
+        headroom_blocks: Callable[[], int],
+        proposes: int,
     ) -> None:
+        self._shared_rows = shared_rows
         self._cache = cache
         self._config = config
         self._proposes = proposes
@@ -102,8 +135,12 @@ class PlanBuilder:
             self._cache.blocks(index, [table.state] if group.recurrent else table.entries[index])
             for index, group in enumerate(groups)
         )
-        tokens = (*request.tokens.prompt, *request.tokens.reply)
-        self._joins.append(Join(request.row, tokens, request.prompt_length, request.params, request.sample, blocks))
+        prompt_row, bulk_row = self._shared_rows.join(request)
+        tokens = (*(request.tokens.prompt if prompt_row is None else ()), *request.tokens.reply)
+        params = request.params if bulk_row is None else with_bulk(request.params)
+        self._joins.append(
+            Join(request.row, tokens, request.prompt_length, params, request.sample, blocks, prompt_row, bulk_row)
+        )
         table.changed.clear()
         page = request.scheduled // self._cache.layout.page_size
         for index, source in table.borrowed.items():

@@ -11,11 +11,18 @@ class Join(Struct, frozen=True, array_like=True):
     """Seats a request in a row of the executor's tables. Later plans name the row, and send only what changes."""
 
     row: int
-    tokens: tuple[int, ...]
+    tokens: tuple[int, ...]  # only those after its prompt, if it has a `prompt_row`
     prompt_length: int
     params: SamplingParams
     sample: int
     blocks: tuple[tuple[int, ...], ...]  # for each group: its entries' blocks, laid end to end
+    # The rows of running requests from which it takes what they have in common, so that it is sent once.
+    prompt_row: int | None = None
+    bulk_row: int | None = None  # for the bulk of its parameters
+
+    @property
+    def first_token(self) -> int:
+        return 0 if self.prompt_row is None else self.prompt_length
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):

@@ -105,10 +105,8 @@ class Request:
 
     @property
     def join_size(self) -> int:
-        """What a plan sends to seat it, in tokens. A bias takes as long to read as four, and a grammar is text."""
-        params = self.params
-        grammar = len(params.grammar.source) // 16 if params.grammar else 0
-        return self.length + 4 * len(params.logit_bias) + len(params.stop_token_ids) + grammar
+        """What it costs to seat, in tokens. A fork sends its table, and no prompt."""
+        return 1 + self.length // 4 if self.table.is_fork else self.length
 
     @property
     def may_be_displaced(self) -> bool:

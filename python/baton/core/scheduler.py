@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, count, islice, zip_longest
 
 from baton.core.balance import cost, cost_of_prompts
-from baton.core.builder import PlanBuilder
+from baton.core.builder import PlanBuilder, SharedRows
 from baton.core.cache import Cache
 from baton.core.config import CoreConfig
 from baton.core.layout import Layout
@@ -56,6 +56,7 @@ class Scheduler:
             Stage.HELD: self.held,
         }
         self._counted: dict[Request, Totals] = {}  # each one's part of the totals
+        self._shared_rows = SharedRows()
         self._arrivals = count()
 
     @property
@@ -134,7 +135,7 @@ class Scheduler:
         shares = share_tokens(self.running, self.config, allowance)
         if not shares:
             return None
-        builder = PlanBuilder(self.cache, self.config, self.counters, self.headroom_blocks, proposes)
+        builder = PlanBuilder(self.cache, self.config, self.counters, self._shared_rows, self.headroom_blocks, proposes)
         for share in shares:
             if share.request.followers and share.request.computed >= share.request.prefix_length:
                 self._fork(share.request)
@@ -312,6 +313,7 @@ class Scheduler:
         # Plans run in order, so the row may be given away while a plan in flight still names it.
         if request.row >= 0:
             self.free_rows.append(request.row)
+            self._shared_rows.leave(request)
         request.row, request.input_length = -1, 0
 
     def release(self, request: Request) -> None:

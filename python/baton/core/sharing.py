@@ -26,7 +26,12 @@ def bulk_key(params: SamplingParams) -> BulkKey:
     return id(params.logit_bias), id(params.stop_token_ids), id(params.chosen_logprobs), id(params.grammar)
 
 
-def _with_bulk(params: SamplingParams, source: SamplingParams) -> SamplingParams:
+def is_bulky(params: SamplingParams) -> bool:
+    items = len(params.logit_bias) + len(params.stop_token_ids) + len(params.chosen_logprobs)
+    return params.grammar is not None or items > _FEW_ITEMS
+
+
+def with_bulk(params: SamplingParams, source: SamplingParams = _NO_BULK) -> SamplingParams:
     return replace(params, **{name: getattr(source, name) for name in _BULK})
 
 
@@ -45,15 +50,11 @@ class Sharer:
         self._used_by: dict[int, _Sent] = {}
 
     def pack(self, request: Submit | Prefill) -> list[Shared | Submit | Prefill]:
-        if isinstance(request, Prefill):
-            return [request]
-        params = request.params
-        items = len(params.logit_bias) + len(params.stop_token_ids) + len(params.chosen_logprobs)
-        if params.grammar is None and items <= _FEW_ITEMS:
+        if isinstance(request, Prefill) or not is_bulky(params := request.params):
             return [request]
         sent = self._used_by[request.id] = self._sent.setdefault(bulk_key(params), _Sent(request.id, params))
         sent.users += 1
-        slim = replace(request, params=_with_bulk(params, _NO_BULK), shared=sent.key)
+        slim = replace(request, params=with_bulk(params), shared=sent.key)
         return [Shared(sent.key, params), slim] if sent.users == 1 else [slim]
 
     def release(self, id: int) -> list[Shared]:
@@ -68,4 +69,4 @@ class Sharer:
 
 
 def unpacked(submit: Submit, shared: SamplingParams) -> Submit:
-    return replace(submit, params=_with_bulk(submit.params, shared), shared=None)
+    return replace(submit, params=with_bulk(submit.params, shared), shared=None)

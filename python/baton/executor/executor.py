@@ -9,7 +9,9 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from baton.core.plan import Plan, StepResult, Together
+from baton.core.messages import SamplingParams
+from baton.core.plan import Join, Plan, StepResult, Together
+from baton.core.sharing import with_bulk
 from baton.executor.arena import Arena
 from baton.executor.drafters import Drafter, ModelDrafter, Verified
 from baton.executor.finite import FiniteCheck
@@ -40,6 +42,7 @@ class Executor:
         self._device = self.arena.blocks.device
         self._platform = platform_of(self._device)
         self._row_ends: Callable[[], dict[int, int]] = dict  # where the last step has left the rows that it sampled
+        self._params: dict[int, SamplingParams] = {}  # by row
 
     @property
     def graph_steps(self) -> int:
@@ -122,7 +125,7 @@ class Executor:
     def _prepare(self, plan: Plan) -> Spans:
         """Brings the rows and the arena to where the spans begin."""
         self.target.forward.tables.apply(plan)
-        for join in plan.joins:
+        for join in map(self._with_bulk, plan.joins):
             self.sampler.seat(join)
             if self.guides is not None:
                 self.guides.seat(join)
@@ -137,6 +140,12 @@ class Executor:
         if self.tape is not None:
             self.tape.catch_up(spans)
         return spans
+
+    def _with_bulk(self, join: Join) -> Join:
+        if join.bulk_row is not None:
+            join = structs.replace(join, params=with_bulk(join.params, self._params[join.bulk_row]))
+        self._params[join.row] = join.params
+        return join
 
     def _note_ends(self, rows: Indices, positions: Indices, accepted: Tensor | None) -> None:
         """The next step waits only for these. The device meanwhile goes on to this one's drafts."""

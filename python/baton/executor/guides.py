@@ -86,7 +86,7 @@ class Guides:
         self._guides.pop(join.row, None)
         if (grammar := join.params.grammar) is not None:
             guide = _Guide(self.compile(grammar.source).matcher.deep_copy(), self._vocabulary.end_tokens)
-            guide.unread = lambda: (join.tokens[join.prompt_length :], ())
+            guide.unread = lambda: (join.tokens[join.prompt_length - join.first_token :], ())
             self._guides[join.row] = guide
 
     def masks(self, rows: Indices, drafts: Indices) -> Masks | None:

@@ -103,6 +103,12 @@ class Sampler:
             join.prompt_length + params.min_new_tokens,
             len(params.logit_bias),
         )
+        if join.bulk_row is not None:
+            self._biases[join.row], self._stop_bans[join.row] = (
+                self._biases[join.bulk_row],
+                self._stop_bans[join.bulk_row],
+            )
+            return
         self._biases[join.row] = np.array(params.logit_bias).reshape(-1, 2)
         self._stop_bans[join.row] = np.array([(token, _BANNED) for token in params.stop_token_ids]).reshape(-1, 2)
 

@@ -30,7 +30,13 @@ class RowTables:
 
     def apply(self, plan: Plan) -> None:
         for join in plan.joins:
-            self.tokens[join.row, : len(join.tokens)].copy_(self._staged(join.tokens), non_blocking=True)
+            first = join.first_token
+            if join.prompt_row not in (None, join.row):
+                self.tokens[join.row, :first] = self.tokens[join.prompt_row, :first]
+            if join.tokens:
+                self.tokens[join.row, first : first + len(join.tokens)].copy_(
+                    self._staged(join.tokens), non_blocking=True
+                )
             for table, blocks in zip(self.blocks, join.blocks, strict=True):
                 entries = self._staged(blocks).to(self._device, non_blocking=True).view(-1, len(table))
                 table[:, join.row, : len(entries)] = entries.T

@@ -173,10 +173,11 @@ def test_the_pages_of_an_untrusted_peer_serve_only_requests_that_name_it(is_trus
 
 
 def test_samples_hold_one_prompt_and_join_a_few_at_a_time():
-    rig, tokens = Rig(join_size=40), prompt(0, 21)
-    rig.submit(0, tokens, n=8)
+    rig, tokens = Rig(join_size=12), prompt(0, 21)
+    rig.submit(0, tokens, 3, n=8)
     assert all(sample.tokens.prompt is tokens for sample in rig.core._samples[0].values())
-    assert [len(plan.joins) for plan in rig.run()] == [1, 2, 2, 2, 1]
+    joins = [[len(join.tokens) for join in plan.joins] for plan in rig.run() if plan.joins]
+    assert joins == [[21], [0, 0], [0, 0], [0, 0], [0]]
     assert rig.scheduler.counters.prefill_tokens == 21 + 7
 
 

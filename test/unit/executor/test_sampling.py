@@ -127,3 +127,16 @@ def test_working_on_one_row_at_a_time_changes_nothing(engine, monkeypatch):
     monkeypatch.setattr("baton_kernel.sample.reference._MOST_LOGITS", 1)
     for key, reply in engine.run(submits).items():
         assert reply.tokens == together[key].tokens and reply.values == pytest.approx(together[key].values, abs=1e-5)
+
+
+def test_samples_take_their_prompt_and_their_biases_from_each_others_rows(engine):
+    banned, plans = tuple((token, -100.0) for token in range(40, 280)), []
+    params = SamplingParams(12, seed=3, repetition_penalty=1.5, logit_bias=banned)
+    together = engine.run(
+        [Submit(0, PROMPT, params, n=3)], lambda plan: plans.append(plan) or engine.executor.launch(plan)
+    )
+    sent = [(len(join.tokens), len(join.params.logit_bias)) for plan in plans for join in plan.joins]
+    assert sent == [(len(PROMPT), len(banned)), (0, 0), (0, 0)]
+    for sample in range(3):
+        alone = engine.run([Submit(0, PROMPT, params, replies={sample: []})])[0, sample].tokens
+        assert together[0, sample].tokens == alone and not set(alone) & set(range(40, 280))
