@@ -84,3 +84,11 @@ def test_workers_with_different_templates_serve_side_by_side(scene, thinking):
     assert decodes[0].post("/pause_generation", {"mode": "in_place"}).ok
     assert in_parallel(lambda index: chat(gateway, stream=index % 2), range(8)) == [expected[1]] * 8
     assert gateway.generate(greedy([1, 2], 1))["output_ids"] == scene.oracle.greedy([1, 2], 1)
+
+
+def test_of_two_models_that_are_listed_at_its_start_it_uses_one(scene, checkpoint):
+    other = checkpoint(seed=1, max_position_embeddings=16384)
+    gateway = scene.start(Gateway([], scene.start(scene.worker("decode"), Worker(other, "decode"))))
+    (problem,) = filter(None, (worker["problem"] for worker in gateway.get("/workers").json()["workers"]))
+    assert "another model" in problem
+    assert len({tuple(gateway.generate(greedy([1, 2, 3], 8))["output_ids"]) for _ in range(4)}) == 1
