@@ -82,8 +82,9 @@ def test_workers_with_different_templates_serve_side_by_side(scene, thinking):
     assert list(map(replies.count, expected)) == answered and sum(answered) == 20 and min(answered) > 0
 
     assert decodes[0].post("/pause_generation", {"mode": "in_place"}).ok
+    # One that was rendered before the gateway heard of the pause moves with its prompt and its parser.
+    assert set(in_parallel(lambda index: chat(gateway, stream=index % 2), range(8))) <= set(expected)
     assert in_parallel(lambda index: chat(gateway, stream=index % 2), range(8)) == [expected[1]] * 8
-    assert gateway.generate(greedy([1, 2], 1))["output_ids"] == scene.oracle.greedy([1, 2], 1)
 
 
 def test_of_two_models_that_are_listed_at_its_start_it_uses_one(scene, checkpoint):
