@@ -10,7 +10,9 @@ from support.servers import Gateway, wait_until
 pytestmark = pytest.mark.stage("integration")
 
 SLOW_TEMPLATE = """
-{% if messages[0].content == 'slow' %}{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}{% endif %}
+{% if messages[0].content == 'slow' %}
+{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}
+{% endif %}
 {{ messages[0].content }}
 """
 CLIENTS = 60  # their work would take 2 s each
@@ -28,7 +30,8 @@ def send(server, body):
 
 
 def slow_grammar(index):
-    return chat("hello", ebnf="root ::= r0\n" + "".join(f'r{n} ::= "{index}" r{n + 1} | "b"\n' for n in range(25_000)) + 'r25000 ::= "c"')
+    rules = "".join(f'r{n} ::= "{index}" r{n + 1} | "b"\n' for n in range(25_000))
+    return chat("hello", ebnf=f'root ::= r0\n{rules}r25000 ::= "c"')
 
 
 @pytest.mark.parametrize("way", ["worker", "gateway"])

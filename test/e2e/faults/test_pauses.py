@@ -30,7 +30,9 @@ def wait_for_a_hand_off(decode):
 
 def wait_until_it_is_used(scene, gateway, worker):
     before, seeds = worker.computed_tokens(), itertools.count()
-    wait_until(lambda: scene.same(gateway, random_prompt(9, (before, next(seeds)))) and worker.computed_tokens() > before)
+    wait_until(
+        lambda: scene.same(gateway, random_prompt(9, (before, next(seeds)))) and worker.computed_tokens() > before
+    )
 
 
 @pytest.mark.parametrize("role", ["decode", "prefill"])
