@@ -236,7 +236,7 @@ def test_a_broadcast_reaches_a_pair_in_the_middle_of_a_hand_off(pair, new):
     with closing(Trainer({poster(worker): len(worker.ranks()) for worker in pair.workers})) as trainer:
         assert pair.prefill.post("/pause_generation", {"mode": "in_place"}).ok
         reply = ThreadPoolExecutor(1).submit(pair.decode.generate, pair.fetching(greedy(PROMPT, 6)))
-        wait_until(lambda: pair.decode.metric("sglang:num_decode_transfer_queue_reqs"))
+        wait_until(lambda: pair.decode.metric("sglang:num_queue_reqs"))
         assert all(each["success"] for each in trainer.send(read_tensors(new)))
         pair.order("/continue_generation")
         oracle_for(new).check_result(PROMPT, reply.result(30), 6)

@@ -64,16 +64,20 @@ def test_a_hand_off_reaches_one_rank_while_the_other_decodes(pair, model):
 
 def test_requests_are_spread_by_their_tokens(pair):
     on_prefill, on_decode = map(computed_since, pair)
-    prefill, replies = pair[0], []
-    # Paused, it finishes no prompt before it has placed the last. Wants over different links may come in any order.
-    assert prefill.post("/pause_generation", {"mode": "in_place"}).ok
-    with ThreadPoolExecutor(4) as pool:
+    (prefill, decode), replies = pair, []
+    # Paused, they finish no prompt before they have placed the last. Both get a copy, as from a router.
+    assert all(worker.post("/pause_generation", {"mode": "in_place"}).ok for worker in pair)
+    with ThreadPoolExecutor(8) as pool:
         try:
             for length in (450, 30, 31, 32):
-                replies.append(pool.submit(hand_off, *pair, greedy(random_prompt(length, "spread"), 8)))
-                wait_until(lambda: prefill.metric("sglang:num_prefill_inflight_queue_reqs") == len(replies))
+                body = greedy(random_prompt(length, "spread"), 8) | prefill.address(length)
+                pool.submit(prefill.generate, body)
+                replies.append(pool.submit(decode.generate, body))
+                wait_until(lambda: prefill.metric("sglang:num_prefill_bootstrap_queue_reqs") == len(replies))
+                wait_until(lambda: decode.metric("sglang:num_queue_reqs") == len(replies))
         finally:
-            prefill.post("/continue_generation")
+            for worker in pair:
+                worker.post("/continue_generation")
     assert all(reply.result()["meta_info"]["handoff"] for reply in replies)
     assert sorted(on_prefill()) == [29 + 30 + 31, 449] and sorted(on_decode()) == [1, 3]
 

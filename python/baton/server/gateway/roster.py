@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import aiohttp
 import msgspec
 
-from baton.core.messages import Load, Weights, total
+from baton.core.messages import Load, total
 from baton.disaggregation.identity import differences, prove
 from baton.errors import RequestError
 from baton.modes import Mode
@@ -32,7 +32,7 @@ class Roster:
         self._timeout_s = timeout_s
         self._secret = secret
         self._tasks: dict[RemoteWorker, asyncio.Task[None]] = {}
-        self._fingerprint: dict[str, str] | None = None
+        self._models: dict[RemoteWorker, dict[str, str]] = {}  # the fingerprints of the listed decode workers in use
         self._complaints: dict[RemoteWorker, str] = {}
 
     def add(self, url: str, role: Mode, bootstrap_port: int | None = None) -> RemoteWorker:
@@ -50,6 +50,7 @@ class Roster:
     def remove(self, worker: RemoteWorker) -> None:
         """It gets nothing new from now on, and is dropped when its streams have ended."""
         self.workers.pop(worker.id, None)
+        self._models.pop(worker, None)
         if worker.is_busy:
             asyncio.get_running_loop().call_later(0.1, self.remove, worker)
             return
@@ -94,7 +95,7 @@ class Roster:
             return False
 
     async def _vet(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
-        """Streams move between decode workers, so all must run the model of the first, and for the same task."""
+        """Streams move between decode workers, so all must run one model, and for the same task."""
         complaint = ""
         if self._secret and not hmac.compare_digest(
             greeting.proof, prove(self._secret, "worker", worker.nonce.encode())
@@ -105,12 +106,7 @@ class Roster:
         elif (greeting.mode is Mode.PREFILL) != (worker.role is Mode.PREFILL):
             complaint = f"it runs with --disaggregation-mode {greeting.mode.flag}"
         elif worker.role is Mode.DECODE:
-            fingerprint = greeting.fingerprint | {"--is-embedding": "on" if greeting.card.is_embedding else "off"}
-            self._fingerprint = self._fingerprint or fingerprint
-            if different := differences(self._fingerprint, fingerprint):
-                complaint = f"it runs another model: {different}; to change models, restart the gateway"
-            else:
-                complaint = self._vet_weights(greeting.weights)
+            complaint = self._vet_model(worker, greeting)
         if complaint and self._complaints.get(worker) != complaint:
             logger.error("Not using %s as a %s worker: %s", worker.url, worker.role, complaint)
         self._complaints[worker] = complaint
@@ -119,12 +115,17 @@ class Roster:
         if worker.role is Mode.DECODE and self.on_decode is not None:
             await self.on_decode(worker, greeting)
 
-    def _vet_weights(self, weights: Weights) -> str:
-        """A trainer changes them while workers are listed. One that has restarted since must first catch up."""
-        known = [worker.weights for worker in self.workers.values() if worker.role is Mode.DECODE and worker.greeting]
-        if not known or weights in known:
-            return ""
-        return f"it runs another model: its weights are {weights}, and the others' {known[0]}"
+    def _vet_model(self, worker: RemoteWorker, greeting: relay.Greeting) -> str:
+        """A trainer changes weights while workers are listed. One that has restarted since must first catch up."""
+        fingerprint = greeting.fingerprint | {"--is-embedding": "on" if greeting.card.is_embedding else "off"}
+        if different := differences(next(iter(self._models.values()), fingerprint), fingerprint):
+            return f"it runs another model: {different}; to change models, remove the workers of the old one"
+        known = [other.weights for other in self._models]
+        if known and greeting.weights not in known:
+            return f"it runs another model: its weights are {greeting.weights}, and the others' {known[0]}"
+        if worker.id in self.workers:  # at once, as the next may greet us before this one is ready
+            self._models[worker], worker.weights = fingerprint, greeting.weights
+        return ""
 
 
 def cheapest(
