@@ -19,9 +19,9 @@ from baton.parsers.values import ValueReader
 
 NAME_CHARACTER = r"[\w.:/-]"
 FENCE = "```"
-ARGUMENT_KEYS = ("arguments", "parameters", "args")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _NAME_KEYS = ("name", "function")
-_IDLE_KEYS = ("id", "type")
+_IDLE_KEYS = ("id", "call_id", "tool_call_id", "type")
 _NAME = re.compile(NAME_CHARACTER + "*")
 _KEY = re.compile(r"\w*")
 _WORD = re.compile(r"""[^"'<[\n]*""")
@@ -50,6 +50,7 @@ class CallFormat:
     inner_markers: tuple[str, ...] = ()  # the other texts that a tokenizer may have as special tokens
     bare_opener: str = ""  # opens a call only at the start of the content
     unmarked_starts: tuple[str, ...] = ()  # how a call that lacks its opener begins
+    after_name: str = ""  # if set, such a call may also begin with a tool's name and this marker
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -65,6 +66,7 @@ class CallReader:
         self.first_flawed: int | None = None  # a call whose arguments are not whole, or are of a wrong type
         self.is_unclosed = False  # the reply has ended inside a call
         self.searched: dict[tuple[str, ...], int] = {}  # how far each search ahead has gone in vain
+        self.named_starts = tuple(name + format.after_name for name in schemas) if format.after_name else ()
         self._schemas = schemas
         self._expected: dict[str, Expected] = {}
 
@@ -158,27 +160,41 @@ class CallReader:
         return self.count > count
 
     def _call_object(self) -> Reading[bool]:
-        """Reads `{"name": ..., "arguments": {...}}`, with its keys in any order, also as the value of "function"."""
-        scanner, name = self.scanner, ""
+        """Reads `{"name": ..., "arguments": {...}}`, with its keys in any order, also as the value of "function".
+
+        Other keys after the name are content if "arguments" follows. Otherwise it may be data, or a definition.
+        """
+        scanner, name, strays = self.scanner, "", list[str]()
         arguments: str | None = ""
         if not (yield from scanner.accept("{")):
             return False
         yield from scanner.accept("{")
-        while (key := (yield from self._key())) in (*_NAME_KEYS, *ARGUMENT_KEYS, *_IDLE_KEYS):
+        start = scanner.position
+        while key := (yield from self._key()):
             if key == "function" and (yield from scanner.accept("{")):
                 continue
-            if key not in ARGUMENT_KEYS:
+            if key in (*_NAME_KEYS, *_IDLE_KEYS):
                 value = yield from self.name()
                 name = self.tool(value) if key in _NAME_KEYS else name
+            elif key not in ARGUMENT_KEYS:
+                if not (name and (yield from self._stray(name, key))):
+                    return False
+                strays.append(scanner.since(start))
+            elif strays and key != "arguments":
+                return False
             elif name:
-                return (yield from self.arguments(name)) and (yield from self._close_object(name))
+                if is_call := (yield from self.arguments(name)):
+                    self.out.content(", ".join(strays))
+                return is_call and (yield from self._close_object(name))
             else:
                 arguments = yield from self._arguments_text()
             if arguments is None:
                 return False
             yield from scanner.run_of(_GAP)
+            start = scanner.position
             if (yield from scanner.accept("}")) or (yield from scanner.sees(*self.ends)):
-                return bool(name) and self._write_call(name, arguments) and (yield from self._close_object(name))
+                is_call = bool(name) and not strays
+                return is_call and self._write_call(name, arguments) and (yield from self._close_object(name))
         return False
 
     def _close_object(self, name: str) -> Reading[bool]:
@@ -198,6 +214,15 @@ class CallReader:
                 break
             scanner.drop()
         return True
+
+    def _stray(self, name: str, key: str) -> Reading[bool]:
+        """Reads a plain value that the model has added to a call, such as its reason, unless it may be an argument."""
+        if self.expected(name).names(key):
+            return False
+        yield from self.scanner.run_of(SPACE)
+        if (yield from self.scanner.peek()) in QUOTES:
+            return (yield from StringReader(self.scanner, self.ends).read(ignore))
+        return bool((yield from self.scanner.run_of(_NAME)))
 
     def _key(self) -> Reading[str]:
         scanner = self.scanner

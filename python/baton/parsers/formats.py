@@ -18,7 +18,14 @@ _OBJECT_STARTS = ('{"name"', "{'name'")
 
 
 def _deepseek(spelling: Spelling) -> CallFormat:
-    return CallFormat(_read_deepseek, (spelling,), (_CALLS_BEGIN, _CALL_BEGIN), (_SEPARATOR, _CALL_END, _CALLS_END))
+    return CallFormat(
+        _read_deepseek,
+        (spelling,),
+        (_CALLS_BEGIN, _CALL_BEGIN),
+        (_SEPARATOR, _CALL_END, _CALLS_END),
+        unmarked_starts=("function" + _SEPARATOR,),
+        after_name=_SEPARATOR,
+    )
 
 
 def _read_deepseek(reader: CallReader) -> Reading[None]:
@@ -41,6 +48,8 @@ def _read_hermes(reader: CallReader) -> Reading[None]:
     scanner, is_marked = reader.scanner, False
     while (yield from scanner.accept(TOOL_CALL)):
         is_marked = True
+    if reader.count and not (yield from scanner.peek()) and scanner.has_stopped:  # in place of the last closing tag
+        scanner.drop()
     fence = yield from _open_fence(reader)
     if (yield from scanner.sees(FUNCTION, "<function name=", "<parameter=")):
         is_call = yield from read_function(reader, is_marked=is_marked)
@@ -132,5 +141,6 @@ TOOL_CALL_PARSERS = {
         ),
         (_TOOL_CALLS,),
         (_CALL_ID, _ARGS),
+        after_name=_ARGS,
     ),
 }

@@ -113,7 +113,7 @@ class CallFinder:
         if fence := (yield from scanner.accept(FENCE)):
             yield from scanner.run_of(_LANGUAGE)
             yield from scanner.run_of(SPACE)
-        first = yield from scanner.sees(*self.openers, "{", "[", *self._unmarked_starts)
+        first = yield from scanner.sees(*self.openers, "{", "[", *self._unmarked_starts, *self._reader.named_starts)
         if first in ("{", "["):
             trial = self._reader.on_trial()
             yield from trial.call_objects()

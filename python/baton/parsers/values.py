@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"(?:\+|(-))?(?=\.?[0-9])([0-9]*+(?:_[0-9]++)*+)(?:\.([0-9]
 _GAP = re.compile(r"[\s,]*")
 _JSON_SPACE = " \t\r\n"
 _LINE = re.compile(r"[^\n]*")
-_BARE_KEY = re.compile(r"[\w$-]*")
+_BARE_KEY = re.compile(r"[\w$.-]*")
 _BARE_VALUE = re.compile(r'[^][{}()<`",\n]*')
 _MAX_ENCODINGS = 3  # of a value as a string, one within another
 
@@ -228,7 +228,9 @@ def _type_of(bracket: str) -> str:
 
 
 def _scalar(word: str, types: frozenset[str], *, is_exact: bool) -> str | None:
-    """The JSON for a boolean, a null or a number of an allowed type. Unless exact, `TRUE` and `+.5` count too."""
+    """The JSON for a boolean, a null or a number of an allowed type. Unless exact, `TRUE`, `+.5` and 1 for true count."""
+    if not is_exact and word in ("0", "1") and "integer" not in types:
+        word = str(word == "1")
     if literal := _WORDS.get(word if is_exact else word.capitalize().replace("Null", "None")):
         return literal if ("null" if literal == "null" else "boolean") in types else None
     if not is_exact and (match := _NUMBER.fullmatch(word)):

@@ -56,7 +56,9 @@ def test_an_adapter_is_refused_by_name(server, frontend, path, served, model):
     assert (error["param"], error["code"]) == ("model", "unsupported_parameter") and "'sql'" in error["message"]
 
 
-@pytest.mark.parametrize("model", ["org:m", "gpt-4o", "qwen3:8b", "llama3:latest", "s3://bucket/m", "other:"])
+@pytest.mark.parametrize(
+    "model", ["org:m", "gpt-4o", "qwen3:8b", "a:8x7b", "a:e4b", "llama3:latest", "s3://bucket/m", "other:"]
+)
 def test_any_other_name_is_served(server, frontend, model):
     frontend.card = replace(frontend.card, served_model_name="org:m")
     assert server.post(CHAT, {"model": model}).json()["model"] == "org:m"
@@ -71,6 +73,8 @@ def test_any_other_name_is_served(server, frontend, model):
         ({"reasoning_effort": 0}, True, 0),
         ({"reasoning": {"effort": "off"}, "reasoning_effort": "low"}, False, "none"),
         ({"reasoning": {"enabled": True}}, True, None),
+        ({"reasoning": "low"}, True, "low"),
+        ({"thinking": "disabled"}, False, None),
         ({"reasoning": {"enabled": False}}, False, None),
         ({"thinking": {"type": "disabled"}, "reasoning_effort": "low"}, False, "low"),
         ({"enable_thinking": False}, False, None),
@@ -87,6 +91,12 @@ def test_thinking_is_switched(server, frontend, fields, is_on, effort):
 def test_reasoning_can_be_left_out(stage, fields):
     stage.reset("<think>Hm.</think>Yes.", reasoning_parser="qwen3")
     assert stage.chat(**fields) == [("", "Yes.", [], "stop")]
+
+
+def test_the_empty_values_of_typed_clients_ask_for_nothing(stage):
+    stage.reset("Yes.")
+    form = {"type": "text", "json_schema": {"name": "", "schema": {}}}
+    assert stage.chat(prompt_logprobs=False, response_format=form) == [("", "Yes.", [], "stop")]
 
 
 def test_a_stop_string_is_kept_whatever_a_router_fills_in(stage):

@@ -119,6 +119,7 @@ CUT = [says("assistant", "", tool_calls=[call('{"deep": true, "port": "Bre')])]
         ("no results", LOOP, '[user]When?[assistant]<tide {"port": "Brest"}>[user]6'),
         ("shows all", SYSTEMS, "[system]A[system]B[user]c"),
         ("one system, walks arguments", SYSTEMS, "[system]A\n\nB[user]c"),
+        ("one system, walks arguments", [says("system", "")] * 2 + SYSTEMS[2:], "[system][user]c"),
         ("no system", SYSTEMS, "[user]A\n\nB\n\nc"),
         ("one system, walks arguments", CUT, "[assistant]tide deep=True port=Bre"),
     ],

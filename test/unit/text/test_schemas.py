@@ -49,6 +49,7 @@ def tagged(name, key):
 STANDARD = {
     "record": (record(TEXT), [{}, {"a": 1}], [{"a": "1"}]),
     "record of an enum": (record({"enum": ["a", "b"]}), [{"b": 1}], [{"c": 1}, {"a": None}]),
+    "record of a union": (record({"anyOf": [{"const": "a"}, {"enum": ["b"]}]}), [{"a": 1, "b": 1}], [{"c": 1}]),
     "record of short names": (record(text("^x", maxLength=2)), [{"x": 1, "xy": 2}], [{"xyz": 1}, {"y": 1}]),
     "optional": ({"anyOf": [{"not": {}}, TEXT]}, ["a"], [1]),
     "never": (optional(a={"not": {}}), [{}], [{"a": 1}]),

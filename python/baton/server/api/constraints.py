@@ -62,6 +62,8 @@ class ResponseFormat(Schema):
         """Looked for once, however many prompts share it."""
         places = {"response_format.json_schema": self.json_schema, "response_format.schema": self.body}
         found = [schema for param, holder in places.items() if holder and (schema := _schema_in(holder, param))]
+        if self.type == "text":  # typed clients send an empty schema for none
+            found = [schema for schema in found if schema is not _ANY_VALUE]
         if found and (self.type == "text" or found[0] != found[-1]):
             reason = "the type text takes none" if self.type == "text" else "json_schema and schema differ"
             raise RequestError(f"response_format has a schema too many: {reason}.", param="response_format")

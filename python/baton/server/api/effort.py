@@ -9,6 +9,8 @@ from baton.server.api.unsupported import THINKING_BUDGET, unsupported
 
 Effort = str | float
 
+_TYPES = ("enabled", "disabled", "adaptive")
+
 
 class Switch(Schema):
     """`reasoning` as OpenRouter has it, or `thinking` as Anthropic and DeepSeek do."""
@@ -23,6 +25,8 @@ class Switch(Schema):
     @model_validator(mode="before")
     @classmethod
     def _from_any_form(cls, fields: Any) -> Any:
+        if isinstance(fields, str):
+            return {"type" if fields in _TYPES else "effort": fields}
         return {"enabled": fields} if isinstance(fields, bool) else fields
 
     def is_on(self) -> bool | None:

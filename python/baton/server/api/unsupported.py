@@ -9,7 +9,7 @@ from baton.server.api.schema import Json
 from baton.server.card import ModelCard
 
 THINKING_BUDGET = "a budget of thinking tokens"
-_SIZE_TAG = re.compile(r"latest|\d+(\.\d+)?[bm](-.*)?", re.IGNORECASE)  # of Ollama's names, such as qwen3:8b
+_SIZE_TAG = re.compile(r"latest|(\d+x|e)?\d+(\.\d+)?[bm](-.*)?", re.IGNORECASE)  # of Ollama's names, such as qwen3:8b
 
 
 def _is_set(value: Any, fields: Json) -> bool:
@@ -103,7 +103,7 @@ UNSUPPORTED = {
     "embedding_truncate": Feature("SGLang's form of truncation", _is_not("NONE")),
     "embedding_max_tokens": Feature("SGLang's form of truncation"),
     "embedding_add_special_tokens": Feature("SGLang's name for add_special_tokens", _is_not(True)),
-    "prompt_logprobs": Feature("vLLM's form of a prompt's logprobs", _is_not()),
+    "prompt_logprobs": Feature("vLLM's form of a prompt's logprobs", lambda value, fields: value is not False),
     "logprob_token_ids": Feature("vLLM's form of chosen logprobs", _is_filled),
     "sampling_logprobs_mode": Feature("logprobs after truncation", _is_not("selected")),
     **dict.fromkeys(

@@ -235,6 +235,11 @@ class _Rewriter:
         own = constraints_of(_as(dict, schema, "propertyNames"))
         if own.keys() - {"type"} == {"$ref"}:
             own = constraints_of(_as(dict, self._references.target(schema), "propertyNames"))
+        if own.keys() - {"type"} == {"anyOf"}:  # zod's union of literals
+            branches = [constraints_of(_as(dict, each, "a schema")) for each in _as(list, own["anyOf"], "anyOf")]
+            self._spend(len(branches))
+            if all(each.keys() - {"type"} in ({"const"}, {"enum"}) for each in branches):
+                return [name for each in branches for name in self._allowed_names(each)[0] or ()], []
         if unknown := own.keys() - {"type", "const", "enum", "pattern", "format", "minLength", "maxLength"}:
             raise Unenforceable(f"propertyNames cannot hold {min(unknown)}")
         listed = [own["const"]] if "const" in own else own.get("enum")

@@ -84,7 +84,7 @@ def render_whole(
     marked = list(map(marks.in_message, messages))
     marked_tools = tools if unshown_tools == UnshownTools.NEEDLESS else marks.in_tools(tools)
     marked_documents = marks.in_documents(documents)
-    if not (marks.parts or any(map(reshaping.is_empty_reply, messages))):
+    if not (marks.parts or any(m.get("role") == "system" or reshaping.is_empty_reply(m) for m in messages)):
         return render(messages, tools, documents)
 
     def losses(messages: Messages) -> _Lost:
