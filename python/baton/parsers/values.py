@@ -228,7 +228,7 @@ def _type_of(bracket: str) -> str:
 
 
 def _scalar(word: str, types: frozenset[str], *, is_exact: bool) -> str | None:
-    """The JSON for a boolean, a null or a number of an allowed type. Unless exact, `TRUE`, `+.5` and 1 for true count."""
+    """The JSON for a boolean, a null or a number of an allowed type. Unless exact, `TRUE`, `+.5` and 1 (true) count."""
     if not is_exact and word in ("0", "1") and "integer" not in types:
         word = str(word == "1")
     if literal := _WORDS.get(word if is_exact else word.capitalize().replace("Null", "None")):
