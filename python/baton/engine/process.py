@@ -1,7 +1,6 @@
 """The engine's process: `python -m baton.engine.process FOLDER`. It schedules, and imports no torch."""
 
 import asyncio
-import gc
 import secrets
 import sys
 from collections.abc import Callable
@@ -26,6 +25,7 @@ from baton.engine.loop import StepLoop
 from baton.engine.pulse import Pulse
 from baton.engine.roll_call import Rank, RollCall
 from baton.errors import StartupError
+from baton.lifetime import shorten_gc_pauses
 from baton.modes import Mode
 from baton.tasks import on_fault, spawn
 from baton.trust import PeerSecrets, warn_if_exposed
@@ -52,7 +52,7 @@ async def _run(folder: str, start: wire.Start) -> None:
     except StartupError as error:
         reply(wire.Failed(str(error)))
         await asyncio.Event().wait()  # the front end ends this process
-    gc.freeze()
+    shorten_gc_pauses()
     reply(ready)
     incoming = zmq.asyncio.Socket.from_socket(commands)
 

@@ -1,7 +1,6 @@
 """The life of a server: 503 while it starts, a drain on SIGTERM, and an exit when its engine dies."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -19,6 +18,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from baton.command import allow_many_connections, report_failure
 from baton.errors import RequestError, StartupError
+from baton.lifetime import shorten_gc_pauses
 from baton.logs import configure_logging
 from baton.net import HEAD_TIMEOUT_S, http_url, listen
 from baton.server.api.body import MAX_BODY_BYTES
@@ -33,8 +33,6 @@ MAX_HEAD_BYTES = 2**16
 _KEEP_ALIVE_S = 300  # routers reuse connections that have been idle for minutes
 _LAST_WRITES_S = 1
 _SLOW_READERS_S = 60
-# A step leaves a few objects in each stream until the next. At the default of 700, all would be walked and grow old.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @dataclass(frozen=True)
@@ -156,8 +154,7 @@ async def serving(
         try:
             async with starting as service:
                 switch.turn_to(service.app)
-                gc.freeze()
-                gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+                shorten_gc_pauses()
                 yield Serving(service, switch)
         finally:
             server.should_exit = True
