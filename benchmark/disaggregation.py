@@ -23,10 +23,10 @@ from common.output import Json, write_json
 from disaggregation_parts import cache, handoff, streams
 from disaggregation_parts.rig import Rig
 
-from baton.args import WorkerParser
 from baton.bench_serving.server import open_session
-from baton.errors import StartupError
-from baton.models.source import locate
+from baton.config.server_args import WorkerParser
+from baton.models.loader.source import locate
+from baton.utils.errors import StartupError
 
 PARTS = {"streams": streams.run, "cache": cache.run, "handoff": handoff.run}
 TINY_DIVISOR = 8

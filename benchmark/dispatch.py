@@ -27,13 +27,12 @@ from common.output import Json, print_table, write_json
 from timing import device_time_s
 from torch.multiprocessing.spawn import spawn
 
-from baton.errors import StartupError
-from baton.parallel.dispatch import Traffic
-from baton.parallel.dispatchers.deepep_setup import load_deepep
-from baton.parallel.dispatchers.options import FP8_BLOCK
-from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
-from baton.parallel.mesh import Meeting, Mesh, join_mesh
+from baton.parallel.groups import Meeting, Mesh, join_mesh
+from baton.parallel.moe.base import FP8_BLOCK, Traffic
+from baton.parallel.moe.deepep import load_deepep
+from baton.parallel.moe.select import DispatchOptions, open_dispatcher
 from baton.parallel.topology import Place, Topology
+from baton.utils.errors import StartupError
 from baton_kernel import load_kernels
 
 HOST = "127.0.0.1"

@@ -17,13 +17,13 @@ from common.models import SHAPES, llama_tensors, write_shape, write_tiny_model
 from common.output import Json, print_table, write_json
 from safetensors.torch import save_file
 
-from baton.models.base import Blueprint
-from baton.models.checkpoint import read_checkpoint
 from baton.models.config import read_config
-from baton.models.hashing import Hasher, Sharing
-from baton.models.loader import load_model
+from baton.models.context import Blueprint
+from baton.models.loader.checkpoint import read_checkpoint
+from baton.models.loader.hashing import Hasher, Sharing
+from baton.models.loader.source import locate, shard_files
+from baton.models.loader.weights import load_model
 from baton.models.parameters import Parameters
-from baton.models.source import locate, shard_files
 from baton_kernel import load_kernels
 
 _SHAPE, _CUT = "llama-3.1-8b", {"num_hidden_layers": 2, "vocab_size": 8192}

@@ -21,9 +21,9 @@ from common.peer import read_peer
 from offline_parts import cpu, fp8, gaps, hardware, llama_cpp, memory, prepare, standard, start
 from offline_parts.driver import Setup, in_fresh_process
 
-from baton.args import WorkerParser
-from baton.errors import StartupError
-from baton.models.source import locate
+from baton.config.server_args import WorkerParser
+from baton.models.loader.source import locate
+from baton.utils.errors import StartupError
 
 SHAPE_PARTS, MODEL_PARTS = ("prepare", "standard", "start", "fp8", "gaps"), ("cpu", "memory")
 TINY_DIVISOR = 16

@@ -20,9 +20,9 @@ from common.output import Json, write_json
 from speculation_parts import costs, handoff, speed
 from speculation_parts.rig import Rig
 
-from baton.args import WorkerParser
-from baton.errors import StartupError
-from baton.models.source import locate, locate_draft
+from baton.config.server_args import WorkerParser
+from baton.models.loader.source import locate, locate_draft
+from baton.utils.errors import StartupError
 
 PARTS = ("speed", "handoff", "costs")
 TINY_SCALE = 0.25

@@ -26,7 +26,7 @@ from suite_parts.parts import STANDARD_SHAPES, Part, all_parts
 from suite_parts.runner import describe_host, run_part
 from suite_parts.targets import judge, print_targets
 
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 
 _ENDING_S = 3  # to end a part's processes, and report
 

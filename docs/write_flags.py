@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from baton import sglang_variables, trust
-from baton.args import WorkerParser
 from baton.cli import baton_parser
-from baton.flags import Parser
+from baton.config import sglang_compat
+from baton.config.server_args import WorkerParser
 from baton.launch_router import router_parser
+from baton.utils import auth
+from baton.utils.flags import Parser
 
 PAGE = Path(__file__).with_name("flags.md")
 
@@ -35,10 +36,10 @@ python -m launch_server --config worker.yaml --port 30001
 """
 # These are read beside what they set up, and not by a parser.
 _OTHER_VARIABLES = {
-    trust.SECRET_VARIABLE: "--disaggregation-secret",
-    trust.KEY_VARIABLE: "--api-key",
-    trust.ADMIN_KEY_VARIABLE: "--admin-api-key",
-    trust.COLLECTOR_VARIABLE: "--otlp-traces-endpoint",
+    auth.SECRET_VARIABLE: "--disaggregation-secret",
+    auth.KEY_VARIABLE: "--api-key",
+    auth.ADMIN_KEY_VARIABLE: "--admin-api-key",
+    auth.COLLECTOR_VARIABLE: "--otlp-traces-endpoint",
     "BATON_TUNING_SECONDS": "how long one start on a GPU may spend on timing kernels (default: 15)",
     "BATON_FUSE_PRODUCTS, BATON_OVERLAP_KERNELS": "0 turns off fused products, or programmatic dependent launch",
     "SGLANG_TORCH_PROFILER_DIR": "where /start_profile writes, unless it is told",
@@ -70,9 +71,9 @@ def page() -> str:
     parsers = WorkerParser(), router_parser(), *_subcommands(baton_parser())
     environment = (
         "## Environment\n",
-        _table("Variable", (_OTHER_VARIABLES | sglang_variables.HEEDED).items()),
+        _table("Variable", (_OTHER_VARIABLES | sglang_compat.HEEDED).items()),
         "### Accepted, with no effect\n",
-        _table("Variable", sglang_variables.NEEDLESS.items()),
+        _table("Variable", sglang_compat.NEEDLESS.items()),
     )
     return "\n".join([_INTRODUCTION, *(part for parser in parsers for part in _command(parser)), *environment])
 

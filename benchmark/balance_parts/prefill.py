@@ -16,8 +16,8 @@ from balance_parts import cost_model
 from balance_parts.cost_model import RANKS
 from baton.core.config import CoreConfig
 from baton.core.data_parallel import DataParallel, Step
-from baton.core.handoff.io import PeerEvent
-from baton.core.layout import CacheGroup, Field, Layout
+from baton.core.handoff.events import PeerEvent
+from baton.core.kv_cache.layout import CacheGroup, Field, Layout
 from baton.core.messages import Abort, Prefill, Submit
 from baton.core.plan import StepResult
 

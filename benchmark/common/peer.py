@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 
 
 def read_peer(path: Path) -> dict[str, float]:

@@ -18,7 +18,7 @@ import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.lifetime import signal_when_parent_dies
+from baton.utils.process import signal_when_parent_dies
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 180

@@ -9,19 +9,19 @@ from common.output import Json, print_table
 from timing import device_time_s
 from torch import Tensor
 
-from baton.executor.proof import choose_gemms, choose_kernel_launch
+from baton.device.platforms import platform_of
+from baton.executor.startup_checks import choose_gemms, choose_kernel_launch
 from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import upload_sequences
-from baton.layers.batch import Batch, Pages
-from baton.models.base import Blueprint
+from baton.layers.forward_batch import Batch, Pages
 from baton.models.cache_layout import CacheTypes, attention_shape
-from baton.models.decoder.vocabulary import EMBEDDING
-from baton.models.loader import load_model
+from baton.models.context import Blueprint
+from baton.models.decoder.embedding import EMBEDDING
+from baton.models.loader.weights import load_model
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.parallel.dispatch import Traffic
-from baton.parallel.group import Group
+from baton.parallel.groups import Group
+from baton.parallel.moe.base import Traffic
 from baton.parallel.topology import Place
-from baton.platforms import platform_of
 from baton.selection.selector import Selector
 from baton_kernel.routing import Routing
 from deepseek_parts.plans import DTYPE, PAGE_TOKENS, Plan

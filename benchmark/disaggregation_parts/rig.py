@@ -15,7 +15,7 @@ from baton.bench_serving.client import Client, Outcome
 from baton.bench_serving.load import run_load
 from baton.bench_serving.words import load_words
 from baton.bench_serving.workloads import Author, Conversation
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 
 _START_TIMEOUT_S = 900  # FlashInfer may have to compile
 _SILENCE_S = 30  # no worker fails here, so one that is slow must not count as lost

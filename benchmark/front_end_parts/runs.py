@@ -15,9 +15,9 @@ import psutil
 import uvloop
 from common.output import MIB
 
-from baton.cluster import free_ports
-from baton.lifetime import signal_when_parent_dies
+from baton.cluster.up import free_ports
 from baton.server.serve import READY_PREFIX
+from baton.utils.process import signal_when_parent_dies
 from front_end_parts.client import KEY, Tally, Workload, stream_all
 
 BARE, FRONT_END, GATEWAY = "bare ASGI", "front end", "gateway"

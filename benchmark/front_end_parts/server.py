@@ -26,16 +26,16 @@ from baton.core.messages import (
     Submit,
     Weights,
 )
-from baton.modes import Mode
-from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.node import worker_app
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.serve import Service, run_main, serve
 from baton.server.text.files import TextFiles
-from baton.tasks import spawn
-from baton.trust import Keys
+from baton.server.types import ModelCard
+from baton.utils.auth import Keys
+from baton.utils.modes import Mode
+from baton.utils.tasks import spawn
 from front_end_parts.client import KEY, REPLY_WORD
 
 _PIECES = [*BYTE_PIECES, "Ġt", "Ġth", "Ġthe"]

@@ -9,12 +9,12 @@ from math import isqrt
 import msgspec
 from common.output import Json
 
-from baton.grammar import MAX_SOURCE_CHARACTERS
 from baton.server import checks
-from baton.server.api import gauge, tokens
-from baton.server.api.body import MAX_BODY_BYTES
-from baton.server.api.schema import MAX_OBJECTS
-from baton.server.api.tools import MAX_TOOLS
+from baton.server.api import parsing, tokens
+from baton.server.api.conversation import MAX_TOOLS
+from baton.server.api.http import MAX_BODY_BYTES
+from baton.server.api.parsing import MAX_OBJECTS
+from baton.utils.grammar import MAX_SOURCE_CHARACTERS
 
 CONTEXT = 131_072
 VOCAB_SIZE = 131_072
@@ -108,7 +108,7 @@ def _encoded(shape: Shape, route: str, is_streamed: bool) -> bytes:
 def _body(shape: Shape, route: str) -> Json:
     prompts, length, n, top = shape.prompts, shape.prompt_tokens, shape.n, shape.top_logprobs
     if shape.fills_items:
-        items = gauge.MAX_JSON_ITEMS - 4 * len(shape.sampling.get("logit_bias", ())) - 4 * MAX_OBJECTS - 2**17
+        items = parsing.MAX_JSON_ITEMS - 4 * len(shape.sampling.get("logit_bias", ())) - 4 * MAX_OBJECTS - 2**17
         prompts = max(prompts, -(-items // (CONTEXT - _ROOM)))
         length = items // prompts
     is_text = shape.is_text and not shape.fills_items

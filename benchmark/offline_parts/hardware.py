@@ -9,7 +9,7 @@ def measure(settings: Json, is_quick: bool) -> Hardware:
     """On the device and in the type that an engine with these settings used."""
     import torch
 
-    from baton.platforms import open_gpu, platform_of
+    from baton.device.platforms import open_gpu, platform_of
     from baton.selftest import hardware
 
     platform = open_gpu(settings["base_gpu_id"]) if settings["device"] == "cuda" else platform_of(torch.device("cpu"))

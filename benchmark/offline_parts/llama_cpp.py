@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 
 PROGRAM = "llama-batched-bench"
 _CONTEXT_STEP = 256  # it rounds each sequence's share of the context to this

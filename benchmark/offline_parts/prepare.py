@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from common.output import Json, print_table
 
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 from offline_parts.driver import Setup, generate, in_fresh_process
 
 _BUILDS = {"auto": ("fa3", "flashinfer"), "fp8_e4m3": ("flashinfer",)}  # by the cache's type, in order of preference
@@ -53,8 +53,8 @@ def _build(setup: Setup, backends: tuple[str, ...]) -> Json:
 def _obstacles(backends: tuple[str, ...], device: str) -> dict[str, str]:
     import torch
 
+    from baton.device.platforms import has_gpu, platform_of
     from baton.layers.attention.backends import obstacle
-    from baton.platforms import has_gpu, platform_of
 
     platform = platform_of(torch.device(device if has_gpu() else "cpu"))
     return {name: f"{name} {lack}." for name in backends if (lack := obstacle(name, platform))}

@@ -16,8 +16,8 @@ from typing import BinaryIO
 import psutil
 from common.output import Json
 
-from baton.errors import StartupError
-from baton.lifetime import signal_when_parent_dies
+from baton.utils.errors import StartupError
+from baton.utils.process import signal_when_parent_dies
 from suite_parts.parts import Part
 
 _ROOT = Path(__file__).resolve().parents[2]

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from baton.errors import RequestError, StartupError
-from baton.version import __version__
+from baton.utils.errors import RequestError, StartupError
+from baton.utils.version import __version__
 
 if TYPE_CHECKING:
     from baton.api import Engine

@@ -9,12 +9,12 @@ from os import PathLike
 from threading import Thread
 from typing import Any, Self, TypeVar
 
-from baton.args import from_keywords
-from baton.errors import RequestError
-from baton.server import info, steering
-from baton.server.api import embeddings, native
-from baton.server.api.schema import parse
+from baton.config.server_args import from_keywords
+from baton.server import info
+from baton.server.api import admin, embeddings, native
+from baton.server.api.parsing import parse
 from baton.server.local import start_worker
+from baton.utils.errors import RequestError
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -77,47 +77,47 @@ class Engine:
     # Each of these takes the fields of the route of its name, and returns that route's reply or raises RequestError.
 
     def pause_generation(self, mode: str = "abort") -> Any:
-        return self._steer(steering.Pause, mode=mode)
+        return self._steer(admin.Pause, mode=mode)
 
     def continue_generation(self) -> Any:
-        return self._steer(steering.Continue)
+        return self._steer(admin.Continue)
 
     def update_weights_from_disk(self, model_path: str | PathLike[str], **fields: Any) -> Any:
-        return self._steer(steering.UpdateFromDisk, model_path=str(model_path), **fields)
+        return self._steer(admin.UpdateFromDisk, model_path=str(model_path), **fields)
 
     def init_weights_update_group(
         self, master_address: str, master_port: int, rank_offset: int, world_size: int, **fields: Any
     ) -> Any:
         fields |= {"master_address": master_address, "master_port": master_port}
-        return self._steer(steering.JoinGroup, rank_offset=rank_offset, world_size=world_size, **fields)
+        return self._steer(admin.JoinGroup, rank_offset=rank_offset, world_size=world_size, **fields)
 
     def update_weights_from_distributed(
         self, names: Sequence[str], dtypes: Sequence[object], shapes: Sequence[Sequence[int]], **fields: Any
     ) -> Any:
         """Call it beside the broadcasts, from another thread. It takes torch's own dtypes and sizes too."""
         fields |= {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
-        return self._steer(steering.UpdateFromGroup, **fields)
+        return self._steer(admin.UpdateFromGroup, **fields)
 
     def destroy_weights_update_group(self, group_name: str | None = None) -> Any:
-        return self._steer(steering.LeaveGroup, group_name=group_name)
+        return self._steer(admin.LeaveGroup, group_name=group_name)
 
     def update_weight_version(self, new_version: str, **fields: Any) -> Any:
-        return self._steer(steering.RenameWeights, new_version=new_version, **fields)
+        return self._steer(admin.RenameWeights, new_version=new_version, **fields)
 
     def get_weight_version(self) -> Json:
         return {"weight_version": self._worker.engine.weight_version}
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None) -> Any:
-        return self._steer(steering.ReleaseMemory, tags=list(tags or ()))
+        return self._steer(admin.ReleaseMemory, tags=list(tags or ()))
 
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> Any:
-        return self._steer(steering.ResumeMemory, tags=list(tags or ()))
+        return self._steer(admin.ResumeMemory, tags=list(tags or ()))
 
     def start_profile(self, output_dir: str | PathLike[str] | None = None, **fields: Any) -> Any:
-        return self._steer(steering.StartProfile, output_dir=output_dir and str(output_dir), **fields)
+        return self._steer(admin.StartProfile, output_dir=output_dir and str(output_dir), **fields)
 
     def stop_profile(self) -> Any:
-        return self._steer(steering.StopProfile)
+        return self._steer(admin.StopProfile)
 
     def get_server_info(self) -> Json:
         async def read() -> Json:
@@ -141,7 +141,7 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _steer(self, kind: type[steering.Steering], **fields: Any) -> Any:
+    def _steer(self, kind: type[admin.Steering], **fields: Any) -> Any:
         return self._wait(parse(kind, fields).apply(self._worker))
 
     async def _close(self) -> None:

@@ -5,13 +5,13 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from baton.args import ServerArgs, WorkerParser
-from baton.command import command
-from baton.flags import Parser, Settings
-from baton.logs import configure_logging
-from baton.modes import Mode
-from baton.origins import read_origins
-from baton.trust import take_keys, warn_if_exposed
+from baton.config.server_args import ServerArgs, WorkerParser
+from baton.utils.auth import take_keys, warn_if_exposed
+from baton.utils.cors import read_origins
+from baton.utils.flags import Parser, Settings
+from baton.utils.logs import configure_logging
+from baton.utils.modes import Mode
+from baton.utils.process import command
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BUILT_IN_MODELS = "the built-in models"
@@ -85,8 +85,8 @@ def main(argv: Sequence[str] | None) -> int:
 
 
 async def _run(options: Namespace, args: ServerArgs, flags: list[str]) -> int:
-    from baton.cluster import start_cluster
-    from baton.demo import demo
+    from baton.cluster.demo import demo
+    from baton.cluster.up import start_cluster
     from baton.server.serve import serve
 
     args.start_logging(Mode.GATEWAY)

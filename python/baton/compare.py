@@ -18,9 +18,9 @@ import msgspec
 from msgspec import Struct
 
 from baton.bench_serving.server import checked_url, open_session, refusal
-from baton.command import command
-from baton.errors import StartupError
-from baton.flags import Parser, check_fields, flag
+from baton.utils.errors import StartupError
+from baton.utils.flags import Parser, check_fields, flag
+from baton.utils.process import command
 
 _TOP_LOGPROBS = 5
 _SHOWN_CHARACTERS = 32

@@ -4,14 +4,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.command import command
-from baton.flags import Parser, Settings, check_fields, flag
-from baton.logs import LogArgs, configure_logging
-from baton.modes import Mode
-from baton.origins import add_routers_spelling, origins_flag, read_origins
 from baton.parsers.formats import TOOL_CALL_PARSERS
 from baton.parsers.reasoning import REASONING_PARSERS
-from baton.trust import (
+from baton.utils.auth import (
     ADMIN_KEY_VARIABLE,
     KEY_VARIABLE,
     SECRET_VARIABLE,
@@ -20,6 +15,11 @@ from baton.trust import (
     take_keys,
     warn_if_exposed,
 )
+from baton.utils.cors import add_routers_spelling, origins_flag, read_origins
+from baton.utils.flags import Parser, Settings, check_fields, flag
+from baton.utils.logs import LogArgs, configure_logging
+from baton.utils.modes import Mode
+from baton.utils.process import command
 
 _ACCESS = "Access"
 

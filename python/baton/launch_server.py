@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from baton.args import ServerArgs, WorkerParser
-from baton.command import command
-from baton.logs import configure_logging
+from baton.config.server_args import ServerArgs, WorkerParser
+from baton.utils.logs import configure_logging
+from baton.utils.process import command
 
 
 @command

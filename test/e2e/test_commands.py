@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from baton.cluster import share_out
+from baton.cluster.up import share_out
 from support.oracle import oracle_for, random_prompt
 from support.servers import Server, Worker, free_port, greedy, running, wait_until
 from support.stages import in_integration

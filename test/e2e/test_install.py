@@ -14,7 +14,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from baton.bench_serving.words import load_words
-from baton.models.source import locate
+from baton.models.loader.source import locate
 from support.oracle import oracle_for
 from support.servers import Server, events, free_port, running
 

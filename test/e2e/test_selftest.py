@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.stage("integration"), pytest.mark.timeout(900)]
 BROKEN = """
 import os, sys
 if "baton.selftest.parts" in sys.orig_argv:
-    from baton.layers.attention.native import NativeAttention
+    from baton.layers.attention.torch_native import NativeAttention
     from baton.disaggregation.transports.tcp import TcpTransport
 
     right = NativeAttention.decode

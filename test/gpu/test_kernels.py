@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from baton.layers.chain import Chain
+from baton.layers.fused_linear import Chain
 from baton.layers.linear import Linear
 from baton_kernel import load_kernels
 from baton_kernel.limits import limits_of

@@ -13,10 +13,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from baton.device.platforms import GraphCapture
 from baton.executor.build import build_executor
-from baton.parallel.group import Group
-from baton.parallel.mesh import Mesh
-from baton.platforms import GraphCapture
+from baton.parallel.groups import Group, Mesh
 from support.drafts import good_pair
 from support.inline import InlineEngine
 from support.netns import private_network

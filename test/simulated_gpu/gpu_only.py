@@ -19,11 +19,10 @@ _PACKAGES = {"baton": ROOT / "python/baton", "baton_kernel": ROOT / "sgl-kernel/
 
 # For each file, the classes and functions that nothing on a CPU uses. No names stand for all of them.
 WHOLE = {
-    "python/baton/disaggregation/transports/cuda_driver.py": (),
     "python/baton/disaggregation/transports/cuda_ipc.py": (),
     "python/baton/disaggregation/transports/tensor_memory.py": ("Copier", "_PinnedStaging"),
     "python/baton/executor/memory.py": ("_gpu_budget_bytes", "_workspace_bytes", "_activations_per_token"),
-    "python/baton/platforms.py": (
+    "python/baton/device/platforms.py": (
         *("CudaPlatform", "SideStream", "GraphCapture"),
         *("gpu_of", "open_gpu", "check_triton_can_build"),
     ),

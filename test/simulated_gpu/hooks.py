@@ -95,9 +95,9 @@ def _copy_much_by_memmove(module):
 
 
 AFTER_IMPORT = {
-    "baton.engine.assembly": _note_the_end_of_the_warm_up,
+    "baton.engine.rank_worker": _note_the_end_of_the_warm_up,
     "baton.executor.executor": _forbid_waits_in_steps,
-    "baton.executor.proof": _shorten_the_start,
+    "baton.executor.startup_checks": _shorten_the_start,
     "baton.executor.warm_up": lambda module: _without_values(module, "warm_up"),
     "baton.selection.selector": _launch_only_the_candidates,
     "baton_kernel.copy_pieces.fused": _copy_much_by_memmove,

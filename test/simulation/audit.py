@@ -3,7 +3,7 @@
 from itertools import chain
 
 from baton.core.handoff.protocol import Phase
-from baton.core.layout import FIRST_BLOCK, HOLE
+from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import Load
 from baton.core.plan import Together
 from baton.core.queues import RequestQueue

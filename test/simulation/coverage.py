@@ -1,8 +1,8 @@
 """Counts the paths that a run takes, so that a test can tell when the seeds stop reaching one."""
 
-from baton.core.handoff.io import Received
+from baton.core.handoff.events import Received
 from baton.core.handoff.protocol import Cancel, Confirmed, Want
-from baton.core.layout import HOLE
+from baton.core.kv_cache.layout import HOLE
 from baton.core.messages import Prefill, Submit, total
 from baton.core.request import Stage
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from baton.core.layout import HOLE
+from baton.core.kv_cache.layout import HOLE
 from baton.core.plan import StepResult
 from simulation.drafter import Drafter
 from simulation.memory import Memory

@@ -1,6 +1,6 @@
 """One stage's arena, which checks every write."""
 
-from baton.core.layout import FIRST_BLOCK
+from baton.core.kv_cache.layout import FIRST_BLOCK
 
 
 class Memory:

@@ -1,8 +1,7 @@
 """Control connections: the real Link over a wire that delays, repeats, reorders and loses."""
 
-from baton.core.handoff.io import Cause, LinkDown, LinkUp, Received
-from baton.core.handoff.link import BEATS_PER_TIMEOUT, Link
-from baton.core.handoff.protocol import ProtocolError
+from baton.core.handoff.events import Cause, LinkDown, LinkUp, Received
+from baton.core.handoff.protocol import BEATS_PER_TIMEOUT, Link, ProtocolError
 from simulation.scenario import PEER_TIMEOUT
 
 

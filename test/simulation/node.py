@@ -1,7 +1,7 @@
 """One incarnation of one worker: the real core inside a loop like the engine's."""
 
 from baton.core.data_parallel import DataParallel
-from baton.core.handoff.io import Dial, LinkDown, LinkUp, Read, ReadDone, Send
+from baton.core.handoff.events import Dial, LinkDown, LinkUp, Read, ReadDone, Send
 from baton.core.messages import Abort, Submit
 from simulation import audit, coverage
 from simulation.network import dial

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from baton.core.config import CoreConfig, Drafting
-from baton.core.layout import CacheGroup, Field
-from baton.core.packing import keep_layers, pack
+from baton.core.kv_cache.layout import CacheGroup, Field, keep_layers, pack
 from baton.parallel.topology import Topology
 
 VOCAB_SIZE = 12

@@ -4,15 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from baton.core import scheduler
-from baton.core.builder import PlanBuilder
-from baton.core.cache import Cache
 from baton.core.data_parallel import DataParallel
-from baton.core.dp_rank import DpRank
-from baton.core.handoff.exporter import Exporter
-from baton.core.handoff.importer import Importer
-from baton.core.handoff.link import Link
-from baton.core.handoff.protocol import Phase, Want
-from baton.core.radix import RadixCache
+from baton.core.engine_core import DpRank
+from baton.core.handoff.protocol import Link, Phase, Want
+from baton.core.handoff.receiver import Importer
+from baton.core.handoff.sender import Exporter
+from baton.core.kv_cache.manager import Cache
+from baton.core.kv_cache.radix_cache import RadixCache
+from baton.core.plan_builder import PlanBuilder
 from baton.core.request import Request
 from baton.core.scheduler import Scheduler
 from simulation import audit

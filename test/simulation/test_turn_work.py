@@ -10,11 +10,11 @@ import pytest
 from baton import core as core_package
 from baton.core.config import CoreConfig
 from baton.core.data_parallel import DataParallel
-from baton.core.handoff.io import Cause, Dial, LinkDown, LinkUp, Received
+from baton.core.handoff.events import Cause, Dial, LinkDown, LinkUp, Received
 from baton.core.handoff.protocol import Want
+from baton.core.kv_cache.radix_cache import RadixCache
 from baton.core.messages import Abort, Bootstrap, Prefill, SamplingParams, Submit
 from baton.core.plan import StepResult
-from baton.core.radix import RadixCache
 from baton.core.scheduler import Scheduler
 from unit.core.rig import DECODE, PAGE_SIZE, Rig
 

@@ -2,9 +2,9 @@
 
 from itertools import product
 
-from baton.core.copies import intersect, overlaps
-from baton.core.handoff.io import ReadDone
-from baton.core.layout import FIRST_BLOCK
+from baton.core.handoff.events import ReadDone
+from baton.core.kv_cache.copies import intersect, overlaps
+from baton.core.kv_cache.layout import FIRST_BLOCK
 from simulation.scenario import PEER_TIMEOUT
 
 

@@ -6,8 +6,8 @@ import itertools
 
 import torch
 
-from baton.core.layout import SINK
-from baton.executor.capture import graph_sizes
+from baton.core.kv_cache.layout import SINK
+from baton.executor.cuda_graph import graph_sizes
 from support.variants import is_quantized, read_tensors
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 from baton import launch_router
-from baton.args import ServerArgs, WorkerParser
 from baton.cli import read_command
+from baton.config.server_args import ServerArgs, WorkerParser
 from support.stages import require
 
 ROOT = Path(__file__).parents[2]
@@ -67,7 +67,7 @@ def parser_of(program):
     with (
         mock.patch.object(argparse.ArgumentParser, "parse_known_args", stop),
         mock.patch.object(sys, "path", [str((ROOT / program).parent)] * is_script + sys.path),
-        mock.patch("baton.logs.configure_logging"),
+        mock.patch("baton.utils.logs.configure_logging"),
         mock.patch.dict(os.environ),
     ):
         try:

@@ -2,12 +2,12 @@
 
 import torch
 
-from baton.models.base import Blueprint
-from baton.models.checkpoint import read_checkpoint
 from baton.models.config import read_config
-from baton.models.digest import tensor_hashes, weights_digest
-from baton.models.hashing import Hasher, Sharing
-from baton.models.loader import load_model
+from baton.models.context import Blueprint
+from baton.models.loader.checkpoint import read_checkpoint
+from baton.models.loader.digest import tensor_hashes, weights_digest
+from baton.models.loader.hashing import Hasher, Sharing
+from baton.models.loader.weights import load_model
 from baton.models.parameters import Fp8Policy, Parameters
 from baton.parallel.topology import Place, Topology
 from baton_kernel import load_kernels

@@ -7,16 +7,16 @@ import torch
 
 from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
-from baton.layers.batch import Batch, Pages
+from baton.layers.forward_batch import Batch, Pages
 from baton.models.architecture import LayerKind
-from baton.models.base import Blueprint
-from baton.models.checkpoint import read_checkpoint
 from baton.models.config import read_config
+from baton.models.context import Blueprint
 from baton.models.draft.config import read_draft
 from baton.models.draft.loader import load_draft
-from baton.models.loader import load_model
+from baton.models.loader.checkpoint import read_checkpoint
+from baton.models.loader.weights import load_model
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.parallel.dispatch import Traffic
+from baton.parallel.moe.base import Traffic
 from baton.parallel.topology import Place
 from baton_kernel import load_kernels
 

@@ -3,13 +3,13 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from baton.args import ServerArgs
-from baton.core.dp_rank import DpRank
+from baton.config.server_args import ServerArgs
+from baton.core.engine_core import DpRank
 from baton.core.messages import SamplingParams, Submit
 from baton.executor.build import build_executor
-from baton.grammar import Vocabulary
 from baton.models.config import read_config
 from baton.selection.selector import Selector
+from baton.utils.grammar import Vocabulary
 from support.logprobs import unpacked
 from support.replayed_graphs.trusting import TrustingSelector
 

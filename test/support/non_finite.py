@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import pytest
 from msgspec.structs import replace
 
-from baton.args import ServerArgs
-from baton.core.dp_rank import DpRank
+from baton.config.server_args import ServerArgs
+from baton.core.engine_core import DpRank
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import Together
 from baton.executor.build import build_executor

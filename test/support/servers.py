@@ -17,7 +17,7 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.net import http_url
+from baton.utils.net import http_url
 from support.stages import JOB, shard
 
 # Below the range from which the kernel numbers outgoing connections, so a port stays free across a restart.

@@ -18,9 +18,9 @@ from baton.bench_serving.plot import check_can_plot, plot
 from baton.bench_serving.server import flush_cache, listed_models, open_session
 from baton.bench_serving.summary import as_text, details, summarize
 from baton.bench_serving.words import load_words
-from baton.command import allow_many_connections, command
-from baton.errors import StartupError
-from baton.flags import Parser, public_values
+from baton.utils.errors import StartupError
+from baton.utils.flags import Parser, public_values
+from baton.utils.process import allow_many_connections, command
 
 
 def read_options(argv: Sequence[str] | None) -> Options:

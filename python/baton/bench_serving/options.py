@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.bench_serving.server import checked_url
-from baton.errors import StartupError
-from baton.flags import check_fields, flag
-from baton.net import http_url
+from baton.utils.errors import StartupError
+from baton.utils.flags import check_fields, flag
+from baton.utils.net import http_url
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _SERVER, _LOAD, _WORKLOAD, _RESULTS = "Server", "Load", "Workload", "Results"

@@ -9,7 +9,7 @@ import numpy as np
 
 from baton.bench_serving.load import Run
 from baton.bench_serving.summary import LATENCIES, latencies_ms, pooled_ms
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

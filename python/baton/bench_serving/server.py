@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 
 _ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=60)
 _POLL_S = 0.5

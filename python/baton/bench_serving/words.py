@@ -4,8 +4,8 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from baton.errors import StartupError
-from baton.server.text.backend import Backend
+from baton.server.text.tokenizer import Backend
+from baton.utils.errors import StartupError
 
 _COMMON = """
 about after again air all also always and any are area around back because been before being best between big book both

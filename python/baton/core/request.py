@@ -8,10 +8,10 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from baton.core.cache import BlockTable
-from baton.core.layout import HOLE
+from baton.core.kv_cache.layout import HOLE
+from baton.core.kv_cache.manager import BlockTable
+from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Activity, Bootstrap, NoPeer, Period, PromptReport, SamplingParams
-from baton.core.radix import Tokens
 
 PRECEDENCE = attrgetter("precedence")
 

@@ -13,9 +13,9 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from baton.core.handoff.io import Cause
+from baton.core.handoff.events import Cause
 from baton.disaggregation.identity import Identity, PeerError, check_protocol
-from baton.net import HEAD_TIMEOUT_S, http_url
+from baton.utils.net import HEAD_TIMEOUT_S, http_url
 
 ROUTE = "/baton/worker"
 _SGLANG_ROUTE = "/route?prefill_dp_rank=-1&prefill_cp_rank=-1&target_tp_rank=-1&target_pp_rank=-1"

@@ -1,19 +1,20 @@
-"""The control connection between two managers: length-prefixed MessagePack frames over TCP."""
+"""What both ends of a manager work with."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from baton.core.handoff.io import Cause
-from baton.core.handoff.link import BEATS_PER_TIMEOUT, Envelope, Link
-from baton.core.handoff.protocol import Count, Message, ProtocolError
+from baton.core.handoff.events import Cause, PeerEvent
+from baton.core.handoff.protocol import BEATS_PER_TIMEOUT, Count, Envelope, Link, Message, ProtocolError
 from baton.disaggregation.identity import Identity, PeerError
-from baton.disaggregation.orders import Endpoint
-from baton.net import plain_address
-from baton.rpc import encode_frame, receive_frame
+from baton.disaggregation.rank_messages import Endpoint
+from baton.utils.auth import PeerSecrets
+from baton.utils.net import plain_address
+from baton.utils.rpc import Caller, encode_frame, receive_frame
 
 MAX_HANDSHAKE_BYTES = 4 << 20
 MAX_FRAME_BYTES = 32 << 20  # a Want for six million tokens
@@ -142,3 +143,28 @@ class Connection:
             return _DECODER.decode(await receive_frame(self._reader, limit_bytes))
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise ProtocolError(f"the peer sent a malformed frame: {error}") from None
+
+
+@dataclass(frozen=True)
+class Context:
+    identity: Identity
+    movers: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
+    post: Callable[[PeerEvent], None]  # to the step loop
+    peer_timeout_s: float
+    wants_checksums: bool = False
+    secrets: PeerSecrets = field(default_factory=PeerSecrets)
+    allowed_peers: Sequence[str] = ()
+    connections: set[Connection] = field(default_factory=set)  # of the links that are up
+
+    async def converse(
+        self,
+        connection: Connection,
+        link: Link,
+        on_message: Callable[[Message], None],
+        on_other: Callable[[Frame], None],
+    ) -> NoReturn:
+        self.connections.add(connection)
+        try:
+            await connection.converse(link, self.peer_timeout_s, on_message, on_other)
+        finally:
+            self.connections.remove(connection)

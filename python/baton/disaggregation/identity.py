@@ -7,9 +7,9 @@ from itertools import product
 
 from msgspec import Struct, msgpack
 
-from baton.core.handoff.io import Cause
+from baton.core.handoff.events import Cause
 from baton.core.handoff.protocol import VERSION
-from baton.core.layout import DRAFT_PREFIX, Layout
+from baton.core.kv_cache.layout import DRAFT_PREFIX, Layout
 from baton.models.config import ModelConfig
 
 # They change how a model is prompted or sampled, or how its weights are stored, but not what its cache holds.

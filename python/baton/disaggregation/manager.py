@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from baton.core.handoff.io import Effect
+from baton.core.handoff.events import Effect
 from baton.core.handoff.protocol import ProtocolError
-from baton.disaggregation.acceptor import Acceptor
-from baton.disaggregation.context import Context
-from baton.disaggregation.dialer import Dialer
-from baton.net import listen
-from baton.tasks import spawn
+from baton.disaggregation.connection import Context
+from baton.disaggregation.decode import Dialer
+from baton.disaggregation.prefill import Acceptor
+from baton.utils.net import listen
+from baton.utils.tasks import spawn
 
 
 class Manager:

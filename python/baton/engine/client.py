@@ -9,13 +9,13 @@ from itertools import count
 import zmq
 import zmq.asyncio
 
-from baton.args import ServerArgs
-from baton.core.control import ChangeWeights, Flush, Order, Pause, PauseMode
+from baton.config.server_args import ServerArgs
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights, total
-from baton.core.sharing import Sharer
-from baton.engine import wire
-from baton.engine.children import Children, spawn_children
-from baton.errors import RequestError, StartupError
+from baton.core.shared_params import Sharer
+from baton.engine import messages
+from baton.engine.launch import Children, spawn_children
+from baton.utils.admin_messages import ChangeWeights, Flush, Order, Pause, PauseMode
+from baton.utils.errors import RequestError, StartupError
 
 _UNHEALTHY_AFTER_S = 20.0
 _WATCHDOG_TICKS = 10
@@ -29,7 +29,7 @@ class EngineClient:
         self.loads = [Load()]  # for each DP rank
         self.weights = Weights()
         self.is_paused = False
-        self.on_update: Callable[[wire.Update], None] = lambda update: None
+        self.on_update: Callable[[messages.Update], None] = lambda update: None
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._watchdog_timeout_s = watchdog_timeout_s
         self._stalled_s = 0.0  # how long it has had work and finished no step
@@ -38,10 +38,10 @@ class EngineClient:
         self._calls: dict[int, asyncio.Future[str | None]] = {}  # each gets its error, or None if the engine has died
         self._call_ids = count()
         self._sharer = Sharer()
-        self._started: asyncio.Future[wire.Ready | wire.Failed] = asyncio.get_running_loop().create_future()
+        self._started: asyncio.Future[messages.Ready | messages.Failed] = asyncio.get_running_loop().create_future()
         self._children = children
         self._context = zmq.Context()
-        self._commands, replies = wire.open_sockets(self._context, children.folder, "commands", "replies")
+        self._commands, replies = messages.open_sockets(self._context, children.folder, "commands", "replies")
         self._replies = zmq.asyncio.Socket.from_socket(replies)
 
     @classmethod
@@ -59,9 +59,9 @@ class EngineClient:
                 client._replies.close(linger=0)
                 client._context.destroy(linger=0)
 
-    async def start(self, start: wire.Start) -> wire.Ready:
+    async def start(self, start: messages.Start) -> messages.Ready:
         self._children.start(start)
-        if isinstance(started := await self._started, wire.Failed):
+        if isinstance(started := await self._started, messages.Failed):
             raise StartupError(started.message)
         await self.flush_cache()  # its answer proves that commands arrive
         shutil.rmtree(self._children.folder)  # every socket is connected
@@ -105,7 +105,7 @@ class EngineClient:
             self._send(abort)
 
     def drain(self) -> None:
-        self._send(wire.Drain())
+        self._send(messages.Drain())
 
     async def flush_cache(self) -> bool:
         return await self._call(Flush()) == ""
@@ -125,23 +125,23 @@ class EngineClient:
             return None
         id = next(self._call_ids)
         self._calls[id] = asyncio.get_running_loop().create_future()
-        self._send(wire.Call(id, order))
+        self._send(messages.Call(id, order))
         return await asyncio.shield(self._calls[id])
 
-    def _send(self, command: wire.Command) -> None:
+    def _send(self, command: messages.Command) -> None:
         if not self.failure.done():
-            self._commands.send(wire.encode(command), zmq.NOBLOCK)
+            self._commands.send(messages.encode(command), zmq.NOBLOCK)
 
     async def _listen(self) -> None:
         try:
             while not self.failure.done():
-                reply = wire.REPLIES.decode(await self._replies.recv())
-                if isinstance(reply, wire.Update):
+                reply = messages.REPLIES.decode(await self._replies.recv())
+                if isinstance(reply, messages.Update):
                     self._on_update(reply)
-                elif isinstance(reply, wire.Outcome):
+                elif isinstance(reply, messages.Outcome):
                     if (outcome := self._calls.pop(reply.id, None)) is not None:
                         outcome.set_result(reply.error)
-                elif isinstance(reply, wire.Failed):
+                elif isinstance(reply, messages.Failed):
                     await asyncio.sleep(_CAUSE_S)
                     self._fail(reply.message)
                 else:
@@ -151,7 +151,7 @@ class EngineClient:
             self._fail(f"The front end has failed: {error!r}.")
             raise
 
-    def _on_update(self, update: wire.Update) -> None:
+    def _on_update(self, update: messages.Update) -> None:
         if self.failure.done():
             return
         self.loads, self.weights, self.is_paused = update.loads, update.weights, update.is_paused
@@ -189,7 +189,7 @@ class EngineClient:
         if not self.failure.done():
             self.failure.set_result(message)
         if not self._started.done():
-            self._started.set_result(wire.Failed(message))
+            self._started.set_result(messages.Failed(message))
         for id, (_, samples) in list(self._open.items()):
             for sample in sorted(samples):
                 self._deliver(Output(id, sample, finish=Finish(FinishReason.ERROR, message=self.failure.result())))

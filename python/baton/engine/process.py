@@ -12,23 +12,22 @@ import uvloop
 import zmq
 import zmq.asyncio
 
-from baton.args import ServerArgs, comma_list
+from baton.config.server_args import ServerArgs, comma_list
 from baton.core.data_parallel import DataParallel
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Weights
-from baton.disaggregation.context import Context
+from baton.disaggregation.connection import Context
 from baton.disaggregation.identity import Identity
-from baton.engine import wire
-from baton.engine.child import die, run_child
-from baton.engine.control import Control
-from baton.engine.loop import StepLoop
-from baton.engine.pulse import Pulse
-from baton.engine.roll_call import Rank, RollCall
-from baton.errors import StartupError
-from baton.lifetime import shorten_gc_pauses
-from baton.modes import Mode
-from baton.tasks import on_fault, spawn
-from baton.trust import PeerSecrets, warn_if_exposed
+from baton.engine import messages
+from baton.engine.admin import Control
+from baton.engine.launch import die, run_child
+from baton.engine.rank_group import Pulse, Rank, RollCall
+from baton.engine.step_loop import StepLoop
+from baton.utils.auth import PeerSecrets, warn_if_exposed
+from baton.utils.errors import StartupError
+from baton.utils.modes import Mode
+from baton.utils.process import shorten_gc_pauses
+from baton.utils.tasks import on_fault, spawn
 
 if TYPE_CHECKING:
     from baton.disaggregation.manager import Manager
@@ -37,40 +36,40 @@ _COMMANDS_AT_ONCE = 32
 _NAME = "The engine"
 
 
-async def _run(folder: str, start: wire.Start) -> None:
+async def _run(folder: str, start: messages.Start) -> None:
     args = start.args
     args.start_logging(args.log_name)
     on_fault(asyncio.get_running_loop(), partial(die, _NAME))
-    replies, commands = wire.open_sockets(zmq.Context(), folder, "replies", "commands")
+    replies, commands = messages.open_sockets(zmq.Context(), folder, "replies", "commands")
 
-    def reply(content: wire.Reply) -> None:
-        replies.send(wire.encode(content))
+    def reply(content: messages.Reply) -> None:
+        replies.send(messages.encode(content))
 
     try:
-        ranks = await RollCall(args, start.secrets, lambda loss: reply(wire.Failed(loss))).ranks(folder)
+        ranks = await RollCall(args, start.secrets, lambda loss: reply(messages.Failed(loss))).ranks(folder)
         loop, control, ready = _assemble(args, start.secrets, ranks, reply)
     except StartupError as error:
-        reply(wire.Failed(str(error)))
+        reply(messages.Failed(str(error)))
         await asyncio.Event().wait()  # the front end ends this process
     shorten_gc_pauses()
     reply(ready)
     incoming = zmq.asyncio.Socket.from_socket(commands)
 
-    async def answer(call: wire.Call) -> None:
-        reply(wire.Outcome(call.id, await control.obey(call.order)))
+    async def answer(call: messages.Call) -> None:
+        reply(messages.Outcome(call.id, await control.obey(call.order)))
 
     for number in count():
         if number % _COMMANDS_AT_ONCE == 0:  # receiving never suspends while more have come
             await asyncio.sleep(0)
-        if isinstance(command := wire.COMMANDS.decode(await incoming.recv()), wire.Call):
+        if isinstance(command := messages.COMMANDS.decode(await incoming.recv()), messages.Call):
             spawn(answer(command))
         else:
             loop.take(command)
 
 
 def _assemble(
-    args: ServerArgs, peer_secrets: PeerSecrets, ranks: list[Rank], reply: Callable[[wire.Reply], None]
-) -> tuple[StepLoop, Control, wire.Ready]:
+    args: ServerArgs, peer_secrets: PeerSecrets, ranks: list[Rank], reply: Callable[[messages.Reply], None]
+) -> tuple[StepLoop, Control, messages.Ready]:
     topology, first = args.topology, ranks[0].loaded
     members = [[ranks[number] for number in topology.members(dp_rank)] for dp_rank in range(topology.dp_ranks)]
     identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.loaded.layout for r in members[0]))
@@ -90,7 +89,7 @@ def _assemble(
     port = manager.port if manager else None
     kernels = {operation: choice for rank in ranks for operation, choice in rank.loaded.kernels.items()}
     control = Control(core, loop, ranks, manager, args.dist_timeout)  # it gives the core the weights' digest
-    ready = wire.Ready(identity, port, first.config.context_length, first.choices, kernels, core.loads())
+    ready = messages.Ready(identity, port, first.config.context_length, first.choices, kernels, core.loads())
     return loop, control, ready
 
 

@@ -1,5 +1,6 @@
 """A rank's process: `python -m baton.engine.rank FOLDER RANK`. It runs plans, and decides nothing."""
 
+import asyncio
 import gc
 import logging
 import os
@@ -12,17 +13,75 @@ from typing import TYPE_CHECKING, NoReturn
 
 from baton.core.messages import RankReport
 from baton.core.plan import Plan, StepResult
-from baton.engine.child import die, run_child
-from baton.engine.orderly import Orderly
-from baton.engine.rank_lines import open_lines
-from baton.engine.rank_wire import Begin, Begun, Chore, Stepped
-from baton.engine.wire import Start
-from baton.errors import StartupError
-from baton.logs import configure_logging
-from baton.rpc import Answer, Callee, CallerGone
+from baton.disaggregation.rank_messages import CloseTransports, Grant, OpenTransports, Order, Revoke
+from baton.engine.launch import die, run_child
+from baton.engine.messages import Start
+from baton.engine.rank_connections import open_lines
+from baton.engine.rank_messages import Begin, Begun, Chore, Compile, Discard, Done, Ping, Stepped
+from baton.utils.admin_messages import JoinGroup
+from baton.utils.errors import StartupError
+from baton.utils.logs import configure_logging
+from baton.utils.rpc import Answer, Callee, CallerGone
+from baton.utils.tasks import on_fault, spawn
 
 if TYPE_CHECKING:
-    from baton.engine.assembly import Assembled
+    from baton.disaggregation.kv_transfer import Mover
+    from baton.engine.rank_worker import Assembled
+
+_Slow = Order | CloseTransports | OpenTransports | Compile | Discard | JoinGroup
+_Request = _Slow | Grant | Revoke | Ping
+_COMPILERS = 2
+_BLOCKING_CALLS = 256  # connects that hang must leave threads for the rest
+
+
+class Orderly:
+    rank: "Assembled"  # set before the first order comes
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(
+            ThreadPoolExecutor(_BLOCKING_CALLS, "baton-peer", lambda: self.rank.platform.bind_thread())
+        )
+        self._compilers = ThreadPoolExecutor(_COMPILERS, "baton-grammar")
+        self._grammars: dict[int, object] = {}  # keeps them compiled
+        on_fault(self._loop, partial(die, "This rank"))
+
+    def serve(self, line: Callee) -> NoReturn:
+        """Its thread is never inside a collective, so it is the one that sees the engine go, also during a load."""
+        threading.Thread(target=self._loop.run_forever, name="baton-mover", daemon=True).start()
+        while True:
+            order, answer = line.receive(_Request)
+            # These come during every step of a busy prefill worker. Waking the loop would take the GIL once more.
+            if isinstance(order, Grant | Revoke):
+                self._mover.permit(order)
+            if isinstance(order, Grant | Revoke | Ping):
+                answer(True)
+            else:
+                self._loop.call_soon_threadsafe(spawn, self._answer(order, answer))
+
+    @property
+    def _mover(self) -> "Mover":
+        assert self.rank.mover is not None
+        return self.rank.mover
+
+    async def _answer(self, order: _Slow, answer: Answer) -> None:
+        match order:
+            case Compile(id, source):
+                if (guides := self.rank.built.executor.guides) is not None:
+                    compiling = self._grammars[id] = self._loop.run_in_executor(self._compilers, guides.compile, source)
+                    await compiling
+                answer(True)
+            case Discard(id):
+                self._grammars.pop(id, None)
+            case JoinGroup():
+                answer(await asyncio.to_thread(self.rank.chores.do, order))
+            case CloseTransports():
+                answer(Done(await self._mover.close()))
+            case OpenTransports():
+                answer(Done(await self._mover.reopen()))
+            case _:
+                answer(await self._mover.obey(order))
+
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +92,7 @@ _SWITCH_INTERVAL_S = 1e-4
 
 
 def _run(folder: str, rank: int, settings: Callable[[], Start]) -> None:
-    from baton.engine.assembly import assemble  # torch loads while the front end is still finding the model
+    from baton.engine.rank_worker import assemble  # torch loads while the front end is still finding the model
 
     start = settings()
     args = start.args

@@ -8,51 +8,100 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from baton.args import ServerArgs
+from baton.config.server_args import ServerArgs
 from baton.core.config import CoreConfig
-from baton.core.layout import Layout
+from baton.core.kv_cache.layout import Layout
 from baton.core.messages import KernelChoice
-from baton.errors import StartupError
-from baton.executor.arena import Arena
-from baton.executor.caches import CacheBinder
+from baton.device.platforms import Capture, Platform, gpu_of, platform_of
+from baton.executor.cuda_graph import GraphPlan, plan_graphs
 from baton.executor.device import choose_platform, collective_backend
-from baton.executor.drafters import NgramDrafter
-from baton.executor.drafting import DraftPlan, drafting_rules, plan_draft
 from baton.executor.executor import Executor
-from baton.executor.graph_plan import GraphPlan, plan_graphs
-from baton.executor.memory import StepLimits, capacity_blocks
-from baton.executor.parts import Parts
-from baton.executor.proof import GraphProof, choose_gemms, choose_kernel_launch, prove_kernels, trial_config
-from baton.executor.residence import Residence
-from baton.executor.tables import RowTables
-from baton.grammar import Vocabulary
-from baton.models.base import Blueprint
+from baton.executor.grammar import Guides
+from baton.executor.kv_pool import Arena, CacheBinder
+from baton.executor.memory import Residence, StepLimits, capacity_blocks
+from baton.executor.model_runner import DecodeGraphs, Forward, Runner
+from baton.executor.request_table import RowTables
+from baton.executor.sampler import DrawGraphs, Pooler, Sampler
+from baton.executor.speculative import DraftPlan, ModelDrafter, NgramDrafter, Tape, drafting_rules, plan_draft
+from baton.executor.startup_checks import GraphProof, choose_gemms, choose_kernel_launch, prove_kernels, trial_config
 from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
-from baton.models.checkpoint import read_checkpoint
 from baton.models.config import ModelConfig
+from baton.models.context import Blueprint
 from baton.models.decoder.model import Decoder
-from baton.models.digest import Terms
 from baton.models.draft.base import Draft
 from baton.models.draft.loader import load_draft
-from baton.models.hashing import Hasher, Sharing
-from baton.models.loader import load_model
+from baton.models.loader.checkpoint import read_checkpoint
+from baton.models.loader.digest import Terms
+from baton.models.loader.hashing import Hasher, Sharing
+from baton.models.loader.updates import Updater
+from baton.models.loader.weights import load_model
 from baton.models.parameters import Fp8Policy, Parameters
 from baton.models.pooling import check_pooling
 from baton.models.sizing import attention_tokens
-from baton.models.updates import Updater
-from baton.modes import Mode
-from baton.parallel.dispatch import Dispatcher, NoDispatch
-from baton.parallel.dispatchers.meter import MeteredDispatcher
-from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
-from baton.parallel.group import Group
-from baton.parallel.mesh import Mesh
-from baton.platforms import Capture, Platform, gpu_of, platform_of
+from baton.parallel.groups import Group, Mesh, Pipe
+from baton.parallel.moe.base import Dispatcher, NoDispatch
+from baton.parallel.moe.select import DispatchOptions, open_dispatcher
+from baton.parallel.moe.stats import MeteredDispatcher
 from baton.selection.attention import AttentionOperations
 from baton.selection.kernels import KernelOperations
 from baton.selection.selector import Selector
 from baton.selection.timing import keeping_busy
+from baton.utils.errors import StartupError
+from baton.utils.grammar import Vocabulary
+from baton.utils.modes import Mode
 from baton_kernel import Kernels, load_kernels
+
+
+@dataclass(frozen=True)
+class Parts:
+    blueprint: Blueprint
+    config: CoreConfig
+    binder: CacheBinder
+    graphs: GraphPlan
+
+    @property
+    def meter(self) -> MeteredDispatcher | None:
+        dispatcher = self.blueprint.dispatcher
+        return dispatcher if isinstance(dispatcher, MeteredDispatcher) else None
+
+    def executor(self, model: Decoder, mesh: Mesh, vocabulary: Vocabulary | None, original_logprobs: bool) -> Executor:
+        blueprint, tables = self.blueprint, self.binder.tables
+        parameters, width = blueprint.parameters, blueprint.config.hidden_size * (1 + len(blueprint.taps))
+        pipe = Pipe(mesh, width, parameters.dtype, parameters.device)
+        caches = self.binder.target(blueprint.config, mesh.place, self.config.drafting.most)
+        incoming = pipe.empty if pipe.has_input else None
+        target = self._runner(Forward(model, tables, caches), incoming, with_logits=self.graphs.samples, is_shared=True)
+        sampler = Sampler(tables, blueprint.kernels, original_logprobs)
+        if self.graphs.samples and target.graphs is not None and self.graphs.recorder is not None:
+            sampler.graphs = DrawGraphs(target.graphs, tables.tokens, blueprint.kernels, self.graphs.recorder)
+        return Executor(
+            self.binder.arena,
+            target,
+            pipe,
+            mesh.place.topology.dp,
+            sampler if blueprint.has_head else Pooler(),
+            Guides(vocabulary, parameters.device) if vocabulary and not pipe.has_output else None,
+            tape=Tape(model, tables, caches, self.graphs.largest, self.graphs.recorder) if caches.most_drafts else None,
+        )
+
+    def drafter(self, draft: DraftPlan, model: Draft, executor: Executor) -> ModelDrafter:
+        config, drafting = draft.config.config, self.config.drafting
+        caches = self.binder.draft(config, draft.blueprint.place)
+        forward = Forward(model, self.binder.tables, caches, token_shift=drafting.reads_next_token)
+        incoming = executor.pipe.empty.new_empty((0, config.hidden_size)) if draft.config.reads_hidden else None
+        runner = self._runner(forward, incoming, with_logits=False, is_shared=draft.shares_experts)
+        assert isinstance(executor.sampler, Sampler)
+        return ModelDrafter(model, runner, executor.sampler, drafting, draft.shares_experts)
+
+    def _runner(self, forward: Forward, incoming: Tensor | None, with_logits: bool, is_shared: bool) -> Runner:
+        graphs, groups = None, self.blueprint.place.topology.dp if is_shared else 1
+        if self.graphs.recorder is not None:
+            graphs = DecodeGraphs(forward, self.graphs.largest, groups, self.graphs.recorder, incoming, with_logits)
+        before_pass = self.meter.begin_step if self.meter and is_shared else lambda traffic: None
+        return Runner(forward, graphs, self.graphs.prompt_tokens, before_pass)
+
 
 logger = logging.getLogger(__name__)
 

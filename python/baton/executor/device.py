@@ -2,8 +2,8 @@
 
 import torch
 
-from baton.args import ServerArgs
-from baton.platforms import Platform, has_gpu, open_gpu, platform_of
+from baton.config.server_args import ServerArgs
+from baton.device.platforms import Platform, has_gpu, open_gpu, platform_of
 
 
 def choose_platform(args: ServerArgs, local_rank: int = 0) -> Platform:

@@ -11,20 +11,18 @@ from torch import Tensor
 
 from baton.core.messages import SamplingParams
 from baton.core.plan import Join, Plan, StepResult, Together
-from baton.core.sharing import with_bulk
-from baton.executor.arena import Arena
-from baton.executor.drafters import Drafter, ModelDrafter, Verified
-from baton.executor.finite import FiniteCheck
-from baton.executor.guides import Guides, Masks
-from baton.executor.pooler import Pooler
+from baton.core.shared_params import with_bulk
+from baton.device.platforms import platform_of
+from baton.device.tensors import Indices, download, upload
+from baton.executor.batch_layout import Spans
+from baton.executor.grammar import Guides, Masks
+from baton.executor.kv_pool import Arena
+from baton.executor.model_runner import Pass, Runner
+from baton.executor.nan_check import FiniteCheck
 from baton.executor.profiler import phase
-from baton.executor.runner import Pass, Runner
-from baton.executor.sampler import Answer, Sampler
-from baton.executor.spans import Spans
-from baton.executor.tape import Tape
-from baton.parallel.pipe import Pipe
-from baton.platforms import platform_of
-from baton.uploads import Indices, download, upload
+from baton.executor.sampler import Answer, Pooler, Sampler
+from baton.executor.speculative import Drafter, ModelDrafter, Tape, Verified
+from baton.parallel.groups import Pipe
 
 
 @dataclass

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from baton.core.logprobs import pack
 from baton.core.plan import Join
-from baton.executor.spans import Spans
-from baton.uploads import Indices, download, offsets, upload
+from baton.device.tensors import Indices, download, offsets, upload
+from baton.executor.batch_layout import Spans
 
 Reading = Callable[[], list[bytes]]  # for when the device has run the step
 

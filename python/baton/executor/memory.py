@@ -1,19 +1,26 @@
-"""How many blocks the arena gets."""
+"""Gives a rank's memory to a trainer on the same device, and takes it back."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import psutil
+import torch
+from torch import Tensor, UntypedStorage
 
-from baton.args import ServerArgs
-from baton.core.layout import FIRST_BLOCK, Layout
-from baton.errors import StartupError
+from baton.config.server_args import ServerArgs
+from baton.core.kv_cache.layout import FIRST_BLOCK, Layout
+from baton.device.host_memory import check_host_room, free_host_bytes
+from baton.device.platforms import gpu_of, platform_of
+from baton.device.tensors import SCRATCH_BYTES
+from baton.executor.cuda_graph import Recorder
 from baton.executor.device import ranks_sharing
+from baton.executor.kv_pool import Arena
 from baton.executor.logprobs import scoring_bytes
-from baton.executor.scratch import SCRATCH_BYTES
-from baton.host_memory import free_host_bytes
-from baton.models.base import Blueprint
 from baton.models.config import ModelConfig
-from baton.platforms import gpu_of, platform_of
+from baton.models.context import Blueprint
+from baton.models.parameters import Parameters
+from baton.utils.admin_messages import MemoryTag
+from baton.utils.errors import StartupError
 
 _GPU_FRACTION = 0.9
 _GPU_SLACK_BYTES = 5 << 29  # graphs, attention workspaces and staging buffers
@@ -92,3 +99,55 @@ def _activations_per_token(config: ModelConfig, groups: int) -> int:
     if (delta := config.delta) is not None:
         widths.append(12 * delta.value_heads * max(delta.key_dim, delta.value_dim))
     return 8 * config.hidden_size + max(widths)
+
+
+class Residence:
+    """Storages are emptied in place, so every view of one is good again once it is refilled."""
+
+    def __init__(self, parameters: Parameters, arena: Arena, recorder: Recorder | None) -> None:
+        self._parameters = parameters
+        self._arena = arena
+        self._recorder = recorder
+        self._saved: list[tuple[UntypedStorage, Tensor]] = []
+
+    @torch.inference_mode()
+    def keep_released(self, released: Collection[MemoryTag], ranks_on_host: int = 1) -> None:
+        """If memory runs out it raises, and can be called again."""
+        if self._recorder is not None:
+            self._recorder.erase()
+        if MemoryTag.CACHE in released:
+            self._arena.blocks.untyped_storage().resize_(0)
+        if MemoryTag.WEIGHTS in released:
+            self._save_weights(ranks_on_host)
+        platform_of(self._parameters.device).release_cached_memory()
+        if MemoryTag.WEIGHTS not in released:
+            self._restore_weights()
+        if MemoryTag.CACHE not in released and not (storage := self._arena.blocks.untyped_storage()).nbytes():
+            storage.resize_(self._arena.blocks.numel())
+            self._arena.wipe()
+
+    @torch.inference_mode()
+    def record_graphs(self) -> None:
+        """Once every rank has all its memory back: capturing runs collectives."""
+        if self._recorder is not None:
+            self._recorder.record_again()
+
+    def _save_weights(self, ranks_on_host: int) -> None:
+        """They wait in host memory, so that no path leads to serving from what is left in a new allocation."""
+        if not self._saved:
+            check_host_room(ranks_on_host * self._parameters.size_bytes, "Keeping the weights")
+        for tensor in self._parameters.tensors():
+            if (storage := tensor.untyped_storage()).nbytes():
+                self._saved.append((storage, _bytes_of(storage).to("cpu", copy=True)))
+                storage.resize_(0)
+
+    def _restore_weights(self) -> None:
+        while self._saved:
+            storage, saved = self._saved[-1]
+            storage.resize_(len(saved))
+            _bytes_of(storage).copy_(saved)
+            self._saved.pop()
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

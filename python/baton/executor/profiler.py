@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from baton.core.control import StartProfile
+from baton.utils.admin_messages import StartProfile
 
 logger = logging.getLogger(__name__)
 

@@ -1,22 +1,66 @@
-"""From logits to tokens, for a whole batch and without waiting for the device."""
+"""From last hidden states to embeddings. It stands where a generating worker has its sampler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from baton.core.plan import Join, StepResult
-from baton.executor.draws import DrawGraphs
-from baton.executor.guides import Masks
+from baton.device.platforms import Launch
+from baton.device.tensors import Indices, download, offsets, pinned, positions_in_runs, slices, upload
+from baton.executor.cuda_graph import Recorder
+from baton.executor.grammar import Masks
 from baton.executor.logprobs import Reading, Reporter
-from baton.executor.scratch import slices
-from baton.executor.tables import RowTables
-from baton.uploads import Indices, download, offsets, positions_in_runs, upload
+from baton.executor.model_runner import DecodeGraphs
+from baton.executor.request_table import RowTables
 from baton_kernel import Kernels
+
+_FLOATS, _INTEGERS = ("temperature", "top_p", "min_p"), ("top_k", "key")
+
+
+class DrawGraphs:
+    """Every row's settings stay on the device, so a step sends nothing."""
+
+    def __init__(self, decode: DecodeGraphs, history: Tensor, kernels: Kernels, recorder: Recorder) -> None:
+        self.replays = 0
+        self.is_stale = True
+        self._decode = decode
+        self._history = history
+        self._sample = kernels.sample
+        self._floats = history.new_zeros((len(_FLOATS), len(history)), dtype=torch.float32)
+        self._integers = history.new_zeros((len(_INTEGERS), len(history)), dtype=torch.int64)
+        self._tokens = history.new_zeros(decode.replays.largest, dtype=torch.int64)
+        self._graphs = [
+            recorder.record(decode.replays.sizes, partial(self._launch_for, cuts)) for cuts in (False, True)
+        ]
+
+    def draw(self, count: int, size: int, settings: NDArray[np.void], truncate: bool) -> Tensor:
+        """Follows a replay of that size. The next draw overwrites the tokens."""
+        if self.is_stale:
+            for table, names in ((self._floats, _FLOATS), (self._integers, _INTEGERS)):
+                table.copy_(pinned(np.stack([settings[name] for name in names]), table.device), non_blocking=True)
+            self.is_stale = False
+        self.replays += 1
+        self._graphs[truncate].replay(size)
+        return self._tokens[:count]
+
+    def _launch_for(self, truncate: bool, size: int) -> Launch:
+        return partial(self._launch, size, truncate)
+
+    def _launch(self, size: int, truncate: bool) -> None:
+        rows, positions, logits = self._decode.to_sample(size)
+        temperature, top_p, min_p = self._floats.index_select(1, rows)
+        top_k, keys = self._integers.index_select(1, rows)
+        tokens = self._sample(logits, temperature, top_k, top_p, min_p, keys, positions, truncate)
+        self._history[rows, positions] = tokens.int()
+        self._tokens[:size] = tokens
+
 
 _ROW = np.dtype(
     [
@@ -223,3 +267,17 @@ class Sampler:
             logits.view(-1).index_add_(
                 0, *upload(self._device, cells), *upload(self._device, amounts.astype(np.float32))
             )
+
+
+class Pooler:
+    def seat(self, join: Join) -> None:
+        pass
+
+    def replay(self, graph_size: int, rows: Indices, positions: Indices) -> None:
+        return None
+
+    def answer(self, hidden: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: Masks | None) -> Answer:
+        embeddings, count = download(normalize(hidden)), len(rows)
+        return Answer(
+            lambda: StepResult([()] * count, [b""] * count, tuple(row.tobytes() for row in embeddings.numpy()))
+        )

@@ -8,13 +8,13 @@ import torch
 from msgspec.structs import replace
 
 from baton.core.config import CoreConfig
-from baton.core.dp_rank import DpRank
-from baton.core.layout import FIRST_BLOCK, HOLE
+from baton.core.engine_core import DpRank
+from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import Plan, StepResult
+from baton.device.platforms import platform_of
 from baton.executor.executor import Executor
 from baton.executor.sampler import Sampler
-from baton.platforms import platform_of
 from baton.selection.timing import keeping_busy
 
 _FIRST_PROMPT_TOKENS = 40

@@ -5,7 +5,7 @@ import os
 import torch
 from torch import Tensor
 
-from baton.platforms import platform_of
+from baton.device.platforms import platform_of
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
 

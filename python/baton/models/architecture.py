@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-from baton.models.rope_config import RopeConfig
+from baton.models.hf_config import RopeConfig
 
 
 class LayerKind(StrEnum):

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
-from baton.core.layout import DRAFT_PREFIX, CacheGroup, Field, Layout
-from baton.core.packing import keep_layers, pack
+from baton.core.kv_cache.layout import DRAFT_PREFIX, CacheGroup, Field, Layout, keep_layers, pack
 from baton.layers.attention.base import AttentionShape, LatentShape
 from baton.models.architecture import LayerKind, ModelConfig
 from baton.parallel.topology import Place

@@ -7,14 +7,12 @@ from typing import Any
 
 import msgspec
 
-from baton.errors import StartupError
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile, Count, convert
 from baton.models.families import FAMILIES
 from baton.models.families.decoder import Family, token_ids
-from baton.models.headers import stored_dtype
-from baton.models.rope_config import RopeConfig
-from baton.models.source import INDEX, SINGLE_SHARD, read_optional_json, refuse_adapter
+from baton.models.hf_config import ConfigFile, Count, RopeConfig, convert
+from baton.models.loader.source import INDEX, SINGLE_SHARD, read_optional_json, refuse_adapter, stored_dtype
+from baton.utils.errors import StartupError
 
 __all__ = ["ModelConfig", "RopeConfig", "read_config", "read_fp8_block"]
 

@@ -8,13 +8,37 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from baton.errors import StartupError
 from baton.layers.linear import Fp8Linear, Linear
-from baton.models.headers import FP8_DTYPE, StoredTensor
-from baton.models.slots import Part, Slot
+from baton.models.loader.source import FP8_DTYPE, StoredTensor
+from baton.utils.errors import StartupError
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.limits import limits_of
+
+SCALE_SUFFIX = "_scale_inv"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A region of a stored tensor, and the view of a parameter that it fills."""
+
+    target: Tensor | Fp8
+    rows: range
+    columns: range | None = None  # None for all
+    matrix: int | None = None  # its number, if the tensor is a stack
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.target.values, self.target.scales) if isinstance(self.target, Fp8) else (self.target,)
+
+
+@dataclass
+class Slot:
+    shape: tuple[int, ...]  # as stored
+    parts: list[Part] = field(default_factory=list)  # none, if only other ranks use the tensor
+    quantizes: bool = False  # it is rounded to FP8 on the way, even if its target is wider
+    offset: float = 0.0  # added to each element
+
 
 Projection = Linear | Fp8Linear
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from baton.errors import StartupError
-from baton.models.source import read_json, read_text
+from baton.models.loader.source import read_json, read_text
+from baton.utils.errors import StartupError
 
 _LAST_TOKEN = "lasttoken"
 

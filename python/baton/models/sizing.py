@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from baton.errors import StartupError
 from baton.models.architecture import LayerKind, ModelConfig
 from baton.parallel.topology import Topology
+from baton.utils.errors import StartupError
 
 
 def check_topology(config: ModelConfig, topology: Topology) -> None:

@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

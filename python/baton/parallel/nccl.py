@@ -5,7 +5,7 @@ import re
 import socket
 from contextlib import suppress
 
-from baton.net import advertised_host, interface_of, is_loopback
+from baton.utils.net import advertised_host, interface_of, is_loopback
 
 _INTERFACE = "NCCL_SOCKET_IFNAME"
 _LOOPBACK = "127.0.0.1"

@@ -10,12 +10,12 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from baton.errors import StartupError
 from baton.layers.attention import backends
 from baton.layers.attention.base import Attend, AttentionBackend, AttentionShape, Sequences
 from baton.selection.compare import MANY_ROUNDINGS, Call, Work, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.verdicts import Verdicts
+from baton.utils.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

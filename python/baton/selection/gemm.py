@@ -12,9 +12,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from baton.layers.chain import MANY_TOKENS, Chain, Separate, Way
+from baton.device.platforms import Launch, Platform, gpu_of
+from baton.layers.fused_linear import MANY_TOKENS, Chain, Separate, Way
 from baton.layers.linear import Linear
-from baton.platforms import Launch, Platform, gpu_of
 from baton.selection.compare import FP8_TOLERANCE, ONE_ROUNDING, Call, Work, tolerance_for
 from baton.selection.kernels import size_bytes
 from baton.selection.selector import Implementation, Operation, Race, Selector

@@ -18,12 +18,12 @@ import msgspec
 import torch
 
 from baton.core.messages import KernelChoice
-from baton.errors import StartupError
-from baton.parallel.group import Group
-from baton.platforms import Launch, Platform, gpu_of
+from baton.device.platforms import Launch, Platform, gpu_of
+from baton.parallel.groups import Group
 from baton.selection.compare import Call, Comparison, Mismatch
 from baton.selection.timing import POLL_S, GraphTimer, keeping_busy, try_timing
 from baton.selection.verdicts import Verdicts
+from baton.utils.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

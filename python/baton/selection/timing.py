@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from baton.platforms import CudaPlatform, Launch, Platform
+from baton.device.platforms import CudaPlatform, Launch, Platform
 
 logger = logging.getLogger(__name__)
 

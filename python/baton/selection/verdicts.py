@@ -14,7 +14,7 @@ import msgspec
 import torch
 
 import baton_kernel
-from baton.platforms import Platform
+from baton.device.platforms import Platform
 
 logger = logging.getLogger(__name__)
 

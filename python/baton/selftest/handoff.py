@@ -9,12 +9,12 @@ from typing import Any
 
 import aiohttp
 
-from baton.args import ServerArgs, WorkerParser
-from baton.cluster import free_ports, start_cluster
+from baton.cluster.up import free_ports, start_cluster
+from baton.config.server_args import ServerArgs, WorkerParser
 from baton.models.config import read_config
-from baton.net import http_url
 from baton.selftest.report import Row, Status
 from baton.server.serve import serving
+from baton.utils.net import http_url
 
 _NEW_TOKENS = 16
 _LOGPROB_TOLERANCE = 0.1  # of the median: in bf16, a token now and then goes to another expert

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from baton.device.platforms import Platform
 from baton.layers.linear import Linear
-from baton.platforms import Platform
 from baton.selftest.report import Hardware
 
 _MIB = 1 << 20

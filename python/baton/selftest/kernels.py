@@ -13,15 +13,15 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from baton.args import ServerArgs
+from baton.config.server_args import ServerArgs
+from baton.device.platforms import Platform, gpu_of
 from baton.executor.build import Built, build_executor
 from baton.layers.attention.base import AttentionBackend, AttentionShape
-from baton.layers.attention.latent import LatentBackend
+from baton.layers.attention.mla import LatentBackend
 from baton.layers.attention.triton import TritonAttention, TritonForms
 from baton.layers.linear import Linear
 from baton.models.config import ModelConfig, read_config
-from baton.parallel.group import Group
-from baton.platforms import Platform, gpu_of
+from baton.parallel.groups import Group
 from baton.selection.compare import ONE_ROUNDING, Call, Mismatch, assert_close, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.timing import POLL_S, GraphTimer, try_timing

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from baton.args import ServerArgs
+from baton.config.server_args import ServerArgs
 from baton.models.config import read_config
-from baton.models.config_file import ConfigFile
-from baton.models.source import locate
+from baton.models.hf_config import ConfigFile
+from baton.models.loader.source import locate
 
 _GPU_CACHE_TOKENS, _CPU_CACHE_TOKENS = 16_384, 2048
 _GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 4096, 256

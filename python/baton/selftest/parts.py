@@ -12,11 +12,11 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from baton.args import ServerArgs
+from baton.config.server_args import ServerArgs
 from baton.disaggregation.transports.base import TransportError
-from baton.errors import StartupError
-from baton.lifetime import signal_when_parent_dies
 from baton.selftest.report import Hardware, Row, Status
+from baton.utils.errors import StartupError
+from baton.utils.process import signal_when_parent_dies
 
 _TIMEOUT_S = 600  # a slow host compiles for minutes
 _LAST_WORDS_CHARACTERS = 300

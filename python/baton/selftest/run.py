@@ -10,13 +10,13 @@ from pathlib import Path
 
 import msgspec
 
-from baton.args import ServerArgs
 from baton.check_env import installed_versions
+from baton.config.server_args import ServerArgs
 from baton.disaggregation.transports.catalog import TRANSPORTS
-from baton.errors import StartupError
 from baton.selftest.models import built_in, locate_named, worker_settings
 from baton.selftest.parts import Outcome, Part, run_part
 from baton.selftest.report import Report, Status, merged, table
+from baton.utils.errors import StartupError
 
 _KEPT_LOG_CHARACTERS = 20_000
 

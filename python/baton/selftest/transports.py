@@ -9,11 +9,11 @@ from contextlib import closing, contextmanager
 import numpy as np
 import torch
 
+from baton.device.platforms import Platform, platform_of
 from baton.disaggregation.transports.base import Transport, TransportError, TransportOptions
 from baton.disaggregation.transports.catalog import TRANSPORTS
 from baton.disaggregation.transports.select import open_transports
 from baton.disaggregation.transports.tensor_memory import TensorMemory
-from baton.platforms import Platform, platform_of
 from baton.selftest.report import Row, Speed, Status
 
 _PAGE_BYTES = 2 << 20  # Llama-3.1-8B's

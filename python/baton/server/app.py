@@ -13,18 +13,17 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from baton.core.messages import FinishReason, SamplingParams
-from baton.errors import RequestError
 from baton.server import info
-from baton.server.access import IS_ADMIN, Guard, needs_admin_key
-from baton.server.api.body import read_json
-from baton.server.api.http import Operation, install_error_handlers, json_response
+from baton.server.api.http import Operation, install_error_handlers, json_response, read_json
 from baton.server.api.openapi import openapi_document
+from baton.server.api.parsing import Schema, parse
 from baton.server.api.routes import model_router
-from baton.server.api.schema import Schema, parse
+from baton.server.auth import IS_ADMIN, Guard, needs_admin_key
 from baton.server.frontend import Frontend
-from baton.server.job import Job
-from baton.server.observe.http_log import HttpLog
-from baton.trust import Keys
+from baton.server.observe.logs import HttpLog
+from baton.server.types import Job
+from baton.utils.auth import Keys
+from baton.utils.errors import RequestError
 
 _PROBE_TIMEOUT_S = 20.0
 _FLUSH_RETRY_S = 0.05

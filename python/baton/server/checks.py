@@ -1,12 +1,24 @@
 """Everything that is checked before an engine sees a request."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from baton.core.messages import Bootstrap, SamplingParams, Submit
-from baton.errors import RequestError
-from baton.peers import is_listed, peer_host
-from baton.server.card import ModelCard
-from baton.server.job import Job
+from baton.server.types import Job, ModelCard
+from baton.utils.errors import RequestError
+from baton.utils.peers import is_listed, peer_host
+
+
+@contextmanager
+def prompt_at(index: int, prompts: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if prompts == 1 or error.status >= 500:
+            raise
+        message = f"{error.message} The first prompt that this concerns is at index {index} of the batch."
+        raise RequestError(message, status=error.status, param=error.param, code=error.code) from None
+
 
 MAX_N = 1024
 MAX_SAMPLES = 16_384  # in one request, over all its prompts

@@ -11,28 +11,79 @@ from itertools import count
 from msgspec.structs import replace
 
 from baton.core.messages import Abort, Counters, Finish, FinishReason, Output, Prefill, SamplingParams, Sink, Submit
-from baton.core.sharing import BulkKey, bulk_key
-from baton.engine.wire import Update
-from baton.errors import RequestError
-from baton.modes import Mode
-from baton.peers import HostChecker
+from baton.core.shared_params import BulkKey, bulk_key
+from baton.engine.messages import Update
 from baton.server import checks
-from baton.server.backend import Backend
-from baton.server.backlog import MAX_QUEUED, Backlog
-from baton.server.batch import prompt_at
-from baton.server.card import ModelCard
-from baton.server.encoding import encode_text, without_excess
+from baton.server.checks import prompt_at
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import Setup
-from baton.server.job import Delta, Job
 from baton.server.observe.observer import Observer
 from baton.server.observe.record import Origin
-from baton.server.pacing import paced
+from baton.server.output_processor import Mailbox, Writer
+from baton.server.text.encode import encode_text, without_excess
 from baton.server.text.files import TextFiles
 from baton.server.text.renderer import ChatRenderer
 from baton.server.text.template import ChatTemplate
 from baton.server.text.tokenizer import Tokenizer
-from baton.server.writer import Mailbox, Writer
+from baton.server.types import Backend, Delta, Job, ModelCard
+from baton.utils.errors import RequestError
+from baton.utils.modes import Mode
+from baton.utils.peers import HostChecker
+from baton.utils.tasks import paced
+
+MAX_QUEUED = 65_536
+_RESERVED_S = 5.0
+
+
+@dataclass
+class _Reservation:
+    samples: int
+    expiry: asyncio.TimerHandle  # it holds the jobs, which keeps their id their own
+
+
+class Backlog:
+    def __init__(self, limit: int) -> None:
+        self.samples = 0
+        self._limit = limit
+        self._reserved: dict[int, _Reservation] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return self.samples >= self._limit
+
+    def check(self) -> None:
+        if self.is_full:
+            message = f"The queue is full: {self.samples} samples wait, and --max-queued-requests is {self._limit}."
+            raise RequestError(message, status=503, code="queue_full")
+
+    def reserve(self, jobs: Sequence[Job]) -> None:
+        """Counts a request from its check until it starts. If its client leaves in between, it never does."""
+        samples = sum(job.n for job in jobs)
+        expiry = asyncio.get_running_loop().call_later(_RESERVED_S, self.release, jobs, samples)
+        self._reserved[id(jobs)] = _Reservation(samples, expiry)
+        self.samples += samples
+
+    def release(self, jobs: Sequence[Job], at_most: int) -> None:
+        if (reservation := self._reserved.get(id(jobs))) is None:
+            return
+        released = min(at_most, reservation.samples)
+        self.samples -= released
+        reservation.samples -= released
+        if not reservation.samples:
+            self._reserved.pop(id(jobs)).expiry.cancel()
+
+    def watch(self, samples: Sequence[int], sink: Sink) -> Sink:
+        waiting = set(samples)
+        self.samples += len(waiting)
+
+        def counted(output: Output) -> None:
+            if output.sample in waiting:
+                waiting.remove(output.sample)
+                self.samples -= 1
+            sink(output)
+
+        return counted
+
 
 DRAIN_PAUSE_LIMIT_S = 60  # a trainer's update ends sooner, and a trainer that has died never continues
 _DRAIN_POLL_S = 0.05

@@ -6,10 +6,10 @@ from itertools import zip_longest
 from typing import Any
 
 from baton.core.messages import Counters, Load
-from baton.modes import Mode
 from baton.server.checks import check_dp_rank
 from baton.server.frontend import Frontend
-from baton.version import __version__
+from baton.utils.modes import Mode
+from baton.utils.version import __version__
 
 Json = dict[str, Any]
 

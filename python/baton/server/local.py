@@ -11,26 +11,26 @@ from typing import Any
 
 from msgspec import structs, to_builtins
 
-from baton.args import ServerArgs, comma_list
-from baton.engine.children import Children, spawn_children
+from baton.config.server_args import ServerArgs, comma_list
 from baton.engine.client import EngineClient
-from baton.engine.wire import Start
-from baton.errors import StartupError
-from baton.flags import public_values
-from baton.grammar import Vocabulary
+from baton.engine.launch import Children, spawn_children
+from baton.engine.messages import Start
 from baton.models.config import ModelConfig, read_config
+from baton.models.loader.source import locate, locate_draft
 from baton.models.sizing import check_topology
-from baton.models.source import locate, locate_draft
-from baton.modes import Mode
-from baton.net import listen
-from baton.server.api.preferred import read_preferred
-from baton.server.card import ModelCard
+from baton.server.api.sampling import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.text.files import NO_TEXT_FILES, TextFiles, read_text_files
 from baton.server.text.tokenizer import Tokenizer
-from baton.trust import PeerSecrets
+from baton.server.types import ModelCard
+from baton.utils.auth import PeerSecrets
+from baton.utils.errors import StartupError
+from baton.utils.flags import public_values
+from baton.utils.grammar import Vocabulary
+from baton.utils.modes import Mode
+from baton.utils.net import listen
 
 logger = logging.getLogger(__name__)
 

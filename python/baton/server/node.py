@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from starlette.types import ASGIApp
 
-from baton.args import ServerArgs
-from baton.net import HEAD_TIMEOUT_S, listen
-from baton.origins import read_origins
-from baton.server.admin import admin_router
+from baton.config.server_args import ServerArgs
+from baton.server.admin_routes import admin_router
 from baton.server.app import build_app, shared_routers
 from baton.server.local import LocalWorker, start_other_node, start_worker
 from baton.server.relay import relay_router
 from baton.server.serve import Service, serve, supervise
-from baton.trust import Keys, take_keys
+from baton.utils.auth import Keys, take_keys
+from baton.utils.cors import read_origins
+from baton.utils.net import HEAD_TIMEOUT_S, listen
 
 
 async def run_node(args: ServerArgs) -> int:

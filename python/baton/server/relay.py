@@ -22,15 +22,14 @@ from baton.core.messages import (
     Submit,
     Weights,
 )
-from baton.core.sharing import Shared, unpacked
+from baton.core.shared_params import Shared, unpacked
 from baton.disaggregation.identity import prove
-from baton.errors import RequestError
-from baton.modes import Mode
-from baton.server.card import ModelCard
-from baton.server.job import Refusal
 from baton.server.local import LocalWorker
-from baton.server.pacing import Pacer
 from baton.server.text.files import TextFiles
+from baton.server.types import ModelCard, Refusal
+from baton.utils.errors import RequestError
+from baton.utils.modes import Mode
+from baton.utils.tasks import Pacer
 
 ROUTE = "/baton/relay"
 TEXT_ROUTE = "/baton/text"

@@ -16,15 +16,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from baton.command import allow_many_connections, report_failure
-from baton.errors import RequestError, StartupError
-from baton.lifetime import shorten_gc_pauses
-from baton.logs import configure_logging
-from baton.net import HEAD_TIMEOUT_S, http_url, listen
-from baton.server.api.body import MAX_BODY_BYTES
-from baton.server.api.http import error_response
-from baton.server.api.streaming import DIRECT_SEND
+from baton.server.api.http import DIRECT_SEND, MAX_BODY_BYTES, error_response
 from baton.server.frontend import Frontend
+from baton.utils.errors import RequestError, StartupError
+from baton.utils.logs import configure_logging
+from baton.utils.net import HEAD_TIMEOUT_S, http_url, listen
+from baton.utils.process import allow_many_connections, report_failure, shorten_gc_pauses
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import baton
-from baton.server.api.lazy import NUMBERS_AT_ONCE
+from baton.server.api.reply import NUMBERS_AT_ONCE
 from support.oracle import oracle_for, random_prompt
 from support.servers import Gateway, SglangRouter, Worker, events, greedy, running
 

@@ -10,13 +10,12 @@ import numpy as np
 import pytest
 import requests
 
-from baton.core.handoff.link import Envelope
-from baton.core.handoff.protocol import Confirmed, Pulled, Want
+from baton.core.handoff.protocol import Confirmed, Envelope, Pulled, Want
 from baton.core.messages import Weights
 from baton.disaggregation.bootstrap import Listing
 from baton.disaggregation.connection import Challenge, ChecksumQuery, Hello
-from baton.disaggregation.grants import Grants
 from baton.disaggregation.identity import prove
+from baton.disaggregation.kv_transfer import Grants
 from support.digests import digest_of
 from support.netns import private_network
 from support.oracle import random_prompt

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from baton.net import http_url
+from baton.utils.net import http_url
 from support.netns import hosts
 from support.oracle import oracle_for, random_prompt
 from support.servers import Worker, greedy, wait_until

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.args import ServerArgs, WorkerParser
+from baton.config.server_args import ServerArgs, WorkerParser
 from baton.parallel.topology import Topology
 from support.drafts import with_mtp
 from support.netns import private_network

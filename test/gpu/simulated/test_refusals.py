@@ -8,7 +8,7 @@ import pytest
 
 from baton.disaggregation.transports.base import TransportError, TransportOptions
 from baton.disaggregation.transports.cuda_ipc import CudaIpcDescription, CudaIpcTransport
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 from simulated_gpu.libcuda import LibCuda
 from support.inline import InlineEngine
 from unit.transports.peers import HOST, Peer, make_memory

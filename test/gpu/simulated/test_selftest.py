@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.args import ServerArgs
+from baton.config.server_args import ServerArgs
 from baton.selftest import models
 from baton.selftest.parts import Part, run_part
 from baton.selftest.report import Hardware, Status

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton.core.control import MemoryTag
 from baton.core.messages import SamplingParams, Submit
-from baton.executor import proof
+from baton.executor import startup_checks
 from baton.executor.warm_up import warm_up
 from baton.selection.selector import Selector
+from baton.utils.admin_messages import MemoryTag
 from simulated_gpu.state import DeviceFault, process
 from support.audit import StepAudit
 from support.checkpoints import with_overflow
@@ -101,7 +101,9 @@ class TestAStartThatCompares:
     def compares(self, host, monkeypatch, tmp_path):
         monkeypatch.setattr(process, "host", replace(host, compares=True))
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-        monkeypatch.setattr(proof, "every_size", lambda longest, real=proof.every_size: real(longest)[:3])
+        monkeypatch.setattr(
+            startup_checks, "every_size", lambda longest, real=startup_checks.every_size: real(longest)[:3]
+        )
 
     @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
     def test_keeps_every_kernel_and_graph(self, checkpoint, family, caplog):

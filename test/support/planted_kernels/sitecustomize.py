@@ -11,7 +11,7 @@ if "baton.engine.rank" in sys.orig_argv:
     faults = dict.fromkeys(["add_rms_norm", "decode_attention"], planted.wrong_result)
     planted.plant(pytest.MonkeyPatch(), **faults if sys.orig_argv[-1] == os.environ["BATON_TEST_PLANTED_RANK"] else {})
 
-    from baton.engine import assembly
+    from baton.engine import rank_worker
     from baton.executor import build
 
     def build_and_tell(*arguments, **options):
@@ -23,4 +23,4 @@ if "baton.engine.rank" in sys.orig_argv:
         return built
 
     build._runs_triton = lambda args, platform: True  # as on a GPU
-    assembly.build_executor = build_and_tell
+    rank_worker.build_executor = build_and_tell

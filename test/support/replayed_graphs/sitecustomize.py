@@ -17,8 +17,8 @@ if find_spec("scalar_indices"):  # this file hides the sitecustomize.py beside t
 if "baton.engine.rank" in sys.orig_argv:
     from trusting import TrustingSelector
 
-    from baton.engine import assembly
+    from baton.engine import rank_worker
 
-    assembly.build_executor = partial(
-        assembly.build_executor, capture=replay_by_calling, selector_type=TrustingSelector
+    rank_worker.build_executor = partial(
+        rank_worker.build_executor, capture=replay_by_calling, selector_type=TrustingSelector
     )

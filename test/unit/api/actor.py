@@ -8,14 +8,14 @@ import openai
 from msgspec.structs import replace
 
 from baton.core.messages import Finish, FinishReason, Load, Output, Weights
-from baton.grammar import new_matcher, open_vocabulary
-from baton.modes import Mode
-from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.relay import relay_router
-from baton.tasks import spawn
+from baton.server.types import ModelCard
+from baton.utils.grammar import new_matcher, open_vocabulary
+from baton.utils.modes import Mode
+from baton.utils.tasks import spawn
 from unit.text.replies import END, VOCAB_SIZE, text_files
 
 TEMPLATE = (

@@ -14,11 +14,10 @@ import uvicorn
 from fastapi import FastAPI
 
 from baton.core.messages import Finish, FinishReason, PromptReport
-from baton.errors import RequestError
 from baton.server.api.http import install_error_handlers
 from baton.server.api.routes import model_router
-from baton.server.card import ModelCard
-from baton.server.job import Delta
+from baton.server.types import Delta, ModelCard
+from baton.utils.errors import RequestError
 from support.logprobs import Logprob, packed
 
 BOS, EOS = 256, 257

@@ -13,7 +13,7 @@ from baton.core.messages import Weights
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.node import worker_app
 from baton.server.serve import Service, serving
-from baton.trust import NO_KEYS
+from baton.utils.auth import NO_KEYS
 from support.servers import bearer, free_port
 from unit.api.actor import Stage
 

@@ -8,12 +8,12 @@ import pytest
 import requests
 
 from baton import launch_router
-from baton.args import from_keywords
 from baton.cli import read_command
+from baton.config.server_args import from_keywords
 from baton.core.messages import Output
-from baton.errors import StartupError
-from baton.server.access import listed_clearance
-from baton.trust import Keys, peer_secret, take_keys
+from baton.server.auth import listed_clearance
+from baton.utils.auth import Keys, peer_secret, take_keys
+from baton.utils.errors import StartupError
 from support.servers import bearer, wait_until
 from unit.api import servers
 

@@ -11,17 +11,17 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from baton.args import from_keywords
 from baton.cli import read_command
+from baton.config.server_args import from_keywords
 from baton.disaggregation import bootstrap
 from baton.disaggregation.identity import Identity
-from baton.errors import StartupError
 from baton.launch_router import read_command as read_router_command
-from baton.modes import Mode
-from baton.origins import read_origins
 from baton.server import serve
-from baton.server.gateway.credentials import peer_socket
-from baton.trust import Keys
+from baton.server.gateway.remote import peer_socket
+from baton.utils.auth import Keys
+from baton.utils.cors import read_origins
+from baton.utils.errors import StartupError
+from baton.utils.modes import Mode
 from support.resolver import Resolver
 from support.servers import bootstrap_fields, wait_until
 from unit.api import servers

@@ -13,14 +13,14 @@ import pydantic
 import pytest
 
 from baton.core.messages import Abort, Grammar, SamplingParams, Submit
-from baton.core.sharing import Sharer
-from baton.errors import RequestError
-from baton.grammar import MAX_SOURCE_CHARACTERS
+from baton.core.shared_params import Sharer
 from baton.server import relay
 from baton.server.api import chat
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.grammars.checker import GrammarChecker
 from baton.server.grammars.compiler import Setup
+from baton.utils.errors import RequestError
+from baton.utils.grammar import MAX_SOURCE_CHARACTERS
 from unit.api.actor import FORBIDDEN
 from unit.api.scripted import CHAT, COMPLETIONS, GENERATE, MINIMAL
 from unit.text.replies import VOCAB_SIZE, WRITERS, text_files

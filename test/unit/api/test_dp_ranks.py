@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, decoders, models
 
-from baton.args import ServerArgs
+from baton.config.server_args import ServerArgs
 from baton.core.messages import (
     Bootstrap,
     Counters,
@@ -21,19 +21,19 @@ from baton.core.messages import (
     SamplingParams,
     Submit,
 )
-from baton.engine.wire import Update
-from baton.errors import RequestError
-from baton.flags import public_values
-from baton.modes import Mode
+from baton.engine.messages import Update
 from baton.parallel.topology import Topology
 from baton.server import info
 from baton.server.api.routes import ROUTES
-from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.observe import throughput
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.text.files import TextFiles
+from baton.server.types import ModelCard
+from baton.utils.errors import RequestError
+from baton.utils.flags import public_values
+from baton.utils.modes import Mode
 from unit.api.scripted import GENERATE, MINIMAL, MINIMAL_EMBEDDING
 
 TOKENIZER = Tokenizer(models.BPE({"h": 0, "i": 1}, []))

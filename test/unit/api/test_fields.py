@@ -6,7 +6,7 @@ from baton.core.messages import Bootstrap, SamplingParams
 from baton.server.api.chat import ChatRequest
 from baton.server.api.completions import CompletionRequest
 from baton.server.api.native import GenerateRequest
-from baton.server.api.schema import MAX_OBJECTS
+from baton.server.api.parsing import MAX_OBJECTS
 from baton.server.api.unsupported import UNSUPPORTED
 from unit.api.scripted import CHAT, COMPLETIONS, GENERATE, MINIMAL
 

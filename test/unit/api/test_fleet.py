@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 import pytest
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, SamplingParams, Submit, Weights
-from baton.modes import Mode
-from baton.server.gateway import fleet as fleet_module
-from baton.server.gateway.fleet import Fleet
+from baton.server.gateway import router as fleet_module
+from baton.server.gateway.registry import Roster
 from baton.server.gateway.remote import RemoteWorker
-from baton.server.gateway.roster import Roster
+from baton.server.gateway.router import Fleet
 from baton.server.relay import Greeting, TextFormat
+from baton.utils.modes import Mode
 from unit.api.actor import CARD
 
 FORMAT = TextFormat(b"", b"")

@@ -19,17 +19,18 @@ from baton.core.messages import (
     SamplingParams,
     Submit,
 )
-from baton.errors import RequestError, StartupError
-from baton.modes import Mode
-from baton.server import backlog, checks, info, pacing
+from baton.server import checks, info
 from baton.server.api import chat, completions, embeddings, native, tokens
-from baton.server.api.preferred import read_preferred
+from baton.server.api.sampling import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.job import TRACEPARENT
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.output_processor import MAX_UNREAD
 from baton.server.text.files import NO_TEXT_FILES
-from baton.server.writer import MAX_UNREAD
+from baton.server.types import TRACEPARENT
+from baton.utils import tasks
+from baton.utils.errors import RequestError, StartupError
+from baton.utils.modes import Mode
 from unit.api.actor import CARD, TEMPLATE
 from unit.text.replies import text_files
 
@@ -296,7 +297,7 @@ def test_the_queue_counts_samples_from_their_check_to_their_first_output():
 
 
 def test_a_request_that_never_starts_gives_up_its_place(monkeypatch):
-    monkeypatch.setattr(backlog, "_RESERVED_S", 0)
+    monkeypatch.setattr("baton.server.frontend._RESERVED_S", 0)
     frontend = Puppet(max_queued=1).frontend
 
     async def run():
@@ -310,7 +311,7 @@ def test_a_request_that_never_starts_gives_up_its_place(monkeypatch):
 
 
 def test_a_large_batch_lets_others_run_while_it_is_prepared_and_started(monkeypatch):
-    monkeypatch.setattr(pacing, "_TURN_S", -1)
+    monkeypatch.setattr(tasks, "_TURN_S", -1)
     puppet, encoded, seen = Puppet(), [], set()
     monkeypatch.setattr(puppet.frontend.tokenizer, "encode", lambda text, **_: encoded.append(text) or [1])
 

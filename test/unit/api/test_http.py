@@ -10,10 +10,10 @@ import pytest
 import requests
 
 from baton.core.messages import Finish, FinishReason
-from baton.errors import RequestError
-from baton.server.api import streaming
-from baton.server.api.body import MAX_BODY_BYTES
-from baton.server.api.gauge import MAX_JSON_DEPTH
+from baton.server.api import http
+from baton.server.api.http import MAX_BODY_BYTES
+from baton.server.api.parsing import MAX_JSON_DEPTH
+from baton.utils.errors import RequestError
 from unit.api.scripted import CHAT, COMPLETIONS, GENERATE, HANG, MINIMAL, delta
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on /v1/completions
@@ -118,7 +118,7 @@ def test_generated_text_cannot_end_a_stream_or_a_line(server, frontend):
     ("stream", "is_prefill_worker", "filler"), [(True, False, b"\n"), (True, True, b"\n"), (False, True, b" ")]
 )
 def test_headers_come_first_and_silence_is_filled(server, frontend, monkeypatch, stream, is_prefill_worker, filler):
-    monkeypatch.setattr(streaming, "IDLE_WRITE_S", 0.02)
+    monkeypatch.setattr(http, "IDLE_WRITE_S", 0.02)
     frontend.script, frontend.is_prefill_worker = [HANG], is_prefill_worker
     with server.connect(CHAT, {"stream": stream}) as connection:
         received = read_until(connection, b"\r\n\r\n" + b"1\r\n%b\r\n" % filler * 2)
@@ -136,7 +136,7 @@ def test_a_prefill_reply_is_a_normal_one_without_tokens(server, frontend):
 @every_route
 @pytest.mark.parametrize(("stream", "is_prefill_worker"), [(True, False), (False, False), (False, True)])
 def test_leaving_ends_the_work(server, frontend, monkeypatch, path, stream, is_prefill_worker):
-    monkeypatch.setattr(streaming, "IDLE_WRITE_S", 60)  # it must not take a failed write to notice
+    monkeypatch.setattr(http, "IDLE_WRITE_S", 60)  # it must not take a failed write to notice
     frontend.script, frontend.is_prefill_worker = [delta("a"), HANG], is_prefill_worker
     with server.connect(path, {"stream": stream}):
         assert frontend.started.wait(5)
@@ -169,7 +169,7 @@ def test_a_stream_is_made_no_faster_than_it_is_read():
         return {"type": "http.disconnect"}
 
     made, blocked = [], asyncio.Event()
-    asyncio.run(streaming.stream_response(chunks(), "text/plain")({}, leave_once_blocked, send))
+    asyncio.run(http.stream_response(chunks(), "text/plain")({}, leave_once_blocked, send))
     assert len(made) == 3
 
 

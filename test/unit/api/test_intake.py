@@ -9,9 +9,9 @@ from random import Random
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.errors import RequestError
-from baton.server.api import body, gauge
+from baton.server.api import http, parsing
 from baton.server.serve import MAX_HEAD_BYTES
+from baton.utils.errors import RequestError
 from support.servers import wait_until
 from unit.api import servers
 
@@ -41,10 +41,10 @@ def random_value(random, depth):
 
 def test_the_gauge_is_exact_wherever_a_document_is_cut(monkeypatch):
     def passes(document, depth, parts):
-        monkeypatch.setattr(gauge, "MAX_JSON_DEPTH", depth)
-        monkeypatch.setattr(gauge, "MAX_JSON_PARTS", parts)
+        monkeypatch.setattr(parsing, "MAX_JSON_DEPTH", depth)
+        monkeypatch.setattr(parsing, "MAX_JSON_PARTS", parts)
         with suppress(RequestError):
-            gauge.JsonGauge("It").feed(document)
+            parsing.JsonGauge("It").feed(document)
             return True
         return False
 
@@ -52,7 +52,7 @@ def test_the_gauge_is_exact_wherever_a_document_is_cut(monkeypatch):
     for _ in range(200):
         value, depth, parts = random_value(random, 4)
         document = json.dumps(value, ensure_ascii=random.random() < 0.5).encode()
-        monkeypatch.setattr(gauge, "_SLICE_BYTES", random.choice([1, 2, 3, 7, 1000]))
+        monkeypatch.setattr(parsing, "_SLICE_BYTES", random.choice([1, 2, 3, 7, 1000]))
         assert passes(document, depth, parts), document
         assert not passes(document, depth - 1, parts) and not passes(document, depth, parts - 1), document
 
@@ -60,13 +60,13 @@ def test_the_gauge_is_exact_wherever_a_document_is_cut(monkeypatch):
 @pytest.mark.parametrize(
     ("item", "count", "phrase"),
     [
-        (b"1,", gauge.MAX_JSON_ITEMS, b"items"),
-        (b"[],", gauge.MAX_JSON_PARTS, b"arrays, objects and keys"),
-        (b"[", gauge.MAX_JSON_DEPTH, b"levels deep"),
+        (b"1,", parsing.MAX_JSON_ITEMS, b"items"),
+        (b"[],", parsing.MAX_JSON_PARTS, b"arrays, objects and keys"),
+        (b"[", parsing.MAX_JSON_DEPTH, b"levels deep"),
     ],
 )
 def test_a_body_that_would_be_slow_to_parse_is_refused_before_its_end(worker, item, count, phrase):
-    with begin(worker, body.MAX_BODY_BYTES, b'{"input_ids": [' + item * count) as connection:
+    with begin(worker, http.MAX_BODY_BYTES, b'{"input_ids": [' + item * count) as connection:
         reply = connection.makefile("rb")
         assert reply.readline().startswith(b"HTTP/1.1 400")
         connection.shutdown(socket.SHUT_WR)
@@ -80,12 +80,12 @@ def test_loads_come_only_as_json(worker):
 
 
 def test_punctuation_in_a_string_is_not_counted(worker):
-    fields = {"text": "hi", "user": '"[{,:' * gauge.MAX_JSON_PARTS}
+    fields = {"text": "hi", "user": '"[{,:' * parsing.MAX_JSON_PARTS}
     assert worker.call("POST", "/generate", json=fields).status_code == 200
 
 
 def test_a_body_that_stops_arriving_is_given_up(worker, monkeypatch):
-    monkeypatch.setattr(body, "BODY_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(http, "BODY_TIMEOUT_S", 0.05)
     with begin(worker, 100, b"{") as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
@@ -94,10 +94,10 @@ def test_unfinished_bodies_share_a_budget_that_spares_small_ones(worker, monkeyp
     def status(padding):
         return worker.call("POST", "/tokenize", data=b" " * padding + b'{"prompt": "hi"}').status_code
 
-    large = 2 * body.SMALL_BODY_BYTES
-    monkeypatch.setattr(body, "MAX_ARRIVING_BYTES", 2 * large)
+    large = 2 * http.SMALL_BODY_BYTES
+    monkeypatch.setattr(http, "MAX_ARRIVING_BYTES", 2 * large)
     with begin(worker, 3 * large, b" " * 2 * large):
-        wait_until(lambda: body._arriving_bytes == 2 * large)
+        wait_until(lambda: http._arriving_bytes == 2 * large)
         assert (status(large), status(0)) == (503, 200)
     wait_until(lambda: status(large) == 200)
 

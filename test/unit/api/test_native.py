@@ -6,8 +6,8 @@ import pytest
 import requests
 
 from baton.core.messages import Finish, FinishReason, PromptReport, Transfer
-from baton.errors import RequestError
 from baton.server.api import native
+from baton.utils.errors import RequestError
 from unit.api.scripted import BOS, EOS, GENERATE, HANG, delta
 
 

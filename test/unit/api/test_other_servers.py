@@ -11,11 +11,11 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat import completion_create_params as chat_create_params
 
-from baton.errors import RequestError
-from baton.modes import Mode
 from baton.server.api import chat, completions, embeddings, native
 from baton.server.api.openai_base import StreamOptions
 from baton.server.api.unsupported import UNSUPPORTED
+from baton.utils.errors import RequestError
+from baton.utils.modes import Mode
 from unit.api.scripted import CHAT, COMPLETIONS, EMBEDDINGS, ENCODE, GENERATE, MINIMAL, delta
 from unit.api.test_frontend import HELLO, LENGTH, Puppet
 from unit.text.replies import END, OTHER_SPECIAL, text_files

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from baton.errors import RequestError
 from baton.server.api import native
 from baton.server.gateway.service import GatewayConfig, start_gateway
+from baton.utils.errors import RequestError
 from unit.api import servers
 
 BODY = {"text": "hi", "sampling_params": {"n": 8}}

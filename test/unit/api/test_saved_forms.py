@@ -5,9 +5,9 @@ import json
 import pytest
 import requests
 
-from baton.errors import RequestError, StartupError
 from baton.server.text.files import TextFiles, read_text_files
 from baton.server.text.template import ChatTemplate
+from baton.utils.errors import RequestError, StartupError
 from unit.api.scripted import CHAT, COMPLETIONS, GENERATE
 from unit.text.replies import END, text_files
 

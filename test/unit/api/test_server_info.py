@@ -2,9 +2,9 @@
 
 import pytest
 
-from baton.args import from_keywords
-from baton.flags import public_values
+from baton.config.server_args import from_keywords
 from baton.server import info
+from baton.utils.flags import public_values
 from unit.api.test_dp_ranks import front_end
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from baton.parsers.reasoning import Thinking
 from baton.server.api.constraints import checked_grammar
-from baton.server.api.tools import ToolFields
+from baton.server.api.conversation import ToolFields
 from unit.api.actor import FORBIDDEN
 from unit.text.matching import model_with
 from unit.text.replies import CALLS, MARKERS, OTHER_SPECIAL, SCHEMAS, WRITERS

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from baton.device.tensors import positions_in_runs
 from baton.layers.attention.base import upload_sequences
-from baton.uploads import positions_in_runs
 
 FP8 = torch.float8_e4m3fn
 STALE_BLOCK = 1  # it stays NaN

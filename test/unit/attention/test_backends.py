@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
+from baton.device.platforms import GraphCapture
 from baton.layers.attention.backends import open_attention, suits
 from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
-from baton.layers.attention.latent import LatentBackend
-from baton.layers.attention.native_latent import NativeForms
+from baton.layers.attention.mla import LatentBackend
+from baton.layers.attention.torch_native import NativeForms
 from baton.layers.attention.triton import TritonForms
-from baton.platforms import GraphCapture
 from support.stages import require
 from unit.attention.dense import FP8, Step
 from unit.executor import flashinfer_double
@@ -66,7 +66,7 @@ def test_a_mixed_step(target, name, page_size, heads, head_dim, fp8, window):
 @pytest.mark.parametrize("window", [5, 210])
 def test_a_chunk_longer_than_the_window(target, name, window, monkeypatch):
     """The narrow window hides whole tiles from some queries, and the wide one leaves tiles that need no mask."""
-    monkeypatch.setattr("baton.layers.attention.native._MAX_QUERIES", 50)
+    monkeypatch.setattr("baton.layers.attention.torch_native._MAX_QUERIES", 50)
     check_named(target, name, plain_shape(target, 1, 1, 16, window=window), [(180, 140)], 4)
 
 
@@ -103,7 +103,7 @@ def open_latent(name, step, chunk_tokens):
 
 @pytest.mark.parametrize(("page_size", "fp8", "chunk_tokens"), [(1, False, 13), (6, True, 32), (16, False, 1000)])
 def test_latent_prefill_merges_chunks_of_bounded_size(target, name, page_size, fp8, chunk_tokens, monkeypatch):
-    monkeypatch.setattr("baton.layers.attention.native_latent._MAX_QUERIES", 16)
+    monkeypatch.setattr("baton.layers.attention.torch_native._MAX_MLA_QUERIES", 16)
     spans = target.pick([(5, 1), (0, 3), (30, 2), (21, 40), (0, 7)], [(5, 1), (0, 3), (900, 2), (1500, 300), (0, 700)])
     step = Step(latent_shape(target, target.pick(2, 16), fp8), spans, page_size, target.device)
     backend, forms = open_latent(name, step, chunk_tokens)

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 from support.servers import is_alive
 
 

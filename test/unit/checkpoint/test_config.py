@@ -8,10 +8,10 @@ import transformers
 from safetensors.torch import save_file
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from baton.errors import StartupError
 from baton.models.architecture import LayerKind
 from baton.models.config import read_config
-from baton.models.decoder.rope import rope_table
+from baton.models.decoder.common import rope_table
+from baton.utils.errors import StartupError
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

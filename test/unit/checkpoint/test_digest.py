@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from baton.errors import StartupError
-from baton.models import hashing
-from baton.models.digest import tensor_hashes, weights_digest
-from baton.models.hashing import Hasher, Sharing
+from baton.models.loader import hashing
+from baton.models.loader.digest import tensor_hashes, weights_digest
+from baton.models.loader.hashing import Hasher, Sharing
 from baton.parallel.topology import Shard, Topology
+from baton.utils.errors import StartupError
 from support.digests import digest_of, load_rank
 from support.variants import as_fp8, as_packed_experts, as_shards, read_tensors, rewrite
 

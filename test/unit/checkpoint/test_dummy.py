@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from baton.models.dummy import fill_dummy
-from baton.models.slots import Part, Slot
+from baton.models.loader.weights import fill_dummy
+from baton.models.parameters import Part, Slot
 from support.audit import assert_holds_fp8_weights
 from support.checkpoints import FAMILIES, WRAPPERS
 from support.covering import CACHE_KINDS, INTEGRATION, covering

@@ -10,7 +10,7 @@ import transformers
 from baton.models import families
 from baton.models.architecture import LayerKind
 from baton.models.config import read_config
-from baton.models.decoder.rope import rope_table
+from baton.models.decoder.common import rope_table
 from support.checkpoints import FAMILIES, WRAPPERS
 from support.published import PUBLISHED
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from baton.models.base import Blueprint
-from baton.models.checkpoint import read_checkpoint
 from baton.models.config import read_config
-from baton.models.hashing import Sharing
-from baton.models.loader import load_model
+from baton.models.context import Blueprint
+from baton.models.loader.checkpoint import read_checkpoint
+from baton.models.loader.hashing import Sharing
+from baton.models.loader.updates import Updater
+from baton.models.loader.weights import load_model
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.models.updates import Updater
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from support.gpus import pretending

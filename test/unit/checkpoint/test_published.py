@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from baton.core.packing import padding
-from baton.models.base import Blueprint
+from baton.core.kv_cache.layout import padding
 from baton.models.cache_layout import CacheTypes, cache_layout
-from baton.models.checkpoint import rename
 from baton.models.config import read_config
+from baton.models.context import Blueprint
 from baton.models.decoder.model import Decoder
-from baton.models.headers import StoredTensor
+from baton.models.loader.checkpoint import rename
+from baton.models.loader.source import StoredTensor
+from baton.models.loader.weights import check_fit
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.models.weights import check_fit
 from baton.parallel.topology import Place, Topology
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8

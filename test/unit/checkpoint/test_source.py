@@ -7,8 +7,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 
-from baton.errors import StartupError
-from baton.models.source import locate, read_json
+from baton.models.loader.source import locate, read_json
+from baton.utils.errors import StartupError
 
 NAME = "acme/tiny"
 INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
@@ -141,7 +141,7 @@ def test_bad_json_names_the_file(tmp_path, content):
 @pytest.mark.stage("integration")
 def test_two_workers_download_at_once_and_then_start_offline(tmp_path, monkeypatch):
     code = (
-        "import sys; from baton.models.source import locate, read_json;"
+        "import sys; from baton.models.loader.source import locate, read_json;"
         "folder = locate('HuggingFaceTB/SmolLM2-135M-Instruct', download_dir=sys.argv[1], weights=False);"
         "print(len(read_json(folder / 'tokenizer.json')['model']['vocab']))"
     )

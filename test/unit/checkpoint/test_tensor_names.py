@@ -6,7 +6,7 @@ import re
 import pytest
 
 from baton.models.config import read_config
-from baton.models.headers import stored_tensors
+from baton.models.loader.source import stored_tensors
 from support.checkpoints import FAMILIES, WRAPPERS
 from support.oracle import oracle_for
 from support.published import PUBLISHED

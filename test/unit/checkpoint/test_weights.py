@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from baton.errors import StartupError
+from baton.utils.errors import StartupError
 from support.checkpoints import FAMILIES, WRAPPERS
 from support.covering import covering
 from support.inline import InlineEngine

@@ -3,13 +3,13 @@
 from collections import deque
 
 from baton.core.config import CoreConfig
-from baton.core.dp_rank import DpRank
-from baton.core.handoff.io import Dial, LinkUp, Read, ReadDone, Received, Send
+from baton.core.engine_core import DpRank
+from baton.core.handoff.events import Dial, LinkUp, Read, ReadDone, Received, Send
 from baton.core.handoff.protocol import Confirmed, Offer, Want
-from baton.core.layout import FIRST_BLOCK, CacheGroup, Extent, Field, Layout
+from baton.core.kv_cache.layout import FIRST_BLOCK, CacheGroup, Extent, Field, Layout
+from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.core.plan import StepResult
-from baton.core.radix import Tokens
 
 PAGE_SIZE = 4
 SAMPLED = 999

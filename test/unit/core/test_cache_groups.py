@@ -3,8 +3,7 @@
 import pytest
 
 from baton.core.handoff.protocol import Want
-from baton.core.layout import HOLE, CacheGroup, Field
-from baton.core.packing import keep_layers, pack, padding
+from baton.core.kv_cache.layout import HOLE, CacheGroup, Field, keep_layers, pack, padding
 from baton.core.request import Stage
 from unit.core.rig import Rig, prompt, shapes, source
 

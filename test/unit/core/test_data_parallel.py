@@ -5,10 +5,9 @@ from collections import Counter
 
 import pytest
 
-from baton.core.balance import affordable, cost
-from baton.core.config import CoreConfig
+from baton.core.config import CoreConfig, affordable, cost
 from baton.core.data_parallel import DataParallel
-from baton.core.handoff.io import LinkUp, Received
+from baton.core.handoff.events import LinkUp, Received
 from baton.core.handoff.protocol import Cancel, Offer, Want
 from baton.core.messages import Prefill, SamplingParams, Submit
 from baton.core.plan import StepResult

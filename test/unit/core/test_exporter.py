@@ -1,6 +1,6 @@
 import pytest
 
-from baton.core.handoff.io import Cause, HangUp, LinkDown, Received
+from baton.core.handoff.events import Cause, HangUp, LinkDown, Received
 from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Pulled, Want
 from baton.core.messages import Abort, Prefill
 from unit.core.rig import DECODE, Rig, prompt, shapes

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.core.handoff.io import Cause, Dial, LinkDown, LinkUp, Received
+from baton.core.handoff.events import Cause, Dial, LinkDown, LinkUp, Received
 from baton.core.handoff.protocol import Cancel, Paused, Want
 from baton.core.messages import Abort, FinishReason, SamplingParams, Submit
 from baton.core.plan import StepResult

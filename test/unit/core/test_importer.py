@@ -1,9 +1,9 @@
 import pytest
 
-from baton.core.handoff.importer import MAX_IDLE_PEERS
-from baton.core.handoff.io import Cause, Dial, HangUp, LinkDown, LinkUp, ReadDone, Received, Send
+from baton.core.handoff.events import Cause, Dial, HangUp, LinkDown, LinkUp, ReadDone, Received, Send
 from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Pulled, Want
-from baton.core.layout import HOLE, Extent
+from baton.core.handoff.receiver import MAX_IDLE_PEERS
+from baton.core.kv_cache.layout import HOLE, Extent
 from baton.core.messages import Abort, FinishReason, Prefill
 from unit.core.rig import DECODE, Rig, prompt, shapes, source
 

@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from baton.core.copies import intersect
-from baton.core.layout import FIRST_BLOCK, CacheGroup, Extent, Field, Layout
+from baton.core.kv_cache.copies import intersect
+from baton.core.kv_cache.layout import FIRST_BLOCK, CacheGroup, Extent, Field, Layout
 
 GROUPS, STATE = 3, 2
 

@@ -1,6 +1,6 @@
 """Priorities, on both sides of a hand-off."""
 
-from baton.core.handoff.io import Received
+from baton.core.handoff.events import Received
 from baton.core.handoff.protocol import Offer, Want
 from baton.core.messages import Prefill
 from unit.core.rig import DECODE, Rig, prompt, source

@@ -2,8 +2,18 @@ from itertools import product
 
 import pytest
 
-from baton.core.handoff.link import BEATS_PER_TIMEOUT, Link
-from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Phase, ProtocolError, Pulled, Want, after
+from baton.core.handoff.protocol import (
+    BEATS_PER_TIMEOUT,
+    Cancel,
+    Confirmed,
+    Link,
+    Offer,
+    Phase,
+    ProtocolError,
+    Pulled,
+    Want,
+    after,
+)
 
 WANT, OFFER, PULLED, CONFIRMED = Want(1, 1, [1, 2], "", (0,)), Offer(1, (), 0), Pulled(1, 0), Confirmed(1)
 CANCEL = Cancel(1, 1, "")

@@ -1,5 +1,5 @@
 from baton.core.handoff.protocol import Want
-from baton.core.layout import HOLE
+from baton.core.kv_cache.layout import HOLE
 from baton.core.logprobs import pack
 from baton.core.messages import Abort, SamplingParams, Submit
 from baton.core.plan import StepResult

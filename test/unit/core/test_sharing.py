@@ -2,7 +2,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from baton.core.messages import Grammar, SamplingParams, Submit
-from baton.core.sharing import Shared, Sharer, unpacked
+from baton.core.shared_params import Shared, Sharer, unpacked
 
 BULKY = SamplingParams(logit_bias=tuple((token, 1.0) for token in range(1000)), grammar=Grammar("start: /a/"))
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from baton.core.copies import intersect, left_to_others, overlaps
 from baton.core.handoff.protocol import VERSION
-from baton.core.layout import FIRST_BLOCK, Extent
+from baton.core.kv_cache.copies import intersect, left_to_others, overlaps
+from baton.core.kv_cache.layout import FIRST_BLOCK, Extent
 from baton.disaggregation.identity import Identity, PeerError, check_compatible
 from baton.models.architecture import DeltaConfig, LatentConfig, LayerKind, ModelConfig
 from baton.models.cache_layout import CacheTypes, cache_layout
-from baton.models.rope_config import RopeConfig
+from baton.models.hf_config import RopeConfig
 from baton.parallel.topology import Topology
 
 FULL, WINDOW, RECURRENT = LayerKind

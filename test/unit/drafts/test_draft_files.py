@@ -8,13 +8,13 @@ import huggingface_hub
 import pytest
 import torch
 
-from baton.errors import StartupError
-from baton.models.digest import tensor_hashes
 from baton.models.draft.base import DraftKind
 from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
 from baton.models.draft.loader import draft_digest
-from baton.models.source import locate, locate_draft
+from baton.models.loader.digest import tensor_hashes
+from baton.models.loader.source import locate, locate_draft
 from baton.parallel.topology import Shard
+from baton.utils.errors import StartupError
 from support.draft_rig import DraftRig, draft_config
 from support.drafts import Pair, build_eagle, build_eagle3, export_nextn, with_mtp
 from support.variants import read_tensors, rewrite

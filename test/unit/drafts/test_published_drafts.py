@@ -11,7 +11,7 @@ from baton.models.decoder.model import Decoder
 from baton.models.draft.base import DraftKind
 from baton.models.draft.checkpoint import read_draft_checkpoint
 from baton.models.draft.loader import build_draft
-from baton.models.weights import check_fit
+from baton.models.loader.weights import check_fit
 from baton.parallel.topology import Topology
 from support.draft_rig import blueprint_of, draft_config
 from support.drafts import Pair

@@ -5,15 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from baton.args import ServerArgs
-from baton.errors import StartupError
+from baton.config.server_args import ServerArgs
 from baton.executor.build import _core_config
-from baton.models.base import Blueprint
 from baton.models.cache_layout import CacheTypes, cache_layout
 from baton.models.config import read_config
-from baton.parallel.group import Group
-from baton.parallel.mesh import Mesh
+from baton.models.context import Blueprint
+from baton.parallel.groups import Group, Mesh
 from baton.parallel.topology import Place
+from baton.utils.errors import StartupError
 from support.published import PUBLISHED
 
 GIB = 2**30

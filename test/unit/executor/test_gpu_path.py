@@ -5,9 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton.core.messages import SamplingParams, Submit
-from baton.errors import StartupError
-from baton.executor.capture import graph_sizes
+from baton.executor.cuda_graph import graph_sizes
 from baton.selection.selector import Selector
+from baton.utils.errors import StartupError
 from support.audit import StepAudit, assert_holds_fp8_weights
 from support.checkpoints import FAMILIES
 from support.covering import CACHE_KINDS, INTEGRATION, covering

@@ -8,9 +8,9 @@ import torch
 from llguidance import LLMatcher
 
 from baton.core.messages import FinishReason, Grammar, SamplingParams, Submit
-from baton.grammar import new_matcher, open_vocabulary
 from baton.parsers.reasoning import CLOSE, Thinking
 from baton.server.grammars.source import regex_part, write_grammar
+from baton.utils.grammar import new_matcher, open_vocabulary
 from support.checkpoints import VOCAB_SIZE
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt

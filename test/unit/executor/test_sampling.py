@@ -123,7 +123,7 @@ def test_working_on_one_row_at_a_time_changes_nothing(engine, monkeypatch):
     ]
     engine.run(submits)  # so that both runs find the same prefixes
     together = engine.run(submits)
-    monkeypatch.setattr("baton.executor.scratch.SCRATCH_BYTES", 1)
+    monkeypatch.setattr("baton.device.tensors.SCRATCH_BYTES", 1)
     monkeypatch.setattr("baton_kernel.sample.reference._MOST_LOGITS", 1)
     for key, reply in engine.run(submits).items():
         assert reply.tokens == together[key].tokens and reply.values == pytest.approx(together[key].values, abs=1e-5)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.core.layout import FIRST_BLOCK, HOLE
+from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import SamplingParams, Submit
 from support.inline import InlineEngine
 from support.oracle import random_prompt

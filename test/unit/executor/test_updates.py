@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from baton.core.control import MemoryTag
-from baton.errors import StartupError
-from baton.models.digest import tensor_hashes, weights_digest
+from baton.models.loader.digest import tensor_hashes, weights_digest
+from baton.utils.admin_messages import MemoryTag
+from baton.utils.errors import StartupError
 from support.checkpoints import FAMILIES
 from support.covering import covering
 from support.digests import digest_of

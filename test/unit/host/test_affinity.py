@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from baton.errors import StartupError
 from baton.parallel import affinity
+from baton.utils.errors import StartupError
 
 NICS = [f"mlx5_{i}" for i in range(8)]
 ALL = ",".join(NICS)

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from baton.args import WorkerParser
-from baton.check_env import ibgda_support, rdma_ports
-from baton.probes import PROBES, run_probes
+from baton.check_env import PROBES, ibgda_support, rdma_ports, run_probes
+from baton.config.server_args import WorkerParser
 from support.servers import with_doubles
 
 NVIDIA_SMI = r"""#!/bin/sh

@@ -3,11 +3,11 @@
 import pytest
 
 from baton import launch_router
-from baton.args import WorkerParser
 from baton.cli import DEMO_MODEL, read_command
-from baton.errors import StartupError
-from baton.flags import public_values
-from baton.trust import NO_KEYS, secret_environment
+from baton.config.server_args import WorkerParser
+from baton.utils.auth import NO_KEYS, secret_environment
+from baton.utils.errors import StartupError
+from baton.utils.flags import public_values
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from baton.args import ServerArgs
-from baton.cluster import share_out, start_cluster
-from baton.errors import StartupError
+from baton.cluster.up import share_out, start_cluster
+from baton.config.server_args import ServerArgs
+from baton.utils.errors import StartupError
 
 
 def placed(workers, gpus, gpus_each):

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from baton import cli, launch_router
-from baton.args import ServerArgs, WorkerParser, from_keywords
-from baton.errors import StartupError
+from baton.config.server_args import ServerArgs, WorkerParser, from_keywords
+from baton.utils.errors import StartupError
 
 # A command line, and the field that it sets.
 WORKING = {
@@ -374,5 +374,12 @@ def test_help_is_grouped_and_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "launch_server", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "baton.args" in imported and not imported & {"torch", "numpy", "fastapi", "aiohttp", "tokenizers", "yaml"}
+    assert "baton.config.server_args" in imported and not imported & {
+        "torch",
+        "numpy",
+        "fastapi",
+        "aiohttp",
+        "tokenizers",
+        "yaml",
+    }
     assert all(f"\n{title}:\n" in result.stdout for title in ("Model", "Serving", "Parallelism", "Hand-off", "Refused"))

@@ -7,15 +7,15 @@ from functools import cache
 
 import pytest
 
-from baton.core.handoff.io import Cause, Dial, LinkDown, LinkUp
+from baton.core.handoff.events import Cause, Dial, LinkDown, LinkUp
 from baton.core.handoff.protocol import VERSION
-from baton.core.layout import CacheGroup, Field, Layout
-from baton.disaggregation import orders
+from baton.core.kv_cache.layout import CacheGroup, Field, Layout
+from baton.disaggregation import rank_messages
 from baton.disaggregation.bootstrap import Listing, serve_bootstrap
-from baton.disaggregation.context import Context
+from baton.disaggregation.connection import Context
 from baton.disaggregation.identity import Identity
 from baton.disaggregation.manager import Manager
-from baton.trust import Keys, PeerSecrets
+from baton.utils.auth import Keys, PeerSecrets
 from support.resolver import Resolver
 
 IDENTITY = Identity(VERSION, 1, {}, (Layout(4, (CacheGroup("full", (Field("kv", (0,), (0,), 1, 1),)),)),))
@@ -34,7 +34,9 @@ class Rank:
     def call(self, order, kind):
         self.orders.append(order)
         answer = asyncio.get_running_loop().create_future()
-        answer.set_result(orders.Endpoint(self.host, {}) if kind is orders.Endpoint else orders.Attached("tcp"))
+        answer.set_result(
+            rank_messages.Endpoint(self.host, {}) if kind is rank_messages.Endpoint else rank_messages.Attached("tcp")
+        )
         return answer
 
     def tell(self, order):

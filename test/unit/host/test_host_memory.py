@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton import host_memory
-from baton.errors import StartupError
+from baton.device import host_memory
+from baton.utils.errors import StartupError
 
 MIB = 1 << 20
 HOST_MIB = 100_000

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from baton.server import keeper
+from baton.cluster import supervisor
 from baton.server.serve import READY_PREFIX
 
 # Each start does what the next word says.
@@ -29,7 +29,9 @@ os.kill(os.getpid(), 9) if word == "dies" else sys.exit(2)
 def keep(tmp_path, monkeypatch):
     async def run(words):
         failure = asyncio.get_running_loop().create_future()
-        kept = keeper.Keeper("The worker", [sys.executable, "-S", "-c", SCRIPT, str(starts), *words], os.environ, ())
+        kept = supervisor.Keeper(
+            "The worker", [sys.executable, "-S", "-c", SCRIPT, str(starts), *words], os.environ, ()
+        )
         async with kept.running(failure), asyncio.timeout(30):
             has_started = await kept.started
             while has_started and not failure.done() and not (words[-1] == "serves" and len(pids()) == len(words)):
@@ -41,7 +43,7 @@ def keep(tmp_path, monkeypatch):
         return list(map(int, starts.read_text().split()))
 
     starts = tmp_path / "starts"
-    monkeypatch.setattr(keeper, "BACK_OFF_S", (0.01, 0.02))
+    monkeypatch.setattr(supervisor, "BACK_OFF_S", (0.01, 0.02))
     return lambda *words: asyncio.run(run(words))
 
 
@@ -60,7 +62,7 @@ def test_one_that_keeps_failing_is_given_up(keep, word):
 
 
 def test_failures_that_are_far_apart_do_not_add_up(keep, monkeypatch):
-    monkeypatch.setattr(keeper, "STEADY_S", 0)
+    monkeypatch.setattr(supervisor, "STEADY_S", 0)
     assert keep("dies", "dies", "dies", "serves") == (True, 4, None)
 
 

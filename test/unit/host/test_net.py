@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from baton import net
+from baton.utils import net
 
 INTERFACES = {
     "lo": ["127.0.0.1", "10.9.9.9", "::1"],

@@ -8,8 +8,8 @@ from random import Random
 
 import pytest
 
-from baton import peers
-from baton.peers import ForbiddenHost, HostChecker, peer_host, resolve_peer
+from baton.utils import peers
+from baton.utils.peers import ForbiddenHost, HostChecker, peer_host, resolve_peer
 from support.resolver import Resolver
 
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from baton.args import ServerArgs
+from baton.config.server_args import ServerArgs
+from baton.device.platforms import platform_of
 from baton.executor.device import collective_backend
 from baton.layers.attention.backends import obstacle
-from baton.platforms import platform_of
 from baton_kernel.limits import limits_of
 
 MI300X = {"name": "MI300X", "gcnArchName": "gfx942:sramecc+:xnack-", "major": 9, "minor": 4}

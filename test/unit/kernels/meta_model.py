@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 from baton.layers.attention.base import prepare, upload_sequences
-from baton.layers.attention.latent import LatentBackend
+from baton.layers.attention.mla import LatentBackend
 from baton.layers.attention.triton import TritonAttention, TritonForms
-from baton.layers.batch import Batch, Pages, Runs, States
-from baton.layers.chain import Chain, Separate
+from baton.layers.forward_batch import Batch, Pages, Runs, States
+from baton.layers.fused_linear import Chain, Separate
 from baton.models.architecture import LayerKind
-from baton.models.base import Blueprint
 from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
 from baton.models.config import read_config
+from baton.models.context import Blueprint
 from baton.models.decoder.model import Decoder
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.parallel.dispatch import Dispatched, NoDispatch, Traffic
+from baton.parallel.moe.base import Dispatched, NoDispatch, Traffic
 from baton.parallel.topology import Place
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.server.observe import metrics, status_log, throughput
+from baton.server.observe import logs, metrics, throughput
 from unit.observer.watched import Watched
 
 
@@ -14,7 +14,7 @@ def clock(monkeypatch):
         return clock.now_s
 
     clock = SimpleNamespace(now_s=100.0, readings=0, monotonic=monotonic)
-    for module in (metrics, status_log, throughput):
+    for module in (metrics, logs, throughput):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from baton.core.messages import Finish, FinishReason, Output, Prefill
-from baton.errors import StartupError
 from baton.server.observe import tracing
+from baton.utils.errors import StartupError
 from support.otlp import CALLER, TRACE, TRACEPARENT, Collector
 from support.servers import wait_until
 from support.stages import in_integration

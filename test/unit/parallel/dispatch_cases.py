@@ -12,11 +12,11 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from baton.errors import StartupError
-from baton.parallel.dispatch import Traffic
-from baton.parallel.dispatchers.deepep_setup import CAP_VARIABLE
-from baton.parallel.dispatchers.select import DispatchOptions, open_dispatcher
-from baton.parallel.group import Group
+from baton.parallel.groups import Group
+from baton.parallel.moe.base import Traffic
+from baton.parallel.moe.deepep import CAP_VARIABLE
+from baton.parallel.moe.select import DispatchOptions, open_dispatcher
+from baton.utils.errors import StartupError
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8, quantize
 from baton_kernel.run_experts.reference import run_experts

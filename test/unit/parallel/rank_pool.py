@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from baton.parallel.mesh import Meeting, join_mesh
+from baton.parallel.groups import Meeting, join_mesh
 from baton.parallel.topology import Place
 
 TESTS = Path(__file__).parents[2]

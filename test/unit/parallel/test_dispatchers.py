@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from baton.errors import StartupError
-from baton.parallel.dispatch import Traffic
-from baton.parallel.dispatchers.deepep_setup import CAP_VARIABLE, _cap_beside_normal_mode
-from baton.parallel.dispatchers.meter import FIRST_TIMED_STEPS, TIMED_STEP_PERIOD
-from baton.parallel.mesh import Mesh
+from baton.parallel.groups import Mesh
+from baton.parallel.moe.base import Traffic
+from baton.parallel.moe.deepep import CAP_VARIABLE, _cap_beside_normal_mode
+from baton.parallel.moe.stats import FIRST_TIMED_STEPS, TIMED_STEP_PERIOD
 from baton.parallel.topology import Topology
+from baton.utils.errors import StartupError
 from support.doubles import deep_ep
 from unit.parallel import dispatch_cases as cases
 from unit.parallel.dispatch_cases import LAYERS, Setup, Step, varied_steps

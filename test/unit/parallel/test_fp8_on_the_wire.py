@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from baton.parallel.dispatchers.options import DispatchOptions
-from baton.parallel.dispatchers.parcels import Parcels
+from baton.parallel.moe.base import DispatchOptions
+from baton.parallel.moe.collective import Parcels
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from support.gpus import pretending

@@ -11,11 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from baton.args import ServerArgs
-from baton.core.control import JoinGroup, TensorSpec
-from baton.engine import assembly
-from baton.parallel import trainer
-from baton.parallel.trainer import TrainerGroup
+from baton.config.server_args import ServerArgs
+from baton.engine import rank_worker
+from baton.parallel import weight_sync
+from baton.parallel.weight_sync import TrainerGroup
+from baton.utils.admin_messages import JoinGroup, TensorSpec
 from support.netns import hosts
 from support.servers import free_port
 
@@ -67,14 +67,14 @@ def start(checkpoint, monkeypatch):
 
     def run(gpu="NVIDIA H200 (sm_90)", own_address="127.0.0.1", model=None, **flags):
         platform = SimpleNamespace(description=gpu, pci_bus_id=None, device=CPU, is_gpu=False, collective_backend="")
-        monkeypatch.setattr(assembly, "choose_platform", lambda args, rank: platform)
-        monkeypatch.setattr(assembly, "build_executor", Mock(side_effect=Started))
+        monkeypatch.setattr(rank_worker, "choose_platform", lambda args, rank: platform)
+        monkeypatch.setattr(rank_worker, "build_executor", Mock(side_effect=Started))
         monkeypatch.setattr(dist, "TCPStore", Mock(side_effect=Started))
         lines = SimpleNamespace(own_address=own_address, meeting_host=own_address, meeting_listener=None)
         settings = SimpleNamespace(args=ServerArgs(model_path="m", **flags), model_folder=model or checkpoint())
         settings.vocabulary = None
         with pytest.raises(Started):
-            assembly.assemble(settings, 0, lines, 1)
+            rank_worker.assemble(settings, 0, lines, 1)
 
     return run
 
@@ -113,7 +113,7 @@ def test_nccl_listens_where_the_worker_does(start, checkpoint, is_wildcard):
 
 
 def test_deepep_is_imported_before_nccl_can_load_a_plugin(start, checkpoint, monkeypatch):
-    monkeypatch.setattr(assembly, "load_deepep", load := Mock())
+    monkeypatch.setattr(rank_worker, "load_deepep", load := Mock())
     start(model=checkpoint("qwen3_moe"), tp_size=2, moe_a2a_backend="deepep")
     load.assert_called_once()
 
@@ -121,8 +121,8 @@ def test_deepep_is_imported_before_nccl_can_load_a_plugin(start, checkpoint, mon
 @pytest.fixture
 def nccl(monkeypatch):
     """Stands in for torch's side of the group."""
-    monkeypatch.setattr(trainer, "dist", library := Mock())
-    monkeypatch.setattr(trainer, "platform_of", Mock())
+    monkeypatch.setattr(weight_sync, "dist", library := Mock())
+    monkeypatch.setattr(weight_sync, "platform_of", Mock())
     return library.ProcessGroupNCCL
 
 
@@ -145,7 +145,7 @@ def test_nccl_takes_the_way_to_the_trainer_or_says_that_it_cannot(nccl, stack):
 def test_the_timeout_also_bounds_a_first_broadcast_that_cannot_connect(nccl, stack):
     listener, over = stack.enter_context(socket.create_server(("127.0.0.1", 0))), threading.Event()
     stack.callback(over.set)
-    trainer.dist.ProcessGroupGloo.return_value.broadcast = lambda tensor, root: over.wait()
+    weight_sync.dist.ProcessGroupGloo.return_value.broadcast = lambda tensor, root: over.wait()
     group = TrainerGroup(order(listener.getsockname()[1], timeout_s=1), 0, CPU)
     with pytest.raises(RuntimeError, match="not all ranks connected in 1 s"):
         group.receive([TensorSpec("weight", "float32", (2,))], 1)

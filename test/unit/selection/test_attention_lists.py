@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from baton.errors import StartupError
 from baton.layers.attention import backends
 from baton.layers.attention.base import AttentionShape, LatentShape
-from baton.parallel.group import Group
+from baton.parallel.groups import Group
 from baton.selection.attention import AttentionOperations
 from baton.selection.selector import Selector
+from baton.utils.errors import StartupError
 from unit.attention.dense import FP8
 
 FULL = AttentionShape(32, 8, 128, torch.bfloat16, torch.bfloat16, 0.1)

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from baton.parallel.group import Group
-from baton.platforms import platform_of
+from baton.device.platforms import platform_of
+from baton.parallel.groups import Group
 from baton.selection.compare import MANY_ROUNDINGS, ONE_ROUNDING, Mismatch, assert_close, tolerance_for
 from baton.selection.kernels import KernelOperations
 from baton.selection.selector import Selector

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from baton.core.messages import SamplingParams, Submit
-from baton.errors import StartupError
 from baton.selection.kernels import CONTRACTS
 from baton.selection.selector import Selector
+from baton.utils.errors import StartupError
 from support import planted
 from support.drafts import good_pair
 from support.inline import InlineEngine
@@ -214,7 +214,7 @@ def test_a_verdict_holds_only_for_what_it_was_reached_on(checkpoint, monkeypatch
     if change == "torch":
         monkeypatch.setattr("baton.selection.verdicts._software", lambda: "newer")
     elif change == "device":
-        monkeypatch.setattr("baton.platforms.Platform.description", "another")
+        monkeypatch.setattr("baton.device.platforms.Platform.description", "another")
     elif change == "damage":
         for file in verdicts.glob("baton/*/*"):
             file.write_bytes(b'\xff"')
@@ -234,7 +234,7 @@ def test_a_kernel_that_crashes_the_device_is_left_out_of_the_next_start(checkpoi
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     with monkeypatch.context() as device:
-        crash = lambda *arguments: device.setattr("baton.platforms.Platform.synchronize", bad_access)  # noqa: E731
+        crash = lambda *arguments: device.setattr("baton.device.platforms.Platform.synchronize", bad_access)  # noqa: E731
         plant(monkeypatch, copy_pieces=lambda kernel: crash)
         with pytest.raises(StartupError, match="triton crashed the GPU in copy_pieces"):
             start(checkpoint())

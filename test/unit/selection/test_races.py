@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from baton.layers.chain import MANY_TOKENS, Chain, Separate
+from baton.device.platforms import CudaPlatform, platform_of
+from baton.layers.fused_linear import MANY_TOKENS, Chain, Separate
 from baton.layers.linear import Linear
-from baton.parallel.group import Group
-from baton.platforms import CudaPlatform, platform_of
+from baton.parallel.groups import Group
 from baton.selection.compare import Call, Work
 from baton.selection.selector import Implementation, Operation, Race, Selector
 from baton.selection.timing import keeping_busy, try_timing

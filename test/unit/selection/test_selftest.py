@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.args import ServerArgs
+from baton.config.server_args import ServerArgs
 from baton.selection.selector import Selector
 from baton.selftest import kernels
 from baton.selftest.report import Hardware, Status

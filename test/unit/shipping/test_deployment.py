@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 import yaml
 
-from baton.engine.rank_wire import shared_settings
-from baton.trust import KEY_VARIABLE
+from baton.engine.rank_messages import shared_settings
+from baton.utils.auth import KEY_VARIABLE
 from support.commands import PROGRAM, ROOT, parse, program_in
 
 WORKER_FILES = ["single-node.yaml", "multi-node.yaml"]

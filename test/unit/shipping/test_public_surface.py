@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import baton
-from baton.args import WorkerParser
 from baton.cli import baton_parser
+from baton.config.server_args import WorkerParser
 from baton.launch_router import router_parser
 from unit.api import servers
 

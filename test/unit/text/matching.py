@@ -3,11 +3,11 @@
 from functools import cache
 
 from baton.core.messages import Grammar
-from baton.grammar import new_matcher, open_vocabulary
 from baton.parsers.reasoning import Thinking
 from baton.server.grammars import compiler
 from baton.server.grammars.source import write_grammar
 from baton.server.text.tokenizer import Tokenizer
+from baton.utils.grammar import new_matcher, open_vocabulary
 from unit.text.replies import VOCAB_SIZE, text_files
 
 

@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from baton.errors import RequestError
 from baton.server.api.conversation import Message
 from baton.server.text.files import TextFiles
 from baton.server.text.fitting import render_whole
 from baton.server.text.template import ChatTemplate
+from baton.utils.errors import RequestError
 
 TURN = "[{{ m.role }}]{{ m.content }}"
 CALLS = "{% for c in m.tool_calls %}<{{ c.function.name }} {{ c.function.arguments | tojson }}>{% endfor %}"

@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from baton.grammar import new_matcher, open_vocabulary
 from baton.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
 from baton.parsers.reasoning import Thinking
 from baton.parsers.reply import ReplyParser, Syntax
 from baton.server.grammars.source import Callee, Calls, json_part
 from baton.server.text.tokenizer import Tokenizer
+from baton.utils.grammar import new_matcher, open_vocabulary
 from unit.text.matching import allowed, model_with
 from unit.text.replies import MARKERS, VOCAB_SIZE, WRITERS, text_files
 

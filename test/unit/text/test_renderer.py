@@ -8,11 +8,11 @@ from contextlib import closing
 import psutil
 import pytest
 
-from baton.errors import RequestError
-from baton.server.confined import MAX_CHILDREN
+from baton.server.subprocess_pool import MAX_CHILDREN
 from baton.server.text.files import TextFiles
 from baton.server.text.renderer import ChatRenderer
 from baton.server.text.template import ChatTemplate
+from baton.utils.errors import RequestError
 
 # (source, what the refusal says). Nothing here leaves the template's own process.
 ENDLESS = {

@@ -3,8 +3,8 @@ import time
 
 import pytest
 
+from baton.server.output_processor import TextStream
 from baton.server.text.files import read_text_files
-from baton.server.text.stream import TextStream
 from baton.server.text.tokenizer import Tokenizer
 
 

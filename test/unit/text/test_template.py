@@ -4,10 +4,10 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from baton.errors import RequestError, StartupError
 from baton.server.text.files import TextFiles, read_text_files
 from baton.server.text.template import ChatTemplate
 from baton.server.text.tokenizer import Tokenizer
+from baton.utils.errors import RequestError, StartupError
 
 CHAT = [
     {"role": "system", "content": "Be <brief> & kind."},

@@ -7,11 +7,11 @@ import msgspec
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from baton.errors import RequestError, StartupError
-from baton.models.source import locate
+from baton.models.loader.source import locate
 from baton.server.text.files import TextFiles, read_text_files
 from baton.server.text.template import ChatTemplate
 from baton.server.text.tokenizer import Tokenizer
+from baton.utils.errors import RequestError, StartupError
 
 TEXTS = ["", "ab abc", "  hello the\tworld \r\n", "é€ 日本語 👩‍👩‍👧 \x00\x7f\xad", "<|im_start|>a<|im_end|> <s>b</s> c"]
 

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from baton.errors import StartupError
 from baton.server.api.conversation import Message
 from baton.server.text.files import BUILT_IN_TEMPLATES, TextFiles, read_text_files
 from baton.server.text.template import ChatTemplate
+from baton.utils.errors import StartupError
 from unit.text.replies import CALLS, WRITERS, deepseek
 
 USER, ASSISTANT, END = map(deepseek, ["User", "Assistant", "end of sentence"])

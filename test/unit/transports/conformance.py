@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from baton.disaggregation.transports import channel as channels
-from baton.disaggregation.transports import tcp_stream
+from baton.disaggregation.transports import tcp
 from baton.disaggregation.transports.base import ReadRefused, TransportError, TransportOptions
 from baton.disaggregation.transports.select import open_transports
 from support.netns import private_network
@@ -233,7 +233,7 @@ class Conformance:
             nullcontext() if self.needs_no_peer else pytest.raises(TransportError),
         ):
             patch.setattr(channels, "CONNECT_TIMEOUT_S", 0.3)
-            patch.setattr(tcp_stream, "HANDSHAKE_TIMEOUT_S", 0.3)
+            patch.setattr(tcp, "HANDSHAKE_TIMEOUT_S", 0.3)
             connect(victim)
         connect(peer).read(FIRST_HALF).result(10)
         assert_holds_only(memory, peer, FIRST_HALF)

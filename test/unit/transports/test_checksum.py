@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from baton.disaggregation.transports.checksum import Checksummer
+from baton.disaggregation.transports.host_access import Checksummer
 from unit.transports.conformance import scattered
 from unit.transports.peers import SIZE_BYTES, StagedMemory, content, make_memory
 

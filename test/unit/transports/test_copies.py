@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from baton.core.copies import coalesce
-from baton.disaggregation.transports.base import TransportError
-from baton.disaggregation.transports.copies import check, cut, split
+from baton.core.kv_cache.copies import coalesce
+from baton.disaggregation.transports.base import TransportError, check, cut, split
 
 
 def byte_moves(copies):

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from baton.disaggregation.transports import nixl_agent
+from baton.disaggregation.transports import nixl
 from baton.disaggregation.transports.base import TransportError
 from baton.disaggregation.transports.nixl import NixlDescription
 from support.netns import private_network
@@ -36,7 +36,7 @@ class NixlConformance(conformance.Conformance):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("UCX_TLS", cls.ucx_paths)
             try:
-                nixl_agent.load_bindings()
+                nixl.load_bindings()
             except TransportError as error:
                 missing(str(error))
             yield
@@ -88,6 +88,6 @@ class TestOverTcp(NixlConformance):
 
 
 def test_a_missing_library_is_explained(monkeypatch):
-    monkeypatch.setattr(nixl_agent, "_builds", lambda: ["nixl_absent"])
+    monkeypatch.setattr(nixl, "_builds", lambda: ["nixl_absent"])
     with pytest.raises(TransportError, match=r"baton-llm\[nixl\]"):
-        nixl_agent.load_bindings()
+        nixl.load_bindings()

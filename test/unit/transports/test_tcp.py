@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from baton.disaggregation.transports import tcp_stream
+from baton.disaggregation.transports import tcp
 from baton.disaggregation.transports.base import ReadRefused, TransportError, TransportOptions
 from baton.disaggregation.transports.tcp import TcpDescription, TcpTransport
 from unit.transports import conformance
@@ -53,7 +53,7 @@ def details(server):
 
 
 def request(*pieces):
-    return tcp_stream.COUNT.pack(len(pieces)) + np.array(pieces, tcp_stream.FIELD).tobytes()
+    return tcp.COUNT.pack(len(pieces)) + np.array(pieces, tcp.FIELD).tobytes()
 
 
 def assert_reads(channel, memory):
@@ -65,20 +65,20 @@ def assert_reads(channel, memory):
 def connection(server):
     with socket.create_connection((HOST, details(server).port), timeout=10) as connection:
         connection.sendall(details(server).token)
-        assert tcp_stream.receive_exactly(connection, len(tcp_stream.WELCOME)) == tcp_stream.WELCOME
+        assert tcp.receive_exactly(connection, len(tcp.WELCOME)) == tcp.WELCOME
         yield connection
 
 
 @pytest.mark.parametrize("piece", [(199, 2), (-1, 1), (8, -1), (2**63 - 1, 2)])
 def test_the_server_too_refuses_a_request_out_of_range(connection, piece):
     connection.sendall(request((0, 8), piece) + request((7, 2)))
-    assert tcp_stream.receive_exactly(connection, 4) == tcp_stream.REFUSED + tcp_stream.GRANTED + bytes([7, 8])
+    assert tcp.receive_exactly(connection, 4) == tcp.REFUSED + tcp.GRANTED + bytes([7, 8])
 
 
-@pytest.mark.parametrize("count", [0, tcp_stream.MAX_REQUEST_PIECES + 1])
+@pytest.mark.parametrize("count", [0, tcp.MAX_REQUEST_PIECES + 1])
 def test_a_bad_count_closes_only_its_connection(server, reader, memory, connection, count):
     channel = reader.connect(HOST, describe(server))
-    connection.sendall(tcp_stream.COUNT.pack(count))
+    connection.sendall(tcp.COUNT.pack(count))
     assert connection.recv(1) == b""
     assert_reads(channel, memory)
 
@@ -108,14 +108,14 @@ def test_closing_a_share_drops_its_connections_and_no_others(server, reader, mem
 
 
 def test_a_wrong_token_is_refused(server, reader, memory):
-    forged = msgspec.structs.replace(details(server), token=bytes(tcp_stream.TOKEN_BYTES))
+    forged = msgspec.structs.replace(details(server), token=bytes(tcp.TOKEN_BYTES))
     with pytest.raises(TransportError, match="closed the connection"):
         reader.connect(HOST, msgspec.msgpack.encode(forged))
     assert_reads(reader.connect(HOST, describe(server)), memory)
 
 
 def test_a_silent_connection_is_dropped(server, monkeypatch):
-    monkeypatch.setattr(tcp_stream, "HANDSHAKE_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(tcp, "HANDSHAKE_TIMEOUT_S", 0.05)
     with socket.create_connection((HOST, details(server).port), timeout=10) as connection:
         assert connection.recv(1) == b""
 
@@ -152,8 +152,8 @@ def test_pieces_survive_calls_that_move_only_part():
     with left, right:
         left.settimeout(10)
         right.settimeout(10)
-        sender = threading.Thread(target=tcp_stream.MemoryStream(left, HostMemory(values)).send, args=(offsets, sizes))
+        sender = threading.Thread(target=tcp.MemoryStream(left, HostMemory(values)).send, args=(offsets, sizes))
         sender.start()
-        tcp_stream.MemoryStream(right, received).receive(offsets, sizes)
+        tcp.MemoryStream(right, received).receive(offsets, sizes)
         sender.join()
     assert np.array_equal(received.values(), values)

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from baton.disaggregation.mover import Mover
-from baton.disaggregation.transports import mooncake_engine, nixl_agent, select
+from baton.disaggregation.kv_transfer import Mover
+from baton.disaggregation.transports import mooncake, nixl, select
 from baton.disaggregation.transports.base import TransportError, TransportOptions
 from baton.disaggregation.transports.mooncake import MooncakeDescription, MooncakeTransport
 from baton.disaggregation.transports.nixl import NixlDescription, NixlTransport
@@ -36,7 +36,7 @@ def engine(monkeypatch, tmp_path):
         (port := tmp_path / "devices" / device / "ports/1").mkdir(parents=True)
         (port / "state").write_text("4: ACTIVE")
     monkeypatch.setattr(select, "RDMA_DEVICES_FOLDER", tmp_path / "devices")
-    monkeypatch.setattr(mooncake_engine, "KERNEL_MODULES_FOLDER", tmp_path)
+    monkeypatch.setattr(mooncake, "KERNEL_MODULES_FOLDER", tmp_path)
     with patch.dict(os.environ, MC_LOG_LEVEL="INFO"):
         os.environ.pop("WITH_NVIDIA_PEERMEM", None)
         yield native
@@ -82,7 +82,7 @@ def test_nixl_tries_a_peer_from_gpu_to_gpu(monkeypatch):
     bindings = Mock(VRAM_SEG="gpu", DRAM_SEG="host", nixlXferDList=lambda kind, table: (kind, table.tolist()))
     (native := bindings.nixlAgent.return_value).getLocalMD.return_value = b""
     bindings.nixlNotFoundError = LookupError
-    monkeypatch.setattr(nixl_agent, "load_bindings", lambda: bindings)
+    monkeypatch.setattr(nixl, "load_bindings", lambda: bindings)
     with closing(NixlTransport(POOL, RDMA)) as transport:
         transport.connect(HOST, msgspec.msgpack.encode(NixlDescription(b"", 5, PEER_ADDRESS, POOL.size_bytes)))
     destination, source = native.createXferReq.call_args.args[1:3]

@@ -1,17 +1,17 @@
-"""What every back end shares: a thread for each peer, which turns blocking reads into futures."""
+"""Reading through a library whose transfers cannot be cancelled: keep few in flight, and see each to its end."""
 
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 
-from baton.core.copies import coalesce
-from baton.disaggregation.transports.base import Copies, ReadRefused, TransportError
-from baton.disaggregation.transports.copies import check
+from baton.core.kv_cache.copies import coalesce
+from baton.disaggregation.transports.base import Copies, ReadRefused, TransportError, check
 
 CONNECT_TIMEOUT_S = 3.0
 CLOSE_TIMEOUT_S = 5.0
@@ -146,3 +146,46 @@ class Channels:
         deadline_s = time.monotonic() + CLOSE_TIMEOUT_S
         for channel in self._channels:
             channel.thread.join(max(0.0, deadline_s - time.monotonic()))
+
+
+_MIN_POLL_S = 50e-6
+_MAX_POLL_S = 0.02
+
+Transfer = TypeVar("Transfer")
+
+
+def poll_while(pending: Callable[[], bool]) -> None:
+    """Sleeps longer the longer it has waited, so that a frozen peer costs next to no CPU."""
+    start_s = time.monotonic()
+    while pending():
+        time.sleep(min(_MAX_POLL_S, _MIN_POLL_S + (time.monotonic() - start_s) / 4))
+
+
+class PipelinedLink:
+    """The part of a `Link` that such libraries share."""
+
+    _interrupted = False
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def _pipeline(self, transfers: Iterable[Transfer], wait: Callable[[Transfer], str | None], window: int) -> None:
+        """Taking a transfer from `transfers` starts it. `wait` gives the cause if it failed, and does not raise."""
+        in_flight: deque[Transfer] = deque()
+
+        def finish_oldest() -> None:
+            if (cause := wait(in_flight.popleft())) is not None:
+                raise TransportError(cause)
+
+        try:
+            for transfer in transfers:
+                in_flight.append(transfer)
+                if len(in_flight) == window:
+                    finish_oldest()
+                if self._interrupted:
+                    raise TransportError("interrupted")
+            while in_flight:
+                finish_oldest()
+        finally:
+            for transfer in in_flight:
+                wait(transfer)

@@ -23,10 +23,9 @@ from baton.disaggregation.transports.base import (
     TransportError,
     TransportOptions,
     UnguardedAccess,
+    split,
 )
-from baton.disaggregation.transports.channel import Channels, parse_description
-from baton.disaggregation.transports.copies import split
-from baton.disaggregation.transports.pipeline import PipelinedLink
+from baton.disaggregation.transports.channel import Channels, PipelinedLink, parse_description
 
 # The window stays well inside a send queue, as a transfer that finds no room fails with some of its pieces in flight.
 _TRANSFER_PIECES = 256

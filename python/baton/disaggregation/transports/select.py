@@ -6,7 +6,7 @@ from pathlib import Path
 
 from baton.disaggregation.transports.base import Memory, Transport, TransportError, TransportOptions
 from baton.disaggregation.transports.catalog import BACKENDS, TRANSPORTS
-from baton.net import is_loopback
+from baton.utils.net import is_loopback
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from baton.disaggregation.transports.base import Copies, Staging
-from baton.disaggregation.transports.copies import cut
-from baton.platforms import gpu_of
+from baton.device.platforms import gpu_of
+from baton.disaggregation.transports.base import Copies, Staging, cut
 from baton_kernel import load_kernel
 
 CopyPieces = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, int], None]

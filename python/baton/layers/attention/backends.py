@@ -14,12 +14,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from baton.device.platforms import Platform
 from baton.layers.attention.base import AttentionBackend, AttentionShape
-from baton.layers.attention.latent import LatentBackend
-from baton.layers.attention.native import NativeAttention
-from baton.layers.attention.native_latent import NativeForms
+from baton.layers.attention.mla import LatentBackend
+from baton.layers.attention.torch_native import NativeAttention, NativeForms
 from baton.layers.attention.triton import TritonAttention, TritonForms
-from baton.platforms import Platform
 from baton_kernel import load_kernel
 
 _NO_BUILDS = "FLASHINFER_DISABLE_JIT"

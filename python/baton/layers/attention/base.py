@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from baton.uploads import Indices, upload
+from baton.device.tensors import Indices, upload
 
 # (queries [tokens, heads, dim], keys, values) -> [tokens, heads, dim]. The keys and values are one layer's views
 # [blocks, kv_heads, page_size, dim] of the arena, and already hold this step's tokens.

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.device.tensors import Indices, offsets, pinned, upload
 from baton.layers.attention.base import Attend, AttentionShape, Sequences
 from baton.layers.attention.triton import TritonAttention
-from baton.uploads import Indices, offsets, pinned, upload
 from baton_kernel.launch import sm_count
 
 _LEAST_WORKSPACE_BYTES = 512 << 20

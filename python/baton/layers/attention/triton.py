@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
+from baton.device.tensors import offsets, positions_in_runs, upload
 from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
-from baton.layers.attention.latent import AttendAbsorbed, FoldChunk, Pieces
-from baton.uploads import offsets, positions_in_runs, upload
+from baton.layers.attention.mla import AttendAbsorbed, FoldChunk, Pieces
 from baton_kernel import KernelKind, load_kernel
 
 _CHUNK_BYTES = 256 << 20  # of expanded keys and values

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from baton.layers.batch import Batch
-from baton.models.base import Blueprint
-from baton.models.decoder.chains import chain_of
-from baton.models.decoder.norm import Norm, norm_weight
+from baton.layers.forward_batch import Batch
+from baton.models.context import Blueprint
+from baton.models.decoder.common import Norm, chain_of, norm_weight
 from baton.models.parameters import Rows, rows_of, scaled
 
 

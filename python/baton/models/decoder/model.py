@@ -5,17 +5,16 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from baton.layers.batch import Batch, States
+from baton.layers.forward_batch import Batch, States
 from baton.models.architecture import LayerKind
-from baton.models.base import Blueprint
+from baton.models.context import Blueprint
 from baton.models.decoder.attention import SelfAttention
-from baton.models.decoder.delta_net import DeltaNet
-from baton.models.decoder.feed_forward import GatedMlp, MixtureOfExperts
-from baton.models.decoder.latent import LatentAttention
-from baton.models.decoder.norm import Norm
-from baton.models.decoder.rope import rope_table
-from baton.models.decoder.vocabulary import EMBEDDING, HEAD, Embedding, Head
-from baton.parallel.dispatch import Traffic
+from baton.models.decoder.common import Norm, rope_table
+from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, Head
+from baton.models.decoder.gated_delta_net import DeltaNet
+from baton.models.decoder.mla import LatentAttention
+from baton.models.decoder.mlp import GatedMlp, MixtureOfExperts
+from baton.parallel.moe.base import Traffic
 
 _NORM = "model.norm"
 

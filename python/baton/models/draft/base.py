@@ -7,9 +7,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from baton.layers.batch import Batch
+from baton.layers.forward_batch import Batch
 from baton.models.architecture import ModelConfig
-from baton.parallel.dispatch import Traffic
+from baton.parallel.moe.base import Traffic
 
 
 class DraftKind(Enum):

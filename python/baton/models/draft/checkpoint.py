@@ -6,16 +6,14 @@ from pathlib import Path
 
 import torch
 
-from baton.errors import StartupError
-from baton.models.checkpoint import rename
-from baton.models.digest import Terms
 from baton.models.draft.base import DraftConfig, DraftKind
-from baton.models.hashing import Hasher, Sharing
-from baton.models.headers import StoredTensor, stored_tensors
-from baton.models.pickled import PickledShard
-from baton.models.source import is_pickle, shard_files
-from baton.models.weights import open_shard, read_tensor
+from baton.models.loader.checkpoint import rename
+from baton.models.loader.digest import Terms
+from baton.models.loader.hashing import Hasher, Sharing
+from baton.models.loader.source import StoredTensor, is_pickle, shard_files, stored_tensors
+from baton.models.loader.weights import PickledShard, open_shard, read_tensor
 from baton.parallel.topology import Shard
+from baton.utils.errors import StartupError
 
 _SAMPLE_ROWS = 64
 

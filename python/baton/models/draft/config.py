@@ -2,17 +2,167 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from baton.errors import StartupError
+import msgspec
+
 from baton.models.architecture import LayerKind, ModelConfig
-from baton.models.config import read_config
-from baton.models.config_file import ConfigFile
+from baton.models.config import read_config, read_fp8_block
 from baton.models.draft.base import DraftConfig, DraftKind
 from baton.models.draft.checkpoint import draft_tensors
-from baton.models.draft.eagle_config import is_eagle3, read_eagle, read_eagle3
-from baton.models.draft.nextn_config import has_predictor_family, read_exported_nextn, read_own_nextn
+from baton.models.families import deepseek_v3, llama, qwen3_5, qwen3_5_moe, qwen3_next
+from baton.models.families.decoder import ANY_PREFIX, with_names
+from baton.models.hf_config import ConfigFile, Count, CountOrZero
+from baton.utils.errors import StartupError
+
+_EAGLE_RENAMES = ((r"^(model\.)?midlayer\.", "model.layers.0."), (r"^fc\.", "model.fc."))
+
+
+class _TapKeys(msgspec.Struct):
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+
+
+class _EagleSection(_TapKeys):
+    use_aux_hidden_state: bool = True
+
+
+class _HeadKeys(_TapKeys):
+    architectures: list[str] | None = None
+    transformer_layer_config: dict[str, Any] | None = None  # where speculators keeps the keys of the layers
+    eagle_config: _EagleSection | None = None
+    target_hidden_size: Count | None = None
+    draft_vocab_size: Count | None = None
+    norm_before_residual: bool = False
+    norm_output: bool = False
+
+
+def is_eagle3(file: ConfigFile) -> bool:
+    keys = file.text_keys(_HeadKeys)
+    return keys.draft_vocab_size is not None or any("eagle3" in name.lower() for name in keys.architectures or ())
+
+
+def read_eagle(file: ConfigFile, names: Collection[str], target: ModelConfig) -> DraftConfig:
+    config = _read_layers(file, names)
+    _check_width(file, config.hidden_size, target)
+    # Any embedding or head that it stores is the target's, frozen in training.
+    config = with_names(config, extras=(r"model\.embed_tokens\.", r"lm_head\."))
+    return DraftConfig(DraftKind.EAGLE, config, file.path.parent)
+
+
+def read_eagle3(file: ConfigFile, names: Collection[str], target: ModelConfig) -> DraftConfig:
+    config, keys = with_names(_read_layers(file, names), extras=["t2d$"]), file.text_keys(_HeadKeys)
+    file.require("norm_output", keys.norm_output, False)
+    _check_width(file, keys.target_hidden_size or config.hidden_size, target)
+    fewer = None if keys.draft_vocab_size == config.vocab_size else keys.draft_vocab_size
+    taps = _read_taps(file, keys, target.num_layers)
+    return DraftConfig(DraftKind.EAGLE3, config, file.path.parent, taps, fewer, keys.norm_before_residual)
+
+
+def _read_layers(file: ConfigFile, names: Collection[str]) -> ModelConfig:
+    """They are Llama's, whichever model_type was copied from the target. The tensors tell what is added."""
+    keys = file.text_keys(_HeadKeys)
+    config = llama.read(ConfigFile(file.path, keys.transformer_layer_config or {}))
+    qkv_bias, output_bias, qk_norm = (
+        any(name.endswith(end) for name in names) for end in (".q_proj.bias", ".o_proj.bias", ".q_norm.weight")
+    )
+    return replace(
+        with_names(config, renames=_EAGLE_RENAMES),
+        architecture=(keys.architectures or [""])[0],
+        qkv_bias=qkv_bias,
+        output_bias=output_bias,
+        qk_norm=qk_norm,
+        tie_word_embeddings=False,
+        fp8_block=read_fp8_block(file),
+    )
+
+
+def _check_width(file: ConfigFile, width: int, target: ModelConfig) -> None:
+    if width != target.hidden_size:
+        raise StartupError(
+            f"The draft {file.path.parent} reads hidden states of size {width}, and the model's have "
+            f"{target.hidden_size}; choose a head that was trained for this model."
+        )
+
+
+def _read_taps(file: ConfigFile, keys: _HeadKeys, layers: int) -> tuple[int, ...]:
+    section = keys.eagle_config or _EagleSection()
+    file.require("use_aux_hidden_state", section.use_aux_hidden_state, True)
+    # One key has two meanings: under eagle_config it names layers' outputs, and at the top level their inputs.
+    after = [layer + 1 for layer in section.eagle_aux_hidden_state_layer_ids or ()]
+    taps = sorted(after or keys.eagle_aux_hidden_state_layer_ids or (2, layers // 2, layers - 3))
+    if taps[0] < 0 or taps[-1] > layers:
+        raise StartupError(
+            f"The draft {file.path.parent} reads the inputs of layers {taps}, and the model has {layers}; "
+            "choose a head that was trained for this model."
+        )
+    return tuple(taps)
+
+
+_NUMBERED_ON = tuple(deepseek_v3.FAMILY.architectures)  # the others keep theirs under "mtp."
+_MODEL_TYPES = (
+    *_NUMBERED_ON,
+    *(name for qwen in (qwen3_next, qwen3_5, qwen3_5_moe) for name in qwen.FAMILY.architectures),
+)
+# From the names within the predictor, whichever family's, to Baton's.
+_NEXTN_RENAMES = (
+    (r"^(enorm|pre_fc_norm_embedding)\.", "model.enorm."),
+    (r"^(hnorm|pre_fc_norm_hidden)\.", "model.hnorm."),
+    (r"^(eh_proj|fc)\.", "model.fc."),
+    (r"^(shared_head\.)?norm\.", "model.norm."),
+    (r"^(layers\.0\.)?(self_attn|mlp|\w+_layernorm)\.", r"model.layers.0.\2."),
+)
+# The target's tensors, copies of its ends, and predictors after the first, which stands in for them all.
+_EXTRAS = (r"target\.", r"embed_tokens\.", r"shared_head\.head\.", r"layers\.", r".*\.rotary_emb\.")
+
+
+class _PredictorKeys(msgspec.Struct):
+    model_type: str | None = None
+    num_nextn_predict_layers: CountOrZero = 1
+    mtp_num_hidden_layers: CountOrZero = 1
+
+
+def has_predictor_family(file: ConfigFile) -> bool:
+    return file.outer_keys(_PredictorKeys).model_type in _MODEL_TYPES
+
+
+def read_own_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
+    keys = file.text_keys(_PredictorKeys)
+    count = keys.num_nextn_predict_layers if target.model_type in _NUMBERED_ON else keys.mtp_num_hidden_layers
+    if target.model_type not in _MODEL_TYPES or not count:
+        raise StartupError(
+            f"{file.path.parent} has no multi-token-prediction layer; "
+            "give --speculative-draft-model-path, or use --speculative-algorithm NGRAM."
+        )
+    return DraftConfig(DraftKind.NEXTN, _predictor(target, target.num_layers), file.path.parent)
+
+
+def read_exported_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
+    """From a folder of the layer alone, or of another copy of the whole model."""
+    folder = file.path.parent
+    saved = read_config(folder)
+    sizes = [(config.hidden_size, config.num_heads, config.latent, config.delta) for config in (saved, target)]
+    if target.model_type not in _MODEL_TYPES or sizes[0] != sizes[1]:
+        raise StartupError(
+            f"The draft {folder} is of a {saved.model_type} model with the hidden size {saved.hidden_size}, and does "
+            f"not fit this {target.model_type} with {target.hidden_size}; choose this model's own layer."
+        )
+    number = 0 if saved.architecture.endswith("NextN") else saved.num_layers
+    return DraftConfig(DraftKind.NEXTN, replace(_predictor(target, number), fp8_block=saved.fp8_block), folder)
+
+
+def _predictor(target: ModelConfig, number: int) -> ModelConfig:
+    prefix = rf"model\.layers\.{number}\." if target.model_type in _NUMBERED_ON else rf"{ANY_PREFIX}mtp\."
+    return replace(
+        target,
+        layer_kinds=(LayerKind.FULL,),
+        delta=None,
+        moe=target.moe and replace(target.moe, layers=(0,)),
+        renames=(*target.renames, (rf"^(?!{prefix})", "target."), (rf"^{prefix}", ""), *_NEXTN_RENAMES),
+        extras=_EXTRAS,
+    )
+
 
 logger = logging.getLogger(__name__)
 

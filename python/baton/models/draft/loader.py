@@ -1,19 +1,85 @@
 """Builds a draft beside its target, and fills it with weights."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from baton.models.base import Blueprint
+import torch
+from torch import Tensor
+
+from baton.models.context import Blueprint
+from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, Head
 from baton.models.decoder.model import Decoder
-from baton.models.digest import weights_digest
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
-from baton.models.draft.checkpoint import read_draft_checkpoint
-from baton.models.draft.ends import build_ends
-from baton.models.draft.heads import Eagle, Eagle3, NextN
-from baton.models.draft.standalone import Standalone
-from baton.models.loader import fill
-from baton.models.parameters import Fp8Policy
+from baton.models.draft.checkpoint import is_copy, read_draft_checkpoint
+from baton.models.draft.models import Eagle, Eagle3, Ends, NextN, Standalone, fitted, spread, within
+from baton.models.loader.digest import weights_digest
+from baton.models.loader.weights import fill, read_tensor
+from baton.models.parameters import Fp8Policy, Parameters
+from baton.utils.errors import StartupError
+
+_EMBEDDING, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+_OFFSETS = "d2t"  # for each of an EAGLE3 head's tokens, how much higher the target's id for it is
+
+
+def build_ends(draft: DraftConfig, blueprint: Blueprint, target_blueprint: Blueprint, target: Decoder) -> Ends:
+    embed = _own_embedding(blueprint, target_blueprint)
+    # Heads are trained on the target's bare matrix, without the scale that Gemma and Granite apply.
+    embed = embed or (target.embedding or _load_embedding(target_blueprint)).unscaled
+    return Ends(embed, _own_head(draft, blueprint, target_blueprint) or target.logits)
+
+
+def _has_own(name: str, blueprint: Blueprint, target: Blueprint) -> bool:
+    parameters = blueprint.parameters
+    if blueprint.config.hidden_size != target.config.hidden_size:
+        return True
+    if name in parameters.stored and not is_copy(parameters.stored[name], target.parameters.stored.get(name)):
+        return True
+    parameters.elsewhere.append(name)
+    return False
+
+
+def _own_embedding(blueprint: Blueprint, target: Blueprint) -> Callable[[Tensor], Tensor] | None:
+    if not _has_own(_EMBEDDING, blueprint, target):
+        return None
+    embedding, size = Embedding(blueprint), blueprint.config.vocab_size
+    return embedding if size >= target.config.vocab_size else lambda tokens: embedding(within(tokens, size))
+
+
+def _load_embedding(target: Blueprint) -> Embedding:
+    """On a stage that is not the first."""
+    stored = {name: tensor for name, tensor in target.parameters.stored.items() if name == _EMBEDDING}
+    parameters = Parameters(target.parameters.device, target.parameters.dtype, stored)
+    embedding = Embedding(replace(target, parameters=parameters))
+    fill(parameters, stored[_EMBEDDING].file.parent if stored else None)
+    return embedding
+
+
+def _own_head(draft: DraftConfig, blueprint: Blueprint, target: Blueprint) -> Callable[[Tensor], Tensor] | None:
+    size = target.config.vocab_size
+    blueprint.parameters.elsewhere.append(_OFFSETS)  # integers, which no slot takes
+    if draft.head_vocab_size is not None:
+        head = Head(replace(blueprint, config=replace(draft.config, vocab_size=draft.head_vocab_size)), None)
+        tokens = _head_tokens(draft, draft.head_vocab_size, blueprint.parameters, size)
+        return lambda features: spread(head(features), tokens, size)
+    if not _has_own(_HEAD, blueprint, target):
+        return None
+    whole = Head(blueprint, None)
+    return lambda features: fitted(whole(features), size)
+
+
+def _head_tokens(draft: DraftConfig, count: int, parameters: Parameters, target_size: int) -> Tensor:
+    """The target's id for each of the head's tokens. With dummy weights they are the first."""
+    tokens, stored = torch.arange(count), parameters.stored
+    is_mapped = _OFFSETS in stored and stored[_OFFSETS].shape == (count,)
+    if is_mapped:
+        tokens += read_tensor(stored[_OFFSETS]).long()
+    if (stored and not is_mapped) or tokens.min() < 0 or tokens.max() >= target_size:
+        raise StartupError(
+            f"The draft {draft.folder} has no {_OFFSETS} that maps its {count} tokens into the model's {target_size}; "
+            "choose a head that was trained for this model."
+        )
+    return tokens.to(parameters.device)
 
 
 def draft_digest(draft: DraftConfig, hashes: Mapping[str, int]) -> str:

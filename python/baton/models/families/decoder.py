@@ -10,8 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from baton.models.architecture import LayerKind, ModelConfig, MoeConfig
-from baton.models.config_file import ConfigFile, Count, Positive
-from baton.models.rope_config import RopeConfig, RopeKeys
+from baton.models.hf_config import ConfigFile, Count, Positive, RopeConfig, RopeKeys
 
 FULL, WINDOW, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 # A wrapper nests the text model in one of several ways, and a base model is saved with no prefix at all.

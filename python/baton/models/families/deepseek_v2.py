@@ -5,7 +5,6 @@ from dataclasses import replace
 import msgspec
 
 from baton.models.architecture import LatentConfig, ModelConfig, MoeConfig
-from baton.models.config_file import ConfigFile, Count, CountOrZero, Positive
 from baton.models.families.decoder import (
     DecoderKeys,
     Family,
@@ -13,6 +12,7 @@ from baton.models.families.decoder import (
     read_rope_keys,
     with_experts,
 )
+from baton.models.hf_config import ConfigFile, Count, CountOrZero, Positive
 
 
 class DeepseekKeys(DecoderKeys):

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile, Count, CountOrZero, Positive
 from baton.models.families.decoder import (
     Family,
     with_experts,
     with_names,
 )
 from baton.models.families.deepseek_v2 import DeepseekKeys, deepseek_experts, read_latent
+from baton.models.hf_config import ConfigFile, Count, CountOrZero, Positive
 
 
 class DeepseekV3Keys(DeepseekKeys):

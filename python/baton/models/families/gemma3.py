@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile, Count, Positive
 from baton.models.families.decoder import (
     ANY_PREFIX,
     WINDOW,
@@ -19,7 +18,7 @@ from baton.models.families.decoder import (
     with_names,
     with_window,
 )
-from baton.models.rope_config import SECTIONS, RopeKeys
+from baton.models.hf_config import SECTIONS, ConfigFile, Count, Positive, RopeKeys
 
 _FULL_THETA, _WINDOW_THETA = 1_000_000.0, 10_000.0
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile, Positive
 from baton.models.families.decoder import (
     Family,
     read_decoder,
 )
 from baton.models.families.llama import LlamaKeys
+from baton.models.hf_config import ConfigFile, Positive
 
 
 class GraniteKeys(LlamaKeys):

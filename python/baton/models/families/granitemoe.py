@@ -5,13 +5,13 @@ from dataclasses import replace
 import msgspec
 
 from baton.models.architecture import ModelConfig, MoeConfig
-from baton.models.config_file import ConfigFile, Count
 from baton.models.families import granite
 from baton.models.families.decoder import (
     Family,
     with_experts,
     with_names,
 )
+from baton.models.hf_config import ConfigFile, Count
 
 _RENAMES = (
     (r"\.block_sparse_moe\.", ".mlp."),

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile
 from baton.models.families.decoder import (
     DecoderKeys,
     Family,
     read_decoder,
 )
+from baton.models.hf_config import ConfigFile
 
 
 class LlamaKeys(DecoderKeys):

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile, Count
 from baton.models.families.decoder import (
     WINDOW,
     DecoderKeys,
@@ -11,6 +10,7 @@ from baton.models.families.decoder import (
     read_decoder,
     with_window,
 )
+from baton.models.hf_config import ConfigFile, Count
 
 
 class MistralKeys(DecoderKeys):

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile, Count, CountOrZero
 from baton.models.families.decoder import (
     FULL,
     WINDOW,
@@ -12,6 +11,7 @@ from baton.models.families.decoder import (
     read_decoder,
     with_window,
 )
+from baton.models.hf_config import ConfigFile, Count, CountOrZero
 
 
 class QwenKeys(DecoderKeys):

@@ -1,9 +1,9 @@
 """Qwen3.5: Qwen3-Next's layers with a dense MLP, as a rule beside a vision tower."""
 
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile, Count
 from baton.models.families.decoder import ANY_PREFIX, Family, with_names
 from baton.models.families.qwen3_next import HybridKeys, read_hybrid
+from baton.models.hf_config import ConfigFile, Count
 
 
 class Qwen35Keys(HybridKeys):

@@ -3,10 +3,10 @@
 import msgspec
 
 from baton.models.architecture import ModelConfig
-from baton.models.config_file import ConfigFile, Count
 from baton.models.families.decoder import Family
 from baton.models.families.qwen3_5 import read_text_model
 from baton.models.families.qwen3_next import HybridKeys, SharedExpertKeys, with_shared_experts
+from baton.models.hf_config import ConfigFile, Count
 
 
 class Qwen35MoeKeys(HybridKeys):

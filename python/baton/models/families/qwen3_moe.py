@@ -5,7 +5,6 @@ from dataclasses import replace
 import msgspec
 
 from baton.models.architecture import ModelConfig, MoeConfig
-from baton.models.config_file import ConfigFile, Count, CountOrZero
 from baton.models.families.decoder import (
     WINDOW,
     Family,
@@ -14,6 +13,7 @@ from baton.models.families.decoder import (
     with_window,
 )
 from baton.models.families.qwen2 import QwenKeys
+from baton.models.hf_config import ConfigFile, Count, CountOrZero
 
 
 class QwenExpertKeys(msgspec.Struct):

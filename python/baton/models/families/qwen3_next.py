@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from baton.models.architecture import DeltaConfig, ModelConfig
-from baton.models.config_file import ConfigFile, Count, CountOrZero
 from baton.models.families.decoder import (
     ANY_PREFIX,
     RECURRENT,
@@ -17,6 +16,7 @@ from baton.models.families.decoder import (
 )
 from baton.models.families.qwen2 import QwenKeys
 from baton.models.families.qwen3_moe import QwenExpertKeys, qwen_experts
+from baton.models.hf_config import ConfigFile, Count, CountOrZero
 
 
 class HybridKeys(QwenKeys):

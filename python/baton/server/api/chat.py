@@ -6,34 +6,85 @@ import string
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
+from typing import Any, Self
 
 from msgspec import Raw, Struct, json
-from pydantic import Field
+from pydantic import AliasChoices, Field, model_validator
 
 from baton.core.messages import Finish, FinishReason
-from baton.errors import RequestError
-from baton.modes import Mode
 from baton.parsers.parts import Call
 from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
 from baton.parsers.reply import ReplyParser, Syntax
 from baton.server.api.constraints import checked_grammar
-from baton.server.api.conversation import Message
-from baton.server.api.effort import EffortFields
-from baton.server.api.lazy import NUMBERS_AT_ONCE
+from baton.server.api.conversation import Message, ToolFields
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
-from baton.server.api.reply import Reply, Sample
+from baton.server.api.parsing import Json, Objects, Schema
+from baton.server.api.reply import NUMBERS_AT_ONCE, Reply, Sample
 from baton.server.api.request import PromptSpec
-from baton.server.api.schema import Json, Objects
-from baton.server.api.tools import ToolFields
-from baton.server.api.unsupported import FOREIGN_TO_CHAT
+from baton.server.api.unsupported import FOREIGN_TO_CHAT, THINKING_BUDGET, unsupported
 from baton.server.checks import longest_with_logprobs
 from baton.server.frontend import Frontend
 from baton.server.grammars.source import Calls
-from baton.server.job import Delta, Job
-from baton.server.pacing import paced
 from baton.server.text.fitting import UnshownTools
 from baton.server.text.reshaping import CALL_ID_LENGTH
 from baton.server.text.tokenizer import Tokenizer
+from baton.server.types import Delta, Job
+from baton.utils.errors import RequestError
+from baton.utils.modes import Mode
+from baton.utils.tasks import paced
+
+Effort = str | float
+
+_TYPES = ("enabled", "disabled", "adaptive")
+
+
+class Switch(Schema):
+    """`reasoning` as OpenRouter has it, or `thinking` as Anthropic and DeepSeek do."""
+
+    effort: Effort | None = Field(default=None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(default=None, validation_alias=AliasChoices("enabled", "enable"))
+    type: str | None = None
+    exclude: bool = False
+    budget_tokens: int | None = None
+    max_tokens: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_form(cls, fields: Any) -> Any:
+        if isinstance(fields, str):
+            return {"type" if fields in _TYPES else "effort": fields}
+        return {"enabled": fields} if isinstance(fields, bool) else fields
+
+    def is_on(self) -> bool | None:
+        return self.enabled if self.type is None else self.type != "disabled"
+
+
+class EffortFields(Schema):
+    reasoning_effort: Effort | None = None
+    reasoning: Switch = Field(default_factory=Switch)
+    thinking: Switch = Field(default_factory=Switch)
+    enable_thinking: bool | None = None
+
+    @model_validator(mode="after")
+    def _refuse_budgets(self) -> Self:
+        for name, switch in (("reasoning", self.reasoning), ("thinking", self.thinking)):
+            if switch.is_on() is not False and (switch.budget_tokens or switch.max_tokens):
+                key = "budget_tokens" if switch.budget_tokens else "max_tokens"
+                raise unsupported(f"{name}.{key}", THINKING_BUDGET)
+        return self
+
+    def effort_variables(self) -> Json:
+        """The fields rank as in SGLang. DeepSeek's templates read `thinking`, and Qwen's `enable_thinking`."""
+        effort = _first(self.thinking.effort, self.reasoning.effort, self.reasoning_effort)
+        effort = "none" if effort == "off" else effort
+        by_effort = None if effort is None else effort != "none"
+        is_on = _first(self.thinking.is_on(), self.enable_thinking, by_effort, self.reasoning.is_on())
+        variables = {"reasoning_effort": effort, "thinking": is_on, "enable_thinking": is_on}
+        return {name: value for name, value in variables.items() if value is not None}
+
+
+def _first(*values: object) -> object:
+    return next((value for value in values if value not in (None, "")), None)
 
 
 class ChatFields(ToolFields, EffortFields):

@@ -7,13 +7,13 @@ from itertools import chain
 
 from baton.server.api.constraints import raw_grammars
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
+from baton.server.api.parsing import Items, Json
 from baton.server.api.reply import Reply, Sample
 from baton.server.api.request import Prompt, PromptSpec, as_batch
-from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
-from baton.server.job import Delta, Job
-from baton.server.pacing import paced
 from baton.server.text.tokenizer import Tokenizer
+from baton.server.types import Delta, Job
+from baton.utils.tasks import paced
 
 DEFAULT_MAX_TOKENS = 16
 

@@ -8,15 +8,14 @@ from typing import Literal, NamedTuple
 from pydantic import AliasChoices, ConfigDict, Field
 
 from baton.core.messages import Grammar
-from baton.errors import RequestError
 from baton.parsers.reasoning import Thinking, thinking_after
-from baton.server.api.schema import Json, Schema, decode_object
-from baton.server.batch import prompt_at
-from baton.server.checks import need_tokenizer
+from baton.server.api.parsing import Json, Schema, decode_object
+from baton.server.checks import need_tokenizer, prompt_at
 from baton.server.frontend import Frontend
 from baton.server.grammars.keywords import KEYWORDS, outline
 from baton.server.grammars.source import Calls, json_part, lark_part, regex_part, write_grammar
-from baton.server.pacing import paced
+from baton.utils.errors import RequestError
+from baton.utils.tasks import paced
 
 _ENDING_TOKENS = 16  # of a prompt: enough for a marker and the white space after it
 _SCHEMA_KEYS = ("schema", "schema_", "json_schema", "parameters", "input_schema", "inputSchema")

@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from baton.core.messages import SamplingParams
-from baton.errors import RequestError
-from baton.server.api.lazy import expanded
 from baton.server.api.native import NativePrompts, meta_info
-from baton.server.api.prompts import PromptFields
-from baton.server.api.reply import Body, Reply, Sample
+from baton.server.api.openai_base import PromptFields
+from baton.server.api.parsing import Items, Json
+from baton.server.api.reply import Body, Reply, Sample, expanded
 from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch, truncated
-from baton.server.api.schema import Items, Json
 from baton.server.frontend import Frontend
-from baton.server.job import TRACEPARENT, Job
+from baton.server.types import TRACEPARENT, Job
+from baton.utils.errors import RequestError
 
 MAX_INPUTS = 2048  # OpenAI's limit; each is answered with thousands of numbers
 

@@ -2,28 +2,54 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
+from itertools import starmap
 from typing import Any
 
 import msgspec
 from pydantic import Field
 
 from baton.core.messages import FinishReason, Grammar
-from baton.errors import RequestError
 from baton.server.api.constraints import raw_grammars
-from baton.server.api.lazy import expanded
-from baton.server.api.native_logprobs import LogprobFormat
-from baton.server.api.reply import Body, Reply, Sample
+from baton.server.api.parsing import Items, Json, Objects, Schema, per_prompt
+from baton.server.api.reply import Body, Positions, Reply, Sample, expanded
 from baton.server.api.request import GenerationRequest, Prompts, PromptSpec, as_batch, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
-from baton.server.api.schema import Items, Json, Objects, Schema, per_prompt
 from baton.server.api.unsupported import FOREIGN_TO_GENERATE
-from baton.server.batch import prompt_at
-from baton.server.checks import need_tokenizer
+from baton.server.checks import need_tokenizer, prompt_at
 from baton.server.frontend import Frontend
-from baton.server.job import Delta, Job
-from baton.server.pacing import paced
+from baton.server.text.tokenizer import Tokenizer
+from baton.server.types import Delta, Job
+from baton.utils.errors import RequestError
+from baton.utils.tasks import paced
+
+Entry = list[float | int | str | None]  # logprob, token id, and the token's text if it was asked for
+Columns = dict[str, Any]  # each has one item for each position
+
+
+class LogprobFormat:
+    def __init__(self, tokenizer: Tokenizer, names_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._names_tokens = names_tokens
+
+    def columns(self, side: str, positions: Positions) -> Columns:
+        """`side` is input or output."""
+        params, entry = positions.params, self._entry
+        columns = {f"{side}_token_logprobs": positions.array(map(entry, positions.tokens, positions.own()))}
+        if params.top_logprobs:
+            columns[f"{side}_top_logprobs"] = positions.array(map(self._entries, positions.top()))
+        if chosen := params.chosen_logprobs:
+            entries = (None if values is None else list(map(entry, chosen, values)) for values in positions.chosen())
+            columns[f"{side}_token_ids_logprobs"] = positions.array(entries)
+        return columns
+
+    def _entries(self, pairs: Iterable[tuple[int, float]] | None) -> list[Entry] | None:
+        return None if pairs is None else list(starmap(self._entry, pairs))
+
+    def _entry(self, token: int, logprob: float | None) -> Entry:
+        return [logprob, token, self._tokenizer.token_text(token) if self._names_tokens else None]
+
 
 _FIELD_NAMES = {
     "seed": "sampling_seed",

@@ -10,10 +10,10 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 from starlette.routing import Route
 
-from baton.server.access import Clearance, clearance
 from baton.server.api.http import Operation
-from baton.server.api.schema import Json, Schema
-from baton.version import __version__
+from baton.server.api.parsing import Json, Schema
+from baton.server.auth import Clearance, clearance
+from baton.utils.version import __version__
 
 _REFERENCE = "#/components/schemas/{model}"
 _TEXT = {"type": "string"}

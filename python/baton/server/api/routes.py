@@ -7,17 +7,23 @@ from contextlib import aclosing
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from baton.errors import RequestError
 from baton.server.api import chat, completions, embeddings, native, tokens
-from baton.server.api.body import read_json
-from baton.server.api.http import Operation, as_request_error, error_body, json_route
-from baton.server.api.lazy import encode
-from baton.server.api.reply import Reply
-from baton.server.api.schema import Json, ModelT, Schema
-from baton.server.api.streaming import Unfinished, stream_response, unless_disconnected
+from baton.server.api.http import (
+    Operation,
+    Unfinished,
+    as_request_error,
+    error_body,
+    json_route,
+    read_json,
+    stream_response,
+    unless_disconnected,
+)
+from baton.server.api.parsing import Json, ModelT, Schema
+from baton.server.api.reply import Reply, encode
 from baton.server.frontend import Frontend
-from baton.server.job import TRACEPARENT
-from baton.server.pacing import paced
+from baton.server.types import TRACEPARENT
+from baton.utils.errors import RequestError
+from baton.utils.tasks import paced
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The sampling fields that all routes share. Their ranges are the front end's to check."""
+"""--preferred-sampling-params: `/generate`'s sampling parameters, as defaults for every route."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -7,9 +7,11 @@ from pydantic import ConfigDict, Field, Strict, model_validator
 
 from baton.core.messages import SamplingParams
 from baton.server.api.constraints import ConstraintFields
-from baton.server.api.schema import Items, Schema
+from baton.server.api.parsing import Items, Json, Schema, decode_object, parse
 from baton.server.api.unsupported import UNSUPPORTED, refuse_unsupported
-from baton.server.card import ModelCard
+from baton.server.checks import check_params, check_stop_strings
+from baton.server.types import ModelCard
+from baton.utils.errors import RequestError, StartupError
 
 GREEDY_BELOW = 1e-6
 
@@ -96,3 +98,21 @@ class NativeSampling(SamplingFields):
             return fields
         refuse_unsupported(fields, cls.model_fields, {})
         return {name: value for name, value in fields.items() if name not in UNSUPPORTED}
+
+
+_FLAG = "--preferred-sampling-params"
+_FOR_REQUESTS_ALONE = {"n", "json_schema", "regex", "ebnf"}
+
+
+def read_preferred(text: str, card: ModelCard) -> Json:
+    """Finds now what would otherwise get every request refused."""
+    try:
+        fields = decode_object(text.encode(errors="replace"), "Its value")
+        sampling = parse(NativeSampling, fields)
+        if unfit := sorted(sampling.model_fields_set & _FOR_REQUESTS_ALONE):
+            raise RequestError(f"{unfit[0]} can only be set by a request.")
+        check_params(sampling.params(card, default_limit=card.context_length), card)
+        check_stop_strings(sampling.stop_strings(), card)
+    except RequestError as error:
+        raise StartupError(f"{_FLAG} cannot be used. {error.message}") from None
+    return fields

@@ -4,17 +4,16 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from baton.errors import RequestError
 from baton.server.api.chat import ChatFields, ChatRequest
 from baton.server.api.conversation import Message
+from baton.server.api.parsing import Items, Json, Objects, Schema
 from baton.server.api.request import as_batch, is_batch
-from baton.server.api.schema import Items, Json, Objects, Schema
 from baton.server.api.unsupported import refuse_unsupported
-from baton.server.batch import prompt_at
-from baton.server.checks import check_token_ids, need_tokenizer
-from baton.server.encoding import encode_text, in_thread
+from baton.server.checks import check_token_ids, need_tokenizer, prompt_at
 from baton.server.frontend import Frontend
-from baton.server.pacing import paced
+from baton.server.text.encode import encode_text, in_thread
+from baton.utils.errors import RequestError
+from baton.utils.tasks import paced
 
 MAX_CHARACTERS = 1 << 22  # a text may exceed the context, as a client may be asking whether it does
 _INLINE_TOKENS = 4096

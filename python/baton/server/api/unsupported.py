@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
-from baton.errors import RequestError
-from baton.server.api.schema import Json
-from baton.server.card import ModelCard
+from baton.server.api.parsing import Json
+from baton.server.types import ModelCard
+from baton.utils.errors import RequestError
 
 THINKING_BUDGET = "a budget of thinking tokens"
 _SIZE_TAG = re.compile(r"latest|(\d+x|e)?\d+(\.\d+)?[bm](-.*)?", re.IGNORECASE)  # of Ollama's names, such as qwen3:8b

@@ -4,17 +4,17 @@ import asyncio
 
 from msgspec.structs import replace
 
-from baton.errors import StartupError
-from baton.modes import Mode
-from baton.server.card import ModelCard
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.gateway.fleet import Fleet
+from baton.server.gateway.registry import Roster, cheapest
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
-from baton.server.gateway.roster import Roster, cheapest
+from baton.server.gateway.router import Fleet
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.relay import Greeting, TextFormat, digest
 from baton.server.text.files import TextFiles
+from baton.server.types import ModelCard
+from baton.utils.errors import StartupError
+from baton.utils.modes import Mode
 
 _RETIRE_AFTER_S = 120  # a request that is still being checked may need the helpers of one that no worker speaks
 

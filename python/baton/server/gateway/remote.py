@@ -1,25 +1,113 @@
 """The gateway's connection to one worker."""
 
 import asyncio
+import errno
 import logging
+import socket
 import uuid
-from collections.abc import Awaitable, Callable
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
 from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
+from aiohttp import AddrInfoType, ClientError, ClientHandlerType, ClientRequest, ClientResponse
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights
-from baton.core.sharing import Shared, Sharer
-from baton.modes import Mode
-from baton.peers import peer_host
+from baton.core.shared_params import Shared, Sharer
 from baton.server import relay
-from baton.server.gateway.affinity import Affinity
-from baton.server.job import Refusal
-from baton.server.pacing import Pacer
+from baton.server.auth import Clearance, clearance
+from baton.server.types import Refusal
+from baton.utils.auth import Keys
+from baton.utils.errors import RequestError
+from baton.utils.modes import Mode
+from baton.utils.peers import peer_host
+from baton.utils.tasks import Pacer
+
+_STRIDE = 16
+
+
+def prefix_hashes(salt: str, tokens: Sequence[int]) -> list[int]:
+    return _chained(hash(salt), tokens)
+
+
+def further_hashes(salt: str, hashes: Sequence[int], prompt: list[int], reply: list[int]) -> list[int]:
+    """Those that a reply adds to its prompt's."""
+    return _chained(hashes[-1] if hashes else hash(salt), prompt[len(hashes) * _STRIDE :] + reply)
+
+
+def _chained(running: int, tokens: Sequence[int]) -> list[int]:
+    hashes = []
+    for start in range(0, len(tokens) - _STRIDE + 1, _STRIDE):
+        running = hash((running, *tokens[start : start + _STRIDE]))
+        hashes.append(running)
+    return hashes
+
+
+class Affinity:
+    """A wrong guess costs only time."""
+
+    def __init__(self) -> None:
+        self._hashes: OrderedDict[int, None] = OrderedDict()  # least recently sent first
+
+    def cached_tokens(self, hashes: Sequence[int]) -> int:
+        return _STRIDE * next((i for i, prefix in enumerate(hashes) if prefix not in self._hashes), len(hashes))
+
+    def record(self, hashes: Sequence[int], capacity_tokens: int) -> None:
+        for prefix in reversed(hashes):
+            self._hashes[prefix] = None
+            self._hashes.move_to_end(prefix)
+        while len(self._hashes) > capacity_tokens // _STRIDE:
+            self._hashes.popitem(last=False)
+
+    def clear(self) -> None:
+        self._hashes.clear()
+
 
 logger = logging.getLogger(__name__)
+
+
+def peer_socket(target: AddrInfoType) -> socket.socket:
+    """The gateway's session makes one for each address that it is about to dial, whatever name led there."""
+    family, kind, protocol, _, address = target
+    try:
+        peer_host(str(address[0]))
+    except ValueError as error:
+        raise OSError(errno.EACCES, str(error)) from None
+    return socket.socket(family, kind, protocol)
+
+
+class Credentials:
+    """Middleware for the gateway's session. The admin key goes only where the user's would not do."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self._refusing: set[str] = set()  # a listed worker is redialled several times a second
+
+    async def __call__(self, request: ClientRequest, send: ClientHandlerType) -> ClientResponse:
+        is_admin = clearance(request.method, request.url.path) is not Clearance.USER
+        user, admin = self._keys.user, self._keys.admin
+        if key := (admin or user) if is_admin else (user or admin):
+            request.headers["Authorization"] = f"Bearer {key}"
+        response = await send(request)
+        worker = str(request.url.origin())
+        if 300 <= response.status < 400:
+            response.close()
+            raise ClientError("it answers with a redirect, which the gateway does not follow")
+        if response.status not in (401, 403):
+            self._refusing.discard(worker)
+            return response
+        response.close()
+        problem = "refuses the gateway's key" if key else "needs a key, and the gateway has none"
+        if is_admin:
+            raise RequestError(f"The worker at {worker} {problem}; give both the same --admin-api-key.", status=502)
+        complaint = f"it {problem}; give both the same --api-key"
+        if worker not in self._refusing:
+            self._refusing.add(worker)
+            logger.error("Not using the worker at %s: %s", worker, complaint)
+        raise ClientError(complaint)
+
 
 UNTRIED = "it has not answered yet"
 _RECONNECT_S = 0.25

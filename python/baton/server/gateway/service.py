@@ -13,20 +13,19 @@ import aiohttp
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from baton.errors import RequestError, StartupError
-from baton.modes import Mode
-from baton.peers import HostChecker
 from baton.server.api.http import json_response, json_route
-from baton.server.api.schema import Json, Schema
+from baton.server.api.parsing import Json, Schema
 from baton.server.app import build_app, shared_routers
-from baton.server.gateway.credentials import Credentials, peer_socket
-from baton.server.gateway.fleet import Fleet
 from baton.server.gateway.frontends import Frontends
-from baton.server.gateway.remote import RemoteWorker
-from baton.server.gateway.roster import Roster
+from baton.server.gateway.registry import Roster
+from baton.server.gateway.remote import Credentials, RemoteWorker, peer_socket
+from baton.server.gateway.router import Fleet
 from baton.server.observe.observer import ObserverOptions
 from baton.server.serve import Service
-from baton.trust import NO_KEYS, Keys
+from baton.utils.auth import NO_KEYS, Keys
+from baton.utils.errors import RequestError, StartupError
+from baton.utils.modes import Mode
+from baton.utils.peers import HostChecker
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import hashlib
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from baton.errors import RequestError
-from baton.server.confined import Confined, Excess
 from baton.server.grammars import compiler
 from baton.server.grammars.compiler import Setup, Task, Verdict, excess_length
+from baton.server.subprocess_pool import Confined, Excess
+from baton.utils.errors import RequestError
 
 COMPILE_LIMIT_S = 2.0
 _CACHED_VERDICTS = 256

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 from msgspec import Struct
 
-from baton.grammar import MAX_SOURCE_CHARACTERS, is_valid, new_matcher, open_vocabulary
-from baton.server.confined import answer_tasks, confine
 from baton.server.grammars.keywords import Json, Unenforceable
 from baton.server.grammars.repair import repaired
 from baton.server.grammars.schemas import rewritten
+from baton.server.subprocess_pool import answer_tasks, confine
+from baton.utils.grammar import MAX_SOURCE_CHARACTERS, is_valid, new_matcher, open_vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, generate_latest
 
-from baton.core.handoff.io import Cause
+from baton.core.handoff.events import Cause
 from baton.core.messages import (
     Activity,
     Counters,
@@ -21,14 +21,14 @@ from baton.core.messages import (
     Transfer,
     total,
 )
-from baton.engine.wire import Update
-from baton.modes import Mode
+from baton.engine.messages import Update
 from baton.parallel.topology import Place, Topology
-from baton.server.backend import Backend
 from baton.server.observe.rank_metrics import RankMetrics, rank_labels
 from baton.server.observe.record import Record
 from baton.server.observe.series import Events, Histogram, Number, buckets
 from baton.server.observe.throughput import Throughput
+from baton.server.types import Backend
+from baton.utils.modes import Mode
 
 _ONE_RANK = Topology()
 _RANK_LABELS = rank_labels(Place())  # events are counted for the whole worker, under its first rank

@@ -6,13 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from baton.core.messages import Prefill, Sink, Submit
-from baton.engine.wire import Update
-from baton.errors import StartupError
-from baton.logs import LogArgs
+from baton.engine.messages import Update
+from baton.server.observe.logs import StatusLog, log_end, log_start, log_timeline, request_name
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.record import Origin, Record
-from baton.server.observe.request_log import log_end, log_start, log_timeline, request_name
-from baton.server.observe.status_log import StatusLog
+from baton.utils.errors import StartupError
+from baton.utils.logs import LogArgs
 
 if TYPE_CHECKING:
     from baton.server.observe.tracing import Tracer

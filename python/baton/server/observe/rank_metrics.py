@@ -6,11 +6,11 @@ from itertools import chain
 from prometheus_client.metrics_core import Metric
 
 from baton.core.messages import Counters, Load, RankReport
-from baton.engine.wire import Update
+from baton.engine.messages import Update
 from baton.parallel.topology import Place, Topology
-from baton.server.backend import Backend
 from baton.server.observe.series import Labels, Sample, families
 from baton.server.observe.throughput import Throughput
+from baton.server.types import Backend
 
 Table = dict[str, tuple[str, float]]  # name: (help, value)
 

@@ -19,11 +19,11 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.core.messages import Activity
-from baton.errors import StartupError
-from baton.modes import Mode
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.record import Origin, Record, clipped
-from baton.version import __version__
+from baton.utils.errors import StartupError
+from baton.utils.modes import Mode
+from baton.utils.version import __version__
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from baton.errors import StartupError
-from baton.models.source import read_optional_json, read_text
+from baton.models.loader.source import read_optional_json, read_text
+from baton.utils.errors import StartupError
 
 BUILT_IN_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
 # Up to transformers 4 these add a BOS unless `add_bos_token` is false. DeepSeek's tokenizer.json relies on that.

@@ -10,10 +10,10 @@ from enum import Flag, StrEnum, auto
 from functools import partial
 from typing import Any
 
-from baton.errors import RequestError
 from baton.server.text import reshaping
 from baton.server.text.reshaping import RESULT_ROLES, Message, Messages
 from baton.server.text.template import ChatTemplate
+from baton.utils.errors import RequestError
 
 Json = dict[str, Any]
 Step = Callable[[Messages], Messages]

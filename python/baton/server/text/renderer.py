@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from baton.errors import RequestError
-from baton.server.confined import Confined, Excess
+from baton.server.subprocess_pool import Confined, Excess
 from baton.server.text import sandbox
 from baton.server.text.files import TextFiles
 from baton.server.text.sandbox import Chat, Rendering, Setup
+from baton.utils.errors import RequestError
 
 RENDER_LIMIT_S = 2.0
 

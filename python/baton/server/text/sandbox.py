@@ -8,11 +8,11 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
-from baton.errors import RequestError
-from baton.server.confined import answer_tasks, confine
+from baton.server.subprocess_pool import answer_tasks, confine
 from baton.server.text.files import TextFiles
 from baton.server.text.fitting import render_whole
 from baton.server.text.template import ChatTemplate
+from baton.utils.errors import RequestError
 
 MAX_MEMORY_BYTES = 2 << 30
 MAX_PROMPT_CHARACTERS = 64 << 20

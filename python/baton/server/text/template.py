@@ -11,8 +11,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from baton.errors import RequestError, StartupError
 from baton.server.text.files import TextFiles
+from baton.utils.errors import RequestError, StartupError
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 KEPT_NULL = ()  # as content, a null that the template is to see. No JSON gives a tuple

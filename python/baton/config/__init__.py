@@ -1,0 +1,1 @@
+"""A worker's flags, and SGLang's names for them."""

@@ -1,0 +1,206 @@
+"""SGLang's environment variables. Those that a single library reads, such as SGLANG_HOST_IP, are read beside it."""
+
+import math
+from collections.abc import Mapping
+
+from baton.utils.errors import StartupError
+from baton.utils.flags import Mistakes, OtherValues, Parser, Settings, needless, refused
+
+_OTHER_KERNELS = ("fa4", "flashmla", "cutlass_mla", "trtllm_mla", "trtllm_mha", "flex_attention", "intel_amx")
+_OTHER_READERS = ("fastsafetensors", "runai_streamer", "layered")
+_LOG_LEVELS = OtherValues("there is no such level", {"warn": "warning", "critical": "error", "fatal": "error"})
+OTHER_VALUES = {
+    "load_format": OtherValues("Baton reads only whole safetensors checkpoints", dict.fromkeys(_OTHER_READERS, "auto")),
+    "quantization": OtherValues("Baton has kernels only for 16 bits, 32 bits and block-scaled FP8"),
+    "kv_cache_dtype": OtherValues("Baton's only narrow cache is e4m3"),
+    "tool_call_parser": OtherValues("Baton has no such parser"),
+    "reasoning_parser": OtherValues("Baton has no such parser"),
+    "device": OtherValues("Baton runs only on CPUs and NVIDIA GPUs"),
+    "attention_backend": OtherValues(
+        "Baton has only dense attention, on CPUs and NVIDIA GPUs", dict.fromkeys(_OTHER_KERNELS)
+    ),
+    "moe_a2a_backend": OtherValues("Baton has no such dispatcher"),
+    "speculative_algorithm": OtherValues("Baton has no such drafter"),
+    "disaggregation_transfer_backend": OtherValues("Baton has no such transport", {"fake": "auto"}),
+    "log_level": _LOG_LEVELS,
+    "log_level_http": _LOG_LEVELS,
+}
+
+_LEARNT = "workers learn each other's topology when they connect"
+_BALANCED = "requests go to DP ranks by their tokens, and decode finds prefill's rank"
+_CHUNKED = "--chunked-prefill-size bounds the prompts in a step"
+_NEEDLESS = {
+    "--trust-remote-code": "Baton never runs code from a model's folder",
+    "--tokenizer-mode NAME": "Baton always uses the tokenizers library",
+    "--tokenizer-worker-num N": "one front end serves all streams, and tokenizes on threads",
+    "--enable-cache-report": "usage always counts cached tokens",
+    "--enable-metrics": "/metrics is always on",
+    "--max-prefill-tokens N": _CHUNKED,
+    "--prefill-max-requests N": _CHUNKED,
+    "--schedule-policy NAME": "requests go by priority and arrival, and reuse any cached prefix",
+    "--schedule-conservativeness X": "admission leaves --num-reserved-decode-tokens free for each request",
+    "--enable-mixed-chunk": "chunks always share a step with decoding",
+    "--radix-eviction-policy NAME": "the least recently used cache goes first",
+    "--enable-dp-lm-head": "each attention group always has a head of its own",
+    "--moe-dense-tp-size N": "dense layers are always split like attention",
+    "--load-balance-method NAME": _BALANCED,
+    "--prefill-round-robin-balance": _BALANCED,
+    "--nccl-port N": "ranks choose a free port",
+    "--sampling-backend NAME": "Baton samples with its own kernel",
+    "--grammar-backend NAME": "Baton always uses llguidance",
+    "--enable-torch-compile": "Baton's kernels are fused already",
+    "--disable-custom-all-reduce": "Baton always uses torch's collectives",
+    "--disaggregation-decode-allocation-policy NAME": "decode reserves a prompt's blocks as soon as they fit",
+    "--disaggregation-decode-enable-radix-cache": "decode workers always have a prefix cache",
+    "--disaggregation-decode-retraction-backup NAME": "a retracted request is computed again, and does not fail",
+    "--disaggregation-decode-extra-slots N": "a request in transfer takes no running request's place",
+    "--disaggregation-decode-polling-interval N": "a finished read wakes the scheduler",
+    "--optimistic-prefill-attempts N": "prefill always starts ahead, and gives way to wanted prompts",
+    "--disaggregation-decode-tp N": _LEARNT,
+    "--disaggregation-decode-dp N": _LEARNT,
+    "--disaggregation-prefill-pp N": _LEARNT,
+}
+
+_ONE_TIER = "Baton keeps cache only in the device's memory"
+_NO_LORA = "Baton has no LoRA; merge the adapter into the weights"
+_REFUSED = {
+    "--enable-hierarchical-cache --enable-hicache": _ONE_TIER,
+    "--disaggregation-decode-enable-offload-kvcache": _ONE_TIER,
+    "--enable-deterministic-inference": "Baton has no batch-invariant kernels, so rounding depends on the batch",
+    "--kv-events-config JSON": "Baton publishes no cache events",
+    "--enable-pd-role-switch": "a worker keeps the --disaggregation-mode that it starts with",
+    "--enable-lora": _NO_LORA,
+    "--lora-paths PATH...": _NO_LORA,
+    "--enable-multimodal": "Baton takes only text",
+}
+
+
+def _decode_graphs(backend: str) -> Settings:
+    if backend.lower() == "disabled":
+        return {"disable_cuda_graph": True}
+    return needless("--cuda-graph-backend-decode", "Baton captures whole steps by default", backend)
+
+
+def _prefill_graphs(backend: str) -> Settings:
+    if backend.lower() == "disabled":
+        return {"cuda_graph_max_prefill_tokens": 0}
+    return needless("--cuda-graph-backend-prefill", "Baton captures small steps with prompts by default", backend)
+
+
+def _host_receive(threshold: float) -> Settings:
+    name = "--disaggregation-decode-host-receive-threshold"
+    return refused(name, _ONE_TIER, threshold) if threshold < 1 else needless(name, _ONE_TIER, threshold)
+
+
+def add_to(parser: Parser) -> None:
+    for usage, help, meaning in (
+        ("--cuda-graph-backend-decode NAME", "disabled is --disable-cuda-graph", _decode_graphs),
+        ("--cuda-graph-backend-prefill NAME", "disabled is --cuda-graph-max-prefill-tokens 0", _prefill_graphs),
+        (
+            "--disable-piecewise-cuda-graph",
+            "--cuda-graph-max-prefill-tokens 0",
+            lambda _: {"cuda_graph_max_prefill_tokens": 0},
+        ),
+        (
+            "--cuda-graph-bs-decode --cuda-graph-bs N...",
+            "the largest is --cuda-graph-max-bs; Baton chooses the sizes below it",
+            lambda sizes: {"cuda_graph_max_bs": max(sizes)},
+        ),
+        (
+            "--cuda-graph-bs-prefill N...",
+            "the largest is --cuda-graph-max-prefill-tokens",
+            lambda sizes: {"cuda_graph_max_prefill_tokens": max(sizes)},
+        ),
+        ("--enable-deepep-moe", "--moe-a2a-backend deepep", lambda _: {"moe_a2a_backend": "deepep"}),
+        ("--disaggregation-decode-host-receive-threshold X", "1 is off; less is refused", _host_receive),
+    ):
+        parser.add_flag("SGLang's other spellings", usage, help, meaning)
+    parser.add_needless(_NEEDLESS)
+    parser.add_refused(_REFUSED)
+
+
+_PD = "SGLANG_DISAGGREGATION_"
+_NIXL_BACKEND, _SAMPLING_MASK = _PD + "NIXL_BACKEND", _PD + "SAMPLING_MASK_MAX_TOKENS"
+_ORIGINAL_LOGPROB = "SGLANG_RETURN_ORIGINAL_LOGPROB"
+
+HEEDED = {
+    _ORIGINAL_LOGPROB: "--return-original-logprob",
+    _NIXL_BACKEND: "with the nixl transport, anything but UCX is refused",
+    _SAMPLING_MASK: "above 0 it is refused: Baton returns no sampling masks",
+}
+
+_UNTIMED = "a request waits for as long as its peer is alive"
+_BEATS = "a busy worker still sends heartbeats, and --disaggregation-peer-timeout bounds its silence"
+_THREADS = "each transport sizes its own threads and queues"
+_HELD = "a read always holds its blocks until no byte can land"
+_NO_ZMQ = "peers talk over one TCP connection"
+_UNSTAGED = "decode reads the pieces that it needs, whatever the two topologies"
+_HEALTH = "/health never waits for the engine"
+NEEDLESS = {
+    _PD + "BOOTSTRAP_TIMEOUT": _UNTIMED,
+    _PD + "WAITING_TIMEOUT": _UNTIMED,
+    _PD + "HEARTBEAT_INTERVAL": _BEATS,
+    _PD + "HEARTBEAT_MAX_FAILURE": _BEATS,
+    _PD + "THREAD_POOL_SIZE": _THREADS,
+    _PD + "QUEUE_SIZE": _THREADS,
+    _PD + "DEFERRED_DECODE_KV_RELEASE": _HELD,
+    _PD + "DEFERRED_DECODE_KV_RELEASE_TIMEOUT": _HELD,
+    _PD + "PREFILL_RELEASE_DRAIN_TIMEOUT": "decode never uses bytes that it read after prefill had released them",
+    _PD + "BOOTSTRAP_LISTEN_BACKLOG": "decode asks the bootstrap server once for a peer, not for each request",
+    _PD + "BOOTSTRAP_ENTRY_CLEANUP_INTERVAL": "the bootstrap server keeps nothing for a request",
+    _PD + "ENGINE_INIT_TIMEOUT": "a transport that cannot start ends start-up with its own error",
+    _PD + "ZMQ_SEND_TIMEOUT": _NO_ZMQ,
+    _PD + "ZMQ_MAX_SOCKETS": _NO_ZMQ,
+    _PD + "NIXL_BACKEND_PARAMS": "Baton sets up UCX, and UCX's own variables go before that",
+    _PD + "FORCE_QUERY_PREFILL_DP_RANK": "decode always finds prefill's rank",
+    _PD + "ALL_CP_RANKS_TRANSFER": "every rank serves the cache that it holds",
+    "SGLANG_DISAGG_STAGING_BUFFER": _UNSTAGED,
+    "SGLANG_DISAGG_STAGING_POOL_SIZE_MB": _UNSTAGED,
+    "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "prefill always offers what is final at once",
+    "SGLANG_TIMEOUT_KEEP_ALIVE": "idle connections stay open for 300 s",
+    "SGLANG_HEALTH_CHECK_TIMEOUT": _HEALTH,
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": _HEALTH,
+}
+
+
+def read(environment: Mapping[str, str], flags: Settings) -> Settings:
+    """The fields that the environment sets. An empty variable counts as unset."""
+    values = {name: environment[name].strip() for name in (*HEEDED, *NEEDLESS) if environment.get(name, "").strip()}
+    for name, note in NEEDLESS.items():
+        if name in values:
+            needless(name, note, values[name])
+    settings: Settings = {}
+    with (mistakes := Mistakes()).together():
+        with mistakes.noted():
+            if _SAMPLING_MASK in values and _number(values, _SAMPLING_MASK):
+                refused(_SAMPLING_MASK, "Baton returns no sampling masks", None)
+        with mistakes.noted():
+            if _NIXL_BACKEND in values:
+                _check_nixl_backend(values[_NIXL_BACKEND], flags)
+        if _ORIGINAL_LOGPROB in values:
+            settings["return_original_logprob"] = _truth(values, _ORIGINAL_LOGPROB)
+    return settings
+
+
+def _check_nixl_backend(backend: str, flags: Settings) -> None:
+    note = "Baton runs NIXL only over UCX"
+    if backend.upper() != "UCX" and flags.get("disaggregation_transfer_backend") == "nixl":
+        refused(f"{_NIXL_BACKEND}={backend}", note, backend)
+    needless(_NIXL_BACKEND, note, backend)
+
+
+def _number(values: Mapping[str, str], name: str) -> float:
+    try:
+        number = float(values[name])
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise StartupError(f"{name} must be a number, and not negative; it is {values[name]!r}.")
+    return number
+
+
+def _truth(values: Mapping[str, str], name: str) -> bool:
+    word = values[name].lower()
+    if word not in ("1", "true", "yes", "y", "0", "false", "no", "n"):
+        raise StartupError(f"{name} must be true or false, not {values[name]!r}.")
+    return word[0] in "1ty"

@@ -1,0 +1,344 @@
+"""The decode end of a hand-off."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import count
+
+from baton.core.handoff.events import Cause, Dial, Failure, HangUp, Journal, Read, ReadDone, Send, cause_of
+from baton.core.handoff.protocol import (
+    Cancel,
+    Confirmed,
+    LeaseMessage,
+    Message,
+    Offer,
+    Paused,
+    Phase,
+    ProtocolError,
+    Pulled,
+    Want,
+    after,
+)
+from baton.core.messages import Activity, Bootstrap, FinishReason, NoPeer, Period, PromptReport, Transfer
+from baton.core.request import Request, Role, Stage
+from baton.core.scheduler import Scheduler
+
+MAX_IDLE_PEERS = 256
+
+
+@dataclass(eq=False)
+class _Peer:
+    link: str
+    address: tuple[str, int]
+    is_up: bool = False
+    is_paused: bool = False
+    shares_draft: bool = False
+    is_trusted: bool = True
+    imports: dict[int, "_Import"] = field(default_factory=dict)  # by lease
+    farewells: list[Cancel] = field(default_factory=list)  # for imports that ended while it was being dialled
+
+
+@dataclass(eq=False)
+class _Import:
+    request: Request
+    peer: _Peer
+    room: int
+    lease: int
+    peer_dp_rank: int | None
+    phase: Phase = Phase.IDLE
+    offered: list[int] = field(default_factory=list)  # for each group, the token at which the next offer begins
+    open_reads: int = 0
+    pins: Counter[int] = field(default_factory=Counter)  # of those reads
+    size_bytes: int = 0
+    peer_cached_tokens: int = 0
+    peer_times_s: tuple[float, ...] = ()  # the latest offer's ages, as times on the request's timeline
+    wanted_s: float = 0.0
+    first_offer_s: float | None = None
+    closed_s: float = 0.0
+
+
+class Importer:
+    def __init__(self, scheduler: Scheduler, journal: Journal, dp_rank: int) -> None:
+        self._dp_rank = dp_rank
+        self._scheduler = scheduler
+        self._journal = journal
+        self._numbers = count(dp_rank, scheduler.config.dp_ranks)  # no two ranks use the same
+        self._peers: dict[tuple[str, int], _Peer] = {}
+        self._links: dict[str, _Peer] = {}
+        self._idle: OrderedDict[_Peer, None] = OrderedDict()  # those that are up and have no import, oldest first
+        self._imports: dict[Request, _Import] = {}
+        self._stranded: deque[tuple[_Import, Cause, str]] = deque()  # their peer is lost
+        self._draining = False
+        # A read pins its own targets, so a request may end or fall back at once and leave them to it.
+        self._reads: dict[int, tuple[_Import, list[int]]] = {}
+        self.quarantined = 0  # the imports that have ended while a read of theirs is open
+        self.quarantined_blocks = 0
+
+    @property
+    def open_imports(self) -> int:
+        return len(self._imports)
+
+    @property
+    def needs_tick(self) -> bool:
+        return bool(self._stranded)
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._reads)
+
+    def has_link(self, link: str) -> bool:
+        return link in self._links
+
+    def namespace(self, source: Bootstrap | NoPeer | None, salt: str) -> Hashable:
+        """Where a request would find its prefix, as far as that is known before it starts."""
+        peer = self._peers.get((source.host, source.port)) if isinstance(source, Bootstrap) else None
+        return salt if peer is None or peer.is_trusted else (salt, peer.address)
+
+    def has_read(self, id: int) -> bool:
+        return id in self._reads
+
+    def restart(self, reason: str) -> None:
+        """Those that hold blocks give them up, and will ask anew under another lease."""
+        for current in [current for current in self._imports.values() if current.request.stage is Stage.FETCHING]:
+            self._reopen(current, reason)
+
+    def drain(self) -> None:
+        """A worker that is shutting down waits for no paused peer."""
+        self._draining = True
+        for current in [current for current in self._imports.values() if current.peer.is_paused]:
+            if current.request.stage is Stage.NEW:
+                self._wait(current)
+
+    def link_up(self, link: str, shares_draft: bool, is_trusted: bool) -> None:
+        if (peer := self._links.get(link)) is None:
+            return
+        peer.is_up, peer.shares_draft, peer.is_trusted = True, shares_draft, is_trusted
+        self._journal.effects += [Send(link, cancel) for cancel in peer.farewells]
+        peer.farewells.clear()
+        self._note_if_idle(peer)
+        for waiting in peer.imports.values():
+            self._wait(waiting)
+
+    def link_down(self, link: str, cause: Cause, detail: str) -> None:
+        """Forgets the peer altogether: the next request that names its address dials afresh."""
+        if (peer := self._links.pop(link, None)) is None:
+            return
+        del self._peers[peer.address]
+        self._idle.pop(peer, None)
+        peer.is_up = peer.is_paused = False
+        if (queue := self._scheduler.queued_imports.get(link)) is not None:
+            queue.is_closed = True
+        for current in list(peer.imports.values()):
+            if current.request.stage is Stage.FETCHING:
+                self._strand(current, cause, detail)
+            else:
+                self._stranded.append((current, cause, detail))
+        self.tick()
+
+    def tick(self) -> None:
+        """A lost peer may leave tens of thousands, and streams must go on while they fall back."""
+        for _ in range(min(len(self._stranded), self._scheduler.config.fallbacks_in_a_turn)):
+            self._strand(*self._stranded.popleft())
+
+    def receive(self, link: str, message: Message) -> None:
+        peer = self._links.get(link)
+        if isinstance(message, Paused):
+            if peer is not None:
+                self._pause(peer, message.is_paused)
+            return
+        if peer is None or (current := peer.imports.get(message.lease)) is None:
+            return  # it crossed our Cancel
+        phase = after(current.phase, message)
+        if isinstance(message, Offer):
+            self._read(current, message)
+        elif isinstance(message, Confirmed):
+            self._commit(current)
+        elif isinstance(message, Cancel):
+            self._close(current)
+            self._fall_back(current.request, current.room, cause_of(message), message.reason)
+        else:
+            raise ProtocolError(f"a prefill worker cannot send {type(message).__name__}")
+        current.phase = phase
+
+    def read_done(self, done: ReadDone) -> None:
+        current, pins = self._reads.pop(done.id)
+        current.open_reads -= 1
+        current.pins.subtract(pins)
+        if current.phase is Phase.CLOSED:
+            self.quarantined_blocks -= self._blocks_in({entry for entry in pins if not current.pins[entry]})
+        self._scheduler.cache.pool.release(pins)
+        if current.phase is Phase.CLOSED:
+            if not current.open_reads:
+                self.quarantined -= 1
+                self._journal.quarantines_s.append(self._scheduler.now_s - current.closed_s)
+            return
+        if done.error is not None:
+            self._cancel(current, done.error)
+            self._fall_back(current.request, current.room, Cause.READ_FAILED, done.error)
+            return
+        current.size_bytes += done.size_bytes
+        if not current.open_reads and min(current.offered) == current.request.prefix_length:
+            self._send(current, Pulled(current.lease, current.size_bytes))
+
+    def follow(self, request: Request) -> None:
+        """Catches up with what the scheduler has done with a request."""
+        if (current := self._imports.get(request)) is None:
+            if request.role is Role.IMPORT and request.stage is Stage.NEW and request.source is not None:
+                self._start(request, request.source)
+        elif request.stage is Stage.DONE:
+            self._cancel(current, "the request was aborted")
+        elif request.stage is Stage.FETCHING and current.phase is Phase.IDLE:
+            self._want(current)
+
+    def _start(self, request: Request, source: Bootstrap | NoPeer) -> None:
+        """A request queues for blocks only once its peer answers, so a dead address delays no other."""
+        if isinstance(source, NoPeer):
+            self._fall_back(request, None, Cause.UNREACHABLE, source.reason)
+            return
+        address = source.host, source.port
+        if (peer := self._peers.get(address)) is None:
+            self._hang_up_on_idle_peers()
+            peer = _Peer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
+            self._peers[address] = self._links[peer.link] = peer
+            self._journal.effects.append(Dial(peer.link, *address, self._dp_rank))
+        self._open(request, peer, source.room, source.dp_rank)
+
+    def _open(self, request: Request, peer: _Peer, room: int, peer_dp_rank: int | None) -> None:
+        lease = next(self._numbers)
+        current = self._imports[request] = peer.imports[lease] = _Import(request, peer, room, lease, peer_dp_rank)
+        self._idle.pop(peer, None)
+        request.peer = peer.link
+        if peer.is_up:
+            self._wait(current)
+
+    def _reopen(self, current: _Import, reason: str) -> None:
+        self._cancel(current, reason)
+        self._open(current.request, current.peer, current.room, current.peer_dp_rank)
+
+    def _wait(self, current: _Import) -> None:
+        """For blocks, or first for its peer to go on."""
+        peer, request = current.peer, current.request
+        request.untrusted_peer = None if peer.is_trusted else peer.address
+        if peer.is_paused and self._draining:
+            self._cancel(current, "the decode worker is shutting down")
+            self._fall_back(request, current.room, Cause.REFUSED, "the prefill worker is paused")
+        else:
+            self._scheduler.enqueue(request, Stage.NEW if peer.is_paused else Stage.QUEUED)
+
+    def _pause(self, peer: _Peer, is_paused: bool) -> None:
+        """What has been offered in full needs nothing more from the peer's device, and goes on."""
+        peer.is_paused = is_paused
+        for current in list(peer.imports.values()):
+            if current.phase is Phase.IDLE:
+                self._wait(current)
+            elif is_paused and min(current.offered) < current.request.prefix_length:
+                self._reopen(current, "the prefill worker has paused")
+
+    def _note_if_idle(self, peer: _Peer) -> None:
+        if peer.is_up and not peer.imports:
+            self._idle[peer] = None
+
+    def _hang_up_on_idle_peers(self) -> None:
+        """Clients choose the addresses, so their number needs a bound."""
+        while len(self._idle) > MAX_IDLE_PEERS:
+            peer, _ = self._idle.popitem(last=False)
+            self._journal.effects.append(HangUp(peer.link, "too many links are idle"))
+            del self._links[peer.link], self._peers[peer.address]
+
+    def _want(self, current: _Import) -> None:
+        request = current.request
+        end = request.prefix_length
+        have = [max(request.computed, group.first_needed(end)) for group in self._scheduler.cache.layout.groups]
+        request.table.written_from = [first if first > request.computed else 0 for first in have]
+        if min(have) == end:
+            self._cancel(current, "nothing is needed")
+            self._scheduler.fetched(request)
+            return
+        current.offered, current.wanted_s = have, self._scheduler.now_s
+        prompt = request.tokens.between(0, request.length)
+        terms = current.peer_dp_rank, request.priority, self._scheduler.weights
+        self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms))
+
+    def _read(self, current: _Import, offer: Offer) -> None:
+        request, cache = current.request, self._scheduler.cache
+        follows = [extent.start for extent in offer.extents] == current.offered
+        if not follows or not all(extent.start <= extent.end <= request.prefix_length for extent in offer.extents):
+            raise ProtocolError("an offer does not follow the last one, or runs past the prompt")
+        targets = tuple(cache.extent(request.table, i, e.start, e.end) for i, e in enumerate(offer.extents))
+        pins = [entry for i, e in enumerate(targets) for entry in cache.entries(request.table, i, e.start, e.end)]
+        cache.pool.retain(pins)
+        read = Read(current.peer.link, next(self._numbers), offer.extents, targets, offer.dp_rank)
+        self._reads[read.id] = current, pins
+        current.pins.update(pins)
+        self._journal.effects.append(read)
+        current.offered = [extent.end for extent in offer.extents]
+        draft_from = offer.draft_from if current.peer.shares_draft else request.prefix_length
+        request.table.lack_drafts(request.computed, min(draft_from, request.prefix_length))
+        current.open_reads += 1
+        current.peer_cached_tokens = offer.cached_tokens
+        current.peer_times_s = tuple(self._scheduler.now_s - request.arrived_s - age_s for age_s in offer.ages_s)
+        if current.first_offer_s is None:
+            current.first_offer_s = self._scheduler.now_s
+
+    def _commit(self, current: _Import) -> None:
+        request = current.request
+        assert request.report is not None and current.first_offer_s is not None
+        transfer = Transfer(
+            tokens=request.prefix_length - request.computed,
+            size_bytes=current.size_bytes,
+            alloc_s=request.report.queue_s,
+            bootstrap_s=current.first_offer_s - current.wanted_s,
+            latency_s=self._scheduler.now_s - current.first_offer_s,
+        )
+        request.report = PromptReport(max(request.computed, current.peer_cached_tokens), transfer.alloc_s, transfer)
+        arrived_s, began_s, computed_s = sorted(current.peer_times_s)
+        request.timeline.append(Period(Activity.QUEUE, arrived_s, began_s, on_peer=True))
+        request.timeline.append(Period(Activity.PREFILL, began_s, computed_s, on_peer=True))
+        request.accounted_s = current.first_offer_s - request.arrived_s
+        request.account(Activity.TRANSFER, self._scheduler.now_s)
+        self._journal.transfers.append(transfer)
+        self._close(current)
+        self._scheduler.fetched(request)
+
+    def _strand(self, current: _Import, cause: Cause, detail: str) -> None:
+        if current.phase is not Phase.CLOSED:
+            self._close(current)
+            self._fall_back(current.request, current.room, cause, detail)
+
+    def _fall_back(self, request: Request, room: int | None, cause: Cause, detail: str) -> None:
+        """A failed hand-off is a cache miss, unless the operator limits how many may wait."""
+        scheduler = self._scheduler
+        limit = scheduler.config.max_fallback_tokens
+        fell_back = limit is None or scheduler.fallback_tokens < limit
+        self._journal.failures.append(Failure(room, cause, detail, fell_back))
+        if fell_back:
+            request.account(Activity.FAILED_HANDOFF, scheduler.now_s)
+            scheduler.change_role(request, Role.FALLBACK, request.priority)
+            scheduler.enqueue(request)
+            return
+        why = "too many prompts already wait to be computed here" if limit else "this worker does not fall back"
+        for sample in (*(request.followers or ()), request):
+            scheduler.finish(sample, FinishReason.ERROR, f"The hand-off failed ({detail}), and {why}.")
+
+    def _cancel(self, current: _Import, reason: str) -> None:
+        cancel = Cancel(current.lease, current.room, reason)
+        if current.peer.is_up:
+            self._send(current, cancel)
+        else:
+            current.peer.farewells.append(cancel)
+        self._close(current)
+
+    def _close(self, current: _Import) -> None:
+        current.phase, current.closed_s = Phase.CLOSED, self._scheduler.now_s
+        del self._imports[current.request], current.peer.imports[current.lease]
+        self._note_if_idle(current.peer)
+        if current.open_reads:
+            self.quarantined += 1
+            self.quarantined_blocks += self._blocks_in(+current.pins)
+
+    def _blocks_in(self, entries: Iterable[int]) -> int:
+        return sum(len(self._scheduler.cache.pool.blocks_of(entry)) for entry in entries)
+
+    def _send(self, current: _Import, message: LeaseMessage) -> None:
+        current.phase = after(current.phase, message)
+        self._journal.effects.append(Send(current.peer.link, message))

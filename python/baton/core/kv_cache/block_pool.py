@@ -1,0 +1,101 @@
+"""The one pool of blocks."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
+
+
+class BlockPool:
+    """Hands out entries of one or more blocks. An entry goes by its first block, which counts the references.
+
+    An entry that nobody holds is free, or evictable if the prefix cache still knows it. All totals are in blocks.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.evictable = 0
+        self.evictions = 0
+        self._references = [0] * (FIRST_BLOCK + capacity)
+        self._free = list(reversed(range(FIRST_BLOCK, FIRST_BLOCK + capacity)))
+        self._wide: dict[int, tuple[int, ...]] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._on_evict: dict[int, Callable[[], None]] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + self.evictable
+
+    @property
+    def held(self) -> int:
+        return self.capacity - self.available
+
+    def references(self, entry: int) -> int:
+        return self._references[entry]
+
+    def is_evictable(self, entry: int) -> bool:
+        return entry in self._evictable
+
+    def blocks_of(self, entry: int) -> tuple[int, ...]:
+        return self._wide.get(entry) or (entry,)
+
+    def allocate(self, width: int = 1) -> int:
+        """Returns an entry with one reference. It may hold anything."""
+        while len(self._free) < width:
+            oldest = next(iter(self._evictable))
+            self.evictions += len(self.blocks_of(oldest))
+            self.evict(oldest)
+        entry = self._free.pop()
+        if width > 1:
+            self._wide[entry] = (entry, *(self._free.pop() for _ in range(width - 1)))
+        self._references[entry] = 1
+        return entry
+
+    def retain(self, entries: Iterable[int]) -> None:
+        for entry in entries:
+            if entry != HOLE:
+                if not self._references[entry]:
+                    self._unlist(entry)
+                self._references[entry] += 1
+
+    def release(self, entries: Iterable[int]) -> None:
+        for entry in entries:
+            if entry == HOLE:
+                continue
+            assert self._references[entry], f"block {entry} was released twice"
+            self._references[entry] -= 1
+            if self._references[entry]:
+                continue
+            if entry in self._on_evict:
+                self._evictable[entry] = None
+                self.evictable += len(self.blocks_of(entry))
+            else:
+                self._discard(entry)
+
+    def keep(self, entry: int, on_evict: Callable[[], None]) -> None:
+        """Keeps a held entry's contents after its last release, until the pool needs it."""
+        self._on_evict[entry] = on_evict
+
+    def evict(self, entry: int) -> None:
+        self._unlist(entry)
+        self._on_evict.pop(entry)()
+        self._discard(entry)
+
+    def forget(self, entry: int) -> None:
+        """Takes a held entry out of the prefix cache, if it is there."""
+        if (on_evict := self._on_evict.pop(entry, None)) is not None:
+            on_evict()
+
+    def evict_all(self) -> None:
+        """Also forgets the entries that are still held, as by a plan that has outlived its request."""
+        for entry in list(self._evictable):
+            self.evict(entry)
+        while self._on_evict:
+            self._on_evict.popitem()[1]()
+
+    def _unlist(self, entry: int) -> None:
+        del self._evictable[entry]
+        self.evictable -= len(self.blocks_of(entry))
+
+    def _discard(self, entry: int) -> None:
+        self._free += reversed(self._wide.pop(entry, (entry,)))

@@ -1,0 +1,160 @@
+"""Chooses the size of a block, and with it how many an entry of each group takes."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import force_setattr, replace
+from numpy.typing import NDArray
+
+HOLE = 0  # a block of zeros that nobody writes; it stands in a table for an entry that is not held
+SINK = 1  # the block that padded rows write to
+FIRST_BLOCK = 2
+DRAFT_PREFIX = "draft "  # begins the name of a field that a peer may lack
+
+
+class Field(Struct, frozen=True):
+    """One kind of state, stored `[head][layer][part][token][bytes]`. A replicated field has head 0 on every rank."""
+
+    name: str
+    layers: tuple[int, ...]  # global numbers, so that pipeline stages can be matched up
+    heads: tuple[int, ...]  # likewise global
+    parts: int  # 2 for keys and values
+    token_bytes: int
+
+    def layer_bytes(self, tokens: int) -> int:
+        return len(self.heads) * self.parts * tokens * self.token_bytes
+
+
+class CacheGroup(Struct, frozen=True):
+    """Fields that share a block table, because one rule says how long they are needed.
+
+    An entry is a page of tokens, or in a recurrent group the state after one token. It takes `width` blocks. A page
+    is cut between layers, so that attention finds a layer in one block; a state is cut wherever a block ends.
+    """
+
+    name: str
+    fields: tuple[Field, ...]
+    window: int | None = None
+    recurrent: bool = False
+    width: int = 1
+
+    def first_needed(self, position: int) -> int:
+        """The earliest token whose entry is needed to go on from `position`."""
+        if self.recurrent:
+            return max(0, position - 1)
+        return 0 if self.window is None else max(0, position - self.window + 1)
+
+    def entry_tokens(self, page_size: int) -> int:
+        return 1 if self.recurrent else page_size
+
+    def entry_bytes(self, page_size: int) -> int:
+        return sum(len(field.layers) * field.layer_bytes(self.entry_tokens(page_size)) for field in self.fields)
+
+    def layers_together(self, field: Field) -> int:
+        """How many of a field's layers lie side by side under each head."""
+        return len(field.layers) if self.recurrent else -(-len(field.layers) // self.width)
+
+    def least_block_bytes(self, page_size: int) -> int:
+        if self.recurrent:
+            return -(-self.entry_bytes(page_size) // self.width)
+        return sum(self.layers_together(field) * field.layer_bytes(page_size) for field in self.fields)
+
+    def most_pages(self, page_size: int) -> int | None:
+        """The most that a request needs at a time, if a window bounds that."""
+        return None if self.window is None else -(-(self.window - 1) // page_size) + 1
+
+
+class Layout(Struct, frozen=True):
+    page_size: int
+    groups: tuple[CacheGroup, ...]  # at most one is recurrent
+    block_bytes: int = 0  # 0 asks for the least that will do
+
+    def __post_init__(self) -> None:
+        if not self.block_bytes:
+            force_setattr(self, "block_bytes", max(group.least_block_bytes(self.page_size) for group in self.groups))
+
+    @property
+    def page_blocks(self) -> int:
+        """What a page takes in all groups together."""
+        return sum(group.width for group in self.groups if not group.recurrent)
+
+    @property
+    def state_blocks(self) -> int:
+        return sum(group.width for group in self.groups if group.recurrent)
+
+    def pages(self, start: int, end: int) -> range:
+        """The pages that hold the tokens from `start` up to `end`."""
+        return range(start // self.page_size, -(-end // self.page_size)) if start < end else range(0)
+
+    def blocks_for(self, tokens: int) -> int:
+        """What a request of this length holds."""
+        pages = -(-tokens // self.page_size)
+        paged = (group for group in self.groups if not group.recurrent)
+        return self.state_blocks + sum(g.width * min(pages, g.most_pages(self.page_size) or pages) for g in paged)
+
+    def longest_request(self, blocks: int, limit: int) -> int:
+        """The most tokens that a pool can serve. It needs room for a second state, from which the first is copied."""
+        return max(0, bisect_right(range(limit + 1), blocks - self.state_blocks, key=self.blocks_for) - 1)
+
+    def offsets(self, group: CacheGroup, field: Field) -> NDArray[np.int64]:
+        """Where each [head, layer, part] begins, with an entry's blocks laid end to end."""
+        tokens, together = group.entry_tokens(self.page_size), group.layers_together(field)
+        earlier = group.fields[: group.fields.index(field)]
+        origin = sum(group.layers_together(other) * other.layer_bytes(tokens) for other in earlier)
+        head, layer, part = np.indices((len(field.heads), len(field.layers), field.parts), np.int64)
+        block, layer = np.divmod(layer, max(1, together))
+        slab = (head * together + layer) * field.parts + part
+        return np.asarray(block * self.block_bytes + origin + slab * tokens * field.token_bytes, np.int64)
+
+
+class Extent(Struct, frozen=True, array_like=True):
+    """The tokens from `start` up to `end` of one group, and the blocks of their entries."""
+
+    start: int
+    end: int
+    blocks: tuple[int, ...]
+
+
+_FAIR_PADDING = 0.05
+
+
+def padding(layout: Layout) -> float:
+    """The share of a block that is lost, in the group that fits worst."""
+    return max(1 - g.entry_bytes(layout.page_size) / (g.width * layout.block_bytes) for g in layout.groups)
+
+
+def pack(page_size: int, groups: Sequence[CacheGroup], align_bytes: int) -> Layout:
+    """A block is a page of the first group, or a little more if another group then fits much better."""
+    first = _fit(page_size, groups, groups[0].entry_bytes(page_size), align_bytes)
+    if padding(first) <= _FAIR_PADDING:
+        return first
+    narrower = (replace(group, width=group.width - 1) for group in first.groups if group.width > 1)
+    others = (_fit(page_size, groups, group.least_block_bytes(page_size), align_bytes) for group in narrower)
+    return min((first, *others), key=padding)
+
+
+def keep_layers(layout: Layout, layers: range, align_bytes: int) -> Layout:
+    """A pipeline stage's part. The widths stay, since all stages share one set of block tables."""
+    groups = tuple(
+        replace(g, fields=tuple(replace(f, layers=tuple(n for n in f.layers if n in layers)) for f in g.fields))
+        for g in layout.groups
+    )
+    return _aligned(Layout(layout.page_size, groups), align_bytes)
+
+
+def _fit(page_size: int, groups: Sequence[CacheGroup], block_bytes: int, align_bytes: int) -> Layout:
+    block_bytes += -block_bytes % align_bytes
+    widened = []
+    for group in groups:
+        group = replace(group, width=-(-group.entry_bytes(page_size) // block_bytes))
+        layers = max(len(field.layers) for field in group.fields)  # a page is cut no finer
+        while group.least_block_bytes(page_size) > block_bytes and group.width < layers:
+            group = replace(group, width=group.width + 1)
+        widened.append(group)
+    return _aligned(Layout(page_size, tuple(widened)), align_bytes)
+
+
+def _aligned(layout: Layout, align_bytes: int) -> Layout:
+    return replace(layout, block_bytes=layout.block_bytes + -layout.block_bytes % align_bytes)

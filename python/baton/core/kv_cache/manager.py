@@ -1,0 +1,233 @@
+"""Block tables, and every way in which they gain and lose entries."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import chain, zip_longest
+
+from baton.core.kv_cache.block_pool import BlockPool
+from baton.core.kv_cache.layout import HOLE, CacheGroup, Extent, Layout
+from baton.core.kv_cache.radix_cache import Cursor, RadixCache, Tokens
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """One request's references: for each group, an entry or a hole for each page.
+
+    A recurrent group's are checkpoints: copies of the state after a page's last token, which never change.
+    """
+
+    entries: list[list[int]]
+    # For each group, the first token that was ever written. A hand-off may begin in the middle of a page.
+    written_from: list[int]
+    state: int = HOLE  # the recurrent state that steps change in place; it is never shared
+    # By group, an entry that must be copied into this request's own before it runs: a state, or the start of a page.
+    borrowed: dict[int, int] = field(default_factory=dict)
+    # The (group, page) entries that the executor has not been told of.
+    changed: set[tuple[int, int]] = field(default_factory=set)
+    reach: int = 0  # it has every entry that it needs to run up to this position
+    trimmed: int = 0  # it holds nothing that is needed only to go on from an earlier position
+    checkpoints: tuple[int, ...] = ()  # the positions at which its state is worth keeping
+    undrafted: range = range(0)  # covers the tokens for which the first group lacks a draft's cache
+    era: int = 0  # the cache's when it was begun
+    hit_pages: int = 0  # those that it found in the cache
+    published: Cursor | None = None
+    is_fork: bool = False
+
+    @classmethod
+    def of(cls, entries: list[list[int]], era: int) -> "BlockTable":
+        return cls(entries, [0] * len(entries), era=era)
+
+    def lack_drafts(self, start: int, end: int) -> None:
+        if start < end:
+            old = self.undrafted or range(start, end)
+            self.undrafted = range(min(old.start, start), max(old.stop, end))
+
+    def __iter__(self) -> Iterator[int]:
+        """Last page first, so that the end of a prefix is evicted before its start."""
+        pages = list(zip_longest(*self.entries, fillvalue=HOLE))
+        return chain((self.state,), self.borrowed.values(), *reversed(pages))
+
+
+class Cache:
+    def __init__(
+        self, layout: Layout, capacity_blocks: int, *, reuse_prefixes: bool = True, lookahead: int = 0
+    ) -> None:
+        self.layout = layout
+        self.pool = BlockPool(capacity_blocks)
+        self.radix = RadixCache(layout, self.pool, lookahead)
+        self.blocks_for = cache(layout.blocks_for)
+        self.has_windows = any(group.window is not None for group in layout.groups)
+        self.shared_blocks = 0  # how many have ever been published, or taken up again while they were evictable
+        self._reuse_prefixes = reuse_prefixes
+        self._era = 0
+        self._paged = [(index, group) for index, group in enumerate(layout.groups) if not group.recurrent]
+        self._recurrent = next((index for index, group in enumerate(layout.groups) if group.recurrent), None)
+
+    def empty_table(self) -> BlockTable:
+        return BlockTable.of([[] for _ in self.layout.groups], self._era)
+
+    def flush(self) -> None:
+        """Forgets every prefix. The tables in use keep their entries, but never publish any again."""
+        self._era += 1
+        self.pool.evict_all()
+
+    def tokens_in(self, blocks: int) -> int:
+        """For reports: the tokens whose pages would fill this many blocks."""
+        return -(-blocks * self.layout.page_size // self.layout.page_blocks)
+
+    def blocks(self, group: int, entries: Iterable[int]) -> tuple[int, ...]:
+        if (width := self.layout.groups[group].width) == 1:
+            return tuple(entries)
+        holes = (HOLE,) * width
+        return tuple(chain.from_iterable(holes if entry == HOLE else self.pool.blocks_of(entry) for entry in entries))
+
+    def lookup(
+        self, namespace: Hashable, tokens: Tokens, *, fetches: bool, most: int | None = None
+    ) -> tuple[BlockTable, int]:
+        """Takes references to the longest cached prefix of all tokens but the last, and gives its length.
+
+        A request that `fetches` the rest goes on from that last token, so it needs no window or state before it.
+        """
+        size, limit = self.layout.page_size, len(tokens) - 1
+        entries, branch, undrafted = self.radix.match(
+            namespace, tokens, limit if most is None else most, limit if fetches else None
+        )
+        table, cached = BlockTable.of(entries, self._era), len(entries[0]) * size
+        table.undrafted, table.hit_pages = undrafted, len(entries[0])
+        if self._recurrent is not None and (cached == limit or not fetches):
+            table.borrowed[self._recurrent] = entries[self._recurrent][-1] if cached else HOLE
+            if self._reuse_prefixes:
+                table.checkpoints = tuple(at for at in (branch, limit - limit % size) if at > cached)
+        self.pool.retain(table)
+        self.trim(table, limit if fetches else cached)
+        return table, cached
+
+    def extend(self, table: BlockTable, position: int, end: int, spare_blocks: int = 0) -> bool:
+        """Adds what is needed to go on from `position` up to `end`, if that leaves some blocks to spare.
+
+        A window group gets only as much as it needs at a time; `stretch` gives it more.
+        """
+        if self.blocks_to_extend(table, position, end) + spare_blocks > self.pool.available:
+            return False
+        if self._recurrent is not None:
+            if table.state == HOLE:
+                table.state = self.pool.allocate(self.layout.state_blocks)
+            entries = table.entries[self._recurrent]
+            entries += [HOLE] * (self.layout.pages(0, end).stop - len(entries))
+        self._add(table, self._missing(table, position, end))
+        return True
+
+    def blocks_to_extend(self, table: BlockTable, position: int, end: int) -> int:
+        paged = sum(len(pages) * self.layout.groups[i].width for i, pages in self._missing(table, position, end))
+        return paged + (self.layout.state_blocks if table.state == HOLE else 0)
+
+    def _missing(self, table: BlockTable, position: int, end: int) -> list[tuple[int, range]]:
+        size, last = self.layout.page_size, self.layout.pages(0, end).stop
+        missing = []
+        for index, group in self._paged:
+            first = group.first_needed(position) // size
+            stop = min(last, group.first_needed(position - position % size) // size + (group.most_pages(size) or last))
+            missing.append((index, range(max(first, len(table.entries[index])), stop)))
+        return missing
+
+    def stretch(self, table: BlockTable, end: int, spare_blocks: int) -> None:
+        """Takes the window groups of an extended table towards `end`, as far as the pool allows."""
+        windows = [(index, group) for index, group in self._paged if group.window is not None]
+        affordable = (self.pool.available - spare_blocks) // sum(group.width for _, group in windows)
+        stop = min(self.layout.pages(0, end).stop, table.reach // self.layout.page_size + affordable)
+        self._add(table, [(index, range(len(table.entries[index]), stop)) for index, _ in windows])
+
+    def _add(self, table: BlockTable, wanted: list[tuple[int, range]]) -> None:
+        for index, pages in wanted:
+            entries, width = table.entries[index], self.layout.groups[index].width
+            entries += [HOLE] * (pages.start - len(entries))
+            entries += [self.pool.allocate(width) for _ in pages]
+            table.changed.update((index, page) for page in pages)
+        table.reach = min(len(table.entries[index]) for index, _ in self._paged) * self.layout.page_size
+
+    def checkpoint(self, table: BlockTable, position: int, spare_blocks: int) -> int | None:
+        """Adds an entry for the state at a page boundary, if the pool can spare it."""
+        if self._recurrent is None or self.layout.state_blocks + spare_blocks > self.pool.available:
+            return None
+        entry = self.pool.allocate(self.layout.state_blocks)
+        table.entries[self._recurrent][position // self.layout.page_size - 1] = entry
+        return entry
+
+    def trim(self, table: BlockTable, committed: int) -> None:
+        """Releases what no group needs to go on from the last page boundary, where a later prefix hit would resume."""
+        before, table.trimmed = table.trimmed, committed - committed % self.layout.page_size
+        for index, (group, entries) in enumerate(zip(self.layout.groups, table.entries, strict=True)):
+            stop = min(len(entries), self._first_kept(group, table.trimmed))
+            for page in reversed(range(self._first_kept(group, before), stop)):
+                if entries[page] != HOLE:
+                    self.pool.release([entries[page]])
+                    entries[page] = HOLE
+                    if not group.recurrent:
+                        table.changed.add((index, page))
+
+    def _first_kept(self, group: CacheGroup, boundary: int) -> int:
+        """A request has no use for its own checkpoints."""
+        return (boundary if group.recurrent else group.first_needed(boundary)) // self.layout.page_size
+
+    def lend_state(self, table: BlockTable) -> bool:
+        """Freezes a table's state so that forks can copy it. If that was its own, it must be extended again."""
+        if self._recurrent is None or self._recurrent in table.borrowed:
+            return False
+        table.borrowed[self._recurrent], table.state, table.reach = table.state, HOLE, 0
+        return True
+
+    def fork(self, table: BlockTable, position: int) -> BlockTable:
+        """A table that shares the first `position` tokens. Call `lend_state` first."""
+        pages, rest = divmod(position, self.layout.page_size)
+        partial = {i: table.entries[i][pages] for i, _ in self._paged if rest and i not in table.borrowed}
+        twin = replace(
+            table,
+            entries=[entries[:pages] for entries in table.entries],
+            written_from=list(table.written_from),
+            state=HOLE,
+            borrowed=table.borrowed | partial,
+            changed=set(),
+            reach=0,
+            trimmed=0,
+            checkpoints=(),
+            published=table.published if table.published and table.published.pages <= pages else None,
+            is_fork=True,
+        )
+        self.pool.retain(twin)
+        return twin
+
+    def publish(self, namespace: Hashable, tokens: Tokens, table: BlockTable, committed: int) -> None:
+        """Goes on where it stopped the last time."""
+        if not self._reuse_prefixes or table.era != self._era:
+            return
+        whole_from = [-(-token // self.layout.page_size) for token in table.written_from]
+        before = table.published.pages if table.published else table.hit_pages
+        table.published = self.radix.insert(
+            namespace, tokens, committed, table.entries, whole_from, table.undrafted, table.published
+        )
+        self.shared_blocks += max(0, table.published.pages - before) * self.layout.page_blocks
+
+    def release(self, namespace: Hashable, tokens: Tokens, table: BlockTable, committed: int) -> None:
+        """Publishes from the start, since the twins that kept its pages out may be gone. A fork has none of its own."""
+        if not table.is_fork:
+            table.published = None
+        self.publish(namespace, tokens, table, committed)
+        self.pool.release(table)
+
+    def disown(self, table: BlockTable) -> None:
+        """Takes what a table has added out of the prefix cache, and lets it add no more."""
+        table.era = -1
+        for entries in table.entries:
+            for entry in entries[table.hit_pages :]:
+                self.pool.forget(entry)
+
+    def entries(self, table: BlockTable, group: int, start: int, end: int) -> list[int]:
+        """Those that hold the tokens from `start` up to `end`. A recurrent group has only its latest."""
+        if group == self._recurrent:
+            return [table.borrowed.get(group, table.state)] if start < end else []
+        pages = self.layout.pages(start, end)
+        return table.entries[group][pages.start : pages.stop]
+
+    def extent(self, table: BlockTable, group: int, start: int, end: int) -> Extent:
+        return Extent(start, end, self.blocks(group, self.entries(table, group, start, end)))

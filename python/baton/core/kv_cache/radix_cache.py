@@ -1,0 +1,148 @@
+"""The prefix cache: a radix tree whose digits are whole pages of tokens."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from baton.core.kv_cache.block_pool import BlockPool
+from baton.core.kv_cache.layout import HOLE, Layout
+
+
+class Tokens:
+    """A prompt, which all its samples share and none changes, and then one sample's reply."""
+
+    __slots__ = ("prompt", "reply")
+
+    def __init__(self, prompt: list[int], reply: Sequence[int] = ()) -> None:
+        self.prompt = prompt
+        self.reply = list(reply)
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.reply)
+
+    def between(self, start: int, stop: int) -> list[int]:
+        if stop <= (given := len(self.prompt)):
+            return self.prompt[start:stop]
+        return self.prompt[start:] + self.reply[max(0, start - given) : stop - given]
+
+
+class _Node:
+    __slots__ = ("children", "entries", "is_drafted", "key", "parent")
+
+    def __init__(self, parent: "_Node | None", key: Hashable, groups: int) -> None:
+        self.parent = parent  # None once it is out of the tree
+        self.key = key
+        self.entries = [HOLE] * groups
+        self.is_drafted = False  # whether the first group's entry also holds a draft's cache
+        self.children: dict[Hashable, _Node] = {}
+
+
+class Cursor(NamedTuple):
+    """Where an insertion has ended, and the next of the same tokens can go on."""
+
+    node: _Node
+    pages: int
+
+
+class Match(NamedTuple):
+    entries: list[list[int]]  # for each group and page
+    branch: int  # the position at which the tokens part from other cached ones, or 0
+    undrafted: range  # covers the tokens that lack a draft's cache
+
+
+class RadixCache:
+    """The pool evicts in its own order and leaves holes here. A match stops wherever a group needs a missing page."""
+
+    def __init__(self, layout: Layout, pool: BlockPool, lookahead: int) -> None:
+        """An entry depends on its own tokens and those before, and on `lookahead` more."""
+        self._lookahead = lookahead
+        self._layout = layout
+        self._pool = pool
+        self._root = _Node(None, None, 0)  # its children are the namespaces
+
+    def match(self, namespace: Hashable, tokens: Tokens, limit: int, goal: int | None) -> Match:
+        """Each group's entries for the longest prefix, up to `limit` tokens, that lacks none which is needed.
+
+        They are needed to go on from `goal`, or else from the prefix's own end.
+        """
+        path: list[_Node] = []
+        node = self._root.children.get(namespace)
+        for key in self._keys(tokens, 0, limit):
+            if node is None or (node := node.children.get(key)) is None:
+                break
+            path.append(node)
+        usable = path[: self._usable_pages(path, goal)]
+        size, lacking = self._layout.page_size, [page for page, node in enumerate(usable) if not node.is_drafted]
+        return Match(
+            [[node.entries[group] for node in usable] for group in range(len(self._layout.groups))],
+            len(path) * size if path and path[-1].children else 0,
+            range(lacking[0] * size, (lacking[-1] + 1) * size) if lacking else range(0),
+        )
+
+    def insert(
+        self,
+        namespace: Hashable,
+        tokens: Tokens,
+        limit: int,
+        entries: Sequence[Sequence[int]],
+        whole_from: Sequence[int],
+        undrafted: range,
+        after: Cursor | None,
+    ) -> Cursor:
+        """Publishes each group's entries for the full pages from `whole_from` on, among the first `limit` tokens."""
+        if after is None or after.node.parent is None:
+            after = Cursor(self._child(self._root, namespace), 0)
+        (node, page), lacking = after, self._layout.pages(undrafted.start, undrafted.stop)
+        for key in self._keys(tokens, page, limit):
+            node = self._child(node, key)
+            for group, table in enumerate(entries):
+                if page >= whole_from[group]:
+                    self._adopt(node, group, table[page])
+            if node.entries[0] == entries[0][page] != HOLE:
+                node.is_drafted = page not in lacking
+            page += 1
+        self._prune(node)
+        return Cursor(node, page)
+
+    def _keys(self, tokens: Tokens, first_page: int, limit: int) -> Iterator[tuple[int, ...]]:
+        size, more = self._layout.page_size, self._lookahead
+        ends = range((first_page + 1) * size, min(limit, len(tokens) - more) + 1, size)
+        return (tuple(tokens.between(end - size, end + more)) for end in ends)
+
+    def _usable_pages(self, path: Sequence[_Node], goal: int | None) -> int:
+        size, groups = self._layout.page_size, self._layout.groups
+        unbroken_from = [0] * len(groups)
+        best = 0
+        for pages, node in enumerate(path, 1):
+            if HOLE in node.entries:
+                unbroken_from = [pages if b == HOLE else p for b, p in zip(node.entries, unbroken_from, strict=True)]
+            position = pages * size if goal is None else goal
+            if all(p * size <= g.first_needed(position) for g, p in zip(groups, unbroken_from, strict=True)):
+                best = pages
+        return best
+
+    def _child(self, parent: _Node, key: Hashable) -> _Node:
+        if (node := parent.children.get(key)) is None:
+            node = parent.children[key] = _Node(parent, key, len(self._layout.groups))
+        return node
+
+    def _adopt(self, node: _Node, group: int, entry: int) -> None:
+        twin = node.entries[group]
+        if entry == HOLE or (twin != HOLE and not self._pool.is_evictable(twin)):
+            return
+        node.entries[group] = entry
+        self._pool.keep(entry, partial(self._forget, node, group, entry))
+        if twin != HOLE:
+            # An idle twin would be evicted ahead of the pages below it, and cut them off.
+            self._pool.evict(twin)
+
+    def _forget(self, node: _Node, group: int, entry: int) -> None:
+        if node.entries[group] == entry:
+            node.entries[group] = HOLE
+            self._prune(node)
+
+    def _prune(self, node: _Node) -> None:
+        while node.parent is not None and not node.children and all(entry == HOLE for entry in node.entries):
+            parent, node.parent = node.parent, None
+            del parent.children[node.key]
+            node = parent

@@ -1,0 +1,233 @@
+"""Turns the shares of a step into its plan."""
+
+from collections.abc import Callable, Hashable, Iterable
+from itertools import zip_longest
+from operator import attrgetter
+from typing import NamedTuple
+
+from baton.core.config import CoreConfig, affordable, cost
+from baton.core.kv_cache.layout import HOLE
+from baton.core.kv_cache.manager import BlockTable, Cache
+from baton.core.messages import Counters
+from baton.core.plan import Join, Plan, Span
+from baton.core.request import Request
+from baton.core.shared_params import bulk_key, is_bulky, with_bulk
+
+
+class Share(NamedTuple):
+    request: Request
+    length: int
+    drafts: int = 0  # counted in its length
+
+
+def share_tokens(running: Iterable[Request], config: CoreConfig, allowance: float | None) -> list[Share]:
+    """A token and its drafts for every stream, and a chunk's worth among the prompts.
+
+    Where other DP ranks wait for this one, an `allowance` also limits what the prompts may cost.
+    """
+    streams, prompts = [], []
+    for request in running:
+        pending = request.frontier - request.scheduled
+        if pending == 1:
+            streams.append(request)
+        elif pending > 1:
+            prompts.append(request)
+    budget = config.chunk_tokens
+    fallback_budget = config.fallback_chunk_tokens if streams or allowance is not None else budget
+    if config.stages > 1:
+        # A stream waits for its token to leave the last stage. Each stage has its share of them to work on meanwhile.
+        waiting = sorted((r for r in streams if r.scheduled < r.length), key=attrgetter("last_step"))
+        streams = waiting[: -(-len(streams) // config.stages)]
+    shares = [
+        _with_drafts(request, len(streams), config) if request.drafts else Share(request, 1) for request in streams
+    ]
+    if config.max_step_tokens is not None:
+        budget = min(budget, config.max_step_tokens - sum(share.length for share in shares))
+    return shares + sorted(_chunks(prompts, budget, fallback_budget, allowance, config), key=lambda s: s.length > 1)
+
+
+def _with_drafts(request: Request, streams: int, config: CoreConfig) -> Share:
+    length = min(1 + request.drafts, min(request.end, request.table.reach) - request.scheduled)
+    if config.max_step_tokens is not None:
+        length = min(length, config.max_step_tokens // streams)
+    return Share(request, length, length - 1)
+
+
+def _chunks(
+    prompts: list[Request], budget: int, fallback_budget: int, allowance: float | None, config: CoreConfig
+) -> list[Share]:
+    chunks = []
+    for request in sorted(prompts, key=attrgetter("precedence")):
+        start = request.scheduled
+        length = min(request.frontier - start, budget)
+        if request.source is not None or (request.retractions and config.is_decode_worker):
+            length = min(length, fallback_budget)
+            fallback_budget -= length
+        if allowance is not None:
+            length = min(length, affordable(start, allowance, config)) if allowance > 0 else 0
+            allowance -= cost(start, start + length, config)
+        budget -= length
+        if length:
+            chunks.append(Share(request, length))
+    return chunks
+
+
+class SharedRows:
+    """For each prompt, and each bulk of parameters, the running request that last took it to the executor."""
+
+    def __init__(self) -> None:
+        self._holders: dict[Hashable, Request] = {}
+
+    def join(self, request: Request) -> list[int | None]:
+        """The rows that have its prompt and its bulk."""
+        rows: list[int | None] = [None, None]
+        for index, key in enumerate(_shared_parts(request)):
+            rows[index] = self._holders[key].row if key in self._holders else None
+            self._holders[key] = request
+        return rows
+
+    def leave(self, request: Request) -> None:
+        for key in _shared_parts(request):
+            if self._holders.get(key) is request:
+                del self._holders[key]
+
+
+def _shared_parts(request: Request) -> list[Hashable]:
+    prompt = id(request.tokens.prompt)
+    return [prompt, bulk_key(request.params)] if is_bulky(request.params) else [prompt]
+
+
+class PlanBuilder:
+    def __init__(
+        self,
+        cache: Cache,
+        config: CoreConfig,
+        counters: Counters,
+        shared_rows: SharedRows,
+        headroom_blocks: Callable[[], int],
+        proposes: int,
+    ) -> None:
+        self._shared_rows = shared_rows
+        self._cache = cache
+        self._config = config
+        self._proposes = proposes
+        self._redraft_tokens = config.drafting.catch_up_tokens
+        self._counters = counters
+        self._headroom_blocks = headroom_blocks
+        self._joins: list[Join] = []
+        self._tokens: list[tuple[int, int, int]] = []
+        self._entries: list[tuple[int, int, int, int]] = []
+        self._copies: list[tuple[int, int]] = []
+        self._spans: list[Span] = []
+        self._checkpoints: list[tuple[int, int]] = []
+        self._scores: list[tuple[int, int, int]] = []
+        self._written: list[int] = []
+        self._inherited: list[int] = []
+
+    def add(self, share: Share) -> None:
+        request, length, drafts = share
+        table, start = request.table, request.scheduled
+        if not request.input_length:
+            self._join(request)
+        elif table.changed:
+            self._update(request)
+        end = start + length
+        samples = end >= request.length
+        if self._config.drafting.most:
+            span, first_written = self._speculate(share, samples)
+        else:
+            span, first_written = Span(request.row, start, length, samples), start
+        if request.unscored is not None:
+            self._score(max(start, request.unscored), min(end, request.prefix_length))
+        self._spans.append(span)
+        request.scheduled, request.last_step = end, self._counters.steps
+        if end in table.checkpoints and (entry := self._cache.checkpoint(table, end, self._headroom_blocks())):
+            self._checkpoints += self._block_copies(table.state, entry)
+        size = self._cache.layout.page_size
+        for entries in table.entries:
+            self._written += entries[first_written // size : (end + request.drafts - 1) // size + 1]
+        if table.state != HOLE:
+            self._written.append(table.state)
+        if start < request.input_length:
+            self._counters.prefill_tokens += length
+            return
+        self._counters.decode_tokens += length
+        if self._config.stages > 1:
+            tokens = *request.tokens.between(start, start + 1), *request.draft_tokens[:drafts]
+            self._tokens += [(request.row, *cell) for cell in enumerate(tokens, start)]
+
+    def _score(self, start: int, stop: int) -> None:
+        if start < stop:
+            self._scores.append((len(self._spans), start, stop))
+
+    def _speculate(self, share: Share, samples: bool) -> tuple[Span, int]:
+        """Also gives the first position that the span may write."""
+        request, length, drafts = share
+        table, start, count = request.table, request.scheduled, self._proposes
+        first, end, redraft = start - request.unverified, start + length, None
+        proposes = bool(count) and samples and end - drafts < request.end
+        proposes = proposes and end + count <= min(table.reach, self._config.context_length - 1)
+        if self._config.drafting.catches_up and (table.undrafted or not count):
+            # Not for a peer, which may have been offered those pages already.
+            if count and self._redraft_tokens and not request.is_for_peer:
+                redraft = self._catch_up(table, first, start)
+            if table.undrafted or not count:
+                table.lack_drafts(first, end)
+                proposes = False
+        follows, draft_from = request.unverified > 0, table.undrafted.stop
+        request.drafts = count * proposes
+        request.unverified += drafts
+        span = Span(request.row, start, length, samples, drafts, follows, proposes, draft_from, redraft)
+        return span, redraft[0] if redraft else first
+
+    def _catch_up(self, table: BlockTable, least_start: int, most_start: int) -> tuple[int, int]:
+        begin = min(table.undrafted.start, least_start)
+        stop = min(begin + self._redraft_tokens, least_start)
+        self._redraft_tokens -= stop - begin
+        table.undrafted = range(stop, max(stop + 1, table.undrafted.stop)) if stop < least_start else range(0)
+        return begin, stop if table.undrafted else most_start
+
+    def _join(self, request: Request) -> None:
+        table, groups = request.table, self._cache.layout.groups
+        request.input_length = request.length
+        blocks = tuple(
+            self._cache.blocks(index, [table.state] if group.recurrent else table.entries[index])
+            for index, group in enumerate(groups)
+        )
+        prompt_row, bulk_row = self._shared_rows.join(request)
+        tokens = (*(request.tokens.prompt if prompt_row is None else ()), *request.tokens.reply)
+        params = request.params if bulk_row is None else with_bulk(request.params)
+        self._joins.append(
+            Join(request.row, tokens, request.prompt_length, params, request.sample, blocks, prompt_row, bulk_row)
+        )
+        table.changed.clear()
+        page = request.scheduled // self._cache.layout.page_size
+        for index, source in table.borrowed.items():
+            target = table.state if groups[index].recurrent else table.entries[index][page]
+            self._copies += self._block_copies(source, target)
+            self._inherited.append(source)
+        table.borrowed = {}
+
+    def _update(self, request: Request) -> None:
+        for group, page in request.table.changed:
+            blocks = self._cache.blocks(group, [request.table.entries[group][page]])
+            self._entries += [(group, request.row, *cell) for cell in enumerate(blocks, page * len(blocks))]
+        request.table.changed.clear()
+
+    def _block_copies(self, source: int, target: int) -> Iterable[tuple[int, int]]:
+        """A copy of a hole is zeros."""
+        return zip_longest(self._cache.pool.blocks_of(source), self._cache.pool.blocks_of(target), fillvalue=HOLE)
+
+    def build(self) -> Plan:
+        self._cache.pool.retain(self._written)
+        return Plan(
+            tuple(self._joins),
+            tuple(self._tokens),
+            tuple(self._entries),
+            tuple(self._copies),
+            tuple(self._spans),
+            tuple(self._checkpoints),
+            pins=(*self._written, *self._inherited),
+            proposes=self._proposes,
+            scores=tuple(self._scores),
+        )

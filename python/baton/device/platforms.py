@@ -1,0 +1,231 @@
+"""What differs between kinds of device: events, streams, graphs, memory and limits.
+
+Torch drives AMD's GPUs through its `cuda` device and calls RCCL `nccl`, so ROCm differs from CUDA in little.
+"""
+
+import os
+import shutil
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from platform import machine
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from baton.utils.errors import StartupError
+from baton_kernel.limits import Limits, limits_of
+
+Launch = Callable[[], None]
+Capture = Callable[[Launch], Launch]  # records a function's launches, and returns the function that replays them
+
+
+class Platform:
+    """A CPU. Its work is done when a call returns, so there is nothing to wait for."""
+
+    name = "cpu"
+    is_gpu = False
+    collective_backend = "gloo"
+    has_cuda_libraries = False  # FlashInfer, libcuda, and cuBLAS's GEMMs with fp32 results
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @property
+    def limits(self) -> Limits:
+        return limits_of(self.device)
+
+    @property
+    def description(self) -> str:
+        """The model of device, and the software under torch. Equal descriptions give equal results."""
+        return f"{machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
+
+    @property
+    def pci_bus_id(self) -> str | None:
+        return None
+
+    def bind_thread(self) -> None:
+        """Makes this the calling thread's device."""
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        """A host tensor that the device can copy from in the background."""
+        return tensor
+
+    def record_event(self) -> Callable[[], None]:
+        """Returns the function that waits until the device has run all that is launched by now."""
+        return lambda: None
+
+    def synchronize(self) -> None:
+        pass
+
+    def release_cached_memory(self) -> None:
+        pass
+
+
+class GpuMemory(NamedTuple):
+    free_bytes: int
+    total_bytes: int
+    reserved_bytes: int  # by this process
+
+
+class CudaPlatform(Platform):
+    name = "cuda"
+    is_gpu = True
+    collective_backend = "nccl"
+    has_cuda_libraries = True
+    _driver_module = "nvidia"
+
+    @property
+    def _properties(self) -> Any:
+        return torch.cuda.get_device_properties(self.device)
+
+    @property
+    def description(self) -> str:
+        file = Path("/sys/module", self._driver_module, "version")
+        driver = file.read_text().strip() if file.exists() else "unknown"
+        runtime = f"{self.name} {torch.version.hip or torch.version.cuda}"
+        return f"{self._properties.name} ({self.limits.target}), {runtime}, driver {driver}"
+
+    @property
+    def pci_bus_id(self) -> str:
+        gpu = self._properties
+        return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+    @property
+    def uuid(self) -> str:
+        return str(self._properties.uuid)
+
+    def bind_thread(self) -> None:
+        """A new thread would otherwise open a context on GPU 0."""
+        torch.cuda.set_device(self.device)
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        """Torch reuses the pinned copy only after the device has read it."""
+        return tensor.pin_memory()
+
+    def record_event(self) -> Callable[[], None]:
+        # Waiting on a blocking event sleeps, where waiting on the stream would spin.
+        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        event.record()
+        return lambda: event.synchronize()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def release_cached_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def memory(self) -> GpuMemory:
+        self.release_cached_memory()
+        return GpuMemory(*torch.cuda.mem_get_info(self.device), torch.cuda.memory_reserved(self.device))
+
+    def side_stream(self) -> "SideStream":
+        return SideStream(self)
+
+    def graph_capture(self) -> Capture:
+        return GraphCapture()
+
+    def elapsed_s(self, launch: Launch) -> float:
+        """How long the device takes over what `launch` queues."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start.record()
+        launch()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+
+class RocmPlatform(CudaPlatform):
+    name = "rocm"
+    has_cuda_libraries = False
+    _driver_module = "amdgpu"
+
+
+class SideStream:
+    """Runs copies beside the model's steps, for one thread's use."""
+
+    def __init__(self, platform: CudaPlatform) -> None:
+        self._platform = platform
+        # A copy is short and a request waits on it, so it goes ahead of queued model kernels.
+        self._stream = torch.cuda.Stream(platform.device, priority=-1)  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def run(self) -> Iterator[None]:
+        """Launches the body's work on this stream, and waits for it even if the body raises."""
+        with torch.cuda.device(self._platform.device), torch.cuda.stream(self._stream):
+            try:
+                yield
+            finally:
+                self._platform.record_event()()
+
+
+class GraphCapture:
+    """The graphs share one memory pool, since only one runs at a time and none leaves its output there."""
+
+    def __init__(self) -> None:
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def __call__(self, launch: Launch) -> Launch:
+        if not self._graphs:
+            self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            launch()  # compiles kernels and lets cuBLAS allocate, which a capture forbids
+            self._stream.synchronize()
+            # Other threads, such as NCCL's watchdog, may go on calling CUDA.
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                launch()
+            finally:
+                self._end(graph)  # or the thread could never use the device again
+        self._graphs.add(graph)
+        return graph.replay
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # Torch 2.11's allocator would take the capture to be still going on, and never release memory again.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            raise
+
+
+@cache
+def platform_of(device: torch.device) -> Platform:
+    if device.type != "cuda":
+        return Platform(device)
+    return CudaPlatform(device) if torch.version.hip is None else RocmPlatform(device)
+
+
+def gpu_of(device: torch.device) -> CudaPlatform:
+    platform = platform_of(device)
+    assert isinstance(platform, CudaPlatform), f"{device} is no GPU"
+    return platform
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def open_gpu(index: int) -> Platform:
+    if index >= (count := torch.cuda.device_count()):
+        raise StartupError(f"torch sees {count} GPUs, so not number {index}; check --base-gpu-id, --tp and --device.")
+    check_triton_can_build()
+    platform = platform_of(torch.device("cuda", index))
+    platform.bind_thread()
+    return platform
+
+
+def check_triton_can_build() -> None:
+    """Triton builds a C extension to launch its kernels."""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise StartupError("Triton needs a C compiler to run on a GPU; install gcc, or pass --device cpu.")
+    if not (header := Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")).exists():
+        raise StartupError(f"Triton needs {header} to run on a GPU; install python3-dev, or pass --device cpu.")

@@ -1,0 +1,255 @@
+"""A rank's part in hand-offs: it opens the transports over its arena, and obeys the manager."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from threading import Lock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.core.handoff.events import Cause
+from baton.core.kv_cache.copies import Copies, intersect, left_to_others, overlaps
+from baton.core.kv_cache.layout import Layout
+from baton.disaggregation import rank_messages
+from baton.disaggregation.connection import describe_error
+from baton.disaggregation.identity import PeerError
+from baton.disaggregation.rank_messages import Landed, Pull
+from baton.disaggregation.transports.base import Channel, Memory, ReadRefused, Transport, TransportError, split
+from baton.disaggregation.transports.host_access import Checksummer
+
+
+class Grants:
+    """It works on whole arrays, and sorts nothing: while it holds the GIL, the rank launches no kernels."""
+
+    def __init__(self, block_bytes: int, memory_bytes: int) -> None:
+        self._block_bytes = block_bytes
+        self._leases: dict[int, list[NDArray[np.int64]]] = {}
+        self._counts = np.zeros(memory_bytes // block_bytes, np.int64)  # leases may share a cached prefix
+        self._lock = Lock()
+
+    def add(self, lease: int, blocks: list[int]) -> None:
+        granted = np.array(blocks, np.int64)
+        with self._lock:
+            self._leases.setdefault(lease, []).append(granted)
+            self._counts[granted] += 1
+
+    def remove(self, lease: int) -> None:
+        with self._lock:
+            for granted in self._leases.pop(lease, ()):
+                self._counts[granted] -= 1
+
+    def allow(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> bool:
+        """Transports call this from their own threads."""
+        # Offset plus size could overflow.
+        if ((offsets < 0) | (sizes <= 0) | (sizes > len(self._counts) * self._block_bytes - offsets)).any():
+            return False
+        firsts, lasts = offsets // self._block_bytes, (offsets + sizes - 1) // self._block_bytes
+        long = lasts - firsts > 1
+        with self._lock:
+            between = (self._counts[first:last].all() for first, last in zip(firsts[long], lasts[long], strict=True))
+            return bool(self._counts[firsts].all() and self._counts[lasts].all()) and all(between)
+
+
+# Bounds what a lost peer can leave in quarantine. One read may be larger, if it is alone.
+MAX_BYTES_IN_FLIGHT = 1 << 30
+# A path that carries heartbeats may still drop data. Below this pace, after a grace, it counts as dead.
+_SLOWEST_BYTES_PER_S = 1 << 20
+_GRACE_TIMEOUTS = 5
+_CHECKSUM_PIECES, _CHECKSUM_BYTES = 1 << 16, 1 << 30
+
+
+class Reader:
+    def __init__(
+        self,
+        layout: Layout,
+        sources: Sequence[Layout],
+        channels: Sequence[Mapping[int, Channel]],
+        checksummer: Checksummer,
+        peer_timeout_s: float,
+    ) -> None:
+        """`channels` has, for each of the peer's DP ranks, one to each of the `sources` that is of use."""
+        self._layout = layout
+        self._sources = sources
+        self._channels = channels
+        self._checksummer = checksummer
+        self._grace_s = _GRACE_TIMEOUTS * peer_timeout_s
+        self._closed_because: str | None = None
+        self._bytes_in_flight = 0
+        self._turn = asyncio.Lock()
+        self._landed = asyncio.Event()
+
+    async def read(self, pull: Pull) -> Landed:
+        """Never cancel this: the core reuses the targets as soon as it hears the answer."""
+        batches = {}
+        for source in self._channels[pull.dp_rank]:
+            skipped = left_to_others(self._sources, source, pull.turn)
+            if len(copies := intersect(self._sources[source], pull.sources, self._layout, pull.targets, skipped)):
+                batches[source] = copies
+        size_bytes = sum(int(copies[:, 2].sum()) for copies in batches.values())
+        try:
+            await self._move(self._channels[pull.dp_rank], batches, size_bytes)
+        except TransportError as error:
+            return Landed(0, self._closed_because or describe_error(error), not isinstance(error, ReadRefused))
+        return Landed(size_bytes, sums=await asyncio.to_thread(self._sums, batches) if pull.verifies else ())
+
+    def close(self, reason: str = "the peer is gone") -> None:
+        self._closed_because = self._closed_because or reason
+        for channels in self._channels:
+            for channel in channels.values():
+                channel.close()
+        self._landed.set()
+
+    async def _move(self, channels: Mapping[int, Channel], batches: Mapping[int, Copies], size_bytes: int) -> None:
+        async with self._turn:
+            while self._bytes_in_flight and self._bytes_in_flight + size_bytes > MAX_BYTES_IN_FLIGHT:
+                self._check_open()
+                self._landed.clear()
+                await self._landed.wait()
+        self._check_open()
+        self._bytes_in_flight += size_bytes
+        patience_s = self._grace_s + self._bytes_in_flight / _SLOWEST_BYTES_PER_S
+        alarm = asyncio.get_running_loop().call_later(patience_s, self.close, "the peer's data has stopped coming")
+        reads = (asyncio.wrap_future(channels[source].read(copies)) for source, copies in batches.items())
+        # One that fails must not end the wait for the others, which may still land.
+        errors = [error for error in await asyncio.gather(*reads, return_exceptions=True) if error is not None]
+        alarm.cancel()
+        self._bytes_in_flight -= size_bytes
+        self._landed.set()
+        if errors:
+            raise min(errors, key=lambda error: isinstance(error, ReadRefused))
+
+    def _sums(self, batches: Mapping[int, Copies]) -> tuple[tuple[int, bytes, int], ...]:
+        return tuple(
+            (source, part[:, [0, 2]].astype("<i8").tobytes(), self._checksummer.checksum(part[:, 1], part[:, 2]))
+            for source, copies in batches.items()
+            for part in split(copies, _CHECKSUM_PIECES, _CHECKSUM_BYTES)
+        )
+
+    def _check_open(self) -> None:
+        if self._closed_because is not None:
+            raise TransportError(self._closed_because)
+
+
+@dataclass
+class _Link:
+    grants: Grants
+    reader: Reader | None = None
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+
+class Mover:
+    def __init__(
+        self,
+        layout: Layout,
+        memory: Memory,
+        open_transports: Callable[[], Sequence[Transport]],
+        host: str | None,
+        peer_timeout_s: float,
+    ) -> None:
+        self._layout = layout
+        self._memory = memory
+        self._open_transports = open_transports
+        self._transports = open_transports()  # in order of preference
+        self._draining: list[Transport] = []
+        self._is_open = asyncio.Event()
+        self._is_open.set()
+        self._checksummer = Checksummer(memory)
+        self._host = host
+        self._peer_timeout_s = peer_timeout_s
+        self._links: dict[str, _Link] = {}
+
+    async def close(self) -> str:
+        """Returns why the memory must stay where it is, or nothing."""
+        self._is_open.clear()
+        for link in self._links.values():
+            link.cleanup.close()
+        transports, self._transports = self._transports, ()
+        for transport in transports:
+            await asyncio.to_thread(transport.close)
+        self._draining = [transport for transport in (*self._draining, *transports) if transport.may_still_write()]
+        return "A read from a frozen prefill worker may still land in the cache." if self._draining else ""
+
+    async def reopen(self) -> str:
+        """Returns why it could not."""
+        try:
+            self._transports = self._transports or await asyncio.to_thread(self._open_transports)
+        except TransportError as error:
+            return str(error)
+        self._checksummer = Checksummer(self._memory)
+        self._is_open.set()
+        return ""
+
+    def permit(self, order: rank_messages.Grant | rank_messages.Revoke) -> None:
+        """Any thread may call it, between the answer to a link's Share and its Forget."""
+        grants = self._links[order.link].grants
+        if isinstance(order, rank_messages.Grant):
+            grants.add(order.lease, order.blocks)
+        else:
+            grants.remove(order.lease)
+
+    async def obey(self, order: rank_messages.Order) -> object:
+        """Orders take effect in the order in which these calls begin."""
+        match order:
+            case rank_messages.Share():
+                return await self._share(self._open(order.link), order)
+            case rank_messages.Checksum():
+                return await asyncio.to_thread(self._checksum, self._links[order.link].grants, order.pieces)
+            case rank_messages.Attach():
+                return await self._attach(self._open(order.link), order)
+            case rank_messages.Pull():
+                reader = self._links[order.link].reader
+                assert reader is not None
+                return await reader.read(order)
+            case rank_messages.Forget():
+                self._links.pop(order.link).cleanup.close()
+        return True
+
+    def _open(self, name: str) -> _Link:
+        self._links[name] = _Link(Grants(self._layout.block_bytes, self._memory.size_bytes))
+        return self._links[name]
+
+    async def _share(self, link: _Link, order: rank_messages.Share) -> rank_messages.Endpoint:
+        await self._is_open.wait()
+        transports = self._transports if order.link in self._links else ()
+        shares = {t.name: link.cleanup.enter_context(closing(t.share(link.grants.allow))) for t in transports}
+        return rank_messages.Endpoint(self._host, {name: share.description for name, share in shares.items()})
+
+    def _checksum(self, grants: Grants, pieces: bytes) -> rank_messages.Sum:
+        offsets, sizes = np.frombuffer(pieces, "<i8").reshape(-1, 2).T
+        is_readable = self._is_open.is_set() and grants.allow(offsets, sizes)
+        return rank_messages.Sum(self._checksummer.checksum(offsets, sizes) if is_readable else None)
+
+    async def _attach(self, link: _Link, order: rank_messages.Attach) -> rank_messages.Attached:
+        await self._is_open.wait()
+        useful = [source for source, layout in enumerate(order.layouts) if overlaps(layout, self._layout)]
+        channels: list[dict[int, Channel]] = [{} for _ in order.endpoints]
+        link.reader = Reader(self._layout, order.layouts, channels, self._checksummer, self._peer_timeout_s)
+        link.cleanup.callback(link.reader.close)
+        outcomes = set()
+        try:
+            for opened, endpoints in zip(channels, order.endpoints, strict=True):
+                for source in useful:
+                    opened[source], outcome = await asyncio.to_thread(self._connect, order.host, endpoints[source])
+                    outcomes.add(outcome)
+        except PeerError as error:
+            return rank_messages.Attached(str(error), succeeded=False, is_mismatch=error.cause is Cause.MISMATCH)
+        finally:
+            if order.link not in self._links:
+                link.reader.close()
+        return rank_messages.Attached(", ".join(sorted(outcomes)))
+
+    def _connect(self, bootstrap_host: str, endpoint: rank_messages.Endpoint) -> tuple[Channel, str]:
+        failures = []
+        for transport in (t for t in self._transports if t.name in endpoint.transports):
+            try:
+                channel = transport.connect(endpoint.host or bootstrap_host, endpoint.transports[transport.name])
+            except TransportError as error:
+                failures.append(f"{transport.name}: {error}")
+                continue
+            return channel, transport.name + (f" (not {'; '.join(failures)})" if failures else "")
+        if failures:
+            raise PeerError(Cause.UNREACHABLE, "; ".join(failures))
+        ours, theirs = ", ".join(t.name for t in self._transports), ", ".join(endpoint.transports)
+        raise PeerError(Cause.MISMATCH, f"--disaggregation-transfer-backend gives {ours} here and {theirs} there")

@@ -1,0 +1,137 @@
+"""The prefill end of a manager: takes connections from decode workers."""
+
+import asyncio
+import logging
+import secrets
+import socket
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, count
+
+from baton.core.handoff.events import Cause, Effect, HangUp, LinkDown, LinkUp, Received, Send
+from baton.core.handoff.protocol import Cancel, Confirmed, Link, Message, Offer, ProtocolError
+from baton.disaggregation import rank_messages
+from baton.disaggregation.connection import (
+    CONNECTION_ERRORS,
+    Challenge,
+    ChecksumQuery,
+    ChecksumReply,
+    Connection,
+    Context,
+    Frame,
+    Hello,
+    Refusal,
+    Welcome,
+    describe_error,
+)
+from baton.disaggregation.identity import PeerError, check_compatible, prove, proved_secret
+from baton.utils.tasks import spawn
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Peer:
+    name: str
+    connection: Connection
+    link: Link
+    granted: dict[int, int] = field(default_factory=dict)  # by lease, the DP rank that holds its blocks
+    sending: asyncio.Lock = field(default_factory=asyncio.Lock)  # keeps messages in order
+
+
+class Acceptor:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._peers: dict[str, _Peer] = {}
+        self._numbers = count()
+
+    def apply(self, effect: Effect) -> None:
+        if (peer := self._peers.get(effect.link)) is None:
+            return  # its LinkDown is on the way to the core
+        if isinstance(effect, Send):
+            spawn(self._send(peer, effect.message, self._update_grants(peer, effect.message)))
+        elif isinstance(effect, HangUp):
+            peer.connection.fail(ProtocolError(effect.reason))
+
+    async def listen(self, listener: socket.socket) -> None:
+        await (await asyncio.start_server(self._serve, sock=listener)).serve_forever()
+
+    def _update_grants(self, peer: _Peer, message: Message) -> list[asyncio.Future[bool]]:
+        """A block is readable from its Offer until its lease ends."""
+        movers = self._context.movers
+        if isinstance(message, Offer):
+            peer.granted[message.lease] = message.dp_rank
+            grant = rank_messages.Grant(
+                peer.name, message.lease, [block for e in message.extents for block in e.blocks]
+            )
+            return [mover.call(grant, bool) for mover in movers[message.dp_rank]]
+        if isinstance(message, Confirmed | Cancel) and message.lease in peer.granted and peer.name in self._peers:
+            for mover in movers[peer.granted.pop(message.lease)]:
+                mover.tell(rank_messages.Revoke(peer.name, message.lease))
+        return []
+
+    async def _send(self, peer: _Peer, message: Message, grants: list[asyncio.Future[bool]]) -> None:
+        async with peer.sending:
+            await asyncio.gather(*grants)
+            peer.connection.send(peer.link.seal(message))
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        host, port, *_ = writer.get_extra_info("peername") or ("?", 0)
+        name, context = f"{host}:{port}#{next(self._numbers)}", self._context
+        with ExitStack() as cleanup:
+            connection = cleanup.enter_context(closing(Connection(reader, writer)))
+            try:
+                async with asyncio.timeout(context.peer_timeout_s):
+                    peer = self._peers[name] = await self._greet(name, connection, cleanup)
+                logger.info("Decode worker %s has connected", name)
+                context.post(LinkUp(name, incoming=True))
+                on_message, on_other = partial(self._on_message, peer), partial(self._on_query, peer)
+                await context.converse(connection, peer.link, on_message, on_other)
+            except CONNECTION_ERRORS as error:
+                if self._peers.pop(name, None) is None:
+                    logger.warning("Refused a connection from %s: %s", name, describe_error(error))
+                else:
+                    logger.info("Decode worker %s is gone: %s", name, describe_error(error))
+                    context.post(LinkDown(name, Cause.PEER_LOST, describe_error(error)))
+
+    async def _greet(self, name: str, connection: Connection, cleanup: ExitStack) -> _Peer:
+        """Says nothing about this worker's memory until the peer has proved itself."""
+        context, nonce = self._context, secrets.token_bytes(16)
+        connection.send(Challenge(nonce))
+        hello = await connection.expect(Hello)
+        try:
+            shared = proved_secret(hello.proof, context.secrets.accepted, "decode", nonce, hello.nonce)
+            check_compatible(context.identity, hello.identity)
+        except PeerError as error:
+            connection.send(Refusal(str(error)))
+            raise
+        sharing = [
+            [mover.call(rank_messages.Share(name), rank_messages.Endpoint) for mover in movers]
+            for movers in context.movers
+        ]
+        for mover in chain(*context.movers):
+            cleanup.callback(mover.tell, rank_messages.Forget(name))
+        endpoints = tuple([tuple(await asyncio.gather(*calls)) for calls in sharing])
+        proof, voucher = prove(shared, "prefill", nonce, hello.nonce), b""
+        if context.secrets.private == shared:  # a client that knows only its own key learns nothing of this one
+            voucher = prove(shared, "voucher", nonce, hello.nonce, connection.address("sockname"))
+        connection.send(Welcome(context.identity, proof, voucher, endpoints, context.wants_checksums))
+        return _Peer(name, connection, Link(context.identity.incarnation, hello.identity.incarnation))
+
+    def _on_message(self, peer: _Peer, message: Message) -> None:
+        self._context.post(Received(peer.name, message))
+        if isinstance(message, Cancel):
+            # After the step loop's next turn, which may still offer under this lease before it comes to the Cancel.
+            asyncio.get_running_loop().call_soon(self._update_grants, peer, message)
+
+    def _on_query(self, peer: _Peer, query: Frame) -> None:
+        movers = self._context.movers
+        if not isinstance(query, ChecksumQuery) or len(query.pieces) % 16:
+            raise ProtocolError(f"the peer sent an unexpected {type(query).__name__}")
+        if query.dp_rank >= len(movers) or query.source >= len(movers[0]):
+            raise ProtocolError("the peer asks for a checksum of a rank that this worker lacks")
+        summing = movers[query.dp_rank][query.source].call(
+            rank_messages.Checksum(peer.name, query.pieces), rank_messages.Sum
+        )
+        summing.add_done_callback(lambda done: peer.connection.send(ChecksumReply(query.id, done.result().value)))

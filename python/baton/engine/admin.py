@@ -1,0 +1,199 @@
+"""Carries out the orders of operators and trainers, on the core and on all ranks together."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from baton.core.data_parallel import DataParallel
+from baton.core.messages import Weights
+from baton.disaggregation.rank_messages import CloseTransports, OpenTransports
+from baton.engine.rank_group import Rank
+from baton.engine.rank_messages import Commit, Done, KeepReleased, RecordGraphs, StageWeights, Unstage
+from baton.engine.step_loop import StepLoop
+from baton.models.loader.digest import tensor_hashes, weights_digest
+from baton.utils import admin_messages
+from baton.utils.admin_messages import ChangeWeights, MemoryTag, PauseMode
+from baton.utils.errors import RequestError, StartupError
+
+if TYPE_CHECKING:
+    from baton.disaggregation.manager import Manager
+
+logger = logging.getLogger(__name__)
+
+_READS_TIMEOUT_S = 10
+
+
+class Control:
+    def __init__(
+        self, core: DataParallel, loop: StepLoop, ranks: Sequence[Rank], manager: "Manager | None", timeout_s: float
+    ) -> None:
+        self._timeout_s = timeout_s
+        self._core = core
+        self._loop = loop
+        self._ranks = ranks
+        self._manager = manager
+        self._is_paused = False  # by order; it also stands still during an update, and while memory is released
+        self._released: frozenset[MemoryTag] = frozenset()
+        self._one_at_a_time = asyncio.Lock()
+        self._one_update = asyncio.Lock()
+        self._hashes = tensor_hashes(rank.loaded.terms for rank in ranks)
+        core.change_weights(Weights(core.weights.version, weights_digest(self._hashes)))
+
+    async def obey(self, order: admin_messages.Order) -> str:
+        """Returns why it could not, or nothing. By then the front end has been told all that came of it."""
+        with self._loop.attending():
+            try:
+                await self._begin(order)
+            except RequestError as error:
+                return error.message
+            finally:
+                await self._loop.until(lambda: True)
+        return ""
+
+    def _begin(self, order: admin_messages.Order) -> Awaitable[object]:
+        """The first two may wait long for others, and must hold up no pause meanwhile."""
+        if isinstance(order, admin_messages.JoinGroup):
+            return self._join(order)
+        if isinstance(order, ChangeWeights):
+            return self._update_when_clear(order)
+        return self._carry_out_alone(order)
+
+    @property
+    def _is_halted(self) -> bool:
+        return self._is_paused or bool(self._released)
+
+    @asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        async with self._one_at_a_time:
+            try:
+                yield
+            finally:
+                self._core.is_paused = self._is_halted
+                self._loop.hold_arrivals("memory", MemoryTag.CACHE in self._released)  # no hand-off could begin
+
+    async def _carry_out_alone(self, order: admin_messages.Order) -> None:
+        async with self._alone():
+            await self._carry_out(order)
+
+    async def _carry_out(self, order: admin_messages.Order) -> None:
+        match order:
+            case admin_messages.Flush():
+                await self._loop.until(lambda: True)
+                if not self._core.flush_cache():
+                    raise RequestError("The cache was not flushed, because requests are in progress.")
+            case admin_messages.Pause(mode):
+                self._is_paused = True
+                await self._stand_still()
+                if mode is PauseMode.RETRACT:
+                    self._core.retract()
+            case admin_messages.Continue():
+                self._is_paused = False
+            case admin_messages.Release(memory):
+                await self._keep_released(self._released | memory)
+            case admin_messages.Resume(memory):
+                await self._keep_released(self._released - memory)
+            case _:
+                await self._among_steps(order)
+
+    async def _stand_still(self) -> None:
+        self._core.is_paused = True
+        await self._loop.until(lambda: not self._loop.steps_in_flight)
+
+    async def _join(self, order: admin_messages.JoinGroup) -> None:
+        if order.rank_offset + len(self._ranks) > order.world_size:
+            raise RequestError(
+                f"world_size has no room for this worker's {len(self._ranks)} ranks from rank_offset on."
+            )
+        try:
+            await _all_done([rank.orders.call(order, Done) for rank in self._ranks])
+        except RequestError:
+            await self._among_steps(admin_messages.LeaveGroup(order.name))
+            raise
+
+    async def _update_when_clear(self, order: ChangeWeights) -> None:
+        """A reply that nobody has paused comes from one set of weights."""
+        async with self._one_update:
+            self._loop.hold_arrivals("update", True)
+            try:
+                while True:
+                    await self._loop.until(lambda: self._is_halted or not self._core.is_replying)
+                    async with self._alone():
+                        await self._stand_still()
+                        if self._is_halted or not self._core.is_replying:  # a hand-off may have ended meanwhile
+                            return await self._update(order)
+            finally:
+                self._loop.hold_arrivals("update", False)
+
+    async def _update(self, order: ChangeWeights) -> None:
+        old = self._core.weights
+        digest = old.digest if order.source is None else await self._replace(order.source)
+        if not self._is_halted:
+            self._core.retract()  # what has been fetched since is of the old weights
+        self._core.change_weights(Weights(old.version if order.version is None else order.version, digest))
+        self._is_paused |= order.keeps_pause
+        logger.info("The weights are now %s", self._core.weights)
+
+    async def _replace(self, source: admin_messages.FromDisk | admin_messages.FromGroup) -> str:
+        if MemoryTag.WEIGHTS in self._released:
+            if isinstance(source, admin_messages.FromGroup):  # or the next call would take this one's broadcasts
+                await self._among_steps(admin_messages.LeaveGroup(source.group))
+            raise RequestError("The weights are released; resume them first.")
+        try:
+            staged = await self._among_steps(StageWeights(source))
+            hashes = tensor_hashes(done.terms for done in staged if done.terms is not None)
+        except (RequestError, StartupError) as error:
+            await self._among_steps(Unstage())
+            raise RequestError(str(error)) from None
+        await self._among_steps(Commit())
+        self._hashes |= hashes
+        return weights_digest(self._hashes)
+
+    async def _keep_released(self, memory: frozenset[MemoryTag]) -> None:
+        """Until it has succeeded, all that it touches counts as released."""
+        if memory == self._released:
+            return
+        await self._stand_still()
+        if MemoryTag.CACHE in memory - self._released:
+            await self._vacate()
+        before, self._released = self._released, self._released | memory
+        await self._among_steps(KeepReleased(memory))
+        if MemoryTag.CACHE in before - memory and self._manager is not None:
+            self._manager.hang_up("this worker's cache has moved")  # on those that were still greeting it
+            await _all_done([rank.orders.call(OpenTransports(), Done) for rank in self._ranks])
+        if not memory:
+            await self._among_steps(RecordGraphs())
+        self._released = memory
+
+    async def _vacate(self) -> None:
+        self._core.vacate()
+        if self._manager is None:
+            return
+        await self._loop.until(lambda: True)  # sends the Cancels
+        self._manager.hang_up("this worker has released its cache")
+        try:
+            async with asyncio.timeout(_READS_TIMEOUT_S):
+                await self._loop.until(lambda: not self._core.is_reading)
+        except TimeoutError:
+            raise RequestError("A read from a frozen prefill worker may still land in the cache.") from None
+        try:
+            await _all_done([rank.orders.call(CloseTransports(), Done) for rank in self._ranks])
+        except RequestError:
+            await _all_done([rank.orders.call(OpenTransports(), Done) for rank in self._ranks])
+            raise
+
+    async def _among_steps(self, chore: object) -> list[Done]:
+        """A rank that is stuck in a chore ends the worker: no step could follow it."""
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                return await _all_done([rank.steps.call(chore, Done) for rank in self._ranks])
+        except TimeoutError:
+            raise RuntimeError(f"A rank has not finished {type(chore).__name__} in time (--dist-timeout).") from None
+
+
+async def _all_done(calls: Sequence[Awaitable[Done]]) -> list[Done]:
+    answers = await asyncio.gather(*calls)
+    if error := next((done.error for done in answers if done.error), None):
+        raise RequestError(error)
+    return answers

@@ -1,0 +1,105 @@
+"""What passes between a front end and its engine process, beside the core's own messages."""
+
+import msgspec
+import zmq
+from msgspec import Struct
+
+from baton.config.server_args import ServerArgs
+from baton.core.handoff.events import Failure
+from baton.core.messages import (
+    Abort,
+    Counters,
+    KernelChoice,
+    Load,
+    Output,
+    Prefill,
+    RankReport,
+    Submit,
+    Transfer,
+    Weights,
+)
+from baton.core.shared_params import Shared
+from baton.disaggregation.identity import Identity
+from baton.utils.admin_messages import Order
+from baton.utils.auth import PeerSecrets
+from baton.utils.grammar import Vocabulary
+
+
+class Start(Struct, frozen=True):
+    """Comes on the standard input of the engine, and of each rank."""
+
+    args: ServerArgs
+    model_folder: str
+    vocabulary: Vocabulary
+    secrets: PeerSecrets
+
+
+class Call(Struct, frozen=True, tag=True):
+    id: int
+    order: Order
+
+
+class Outcome(Struct, frozen=True, tag=True):
+    """Answers a Call."""
+
+    id: int
+    error: str  # empty if it was carried out
+
+
+class Drain(Struct, frozen=True, tag=True):
+    """The worker is shutting down: take on no more hand-offs."""
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """Warm-up and graph capture are done."""
+
+    identity: Identity
+    manager_port: int | None
+    context_length: int
+    choices: dict[str, str]
+    kernels: dict[str, KernelChoice]  # by operation, of all ranks
+    loads: list[Load]  # for each DP rank
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The engine cannot start, or has lost a rank."""
+
+    message: str
+
+
+class Update(Struct, frozen=True, tag=True):
+    """One for each turn of the step loop."""
+
+    outputs: list[Output]
+    loads: list[Load]  # for each DP rank
+    counters: list[Counters]  # likewise
+    ranks: list[RankReport]  # those that have come since the last update
+    transfers: list[Transfer]
+    failures: list[Failure]
+    progressed: bool  # a step has finished, or none is due
+    ranks_answer: bool = True
+    quarantines_s: list[float] = []  # the lengths of those that have ended
+    weights: Weights = Weights()
+    is_paused: bool = False
+
+
+Command = Submit | Prefill | Abort | Shared | Call | Drain
+Reply = Ready | Failed | Update | Outcome
+
+encode = msgspec.msgpack.encode
+COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+
+
+def open_sockets(
+    context: zmq.Context[zmq.Socket[bytes]], folder: str, sends: str, receives: str
+) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+    """A socket for each direction, in a folder that only its owner can enter.
+
+    The sender connects and has no limit, so it never blocks, whether the other side is late, slow or dead.
+    """
+    sender, receiver = context.socket(zmq.PUSH), context.socket(zmq.PULL)
+    sender.hwm = receiver.hwm = 0
+    sender.connect(f"ipc://{folder}/{sends}")
+    receiver.bind(f"ipc://{folder}/{receives}")
+    return sender, receiver

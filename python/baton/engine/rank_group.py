@@ -1,0 +1,129 @@
+"""Notices a frozen rank. The engine would otherwise vouch for it, to peers and to the gateway, for good."""
+
+import asyncio
+import hmac
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from baton.config.server_args import ServerArgs
+from baton.core.handoff.protocol import BEATS_PER_TIMEOUT
+from baton.disaggregation.identity import differences, prove
+from baton.engine.rank_messages import SOCKET, Arrival, Begin, Begun, Line, Loaded, Ping, shared_settings
+from baton.utils.auth import PeerSecrets
+from baton.utils.errors import StartupError
+from baton.utils.net import is_loopback, keep_alive, listen
+from baton.utils.rpc import Caller, encode_frame, receive_frame
+from baton.utils.tasks import spawn
+
+logger = logging.getLogger(__name__)
+
+_MAX_ARRIVAL_BYTES = 1 << 20
+_GREETING_TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class Rank:
+    steps: Caller
+    orders: Caller
+    loaded: Loaded
+
+
+class RollCall:
+    def __init__(self, args: ServerArgs, peer_secrets: PeerSecrets, on_loss: Callable[[str], None]) -> None:
+        self._args = args
+        self._secret = peer_secrets.accepted[0]
+        self._on_loss = on_loss
+        self._lines: dict[tuple[int, Line], Caller] = {}
+        self._meeting_port = 0
+        self._complete: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def ranks(self, folder: str) -> list[Rank]:
+        args, numbers = self._args, range(self._args.topology.ranks)
+        if args.nnodes == 1:
+            server = await asyncio.start_unix_server(self._admit, f"{folder}/{SOCKET}")
+        else:
+            server = await asyncio.start_server(self._admit, sock=listen(*args.dist_address(), "--dist-init-addr"))
+            logger.info("Waiting for the ranks of %d nodes at %s", args.nnodes, args.dist_init_addr)
+        try:
+            await asyncio.wait_for(self._complete, args.dist_timeout)
+        except TimeoutError:
+            absent = ", ".join(str(n) for n in numbers if (n, Line.STEPS) not in self._lines)
+            raise StartupError(f"Ranks {absent} did not come in {args.dist_timeout:g} s (--dist-timeout).") from None
+        server.close()
+        beginning = [self._lines[n, Line.STEPS].call(Begin(self._meeting_port), Begun) for n in numbers]
+        for begun in asyncio.as_completed(beginning):
+            if isinstance(outcome := (await begun).outcome, str):
+                raise StartupError(outcome)
+        loaded = [outcome for begun in beginning if isinstance(outcome := begun.result().outcome, Loaded)]
+        self._check_alike(loaded)
+        return [Rank(self._lines[n, Line.STEPS], self._lines[n, Line.ORDERS], loaded[n]) for n in numbers]
+
+    def _check_alike(self, loaded: list[Loaded]) -> None:
+        for number, rank in enumerate(loaded):
+            if different := differences(loaded[0].fingerprint | loaded[0].extras, rank.fingerprint | rank.extras):
+                raise StartupError(f"Rank {number} has loaded another model: {different}.")
+            if rank.host and is_loopback(rank.host) and not is_loopback(self._args.host):
+                raise StartupError(f"Peers cannot reach rank {number} at {rank.host}; give its node --host too.")
+
+    async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        nonce = secrets.token_bytes(16)
+        writer.write(encode_frame(nonce))
+        try:
+            frame = await asyncio.wait_for(receive_frame(reader, _MAX_ARRIVAL_BYTES), _GREETING_TIMEOUT_S)
+            arrival = msgspec.msgpack.decode(frame, type=Arrival)
+        except (OSError, EOFError, ValueError, RecursionError, msgspec.DecodeError):
+            writer.close()
+            return
+        refusal = self._refusal(arrival, nonce)
+        writer.write(encode_frame(refusal))
+        if refusal:
+            logger.warning("Refused rank %d: %r", arrival.rank, refusal)
+            writer.close()
+            return
+        if self._args.nnodes > 1:
+            connection = writer.get_extra_info("socket")
+            keep_alive(connection, self._args.node_timeout, is_always_read=arrival.line is Line.ORDERS)
+        caller = self._lines[arrival.rank, arrival.line] = Caller(reader, writer)
+        spawn(self._listen(arrival.rank, caller))
+        if arrival.rank == 0:
+            self._meeting_port = arrival.meeting_port
+        if len(self._lines) == len(Line) * self._args.topology.ranks and not self._complete.done():
+            self._complete.set_result(None)
+
+    def _refusal(self, arrival: Arrival, nonce: bytes) -> str:
+        if not hmac.compare_digest(arrival.proof, prove(self._secret, "rank", nonce)):
+            return "the nodes have different values of --disaggregation-secret, or none and different keys"
+        if different := differences(arrival.settings, shared_settings(self._args)):
+            return f"the nodes have different settings: {different}"
+        if not 0 <= arrival.rank < self._args.topology.ranks or (arrival.rank, arrival.line) in self._lines:
+            return "another node has the same --node-rank"
+        return ""
+
+    async def _listen(self, rank: int, caller: Caller) -> None:
+        await caller.listen()
+        self._on_loss(f"Rank {rank} has gone.")
+
+
+class Pulse:
+    def __init__(self, ranks: Sequence[Caller], timeout_s: float) -> None:
+        self.is_lost = False
+        self._ranks = ranks
+        self._beat_s = timeout_s / BEATS_PER_TIMEOUT
+
+    async def watch(self, matters: Callable[[], bool], on_loss: Callable[[], None]) -> None:
+        """Counts its own beats, not seconds: a worker that was paused as a whole has lost nothing."""
+        while True:
+            await asyncio.sleep(self._beat_s)
+            if not matters():
+                continue
+            answered, silent_beats = asyncio.gather(*(rank.call(Ping(), bool) for rank in self._ranks)), 1
+            while not (await asyncio.wait([answered], timeout=self._beat_s))[0]:
+                silent_beats += 1
+                self.is_lost = silent_beats >= BEATS_PER_TIMEOUT
+                if self.is_lost:
+                    on_loss()
+            self.is_lost = False

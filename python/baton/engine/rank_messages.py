@@ -1,0 +1,120 @@
+"""What passes between the engine and a rank, on any node. A rank connects twice: for steps, and for all else."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from baton.config.server_args import ServerArgs
+from baton.core.config import CoreConfig
+from baton.core.kv_cache.layout import Layout
+from baton.core.messages import KernelChoice, RankReport
+from baton.core.plan import StepResult
+from baton.models.loader.digest import Terms
+from baton.utils.admin_messages import FromDisk, FromGroup, LeaveGroup, MemoryTag, StartProfile, StopProfile
+from baton.utils.flags import public_values
+from baton.utils.version import __version__
+
+SOCKET = "ranks"  # in the children's folder, if there is one node
+_OF_ONE_NODE = (
+    *("node_rank", "dist_init_addr", "host", "port", "log_level", "base_gpu_id", "gpu_id_step"),
+    *("model_path", "download_dir", "tokenizer_path", "chat_template", "disaggregation_ib_device"),
+    *("disaggregation_bootstrap_port", "speculative_draft_model_path"),
+)
+
+
+class Line(StrEnum):
+    STEPS = "steps"
+    ORDERS = "orders"
+
+
+class Arrival(Struct, frozen=True):
+    """Answers the nonce with which the engine opens a connection. It is answered by a refusal, or by ""."""
+
+    rank: int
+    line: Line
+    proof: bytes
+    settings: dict[str, str]
+    meeting_port: int  # rank 0's, at which torch.distributed meets
+
+
+class Begin(Struct, frozen=True, tag=True):
+    """All ranks have arrived. Answered by a Begun."""
+
+    meeting_port: int
+
+
+class Compile(Struct, frozen=True, tag=True):
+    """Comes among the orders of hand-offs, and is answered once a request with this grammar can join at no cost."""
+
+    id: int  # the key under which requests share it
+    source: str
+
+
+class Discard(Struct, frozen=True, tag=True):
+    """The requests for which a grammar was compiled have ended."""
+
+    id: int
+
+
+class Ping(Struct, frozen=True, tag=True):
+    """Comes among the orders too, and is answered at once, even during a step."""
+
+
+class StageWeights(Struct, frozen=True, tag=True):
+    source: FromDisk | FromGroup
+
+
+class Commit(Struct, frozen=True, tag=True):
+    """Every rank has staged the new weights."""
+
+
+class Unstage(Struct, frozen=True, tag=True):
+    pass
+
+
+class KeepReleased(Struct, frozen=True, tag=True):
+    """All other memory is taken back."""
+
+    memory: frozenset[MemoryTag]
+
+
+class RecordGraphs(Struct, frozen=True, tag=True):
+    """Every rank has all its memory back."""
+
+
+# These come among the steps, and are answered by a Done. So is a JoinGroup, which comes among the orders.
+Chore = StageWeights | Commit | Unstage | KeepReleased | RecordGraphs | LeaveGroup | StartProfile | StopProfile
+
+
+class Done(Struct, frozen=True):
+    error: str = ""
+    terms: Terms | None = None  # of the weights that it has staged
+
+
+class Loaded(Struct, frozen=True):
+    layout: Layout
+    config: CoreConfig
+    choices: dict[str, str]
+    kernels: dict[str, KernelChoice]  # by operation
+    fingerprint: dict[str, str]
+    host: str | None  # where peers reach it, if not on the first node
+    extras: dict[str, str]  # what a peer may have otherwise, but another node may not: tokenizer and draft
+    terms: Terms
+
+
+class Begun(Struct, frozen=True):
+    outcome: Loaded | str  # or why it cannot start
+
+
+class Stepped(Struct, frozen=True, array_like=True):
+    """The device has finished a plan."""
+
+    result: StepResult | None  # from the first rank of the last stage
+    graph_steps: int
+    report: RankReport | None
+
+
+def shared_settings(args: ServerArgs) -> dict[str, str]:
+    """Those that every node must have alike."""
+    values = public_values(args) | {"version": __version__}
+    return {name: str(value) for name, value in values.items() if name not in _OF_ONE_NODE}

@@ -1,0 +1,253 @@
+"""The step loop. There is one, for every role and every topology."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from msgspec import Raw, msgpack
+from msgspec.structs import replace
+
+from baton.core.data_parallel import DataParallel, Step
+from baton.core.handoff.events import Effect, Failure, PeerEvent
+from baton.core.messages import Abort, FinishReason, Prefill, RankReport, SamplingParams, Submit
+from baton.core.scheduler import NON_FINITE
+from baton.core.shared_params import Shared, unpacked
+from baton.engine.messages import Drain, Update
+from baton.engine.rank_group import Pulse
+from baton.engine.rank_messages import Compile, Discard, Stepped
+from baton.utils.rpc import Caller
+
+logger = logging.getLogger(__name__)
+
+_SAMPLES_IN_A_TURN = 256
+
+
+@dataclass(frozen=True)
+class _Finished:
+    answers: dict[int, list[asyncio.Future[Stepped]]]  # by DP rank
+
+
+_Event = Submit | Prefill | Abort | Drain | PeerEvent | _Finished
+
+
+class StepLoop:
+    """It only decides. Ranks do the work, so peers are answered while a step runs, and idling costs nothing."""
+
+    def __init__(
+        self,
+        core: DataParallel,
+        ranks: Sequence[Sequence[Caller]],
+        orders: Sequence[Caller],
+        pulse: Pulse,
+        to_front_end: Callable[[Update], None],
+        heartbeat_s: float,
+    ) -> None:
+        """`ranks` has the members of each DP rank, and `orders` every rank's other line."""
+        self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
+        self.steps_in_flight = 0
+        self._core = core
+        self._ranks = ranks
+        self._orders = orders
+        self._shared: dict[
+            int, tuple[SamplingParams, asyncio.Future[Any] | None]
+        ] = {}  # with its grammar's compilation
+        self._pulse = pulse
+        self._compiling: dict[int, Submit] = {}
+        self._to_front_end = to_front_end
+        self._heartbeat_s = heartbeat_s
+        self._loop = asyncio.get_running_loop()
+        self._events: list[_Event] = []
+        self._commands: deque[Submit | Prefill | Abort | Drain] = deque()
+        self._has_turn = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self._reports: list[RankReport] = []
+        self._graph_steps = [0] * len(ranks)  # only ranks know
+        self._holds: set[str] = set()
+        self._held: dict[int, Submit] = {}
+        self._orders_in_progress = 0
+        self._waits: dict[asyncio.Future[None], Callable[[], bool]] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._core.is_busy or self._commands or self._compiling or self._held or self._orders_in_progress)
+
+    def take(self, command: Submit | Prefill | Abort | Shared | Drain) -> None:
+        """A request waits here until the ranks have compiled its grammar, so that no step has to."""
+        match command:
+            case Shared():
+                self._share(command)
+            case Submit(shared=int(key)):
+                params, compiled = self._shared[key]
+                self._compiling[command.id] = unpacked(command, params)
+                if compiled is None or compiled.done():
+                    self._admit(self._compiling.pop(command.id))
+                else:
+                    compiled.add_done_callback(lambda _: self._admit(self._compiling.pop(command.id, None)))
+                    self.post(None)
+            case Submit():
+                self._admit(command)
+            case Abort():
+                self.post(self._compiling.pop(command.id, None) or self._held.pop(command.id, None))
+                self.post(command)
+            case _:
+                self.post(command)
+
+    def _share(self, shared: Shared) -> None:
+        if shared.params is None:
+            if self._shared.pop(shared.key)[1] is not None:
+                for rank in self._orders:
+                    rank.tell(Discard(shared.key))
+            return
+        compiled = None
+        if (grammar := shared.params.grammar) is not None:
+            compiled = asyncio.gather(*(rank.call(Compile(shared.key, grammar.source), bool) for rank in self._orders))
+        self._shared[shared.key] = shared.params, compiled
+
+    def _admit(self, submit: Submit | None) -> None:
+        if submit is not None and self._holds:
+            self._held[submit.id], submit = submit, None
+        self.post(submit)
+
+    def hold_arrivals(self, reason: str, holds: bool) -> None:
+        """New requests wait outside the core while there is any reason."""
+        self._holds = self._holds | {reason} if holds else self._holds - {reason}
+        for id in list(self._held):
+            self._admit(self._held.pop(id))
+
+    @contextmanager
+    def attending(self) -> Iterator[None]:
+        """While an order takes its time, the watchdog goes on hearing that the engine is alive."""
+        self._orders_in_progress += 1
+        self.post(None)
+        try:
+            yield
+        finally:
+            self._orders_in_progress -= 1
+
+    def until(self, condition: Callable[[], bool]) -> asyncio.Future[None]:
+        """Ends after the first turn from now on that leaves no command unhandled, and the condition true."""
+        self._waits[met := self._loop.create_future()] = condition
+        self.post(None)
+        return met
+
+    def post(self, event: _Event | None) -> None:
+        """None only asks for a turn."""
+        if not self._has_turn:
+            self._has_turn = True
+            self._loop.call_soon(self._turn)
+        if isinstance(event, Submit | Prefill | Abort | Drain):
+            self._commands.append(event)
+        elif event is not None:
+            self._events.append(event)
+
+    def _turn(self) -> None:
+        events = self._take_events()
+        progressed = not self.steps_in_flight and not self._pulse.is_lost
+        self._core.tick(time.monotonic())
+        for event in events:
+            match event:
+                case _Finished():
+                    self._retire(event)
+                    progressed = True
+                case Drain():
+                    self._core.drain()
+                case _:
+                    self._core.handle(event)
+        for step in iter(self._core.plan, None):
+            self._launch(step)
+        self._report(progressed)
+        self._set_alarm()
+        for met, condition in [] if self._commands else list(self._waits.items()):
+            if not met.done() and condition():
+                met.set_result(None)
+            if met.done():
+                del self._waits[met]
+
+    def _take_events(self) -> list[_Event]:
+        """A flood of requests is spread over turns, so that steps and peers do not wait behind it."""
+        events, self._events, samples = self._events, [], 0
+        # An abort may have released its request from the wait for a grammar, so no step may come between the two.
+        while self._commands and (samples < _SAMPLES_IN_A_TURN or _aborts(self._commands[0], events[-1])):
+            events.append(command := self._commands.popleft())
+            samples += command.n if isinstance(command, Submit) else 1
+        self._has_turn = False
+        if self._commands:
+            self.post(None)
+        return events
+
+    def _launch(self, step: Step) -> None:
+        answers = {}
+        for dp_rank, plan in step.items():
+            encoded = Raw(msgpack.encode(replace(plan, pins=())))
+            answers[dp_rank] = [rank.call(encoded, Stepped) for rank in self._ranks[dp_rank]]
+        self.steps_in_flight += 1
+        everyone = asyncio.gather(*(answer for members in answers.values() for answer in members))
+        everyone.add_done_callback(lambda _: self.post(_Finished(answers)))
+
+    def _retire(self, finished: _Finished) -> None:
+        self.steps_in_flight -= 1
+        results = {}
+        for dp_rank, answers in finished.answers.items():
+            for stepped in (answer.result() for answer in answers):
+                if stepped.result is not None:
+                    results[dp_rank] = stepped.result
+                    self._graph_steps[dp_rank] = stepped.graph_steps
+                if stepped.report is not None:
+                    self._reports.append(stepped.report)
+        self._core.retire(results)
+
+    def _set_alarm(self) -> None:
+        """While a request only waits for a peer, the watchdog must hear that the engine is alive."""
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if self.is_busy:
+            deadline_s = self._core.deadline_s
+            patience_s = self._heartbeat_s if deadline_s is None else deadline_s - time.monotonic()
+            self._alarm = self._loop.call_later(min(self._heartbeat_s, patience_s), self.post, None)
+
+    def _report(self, progressed: bool) -> None:
+        journal = self._core.take_journal()
+        if journal.effects:
+            self.to_manager(journal.effects)
+        _log_failures(journal.failures)
+        update = Update(
+            outputs=self._core.take_outputs(),
+            loads=self._core.loads(),
+            counters=[replace(r.counters(), graph_steps=self._graph_steps[r.dp_rank]) for r in self._core.ranks],
+            ranks=self._reports,
+            transfers=journal.transfers,
+            failures=journal.failures,
+            quarantines_s=journal.quarantines_s,
+            progressed=progressed,
+            ranks_answer=not self._pulse.is_lost,
+            weights=self._core.weights,
+            is_paused=self._core.is_paused,
+        )
+        self._reports = []
+        if failed := {o.id for o in update.outputs if o.finish and o.finish.reason is FinishReason.NON_FINITE}:
+            logger.error("%s Requests that have ended so: %d", NON_FINITE, len(failed))
+        self._to_front_end(update)
+
+
+def _aborts(command: _Event, request: _Event) -> bool:
+    return isinstance(command, Abort) and isinstance(request, Submit) and command.id == request.id
+
+
+def _log_failures(failures: Sequence[Failure]) -> None:
+    """A lost peer may fail thousands at once, which get one line."""
+    for (cause, detail, fell_back), alike in groupby(failures, attrgetter("cause", "detail", "fell_back")):
+        first, *others = alike
+        more = f", and {len(others)} more" if others else ""
+        outcome = "; computing the prompt here" if fell_back else ""
+        logger.warning("A hand-off failed (%s, room %s%s): %r%s", cause, first.room, more, detail, outcome)
+
+
+def _no_manager(effects: Sequence[Effect]) -> None:
+    raise AssertionError("a worker that does both phases was asked for a hand-off")

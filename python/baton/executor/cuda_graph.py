@@ -1,0 +1,94 @@
+"""Which of a rank's steps get CUDA graphs."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from baton.config.server_args import ServerArgs
+from baton.core.config import CoreConfig
+from baton.device.platforms import Capture, Launch
+from baton.models.context import Blueprint
+from baton.utils.modes import Mode
+
+
+def graph_sizes(largest: int) -> list[int]:
+    """Close enough together that a batch above 4 is padded by under 8 rows, or by under an eighth."""
+    sizes = [1, 2, 4, *range(8, 129, 8), *range(144, 257, 16), *range(288, largest, 32)]
+    return [*(size for size in sizes if size < largest), largest]
+
+
+class Replays:
+    def __init__(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> None:
+        self.largest = sizes[-1]
+        self.graphs: dict[int, Launch] = {}
+        self.sizes = sizes
+        self._launch_for = launch_for
+
+    def record(self, capture: Capture) -> None:
+        # The largest goes first, so that the others fit in the memory that it leaves in the pool.
+        sizes = tqdm(self.sizes[::-1], "Capturing graphs", leave=False, disable=None)
+        self.graphs = {size: capture(self._launch_for(size)) for size in sizes}
+
+    def size_for(self, tokens: int) -> int:
+        return self.sizes[bisect_left(self.sizes, tokens)]
+
+    def replay(self, size: int) -> None:
+        self.graphs[size]()
+
+
+class Recorder:
+    """Knows all of a rank's graphs. They hold addresses, so they must be made again when memory has moved."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._all: list[Replays] = []
+
+    def record(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> Replays:
+        self._all.append(replays := Replays(sizes, launch_for))
+        replays.record(self._capture)
+        return replays
+
+    def erase(self) -> None:
+        for replays in self._all:
+            replays.graphs.clear()
+
+    def record_again(self) -> None:
+        """Only after `erase`: when a graph goes, so does the cuBLAS workspace of all that share its stream."""
+        for replays in self._all:  # a graph that follows another meets what that one's capture has left
+            replays.record(self._capture)
+
+
+logger = logging.getLogger(__name__)
+
+_MOST_DRAFT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class GraphPlan:
+    recorder: Recorder | None = None  # None if there are no graphs
+    largest: int = 0  # in tokens
+    prompt_tokens: int = 0  # the most in a step that is not all streams
+    samples: bool = False  # they end in logits and draws; a prefill worker seldom needs either
+
+
+def plan_graphs(
+    args: ServerArgs, blueprint: Blueprint, config: CoreConfig, capture: Capture, breakers: Set[str]
+) -> GraphPlan:
+    """`breakers` are the operations whose implementations wait for the device."""
+    if in_forward := sorted(breakers - {"sample"}):
+        logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
+        return GraphPlan()
+    # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
+    takes_prompts = blueprint.config.delta is None and blueprint.place.topology.dp == 1
+    prompt_tokens, is_prefill = args.cuda_graph_max_prefill_tokens * takes_prompts, args.mode is Mode.PREFILL
+    tokens = min(args.cuda_graph_max_bs, prompt_tokens if is_prefill else config.max_running)
+    if args.most_drafts and not is_prefill:
+        # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
+        tokens = max(tokens, min(tokens * (2 + args.most_drafts), _MOST_DRAFT_TOKENS))
+    if not (largest := min(limit for limit in (tokens, blueprint.dispatcher.most_graph_tokens) if limit is not None)):
+        return GraphPlan()
+    samples = blueprint.place.is_last_stage and not is_prefill and not breakers
+    return GraphPlan(Recorder(capture), largest, prompt_tokens, samples)

@@ -1,0 +1,156 @@
+"""Follows the grammars of constrained replies, and masks the tokens that would break them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.core.plan import Join, StepResult
+from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, slices, upload
+from baton.utils.grammar import Vocabulary, new_matcher, open_vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
+
+_RECENT_GRAMMARS = 64
+_MASK_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Masks:
+    logits: Indices  # those of the step that are constrained
+    allowed: Tensor  # for each, a bit for each token
+    errors: tuple[str | None, ...]  # for each span that samples
+
+    def apply(self, logits: Tensor) -> None:
+        (chosen,), allowed = upload(logits.device, self.logits), self.allowed.to(logits.device, non_blocking=True)
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+        for part in slices(0, len(chosen), (4 + 2) * logits.shape[1]):  # a copy of a logit, and two of its bit
+            forbidden = (allowed[part].view(torch.uint8)[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
+            rows = chosen[part]
+            logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(forbidden, -torch.inf))
+
+
+@dataclass(frozen=True)
+class Compiled:
+    matcher: "LLMatcher"  # at its start; replies take copies
+
+
+class _Guide:
+    """One reply's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher", end_tokens: Sequence[int]) -> None:
+        self.matcher = matcher
+        self.unread: Callable[[], tuple[Sequence[int], Sequence[int]]] = lambda: ((), ())  # (tokens, drafts)
+        self._end_tokens = end_tokens
+
+    def take(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            if token in self._end_tokens:
+                return  # the scheduler learns of it a step late
+            self.matcher.consume_token(token)
+
+    def try_draft(self, token: int) -> bool:
+        """Takes a token that may yet be rejected, and so must be rolled back. False if nothing can follow it."""
+        if token in self._end_tokens or self.matcher.is_error():
+            return False
+        return self.matcher.try_consume_tokens([token]) > 0
+
+
+class Guides:
+    def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
+        self._recent = lru_cache(_RECENT_GRAMMARS)(self._compile)
+        self._alive: WeakValueDictionary[str, Compiled] = WeakValueDictionary()
+        self._vocabulary = vocabulary
+        self._device = device
+        self._guides: dict[int, _Guide] = {}
+
+    def warm_up(self) -> None:
+        """Opening the vocabulary holds the GIL for about a second, which would later stall every stream."""
+        with suppress(ValueError):  # the front end fails alike, and refuses all grammars
+            _ = self._tokenizer
+
+    def compile(self, source: str) -> Compiled:
+        """Any thread may call it ahead of a Join, which costs nothing for as long as the result is kept."""
+        return self._alive.get(source) or self._alive.setdefault(source, self._recent(source))
+
+    def seat(self, join: Join) -> None:
+        """A reply that began elsewhere, or before a retraction, is replayed."""
+        self._guides.pop(join.row, None)
+        if (grammar := join.params.grammar) is not None:
+            guide = _Guide(self.compile(grammar.source).matcher.deep_copy(), self._vocabulary.end_tokens)
+            guide.unread = lambda: (join.tokens[join.prompt_length - join.first_token :], ())
+            self._guides[join.row] = guide
+
+    def masks(self, rows: Indices, drafts: Indices) -> Masks | None:
+        """For the spans that sample. It waits for the step before, so call it once this one's forward is launched."""
+        if not (guides := self._among(rows)):
+            return None
+        spans = np.array(list(guides))
+        firsts = dict(zip(guides, offsets(1 + drafts[spans]).tolist(), strict=False))
+        allowed = np.full((int((1 + drafts[spans]).sum()), -(-self._vocabulary.size // 32)), -1, np.int32)
+        guesses = {}
+        drafted: list[_Guide] = []
+        for span, guide in guides.items():
+            tokens, proposed = guide.unread()
+            guide.take(tokens)
+            guesses[span] = proposed[: drafts[span]]
+        reached, depth = guides, 0
+        while reached:
+            self._fill(allowed, [(guide, firsts[span] + depth) for span, guide in reached.items()])
+            reached = {s: g for s, g in reached.items() if depth < len(guesses[s]) and g.try_draft(guesses[s][depth])}
+            drafted += reached.values()
+            depth += 1
+        for guide in drafted:
+            guide.matcher.rollback(1)
+        errors = tuple(_error(guides[span]) if span in guides else None for span in range(len(rows)))
+        logits = positions_in_runs(offsets(1 + drafts)[spans], 1 + drafts[spans])
+        return Masks(logits, pinned(allowed, self._device), errors)
+
+    def expect(self, rows: Indices, wait: Callable[[], StepResult]) -> None:
+        """Notes where the next masks will find what these rows have sampled."""
+
+        def read(span: int) -> Callable[[], tuple[Sequence[int], Sequence[int]]]:
+            return lambda: (wait().tokens[span], wait().drafts[span] if wait().drafts else ())
+
+        for span, guide in self._among(rows).items():
+            guide.unread = read(span)
+
+    def _among(self, rows: Indices) -> dict[int, _Guide]:
+        if not self._guides:
+            return {}
+        return {span: self._guides[row] for span, row in enumerate(rows.tolist()) if row in self._guides}
+
+    def _fill(self, allowed: np.ndarray, wanted: list[tuple[_Guide, int]]) -> None:
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        if matchers := [(guide.matcher, index) for guide, index in wanted if not guide.matcher.is_error()]:
+            fill_next_token_bitmask_par(self._threads, matchers, allowed)
+        for guide, index in wanted:
+            if guide.matcher.is_error():
+                allowed[index] = -1  # the sample is about to fail, and must not do so by sampling from nothing
+
+    def _compile(self, source: str) -> Compiled:
+        return Compiled(new_matcher(self._tokenizer, source))
+
+    @cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        return open_vocabulary(self._vocabulary.tokenizer_json, self._vocabulary.size, self._vocabulary.end_tokens)
+
+    @cached_property
+    def _threads(self) -> "LLExecutor":
+        from llguidance import LLExecutor
+
+        return LLExecutor(_MASK_THREADS)
+
+
+def _error(guide: _Guide) -> str | None:
+    if not guide.matcher.is_error():
+        return None
+    return f"The grammar cannot be followed any further: {' '.join(guide.matcher.get_error().split())[:500]}"

@@ -1,0 +1,34 @@
+"""Finds the spans in which the model has computed NaN or infinity, without waiting for the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.core.plan import StepResult
+from baton.device.tensors import Indices, download
+from baton.executor.batch_layout import Spans
+
+
+class FiniteCheck:
+    """For one step. It looks at the last stage's results, since what is not finite stays so in the residual stream."""
+
+    def __init__(self, spans: Spans) -> None:
+        self._spans = spans
+        self._sums: list[tuple[Tensor, Indices]] = []
+
+    def add(self, values: Tensor, tokens: Indices) -> Tensor:
+        """Takes a row for each of these tokens of the step, before any mask or bias, and returns the rows."""
+        self._sums.append((download(values.sum(1, dtype=torch.float32)), tokens))
+        return values
+
+    def failed(self, result: StepResult) -> tuple[int, ...]:
+        """For when the device has run the step. A rejected draft is no token of its request, and does not count."""
+        found = [tokens[~np.isfinite(sums.numpy())] for sums, tokens in self._sums]
+        if not any(map(len, found)):
+            return ()
+        spans, tokens = self._spans, np.concatenate(found)
+        ends = spans.lengths.cumsum()
+        kept_ends = ends - spans.drafts
+        kept_ends[spans.samples > 0] += np.array([len(drawn[1:]) for drawn in result.tokens], np.int64)
+        owners = ends.searchsorted(tokens, side="right")
+        return tuple(np.unique(owners[tokens < kept_ends[owners]]).tolist())

@@ -1,0 +1,60 @@
+"""Each row's tokens and block tables. They stay on the device, and plans send only what changes."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.core.kv_cache.layout import SINK, Layout
+from baton.core.plan import Plan
+from baton.device.tensors import Indices, pinned, upload
+
+_NO_STATE = -1
+
+
+class RowTables:
+    def __init__(self, layout: Layout, rows: int, context_length: int, device: torch.device) -> None:
+        self._page_size = layout.page_size
+        self._device = device
+        # One more row pads CUDA graphs. It has no state, and a single token, whose entry goes to the sink.
+        self.padding_row = rows
+        self.tokens = torch.zeros((rows + 1, context_length), dtype=torch.int32, device=device)
+        # For each group, [block of an entry, row, page]. Attention reads along pages, and a state along its blocks.
+        self.blocks: list[Tensor] = []
+        for group in layout.groups:
+            if group.recurrent:
+                table = self.tokens.new_full((rows + 1, group.width), _NO_STATE).T[:, :, None]
+            else:
+                table = self.tokens.new_zeros((group.width, rows + 1, len(layout.pages(0, context_length))))
+                table[:, self.padding_row] = SINK
+            self.blocks.append(table)
+
+    def apply(self, plan: Plan) -> None:
+        for join in plan.joins:
+            first = join.first_token
+            if join.prompt_row not in (None, join.row):
+                self.tokens[join.row, :first] = self.tokens[join.prompt_row, :first]
+            if join.tokens:
+                self.tokens[join.row, first : first + len(join.tokens)].copy_(
+                    self._staged(join.tokens), non_blocking=True
+                )
+            for table, blocks in zip(self.blocks, join.blocks, strict=True):
+                entries = self._staged(blocks).to(self._device, non_blocking=True).view(-1, len(table))
+                table[:, join.row, : len(entries)] = entries.T
+        if plan.tokens:
+            rows, positions, tokens = upload(self._device, *np.array(plan.tokens).T)
+            self.tokens[rows, positions] = tokens.int()
+        if plan.entries:
+            changes = np.array(plan.entries)
+            for group in np.unique(changes[:, 0]):
+                self._change(self.blocks[group], *changes[changes[:, 0] == group, 1:].T)
+
+    def slots(self, table: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        blocks = table[rows, positions // self._page_size]
+        return torch.add(positions % self._page_size, blocks.long(), alpha=self._page_size)
+
+    def _change(self, table: Tensor, rows: Indices, indexes: Indices, blocks: Indices) -> None:
+        *cells, values = upload(self._device, indexes % len(table), rows, indexes // len(table), blocks)
+        table[tuple(cells)] = values.int()
+
+    def _staged(self, values: tuple[int, ...]) -> Tensor:
+        return pinned(np.array(values, np.int32), self._device)

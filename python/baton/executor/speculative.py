@@ -1,0 +1,253 @@
+"""Moves recurrent state on over accepted drafts. That waits for a row's next span, which says how many."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from msgspec import msgpack
+from torch import Tensor
+
+from baton.config.server_args import ServerArgs
+from baton.core.config import CoreConfig, Drafting
+from baton.core.kv_cache.layout import Field, Layout
+from baton.core.plan import Plan, Span, Together
+from baton.device.platforms import Launch
+from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, upload
+from baton.executor.batch_layout import Spans
+from baton.executor.cuda_graph import Recorder, graph_sizes
+from baton.executor.kv_pool import LayerCaches
+from baton.executor.model_runner import Queries, Runner
+from baton.executor.request_table import RowTables
+from baton.executor.sampler import Sampler
+from baton.models.cache_layout import CacheTypes, draft_field
+from baton.models.context import Blueprint
+from baton.models.decoder.model import Decoder
+from baton.models.draft.base import Draft, DraftConfig, DraftKind
+from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
+from baton.models.draft.config import read_draft
+from baton.models.draft.loader import draft_digest
+from baton.models.loader.digest import Terms, tensor_hashes
+from baton.models.loader.hashing import on_node
+from baton.models.parameters import Parameters
+from baton.models.sizing import check_topology
+from baton.parallel.groups import Group, Mesh
+from baton.parallel.moe.base import NoDispatch
+from baton.parallel.topology import Place, Shard, Topology
+from baton.utils.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_CATCH_UP_CHUNKS = 4  # so many take a small model about as long as one takes the target
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    """A draft model, before it is loaded."""
+
+    config: DraftConfig
+    blueprint: Blueprint
+    field: Field
+    shares_experts: bool  # its own are spread over the ranks as the target's are
+
+
+def plan_draft(args: ServerArgs, target: Blueprint, folder: Path, types: CacheTypes, mesh: Mesh) -> DraftPlan | None:
+    if args.speculative_algorithm and args.speculative_eagle_topk > 1:
+        logger.warning("--speculative-eagle-topk %d runs as a chain, like 1", args.speculative_eagle_topk)
+    if args.speculative_algorithm in (None, "ngram"):
+        return None
+    path = args.speculative_draft_model_path
+    config = read_draft(
+        str(args.speculative_algorithm), Path(path) if path else None, target.config, folder, args.config_overrides()
+    )
+    own = target.parameters
+    parameters = Parameters(own.device, own.dtype, fp8=replace(own.fp8, quantizes=args.quantization == "fp8"))
+    blueprint = replace(target, config=config.config, parameters=parameters)
+    topology, shard = target.place.topology, target.place.shard
+    if shares_experts := config.kind is DraftKind.NEXTN and config.config.moe is not None:
+        place = Place(replace(topology, pp=1, replicas=1), target.place.rank % topology.tp)
+        blueprint = replace(blueprint, place=place)
+    elif _divides(config, shard.count):
+        blueprint = replace(blueprint, place=Place(Topology(tp=shard.count), shard.index), dispatcher=NoDispatch())
+    else:
+        blueprint = replace(blueprint, place=Place(), group=Group(), dispatcher=NoDispatch())
+    hashes = {} if args.load_format == "dummy" else _hashes(config, mesh, len(args.local_ranks), own.device)
+    field = draft_field(target.config, config.config, blueprint.place, types, draft_digest(config, hashes))
+    return DraftPlan(config, blueprint, field, shares_experts)
+
+
+def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.device) -> dict[str, int]:
+    """Every stage needs them for its layout, and so before anything loads."""
+    node = on_node(mesh.place, ranks_on_host)
+    own = hash_tensors(read_draft_checkpoint(draft), Shard(node.index(mesh.place), len(node)))
+    gathered = mesh.world.gather_bytes(msgpack.encode(own), device)
+    return tensor_hashes(msgpack.decode(gathered[place.rank], type=Terms) for place in node)
+
+
+def _divides(draft: DraftConfig, ranks: int) -> bool:
+    try:
+        check_topology(draft.config, Topology(tp=ranks))
+    except StartupError:
+        return False  # it is small enough for each rank to hold whole
+    return True
+
+
+def drafting_rules(args: ServerArgs, draft: DraftPlan | None, layout: Layout, config: CoreConfig) -> Drafting:
+    reads_hidden = draft is not None and draft.config.reads_hidden
+    # Behind a window there are no blocks to catch up in.
+    catches_up = draft is not None and not reads_hidden and layout.groups[0].window is None
+    return Drafting(
+        args.most_drafts,
+        not args.disable_adaptive_speculation,
+        reads_hidden,
+        catches_up,
+        _CATCH_UP_CHUNKS * config.fallback_chunk_tokens,
+    )
+
+
+_LONGEST_NGRAM = 4
+_NGRAM_LOOKBACK = 8192
+
+
+@dataclass(frozen=True)
+class Verified:
+    """A step whose tokens have been sampled into their rows."""
+
+    plan: Plan
+    together: Together
+    spans: Spans
+    hidden: Tensor | None  # the target's, for each token
+    proposing: Indices  # among the spans
+    latest: Tensor  # for each of those, the position of its newest token
+
+
+class Drafter(Protocol):
+    def propose(self, step: Verified) -> Tensor | None:
+        """Writes [proposing spans, drafts] into the rows after their newest tokens, and returns it too."""
+
+
+class NgramDrafter:
+    """Repeats what followed the latest of the longest earlier matches of a row's end."""
+
+    def __init__(self, tables: RowTables) -> None:
+        self._history = tables.tokens
+
+    def propose(self, step: Verified) -> Tensor | None:
+        if not len(step.proposing):
+            return None
+        spans, latest, device = step.spans, step.latest[:, None], self._history.device
+        rows = upload(device, spans.rows[step.proposing])[0][:, None]
+        reach = min(_NGRAM_LOOKBACK, int((spans.starts + spans.lengths)[step.proposing].max()))
+        positions = latest - torch.arange(reach + _LONGEST_NGRAM, device=device)
+        backwards = self._history[rows, positions.clamp(min=0)].masked_fill(positions < 0, -1)
+        agrees = backwards[:, 1:].unfold(1, _LONGEST_NGRAM, 1) == backwards[:, None, :_LONGEST_NGRAM]
+        distance = agrees.cumprod(2, dtype=torch.int8).sum(2).argmax(1, keepdim=True) + 1  # the first of equals wins
+        ahead = torch.arange(step.plan.proposes, device=device)
+        drafts = self._history[rows, latest - distance + 1 + ahead % distance]
+        self._history[rows, latest + 1 + ahead] = drafts
+        return drafts
+
+
+class ModelDrafter:
+    def __init__(self, model: Draft, runner: Runner, sampler: Sampler, drafting: Drafting, is_shared: bool) -> None:
+        """A draft `is_shared` if its experts are spread over attention groups, which must then run it together."""
+        self._model = model
+        self.runner = runner
+        self._sampler = sampler
+        self._shift = int(drafting.reads_next_token)
+        self._may_skip = drafting.catches_up
+        self._is_shared = is_shared
+        self._history = runner.forward.tables.tokens
+
+    def propose(self, step: Verified) -> Tensor | None:
+        if self._may_skip and not step.plan.proposes:
+            return None
+        if self._may_skip:
+            self._redraft(step.plan.spans, step.spans)
+        features = self._follow_target(step)
+        return self._run_ahead(step, features)
+
+    def _redraft(self, planned: Sequence[Span], spans: Spans) -> None:
+        """Computes entries that a hand-off did not bring, or that it has skipped."""
+        gaps = [(s.row, *s.redraft, start) for s, start in zip(planned, spans.starts, strict=True) if s.redraft]
+        rows, begins, stops, starts = np.array(gaps, np.int64).reshape(-1, 4).T
+        counts = np.minimum(stops, starts) - begins
+        order = np.argsort(counts)[(counts == 0).sum() :]
+        zeros = np.zeros_like(order)
+        queries = Queries(rows[order], begins[order], counts[order], zeros, zeros)
+        self.runner.run(queries, (int(counts.sum()),), False, None)
+
+    def _follow_target(self, step: Verified) -> Tensor | None:
+        """Runs the step's tokens, rejected ones too. Returns each proposing span's features at its newest token."""
+        spans, together = step.spans, step.together
+        extra = spans.proposes * (1 - self._shift)
+        queries = spans.queries(extra)
+        tokens = together.tokens if self._is_shared else (int(queries.counts.sum()),)
+        is_decode = together.is_decode if self._is_shared else bool((queries.counts == 1).all())
+        incoming = None if step.hidden is None else self._model.features_of(step.hidden)
+        if (done := self.runner.run(queries, tokens, is_decode, incoming)) is None or not len(step.proposing):
+            return None
+        origins = (offsets(spans.lengths + extra)[:-1] - spans.starts - self._shift)[step.proposing]
+        return done.hidden.index_select(0, step.latest + upload(self._history.device, origins)[0])
+
+    def _run_ahead(self, step: Verified, features: Tensor | None) -> Tensor | None:
+        spans, chosen = step.spans, step.proposing
+        rows, firsts = spans.rows[chosen], np.minimum(spans.draft_from, spans.starts)[chosen]
+        bounds = (spans.starts + spans.lengths)[chosen] - self._shift
+        queries = Queries(rows, bounds, np.ones_like(rows), np.zeros_like(rows), firsts)
+        tokens = step.together.proposing if self._is_shared else (len(rows),)
+        (device_rows,), draw = upload(self._history.device, rows), self._sampler.drawer(rows)
+        drafts = []
+        for ahead in range(1, 1 + step.plan.proposes):
+            positions = step.latest + ahead
+            if features is not None:
+                drafts.append(draw(self._model.logits(features).float(), positions).int())
+                self._history[device_rows, positions] = drafts[-1]
+            if ahead < step.plan.proposes:
+                moved = replace(queries, starts=bounds + ahead, exact_starts=positions - self._shift)
+                done = self.runner.run(moved, tokens, True, features if self._shift else None)
+                features = None if done is None else done.hidden
+        return torch.stack(drafts, dim=1) if drafts else None
+
+
+_NONE = -1
+
+
+class Tape:
+    def __init__(
+        self, model: Decoder, tables: RowTables, caches: LayerCaches, largest: int, recorder: Recorder | None
+    ) -> None:
+        self._caches = caches
+        self._padding_row = tables.padding_row
+        self._commit: Callable[[Tensor, Tensor], None] = partial(model.commit, caches.states, 1 + caches.most_drafts)
+        self._first_draft = np.full(tables.padding_row, _NONE)  # for each row, the position of the first on its tape
+        self._inputs = torch.zeros((2, max(1, largest)), dtype=torch.int64, device=tables.tokens.device)
+        self._replays = recorder.record(graph_sizes(largest), self._launch_for) if recorder else None
+
+    def _launch_for(self, size: int) -> Launch:
+        self._inputs[0], self._inputs[1] = self._padding_row, 0
+        return partial(self._commit, *self._inputs[:, :size])
+
+    def seat(self, row: int) -> None:
+        self._first_draft[row] = _NONE
+
+    def catch_up(self, spans: Spans) -> None:
+        firsts = self._first_draft[spans.rows]
+        accepted = np.where(firsts == _NONE, 0, spans.starts - firsts)
+        self._first_draft[spans.rows] = np.where(spans.drafts > 0, spans.starts + 1, _NONE)
+        if not accepted.any():
+            return
+        rows, device = spans.rows.repeat(accepted), self._inputs.device
+        slots = self._caches.tape_slots(rows, positions_in_runs(np.ones_like(accepted), accepted))
+        if self._replays is None or len(rows) > self._replays.largest:
+            self._commit(*upload(device, rows, slots))
+            return
+        host = np.zeros(self._inputs.shape, np.int64)
+        host[0] = self._padding_row
+        host[:, : len(rows)] = rows, slots
+        self._inputs.copy_(pinned(host, device), non_blocking=True)
+        self._replays.replay(self._replays.size_for(len(rows)))

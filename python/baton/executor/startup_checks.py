@@ -1,0 +1,176 @@
+"""Proves a rank's fast paths at start-up, by running the model itself: its kernels first, and then its graphs."""
+
+import logging
+import operator
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from baton.core.config import CoreConfig
+from baton.core.kv_cache.layout import Layout
+from baton.core.messages import SamplingParams
+from baton.core.plan import Plan, StepResult
+from baton.device.platforms import Capture, Launch
+from baton.executor.executor import Executor
+from baton.executor.warm_up import Request, every_size, run_batch, run_eagerly
+from baton.models.context import Blueprint
+from baton.parallel.groups import Group
+from baton.selection.attention import AttentionOperations
+from baton.selection.compare import MANY_ROUNDINGS, Mismatch, assert_close, tolerance_for
+from baton.selection.kernels import KernelOperations
+from baton.selection.selector import Implementation, Operation, Selector
+from baton.selection.timing import keeping_busy
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_CHUNK_TOKENS = 4096  # reaches the experts' largest tiles, and keeps the references' temporaries small
+_BEYOND_A_CHUNK = 4  # the longest request's second chunk, and its reply
+_SPARE_BYTES = 1 << 30  # at least so much is kept for graphs and workspaces, which do not exist yet
+_SHORT_REQUEST_TOKENS = 16
+# More than FlashInfer leaves to Triton, and no graph's size, so that there is padding.
+_BATCH = 11
+_DRAWN = SamplingParams(4, top_k=50, top_p=0.9)
+# In a graph NCCL may add in another order. Deep models amplify that, and some tokens go to other experts.
+_TOLERANCE_OF_RANKS, _ROUTED_OTHERWISE = 0.25, 0.25
+
+_Step = tuple[list[Tensor], StepResult]  # what the target's graph left, if it ran
+
+
+def choose_kernel_launch(selector: Selector, dtype: torch.dtype) -> None:
+    """Before any kernel is compiled."""
+    has_choice = _may_time(selector, dtype, "BATON_OVERLAP_KERNELS") and selector.platform.limits.has_dependent_launch
+    if selector.on_every_rank(has_choice):
+        from baton.selection.gemm import choose_overlap
+
+        choose_overlap(selector, dtype)
+
+
+def choose_gemms(selector: Selector, blueprint: Blueprint) -> None:
+    """After `prove_kernels`, since they are compared with the separate kernels."""
+    if selector.on_every_rank(_may_time(selector, blueprint.parameters.dtype, "BATON_FUSE_PRODUCTS")):
+        from baton.selection.gemm import tune_gemms
+
+        tune_gemms(selector, blueprint.chains, blueprint.parameters.dtype)
+
+
+def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
+    """The fused GEMMs are made for 16 bits on a GPU. If Triton does not load, each of its other kernels says so."""
+    if not selector.platform.is_gpu or dtype.itemsize != 2 or os.environ.get(switch) == "0":
+        return False
+    try:
+        import_module("baton.selection.gemm")
+    except ImportError:
+        return False
+    return True
+
+
+def trial_config(config: CoreConfig, layout: Layout, ranks: Group, device: torch.device) -> CoreConfig:
+    """For a pool that holds one long chunk, and of which a copy fits where the real one will be."""
+    longest = min(config.context_length, min(config.chunk_tokens, _LONGEST_CHUNK_TOKENS) + _BEYOND_A_CHUNK)
+    wanted = len(layout.pages(0, longest)) * layout.page_blocks  # a chunk needs even a window's pages all at once
+    wanted += (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
+    room = max(config.capacity_blocks // 2, _SPARE_BYTES // layout.block_bytes)
+    blocks = ranks.least(min(wanted, room, config.capacity_blocks), device)
+    longest = layout.longest_request(blocks, longest)
+    chunk_tokens = max(1, longest - _BEYOND_A_CHUNK)
+    return replace(config, capacity_blocks=blocks, context_length=longest, chunk_tokens=chunk_tokens, headroom_tokens=0)
+
+
+def prove_kernels(
+    selector: Selector,
+    kernels: KernelOperations,
+    attention: AttentionOperations,
+    config: CoreConfig,
+    trial_executor: Callable[[], Executor],
+) -> None:
+    """`trial_executor` has the pool of `config`, full of NaN, so that a read past any length shows."""
+
+    def steps() -> None:
+        started_s = time.monotonic()
+        logger.info("Compiling kernels, and comparing them with torch's results; later starts skip this")
+        kernels.put_on_trial()
+        with attention.on_trial():
+            run_eagerly(trial_executor(), config, every_size(config.chunk_tokens), wipes=True)
+        logger.debug("The comparison took %.1f s", time.monotonic() - started_s)
+
+    with keeping_busy(selector.platform):
+        selector.prove([*kernels.operations, *attention.operations], steps)
+    kernels.settle()
+    selector.platform.release_cached_memory()
+
+
+class GraphProof:
+    """Captures graphs, and until they have passed, can launch what each holds eagerly too."""
+
+    def __init__(self, selector: Selector, capture: Capture, shapes: str) -> None:
+        self._selector = selector
+        self._capture = capture
+        self._graphs, eager = Implementation("graph", lambda: True), Implementation("eager", lambda: False)
+        self._operation = Operation("step_launch", [self._graphs, eager], shapes)
+        self._replays, self._is_over = True, False
+
+    def holds(self) -> bool:
+        """Whether no rank has found graphs wrong so far."""
+        self._selector.use(self._operation)
+        self._selector.agree()
+        return self._selector.choose(self._operation)
+
+    def capture(self, launch: Launch) -> Launch:
+        """After a failure it still runs each launch once, as the other ranks' collectives expect."""
+        if self._is_over:  # memory was lent, and has come back
+            return self._capture(launch)
+        replay = launch
+        if self._selector.choose(self._operation):
+            with self._selector.attempt(self._operation, self._graphs):
+                replay = self._capture(launch)
+        else:
+            launch()
+        return lambda: replay() if self._replays else launch()
+
+    def passes(self, executor: Executor, config: CoreConfig, dtype: torch.dtype, ranks: int) -> bool:
+        self._is_over = True
+        if not self.holds():
+            return False
+        if self._selector.on_every_rank(self._selector.has_passed(self._operation, self._graphs)):
+            return True
+        replayed = self._steps(executor, config)
+        self._replays = False
+        eager = self._steps(executor, config)
+        self._replays = True
+        with self._selector.attempt(self._operation, self._graphs):
+            _compare(replayed, eager, _TOLERANCE_OF_RANKS if ranks > 1 else tolerance_for(dtype, MANY_ROUNDINGS))
+            self._selector.accept(self._operation, self._graphs)
+        return self.holds()
+
+    def _steps(self, executor: Executor, config: CoreConfig) -> list[_Step]:
+        steps: list[_Step] = []
+        graphs = executor.target.graphs
+        assert graphs is not None
+
+        def observe(plan: Plan, result: StepResult) -> None:
+            outputs = graphs.outputs(sum(span.length for span in plan.spans))
+            steps.append(([output.clone() for output in outputs] if executor.graph_steps else [], result))
+            executor.target.replays = 0
+
+        batch = [Request(_SHORT_REQUEST_TOKENS - number, _DRAWN) for number in range(_BATCH)]
+        run_batch(executor, config, batch[: graphs.replays.largest], observe)
+        return steps
+
+
+def _compare(replayed: list[_Step], eager: list[_Step], tolerance: float) -> None:
+    for (outputs, result), (expected, expected_result) in zip(replayed, eager, strict=True):
+        for actual, wanted in zip(outputs, expected, strict=True):
+            assert_close(actual, wanted, tolerance, int(_ROUTED_OTHERWISE * len(wanted)))
+        if result.tokens != expected_result.tokens:
+            if outputs and all(map(torch.equal, outputs, expected)):
+                raise Mismatch("it draws other tokens from the same hidden states than an eager step does")
+            return  # a near-tie, after which the contexts differ
+        if differing := sum(map(operator.ne, result.drafts, expected_result.drafts)):
+            if differing > max(1, len(result.drafts) / 2):
+                raise Mismatch("most of its drafts differ from those of an eager step")
+            return

@@ -1,0 +1,138 @@
+"""Multi-head latent attention, which caches one small latent a token in place of every head's key and value.
+
+It has two forms. The *absorbed* one takes each query into the latent's space and its result back, and so reads the
+cache as it is. The *expanded* one takes each cached token out to keys and values: it pays once for every token of the
+context, and then much less for each pair of a query and a key.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import linear
+
+from baton.device.tensors import Indices, offsets, positions_in_runs, upload
+from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
+
+# (q_latent, q_rope, cache) -> [tokens, heads, rank], as in the kernel `latent_decode`.
+AttendAbsorbed = Callable[[Tensor, Tensor, Tensor], Tensor]
+# (q, expanded, k_rope, out, log_totals), as in the kernel `latent_prefill`.
+FoldChunk = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+
+
+class Pieces(NamedTuple):
+    """The runs of keys in one chunk, at most one for a sequence, each with the queries that see some of it."""
+
+    first_queries: Indices  # in the step
+    queries: Indices
+    first_keys: Indices  # in the chunk
+    keys: Indices
+    query_positions: Indices  # of the first, counted from its sequence's first visible position
+    key_positions: Indices
+
+
+class LatentForms(Protocol):
+    """What differs between back ends."""
+
+    chunk_tokens: int  # the most that are expanded at once
+    least_heads: int  # the absorbed form is no faster with fewer
+    reads_host_lengths: bool
+
+    def absorbed(self, sequences: Sequences, *, in_graph: bool = False) -> AttendAbsorbed: ...
+
+    def expanded(self, pieces: Pieces) -> FoldChunk: ...
+
+
+class LatentBackend:
+    def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, forms: LatentForms) -> None:
+        assert shape.latent is not None and shape.window is None
+        self._heads, self._latent = shape.heads, shape.latent
+        self._table = table
+        self._page_size = page_size
+        self._forms = forms
+        self.reads_host_lengths = forms.reads_host_lengths
+
+    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+        attend, plain_dim = self._forms.absorbed(sequences, in_graph=in_graph), self._latent.plain_dim
+
+        def absorb(q: Tensor, cache: Tensor, up: Tensor) -> Tensor:
+            q_latent = torch.bmm(q[..., :plain_dim].transpose(0, 1), up[:, :plain_dim]).transpose(0, 1)
+            latents, out = attend(q_latent, q[..., plain_dim:], cache), self._empty_output(q)
+            torch.bmm(latents.transpose(0, 1), up[:, plain_dim:].transpose(1, 2), out=out.transpose(0, 1))
+            return out
+
+        return absorb
+
+    def prefill(self, sequences: Sequences) -> Attend:
+        absorbs, starts = self._cheaper_absorbed(sequences), offsets(sequences.counts)[:-1]
+        groups = [self._absorb(sequences, starts, chosen) for chosen in self._groups(sequences.counts, absorbs)]
+        rest = np.flatnonzero(~absorbs)
+        counts, lengths = sequences.counts[rest], sequences.visible_lengths[rest]
+        chunks = [
+            (*self._slots(sequences, rest[owners], pieces), self._forms.expanded(pieces))
+            for owners, pieces in _chunks(starts[rest], counts, lengths, self._forms.chunk_tokens)
+        ]
+
+        def attend(q: Tensor, cache: Tensor, up: Tensor) -> Tensor:
+            out, log_totals = self._empty_output(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+            for tokens, absorb in groups:
+                out.index_copy_(0, tokens, absorb(q.index_select(0, tokens), cache, up))
+            for blocks, places, fold in chunks:
+                fold(q, *self._expand(cache[blocks, 0, places].to(q.dtype), up), out, log_totals)
+            return out
+
+        return attend
+
+    def _empty_output(self, q: Tensor) -> Tensor:
+        return q.new_empty((len(q), self._heads, self._latent.value_dim))
+
+    def _cheaper_absorbed(self, sequences: Sequences) -> NDArray[np.bool_]:
+        """Compares the multiplications. Absorbing a query takes as many as expanding a key."""
+        latent, cached = self._latent, sequences.visible_lengths - sequences.counts
+        pairs = sequences.counts * (cached + sequences.counts / 2)
+        absorbed_pair = max(self._heads, self._forms.least_heads) * (2 * latent.rank + latent.rope_dim)
+        expanded_pair = self._heads * (latent.plain_dim + latent.rope_dim + latent.value_dim)
+        expansion = self._heads * latent.rank * (latent.plain_dim + latent.value_dim)
+        return pairs * (absorbed_pair - expanded_pair) < cached * expansion
+
+    def _groups(self, counts: Indices, absorbs: NDArray[np.bool_]) -> list[Indices]:
+        """The absorbed sequences, in groups whose queries and results take about the memory of one chunk."""
+        latent, chosen = self._latent, np.flatnonzero(absorbs)
+        most_queries = max(1, self._forms.chunk_tokens * (latent.plain_dim + latent.value_dim) // (2 * latent.rank))
+        labels = offsets(counts[chosen])[:-1] // most_queries
+        return [chosen[labels == label] for label in np.unique(labels)]
+
+    def _absorb(self, sequences: Sequences, starts: Indices, chosen: Indices) -> tuple[Tensor, Attend]:
+        rows, lengths, counts = sequences.rows[chosen], sequences.lengths[chosen], sequences.counts[chosen]
+        firsts = None if sequences.firsts is None else sequences.firsts[chosen]
+        (tokens,) = upload(self._table.device, positions_in_runs(starts[chosen], counts))
+        return tokens, self.decode(upload_sequences(self._table.device, rows, lengths, counts, firsts))
+
+    def _slots(self, sequences: Sequences, owners: Indices, pieces: Pieces) -> tuple[Tensor, Tensor]:
+        """The block of each key of a chunk, and its place in that block."""
+        starts = pieces.key_positions if sequences.firsts is None else pieces.key_positions + sequences.firsts[owners]
+        pages, places = np.divmod(positions_in_runs(starts, pieces.keys), self._page_size)
+        rows = sequences.rows[owners].repeat(pieces.keys)
+        device_rows, device_pages, device_places = upload(self._table.device, rows, pages, places)
+        return self._table[device_rows, device_pages].long(), device_places
+
+    def _expand(self, entries: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        latents, k_rope = entries[:, : self._latent.rank], entries[:, self._latent.rank :]
+        return linear(latents, up.flatten(0, 1)).view(len(entries), self._heads, -1), k_rope
+
+
+def _chunks(starts: Indices, counts: Indices, lengths: Indices, size: int) -> Iterator[tuple[Indices, Pieces]]:
+    """Lays the sequences' keys end to end and cuts them every `size`. Gives each chunk's sequences and pieces."""
+    bounds = offsets(lengths)
+    for start in range(0, int(bounds[-1]), size):
+        clipped = bounds.clip(start, start + size)
+        owners = np.flatnonzero(np.diff(clipped))
+        key_positions = clipped[owners] - bounds[owners]
+        query_positions = np.maximum((lengths - counts)[owners], key_positions)
+        queries = lengths[owners] - query_positions
+        first_queries, first_keys = (starts + counts)[owners] - queries, clipped[owners] - start
+        keys = np.diff(clipped)[owners]
+        yield owners, Pieces(first_queries, queries, first_keys, keys, query_positions, key_positions)

@@ -1,0 +1,52 @@
+"""The input of a forward pass."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton.layers.attention.base import Attend
+from baton.parallel.moe.base import Traffic
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Where an attention layer's cache is."""
+
+    table: int  # the number of its block table
+    parts: tuple[Tensor, ...]  # keys and values, or the latent; each [blocks, heads, page_size, dim]
+
+
+@dataclass(frozen=True)
+class States:
+    """Where a recurrent layer's cache is. The first two are the (pool, table, offsets) that its kernels take."""
+
+    delta: tuple[Tensor, Tensor, Tensor]
+    conv: tuple[Tensor, Tensor, Tensor]
+    # Drafts do not change the state. Their inputs are kept here, and those that are accepted are run again.
+    tape: tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Some of a step's sequences, as recurrent kernels take them."""
+
+    tokens: slice
+    rows: Tensor
+    starts: Tensor | None = None  # where each begins among these tokens; None if each has one
+    longest: int = 1
+    tape_slots: Tensor | None = None  # if set, a token in the same row as the one before it is a draft
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of every span, laid end to end."""
+
+    tokens: Tensor
+    positions: Tensor
+    pages: Mapping[int, Pages]  # by layer
+    slots: Sequence[Tensor]  # for each table and token, block * page_size + offset
+    attends: Sequence[Attend]  # for each table
+    states: Mapping[int, States]  # by layer
+    runs: Sequence[Runs]
+    traffic: Traffic

@@ -1,0 +1,68 @@
+"""The table of rotary position embeddings."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from baton.layers.fused_linear import Chain
+from baton.models.context import Blueprint
+from baton.models.hf_config import RopeConfig
+from baton.models.parameters import Projection
+from baton_kernel.neighbours import Activation, RmsNorm
+
+
+def norm_weight(blueprint: Blueprint, module: str, size: int) -> Tensor:
+    return blueprint.parameters.tensor(f"{module}.weight", size, offset=blueprint.config.norm_offset)
+
+
+class Norm:
+    def __init__(self, blueprint: Blueprint, module: str, size: int | None = None, eps: float | None = None) -> None:
+        weight = norm_weight(blueprint, module, size or blueprint.config.hidden_size)
+        self.settings = RmsNorm(weight, eps or blueprint.config.rms_norm_eps)
+        self._kernels = blueprint.kernels
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Adds a sublayer's output to the residual stream. Returns the sum normalised, and as it is."""
+        return self._kernels.add_rms_norm(x, residual, *self.settings)
+
+
+def chain_of(
+    blueprint: Blueprint, linear: Projection, norm: Norm | None = None, activation: Activation | None = None
+) -> Chain:
+    chain = Chain(blueprint.kernels, None if norm is None else norm.settings, linear, activation)
+    blueprint.chains.append(chain)
+    return chain
+
+
+def rope_table(rope: RopeConfig, head_dim: int, length: int) -> Tensor:
+    """Returns fp32 [length, head_dim]: for each position the cosines, then the sines, of its angles."""
+    # Models were trained on angles rounded in fp32, which far out differ from exact ones by a hundredth of a radian.
+    frequencies = 1 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    frequencies = torch.lerp(frequencies, frequencies / rope.factor, _stretched_share(rope, frequencies))
+    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
+    return torch.cat((angles.cos(), angles.sin()), dim=1).mul_(rope.amplitude)
+
+
+def _stretched_share(rope: RopeConfig, frequencies: Tensor) -> Tensor:
+    """For each frequency: 0 if it is kept, 1 if it is divided by the factor, or a blend between."""
+    if rope.kind == "llama3":
+        turns = frequencies * (rope.original_length / math.tau)
+        return 1 - _ramp(turns, rope.slow_turns, rope.fast_turns)
+    if rope.kind == "yarn":
+        pairs = len(frequencies)
+        # YaRN blends along the index of a frequency, where llama3 blends along its turns.
+        first, last = (
+            pairs * math.log(rope.original_length / (math.tau * turns), rope.theta)
+            for turns in (rope.fast_turns, rope.slow_turns)
+        )
+        if rope.round_blend:
+            first, last = math.floor(first), math.ceil(last)
+        return _ramp(torch.arange(pairs, dtype=torch.float32), max(first, 0), min(last, 2 * pairs - 1))
+    return torch.ones_like(frequencies)
+
+
+def _ramp(values: Tensor, start: float, end: float) -> Tensor:
+    if start == end:
+        return (values > start).float()
+    return ((values - start) / (end - start)).clamp(0, 1)

@@ -1,0 +1,157 @@
+"""A small model of its own as a draft."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from baton.layers.forward_batch import Batch
+from baton.models.context import Blueprint
+from baton.models.decoder.common import Norm
+from baton.models.decoder.model import Block, Decoder, Layer, rope_tables
+from baton.models.draft.base import DraftConfig
+from baton.models.parameters import Projection, rows_of
+from baton.parallel.moe.base import Traffic
+
+
+@dataclass(frozen=True)
+class Ends:
+    """A head's way from the target's tokens and back to its logits. Either may be the target's own."""
+
+    embed: Callable[[Tensor], Tensor]
+    project: Callable[[Tensor], Tensor]
+
+
+def within(tokens: Tensor, size: int) -> Tensor:
+    """A target with more padding may produce a token that the draft lacks. Any other will do in its place."""
+    return tokens.clamp(max=size - 1)
+
+
+def fitted(logits: Tensor, size: int) -> Tensor:
+    """Cut, or padded with -inf."""
+    return logits if logits.shape[1] == size else pad(logits, (0, size - logits.shape[1]), value=-math.inf)
+
+
+def spread(logits: Tensor, tokens: Tensor, size: int) -> Tensor:
+    """From logits for some `tokens` to logits for all."""
+    return logits.new_full((len(logits), size), -math.inf).index_copy_(1, tokens, logits)
+
+
+_FC, _NORM, _FIRST = "model.fc", "model.norm", "model.layers.0"
+
+
+class _Head(ABC):
+    def __init__(self, blueprint: Blueprint, ends: Ends, attention_inputs: int) -> None:
+        ropes = rope_tables(blueprint)
+        self._first = Block(blueprint, 0, ropes, attention_inputs)
+        self._others = [Layer(blueprint, number, ropes) for number in range(1, blueprint.config.num_layers)]
+        self._ends = ends
+
+    @abstractmethod
+    def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """What the first attention takes, and the start of the residual stream, which is then written to."""
+
+    def _close(self, term: Tensor, residual: Tensor) -> Tensor:
+        return term + residual
+
+    def features_of(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def forward(self, batch: Batch, features: Tensor | None) -> Tensor:
+        assert features is not None
+        x, residual = self._first.run(*self._join(self._ends.embed(batch.tokens), features), batch)
+        for layer in self._others:
+            x, residual = layer(x, residual, batch)
+        return self._close(x, residual)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self._ends.project(features)
+
+    def stand_by(self, traffic: Traffic) -> None:
+        for block in (self._first, *self._others):
+            block.stand_by(traffic)
+
+
+def _fc(blueprint: Blueprint, inputs: int) -> Projection:
+    """Every rank has all of it, which is cheaper than a collective."""
+    parameters, rows = blueprint.parameters, rows_of(_FC, blueprint.config.hidden_size)
+    return parameters.linear(inputs, [rows], bias=f"{_FC}.bias" in parameters.stored, quantizable=False)
+
+
+class Eagle(_Head):
+    """It predicts the target's next hidden state, already normalised, and has no norm at either end."""
+
+    def __init__(self, blueprint: Blueprint, ends: Ends) -> None:
+        super().__init__(blueprint, ends, blueprint.config.hidden_size)
+        self._fc = _fc(blueprint, 2 * blueprint.config.hidden_size)
+
+    def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        x = self._fc(torch.cat((embedded, features), dim=1))
+        return x, x
+
+
+class Eagle3(_Head):
+    """Only its attention sees the token. What it feeds back is not normalised."""
+
+    def __init__(self, blueprint: Blueprint, ends: Ends, draft: DraftConfig, target_hidden_size: int) -> None:
+        super().__init__(blueprint, ends, 2 * blueprint.config.hidden_size)
+        self._fc = _fc(blueprint, len(draft.taps) * target_hidden_size)
+        self._token_norm = Norm(blueprint, f"{_FIRST}.input_layernorm")
+        self._feature_norm = Norm(blueprint, f"{_FIRST}.hidden_norm")
+        self._norm = Norm(blueprint, _NORM)
+        self._taps_start = target_hidden_size
+        self._normed_residual = draft.normed_residual
+
+    def features_of(self, hidden: Tensor) -> Tensor:
+        return self._fc(hidden[:, self._taps_start :])
+
+    def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self._feature_norm(features)[0]
+        x = torch.cat((self._token_norm(embedded)[0], normed), dim=1)
+        return x, normed if self._normed_residual else features.clone()
+
+    def logits(self, features: Tensor) -> Tensor:
+        return super().logits(self._norm(features)[0])
+
+
+class NextN(_Head):
+    """A multi-token-prediction layer. It takes hidden states after the last norm, the target's and then its own."""
+
+    def __init__(self, blueprint: Blueprint, ends: Ends) -> None:
+        super().__init__(blueprint, ends, blueprint.config.hidden_size)
+        self._fc = _fc(blueprint, 2 * blueprint.config.hidden_size)
+        self._token_norm = Norm(blueprint, "model.enorm")
+        self._feature_norm = Norm(blueprint, "model.hnorm")
+        self._input_norm = Norm(blueprint, f"{_FIRST}.input_layernorm")
+        self._norm = Norm(blueprint, _NORM)
+
+    def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        joined = torch.cat((self._token_norm(embedded)[0], self._feature_norm(features)[0]), dim=1)
+        return self._input_norm(self._fc(joined))
+
+    def _close(self, term: Tensor, residual: Tensor) -> Tensor:
+        return self._norm(term, residual)[0]
+
+
+class Standalone:
+    def __init__(self, blueprint: Blueprint, target_vocab_size: int) -> None:
+        self._model = Decoder(blueprint)
+        self._own_size, self._target_size = blueprint.config.vocab_size, target_vocab_size
+
+    def features_of(self, hidden: Tensor) -> None:
+        return None
+
+    def forward(self, batch: Batch, features: Tensor | None) -> Tensor:
+        if self._own_size < self._target_size:
+            batch = replace(batch, tokens=within(batch.tokens, self._own_size))
+        return self._model.forward(batch)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return fitted(self._model.logits(features), self._target_size)
+
+    def stand_by(self, traffic: Traffic) -> None:
+        """Each attention group has all of its experts, so no other rank needs this one."""

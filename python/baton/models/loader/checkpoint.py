@@ -1,0 +1,32 @@
+"""A checkpoint's tensors under the decoder's names. It imports no torch."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from baton.models.config import ModelConfig
+from baton.models.loader.source import StoredTensor, stored_tensors
+from baton.utils.errors import StartupError
+
+
+def read_checkpoint(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
+    return rename(stored_tensors(folder), config)
+
+
+def rename(stored: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
+    """Leaves out the extras that the family is known to carry, such as a vision tower."""
+    renamed: dict[str, StoredTensor] = {}
+    for stored_name, tensor in stored.items():
+        if (name := own_name(stored_name, config)) is None:
+            continue
+        if (twin := renamed.setdefault(name, tensor)) is not tensor:
+            raise StartupError(
+                f"{twin.name} in {twin.file} and {tensor.name} in {tensor.file} are one tensor; keep one."
+            )
+    return renamed
+
+
+def own_name(name: str, config: ModelConfig) -> str | None:
+    for pattern, replacement in config.renames:
+        name = re.sub(pattern, replacement, name)
+    return None if any(re.match(extra, name) for extra in config.extras) else name

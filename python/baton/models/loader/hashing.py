@@ -1,0 +1,89 @@
+"""Hashes every byte of the tensors that a rank loads. Ranks that read the same files share the work."""
+
+import zlib
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from xxhash import xxh3_128_digest, xxh3_128_intdigest
+
+from baton.models.loader.digest import HASH_BYTES, Terms
+from baton.models.parameters import Slot
+from baton.parallel.topology import Place, Shard
+from baton_kernel.fp8 import Fp8
+
+_PIECE_BYTES = 1 << 20  # every digest depends on it
+_THREADS = 4  # one hashes about as fast as it can read memory, and a copy to a GPU may be faster
+_WHOLE = Shard()
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """A rank's share among those of its node that hold a tensor. Another node's files may differ, so it hashes too."""
+
+    first_rank: int = 0
+    dense: Shard = _WHOLE
+    experts: Shard = _WHOLE
+
+    @classmethod
+    def of(cls, place: Place, ranks_on_host: int) -> "Sharing":
+        stage = [other for other in on_node(place, ranks_on_host) if other.stage == place.stage]
+        experts = [other for other in stage if other.experts == place.experts]
+        return cls(stage[0].rank, Shard(stage.index(place), len(stage)), Shard(experts.index(place), len(experts)))
+
+
+def on_node(place: Place, ranks_on_host: int) -> list[Place]:
+    return [other for other in place.topology.places if other.rank // ranks_on_host == place.rank // ranks_on_host]
+
+
+class Hasher:
+    """Works on threads of its own, beside the copying of the same tensors."""
+
+    def __init__(self, sharing: Sharing) -> None:
+        self._sharing = sharing
+        self._threads = ThreadPoolExecutor(_THREADS, "baton-hash")
+        self._queued: list[tuple[str, Future[int]]] = []
+        self._terms: dict[str, int] = defaultdict(int)
+
+    def add_slot(self, name: str, slot: Slot, stored: Tensor | Fp8) -> None:
+        """Of a stack of experts it takes those that this rank holds."""
+        share = self._sharing.experts if ".experts." in name else self._sharing.dense
+        if matrices := {part.matrix for part in slot.parts if part.matrix is not None}:
+            for matrix in matrices:
+                self.add(f"{name}[{matrix}]", stored[matrix], share)
+        else:
+            self.add(name, stored, share)
+
+    def add(self, name: str, stored: Tensor | Fp8, share: Shard) -> None:
+        for tensor in (stored.values, stored.scales) if isinstance(stored, Fp8) else (stored,):
+            if pieces := _own_pieces(name, tensor.nbytes, share):
+                own = tensor.reshape(-1).view(torch.uint8)[pieces.start * _PIECE_BYTES : pieces.stop * _PIECE_BYTES]
+                label, content = f"{tensor.dtype} {list(tensor.shape)}", own.cpu().numpy().data
+                self._queued.append((name, self._threads.submit(_hash_pieces, label, pieces, content)))
+
+    def wait(self) -> None:
+        """Afterwards it holds none of the tensors."""
+        for name, term in self._queued:
+            self._terms[name] ^= term.result()
+        self._queued.clear()
+
+    def finish(self) -> Terms:
+        self.wait()
+        self._threads.shutdown()
+        return Terms(self._sharing.first_rank, {name: term.to_bytes(HASH_BYTES) for name, term in self._terms.items()})
+
+
+def _own_pieces(name: str, size_bytes: int, share: Shard) -> range:
+    """One run, near the rows that the rank loads. The name decides who gets the odd pieces, and small tensors."""
+    pieces, shift = max(1, -(-size_bytes // _PIECE_BYTES)), zlib.crc32(name.encode()) % share.count
+    return range(*((index * pieces + shift) // share.count for index in (share.index, share.index + 1)))
+
+
+def _hash_pieces(label: str, pieces: range, content: memoryview) -> int:
+    term = 0
+    for done, piece in enumerate(pieces):
+        hashed = xxh3_128_digest(content[done * _PIECE_BYTES : (done + 1) * _PIECE_BYTES])
+        term ^= xxh3_128_intdigest(f"{label} {piece} ".encode() + hashed)
+    return term

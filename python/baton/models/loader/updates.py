@@ -1,0 +1,118 @@
+"""Replaces a running model's weights. All is staged first, so an update that fails changes nothing."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from baton.device.host_memory import check_host_room
+from baton.models.config import ModelConfig
+from baton.models.decoder.embedding import EMBEDDING, HEAD
+from baton.models.loader.checkpoint import own_name, read_checkpoint
+from baton.models.loader.digest import Terms
+from baton.models.loader.hashing import Hasher, Sharing
+from baton.models.loader.weights import check_fit, fill_slot, load_weights, owners, read_tensor
+from baton.models.parameters import SCALE_SUFFIX, Parameters, Part, Slot
+from baton.utils.errors import StartupError
+from baton_kernel.fp8 import Fp8
+
+T = TypeVar("T")
+
+_EMBEDDING, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+_HOST = torch.device("cpu")
+
+
+class Updater:
+    def __init__(self, parameters: Parameters, config: ModelConfig, sharing: Sharing) -> None:
+        self._parameters = parameters
+        self._config = config
+        self._sharing = sharing
+        self._staged: dict[str, Slot] | None = None
+
+    @torch.inference_mode()
+    def stage_checkpoint(self, folder: Path, ranks_on_host: int) -> Terms:
+        """In host memory: the device has no room for a second copy."""
+        stored = self._tied_alike(read_checkpoint(folder, self._config), read_tensor)
+        incoming, hasher = replace(self._parameters, stored=stored), Hasher(self._sharing)
+        check_fit(folder, incoming)
+        check_host_room(ranks_on_host * self._parameters.size_bytes, "Staging the weights")
+        incoming.slots = {name: _blank(slot, _HOST) for name, slot in incoming.slots.items()}
+        load_weights(incoming, hasher)
+        self._staged = incoming.slots
+        return hasher.finish()
+
+    @torch.inference_mode()
+    def stage_tensors(self, given: Mapping[str, Tensor]) -> Terms:
+        """Takes whole tensors, under the names that a checkpoint gives them, and stages each where it is."""
+        named = {name: tensor for stored, tensor in given.items() if (name := own_name(stored, self._config))}
+        tensors, slots, elsewhere = self._tied_alike(named, lambda tensor: tensor), {}, set(self._parameters.elsewhere)
+        hasher = Hasher(self._sharing)
+        for name in tensors:
+            if (slot := self._parameters.slots.get(name)) is not None:
+                slots[name], checked = _blank(slot, tensors[name].device), self._checked(name, slot, tensors)
+                hasher.add_slot(name, slot, checked)
+                fill_slot(slots[name], checked, self._parameters)
+            elif name.endswith(SCALE_SUFFIX) and name.removesuffix(SCALE_SUFFIX) in tensors:
+                continue
+            elif elsewhere.isdisjoint(owners(name)):
+                raise StartupError(f"The model has no tensor {name!r}; use the names of the checkpoint that it loaded.")
+        self._staged = slots
+        return hasher.finish()
+
+    @torch.inference_mode()
+    def commit(self) -> None:
+        assert self._staged is not None
+        slots, self._staged = self._staged, None
+        self._parameters.unseal()
+        for held, new in self._pairs(slots):
+            held.copy_(new)
+        self._parameters.seal()
+
+    def discard(self) -> None:
+        self._staged = None
+
+    def _pairs(self, slots: Mapping[str, Slot]) -> Iterator[tuple[Tensor, Tensor]]:
+        for name, staged in slots.items():
+            for part, new in zip(self._parameters.slots[name].parts, staged.parts, strict=True):
+                yield from zip(part.tensors, new.tensors, strict=True)
+
+    def _tied_alike(self, tensors: dict[str, T], read: Callable[[T], Tensor]) -> dict[str, T]:
+        """A tied head may come under both its names or either, whichever the loaded checkpoint had."""
+        if not self._config.tie_word_embeddings:
+            return tensors
+        if _HEAD in self._parameters.stored:
+            return {_HEAD: tensors[_EMBEDDING]} | tensors if _EMBEDDING in tensors else tensors
+        if _HEAD not in tensors:
+            return tensors
+        has_head = _HEAD not in self._parameters.elsewhere
+        if has_head and _EMBEDDING in tensors and not torch.equal(read(tensors[_HEAD]), read(tensors[_EMBEDDING])):
+            raise StartupError(
+                f"{_HEAD} differs from {_EMBEDDING}, and would be ignored, since this worker has tied the two; "
+                "start it from a checkpoint that stores a head."
+            )
+        return {_EMBEDDING: tensors[_HEAD]} | {name: tensor for name, tensor in tensors.items() if name != _HEAD}
+
+    def _checked(self, name: str, slot: Slot, tensors: Mapping[str, Tensor]) -> Tensor | Fp8:
+        tensor, scales, (down, across) = tensors[name], tensors.get(name + SCALE_SUFFIX), self._parameters.fp8.block
+        if tensor.shape != slot.shape:
+            raise StartupError(f"{name} has the shape {list(tensor.shape)}, not {list(slot.shape)}.")
+        if scales is None and tensor.is_floating_point() and tensor.itemsize > 1:
+            return tensor
+        if scales is not None and tensor.dtype == torch.float8_e4m3fn and tensor.dim() > 1:
+            *stack, rows, columns = slot.shape
+            if scales.shape == (*stack, -(-rows // down), -(-columns // across)):
+                return Fp8(tensor, scales.float(), (down, across))
+        raise StartupError(f"{name} must be plain floats, or FP8 that comes with its block scales in the same call.")
+
+
+def _blank(slot: Slot, device: torch.device) -> Slot:
+    def like(part: Part) -> Part:
+        values, *scales = (torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in part.tensors)
+        return replace(
+            part, target=Fp8(values, scales[0], part.target.block) if isinstance(part.target, Fp8) else values
+        )
+
+    return replace(slot, parts=[like(part) for part in slot.parts])

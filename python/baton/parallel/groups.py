@@ -1,0 +1,181 @@
+"""Passes hidden states from each pipeline stage to the next."""
+
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from itertools import groupby
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from baton.parallel import nccl
+from baton.parallel.topology import Place
+
+T = TypeVar("T")
+
+
+def call_by(deadline_s: float, call: Callable[[], T], failure: str) -> T:
+    """Nothing can interrupt such a call. One that is late runs on in its thread, and its result is dropped."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="baton-trainer", daemon=True).start()
+    if not wait([outcome], deadline_s - time.monotonic()).done:
+        raise RuntimeError(failure)
+    return outcome.result()
+
+
+# Into one tensor, which NCCL fills with no copy for each rank. Later versions of torch rename it.
+_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+class Group:
+    def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
+        self.handle = handle
+        self.rank = 0 if handle is None else handle.rank()
+        self.size = 1 if handle is None else handle.size()
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Overwrites `x`."""
+        if self.handle is not None and x.numel():
+            dist.all_reduce(x, group=self.handle)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked."""
+        if self.handle is None:
+            return x[None]
+        stacked = x.new_empty((self.size, *x.shape))
+        if x.numel():
+            _gather_into(stacked.view(-1), x.contiguous().view(-1), group=self.handle)
+        return stacked
+
+    def least(self, number: int, device: torch.device) -> int:
+        """Waits for the device."""
+        if self.handle is None:
+            return number
+        return int(self.gather(torch.tensor([number], dtype=torch.int64, device=device)).min())
+
+    def gather_bytes(self, data: bytes, device: torch.device) -> list[bytes]:
+        """Every rank's. Waits for the device."""
+        if self.handle is None:
+            return [data]
+        sizes = self.gather(torch.tensor([len(data)], device=device)).flatten().tolist()
+        padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8).to(device)
+        return [row[:size].tobytes() for row, size in zip(self.gather(padded).cpu().numpy(), sizes, strict=True)]
+
+
+@dataclass(frozen=True)
+class Mesh:
+    place: Place = field(default_factory=Place)
+    world: Group = field(default_factory=Group)
+    stage: Group = field(default_factory=Group)  # the ranks among which this one's experts are spread
+    attention: Group = field(default_factory=Group)  # those of the stage that share its requests
+    across: Group = field(default_factory=Group)  # those of the stage with the same share of other requests
+    # It and the rank at its place in the stage before, or after. In one group, receives would queue behind sends.
+    upstream: Group = field(default_factory=Group)
+    downstream: Group = field(default_factory=Group)
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the ranks find each other."""
+
+    host: str
+    port: int
+    listener: socket.socket | None  # rank 0 has bound it: torch alone would listen on every interface
+    interface: str | None  # the one that reaches the other ranks
+    timeout_s: float
+
+
+def _meet(place: Place, meeting: Meeting, device: torch.device, backend: str) -> None:
+    ranks, timeout = place.topology.ranks, timedelta(seconds=meeting.timeout_s)
+    if meeting.interface is not None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
+        os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", meeting.interface)  # under DeepEP
+        nccl.listen_on(meeting.interface)
+    listen_fd = meeting.listener.detach() if meeting.listener else None
+    store = dist.TCPStore(  # type: ignore[attr-defined]
+        meeting.host, meeting.port, ranks, place.rank == 0, timeout, master_listen_fd=listen_fd
+    )
+    device_id = device if backend == "nccl" else None
+    dist.init_process_group(
+        backend, store=store, rank=place.rank, world_size=ranks, timeout=timeout, device_id=device_id
+    )
+
+
+def join_mesh(place: Place, meeting: Meeting, device: torch.device, backend: str) -> Mesh:
+    _meet(place, meeting, device, backend)
+    topology, timeout = place.topology, timedelta(seconds=meeting.timeout_s)
+    made: dict[tuple[int, ...], dist.ProcessGroup] = {}
+
+    def split(key: Callable[[Place], tuple[int, ...]]) -> Group:
+        """Every rank takes part in making every group, in the same order."""
+        own = None
+        for _, places in groupby(sorted(topology.places, key=key), key):
+            ranks = tuple(other.rank for other in places)
+            if len(ranks) > 1 and ranks not in made:
+                made[ranks] = dist.new_group(list(ranks), timeout)
+            own = made.get(ranks) if place.rank in ranks else own
+        return Group(own)
+
+    pairs = [split(partial(_pair, parity)) for parity in (0, 1)]
+    return Mesh(
+        place,
+        world=split(lambda p: ()),
+        stage=split(lambda p: (p.replica, p.stage)),
+        attention=split(lambda p: (p.dp_rank, p.stage)),
+        across=split(lambda p: (p.replica, p.stage, p.shard.index)),
+        upstream=pairs[(place.stage + 1) % 2],
+        downstream=pairs[place.stage % 2],
+    )
+
+
+def _pair(parity: int, place: Place) -> tuple[int, ...]:
+    """Joins each stage of this parity to the next."""
+    return place.dp_rank, place.shard.index, (place.stage + parity) // 2
+
+
+class Pipe:
+    def __init__(self, mesh: Mesh, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._upstream, self._downstream = mesh.upstream.handle, mesh.downstream.handle
+        self.has_input, self.has_output = self._upstream is not None, self._downstream is not None
+        self.empty = torch.empty((0, width), dtype=dtype, device=device)
+        is_gloo = mesh.world.handle is not None and dist.get_backend(mesh.world.handle) == "gloo"
+        self._carrier = torch.device("cpu") if is_gloo else device  # gloo sends only from the host
+        self._most_in_flight = mesh.place.topology.pp + 1
+        self._sending: deque[tuple[Any, Tensor]] = deque()
+
+    def receive(self, tokens: int) -> Tensor | None:
+        """None on the first stage."""
+        if not (self.has_input and tokens):
+            return None
+        hidden = self.empty.new_empty((tokens, self.empty.shape[1]), device=self._carrier)
+        dist.recv(hidden, group=self._upstream, group_src=0)
+        return hidden.to(self.empty.device)
+
+    def send(self, hidden: Tensor) -> None:
+        """Does not wait for the next stage, which may be busy with an earlier step."""
+        sent = hidden.to(self._carrier, copy=True)
+        self._sending.append((dist.isend(sent, group=self._downstream, group_dst=1), sent))
+        if len(self._sending) > self._most_in_flight:
+            self._sending.popleft()[0].wait()  # its plan has been retired, so it has arrived
+
+    def flush(self) -> None:
+        """Before the pipe is dropped: gloo abandons a send whose handle has gone, and its receiver waits for good."""
+        while self._sending:
+            self._sending.popleft()[0].wait()

@@ -1,0 +1,1 @@
+"""Expert parallelism: the dispatchers that take tokens to the ranks that hold their experts."""

@@ -1,0 +1,153 @@
+"""What the dispatchers share: padding, and the division of an attention group's tokens among its ranks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from baton.parallel.topology import Shard
+from baton_kernel import Kernels
+from baton_kernel.fp8 import Fp8
+from baton_kernel.limits import limits_of
+
+FP8_BLOCK = (1, 128)
+
+
+@dataclass(frozen=True)
+class DispatchOptions:
+    backend: str  # none or deepep
+    mode: str  # DeepEP's: normal, low_latency or auto
+    experts: int
+    top_k: int
+    hidden_size: int
+    dtype: torch.dtype
+    device: torch.device
+    kernels: Kernels
+    fp8_experts: bool  # whether their weights are Fp8 with blocks of 128 columns
+    decode_tokens: int  # the most that an attention group has in a step without prompts
+
+    @property
+    def sends_fp8(self) -> bool:
+        """With FP8 arithmetic, such experts quantize their input anyway. Given it so, they answer in bfloat16."""
+        quantize = self.fp8_experts and limits_of(self.device).has_fp8_arithmetic
+        return quantize and self.dtype == torch.bfloat16 and self.hidden_size % FP8_BLOCK[1] == 0
+
+    def for_sending(self, x: Tensor) -> Tensor | Fp8:
+        return self.kernels.quantize_tokens(x, FP8_BLOCK[1]) if self.sends_fp8 else x.contiguous()
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What the ranks of a stage have agreed on for one step. All get the same `tokens`."""
+
+    tokens: tuple[int, ...]  # of each attention group, padding included
+    # Only in a CUDA graph: whether each token is more than padding. Shapes must then follow from `tokens` alone.
+    live: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Dispatched:
+    """The tokens that have come to this rank."""
+
+    x: Tensor | Fp8
+    experts: Tensor  # [tokens, choices], counted among this rank's; -1 for one that is elsewhere
+    weights: Tensor
+    # Takes the weighted sum of this rank's experts for each. Summed over an attention group, it gives the result.
+    combine: Callable[[Tensor], Tensor]
+    reads_unrouted: bool = True  # whether `combine` needs zeros for the tokens that have no expert here
+
+
+class Dispatcher(Protocol):
+    @property
+    def most_tokens(self) -> int | None:
+        """What one attention group may run in a step, if there is a limit."""
+
+    @property
+    def most_graph_tokens(self) -> int | None:
+        """Likewise in a CUDA graph; 0 if it cannot run in one."""
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        """Every rank of a stage calls it for each layer. Those of an attention group give the same tokens, or none."""
+
+
+def among(experts: Tensor, held: range) -> Tensor:
+    return torch.where((experts >= held.start) & (experts < held.stop), experts - held.start, -1)
+
+
+class NoDispatch:
+    """Every rank has every token already."""
+
+    most_tokens = most_graph_tokens = None
+
+    def __init__(self, held: range | None = None) -> None:
+        self._held = held  # None for all
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        return Dispatched(x, experts if self._held is None else among(experts, self._held), weights, lambda y: y)
+
+
+class Exchange(ABC):
+    """A dispatcher that hears of every step, also of those that replay a graph and so never call it."""
+
+    most_tokens: int | None = None
+    most_graph_tokens: int | None = None
+
+    def begin_step(self, traffic: Traffic) -> None:  # noqa: B027
+        """Most have nothing to prepare."""
+
+    def end_start(self) -> None:  # noqa: B027
+        """From now on no rank stops to compile."""
+
+    @abstractmethod
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched: ...
+
+
+def without_padding(experts: Tensor, traffic: Traffic) -> Tensor:
+    return experts if traffic.live is None else torch.where(traffic.live[:, None], experts, -1)
+
+
+class Local(Exchange):
+    """Moves nothing. A rank that has all the experts launches nothing either, and so runs its padding too."""
+
+    def __init__(self, held: range | None) -> None:
+        self._inner = NoDispatch(held)
+        self._has_all = held is None
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        return self._inner.dispatch(
+            x, experts if self._has_all else without_padding(experts, traffic), weights, traffic
+        )
+
+
+class Sliced(Exchange):
+    """Each rank of an attention group sends a slice of its tokens. To `inner`, every rank is a group of its own."""
+
+    def __init__(self, inner: Exchange, shard: Shard) -> None:
+        self._inner, self._shard = inner, shard
+        self.most_tokens = inner.most_tokens and inner.most_tokens * shard.count
+        self.most_graph_tokens = inner.most_graph_tokens and inner.most_graph_tokens * shard.count
+
+    def begin_step(self, traffic: Traffic) -> None:
+        self._inner.begin_step(self._by_rank(traffic))
+
+    def end_start(self) -> None:
+        self._inner.end_start()
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        start, stop = self._bounds(len(x), self._shard.index)
+        own, margins = slice(start, stop), (0, 0, start, len(x) - stop)
+        arrived = self._inner.dispatch(x[own], experts[own], weights[own], self._by_rank(traffic))
+        return replace(arrived, combine=lambda y: pad(arrived.combine(y), margins))
+
+    def _by_rank(self, traffic: Traffic) -> Traffic:
+        bounds = (self._bounds(tokens, index) for tokens in traffic.tokens for index in range(self._shard.count))
+        live = traffic.live
+        own = None if live is None else live[slice(*self._bounds(len(live), self._shard.index))]
+        return Traffic(tuple(stop - start for start, stop in bounds), own)
+
+    def _bounds(self, tokens: int, index: int) -> tuple[int, int]:
+        return index * tokens // self._shard.count, (index + 1) * tokens // self._shard.count

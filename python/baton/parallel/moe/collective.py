@@ -1,0 +1,106 @@
+"""Dispatchers on torch's collectives, the same for NCCL and gloo. A `Traffic` has an entry for each rank of `group`."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from baton.parallel.groups import Group
+from baton.parallel.moe.base import FP8_BLOCK, Dispatched, DispatchOptions, Exchange, Traffic, among, without_padding
+from baton_kernel.fp8 import Fp8
+from baton_kernel.limits import limits_of
+
+# A row of these words has no expert.
+BLANK = -1
+# The experts read tokens where they arrive, and vectorise their loads only if the rows are aligned.
+_ALIGNMENT_WORDS = 16
+
+
+class Parcels:
+    def __init__(self, options: DispatchOptions, held: range) -> None:
+        self._options, self._held = options, held
+
+    def pack(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        sent = self._options.for_sending(x)
+        parts = [sent.values, sent.scales] if isinstance(sent, Fp8) else [sent]
+        words = [part.view(torch.int32) for part in (*parts, experts.int(), weights.float())]
+        spare = -sum(part.shape[1] for part in words) % _ALIGNMENT_WORDS
+        return torch.cat([*words, words[0].new_empty((len(x), spare))], dim=1)
+
+    def unpack(self, rows: Tensor, combine: Callable[[Tensor], Tensor]) -> Dispatched:
+        options = self._options
+        dtype = limits_of(options.device).fp8_dtype if options.sends_fp8 else options.dtype
+        scale_words = options.hidden_size // FP8_BLOCK[1] if options.sends_fp8 else 0
+        widths = [options.hidden_size * dtype.itemsize // 4, scale_words, options.top_k, options.top_k]
+        values, scales, experts, weights = rows[:, : sum(widths)].split_with_sizes(widths, dim=1)
+        x = values.view(dtype)
+        arrived = Fp8(x, scales.view(torch.float32), FP8_BLOCK) if options.sends_fp8 else x
+        return Dispatched(arrived, among(experts, self._held), weights.view(torch.float32), combine)
+
+
+class Gather(Exchange):
+    """Every rank gets every token. Shapes follow from the traffic alone, and nothing is read from the device."""
+
+    def __init__(self, group: Group, options: DispatchOptions, held: range) -> None:
+        self._group = group
+        self._parcels = Parcels(options, held)
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        tokens, most = len(x), max(traffic.tokens)
+        rows = self._parcels.pack(x, without_padding(experts, traffic), weights)
+        if tokens < most:
+            rows = pad(rows, (0, 0, 0, most - tokens), value=BLANK)
+
+        def combine(y: Tensor) -> Tensor:
+            # A reduce-scatter that rounds once, and that every back end and version of torch has under one name.
+            counts = [most] * self._group.size
+            shares = _swap(self._group, y, counts, counts) if most else y
+            return shares.view(self._group.size, most, y.shape[1])[:, :tokens].sum(dim=0)
+
+        return self._parcels.unpack(self._group.gather(rows).flatten(0, 1), combine)
+
+
+class AllToAll(Exchange):
+    """A token goes once to each rank that holds any of its experts. Rank r holds the r-th run of them."""
+
+    def __init__(self, group: Group, options: DispatchOptions, held: range) -> None:
+        self._group = group
+        self._parcels = Parcels(options, held)
+        self._experts_per_rank = len(held)
+        self._ranks = torch.arange(group.size, device=options.device)
+        # With fixed shapes, each rank must keep room for all tokens of the others, and that is a gather.
+        self._in_graph = Gather(group, options, held)
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        if traffic.live is not None:
+            return self._in_graph.dispatch(x, experts, weights, traffic)
+        rows = self._parcels.pack(x, experts, weights)
+        needed = (experts // self._experts_per_rank == self._ranks[:, None, None]).any(dim=2)  # [ranks, tokens]
+        sent, received = self._swap_counts(needed.sum(dim=1))
+        tokens = needed.nonzero()[:, 1]
+
+        def combine(y: Tensor) -> Tensor:
+            return _sum_by_token(_swap(self._group, y, received, sent), tokens, needed.sum(dim=0))
+
+        return self._parcels.unpack(_swap(self._group, rows.index_select(0, tokens), sent, received), combine)
+
+    def _swap_counts(self, counts: Tensor) -> tuple[list[int], list[int]]:
+        ones = [1] * self._group.size
+        sent, received = torch.stack([counts, _swap(self._group, counts, ones, ones)]).tolist()
+        return sent, received
+
+
+def _swap(group: Group, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    arrived = rows.new_empty((sum(received), *rows.shape[1:]))
+    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group.handle)
+    return arrived
+
+
+def _sum_by_token(rows: Tensor, tokens: Tensor, rows_per_token: Tensor) -> Tensor:
+    """In a fixed order, which the atomics of `index_add_` would not give."""
+    if not len(rows):
+        return rows.new_zeros((len(rows_per_token), rows.shape[1]))
+    starts = rows_per_token.cumsum(dim=0) - rows_per_token
+    return embedding_bag(tokens.argsort(stable=True), rows, starts, mode="sum")

@@ -1,0 +1,285 @@
+"""Loads DeepEP, sizes its buffer, and finds out at start-up whether it takes the model."""
+
+import importlib
+import math
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.device.platforms import platform_of
+from baton.parallel.groups import Group
+from baton.parallel.moe.base import FP8_BLOCK, Dispatched, DispatchOptions, Exchange, Traffic, without_padding
+from baton.utils.errors import StartupError
+from baton_kernel.fp8 import Fp8
+
+
+class Normal(Exchange):
+    """For throughput. The library makes the host wait for the number of arriving tokens, which no graph can."""
+
+    most_graph_tokens = 0
+
+    def __init__(self, buffer: Any, options: DispatchOptions, id_dtype: torch.dtype) -> None:
+        self._buffer, self._options, self._id_dtype = buffer, options, id_dtype
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        ids, weights = _copy(experts, self._id_dtype), _copy(weights, torch.float32)
+        per_rank, per_node, per_expert, is_needed, _ = self._buffer.get_dispatch_layout(ids, self._options.experts)
+        sent = self._options.for_sending(x)
+        platform_of(x.device).record_event()()  # the library would wait for the device too, but with the GIL held
+        arrived, ids, weights, _, handle, _ = self._buffer.dispatch(
+            (sent.values, sent.scales) if isinstance(sent, Fp8) else sent,
+            num_tokens_per_rank=per_rank,
+            num_tokens_per_rdma_rank=per_node,
+            is_token_in_rank=is_needed,
+            num_tokens_per_expert=per_expert,
+            topk_idx=ids,
+            topk_weights=weights,
+        )
+        return Dispatched(_rows(arrived), ids, weights, lambda y: self._buffer.combine(y.contiguous(), handle)[0])
+
+
+class LowLatency(Exchange):
+    """For small steps. Each held expert has room for `cap` tokens of every rank, and the host never waits."""
+
+    def __init__(self, buffer: Any, options: DispatchOptions, id_dtype: torch.dtype, cap: int) -> None:
+        self._buffer, self._options, self._id_dtype, self._cap = buffer, options, id_dtype, cap
+        self.most_tokens = self.most_graph_tokens = cap
+        held, room = options.experts // buffer.group_size, cap * buffer.group_size
+        self._experts = torch.arange(held, dtype=torch.int32, device=options.device)[:, None]
+        self._slots = torch.arange(room, dtype=torch.int32, device=options.device)
+        # The library applies the router's weights when it combines.
+        self._ones = torch.ones((held * room, 1), dtype=torch.float32, device=options.device)
+
+    def fits(self, traffic: Traffic) -> bool:
+        return max(traffic.tokens) <= self._cap
+
+    def clean(self) -> None:
+        self._buffer.clean_low_latency_buffer(self._cap, self._options.hidden_size, self._options.experts)
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        x, ids = x.contiguous(), _copy(without_padding(experts, traffic), self._id_dtype)
+        arrived, counts, handle, _, _ = self._buffer.low_latency_dispatch(
+            x, ids, self._cap, self._options.experts, use_fp8=self._options.sends_fp8
+        )
+
+        def combine(y: Tensor) -> Tensor:
+            by_expert = y.view(len(self._experts), len(self._slots), y.shape[1])
+            out = torch.empty_like(x)  # The library may reuse a result of its own two calls later.
+            self._buffer.low_latency_combine(by_expert, ids, weights.float().contiguous(), handle, out=out)
+            return out
+
+        owners = torch.where(self._slots < counts[:, None], self._experts, -1).view(-1, 1)
+        return Dispatched(_rows(arrived), owners, self._ones, combine, reads_unrouted=False)
+
+
+class Auto(Exchange):
+    """Low latency for the steps that fit. All ranks see the same traffic, and so choose alike."""
+
+    def __init__(self, normal: Normal, low_latency: LowLatency) -> None:
+        self._normal, self._low_latency = normal, low_latency
+        self.most_graph_tokens = low_latency.most_graph_tokens
+        self._is_dirty = False
+
+    def begin_step(self, traffic: Traffic) -> None:
+        self._switch(traffic)
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        return self._switch(traffic).dispatch(x, experts, weights, traffic)
+
+    def _switch(self, traffic: Traffic) -> Exchange:
+        """Normal mode overwrites flags that the low-latency kernels expect to be zero."""
+        fits = self._low_latency.fits(traffic)
+        if fits and self._is_dirty:
+            self._low_latency.clean()
+        self._is_dirty = not fits
+        return self._low_latency if fits else self._normal
+
+
+class Paced(Exchange):
+    """Until the start is over, ranks meet before each call of the library.
+
+    That gives up on a rank after 100 s, and one that compiles kernels which the others have cached may take longer.
+    """
+
+    def __init__(self, inner: Exchange, group: Group, device: torch.device) -> None:
+        self._inner, self._group = inner, group
+        self.most_tokens, self.most_graph_tokens = inner.most_tokens, inner.most_graph_tokens
+        self._roll_call = torch.zeros(1, device=device)
+        self._is_starting = True
+
+    def end_start(self) -> None:
+        self._is_starting = False
+
+    def begin_step(self, traffic: Traffic) -> None:
+        if self._is_starting:
+            self._meet()
+        self._inner.begin_step(traffic)
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        if not self._is_starting or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return self._inner.dispatch(x, experts, weights, traffic)
+        self._meet()
+        arrived = self._inner.dispatch(x, experts, weights, traffic)
+
+        def combine(y: Tensor) -> Tensor:
+            self._meet()
+            return arrived.combine(y)
+
+        return replace(arrived, combine=combine)
+
+    def _meet(self) -> None:
+        self._group.sum(self._roll_call)
+        platform_of(self._roll_call.device).record_event()()
+
+
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Also if it has that dtype: a kernel traps if one of ids and weights has an address and the other has none.
+
+    An empty slice has one, and a new empty tensor does not.
+    """
+    return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _rows(arrived: Tensor | tuple[Tensor, Tensor]) -> Tensor | Fp8:
+    if isinstance(arrived, Tensor):
+        return arrived.flatten(0, -2)
+    values, scales = arrived
+    return Fp8(values.flatten(0, -2), scales.flatten(0, -2), FP8_BLOCK)
+
+
+CAP_VARIABLE = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+_LEAST_DEFAULT_CAP = 128
+_DEFAULT_QUEUE_DEPTH = 1024
+_RANKS_PER_NODE = 8
+# Between nodes, normal mode addresses its buffer with 32-bit integers.
+_MOST_SHARED_RDMA_BYTES = 2**31 - 2
+# Normal mode checks these only in its kernels, where a failure ends the CUDA context and names no cause.
+_MOST_NORMAL_CHOICES = 32
+_MOST_NORMAL_ROW_BYTES = 16368
+_NORMAL_ROW_ALIGNMENT = 32
+# The library checks its arguments with `assert`, in Python and in C++.
+_LIBRARY_ERRORS = (AssertionError, RuntimeError, OSError, ImportError)
+_FLAG = "--moe-a2a-backend deepep"
+
+
+def open_deepep(group: Group, options: DispatchOptions, decode_tokens_per_rank: int) -> Exchange:
+    _check_model(group, options)
+    library = load_deepep()
+    cap = 0 if options.mode == "normal" else _low_latency_cap(group, options, decode_tokens_per_rank)
+    try:
+        if options.mode == "auto" and group.size > _RANKS_PER_NODE:
+            cap = _cap_beside_normal_mode(library, group, options, cap)
+        exchange = Paced(_open(library, group, options, cap), group, options.device)
+        for tokens in {"normal": [1], "low_latency": [1], "auto": [cap + 1, 1]}[options.mode]:
+            _try_out(exchange, group, options, tokens)
+    except _LIBRARY_ERRORS as error:
+        shape = f"{group.size} ranks, hidden size {options.hidden_size} and top-{options.top_k} of {options.experts}"
+        raise StartupError(
+            f"DeepEP cannot run --deepep-mode {options.mode} with {shape} experts ({_one_line(error)}); "
+            "use another mode, or --moe-a2a-backend none."
+        ) from error
+    return exchange
+
+
+def _check_model(group: Group, options: DispatchOptions) -> None:
+    if group.size == 1:
+        raise StartupError(f"{_FLAG} needs several ranks; raise --tp, or use --moe-a2a-backend none.")
+    if options.dtype != torch.bfloat16:
+        raise StartupError(f"{_FLAG} moves only bfloat16, not {options.dtype}; use --dtype bfloat16.")
+    if options.mode == "low_latency":
+        return
+    row_bytes = options.hidden_size * (1 if options.sends_fp8 else 2)
+    if options.top_k > _MOST_NORMAL_CHOICES or row_bytes % _NORMAL_ROW_ALIGNMENT or row_bytes > _MOST_NORMAL_ROW_BYTES:
+        raise StartupError(
+            f"DeepEP's normal mode takes up to {_MOST_NORMAL_CHOICES} experts for a token, whose bytes are a multiple "
+            f"of {_NORMAL_ROW_ALIGNMENT} up to {_MOST_NORMAL_ROW_BYTES}, but the model has {options.top_k} and "
+            f"{row_bytes}; use --moe-a2a-backend none."
+        )
+
+
+def load_deepep() -> Any:
+    """Also call it before NCCL starts: the import takes a plugin that NCCL has loaded for a second NCCL, and fails."""
+    try:
+        return importlib.import_module("deep_ep")
+    except _LIBRARY_ERRORS as error:
+        raise StartupError(
+            f"{_FLAG} cannot load deep_ep ({_one_line(error)}); install baton-llm[deepep] on a host with CUDA, "
+            "or use --moe-a2a-backend none."
+        ) from error
+
+
+def _low_latency_cap(group: Group, options: DispatchOptions, wanted: int) -> int:
+    """The most tokens that a rank may send. Those of all ranks must be a multiple of 4, and fit NVSHMEM's queues."""
+    step = 4 // math.gcd(4, group.size)
+    depth = _number_in_environment("NVSHMEM_QP_DEPTH") or _DEFAULT_QUEUE_DEPTH
+    limit = (depth // 2 - 1) // step * step
+    asked = _number_in_environment(CAP_VARIABLE)
+    if asked is not None and asked > limit:
+        raise StartupError(f"{CAP_VARIABLE} may be at most {limit}; lower it, or raise NVSHMEM_QP_DEPTH from {depth}.")
+    cap = math.ceil((asked or min(max(wanted, _LEAST_DEFAULT_CAP), limit)) / step) * step
+    if (group.gather(torch.tensor([cap], device=options.device)) != cap).any():
+        raise StartupError(f"{CAP_VARIABLE} or NVSHMEM_QP_DEPTH differs between ranks; set them alike on every node.")
+    return cap
+
+
+def _cap_beside_normal_mode(library: Any, group: Group, options: DispatchOptions, cap: int) -> int:
+    while cap > 1 and _low_latency_bytes(library, group, options, cap) > _MOST_SHARED_RDMA_BYTES:
+        cap -= 1
+    return cap
+
+
+def _low_latency_bytes(library: Any, group: Group, options: DispatchOptions, cap: int) -> int:
+    return int(library.Buffer.get_low_latency_rdma_size_hint(cap, options.hidden_size, group.size, options.experts))
+
+
+def _open(library: Any, group: Group, options: DispatchOptions, cap: int) -> Exchange:
+    buffer, id_dtype = _allocate(library, group, options, cap), library.topk_idx_t
+    if options.mode == "normal":
+        return Normal(buffer, options, id_dtype)
+    low_latency = LowLatency(buffer, options, id_dtype, cap)
+    return low_latency if options.mode == "low_latency" else Auto(Normal(buffer, options, id_dtype), low_latency)
+
+
+def _allocate(library: Any, group: Group, options: DispatchOptions, cap: int) -> Any:
+    """One buffer serves both modes, since a process can start NVSHMEM only once."""
+    needs = []  # (bytes for NVLink, bytes for RDMA, queue pairs)
+    if options.mode != "low_latency":
+        sizes = options.hidden_size * options.dtype.itemsize, group.size
+        for config in (library.Buffer.get_dispatch_config(group.size), library.Buffer.get_combine_config(group.size)):
+            hints = config.get_nvl_buffer_size_hint(*sizes), config.get_rdma_buffer_size_hint(*sizes)
+            needs.append((*hints, library.Buffer.num_sms))
+    if options.mode != "normal":
+        needs.append((0, _low_latency_bytes(library, group, options, cap), options.experts // group.size))
+    nvl_bytes, rdma_bytes, queue_pairs = map(max, zip(*needs, strict=True))
+    return library.Buffer(
+        group.handle,
+        num_nvl_bytes=nvl_bytes,
+        num_rdma_bytes=rdma_bytes,
+        low_latency_mode=options.mode != "normal",
+        num_qps_per_rank=queue_pairs,
+        explicitly_destroy=True,  # Its destructor would wait for all ranks, also for one that has died.
+    )
+
+
+def _try_out(exchange: Exchange, group: Group, options: DispatchOptions, tokens: int) -> None:
+    """The sizes that the library takes depend on its build, and it tells them only by refusing others."""
+    x = torch.zeros((tokens, options.hidden_size), dtype=options.dtype, device=options.device)
+    experts = torch.arange(options.top_k, device=options.device).repeat(tokens, 1)
+    arrived = exchange.dispatch(
+        x, experts, torch.ones_like(experts, dtype=torch.float32), Traffic((tokens,) * group.size)
+    )
+    arrived.combine(x.new_zeros(arrived.x.shape)).cpu()  # A kernel's error shows only once the host waits.
+
+
+def _number_in_environment(name: str) -> int | None:
+    text = os.environ.get(name)
+    if text is not None and not (text.isdecimal() and int(text) > 0):
+        raise StartupError(f"{name} must be a positive whole number, not {text!r}.")
+    return None if text is None else int(text)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,37 @@
+"""Chooses the dispatcher for a topology."""
+
+import math
+
+from baton.parallel.groups import Group, Mesh
+from baton.parallel.moe.base import DispatchOptions, Exchange, Local, Sliced
+from baton.parallel.moe.collective import AllToAll, Gather
+from baton.parallel.moe.deepep import open_deepep
+from baton.parallel.moe.stats import Meter, MeteredDispatcher
+
+__all__ = ["DispatchOptions", "MeteredDispatcher", "open_dispatcher"]
+
+
+def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> MeteredDispatcher:
+    """All ranks of a stage call it together."""
+    place = mesh.place
+    held = place.experts.of(options.experts)
+    exchange, peers = _choose(mesh, options, held)
+    is_spread = place.topology.ep > 1 or place.topology.dp > 1
+    return MeteredDispatcher(exchange, Meter(place.rank, held, peers, options.device) if is_spread else None)
+
+
+def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Exchange, Group]:
+    """Also gives the ranks between which tokens move."""
+    topology = mesh.place.topology
+    if options.backend == "deepep":
+        decode_tokens_per_rank = math.ceil(options.decode_tokens / topology.attention_ranks)
+        return _by_slices(open_deepep(mesh.stage, options, decode_tokens_per_rank), mesh), mesh.stage
+    if topology.dp == 1:
+        return Local(held if topology.ep > 1 else None), Group()
+    if topology.ep == topology.tp:
+        return _by_slices(AllToAll(mesh.stage, options, held), mesh), mesh.stage
+    return Gather(mesh.across, options, held), mesh.across
+
+
+def _by_slices(exchange: Exchange, mesh: Mesh) -> Exchange:
+    return exchange if mesh.attention.size == 1 else Sliced(exchange, mesh.place.shard)

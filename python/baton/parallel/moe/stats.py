@@ -1,0 +1,137 @@
+"""Counts tokens for each expert, and tells waiting for the slowest rank from moving tokens."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton.core.messages import RankReport
+from baton.parallel.groups import Group
+from baton.parallel.moe.base import Dispatched, Exchange, Traffic
+
+# Of the eager steps, the first few are timed, and then one in a prime number, so as not to follow a rhythm of the load.
+FIRST_TIMED_STEPS = 8
+TIMED_STEP_PERIOD = 7
+# Most choices are for other ranks' experts. In a single counter, their atomic additions would queue up.
+_LANES = 32
+
+
+class _Moment:
+    """When the device gets through what has been launched so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._clock_s = time.perf_counter()
+        self._event = torch.Event(device, enable_timing=True) if device.type == "cuda" else None
+        if self._event is not None:
+            self._event.record()
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def since(self, earlier: "_Moment") -> float:
+        if self._event is None or earlier._event is None:
+            return self._clock_s - earlier._clock_s
+        return earlier._event.elapsed_time(self._event) / 1e3
+
+
+@dataclass
+class _Times:
+    dispatches: int = 0
+    wait_s: float = 0.0
+    move_s: float = 0.0
+
+
+class Meter:
+    """`peers` are the ranks that a dispatch waits for. If there are none, nothing moves and nothing is timed."""
+
+    def __init__(self, rank: int, held: range, peers: Group, device: torch.device) -> None:
+        self._rank, self._held, self._peers, self._device = rank, held, peers, device
+        # Column 0 is for the choices that are elsewhere.
+        self._counts = torch.zeros((_LANES, 1 + len(held)), dtype=torch.int64, device=device)
+        self._one = torch.ones((1, 1), dtype=torch.int64, device=device)
+        self._roll_call = torch.zeros(1, device=device)
+        self._timings: list[tuple[_Moment, _Moment, _Moment]] = []
+        self.reset()
+
+    @torch.inference_mode()
+    def reset(self) -> None:
+        self._counts.zero_()  # in place, since graphs add to it
+        self._times = _Times()
+        self._eager_steps = 0
+        self._is_timing = False
+
+    def begin_step(self, traffic: Traffic) -> None:
+        if traffic.live is None and self._peers.size > 1:
+            self._is_timing = self._eager_steps < FIRST_TIMED_STEPS or self._eager_steps % TIMED_STEP_PERIOD == 0
+            self._eager_steps += 1
+
+    def measure(self, dispatch: Callable[[], Dispatched]) -> Dispatched:
+        arrived = self._timed(dispatch) if self._is_timing else dispatch()
+        self._count(arrived.experts)
+        return arrived
+
+    def end_step(self) -> Callable[[], RankReport]:
+        timings, self._timings, self._is_timing = self._timings, [], False
+        times = self._times
+        counts = self._counts[:, 1:].sum(dim=0).to("cpu", non_blocking=True)
+        copied = _Moment(self._device)
+
+        def report() -> RankReport:
+            copied.wait()
+            for here, all_here, moved in timings:
+                times.dispatches += 1
+                times.wait_s += all_here.since(here)
+                times.move_s += moved.since(all_here)
+            tokens = tuple(counts.tolist())
+            return RankReport(self._rank, times.dispatches, times.wait_s, times.move_s, self._held.start, tokens)
+
+        return report
+
+    def _timed(self, dispatch: Callable[[], Dispatched]) -> Dispatched:
+        here = _Moment(self._device)
+        self._peers.sum(self._roll_call)
+        all_here = _Moment(self._device)
+        arrived = dispatch()
+        self._timings.append((here, all_here, _Moment(self._device)))
+        return arrived
+
+    def _count(self, experts: Tensor) -> None:
+        lanes = math.gcd(experts.numel(), _LANES)
+        columns = (experts + self._one).reshape(lanes, experts.numel() // lanes)
+        self._counts.scatter_add_(1, columns, self._one.expand_as(columns))
+
+
+class MeteredDispatcher:
+    """Without a meter it adds no launch to `inner`, and reports nothing."""
+
+    def __init__(self, inner: Exchange, meter: Meter | None) -> None:
+        self._inner, self._meter = inner, meter
+        self.most_tokens, self.most_graph_tokens = inner.most_tokens, inner.most_graph_tokens
+
+    def reset(self) -> None:
+        """Forgets the steps so far, which were the start's. All ranks call it between the same two steps."""
+        self._inner.end_start()
+        if self._meter is not None:
+            self._meter.reset()
+
+    def begin_step(self, traffic: Traffic) -> None:
+        """All ranks call it before each step, also before a graph's replay."""
+        self._inner.begin_step(traffic)
+        if self._meter is not None:
+            self._meter.begin_step(traffic)
+
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+        if self._meter is None:
+            return self._inner.dispatch(x, experts, weights, traffic)
+        return self._meter.measure(lambda: self._inner.dispatch(x, experts, weights, traffic))
+
+    def end_step(self) -> Callable[[], RankReport | None]:
+        """The result gives the totals up to this step, which may be the last for long. Call it once, in step order.
+
+        Only the result waits for the device, so it belongs on another thread.
+        """
+        return (lambda: None) if self._meter is None else self._meter.end_step()

@@ -1,0 +1,206 @@
+"""The requests of trainers and operators, in SGLang's shapes. `baton.Engine` takes them too: no web framework here."""
+
+import asyncio
+import json
+import os
+import tempfile
+import time
+from abc import abstractmethod
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
+from pydantic import AfterValidator, Field
+
+from baton.disaggregation.identity import differences, fingerprint
+from baton.models.config import read_config
+from baton.models.loader.source import locate
+from baton.server.api.parsing import Items, Json, Objects, Schema
+from baton.server.local import LocalWorker
+from baton.utils import admin_messages
+from baton.utils.errors import RequestError, StartupError
+from baton.utils.net import canonical_host
+
+_DTYPES = ("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "uint8", "int32", "int64")
+_MAX_ELEMENTS = 1 << 36
+
+Name = Annotated[str, Field(min_length=1, max_length=1024)]
+FilePath = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+FilePart = Annotated[str, Field(max_length=100, pattern=r"^[\w.-]*$")]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Steering(Schema):
+    @abstractmethod
+    async def apply(self, worker: LocalWorker) -> Any:
+        """Returns the reply, or raises RequestError."""
+
+
+class Pause(Steering):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+    async def apply(self, worker: LocalWorker) -> Json:
+        await worker.engine.order(admin_messages.Pause(admin_messages.PauseMode(self.mode)))
+        return {"message": "Generation is paused.", "status": "ok"}
+
+
+class Continue(Steering):
+    async def apply(self, worker: LocalWorker) -> Json:
+        await worker.engine.order(admin_messages.Continue())
+        return {"message": "Generation goes on.", "status": "ok"}
+
+
+class Training(Steering):
+    """Trainers read `success` in the reply, also of a failure."""
+
+
+class _WeightChange(Training):
+    """`flush_cache` is among the ignored fields: what the old weights have cached is always dropped."""
+
+    abort_all_requests: bool = False
+    keep_pause: bool = False
+
+    async def _change(
+        self,
+        worker: LocalWorker,
+        source: admin_messages.FromDisk | admin_messages.FromGroup | None,
+        version: str | None,
+    ) -> Json:
+        await worker.engine.order(
+            admin_messages.ChangeWeights(source, version, self.abort_all_requests, self.keep_pause)
+        )
+        message = f"The weights are now {worker.engine.weights}."
+        return {"success": True, "message": message, "num_paused_requests": worker.engine.load.paused}
+
+
+class UpdateFromDisk(_WeightChange):
+    model_path: FilePath
+    load_format: Literal["auto", "safetensors"] = "auto"
+    weight_version: Name | None = None
+
+    async def apply(self, worker: LocalWorker) -> Json:
+        try:
+            folder = await asyncio.to_thread(self._locate, worker)
+        except (StartupError, OSError) as error:
+            raise RequestError(str(error), param="model_path") from None
+        reply = await self._change(worker, admin_messages.FromDisk(str(folder.absolute())), self.weight_version)
+        worker.frontend.card = replace(worker.frontend.card, model_path=self.model_path)
+        return reply
+
+    def _locate(self, worker: LocalWorker) -> Path:
+        folder = locate(self.model_path, download_dir=worker.settings["download_dir"])
+        if (folder / "config.json").exists():
+            theirs = fingerprint(read_config(folder, json.loads(worker.settings["json_model_override_args"])), {})
+            if different := differences({name: worker.fingerprint[name] for name in theirs}, theirs):
+                raise StartupError(f"{folder} holds another model: {different}.")
+        return folder
+
+
+class UpdateFromGroup(_WeightChange):
+    names: Items[Name]
+    dtypes: Items[str]
+    shapes: Items[Annotated[Items[Count], Field(max_length=8)]]
+    group_name: Name = "weight_update_group"
+    load_format: str = "auto"
+    weight_version: Name | None = None
+
+    async def apply(self, worker: LocalWorker) -> Json:
+        try:
+            source = admin_messages.FromGroup(self.group_name, self._tensors())
+        except RequestError:
+            await worker.engine.order(
+                admin_messages.LeaveGroup(self.group_name)
+            )  # or the next call would take its broadcasts
+            raise
+        return await self._change(worker, source, self.weight_version)
+
+    def _tensors(self) -> tuple[admin_messages.TensorSpec, ...]:
+        dtypes = [dtype.removeprefix("torch.") for dtype in self.dtypes]
+        if self.load_format != "auto":
+            raise RequestError("Baton takes one broadcast for each tensor; leave out load_format.", param="load_format")
+        if not len(self.names) == len(dtypes) == len(self.shapes):
+            raise RequestError("names, dtypes and shapes must be equally long.", param="names")
+        if not set(dtypes) <= set(_DTYPES):
+            raise RequestError(f"Each of dtypes must be one of {', '.join(_DTYPES)}.", param="dtypes")
+        if any(prod(filter(None, shape)) > _MAX_ELEMENTS for shape in self.shapes):
+            raise RequestError(f"A tensor may have {_MAX_ELEMENTS} elements at most.", param="shapes")
+        return tuple(map(admin_messages.TensorSpec, self.names, dtypes, map(tuple, self.shapes)))
+
+
+class RenameWeights(_WeightChange):
+    new_version: Name
+
+    async def apply(self, worker: LocalWorker) -> Json:
+        return await self._change(worker, None, self.new_version) | {"new_version": self.new_version}
+
+
+class JoinGroup(Training):
+    master_address: Annotated[str, Field(max_length=255), AfterValidator(canonical_host)]
+    master_port: Annotated[int, Field(ge=1, le=65535, strict=False)]  # some trainers send a string
+    rank_offset: Annotated[int, Field(ge=1, le=65536)]
+    world_size: Annotated[int, Field(ge=2, le=65536)]
+    group_name: Name = "weight_update_group"
+    backend: Literal["nccl", "gloo"] = "nccl"
+    timeout: Annotated[float, Field(ge=0.1, le=86_400)] = 300.0
+    pp_rank: int | None = None
+
+    async def apply(self, worker: LocalWorker) -> Json:
+        if self.pp_rank is not None and worker.settings["pp_size"] > 1:
+            raise RequestError(
+                "Baton has no group for one stage: all ranks join, and get all tensors.", param="pp_rank"
+            )
+        place = self.master_address, self.master_port, self.rank_offset, self.world_size
+        await worker.engine.order(admin_messages.JoinGroup(self.group_name, *place, self.backend, self.timeout))
+        return {"success": True, "message": "Every rank has joined the group."}
+
+
+class LeaveGroup(Training):
+    group_name: Name = "weight_update_group"
+
+    async def apply(self, worker: LocalWorker) -> Json:
+        await worker.engine.order(admin_messages.LeaveGroup(self.group_name))
+        return {"success": True, "message": "No rank is in the group any more."}
+
+
+class _MemoryChange(Steering):
+    tags: Objects[Literal["kv_cache", "weights", "cuda_graph"]] = Field(default_factory=list)
+
+    @property
+    def memory(self) -> frozenset[admin_messages.MemoryTag]:
+        return frozenset(map(admin_messages.MemoryTag, self.tags or admin_messages.MemoryTag))
+
+
+class ReleaseMemory(_MemoryChange):
+    async def apply(self, worker: LocalWorker) -> None:
+        await worker.engine.order(admin_messages.Release(self.memory))
+
+
+class ResumeMemory(_MemoryChange):
+    async def apply(self, worker: LocalWorker) -> None:
+        await worker.engine.order(admin_messages.Resume(self.memory))
+
+
+class StartProfile(Steering):
+    output_dir: FilePath | None = None
+    start_step: Count = 0
+    num_steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    activities: Objects[Literal["CPU", "GPU", "MEM"]] = Field(default_factory=list)
+    with_stack: bool = False
+    record_shapes: bool = False
+    profile_id: FilePart = ""
+    profile_prefix: FilePart = ""
+
+    async def apply(self, worker: LocalWorker) -> str:
+        folder = Path(self.output_dir or os.environ.get("SGLANG_TORCH_PROFILER_DIR") or tempfile.gettempdir())
+        name = "-".join(filter(None, (self.profile_prefix, self.profile_id or f"{time.time():.6f}")))
+        stem, activities = f"{folder.absolute()}/{name}", self.activities or ("CPU", "GPU")
+        details = *(kind in activities for kind in ("CPU", "GPU", "MEM")), self.with_stack, self.record_shapes
+        await worker.engine.order(admin_messages.StartProfile(stem, self.start_step, self.num_steps, *details))
+        return f"Profiling into {stem}-*.trace.json.gz\n"
+
+
+class StopProfile(Steering):
+    async def apply(self, worker: LocalWorker) -> str:
+        await worker.engine.order(admin_messages.StopProfile())
+        return "No profile is in progress any more.\n"

@@ -1,0 +1,142 @@
+"""The gateway's workers, and the choice among them."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Sequence
+
+import aiohttp
+import msgspec
+
+from baton.core.messages import Load, total
+from baton.disaggregation.identity import differences, prove
+from baton.server import relay
+from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker, Vet
+from baton.server.text.files import TextFiles
+from baton.utils.errors import RequestError
+from baton.utils.modes import Mode
+
+logger = logging.getLogger(__name__)
+
+# How many tokens of load one missing token of prefix is worth. On prefill both are work to be done. On decode load is
+# memory, and a miss is a transfer and a second copy, which is worth some imbalance to avoid.
+_MISS_COST = {Mode.PREFILL: 1, Mode.DECODE: 4}
+
+
+class Roster:
+    def __init__(self, session: aiohttp.ClientSession, timeout_s: float, secret: str) -> None:
+        self.has_had_prefill = False
+        self.on_decode: Vet | None = None  # for each that has passed the roster's own checks
+        self.workers: dict[str, RemoteWorker] = {}
+        self._session = session
+        self._timeout_s = timeout_s
+        self._secret = secret
+        self._tasks: dict[RemoteWorker, asyncio.Task[None]] = {}
+        self._models: dict[RemoteWorker, dict[str, str]] = {}  # the fingerprints of the listed decode workers in use
+        self._complaints: dict[RemoteWorker, str] = {}
+
+    def add(self, url: str, role: Mode, bootstrap_port: int | None = None) -> RemoteWorker:
+        try:
+            worker = RemoteWorker(url, role, bootstrap_port)
+        except ValueError as error:
+            raise RequestError(f"{url!r} is not a worker's URL: {error}.", param="url") from None
+        if any(other.url == worker.url for other in self.workers.values()):
+            raise RequestError(f"{worker.url} is listed already.", param="url")
+        self.workers[worker.id] = worker
+        self.has_had_prefill |= role is Mode.PREFILL
+        self._tasks[worker] = asyncio.create_task(worker.run(self._session, self._timeout_s, self._vet))
+        return worker
+
+    def remove(self, worker: RemoteWorker) -> None:
+        """It gets nothing new from now on, and is dropped when its streams have ended."""
+        self.workers.pop(worker.id, None)
+        self._models.pop(worker, None)
+        if worker.is_busy:
+            asyncio.get_running_loop().call_later(0.1, self.remove, worker)
+            return
+        self._tasks.pop(worker).cancel()
+        self._complaints.pop(worker, None)
+
+    async def close(self) -> None:
+        self.workers.clear()
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    @property
+    def has_untried(self) -> bool:
+        return any(worker.problem == UNTRIED for worker in self.workers.values())
+
+    def usable(self, role: Mode) -> list[RemoteWorker]:
+        return [worker for worker in self.workers.values() if worker.role == role and worker.problem is None]
+
+    def busy(self, role: Mode) -> list[RemoteWorker]:
+        """With those that have been removed, and still finish their streams."""
+        return [worker for worker in self._tasks if worker.role == role and worker.is_busy]
+
+    def paused(self, role: Mode) -> list[RemoteWorker]:
+        return [worker for worker in self._tasks if worker.role == role and worker.is_paused]
+
+    def load(self) -> Load:
+        return total([Load(), *(worker.load for worker in self.workers.values())])
+
+    async def text_files(self, worker: RemoteWorker) -> TextFiles:
+        timeout = aiohttp.ClientTimeout(sock_connect=self._timeout_s, sock_read=self._timeout_s)
+        async with self._session.get(worker.url + relay.TEXT_ROUTE, raise_for_status=True, timeout=timeout) as response:
+            return msgspec.msgpack.decode(await response.read(), type=TextFiles)
+
+    async def flush_cache(self, worker: RemoteWorker) -> bool:
+        try:
+            async with asyncio.timeout(self._timeout_s), self._session.post(f"{worker.url}/flush_cache") as response:
+                if response.ok:
+                    worker.affinity.clear()
+                return response.ok
+        except (aiohttp.ClientError, OSError):
+            return False
+
+    async def _vet(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
+        """Streams move between decode workers, so all must run one model, and for the same task."""
+        complaint = ""
+        if self._secret and not hmac.compare_digest(
+            greeting.proof, prove(self._secret, "worker", worker.nonce.encode())
+        ):
+            complaint = "it does not know --disaggregation-secret"
+        elif greeting.card.is_embedding and worker.role is Mode.PREFILL:
+            complaint = "it serves embeddings, which need no hand-off; list it with --worker-urls"
+        elif (greeting.mode is Mode.PREFILL) != (worker.role is Mode.PREFILL):
+            complaint = f"it runs with --disaggregation-mode {greeting.mode.flag}"
+        elif worker.role is Mode.DECODE:
+            complaint = self._vet_model(worker, greeting)
+        if complaint and self._complaints.get(worker) != complaint:
+            logger.error("Not using %s as a %s worker: %s", worker.url, worker.role, complaint)
+        self._complaints[worker] = complaint
+        if complaint:
+            raise UnusableWorker(complaint)
+        if worker.role is Mode.DECODE and self.on_decode is not None:
+            await self.on_decode(worker, greeting)
+
+    def _vet_model(self, worker: RemoteWorker, greeting: relay.Greeting) -> str:
+        """A trainer changes weights while workers are listed. One that has restarted since must first catch up."""
+        fingerprint = greeting.fingerprint | {"--is-embedding": "on" if greeting.card.is_embedding else "off"}
+        if different := differences(next(iter(self._models.values()), fingerprint), fingerprint):
+            return f"it runs another model: {different}; to change models, remove the workers of the old one"
+        known = [other.weights for other in self._models]
+        if known and greeting.weights not in known:
+            return f"it runs another model: its weights are {greeting.weights}, and the others' {known[0]}"
+        if worker.id in self.workers:  # at once, as the next may greet us before this one is ready
+            self._models[worker], worker.weights = fingerprint, greeting.weights
+        return ""
+
+
+def cheapest(
+    workers: Sequence[RemoteWorker], hashes: Sequence[int], avoided: Sequence[RemoteWorker | None]
+) -> RemoteWorker:
+    """Weighs each worker's load in tokens against how much of the prompt it probably holds."""
+
+    def cost(worker: RemoteWorker) -> int:
+        # A decode worker's own count has the replies' tokens, and other gateways' requests, but comes late.
+        reported = worker.load.waiting_tokens + (worker.load.used_tokens if worker.role is Mode.DECODE else 0)
+        return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * worker.affinity.cached_tokens(hashes)
+
+    # Among equals, the one that has waited longest: an idle fleet must not send everything to its first worker.
+    return min(workers, key=lambda worker: (worker.is_paused, worker in avoided, cost(worker), worker.last_request_id))

@@ -1,0 +1,211 @@
+"""Child processes for work that a client or a model's files can make endless: both ends of them.
+
+Such work cannot be interrupted in a thread. Here it ends only a child, which enforces its own limits of time and
+memory, and leaves when its input closes.
+"""
+
+import asyncio
+import resource
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from enum import Enum, auto
+from typing import IO, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from baton.utils.errors import RequestError
+
+MAX_CHILDREN = 4
+_SLOW_S = 0.05  # a task that takes longer has more children started for those that wait
+_GRACE_S = 0.25  # a task that nobody awaits may run this long, as a new child would cost more
+_IDLE_S = 60.0  # after which all children but one leave
+_LENGTH_BYTES = 4
+
+T = TypeVar("T")
+AnswerT = TypeVar("AnswerT", bound=Struct)
+Child = subprocess.Popen[bytes]
+
+
+class Excess(Enum):
+    TIME = auto()
+    MEMORY = auto()  # or stack
+
+
+_EXCESS_OF_STATUS = {
+    -signal.SIGPROF: Excess.TIME,
+    **dict.fromkeys((-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT), Excess.MEMORY),
+}
+
+
+class _Ready(Struct):
+    """A child's first message."""
+
+
+class Confined(Generic[AnswerT]):
+    """A pool of `python -m module`. Each child has a thread here, and takes tasks in turn once it is ready."""
+
+    def __init__(self, module: str, setup: Struct, answer: type[AnswerT], purpose: str) -> None:
+        self._module = module
+        self._setup = setup
+        self._answer = answer
+        self._purpose = purpose
+        self._changed = threading.Condition()  # guards all below
+        self._waiting: OrderedDict[Future[AnswerT | Excess], Struct] = OrderedDict()
+        self._threads: dict[threading.Thread, Child | None] = {}
+        self._starting = 0
+        self._is_closed = False
+
+    async def ask(self, task: Struct) -> AnswerT | Excess:
+        """Cancelling it drops the task, be that waiting or running."""
+        future: Future[AnswerT | Excess] = Future()
+        with self._changed:
+            if self._is_closed:
+                raise self._failure()
+            self._waiting[future] = task
+            self._changed.notify()
+            if not self._threads:
+                self._grow()
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            with self._changed:
+                self._waiting.pop(future, None)
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+            threads = dict(self._threads)
+            while self._waiting:
+                self._settle(self._waiting.popitem()[0], None)
+        for child in filter(None, threads.values()):
+            child.kill()
+        for thread in threads:
+            thread.join()
+
+    def _grow(self) -> None:
+        with self._changed:
+            while len(self._waiting) > self._starting and len(self._threads) < MAX_CHILDREN:
+                thread = threading.Thread(target=self._keep_child, name=self._module, daemon=True)
+                thread.start()
+                self._threads[thread] = None
+                self._starting += 1
+
+    def _keep_child(self) -> None:
+        """Until the child is of no more use. The task that it leaves unanswered gets the cause of its end."""
+        future, is_ready = None, False
+        try:
+            is_ready = (child := self._start_child()) is not None
+            while child is not None and (taken := self._take(child)) is not None:
+                future = taken[0]
+                if (answer := self._run(child, *taken)) is None:
+                    break
+                self._settle(future, answer)
+                future = taken = answer = None  # they may be large, and the next task far off
+        finally:
+            excess = self._end_child()
+            with self._changed:
+                del self._threads[threading.current_thread()]
+                if not (is_ready or self._threads) and self._waiting:  # so that failed starts come to an end
+                    future, _ = self._waiting.popitem(last=False)
+                if future is not None:
+                    self._settle(future, excess)
+                if is_ready or not self._threads:
+                    self._grow()
+
+    def _start_child(self) -> Child | None:
+        """None if it does not become ready."""
+        try:
+            # A session of its own spares it the Ctrl-C that only drains the server.
+            command = (sys.executable, "-m", self._module)
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+            assert child.stdin is not None and child.stdout is not None
+            with self._changed:
+                self._threads[threading.current_thread()] = child
+                if self._is_closed:
+                    return None
+            _send(child.stdin, self._setup)
+            return None if _receive(child.stdout, _Ready) is None else child
+        except OSError:
+            return None
+        finally:
+            with self._changed:
+                self._starting -= 1
+
+    def _end_child(self) -> Excess | None:
+        if (child := self._threads[threading.current_thread()]) is None:
+            return None
+        child.kill()  # one that is already exiting keeps its status
+        child.communicate()
+        return _EXCESS_OF_STATUS.get(child.returncode)
+
+    def _take(self, child: Child) -> tuple[Future[AnswerT | Excess], Struct] | None:
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._waiting or self._is_closed, _IDLE_S):
+                if next(iter(self._threads)) is not threading.current_thread():
+                    return None
+            return None if self._is_closed or child.poll() is not None else self._waiting.popitem(last=False)
+
+    def _run(self, child: Child, future: Future[AnswerT | Excess], task: Struct) -> AnswerT | None:
+        assert child.stdin is not None and child.stdout is not None
+        try:
+            _send(child.stdin, task)
+        except BrokenPipeError:
+            return None
+        output, until_s = select.poll(), time.monotonic() + _GRACE_S
+        output.register(child.stdout, select.POLLIN)
+        while not output.poll(_SLOW_S * 1000):
+            if future.cancelled() and time.monotonic() > until_s:
+                return None
+            self._grow()
+        return _receive(child.stdout, self._answer)
+
+    def _settle(self, future: Future[AnswerT | Excess], outcome: AnswerT | Excess | None) -> None:
+        with suppress(InvalidStateError):  # it is cancelled
+            if outcome is None:
+                future.set_exception(self._failure())
+            else:
+                future.set_result(outcome)
+
+    def _failure(self) -> RequestError:
+        return RequestError(f"The process that {self._purpose} has failed; try again.", status=503)
+
+
+def confine(setup: type[T], memory_bytes: int) -> T:
+    """Begins the child, and returns its setup."""
+    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, memory_bytes)):
+        soft, hard = resource.getrlimit(limit)
+        resource.setrlimit(limit, (most if soft == resource.RLIM_INFINITY else min(soft, most), hard))
+    return _receive(sys.stdin.buffer, setup) or sys.exit()
+
+
+def answer_tasks(kind: type[T], answer: Callable[[T], Struct], limit_s: float) -> None:
+    """The limit is of processor time for one task, so a busy machine refuses no more than an idle one."""
+    _send(sys.stdout.buffer, _Ready())
+    while (task := _receive(sys.stdin.buffer, kind)) is not None:
+        signal.setitimer(signal.ITIMER_PROF, limit_s)  # its signal ends the process
+        result = answer(task)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        _send(sys.stdout.buffer, result)
+
+
+def _send(pipe: IO[bytes], message: Struct) -> None:
+    data = msgspec.msgpack.encode(message)
+    pipe.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+    pipe.flush()
+
+
+def _receive(pipe: IO[bytes], kind: type[T]) -> T | None:
+    """None once the other side has gone."""
+    length = int.from_bytes(pipe.read(_LENGTH_BYTES))
+    data = pipe.read(length)
+    return msgspec.msgpack.decode(data, type=kind) if 0 < length == len(data) else None

@@ -1,0 +1,120 @@
+"""What a front end sends its tokens to: its own engine, or the gateway's fleet of workers."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from baton.core.messages import Abort, Bootstrap, Finish, Load, Prefill, PromptReport, SamplingParams, Sink, Submit
+from baton.parsers.reasoning import Thinking
+
+
+class ModelCard(Struct, frozen=True):
+    served_model_name: str
+    model_path: str
+    tokenizer_path: str
+    model_type: str
+    architectures: tuple[str, ...]
+    vocab_size: int  # the model's width, which may be padded beyond the tokenizer
+    context_length: int  # the most tokens of prompt and reply together: the model's limit or the pool's
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, float]  # for chat, from generation_config.json, under SamplingParams' names
+    embedding_size: int | None = None  # set if it serves embeddings, in which case it generates nothing
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    has_tokenizer: bool = True
+    preferred_sampling: dict[str, Any] = {}  # as `/generate` takes them; they go before `sampling_defaults`
+    stream_interval: int = 1
+    streams_increments: bool = False  # events of `/generate` hold only what is new
+    truncates: bool = False  # what exceeds the context is cut, and not refused
+    load_format: str = "auto"
+
+    @property
+    def is_embedding(self) -> bool:
+        return self.embedding_size is not None
+
+    def longest_prompt(self, new_tokens: int) -> int:
+        """An embedding is asked for as one new token, but takes no room."""
+        return self.context_length - (0 if self.is_embedding else new_tokens)
+
+
+# The header of the HTTP request that is being served.
+TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One prompt, to be sampled `n` times."""
+
+    rid: str
+    prompt: list[int]
+    params: SamplingParams
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    markers: tuple[str, ...] = ()  # a parser needs these, so they are not skipped even if they are special tokens
+    thinking: Thinking = Thinking.OVER  # where the reply begins
+    cache_salt: str = ""
+    bootstrap: Bootstrap | None = None
+    streamed: bool = False
+    stream_interval: int = 1  # the fewest tokens in a delta, but for the first and the last
+    is_cumulative: bool = False  # each event of its stream repeats all that came before
+    dp_rank: int | None = None  # on the worker that got the request
+    prefill_dp_rank: int | None = None  # on the prefill worker of its hand-off
+    priority: int = 0  # as the client gave it
+    traceparent: str | None = None  # the W3C header, unchecked
+    batch_rid: str | None = None  # of its whole request, unless each prompt was given its own
+
+
+class Refusal(Finish, frozen=True):
+    """The error with which a worker turns the gateway's request away, before any of its samples has begun."""
+
+    code: str | None = None
+
+
+class Delta(Struct, frozen=True, gc=False):
+    """What is new in one sample. Text may lag behind tokens while a character or a stop string is unfinished."""
+
+    index: int  # counts the samples of all jobs of a request, job by job
+    text: str
+    tokens: Sequence[int]
+    logprobs: bytes  # as in `Output`
+    finish: Finish | None  # exactly one delta of each sample has it, the last
+    report: PromptReport | None  # on the first delta that has a token, or the embedding
+    embedding: bytes = b""  # as in `Output`
+    reasoning_tokens: int = 0  # of the whole sample so far
+
+
+class Backend(Protocol):
+    @property
+    def loads(self) -> Sequence[Load]:
+        """One for each DP rank."""
+
+    @property
+    def refusal(self) -> str | None:
+        """Why it can take no request now."""
+
+    @property
+    def is_healthy(self) -> bool: ...
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    @property
+    def is_paused(self) -> bool: ...
+
+    @property
+    def weight_version(self) -> str: ...
+
+    def open(self, request: Submit | Prefill, sink: Sink) -> None:
+        """The sink gets every output, ending with exactly one finish for each sample."""
+
+    def abort(self, abort: Abort) -> None: ...
+
+    def drain(self) -> None: ...
+
+    async def flush_cache(self) -> bool: ...

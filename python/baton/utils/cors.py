@@ -1,0 +1,33 @@
+"""The web pages whose scripts may call a server (CORS), under vLLM's flag and sglang-router's."""
+
+import json
+import re
+from typing import Any
+
+from baton.utils.errors import StartupError
+from baton.utils.flags import Parser, flag
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII)
+
+
+def origins_flag(group: str) -> Any:
+    return flag(None, group, "the origins that browsers may call from, or *; with commas, or as a JSON list")
+
+
+def add_routers_spelling(parser: Parser, group: str) -> None:
+    usage = "--cors-allowed-origins ORIGIN..."
+    parser.add_flag(group, usage, "--allowed-origins", lambda origins: {"allowed_origins": ",".join(origins)})
+
+
+def read_origins(text: str | None) -> tuple[str, ...]:
+    if not (text := (text or "").strip()):
+        return ()
+    try:
+        items = json.loads(text) if text.startswith("[") else text.split(",")
+    except ValueError:
+        items = [text]
+    origins = tuple(str(item).strip().lower().removesuffix("/") for item in items)
+    for origin in origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise StartupError(f"--allowed-origins has {origin!r}; list origins like https://example.com:8443, or *.")
+    return origins

@@ -1,0 +1,329 @@
+"""Command lines from dataclasses, with errors of one line."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import MISSING, Field, dataclass, fields
+from difflib import get_close_matches
+from functools import partial
+from inspect import get_annotations
+from pathlib import Path
+from typing import Any, NoReturn, get_args
+
+from baton.utils.errors import StartupError
+
+
+class Mistakes:
+    def __init__(self) -> None:
+        self._found: list[str] | None = None
+
+    @contextmanager
+    def together(self, source: str = "") -> Iterator[None]:
+        """The outermost of these raises one error for all that were noted inside. `source` goes before them."""
+        outer, found = self._found, list[str]()
+        self._found, has_failed = found, False
+        try:
+            yield
+        except StartupError as error:
+            found.append(str(error))
+            has_failed = True
+        finally:
+            self._found = outer
+        if found:
+            message = source + " ".join(dict.fromkeys(found))
+            if outer is None or has_failed:
+                raise StartupError(message)
+            outer.append(message)
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        """Inside `together`, the caller goes on after a mistake in the body."""
+        try:
+            yield
+        except StartupError as error:
+            if self._found is None:
+                raise
+            self._found.append(str(error))
+
+
+def read_flag_file(path: str) -> dict[str, Any]:
+    import yaml  # here, so that no other start waits for it
+
+    try:
+        content = Path(path).expanduser().read_bytes()  # from bytes, PyYAML heeds a byte-order mark
+        values = yaml.safe_load(content)
+        as_written = yaml.load(content, yaml.BaseLoader)
+    except OSError as error:
+        raise StartupError(f"it cannot be read ({error.strerror}).") from None
+    except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
+        where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+        raise StartupError(f"{where} is not valid YAML ({error.problem}).") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise StartupError("it is not YAML in UTF-8.") from None
+    if values is None:
+        return {}
+    if not isinstance(values, dict) or not all(isinstance(name, str) for name in values):
+        raise StartupError("it must map flags to values, like `tp-size: 2`.")
+    for name in values:
+        if name.endswith(("key", "secret")) and as_written.get(name) == "":  # which YAML would take for null
+            raise StartupError(f"{name} is set but empty, so it would guard nothing; give it a value, or leave it out.")
+    return {name: _unrounded(value, as_written.get(name)) for name, value in values.items()}
+
+
+def _unrounded(value: Any, as_written: Any) -> Any:
+    """YAML takes the version 1.10 for 1.1 and the key 0123 for 83. Only a flag knows whether it wants a number."""
+    is_text = isinstance(as_written, str) and value is not None and not isinstance(value, bool)
+    return as_written if is_text else value
+
+
+logger = logging.getLogger(__name__)
+
+Settings = dict[str, Any]
+Meaning = Callable[[Any], Settings]  # from a flag's value to the fields that it sets
+_METAVARS = {str: "TEXT", int: "N", float: "X"}
+_MOST_GUESSES = 4
+
+
+@dataclass(frozen=True)
+class _Flag:
+    group: str
+    help: str
+    aliases: tuple[str, ...] = ()
+    choices: tuple[str, ...] | None = None
+    least: float | None = None
+    most: float | None = None
+    shown: Callable[[Any], Any] = lambda value: value  # what others may see of a value
+
+
+@dataclass(frozen=True)
+class OtherValues:
+    """What becomes of a value that is not among a flag's choices."""
+
+    lack: str  # why it is refused
+    instead: Mapping[str, str | None] = dataclasses.field(default_factory=dict)  # unless it has a stand-in
+
+
+def flag(default: Any, group: str, help: str, *, secret: bool = False, **options: Any) -> Any:
+    """A dataclass field that is also a flag."""
+    return dataclasses.field(default=default, repr=not secret, metadata={"flag": _Flag(group, help, **options)})
+
+
+def public_values(settings: Any) -> dict[str, Any]:
+    """For showing: without secrets, or the secret parts of other values."""
+    public = (field for field in fields(settings) if field.repr)
+    return {field.name: field.metadata["flag"].shown(getattr(settings, field.name)) for field in public}
+
+
+def without_credentials(url: str) -> str:
+    """Less its user info and its query. It need not have a scheme."""
+    return re.sub(r"^(\w+://)?.*@", r"\1", re.split("[?#]", url)[0])
+
+
+def check_fields(settings: Any) -> None:
+    with (mistakes := Mistakes()).together():
+        for field in fields(settings):
+            with mistakes.noted():
+                _checked(field, getattr(settings, field.name))
+
+
+def _checked(field: Field[Any], value: Any) -> Settings:
+    spec, name, kind = field.metadata["flag"], _name(field), _kind(field)
+    if value is None and type(None) in get_args(field.type):
+        return {field.name: None}
+    if not isinstance(value, (int, float) if kind is float else kind):
+        raise StartupError(f"{name} must be of type {kind.__name__}, not {value!r}.")
+    if spec.choices and value not in spec.choices:
+        raise StartupError(f"{name} cannot be {value!r}; choose one of {', '.join(spec.choices)}.")
+    if spec.least is not None and not value >= spec.least:
+        raise StartupError(f"{name} must be at least {spec.least}, not {value}.")
+    if spec.most is not None and not value <= spec.most:
+        raise StartupError(f"{name} must be at most {spec.most}, not {value}.")
+    return {field.name: value}
+
+
+def _name(field: Field[Any]) -> str:
+    return "--" + field.name.replace("_", "-")
+
+
+def _kind(field: Field[Any]) -> Any:
+    return (get_args(field.type) or (field.type,))[0]
+
+
+class _Formatter(argparse.HelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=40)
+
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        return _usage(action) if action.option_strings else super()._format_action_invocation(action)
+
+
+def _usage(action: argparse.Action) -> str:
+    """All of a flag's names, and then its value once."""
+    names = ", ".join(action.option_strings)
+    if action.nargs == 0:
+        return names
+    value = " ".join(action.metavar) if isinstance(action.metavar, tuple) else action.metavar or action.dest.upper()
+    return f"{names} {value}{'...' if action.nargs == '+' else ''}"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
+        super().__init__(prog, description=description, formatter_class=_Formatter, **options)
+        self._groups: dict[str, Any] = {}
+        self._meanings: dict[str, Meaning] = {}
+        self.mistakes = Mistakes()
+
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message}; see `{self.prog} --help`.")
+
+    def add_fields(self, settings: type, other_values: Mapping[str, OtherValues] | None = None) -> None:
+        """A flag that is not given is left out of the result, so the dataclass's own default applies."""
+        own = get_annotations(settings)
+        for field in sorted(fields(settings), key=lambda field: field.name not in own):  # inherited ones come last
+            spec, kind = field.metadata["flag"], _kind(field)
+            options: dict[str, Any] = {"action": "store_true"}
+            self._meanings[field.name] = partial(_checked, field)
+            if spec.choices:
+                options = {"type": str.lower, "metavar": "{" + ",".join(spec.choices) + "}"}
+                self._meanings[field.name] = partial(_choose, field, (other_values or {}).get(field.name))
+            elif kind is not bool:
+                options = {"type": kind, "metavar": _METAVARS[kind]}
+            shown = "" if kind is bool or field.default in (None, MISSING) else f" (default: {field.default})"
+            self._group(spec.group).add_argument(
+                _name(field), *spec.aliases, default=argparse.SUPPRESS, help=spec.help + shown, **options
+            )
+
+    def add_flag(self, group: str, usage: str, help: str, meaning: Meaning) -> None:
+        """Adds a flag that is no field. `usage` is its names, and then N, X, N... or a word if it takes a value."""
+        *names, last = usage.split()
+        options: dict[str, Any] = {"action": "store_true"}
+        if last.startswith("--"):
+            names.append(last)
+        else:
+            metavar = last.removesuffix("...")
+            kind = {"N": int, "X": float}.get(metavar, str)
+            options = {"type": kind, "metavar": metavar, "nargs": None if metavar == last else "+"}
+        self._group(group).add_argument(*names, dest=names[0], default=argparse.SUPPRESS, help=help, **options)
+        self._meanings[names[0]] = meaning
+
+    def add_needless(self, notes: Mapping[str, str]) -> None:
+        """Accepts flags that have no effect. A key is the flag's usage."""
+        for usage, note in notes.items():
+            self.add_flag("Accepted, with no effect", usage, note, partial(needless, usage.split()[0], note))
+
+    def add_refused(self, lacks: Mapping[str, str]) -> None:
+        for usage, lack in lacks.items():
+            self.add_flag("Refused", usage, lack, partial(refused, usage.split()[0], lack))
+
+    def read(self, argv: Sequence[str] | None) -> Settings:
+        with self.mistakes.together():
+            return self.settle(self.given(argv))
+
+    def given(self, argv: Sequence[str] | None) -> Settings:
+        """Each flag's value as it was given."""
+        namespace, unknown = self.parse_known_args(argv)
+        # What follows an unknown flag is its value, which may be a secret.
+        names = unknown[:1] + [word for word in unknown[1:] if re.match(r"--\w|-[a-zA-Z]+$", word)]
+        self._note_unknown([name.partition("=")[0] for name in names])
+        return vars(namespace)
+
+    def settle(self, given: Settings) -> Settings:
+        """The fields that the flags set. Of two flags that set one field, the later wins."""
+        settings: Settings = {}
+        for name, value in given.items():
+            with self.mistakes.noted():
+                settings |= self._meanings[name](value) if name in self._meanings else {name: value}
+        return settings
+
+    def words(self, keywords: Mapping[str, Any]) -> list[str]:
+        """The command line for flags that are named with dashes or underscores. None leaves one out."""
+        named = {"--" + key.lstrip("-").replace("_", "-"): value for key, value in keywords.items()}
+        known, words = self._option_string_actions.keys() - {"--help"}, []
+        self._note_unknown([name for name in named if name not in known])
+        for name, value in named.items():
+            if name in known and value is not None:
+                with self.mistakes.noted():
+                    words += self._words(name, value)
+        return words
+
+    def sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+        """What `--help` shows: each group's title, and the usage and help of its flags."""
+        for group in self._action_groups:
+            actions = [action for action in group._group_actions if action.option_strings and action.dest != "help"]
+            if actions:
+                yield group.title or "", [(_usage(action), action.help or "") for action in actions]
+
+    def _group(self, title: str) -> Any:
+        if title not in self._groups:
+            self._groups[title] = self.add_argument_group(title)
+        return self._groups[title]
+
+    def _words(self, name: str, value: Any) -> list[str]:
+        count = self._option_string_actions[name].nargs
+        if isinstance(value, bool) != (count == 0):
+            raise StartupError(f"{name} takes {'true or false' if count == 0 else 'a value, not true or false'}.")
+        if count == 0:
+            return [name] if value else []
+        items = [_text(name, item) for item in (value if isinstance(value, list | tuple) else [value])]
+        if not items:
+            return []
+        return [name, *items] if count == "+" else [f"{name}={','.join(items)}"]
+
+    def _note_unknown(self, names: Sequence[str]) -> None:
+        if names:
+            with self.mistakes.noted():
+                self.error("Baton has no flag " + ", ".join(map(self._with_guess, dict.fromkeys(names))))
+
+    def _with_guess(self, name: str) -> str:
+        others = sorted(self._option_string_actions.keys() - {name})
+        longer = [other for other in others if other.startswith(name)]
+        similar = longer if 0 < len(longer) <= _MOST_GUESSES else get_close_matches(name, others, n=1, cutoff=0.8)
+        return repr(name) + (f" (did you mean {' or '.join(similar)}?)" if similar else "")
+
+    # argparse would stop at the first ambiguous name, and at the first value of the wrong type.
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        matches = super()._get_option_tuples(option_string)
+        return matches if len(matches) == 1 else []
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        with self.mistakes.noted():
+            try:
+                return super()._get_values(action, arg_strings)
+            except argparse.ArgumentError as error:
+                self.error(str(error))
+        return argparse.SUPPRESS
+
+
+def needless(name: str, note: str, value: object) -> Settings:
+    logger.warning("%s is not needed: %s.", name, note)
+    return {}
+
+
+def refused(name: str, lack: str, value: object) -> NoReturn:
+    raise StartupError(f"{name} is not supported: {lack}.")
+
+
+def _choose(field: Field[Any], others: OtherValues | None, value: str) -> Settings:
+    name, choices = _name(field), field.metadata["flag"].choices
+    if value in choices:
+        return {field.name: value}
+    if others is None or value not in others.instead:
+        lack = f": {others.lack}" if others else ""
+        raise StartupError(f"{name} cannot be {value!r}{lack}; choose one of {', '.join(choices)}.")
+    logger.warning("%s %s is taken as %s.", name, value, others.instead[value] or "Baton's own choice")
+    return {field.name: others.instead[value]}
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, Mapping):
+        return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    try:
+        return json.dumps(dict(value))
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"{name} cannot be written as JSON: {error}.") from None

@@ -1,0 +1,56 @@
+"""Long loops on the event loop that let the streams have their turn."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+_running: set[asyncio.Task[None]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> None:
+    """A fault goes to the handler that `on_fault` has set."""
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_reap)
+
+
+def _reap(task: asyncio.Task[None]) -> None:
+    _running.remove(task)
+    if not task.cancelled():
+        task.result()
+
+
+def on_fault(loop: asyncio.AbstractEventLoop, handler: Callable[[BaseException], object]) -> None:
+    def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        # The loop also reports here what it survives, such as an accept that found no file descriptor.
+        if "handle" in context:
+            handler(context["exception"])
+        else:
+            loop.default_exception_handler(context)
+
+    loop.set_exception_handler(handle)
+
+
+_TURN_S = 0.002
+
+T = TypeVar("T")
+
+
+class Pacer:
+    """Never suspends a loop that takes less than one turn."""
+
+    def __init__(self) -> None:
+        self._until_s = time.monotonic() + _TURN_S
+
+    async def pace(self) -> None:
+        if time.monotonic() > self._until_s:
+            await asyncio.sleep(0)
+            self._until_s = time.monotonic() + _TURN_S
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    pacer = Pacer()
+    for item in items:
+        await pacer.pace()
+        yield item
