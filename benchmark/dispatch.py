@@ -27,11 +27,11 @@ from common.output import Json, print_table, write_json
 from timing import device_time_s
 from torch.multiprocessing.spawn import spawn
 
-from baton.parallel.groups import Meeting, Mesh, join_mesh
-from baton.parallel.moe.base import FP8_BLOCK, Traffic
+from baton.parallel.groups import Mesh, Rendezvous, join_mesh
+from baton.parallel.moe.base import FP8_BLOCK, GlobalTokenCounts
 from baton.parallel.moe.deepep import load_deepep
 from baton.parallel.moe.select import DispatchOptions, open_dispatcher
-from baton.parallel.topology import Place, Topology
+from baton.parallel.topology import ParallelRank, Topology
 from baton.utils.errors import StartupError
 from baton_kernel import load_kernels
 
@@ -74,7 +74,7 @@ def eager_time_s(call: Callable[[], object], mesh: Mesh, device: torch.device) -
     """By the host's clock, since an eager dispatch makes the host wait for its counts."""
 
     def when_all_are_idle_s() -> float:
-        mesh.world.sum(torch.zeros(1, device=device)).item()
+        mesh.world.all_reduce(torch.zeros(1, device=device)).item()
         return time.perf_counter()
 
     def round_s() -> float:
@@ -94,10 +94,12 @@ def measure(plan: Plan, mesh: Mesh, device: torch.device, backend: str, in_graph
     torch.manual_seed(mesh.place.rank)
     x = torch.randn((tokens, plan.hidden), dtype=torch.bfloat16, device=device)
     weights, experts = torch.rand((tokens, plan.experts), device=device).topk(plan.top_k)
-    traffic = Traffic((tokens,) * plan.ranks, torch.ones(tokens, dtype=torch.bool, device=device) if in_graph else None)
+    token_counts = GlobalTokenCounts(
+        (tokens,) * plan.ranks, torch.ones(tokens, dtype=torch.bool, device=device) if in_graph else None
+    )
 
     (dispatcher := open_dispatcher(mesh, options)).reset()  # or it would wait for all ranks, as in a start
-    dispatch = partial(dispatcher.dispatch, x, experts.int(), weights, traffic)
+    dispatch = partial(dispatcher.dispatch, x, experts.int(), weights, token_counts)
     time_s = partial(device_time_s, device=device) if in_graph else partial(eager_time_s, mesh=mesh, device=device)
     own_dispatch_s, arrived = time_s(dispatch), dispatch()
     own_combine_s = time_s(partial(arrived.combine, x.new_zeros(arrived.x.shape)))
@@ -120,12 +122,12 @@ def run_rank(rank: int, plan: Plan, listener: socket.socket, output: Path | None
     device = torch.device("cuda", rank) if plan.device == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    place = Place(Topology(tp=plan.ranks, dp=plan.ranks, ep=plan.ranks), rank)
+    place = ParallelRank(Topology(tp=plan.ranks, dp=plan.ranks, ep=plan.ranks), rank)
     if "deepep" in plan.backends:
         with suppress(StartupError):  # its turn reports that
             load_deepep()
-    meeting = Meeting(HOST, listener.getsockname()[1], listener if rank == 0 else None, "lo", TIMEOUT_S)
-    mesh = join_mesh(place, meeting, device, "nccl" if device.type == "cuda" else "gloo")
+    rendezvous = Rendezvous(HOST, listener.getsockname()[1], listener if rank == 0 else None, "lo", TIMEOUT_S)
+    mesh = join_mesh(place, rendezvous, device, "nccl" if device.type == "cuda" else "gloo")
     try:
         rows = [measure(plan, mesh, device, name, in_graph) for in_graph in (False, True) for name in plan.backends]
     except StartupError as error:

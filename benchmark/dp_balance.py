@@ -20,12 +20,12 @@ from balance_parts.prefill import MIXED, Arrival, RoundRobin, Run, mixed_load, r
 from common.arguments import new_parser
 from common.output import Json, print_table, write_json
 
-from baton.core.config import CoreConfig
-from baton.core.data_parallel import DataParallel
+from baton.core.config import SchedulerConfig
+from baton.core.data_parallel import DataParallelController
 from baton.models.config import read_config
 from baton.models.sizing import attention_tokens
 
-SCHEDULERS = {"round-robin": RoundRobin, "baton": DataParallel}
+SCHEDULERS = {"round-robin": RoundRobin, "baton": DataParallelController}
 RATIOS = ("lost_s", "tokens_per_s", "ttft_mean_ms", "ttft_p50_ms", "ttft_p99_ms")
 
 
@@ -44,12 +44,12 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def core_config() -> CoreConfig:
+def core_config() -> SchedulerConfig:
     """As the flags --dp 8 --chunked-prefill-size 32768 --max-running-requests 512 give. No prompts share a prefix."""
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(cost_model.CONFIG))
         model = read_config(Path(folder))
-    return CoreConfig(
+    return SchedulerConfig(
         capacity_blocks=2048,
         vocab_size=model.vocab_size,
         context_length=65_536,
@@ -58,7 +58,7 @@ def core_config() -> CoreConfig:
         dp_ranks=cost_model.RANKS,
         attention_tokens=attention_tokens(model),
         reuse_prefixes=False,
-        head_start_hold_s=0,
+        optimistic_hold_s=0,
     )
 
 

@@ -20,7 +20,7 @@ from front_end_parts.runs import BARE, FRONT_END, GATEWAY, Cost, measure
 TARGET_EVENTS_PER_S = 20_000
 USUAL, TINY = Workload(streams=150, prompt_tokens=400, reply_tokens=60), Workload(2, 40, 3)
 GROWTH, LINEAR_AT_MOST = 10, 12
-CPU_TICK_S, LEAST_MIB = 0.01, 1.0  # what can be told from nothing
+CPU_TICK_S, MIN_MIB = 0.01, 1.0  # what can be told from nothing
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -64,7 +64,7 @@ def growth_rows(server: str, usual: Workload) -> list[Json]:
 
 
 def growth(usual: Cost, grown: Cost) -> Json:
-    cpu, memory = grown.cpu_s / max(usual.cpu_s, CPU_TICK_S), grown.added_mib / max(usual.added_mib, LEAST_MIB)
+    cpu, memory = grown.cpu_s / max(usual.cpu_s, CPU_TICK_S), grown.added_mib / max(usual.added_mib, MIN_MIB)
     return {
         "cpu_s": grown.cpu_s,
         "added_mib": grown.added_mib,

@@ -165,9 +165,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         times = Path(scratch) / "layers"
         times.touch()
-        os.truncate(times, probe.MOST_RECORDS * probe.RECORD.size)
+        os.truncate(times, probe.MAX_RECORDS * probe.RECORD.size)
         without, streaming = asyncio.run(measure(options, flags, Path(scratch), times))
-        records = np.fromfile(times).reshape(probe.MOST_RECORDS, -1)
+        records = np.fromfile(times).reshape(probe.MAX_RECORDS, -1)
     groups = {"none": without, "streaming": streaming, "none, odd rounds": without[::2], "none, even": without[1::2]}
     rows = [summarize(name, records, turns, options.chunk) for name, turns in groups.items()]
     ratio, noise = (rows[n + 1]["p99_us"] / rows[n]["p99_us"] for n in (0, 2))

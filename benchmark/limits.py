@@ -17,10 +17,10 @@ from common.output import MIB, Json, print_table, write_json
 from limits_parts.largest import GENERATE, Case, cases
 from limits_parts.rig import Rig, bystander, start_rig
 
-MOST_PROCESSOR_S = 1.0
-MOST_STALL_MS = 250
-MOST_MIB = 1024
-MOST_FAILOVER_RATIO = 12
+MAX_PROCESSOR_S = 1.0
+MAX_STALL_MS = 250
+MAX_MIB = 1024
+MAX_FAILOVER_RATIO = 12
 _PARTS = "single", "pairs", "failover"
 _QUEUES = 1_600, 16_000
 _BATCH = 100
@@ -89,8 +89,8 @@ async def _requests(chosen: Sequence[Case], is_direct: bool) -> Json:
             await (await rig.session.post(f"{url}/v1/chat/completions", json=chat, raise_for_status=True)).read()
         idle_rates = await _idle_rates(rig, url)
         rows = [await _measure(rig, url, case, idle_rates) for case in chosen]
-    targets = {"first token s": MOST_PROCESSOR_S, "whole reply s": MOST_PROCESSOR_S}
-    targets |= {"peak MiB": MOST_MIB, "stall ms": MOST_STALL_MS}
+    targets = {"first token s": MAX_PROCESSOR_S, "whole reply s": MAX_PROCESSOR_S}
+    targets |= {"peak MiB": MAX_MIB, "stall ms": MAX_STALL_MS}
     if missed := [row for row in rows if any(row[figure] > most for figure, most in targets.items())]:
         print_table("Requests that miss a target; times are the processor time of the busiest process", missed)
     summary = [
@@ -150,7 +150,7 @@ async def _main() -> None:
     if "failover" in options.parts:
         short, long = rows = [await _failover(queued) for queued in _QUEUES]
         ratio = long["all processor s"] / short["all processor s"]
-        print_table(f"Losing prefill: {ratio:.1f} times the cost; the target is at most {MOST_FAILOVER_RATIO}", rows)
+        print_table(f"Losing prefill: {ratio:.1f} times the cost; the target is at most {MAX_FAILOVER_RATIO}", rows)
         results["failover"] = {"ratio": ratio, "rows": rows}
     if options.json:
         write_json(options.json, results)

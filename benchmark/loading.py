@@ -18,7 +18,7 @@ from common.output import Json, print_table, write_json
 from safetensors.torch import save_file
 
 from baton.models.config import read_config
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.hashing import Hasher, Sharing
 from baton.models.loader.source import locate, shard_files
@@ -49,7 +49,7 @@ def read(folder: Path) -> None:
 def load(folder: Path, overrides: Json, device: torch.device, dtype: torch.dtype, hashes: bool) -> Parameters:
     config, hasher = read_config(folder, overrides), Hasher(Sharing())
     parameters = Parameters(device, dtype, read_checkpoint(folder, config))
-    load_model(Blueprint(config, parameters, load_kernels("torch"), 16), folder, hasher if hashes else None)
+    load_model(BuildContext(config, parameters, load_kernels("torch"), 16), folder, hasher if hashes else None)
     hasher.finish()
     return parameters
 

@@ -95,7 +95,7 @@ def main() -> int:
     ran = []
     for name in still_to_run(parts, results["parts"]) if options.parts is None else options.parts:
         left_s = options.budget - _ENDING_S - (time.time() - began_s)
-        if left_s < (1 if options.tiny else parts[name].least_s):
+        if left_s < (1 if options.tiny else parts[name].min_s):
             continue
         print(f"\n===== {name} =====", flush=True)
         record = results["parts"].pop(name, None)  # so that it goes to the end

@@ -27,7 +27,7 @@ def pytest_configure(config):
     if not gpus_of(stage):
         os.environ["TRITON_INTERPRET"] = "1"
         mend_old_interpreter()
-    os.environ["BATON_POISON_ARENA"] = "1"
+    os.environ["BATON_POISON_KV_POOL"] = "1"
     # The models are tiny, and threads that spin for each other are very slow on a busy host.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.addinivalue_line("markers", "stage(name): the stage that runs this test")

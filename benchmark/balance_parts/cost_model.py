@@ -57,7 +57,7 @@ def own_s(start: int, length: int) -> float:
     return length * (OWN_TOKEN_S + (start + length / 2) * PAIR_S) + start * CONTEXT_TOKEN_S
 
 
-def least_s(length: int) -> float:
+def min_s(length: int) -> float:
     """What a prompt takes of all ranks' time, if steps were free and no rank ever waited."""
     return (own_s(0, length) + length * ROUTED_TOKEN_S) / RANKS
 

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from balance_parts.cost_model import RANKS
 from balance_parts.prefill import LAYOUT
-from baton.core.config import CoreConfig
-from baton.core.data_parallel import DataParallel, Step
+from baton.core.config import SchedulerConfig
+from baton.core.data_parallel import DataParallelController, Step
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import StepResult
 
@@ -25,8 +25,8 @@ def measure(streams: int, steps: int) -> Json:
     """In this thread's CPU time. It leaves out the sockets, and prompts that join."""
     longest = _PROMPT_TOKENS + LAYOUT.page_size + steps + 8
     blocks = streams * LAYOUT.blocks_for(longest)
-    config = CoreConfig(blocks, RANKS * streams, longest, streams, chunk_tokens=_ALL_AT_ONCE, dp_ranks=RANKS)
-    core = DataParallel(LAYOUT, config, RANKS)
+    config = SchedulerConfig(blocks, RANKS * streams, longest, streams, chunk_tokens=_ALL_AT_ONCE, dp_ranks=RANKS)
+    core = DataParallelController(LAYOUT, config, RANKS)
     for id in range(RANKS * streams):
         # Their lengths differ, so that in each step some need a new page.
         prompt = [id] * (_PROMPT_TOKENS + id // RANKS % LAYOUT.page_size)
@@ -39,11 +39,11 @@ def measure(streams: int, steps: int) -> Json:
     return {"streams_a_rank": streams, **means, **total}
 
 
-def _turn(core: DataParallel, in_flight: deque[Step], streams: int) -> list[float]:
+def _turn(core: DataParallelController, in_flight: deque[Step], streams: int) -> list[float]:
     """Like the engine's loop."""
     answer = msgpack.encode(StepResult([(1,)] * streams, [b""] * streams))
     marks = [time.thread_time()]
-    core.retire({dp_rank: msgpack.decode(answer, type=StepResult) for dp_rank in in_flight.popleft()})
+    core.process_result({dp_rank: msgpack.decode(answer, type=StepResult) for dp_rank in in_flight.popleft()})
     marks.append(time.thread_time())
     (step,) = iter(core.plan, None)
     marks.append(time.thread_time())

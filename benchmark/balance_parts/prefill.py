@@ -14,14 +14,14 @@ from msgspec.structs import replace
 
 from balance_parts import cost_model
 from balance_parts.cost_model import RANKS
-from baton.core.config import CoreConfig
-from baton.core.data_parallel import DataParallel, Step
+from baton.core.config import SchedulerConfig
+from baton.core.data_parallel import DataParallelController, Step
 from baton.core.handoff.events import PeerEvent
-from baton.core.kv_cache.layout import CacheGroup, Field, Layout
+from baton.core.kv_cache.layout import CacheField, KVCacheGroup, KVCacheLayout
 from baton.core.messages import Abort, Prefill, Submit
 from baton.core.plan import StepResult
 
-LAYOUT = Layout(64, (CacheGroup("full", (Field("latent", tuple(range(61)), (0,), 1, 1152),)),))
+LAYOUT = KVCacheLayout(64, (KVCacheGroup("full", (CacheField("latent", tuple(range(61)), (0,), 1, 1152),)),))
 _MEDIAN_TOKENS, _SHORTEST, _LONGEST = 2000, 64, 32_768
 MIXED = f"log-normal lengths (median {_MEDIAN_TOKENS:,}, sigma 1, from {_SHORTEST} to {_LONGEST:,})"
 
@@ -31,7 +31,7 @@ class Arrival(NamedTuple):
     length: int
 
 
-class RoundRobin(DataParallel):
+class RoundRobin(DataParallelController):
     """The baseline: ranks take prompts in turn, and each runs as many tokens as a step may have."""
 
     def handle(self, event: Submit | Prefill | Abort | PeerEvent) -> None:
@@ -42,9 +42,9 @@ class RoundRobin(DataParallel):
         plans = [rank.plan() for rank in self.ranks]
         if not any(plans):
             return None
-        return {rank.dp_rank: plan or rank.scheduler.stand_by(0) for rank, plan in zip(self.ranks, plans, strict=True)}
+        return {rank.dp_rank: plan or rank.scheduler.run_idle(0) for rank, plan in zip(self.ranks, plans, strict=True)}
 
-    def retire(self, results: dict[int, StepResult]) -> None:
+    def process_result(self, results: dict[int, StepResult]) -> None:
         for dp_rank, result in results.items():
             self.ranks[dp_rank].handle(result)
 
@@ -52,7 +52,7 @@ class RoundRobin(DataParallel):
 def mixed_load(rng: Random, prompts: int, share: float) -> list[Arrival]:
     """`share` is of the rate that a worker could keep up with if steps were free and no rank ever waited."""
     lengths = [min(_LONGEST, max(_SHORTEST, round(_MEDIAN_TOKENS * rng.lognormvariate(0, 1)))) for _ in range(prompts)]
-    return _at_rate(rng, lengths, share / fmean(map(cost_model.least_s, lengths)))
+    return _at_rate(rng, lengths, share / fmean(map(cost_model.min_s, lengths)))
 
 
 def reference_load(rng: Random) -> list[Arrival]:
@@ -66,7 +66,7 @@ def _at_rate(rng: Random, lengths: list[int], per_s: float) -> list[Arrival]:
 class Run:
     """Totals over any number of loads, each on a fresh worker."""
 
-    def __init__(self, kind: type[DataParallel], config: CoreConfig) -> None:
+    def __init__(self, kind: type[DataParallelController], config: SchedulerConfig) -> None:
         self._kind, self._config = kind, config
         self._ttfts_s: list[float] = []
         self._elapsed_s = self._lost_s = 0.0
@@ -84,7 +84,7 @@ class Run:
                 core.handle(Prefill(id, [id] * arrival.length, room=id))
             else:
                 ends_s.popleft()
-                core.retire(dict.fromkeys(range(RANKS), StepResult([], [])))
+                core.process_result(dict.fromkeys(range(RANKS), StepResult([], [])))
             for step in iter(core.plan, None):
                 ends_s.append((ends_s[-1] if ends_s else now_s) + self._take(step))
             self._ttfts_s += [now_s - arrivals[output.id].time_s for output in core.take_outputs()]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from deepseek_parts.plans import DTYPE, PAGE_TOKENS, Plan
 
-_MOST_RELATIVE_DIFFERENCE = 0.03
+_MAX_RELATIVE_DIFFERENCE = 0.03
 _WORKSPACE_BYTES = 128 * MIB
 
 # From one layer's cache to the attended latents.
@@ -75,7 +75,7 @@ def _measure(plan: Plan, batch: int, context_tokens: int, bandwidth: float) -> J
     if plan.device.type == "cuda" and find_spec("flashinfer") is not None:
         flashinfer = case.flashinfer()
         ours, theirs = (kernel(case.caches[0]).float() for kernel in (baton, flashinfer))
-        if not (difference := float((ours - theirs).norm() / theirs.norm())) < _MOST_RELATIVE_DIFFERENCE:
+        if not (difference := float((ours - theirs).norm() / theirs.norm())) < _MAX_RELATIVE_DIFFERENCE:
             raise RuntimeError(f"At batch {batch}, the output differs from FlashInfer's by {difference:.1%}.")
         flashinfer_us = case.time_us(flashinfer)
     return {

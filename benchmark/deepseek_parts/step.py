@@ -13,15 +13,15 @@ from baton.device.platforms import platform_of
 from baton.executor.startup_checks import choose_gemms, choose_kernel_launch
 from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import upload_sequences
-from baton.layers.forward_batch import Batch, Pages
+from baton.layers.forward_batch import ForwardBatch, Pages
 from baton.models.cache_layout import CacheTypes, attention_shape
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.decoder.embedding import EMBEDDING
 from baton.models.loader.weights import load_model
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.parallel.groups import Group
-from baton.parallel.moe.base import Traffic
-from baton.parallel.topology import Place
+from baton.parallel.groups import GroupCoordinator
+from baton.parallel.moe.base import GlobalTokenCounts
+from baton.parallel.topology import ParallelRank
 from baton.selection.selector import Selector
 from baton_kernel.routing import Routing
 from deepseek_parts.plans import DTYPE, PAGE_TOKENS, Plan
@@ -33,11 +33,11 @@ class Shard:
         self._choices: list[Tensor] = []
         parameters = Parameters(plan.device, DTYPE, fp8=Fp8Policy(quantizes=True, kernels=self._kernels))
         kernels = replace(self._kernels, route=self._route)
-        blueprint = Blueprint(self._config, parameters, kernels, self._config.context_length)
-        selector = Selector(platform_of(plan.device), Group(), tuning_seconds=math.inf)
+        context = BuildContext(self._config, parameters, kernels, self._config.context_length)
+        selector = Selector(platform_of(plan.device), GroupCoordinator(), tuning_seconds=math.inf)
         choose_kernel_launch(selector, DTYPE)
-        self._model = load_model(blueprint, None)
-        choose_gemms(selector, blueprint)
+        self._model = load_model(context, None)
+        choose_gemms(selector, context)
         self._common_bytes = _weight_bytes(parameters, "") - _weight_bytes(parameters, ".mlp.experts.", EMBEDDING)
         self._expert_bytes = _weight_bytes(parameters, "layers.0.mlp.experts.0.")
 
@@ -65,16 +65,16 @@ class Shard:
         self._choices.append(experts)
         return experts, weights
 
-    def _step(self, batch: Batch) -> Tensor:
+    def _step(self, batch: ForwardBatch) -> Tensor:
         return self._model.logits(self._model.forward(batch))
 
-    def _batch(self, sequences: int, context_tokens: int) -> Batch:
+    def _batch(self, sequences: int, context_tokens: int) -> ForwardBatch:
         """Each sequence's new token is the last of its context."""
         plan, config, device = self._plan, self._config, self._plan.device
         table, ones = plan.scattered_table(sequences, context_tokens), np.ones(sequences, np.int64)
-        shape = attention_shape(config, Place(), CacheTypes(DTYPE, DTYPE, DTYPE), None)
+        shape = attention_shape(config, ParallelRank(), CacheTypes(DTYPE, DTYPE, DTYPE), None)
         backend = open_attention("triton" if device.type == "cuda" else "torch_native", shape, table, PAGE_TOKENS)
-        return Batch(
+        return ForwardBatch(
             tokens=torch.randint(config.vocab_size, (sequences,), dtype=torch.int32, device=device),
             positions=torch.full((sequences,), context_tokens - 1, device=device),
             pages={layer: Pages(0, (plan.cache(table),)) for layer in range(config.num_layers)},
@@ -82,7 +82,7 @@ class Shard:
             attends=[backend.decode(upload_sequences(device, np.arange(sequences), ones * context_tokens, ones, None))],
             states={},
             runs=[],
-            traffic=Traffic((sequences,)),
+            token_counts=GlobalTokenCounts((sequences,)),
         )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 from common.processes import Server, free_ports
 
-from baton.bench_serving.client import Client, Outcome
+from baton.bench_serving.client import RequestOutcome, StreamingClient
 from baton.bench_serving.load import run_load
 from baton.bench_serving.words import load_words
 from baton.bench_serving.workloads import Author, Conversation
@@ -40,12 +40,12 @@ def on_two_cores(first_mode: str, second_mode: str, second_flags: Sequence[objec
 
 @dataclass(frozen=True)
 class Fleet:
-    client: Client
+    client: StreamingClient
     workers: Sequence[Server]
 
     async def converse(
         self, conversations: Sequence[Conversation], arrivals_s: Sequence[float], max_concurrency: int | None = None
-    ) -> list[list[Outcome]]:
+    ) -> list[list[RequestOutcome]]:
         run = await run_load(self.client, conversations, arrivals_s, max_concurrency)
         for outcome in run.outcomes:
             if outcome.failure:
@@ -90,7 +90,9 @@ class Rig:
                 await _until_whole(workers, gateway)
                 # A special token would otherwise send no event, which would look like a stall.
                 fields = {"skip_special_tokens": False}
-                yield Fleet(Client(self._session, gateway.url, "any", is_chat=True, extra_fields=fields), workers)
+                yield Fleet(
+                    StreamingClient(self._session, gateway.url, "any", is_chat=True, extra_fields=fields), workers
+                )
             except Exception:
                 for server in (*workers, gateway):
                     print(f"--- {server.name}\n{server.log_tail()}", file=sys.stderr)

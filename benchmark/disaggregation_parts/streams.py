@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from common.output import MIB, Json, print_table
 
-from baton.bench_serving.client import Outcome
+from baton.bench_serving.client import RequestOutcome
 from baton.bench_serving.summary import latency_figures
 from disaggregation_parts.rig import Fleet, Rig, on_two_cores
 
@@ -52,7 +52,7 @@ async def _warm_up(rig: Rig, fleet: Fleet) -> float:
     return alone.arrivals_s[0] - alone.sent_s
 
 
-def _figures(streams: list[Outcome], long_prompts: list[Outcome]) -> Json:
+def _figures(streams: list[RequestOutcome], long_prompts: list[RequestOutcome]) -> Json:
     gaps, last_token_s = latency_figures(streams), max(stream.arrivals_s[-1] for stream in streams)
     return {
         **{name: gaps[name] for name in ("median_itl_ms", "mean_itl_ms", "p99_itl_ms", "max_itl_ms")},

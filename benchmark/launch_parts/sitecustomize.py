@@ -13,7 +13,7 @@ from typing import Any
 FILE_VARIABLE = "LAYER_TIMES_FILE"
 # When it began, how long it took, its tokens, and how often the thread slept and was pushed off its core meanwhile.
 RECORD = Struct("5d")
-MOST_RECORDS = 1 << 22
+MAX_RECORDS = 1 << 22
 
 
 def _time_layers(path: Path) -> None:

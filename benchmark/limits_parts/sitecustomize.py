@@ -19,9 +19,9 @@ def _free_model() -> None:
 
     def launch(executor: Executor, plan: Plan) -> Callable[[], StepResult]:
         executor._prepare(plan)
-        for join in plan.joins:
-            tops, chosen = join.params.top_logprobs, executor._params[join.row].chosen_logprobs
-            row_bytes[join.row] = 0 if tops is None else 4 * (1 + 2 * tops + len(chosen))
+        for new in plan.new_requests:
+            tops, chosen = new.params.top_logprobs, executor._params[new.row].chosen_logprobs
+            row_bytes[new.row] = 0 if tops is None else 4 * (1 + 2 * tops + len(chosen))
         time.sleep(STEP_S)
         logprobs = [bytes(row_bytes[span.row]) for span in plan.spans if span.samples]
         scores = tuple(bytes(row_bytes[plan.spans[span].row] * (stop - start)) for span, start, stop in plan.scores)

@@ -1,4 +1,4 @@
-"""Resident host memory as requests are served, beside what the weights and the arena need."""
+"""Resident host memory as requests are served, beside what the weights and the KV pool need."""
 
 import random
 
@@ -26,7 +26,7 @@ def run(setup: Setup, rounds: int) -> Json:
     sizes = Sizes(setup.config(), settings["dtype"])
     weights_mib, arena_mib = sizes.weight_bytes / MIB, settings["max_total_num_tokens"] * sizes.token_bytes / MIB
     growth = {name: rows[-1][name] - rows[rounds // 2][name] for name in ("engine_mib", "front_end_mib")}
-    title = f"Resident memory; the weights take {weights_mib:,.0f} MiB and the arena {arena_mib:,.0f} MiB"
+    title = f"Resident memory; the weights take {weights_mib:,.0f} MiB and the KV pool {arena_mib:,.0f} MiB"
     print_table(f"{title} on the {settings['device']} device", [*rows, {"requests": "second half's growth", **growth}])
     return {
         "device": settings["device"],

@@ -107,12 +107,12 @@ def _row(name: str, timings: Timings, sizes: Sizes, speeds: Hardware, peer: floa
     def in_unit(seconds: float) -> float:
         return work.samples / seconds if work and is_rate else seconds * (1e3 if name.endswith("_ms") else 1)
 
-    value, least_s = in_unit(elapsed_s), floor_s(work, sizes, speeds) if work else None
+    value, min_s = in_unit(elapsed_s), floor_s(work, sizes, speeds) if work else None
     return {
         "workload": name,
         "baton": value,
-        "floor": least_s and in_unit(least_s),
-        "speed_over_floor": least_s and least_s / elapsed_s,
+        "floor": min_s and in_unit(min_s),
+        "speed_over_floor": min_s and min_s / elapsed_s,
         "peer": peer,
         "speed_over_peer": peer and (value / peer if is_rate else peer / value),
     }

@@ -16,7 +16,7 @@ _FLAGS = "--page-size", 1, "--max-total-tokens", 8192  # the warm-up then leaves
 
 
 async def run(rig: Rig, model: Path, draft: Path) -> Json:
-    ways: dict[str, list[object]] = {
+    variants: dict[str, list[object]] = {
         "none": [],
         "standalone, fixed": [*drafting("STANDALONE", draft), FIXED],
         "standalone, adaptive": drafting("STANDALONE", draft),
@@ -25,13 +25,13 @@ async def run(rig: Rig, model: Path, draft: Path) -> Json:
         "useless draft, adaptive": drafting("STANDALONE", _spoilt(draft, rig.folder / "useless")),
     }
     runs: dict[tuple[int, str], Run] = {}
-    for way, flags in ways.items():
+    for way, flags in variants.items():
         async with rig.worker(model, *_FLAGS, *flags) as worker:
             for batch, (count, tokens) in _WORKLOADS.items():
                 batches = [PROMPTS[number * batch :][:batch] for number in range(count)]
                 await _in_turn(worker, batches, _WARM_UP_TOKENS)
                 runs[batch, way] = await worker.measure(_in_turn(worker, batches, rig.scaled(tokens)))
-    rows = [_row(way, batch, runs[batch, way], runs[batch, "none"]) for batch in _WORKLOADS for way in ways]
+    rows = [_row(way, batch, runs[batch, way], runs[batch, "none"]) for batch in _WORKLOADS for way in variants]
     print_table("Greedy decoding with up to 3 drafts. Adaptive drafting should keep 0.95 of the speed or more", rows)
     return {"rows": rows}
 

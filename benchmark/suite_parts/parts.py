@@ -14,13 +14,13 @@ _SERVING = "test/gpu/test_serving.py"
 # The other folders of test/unit have no GPU tests, and import clients that a bare host lacks.
 _UNITS = "test/unit/kernels", "test/unit/attention"
 _FLASHINFER, _NIXL = "(flashinfer or fa3)", "Nixl"
-_MOST_JOBS = 12
+_MAX_JOBS = 12
 
 
 @dataclass(frozen=True)
 class Part:
     arguments: Sequence[str]  # for Python, in the repository's root; the last takes the path of the results
-    least_s: float = 60  # with less of the budget left, it would only be cut off
+    min_s: float = 60  # with less of the budget left, it would only be cut off
     needs: Sequence[str] = ()  # it is left out if none of these modules is installed
 
     def command(self, path: str) -> list[str]:
@@ -53,16 +53,16 @@ class Tests(Part):
 def all_parts(is_tiny: bool) -> dict[str, Part]:
     device, size = ("cpu", ["--tiny"]) if is_tiny else ("cuda", [])
 
-    def benchmark(script: str, *flags: str, least_s: float = 60) -> Part:
-        return Part([f"benchmark/{script}.py", *flags, "--json"], least_s)
+    def benchmark(script: str, *flags: str, min_s: float = 60) -> Part:
+        return Part([f"benchmark/{script}.py", *flags, "--json"], min_s)
 
-    def on_shape(script: str, shape: str, part: str, least_s: float = 60) -> Part:
+    def on_shape(script: str, shape: str, part: str, min_s: float = 60) -> Part:
         flags = f"--shape={'tiny' if is_tiny else shape}", f"--device={device}", "--parts", part
-        return benchmark(script, *flags, least_s=least_s)
+        return benchmark(script, *flags, min_s=min_s)
 
     def tests(*chosen: str, needs: Sequence[str] = ()) -> Part:
         """They spend their time compiling, so several share the GPU. With none, a few quick tests stand in."""
-        jobs = max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) - 2))
+        jobs = max(1, min(_MAX_JOBS, len(os.sched_getaffinity(0)) - 2))
         stage = ["--stage=1-gpu", f"--jobs={jobs}", "--ignore=test/gpu/test_sanitizer.py", *chosen]  # that takes hours
         stage = ["--stage=cpu", "test/unit/benchmarks/test_compare.py"] if is_tiny else stage
         return Tests(["test/run_suite.py", *stage, "-q"], 30, needs)
@@ -71,16 +71,16 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
     return {
         "selftest": Part(["-m", "baton.cli", "selftest", f"--device={device}", "--json"]),
         "tests-serving": tests(_SERVING, "-k", f"not {_FLASHINFER}"),
-        **{shape: on_shape("offline", shape, "standard", least_s=100) for shape in (LARGE, SMALL)},
+        **{shape: on_shape("offline", shape, "standard", min_s=100) for shape in (LARGE, SMALL)},
         "tests-kernels": tests(*_UNITS, "test/gpu/test_kernels.py", "-k", f"not {_FLASHINFER}"),
-        "transfer": benchmark("transfer", f"--device={device}", f"--pages={pages}", "--backends", backend, least_s=20),
+        "transfer": benchmark("transfer", f"--device={device}", f"--pages={pages}", "--backends", backend, min_s=20),
         "handoff": on_shape("disaggregation", LARGE, "handoff"),
         "tests-others": tests(
             *(f"test/gpu/test_{name}.py" for name in ("transports", "ranks", "deepep")), "-k", f"not {_NIXL}"
         ),
-        "start": on_shape("offline", LARGE, "start", least_s=100),
+        "start": on_shape("offline", LARGE, "start", min_s=100),
         "gaps": on_shape("offline", SMALL, "gaps"),
-        "fp8": on_shape("offline", LARGE, "fp8", least_s=150),
+        "fp8": on_shape("offline", LARGE, "fp8", min_s=150),
         "deepseek-step": benchmark("deepseek", *size, "--parts", "step"),
         "moe": benchmark("moe", *size),
         "delta-net": benchmark("delta_net", *size),
@@ -89,7 +89,7 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
         ),
         "tests-nixl": tests("test/gpu/test_transports.py", "-k", _NIXL, needs=["nixl_cu12", "nixl_cu13"]),
         # FlashInfer takes minutes to build its kernels, and later starts then take them by default.
-        "deepseek-attention": benchmark("deepseek", *size, "--parts", "attention", least_s=120),
-        "prepare": on_shape("offline", SMALL, "prepare", least_s=240),  # both shapes take the same attention kernels
+        "deepseek-attention": benchmark("deepseek", *size, "--parts", "attention", min_s=120),
+        "prepare": on_shape("offline", SMALL, "prepare", min_s=240),  # both shapes take the same attention kernels
         "tests-flashinfer": tests(*_UNITS, _SERVING, "-k", _FLASHINFER, needs=["flashinfer"]),
     }

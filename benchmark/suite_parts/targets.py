@@ -73,8 +73,8 @@ def _latent_attention(figures: _Figures) -> float:
 
 def _block_products(figures: _Figures) -> float:
     rows = figures.of("moe")["linear"]
-    most_tokens = max(row["tokens"] for row in rows)
-    return _worst((row for row in rows if row["tokens"] == most_tokens), "speedup")
+    max_tokens = max(row["tokens"] for row in rows)
+    return _worst((row for row in rows if row["tokens"] == max_tokens), "speedup")
 
 
 def _cuda_ipc(figures: _Figures) -> float:

@@ -77,10 +77,10 @@ class Engine:
     # Each of these takes the fields of the route of its name, and returns that route's reply or raises RequestError.
 
     def pause_generation(self, mode: str = "abort") -> Any:
-        return self._steer(admin.Pause, mode=mode)
+        return self._steer(admin.PauseBody, mode=mode)
 
     def continue_generation(self) -> Any:
-        return self._steer(admin.Continue)
+        return self._steer(admin.ContinueBody)
 
     def update_weights_from_disk(self, model_path: str | PathLike[str], **fields: Any) -> Any:
         return self._steer(admin.UpdateFromDisk, model_path=str(model_path), **fields)
@@ -89,7 +89,7 @@ class Engine:
         self, master_address: str, master_port: int, rank_offset: int, world_size: int, **fields: Any
     ) -> Any:
         fields |= {"master_address": master_address, "master_port": master_port}
-        return self._steer(admin.JoinGroup, rank_offset=rank_offset, world_size=world_size, **fields)
+        return self._steer(admin.JoinGroupBody, rank_offset=rank_offset, world_size=world_size, **fields)
 
     def update_weights_from_distributed(
         self, names: Sequence[str], dtypes: Sequence[object], shapes: Sequence[Sequence[int]], **fields: Any
@@ -99,7 +99,7 @@ class Engine:
         return self._steer(admin.UpdateFromGroup, **fields)
 
     def destroy_weights_update_group(self, group_name: str | None = None) -> Any:
-        return self._steer(admin.LeaveGroup, group_name=group_name)
+        return self._steer(admin.LeaveGroupBody, group_name=group_name)
 
     def update_weight_version(self, new_version: str, **fields: Any) -> Any:
         return self._steer(admin.RenameWeights, new_version=new_version, **fields)
@@ -114,10 +114,10 @@ class Engine:
         return self._steer(admin.ResumeMemory, tags=list(tags or ()))
 
     def start_profile(self, output_dir: str | PathLike[str] | None = None, **fields: Any) -> Any:
-        return self._steer(admin.StartProfile, output_dir=output_dir and str(output_dir), **fields)
+        return self._steer(admin.StartProfileBody, output_dir=output_dir and str(output_dir), **fields)
 
     def stop_profile(self) -> Any:
-        return self._steer(admin.StopProfile)
+        return self._steer(admin.StopProfileBody)
 
     def get_server_info(self) -> Json:
         async def read() -> Json:
@@ -141,7 +141,7 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _steer(self, kind: type[admin.Steering], **fields: Any) -> Any:
+    def _steer(self, kind: type[admin.AdminBody], **fields: Any) -> Any:
         return self._wait(parse(kind, fields).apply(self._worker))
 
     async def _close(self) -> None:

@@ -20,7 +20,7 @@ from importlib import metadata
 from pathlib import Path
 
 from baton.disaggregation.transports.base import TransportError
-from baton.disaggregation.transports.catalog import TRANSPORTS, Entry
+from baton.disaggregation.transports.catalog import TRANSPORTS, TransportEntry
 from baton.disaggregation.transports.select import RDMA_DEVICES_FOLDER
 from baton.utils.errors import StartupError
 from baton.utils.version import __version__
@@ -65,7 +65,7 @@ def _attention(name: str, module: str | None = None) -> None:
         _load(module, "cuda")
 
 
-def _transport(entry: Entry) -> str:
+def _transport(entry: TransportEntry) -> str:
     return entry.load().probe()
 
 

@@ -42,7 +42,7 @@ PROMPTS = (
 
 
 @dataclass(frozen=True)
-class Options:
+class CompareOptions:
     prompts: str | None = flag(None, "Requests", "a file with a JSON string on each line; a dozen are built in")
     max_new_tokens: int = flag(64, "Requests", "in each greedy reply", least=1)
     max_concurrency: int = flag(4, "Requests", "on each server", least=1)
@@ -57,22 +57,22 @@ class Options:
         check_fields(self)
 
 
-class _Sampled(Struct, array_like=True):
+class _SampledToken(Struct, array_like=True):
     logprob: float
     token: int
 
 
-class _Alternative(Struct, array_like=True):
+class _TopLogprob(Struct, array_like=True):
     logprob: float | None  # JSON has no minus infinity
     token: int
 
 
-class Reply(Struct):
+class Completion(Struct):
     """What is used of `meta_info`."""
 
     prompt_tokens: int
-    output_token_logprobs: list[_Sampled]
-    output_top_logprobs: list[list[_Alternative] | None] | None = None
+    output_token_logprobs: list[_SampledToken]
+    output_top_logprobs: list[list[_TopLogprob] | None] | None = None
     finish_reason: Any = None
 
     def token(self, position: int) -> int | None:
@@ -88,7 +88,7 @@ class Reply(Struct):
 
 
 class _Body(Struct):
-    meta_info: Reply
+    meta_info: Completion
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Comparison:
         return "a token drifts too far" if max(self.drifts, default=0) > threshold else None
 
 
-def compare(prompt: str, first: Reply, second: Reply, threshold: float) -> Comparison:
+def compare(prompt: str, first: Completion, second: Completion, threshold: float) -> Comparison:
     """After a divergence the two have different contexts, so nothing more can be compared."""
     drifts = []
     for one, other in zip(first.output_token_logprobs, second.output_token_logprobs, strict=False):
@@ -129,7 +129,7 @@ def compare(prompt: str, first: Reply, second: Reply, threshold: float) -> Compa
     return Comparison(prompt, (first.prompt_tokens, second.prompt_tokens), drifts, divergence)
 
 
-async def _ask(session: aiohttp.ClientSession, url: str, prompt: str, options: Options) -> Reply:
+async def _ask(session: aiohttp.ClientSession, url: str, prompt: str, options: CompareOptions) -> Completion:
     # A server may take a penalty from the model's generation_config.json.
     sampling = {"temperature": 0, "repetition_penalty": 1.0, "max_new_tokens": options.max_new_tokens}
     body = {"text": prompt, "sampling_params": sampling, "return_logprob": True, "top_logprobs_num": _TOP_LOGPROBS}
@@ -150,10 +150,10 @@ async def _ask(session: aiohttp.ClientSession, url: str, prompt: str, options: O
     return reply
 
 
-async def _ask_all(url: str, api_key: str | None, prompts: Sequence[str], options: Options) -> list[Reply]:
+async def _ask_all(url: str, api_key: str | None, prompts: Sequence[str], options: CompareOptions) -> list[Completion]:
     places = asyncio.Semaphore(options.max_concurrency)
 
-    async def ask(prompt: str) -> Reply:
+    async def ask(prompt: str) -> Completion:
         async with places:
             return await _ask(session, url, prompt, options)
 
@@ -162,7 +162,7 @@ async def _ask_all(url: str, api_key: str | None, prompts: Sequence[str], option
     return [task.result() for task in tasks]
 
 
-async def _compare_servers(urls: Sequence[str], prompts: Sequence[str], options: Options) -> list[Comparison]:
+async def _compare_servers(urls: Sequence[str], prompts: Sequence[str], options: CompareOptions) -> list[Comparison]:
     keys = options.api_key, options.second_api_key or options.api_key
     try:
         async with asyncio.TaskGroup() as group:
@@ -192,7 +192,7 @@ def _drift_figures(drifts: Sequence[float]) -> dict[str, Any]:
     return {"compared_tokens": len(drifts), "mean_drift": mean, "max_drift": max(drifts, default=0.0)}
 
 
-def summarize(comparisons: Sequence[Comparison], options: Options) -> dict[str, Any]:
+def summarize(comparisons: Sequence[Comparison], options: CompareOptions) -> dict[str, Any]:
     rows = [asdict(one) | _drift_figures(one.drifts) | {"fault": one.fault(options.threshold)} for one in comparisons]
     overall = _drift_figures([drift for one in comparisons for drift in one.drifts])
     divergences = [one.divergence for one in comparisons if one.divergence]
@@ -240,10 +240,10 @@ def _write(path: Path, results: dict[str, Any]) -> None:
 def main(argv: Sequence[str] | None) -> int:
     parser = Parser("python -m baton.compare", __doc__)
     parser.add_argument("urls", nargs=2, metavar="URL", help="a worker, a gateway or a router")
-    parser.add_fields(Options)
+    parser.add_fields(CompareOptions)
     values = parser.read(argv)
     urls = [checked_url(url) for url in values.pop("urls")]
-    options = Options(**values)
+    options = CompareOptions(**values)
     prompts = _read_prompts(options.prompts) if options.prompts else PROMPTS
     results = {"urls": urls, **summarize(asyncio.run(_compare_servers(urls, prompts, options)), options)}
     print(as_text(results))

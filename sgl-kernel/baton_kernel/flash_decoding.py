@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.launch import jit, next_power_of_2
-from baton_kernel.overlap import await_inputs, overlap_options
+from baton_kernel.overlap import await_inputs, pdl_options
 
 _MERGE_TILE_ELEMENTS = 8192
 
@@ -34,7 +34,7 @@ def merge_splits(partials: Partials, out: Tensor, *, any_split: bool = True) -> 
     block_splits = min(32, _MERGE_TILE_ELEMENTS // block_dim)
     # Launched even with nothing to do, so that any first call compiles it.
     _merge_splits[(heads, batch if any_split else 0)](
-        *partials, out, dim, block_dim, block_splits, num_warps=2 if block_dim <= 128 else 4, **overlap_options()
+        *partials, out, dim, block_dim, block_splits, num_warps=2 if block_dim <= 128 else 4, **pdl_options()
     )
 
 
@@ -59,9 +59,9 @@ def _merge_splits(
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     head, heads, sequence = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
     first, used = tl.load(runs + 2 * sequence).to(tl.int64), tl.load(runs + 2 * sequence + 1)
     if used <= 1:  # An only split wrote the output itself.

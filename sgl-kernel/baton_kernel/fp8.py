@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 E4M3_MAX = 448.0
 # Keeps the scale of an all-zero block, and its reciprocal, finite.
-LEAST_PEAK = 1e-30
+MIN_PEAK = 1e-30
 _SIGN_BIT = 0x80
 
 
@@ -47,7 +47,7 @@ def quantize(x: Tensor, block: tuple[int, int], dtype: torch.dtype = torch.float
     """Scales each block of `x` [..., N, K] so that its largest magnitude becomes the largest value of `dtype`."""
     blocks = _cut(x.float(), block)
     # Products with reciprocals round alike on every device, which torch's quotients do not.
-    scales = blocks.abs().amax(dim=(-3, -1)).clamp_(min=LEAST_PEAK).mul_(1 / torch.finfo(dtype).max)
+    scales = blocks.abs().amax(dim=(-3, -1)).clamp_(min=MIN_PEAK).mul_(1 / torch.finfo(dtype).max)
     scaled = _join(blocks * scales.reciprocal()[..., :, None, :, None], x.shape)
     return Fp8(scaled.to(dtype).contiguous(), scales, block)
 

@@ -17,7 +17,7 @@ from baton_kernel.limits import limits_of
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _E4M3_MAX = tl.constexpr(fp8.E4M3_MAX)
 _FNUZ_MAX = tl.constexpr(torch.finfo(torch.float8_e4m3fnuz).max)
-_LEAST_PEAK = tl.constexpr(fp8.LEAST_PEAK)
+_MIN_PEAK = tl.constexpr(fp8.MIN_PEAK)
 
 
 def is_native_fp8(tensor: Tensor) -> bool:
@@ -65,7 +65,7 @@ def to_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def quantize_rows(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns the FP8 values of a 2-D fp32 tile and a scale for each row, bit for bit as `fp8.quantize` does."""
     largest: tl.constexpr = _FNUZ_MAX if dtype == tl.float8e4b8 else _E4M3_MAX
-    scales = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK) * (1 / largest)
+    scales = tl.maximum(tl.max(tl.abs(x), 1), _MIN_PEAK) * (1 / largest)
     return to_fp8(x * tl.div_rn(1.0, scales)[:, None], dtype), scales
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
-from baton_kernel.overlap import await_inputs, overlap_options
+from baton_kernel.overlap import await_inputs, pdl_options
 
 _TILE_ELEMENTS = 1024
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -26,7 +26,7 @@ def activate_and_mul(x: Tensor, *, gelu: bool) -> Tensor:
         WIDTH=width,
         BLOCK_TOKENS=block_tokens,
         BLOCK_WIDTH=block_width,
-        **overlap_options(),
+        **pdl_options(),
     )
     return out
 
@@ -41,9 +41,9 @@ def _activate_and_mul(
     WIDTH: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     tiles_across: tl.constexpr = (WIDTH + BLOCK_WIDTH - 1) // BLOCK_WIDTH
     tile = tl.program_id(0)
     token = ((tile // tiles_across).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]

@@ -1,6 +1,6 @@
 """Programmatic dependent launch: a kernel starts while the one before it in the stream is still running.
 
-It is safe by two rules, which every kernel that is launched with `overlap_options` keeps:
+It is safe by two rules, which every kernel that is launched with `pdl_options` keeps:
 
 - Every program calls `await_inputs` before it writes anything, reads anything but weights, or returns. A new output
   may lie in memory that the kernel before is still reading, and no kernel may end before the one that it follows.
@@ -16,27 +16,27 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from baton_kernel.launch import jit
 from baton_kernel.limits import limits_of
 
-_options = {"OVERLAP": False}
+_options = {"PDL": False}
 
 
-def can_overlap(device: torch.device) -> bool:
+def supports_pdl(device: torch.device) -> bool:
     return device.type == "cuda" and limits_of(device).has_dependent_launch
 
 
-def set_overlap(is_on: bool) -> None:
-    """For this process's later launches. It starts off, and must stay off unless the device `can_overlap`."""
+def set_pdl(is_on: bool) -> None:
+    """For this process's later launches. It starts off, and must stay off unless the device `supports_pdl`."""
     global _options
-    _options = {"OVERLAP": True, "launch_pdl": True} if is_on else {"OVERLAP": False}
+    _options = {"PDL": True, "launch_pdl": True} if is_on else {"PDL": False}
 
 
-def overlap_options() -> dict[str, bool]:
+def pdl_options() -> dict[str, bool]:
     """Sets the launch attribute and the kernel's OVERLAP together, since the first without the second is a race."""
     return _options
 
 
 @jit()
-def await_inputs(OVERLAP: tl.constexpr, ADMIT_NEXT: tl.constexpr = True) -> None:
-    if OVERLAP:
+def await_inputs(PDL: tl.constexpr, ADMIT_NEXT: tl.constexpr = True) -> None:
+    if PDL:
         gdc_wait()
         if ADMIT_NEXT:
             gdc_launch_dependents()

@@ -45,7 +45,7 @@ def pair(checkpoint, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ways(pair):
+def variants(pair):
     prefill, decode = pair
     routers = {name: kind([prefill], [decode]) for name, kind in ROUTERS.items()}
     with running(*routers.values()):
@@ -53,10 +53,10 @@ def ways(pair):
 
 
 @pytest.fixture(params=[DIRECT, *ROUTERS])
-def server(request, ways, pair):
+def server(request, variants, pair):
     for worker in pair:
         assert worker.post("/flush_cache?timeout=5").ok
-    yield ways[request.param]
+    yield variants[request.param]
     for worker in pair:
         worker.assert_clean()
 
@@ -81,11 +81,11 @@ def prompt_scores(oracle, prompt):
     return oracle.logits(prompt[:1], prompt[1:]).log_softmax(-1)
 
 
-def test_each_prompt_of_a_batch_gets_transformers_reply(server, hands_off, ways, oracle):
+def test_each_prompt_of_a_batch_gets_transformers_reply(server, hands_off, variants, oracle):
     texts = ["hello there", "in the wind"]
     prompts = [oracle.tokenizer.encode(text) for text in texts]
     replies = [oracle.greedy(prompt, 5) for prompt in prompts]
-    batches = [texts] if server is ways["sglang-router"] else [texts, prompts, prompts[0]]
+    batches = [texts] if server is variants["sglang-router"] else [texts, prompts, prompts[0]]
     for batch in batches:
         count = 1 if batch is prompts[0] else 2
         choices, counts = ask(server, COMPLETIONS, prompt=batch, n=3, max_tokens=5, logprobs=0)
@@ -137,10 +137,10 @@ def test_parts_and_replayed_calls_give_transformers_prompt(server, hands_off, or
 
 
 @both_routes
-def test_a_null_is_an_absent_field(server, hands_off, ways, route):
+def test_a_null_is_an_absent_field(server, hands_off, variants, route):
     names = "frequency_penalty presence_penalty logit_bias n seed stop stream_options top_p top_k user".split()  # noqa: SIM905
     names += ["best_of", "logprobs", "suffix"] if route == COMPLETIONS else ["tools", "tool_choice", "top_logprobs"]
-    if server is not ways["sglang-router"]:
+    if server is not variants["sglang-router"]:
         names += ["echo", "stream", "logprobs", "response_format", "priority", "ignore_eos", "cache_salt"]
     body = ASKING[route] | {"max_tokens": 3}
     assert ask(server, route, **body, **dict.fromkeys(names)) == ask(server, route, **body)
@@ -304,8 +304,8 @@ def test_replies_name_their_weights_and_end_with_a_timeline(server, hands_off):
         assert {("prefill", True), ("transfer", False)} <= {(each["activity"], each["on_peer"]) for each in timeline}
 
 
-def test_tokenizing_is_transformers(ways, oracle):
-    gateway, texts = ways["gateway"], ["hello <|im_end|>é", "z" * 2 * CONTEXT]
+def test_tokenizing_is_transformers(variants, oracle):
+    gateway, texts = variants["gateway"], ["hello <|im_end|>é", "z" * 2 * CONTEXT]
     rows = [oracle.tokenizer.encode(text) for text in texts]
     counted = {"tokens": rows, "count": list(map(len, rows)), "max_model_len": CONTEXT}
     assert gateway.post("/tokenize", {"prompt": texts}).json() == counted

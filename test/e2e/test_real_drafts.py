@@ -42,14 +42,12 @@ def plain_replies(prefill):
     return chat(prefill)[0]
 
 
-@pytest.mark.parametrize(("algorithm", "draft", "least_length"), [("STANDALONE", DRAFT, 2.0), ("NGRAM", None, 1.1)])
-def test_greedy_and_seeded_replies_are_those_without_speculation(
-    prefill, plain_replies, algorithm, draft, least_length
-):
+@pytest.mark.parametrize(("algorithm", "draft", "min_length"), [("STANDALONE", DRAFT, 2.0), ("NGRAM", None, 1.1)])
+def test_greedy_and_seeded_replies_are_those_without_speculation(prefill, plain_replies, algorithm, draft, min_length):
     replies, accept_length = chat(
         prefill, speculative_algorithm=algorithm, speculative_draft_model_path=draft, disable_adaptive_speculation=True
     )
     for reply, plain in zip(replies, plain_replies, strict=True):
         assert [entry["token"] for entry in reply] == [entry["token"] for entry in plain]
         assert [entry["logprob"] for entry in reply] == pytest.approx([entry["logprob"] for entry in plain], abs=1e-3)
-    assert accept_length > least_length
+    assert accept_length > min_length

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from baton.layers.fused_linear import Chain
+from baton.layers.fused_linear import FusedLinear
 from baton.layers.linear import Linear
 from baton_kernel import load_kernels
 from baton_kernel.limits import limits_of
@@ -81,13 +81,13 @@ def test_a_side_thread_copies_through_pinned_memory_on_its_own_stream(fused):
 @pytest.fixture
 def overlap(fused):
     """Gives the switch. An engine in this process may have set it."""
-    from baton_kernel.overlap import can_overlap, overlap_options, set_overlap
+    from baton_kernel.overlap import pdl_options, set_pdl, supports_pdl
 
-    if not can_overlap(torch.device("cuda")):
+    if not supports_pdl(torch.device("cuda")):
         missing("kernels overlap only from Hopper on")
-    was_on = overlap_options()["OVERLAP"]
-    yield set_overlap
-    set_overlap(was_on)
+    was_on = pdl_options()["PDL"]
+    yield set_pdl
+    set_pdl(was_on)
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 64])
@@ -97,9 +97,9 @@ def test_overlapped_layers_give_the_same_bits(fused, overlap, tokens):
 
     def chain(rows, depth, has_norm=False, activation=None):
         norm = RmsNorm(1 + GPU.randn(depth) / 4, 1e-6) if has_norm else None
-        made = Chain(fused, norm, Linear(GPU.randn(rows, depth) * depth**-0.5), activation)
+        made = FusedLinear(fused, norm, Linear(GPU.randn(rows, depth) * depth**-0.5), activation)
         limits = limits_of(made.linear.weight.device)
-        made.ways = {count: tiles_for(count, rows, depth, None, limits)[0] for count in (1, 4)}
+        made.variants = {count: tiles_for(count, rows, depth, None, limits)[0] for count in (1, 4)}
         return made
 
     qkv, output = chain(4096, 1024, has_norm=True), chain(1024, 2048)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from baton.device.platforms import GraphCapture
 from baton.executor.build import build_executor
-from baton.parallel.groups import Group, Mesh
+from baton.parallel.groups import GroupCoordinator, Mesh
 from support.drafts import good_pair
 from support.inline import InlineEngine
 from support.netns import private_network
@@ -149,14 +149,14 @@ def test_attention_groups_draft_after_a_hand_off(device, algorithm, family, conf
 @pytest.fixture
 def nccl_group():
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda", 0))
-    yield Group(dist.group.WORLD)
+    yield GroupCoordinator(dist.group.WORLD)
     dist.destroy_process_group()
 
 
 @pytest.mark.stage("1-gpu")
 def test_a_graph_replays_collectives_on_new_values(nccl_group):
     x, gathered = torch.zeros(8, device="cuda"), torch.zeros((1, 8), device="cuda")
-    replay = GraphCapture()(lambda: gathered.copy_(nccl_group.gather(nccl_group.sum(x + 1))))
+    replay = GraphCapture()(lambda: gathered.copy_(nccl_group.gather(nccl_group.all_reduce(x + 1))))
     for value in (3, 5):
         x.fill_(value)
         replay()

@@ -117,7 +117,7 @@ def test_a_step_never_waits_for_the_device(model, backend, quantization, monkeyp
             torch.cuda.set_sync_debug_mode("default")
 
     assert len(engine.run(submits, launch)) == 12
-    assert [plan for plan in waits if not plan.joins] == []
+    assert [plan for plan in waits if not plan.new_requests] == []
 
 
 @pytest.mark.parametrize("transport", ["cuda_ipc", "tcp"])

@@ -17,7 +17,7 @@ from simulated_gpu.state import gpu_at, process, thread
 
 _SPACE_BYTES = 1 << 42  # no address is used for two segments
 _MAP_NORESERVE = 0x4000
-_MOST_POISONED_BYTES = 4 * MIB
+_MAX_POISONED_BYTES = 4 * MIB
 
 
 class Pool(NamedTuple):
@@ -148,7 +148,7 @@ def allocator():
 
 def poison(address, size_bytes):
     """All ones are NaN, or -1."""
-    ctypes.memset(address, 0xFF, min(size_bytes, _MOST_POISONED_BYTES))
+    ctypes.memset(address, 0xFF, min(size_bytes, _MAX_POISONED_BYTES))
 
 
 def _round_up(number, multiple):

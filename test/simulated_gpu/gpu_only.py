@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 LOG = "BATON_TEST_GPU_ONLY_LOG"
-LEAST_PERCENT = 90
+MIN_PERCENT = 90
 ROOT = Path(__file__).parents[2]
 _PACKAGES = {"baton": ROOT / "python/baton", "baton_kernel": ROOT / "sgl-kernel/baton_kernel"}
 
@@ -131,4 +131,4 @@ def verdict(log):
     print(f"Executed {percent:.1f}% of the {len(statements)} statements that only a GPU reaches. The rest:")
     for place, text in missed.items():
         print(f"  {place}: {text[:100]}")
-    return 0 if percent >= LEAST_PERCENT else f"That is under {LEAST_PERCENT}%."
+    return 0 if percent >= MIN_PERCENT else f"That is under {MIN_PERCENT}%."

@@ -195,10 +195,10 @@ def _is_cheap(name, tensors):
 
 def _call(operator, args, kwargs, tensors):
     args, kwargs = map_tensors(lambda t: borrowed(t) if is_on_device(t) else t.clone(), (args, kwargs))
-    most_bytes = 0 if _name_of(operator) in _INDEXING else max(tensor.nbytes for tensor in tensors)
+    max_bytes = 0 if _name_of(operator) in _INDEXING else max(tensor.nbytes for tensor in tensors)
 
     def call():
-        assert most_bytes < 2 * GIB, f"{operator} is too large to run with values"
+        assert max_bytes < 2 * GIB, f"{operator} is too large to run with values"
         return _ON_THE_CPU.get(operator, operator)(*args, **kwargs)
 
     return call

@@ -7,7 +7,7 @@ from simulated_gpu.allocator import allocator
 from simulated_gpu.state import fault, plain_torch, process, use
 
 CPU = torch.device("cpu")
-MOST_COMPUTED_INTEGERS = 2**18  # in a tensor, without values
+MAX_COMPUTED_INTEGERS = 2**18  # in a tensor, without values
 _storage_at = torch._C._construct_storage_from_data_pointer
 
 
@@ -41,7 +41,7 @@ def is_pinned(tensor):
 
 
 def is_small_and_integral(tensor):
-    return not tensor.is_floating_point() and tensor.numel() <= MOST_COMPUTED_INTEGERS
+    return not tensor.is_floating_point() and tensor.numel() <= MAX_COMPUTED_INTEGERS
 
 
 def storage_at(address, device, size_bytes):

@@ -5,7 +5,7 @@ from itertools import chain
 from baton.core.handoff.protocol import Phase
 from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import Load
-from baton.core.plan import Together
+from baton.core.plan import DpMetadata
 from baton.core.queues import RequestQueue
 from baton.core.request import Stage
 from simulation.scenario import NEVER, SHARED_ROOMS
@@ -29,13 +29,13 @@ def check_references(rank):
     assert pool.evictable == len(evictable), "evictable blocks are miscounted"
     everything = list(range(FIRST_BLOCK, len(expected)))
     assert sorted([*pool._free, *evictable, *held]) == everything, "a block that nobody holds cannot be had"
-    assert rank.core.importer.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
+    assert rank.core.receiver.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
     rows = sorted([*scheduler.free_rows, *(request.row for request in scheduler.running)])
     assert rows == list(range(rank.config.max_running)), "rows are not conserved"
 
 
 def _quarantined_blocks(rank):
-    abandoned = (id for id, (owner, _) in rank.core.importer._reads.items() if owner.phase is Phase.CLOSED)
+    abandoned = (id for id, (owner, _) in rank.core.receiver._reads.items() if owner.phase is Phase.CLOSED)
     return {block for id in abandoned for extent in rank.reads[id].targets for block in extent.blocks}
 
 
@@ -48,10 +48,10 @@ def check_windows(rank):
 
 def check_at_rest(node):
     """The loop sleeps once `plan` gives None, so asking again must change nothing."""
-    for first, team in node.core._teams.items():
+    for first, group in node.core._groups.items():
         if not node.ranks[first].plans:
-            loads = [core.load() for core in team._ranks]
-            is_at_rest = team.plan() is None and [core.load() for core in team._ranks] == loads
+            loads = [core.load() for core in group._ranks]
+            is_at_rest = group.plan() is None and [core.load() for core in group._ranks] == loads
             assert is_at_rest, "the worker slept with work to do"
 
 
@@ -68,8 +68,8 @@ def check_step(node, step):
     assert any(lengths), "a step has nothing to do"
     proposing = tuple(sum(span.proposes for span in plan.spans) for plan in step.values())
     is_decode = all(span.length == span.drafts + 1 for plan in step.values() for span in plan.spans)
-    truth = Together(tuple(map(sum, lengths)), is_decode, proposing) if len(step) > 1 else None
-    assert all(plan.together == truth for plan in step.values()), "a rank is misled about the others' plans"
+    truth = DpMetadata(tuple(map(sum, lengths)), is_decode, proposing) if len(step) > 1 else None
+    assert all(plan.dp_metadata == truth for plan in step.values()), "a rank is misled about the others' plans"
 
 
 def check_plan(rank, plan):
@@ -89,21 +89,21 @@ def check_no_stream_starves(rank, plan):
     if not plan.spans:
         return
     rows, stages = {span.row for span in plan.spans}, rank.config.stages
-    counts = stages == 1 or not plan.joins
-    left_out = (r for r in rank.core.scheduler.running if r.row not in rows and r.frontier == r.scheduled + 1)
+    counts = stages == 1 or not plan.new_requests
+    left_out = (r for r in rank.core.scheduler.running if r.row not in rows and r.chunk_end == r.scheduled + 1)
     runnable = (r for r in left_out if stages == 1 or r.scheduled < r.length)
     rank.passed_over = {request: rank.passed_over.get(request, 0) + counts for request in runnable}
     assert max(rank.passed_over.values(), default=0) <= 4 * (stages - 1), "a stream starves"
 
 
 def check_computed_once(node, rank):
-    """Without faults, a room's prompt moves to another rank only if its head start, or its sample, was given up."""
-    for export in rank.core.exporter._exports.values():
-        if export.room >= SHARED_ROOMS and export.room not in node.rooms_of_lone_aborts:
-            other, earlier = node.computed_rooms.get(export.room, (rank, export))
+    """Without faults, a room's prompt moves to another rank only if its optimistic prefill, or its sample, was given up."""
+    for outgoing in rank.core.sender._outgoing.values():
+        if outgoing.room >= SHARED_ROOMS and outgoing.room not in node.rooms_of_lone_aborts:
+            other, earlier = node.computed_rooms.get(outgoing.room, (rank, outgoing))
             was_given_up = earlier.lease is None and earlier.request.stage is Stage.DONE
             assert other is rank or was_given_up, "a prompt is computed on two ranks"
-            node.computed_rooms[export.room] = rank, export
+            node.computed_rooms[outgoing.room] = rank, outgoing
 
 
 def check_drained(node, now):
@@ -113,11 +113,11 @@ def check_drained(node, now):
     dialled = set().union(*(rank.links for rank in node.ranks))
     for rank in node.ranks:
         _check_empty(rank)
-        core, importer = rank.core, rank.core.importer
-        links = core._decode_links, set(importer._links)
+        core, receiver = rank.core, rank.core.receiver
+        links = core._decode_links, set(receiver._links)
         assert links == (open_links - dialled, open_links & rank.links), "a link that is down is remembered"
-        assert set(core.exporter._revoked) <= open_links, "a link that is down is remembered"
-        assert list(importer._peers.values()) == list(importer._links.values())
+        assert set(core.sender._revoked) <= open_links, "a link that is down is remembered"
+        assert list(receiver._peers.values()) == list(receiver._links.values())
 
 
 def holds_no_prefix(core):
@@ -130,7 +130,7 @@ def _check_empty(rank):
     assert not cache.pool.held, "blocks are still held"
     assert holds_no_prefix(core) and not cache.pool._on_evict, "the cache cannot be emptied"
     assert core.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=rank.config.max_running)
-    for machine in (core, core.scheduler, core.exporter, core.importer, *core.importer._peers.values()):
+    for machine in (core, core.scheduler, core.sender, core.receiver, *core.receiver._peers.values()):
         for name, value in vars(machine).items():
             if isinstance(value, dict | list | RequestQueue) and name not in _LASTING:
                 assert not value, f"{type(machine).__name__}.{name} is not empty"

@@ -41,7 +41,7 @@ def _rest(streams):
 
 class Clients:
     def __init__(self, world):
-        self.unsent = 0  # requests, head starts and aborts that are on their way
+        self.unsent = 0  # requests, optimistic prefills and aborts that are on their way
         self.streams = {}  # by (id, sample)
         self.head_starts = {}  # their workers, by id
         self._world = world
@@ -62,8 +62,8 @@ class Clients:
 
     def receive(self, output, failures):
         if self.head_starts.pop(output.id, None) is not None:
-            assert output.finish is not None and not output.tokens, "a head start must end with no token"
-            self._world.seen[f"head start ended: {output.finish.reason}"] += 1
+            assert output.finish is not None and not output.tokens, "an optimistic prefill must end with no token"
+            self._world.seen[f"optimistic prefill ended: {output.finish.reason}"] += 1
             return
         stream = self.streams.get((output.id, output.sample))
         assert stream is not None, f"an output came after its request had ended: {output}"
@@ -143,7 +143,7 @@ class Clients:
         return Bootstrap("prefill", port, room, len(node.ranks) if is_wrong else self._draw_rank(node))
 
     def _draw_rank(self, node):
-        """Each copy of a request draws its own, so a head start and a Want may name different ranks."""
+        """Each copy of a request draws its own, so an optimistic prefill and a Want may name different ranks."""
         return self._rng.randrange(len(node.ranks)) if self._rng.random() < 0.3 else None
 
     def _plan_head_start(self, submit):

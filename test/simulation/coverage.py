@@ -9,27 +9,27 @@ from baton.core.request import Stage
 
 def note_tick(seen, core, now):
     for rank in core.ranks:
-        seen["head start expired"] += (deadline := rank.exporter.deadline_s) is not None and deadline <= now
-        seen["fallbacks over several turns"] += rank.importer.needs_tick
+        seen["optimistic prefill expired"] += (deadline := rank.sender.deadline_s) is not None and deadline <= now
+        seen["fallbacks over several turns"] += rank.receiver.needs_tick
 
 
 def note_state(seen, core):
-    if core.importer._reads and not seen["quarantine"] and core.importer.quarantined_blocks:
+    if core.receiver._reads and not seen["quarantine"] and core.receiver.quarantined_blocks:
         seen["quarantine"] += 1
     running = core.scheduler.running
     seen["a request has overtaken"] += any(request.has_overtaken for request in running)
-    seen["a fork leads others"] += any(request.followers for request in core.scheduler.ready)
+    seen["a fork leads others"] += any(request.pending_forks for request in core.scheduler.ready)
     for request in running if len(running) > 1 else ():
-        if request.table.reach <= request.computed and request.lacks_prompt_blocks:
+        if request.table.allocated_length <= request.computed and request.lacks_prompt_blocks:
             seen[f"parked: {request.role.name.lower()}"] += 1
 
 
 def note_abort(seen, core, abort):
     requests = [r for n, r in core._samples.get(abort.id, {}).items() if abort.sample in (None, n)]
-    if (export := core.exporter._callers.get(abort.id)) is not None:
-        requests.append(export.request)
+    if (outgoing := core.sender._callers.get(abort.id)) is not None:
+        requests.append(outgoing.request)
     for request in requests:
-        if (current := core.importer._imports.get(request)) is not None and request.stage is Stage.FETCHING:
+        if (current := core.receiver._incoming.get(request)) is not None and request.stage is Stage.FETCHING:
             stage = "reading" if current.open_reads else current.phase.name.lower()
         else:
             stage = "in flight" if request.has_step_in_flight else request.stage.name.lower()
@@ -38,7 +38,7 @@ def note_abort(seen, core, abort):
             seen["abort: in a pipeline"] += 1
         if request.table.borrowed:
             seen["abort: with a borrowed page"] += 1
-        if request.followers and abort.sample is not None:
+        if request.pending_forks and abort.sample is not None:
             seen["abort: of a leader alone"] += 1
 
 
@@ -49,7 +49,7 @@ def note_placement(seen, cores, event):
         seen[f"placed: {type(message).__name__}, {'unnamed' if message.dp_rank is None else 'named'}"] += 1
     if isinstance(message, Prefill | Want | Cancel):
         for core in cores[1:]:
-            if core.exporter.has_room(message.room) or core.exporter.has_buried(message.room):
+            if core.sender.has_room(message.room) or core.sender.has_tombstone(message.room):
                 seen[f"room on a later rank: {type(message).__name__}"] += 1
 
 
@@ -57,8 +57,8 @@ def note_plan(seen, rank, plan):
     if not plan.spans:
         seen["lockstep: a rank stands by"] += 1
         return
-    if plan.together and min(plan.together.tokens):
-        seen[f"lockstep: all ranks {'decode' if plan.together.is_decode else 'work'}"] += 1
+    if plan.dp_metadata and min(plan.dp_metadata.tokens):
+        seen[f"lockstep: all ranks {'decode' if plan.dp_metadata.is_decode else 'work'}"] += 1
     if sum(span.length for span in plan.spans) == rank.config.max_step_tokens and plan.spans[-1].length > 1:
         seen["a step of max_step_tokens"] += 1
     if rank.config.stages > 1:
@@ -69,7 +69,7 @@ def note_plan(seen, rank, plan):
         seen["span after drafts in flight"] += span.follows
         seen["draft catches up"] += span.redraft is not None
         seen["draft has a gap"] += span.proposes and span.draft_from > 0
-    seen["prompt taken from another row"] += any(join.prompt_row is not None for join in plan.joins)
+    seen["prompt taken from another row"] += any(new.prompt_row is not None for new in plan.new_requests)
     if plan.checkpoints:
         seen["checkpoint"] += 1
     if plan.spans[0].length == 1 < plan.spans[-1].length:
@@ -115,7 +115,7 @@ def note_counters(seen, core):
     for name in (
         "steps",
         "retractions",
-        "yields",
+        "optimistic_drops",
         "cached_tokens",
         "evicted_tokens",
         "verifications",

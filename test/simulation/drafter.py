@@ -28,11 +28,11 @@ class Drafter:
 
     def propose(self, row, latest, count, since):
         """Right about three times in four."""
-        join, context = row.join, Context(self._model_groups, row.salt)
+        new, context = row.join, Context(self._model_groups, row.salt)
         context.run(row.tokens[:latest])
         for position in range(latest + 1, latest + 1 + count):
             (hidden,) = context.run([row.tokens[position - 1]])
-            token, _ = sample(hidden, join.params.seed, join.sample, position, join.prompt_length)
+            token, _ = sample(hidden, new.params.seed, new.sample, position, new.prompt_length)
             row.tokens[position] = token if hidden % 4 else 0
         if self._origin is not None:
             self._write(row, latest, latest + count - self._drafting.reads_next_token, since)

@@ -15,13 +15,13 @@ class _Row:
         self.blocks = [[HOLE] * group.width * len(layout.pages(0, context_length)) for group in layout.groups]
         self.join = self.salt = None
         self.end = 0  # of its accepted tokens; only the last stage knows
-        self.tape = {}  # for each recurrent lane, the states after its last span's drafts, by position
+        self.draft_inputs = {}  # for each recurrent lane, the states after its last span's drafts, by position
 
-    def seat(self, join, salt, prompt):
+    def add_request(self, new, salt, prompt):
         """What the last request left beyond these tokens and blocks stays there."""
-        self.join, self.salt, self.tape = join, salt, {}
-        self.tokens[: len(prompt) + len(join.tokens)] = *prompt, *join.tokens
-        for table, blocks in zip(self.blocks, join.blocks, strict=True):
+        self.join, self.salt, self.draft_inputs = new, salt, {}
+        self.tokens[: len(prompt) + len(new.tokens)] = *prompt, *new.tokens
+        for table, blocks in zip(self.blocks, new.blocks, strict=True):
             table[: len(blocks)] = blocks
 
 
@@ -37,7 +37,9 @@ class Executor:
         )
         self._lanes = [(index, origin) for _, index, origins in layers for origin in origins.tolist()]
         self._rows = [_Row(layout, config.context_length) for _ in range(config.max_running)]
-        self._drafter = Drafter(self, config.drafting, model_groups) if config.drafting.most and self._is_last else None
+        self._drafter = (
+            Drafter(self, config.drafting, model_groups) if config.drafting.max_drafts and self._is_last else None
+        )
 
     def run(self, plan, salts, since, incoming):
         """Returns what the next stage takes as `incoming`, or the result if there is none.
@@ -61,9 +63,9 @@ class Executor:
         )
 
     def _apply(self, plan, salts):
-        for join in plan.joins:
-            prompt = [] if join.prompt_row is None else self._rows[join.prompt_row].tokens[: join.prompt_length]
-            self._rows[join.row].seat(join, salts[join.row], prompt)
+        for new in plan.new_requests:
+            prompt = [] if new.prompt_row is None else self._rows[new.prompt_row].tokens[: new.prompt_length]
+            self._rows[new.row].add_request(new, salts[new.row], prompt)
         for row, position, token in plan.tokens:
             self._rows[row].tokens[position] = token
         for group, row, index, block in plan.entries:
@@ -77,11 +79,11 @@ class Executor:
         row = self._rows[span.row]
         for lane in self._lanes:
             group, kept = self.layout.groups[lane[0]], span.length
-            if span.start in (taped := row.tape.pop(lane, {})):
+            if span.start in (taped := row.draft_inputs.pop(lane, {})):
                 self._write(row, *lane, span.start - 1, [taped[span.start]], since)
             hidden, _ = attend(group, self._read(row, *lane, span.start), hidden)
             if group.recurrent and span.drafts:
-                row.tape[lane], kept = dict(enumerate(hidden[1:], span.start + 2)), 1
+                row.draft_inputs[lane], kept = dict(enumerate(hidden[1:], span.start + 2)), 1
             self._write(row, *lane, span.start, hidden[:kept], since)
         return hidden
 

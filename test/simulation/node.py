@@ -1,6 +1,6 @@
 """One incarnation of one worker: the real core inside a loop like the engine's."""
 
-from baton.core.data_parallel import DataParallel
+from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import Dial, LinkDown, LinkUp, Read, ReadDone, Send
 from baton.core.messages import Abort, Submit
 from simulation import audit, coverage
@@ -17,7 +17,7 @@ class Node:
     def __init__(self, world, is_prefill):
         self.incarnation = next(world.numbers)
         layouts, self.config, self.in_lockstep = draw_worker(world.rng, world.scenario, is_prefill)
-        self.core = DataParallel(layouts[0], self.config, self.in_lockstep)
+        self.core = DataParallelController(layouts[0], self.config, self.in_lockstep)
         self.ranks = [Rank(core, layouts, self.config, world.scenario.groups) for core in self.core.ranks]
         self.core.change_weights(world.weights)
         self.is_alive, self.is_frozen = True, False
@@ -96,7 +96,7 @@ class Node:
         if isinstance(event, dict):
             for dp_rank in event:
                 self.ranks[dp_rank].plans.popleft()
-            self.core.retire(event)
+            self.core.process_result(event)
         elif not isinstance(event, str):
             self._note(event)
             self.core.handle(event)
@@ -117,7 +117,7 @@ class Node:
         world.seen[f"pause: {purpose}"] += self.core.is_busy
         for core in self.core.ranks if purpose != IN_PLACE else ():
             core.vacate() if purpose == VACATE else core.retract()
-            if purpose == VACATE and not core.importer.is_reading:
+            if purpose == VACATE and not core.receiver.is_reading:
                 assert not core.scheduler.cache.pool.held, "a vacated cache is still in use"
             if purpose == UPDATE:
                 core.change_weights(world.weights)
@@ -160,14 +160,14 @@ class Node:
             self.post({dp_rank: self._world.faults.on_result(flight) for dp_rank, flight in flights.items()})
 
     def _report(self):
-        world, journal = self._world, self.core.take_journal()
-        for effect in journal.effects:
+        world, outbox = self._world, self.core.take_outbox()
+        for effect in outbox.effects:
             self._apply(effect)
-        for failure in journal.failures:
+        for failure in outbox.failures:
             assert not world.scenario.is_calm, f"a hand-off failed with no fault: {failure}"
             coverage.note_failure(world.seen, failure, self in world.decodes)
         for output in self.core.take_outputs():
-            world.clients.receive(output, journal.failures)
+            world.clients.receive(output, outbox.failures)
 
     def _apply(self, effect):
         if isinstance(effect, Send):

@@ -30,7 +30,9 @@ class Flight:
         self.carried = None  # from one stage to the next, and at last the result
         self.plan, self._since = plan, rank.allocations
         scheduler = rank.core.scheduler
-        self._salts = {r.row: r.salt + scheduler.weights.digest for r in scheduler.running} if plan.joins else None
+        self._salts = (
+            {r.row: r.salt + scheduler.weights.digest for r in scheduler.running} if plan.new_requests else None
+        )
         self._stages = iter(rank.stages)
 
     def pass_stage(self):

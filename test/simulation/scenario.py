@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from baton.core.config import CoreConfig, Drafting
-from baton.core.kv_cache.layout import CacheGroup, Field, keep_layers, pack
+from baton.core.config import SchedulerConfig, SpeculativeConfig
+from baton.core.kv_cache.layout import CacheField, KVCacheGroup, keep_layers, pack
 from baton.parallel.topology import Topology
 
 VOCAB_SIZE = 12
@@ -14,7 +14,7 @@ WINDOWS = (1, 2, 4, 7, 16)
 NEVER = 1e6  # a timer that outlasts any run
 SHARED_ROOMS = 3  # clients reuse these, and any other room only once
 _MODELS = ("full", "full", "window", "full window", "full state", "full window state")
-_MOST_LAYERS = {"full": 3, "window": 3, "state": 4}
+_MAX_LAYERS = {"full": 3, "window": 3, "state": 4}
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class Scenario:
     requests: int
     prefills: int
     decodes: int
-    groups: tuple[CacheGroup, ...]
+    groups: tuple[KVCacheGroup, ...]
     page_sizes: tuple[int, ...]
     context_length: int
     arrival_gap: float
     abort_rate: float
     audit_every: int  # turns of a worker's loop
-    # A calm run has aborts, flushes and odd head starts, but none of these faults.
+    # A calm run has aborts, flushes and odd optimistic prefills, but none of these faults.
     is_calm: bool
     outage_gap: float
     message_fault_rate: float
@@ -65,13 +65,13 @@ def draw_scenario(rng):
 def _draw_groups(rng, model, windows=WINDOWS):
     """A byte of these layouts is one cell of the fake memory."""
     kinds = model.split()
-    layers = [kind for kind in kinds for _ in range(rng.randint(1, _MOST_LAYERS[kind]))]
+    layers = [kind for kind in kinds for _ in range(rng.randint(1, _MAX_LAYERS[kind]))]
     rng.shuffle(layers)
     groups, parts = [], rng.randint(1, 2) if len(layers) < 3 else 1
     for kind in kinds:
         numbers = tuple(number for number, own in enumerate(layers) if own == kind)
-        field = Field(kind, numbers, (0,), parts, 1)
-        groups.append(CacheGroup(kind, (field,), rng.choice(windows) if kind == "window" else None, kind == "state"))
+        field = CacheField(kind, numbers, (0,), parts, 1)
+        groups.append(KVCacheGroup(kind, (field,), rng.choice(windows) if kind == "window" else None, kind == "state"))
     return tuple(groups)
 
 
@@ -98,11 +98,13 @@ def _draw_draft(rng, scenario, layers):
     first, *others = scenario.groups
     kind = rng.choice([scenario.draft, scenario.draft, None, "head"]) if scenario.draft else None
     if kind is None:
-        return scenario.groups, Drafting()
+        return scenario.groups, SpeculativeConfig()
     catches_up = kind == "standalone" and first.window is None
-    drafting = Drafting(rng.randint(1, 4), rng.random() < 0.5, kind == "head", catches_up, rng.choice([2, 100]))
+    drafting = SpeculativeConfig(
+        rng.randint(1, 4), rng.random() < 0.5, kind == "head", catches_up, rng.choice([2, 100])
+    )
     if kind != "ngram":
-        first = structs.replace(first, fields=(*first.fields, Field(kind, (layers,), (0,), 1, 1)))
+        first = structs.replace(first, fields=(*first.fields, CacheField(kind, (layers,), (0,), 1, 1)))
     return (first, *others), drafting
 
 
@@ -112,7 +114,7 @@ def _draw_config(rng, scenario, layout, is_prefill):
         context_length = context_length * 2 // 3
     one_request = layout.blocks_for(context_length) + layout.state_blocks
     max_running = rng.choice([1, 2, 4, 16])
-    return CoreConfig(
+    return SchedulerConfig(
         capacity_blocks=int(one_request * rng.choice([1, 1, 1.5, 2, 4, 8])),
         vocab_size=VOCAB_SIZE,
         context_length=context_length,
@@ -122,7 +124,7 @@ def _draw_config(rng, scenario, layout, is_prefill):
         attention_tokens=rng.choice([2, 16, 8192]),
         reuse_prefixes=rng.random() < 0.8,
         headroom_tokens=rng.choice([0, 0, 2, 16]),
-        join_size=rng.choice([1, 20, 1 << 18]),
+        setup_tokens=rng.choice([1, 20, 1 << 18]),
         preempts_above=rng.choice([0, 0, 1, 5]),
         max_fetches=rng.choice([1, 3, 512, 512]),
         is_decode_worker=not is_prefill,
@@ -130,6 +132,6 @@ def _draw_config(rng, scenario, layout, is_prefill):
         fetch_share=rng.choice([0.1, 0.5, 1]),
         fallback_chunk_tokens=rng.choice([1, 4, 32]),
         max_fallback_tokens=rng.choice([0, 30, None, None]),
-        head_start_hold_s=NEVER if scenario.is_calm else rng.choice([0.5, 10, 100]),
+        optimistic_hold_s=NEVER if scenario.is_calm else rng.choice([0.5, 10, 100]),
         tombstone_s=NEVER if scenario.is_calm else rng.choice([1, 300]),
     )

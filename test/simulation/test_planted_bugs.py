@@ -4,12 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 from baton.core import scheduler
-from baton.core.data_parallel import DataParallel
-from baton.core.engine_core import DpRank
+from baton.core.data_parallel import DataParallelController
+from baton.core.engine_core import EngineCore
 from baton.core.handoff.protocol import Link, Phase, Want
-from baton.core.handoff.receiver import Importer
-from baton.core.handoff.sender import Exporter
-from baton.core.kv_cache.manager import Cache
+from baton.core.handoff.receiver import KVReceiver
+from baton.core.handoff.sender import KVSender
+from baton.core.kv_cache.manager import KVCacheManager
 from baton.core.kv_cache.radix_cache import RadixCache
 from baton.core.plan_builder import PlanBuilder
 from baton.core.request import Request
@@ -82,10 +82,10 @@ def checkpoint_is_not_written(build):
     return lambda self: replace(build(self), checkpoints=())
 
 
-def leader_runs_on_before_its_state_is_shared(frontier):
+def leader_runs_on_before_its_state_is_shared(chunk_end):
     def bug(self):
-        followers, self.followers = self.followers, None
-        limit, self.followers = frontier.fget(self), followers
+        pending_forks, self.pending_forks = self.pending_forks, None
+        limit, self.pending_forks = chunk_end.fget(self), pending_forks
         return limit
 
     return property(bug)
@@ -128,7 +128,7 @@ def lost_messages_go_unnoticed(open_envelope):
 
 def followers_die_with_their_leader(end):
     def bug(self, request):
-        request.followers = None
+        request.pending_forks = None
         end(self, request)
 
     return bug
@@ -154,18 +154,18 @@ def idle_ranks_skip_the_step(plan):
     return bug
 
 
-def want_ignores_the_head_start(exporter):
+def want_ignores_the_head_start(sender):
     def bug(self, link, message):
         if isinstance(message, Want) and message.room >= SHARED_ROOMS:
             return self._choose(message.prompt, message.cache_salt, message.dp_rank)
-        return exporter(self, link, message)
+        return sender(self, link, message)
 
     return bug
 
 
-def one_stream_runs_at_a_time(share_tokens):
+def one_stream_runs_at_a_time(schedule_tokens):
     def bug(*args):
-        shares = share_tokens(*args)
+        shares = schedule_tokens(*args)
         return shares[:1] + [share for share in shares[1:] if share.length > 1]
 
     return bug
@@ -187,30 +187,30 @@ def scored_prompt_takes_a_prefix_hit(lookup):
 
 
 BUGS = [
-    (cache_outlives_its_weights, DpRank, "change_weights", WRONG_OUTPUT),
-    (want_ignores_the_weights, Exporter, "_want", WRONG_OUTPUT),
-    (scored_prompt_takes_a_prefix_hit, Cache, "lookup", WRONG_OUTPUT),
-    (skip_the_confirmation, Importer, "read_done", WRONG_OUTPUT),
-    (free_blocks_once_offered, Exporter, "_offer", WRONG_OUTPUT),
-    (offer_before_the_step_has_finished, Exporter, "_offer", WRONG_OUTPUT),
-    (read_pins_nothing, Importer, "_read", STRAY_WRITE),
+    (cache_outlives_its_weights, EngineCore, "change_weights", WRONG_OUTPUT),
+    (want_ignores_the_weights, KVSender, "_want", WRONG_OUTPUT),
+    (scored_prompt_takes_a_prefix_hit, KVCacheManager, "lookup", WRONG_OUTPUT),
+    (skip_the_confirmation, KVReceiver, "read_done", WRONG_OUTPUT),
+    (free_blocks_once_offered, KVSender, "_offer", WRONG_OUTPUT),
+    (offer_before_the_step_has_finished, KVSender, "_offer", WRONG_OUTPUT),
+    (read_pins_nothing, KVReceiver, "_read", STRAY_WRITE),
     (plan_pins_nothing, PlanBuilder, "build", STRAY_WRITE),
     (borrowed_page_is_not_copied, PlanBuilder, "build", WRONG_OUTPUT),
-    (window_is_freed_too_soon, Cache, "trim", f"{WRONG_OUTPUT}|a hole was offered"),
+    (window_is_freed_too_soon, KVCacheManager, "trim", f"{WRONG_OUTPUT}|a hole was offered"),
     (checkpoint_is_not_written, PlanBuilder, "build", WRONG_OUTPUT),
-    (leader_runs_on_before_its_state_is_shared, Request, "frontier", WRONG_OUTPUT),
-    (hand_off_is_taken_to_bring_a_draft, Importer, "link_up", "not its own"),
+    (leader_runs_on_before_its_state_is_shared, Request, "chunk_end", WRONG_OUTPUT),
+    (hand_off_is_taken_to_bring_a_draft, KVReceiver, "link_up", "not its own"),
     (prefix_hits_ignore_the_next_token, RadixCache, "__init__", "not its own"),
     (prefix_hits_ignore_the_salt, RadixCache, "_child", WRONG_OUTPUT),
-    (fork_leaks_a_reference, Cache, "fork", "reference counts differ"),
+    (fork_leaks_a_reference, KVCacheManager, "fork", "reference counts differ"),
     (lost_messages_go_unnoticed, Link, "open", "it never drains|an honest peer was accused"),
     (followers_die_with_their_leader, Scheduler, "_end", "it never drains"),
-    (cancel_leaves_no_tombstone, Exporter, "_bury", "it never drains"),
-    (head_start_is_answered_twice, Exporter, "_answer", "after its request had ended"),
+    (cancel_leaves_no_tombstone, KVSender, "_add_tombstone", "it never drains"),
+    (head_start_is_answered_twice, KVSender, "_answer", "after its request had ended"),
     (first_stage_is_not_told_the_token, PlanBuilder, "build", WRONG_OUTPUT),
-    (idle_ranks_skip_the_step, DataParallel, "plan", "do not all take a step"),
-    (want_ignores_the_head_start, DataParallel, "_exporter", "computed on two ranks"),
-    (one_stream_runs_at_a_time, scheduler, "share_tokens", "a stream starves"),
+    (idle_ranks_skip_the_step, DataParallelController, "plan", "do not all take a step"),
+    (want_ignores_the_head_start, DataParallelController, "_exporter", "computed on two ranks"),
+    (one_stream_runs_at_a_time, scheduler, "schedule_tokens", "a stream starves"),
 ]
 SHOWN_BY_FEW_SEEDS = {
     skip_the_confirmation,

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from baton import core as core_package
-from baton.core.config import CoreConfig
-from baton.core.data_parallel import DataParallel
+from baton.core.config import SchedulerConfig
+from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import Cause, Dial, LinkDown, LinkUp, Received
 from baton.core.handoff.protocol import Want
 from baton.core.kv_cache.radix_cache import RadixCache
@@ -27,7 +27,9 @@ class Worker:
 
     def __init__(self, blocks=1 << 14, dp_ranks=1, **settings):
         settings = {"max_running": 4, "chunk_tokens": 16, "headroom_tokens": 0, "depth": 1} | settings
-        self.core = DataParallel(Rig().layout, CoreConfig(blocks, 1 << 20, 1 << 16, dp_ranks=dp_ranks, **settings))
+        self.core = DataParallelController(
+            Rig().layout, SchedulerConfig(blocks, 1 << 20, 1 << 16, dp_ranks=dp_ranks, **settings)
+        )
         self.core.handle(LinkUp(DECODE, incoming=True))
         self.lines, self.effects, self.ended = 0, [], set()
         self._steps = deque()
@@ -39,11 +41,11 @@ class Worker:
         with self._counting() if counts else nullcontext():
             self.core.tick(0.0)
             for result in results:
-                self.core.retire(result)
+                self.core.process_result(result)
             for event in events:
                 self.core.handle(event)
             self._steps += iter(self.core.plan, None)
-            self.effects += self.core.take_journal().effects
+            self.effects += self.core.take_outbox().effects
             outputs = self.core.take_outputs()
             self.core.loads(), self.core.is_replying, self.core.deadline_s
         self.ended |= {output.id for output in outputs if output.finish}
@@ -121,7 +123,7 @@ def prompts_that_wait_to_be_pulled(size):
 
 
 def samples_that_wait_for_a_row(size):
-    worker = Worker(join_size=16)
+    worker = Worker(setup_tokens=16)
     worker.prepare([request(0, n=size // 2)])
     return max(worker.turn(Abort(0, sample)) for sample in range(40, 52))
 
@@ -186,7 +188,7 @@ def test_admitting_many_at_once_costs_each_the_same():
 
 
 def test_a_walk_over_the_queue_is_caught(monkeypatch):
-    monkeypatch.setattr(Scheduler, "backlog", property(lambda self: sum(r.horizon for r in self.queued)))
+    monkeypatch.setattr(Scheduler, "backlog", property(lambda self: sum(r.schedulable_length for r in self.queued)))
     assert grows(a_queue_over_dp_ranks)
 
 

@@ -20,9 +20,9 @@ class StepAudit:
 
     def __call__(self, plan):
         executor, pool = self.engine.executor, self.engine.core.scheduler.cache.pool
-        before, graph_steps = executor.arena.blocks.clone(), executor.graph_steps
+        before, graph_steps = executor.kv_pool.blocks.clone(), executor.graph_steps
         wait = self.launch(plan)
-        written = set((before != executor.arena.blocks).any(dim=1).nonzero().flatten().tolist())
+        written = set((before != executor.kv_pool.blocks).any(dim=1).nonzero().flatten().tolist())
         assert written <= {SINK, *(block for entry in plan.pins if entry for block in pool.blocks_of(entry))}
         used_graph = executor.graph_steps > graph_steps
         tokens, target = sum(span.length for span in plan.spans), executor.target

@@ -3,13 +3,13 @@
 import torch
 
 from baton.models.config import read_config
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.digest import tensor_hashes, weights_digest
 from baton.models.loader.hashing import Hasher, Sharing
 from baton.models.loader.weights import load_model
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.parallel.topology import Place, Topology
+from baton.parallel.topology import ParallelRank, Topology
 from baton_kernel import load_kernels
 
 ONE_RANK = Topology()
@@ -18,14 +18,14 @@ ONE_RANK = Topology()
 @torch.inference_mode()
 def load_rank(folder, place=None, nodes=1, is_dummy=False):
     """Gives a rank's parameters, and its terms of their hashes."""
-    config, place = read_config(folder), place or Place()
+    config, place = read_config(folder), place or ParallelRank()
     fp8 = Fp8Policy(config.fp8_block) if config.fp8_block else Fp8Policy()
     parameters = Parameters(
         torch.device("cpu"), torch.bfloat16, {} if is_dummy else read_checkpoint(folder, config), fp8
     )
     hasher = Hasher(Sharing.of(place, place.topology.ranks // nodes))
-    blueprint = Blueprint(config, parameters, load_kernels("torch"), 16, place=place)
-    load_model(blueprint, None if is_dummy else folder, hasher)
+    context = BuildContext(config, parameters, load_kernels("torch"), 16, place=place)
+    load_model(context, None if is_dummy else folder, hasher)
     return parameters, hasher.finish()
 
 

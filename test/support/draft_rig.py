@@ -6,18 +6,18 @@ import numpy as np
 import torch
 
 from baton.layers.attention.backends import open_attention
-from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
-from baton.layers.forward_batch import Batch, Pages
+from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_sequences
+from baton.layers.forward_batch import ForwardBatch, Pages
 from baton.models.architecture import LayerKind
 from baton.models.config import read_config
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.draft.config import read_draft
 from baton.models.draft.loader import load_draft
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.weights import load_model
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.parallel.moe.base import Traffic
-from baton.parallel.topology import Place
+from baton.parallel.moe.base import GlobalTokenCounts
+from baton.parallel.topology import ParallelRank
 from baton_kernel import load_kernels
 
 CPU = torch.device("cpu")
@@ -31,16 +31,16 @@ def draft_config(pair, **overrides):
 def blueprint_of(config, stored=None, device=CPU, **fields):
     fp8 = Fp8Policy(config.fp8_block) if config.fp8_block else Fp8Policy()
     parameters = Parameters(device, torch.float32, stored or {}, fp8)
-    return Blueprint(config, parameters, load_kernels("torch"), _PAGES * _PAGE_SIZE, **fields)
+    return BuildContext(config, parameters, load_kernels("torch"), _PAGES * _PAGE_SIZE, **fields)
 
 
 class PagedSequence:
     def __init__(self, config):
         self._table = torch.randperm(_PAGES, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None] + 1
-        parts, width, latent = 2, config.head_dim, config.latent
+        parts, width, latent = 2, config.head_dim, config.mla
         if latent:
             parts, width = 1, latent.rank + config.rotary_dim
-            latent = LatentShape(latent.rank, latent.plain_dim, config.rotary_dim, latent.value_dim)
+            latent = MlaShape(latent.rank, latent.nope_dim, config.rotary_dim, latent.value_dim)
         sizes = config.num_heads, config.num_kv_heads, config.head_dim
         shape = AttentionShape(*sizes, torch.float32, torch.float32, config.attention_scale, latent=latent)
         shapes = shape, replace(shape, window=config.sliding_window)
@@ -56,8 +56,8 @@ class PagedSequence:
         slots = self._table[0, positions // _PAGE_SIZE].long() * _PAGE_SIZE + positions % _PAGE_SIZE
         sequences = upload_sequences(CPU, *np.array([[0], [start + len(tokens)], [len(tokens)]]), None)
         attends = [prepare(backend, sequences) for backend in self._backends]
-        tokens, traffic = torch.tensor(tokens, dtype=torch.int32), Traffic((len(tokens),))
-        return Batch(tokens, positions, self._pages, [slots, slots], attends, {}, [], traffic)
+        tokens, token_counts = torch.tensor(tokens, dtype=torch.int32), GlobalTokenCounts((len(tokens),))
+        return ForwardBatch(tokens, positions, self._pages, [slots, slots], attends, {}, [], token_counts)
 
 
 class DraftRig:
@@ -65,7 +65,9 @@ class DraftRig:
     def __init__(self, pair, place=None, is_dummy=False):
         self.config, self.draft_config = read_config(pair.target), draft_config(pair)
         stored = {} if is_dummy else read_checkpoint(pair.target, self.config)
-        target = blueprint_of(self.config, stored, place=place or Place(), taps=self.draft_config.taps)
+        target = blueprint_of(
+            self.config, stored, place=place or ParallelRank(), aux_layers=self.draft_config.aux_layers
+        )
         self.target = load_model(target, None if is_dummy else pair.target)
         own = replace(blueprint_of(self.draft_config.config), parameters=Parameters(CPU, torch.float32))
         self.draft = load_draft(self.draft_config, own, target, self.target, is_dummy)

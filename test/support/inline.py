@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from baton.config.server_args import ServerArgs
-from baton.core.engine_core import DpRank
+from baton.core.engine_core import EngineCore
 from baton.core.messages import SamplingParams, Submit
 from baton.executor.build import build_executor
 from baton.models.config import read_config
@@ -40,7 +40,7 @@ class InlineEngine:
         )
         assert selector_type or not any(choice.rejected for choice in self.built.kernels.values()), self.built.kernels
         self.executor = self.built.executor
-        self.core = DpRank(self.executor.arena.layout, self.built.core_config)
+        self.core = EngineCore(self.executor.kv_pool.layout, self.built.core_config)
 
     def run(self, submits, launch=None):
         """Returns a Reply for each (id, sample). Plans are launched ahead of results, as the step loop does it."""

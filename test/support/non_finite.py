@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from baton.config.server_args import ServerArgs
-from baton.core.engine_core import DpRank
+from baton.core.engine_core import EngineCore
 from baton.core.messages import SamplingParams, Submit
-from baton.core.plan import Together
+from baton.core.plan import DpMetadata
 from baton.executor.build import build_executor
 from baton.models.config import read_config
 from support.checkpoints import OVERFLOWING_TOKEN, VOCAB_SIZE
@@ -31,7 +31,7 @@ class Blame:
 
     def _launch(self, plan):
         self.plans.append(plan)
-        owners = self._owners = self._owners | {join.row: join.params.seed for join in plan.joins}
+        owners = self._owners = self._owners | {join.row: join.params.seed for join in plan.new_requests}
         with self._during_launch():
             wait = self._engine.executor.launch(plan)
 
@@ -67,11 +67,11 @@ def first_step_of_a_rank(rank, model, prompts):
     args = ServerArgs(model_path=str(model), device="cpu", dtype="float16", max_total_tokens=256, **sizes)
     built, plans = build_executor(args, read_config(model), model, mesh=rank.mesh), []
     for own in prompts[: topology.dp]:
-        core = DpRank(built.executor.arena.layout, built.core_config)
+        core = EngineCore(built.executor.kv_pool.layout, built.core_config)
         for id, prompt in enumerate(own):
             core.handle(Submit(id, prompt, SamplingParams(1)))
         plans.append(core.plan())
-    plan = replace(plans[place.dp_rank], together=Together.of(plans))
+    plan = replace(plans[place.dp_rank], dp_metadata=DpMetadata.of(plans))
     result = built.executor.launch(plan)()
     built.executor.pipe.flush()
     return [plan.spans[index].length for index in result.non_finite]

@@ -11,7 +11,7 @@ class PublishedHead:
     target: dict
     config: dict
     stores_embedding: bool = True
-    taps: tuple = ()
+    aux_layers: tuple = ()
 
     def tensors(self):
         config, is_eagle3 = self.config, self.algorithm == "eagle3"

@@ -11,9 +11,9 @@ import aiohttp
 from tqdm import tqdm
 
 from baton.bench_serving import workloads
-from baton.bench_serving.client import Client, Outcome
+from baton.bench_serving.client import RequestOutcome, StreamingClient
 from baton.bench_serving.load import Run, run_load
-from baton.bench_serving.options import Options
+from baton.bench_serving.options import BenchOptions
 from baton.bench_serving.plot import check_can_plot, plot
 from baton.bench_serving.server import flush_cache, listed_models, open_session
 from baton.bench_serving.summary import as_text, details, summarize
@@ -23,10 +23,10 @@ from baton.utils.flags import Parser, public_values
 from baton.utils.process import allow_many_connections, command
 
 
-def read_options(argv: Sequence[str] | None) -> Options:
+def read_options(argv: Sequence[str] | None) -> BenchOptions:
     parser = Parser("python -m baton.bench_serving", "Measures an OpenAI-compatible server under made-up load.")
-    parser.add_fields(Options)
-    options = Options(**parser.read(argv))
+    parser.add_fields(BenchOptions)
+    options = BenchOptions(**parser.read(argv))
     for path in map(Path, filter(None, (options.output_file, options.plot))):
         if path.is_dir() or not path.parent.is_dir():
             raise StartupError(f"Cannot write {path}; name a file in a folder that exists.")
@@ -35,22 +35,22 @@ def read_options(argv: Sequence[str] | None) -> Options:
     return options
 
 
-async def _connect(session: aiohttp.ClientSession, options: Options) -> Client:
+async def _connect(session: aiohttp.ClientSession, options: BenchOptions) -> StreamingClient:
     url = options.url()
     listed = await listed_models(session, url, options.ready_check_timeout_sec)
     if (model := options.served_model_name or options.model or next(iter(listed), None)) is None:
         raise StartupError(f"{url}/v1/models lists no model; check the URL, or give --model.")
     is_chat, ignore_eos = options.backend.endswith("-chat"), not options.disable_ignore_eos
-    return Client(session, url, model, is_chat, ignore_eos, options.request_timeout, options.extra_fields())
+    return StreamingClient(session, url, model, is_chat, ignore_eos, options.request_timeout, options.extra_fields())
 
 
-async def _warm_up(client: Client, conversations: Sequence[workloads.Conversation]) -> None:
+async def _warm_up(client: StreamingClient, conversations: Sequence[workloads.Conversation]) -> None:
     for outcome in (await run_load(client, conversations, [0.0] * len(conversations))).outcomes:
         if outcome.failure:
             raise StartupError(f"A warm-up request failed as {outcome.failure}: {outcome.detail}")
 
 
-async def measure(options: Options) -> Run:
+async def measure(options: BenchOptions) -> Run:
     words = load_words(options.tokenizer)
     conversations = workloads.conversations(options, words)
     arrivals_s = workloads.poisson_arrivals_s(len(conversations), options.request_rate, options.seed)
@@ -62,7 +62,7 @@ async def measure(options: Options) -> Run:
         with tqdm(total=sum(map(len, conversations)), unit="request", disable=options.disable_tqdm) as bar:
             failed = 0
 
-            def count(outcome: Outcome) -> None:
+            def count(outcome: RequestOutcome) -> None:
                 nonlocal failed
                 failed += outcome.failure is not None
                 bar.set_postfix(failed=failed, refresh=False)
@@ -71,7 +71,7 @@ async def measure(options: Options) -> Run:
             return await run_load(client, conversations, arrivals_s, options.max_concurrency, count)
 
 
-def report(run: Run, options: Options) -> int:
+def report(run: Run, options: BenchOptions) -> int:
     limits = {
         "ttft": options.slo_ttft_ms,
         "tpot": options.slo_tpot_ms,

@@ -16,7 +16,7 @@ from baton.bench_serving.server import quoted, refusal
 _GOOD_ENDINGS = ("length", "stop", "tool_calls")
 
 
-class Failure(StrEnum):
+class FailureKind(StrEnum):
     CONNECTION = "connection"  # no answer began
     STATUS = "status"
     ERROR_EVENT = "error_event"
@@ -28,18 +28,18 @@ class Failure(StrEnum):
 
 
 @dataclass
-class Outcome:
+class RequestOutcome:
     sent_s: float
     arrivals_s: list[float] = field(default_factory=list)  # of the events that brought output
     text: str = ""
     input_tokens: int | None = None  # as the server counts them, if it does
     cached_tokens: int = 0
     output_tokens: int = 0
-    failure: Failure | None = None
+    failure: FailureKind | None = None
     detail: str = ""
 
 
-class _Delta(Struct):
+class _ChatDelta(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -48,7 +48,7 @@ class _Delta(Struct):
 
 class _Choice(Struct):
     text: str | None = None
-    delta: _Delta | None = None
+    delta: _ChatDelta | None = None
     finish_reason: str | None = None
 
 
@@ -72,8 +72,8 @@ class _Event(Struct):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-class _Failed(Exception):
-    def __init__(self, failure: Failure, detail: str) -> None:
+class _RequestError(Exception):
+    def __init__(self, failure: FailureKind, detail: str) -> None:
         self.failure, self.detail = failure, detail
 
 
@@ -82,7 +82,7 @@ def now_s() -> float:
 
 
 @dataclass(frozen=True)
-class Client:
+class StreamingClient:
     session: aiohttp.ClientSession
     url: str
     model: str
@@ -91,18 +91,18 @@ class Client:
     timeout_s: float = 600.0
     extra_fields: dict[str, Any] = field(default_factory=dict)
 
-    async def ask(self, history: Sequence[str], output_tokens: int) -> Outcome:
+    async def ask(self, history: Sequence[str], output_tokens: int) -> RequestOutcome:
         """In `history` the user and the model take turns, and the user is first and last."""
-        body, outcome = self._body(history, output_tokens), Outcome(now_s())
+        body, outcome = self._body(history, output_tokens), RequestOutcome(now_s())
         try:
             async with asyncio.timeout(self.timeout_s):
                 await self._stream(body, _Reading(outcome), output_tokens)
-        except _Failed as failed:
+        except _RequestError as failed:
             outcome.failure, outcome.detail = failed.failure, failed.detail
         except TimeoutError:
-            outcome.failure, outcome.detail = Failure.TIMEOUT, f"it had not ended after {self.timeout_s:g} s"
+            outcome.failure, outcome.detail = FailureKind.TIMEOUT, f"it had not ended after {self.timeout_s:g} s"
         except aiohttp.ClientError as error:
-            outcome.failure, outcome.detail = Failure.CONNECTION, str(error)
+            outcome.failure, outcome.detail = FailureKind.CONNECTION, str(error)
         return outcome
 
     def _body(self, history: Sequence[str], output_tokens: int) -> dict[str, Any]:
@@ -124,17 +124,17 @@ class Client:
         route = "/v1/chat/completions" if self.is_chat else "/v1/completions"
         async with self.session.post(self.url + route, json=body, allow_redirects=False) as response:
             if response.status != 200:
-                raise _Failed(Failure.STATUS, await refusal(response))
+                raise _RequestError(FailureKind.STATUS, await refusal(response))
             try:
                 async for line in response.content:
                     reading.add(line)
             except (aiohttp.ClientError, HttpProcessingError, ValueError) as error:
-                raise _Failed(Failure.CUT_STREAM, str(error)) from None
+                raise _RequestError(FailureKind.CUT_STREAM, str(error)) from None
         reading.end(output_tokens, must_be_whole=self.ignore_eos)
 
 
 class _Reading:
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: RequestOutcome) -> None:
         self._outcome = outcome
         self._texts: list[str] = []
         self._ending: str | None = None
@@ -146,15 +146,17 @@ class _Reading:
         try:
             event = _decode(data)
         except ValueError:
-            raise _Failed(Failure.BAD_EVENT if line.endswith(b"\n") else Failure.CUT_STREAM, quoted(data)) from None
+            raise _RequestError(
+                FailureKind.BAD_EVENT if line.endswith(b"\n") else FailureKind.CUT_STREAM, quoted(data)
+            ) from None
         if event.error is not None or event.object == "error":
-            raise _Failed(Failure.ERROR_EVENT, quoted(data))
+            raise _RequestError(FailureKind.ERROR_EVENT, quoted(data))
         self._usage = event.usage or self._usage
         for choice in event.choices or ():
             self._add_choice(choice)
 
     def _add_choice(self, choice: _Choice) -> None:
-        delta, arrivals_s = choice.delta or _Delta(), self._outcome.arrivals_s
+        delta, arrivals_s = choice.delta or _ChatDelta(), self._outcome.arrivals_s
         if text := choice.text or delta.content:
             self._texts.append(text)
         has_output = text or delta.reasoning_content or delta.reasoning or delta.tool_calls
@@ -166,12 +168,14 @@ class _Reading:
     def end(self, asked_tokens: int, must_be_whole: bool) -> None:
         outcome, usage = self._outcome, self._usage
         if self._ending is None:
-            raise _Failed(Failure.CUT_STREAM, "the stream ended with no finish_reason")
+            raise _RequestError(FailureKind.CUT_STREAM, "the stream ended with no finish_reason")
         if self._ending not in _GOOD_ENDINGS:
-            raise _Failed(Failure.ERROR_EVENT, f"its finish_reason is {self._ending}")
+            raise _RequestError(FailureKind.ERROR_EVENT, f"its finish_reason is {self._ending}")
         guessed_tokens = asked_tokens if self._ending == "length" else len(outcome.arrivals_s)
         outcome.output_tokens = guessed_tokens if usage.completion_tokens is None else usage.completion_tokens
         outcome.input_tokens, outcome.text = usage.prompt_tokens, "".join(self._texts)
         outcome.cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
         if must_be_whole and outcome.output_tokens < asked_tokens:
-            raise _Failed(Failure.SHORT_REPLY, f"{outcome.output_tokens} of {asked_tokens} tokens, with ignore_eos")
+            raise _RequestError(
+                FailureKind.SHORT_REPLY, f"{outcome.output_tokens} of {asked_tokens} tokens, with ignore_eos"
+            )

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from baton.bench_serving.client import Client, Failure, Outcome, now_s
+from baton.bench_serving.client import FailureKind, RequestOutcome, StreamingClient, now_s
 from baton.bench_serving.workloads import Conversation
 
 
@@ -12,24 +12,24 @@ from baton.bench_serving.workloads import Conversation
 class Run:
     began_s: float
     duration_s: float
-    conversations: list[list[Outcome]]
+    conversations: list[list[RequestOutcome]]
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[RequestOutcome]:
         return [outcome for conversation in self.conversations for outcome in conversation]
 
 
 async def run_load(
-    client: Client,
+    client: StreamingClient,
     conversations: Sequence[Conversation],
     arrivals_s: Sequence[float],
     max_concurrency: int | None = None,
-    on_outcome: Callable[[Outcome], object] = lambda outcome: None,
+    on_outcome: Callable[[RequestOutcome], object] = lambda outcome: None,
 ) -> Run:
     """Arrivals keep to their times whatever the server does. Those beyond `max_concurrency` wait, off the clock."""
     places, began_s = asyncio.Semaphore(max_concurrency or len(conversations)), now_s()
 
-    async def hold(conversation: Conversation) -> list[Outcome]:
+    async def hold(conversation: Conversation) -> list[RequestOutcome]:
         async with places:
             return await _converse(client, conversation, on_outcome)
 
@@ -42,13 +42,13 @@ async def run_load(
 
 
 async def _converse(
-    client: Client, conversation: Conversation, on_outcome: Callable[[Outcome], object]
-) -> list[Outcome]:
+    client: StreamingClient, conversation: Conversation, on_outcome: Callable[[RequestOutcome], object]
+) -> list[RequestOutcome]:
     history: list[str] = []
-    outcomes: list[Outcome] = []
+    outcomes: list[RequestOutcome] = []
     for turn in conversation:
         if outcomes and outcomes[-1].failure:
-            outcome = Outcome(now_s(), failure=Failure.NOT_SENT, detail="an earlier turn failed")
+            outcome = RequestOutcome(now_s(), failure=FailureKind.NOT_SENT, detail="an earlier turn failed")
         else:
             outcome = await client.ask([*history, turn.text], turn.output_tokens)
         history += [turn.text, outcome.text]

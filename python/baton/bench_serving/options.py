@@ -18,7 +18,7 @@ _USUAL_TURNS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class BenchOptions:
     base_url: str | None = flag(None, _SERVER, "such as http://127.0.0.1:30000")
     host: str = flag("127.0.0.1", _SERVER, "goes with --port")
     port: int | None = flag(None, _SERVER, "in place of --base-url", least=1, most=65535)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from baton.bench_serving.client import Outcome
+from baton.bench_serving.client import RequestOutcome
 from baton.bench_serving.load import Run
 
 Json = dict[str, Any]
@@ -22,7 +22,7 @@ _PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 _STATISTICS = ("mean", *_PERCENTILES)
 
 
-def latencies_ms(outcome: Outcome) -> dict[str, list[float]]:
+def latencies_ms(outcome: RequestOutcome) -> dict[str, list[float]]:
     """Of a request that succeeded. A reply that came in one event has no time between tokens."""
     times_ms = [(arrival_s - outcome.sent_s) * 1e3 for arrival_s in outcome.arrivals_s]
     has_later_tokens = len(times_ms) > 1 and outcome.output_tokens > 1
@@ -34,12 +34,12 @@ def latencies_ms(outcome: Outcome) -> dict[str, list[float]]:
     }
 
 
-def pooled_ms(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
+def pooled_ms(outcomes: Iterable[RequestOutcome]) -> dict[str, list[float]]:
     each = [latencies_ms(outcome) for outcome in outcomes if not outcome.failure]
     return {name: [value for latencies in each for value in latencies[name]] for name in LATENCIES}
 
 
-def latency_figures(outcomes: Iterable[Outcome]) -> Json:
+def latency_figures(outcomes: Iterable[RequestOutcome]) -> Json:
     figures: Json = {}
     for name, values in pooled_ms(outcomes).items():
         found = [np.mean(values), *np.percentile(values, list(_PERCENTILES.values()))] if values else []
@@ -87,12 +87,12 @@ def details(run: Run) -> list[Json]:
     ]
 
 
-def _meets(outcome: Outcome, slo_ms: Mapping[str, float]) -> bool:
+def _meets(outcome: RequestOutcome, slo_ms: Mapping[str, float]) -> bool:
     latencies = latencies_ms(outcome)
     return all(value <= limit for name, limit in slo_ms.items() for value in latencies[name])
 
 
-def _failures(outcomes: Sequence[Outcome]) -> Json:
+def _failures(outcomes: Sequence[RequestOutcome]) -> Json:
     counts = Counter(outcome.failure for outcome in outcomes)
     firsts = {outcome.failure: outcome.detail for outcome in reversed(outcomes)}
     return {kind.value: {"count": count, "first": firsts[kind]} for kind, count in counts.most_common() if kind}

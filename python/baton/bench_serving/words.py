@@ -4,7 +4,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from baton.server.text.tokenizer import Backend
+from baton.server.text.tokenizer import HfTokenizer
 from baton.utils.errors import StartupError
 
 _COMMON = """
@@ -37,10 +37,10 @@ def load_words(tokenizer: str | None) -> list[str]:
     raise StartupError(f"The tokenizer of {tokenizer} has no word that is one token; leave out --tokenizer.")
 
 
-def _load(name: str) -> Backend:
+def _load(name: str) -> HfTokenizer:
     try:
         file = Path(name, _FILE) if Path(name).is_dir() else Path(hf_hub_download(name, _FILE))
-        return Backend(file.read_text(encoding="utf-8"))
+        return HfTokenizer(file.read_text(encoding="utf-8"))
     except Exception as error:  # tokenizers raises nothing narrower
         reason = str(error).partition("\n")[0]
         raise StartupError(f"Cannot read {_FILE} from {name} ({reason}); check --tokenizer.") from None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from baton.bench_serving.options import Options
+from baton.bench_serving.options import BenchOptions
 
 _WARM_UP_OUTPUT_TOKENS = 32
 
@@ -30,14 +30,14 @@ class Author:
     def text(self, tokens: int) -> str:
         return " ".join(self.random.choices(self._words, k=tokens))
 
-    def turn(self, input_tokens: int, output_tokens: int, least_share: float = 1.0) -> Turn:
+    def turn(self, input_tokens: int, output_tokens: int, min_share: float = 1.0) -> Turn:
         def draw(most: int) -> int:
-            return self.random.randint(max(1, int(most * least_share)), most)
+            return self.random.randint(max(1, int(most * min_share)), most)
 
         return Turn(self.text(draw(input_tokens)), draw(output_tokens))
 
 
-def conversations(options: Options, words: Sequence[str]) -> list[Conversation]:
+def conversations(options: BenchOptions, words: Sequence[str]) -> list[Conversation]:
     author = Author(words, options.seed)
     if options.dataset_name == "generated-shared-prefix":
         return _sharing_prefixes(options, author)
@@ -45,7 +45,7 @@ def conversations(options: Options, words: Sequence[str]) -> list[Conversation]:
     return [[author.turn(*lengths) for _ in range(options.turns)] for _ in range(options.num_prompts)]
 
 
-def _sharing_prefixes(options: Options, author: Author) -> list[Conversation]:
+def _sharing_prefixes(options: BenchOptions, author: Author) -> list[Conversation]:
     made: list[Conversation] = []
     for _ in range(options.gsp_num_groups):
         prefix = author.text(options.gsp_system_prompt_len)
@@ -58,7 +58,7 @@ def _sharing_prefixes(options: Options, author: Author) -> list[Conversation]:
     return made
 
 
-def warm_ups(options: Options, words: Sequence[str], like: Turn) -> list[Conversation]:
+def warm_ups(options: BenchOptions, words: Sequence[str], like: Turn) -> list[Conversation]:
     """Their texts are their own, so that they leave nothing of use in a prefix cache."""
     author = Author(words, f"warm-up {options.seed}")
     lengths = len(like.text.split()), min(like.output_tokens, _WARM_UP_OUTPUT_TOKENS)

@@ -22,7 +22,7 @@ _EXIT_TIMEOUT_S = 5
 _POLL_S = 0.1
 
 
-class Keeper:
+class Supervisor:
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], cores: Sequence[int]) -> None:
         self.started: asyncio.Future[bool] = asyncio.get_running_loop().create_future()  # the first time
         self._name = name
@@ -74,7 +74,7 @@ class Keeper:
         )
         try:
             loop = asyncio.get_running_loop()
-            pipe, _ = await loop.connect_read_pipe(lambda: _Output(self._on_ready), process.stdout)
+            pipe, _ = await loop.connect_read_pipe(lambda: _WorkerLog(self._on_ready), process.stdout)
             with closing(pipe):
                 while (status := process.poll()) is None:  # the end of its output is no sign: its children share that
                     await asyncio.sleep(_POLL_S)
@@ -88,7 +88,7 @@ class Keeper:
             self.started.set_result(True)
 
 
-class _Output(asyncio.Protocol):
+class _WorkerLog(asyncio.Protocol):
     """A worker says on its standard output when it is ready. Whatever else comes there is passed on."""
 
     def __init__(self, on_ready: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from baton.cluster.supervisor import Keeper
+from baton.cluster.supervisor import Supervisor
 from baton.config.server_args import ServerArgs
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.local import locate_model
@@ -63,11 +63,11 @@ class _Member:
         }
         return [f"{name}={value}" for name, value in own.items() if value is not None]
 
-    def keeper(self, args: ServerArgs, flags: Sequence[str], environment: dict[str, str]) -> Keeper:
+    def keeper(self, args: ServerArgs, flags: Sequence[str], environment: dict[str, str]) -> Supervisor:
         command = [sys.executable, "-m", "baton.launch_server", *flags, *self.flags(args)]
         if cores := self.part.cores:
             environment = environment | {"OMP_NUM_THREADS": str(max(1, len(cores) // args.topology.ranks))}
-        return Keeper(f"The {self.mode} worker at {self.url}", command, environment, cores)
+        return Supervisor(f"The {self.mode} worker at {self.url}", command, environment, cores)
 
 
 def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int], gpus_each: int = 1) -> list[HostPart]:

@@ -236,7 +236,7 @@ class ServerArgs(LogArgs):
             raise StartupError("An embedding worker generates nothing; leave out --speculative-algorithm.")
 
     @property
-    def most_drafts(self) -> int:
+    def max_drafts(self) -> int:
         if self.speculative_algorithm is None:
             return 0
         steps, verified = self.speculative_num_steps, self.speculative_num_draft_tokens

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Drafting:
-    most: int = 0  # drafts for each stream in a step
+class SpeculativeConfig:
+    max_drafts: int = 0  # drafts for each stream in a step
     adapts: bool = True
     reads_next_token: bool = False  # an entry of the draft's cache depends on the token after it
     catches_up: bool = False  # it can compute missing entries from tokens alone, so it may also skip steps
@@ -15,7 +15,7 @@ class Drafting:
 
 
 @dataclass(frozen=True)
-class CoreConfig:
+class SchedulerConfig:
     capacity_blocks: int
     vocab_size: int
     context_length: int
@@ -26,10 +26,12 @@ class CoreConfig:
     max_step_tokens: int | None = None  # of streams and prompts together; at least max_running
     dp_ranks: int = 1  # of the worker; every other setting is for one of them
     attention_tokens: float = 8192  # the context at which attention costs a token as much as all else does
-    drafting: Drafting = Drafting()
+    drafting: SpeculativeConfig = SpeculativeConfig()
     reuse_prefixes: bool = True
     headroom_tokens: int = 512  # growth that admission leaves free for each request that holds blocks
-    join_size: int = 1 << 18  # the tokens of the requests that take a row in one step, beyond which others wait a step
+    setup_tokens: int = (
+        1 << 18
+    )  # the tokens of the requests that take a row in one step, beyond which others wait a step
     preempts_above: float = 0  # by how much a priority must exceed another to preempt it
 
     # Decode side
@@ -42,30 +44,30 @@ class CoreConfig:
     max_fallback_tokens: int | None = None  # prompt tokens of failed hand-offs that may wait; 0 fails them all
 
     # Prefill side
-    head_start_hold_s: float = 2.0  # how long a computed prompt that nobody wants keeps its blocks
+    optimistic_hold_s: float = 2.0  # how long a computed prompt that nobody wants keeps its blocks
     tombstone_s: float = 30.0
 
 
-_LEAST_SHARE = 0.5  # of a full step; below it, what every step costs outweighs the waiting that is saved
+_MIN_SHARE = 0.5  # of a full step; below it, what every step costs outweighs the waiting that is saved
 
 
-def cost(start: int, end: int, config: CoreConfig) -> float:
+def prefill_cost(start: int, end: int, config: SchedulerConfig) -> float:
     """In tokens that attend to nothing."""
     return (end - start) * (1 + (start + end) / (2 * config.attention_tokens))
 
 
-def cost_of_prompts(tokens: int, squared_tokens: int, config: CoreConfig) -> float:
+def cost_of_prompts(tokens: int, squared_tokens: int, config: SchedulerConfig) -> float:
     """Of whole prompts, from the sums of their lengths and of the squares of those."""
     return tokens + squared_tokens / (2 * config.attention_tokens)
 
 
-def affordable(start: int, allowance: float, config: CoreConfig) -> int:
+def tokens_within(start: int, cost_budget: float, config: SchedulerConfig) -> int:
     """How many tokens from `start` cost the allowance, rounded up."""
     scale = config.attention_tokens
-    return math.ceil(math.sqrt((scale + start) ** 2 + 2 * scale * allowance) - scale - start)
+    return math.ceil(math.sqrt((scale + start) ** 2 + 2 * scale * cost_budget) - scale - start)
 
 
-def common_allowance(backlogs: Sequence[float], config: CoreConfig) -> float:
+def common_cost_budget(backlogs: Sequence[float], config: SchedulerConfig) -> float:
     """A step lasts as long as its slowest rank's part, so all are held to what three in four of them can fill."""
-    full = cost(0, config.chunk_tokens, config)
-    return min(full, max(_LEAST_SHARE * full, sorted(backlogs)[(len(backlogs) - 1) // 4]))
+    full = prefill_cost(0, config.chunk_tokens, config)
+    return min(full, max(_MIN_SHARE * full, sorted(backlogs)[(len(backlogs) - 1) // 4]))

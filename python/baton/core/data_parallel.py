@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from baton.core.config import CoreConfig, common_allowance
-from baton.core.engine_core import Burden, DpRank
-from baton.core.handoff.events import Journal, PeerEvent, ReadDone, Received
+from baton.core.config import SchedulerConfig, common_cost_budget
+from baton.core.engine_core import EngineCore, PlacementCost
+from baton.core.handoff.events import Outbox, PeerEvent, ReadDone, Received
 from baton.core.handoff.protocol import Cancel, Message, Paused, Want
-from baton.core.kv_cache.layout import Layout
+from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.messages import Abort, Bootstrap, Load, NoPeer, Output, Prefill, Submit, Weights
-from baton.core.plan import Plan, StepResult, Together
+from baton.core.plan import DpMetadata, Plan, StepResult
 from baton.core.speculation import DraftPolicy
 
 
-class Team:
-    def __init__(self, ranks: Sequence[DpRank], config: CoreConfig) -> None:
+class DpAttentionGroup:
+    def __init__(self, ranks: Sequence[EngineCore], config: SchedulerConfig) -> None:
         self._ranks = ranks
         self._config = config
         self._drafts = DraftPolicy(config.drafting)
@@ -30,22 +30,22 @@ class Team:
         proposes = self._drafts.choose(streams)
         if self._config.max_step_tokens is not None and streams:
             proposes = min(proposes, self._config.max_step_tokens // streams - 1)
-        allowance = None if is_alone else common_allowance([rank.scheduler.backlog for rank in ranks], self._config)
-        planned = [rank.plan(allowance, proposes) for rank in ranks]
+        cost_budget = None if is_alone else common_cost_budget([rank.scheduler.backlog for rank in ranks], self._config)
+        planned = [rank.plan(cost_budget, proposes) for rank in ranks]
         if not any(planned):
             return None
-        plans = [plan or rank.scheduler.stand_by(proposes) for rank, plan in zip(ranks, planned, strict=True)]
+        plans = [plan or rank.scheduler.run_idle(proposes) for rank, plan in zip(ranks, planned, strict=True)]
         if not self._in_flight:
             self._busy_since_s = ranks[0].scheduler.now_s
         self._in_flight.append(plans)
         if is_alone:
             return plans
-        together = Together.of(plans)
-        return [replace(plan, together=together) for plan in plans]
+        dp_metadata = DpMetadata.of(plans)
+        return [replace(plan, dp_metadata=dp_metadata) for plan in plans]
 
-    def retire(self, results: Sequence[StepResult]) -> None:
+    def process_result(self, results: Sequence[StepResult]) -> None:
         plans, now_s = self._in_flight.popleft(), self._ranks[0].scheduler.now_s
-        if self._config.drafting.most:
+        if self._config.drafting.max_drafts:
             self._drafts.observe(plans, results, now_s - self._busy_since_s)
         self._busy_since_s = now_s
         for rank, result in zip(self._ranks, results, strict=True):
@@ -55,13 +55,13 @@ class Team:
 Step = dict[int, Plan]  # by DP rank
 
 
-class DataParallel:
-    def __init__(self, layout: Layout, config: CoreConfig, in_lockstep: int = 1) -> None:
+class DataParallelController:
+    def __init__(self, layout: KVCacheLayout, config: SchedulerConfig, in_lockstep: int = 1) -> None:
         """Each run of `in_lockstep` ranks shares experts, so all take every step, if only with an empty plan."""
-        self.ranks = [DpRank(layout, config, dp_rank) for dp_rank in range(config.dp_ranks)]
+        self.ranks = [EngineCore(layout, config, dp_rank) for dp_rank in range(config.dp_ranks)]
         self._in_lockstep = in_lockstep
         firsts = range(0, config.dp_ranks, in_lockstep)
-        self._teams = {first: Team(self.ranks[first : first + in_lockstep], config) for first in firsts}
+        self._groups = {first: DpAttentionGroup(self.ranks[first : first + in_lockstep], config) for first in firsts}
 
     @property
     def deadline_s(self) -> float | None:
@@ -77,7 +77,7 @@ class DataParallel:
 
     @property
     def is_reading(self) -> bool:
-        return any(rank.importer.is_reading for rank in self.ranks)
+        return any(rank.receiver.is_reading for rank in self.ranks)
 
     @property
     def weights(self) -> Weights:
@@ -105,25 +105,25 @@ class DataParallel:
 
     def plan(self) -> Step | None:
         """Call it after events until it gives None."""
-        for first, team in self._teams.items():
-            if plans := team.plan():
+        for first, group in self._groups.items():
+            if plans := group.plan():
                 return dict(enumerate(plans, first))
         return None
 
-    def retire(self, results: dict[int, StepResult]) -> None:
+    def process_result(self, results: dict[int, StepResult]) -> None:
         """Takes the results of one step, once every rank has finished it."""
-        self._teams[min(results)].retire([results[dp_rank] for dp_rank in sorted(results)])
+        self._groups[min(results)].process_result([results[dp_rank] for dp_rank in sorted(results)])
 
     def take_outputs(self) -> list[Output]:
         return [output for rank in self.ranks for output in rank.take_outputs()]
 
-    def take_journal(self) -> Journal:
-        whole = Journal()
-        for journal in (rank.take_journal() for rank in self.ranks):
-            whole.effects += journal.effects
-            whole.failures += journal.failures
-            whole.transfers += journal.transfers
-            whole.quarantines_s += journal.quarantines_s
+    def take_outbox(self) -> Outbox:
+        whole = Outbox()
+        for outbox in (rank.take_outbox() for rank in self.ranks):
+            whole.effects += outbox.effects
+            whole.failures += outbox.failures
+            whole.transfers += outbox.transfers
+            whole.quarantines_s += outbox.quarantines_s
         return whole
 
     def drain(self) -> None:
@@ -146,48 +146,48 @@ class DataParallel:
         is_still = self.is_paused or not self.is_busy
         return is_still and all(rank.flush_cache() for rank in self.ranks)
 
-    def _addressees(self, event: Submit | Prefill | Abort | PeerEvent) -> Sequence[DpRank]:
+    def _addressees(self, event: Submit | Prefill | Abort | PeerEvent) -> Sequence[EngineCore]:
         match event:
             case Submit():
                 return [self._choose(event.prompt, event.cache_salt, event.dp_rank, event.source)]
             case Prefill():
                 return [self._host(event.room) or self._choose(event.prompt, event.cache_salt, event.dp_rank)]
             case Received(link, message):
-                return [self._first(lambda rank: rank.importer.has_link(link)) or self._exporter(link, message)]
+                return [self._first(lambda rank: rank.receiver.has_link(link)) or self._exporter(link, message)]
             case ReadDone(id):
-                return [rank for rank in self.ranks if rank.importer.has_read(id)]
+                return [rank for rank in self.ranks if rank.receiver.has_read(id)]
         return self.ranks
 
-    def _exporter(self, link: str, message: Message) -> DpRank:
+    def _exporter(self, link: str, message: Message) -> EngineCore:
         """One link serves all of a prefill worker's ranks, so its peer need not know which has a prompt."""
         if isinstance(message, Paused):
             return self.ranks[0]
-        if holder := self._first(lambda rank: rank.exporter.has_lease(link, message.lease)):
+        if holder := self._first(lambda rank: rank.sender.has_lease(link, message.lease)):
             return holder
         if isinstance(message, Want):
-            ahead = self._first(lambda rank: rank.exporter.has_room(message.room))
+            ahead = self._first(lambda rank: rank.sender.has_room(message.room))
             return ahead or self._choose(message.prompt, message.cache_salt, message.dp_rank)
         if isinstance(message, Cancel):
             return self._host(message.room) or self.ranks[0]
-        return self._first(lambda rank: rank.exporter.may_have_revoked(link, message.lease)) or self.ranks[0]
+        return self._first(lambda rank: rank.sender.may_have_revoked(link, message.lease)) or self.ranks[0]
 
-    def _host(self, room: int) -> DpRank | None:
-        ahead = self._first(lambda rank: rank.exporter.has_room(room))
-        return ahead or self._first(lambda rank: rank.exporter.has_buried(room))
+    def _host(self, room: int) -> EngineCore | None:
+        ahead = self._first(lambda rank: rank.sender.has_room(room))
+        return ahead or self._first(lambda rank: rank.sender.has_tombstone(room))
 
-    def _first(self, suits: Callable[[DpRank], bool]) -> DpRank | None:
+    def _first(self, suits: Callable[[EngineCore], bool]) -> EngineCore | None:
         return next(filter(suits, self.ranks), None)
 
     def _choose(
         self, prompt: list[int], salt: str, dp_rank: int | None, source: Bootstrap | NoPeer | None = None
-    ) -> DpRank:
+    ) -> EngineCore:
         """Of the ranks with a free row and blocks, the one with the least to do, this prompt included."""
         if dp_rank is not None and dp_rank < len(self.ranks):
             return self.ranks[dp_rank]
 
-        def burden(rank: DpRank) -> Burden:
-            own = rank.burden_with(prompt, salt, source)
+        def cost_of(rank: EngineCore) -> PlacementCost:
+            own = rank.placement_cost(prompt, salt, source)
             # Ranks in lockstep all wait for the steps in flight, whichever of them has the work.
             return own._replace(cost=own.cost + rank.cost_in_flight) if self._in_lockstep == 1 else own
 
-        return min(self.ranks, key=burden)
+        return min(self.ranks, key=cost_of)

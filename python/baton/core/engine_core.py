@@ -3,12 +3,12 @@
 from collections import deque
 from typing import NamedTuple
 
-from baton.core.config import CoreConfig, cost
-from baton.core.handoff.events import Cause, HangUp, Journal, LinkDown, LinkUp, PeerEvent, ReadDone, Received, Send
+from baton.core.config import SchedulerConfig, prefill_cost
+from baton.core.handoff.events import Cause, HangUp, LinkDown, LinkUp, Outbox, PeerEvent, ReadDone, Received, Send
 from baton.core.handoff.protocol import Paused, ProtocolError
-from baton.core.handoff.receiver import Importer
-from baton.core.handoff.sender import Exporter
-from baton.core.kv_cache.layout import Layout
+from baton.core.handoff.receiver import KVReceiver
+from baton.core.handoff.sender import KVSender
+from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Weights
 from baton.core.plan import Plan, StepResult
@@ -18,7 +18,7 @@ from baton.core.scheduler import Admission, Scheduler
 Event = Submit | Prefill | Abort | StepResult | PeerEvent
 
 
-class Burden(NamedTuple):
+class PlacementCost(NamedTuple):
     """What a rank would have to do with one more request. Less is better, field by field."""
 
     rows_short: int  # the samples that would wait for a row
@@ -26,15 +26,15 @@ class Burden(NamedTuple):
     cost: float  # of the prompts to compute, and the tokens that replies will attend to
 
 
-class DpRank:
-    def __init__(self, layout: Layout, config: CoreConfig, dp_rank: int = 0) -> None:
+class EngineCore:
+    def __init__(self, layout: KVCacheLayout, config: SchedulerConfig, dp_rank: int = 0) -> None:
         self.dp_rank = dp_rank
         self.scheduler = Scheduler(layout, config)
         self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
         self._admission = Admission(self.scheduler)
-        self._journal = Journal()
-        self.exporter = Exporter(self.scheduler, self._journal, dp_rank)
-        self.importer = Importer(self.scheduler, self._journal, dp_rank)
+        self._outbox = Outbox()
+        self.sender = KVSender(self.scheduler, self._outbox, dp_rank)
+        self.receiver = KVReceiver(self.scheduler, self._outbox, dp_rank)
         self._samples: dict[int, dict[int, Request]] = {}
         self._open_samples = 0
         self._decode_links: set[str] = set()
@@ -42,11 +42,11 @@ class DpRank:
     @property
     def deadline_s(self) -> float | None:
         """When it needs a tick even if nothing happens."""
-        return self.scheduler.now_s if self.importer.needs_tick else self.exporter.deadline_s
+        return self.scheduler.now_s if self.receiver.needs_tick else self.sender.deadline_s
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._samples or self.exporter.wanted or self.exporter.unwanted)
+        return bool(self._samples or self.sender.wanted or self.sender.unwanted)
 
     @property
     def is_replying(self) -> bool:
@@ -59,36 +59,36 @@ class DpRank:
     def cost_in_flight(self) -> float:
         """Of the prompt tokens that it has planned, and that have yet to be computed."""
         prompts = (r for r in self.scheduler.running if r.computed < r.prefix_length)
-        return sum(cost(r.computed, r.scheduled, self.scheduler.config) for r in prompts)
+        return sum(prefill_cost(r.computed, r.scheduled, self.scheduler.config) for r in prompts)
 
-    def burden_with(self, prompt: list[int], salt: str, source: Bootstrap | NoPeer | None = None) -> Burden:
+    def placement_cost(self, prompt: list[int], salt: str, source: Bootstrap | NoPeer | None = None) -> PlacementCost:
         scheduler, cache, limit = self.scheduler, self.scheduler.cache, len(prompt) - 1
-        hit = cache.radix.match(self.importer.namespace(source, salt), Tokens(prompt), limit, limit)
+        hit = cache.radix.match(self.receiver.namespace(source, salt), Tokens(prompt), limit, limit)
         cached = len(hit.entries[0]) * cache.layout.page_size
         context = sum(totals.reply_tokens for totals in scheduler.totals.values())
         context += sum(request.length for request in scheduler.running if not request.is_for_peer)
         queued = scheduler.totals[Stage.QUEUED]
         spare = cache.pool.available - scheduler.headroom_blocks() - queued.blocks - queued.headroom_blocks
-        return Burden(
+        return PlacementCost(
             rows_short=max(0, self._open_samples + 1 - scheduler.config.max_running),
             lacks_blocks=cache.blocks_for(len(prompt)) - len(hit.entries[0]) > spare,
-            cost=scheduler.backlog + cost(cached, len(prompt), scheduler.config) + context,
+            cost=scheduler.backlog + prefill_cost(cached, len(prompt), scheduler.config) + context,
         )
 
     def tick(self, now_s: float) -> None:
         self.scheduler.now_s = now_s
-        self.exporter.expire()
-        self.importer.tick()
+        self.sender.expire()
+        self.receiver.tick()
         self._follow()
 
     def handle(self, event: Event) -> None:
         match event:
             case StepResult():
-                self.scheduler.retire(event)
+                self.scheduler.process_result(event)
             case Submit():
                 self._submit(event)
             case Prefill():
-                self.exporter.head_start(event)
+                self.sender.start_optimistic(event)
             case Abort():
                 self._abort(event)
             case LinkUp(link, incoming=True):
@@ -96,20 +96,20 @@ class DpRank:
                 if self.is_paused:
                     self._tell_pause(link)
             case LinkUp(link):
-                self.importer.link_up(link, event.shares_draft, event.is_trusted)
+                self.receiver.link_up(link, event.shares_draft, event.is_trusted)
             case LinkDown():
                 self._link_down(event)
             case Received():
                 self._receive(event)
             case ReadDone():
-                self.importer.read_done(event)
+                self.receiver.read_done(event)
         self._follow()
 
-    def plan(self, allowance: float | None = None, proposes: int | None = None) -> Plan | None:
+    def plan(self, cost_budget: float | None = None, proposes: int | None = None) -> Plan | None:
         """Call it after events until it gives None. Unless told otherwise, it proposes the most drafts."""
-        proposes = self.scheduler.config.drafting.most if proposes is None else proposes
+        proposes = self.scheduler.config.drafting.max_drafts if proposes is None else proposes
         while not self.is_paused:
-            plan = self.scheduler.plan(allowance, proposes) if self._admission.make_room() else None
+            plan = self.scheduler.plan(cost_budget, proposes) if self._admission.make_room() else None
             # Following may make more runnable: an import whose prompt is all cached needs no hand-off.
             if not self._follow() or plan is not None:
                 return plan
@@ -125,12 +125,12 @@ class DpRank:
                     del self._samples[output.id]
         return outputs
 
-    def take_journal(self) -> Journal:
-        return self._journal.take()
+    def take_outbox(self) -> Outbox:
+        return self._outbox.take()
 
     def drain(self) -> None:
-        self.exporter.draining = True
-        self.importer.drain()
+        self.sender.draining = True
+        self.receiver.drain()
         self._follow()
 
     def pause(self, is_paused: bool) -> None:
@@ -150,22 +150,22 @@ class DpRank:
 
     def retract(self) -> None:
         """Every reply gives up its cache, and computes or fetches it again after the pause."""
-        self.importer.restart("the decode worker has paused")
+        self.receiver.restart("the decode worker has paused")
         for request in [request for request in self.scheduler.holders() if not request.is_for_peer]:
-            self.scheduler.displace(request)
+            self.scheduler.preempt(request)
         self._follow()
 
     def vacate(self) -> None:
         """Lets go of every block, except those that a read still pins."""
         self.retract()
-        self.exporter.revoke("the prefill worker has released its cache")
+        self.sender.revoke("the prefill worker has released its cache")
         self._follow()
         self.scheduler.cache.flush()
 
     def change_weights(self, weights: Weights) -> None:
         """A reply that has kept its cache goes on with it, but nobody else ever gets what the old weights made."""
-        self.importer.restart("the decode worker's weights have changed")
-        self.exporter.revoke("the prefill worker's weights have changed")
+        self.receiver.restart("the decode worker's weights have changed")
+        self.sender.revoke("the prefill worker's weights have changed")
         self._follow()
         self.scheduler.cache.flush()
         self.scheduler.weights = weights
@@ -180,19 +180,19 @@ class DpRank:
         queued = scheduler.totals[Stage.QUEUED]
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.queued) + len(scheduler.ready) + self.importer.open_imports,
+            waiting=len(scheduler.queued) + len(scheduler.ready) + self.receiver.open_receives,
             waiting_tokens=queued.tokens,
             used_tokens=cache.tokens_in(cache.pool.held),
             evictable_tokens=cache.tokens_in(cache.pool.evictable),
             total_tokens=cache.tokens_in(cache.pool.capacity),
             max_running=scheduler.config.max_running,
-            unwanted=self.exporter.unwanted,
-            exporting=self.exporter.wanted,
-            awaiting_blocks=self.importer.open_imports - len(scheduler.fetching),
-            importing=len(scheduler.fetching),
-            quarantined_tokens=cache.tokens_in(self.importer.quarantined_blocks),
-            quarantined=self.importer.quarantined,
-            importing_tokens=scheduler.totals[Stage.FETCHING].tokens,
+            unwanted=self.sender.unwanted,
+            sending=self.sender.wanted,
+            awaiting_blocks=self.receiver.open_receives - len(scheduler.fetching),
+            receiving=len(scheduler.fetching),
+            quarantined_tokens=cache.tokens_in(self.receiver.quarantined_blocks),
+            quarantined=self.receiver.quarantined,
+            receiving_tokens=scheduler.totals[Stage.FETCHING].tokens,
             retracted=queued.retracted,
             paused=self._open_samples if self.is_paused else 0,
         )
@@ -201,12 +201,12 @@ class DpRank:
         """The first sample gets the prompt's cache, by whatever means, and the others share it."""
         samples = self._samples[submit.id] = {s: self.scheduler.create(submit, s) for s in submit.samples}
         self._open_samples += len(samples)
-        leader, *followers = samples.values()
-        leader.followers = deque(followers) if followers else None
-        self.scheduler.start(leader)
+        parent, *pending_forks = samples.values()
+        parent.pending_forks = deque(pending_forks) if pending_forks else None
+        self.scheduler.start(parent)
 
     def _abort(self, abort: Abort) -> None:
-        self.exporter.abort(abort.id)
+        self.sender.abort(abort.id)
         samples = self._samples.get(abort.id, {})
         for sample in reversed(samples) if abort.sample is None else samples.keys() & {abort.sample}:
             self.scheduler.finish(samples[sample], abort.reason)
@@ -214,29 +214,29 @@ class DpRank:
     def _tell_pause(self, link: str) -> None:
         """One link serves all ranks, which pause together."""
         if self.dp_rank == 0:
-            self._journal.effects.append(Send(link, Paused(self.is_paused)))
+            self._outbox.effects.append(Send(link, Paused(self.is_paused)))
 
     def _receive(self, received: Received) -> None:
         try:
             if received.link not in self._decode_links:
-                self.importer.receive(received.link, received.message)
+                self.receiver.receive(received.link, received.message)
             elif isinstance(received.message, Paused):
                 raise ProtocolError("a decode worker cannot send Paused")
             else:
-                self.exporter.receive(received.link, received.message)
+                self.sender.receive(received.link, received.message)
         except ProtocolError as error:
-            self._journal.effects.append(HangUp(received.link, str(error)))
+            self._outbox.effects.append(HangUp(received.link, str(error)))
             self._link_down(LinkDown(received.link, Cause.PEER_LOST, str(error)))
 
     def _link_down(self, down: LinkDown) -> None:
         self._decode_links.discard(down.link)
-        self.exporter.link_down(down.link, down.detail)
-        self.importer.link_down(down.link, down.cause, down.detail)
+        self.sender.link_down(down.link, down.detail)
+        self.receiver.link_down(down.link, down.cause, down.detail)
 
     def _follow(self) -> bool:
         moved = self.scheduler.moved
         any_moved = bool(moved)
         while moved:
             request = moved.popleft()
-            (self.exporter if request.is_for_peer else self.importer).follow(request)
+            (self.sender if request.is_for_peer else self.receiver).follow(request)
         return any_moved

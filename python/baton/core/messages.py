@@ -89,7 +89,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
 
 
 class Prefill(Struct, frozen=True, tag=True):
-    """A head start on a prompt that a decode worker is expected to want. It ends with one output and no token."""
+    """An optimistic prefill on a prompt that a decode worker is expected to want. It ends with one output and no token."""
 
     id: int
     prompt: list[int]
@@ -152,7 +152,7 @@ class Activity(StrEnum):
 
 
 class Period(Struct, frozen=True, array_like=True):
-    """In seconds since the request reached the engine that answers it. A head start may have begun before that."""
+    """In seconds since the request reached the engine that answers it. An optimistic prefill may have begun before that."""
 
     activity: Activity
     start_s: float
@@ -196,13 +196,13 @@ class Load(Struct, frozen=True):
     evictable_tokens: int = 0
     total_tokens: int = 0
     max_running: int = 0
-    unwanted: int = 0  # prefill: head starts that no decode worker has asked for yet
-    exporting: int = 0  # prefill: wanted, and not yet confirmed
+    unwanted: int = 0  # prefill: optimistic prefills that no decode worker has asked for yet
+    sending: int = 0  # prefill: wanted, and not yet confirmed
     awaiting_blocks: int = 0  # decode: hand-offs that cannot reserve their prompt yet
-    importing: int = 0  # decode: reserved, and not yet confirmed
+    receiving: int = 0  # decode: reserved, and not yet confirmed
     quarantined_tokens: int = 0  # decode: destinations of abandoned reads that may still land
     quarantined: int = 0  # decode: the hand-offs that those reads belonged to
-    importing_tokens: int = 0  # decode: the part of `used_tokens` that those hand-offs have reserved
+    receiving_tokens: int = 0  # decode: the part of `used_tokens` that those hand-offs have reserved
     retracted: int = 0  # those of the waiting that have run before
     paused: int = 0  # samples that a pause holds up
 
@@ -238,7 +238,7 @@ class Counters(Struct):
     cached_tokens: int = 0
     evicted_tokens: int = 0
     retractions: int = 0
-    yields: int = 0
+    optimistic_drops: int = 0
     steps: int = 0
     verifications: int = 0  # spans with drafts
     accepted_drafts: int = 0

@@ -7,7 +7,7 @@ from msgspec import Struct
 from baton.core.messages import SamplingParams
 
 
-class Join(Struct, frozen=True, array_like=True):
+class NewRequest(Struct, frozen=True, array_like=True):
     """Seats a request in a row of the executor's tables. Later plans name the row, and send only what changes."""
 
     row: int
@@ -52,7 +52,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
         return self.start + self.length
 
 
-class Together(Struct, frozen=True, array_like=True):
+class DpMetadata(Struct, frozen=True, array_like=True):
     """What all DP ranks of a step know of each other's plans, so that their collectives match."""
 
     tokens: tuple[int, ...]
@@ -60,7 +60,7 @@ class Together(Struct, frozen=True, array_like=True):
     proposing: tuple[int, ...]  # spans
 
     @classmethod
-    def of(cls, plans: "Sequence[Plan]") -> "Together":
+    def of(cls, plans: "Sequence[Plan]") -> "DpMetadata":
         return cls(
             tuple(sum(span.length for span in plan.spans) for plan in plans),
             all(span.is_stream for plan in plans for span in plan.spans),
@@ -71,7 +71,7 @@ class Together(Struct, frozen=True, array_like=True):
 class Plan(Struct, frozen=True, tag=True):
     """One step. The executor applies its fields in this order."""
 
-    joins: tuple[Join, ...] = ()
+    new_requests: tuple[NewRequest, ...] = ()
     tokens: tuple[tuple[int, int, int], ...] = ()  # (row, position, token), for the stages that did not sample it
     entries: tuple[tuple[int, int, int, int], ...] = ()  # (group, row, index among the blocks, block)
     copies: tuple[tuple[int, int], ...] = ()  # (source block, target block)
@@ -79,7 +79,7 @@ class Plan(Struct, frozen=True, tag=True):
     checkpoints: tuple[tuple[int, int], ...] = ()  # like `copies`
     pins: tuple[int, ...] = ()  # the entries that it may write or copy, held until it is retired
     proposes: int = 0  # the drafts that it makes for the next step
-    together: Together | None = None
+    dp_metadata: DpMetadata | None = None
     scores: tuple[tuple[int, int, int], ...] = ()  # (span, start, stop): positions whose next token gets a logprob
 
 

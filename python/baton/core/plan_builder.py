@@ -5,70 +5,73 @@ from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
-from baton.core.config import CoreConfig, affordable, cost
+from baton.core.config import SchedulerConfig, prefill_cost, tokens_within
 from baton.core.kv_cache.layout import HOLE
-from baton.core.kv_cache.manager import BlockTable, Cache
+from baton.core.kv_cache.manager import BlockTable, KVCacheManager
 from baton.core.messages import Counters
-from baton.core.plan import Join, Plan, Span
+from baton.core.plan import NewRequest, Plan, Span
 from baton.core.request import Request
 from baton.core.shared_params import bulk_key, is_bulky, with_bulk
 
 
-class Share(NamedTuple):
+class ScheduledTokens(NamedTuple):
     request: Request
     length: int
     drafts: int = 0  # counted in its length
 
 
-def share_tokens(running: Iterable[Request], config: CoreConfig, allowance: float | None) -> list[Share]:
+def schedule_tokens(
+    running: Iterable[Request], config: SchedulerConfig, cost_budget: float | None
+) -> list[ScheduledTokens]:
     """A token and its drafts for every stream, and a chunk's worth among the prompts.
 
-    Where other DP ranks wait for this one, an `allowance` also limits what the prompts may cost.
+    Where other DP ranks wait for this one, an `cost_budget` also limits what the prompts may cost.
     """
     streams, prompts = [], []
     for request in running:
-        pending = request.frontier - request.scheduled
+        pending = request.chunk_end - request.scheduled
         if pending == 1:
             streams.append(request)
         elif pending > 1:
             prompts.append(request)
     budget = config.chunk_tokens
-    fallback_budget = config.fallback_chunk_tokens if streams or allowance is not None else budget
+    fallback_budget = config.fallback_chunk_tokens if streams or cost_budget is not None else budget
     if config.stages > 1:
         # A stream waits for its token to leave the last stage. Each stage has its share of them to work on meanwhile.
         waiting = sorted((r for r in streams if r.scheduled < r.length), key=attrgetter("last_step"))
         streams = waiting[: -(-len(streams) // config.stages)]
     shares = [
-        _with_drafts(request, len(streams), config) if request.drafts else Share(request, 1) for request in streams
+        _with_drafts(request, len(streams), config) if request.drafts else ScheduledTokens(request, 1)
+        for request in streams
     ]
     if config.max_step_tokens is not None:
         budget = min(budget, config.max_step_tokens - sum(share.length for share in shares))
-    return shares + sorted(_chunks(prompts, budget, fallback_budget, allowance, config), key=lambda s: s.length > 1)
+    return shares + sorted(_chunks(prompts, budget, fallback_budget, cost_budget, config), key=lambda s: s.length > 1)
 
 
-def _with_drafts(request: Request, streams: int, config: CoreConfig) -> Share:
-    length = min(1 + request.drafts, min(request.end, request.table.reach) - request.scheduled)
+def _with_drafts(request: Request, streams: int, config: SchedulerConfig) -> ScheduledTokens:
+    length = min(1 + request.drafts, min(request.end, request.table.allocated_length) - request.scheduled)
     if config.max_step_tokens is not None:
         length = min(length, config.max_step_tokens // streams)
-    return Share(request, length, length - 1)
+    return ScheduledTokens(request, length, length - 1)
 
 
 def _chunks(
-    prompts: list[Request], budget: int, fallback_budget: int, allowance: float | None, config: CoreConfig
-) -> list[Share]:
+    prompts: list[Request], budget: int, fallback_budget: int, cost_budget: float | None, config: SchedulerConfig
+) -> list[ScheduledTokens]:
     chunks = []
     for request in sorted(prompts, key=attrgetter("precedence")):
         start = request.scheduled
-        length = min(request.frontier - start, budget)
+        length = min(request.chunk_end - start, budget)
         if request.source is not None or (request.retractions and config.is_decode_worker):
             length = min(length, fallback_budget)
             fallback_budget -= length
-        if allowance is not None:
-            length = min(length, affordable(start, allowance, config)) if allowance > 0 else 0
-            allowance -= cost(start, start + length, config)
+        if cost_budget is not None:
+            length = min(length, tokens_within(start, cost_budget, config)) if cost_budget > 0 else 0
+            cost_budget -= prefill_cost(start, start + length, config)
         budget -= length
         if length:
-            chunks.append(Share(request, length))
+            chunks.append(ScheduledTokens(request, length))
     return chunks
 
 
@@ -100,8 +103,8 @@ def _shared_parts(request: Request) -> list[Hashable]:
 class PlanBuilder:
     def __init__(
         self,
-        cache: Cache,
-        config: CoreConfig,
+        cache: KVCacheManager,
+        config: SchedulerConfig,
         counters: Counters,
         shared_rows: SharedRows,
         headroom_blocks: Callable[[], int],
@@ -114,7 +117,7 @@ class PlanBuilder:
         self._redraft_tokens = config.drafting.catch_up_tokens
         self._counters = counters
         self._headroom_blocks = headroom_blocks
-        self._joins: list[Join] = []
+        self._new_requests: list[NewRequest] = []
         self._tokens: list[tuple[int, int, int]] = []
         self._entries: list[tuple[int, int, int, int]] = []
         self._copies: list[tuple[int, int]] = []
@@ -124,7 +127,7 @@ class PlanBuilder:
         self._written: list[int] = []
         self._inherited: list[int] = []
 
-    def add(self, share: Share) -> None:
+    def add(self, share: ScheduledTokens) -> None:
         request, length, drafts = share
         table, start = request.table, request.scheduled
         if not request.input_length:
@@ -133,7 +136,7 @@ class PlanBuilder:
             self._update(request)
         end = start + length
         samples = end >= request.length
-        if self._config.drafting.most:
+        if self._config.drafting.max_drafts:
             span, first_written = self._speculate(share, samples)
         else:
             span, first_written = Span(request.row, start, length, samples), start
@@ -160,13 +163,13 @@ class PlanBuilder:
         if start < stop:
             self._scores.append((len(self._spans), start, stop))
 
-    def _speculate(self, share: Share, samples: bool) -> tuple[Span, int]:
+    def _speculate(self, share: ScheduledTokens, samples: bool) -> tuple[Span, int]:
         """Also gives the first position that the span may write."""
         request, length, drafts = share
         table, start, count = request.table, request.scheduled, self._proposes
         first, end, redraft = start - request.unverified, start + length, None
         proposes = bool(count) and samples and end - drafts < request.end
-        proposes = proposes and end + count <= min(table.reach, self._config.context_length - 1)
+        proposes = proposes and end + count <= min(table.allocated_length, self._config.context_length - 1)
         if self._config.drafting.catches_up and (table.undrafted or not count):
             # Not for a peer, which may have been offered those pages already.
             if count and self._redraft_tokens and not request.is_for_peer:
@@ -180,12 +183,12 @@ class PlanBuilder:
         span = Span(request.row, start, length, samples, drafts, follows, proposes, draft_from, redraft)
         return span, redraft[0] if redraft else first
 
-    def _catch_up(self, table: BlockTable, least_start: int, most_start: int) -> tuple[int, int]:
-        begin = min(table.undrafted.start, least_start)
-        stop = min(begin + self._redraft_tokens, least_start)
+    def _catch_up(self, table: BlockTable, min_start: int, max_start: int) -> tuple[int, int]:
+        begin = min(table.undrafted.start, min_start)
+        stop = min(begin + self._redraft_tokens, min_start)
         self._redraft_tokens -= stop - begin
-        table.undrafted = range(stop, max(stop + 1, table.undrafted.stop)) if stop < least_start else range(0)
-        return begin, stop if table.undrafted else most_start
+        table.undrafted = range(stop, max(stop + 1, table.undrafted.stop)) if stop < min_start else range(0)
+        return begin, stop if table.undrafted else max_start
 
     def _join(self, request: Request) -> None:
         table, groups = request.table, self._cache.layout.groups
@@ -197,8 +200,8 @@ class PlanBuilder:
         prompt_row, bulk_row = self._shared_rows.join(request)
         tokens = (*(request.tokens.prompt if prompt_row is None else ()), *request.tokens.reply)
         params = request.params if bulk_row is None else with_bulk(request.params)
-        self._joins.append(
-            Join(request.row, tokens, request.prompt_length, params, request.sample, blocks, prompt_row, bulk_row)
+        self._new_requests.append(
+            NewRequest(request.row, tokens, request.prompt_length, params, request.sample, blocks, prompt_row, bulk_row)
         )
         table.changed.clear()
         page = request.scheduled // self._cache.layout.page_size
@@ -221,7 +224,7 @@ class PlanBuilder:
     def build(self) -> Plan:
         self._cache.pool.retain(self._written)
         return Plan(
-            tuple(self._joins),
+            tuple(self._new_requests),
             tuple(self._tokens),
             tuple(self._entries),
             tuple(self._copies),

@@ -30,10 +30,10 @@ class Role(Enum):
     """Where a request's prefix comes from, and where it goes."""
 
     LOCAL = auto()
-    IMPORT = auto()  # fetched from a prefill worker
+    RECEIVE = auto()  # fetched from a prefill worker
     FALLBACK = auto()  # computed here because that failed
-    EXPORT = auto()  # computed for a decode worker that wants it
-    HEAD_START = auto()  # computed before any does; it gives way to all others
+    SEND = auto()  # computed for a decode worker that wants it
+    OPTIMISTIC = auto()  # computed before any does; it gives way to all others
 
 
 @dataclass(slots=True, eq=False)
@@ -64,7 +64,7 @@ class Request:
     last_step: int = -1  # the latest that it was planned in
     retractions: int = 0
     failure: str = ""  # why it has ended, if not of itself
-    followers: deque["Request"] | None = None  # other samples that wait for this one's prompt
+    pending_forks: deque["Request"] | None = None  # other samples that wait for this one's prompt
     # What admission found when it last lacked room: the blocks that it needed, and the cache's `shared_blocks`.
     needs_blocks: int = 0
     shared_blocks: int = 0
@@ -91,12 +91,12 @@ class Request:
     @property
     def precedence(self) -> tuple[bool, int, int]:
         """Lower goes first, and gives way last."""
-        return self.role is Role.HEAD_START, -self.priority, self.arrival
+        return self.role is Role.OPTIMISTIC, -self.priority, self.arrival
 
     @property
     def urgency(self) -> tuple[bool, int]:
         """Its precedence, but for its arrival."""
-        return self.role is Role.HEAD_START, -self.priority
+        return self.role is Role.OPTIMISTIC, -self.priority
 
     @property
     def namespace(self) -> Hashable:
@@ -104,53 +104,55 @@ class Request:
         return self.salt if self.untrusted_peer is None else (self.salt, self.untrusted_peer)
 
     @property
-    def join_size(self) -> int:
+    def setup_tokens(self) -> int:
         """What it costs to seat, in tokens. A fork sends its table, and no prompt."""
         return 1 + self.length // 4 if self.table.is_fork else self.length
 
     @property
-    def may_be_displaced(self) -> bool:
+    def is_preemptible(self) -> bool:
         """An export's blocks may be on offer, and an import's being filled. Both drain by themselves."""
-        return self.role not in (Role.EXPORT, Role.IMPORT)
+        return self.role not in (Role.SEND, Role.RECEIVE)
 
     @property
     def is_for_peer(self) -> bool:
-        return self.role in (Role.EXPORT, Role.HEAD_START)
+        return self.role in (Role.SEND, Role.OPTIMISTIC)
 
     @property
-    def horizon(self) -> int:
+    def schedulable_length(self) -> int:
         """How far it can be scheduled now: through its known tokens, or through one that the device still holds."""
         return min(max(self.length, self.scheduled + 1), self.end)
 
     @property
-    def frontier(self) -> int:
+    def chunk_end(self) -> int:
         """How far its next span may go. Recurrent state can be copied only between spans."""
         table = self.table
-        limit = min(max(self.length, self.scheduled + 1), self.end, table.reach)  # `horizon`, without a call
+        limit = min(
+            max(self.length, self.scheduled + 1), self.end, table.allocated_length
+        )  # `schedulable_length`, without a call
         if table.state == HOLE:
             return limit
-        if self.followers and self.computed < self.prefix_length:
+        if self.pending_forks and self.computed < self.prefix_length:
             limit = min(limit, self.prefix_length)
         return min((limit, *(at for at in table.checkpoints if at > self.scheduled)))
 
     @property
     def lacks_prompt_blocks(self) -> bool:
         """Window groups get a long prompt's blocks a chunk at a time."""
-        return self.scheduled < self.length - 1 and self.table.reach < self.horizon
+        return self.scheduled < self.length - 1 and self.table.allocated_length < self.schedulable_length
 
     @property
     def has_step_in_flight(self) -> bool:
         return self.scheduled > self.computed
 
-    def next_follower(self) -> "Request | None":
-        while self.followers:
-            if (follower := self.followers.popleft()).stage is not Stage.DONE:
-                follower.untrusted_peer = self.untrusted_peer
-                return follower
+    def next_fork(self) -> "Request | None":
+        while self.pending_forks:
+            if (fork := self.pending_forks.popleft()).stage is not Stage.DONE:
+                fork.untrusted_peer = self.untrusted_peer
+                return fork
         return None
 
-    def bequeath(self, heir: "Request") -> None:
-        heir.followers, self.followers = self.followers, None
+    def pass_forks_to(self, successor: "Request") -> None:
+        successor.pending_forks, self.pending_forks = self.pending_forks, None
 
     def account(self, activity: Activity, now_s: float) -> None:
         """Says what it has done since the end of its timeline, which ends for good with its first token."""
@@ -168,9 +170,9 @@ class Request:
         if self.scores:
             self.scores, self.unscored = [], self.params.score_from
 
-    def share_past(self, leader: "Request") -> None:
-        self.report, self.timeline, self.accounted_s = leader.report, list(leader.timeline), leader.accounted_s
-        self.scores, self.unscored, self.has_overtaken = leader.scores, None, leader.has_overtaken
+    def inherit_from(self, parent: "Request") -> None:
+        self.report, self.timeline, self.accounted_s = parent.report, list(parent.timeline), parent.accounted_s
+        self.scores, self.unscored, self.has_overtaken = parent.scores, None, parent.has_overtaken
 
     def take_report(self, weight_version: str) -> PromptReport:
         assert self.report is not None

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import chain, count, islice, zip_longest
 from operator import attrgetter
 
-from baton.core.config import CoreConfig, cost, cost_of_prompts
-from baton.core.kv_cache.layout import Layout
-from baton.core.kv_cache.manager import BlockTable, Cache
+from baton.core.config import SchedulerConfig, cost_of_prompts, prefill_cost
+from baton.core.kv_cache.layout import KVCacheLayout
+from baton.core.kv_cache.manager import BlockTable, KVCacheManager
 from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Activity, Counters, Finish, FinishReason, Output, PromptReport, Submit, Weights
 from baton.core.plan import Plan, StepResult
-from baton.core.plan_builder import PlanBuilder, SharedRows, share_tokens
+from baton.core.plan_builder import PlanBuilder, SharedRows, schedule_tokens
 from baton.core.queues import RequestQueue, Totals, WaitingQueue
 from baton.core.request import PRECEDENCE, Request, Role, Stage
 
@@ -28,9 +28,9 @@ class Scheduler:
     stage or made progress, and the hand-off machines act on those.
     """
 
-    def __init__(self, layout: Layout, config: CoreConfig) -> None:
+    def __init__(self, layout: KVCacheLayout, config: SchedulerConfig) -> None:
         self.config = config
-        self.cache = Cache(
+        self.cache = KVCacheManager(
             layout,
             config.capacity_blocks,
             reuse_prefixes=config.reuse_prefixes,
@@ -42,7 +42,9 @@ class Scheduler:
         self.outputs: list[Output] = []
         self.moved: deque[Request] = deque()
         self.queued = WaitingQueue()
-        self.queued_imports: dict[str, WaitingQueue] = {}  # by peer: they need no row yet, and have limits of their own
+        self.queued_receives: dict[
+            str, WaitingQueue
+        ] = {}  # by peer: they need no row yet, and have limits of their own
         self.fetching, self.ready, self.running, self.held = (RequestQueue() for _ in range(4))
         self.holding_queues = self.running, self.ready, self.fetching, self.held
         self.totals = dict.fromkeys((Stage.NEW, Stage.QUEUED, *WAITING_HOLDERS), Totals())
@@ -63,7 +65,11 @@ class Scheduler:
     def backlog(self) -> float:
         """The cost of the prompt tokens that it has yet to plan."""
         queued = self.totals[Stage.QUEUED]
-        begun = sum(cost(r.scheduled, r.horizon, self.config) for r in self.running if r.scheduled < r.length - 1)
+        begun = sum(
+            prefill_cost(r.scheduled, r.schedulable_length, self.config)
+            for r in self.running
+            if r.scheduled < r.length - 1
+        )
         return begun + cost_of_prompts(queued.computed_tokens, queued.squared_tokens, self.config)
 
     @property
@@ -97,7 +103,7 @@ class Scheduler:
         if request.source is None:
             self.enqueue(request)
         else:
-            self.change_role(request, Role.IMPORT, request.priority)
+            self.change_role(request, Role.RECEIVE, request.priority)
 
     def enqueue(self, request: Request, stage: Stage = Stage.QUEUED) -> None:
         """Lets a request that has no step in flight wait, after taking back whatever it holds."""
@@ -128,16 +134,16 @@ class Scheduler:
                 finish = self._finish_of(request, reason, message=message)
                 self.outputs.append(Output(request.id, request.sample, finish=finish, report=report))
 
-    def plan(self, allowance: float | None, proposes: int) -> Plan | None:
+    def plan(self, cost_budget: float | None, proposes: int) -> Plan | None:
         """The next step, if one can start. Admission must have made room for it."""
         if len(self.in_flight) >= self.config.depth:
             return None
-        shares = share_tokens(self.running, self.config, allowance)
+        shares = schedule_tokens(self.running, self.config, cost_budget)
         if not shares:
             return None
         builder = PlanBuilder(self.cache, self.config, self.counters, self._shared_rows, self.headroom_blocks, proposes)
         for share in shares:
-            if share.request.followers and share.request.computed >= share.request.prefix_length:
+            if share.request.pending_forks and share.request.computed >= share.request.prefix_length:
                 self._fork(share.request)
             builder.add(share)
         plan = builder.build()
@@ -145,12 +151,12 @@ class Scheduler:
         self.in_flight.append((plan, [share.request for share in shares]))
         return plan
 
-    def stand_by(self, proposes: int) -> Plan:
+    def run_idle(self, proposes: int) -> Plan:
         """An empty plan, for a step that other DP ranks take."""
         self.in_flight.append((Plan(proposes=proposes), []))
         return self.in_flight[-1][0]
 
-    def retire(self, result: StepResult) -> None:
+    def process_result(self, result: StepResult) -> None:
         """Takes the result of the oldest plan in flight."""
         plan, requests = self.in_flight.popleft()
         self.cache.pool.release(plan.pins)
@@ -194,44 +200,44 @@ class Scheduler:
         self.cache.publish(request.namespace, request.tokens, request.table, computed)
         if request.is_for_peer:
             self.moved.append(request)
-        if request.followers and computed >= request.prefix_length:
+        if request.pending_forks and computed >= request.prefix_length:
             self._fork(request)
         self.cache.trim(request.table, computed)
         if computed == request.end and not request.params.max_new_tokens:
             self._end_without_sampling(request)
 
-    def _fork(self, leader: Request) -> None:
+    def _fork(self, parent: Request) -> None:
         """As many followers as may join in one step. The last of them leads the rest, and forks when it joins."""
         size, forked = 0, None
-        while size < self.config.join_size and (follower := leader.next_follower()):
-            if leader.resumed_tokens or follower.resumed_tokens:
-                self.start(follower)  # their replies differ, and it finds the prompt in the prefix cache
+        while size < self.config.setup_tokens and (fork := parent.next_fork()):
+            if parent.resumed_tokens or fork.resumed_tokens:
+                self.start(fork)  # their replies differ, and it finds the prompt in the prefix cache
                 continue
-            follower.share_past(leader)
-            if not follower.params.max_new_tokens:
-                self.finish(follower, FinishReason.LENGTH)
+            fork.inherit_from(parent)
+            if not fork.params.max_new_tokens:
+                self.finish(fork, FinishReason.LENGTH)
                 continue
-            if self.cache.lend_state(leader.table):
-                leader.input_length = 0  # it joins again, with a copy of its state
-            follower.computed = follower.scheduled = leader.prefix_length
-            follower.table = self.cache.fork(leader.table, follower.computed)
-            self.move(follower, Stage.READY)
-            size, forked = size + follower.join_size, follower
+            if self.cache.lend_state(parent.table):
+                parent.input_length = 0  # it joins again, with a copy of its state
+            fork.computed = fork.scheduled = parent.prefix_length
+            fork.table = self.cache.fork(parent.table, fork.computed)
+            self.move(fork, Stage.READY)
+            size, forked = size + fork.setup_tokens, fork
         if forked is not None:
-            leader.bequeath(forked)
+            parent.pass_forks_to(forked)
 
     def _fail(self, request: Request) -> None:
         """Its followers have the same prompt, and would fail alike."""
         if request.stage is not Stage.DONE:
             self.counters.non_finite_requests += 1
             self.cache.disown(request.table)
-            while follower := request.next_follower():
-                self.finish(follower, FinishReason.NON_FINITE, NON_FINITE)
+            while fork := request.next_fork():
+                self.finish(fork, FinishReason.NON_FINITE, NON_FINITE)
             self.finish(request, FinishReason.NON_FINITE, NON_FINITE)
 
     def _end_without_sampling(self, request: Request) -> None:
         if request.is_for_peer:
-            self._unseat(request)
+            self._free_row(request)
             self.move(request, Stage.HELD)
         else:
             self.finish(request, FinishReason.LENGTH)
@@ -275,18 +281,18 @@ class Scheduler:
 
     def blocks_of(self, request: Request) -> int:
         """With its headroom, as if it shared none."""
-        return self.cache.blocks_for(max(request.table.reach, request.length)) + self.headroom_of(request)
+        return self.cache.blocks_for(max(request.table.allocated_length, request.length)) + self.headroom_of(request)
 
     def headroom_of(self, request: Request) -> int:
-        blocks_for, now = self.cache.blocks_for, max(request.table.reach, request.length)
+        blocks_for, now = self.cache.blocks_for, max(request.table.allocated_length, request.length)
         return blocks_for(max(now, min(request.end, now + self.config.headroom_tokens))) - blocks_for(now)
 
-    def displace(self, victim: Request) -> bool:
-        """Turns a request's blocks into evictable cache. A head start yields for good; any other is recomputed."""
+    def preempt(self, victim: Request) -> bool:
+        """Turns a request's blocks into evictable cache. An optimistic prefill yields for good; any other is recomputed."""
         if victim.has_step_in_flight:
             return False
-        if victim.role is Role.HEAD_START:
-            self.counters.yields += 1
+        if victim.role is Role.OPTIMISTIC:
+            self.counters.optimistic_drops += 1
             self._end(victim)
         else:
             self.counters.retractions += 1
@@ -298,18 +304,18 @@ class Scheduler:
         return chain.from_iterable(self.holding_queues)
 
     def last_holder(self) -> Request | None:
-        """The one to displace first. Of those that are held only head starts can be, and they come last."""
+        """The one to displace first. Of those that are held only optimistic prefills can be, and they come last."""
         lasts = (reversed(self.running), reversed(self.ready), islice(reversed(self.held), 1))
-        candidates = (next((r for r in last if r.may_be_displaced), None) for last in lasts)
+        candidates = (next((r for r in last if r.is_preemptible), None) for last in lasts)
         return max(filter(None, candidates), key=PRECEDENCE, default=None)
 
-    def seat_ready(self) -> None:
+    def assign_rows(self) -> None:
         while self.ready and self.free_rows:
             request = self.ready[0]
             request.row = self.free_rows.pop()
             self.move(request, Stage.RUNNING)
 
-    def _unseat(self, request: Request) -> None:
+    def _free_row(self, request: Request) -> None:
         # Plans run in order, so the row may be given away while a plan in flight still names it.
         if request.row >= 0:
             self.free_rows.append(request.row)
@@ -321,16 +327,16 @@ class Scheduler:
         self.cache.release(request.namespace, request.tokens, request.table, request.computed)
         request.table = self.cache.empty_table()
         request.computed = request.scheduled = request.drafts = request.unverified = 0
-        self._unseat(request)
+        self._free_row(request)
 
     def _end(self, request: Request) -> None:
-        if request.followers and request.table.is_fork:
+        if request.pending_forks and request.table.is_fork:
             self._fork(request)
         self.release(request)
         self.move(request, Stage.DONE)
-        if heir := request.next_follower():
-            request.bequeath(heir)
-            self.start(heir)
+        if successor := request.next_fork():
+            request.pass_forks_to(successor)
+            self.start(successor)
 
     def move(self, request: Request, stage: Stage) -> None:
         self._leave(request)
@@ -339,8 +345,8 @@ class Scheduler:
 
     def _enter(self, request: Request) -> None:
         stage = request.stage
-        if stage is Stage.QUEUED and request.role is Role.IMPORT:
-            self.queued_imports.setdefault(request.peer, WaitingQueue()).add(request)
+        if stage is Stage.QUEUED and request.role is Role.RECEIVE:
+            self.queued_receives.setdefault(request.peer, WaitingQueue()).add(request)
         elif stage is Stage.QUEUED:
             self.queued.add(request)
         elif stage in self._queues:
@@ -355,10 +361,10 @@ class Scheduler:
 
     def _leave(self, request: Request) -> None:
         stage = request.stage
-        if stage is Stage.QUEUED and request.role is Role.IMPORT:
-            self.queued_imports[request.peer].remove(request)
-            if not self.queued_imports[request.peer]:
-                del self.queued_imports[request.peer]
+        if stage is Stage.QUEUED and request.role is Role.RECEIVE:
+            self.queued_receives[request.peer].remove(request)
+            if not self.queued_receives[request.peer]:
+                del self.queued_receives[request.peer]
         elif stage is Stage.QUEUED:
             self.queued.remove(request)
         elif stage in self._queues:
@@ -371,7 +377,7 @@ class Scheduler:
                     del self.fetching_from[request.peer]
 
     def _part_of(self, request: Request) -> Totals:
-        length, is_reply, is_computed = request.length, not request.is_for_peer, request.role is not Role.IMPORT
+        length, is_reply, is_computed = request.length, not request.is_for_peer, request.role is not Role.RECEIVE
         return Totals(
             requests=1,
             replies=is_reply and is_computed,
@@ -395,17 +401,17 @@ class _Rivals:
     rows: int = 0
     lack_blocks: bool = False
     backlog: int = 0  # in prompt tokens
-    join_size: int = 0
+    setup_tokens: int = 0
 
     def add(self, request: Request, has_windows: bool) -> None:
-        is_head_start, rank = self.urgency
-        if request.role is Role.HEAD_START and not is_head_start:
+        is_optimistic, rank = self.urgency
+        if request.role is Role.OPTIMISTIC and not is_optimistic:
             return
         self.rows += 1
         self.lack_blocks |= has_windows and request.lacks_prompt_blocks
         if -request.priority <= rank:
-            self.backlog += tokens if (tokens := request.horizon - request.scheduled) > 1 else 0
-            self.join_size += 0 if request.input_length else request.join_size
+            self.backlog += tokens if (tokens := request.schedulable_length - request.scheduled) > 1 else 0
+            self.setup_tokens += 0 if request.input_length else request.setup_tokens
 
 
 class Admission:
@@ -425,46 +431,46 @@ class Admission:
 
     def make_room(self) -> bool:
         """Goes round again while a row is free for a ready request, since no event may come to seat it."""
-        while self._seat() and self._grow() and self._admit():
+        while self._assign_rows() and self._grow() and self._admit():
             if not (self._scheduler.ready and self._scheduler.free_rows):
                 return True
         return False
 
     # Running requests
 
-    def _seat(self) -> bool:
+    def _assign_rows(self) -> bool:
         scheduler = self._scheduler
-        scheduler.seat_ready()
+        scheduler.assign_rows()
         while scheduler.ready and (victim := self._row_for(scheduler.ready[0])):
-            if not scheduler.displace(victim):
+            if not scheduler.preempt(victim):
                 return False
-            scheduler.seat_ready()
+            scheduler.assign_rows()
         return True
 
     def _row_for(self, request: Request) -> Request | None:
         """The running request that it may preempt."""
-        last = next((r for r in reversed(self._scheduler.running) if r.may_be_displaced), None)
+        last = next((r for r in reversed(self._scheduler.running) if r.is_preemptible), None)
         return last if last is not None and self._outranks(request, last) else None
 
     def _outranks(self, request: Request, other: Request) -> bool:
-        return request.role is not Role.HEAD_START and request.priority - other.priority > self._config.preempts_above
+        return request.role is not Role.OPTIMISTIC and request.priority - other.priority > self._config.preempts_above
 
     def _grow(self) -> bool:
         """Gives each running request room for its next token, at the cost of those that come last."""
-        ahead = 2 * self._config.drafting.most
+        ahead = 2 * self._config.drafting.max_drafts
         short = [
             r
             for r in self._scheduler.running
-            if r.table.reach - ahead <= r.scheduled or r.table.reach - ahead < r.length
+            if r.table.allocated_length - ahead <= r.scheduled or r.table.allocated_length - ahead < r.length
         ]
         for request in sorted(short, key=attrgetter("lacks_prompt_blocks")):
             self._cache.trim(request.table, request.computed)
-            while request.stage is Stage.RUNNING and request.table.reach <= request.scheduled < request.end:
-                if self._cache.extend(request.table, request.scheduled, request.horizon):
+            while request.stage is Stage.RUNNING and request.table.allocated_length <= request.scheduled < request.end:
+                if self._cache.extend(request.table, request.scheduled, request.schedulable_length):
                     break
                 if (victim := self._victim_of(request)) is None:
                     break  # it parks
-                if not self._scheduler.displace(victim):
+                if not self._scheduler.preempt(victim):
                     return False
             self._stretch(request)
         return True
@@ -477,11 +483,11 @@ class Admission:
         if needy.has_step_in_flight:
             return None  # its window will move on
         waits_for_its_row = scheduler.ready[-1] if scheduler.ready and len(scheduler.running) == 1 else None
-        return self._last_head_start() or waits_for_its_row
+        return self._last_optimistic() or waits_for_its_row
 
-    def _last_head_start(self) -> Request | None:
+    def _last_optimistic(self) -> Request | None:
         last = self._scheduler.last_holder()
-        return last if last is not None and last.role is Role.HEAD_START else None
+        return last if last is not None and last.role is Role.OPTIMISTIC else None
 
     def _stretch(self, request: Request) -> None:
         """Adds what it can do without: room for a whole chunk, or for the drafts that it verifies and proposes."""
@@ -489,11 +495,18 @@ class Admission:
             return
         table = request.table
         if request.lacks_prompt_blocks:
-            end = min(request.horizon, request.scheduled + self._config.chunk_tokens)
+            end = min(request.schedulable_length, request.scheduled + self._config.chunk_tokens)
             self._cache.stretch(table, end, self._scheduler.headroom_blocks())
-        elif self._config.drafting.most and request.horizon < request.end:
-            end = min(request.horizon + request.drafts + self._config.drafting.most, self._config.context_length)
-            if table.reach < end and self._cache.extend(table, request.scheduled, end) and table.reach < end:
+        elif self._config.drafting.max_drafts and request.schedulable_length < request.end:
+            end = min(
+                request.schedulable_length + request.drafts + self._config.drafting.max_drafts,
+                self._config.context_length,
+            )
+            if (
+                table.allocated_length < end
+                and self._cache.extend(table, request.scheduled, end)
+                and table.allocated_length < end
+            ):
                 self._cache.stretch(table, end, 0)
 
     # Waiting requests
@@ -507,7 +520,7 @@ class Admission:
                 continue
             if victim := self._gives_way_to(first):
                 self._rivals = self._running_headroom = None
-                if not scheduler.displace(victim):
+                if not scheduler.preempt(victim):
                     return False
             elif not (self._may_be_passed(first) and any(self._pass(queue.shortest, first) for queue in queues)):
                 break
@@ -516,10 +529,10 @@ class Admission:
     def _open_queues(self) -> list[WaitingQueue]:
         """Those whose first request waits for nothing but room."""
         scheduler = self._scheduler
-        imports = [queue for queue in scheduler.queued_imports.values() if not queue.is_closed]
-        if imports and scheduler.ready:  # rows are short, so no peer is behind the others
-            imports = [min(imports, key=lambda queue: queue[0].precedence)]
-        queues = [queue for queue in imports if self._may_fetch(queue[0])]
+        incoming = [queue for queue in scheduler.queued_receives.values() if not queue.is_closed]
+        if incoming and scheduler.ready:  # rows are short, so no peer is behind the others
+            incoming = [min(incoming, key=lambda queue: queue[0].precedence)]
+        queues = [queue for queue in incoming if self._may_fetch(queue[0])]
         if scheduler.queued and self._may_compute(scheduler.queued[0]):
             queues.append(scheduler.queued)
         return queues
@@ -535,7 +548,7 @@ class Admission:
                 rivals.add(other, self._cache.has_windows)
         if rivals.lack_blocks or (rivals.rows == self._config.max_running and not self._row_for(request)):
             return False
-        return rivals.backlog < self._config.chunk_tokens and rivals.join_size < self._config.join_size
+        return rivals.backlog < self._config.chunk_tokens and rivals.setup_tokens < self._config.setup_tokens
 
     def _may_fetch(self, request: Request) -> bool:
         scheduler = self._scheduler
@@ -546,7 +559,7 @@ class Admission:
             and (scheduler.ready or not scheduler.free_rows)
         ):
             return False
-        if any(r.table.reach <= r.scheduled for r in self._lacking_blocks(scheduler.running)):
+        if any(r.table.allocated_length <= r.scheduled for r in self._lacking_blocks(scheduler.running)):
             return False
         if all(self._outranks(request, queue[0]) for queue in (scheduler.fetching, scheduler.ready) if queue):
             return True
@@ -561,7 +574,7 @@ class Admission:
 
     def _has_place(self, request: Request) -> bool:
         """Only one prompt at a time lacks blocks, so that two can never wait for each other's."""
-        if request.role is Role.IMPORT:
+        if request.role is Role.RECEIVE:
             return True
         return bool(self._scheduler.free_rows) and not self._lacking_blocks(self._scheduler.running)
 
@@ -580,9 +593,9 @@ class Admission:
     def _gives_way_to(self, request: Request) -> Request | None:
         """Requests of a lower priority are preempted only if together they hold what it lacks."""
         scheduler = self._scheduler
-        if request.role is Role.HEAD_START or (last := scheduler.last_holder()) is None:
+        if request.role is Role.OPTIMISTIC or (last := scheduler.last_holder()) is None:
             return None
-        if last.role is Role.HEAD_START:
+        if last.role is Role.OPTIMISTIC:
             return last
         if not self._outranks(request, last):
             return None
@@ -607,11 +620,11 @@ class Admission:
     def _pass(self, request: Request, blocked: Request) -> bool:
         if request is blocked or request.urgency != blocked.urgency:
             return False
-        return (request.role is not Role.IMPORT or self._may_fetch(request)) and self._reserve(request, overtakes=True)
+        return (request.role is not Role.RECEIVE or self._may_fetch(request)) and self._reserve(request, overtakes=True)
 
     def _reserve(self, request: Request, overtakes: bool = False) -> bool:
         """Takes blocks for all of a request's known tokens, or none. Only window groups get theirs as they go."""
-        scheduler, cache, fetches = self._scheduler, self._cache, request.role is Role.IMPORT
+        scheduler, cache, fetches = self._scheduler, self._cache, request.role is Role.RECEIVE
         if not self._has_place(request):
             return False
         # It needs fewer blocks than last time only by those that it can now share with others.
@@ -619,7 +632,7 @@ class Admission:
             return False
         table, cached, revived = self._look_up(request)
         position = request.prefix_length if fetches else cached
-        if not cache.extend(table, position, request.horizon, self._headroom_blocks()):
+        if not cache.extend(table, position, request.schedulable_length, self._headroom_blocks()):
             self._give_up(request, table, cached, revived)
             return False
         cache.shared_blocks += revived
@@ -636,21 +649,21 @@ class Admission:
 
     def _look_up(self, request: Request) -> tuple[BlockTable, int, int]:
         """Its cached prefix, the length of that, and how many of its blocks were evictable."""
-        available, fetches = self._cache.pool.available, request.role is Role.IMPORT
+        available, fetches = self._cache.pool.available, request.role is Role.RECEIVE
         table, cached = self._cache.lookup(request.namespace, request.tokens, fetches=fetches, most=request.unscored)
         return table, cached, available - self._cache.pool.available
 
     def _give_up(self, request: Request, table: BlockTable, cached: int, revived: int) -> None:
         """Remembers what it would have taken."""
-        position = request.prefix_length if request.role is Role.IMPORT else cached
-        request.needs_blocks = revived + self._cache.blocks_to_extend(table, position, request.horizon)
+        position = request.prefix_length if request.role is Role.RECEIVE else cached
+        request.needs_blocks = revived + self._cache.blocks_to_extend(table, position, request.schedulable_length)
         request.shared_blocks = self._cache.shared_blocks
         self._cache.pool.release(table)
 
     def _start(self, request: Request) -> None:
         scheduler = self._scheduler
         is_alone = len(scheduler.ready) == 1
-        scheduler.seat_ready()
+        scheduler.assign_rows()
         scheduler.advance(request, request.computed)
         self._stretch(request)
         if not is_alone:

@@ -14,7 +14,7 @@ _FEW_ITEMS = 32  # these cost less to repeat than to share
 BulkKey = tuple[int, ...]
 
 
-class Shared(Struct, frozen=True, tag=True):
+class SharedParams(Struct, frozen=True, tag=True):
     """Comes before the first request that names its key, and without parameters after the last has ended."""
 
     key: int
@@ -42,22 +42,22 @@ class _Sent:
     users: int = 0
 
 
-class Sharer:
+class SharedParamsSender:
     """For one connection, which delivers in order."""
 
     def __init__(self) -> None:
         self._sent: dict[BulkKey, _Sent] = {}
         self._used_by: dict[int, _Sent] = {}
 
-    def pack(self, request: Submit | Prefill) -> list[Shared | Submit | Prefill]:
+    def pack(self, request: Submit | Prefill) -> list[SharedParams | Submit | Prefill]:
         if isinstance(request, Prefill) or not is_bulky(params := request.params):
             return [request]
         sent = self._used_by[request.id] = self._sent.setdefault(bulk_key(params), _Sent(request.id, params))
         sent.users += 1
         slim = replace(request, params=with_bulk(params), shared=sent.key)
-        return [Shared(sent.key, params), slim] if sent.users == 1 else [slim]
+        return [SharedParams(sent.key, params), slim] if sent.users == 1 else [slim]
 
-    def release(self, id: int) -> list[Shared]:
+    def release(self, id: int) -> list[SharedParams]:
         """Once a request has ended."""
         if (sent := self._used_by.pop(id, None)) is None:
             return []
@@ -65,7 +65,7 @@ class Sharer:
         if sent.users:
             return []
         del self._sent[bulk_key(sent.params)]
-        return [Shared(sent.key)]
+        return [SharedParams(sent.key)]
 
 
 def unpacked(submit: Submit, shared: SamplingParams) -> Submit:

@@ -4,23 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from baton.core.config import Drafting
+from baton.core.config import SpeculativeConfig
 from baton.core.plan import Plan, Span, StepResult
 
 _TRIAL_SHARE = 0.02  # of all time may be lost in trying a worse choice
 _TRIAL_STEPS = 5
 _FIRST_TRIAL_STEPS = 2  # what it is guessed to lose
 _HOPELESS = 0.5  # a trial ends early if it loses this much of a step in one
-_LEAST_STEPS_BETWEEN_TRIALS = 8
+_MIN_STEPS_BETWEEN_TRIALS = 8
 _TIME_MEMORY, _ACCEPTANCE_MEMORY = 0.7, 0.97  # what a step keeps of the averages before it
 
 
 class DraftPolicy:
     """Takes the choice that has given the most tokens a second at this batch size, and now and then tries another."""
 
-    def __init__(self, drafting: Drafting) -> None:
+    def __init__(self, drafting: SpeculativeConfig) -> None:
         self._drafting = drafting
-        self._choice = drafting.most
+        self._choice = drafting.max_drafts
         # For each size of batch, how long a step takes with each number of drafts; the stalest comes first.
         self._times: defaultdict[int, dict[int, float]] = defaultdict(dict)
         self._accepted, self._judged = 0.5, 1.0
@@ -76,8 +76,8 @@ class DraftPolicy:
                 self._trial, self._steps = None, 0
         elif 0 not in times:
             self._trial, self._steps = 0, 0  # all else is judged against not drafting
-        elif not self._debt_s and self._steps >= _LEAST_STEPS_BETWEEN_TRIALS:
-            others = sorted({0, max(0, best - 1), min(self._drafting.most, best + 1)} - {best})
+        elif not self._debt_s and self._steps >= _MIN_STEPS_BETWEEN_TRIALS:
+            others = sorted({0, max(0, best - 1), min(self._drafting.max_drafts, best + 1)} - {best})
             self._trial, self._steps = min(others, key=lambda n: list(times).index(n) if n in times else -1), 0
 
     def _best(self, times: dict[int, float]) -> int:

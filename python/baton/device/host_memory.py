@@ -12,7 +12,7 @@ from baton.utils.errors import StartupError
 OWN_PROCESS = Path("/proc/self")
 
 
-class _Version(NamedTuple):
+class _CgroupFiles(NamedTuple):
     """Where a version of cgroups keeps its numbers. Each counts the groups below too."""
 
     controller: str  # in /proc/self/cgroup, and among the mount's options
@@ -22,10 +22,10 @@ class _Version(NamedTuple):
 
 
 _VERSIONS = {
-    "cgroup": _Version(
+    "cgroup": _CgroupFiles(
         "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
     ),
-    "cgroup2": _Version("", "memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+    "cgroup2": _CgroupFiles("", "memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
 }
 
 
@@ -44,7 +44,7 @@ def check_host_room(size_bytes: int, purpose: str) -> None:
         raise StartupError(f"{purpose} takes {size_bytes >> 20} MiB of host memory, and {free_bytes >> 20} are free.")
 
 
-def _room_bytes(folder: Path, version: _Version) -> int:
+def _room_bytes(folder: Path, version: _CgroupFiles) -> int:
     limit_bytes, used_bytes = (int((folder / name).read_text()) for name in (version.limit, version.usage))
     counts = {name: int(count) for name, count in map(str.split, _lines(folder / "memory.stat"))}
     # Version 1 also tells the limits above, which a container does not see.
@@ -52,7 +52,7 @@ def _room_bytes(folder: Path, version: _Version) -> int:
     return limit_bytes - used_bytes + sum(counts.get(name, 0) for name in version.reclaimable)
 
 
-def _own_cgroups() -> Iterator[tuple[Path, _Version]]:
+def _own_cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
     """That of this process, and those above it that are mounted."""
     memberships = (line.split(":", 2) for line in _lines(OWN_PROCESS / "cgroup"))
     paths = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}

@@ -28,14 +28,14 @@ class Listing(msgspec.Struct, frozen=True):
     port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]  # of its manager, on the bootstrap server's own host
 
 
-class _Version(msgspec.Struct):
+class _VersionOnly(msgspec.Struct):
     protocol: int
 
 
 class _AnyListing(msgspec.Struct):
     """The part that every version of the protocol keeps."""
 
-    identity: _Version
+    identity: _VersionOnly
 
 
 @asynccontextmanager

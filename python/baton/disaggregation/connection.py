@@ -41,7 +41,7 @@ class Welcome(Struct, frozen=True, tag=True):
     wants_checksums: bool
 
 
-class Refusal(Struct, frozen=True, tag=True):
+class Rejection(Struct, frozen=True, tag=True):
     reason: str
 
 
@@ -57,7 +57,7 @@ class ChecksumReply(Struct, frozen=True, tag=True):
     value: int | None  # None if the pieces are no longer on offer
 
 
-Frame = Challenge | Hello | Welcome | Refusal | Envelope | ChecksumQuery | ChecksumReply
+Frame = Challenge | Hello | Welcome | Rejection | Envelope | ChecksumQuery | ChecksumReply
 F = TypeVar("F")
 _DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 
@@ -94,7 +94,7 @@ class Connection:
     async def expect(self, kind: type[F]) -> F:
         """The next frame of the handshake."""
         frame = await self._receive(MAX_HANDSHAKE_BYTES)
-        if isinstance(frame, Refusal):
+        if isinstance(frame, Rejection):
             raise PeerError(Cause.MISMATCH, f"the peer refused us: {frame.reason}")
         if not isinstance(frame, kind):
             raise ProtocolError(f"the peer sent {type(frame).__name__} in place of {kind.__name__}")
@@ -146,9 +146,9 @@ class Connection:
 
 
 @dataclass(frozen=True)
-class Context:
+class ManagerContext:
     identity: Identity
-    movers: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
+    transfer_workers: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
     post: Callable[[PeerEvent], None]  # to the step loop
     peer_timeout_s: float
     wants_checksums: bool = False

@@ -22,9 +22,9 @@ from baton.disaggregation.connection import (
     ChecksumQuery,
     ChecksumReply,
     Connection,
-    Context,
     Frame,
     Hello,
+    ManagerContext,
     Welcome,
     describe_error,
 )
@@ -39,11 +39,11 @@ _GONE = "the peer is gone"
 
 
 @dataclass
-class _Peer:
+class _PrefillLink:
     connection: Connection
     link: Link
     welcome: Welcome
-    movers: Sequence[Caller]  # of the DP rank that has dialled
+    transfer_workers: Sequence[Caller]  # of the DP rank that has dialled
     is_trusted: bool
     is_up: bool = True
     turns: "count[int]" = field(default_factory=count)
@@ -67,10 +67,10 @@ class _Peer:
             self.queries.popitem()[1].set_result(None)
 
 
-class Dialer:
-    def __init__(self, context: Context) -> None:
+class DecodeManager:
+    def __init__(self, context: ManagerContext) -> None:
         self._context = context
-        self._peers: dict[str, _Peer] = {}
+        self._peers: dict[str, _PrefillLink] = {}
 
     def apply(self, effect: Effect) -> None:
         peer = self._peers.get(effect.link)
@@ -83,19 +83,19 @@ class Dialer:
         elif isinstance(effect, HangUp) and peer is not None:
             peer.connection.fail(ProtocolError(effect.reason))
 
-    async def _report(self, peer: _Peer | None, read: Read) -> None:
+    async def _report(self, peer: _PrefillLink | None, read: Read) -> None:
         self._context.post(await self._read(peer, read) if peer and peer.is_up else ReadDone(read.id, 0, _GONE))
 
-    async def _read(self, peer: _Peer, read: Read) -> ReadDone:
+    async def _read(self, peer: _PrefillLink, read: Read) -> ReadDone:
         """It is done when every rank has its part."""
         if fault := _fault_in(read, peer.welcome):
             peer.connection.fail(ProtocolError(fault))
             return ReadDone(read.id, 0, fault)
         verifies = self._context.wants_checksums or peer.welcome.wants_checksums
         pulling = []
-        for turn, mover in enumerate(peer.movers, next(peer.turns)):
-            pull = rank_messages.Pull(read.link, read.dp_rank, turn, read.sources, read.targets, verifies)
-            pulling.append(mover.call(pull, rank_messages.Landed))
+        for turn, transfer_worker in enumerate(peer.transfer_workers, next(peer.turns)):
+            pull = rank_messages.ReadPages(read.link, read.dp_rank, turn, read.sources, read.targets, verifies)
+            pulling.append(transfer_worker.call(pull, rank_messages.ReadResult))
             pulling[-1].add_done_callback(lambda done: _hang_up_if_broken(peer, done.result()))
         parts = await asyncio.gather(*pulling)
         if error := next((part.error for part in parts if part.error), None):
@@ -121,7 +121,7 @@ class Dialer:
                 logger.warning("No link to prefill worker %s", detail)
                 self._context.post(LinkDown(dial.link, error.cause if isinstance(error, PeerError) else cause, detail))
 
-    async def _connect(self, dial: Dial, cleanup: ExitStack) -> _Peer:
+    async def _connect(self, dial: Dial, cleanup: ExitStack) -> _PrefillLink:
         context = self._context
         async with asyncio.timeout(context.peer_timeout_s):
             # From here on only addresses are dialled: a name might resolve to another the next time.
@@ -131,11 +131,16 @@ class Dialer:
             connection = cleanup.enter_context(closing(Connection(*streams)))
             welcome, has_vouched = await self._greet(connection)
             endpoints = await _resolved_endpoints(welcome, address)
-        link, movers = Link(context.identity.incarnation, welcome.identity.incarnation), context.movers[dial.dp_rank]
+        link, transfer_workers = (
+            Link(context.identity.incarnation, welcome.identity.incarnation),
+            context.transfer_workers[dial.dp_rank],
+        )
         attach = rank_messages.Attach(dial.link, address, welcome.identity.layouts, endpoints)
-        attaching = asyncio.gather(*(mover.call(attach, rank_messages.Attached) for mover in movers))
-        for mover in movers:
-            cleanup.callback(mover.tell, rank_messages.Forget(dial.link))
+        attaching = asyncio.gather(
+            *(transfer_worker.call(attach, rank_messages.Attached) for transfer_worker in transfer_workers)
+        )
+        for transfer_worker in transfer_workers:
+            cleanup.callback(transfer_worker.tell, rank_messages.CloseLink(dial.link))
         # Mapping a large arena can take a while, and the peer is already listening for heartbeats.
         while not (await asyncio.wait([attaching], timeout=context.peer_timeout_s / 4))[0]:
             connection.send(link.heartbeat())
@@ -147,7 +152,7 @@ class Dialer:
         is_trusted = has_vouched or not context.secrets.has_keys or is_listed(dial.host, context.allowed_peers)
         if not is_trusted:
             logger.info("The cache from %s:%d serves only the requests that name that worker", dial.host, dial.port)
-        return _Peer(connection, link, welcome, movers, is_trusted)
+        return _PrefillLink(connection, link, welcome, transfer_workers, is_trusted)
 
     async def _greet(self, connection: Connection) -> tuple[Welcome, bool]:
         """Also whether the peer knows a secret that clients do not."""
@@ -181,15 +186,15 @@ async def _resolved_endpoints(welcome: Welcome, address: str) -> tuple[tuple[ran
 
 def _fault_in(read: Read, welcome: Welcome) -> str | None:
     layouts = welcome.identity.layouts
-    most_blocks = (2**63 - 1) // max(layout.block_bytes for layout in layouts)
+    max_blocks = (2**63 - 1) // max(layout.block_bytes for layout in layouts)
     for group, extent in zip(layouts[0].groups, read.sources, strict=True):
         is_whole = len(extent.blocks) == group.width * len(layouts[0].pages(extent.start, extent.end))
-        if not is_whole or not all(FIRST_BLOCK <= block < most_blocks for block in extent.blocks):
+        if not is_whole or not all(FIRST_BLOCK <= block < max_blocks for block in extent.blocks):
             return "an offer's blocks do not match its tokens"
     return None if read.dp_rank < len(welcome.endpoints) else "an offer names a DP rank that the peer lacks"
 
 
-def _hang_up_if_broken(peer: _Peer, landed: rank_messages.Landed) -> None:
+def _hang_up_if_broken(peer: _PrefillLink, landed: rank_messages.ReadResult) -> None:
     """At once, since that is what ends the other ranks' reads."""
     if landed.breaks_link:
         peer.connection.fail(ProtocolError(f"a read failed: {landed.error}"))

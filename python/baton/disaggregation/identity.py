@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack
 
 from baton.core.handoff.events import Cause
 from baton.core.handoff.protocol import VERSION
-from baton.core.kv_cache.layout import DRAFT_PREFIX, Layout
+from baton.core.kv_cache.layout import DRAFT_PREFIX, KVCacheLayout
 from baton.models.config import ModelConfig
 
 # They change how a model is prompted or sampled, or how its weights are stored, but not what its cache holds.
@@ -31,7 +31,7 @@ class Identity(Struct, frozen=True):
     protocol: int
     incarnation: int  # drawn anew at every start
     fingerprint: dict[str, str]
-    layouts: tuple[Layout, ...]  # of the ranks that make up one DP rank; all DP ranks are alike
+    layouts: tuple[KVCacheLayout, ...]  # of the ranks that make up one DP rank; all DP ranks are alike
 
 
 def fingerprint(config: ModelConfig, settings: dict[str, str]) -> dict[str, str]:
@@ -88,7 +88,7 @@ def _drafts(identity: Identity) -> set[str]:
     return {name for name in names if name.startswith(DRAFT_PREFIX)}
 
 
-def _are_sound(layouts: Sequence[Layout]) -> bool:
+def _are_sound(layouts: Sequence[KVCacheLayout]) -> bool:
     """All ranks share one set of block tables, and each has room for what it says that it holds."""
     tables = {
         (layout.page_size, *((g.name, g.window, g.recurrent, g.width) for g in layout.groups)) for layout in layouts
@@ -96,13 +96,13 @@ def _are_sound(layouts: Sequence[Layout]) -> bool:
     return len(tables) == 1 and all(
         0 < layout.page_size <= _MOST and 0 < group.width <= _MOST
         and len({field.name for field in group.fields}) == len(group.fields)
-        and group.least_block_bytes(layout.page_size) <= layout.block_bytes < 1 << 40
+        and group.min_block_bytes(layout.page_size) <= layout.block_bytes < 1 << 40
         for layout in layouts
         for group in layout.groups
     )  # fmt: skip
 
 
-def _contents(layouts: Sequence[Layout], ignored: set[str]) -> list[tuple[object, ...]]:
+def _contents(layouts: Sequence[KVCacheLayout], ignored: set[str]) -> list[tuple[object, ...]]:
     """What the ranks hold together. A field that several hold alike counts once."""
     contents: list[tuple[object, ...]] = []
     for groups in zip(*(layout.groups for layout in layouts), strict=True):

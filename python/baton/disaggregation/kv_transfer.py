@@ -1,4 +1,4 @@
-"""A rank's part in hand-offs: it opens the transports over its arena, and obeys the manager."""
+"""A rank's part in hand-offs: it opens the transports over its KV pool, and obeys the manager."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from baton.core.handoff.events import Cause
 from baton.core.kv_cache.copies import Copies, intersect, left_to_others, overlaps
-from baton.core.kv_cache.layout import Layout
+from baton.core.kv_cache.layout import KVCacheLayout
 from baton.disaggregation import rank_messages
 from baton.disaggregation.connection import describe_error
 from baton.disaggregation.identity import PeerError
-from baton.disaggregation.rank_messages import Landed, Pull
+from baton.disaggregation.rank_messages import ReadPages, ReadResult
 from baton.disaggregation.transports.base import Channel, Memory, ReadRefused, Transport, TransportError, split
 from baton.disaggregation.transports.host_access import Checksummer
 
@@ -60,11 +60,11 @@ _GRACE_TIMEOUTS = 5
 _CHECKSUM_PIECES, _CHECKSUM_BYTES = 1 << 16, 1 << 30
 
 
-class Reader:
+class PageReader:
     def __init__(
         self,
-        layout: Layout,
-        sources: Sequence[Layout],
+        layout: KVCacheLayout,
+        sources: Sequence[KVCacheLayout],
         channels: Sequence[Mapping[int, Channel]],
         checksummer: Checksummer,
         peer_timeout_s: float,
@@ -80,7 +80,7 @@ class Reader:
         self._turn = asyncio.Lock()
         self._landed = asyncio.Event()
 
-    async def read(self, pull: Pull) -> Landed:
+    async def read(self, pull: ReadPages) -> ReadResult:
         """Never cancel this: the core reuses the targets as soon as it hears the answer."""
         batches = {}
         for source in self._channels[pull.dp_rank]:
@@ -91,8 +91,8 @@ class Reader:
         try:
             await self._move(self._channels[pull.dp_rank], batches, size_bytes)
         except TransportError as error:
-            return Landed(0, self._closed_because or describe_error(error), not isinstance(error, ReadRefused))
-        return Landed(size_bytes, sums=await asyncio.to_thread(self._sums, batches) if pull.verifies else ())
+            return ReadResult(0, self._closed_because or describe_error(error), not isinstance(error, ReadRefused))
+        return ReadResult(size_bytes, sums=await asyncio.to_thread(self._sums, batches) if pull.verifies else ())
 
     def close(self, reason: str = "the peer is gone") -> None:
         self._closed_because = self._closed_because or reason
@@ -133,16 +133,16 @@ class Reader:
 
 
 @dataclass
-class _Link:
+class _LinkState:
     grants: Grants
-    reader: Reader | None = None
+    reader: PageReader | None = None
     cleanup: ExitStack = field(default_factory=ExitStack)
 
 
-class Mover:
+class TransferWorker:
     def __init__(
         self,
-        layout: Layout,
+        layout: KVCacheLayout,
         memory: Memory,
         open_transports: Callable[[], Sequence[Transport]],
         host: str | None,
@@ -158,7 +158,7 @@ class Mover:
         self._checksummer = Checksummer(memory)
         self._host = host
         self._peer_timeout_s = peer_timeout_s
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, _LinkState] = {}
 
     async def close(self) -> str:
         """Returns why the memory must stay where it is, or nothing."""
@@ -189,43 +189,43 @@ class Mover:
         else:
             grants.remove(order.lease)
 
-    async def obey(self, order: rank_messages.Order) -> object:
+    async def handle(self, order: rank_messages.TransferCommand) -> object:
         """Orders take effect in the order in which these calls begin."""
         match order:
-            case rank_messages.Share():
+            case rank_messages.ExposeMemory():
                 return await self._share(self._open(order.link), order)
             case rank_messages.Checksum():
                 return await asyncio.to_thread(self._checksum, self._links[order.link].grants, order.pieces)
             case rank_messages.Attach():
                 return await self._attach(self._open(order.link), order)
-            case rank_messages.Pull():
+            case rank_messages.ReadPages():
                 reader = self._links[order.link].reader
                 assert reader is not None
                 return await reader.read(order)
-            case rank_messages.Forget():
+            case rank_messages.CloseLink():
                 self._links.pop(order.link).cleanup.close()
         return True
 
-    def _open(self, name: str) -> _Link:
-        self._links[name] = _Link(Grants(self._layout.block_bytes, self._memory.size_bytes))
+    def _open(self, name: str) -> _LinkState:
+        self._links[name] = _LinkState(Grants(self._layout.block_bytes, self._memory.size_bytes))
         return self._links[name]
 
-    async def _share(self, link: _Link, order: rank_messages.Share) -> rank_messages.Endpoint:
+    async def _share(self, link: _LinkState, order: rank_messages.ExposeMemory) -> rank_messages.Endpoint:
         await self._is_open.wait()
         transports = self._transports if order.link in self._links else ()
         shares = {t.name: link.cleanup.enter_context(closing(t.share(link.grants.allow))) for t in transports}
         return rank_messages.Endpoint(self._host, {name: share.description for name, share in shares.items()})
 
-    def _checksum(self, grants: Grants, pieces: bytes) -> rank_messages.Sum:
+    def _checksum(self, grants: Grants, pieces: bytes) -> rank_messages.ChecksumResult:
         offsets, sizes = np.frombuffer(pieces, "<i8").reshape(-1, 2).T
         is_readable = self._is_open.is_set() and grants.allow(offsets, sizes)
-        return rank_messages.Sum(self._checksummer.checksum(offsets, sizes) if is_readable else None)
+        return rank_messages.ChecksumResult(self._checksummer.checksum(offsets, sizes) if is_readable else None)
 
-    async def _attach(self, link: _Link, order: rank_messages.Attach) -> rank_messages.Attached:
+    async def _attach(self, link: _LinkState, order: rank_messages.Attach) -> rank_messages.Attached:
         await self._is_open.wait()
         useful = [source for source, layout in enumerate(order.layouts) if overlaps(layout, self._layout)]
         channels: list[dict[int, Channel]] = [{} for _ in order.endpoints]
-        link.reader = Reader(self._layout, order.layouts, channels, self._checksummer, self._peer_timeout_s)
+        link.reader = PageReader(self._layout, order.layouts, channels, self._checksummer, self._peer_timeout_s)
         link.cleanup.callback(link.reader.close)
         outcomes = set()
         try:

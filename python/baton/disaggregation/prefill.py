@@ -18,10 +18,10 @@ from baton.disaggregation.connection import (
     ChecksumQuery,
     ChecksumReply,
     Connection,
-    Context,
     Frame,
     Hello,
-    Refusal,
+    ManagerContext,
+    Rejection,
     Welcome,
     describe_error,
 )
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Peer:
+class _DecodeLink:
     name: str
     connection: Connection
     link: Link
@@ -40,10 +40,10 @@ class _Peer:
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)  # keeps messages in order
 
 
-class Acceptor:
-    def __init__(self, context: Context) -> None:
+class PrefillManager:
+    def __init__(self, context: ManagerContext) -> None:
         self._context = context
-        self._peers: dict[str, _Peer] = {}
+        self._peers: dict[str, _DecodeLink] = {}
         self._numbers = count()
 
     def apply(self, effect: Effect) -> None:
@@ -57,21 +57,21 @@ class Acceptor:
     async def listen(self, listener: socket.socket) -> None:
         await (await asyncio.start_server(self._serve, sock=listener)).serve_forever()
 
-    def _update_grants(self, peer: _Peer, message: Message) -> list[asyncio.Future[bool]]:
+    def _update_grants(self, peer: _DecodeLink, message: Message) -> list[asyncio.Future[bool]]:
         """A block is readable from its Offer until its lease ends."""
-        movers = self._context.movers
+        transfer_workers = self._context.transfer_workers
         if isinstance(message, Offer):
             peer.granted[message.lease] = message.dp_rank
             grant = rank_messages.Grant(
                 peer.name, message.lease, [block for e in message.extents for block in e.blocks]
             )
-            return [mover.call(grant, bool) for mover in movers[message.dp_rank]]
+            return [transfer_worker.call(grant, bool) for transfer_worker in transfer_workers[message.dp_rank]]
         if isinstance(message, Confirmed | Cancel) and message.lease in peer.granted and peer.name in self._peers:
-            for mover in movers[peer.granted.pop(message.lease)]:
-                mover.tell(rank_messages.Revoke(peer.name, message.lease))
+            for transfer_worker in transfer_workers[peer.granted.pop(message.lease)]:
+                transfer_worker.tell(rank_messages.Revoke(peer.name, message.lease))
         return []
 
-    async def _send(self, peer: _Peer, message: Message, grants: list[asyncio.Future[bool]]) -> None:
+    async def _send(self, peer: _DecodeLink, message: Message, grants: list[asyncio.Future[bool]]) -> None:
         async with peer.sending:
             await asyncio.gather(*grants)
             peer.connection.send(peer.link.seal(message))
@@ -95,7 +95,7 @@ class Acceptor:
                     logger.info("Decode worker %s is gone: %s", name, describe_error(error))
                     context.post(LinkDown(name, Cause.PEER_LOST, describe_error(error)))
 
-    async def _greet(self, name: str, connection: Connection, cleanup: ExitStack) -> _Peer:
+    async def _greet(self, name: str, connection: Connection, cleanup: ExitStack) -> _DecodeLink:
         """Says nothing about this worker's memory until the peer has proved itself."""
         context, nonce = self._context, secrets.token_bytes(16)
         connection.send(Challenge(nonce))
@@ -104,34 +104,37 @@ class Acceptor:
             shared = proved_secret(hello.proof, context.secrets.accepted, "decode", nonce, hello.nonce)
             check_compatible(context.identity, hello.identity)
         except PeerError as error:
-            connection.send(Refusal(str(error)))
+            connection.send(Rejection(str(error)))
             raise
         sharing = [
-            [mover.call(rank_messages.Share(name), rank_messages.Endpoint) for mover in movers]
-            for movers in context.movers
+            [
+                transfer_worker.call(rank_messages.ExposeMemory(name), rank_messages.Endpoint)
+                for transfer_worker in transfer_workers
+            ]
+            for transfer_workers in context.transfer_workers
         ]
-        for mover in chain(*context.movers):
-            cleanup.callback(mover.tell, rank_messages.Forget(name))
+        for transfer_worker in chain(*context.transfer_workers):
+            cleanup.callback(transfer_worker.tell, rank_messages.CloseLink(name))
         endpoints = tuple([tuple(await asyncio.gather(*calls)) for calls in sharing])
         proof, voucher = prove(shared, "prefill", nonce, hello.nonce), b""
         if context.secrets.private == shared:  # a client that knows only its own key learns nothing of this one
             voucher = prove(shared, "voucher", nonce, hello.nonce, connection.address("sockname"))
         connection.send(Welcome(context.identity, proof, voucher, endpoints, context.wants_checksums))
-        return _Peer(name, connection, Link(context.identity.incarnation, hello.identity.incarnation))
+        return _DecodeLink(name, connection, Link(context.identity.incarnation, hello.identity.incarnation))
 
-    def _on_message(self, peer: _Peer, message: Message) -> None:
+    def _on_message(self, peer: _DecodeLink, message: Message) -> None:
         self._context.post(Received(peer.name, message))
         if isinstance(message, Cancel):
             # After the step loop's next turn, which may still offer under this lease before it comes to the Cancel.
             asyncio.get_running_loop().call_soon(self._update_grants, peer, message)
 
-    def _on_query(self, peer: _Peer, query: Frame) -> None:
-        movers = self._context.movers
+    def _on_query(self, peer: _DecodeLink, query: Frame) -> None:
+        transfer_workers = self._context.transfer_workers
         if not isinstance(query, ChecksumQuery) or len(query.pieces) % 16:
             raise ProtocolError(f"the peer sent an unexpected {type(query).__name__}")
-        if query.dp_rank >= len(movers) or query.source >= len(movers[0]):
+        if query.dp_rank >= len(transfer_workers) or query.source >= len(transfer_workers[0]):
             raise ProtocolError("the peer asks for a checksum of a rank that this worker lacks")
-        summing = movers[query.dp_rank][query.source].call(
-            rank_messages.Checksum(peer.name, query.pieces), rank_messages.Sum
+        summing = transfer_workers[query.dp_rank][query.source].call(
+            rank_messages.Checksum(peer.name, query.pieces), rank_messages.ChecksumResult
         )
         summing.add_done_callback(lambda done: peer.connection.send(ChecksumReply(query.id, done.result().value)))

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from baton.core.kv_cache.layout import Extent, Layout
+from baton.core.kv_cache.layout import Extent, KVCacheLayout
 
 
 class Endpoint(Struct, frozen=True):
@@ -12,7 +12,7 @@ class Endpoint(Struct, frozen=True):
     transports: dict[str, bytes]
 
 
-class Share(Struct, frozen=True, tag=True):
+class ExposeMemory(Struct, frozen=True, tag=True):
     """Lets a decode worker connect. Answered by an Endpoint."""
 
     link: str
@@ -38,7 +38,7 @@ class Checksum(Struct, frozen=True, tag=True):
     pieces: bytes  # little-endian int64 pairs of offset and size
 
 
-class Sum(Struct, frozen=True):
+class ChecksumResult(Struct, frozen=True):
     value: int | None  # None if the pieces are not on offer
 
 
@@ -47,7 +47,7 @@ class Attach(Struct, frozen=True, tag=True):
 
     link: str
     host: str
-    layouts: tuple[Layout, ...]
+    layouts: tuple[KVCacheLayout, ...]
     endpoints: tuple[tuple[Endpoint, ...], ...]  # for each DP rank and layout
 
 
@@ -57,7 +57,7 @@ class Attached(Struct, frozen=True):
     is_mismatch: bool = False
 
 
-class Pull(Struct, frozen=True, tag=True):
+class ReadPages(Struct, frozen=True, tag=True):
     """Answered by a Landed, but only once no byte of it can land any more."""
 
     link: str
@@ -68,25 +68,25 @@ class Pull(Struct, frozen=True, tag=True):
     verifies: bool
 
 
-class Landed(Struct, frozen=True):
+class ReadResult(Struct, frozen=True):
     size_bytes: int = 0
     error: str | None = None
     breaks_link: bool = False
     sums: tuple[tuple[int, bytes, int], ...] = ()  # (source, its pieces, the checksum of what arrived)
 
 
-class Forget(Struct, frozen=True, tag=True):
+class CloseLink(Struct, frozen=True, tag=True):
     """The link is down."""
 
     link: str
 
 
 class CloseTransports(Struct, frozen=True, tag=True):
-    """The arena is about to be freed. New links wait until it is back."""
+    """The KV pool is about to be freed. New links wait until it is back."""
 
 
 class OpenTransports(Struct, frozen=True, tag=True):
     pass
 
 
-Order = Share | Checksum | Attach | Pull | Forget
+TransferCommand = ExposeMemory | Checksum | Attach | ReadPages | CloseLink

@@ -6,11 +6,18 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from baton.core.data_parallel import DataParallel
+from baton.core.data_parallel import DataParallelController
 from baton.core.messages import Weights
 from baton.disaggregation.rank_messages import CloseTransports, OpenTransports
-from baton.engine.rank_group import Rank
-from baton.engine.rank_messages import Commit, Done, KeepReleased, RecordGraphs, StageWeights, Unstage
+from baton.engine.rank_group import RankHandle
+from baton.engine.rank_messages import (
+    CommitWeights,
+    ControlResult,
+    DiscardWeights,
+    KeepReleased,
+    RecordGraphs,
+    StageWeights,
+)
 from baton.engine.step_loop import StepLoop
 from baton.models.loader.digest import tensor_hashes, weights_digest
 from baton.utils import admin_messages
@@ -18,16 +25,21 @@ from baton.utils.admin_messages import ChangeWeights, MemoryTag, PauseMode
 from baton.utils.errors import RequestError, StartupError
 
 if TYPE_CHECKING:
-    from baton.disaggregation.manager import Manager
+    from baton.disaggregation.manager import HandoffManager
 
 logger = logging.getLogger(__name__)
 
 _READS_TIMEOUT_S = 10
 
 
-class Control:
+class AdminHandler:
     def __init__(
-        self, core: DataParallel, loop: StepLoop, ranks: Sequence[Rank], manager: "Manager | None", timeout_s: float
+        self,
+        core: DataParallelController,
+        loop: StepLoop,
+        ranks: Sequence[RankHandle],
+        manager: "HandoffManager | None",
+        timeout_s: float,
     ) -> None:
         self._timeout_s = timeout_s
         self._core = core
@@ -41,7 +53,7 @@ class Control:
         self._hashes = tensor_hashes(rank.loaded.terms for rank in ranks)
         core.change_weights(Weights(core.weights.version, weights_digest(self._hashes)))
 
-    async def obey(self, order: admin_messages.Order) -> str:
+    async def handle(self, order: admin_messages.AdminRequest) -> str:
         """Returns why it could not, or nothing. By then the front end has been told all that came of it."""
         with self._loop.attending():
             try:
@@ -52,7 +64,7 @@ class Control:
                 await self._loop.until(lambda: True)
         return ""
 
-    def _begin(self, order: admin_messages.Order) -> Awaitable[object]:
+    def _begin(self, order: admin_messages.AdminRequest) -> Awaitable[object]:
         """The first two may wait long for others, and must hold up no pause meanwhile."""
         if isinstance(order, admin_messages.JoinGroup):
             return self._join(order)
@@ -73,11 +85,11 @@ class Control:
                 self._core.is_paused = self._is_halted
                 self._loop.hold_arrivals("memory", MemoryTag.CACHE in self._released)  # no hand-off could begin
 
-    async def _carry_out_alone(self, order: admin_messages.Order) -> None:
+    async def _carry_out_alone(self, order: admin_messages.AdminRequest) -> None:
         async with self._alone():
             await self._carry_out(order)
 
-    async def _carry_out(self, order: admin_messages.Order) -> None:
+    async def _carry_out(self, order: admin_messages.AdminRequest) -> None:
         match order:
             case admin_messages.Flush():
                 await self._loop.until(lambda: True)
@@ -107,7 +119,7 @@ class Control:
                 f"world_size has no room for this worker's {len(self._ranks)} ranks from rank_offset on."
             )
         try:
-            await _all_done([rank.orders.call(order, Done) for rank in self._ranks])
+            await _all_done([rank.orders.call(order, ControlResult) for rank in self._ranks])
         except RequestError:
             await self._among_steps(admin_messages.LeaveGroup(order.name))
             raise
@@ -144,9 +156,9 @@ class Control:
             staged = await self._among_steps(StageWeights(source))
             hashes = tensor_hashes(done.terms for done in staged if done.terms is not None)
         except (RequestError, StartupError) as error:
-            await self._among_steps(Unstage())
+            await self._among_steps(DiscardWeights())
             raise RequestError(str(error)) from None
-        await self._among_steps(Commit())
+        await self._among_steps(CommitWeights())
         self._hashes |= hashes
         return weights_digest(self._hashes)
 
@@ -161,7 +173,7 @@ class Control:
         await self._among_steps(KeepReleased(memory))
         if MemoryTag.CACHE in before - memory and self._manager is not None:
             self._manager.hang_up("this worker's cache has moved")  # on those that were still greeting it
-            await _all_done([rank.orders.call(OpenTransports(), Done) for rank in self._ranks])
+            await _all_done([rank.orders.call(OpenTransports(), ControlResult) for rank in self._ranks])
         if not memory:
             await self._among_steps(RecordGraphs())
         self._released = memory
@@ -178,21 +190,21 @@ class Control:
         except TimeoutError:
             raise RequestError("A read from a frozen prefill worker may still land in the cache.") from None
         try:
-            await _all_done([rank.orders.call(CloseTransports(), Done) for rank in self._ranks])
+            await _all_done([rank.orders.call(CloseTransports(), ControlResult) for rank in self._ranks])
         except RequestError:
-            await _all_done([rank.orders.call(OpenTransports(), Done) for rank in self._ranks])
+            await _all_done([rank.orders.call(OpenTransports(), ControlResult) for rank in self._ranks])
             raise
 
-    async def _among_steps(self, chore: object) -> list[Done]:
+    async def _among_steps(self, command: object) -> list[ControlResult]:
         """A rank that is stuck in a chore ends the worker: no step could follow it."""
         try:
             async with asyncio.timeout(self._timeout_s):
-                return await _all_done([rank.steps.call(chore, Done) for rank in self._ranks])
+                return await _all_done([rank.steps.call(command, ControlResult) for rank in self._ranks])
         except TimeoutError:
-            raise RuntimeError(f"A rank has not finished {type(chore).__name__} in time (--dist-timeout).") from None
+            raise RuntimeError(f"A rank has not finished {type(command).__name__} in time (--dist-timeout).") from None
 
 
-async def _all_done(calls: Sequence[Awaitable[Done]]) -> list[Done]:
+async def _all_done(calls: Sequence[Awaitable[ControlResult]]) -> list[ControlResult]:
     answers = await asyncio.gather(*calls)
     if error := next((done.error for done in answers if done.error), None):
         raise RequestError(error)

@@ -11,10 +11,10 @@ import zmq.asyncio
 
 from baton.config.server_args import ServerArgs
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights, total
-from baton.core.shared_params import Sharer
+from baton.core.shared_params import SharedParamsSender
 from baton.engine import messages
-from baton.engine.launch import Children, spawn_children
-from baton.utils.admin_messages import ChangeWeights, Flush, Order, Pause, PauseMode
+from baton.engine.launch import ChildProcesses, spawn_children
+from baton.utils.admin_messages import AdminRequest, ChangeWeights, Flush, Pause, PauseMode
 from baton.utils.errors import RequestError, StartupError
 
 _UNHEALTHY_AFTER_S = 20.0
@@ -25,7 +25,7 @@ _CAUSE_S = 0.05  # if a lost rank is our own child, its exit status says more
 class EngineClient:
     """Every sample that is opened gets exactly one last output, also if the engine dies."""
 
-    def __init__(self, children: Children, watchdog_timeout_s: float) -> None:
+    def __init__(self, children: ChildProcesses, watchdog_timeout_s: float) -> None:
         self.loads = [Load()]  # for each DP rank
         self.weights = Weights()
         self.is_paused = False
@@ -37,8 +37,10 @@ class EngineClient:
         self._open: dict[int, tuple[Sink, set[int]]] = {}
         self._calls: dict[int, asyncio.Future[str | None]] = {}  # each gets its error, or None if the engine has died
         self._call_ids = count()
-        self._sharer = Sharer()
-        self._started: asyncio.Future[messages.Ready | messages.Failed] = asyncio.get_running_loop().create_future()
+        self._sharer = SharedParamsSender()
+        self._started: asyncio.Future[messages.EngineReady | messages.EngineFailed] = (
+            asyncio.get_running_loop().create_future()
+        )
         self._children = children
         self._context = zmq.Context()
         self._commands, replies = messages.open_sockets(self._context, children.folder, "commands", "replies")
@@ -59,9 +61,9 @@ class EngineClient:
                 client._replies.close(linger=0)
                 client._context.destroy(linger=0)
 
-    async def start(self, start: messages.Start) -> messages.Ready:
+    async def start(self, start: messages.Start) -> messages.EngineReady:
         self._children.start(start)
-        if isinstance(started := await self._started, messages.Failed):
+        if isinstance(started := await self._started, messages.EngineFailed):
             raise StartupError(started.message)
         await self.flush_cache()  # its answer proves that commands arrive
         shutil.rmtree(self._children.folder)  # every socket is connected
@@ -90,7 +92,7 @@ class EngineClient:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._open or self._calls or self.load.unwanted or self.load.exporting)
+        return bool(self._open or self._calls or self.load.unwanted or self.load.sending)
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         self._open[request.id] = sink, set(request.samples)
@@ -110,7 +112,7 @@ class EngineClient:
     async def flush_cache(self) -> bool:
         return await self._call(Flush()) == ""
 
-    async def order(self, order: Order) -> None:
+    async def order(self, order: AdminRequest) -> None:
         """Raises RequestError if it was not carried out. One that is cancelled here still is."""
         if order == Pause(PauseMode.ABORT) or (isinstance(order, ChangeWeights) and order.aborts):
             for id in self._open:
@@ -120,12 +122,12 @@ class EngineClient:
         if error:
             raise RequestError(error)
 
-    async def _call(self, order: Order) -> str | None:
+    async def _call(self, order: AdminRequest) -> str | None:
         if self.failure.done():
             return None
         id = next(self._call_ids)
         self._calls[id] = asyncio.get_running_loop().create_future()
-        self._send(messages.Call(id, order))
+        self._send(messages.AdminCall(id, order))
         return await asyncio.shield(self._calls[id])
 
     def _send(self, command: messages.Command) -> None:
@@ -138,10 +140,10 @@ class EngineClient:
                 reply = messages.REPLIES.decode(await self._replies.recv())
                 if isinstance(reply, messages.Update):
                     self._on_update(reply)
-                elif isinstance(reply, messages.Outcome):
+                elif isinstance(reply, messages.AdminResult):
                     if (outcome := self._calls.pop(reply.id, None)) is not None:
                         outcome.set_result(reply.error)
-                elif isinstance(reply, messages.Failed):
+                elif isinstance(reply, messages.EngineFailed):
                     await asyncio.sleep(_CAUSE_S)
                     self._fail(reply.message)
                 else:
@@ -189,7 +191,7 @@ class EngineClient:
         if not self.failure.done():
             self.failure.set_result(message)
         if not self._started.done():
-            self._started.set_result(messages.Failed(message))
+            self._started.set_result(messages.EngineFailed(message))
         for id, (_, samples) in list(self._open.items()):
             for sample in sorted(samples):
                 self._deliver(Output(id, sample, finish=Finish(FinishReason.ERROR, message=self.failure.result())))

@@ -23,7 +23,7 @@ from baton.utils.rpc import encode_frame, read_frame
 
 
 @dataclass(frozen=True)
-class Children:
+class ChildProcesses:
     folder: str  # for their sockets; only its owner can enter it
     _processes: dict[str, asyncio.subprocess.Process]
 
@@ -44,7 +44,7 @@ class Children:
 
 
 @asynccontextmanager
-async def spawn_children(args: ServerArgs) -> AsyncIterator[Children]:
+async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
     folder, processes = tempfile.mkdtemp(prefix="baton-"), {}
     commands = {f"Rank {rank}": ["baton.engine.rank", folder, str(rank)] for rank in args.local_ranks}
     if args.node_rank == 0:
@@ -57,7 +57,7 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[Children]:
                 env=_environment(len(args.local_ranks)),
                 start_new_session=True,
             )
-        yield Children(folder, processes)
+        yield ChildProcesses(folder, processes)
     finally:
         for process in processes.values():
             with suppress(ProcessLookupError):

@@ -5,7 +5,7 @@ import zmq
 from msgspec import Struct
 
 from baton.config.server_args import ServerArgs
-from baton.core.handoff.events import Failure
+from baton.core.handoff.events import HandoffFailure
 from baton.core.messages import (
     Abort,
     Counters,
@@ -18,9 +18,9 @@ from baton.core.messages import (
     Transfer,
     Weights,
 )
-from baton.core.shared_params import Shared
+from baton.core.shared_params import SharedParams
 from baton.disaggregation.identity import Identity
-from baton.utils.admin_messages import Order
+from baton.utils.admin_messages import AdminRequest
 from baton.utils.auth import PeerSecrets
 from baton.utils.grammar import Vocabulary
 
@@ -34,12 +34,12 @@ class Start(Struct, frozen=True):
     secrets: PeerSecrets
 
 
-class Call(Struct, frozen=True, tag=True):
+class AdminCall(Struct, frozen=True, tag=True):
     id: int
-    order: Order
+    order: AdminRequest
 
 
-class Outcome(Struct, frozen=True, tag=True):
+class AdminResult(Struct, frozen=True, tag=True):
     """Answers a Call."""
 
     id: int
@@ -50,7 +50,7 @@ class Drain(Struct, frozen=True, tag=True):
     """The worker is shutting down: take on no more hand-offs."""
 
 
-class Ready(Struct, frozen=True, tag=True):
+class EngineReady(Struct, frozen=True, tag=True):
     """Warm-up and graph capture are done."""
 
     identity: Identity
@@ -61,7 +61,7 @@ class Ready(Struct, frozen=True, tag=True):
     loads: list[Load]  # for each DP rank
 
 
-class Failed(Struct, frozen=True, tag=True):
+class EngineFailed(Struct, frozen=True, tag=True):
     """The engine cannot start, or has lost a rank."""
 
     message: str
@@ -75,7 +75,7 @@ class Update(Struct, frozen=True, tag=True):
     counters: list[Counters]  # likewise
     ranks: list[RankReport]  # those that have come since the last update
     transfers: list[Transfer]
-    failures: list[Failure]
+    failures: list[HandoffFailure]
     progressed: bool  # a step has finished, or none is due
     ranks_answer: bool = True
     quarantines_s: list[float] = []  # the lengths of those that have ended
@@ -83,8 +83,8 @@ class Update(Struct, frozen=True, tag=True):
     is_paused: bool = False
 
 
-Command = Submit | Prefill | Abort | Shared | Call | Drain
-Reply = Ready | Failed | Update | Outcome
+Command = Submit | Prefill | Abort | SharedParams | AdminCall | Drain
+Reply = EngineReady | EngineFailed | Update | AdminResult
 
 encode = msgspec.msgpack.encode
 COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)

@@ -13,15 +13,15 @@ import zmq
 import zmq.asyncio
 
 from baton.config.server_args import ServerArgs, comma_list
-from baton.core.data_parallel import DataParallel
+from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Weights
-from baton.disaggregation.connection import Context
+from baton.disaggregation.connection import ManagerContext
 from baton.disaggregation.identity import Identity
 from baton.engine import messages
-from baton.engine.admin import Control
+from baton.engine.admin import AdminHandler
 from baton.engine.launch import die, run_child
-from baton.engine.rank_group import Pulse, Rank, RollCall
+from baton.engine.rank_group import RankHandle, RankHeartbeat, RankRegistry
 from baton.engine.step_loop import StepLoop
 from baton.utils.auth import PeerSecrets, warn_if_exposed
 from baton.utils.errors import StartupError
@@ -30,7 +30,7 @@ from baton.utils.process import shorten_gc_pauses
 from baton.utils.tasks import on_fault, spawn
 
 if TYPE_CHECKING:
-    from baton.disaggregation.manager import Manager
+    from baton.disaggregation.manager import HandoffManager
 
 _COMMANDS_AT_ONCE = 32
 _NAME = "The engine"
@@ -40,70 +40,70 @@ async def _run(folder: str, start: messages.Start) -> None:
     args = start.args
     args.start_logging(args.log_name)
     on_fault(asyncio.get_running_loop(), partial(die, _NAME))
-    replies, commands = messages.open_sockets(zmq.Context(), folder, "replies", "commands")
+    replies, commands = messages.open_sockets(zmq.ManagerContext(), folder, "replies", "commands")
 
     def reply(content: messages.Reply) -> None:
         replies.send(messages.encode(content))
 
     try:
-        ranks = await RollCall(args, start.secrets, lambda loss: reply(messages.Failed(loss))).ranks(folder)
+        ranks = await RankRegistry(args, start.secrets, lambda loss: reply(messages.EngineFailed(loss))).ranks(folder)
         loop, control, ready = _assemble(args, start.secrets, ranks, reply)
     except StartupError as error:
-        reply(messages.Failed(str(error)))
+        reply(messages.EngineFailed(str(error)))
         await asyncio.Event().wait()  # the front end ends this process
     shorten_gc_pauses()
     reply(ready)
     incoming = zmq.asyncio.Socket.from_socket(commands)
 
-    async def answer(call: messages.Call) -> None:
-        reply(messages.Outcome(call.id, await control.obey(call.order)))
+    async def answer(call: messages.AdminCall) -> None:
+        reply(messages.AdminResult(call.id, await control.handle(call.order)))
 
     for number in count():
         if number % _COMMANDS_AT_ONCE == 0:  # receiving never suspends while more have come
             await asyncio.sleep(0)
-        if isinstance(command := messages.COMMANDS.decode(await incoming.recv()), messages.Call):
+        if isinstance(command := messages.COMMANDS.decode(await incoming.recv()), messages.AdminCall):
             spawn(answer(command))
         else:
             loop.take(command)
 
 
 def _assemble(
-    args: ServerArgs, peer_secrets: PeerSecrets, ranks: list[Rank], reply: Callable[[messages.Reply], None]
-) -> tuple[StepLoop, Control, messages.Ready]:
+    args: ServerArgs, peer_secrets: PeerSecrets, ranks: list[RankHandle], reply: Callable[[messages.Reply], None]
+) -> tuple[StepLoop, AdminHandler, messages.EngineReady]:
     topology, first = args.topology, ranks[0].loaded
     members = [[ranks[number] for number in topology.members(dp_rank)] for dp_rank in range(topology.dp_ranks)]
     identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.loaded.layout for r in members[0]))
-    core = DataParallel(first.layout, first.config, topology.dp)
+    core = DataParallelController(first.layout, first.config, topology.dp)
     core.change_weights(Weights(args.weight_version))
 
-    pulse = Pulse([rank.orders for rank in ranks], args.disaggregation_peer_timeout)
+    heartbeat = RankHeartbeat([rank.orders for rank in ranks], args.disaggregation_peer_timeout)
     steppers, heartbeat_s = [[rank.steps for rank in group] for group in members], min(1.0, args.watchdog_timeout / 4)
-    loop = StepLoop(core, steppers, [rank.orders for rank in ranks], pulse, reply, heartbeat_s)
+    loop = StepLoop(core, steppers, [rank.orders for rank in ranks], heartbeat, reply, heartbeat_s)
     manager = None
     if args.mode.hands_off:
         manager = _manager(args, peer_secrets, identity, members, loop)
         hang_up = partial(manager.hang_up, "a rank of this worker has gone silent")
-        spawn(pulse.watch(lambda: loop.is_busy or manager.has_links, hang_up))
+        spawn(heartbeat.watch(lambda: loop.is_busy or manager.has_links, hang_up))
     else:
-        spawn(pulse.watch(lambda: loop.is_busy, lambda: None))
+        spawn(heartbeat.watch(lambda: loop.is_busy, lambda: None))
     port = manager.port if manager else None
     kernels = {operation: choice for rank in ranks for operation, choice in rank.loaded.kernels.items()}
-    control = Control(core, loop, ranks, manager, args.dist_timeout)  # it gives the core the weights' digest
-    ready = messages.Ready(identity, port, first.config.context_length, first.choices, kernels, core.loads())
+    control = AdminHandler(core, loop, ranks, manager, args.dist_timeout)  # it gives the core the weights' digest
+    ready = messages.EngineReady(identity, port, first.config.context_length, first.choices, kernels, core.loads())
     return loop, control, ready
 
 
 def _manager(
-    args: ServerArgs, peer_secrets: PeerSecrets, identity: Identity, members: list[list[Rank]], loop: StepLoop
-) -> "Manager":
-    from baton.disaggregation.manager import Manager  # spares other workers the import of an HTTP client
+    args: ServerArgs, peer_secrets: PeerSecrets, identity: Identity, members: list[list[RankHandle]], loop: StepLoop
+) -> "HandoffManager":
+    from baton.disaggregation.manager import HandoffManager  # spares other workers the import of an HTTP client
 
     warn_if_exposed(args.host, any(peer_secrets.accepted))
-    movers = [[rank.orders for rank in group] for group in members]
+    transfer_workers = [[rank.orders for rank in group] for group in members]
     timeout_s, checksums = args.disaggregation_peer_timeout, args.disaggregation_enable_kv_checksum
     allowed_peers = comma_list(args.disaggregation_allowed_peers)
-    context = Context(identity, movers, loop.post, timeout_s, checksums, peer_secrets, allowed_peers)
-    manager = Manager(context, args.host if args.mode is Mode.PREFILL else None)
+    context = ManagerContext(identity, transfer_workers, loop.post, timeout_s, checksums, peer_secrets, allowed_peers)
+    manager = HandoffManager(context, args.host if args.mode is Mode.PREFILL else None)
     loop.to_manager = manager.apply
     return manager
 

@@ -13,11 +13,20 @@ from typing import TYPE_CHECKING, NoReturn
 
 from baton.core.messages import RankReport
 from baton.core.plan import Plan, StepResult
-from baton.disaggregation.rank_messages import CloseTransports, Grant, OpenTransports, Order, Revoke
+from baton.disaggregation.rank_messages import CloseTransports, Grant, OpenTransports, Revoke, TransferCommand
 from baton.engine.launch import die, run_child
 from baton.engine.messages import Start
-from baton.engine.rank_connections import open_lines
-from baton.engine.rank_messages import Begin, Begun, Chore, Compile, Discard, Done, Ping, Stepped
+from baton.engine.rank_connections import connect_to_engine
+from baton.engine.rank_messages import (
+    CompileGrammar,
+    ControlResult,
+    DiscardGrammar,
+    InitRank,
+    InitResult,
+    Ping,
+    RankCommand,
+    StepOutput,
+)
 from baton.utils.admin_messages import JoinGroup
 from baton.utils.errors import StartupError
 from baton.utils.logs import configure_logging
@@ -25,16 +34,16 @@ from baton.utils.rpc import Answer, Callee, CallerGone
 from baton.utils.tasks import on_fault, spawn
 
 if TYPE_CHECKING:
-    from baton.disaggregation.kv_transfer import Mover
+    from baton.disaggregation.kv_transfer import TransferWorker
     from baton.engine.rank_worker import Assembled
 
-_Slow = Order | CloseTransports | OpenTransports | Compile | Discard | JoinGroup
+_Slow = TransferCommand | CloseTransports | OpenTransports | CompileGrammar | DiscardGrammar | JoinGroup
 _Request = _Slow | Grant | Revoke | Ping
 _COMPILERS = 2
 _BLOCKING_CALLS = 256  # connects that hang must leave threads for the rest
 
 
-class Orderly:
+class ControlThread:
     rank: "Assembled"  # set before the first order comes
 
     def __init__(self) -> None:
@@ -53,39 +62,41 @@ class Orderly:
             order, answer = line.receive(_Request)
             # These come during every step of a busy prefill worker. Waking the loop would take the GIL once more.
             if isinstance(order, Grant | Revoke):
-                self._mover.permit(order)
+                self._transfer_worker.permit(order)
             if isinstance(order, Grant | Revoke | Ping):
                 answer(True)
             else:
                 self._loop.call_soon_threadsafe(spawn, self._answer(order, answer))
 
     @property
-    def _mover(self) -> "Mover":
-        assert self.rank.mover is not None
-        return self.rank.mover
+    def _transfer_worker(self) -> "TransferWorker":
+        assert self.rank.transfer_worker is not None
+        return self.rank.transfer_worker
 
     async def _answer(self, order: _Slow, answer: Answer) -> None:
         match order:
-            case Compile(id, source):
-                if (guides := self.rank.built.executor.guides) is not None:
-                    compiling = self._grammars[id] = self._loop.run_in_executor(self._compilers, guides.compile, source)
+            case CompileGrammar(id, source):
+                if (grammars := self.rank.built.executor.grammars) is not None:
+                    compiling = self._grammars[id] = self._loop.run_in_executor(
+                        self._compilers, grammars.compile, source
+                    )
                     await compiling
                 answer(True)
-            case Discard(id):
+            case DiscardGrammar(id):
                 self._grammars.pop(id, None)
             case JoinGroup():
                 answer(await asyncio.to_thread(self.rank.chores.do, order))
             case CloseTransports():
-                answer(Done(await self._mover.close()))
+                answer(ControlResult(await self._transfer_worker.close()))
             case OpenTransports():
-                answer(Done(await self._mover.reopen()))
+                answer(ControlResult(await self._transfer_worker.reopen()))
             case _:
-                answer(await self._mover.obey(order))
+                answer(await self._transfer_worker.handle(order))
 
 
 logger = logging.getLogger(__name__)
 
-_Step = Plan | Chore
+_Step = Plan | RankCommand
 _Report = Callable[[], RankReport | None]
 # The launching thread gives up the GIL in every operator. This bounds how long another may then keep it.
 _SWITCH_INTERVAL_S = 1e-4
@@ -100,26 +111,26 @@ def _run(folder: str, rank: int, settings: Callable[[], Start]) -> None:
     quiet = args.log_level == "info" and rank != args.local_ranks[0]
     configure_logging("warning" if quiet else args.log_level, name)
     try:
-        lines = open_lines(args, start.secrets, folder, rank)
+        lines = connect_to_engine(args, start.secrets, folder, rank)
     except (StartupError, EOFError, ConnectionError) as error:
         logger.error("%s", error if isinstance(error, StartupError) else "The engine has gone")
         os._exit(2)
-    orderly = Orderly()
+    control_thread = ControlThread()
     threading.Thread(
-        target=_or_die, args=(partial(orderly.serve, lines.orders),), name="baton-orders", daemon=True
+        target=_or_die, args=(partial(control_thread.serve, lines.orders),), name="baton-orders", daemon=True
     ).start()
-    begin, answer = lines.steps.receive(Begin)
+    begin, answer = lines.steps.receive(InitRank)
     try:
-        orderly.rank = assemble(start, rank, lines, begin.meeting_port)
+        control_thread.rank = assemble(start, rank, lines, begin.rendezvous_port)
     except StartupError as error:
         if args.node_rank:
             logger.error("%s", error)
-        answer(Begun(str(error)))
+        answer(InitResult(str(error)))
         threading.Event().wait()  # ending now would make the other ranks fail too, and hide the cause
     gc.freeze()  # a full collection would otherwise walk all of torch
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    answer(Begun(orderly.rank.loaded))
-    _take_steps(lines.steps, orderly.rank)
+    answer(InitResult(control_thread.rank.loaded))
+    _take_steps(lines.steps, control_thread.rank)
 
 
 def _take_steps(line: Callee, rank: "Assembled") -> NoReturn:
@@ -128,7 +139,7 @@ def _take_steps(line: Callee, rank: "Assembled") -> NoReturn:
 
     def finish(answer: Answer, wait: Callable[[], StepResult], graph_steps: int, report: _Report) -> None:
         result = wait()
-        answer(Stepped(result if rank.answers else None, graph_steps, report()))
+        answer(StepOutput(result if rank.answers else None, graph_steps, report()))
 
     while True:
         plan, answer = line.receive(_Step)

@@ -12,7 +12,16 @@ import msgspec
 from baton.config.server_args import ServerArgs
 from baton.core.handoff.protocol import BEATS_PER_TIMEOUT
 from baton.disaggregation.identity import differences, prove
-from baton.engine.rank_messages import SOCKET, Arrival, Begin, Begun, Line, Loaded, Ping, shared_settings
+from baton.engine.rank_messages import (
+    SOCKET,
+    ConnectionKind,
+    InitRank,
+    InitResult,
+    Ping,
+    RankReady,
+    Register,
+    shared_settings,
+)
 from baton.utils.auth import PeerSecrets
 from baton.utils.errors import StartupError
 from baton.utils.net import is_loopback, keep_alive, listen
@@ -26,22 +35,22 @@ _GREETING_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
-class Rank:
+class RankHandle:
     steps: Caller
     orders: Caller
-    loaded: Loaded
+    loaded: RankReady
 
 
-class RollCall:
+class RankRegistry:
     def __init__(self, args: ServerArgs, peer_secrets: PeerSecrets, on_loss: Callable[[str], None]) -> None:
         self._args = args
         self._secret = peer_secrets.accepted[0]
         self._on_loss = on_loss
-        self._lines: dict[tuple[int, Line], Caller] = {}
-        self._meeting_port = 0
+        self._lines: dict[tuple[int, ConnectionKind], Caller] = {}
+        self._rendezvous_port = 0
         self._complete: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def ranks(self, folder: str) -> list[Rank]:
+    async def ranks(self, folder: str) -> list[RankHandle]:
         args, numbers = self._args, range(self._args.topology.ranks)
         if args.nnodes == 1:
             server = await asyncio.start_unix_server(self._admit, f"{folder}/{SOCKET}")
@@ -51,18 +60,23 @@ class RollCall:
         try:
             await asyncio.wait_for(self._complete, args.dist_timeout)
         except TimeoutError:
-            absent = ", ".join(str(n) for n in numbers if (n, Line.STEPS) not in self._lines)
+            absent = ", ".join(str(n) for n in numbers if (n, ConnectionKind.STEPS) not in self._lines)
             raise StartupError(f"Ranks {absent} did not come in {args.dist_timeout:g} s (--dist-timeout).") from None
         server.close()
-        beginning = [self._lines[n, Line.STEPS].call(Begin(self._meeting_port), Begun) for n in numbers]
+        beginning = [
+            self._lines[n, ConnectionKind.STEPS].call(InitRank(self._rendezvous_port), InitResult) for n in numbers
+        ]
         for begun in asyncio.as_completed(beginning):
             if isinstance(outcome := (await begun).outcome, str):
                 raise StartupError(outcome)
-        loaded = [outcome for begun in beginning if isinstance(outcome := begun.result().outcome, Loaded)]
+        loaded = [outcome for begun in beginning if isinstance(outcome := begun.result().outcome, RankReady)]
         self._check_alike(loaded)
-        return [Rank(self._lines[n, Line.STEPS], self._lines[n, Line.ORDERS], loaded[n]) for n in numbers]
+        return [
+            RankHandle(self._lines[n, ConnectionKind.STEPS], self._lines[n, ConnectionKind.ORDERS], loaded[n])
+            for n in numbers
+        ]
 
-    def _check_alike(self, loaded: list[Loaded]) -> None:
+    def _check_alike(self, loaded: list[RankReady]) -> None:
         for number, rank in enumerate(loaded):
             if different := differences(loaded[0].fingerprint | loaded[0].extras, rank.fingerprint | rank.extras):
                 raise StartupError(f"Rank {number} has loaded another model: {different}.")
@@ -74,7 +88,7 @@ class RollCall:
         writer.write(encode_frame(nonce))
         try:
             frame = await asyncio.wait_for(receive_frame(reader, _MAX_ARRIVAL_BYTES), _GREETING_TIMEOUT_S)
-            arrival = msgspec.msgpack.decode(frame, type=Arrival)
+            arrival = msgspec.msgpack.decode(frame, type=Register)
         except (OSError, EOFError, ValueError, RecursionError, msgspec.DecodeError):
             writer.close()
             return
@@ -86,15 +100,15 @@ class RollCall:
             return
         if self._args.nnodes > 1:
             connection = writer.get_extra_info("socket")
-            keep_alive(connection, self._args.node_timeout, is_always_read=arrival.line is Line.ORDERS)
+            keep_alive(connection, self._args.node_timeout, is_always_read=arrival.line is ConnectionKind.ORDERS)
         caller = self._lines[arrival.rank, arrival.line] = Caller(reader, writer)
         spawn(self._listen(arrival.rank, caller))
         if arrival.rank == 0:
-            self._meeting_port = arrival.meeting_port
-        if len(self._lines) == len(Line) * self._args.topology.ranks and not self._complete.done():
+            self._rendezvous_port = arrival.rendezvous_port
+        if len(self._lines) == len(ConnectionKind) * self._args.topology.ranks and not self._complete.done():
             self._complete.set_result(None)
 
-    def _refusal(self, arrival: Arrival, nonce: bytes) -> str:
+    def _refusal(self, arrival: Register, nonce: bytes) -> str:
         if not hmac.compare_digest(arrival.proof, prove(self._secret, "rank", nonce)):
             return "the nodes have different values of --disaggregation-secret, or none and different keys"
         if different := differences(arrival.settings, shared_settings(self._args)):
@@ -108,7 +122,7 @@ class RollCall:
         self._on_loss(f"Rank {rank} has gone.")
 
 
-class Pulse:
+class RankHeartbeat:
     def __init__(self, ranks: Sequence[Caller], timeout_s: float) -> None:
         self.is_lost = False
         self._ranks = ranks

@@ -5,8 +5,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from baton.config.server_args import ServerArgs
-from baton.core.config import CoreConfig
-from baton.core.kv_cache.layout import Layout
+from baton.core.config import SchedulerConfig
+from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.messages import KernelChoice, RankReport
 from baton.core.plan import StepResult
 from baton.models.loader.digest import Terms
@@ -22,35 +22,35 @@ _OF_ONE_NODE = (
 )
 
 
-class Line(StrEnum):
+class ConnectionKind(StrEnum):
     STEPS = "steps"
     ORDERS = "orders"
 
 
-class Arrival(Struct, frozen=True):
+class Register(Struct, frozen=True):
     """Answers the nonce with which the engine opens a connection. It is answered by a refusal, or by ""."""
 
     rank: int
-    line: Line
+    line: ConnectionKind
     proof: bytes
     settings: dict[str, str]
-    meeting_port: int  # rank 0's, at which torch.distributed meets
+    rendezvous_port: int  # rank 0's, at which torch.distributed meets
 
 
-class Begin(Struct, frozen=True, tag=True):
+class InitRank(Struct, frozen=True, tag=True):
     """All ranks have arrived. Answered by a Begun."""
 
-    meeting_port: int
+    rendezvous_port: int
 
 
-class Compile(Struct, frozen=True, tag=True):
+class CompileGrammar(Struct, frozen=True, tag=True):
     """Comes among the orders of hand-offs, and is answered once a request with this grammar can join at no cost."""
 
     id: int  # the key under which requests share it
     source: str
 
 
-class Discard(Struct, frozen=True, tag=True):
+class DiscardGrammar(Struct, frozen=True, tag=True):
     """The requests for which a grammar was compiled have ended."""
 
     id: int
@@ -64,11 +64,11 @@ class StageWeights(Struct, frozen=True, tag=True):
     source: FromDisk | FromGroup
 
 
-class Commit(Struct, frozen=True, tag=True):
+class CommitWeights(Struct, frozen=True, tag=True):
     """Every rank has staged the new weights."""
 
 
-class Unstage(Struct, frozen=True, tag=True):
+class DiscardWeights(Struct, frozen=True, tag=True):
     pass
 
 
@@ -83,17 +83,26 @@ class RecordGraphs(Struct, frozen=True, tag=True):
 
 
 # These come among the steps, and are answered by a Done. So is a JoinGroup, which comes among the orders.
-Chore = StageWeights | Commit | Unstage | KeepReleased | RecordGraphs | LeaveGroup | StartProfile | StopProfile
+RankCommand = (
+    StageWeights
+    | CommitWeights
+    | DiscardWeights
+    | KeepReleased
+    | RecordGraphs
+    | LeaveGroup
+    | StartProfile
+    | StopProfile
+)
 
 
-class Done(Struct, frozen=True):
+class ControlResult(Struct, frozen=True):
     error: str = ""
     terms: Terms | None = None  # of the weights that it has staged
 
 
-class Loaded(Struct, frozen=True):
-    layout: Layout
-    config: CoreConfig
+class RankReady(Struct, frozen=True):
+    layout: KVCacheLayout
+    config: SchedulerConfig
     choices: dict[str, str]
     kernels: dict[str, KernelChoice]  # by operation
     fingerprint: dict[str, str]
@@ -102,11 +111,11 @@ class Loaded(Struct, frozen=True):
     terms: Terms
 
 
-class Begun(Struct, frozen=True):
-    outcome: Loaded | str  # or why it cannot start
+class InitResult(Struct, frozen=True):
+    outcome: RankReady | str  # or why it cannot start
 
 
-class Stepped(Struct, frozen=True, array_like=True):
+class StepOutput(Struct, frozen=True, array_like=True):
     """The device has finished a plan."""
 
     result: StepResult | None  # from the first rank of the last stage

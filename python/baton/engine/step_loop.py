@@ -14,14 +14,14 @@ from typing import Any
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
-from baton.core.data_parallel import DataParallel, Step
-from baton.core.handoff.events import Effect, Failure, PeerEvent
+from baton.core.data_parallel import DataParallelController, Step
+from baton.core.handoff.events import Effect, HandoffFailure, PeerEvent
 from baton.core.messages import Abort, FinishReason, Prefill, RankReport, SamplingParams, Submit
 from baton.core.scheduler import NON_FINITE
-from baton.core.shared_params import Shared, unpacked
+from baton.core.shared_params import SharedParams, unpacked
 from baton.engine.messages import Drain, Update
-from baton.engine.rank_group import Pulse
-from baton.engine.rank_messages import Compile, Discard, Stepped
+from baton.engine.rank_group import RankHeartbeat
+from baton.engine.rank_messages import CompileGrammar, DiscardGrammar, StepOutput
 from baton.utils.rpc import Caller
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _SAMPLES_IN_A_TURN = 256
 
 @dataclass(frozen=True)
 class _Finished:
-    answers: dict[int, list[asyncio.Future[Stepped]]]  # by DP rank
+    answers: dict[int, list[asyncio.Future[StepOutput]]]  # by DP rank
 
 
 _Event = Submit | Prefill | Abort | Drain | PeerEvent | _Finished
@@ -42,10 +42,10 @@ class StepLoop:
 
     def __init__(
         self,
-        core: DataParallel,
+        core: DataParallelController,
         ranks: Sequence[Sequence[Caller]],
         orders: Sequence[Caller],
-        pulse: Pulse,
+        heartbeat: RankHeartbeat,
         to_front_end: Callable[[Update], None],
         heartbeat_s: float,
     ) -> None:
@@ -58,7 +58,7 @@ class StepLoop:
         self._shared: dict[
             int, tuple[SamplingParams, asyncio.Future[Any] | None]
         ] = {}  # with its grammar's compilation
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._compiling: dict[int, Submit] = {}
         self._to_front_end = to_front_end
         self._heartbeat_s = heartbeat_s
@@ -78,10 +78,10 @@ class StepLoop:
     def is_busy(self) -> bool:
         return bool(self._core.is_busy or self._commands or self._compiling or self._held or self._orders_in_progress)
 
-    def take(self, command: Submit | Prefill | Abort | Shared | Drain) -> None:
+    def take(self, command: Submit | Prefill | Abort | SharedParams | Drain) -> None:
         """A request waits here until the ranks have compiled its grammar, so that no step has to."""
         match command:
-            case Shared():
+            case SharedParams():
                 self._share(command)
             case Submit(shared=int(key)):
                 params, compiled = self._shared[key]
@@ -99,15 +99,17 @@ class StepLoop:
             case _:
                 self.post(command)
 
-    def _share(self, shared: Shared) -> None:
+    def _share(self, shared: SharedParams) -> None:
         if shared.params is None:
             if self._shared.pop(shared.key)[1] is not None:
                 for rank in self._orders:
-                    rank.tell(Discard(shared.key))
+                    rank.tell(DiscardGrammar(shared.key))
             return
         compiled = None
         if (grammar := shared.params.grammar) is not None:
-            compiled = asyncio.gather(*(rank.call(Compile(shared.key, grammar.source), bool) for rank in self._orders))
+            compiled = asyncio.gather(
+                *(rank.call(CompileGrammar(shared.key, grammar.source), bool) for rank in self._orders)
+            )
         self._shared[shared.key] = shared.params, compiled
 
     def _admit(self, submit: Submit | None) -> None:
@@ -149,7 +151,7 @@ class StepLoop:
 
     def _turn(self) -> None:
         events = self._take_events()
-        progressed = not self.steps_in_flight and not self._pulse.is_lost
+        progressed = not self.steps_in_flight and not self._heartbeat.is_lost
         self._core.tick(time.monotonic())
         for event in events:
             match event:
@@ -186,7 +188,7 @@ class StepLoop:
         answers = {}
         for dp_rank, plan in step.items():
             encoded = Raw(msgpack.encode(replace(plan, pins=())))
-            answers[dp_rank] = [rank.call(encoded, Stepped) for rank in self._ranks[dp_rank]]
+            answers[dp_rank] = [rank.call(encoded, StepOutput) for rank in self._ranks[dp_rank]]
         self.steps_in_flight += 1
         everyone = asyncio.gather(*(answer for members in answers.values() for answer in members))
         everyone.add_done_callback(lambda _: self.post(_Finished(answers)))
@@ -201,7 +203,7 @@ class StepLoop:
                     self._graph_steps[dp_rank] = stepped.graph_steps
                 if stepped.report is not None:
                     self._reports.append(stepped.report)
-        self._core.retire(results)
+        self._core.process_result(results)
 
     def _set_alarm(self) -> None:
         """While a request only waits for a peer, the watchdog must hear that the engine is alive."""
@@ -213,20 +215,20 @@ class StepLoop:
             self._alarm = self._loop.call_later(min(self._heartbeat_s, patience_s), self.post, None)
 
     def _report(self, progressed: bool) -> None:
-        journal = self._core.take_journal()
-        if journal.effects:
-            self.to_manager(journal.effects)
-        _log_failures(journal.failures)
+        outbox = self._core.take_outbox()
+        if outbox.effects:
+            self.to_manager(outbox.effects)
+        _log_failures(outbox.failures)
         update = Update(
             outputs=self._core.take_outputs(),
             loads=self._core.loads(),
             counters=[replace(r.counters(), graph_steps=self._graph_steps[r.dp_rank]) for r in self._core.ranks],
             ranks=self._reports,
-            transfers=journal.transfers,
-            failures=journal.failures,
-            quarantines_s=journal.quarantines_s,
+            transfers=outbox.transfers,
+            failures=outbox.failures,
+            quarantines_s=outbox.quarantines_s,
             progressed=progressed,
-            ranks_answer=not self._pulse.is_lost,
+            ranks_answer=not self._heartbeat.is_lost,
             weights=self._core.weights,
             is_paused=self._core.is_paused,
         )
@@ -240,7 +242,7 @@ def _aborts(command: _Event, request: _Event) -> bool:
     return isinstance(command, Abort) and isinstance(request, Submit) and command.id == request.id
 
 
-def _log_failures(failures: Sequence[Failure]) -> None:
+def _log_failures(failures: Sequence[HandoffFailure]) -> None:
     """A lost peer may fail thousands at once, which get one line."""
     for (cause, detail, fell_back), alike in groupby(failures, attrgetter("cause", "detail", "fell_back")):
         first, *others = alike

@@ -11,24 +11,24 @@ import torch
 from torch import Tensor
 
 from baton.config.server_args import ServerArgs
-from baton.core.config import CoreConfig
-from baton.core.kv_cache.layout import Layout
+from baton.core.config import SchedulerConfig
+from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.messages import KernelChoice
 from baton.device.platforms import Capture, Platform, gpu_of, platform_of
 from baton.executor.cuda_graph import GraphPlan, plan_graphs
 from baton.executor.device import choose_platform, collective_backend
 from baton.executor.executor import Executor
-from baton.executor.grammar import Guides
-from baton.executor.kv_pool import Arena, CacheBinder
-from baton.executor.memory import Residence, StepLimits, capacity_blocks
+from baton.executor.grammar import GrammarManager
+from baton.executor.kv_pool import CacheBinder, KVPool
+from baton.executor.memory import MemorySaver, StepLimits, capacity_blocks
 from baton.executor.model_runner import DecodeGraphs, Forward, Runner
-from baton.executor.request_table import RowTables
-from baton.executor.sampler import DrawGraphs, Pooler, Sampler
-from baton.executor.speculative import DraftPlan, ModelDrafter, NgramDrafter, Tape, drafting_rules, plan_draft
-from baton.executor.startup_checks import GraphProof, choose_gemms, choose_kernel_launch, prove_kernels, trial_config
+from baton.executor.request_table import RequestTable
+from baton.executor.sampler import Pooler, Sampler, SamplingGraphs
+from baton.executor.speculative import DraftPlan, ModelDrafter, NgramDrafter, StateRollback, drafting_rules, plan_draft
+from baton.executor.startup_checks import GraphCheck, choose_gemms, choose_kernel_launch, prove_kernels, trial_config
 from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
 from baton.models.config import ModelConfig
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft
 from baton.models.draft.loader import load_draft
@@ -40,7 +40,7 @@ from baton.models.loader.weights import load_model
 from baton.models.parameters import Fp8Policy, Parameters
 from baton.models.pooling import check_pooling
 from baton.models.sizing import attention_tokens
-from baton.parallel.groups import Group, Mesh, Pipe
+from baton.parallel.groups import GroupCoordinator, Mesh, Pipe
 from baton.parallel.moe.base import Dispatcher, NoDispatch
 from baton.parallel.moe.select import DispatchOptions, open_dispatcher
 from baton.parallel.moe.stats import MeteredDispatcher
@@ -56,39 +56,41 @@ from baton_kernel import Kernels, load_kernels
 
 @dataclass(frozen=True)
 class Parts:
-    blueprint: Blueprint
-    config: CoreConfig
+    context: BuildContext
+    config: SchedulerConfig
     binder: CacheBinder
     graphs: GraphPlan
 
     @property
     def meter(self) -> MeteredDispatcher | None:
-        dispatcher = self.blueprint.dispatcher
+        dispatcher = self.context.dispatcher
         return dispatcher if isinstance(dispatcher, MeteredDispatcher) else None
 
     def executor(self, model: Decoder, mesh: Mesh, vocabulary: Vocabulary | None, original_logprobs: bool) -> Executor:
-        blueprint, tables = self.blueprint, self.binder.tables
-        parameters, width = blueprint.parameters, blueprint.config.hidden_size * (1 + len(blueprint.taps))
+        context, tables = self.context, self.binder.tables
+        parameters, width = context.parameters, context.config.hidden_size * (1 + len(context.aux_layers))
         pipe = Pipe(mesh, width, parameters.dtype, parameters.device)
-        caches = self.binder.target(blueprint.config, mesh.place, self.config.drafting.most)
+        caches = self.binder.target(context.config, mesh.place, self.config.drafting.max_drafts)
         incoming = pipe.empty if pipe.has_input else None
         target = self._runner(Forward(model, tables, caches), incoming, with_logits=self.graphs.samples, is_shared=True)
-        sampler = Sampler(tables, blueprint.kernels, original_logprobs)
+        sampler = Sampler(tables, context.kernels, original_logprobs)
         if self.graphs.samples and target.graphs is not None and self.graphs.recorder is not None:
-            sampler.graphs = DrawGraphs(target.graphs, tables.tokens, blueprint.kernels, self.graphs.recorder)
+            sampler.graphs = SamplingGraphs(target.graphs, tables.tokens, context.kernels, self.graphs.recorder)
         return Executor(
-            self.binder.arena,
+            self.binder.kv_pool,
             target,
             pipe,
             mesh.place.topology.dp,
-            sampler if blueprint.has_head else Pooler(),
-            Guides(vocabulary, parameters.device) if vocabulary and not pipe.has_output else None,
-            tape=Tape(model, tables, caches, self.graphs.largest, self.graphs.recorder) if caches.most_drafts else None,
+            sampler if context.has_head else Pooler(),
+            GrammarManager(vocabulary, parameters.device) if vocabulary and not pipe.has_output else None,
+            draft_inputs=StateRollback(model, tables, caches, self.graphs.largest, self.graphs.recorder)
+            if caches.max_drafts
+            else None,
         )
 
     def drafter(self, draft: DraftPlan, model: Draft, executor: Executor) -> ModelDrafter:
         config, drafting = draft.config.config, self.config.drafting
-        caches = self.binder.draft(config, draft.blueprint.place)
+        caches = self.binder.draft(config, draft.context.place)
         forward = Forward(model, self.binder.tables, caches, token_shift=drafting.reads_next_token)
         incoming = executor.pipe.empty.new_empty((0, config.hidden_size)) if draft.config.reads_hidden else None
         runner = self._runner(forward, incoming, with_logits=False, is_shared=draft.shares_experts)
@@ -96,10 +98,10 @@ class Parts:
         return ModelDrafter(model, runner, executor.sampler, drafting, draft.shares_experts)
 
     def _runner(self, forward: Forward, incoming: Tensor | None, with_logits: bool, is_shared: bool) -> Runner:
-        graphs, groups = None, self.blueprint.place.topology.dp if is_shared else 1
+        graphs, groups = None, self.context.place.topology.dp if is_shared else 1
         if self.graphs.recorder is not None:
             graphs = DecodeGraphs(forward, self.graphs.largest, groups, self.graphs.recorder, incoming, with_logits)
-        before_pass = self.meter.begin_step if self.meter and is_shared else lambda traffic: None
+        before_pass = self.meter.begin_step if self.meter and is_shared else lambda token_counts: None
         return Runner(forward, graphs, self.graphs.prompt_tokens, before_pass)
 
 
@@ -114,12 +116,12 @@ _SHAPING_FLAGS = (
 @dataclass(frozen=True)
 class Built:
     executor: Executor
-    core_config: CoreConfig
+    core_config: SchedulerConfig
     choices: dict[str, str]  # what was chosen for the flags that may be left to Baton
     kernels: dict[str, KernelChoice]
     terms: Terms  # of the hashes of the weights that it has loaded
     updater: Updater
-    residence: Residence
+    memory_saver: MemorySaver
     meter: MeteredDispatcher | None
 
 
@@ -129,25 +131,25 @@ class _Models:
 
     args: ServerArgs
     mesh: Mesh
-    blueprint: Blueprint
+    context: BuildContext
     target: Decoder
     draft: tuple[DraftPlan, Draft] | None
-    layout: Layout
+    layout: KVCacheLayout
     types: CacheTypes
     attention: AttentionOperations
 
-    def parts(self, config: CoreConfig, is_poisoned: bool = False) -> Parts:
+    def parts(self, config: SchedulerConfig, is_poisoned: bool = False) -> Parts:
         """With a pool of their own, and no graphs."""
-        device, layout = self.blueprint.parameters.device, self.layout
-        tables = RowTables(layout, config.max_running, config.context_length, device)
-        arena = Arena(layout, config.capacity_blocks, device, self.blueprint.kernels, is_poisoned)
-        return Parts(self.blueprint, config, CacheBinder(arena, tables, self.types, self.attention), GraphPlan())
+        device, layout = self.context.parameters.device, self.layout
+        tables = RequestTable(layout, config.max_running, config.context_length, device)
+        kv_pool = KVPool(layout, config.capacity_blocks, device, self.context.kernels, is_poisoned)
+        return Parts(self.context, config, CacheBinder(kv_pool, tables, self.types, self.attention), GraphPlan())
 
     def executor(self, parts: Parts, vocabulary: Vocabulary | None = None) -> Executor:
         executor = parts.executor(self.target, self.mesh, vocabulary, self.args.return_original_logprob)
         if self.draft is not None:
             executor.drafter = parts.drafter(*self.draft, executor)
-        elif self.args.most_drafts and self.mesh.place.is_last_stage:
+        elif self.args.max_drafts and self.mesh.place.is_last_stage:
             executor.drafter = NgramDrafter(parts.binder.tables)
         return executor
 
@@ -160,42 +162,42 @@ def build_executor(
     capture: Capture | None = None,
     mesh: Mesh | None = None,
     vocabulary: Vocabulary | None = None,
-    selector_type: Callable[[Platform, Group, float], Selector] = Selector,
+    selector_type: Callable[[Platform, GroupCoordinator, float], Selector] = Selector,
 ) -> Built:
     """Every rank of the mesh must call it. `capture` replaces the GPU's graphs, and grammars need a vocabulary."""
     mesh, is_dummy = mesh or Mesh(), args.load_format == "dummy"
     place, platform = mesh.place, choose_platform(args, mesh.place.rank % len(args.local_ranks))
-    blueprint = _blueprint(args, config, folder, mesh, platform)
-    dtype = blueprint.parameters.dtype
+    context = _build_context(args, config, folder, mesh, platform)
+    dtype = context.parameters.dtype
     types = _cache_types(args, dtype)
-    if (draft := plan_draft(args, blueprint, folder, types, mesh)) is not None:
-        blueprint = replace(blueprint, taps=draft.config.taps)
+    if (draft := plan_draft(args, context, folder, types, mesh)) is not None:
+        context = replace(context, aux_layers=draft.config.aux_layers)
     layout = cache_layout(config, place, types, args.page_size, draft.field if draft else None)
 
     choose_kernel_launch(selector := selector_type(platform, mesh.world, _tuning_seconds()), dtype)
-    shapes = f"{_shapes(args, blueprint, types, draft)} {_chosen(selector)}"
+    shapes = f"{_shapes(args, context, types, draft)} {_chosen(selector)}"
     layers = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
     has_triton = _runs_triton(args, platform)
     attention = AttentionOperations(selector, args.attention_backend, layers, shapes, has_triton)
-    kernels = KernelOperations(selector, blueprint.kernels, dtype, shapes, has_triton)
+    kernels = KernelOperations(selector, context.kernels, dtype, shapes, has_triton)
     hasher = Hasher(sharing := Sharing.of(place, len(args.local_ranks)))
     with keeping_busy(platform):
-        target, drafting = load_model(blueprint, None if is_dummy else folder, hasher), None
+        target, drafting = load_model(context, None if is_dummy else folder, hasher), None
         if draft is not None and place.is_last_stage:
-            drafting = draft, load_draft(draft.config, draft.blueprint, blueprint, target, is_dummy)
-    models = _Models(args, mesh, blueprint, target, drafting, layout, types, attention)
-    core_config = _core_config(args, blueprint, layout, mesh)
+            drafting = draft, load_draft(draft.config, draft.context, context, target, is_dummy)
+    models = _Models(args, mesh, context, target, drafting, layout, types, attention)
+    core_config = _core_config(args, context, layout, mesh)
     core_config = replace(core_config, drafting=drafting_rules(args, draft, layout, core_config))
 
     small = trial_config(core_config, layout, mesh.world, platform.device)
     prove_kernels(selector, kernels, attention, small, lambda: models.executor(models.parts(small, is_poisoned=True)))
-    choose_gemms(selector, blueprint)
-    platform.release_cached_memory()  # or the arena would not find its room in one piece
+    choose_gemms(selector, context)
+    platform.release_cached_memory()  # or the KV pool would not find its room in one piece
     with keeping_busy(platform):
         parts, executor = _with_graphs(models, models.parts(core_config), selector, shapes, capture, vocabulary)
-    terms, updater = hasher.finish(), Updater(blueprint.parameters, config, sharing)
-    residence = Residence(blueprint.parameters, executor.arena, parts.graphs.recorder)
-    return Built(executor, core_config, _announce(parts), selector.choices(), terms, updater, residence, parts.meter)
+    terms, updater = hasher.finish(), Updater(context.parameters, config, sharing)
+    memory_saver = MemorySaver(context.parameters, executor.kv_pool, parts.graphs.recorder)
+    return Built(executor, core_config, _announce(parts), selector.choices(), terms, updater, memory_saver, parts.meter)
 
 
 def _with_graphs(
@@ -207,25 +209,25 @@ def _with_graphs(
     vocabulary: Vocabulary | None,
 ) -> tuple[Parts, Executor]:
     """Or without them, if they fail. Gloo cannot be captured."""
-    args, blueprint, platform = models.args, models.blueprint, selector.platform
+    args, context, platform = models.args, models.context, selector.platform
     if capture is None and collective_backend(args, platform) == "nccl":
         capture = gpu_of(platform.device).graph_capture()
     if capture is not None and not args.disable_cuda_graph and not args.is_embedding:
         limits = args.mode, args.cuda_graph_max_bs, args.cuda_graph_max_prefill_tokens
-        proof = GraphProof(selector, capture, f"{shapes} {_chosen(selector)} {limits}")
-        graphs = plan_graphs(args, blueprint, plain.config, proof.capture, selector.graph_breakers())
+        proof = GraphCheck(selector, capture, f"{shapes} {_chosen(selector)} {limits}")
+        graphs = plan_graphs(args, context, plain.config, proof.capture, selector.graph_breakers())
         # Another pipeline stage may have other operations.
         if selector.on_every_rank(graphs.recorder is not None) and proof.holds():
             executor = models.executor(parts := replace(plain, graphs=graphs), vocabulary)
-            if proof.passes(executor, plain.config, blueprint.parameters.dtype, models.mesh.world.size):
+            if proof.passes(executor, plain.config, context.parameters.dtype, models.mesh.world.size):
                 return parts, executor
     return plain, models.executor(plain, vocabulary)
 
 
-def _shapes(args: ServerArgs, blueprint: Blueprint, types: CacheTypes, draft: DraftPlan | None) -> str:
+def _shapes(args: ServerArgs, context: BuildContext, types: CacheTypes, draft: DraftPlan | None) -> str:
     """All that decides which calls a rank's steps make."""
     flags = [getattr(args, name) for name in _SHAPING_FLAGS]
-    return repr((blueprint.config, blueprint.place, types, draft and draft.config, args.most_drafts, flags))
+    return repr((context.config, context.place, types, draft and draft.config, args.max_drafts, flags))
 
 
 def _chosen(selector: Selector) -> dict[str, str]:
@@ -246,11 +248,11 @@ def _tuning_seconds() -> int:
 
 def _announce(parts: Parts) -> dict[str, str]:
     """Logs what was chosen, and returns it by flag."""
-    device, types, layout = parts.blueprint.parameters.device, parts.binder.types, parts.binder.arena.layout
+    device, types, layout = parts.context.parameters.device, parts.binder.types, parts.binder.kv_pool.layout
     blocks, largest, attention = parts.config.capacity_blocks, parts.graphs.largest, parts.binder.attention.name
     logger.info(
         "%s in %s on %s, with %s attention and %s; the cache holds %d tokens in %.2f GiB",
-        *(parts.blueprint.config.architecture, _name(types.activations), device, attention),
+        *(parts.context.config.architecture, _name(types.activations), device, attention),
         f"graphs up to batch {largest}" if largest else "no graphs",
         *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
     )
@@ -262,7 +264,7 @@ def _announce(parts: Parts) -> dict[str, str]:
     }
 
 
-def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, platform: Platform) -> Blueprint:
+def _build_context(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, platform: Platform) -> BuildContext:
     context_length = args.context_length or config.context_length
     if context_length > config.context_length:
         raise StartupError(f"--context-length must be at most the model's {config.context_length}.")
@@ -285,11 +287,11 @@ def _blueprint(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, 
             device=device,
             kernels=kernels,
             fp8_experts=is_fused and (fp8.quantizes or config.fp8_block is not None) and fp8.block[1] == 128,
-            decode_tokens=_per_dp_rank(args.max_running_requests, mesh) * (1 + args.most_drafts),
+            decode_tokens=_per_dp_rank(args.max_running_requests, mesh) * (1 + args.max_drafts),
         )
         dispatcher = open_dispatcher(mesh, options)
     parameters, has_head = Parameters(device, dtype, stored, fp8), not args.is_embedding
-    return Blueprint(config, parameters, kernels, context_length, has_head, mesh.place, mesh.attention, dispatcher)
+    return BuildContext(config, parameters, kernels, context_length, has_head, mesh.place, mesh.attention, dispatcher)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -323,20 +325,22 @@ def _per_dp_rank(setting: int, mesh: Mesh) -> int:
     return max(1, setting // mesh.place.topology.dp)
 
 
-def _core_config(args: ServerArgs, blueprint: Blueprint, layout: Layout, mesh: Mesh) -> CoreConfig:
-    config, device, topology = blueprint.config, blueprint.parameters.device, mesh.place.topology
-    on_gpu, step_tokens = platform_of(device).is_gpu, blueprint.dispatcher.most_tokens
+def _core_config(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, mesh: Mesh) -> SchedulerConfig:
+    config, device, topology = context.config, context.parameters.device, mesh.place.topology
+    on_gpu, step_tokens = platform_of(device).is_gpu, context.dispatcher.max_tokens
     chunk = args.chunked_prefill_size or (8192 if on_gpu else 1024)
-    chunk = blueprint.context_length if chunk < 0 else _per_dp_rank(chunk, mesh)
+    chunk = context.context_length if chunk < 0 else _per_dp_rank(chunk, mesh)
     rows = _per_dp_rank(args.max_running_requests, mesh)
-    mesh.world.least(0, device)  # ranks that share a device must all have loaded before any counts what is free
-    blocks = mesh.world.least(
-        capacity_blocks(args, blueprint, layout, StepLimits(chunk, rows, args.most_drafts)), device
+    mesh.world.all_reduce_min(
+        0, device
+    )  # ranks that share a device must all have loaded before any counts what is free
+    blocks = mesh.world.all_reduce_min(
+        capacity_blocks(args, context, layout, StepLimits(chunk, rows, args.max_drafts)), device
     )
-    context_length = layout.longest_request(blocks, blueprint.context_length)
-    if context_length < blueprint.context_length and args.max_total_tokens is None:
+    context_length = layout.longest_request(blocks, context.context_length)
+    if context_length < context.context_length and args.max_total_tokens is None:
         logger.warning("The cache limits a request to %d tokens; --mem-fraction-static raises that", context_length)
-    return CoreConfig(
+    return SchedulerConfig(
         capacity_blocks=blocks,
         vocab_size=config.vocab_size,
         context_length=context_length,

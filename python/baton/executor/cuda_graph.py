@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from baton.config.server_args import ServerArgs
-from baton.core.config import CoreConfig
+from baton.core.config import SchedulerConfig
 from baton.device.platforms import Capture, Launch
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.utils.modes import Mode
 
 
@@ -20,7 +20,7 @@ def graph_sizes(largest: int) -> list[int]:
     return [*(size for size in sizes if size < largest), largest]
 
 
-class Replays:
+class GraphSet:
     def __init__(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> None:
         self.largest = sizes[-1]
         self.graphs: dict[int, Launch] = {}
@@ -39,15 +39,15 @@ class Replays:
         self.graphs[size]()
 
 
-class Recorder:
+class GraphRecorder:
     """Knows all of a rank's graphs. They hold addresses, so they must be made again when memory has moved."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self._all: list[Replays] = []
+        self._all: list[GraphSet] = []
 
-    def record(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> Replays:
-        self._all.append(replays := Replays(sizes, launch_for))
+    def record(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> GraphSet:
+        self._all.append(replays := GraphSet(sizes, launch_for))
         replays.record(self._capture)
         return replays
 
@@ -63,32 +63,32 @@ class Recorder:
 
 logger = logging.getLogger(__name__)
 
-_MOST_DRAFT_TOKENS = 512
+_MAX_DRAFT_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class GraphPlan:
-    recorder: Recorder | None = None  # None if there are no graphs
+    recorder: GraphRecorder | None = None  # None if there are no graphs
     largest: int = 0  # in tokens
     prompt_tokens: int = 0  # the most in a step that is not all streams
     samples: bool = False  # they end in logits and draws; a prefill worker seldom needs either
 
 
 def plan_graphs(
-    args: ServerArgs, blueprint: Blueprint, config: CoreConfig, capture: Capture, breakers: Set[str]
+    args: ServerArgs, context: BuildContext, config: SchedulerConfig, capture: Capture, breakers: Set[str]
 ) -> GraphPlan:
     """`breakers` are the operations whose implementations wait for the device."""
     if in_forward := sorted(breakers - {"sample"}):
         logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
         return GraphPlan()
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
-    takes_prompts = blueprint.config.delta is None and blueprint.place.topology.dp == 1
+    takes_prompts = context.config.delta is None and context.place.topology.dp == 1
     prompt_tokens, is_prefill = args.cuda_graph_max_prefill_tokens * takes_prompts, args.mode is Mode.PREFILL
     tokens = min(args.cuda_graph_max_bs, prompt_tokens if is_prefill else config.max_running)
-    if args.most_drafts and not is_prefill:
+    if args.max_drafts and not is_prefill:
         # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
-        tokens = max(tokens, min(tokens * (2 + args.most_drafts), _MOST_DRAFT_TOKENS))
-    if not (largest := min(limit for limit in (tokens, blueprint.dispatcher.most_graph_tokens) if limit is not None)):
+        tokens = max(tokens, min(tokens * (2 + args.max_drafts), _MAX_DRAFT_TOKENS))
+    if not (largest := min(limit for limit in (tokens, context.dispatcher.max_graph_tokens) if limit is not None)):
         return GraphPlan()
-    samples = blueprint.place.is_last_stage and not is_prefill and not breakers
-    return GraphPlan(Recorder(capture), largest, prompt_tokens, samples)
+    samples = context.place.is_last_stage and not is_prefill and not breakers
+    return GraphPlan(GraphRecorder(capture), largest, prompt_tokens, samples)

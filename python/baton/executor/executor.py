@@ -10,34 +10,34 @@ from msgspec import structs
 from torch import Tensor
 
 from baton.core.messages import SamplingParams
-from baton.core.plan import Join, Plan, StepResult, Together
+from baton.core.plan import DpMetadata, NewRequest, Plan, StepResult
 from baton.core.shared_params import with_bulk
 from baton.device.platforms import platform_of
 from baton.device.tensors import Indices, download, upload
 from baton.executor.batch_layout import Spans
-from baton.executor.grammar import Guides, Masks
-from baton.executor.kv_pool import Arena
-from baton.executor.model_runner import Pass, Runner
-from baton.executor.nan_check import FiniteCheck
+from baton.executor.grammar import GrammarManager, GrammarMasks
+from baton.executor.kv_pool import KVPool
+from baton.executor.model_runner import ForwardOutput, Runner
+from baton.executor.nan_check import NanCheck
 from baton.executor.profiler import phase
-from baton.executor.sampler import Answer, Pooler, Sampler
-from baton.executor.speculative import Drafter, ModelDrafter, Tape, Verified
+from baton.executor.sampler import Pooler, Sampler, SamplerOutput
+from baton.executor.speculative import Drafter, ModelDrafter, StateRollback, Verified
 from baton.parallel.groups import Pipe
 
 
 @dataclass
 class Executor:
-    arena: Arena
+    kv_pool: KVPool
     target: Runner
     pipe: Pipe
     groups: int  # the attention groups that share this rank's experts
     sampler: Sampler | Pooler
-    guides: Guides | None = None
+    grammars: GrammarManager | None = None
     drafter: Drafter | None = None
-    tape: Tape | None = None
+    draft_inputs: StateRollback | None = None
 
     def __post_init__(self) -> None:
-        self._device = self.arena.blocks.device
+        self._device = self.kv_pool.blocks.device
         self._platform = platform_of(self._device)
         self._row_ends: Callable[[], dict[int, int]] = dict  # where the last step has left the rows that it sampled
         self._params: dict[int, SamplingParams] = {}  # by row
@@ -55,31 +55,33 @@ class Executor:
         """Queues a step on the device, and returns the function that waits for its result."""
         with phase("prepare"):
             spans = self._prepare(plan)
-            together = plan.together or Together.of([plan] * self.groups)
+            dp_metadata = plan.dp_metadata or DpMetadata.of([plan] * self.groups)
             queries = spans.queries()
         with phase("forward"):
             incoming = self.pipe.receive(int(spans.lengths.sum()))
-            done = self.target.run(queries, together.tokens, together.is_decode, incoming)
+            done = self.target.run(queries, dp_metadata.tokens, dp_metadata.is_decode, incoming)
             if plan.checkpoints:
-                self.arena.copy_blocks(plan.checkpoints)
+                self.kv_pool.copy_blocks(plan.checkpoints)
         if self.pipe.has_output:
             if done is not None:
                 self.pipe.send(done.hidden)
             return self._when_done(_NO_ANSWER.read)
-        return self._conclude(plan, together, spans, done)
+        return self._conclude(plan, dp_metadata, spans, done)
 
-    def _conclude(self, plan: Plan, together: Together, spans: Spans, done: Pass | None) -> Callable[[], StepResult]:
+    def _conclude(
+        self, plan: Plan, dp_metadata: DpMetadata, spans: Spans, done: ForwardOutput | None
+    ) -> Callable[[], StepResult]:
         """What only the last stage does."""
         sampling = np.flatnonzero(spans.samples)
-        rows, answer, masks, check = spans.rows[sampling], _NO_ANSWER, None, FiniteCheck(spans)
+        rows, answer, masks, check = spans.rows[sampling], _NO_ANSWER, None, NanCheck(spans)
         if done is not None and len(sampling) + spans.drafts.sum() < len(done.hidden):  # or logits show it for all
             check.add(done.hidden, np.arange(len(done.hidden)))
         scores = tuple if done is None or not plan.scores else self._score(plan, spans, done, check)
         if done is not None and len(sampling):
             with phase("sample"):
-                masks = self.guides.masks(rows, spans.drafts[sampling]) if self.guides else None
+                masks = self.grammars.masks(rows, spans.drafts[sampling]) if self.grammars else None
                 answer = self._sample(done, spans, sampling, masks, check)
-        drafts = tuple if self.drafter is None else self._draft(self.drafter, plan, together, spans, done, answer)
+        drafts = tuple if self.drafter is None else self._draft(self.drafter, plan, dp_metadata, spans, done, answer)
         errors = masks.errors if masks else ()
 
         def read() -> StepResult:
@@ -89,20 +91,22 @@ class Executor:
             )
 
         wait = self._when_done(read)
-        if self.guides is not None:
-            self.guides.expect(rows, wait)
+        if self.grammars is not None:
+            self.grammars.expect(rows, wait)
         return wait
 
-    def _score(self, plan: Plan, spans: Spans, done: Pass, check: FiniteCheck) -> Callable[[], tuple[bytes, ...]]:
+    def _score(self, plan: Plan, spans: Spans, done: ForwardOutput, check: NanCheck) -> Callable[[], tuple[bytes, ...]]:
         assert isinstance(self.sampler, Sampler), "an embedding has no logprobs"
 
         def logits(start: int, stop: int) -> Tensor:
             return check.add(self.target.forward.model.logits(done.hidden[start:stop]), np.arange(start, stop))
 
         with phase("score"):
-            return self.sampler.reporter.score(plan.scores, spans, logits)
+            return self.sampler.logprobs.score(plan.scores, spans, logits)
 
-    def _sample(self, done: Pass, spans: Spans, sampling: Indices, masks: Masks | None, check: FiniteCheck) -> Answer:
+    def _sample(
+        self, done: ForwardOutput, spans: Spans, sampling: Indices, masks: GrammarMasks | None, check: NanCheck
+    ) -> SamplerOutput:
         rows, positions = spans.rows[sampling], spans.next_positions[sampling]
         is_plain = masks is None and len(sampling) == len(done.hidden)
         tokens = sampling if is_plain else spans.sampled_tokens()
@@ -112,38 +116,46 @@ class Executor:
         return self.sampler.answer(logits, rows, positions, spans.drafts[sampling], masks)
 
     def _draft(
-        self, drafter: Drafter, plan: Plan, together: Together, spans: Spans, done: Pass | None, answer: Answer
+        self,
+        drafter: Drafter,
+        plan: Plan,
+        dp_metadata: DpMetadata,
+        spans: Spans,
+        done: ForwardOutput | None,
+        answer: SamplerOutput,
     ) -> Callable[[], tuple[tuple[int, ...], ...]]:
         samples, hidden = spans.samples > 0, None if done is None else done.hidden
         with phase("draft"):
             self._note_ends(spans.rows[samples], spans.next_positions[samples], answer.accepted)
-            drafts = drafter.propose(Verified(plan, together, spans, hidden, *self._proposing(spans, answer.accepted)))
+            drafts = drafter.propose(
+                Verified(plan, dp_metadata, spans, hidden, *self._proposing(spans, answer.accepted))
+            )
             return tuple if drafts is None else partial(_by_span, download(drafts), spans.proposes[samples])
 
     def _prepare(self, plan: Plan) -> Spans:
-        """Brings the rows and the arena to where the spans begin."""
+        """Brings the rows and the KV pool to where the spans begin."""
         self.target.forward.tables.apply(plan)
-        for join in map(self._with_bulk, plan.joins):
-            self.sampler.seat(join)
-            if self.guides is not None:
-                self.guides.seat(join)
-            if self.tape is not None:
-                self.tape.seat(join.row)
+        for new in map(self._with_bulk, plan.new_requests):
+            self.sampler.add_request(new)
+            if self.grammars is not None:
+                self.grammars.add_request(new)
+            if self.draft_inputs is not None:
+                self.draft_inputs.add_request(new.row)
         if plan.copies:
-            self.arena.copy_blocks(plan.copies)
+            self.kv_pool.copy_blocks(plan.copies)
         spans = Spans.of(plan.spans)
         if spans.follows.any():
             ends = self._row_ends()
             spans = replace(spans, starts=np.array([ends[s.row] if s.follows else s.start for s in plan.spans]))
-        if self.tape is not None:
-            self.tape.catch_up(spans)
+        if self.draft_inputs is not None:
+            self.draft_inputs.catch_up(spans)
         return spans
 
-    def _with_bulk(self, join: Join) -> Join:
-        if join.bulk_row is not None:
-            join = structs.replace(join, params=with_bulk(join.params, self._params[join.bulk_row]))
-        self._params[join.row] = join.params
-        return join
+    def _with_bulk(self, new: NewRequest) -> NewRequest:
+        if new.bulk_row is not None:
+            new = structs.replace(new, params=with_bulk(new.params, self._params[new.bulk_row]))
+        self._params[new.row] = new.params
+        return new
 
     def _note_ends(self, rows: Indices, positions: Indices, accepted: Tensor | None) -> None:
         """The next step waits only for these. The device meanwhile goes on to this one's drafts."""
@@ -174,7 +186,7 @@ class Executor:
         return wait
 
 
-_NO_ANSWER = Answer(lambda: StepResult([], []))
+_NO_ANSWER = SamplerOutput(lambda: StepResult([], []))
 
 
 def _by_span(drafts: Tensor, proposes: Indices) -> tuple[tuple[int, ...], ...]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.plan import Join, StepResult
+from baton.core.plan import NewRequest, StepResult
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, slices, upload
 from baton.utils.grammar import Vocabulary, new_matcher, open_vocabulary
 
@@ -23,7 +23,7 @@ _MASK_THREADS = 4
 
 
 @dataclass(frozen=True)
-class Masks:
+class GrammarMasks:
     logits: Indices  # those of the step that are constrained
     allowed: Tensor  # for each, a bit for each token
     errors: tuple[str | None, ...]  # for each span that samples
@@ -38,11 +38,11 @@ class Masks:
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledGrammar:
     matcher: "LLMatcher"  # at its start; replies take copies
 
 
-class _Guide:
+class _GrammarState:
     """One reply's place in its grammar."""
 
     def __init__(self, matcher: "LLMatcher", end_tokens: Sequence[int]) -> None:
@@ -63,55 +63,55 @@ class _Guide:
         return self.matcher.try_consume_tokens([token]) > 0
 
 
-class Guides:
+class GrammarManager:
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
         self._recent = lru_cache(_RECENT_GRAMMARS)(self._compile)
-        self._alive: WeakValueDictionary[str, Compiled] = WeakValueDictionary()
+        self._alive: WeakValueDictionary[str, CompiledGrammar] = WeakValueDictionary()
         self._vocabulary = vocabulary
         self._device = device
-        self._guides: dict[int, _Guide] = {}
+        self._states: dict[int, _GrammarState] = {}
 
     def warm_up(self) -> None:
         """Opening the vocabulary holds the GIL for about a second, which would later stall every stream."""
         with suppress(ValueError):  # the front end fails alike, and refuses all grammars
             _ = self._tokenizer
 
-    def compile(self, source: str) -> Compiled:
+    def compile(self, source: str) -> CompiledGrammar:
         """Any thread may call it ahead of a Join, which costs nothing for as long as the result is kept."""
         return self._alive.get(source) or self._alive.setdefault(source, self._recent(source))
 
-    def seat(self, join: Join) -> None:
+    def add_request(self, new: NewRequest) -> None:
         """A reply that began elsewhere, or before a retraction, is replayed."""
-        self._guides.pop(join.row, None)
-        if (grammar := join.params.grammar) is not None:
-            guide = _Guide(self.compile(grammar.source).matcher.deep_copy(), self._vocabulary.end_tokens)
-            guide.unread = lambda: (join.tokens[join.prompt_length - join.first_token :], ())
-            self._guides[join.row] = guide
+        self._states.pop(new.row, None)
+        if (grammar := new.params.grammar) is not None:
+            state = _GrammarState(self.compile(grammar.source).matcher.deep_copy(), self._vocabulary.end_tokens)
+            state.unread = lambda: (new.tokens[new.prompt_length - new.first_token :], ())
+            self._states[new.row] = state
 
-    def masks(self, rows: Indices, drafts: Indices) -> Masks | None:
+    def masks(self, rows: Indices, drafts: Indices) -> GrammarMasks | None:
         """For the spans that sample. It waits for the step before, so call it once this one's forward is launched."""
-        if not (guides := self._among(rows)):
+        if not (grammars := self._among(rows)):
             return None
-        spans = np.array(list(guides))
-        firsts = dict(zip(guides, offsets(1 + drafts[spans]).tolist(), strict=False))
+        spans = np.array(list(grammars))
+        firsts = dict(zip(grammars, offsets(1 + drafts[spans]).tolist(), strict=False))
         allowed = np.full((int((1 + drafts[spans]).sum()), -(-self._vocabulary.size // 32)), -1, np.int32)
         guesses = {}
-        drafted: list[_Guide] = []
-        for span, guide in guides.items():
-            tokens, proposed = guide.unread()
-            guide.take(tokens)
+        drafted: list[_GrammarState] = []
+        for span, state in grammars.items():
+            tokens, proposed = state.unread()
+            state.take(tokens)
             guesses[span] = proposed[: drafts[span]]
-        reached, depth = guides, 0
+        reached, depth = grammars, 0
         while reached:
-            self._fill(allowed, [(guide, firsts[span] + depth) for span, guide in reached.items()])
+            self._fill(allowed, [(state, firsts[span] + depth) for span, state in reached.items()])
             reached = {s: g for s, g in reached.items() if depth < len(guesses[s]) and g.try_draft(guesses[s][depth])}
             drafted += reached.values()
             depth += 1
-        for guide in drafted:
-            guide.matcher.rollback(1)
-        errors = tuple(_error(guides[span]) if span in guides else None for span in range(len(rows)))
+        for state in drafted:
+            state.matcher.rollback(1)
+        errors = tuple(_error(grammars[span]) if span in grammars else None for span in range(len(rows)))
         logits = positions_in_runs(offsets(1 + drafts)[spans], 1 + drafts[spans])
-        return Masks(logits, pinned(allowed, self._device), errors)
+        return GrammarMasks(logits, pinned(allowed, self._device), errors)
 
     def expect(self, rows: Indices, wait: Callable[[], StepResult]) -> None:
         """Notes where the next masks will find what these rows have sampled."""
@@ -119,25 +119,25 @@ class Guides:
         def read(span: int) -> Callable[[], tuple[Sequence[int], Sequence[int]]]:
             return lambda: (wait().tokens[span], wait().drafts[span] if wait().drafts else ())
 
-        for span, guide in self._among(rows).items():
-            guide.unread = read(span)
+        for span, state in self._among(rows).items():
+            state.unread = read(span)
 
-    def _among(self, rows: Indices) -> dict[int, _Guide]:
-        if not self._guides:
+    def _among(self, rows: Indices) -> dict[int, _GrammarState]:
+        if not self._states:
             return {}
-        return {span: self._guides[row] for span, row in enumerate(rows.tolist()) if row in self._guides}
+        return {span: self._states[row] for span, row in enumerate(rows.tolist()) if row in self._states}
 
-    def _fill(self, allowed: np.ndarray, wanted: list[tuple[_Guide, int]]) -> None:
+    def _fill(self, allowed: np.ndarray, wanted: list[tuple[_GrammarState, int]]) -> None:
         from llguidance.numpy import fill_next_token_bitmask_par
 
-        if matchers := [(guide.matcher, index) for guide, index in wanted if not guide.matcher.is_error()]:
+        if matchers := [(state.matcher, index) for state, index in wanted if not state.matcher.is_error()]:
             fill_next_token_bitmask_par(self._threads, matchers, allowed)
-        for guide, index in wanted:
-            if guide.matcher.is_error():
+        for state, index in wanted:
+            if state.matcher.is_error():
                 allowed[index] = -1  # the sample is about to fail, and must not do so by sampling from nothing
 
-    def _compile(self, source: str) -> Compiled:
-        return Compiled(new_matcher(self._tokenizer, source))
+    def _compile(self, source: str) -> CompiledGrammar:
+        return CompiledGrammar(new_matcher(self._tokenizer, source))
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
@@ -150,7 +150,7 @@ class Guides:
         return LLExecutor(_MASK_THREADS)
 
 
-def _error(guide: _Guide) -> str | None:
-    if not guide.matcher.is_error():
+def _error(state: _GrammarState) -> str | None:
+    if not state.matcher.is_error():
         return None
-    return f"The grammar cannot be followed any further: {' '.join(guide.matcher.get_error().split())[:500]}"
+    return f"The grammar cannot be followed any further: {' '.join(state.matcher.get_error().split())[:500]}"

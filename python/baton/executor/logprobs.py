@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.core.logprobs import pack
-from baton.core.plan import Join
+from baton.core.plan import NewRequest
 from baton.device.tensors import Indices, download, offsets, upload
 from baton.executor.batch_layout import Spans
 
@@ -23,15 +23,15 @@ def scoring_bytes(vocab_size: int) -> int:
     return _SCORED_AT_ONCE * vocab_size * (2 + 4 + 4 + 4)
 
 
-class Reporter:
+class LogprobProcessor:
     def __init__(self, history: Tensor) -> None:
         self._history = history
         self._tops = np.full(len(history), _NONE)
         self._chosen: list[tuple[int, ...]] = [()] * len(history)
 
-    def seat(self, join: Join) -> None:
-        self._tops[join.row] = _NONE if join.params.top_logprobs is None else join.params.top_logprobs
-        self._chosen[join.row] = join.params.chosen_logprobs
+    def add_request(self, new: NewRequest) -> None:
+        self._tops[new.row] = _NONE if new.params.top_logprobs is None else new.params.top_logprobs
+        self._chosen[new.row] = new.params.chosen_logprobs
 
     def reporting(self, rows: Indices) -> Indices:
         return np.flatnonzero(self._tops[rows] != _NONE)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from baton.config.server_args import ServerArgs
-from baton.core.kv_cache.layout import FIRST_BLOCK, Layout
+from baton.core.kv_cache.layout import FIRST_BLOCK, KVCacheLayout
 from baton.device.host_memory import check_host_room, free_host_bytes
 from baton.device.platforms import gpu_of, platform_of
 from baton.device.tensors import SCRATCH_BYTES
-from baton.executor.cuda_graph import Recorder
+from baton.executor.cuda_graph import GraphRecorder
 from baton.executor.device import ranks_sharing
-from baton.executor.kv_pool import Arena
+from baton.executor.kv_pool import KVPool
 from baton.executor.logprobs import scoring_bytes
 from baton.models.config import ModelConfig
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.parameters import Parameters
 from baton.utils.admin_messages import MemoryTag
 from baton.utils.errors import StartupError
@@ -39,13 +39,13 @@ class StepLimits(NamedTuple):
     drafts: int  # for each request
 
 
-def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, steps: StepLimits) -> int:
+def capacity_blocks(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, steps: StepLimits) -> int:
     """Call it once every rank has loaded its weights."""
-    limit_tokens, platform = args.max_total_tokens, platform_of(blueprint.parameters.device)
+    limit_tokens, platform = args.max_total_tokens, platform_of(context.parameters.device)
     sharing = ranks_sharing(args, platform)
     free_bytes = free_host_bytes() // sharing
     if platform.is_gpu:
-        budget_bytes = _gpu_budget_bytes(args, blueprint, steps, sharing)
+        budget_bytes = _gpu_budget_bytes(args, context, steps, sharing)
     elif args.mem_fraction_static is not None:
         own_bytes = psutil.Process().memory_info().rss
         budget_bytes = int(args.mem_fraction_static * (free_bytes + own_bytes)) - own_bytes
@@ -64,10 +64,10 @@ def capacity_blocks(args: ServerArgs, blueprint: Blueprint, layout: Layout, step
     return min(blocks, limit_tokens // layout.page_size * layout.page_blocks + 2 * layout.state_blocks)
 
 
-def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, steps: StepLimits, sharing: int) -> int:
-    memory = gpu_of(blueprint.parameters.device).memory()
+def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, steps: StepLimits, sharing: int) -> int:
+    memory = gpu_of(context.parameters.device).memory()
     free_bytes, total_bytes = memory.free_bytes // sharing, memory.total_bytes // sharing
-    workspace_bytes = _workspace_bytes(blueprint, steps)
+    workspace_bytes = _workspace_bytes(context, steps)
     if workspace_bytes >= free_bytes:
         raise StartupError(
             f"Steps may need {workspace_bytes / 2**30:.1f} GiB, and the weights leave {free_bytes / 2**30:.1f}; lower "
@@ -77,15 +77,15 @@ def _gpu_budget_bytes(args: ServerArgs, blueprint: Blueprint, steps: StepLimits,
     return int(min(allowed_bytes, free_bytes - workspace_bytes))
 
 
-def _workspace_bytes(blueprint: Blueprint, steps: StepLimits) -> int:
-    config, itemsize = blueprint.config, blueprint.parameters.dtype.itemsize
+def _workspace_bytes(context: BuildContext, steps: StepLimits) -> int:
+    config, itemsize = context.config, context.parameters.dtype.itemsize
     rows = steps.requests * (1 + steps.drafts)
-    activation_bytes = (steps.chunk + rows) * _activations_per_token(config, blueprint.place.topology.dp) * itemsize
+    activation_bytes = (steps.chunk + rows) * _activations_per_token(config, context.place.topology.dp) * itemsize
     sampler_bytes = rows * config.vocab_size * 4 * _LOGIT_COPIES + max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))
-    table_bytes = steps.requests * blueprint.context_length * 8
+    table_bytes = steps.requests * context.context_length * 8
     if steps.drafts and (delta := config.delta) is not None:
         channels = 2 * delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim
-        table_bytes += rows * config.num_layers * channels * itemsize // blueprint.place.shard.count
+        table_bytes += rows * config.num_layers * channels * itemsize // context.place.shard.count
     return activation_bytes + sampler_bytes + table_bytes + _GPU_SLACK_BYTES
 
 
@@ -101,12 +101,12 @@ def _activations_per_token(config: ModelConfig, groups: int) -> int:
     return 8 * config.hidden_size + max(widths)
 
 
-class Residence:
+class MemorySaver:
     """Storages are emptied in place, so every view of one is good again once it is refilled."""
 
-    def __init__(self, parameters: Parameters, arena: Arena, recorder: Recorder | None) -> None:
+    def __init__(self, parameters: Parameters, kv_pool: KVPool, recorder: GraphRecorder | None) -> None:
         self._parameters = parameters
-        self._arena = arena
+        self._kv_pool = kv_pool
         self._recorder = recorder
         self._saved: list[tuple[UntypedStorage, Tensor]] = []
 
@@ -116,15 +116,15 @@ class Residence:
         if self._recorder is not None:
             self._recorder.erase()
         if MemoryTag.CACHE in released:
-            self._arena.blocks.untyped_storage().resize_(0)
+            self._kv_pool.blocks.untyped_storage().resize_(0)
         if MemoryTag.WEIGHTS in released:
             self._save_weights(ranks_on_host)
         platform_of(self._parameters.device).release_cached_memory()
         if MemoryTag.WEIGHTS not in released:
             self._restore_weights()
-        if MemoryTag.CACHE not in released and not (storage := self._arena.blocks.untyped_storage()).nbytes():
-            storage.resize_(self._arena.blocks.numel())
-            self._arena.wipe()
+        if MemoryTag.CACHE not in released and not (storage := self._kv_pool.blocks.untyped_storage()).nbytes():
+            storage.resize_(self._kv_pool.blocks.numel())
+            self._kv_pool.wipe()
 
     @torch.inference_mode()
     def record_graphs(self) -> None:

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, upload
-from baton.executor.cuda_graph import Recorder, graph_sizes
+from baton.executor.cuda_graph import GraphRecorder, graph_sizes
 from baton.executor.kv_pool import LayerCaches
-from baton.executor.request_table import RowTables
+from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import Attend, Sequences, prepare
-from baton.layers.forward_batch import Batch, Runs
-from baton.parallel.moe.base import Traffic
+from baton.layers.forward_batch import ForwardBatch, Runs
+from baton.parallel.moe.base import GlobalTokenCounts
 
 
 class Model(Protocol):
-    def forward(self, batch: Batch, incoming: Tensor | None, /) -> Tensor: ...
+    def forward(self, batch: ForwardBatch, incoming: Tensor | None, /) -> Tensor: ...
 
     def logits(self, hidden: Tensor, /) -> Tensor: ...
 
-    def stand_by(self, traffic: Traffic) -> None: ...
+    def run_idle(self, token_counts: GlobalTokenCounts) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,19 @@ class Queries:
 
 
 class Forward:
-    def __init__(self, model: Model, tables: RowTables, caches: LayerCaches, token_shift: int = 0) -> None:
+    def __init__(self, model: Model, tables: RequestTable, caches: LayerCaches, token_shift: int = 0) -> None:
         """With a `token_shift` of 1, the model reads the token after each position."""
         self.model = model
         self.tables = tables
         self.caches = caches
         self._token_shift = token_shift
 
-    def run(self, queries: Queries, traffic: Traffic, incoming: Tensor | None) -> Tensor:
+    def run(self, queries: Queries, token_counts: GlobalTokenCounts, incoming: Tensor | None) -> Tensor:
         rows, starts, counts, exact = queries.rows, queries.starts, queries.counts, queries.exact_starts
         if exact is not None and self.caches.reads_host_lengths:
             starts, exact = exact.cpu().numpy(), None
         lengths, singles = starts + counts, int((counts == 1).sum())
-        device_rows, device_lengths, token_rows, positions, chunk_starts, firsts, tape_slots = upload(
+        device_rows, device_lengths, token_rows, positions, chunk_starts, firsts, draft_slots = upload(
             self.tables.tokens.device,
             rows,
             lengths,
@@ -68,17 +68,17 @@ class Forward:
             positions_in_runs(starts, counts),
             offsets(counts[singles:]),
             queries.firsts,
-            self.caches.tape_slots(rows[:singles], queries.depths[:singles]),
+            self.caches.draft_slots(rows[:singles], queries.depths[:singles]),
         )
         if exact is not None:
             positions, device_lengths = exact, exact + 1
         gaps = (queries.firsts, firsts) if self.caches.has_gaps else ()
         sequences = Sequences(rows, lengths, counts, device_rows, device_lengths, *gaps)
-        runs = [self.caches.streams(device_rows[:singles], tape_slots)] if singles else []
+        runs = [self.caches.streams(device_rows[:singles], draft_slots)] if singles else []
         if singles < len(rows):
             runs.append(Runs(slice(singles, None), device_rows[singles:], chunk_starts, int(counts.max())))
         attends = [prepare(backend, sequences) for backend in self.caches.backends]
-        return self.hidden(token_rows, positions, attends, runs, traffic, incoming)
+        return self.hidden(token_rows, positions, attends, runs, token_counts, incoming)
 
     def hidden(
         self,
@@ -86,18 +86,18 @@ class Forward:
         positions: Tensor,
         attends: Sequence[Attend],
         runs: Sequence[Runs],
-        traffic: Traffic,
+        token_counts: GlobalTokenCounts,
         incoming: Tensor | None,
     ) -> Tensor:
         """Takes a row and a position for each token, and touches only the device: a graph can capture it."""
         caches = self.caches
         tokens = self.tables.tokens[:, self._token_shift :][rows, positions]
         slots = [self.tables.slots(table, rows, positions) for table in caches.tables]
-        batch = Batch(tokens, positions, caches.pages, slots, attends, caches.states, runs, traffic)
+        batch = ForwardBatch(tokens, positions, caches.pages, slots, attends, caches.states, runs, token_counts)
         return self.model.forward(batch, incoming)
 
 
-_ROWS, _POSITIONS, _LENGTHS, _FIRSTS, _TAPE_SLOTS = range(5)
+_ROWS, _POSITIONS, _LENGTHS, _FIRSTS, _DRAFT_SLOTS = range(5)
 
 
 class DecodeGraphs:
@@ -106,7 +106,7 @@ class DecodeGraphs:
         forward: Forward,
         largest: int,
         groups: int,
-        recorder: Recorder,
+        recorder: GraphRecorder,
         incoming: Tensor | None,
         with_logits: bool,
     ) -> None:
@@ -121,8 +121,8 @@ class DecodeGraphs:
         self._outputs: list[Tensor] = []
         self.replays = recorder.record(graph_sizes(largest), self._launch_for)
 
-    def traffic(self, size: int) -> Traffic:
-        return Traffic((size,) * self._groups, self._live[:size])
+    def token_counts(self, size: int) -> GlobalTokenCounts:
+        return GlobalTokenCounts((size,) * self._groups, self._live[:size])
 
     def run(self, size: int, queries: Queries, incoming: Tensor | None) -> list[Tensor]:
         """Returns the hidden states, and their fp32 logits if it has any. The next run overwrites them."""
@@ -146,7 +146,7 @@ class DecodeGraphs:
         host[_ROWS] = self._forward.tables.padding_row
         host[:, :count] = queries.rows, queries.starts, queries.starts, queries.firsts, queries.depths
         host[_LENGTHS] += 1
-        host[_TAPE_SLOTS] = caches.tape_slots(host[_ROWS], host[_TAPE_SLOTS])
+        host[_DRAFT_SLOTS] = caches.draft_slots(host[_ROWS], host[_DRAFT_SLOTS])
         self._inputs.copy_(pinned(host, self._device), non_blocking=True)
         if queries.exact_starts is not None:
             self._inputs[_POSITIONS, :count] = queries.exact_starts
@@ -165,8 +165,8 @@ class DecodeGraphs:
         forward, inputs = self._forward, self._inputs[:, :size]
         torch.ne(inputs[_ROWS], forward.tables.padding_row, out=self._live[:size])
         incoming = None if self._incoming is None else self._incoming[:size].clone()
-        runs = [forward.caches.streams(inputs[_ROWS], inputs[_TAPE_SLOTS])]
-        hidden = forward.hidden(inputs[_ROWS], inputs[_POSITIONS], attends, runs, self.traffic(size), incoming)
+        runs = [forward.caches.streams(inputs[_ROWS], inputs[_DRAFT_SLOTS])]
+        hidden = forward.hidden(inputs[_ROWS], inputs[_POSITIONS], attends, runs, self.token_counts(size), incoming)
         results = [hidden, forward.model.logits(hidden)] if self._with_logits else [hidden]
         if not self._outputs:  # in the run that comes before the first capture
             shaped = zip(results, (hidden.dtype, torch.float32), strict=False)
@@ -176,11 +176,11 @@ class DecodeGraphs:
 
 
 # In a graph each token of a prompt reads its context by itself. Beyond this many reads, launching costs less.
-_MOST_REREAD_TOKENS = 65_536
+_MAX_REREAD_TOKENS = 65_536
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardOutput:
     hidden: Tensor  # for each token
     logits: Tensor | None = None  # likewise, if a graph has computed them
     graph_size: int = 0
@@ -188,7 +188,11 @@ class Pass:
 
 class Runner:
     def __init__(
-        self, forward: Forward, graphs: DecodeGraphs | None, prompt_tokens: int, before_pass: Callable[[Traffic], None]
+        self,
+        forward: Forward,
+        graphs: DecodeGraphs | None,
+        prompt_tokens: int,
+        before_pass: Callable[[GlobalTokenCounts], None],
     ) -> None:
         """A pass with prompts replays a graph too, if it has no more than `prompt_tokens` in all."""
         self.forward = forward
@@ -197,7 +201,9 @@ class Runner:
         self.prompt_tokens = prompt_tokens
         self._before_pass = before_pass
 
-    def run(self, queries: Queries, tokens: tuple[int, ...], is_decode: bool, incoming: Tensor | None) -> Pass | None:
+    def run(
+        self, queries: Queries, tokens: tuple[int, ...], is_decode: bool, incoming: Tensor | None
+    ) -> ForwardOutput | None:
         """`tokens` and `is_decode` describe every group that shares its experts: all replay one graph, or none does."""
         if not any(tokens):
             return None
@@ -205,21 +211,21 @@ class Runner:
         if self.graphs is not None and fits and (is_decode or self._is_short(queries, tokens)):
             self.replays += 1
             size = self.graphs.replays.size_for(max(tokens))
-            self._before_pass(self.graphs.traffic(size))
+            self._before_pass(self.graphs.token_counts(size))
             hidden, *logits = self.graphs.run(size, queries if is_decode else queries.token_by_token(), incoming)
-            return Pass(hidden, logits[0] if logits else None, size) if len(queries) else None
-        traffic = Traffic(tokens)
-        self._before_pass(traffic)
+            return ForwardOutput(hidden, logits[0] if logits else None, size) if len(queries) else None
+        token_counts = GlobalTokenCounts(tokens)
+        self._before_pass(token_counts)
         if not len(queries):
-            self.forward.model.stand_by(traffic)
+            self.forward.model.run_idle(token_counts)
             return None
-        return Pass(self.forward.run(queries, traffic, incoming))
+        return ForwardOutput(self.forward.run(queries, token_counts, incoming))
 
     def _is_short(self, queries: Queries, tokens: tuple[int, ...]) -> bool:
         rereads = int(((queries.counts - 1) * (queries.starts + queries.counts)).sum())
-        return max(tokens) <= self.prompt_tokens and rereads <= _MOST_REREAD_TOKENS
+        return max(tokens) <= self.prompt_tokens and rereads <= _MAX_REREAD_TOKENS
 
-    def logits(self, done: Pass, wanted: Indices) -> Tensor:
+    def logits(self, done: ForwardOutput, wanted: Indices) -> Tensor:
         """In fp32, after each of the wanted tokens."""
         if done.logits is not None and len(wanted) == len(done.logits):
             return done.logits

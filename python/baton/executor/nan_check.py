@@ -9,7 +9,7 @@ from baton.device.tensors import Indices, download
 from baton.executor.batch_layout import Spans
 
 
-class FiniteCheck:
+class NanCheck:
     """For one step. It looks at the last stage's results, since what is not finite stays so in the residual stream."""
 
     def __init__(self, spans: Spans) -> None:

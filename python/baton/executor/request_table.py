@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.kv_cache.layout import SINK, Layout
+from baton.core.kv_cache.layout import SINK, KVCacheLayout
 from baton.core.plan import Plan
 from baton.device.tensors import Indices, pinned, upload
 
 _NO_STATE = -1
 
 
-class RowTables:
-    def __init__(self, layout: Layout, rows: int, context_length: int, device: torch.device) -> None:
+class RequestTable:
+    def __init__(self, layout: KVCacheLayout, rows: int, context_length: int, device: torch.device) -> None:
         self._page_size = layout.page_size
         self._device = device
         # One more row pads CUDA graphs. It has no state, and a single token, whose entry goes to the sink.
@@ -29,17 +29,15 @@ class RowTables:
             self.blocks.append(table)
 
     def apply(self, plan: Plan) -> None:
-        for join in plan.joins:
-            first = join.first_token
-            if join.prompt_row not in (None, join.row):
-                self.tokens[join.row, :first] = self.tokens[join.prompt_row, :first]
-            if join.tokens:
-                self.tokens[join.row, first : first + len(join.tokens)].copy_(
-                    self._staged(join.tokens), non_blocking=True
-                )
-            for table, blocks in zip(self.blocks, join.blocks, strict=True):
+        for new in plan.new_requests:
+            first = new.first_token
+            if new.prompt_row not in (None, new.row):
+                self.tokens[new.row, :first] = self.tokens[new.prompt_row, :first]
+            if new.tokens:
+                self.tokens[new.row, first : first + len(new.tokens)].copy_(self._staged(new.tokens), non_blocking=True)
+            for table, blocks in zip(self.blocks, new.blocks, strict=True):
                 entries = self._staged(blocks).to(self._device, non_blocking=True).view(-1, len(table))
-                table[:, join.row, : len(entries)] = entries.T
+                table[:, new.row, : len(entries)] = entries.T
         if plan.tokens:
             rows, positions, tokens = upload(self._device, *np.array(plan.tokens).T)
             self.tokens[rows, positions] = tokens.int()

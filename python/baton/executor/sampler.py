@@ -11,23 +11,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from baton.core.plan import Join, StepResult
+from baton.core.plan import NewRequest, StepResult
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, download, offsets, pinned, positions_in_runs, slices, upload
-from baton.executor.cuda_graph import Recorder
-from baton.executor.grammar import Masks
-from baton.executor.logprobs import Reading, Reporter
+from baton.executor.cuda_graph import GraphRecorder
+from baton.executor.grammar import GrammarMasks
+from baton.executor.logprobs import LogprobProcessor, Reading
 from baton.executor.model_runner import DecodeGraphs
-from baton.executor.request_table import RowTables
+from baton.executor.request_table import RequestTable
 from baton_kernel import Kernels
 
 _FLOATS, _INTEGERS = ("temperature", "top_p", "min_p"), ("top_k", "key")
 
 
-class DrawGraphs:
+class SamplingGraphs:
     """Every row's settings stay on the device, so a step sends nothing."""
 
-    def __init__(self, decode: DecodeGraphs, history: Tensor, kernels: Kernels, recorder: Recorder) -> None:
+    def __init__(self, decode: DecodeGraphs, history: Tensor, kernels: Kernels, recorder: GraphRecorder) -> None:
         self.replays = 0
         self.is_stale = True
         self._decode = decode
@@ -86,13 +86,13 @@ def _truncates(settings: NDArray[np.void]) -> bool:
 
 
 @dataclass(frozen=True)
-class Answer:
+class SamplerOutput:
     read: Callable[[], StepResult]  # for when the device has run the step
     accepted: Tensor | None = None  # for each span, how many of its drafts; None if there are none
 
 
 @dataclass(frozen=True)
-class _Sampled:
+class _HostTokens:
     """Host tensors that are complete only once the device has run the step."""
 
     tokens: Tensor
@@ -116,10 +116,10 @@ class _Sampled:
 
 
 class Sampler:
-    def __init__(self, tables: RowTables, kernels: Kernels, original_logprobs: bool = False) -> None:
+    def __init__(self, tables: RequestTable, kernels: Kernels, original_logprobs: bool = False) -> None:
         """Logprobs are of the distribution at a row's temperature, which RL trainers need, unless `original`."""
-        self.reporter = Reporter(tables.tokens)
-        self.graphs: DrawGraphs | None = None
+        self.logprobs = LogprobProcessor(tables.tokens)
+        self.graphs: SamplingGraphs | None = None
         self._original_logprobs = original_logprobs
         self._history = tables.tokens
         self._device = tables.tokens.device
@@ -129,12 +129,12 @@ class Sampler:
         self._biases = [np.empty((0, 2))] * len(self._history)
         self._stop_bans = [np.empty((0, 2))] * len(self._history)
 
-    def seat(self, join: Join) -> None:
-        params = join.params
-        self.reporter.seat(join)
+    def add_request(self, new: NewRequest) -> None:
+        params = new.params
+        self.logprobs.add_request(new)
         if self.graphs is not None:
             self.graphs.is_stale = True
-        self._rows[join.row] = (
+        self._rows[new.row] = (
             params.temperature,
             params.top_p,
             params.min_p,
@@ -142,54 +142,56 @@ class Sampler:
             params.presence_penalty,
             params.repetition_penalty,
             params.top_k,
-            noise_key(params.seed or 0, join.sample),
-            join.prompt_length,
-            join.prompt_length + params.min_new_tokens,
+            noise_key(params.seed or 0, new.sample),
+            new.prompt_length,
+            new.prompt_length + params.min_new_tokens,
             len(params.logit_bias),
         )
-        if join.bulk_row is not None:
-            self._biases[join.row], self._stop_bans[join.row] = (
-                self._biases[join.bulk_row],
-                self._stop_bans[join.bulk_row],
+        if new.bulk_row is not None:
+            self._biases[new.row], self._stop_bans[new.row] = (
+                self._biases[new.bulk_row],
+                self._stop_bans[new.bulk_row],
             )
             return
-        self._biases[join.row] = np.array(params.logit_bias).reshape(-1, 2)
-        self._stop_bans[join.row] = np.array([(token, _BANNED) for token in params.stop_token_ids]).reshape(-1, 2)
+        self._biases[new.row] = np.array(params.logit_bias).reshape(-1, 2)
+        self._stop_bans[new.row] = np.array([(token, _BANNED) for token in params.stop_token_ids]).reshape(-1, 2)
 
-    def replay(self, graph_size: int, rows: Indices, positions: Indices) -> Answer | None:
+    def replay(self, graph_size: int, rows: Indices, positions: Indices) -> SamplerOutput | None:
         """For a pass of one token for each of these rows. None if one of them needs `answer`."""
         if self.graphs is None or not graph_size:
             return None
         settings = self._rows[rows]
         is_changed = _is_penalized(settings) | (settings["biases"] > 0) | (positions < settings["may_stop_from"])
-        if len(reporting := self.reporter.reporting(rows)) or is_changed.any():
+        if len(reporting := self.logprobs.reporting(rows)) or is_changed.any():
             return None
         tokens = self.graphs.draw(len(rows), graph_size, self._rows, _truncates(settings))
-        return Answer(_Sampled(download(tokens), np.zeros_like(rows), None, reporting, list).result)
+        return SamplerOutput(_HostTokens(download(tokens), np.zeros_like(rows), None, reporting, list).result)
 
-    def answer(self, logits: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: Masks | None) -> Answer:
+    def answer(
+        self, logits: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: GrammarMasks | None
+    ) -> SamplerOutput:
         """Draws each row's token at its position and after each of its drafts, into the row. Overwrites the logits."""
         if has_drafts := len(logits) > len(rows):
             rows, positions = rows.repeat(1 + drafts), positions_in_runs(positions, 1 + drafts)
-        reporting = self.reporter.reporting(rows)
+        reporting = self.logprobs.reporting(rows)
         device_rows, device_positions, device_reporting = upload(self._device, rows, positions, reporting)
         logprobs = self._logprobs(logits.index_select(0, device_reporting), rows[reporting]) if len(reporting) else None
         self._penalize(logits, rows, positions)
         self._bias(logits, rows, positions)
         if masks is not None:
             masks.apply(logits)
-        tokens = self.drawer(rows)(logits, device_positions)
+        tokens = self.sampling_function(rows)(logits, device_positions)
         accepted = (
             self._accepted(tokens == self._history[device_rows, device_positions], drafts) if has_drafts else None
         )
         self._history[device_rows, device_positions] = tokens.int()
         reading = (
-            list if logprobs is None else self.reporter.report(logprobs, tokens[device_reporting], rows[reporting])
+            list if logprobs is None else self.logprobs.report(logprobs, tokens[device_reporting], rows[reporting])
         )
-        sampled = _Sampled(
+        sampled = _HostTokens(
             download(tokens), drafts, None if accepted is None else download(accepted), reporting, reading
         )
-        return Answer(sampled.result, accepted)
+        return SamplerOutput(sampled.result, accepted)
 
     def _logprobs(self, logits: Tensor, rows: Indices) -> Tensor:
         """In place."""
@@ -201,7 +203,7 @@ class Sampler:
             logits[part] = logits[part].log_softmax(-1)
         return logits
 
-    def drawer(self, rows: Indices) -> Callable[[Tensor, Tensor], Tensor]:
+    def sampling_function(self, rows: Indices) -> Callable[[Tensor, Tensor], Tensor]:
         """From (logits, positions) to tokens. A draft model that draws with it meets the same noise as its target."""
         settings = self._rows[rows]
         if not settings["temperature"].any():
@@ -259,8 +261,8 @@ class Sampler:
         changes = [(index, self._biases[rows[index]]) for index in np.flatnonzero(settings["biases"])]
         too_short = np.flatnonzero(positions < settings["may_stop_from"])
         changes += [(index, self._stop_bans[rows[index]]) for index in too_short]
-        most_pairs = max((len(pairs) for _, pairs in changes), default=0)
-        for part in slices(0, len(changes), (8 + 4) * most_pairs):
+        max_pairs = max((len(pairs) for _, pairs in changes), default=0)
+        for part in slices(0, len(changes), (8 + 4) * max_pairs):
             owners = np.repeat([index for index, _ in changes[part]], [len(pairs) for _, pairs in changes[part]])
             tokens, amounts = np.concatenate([pairs for _, pairs in changes[part]]).T
             cells = owners * logits.shape[1] + tokens.astype(np.int64)
@@ -270,14 +272,16 @@ class Sampler:
 
 
 class Pooler:
-    def seat(self, join: Join) -> None:
+    def add_request(self, new: NewRequest) -> None:
         pass
 
     def replay(self, graph_size: int, rows: Indices, positions: Indices) -> None:
         return None
 
-    def answer(self, hidden: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: Masks | None) -> Answer:
+    def answer(
+        self, hidden: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: GrammarMasks | None
+    ) -> SamplerOutput:
         embeddings, count = download(normalize(hidden)), len(rows)
-        return Answer(
+        return SamplerOutput(
             lambda: StepResult([()] * count, [b""] * count, tuple(row.tobytes() for row in embeddings.numpy()))
         )

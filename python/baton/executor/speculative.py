@@ -13,19 +13,19 @@ from msgspec import msgpack
 from torch import Tensor
 
 from baton.config.server_args import ServerArgs
-from baton.core.config import CoreConfig, Drafting
-from baton.core.kv_cache.layout import Field, Layout
-from baton.core.plan import Plan, Span, Together
+from baton.core.config import SchedulerConfig, SpeculativeConfig
+from baton.core.kv_cache.layout import CacheField, KVCacheLayout
+from baton.core.plan import DpMetadata, Plan, Span
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, upload
 from baton.executor.batch_layout import Spans
-from baton.executor.cuda_graph import Recorder, graph_sizes
+from baton.executor.cuda_graph import GraphRecorder, graph_sizes
 from baton.executor.kv_pool import LayerCaches
 from baton.executor.model_runner import Queries, Runner
-from baton.executor.request_table import RowTables
+from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Sampler
 from baton.models.cache_layout import CacheTypes, draft_field
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
 from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
@@ -35,9 +35,9 @@ from baton.models.loader.digest import Terms, tensor_hashes
 from baton.models.loader.hashing import on_node
 from baton.models.parameters import Parameters
 from baton.models.sizing import check_topology
-from baton.parallel.groups import Group, Mesh
+from baton.parallel.groups import GroupCoordinator, Mesh
 from baton.parallel.moe.base import NoDispatch
-from baton.parallel.topology import Place, Shard, Topology
+from baton.parallel.topology import ParallelRank, Shard, Topology
 from baton.utils.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -50,12 +50,12 @@ class DraftPlan:
     """A draft model, before it is loaded."""
 
     config: DraftConfig
-    blueprint: Blueprint
-    field: Field
+    context: BuildContext
+    field: CacheField
     shares_experts: bool  # its own are spread over the ranks as the target's are
 
 
-def plan_draft(args: ServerArgs, target: Blueprint, folder: Path, types: CacheTypes, mesh: Mesh) -> DraftPlan | None:
+def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: CacheTypes, mesh: Mesh) -> DraftPlan | None:
     if args.speculative_algorithm and args.speculative_eagle_topk > 1:
         logger.warning("--speculative-eagle-topk %d runs as a chain, like 1", args.speculative_eagle_topk)
     if args.speculative_algorithm in (None, "ngram"):
@@ -66,18 +66,18 @@ def plan_draft(args: ServerArgs, target: Blueprint, folder: Path, types: CacheTy
     )
     own = target.parameters
     parameters = Parameters(own.device, own.dtype, fp8=replace(own.fp8, quantizes=args.quantization == "fp8"))
-    blueprint = replace(target, config=config.config, parameters=parameters)
+    context = replace(target, config=config.config, parameters=parameters)
     topology, shard = target.place.topology, target.place.shard
     if shares_experts := config.kind is DraftKind.NEXTN and config.config.moe is not None:
-        place = Place(replace(topology, pp=1, replicas=1), target.place.rank % topology.tp)
-        blueprint = replace(blueprint, place=place)
+        place = ParallelRank(replace(topology, pp=1, replicas=1), target.place.rank % topology.tp)
+        context = replace(context, place=place)
     elif _divides(config, shard.count):
-        blueprint = replace(blueprint, place=Place(Topology(tp=shard.count), shard.index), dispatcher=NoDispatch())
+        context = replace(context, place=ParallelRank(Topology(tp=shard.count), shard.index), dispatcher=NoDispatch())
     else:
-        blueprint = replace(blueprint, place=Place(), group=Group(), dispatcher=NoDispatch())
+        context = replace(context, place=ParallelRank(), group=GroupCoordinator(), dispatcher=NoDispatch())
     hashes = {} if args.load_format == "dummy" else _hashes(config, mesh, len(args.local_ranks), own.device)
-    field = draft_field(target.config, config.config, blueprint.place, types, draft_digest(config, hashes))
-    return DraftPlan(config, blueprint, field, shares_experts)
+    field = draft_field(target.config, config.config, context.place, types, draft_digest(config, hashes))
+    return DraftPlan(config, context, field, shares_experts)
 
 
 def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.device) -> dict[str, int]:
@@ -96,12 +96,14 @@ def _divides(draft: DraftConfig, ranks: int) -> bool:
     return True
 
 
-def drafting_rules(args: ServerArgs, draft: DraftPlan | None, layout: Layout, config: CoreConfig) -> Drafting:
+def drafting_rules(
+    args: ServerArgs, draft: DraftPlan | None, layout: KVCacheLayout, config: SchedulerConfig
+) -> SpeculativeConfig:
     reads_hidden = draft is not None and draft.config.reads_hidden
     # Behind a window there are no blocks to catch up in.
     catches_up = draft is not None and not reads_hidden and layout.groups[0].window is None
-    return Drafting(
-        args.most_drafts,
+    return SpeculativeConfig(
+        args.max_drafts,
         not args.disable_adaptive_speculation,
         reads_hidden,
         catches_up,
@@ -118,7 +120,7 @@ class Verified:
     """A step whose tokens have been sampled into their rows."""
 
     plan: Plan
-    together: Together
+    dp_metadata: DpMetadata
     spans: Spans
     hidden: Tensor | None  # the target's, for each token
     proposing: Indices  # among the spans
@@ -133,7 +135,7 @@ class Drafter(Protocol):
 class NgramDrafter:
     """Repeats what followed the latest of the longest earlier matches of a row's end."""
 
-    def __init__(self, tables: RowTables) -> None:
+    def __init__(self, tables: RequestTable) -> None:
         self._history = tables.tokens
 
     def propose(self, step: Verified) -> Tensor | None:
@@ -153,7 +155,9 @@ class NgramDrafter:
 
 
 class ModelDrafter:
-    def __init__(self, model: Draft, runner: Runner, sampler: Sampler, drafting: Drafting, is_shared: bool) -> None:
+    def __init__(
+        self, model: Draft, runner: Runner, sampler: Sampler, drafting: SpeculativeConfig, is_shared: bool
+    ) -> None:
         """A draft `is_shared` if its experts are spread over attention groups, which must then run it together."""
         self._model = model
         self.runner = runner
@@ -183,11 +187,11 @@ class ModelDrafter:
 
     def _follow_target(self, step: Verified) -> Tensor | None:
         """Runs the step's tokens, rejected ones too. Returns each proposing span's features at its newest token."""
-        spans, together = step.spans, step.together
+        spans, dp_metadata = step.spans, step.dp_metadata
         extra = spans.proposes * (1 - self._shift)
         queries = spans.queries(extra)
-        tokens = together.tokens if self._is_shared else (int(queries.counts.sum()),)
-        is_decode = together.is_decode if self._is_shared else bool((queries.counts == 1).all())
+        tokens = dp_metadata.tokens if self._is_shared else (int(queries.counts.sum()),)
+        is_decode = dp_metadata.is_decode if self._is_shared else bool((queries.counts == 1).all())
         incoming = None if step.hidden is None else self._model.features_of(step.hidden)
         if (done := self.runner.run(queries, tokens, is_decode, incoming)) is None or not len(step.proposing):
             return None
@@ -199,8 +203,8 @@ class ModelDrafter:
         rows, firsts = spans.rows[chosen], np.minimum(spans.draft_from, spans.starts)[chosen]
         bounds = (spans.starts + spans.lengths)[chosen] - self._shift
         queries = Queries(rows, bounds, np.ones_like(rows), np.zeros_like(rows), firsts)
-        tokens = step.together.proposing if self._is_shared else (len(rows),)
-        (device_rows,), draw = upload(self._history.device, rows), self._sampler.drawer(rows)
+        tokens = step.dp_metadata.proposing if self._is_shared else (len(rows),)
+        (device_rows,), draw = upload(self._history.device, rows), self._sampler.sampling_function(rows)
         drafts = []
         for ahead in range(1, 1 + step.plan.proposes):
             positions = step.latest + ahead
@@ -217,13 +221,13 @@ class ModelDrafter:
 _NONE = -1
 
 
-class Tape:
+class StateRollback:
     def __init__(
-        self, model: Decoder, tables: RowTables, caches: LayerCaches, largest: int, recorder: Recorder | None
+        self, model: Decoder, tables: RequestTable, caches: LayerCaches, largest: int, recorder: GraphRecorder | None
     ) -> None:
         self._caches = caches
         self._padding_row = tables.padding_row
-        self._commit: Callable[[Tensor, Tensor], None] = partial(model.commit, caches.states, 1 + caches.most_drafts)
+        self._commit: Callable[[Tensor, Tensor], None] = partial(model.commit, caches.states, 1 + caches.max_drafts)
         self._first_draft = np.full(tables.padding_row, _NONE)  # for each row, the position of the first on its tape
         self._inputs = torch.zeros((2, max(1, largest)), dtype=torch.int64, device=tables.tokens.device)
         self._replays = recorder.record(graph_sizes(largest), self._launch_for) if recorder else None
@@ -232,7 +236,7 @@ class Tape:
         self._inputs[0], self._inputs[1] = self._padding_row, 0
         return partial(self._commit, *self._inputs[:, :size])
 
-    def seat(self, row: int) -> None:
+    def add_request(self, row: int) -> None:
         self._first_draft[row] = _NONE
 
     def catch_up(self, spans: Spans) -> None:
@@ -242,7 +246,7 @@ class Tape:
         if not accepted.any():
             return
         rows, device = spans.rows.repeat(accepted), self._inputs.device
-        slots = self._caches.tape_slots(rows, positions_in_runs(np.ones_like(accepted), accepted))
+        slots = self._caches.draft_slots(rows, positions_in_runs(np.ones_like(accepted), accepted))
         if self._replays is None or len(rows) > self._replays.largest:
             self._commit(*upload(device, rows, slots))
             return

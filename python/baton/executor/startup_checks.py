@@ -11,15 +11,15 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from baton.core.config import CoreConfig
-from baton.core.kv_cache.layout import Layout
+from baton.core.config import SchedulerConfig
+from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.messages import SamplingParams
 from baton.core.plan import Plan, StepResult
 from baton.device.platforms import Capture, Launch
 from baton.executor.executor import Executor
-from baton.executor.warm_up import Request, every_size, run_batch, run_eagerly
-from baton.models.context import Blueprint
-from baton.parallel.groups import Group
+from baton.executor.warm_up import DummyRequest, every_size, run_batch, run_eagerly
+from baton.models.context import BuildContext
+from baton.parallel.groups import GroupCoordinator
 from baton.selection.attention import AttentionOperations
 from baton.selection.compare import MANY_ROUNDINGS, Mismatch, assert_close, tolerance_for
 from baton.selection.kernels import KernelOperations
@@ -45,17 +45,17 @@ def choose_kernel_launch(selector: Selector, dtype: torch.dtype) -> None:
     """Before any kernel is compiled."""
     has_choice = _may_time(selector, dtype, "BATON_OVERLAP_KERNELS") and selector.platform.limits.has_dependent_launch
     if selector.on_every_rank(has_choice):
-        from baton.selection.gemm import choose_overlap
+        from baton.selection.gemm import choose_pdl
 
-        choose_overlap(selector, dtype)
+        choose_pdl(selector, dtype)
 
 
-def choose_gemms(selector: Selector, blueprint: Blueprint) -> None:
+def choose_gemms(selector: Selector, context: BuildContext) -> None:
     """After `prove_kernels`, since they are compared with the separate kernels."""
-    if selector.on_every_rank(_may_time(selector, blueprint.parameters.dtype, "BATON_FUSE_PRODUCTS")):
+    if selector.on_every_rank(_may_time(selector, context.parameters.dtype, "BATON_FUSE_PRODUCTS")):
         from baton.selection.gemm import tune_gemms
 
-        tune_gemms(selector, blueprint.chains, blueprint.parameters.dtype)
+        tune_gemms(selector, context.fused_linears, context.parameters.dtype)
 
 
 def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
@@ -69,13 +69,15 @@ def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
     return True
 
 
-def trial_config(config: CoreConfig, layout: Layout, ranks: Group, device: torch.device) -> CoreConfig:
+def trial_config(
+    config: SchedulerConfig, layout: KVCacheLayout, ranks: GroupCoordinator, device: torch.device
+) -> SchedulerConfig:
     """For a pool that holds one long chunk, and of which a copy fits where the real one will be."""
     longest = min(config.context_length, min(config.chunk_tokens, _LONGEST_CHUNK_TOKENS) + _BEYOND_A_CHUNK)
     wanted = len(layout.pages(0, longest)) * layout.page_blocks  # a chunk needs even a window's pages all at once
     wanted += (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
     room = max(config.capacity_blocks // 2, _SPARE_BYTES // layout.block_bytes)
-    blocks = ranks.least(min(wanted, room, config.capacity_blocks), device)
+    blocks = ranks.all_reduce_min(min(wanted, room, config.capacity_blocks), device)
     longest = layout.longest_request(blocks, longest)
     chunk_tokens = max(1, longest - _BEYOND_A_CHUNK)
     return replace(config, capacity_blocks=blocks, context_length=longest, chunk_tokens=chunk_tokens, headroom_tokens=0)
@@ -85,7 +87,7 @@ def prove_kernels(
     selector: Selector,
     kernels: KernelOperations,
     attention: AttentionOperations,
-    config: CoreConfig,
+    config: SchedulerConfig,
     trial_executor: Callable[[], Executor],
 ) -> None:
     """`trial_executor` has the pool of `config`, full of NaN, so that a read past any length shows."""
@@ -104,7 +106,7 @@ def prove_kernels(
     selector.platform.release_cached_memory()
 
 
-class GraphProof:
+class GraphCheck:
     """Captures graphs, and until they have passed, can launch what each holds eagerly too."""
 
     def __init__(self, selector: Selector, capture: Capture, shapes: str) -> None:
@@ -132,7 +134,7 @@ class GraphProof:
             launch()
         return lambda: replay() if self._replays else launch()
 
-    def passes(self, executor: Executor, config: CoreConfig, dtype: torch.dtype, ranks: int) -> bool:
+    def passes(self, executor: Executor, config: SchedulerConfig, dtype: torch.dtype, ranks: int) -> bool:
         self._is_over = True
         if not self.holds():
             return False
@@ -147,7 +149,7 @@ class GraphProof:
             self._selector.accept(self._operation, self._graphs)
         return self.holds()
 
-    def _steps(self, executor: Executor, config: CoreConfig) -> list[_Step]:
+    def _steps(self, executor: Executor, config: SchedulerConfig) -> list[_Step]:
         steps: list[_Step] = []
         graphs = executor.target.graphs
         assert graphs is not None
@@ -157,7 +159,7 @@ class GraphProof:
             steps.append(([output.clone() for output in outputs] if executor.graph_steps else [], result))
             executor.target.replays = 0
 
-        batch = [Request(_SHORT_REQUEST_TOKENS - number, _DRAWN) for number in range(_BATCH)]
+        batch = [DummyRequest(_SHORT_REQUEST_TOKENS - number, _DRAWN) for number in range(_BATCH)]
         run_batch(executor, config, batch[: graphs.replays.largest], observe)
         return steps
 

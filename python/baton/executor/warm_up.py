@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
-from baton.core.config import CoreConfig
-from baton.core.engine_core import DpRank
+from baton.core.config import SchedulerConfig
+from baton.core.engine_core import EngineCore
 from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import Plan, StepResult
@@ -26,56 +26,61 @@ _FILTERED = SamplingParams(4, top_k=50, top_p=0.9, min_p=0.01, top_logprobs=1, r
 
 
 @dataclass(frozen=True)
-class Request:
+class DummyRequest:
     prompt_tokens: int
     params: SamplingParams
     n: int = 1
 
 
-Batch = Sequence[Request]
+DummyBatch = Sequence[DummyRequest]
 
-_LEAST: list[Batch] = [[Request(_FIRST_PROMPT_TOKENS, params, n=2)] for params in (_PLAIN, _FILTERED)]
+_CPU_BATCHES: list[DummyBatch] = [[DummyRequest(_FIRST_PROMPT_TOKENS, params, n=2)] for params in (_PLAIN, _FILTERED)]
 
 
-def warm_up(executor: Executor, config: CoreConfig) -> None:
+def warm_up(executor: Executor, config: SchedulerConfig) -> None:
     """So that no request waits for a kernel to compile or load."""
-    platform = platform_of(executor.arena.blocks.device)
+    platform = platform_of(executor.kv_pool.blocks.device)
     with keeping_busy(platform):
-        run_eagerly(executor, config, every_size(config.chunk_tokens) if platform.is_gpu else _LEAST)
+        run_eagerly(executor, config, every_size(config.chunk_tokens) if platform.is_gpu else _CPU_BATCHES)
 
 
-def every_size(longest: int) -> list[Batch]:
+def every_size(longest: int) -> list[DummyBatch]:
     """Kernels have other tiles for more tokens, and none holds for less than a factor of four."""
     lengths = [_FIRST_PROMPT_TOKENS]
     while lengths[-1] < longest:
         lengths.append(min(4 * lengths[-1], longest))
     # Its requests end in halves, so that every size of batch decodes. Those of one token make its first step mixed.
     prompts = (*_LONG_IN_BATCH, *(1 + i % 3 for i in range(_BATCH - len(_LONG_IN_BATCH))))
-    shrinking = [Request(n, replace(_PLAIN, max_new_tokens=7 - i.bit_length())) for i, n in enumerate(prompts)]
+    shrinking = [DummyRequest(n, replace(_PLAIN, max_new_tokens=7 - i.bit_length())) for i, n in enumerate(prompts)]
     return [
-        *_LEAST,
-        *([Request(tokens, _SCORED)] for tokens in _FEW_TOKENS),
-        *([Request(tokens, _GREEDY)] for tokens in lengths[1:-1]),
-        [Request(lengths[-1] + 2, replace(_GREEDY, max_new_tokens=2))],  # a few tokens after a long context
-        [*shrinking, Request(_FIRST_PROMPT_TOKENS, _GREEDY)],
+        *_CPU_BATCHES,
+        *([DummyRequest(tokens, _SCORED)] for tokens in _FEW_TOKENS),
+        *([DummyRequest(tokens, _GREEDY)] for tokens in lengths[1:-1]),
+        [DummyRequest(lengths[-1] + 2, replace(_GREEDY, max_new_tokens=2))],  # a few tokens after a long context
+        [*shrinking, DummyRequest(_FIRST_PROMPT_TOKENS, _GREEDY)],
     ]
 
 
 @torch.inference_mode()
-def run_eagerly(executor: Executor, config: CoreConfig, batches: Iterable[Batch], wipes: bool = False) -> None:
+def run_eagerly(
+    executor: Executor, config: SchedulerConfig, batches: Iterable[DummyBatch], wipes: bool = False
+) -> None:
     """A step that replayed a graph would leave the kernels of those that cannot uncompiled."""
-    executor.arena.copy_blocks(((HOLE, FIRST_BLOCK),))  # with pages of one token, no step does
+    executor.kv_pool.copy_blocks(((HOLE, FIRST_BLOCK),))  # with pages of one token, no step does
     with _without_graphs(executor):
         for batch in batches:
             if wipes:
-                executor.arena.wipe()
+                executor.kv_pool.wipe()
             run_batch(executor, config, batch)
 
 
 def run_batch(
-    executor: Executor, config: CoreConfig, batch: Batch, observe: Callable[[Plan, StepResult], None] | None = None
+    executor: Executor,
+    config: SchedulerConfig,
+    batch: DummyBatch,
+    observe: Callable[[Plan, StepResult], None] | None = None,
 ) -> None:
-    core = DpRank(executor.arena.layout, config)
+    core = EngineCore(executor.kv_pool.layout, config)
     for id, request in enumerate(batch):
         new_tokens = min(request.params.max_new_tokens, config.context_length - 1)
         length = max(1, min(request.prompt_tokens, config.context_length - new_tokens))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from baton.layers.attention.base import Attend
-from baton.parallel.moe.base import Traffic
+from baton.parallel.moe.base import GlobalTokenCounts
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class States:
     delta: tuple[Tensor, Tensor, Tensor]
     conv: tuple[Tensor, Tensor, Tensor]
     # Drafts do not change the state. Their inputs are kept here, and those that are accepted are run again.
-    tape: tuple[Tensor, Tensor]
+    draft_inputs: tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Runs:
     rows: Tensor
     starts: Tensor | None = None  # where each begins among these tokens; None if each has one
     longest: int = 1
-    tape_slots: Tensor | None = None  # if set, a token in the same row as the one before it is a draft
+    draft_slots: Tensor | None = None  # if set, a token in the same row as the one before it is a draft
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     """The tokens of every span, laid end to end."""
 
     tokens: Tensor
@@ -49,4 +49,4 @@ class Batch:
     attends: Sequence[Attend]  # for each table
     states: Mapping[int, States]  # by layer
     runs: Sequence[Runs]
-    traffic: Traffic
+    token_counts: GlobalTokenCounts

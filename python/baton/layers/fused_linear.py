@@ -12,17 +12,17 @@ from baton_kernel.tile import Tile
 MANY_TOKENS = 2048  # more run in the same way as this many
 
 
-class Separate(Enum):
+class Unfused(Enum):
     """Ways to run a chain as a kernel for each link."""
 
     PLAIN = auto()
     CUBLAS_FP8 = auto()  # cuBLAS's product in place of ours
 
 
-Way = Separate | Tile  # a tile is the fused kernel's
+KernelVariant = Unfused | Tile  # a tile is the fused kernel's
 
 
-class Chain:
+class FusedLinear:
     def __init__(
         self, kernels: Kernels, norm: RmsNorm | None, linear: Linear | Fp8Linear, activation: Activation | None
     ) -> None:
@@ -30,19 +30,21 @@ class Chain:
         self.norm = norm
         self.linear = linear
         self.activation = activation
-        self.ways: dict[int, Way] = {}  # for the numbers of tokens at which one was measured to beat the plain way
+        self.variants: dict[
+            int, KernelVariant
+        ] = {}  # for the numbers of tokens at which one was measured to beat the plain way
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Also returns the residual stream. A norm adds `x` to it, perhaps in place; without one it is passed on."""
-        return self.run(x, residual, self.ways.get(min(x.shape[0], MANY_TOKENS), Separate.PLAIN))
+        return self.run(x, residual, self.variants.get(min(x.shape[0], MANY_TOKENS), Unfused.PLAIN))
 
-    def run(self, x: Tensor, residual: Tensor | None, way: Way) -> tuple[Tensor, Tensor | None]:
+    def run(self, x: Tensor, residual: Tensor | None, way: KernelVariant) -> tuple[Tensor, Tensor | None]:
         linear = self.linear
         if isinstance(way, Tile):
             return self.kernels.project(x, residual, self.norm, linear.weight, linear.bias, self.activation, way)
         if self.norm is not None:
             x, residual = self.kernels.add_rms_norm(x, residual, *self.norm)
-        if way is Separate.PLAIN:
+        if way is Unfused.PLAIN:
             x = linear(x)
         else:
             assert isinstance(linear, Fp8Linear)

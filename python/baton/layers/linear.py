@@ -46,7 +46,7 @@ class Fp8Linear:
         return self._kernels.fp8_linear(x, self.weight, self.bias)
 
 
-def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
+def fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """For results that must not be rounded to 16 bits, such as a router's."""
     if platform_of(x.device).has_cuda_libraries and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)

@@ -16,19 +16,19 @@ class LayerKind(StrEnum):
 
 
 @dataclass(frozen=True)
-class LatentConfig:
-    """Multi-head latent attention. A query head has `plain_dim` dimensions, then the model's `rotary_dim`."""
+class MlaConfig:
+    """Multi-head latent attention. A query head has `nope_dim` dimensions, then the model's `rotary_dim`."""
 
     query_rank: int | None  # None if queries are projected in one step
     rank: int
-    plain_dim: int
+    nope_dim: int
     value_dim: int
     interleaved: bool  # the rotation pairs neighbours, and not a dimension of each half
     norm_eps: float = 1e-6  # of the two low-rank norms, which do not follow rms_norm_eps
 
 
 @dataclass(frozen=True)
-class DeltaConfig:
+class GatedDeltaConfig:
     """The gated delta net of recurrent layers."""
 
     key_heads: int
@@ -88,8 +88,8 @@ class ModelConfig:
     sliding_window: int | None = None  # None unless some layer uses it
     window_rope: RopeConfig | None = None  # likewise
 
-    latent: LatentConfig | None = None
-    delta: DeltaConfig | None = None
+    mla: MlaConfig | None = None
+    delta: GatedDeltaConfig | None = None
     moe: MoeConfig | None = None
 
     tie_word_embeddings: bool  # the embedding stands in for a head that the checkpoint does not store

@@ -19,7 +19,7 @@ SCALE_SUFFIX = "_scale_inv"
 
 
 @dataclass(frozen=True)
-class Part:
+class SlotPart:
     """A region of a stored tensor, and the view of a parameter that it fills."""
 
     target: Tensor | Fp8
@@ -33,9 +33,9 @@ class Part:
 
 
 @dataclass
-class Slot:
+class WeightSlot:
     shape: tuple[int, ...]  # as stored
-    parts: list[Part] = field(default_factory=list)  # none, if only other ranks use the tensor
+    parts: list[SlotPart] = field(default_factory=list)  # none, if only other ranks use the tensor
     quantizes: bool = False  # it is rounded to FP8 on the way, even if its target is wider
     offset: float = 0.0  # added to each element
 
@@ -43,11 +43,11 @@ class Slot:
 Projection = Linear | Fp8Linear
 
 _FP8_BLOCK = 128
-_LEAST_FP8_COLUMNS = 32  # the narrowest product that tensor cores take
+_MIN_FP8_COLUMNS = 32  # the narrowest product that tensor cores take
 
 
 @dataclass(frozen=True)
-class Rows:
+class WeightShard:
     """Some of the rows of a stored matrix."""
 
     name: str
@@ -56,9 +56,9 @@ class Rows:
     stack: tuple[int, int] | None = None  # (which, of how many), if the tensor holds a matrix for each expert
 
 
-def rows_of(module: str, items: int, size: int = 1, taken: range | None = None) -> Rows:
+def shard_of(module: str, items: int, size: int = 1, taken: range | None = None) -> WeightShard:
     """A projection to `items` heads or channels of `size` rows each, of which this rank has those `taken`."""
-    return Rows(f"{module}.weight", items * size, scaled(range(items) if taken is None else taken, size))
+    return WeightShard(f"{module}.weight", items * size, scaled(range(items) if taken is None else taken, size))
 
 
 def scaled(items: range, size: int, start: int = 0) -> range:
@@ -78,7 +78,7 @@ class Parameters:
     dtype: torch.dtype
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)  # empty for dummy weights
     fp8: Fp8Policy = field(default_factory=Fp8Policy)
-    slots: dict[str, Slot] = field(default_factory=dict)
+    slots: dict[str, WeightSlot] = field(default_factory=dict)
     elsewhere: list[str] = field(default_factory=list)  # not this rank's to account for: tensors, or "module."
     _linears: list[tuple[Linear, bool]] = field(default_factory=list)  # and whether it alone uses its weight
 
@@ -89,14 +89,14 @@ class Parameters:
         taken = [range(shape[0])] if taken is None else taken
         dtype = torch.float32 if wide or offset else self.dtype
         tensor = torch.empty((sum(map(len, taken)), *shape[1:]), device=self.device, dtype=dtype)
-        parts = map(Part, tensor.split_with_sizes([len(rows) for rows in taken]), taken)
-        self.slots[name] = Slot(shape, list(parts), offset=offset)
+        parts = map(SlotPart, tensor.split_with_sizes([len(rows) for rows in taken]), taken)
+        self.slots[name] = WeightSlot(shape, list(parts), offset=offset)
         return tensor
 
     def linear(
         self,
         inputs: int,
-        outputs: Sequence[Rows],
+        outputs: Sequence[WeightShard],
         *,
         columns: range | None = None,
         bias: bool = False,
@@ -117,7 +117,9 @@ class Parameters:
         self._linears.append((linear := Linear(weight, bias), not is_shared))
         return linear
 
-    def experts(self, inputs: int, outputs: Sequence[Sequence[Rows]], columns: range | None = None) -> Tensor | Fp8:
+    def experts(
+        self, inputs: int, outputs: Sequence[Sequence[WeightShard]], columns: range | None = None
+    ) -> Tensor | Fp8:
         """Like the weight of `linear`, with a matrix for each expert."""
         return self._matrices(inputs, outputs, columns, quantizable=True)
 
@@ -145,7 +147,7 @@ class Parameters:
         return (tensor for slot in self.slots.values() for part in slot.parts for tensor in part.tensors)
 
     def _matrices(
-        self, inputs: int, matrices: Sequence[Sequence[Rows]], columns: range | None, quantizable: bool
+        self, inputs: int, matrices: Sequence[Sequence[WeightShard]], columns: range | None, quantizable: bool
     ) -> Tensor | Fp8:
         starts = [0, *accumulate(len(rows.taken) for rows in matrices[0])]
         shape = len(matrices), starts[-1], inputs if columns is None else len(columns)
@@ -160,8 +162,8 @@ class Parameters:
             for rows, start in zip(matrix, starts, strict=False):
                 which, count = rows.stack or (None, None)
                 stored_shape = (rows.total, inputs) if count is None else (count, rows.total, inputs)
-                slot = self.slots.setdefault(rows.name, Slot(stored_shape, quantizes=quantizes))
-                slot.parts.append(Part(_rows(stack[number], start, len(rows.taken)), rows.taken, columns, which))
+                slot = self.slots.setdefault(rows.name, WeightSlot(stored_shape, quantizes=quantizes))
+                slot.parts.append(SlotPart(_rows(stack[number], start, len(rows.taken)), rows.taken, columns, which))
         return stack
 
     def _is_fp8(self, name: str) -> bool:
@@ -171,15 +173,15 @@ class Parameters:
         """Its blocks are small enough that each lies within one block of a stored tensor."""
         down = math.gcd(_FP8_BLOCK, self.fp8.block[0], *row_cuts)
         across = math.gcd(_FP8_BLOCK, self.fp8.block[1], columns.start)
-        if self.fp8.block[1] % _LEAST_FP8_COLUMNS:
+        if self.fp8.block[1] % _MIN_FP8_COLUMNS:
             raise StartupError(
                 f"weight_block_size in config.json is {self.fp8.block[1]} columns wide, and the FP8 kernels need a "
-                f"multiple of {_LEAST_FP8_COLUMNS}; quantize the model again in blocks of {_FP8_BLOCK}."
+                f"multiple of {_MIN_FP8_COLUMNS}; quantize the model again in blocks of {_FP8_BLOCK}."
             )
-        if across < _LEAST_FP8_COLUMNS:
+        if across < _MIN_FP8_COLUMNS:
             raise StartupError(
                 f"A rank's part of {name} would have {across} columns under one FP8 scale, and needs "
-                f"{_LEAST_FP8_COLUMNS}; lower --tp, or spread the experts with --ep."
+                f"{_MIN_FP8_COLUMNS}; lower --tp, or spread the experts with --ep."
             )
         scales = torch.empty(
             (shape[0], -(-shape[1] // down), -(-shape[2] // across)), device=self.device, dtype=torch.float32
@@ -187,13 +189,13 @@ class Parameters:
         values = torch.empty(shape, device=self.device, dtype=limits_of(self.device).fp8_dtype)
         return Fp8(values, scales, (down, across))
 
-    def _biases(self, outputs: Sequence[Rows], is_added: bool) -> Tensor:
+    def _biases(self, outputs: Sequence[WeightShard], is_added: bool) -> Tensor:
         sizes = [len(rows.taken) for rows in outputs]
         biases = torch.zeros(sum(sizes), device=self.device, dtype=self.dtype)
         for rows, target in zip(outputs, biases.split_with_sizes(sizes), strict=True):
-            slot = self.slots.setdefault(rows.name.removesuffix("weight") + "bias", Slot((rows.total,)))
+            slot = self.slots.setdefault(rows.name.removesuffix("weight") + "bias", WeightSlot((rows.total,)))
             if is_added:
-                slot.parts.append(Part(target, rows.taken))
+                slot.parts.append(SlotPart(target, rows.taken))
         return biases
 
 

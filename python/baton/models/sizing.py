@@ -54,7 +54,7 @@ def attention_tokens(config: ModelConfig) -> float:
 
     Routed experts are left out: ranks that wait for each other share that work, whichever of them has the token.
     """
-    moe, latent = config.moe, config.latent
+    moe, latent = config.moe, config.mla
     sparse = len(moe.layers) if moe else 0
     channels = (config.num_layers - sparse) * config.intermediate_size + sparse * (moe.shared_size if moe else 0)
     weights = config.num_layers * _projection_weights(config) + 3 * config.hidden_size * channels
@@ -64,10 +64,10 @@ def attention_tokens(config: ModelConfig) -> float:
 
 def _projection_weights(config: ModelConfig) -> int:
     """Of one attention layer."""
-    latent, hidden, heads = config.latent, config.hidden_size, config.num_heads
+    latent, hidden, heads = config.mla, config.hidden_size, config.num_heads
     if latent is None:
         return 2 * hidden * (heads + config.num_kv_heads) * config.head_dim
     width = heads * config.head_dim
     queries = hidden * width if latent.query_rank is None else latent.query_rank * (hidden + width)
-    down, up = hidden * (latent.rank + config.rotary_dim), latent.rank * heads * (latent.plain_dim + latent.value_dim)
+    down, up = hidden * (latent.rank + config.rotary_dim), latent.rank * heads * (latent.nope_dim + latent.value_dim)
     return queries + down + up + heads * latent.value_dim * hidden

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from baton.parallel import nccl
-from baton.parallel.topology import Place
+from baton.parallel.topology import ParallelRank
 
 T = TypeVar("T")
 
@@ -43,13 +43,13 @@ def call_by(deadline_s: float, call: Callable[[], T], failure: str) -> T:
 _gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
-class Group:
+class GroupCoordinator:
     def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
         self.handle = handle
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Overwrites `x`."""
         if self.handle is not None and x.numel():
             dist.all_reduce(x, group=self.handle)
@@ -64,7 +64,7 @@ class Group:
             _gather_into(stacked.view(-1), x.contiguous().view(-1), group=self.handle)
         return stacked
 
-    def least(self, number: int, device: torch.device) -> int:
+    def all_reduce_min(self, number: int, device: torch.device) -> int:
         """Waits for the device."""
         if self.handle is None:
             return number
@@ -81,18 +81,22 @@ class Group:
 
 @dataclass(frozen=True)
 class Mesh:
-    place: Place = field(default_factory=Place)
-    world: Group = field(default_factory=Group)
-    stage: Group = field(default_factory=Group)  # the ranks among which this one's experts are spread
-    attention: Group = field(default_factory=Group)  # those of the stage that share its requests
-    across: Group = field(default_factory=Group)  # those of the stage with the same share of other requests
+    place: ParallelRank = field(default_factory=ParallelRank)
+    world: GroupCoordinator = field(default_factory=GroupCoordinator)
+    stage: GroupCoordinator = field(
+        default_factory=GroupCoordinator
+    )  # the ranks among which this one's experts are spread
+    attention: GroupCoordinator = field(default_factory=GroupCoordinator)  # those of the stage that share its requests
+    dp: GroupCoordinator = field(
+        default_factory=GroupCoordinator
+    )  # those of the stage with the same share of other requests
     # It and the rank at its place in the stage before, or after. In one group, receives would queue behind sends.
-    upstream: Group = field(default_factory=Group)
-    downstream: Group = field(default_factory=Group)
+    upstream: GroupCoordinator = field(default_factory=GroupCoordinator)
+    downstream: GroupCoordinator = field(default_factory=GroupCoordinator)
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where the ranks find each other."""
 
     host: str
@@ -102,15 +106,15 @@ class Meeting:
     timeout_s: float
 
 
-def _meet(place: Place, meeting: Meeting, device: torch.device, backend: str) -> None:
-    ranks, timeout = place.topology.ranks, timedelta(seconds=meeting.timeout_s)
-    if meeting.interface is not None:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
-        os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", meeting.interface)  # under DeepEP
-        nccl.listen_on(meeting.interface)
-    listen_fd = meeting.listener.detach() if meeting.listener else None
+def _init_process_group(place: ParallelRank, rendezvous: Rendezvous, device: torch.device, backend: str) -> None:
+    ranks, timeout = place.topology.ranks, timedelta(seconds=rendezvous.timeout_s)
+    if rendezvous.interface is not None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", rendezvous.interface)
+        os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", rendezvous.interface)  # under DeepEP
+        nccl.listen_on(rendezvous.interface)
+    listen_fd = rendezvous.listener.detach() if rendezvous.listener else None
     store = dist.TCPStore(  # type: ignore[attr-defined]
-        meeting.host, meeting.port, ranks, place.rank == 0, timeout, master_listen_fd=listen_fd
+        rendezvous.host, rendezvous.port, ranks, place.rank == 0, timeout, master_listen_fd=listen_fd
     )
     device_id = device if backend == "nccl" else None
     dist.init_process_group(
@@ -118,12 +122,12 @@ def _meet(place: Place, meeting: Meeting, device: torch.device, backend: str) ->
     )
 
 
-def join_mesh(place: Place, meeting: Meeting, device: torch.device, backend: str) -> Mesh:
-    _meet(place, meeting, device, backend)
-    topology, timeout = place.topology, timedelta(seconds=meeting.timeout_s)
+def join_mesh(place: ParallelRank, rendezvous: Rendezvous, device: torch.device, backend: str) -> Mesh:
+    _init_process_group(place, rendezvous, device, backend)
+    topology, timeout = place.topology, timedelta(seconds=rendezvous.timeout_s)
     made: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
-    def split(key: Callable[[Place], tuple[int, ...]]) -> Group:
+    def split(key: Callable[[ParallelRank], tuple[int, ...]]) -> GroupCoordinator:
         """Every rank takes part in making every group, in the same order."""
         own = None
         for _, places in groupby(sorted(topology.places, key=key), key):
@@ -131,7 +135,7 @@ def join_mesh(place: Place, meeting: Meeting, device: torch.device, backend: str
             if len(ranks) > 1 and ranks not in made:
                 made[ranks] = dist.new_group(list(ranks), timeout)
             own = made.get(ranks) if place.rank in ranks else own
-        return Group(own)
+        return GroupCoordinator(own)
 
     pairs = [split(partial(_pair, parity)) for parity in (0, 1)]
     return Mesh(
@@ -139,13 +143,13 @@ def join_mesh(place: Place, meeting: Meeting, device: torch.device, backend: str
         world=split(lambda p: ()),
         stage=split(lambda p: (p.replica, p.stage)),
         attention=split(lambda p: (p.dp_rank, p.stage)),
-        across=split(lambda p: (p.replica, p.stage, p.shard.index)),
+        dp=split(lambda p: (p.replica, p.stage, p.shard.index)),
         upstream=pairs[(place.stage + 1) % 2],
         downstream=pairs[place.stage % 2],
     )
 
 
-def _pair(parity: int, place: Place) -> tuple[int, ...]:
+def _pair(parity: int, place: ParallelRank) -> tuple[int, ...]:
     """Joins each stage of this parity to the next."""
     return place.dp_rank, place.shard.index, (place.stage + parity) // 2
 
@@ -157,7 +161,7 @@ class Pipe:
         self.empty = torch.empty((0, width), dtype=dtype, device=device)
         is_gloo = mesh.world.handle is not None and dist.get_backend(mesh.world.handle) == "gloo"
         self._carrier = torch.device("cpu") if is_gloo else device  # gloo sends only from the host
-        self._most_in_flight = mesh.place.topology.pp + 1
+        self._max_in_flight = mesh.place.topology.pp + 1
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
     def receive(self, tokens: int) -> Tensor | None:
@@ -172,7 +176,7 @@ class Pipe:
         """Does not wait for the next stage, which may be busy with an earlier step."""
         sent = hidden.to(self._carrier, copy=True)
         self._sending.append((dist.isend(sent, group=self._downstream, group_dst=1), sent))
-        if len(self._sending) > self._most_in_flight:
+        if len(self._sending) > self._max_in_flight:
             self._sending.popleft()[0].wait()  # its plan has been retired, so it has arrived
 
     def flush(self) -> None:

@@ -43,15 +43,15 @@ class Topology:
         return self.replicas * self.dp
 
     @property
-    def places(self) -> list["Place"]:
-        return [Place(self, rank) for rank in range(self.ranks)]
+    def places(self) -> list["ParallelRank"]:
+        return [ParallelRank(self, rank) for rank in range(self.ranks)]
 
     def members(self, dp_rank: int) -> list[int]:
         return [place.rank for place in self.places if place.dp_rank == dp_rank]
 
 
 @dataclass(frozen=True)
-class Place:
+class ParallelRank:
     topology: Topology = Topology()
     rank: int = 0
 

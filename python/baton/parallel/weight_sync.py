@@ -23,7 +23,7 @@ from baton.utils.net import is_loopback
 
 dist: Any = torch.distributed  # its back ends' classes have no types
 
-_MOST_DEVICE_BYTES = 1 << 30
+_MAX_DEVICE_BYTES = 1 << 30
 _MARKED_BYTES, _NAN_BYTE = 4, 0xFF
 _DIAL_TIMEOUT_S, _RETRY_S = 5, 0.05
 
@@ -108,7 +108,7 @@ class TrainerGroup:
     def receive(self, specs: Sequence[TensorSpec], ranks_on_host: int) -> dict[str, Tensor]:
         """A bucket stays on the device. A whole model would not fit there, and goes to the host piece by piece."""
         size_bytes = sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs)
-        device = self._device if size_bytes <= _MOST_DEVICE_BYTES else torch.device("cpu")
+        device = self._device if size_bytes <= _MAX_DEVICE_BYTES else torch.device("cpu")
         if device.type == "cpu":
             check_host_room(2 * ranks_on_host * size_bytes, "Receiving and staging these tensors")
         return {spec.name: self._receive(spec).to(device) for spec in specs}

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Call:
+class ParsedCall:
     index: int
     name: str | None  # only in the piece that opens the call
     arguments: str
 
 
 @dataclass
-class Parts:
+class ParsedReply:
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ParsedCall] = field(default_factory=list)
 
 
 class Collector:
@@ -36,20 +36,20 @@ class Collector:
         if name or arguments:
             self._calls.setdefault(index, (name, []))[1].append(arguments)
 
-    def add(self, parts: Parts) -> None:
+    def add(self, parts: ParsedReply) -> None:
         self.reasoning(parts.reasoning)
         self.content(parts.content)
         for call in parts.calls:
             self.call(call.index, call.name, call.arguments)
 
-    def take(self) -> Parts:
-        calls = [Call(index, name, "".join(fragments)) for index, (name, fragments) in self._calls.items()]
-        parts = Parts("".join(self._reasoning), "".join(self._content), calls)
+    def take(self) -> ParsedReply:
+        calls = [ParsedCall(index, name, "".join(fragments)) for index, (name, fragments) in self._calls.items()]
+        parts = ParsedReply("".join(self._reasoning), "".join(self._content), calls)
         self._reasoning, self._content, self._calls = [], [], {}
         return parts
 
 
-def join(pieces: Iterable[Parts]) -> Parts:
+def join(pieces: Iterable[ParsedReply]) -> ParsedReply:
     whole = Collector()
     for piece in pieces:
         whole.add(piece)

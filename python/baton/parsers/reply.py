@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from baton.parsers.calls import CallFormat, CallReader, Schemas
-from baton.parsers.parts import Collector, Parts
+from baton.parsers.parts import Collector, ParsedReply
 from baton.parsers.prose import CallFinder, read_thought
 from baton.parsers.reasoning import CLOSE, OPEN, Thinking, ThinkingEnd
 from baton.parsers.scanner import Emit, Reading, Scanner, ignore
@@ -44,13 +44,13 @@ class ReplyParser:
         """Once the reply has ended, all calls before this one have whole arguments, with the types of their schema."""
         return self._calls.first_flawed if self._calls else None
 
-    def feed(self, text: str, *, is_last: bool = False, has_stopped: bool = False) -> Parts:
+    def feed(self, text: str, *, is_last: bool = False, has_stopped: bool = False) -> ParsedReply:
         """Returns what has now become certain. The pieces join to the same result, however the text is cut.
 
         A reply has stopped if the model has ended it. Only then are brackets and tags that it left open closed for it.
         """
         if self._is_all_content:
-            return Parts("", text)
+            return ParsedReply("", text)
         self._scanner.feed(text, is_last=is_last, has_stopped=has_stopped)
         next(self._reading, None)
         return self._out.take()

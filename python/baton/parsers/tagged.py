@@ -41,7 +41,7 @@ def read_function(reader: CallReader, *, is_marked: bool) -> Reading[bool]:
     if not (is_complete or (yield from scanner.sees(*_PARAMETERS, *_CALL_ENDS))):
         return False
     reader.begin(name)
-    if not (yield from _Parameters(reader, name).read()):
+    if not (yield from _TaggedArguments(reader, name).read()):
         reader.note_flaw()
     return True
 
@@ -53,7 +53,7 @@ def _opening(reader: CallReader) -> Reading[str]:
     return match[1].strip().strip("\"'") if match else ""
 
 
-class _Parameters:
+class _TaggedArguments:
     def __init__(self, reader: CallReader, name: str) -> None:
         self._reader = reader
         self._scanner = reader.scanner

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from baton.layers.attention import backends
 from baton.layers.attention.base import Attend, AttentionBackend, AttentionShape, Sequences
-from baton.selection.compare import MANY_ROUNDINGS, Call, Work, tolerance_for
+from baton.selection.compare import MANY_ROUNDINGS, KernelCall, Work, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.verdicts import Verdicts
 from baton.utils.errors import StartupError
@@ -166,8 +166,8 @@ class _OnTrial:
             is_reference = opener is self._decode.reference.loaded
             return self._opened(opener).decode(sequences, in_graph=for_graph and not is_reference)
 
-        ways = [self._attend(self._decode, partial(plan, for_graph), sequences) for for_graph in (True, False)]
-        return lambda q, keys, values: [attend(q, keys, values) for attend in ways][-1]
+        variants = [self._attend(self._decode, partial(plan, for_graph), sequences) for for_graph in (True, False)]
+        return lambda q, keys, values: [attend(q, keys, values) for attend in variants][-1]
 
     def _attend(self, operation: Operation[Opener], plan: Callable[[Opener], Attend], sequences: Sequences) -> Attend:
         planned, step = cache(plan), object()
@@ -175,7 +175,7 @@ class _OnTrial:
 
         def attend(*inputs: Tensor) -> Tensor:
             work = partial(_work, self._shape, sequences, inputs[0])
-            call: Call[Opener] = Call(lambda opener: planned(opener)(*inputs), tolerance, work)
+            call: KernelCall[Opener] = KernelCall(lambda opener: planned(opener)(*inputs), tolerance, work)
             result: Tensor = self._selector.run(operation, step, lambda: call)
             return result
 

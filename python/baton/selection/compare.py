@@ -15,7 +15,7 @@ T = TypeVar("T")
 # would cost a model its fast path, and a wrong mask, index or scale gives an error near 1.
 ONE_ROUNDING, MANY_ROUNDINGS = 4, 12
 FP8_TOLERANCE = 0.25
-_LEAST_EPSILON = 2.0**-12  # fp32 sums are long, and their order is free
+_MIN_EPSILON = 2.0**-12  # fp32 sums are long, and their order is free
 _ELEMENTS_AT_ONCE = 1 << 24
 _FLAT_ROW_ELEMENTS = 1 << 16
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -37,7 +37,7 @@ def tensors_of(result: Any) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class Call(Generic[T]):
+class KernelCall(Generic[T]):
     """One call of an operation, which any of its implementations can make."""
 
     run: Callable[[T], Any]
@@ -49,13 +49,13 @@ class Call(Generic[T]):
 
 
 def tolerance_for(dtype: torch.dtype, roundings: int) -> float:
-    return roundings * max(torch.finfo(dtype).eps, _LEAST_EPSILON)
+    return roundings * max(torch.finfo(dtype).eps, _MIN_EPSILON)
 
 
-class Comparison(Generic[T]):
+class KernelComparison(Generic[T]):
     """Both implementations get the very same tensors, so the candidate meets the strides that it will in use."""
 
-    def __init__(self, call: Call[T]) -> None:
+    def __init__(self, call: KernelCall[T]) -> None:
         self._call = call
         self._writes = [_Writes(tensor) for tensor in call.written]
         self._actual: list[Tensor] = []

@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.selection.compare import FP8_TOLERANCE, MANY_ROUNDINGS, ONE_ROUNDING, Call, Work, tensors_of, tolerance_for
+from baton.selection.compare import (
+    FP8_TOLERANCE,
+    MANY_ROUNDINGS,
+    ONE_ROUNDING,
+    KernelCall,
+    Work,
+    tensors_of,
+    tolerance_for,
+)
 from baton.selection.selector import Implementation, Operation, Selector
 from baton_kernel import Kernels, load_kernel
 from baton_kernel.fp8 import Fp8
@@ -121,7 +129,7 @@ class KernelOperations:
             setattr(self._kernels, operation.name, chosen.loaded)
 
     def _run(self, operation: Operation[Kernel], parameters: inspect.Signature, *values: Any) -> Any:
-        def call() -> Call[Kernel]:
+        def call() -> KernelCall[Kernel]:
             (bound := parameters.bind(*values)).apply_defaults()
             return _call(CONTRACTS[operation.name], bound.arguments, self._dtype)
 
@@ -134,13 +142,13 @@ def _operation(name: str, shapes: str, has_triton: bool) -> Operation[Kernel]:
     return Operation(name, [*ours, reference], shapes)
 
 
-def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype) -> Call[Kernel]:
+def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype) -> KernelCall[Kernel]:
     def work(result: Any) -> Work:
         more, read = contract.more_work(arguments), (v for name, v in arguments.items() if name not in _LOOKED_UP)
         return Work(more.size_bytes + sum(map(size_bytes, read)) + size_bytes(result), more.operations)
 
     may_quantize = any(isinstance(value, Fp8) for value in arguments.values())
-    return Call(
+    return KernelCall(
         lambda kernel: kernel(*arguments.values()),
         FP8_TOLERANCE if may_quantize else tolerance_for(dtype, contract.roundings),
         work,

@@ -19,8 +19,8 @@ import torch
 
 from baton.core.messages import KernelChoice
 from baton.device.platforms import Launch, Platform, gpu_of
-from baton.parallel.groups import Group
-from baton.selection.compare import Call, Comparison, Mismatch
+from baton.parallel.groups import GroupCoordinator
+from baton.selection.compare import KernelCall, KernelComparison, Mismatch
 from baton.selection.timing import POLL_S, GraphTimer, keeping_busy, try_timing
 from baton.selection.verdicts import Verdicts
 from baton.utils.errors import StartupError
@@ -60,11 +60,11 @@ class Operation(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Race(Generic[T]):
+class Benchmark(Generic[T]):
     """An operation for which only timing can tell the best implementation."""
 
     operation: Operation[T]
-    call: Callable[[], Call[T]]  # for checking one
+    call: Callable[[], KernelCall[T]]  # for checking one
     launch: Callable[[T], Launch]  # for timing one
 
 
@@ -76,7 +76,7 @@ class _Findings(msgspec.Struct):
 
 
 class Selector:
-    def __init__(self, platform: Platform, ranks: Group, tuning_seconds: float) -> None:
+    def __init__(self, platform: Platform, ranks: GroupCoordinator, tuning_seconds: float) -> None:
         """Every rank must make the same calls of `prove`, `race`, `agree` and `on_every_rank`."""
         self.platform = platform
         self.verdicts = Verdicts.of(platform)
@@ -103,7 +103,7 @@ class Selector:
         return implementation is operation.reference or verdicts.get(implementation.name) == _PASSED
 
     def on_every_rank(self, holds: bool) -> bool:
-        return bool(self._ranks.least(holds, self.platform.device))
+        return bool(self._ranks.all_reduce_min(holds, self.platform.device))
 
     def choices(self) -> dict[str, KernelChoice]:
         return {
@@ -137,7 +137,7 @@ class Selector:
             names = [operation.name for operation in on_trial if operation in self._used]
             self.verdicts.put(question, names)
 
-    def run(self, operation: Operation[T], key: Hashable, call: Callable[[], Call[T]]) -> Any:
+    def run(self, operation: Operation[T], key: Hashable, call: Callable[[], KernelCall[T]]) -> Any:
         """Makes a call with the first implementation, and checks that unless one with this key has been checked."""
         self.use(operation)
         implementation = self.first(operation)
@@ -146,15 +146,17 @@ class Selector:
         self._checked.add(key)
         return self.check(operation, implementation, call())
 
-    def check(self, operation: Operation[T], implementation: Implementation[T], call: Call[T]) -> Any:
+    def check(self, operation: Operation[T], implementation: Implementation[T], call: KernelCall[T]) -> Any:
         """Whatever the implementation does, the result and the writes are right."""
         if self.has_passed(operation, implementation):
             return call.run(implementation.loaded)
         return self.compare(operation, implementation, call)[0]
 
-    def compare(self, operation: Operation[T], implementation: Implementation[T], call: Call[T]) -> tuple[Any, float]:
+    def compare(
+        self, operation: Operation[T], implementation: Implementation[T], call: KernelCall[T]
+    ) -> tuple[Any, float]:
         """Returns the reference's result, and the implementation's error."""
-        comparison, error = Comparison(call), float("nan")
+        comparison, error = KernelComparison(call), float("nan")
         with self.attempt(operation, implementation):
             comparison.run_candidate(implementation.loaded)
         expected = comparison.run_reference(operation.reference.loaded)
@@ -196,7 +198,7 @@ class Selector:
             self._used[operation].verdicts[implementation.name] = _PASSED
             self.verdicts.put(_question(operation, implementation.name), _PASSED)
 
-    def race(self, races: Sequence[Race[Any]]) -> None:
+    def race(self, races: Sequence[Benchmark[Any]]) -> None:
         """Checking compiles every kernel, so only the timing is charged to the budget."""
         for race in races:
             self.use(race.operation)
@@ -282,13 +284,13 @@ class Selector:
             return False
         return True
 
-    def _undecided(self, races: Iterable[Race[Any]]) -> list[Race[Any]]:
+    def _undecided(self, races: Iterable[Benchmark[Any]]) -> list[Benchmark[Any]]:
         for race in races:
             findings = self._used[race.operation]
             findings.fastest = findings.fastest or self.recall(self._race_question(race.operation), str)
         return [race for race in races if self._used[race.operation].fastest is None]
 
-    def _time(self, races: Sequence[Race[Any]]) -> None:
+    def _time(self, races: Sequence[Benchmark[Any]]) -> None:
         timer = GraphTimer(gpu_of(self.platform.device))
         for race in races:
             if self._seconds_left <= 0:
@@ -305,7 +307,7 @@ class Selector:
         """It names those that ran, so that one which failed by chance is tried again."""
         return _question(operation, f"the fastest of {[each.name for each in self._candidates(operation)]}")
 
-    def _measure(self, race: Race[Any], timer: GraphTimer) -> dict[str, float]:
+    def _measure(self, race: Benchmark[Any], timer: GraphTimer) -> dict[str, float]:
         operation, seconds = race.operation, {}
         for implementation in self._candidates(operation)[:-1]:
             with self.attempt(operation, implementation):

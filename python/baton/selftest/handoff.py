@@ -20,7 +20,7 @@ _NEW_TOKENS = 16
 _LOGPROB_TOLERANCE = 0.1  # of the median: in bf16, a token now and then goes to another expert
 
 
-class _Failure(Exception):
+class _HandoffError(Exception):
     pass
 
 
@@ -35,7 +35,7 @@ async def check_handoff(args: ServerArgs, is_gpu: bool) -> Row:
         try:
             note = await _ask(gateway, args)
             await _inspect_workers(gateway, expects_graphs=is_gpu and not args.disable_cuda_graph)
-        except _Failure as failure:
+        except _HandoffError as failure:
             return Row("hand-off", args.disaggregation_transfer_backend, Status.FAIL, str(failure))
     return Row("hand-off", args.disaggregation_transfer_backend, Status.PASS, note)
 
@@ -48,7 +48,7 @@ async def _ask(gateway: aiohttp.ClientSession, args: ServerArgs) -> str:
         prompt = [generator.randrange(config.vocab_size) for _ in range(length)]
         reply = await _generate(gateway, prompt, _NEW_TOKENS)
         if (handoff := reply["meta_info"].get("handoff")) is None:
-            raise _Failure("the decode worker computed the prompt itself")
+            raise _HandoffError("the decode worker computed the prompt itself")
     # A request for the prompt's logprobs takes no hand-off and no cached prefix.
     scored = await _generate(gateway, prompt + reply["output_ids"], 1, logprob_start_len=0)
     pairs = zip(
@@ -56,7 +56,7 @@ async def _ask(gateway: aiohttp.ClientSession, args: ServerArgs) -> str:
     )
     errors = [math.inf if None in (given[0], own[0]) else abs(given[0] - own[0]) for given, own in pairs]
     if not statistics.median(errors) <= _LOGPROB_TOLERANCE:
-        raise _Failure(f"logprobs after the hand-off differ from computed ones by {statistics.median(errors):.2g}")
+        raise _HandoffError(f"logprobs after the hand-off differ from computed ones by {statistics.median(errors):.2g}")
     size_mib, latency_ms = handoff["size_bytes"] / 2**20, handoff["latency_s"] * 1e3
     return f"{handoff['tokens']:,} tokens, {size_mib:.1f} MiB in {latency_ms:.0f} ms with checksums"
 
@@ -75,7 +75,7 @@ async def _inspect_workers(gateway: aiohttp.ClientSession, expects_graphs: bool)
         async with aiohttp.request("GET", f"{url}/server_info", raise_for_status=True) as response:
             info = await response.json()
         if gave_way := [operation for operation, choice in info["kernels"].items() if choice["rejected"]]:
-            raise _Failure(f"the {info['disaggregation_mode']} worker fell back for {', '.join(gave_way)}")
+            raise _HandoffError(f"the {info['disaggregation_mode']} worker fell back for {', '.join(gave_way)}")
         uses_graphs = "step_launch" in info["kernels"] or info["attention_backend"] == "torch_native"
         if expects_graphs and info["disaggregation_mode"] == "decode" and not uses_graphs:
-            raise _Failure("the decode worker has no graphs")
+            raise _HandoffError("the decode worker has no graphs")

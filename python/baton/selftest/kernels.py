@@ -17,12 +17,12 @@ from baton.config.server_args import ServerArgs
 from baton.device.platforms import Platform, gpu_of
 from baton.executor.build import Built, build_executor
 from baton.layers.attention.base import AttentionBackend, AttentionShape
-from baton.layers.attention.mla import LatentBackend
-from baton.layers.attention.triton import TritonAttention, TritonForms
+from baton.layers.attention.mla import MlaBackend
+from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
 from baton.layers.linear import Linear
 from baton.models.config import ModelConfig, read_config
-from baton.parallel.groups import Group
-from baton.selection.compare import ONE_ROUNDING, Call, Mismatch, assert_close, tolerance_for
+from baton.parallel.groups import GroupCoordinator
+from baton.selection.compare import ONE_ROUNDING, KernelCall, Mismatch, assert_close, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.timing import POLL_S, GraphTimer, try_timing
 from baton.selftest.hardware import best_s
@@ -45,7 +45,7 @@ class _Checked:
 class _Auditor(Selector):
     """Trusts no earlier start, checks the references too, and keeps each implementation's largest call."""
 
-    def __init__(self, hardware: Hardware, platform: Platform, ranks: Group, tuning_seconds: float) -> None:
+    def __init__(self, hardware: Hardware, platform: Platform, ranks: GroupCoordinator, tuning_seconds: float) -> None:
         super().__init__(platform, ranks, tuning_seconds)
         self.checked: dict[tuple[str, str], _Checked] = {}
         self._hardware = hardware
@@ -59,7 +59,7 @@ class _Auditor(Selector):
         else:
             steps()
 
-    def check(self, operation: Operation[T], implementation: Implementation[T], call: Call[T]) -> Any:
+    def check(self, operation: Operation[T], implementation: Implementation[T], call: KernelCall[T]) -> Any:
         if implementation is operation.reference:
             operation = _with_oracle(operation)
         elif self.has_passed(operation, implementation):
@@ -83,7 +83,7 @@ def _with_oracle(operation: Operation[Any]) -> Operation[Any]:
 def _plain_attention(shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
     if shape.latent is None:
         return TritonAttention(shape, table, "torch")
-    return LatentBackend(shape, table, page_size, TritonForms(shape, table, "torch"))
+    return MlaBackend(shape, table, page_size, TritonMlaKernels(shape, table, "torch"))
 
 
 def _label(operation: str, implementation: str) -> tuple[str, str]:
@@ -97,7 +97,7 @@ def _label(operation: str, implementation: str) -> tuple[str, str]:
 def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
     auditors: list[_Auditor] = []
 
-    def audit(platform: Platform, ranks: Group, tuning_seconds: float) -> Selector:
+    def audit(platform: Platform, ranks: GroupCoordinator, tuning_seconds: float) -> Selector:
         auditors.append(_Auditor(hardware, platform, ranks, tuning_seconds))
         return auditors[0]
 

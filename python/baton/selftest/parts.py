@@ -22,20 +22,20 @@ _TIMEOUT_S = 600  # a slow host compiles for minutes
 _LAST_WORDS_CHARACTERS = 300
 
 
-class Part(Struct, frozen=True):
+class SelftestPart(Struct, frozen=True):
     kind: Literal["hardware", "kernels", "transport", "hand-off"]
     name: str
     args: ServerArgs
     hardware: Hardware | None = None
 
 
-class Outcome(Struct):
+class PartOutcome(Struct):
     rows: list[Row] = []
     hardware: Hardware | None = None
     log: str = ""  # only of a part that failed
 
 
-def run_part(part: Part, timeout_s: float = _TIMEOUT_S) -> Outcome:
+def run_part(part: SelftestPart, timeout_s: float = _TIMEOUT_S) -> PartOutcome:
     """Keeps the rows that it wrote before any failure."""
     with tempfile.NamedTemporaryFile() as file, tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
@@ -45,12 +45,12 @@ def run_part(part: Part, timeout_s: float = _TIMEOUT_S) -> Outcome:
                 stdout=log,
                 stderr=log,
                 timeout=timeout_s,
-                env=os.environ | {"BATON_POISON_ARENA": "1"},
+                env=os.environ | {"BATON_POISON_KV_POOL": "1"},
             ).returncode
             ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
         except subprocess.TimeoutExpired:
             status, ending = 1, f"did not end in {timeout_s:g} s"
-        outcome = msgspec.json.decode(file.read() or b"{}", type=Outcome)
+        outcome = msgspec.json.decode(file.read() or b"{}", type=PartOutcome)
         log.seek(0)
         output = log.read()
     if status:
@@ -61,7 +61,7 @@ def run_part(part: Part, timeout_s: float = _TIMEOUT_S) -> Outcome:
     return outcome
 
 
-def _results(part: Part) -> Iterator[Row | Hardware]:
+def _results(part: SelftestPart) -> Iterator[Row | Hardware]:
     if part.kind == "hand-off":
         import uvloop
 
@@ -86,7 +86,7 @@ def _results(part: Part) -> Iterator[Row | Hardware]:
 
 def _main(file: Path) -> None:
     signal_when_parent_dies(signal.SIGKILL)
-    part, outcome = msgspec.json.decode(sys.stdin.buffer.read(), type=Part), Outcome()
+    part, outcome = msgspec.json.decode(sys.stdin.buffer.read(), type=SelftestPart), PartOutcome()
     part.args.start_logging(part.name)
     try:
         for result in _results(part):

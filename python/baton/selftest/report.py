@@ -40,7 +40,7 @@ class Row(Struct, frozen=True):
     error: float | None = None  # the largest against the reference, as a share of its tolerance
 
 
-class Report(Struct):
+class SelftestReport(Struct):
     versions: dict[str, str]
     models: list[str]
     hardware: Hardware | None = None
@@ -65,7 +65,7 @@ def _merge(rows: Sequence[Row], hardware: Hardware | None) -> Row:
     return replace(rows[0], speed=speed, error=max((row.error for row in rows if row.error is not None), default=None))
 
 
-def table(report: Report) -> str:
+def table(report: SelftestReport) -> str:
     lines = [("Check", "With", "Result", "Speed", "Limit", "Share", "")]
     lines += [(r.check, r.implementation, r.status, *_speed(r.speed, report.hardware), r.note) for r in report.rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

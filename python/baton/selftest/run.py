@@ -14,8 +14,8 @@ from baton.check_env import installed_versions
 from baton.config.server_args import ServerArgs
 from baton.disaggregation.transports.catalog import TRANSPORTS
 from baton.selftest.models import built_in, locate_named, worker_settings
-from baton.selftest.parts import Outcome, Part, run_part
-from baton.selftest.report import Report, Status, merged, table
+from baton.selftest.parts import PartOutcome, SelftestPart, run_part
+from baton.selftest.report import SelftestReport, Status, merged, table
 from baton.utils.errors import StartupError
 
 _KEPT_LOG_CHARACTERS = 20_000
@@ -26,8 +26,8 @@ def selftest(args: ServerArgs, has_model: bool, json_file: Path | None) -> int:
     named = {args.model_path: locate_named(args)} if has_model else {}
     for folder in named.values():
         worker_settings(args, folder, is_gpu=False)  # a mistake in it shows before any part has run
-    run = _Run(json_file)
-    run.parts([Part("hardware", args.device or "auto", args)])
+    run = _Selftest(json_file)
+    run.parts([SelftestPart("hardware", args.device or "auto", args)])
     hardware = run.report.hardware
     with tempfile.TemporaryDirectory() as scratch:
         if hardware is not None:
@@ -36,21 +36,23 @@ def selftest(args: ServerArgs, has_model: bool, json_file: Path | None) -> int:
             run.report.models = list(models)
             # A GPU's models spend their time compiling, and take turns at timing.
             at_once = max(1, len(os.sched_getaffinity(0)) // 2) if hardware.is_gpu else 1
-            run.parts([Part("kernels", name, model, hardware) for name, model in models.items()], at_once)
-            run.parts([Part("transport", name, args) for name in TRANSPORTS])
-            run.parts([Part("hand-off", args.disaggregation_transfer_backend, next(iter(models.values())), hardware)])
+            run.parts([SelftestPart("kernels", name, model, hardware) for name, model in models.items()], at_once)
+            run.parts([SelftestPart("transport", name, args) for name in TRANSPORTS])
+            run.parts(
+                [SelftestPart("hand-off", args.disaggregation_transfer_backend, next(iter(models.values())), hardware)]
+            )
     return run.finish()
 
 
-class _Run:
+class _Selftest:
     def __init__(self, json_file: Path | None) -> None:
-        self.report = Report(installed_versions(), [])
+        self.report = SelftestReport(installed_versions(), [])
         self._json_file = json_file
         self._logs: dict[str, str] = {}
         self._began_s = time.monotonic()
         self._save()
 
-    def parts(self, parts: Sequence[Part], at_once: int = 1) -> None:
+    def parts(self, parts: Sequence[SelftestPart], at_once: int = 1) -> None:
         print(f"Checking {parts[0].kind}: {', '.join(part.name for part in parts)}", file=sys.stderr, flush=True)
         pool = ThreadPoolExecutor(at_once)
         try:
@@ -72,7 +74,7 @@ class _Run:
         print(f"\n{passes} checks passed and {failures} failed, in {report.seconds:.0f} s.")
         return int(not report.passed)
 
-    def _add(self, part: Part, outcome: Outcome) -> None:
+    def _add(self, part: SelftestPart, outcome: PartOutcome) -> None:
         self.report.hardware = self.report.hardware or outcome.hardware
         self.report.rows = merged([*self.report.rows, *outcome.rows], self.report.hardware)
         if outcome.log:

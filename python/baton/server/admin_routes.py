@@ -11,23 +11,23 @@ from baton.server.local import LocalWorker
 from baton.utils.errors import RequestError
 
 _POST, _GET_OR_POST = ("POST",), ("GET", "POST")
-_ROUTES: dict[str, tuple[type[admin.Steering], tuple[str, ...]]] = {
-    "/pause_generation": (admin.Pause, _POST),
-    "/continue_generation": (admin.Continue, _POST),
+_ROUTES: dict[str, tuple[type[admin.AdminBody], tuple[str, ...]]] = {
+    "/pause_generation": (admin.PauseBody, _POST),
+    "/continue_generation": (admin.ContinueBody, _POST),
     "/update_weights_from_disk": (admin.UpdateFromDisk, _POST),
     "/update_weights_from_distributed": (admin.UpdateFromGroup, _POST),
     "/update_weight_version": (admin.RenameWeights, _POST),
-    "/init_weights_update_group": (admin.JoinGroup, _POST),
-    "/destroy_weights_update_group": (admin.LeaveGroup, _POST),
+    "/init_weights_update_group": (admin.JoinGroupBody, _POST),
+    "/destroy_weights_update_group": (admin.LeaveGroupBody, _POST),
     "/release_memory_occupation": (admin.ReleaseMemory, _GET_OR_POST),
     "/resume_memory_occupation": (admin.ResumeMemory, _GET_OR_POST),
-    "/start_profile": (admin.StartProfile, _GET_OR_POST),
-    "/stop_profile": (admin.StopProfile, _GET_OR_POST),
+    "/start_profile": (admin.StartProfileBody, _GET_OR_POST),
+    "/stop_profile": (admin.StopProfileBody, _GET_OR_POST),
 }
 
 
 def admin_router(worker: LocalWorker) -> APIRouter:
-    async def answer(request: admin.Steering) -> Any:
+    async def answer(request: admin.AdminBody) -> Any:
         try:
             reply = await request.apply(worker)
         except RequestError as error:

@@ -14,11 +14,11 @@ from starlette.types import ASGIApp
 
 from baton.core.messages import FinishReason, SamplingParams
 from baton.server import info
-from baton.server.api.http import Operation, install_error_handlers, json_response, read_json
+from baton.server.api.http import RouteSpec, install_error_handlers, json_response, read_json
 from baton.server.api.openapi import openapi_document
 from baton.server.api.parsing import Schema, parse
 from baton.server.api.routes import model_router
-from baton.server.auth import IS_ADMIN, Guard, needs_admin_key
+from baton.server.auth import IS_ADMIN, AuthMiddleware, needs_admin_key
 from baton.server.frontend import Frontend
 from baton.server.observe.logs import HttpLog
 from baton.server.types import Job
@@ -52,7 +52,7 @@ def build_app(
         return json_response(await asyncio.to_thread(document))
 
     routes = [route for route in app.routes if isinstance(route, Route)]
-    return HttpLog(Guard(app, keys, peer_secret, is_worker), frontend.metrics, routes)
+    return HttpLog(AuthMiddleware(app, keys, peer_secret, is_worker), frontend.metrics, routes)
 
 
 def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
@@ -128,7 +128,7 @@ def _control_router(frontend: Frontend) -> APIRouter:
             frontend.abort_requests("" if abort.abort_all else abort.rid, by_prefix=is_admin)
         return Response()
 
-    router.routes.append(Operation("/abort_request", abort_request, ("POST",), AbortRequest))
+    router.routes.append(RouteSpec("/abort_request", abort_request, ("POST",), AbortRequest))
     return router
 
 

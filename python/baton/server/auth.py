@@ -13,7 +13,7 @@ from baton.utils.errors import RequestError
 IS_ADMIN = "baton.is_admin"  # in a scope: the caller has the admin key, or the server has no keys
 
 
-class Clearance(Enum):
+class AuthLevel(Enum):
     ANYONE = "anyone"
     USER = "user"
     FLUSH = "flush"  # an administrator's, but sglang-router shows workers only the API key
@@ -23,35 +23,35 @@ class Clearance(Enum):
 
 # A path that has no method stands for all of them.
 _TABLE = {
-    Clearance.ANYONE: ("/health", "/health_generate", "/ready", "/readiness", "/ping", "/metrics"),
-    Clearance.USER: (
+    AuthLevel.ANYONE: ("/health", "/health_generate", "/ready", "/readiness", "/ping", "/metrics"),
+    AuthLevel.USER: (
         *("/generate", "/v1/completions", "/v1/chat/completions", "/encode", "/v1/embeddings", "/abort_request"),
         *("/tokenize", "/v1/tokenize", "/detokenize", "/v1/detokenize"),
         *("/v1/models", "GET /v1/models/*", "/model_info", "/get_model_info", "/get_weight_version"),
         *("/server_info", "/get_server_info", "/get_load", "/v1/loads", "/openapi.json"),
         *("GET /workers", "GET /workers/*", "/baton/relay", "/baton/text"),
     ),
-    Clearance.FLUSH: ("/flush_cache",),
-    Clearance.ADMIN: (
+    AuthLevel.FLUSH: ("/flush_cache",),
+    AuthLevel.ADMIN: (
         *("/pause_generation", "/continue_generation", "/start_profile", "/stop_profile"),
         *("/update_weights_from_disk", "/update_weights_from_distributed", "/update_weight_version"),
         *("/init_weights_update_group", "/destroy_weights_update_group"),
         *("/release_memory_occupation", "/resume_memory_occupation"),
     ),
-    Clearance.FLEET: ("POST /workers", "DELETE /workers/*"),
+    AuthLevel.FLEET: ("POST /workers", "DELETE /workers/*"),
 }
 _ROUTES = {route: needed for needed, routes in _TABLE.items() for route in routes}
 _FOLDERS = tuple({route.split()[-1].removesuffix("*") for route in _ROUTES if route.endswith("*")})
 
 
-def listed_clearance(method: str, path: str) -> Clearance | None:
+def listed_auth_level(method: str, path: str) -> AuthLevel | None:
     path = path.removesuffix("/")  # such a path is redirected
     path = next((folder + "*" for folder in _FOLDERS if path.startswith(folder)), path)
     return _ROUTES.get(f"{method} {path}") or _ROUTES.get(path)
 
 
-def clearance(method: str, path: str) -> Clearance:
-    return listed_clearance(method, path) or Clearance.ADMIN
+def auth_level(method: str, path: str) -> AuthLevel:
+    return listed_auth_level(method, path) or AuthLevel.ADMIN
 
 
 def needs_admin_key(what: str) -> RequestError:
@@ -59,7 +59,7 @@ def needs_admin_key(what: str) -> RequestError:
     return RequestError(message, status=403, code="admin_key_required")
 
 
-class Guard:
+class AuthMiddleware:
     """Refuses a request before any of its body is read."""
 
     def __init__(self, app: ASGIApp, keys: Keys, peer_secret: str, is_worker: bool) -> None:
@@ -71,16 +71,16 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tokens = list(_tokens(scope["headers"]))
         scope[IS_ADMIN] = not self._keys or _is_among(self._keys.admin, tokens)
-        app = self._refusal(clearance(scope.get("method", "GET"), scope["path"]), tokens, scope[IS_ADMIN]) or self._app
+        app = self._refusal(auth_level(scope.get("method", "GET"), scope["path"]), tokens, scope[IS_ADMIN]) or self._app
         await app(scope, receive, send)
 
-    def _refusal(self, needed: Clearance, tokens: Sequence[bytes], is_admin: bool) -> ASGIApp | None:
-        if needed is Clearance.FLEET and self._peer_secret and not self._keys:
+    def _refusal(self, needed: AuthLevel, tokens: Sequence[bytes], is_admin: bool) -> ASGIApp | None:
+        if needed is AuthLevel.FLEET and self._peer_secret and not self._keys:
             return None if _is_among(self._peer_secret, tokens) else _unauthorized("--disaggregation-secret")
-        if needed is Clearance.ANYONE or is_admin:
+        if needed is AuthLevel.ANYONE or is_admin:
             return None
         is_user = _is_among(self._keys.user, tokens)
-        if needed is Clearance.USER or (needed is Clearance.FLUSH and self._users_flush):
+        if needed is AuthLevel.USER or (needed is AuthLevel.FLUSH and self._users_flush):
             return None if is_user or not self._keys.user else _unauthorized("--api-key")
         return error_response(needs_admin_key("This route")) if is_user else _unauthorized("--admin-api-key")
 

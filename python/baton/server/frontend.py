@@ -16,10 +16,10 @@ from baton.engine.messages import Update
 from baton.server import checks
 from baton.server.checks import prompt_at
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
-from baton.server.grammars.compiler import Setup
+from baton.server.grammars.compiler import CompilerSetup
 from baton.server.observe.observer import Observer
 from baton.server.observe.record import Origin
-from baton.server.output_processor import Mailbox, Writer
+from baton.server.output_processor import OutputProcessor, OutputQueue
 from baton.server.text.encode import encode_text, without_excess
 from baton.server.text.files import TextFiles
 from baton.server.text.renderer import ChatRenderer
@@ -132,7 +132,7 @@ class Frontend:
         self.renderer = ChatRenderer(text)
         self._eos_token_ids = ends = self.tokenizer.end_tokens(card.eos_token_ids, card.vocab_size)
         self._with_end_tokens = lru_cache(_RECENT_STOP_TOKENS)(lambda stop_token_ids: (*stop_token_ids, *ends))
-        self.grammars = GrammarChecker(Setup(text.tokenizer_json, card.vocab_size, ends, COMPILE_LIMIT_S))
+        self.grammars = GrammarChecker(CompilerSetup(text.tokenizer_json, card.vocab_size, ends, COMPILE_LIMIT_S))
 
     def for_model(self, backend: Backend, card: ModelCard, text: TextFiles) -> "Frontend":
         """Another, which shares this one's queue, ids, metrics and drain."""
@@ -205,7 +205,7 @@ class Frontend:
                 checks.check_job(job, self.card)
                 if self.mode is Mode.GATEWAY:
                     checks.refuse_dp_ranks(job)
-                prefill_ranks = self.dp_ranks if self._is_head_start(job) else checks.MAX_DP_RANKS
+                prefill_ranks = self.dp_ranks if self._is_optimistic(job) else checks.MAX_DP_RANKS
                 checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
                 self._check_submit(submit := self._submit(job))
                 if (key := bulk_key(submit.params)) not in checked:
@@ -232,7 +232,7 @@ class Frontend:
         checks.check_bulk(params, self.card, len(self._eos_token_ids))
 
     def only_prefills(self, jobs: Sequence[Job]) -> bool:
-        return all(map(self._is_head_start, jobs))
+        return all(map(self._is_optimistic, jobs))
 
     def open(self, request: Submit | Prefill, sink: Sink, origin: Origin | None = None) -> int:
         """Starts a checked request, under a new id."""
@@ -250,18 +250,18 @@ class Frontend:
 
     async def generate(self, jobs: Sequence[Job]) -> AsyncGenerator[Delta, None]:
         """Closing it aborts whatever has not finished."""
-        mailbox = Mailbox()
+        queue = OutputQueue()
         ids, unfinished = [], 0
         try:
             async for job in paced(jobs):
                 self._backlog.release(jobs, job.n)
-                writers = [Writer(self.tokenizer, job, unfinished + sample, mailbox) for sample in range(job.n)]
+                writers = [OutputProcessor(self.tokenizer, job, unfinished + sample, queue) for sample in range(job.n)]
                 unfinished += job.n
                 if (id := self._start(job, writers)) is not None:
                     ids.append(id)
                     self._jobs[id] = job
             while unfinished:
-                delta = await mailbox.take()
+                delta = await queue.take()
                 unfinished -= delta.finish is not None
                 yield delta
         finally:
@@ -270,7 +270,7 @@ class Frontend:
                 if unfinished:
                     self.backend.abort(Abort(id))
 
-    def _start(self, job: Job, writers: Sequence[Writer]) -> int | None:
+    def _start(self, job: Job, writers: Sequence[OutputProcessor]) -> int | None:
         """None if there is nothing for the back end to do."""
         submit, origin = self._submit(job), Origin(job.rid, job.streamed, job.traceparent)
 
@@ -282,7 +282,7 @@ class Frontend:
             for writer in writers:
                 writer.write(Output(output.id, 0, finish=output.finish))
 
-        if job.bootstrap is None or not self._is_head_start(job):
+        if job.bootstrap is None or not self._is_optimistic(job):
             if submit.params.seed is None:
                 submit = replace(submit, params=replace(submit.params, seed=self._seeds.getrandbits(63)))
             return self.open(submit, write, origin)
@@ -296,7 +296,7 @@ class Frontend:
         params = job.params
         if not job.ignore_eos or params.grammar is not None:
             params = replace(params, stop_token_ids=self._with_end_tokens(params.stop_token_ids))
-        if self._is_head_start(job):
+        if self._is_optimistic(job):
             params = replace(params, max_new_tokens=0, min_new_tokens=0)  # the reply takes no room here
         source = None
         if job.bootstrap is not None and self.mode is Mode.DECODE:
@@ -304,9 +304,9 @@ class Frontend:
         dp_rank = self._dp_rank(job)
         return Submit(0, job.prompt, params, job.n, job.cache_salt, source, dp_rank=dp_rank, priority=job.priority)
 
-    def _is_head_start(self, job: Job) -> bool:
+    def _is_optimistic(self, job: Job) -> bool:
         return job.bootstrap is not None and self.mode is Mode.PREFILL
 
     def _dp_rank(self, job: Job) -> int | None:
         """A router may send one body to both workers. If that names prefill's rank, the other is decode's."""
-        return job.prefill_dp_rank if self._is_head_start(job) and job.prefill_dp_rank is not None else job.dp_rank
+        return job.prefill_dp_rank if self._is_optimistic(job) and job.prefill_dp_rank is not None else job.dp_rank

@@ -136,9 +136,9 @@ def _long_load(frontend: Frontend, load: Load, tokens_per_s: float) -> Json:
         "disaggregation": {
             "mode": frontend.mode.flag,
             "prefill_bootstrap_queue_reqs": load.unwanted,
-            "prefill_inflight_queue_reqs": load.exporting,
+            "prefill_inflight_queue_reqs": load.sending,
             "decode_prealloc_queue_reqs": load.awaiting_blocks,
-            "decode_transfer_queue_reqs": load.importing,
+            "decode_transfer_queue_reqs": load.receiving,
             "decode_retracted_queue_reqs": load.retracted,
             "kv_transfer_speed_gb_s": transfer.gib_per_s if transfer else 0.0,
             "kv_transfer_latency_ms": transfer.latency_s * 1e3 if transfer else 0.0,

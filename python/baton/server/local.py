@@ -13,7 +13,7 @@ from msgspec import structs, to_builtins
 
 from baton.config.server_args import ServerArgs, comma_list
 from baton.engine.client import EngineClient
-from baton.engine.launch import Children, spawn_children
+from baton.engine.launch import ChildProcesses, spawn_children
 from baton.engine.messages import Start
 from baton.models.config import ModelConfig, read_config
 from baton.models.loader.source import locate, locate_draft
@@ -76,7 +76,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
 
 
 @asynccontextmanager
-async def start_other_node(args: ServerArgs) -> AsyncIterator[Children]:
+async def start_other_node(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
     """It has only ranks, which take their orders from node 0."""
     args = _with_usable_mode(args)
     async with spawn_children(args) as children:

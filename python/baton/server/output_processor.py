@@ -84,7 +84,7 @@ class TextStream:
             searches.setdefault(stop, _Search([stop], self._search.tail))
         return self._release([searches[stop].feed(text, False, may_stop) for stop in stops])
 
-    def _release(self, matches: "list[_Match | None]") -> str:
+    def _release(self, matches: "list[_StopMatch | None]") -> str:
         held = self._held
         if match := max(filter(None, matches), default=None):
             self.matched, self._held = match.stop, ""
@@ -94,7 +94,7 @@ class TextStream:
         return held[:safe]
 
 
-class _Match(NamedTuple):
+class _StopMatch(NamedTuple):
     """Counts shown characters up to the text's end, so the greatest ends first, and is the longest of a tie."""
 
     after_end: int
@@ -115,11 +115,13 @@ class _Search:
     def held(self) -> int:
         return self._is_shown.count(1)
 
-    def feed(self, text: str, is_shown: bool, may_stop: bool) -> _Match | None:
+    def feed(self, text: str, is_shown: bool, may_stop: bool) -> _StopMatch | None:
         """Only a stop string that ends in `text` matches."""
         window, shown = self.tail + text, self._is_shown + bytes([is_shown]) * len(text)
         starts = ((stop, window.find(stop, max(0, len(self.tail) - len(stop) + 1))) for stop in self._stops)
-        matches = [_Match(shown.count(1, at + len(stop)), shown.count(1, at), stop) for stop, at in starts if at >= 0]
+        matches = [
+            _StopMatch(shown.count(1, at + len(stop)), shown.count(1, at), stop) for stop, at in starts if at >= 0
+        ]
         safe = self._safe_length(window)
         self.tail, self._is_shown = window[safe:], shown[safe:]
         return max(matches) if matches and may_stop else None
@@ -138,15 +140,15 @@ _DELTAS_IN_A_TURN = 64
 _REPEATED_LOGPROBS_PER_TOKEN = 1024
 
 
-class Mailbox:
+class OutputQueue:
     """The unread deltas of one request."""
 
     def __init__(self) -> None:
-        self._unread: deque[tuple[Writer, Delta]] = deque()
+        self._unread: deque[tuple[OutputProcessor, Delta]] = deque()
         self._posted: asyncio.Future[None] | None = None
         self._in_this_turn = 0
 
-    def post(self, writer: "Writer", delta: Delta) -> None:
+    def post(self, writer: "OutputProcessor", delta: Delta) -> None:
         self._unread.append((writer, delta))
         if self._posted is not None and not self._posted.done():
             self._posted.set_result(None)
@@ -163,14 +165,14 @@ class Mailbox:
         return delta
 
 
-class Writer:
+class OutputProcessor:
     """Turns one sample's outputs into text, and ends it at a stop string, of which the engine learns late."""
 
-    def __init__(self, tokenizer: Tokenizer, job: Job, index: int, mailbox: Mailbox) -> None:
+    def __init__(self, tokenizer: Tokenizer, job: Job, index: int, queue: OutputQueue) -> None:
         self._tokenizer = tokenizer
         self._job = job
         self._index = index
-        self._mailbox = mailbox
+        self._queue = queue
         self._stream = TextStream(
             tokenizer,
             job.prompt,
@@ -224,7 +226,7 @@ class Writer:
         self._pieces, self._tokens, self._logprobs, self._report = [], [], [], None
         self._due_tokens, self._is_due = self._interval(), False
         self._unread += 1
-        self._mailbox.post(self, delta)
+        self._queue.post(self, delta)
 
     def _interval(self) -> int:
         """Events that repeat their logprobs grow rarer, or a stream's work would be quadratic in its length."""

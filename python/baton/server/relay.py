@@ -22,7 +22,7 @@ from baton.core.messages import (
     Submit,
     Weights,
 )
-from baton.core.shared_params import Shared, unpacked
+from baton.core.shared_params import SharedParams, unpacked
 from baton.disaggregation.identity import prove
 from baton.server.local import LocalWorker
 from baton.server.text.files import TextFiles
@@ -64,7 +64,7 @@ class Greeting(Struct, frozen=True):
     proof: bytes  # of the peers' secret, over the `nonce` in the query
 
 
-class Report(Struct, frozen=True):
+class LoadReport(Struct, frozen=True):
     """Sent for each step, and as a heartbeat."""
 
     outputs: list[Output]
@@ -77,7 +77,7 @@ class Report(Struct, frozen=True):
     is_paused: bool
 
 
-_Request = Submit | Prefill | Abort | Shared
+_Request = Submit | Prefill | Abort | SharedParams
 _REQUESTS: msgspec.msgpack.Decoder[_Request] = msgspec.msgpack.Decoder(_Request)
 
 
@@ -154,9 +154,9 @@ class _Relay:
         match request:
             case Abort():
                 self._abort(request)
-            case Shared(key, None):
+            case SharedParams(key, None):
                 self._shared.pop(key)[1].cancel()
-            case Shared(key, SamplingParams() as params):
+            case SharedParams(key, SamplingParams() as params):
                 self._shared[key] = params, self._spawn(self._check_bulk(params))
             case Submit(shared=int(key)):
                 params, verdict = self._shared[key]
@@ -253,7 +253,7 @@ class _Relay:
                 refusals, self._refusals = self._refusals, {}
                 engine = self._engine
                 health = self._frontend.is_healthy, self._frontend.is_full, engine.is_frozen
-                report = Report(outputs, refusals, engine.load, *health, engine.weights, engine.is_paused)
+                report = LoadReport(outputs, refusals, engine.load, *health, engine.weights, engine.is_paused)
                 await self._socket.send_bytes(msgspec.msgpack.encode(report))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):

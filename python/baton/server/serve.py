@@ -45,7 +45,7 @@ class _Server(uvicorn.Server):
         yield  # `serve` handles them
 
 
-class _Connection(HttpToolsProtocol):
+class _HttpProtocol(HttpToolsProtocol):
     """uvicorn would keep a URL, headers or trailers of any length, and for any time, before a key is asked for."""
 
     _head_bytes = 0
@@ -87,7 +87,7 @@ class _Connection(HttpToolsProtocol):
         super().on_body(body)
 
 
-class _Switch:
+class _AppSwitch:
     def __init__(self, origins: Sequence[str]) -> None:
         self.open_requests = 0
         self._origins = origins
@@ -110,7 +110,7 @@ class _Switch:
 @dataclass(frozen=True)
 class Serving:
     service: Service
-    _switch: _Switch
+    _switch: _AppSwitch
 
     async def drain(self) -> None:
         """A slow reader may still be far behind when its last token is generated."""
@@ -128,10 +128,10 @@ async def serving(
     host: str, port: int, starting: AbstractAsyncContextManager[Service], origins: Sequence[str] = ()
 ) -> AsyncIterator[Serving]:
     """Takes the port before anything slow begins. The service stops first, so open requests still get its errors."""
-    switch = _Switch(origins)
+    switch = _AppSwitch(origins)
     config = uvicorn.Config(
         switch,
-        http=_Connection,
+        http=_HttpProtocol,
         lifespan="off",
         proxy_headers=False,
         log_config=None,

@@ -35,22 +35,22 @@ AnswerT = TypeVar("AnswerT", bound=Struct)
 Child = subprocess.Popen[bytes]
 
 
-class Excess(Enum):
+class LimitExceeded(Enum):
     TIME = auto()
     MEMORY = auto()  # or stack
 
 
 _EXCESS_OF_STATUS = {
-    -signal.SIGPROF: Excess.TIME,
-    **dict.fromkeys((-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT), Excess.MEMORY),
+    -signal.SIGPROF: LimitExceeded.TIME,
+    **dict.fromkeys((-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT), LimitExceeded.MEMORY),
 }
 
 
-class _Ready(Struct):
+class _Started(Struct):
     """A child's first message."""
 
 
-class Confined(Generic[AnswerT]):
+class SubprocessPool(Generic[AnswerT]):
     """A pool of `python -m module`. Each child has a thread here, and takes tasks in turn once it is ready."""
 
     def __init__(self, module: str, setup: Struct, answer: type[AnswerT], purpose: str) -> None:
@@ -59,14 +59,14 @@ class Confined(Generic[AnswerT]):
         self._answer = answer
         self._purpose = purpose
         self._changed = threading.Condition()  # guards all below
-        self._waiting: OrderedDict[Future[AnswerT | Excess], Struct] = OrderedDict()
+        self._waiting: OrderedDict[Future[AnswerT | LimitExceeded], Struct] = OrderedDict()
         self._threads: dict[threading.Thread, Child | None] = {}
         self._starting = 0
         self._is_closed = False
 
-    async def ask(self, task: Struct) -> AnswerT | Excess:
+    async def ask(self, task: Struct) -> AnswerT | LimitExceeded:
         """Cancelling it drops the task, be that waiting or running."""
-        future: Future[AnswerT | Excess] = Future()
+        future: Future[AnswerT | LimitExceeded] = Future()
         with self._changed:
             if self._is_closed:
                 raise self._failure()
@@ -134,28 +134,28 @@ class Confined(Generic[AnswerT]):
                 if self._is_closed:
                     return None
             _send(child.stdin, self._setup)
-            return None if _receive(child.stdout, _Ready) is None else child
+            return None if _receive(child.stdout, _Started) is None else child
         except OSError:
             return None
         finally:
             with self._changed:
                 self._starting -= 1
 
-    def _end_child(self) -> Excess | None:
+    def _end_child(self) -> LimitExceeded | None:
         if (child := self._threads[threading.current_thread()]) is None:
             return None
         child.kill()  # one that is already exiting keeps its status
         child.communicate()
         return _EXCESS_OF_STATUS.get(child.returncode)
 
-    def _take(self, child: Child) -> tuple[Future[AnswerT | Excess], Struct] | None:
+    def _take(self, child: Child) -> tuple[Future[AnswerT | LimitExceeded], Struct] | None:
         with self._changed:
             while not self._changed.wait_for(lambda: self._waiting or self._is_closed, _IDLE_S):
                 if next(iter(self._threads)) is not threading.current_thread():
                     return None
             return None if self._is_closed or child.poll() is not None else self._waiting.popitem(last=False)
 
-    def _run(self, child: Child, future: Future[AnswerT | Excess], task: Struct) -> AnswerT | None:
+    def _run(self, child: Child, future: Future[AnswerT | LimitExceeded], task: Struct) -> AnswerT | None:
         assert child.stdin is not None and child.stdout is not None
         try:
             _send(child.stdin, task)
@@ -169,7 +169,7 @@ class Confined(Generic[AnswerT]):
             self._grow()
         return _receive(child.stdout, self._answer)
 
-    def _settle(self, future: Future[AnswerT | Excess], outcome: AnswerT | Excess | None) -> None:
+    def _settle(self, future: Future[AnswerT | LimitExceeded], outcome: AnswerT | LimitExceeded | None) -> None:
         with suppress(InvalidStateError):  # it is cancelled
             if outcome is None:
                 future.set_exception(self._failure())
@@ -190,7 +190,7 @@ def confine(setup: type[T], memory_bytes: int) -> T:
 
 def answer_tasks(kind: type[T], answer: Callable[[T], Struct], limit_s: float) -> None:
     """The limit is of processor time for one task, so a busy machine refuses no more than an idle one."""
-    _send(sys.stdout.buffer, _Ready())
+    _send(sys.stdout.buffer, _Started())
     while (task := _receive(sys.stdin.buffer, kind)) is not None:
         signal.setitimer(signal.ITIMER_PROF, limit_s)  # its signal ends the process
         result = answer(task)

@@ -96,6 +96,6 @@ class StopProfile(Struct, frozen=True, tag=True):
     pass
 
 
-Order = (
+AdminRequest = (
     Flush | Pause | Continue | ChangeWeights | JoinGroup | LeaveGroup | Release | Resume | StartProfile | StopProfile
 )

@@ -86,7 +86,7 @@ logger = logging.getLogger(__name__)
 Settings = dict[str, Any]
 Meaning = Callable[[Any], Settings]  # from a flag's value to the fields that it sets
 _METAVARS = {str: "TEXT", int: "N", float: "X"}
-_MOST_GUESSES = 4
+_MAX_GUESSES = 4
 
 
 @dataclass(frozen=True)
@@ -282,7 +282,7 @@ class Parser(argparse.ArgumentParser):
     def _with_guess(self, name: str) -> str:
         others = sorted(self._option_string_actions.keys() - {name})
         longer = [other for other in others if other.startswith(name)]
-        similar = longer if 0 < len(longer) <= _MOST_GUESSES else get_close_matches(name, others, n=1, cutoff=0.8)
+        similar = longer if 0 < len(longer) <= _MAX_GUESSES else get_close_matches(name, others, n=1, cutoff=0.8)
         return repr(name) + (f" (did you mean {' or '.join(similar)}?)" if similar else "")
 
     # argparse would stop at the first ambiguous name, and at the first value of the wrong type.

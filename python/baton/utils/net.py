@@ -22,7 +22,7 @@ HEAD_TIMEOUT_S = 30.0  # for the URL and the headers of an HTTP request, on any 
 # For each IP version: the kernel's table, and its columns for the interface, the mask and the metric, with its base.
 _ROUTE_TABLES = {4: ("route", 0, 7, 6, 10), 6: ("ipv6_route", 9, 1, 5, 16)}
 _BACKLOG = 4096
-_MOST_PROBES = 120  # Linux allows 127
+_MAX_PROBES = 120  # Linux allows 127
 _HOST = re.compile(
     r"(?=.{1,254}$)((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%[\w.-]+)?)", re.ASCII
 )
@@ -122,7 +122,7 @@ def keep_alive(connection: socket.socket, silence_s: float, is_always_read: bool
     """Sends small messages at once, outlasts `silence_s` without an answer, and fails within about twice that."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    interval_s = math.ceil(silence_s / _MOST_PROBES)
+    interval_s = math.ceil(silence_s / _MAX_PROBES)
     options = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": interval_s, "TCP_KEEPCNT": math.ceil(silence_s / interval_s) + 2}
     if is_always_read:  # no probe is sent while data is unacknowledged, but a full buffer would trip this too
         # TCP doubles its wait before each resend, so the first after a silence may come as long again after its end.

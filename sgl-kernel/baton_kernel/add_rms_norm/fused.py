@@ -3,7 +3,7 @@ from torch import Tensor
 
 from baton_kernel.fused_norm import inverse_root
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
-from baton_kernel.overlap import await_inputs, overlap_options
+from baton_kernel.overlap import await_inputs, pdl_options
 
 _MIN_TILE_ELEMENTS = 1024
 
@@ -28,7 +28,7 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
         BLOCK_TOKENS=block_tokens,
         BLOCK_HIDDEN=block_hidden,
         num_warps=min(16, max(4, block_hidden // 512)),
-        **overlap_options(),
+        **pdl_options(),
     )
     return normed, summed
 
@@ -47,9 +47,9 @@ def _add_rms_norm(
     HIDDEN: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     dtype = normed.dtype.element_ty
     token = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
     column = tl.arange(0, BLOCK_HIDDEN)[None, :]

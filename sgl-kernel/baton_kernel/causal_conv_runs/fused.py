@@ -37,7 +37,7 @@ def causal_conv_runs(
     return out
 
 
-@jit("table", "offsets", "rows", "most_kept", "table_stride")
+@jit("table", "offsets", "rows", "max_kept", "table_stride")
 def _convolve_run(
     x: tl.tensor,
     weight: tl.tensor,
@@ -46,7 +46,7 @@ def _convolve_run(
     offsets: tl.tensor,
     rows: tl.tensor,
     out: tl.tensor,
-    most_kept: tl.tensor,
+    max_kept: tl.tensor,
     x_stride: tl.tensor,
     weight_stride: tl.tensor,
     table_stride: tl.tensor,
@@ -75,6 +75,6 @@ def _convolve_run(
         newest = tl.load(x + (token + 1) * x_stride + channel, inside & (step + 1 < length), other=0.0)
         tl.store(out + token * CHANNELS + channel, tl.where(live, activation(tail, gains, WIDTH), 0.0), inside)
         tail = tail[1:]
-        if step + 1 == tl.minimum(length, most_kept):
+        if step + 1 == tl.minimum(length, max_kept):
             for age in tl.static_range(WIDTH - 1):
                 tl.store(places[age], tail[age], live)

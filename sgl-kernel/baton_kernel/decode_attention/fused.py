@@ -8,7 +8,7 @@ from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
-from baton_kernel.overlap import await_inputs, overlap_options
+from baton_kernel.overlap import await_inputs, pdl_options
 
 _MAX_SPLITS = 32
 # About five waves of the three that an SM holds at once, so that sequences of unequal length even out.
@@ -35,8 +35,8 @@ def decode_attention(
     group = q_heads // kv_heads
     block_dim = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
     block_keys = max(MIN_DOT_SIZE, min(64, _KEY_TILE_BYTES // (block_dim * q.element_size())))
-    most_tiles = ceil_div(window or table.shape[1] * page_size, block_keys)
-    splits = min(_MAX_SPLITS, most_tiles, ceil_div(_PROGRAMS_PER_SM * sm_count(q.device), batch * kv_heads))
+    max_tiles = ceil_div(window or table.shape[1] * page_size, block_keys)
+    splits = min(_MAX_SPLITS, max_tiles, ceil_div(_PROGRAMS_PER_SM * sm_count(q.device), batch * kv_heads))
     partials = empty_partials(out, batch * splits)
     # Neighbouring sequences run the same split side by side, so those of one row find its pages in the L2 cache.
     _attend_split[(kv_heads, batch, splits)](
@@ -63,7 +63,7 @@ def decode_attention(
         num_warps=4,
         # The table and the pages it names each take two stages, which double-buffers K and V.
         num_stages=5 if q.element_size() == 2 else 1,
-        **overlap_options(),
+        **pdl_options(),
     )
     merge_splits(partials, out, any_split=splits > 1)
     return out
@@ -97,9 +97,9 @@ def _attend_split(
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     kv_head, sequence, split = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.program_id(2)
     splits = tl.num_programs(2)
     length = tl.load(lengths + sequence).to(tl.int32)

@@ -12,7 +12,7 @@ from baton_kernel.delta_runs.reference import (
 
 _CHUNK = 64
 # Smaller decays are lost in rounding anyway, and their products would be denormal, which a CPU handles slowly.
-_LEAST_LOG_DECAY = -30.0
+_MIN_LOG_DECAY = -30.0
 
 
 def delta_prefill(
@@ -74,4 +74,4 @@ def _advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, 
 
 
 def _decay(logarithm: Tensor) -> Tensor:
-    return logarithm.float().clamp(_LEAST_LOG_DECAY, 0).exp() * (logarithm > _LEAST_LOG_DECAY)
+    return logarithm.float().clamp(_MIN_LOG_DECAY, 0).exp() * (logarithm > _MIN_LOG_DECAY)

@@ -78,7 +78,7 @@ def delta_runs(
     return out
 
 
-@jit("a", "b", "table", "offsets", "rows", "most_kept", "a_stride", "b_stride", "table_stride")
+@jit("a", "b", "table", "offsets", "rows", "max_kept", "a_stride", "b_stride", "table_stride")
 def _delta_run(
     qkv: tl.tensor,
     a: tl.tensor,
@@ -90,7 +90,7 @@ def _delta_run(
     offsets: tl.tensor,
     rows: tl.tensor,
     out: tl.tensor,
-    most_kept: tl.tensor,
+    max_kept: tl.tensor,
     qkv_stride: tl.tensor,
     a_stride: tl.tensor,
     b_stride: tl.tensor,
@@ -135,7 +135,7 @@ def _delta_run(
         state = stored.to(tl.float32) * tl.exp(log_decay)
         state += (beta * (v - tl.sum(state * k, 2)))[:, :, None] * k
         stored = state.to(pool.dtype.element_ty)
-        if step + 1 == tl.minimum(length, most_kept):
+        if step + 1 == tl.minimum(length, max_kept):
             tl.store(places, stored, present)
         result = tl.where(live, tl.sum(state * q, 2), 0.0).to(out.dtype.element_ty)
         tl.store(out + (token * VALUE_HEADS + head) * VALUE_DIM + line, result, has_line)

@@ -15,9 +15,9 @@ from baton_kernel.launch import ceil_div, jit, sm_count
 from baton_kernel.quantize_tokens.fused import quantize_tokens
 from baton_kernel.tile_product import few_tokens_tile, many_tokens_tile, multiply_tile, tile_options, values_of
 
-MOST_UNQUANTIZED_TOKENS = 16
+MAX_UNQUANTIZED_TOKENS = 16
 _PROGRAMS_PER_SM = 2
-_LEAST_SPLIT_STEPS = 4
+_MIN_SPLIT_STEPS = 4
 _MAX_SPLITS = 8
 _MERGED_ELEMENTS = 512
 # This many tiles of tokens take the same weights at the same time, and so find them in the L2 cache.
@@ -29,12 +29,12 @@ def fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
     out = x.new_empty((tokens, outputs))
     if tokens == 0:
         return out
-    few = tokens <= MOST_UNQUANTIZED_TOKENS
+    few = tokens <= MAX_UNQUANTIZED_TOKENS
     tile = few_tokens_tile(group) if few else many_tokens_tile(group, x.device)
     operand = quantize_tokens(x, group) if not few and is_native_fp8(weight.values) else x
     tiles = ceil_div(tokens, tile.tokens) * ceil_div(outputs, tile.rows)
     wanted_splits = _PROGRAMS_PER_SM * sm_count(x.device) // tiles
-    splits = max(1, min(wanted_splits, depth // (group * _LEAST_SPLIT_STEPS), _MAX_SPLITS))
+    splits = max(1, min(wanted_splits, depth // (group * _MIN_SPLIT_STEPS), _MAX_SPLITS))
     parts = x.new_empty((splits if splits > 1 else 0, tokens, outputs), dtype=torch.float32)
     _multiply[(tiles, splits)](
         values_of(operand),

@@ -15,7 +15,7 @@ from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold
 
 _SEARCH_BLOCK = tl.constexpr(512)
-_LEAST_SPLIT_KEYS = tl.constexpr(64)
+_MIN_SPLIT_KEYS = tl.constexpr(64)
 
 
 def latent_decode(
@@ -94,7 +94,7 @@ def _locate_split(
     lane, summed = tl.arange(0, _SEARCH_BLOCK), tl.zeros((_SEARCH_BLOCK,), tl.int64)
     for start in range(0, batch, _SEARCH_BLOCK):
         summed += _count_visible(lengths, firsts, start + lane, batch)
-    share = tl.maximum(tl.cdiv(tl.sum(summed, 0), wave), _LEAST_SPLIT_KEYS).to(tl.int32)
+    share = tl.maximum(tl.cdiv(tl.sum(summed, 0), wave), _MIN_SPLIT_KEYS).to(tl.int32)
     sequence, first, dealt = 0, 0, 0
     for start in range(0, batch, _SEARCH_BLOCK):
         real = start + lane < batch

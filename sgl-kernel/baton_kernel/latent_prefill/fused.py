@@ -22,7 +22,7 @@ def latent_prefill(
     log_totals: Tensor,
 ) -> None:
     _, heads, value_dim = out.shape
-    plain_dim, rope_dim, count = q.shape[2] - k_rope.shape[1], k_rope.shape[1], pieces.shape[1]
+    nope_dim, rope_dim, count = q.shape[2] - k_rope.shape[1], k_rope.shape[1], pieces.shape[1]
     # A head's tiles run side by side, and so find its keys in the L2 cache.
     _attend_chunk[lambda tile: (count_tiles(queries, count, tile["BLOCK_ROWS"]), heads)](
         q,
@@ -36,10 +36,10 @@ def latent_prefill(
         *q.stride()[:2],
         *expanded.stride()[:2],
         k_rope.stride(0),
-        PLAIN_DIM=plain_dim,
+        NOPE_DIM=nope_dim,
         ROPE_DIM=rope_dim,
         VALUE_DIM=value_dim,
-        BLOCK_PLAIN=max(MIN_DOT_SIZE, next_power_of_2(plain_dim)),
+        BLOCK_NOPE=max(MIN_DOT_SIZE, next_power_of_2(nope_dim)),
         BLOCK_ROPE=max(MIN_DOT_SIZE, next_power_of_2(rope_dim)),
         BLOCK_VALUE=max(MIN_DOT_SIZE, next_power_of_2(value_dim)),
         **_tiling(q.element_size()),
@@ -74,10 +74,10 @@ def _attend_chunk(
     key_stride: tl.tensor,
     key_head_stride: tl.tensor,
     rope_stride: tl.tensor,
-    PLAIN_DIM: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    BLOCK_PLAIN: tl.constexpr,
+    BLOCK_NOPE: tl.constexpr,
     BLOCK_ROPE: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -96,8 +96,8 @@ def _attend_chunk(
     row = first_row + tl.arange(0, BLOCK_ROWS)
     token, real = first_query.to(tl.int64) + row, row < queries
     q_rows, out_row = q + token * q_stride + head * q_head_stride, token * tl.num_programs(1) + head
-    q_plain = _load_rows(q_rows, real, PLAIN_DIM, BLOCK_PLAIN)
-    q_rope = _load_rows(q_rows + PLAIN_DIM, real, ROPE_DIM, BLOCK_ROPE)
+    q_nope = _load_rows(q_rows, real, NOPE_DIM, BLOCK_NOPE)
+    q_rope = _load_rows(q_rows + NOPE_DIM, real, ROPE_DIM, BLOCK_ROPE)
     weighted, peak, total = empty_softmax(BLOCK_ROWS, BLOCK_VALUE)
 
     # Whole tiles of keys before `diagonal` are visible to every row, and need no mask.
@@ -110,10 +110,10 @@ def _attend_chunk(
             present = key < stop if masked else tl.full((BLOCK_KEYS,), True, tl.int1)
             index = first_key.to(tl.int64) + key
             key_rows = expanded + index * key_stride + head * key_head_stride
-            k_plain = _load_rows(key_rows, present, PLAIN_DIM, BLOCK_PLAIN)
+            k_nope = _load_rows(key_rows, present, NOPE_DIM, BLOCK_NOPE)
             k_shared = _load_rows(k_rope + index * rope_stride, present, ROPE_DIM, BLOCK_ROPE)
-            v = _load_rows(key_rows + PLAIN_DIM, present, VALUE_DIM, BLOCK_VALUE)
-            scores = tl.dot(q_plain, tl.trans(k_plain), input_precision="ieee")
+            v = _load_rows(key_rows + NOPE_DIM, present, VALUE_DIM, BLOCK_VALUE)
+            scores = tl.dot(q_nope, tl.trans(k_nope), input_precision="ieee")
             scores = tl.dot(q_rope, tl.trans(k_shared), scores, input_precision="ieee")
             if masked:
                 scores = tl.where(key[None, :] <= last_visible, scores, -float("inf"))

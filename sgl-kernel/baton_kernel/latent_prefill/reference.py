@@ -25,14 +25,14 @@ def latent_prefill(
     their sequence of the first query and of the first key, which is no later. `queries` counts those of all columns.
     Where the first key's position is 0, `out` and `log_totals` may hold anything.
     """
-    plain_dim = q.shape[2] - k_rope.shape[1]
+    nope_dim = q.shape[2] - k_rope.shape[1]
     for _, first_query, count, first_key, length, query_position, key_position in pieces.T.tolist():
         mine, seen = slice(first_query, first_query + count), slice(first_key, first_key + length)
-        keys = torch.cat((expanded[seen, :, :plain_dim], k_rope[seen, None].expand(-1, q.shape[1], -1)), dim=-1)
+        keys = torch.cat((expanded[seen, :, :nope_dim], k_rope[seen, None].expand(-1, q.shape[1], -1)), dim=-1)
         scores = torch.einsum("qhd,khd->qhk", q[mine].float(), keys.float()) * scale
         visible = torch.ones(count, length, dtype=torch.bool, device=q.device).tril(query_position - key_position)
         scores = scores.masked_fill(~visible[:, None], -torch.inf)
-        result = torch.einsum("qhk,khd->qhd", scores.softmax(-1), expanded[seen, :, plain_dim:].float())
+        result = torch.einsum("qhk,khd->qhd", scores.softmax(-1), expanded[seen, :, nope_dim:].float())
         log_total = scores.logsumexp(-1)
         if key_position:
             result = result.lerp(out[mine].float(), (log_totals[mine] - log_total).sigmoid()[..., None])

@@ -38,7 +38,7 @@ def latent_rope_and_cache(
         INTERLEAVED=interleaved,
         HEADS=heads,
         PAGE_SIZE=cache.shape[2],
-        PLAIN_DIM=head_dim - rope_dim,
+        NOPE_DIM=head_dim - rope_dim,
         RANK=rank,
         HALF=rope_dim // 2,
         BLOCK_HEADS=next_power_of_2(heads),
@@ -68,7 +68,7 @@ def _latent_rope_and_cache(
     INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    PLAIN_DIM: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
     RANK: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -90,7 +90,7 @@ def _latent_rope_and_cache(
     _rotate(source + RANK, entry + RANK, slot >= 0, cos, sin, INTERLEAVED, HALF)
 
     head = tl.arange(0, BLOCK_HEADS)[:, None]
-    tails = q + token * q_stride + head * q_head_stride + PLAIN_DIM
+    tails = q + token * q_stride + head * q_head_stride + NOPE_DIM
     _rotate(tails, tails, head < HEADS, cos, sin, INTERLEAVED, HALF)
 
 

@@ -14,7 +14,7 @@ from baton_kernel.fused_norm import inverse_root
 from baton_kernel.gated import gate_with
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 from baton_kernel.neighbours import Activation, RmsNorm
-from baton_kernel.overlap import await_inputs, overlap_options, prefetch
+from baton_kernel.overlap import await_inputs, pdl_options, prefetch
 from baton_kernel.tile import Tile
 from baton_kernel.tile_product import multiply_tile, tile_options, tile_rows, values_of
 
@@ -38,7 +38,7 @@ def project(
     scales, block = (weight.scales, weight.block) if isinstance(weight, Fp8) else (None, (None, None))
     shared = values, values.stride(0), scales, 0 if scales is None else scales.stride(0), bias, out
     options = {"OUTPUTS": out.shape[1], "DEPTH": depth, "W_BLOCK": block[0], "ACTIVATION": activation}
-    options |= overlap_options()
+    options |= pdl_options()
     grid = (ceil_div(rows, tile.rows),)
     if tile.tokens > 1:
         if norm is not None:
@@ -75,7 +75,7 @@ def _project_one(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     WHOLE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     halves: tl.constexpr = 1 if ACTIVATION is None else 2
     lanes: tl.constexpr = BLOCK_DEPTH // _THREAD_COLUMNS
@@ -88,7 +88,7 @@ def _project_one(
     if gain is not None:
         gains = tl.load(gain + column, column < DEPTH, other=0.0)
 
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     if gain is not None:
         inverse_rms = _inverse_rms(x, residual, summed, eps, DEPTH, WHOLE)
     total = tl.zeros((BLOCK_ROWS, lanes), tl.float32)
@@ -177,17 +177,17 @@ def _project_few(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     halves: tl.constexpr = 1 if ACTIVATION is None else 2
     steps: tl.constexpr = (DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH
     first_output = tl.program_id(0) * (BLOCK_ROWS // halves)
-    if OVERLAP:
+    if PDL:
         row = tile_rows(first_output, OUTPUTS, halves, BLOCK_ROWS).to(tl.int64)[:, None]
         apart: tl.constexpr = _PREFETCH_BYTES * 8 // w.dtype.element_ty.primitive_bitwidth
         prefetch(w + row * w_stride + tl.minimum(tl.arange(0, _PREFETCHES // BLOCK_ROWS) * apart, DEPTH - 1)[None, :])
 
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     token = tl.arange(0, BLOCK_TOKENS).to(tl.int64)
     total = multiply_tile(
         x + token * x_stride, None, 0, token < tokens, w, w_stride, w_scales, w_scale_stride, first_output, 0, steps,

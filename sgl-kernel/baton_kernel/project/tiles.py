@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from baton_kernel.fp8_linear.fused import MOST_UNQUANTIZED_TOKENS
+from baton_kernel.fp8_linear.fused import MAX_UNQUANTIZED_TOKENS
 from baton_kernel.launch import next_power_of_2
 from baton_kernel.limits import Limits
 from baton_kernel.tile import Tile
 
-_LEAST_DOT_TOKENS = 16
-_MOST_TOKENS = 32
+_MIN_DOT_TOKENS = 16
+_MAX_TOKENS = 32
 _REGISTERS = 168  # left to itself the assembler spills, to fit more programs than shared memory does
 _MANY_ROWS = 8192  # enough for a program on every SM, at 64 rows each
 _WARP_COLUMNS = 256  # a warp's threads take 8 each
@@ -18,9 +18,9 @@ def tiles_for(tokens: int, rows: int, depth: int, fp8_depth: int | None, limits:
     """For weights [rows, depth], which are FP8 if their blocks have a width. There may be none, and all fit."""
     if tokens == 1:
         return _one_token_tiles(depth, 1 if fp8_depth is None else 2)
-    if tokens > (_MOST_TOKENS if fp8_depth is None else MOST_UNQUANTIZED_TOKENS):
+    if tokens > (_MAX_TOKENS if fp8_depth is None else MAX_UNQUANTIZED_TOKENS):
         return []
-    width, heights = max(_LEAST_DOT_TOKENS, next_power_of_2(tokens)), (64, 32) if rows >= _MANY_ROWS else (32, 16)
+    width, heights = max(_MIN_DOT_TOKENS, next_power_of_2(tokens)), (64, 32) if rows >= _MANY_ROWS else (32, 16)
     tiles = (_fit(_dot_tile(width, height, fp8_depth), fp8_depth is not None, limits) for height in heights)
     return [tile for tile in tiles if tile.stages > 0]
 

@@ -7,7 +7,7 @@ from baton_kernel.fp8_casts import kernel_view, quantize_rows
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
 from baton_kernel.limits import limits_of
 
-_MOST_COLUMNS = 8192
+_MAX_COLUMNS = 8192
 _COLUMNS_PER_WARP = 1024
 
 
@@ -27,7 +27,7 @@ def quantize_routed(x: Tensor, group: int, ids: Tensor | None) -> Fp8:
 def quantize_into(out: Fp8, x: Tensor, ids: Tensor | None) -> None:
     """`out` may have more rows than `x`, and its scales any strides."""
     (tokens, width), group, groups = x.shape, out.block[1], out.scales.shape[1]
-    block_groups = min(next_power_of_2(groups), ceil_div(_MOST_COLUMNS, group))
+    block_groups = min(next_power_of_2(groups), ceil_div(_MAX_COLUMNS, group))
     top_k = 1 if ids is None else ids.shape[1]
     _quantize[(tokens, ceil_div(groups, block_groups))](
         x,

@@ -6,7 +6,7 @@ from baton_kernel.cache_access import slot_offset, store_in_cache
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.fused_norm import inverse_root
 from baton_kernel.launch import ceil_div, jit, next_power_of_2
-from baton_kernel.overlap import await_inputs, overlap_options
+from baton_kernel.overlap import await_inputs, pdl_options
 
 _TILE_ELEMENTS = 1024
 
@@ -50,7 +50,7 @@ def rope_and_cache(
         HALF=cos_sin.shape[1] // 2,
         BLOCK_HEADS=block_heads,
         BLOCK_DIM=block_dim,
-        **overlap_options(),
+        **pdl_options(),
     )
     return q
 
@@ -80,11 +80,11 @@ def _rope_and_cache(
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A row of the tile is one head of one token, be it Q, K or V, so no head count wastes lanes."""
     # The attention that follows may be another library's, which need not expect the cache to be changing.
-    await_inputs(OVERLAP, ADMIT_NEXT=False)
+    await_inputs(PDL, ADMIT_NEXT=False)
     heads: tl.constexpr = Q_HEADS + 2 * KV_HEADS
     row = (tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     token = (row // heads).to(tl.int64)

@@ -74,8 +74,8 @@ def _operand(x: Tensor | Fp8, matrices: Tensor | Fp8, ids: Tensor) -> Tensor | F
 
 def _project(x: Tensor | Fp8, w: Tensor | Fp8, weights: Tensor | None, out: Tensor, order: Sorted, tile: Tile) -> None:
     """Writes each choice's row of `out`: its product times its weight, or without `weights` silu(gate) * up."""
-    most_work = len(order.experts) * ceil_div(w.shape[1], tile.rows)
-    _project_tiles[(min(most_work, _PROGRAMS_PER_SM * sm_count(out.device)),)](
+    max_work = len(order.experts) * ceil_div(w.shape[1], tile.rows)
+    _project_tiles[(min(max_work, _PROGRAMS_PER_SM * sm_count(out.device)),)](
         values_of(x),
         values_of(x).stride(0),
         *((x.scales, *x.scales.stride()) if isinstance(x, Fp8) else (None, 0, 0)),

@@ -5,7 +5,7 @@ from baton_kernel.sample.noise import gumbel, noise_bits
 
 # Most filters cut within this many tokens, and ranking only those is far cheaper than sorting the vocabulary.
 _LIKELY_TOKENS = 256
-_MOST_LOGITS = 1 << 23  # at once, since the noise and the ranking take some 50 bytes for each
+_MAX_LOGITS = 1 << 23  # at once, since the noise and the ranking take some 50 bytes for each
 
 
 def sample(
@@ -25,7 +25,7 @@ def sample(
     """
     if not temperature.any():
         return logits.argmax(-1)
-    if len(logits) > (rows := max(1, _MOST_LOGITS // logits.shape[1])):
+    if len(logits) > (rows := max(1, _MAX_LOGITS // logits.shape[1])):
         columns = logits, temperature, top_k, top_p, min_p, keys, positions
         pieces = zip(*(torch.split(column, rows) for column in columns), strict=True)
         return torch.cat([sample(x, t, k, p, least, key, at, truncate) for x, t, k, p, least, key, at in pieces])

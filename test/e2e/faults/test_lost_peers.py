@@ -11,7 +11,7 @@ from support.oracle import random_prompt
 from support.servers import bootstrap_fields, events, free_port, greedy, stopped, wait_until
 
 
-def importing(decode):
+def receiving(decode):
     return decode.load()["disaggregation"]["decode_transfer_queue_reqs"]
 
 
@@ -24,7 +24,7 @@ def test_prefill_dies_during_transfers_while_streams_run(scene, route):
     relay.hold()
     held = [scene.same_later(decode, random_prompt(40, seed), **relay.address(seed)) for seed in range(3)]
     held += [scene.same_later(router, random_prompt(41, seed)) for seed in range(4)]
-    wait_until(lambda: relay.is_holding_bytes and importing(decode) >= 4)
+    wait_until(lambda: relay.is_holding_bytes and receiving(decode) >= 4)
     assert not any(stream.done() for stream in streams)
     doomed.kill()
     assert sum("handoff" not in request.result(5) for request in held) == decode.fallbacks() >= 4

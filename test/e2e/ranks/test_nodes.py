@@ -32,8 +32,8 @@ class Site:
         return self._stack.enter_context(worker)
 
     def node(self, number, mode="prefill", **flags):
-        meeting = http_url(self.hosts[0].address, 5000).removeprefix("http://")
-        return self.worker(number, mode, nnodes=2, node_rank=number, dist_init_addr=meeting, **flags)
+        rendezvous = http_url(self.hosts[0].address, 5000).removeprefix("http://")
+        return self.worker(number, mode, nnodes=2, node_rank=number, dist_init_addr=rendezvous, **flags)
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ def test_the_commands_parse_unchanged():
     prefill, decode = (ServerArgs(**WorkerParser().read((BOTH + command).split())) for command in (PREFILL, DECODE))
     assert (prefill.topology, decode.topology) == (Topology(tp=8, dp=8, ep=8), Topology(tp=8))
     assert (prefill.deepep_mode, decode.cuda_graph_max_bs) == ("normal", 128)
-    assert (prefill.most_drafts, decode.most_drafts, decode.tool_call_parser) == (0, 2, "deepseekv3")
+    assert (prefill.max_drafts, decode.max_drafts, decode.tool_call_parser) == (0, 2, "deepseekv3")
 
 
 def test_they_serve_behind_the_router(checkpoint, tmp_path):

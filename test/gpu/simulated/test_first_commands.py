@@ -30,7 +30,7 @@ def without(arguments, flag):
 
 def environment(host):
     """The cache takes most of each GPU. Zeros there take none of this host's memory."""
-    return host.environment() | {"BATON_POISON_ARENA": "0"}
+    return host.environment() | {"BATON_POISON_KV_POOL": "0"}
 
 
 def check_an_answer(server, model, host):

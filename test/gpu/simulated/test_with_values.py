@@ -75,11 +75,11 @@ def test_an_overflow_is_named_with_no_wait(checkpoint, tmp_path, monkeypatch):
 
 def test_memory_is_lent_and_taken_back(checkpoint):
     engine = InlineEngine(checkpoint(), dtype="float32", **SMALL | {"max_total_tokens": 65_536})
-    held_bytes, residence = torch.cuda.memory_reserved(), engine.built.residence
-    residence.keep_released(set(MemoryTag))
-    assert torch.cuda.memory_reserved() <= held_bytes - engine.executor.arena.blocks.nbytes
-    residence.keep_released(set())
-    residence.record_graphs()
+    held_bytes, memory_saver = torch.cuda.memory_reserved(), engine.built.memory_saver
+    memory_saver.keep_released(set(MemoryTag))
+    assert torch.cuda.memory_reserved() <= held_bytes - engine.executor.kv_pool.blocks.nbytes
+    memory_saver.keep_released(set())
+    memory_saver.record_graphs()
     engine.check_greedy(oracle_for(checkpoint()), PROMPTS[:2], [3, 3], TOLERANCES["float32"])
     assert engine.executor.graph_steps > 0
 

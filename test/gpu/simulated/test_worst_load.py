@@ -36,7 +36,7 @@ MODELS = {
     "Qwen3-Next-FP8": (published.QWEN3_NEXT_80B_FP8, {"num_hidden_layers": 4}, 52),
     "DeepSeek-V3.1": (published.DEEPSEEK_V3_1, {"num_hidden_layers": 2, "first_k_dense_replace": 1}, 45),
 }
-MOST_RUNNING, CHUNK_TOKENS = 256, 8192
+MAX_RUNNING, CHUNK_TOKENS = 256, 8192
 NEXTN, NGRAM = ({"speculative_algorithm": name, "disable_adaptive_speculation": True} for name in ("nextn", "ngram"))
 SAMPLINGS = {"temperature": 0}, {"temperature": 1}, {"top_p": 0.9, "top_k": 20}
 # Without values every token is 0, which spells "!".
@@ -80,7 +80,7 @@ def check_the_largest_step(worker, host):
     longest = worker.get("/v1/models").json()["data"][0]["max_model_len"] - sampling["max_new_tokens"] - 1
     batches = (
         ([longest], {"top_logprobs_num": MAX_TOP_LOGPROBS}),
-        ([6] * (MOST_RUNNING - 2), {}),
+        ([6] * (MAX_RUNNING - 2), {}),
         ([3 * CHUNK_TOKENS], {"logprob_start_len": 0}),
     )
     # They queue up in this order during a pause, so that none ends before the last has begun.
@@ -97,7 +97,7 @@ def check_the_largest_step(worker, host):
             worker.post("/continue_generation", {})
         for reply in replies:
             reply.result()
-    assert MOST_RUNNING in host.take("steps")
+    assert MAX_RUNNING in host.take("steps")
     assert "gives way" not in worker.log
 
 

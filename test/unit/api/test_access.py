@@ -11,7 +11,7 @@ from baton import launch_router
 from baton.cli import read_command
 from baton.config.server_args import from_keywords
 from baton.core.messages import Output
-from baton.server.auth import listed_clearance
+from baton.server.auth import listed_auth_level
 from baton.utils.auth import Keys, peer_secret, take_keys
 from baton.utils.errors import StartupError
 from support.servers import bearer, wait_until
@@ -61,7 +61,7 @@ def test_every_route_asks_for_its_key_and_tells_none(keys, caplog):
     told, secret = [], SECRET if keys else ""
     with servers.worker(keys, secret) as worker, servers.gateway(worker, keys, secret=secret) as gateway:
         for server, (method, path) in [(each, route) for each in (worker, gateway) for route in each.routes()]:
-            assert listed_clearance(method, path) is not None, f"the table of access.py lacks {method} {path}"
+            assert listed_auth_level(method, path) is not None, f"the table of access.py lacks {method} {path}"
             replies = [server.call(method, path, key, data="[]") for key in (None, "guess", SECRET, USER, ADMIN)]
             statuses = [reply.status_code if reply.status_code in (401, 403) else None for reply in replies]
             assert statuses == verdicts(method, path, keys, server is worker), (method, path)

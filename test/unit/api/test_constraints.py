@@ -13,12 +13,12 @@ import pydantic
 import pytest
 
 from baton.core.messages import Abort, Grammar, SamplingParams, Submit
-from baton.core.shared_params import Sharer
+from baton.core.shared_params import SharedParamsSender
 from baton.server import relay
 from baton.server.api import chat
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.grammars.checker import GrammarChecker
-from baton.server.grammars.compiler import Setup
+from baton.server.grammars.compiler import CompilerSetup
 from baton.utils.errors import RequestError
 from baton.utils.grammar import MAX_SOURCE_CHARACTERS
 from unit.api.actor import FORBIDDEN
@@ -199,7 +199,7 @@ def test_the_checker_outlives_a_slow_grammar_remembers_it_and_leaves_no_process(
             yield set(psutil.Process().children()) - others
 
     async def processes():
-        with closing(GrammarChecker(Setup(text_files().tokenizer_json, VOCAB_SIZE, (258,), 0.3))) as checker:
+        with closing(GrammarChecker(CompilerSetup(text_files().tokenizer_json, VOCAB_SIZE, (258,), 0.3))) as checker:
             return [children async for children in run(checker)]
 
     first, second = asyncio.run(processes())
@@ -226,14 +226,14 @@ def test_a_check_goes_on_until_all_who_wait_for_it_have_left():
         while child.is_running():
             await asyncio.sleep(0.01)
 
-    with closing(GrammarChecker(Setup(text_files().tokenizer_json, VOCAB_SIZE, (258,), 600))) as checker:
+    with closing(GrammarChecker(CompilerSetup(text_files().tokenizer_json, VOCAB_SIZE, (258,), 600))) as checker:
         asyncio.run(asyncio.wait_for(run(checker), 60))
 
 
 def test_the_relay_checks_grammars_and_keeps_aborts_that_come_meanwhile(stage):
     sources = ["start: missing", f"start: <[{VOCAB_SIZE}]>", "start: /b*/", "start: /c*/"]
     requests = [Submit(id, [1], SamplingParams(grammar=Grammar(source))) for id, source in enumerate(sources)]
-    sharer = Sharer()
+    sharer = SharedParamsSender()
 
     async def finishes():
         async with aiohttp.ClientSession() as session, session.ws_connect(stage.server.url + relay.ROUTE) as link:
@@ -242,7 +242,7 @@ def test_the_relay_checks_grammars_and_keeps_aborts_that_come_meanwhile(stage):
                 await link.send_bytes(msgspec.msgpack.encode(message))
             found = {}
             while len(found) < len(requests):
-                report = msgspec.msgpack.decode(await link.receive_bytes(), type=relay.Report)
+                report = msgspec.msgpack.decode(await link.receive_bytes(), type=relay.LoadReport)
                 found |= {output.id: output.finish.reason for output in report.outputs}
                 found |= {id: refusal.reason for id, refusal in report.refusals.items()}
             return found

@@ -7,9 +7,9 @@ import pytest
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, SamplingParams, Submit, Weights
 from baton.server.gateway import router as fleet_module
-from baton.server.gateway.registry import Roster
+from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker
-from baton.server.gateway.router import Fleet
+from baton.server.gateway.router import Router
 from baton.server.relay import Greeting, TextFormat
 from baton.utils.modes import Mode
 from unit.api.actor import CARD
@@ -29,12 +29,12 @@ def workers_that_need_no_connection(monkeypatch):
 
 class Gateway:
     def __init__(self):
-        self.roster = Roster(None, 1, "")
-        self.fleet = Fleet(self.roster, 0).speaking(FORMAT)
+        self.registry = WorkerRegistry(None, 1, "")
+        self.fleet = Router(self.registry, 0).speaking(FORMAT)
         self.outputs = []
 
     def add(self, role):
-        worker = self.roster.add(f"http://127.0.0.1:{len(self.roster._tasks) + 1}", role, 1)
+        worker = self.registry.add(f"http://127.0.0.1:{len(self.registry._tasks) + 1}", role, 1)
         worker.greeting = Greeting(CARD, FORMAT, {}, Weights(), role, 1, b"")
         worker.problem, worker.load = None, Load(total_tokens=1 << 20)
         return worker
@@ -49,7 +49,7 @@ async def gateway():
     running = asyncio.create_task(own.fleet.run())
     yield own
     assert running.cancel()
-    await own.roster.close()
+    await own.registry.close()
 
 
 async def sent(worker, kind=Submit):
@@ -107,7 +107,7 @@ def test_a_request_waits_for_the_only_prefill_worker_until_there_is_another():
     asyncio.run(run())
 
 
-@pytest.mark.parametrize("end", [lambda own, worker: own.roster.remove(worker), lambda own, _: own.fleet.drain()])
+@pytest.mark.parametrize("end", [lambda own, worker: own.registry.remove(worker), lambda own, _: own.fleet.drain()])
 def test_a_paused_prefill_worker_is_not_waited_for_once_it_is_removed_or_the_gateway_drains(end):
     async def run():
         async with gateway() as own:

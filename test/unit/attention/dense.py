@@ -23,7 +23,7 @@ class Step:
         self.entries = [torch.randn(2, length, shape.kv_heads, dim).to(shape.cache_dtype) for length in lengths]
         # A block is padded, so it is no whole number of heads.
         size = shape.kv_heads * 2 * 2 * page_size * dim
-        arena = torch.full((pages.sum() + 2, size + 16), torch.nan).to(shape.cache_dtype)
+        kv_pool = torch.full((pages.sum() + 2, size + 16), torch.nan).to(shape.cache_dtype)
         table = torch.full((len(spans) + 1, pages.max()), STALE_BLOCK, dtype=torch.int32)
         free = (torch.randperm(pages.sum()) + 2).int().split(pages.tolist())
         for row, (cached, new), first, blocks, entries in zip(
@@ -31,19 +31,19 @@ class Step:
         ):
             seen = torch.arange(max(first, cached - shape.window + 1) if shape.window else first, cached + new)
             table[row, seen // page_size] = blocks[seen // page_size]
-            for cache, part in zip(self._caches(arena, size, dim), entries, strict=True):
+            for cache, part in zip(self._caches(kv_pool, size, dim), entries, strict=True):
                 cache[blocks[seen // page_size], :, seen % page_size] = part[seen]
         self.table = table.to(device)
         self.sequences = upload_sequences(torch.device(device), rows, lengths, counts, firsts and np.array(firsts))
         q = torch.randn(counts.sum(), shape.heads + 1, shape.head_dim).to(device, shape.dtype)[:, 1:]
-        keys, values = self._caches(arena.to(device), size, dim)
+        keys, values = self._caches(kv_pool.to(device), size, dim)
         if latent:
-            up = torch.randn(shape.heads, latent.plain_dim + latent.value_dim, latent.rank) / latent.rank**0.5
+            up = torch.randn(shape.heads, latent.nope_dim + latent.value_dim, latent.rank) / latent.rank**0.5
             values = up.to(device, shape.dtype)
         self.inputs = q, keys, values
 
-    def _caches(self, arena, size, dim):
-        return arena[:, :size].view(len(arena), self.shape.kv_heads, 2, 2, self.page_size, dim)[:, :, 1].unbind(2)
+    def _caches(self, kv_pool, size, dim):
+        return kv_pool[:, :size].view(len(kv_pool), self.shape.kv_heads, 2, 2, self.page_size, dim)[:, :, 1].unbind(2)
 
     def one_for_each_query(self):
         """The same step as a verification of drafts gives it: sequences of one query, which share rows."""
@@ -70,4 +70,4 @@ class Step:
             return entries.repeat_interleave(heads // self.shape.kv_heads, dim=2)
         latents, shared = entries[0].expand(-1, heads, -1).split([latent.rank, latent.rope_dim], dim=2)
         expanded = torch.einsum("kr,hdr->khd", latents[:, 0], self.inputs[2].float())
-        return torch.cat((expanded[..., : latent.plain_dim], shared), 2), expanded[..., latent.plain_dim :]
+        return torch.cat((expanded[..., : latent.nope_dim], shared), 2), expanded[..., latent.nope_dim :]

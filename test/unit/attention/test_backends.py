@@ -11,10 +11,10 @@ import torch
 
 from baton.device.platforms import GraphCapture
 from baton.layers.attention.backends import open_attention, suits
-from baton.layers.attention.base import AttentionShape, LatentShape, prepare, upload_sequences
-from baton.layers.attention.mla import LatentBackend
-from baton.layers.attention.torch_native import NativeForms
-from baton.layers.attention.triton import TritonForms
+from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_sequences
+from baton.layers.attention.mla import MlaBackend
+from baton.layers.attention.torch_native import NativeMlaKernels
+from baton.layers.attention.triton import TritonMlaKernels
 from support.stages import require
 from unit.attention.dense import FP8, Step
 from unit.executor import flashinfer_double
@@ -33,8 +33,8 @@ def plain_shape(target, heads, kv_heads, head_dim, fp8=False, window=None):
 
 
 def latent_shape(target, heads, fp8=False):
-    latent = target.pick(LatentShape(48, 16, 8, 12), LatentShape(512, 128, 64, 128))
-    return replace(plain_shape(target, heads, 1, latent.plain_dim + latent.rope_dim, fp8), latent=latent)
+    latent = target.pick(MlaShape(48, 16, 8, 12), MlaShape(512, 128, 64, 128))
+    return replace(plain_shape(target, heads, 1, latent.nope_dim + latent.rope_dim, fp8), latent=latent)
 
 
 def check(target, backend, step):
@@ -78,7 +78,7 @@ def test_nothing_before_the_first_visible_position_is_read(target, name, window)
 
 
 def test_work_follows_the_window_and_not_the_length(target, name):
-    """The sequences grow by 2**30 tokens, whose blocks would lie outside the arena."""
+    """The sequences grow by 2**30 tokens, whose blocks would lie outside the KV pool."""
     shape, page_size, skipped = plain_shape(target, 4, 2, 16, window=20), 1024, 2**30
     step = Step(shape, [(90, 1), (70, 9)], page_size, target.device)
     table = torch.cat((step.table.new_full((len(step.table), skipped // page_size), 2**30), step.table), dim=1)
@@ -96,9 +96,9 @@ def test_latent_decode(target, name, page_size, heads, fp8):
 def open_latent(name, step, chunk_tokens):
     """Returns the back end, and its forms, which record their calls."""
     shape, table = step.shape, step.table
-    real = NativeForms(shape, table, step.page_size) if name == "torch_native" else TritonForms(shape, table)
-    forms = Mock(wraps=real, chunk_tokens=chunk_tokens, least_heads=1)
-    return LatentBackend(shape, table, step.page_size, forms), forms
+    real = NativeMlaKernels(shape, table, step.page_size) if name == "torch_native" else TritonMlaKernels(shape, table)
+    forms = Mock(wraps=real, chunk_tokens=chunk_tokens, min_heads=1)
+    return MlaBackend(shape, table, step.page_size, forms), forms
 
 
 @pytest.mark.parametrize(("page_size", "fp8", "chunk_tokens"), [(1, False, 13), (6, True, 32), (16, False, 1000)])
@@ -172,7 +172,7 @@ def flashinfer(target, monkeypatch):
     """It also gets the small batches that would go to Baton's own kernel."""
     with nullcontext() if target.device == "cuda" else flashinfer_double.standing_in():
         library = require("flashinfer")
-        monkeypatch.setattr(import_module(flashinfer_double.ADAPTER), "LEAST_PLANNED_BATCH", 1)
+        monkeypatch.setattr(import_module(flashinfer_double.ADAPTER), "MIN_PLANNED_BATCH", 1)
         yield library
 
 

@@ -9,7 +9,7 @@ import threading
 import aiohttp
 from aiohttp import web
 
-from baton.bench_serving.client import Client
+from baton.bench_serving.client import StreamingClient
 
 BREAK = object()  # in a script, drops the connection
 
@@ -73,7 +73,7 @@ class Scripted:
                 await web.UnixSite(runner, path).start()
                 connector, timeout = aiohttp.UnixConnector(path, force_close=True, limit=0), aiohttp.ClientTimeout()
                 async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-                    return await work(Client(session, "http://127.0.0.1", "scripted", **client_options))
+                    return await work(StreamingClient(session, "http://127.0.0.1", "scripted", **client_options))
             finally:
                 await runner.cleanup()
 

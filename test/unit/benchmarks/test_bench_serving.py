@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from baton.bench_serving import plot
 from baton.bench_serving.__main__ import main
 from baton.bench_serving.load import run_load
-from baton.bench_serving.options import Options
+from baton.bench_serving.options import BenchOptions
 from baton.bench_serving.summary import summarize
 from baton.bench_serving.words import load_words
 from baton.bench_serving.workloads import Turn, conversations, poisson_arrivals_s, warm_ups
@@ -135,18 +135,18 @@ def test_a_turn_carries_the_replies_so_far_and_none_follows_a_failure(is_chat):
 
 
 def test_random_lengths_fill_their_range_and_follow_the_seed():
-    options = Options(port=1, num_prompts=200, random_input_len=8, random_output_len=4, random_range_ratio=0.5)
+    options = BenchOptions(port=1, num_prompts=200, random_input_len=8, random_output_len=4, random_range_ratio=0.5)
     made = conversations(options, WORDS)
     assert {len(turn.text.split()) for (turn,) in made} == {4, 5, 6, 7, 8}
     assert {turn.output_tokens for (turn,) in made} == {2, 3, 4}
     assert made == conversations(options, WORDS)
     assert warm_ups(options, WORDS, like=made[0][0])[0][0].text.split()[:2] != made[0][0].text.split()[:2]
-    assert len(conversations(Options(port=1, num_prompts=1, dataset_name="multi-turn"), WORDS)[0]) == 4
+    assert len(conversations(BenchOptions(port=1, num_prompts=1, dataset_name="multi-turn"), WORDS)[0]) == 4
 
 
 def test_each_group_shares_its_prefix_and_no_more():
     sizes = {"gsp_num_groups": 3, "gsp_prompts_per_group": 4, "gsp_system_prompt_len": 20, "gsp_question_len": 5}
-    made = conversations(Options(port=1, dataset_name="generated-shared-prefix", num_turns=2, **sizes), WORDS)
+    made = conversations(BenchOptions(port=1, dataset_name="generated-shared-prefix", num_turns=2, **sizes), WORDS)
     firsts = [tuple(first.text.split()) for first, _ in made]
     assert list(Counter(words[:20] for words in firsts).values()) == [4, 4, 4]
     assert len(set(firsts)) == 12
@@ -159,7 +159,7 @@ def test_with_a_tokenizer_a_word_is_a_token(tmp_path):
     trainer = trainers.BpeTrainer(vocab_size=500, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
     tokenizer.train_from_iterator([" ".join(WORDS)], trainer)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    options = Options(port=1, num_prompts=20, random_input_len=50, random_range_ratio=1)
+    options = BenchOptions(port=1, num_prompts=20, random_input_len=50, random_range_ratio=1)
     made = conversations(options, load_words(str(tmp_path)))
     assert {len(tokenizer.encode(turn.text).ids) for (turn,) in made} == {50}
 

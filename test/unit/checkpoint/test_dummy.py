@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from baton.models.loader.weights import fill_dummy
-from baton.models.parameters import Part, Slot
+from baton.models.parameters import SlotPart, WeightSlot
 from support.audit import assert_holds_fp8_weights
 from support.checkpoints import FAMILIES, WRAPPERS
 from support.covering import CACHE_KINDS, INTEGRATION, covering
@@ -68,7 +68,9 @@ def test_they_are_the_same_in_another_process(checkpoint, pytestconfig):
 def test_they_fill_large_views_with_distinct_rows():
     fused, experts = torch.full((3000, 1024), torch.nan), torch.full((2, 1100, 1024), torch.nan)
     views = {"left": fused[:, :512], "right": fused[:, 512:], "experts": experts}
-    fill_dummy({name: Slot(view.shape, [Part(view, range(len(view)))]) for name, view in views.items()}, fused.device)
+    fill_dummy(
+        {name: WeightSlot(view.shape, [SlotPart(view, range(len(view)))]) for name, view in views.items()}, fused.device
+    )
     rows = torch.cat((fused[:, :4], fused[:, 512:516]))
     assert len(rows.unique(dim=0)) > 0.99 * len(rows)
     assert 0.015 < fused.std() < 0.025

@@ -46,7 +46,7 @@ def assert_agrees_with_transformers(folder):
         if hasattr(layer, "linear_attn"):
             check_delta_net(ours.delta, layer.linear_attn)
         else:
-            (check_latent_attention if ours.latent else check_attention)(ours, layer.self_attn)
+            (check_latent_attention if ours.mla else check_attention)(ours, layer.self_attn)
     check_ropes(ours, type(model.model.rotary_emb)(text))
     return ours, model
 
@@ -77,10 +77,10 @@ def check_latent_attention(ours, attention):
     assert (ours.num_heads, ours.num_kv_heads) == (attention.num_heads, 1)
     assert (ours.head_dim, ours.rotary_dim) == (attention.qk_head_dim, attention.qk_rope_head_dim)
     assert ours.attention_scale == pytest.approx(attention.scaling)
-    assert asdict(ours.latent) == {
+    assert asdict(ours.mla) == {
         "query_rank": attention.q_lora_rank,
         "rank": attention.kv_lora_rank,
-        "plain_dim": attention.qk_nope_head_dim,
+        "nope_dim": attention.qk_nope_head_dim,
         "value_dim": attention.v_head_dim,
         "interleaved": getattr(attention.config, "rope_interleave", True),
         "norm_eps": attention.kv_a_layernorm.variance_epsilon,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton.models.config import read_config
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.hashing import Sharing
 from baton.models.loader.updates import Updater
@@ -22,7 +22,7 @@ def load(folder, is_dummy=False):
     config, kernels = read_config(folder), load_kernels("torch")
     policy = Fp8Policy(config.fp8_block or (128, 128), is_dummy or config.fp8_block is None, kernels)
     parameters = Parameters(torch.device("cpu"), torch.bfloat16, read_checkpoint(folder, config), policy)
-    load_model(Blueprint(config, parameters, kernels, context_length=64), None if is_dummy else folder)
+    load_model(BuildContext(config, parameters, kernels, context_length=64), None if is_dummy else folder)
     return parameters
 
 

@@ -10,13 +10,13 @@ import torch
 from baton.core.kv_cache.layout import padding
 from baton.models.cache_layout import CacheTypes, cache_layout
 from baton.models.config import read_config
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
 from baton.models.loader.checkpoint import rename
 from baton.models.loader.source import StoredTensor
 from baton.models.loader.weights import check_fit
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.parallel.topology import Place, Topology
+from baton.parallel.topology import ParallelRank, Topology
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from support.covering import covering
@@ -31,13 +31,13 @@ def build(name, folder, place):
     }
     fp8 = Fp8Policy(config.fp8_block, kernels=kernels) if config.fp8_block else Fp8Policy(kernels=kernels)
     parameters = Parameters(torch.device("meta"), torch.bfloat16, rename(stored, config), fp8)
-    Decoder(Blueprint(config, parameters, kernels, context_length=1024, place=place))
+    Decoder(BuildContext(config, parameters, kernels, context_length=1024, place=place))
     return parameters
 
 
 @pytest.mark.parametrize(("name", "tp"), covering(PUBLISHED, (1, 8), quick=[("Qwen3.5-4B", 1), ("gemma-3-27b-it", 1)]))
 def test_every_tensor_has_a_parameter_of_its_shape_and_width(tmp_path, name, tp):
-    parameters = build(name, tmp_path, Place(Topology(tp=tp), rank=tp - 1))
+    parameters = build(name, tmp_path, ParallelRank(Topology(tp=tp), rank=tp - 1))
     check_fit(tmp_path, parameters)
     for tensor, slot in parameters.slots.items():
         stays_fp8 = parameters.stored[tensor].dtype == "F8_E4M3" and ".kv_b_proj." not in tensor
@@ -51,5 +51,5 @@ def test_under_a_tenth_of_the_arena_is_padding(tmp_path, name):
     config = read_config(PUBLISHED[name].write_config(tmp_path))
     pages, states = (torch.bfloat16, torch.float8_e4m3fn), (torch.float32, torch.bfloat16)
     for tp, page_size, *dtypes in itertools.product((1, 2, 4, 8), (1, 16, 64, 128), pages, states):
-        layout = cache_layout(config, Place(Topology(tp=tp)), CacheTypes(torch.bfloat16, *dtypes), page_size)
+        layout = cache_layout(config, ParallelRank(Topology(tp=tp)), CacheTypes(torch.bfloat16, *dtypes), page_size)
         assert padding(layout) < 0.1, (tp, page_size, dtypes)

@@ -2,11 +2,11 @@
 
 from collections import deque
 
-from baton.core.config import CoreConfig
-from baton.core.engine_core import DpRank
+from baton.core.config import SchedulerConfig
+from baton.core.engine_core import EngineCore
 from baton.core.handoff.events import Dial, LinkUp, Read, ReadDone, Received, Send
 from baton.core.handoff.protocol import Confirmed, Offer, Want
-from baton.core.kv_cache.layout import FIRST_BLOCK, CacheGroup, Extent, Field, Layout
+from baton.core.kv_cache.layout import FIRST_BLOCK, CacheField, Extent, KVCacheGroup, KVCacheLayout
 from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.core.plan import StepResult
@@ -31,12 +31,12 @@ def shapes(plan):
 
 class Rig:
     def __init__(self, blocks=64, windows=(None,), state_blocks=0, **settings):
-        groups = tuple(CacheGroup(str(window), (Field("kv", (0,), (0,), 1, 1),), window) for window in windows)
+        groups = tuple(KVCacheGroup(str(window), (CacheField("kv", (0,), (0,), 1, 1),), window) for window in windows)
         if state_blocks:
-            state = Field("state", (1,), (0,), 1, state_blocks * PAGE_SIZE)
-            groups += (CacheGroup("state", (state,), recurrent=True, width=state_blocks),)
-        self.layout = Layout(PAGE_SIZE, groups)
-        self.core = DpRank(self.layout, CoreConfig(blocks, 10_000, 100, **{"headroom_tokens": 0} | settings))
+            state = CacheField("state", (1,), (0,), 1, state_blocks * PAGE_SIZE)
+            groups += (KVCacheGroup("state", (state,), recurrent=True, width=state_blocks),)
+        self.layout = KVCacheLayout(PAGE_SIZE, groups)
+        self.core = EngineCore(self.layout, SchedulerConfig(blocks, 10_000, 100, **{"headroom_tokens": 0} | settings))
         self.scheduler, self.pool = self.core.scheduler, self.core.scheduler.cache.pool
         self.outputs, self.effects, self.failures = [], [], []
         self._plans = deque()
@@ -60,23 +60,23 @@ class Rig:
         self._collect()
         return plan
 
-    def retire(self):
+    def process_result(self):
         samples = sum(span.samples for span in self._plans.popleft().spans)
         self.handle(StepResult([(SAMPLED,)] * samples, [b""] * samples))
 
     def step(self):
         plan = self.plan()
-        self.retire()
+        self.process_result()
         return plan
 
     def run(self):
         """Steps until the worker would sleep, and returns the plans."""
         plans = []
         while self._plans:
-            self.retire()
+            self.process_result()
         while (plan := self.plan()) is not None:
             plans.append(plan)
-            self.retire()
+            self.process_result()
         return plans
 
     def connect(self):
@@ -113,7 +113,7 @@ class Rig:
         return len(self.scheduler.cache.radix.match("", Tokens(tokens), len(tokens), None)[0][0]) * PAGE_SIZE
 
     def _collect(self):
-        journal = self.core.take_journal()
-        self.effects += journal.effects
-        self.failures += journal.failures
+        outbox = self.core.take_outbox()
+        self.effects += outbox.effects
+        self.failures += outbox.failures
         self.outputs += self.core.take_outputs()

@@ -3,7 +3,7 @@
 import pytest
 
 from baton.core.handoff.protocol import Want
-from baton.core.kv_cache.layout import HOLE, CacheGroup, Field, keep_layers, pack, padding
+from baton.core.kv_cache.layout import HOLE, CacheField, KVCacheGroup, keep_layers, pack, padding
 from baton.core.request import Stage
 from unit.core.rig import Rig, prompt, shapes, source
 
@@ -37,7 +37,7 @@ def test_a_half_prefilled_prompt_parks_while_a_stream_runs_and_its_last_chunk_is
     while len(rig.ended) < 3:
         chunks += [span for plan in iter(rig.plan, None) for span in plan.spans if span.row == long.row]
         deepest = max(deepest, len(rig.scheduler.in_flight))
-        rig.retire()
+        rig.process_result()
     assert [span.start for span in chunks] == [8, *(span.end for span in chunks[:-1])]
     assert [span.end for span in chunks if span.samples] == [30] == [chunks[-1].end]
     assert deepest == depth and rig.core.counters().retractions == 0
@@ -60,7 +60,7 @@ def test_state_starts_as_zeros_is_saved_at_the_last_page_boundary_and_is_copied_
     rig = Rig(state_blocks=3)
     rig.submit(0, prompt(1, 11))
     first, second = rig.run()
-    own = first.joins[0].blocks[1]
+    own = first.new_requests[0].blocks[1]
     assert first.copies == tuple((HOLE, block) for block in own)
     assert shapes(first) + shapes(second) == [(0, 8), (8, 3)]
     assert tuple(source for source, _ in first.checkpoints) == own and not second.checkpoints
@@ -68,7 +68,7 @@ def test_state_starts_as_zeros_is_saved_at_the_last_page_boundary_and_is_copied_
     rig.submit(1, prompt(1, 10))
     (hit,) = rig.run()
     saved = [target for _, target in first.checkpoints]
-    assert shapes(hit) == [(8, 2)] and hit.copies == tuple(zip(saved, hit.joins[0].blocks[1], strict=True))
+    assert shapes(hit) == [(8, 2)] and hit.copies == tuple(zip(saved, hit.new_requests[0].blocks[1], strict=True))
 
 
 def test_state_is_also_saved_where_prompts_part():
@@ -94,8 +94,8 @@ def test_a_hand_off_fetches_the_state_and_only_the_pages_that_are_not_cached():
 def gemma_like(full, window):
     layers = range(full + window)
     return [
-        CacheGroup("full", (Field("kv", tuple(layers[:full]), (0, 1), 2, 256),)),
-        CacheGroup("window", (Field("kv", tuple(layers[full:]), (0, 1), 2, 256),), window=1024),
+        KVCacheGroup("full", (CacheField("kv", tuple(layers[:full]), (0, 1), 2, 256),)),
+        KVCacheGroup("window", (CacheField("kv", tuple(layers[full:]), (0, 1), 2, 256),), window=1024),
     ]
 
 
@@ -112,6 +112,6 @@ def test_stages_agree_on_widths_even_if_one_has_no_layer_of_a_group():
 
 
 def test_a_block_is_at_least_one_layer_of_any_page():
-    small, large = Field("kv", (0,), (0,), 1, 1), Field("kv", (1,), (0,), 1, 3)
-    layout = pack(4, [CacheGroup("full", (small,)), CacheGroup("window", (large,), window=8)], 1)
+    small, large = CacheField("kv", (0,), (0,), 1, 1), CacheField("kv", (1,), (0,), 1, 3)
+    layout = pack(4, [KVCacheGroup("full", (small,)), KVCacheGroup("window", (large,), window=8)], 1)
     assert layout.block_bytes == 12

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from baton.core.config import CoreConfig, affordable, cost
-from baton.core.data_parallel import DataParallel
+from baton.core.config import SchedulerConfig, cost, tokens_within
+from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import LinkUp, Received
 from baton.core.handoff.protocol import Cancel, Offer, Want
 from baton.core.messages import Prefill, SamplingParams, Submit
@@ -18,7 +18,9 @@ from unit.core.rig import DECODE, SAMPLED, Rig, prompt, shapes
 
 
 def worker(in_lockstep=1, dp_ranks=3, **settings):
-    core = DataParallel(Rig().layout, CoreConfig(256, 10_000, 200, dp_ranks=dp_ranks, **settings), in_lockstep)
+    core = DataParallelController(
+        Rig().layout, SchedulerConfig(256, 10_000, 200, dp_ranks=dp_ranks, **settings), in_lockstep
+    )
     core.handle(LinkUp(DECODE, incoming=True))
     return core
 
@@ -38,18 +40,20 @@ def place(core, event):
     return next((rank.dp_rank for rank in core.ranks if rank.load().waiting > before[rank.dp_rank]), None)
 
 
-def retire(core, step):
+def process_result(core, step):
     samples = {dp_rank: sum(span.samples for span in plan.spans) for dp_rank, plan in step.items()}
-    core.retire({dp_rank: StepResult([(SAMPLED,)] * count, [b""] * count) for dp_rank, count in samples.items()})
+    core.process_result(
+        {dp_rank: StepResult([(SAMPLED,)] * count, [b""] * count) for dp_rank, count in samples.items()}
+    )
 
 
 def run(core):
     while (step := core.plan()) is not None:
-        retire(core, step)
+        process_result(core, step)
 
 
 def sent(core, kind):
-    return [effect.message for effect in core.take_journal().effects if isinstance(effect.message, kind)]
+    return [effect.message for effect in core.take_outbox().effects if isinstance(effect.message, kind)]
 
 
 def test_requests_are_placed_by_tokens_and_not_by_count():
@@ -76,7 +80,7 @@ def test_streams_count_by_their_context():
     core.handle(submit(1, prompt(1, 40), 9, dp_rank=0))
     core.handle(submit(2, prompt(2, 10), 9, dp_rank=1))
     for step in list(iter(core.plan, None)):
-        retire(core, step)
+        process_result(core, step)
     assert place(core, submit(3, prompt(3, 10))) == 1
 
 
@@ -160,18 +164,18 @@ def test_ranks_in_lockstep_run_equal_costs_and_so_fewer_tokens_of_a_long_prompt(
     for id in range(1, 12):
         core.handle(submit(id, prompt(id, 32), dp_rank=1))
     for _ in range(8):
-        retire(core, step := core.plan())
+        process_result(core, step := core.plan())
         config = core.ranks[0].scheduler.config
         long, short = (sum(cost(span.start, span.end, config) for span in plan.spans) for plan in step.values())
         assert long == pytest.approx(short, rel=0.15)
-    assert step[0].together.tokens[0] < step[0].together.tokens[1] / 2
+    assert step[0].dp_metadata.tokens[0] < step[0].dp_metadata.tokens[1] / 2
 
 
-@pytest.mark.parametrize(("start", "allowance"), [(0, 0.5), (0, 100), (5000, 100), (100_000, 4096)])
-def test_what_is_affordable_is_the_fewest_tokens_that_use_up_the_allowance(start, allowance):
-    config = CoreConfig(1, 1, 1, attention_tokens=6000)
-    end = start + affordable(start, allowance, config)
-    assert cost(start, end - 1, config) < allowance <= cost(start, end, config)
+@pytest.mark.parametrize(("start", "cost_budget"), [(0, 0.5), (0, 100), (5000, 100), (100_000, 4096)])
+def test_what_is_affordable_is_the_fewest_tokens_that_use_up_the_allowance(start, cost_budget):
+    config = SchedulerConfig(1, 1, 1, attention_tokens=6000)
+    end = start + tokens_within(start, cost_budget, config)
+    assert cost(start, end - 1, config) < cost_budget <= cost(start, end, config)
 
 
 def test_the_cost_of_latent_attention_follows_from_the_weights_that_a_tokens_own_rank_uses(tmp_path):
@@ -188,7 +192,7 @@ def test_placement_counts_free_rows():
 
 
 def test_placement_counts_free_blocks():
-    core = DataParallel(Rig().layout, CoreConfig(50, 10_000, 200, dp_ranks=2))
+    core = DataParallelController(Rig().layout, SchedulerConfig(50, 10_000, 200, dp_ranks=2))
     core.handle(submit(0, prompt(0, 3), 190, dp_rank=0))
     core.handle(submit(1, prompt(1, 60), dp_rank=1))
     assert place(core, submit(2, prompt(2, 40))) == 1

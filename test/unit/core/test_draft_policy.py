@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from baton.core.config import Drafting
+from baton.core.config import SpeculativeConfig
 from baton.core.plan import Plan, Span, StepResult
 from baton.core.speculation import DraftPolicy
 
@@ -35,18 +35,18 @@ def best_fixed(streams, acceptance):
 @pytest.mark.parametrize(("streams", "acceptance"), [(1, 0.0), (8, 0.05), (64, 0.8), (128, 0.3)])
 def test_drafts_that_do_not_pay_cost_under_five_percent(streams, acceptance):
     plain = streams / step_s(streams, 0, 0)
-    assert tokens_per_s(DraftPolicy(Drafting(MOST)), streams, acceptance, steps=500) > 0.95 * plain
-    assert tokens_per_s(DraftPolicy(Drafting(MOST, adapts=False)), streams, acceptance, steps=50) < 0.8 * plain
+    assert tokens_per_s(DraftPolicy(SpeculativeConfig(MOST)), streams, acceptance, steps=500) > 0.95 * plain
+    assert tokens_per_s(DraftPolicy(SpeculativeConfig(MOST, adapts=False)), streams, acceptance, steps=50) < 0.8 * plain
 
 
 def test_it_follows_the_load_and_the_acceptance_as_they_change():
-    policy = DraftPolicy(Drafting(MOST))
+    policy = DraftPolicy(SpeculativeConfig(MOST))
     for streams, acceptance in [(1, 0.8), (128, 0.8), (24, 0.8), (4, 0.0), (4, 0.9), (4, 0.4)]:
         assert tokens_per_s(policy, streams, acceptance) > 0.88 * best_fixed(streams, acceptance), (streams, acceptance)
 
 
 def test_a_trial_ends_even_if_every_step_has_a_prompt():
-    policy, chunk, stream = DraftPolicy(Drafting(MOST)), Span(1, 0, 9, False), Span(0, 0, 1 + MOST, True, MOST)
+    policy, chunk, stream = DraftPolicy(SpeculativeConfig(MOST)), Span(1, 0, 9, False), Span(0, 0, 1 + MOST, True, MOST)
     all_accepted = [StepResult([(0,) * (1 + MOST)], [])]
     policy.observe([Plan(spans=(stream,), proposes=MOST)], all_accepted, 1.0)
     assert policy.choose(1) == 0
@@ -56,6 +56,6 @@ def test_a_trial_ends_even_if_every_step_has_a_prompt():
 
 
 def test_a_short_burst_is_spared_any_trial():
-    policy = DraftPolicy(Drafting(MOST))
+    policy = DraftPolicy(SpeculativeConfig(MOST))
     tokens_per_s(policy, 1, 0.0, steps=100)
     assert tokens_per_s(policy, 128, 0.0, steps=50) > 0.98 * 128 / step_s(128, 0, 0)

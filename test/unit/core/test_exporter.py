@@ -21,9 +21,9 @@ def test_what_decode_lacks_is_offered_in_full_pages_after_each_step():
     rig.want(1, prompt(1, 15), have=4)
     rig.plan(), rig.plan()
     assert offered(rig) == []
-    rig.retire()
+    rig.process_result()
     assert offered(rig) == [(1, 4, 8)]
-    rig.retire()
+    rig.process_result()
     assert offered(rig) == [(1, 4, 8), (1, 8, 14)] and rig.pool.held == 4
     pull(rig, 1)
     assert rig.sent(Confirmed) == [Confirmed(1)] and rig.pool.held == 0
@@ -33,7 +33,7 @@ def test_a_wanted_prompt_goes_before_an_earlier_head_start():
     rig = Rig(chunk_tokens=4)
     rig.handle(Prefill(10, A, room=1))
     rig.want(2, B)
-    assert [join.tokens for plan in rig.run() for join in plan.joins] == [tuple(B), tuple(A)]
+    assert [new.tokens for plan in rig.run() for new in plan.new_requests] == [tuple(B), tuple(A)]
 
 
 @pytest.mark.parametrize(
@@ -48,18 +48,18 @@ def test_a_head_start_yields_and_is_requeued_once_when_wanted(steps, is_in_fligh
         rig.plan()
     rig.want(2, B)
     if is_in_flight:
-        assert rig.plan() is None and rig.scheduler.counters.yields == 0
+        assert rig.plan() is None and rig.scheduler.counters.optimistic_drops == 0
     assert [shapes(plan) for plan in rig.run()] == [[(0, 4)]]
-    assert (rig.scheduler.counters.yields, rig.ended, offered(rig)) == (1, [10], [(2, 0, 4)])
+    assert (rig.scheduler.counters.optimistic_drops, rig.ended, offered(rig)) == (1, [10], [(2, 0, 4)])
     pull(rig, 2)
 
     rig.want(1, A)
     plans = rig.run()
     kept = min(8, 4 * (steps + is_in_flight))  # B took one of the three blocks
     assert [shapes(plan) for plan in plans] == [[(start, 4)] for start in range(kept, 12, 4)]
-    assert sum(len(plan.joins) for plan in plans) == 1
+    assert sum(len(plan.new_requests) for plan in plans) == 1
     pull(rig, 1)
-    assert (rig.scheduler.counters.yields, rig.ended, rig.pool.held) == (1, [10], 0)
+    assert (rig.scheduler.counters.optimistic_drops, rig.ended, rig.pool.held) == (1, [10], 0)
 
 
 def test_a_head_start_that_is_wanted_while_its_yield_waits_for_a_step_keeps_its_place():
@@ -70,11 +70,11 @@ def test_a_head_start_that_is_wanted_while_its_yield_waits_for_a_step_keeps_its_
     assert rig.plan() is None
     rig.want(1, A)
     assert [shapes(plan) for plan in rig.run()] == [[(4, 4)], [(8, 4)]]
-    assert (rig.scheduler.counters.yields, rig.ended) == (0, [10])
+    assert (rig.scheduler.counters.optimistic_drops, rig.ended) == (0, [10])
 
 
 def test_a_head_start_that_nobody_wants_becomes_evictable_cache_after_a_time():
-    rig = Rig(head_start_hold_s=2)
+    rig = Rig(optimistic_hold_s=2)
     rig.handle(Prefill(10, A, room=1))
     rig.run()
     rig.core.tick(1.9)
@@ -87,7 +87,7 @@ def test_a_want_replaces_a_head_start_that_was_tokenized_differently():
     rig = Rig()
     rig.handle(Prefill(10, A, room=1))
     rig.want(1, B)
-    assert [join.tokens for plan in rig.run() for join in plan.joins] == [tuple(B)] and rig.ended == [10]
+    assert [new.tokens for plan in rig.run() for new in plan.new_requests] == [tuple(B)] and rig.ended == [10]
 
 
 def test_aborting_a_head_start_leaves_a_wanted_prompt_running():

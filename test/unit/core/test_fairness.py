@@ -96,7 +96,7 @@ def test_a_decode_worker_computes_what_it_has_retracted_in_small_chunks(is_decod
     rig.submit(0, prompt(0, 1), 60)
     rig.submit(1, prompt(1, 30), 5)
     rig.step()
-    assert rig.scheduler.displace(rig.scheduler.running[1])
+    assert rig.scheduler.preempt(rig.scheduler.running[1])
     assert max(length for plan in rig.run() for _, length in shapes(plan)) == longest
 
 
@@ -173,16 +173,16 @@ def test_the_pages_of_an_untrusted_peer_serve_only_requests_that_name_it(is_trus
 
 
 def test_samples_hold_one_prompt_and_join_a_few_at_a_time():
-    rig, tokens = Rig(join_size=12), prompt(0, 21)
+    rig, tokens = Rig(setup_tokens=12), prompt(0, 21)
     rig.submit(0, tokens, 3, n=8)
     assert all(sample.tokens.prompt is tokens for sample in rig.core._samples[0].values())
-    joins = [[len(join.tokens) for join in plan.joins] for plan in rig.run() if plan.joins]
-    assert joins == [[21], [0, 0], [0, 0], [0, 0], [0]]
+    new_requests = [[len(new.tokens) for new in plan.new_requests] for plan in rig.run() if plan.new_requests]
+    assert new_requests == [[21], [0, 0], [0, 0], [0, 0], [0]]
     assert rig.scheduler.counters.prefill_tokens == 21 + 7
 
 
 def test_the_samples_behind_an_aborted_one_still_share_the_prompt():
-    rig = Rig(join_size=1, max_running=1)
+    rig = Rig(setup_tokens=1, max_running=1)
     rig.submit(0, prompt(0, 7), 2, n=3)
     rig.step()
     rig.handle(Abort(0, 1))

@@ -129,7 +129,7 @@ def test_an_import_holds_only_the_window_that_it_fetched_and_not_the_one_that_it
     rig.run()
     link, want = start(rig, prompt(1, 21))
     rig.serve(link, want)
-    assert want.have == (4, 17) and rig.plan().joins[0].blocks[1][:4] == (HOLE,) * 4
+    assert want.have == (4, 17) and rig.plan().new_requests[0].blocks[1][:4] == (HOLE,) * 4
 
 
 @pytest.mark.parametrize("windows", [(None, 1), (1, None)])
@@ -176,7 +176,7 @@ def test_crossed_arrivals_do_not_deadlock_pools_that_fit_one_request():
         while prefill.effects:
             decode.handle(Received(link, prefill.effects.pop(0).message))
     assert (decode.ended, prefill.ended, decode.failures) == ([1, 2], [10, 11], [])
-    assert (decode.scheduler.counters.prefill_tokens, prefill.scheduler.counters.yields) == (2, 1)
+    assert (decode.scheduler.counters.prefill_tokens, prefill.scheduler.counters.optimistic_drops) == (2, 1)
 
 
 def test_idle_links_are_bounded_and_busy_ones_are_kept():

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from baton.core.kv_cache.copies import intersect
-from baton.core.kv_cache.layout import FIRST_BLOCK, CacheGroup, Extent, Field, Layout
+from baton.core.kv_cache.layout import FIRST_BLOCK, CacheField, Extent, KVCacheGroup, KVCacheLayout
 
 GROUPS, STATE = 3, 2
 
@@ -21,9 +21,9 @@ def draw_layout(rng, shapes):
     groups = []
     for group in range(GROUPS):
         names = rng.sample(list(shapes), rng.randint(1, len(shapes)))
-        fields = tuple(Field(name, draw_range(rng), draw_range(rng), *shapes[name]) for name in names)
-        groups.append(CacheGroup(str(group), fields, recurrent=group == STATE, width=rng.randint(1, 3)))
-    return Layout(rng.choice([1, 2, 4, 6, 16]), tuple(groups))
+        fields = tuple(CacheField(name, draw_range(rng), draw_range(rng), *shapes[name]) for name in names)
+        groups.append(KVCacheGroup(str(group), fields, recurrent=group == STATE, width=rng.randint(1, 3)))
+    return KVCacheLayout(rng.choice([1, 2, 4, 6, 16]), tuple(groups))
 
 
 def draw_extents(rng, layout, ranges):
@@ -79,6 +79,8 @@ def test_the_copies_move_each_shared_byte_once_and_nothing_else(seed):
 
 @pytest.mark.parametrize("heads", [(0, 1, 2, 3), (2, 3)])
 def test_a_page_or_a_ranks_share_of_its_heads_travels_as_one_piece(heads):
-    source, target = (Layout(16, (CacheGroup("full", (Field("kv", (0, 1), h, 2, 8),)),)) for h in ((0, 1, 2, 3), heads))
+    source, target = (
+        KVCacheLayout(16, (KVCacheGroup("full", (CacheField("kv", (0, 1), h, 2, 8),)),)) for h in ((0, 1, 2, 3), heads)
+    )
     copies = intersect(source, [Extent(0, 40, (9, 5, 2))], target, [Extent(0, 40, (3, 7, 4))])
     assert copies[:, 2].tolist() == [target.block_bytes] * 3

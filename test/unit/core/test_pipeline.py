@@ -16,7 +16,7 @@ def test_the_chunks_of_a_prompt_follow_each_other_and_only_the_last_samples():
     plans = fill(rig)
     assert [shapes(plan) for plan in plans] == [[(0, 8)], [(8, 8)], [(16, 8)], [(24, 8)]]
     assert not any(span.samples for plan in plans for span in plan.spans)
-    rig.retire()
+    rig.process_result()
     assert [(shapes(plan), plan.spans[0].samples) for plan in fill(rig)] == [([(32, 4)], True)]
 
 
@@ -25,9 +25,9 @@ def test_a_final_chunk_samples_beside_a_prompt_that_goes_on():
     rig.submit(1, prompt(1, 11))
     rig.submit(2, prompt(2, 30))
     assert [[span.samples for span in plan.spans] for plan in fill(rig)] == [[False], [True, False]]
-    rig.retire()
+    rig.process_result()
     assert not rig.outputs
-    rig.retire()
+    rig.process_result()
     assert [(output.id, output.tokens) for output in rig.outputs] == [(1, (SAMPLED,))]
 
 
@@ -50,7 +50,7 @@ def test_streams_are_split_among_the_stages_and_all_keep_pace(streams, sizes, ov
     rig.step()
     assert [len(plan.spans) for plan in fill(rig)] == sizes
     for _ in range(4 * len(sizes)):
-        rig.retire()
+        rig.process_result()
         fill(rig)
     assert sorted(output.id for output in rig.outputs) == sorted([*range(streams)] * 5)
 
@@ -63,5 +63,5 @@ def test_an_abort_with_a_full_pipeline_ends_at_once_and_frees_its_blocks_as_the_
     assert rig.ended == [1]
     for held in (6, 4, 2):
         assert rig.pool.held == held
-        rig.retire()
+        rig.process_result()
     assert not rig.pool.held and rig.plan() is None

@@ -41,17 +41,17 @@ def test_a_plan_keeps_the_blocks_of_an_aborted_request_until_it_is_retired():
     rig.plan()
     rig.handle(Abort(0))
     assert (rig.ended, rig.pool.held) == ([0], 2)
-    rig.retire()
+    rig.process_result()
     assert (len(rig.outputs), rig.pool.held, rig.cached(prompt(0, 8))) == (1, 0, 0)
 
 
 def test_samples_share_a_prompt_and_copy_its_last_page():
     rig = Rig()
     rig.submit(0, prompt(0, 7), n=3)
-    leader, followers = rig.run()
-    assert [shapes(leader), shapes(followers)] == [[(0, 7)], [(6, 1), (6, 1)]]
-    last_page = leader.joins[0].blocks[0][1]
-    assert followers.copies == tuple((last_page, join.blocks[0][1]) for join in followers.joins)
+    parent, pending_forks = rig.run()
+    assert [shapes(parent), shapes(pending_forks)] == [[(0, 7)], [(6, 1), (6, 1)]]
+    last_page = parent.new_requests[0].blocks[0][1]
+    assert pending_forks.copies == tuple((last_page, new.blocks[0][1]) for new in pending_forks.new_requests)
 
 
 def test_a_row_that_a_retraction_frees_is_taken_with_no_further_event():
@@ -72,17 +72,17 @@ def test_a_flush_forgets_a_page_that_a_plan_still_pins():
     assert rig.plan().copies
     rig.handle(Abort(0))
     assert rig.core.flush_cache()
-    rig.retire()
+    rig.process_result()
     assert (rig.cached(prompt(0, 4)), rig.pool.evictable, rig.pool.held) == (0, 0, 0)
 
 
 def test_a_prefix_hit_holds_only_its_window_even_beyond_an_evicted_page():
     rig = Rig(windows=(None, 4))
     rig.submit(0, prompt(0, 16))
-    window = rig.step().joins[0].blocks[1]
+    window = rig.step().new_requests[0].blocks[1]
     rig.pool.evict(window[2])
     rig.submit(1, [*prompt(0, 16), SAMPLED])
-    assert rig.plan().joins[0].blocks[1][:4] == (HOLE, HOLE, HOLE, window[3])
+    assert rig.plan().new_requests[0].blocks[1][:4] == (HOLE, HOLE, HOLE, window[3])
 
 
 def test_a_prompt_that_is_retracted_before_its_first_token_is_scored_again():

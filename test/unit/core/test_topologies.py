@@ -13,7 +13,7 @@ from baton.core.handoff.protocol import VERSION
 from baton.core.kv_cache.copies import intersect, left_to_others, overlaps
 from baton.core.kv_cache.layout import FIRST_BLOCK, Extent
 from baton.disaggregation.identity import Identity, PeerError, check_compatible
-from baton.models.architecture import DeltaConfig, LatentConfig, LayerKind, ModelConfig
+from baton.models.architecture import GatedDeltaConfig, LayerKind, MlaConfig, ModelConfig
 from baton.models.cache_layout import CacheTypes, cache_layout
 from baton.models.hf_config import RopeConfig
 from baton.parallel.topology import Topology
@@ -36,8 +36,8 @@ def model(*layer_kinds, kv_heads=2, **others):
 MODELS = {
     "dense": model(*[FULL] * 4, kv_heads=4),
     "window": model(WINDOW, WINDOW, FULL, WINDOW, WINDOW, FULL, WINDOW, sliding_window=7),
-    "latent": model(*[FULL] * 4, kv_heads=1, latent=LatentConfig(None, 6, 2, 2, interleaved=True)),
-    "hybrid": model(RECURRENT, RECURRENT, FULL, RECURRENT, FULL, delta=DeltaConfig(2, 4, 4, 6, 3)),
+    "latent": model(*[FULL] * 4, kv_heads=1, mla=MlaConfig(None, 6, 2, 2, interleaved=True)),
+    "hybrid": model(RECURRENT, RECURRENT, FULL, RECURRENT, FULL, delta=GatedDeltaConfig(2, 4, 4, 6, 3)),
 }
 
 
@@ -59,7 +59,7 @@ def extents(layout):
 
 
 @cache
-def arena(layout):
+def kv_pool(layout):
     """For each unit of a rank's memory, a number that names what it holds, and whether the extents cover that."""
     names = np.full((FIRST_BLOCK + 100) * layout.block_bytes // UNIT, UNWRITTEN)
     covered = np.zeros(len(names), bool)
@@ -101,10 +101,10 @@ def pairs(name, shift=0):
 
 
 def check_each_byte_comes_once_and_from_the_right_place(sources, target, turn):
-    wanted, covered = arena(target)
+    wanted, covered = kv_pool(target)
     got, writes = np.full_like(wanted, UNWRITTEN), np.zeros_like(wanted)
     for rank, copies in reads(sources, target, turn).items():
-        got[units(copies, 1)] = arena(sources[rank])[0][units(copies, 0)]
+        got[units(copies, 1)] = kv_pool(sources[rank])[0][units(copies, 0)]
         np.add.at(writes, units(copies, 1), 1)
     assert covered.any() and (writes[covered] == 1).all() and writes.max() == 1
     assert (got == wanted)[writes > 0].all() and (wanted[writes > 0] != UNWRITTEN).all()
@@ -131,9 +131,9 @@ def test_every_rank_of_each_pair_gets_its_bytes_at_all_page_sizes(name, shift):
 def test_the_ranks_that_hold_a_field_alike_give_it_in_turn(name, twins, pp):
     sources, (target,) = layouts(name, Topology(4, pp), 4), layouts(name, Topology(), 4)
     given = np.array([[copies[:, 2].sum() for copies in reads(sources, target, turn).values()] for turn in range(4)])
-    assert (given.sum(axis=1) == (arena(target)[0] != UNWRITTEN).sum() * UNIT).all()
+    assert (given.sum(axis=1) == (kv_pool(target)[0] != UNWRITTEN).sum() * UNIT).all()
     for stage in np.split(given, pp, axis=1):
-        assert len(set(stage.sum(axis=0))) == 1, "over the turns, each rank of a stage gives as much as another"
+        assert len(set(stage.all_reduce(axis=0))) == 1, "over the turns, each rank of a stage gives as much as another"
         assert ((stage == stage.max()).sum(axis=1) == 4 // twins).all()
 
 

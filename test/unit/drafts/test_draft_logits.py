@@ -104,7 +104,7 @@ def test_dummy_weights_need_only_the_configs(checkpoint, tmp_path, algorithm):
     for weights in tmp_path.glob("*/*.safetensors"):
         weights.unlink()
     rig = DraftRig(pair, Topology(pp=2).places[-1], is_dummy=True)
-    logits = rig.chain(TOKENS, 2, torch.randn(len(TOKENS) - 1, 64 * (1 + len(rig.draft_config.taps))))
+    logits = rig.chain(TOKENS, 2, torch.randn(len(TOKENS) - 1, 64 * (1 + len(rig.draft_config.aux_layers))))
     assert rig.draft_config.kind.name == algorithm.upper()
     assert logits.isfinite().sum(1).tolist() == [200 if algorithm == "eagle3" else 288] * 2
 

@@ -41,10 +41,10 @@ def fitted_slots(pair):
     draft = draft_config(pair)
     config = read_config(pair.target)
     target = blueprint_of(config, device=META, place=Topology(pp=config.num_layers).places[0])
-    blueprint = blueprint_of(draft.config, read_draft_checkpoint(draft), META)
-    build_draft(draft, blueprint, target, Decoder(target))
-    check_fit(draft.folder, blueprint.parameters)
-    return draft, blueprint.parameters.slots
+    context = blueprint_of(draft.config, read_draft_checkpoint(draft), META)
+    build_draft(draft, context, target, Decoder(target))
+    check_fit(draft.folder, context.parameters)
+    return draft, context.parameters.slots
 
 
 @pytest.mark.parametrize("name", PUBLISHED_HEADS)
@@ -52,7 +52,7 @@ def test_an_eagle_head(tmp_path, name):
     head = PUBLISHED_HEADS[name]
     folders = write_hollow(tmp_path / "target", head.target), write_hollow(tmp_path / "a", head.config, head.tensors())
     draft, slots = fitted_slots(Pair("eagle", *folders))
-    assert (draft.kind.name.lower(), draft.taps) == (head.algorithm, head.taps)
+    assert (draft.kind.name.lower(), draft.aux_layers) == (head.algorithm, head.aux_layers)
     assert len(slots) == len(head.tensors().keys() - {"embed_tokens.weight", "d2t", "t2d"})
 
 

@@ -30,7 +30,7 @@ class Recorder:
         return lambda: self._note(plan, wait())
 
     def _note(self, plan, result):
-        self._rows |= {join.row: list(join.tokens) for join in plan.joins}
+        self._rows |= {new.row: list(new.tokens) for new in plan.new_requests}
         for number, span in enumerate(span for span in plan.spans if span.samples):
             self._rows[span.row] += result.tokens[number]
             if span.proposes:

@@ -9,9 +9,9 @@ from baton.config.server_args import ServerArgs
 from baton.executor.build import _core_config
 from baton.models.cache_layout import CacheTypes, cache_layout
 from baton.models.config import read_config
-from baton.models.context import Blueprint
-from baton.parallel.groups import Group, Mesh
-from baton.parallel.topology import Place
+from baton.models.context import BuildContext
+from baton.parallel.groups import GroupCoordinator, Mesh
+from baton.parallel.topology import ParallelRank
 from baton.utils.errors import StartupError
 from support.published import PUBLISHED
 
@@ -29,10 +29,13 @@ def cache_bytes(tmp_path, monkeypatch):
             ServerArgs(model_path="any", **flags),
             read_config(PUBLISHED["DeepSeek-V3.1"].write_config(tmp_path)),
         )
-        place, parameters = Place(args.topology), SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16)
+        place, parameters = (
+            ParallelRank(args.topology),
+            SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16),
+        )
         layout = cache_layout(config, place, CacheTypes(torch.bfloat16, torch.bfloat16, torch.float32), 64)
-        blueprint = Blueprint(config, parameters, None, config.context_length, place=place)
-        return _core_config(args, blueprint, layout, Mesh(place, Group())).capacity_blocks * layout.block_bytes
+        context = BuildContext(config, parameters, None, config.context_length, place=place)
+        return _core_config(args, context, layout, Mesh(place, GroupCoordinator())).capacity_blocks * layout.block_bytes
 
     return size
 

@@ -150,7 +150,7 @@ def test_the_flashinfer_adapter_describes_the_pages_rightly(checkpoint, monkeypa
     plant(monkeypatch)  # no fault: the references only stand in for the interpreter
     flags = {"chunked_prefill_size": 16, "cuda_graph_max_bs": 8, "disable_cuda_graph": not graphs}
     with flashinfer_double.standing_in() as adapter:
-        monkeypatch.setattr(adapter, "LEAST_PLANNED_BATCH", 2)
+        monkeypatch.setattr(adapter, "MIN_PLANNED_BATCH", 2)
         engine = InlineEngine(checkpoint(), replay_by_calling, Selector, attention_backend="fa3", **flags)
         engine.check_greedy(oracle_for(checkpoint()), PROMPTS, NEW_TOKENS)
     assert (engine.executor.graph_steps > 0) == graphs

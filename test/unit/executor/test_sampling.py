@@ -124,7 +124,7 @@ def test_working_on_one_row_at_a_time_changes_nothing(engine, monkeypatch):
     engine.run(submits)  # so that both runs find the same prefixes
     together = engine.run(submits)
     monkeypatch.setattr("baton.device.tensors.SCRATCH_BYTES", 1)
-    monkeypatch.setattr("baton_kernel.sample.reference._MOST_LOGITS", 1)
+    monkeypatch.setattr("baton_kernel.sample.reference._MAX_LOGITS", 1)
     for key, reply in engine.run(submits).items():
         assert reply.tokens == together[key].tokens and reply.values == pytest.approx(together[key].values, abs=1e-5)
 
@@ -135,7 +135,7 @@ def test_samples_take_their_prompt_and_their_biases_from_each_others_rows(engine
     together = engine.run(
         [Submit(0, PROMPT, params, n=3)], lambda plan: plans.append(plan) or engine.executor.launch(plan)
     )
-    sent = [(len(join.tokens), len(join.params.logit_bias)) for plan in plans for join in plan.joins]
+    sent = [(len(new.tokens), len(new.params.logit_bias)) for plan in plans for new in plan.new_requests]
     assert sent == [(len(PROMPT), len(banned)), (0, 0), (0, 0)]
     for sample in range(3):
         alone = engine.run([Submit(0, PROMPT, params, replies={sample: []})])[0, sample].tokens

@@ -31,10 +31,10 @@ def test_verifying_and_drafting_replay_graphs_and_write_only_pinned_blocks(check
     executor, pool = engine.executor, engine.core.scheduler.cache.pool
 
     def launch(plan):
-        before, graph_steps = executor.arena.blocks.clone(), executor.graph_steps
+        before, graph_steps = executor.kv_pool.blocks.clone(), executor.graph_steps
         with ForbidWaiting():
             wait = executor.launch(plan)
-        written = set((before != executor.arena.blocks).any(dim=1).nonzero().flatten().tolist())
+        written = set((before != executor.kv_pool.blocks).any(dim=1).nonzero().flatten().tolist())
         pinned = {block for entry in plan.pins for block in pool.blocks_of(entry)}
         assert {block for block in written if block >= FIRST_BLOCK} <= pinned and HOLE not in written
         is_short = sum(span.length for span in plan.spans) <= 8 and not executor.target.forward.caches.states

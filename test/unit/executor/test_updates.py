@@ -42,9 +42,9 @@ def test_every_parameter_is_replaced_and_survives_a_release(checkpoint, family):
     engine.check_greedy(oracle_for(new), PROMPTS, [3])
     for name, tensor in read_tensors(old).items():
         send(engine, {name: tensor})
-    engine.built.residence.keep_released(set(MemoryTag))
-    assert not engine.executor.arena.blocks.untyped_storage().nbytes()
-    engine.built.residence.keep_released(set())
+    engine.built.memory_saver.keep_released(set(MemoryTag))
+    assert not engine.executor.kv_pool.blocks.untyped_storage().nbytes()
+    engine.built.memory_saver.keep_released(set())
     engine.check_greedy(oracle_for(old), PROMPTS, [3])
 
 

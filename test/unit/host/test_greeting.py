@@ -9,16 +9,16 @@ import pytest
 
 from baton.core.handoff.events import Cause, Dial, LinkDown, LinkUp
 from baton.core.handoff.protocol import VERSION
-from baton.core.kv_cache.layout import CacheGroup, Field, Layout
+from baton.core.kv_cache.layout import CacheField, KVCacheGroup, KVCacheLayout
 from baton.disaggregation import rank_messages
 from baton.disaggregation.bootstrap import Listing, serve_bootstrap
-from baton.disaggregation.connection import Context
+from baton.disaggregation.connection import ManagerContext
 from baton.disaggregation.identity import Identity
-from baton.disaggregation.manager import Manager
+from baton.disaggregation.manager import HandoffManager
 from baton.utils.auth import Keys, PeerSecrets
 from support.resolver import Resolver
 
-IDENTITY = Identity(VERSION, 1, {}, (Layout(4, (CacheGroup("full", (Field("kv", (0,), (0,), 1, 1),)),)),))
+IDENTITY = Identity(VERSION, 1, {}, (KVCacheLayout(4, (KVCacheGroup("full", (CacheField("kv", (0,), (0,), 1, 1),)),)),))
 USER, ADMIN, SECRET = "user-key-3141", "admin-key-2718", "peer-secret-1618"
 
 
@@ -50,12 +50,16 @@ class Pair:
 
     async def _dial(self, prefill, decode, host, allowed, is_relayed):
         events = asyncio.Queue()
-        self._port = Manager(Context(IDENTITY, [[self.giver]], lambda _: None, 10, secrets=prefill), "127.0.0.1").port
+        self._port = HandoffManager(
+            ManagerContext(IDENTITY, [[self.giver]], lambda _: None, 10, secrets=prefill), "127.0.0.1"
+        ).port
         listener = socket.create_server(("127.0.0.1", 0))
         relay = await asyncio.start_server(self._relay, "127.0.0.1")
         listing = Listing(IDENTITY, relay.sockets[0].getsockname()[1] if is_relayed else self._port)
         async with serve_bootstrap(listener, listing):
-            dialer = Manager(Context(IDENTITY, [[self.taker]], events.put_nowait, 10, False, decode, allowed), None)
+            dialer = HandoffManager(
+                ManagerContext(IDENTITY, [[self.taker]], events.put_nowait, 10, False, decode, allowed), None
+            )
             dialer.apply([Dial("link", host, listener.getsockname()[1], 0)])
             event = await events.get()
         relay.close()

@@ -29,7 +29,7 @@ os.kill(os.getpid(), 9) if word == "dies" else sys.exit(2)
 def keep(tmp_path, monkeypatch):
     async def run(words):
         failure = asyncio.get_running_loop().create_future()
-        kept = supervisor.Keeper(
+        kept = supervisor.Supervisor(
             "The worker", [sys.executable, "-S", "-c", SCRIPT, str(starts), *words], os.environ, ()
         )
         async with kept.running(failure), asyncio.timeout(30):

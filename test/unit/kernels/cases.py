@@ -39,8 +39,8 @@ def nan_arena(target, blocks, kv_heads, page_size, head_dim):
     )
 
 
-def layer_caches(arena):
-    return arena[:, :, 1].unbind(2)
+def layer_caches(kv_pool):
+    return kv_pool[:, :, 1].unbind(2)
 
 
 def paged_sequences(target, lengths, kv_heads, page_size, head_dim):

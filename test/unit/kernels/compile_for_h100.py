@@ -12,7 +12,7 @@ from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_linear.fused import fp8_linear
 from baton_kernel.neighbours import RmsNorm
-from baton_kernel.overlap import set_overlap
+from baton_kernel.overlap import set_pdl
 from baton_kernel.project.tiles import tiles_for
 from baton_kernel.route.fused import route
 from baton_kernel.run_experts.fused import run_experts
@@ -192,9 +192,9 @@ def project(kernels, tokens, rows, depth, block=None, activation=None, gain=None
 
 
 def overlapped(call, *args):
-    set_overlap(True)
+    set_pdl(True)
     call(*args)
-    set_overlap(False)
+    set_pdl(False)
 
 
 def decode_layer(kernels, n):

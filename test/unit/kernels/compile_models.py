@@ -13,7 +13,7 @@ import sys
 import torch
 
 from baton.parallel.topology import Topology
-from baton_kernel.overlap import set_overlap
+from baton_kernel.overlap import set_pdl
 from support.published_shapes import SHAPES
 from unit.kernels.absent_gpu import absent_gpu
 from unit.kernels.meta_model import MetaModel
@@ -31,7 +31,7 @@ MODELS = {
 def compile_models(target, models=".*", kernels=".*"):
     with absent_gpu(target, merges_sizes=True) as gpu:
         gpu.only = kernels
-        set_overlap(gpu.limits.has_dependent_launch)
+        set_pdl(gpu.limits.has_dependent_launch)
         first_users = {}
         for name in (name for name in MODELS if re.fullmatch(models, name)):
             gpu.tried.clear()

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 
 from baton.layers.attention.base import prepare, upload_sequences
-from baton.layers.attention.mla import LatentBackend
-from baton.layers.attention.triton import TritonAttention, TritonForms
-from baton.layers.forward_batch import Batch, Pages, Runs, States
-from baton.layers.fused_linear import Chain, Separate
+from baton.layers.attention.mla import MlaBackend
+from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
+from baton.layers.forward_batch import ForwardBatch, Pages, Runs, States
+from baton.layers.fused_linear import FusedLinear, Unfused
 from baton.models.architecture import LayerKind
 from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
 from baton.models.config import read_config
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.parallel.moe.base import Dispatched, NoDispatch, Traffic
-from baton.parallel.topology import Place
+from baton.parallel.moe.base import Dispatched, GlobalTokenCounts, NoDispatch
+from baton.parallel.topology import ParallelRank
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.limits import limits_of
@@ -50,7 +50,7 @@ def cut_config(keys):
 class Fp8Dispatch(NoDispatch):
     """Tokens arrive quantized, as they do from other ranks."""
 
-    def dispatch(self, x, experts, weights, traffic):
+    def dispatch(self, x, experts, weights, token_counts):
         return Dispatched(load_kernels("triton").quantize_tokens(x, 128), experts, weights, lambda y: y)
 
 
@@ -59,22 +59,22 @@ def run_every_way(chain, x, residual=None):
     weight = chain.linear.weight
     for tile in tiles_for(len(x), *weight.shape, weight.block[1] if isinstance(weight, Fp8) else None, limits_of(META)):
         chain.run(x, residual, tile)
-    return chain.run(x, residual, Separate.PLAIN)
+    return chain.run(x, residual, Unfused.PLAIN)
 
 
 class MetaModel:
     """One rank's share. With `is_fp8`, both its weights and its KV cache are FP8."""
 
     def __init__(self, keys, topology, is_fp8):
-        self.config, self.place, self.kernels = cut_config(keys), Place(topology), load_kernels("triton")
+        self.config, self.place, self.kernels = cut_config(keys), ParallelRank(topology), load_kernels("triton")
         self.types = CacheTypes(BF16, torch.float8_e4m3fn if is_fp8 else BF16, torch.float32)
         parameters = Parameters(META, BF16, fp8=Fp8Policy(quantizes=is_fp8, kernels=self.kernels))
         dispatcher = Fp8Dispatch() if is_fp8 and topology.dp > 1 else NoDispatch()
         self.decoder = Decoder(
-            Blueprint(self.config, parameters, self.kernels, CONTEXT_LENGTH, place=self.place, dispatcher=dispatcher)
+            BuildContext(self.config, parameters, self.kernels, CONTEXT_LENGTH, place=self.place, dispatcher=dispatcher)
         )
         block_bytes = cache_layout(self.config, self.place, self.types, PAGE_SIZE).block_bytes
-        self.arena = empty(ARENA_BYTES // block_bytes, block_bytes, dtype=torch.uint8)
+        self.kv_pool = empty(ARENA_BYTES // block_bytes, block_bytes, dtype=torch.uint8)
         self.table = empty(ROWS, CONTEXT_LENGTH // PAGE_SIZE, dtype=torch.int32)
         self.pages, self.backends, self.states = {}, [], {}
         for number, kind in enumerate(self.config.layer_kinds):
@@ -90,8 +90,8 @@ class MetaModel:
             self.backends.append(TritonAttention(shape, self.table))
         else:
             heads, parts, width = 1, 1, shape.latent.rank + shape.latent.rope_dim
-            self.backends.append(LatentBackend(shape, self.table, PAGE_SIZE, TritonForms(shape, self.table)))
-        region = self.arena.view(shape.cache_dtype)[:, : heads * parts * PAGE_SIZE * width]
+            self.backends.append(MlaBackend(shape, self.table, PAGE_SIZE, TritonMlaKernels(shape, self.table)))
+        region = self.kv_pool.view(shape.cache_dtype)[:, : heads * parts * PAGE_SIZE * width]
         return Pages(len(self.backends) - 1, region.unflatten(1, (heads, parts, PAGE_SIZE, width)).unbind(2))
 
     def _state(self):
@@ -99,9 +99,9 @@ class MetaModel:
         key_heads, value_heads = len(shard.of(delta.key_heads)), len(shard.of(delta.value_heads))
         channels = 2 * key_heads * delta.key_dim + value_heads * delta.value_dim
         return States(
-            delta=(self.arena.view(self.types.state), self.table, empty(value_heads, dtype=torch.int32)),
-            conv=(self.arena.view(BF16), self.table, empty(channels, dtype=torch.int32)),
-            tape=(empty(ROWS, channels), empty(ROWS, 2 * value_heads)),
+            delta=(self.kv_pool.view(self.types.state), self.table, empty(value_heads, dtype=torch.int32)),
+            conv=(self.kv_pool.view(BF16), self.table, empty(channels, dtype=torch.int32)),
+            draft_inputs=(empty(ROWS, channels), empty(ROWS, 2 * value_heads)),
         )
 
     def step(self, batch, cached, new, drafts=0):
@@ -111,13 +111,15 @@ class MetaModel:
         if new > 1:
             runs = Runs(slice(None), rows, empty(batch + 1, dtype=torch.int64), new)
         else:
-            runs = Runs(slice(None), rows, longest=1 + drafts, tape_slots=rows if drafts else None)
+            runs = Runs(slice(None), rows, longest=1 + drafts, draft_slots=rows if drafts else None)
         attends, slots = [prepare(backend, sequences) for backend in self.backends], [tokens] * len(self.backends)
-        inputs = Batch(tokens, tokens, self.pages, slots, attends, self.states, [runs], Traffic((len(tokens),)))
+        inputs = ForwardBatch(
+            tokens, tokens, self.pages, slots, attends, self.states, [runs], GlobalTokenCounts((len(tokens),))
+        )
         return self.decoder.logits(self.decoder.forward(inputs)[:batch])
 
     def serve(self):
-        with patch.object(Chain, "__call__", run_every_way):
+        with patch.object(FusedLinear, "__call__", run_every_way):
             for batch in (1, 16, 32, 256):
                 self.step(batch, 1000, 1)
             for cached, new in ((4000, 5), (0, 512), (0, 8192)):
@@ -127,5 +129,5 @@ class MetaModel:
         floats, integers = empty(1, dtype=torch.float32), empty(1, dtype=torch.int64)
         for truncate in (False, True):
             self.kernels.sample(logits.float(), floats, integers, floats, floats, integers, integers, truncate)
-        memory = self.arena.view(-1)
-        self.kernels.copy_pieces(memory, memory, empty(4, 3, dtype=torch.int64), self.arena.shape[1])
+        memory = self.kv_pool.view(-1)
+        self.kernels.copy_pieces(memory, memory, empty(4, 3, dtype=torch.int64), self.kv_pool.shape[1])

@@ -50,8 +50,10 @@ def test_products_spill_no_more_than_a_few_addresses(compiled):
 
 
 def test_rows_move_16_bytes_at_a_time(compiled):
-    movers = [kernel for kernel in compiled["fp8, many"][0] if kernel["name"] in ("_quantize", "_sum_choices")]
-    assert ["ld.global.v4.b32" in kernel["instructions"] for kernel in movers] == [True] * 3
+    transfer_workers = [
+        kernel for kernel in compiled["fp8, many"][0] if kernel["name"] in ("_quantize", "_sum_choices")
+    ]
+    assert ["ld.global.v4.b32" in kernel["instructions"] for kernel in transfer_workers] == [True] * 3
 
 
 def test_fp32_experts_are_not_rounded_to_tf32(compiled):

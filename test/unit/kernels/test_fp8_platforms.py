@@ -133,7 +133,7 @@ def test_experts(fused, limits, target, monkeypatch, tokens, arrives_quantized):
 def test_the_cache_is_written_as_e4m3fn(fused, target, name):
     writer = Writer(name, target.device, E4M3, torch.int64)
     writer.x[0] *= 1e4
-    writer.check(lambda: writer.run(fused, writer.arena), (0, -1, 8))
+    writer.check(lambda: writer.run(fused, writer.kv_pool), (0, -1, 8))
 
 
 def test_attention_reads_the_cache_as_e4m3fn(fused, target):

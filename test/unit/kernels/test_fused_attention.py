@@ -86,20 +86,20 @@ def test_a_window(fused, target, firsts):
 
 
 def test_a_page_past_32_bit_offsets_is_written_and_read(fused, target):
-    # Only the pages in use are touched, so on a CPU the arena takes no memory.
+    # Only the pages in use are touched, so on a CPU the KV pool takes no memory.
     block_elements = 2 * 3 * 2 * 16 * 64
     last = 2**31 // block_elements + 1
-    arena = torch.empty(
+    kv_pool = torch.empty(
         (last + 1, 2, 3, 2, 16, 64), dtype=target.pick(torch.float16, target.dtype), device=target.device
     )
-    qkv, positions = target.randn(5, 8 * 64).to(arena.dtype), target.indices(range(5))
-    rope = (qkv, positions, rope_table(5, 64, target.device), None, None, 1e-6, *layer_caches(arena))
+    qkv, positions = target.randn(5, 8 * 64).to(kv_pool.dtype), target.indices(range(5))
+    rope = (qkv, positions, rope_table(5, 64, target.device), None, None, 1e-6, *layer_caches(kv_pool))
     table = torch.tensor([[0], [last]], dtype=torch.int32, device=target.device)
 
     def attend(kernels, row):
         q = kernels.rope_and_cache(*rope, positions + 16 * table[row].long())
-        paged = (*layer_caches(arena), table, target.indices([row]), target.indices([5]))
+        paged = (*layer_caches(kv_pool), table, target.indices([row]), target.indices([5]))
         prefilled = kernels.prefill_attention(q, *paged, target.indices([0, 5]), 5, 0.125)
-        return prefilled, kernels.decode_attention(q[-1:], *paged, 0.125), arena[table[row], :, 1, :, :5]
+        return prefilled, kernels.decode_attention(q[-1:], *paged, 0.125), kv_pool[table[row], :, 1, :, :5]
 
     torch.testing.assert_close(attend(fused, 1), attend(REFERENCE, 0), atol=2e-2, rtol=2e-2)

@@ -52,7 +52,7 @@ def test_fp8_linear(target, small, real, block, has_bias):
     x.copy_(uneven_fp8(x.shape, (1, block[1]), target.device).dequantize(x.dtype))
     weight = uneven_fp8((outputs, depth), block, target.device, size=depth**-0.5)
     bias = target.randn(outputs) if has_bias else None
-    seen = x if tokens <= module.MOST_UNQUANTIZED_TOKENS else quantize(x, (1, block[1])).dequantize(x.dtype)
+    seen = x if tokens <= module.MAX_UNQUANTIZED_TOKENS else quantize(x, (1, block[1])).dequantize(x.dtype)
 
     out = module.fp8_linear(x, weight, bias)
 

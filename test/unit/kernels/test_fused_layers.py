@@ -59,23 +59,23 @@ def test_rope_and_cache(fused, target, q_heads, kv_heads, page_size, head_dim, r
     norms = [1 + target.randn(head_dim).to(norm_dtype) / 4 if name in normed else None for name in "qk"]
     inputs = (qkv, positions, rope_table(500, rotary_dim, target.device), *norms, 1e-6)
     # A block on either side of the cache catches a negative slot that is taken as an address.
-    arena, expected_arena = (nan_arena(target, blocks + 4, kv_heads, page_size, head_dim) for _ in range(2))
+    kv_pool, expected_arena = (nan_arena(target, blocks + 4, kv_heads, page_size, head_dim) for _ in range(2))
     expected = REFERENCE.rope_and_cache(*inputs, *layer_caches(expected_arena[3:-1]), target.indices(slots))
 
-    q = fused.rope_and_cache(*inputs, *layer_caches(arena[3:-1]), target.indices(slots))
+    q = fused.rope_and_cache(*inputs, *layer_caches(kv_pool[3:-1]), target.indices(slots))
 
     assert q.is_contiguous()
     target.assert_close(q, expected, magnitude=4)
     untouched = expected_arena.isnan()
     assert (~untouched).sum() == (tokens - 2) * 2 * kv_heads * head_dim
-    assert same_bits(arena[untouched], expected_arena[untouched])
-    target.assert_close(arena[~untouched], expected_arena[~untouched], magnitude=4)
+    assert same_bits(kv_pool[untouched], expected_arena[untouched])
+    target.assert_close(kv_pool[~untouched], expected_arena[~untouched], magnitude=4)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize(("heads", "plain_dim", "rope_dim", "rank"), [(3, 10, 12, 40), (128, 128, 64, 512)])
-def test_latent_rope_and_cache(fused, target, heads, plain_dim, rope_dim, rank, interleaved):
-    tokens, q_width = target.pick(3, 1031), heads * (plain_dim + rope_dim)
+@pytest.mark.parametrize(("heads", "nope_dim", "rope_dim", "rank"), [(3, 10, 12, 40), (128, 128, 64, 512)])
+def test_latent_rope_and_cache(fused, target, heads, nope_dim, rope_dim, rank, interleaved):
+    tokens, q_width = target.pick(3, 1031), heads * (nope_dim + rope_dim)
     projected, norm = target.randn(tokens, q_width + rank + rope_dim), 1 + target.randn(rank) / 4
     rotation = target.indices(torch.randint(500, (tokens,)).tolist()), rope_table(500, rope_dim, target.device)
     slots = target.indices(torch.randperm(tokens).tolist())

@@ -56,17 +56,17 @@ def test_rope_matches_transformers_and_fills_the_named_slots(llama, rotary_dim):
     positions, cos_sin = torch.tensor([9, 0, 31]), rope_table(32, rotary_dim)
     cos, sin = (half.repeat(1, 2) for half in cos_sin[positions].chunk(2, 1))
     expected_q, expected_k = neox.apply_rotary_pos_emb(q_norm(q), k_norm(k), cos, sin)
-    arena, expected_arena = (nan_arena(CPU, 3, 2, 6, 16) for _ in range(2))
+    kv_pool, expected_arena = (nan_arena(CPU, 3, 2, 6, 16) for _ in range(2))
     for token, block, offset in [(0, 2, 1), (2, 0, 5)]:
         expected_arena[block, :, 1, :, offset] = torch.stack((expected_k[token], v[token]), 1)
 
     qkv, slots = torch.cat((q, k, v), 1).flatten(1), torch.tensor([13, -1, 5])
     actual_q = REFERENCE.rope_and_cache(
-        qkv, positions, cos_sin, q_norm.weight, k_norm.weight, 1e-5, *layer_caches(arena), slots
+        qkv, positions, cos_sin, q_norm.weight, k_norm.weight, 1e-5, *layer_caches(kv_pool), slots
     )
 
     torch.testing.assert_close(actual_q, expected_q)
-    torch.testing.assert_close(arena, expected_arena, equal_nan=True)
+    torch.testing.assert_close(kv_pool, expected_arena, equal_nan=True)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from baton.core.messages import Bootstrap, Finish, FinishReason, Grammar, Load, Output, Prefill, SamplingParams
 from unit.observer.watched import LENGTH, SUBMIT
 
-BUSY = Load(running=3, waiting=1, used_tokens=25, total_tokens=100, importing=1)
+BUSY = Load(running=3, waiting=1, used_tokens=25, total_tokens=100, receiving=1)
 
 
 @pytest.fixture(autouse=True)
@@ -49,9 +49,9 @@ def test_a_timeline_covers_both_workers(watch, caplog):
     ]
 
 
-@pytest.mark.parametrize(("least_steps", "told_at"), [(2, [5, 10]), (7, [7])])
-def test_status_lines_are_both_steps_and_seconds_apart(watch, clock, caplog, least_steps, told_at):
-    watched, told = watch(status_steps=least_steps), []
+@pytest.mark.parametrize(("min_steps", "told_at"), [(2, [5, 10]), (7, [7])])
+def test_status_lines_are_both_steps_and_seconds_apart(watch, clock, caplog, min_steps, told_at):
+    watched, told = watch(status_steps=min_steps), []
     for step in range(12):
         watched.update(BUSY, steps=step)
         told += [step] * len(caplog.messages)

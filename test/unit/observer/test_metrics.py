@@ -113,7 +113,7 @@ def test_a_prefill_worker_counts_the_prompts_that_it_hands_off(watch):
 def test_gauges_follow_the_load_and_open_requests(watch):
     watched = probed(watch())
     watched.metrics.http_started("/health", "GET")
-    watched.update(Load(running=2, max_running=8, total_tokens=100, importing_tokens=10, retracted=3, paused=4))
+    watched.update(Load(running=2, max_running=8, total_tokens=100, receiving_tokens=10, retracted=3, paused=4))
     expected = {
         "utilization": 0.25,
         "pending_prealloc_token_usage": 0.1,

@@ -12,8 +12,8 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from baton.parallel.groups import Group
-from baton.parallel.moe.base import Traffic
+from baton.parallel.groups import GroupCoordinator
+from baton.parallel.moe.base import GlobalTokenCounts
 from baton.parallel.moe.deepep import CAP_VARIABLE
 from baton.parallel.moe.select import DispatchOptions, open_dispatcher
 from baton.utils.errors import StartupError
@@ -127,11 +127,11 @@ class Model:
         )
         return [tensor.to(self.rank.device) for tensor in (x, experts.int(), weights)]
 
-    def forward(self, inputs, traffic, watch=None):
+    def forward(self, inputs, token_counts, watch=None):
         results, watch = [], watch or nullcontext()
         for x, experts, weights in zip(*inputs, strict=True):
             with watch:
-                arrived = self.dispatcher.dispatch(x, experts, weights, traffic)
+                arrived = self.dispatcher.dispatch(x, experts, weights, token_counts)
             assert isinstance(arrived.x, Fp8) == (self.setup.fp8 and self.rank.mesh.stage.size > 1)
             y = self.kernels.run_experts(arrived.x, arrived.experts, arrived.weights, *self.own, arrived.reads_unrouted)
             if not arrived.reads_unrouted:
@@ -142,8 +142,8 @@ class Model:
 
     def run(self, step, inputs):
         if step.padded_to is None:
-            self.dispatcher.begin_step(Traffic(step.tokens))
-            return self.forward(inputs, Traffic(step.tokens))
+            self.dispatcher.begin_step(GlobalTokenCounts(step.tokens))
+            return self.forward(inputs, GlobalTokenCounts(step.tokens))
         return self._graphs[step.padded_to].replay(inputs)
 
     def capture(self, sizes):
@@ -157,7 +157,7 @@ class Graph:
         self._model = model
         tokens = (size,) * model.rank.mesh.place.topology.dp
         self._inputs = model.inputs(0, Step(tokens), model.group)
-        self._traffic = Traffic(tokens, torch.ones(size, dtype=torch.bool, device=model.rank.device))
+        self._traffic = GlobalTokenCounts(tokens, torch.ones(size, dtype=torch.bool, device=model.rank.device))
         model.forward(self._inputs, self._traffic)
         self._launch = self._capture() if model.rank.device.type == "cuda" else partial(self._rerun, self._record()[1])
 
@@ -200,7 +200,7 @@ def check_steps(rank, setup, steps):
         inputs = [model.inputs(number, step, group) for group in range(len(step.tokens))]
         result = model.run(step, inputs[model.group])
         reports.append(model.dispatcher.end_step())
-        _check_result(model, rank.mesh.attention.sum(result), inputs[model.group])
+        _check_result(model, rank.mesh.attention.all_reduce(result), inputs[model.group])
         chosen = torch.cat([experts.flatten().cpu() for _, experts, _ in inputs])
         counts.append(counts[-1] + chosen.bincount(minlength=setup.experts))
     with ThreadPoolExecutor(1) as other_thread:
@@ -238,7 +238,7 @@ def arrivals(rank, setup, step):
     """How many rows come to this rank in a layer, and how many tokens have an expert here."""
     model = Model(rank, setup)
     inputs = [[tensor[0] for tensor in model.inputs(0, step, group)] for group in range(len(step.tokens))]
-    arrived = model.dispatcher.dispatch(*inputs[model.group], Traffic(step.tokens))
+    arrived = model.dispatcher.dispatch(*inputs[model.group], GlobalTokenCounts(step.tokens))
     chosen = torch.cat([experts for _, experts, _ in inputs]).tolist()
     return arrived.x.shape[0], sum(any(expert in model.held for expert in token) for token in chosen)
 
@@ -250,7 +250,7 @@ def report_with_delay(rank, setup, delay_s, slow_to_move):
     model.run(step, inputs)
     model.dispatcher.end_step()()
     model.dispatcher.reset()
-    rank.mesh.world.sum(torch.zeros(1, device=rank.device)).item()
+    rank.mesh.world.all_reduce(torch.zeros(1, device=rank.device)).item()
     delays_s = [delay_s] if rank.index == rank.mesh.world.size - 1 else []
     swap = torch.distributed.all_to_all_single
 
@@ -267,30 +267,35 @@ def report_with_delay(rank, setup, delay_s, slow_to_move):
 
 def limits(rank, setup):
     dispatcher = setup.open(rank)
-    return dispatcher.most_tokens, dispatcher.most_graph_tokens
+    return dispatcher.max_tokens, dispatcher.max_graph_tokens
 
 
 def uses_low_latency(rank, setup, steps):
     model = Model(rank, setup)
-    layers = [([tensor[0] for tensor in model.inputs(0, step, model.group)], Traffic(step.tokens)) for step in steps]
-    return [not model.dispatcher.dispatch(*inputs, traffic).reads_unrouted for inputs, traffic in layers]
+    layers = [
+        ([tensor[0] for tensor in model.inputs(0, step, model.group)], GlobalTokenCounts(step.tokens)) for step in steps
+    ]
+    return [not model.dispatcher.dispatch(*inputs, token_counts).reads_unrouted for inputs, token_counts in layers]
 
 
 def calls_of_a_step(rank, setup):
     """The collectives of Baton's own and the calls of DeepEP, in a step of the start and in a later one."""
     model, step, calls = Model(rank, setup), Step((2,) * rank.mesh.place.topology.dp, padded_to=2), []
-    inputs, traffic = model.inputs(0, step, model.group), Traffic(step.tokens, torch.ones(2, dtype=torch.bool))
+    inputs, token_counts = (
+        model.inputs(0, step, model.group),
+        GlobalTokenCounts(step.tokens, torch.ones(2, dtype=torch.bool)),
+    )
     buffer = sys.modules["deep_ep"].Buffer
 
     def noting(owner, name):
         method = getattr(owner, name)
         return patch.object(owner, name, lambda *args, **options: calls[-1].append(name) or method(*args, **options))
 
-    with noting(Group, "sum"), noting(buffer, "low_latency_dispatch"), noting(buffer, "low_latency_combine"):
+    with noting(GroupCoordinator, "sum"), noting(buffer, "low_latency_dispatch"), noting(buffer, "low_latency_combine"):
         for _ in range(2):
             calls.append([])
-            model.dispatcher.begin_step(traffic)
-            model.forward(inputs, traffic)
+            model.dispatcher.begin_step(token_counts)
+            model.forward(inputs, token_counts)
             model.dispatcher.reset()
     return calls
 

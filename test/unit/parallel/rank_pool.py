@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from baton.parallel.groups import Meeting, join_mesh
-from baton.parallel.topology import Place
+from baton.parallel.groups import Rendezvous, join_mesh
+from baton.parallel.topology import ParallelRank
 
 TESTS = Path(__file__).parents[2]
 DOUBLES = TESTS / "support" / "doubles"
@@ -101,8 +101,8 @@ class Rank:
         return self._listener.getsockname()[1]
 
     def join(self, topology, port):
-        meeting = Meeting("127.0.0.1", port, self._listener, "lo", _TIMEOUT_S)
-        self.mesh = join_mesh(Place(topology, self.index), meeting, self.device, self._backend)
+        rendezvous = Rendezvous("127.0.0.1", port, self._listener, "lo", _TIMEOUT_S)
+        self.mesh = join_mesh(ParallelRank(topology, self.index), rendezvous, self.device, self._backend)
 
 
 def serve(descriptor, *identity):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from baton.parallel.groups import Mesh
-from baton.parallel.moe.base import Traffic
+from baton.parallel.moe.base import GlobalTokenCounts
 from baton.parallel.moe.deepep import CAP_VARIABLE, _cap_beside_normal_mode
 from baton.parallel.moe.stats import FIRST_TIMED_STEPS, TIMED_STEP_PERIOD
 from baton.parallel.topology import Topology
@@ -161,11 +161,11 @@ def test_deepep_needs_peers_and_its_library(monkeypatch, size, words):
 
 def test_one_rank_pays_nothing():
     model = cases.Model(SimpleNamespace(mesh=Mesh(), device=torch.device("cpu")), Setup())
-    inputs, traffic = model.inputs(0, Step((2,)), 0), Traffic((2,), torch.tensor([True, False]))
+    inputs, token_counts = model.inputs(0, Step((2,)), 0), GlobalTokenCounts((2,), torch.tensor([True, False]))
     recorder = cases.Recorder()
     with recorder:
-        model.dispatcher.begin_step(traffic)
-    model.forward(inputs, traffic, recorder)
+        model.dispatcher.begin_step(token_counts)
+    model.forward(inputs, token_counts, recorder)
     with recorder:
         assert model.dispatcher.end_step()() is None
     assert recorder.launches == []

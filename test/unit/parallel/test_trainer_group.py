@@ -70,7 +70,7 @@ def start(checkpoint, monkeypatch):
         monkeypatch.setattr(rank_worker, "choose_platform", lambda args, rank: platform)
         monkeypatch.setattr(rank_worker, "build_executor", Mock(side_effect=Started))
         monkeypatch.setattr(dist, "TCPStore", Mock(side_effect=Started))
-        lines = SimpleNamespace(own_address=own_address, meeting_host=own_address, meeting_listener=None)
+        lines = SimpleNamespace(own_address=own_address, rendezvous_host=own_address, rendezvous_listener=None)
         settings = SimpleNamespace(args=ServerArgs(model_path="m", **flags), model_folder=model or checkpoint())
         settings.vocabulary = None
         with pytest.raises(Started):

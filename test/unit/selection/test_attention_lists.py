@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from baton.layers.attention import backends
-from baton.layers.attention.base import AttentionShape, LatentShape
-from baton.parallel.groups import Group
+from baton.layers.attention.base import AttentionShape, MlaShape
+from baton.parallel.groups import GroupCoordinator
 from baton.selection.attention import AttentionOperations
 from baton.selection.selector import Selector
 from baton.utils.errors import StartupError
@@ -18,7 +18,7 @@ from unit.attention.dense import FP8
 
 FULL = AttentionShape(32, 8, 128, torch.bfloat16, torch.bfloat16, 0.1)
 WINDOW = replace(FULL, window=1024)
-LATENT = replace(FULL, kv_heads=1, head_dim=192, latent=LatentShape(512, 128, 64, 128))
+LATENT = replace(FULL, kv_heads=1, head_dim=192, latent=MlaShape(512, 128, 64, 128))
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def packages(monkeypatch):
 def attention(named=None, layers=(FULL,), target="sm_90", ranks=None):
     limits, is_cuda = SimpleNamespace(target=target), target.startswith("sm")
     gpu = SimpleNamespace(is_gpu=True, has_cuda_libraries=is_cuda, limits=limits, description=target, device=None)
-    return AttentionOperations(Selector(gpu, ranks or Group(), 0), named, layers, "any", has_triton=True)
+    return AttentionOperations(Selector(gpu, ranks or GroupCoordinator(), 0), named, layers, "any", has_triton=True)
 
 
 def lists(operations):

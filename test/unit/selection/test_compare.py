@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton.device.platforms import platform_of
-from baton.parallel.groups import Group
+from baton.parallel.groups import GroupCoordinator
 from baton.selection.compare import MANY_ROUNDINGS, ONE_ROUNDING, Mismatch, assert_close, tolerance_for
 from baton.selection.kernels import KernelOperations
 from baton.selection.selector import Selector
@@ -49,7 +49,7 @@ def test_another_shape_or_type_does_not_agree(actual):
 
 def on_trial(monkeypatch, **faults):
     plant(monkeypatch, **faults)
-    selector, kernels = Selector(platform_of(torch.device("cpu")), Group(), 0), load_kernels("torch")
+    selector, kernels = Selector(platform_of(torch.device("cpu")), GroupCoordinator(), 0), load_kernels("torch")
     KernelOperations(selector, kernels, torch.float32, "any", has_triton=True).put_on_trial()
     return selector, kernels
 

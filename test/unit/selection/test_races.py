@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from baton.device.platforms import CudaPlatform, platform_of
-from baton.layers.fused_linear import MANY_TOKENS, Chain, Separate
+from baton.layers.fused_linear import MANY_TOKENS, FusedLinear, Unfused
 from baton.layers.linear import Linear
-from baton.parallel.groups import Group
-from baton.selection.compare import Call, Work
-from baton.selection.selector import Implementation, Operation, Race, Selector
+from baton.parallel.groups import GroupCoordinator
+from baton.selection.compare import KernelCall, Work
+from baton.selection.selector import Benchmark, Implementation, Operation, Selector
 from baton.selection.timing import keeping_busy, try_timing
 from baton_kernel import load_kernels
 from baton_kernel.neighbours import RmsNorm
@@ -46,12 +46,14 @@ def race(bench, name, compile_s=0, wrong=(), **seconds):
         bench.now_s += compile_s
         return torch.full((1, 4), 2.0 if way in wrong else 1.0)
 
-    ways = [Implementation(way, lambda way=way: way) for way in seconds]
-    return Race(Operation(name, ways, "any"), lambda: Call(run, 0.01, Work), lambda way: lambda: seconds[way])
+    variants = [Implementation(way, lambda way=way: way) for way in seconds]
+    return Benchmark(
+        Operation(name, variants, "any"), lambda: KernelCall(run, 0.01, Work), lambda way: lambda: seconds[way]
+    )
 
 
 def winners(races, budget_s=15, ranks=None):
-    selector = Selector(CPU, ranks or Group(), budget_s)
+    selector = Selector(CPU, ranks or GroupCoordinator(), budget_s)
     selector.race(races)
     return [selector.choose(each.operation) for each in races]
 
@@ -78,7 +80,7 @@ def test_a_race_that_cannot_run_at_all_leaves_the_plain_way(bench, caplog):
     def broken(way):
         raise RuntimeError("ptxas has crashed")
 
-    launch = replace(race(bench, "launch", a=0.5, plain=1), call=lambda: Call(broken, 0, Work))
+    launch = replace(race(bench, "launch", a=0.5, plain=1), call=lambda: KernelCall(broken, 0, Work))
     assert winners([launch]) == ["plain"]
     assert caplog.text.count("ptxas has crashed") == 1
 
@@ -131,10 +133,10 @@ def test_a_fused_gemm_serves_the_tokens_that_it_was_timed_for(bench, monkeypatch
     monkeypatch.setattr("baton.selection.selector.GraphTimer", lambda platform: lambda launch: 2 ** next(times))
     plant(monkeypatch, **{"project": wrong_result} if is_wrong else {})
     kernels, norm = load_kernels("torch"), RmsNorm(torch.ones(64, dtype=torch.bfloat16), 1e-6)
-    chains = [Chain(kernels, norm, Linear(torch.randn(96, 64).bfloat16()), "silu") for _ in range(2)]
-    tune_gemms(selector := Selector(CPU, Group(), 15), chains, torch.bfloat16)
+    fused_linears = [FusedLinear(kernels, norm, Linear(torch.randn(96, 64).bfloat16()), "silu") for _ in range(2)]
+    tune_gemms(selector := Selector(CPU, GroupCoordinator(), 15), fused_linears, torch.bfloat16)
     assert all(bool(choice.rejected) == is_wrong for choice in selector.choices().values())
-    for chain in chains:
-        assert sorted(chain.ways) == ([] if is_wrong else list(range(1, 33)))
-        assert all(way.tokens >= tokens for tokens, way in chain.ways.items())
-        assert chain.ways.get(MANY_TOKENS, Separate.PLAIN) is Separate.PLAIN
+    for chain in fused_linears:
+        assert sorted(chain.variants) == ([] if is_wrong else list(range(1, 33)))
+        assert all(way.tokens >= tokens for tokens, way in chain.variants.items())
+        assert chain.variants.get(MANY_TOKENS, Unfused.PLAIN) is Unfused.PLAIN

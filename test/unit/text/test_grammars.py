@@ -8,7 +8,7 @@ import pytest
 from baton.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
 from baton.parsers.reasoning import Thinking
 from baton.parsers.reply import ReplyParser, Syntax
-from baton.server.grammars.source import Callee, Calls, json_part
+from baton.server.grammars.source import CallableTool, Calls, json_part
 from baton.server.text.tokenizer import Tokenizer
 from baton.utils.grammar import new_matcher, open_vocabulary
 from unit.text.matching import allowed, model_with
@@ -21,7 +21,7 @@ UNIT = {
     "required": ["unit"],
     "additionalProperties": False,
 }
-CALLEES = [Callee("get", {"additionalProperties": False}, True), Callee("get_weather", UNIT, True)]
+CALLEES = [CallableTool("get", {"additionalProperties": False}, True), CallableTool("get_weather", UNIT, True)]
 RIGHT_CALLS = [("get", {}), ("get_weather", {"unit": "C"}), ("get_weather", {"unit": "F"})]
 ANSWER = json_part({"type": "object", "properties": {"name": {"type": "integer"}}, "additionalProperties": False})
 # The variant that a grammar enforces, where that is not the parser's first.

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.parsers.parts import Parts
+from baton.parsers.parts import ParsedReply
 from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
 from baton.parsers.reply import ReplyParser, Syntax
 from unit.text.parsing import calls_of, syntax_of, whole
@@ -32,7 +32,7 @@ def test_a_call_that_is_cut_off_is_text_or_the_start_of_its_arguments(variant):
 @pytest.mark.parametrize("variant", WRITERS)
 def test_a_call_of_an_unknown_tool_is_text(variant):
     text = WRITERS[variant]([("get_wealth", {"of": "me"})])
-    assert whole(syntax_of(variant), text) == Parts(content=text)
+    assert whole(syntax_of(variant), text) == ParsedReply(content=text)
 
 
 @pytest.mark.parametrize("variant", [variant for variant in WRITERS if "name-last" not in variant])
@@ -111,8 +111,8 @@ def test_tagged_arguments_take_their_types_from_the_schema(schema, text, value):
 )
 def test_reasoning_begins_where_the_prompt_left_it(parser, prompt, text, reasoning, content):
     thinking = thinking_after(prompt, REASONING_PARSERS[parser])
-    assert whole(Syntax(thinking), text) == Parts(reasoning, content)
-    assert whole(Syntax(thinking, separate_reasoning=False), text) == Parts(content=text)
+    assert whole(Syntax(thinking), text) == ParsedReply(reasoning, content)
+    assert whole(Syntax(thinking, separate_reasoning=False), text) == ParsedReply(content=text)
 
 
 @pytest.mark.parametrize(
@@ -130,4 +130,4 @@ def test_a_continued_reply_goes_on_where_it_was(opening, begun, expected):
 
 def test_a_call_inside_the_reasoning_is_only_a_thought():
     call = WRITERS["qwen"](CALLS)
-    assert whole(syntax_of("qwen", thinking=Thinking.OPEN), f"{call}</think>No.") == Parts(call, "No.")
+    assert whole(syntax_of("qwen", thinking=Thinking.OPEN), f"{call}</think>No.") == ParsedReply(call, "No.")

@@ -6,7 +6,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from baton.parsers.parts import Parts
+from baton.parsers.parts import ParsedReply
 from baton.parsers.reasoning import Thinking
 from baton.parsers.reply import ReplyParser, Syntax
 from unit.text.parsing import calls_of, parsed, syntax_of
@@ -189,13 +189,13 @@ def test_a_call_ends_the_thinking_only_if_the_reply_ends_with_it(variant):
         assert sound(syntax, f"<think>{thought}\n</think>\n\nNo.") == (thought, "No.", [])
         assert sound(syntax, f"<think>{thought}</think>{call}") == (thought, "", CALLS)
     assert sound(syntax, f"<think>{draft} Rather: {call}") == (f"{draft} Rather: ", "", CALLS)
-    assert parsed(syntax, f"<think>{draft} Or", has_stopped=False) == (Parts(f"{draft} Or"), None)
+    assert parsed(syntax, f"<think>{draft} Or", has_stopped=False) == (ParsedReply(f"{draft} Or"), None)
 
 
 def test_thinking_streams_on_after_a_draft():
     parser = ReplyParser(syntax_of("qwen", thinking=Thinking.OPEN))
     thought = WRITERS["qwen"](ROME) + " No." * 100
-    assert parser.feed(thought) == Parts(thought)
+    assert parser.feed(thought) == ParsedReply(thought)
 
 
 def test_a_quoted_end_of_thinking():

@@ -16,7 +16,7 @@ from pydantic import Field
 from baton.parsers.formats import PLAIN_ARRAY
 from baton.server.grammars import schemas
 from baton.server.grammars.keywords import KEYWORDS
-from baton.server.grammars.source import Callee, Calls, json_part
+from baton.server.grammars.source import CallableTool, Calls, json_part
 from support.stages import require
 from unit.text.matching import Refused, model_with
 from unit.text.replies import VOCAB_SIZE
@@ -167,7 +167,7 @@ class Use:
 
     def __init__(self, model, kind, schema):
         self._model, self._is_tool = model, kind != "format"
-        calls = Calls(PLAIN_ARRAY, [Callee("f", schema, kind == "strict")], True, False)
+        calls = Calls(PLAIN_ARRAY, [CallableTool("f", schema, kind == "strict")], True, False)
         self._grammar = model.grammar(calls=calls) if self._is_tool else model.grammar(answer=json_part(schema))
 
     def allows(self, value):

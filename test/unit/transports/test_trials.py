@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from baton.disaggregation.kv_transfer import Mover
+from baton.disaggregation.kv_transfer import TransferWorker
 from baton.disaggregation.transports import mooncake, nixl, select
 from baton.disaggregation.transports.base import TransportError, TransportOptions
 from baton.disaggregation.transports.mooncake import MooncakeDescription, MooncakeTransport
@@ -99,16 +99,16 @@ def test_memory_is_not_given_up_while_a_trial_may_land_in_it(engine, monkeypatch
         return opened[-1:]
 
     async def lend_twice():
-        mover = Mover(None, HostMemory(np.zeros(64, np.uint8)), open_transports, None, 1)
+        transfer_worker = TransferWorker(None, HostMemory(np.zeros(64, np.uint8)), open_transports, None, 1)
         engine.transfer_check_status.return_value = 0  # the peer is frozen
         with pytest.raises(TransportError, match="no answer"):
             opened[0].connect(HOST, describe(opened[0]))
         for _ in range(2):
-            assert "may still land" in await mover.close()
-            assert not await mover.reopen()
+            assert "may still land" in await transfer_worker.close()
+            assert not await transfer_worker.reopen()
         engine.transfer_check_status.return_value = 1
         while opened[0].may_still_write():
             await asyncio.sleep(0.01)
-        assert not await mover.close()
+        assert not await transfer_worker.close()
 
     asyncio.run(asyncio.wait_for(lend_twice(), 60))

@@ -91,7 +91,7 @@ class ReadDone:
 PeerEvent = LinkUp | LinkDown | Received | ReadDone
 
 
-class Failure(Struct, frozen=True):
+class HandoffFailure(Struct, frozen=True):
     room: int | None
     cause: Cause
     detail: str
@@ -99,13 +99,13 @@ class Failure(Struct, frozen=True):
 
 
 @dataclass
-class Journal:
+class Outbox:
     effects: list[Effect] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[HandoffFailure] = field(default_factory=list)
     quarantines_s: list[float] = field(default_factory=list)  # the lengths of those that have ended
 
-    def take(self) -> "Journal":
-        taken = Journal(self.effects, self.transfers, self.failures, self.quarantines_s)
+    def take(self) -> "Outbox":
+        taken = Outbox(self.effects, self.transfers, self.failures, self.quarantines_s)
         self.effects, self.transfers, self.failures, self.quarantines_s = [], [], [], []
         return taken

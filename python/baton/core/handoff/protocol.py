@@ -56,7 +56,7 @@ class Confirmed(Struct, frozen=True, tag=True):
 
 
 class Cancel(Struct, frozen=True, tag=True):
-    """Either side gives up. It may come before any Want, to call off a head start."""
+    """Either side gives up. It may come before any Want, to call off an optimistic prefill."""
 
     lease: int
     room: int

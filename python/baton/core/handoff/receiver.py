@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
-from baton.core.handoff.events import Cause, Dial, Failure, HangUp, Journal, Read, ReadDone, Send, cause_of
+from baton.core.handoff.events import Cause, Dial, HandoffFailure, HangUp, Outbox, Read, ReadDone, Send, cause_of
 from baton.core.handoff.protocol import (
     Cancel,
     Confirmed,
@@ -27,21 +27,21 @@ MAX_IDLE_PEERS = 256
 
 
 @dataclass(eq=False)
-class _Peer:
+class _PrefillPeer:
     link: str
     address: tuple[str, int]
     is_up: bool = False
     is_paused: bool = False
     shares_draft: bool = False
     is_trusted: bool = True
-    imports: dict[int, "_Import"] = field(default_factory=dict)  # by lease
-    farewells: list[Cancel] = field(default_factory=list)  # for imports that ended while it was being dialled
+    incoming: dict[int, "_Incoming"] = field(default_factory=dict)  # by lease
+    pending_cancels: list[Cancel] = field(default_factory=list)  # for imports that ended while it was being dialled
 
 
 @dataclass(eq=False)
-class _Import:
+class _Incoming:
     request: Request
-    peer: _Peer
+    peer: _PrefillPeer
     room: int
     lease: int
     peer_dp_rank: int | None
@@ -57,26 +57,28 @@ class _Import:
     closed_s: float = 0.0
 
 
-class Importer:
-    def __init__(self, scheduler: Scheduler, journal: Journal, dp_rank: int) -> None:
+class KVReceiver:
+    def __init__(self, scheduler: Scheduler, outbox: Outbox, dp_rank: int) -> None:
         self._dp_rank = dp_rank
         self._scheduler = scheduler
-        self._journal = journal
+        self._outbox = outbox
         self._numbers = count(dp_rank, scheduler.config.dp_ranks)  # no two ranks use the same
-        self._peers: dict[tuple[str, int], _Peer] = {}
-        self._links: dict[str, _Peer] = {}
-        self._idle: OrderedDict[_Peer, None] = OrderedDict()  # those that are up and have no import, oldest first
-        self._imports: dict[Request, _Import] = {}
-        self._stranded: deque[tuple[_Import, Cause, str]] = deque()  # their peer is lost
+        self._peers: dict[tuple[str, int], _PrefillPeer] = {}
+        self._links: dict[str, _PrefillPeer] = {}
+        self._idle: OrderedDict[_PrefillPeer, None] = (
+            OrderedDict()
+        )  # those that are up and have no import, oldest first
+        self._incoming: dict[Request, _Incoming] = {}
+        self._stranded: deque[tuple[_Incoming, Cause, str]] = deque()  # their peer is lost
         self._draining = False
         # A read pins its own targets, so a request may end or fall back at once and leave them to it.
-        self._reads: dict[int, tuple[_Import, list[int]]] = {}
+        self._reads: dict[int, tuple[_Incoming, list[int]]] = {}
         self.quarantined = 0  # the imports that have ended while a read of theirs is open
         self.quarantined_blocks = 0
 
     @property
-    def open_imports(self) -> int:
-        return len(self._imports)
+    def open_receives(self) -> int:
+        return len(self._incoming)
 
     @property
     def needs_tick(self) -> bool:
@@ -99,13 +101,13 @@ class Importer:
 
     def restart(self, reason: str) -> None:
         """Those that hold blocks give them up, and will ask anew under another lease."""
-        for current in [current for current in self._imports.values() if current.request.stage is Stage.FETCHING]:
+        for current in [current for current in self._incoming.values() if current.request.stage is Stage.FETCHING]:
             self._reopen(current, reason)
 
     def drain(self) -> None:
         """A worker that is shutting down waits for no paused peer."""
         self._draining = True
-        for current in [current for current in self._imports.values() if current.peer.is_paused]:
+        for current in [current for current in self._incoming.values() if current.peer.is_paused]:
             if current.request.stage is Stage.NEW:
                 self._wait(current)
 
@@ -113,10 +115,10 @@ class Importer:
         if (peer := self._links.get(link)) is None:
             return
         peer.is_up, peer.shares_draft, peer.is_trusted = True, shares_draft, is_trusted
-        self._journal.effects += [Send(link, cancel) for cancel in peer.farewells]
-        peer.farewells.clear()
+        self._outbox.effects += [Send(link, cancel) for cancel in peer.pending_cancels]
+        peer.pending_cancels.clear()
         self._note_if_idle(peer)
-        for waiting in peer.imports.values():
+        for waiting in peer.incoming.values():
             self._wait(waiting)
 
     def link_down(self, link: str, cause: Cause, detail: str) -> None:
@@ -126,9 +128,9 @@ class Importer:
         del self._peers[peer.address]
         self._idle.pop(peer, None)
         peer.is_up = peer.is_paused = False
-        if (queue := self._scheduler.queued_imports.get(link)) is not None:
+        if (queue := self._scheduler.queued_receives.get(link)) is not None:
             queue.is_closed = True
-        for current in list(peer.imports.values()):
+        for current in list(peer.incoming.values()):
             if current.request.stage is Stage.FETCHING:
                 self._strand(current, cause, detail)
             else:
@@ -146,7 +148,7 @@ class Importer:
             if peer is not None:
                 self._pause(peer, message.is_paused)
             return
-        if peer is None or (current := peer.imports.get(message.lease)) is None:
+        if peer is None or (current := peer.incoming.get(message.lease)) is None:
             return  # it crossed our Cancel
         phase = after(current.phase, message)
         if isinstance(message, Offer):
@@ -170,7 +172,7 @@ class Importer:
         if current.phase is Phase.CLOSED:
             if not current.open_reads:
                 self.quarantined -= 1
-                self._journal.quarantines_s.append(self._scheduler.now_s - current.closed_s)
+                self._outbox.quarantines_s.append(self._scheduler.now_s - current.closed_s)
             return
         if done.error is not None:
             self._cancel(current, done.error)
@@ -182,8 +184,8 @@ class Importer:
 
     def follow(self, request: Request) -> None:
         """Catches up with what the scheduler has done with a request."""
-        if (current := self._imports.get(request)) is None:
-            if request.role is Role.IMPORT and request.stage is Stage.NEW and request.source is not None:
+        if (current := self._incoming.get(request)) is None:
+            if request.role is Role.RECEIVE and request.stage is Stage.NEW and request.source is not None:
                 self._start(request, request.source)
         elif request.stage is Stage.DONE:
             self._cancel(current, "the request was aborted")
@@ -198,24 +200,24 @@ class Importer:
         address = source.host, source.port
         if (peer := self._peers.get(address)) is None:
             self._hang_up_on_idle_peers()
-            peer = _Peer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
+            peer = _PrefillPeer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
             self._peers[address] = self._links[peer.link] = peer
-            self._journal.effects.append(Dial(peer.link, *address, self._dp_rank))
+            self._outbox.effects.append(Dial(peer.link, *address, self._dp_rank))
         self._open(request, peer, source.room, source.dp_rank)
 
-    def _open(self, request: Request, peer: _Peer, room: int, peer_dp_rank: int | None) -> None:
+    def _open(self, request: Request, peer: _PrefillPeer, room: int, peer_dp_rank: int | None) -> None:
         lease = next(self._numbers)
-        current = self._imports[request] = peer.imports[lease] = _Import(request, peer, room, lease, peer_dp_rank)
+        current = self._incoming[request] = peer.incoming[lease] = _Incoming(request, peer, room, lease, peer_dp_rank)
         self._idle.pop(peer, None)
         request.peer = peer.link
         if peer.is_up:
             self._wait(current)
 
-    def _reopen(self, current: _Import, reason: str) -> None:
+    def _reopen(self, current: _Incoming, reason: str) -> None:
         self._cancel(current, reason)
         self._open(current.request, current.peer, current.room, current.peer_dp_rank)
 
-    def _wait(self, current: _Import) -> None:
+    def _wait(self, current: _Incoming) -> None:
         """For blocks, or first for its peer to go on."""
         peer, request = current.peer, current.request
         request.untrusted_peer = None if peer.is_trusted else peer.address
@@ -225,27 +227,27 @@ class Importer:
         else:
             self._scheduler.enqueue(request, Stage.NEW if peer.is_paused else Stage.QUEUED)
 
-    def _pause(self, peer: _Peer, is_paused: bool) -> None:
+    def _pause(self, peer: _PrefillPeer, is_paused: bool) -> None:
         """What has been offered in full needs nothing more from the peer's device, and goes on."""
         peer.is_paused = is_paused
-        for current in list(peer.imports.values()):
+        for current in list(peer.incoming.values()):
             if current.phase is Phase.IDLE:
                 self._wait(current)
             elif is_paused and min(current.offered) < current.request.prefix_length:
                 self._reopen(current, "the prefill worker has paused")
 
-    def _note_if_idle(self, peer: _Peer) -> None:
-        if peer.is_up and not peer.imports:
+    def _note_if_idle(self, peer: _PrefillPeer) -> None:
+        if peer.is_up and not peer.incoming:
             self._idle[peer] = None
 
     def _hang_up_on_idle_peers(self) -> None:
         """Clients choose the addresses, so their number needs a bound."""
         while len(self._idle) > MAX_IDLE_PEERS:
             peer, _ = self._idle.popitem(last=False)
-            self._journal.effects.append(HangUp(peer.link, "too many links are idle"))
+            self._outbox.effects.append(HangUp(peer.link, "too many links are idle"))
             del self._links[peer.link], self._peers[peer.address]
 
-    def _want(self, current: _Import) -> None:
+    def _want(self, current: _Incoming) -> None:
         request = current.request
         end = request.prefix_length
         have = [max(request.computed, group.first_needed(end)) for group in self._scheduler.cache.layout.groups]
@@ -259,7 +261,7 @@ class Importer:
         terms = current.peer_dp_rank, request.priority, self._scheduler.weights
         self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms))
 
-    def _read(self, current: _Import, offer: Offer) -> None:
+    def _read(self, current: _Incoming, offer: Offer) -> None:
         request, cache = current.request, self._scheduler.cache
         follows = [extent.start for extent in offer.extents] == current.offered
         if not follows or not all(extent.start <= extent.end <= request.prefix_length for extent in offer.extents):
@@ -270,7 +272,7 @@ class Importer:
         read = Read(current.peer.link, next(self._numbers), offer.extents, targets, offer.dp_rank)
         self._reads[read.id] = current, pins
         current.pins.update(pins)
-        self._journal.effects.append(read)
+        self._outbox.effects.append(read)
         current.offered = [extent.end for extent in offer.extents]
         draft_from = offer.draft_from if current.peer.shares_draft else request.prefix_length
         request.table.lack_drafts(request.computed, min(draft_from, request.prefix_length))
@@ -280,7 +282,7 @@ class Importer:
         if current.first_offer_s is None:
             current.first_offer_s = self._scheduler.now_s
 
-    def _commit(self, current: _Import) -> None:
+    def _commit(self, current: _Incoming) -> None:
         request = current.request
         assert request.report is not None and current.first_offer_s is not None
         transfer = Transfer(
@@ -296,11 +298,11 @@ class Importer:
         request.timeline.append(Period(Activity.PREFILL, began_s, computed_s, on_peer=True))
         request.accounted_s = current.first_offer_s - request.arrived_s
         request.account(Activity.TRANSFER, self._scheduler.now_s)
-        self._journal.transfers.append(transfer)
+        self._outbox.transfers.append(transfer)
         self._close(current)
         self._scheduler.fetched(request)
 
-    def _strand(self, current: _Import, cause: Cause, detail: str) -> None:
+    def _strand(self, current: _Incoming, cause: Cause, detail: str) -> None:
         if current.phase is not Phase.CLOSED:
             self._close(current)
             self._fall_back(current.request, current.room, cause, detail)
@@ -310,27 +312,27 @@ class Importer:
         scheduler = self._scheduler
         limit = scheduler.config.max_fallback_tokens
         fell_back = limit is None or scheduler.fallback_tokens < limit
-        self._journal.failures.append(Failure(room, cause, detail, fell_back))
+        self._outbox.failures.append(HandoffFailure(room, cause, detail, fell_back))
         if fell_back:
             request.account(Activity.FAILED_HANDOFF, scheduler.now_s)
             scheduler.change_role(request, Role.FALLBACK, request.priority)
             scheduler.enqueue(request)
             return
         why = "too many prompts already wait to be computed here" if limit else "this worker does not fall back"
-        for sample in (*(request.followers or ()), request):
+        for sample in (*(request.pending_forks or ()), request):
             scheduler.finish(sample, FinishReason.ERROR, f"The hand-off failed ({detail}), and {why}.")
 
-    def _cancel(self, current: _Import, reason: str) -> None:
+    def _cancel(self, current: _Incoming, reason: str) -> None:
         cancel = Cancel(current.lease, current.room, reason)
         if current.peer.is_up:
             self._send(current, cancel)
         else:
-            current.peer.farewells.append(cancel)
+            current.peer.pending_cancels.append(cancel)
         self._close(current)
 
-    def _close(self, current: _Import) -> None:
+    def _close(self, current: _Incoming) -> None:
         current.phase, current.closed_s = Phase.CLOSED, self._scheduler.now_s
-        del self._imports[current.request], current.peer.imports[current.lease]
+        del self._incoming[current.request], current.peer.incoming[current.lease]
         self._note_if_idle(current.peer)
         if current.open_reads:
             self.quarantined += 1
@@ -339,6 +341,6 @@ class Importer:
     def _blocks_in(self, entries: Iterable[int]) -> int:
         return sum(len(self._scheduler.cache.pool.blocks_of(entry)) for entry in entries)
 
-    def _send(self, current: _Import, message: LeaseMessage) -> None:
+    def _send(self, current: _Incoming, message: LeaseMessage) -> None:
         current.phase = after(current.phase, message)
-        self._journal.effects.append(Send(current.peer.link, message))
+        self._outbox.effects.append(Send(current.peer.link, message))

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from baton.core.handoff.events import Cause, Failure, Journal, Send, cause_of
+from baton.core.handoff.events import Cause, HandoffFailure, Outbox, Send, cause_of
 from baton.core.handoff.protocol import (
     Cancel,
     Confirmed,
@@ -34,26 +34,26 @@ class _Lease:
 
 
 @dataclass(eq=False)
-class _Export:
+class _Outgoing:
     room: int
     request: Request
     callers: list[int] = field(default_factory=list)  # the front end's requests that end when it is computed
     lease: _Lease | None = None
 
 
-class Exporter:
-    def __init__(self, scheduler: Scheduler, journal: Journal, dp_rank: int) -> None:
+class KVSender:
+    def __init__(self, scheduler: Scheduler, outbox: Outbox, dp_rank: int) -> None:
         self._dp_rank = dp_rank
         self._scheduler = scheduler
-        self._journal = journal
-        self.draining = False  # once set, only prompts that have a head start are taken
-        self._exports: dict[Request, _Export] = {}
-        self._rooms: dict[int, _Export] = {}  # the latest export in each room
-        self._leases: dict[tuple[str, int], _Export] = {}
+        self._outbox = outbox
+        self.draining = False  # once set, only prompts that have an optimistic prefill are taken
+        self._outgoing: dict[Request, _Outgoing] = {}
+        self._rooms: dict[int, _Outgoing] = {}  # the latest export in each room
+        self._leases: dict[tuple[str, int], _Outgoing] = {}
         self._revoked: dict[str, int] = {}  # by link, the highest lease whose Pulled may have crossed our Cancel
-        self._callers: dict[int, _Export] = {}
+        self._callers: dict[int, _Outgoing] = {}
         # Both hold expiry times in rising order. A plain dict finds its first key ever more slowly as it loses them.
-        self._holds: OrderedDict[_Export, float] = OrderedDict()
+        self._holds: OrderedDict[_Outgoing, float] = OrderedDict()
         self._tombstones: OrderedDict[int, float] = OrderedDict()
 
     @property
@@ -62,7 +62,7 @@ class Exporter:
 
     @property
     def unwanted(self) -> int:
-        return len(self._exports) - len(self._leases)
+        return len(self._outgoing) - len(self._leases)
 
     @property
     def deadline_s(self) -> float | None:
@@ -78,40 +78,40 @@ class Exporter:
     def has_room(self, room: int) -> bool:
         return room in self._rooms
 
-    def has_buried(self, room: int) -> bool:
+    def has_tombstone(self, room: int) -> bool:
         return room in self._tombstones
 
-    def head_start(self, prefill: Prefill) -> None:
-        export = self._rooms.get(prefill.room)
-        if export is None or not _holds_prompt(export, prefill.prompt, prefill.cache_salt):
-            if prefill.room in self._tombstones or (export is not None and export.lease is not None):
+    def start_optimistic(self, prefill: Prefill) -> None:
+        outgoing = self._rooms.get(prefill.room)
+        if outgoing is None or not _holds_prompt(outgoing, prefill.prompt, prefill.cache_salt):
+            if prefill.room in self._tombstones or (outgoing is not None and outgoing.lease is not None):
                 self._answer(prefill.id)  # decode has spoken for this room already
                 return
-            export = self._start(prefill, Role.HEAD_START)
-        export.callers.append(prefill.id)
-        self._callers[prefill.id] = export
-        self.follow(export.request)
+            outgoing = self._start(prefill, Role.OPTIMISTIC)
+        outgoing.callers.append(prefill.id)
+        self._callers[prefill.id] = outgoing
+        self.follow(outgoing.request)
 
     def abort(self, caller: int) -> None:
         """A wanted prompt goes on: only its decode worker knows whether the client has left."""
-        if (export := self._callers.pop(caller, None)) is not None:
-            export.callers.remove(caller)
+        if (outgoing := self._callers.pop(caller, None)) is not None:
+            outgoing.callers.remove(caller)
             self._answer(caller, FinishReason.ABORT)
-            if export.lease is None and not export.callers:
-                self._drop(export)
+            if outgoing.lease is None and not outgoing.callers:
+                self._drop(outgoing)
 
     def receive(self, link: str, message: LeaseMessage) -> None:
-        export = self._leases.get((link, message.lease))
-        if export is not None and export.lease is not None:
-            export.lease.phase = after(export.lease.phase, message)
+        outgoing = self._leases.get((link, message.lease))
+        if outgoing is not None and outgoing.lease is not None:
+            outgoing.lease.phase = after(outgoing.lease.phase, message)
         if isinstance(message, Want):
             self._want(link, message)
         elif isinstance(message, Cancel):
-            self._cancel(export, message.room)
+            self._cancel(outgoing, message.room)
         elif not isinstance(message, Pulled):
             raise ProtocolError(f"a decode worker cannot send {type(message).__name__}")
-        elif export is not None and export.lease is not None:
-            self._confirm(export, export.lease, message)
+        elif outgoing is not None and outgoing.lease is not None:
+            self._confirm(outgoing, outgoing.lease, message)
         elif not self.may_have_revoked(link, message.lease):
             raise ProtocolError("Pulled names a lease that is not held")
 
@@ -119,17 +119,17 @@ class Exporter:
         """Gives up every prompt. None of the leases is ever confirmed."""
         for link, number in self._leases:
             self._revoked[link] = max(number, self._revoked.get(link, number))
-        for export in list(self._exports.values()):
-            if export.lease is not None:
-                self._refuse(export.lease.link, Cancel(export.lease.number, export.room, reason))
-            self._drop(export)
+        for outgoing in list(self._outgoing.values()):
+            if outgoing.lease is not None:
+                self._refuse(outgoing.lease.link, Cancel(outgoing.lease.number, outgoing.room, reason))
+            self._drop(outgoing)
 
     def link_down(self, link: str, detail: str) -> None:
         """A lease dropped here can never be confirmed, so whatever is still read from its blocks is never used."""
         self._revoked.pop(link, None)
-        for export in [export for (held_by, _), export in self._leases.items() if held_by == link]:
-            self._journal.failures.append(Failure(export.room, Cause.PEER_LOST, detail))
-            self._drop(export)
+        for outgoing in [outgoing for (held_by, _), outgoing in self._leases.items() if held_by == link]:
+            self._outbox.failures.append(HandoffFailure(outgoing.room, Cause.PEER_LOST, detail))
+            self._drop(outgoing)
 
     def expire(self) -> None:
         now_s = self._scheduler.now_s
@@ -140,19 +140,19 @@ class Exporter:
 
     def follow(self, request: Request) -> None:
         """Catches up with what the scheduler has done with a request."""
-        if (export := self._exports.get(request)) is None:
+        if (outgoing := self._outgoing.get(request)) is None:
             return
         if request.stage is Stage.DONE:
-            if export.lease is not None:
-                self._refuse(export.lease.link, Cancel(export.lease.number, export.room, request.failure))
-            self._drop(export)
+            if outgoing.lease is not None:
+                self._refuse(outgoing.lease.link, Cancel(outgoing.lease.number, outgoing.room, request.failure))
+            self._drop(outgoing)
             return
         if request.stage is Stage.HELD:
-            self._answer_callers(export)
-            if export.lease is None:
-                self._holds.setdefault(export, self._scheduler.now_s + self._scheduler.config.head_start_hold_s)
-        if export.lease is not None and request.stage is not Stage.QUEUED:
-            self._offer(request, export.lease)
+            self._answer_callers(outgoing)
+            if outgoing.lease is None:
+                self._holds.setdefault(outgoing, self._scheduler.now_s + self._scheduler.config.optimistic_hold_s)
+        if outgoing.lease is not None and request.stage is not Stage.QUEUED:
+            self._offer(request, outgoing.lease)
 
     def _want(self, link: str, want: Want) -> None:
         groups, end = self._scheduler.cache.layout.groups, len(want.prompt) - 1
@@ -166,19 +166,19 @@ class Exporter:
             self._refuse(link, Cancel(want.lease, want.room, reason, is_mismatch=True))
             self._cancel(None, want.room)
             return
-        export = self._rooms.get(want.room)
-        if export is not None and (export.lease or not _holds_prompt(export, want.prompt, want.cache_salt)):
-            export = None
-        if export is None and (refusal := self._refusal(want)):
+        outgoing = self._rooms.get(want.room)
+        if outgoing is not None and (outgoing.lease or not _holds_prompt(outgoing, want.prompt, want.cache_salt)):
+            outgoing = None
+        if outgoing is None and (refusal := self._refusal(want)):
             self._refuse(link, Cancel(want.lease, want.room, refusal))
             return
-        if export is not None:
-            self._holds.pop(export, None)
-            self._scheduler.change_role(export.request, Role.EXPORT, want.priority)
+        if outgoing is not None:
+            self._holds.pop(outgoing, None)
+            self._scheduler.change_role(outgoing.request, Role.SEND, want.priority)
         else:
-            export = self._start(want, Role.EXPORT)
-        export.lease = _Lease(link, want.lease, min(want.have), list(want.have), self._scheduler.now_s)
-        self._leases[link, want.lease] = export
+            outgoing = self._start(want, Role.SEND)
+        outgoing.lease = _Lease(link, want.lease, min(want.have), list(want.have), self._scheduler.now_s)
+        self._leases[link, want.lease] = outgoing
 
     def _refusal(self, want: Want) -> str | None:
         config, prompt = self._scheduler.config, want.prompt
@@ -193,17 +193,17 @@ class Exporter:
         return None
 
     def _refuse(self, link: str, cancel: Cancel) -> None:
-        self._journal.effects.append(Send(link, cancel))
-        self._journal.failures.append(Failure(cancel.room, cause_of(cancel), cancel.reason))
+        self._outbox.effects.append(Send(link, cancel))
+        self._outbox.failures.append(HandoffFailure(cancel.room, cause_of(cancel), cancel.reason))
 
-    def _start(self, order: Prefill | Want, role: Role) -> _Export:
+    def _start(self, order: Prefill | Want, role: Role) -> _Outgoing:
         if (superseded := self._rooms.get(order.room)) is not None and superseded.lease is None:
             self._drop(superseded)
         submit = Submit(-1, order.prompt, _NO_TOKENS, cache_salt=order.cache_salt, priority=order.priority)
         request = self._scheduler.create(submit, 0, role)
-        export = self._exports[request] = self._rooms[order.room] = _Export(order.room, request)
+        outgoing = self._outgoing[request] = self._rooms[order.room] = _Outgoing(order.room, request)
         self._scheduler.enqueue(request)
-        return export
+        return outgoing
 
     def _offer(self, request: Request, lease: _Lease) -> None:
         """Offers what is computed and final: full pages as they come, and the rest at the end."""
@@ -224,12 +224,12 @@ class Exporter:
             ages_s = age_s, age_s - request.report.queue_s, age_s - request.accounted_s
             self._send(lease, Offer(lease.number, tuple(extents), cached, self._dp_rank, draft_from, ages_s))
 
-    def _confirm(self, export: _Export, lease: _Lease, pulled: Pulled) -> None:
-        request = export.request
+    def _confirm(self, outgoing: _Outgoing, lease: _Lease, pulled: Pulled) -> None:
+        request = outgoing.request
         if request.report is None or lease.first_offer_s is None or min(lease.offered) < request.end:
             raise ProtocolError("Pulled came before the last offer")
         self._send(lease, Confirmed(lease.number))
-        self._journal.transfers.append(
+        self._outbox.transfers.append(
             Transfer(
                 tokens=request.end - lease.have,
                 size_bytes=pulled.size_bytes,
@@ -238,44 +238,44 @@ class Exporter:
                 latency_s=self._scheduler.now_s - lease.first_offer_s,
             )
         )
-        self._drop(export)
+        self._drop(outgoing)
 
-    def _cancel(self, export: _Export | None, room: int) -> None:
-        if export is None and (ahead := self._rooms.get(room)) is not None and ahead.lease is None:
-            export = ahead
-        if export is not None:
-            self._drop(export)
-        self._bury(room)
+    def _cancel(self, outgoing: _Outgoing | None, room: int) -> None:
+        if outgoing is None and (ahead := self._rooms.get(room)) is not None and ahead.lease is None:
+            outgoing = ahead
+        if outgoing is not None:
+            self._drop(outgoing)
+        self._add_tombstone(room)
 
-    def _drop(self, export: _Export) -> None:
-        self._scheduler.finish(export.request, FinishReason.ABORT)
-        self._answer_callers(export)
-        del self._exports[export.request]
-        self._holds.pop(export, None)
-        if self._rooms.get(export.room) is export:
-            del self._rooms[export.room]
-        if export.lease is not None:
-            del self._leases[export.lease.link, export.lease.number]
-            self._bury(export.room)
+    def _drop(self, outgoing: _Outgoing) -> None:
+        self._scheduler.finish(outgoing.request, FinishReason.ABORT)
+        self._answer_callers(outgoing)
+        del self._outgoing[outgoing.request]
+        self._holds.pop(outgoing, None)
+        if self._rooms.get(outgoing.room) is outgoing:
+            del self._rooms[outgoing.room]
+        if outgoing.lease is not None:
+            del self._leases[outgoing.lease.link, outgoing.lease.number]
+            self._add_tombstone(outgoing.room)
 
-    def _bury(self, room: int) -> None:
-        """Keeps a head start that comes late from computing a prompt that is no longer wanted."""
+    def _add_tombstone(self, room: int) -> None:
+        """Keeps an optimistic prefill that comes late from computing a prompt that is no longer wanted."""
         self._tombstones.pop(room, None)
         self._tombstones[room] = self._scheduler.now_s + self._scheduler.config.tombstone_s
 
     def _send(self, lease: _Lease, message: LeaseMessage) -> None:
         lease.phase = after(lease.phase, message)
-        self._journal.effects.append(Send(lease.link, message))
+        self._outbox.effects.append(Send(lease.link, message))
 
-    def _answer_callers(self, export: _Export) -> None:
-        for caller in export.callers:
+    def _answer_callers(self, outgoing: _Outgoing) -> None:
+        for caller in outgoing.callers:
             del self._callers[caller]
             self._answer(caller)
-        export.callers.clear()
+        outgoing.callers.clear()
 
     def _answer(self, caller: int, reason: FinishReason = FinishReason.LENGTH) -> None:
         self._scheduler.outputs.append(Output(caller, 0, finish=Finish(reason)))
 
 
-def _holds_prompt(export: _Export, prompt: list[int], salt: str) -> bool:
-    return export.request.tokens.prompt == prompt and export.request.salt == salt
+def _holds_prompt(outgoing: _Outgoing, prompt: list[int], salt: str) -> bool:
+    return outgoing.request.tokens.prompt == prompt and outgoing.request.salt == salt

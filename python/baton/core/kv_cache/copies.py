@@ -7,12 +7,12 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.core.kv_cache.layout import Extent, Field, Layout
+from baton.core.kv_cache.layout import CacheField, Extent, KVCacheLayout
 
 Copies = NDArray[np.int64]  # rows of (source offset, target offset, size), in bytes
 
 
-def overlaps(source: Layout, target: Layout) -> bool:
+def overlaps(source: KVCacheLayout, target: KVCacheLayout) -> bool:
     return any(
         held.name == wanted.name and {*held.heads} & {*wanted.heads} and {*held.layers} & {*wanted.layers}
         for groups in zip(source.groups, target.groups, strict=True)
@@ -20,7 +20,7 @@ def overlaps(source: Layout, target: Layout) -> bool:
     )
 
 
-def left_to_others(ranks: Sequence[Layout], rank: int, turn: int) -> frozenset[Field]:
+def left_to_others(ranks: Sequence[KVCacheLayout], rank: int, turn: int) -> frozenset[CacheField]:
     """The fields that several ranks hold alike, and that it is not this one's turn to give."""
     holders = {
         field: [other for other, layout in enumerate(ranks) if field in layout.groups[number].fields]
@@ -31,11 +31,11 @@ def left_to_others(ranks: Sequence[Layout], rank: int, turn: int) -> frozenset[F
 
 
 def intersect(
-    source: Layout,
+    source: KVCacheLayout,
     sources: Sequence[Extent],
-    target: Layout,
+    target: KVCacheLayout,
     targets: Sequence[Extent],
-    skipped: frozenset[Field] = frozenset(),
+    skipped: frozenset[CacheField] = frozenset(),
 ) -> Copies:
     """The copies that move what both layouts hold of the extents' tokens, but for the source's `skipped` fields."""
     copies = [np.empty((0, 3), np.int64)]
@@ -75,10 +75,10 @@ def _cuts(extent: Extent, *page_sizes: int) -> NDArray[np.int64]:
 
 @lru_cache(maxsize=1024)
 def _pattern(
-    source: Layout,
-    target: Layout,
+    source: KVCacheLayout,
+    target: KVCacheLayout,
     group: int,
-    skipped: frozenset[Field],
+    skipped: frozenset[CacheField],
     source_token: int,
     target_token: int,
     tokens: int,
@@ -96,7 +96,7 @@ def _pattern(
     return _cut_at_blocks(_cut_at_blocks(copies, 0, source.block_bytes), 1, target.block_bytes)
 
 
-def _shared_offsets(layout: Layout, group: int, field: Field, other: Field) -> NDArray[np.int64]:
+def _shared_offsets(layout: KVCacheLayout, group: int, field: CacheField, other: CacheField) -> NDArray[np.int64]:
     offsets = layout.offsets(layout.groups[group], field)
     return offsets[np.isin(field.heads, other.heads)][:, np.isin(field.layers, other.layers)].ravel()
 

@@ -14,7 +14,7 @@ FIRST_BLOCK = 2
 DRAFT_PREFIX = "draft "  # begins the name of a field that a peer may lack
 
 
-class Field(Struct, frozen=True):
+class CacheField(Struct, frozen=True):
     """One kind of state, stored `[head][layer][part][token][bytes]`. A replicated field has head 0 on every rank."""
 
     name: str
@@ -27,7 +27,7 @@ class Field(Struct, frozen=True):
         return len(self.heads) * self.parts * tokens * self.token_bytes
 
 
-class CacheGroup(Struct, frozen=True):
+class KVCacheGroup(Struct, frozen=True):
     """Fields that share a block table, because one rule says how long they are needed.
 
     An entry is a page of tokens, or in a recurrent group the state after one token. It takes `width` blocks. A page
@@ -35,7 +35,7 @@ class CacheGroup(Struct, frozen=True):
     """
 
     name: str
-    fields: tuple[Field, ...]
+    fields: tuple[CacheField, ...]
     window: int | None = None
     recurrent: bool = False
     width: int = 1
@@ -52,28 +52,28 @@ class CacheGroup(Struct, frozen=True):
     def entry_bytes(self, page_size: int) -> int:
         return sum(len(field.layers) * field.layer_bytes(self.entry_tokens(page_size)) for field in self.fields)
 
-    def layers_together(self, field: Field) -> int:
+    def layers_together(self, field: CacheField) -> int:
         """How many of a field's layers lie side by side under each head."""
         return len(field.layers) if self.recurrent else -(-len(field.layers) // self.width)
 
-    def least_block_bytes(self, page_size: int) -> int:
+    def min_block_bytes(self, page_size: int) -> int:
         if self.recurrent:
             return -(-self.entry_bytes(page_size) // self.width)
         return sum(self.layers_together(field) * field.layer_bytes(page_size) for field in self.fields)
 
-    def most_pages(self, page_size: int) -> int | None:
+    def max_pages(self, page_size: int) -> int | None:
         """The most that a request needs at a time, if a window bounds that."""
         return None if self.window is None else -(-(self.window - 1) // page_size) + 1
 
 
-class Layout(Struct, frozen=True):
+class KVCacheLayout(Struct, frozen=True):
     page_size: int
-    groups: tuple[CacheGroup, ...]  # at most one is recurrent
+    groups: tuple[KVCacheGroup, ...]  # at most one is recurrent
     block_bytes: int = 0  # 0 asks for the least that will do
 
     def __post_init__(self) -> None:
         if not self.block_bytes:
-            force_setattr(self, "block_bytes", max(group.least_block_bytes(self.page_size) for group in self.groups))
+            force_setattr(self, "block_bytes", max(group.min_block_bytes(self.page_size) for group in self.groups))
 
     @property
     def page_blocks(self) -> int:
@@ -92,13 +92,13 @@ class Layout(Struct, frozen=True):
         """What a request of this length holds."""
         pages = -(-tokens // self.page_size)
         paged = (group for group in self.groups if not group.recurrent)
-        return self.state_blocks + sum(g.width * min(pages, g.most_pages(self.page_size) or pages) for g in paged)
+        return self.state_blocks + sum(g.width * min(pages, g.max_pages(self.page_size) or pages) for g in paged)
 
     def longest_request(self, blocks: int, limit: int) -> int:
         """The most tokens that a pool can serve. It needs room for a second state, from which the first is copied."""
         return max(0, bisect_right(range(limit + 1), blocks - self.state_blocks, key=self.blocks_for) - 1)
 
-    def offsets(self, group: CacheGroup, field: Field) -> NDArray[np.int64]:
+    def offsets(self, group: KVCacheGroup, field: CacheField) -> NDArray[np.int64]:
         """Where each [head, layer, part] begins, with an entry's blocks laid end to end."""
         tokens, together = group.entry_tokens(self.page_size), group.layers_together(field)
         earlier = group.fields[: group.fields.index(field)]
@@ -120,41 +120,41 @@ class Extent(Struct, frozen=True, array_like=True):
 _FAIR_PADDING = 0.05
 
 
-def padding(layout: Layout) -> float:
+def padding(layout: KVCacheLayout) -> float:
     """The share of a block that is lost, in the group that fits worst."""
     return max(1 - g.entry_bytes(layout.page_size) / (g.width * layout.block_bytes) for g in layout.groups)
 
 
-def pack(page_size: int, groups: Sequence[CacheGroup], align_bytes: int) -> Layout:
+def pack(page_size: int, groups: Sequence[KVCacheGroup], align_bytes: int) -> KVCacheLayout:
     """A block is a page of the first group, or a little more if another group then fits much better."""
     first = _fit(page_size, groups, groups[0].entry_bytes(page_size), align_bytes)
     if padding(first) <= _FAIR_PADDING:
         return first
     narrower = (replace(group, width=group.width - 1) for group in first.groups if group.width > 1)
-    others = (_fit(page_size, groups, group.least_block_bytes(page_size), align_bytes) for group in narrower)
+    others = (_fit(page_size, groups, group.min_block_bytes(page_size), align_bytes) for group in narrower)
     return min((first, *others), key=padding)
 
 
-def keep_layers(layout: Layout, layers: range, align_bytes: int) -> Layout:
+def keep_layers(layout: KVCacheLayout, layers: range, align_bytes: int) -> KVCacheLayout:
     """A pipeline stage's part. The widths stay, since all stages share one set of block tables."""
     groups = tuple(
         replace(g, fields=tuple(replace(f, layers=tuple(n for n in f.layers if n in layers)) for f in g.fields))
         for g in layout.groups
     )
-    return _aligned(Layout(layout.page_size, groups), align_bytes)
+    return _aligned(KVCacheLayout(layout.page_size, groups), align_bytes)
 
 
-def _fit(page_size: int, groups: Sequence[CacheGroup], block_bytes: int, align_bytes: int) -> Layout:
+def _fit(page_size: int, groups: Sequence[KVCacheGroup], block_bytes: int, align_bytes: int) -> KVCacheLayout:
     block_bytes += -block_bytes % align_bytes
     widened = []
     for group in groups:
         group = replace(group, width=-(-group.entry_bytes(page_size) // block_bytes))
         layers = max(len(field.layers) for field in group.fields)  # a page is cut no finer
-        while group.least_block_bytes(page_size) > block_bytes and group.width < layers:
+        while group.min_block_bytes(page_size) > block_bytes and group.width < layers:
             group = replace(group, width=group.width + 1)
         widened.append(group)
-    return _aligned(Layout(page_size, tuple(widened)), align_bytes)
+    return _aligned(KVCacheLayout(page_size, tuple(widened)), align_bytes)
 
 
-def _aligned(layout: Layout, align_bytes: int) -> Layout:
+def _aligned(layout: KVCacheLayout, align_bytes: int) -> KVCacheLayout:
     return replace(layout, block_bytes=layout.block_bytes + -layout.block_bytes % align_bytes)

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import chain, zip_longest
 
 from baton.core.kv_cache.block_pool import BlockPool
-from baton.core.kv_cache.layout import HOLE, CacheGroup, Extent, Layout
+from baton.core.kv_cache.layout import HOLE, Extent, KVCacheGroup, KVCacheLayout
 from baton.core.kv_cache.radix_cache import Cursor, RadixCache, Tokens
 
 
@@ -25,18 +25,18 @@ class BlockTable:
     borrowed: dict[int, int] = field(default_factory=dict)
     # The (group, page) entries that the executor has not been told of.
     changed: set[tuple[int, int]] = field(default_factory=set)
-    reach: int = 0  # it has every entry that it needs to run up to this position
+    allocated_length: int = 0  # it has every entry that it needs to run up to this position
     trimmed: int = 0  # it holds nothing that is needed only to go on from an earlier position
     checkpoints: tuple[int, ...] = ()  # the positions at which its state is worth keeping
     undrafted: range = range(0)  # covers the tokens for which the first group lacks a draft's cache
-    era: int = 0  # the cache's when it was begun
+    generation: int = 0  # the cache's when it was begun
     hit_pages: int = 0  # those that it found in the cache
     published: Cursor | None = None
     is_fork: bool = False
 
     @classmethod
-    def of(cls, entries: list[list[int]], era: int) -> "BlockTable":
-        return cls(entries, [0] * len(entries), era=era)
+    def of(cls, entries: list[list[int]], generation: int) -> "BlockTable":
+        return cls(entries, [0] * len(entries), generation=generation)
 
     def lack_drafts(self, start: int, end: int) -> None:
         if start < end:
@@ -49,9 +49,9 @@ class BlockTable:
         return chain((self.state,), self.borrowed.values(), *reversed(pages))
 
 
-class Cache:
+class KVCacheManager:
     def __init__(
-        self, layout: Layout, capacity_blocks: int, *, reuse_prefixes: bool = True, lookahead: int = 0
+        self, layout: KVCacheLayout, capacity_blocks: int, *, reuse_prefixes: bool = True, lookahead: int = 0
     ) -> None:
         self.layout = layout
         self.pool = BlockPool(capacity_blocks)
@@ -60,16 +60,16 @@ class Cache:
         self.has_windows = any(group.window is not None for group in layout.groups)
         self.shared_blocks = 0  # how many have ever been published, or taken up again while they were evictable
         self._reuse_prefixes = reuse_prefixes
-        self._era = 0
+        self._generation = 0
         self._paged = [(index, group) for index, group in enumerate(layout.groups) if not group.recurrent]
         self._recurrent = next((index for index, group in enumerate(layout.groups) if group.recurrent), None)
 
     def empty_table(self) -> BlockTable:
-        return BlockTable.of([[] for _ in self.layout.groups], self._era)
+        return BlockTable.of([[] for _ in self.layout.groups], self._generation)
 
     def flush(self) -> None:
         """Forgets every prefix. The tables in use keep their entries, but never publish any again."""
-        self._era += 1
+        self._generation += 1
         self.pool.evict_all()
 
     def tokens_in(self, blocks: int) -> int:
@@ -93,7 +93,7 @@ class Cache:
         entries, branch, undrafted = self.radix.match(
             namespace, tokens, limit if most is None else most, limit if fetches else None
         )
-        table, cached = BlockTable.of(entries, self._era), len(entries[0]) * size
+        table, cached = BlockTable.of(entries, self._generation), len(entries[0]) * size
         table.undrafted, table.hit_pages = undrafted, len(entries[0])
         if self._recurrent is not None and (cached == limit or not fetches):
             table.borrowed[self._recurrent] = entries[self._recurrent][-1] if cached else HOLE
@@ -127,7 +127,7 @@ class Cache:
         missing = []
         for index, group in self._paged:
             first = group.first_needed(position) // size
-            stop = min(last, group.first_needed(position - position % size) // size + (group.most_pages(size) or last))
+            stop = min(last, group.first_needed(position - position % size) // size + (group.max_pages(size) or last))
             missing.append((index, range(max(first, len(table.entries[index])), stop)))
         return missing
 
@@ -135,7 +135,7 @@ class Cache:
         """Takes the window groups of an extended table towards `end`, as far as the pool allows."""
         windows = [(index, group) for index, group in self._paged if group.window is not None]
         affordable = (self.pool.available - spare_blocks) // sum(group.width for _, group in windows)
-        stop = min(self.layout.pages(0, end).stop, table.reach // self.layout.page_size + affordable)
+        stop = min(self.layout.pages(0, end).stop, table.allocated_length // self.layout.page_size + affordable)
         self._add(table, [(index, range(len(table.entries[index]), stop)) for index, _ in windows])
 
     def _add(self, table: BlockTable, wanted: list[tuple[int, range]]) -> None:
@@ -144,7 +144,7 @@ class Cache:
             entries += [HOLE] * (pages.start - len(entries))
             entries += [self.pool.allocate(width) for _ in pages]
             table.changed.update((index, page) for page in pages)
-        table.reach = min(len(table.entries[index]) for index, _ in self._paged) * self.layout.page_size
+        table.allocated_length = min(len(table.entries[index]) for index, _ in self._paged) * self.layout.page_size
 
     def checkpoint(self, table: BlockTable, position: int, spare_blocks: int) -> int | None:
         """Adds an entry for the state at a page boundary, if the pool can spare it."""
@@ -166,7 +166,7 @@ class Cache:
                     if not group.recurrent:
                         table.changed.add((index, page))
 
-    def _first_kept(self, group: CacheGroup, boundary: int) -> int:
+    def _first_kept(self, group: KVCacheGroup, boundary: int) -> int:
         """A request has no use for its own checkpoints."""
         return (boundary if group.recurrent else group.first_needed(boundary)) // self.layout.page_size
 
@@ -174,7 +174,7 @@ class Cache:
         """Freezes a table's state so that forks can copy it. If that was its own, it must be extended again."""
         if self._recurrent is None or self._recurrent in table.borrowed:
             return False
-        table.borrowed[self._recurrent], table.state, table.reach = table.state, HOLE, 0
+        table.borrowed[self._recurrent], table.state, table.allocated_length = table.state, HOLE, 0
         return True
 
     def fork(self, table: BlockTable, position: int) -> BlockTable:
@@ -188,7 +188,7 @@ class Cache:
             state=HOLE,
             borrowed=table.borrowed | partial,
             changed=set(),
-            reach=0,
+            allocated_length=0,
             trimmed=0,
             checkpoints=(),
             published=table.published if table.published and table.published.pages <= pages else None,
@@ -199,7 +199,7 @@ class Cache:
 
     def publish(self, namespace: Hashable, tokens: Tokens, table: BlockTable, committed: int) -> None:
         """Goes on where it stopped the last time."""
-        if not self._reuse_prefixes or table.era != self._era:
+        if not self._reuse_prefixes or table.generation != self._generation:
             return
         whole_from = [-(-token // self.layout.page_size) for token in table.written_from]
         before = table.published.pages if table.published else table.hit_pages
@@ -217,7 +217,7 @@ class Cache:
 
     def disown(self, table: BlockTable) -> None:
         """Takes what a table has added out of the prefix cache, and lets it add no more."""
-        table.era = -1
+        table.generation = -1
         for entries in table.entries:
             for entry in entries[table.hit_pages :]:
                 self.pool.forget(entry)

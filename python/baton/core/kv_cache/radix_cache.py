@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from baton.core.kv_cache.block_pool import BlockPool
-from baton.core.kv_cache.layout import HOLE, Layout
+from baton.core.kv_cache.layout import HOLE, KVCacheLayout
 
 
 class Tokens:
@@ -26,25 +26,25 @@ class Tokens:
         return self.prompt[start:] + self.reply[max(0, start - given) : stop - given]
 
 
-class _Node:
+class _TreeNode:
     __slots__ = ("children", "entries", "is_drafted", "key", "parent")
 
-    def __init__(self, parent: "_Node | None", key: Hashable, groups: int) -> None:
+    def __init__(self, parent: "_TreeNode | None", key: Hashable, groups: int) -> None:
         self.parent = parent  # None once it is out of the tree
         self.key = key
         self.entries = [HOLE] * groups
         self.is_drafted = False  # whether the first group's entry also holds a draft's cache
-        self.children: dict[Hashable, _Node] = {}
+        self.children: dict[Hashable, _TreeNode] = {}
 
 
 class Cursor(NamedTuple):
     """Where an insertion has ended, and the next of the same tokens can go on."""
 
-    node: _Node
+    node: _TreeNode
     pages: int
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
     entries: list[list[int]]  # for each group and page
     branch: int  # the position at which the tokens part from other cached ones, or 0
     undrafted: range  # covers the tokens that lack a draft's cache
@@ -53,19 +53,19 @@ class Match(NamedTuple):
 class RadixCache:
     """The pool evicts in its own order and leaves holes here. A match stops wherever a group needs a missing page."""
 
-    def __init__(self, layout: Layout, pool: BlockPool, lookahead: int) -> None:
+    def __init__(self, layout: KVCacheLayout, pool: BlockPool, lookahead: int) -> None:
         """An entry depends on its own tokens and those before, and on `lookahead` more."""
         self._lookahead = lookahead
         self._layout = layout
         self._pool = pool
-        self._root = _Node(None, None, 0)  # its children are the namespaces
+        self._root = _TreeNode(None, None, 0)  # its children are the namespaces
 
-    def match(self, namespace: Hashable, tokens: Tokens, limit: int, goal: int | None) -> Match:
+    def match(self, namespace: Hashable, tokens: Tokens, limit: int, goal: int | None) -> PrefixMatch:
         """Each group's entries for the longest prefix, up to `limit` tokens, that lacks none which is needed.
 
         They are needed to go on from `goal`, or else from the prefix's own end.
         """
-        path: list[_Node] = []
+        path: list[_TreeNode] = []
         node = self._root.children.get(namespace)
         for key in self._keys(tokens, 0, limit):
             if node is None or (node := node.children.get(key)) is None:
@@ -73,7 +73,7 @@ class RadixCache:
             path.append(node)
         usable = path[: self._usable_pages(path, goal)]
         size, lacking = self._layout.page_size, [page for page, node in enumerate(usable) if not node.is_drafted]
-        return Match(
+        return PrefixMatch(
             [[node.entries[group] for node in usable] for group in range(len(self._layout.groups))],
             len(path) * size if path and path[-1].children else 0,
             range(lacking[0] * size, (lacking[-1] + 1) * size) if lacking else range(0),
@@ -109,7 +109,7 @@ class RadixCache:
         ends = range((first_page + 1) * size, min(limit, len(tokens) - more) + 1, size)
         return (tuple(tokens.between(end - size, end + more)) for end in ends)
 
-    def _usable_pages(self, path: Sequence[_Node], goal: int | None) -> int:
+    def _usable_pages(self, path: Sequence[_TreeNode], goal: int | None) -> int:
         size, groups = self._layout.page_size, self._layout.groups
         unbroken_from = [0] * len(groups)
         best = 0
@@ -121,12 +121,12 @@ class RadixCache:
                 best = pages
         return best
 
-    def _child(self, parent: _Node, key: Hashable) -> _Node:
+    def _child(self, parent: _TreeNode, key: Hashable) -> _TreeNode:
         if (node := parent.children.get(key)) is None:
-            node = parent.children[key] = _Node(parent, key, len(self._layout.groups))
+            node = parent.children[key] = _TreeNode(parent, key, len(self._layout.groups))
         return node
 
-    def _adopt(self, node: _Node, group: int, entry: int) -> None:
+    def _adopt(self, node: _TreeNode, group: int, entry: int) -> None:
         twin = node.entries[group]
         if entry == HOLE or (twin != HOLE and not self._pool.is_evictable(twin)):
             return
@@ -136,12 +136,12 @@ class RadixCache:
             # An idle twin would be evicted ahead of the pages below it, and cut them off.
             self._pool.evict(twin)
 
-    def _forget(self, node: _Node, group: int, entry: int) -> None:
+    def _forget(self, node: _TreeNode, group: int, entry: int) -> None:
         if node.entries[group] == entry:
             node.entries[group] = HOLE
             self._prune(node)
 
-    def _prune(self, node: _Node) -> None:
+    def _prune(self, node: _TreeNode) -> None:
         while node.parent is not None and not node.children and all(entry == HOLE for entry in node.entries):
             parent, node.parent = node.parent, None
             del parent.children[node.key]

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Entry:
+class TransportEntry:
     location: str  # `module:class`, in this package
     uses_rdma: bool = False  # it heeds --disaggregation-ib-device
 
@@ -19,11 +19,11 @@ class Entry:
 
 
 TRANSPORTS = {
-    "tcp": Entry("tcp:TcpTransport"),
-    "mooncake": Entry("mooncake:MooncakeTransport", uses_rdma=True),
-    "mooncake_tcp": Entry("mooncake:MooncakeTransport"),
-    "cuda_ipc": Entry("cuda_ipc:CudaIpcTransport"),
-    "nixl": Entry("nixl:NixlTransport", uses_rdma=True),
-    "mori": Entry("mori:MoriTransport", uses_rdma=True),
+    "tcp": TransportEntry("tcp:TcpTransport"),
+    "mooncake": TransportEntry("mooncake:MooncakeTransport", uses_rdma=True),
+    "mooncake_tcp": TransportEntry("mooncake:MooncakeTransport"),
+    "cuda_ipc": TransportEntry("cuda_ipc:CudaIpcTransport"),
+    "nixl": TransportEntry("nixl:NixlTransport", uses_rdma=True),
+    "mori": TransportEntry("mori:MoriTransport", uses_rdma=True),
 }
 BACKENDS = ("auto", *TRANSPORTS)  # the values of --disaggregation-transfer-backend

@@ -28,7 +28,7 @@ def parse_description(description: bytes, kind: type[Description]) -> Descriptio
         raise TransportError(f"the peer's description is malformed: {error}") from error
 
 
-class Link(Protocol):
+class BlockingReader(Protocol):
     """A back end's blocking connection to one peer. Only `interrupt` is called from other threads."""
 
     def read(self, copies: Copies) -> None:
@@ -43,7 +43,7 @@ class Link(Protocol):
 class ThreadedChannel:
     """Runs a link's reads in order. A read that fails on the link closes the channel; a refused one does not."""
 
-    def __init__(self, name: str, link: Link, peer_bytes: int, local_bytes: int) -> None:
+    def __init__(self, name: str, link: BlockingReader, peer_bytes: int, local_bytes: int) -> None:
         self._name = name
         self._link = link
         self._peer_bytes = peer_bytes
@@ -116,7 +116,7 @@ class Channels:
         self._channels: list[ThreadedChannel] = []
         self._closed = False
 
-    def open(self, name: str, link: Link, peer_bytes: int) -> ThreadedChannel:
+    def open(self, name: str, link: BlockingReader, peer_bytes: int) -> ThreadedChannel:
         with self._lock:
             if not self._closed:
                 channel = ThreadedChannel(name, link, peer_bytes, self._local_bytes)
@@ -125,7 +125,9 @@ class Channels:
         link.release()
         raise TransportError("the transport is closed")
 
-    def open_after_trial(self, name: str, link: Link, peer_bytes: int, trial: Callable[[], None]) -> ThreadedChannel:
+    def open_after_trial(
+        self, name: str, link: BlockingReader, peer_bytes: int, trial: Callable[[], None]
+    ) -> ThreadedChannel:
         """A library may wait long for a frozen peer, so the trial runs on the channel's thread."""
         channel = self.open(name, link, peer_bytes)
         try:
@@ -161,8 +163,8 @@ def poll_while(pending: Callable[[], bool]) -> None:
         time.sleep(min(_MAX_POLL_S, _MIN_POLL_S + (time.monotonic() - start_s) / 4))
 
 
-class PipelinedLink:
-    """The part of a `Link` that such libraries share."""
+class PipelinedReader:
+    """The part of a `BlockingReader` that such libraries share."""
 
     _interrupted = False
 

@@ -163,7 +163,7 @@ class CudaIpcTransport(Transport):
                 raise TransportError("it is another host")
             if not self._driver.may_reach(peer.gpu_uuid):
                 raise TransportError("this GPU has no peer access to that one")
-            link = _CudaIpcLink(self._driver, self._device, self._memory, peer)
+            link = _CudaIpcReader(self._driver, self._device, self._memory, peer)
         except (TransportError, RuntimeError, ImportError) as error:
             raise TransportError(f"cannot connect to {name}: {error}") from error
         return self._channels.open(name, link, peer.size_bytes)
@@ -190,7 +190,7 @@ def tensor_at(address: int, size_bytes: int, device: torch.device) -> torch.Tens
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size_bytes,), (1,))
 
 
-class _CudaIpcLink:
+class _CudaIpcReader:
     def __init__(
         self, driver: CudaDevice, device: torch.device, memory: TensorMemory, peer: CudaIpcDescription
     ) -> None:

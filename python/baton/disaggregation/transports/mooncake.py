@@ -30,7 +30,7 @@ from baton.disaggregation.transports.base import (
     UnguardedAccess,
     cut,
 )
-from baton.disaggregation.transports.channel import Channels, Extent, PipelinedLink, parse_description, poll_while
+from baton.disaggregation.transports.channel import Channels, Extent, PipelinedReader, parse_description, poll_while
 
 logger = logging.getLogger(__name__)
 
@@ -232,7 +232,7 @@ class MooncakeTransport(Transport):
             raise TransportError(
                 f"cannot connect to {name}: it uses {peer.protocol}, and this worker {self._description.protocol}"
             )
-        link = _MooncakeLink(self._engines, self._segment_name(host.strip("[]"), peer), peer)
+        link = _MooncakeReader(self._engines, self._segment_name(host.strip("[]"), peer), peer)
         trial = partial(link.try_peer, self._options.trial_offset)
         return self._channels.open_after_trial(name, link, peer.size_bytes, trial)
 
@@ -253,7 +253,7 @@ class MooncakeTransport(Transport):
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-class _MooncakeLink(PipelinedLink):
+class _MooncakeReader(PipelinedReader):
     def __init__(self, engines: EnginePool, segment: str, peer: MooncakeDescription) -> None:
         self._engines = engines
         self._segment = segment

@@ -25,7 +25,7 @@ from baton.disaggregation.transports.base import (
     UnguardedAccess,
     split,
 )
-from baton.disaggregation.transports.channel import Channels, PipelinedLink, parse_description
+from baton.disaggregation.transports.channel import Channels, PipelinedReader, parse_description
 
 # The window stays well inside a send queue, as a transfer that finds no room fails with some of its pieces in flight.
 _TRANSFER_PIECES = 256
@@ -67,7 +67,7 @@ def _listening_address(options: TransportOptions) -> str:
         raise TransportError(f"MORI needs an IPv4 address of this host, which {host} is not: {error}") from error
 
 
-class _Engine:
+class _MoriEngine:
     """It stops with its last reference, so one that is still draining a read outlives the transport."""
 
     def __init__(self, library: Any, memory: Memory, address: str) -> None:
@@ -87,12 +87,12 @@ class MoriTransport(Transport):
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
         self._library = _load(options)
         try:
-            engine = _Engine(self._library, memory, _listening_address(options))
+            engine = _MoriEngine(self._library, memory, _listening_address(options))
         except RuntimeError as error:
             raise TransportError(f"MORI cannot start: {error}") from error
         description = MoriDescription(engine.native.get_engine_desc().pack(), engine.region.pack())
         self._share = UnguardedAccess(msgspec.msgpack.encode(description) if options.serve else b"")
-        self._engine: _Engine | None = engine
+        self._engine: _MoriEngine | None = engine
         self._channels = Channels(memory.size_bytes)
         self._trial_offset = options.trial_offset
 
@@ -113,7 +113,7 @@ class MoriTransport(Transport):
             raise TransportError(f"the peer's description is malformed: {error}") from error
         if (engine := self._engine) is None:
             raise TransportError("the transport is closed")
-        link = _MoriLink(engine, peer_engine, peer_region)
+        link = _MoriReader(engine, peer_engine, peer_region)
         name = f"{peer_engine.host}:{peer_engine.port} over mori"
         return self._channels.open_after_trial(name, link, peer_region.size, partial(link.try_peer, self._trial_offset))
 
@@ -125,8 +125,8 @@ class MoriTransport(Transport):
         return self._channels.is_any_running()
 
 
-class _MoriLink(PipelinedLink):
-    def __init__(self, engine: _Engine, peer_engine: Any, peer_region: Any) -> None:
+class _MoriReader(PipelinedReader):
+    def __init__(self, engine: _MoriEngine, peer_engine: Any, peer_region: Any) -> None:
         self._engine = engine
         self._peer_engine = peer_engine
         self._peer_region = peer_region

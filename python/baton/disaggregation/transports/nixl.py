@@ -32,7 +32,7 @@ from baton.disaggregation.transports.base import (
     UnguardedAccess,
     split,
 )
-from baton.disaggregation.transports.channel import Channels, Extent, PipelinedLink, parse_description, poll_while
+from baton.disaggregation.transports.channel import Channels, Extent, PipelinedReader, parse_description, poll_while
 
 # The progress thread sleeps until a peer wakes it, and no longer than this, since UCX can miss a wake-up.
 _PROGRESS_TIMEOUT_US = 50_000
@@ -165,7 +165,7 @@ class NixlTransport(Transport):
         peer = parse_description(description, NixlDescription)
         if (agent := self._agent) is None:
             raise TransportError("the transport is closed")
-        link = _NixlLink(agent, peer)
+        link = _NixlReader(agent, peer)
         trial = partial(link.try_peer, self._trial_offset)
         return self._channels.open_after_trial(f"{host} over nixl", link, peer.size_bytes, trial)
 
@@ -177,7 +177,7 @@ class NixlTransport(Transport):
         return self._channels.is_any_running()
 
 
-class _NixlLink(PipelinedLink):
+class _NixlReader(PipelinedReader):
     def __init__(self, agent: Agent, peer: NixlDescription) -> None:
         self._agent = agent
         self._peer = peer

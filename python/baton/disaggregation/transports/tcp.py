@@ -138,7 +138,7 @@ def _listen(host: str) -> socket.socket:
 
 
 @dataclass
-class _Client:
+class _Grantee:
     thread: threading.Thread
     token: bytes | None = None
 
@@ -151,7 +151,7 @@ class TcpServer:
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.Lock()
         self._grants: dict[bytes, MayRead] = {}
-        self._connections: dict[socket.socket, _Client] = {}
+        self._connections: dict[socket.socket, _Grantee] = {}
         self._closed = threading.Event()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._acceptor = threading.Thread(target=self._accept_until_closed, name="baton-tcp-accept", daemon=True)
@@ -201,7 +201,7 @@ class TcpServer:
                 connection.close()
                 return
             thread = threading.Thread(target=self._serve, args=(connection, peer), name="baton-tcp-serve", daemon=True)
-            self._connections[connection] = _Client(thread)
+            self._connections[connection] = _Grantee(thread)
             thread.start()
 
     def _serve(self, connection: socket.socket, peer: str) -> None:
@@ -276,7 +276,7 @@ class TcpTransport(Transport):
         peer = parse_description(description, TcpDescription)
         name = f"{host}:{peer.port} over tcp"
         try:
-            link = _TcpLink(host, peer, self._memory)
+            link = _TcpReader(host, peer, self._memory)
         except (OSError, RuntimeError, ValueError) as error:
             raise TransportError(f"cannot connect to {name}: {error}") from error
         return self._channels.open(name, link, peer.size_bytes)
@@ -287,7 +287,7 @@ class TcpTransport(Transport):
             self._server.close()
 
 
-class _TcpLink:
+class _TcpReader:
     """Bytes land only inside `read`, so a read that has returned is fenced."""
 
     def __init__(self, host: str, peer: TcpDescription, memory: Memory) -> None:

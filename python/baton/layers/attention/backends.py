@@ -16,9 +16,9 @@ from torch import Tensor
 
 from baton.device.platforms import Platform
 from baton.layers.attention.base import AttentionBackend, AttentionShape
-from baton.layers.attention.mla import LatentBackend
-from baton.layers.attention.torch_native import NativeAttention, NativeForms
-from baton.layers.attention.triton import TritonAttention, TritonForms
+from baton.layers.attention.mla import MlaBackend
+from baton.layers.attention.torch_native import NativeAttention, NativeMlaKernels
+from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
 from baton_kernel import load_kernel
 
 _NO_BUILDS = "FLASHINFER_DISABLE_JIT"
@@ -36,8 +36,8 @@ def load(name: str) -> None:
 def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
     """The back end of one block table."""
     if shape.latent is not None:
-        forms = NativeForms(shape, table, page_size) if name == "torch_native" else TritonForms(shape, table)
-        return LatentBackend(shape, table, page_size, forms)
+        forms = NativeMlaKernels(shape, table, page_size) if name == "torch_native" else TritonMlaKernels(shape, table)
+        return MlaBackend(shape, table, page_size, forms)
     if name == "torch_native":
         return NativeAttention(shape, table, page_size)
     if name == "triton":

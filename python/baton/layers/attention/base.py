@@ -10,18 +10,18 @@ from torch import Tensor
 from baton.device.tensors import Indices, upload
 
 # (queries [tokens, heads, dim], keys, values) -> [tokens, heads, dim]. The keys and values are one layer's views
-# [blocks, kv_heads, page_size, dim] of the arena, and already hold this step's tokens.
+# [blocks, kv_heads, page_size, dim] of the KV pool, and already hold this step's tokens.
 # With a latent shape: (queries, cache [blocks, 1, page_size, rank + rope], up [heads, plain + value, rank]) ->
 # [tokens, heads, value], where `up` takes a latent to each head's plain key and value.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class LatentShape:
-    """Multi-head latent attention. A query or a key has `plain_dim` dimensions, then `rope_dim` rotated ones."""
+class MlaShape:
+    """Multi-head latent attention. A query or a key has `nope_dim` dimensions, then `rope_dim` rotated ones."""
 
     rank: int
-    plain_dim: int
+    nope_dim: int
     rope_dim: int
     value_dim: int
 
@@ -36,7 +36,7 @@ class AttentionShape:
     scale: float
     # A query sees this many positions, its own included. Slots and table entries behind them may hold anything.
     window: int | None = None
-    latent: LatentShape | None = None
+    latent: MlaShape | None = None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""FlashInfer's paged kernels, run straight on strided views of the page-major arena."""
+"""FlashInfer's paged kernels, run straight on strided views of the page-major KV pool."""
 
 import sys
 from functools import cache
@@ -14,9 +14,9 @@ from baton.layers.attention.base import Attend, AttentionShape, Sequences
 from baton.layers.attention.triton import TritonAttention
 from baton_kernel.launch import sm_count
 
-_LEAST_WORKSPACE_BYTES = 512 << 20
+_MIN_WORKSPACE_BYTES = 512 << 20
 # A smaller batch's step is so short that planning for it on the host would leave the device idle.
-LEAST_PLANNED_BATCH = 9
+MIN_PLANNED_BATCH = 9
 
 
 def _max(*values: Any, **options: Any) -> Any:
@@ -80,7 +80,7 @@ class FlashInferAttention:
         self._shape = shape
         self._sizes = shape.heads, shape.kv_heads, shape.head_dim, page_size
         self._options = {"sm_scale": shape.scale, "q_data_type": shape.dtype, "kv_data_type": shape.cache_dtype}
-        self._workspace = _workspace(table.device, max(_LEAST_WORKSPACE_BYTES, _split_bytes(shape, table.device)))
+        self._workspace = _workspace(table.device, max(_MIN_WORKSPACE_BYTES, _split_bytes(shape, table.device)))
         self._prefill = _Planner(
             flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend=prefill_kernels)
         )
@@ -95,7 +95,7 @@ class FlashInferAttention:
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
         fits = not in_graph or _graph_bytes(self._shape, len(sequences)) <= len(self._workspace)
-        if len(sequences) < LEAST_PLANNED_BATCH or not fits:
+        if len(sequences) < MIN_PLANNED_BATCH or not fits:
             return self._unplanned.decode(sequences)
         planner = self._graph_planner(len(sequences)) if in_graph else self._decode
         return planner.plan(*self._pages(sequences), *self._sizes, **self._options)
@@ -103,8 +103,8 @@ class FlashInferAttention:
     def _graph_planner(self, size: int) -> _Planner:
         if size not in self._graph_decodes:
             # Sequences may share a row, so the table is no bound. Graphs share the buffer of a larger one before them.
-            if len(self._graph_blocks) < (most_blocks := size * self._table.shape[1]):
-                self._graph_blocks = self._table.new_zeros(most_blocks)
+            if len(self._graph_blocks) < (max_blocks := size * self._table.shape[1]):
+                self._graph_blocks = self._table.new_zeros(max_blocks)
             self._graph_decodes[size] = self._decode_planner(
                 use_cuda_graph=True,
                 paged_kv_indptr_buffer=self._table.new_zeros(size + 1),

@@ -34,11 +34,11 @@ class Pieces(NamedTuple):
     key_positions: Indices
 
 
-class LatentForms(Protocol):
+class MlaKernels(Protocol):
     """What differs between back ends."""
 
     chunk_tokens: int  # the most that are expanded at once
-    least_heads: int  # the absorbed form is no faster with fewer
+    min_heads: int  # the absorbed form is no faster with fewer
     reads_host_lengths: bool
 
     def absorbed(self, sequences: Sequences, *, in_graph: bool = False) -> AttendAbsorbed: ...
@@ -46,8 +46,8 @@ class LatentForms(Protocol):
     def expanded(self, pieces: Pieces) -> FoldChunk: ...
 
 
-class LatentBackend:
-    def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, forms: LatentForms) -> None:
+class MlaBackend:
+    def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, forms: MlaKernels) -> None:
         assert shape.latent is not None and shape.window is None
         self._heads, self._latent = shape.heads, shape.latent
         self._table = table
@@ -56,12 +56,12 @@ class LatentBackend:
         self.reads_host_lengths = forms.reads_host_lengths
 
     def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
-        attend, plain_dim = self._forms.absorbed(sequences, in_graph=in_graph), self._latent.plain_dim
+        attend, nope_dim = self._forms.absorbed(sequences, in_graph=in_graph), self._latent.nope_dim
 
         def absorb(q: Tensor, cache: Tensor, up: Tensor) -> Tensor:
-            q_latent = torch.bmm(q[..., :plain_dim].transpose(0, 1), up[:, :plain_dim]).transpose(0, 1)
-            latents, out = attend(q_latent, q[..., plain_dim:], cache), self._empty_output(q)
-            torch.bmm(latents.transpose(0, 1), up[:, plain_dim:].transpose(1, 2), out=out.transpose(0, 1))
+            q_latent = torch.bmm(q[..., :nope_dim].transpose(0, 1), up[:, :nope_dim]).transpose(0, 1)
+            latents, out = attend(q_latent, q[..., nope_dim:], cache), self._empty_output(q)
+            torch.bmm(latents.transpose(0, 1), up[:, nope_dim:].transpose(1, 2), out=out.transpose(0, 1))
             return out
 
         return absorb
@@ -93,16 +93,16 @@ class LatentBackend:
         """Compares the multiplications. Absorbing a query takes as many as expanding a key."""
         latent, cached = self._latent, sequences.visible_lengths - sequences.counts
         pairs = sequences.counts * (cached + sequences.counts / 2)
-        absorbed_pair = max(self._heads, self._forms.least_heads) * (2 * latent.rank + latent.rope_dim)
-        expanded_pair = self._heads * (latent.plain_dim + latent.rope_dim + latent.value_dim)
-        expansion = self._heads * latent.rank * (latent.plain_dim + latent.value_dim)
+        absorbed_pair = max(self._heads, self._forms.min_heads) * (2 * latent.rank + latent.rope_dim)
+        expanded_pair = self._heads * (latent.nope_dim + latent.rope_dim + latent.value_dim)
+        expansion = self._heads * latent.rank * (latent.nope_dim + latent.value_dim)
         return pairs * (absorbed_pair - expanded_pair) < cached * expansion
 
     def _groups(self, counts: Indices, absorbs: NDArray[np.bool_]) -> list[Indices]:
         """The absorbed sequences, in groups whose queries and results take about the memory of one chunk."""
         latent, chosen = self._latent, np.flatnonzero(absorbs)
-        most_queries = max(1, self._forms.chunk_tokens * (latent.plain_dim + latent.value_dim) // (2 * latent.rank))
-        labels = offsets(counts[chosen])[:-1] // most_queries
+        max_queries = max(1, self._forms.chunk_tokens * (latent.nope_dim + latent.value_dim) // (2 * latent.rank))
+        labels = offsets(counts[chosen])[:-1] // max_queries
         return [chosen[labels == label] for label in np.unique(labels)]
 
     def _absorb(self, sequences: Sequences, starts: Indices, chosen: Indices) -> tuple[Tensor, Attend]:

@@ -26,19 +26,19 @@ def cut(counts: Indices, most: int) -> tuple[Indices, Indices, Indices]:
     return owners, skipped, np.minimum(counts[owners] - skipped, most)
 
 
-def group(queries: Indices, keys: Indices, most_keys: int) -> Iterator[list[int]]:
-    """Batches pieces so that padding stays a small share of the work, and no batch of several exceeds `most_keys`."""
+def group(queries: Indices, keys: Indices, max_keys: int) -> Iterator[list[int]]:
+    """Batches pieces so that padding stays a small share of the work, and no batch of several exceeds `max_keys`."""
     batch: list[int] = []
-    work = most_queries = longest = 0
+    work = max_queries = longest = 0
     for index in np.argsort(queries * keys).tolist():
         count, length = int(queries[index]), int(keys[index])
         gathered = (len(batch) + 1) * max(longest, length)
-        wasteful = gathered * max(most_queries, count) > 1.25 * (work + count * length) + _FREE_PADDING
-        if batch and (wasteful or gathered > most_keys):
+        wasteful = gathered * max(max_queries, count) > 1.25 * (work + count * length) + _FREE_PADDING
+        if batch and (wasteful or gathered > max_keys):
             yield batch
-            batch, work, most_queries, longest = [], 0, 0, 0
+            batch, work, max_queries, longest = [], 0, 0, 0
         batch.append(index)
-        work, most_queries, longest = work + count * length, max(most_queries, count), max(longest, length)
+        work, max_queries, longest = work + count * length, max(max_queries, count), max(longest, length)
     yield batch
 
 
@@ -162,9 +162,9 @@ class _PaddedBatch:
 _MAX_MLA_QUERIES = 256  # with the chunk's size, this bounds the scores, which are held whole
 
 
-class NativeForms:
+class NativeMlaKernels:
     chunk_tokens = 1024
-    least_heads = 1
+    min_heads = 1
     reads_host_lengths = True
 
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int) -> None:
@@ -208,14 +208,14 @@ class _PaddedMlaBatch:
 
     def attend(self, q: Tensor, expanded: Tensor, k_rope: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """Returns the attention over this batch's keys alone, and the logarithms of its denominators."""
-        plain_dim = q.shape[2] - k_rope.shape[1]
+        nope_dim = q.shape[2] - k_rope.shape[1]
         queries, heads = q[self._tokens].float().transpose(1, 2) * scale, expanded[self._keys].float().transpose(1, 2)
         shared = k_rope[self._keys].float()[:, None].expand(-1, q.shape[1], -1, -1)
-        scores = (queries @ torch.cat((heads[..., :plain_dim], shared), 3).mT).masked_fill_(self._hidden, -torch.inf)
+        scores = (queries @ torch.cat((heads[..., :nope_dim], shared), 3).mT).masked_fill_(self._hidden, -torch.inf)
         peaks = scores.amax(3, keepdim=True)
         weights = scores.sub_(peaks).exp_()
         totals = weights.sum(3, keepdim=True)
-        return (weights @ heads[..., plain_dim:] / totals).transpose(1, 2), (peaks + totals.log())[..., 0].mT
+        return (weights @ heads[..., nope_dim:] / totals).transpose(1, 2), (peaks + totals.log())[..., 0].mT
 
     def merge(self, result: Tensor, log_total: Tensor, out: Tensor, log_totals: Tensor) -> None:
         if self._resumed is not None:

@@ -30,13 +30,13 @@ class TritonAttention:
         return lambda q, k, v: self._decode(q, k, v, *pages, *self._options, sequences.device_firsts)
 
 
-class TritonForms:
-    least_heads = 64  # each query reads the cache by itself, which takes longer than the products of fewer heads
+class TritonMlaKernels:
+    min_heads = 64  # each query reads the cache by itself, which takes longer than the products of fewer heads
     reads_host_lengths = False
 
     def __init__(self, shape: AttentionShape, table: Tensor, kind: KernelKind = "triton") -> None:
         assert shape.latent is not None
-        token_bytes = shape.heads * (shape.latent.plain_dim + shape.latent.value_dim) * shape.dtype.itemsize
+        token_bytes = shape.heads * (shape.latent.nope_dim + shape.latent.value_dim) * shape.dtype.itemsize
         self.chunk_tokens = _CHUNK_BYTES // token_bytes
         self._prefill, self._decode = (load_kernel(name, kind) for name in ("latent_prefill", "latent_decode"))
         self._scale = shape.scale

@@ -2,43 +2,45 @@
 
 from torch import Tensor
 
-from baton.layers.forward_batch import Batch
-from baton.models.context import Blueprint
-from baton.models.decoder.common import Norm, chain_of, norm_weight
-from baton.models.parameters import Rows, rows_of, scaled
+from baton.layers.forward_batch import ForwardBatch
+from baton.models.context import BuildContext
+from baton.models.decoder.common import Norm, fused_linear, norm_weight
+from baton.models.parameters import WeightShard, scaled, shard_of
 
 
 class SelfAttention:
     def __init__(
-        self, blueprint: Blueprint, module: str, layer: int, rope: Tensor, inputs: int, norm: Norm | None
+        self, context: BuildContext, module: str, layer: int, rope: Tensor, inputs: int, norm: Norm | None
     ) -> None:
-        config, parameters, shard = blueprint.config, blueprint.parameters, blueprint.place.shard
+        config, parameters, shard = context.config, context.parameters, context.place.shard
         dim, heads, kv_heads = config.head_dim, shard.of(config.num_heads), shard.of(config.num_kv_heads)
-        queries, gates = [rows_of(f"{module}.q_proj", config.num_heads, dim, heads)], []
+        queries, gates = [shard_of(f"{module}.q_proj", config.num_heads, dim, heads)], []
         if config.output_gate:
             name, total = queries[0].name, 2 * queries[0].total
             queries, gates = (
-                [Rows(name, total, scaled(range(1), dim, (2 * h + n) * dim)) for h in heads] for n in (0, 1)
+                [WeightShard(name, total, scaled(range(1), dim, (2 * h + n) * dim)) for h in heads] for n in (0, 1)
             )
-        kv = [rows_of(f"{module}.{part}_proj", config.num_kv_heads, dim, kv_heads) for part in "kv"]
-        self._project = chain_of(blueprint, parameters.linear(inputs, queries + kv + gates, bias=config.qkv_bias), norm)
+        kv = [shard_of(f"{module}.{part}_proj", config.num_kv_heads, dim, kv_heads) for part in "kv"]
+        self._project = fused_linear(
+            context, parameters.linear(inputs, queries + kv + gates, bias=config.qkv_bias), norm
+        )
         self._gate_width = len(gates) * dim
         output = parameters.linear(
             config.num_heads * dim,
-            [rows_of(f"{module}.o_proj", config.hidden_size)],
+            [shard_of(f"{module}.o_proj", config.hidden_size)],
             columns=scaled(heads, dim),
             bias=config.output_bias,
         )
-        self._output = chain_of(blueprint, output)
+        self._output = fused_linear(context, output)
         self._q_norm, self._k_norm = (
-            norm_weight(blueprint, f"{module}.{part}_norm", dim) if config.qk_norm else None for part in "qk"
+            norm_weight(context, f"{module}.{part}_norm", dim) if config.qk_norm else None for part in "qk"
         )
-        self._kernels = blueprint.kernels
+        self._kernels = context.kernels
         self._eps = config.rms_norm_eps
         self._rope = rope
         self._layer = layer
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         pages = batch.pages[self._layer]
         (keys, values), slots = pages.parts, batch.slots[pages.table]
         (qkv, residual), gate = self._project(x, residual), None

@@ -5,33 +5,33 @@ import math
 import torch
 from torch import Tensor
 
-from baton.layers.fused_linear import Chain
-from baton.models.context import Blueprint
+from baton.layers.fused_linear import FusedLinear
+from baton.models.context import BuildContext
 from baton.models.hf_config import RopeConfig
 from baton.models.parameters import Projection
 from baton_kernel.neighbours import Activation, RmsNorm
 
 
-def norm_weight(blueprint: Blueprint, module: str, size: int) -> Tensor:
-    return blueprint.parameters.tensor(f"{module}.weight", size, offset=blueprint.config.norm_offset)
+def norm_weight(context: BuildContext, module: str, size: int) -> Tensor:
+    return context.parameters.tensor(f"{module}.weight", size, offset=context.config.norm_offset)
 
 
 class Norm:
-    def __init__(self, blueprint: Blueprint, module: str, size: int | None = None, eps: float | None = None) -> None:
-        weight = norm_weight(blueprint, module, size or blueprint.config.hidden_size)
-        self.settings = RmsNorm(weight, eps or blueprint.config.rms_norm_eps)
-        self._kernels = blueprint.kernels
+    def __init__(self, context: BuildContext, module: str, size: int | None = None, eps: float | None = None) -> None:
+        weight = norm_weight(context, module, size or context.config.hidden_size)
+        self.settings = RmsNorm(weight, eps or context.config.rms_norm_eps)
+        self._kernels = context.kernels
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Adds a sublayer's output to the residual stream. Returns the sum normalised, and as it is."""
         return self._kernels.add_rms_norm(x, residual, *self.settings)
 
 
-def chain_of(
-    blueprint: Blueprint, linear: Projection, norm: Norm | None = None, activation: Activation | None = None
-) -> Chain:
-    chain = Chain(blueprint.kernels, None if norm is None else norm.settings, linear, activation)
-    blueprint.chains.append(chain)
+def fused_linear(
+    context: BuildContext, linear: Projection, norm: Norm | None = None, activation: Activation | None = None
+) -> FusedLinear:
+    chain = FusedLinear(context.kernels, None if norm is None else norm.settings, linear, activation)
+    context.fused_linears.append(chain)
     return chain
 
 

@@ -4,32 +4,32 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from baton.models.context import Blueprint
-from baton.models.decoder.common import chain_of
-from baton.models.parameters import rows_of
+from baton.models.context import BuildContext
+from baton.models.decoder.common import fused_linear
+from baton.models.parameters import shard_of
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
-def _share(blueprint: Blueprint) -> tuple[range, int]:
+def _share(context: BuildContext) -> tuple[range, int]:
     """This rank's tokens, and how many of the last rank's the one before it has too, so that all have as many."""
-    shard, total = blueprint.place.shard, blueprint.config.vocab_size
+    shard, total = context.place.shard, context.config.vocab_size
     each = -(-total // shard.count)
     start = min(shard.index * each, total - each)
     return range(start, start + each), each * shard.count - total
 
 
 class Embedding:
-    def __init__(self, blueprint: Blueprint) -> None:
-        config, parameters = blueprint.config, blueprint.parameters
-        self._held, _ = _share(blueprint)
-        self._first_own = blueprint.place.shard.index * len(self._held)
+    def __init__(self, context: BuildContext) -> None:
+        config, parameters = context.config, context.parameters
+        self._held, _ = _share(context)
+        self._first_own = context.place.shard.index * len(self._held)
         self.weight = parameters.tensor(
             f"{EMBEDDING}.weight", config.vocab_size, config.hidden_size, taken=[self._held]
         )
         # Gemma was trained with the scale rounded to its 16-bit type.
         self._scale = torch.tensor(config.embedding_scale, dtype=parameters.dtype).item()
-        self._group = blueprint.group
+        self._group = context.group
 
     def __call__(self, tokens: Tensor) -> Tensor:
         x = self.unscaled(tokens)
@@ -40,22 +40,24 @@ class Embedding:
             return embedding(tokens, self.weight)
         is_own = (tokens >= self._first_own) & (tokens < self._held.stop)
         # The row that stands in for other ranks' tokens may not be finite, and a factor of zero would keep that.
-        return self._group.sum(embedding((tokens - self._held.start) * is_own, self.weight).where(is_own[:, None], 0))
+        return self._group.all_reduce(
+            embedding((tokens - self._held.start) * is_own, self.weight).where(is_own[:, None], 0)
+        )
 
 
-class Head:
-    def __init__(self, blueprint: Blueprint, tied_to: Embedding | None) -> None:
-        config, parameters = blueprint.config, blueprint.parameters
-        held, self._overlap = _share(blueprint)
+class LmHead:
+    def __init__(self, context: BuildContext, tied_to: Embedding | None) -> None:
+        config, parameters = context.config, context.parameters
+        held, self._overlap = _share(context)
         # A head that the checkpoint stores is the one that it was trained with, whatever the flag says.
         if config.tie_word_embeddings and f"{HEAD}.weight" not in parameters.stored:
-            linear = parameters.linear_over((tied_to or Embedding(blueprint)).weight)
+            linear = parameters.linear_over((tied_to or Embedding(context)).weight)
         else:
-            rows = rows_of(HEAD, config.vocab_size, taken=held)
+            rows = shard_of(HEAD, config.vocab_size, taken=held)
             linear = parameters.linear(config.hidden_size, [rows], quantizable=False)
-        self._project = chain_of(blueprint, linear)
+        self._project = fused_linear(context, linear)
         self._scale = config.logit_scale
-        self._group = blueprint.group
+        self._group = context.group
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits, _ = self._project(hidden)

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from baton.layers.forward_batch import Batch, Runs, States
-from baton.models.architecture import DeltaConfig
-from baton.models.context import Blueprint
-from baton.models.decoder.common import Norm, chain_of
-from baton.models.parameters import Rows, rows_of, scaled
+from baton.layers.forward_batch import ForwardBatch, Runs, States
+from baton.models.architecture import GatedDeltaConfig
+from baton.models.context import BuildContext
+from baton.models.decoder.common import Norm, fused_linear
+from baton.models.parameters import WeightShard, scaled, shard_of
 
 _DeltaArguments = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int]
 
 
-class DeltaNet:
-    def __init__(self, blueprint: Blueprint, delta: DeltaConfig, module: str, layer: int, norm: Norm) -> None:
-        config, parameters, shard = blueprint.config, blueprint.parameters, blueprint.place.shard
+class GatedDeltaNet:
+    def __init__(self, context: BuildContext, delta: GatedDeltaConfig, module: str, layer: int, norm: Norm) -> None:
+        config, parameters, shard = context.config, context.parameters, context.place.shard
         keys, values = shard.of(delta.key_heads), shard.of(delta.value_heads)
         key_width, value_width = delta.key_heads * delta.key_dim, delta.value_heads * delta.value_dim
         channels = 2 * key_width + value_width
@@ -25,12 +25,12 @@ class DeltaNet:
         if delta.grouped_projections:
             qkvz, ba = _grouped_by_key_head(delta, module, keys, values)
         else:
-            qkvz = [Rows(f"{module}.in_proj_qkv.weight", channels, rows) for rows in taken]
-            qkvz.append(rows_of(f"{module}.in_proj_z", delta.value_heads, delta.value_dim, values))
-            ba = [rows_of(f"{module}.in_proj_{part}", delta.value_heads, taken=values) for part in "ba"]
+            qkvz = [WeightShard(f"{module}.in_proj_qkv.weight", channels, rows) for rows in taken]
+            qkvz.append(shard_of(f"{module}.in_proj_z", delta.value_heads, delta.value_dim, values))
+            ba = [shard_of(f"{module}.in_proj_{part}", delta.value_heads, taken=values) for part in "ba"]
         self._input_norm = norm  # apart, since two products take its result
-        self._qkvz = chain_of(blueprint, parameters.linear(config.hidden_size, qkvz))
-        self._ba = chain_of(blueprint, parameters.linear(config.hidden_size, ba, quantizable=False))
+        self._qkvz = fused_linear(context, parameters.linear(config.hidden_size, qkvz))
+        self._ba = fused_linear(context, parameters.linear(config.hidden_size, ba, quantizable=False))
         self._conv = parameters.tensor(f"{module}.conv1d.weight", channels, 1, delta.conv_width, taken=taken)[:, 0]
         self._a_log, self._dt_bias = (
             parameters.tensor(f"{module}.{name}", delta.value_heads, taken=[values], wide=True)
@@ -38,15 +38,15 @@ class DeltaNet:
         )
         self._norm = parameters.tensor(f"{module}.norm.weight", delta.value_dim)
         output = parameters.linear(
-            value_width, [rows_of(f"{module}.out_proj", config.hidden_size)], columns=scaled(values, delta.value_dim)
+            value_width, [shard_of(f"{module}.out_proj", config.hidden_size)], columns=scaled(values, delta.value_dim)
         )
-        self._output = chain_of(blueprint, output)
+        self._output = fused_linear(context, output)
         self._keys = len(keys), delta.key_dim
-        self._kernels = blueprint.kernels
+        self._kernels = context.kernels
         self._eps = config.rms_norm_eps
         self._layer = layer
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         x, residual = self._input_norm(x, residual)
         qkvz, ba, channels = self._qkvz(x)[0], self._ba(x)[0], len(self._conv)
         states = batch.states[self._layer]
@@ -54,15 +54,15 @@ class DeltaNet:
         mixed = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return self._output(self._kernels.gated_rms_norm(mixed, qkvz[:, channels:], self._norm, self._eps), residual)
 
-    def commit(self, states: States, rows: Tensor, tape_slots: Tensor, longest: int) -> None:
+    def commit(self, states: States, rows: Tensor, draft_slots: Tensor, longest: int) -> None:
         """Moves the state on over drafts that were accepted."""
-        qkv, ba = (tape.index_select(0, tape_slots) for tape in states.tape)
+        qkv, ba = (draft_inputs.index_select(0, draft_slots) for draft_inputs in states.draft_inputs)
         self._run_streams(qkv, ba, states, rows, longest, keeps_all=True)
 
     def _run(self, qkv: Tensor, ba: Tensor, states: States, runs: Runs) -> Tensor:
-        if runs.tape_slots is not None:
-            for tape, inputs in zip(states.tape, (qkv, ba), strict=True):
-                tape.index_copy_(0, runs.tape_slots, inputs)
+        if runs.draft_slots is not None:
+            for draft_inputs, inputs in zip(states.draft_inputs, (qkv, ba), strict=True):
+                draft_inputs.index_copy_(0, runs.draft_slots, inputs)
         if runs.starts is None:
             return self._run_streams(qkv, ba, states, runs.rows, runs.longest, keeps_all=False)
         qkv = self._kernels.causal_conv(qkv, self._conv, *states.conv, runs.rows, runs.starts, runs.longest)
@@ -80,13 +80,17 @@ class DeltaNet:
         return qkv, a, b, self._a_log, self._dt_bias, *states.delta, rows, *self._keys
 
 
-def _grouped_by_key_head(delta: DeltaConfig, module: str, keys: range, values: range) -> tuple[list[Rows], list[Rows]]:
+def _grouped_by_key_head(
+    delta: GatedDeltaConfig, module: str, keys: range, values: range
+) -> tuple[list[WeightShard], list[WeightShard]]:
     """Qwen3-Next stores, for each key head in turn, its q and k, then its value heads' v and z; and b and a alike."""
     each = delta.value_heads // delta.key_heads
 
-    def gather(name: str, group_rows: int, first: int, size: int, heads: range, per_group: int) -> list[Rows]:
+    def gather(name: str, group_rows: int, first: int, size: int, heads: range, per_group: int) -> list[WeightShard]:
         starts = (head // per_group * group_rows + first + head % per_group * size for head in heads)
-        return [Rows(f"{module}.{name}.weight", delta.key_heads * group_rows, range(s, s + size)) for s in starts]
+        return [
+            WeightShard(f"{module}.{name}.weight", delta.key_heads * group_rows, range(s, s + size)) for s in starts
+        ]
 
     key, value = delta.key_dim, delta.value_dim
     parts = (0, key, keys, 1), (key, key, keys, 1), *((2 * key + n * each * value, value, values, each) for n in (0, 1))

@@ -2,50 +2,50 @@
 
 from torch import Tensor
 
-from baton.layers.forward_batch import Batch
-from baton.layers.fused_linear import Chain
-from baton.models.architecture import LatentConfig
-from baton.models.context import Blueprint
-from baton.models.decoder.common import Norm, chain_of, norm_weight
-from baton.models.parameters import rows_of, scaled
+from baton.layers.forward_batch import ForwardBatch
+from baton.layers.fused_linear import FusedLinear
+from baton.models.architecture import MlaConfig
+from baton.models.context import BuildContext
+from baton.models.decoder.common import Norm, fused_linear, norm_weight
+from baton.models.parameters import scaled, shard_of
 
 
-class LatentAttention:
+class MlaAttention:
     def __init__(
-        self, blueprint: Blueprint, latent: LatentConfig, module: str, layer: int, rope: Tensor, norm: Norm | None
+        self, context: BuildContext, latent: MlaConfig, module: str, layer: int, rope: Tensor, norm: Norm | None
     ) -> None:
-        config, parameters = blueprint.config, blueprint.parameters
-        heads, hidden = blueprint.place.shard.of(config.num_heads), config.hidden_size
+        config, parameters = context.config, context.parameters
+        heads, hidden = context.place.shard.of(config.num_heads), config.hidden_size
         self._kv_width = latent.rank + config.rotary_dim
-        kv = rows_of(f"{module}.kv_a_proj_with_mqa", self._kv_width)
-        self._expand_queries: Chain | None = None
+        kv = shard_of(f"{module}.kv_a_proj_with_mqa", self._kv_width)
+        self._expand_queries: FusedLinear | None = None
         if latent.query_rank is None:
-            queries = rows_of(f"{module}.q_proj", config.num_heads, config.head_dim, heads)
+            queries = shard_of(f"{module}.q_proj", config.num_heads, config.head_dim, heads)
         else:
-            queries = rows_of(f"{module}.q_a_proj", latent.query_rank)
-            expanded = rows_of(f"{module}.q_b_proj", config.num_heads, config.head_dim, heads)
-            query_norm = Norm(blueprint, f"{module}.q_a_layernorm", latent.query_rank, latent.norm_eps)
-            self._expand_queries = chain_of(blueprint, parameters.linear(latent.query_rank, [expanded]), query_norm)
-        self._project = chain_of(blueprint, parameters.linear(hidden, [queries, kv], bias=config.qkv_bias), norm)
-        self._kv_norm = norm_weight(blueprint, f"{module}.kv_a_layernorm", latent.rank)
+            queries = shard_of(f"{module}.q_a_proj", latent.query_rank)
+            expanded = shard_of(f"{module}.q_b_proj", config.num_heads, config.head_dim, heads)
+            query_norm = Norm(context, f"{module}.q_a_layernorm", latent.query_rank, latent.norm_eps)
+            self._expand_queries = fused_linear(context, parameters.linear(latent.query_rank, [expanded]), query_norm)
+        self._project = fused_linear(context, parameters.linear(hidden, [queries, kv], bias=config.qkv_bias), norm)
+        self._kv_norm = norm_weight(context, f"{module}.kv_a_layernorm", latent.rank)
         # Never FP8: decoding multiplies by it from either side, head by head.
-        up_rows = latent.plain_dim + latent.value_dim
+        up_rows = latent.nope_dim + latent.value_dim
         self._up = parameters.tensor(
             f"{module}.kv_b_proj.weight", config.num_heads * up_rows, latent.rank, taken=[scaled(heads, up_rows)]
         ).view(len(heads), up_rows, latent.rank)
         output = parameters.linear(
             config.num_heads * latent.value_dim,
-            [rows_of(f"{module}.o_proj", hidden)],
+            [shard_of(f"{module}.o_proj", hidden)],
             columns=scaled(heads, latent.value_dim),
             bias=config.output_bias,
         )
-        self._output = chain_of(blueprint, output)
-        self._kernels = blueprint.kernels
+        self._output = fused_linear(context, output)
+        self._kernels = context.kernels
         self._settings = latent.norm_eps, latent.interleaved
         self._rope = rope
         self._layer = layer
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         pages = batch.pages[self._layer]
         (cache,), slots = pages.parts, batch.slots[pages.table]
         projected, residual = self._project(x, residual)

@@ -2,34 +2,34 @@
 
 from torch import Tensor
 
-from baton.layers.forward_batch import Batch
-from baton.layers.linear import fp32_product
+from baton.layers.forward_batch import ForwardBatch
+from baton.layers.linear import fp32_matmul
 from baton.models.architecture import MoeConfig
-from baton.models.context import Blueprint
-from baton.models.decoder.common import Norm, chain_of
-from baton.models.parameters import Rows, rows_of, scaled
-from baton.parallel.moe.base import Traffic
+from baton.models.context import BuildContext
+from baton.models.decoder.common import Norm, fused_linear
+from baton.models.parameters import WeightShard, scaled, shard_of
+from baton.parallel.moe.base import GlobalTokenCounts
 from baton_kernel.fp8 import Fp8
 from baton_kernel.routing import Routing
 
 
 class GatedMlp:
-    def __init__(self, blueprint: Blueprint, module: str, inner: int, norm: Norm | None) -> None:
-        config, parameters = blueprint.config, blueprint.parameters
-        hidden, taken, bias = config.hidden_size, blueprint.place.shard.of(inner), config.mlp_bias
-        halves = [rows_of(f"{module}.{part}_proj", inner, taken=taken) for part in ("gate", "up")]
+    def __init__(self, context: BuildContext, module: str, inner: int, norm: Norm | None) -> None:
+        config, parameters = context.config, context.parameters
+        hidden, taken, bias = config.hidden_size, context.place.shard.of(inner), config.mlp_bias
+        halves = [shard_of(f"{module}.{part}_proj", inner, taken=taken) for part in ("gate", "up")]
         gate_up = parameters.linear(hidden, halves, bias=bias)
-        down = parameters.linear(inner, [rows_of(f"{module}.down_proj", hidden)], columns=taken, bias=bias)
-        self._gate_up = chain_of(blueprint, gate_up, norm, "silu" if config.activation == "silu" else "gelu")
-        self._down = chain_of(blueprint, down)
+        down = parameters.linear(inner, [shard_of(f"{module}.down_proj", hidden)], columns=taken, bias=bias)
+        self._gate_up = fused_linear(context, gate_up, norm, "silu" if config.activation == "silu" else "gelu")
+        self._down = fused_linear(context, down)
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         return self._down(*self._gate_up(x, residual))
 
 
 class MixtureOfExperts:
-    def __init__(self, blueprint: Blueprint, moe: MoeConfig, module: str, norm: Norm) -> None:
-        parameters, hidden = blueprint.parameters, blueprint.config.hidden_size
+    def __init__(self, context: BuildContext, moe: MoeConfig, module: str, norm: Norm) -> None:
+        parameters, hidden = context.parameters, context.config.hidden_size
         self._norm = norm
         self._router = parameters.tensor(f"{module}.gate.weight", moe.experts, hidden)
         self._bias = None
@@ -38,30 +38,30 @@ class MixtureOfExperts:
         self._routing = Routing(
             moe.top_k, moe.scoring == "sigmoid", moe.normalize, moe.scale, moe.groups, moe.top_groups, moe.group_best
         )
-        self._gate_up, self._down = _expert_weights(blueprint, moe, f"{module}.experts")
+        self._gate_up, self._down = _expert_weights(context, moe, f"{module}.experts")
         self._shared = None
         if moe.shared_size:
-            self._shared = GatedMlp(blueprint, f"{module}.shared_experts", moe.shared_size, norm=None)
+            self._shared = GatedMlp(context, f"{module}.shared_experts", moe.shared_size, norm=None)
         self._shared_gate = None
         if moe.shared_gate:
             self._shared_gate = parameters.tensor(f"{module}.shared_expert_gate.weight", 1, hidden)
-        self._dispatcher = blueprint.dispatcher
-        self._kernels = blueprint.kernels
+        self._dispatcher = context.dispatcher
+        self._kernels = context.kernels
 
-    def stand_by(self, traffic: Traffic) -> None:
-        self._routed(self._router[:0], traffic)  # no tokens, of the right width and type
+    def run_idle(self, token_counts: GlobalTokenCounts) -> None:
+        self._routed(self._router[:0], token_counts)  # no tokens, of the right width and type
 
-    def _routed(self, x: Tensor, traffic: Traffic) -> Tensor:
-        experts, weights = self._kernels.route(fp32_product(x, self._router), self._bias, self._routing)
-        here = self._dispatcher.dispatch(x, experts, weights, traffic)
+    def _routed(self, x: Tensor, token_counts: GlobalTokenCounts) -> Tensor:
+        experts, weights = self._kernels.route(fp32_matmul(x, self._router), self._bias, self._routing)
+        here = self._dispatcher.dispatch(x, experts, weights, token_counts)
         matrices = self._gate_up, self._down
         return here.combine(
             self._kernels.run_experts(here.x, here.experts, here.weights, *matrices, here.reads_unrouted)
         )
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         x, residual = self._norm(x, residual)
-        routed = self._routed(x, batch.traffic)
+        routed = self._routed(x, batch.token_counts)
         if self._shared is None:
             return routed, residual
         shared, _ = self._shared(x, None, batch)
@@ -70,16 +70,18 @@ class MixtureOfExperts:
         return routed.addcmul_(shared, (x @ self._shared_gate.T).sigmoid()), residual
 
 
-def _expert_weights(blueprint: Blueprint, moe: MoeConfig, module: str) -> tuple[Tensor | Fp8, Tensor | Fp8]:
+def _expert_weights(context: BuildContext, moe: MoeConfig, module: str) -> tuple[Tensor | Fp8, Tensor | Fp8]:
     """A checkpoint has a tensor for each expert and projection, or two stacks."""
-    parameters, hidden, inner = blueprint.parameters, blueprint.config.hidden_size, moe.intermediate_size
-    held, taken = blueprint.place.experts.of(moe.experts), blueprint.place.within_expert.of(inner)
+    parameters, hidden, inner = context.parameters, context.config.hidden_size, moe.intermediate_size
+    held, taken = context.place.experts.of(moe.experts), context.place.within_expert.of(inner)
     if f"{module}.gate_up_proj" in parameters.stored:
         halves = taken, scaled(taken, 1, inner)
-        gate_up = [[Rows(f"{module}.gate_up_proj", 2 * inner, rows, (e, moe.experts)) for rows in halves] for e in held]
-        down = [[Rows(f"{module}.down_proj", hidden, range(hidden), (e, moe.experts))] for e in held]
+        gate_up = [
+            [WeightShard(f"{module}.gate_up_proj", 2 * inner, rows, (e, moe.experts)) for rows in halves] for e in held
+        ]
+        down = [[WeightShard(f"{module}.down_proj", hidden, range(hidden), (e, moe.experts))] for e in held]
     else:
-        gate_up = [[rows_of(f"{module}.{e}.{part}_proj", inner, taken=taken) for part in ("gate", "up")] for e in held]
-        down = [[rows_of(f"{module}.{e}.down_proj", hidden)] for e in held]
+        gate_up = [[shard_of(f"{module}.{e}.{part}_proj", inner, taken=taken) for part in ("gate", "up")] for e in held]
+        down = [[shard_of(f"{module}.{e}.down_proj", hidden)] for e in held]
         parameters.elsewhere += [f"{module}.{e}." for e in range(moe.experts) if e not in held]
     return parameters.experts(hidden, gate_up), parameters.experts(inner, down, taken)

@@ -5,26 +5,26 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from baton.layers.forward_batch import Batch, States
+from baton.layers.forward_batch import ForwardBatch, States
 from baton.models.architecture import LayerKind
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.decoder.attention import SelfAttention
 from baton.models.decoder.common import Norm, rope_table
-from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, Head
-from baton.models.decoder.gated_delta_net import DeltaNet
-from baton.models.decoder.mla import LatentAttention
+from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, LmHead
+from baton.models.decoder.gated_delta_net import GatedDeltaNet
+from baton.models.decoder.mla import MlaAttention
 from baton.models.decoder.mlp import GatedMlp, MixtureOfExperts
-from baton.parallel.moe.base import Traffic
+from baton.parallel.moe.base import GlobalTokenCounts
 
 _NORM = "model.norm"
 
-_Sublayer = Callable[[Tensor, Tensor | None, Batch], tuple[Tensor, Tensor | None]]
+_Sublayer = Callable[[Tensor, Tensor | None, ForwardBatch], tuple[Tensor, Tensor | None]]
 
 
-def rope_tables(blueprint: Blueprint) -> dict[LayerKind, Tensor]:
-    config = blueprint.config
+def rope_tables(context: BuildContext) -> dict[LayerKind, Tensor]:
+    config = context.config
     return {
-        kind: rope_table(rope, config.rotary_dim, blueprint.context_length).to(blueprint.parameters.device)
+        kind: rope_table(rope, config.rotary_dim, context.context_length).to(context.parameters.device)
         for kind, rope in ((LayerKind.FULL, config.rope), (LayerKind.WINDOW, config.window_rope))
         if rope is not None and kind in config.layer_kinds
     }
@@ -35,78 +35,78 @@ class Block:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        context: BuildContext,
         number: int,
         ropes: Mapping[LayerKind, Tensor],
         inputs: int,
         norm: Norm | None = None,
     ) -> None:
-        config, module = blueprint.config, f"model.layers.{number}"
-        self.mixer = _mixer(blueprint, number, ropes, inputs, norm)
+        config, module = context.config, f"model.layers.{number}"
+        self.mixer = _mixer(context, number, ropes, inputs, norm)
         names: tuple[str, ...] = ("post_attention",)
         if config.sandwich_norms:
             names = "pre_feedforward", "post_attention", "post_feedforward"
-        mlp_norm, *self._output_norms = (Norm(blueprint, f"{module}.{name}_layernorm") for name in names)
+        mlp_norm, *self._output_norms = (Norm(context, f"{module}.{name}_layernorm") for name in names)
         self.mlp: _Sublayer
         if config.moe is not None and number in config.moe.layers:
-            self.mlp = MixtureOfExperts(blueprint, config.moe, f"{module}.mlp", mlp_norm)
+            self.mlp = MixtureOfExperts(context, config.moe, f"{module}.mlp", mlp_norm)
         else:
-            self.mlp = GatedMlp(blueprint, f"{module}.mlp", config.intermediate_size, mlp_norm)
+            self.mlp = GatedMlp(context, f"{module}.mlp", config.intermediate_size, mlp_norm)
         self._residual_scale = config.residual_scale
-        self._group = blueprint.group
+        self._group = context.group
 
-    def run(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def run(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """May overwrite `residual`. Returns the last term, which is not yet added, and the stream."""
         term, residual = self.mixer(x, residual, batch)
         term, residual = self.mlp(self._finish(term, 0), residual, batch)
         assert residual is not None
         return self._finish(term, 1), residual
 
-    def stand_by(self, traffic: Traffic) -> None:
+    def run_idle(self, token_counts: GlobalTokenCounts) -> None:
         if isinstance(self.mlp, MixtureOfExperts):
-            self.mlp.stand_by(traffic)
+            self.mlp.run_idle(token_counts)
 
     def _finish(self, term: Tensor, sublayer: int) -> Tensor:
-        x = self._group.sum(term)
+        x = self._group.all_reduce(term)
         if self._output_norms:
             x = self._output_norms[sublayer](x)[0]
         return x if self._residual_scale == 1 else x.mul_(self._residual_scale)
 
 
 class Layer(Block):
-    def __init__(self, blueprint: Blueprint, number: int, ropes: Mapping[LayerKind, Tensor]) -> None:
-        norm = Norm(blueprint, f"model.layers.{number}.input_layernorm")
-        super().__init__(blueprint, number, ropes, blueprint.config.hidden_size, norm)
+    def __init__(self, context: BuildContext, number: int, ropes: Mapping[LayerKind, Tensor]) -> None:
+        norm = Norm(context, f"model.layers.{number}.input_layernorm")
+        super().__init__(context, number, ropes, context.config.hidden_size, norm)
 
     __call__ = Block.run
 
 
 def _mixer(
-    blueprint: Blueprint, number: int, ropes: Mapping[LayerKind, Tensor], inputs: int, norm: Norm | None
+    context: BuildContext, number: int, ropes: Mapping[LayerKind, Tensor], inputs: int, norm: Norm | None
 ) -> _Sublayer:
-    config, kind, module = blueprint.config, blueprint.config.layer_kinds[number], f"model.layers.{number}"
+    config, kind, module = context.config, context.config.layer_kinds[number], f"model.layers.{number}"
     if kind is LayerKind.RECURRENT:
         assert config.delta is not None and norm is not None
-        return DeltaNet(blueprint, config.delta, f"{module}.linear_attn", number, norm)
-    if config.latent is not None:
-        return LatentAttention(blueprint, config.latent, f"{module}.self_attn", number, ropes[kind], norm)
-    return SelfAttention(blueprint, f"{module}.self_attn", number, ropes[kind], inputs, norm)
+        return GatedDeltaNet(context, config.delta, f"{module}.linear_attn", number, norm)
+    if config.mla is not None:
+        return MlaAttention(context, config.mla, f"{module}.self_attn", number, ropes[kind], norm)
+    return SelfAttention(context, f"{module}.self_attn", number, ropes[kind], inputs, norm)
 
 
 class Decoder:
-    def __init__(self, blueprint: Blueprint) -> None:
-        config, parameters, place = blueprint.config, blueprint.parameters, blueprint.place
-        ropes, own = rope_tables(blueprint), place.layers(config.num_layers)
-        self._own, self._taps, self._hidden_size = own, blueprint.taps, config.hidden_size
-        self.embedding = Embedding(blueprint) if place.is_first_stage else None
-        self._layers = [Layer(blueprint, number, ropes) for number in own]
-        self._norm = Norm(blueprint, _NORM) if place.is_last_stage else None
-        self._head = Head(blueprint, self.embedding) if place.is_last_stage and blueprint.has_head else None
+    def __init__(self, context: BuildContext) -> None:
+        config, parameters, place = context.config, context.parameters, context.place
+        ropes, own = rope_tables(context), place.layers(config.num_layers)
+        self._own, self._aux_layers, self._hidden_size = own, context.aux_layers, config.hidden_size
+        self.embedding = Embedding(context) if place.is_first_stage else None
+        self._layers = [Layer(context, number, ropes) for number in own]
+        self._norm = Norm(context, _NORM) if place.is_last_stage else None
+        self._head = LmHead(context, self.embedding) if place.is_last_stage and context.has_head else None
         parameters.elsewhere += [f"model.layers.{number}." for number in range(config.num_layers) if number not in own]
         ends = (EMBEDDING, self.embedding), (_NORM, self._norm), (HEAD, self._head)
         parameters.elsewhere += [f"{module}.weight" for module, built in ends if built is None]
 
-    def forward(self, batch: Batch, x: Tensor | None = None) -> Tensor:
+    def forward(self, batch: ForwardBatch, x: Tensor | None = None) -> Tensor:
         """Writes cache entries. Takes the hidden states of the stage before, if there is one, and gives its own.
 
         Beside each lies the residual stream at every tap, which is zeros until some stage has reached it.
@@ -114,10 +114,10 @@ class Decoder:
         if x is None:
             assert self.embedding is not None
             x = self.embedding(batch.tokens)
-            carried = [torch.zeros_like(x) for _ in self._taps]
+            carried = [torch.zeros_like(x) for _ in self._aux_layers]
         else:
-            x, *carried = x.split_with_sizes([self._hidden_size] * (1 + len(self._taps)), dim=1)
-        tapped, residual = dict(zip(self._taps, carried, strict=True)), None
+            x, *carried = x.split_with_sizes([self._hidden_size] * (1 + len(self._aux_layers)), dim=1)
+        tapped, residual = dict(zip(self._aux_layers, carried, strict=True)), None
         if self._own.start in tapped:
             tapped[self._own.start] = x.clone()
         for number, layer in zip(self._own, self._layers, strict=True):
@@ -126,18 +126,18 @@ class Decoder:
                 tapped[number + 1] = x + residual
         assert residual is not None
         hidden = x + residual if self._norm is None else self._norm(x, residual)[0]
-        return torch.cat([hidden, *(tapped[tap] for tap in self._taps)], dim=1) if self._taps else hidden
+        return torch.cat([hidden, *(tapped[tap] for tap in self._aux_layers)], dim=1) if self._aux_layers else hidden
 
-    def commit(self, states: Mapping[int, States], longest: int, rows: Tensor, tape_slots: Tensor) -> None:
+    def commit(self, states: Mapping[int, States], longest: int, rows: Tensor, draft_slots: Tensor) -> None:
         """Moves recurrent state on over accepted drafts: runs of at most `longest` tokens in the same row."""
         for number, layer in zip(self._own, self._layers, strict=True):
-            if isinstance(layer.mixer, DeltaNet):
-                layer.mixer.commit(states[number], rows, tape_slots, longest)
+            if isinstance(layer.mixer, GatedDeltaNet):
+                layer.mixer.commit(states[number], rows, draft_slots, longest)
 
-    def stand_by(self, traffic: Traffic) -> None:
+    def run_idle(self, token_counts: GlobalTokenCounts) -> None:
         """A step with no tokens of its own, in which other ranks need its experts."""
         for layer in self._layers:
-            layer.stand_by(traffic)
+            layer.run_idle(token_counts)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Without a head, the hidden states themselves."""

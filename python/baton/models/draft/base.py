@@ -7,9 +7,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from baton.layers.forward_batch import Batch
+from baton.layers.forward_batch import ForwardBatch
 from baton.models.architecture import ModelConfig
-from baton.parallel.moe.base import Traffic
+from baton.parallel.moe.base import GlobalTokenCounts
 
 
 class DraftKind(Enum):
@@ -24,7 +24,7 @@ class DraftConfig:
     kind: DraftKind
     config: ModelConfig  # of its own layers, which are numbered from 0 and are never recurrent
     folder: Path  # where its weights are
-    taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads, in place of the last hidden state
+    aux_layers: tuple[int, ...] = ()  # the target's layers whose inputs it reads, in place of the last hidden state
     head_vocab_size: int | None = None  # the tokens that an EAGLE3 head chooses among, if not all
     normed_residual: bool = False  # an EAGLE3 head's residual stream starts from its normalised features
 
@@ -38,11 +38,11 @@ class Draft(Protocol):
     def features_of(self, hidden: Tensor) -> Tensor | None:
         """What `forward` takes, from what the target's `forward` gave. None if it reads no hidden state."""
 
-    def forward(self, batch: Batch, features: Tensor | None) -> Tensor:
+    def forward(self, batch: ForwardBatch, features: Tensor | None) -> Tensor:
         """Writes cache entries. Returns [tokens, hidden_size], which `logits` and the next `forward` both take."""
 
     def logits(self, features: Tensor) -> Tensor:
         """Over the target's vocabulary, with -inf for the tokens that it never drafts."""
 
-    def stand_by(self, traffic: Traffic) -> None:
+    def run_idle(self, token_counts: GlobalTokenCounts) -> None:
         """A pass with no tokens of its own, in which other ranks need its experts."""

@@ -56,8 +56,8 @@ def read_eagle3(file: ConfigFile, names: Collection[str], target: ModelConfig) -
     file.require("norm_output", keys.norm_output, False)
     _check_width(file, keys.target_hidden_size or config.hidden_size, target)
     fewer = None if keys.draft_vocab_size == config.vocab_size else keys.draft_vocab_size
-    taps = _read_taps(file, keys, target.num_layers)
-    return DraftConfig(DraftKind.EAGLE3, config, file.path.parent, taps, fewer, keys.norm_before_residual)
+    aux_layers = _read_taps(file, keys, target.num_layers)
+    return DraftConfig(DraftKind.EAGLE3, config, file.path.parent, aux_layers, fewer, keys.norm_before_residual)
 
 
 def _read_layers(file: ConfigFile, names: Collection[str]) -> ModelConfig:
@@ -91,13 +91,13 @@ def _read_taps(file: ConfigFile, keys: _HeadKeys, layers: int) -> tuple[int, ...
     file.require("use_aux_hidden_state", section.use_aux_hidden_state, True)
     # One key has two meanings: under eagle_config it names layers' outputs, and at the top level their inputs.
     after = [layer + 1 for layer in section.eagle_aux_hidden_state_layer_ids or ()]
-    taps = sorted(after or keys.eagle_aux_hidden_state_layer_ids or (2, layers // 2, layers - 3))
-    if taps[0] < 0 or taps[-1] > layers:
+    aux_layers = sorted(after or keys.eagle_aux_hidden_state_layer_ids or (2, layers // 2, layers - 3))
+    if aux_layers[0] < 0 or aux_layers[-1] > layers:
         raise StartupError(
-            f"The draft {file.path.parent} reads the inputs of layers {taps}, and the model has {layers}; "
+            f"The draft {file.path.parent} reads the inputs of layers {aux_layers}, and the model has {layers}; "
             "choose a head that was trained for this model."
         )
-    return tuple(taps)
+    return tuple(aux_layers)
 
 
 _NUMBERED_ON = tuple(deepseek_v3.FAMILY.architectures)  # the others keep theirs under "mtp."
@@ -142,7 +142,7 @@ def read_exported_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
     """From a folder of the layer alone, or of another copy of the whole model."""
     folder = file.path.parent
     saved = read_config(folder)
-    sizes = [(config.hidden_size, config.num_heads, config.latent, config.delta) for config in (saved, target)]
+    sizes = [(config.hidden_size, config.num_heads, config.mla, config.delta) for config in (saved, target)]
     if target.model_type not in _MODEL_TYPES or sizes[0] != sizes[1]:
         raise StartupError(
             f"The draft {folder} is of a {saved.model_type} model with the hidden size {saved.hidden_size}, and does "
@@ -166,7 +166,7 @@ def _predictor(target: ModelConfig, number: int) -> ModelConfig:
 
 logger = logging.getLogger(__name__)
 
-_MOST_PADDING = 1024  # vocabularies that differ by more are of different tokenizers
+_MAX_PADDING = 1024  # vocabularies that differ by more are of different tokenizers
 
 
 def read_draft(
@@ -189,7 +189,7 @@ def read_draft(
             draft = read_exported_nextn(file, target)
         case DraftKind.STANDALONE:
             draft = _read_standalone(draft_folder)
-    if abs(draft.config.vocab_size - target.vocab_size) > _MOST_PADDING:
+    if abs(draft.config.vocab_size - target.vocab_size) > _MAX_PADDING:
         raise StartupError(
             f"The draft {draft_folder} has {draft.config.vocab_size} tokens, and the model {target.vocab_size}; "
             "choose a draft with the model's tokenizer."

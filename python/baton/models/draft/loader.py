@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from baton.models.context import Blueprint
-from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, Head
+from baton.models.context import BuildContext
+from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, LmHead
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
 from baton.models.draft.checkpoint import is_copy, read_draft_checkpoint
-from baton.models.draft.models import Eagle, Eagle3, Ends, NextN, Standalone, fitted, spread, within
+from baton.models.draft.models import DraftVocabulary, Eagle, Eagle3, NextN, Standalone, fitted, spread, within
 from baton.models.loader.digest import weights_digest
 from baton.models.loader.weights import fill, read_tensor
 from baton.models.parameters import Fp8Policy, Parameters
@@ -22,16 +22,18 @@ _EMBEDDING, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 _OFFSETS = "d2t"  # for each of an EAGLE3 head's tokens, how much higher the target's id for it is
 
 
-def build_ends(draft: DraftConfig, blueprint: Blueprint, target_blueprint: Blueprint, target: Decoder) -> Ends:
-    embed = _own_embedding(blueprint, target_blueprint)
+def build_ends(
+    draft: DraftConfig, context: BuildContext, target_context: BuildContext, target: Decoder
+) -> DraftVocabulary:
+    embed = _own_embedding(context, target_context)
     # Heads are trained on the target's bare matrix, without the scale that Gemma and Granite apply.
-    embed = embed or (target.embedding or _load_embedding(target_blueprint)).unscaled
-    return Ends(embed, _own_head(draft, blueprint, target_blueprint) or target.logits)
+    embed = embed or (target.embedding or _load_embedding(target_context)).unscaled
+    return DraftVocabulary(embed, _own_head(draft, context, target_context) or target.logits)
 
 
-def _has_own(name: str, blueprint: Blueprint, target: Blueprint) -> bool:
-    parameters = blueprint.parameters
-    if blueprint.config.hidden_size != target.config.hidden_size:
+def _has_own(name: str, context: BuildContext, target: BuildContext) -> bool:
+    parameters = context.parameters
+    if context.config.hidden_size != target.config.hidden_size:
         return True
     if name in parameters.stored and not is_copy(parameters.stored[name], target.parameters.stored.get(name)):
         return True
@@ -39,14 +41,14 @@ def _has_own(name: str, blueprint: Blueprint, target: Blueprint) -> bool:
     return False
 
 
-def _own_embedding(blueprint: Blueprint, target: Blueprint) -> Callable[[Tensor], Tensor] | None:
-    if not _has_own(_EMBEDDING, blueprint, target):
+def _own_embedding(context: BuildContext, target: BuildContext) -> Callable[[Tensor], Tensor] | None:
+    if not _has_own(_EMBEDDING, context, target):
         return None
-    embedding, size = Embedding(blueprint), blueprint.config.vocab_size
+    embedding, size = Embedding(context), context.config.vocab_size
     return embedding if size >= target.config.vocab_size else lambda tokens: embedding(within(tokens, size))
 
 
-def _load_embedding(target: Blueprint) -> Embedding:
+def _load_embedding(target: BuildContext) -> Embedding:
     """On a stage that is not the first."""
     stored = {name: tensor for name, tensor in target.parameters.stored.items() if name == _EMBEDDING}
     parameters = Parameters(target.parameters.device, target.parameters.dtype, stored)
@@ -55,16 +57,16 @@ def _load_embedding(target: Blueprint) -> Embedding:
     return embedding
 
 
-def _own_head(draft: DraftConfig, blueprint: Blueprint, target: Blueprint) -> Callable[[Tensor], Tensor] | None:
+def _own_head(draft: DraftConfig, context: BuildContext, target: BuildContext) -> Callable[[Tensor], Tensor] | None:
     size = target.config.vocab_size
-    blueprint.parameters.elsewhere.append(_OFFSETS)  # integers, which no slot takes
+    context.parameters.elsewhere.append(_OFFSETS)  # integers, which no slot takes
     if draft.head_vocab_size is not None:
-        head = Head(replace(blueprint, config=replace(draft.config, vocab_size=draft.head_vocab_size)), None)
-        tokens = _head_tokens(draft, draft.head_vocab_size, blueprint.parameters, size)
+        head = LmHead(replace(context, config=replace(draft.config, vocab_size=draft.head_vocab_size)), None)
+        tokens = _head_tokens(draft, draft.head_vocab_size, context.parameters, size)
         return lambda features: spread(head(features), tokens, size)
-    if not _has_own(_HEAD, blueprint, target):
+    if not _has_own(_HEAD, context, target):
         return None
-    whole = Head(blueprint, None)
+    whole = LmHead(context, None)
     return lambda features: fitted(whole(features), size)
 
 
@@ -85,33 +87,40 @@ def _head_tokens(draft: DraftConfig, count: int, parameters: Parameters, target_
 def draft_digest(draft: DraftConfig, hashes: Mapping[str, int]) -> str:
     """Equal for drafts that write the same cache entries, wherever their files are and however these name things."""
     shape = replace(draft.config, architecture="", renames=(), extras=(), eos_token_ids=(), sampling_defaults={})
-    described = draft.kind.name, draft.taps, draft.head_vocab_size, draft.normed_residual, shape, weights_digest(hashes)
+    described = (
+        draft.kind.name,
+        draft.aux_layers,
+        draft.head_vocab_size,
+        draft.normed_residual,
+        shape,
+        weights_digest(hashes),
+    )
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 
 def load_draft(
-    draft: DraftConfig, blueprint: Blueprint, target_blueprint: Blueprint, target: Decoder, is_dummy: bool
+    draft: DraftConfig, context: BuildContext, target_context: BuildContext, target: Decoder, is_dummy: bool
 ) -> Draft:
-    """On the last stage, once the target is loaded. Of `blueprint.parameters` it sets what the checkpoint decides."""
-    parameters = blueprint.parameters
+    """On the last stage, once the target is loaded. Of `context.parameters` it sets what the checkpoint decides."""
+    parameters = context.parameters
     parameters.stored = {} if is_dummy else read_draft_checkpoint(draft)
-    parameters.fp8 = _fp8_policy(draft, parameters.fp8, target_blueprint, is_dummy)
-    model = build_draft(draft, blueprint, target_blueprint, target)
+    parameters.fp8 = _fp8_policy(draft, parameters.fp8, target_context, is_dummy)
+    model = build_draft(draft, context, target_context, target)
     fill(parameters, None if is_dummy else draft.folder)
     return model
 
 
-def build_draft(draft: DraftConfig, blueprint: Blueprint, target_blueprint: Blueprint, target: Decoder) -> Draft:
+def build_draft(draft: DraftConfig, context: BuildContext, target_context: BuildContext, target: Decoder) -> Draft:
     """Its slots are still to be filled."""
     if draft.kind is DraftKind.STANDALONE:
-        return Standalone(blueprint, target_blueprint.config.vocab_size)
-    ends = build_ends(draft, blueprint, target_blueprint, target)
+        return Standalone(context, target_context.config.vocab_size)
+    ends = build_ends(draft, context, target_context, target)
     if draft.kind is DraftKind.EAGLE3:
-        return Eagle3(blueprint, ends, draft, target_blueprint.config.hidden_size)
-    return (Eagle if draft.kind is DraftKind.EAGLE else NextN)(blueprint, ends)
+        return Eagle3(context, ends, draft, target_context.config.hidden_size)
+    return (Eagle if draft.kind is DraftKind.EAGLE else NextN)(context, ends)
 
 
-def _fp8_policy(draft: DraftConfig, given: Fp8Policy, target: Blueprint, is_dummy: bool) -> Fp8Policy:
+def _fp8_policy(draft: DraftConfig, given: Fp8Policy, target: BuildContext, is_dummy: bool) -> Fp8Policy:
     if draft.config.fp8_block is not None:
         return Fp8Policy(draft.config.fp8_block, quantizes=is_dummy, kernels=given.kernels)
     if draft.kind is not DraftKind.NEXTN:

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.layers.forward_batch import Batch
-from baton.models.context import Blueprint
+from baton.layers.forward_batch import ForwardBatch
+from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm
 from baton.models.decoder.model import Block, Decoder, Layer, rope_tables
 from baton.models.draft.base import DraftConfig
-from baton.models.parameters import Projection, rows_of
-from baton.parallel.moe.base import Traffic
+from baton.models.parameters import Projection, shard_of
+from baton.parallel.moe.base import GlobalTokenCounts
 
 
 @dataclass(frozen=True)
-class Ends:
+class DraftVocabulary:
     """A head's way from the target's tokens and back to its logits. Either may be the target's own."""
 
     embed: Callable[[Tensor], Tensor]
@@ -44,11 +44,11 @@ def spread(logits: Tensor, tokens: Tensor, size: int) -> Tensor:
 _FC, _NORM, _FIRST = "model.fc", "model.norm", "model.layers.0"
 
 
-class _Head(ABC):
-    def __init__(self, blueprint: Blueprint, ends: Ends, attention_inputs: int) -> None:
-        ropes = rope_tables(blueprint)
-        self._first = Block(blueprint, 0, ropes, attention_inputs)
-        self._others = [Layer(blueprint, number, ropes) for number in range(1, blueprint.config.num_layers)]
+class _DraftHead(ABC):
+    def __init__(self, context: BuildContext, ends: DraftVocabulary, attention_inputs: int) -> None:
+        ropes = rope_tables(context)
+        self._first = Block(context, 0, ropes, attention_inputs)
+        self._others = [Layer(context, number, ropes) for number in range(1, context.config.num_layers)]
         self._ends = ends
 
     @abstractmethod
@@ -61,7 +61,7 @@ class _Head(ABC):
     def features_of(self, hidden: Tensor) -> Tensor:
         return hidden
 
-    def forward(self, batch: Batch, features: Tensor | None) -> Tensor:
+    def forward(self, batch: ForwardBatch, features: Tensor | None) -> Tensor:
         assert features is not None
         x, residual = self._first.run(*self._join(self._ends.embed(batch.tokens), features), batch)
         for layer in self._others:
@@ -71,38 +71,40 @@ class _Head(ABC):
     def logits(self, features: Tensor) -> Tensor:
         return self._ends.project(features)
 
-    def stand_by(self, traffic: Traffic) -> None:
+    def run_idle(self, token_counts: GlobalTokenCounts) -> None:
         for block in (self._first, *self._others):
-            block.stand_by(traffic)
+            block.run_idle(token_counts)
 
 
-def _fc(blueprint: Blueprint, inputs: int) -> Projection:
+def _fc(context: BuildContext, inputs: int) -> Projection:
     """Every rank has all of it, which is cheaper than a collective."""
-    parameters, rows = blueprint.parameters, rows_of(_FC, blueprint.config.hidden_size)
+    parameters, rows = context.parameters, shard_of(_FC, context.config.hidden_size)
     return parameters.linear(inputs, [rows], bias=f"{_FC}.bias" in parameters.stored, quantizable=False)
 
 
-class Eagle(_Head):
+class Eagle(_DraftHead):
     """It predicts the target's next hidden state, already normalised, and has no norm at either end."""
 
-    def __init__(self, blueprint: Blueprint, ends: Ends) -> None:
-        super().__init__(blueprint, ends, blueprint.config.hidden_size)
-        self._fc = _fc(blueprint, 2 * blueprint.config.hidden_size)
+    def __init__(self, context: BuildContext, ends: DraftVocabulary) -> None:
+        super().__init__(context, ends, context.config.hidden_size)
+        self._fc = _fc(context, 2 * context.config.hidden_size)
 
     def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         x = self._fc(torch.cat((embedded, features), dim=1))
         return x, x
 
 
-class Eagle3(_Head):
+class Eagle3(_DraftHead):
     """Only its attention sees the token. What it feeds back is not normalised."""
 
-    def __init__(self, blueprint: Blueprint, ends: Ends, draft: DraftConfig, target_hidden_size: int) -> None:
-        super().__init__(blueprint, ends, 2 * blueprint.config.hidden_size)
-        self._fc = _fc(blueprint, len(draft.taps) * target_hidden_size)
-        self._token_norm = Norm(blueprint, f"{_FIRST}.input_layernorm")
-        self._feature_norm = Norm(blueprint, f"{_FIRST}.hidden_norm")
-        self._norm = Norm(blueprint, _NORM)
+    def __init__(
+        self, context: BuildContext, ends: DraftVocabulary, draft: DraftConfig, target_hidden_size: int
+    ) -> None:
+        super().__init__(context, ends, 2 * context.config.hidden_size)
+        self._fc = _fc(context, len(draft.aux_layers) * target_hidden_size)
+        self._token_norm = Norm(context, f"{_FIRST}.input_layernorm")
+        self._feature_norm = Norm(context, f"{_FIRST}.hidden_norm")
+        self._norm = Norm(context, _NORM)
         self._taps_start = target_hidden_size
         self._normed_residual = draft.normed_residual
 
@@ -118,16 +120,16 @@ class Eagle3(_Head):
         return super().logits(self._norm(features)[0])
 
 
-class NextN(_Head):
+class NextN(_DraftHead):
     """A multi-token-prediction layer. It takes hidden states after the last norm, the target's and then its own."""
 
-    def __init__(self, blueprint: Blueprint, ends: Ends) -> None:
-        super().__init__(blueprint, ends, blueprint.config.hidden_size)
-        self._fc = _fc(blueprint, 2 * blueprint.config.hidden_size)
-        self._token_norm = Norm(blueprint, "model.enorm")
-        self._feature_norm = Norm(blueprint, "model.hnorm")
-        self._input_norm = Norm(blueprint, f"{_FIRST}.input_layernorm")
-        self._norm = Norm(blueprint, _NORM)
+    def __init__(self, context: BuildContext, ends: DraftVocabulary) -> None:
+        super().__init__(context, ends, context.config.hidden_size)
+        self._fc = _fc(context, 2 * context.config.hidden_size)
+        self._token_norm = Norm(context, "model.enorm")
+        self._feature_norm = Norm(context, "model.hnorm")
+        self._input_norm = Norm(context, f"{_FIRST}.input_layernorm")
+        self._norm = Norm(context, _NORM)
 
     def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         joined = torch.cat((self._token_norm(embedded)[0], self._feature_norm(features)[0]), dim=1)
@@ -138,14 +140,14 @@ class NextN(_Head):
 
 
 class Standalone:
-    def __init__(self, blueprint: Blueprint, target_vocab_size: int) -> None:
-        self._model = Decoder(blueprint)
-        self._own_size, self._target_size = blueprint.config.vocab_size, target_vocab_size
+    def __init__(self, context: BuildContext, target_vocab_size: int) -> None:
+        self._model = Decoder(context)
+        self._own_size, self._target_size = context.config.vocab_size, target_vocab_size
 
     def features_of(self, hidden: Tensor) -> None:
         return None
 
-    def forward(self, batch: Batch, features: Tensor | None) -> Tensor:
+    def forward(self, batch: ForwardBatch, features: Tensor | None) -> Tensor:
         if self._own_size < self._target_size:
             batch = replace(batch, tokens=within(batch.tokens, self._own_size))
         return self._model.forward(batch)
@@ -153,5 +155,5 @@ class Standalone:
     def logits(self, features: Tensor) -> Tensor:
         return fitted(self._model.logits(features), self._target_size)
 
-    def stand_by(self, traffic: Traffic) -> None:
+    def run_idle(self, token_counts: GlobalTokenCounts) -> None:
         """Each attention group has all of its experts, so no other rank needs this one."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from baton.models.architecture import DeltaConfig, ModelConfig
+from baton.models.architecture import GatedDeltaConfig, ModelConfig
 from baton.models.families.decoder import (
     ANY_PREFIX,
     RECURRENT,
@@ -48,7 +48,7 @@ def read_hybrid(file: ConfigFile, keys: HybridKeys, *, grouped_projections: bool
     require_silu(config, file)
     if keys.linear_num_value_heads % keys.linear_num_key_heads:
         raise file.wrong("linear_num_key_heads", "does not divide linear_num_value_heads")
-    delta = DeltaConfig(
+    delta = GatedDeltaConfig(
         key_heads=keys.linear_num_key_heads,
         value_heads=keys.linear_num_value_heads,
         key_dim=keys.linear_key_head_dim,

@@ -10,8 +10,8 @@ from torch import Tensor
 from xxhash import xxh3_128_digest, xxh3_128_intdigest
 
 from baton.models.loader.digest import HASH_BYTES, Terms
-from baton.models.parameters import Slot
-from baton.parallel.topology import Place, Shard
+from baton.models.parameters import WeightSlot
+from baton.parallel.topology import ParallelRank, Shard
 from baton_kernel.fp8 import Fp8
 
 _PIECE_BYTES = 1 << 20  # every digest depends on it
@@ -28,13 +28,13 @@ class Sharing:
     experts: Shard = _WHOLE
 
     @classmethod
-    def of(cls, place: Place, ranks_on_host: int) -> "Sharing":
+    def of(cls, place: ParallelRank, ranks_on_host: int) -> "Sharing":
         stage = [other for other in on_node(place, ranks_on_host) if other.stage == place.stage]
         experts = [other for other in stage if other.experts == place.experts]
         return cls(stage[0].rank, Shard(stage.index(place), len(stage)), Shard(experts.index(place), len(experts)))
 
 
-def on_node(place: Place, ranks_on_host: int) -> list[Place]:
+def on_node(place: ParallelRank, ranks_on_host: int) -> list[ParallelRank]:
     return [other for other in place.topology.places if other.rank // ranks_on_host == place.rank // ranks_on_host]
 
 
@@ -47,7 +47,7 @@ class Hasher:
         self._queued: list[tuple[str, Future[int]]] = []
         self._terms: dict[str, int] = defaultdict(int)
 
-    def add_slot(self, name: str, slot: Slot, stored: Tensor | Fp8) -> None:
+    def add_slot(self, name: str, slot: WeightSlot, stored: Tensor | Fp8) -> None:
         """Of a stack of experts it takes those that this rank holds."""
         share = self._sharing.experts if ".experts." in name else self._sharing.dense
         if matrices := {part.matrix for part in slot.parts if part.matrix is not None}:

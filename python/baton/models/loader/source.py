@@ -33,7 +33,7 @@ class StoredTensor:
     size_bytes: int
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -75,7 +75,7 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
                 raise StartupError(damaged)
             header = msgspec.json.decode(stream.read(header_bytes), type=dict[str, object])
         header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _Entry])
+        entries = msgspec.convert(header, dict[str, _HeaderEntry])
     except OSError as error:
         raise StartupError(f"Cannot read {file} ({error.strerror}); download it again.") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -15,7 +15,7 @@ from baton.models.loader.checkpoint import own_name, read_checkpoint
 from baton.models.loader.digest import Terms
 from baton.models.loader.hashing import Hasher, Sharing
 from baton.models.loader.weights import check_fit, fill_slot, load_weights, owners, read_tensor
-from baton.models.parameters import SCALE_SUFFIX, Parameters, Part, Slot
+from baton.models.parameters import SCALE_SUFFIX, Parameters, SlotPart, WeightSlot
 from baton.utils.errors import StartupError
 from baton_kernel.fp8 import Fp8
 
@@ -30,7 +30,7 @@ class Updater:
         self._parameters = parameters
         self._config = config
         self._sharing = sharing
-        self._staged: dict[str, Slot] | None = None
+        self._staged: dict[str, WeightSlot] | None = None
 
     @torch.inference_mode()
     def stage_checkpoint(self, folder: Path, ranks_on_host: int) -> Terms:
@@ -74,7 +74,7 @@ class Updater:
     def discard(self) -> None:
         self._staged = None
 
-    def _pairs(self, slots: Mapping[str, Slot]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pairs(self, slots: Mapping[str, WeightSlot]) -> Iterator[tuple[Tensor, Tensor]]:
         for name, staged in slots.items():
             for part, new in zip(self._parameters.slots[name].parts, staged.parts, strict=True):
                 yield from zip(part.tensors, new.tensors, strict=True)
@@ -95,7 +95,7 @@ class Updater:
             )
         return {_EMBEDDING: tensors[_HEAD]} | {name: tensor for name, tensor in tensors.items() if name != _HEAD}
 
-    def _checked(self, name: str, slot: Slot, tensors: Mapping[str, Tensor]) -> Tensor | Fp8:
+    def _checked(self, name: str, slot: WeightSlot, tensors: Mapping[str, Tensor]) -> Tensor | Fp8:
         tensor, scales, (down, across) = tensors[name], tensors.get(name + SCALE_SUFFIX), self._parameters.fp8.block
         if tensor.shape != slot.shape:
             raise StartupError(f"{name} has the shape {list(tensor.shape)}, not {list(slot.shape)}.")
@@ -108,8 +108,8 @@ class Updater:
         raise StartupError(f"{name} must be plain floats, or FP8 that comes with its block scales in the same call.")
 
 
-def _blank(slot: Slot, device: torch.device) -> Slot:
-    def like(part: Part) -> Part:
+def _blank(slot: WeightSlot, device: torch.device) -> WeightSlot:
+    def like(part: SlotPart) -> SlotPart:
         values, *scales = (torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in part.tensors)
         return replace(
             part, target=Fp8(values, scales[0], part.target.block) if isinstance(part.target, Fp8) else values

@@ -15,12 +15,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from baton.models.context import Blueprint
+from baton.models.context import BuildContext
 from baton.models.decoder.embedding import HEAD
 from baton.models.decoder.model import Decoder
 from baton.models.loader.hashing import Hasher
 from baton.models.loader.source import FLOAT_DTYPES, FP8_DTYPE, StoredTensor, is_pickle
-from baton.models.parameters import SCALE_SUFFIX, Parameters, Part, Slot
+from baton.models.parameters import SCALE_SUFFIX, Parameters, SlotPart, WeightSlot
 from baton.utils.errors import StartupError
 from baton_kernel.fp8 import E4M3_MAX, Fp8, quantize
 from baton_kernel.limits import limits_of
@@ -61,7 +61,7 @@ _NOISE_PEAK = 0.035  # uniform, with the standard deviation of 0.02 that models 
 
 
 @torch.inference_mode()
-def fill_dummy(slots: Mapping[str, Slot], device: torch.device) -> None:
+def fill_dummy(slots: Mapping[str, WeightSlot], device: torch.device) -> None:
     """The noise depends only on a tensor's name and shape, so that workers of any topology hold the same model."""
     period = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
     # Tiling is far quicker than drawing billions of numbers. With two periods, a window never wraps.
@@ -205,7 +205,7 @@ def _read(shard: Any, name: str, stored: Mapping[str, StoredTensor], block: tupl
         return Fp8(values, other.get_tensor(scales.name).float(), block)
 
 
-def fill_slot(slot: Slot, stored: Tensor | Fp8, parameters: Parameters) -> None:
+def fill_slot(slot: WeightSlot, stored: Tensor | Fp8, parameters: Parameters) -> None:
     for part in slot.parts:
         source = stored if part.matrix is None else stored[part.matrix]
         if isinstance(source, Fp8) or isinstance(part.target, Fp8) or slot.quantizes:
@@ -218,7 +218,7 @@ def fill_slot(slot: Slot, stored: Tensor | Fp8, parameters: Parameters) -> None:
             part.target.add_(slot.offset)
 
 
-def _fill_through_fp8(part: Part, source: Tensor | Fp8, parameters: Parameters) -> None:
+def _fill_through_fp8(part: SlotPart, source: Tensor | Fp8, parameters: Parameters) -> None:
     """Works on the whole blocks around the part, so that scales do not depend on how a model is split."""
     block, device = parameters.fp8.block, parameters.device
     wanted = part.rows, part.columns or range(source.shape[1])
@@ -246,10 +246,10 @@ def _slice(taken: range) -> slice:
     return slice(taken.start, taken.stop)
 
 
-def load_model(blueprint: Blueprint, folder: Path | None, hasher: Hasher | None = None) -> Decoder:
+def load_model(context: BuildContext, folder: Path | None, hasher: Hasher | None = None) -> Decoder:
     """With no folder, the weights are dummies."""
-    model = Decoder(blueprint)
-    fill(blueprint.parameters, folder, hasher)
+    model = Decoder(context)
+    fill(context.parameters, folder, hasher)
     return model
 
 

@@ -41,7 +41,7 @@ class DispatchOptions:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class GlobalTokenCounts:
     """What the ranks of a stage have agreed on for one step. All get the same `tokens`."""
 
     tokens: tuple[int, ...]  # of each attention group, padding included
@@ -63,14 +63,14 @@ class Dispatched:
 
 class Dispatcher(Protocol):
     @property
-    def most_tokens(self) -> int | None:
+    def max_tokens(self) -> int | None:
         """What one attention group may run in a step, if there is a limit."""
 
     @property
-    def most_graph_tokens(self) -> int | None:
+    def max_graph_tokens(self) -> int | None:
         """Likewise in a CUDA graph; 0 if it cannot run in one."""
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         """Every rank of a stage calls it for each layer. Those of an attention group give the same tokens, or none."""
 
 
@@ -81,33 +81,33 @@ def among(experts: Tensor, held: range) -> Tensor:
 class NoDispatch:
     """Every rank has every token already."""
 
-    most_tokens = most_graph_tokens = None
+    max_tokens = max_graph_tokens = None
 
     def __init__(self, held: range | None = None) -> None:
         self._held = held  # None for all
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         return Dispatched(x, experts if self._held is None else among(experts, self._held), weights, lambda y: y)
 
 
 class Exchange(ABC):
     """A dispatcher that hears of every step, also of those that replay a graph and so never call it."""
 
-    most_tokens: int | None = None
-    most_graph_tokens: int | None = None
+    max_tokens: int | None = None
+    max_graph_tokens: int | None = None
 
-    def begin_step(self, traffic: Traffic) -> None:  # noqa: B027
+    def begin_step(self, token_counts: GlobalTokenCounts) -> None:  # noqa: B027
         """Most have nothing to prepare."""
 
     def end_start(self) -> None:  # noqa: B027
         """From now on no rank stops to compile."""
 
     @abstractmethod
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched: ...
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched: ...
 
 
-def without_padding(experts: Tensor, traffic: Traffic) -> Tensor:
-    return experts if traffic.live is None else torch.where(traffic.live[:, None], experts, -1)
+def without_padding(experts: Tensor, token_counts: GlobalTokenCounts) -> Tensor:
+    return experts if token_counts.live is None else torch.where(token_counts.live[:, None], experts, -1)
 
 
 class Local(Exchange):
@@ -117,9 +117,9 @@ class Local(Exchange):
         self._inner = NoDispatch(held)
         self._has_all = held is None
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         return self._inner.dispatch(
-            x, experts if self._has_all else without_padding(experts, traffic), weights, traffic
+            x, experts if self._has_all else without_padding(experts, token_counts), weights, token_counts
         )
 
 
@@ -128,26 +128,26 @@ class Sliced(Exchange):
 
     def __init__(self, inner: Exchange, shard: Shard) -> None:
         self._inner, self._shard = inner, shard
-        self.most_tokens = inner.most_tokens and inner.most_tokens * shard.count
-        self.most_graph_tokens = inner.most_graph_tokens and inner.most_graph_tokens * shard.count
+        self.max_tokens = inner.max_tokens and inner.max_tokens * shard.count
+        self.max_graph_tokens = inner.max_graph_tokens and inner.max_graph_tokens * shard.count
 
-    def begin_step(self, traffic: Traffic) -> None:
-        self._inner.begin_step(self._by_rank(traffic))
+    def begin_step(self, token_counts: GlobalTokenCounts) -> None:
+        self._inner.begin_step(self._by_rank(token_counts))
 
     def end_start(self) -> None:
         self._inner.end_start()
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         start, stop = self._bounds(len(x), self._shard.index)
         own, margins = slice(start, stop), (0, 0, start, len(x) - stop)
-        arrived = self._inner.dispatch(x[own], experts[own], weights[own], self._by_rank(traffic))
+        arrived = self._inner.dispatch(x[own], experts[own], weights[own], self._by_rank(token_counts))
         return replace(arrived, combine=lambda y: pad(arrived.combine(y), margins))
 
-    def _by_rank(self, traffic: Traffic) -> Traffic:
-        bounds = (self._bounds(tokens, index) for tokens in traffic.tokens for index in range(self._shard.count))
-        live = traffic.live
+    def _by_rank(self, token_counts: GlobalTokenCounts) -> GlobalTokenCounts:
+        bounds = (self._bounds(tokens, index) for tokens in token_counts.tokens for index in range(self._shard.count))
+        live = token_counts.live
         own = None if live is None else live[slice(*self._bounds(len(live), self._shard.index))]
-        return Traffic(tuple(stop - start for start, stop in bounds), own)
+        return GlobalTokenCounts(tuple(stop - start for start, stop in bounds), own)
 
     def _bounds(self, tokens: int, index: int) -> tuple[int, int]:
         return index * tokens // self._shard.count, (index + 1) * tokens // self._shard.count

@@ -1,4 +1,4 @@
-"""Dispatchers on torch's collectives, the same for NCCL and gloo. A `Traffic` has an entry for each rank of `group`."""
+"""Dispatchers on torch's collectives, the same for NCCL and gloo. A `GlobalTokenCounts` has an entry for each rank of `group`."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from baton.parallel.groups import Group
-from baton.parallel.moe.base import FP8_BLOCK, Dispatched, DispatchOptions, Exchange, Traffic, among, without_padding
+from baton.parallel.groups import GroupCoordinator
+from baton.parallel.moe.base import (
+    FP8_BLOCK,
+    Dispatched,
+    DispatchOptions,
+    Exchange,
+    GlobalTokenCounts,
+    among,
+    without_padding,
+)
 from baton_kernel.fp8 import Fp8
 from baton_kernel.limits import limits_of
 
@@ -18,7 +26,7 @@ BLANK = -1
 _ALIGNMENT_WORDS = 16
 
 
-class Parcels:
+class PackedTokens:
     def __init__(self, options: DispatchOptions, held: range) -> None:
         self._options, self._held = options, held
 
@@ -43,13 +51,13 @@ class Parcels:
 class Gather(Exchange):
     """Every rank gets every token. Shapes follow from the traffic alone, and nothing is read from the device."""
 
-    def __init__(self, group: Group, options: DispatchOptions, held: range) -> None:
+    def __init__(self, group: GroupCoordinator, options: DispatchOptions, held: range) -> None:
         self._group = group
-        self._parcels = Parcels(options, held)
+        self._packed = PackedTokens(options, held)
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
-        tokens, most = len(x), max(traffic.tokens)
-        rows = self._parcels.pack(x, without_padding(experts, traffic), weights)
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
+        tokens, most = len(x), max(token_counts.tokens)
+        rows = self._packed.pack(x, without_padding(experts, token_counts), weights)
         if tokens < most:
             rows = pad(rows, (0, 0, 0, most - tokens), value=BLANK)
 
@@ -59,24 +67,24 @@ class Gather(Exchange):
             shares = _swap(self._group, y, counts, counts) if most else y
             return shares.view(self._group.size, most, y.shape[1])[:, :tokens].sum(dim=0)
 
-        return self._parcels.unpack(self._group.gather(rows).flatten(0, 1), combine)
+        return self._packed.unpack(self._group.gather(rows).flatten(0, 1), combine)
 
 
 class AllToAll(Exchange):
     """A token goes once to each rank that holds any of its experts. Rank r holds the r-th run of them."""
 
-    def __init__(self, group: Group, options: DispatchOptions, held: range) -> None:
+    def __init__(self, group: GroupCoordinator, options: DispatchOptions, held: range) -> None:
         self._group = group
-        self._parcels = Parcels(options, held)
+        self._packed = PackedTokens(options, held)
         self._experts_per_rank = len(held)
         self._ranks = torch.arange(group.size, device=options.device)
         # With fixed shapes, each rank must keep room for all tokens of the others, and that is a gather.
         self._in_graph = Gather(group, options, held)
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
-        if traffic.live is not None:
-            return self._in_graph.dispatch(x, experts, weights, traffic)
-        rows = self._parcels.pack(x, experts, weights)
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
+        if token_counts.live is not None:
+            return self._in_graph.dispatch(x, experts, weights, token_counts)
+        rows = self._packed.pack(x, experts, weights)
         needed = (experts // self._experts_per_rank == self._ranks[:, None, None]).any(dim=2)  # [ranks, tokens]
         sent, received = self._swap_counts(needed.sum(dim=1))
         tokens = needed.nonzero()[:, 1]
@@ -84,7 +92,7 @@ class AllToAll(Exchange):
         def combine(y: Tensor) -> Tensor:
             return _sum_by_token(_swap(self._group, y, received, sent), tokens, needed.sum(dim=0))
 
-        return self._parcels.unpack(_swap(self._group, rows.index_select(0, tokens), sent, received), combine)
+        return self._packed.unpack(_swap(self._group, rows.index_select(0, tokens), sent, received), combine)
 
     def _swap_counts(self, counts: Tensor) -> tuple[list[int], list[int]]:
         ones = [1] * self._group.size
@@ -92,7 +100,7 @@ class AllToAll(Exchange):
         return sent, received
 
 
-def _swap(group: Group, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+def _swap(group: GroupCoordinator, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
     arrived = rows.new_empty((sum(received), *rows.shape[1:]))
     dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group.handle)
     return arrived

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from baton.device.platforms import platform_of
-from baton.parallel.groups import Group
-from baton.parallel.moe.base import FP8_BLOCK, Dispatched, DispatchOptions, Exchange, Traffic, without_padding
+from baton.parallel.groups import GroupCoordinator
+from baton.parallel.moe.base import FP8_BLOCK, Dispatched, DispatchOptions, Exchange, GlobalTokenCounts, without_padding
 from baton.utils.errors import StartupError
 from baton_kernel.fp8 import Fp8
 
@@ -19,12 +19,12 @@ from baton_kernel.fp8 import Fp8
 class Normal(Exchange):
     """For throughput. The library makes the host wait for the number of arriving tokens, which no graph can."""
 
-    most_graph_tokens = 0
+    max_graph_tokens = 0
 
     def __init__(self, buffer: Any, options: DispatchOptions, id_dtype: torch.dtype) -> None:
         self._buffer, self._options, self._id_dtype = buffer, options, id_dtype
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         ids, weights = _copy(experts, self._id_dtype), _copy(weights, torch.float32)
         per_rank, per_node, per_expert, is_needed, _ = self._buffer.get_dispatch_layout(ids, self._options.experts)
         sent = self._options.for_sending(x)
@@ -46,21 +46,21 @@ class LowLatency(Exchange):
 
     def __init__(self, buffer: Any, options: DispatchOptions, id_dtype: torch.dtype, cap: int) -> None:
         self._buffer, self._options, self._id_dtype, self._cap = buffer, options, id_dtype, cap
-        self.most_tokens = self.most_graph_tokens = cap
+        self.max_tokens = self.max_graph_tokens = cap
         held, room = options.experts // buffer.group_size, cap * buffer.group_size
         self._experts = torch.arange(held, dtype=torch.int32, device=options.device)[:, None]
         self._slots = torch.arange(room, dtype=torch.int32, device=options.device)
         # The library applies the router's weights when it combines.
         self._ones = torch.ones((held * room, 1), dtype=torch.float32, device=options.device)
 
-    def fits(self, traffic: Traffic) -> bool:
-        return max(traffic.tokens) <= self._cap
+    def fits(self, token_counts: GlobalTokenCounts) -> bool:
+        return max(token_counts.tokens) <= self._cap
 
     def clean(self) -> None:
         self._buffer.clean_low_latency_buffer(self._cap, self._options.hidden_size, self._options.experts)
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
-        x, ids = x.contiguous(), _copy(without_padding(experts, traffic), self._id_dtype)
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
+        x, ids = x.contiguous(), _copy(without_padding(experts, token_counts), self._id_dtype)
         arrived, counts, handle, _, _ = self._buffer.low_latency_dispatch(
             x, ids, self._cap, self._options.experts, use_fp8=self._options.sends_fp8
         )
@@ -80,18 +80,18 @@ class Auto(Exchange):
 
     def __init__(self, normal: Normal, low_latency: LowLatency) -> None:
         self._normal, self._low_latency = normal, low_latency
-        self.most_graph_tokens = low_latency.most_graph_tokens
+        self.max_graph_tokens = low_latency.max_graph_tokens
         self._is_dirty = False
 
-    def begin_step(self, traffic: Traffic) -> None:
-        self._switch(traffic)
+    def begin_step(self, token_counts: GlobalTokenCounts) -> None:
+        self._switch(token_counts)
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
-        return self._switch(traffic).dispatch(x, experts, weights, traffic)
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
+        return self._switch(token_counts).dispatch(x, experts, weights, token_counts)
 
-    def _switch(self, traffic: Traffic) -> Exchange:
+    def _switch(self, token_counts: GlobalTokenCounts) -> Exchange:
         """Normal mode overwrites flags that the low-latency kernels expect to be zero."""
-        fits = self._low_latency.fits(traffic)
+        fits = self._low_latency.fits(token_counts)
         if fits and self._is_dirty:
             self._low_latency.clean()
         self._is_dirty = not fits
@@ -104,25 +104,25 @@ class Paced(Exchange):
     That gives up on a rank after 100 s, and one that compiles kernels which the others have cached may take longer.
     """
 
-    def __init__(self, inner: Exchange, group: Group, device: torch.device) -> None:
+    def __init__(self, inner: Exchange, group: GroupCoordinator, device: torch.device) -> None:
         self._inner, self._group = inner, group
-        self.most_tokens, self.most_graph_tokens = inner.most_tokens, inner.most_graph_tokens
+        self.max_tokens, self.max_graph_tokens = inner.max_tokens, inner.max_graph_tokens
         self._roll_call = torch.zeros(1, device=device)
         self._is_starting = True
 
     def end_start(self) -> None:
         self._is_starting = False
 
-    def begin_step(self, traffic: Traffic) -> None:
+    def begin_step(self, token_counts: GlobalTokenCounts) -> None:
         if self._is_starting:
             self._meet()
-        self._inner.begin_step(traffic)
+        self._inner.begin_step(token_counts)
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         if not self._is_starting or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return self._inner.dispatch(x, experts, weights, traffic)
+            return self._inner.dispatch(x, experts, weights, token_counts)
         self._meet()
-        arrived = self._inner.dispatch(x, experts, weights, traffic)
+        arrived = self._inner.dispatch(x, experts, weights, token_counts)
 
         def combine(y: Tensor) -> Tensor:
             self._meet()
@@ -131,7 +131,7 @@ class Paced(Exchange):
         return replace(arrived, combine=combine)
 
     def _meet(self) -> None:
-        self._group.sum(self._roll_call)
+        self._group.all_reduce(self._roll_call)
         platform_of(self._roll_call.device).record_event()()
 
 
@@ -151,21 +151,21 @@ def _rows(arrived: Tensor | tuple[Tensor, Tensor]) -> Tensor | Fp8:
 
 
 CAP_VARIABLE = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
-_LEAST_DEFAULT_CAP = 128
+_MIN_DEFAULT_CAP = 128
 _DEFAULT_QUEUE_DEPTH = 1024
 _RANKS_PER_NODE = 8
 # Between nodes, normal mode addresses its buffer with 32-bit integers.
-_MOST_SHARED_RDMA_BYTES = 2**31 - 2
+_MAX_SHARED_RDMA_BYTES = 2**31 - 2
 # Normal mode checks these only in its kernels, where a failure ends the CUDA context and names no cause.
-_MOST_NORMAL_CHOICES = 32
-_MOST_NORMAL_ROW_BYTES = 16368
+_MAX_NORMAL_CHOICES = 32
+_MAX_NORMAL_ROW_BYTES = 16368
 _NORMAL_ROW_ALIGNMENT = 32
 # The library checks its arguments with `assert`, in Python and in C++.
 _LIBRARY_ERRORS = (AssertionError, RuntimeError, OSError, ImportError)
 _FLAG = "--moe-a2a-backend deepep"
 
 
-def open_deepep(group: Group, options: DispatchOptions, decode_tokens_per_rank: int) -> Exchange:
+def open_deepep(group: GroupCoordinator, options: DispatchOptions, decode_tokens_per_rank: int) -> Exchange:
     _check_model(group, options)
     library = load_deepep()
     cap = 0 if options.mode == "normal" else _low_latency_cap(group, options, decode_tokens_per_rank)
@@ -184,7 +184,7 @@ def open_deepep(group: Group, options: DispatchOptions, decode_tokens_per_rank: 
     return exchange
 
 
-def _check_model(group: Group, options: DispatchOptions) -> None:
+def _check_model(group: GroupCoordinator, options: DispatchOptions) -> None:
     if group.size == 1:
         raise StartupError(f"{_FLAG} needs several ranks; raise --tp, or use --moe-a2a-backend none.")
     if options.dtype != torch.bfloat16:
@@ -192,10 +192,10 @@ def _check_model(group: Group, options: DispatchOptions) -> None:
     if options.mode == "low_latency":
         return
     row_bytes = options.hidden_size * (1 if options.sends_fp8 else 2)
-    if options.top_k > _MOST_NORMAL_CHOICES or row_bytes % _NORMAL_ROW_ALIGNMENT or row_bytes > _MOST_NORMAL_ROW_BYTES:
+    if options.top_k > _MAX_NORMAL_CHOICES or row_bytes % _NORMAL_ROW_ALIGNMENT or row_bytes > _MAX_NORMAL_ROW_BYTES:
         raise StartupError(
-            f"DeepEP's normal mode takes up to {_MOST_NORMAL_CHOICES} experts for a token, whose bytes are a multiple "
-            f"of {_NORMAL_ROW_ALIGNMENT} up to {_MOST_NORMAL_ROW_BYTES}, but the model has {options.top_k} and "
+            f"DeepEP's normal mode takes up to {_MAX_NORMAL_CHOICES} experts for a token, whose bytes are a multiple "
+            f"of {_NORMAL_ROW_ALIGNMENT} up to {_MAX_NORMAL_ROW_BYTES}, but the model has {options.top_k} and "
             f"{row_bytes}; use --moe-a2a-backend none."
         )
 
@@ -211,7 +211,7 @@ def load_deepep() -> Any:
         ) from error
 
 
-def _low_latency_cap(group: Group, options: DispatchOptions, wanted: int) -> int:
+def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions, wanted: int) -> int:
     """The most tokens that a rank may send. Those of all ranks must be a multiple of 4, and fit NVSHMEM's queues."""
     step = 4 // math.gcd(4, group.size)
     depth = _number_in_environment("NVSHMEM_QP_DEPTH") or _DEFAULT_QUEUE_DEPTH
@@ -219,23 +219,23 @@ def _low_latency_cap(group: Group, options: DispatchOptions, wanted: int) -> int
     asked = _number_in_environment(CAP_VARIABLE)
     if asked is not None and asked > limit:
         raise StartupError(f"{CAP_VARIABLE} may be at most {limit}; lower it, or raise NVSHMEM_QP_DEPTH from {depth}.")
-    cap = math.ceil((asked or min(max(wanted, _LEAST_DEFAULT_CAP), limit)) / step) * step
+    cap = math.ceil((asked or min(max(wanted, _MIN_DEFAULT_CAP), limit)) / step) * step
     if (group.gather(torch.tensor([cap], device=options.device)) != cap).any():
         raise StartupError(f"{CAP_VARIABLE} or NVSHMEM_QP_DEPTH differs between ranks; set them alike on every node.")
     return cap
 
 
-def _cap_beside_normal_mode(library: Any, group: Group, options: DispatchOptions, cap: int) -> int:
-    while cap > 1 and _low_latency_bytes(library, group, options, cap) > _MOST_SHARED_RDMA_BYTES:
+def _cap_beside_normal_mode(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> int:
+    while cap > 1 and _low_latency_bytes(library, group, options, cap) > _MAX_SHARED_RDMA_BYTES:
         cap -= 1
     return cap
 
 
-def _low_latency_bytes(library: Any, group: Group, options: DispatchOptions, cap: int) -> int:
+def _low_latency_bytes(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> int:
     return int(library.Buffer.get_low_latency_rdma_size_hint(cap, options.hidden_size, group.size, options.experts))
 
 
-def _open(library: Any, group: Group, options: DispatchOptions, cap: int) -> Exchange:
+def _open(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> Exchange:
     buffer, id_dtype = _allocate(library, group, options, cap), library.topk_idx_t
     if options.mode == "normal":
         return Normal(buffer, options, id_dtype)
@@ -243,7 +243,7 @@ def _open(library: Any, group: Group, options: DispatchOptions, cap: int) -> Exc
     return low_latency if options.mode == "low_latency" else Auto(Normal(buffer, options, id_dtype), low_latency)
 
 
-def _allocate(library: Any, group: Group, options: DispatchOptions, cap: int) -> Any:
+def _allocate(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> Any:
     """One buffer serves both modes, since a process can start NVSHMEM only once."""
     needs = []  # (bytes for NVLink, bytes for RDMA, queue pairs)
     if options.mode != "low_latency":
@@ -264,12 +264,12 @@ def _allocate(library: Any, group: Group, options: DispatchOptions, cap: int) ->
     )
 
 
-def _try_out(exchange: Exchange, group: Group, options: DispatchOptions, tokens: int) -> None:
+def _try_out(exchange: Exchange, group: GroupCoordinator, options: DispatchOptions, tokens: int) -> None:
     """The sizes that the library takes depend on its build, and it tells them only by refusing others."""
     x = torch.zeros((tokens, options.hidden_size), dtype=options.dtype, device=options.device)
     experts = torch.arange(options.top_k, device=options.device).repeat(tokens, 1)
     arrived = exchange.dispatch(
-        x, experts, torch.ones_like(experts, dtype=torch.float32), Traffic((tokens,) * group.size)
+        x, experts, torch.ones_like(experts, dtype=torch.float32), GlobalTokenCounts((tokens,) * group.size)
     )
     arrived.combine(x.new_zeros(arrived.x.shape)).cpu()  # A kernel's error shows only once the host waits.
 

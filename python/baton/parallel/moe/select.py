@@ -2,7 +2,7 @@
 
 import math
 
-from baton.parallel.groups import Group, Mesh
+from baton.parallel.groups import GroupCoordinator, Mesh
 from baton.parallel.moe.base import DispatchOptions, Exchange, Local, Sliced
 from baton.parallel.moe.collective import AllToAll, Gather
 from baton.parallel.moe.deepep import open_deepep
@@ -20,17 +20,17 @@ def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> MeteredDispatcher:
     return MeteredDispatcher(exchange, Meter(place.rank, held, peers, options.device) if is_spread else None)
 
 
-def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Exchange, Group]:
+def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Exchange, GroupCoordinator]:
     """Also gives the ranks between which tokens move."""
     topology = mesh.place.topology
     if options.backend == "deepep":
         decode_tokens_per_rank = math.ceil(options.decode_tokens / topology.attention_ranks)
         return _by_slices(open_deepep(mesh.stage, options, decode_tokens_per_rank), mesh), mesh.stage
     if topology.dp == 1:
-        return Local(held if topology.ep > 1 else None), Group()
+        return Local(held if topology.ep > 1 else None), GroupCoordinator()
     if topology.ep == topology.tp:
         return _by_slices(AllToAll(mesh.stage, options, held), mesh), mesh.stage
-    return Gather(mesh.across, options, held), mesh.across
+    return Gather(mesh.dp, options, held), mesh.dp
 
 
 def _by_slices(exchange: Exchange, mesh: Mesh) -> Exchange:

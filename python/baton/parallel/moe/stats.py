@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from baton.core.messages import RankReport
-from baton.parallel.groups import Group
-from baton.parallel.moe.base import Dispatched, Exchange, Traffic
+from baton.parallel.groups import GroupCoordinator
+from baton.parallel.moe.base import Dispatched, Exchange, GlobalTokenCounts
 
 # Of the eager steps, the first few are timed, and then one in a prime number, so as not to follow a rhythm of the load.
 FIRST_TIMED_STEPS = 8
@@ -48,7 +48,7 @@ class _Times:
 class Meter:
     """`peers` are the ranks that a dispatch waits for. If there are none, nothing moves and nothing is timed."""
 
-    def __init__(self, rank: int, held: range, peers: Group, device: torch.device) -> None:
+    def __init__(self, rank: int, held: range, peers: GroupCoordinator, device: torch.device) -> None:
         self._rank, self._held, self._peers, self._device = rank, held, peers, device
         # Column 0 is for the choices that are elsewhere.
         self._counts = torch.zeros((_LANES, 1 + len(held)), dtype=torch.int64, device=device)
@@ -64,8 +64,8 @@ class Meter:
         self._eager_steps = 0
         self._is_timing = False
 
-    def begin_step(self, traffic: Traffic) -> None:
-        if traffic.live is None and self._peers.size > 1:
+    def begin_step(self, token_counts: GlobalTokenCounts) -> None:
+        if token_counts.live is None and self._peers.size > 1:
             self._is_timing = self._eager_steps < FIRST_TIMED_STEPS or self._eager_steps % TIMED_STEP_PERIOD == 0
             self._eager_steps += 1
 
@@ -110,7 +110,7 @@ class MeteredDispatcher:
 
     def __init__(self, inner: Exchange, meter: Meter | None) -> None:
         self._inner, self._meter = inner, meter
-        self.most_tokens, self.most_graph_tokens = inner.most_tokens, inner.most_graph_tokens
+        self.max_tokens, self.max_graph_tokens = inner.max_tokens, inner.max_graph_tokens
 
     def reset(self) -> None:
         """Forgets the steps so far, which were the start's. All ranks call it between the same two steps."""
@@ -118,16 +118,16 @@ class MeteredDispatcher:
         if self._meter is not None:
             self._meter.reset()
 
-    def begin_step(self, traffic: Traffic) -> None:
+    def begin_step(self, token_counts: GlobalTokenCounts) -> None:
         """All ranks call it before each step, also before a graph's replay."""
-        self._inner.begin_step(traffic)
+        self._inner.begin_step(token_counts)
         if self._meter is not None:
-            self._meter.begin_step(traffic)
+            self._meter.begin_step(token_counts)
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, traffic: Traffic) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         if self._meter is None:
-            return self._inner.dispatch(x, experts, weights, traffic)
-        return self._meter.measure(lambda: self._inner.dispatch(x, experts, weights, traffic))
+            return self._inner.dispatch(x, experts, weights, token_counts)
+        return self._meter.measure(lambda: self._inner.dispatch(x, experts, weights, token_counts))
 
     def end_step(self) -> Callable[[], RankReport | None]:
         """The result gives the totals up to this step, which may be the last for long. Call it once, in step order.

@@ -31,27 +31,27 @@ FilePart = Annotated[str, Field(max_length=100, pattern=r"^[\w.-]*$")]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
-class Steering(Schema):
+class AdminBody(Schema):
     @abstractmethod
     async def apply(self, worker: LocalWorker) -> Any:
         """Returns the reply, or raises RequestError."""
 
 
-class Pause(Steering):
+class PauseBody(AdminBody):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
     async def apply(self, worker: LocalWorker) -> Json:
-        await worker.engine.order(admin_messages.Pause(admin_messages.PauseMode(self.mode)))
+        await worker.engine.order(admin_messages.PauseBody(admin_messages.PauseMode(self.mode)))
         return {"message": "Generation is paused.", "status": "ok"}
 
 
-class Continue(Steering):
+class ContinueBody(AdminBody):
     async def apply(self, worker: LocalWorker) -> Json:
-        await worker.engine.order(admin_messages.Continue())
+        await worker.engine.order(admin_messages.ContinueBody())
         return {"message": "Generation goes on.", "status": "ok"}
 
 
-class Training(Steering):
+class Training(AdminBody):
     """Trainers read `success` in the reply, also of a failure."""
 
 
@@ -110,7 +110,7 @@ class UpdateFromGroup(_WeightChange):
             source = admin_messages.FromGroup(self.group_name, self._tensors())
         except RequestError:
             await worker.engine.order(
-                admin_messages.LeaveGroup(self.group_name)
+                admin_messages.LeaveGroupBody(self.group_name)
             )  # or the next call would take its broadcasts
             raise
         return await self._change(worker, source, self.weight_version)
@@ -135,7 +135,7 @@ class RenameWeights(_WeightChange):
         return await self._change(worker, None, self.new_version) | {"new_version": self.new_version}
 
 
-class JoinGroup(Training):
+class JoinGroupBody(Training):
     master_address: Annotated[str, Field(max_length=255), AfterValidator(canonical_host)]
     master_port: Annotated[int, Field(ge=1, le=65535, strict=False)]  # some trainers send a string
     rank_offset: Annotated[int, Field(ge=1, le=65536)]
@@ -151,19 +151,19 @@ class JoinGroup(Training):
                 "Baton has no group for one stage: all ranks join, and get all tensors.", param="pp_rank"
             )
         place = self.master_address, self.master_port, self.rank_offset, self.world_size
-        await worker.engine.order(admin_messages.JoinGroup(self.group_name, *place, self.backend, self.timeout))
+        await worker.engine.order(admin_messages.JoinGroupBody(self.group_name, *place, self.backend, self.timeout))
         return {"success": True, "message": "Every rank has joined the group."}
 
 
-class LeaveGroup(Training):
+class LeaveGroupBody(Training):
     group_name: Name = "weight_update_group"
 
     async def apply(self, worker: LocalWorker) -> Json:
-        await worker.engine.order(admin_messages.LeaveGroup(self.group_name))
+        await worker.engine.order(admin_messages.LeaveGroupBody(self.group_name))
         return {"success": True, "message": "No rank is in the group any more."}
 
 
-class _MemoryChange(Steering):
+class _MemoryChange(AdminBody):
     tags: Objects[Literal["kv_cache", "weights", "cuda_graph"]] = Field(default_factory=list)
 
     @property
@@ -181,7 +181,7 @@ class ResumeMemory(_MemoryChange):
         await worker.engine.order(admin_messages.Resume(self.memory))
 
 
-class StartProfile(Steering):
+class StartProfileBody(AdminBody):
     output_dir: FilePath | None = None
     start_step: Count = 0
     num_steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
@@ -196,11 +196,11 @@ class StartProfile(Steering):
         name = "-".join(filter(None, (self.profile_prefix, self.profile_id or f"{time.time():.6f}")))
         stem, activities = f"{folder.absolute()}/{name}", self.activities or ("CPU", "GPU")
         details = *(kind in activities for kind in ("CPU", "GPU", "MEM")), self.with_stack, self.record_shapes
-        await worker.engine.order(admin_messages.StartProfile(stem, self.start_step, self.num_steps, *details))
+        await worker.engine.order(admin_messages.StartProfileBody(stem, self.start_step, self.num_steps, *details))
         return f"Profiling into {stem}-*.trace.json.gz\n"
 
 
-class StopProfile(Steering):
+class StopProfileBody(AdminBody):
     async def apply(self, worker: LocalWorker) -> str:
-        await worker.engine.order(admin_messages.StopProfile())
+        await worker.engine.order(admin_messages.StopProfileBody())
         return "No profile is in progress any more.\n"

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct, json
 from pydantic import AliasChoices, Field, model_validator
 
 from baton.core.messages import Finish, FinishReason
-from baton.parsers.parts import Call
+from baton.parsers.parts import ParsedCall
 from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
 from baton.parsers.reply import ReplyParser, Syntax
 from baton.server.api.constraints import checked_grammar
@@ -38,7 +38,7 @@ Effort = str | float
 _TYPES = ("enabled", "disabled", "adaptive")
 
 
-class Switch(Schema):
+class ThinkingSwitch(Schema):
     """`reasoning` as OpenRouter has it, or `thinking` as Anthropic and DeepSeek do."""
 
     effort: Effort | None = Field(default=None, validation_alias=AliasChoices("effort", "reasoning_effort"))
@@ -61,8 +61,8 @@ class Switch(Schema):
 
 class EffortFields(Schema):
     reasoning_effort: Effort | None = None
-    reasoning: Switch = Field(default_factory=Switch)
-    thinking: Switch = Field(default_factory=Switch)
+    reasoning: ThinkingSwitch = Field(default_factory=ThinkingSwitch)
+    thinking: ThinkingSwitch = Field(default_factory=ThinkingSwitch)
     enable_thinking: bool | None = None
 
     @model_validator(mode="after")
@@ -269,7 +269,7 @@ def _spelling(tokenizer: Tokenizer, token: int) -> tuple[str, Raw]:
     return tokenizer.token_text(token), Raw(json.encode(list(tokenizer.token_bytes(token))))
 
 
-def _call(call: Call, is_streamed: bool) -> Json:
+def _call(call: ParsedCall, is_streamed: bool) -> Json:
     place = {"index": call.index} if is_streamed else {}
     if call.name is None:
         return place | {"function": {"arguments": call.arguments}}

@@ -11,7 +11,7 @@ from baton.parsers.calls import NAME_CHARACTER
 from baton.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
 from baton.server.api.parsing import Items, Json, Objects, Schema, decode_object
 from baton.server.api.unsupported import unsupported
-from baton.server.grammars.source import Callee, Calls
+from baton.server.grammars.source import CallableTool, Calls
 from baton.server.text.template import REASONING_KEYS
 from baton.server.types import ModelCard
 from baton.utils.errors import RequestError
@@ -155,12 +155,12 @@ class Function(Schema):
     )
     strict: bool = False
 
-    def callee(self) -> Callee:
+    def callee(self) -> CallableTool:
         """An empty list of parameters means none, although as a schema it would allow any."""
         schema = self.parameters
         is_empty = not schema or schema.get("properties") == {}
         takes_none = is_empty and not any(schema.get(keyword) for keyword in _OTHER_PARAMETERS)
-        return Callee(self.name, ({"additionalProperties": False} if takes_none else {}) | schema, self.strict)
+        return CallableTool(self.name, ({"additionalProperties": False} if takes_none else {}) | schema, self.strict)
 
 
 class _AboutFunction(Schema):
@@ -248,8 +248,8 @@ class ToolFields(Schema):
                 return allowed.mode == "required", {tool.function.name for tool in allowed.tools}
         return self.tool_choice == "required", set(known)
 
-    def _callees(self) -> dict[str, Callee]:
-        callees: dict[str, Callee] = {}
+    def _callees(self) -> dict[str, CallableTool]:
+        callees: dict[str, CallableTool] = {}
         for i, tool in enumerate(self.tools):
             name, param = tool.function.name, f"tools[{i}].function.name"
             if not _NAME.fullmatch(name):

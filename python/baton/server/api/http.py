@@ -79,7 +79,7 @@ def stream_response(chunks: AsyncGenerator[bytes, None], media_type: str, *, fil
     A router learns that its client has left only when it next writes. SSE comments would do, but benchmark clients
     fail on them.
     """
-    return _Stream(chunks, media_type, filler)
+    return _StreamingResponse(chunks, media_type, filler)
 
 
 async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:
@@ -91,7 +91,7 @@ async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) ->
         return task.result()
 
 
-class _Stream(Response):
+class _StreamingResponse(Response):
     """Costs two tasks a stream and one timer a second, and nothing but the write for each chunk."""
 
     def __init__(self, chunks: AsyncGenerator[bytes, None], media_type: str, filler: bytes) -> None:
@@ -146,7 +146,7 @@ async def _running(work: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[T
             await asyncio.wait([task])
 
 
-class Operation(Route):
+class RouteSpec(Route):
     """A route that parses its own body, with what the OpenAPI document says of it."""
 
     def __init__(
@@ -185,7 +185,7 @@ def json_route(
         return answer if isinstance(answer, Response) else json_response(answer, status)
 
     for path in [paths] if isinstance(paths, str) else paths:
-        router.routes.append(Operation(path, endpoint, methods, model, status=status))
+        router.routes.append(RouteSpec(path, endpoint, methods, model, status=status))
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -10,9 +10,9 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 from starlette.routing import Route
 
-from baton.server.api.http import Operation
+from baton.server.api.http import RouteSpec
 from baton.server.api.parsing import Json, Schema
-from baton.server.auth import Clearance, clearance
+from baton.server.auth import AuthLevel, auth_level
 from baton.utils.version import __version__
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -71,9 +71,9 @@ def _or_null(schema: Json) -> Json:
 
 
 def openapi_document(routes: Sequence[Route]) -> Json:
-    """FastAPI describes the routes whose parameters it parses, and each `Operation` describes itself."""
+    """FastAPI describes the routes whose parameters it parses, and each `RouteSpec` describes itself."""
     document = get_openapi(title="Baton", version=__version__, routes=routes)
-    operations = [route for route in routes if isinstance(route, Operation)]
+    operations = [route for route in routes if isinstance(route, RouteSpec)]
     models = dict.fromkeys(route.body for route in operations)
     bodies, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template=_REFERENCE, schema_generator=_AsParsed
@@ -92,7 +92,7 @@ def openapi_document(routes: Sequence[Route]) -> Json:
     return document
 
 
-def _entry(route: Operation, body: Json | None) -> Json:
+def _entry(route: RouteSpec, body: Json | None) -> Json:
     reply: Json = {"description": "The reply."}
     if route.media_types:
         reply["content"] = {media_type: {"schema": _REPLIES[media_type]} for media_type in route.media_types}
@@ -108,14 +108,14 @@ def _complete(entry: Json, method: str, path: str) -> None:
     entry["summary"] = f"{method.upper()} {path}"
     responses = entry["responses"]
     responses.pop("422", None)  # FastAPI's; here that is a 400
-    needed = clearance(method.upper(), path)
-    if needed is Clearance.ANYONE:
+    needed = auth_level(method.upper(), path)
+    if needed is AuthLevel.ANYONE:
         responses["503"] = {"description": _ERRORS["503"]}
         return
     entry["tags"] = [needed.value]
     entry["security"] = [{"key": []}, {}]
     applies = {"404": "{" in path, "408": "requestBody" in entry, "502": path == "/flush_cache"}
-    applies["403"] = needed is not Clearance.USER or path == "/abort_request"
+    applies["403"] = needed is not AuthLevel.USER or path == "/abort_request"
     for status, description in _ERRORS.items():
         if applies.get(status, True):
             schema = {"$ref": _REFERENCE.format(model="Error")}

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from baton.server.api import chat, completions, embeddings, native, tokens
 from baton.server.api.http import (
-    Operation,
+    RouteSpec,
     Unfinished,
     as_request_error,
     error_body,
@@ -45,7 +45,7 @@ def model_router(frontend: Frontend) -> APIRouter:
     for body, path, prepare in ROUTES:
         methods = ("POST",) if path.startswith("/v1/") else ("POST", "PUT")
         media_types = (_JSON, _EVENTS) if "stream" in body.model_fields else (_JSON,)
-        router.routes.append(Operation(path, _endpoint(frontend, prepare), methods, body, media_types))
+        router.routes.append(RouteSpec(path, _endpoint(frontend, prepare), methods, body, media_types))
     _text_route(router, frontend, "/tokenize", tokens.TokenizeRequest, tokens.tokenize)
     _text_route(router, frontend, "/detokenize", tokens.DetokenizeRequest, tokens.detokenize)
     return router

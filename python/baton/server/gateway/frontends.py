@@ -5,9 +5,9 @@ import asyncio
 from msgspec.structs import replace
 
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.gateway.registry import Roster, cheapest
+from baton.server.gateway.registry import WorkerRegistry, cheapest
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
-from baton.server.gateway.router import Fleet
+from baton.server.gateway.router import Router
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.relay import Greeting, TextFormat, digest
@@ -22,11 +22,13 @@ _RETIRE_AFTER_S = 120  # a request that is still being checked may need the help
 class Frontends:
     """The tokenizer and the chat template come from a decode worker, so the gateway's host needs no model files."""
 
-    def __init__(self, roster: Roster, fleet: Fleet, observing: ObserverOptions, parsers: dict[str, str]) -> None:
+    def __init__(
+        self, registry: WorkerRegistry, fleet: Router, observing: ObserverOptions, parsers: dict[str, str]
+    ) -> None:
         """`parsers` replace those of the workers' cards."""
         self.mistake: StartupError | None = None  # in the gateway's own flags
         self._first: Frontend | None = None  # the others share its metrics, its queue and its drain
-        self._roster = roster
+        self._registry = registry
         self._fleet = fleet
         self._observing = observing
         self._parsers = parsers
@@ -38,7 +40,7 @@ class Frontends:
         """Before a decode worker is used."""
         async with self._one_at_a_time:
             if greeting.text_format not in self._by_format:
-                text = await self._roster.text_files(worker)
+                text = await self._registry.text_files(worker)
                 if digest(text) != greeting.text_format.text:
                     raise UnusableWorker("it has restarted")
                 self._by_format[greeting.text_format] = await self._build(greeting, text)
@@ -46,7 +48,7 @@ class Frontends:
 
     def choose(self) -> Frontend:
         """That of the worker which has the least to do. Its request goes to one of the workers that are like it."""
-        if workers := self._roster.usable(Mode.DECODE):
+        if workers := self._registry.usable(Mode.DECODE):
             chosen = (
                 cheapest(workers, (), [w for w in workers if w.is_full]) if len(self._by_format) > 1 else workers[0]
             )
@@ -84,7 +86,7 @@ class Frontends:
         return self._first
 
     def _retire_unused(self) -> None:
-        spoken = {worker.text_format for worker in self._roster.workers.values()}
+        spoken = {worker.text_format for worker in self._registry.workers.values()}
         if not self._one_at_a_time.locked():
             for unused in [
                 form for form, own in self._by_format.items() if form not in spoken and own is not self._latest

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _MISS_COST = {Mode.PREFILL: 1, Mode.DECODE: 4}
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self, session: aiohttp.ClientSession, timeout_s: float, secret: str) -> None:
         self.has_had_prefill = False
         self.on_decode: Vet | None = None  # for each that has passed the roster's own checks

@@ -15,9 +15,9 @@ import msgspec
 from aiohttp import AddrInfoType, ClientError, ClientHandlerType, ClientRequest, ClientResponse
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights
-from baton.core.shared_params import Shared, Sharer
+from baton.core.shared_params import SharedParams, SharedParamsSender
 from baton.server import relay
-from baton.server.auth import Clearance, clearance
+from baton.server.auth import AuthLevel, auth_level
 from baton.server.types import Refusal
 from baton.utils.auth import Keys
 from baton.utils.errors import RequestError
@@ -86,7 +86,7 @@ class Credentials:
         self._refusing: set[str] = set()  # a listed worker is redialled several times a second
 
     async def __call__(self, request: ClientRequest, send: ClientHandlerType) -> ClientResponse:
-        is_admin = clearance(request.method, request.url.path) is not Clearance.USER
+        is_admin = auth_level(request.method, request.url.path) is not AuthLevel.USER
         user, admin = self._keys.user, self._keys.admin
         if key := (admin or user) if is_admin else (user or admin):
             request.headers["Authorization"] = f"Bearer {key}"
@@ -113,7 +113,7 @@ UNTRIED = "it has not answered yet"
 _RECONNECT_S = 0.25
 _SILENT_TICKS = 10
 _DRAINING = "it takes no new requests"
-_REPORTS = msgspec.msgpack.Decoder(relay.Report)
+_REPORTS = msgspec.msgpack.Decoder(relay.LoadReport)
 
 # Raises UnusableWorker for a worker that must not be used.
 Vet = Callable[["RemoteWorker", relay.Greeting], Awaitable[None]]
@@ -143,12 +143,12 @@ class RemoteWorker:
         self.is_full = False
         self.affinity = Affinity()
         self.assigned_tokens = 0
-        self.awaited_legs: set[int] = set()  # of a prefill worker: a decode worker may still wait for it
+        self.awaited_attempts: set[int] = set()  # of a prefill worker: a decode worker may still wait for it
         self.last_request_id = -1
         self.is_starting = True  # as far as we know: it has not been tried yet, or it answers 503
         self._bootstrap_port = bootstrap_port
-        self._outbox: asyncio.Queue[Submit | Prefill | Abort | Shared] = asyncio.Queue()
-        self._sharer = Sharer()
+        self._outbox: asyncio.Queue[Submit | Prefill | Abort | SharedParams] = asyncio.Queue()
+        self._sharer = SharedParamsSender()
         self._open: dict[int, tuple[Sink, set[int], int]] = {}
         self._silent_ticks = 0
         self._is_being_vetted = False  # meanwhile its reports are not read
@@ -171,7 +171,7 @@ class RemoteWorker:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._open or self.awaited_legs)
+        return bool(self._open or self.awaited_attempts)
 
     def open(self, request: Submit | Prefill, sink: Sink, cost_tokens: int) -> None:
         """Only while it has no problem. If it refuses the request, one output says so for all the samples."""

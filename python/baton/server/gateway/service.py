@@ -17,9 +17,9 @@ from baton.server.api.http import json_response, json_route
 from baton.server.api.parsing import Json, Schema
 from baton.server.app import build_app, shared_routers
 from baton.server.gateway.frontends import Frontends
-from baton.server.gateway.registry import Roster
+from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import Credentials, RemoteWorker, peer_socket
-from baton.server.gateway.router import Fleet
+from baton.server.gateway.router import Router
 from baton.server.observe.observer import ObserverOptions
 from baton.server.serve import Service
 from baton.utils.auth import NO_KEYS, Keys
@@ -57,33 +57,33 @@ class NewWorker(Schema):
 async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
     connector = aiohttp.TCPConnector(limit=0, socket_factory=peer_socket)
     async with aiohttp.ClientSession(connector=connector, middlewares=[Credentials(config.keys)]) as session:
-        roster = Roster(session, config.worker_timeout_s, config.secret)
-        fleet = Fleet(roster, config.local_prefill_tokens)
+        registry = WorkerRegistry(session, config.worker_timeout_s, config.secret)
+        fleet = Router(registry, config.local_prefill_tokens)
         parsers = {"tool_call_parser": config.tool_call_parser, "reasoning_parser": config.reasoning_parser}
-        frontends = Frontends(roster, fleet, config.observing, {flag: name for flag, name in parsers.items() if name})
-        roster.on_decode = frontends.learn
+        frontends = Frontends(registry, fleet, config.observing, {flag: name for flag, name in parsers.items() if name})
+        registry.on_decode = frontends.learn
         failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         running = asyncio.create_task(_run(fleet, failure))
         try:
             for url, bootstrap_port in config.prefill:
-                roster.add(url, Mode.PREFILL, bootstrap_port)
+                registry.add(url, Mode.PREFILL, bootstrap_port)
             for url in config.decode:
-                roster.add(url, Mode.DECODE)
-            await _wait_for_workers(roster, frontends, config.startup_timeout_s)
+                registry.add(url, Mode.DECODE)
+            await _wait_for_workers(registry, frontends, config.startup_timeout_s)
             frontend = frontends.choose()
-            routers = [*shared_routers(frontend, {"tp_size": 1, "pp_size": 1}), _workers_router(roster)]
+            routers = [*shared_routers(frontend, {"tp_size": 1, "pp_size": 1}), _workers_router(registry)]
             app = build_app(frontend, routers, config.keys, config.secret)
             yield Service(app, frontend, failure)
         except RequestError as error:
             raise StartupError(error.message) from None
         finally:
-            await roster.close()
+            await registry.close()
             running.cancel()
             fleet.close()
             frontends.close()
 
 
-async def _run(fleet: Fleet, failure: asyncio.Future[str]) -> None:
+async def _run(fleet: Router, failure: asyncio.Future[str]) -> None:
     try:
         await fleet.run()
     except Exception as error:
@@ -91,19 +91,19 @@ async def _run(fleet: Fleet, failure: asyncio.Future[str]) -> None:
         failure.set_result(f"The gateway has failed: {error!r}.")
 
 
-async def _wait_for_workers(roster: Roster, frontends: Frontends, timeout_s: float) -> None:
+async def _wait_for_workers(registry: WorkerRegistry, frontends: Frontends, timeout_s: float) -> None:
     """Until a worker of each role is up. Prefill workers are waited for only while they are loading."""
 
     def awaits_prefill() -> bool:
-        is_loading = any(worker.is_starting for worker in roster.workers.values() if worker.role is Mode.PREFILL)
-        return is_loading and not roster.usable(Mode.PREFILL)
+        is_loading = any(worker.is_starting for worker in registry.workers.values() if worker.role is Mode.PREFILL)
+        return is_loading and not registry.usable(Mode.PREFILL)
 
     started_s = reminded_s = time.monotonic()
-    while not roster.usable(Mode.DECODE) or awaits_prefill() or roster.has_untried:
+    while not registry.usable(Mode.DECODE) or awaits_prefill() or registry.has_untried:
         await asyncio.sleep(0.05)
         if frontends.mistake is not None:
             raise frontends.mistake
-        missing = "; ".join(f"{w.url}: {w.problem}" for w in roster.workers.values() if w.problem)
+        missing = "; ".join(f"{w.url}: {w.problem}" for w in registry.workers.values() if w.problem)
         if time.monotonic() > started_s + timeout_s:
             raise StartupError(f"The workers did not come up in {timeout_s:g} s ({missing}); check their logs.")
         if time.monotonic() > reminded_s + _REMINDER_S:
@@ -111,17 +111,19 @@ async def _wait_for_workers(roster: Roster, frontends: Frontends, timeout_s: flo
             logger.info("Waiting for %s", missing)
 
 
-def _workers_router(roster: Roster) -> APIRouter:
+def _workers_router(registry: WorkerRegistry) -> APIRouter:
     router = APIRouter()
 
     def find(worker_id: str) -> RemoteWorker:
-        if worker_id not in roster.workers:
+        if worker_id not in registry.workers:
             raise RequestError("No worker has that id; GET /workers lists them.", status=404)
-        return roster.workers[worker_id]
+        return registry.workers[worker_id]
 
     @router.get("/workers")
     async def list_workers() -> Response:
-        return json_response({"workers": list(map(_describe, roster.workers.values())), "total": len(roster.workers)})
+        return json_response(
+            {"workers": list(map(_describe, registry.workers.values())), "total": len(registry.workers)}
+        )
 
     @router.get("/workers/{worker_id}")
     async def get_worker(worker_id: str) -> Response:
@@ -132,14 +134,16 @@ def _workers_router(roster: Roster) -> APIRouter:
             await HostChecker().check(filter(None, [urlsplit(new.url).hostname]))
         except ValueError as error:
             raise RequestError(f"{new.url!r} is not a worker's URL: {error}.", param="url") from None
-        worker = roster.add(new.url, Mode.PREFILL if new.worker_type == "prefill" else Mode.DECODE, new.bootstrap_port)
+        worker = registry.add(
+            new.url, Mode.PREFILL if new.worker_type == "prefill" else Mode.DECODE, new.bootstrap_port
+        )
         return {"status": "accepted", "worker_id": worker.id, "url": worker.url}
 
     json_route(router, "/workers", NewWorker, add_worker, status=202)
 
     @router.delete("/workers/{worker_id}", status_code=202)
     async def remove_worker(worker_id: str) -> Response:
-        roster.remove(find(worker_id))
+        registry.remove(find(worker_id))
         return json_response({"status": "accepted", "worker_id": worker_id}, 202)
 
     return router

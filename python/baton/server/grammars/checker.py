@@ -6,8 +6,8 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from baton.server.grammars import compiler
-from baton.server.grammars.compiler import Setup, Task, Verdict, excess_length
-from baton.server.subprocess_pool import Confined, Excess
+from baton.server.grammars.compiler import CompilerSetup, Task, Verdict, excess_length
+from baton.server.subprocess_pool import LimitExceeded, SubprocessPool
 from baton.utils.errors import RequestError
 
 COMPILE_LIMIT_S = 2.0
@@ -22,13 +22,13 @@ class _Trial:
 
 
 class GrammarChecker:
-    def __init__(self, setup: Setup) -> None:
-        self._children = Confined(compiler.__name__, setup, Verdict, "checks grammars")
+    def __init__(self, setup: CompilerSetup) -> None:
+        self._children = SubprocessPool(compiler.__name__, setup, Verdict, "checks grammars")
         self._trials: dict[bytes, _Trial] = {}
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
         self._excuses = {
-            Excess.TIME: f"compiling it takes more than {setup.limit_s:g} s",
-            Excess.MEMORY: compiler.TOO_DEEP,
+            LimitExceeded.TIME: f"compiling it takes more than {setup.limit_s:g} s",
+            LimitExceeded.MEMORY: compiler.TOO_DEEP,
         }
 
     async def check(self, source: str, param: str) -> None:
@@ -70,7 +70,7 @@ class GrammarChecker:
 
     async def _try(self, key: bytes, task: Task) -> Verdict:
         answer = await self._children.ask(task)
-        verdict = self._verdicts[key] = Verdict(self._excuses[answer]) if isinstance(answer, Excess) else answer
+        verdict = self._verdicts[key] = Verdict(self._excuses[answer]) if isinstance(answer, LimitExceeded) else answer
         characters = sum(len(each.text) for each in self._verdicts.values())
         while len(self._verdicts) > _CACHED_VERDICTS or characters > _CACHED_CHARACTERS:
             characters -= len(self._verdicts.popitem(last=False)[1].text)

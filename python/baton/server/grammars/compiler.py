@@ -31,7 +31,7 @@ _PLAINER_REASONS = {
 }
 
 
-class Setup(Struct, frozen=True):
+class CompilerSetup(Struct, frozen=True):
     tokenizer_json: str
     vocab_size: int
     end_tokens: tuple[int, ...]
@@ -53,7 +53,7 @@ def excess_length(source: str) -> Verdict | None:
     return Verdict(f"it is longer than {MAX_SOURCE_CHARACTERS} characters") if is_too_long else None
 
 
-def _serve(setup: Setup) -> None:
+def _serve(setup: CompilerSetup) -> None:
     try:
         vocabulary = open_vocabulary(setup.tokenizer_json, setup.vocab_size, setup.end_tokens)
     except ValueError as error:
@@ -133,4 +133,4 @@ def _brief(reason: str) -> str:
 
 if __name__ == "__main__":
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve, args=(confine(Setup, MAX_MEMORY_BYTES),)).start()
+    threading.Thread(target=_serve, args=(confine(CompilerSetup, MAX_MEMORY_BYTES),)).start()

@@ -14,8 +14,8 @@ from baton.server.grammars.regexes import (
     END,
     LAST_CODE_POINT,
     START,
-    Chain,
     Characters,
+    Concatenation,
     Either,
     Look,
     Ranges,
@@ -42,31 +42,33 @@ _NO_CHARACTER = -1  # at either end of the text
 
 def conjuncts(regex: Regex) -> list[Regex]:
     """Lookaheads at the start are patterns of their own, which costs far less than their product."""
-    if not (isinstance(regex, Chain) and regex.items[:1] == (START,)):
+    if not (isinstance(regex, Concatenation) and regex.items[:1] == (START,)):
         return [regex]
     found: list[Regex] = []
     for look in regex.items[1:]:
         if not (isinstance(look, Look) and look.is_ahead):
             break
-        items = look.item.items if isinstance(look.item, Chain) else (look.item,)
-        found.append(Chain((START, *([look] if look.is_negated else items))))
-    return [*found, Chain((START, *regex.items[1 + len(found) :]))]
+        items = look.item.items if isinstance(look.item, Concatenation) else (look.item,)
+        found.append(Concatenation((START, *([look] if look.is_negated else items))))
+    return [*found, Concatenation((START, *regex.items[1 + len(found) :]))]
 
 
 def all_of(regexes: list[Regex]) -> Regex:
     if len(regexes) == 1:
         return regexes[0]
-    return Chain((START, *(Look(Chain((ANY_TEXT, regex)), is_ahead=True, is_negated=False) for regex in regexes)))
+    return Concatenation(
+        (START, *(Look(Concatenation((ANY_TEXT, regex)), is_ahead=True, is_negated=False) for regex in regexes))
+    )
 
 
 @lru_cache(64)
 def plain(regex: Regex) -> str:
     """A pattern in Rust's syntax that is found in the same texts."""
-    items = regex.items if isinstance(regex, Chain) else (regex,)
+    items = regex.items if isinstance(regex, Concatenation) else (regex,)
     inner = items[items[:1] == (START,) : len(items) - (items[-1:] == (END,))]
     if not any(map(has_looks, inner)):
         return written(regex)
-    return f"^{_Automaton(Chain((ANY_TEXT, regex))).written()}$"
+    return f"^{_Automaton(Concatenation((ANY_TEXT, regex))).written()}$"
 
 
 class _Node(NamedTuple):
@@ -119,7 +121,7 @@ class _Automaton:
     def _build(self, regex: Regex, next: int) -> int:
         self._spend(4)
         match regex:
-            case Chain(items):
+            case Concatenation(items):
                 for item in reversed(items):
                     next = self._build(item, next)
                 return next

@@ -19,7 +19,7 @@ class Characters:
 
 
 @dataclass(frozen=True)
-class Chain:
+class Concatenation:
     items: tuple["Regex", ...]
 
 
@@ -42,7 +42,7 @@ class Look:
     is_negated: bool
 
 
-Regex = Characters | Chain | Either | Repeat | Look
+Regex = Characters | Concatenation | Either | Repeat | Look
 
 
 def complement(ranges: Ranges) -> Ranges:
@@ -75,7 +75,7 @@ _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 def _boundary(is_there: bool) -> Regex:
     word = Characters(_CLASSES["w"])
     sides = ((False, is_there), (True, not is_there))
-    return Either(tuple(Chain((Look(word, False, before), Look(word, True, after))) for before, after in sides))
+    return Either(tuple(Concatenation((Look(word, False, before), Look(word, True, after))) for before, after in sides))
 
 
 _ASSERTIONS = {
@@ -89,14 +89,14 @@ _ASSERTIONS = {
 def read(pattern: str) -> Regex:
     if len(pattern) > _MAX_CHARACTERS:
         raise Unenforceable(f"it needs rewriting, and is longer than {_MAX_CHARACTERS} characters")
-    reader = _Reader(pattern)
+    reader = _RegexParser(pattern)
     regex = reader.either()
     if reader.take(r"\)"):
         raise Unenforceable("it closes a group that is not open")
     return regex
 
 
-class _Reader:
+class _RegexParser:
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
         self._at = 0
@@ -113,8 +113,8 @@ class _Reader:
                 choices.append([])
             else:
                 choices[-1].append(self._repeated(self._atom()))
-        chains = tuple(items[0] if len(items) == 1 else Chain(tuple(items)) for items in choices)
-        return chains[0] if len(chains) == 1 else Either(chains)
+        fused_linears = tuple(items[0] if len(items) == 1 else Concatenation(tuple(items)) for items in choices)
+        return fused_linears[0] if len(fused_linears) == 1 else Either(fused_linears)
 
     def _repeated(self, item: Regex) -> Regex:
         if sign := self.take(r"([*+?])\??"):
@@ -175,7 +175,7 @@ def _is_single(characters: Characters) -> bool:
 
 
 def has_looks(regex: Regex) -> bool:
-    if isinstance(regex, Chain | Either):
+    if isinstance(regex, Concatenation | Either):
         return any(map(has_looks, regex.items))
     return has_looks(regex.item) if isinstance(regex, Repeat) else isinstance(regex, Look)
 
@@ -185,7 +185,7 @@ def written(regex: Regex) -> str:
     match regex:
         case Characters(ranges, properties, is_negated):
             return written_class(ranges, properties, is_negated)
-        case Chain(items):
+        case Concatenation(items):
             return "".join(map(written, items))
         case Either(items):
             return f"(?:{'|'.join(map(written, items))})"

@@ -21,7 +21,7 @@ _WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,64}"  # bounded, or a model that is at a l
 
 
 @dataclass(frozen=True)
-class Callee:
+class CallableTool:
     name: str
     parameters: Json
     is_strict: bool  # if not, what llguidance cannot enforce of its schema is passed over
@@ -30,7 +30,7 @@ class Callee:
 @dataclass(frozen=True)
 class Calls:
     format: CallFormat
-    callees: Sequence[Callee]
+    callees: Sequence[CallableTool]
     is_required: bool
     may_be_several: bool
     are_some_barred: bool = False  # of the tools that the model is shown
@@ -59,7 +59,7 @@ def write_grammar(
 
     The schemas are still as the client wrote them.
     """
-    writer = _Writer(token_of)
+    writer = _GrammarWriter(token_of)
     if calls is None:
         assert answer is not None
         body = writer.part(answer)
@@ -72,7 +72,7 @@ def write_grammar(
     return Grammar(writer.source(body if thinking is Thinking.OVER else writer.after_reasoning(thinking, body, calls)))
 
 
-class _Writer:
+class _GrammarWriter:
     """Its methods return Lark expressions, and keep the rules and parts that those refer to."""
 
     def __init__(self, token_of: Callable[[str], int | None]) -> None:
@@ -159,7 +159,7 @@ def _opener(format: CallFormat, spelling: Spelling) -> str:
     return next(filter(spelling.opening.startswith, format.openers), "")
 
 
-def _call_part(callee: Callee, spelling: Spelling) -> Json:
+def _call_part(callee: CallableTool, spelling: Spelling) -> Json:
     schema = callee.parameters | {"type": "object", "nullable": False}
     if spelling.arguments_key is not None:
         # With an id of their own, the parameters are still the root that their references start from.

@@ -133,8 +133,8 @@ _INTERVAL_S = 5.0
 
 
 class StatusLog:
-    def __init__(self, least_steps: int) -> None:
-        self._least_steps = least_steps
+    def __init__(self, min_steps: int) -> None:
+        self._min_steps = min_steps
         self._told = Counters()
         self._told_s = self._updated_s = time.monotonic()
         self._told_busy = self._was_busy = False
@@ -155,11 +155,11 @@ class StatusLog:
         """Tokens are counted when they are planned, so the rates of work in progress need seconds of it."""
         if elapsed_s < _INTERVAL_S:
             return False
-        return sum(counters.steps for counters in update.counters) >= self._told.steps + self._least_steps
+        return sum(counters.steps for counters in update.counters) >= self._told.steps + self._min_steps
 
 
 def _is_busy(load: Load) -> bool:
-    return bool(load.running or load.waiting or load.unwanted or load.exporting)
+    return bool(load.running or load.waiting or load.unwanted or load.sending)
 
 
 def _describe(load: Load, done: Counters, busy_s: float) -> str:
@@ -177,9 +177,9 @@ def _describe(load: Load, done: Counters, busy_s: float) -> str:
         "accepted drafts": done.accepted_drafts,
         "retractions": done.retractions,
         "paused": load.paused,
-        "head starts": load.unwanted,
-        "sending": load.exporting,
+        "optimistic prefills": load.unwanted,
+        "sending": load.sending,
         "awaiting blocks": load.awaiting_blocks,
-        "receiving": load.importing,
+        "receiving": load.receiving,
     }
     return ", ".join([*parts, *(f"{count} {what}" for what, count in if_any.items() if count)])

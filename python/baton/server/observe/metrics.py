@@ -22,7 +22,7 @@ from baton.core.messages import (
     total,
 )
 from baton.engine.messages import Update
-from baton.parallel.topology import Place, Topology
+from baton.parallel.topology import ParallelRank, Topology
 from baton.server.observe.rank_metrics import RankMetrics, rank_labels
 from baton.server.observe.record import Record
 from baton.server.observe.series import Events, Histogram, Number, buckets
@@ -31,7 +31,7 @@ from baton.server.types import Backend
 from baton.utils.modes import Mode
 
 _ONE_RANK = Topology()
-_RANK_LABELS = rank_labels(Place())  # events are counted for the whole worker, under its first rank
+_RANK_LABELS = rank_labels(ParallelRank())  # events are counted for the whole worker, under its first rank
 _COARSE = (1, 2, 5)
 
 _HISTOGRAMS = {
@@ -103,7 +103,7 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._registry.register(self._events)
         self._registry.register(self._ranks)
-        # A head start ends with no report, so a prefill worker knows its prompts from the engine's updates.
+        # An optimistic prefill ends with no report, so a prefill worker knows its prompts from the engine's updates.
         self._is_prefill = mode is Mode.PREFILL
         self._counted = Counters()
         self._cached_tokens = self.series("sglang:cached_tokens_total", cache_source="device")

@@ -7,15 +7,15 @@ from prometheus_client.metrics_core import Metric
 
 from baton.core.messages import Counters, Load, RankReport
 from baton.engine.messages import Update
-from baton.parallel.topology import Place, Topology
-from baton.server.observe.series import Labels, Sample, families
+from baton.parallel.topology import ParallelRank, Topology
+from baton.server.observe.series import Labels, MetricSample, families
 from baton.server.observe.throughput import Throughput
 from baton.server.types import Backend
 
 Table = dict[str, tuple[str, float]]  # name: (help, value)
 
 
-def rank_labels(place: Place) -> Labels:
+def rank_labels(place: ParallelRank) -> Labels:
     tp_rank = place.rank % place.topology.tp
     return {"tp_rank": str(tp_rank), "pp_rank": str(place.stage), "moe_ep_rank": str(place.experts.index)}
 
@@ -39,7 +39,7 @@ class RankMetrics:
     def collect(self) -> Iterator[Metric]:
         return families(chain(self._scheduler_samples(), self._dispatch_samples()), self._labels)
 
-    def _scheduler_samples(self) -> Iterator[Sample]:
+    def _scheduler_samples(self) -> Iterator[MetricSample]:
         columns = zip(self._dp_labels, self._backend.loads, self._counters, self._throughput.tokens_per_s, strict=True)
         for labels, load, counters, tokens_per_s in columns:
             yield from _samples(
@@ -50,31 +50,33 @@ class RankMetrics:
                 "prefill_cache": counters.cached_tokens,
                 "decode": counters.decode_tokens,
             }.items():
-                yield Sample("sglang:realtime_tokens_total", "Tokens by their fate", labels | {"mode": mode}, tokens)
+                yield MetricSample(
+                    "sglang:realtime_tokens_total", "Tokens by their fate", labels | {"mode": mode}, tokens
+                )
 
-    def _dispatch_samples(self) -> Iterator[Sample]:
+    def _dispatch_samples(self) -> Iterator[MetricSample]:
         for rank, report in sorted(self._reports.items()):
-            place = Place(self._topology, rank)
+            place = ParallelRank(self._topology, rank)
             labels = rank_labels(place) | {"dp_rank": str(place.dp_rank)}
             yield from _samples(_dispatch_totals(report), labels)
             for expert, tokens in enumerate(report.expert_tokens, report.first_expert):
                 help = "Tokens sent to an expert, over this rank's layers"
-                yield Sample("baton:expert_tokens_total", help, labels | {"expert": str(expert)}, tokens)
+                yield MetricSample("baton:expert_tokens_total", help, labels | {"expert": str(expert)}, tokens)
 
 
 def _dp_labels(topology: Topology, dp_rank: int) -> Labels:
     """As in SGLang, a DP rank goes by its first rank, and is named only if there are others."""
-    labels = rank_labels(Place(topology, topology.members(dp_rank)[0]))
+    labels = rank_labels(ParallelRank(topology, topology.members(dp_rank)[0]))
     return labels | {"dp_rank": str(dp_rank)} if topology.dp_ranks > 1 else labels
 
 
-def _samples(table: Table, labels: Labels) -> Iterator[Sample]:
-    return (Sample(name, help, labels, value) for name, (help, value) in table.items())
+def _samples(table: Table, labels: Labels) -> Iterator[MetricSample]:
+    return (MetricSample(name, help, labels, value) for name, (help, value) in table.items())
 
 
 def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
     free_tokens = load.total_tokens - load.used_tokens - load.evictable_tokens
-    reserved_share = load.importing_tokens / max(1, load.total_tokens)
+    reserved_share = load.receiving_tokens / max(1, load.total_tokens)
     return {
         "sglang:num_running_reqs": ("Samples that have a row", load.running),
         "sglang:num_queue_reqs": ("Samples that wait for a row", load.waiting),
@@ -89,10 +91,10 @@ def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
         "sglang:kv_available_tokens": ("Cache that holds nothing", free_tokens),
         "sglang:gen_throughput": ("Tokens generated a second, lately", tokens_per_s),
         "sglang:cache_hit_rate": ("Share of all prompt tokens that were cached", cache_hit_rate),
-        "sglang:num_prefill_bootstrap_queue_reqs": ("Head starts that nobody wants yet", load.unwanted),
-        "sglang:num_prefill_inflight_queue_reqs": ("Prompts wanted and not yet confirmed", load.exporting),
+        "sglang:num_prefill_bootstrap_queue_reqs": ("Optimistic prefills that nobody wants yet", load.unwanted),
+        "sglang:num_prefill_inflight_queue_reqs": ("Prompts wanted and not yet confirmed", load.sending),
         "sglang:num_decode_prealloc_queue_reqs": ("Hand-offs waiting for a peer or blocks", load.awaiting_blocks),
-        "sglang:num_decode_transfer_queue_reqs": ("Hand-offs reserved and not yet confirmed", load.importing),
+        "sglang:num_decode_transfer_queue_reqs": ("Hand-offs reserved and not yet confirmed", load.receiving),
         "sglang:pending_prealloc_token_usage": ("Share of the cache that those have reserved", reserved_share),
         "sglang:num_decode_deferred_kv_release_reqs": ("Ended hand-offs whose reads may still land", load.quarantined),
         "baton:quarantined_tokens": ("Cache that an abandoned read may still write", load.quarantined_tokens),
@@ -108,7 +110,10 @@ def _totals(counters: Counters) -> Table:
         "baton:non_finite_requests_total": ("Requests that met NaN or infinity", counters.non_finite_requests),
         "sglang:num_retracted_requests_total": ("Requests that gave up their blocks", counters.retractions),
         "sglang:evicted_tokens_total": ("Tokens evicted from the prefix cache", counters.evicted_tokens),
-        "sglang:num_prefill_retries_total": ("Head starts that gave way to other prompts", counters.yields),
+        "sglang:num_prefill_retries_total": (
+            "Optimistic prefills that gave way to other prompts",
+            counters.optimistic_drops,
+        ),
         "baton:steps_total": ("Steps planned", counters.steps),
         "baton:graph_steps_total": ("Steps that replayed a CUDA graph", counters.graph_steps),
     }

@@ -22,7 +22,7 @@ class Record:
 
     prompt_tokens: int
     samples: int
-    is_head_start: bool
+    is_optimistic: bool
     cached_tokens: int = 0
     generated_tokens: int = 0
     timeline: tuple[Period, ...] = ()

@@ -11,7 +11,7 @@ Labels = dict[str, str]
 _Key = tuple[tuple[str, str], ...]
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     """Of a counter if its name ends in `_total`, and else of a gauge."""
 
     name: str
@@ -48,7 +48,7 @@ def buckets(least: float, decades: int, steps: Sequence[float] = (1, 1.5, 2, 3, 
     return [float(f"{least * step * 10**decade:.3g}") for decade in range(decades) for step in steps]
 
 
-def families(samples: Iterator[Sample], common: Labels) -> Iterator[Metric]:
+def families(samples: Iterator[MetricSample], common: Labels) -> Iterator[Metric]:
     found: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
     for sample in samples:
         labels = common | sample.labels
@@ -83,9 +83,9 @@ class Events:
         yield from families(self._number_samples(), self._labels)
         yield from (self._histogram_family(name) for name, known in self._histograms.items() if known)
 
-    def _number_samples(self) -> Iterator[Sample]:
+    def _number_samples(self) -> Iterator[MetricSample]:
         for name, known in self._numbers.items():
-            yield from (Sample(name, self._helps[name], dict(key), number.value) for key, number in known.items())
+            yield from (MetricSample(name, self._helps[name], dict(key), number.value) for key, number in known.items())
 
     def _histogram_family(self, name: str) -> Metric:
         known, bounds = self._histograms[name], [*map(str, self._bounds[name]), "+Inf"]

@@ -124,7 +124,7 @@ class _SpanMaker:
         """None if the trace is not sampled. A malformed traceparent is as good as none."""
         record = ended.record
         caller = TraceContextTextMapPropagator().extract({"traceparent": ended.traceparent}, Context())
-        name = "head_start" if record.is_head_start else "request"
+        name = "head_start" if record.is_optimistic else "request"
         root = self._tracer.start_span(name, caller, SpanKind.SERVER, self._attributes(ended), start_time=ended.at(0))
         if record.error is not None:
             root.set_status(StatusCode.ERROR, clipped(record.error))

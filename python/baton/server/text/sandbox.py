@@ -19,7 +19,7 @@ MAX_PROMPT_CHARACTERS = 64 << 20
 _MAX_REASON_CHARACTERS = 1000
 
 
-class Setup(Struct, frozen=True):
+class RendererSetup(Struct, frozen=True):
     files: TextFiles
     limit_s: float
 
@@ -51,5 +51,5 @@ def _printable(text: str) -> str:
 
 
 if __name__ == "__main__":
-    setup = confine(Setup, MAX_MEMORY_BYTES)
+    setup = confine(RendererSetup, MAX_MEMORY_BYTES)
     answer_tasks(Chat, partial(_render, ChatTemplate(setup.files)), setup.limit_s)

@@ -12,7 +12,7 @@ from baton.server.text.files import AddedToken, TextFiles
 from baton.utils.errors import RequestError, StartupError
 
 
-class Backend:
+class HfTokenizer:
     """Encodes as a tokenizer.json says, but never truncates or pads. A bad one raises a bare `Exception`."""
 
     def __init__(self, source: str, added_tokens: Iterable[AddedToken] = ()) -> None:
@@ -77,7 +77,7 @@ class Tokenizer:
     def __init__(self, files: TextFiles) -> None:
         source = files.tokenizer_json or _EMPTY_SOURCE
         try:
-            self._backend = Backend(source, files.added_tokens)
+            self._backend = HfTokenizer(source, files.added_tokens)
         except Exception as error:  # tokenizers raises nothing narrower
             raise StartupError(f"tokenizer.json cannot be loaded ({error}); download it again.") from error
         steps = _decoder_steps(msgspec.json.decode(source, type=_TokenizerJson).decoder or {})
