@@ -28,9 +28,9 @@ from timing import device_time_s
 from torch.multiprocessing.spawn import spawn
 
 from baton.parallel.groups import Mesh, Rendezvous, join_mesh
-from baton.parallel.moe.base import FP8_BLOCK, GlobalTokenCounts
+from baton.parallel.moe.base import FP8_BLOCK, DispatchOptions, GlobalTokenCounts
 from baton.parallel.moe.deepep import load_deepep
-from baton.parallel.moe.select import DispatchOptions, open_dispatcher
+from baton.parallel.moe.select import open_dispatcher
 from baton.parallel.topology import ParallelRank, Topology
 from baton.utils.errors import StartupError
 from baton_kernel import load_kernels
@@ -98,7 +98,7 @@ def measure(plan: Plan, mesh: Mesh, device: torch.device, backend: str, in_graph
         (tokens,) * plan.ranks, torch.ones(tokens, dtype=torch.bool, device=device) if in_graph else None
     )
 
-    (dispatcher := open_dispatcher(mesh, options)).reset()  # or it would wait for all ranks, as in a start
+    (dispatcher := open_dispatcher(mesh, options)).end_startup()  # or it would wait for all ranks, as in a start
     dispatch = partial(dispatcher.dispatch, x, experts.int(), weights, token_counts)
     time_s = partial(device_time_s, device=device) if in_graph else partial(eager_time_s, mesh=mesh, device=device)
     own_dispatch_s, arrived = time_s(dispatch), dispatch()

@@ -42,7 +42,7 @@ class RoundRobin(DataParallelController):
         plans = [rank.plan() for rank in self.ranks]
         if not any(plans):
             return None
-        return {rank.dp_rank: plan or rank.scheduler.run_idle(0) for rank, plan in zip(self.ranks, plans, strict=True)}
+        return {rank.dp_rank: plan or rank.scheduler.plan_idle(0) for rank, plan in zip(self.ranks, plans, strict=True)}
 
     def process_result(self, results: dict[int, StepResult]) -> None:
         for dp_rank, result in results.items():

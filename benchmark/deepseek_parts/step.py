@@ -12,12 +12,12 @@ from torch import Tensor
 from baton.device.platforms import platform_of
 from baton.executor.startup_checks import choose_gemms, choose_kernel_launch
 from baton.layers.attention.backends import open_attention
-from baton.layers.attention.base import upload_sequences
+from baton.layers.attention.base import upload_metadata
 from baton.layers.forward_batch import ForwardBatch, Pages
-from baton.models.cache_layout import CacheTypes, attention_shape
 from baton.models.context import BuildContext
 from baton.models.decoder.embedding import EMBEDDING
 from baton.models.loader.weights import load_model
+from baton.models.mixers import CacheTypes, attention_shape
 from baton.models.parameters import Fp8Policy, Parameters
 from baton.parallel.groups import GroupCoordinator
 from baton.parallel.moe.base import GlobalTokenCounts
@@ -48,7 +48,7 @@ class Shard:
         if not self._step(batch).isfinite().all() or len(self._choices) != layers:
             raise RuntimeError("The step gave logits that are not finite, or did not route once in each layer.")
         touched = sum(len(set(experts.flatten().tolist())) for experts in self._choices)
-        cache_bytes = sum(pages.parts[0].nbytes for pages in batch.pages.values())
+        cache_bytes = sum(pages.fields["latent"][0].nbytes for pages in batch.pages.values())
         read_bytes = self._common_bytes + touched * self._expert_bytes + cache_bytes
         time_s = device_time_s(lambda: self._step(batch), self._plan.device)
         return {
@@ -77,9 +77,9 @@ class Shard:
         return ForwardBatch(
             tokens=torch.randint(config.vocab_size, (sequences,), dtype=torch.int32, device=device),
             positions=torch.full((sequences,), context_tokens - 1, device=device),
-            pages={layer: Pages(0, (plan.cache(table),)) for layer in range(config.num_layers)},
+            pages={layer: Pages(0, {"latent": (plan.cache(table),)}) for layer in range(config.num_layers)},
             slots=[(table[:, -1].long() + 1) * PAGE_TOKENS - 1],
-            attends=[backend.decode(upload_sequences(device, np.arange(sequences), ones * context_tokens, ones, None))],
+            attends=[backend.decode(upload_metadata(device, np.arange(sequences), ones * context_tokens, ones, None))],
             states={},
             runs=[],
             token_counts=GlobalTokenCounts((sequences,)),

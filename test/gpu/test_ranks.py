@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from baton.device.platforms import GraphCapture
-from baton.executor.build import build_executor
+from baton.executor.worker import RankWorker
 from baton.parallel.groups import GroupCoordinator, Mesh
 from support.drafts import good_pair
 from support.inline import InlineEngine
@@ -171,7 +171,7 @@ def test_a_decode_graph_holds_the_collectives_of_every_layer(nccl_group, checkpo
 
     model, captured, real = checkpoint("qwen3", head_dim=64), [], dist.all_reduce
     monkeypatch.setattr(dist, "all_reduce", all_reduce)
-    monkeypatch.setattr("support.inline.build_executor", partial(build_executor, mesh=Mesh(attention=nccl_group)))
+    monkeypatch.setattr("support.inline.RankWorker", partial(RankWorker, mesh=Mesh(attention=nccl_group)))
     engine = InlineEngine(model, **ON_GPU)
     assert sum(captured) == 4 * 2 * 2  # graphs, layers, and sums in each
     engine.check_greedy(oracle_for(model), [random_prompt(length) for length in (1, 17, 40)], [9, 20, 5], TOLERANCE)

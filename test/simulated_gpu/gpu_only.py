@@ -21,7 +21,7 @@ _PACKAGES = {"baton": ROOT / "python/baton", "baton_kernel": ROOT / "sgl-kernel/
 WHOLE = {
     "python/baton/disaggregation/transports/cuda_ipc.py": (),
     "python/baton/disaggregation/transports/tensor_memory.py": ("Copier", "_PinnedStaging"),
-    "python/baton/executor/memory.py": ("_gpu_budget_bytes", "_workspace_bytes", "_activations_per_token"),
+    "python/baton/executor/memory.py": ("_gpu_budget_bytes", "_workspace_bytes"),
     "python/baton/device/platforms.py": (
         *("CudaPlatform", "SideStream", "GraphCapture"),
         *("gpu_of", "open_gpu", "check_triton_can_build"),

@@ -7,7 +7,7 @@ import traceback
 # The functions in which docs/architecture.md lets a step wait, and on what. None allows any wait.
 _DOCUMENTED_WAITS = {
     "Executor._note_ends.<locals>.row_ends": "Event.synchronize",
-    "Guides.masks": "Event.synchronize",
+    "GrammarManager.masks": "Event.synchronize",
     "AllToAll.dispatch": None,
 }
 _LARGEST_INTERPRETED_MEMORY_BYTES = 16 << 20
@@ -30,11 +30,11 @@ def _compares():
     return process.host.compares
 
 
-def _shorten_the_start(proof):
-    _without_values(proof, "choose_kernel_launch")
-    _without_values(proof.GraphProof, "capture")
-    _without_values(proof, "prove_kernels", "choose_gemms", unless=_compares)
-    _without_values(proof.GraphProof, "passes", unless=_compares)
+def _shorten_the_start(module):
+    _without_values(module, "choose_kernel_launch")
+    _without_values(module.GraphCheck, "capture")
+    _without_values(module, "prove_kernels", "choose_gemms", unless=_compares)
+    _without_values(module.GraphCheck, "passes", unless=_compares)
 
 
 def _launch_only_the_candidates(module):
@@ -47,16 +47,16 @@ def _launch_only_the_candidates(module):
     _without_values(module.Selector, "_time")
 
 
-def _note_the_end_of_the_warm_up(assembly):
+def _note_the_end_of_the_warm_up(module):
     from simulated_gpu.state import process
 
-    warm_up = assembly.warm_up
+    warm_up = module.warm_up
 
     def noted(*args):
         warm_up(*args)
         process.is_warm = True
 
-    assembly.warm_up = noted
+    module.warm_up = noted
 
 
 def _forbid_waits_in_steps(module):
@@ -95,7 +95,7 @@ def _copy_much_by_memmove(module):
 
 
 AFTER_IMPORT = {
-    "baton.engine.rank_worker": _note_the_end_of_the_warm_up,
+    "baton.executor.worker": _note_the_end_of_the_warm_up,
     "baton.executor.executor": _forbid_waits_in_steps,
     "baton.executor.startup_checks": _shorten_the_start,
     "baton.executor.warm_up": lambda module: _without_values(module, "warm_up"),

@@ -12,7 +12,15 @@ SEEDS = range(150)
 
 PATHS = [
     *("calm seeds", "faulty seeds", "hand-offs", "hand-off of a suffix", "cached_tokens", "evicted_tokens"),
-    *("retractions", "optimistic_drops", "quarantine", "fork with a borrowed page", "mixed step", "window trimmed", "flush"),
+    *(
+        "retractions",
+        "optimistic_drops",
+        "quarantine",
+        "fork with a borrowed page",
+        "mixed step",
+        "window trimmed",
+        "flush",
+    ),
     *("checkpoint", "state restored", "parked: local", "parked: send"),
     *("verifications", "accepted_drafts", "span after drafts in flight", "draft catches up", "draft has a gap"),
     *(

@@ -26,7 +26,7 @@ class StepAudit:
         assert written <= {SINK, *(block for entry in plan.pins if entry for block in pool.blocks_of(entry))}
         used_graph = executor.graph_steps > graph_steps
         tokens, target = sum(span.length for span in plan.spans), executor.target
-        is_short = tokens <= min(256, target.graphs.replays.largest) and not target.forward.caches.states
+        is_short = tokens <= min(256, target.graphs.replays.largest) and not target.caches.states
         if max(span.end for span in plan.spans) * tokens <= 65_536 or tokens == len(plan.spans):
             assert used_graph == (is_short or tokens == len(plan.spans))
         self.graph_batches += [tokens] * used_graph

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from baton.layers.attention.backends import open_attention
-from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_sequences
+from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_metadata
 from baton.layers.forward_batch import ForwardBatch, Pages
 from baton.models.architecture import LayerKind
 from baton.models.config import read_config
@@ -49,12 +49,12 @@ class PagedSequence:
         for layer, kind in enumerate(config.layer_kinds):
             blocks = torch.full((parts, _PAGES + 1, config.num_kv_heads, _PAGE_SIZE, width), torch.nan)
             blocks[:, 0] = 0
-            self._pages[layer] = Pages(int(kind is LayerKind.WINDOW), blocks.unbind())
+            self._pages[layer] = Pages(int(kind is LayerKind.WINDOW), {"latent" if latent else "kv": blocks.unbind()})
 
     def batch(self, tokens, start=0):
         positions = torch.arange(start, start + len(tokens))
         slots = self._table[0, positions // _PAGE_SIZE].long() * _PAGE_SIZE + positions % _PAGE_SIZE
-        sequences = upload_sequences(CPU, *np.array([[0], [start + len(tokens)], [len(tokens)]]), None)
+        sequences = upload_metadata(CPU, *np.array([[0], [start + len(tokens)], [len(tokens)]]), None)
         attends = [prepare(backend, sequences) for backend in self._backends]
         tokens, token_counts = torch.tensor(tokens, dtype=torch.int32), GlobalTokenCounts((len(tokens),))
         return ForwardBatch(tokens, positions, self._pages, [slots, slots], attends, {}, [], token_counts)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from baton.config.server_args import ServerArgs
 from baton.core.engine_core import EngineCore
 from baton.core.messages import SamplingParams, Submit
-from baton.executor.build import build_executor
+from baton.executor.worker import RankWorker
 from baton.models.config import read_config
 from baton.selection.selector import Selector
 from baton.utils.grammar import Vocabulary
@@ -35,12 +35,12 @@ class InlineEngine:
         config, tokenizer = read_config(folder), folder / "tokenizer.json"
         vocabulary = tokenizer.exists() and Vocabulary(tokenizer.read_text(), config.vocab_size, config.eos_token_ids)
         usual = TrustingSelector if args.device == "cpu" else Selector
-        self.built = build_executor(
+        self.worker = RankWorker(
             args, config, folder, capture, vocabulary=vocabulary, selector_type=selector_type or usual
         )
-        assert selector_type or not any(choice.rejected for choice in self.built.kernels.values()), self.built.kernels
-        self.executor = self.built.executor
-        self.core = EngineCore(self.executor.kv_pool.layout, self.built.core_config)
+        assert selector_type or not any(choice.rejected for choice in self.worker.kernels.values()), self.worker.kernels
+        self.executor = self.worker.executor
+        self.core = EngineCore(self.executor.kv_pool.layout, self.worker.scheduler_config)
 
     def run(self, submits, launch=None):
         """Returns a Reply for each (id, sample). Plans are launched ahead of results, as the step loop does it."""

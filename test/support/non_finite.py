@@ -9,7 +9,7 @@ from baton.config.server_args import ServerArgs
 from baton.core.engine_core import EngineCore
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import DpMetadata
-from baton.executor.build import build_executor
+from baton.executor.worker import RankWorker
 from baton.models.config import read_config
 from support.checkpoints import OVERFLOWING_TOKEN, VOCAB_SIZE
 from support.oracle import random_prompt
@@ -65,13 +65,13 @@ def first_step_of_a_rank(rank, model, prompts):
     place, topology = rank.mesh.place, rank.mesh.place.topology
     sizes = {"tp_size": topology.tp, "pp_size": topology.pp, "attn_dp_size": topology.dp, "ep_size": topology.ep}
     args = ServerArgs(model_path=str(model), device="cpu", dtype="float16", max_total_tokens=256, **sizes)
-    built, plans = build_executor(args, read_config(model), model, mesh=rank.mesh), []
+    worker, plans = RankWorker(args, read_config(model), model, mesh=rank.mesh), []
     for own in prompts[: topology.dp]:
-        core = EngineCore(built.executor.kv_pool.layout, built.core_config)
+        core = EngineCore(worker.executor.kv_pool.layout, worker.scheduler_config)
         for id, prompt in enumerate(own):
             core.handle(Submit(id, prompt, SamplingParams(1)))
         plans.append(core.plan())
     plan = replace(plans[place.dp_rank], dp_metadata=DpMetadata.of(plans))
-    result = built.executor.launch(plan)()
-    built.executor.pipe.flush()
+    result = worker.executor.launch(plan)()
+    worker.executor.pipe.flush()
     return [plan.spans[index].length for index in result.non_finite]

@@ -229,8 +229,8 @@ class Worker(Server):
         return process
 
     def ranks(self):
-        ranks = [process for process in self.family() if "baton.engine.rank" in process.cmdline()]
-        return sorted(ranks, key=lambda process: int(process.cmdline()[-1]))
+        ranks = [process for process in self.family() if process.name().startswith("baton-rank-")]
+        return sorted(ranks, key=lambda process: int(process.name().rpartition("-")[2]))
 
     def loads(self):
         return self.get("/v1/loads").json()["loads"]

@@ -26,15 +26,15 @@ class DpAttentionGroup:
     def plan(self) -> list[Plan] | None:
         """One for each rank, empty if need be."""
         ranks, is_alone = self._ranks, len(self._ranks) == 1
-        streams = -(-max(len(rank.scheduler.running) for rank in ranks) // self._config.stages)
-        proposes = self._drafts.choose(streams)
-        if self._config.max_step_tokens is not None and streams:
-            proposes = min(proposes, self._config.max_step_tokens // streams - 1)
+        decoding = -(-max(len(rank.scheduler.running) for rank in ranks) // self._config.stages)
+        proposes = self._drafts.choose(decoding)
+        if self._config.max_step_tokens is not None and decoding:
+            proposes = min(proposes, self._config.max_step_tokens // decoding - 1)
         cost_budget = None if is_alone else common_cost_budget([rank.scheduler.backlog for rank in ranks], self._config)
         planned = [rank.plan(cost_budget, proposes) for rank in ranks]
         if not any(planned):
             return None
-        plans = [plan or rank.scheduler.run_idle(proposes) for rank, plan in zip(ranks, planned, strict=True)]
+        plans = [plan or rank.scheduler.plan_idle(proposes) for rank, plan in zip(ranks, planned, strict=True)]
         if not self._in_flight:
             self._busy_since_s = ranks[0].scheduler.now_s
         self._in_flight.append(plans)

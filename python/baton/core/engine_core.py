@@ -13,7 +13,7 @@ from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Weights
 from baton.core.plan import Plan, StepResult
 from baton.core.request import Request, Stage
-from baton.core.scheduler import Admission, Scheduler
+from baton.core.scheduler import Scheduler
 
 Event = Submit | Prefill | Abort | StepResult | PeerEvent
 
@@ -31,7 +31,6 @@ class EngineCore:
         self.dp_rank = dp_rank
         self.scheduler = Scheduler(layout, config)
         self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
-        self._admission = Admission(self.scheduler)
         self._outbox = Outbox()
         self.sender = KVSender(self.scheduler, self._outbox, dp_rank)
         self.receiver = KVReceiver(self.scheduler, self._outbox, dp_rank)
@@ -109,7 +108,7 @@ class EngineCore:
         """Call it after events until it gives None. Unless told otherwise, it proposes the most drafts."""
         proposes = self.scheduler.config.drafting.max_drafts if proposes is None else proposes
         while not self.is_paused:
-            plan = self.scheduler.plan(cost_budget, proposes) if self._admission.make_room() else None
+            plan = self.scheduler.plan(cost_budget, proposes)
             # Following may make more runnable: an import whose prompt is all cached needs no hand-off.
             if not self._follow() or plan is not None:
                 return plan

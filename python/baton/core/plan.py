@@ -1,6 +1,7 @@
 """What the scheduler tells the executor, and what it hears back."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 
 from msgspec import Struct
 
@@ -25,6 +26,14 @@ class NewRequest(Struct, frozen=True, array_like=True):
         return 0 if self.prompt_row is None else self.prompt_length
 
 
+class SpanKind(IntEnum):
+    """What a span computes. It is fixed when the plan is built."""
+
+    PREFILL = 0  # several tokens of a request's input
+    INPUT_TOKEN = 1  # one token of it, such as the last after a hand-off; the model runs it like a decode step
+    DECODE = 2  # the token that was sampled last, and the drafts that follow it
+
+
 class Span(Struct, frozen=True, array_like=True, gc=False):
     """A run of one row's tokens: a prompt, a chunk of one, or a decode step with the drafts that follow its token.
 
@@ -32,6 +41,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     host knows what it holds.
     """
 
+    kind: SpanKind
     row: int
     start: int
     length: int
@@ -44,8 +54,9 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     redraft: tuple[int, int] | None = None  # tokens whose draft cache is to be computed first, up to the start at most
 
     @property
-    def is_stream(self) -> bool:
-        return self.length == self.drafts + 1
+    def is_single_token(self) -> bool:
+        """Whether each of its tokens attends as a query of its own, through the decode kernels."""
+        return self.kind is not SpanKind.PREFILL
 
     @property
     def end(self) -> int:
@@ -63,7 +74,7 @@ class DpMetadata(Struct, frozen=True, array_like=True):
     def of(cls, plans: "Sequence[Plan]") -> "DpMetadata":
         return cls(
             tuple(sum(span.length for span in plan.spans) for plan in plans),
-            all(span.is_stream for plan in plans for span in plan.spans),
+            all(span.is_single_token for plan in plans for span in plan.spans),
             tuple(sum(span.proposes for span in plan.spans) for plan in plans),
         )
 

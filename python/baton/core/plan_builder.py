@@ -9,7 +9,7 @@ from baton.core.config import SchedulerConfig, prefill_cost, tokens_within
 from baton.core.kv_cache.layout import HOLE
 from baton.core.kv_cache.manager import BlockTable, KVCacheManager
 from baton.core.messages import Counters
-from baton.core.plan import NewRequest, Plan, Span
+from baton.core.plan import NewRequest, Plan, Span, SpanKind
 from baton.core.request import Request
 from baton.core.shared_params import bulk_key, is_bulky, with_bulk
 
@@ -27,32 +27,32 @@ def schedule_tokens(
 
     Where other DP ranks wait for this one, an `cost_budget` also limits what the prompts may cost.
     """
-    streams, prompts = [], []
+    decoding, prompts = [], []
     for request in running:
         pending = request.chunk_end - request.scheduled
         if pending == 1:
-            streams.append(request)
+            decoding.append(request)
         elif pending > 1:
             prompts.append(request)
     budget = config.chunk_tokens
-    fallback_budget = config.fallback_chunk_tokens if streams or cost_budget is not None else budget
+    fallback_budget = config.fallback_chunk_tokens if decoding or cost_budget is not None else budget
     if config.stages > 1:
         # A stream waits for its token to leave the last stage. Each stage has its share of them to work on meanwhile.
-        waiting = sorted((r for r in streams if r.scheduled < r.length), key=attrgetter("last_step"))
-        streams = waiting[: -(-len(streams) // config.stages)]
-    shares = [
-        _with_drafts(request, len(streams), config) if request.drafts else ScheduledTokens(request, 1)
-        for request in streams
+        waiting = sorted((r for r in decoding if r.scheduled < r.length), key=attrgetter("last_step"))
+        decoding = waiting[: -(-len(decoding) // config.stages)]
+    batch = [
+        _with_drafts(request, len(decoding), config) if request.drafts else ScheduledTokens(request, 1)
+        for request in decoding
     ]
     if config.max_step_tokens is not None:
-        budget = min(budget, config.max_step_tokens - sum(share.length for share in shares))
-    return shares + sorted(_chunks(prompts, budget, fallback_budget, cost_budget, config), key=lambda s: s.length > 1)
+        budget = min(budget, config.max_step_tokens - sum(item.length for item in batch))
+    return batch + sorted(_chunks(prompts, budget, fallback_budget, cost_budget, config), key=lambda s: s.length > 1)
 
 
-def _with_drafts(request: Request, streams: int, config: SchedulerConfig) -> ScheduledTokens:
+def _with_drafts(request: Request, decoding: int, config: SchedulerConfig) -> ScheduledTokens:
     length = min(1 + request.drafts, min(request.end, request.table.allocated_length) - request.scheduled)
     if config.max_step_tokens is not None:
-        length = min(length, config.max_step_tokens // streams)
+        length = min(length, config.max_step_tokens // decoding)
     return ScheduledTokens(request, length, length - 1)
 
 
@@ -81,7 +81,7 @@ class SharedRows:
     def __init__(self) -> None:
         self._holders: dict[Hashable, Request] = {}
 
-    def join(self, request: Request) -> list[int | None]:
+    def enter(self, request: Request) -> list[int | None]:
         """The rows that have its prompt and its bulk."""
         rows: list[int | None] = [None, None]
         for index, key in enumerate(_shared_parts(request)):
@@ -127,19 +127,23 @@ class PlanBuilder:
         self._written: list[int] = []
         self._inherited: list[int] = []
 
-    def add(self, share: ScheduledTokens) -> None:
-        request, length, drafts = share
+    def add(self, item: ScheduledTokens) -> None:
+        request, length, drafts = item
         table, start = request.table, request.scheduled
         if not request.input_length:
-            self._join(request)
+            self._add_request(request)
         elif table.changed:
             self._update(request)
         end = start + length
         samples = end >= request.length
-        if self._config.drafting.max_drafts:
-            span, first_written = self._speculate(share, samples)
+        if start >= request.input_length:
+            kind = SpanKind.DECODE
         else:
-            span, first_written = Span(request.row, start, length, samples), start
+            kind = SpanKind.PREFILL if length > 1 else SpanKind.INPUT_TOKEN
+        if self._config.drafting.max_drafts:
+            span, first_written = self._speculate(item, kind, samples)
+        else:
+            span, first_written = Span(kind, request.row, start, length, samples), start
         if request.unscored is not None:
             self._score(max(start, request.unscored), min(end, request.prefix_length))
         self._spans.append(span)
@@ -151,7 +155,7 @@ class PlanBuilder:
             self._written += entries[first_written // size : (end + request.drafts - 1) // size + 1]
         if table.state != HOLE:
             self._written.append(table.state)
-        if start < request.input_length:
+        if kind is not SpanKind.DECODE:
             self._counters.prefill_tokens += length
             return
         self._counters.decode_tokens += length
@@ -163,9 +167,9 @@ class PlanBuilder:
         if start < stop:
             self._scores.append((len(self._spans), start, stop))
 
-    def _speculate(self, share: ScheduledTokens, samples: bool) -> tuple[Span, int]:
+    def _speculate(self, item: ScheduledTokens, kind: SpanKind, samples: bool) -> tuple[Span, int]:
         """Also gives the first position that the span may write."""
-        request, length, drafts = share
+        request, length, drafts = item
         table, start, count = request.table, request.scheduled, self._proposes
         first, end, redraft = start - request.unverified, start + length, None
         proposes = bool(count) and samples and end - drafts < request.end
@@ -180,7 +184,7 @@ class PlanBuilder:
         follows, draft_from = request.unverified > 0, table.undrafted.stop
         request.drafts = count * proposes
         request.unverified += drafts
-        span = Span(request.row, start, length, samples, drafts, follows, proposes, draft_from, redraft)
+        span = Span(kind, request.row, start, length, samples, drafts, follows, proposes, draft_from, redraft)
         return span, redraft[0] if redraft else first
 
     def _catch_up(self, table: BlockTable, min_start: int, max_start: int) -> tuple[int, int]:
@@ -190,14 +194,14 @@ class PlanBuilder:
         table.undrafted = range(stop, max(stop + 1, table.undrafted.stop)) if stop < min_start else range(0)
         return begin, stop if table.undrafted else max_start
 
-    def _join(self, request: Request) -> None:
+    def _add_request(self, request: Request) -> None:
         table, groups = request.table, self._cache.layout.groups
         request.input_length = request.length
         blocks = tuple(
             self._cache.blocks(index, [table.state] if group.recurrent else table.entries[index])
             for index, group in enumerate(groups)
         )
-        prompt_row, bulk_row = self._shared_rows.join(request)
+        prompt_row, bulk_row = self._shared_rows.enter(request)
         tokens = (*(request.tokens.prompt if prompt_row is None else ()), *request.tokens.reply)
         params = request.params if bulk_row is None else with_bulk(request.params)
         self._new_requests.append(

@@ -29,10 +29,10 @@ class DraftPolicy:
         self._debt_s = 0.0
         self._catch_up_s = 0.0  # what a step that drafts has lately spent on prompts that came without its cache
 
-    def choose(self, streams: int) -> int:
+    def choose(self, decoding: int) -> int:
         if self._trial is not None:
             return self._trial
-        if streams and (times := self._times[_size(streams)]):
+        if decoding and (times := self._times[_size(decoding)]):
             self._choice = self._best(times)
         return self._choice
 
@@ -47,7 +47,7 @@ class DraftPolicy:
             self._accepted = _ACCEPTANCE_MEMORY * self._accepted + sum(gained) - len(gained)
             self._judged = _ACCEPTANCE_MEMORY * self._judged + sum(map(min, verified))
         self._steps += 1
-        if duration_s and all(span.is_stream and span.samples for span in spans):
+        if duration_s and all(span.is_single_token and span.samples for span in spans):
             drafts, times = plans[0].proposes, self._times[_size(max(len(plan.spans) for plan in plans))]
             self._time(times, drafts, spans, duration_s)
             if times:
@@ -89,5 +89,5 @@ class DraftPolicy:
         return sum((self._accepted / self._judged) ** depth for depth in range(drafts + 1))
 
 
-def _size(streams: int) -> int:
-    return round(2 * math.log2(streams))
+def _size(decoding: int) -> int:
+    return round(2 * math.log2(decoding))

@@ -28,7 +28,8 @@ from baton.disaggregation.connection import (
     Welcome,
     describe_error,
 )
-from baton.disaggregation.identity import PeerError, check_compatible, prove, prove_each, proved_secret, shares_draft
+from baton.disaggregation.identity import PeerError, check_compatible, prove_each, proved_secret, shares_draft
+from baton.utils.auth import prove
 from baton.utils.peers import is_listed, resolve_peer
 from baton.utils.rpc import Caller
 from baton.utils.tasks import spawn

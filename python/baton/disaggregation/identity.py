@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import product
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from baton.core.handoff.events import Cause
 from baton.core.handoff.protocol import VERSION
 from baton.core.kv_cache.layout import DRAFT_PREFIX, KVCacheLayout
 from baton.models.config import ModelConfig
+from baton.utils.auth import prove
+from baton.utils.errors import differences
 
 # They change how a model is prompted or sampled, or how its weights are stored, but not what its cache holds.
 _IMMATERIAL = (
     *("architecture", "context_length", "eos_token_ids", "sampling_defaults"),
-    *("dtype", "tie_word_embeddings", "renames", "extras"),
+    *("dtype", "tie_word_embeddings", "renames", "extras", "attention_layer", "recurrent_layer"),
 )
 _PROOF_BYTES = 32
 _MOST = 1 << 20  # bounds the work that a peer can ask for
@@ -40,11 +42,6 @@ def fingerprint(config: ModelConfig, settings: dict[str, str]) -> dict[str, str]
     return settings | {name: str(value) for name, value in values.items()}
 
 
-def prove(secret: str, role: str, *nonces: bytes) -> bytes:
-    """The nonces make a proof useless on another connection, and the role keeps it from being echoed."""
-    return hmac.digest(secret.encode(), msgpack.encode((role, *nonces)), "sha256")
-
-
 def prove_each(secrets: Sequence[str], role: str, *nonces: bytes) -> bytes:
     return b"".join(prove(secret, role, *nonces) for secret in secrets)
 
@@ -61,12 +58,6 @@ def proved_secret(proofs: bytes, secrets: Sequence[str], role: str, *nonces: byt
 def check_protocol(version: int) -> None:
     if version != VERSION:
         raise PeerError(Cause.MISMATCH, f"the peer speaks hand-off protocol {version}, and this worker {VERSION}")
-
-
-def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
-    """Empty if the fingerprints are equal."""
-    names = (name for name in ours | theirs if ours.get(name) != theirs.get(name))
-    return "; ".join(f"{name} is {ours.get(name)} here and {theirs.get(name)} there" for name in names)
 
 
 def check_compatible(ours: Identity, theirs: Identity) -> None:
@@ -109,6 +100,8 @@ def _contents(layouts: Sequence[KVCacheLayout], ignored: set[str]) -> list[tuple
         fields = {field for group in groups for field in group.fields if field.name not in ignored}
         if sum(len(field.heads) * len(field.layers) for field in fields) > _MOST:
             return []
-        slabs = sorted((f.name, f.parts, f.token_bytes, *slab) for f in fields for slab in product(f.heads, f.layers))
+        slabs = sorted(
+            (f.name, f.dtype, f.parts, f.token_bytes, *slab) for f in fields for slab in product(f.heads, f.layers)
+        )
         contents.append((groups[0].name, groups[0].window, groups[0].recurrent, slabs))
     return contents

@@ -181,38 +181,38 @@ class TransferWorker:
         self._is_open.set()
         return ""
 
-    def permit(self, order: rank_messages.Grant | rank_messages.Revoke) -> None:
+    def permit(self, command: rank_messages.Grant | rank_messages.Revoke) -> None:
         """Any thread may call it, between the answer to a link's Share and its Forget."""
-        grants = self._links[order.link].grants
-        if isinstance(order, rank_messages.Grant):
-            grants.add(order.lease, order.blocks)
+        grants = self._links[command.link].grants
+        if isinstance(command, rank_messages.Grant):
+            grants.add(command.lease, command.blocks)
         else:
-            grants.remove(order.lease)
+            grants.remove(command.lease)
 
-    async def handle(self, order: rank_messages.TransferCommand) -> object:
+    async def handle(self, command: rank_messages.TransferCommand) -> object:
         """Orders take effect in the order in which these calls begin."""
-        match order:
+        match command:
             case rank_messages.ExposeMemory():
-                return await self._share(self._open(order.link), order)
+                return await self._share(self._open(command.link), command)
             case rank_messages.Checksum():
-                return await asyncio.to_thread(self._checksum, self._links[order.link].grants, order.pieces)
+                return await asyncio.to_thread(self._checksum, self._links[command.link].grants, command.pieces)
             case rank_messages.Attach():
-                return await self._attach(self._open(order.link), order)
+                return await self._attach(self._open(command.link), command)
             case rank_messages.ReadPages():
-                reader = self._links[order.link].reader
+                reader = self._links[command.link].reader
                 assert reader is not None
-                return await reader.read(order)
+                return await reader.read(command)
             case rank_messages.CloseLink():
-                self._links.pop(order.link).cleanup.close()
+                self._links.pop(command.link).cleanup.close()
         return True
 
     def _open(self, name: str) -> _LinkState:
         self._links[name] = _LinkState(Grants(self._layout.block_bytes, self._memory.size_bytes))
         return self._links[name]
 
-    async def _share(self, link: _LinkState, order: rank_messages.ExposeMemory) -> rank_messages.Endpoint:
+    async def _share(self, link: _LinkState, command: rank_messages.ExposeMemory) -> rank_messages.Endpoint:
         await self._is_open.wait()
-        transports = self._transports if order.link in self._links else ()
+        transports = self._transports if command.link in self._links else ()
         shares = {t.name: link.cleanup.enter_context(closing(t.share(link.grants.allow))) for t in transports}
         return rank_messages.Endpoint(self._host, {name: share.description for name, share in shares.items()})
 
@@ -221,22 +221,22 @@ class TransferWorker:
         is_readable = self._is_open.is_set() and grants.allow(offsets, sizes)
         return rank_messages.ChecksumResult(self._checksummer.checksum(offsets, sizes) if is_readable else None)
 
-    async def _attach(self, link: _LinkState, order: rank_messages.Attach) -> rank_messages.Attached:
+    async def _attach(self, link: _LinkState, command: rank_messages.Attach) -> rank_messages.Attached:
         await self._is_open.wait()
-        useful = [source for source, layout in enumerate(order.layouts) if overlaps(layout, self._layout)]
-        channels: list[dict[int, Channel]] = [{} for _ in order.endpoints]
-        link.reader = PageReader(self._layout, order.layouts, channels, self._checksummer, self._peer_timeout_s)
+        useful = [source for source, layout in enumerate(command.layouts) if overlaps(layout, self._layout)]
+        channels: list[dict[int, Channel]] = [{} for _ in command.endpoints]
+        link.reader = PageReader(self._layout, command.layouts, channels, self._checksummer, self._peer_timeout_s)
         link.cleanup.callback(link.reader.close)
         outcomes = set()
         try:
-            for opened, endpoints in zip(channels, order.endpoints, strict=True):
+            for opened, endpoints in zip(channels, command.endpoints, strict=True):
                 for source in useful:
-                    opened[source], outcome = await asyncio.to_thread(self._connect, order.host, endpoints[source])
+                    opened[source], outcome = await asyncio.to_thread(self._connect, command.host, endpoints[source])
                     outcomes.add(outcome)
         except PeerError as error:
             return rank_messages.Attached(str(error), succeeded=False, is_mismatch=error.cause is Cause.MISMATCH)
         finally:
-            if order.link not in self._links:
+            if command.link not in self._links:
                 link.reader.close()
         return rank_messages.Attached(", ".join(sorted(outcomes)))
 

@@ -25,7 +25,8 @@ from baton.disaggregation.connection import (
     Welcome,
     describe_error,
 )
-from baton.disaggregation.identity import PeerError, check_compatible, prove, proved_secret
+from baton.disaggregation.identity import PeerError, check_compatible, proved_secret
+from baton.utils.auth import prove
 from baton.utils.tasks import spawn
 
 logger = logging.getLogger(__name__)

@@ -50,27 +50,27 @@ class AdminHandler:
         self._released: frozenset[MemoryTag] = frozenset()
         self._one_at_a_time = asyncio.Lock()
         self._one_update = asyncio.Lock()
-        self._hashes = tensor_hashes(rank.loaded.terms for rank in ranks)
+        self._hashes = tensor_hashes(rank.ready.terms for rank in ranks)
         core.change_weights(Weights(core.weights.version, weights_digest(self._hashes)))
 
-    async def handle(self, order: admin_messages.AdminRequest) -> str:
+    async def handle(self, request: admin_messages.AdminRequest) -> str:
         """Returns why it could not, or nothing. By then the front end has been told all that came of it."""
-        with self._loop.attending():
+        with self._loop.during_admin_request():
             try:
-                await self._begin(order)
+                await self._begin(request)
             except RequestError as error:
                 return error.message
             finally:
                 await self._loop.until(lambda: True)
         return ""
 
-    def _begin(self, order: admin_messages.AdminRequest) -> Awaitable[object]:
+    def _begin(self, request: admin_messages.AdminRequest) -> Awaitable[object]:
         """The first two may wait long for others, and must hold up no pause meanwhile."""
-        if isinstance(order, admin_messages.JoinGroup):
-            return self._join(order)
-        if isinstance(order, ChangeWeights):
-            return self._update_when_clear(order)
-        return self._carry_out_alone(order)
+        if isinstance(request, admin_messages.JoinGroup):
+            return self._join(request)
+        if isinstance(request, ChangeWeights):
+            return self._update_when_clear(request)
+        return self._execute_alone(request)
 
     @property
     def _is_halted(self) -> bool:
@@ -85,19 +85,19 @@ class AdminHandler:
                 self._core.is_paused = self._is_halted
                 self._loop.hold_arrivals("memory", MemoryTag.CACHE in self._released)  # no hand-off could begin
 
-    async def _carry_out_alone(self, order: admin_messages.AdminRequest) -> None:
+    async def _execute_alone(self, request: admin_messages.AdminRequest) -> None:
         async with self._alone():
-            await self._carry_out(order)
+            await self._execute(request)
 
-    async def _carry_out(self, order: admin_messages.AdminRequest) -> None:
-        match order:
+    async def _execute(self, request: admin_messages.AdminRequest) -> None:
+        match request:
             case admin_messages.Flush():
                 await self._loop.until(lambda: True)
                 if not self._core.flush_cache():
                     raise RequestError("The cache was not flushed, because requests are in progress.")
             case admin_messages.Pause(mode):
                 self._is_paused = True
-                await self._stand_still()
+                await self._stop_stepping()
                 if mode is PauseMode.RETRACT:
                     self._core.retract()
             case admin_messages.Continue():
@@ -107,24 +107,24 @@ class AdminHandler:
             case admin_messages.Resume(memory):
                 await self._keep_released(self._released - memory)
             case _:
-                await self._among_steps(order)
+                await self._between_steps(request)
 
-    async def _stand_still(self) -> None:
+    async def _stop_stepping(self) -> None:
         self._core.is_paused = True
         await self._loop.until(lambda: not self._loop.steps_in_flight)
 
-    async def _join(self, order: admin_messages.JoinGroup) -> None:
-        if order.rank_offset + len(self._ranks) > order.world_size:
+    async def _join(self, request: admin_messages.JoinGroup) -> None:
+        if request.rank_offset + len(self._ranks) > request.world_size:
             raise RequestError(
                 f"world_size has no room for this worker's {len(self._ranks)} ranks from rank_offset on."
             )
         try:
-            await _all_done([rank.orders.call(order, ControlResult) for rank in self._ranks])
+            await _all_done([rank.control.call(request, ControlResult) for rank in self._ranks])
         except RequestError:
-            await self._among_steps(admin_messages.LeaveGroup(order.name))
+            await self._between_steps(admin_messages.LeaveGroup(request.name))
             raise
 
-    async def _update_when_clear(self, order: ChangeWeights) -> None:
+    async def _update_when_clear(self, request: ChangeWeights) -> None:
         """A reply that nobody has paused comes from one set of weights."""
         async with self._one_update:
             self._loop.hold_arrivals("update", True)
@@ -132,33 +132,33 @@ class AdminHandler:
                 while True:
                     await self._loop.until(lambda: self._is_halted or not self._core.is_replying)
                     async with self._alone():
-                        await self._stand_still()
+                        await self._stop_stepping()
                         if self._is_halted or not self._core.is_replying:  # a hand-off may have ended meanwhile
-                            return await self._update(order)
+                            return await self._update(request)
             finally:
                 self._loop.hold_arrivals("update", False)
 
-    async def _update(self, order: ChangeWeights) -> None:
+    async def _update(self, request: ChangeWeights) -> None:
         old = self._core.weights
-        digest = old.digest if order.source is None else await self._replace(order.source)
+        digest = old.digest if request.source is None else await self._replace(request.source)
         if not self._is_halted:
             self._core.retract()  # what has been fetched since is of the old weights
-        self._core.change_weights(Weights(old.version if order.version is None else order.version, digest))
-        self._is_paused |= order.keeps_pause
+        self._core.change_weights(Weights(old.version if request.version is None else request.version, digest))
+        self._is_paused |= request.keeps_pause
         logger.info("The weights are now %s", self._core.weights)
 
     async def _replace(self, source: admin_messages.FromDisk | admin_messages.FromGroup) -> str:
         if MemoryTag.WEIGHTS in self._released:
             if isinstance(source, admin_messages.FromGroup):  # or the next call would take this one's broadcasts
-                await self._among_steps(admin_messages.LeaveGroup(source.group))
+                await self._between_steps(admin_messages.LeaveGroup(source.group))
             raise RequestError("The weights are released; resume them first.")
         try:
-            staged = await self._among_steps(StageWeights(source))
+            staged = await self._between_steps(StageWeights(source))
             hashes = tensor_hashes(done.terms for done in staged if done.terms is not None)
         except (RequestError, StartupError) as error:
-            await self._among_steps(DiscardWeights())
+            await self._between_steps(DiscardWeights())
             raise RequestError(str(error)) from None
-        await self._among_steps(CommitWeights())
+        await self._between_steps(CommitWeights())
         self._hashes |= hashes
         return weights_digest(self._hashes)
 
@@ -166,16 +166,16 @@ class AdminHandler:
         """Until it has succeeded, all that it touches counts as released."""
         if memory == self._released:
             return
-        await self._stand_still()
+        await self._stop_stepping()
         if MemoryTag.CACHE in memory - self._released:
             await self._vacate()
         before, self._released = self._released, self._released | memory
-        await self._among_steps(KeepReleased(memory))
+        await self._between_steps(KeepReleased(memory))
         if MemoryTag.CACHE in before - memory and self._manager is not None:
             self._manager.hang_up("this worker's cache has moved")  # on those that were still greeting it
-            await _all_done([rank.orders.call(OpenTransports(), ControlResult) for rank in self._ranks])
+            await _all_done([rank.control.call(OpenTransports(), ControlResult) for rank in self._ranks])
         if not memory:
-            await self._among_steps(RecordGraphs())
+            await self._between_steps(RecordGraphs())
         self._released = memory
 
     async def _vacate(self) -> None:
@@ -190,12 +190,12 @@ class AdminHandler:
         except TimeoutError:
             raise RequestError("A read from a frozen prefill worker may still land in the cache.") from None
         try:
-            await _all_done([rank.orders.call(CloseTransports(), ControlResult) for rank in self._ranks])
+            await _all_done([rank.control.call(CloseTransports(), ControlResult) for rank in self._ranks])
         except RequestError:
-            await _all_done([rank.orders.call(OpenTransports(), ControlResult) for rank in self._ranks])
+            await _all_done([rank.control.call(OpenTransports(), ControlResult) for rank in self._ranks])
             raise
 
-    async def _among_steps(self, command: object) -> list[ControlResult]:
+    async def _between_steps(self, command: object) -> list[ControlResult]:
         """A rank that is stuck in a chore ends the worker: no step could follow it."""
         try:
             async with asyncio.timeout(self._timeout_s):

@@ -112,22 +112,22 @@ class EngineClient:
     async def flush_cache(self) -> bool:
         return await self._call(Flush()) == ""
 
-    async def order(self, order: AdminRequest) -> None:
+    async def call_admin(self, request: AdminRequest) -> None:
         """Raises RequestError if it was not carried out. One that is cancelled here still is."""
-        if order == Pause(PauseMode.ABORT) or (isinstance(order, ChangeWeights) and order.aborts):
+        if request == Pause(PauseMode.ABORT) or (isinstance(request, ChangeWeights) and request.aborts):
             for id in self._open:
                 self._send(Abort(id))
-        if (error := await self._call(order)) is None:
+        if (error := await self._call(request)) is None:
             raise RequestError(self.failure.result(), status=503)
         if error:
             raise RequestError(error)
 
-    async def _call(self, order: AdminRequest) -> str | None:
+    async def _call(self, request: AdminRequest) -> str | None:
         if self.failure.done():
             return None
         id = next(self._call_ids)
         self._calls[id] = asyncio.get_running_loop().create_future()
-        self._send(messages.AdminCall(id, order))
+        self._send(messages.AdminCall(id, request))
         return await asyncio.shield(self._calls[id])
 
     def _send(self, command: messages.Command) -> None:

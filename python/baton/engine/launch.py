@@ -1,6 +1,16 @@
-"""What the engine's process and each rank's have in common: they start on their parent's word, and end with it."""
+"""The child processes of one node, from both sides: its ranks, and on the first node the engine. It imports no torch.
+
+The front end starts its children before it has found the model, so that they import their libraries meanwhile. It then
+sends each a `Start` on its standard input, and holds that pipe open. A child exits when the pipe closes, which happens
+however the front end ends.
+
+Importing torch takes seconds and hundreds of MiB, so a node does it once. The *rank launcher* imports it, touches no
+device, and forks the ranks. When one of them ends, it tells the front end which, and ends them all. If the node has a
+single rank, the launcher is that rank.
+"""
 
 import asyncio
+import gc
 import logging
 import os
 import shutil
@@ -10,7 +20,7 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
+from importlib import import_module
 from threading import Thread
 from typing import NoReturn
 
@@ -18,14 +28,21 @@ import msgspec
 
 from baton.config.server_args import ServerArgs
 from baton.engine.messages import Start
-from baton.utils.process import signal_when_parent_dies
+from baton.utils.process import name_process, signal_when_parent_dies
 from baton.utils.rpc import encode_frame, read_frame
+
+_LAUNCHER = "The rank launcher"
+_MAX_CAUSE_BYTES = 256
+_EXIT_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
 class ChildProcesses:
+    """The front end's handle on its children."""
+
     folder: str  # for their sockets; only its owner can enter it
     _processes: dict[str, asyncio.subprocess.Process]
+    _cause_pipe: int  # the launcher writes to it which rank has ended
 
     def start(self, start: Start) -> None:
         for process in self._processes.values():
@@ -33,6 +50,7 @@ class ChildProcesses:
                 process.stdin.write(encode_frame(start))
 
     async def first_death(self) -> str:
+        """Waits until a child has ended, and says which and how."""
         waits = {asyncio.ensure_future(process.wait()): name for name, process in self._processes.items()}
         try:
             ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -40,32 +58,58 @@ class ChildProcesses:
             for wait in waits:
                 wait.cancel()
         code, name = min((wait.result(), waits[wait]) for wait in ended)  # one that was killed is the cause
-        return f"{name} was killed by signal {-code}." if code < 0 else f"{name} has failed."
+        if name == _LAUNCHER:
+            with suppress(BlockingIOError):
+                if cause := os.read(self._cause_pipe, _MAX_CAUSE_BYTES):
+                    return cause.decode()
+        return _describe_exit(name, code)
 
 
 @asynccontextmanager
 async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
-    folder, processes = tempfile.mkdtemp(prefix="baton-"), {}
-    commands = {f"Rank {rank}": ["baton.engine.rank", folder, str(rank)] for rank in args.local_ranks}
-    if args.node_rank == 0:
-        commands["The engine process"] = ["baton.engine.process", folder]
+    folder, processes, ranks = tempfile.mkdtemp(prefix="baton-"), {}, args.local_ranks
+    cause_pipe, launchers_end = os.pipe()
+    os.set_blocking(cause_pipe, False)
+
+    async def spawn(name: str, *command: object, pass_fds: tuple[int, ...] = ()) -> None:
+        processes[name] = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", *map(str, command)),
+            stdin=asyncio.subprocess.PIPE,
+            env=_environment(len(ranks)),
+            start_new_session=True,
+            pass_fds=pass_fds,
+        )
+
     try:
-        for name, command in commands.items():
-            processes[name] = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", *command),
-                stdin=asyncio.subprocess.PIPE,
-                env=_environment(len(args.local_ranks)),
-                start_new_session=True,
-            )
-        yield ChildProcesses(folder, processes)
+        try:
+            name = _LAUNCHER if len(ranks) > 1 else f"Rank {ranks[0]}"
+            await spawn(name, "baton.engine.rank", folder, launchers_end, *ranks, pass_fds=(launchers_end,))
+        finally:
+            os.close(launchers_end)
+        if args.node_rank == 0:
+            await spawn("The engine process", "baton.engine.process", folder)
+        yield ChildProcesses(folder, processes, cause_pipe)
     finally:
         for process in processes.values():
             with suppress(ProcessLookupError):
                 if process.returncode is None:
-                    os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it has started
+                    os.killpg(process.pid, signal.SIGKILL)  # with its ranks, and any compiler that they have started
         for process in processes.values():
             await process.wait()
+        await _until_closed(cause_pipe)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+async def _until_closed(pipe: int) -> None:
+    """Every rank holds the pipe's other end, so this waits until all have exited and their devices are free."""
+    with suppress(TimeoutError), open(pipe, "rb", buffering=0) as file:
+        async with asyncio.timeout(_EXIT_TIMEOUT_S):
+            while file.read(_MAX_CAUSE_BYTES) != b"":
+                await asyncio.sleep(0.01)
+
+
+def _describe_exit(name: str, code: int) -> str:
+    return f"{name} was killed by signal {-code}." if code < 0 else f"{name} has failed."
 
 
 def _environment(ranks: int) -> dict[str, str]:
@@ -84,18 +128,36 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def run_child(name: str, folder: str, main: Callable[[Callable[[], Start]], object]) -> NoReturn:
-    """`main` is given the function that waits for the settings, so that it can import what it needs meanwhile."""
-    # A supervisor may signal every process of a worker. The front end decides when they stop.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    signal_when_parent_dies(signal.SIGCONT)  # even if stopped, it must get to see that
-    starts: SimpleQueue[Start] = SimpleQueue()
-    Thread(target=_follow_parent, args=(folder, starts), name="baton-parent", daemon=True).start()
+# The children's side
+
+
+def run_engine(main: Callable[[str, Start], object]) -> NoReturn:
+    """Runs `python -m baton.engine.process FOLDER`."""
+    folder = sys.argv[1]
+    _become_child("baton-engine")
+    start = _wait_for_start(folder)
+    _follow_front_end(folder)
     try:
-        main(starts.get)
+        main(folder, start)
     except Exception as error:
-        die(name, error)
+        die("The engine", error)
+    os._exit(1)
+
+
+def run_ranks(main: Callable[[str, int, Start], object]) -> NoReturn:
+    """Runs `python -m baton.engine.rank FOLDER PIPE RANK...`, and calls `main` in each rank's process."""
+    folder, (cause_pipe, *ranks) = sys.argv[1], map(int, sys.argv[2:])
+    os.set_inheritable(cause_pipe, False)
+    _become_child("baton-launcher")
+    import_module("baton.engine.rank_init")  # and so torch
+    start = _wait_for_start(folder)
+    if len(ranks) > 1:
+        rank = _fork_ranks(ranks, folder, cause_pipe)
+    else:
+        (rank,) = ranks
+        _follow_front_end(folder)
+    name_process(f"baton-rank-{rank}")
+    main(folder, rank, start)
     os._exit(1)
 
 
@@ -104,11 +166,58 @@ def die(name: str, error: BaseException) -> NoReturn:
     os._exit(1)  # other threads may be inside a device or a transport, and never return
 
 
-def _follow_parent(folder: str, starts: SimpleQueue[Start]) -> NoReturn:
-    """Standard input is a pipe from the parent, and ends with it however it dies."""
+def _supervise(forked: dict[int, int], folder: str, cause_pipe: int) -> NoReturn:
+    _follow_front_end(folder)
+    pid, status = os.wait()
+    with suppress(BrokenPipeError):
+        os.write(cause_pipe, _describe_exit(f"Rank {forked[pid]}", os.waitstatus_to_exitcode(status)).encode())
+    _end_process_group()
+
+
+def _fork_ranks(ranks: list[int], folder: str, cause_pipe: int) -> int:
+    """Returns only in a rank's process, with its number. The launcher starts no thread until it has forked them all."""
+    gc.freeze()  # a collection in a rank would write to every object, and so copy the pages that all of them share
+    launcher, forked = os.getpid(), {}
+    for rank in ranks:
+        if not (pid := os.fork()):
+            signal_when_parent_dies(signal.SIGKILL)
+            if os.getppid() != launcher:
+                os._exit(1)
+            return rank
+        forked[pid] = rank
+    _supervise(forked, folder, cause_pipe)
+
+
+def _become_child(name: str) -> None:
+    # A supervisor may signal every process of a worker. The front end decides when they stop.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    signal_when_parent_dies(signal.SIGCONT)  # even if stopped, it must get to see that
+    name_process(name)
+
+
+def _wait_for_start(folder: str) -> Start:
     try:
-        while True:
-            starts.put(msgspec.msgpack.decode(read_frame(sys.stdin.buffer), type=Start))
+        return msgspec.msgpack.decode(read_frame(sys.stdin.buffer), type=Start)
     except EOFError:
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(0)
+        _leave(folder)
+
+
+def _follow_front_end(folder: str) -> None:
+    def follow() -> None:
+        sys.stdin.buffer.read()
+        _leave(folder)
+
+    Thread(target=follow, name="baton-parent", daemon=True).start()
+
+
+def _leave(folder: str) -> NoReturn:
+    shutil.rmtree(folder, ignore_errors=True)
+    _end_process_group()
+
+
+def _end_process_group() -> NoReturn:
+    """The front end has made this child the leader of a group, which holds only what the child has started."""
+    if os.getpgrp() == os.getpid():
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)

@@ -36,7 +36,7 @@ class Start(Struct, frozen=True):
 
 class AdminCall(Struct, frozen=True, tag=True):
     id: int
-    order: AdminRequest
+    request: AdminRequest
 
 
 class AdminResult(Struct, frozen=True, tag=True):

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -20,7 +19,7 @@ from baton.disaggregation.connection import ManagerContext
 from baton.disaggregation.identity import Identity
 from baton.engine import messages
 from baton.engine.admin import AdminHandler
-from baton.engine.launch import die, run_child
+from baton.engine.launch import die, run_engine
 from baton.engine.rank_group import RankHandle, RankHeartbeat, RankRegistry
 from baton.engine.step_loop import StepLoop
 from baton.utils.auth import PeerSecrets, warn_if_exposed
@@ -33,21 +32,20 @@ if TYPE_CHECKING:
     from baton.disaggregation.manager import HandoffManager
 
 _COMMANDS_AT_ONCE = 32
-_NAME = "The engine"
 
 
 async def _run(folder: str, start: messages.Start) -> None:
     args = start.args
     args.start_logging(args.log_name)
-    on_fault(asyncio.get_running_loop(), partial(die, _NAME))
-    replies, commands = messages.open_sockets(zmq.ManagerContext(), folder, "replies", "commands")
+    on_fault(asyncio.get_running_loop(), partial(die, "The engine"))
+    replies, commands = messages.open_sockets(zmq.Context(), folder, "replies", "commands")
 
     def reply(content: messages.Reply) -> None:
         replies.send(messages.encode(content))
 
     try:
         ranks = await RankRegistry(args, start.secrets, lambda loss: reply(messages.EngineFailed(loss))).ranks(folder)
-        loop, control, ready = _assemble(args, start.secrets, ranks, reply)
+        loop, admin, ready = _init_engine(args, start.secrets, ranks, reply)
     except StartupError as error:
         reply(messages.EngineFailed(str(error)))
         await asyncio.Event().wait()  # the front end ends this process
@@ -56,7 +54,7 @@ async def _run(folder: str, start: messages.Start) -> None:
     incoming = zmq.asyncio.Socket.from_socket(commands)
 
     async def answer(call: messages.AdminCall) -> None:
-        reply(messages.AdminResult(call.id, await control.handle(call.order)))
+        reply(messages.AdminResult(call.id, await admin.handle(call.request)))
 
     for number in count():
         if number % _COMMANDS_AT_ONCE == 0:  # receiving never suspends while more have come
@@ -67,18 +65,18 @@ async def _run(folder: str, start: messages.Start) -> None:
             loop.take(command)
 
 
-def _assemble(
+def _init_engine(
     args: ServerArgs, peer_secrets: PeerSecrets, ranks: list[RankHandle], reply: Callable[[messages.Reply], None]
 ) -> tuple[StepLoop, AdminHandler, messages.EngineReady]:
-    topology, first = args.topology, ranks[0].loaded
+    topology, first = args.topology, ranks[0].ready
     members = [[ranks[number] for number in topology.members(dp_rank)] for dp_rank in range(topology.dp_ranks)]
-    identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.loaded.layout for r in members[0]))
+    identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.ready.layout for r in members[0]))
     core = DataParallelController(first.layout, first.config, topology.dp)
     core.change_weights(Weights(args.weight_version))
 
-    heartbeat = RankHeartbeat([rank.orders for rank in ranks], args.disaggregation_peer_timeout)
+    heartbeat = RankHeartbeat([rank.control for rank in ranks], args.disaggregation_peer_timeout)
     steppers, heartbeat_s = [[rank.steps for rank in group] for group in members], min(1.0, args.watchdog_timeout / 4)
-    loop = StepLoop(core, steppers, [rank.orders for rank in ranks], heartbeat, reply, heartbeat_s)
+    loop = StepLoop(core, steppers, [rank.control for rank in ranks], heartbeat, reply, heartbeat_s)
     manager = None
     if args.mode.hands_off:
         manager = _manager(args, peer_secrets, identity, members, loop)
@@ -87,10 +85,10 @@ def _assemble(
     else:
         spawn(heartbeat.watch(lambda: loop.is_busy, lambda: None))
     port = manager.port if manager else None
-    kernels = {operation: choice for rank in ranks for operation, choice in rank.loaded.kernels.items()}
-    control = AdminHandler(core, loop, ranks, manager, args.dist_timeout)  # it gives the core the weights' digest
+    kernels = {operation: choice for rank in ranks for operation, choice in rank.ready.kernels.items()}
+    admin = AdminHandler(core, loop, ranks, manager, args.dist_timeout)  # it gives the core the weights' digest
     ready = messages.EngineReady(identity, port, first.config.context_length, first.choices, kernels, core.loads())
-    return loop, control, ready
+    return loop, admin, ready
 
 
 def _manager(
@@ -99,7 +97,7 @@ def _manager(
     from baton.disaggregation.manager import HandoffManager  # spares other workers the import of an HTTP client
 
     warn_if_exposed(args.host, any(peer_secrets.accepted))
-    transfer_workers = [[rank.orders for rank in group] for group in members]
+    transfer_workers = [[rank.control for rank in group] for group in members]
     timeout_s, checksums = args.disaggregation_peer_timeout, args.disaggregation_enable_kv_checksum
     allowed_peers = comma_list(args.disaggregation_allowed_peers)
     context = ManagerContext(identity, transfer_workers, loop.post, timeout_s, checksums, peer_secrets, allowed_peers)
@@ -109,4 +107,4 @@ def _manager(
 
 
 if __name__ == "__main__":
-    run_child(_NAME, sys.argv[1], lambda settings: uvloop.run(_run(sys.argv[1], settings())))
+    run_engine(lambda folder, start: uvloop.run(_run(folder, start)))

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import msgspec
 
 from baton.config.server_args import ServerArgs
-from baton.disaggregation.identity import prove
 from baton.engine.rank_messages import SOCKET, ConnectionKind, Register, shared_settings
-from baton.utils.auth import PeerSecrets
+from baton.utils.auth import PeerSecrets, prove
 from baton.utils.errors import StartupError
 from baton.utils.net import keep_alive, listen
 from baton.utils.rpc import Callee, encode_frame, read_frame
@@ -21,7 +20,7 @@ _CONNECT_TIMEOUT_S = 5
 @dataclass(frozen=True)
 class RankConnections:
     steps: Callee
-    orders: Callee
+    control: Callee
     own_address: str  # from which it reaches the other ranks
     rendezvous_host: str
     rendezvous_listener: socket.socket | None
@@ -32,18 +31,18 @@ def connect_to_engine(args: ServerArgs, secrets: PeerSecrets, folder: str, rank:
     host = args.dist_address()[0] if args.nnodes > 1 else "127.0.0.1"
     listener = listen(host, 0, "--dist-init-addr") if rank == 0 and args.topology.ranks > 1 else None
     callees = []
-    for line, connection in zip(ConnectionKind, connections, strict=True):
+    for kind, connection in zip(ConnectionKind, connections, strict=True):
         if args.nnodes > 1:
-            keep_alive(connection, args.node_timeout, is_always_read=line is ConnectionKind.ORDERS)
+            keep_alive(connection, args.node_timeout, is_always_read=kind is ConnectionKind.CONTROL)
         stream = connection.makefile("rb")
         proof = prove(secrets.accepted[0], "rank", msgspec.msgpack.decode(read_frame(stream), type=bytes))
         port = listener.getsockname()[1] if listener else 0
-        connection.sendall(encode_frame(Register(rank, line, proof, shared_settings(args), port)))
+        connection.sendall(encode_frame(Register(rank, kind, proof, shared_settings(args), port)))
         if refusal := msgspec.msgpack.decode(read_frame(stream), type=str):
             raise StartupError(f"Node 0 has refused this one: {refusal}.")
         callees.append(Callee(connection, stream))
-    steps, orders = callees
-    return RankConnections(steps, orders, connections[0].getsockname()[0] if args.nnodes > 1 else host, host, listener)
+    steps, control = callees
+    return RankConnections(steps, control, connections[0].getsockname()[0] if args.nnodes > 1 else host, host, listener)
 
 
 def _connect(args: ServerArgs, folder: str) -> socket.socket:

@@ -11,7 +11,6 @@ import msgspec
 
 from baton.config.server_args import ServerArgs
 from baton.core.handoff.protocol import BEATS_PER_TIMEOUT
-from baton.disaggregation.identity import differences, prove
 from baton.engine.rank_messages import (
     SOCKET,
     ConnectionKind,
@@ -22,23 +21,23 @@ from baton.engine.rank_messages import (
     Register,
     shared_settings,
 )
-from baton.utils.auth import PeerSecrets
-from baton.utils.errors import StartupError
+from baton.utils.auth import PeerSecrets, prove
+from baton.utils.errors import StartupError, differences
 from baton.utils.net import is_loopback, keep_alive, listen
 from baton.utils.rpc import Caller, encode_frame, receive_frame
 from baton.utils.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
-_MAX_ARRIVAL_BYTES = 1 << 20
+_MAX_REGISTER_BYTES = 1 << 20
 _GREETING_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
 class RankHandle:
     steps: Caller
-    orders: Caller
-    loaded: RankReady
+    control: Caller
+    ready: RankReady
 
 
 class RankRegistry:
@@ -46,7 +45,7 @@ class RankRegistry:
         self._args = args
         self._secret = peer_secrets.accepted[0]
         self._on_loss = on_loss
-        self._lines: dict[tuple[int, ConnectionKind], Caller] = {}
+        self._connections: dict[tuple[int, ConnectionKind], Caller] = {}
         self._rendezvous_port = 0
         self._complete: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -60,25 +59,28 @@ class RankRegistry:
         try:
             await asyncio.wait_for(self._complete, args.dist_timeout)
         except TimeoutError:
-            absent = ", ".join(str(n) for n in numbers if (n, ConnectionKind.STEPS) not in self._lines)
+            absent = ", ".join(str(n) for n in numbers if (n, ConnectionKind.STEPS) not in self._connections)
             raise StartupError(f"Ranks {absent} did not come in {args.dist_timeout:g} s (--dist-timeout).") from None
         server.close()
         beginning = [
-            self._lines[n, ConnectionKind.STEPS].call(InitRank(self._rendezvous_port), InitResult) for n in numbers
+            self._connections[n, ConnectionKind.STEPS].call(InitRank(self._rendezvous_port), InitResult)
+            for n in numbers
         ]
         for begun in asyncio.as_completed(beginning):
             if isinstance(outcome := (await begun).outcome, str):
                 raise StartupError(outcome)
-        loaded = [outcome for begun in beginning if isinstance(outcome := begun.result().outcome, RankReady)]
-        self._check_alike(loaded)
+        ready = [outcome for begun in beginning if isinstance(outcome := begun.result().outcome, RankReady)]
+        self._check_alike(ready)
         return [
-            RankHandle(self._lines[n, ConnectionKind.STEPS], self._lines[n, ConnectionKind.ORDERS], loaded[n])
+            RankHandle(
+                self._connections[n, ConnectionKind.STEPS], self._connections[n, ConnectionKind.CONTROL], ready[n]
+            )
             for n in numbers
         ]
 
-    def _check_alike(self, loaded: list[RankReady]) -> None:
-        for number, rank in enumerate(loaded):
-            if different := differences(loaded[0].fingerprint | loaded[0].extras, rank.fingerprint | rank.extras):
+    def _check_alike(self, ready: list[RankReady]) -> None:
+        for number, rank in enumerate(ready):
+            if different := differences(ready[0].fingerprint | ready[0].extras, rank.fingerprint | rank.extras):
                 raise StartupError(f"Rank {number} has loaded another model: {different}.")
             if rank.host and is_loopback(rank.host) and not is_loopback(self._args.host):
                 raise StartupError(f"Peers cannot reach rank {number} at {rank.host}; give its node --host too.")
@@ -87,33 +89,33 @@ class RankRegistry:
         nonce = secrets.token_bytes(16)
         writer.write(encode_frame(nonce))
         try:
-            frame = await asyncio.wait_for(receive_frame(reader, _MAX_ARRIVAL_BYTES), _GREETING_TIMEOUT_S)
-            arrival = msgspec.msgpack.decode(frame, type=Register)
+            frame = await asyncio.wait_for(receive_frame(reader, _MAX_REGISTER_BYTES), _GREETING_TIMEOUT_S)
+            register = msgspec.msgpack.decode(frame, type=Register)
         except (OSError, EOFError, ValueError, RecursionError, msgspec.DecodeError):
             writer.close()
             return
-        refusal = self._refusal(arrival, nonce)
+        refusal = self._refusal(register, nonce)
         writer.write(encode_frame(refusal))
         if refusal:
-            logger.warning("Refused rank %d: %r", arrival.rank, refusal)
+            logger.warning("Refused rank %d: %r", register.rank, refusal)
             writer.close()
             return
         if self._args.nnodes > 1:
             connection = writer.get_extra_info("socket")
-            keep_alive(connection, self._args.node_timeout, is_always_read=arrival.line is ConnectionKind.ORDERS)
-        caller = self._lines[arrival.rank, arrival.line] = Caller(reader, writer)
-        spawn(self._listen(arrival.rank, caller))
-        if arrival.rank == 0:
-            self._rendezvous_port = arrival.rendezvous_port
-        if len(self._lines) == len(ConnectionKind) * self._args.topology.ranks and not self._complete.done():
+            keep_alive(connection, self._args.node_timeout, is_always_read=register.kind is ConnectionKind.CONTROL)
+        caller = self._connections[register.rank, register.kind] = Caller(reader, writer)
+        spawn(self._listen(register.rank, caller))
+        if register.rank == 0:
+            self._rendezvous_port = register.rendezvous_port
+        if len(self._connections) == len(ConnectionKind) * self._args.topology.ranks and not self._complete.done():
             self._complete.set_result(None)
 
-    def _refusal(self, arrival: Register, nonce: bytes) -> str:
-        if not hmac.compare_digest(arrival.proof, prove(self._secret, "rank", nonce)):
+    def _refusal(self, register: Register, nonce: bytes) -> str:
+        if not hmac.compare_digest(register.proof, prove(self._secret, "rank", nonce)):
             return "the nodes have different values of --disaggregation-secret, or none and different keys"
-        if different := differences(arrival.settings, shared_settings(self._args)):
+        if different := differences(register.settings, shared_settings(self._args)):
             return f"the nodes have different settings: {different}"
-        if not 0 <= arrival.rank < self._args.topology.ranks or (arrival.rank, arrival.line) in self._lines:
+        if not 0 <= register.rank < self._args.topology.ranks or (register.rank, register.kind) in self._connections:
             return "another node has the same --node-rank"
         return ""
 

@@ -24,14 +24,14 @@ _OF_ONE_NODE = (
 
 class ConnectionKind(StrEnum):
     STEPS = "steps"
-    ORDERS = "orders"
+    CONTROL = "control"
 
 
 class Register(Struct, frozen=True):
     """Answers the nonce with which the engine opens a connection. It is answered by a refusal, or by ""."""
 
     rank: int
-    line: ConnectionKind
+    kind: ConnectionKind
     proof: bytes
     settings: dict[str, str]
     rendezvous_port: int  # rank 0's, at which torch.distributed meets

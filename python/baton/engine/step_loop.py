@@ -44,17 +44,17 @@ class StepLoop:
         self,
         core: DataParallelController,
         ranks: Sequence[Sequence[Caller]],
-        orders: Sequence[Caller],
+        control: Sequence[Caller],
         heartbeat: RankHeartbeat,
         to_front_end: Callable[[Update], None],
         heartbeat_s: float,
     ) -> None:
-        """`ranks` has the members of each DP rank, and `orders` every rank's other line."""
+        """`ranks` has the members of each DP rank, and `control` every rank's other line."""
         self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
         self.steps_in_flight = 0
         self._core = core
         self._ranks = ranks
-        self._orders = orders
+        self._control = control
         self._shared: dict[
             int, tuple[SamplingParams, asyncio.Future[Any] | None]
         ] = {}  # with its grammar's compilation
@@ -71,12 +71,12 @@ class StepLoop:
         self._graph_steps = [0] * len(ranks)  # only ranks know
         self._holds: set[str] = set()
         self._held: dict[int, Submit] = {}
-        self._orders_in_progress = 0
+        self._admin_requests = 0
         self._waits: dict[asyncio.Future[None], Callable[[], bool]] = {}
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._core.is_busy or self._commands or self._compiling or self._held or self._orders_in_progress)
+        return bool(self._core.is_busy or self._commands or self._compiling or self._held or self._admin_requests)
 
     def take(self, command: Submit | Prefill | Abort | SharedParams | Drain) -> None:
         """A request waits here until the ranks have compiled its grammar, so that no step has to."""
@@ -102,13 +102,13 @@ class StepLoop:
     def _share(self, shared: SharedParams) -> None:
         if shared.params is None:
             if self._shared.pop(shared.key)[1] is not None:
-                for rank in self._orders:
+                for rank in self._control:
                     rank.tell(DiscardGrammar(shared.key))
             return
         compiled = None
         if (grammar := shared.params.grammar) is not None:
             compiled = asyncio.gather(
-                *(rank.call(CompileGrammar(shared.key, grammar.source), bool) for rank in self._orders)
+                *(rank.call(CompileGrammar(shared.key, grammar.source), bool) for rank in self._control)
             )
         self._shared[shared.key] = shared.params, compiled
 
@@ -124,14 +124,14 @@ class StepLoop:
             self._admit(self._held.pop(id))
 
     @contextmanager
-    def attending(self) -> Iterator[None]:
+    def during_admin_request(self) -> Iterator[None]:
         """While an order takes its time, the watchdog goes on hearing that the engine is alive."""
-        self._orders_in_progress += 1
+        self._admin_requests += 1
         self.post(None)
         try:
             yield
         finally:
-            self._orders_in_progress -= 1
+            self._admin_requests -= 1
 
     def until(self, condition: Callable[[], bool]) -> asyncio.Future[None]:
         """Ends after the first turn from now on that leaves no command unhandled, and the condition true."""

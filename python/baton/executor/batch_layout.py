@@ -1,48 +1,73 @@
-"""A plan's spans as arrays."""
+"""The batch layout: which tokens of which rows a forward pass runs, as arrays on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
 import numpy as np
+from torch import Tensor
 
-from baton.core.plan import Span
+from baton.core.plan import Span, SpanKind
 from baton.device.tensors import Indices, positions_in_runs
-from baton.executor.model_runner import Queries
 
-_COLUMNS = "row", "start", "length", "samples", "drafts", "follows", "proposes", "draft_from"
+_COLUMNS = "row", "start", "length", "draft_from", "kind", "samples", "drafts", "proposes"
 
 
 @dataclass(frozen=True)
-class Spans:
+class BatchLayout:
+    """One item for each span. The spans of one token come first, and all tokens lie end to end in this order."""
+
     rows: Indices
     starts: Indices
     lengths: Indices
+    firsts: Indices  # the earliest position that each attends to, for a draft model, whose cache may have gaps
+    depths: Indices  # after `split`: 0, or a draft token's number among its request's
+    kinds: Indices
     samples: Indices
     drafts: Indices
-    follows: Indices
     proposes: Indices
-    draft_from: Indices
+    # Spans of one token may begin where only the device knows. `starts` are then upper bounds.
+    exact_starts: Tensor | None = None
 
     @classmethod
-    def of(cls, spans: Sequence[Span]) -> "Spans":
-        return cls(*np.array(list(map(attrgetter(*_COLUMNS), spans)), np.int64).reshape(-1, len(_COLUMNS)).T)
+    def of(cls, spans: Sequence[Span], row_ends: Mapping[int, int]) -> "BatchLayout":
+        """Lays out a plan's spans. One that follows drafts begins at its row's end, after those that were accepted."""
+        columns = np.array(list(map(attrgetter(*_COLUMNS), spans)), np.int64).reshape(-1, len(_COLUMNS)).T
+        rows, starts, lengths, draft_from, kinds, samples, drafts, proposes = columns
+        if row_ends:
+            starts = np.array([row_ends[span.row] if span.follows else span.start for span in spans])
+        firsts, depths = np.minimum(draft_from, starts), np.zeros_like(rows)
+        return cls(rows, starts, lengths, firsts, depths, kinds, samples, drafts, proposes)
+
+    @classmethod
+    def for_model(
+        cls, rows: Indices, starts: Indices, lengths: Indices, firsts: Indices, depths: Indices | None = None
+    ) -> "BatchLayout":
+        """Lays out spans that only go through the model: none samples, verifies or proposes."""
+        zeros, kinds = np.zeros_like(rows), (lengths == 1) * SpanKind.INPUT_TOKEN
+        return cls(rows, starts, lengths, firsts, zeros if depths is None else depths, kinds, zeros, zeros, zeros)
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     @property
     def next_positions(self) -> Indices:
-        """Where each samples its first token."""
+        """The position at which each span samples its first token."""
         return self.starts + self.lengths - self.drafts
 
     def sampled_tokens(self) -> Indices:
-        """Among the step's tokens, those after which one is drawn: a span's last known one, and its drafts."""
+        """Among the step's tokens, those after which one is sampled: a span's last known one, and its drafts."""
         counts = (1 + self.drafts) * self.samples
         return positions_in_runs(self.lengths.cumsum() - counts, counts)
 
-    def queries(self, extra: Indices | int = 0) -> Queries:
-        """Spans may take `extra` tokens; a stream's are runs of their own."""
-        is_stream, lengths = self.lengths == self.drafts + 1, self.lengths + extra
-        runs = np.where(is_stream, lengths, 1)
-        owners = np.arange(len(runs)).repeat(runs)
-        depths = positions_in_runs(np.zeros_like(runs), runs)
-        counts, firsts = np.where(is_stream, 1, lengths), np.minimum(self.draft_from, self.starts)
-        return Queries(self.rows[owners], self.starts[owners] + depths, counts[owners], depths, firsts[owners])
+    def split(self, extra: Indices | int = 0, *, prefills_too: bool = False) -> "BatchLayout":
+        """Gives each token of a decode span a span of its own, as the decode kernels take them.
+
+        Each span first grows by its `extra` tokens. A CUDA graph needs the prefill spans split too.
+        """
+        is_decode, lengths = self.kinds != SpanKind.PREFILL, self.lengths + extra
+        is_split = is_decode | prefills_too
+        pieces = np.where(is_split, lengths, 1)
+        owners, steps = np.arange(len(pieces)).repeat(pieces), positions_in_runs(np.zeros_like(pieces), pieces)
+        lengths, depths = np.where(is_split, 1, lengths)[owners], self.depths[owners] + steps * is_decode[owners]
+        return self.for_model(self.rows[owners], self.starts[owners] + steps, lengths, self.firsts[owners], depths)

@@ -82,7 +82,7 @@ def plan_graphs(
         logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
         return GraphPlan()
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
-    takes_prompts = context.config.delta is None and context.place.topology.dp == 1
+    takes_prompts = not context.config.has_recurrent_layers and context.place.topology.dp == 1
     prompt_tokens, is_prefill = args.cuda_graph_max_prefill_tokens * takes_prompts, args.mode is Mode.PREFILL
     tokens = min(args.cuda_graph_max_bs, prompt_tokens if is_prefill else config.max_running)
     if args.max_drafts and not is_prefill:

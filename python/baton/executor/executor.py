@@ -1,7 +1,7 @@
 """Runs one rank's part of each plan, in order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
@@ -14,12 +14,13 @@ from baton.core.plan import DpMetadata, NewRequest, Plan, StepResult
 from baton.core.shared_params import with_bulk
 from baton.device.platforms import platform_of
 from baton.device.tensors import Indices, download, upload
-from baton.executor.batch_layout import Spans
+from baton.executor.batch_layout import BatchLayout
 from baton.executor.grammar import GrammarManager, GrammarMasks
 from baton.executor.kv_pool import KVPool
-from baton.executor.model_runner import ForwardOutput, Runner
+from baton.executor.model_runner import ForwardOutput, ModelRunner
 from baton.executor.nan_check import NanCheck
 from baton.executor.profiler import phase
+from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler, SamplerOutput
 from baton.executor.speculative import Drafter, ModelDrafter, StateRollback, Verified
 from baton.parallel.groups import Pipe
@@ -28,17 +29,18 @@ from baton.parallel.groups import Pipe
 @dataclass
 class Executor:
     kv_pool: KVPool
-    target: Runner
+    request_table: RequestTable
+    target: ModelRunner
     pipe: Pipe
-    groups: int  # the attention groups that share this rank's experts
+    dp_groups: int  # the attention groups that share this rank's experts
     sampler: Sampler | Pooler
     grammars: GrammarManager | None = None
     drafter: Drafter | None = None
-    draft_inputs: StateRollback | None = None
+    rollback: StateRollback | None = None
 
     def __post_init__(self) -> None:
-        self._device = self.kv_pool.blocks.device
-        self._platform = platform_of(self._device)
+        self.device = self.request_table.device
+        self._platform = platform_of(self.device)
         self._row_ends: Callable[[], dict[int, int]] = dict  # where the last step has left the rows that it sampled
         self._params: dict[int, SamplingParams] = {}  # by row
 
@@ -47,45 +49,47 @@ class Executor:
         return self.target.replays
 
     @property
-    def runners(self) -> list[Runner]:
+    def runners(self) -> list[ModelRunner]:
         return [self.target, self.drafter.runner] if isinstance(self.drafter, ModelDrafter) else [self.target]
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Callable[[], StepResult]:
         """Queues a step on the device, and returns the function that waits for its result."""
         with phase("prepare"):
-            spans = self._prepare(plan)
-            dp_metadata = plan.dp_metadata or DpMetadata.of([plan] * self.groups)
-            queries = spans.queries()
+            layout = self._prepare(plan)
+            dp_metadata = plan.dp_metadata or DpMetadata.of([plan] * self.dp_groups)
+            by_token = layout.split()
         with phase("forward"):
-            incoming = self.pipe.receive(int(spans.lengths.sum()))
-            done = self.target.run(queries, dp_metadata.tokens, dp_metadata.is_decode, incoming)
+            incoming = self.pipe.receive(int(layout.lengths.sum()))
+            output = self.target.forward(by_token, dp_metadata.tokens, dp_metadata.is_decode, incoming)
             if plan.checkpoints:
                 self.kv_pool.copy_blocks(plan.checkpoints)
         if self.pipe.has_output:
-            if done is not None:
-                self.pipe.send(done.hidden)
-            return self._when_done(_NO_ANSWER.read)
-        return self._conclude(plan, dp_metadata, spans, done)
+            if output is not None:
+                self.pipe.send(output.hidden)
+            return self._when_done(_NOTHING_SAMPLED.read)
+        return self._conclude(plan, dp_metadata, layout, output)
 
     def _conclude(
-        self, plan: Plan, dp_metadata: DpMetadata, spans: Spans, done: ForwardOutput | None
+        self, plan: Plan, dp_metadata: DpMetadata, layout: BatchLayout, output: ForwardOutput | None
     ) -> Callable[[], StepResult]:
         """What only the last stage does."""
-        sampling = np.flatnonzero(spans.samples)
-        rows, answer, masks, check = spans.rows[sampling], _NO_ANSWER, None, NanCheck(spans)
-        if done is not None and len(sampling) + spans.drafts.sum() < len(done.hidden):  # or logits show it for all
-            check.add(done.hidden, np.arange(len(done.hidden)))
-        scores = tuple if done is None or not plan.scores else self._score(plan, spans, done, check)
-        if done is not None and len(sampling):
+        sampling = np.flatnonzero(layout.samples)
+        rows, sampled, masks, check = layout.rows[sampling], _NOTHING_SAMPLED, None, NanCheck(layout)
+        if output is not None and len(sampling) + layout.drafts.sum() < len(output.hidden):  # or logits show it for all
+            check.add(output.hidden, np.arange(len(output.hidden)))
+        scores = tuple if output is None or not plan.scores else self._score(plan, layout, output, check)
+        if output is not None and len(sampling):
             with phase("sample"):
-                masks = self.grammars.masks(rows, spans.drafts[sampling]) if self.grammars else None
-                answer = self._sample(done, spans, sampling, masks, check)
-        drafts = tuple if self.drafter is None else self._draft(self.drafter, plan, dp_metadata, spans, done, answer)
+                masks = self.grammars.masks(rows, layout.drafts[sampling]) if self.grammars else None
+                sampled = self._sample(output, layout, sampling, masks, check)
+        drafts = (
+            tuple if self.drafter is None else self._draft(self.drafter, plan, dp_metadata, layout, output, sampled)
+        )
         errors = masks.errors if masks else ()
 
         def read() -> StepResult:
-            drawn = answer.read()
+            drawn = sampled.read()
             return structs.replace(
                 drawn, drafts=drafts(), errors=errors, scores=scores(), non_finite=check.failed(drawn)
             )
@@ -95,61 +99,61 @@ class Executor:
             self.grammars.expect(rows, wait)
         return wait
 
-    def _score(self, plan: Plan, spans: Spans, done: ForwardOutput, check: NanCheck) -> Callable[[], tuple[bytes, ...]]:
+    def _score(
+        self, plan: Plan, layout: BatchLayout, output: ForwardOutput, check: NanCheck
+    ) -> Callable[[], tuple[bytes, ...]]:
         assert isinstance(self.sampler, Sampler), "an embedding has no logprobs"
 
         def logits(start: int, stop: int) -> Tensor:
-            return check.add(self.target.forward.model.logits(done.hidden[start:stop]), np.arange(start, stop))
+            return check.add(self.target.model.logits(output.hidden[start:stop]), np.arange(start, stop))
 
         with phase("score"):
-            return self.sampler.logprobs.score(plan.scores, spans, logits)
+            return self.sampler.score(plan.scores, layout, logits)
 
     def _sample(
-        self, done: ForwardOutput, spans: Spans, sampling: Indices, masks: GrammarMasks | None, check: NanCheck
+        self, output: ForwardOutput, layout: BatchLayout, sampling: Indices, masks: GrammarMasks | None, check: NanCheck
     ) -> SamplerOutput:
-        rows, positions = spans.rows[sampling], spans.next_positions[sampling]
-        is_plain = masks is None and len(sampling) == len(done.hidden)
-        tokens = sampling if is_plain else spans.sampled_tokens()
-        logits = check.add(self.target.logits(done, tokens), tokens)
-        if is_plain and (answer := self.sampler.replay(done.graph_size, rows, positions)) is not None:
-            return answer
-        return self.sampler.answer(logits, rows, positions, spans.drafts[sampling], masks)
+        rows, positions = layout.rows[sampling], layout.next_positions[sampling]
+        is_plain = masks is None and len(sampling) == len(output.hidden)
+        tokens = sampling if is_plain else layout.sampled_tokens()
+        logits = check.add(self.target.logits(output, tokens), tokens)
+        if is_plain and (sampled := self.sampler.replay(output.graph_size, rows, positions)) is not None:
+            return sampled
+        return self.sampler.sample(logits, rows, positions, layout.drafts[sampling], masks)
 
     def _draft(
         self,
         drafter: Drafter,
         plan: Plan,
         dp_metadata: DpMetadata,
-        spans: Spans,
-        done: ForwardOutput | None,
-        answer: SamplerOutput,
+        layout: BatchLayout,
+        output: ForwardOutput | None,
+        sampled: SamplerOutput,
     ) -> Callable[[], tuple[tuple[int, ...], ...]]:
-        samples, hidden = spans.samples > 0, None if done is None else done.hidden
+        samples, hidden = layout.samples > 0, None if output is None else output.hidden
         with phase("draft"):
-            self._note_ends(spans.rows[samples], spans.next_positions[samples], answer.accepted)
+            self._note_ends(layout.rows[samples], layout.next_positions[samples], sampled.accepted)
             drafts = drafter.propose(
-                Verified(plan, dp_metadata, spans, hidden, *self._proposing(spans, answer.accepted))
+                Verified(plan, dp_metadata, layout, hidden, *self._proposing(layout, sampled.accepted))
             )
-            return tuple if drafts is None else partial(_by_span, download(drafts), spans.proposes[samples])
+            return tuple if drafts is None else partial(_by_span, download(drafts), layout.proposes[samples])
 
-    def _prepare(self, plan: Plan) -> Spans:
+    def _prepare(self, plan: Plan) -> BatchLayout:
         """Brings the rows and the KV pool to where the spans begin."""
-        self.target.forward.tables.apply(plan)
+        self.request_table.apply(plan)
         for new in map(self._with_bulk, plan.new_requests):
             self.sampler.add_request(new)
             if self.grammars is not None:
                 self.grammars.add_request(new)
-            if self.draft_inputs is not None:
-                self.draft_inputs.add_request(new.row)
+            if self.rollback is not None:
+                self.rollback.add_request(new.row)
         if plan.copies:
             self.kv_pool.copy_blocks(plan.copies)
-        spans = Spans.of(plan.spans)
-        if spans.follows.any():
-            ends = self._row_ends()
-            spans = replace(spans, starts=np.array([ends[s.row] if s.follows else s.start for s in plan.spans]))
-        if self.draft_inputs is not None:
-            self.draft_inputs.catch_up(spans)
-        return spans
+        follows_drafts = any(span.follows for span in plan.spans)
+        layout = BatchLayout.of(plan.spans, self._row_ends() if follows_drafts else {})
+        if self.rollback is not None:
+            self.rollback.catch_up(layout)
+        return layout
 
     def _with_bulk(self, new: NewRequest) -> NewRequest:
         if new.bulk_row is not None:
@@ -169,9 +173,9 @@ class Executor:
 
         self._row_ends = row_ends
 
-    def _proposing(self, spans: Spans, accepted: Tensor | None) -> tuple[Indices, Tensor]:
-        proposing, among_sampling = np.flatnonzero(spans.proposes), np.flatnonzero(spans.proposes[spans.samples > 0])
-        latest, chosen = upload(self._device, spans.next_positions[proposing], among_sampling)
+    def _proposing(self, layout: BatchLayout, accepted: Tensor | None) -> tuple[Indices, Tensor]:
+        proposing, among_sampling = np.flatnonzero(layout.proposes), np.flatnonzero(layout.proposes[layout.samples > 0])
+        latest, chosen = upload(self.device, layout.next_positions[proposing], among_sampling)
         return proposing, latest if accepted is None else latest + accepted[chosen]
 
     def _when_done(self, read: Callable[[], StepResult]) -> Callable[[], StepResult]:
@@ -186,7 +190,7 @@ class Executor:
         return wait
 
 
-_NO_ANSWER = SamplerOutput(lambda: StepResult([], []))
+_NOTHING_SAMPLED = SamplerOutput(lambda: StepResult([], []))
 
 
 def _by_span(drafts: Tensor, proposes: Indices) -> tuple[tuple[int, ...], ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.core.logprobs import pack
 from baton.core.plan import NewRequest
 from baton.device.tensors import Indices, download, offsets, upload
-from baton.executor.batch_layout import Spans
+from baton.executor.batch_layout import BatchLayout
 
 Reading = Callable[[], list[bytes]]  # for when the device has run the step
 
@@ -62,12 +62,12 @@ class LogprobProcessor:
         return read
 
     def score(
-        self, wanted: Sequence[tuple[int, int, int]], spans: Spans, logits: Callable[[int, int], Tensor]
+        self, wanted: Sequence[tuple[int, int, int]], layout: BatchLayout, logits: Callable[[int, int], Tensor]
     ) -> Callable[[], tuple[bytes, ...]]:
         """Gives a plan's `scores`, from the `logits` of each run (start, stop) of the step's tokens."""
-        origins, readings = offsets(spans.lengths)[:-1] - spans.starts, []
+        origins, readings = offsets(layout.lengths)[:-1] - layout.starts, []
         for span, start, stop in wanted:
-            row, origin, pieces = int(spans.rows[span]), int(origins[span]), []
+            row, origin, pieces = int(layout.rows[span]), int(origins[span]), []
             for first in range(start, stop, _SCORED_AT_ONCE):
                 last = min(first + _SCORED_AT_ONCE, stop)
                 logprobs = logits(origin + first, origin + last).log_softmax(-1, dtype=torch.float32)

@@ -16,8 +16,8 @@ from baton.executor.cuda_graph import GraphRecorder
 from baton.executor.device import ranks_sharing
 from baton.executor.kv_pool import KVPool
 from baton.executor.logprobs import scoring_bytes
-from baton.models.config import ModelConfig
 from baton.models.context import BuildContext
+from baton.models.mixers import activations_per_token, recurrent_mixer
 from baton.models.parameters import Parameters
 from baton.utils.admin_messages import MemoryTag
 from baton.utils.errors import StartupError
@@ -80,45 +80,36 @@ def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, steps: StepLimits
 def _workspace_bytes(context: BuildContext, steps: StepLimits) -> int:
     config, itemsize = context.config, context.parameters.dtype.itemsize
     rows = steps.requests * (1 + steps.drafts)
-    activation_bytes = (steps.chunk + rows) * _activations_per_token(config, context.place.topology.dp) * itemsize
+    activation_bytes = (steps.chunk + rows) * activations_per_token(config, context.place.topology.dp) * itemsize
     sampler_bytes = rows * config.vocab_size * 4 * _LOGIT_COPIES + max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))
     table_bytes = steps.requests * context.context_length * 8
-    if steps.drafts and (delta := config.delta) is not None:
-        channels = 2 * delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim
-        table_bytes += rows * config.num_layers * channels * itemsize // context.place.shard.count
+    if steps.drafts and config.has_recurrent_layers:
+        saved = recurrent_mixer(config).draft_elements(config, context.place.shard)
+        table_bytes += rows * config.num_layers * saved * itemsize
     return activation_bytes + sampler_bytes + table_bytes + _GPU_SLACK_BYTES
-
-
-def _activations_per_token(config: ModelConfig, groups: int) -> int:
-    """A bound on the elements alive at once: the residual stream's, and those of the widest sublayer."""
-    widths = [4 * config.intermediate_size, 4 * config.num_heads * config.head_dim]
-    if (moe := config.moe) is not None:
-        # Every attention group may send all its tokens to this rank's experts.
-        routed = moe.top_k * (2 * moe.intermediate_size + config.hidden_size) + 4 * config.hidden_size
-        widths.append(groups * routed + 4 * moe.shared_size)
-    if (delta := config.delta) is not None:
-        widths.append(12 * delta.value_heads * max(delta.key_dim, delta.value_dim))
-    return 8 * config.hidden_size + max(widths)
 
 
 class MemorySaver:
     """Storages are emptied in place, so every view of one is good again once it is refilled."""
 
-    def __init__(self, parameters: Parameters, kv_pool: KVPool, recorder: GraphRecorder | None) -> None:
+    def __init__(
+        self, parameters: Parameters, kv_pool: KVPool, recorder: GraphRecorder | None, ranks_on_host: int
+    ) -> None:
+        self._ranks_on_host = ranks_on_host
         self._parameters = parameters
         self._kv_pool = kv_pool
         self._recorder = recorder
         self._saved: list[tuple[UntypedStorage, Tensor]] = []
 
     @torch.inference_mode()
-    def keep_released(self, released: Collection[MemoryTag], ranks_on_host: int = 1) -> None:
+    def keep_released(self, released: Collection[MemoryTag]) -> None:
         """If memory runs out it raises, and can be called again."""
         if self._recorder is not None:
             self._recorder.erase()
         if MemoryTag.CACHE in released:
             self._kv_pool.blocks.untyped_storage().resize_(0)
         if MemoryTag.WEIGHTS in released:
-            self._save_weights(ranks_on_host)
+            self._save_weights()
         platform_of(self._parameters.device).release_cached_memory()
         if MemoryTag.WEIGHTS not in released:
             self._restore_weights()
@@ -132,10 +123,10 @@ class MemorySaver:
         if self._recorder is not None:
             self._recorder.record_again()
 
-    def _save_weights(self, ranks_on_host: int) -> None:
+    def _save_weights(self) -> None:
         """They wait in host memory, so that no path leads to serving from what is left in a new allocation."""
         if not self._saved:
-            check_host_room(ranks_on_host * self._parameters.size_bytes, "Keeping the weights")
+            check_host_room(self._ranks_on_host * self._parameters.size_bytes, "Keeping the weights")
         for tensor in self._parameters.tensors():
             if (storage := tensor.untyped_storage()).nbytes():
                 self._saved.append((storage, _bytes_of(storage).to("cpu", copy=True)))

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from baton.core.plan import StepResult
 from baton.device.tensors import Indices, download
-from baton.executor.batch_layout import Spans
+from baton.executor.batch_layout import BatchLayout
 
 
 class NanCheck:
     """For one step. It looks at the last stage's results, since what is not finite stays so in the residual stream."""
 
-    def __init__(self, spans: Spans) -> None:
-        self._spans = spans
+    def __init__(self, layout: BatchLayout) -> None:
+        self._layout = layout
         self._sums: list[tuple[Tensor, Indices]] = []
 
     def add(self, values: Tensor, tokens: Indices) -> Tensor:
@@ -26,9 +26,9 @@ class NanCheck:
         found = [tokens[~np.isfinite(sums.numpy())] for sums, tokens in self._sums]
         if not any(map(len, found)):
             return ()
-        spans, tokens = self._spans, np.concatenate(found)
-        ends = spans.lengths.cumsum()
-        kept_ends = ends - spans.drafts
-        kept_ends[spans.samples > 0] += np.array([len(drawn[1:]) for drawn in result.tokens], np.int64)
+        layout, tokens = self._layout, np.concatenate(found)
+        ends = layout.lengths.cumsum()
+        kept_ends = ends - layout.drafts
+        kept_ends[layout.samples > 0] += np.array([len(drawn[1:]) for drawn in result.tokens], np.int64)
         owners = ends.searchsorted(tokens, side="right")
         return tuple(np.unique(owners[tokens < kept_ends[owners]]).tolist())

@@ -14,7 +14,7 @@ _NO_STATE = -1
 class RequestTable:
     def __init__(self, layout: KVCacheLayout, rows: int, context_length: int, device: torch.device) -> None:
         self._page_size = layout.page_size
-        self._device = device
+        self.device = device
         # One more row pads CUDA graphs. It has no state, and a single token, whose entry goes to the sink.
         self.padding_row = rows
         self.tokens = torch.zeros((rows + 1, context_length), dtype=torch.int32, device=device)
@@ -36,10 +36,10 @@ class RequestTable:
             if new.tokens:
                 self.tokens[new.row, first : first + len(new.tokens)].copy_(self._staged(new.tokens), non_blocking=True)
             for table, blocks in zip(self.blocks, new.blocks, strict=True):
-                entries = self._staged(blocks).to(self._device, non_blocking=True).view(-1, len(table))
+                entries = self._staged(blocks).to(self.device, non_blocking=True).view(-1, len(table))
                 table[:, new.row, : len(entries)] = entries.T
         if plan.tokens:
-            rows, positions, tokens = upload(self._device, *np.array(plan.tokens).T)
+            rows, positions, tokens = upload(self.device, *np.array(plan.tokens).T)
             self.tokens[rows, positions] = tokens.int()
         if plan.entries:
             changes = np.array(plan.entries)
@@ -51,8 +51,8 @@ class RequestTable:
         return torch.add(positions % self._page_size, blocks.long(), alpha=self._page_size)
 
     def _change(self, table: Tensor, rows: Indices, indexes: Indices, blocks: Indices) -> None:
-        *cells, values = upload(self._device, indexes % len(table), rows, indexes // len(table), blocks)
+        *cells, values = upload(self.device, indexes % len(table), rows, indexes // len(table), blocks)
         table[tuple(cells)] = values.int()
 
     def _staged(self, values: tuple[int, ...]) -> Tensor:
-        return pinned(np.array(values, np.int32), self._device)
+        return pinned(np.array(values, np.int32), self.device)

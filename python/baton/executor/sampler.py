@@ -32,7 +32,7 @@ class SamplingGraphs:
         self.is_stale = True
         self._decode = decode
         self._history = history
-        self._sample = kernels.sample
+        self._kernel = kernels.sample
         self._floats = history.new_zeros((len(_FLOATS), len(history)), dtype=torch.float32)
         self._integers = history.new_zeros((len(_INTEGERS), len(history)), dtype=torch.int64)
         self._tokens = history.new_zeros(decode.replays.largest, dtype=torch.int64)
@@ -40,7 +40,7 @@ class SamplingGraphs:
             recorder.record(decode.replays.sizes, partial(self._launch_for, cuts)) for cuts in (False, True)
         ]
 
-    def draw(self, count: int, size: int, settings: NDArray[np.void], truncate: bool) -> Tensor:
+    def sample(self, count: int, size: int, settings: NDArray[np.void], truncate: bool) -> Tensor:
         """Follows a replay of that size. The next draw overwrites the tokens."""
         if self.is_stale:
             for table, names in ((self._floats, _FLOATS), (self._integers, _INTEGERS)):
@@ -57,7 +57,7 @@ class SamplingGraphs:
         rows, positions, logits = self._decode.to_sample(size)
         temperature, top_p, min_p = self._floats.index_select(1, rows)
         top_k, keys = self._integers.index_select(1, rows)
-        tokens = self._sample(logits, temperature, top_k, top_p, min_p, keys, positions, truncate)
+        tokens = self._kernel(logits, temperature, top_k, top_p, min_p, keys, positions, truncate)
         self._history[rows, positions] = tokens.int()
         self._tokens[:size] = tokens
 
@@ -116,14 +116,15 @@ class _HostTokens:
 
 
 class Sampler:
-    def __init__(self, tables: RequestTable, kernels: Kernels, original_logprobs: bool = False) -> None:
+    def __init__(self, table: RequestTable, kernels: Kernels, original_logprobs: bool = False) -> None:
         """Logprobs are of the distribution at a row's temperature, which RL trainers need, unless `original`."""
-        self.logprobs = LogprobProcessor(tables.tokens)
+        self._logprob_processor = LogprobProcessor(table.tokens)
+        self.score = self._logprob_processor.score
         self.graphs: SamplingGraphs | None = None
         self._original_logprobs = original_logprobs
-        self._history = tables.tokens
-        self._device = tables.tokens.device
-        self._sample = kernels.sample
+        self._history = table.tokens
+        self._device = table.tokens.device
+        self._kernel = kernels.sample
         self._rows = np.zeros(len(self._history), _ROW)
         # For each row, (token, what is added to its logit).
         self._biases = [np.empty((0, 2))] * len(self._history)
@@ -131,7 +132,7 @@ class Sampler:
 
     def add_request(self, new: NewRequest) -> None:
         params = new.params
-        self.logprobs.add_request(new)
+        self._logprob_processor.add_request(new)
         if self.graphs is not None:
             self.graphs.is_stale = True
         self._rows[new.row] = (
@@ -157,23 +158,23 @@ class Sampler:
         self._stop_bans[new.row] = np.array([(token, _BANNED) for token in params.stop_token_ids]).reshape(-1, 2)
 
     def replay(self, graph_size: int, rows: Indices, positions: Indices) -> SamplerOutput | None:
-        """For a pass of one token for each of these rows. None if one of them needs `answer`."""
+        """For a pass of one token for each of these rows. None if one of them needs `sample`."""
         if self.graphs is None or not graph_size:
             return None
         settings = self._rows[rows]
         is_changed = _is_penalized(settings) | (settings["biases"] > 0) | (positions < settings["may_stop_from"])
-        if len(reporting := self.logprobs.reporting(rows)) or is_changed.any():
+        if len(reporting := self._logprob_processor.reporting(rows)) or is_changed.any():
             return None
-        tokens = self.graphs.draw(len(rows), graph_size, self._rows, _truncates(settings))
+        tokens = self.graphs.sample(len(rows), graph_size, self._rows, _truncates(settings))
         return SamplerOutput(_HostTokens(download(tokens), np.zeros_like(rows), None, reporting, list).result)
 
-    def answer(
+    def sample(
         self, logits: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: GrammarMasks | None
     ) -> SamplerOutput:
         """Draws each row's token at its position and after each of its drafts, into the row. Overwrites the logits."""
         if has_drafts := len(logits) > len(rows):
             rows, positions = rows.repeat(1 + drafts), positions_in_runs(positions, 1 + drafts)
-        reporting = self.logprobs.reporting(rows)
+        reporting = self._logprob_processor.reporting(rows)
         device_rows, device_positions, device_reporting = upload(self._device, rows, positions, reporting)
         logprobs = self._logprobs(logits.index_select(0, device_reporting), rows[reporting]) if len(reporting) else None
         self._penalize(logits, rows, positions)
@@ -186,7 +187,9 @@ class Sampler:
         )
         self._history[device_rows, device_positions] = tokens.int()
         reading = (
-            list if logprobs is None else self.logprobs.report(logprobs, tokens[device_reporting], rows[reporting])
+            list
+            if logprobs is None
+            else self._logprob_processor.report(logprobs, tokens[device_reporting], rows[reporting])
         )
         sampled = _HostTokens(
             download(tokens), drafts, None if accepted is None else download(accepted), reporting, reading
@@ -211,7 +214,7 @@ class Sampler:
         top_k, keys = upload(self._device, settings["top_k"], settings["key"])
         temperature, top_p, min_p = upload(self._device, *(settings[k] for k in ("temperature", "top_p", "min_p")))
         truncate = _truncates(settings)
-        return lambda logits, positions: self._sample(
+        return lambda logits, positions: self._kernel(
             logits, temperature, top_k, top_p, min_p, keys, positions, truncate
         )
 
@@ -278,7 +281,7 @@ class Pooler:
     def replay(self, graph_size: int, rows: Indices, positions: Indices) -> None:
         return None
 
-    def answer(
+    def sample(
         self, hidden: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: GrammarMasks | None
     ) -> SamplerOutput:
         embeddings, count = download(normalize(hidden)), len(rows)

@@ -18,13 +18,12 @@ from baton.core.kv_cache.layout import CacheField, KVCacheLayout
 from baton.core.plan import DpMetadata, Plan, Span
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, upload
-from baton.executor.batch_layout import Spans
+from baton.executor.batch_layout import BatchLayout
 from baton.executor.cuda_graph import GraphRecorder, graph_sizes
 from baton.executor.kv_pool import LayerCaches
-from baton.executor.model_runner import Queries, Runner
+from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Sampler
-from baton.models.cache_layout import CacheTypes, draft_field
 from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
@@ -33,10 +32,11 @@ from baton.models.draft.config import read_draft
 from baton.models.draft.loader import draft_digest
 from baton.models.loader.digest import Terms, tensor_hashes
 from baton.models.loader.hashing import on_node
+from baton.models.mixers import CacheTypes, draft_fields
 from baton.models.parameters import Parameters
 from baton.models.sizing import check_topology
 from baton.parallel.groups import GroupCoordinator, Mesh
-from baton.parallel.moe.base import NoDispatch
+from baton.parallel.moe.base import LocalDispatcher
 from baton.parallel.topology import ParallelRank, Shard, Topology
 from baton.utils.errors import StartupError
 
@@ -51,7 +51,7 @@ class DraftPlan:
 
     config: DraftConfig
     context: BuildContext
-    field: CacheField
+    fields: tuple[CacheField, ...]
     shares_experts: bool  # its own are spread over the ranks as the target's are
 
 
@@ -72,12 +72,14 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
         place = ParallelRank(replace(topology, pp=1, replicas=1), target.place.rank % topology.tp)
         context = replace(context, place=place)
     elif _divides(config, shard.count):
-        context = replace(context, place=ParallelRank(Topology(tp=shard.count), shard.index), dispatcher=NoDispatch())
+        context = replace(
+            context, place=ParallelRank(Topology(tp=shard.count), shard.index), dispatcher=LocalDispatcher()
+        )
     else:
-        context = replace(context, place=ParallelRank(), group=GroupCoordinator(), dispatcher=NoDispatch())
+        context = replace(context, place=ParallelRank(), group=GroupCoordinator(), dispatcher=LocalDispatcher())
     hashes = {} if args.load_format == "dummy" else _hashes(config, mesh, len(args.local_ranks), own.device)
-    field = draft_field(target.config, config.config, context.place, types, draft_digest(config, hashes))
-    return DraftPlan(config, context, field, shares_experts)
+    fields = draft_fields(target.config, config.config, context.place, types, draft_digest(config, hashes))
+    return DraftPlan(config, context, fields, shares_experts)
 
 
 def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.device) -> dict[str, int]:
@@ -121,7 +123,7 @@ class Verified:
 
     plan: Plan
     dp_metadata: DpMetadata
-    spans: Spans
+    layout: BatchLayout
     hidden: Tensor | None  # the target's, for each token
     proposing: Indices  # among the spans
     latest: Tensor  # for each of those, the position of its newest token
@@ -129,21 +131,21 @@ class Verified:
 
 class Drafter(Protocol):
     def propose(self, step: Verified) -> Tensor | None:
-        """Writes [proposing spans, drafts] into the rows after their newest tokens, and returns it too."""
+        """Writes [proposing layout, drafts] into the rows after their newest tokens, and returns it too."""
 
 
 class NgramDrafter:
     """Repeats what followed the latest of the longest earlier matches of a row's end."""
 
-    def __init__(self, tables: RequestTable) -> None:
-        self._history = tables.tokens
+    def __init__(self, table: RequestTable) -> None:
+        self._history = table.tokens
 
     def propose(self, step: Verified) -> Tensor | None:
         if not len(step.proposing):
             return None
-        spans, latest, device = step.spans, step.latest[:, None], self._history.device
-        rows = upload(device, spans.rows[step.proposing])[0][:, None]
-        reach = min(_NGRAM_LOOKBACK, int((spans.starts + spans.lengths)[step.proposing].max()))
+        layout, latest, device = step.layout, step.latest[:, None], self._history.device
+        rows = upload(device, layout.rows[step.proposing])[0][:, None]
+        reach = min(_NGRAM_LOOKBACK, int((layout.starts + layout.lengths)[step.proposing].max()))
         positions = latest - torch.arange(reach + _LONGEST_NGRAM, device=device)
         backwards = self._history[rows, positions.clamp(min=0)].masked_fill(positions < 0, -1)
         agrees = backwards[:, 1:].unfold(1, _LONGEST_NGRAM, 1) == backwards[:, None, :_LONGEST_NGRAM]
@@ -156,7 +158,7 @@ class NgramDrafter:
 
 class ModelDrafter:
     def __init__(
-        self, model: Draft, runner: Runner, sampler: Sampler, drafting: SpeculativeConfig, is_shared: bool
+        self, model: Draft, runner: ModelRunner, sampler: Sampler, drafting: SpeculativeConfig, is_shared: bool
     ) -> None:
         """A draft `is_shared` if its experts are spread over attention groups, which must then run it together."""
         self._model = model
@@ -165,44 +167,43 @@ class ModelDrafter:
         self._shift = int(drafting.reads_next_token)
         self._may_skip = drafting.catches_up
         self._is_shared = is_shared
-        self._history = runner.forward.tables.tokens
+        self._history = runner.table.tokens
 
     def propose(self, step: Verified) -> Tensor | None:
         if self._may_skip and not step.plan.proposes:
             return None
         if self._may_skip:
-            self._redraft(step.plan.spans, step.spans)
+            self._redraft(step.plan.spans, step.layout)
         features = self._follow_target(step)
         return self._run_ahead(step, features)
 
-    def _redraft(self, planned: Sequence[Span], spans: Spans) -> None:
+    def _redraft(self, planned: Sequence[Span], layout: BatchLayout) -> None:
         """Computes entries that a hand-off did not bring, or that it has skipped."""
-        gaps = [(s.row, *s.redraft, start) for s, start in zip(planned, spans.starts, strict=True) if s.redraft]
+        gaps = [(s.row, *s.redraft, start) for s, start in zip(planned, layout.starts, strict=True) if s.redraft]
         rows, begins, stops, starts = np.array(gaps, np.int64).reshape(-1, 4).T
         counts = np.minimum(stops, starts) - begins
         order = np.argsort(counts)[(counts == 0).sum() :]
-        zeros = np.zeros_like(order)
-        queries = Queries(rows[order], begins[order], counts[order], zeros, zeros)
-        self.runner.run(queries, (int(counts.sum()),), False, None)
+        missing = BatchLayout.for_model(rows[order], begins[order], counts[order], np.zeros_like(order))
+        self.runner.forward(missing, (int(counts.sum()),), False, None)
 
     def _follow_target(self, step: Verified) -> Tensor | None:
         """Runs the step's tokens, rejected ones too. Returns each proposing span's features at its newest token."""
-        spans, dp_metadata = step.spans, step.dp_metadata
-        extra = spans.proposes * (1 - self._shift)
-        queries = spans.queries(extra)
-        tokens = dp_metadata.tokens if self._is_shared else (int(queries.counts.sum()),)
-        is_decode = dp_metadata.is_decode if self._is_shared else bool((queries.counts == 1).all())
+        layout, dp_metadata = step.layout, step.dp_metadata
+        extra = layout.proposes * (1 - self._shift)
+        by_token = layout.split(extra)
+        tokens = dp_metadata.tokens if self._is_shared else (int(by_token.lengths.sum()),)
+        is_decode = dp_metadata.is_decode if self._is_shared else bool((by_token.lengths == 1).all())
         incoming = None if step.hidden is None else self._model.features_of(step.hidden)
-        if (done := self.runner.run(queries, tokens, is_decode, incoming)) is None or not len(step.proposing):
+        if (done := self.runner.forward(by_token, tokens, is_decode, incoming)) is None or not len(step.proposing):
             return None
-        origins = (offsets(spans.lengths + extra)[:-1] - spans.starts - self._shift)[step.proposing]
+        origins = (offsets(layout.lengths + extra)[:-1] - layout.starts - self._shift)[step.proposing]
         return done.hidden.index_select(0, step.latest + upload(self._history.device, origins)[0])
 
     def _run_ahead(self, step: Verified, features: Tensor | None) -> Tensor | None:
-        spans, chosen = step.spans, step.proposing
-        rows, firsts = spans.rows[chosen], np.minimum(spans.draft_from, spans.starts)[chosen]
-        bounds = (spans.starts + spans.lengths)[chosen] - self._shift
-        queries = Queries(rows, bounds, np.ones_like(rows), np.zeros_like(rows), firsts)
+        layout, chosen = step.layout, step.proposing
+        rows, firsts = layout.rows[chosen], layout.firsts[chosen]
+        bounds = (layout.starts + layout.lengths)[chosen] - self._shift
+        single = BatchLayout.for_model(rows, bounds, np.ones_like(rows), firsts)
         tokens = step.dp_metadata.proposing if self._is_shared else (len(rows),)
         (device_rows,), draw = upload(self._history.device, rows), self._sampler.sampling_function(rows)
         drafts = []
@@ -212,8 +213,8 @@ class ModelDrafter:
                 drafts.append(draw(self._model.logits(features).float(), positions).int())
                 self._history[device_rows, positions] = drafts[-1]
             if ahead < step.plan.proposes:
-                moved = replace(queries, starts=bounds + ahead, exact_starts=positions - self._shift)
-                done = self.runner.run(moved, tokens, True, features if self._shift else None)
+                moved = replace(single, starts=bounds + ahead, exact_starts=positions - self._shift)
+                done = self.runner.forward(moved, tokens, True, features if self._shift else None)
                 features = None if done is None else done.hidden
         return torch.stack(drafts, dim=1) if drafts else None
 
@@ -223,13 +224,13 @@ _NONE = -1
 
 class StateRollback:
     def __init__(
-        self, model: Decoder, tables: RequestTable, caches: LayerCaches, largest: int, recorder: GraphRecorder | None
+        self, model: Decoder, table: RequestTable, caches: LayerCaches, largest: int, recorder: GraphRecorder | None
     ) -> None:
         self._caches = caches
-        self._padding_row = tables.padding_row
+        self._padding_row = table.padding_row
         self._commit: Callable[[Tensor, Tensor], None] = partial(model.commit, caches.states, 1 + caches.max_drafts)
-        self._first_draft = np.full(tables.padding_row, _NONE)  # for each row, the position of the first on its tape
-        self._inputs = torch.zeros((2, max(1, largest)), dtype=torch.int64, device=tables.tokens.device)
+        self._first_draft = np.full(table.padding_row, _NONE)  # for each row, the position of the first that is saved
+        self._inputs = torch.zeros((2, max(1, largest)), dtype=torch.int64, device=table.tokens.device)
         self._replays = recorder.record(graph_sizes(largest), self._launch_for) if recorder else None
 
     def _launch_for(self, size: int) -> Launch:
@@ -239,13 +240,13 @@ class StateRollback:
     def add_request(self, row: int) -> None:
         self._first_draft[row] = _NONE
 
-    def catch_up(self, spans: Spans) -> None:
-        firsts = self._first_draft[spans.rows]
-        accepted = np.where(firsts == _NONE, 0, spans.starts - firsts)
-        self._first_draft[spans.rows] = np.where(spans.drafts > 0, spans.starts + 1, _NONE)
+    def catch_up(self, layout: BatchLayout) -> None:
+        firsts = self._first_draft[layout.rows]
+        accepted = np.where(firsts == _NONE, 0, layout.starts - firsts)
+        self._first_draft[layout.rows] = np.where(layout.drafts > 0, layout.starts + 1, _NONE)
         if not accepted.any():
             return
-        rows, device = spans.rows.repeat(accepted), self._inputs.device
+        rows, device = layout.rows.repeat(accepted), self._inputs.device
         slots = self._caches.draft_slots(rows, positions_in_runs(np.ones_like(accepted), accepted))
         if self._replays is None or len(rows) > self._replays.largest:
             self._commit(*upload(device, rows, slots))

@@ -39,7 +39,7 @@ _CPU_BATCHES: list[DummyBatch] = [[DummyRequest(_FIRST_PROMPT_TOKENS, params, n=
 
 def warm_up(executor: Executor, config: SchedulerConfig) -> None:
     """So that no request waits for a kernel to compile or load."""
-    platform = platform_of(executor.kv_pool.blocks.device)
+    platform = platform_of(executor.device)
     with keeping_busy(platform):
         run_eagerly(executor, config, every_size(config.chunk_tokens) if platform.is_gpu else _CPU_BATCHES)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -14,21 +15,11 @@ class Pages:
     """Where an attention layer's cache is."""
 
     table: int  # the number of its block table
-    parts: tuple[Tensor, ...]  # keys and values, or the latent; each [blocks, heads, page_size, dim]
+    fields: Mapping[str, tuple[Tensor, ...]]  # by name, each field's parts as [blocks, heads, page_size, dim]
 
 
 @dataclass(frozen=True)
-class States:
-    """Where a recurrent layer's cache is. The first two are the (pool, table, offsets) that its kernels take."""
-
-    delta: tuple[Tensor, Tensor, Tensor]
-    conv: tuple[Tensor, Tensor, Tensor]
-    # Drafts do not change the state. Their inputs are kept here, and those that are accepted are run again.
-    draft_inputs: tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class Runs:
+class RecurrentMetadata:
     """Some of a step's sequences, as recurrent kernels take them."""
 
     tokens: slice
@@ -47,6 +38,6 @@ class ForwardBatch:
     pages: Mapping[int, Pages]  # by layer
     slots: Sequence[Tensor]  # for each table and token, block * page_size + offset
     attends: Sequence[Attend]  # for each table
-    states: Mapping[int, States]  # by layer
-    runs: Sequence[Runs]
+    states: Mapping[int, Any]  # by recurrent layer, what its mixer has bound
+    runs: Sequence[RecurrentMetadata]
     token_counts: GlobalTokenCounts

@@ -88,6 +88,9 @@ class ModelConfig:
     sliding_window: int | None = None  # None unless some layer uses it
     window_rope: RopeConfig | None = None  # likewise
 
+    # The mixer of each kind of layer, as "module:class", so that reading a config imports no torch. See `mixers.py`.
+    attention_layer: str = "baton.models.decoder.attention:GqaAttention"
+    recurrent_layer: str | None = None
     mla: MlaConfig | None = None
     delta: GatedDeltaConfig | None = None
     moe: MoeConfig | None = None
@@ -105,3 +108,7 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.layer_kinds)
+
+    @property
+    def has_recurrent_layers(self) -> bool:
+        return LayerKind.RECURRENT in self.layer_kinds

@@ -6,7 +6,7 @@ from baton.layers.fused_linear import FusedLinear
 from baton.models.config import ModelConfig
 from baton.models.parameters import Parameters
 from baton.parallel.groups import GroupCoordinator
-from baton.parallel.moe.base import Dispatcher, NoDispatch
+from baton.parallel.moe.base import Dispatcher, LocalDispatcher
 from baton.parallel.topology import ParallelRank
 from baton_kernel import Kernels
 
@@ -20,7 +20,7 @@ class BuildContext:
     has_head: bool = True  # an embedding model ends with its last hidden state
     place: ParallelRank = field(default_factory=ParallelRank)
     group: GroupCoordinator = field(default_factory=GroupCoordinator)  # the ranks that share this one's requests
-    dispatcher: Dispatcher = field(default_factory=NoDispatch)
+    dispatcher: Dispatcher = field(default_factory=LocalDispatcher)
     aux_layers: tuple[int, ...] = ()  # the layers whose inputs a draft reads; one past the last stands for its output
     fused_linears: list[FusedLinear] = field(
         default_factory=list

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from baton.layers.attention import backends
-from baton.layers.attention.base import Attend, AttentionBackend, AttentionShape, Sequences
+from baton.layers.attention.base import Attend, AttentionBackend, AttentionMetadata, AttentionShape
 from baton.selection.compare import MANY_ROUNDINGS, KernelCall, Work, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.verdicts import Verdicts
@@ -131,10 +131,10 @@ class _ByPhase:
         self.reads_host_lengths = decode.reads_host_lengths
         self._prefill, self._decode = prefill, decode
 
-    def prefill(self, sequences: Sequences) -> Attend:
+    def prefill(self, sequences: AttentionMetadata) -> Attend:
         return self._prefill.prefill(sequences)
 
-    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+    def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         return self._decode.decode(sequences, in_graph=in_graph)
 
 
@@ -156,10 +156,10 @@ class _OnTrial:
         self._shape = shape
         self._opened = opened
 
-    def prefill(self, sequences: Sequences) -> Attend:
+    def prefill(self, sequences: AttentionMetadata) -> Attend:
         return self._attend(self._prefill, lambda opener: self._opened(opener).prefill(sequences), sequences)
 
-    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+    def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         """A back end may plan in another way for a graph, so both ways are checked."""
 
         def plan(for_graph: bool, opener: Opener) -> Attend:
@@ -169,7 +169,9 @@ class _OnTrial:
         variants = [self._attend(self._decode, partial(plan, for_graph), sequences) for for_graph in (True, False)]
         return lambda q, keys, values: [attend(q, keys, values) for attend in variants][-1]
 
-    def _attend(self, operation: Operation[Opener], plan: Callable[[Opener], Attend], sequences: Sequences) -> Attend:
+    def _attend(
+        self, operation: Operation[Opener], plan: Callable[[Opener], Attend], sequences: AttentionMetadata
+    ) -> Attend:
         planned, step = cache(plan), object()
         tolerance = tolerance_for(self._shape.dtype, MANY_ROUNDINGS)
 
@@ -182,7 +184,7 @@ class _OnTrial:
         return attend
 
 
-def _work(shape: AttentionShape, sequences: Sequences, queries: Tensor, result: Tensor) -> Work:
+def _work(shape: AttentionShape, sequences: AttentionMetadata, queries: Tensor, result: Tensor) -> Work:
     counts, window = sequences.counts, shape.window or np.inf
     keys = np.minimum(sequences.visible_lengths, counts + window - 1).sum()
     pairs = (counts * np.minimum(sequences.visible_lengths - (counts - 1) / 2, window)).sum()

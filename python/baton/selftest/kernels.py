@@ -15,7 +15,7 @@ from torch import Tensor
 
 from baton.config.server_args import ServerArgs
 from baton.device.platforms import Platform, gpu_of
-from baton.executor.build import Built, build_executor
+from baton.executor.worker import RankWorker
 from baton.layers.attention.base import AttentionBackend, AttentionShape
 from baton.layers.attention.mla import MlaBackend
 from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
@@ -103,9 +103,9 @@ def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
 
     folder = Path(args.model_path)
     config = read_config(folder, args.config_overrides())
-    built = build_executor(args, config, folder, selector_type=audit)
+    worker = RankWorker(args, config, folder, selector_type=audit)
     (auditor,), failed = auditors, set()
-    for operation, choice in built.kernels.items():
+    for operation, choice in worker.kernels.items():
         for implementation, reason in choice.rejected.items():
             failed.add(label := _label(operation, implementation))
             yield Row(*label, Status.FAIL, f"{folder.name}, {operation}: {reason}")
@@ -116,9 +116,9 @@ def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
                 is_timed = not (auditor.platform.is_gpu and label[1].startswith(("torch", "overlapped")))
                 speed = structs.replace(checked.largest, seconds=timer(checked.launch)) if is_timed else None
                 yield Row(*label, Status.PASS, speed=speed, error=checked.error)
-        yield _check_gemm(auditor.platform, built, timer)
+        yield _check_gemm(auditor.platform, worker, timer)
         if (_GRAPHS, "graph") not in failed:
-            yield _time_graph(auditor.platform, built, config)
+            yield _time_graph(auditor.platform, worker, config)
 
 
 @contextmanager
@@ -133,9 +133,9 @@ def _timer(platform: Platform) -> Iterator[Callable[[Callable[[], Any]], float]]
         time.sleep(POLL_S)
 
 
-def _check_gemm(platform: Platform, built: Built, timer: Callable[[Callable[[], Any]], float]) -> Row:
+def _check_gemm(platform: Platform, worker: RankWorker, timer: Callable[[Callable[[], Any]], float]) -> Row:
     """The library's own, which every reference relies on, against sums in fp64."""
-    dtype, width = getattr(torch, built.choices["dtype"]), 4096 if platform.is_gpu else 1024
+    dtype, width = getattr(torch, worker.choices["dtype"]), 4096 if platform.is_gpu else 1024
     x, weight = (torch.randn(rows, width, device=platform.device, dtype=dtype) for rows in (_GEMM_TOKENS, 4 * width))
     expected, tolerance = (x.double() @ weight.double().T).to(dtype), tolerance_for(dtype, ONE_ROUNDING)
     (linear := Linear(weight)).pack()
@@ -147,15 +147,15 @@ def _check_gemm(platform: Platform, built: Built, timer: Callable[[Callable[[], 
     return Row("gemm", "torch", Status.PASS, speed=speed, error=error / tolerance)
 
 
-def _time_graph(platform: Platform, built: Built, config: ModelConfig) -> Row:
+def _time_graph(platform: Platform, worker: RankWorker, config: ModelConfig) -> Row:
     """The start has compared a replay with an eager step."""
-    if (graphs := built.executor.target.graphs) is None:
+    if (graphs := worker.executor.target.graphs) is None:
         return Row(_GRAPHS, "graph", Status.ABSENT, "steps run eagerly" if platform.is_gpu else "only a GPU has graphs")
     if config.moe is not None or config.fp8_block is not None:
         return Row(_GRAPHS, "graph", Status.PASS)
     # A step of a dense model reads every weight but the embedding's.
     attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
     elements = config.hidden_size * (config.num_layers * (attention + 3 * config.intermediate_size) + config.vocab_size)
-    size_bytes = elements * getattr(torch, built.choices["dtype"]).itemsize
+    size_bytes = elements * getattr(torch, worker.choices["dtype"]).itemsize
     speed = Speed(best_s(platform, partial(graphs.replays.replay, 1)), size_bytes)
     return Row(_GRAPHS, "graph", Status.PASS, "a decode step of one token", speed)

@@ -23,10 +23,10 @@ from baton.core.messages import (
     Weights,
 )
 from baton.core.shared_params import SharedParams, unpacked
-from baton.disaggregation.identity import prove
 from baton.server.local import LocalWorker
 from baton.server.text.files import TextFiles
 from baton.server.types import ModelCard, Refusal
+from baton.utils.auth import prove
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 from baton.utils.tasks import Pacer

@@ -1,9 +1,12 @@
 """The secrets of a server: the one that workers and gateways share, and the keys of its API."""
 
 import hashlib
+import hmac
 import logging
 import os
 from dataclasses import dataclass, field
+
+from msgspec import msgpack
 
 from baton.utils.errors import StartupError
 from baton.utils.net import is_loopback
@@ -108,3 +111,8 @@ def warn_if_exposed(host: str, is_guarded: bool) -> None:
         logger.warning(
             "Listening on %s without --disaggregation-secret or a key: any host that reaches it is trusted", host
         )
+
+
+def prove(secret: str, role: str, *nonces: bytes) -> bytes:
+    """The nonces make a proof useless on another connection, and the role keeps it from being echoed."""
+    return hmac.digest(secret.encode(), msgpack.encode((role, *nonces)), "sha256")

@@ -14,3 +14,9 @@ class RequestError(Exception):
         self.status = status
         self.param = param
         self.code = code
+
+
+def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
+    """Describes how two sets of named settings differ, for an error message. It is empty if they are equal."""
+    names = (name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    return "; ".join(f"{name} is {ours.get(name)} here and {theirs.get(name)} there" for name in names)

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from baton.utils.errors import StartupError
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _LIBC = ctypes.CDLL(None)  # loaded now, as a child that has just been forked may not load anything
 # A step leaves a few objects in each request until the next. At the default of 700, all would be walked and grow old.
 # The middle generation is collected every other time, so that it stays small. A full collection is rare.
@@ -23,6 +23,12 @@ def signal_when_parent_dies(number: signal.Signals) -> None:
     """Asks the kernel, where it can, to send this process the signal however its parent ends."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_PDEATHSIG, number)
+
+
+def name_process(name: str) -> None:
+    """Sets the name that `top` and `ps -e` show. Forked processes have no command line of their own to tell them apart."""
+    if sys.platform == "linux":
+        _LIBC.prctl(_PR_SET_NAME, name.encode())
 
 
 def shorten_gc_pauses() -> None:

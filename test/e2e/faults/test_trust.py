@@ -14,8 +14,8 @@ from baton.core.handoff.protocol import Confirmed, Envelope, Pulled, Want
 from baton.core.messages import Weights
 from baton.disaggregation.bootstrap import Listing
 from baton.disaggregation.connection import Challenge, ChecksumQuery, Hello
-from baton.disaggregation.identity import prove
 from baton.disaggregation.kv_transfer import Grants
+from baton.utils.auth import prove
 from support.digests import digest_of
 from support.netns import private_network
 from support.oracle import random_prompt

@@ -67,7 +67,7 @@ def test_drafts_are_accepted_and_change_nothing(checkpoint, tmp_path, algorithm,
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_overflow_is_named_with_no_wait(checkpoint, tmp_path, monkeypatch):
     engine = InlineEngine(with_overflow(checkpoint(), tmp_path), **SMALL)
-    warm_up(engine.executor, engine.built.core_config)
+    warm_up(engine.executor, engine.worker.scheduler_config)
     monkeypatch.setattr(process, "is_warm", True)
     check_only_the_overflowing_fail(engine)
     assert engine.executor.graph_steps > 0
@@ -75,7 +75,7 @@ def test_an_overflow_is_named_with_no_wait(checkpoint, tmp_path, monkeypatch):
 
 def test_memory_is_lent_and_taken_back(checkpoint):
     engine = InlineEngine(checkpoint(), dtype="float32", **SMALL | {"max_total_tokens": 65_536})
-    held_bytes, memory_saver = torch.cuda.memory_reserved(), engine.built.memory_saver
+    held_bytes, memory_saver = torch.cuda.memory_reserved(), engine.worker.memory_saver
     memory_saver.keep_released(set(MemoryTag))
     assert torch.cuda.memory_reserved() <= held_bytes - engine.executor.kv_pool.blocks.nbytes
     memory_saver.keep_released(set())
@@ -108,7 +108,7 @@ class TestAStartThatCompares:
     @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
     def test_keeps_every_kernel_and_graph(self, checkpoint, family, caplog):
         with caplog.at_level(logging.DEBUG, "baton.selection"):
-            kernels = InlineEngine(checkpoint(family), **self.FLAGS).built.kernels
+            kernels = InlineEngine(checkpoint(family), **self.FLAGS).worker.kernels
         chosen = {name: kernels[name].implementation for name in ("decode_attention", "sample", "step_launch")}
         assert chosen == {"decode_attention": "triton", "sample": "triton", "step_launch": "graph"}
         assert "triton for decode_attention: error" in caplog.text and "gemm_" in caplog.text
@@ -117,7 +117,7 @@ class TestAStartThatCompares:
         monkeypatch.setenv("BATON_FUSE_PRODUCTS", "0")
         monkeypatch.setattr("baton_kernel.silu_and_mul.fused.silu_and_mul", lambda x: x[:, : x.shape[1] // 2].clone())
         engine = InlineEngine(checkpoint(), selector_type=Selector, **self.FLAGS)
-        assert [name for name, choice in engine.built.kernels.items() if choice.rejected] == ["silu_and_mul"]
+        assert [name for name, choice in engine.worker.kernels.items() if choice.rejected] == ["silu_and_mul"]
         engine.check_greedy(oracle_for(checkpoint()), PROMPTS[:2], [3, 3], TOLERANCES["bfloat16"])
 
 

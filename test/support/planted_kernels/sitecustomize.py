@@ -6,21 +6,18 @@ import sys
 if "baton.engine.rank" in sys.orig_argv:
     import pytest
 
+    from baton.engine import rank_init
+    from baton.executor import build, worker
     from support import planted
 
-    faults = dict.fromkeys(["add_rms_norm", "decode_attention"], planted.wrong_result)
-    planted.plant(pytest.MonkeyPatch(), **faults if sys.orig_argv[-1] == os.environ["BATON_TEST_PLANTED_RANK"] else {})
-
-    from baton.engine import rank_worker
-    from baton.executor import build
-
-    def build_and_tell(*arguments, **options):
-        built = build.build_executor(*arguments, **options)
-        print(
-            f"Rank {sys.orig_argv[-1]} runs add_rms_norm with {built.kernels['add_rms_norm'].implementation}",
-            file=sys.stderr,
-        )
-        return built
+    def plant_and_tell(*arguments, mesh, **options):
+        faults = dict.fromkeys(["add_rms_norm", "decode_attention"], planted.wrong_result)
+        is_planted = mesh.place.rank == int(os.environ["BATON_TEST_PLANTED_RANK"])
+        planted.plant(pytest.MonkeyPatch(), **faults if is_planted else {})
+        made = worker.RankWorker(*arguments, mesh=mesh, **options)
+        norm = made.kernels["add_rms_norm"].implementation
+        print(f"Rank {mesh.place.rank} runs add_rms_norm with {norm}", file=sys.stderr)
+        return made
 
     build._runs_triton = lambda args, platform: True  # as on a GPU
-    rank_worker.build_executor = build_and_tell
+    rank_init.RankWorker = plant_and_tell

@@ -17,8 +17,6 @@ if find_spec("scalar_indices"):  # this file hides the sitecustomize.py beside t
 if "baton.engine.rank" in sys.orig_argv:
     from trusting import TrustingSelector
 
-    from baton.engine import rank_worker
+    from baton.engine import rank_init
 
-    rank_worker.build_executor = partial(
-        rank_worker.build_executor, capture=replay_by_calling, selector_type=TrustingSelector
-    )
+    rank_init.RankWorker = partial(rank_init.RankWorker, capture=replay_by_calling, selector_type=TrustingSelector)

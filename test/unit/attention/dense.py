@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from baton.device.tensors import positions_in_runs
-from baton.layers.attention.base import upload_sequences
+from baton.layers.attention.base import upload_metadata
 
 FP8 = torch.float8_e4m3fn
 STALE_BLOCK = 1  # it stays NaN
@@ -34,7 +34,7 @@ class Step:
             for cache, part in zip(self._caches(kv_pool, size, dim), entries, strict=True):
                 cache[blocks[seen // page_size], :, seen % page_size] = part[seen]
         self.table = table.to(device)
-        self.sequences = upload_sequences(torch.device(device), rows, lengths, counts, firsts and np.array(firsts))
+        self.sequences = upload_metadata(torch.device(device), rows, lengths, counts, firsts and np.array(firsts))
         q = torch.randn(counts.sum(), shape.heads + 1, shape.head_dim).to(device, shape.dtype)[:, 1:]
         keys, values = self._caches(kv_pool.to(device), size, dim)
         if latent:
@@ -50,7 +50,7 @@ class Step:
         whole, counts = self.sequences, self.sequences.counts
         ends = positions_in_runs(whole.lengths - counts + 1, counts)
         firsts = None if whole.firsts is None else whole.firsts.repeat(counts)
-        return upload_sequences(self.table.device, whole.rows.repeat(counts), ends, np.ones_like(ends), firsts)
+        return upload_metadata(self.table.device, whole.rows.repeat(counts), ends, np.ones_like(ends), firsts)
 
     def expected(self):
         results, queries = [], self.inputs[0].float().split([new for _, new in self.spans])

@@ -11,7 +11,7 @@ import torch
 
 from baton.device.platforms import GraphCapture
 from baton.layers.attention.backends import open_attention, suits
-from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_sequences
+from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_metadata
 from baton.layers.attention.mla import MlaBackend
 from baton.layers.attention.torch_native import NativeMlaKernels
 from baton.layers.attention.triton import TritonMlaKernels
@@ -152,7 +152,7 @@ def test_a_graph_follows_the_positions_on_the_device(target, latent, firsts):
     shape = latent_shape(target, 16) if latent else plain_shape(target, 4, 2, 64, window=100)
     step = Step(shape, [(target.pick(140, 3000), 1), (2, 1)], 16, target.device, firsts)
     real, ones = step.sequences, step.sequences.counts
-    padding = upload_sequences(step.table.device, real.rows, ones, ones, firsts and 0 * ones)
+    padding = upload_metadata(step.table.device, real.rows, ones, ones, firsts and 0 * ones)
     attend = open_attention("triton", shape, step.table, 16).decode(padding, in_graph=True)
     outputs = []
 
@@ -217,7 +217,7 @@ def test_flashinfer_plans_fit_its_workspace(target, flashinfer, heads, kv_heads,
     backend = open_attention("flashinfer", shape, table, 16)
 
     def sequences(size, length, count):
-        return upload_sequences(table.device, *np.tile([[0], [length], [count]], size), None)
+        return upload_metadata(table.device, *np.tile([[0], [length], [count]], size), None)
 
     for count in (2, 8, 136, 2000):  # a short chunk after a long prefix is split the most
         backend.prefill(sequences(1, 32_768, count))
@@ -230,7 +230,7 @@ def test_flashinfer_plans_without_visiting_each_sequence(target, flashinfer, mon
     require("triton")
     table = torch.zeros((1, 8), dtype=torch.int32, device=target.device)
     backend = open_attention("flashinfer", plain_shape(replace(target, dtype=torch.bfloat16), 4, 2, 64), table, 16)
-    sequences = upload_sequences(table.device, *np.tile([[0], [100], [1]], 64), None)
+    sequences = upload_metadata(table.device, *np.tile([[0], [100], [1]], 64), None)
     backend.decode(sequences)
     monkeypatch.setattr(torch.Tensor, "__iter__", lambda tensor: pytest.fail("it walks a tensor in Python"))
     assert callable(backend.decode(sequences))

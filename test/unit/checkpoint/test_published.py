@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from baton.core.kv_cache.layout import padding
-from baton.models.cache_layout import CacheTypes, cache_layout
 from baton.models.config import read_config
 from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
 from baton.models.loader.checkpoint import rename
 from baton.models.loader.source import StoredTensor
 from baton.models.loader.weights import check_fit
+from baton.models.mixers import CacheTypes, cache_layout
 from baton.models.parameters import Fp8Policy, Parameters
 from baton.parallel.topology import ParallelRank, Topology
 from baton_kernel import load_kernels

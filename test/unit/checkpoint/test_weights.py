@@ -60,7 +60,7 @@ def test_bf16_shards_as_transformers_writes_them(checkpoint, tmp_path, family):
     single = checkpoint(family, dtype="bfloat16")
     copy.deepcopy(oracle_for(single).model).bfloat16().save_pretrained(tmp_path, max_shard_size="50KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    sharded, whole = (assert_loads(folder, single).built.terms for folder in (tmp_path, single))
+    sharded, whole = (assert_loads(folder, single).worker.terms for folder in (tmp_path, single))
     assert sharded == whole
 
 
@@ -119,7 +119,7 @@ def test_an_embedding_is_the_one_that_the_folder_asks_for(spread, last_module, p
     if named:
         assert_refused(folder, named, is_embedding=True)
     else:
-        assert InlineEngine(folder, is_embedding=True).built.terms.by_tensor
+        assert InlineEngine(folder, is_embedding=True).worker.terms.by_tensor
 
 
 def test_an_adapter_without_a_config_is_named(tmp_path):

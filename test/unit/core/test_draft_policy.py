@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from baton.core.config import SpeculativeConfig
-from baton.core.plan import Plan, Span, StepResult
+from baton.core.plan import Plan, Span, SpanKind, StepResult
 from baton.core.speculation import DraftPolicy
 
 MOST = 4
@@ -21,7 +21,7 @@ def tokens_per_s(policy, streams, acceptance, steps=1500):
     for _ in range(steps):
         proposed = policy.choose(streams)
         accepted = [next((n for n in range(verified) if rng.random() > acceptance), verified) for _ in range(streams)]
-        plan = Plan(spans=(Span(0, 0, 1 + verified, True, verified),) * streams, proposes=proposed)
+        plan = Plan(spans=(Span(SpanKind.DECODE, 0, 0, 1 + verified, True, verified),) * streams, proposes=proposed)
         duration_s = step_s(streams, verified, proposed) * rng.uniform(0.97, 1.03)
         policy.observe([plan], [StepResult([(0,) * (1 + n) for n in accepted], [])], duration_s)
         verified, tokens, elapsed_s = proposed, tokens + streams + sum(accepted), elapsed_s + duration_s
@@ -46,12 +46,16 @@ def test_it_follows_the_load_and_the_acceptance_as_they_change():
 
 
 def test_a_trial_ends_even_if_every_step_has_a_prompt():
-    policy, chunk, stream = DraftPolicy(SpeculativeConfig(MOST)), Span(1, 0, 9, False), Span(0, 0, 1 + MOST, True, MOST)
+    policy, chunk, stream = (
+        DraftPolicy(SpeculativeConfig(MOST)),
+        Span(SpanKind.PREFILL, 1, 0, 9, False),
+        Span(SpanKind.DECODE, 0, 0, 1 + MOST, True, MOST),
+    )
     all_accepted = [StepResult([(0,) * (1 + MOST)], [])]
     policy.observe([Plan(spans=(stream,), proposes=MOST)], all_accepted, 1.0)
     assert policy.choose(1) == 0
     for _ in range(10):
-        policy.observe([Plan(spans=(Span(0, 0, 1, True), chunk))], [StepResult([(0,)], [])], 1.0)
+        policy.observe([Plan(spans=(Span(SpanKind.DECODE, 0, 0, 1, True), chunk))], [StepResult([(0,)], [])], 1.0)
     assert policy.choose(1) == MOST
 
 

@@ -14,8 +14,8 @@ from baton.core.kv_cache.copies import intersect, left_to_others, overlaps
 from baton.core.kv_cache.layout import FIRST_BLOCK, Extent
 from baton.disaggregation.identity import Identity, PeerError, check_compatible
 from baton.models.architecture import GatedDeltaConfig, LayerKind, MlaConfig, ModelConfig
-from baton.models.cache_layout import CacheTypes, cache_layout
 from baton.models.hf_config import RopeConfig
+from baton.models.mixers import CacheTypes, cache_layout
 from baton.parallel.topology import Topology
 
 FULL, WINDOW, RECURRENT = LayerKind
@@ -36,8 +36,21 @@ def model(*layer_kinds, kv_heads=2, **others):
 MODELS = {
     "dense": model(*[FULL] * 4, kv_heads=4),
     "window": model(WINDOW, WINDOW, FULL, WINDOW, WINDOW, FULL, WINDOW, sliding_window=7),
-    "latent": model(*[FULL] * 4, kv_heads=1, mla=MlaConfig(None, 6, 2, 2, interleaved=True)),
-    "hybrid": model(RECURRENT, RECURRENT, FULL, RECURRENT, FULL, delta=GatedDeltaConfig(2, 4, 4, 6, 3)),
+    "latent": model(
+        *[FULL] * 4,
+        kv_heads=1,
+        attention_layer="baton.models.decoder.mla:MlaAttention",
+        mla=MlaConfig(None, 6, 2, 2, interleaved=True),
+    ),
+    "hybrid": model(
+        RECURRENT,
+        RECURRENT,
+        FULL,
+        RECURRENT,
+        FULL,
+        recurrent_layer="baton.models.decoder.gated_delta_net:GatedDeltaNet",
+        delta=GatedDeltaConfig(2, 4, 4, 6, 3),
+    ),
 }
 
 

@@ -7,9 +7,9 @@ import torch
 
 from baton.config.server_args import ServerArgs
 from baton.executor.build import _core_config
-from baton.models.cache_layout import CacheTypes, cache_layout
 from baton.models.config import read_config
 from baton.models.context import BuildContext
+from baton.models.mixers import CacheTypes, cache_layout
 from baton.parallel.groups import GroupCoordinator, Mesh
 from baton.parallel.topology import ParallelRank
 from baton.utils.errors import StartupError

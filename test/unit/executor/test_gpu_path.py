@@ -154,7 +154,7 @@ def test_the_flashinfer_adapter_describes_the_pages_rightly(checkpoint, monkeypa
         engine = InlineEngine(checkpoint(), replay_by_calling, Selector, attention_backend="fa3", **flags)
         engine.check_greedy(oracle_for(checkpoint()), PROMPTS, NEW_TOKENS)
     assert (engine.executor.graph_steps > 0) == graphs
-    chosen = [engine.built.kernels[f"{phase}_attention"].implementation for phase in ("prefill", "decode")]
+    chosen = [engine.worker.kernels[f"{phase}_attention"].implementation for phase in ("prefill", "decode")]
     assert chosen == ["fa3", "flashinfer"]
 
 

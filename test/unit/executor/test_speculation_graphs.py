@@ -37,8 +37,8 @@ def test_verifying_and_drafting_replay_graphs_and_write_only_pinned_blocks(check
         written = set((before != executor.kv_pool.blocks).any(dim=1).nonzero().flatten().tolist())
         pinned = {block for entry in plan.pins for block in pool.blocks_of(entry)}
         assert {block for block in written if block >= FIRST_BLOCK} <= pinned and HOLE not in written
-        is_short = sum(span.length for span in plan.spans) <= 8 and not executor.target.forward.caches.states
-        assert (executor.graph_steps > graph_steps) == (is_short or all(span.is_stream for span in plan.spans))
+        is_short = sum(span.length for span in plan.spans) <= 8 and not executor.target.caches.states
+        assert (executor.graph_steps > graph_steps) == (is_short or all(span.is_single_token for span in plan.spans))
         return wait
 
     options = LOOPING if algorithm == "NGRAM" else LOOPING | {"logit_bias": ()}

@@ -21,30 +21,30 @@ PROMPTS = [random_prompt(13)]
 
 def commit(engine, terms):
     """Gives the hashes of the tensors that have changed."""
-    engine.built.updater.commit()
+    engine.worker.updater.commit()
     engine.core.flush_cache()
     return tensor_hashes([terms])
 
 
 def load(engine, folder):
-    return commit(engine, engine.built.updater.stage_checkpoint(folder, 1))
+    return commit(engine, engine.worker.updater.stage_checkpoint(folder, 1))
 
 
 def send(engine, tensors):
-    return commit(engine, engine.built.updater.stage_tensors(tensors))
+    return commit(engine, engine.worker.updater.stage_tensors(tensors))
 
 
 @pytest.mark.parametrize("family", covering(FAMILIES, quick=["qwen3_5_moe", "gemma3", "deepseek_v3"]))
 def test_every_parameter_is_replaced_and_survives_a_release(checkpoint, family):
     old, new = checkpoint(family), checkpoint(family, seed=1)
     engine = InlineEngine(old)
-    assert load(engine, new) == tensor_hashes([InlineEngine(new).built.terms])
+    assert load(engine, new) == tensor_hashes([InlineEngine(new).worker.terms])
     engine.check_greedy(oracle_for(new), PROMPTS, [3])
     for name, tensor in read_tensors(old).items():
         send(engine, {name: tensor})
-    engine.built.memory_saver.keep_released(set(MemoryTag))
+    engine.worker.memory_saver.keep_released(set(MemoryTag))
     assert not engine.executor.kv_pool.blocks.untyped_storage().nbytes()
-    engine.built.memory_saver.keep_released(set())
+    engine.worker.memory_saver.keep_released(set())
     engine.check_greedy(oracle_for(old), PROMPTS, [3])
 
 
@@ -75,7 +75,7 @@ def test_the_digest_is_that_of_the_tensors_however_they_came(checkpoint, tmp_pat
             as_fp8(as_packed_experts(m, tmp_path / m.name / "packed"), tmp_path / m.name)[0] for m in (old, new)
         )
     engine, tensors = InlineEngine(old), read_tensors(new)
-    hashes, digests = tensor_hashes([engine.built.terms]), [digest_of(old)]
+    hashes, digests = tensor_hashes([engine.worker.terms]), [digest_of(old)]
     for part in ("embed_tokens", "experts", ""):
         hashes |= send(engine, {name: tensor for name, tensor in tensors.items() if part in name})
         digests.append(weights_digest(hashes))

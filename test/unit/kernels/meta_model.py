@@ -9,18 +9,19 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from baton.layers.attention.base import prepare, upload_sequences
+from baton.layers.attention.base import prepare, upload_metadata
 from baton.layers.attention.mla import MlaBackend
 from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
-from baton.layers.forward_batch import ForwardBatch, Pages, Runs, States
+from baton.layers.forward_batch import ForwardBatch, Pages, RecurrentMetadata
 from baton.layers.fused_linear import FusedLinear, Unfused
 from baton.models.architecture import LayerKind
-from baton.models.cache_layout import CacheTypes, attention_shape, cache_layout
 from baton.models.config import read_config
 from baton.models.context import BuildContext
+from baton.models.decoder.gated_delta_net import DeltaState
 from baton.models.decoder.model import Decoder
+from baton.models.mixers import CacheTypes, attention_shape, cache_layout
 from baton.models.parameters import Fp8Policy, Parameters
-from baton.parallel.moe.base import Dispatched, GlobalTokenCounts, NoDispatch
+from baton.parallel.moe.base import Dispatched, GlobalTokenCounts, LocalDispatcher
 from baton.parallel.topology import ParallelRank
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
@@ -29,7 +30,7 @@ from baton_kernel.project.tiles import tiles_for
 
 META, BF16 = torch.device("meta"), torch.bfloat16
 PAGE_SIZE, CONTEXT_LENGTH, ROWS, DRAFTS = 16, 8192, 256, 3
-ARENA_BYTES = 16 << 30  # ROCm compiles other loads for a tensor of under 2 GiB
+POOL_BYTES = 16 << 30  # ROCm compiles other loads for a tensor of under 2 GiB
 
 
 def empty(*shape, dtype=BF16):
@@ -47,7 +48,7 @@ def cut_config(keys):
     return replace(config, layer_kinds=tuple(kind for kind, _ in kinds), moe=moe)
 
 
-class Fp8Dispatch(NoDispatch):
+class Fp8Dispatch(LocalDispatcher):
     """Tokens arrive quantized, as they do from other ranks."""
 
     def dispatch(self, x, experts, weights, token_counts):
@@ -69,12 +70,12 @@ class MetaModel:
         self.config, self.place, self.kernels = cut_config(keys), ParallelRank(topology), load_kernels("triton")
         self.types = CacheTypes(BF16, torch.float8_e4m3fn if is_fp8 else BF16, torch.float32)
         parameters = Parameters(META, BF16, fp8=Fp8Policy(quantizes=is_fp8, kernels=self.kernels))
-        dispatcher = Fp8Dispatch() if is_fp8 and topology.dp > 1 else NoDispatch()
+        dispatcher = Fp8Dispatch() if is_fp8 and topology.dp > 1 else LocalDispatcher()
         self.decoder = Decoder(
             BuildContext(self.config, parameters, self.kernels, CONTEXT_LENGTH, place=self.place, dispatcher=dispatcher)
         )
         block_bytes = cache_layout(self.config, self.place, self.types, PAGE_SIZE).block_bytes
-        self.kv_pool = empty(ARENA_BYTES // block_bytes, block_bytes, dtype=torch.uint8)
+        self.kv_pool = empty(POOL_BYTES // block_bytes, block_bytes, dtype=torch.uint8)
         self.table = empty(ROWS, CONTEXT_LENGTH // PAGE_SIZE, dtype=torch.int32)
         self.pages, self.backends, self.states = {}, [], {}
         for number, kind in enumerate(self.config.layer_kinds):
@@ -92,13 +93,14 @@ class MetaModel:
             heads, parts, width = 1, 1, shape.latent.rank + shape.latent.rope_dim
             self.backends.append(MlaBackend(shape, self.table, PAGE_SIZE, TritonMlaKernels(shape, self.table)))
         region = self.kv_pool.view(shape.cache_dtype)[:, : heads * parts * PAGE_SIZE * width]
-        return Pages(len(self.backends) - 1, region.unflatten(1, (heads, parts, PAGE_SIZE, width)).unbind(2))
+        views = region.unflatten(1, (heads, parts, PAGE_SIZE, width)).unbind(2)
+        return Pages(len(self.backends) - 1, {"latent" if shape.latent else "kv": views})
 
     def _state(self):
         delta, shard = self.config.delta, self.place.shard
         key_heads, value_heads = len(shard.of(delta.key_heads)), len(shard.of(delta.value_heads))
         channels = 2 * key_heads * delta.key_dim + value_heads * delta.value_dim
-        return States(
+        return DeltaState(
             delta=(self.kv_pool.view(self.types.state), self.table, empty(value_heads, dtype=torch.int32)),
             conv=(self.kv_pool.view(BF16), self.table, empty(channels, dtype=torch.int32)),
             draft_inputs=(empty(ROWS, channels), empty(ROWS, 2 * value_heads)),
@@ -106,12 +108,12 @@ class MetaModel:
 
     def step(self, batch, cached, new, drafts=0):
         """Each of `batch` sequences adds `new` tokens to those that are `cached`. Returns their logits."""
-        sequences = upload_sequences(META, np.arange(batch), np.full(batch, cached + new), np.full(batch, new), None)
+        sequences = upload_metadata(META, np.arange(batch), np.full(batch, cached + new), np.full(batch, new), None)
         tokens, rows = empty(batch * new, dtype=torch.int64), sequences.device_rows
         if new > 1:
-            runs = Runs(slice(None), rows, empty(batch + 1, dtype=torch.int64), new)
+            runs = RecurrentMetadata(slice(None), rows, empty(batch + 1, dtype=torch.int64), new)
         else:
-            runs = Runs(slice(None), rows, longest=1 + drafts, draft_slots=rows if drafts else None)
+            runs = RecurrentMetadata(slice(None), rows, longest=1 + drafts, draft_slots=rows if drafts else None)
         attends, slots = [prepare(backend, sequences) for backend in self.backends], [tokens] * len(self.backends)
         inputs = ForwardBatch(
             tokens, tokens, self.pages, slots, attends, self.states, [runs], GlobalTokenCounts((len(tokens),))

@@ -13,9 +13,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton.parallel.groups import GroupCoordinator
-from baton.parallel.moe.base import GlobalTokenCounts
+from baton.parallel.moe.base import DispatchOptions, GlobalTokenCounts
 from baton.parallel.moe.deepep import CAP_VARIABLE
-from baton.parallel.moe.select import DispatchOptions, open_dispatcher
+from baton.parallel.moe.select import open_dispatcher
 from baton.utils.errors import StartupError
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8, quantize
@@ -192,9 +192,9 @@ def check_steps(rank, setup, steps):
     """Each step gives what a single rank does, and the reports count the tokens so far. Returns the last report."""
     model = Model(rank, setup)
     if rank.device.type == "cpu":
-        model.dispatcher.reset()  # where nothing tells a capture from the eager steps of a start
+        model.dispatcher.end_startup()  # where nothing tells a capture from the eager steps of a start
     model.capture(sorted({step.padded_to for step in steps} - {None}))
-    model.dispatcher.reset()
+    model.dispatcher.end_startup()
     reports, counts = [], [torch.zeros(setup.experts, dtype=torch.int64)]
     for number, step in enumerate(steps):
         inputs = [model.inputs(number, step, group) for group in range(len(step.tokens))]
@@ -249,7 +249,7 @@ def report_with_delay(rank, setup, delay_s, slow_to_move):
     inputs = model.inputs(0, step, model.group)
     model.run(step, inputs)
     model.dispatcher.end_step()()
-    model.dispatcher.reset()
+    model.dispatcher.end_startup()
     rank.mesh.world.all_reduce(torch.zeros(1, device=rank.device)).item()
     delays_s = [delay_s] if rank.index == rank.mesh.world.size - 1 else []
     swap = torch.distributed.all_to_all_single
@@ -296,7 +296,7 @@ def calls_of_a_step(rank, setup):
             calls.append([])
             model.dispatcher.begin_step(token_counts)
             model.forward(inputs, token_counts)
-            model.dispatcher.reset()
+            model.dispatcher.end_startup()
     return calls
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from baton.config.server_args import ServerArgs
-from baton.engine import rank_worker
+from baton.engine import rank_init
 from baton.parallel import weight_sync
 from baton.parallel.weight_sync import TrainerGroup
 from baton.utils.admin_messages import JoinGroup, TensorSpec
@@ -67,14 +67,14 @@ def start(checkpoint, monkeypatch):
 
     def run(gpu="NVIDIA H200 (sm_90)", own_address="127.0.0.1", model=None, **flags):
         platform = SimpleNamespace(description=gpu, pci_bus_id=None, device=CPU, is_gpu=False, collective_backend="")
-        monkeypatch.setattr(rank_worker, "choose_platform", lambda args, rank: platform)
-        monkeypatch.setattr(rank_worker, "build_executor", Mock(side_effect=Started))
+        monkeypatch.setattr(rank_init, "choose_platform", lambda args, rank: platform)
+        monkeypatch.setattr(rank_init, "RankWorker", Mock(side_effect=Started))
         monkeypatch.setattr(dist, "TCPStore", Mock(side_effect=Started))
         lines = SimpleNamespace(own_address=own_address, rendezvous_host=own_address, rendezvous_listener=None)
         settings = SimpleNamespace(args=ServerArgs(model_path="m", **flags), model_folder=model or checkpoint())
         settings.vocabulary = None
         with pytest.raises(Started):
-            rank_worker.assemble(settings, 0, lines, 1)
+            rank_init.init_rank(settings, 0, lines, 1)
 
     return run
 
@@ -113,7 +113,7 @@ def test_nccl_listens_where_the_worker_does(start, checkpoint, is_wildcard):
 
 
 def test_deepep_is_imported_before_nccl_can_load_a_plugin(start, checkpoint, monkeypatch):
-    monkeypatch.setattr(rank_worker, "load_deepep", load := Mock())
+    monkeypatch.setattr(rank_init, "load_deepep", load := Mock())
     start(model=checkpoint("qwen3_moe"), tp_size=2, moe_a2a_backend="deepep")
     load.assert_called_once()
 

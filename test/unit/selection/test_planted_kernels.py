@@ -70,7 +70,7 @@ def start(monkeypatch):
 
 
 def gave_way(engine):
-    return {operation for operation, choice in engine.built.kernels.items() if choice.rejected}
+    return {operation for operation, choice in engine.worker.kernels.items() if choice.rejected}
 
 
 def test_every_kernel_has_a_planted_fault():
@@ -83,7 +83,7 @@ def test_right_kernels_and_graphs_are_kept(checkpoint, monkeypatch, start, famil
     plant(monkeypatch)
     engine = start(checkpoint(family))
     engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
-    assert {choice.implementation for choice in engine.built.kernels.values()} == {"triton", "graph"}
+    assert {choice.implementation for choice in engine.worker.kernels.values()} == {"triton", "graph"}
     assert not gave_way(engine) and engine.executor.graph_steps
 
 
@@ -91,7 +91,7 @@ def test_right_kernels_and_graphs_are_kept(checkpoint, monkeypatch, start, famil
 def test_a_wrong_kernel_gives_way(checkpoint, monkeypatch, start, caplog, family, name, fault):
     plant(monkeypatch, **{name: fault})
     engine = start(checkpoint(family))
-    assert gave_way(engine) == {name} and engine.built.kernels[name].implementation == "torch"
+    assert gave_way(engine) == {name} and engine.worker.kernels[name].implementation == "torch"
     assert f"triton gives way for {name}: " in caplog.text
     engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
     assert bool(engine.executor.graph_steps) == (name == "sample" or not CONTRACTS[name].reference_breaks_graphs)
@@ -162,7 +162,7 @@ def skips_the_draws(launch):
 def test_wrong_graphs_give_way_to_eager_steps(checkpoint, monkeypatch, start, family, capture):
     plant(monkeypatch)
     engine = start(checkpoint(family), capture)
-    assert gave_way(engine) == {"step_launch"} and engine.built.kernels["step_launch"].implementation == "eager"
+    assert gave_way(engine) == {"step_launch"} and engine.worker.kernels["step_launch"].implementation == "eager"
     engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
     assert not engine.executor.graph_steps
 
@@ -238,7 +238,7 @@ def test_a_kernel_that_crashes_the_device_is_left_out_of_the_next_start(checkpoi
         plant(monkeypatch, copy_pieces=lambda kernel: crash)
         with pytest.raises(StartupError, match="triton crashed the GPU in copy_pieces"):
             start(checkpoint())
-    assert "illegal memory access" in start(checkpoint()).built.kernels["copy_pieces"].rejected["triton"]
+    assert "illegal memory access" in start(checkpoint()).worker.kernels["copy_pieces"].rejected["triton"]
 
 
 def test_running_out_of_memory_blames_no_kernel(checkpoint, monkeypatch, start):

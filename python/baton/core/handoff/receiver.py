@@ -61,6 +61,8 @@ class KVReceiver:
     def __init__(self, scheduler: Scheduler, outbox: Outbox, dp_rank: int) -> None:
         self._dp_rank = dp_rank
         self._scheduler = scheduler
+        self._config, self._cache = scheduler.config, scheduler.cache
+        self._pool = self._cache.pool
         self._outbox = outbox
         self._numbers = count(dp_rank, scheduler.config.dp_ranks)  # no two ranks use the same
         self._peers: dict[tuple[str, int], _PrefillPeer] = {}
@@ -139,7 +141,7 @@ class KVReceiver:
 
     def tick(self) -> None:
         """A lost peer may leave tens of thousands, and streams must go on while they fall back."""
-        for _ in range(min(len(self._stranded), self._scheduler.config.fallbacks_in_a_turn)):
+        for _ in range(min(len(self._stranded), self._config.fallbacks_in_a_turn)):
             self._strand(*self._stranded.popleft())
 
     def receive(self, link: str, message: Message) -> None:
@@ -168,7 +170,7 @@ class KVReceiver:
         current.pins.subtract(pins)
         if current.phase is Phase.CLOSED:
             self.quarantined_blocks -= self._blocks_in({entry for entry in pins if not current.pins[entry]})
-        self._scheduler.cache.pool.release(pins)
+        self._pool.release(pins)
         if current.phase is Phase.CLOSED:
             if not current.open_reads:
                 self.quarantined -= 1
@@ -250,7 +252,7 @@ class KVReceiver:
     def _want(self, current: _Incoming) -> None:
         request = current.request
         end = request.prefix_length
-        have = [max(request.computed, group.first_needed(end)) for group in self._scheduler.cache.layout.groups]
+        have = [max(request.computed, group.first_needed(end)) for group in self._cache.layout.groups]
         request.table.written_from = [first if first > request.computed else 0 for first in have]
         if min(have) == end:
             self._cancel(current, "nothing is needed")
@@ -262,13 +264,13 @@ class KVReceiver:
         self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms))
 
     def _read(self, current: _Incoming, offer: Offer) -> None:
-        request, cache = current.request, self._scheduler.cache
+        request, cache = current.request, self._cache
         follows = [extent.start for extent in offer.extents] == current.offered
         if not follows or not all(extent.start <= extent.end <= request.prefix_length for extent in offer.extents):
             raise ProtocolError("an offer does not follow the last one, or runs past the prompt")
         targets = tuple(cache.extent(request.table, i, e.start, e.end) for i, e in enumerate(offer.extents))
         pins = [entry for i, e in enumerate(targets) for entry in cache.entries(request.table, i, e.start, e.end)]
-        cache.pool.retain(pins)
+        self._pool.retain(pins)
         read = Read(current.peer.link, next(self._numbers), offer.extents, targets, offer.dp_rank)
         self._reads[read.id] = current, pins
         current.pins.update(pins)
@@ -339,7 +341,7 @@ class KVReceiver:
             self.quarantined_blocks += self._blocks_in(+current.pins)
 
     def _blocks_in(self, entries: Iterable[int]) -> int:
-        return sum(len(self._scheduler.cache.pool.blocks_of(entry)) for entry in entries)
+        return sum(len(self._pool.blocks_of(entry)) for entry in entries)
 
     def _send(self, current: _Incoming, message: LeaseMessage) -> None:
         current.phase = after(current.phase, message)

@@ -45,6 +45,7 @@ class KVSender:
     def __init__(self, scheduler: Scheduler, outbox: Outbox, dp_rank: int) -> None:
         self._dp_rank = dp_rank
         self._scheduler = scheduler
+        self._config, self._cache = scheduler.config, scheduler.cache
         self._outbox = outbox
         self.draining = False  # once set, only prompts that have an optimistic prefill are taken
         self._outgoing: dict[Request, _Outgoing] = {}
@@ -150,12 +151,12 @@ class KVSender:
         if request.stage is Stage.HELD:
             self._answer_callers(outgoing)
             if outgoing.lease is None:
-                self._holds.setdefault(outgoing, self._scheduler.now_s + self._scheduler.config.optimistic_hold_s)
+                self._holds.setdefault(outgoing, self._scheduler.now_s + self._config.optimistic_hold_s)
         if outgoing.lease is not None and request.stage is not Stage.QUEUED:
             self._offer(request, outgoing.lease)
 
     def _want(self, link: str, want: Want) -> None:
-        groups, end = self._scheduler.cache.layout.groups, len(want.prompt) - 1
+        groups, end = self._cache.layout.groups, len(want.prompt) - 1
         if len(want.have) != len(groups):
             raise ProtocolError("Want does not name each cache group")
         in_range = (group.first_needed(end) <= have <= end for group, have in zip(groups, want.have, strict=True))
@@ -181,7 +182,7 @@ class KVSender:
         self._leases[link, want.lease] = outgoing
 
     def _refusal(self, want: Want) -> str | None:
-        config, prompt = self._scheduler.config, want.prompt
+        config, prompt = self._config, want.prompt
         if want.dp_rank is not None and want.dp_rank >= config.dp_ranks:
             return f"disagg_prefill_dp_rank is {want.dp_rank}, and the prefill worker has {config.dp_ranks} DP ranks"
         if self.draining:
@@ -196,23 +197,23 @@ class KVSender:
         self._outbox.effects.append(Send(link, cancel))
         self._outbox.failures.append(HandoffFailure(cancel.room, cause_of(cancel), cancel.reason))
 
-    def _start(self, order: Prefill | Want, role: Role) -> _Outgoing:
-        if (superseded := self._rooms.get(order.room)) is not None and superseded.lease is None:
+    def _start(self, message: Prefill | Want, role: Role) -> _Outgoing:
+        if (superseded := self._rooms.get(message.room)) is not None and superseded.lease is None:
             self._drop(superseded)
-        submit = Submit(-1, order.prompt, _NO_TOKENS, cache_salt=order.cache_salt, priority=order.priority)
+        submit = Submit(-1, message.prompt, _NO_TOKENS, cache_salt=message.cache_salt, priority=message.priority)
         request = self._scheduler.create(submit, 0, role)
-        outgoing = self._outgoing[request] = self._rooms[order.room] = _Outgoing(order.room, request)
+        outgoing = self._outgoing[request] = self._rooms[message.room] = _Outgoing(message.room, request)
         self._scheduler.enqueue(request)
         return outgoing
 
     def _offer(self, request: Request, lease: _Lease) -> None:
         """Offers what is computed and final: full pages as they come, and the rest at the end."""
-        cache = self._scheduler.cache
+        cache = self._cache
         complete = request.stage is Stage.HELD
         extents = []
         for index, (group, start) in enumerate(zip(cache.layout.groups, lease.offered, strict=True)):
-            streams = not group.recurrent and group.first_needed(request.end) == 0
-            end = request.computed - request.computed % cache.layout.page_size if streams else 0
+            is_incremental = not group.recurrent and group.first_needed(request.end) == 0
+            end = request.computed - request.computed % cache.layout.page_size if is_incremental else 0
             extents.append(cache.extent(request.table, index, start, max(start, request.end if complete else end)))
         if any(extent.blocks for extent in extents):
             assert request.report is not None
@@ -261,7 +262,7 @@ class KVSender:
     def _add_tombstone(self, room: int) -> None:
         """Keeps an optimistic prefill that comes late from computing a prompt that is no longer wanted."""
         self._tombstones.pop(room, None)
-        self._tombstones[room] = self._scheduler.now_s + self._scheduler.config.tombstone_s
+        self._tombstones[room] = self._scheduler.now_s + self._config.tombstone_s
 
     def _send(self, lease: _Lease, message: LeaseMessage) -> None:
         lease.phase = after(lease.phase, message)

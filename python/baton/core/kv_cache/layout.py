@@ -22,6 +22,7 @@ class CacheField(Struct, frozen=True):
     heads: tuple[int, ...]  # likewise global
     parts: int  # 2 for keys and values
     token_bytes: int
+    dtype: str = "uint8"  # as torch spells it
 
     def layer_bytes(self, tokens: int) -> int:
         return len(self.heads) * self.parts * tokens * self.token_bytes

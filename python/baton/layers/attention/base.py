@@ -40,7 +40,7 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
-class Sequences:
+class AttentionMetadata:
     """The sequences of a step. Each has `lengths` tokens in the cache, of which the last `counts` are its queries.
 
     Several may have the same row.
@@ -62,7 +62,7 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, part: slice) -> "Sequences":
+    def __getitem__(self, part: slice) -> "AttentionMetadata":
         return replace(self, **{name: items[part] for name, items in vars(self).items() if items is not None})
 
     @property
@@ -70,14 +70,14 @@ class Sequences:
         return self.lengths if self.firsts is None else self.lengths - self.firsts
 
 
-def upload_sequences(
+def upload_metadata(
     device: torch.device, rows: Indices, lengths: Indices, counts: Indices, firsts: Indices | None
-) -> Sequences:
+) -> AttentionMetadata:
     if firsts is None:
         device_rows, device_lengths = upload(device, rows, lengths)
-        return Sequences(rows, lengths, counts, device_rows, device_lengths)
+        return AttentionMetadata(rows, lengths, counts, device_rows, device_lengths)
     device_rows, device_lengths, device_firsts = upload(device, rows, lengths, firsts)
-    return Sequences(rows, lengths, counts, device_rows, device_lengths, firsts, device_firsts)
+    return AttentionMetadata(rows, lengths, counts, device_rows, device_lengths, firsts, device_firsts)
 
 
 class AttentionBackend(Protocol):
@@ -85,9 +85,9 @@ class AttentionBackend(Protocol):
 
     reads_host_lengths: bool  # in `decode`
 
-    def prefill(self, sequences: Sequences) -> Attend: ...
+    def prefill(self, sequences: AttentionMetadata) -> Attend: ...
 
-    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+    def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         """For sequences of one query each.
 
         With `in_graph`, the device tensors are the same for every call of this size, and the call must update in
@@ -95,7 +95,7 @@ class AttentionBackend(Protocol):
         """
 
 
-def prepare(backend: AttentionBackend, sequences: Sequences) -> Attend:
+def prepare(backend: AttentionBackend, sequences: AttentionMetadata) -> Attend:
     """Gives the leading sequences of one query to the decode kernel, and the rest to the prefill kernel."""
     singles = int((sequences.counts == 1).sum())
     if singles == len(sequences):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from baton.device.tensors import Indices, offsets, pinned, upload
-from baton.layers.attention.base import Attend, AttentionShape, Sequences
+from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape
 from baton.layers.attention.triton import TritonAttention
 from baton_kernel.launch import sm_count
 
@@ -89,11 +89,11 @@ class FlashInferAttention:
         self._graph_blocks = table.new_zeros(0)
         self._unplanned = TritonAttention(shape, table)
 
-    def prefill(self, sequences: Sequences) -> Attend:
+    def prefill(self, sequences: AttentionMetadata) -> Attend:
         query_starts = self._on_host(offsets(sequences.counts))
         return self._prefill.plan(query_starts, *self._pages(sequences), *self._sizes, causal=True, **self._options)
 
-    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+    def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         fits = not in_graph or _graph_bytes(self._shape, len(sequences)) <= len(self._workspace)
         if len(sequences) < MIN_PLANNED_BATCH or not fits:
             return self._unplanned.decode(sequences)
@@ -120,7 +120,7 @@ class FlashInferAttention:
             )
         )
 
-    def _pages(self, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:
+    def _pages(self, sequences: AttentionMetadata) -> tuple[Tensor, Tensor, Tensor]:
         """Where each sequence's pages begin, their blocks, and the tokens in each last page.
 
         Planning reads the first and the last on the host, and would wait for the device if they were there.

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from baton.device.tensors import Indices, offsets, positions_in_runs, upload
-from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
+from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape, upload_metadata
 
 # (q_latent, q_rope, cache) -> [tokens, heads, rank], as in the kernel `latent_decode`.
 AttendAbsorbed = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -41,7 +41,7 @@ class MlaKernels(Protocol):
     min_heads: int  # the absorbed form is no faster with fewer
     reads_host_lengths: bool
 
-    def absorbed(self, sequences: Sequences, *, in_graph: bool = False) -> AttendAbsorbed: ...
+    def absorbed(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> AttendAbsorbed: ...
 
     def expanded(self, pieces: Pieces) -> FoldChunk: ...
 
@@ -55,7 +55,7 @@ class MlaBackend:
         self._forms = forms
         self.reads_host_lengths = forms.reads_host_lengths
 
-    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+    def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         attend, nope_dim = self._forms.absorbed(sequences, in_graph=in_graph), self._latent.nope_dim
 
         def absorb(q: Tensor, cache: Tensor, up: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class MlaBackend:
 
         return absorb
 
-    def prefill(self, sequences: Sequences) -> Attend:
+    def prefill(self, sequences: AttentionMetadata) -> Attend:
         absorbs, starts = self._cheaper_absorbed(sequences), offsets(sequences.counts)[:-1]
         groups = [self._absorb(sequences, starts, chosen) for chosen in self._groups(sequences.counts, absorbs)]
         rest = np.flatnonzero(~absorbs)
@@ -89,7 +89,7 @@ class MlaBackend:
     def _empty_output(self, q: Tensor) -> Tensor:
         return q.new_empty((len(q), self._heads, self._latent.value_dim))
 
-    def _cheaper_absorbed(self, sequences: Sequences) -> NDArray[np.bool_]:
+    def _cheaper_absorbed(self, sequences: AttentionMetadata) -> NDArray[np.bool_]:
         """Compares the multiplications. Absorbing a query takes as many as expanding a key."""
         latent, cached = self._latent, sequences.visible_lengths - sequences.counts
         pairs = sequences.counts * (cached + sequences.counts / 2)
@@ -105,13 +105,13 @@ class MlaBackend:
         labels = offsets(counts[chosen])[:-1] // max_queries
         return [chosen[labels == label] for label in np.unique(labels)]
 
-    def _absorb(self, sequences: Sequences, starts: Indices, chosen: Indices) -> tuple[Tensor, Attend]:
+    def _absorb(self, sequences: AttentionMetadata, starts: Indices, chosen: Indices) -> tuple[Tensor, Attend]:
         rows, lengths, counts = sequences.rows[chosen], sequences.lengths[chosen], sequences.counts[chosen]
         firsts = None if sequences.firsts is None else sequences.firsts[chosen]
         (tokens,) = upload(self._table.device, positions_in_runs(starts[chosen], counts))
-        return tokens, self.decode(upload_sequences(self._table.device, rows, lengths, counts, firsts))
+        return tokens, self.decode(upload_metadata(self._table.device, rows, lengths, counts, firsts))
 
-    def _slots(self, sequences: Sequences, owners: Indices, pieces: Pieces) -> tuple[Tensor, Tensor]:
+    def _slots(self, sequences: AttentionMetadata, owners: Indices, pieces: Pieces) -> tuple[Tensor, Tensor]:
         """The block of each key of a chunk, and its place in that block."""
         starts = pieces.key_positions if sequences.firsts is None else pieces.key_positions + sequences.firsts[owners]
         pages, places = np.divmod(positions_in_runs(starts, pieces.keys), self._page_size)

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from baton.device.tensors import Indices, offsets, positions_in_runs, upload
-from baton.layers.attention.base import Attend, AttentionShape, Sequences
+from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape
 from baton.layers.attention.mla import AttendAbsorbed, FoldChunk, Pieces
 
 _FREE_PADDING = 1024  # this many query-key pairs cost less than one more batch
@@ -54,11 +54,11 @@ class NativeAttention:
         self._table = table
         self._page_size = page_size
 
-    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+    def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         assert not in_graph, "its shapes change with the lengths"
         return self.prefill(sequences)
 
-    def prefill(self, sequences: Sequences) -> Attend:
+    def prefill(self, sequences: AttentionMetadata) -> Attend:
         pieces = _pieces(sequences, self._shape.window)
         batches = [
             _PaddedBatch(self._shape, self._table, self._page_size, pieces[:, batch])
@@ -81,7 +81,7 @@ class NativeAttention:
         return attend
 
 
-def _pieces(sequences: Sequences, window: int | None) -> Indices:
+def _pieces(sequences: AttentionMetadata, window: int | None) -> Indices:
     """Columns of (row, first query in the step, queries, position of the first key that any of them sees, keys)."""
     owners, skipped, counts = cut(sequences.counts, _MAX_QUERIES)
     stops = (sequences.lengths - sequences.counts)[owners] + skipped + counts
@@ -173,7 +173,7 @@ class NativeMlaKernels:
         entry_dim = shape.latent.rank + shape.latent.rope_dim
         self._shared_key = NativeAttention(replace(shape, head_dim=entry_dim, latent=None), table, page_size)
 
-    def absorbed(self, sequences: Sequences, *, in_graph: bool = False) -> AttendAbsorbed:
+    def absorbed(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> AttendAbsorbed:
         attend = self._shared_key.decode(sequences, in_graph=in_graph)
         # Whole entries serve as values, since torch's fast kernels want those as wide as the keys.
         return lambda q_latent, q_rope, cache: attend(torch.cat((q_latent, q_rope), 2), cache, cache)[..., : self._rank]

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from baton.device.tensors import offsets, positions_in_runs, upload
-from baton.layers.attention.base import Attend, AttentionShape, Sequences, upload_sequences
+from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape, upload_metadata
 from baton.layers.attention.mla import AttendAbsorbed, FoldChunk, Pieces
 from baton_kernel import KernelKind, load_kernel
 
@@ -19,13 +19,13 @@ class TritonAttention:
         self._options = shape.scale, shape.window
         self._table = table
 
-    def prefill(self, sequences: Sequences) -> Attend:
+    def prefill(self, sequences: AttentionMetadata) -> Attend:
         (query_starts,) = upload(self._table.device, offsets(sequences.counts))
         pages = self._table, sequences.device_rows, sequences.device_lengths
         longest, options = int(sequences.counts.max()), (*self._options, sequences.device_firsts)
         return lambda q, k, v: self._prefill(q, k, v, *pages, query_starts, longest, *options)
 
-    def decode(self, sequences: Sequences, *, in_graph: bool = False) -> Attend:
+    def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         pages = self._table, sequences.device_rows, sequences.device_lengths
         return lambda q, k, v: self._decode(q, k, v, *pages, *self._options, sequences.device_firsts)
 
@@ -42,17 +42,17 @@ class TritonMlaKernels:
         self._scale = shape.scale
         self._table = table
 
-    def absorbed(self, sequences: Sequences, *, in_graph: bool = False) -> AttendAbsorbed:
+    def absorbed(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> AttendAbsorbed:
         if sequences.counts.max() > 1:
             sequences = self._one_for_each_query(sequences)
         work = self._table, sequences.device_rows, sequences.device_lengths, self._scale, sequences.device_firsts
         return lambda q_latent, q_rope, cache: self._decode(q_latent, q_rope, cache, *work)
 
-    def _one_for_each_query(self, sequences: Sequences) -> Sequences:
+    def _one_for_each_query(self, sequences: AttentionMetadata) -> AttentionMetadata:
         counts = sequences.counts
         ends = positions_in_runs(sequences.lengths - counts + 1, counts)
         firsts = None if sequences.firsts is None else sequences.firsts.repeat(counts)
-        return upload_sequences(self._table.device, sequences.rows.repeat(counts), ends, np.ones_like(ends), firsts)
+        return upload_metadata(self._table.device, sequences.rows.repeat(counts), ends, np.ones_like(ends), firsts)
 
     def expanded(self, pieces: Pieces) -> FoldChunk:
         starts = offsets(pieces.queries)

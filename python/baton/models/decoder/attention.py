@@ -2,13 +2,17 @@
 
 from torch import Tensor
 
+from baton.layers.attention.base import AttentionShape
 from baton.layers.forward_batch import ForwardBatch
+from baton.models.architecture import ModelConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm, fused_linear, norm_weight
+from baton.models.mixers import AttentionMixer, CacheTypes, FieldSpec
 from baton.models.parameters import WeightShard, scaled, shard_of
+from baton.parallel.topology import Shard
 
 
-class SelfAttention:
+class GqaAttention(AttentionMixer):
     def __init__(
         self, context: BuildContext, module: str, layer: int, rope: Tensor, inputs: int, norm: Norm | None
     ) -> None:
@@ -40,9 +44,24 @@ class SelfAttention:
         self._rope = rope
         self._layer = layer
 
+    @staticmethod
+    def cache_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> tuple[FieldSpec, ...]:
+        dim = config.head_dim
+        return (FieldSpec("kv", types.pages, shard.of(config.num_kv_heads), (dim,), parts=2, row_elements=dim),)
+
+    @staticmethod
+    def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> AttentionShape:
+        heads, kv_heads = (len(shard.of(count)) for count in (config.num_heads, config.num_kv_heads))
+        dtypes = types.activations, types.pages
+        return AttentionShape(heads, kv_heads, config.head_dim, *dtypes, config.attention_scale, window)
+
+    @staticmethod
+    def activations_per_token(config: ModelConfig) -> int:
+        return 4 * config.num_heads * config.head_dim
+
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         pages = batch.pages[self._layer]
-        (keys, values), slots = pages.parts, batch.slots[pages.table]
+        (keys, values), slots = pages.fields["kv"], batch.slots[pages.table]
         (qkv, residual), gate = self._project(x, residual), None
         if self._gate_width:
             qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]

@@ -1,19 +1,41 @@
 """The gated delta net: a short convolution, then a recurrent state for each head."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from baton.layers.forward_batch import ForwardBatch, Runs, States
-from baton.models.architecture import GatedDeltaConfig
+from baton.layers.forward_batch import ForwardBatch, RecurrentMetadata
+from baton.models.architecture import GatedDeltaConfig, ModelConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm, fused_linear
+from baton.models.mixers import CacheTypes, FieldSpec, RecurrentMixer, StateView
 from baton.models.parameters import WeightShard, scaled, shard_of
+from baton.parallel.topology import Shard
 
 _DeltaArguments = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int]
 
 
-class GatedDeltaNet:
-    def __init__(self, context: BuildContext, delta: GatedDeltaConfig, module: str, layer: int, norm: Norm) -> None:
+@dataclass(frozen=True)
+class DeltaState:
+    """One layer's cache. The first two are the (pool, table, offsets) that its kernels take."""
+
+    delta: tuple[Tensor, Tensor, Tensor]
+    conv: tuple[Tensor, Tensor, Tensor]
+    # Drafts do not change the state. Their inputs (qkv, ba) are kept here, and those that are accepted are run again.
+    draft_inputs: tuple[Tensor, Tensor]
+
+
+def _delta_of(config: ModelConfig) -> GatedDeltaConfig:
+    assert config.delta is not None
+    return config.delta
+
+
+class GatedDeltaNet(RecurrentMixer):
+    def __init__(self, context: BuildContext, module: str, layer: int, norm: Norm) -> None:
+        delta = _delta_of(context.config)
         config, parameters, shard = context.config, context.parameters, context.place.shard
         keys, values = shard.of(delta.key_heads), shard.of(delta.value_heads)
         key_width, value_width = delta.key_heads * delta.key_dim, delta.value_heads * delta.value_dim
@@ -46,6 +68,42 @@ class GatedDeltaNet:
         self._eps = config.rms_norm_eps
         self._layer = layer
 
+    @staticmethod
+    def cache_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> tuple[FieldSpec, ...]:
+        """The convolution's tail is split by the heads that its channels belong to, which are sharded apart."""
+        delta = _delta_of(config)
+        keys, values, tail = shard.of(delta.key_heads), shard.of(delta.value_heads), delta.conv_width - 1
+        return (
+            FieldSpec("delta", types.state, values, (delta.value_dim, delta.key_dim), row_elements=delta.key_dim),
+            FieldSpec("conv_qk", types.activations, keys, (delta.key_dim, tail), parts=2),
+            FieldSpec("conv_v", types.activations, values, (delta.value_dim, tail)),
+        )
+
+    @staticmethod
+    def activations_per_token(config: ModelConfig) -> int:
+        delta = _delta_of(config)
+        return 12 * delta.value_heads * max(delta.key_dim, delta.value_dim)
+
+    @staticmethod
+    def draft_elements(config: ModelConfig, shard: Shard) -> int:
+        delta = _delta_of(config)
+        keys, values = len(shard.of(delta.key_heads)), len(shard.of(delta.value_heads))
+        return 2 * keys * delta.key_dim + values * delta.value_dim + 2 * values
+
+    @staticmethod
+    def bind(config: ModelConfig, views: Mapping[str, StateView], draft_inputs: Tensor) -> DeltaState:
+        delta, matrices, conv = _delta_of(config), views["delta"], views["conv_qk"]
+        # The convolution's channels are those of every query head, every key head, and every value head.
+        segments = (conv.offsets.T, delta.key_dim), (views["conv_v"].offsets, delta.value_dim)
+        starts = [heads[..., None] + (delta.conv_width - 1) * np.arange(dim) for heads, dim in segments]
+        channels = np.concatenate(starts, axis=None)
+
+        def arguments(view: StateView, offsets: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+            return view.pool, view.table, torch.from_numpy(offsets.astype(np.int32)).to(view.table.device)
+
+        inputs = draft_inputs[:, : len(channels)], draft_inputs[:, len(channels) :]
+        return DeltaState(arguments(matrices, matrices.offsets[:, 0]), arguments(conv, channels), inputs)
+
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         x, residual = self._input_norm(x, residual)
         qkvz, ba, channels = self._qkvz(x)[0], self._ba(x)[0], len(self._conv)
@@ -54,28 +112,28 @@ class GatedDeltaNet:
         mixed = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return self._output(self._kernels.gated_rms_norm(mixed, qkvz[:, channels:], self._norm, self._eps), residual)
 
-    def commit(self, states: States, rows: Tensor, draft_slots: Tensor, longest: int) -> None:
+    def commit(self, states: DeltaState, rows: Tensor, draft_slots: Tensor, longest: int) -> None:
         """Moves the state on over drafts that were accepted."""
         qkv, ba = (draft_inputs.index_select(0, draft_slots) for draft_inputs in states.draft_inputs)
-        self._run_streams(qkv, ba, states, rows, longest, keeps_all=True)
+        self._run_single_tokens(qkv, ba, states, rows, longest, keeps_all=True)
 
-    def _run(self, qkv: Tensor, ba: Tensor, states: States, runs: Runs) -> Tensor:
+    def _run(self, qkv: Tensor, ba: Tensor, states: DeltaState, runs: RecurrentMetadata) -> Tensor:
         if runs.draft_slots is not None:
             for draft_inputs, inputs in zip(states.draft_inputs, (qkv, ba), strict=True):
                 draft_inputs.index_copy_(0, runs.draft_slots, inputs)
         if runs.starts is None:
-            return self._run_streams(qkv, ba, states, runs.rows, runs.longest, keeps_all=False)
+            return self._run_single_tokens(qkv, ba, states, runs.rows, runs.longest, keeps_all=False)
         qkv = self._kernels.causal_conv(qkv, self._conv, *states.conv, runs.rows, runs.starts, runs.longest)
         arguments = self._delta_arguments(qkv, ba, states, runs.rows)
         return self._kernels.delta_prefill(*arguments, runs.starts, runs.longest)
 
-    def _run_streams(
-        self, qkv: Tensor, ba: Tensor, states: States, rows: Tensor, longest: int, keeps_all: bool
+    def _run_single_tokens(
+        self, qkv: Tensor, ba: Tensor, states: DeltaState, rows: Tensor, longest: int, keeps_all: bool
     ) -> Tensor:
         qkv = self._kernels.causal_conv_runs(qkv, self._conv, *states.conv, rows, longest, keeps_all)
         return self._kernels.delta_runs(*self._delta_arguments(qkv, ba, states, rows), longest, keeps_all)
 
-    def _delta_arguments(self, qkv: Tensor, ba: Tensor, states: States, rows: Tensor) -> _DeltaArguments:
+    def _delta_arguments(self, qkv: Tensor, ba: Tensor, states: DeltaState, rows: Tensor) -> _DeltaArguments:
         b, a = ba.chunk(2, dim=1)
         return qkv, a, b, self._a_log, self._dt_bias, *states.delta, rows, *self._keys
 

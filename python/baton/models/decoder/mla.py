@@ -1,19 +1,31 @@
 """Multi-head latent attention. Every rank caches the same latent, and attends to it with its own heads."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
+from baton.layers.attention.base import AttentionShape, MlaShape
 from baton.layers.forward_batch import ForwardBatch
 from baton.layers.fused_linear import FusedLinear
-from baton.models.architecture import MlaConfig
+from baton.models.architecture import MlaConfig, ModelConfig
 from baton.models.context import BuildContext
+from baton.models.decoder.attention import GqaAttention
 from baton.models.decoder.common import Norm, fused_linear, norm_weight
+from baton.models.mixers import AttentionMixer, CacheTypes, FieldSpec
 from baton.models.parameters import scaled, shard_of
+from baton.parallel.topology import Shard
 
 
-class MlaAttention:
+def _mla_of(config: ModelConfig) -> MlaConfig:
+    assert config.mla is not None
+    return config.mla
+
+
+class MlaAttention(AttentionMixer):
     def __init__(
-        self, context: BuildContext, latent: MlaConfig, module: str, layer: int, rope: Tensor, norm: Norm | None
+        self, context: BuildContext, module: str, layer: int, rope: Tensor, inputs: int, norm: Norm | None
     ) -> None:
+        latent = _mla_of(context.config)
         config, parameters = context.config, context.parameters
         heads, hidden = context.place.shard.of(config.num_heads), config.hidden_size
         self._kv_width = latent.rank + config.rotary_dim
@@ -26,7 +38,7 @@ class MlaAttention:
             expanded = shard_of(f"{module}.q_b_proj", config.num_heads, config.head_dim, heads)
             query_norm = Norm(context, f"{module}.q_a_layernorm", latent.query_rank, latent.norm_eps)
             self._expand_queries = fused_linear(context, parameters.linear(latent.query_rank, [expanded]), query_norm)
-        self._project = fused_linear(context, parameters.linear(hidden, [queries, kv], bias=config.qkv_bias), norm)
+        self._project = fused_linear(context, parameters.linear(inputs, [queries, kv], bias=config.qkv_bias), norm)
         self._kv_norm = norm_weight(context, f"{module}.kv_a_layernorm", latent.rank)
         # Never FP8: decoding multiplies by it from either side, head by head.
         up_rows = latent.nope_dim + latent.value_dim
@@ -45,9 +57,24 @@ class MlaAttention:
         self._rope = rope
         self._layer = layer
 
+    @staticmethod
+    def cache_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> tuple[FieldSpec, ...]:
+        width = _mla_of(config).rank + config.rotary_dim
+        return (FieldSpec("latent", types.pages, range(1), (width,), row_elements=width),)
+
+    @staticmethod
+    def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> AttentionShape:
+        mla = _mla_of(config)
+        latent = MlaShape(mla.rank, mla.nope_dim, config.rotary_dim, mla.value_dim)
+        return replace(GqaAttention.attention_shape(config, shard, types, window), latent=latent)
+
+    @staticmethod
+    def activations_per_token(config: ModelConfig) -> int:
+        return GqaAttention.activations_per_token(config)
+
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         pages = batch.pages[self._layer]
-        (cache,), slots = pages.parts, batch.slots[pages.table]
+        (cache,), slots = pages.fields["latent"], batch.slots[pages.table]
         projected, residual = self._project(x, residual)
         queries, kv = projected[:, : -self._kv_width], projected[:, -self._kv_width :]
         if self._expand_queries is not None:

@@ -1,19 +1,18 @@
 """The layers of one pipeline stage."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from baton.layers.forward_batch import ForwardBatch, States
+from baton.layers.forward_batch import ForwardBatch
 from baton.models.architecture import LayerKind
 from baton.models.context import BuildContext
-from baton.models.decoder.attention import SelfAttention
 from baton.models.decoder.common import Norm, rope_table
 from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, LmHead
-from baton.models.decoder.gated_delta_net import GatedDeltaNet
-from baton.models.decoder.mla import MlaAttention
 from baton.models.decoder.mlp import GatedMlp, MixtureOfExperts
+from baton.models.mixers import Mixer, RecurrentMixer, attention_mixer, recurrent_mixer
 from baton.parallel.moe.base import GlobalTokenCounts
 
 _NORM = "model.norm"
@@ -83,14 +82,12 @@ class Layer(Block):
 
 def _mixer(
     context: BuildContext, number: int, ropes: Mapping[LayerKind, Tensor], inputs: int, norm: Norm | None
-) -> _Sublayer:
+) -> Mixer:
     config, kind, module = context.config, context.config.layer_kinds[number], f"model.layers.{number}"
     if kind is LayerKind.RECURRENT:
-        assert config.delta is not None and norm is not None
-        return GatedDeltaNet(context, config.delta, f"{module}.linear_attn", number, norm)
-    if config.mla is not None:
-        return MlaAttention(context, config.mla, f"{module}.self_attn", number, ropes[kind], norm)
-    return SelfAttention(context, f"{module}.self_attn", number, ropes[kind], inputs, norm)
+        assert norm is not None
+        return recurrent_mixer(config)(context, f"{module}.linear_attn", number, norm)
+    return attention_mixer(config)(context, f"{module}.self_attn", number, ropes[kind], inputs, norm)
 
 
 class Decoder:
@@ -128,10 +125,10 @@ class Decoder:
         hidden = x + residual if self._norm is None else self._norm(x, residual)[0]
         return torch.cat([hidden, *(tapped[tap] for tap in self._aux_layers)], dim=1) if self._aux_layers else hidden
 
-    def commit(self, states: Mapping[int, States], longest: int, rows: Tensor, draft_slots: Tensor) -> None:
+    def commit(self, states: Mapping[int, Any], longest: int, rows: Tensor, draft_slots: Tensor) -> None:
         """Moves recurrent state on over accepted drafts: runs of at most `longest` tokens in the same row."""
         for number, layer in zip(self._own, self._layers, strict=True):
-            if isinstance(layer.mixer, GatedDeltaNet):
+            if isinstance(layer.mixer, RecurrentMixer):
                 layer.mixer.commit(states[number], rows, draft_slots, longest)
 
     def run_idle(self, token_counts: GlobalTokenCounts) -> None:

@@ -49,6 +49,7 @@ def read_latent(file: ConfigFile, keys: DeepseekKeys, *, interleaved: bool) -> M
         config,
         head_dim=head_dim,
         attention_scale=head_dim**-0.5 * read_rope_keys(file).score_factor(config.rope),
+        attention_layer="baton.models.decoder.mla:MlaAttention",
         mla=MlaConfig(keys.q_lora_rank, keys.kv_lora_rank, keys.qk_nope_head_dim, keys.v_head_dim, interleaved),
     )
 

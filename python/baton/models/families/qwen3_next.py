@@ -63,6 +63,7 @@ def read_hybrid(file: ConfigFile, keys: HybridKeys, *, grouped_projections: bool
         norm_offset=1.0,
         qk_norm=True,
         output_gate=True,
+        recurrent_layer="baton.models.decoder.gated_delta_net:GatedDeltaNet",
         delta=delta if RECURRENT in layer_types else None,
     )
 

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from baton.core.messages import RankReport
 from baton.parallel.topology import Shard
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
@@ -61,72 +61,52 @@ class Dispatched:
     reads_unrouted: bool = True  # whether `combine` needs zeros for the tokens that have no expert here
 
 
-class Dispatcher(Protocol):
-    @property
-    def max_tokens(self) -> int | None:
-        """What one attention group may run in a step, if there is a limit."""
+class Dispatcher(ABC):
+    """Takes each token to the ranks that hold its experts, and brings the results back."""
 
-    @property
-    def max_graph_tokens(self) -> int | None:
-        """Likewise in a CUDA graph; 0 if it cannot run in one."""
+    max_tokens: int | None = None  # that one attention group may run in a step
+    max_graph_tokens: int | None = None  # likewise in a CUDA graph; 0 if it cannot run in one
 
+    @abstractmethod
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         """Every rank of a stage calls it for each layer. Those of an attention group give the same tokens, or none."""
+
+    def end_startup(self) -> None:  # noqa: B027
+        """All ranks call it between the same two steps. From then on none stops to compile."""
+
+    def begin_step(self, token_counts: GlobalTokenCounts) -> None:  # noqa: B027
+        """All ranks call it before each step, also before one that replays a graph and so never calls `dispatch`."""
+
+    def end_step(self) -> Callable[[], RankReport | None]:
+        """Returns a function that gives the statistics up to this step, if any are kept. Only that one may wait."""
+        return lambda: None
 
 
 def among(experts: Tensor, held: range) -> Tensor:
     return torch.where((experts >= held.start) & (experts < held.stop), experts - held.start, -1)
 
 
-class NoDispatch:
-    """Every rank has every token already."""
-
-    max_tokens = max_graph_tokens = None
-
-    def __init__(self, held: range | None = None) -> None:
-        self._held = held  # None for all
-
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
-        return Dispatched(x, experts if self._held is None else among(experts, self._held), weights, lambda y: y)
-
-
-class Exchange(ABC):
-    """A dispatcher that hears of every step, also of those that replay a graph and so never call it."""
-
-    max_tokens: int | None = None
-    max_graph_tokens: int | None = None
-
-    def begin_step(self, token_counts: GlobalTokenCounts) -> None:  # noqa: B027
-        """Most have nothing to prepare."""
-
-    def end_start(self) -> None:  # noqa: B027
-        """From now on no rank stops to compile."""
-
-    @abstractmethod
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched: ...
-
-
 def without_padding(experts: Tensor, token_counts: GlobalTokenCounts) -> Tensor:
     return experts if token_counts.live is None else torch.where(token_counts.live[:, None], experts, -1)
 
 
-class Local(Exchange):
-    """Moves nothing. A rank that has all the experts launches nothing either, and so runs its padding too."""
+class LocalDispatcher(Dispatcher):
+    """Moves nothing, since every rank has every token already."""
 
-    def __init__(self, held: range | None) -> None:
-        self._inner = NoDispatch(held)
-        self._has_all = held is None
+    def __init__(self, held: range | None = None) -> None:
+        """A rank that holds all the experts gives None. It then launches nothing, and so runs its padding too."""
+        self._held = held
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
-        return self._inner.dispatch(
-            x, experts if self._has_all else without_padding(experts, token_counts), weights, token_counts
-        )
+        if self._held is not None:
+            experts = among(without_padding(experts, token_counts), self._held)
+        return Dispatched(x, experts, weights, lambda y: y)
 
 
-class Sliced(Exchange):
+class Sliced(Dispatcher):
     """Each rank of an attention group sends a slice of its tokens. To `inner`, every rank is a group of its own."""
 
-    def __init__(self, inner: Exchange, shard: Shard) -> None:
+    def __init__(self, inner: Dispatcher, shard: Shard) -> None:
         self._inner, self._shard = inner, shard
         self.max_tokens = inner.max_tokens and inner.max_tokens * shard.count
         self.max_graph_tokens = inner.max_graph_tokens and inner.max_graph_tokens * shard.count
@@ -134,8 +114,8 @@ class Sliced(Exchange):
     def begin_step(self, token_counts: GlobalTokenCounts) -> None:
         self._inner.begin_step(self._by_rank(token_counts))
 
-    def end_start(self) -> None:
-        self._inner.end_start()
+    def end_startup(self) -> None:
+        self._inner.end_startup()
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         start, stop = self._bounds(len(x), self._shard.index)

@@ -11,8 +11,8 @@ from baton.parallel.groups import GroupCoordinator
 from baton.parallel.moe.base import (
     FP8_BLOCK,
     Dispatched,
+    Dispatcher,
     DispatchOptions,
-    Exchange,
     GlobalTokenCounts,
     among,
     without_padding,
@@ -48,7 +48,7 @@ class PackedTokens:
         return Dispatched(arrived, among(experts, self._held), weights.view(torch.float32), combine)
 
 
-class Gather(Exchange):
+class Gather(Dispatcher):
     """Every rank gets every token. Shapes follow from the traffic alone, and nothing is read from the device."""
 
     def __init__(self, group: GroupCoordinator, options: DispatchOptions, held: range) -> None:
@@ -70,7 +70,7 @@ class Gather(Exchange):
         return self._packed.unpack(self._group.gather(rows).flatten(0, 1), combine)
 
 
-class AllToAll(Exchange):
+class AllToAll(Dispatcher):
     """A token goes once to each rank that holds any of its experts. Rank r holds the r-th run of them."""
 
     def __init__(self, group: GroupCoordinator, options: DispatchOptions, held: range) -> None:

@@ -11,12 +11,19 @@ from torch import Tensor
 
 from baton.device.platforms import platform_of
 from baton.parallel.groups import GroupCoordinator
-from baton.parallel.moe.base import FP8_BLOCK, Dispatched, DispatchOptions, Exchange, GlobalTokenCounts, without_padding
+from baton.parallel.moe.base import (
+    FP8_BLOCK,
+    Dispatched,
+    Dispatcher,
+    DispatchOptions,
+    GlobalTokenCounts,
+    without_padding,
+)
 from baton.utils.errors import StartupError
 from baton_kernel.fp8 import Fp8
 
 
-class Normal(Exchange):
+class Normal(Dispatcher):
     """For throughput. The library makes the host wait for the number of arriving tokens, which no graph can."""
 
     max_graph_tokens = 0
@@ -41,7 +48,7 @@ class Normal(Exchange):
         return Dispatched(_rows(arrived), ids, weights, lambda y: self._buffer.combine(y.contiguous(), handle)[0])
 
 
-class LowLatency(Exchange):
+class LowLatency(Dispatcher):
     """For small steps. Each held expert has room for `cap` tokens of every rank, and the host never waits."""
 
     def __init__(self, buffer: Any, options: DispatchOptions, id_dtype: torch.dtype, cap: int) -> None:
@@ -75,7 +82,7 @@ class LowLatency(Exchange):
         return Dispatched(_rows(arrived), owners, self._ones, combine, reads_unrouted=False)
 
 
-class Auto(Exchange):
+class Auto(Dispatcher):
     """Low latency for the steps that fit. All ranks see the same traffic, and so choose alike."""
 
     def __init__(self, normal: Normal, low_latency: LowLatency) -> None:
@@ -89,7 +96,7 @@ class Auto(Exchange):
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         return self._switch(token_counts).dispatch(x, experts, weights, token_counts)
 
-    def _switch(self, token_counts: GlobalTokenCounts) -> Exchange:
+    def _switch(self, token_counts: GlobalTokenCounts) -> Dispatcher:
         """Normal mode overwrites flags that the low-latency kernels expect to be zero."""
         fits = self._low_latency.fits(token_counts)
         if fits and self._is_dirty:
@@ -98,19 +105,19 @@ class Auto(Exchange):
         return self._low_latency if fits else self._normal
 
 
-class Paced(Exchange):
+class Paced(Dispatcher):
     """Until the start is over, ranks meet before each call of the library.
 
     That gives up on a rank after 100 s, and one that compiles kernels which the others have cached may take longer.
     """
 
-    def __init__(self, inner: Exchange, group: GroupCoordinator, device: torch.device) -> None:
+    def __init__(self, inner: Dispatcher, group: GroupCoordinator, device: torch.device) -> None:
         self._inner, self._group = inner, group
         self.max_tokens, self.max_graph_tokens = inner.max_tokens, inner.max_graph_tokens
         self._roll_call = torch.zeros(1, device=device)
         self._is_starting = True
 
-    def end_start(self) -> None:
+    def end_startup(self) -> None:
         self._is_starting = False
 
     def begin_step(self, token_counts: GlobalTokenCounts) -> None:
@@ -165,23 +172,23 @@ _LIBRARY_ERRORS = (AssertionError, RuntimeError, OSError, ImportError)
 _FLAG = "--moe-a2a-backend deepep"
 
 
-def open_deepep(group: GroupCoordinator, options: DispatchOptions, decode_tokens_per_rank: int) -> Exchange:
+def open_deepep(group: GroupCoordinator, options: DispatchOptions, decode_tokens_per_rank: int) -> Dispatcher:
     _check_model(group, options)
     library = load_deepep()
     cap = 0 if options.mode == "normal" else _low_latency_cap(group, options, decode_tokens_per_rank)
     try:
         if options.mode == "auto" and group.size > _RANKS_PER_NODE:
             cap = _cap_beside_normal_mode(library, group, options, cap)
-        exchange = Paced(_open(library, group, options, cap), group, options.device)
+        dispatcher = Paced(_open(library, group, options, cap), group, options.device)
         for tokens in {"normal": [1], "low_latency": [1], "auto": [cap + 1, 1]}[options.mode]:
-            _try_out(exchange, group, options, tokens)
+            _try_out(dispatcher, group, options, tokens)
     except _LIBRARY_ERRORS as error:
         shape = f"{group.size} ranks, hidden size {options.hidden_size} and top-{options.top_k} of {options.experts}"
         raise StartupError(
             f"DeepEP cannot run --deepep-mode {options.mode} with {shape} experts ({_one_line(error)}); "
             "use another mode, or --moe-a2a-backend none."
         ) from error
-    return exchange
+    return dispatcher
 
 
 def _check_model(group: GroupCoordinator, options: DispatchOptions) -> None:
@@ -235,7 +242,7 @@ def _low_latency_bytes(library: Any, group: GroupCoordinator, options: DispatchO
     return int(library.Buffer.get_low_latency_rdma_size_hint(cap, options.hidden_size, group.size, options.experts))
 
 
-def _open(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> Exchange:
+def _open(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> Dispatcher:
     buffer, id_dtype = _allocate(library, group, options, cap), library.topk_idx_t
     if options.mode == "normal":
         return Normal(buffer, options, id_dtype)
@@ -264,11 +271,11 @@ def _allocate(library: Any, group: GroupCoordinator, options: DispatchOptions, c
     )
 
 
-def _try_out(exchange: Exchange, group: GroupCoordinator, options: DispatchOptions, tokens: int) -> None:
+def _try_out(dispatcher: Dispatcher, group: GroupCoordinator, options: DispatchOptions, tokens: int) -> None:
     """The sizes that the library takes depend on its build, and it tells them only by refusing others."""
     x = torch.zeros((tokens, options.hidden_size), dtype=options.dtype, device=options.device)
     experts = torch.arange(options.top_k, device=options.device).repeat(tokens, 1)
-    arrived = exchange.dispatch(
+    arrived = dispatcher.dispatch(
         x, experts, torch.ones_like(experts, dtype=torch.float32), GlobalTokenCounts((tokens,) * group.size)
     )
     arrived.combine(x.new_zeros(arrived.x.shape)).cpu()  # A kernel's error shows only once the host waits.

@@ -3,35 +3,33 @@
 import math
 
 from baton.parallel.groups import GroupCoordinator, Mesh
-from baton.parallel.moe.base import DispatchOptions, Exchange, Local, Sliced
+from baton.parallel.moe.base import Dispatcher, DispatchOptions, LocalDispatcher, Sliced
 from baton.parallel.moe.collective import AllToAll, Gather
 from baton.parallel.moe.deepep import open_deepep
-from baton.parallel.moe.stats import Meter, MeteredDispatcher
-
-__all__ = ["DispatchOptions", "MeteredDispatcher", "open_dispatcher"]
+from baton.parallel.moe.stats import MeteredDispatcher
 
 
-def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> MeteredDispatcher:
+def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> Dispatcher:
     """All ranks of a stage call it together."""
     place = mesh.place
     held = place.experts.of(options.experts)
-    exchange, peers = _choose(mesh, options, held)
+    dispatcher, peers = _choose(mesh, options, held)
     is_spread = place.topology.ep > 1 or place.topology.dp > 1
-    return MeteredDispatcher(exchange, Meter(place.rank, held, peers, options.device) if is_spread else None)
+    return MeteredDispatcher(dispatcher, place.rank, held, peers, options.device) if is_spread else dispatcher
 
 
-def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Exchange, GroupCoordinator]:
+def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Dispatcher, GroupCoordinator]:
     """Also gives the ranks between which tokens move."""
     topology = mesh.place.topology
     if options.backend == "deepep":
         decode_tokens_per_rank = math.ceil(options.decode_tokens / topology.attention_ranks)
         return _by_slices(open_deepep(mesh.stage, options, decode_tokens_per_rank), mesh), mesh.stage
     if topology.dp == 1:
-        return Local(held if topology.ep > 1 else None), GroupCoordinator()
+        return LocalDispatcher(held if topology.ep > 1 else None), GroupCoordinator()
     if topology.ep == topology.tp:
         return _by_slices(AllToAll(mesh.stage, options, held), mesh), mesh.stage
     return Gather(mesh.dp, options, held), mesh.dp
 
 
-def _by_slices(exchange: Exchange, mesh: Mesh) -> Exchange:
-    return exchange if mesh.attention.size == 1 else Sliced(exchange, mesh.place.shard)
+def _by_slices(dispatcher: Dispatcher, mesh: Mesh) -> Dispatcher:
+    return dispatcher if mesh.attention.size == 1 else Sliced(dispatcher, mesh.place.shard)

@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from baton.core.messages import RankReport
 from baton.parallel.groups import GroupCoordinator
-from baton.parallel.moe.base import Dispatched, Exchange, GlobalTokenCounts
+from baton.parallel.moe.base import Dispatched, Dispatcher, GlobalTokenCounts
 
 # Of the eager steps, the first few are timed, and then one in a prime number, so as not to follow a rhythm of the load.
 FIRST_TIMED_STEPS = 8
@@ -45,31 +46,41 @@ class _Times:
     move_s: float = 0.0
 
 
-class Meter:
-    """`peers` are the ranks that a dispatch waits for. If there are none, nothing moves and nothing is timed."""
+class MeteredDispatcher(Dispatcher):
+    """Wraps a dispatcher, to count each expert's tokens and to time the wait for the slowest rank."""
 
-    def __init__(self, rank: int, held: range, peers: GroupCoordinator, device: torch.device) -> None:
+    def __init__(
+        self, inner: Dispatcher, rank: int, held: range, peers: GroupCoordinator, device: torch.device
+    ) -> None:
+        """`peers` are the ranks that a dispatch waits for. If there are none, nothing moves and nothing is timed."""
+        self._inner, self.max_tokens, self.max_graph_tokens = inner, inner.max_tokens, inner.max_graph_tokens
         self._rank, self._held, self._peers, self._device = rank, held, peers, device
         # Column 0 is for the choices that are elsewhere.
         self._counts = torch.zeros((_LANES, 1 + len(held)), dtype=torch.int64, device=device)
         self._one = torch.ones((1, 1), dtype=torch.int64, device=device)
-        self._roll_call = torch.zeros(1, device=device)
+        self._barrier = torch.zeros(1, device=device)
         self._timings: list[tuple[_Moment, _Moment, _Moment]] = []
-        self.reset()
+        self._reset()
+
+    def end_startup(self) -> None:
+        self._inner.end_startup()
+        self._reset()
 
     @torch.inference_mode()
-    def reset(self) -> None:
+    def _reset(self) -> None:
         self._counts.zero_()  # in place, since graphs add to it
         self._times = _Times()
         self._eager_steps = 0
         self._is_timing = False
 
     def begin_step(self, token_counts: GlobalTokenCounts) -> None:
+        self._inner.begin_step(token_counts)
         if token_counts.live is None and self._peers.size > 1:
             self._is_timing = self._eager_steps < FIRST_TIMED_STEPS or self._eager_steps % TIMED_STEP_PERIOD == 0
             self._eager_steps += 1
 
-    def measure(self, dispatch: Callable[[], Dispatched]) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
+        dispatch = partial(self._inner.dispatch, x, experts, weights, token_counts)
         arrived = self._timed(dispatch) if self._is_timing else dispatch()
         self._count(arrived.experts)
         return arrived
@@ -93,7 +104,7 @@ class Meter:
 
     def _timed(self, dispatch: Callable[[], Dispatched]) -> Dispatched:
         here = _Moment(self._device)
-        self._peers.sum(self._roll_call)
+        self._peers.all_reduce(self._barrier)
         all_here = _Moment(self._device)
         arrived = dispatch()
         self._timings.append((here, all_here, _Moment(self._device)))
@@ -103,35 +114,3 @@ class Meter:
         lanes = math.gcd(experts.numel(), _LANES)
         columns = (experts + self._one).reshape(lanes, experts.numel() // lanes)
         self._counts.scatter_add_(1, columns, self._one.expand_as(columns))
-
-
-class MeteredDispatcher:
-    """Without a meter it adds no launch to `inner`, and reports nothing."""
-
-    def __init__(self, inner: Exchange, meter: Meter | None) -> None:
-        self._inner, self._meter = inner, meter
-        self.max_tokens, self.max_graph_tokens = inner.max_tokens, inner.max_graph_tokens
-
-    def reset(self) -> None:
-        """Forgets the steps so far, which were the start's. All ranks call it between the same two steps."""
-        self._inner.end_start()
-        if self._meter is not None:
-            self._meter.reset()
-
-    def begin_step(self, token_counts: GlobalTokenCounts) -> None:
-        """All ranks call it before each step, also before a graph's replay."""
-        self._inner.begin_step(token_counts)
-        if self._meter is not None:
-            self._meter.begin_step(token_counts)
-
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
-        if self._meter is None:
-            return self._inner.dispatch(x, experts, weights, token_counts)
-        return self._meter.measure(lambda: self._inner.dispatch(x, experts, weights, token_counts))
-
-    def end_step(self) -> Callable[[], RankReport | None]:
-        """The result gives the totals up to this step, which may be the last for long. Call it once, in step order.
-
-        Only the result waits for the device, so it belongs on another thread.
-        """
-        return (lambda: None) if self._meter is None else self._meter.end_step()

@@ -13,13 +13,13 @@ from typing import Annotated, Any, Literal
 from msgspec.structs import replace
 from pydantic import AfterValidator, Field
 
-from baton.disaggregation.identity import differences, fingerprint
+from baton.disaggregation.identity import fingerprint
 from baton.models.config import read_config
 from baton.models.loader.source import locate
 from baton.server.api.parsing import Items, Json, Objects, Schema
 from baton.server.local import LocalWorker
 from baton.utils import admin_messages
-from baton.utils.errors import RequestError, StartupError
+from baton.utils.errors import RequestError, StartupError, differences
 from baton.utils.net import canonical_host
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "uint8", "int32", "int64")
@@ -41,13 +41,13 @@ class PauseBody(AdminBody):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
     async def apply(self, worker: LocalWorker) -> Json:
-        await worker.engine.order(admin_messages.PauseBody(admin_messages.PauseMode(self.mode)))
+        await worker.engine.call_admin(admin_messages.Pause(admin_messages.PauseMode(self.mode)))
         return {"message": "Generation is paused.", "status": "ok"}
 
 
 class ContinueBody(AdminBody):
     async def apply(self, worker: LocalWorker) -> Json:
-        await worker.engine.order(admin_messages.ContinueBody())
+        await worker.engine.call_admin(admin_messages.Continue())
         return {"message": "Generation goes on.", "status": "ok"}
 
 
@@ -67,7 +67,7 @@ class _WeightChange(Training):
         source: admin_messages.FromDisk | admin_messages.FromGroup | None,
         version: str | None,
     ) -> Json:
-        await worker.engine.order(
+        await worker.engine.call_admin(
             admin_messages.ChangeWeights(source, version, self.abort_all_requests, self.keep_pause)
         )
         message = f"The weights are now {worker.engine.weights}."
@@ -109,8 +109,8 @@ class UpdateFromGroup(_WeightChange):
         try:
             source = admin_messages.FromGroup(self.group_name, self._tensors())
         except RequestError:
-            await worker.engine.order(
-                admin_messages.LeaveGroupBody(self.group_name)
+            await worker.engine.call_admin(
+                admin_messages.LeaveGroup(self.group_name)
             )  # or the next call would take its broadcasts
             raise
         return await self._change(worker, source, self.weight_version)
@@ -151,7 +151,7 @@ class JoinGroupBody(Training):
                 "Baton has no group for one stage: all ranks join, and get all tensors.", param="pp_rank"
             )
         place = self.master_address, self.master_port, self.rank_offset, self.world_size
-        await worker.engine.order(admin_messages.JoinGroupBody(self.group_name, *place, self.backend, self.timeout))
+        await worker.engine.call_admin(admin_messages.JoinGroup(self.group_name, *place, self.backend, self.timeout))
         return {"success": True, "message": "Every rank has joined the group."}
 
 
@@ -159,7 +159,7 @@ class LeaveGroupBody(Training):
     group_name: Name = "weight_update_group"
 
     async def apply(self, worker: LocalWorker) -> Json:
-        await worker.engine.order(admin_messages.LeaveGroupBody(self.group_name))
+        await worker.engine.call_admin(admin_messages.LeaveGroup(self.group_name))
         return {"success": True, "message": "No rank is in the group any more."}
 
 
@@ -173,12 +173,12 @@ class _MemoryChange(AdminBody):
 
 class ReleaseMemory(_MemoryChange):
     async def apply(self, worker: LocalWorker) -> None:
-        await worker.engine.order(admin_messages.Release(self.memory))
+        await worker.engine.call_admin(admin_messages.Release(self.memory))
 
 
 class ResumeMemory(_MemoryChange):
     async def apply(self, worker: LocalWorker) -> None:
-        await worker.engine.order(admin_messages.Resume(self.memory))
+        await worker.engine.call_admin(admin_messages.Resume(self.memory))
 
 
 class StartProfileBody(AdminBody):
@@ -196,11 +196,11 @@ class StartProfileBody(AdminBody):
         name = "-".join(filter(None, (self.profile_prefix, self.profile_id or f"{time.time():.6f}")))
         stem, activities = f"{folder.absolute()}/{name}", self.activities or ("CPU", "GPU")
         details = *(kind in activities for kind in ("CPU", "GPU", "MEM")), self.with_stack, self.record_shapes
-        await worker.engine.order(admin_messages.StartProfileBody(stem, self.start_step, self.num_steps, *details))
+        await worker.engine.call_admin(admin_messages.StartProfile(stem, self.start_step, self.num_steps, *details))
         return f"Profiling into {stem}-*.trace.json.gz\n"
 
 
 class StopProfileBody(AdminBody):
     async def apply(self, worker: LocalWorker) -> str:
-        await worker.engine.order(admin_messages.StopProfileBody())
+        await worker.engine.call_admin(admin_messages.StopProfile())
         return "No profile is in progress any more.\n"

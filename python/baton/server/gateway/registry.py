@@ -9,11 +9,11 @@ import aiohttp
 import msgspec
 
 from baton.core.messages import Load, total
-from baton.disaggregation.identity import differences, prove
 from baton.server import relay
 from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker, Vet
 from baton.server.text.files import TextFiles
-from baton.utils.errors import RequestError
+from baton.utils.auth import prove
+from baton.utils.errors import RequestError, differences
 from baton.utils.modes import Mode
 
 logger = logging.getLogger(__name__)

@@ -14,12 +14,11 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Load, NoPeer, Output, Prefill, Sink, Submit
-from baton.disaggregation.identity import differences
 from baton.server.gateway.registry import WorkerRegistry, cheapest
 from baton.server.gateway.remote import RemoteWorker, further_hashes, prefix_hashes
 from baton.server.relay import HEARTBEAT_S, TextFormat
 from baton.server.types import Refusal
-from baton.utils.errors import RequestError
+from baton.utils.errors import RequestError, differences
 from baton.utils.modes import Mode
 from baton.utils.tasks import paced
 

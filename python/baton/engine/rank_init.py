@@ -1,0 +1,94 @@
+"""Rank initialisation: joins the process groups, loads the model, and opens the transports. It imports torch."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from baton.config.server_args import ServerArgs
+from baton.core.kv_cache.layout import SINK
+from baton.device.platforms import Platform
+from baton.disaggregation.identity import fingerprint
+from baton.disaggregation.kv_transfer import TransferWorker
+from baton.disaggregation.transports.base import TransportError, TransportOptions
+from baton.disaggregation.transports.select import open_transports
+from baton.disaggregation.transports.tensor_memory import TensorMemory
+from baton.engine.messages import Start
+from baton.engine.rank_connections import RankConnections
+from baton.engine.rank_messages import RankReady
+from baton.executor.device import choose_platform, collective_backend
+from baton.executor.kv_pool import KVPool
+from baton.executor.worker import RankWorker
+from baton.models.config import ModelConfig, read_config
+from baton.parallel import nccl
+from baton.parallel.affinity import bind_to_numa_node, nearest_ib_devices
+from baton.parallel.groups import Mesh, Rendezvous, join_mesh
+from baton.parallel.moe.deepep import load_deepep
+from baton.parallel.topology import ParallelRank
+from baton.utils.errors import StartupError
+from baton.utils.modes import Mode
+from baton.utils.net import advertised_host, interface_of, is_loopback
+
+
+def init_rank(
+    start: Start, rank: int, connections: RankConnections, rendezvous_port: int
+) -> tuple[RankWorker, TransferWorker | None, RankReady]:
+    """Returns the rank's worker, its transfer worker if it takes part in hand-offs, and its report to the engine."""
+    args, folder = start.args, Path(start.model_folder)
+    place, local_rank = ParallelRank(args.topology, rank), args.local_ranks.index(rank)
+    config, platform = read_config(folder, args.config_overrides()), choose_platform(args, local_rank)
+    if bus_id := platform.pci_bus_id:
+        bind_to_numa_node(bus_id)
+    nics = nearest_ib_devices(args.disaggregation_ib_device, platform.device.index, bus_id, local_rank)
+    if args.moe_a2a_backend == "deepep" and config.moe is not None and place.topology.tp > 1:
+        load_deepep()
+    mesh = _join_mesh(args, place, platform, connections, rendezvous_port)
+    try:
+        worker = RankWorker(args, config, folder, mesh=mesh, vocabulary=start.vocabulary)
+        worker.warm_up()
+    except torch.OutOfMemoryError:
+        raise StartupError("The GPU ran out of memory; free it, or lower --mem-fraction-static.") from None
+    host = advertised_host(args.host) if args.node_rank and args.mode is Mode.PREFILL else None
+    transfers = _open_transfers(args, worker.kv_pool, nics, host) if args.mode.hands_off else None
+    return worker, transfers, _describe(start, config, worker, host)
+
+
+def _join_mesh(
+    args: ServerArgs, place: ParallelRank, platform: Platform, connections: RankConnections, port: int
+) -> Mesh:
+    nccl.use_plain_buffers(platform.description, args.nnodes)
+    if args.nnodes == 1 and not is_loopback(args.host):
+        nccl.listen_at(args.host)  # its own ranks would need only loopback, but a trainer may be on another host
+    if place.topology.ranks == 1:
+        return Mesh(place)
+    interface, listener = interface_of(connections.own_address), connections.rendezvous_listener
+    rendezvous = Rendezvous(connections.rendezvous_host, port, listener, interface, args.dist_timeout)
+    return join_mesh(place, rendezvous, platform.device, collective_backend(args, platform))
+
+
+def _describe(start: Start, config: ModelConfig, worker: RankWorker, host: str | None) -> RankReady:
+    layout = worker.kv_pool.layout
+    settings = {
+        "dtype": worker.choices["dtype"],
+        "kv_cache_dtype": worker.choices["kv_cache_dtype"],
+        "mamba_ssm_dtype": start.args.mamba_ssm_dtype if config.has_recurrent_layers else "none",
+        "quantization": "fp8" if config.fp8_block else start.args.quantization or "none",
+    }
+    extras = {
+        "tokenizer": hashlib.sha256(start.vocabulary.tokenizer_json.encode()).hexdigest()[:16],
+        "cache fields": ", ".join(field.name for field in layout.groups[0].fields),
+    }
+    model = fingerprint(config, settings)
+    return RankReady(layout, worker.scheduler_config, worker.choices, worker.kernels, model, host, extras, worker.terms)
+
+
+def _open_transfers(args: ServerArgs, kv_pool: KVPool, nics: tuple[str, ...], host: str | None) -> TransferWorker:
+    memory, backend = TensorMemory(kv_pool.blocks.view(-1), kv_pool.copy_pieces), args.disaggregation_transfer_backend
+    trial_offset = SINK * kv_pool.layout.block_bytes
+    options = TransportOptions(args.mode is Mode.PREFILL, args.host, advertised_host(args.host), nics, trial_offset)
+    transports = partial(open_transports, backend, memory, options)
+    try:
+        return TransferWorker(kv_pool.layout, memory, transports, host, args.disaggregation_peer_timeout)
+    except TransportError as error:
+        raise StartupError(f"--disaggregation-transfer-backend {backend}: {error}") from None

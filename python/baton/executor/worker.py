@@ -1,0 +1,120 @@
+"""The rank worker: all that one rank holds on its device, and what an operator or a trainer can do to it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from baton.config.server_args import ServerArgs
+from baton.device.platforms import Capture, Platform
+from baton.executor.build import ExecutorBuilder
+from baton.executor.device import choose_platform
+from baton.executor.memory import MemorySaver
+from baton.executor.profiler import Profiler
+from baton.executor.warm_up import warm_up
+from baton.models.config import ModelConfig
+from baton.models.loader.digest import Terms
+from baton.models.loader.hashing import Hasher, Sharing
+from baton.models.loader.updates import Updater
+from baton.parallel.groups import GroupCoordinator, Mesh
+from baton.parallel.topology import ParallelRank
+from baton.parallel.weight_sync import TrainerGroup
+from baton.selection.selector import Selector
+from baton.utils.admin_messages import FromDisk, FromGroup, JoinGroup
+from baton.utils.errors import StartupError
+from baton.utils.grammar import Vocabulary
+from baton.utils.modes import Mode
+
+_MAX_TRAINER_GROUPS = 64
+
+
+class RankWorker:
+    """Owns a rank's weights, KV pool and executor. Making one loads the model, so every rank must do it together."""
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        args: ServerArgs,
+        config: ModelConfig,
+        folder: Path,
+        capture: Capture | None = None,
+        mesh: Mesh | None = None,
+        vocabulary: Vocabulary | None = None,
+        selector_type: Callable[[Platform, GroupCoordinator, float], Selector] = Selector,
+    ) -> None:
+        """`capture` replaces the GPU's way of capturing graphs, and grammars need a `vocabulary`."""
+        mesh = mesh or Mesh()
+        self._args, self._ranks_on_host = args, len(args.local_ranks)
+        self.place = mesh.place
+        self.platform = choose_platform(args, self.place.rank % self._ranks_on_host)
+        selector = selector_type(self.platform, mesh.world, _tuning_seconds())
+        hasher = Hasher(sharing := Sharing.of(self.place, self._ranks_on_host))
+        builder = ExecutorBuilder(args, config, folder, mesh, selector, hasher)
+        parameters = builder.context.parameters
+        self.executor = builder.build(capture, vocabulary)
+        self.kv_pool = self.executor.kv_pool
+        self.dispatcher = builder.context.dispatcher
+        self.scheduler_config = builder.scheduler_config
+        self.terms = hasher.finish()  # of the hashes of the weights that it has loaded
+        self.choices = builder.announce()  # what was chosen for the flags that may be left to Baton
+        self.kernels = selector.choices()
+        self.updater = Updater(parameters, config, sharing)
+        self.memory_saver = MemorySaver(parameters, self.kv_pool, builder.graphs.recorder, self._ranks_on_host)
+        self.profiler = Profiler(self.platform.device, _name_in_traces(args, self.place))
+        self._trainer_groups: dict[str, TrainerGroup] = {}
+
+    def warm_up(self) -> None:
+        """Does now whatever would otherwise make the first requests wait."""
+        if not self._args.skip_server_warmup:
+            warm_up(self.executor, self.scheduler_config)
+        grammars = self.executor.grammars
+        if grammars is not None and self._args.mode is not Mode.PREFILL and not self._args.is_embedding:
+            grammars.warm_up()
+        self.dispatcher.end_startup()
+
+    def compile_grammar(self, source: str) -> object:
+        """Any thread may call it. The grammar stays compiled for as long as the result is kept."""
+        grammars = self.executor.grammars
+        return None if grammars is None else grammars.compile(source)
+
+    def stage_weights(self, source: FromDisk | FromGroup) -> Terms:
+        """Reads new weights beside the old ones, and returns the terms of their hashes. The updater commits them."""
+        if isinstance(source, FromDisk):
+            return self.updater.stage_checkpoint(Path(source.folder), self._ranks_on_host)
+        if source.group not in self._trainer_groups:
+            raise ValueError(f"this worker is in no group {source.group!r}; call /init_weights_update_group")
+        try:
+            tensors = self._trainer_groups[source.group].receive(source.tensors, self._ranks_on_host)
+        except (RuntimeError, StartupError) as error:
+            self.leave_group(source.group)  # what is left of these broadcasts would be taken for the next
+            raise ValueError(f"the broadcast failed, and this worker has left the group: {error}") from error
+        return self.updater.stage_tensors(tensors)
+
+    def join_group(self, request: JoinGroup) -> None:
+        self.leave_group(request.name)  # a trainer that has restarted uses the name again
+        if len(self._trainer_groups) >= _MAX_TRAINER_GROUPS:
+            raise ValueError(f"this worker is in {_MAX_TRAINER_GROUPS} groups already")
+        self._trainer_groups[request.name] = TrainerGroup(request, self.place.rank, self.platform.device)
+
+    def leave_group(self, name: str) -> None:
+        if (group := self._trainer_groups.pop(name, None)) is not None:
+            group.close()
+
+
+def _tuning_seconds() -> int:
+    text = os.environ.get("BATON_TUNING_SECONDS", "15")
+    if not text.isdecimal():
+        raise StartupError(f"BATON_TUNING_SECONDS must be a whole number of seconds, not {text!r}.")
+    return int(text)
+
+
+def _name_in_traces(args: ServerArgs, place: ParallelRank) -> str:
+    topology = place.topology
+    parts = (
+        (args.mode.value, args.mode.hands_off),
+        (f"TP-{place.rank % topology.tp}", True),
+        (f"DP-{place.dp_rank}", topology.dp_ranks > 1),
+        (f"PP-{place.stage}", topology.pp > 1),
+    )
+    return "-".join(part for part, is_shown in parts if is_shown)

@@ -1,0 +1,173 @@
+"""The interface of a mixer, the part of a layer that mixes tokens, and the KV cache layout that follows from it.
+
+A family may bring its own mixer: it names the class in `ModelConfig.attention_layer` or `recurrent_layer`. The class
+declares its cache fields, each with a name and a dtype, and finds them again by name when it runs. The scheduler, the
+executor and the hand-off then treat those fields like any others.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.core.kv_cache.layout import DRAFT_PREFIX, CacheField, KVCacheGroup, KVCacheLayout, keep_layers, pack
+from baton.layers.attention.base import AttentionShape
+from baton.layers.forward_batch import ForwardBatch
+from baton.models.architecture import LayerKind, ModelConfig
+from baton.models.context import BuildContext
+from baton.models.decoder.common import Norm
+from baton.parallel.topology import ParallelRank, Shard
+
+
+@dataclass(frozen=True)
+class CacheTypes:
+    """The dtypes that the flags have chosen, from which a mixer takes those of its fields."""
+
+    activations: torch.dtype
+    pages: torch.dtype
+    state: torch.dtype
+
+
+@dataclass(frozen=True)
+class FieldSpec:
+    """A cache field as a mixer declares it. Each head has `parts` arrays of `shape` for a token, or for a state."""
+
+    name: str
+    dtype: torch.dtype
+    heads: range  # this rank's, by their global numbers; a field that every rank holds whole has `range(1)`
+    shape: tuple[int, ...]
+    parts: int = 1
+    row_elements: int = 1  # a kernel needs so many in one piece, so no block may end among them
+
+    def for_layers(self, layers: tuple[int, ...], prefix: str = "") -> CacheField:
+        size_bytes, dtype = math.prod(self.shape) * self.dtype.itemsize, str(self.dtype).removeprefix("torch.")
+        return CacheField(prefix + self.name, layers, tuple(self.heads), self.parts, size_bytes, dtype)
+
+
+@dataclass(frozen=True)
+class StateView:
+    """One layer's part of a recurrent field. A state is scattered over blocks, which kernels look up in the table."""
+
+    pool: Tensor  # [blocks, elements], in the field's dtype
+    table: Tensor  # [rows, blocks of a state]
+    offsets: NDArray[np.int64]  # [heads, parts]: where each begins, in elements, with a state's blocks laid end to end
+
+
+class Mixer(ABC):
+    """What attention and recurrent layers have in common."""
+
+    @staticmethod
+    @abstractmethod
+    def cache_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> tuple[FieldSpec, ...]:
+        """What a layer caches on this shard of its attention group. It is asked before any weights are loaded."""
+
+    @staticmethod
+    @abstractmethod
+    def activations_per_token(config: ModelConfig) -> int:
+        """A bound on the elements that a call keeps alive at once, for the memory budget."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
+        """Returns this rank's term of the output, and the residual stream."""
+
+
+class AttentionMixer(Mixer):
+    """A mixer that caches pages of tokens. It finds its fields in `batch.pages`."""
+
+    @abstractmethod
+    def __init__(
+        self, context: BuildContext, module: str, layer: int, rope: Tensor, inputs: int, norm: Norm | None
+    ) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> AttentionShape:
+        """The attention back end that it needs."""
+
+
+class RecurrentMixer(Mixer):
+    """A mixer that caches one state for each request. It finds what `bind` has returned in `batch.states`."""
+
+    @abstractmethod
+    def __init__(self, context: BuildContext, module: str, layer: int, norm: Norm) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def draft_elements(config: ModelConfig, shard: Shard) -> int:
+        """What it saves of each draft token, to run that again once it is accepted."""
+
+    @staticmethod
+    @abstractmethod
+    def bind(config: ModelConfig, views: Mapping[str, StateView], draft_inputs: Tensor) -> Any:
+        """Turns a layer's views, by field, and its [draft slots, `draft_elements`] buffer into what its kernels take."""
+
+    @abstractmethod
+    def commit(self, state: Any, rows: Tensor, draft_slots: Tensor, longest: int) -> None:
+        """Advances the state over accepted drafts, which are runs of at most `longest` tokens in the same row."""
+
+
+def attention_mixer(config: ModelConfig) -> type[AttentionMixer]:
+    mixer: type[AttentionMixer] = resolve_name(config.attention_layer)
+    return mixer
+
+
+def recurrent_mixer(config: ModelConfig) -> type[RecurrentMixer]:
+    assert config.recurrent_layer is not None, "a family with recurrent layers must name their mixer"
+    mixer: type[RecurrentMixer] = resolve_name(config.recurrent_layer)
+    return mixer
+
+
+def mixer_of(config: ModelConfig, kind: LayerKind) -> type[Mixer]:
+    return recurrent_mixer(config) if kind is LayerKind.RECURRENT else attention_mixer(config)
+
+
+def attention_shape(config: ModelConfig, place: ParallelRank, types: CacheTypes, window: int | None) -> AttentionShape:
+    return attention_mixer(config).attention_shape(config, place.shard, types, window)
+
+
+def cache_layout(
+    config: ModelConfig, place: ParallelRank, types: CacheTypes, page_size: int, draft: tuple[CacheField, ...] = ()
+) -> KVCacheLayout:
+    """One rank's layout, with a group for each kind of layer. A draft's fields join the first, on the last stage."""
+    groups, row_bytes = [], [field.token_bytes for field in draft]
+    for kind in LayerKind:
+        if layers := tuple(number for number, own in enumerate(config.layer_kinds) if own is kind):
+            specs = mixer_of(config, kind).cache_fields(config, place.shard, types)
+            row_bytes += [spec.row_elements * spec.dtype.itemsize for spec in specs]
+            window = config.sliding_window if kind is LayerKind.WINDOW else None
+            fields = tuple(spec.for_layers(layers) for spec in specs)
+            groups.append(KVCacheGroup(kind.value, fields, window, recurrent=kind is LayerKind.RECURRENT))
+    layers_here = place.layers(config.num_layers)
+    if draft:
+        groups[0] = replace(groups[0], fields=(*groups[0].fields, *draft))
+        layers_here = range(layers_here.start, layers_here.stop + place.is_last_stage * len(draft[0].layers))
+    align_bytes = math.lcm(16, *row_bytes)
+    return keep_layers(pack(page_size, groups, align_bytes), layers_here, align_bytes)
+
+
+def draft_fields(
+    target: ModelConfig, draft: ModelConfig, place: ParallelRank, types: CacheTypes, digest: str
+) -> tuple[CacheField, ...]:
+    """A draft model's fields. The digest in their names keeps them from being handed to a worker with another draft."""
+    layers = tuple(range(target.num_layers, target.num_layers + draft.num_layers))
+    specs = attention_mixer(draft).cache_fields(draft, place.shard, types)
+    return tuple(spec.for_layers(layers, f"{DRAFT_PREFIX}{digest} ") for spec in specs)
+
+
+def activations_per_token(config: ModelConfig, dp_groups: int) -> int:
+    """A bound on the elements that a model keeps alive at once: the residual stream's, and the widest sublayer's."""
+    widths = [mixer_of(config, kind).activations_per_token(config) for kind in set(config.layer_kinds)]
+    widths.append(4 * config.intermediate_size)
+    if (moe := config.moe) is not None:
+        # Every attention group may send all its tokens to this rank's experts.
+        routed = moe.top_k * (2 * moe.intermediate_size + config.hidden_size) + 4 * config.hidden_size
+        widths.append(dp_groups * routed + 4 * moe.shared_size)
+    return 8 * config.hidden_size + max(widths)
