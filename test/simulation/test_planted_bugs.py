@@ -57,6 +57,7 @@ def read_pins_nothing(read):
         read(self, current, offer)
         _, pins = self._reads[max(self._reads)]
         self._scheduler.cache.pool.release(pins)
+        current.pins.subtract(pins)
         pins.clear()
 
     return bug

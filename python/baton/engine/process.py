@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from baton.disaggregation.manager import HandoffManager
 
 _COMMANDS_AT_ONCE = 32
+_YOUNG_OBJECTS = 3_000  # few, since a prompt or a block table is one object with many items to walk
 
 
 async def _run(folder: str, start: messages.Start) -> None:
@@ -49,7 +50,7 @@ async def _run(folder: str, start: messages.Start) -> None:
     except StartupError as error:
         reply(messages.EngineFailed(str(error)))
         await asyncio.Event().wait()  # the front end ends this process
-    shorten_gc_pauses()
+    shorten_gc_pauses(_YOUNG_OBJECTS)
     reply(ready)
     incoming = zmq.asyncio.Socket.from_socket(commands)
 

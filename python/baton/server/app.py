@@ -20,7 +20,7 @@ from baton.server.api.parsing import Schema, parse
 from baton.server.api.routes import model_router
 from baton.server.auth import IS_ADMIN, AuthMiddleware, needs_admin_key
 from baton.server.frontend import Frontend
-from baton.server.observe.logs import HttpLog
+from baton.server.observe.http_log import HttpLog
 from baton.server.types import Job
 from baton.utils.auth import Keys
 from baton.utils.errors import RequestError

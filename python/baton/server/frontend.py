@@ -29,7 +29,7 @@ from baton.server.types import Backend, Delta, Job, ModelCard
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 from baton.utils.peers import HostChecker
-from baton.utils.tasks import paced
+from baton.utils.tasks import call_in_turns, paced
 
 MAX_QUEUED = 65_536
 _RESERVED_S = 5.0
@@ -245,8 +245,7 @@ class Frontend:
         def is_meant(job: Job) -> bool:
             return job.rid.startswith(rid) if by_prefix else rid in (job.rid, job.batch_rid)
 
-        for id in [id for id, job in self._jobs.items() if is_meant(job)]:
-            self.backend.abort(Abort(id))
+        call_in_turns(self.backend.abort, [Abort(id) for id, job in self._jobs.items() if is_meant(job)])
 
     async def generate(self, jobs: Sequence[Job]) -> AsyncGenerator[Delta, None]:
         """Closing it aborts whatever has not finished."""
@@ -267,8 +266,8 @@ class Frontend:
         finally:
             for id in ids:
                 del self._jobs[id]
-                if unfinished:
-                    self.backend.abort(Abort(id))
+            if unfinished:
+                call_in_turns(self.backend.abort, map(Abort, ids))
 
     def _start(self, job: Job, writers: Sequence[OutputProcessor]) -> int | None:
         """None if there is nothing for the back end to do."""

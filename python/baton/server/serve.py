@@ -25,6 +25,8 @@ from baton.utils.process import allow_many_connections, report_failure, shorten_
 
 logger = logging.getLogger(__name__)
 
+# A step leaves a few objects in each stream until the next. At the default of 700, all would be walked and grow old.
+_YOUNG_OBJECTS = 30_000
 READY_PREFIX = "Baton is serving"
 MAX_HEAD_BYTES = 2**16
 _KEEP_ALIVE_S = 300  # routers reuse connections that have been idle for minutes
@@ -151,7 +153,7 @@ async def serving(
         try:
             async with starting as service:
                 switch.turn_to(service.app)
-                shorten_gc_pauses()
+                shorten_gc_pauses(_YOUNG_OBJECTS)
                 yield Serving(service, switch)
         finally:
             server.should_exit = True

@@ -14,9 +14,9 @@ from baton.utils.errors import StartupError
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _LIBC = ctypes.CDLL(None)  # loaded now, as a child that has just been forked may not load anything
-# A step leaves a few objects in each request until the next. At the default of 700, all would be walked and grow old.
-# The middle generation is collected every other time, so that it stays small. A full collection is rare.
-_GC_THRESHOLDS = 50_000, 0, 60
+_OBJECTS_BETWEEN_FULL_COLLECTIONS = 6_000_000
+_LARGE_HEAP_OBJECTS = 1_500_000  # a full collection then takes a tenth of a second or more
+_LARGE_HEAP_DELAY = 20
 
 
 def signal_when_parent_dies(number: signal.Signals) -> None:
@@ -31,10 +31,22 @@ def name_process(name: str) -> None:
         _LIBC.prctl(_PR_SET_NAME, name.encode())
 
 
-def shorten_gc_pauses() -> None:
-    """For a process that streams, once it has started: a collection holds up every stream."""
+def shorten_gc_pauses(young_objects: int) -> None:
+    """Tunes the garbage collector of a process that streams, once it has started. A collection holds up every stream.
+
+    The middle generation is collected every other time, so that only a full collection walks more than twice
+    `young_objects`. That one is put off while the heap is large, as it is during a flood of requests.
+    """
+    usual, at_start = _OBJECTS_BETWEEN_FULL_COLLECTIONS // (2 * young_objects), sys.getallocatedblocks()
+
+    def after_collection(phase: str, details: dict[str, int]) -> None:
+        if phase == "stop" and details["generation"]:
+            is_large = gc.get_count()[2] >= usual and sys.getallocatedblocks() - at_start > _LARGE_HEAP_OBJECTS
+            gc.set_threshold(young_objects, 0, usual * (_LARGE_HEAP_DELAY if is_large else 1))
+
     gc.freeze()
-    gc.set_threshold(*_GC_THRESHOLDS)
+    gc.set_threshold(young_objects, 0, usual)
+    gc.callbacks.append(after_collection)
 
 
 _CANNOT_RUN, _INTERRUPTED = 2, 130

@@ -54,3 +54,13 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
     for item in items:
         await pacer.pace()
         yield item
+
+
+def call_in_turns(action: Callable[[T], object], items: Iterable[T]) -> None:
+    """Like a paced loop, for a caller that cannot wait: the first turn's items are done now, and the rest later."""
+    until_s, rest = time.monotonic() + _TURN_S, iter(items)
+    for item in rest:
+        action(item)
+        if time.monotonic() > until_s:
+            asyncio.get_running_loop().call_soon(call_in_turns, action, rest)
+            return

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from baton.core.config import SchedulerConfig, cost, tokens_within
+from baton.core.config import SchedulerConfig, prefill_cost, tokens_within
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import LinkUp, Received
 from baton.core.handoff.protocol import Cancel, Offer, Want
@@ -166,7 +166,7 @@ def test_ranks_in_lockstep_run_equal_costs_and_so_fewer_tokens_of_a_long_prompt(
     for _ in range(8):
         process_result(core, step := core.plan())
         config = core.ranks[0].scheduler.config
-        long, short = (sum(cost(span.start, span.end, config) for span in plan.spans) for plan in step.values())
+        long, short = (sum(prefill_cost(span.start, span.end, config) for span in plan.spans) for plan in step.values())
         assert long == pytest.approx(short, rel=0.15)
     assert step[0].dp_metadata.tokens[0] < step[0].dp_metadata.tokens[1] / 2
 
@@ -175,7 +175,7 @@ def test_ranks_in_lockstep_run_equal_costs_and_so_fewer_tokens_of_a_long_prompt(
 def test_what_is_affordable_is_the_fewest_tokens_that_use_up_the_allowance(start, cost_budget):
     config = SchedulerConfig(1, 1, 1, attention_tokens=6000)
     end = start + tokens_within(start, cost_budget, config)
-    assert cost(start, end - 1, config) < cost_budget <= cost(start, end, config)
+    assert prefill_cost(start, end - 1, config) < cost_budget <= prefill_cost(start, end, config)
 
 
 def test_the_cost_of_latent_attention_follows_from_the_weights_that_a_tokens_own_rank_uses(tmp_path):

@@ -146,7 +146,7 @@ def test_the_ranks_that_hold_a_field_alike_give_it_in_turn(name, twins, pp):
     given = np.array([[copies[:, 2].sum() for copies in reads(sources, target, turn).values()] for turn in range(4)])
     assert (given.sum(axis=1) == (kv_pool(target)[0] != UNWRITTEN).sum() * UNIT).all()
     for stage in np.split(given, pp, axis=1):
-        assert len(set(stage.all_reduce(axis=0))) == 1, "over the turns, each rank of a stage gives as much as another"
+        assert len(set(stage.sum(axis=0))) == 1, "over the turns, each rank of a stage gives as much as another"
         assert ((stage == stage.max()).sum(axis=1) == 4 // twins).all()
 
 

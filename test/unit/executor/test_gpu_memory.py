@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton.config.server_args import ServerArgs
-from baton.executor.build import _core_config
+from baton.executor.build import _scheduler_config
 from baton.models.config import read_config
 from baton.models.context import BuildContext
 from baton.models.mixers import CacheTypes, cache_layout
@@ -35,7 +35,10 @@ def cache_bytes(tmp_path, monkeypatch):
         )
         layout = cache_layout(config, place, CacheTypes(torch.bfloat16, torch.bfloat16, torch.float32), 64)
         context = BuildContext(config, parameters, None, config.context_length, place=place)
-        return _core_config(args, context, layout, Mesh(place, GroupCoordinator())).capacity_blocks * layout.block_bytes
+        return (
+            _scheduler_config(args, context, layout, Mesh(place, GroupCoordinator())).capacity_blocks
+            * layout.block_bytes
+        )
 
     return size
 

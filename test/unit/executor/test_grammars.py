@@ -89,7 +89,7 @@ def test_a_reply_cannot_end_in_its_reasoning_even_if_it_is_resumed_there(engine,
     ending = [END - 1] if is_one_token else ending
     grammar = write_grammar({CLOSE: END - 1}.get if is_one_token else {}.get, Thinking.OPEN, regex_part("yes"), None)
     params = constrained(grammar, logit_bias=((END, 100.0), (*ending, 50.0)))
-    reply = engine.run([Submit(0, prompt + thought, params, resumed_tokens=len(thought))])[0, 0]
+    reply = engine.run([Submit(0, prompt, params, replies={0: thought})])[0, 0]
     assert reply.tokens[:1] == ending and tokenizer.decode(reply.tokens[1:-1]).strip() == "yes"
     assert (reply.finish.reason, reply.finish.matched) == (FinishReason.STOP, END)
 

@@ -229,7 +229,9 @@ class RemoteWorker:
             self._is_being_vetted = False
         self.greeting, self.weights = greeting, greeting.weights
         logger.info("The %s worker at %s is up", self.role, self.url)
+        pacer = Pacer()
         while True:
+            await pacer.pace()  # receiving never suspends while more reports have come
             report = _REPORTS.decode(await _receive(socket))
             self._silent_ticks, self.is_starting = 0, False
             if report.weights != self.weights:
