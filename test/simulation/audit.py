@@ -99,7 +99,7 @@ def check_no_stream_starves(rank, plan):
 
 
 def check_computed_once(node, rank):
-    """Without faults, a room's prompt moves to another rank only if its optimistic prefill, or its sample, was given up."""
+    """Without faults, a prompt moves to another rank only if its optimistic prefill, or its sample, was given up."""
     for outgoing in rank.core.sender._outgoing.values():
         if outgoing.room >= SHARED_ROOMS and outgoing.room not in node.rooms_of_lone_aborts:
             other, earlier = node.computed_rooms.get(outgoing.room, (rank, outgoing))

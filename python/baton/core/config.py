@@ -1,4 +1,4 @@
-"""What prompts cost to compute, and how much of them each DP rank runs in a step that all take together."""
+"""The scheduler's settings, and the cost model by which it balances prefill among DP ranks."""
 
 import math
 from collections.abc import Sequence
@@ -7,23 +7,27 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    max_drafts: int = 0  # drafts for each stream in a step
+    """The settings of speculative decoding."""
+
+    max_drafts: int = 0  # drafts for each request in a step
     adapts: bool = True
     reads_next_token: bool = False  # an entry of the draft's cache depends on the token after it
     catches_up: bool = False  # it can compute missing entries from tokens alone, so it may also skip steps
-    catch_up_tokens: int = 2048  # the most that it does so for in one step, which every stream waits for
+    catch_up_tokens: int = 2048  # the most that it does so for in one step, which every decoding request waits for
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
+    """The settings of one DP rank's scheduler."""
+
     capacity_blocks: int
     vocab_size: int
     context_length: int
     max_running: int = 256
-    chunk_tokens: int = 8192  # the prompt tokens in one step, beside one token for each stream
+    chunk_tokens: int = 8192  # the prompt tokens in one step, beside one token for each decoding request
     depth: int = 2  # plans in flight: 1 is synchronous, 2 overlaps host and device
     stages: int = 1  # with several, a sampled token comes back to the first through the scheduler
-    max_step_tokens: int | None = None  # of streams and prompts together; at least max_running
+    max_step_tokens: int | None = None  # of decode and prefill together; at least max_running
     dp_ranks: int = 1  # of the worker; every other setting is for one of them
     attention_tokens: float = 8192  # the context at which attention costs a token as much as all else does
     drafting: SpeculativeConfig = SpeculativeConfig()
@@ -39,7 +43,7 @@ class SchedulerConfig:
     fetch_share: float = 0.5  # the most of the pool that requests without a row may reserve
     max_fetches: int = 512  # from one peer at a time
     fallbacks_in_a_turn: int = 256  # of a lost peer's hand-offs that hold no blocks
-    # Replaces chunk_tokens while streams are running, for failed hand-offs, and what a decode worker has retracted.
+    # Replaces chunk_tokens while others decode, for failed hand-offs and for what a decode worker has preempted.
     fallback_chunk_tokens: int = 512
     max_fallback_tokens: int | None = None  # prompt tokens of failed hand-offs that may wait; 0 fails them all
 
@@ -52,22 +56,25 @@ _MIN_SHARE = 0.5  # of a full step; below it, what every step costs outweighs th
 
 
 def prefill_cost(start: int, end: int, config: SchedulerConfig) -> float:
-    """In tokens that attend to nothing."""
+    """The estimated cost of a prefill chunk, in units of one token's GEMMs."""
     return (end - start) * (1 + (start + end) / (2 * config.attention_tokens))
 
 
 def cost_of_prompts(tokens: int, squared_tokens: int, config: SchedulerConfig) -> float:
-    """Of whole prompts, from the sums of their lengths and of the squares of those."""
+    """The `prefill_cost` of whole prompts, from the sums of their lengths and of the squares of those."""
     return tokens + squared_tokens / (2 * config.attention_tokens)
 
 
 def tokens_within(start: int, cost_budget: float, config: SchedulerConfig) -> int:
-    """How many tokens from `start` cost the allowance, rounded up."""
+    """How many tokens from `start` on cost the budget, rounded up."""
     scale = config.attention_tokens
     return math.ceil(math.sqrt((scale + start) ** 2 + 2 * scale * cost_budget) - scale - start)
 
 
 def common_cost_budget(backlogs: Sequence[float], config: SchedulerConfig) -> float:
-    """A step lasts as long as its slowest rank's part, so all are held to what three in four of them can fill."""
+    """The prefill cost that each DP rank may take on in a step.
+
+    The slowest sets the pace, so it is what three in four can fill.
+    """
     full = prefill_cost(0, config.chunk_tokens, config)
     return min(full, max(_MIN_SHARE * full, sorted(backlogs)[(len(backlogs) - 1) // 4]))

@@ -1,10 +1,11 @@
-"""A worker's DP ranks behind one door: which rank gets a request, and which step together."""
+"""Data parallelism: which of a worker's DP ranks gets a request, and which of them step together."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from baton.core.arithmetic import cdiv
 from baton.core.config import SchedulerConfig, common_cost_budget
 from baton.core.engine_core import EngineCore, PlacementCost
 from baton.core.handoff.events import Outbox, PeerEvent, ReadDone, Received
@@ -16,6 +17,8 @@ from baton.core.speculation import DraftPolicy
 
 
 class DpAttentionGroup:
+    """DP ranks that take every step together, because they share experts. It may be a single rank."""
+
     def __init__(self, ranks: Sequence[EngineCore], config: SchedulerConfig) -> None:
         self._ranks = ranks
         self._config = config
@@ -24,9 +27,9 @@ class DpAttentionGroup:
         self._busy_since_s = 0.0  # when the device began the oldest step in flight
 
     def plan(self) -> list[Plan] | None:
-        """One for each rank, empty if need be."""
+        """Returns a plan for each rank, empty if need be, or None if none has work."""
         ranks, is_alone = self._ranks, len(self._ranks) == 1
-        decoding = -(-max(len(rank.scheduler.running) for rank in ranks) // self._config.stages)
+        decoding = cdiv(max(len(rank.scheduler.running) for rank in ranks), self._config.stages)
         proposes = self._drafts.choose(decoding)
         if self._config.max_step_tokens is not None and decoding:
             proposes = min(proposes, self._config.max_step_tokens // decoding - 1)
@@ -56,6 +59,8 @@ Step = dict[int, Plan]  # by DP rank
 
 
 class DataParallelController:
+    """All of a worker's engine cores behind one interface. It routes each event to the core that it concerns."""
+
     def __init__(self, layout: KVCacheLayout, config: SchedulerConfig, in_lockstep: int = 1) -> None:
         """Each run of `in_lockstep` ranks shares experts, so all take every step, if only with an empty plan."""
         self.ranks = [EngineCore(layout, config, dp_rank) for dp_rank in range(config.dp_ranks)]
@@ -104,14 +109,14 @@ class DataParallelController:
             rank.handle(event)
 
     def plan(self) -> Step | None:
-        """Call it after events until it gives None."""
+        """Returns one group's next step; call it after events until it returns None."""
         for first, group in self._groups.items():
             if plans := group.plan():
                 return dict(enumerate(plans, first))
         return None
 
     def process_result(self, results: dict[int, StepResult]) -> None:
-        """Takes the results of one step, once every rank has finished it."""
+        """Applies the results of one step, once every rank has finished it."""
         self._groups[min(results)].process_result([results[dp_rank] for dp_rank in sorted(results)])
 
     def take_outputs(self) -> list[Output]:
@@ -153,12 +158,12 @@ class DataParallelController:
             case Prefill():
                 return [self._host(event.room) or self._choose(event.prompt, event.cache_salt, event.dp_rank)]
             case Received(link, message):
-                return [self._first(lambda rank: rank.receiver.has_link(link)) or self._exporter(link, message)]
+                return [self._first(lambda rank: rank.receiver.has_link(link)) or self._sender_for(link, message)]
             case ReadDone(id):
                 return [rank for rank in self.ranks if rank.receiver.has_read(id)]
         return self.ranks
 
-    def _exporter(self, link: str, message: Message) -> EngineCore:
+    def _sender_for(self, link: str, message: Message) -> EngineCore:
         """One link serves all of a prefill worker's ranks, so its peer need not know which has a prompt."""
         if isinstance(message, Paused):
             return self.ranks[0]
@@ -181,7 +186,9 @@ class DataParallelController:
     def _choose(
         self, prompt: list[int], salt: str, dp_rank: int | None, source: Bootstrap | NoPeer | None = None
     ) -> EngineCore:
-        """Of the ranks with a free row and blocks, the one with the least to do, this prompt included."""
+        """Places a request: on the rank with the least to do, this prompt included, of those with a free row and
+        blocks.
+        """
         if dp_rank is not None and dp_rank < len(self.ranks):
             return self.ranks[dp_rank]
 

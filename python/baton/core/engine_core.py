@@ -1,4 +1,4 @@
-"""The whole of one DP rank's logic behind one door: events go in; plans, outputs and effects come out."""
+"""The engine core: one DP rank's scheduler and hand-offs. Events go in; plans, outputs and effects come out."""
 
 from collections import deque
 from typing import NamedTuple
@@ -19,7 +19,7 @@ Event = Submit | Prefill | Abort | StepResult | PeerEvent
 
 
 class PlacementCost(NamedTuple):
-    """What a rank would have to do with one more request. Less is better, field by field."""
+    """What a DP rank would have to do with one more request. Less is better, field by field."""
 
     rows_short: int  # the samples that would wait for a row
     lacks_blocks: bool
@@ -27,6 +27,8 @@ class PlacementCost(NamedTuple):
 
 
 class EngineCore:
+    """One DP rank's scheduler and both ends of its hand-offs. It does no I/O, so the simulator runs it unchanged."""
+
     def __init__(self, layout: KVCacheLayout, config: SchedulerConfig, dp_rank: int = 0) -> None:
         self.dp_rank = dp_rank
         self.scheduler = Scheduler(layout, config)
@@ -40,7 +42,7 @@ class EngineCore:
 
     @property
     def deadline_s(self) -> float | None:
-        """When it needs a tick even if nothing happens."""
+        """The time at which it needs a tick even if nothing happens."""
         return self.scheduler.now_s if self.receiver.needs_tick else self.sender.deadline_s
 
     @property
@@ -49,14 +51,17 @@ class EngineCore:
 
     @property
     def is_replying(self) -> bool:
-        """A prompt that is still being fetched does not count: it may wait for a peer, and can start again."""
+        """Whether any reply is under way.
+
+        One whose prompt is still being fetched can start again, and does not count.
+        """
         scheduler = self.scheduler
         waits = scheduler.totals[Stage.QUEUED].replies or scheduler.totals[Stage.READY].replies
         return bool(waits) or not all(request.is_for_peer for request in scheduler.running)
 
     @property
     def cost_in_flight(self) -> float:
-        """Of the prompt tokens that it has planned, and that have yet to be computed."""
+        """The estimated cost of the prompt tokens that are planned and not yet computed."""
         prompts = (r for r in self.scheduler.running if r.computed < r.prefix_length)
         return sum(prefill_cost(r.computed, r.scheduled, self.scheduler.config) for r in prompts)
 
@@ -105,11 +110,11 @@ class EngineCore:
         self._follow()
 
     def plan(self, cost_budget: float | None = None, proposes: int | None = None) -> Plan | None:
-        """Call it after events until it gives None. Unless told otherwise, it proposes the most drafts."""
+        """Returns the next step; call it after events until it returns None. By default it proposes the most drafts."""
         proposes = self.scheduler.config.drafting.max_drafts if proposes is None else proposes
         while not self.is_paused:
             plan = self.scheduler.plan(cost_budget, proposes)
-            # Following may make more runnable: an import whose prompt is all cached needs no hand-off.
+            # Following may make more runnable: a request whose prompt is all cached needs no hand-off.
             if not self._follow() or plan is not None:
                 return plan
         return None
@@ -148,7 +153,7 @@ class EngineCore:
     # The next three need a pause, and no plan in flight.
 
     def retract(self) -> None:
-        """Every reply gives up its cache, and computes or fetches it again after the pause."""
+        """Preempts every reply. Each computes or fetches its cache again after the pause."""
         self.receiver.restart("the decode worker has paused")
         for request in [request for request in self.scheduler.holders() if not request.is_for_peer]:
             self.scheduler.preempt(request)
@@ -162,7 +167,10 @@ class EngineCore:
         self.scheduler.cache.flush()
 
     def change_weights(self, weights: Weights) -> None:
-        """A reply that has kept its cache goes on with it, but nobody else ever gets what the old weights made."""
+        """Flushes what the old weights have made.
+
+        A reply that has kept its cache goes on with it, but never shares it.
+        """
         self.receiver.restart("the decode worker's weights have changed")
         self.sender.revoke("the prefill worker's weights have changed")
         self._follow()
@@ -197,7 +205,10 @@ class EngineCore:
         )
 
     def _submit(self, submit: Submit) -> None:
-        """The first sample gets the prompt's cache, by whatever means, and the others share it."""
+        """Creates a request's samples.
+
+        The first gets the prompt's cache, by whatever means, and the others fork from it.
+        """
         samples = self._samples[submit.id] = {s: self.scheduler.create(submit, s) for s in submit.samples}
         self._open_samples += len(samples)
         parent, *pending_forks = samples.values()
@@ -211,7 +222,7 @@ class EngineCore:
             self.scheduler.finish(samples[sample], abort.reason)
 
     def _tell_pause(self, link: str) -> None:
-        """One link serves all ranks, which pause together."""
+        """Tells a decode worker of a pause. One link serves all DP ranks, which pause together."""
         if self.dp_rank == 0:
             self._outbox.effects.append(Send(link, Paused(self.is_paused)))
 

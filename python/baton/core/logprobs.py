@@ -24,7 +24,7 @@ def pack(own: ArrayLike, top_tokens: ArrayLike = (), top: ArrayLike = (), chosen
 
 
 class Logprobs:
-    """Reads them, a few thousand at a time. None comes out below LOWEST_LOGPROB."""
+    """Unpacks logprobs, a few thousand at a time. None comes out below LOWEST_LOGPROB."""
 
     def __init__(self, data: bytes, positions: int, chosen: int = 0) -> None:
         self._rows = np.frombuffer(data, _TYPE).reshape(positions, -1 if positions else 1 + chosen)

@@ -1,4 +1,4 @@
-"""What a front end and an engine say to each other. Everything here is tokens; text stays in the front end."""
+"""The messages between a front end and an engine. They hold only tokens; text stays in the front end."""
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
@@ -11,12 +11,14 @@ _Totals = TypeVar("_Totals", "Load", "Counters")
 
 
 class Grammar(Struct, frozen=True):
-    """Once it is complete only end tokens are allowed, and the sample stops, whatever else its parameters say."""
+    """A constraint on a reply. Once it is complete only end tokens are allowed, whatever the other parameters say."""
 
     source: str  # ready for llguidance's LLMatcher
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
+    """How a request's tokens are sampled, and when it stops."""
+
     max_new_tokens: int = 128
     min_new_tokens: int = 0
     temperature: float = 1.0  # 0 is greedy
@@ -36,7 +38,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
 
 
 class Weights(Struct, frozen=True):
-    """Cache passes only between workers that have equal ones."""
+    """The identity of a worker's weights. KV cache passes only between workers whose identities are equal."""
 
     version: str = "default"  # the operator's name for them
     digest: str = ""
@@ -72,11 +74,14 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
     replies: dict[int, list[int]] = {}  # to go on with samples that began elsewhere: each one's tokens so far
     dp_rank: int | None = None  # None leaves the choice to the engine
     priority: int = 0  # higher goes first
-    shared: int | None = None  # only on the wire: the key of the `Shared` that has the bulk of its parameters
+    shared: int | None = None  # only on the wire: the key of the `SharedParams` that has the bulk of its parameters
 
     @property
     def scores_prompt(self) -> bool:
-        """If so it takes no hand-off: a cache holds no logprobs, and routers lose those of a prefill worker."""
+        """Whether it wants prompt logprobs.
+
+        Then it takes no hand-off: a cache holds none, and routers lose prefill's.
+        """
         return self.params.score_from is not None and self.params.score_from < len(self.prompt) - 1
 
     @property
@@ -89,7 +94,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
 
 
 class Prefill(Struct, frozen=True, tag=True):
-    """An optimistic prefill on a prompt that a decode worker is expected to want. It ends with one output and no token."""
+    """An optimistic prefill of a prompt that a decode worker is expected to want. Its one output has no token."""
 
     id: int
     prompt: list[int]
@@ -104,6 +109,8 @@ class Prefill(Struct, frozen=True, tag=True):
 
 
 class FinishReason(StrEnum):
+    """Why a sample has ended."""
+
     STOP = "stop"
     LENGTH = "length"
     ABORT = "abort"
@@ -113,6 +120,8 @@ class FinishReason(StrEnum):
 
 
 class Finish(Struct, frozen=True):
+    """The end of a sample."""
+
     reason: FinishReason
     matched: int | str | None = None  # the stop token or stop string
     message: str = ""  # why it failed
@@ -143,6 +152,8 @@ class Transfer(Struct, frozen=True):
 
 
 class Activity(StrEnum):
+    """What a request spends time on before its first token."""
+
     QUEUE = "queue"  # on whichever worker computes the prompt
     PREFILL = "prefill"
     WAIT_FOR_BLOCKS = "wait_for_blocks"  # decode cannot reserve the prompt yet, or has no link to its peer
@@ -152,7 +163,7 @@ class Activity(StrEnum):
 
 
 class Period(Struct, frozen=True, array_like=True):
-    """In seconds since the request reached the engine that answers it. An optimistic prefill may have begun before that."""
+    """One activity, in seconds since the request reached the engine that answers it. Prefill's may begin before 0."""
 
     activity: Activity
     start_s: float
@@ -212,7 +223,7 @@ class Load(Struct, frozen=True):
 
 
 class RankReport(Struct, frozen=True):
-    """What one rank has seen of expert dispatch since it started."""
+    """One rank's statistics of expert dispatch since it started."""
 
     rank: int
     # Over the dispatches that were timed: waiting for the slowest rank to arrive, and then moving tokens.
@@ -224,7 +235,7 @@ class RankReport(Struct, frozen=True):
 
 
 class KernelChoice(Struct, frozen=True):
-    """What runs an operation."""
+    """The implementation that was chosen for an operation."""
 
     implementation: str
     rejected: dict[str, str] = {}  # those that were preferred, each with its fault
@@ -247,5 +258,5 @@ class Counters(Struct):
 
 
 def total(parts: Sequence[_Totals]) -> _Totals:
-    """Of several DP ranks."""
+    """Adds up the loads, or the counters, of several DP ranks."""
     return parts[0] if len(parts) == 1 else type(parts[0])(*map(sum, zip(*map(astuple, parts), strict=True)))

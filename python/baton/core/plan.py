@@ -1,4 +1,4 @@
-"""What the scheduler tells the executor, and what it hears back."""
+"""The plan of a step, which the scheduler sends to the executor, and the result that comes back."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -9,7 +9,7 @@ from baton.core.messages import SamplingParams
 
 
 class NewRequest(Struct, frozen=True, array_like=True):
-    """Seats a request in a row of the executor's tables. Later plans name the row, and send only what changes."""
+    """Puts a request in a row of the executor's request table. Later plans name the row, and send only changes."""
 
     row: int
     tokens: tuple[int, ...]  # only those after its prompt, if it has a `prompt_row`
@@ -35,10 +35,10 @@ class SpanKind(IntEnum):
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
-    """A run of one row's tokens: a prompt, a chunk of one, or a decode step with the drafts that follow its token.
+    """A run of one request's tokens in a step: a prompt, a chunk of one, or a decode step with its drafts.
 
-    It carries no tokens. The executor appends each sampled token to its row, so a span may be planned before the
-    host knows what it holds.
+    It carries no tokens. The executor appends each sampled token to its row, so a span may be planned before the host
+    knows what it holds.
     """
 
     kind: SpanKind
@@ -64,10 +64,10 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
 
 
 class DpMetadata(Struct, frozen=True, array_like=True):
-    """What all DP ranks of a step know of each other's plans, so that their collectives match."""
+    """What the DP ranks of a step know of each other's plans, so that their collectives match."""
 
     tokens: tuple[int, ...]
-    is_decode: bool  # every span is a stream's
+    is_decode: bool  # no span is a PREFILL
     proposing: tuple[int, ...]  # spans
 
     @classmethod
@@ -80,22 +80,22 @@ class DpMetadata(Struct, frozen=True, array_like=True):
 
 
 class Plan(Struct, frozen=True, tag=True):
-    """One step. The executor applies its fields in this order."""
+    """The scheduler's output for one step. The executor applies its fields in this order."""
 
     new_requests: tuple[NewRequest, ...] = ()
     tokens: tuple[tuple[int, int, int], ...] = ()  # (row, position, token), for the stages that did not sample it
     entries: tuple[tuple[int, int, int, int], ...] = ()  # (group, row, index among the blocks, block)
     copies: tuple[tuple[int, int], ...] = ()  # (source block, target block)
-    spans: tuple[Span, ...] = ()  # streams come first
+    spans: tuple[Span, ...] = ()  # those of one token come first
     checkpoints: tuple[tuple[int, int], ...] = ()  # like `copies`
-    pins: tuple[int, ...] = ()  # the entries that it may write or copy, held until it is retired
+    pins: tuple[int, ...] = ()  # the entries that it may write or copy, held until its result is processed
     proposes: int = 0  # the drafts that it makes for the next step
     dp_metadata: DpMetadata | None = None
     scores: tuple[tuple[int, int, int], ...] = ()  # (span, start, stop): positions whose next token gets a logprob
 
 
 class StepResult(Struct, frozen=True):
-    """One item for each span that samples, in the plan's order."""
+    """The executor's output for one step, with an item for each span that samples, in the plan's order."""
 
     tokens: list[tuple[int, ...]]
     logprobs: list[bytes]

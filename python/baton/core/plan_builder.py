@@ -1,10 +1,11 @@
-"""Turns the shares of a step into its plan."""
+"""The plan builder: divides a step's token budget among the running requests, and writes the plan."""
 
 from collections.abc import Callable, Hashable, Iterable
 from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
+from baton.core.arithmetic import cdiv
 from baton.core.config import SchedulerConfig, prefill_cost, tokens_within
 from baton.core.kv_cache.layout import HOLE
 from baton.core.kv_cache.manager import BlockTable, KVCacheManager
@@ -15,6 +16,8 @@ from baton.core.shared_params import bulk_key, is_bulky, with_bulk
 
 
 class ScheduledTokens(NamedTuple):
+    """The tokens that one request runs in a step."""
+
     request: Request
     length: int
     drafts: int = 0  # counted in its length
@@ -23,9 +26,9 @@ class ScheduledTokens(NamedTuple):
 def schedule_tokens(
     running: Iterable[Request], config: SchedulerConfig, cost_budget: float | None
 ) -> list[ScheduledTokens]:
-    """A token and its drafts for every stream, and a chunk's worth among the prompts.
+    """Schedules a token and its drafts for every decoding request, and a chunk's worth of prompt tokens.
 
-    Where other DP ranks wait for this one, an `cost_budget` also limits what the prompts may cost.
+    Where other DP ranks wait for this one, a `cost_budget` also limits what the prompts may cost.
     """
     decoding, prompts = [], []
     for request in running:
@@ -37,9 +40,9 @@ def schedule_tokens(
     budget = config.chunk_tokens
     fallback_budget = config.fallback_chunk_tokens if decoding or cost_budget is not None else budget
     if config.stages > 1:
-        # A stream waits for its token to leave the last stage. Each stage has its share of them to work on meanwhile.
+        # A request waits for its token to leave the last stage. Each stage works on some of the others meanwhile.
         waiting = sorted((r for r in decoding if r.scheduled < r.length), key=attrgetter("last_step"))
-        decoding = waiting[: -(-len(decoding) // config.stages)]
+        decoding = waiting[: cdiv(len(decoding), config.stages)]
     batch = [
         _with_drafts(request, len(decoding), config) if request.drafts else ScheduledTokens(request, 1)
         for request in decoding
@@ -76,13 +79,13 @@ def _chunks(
 
 
 class SharedRows:
-    """For each prompt, and each bulk of parameters, the running request that last took it to the executor."""
+    """Remembers which running request's row has a prompt, or bulky parameters, so that the executor gets each once."""
 
     def __init__(self) -> None:
         self._holders: dict[Hashable, Request] = {}
 
     def enter(self, request: Request) -> list[int | None]:
-        """The rows that have its prompt and its bulk."""
+        """Returns the rows that have the request's prompt and its bulky parameters, if any do."""
         rows: list[int | None] = [None, None]
         for index, key in enumerate(_shared_parts(request)):
             rows[index] = self._holders[key].row if key in self._holders else None
@@ -101,6 +104,8 @@ def _shared_parts(request: Request) -> list[Hashable]:
 
 
 class PlanBuilder:
+    """Collects one step's spans, and the changes to the executor's tables that must come before them."""
+
     def __init__(
         self,
         cache: KVCacheManager,
@@ -168,7 +173,7 @@ class PlanBuilder:
             self._scores.append((len(self._spans), start, stop))
 
     def _speculate(self, item: ScheduledTokens, kind: SpanKind, samples: bool) -> tuple[Span, int]:
-        """Also gives the first position that the span may write."""
+        """Builds a span that may verify or propose drafts. Also returns the first position that it may write."""
         request, length, drafts = item
         table, start, count = request.table, request.scheduled, self._proposes
         first, end, redraft = start - request.unverified, start + length, None
@@ -222,7 +227,7 @@ class PlanBuilder:
         request.table.changed.clear()
 
     def _block_copies(self, source: int, target: int) -> Iterable[tuple[int, int]]:
-        """A copy of a hole is zeros."""
+        """Pairs the blocks of two entries. A copy of a hole is zeros."""
         return zip_longest(self._cache.pool.blocks_of(source), self._cache.pool.blocks_of(target), fillvalue=HOLE)
 
     def build(self) -> Plan:

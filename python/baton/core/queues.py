@@ -1,4 +1,4 @@
-"""Requests in order of precedence, with running totals, so that no turn of the loop has to walk those that wait."""
+"""Request queues in order of precedence, and running totals, so that no turn of the loop walks the waiting requests."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _SHORTEST_FIRST = attrgetter("urgency", "length", "arrival")
 
 
 class Totals(NamedTuple):
-    """Of requests that do not run, and so do not change. All are integers, so they never drift."""
+    """Sums over requests that do not run, and so do not change. All are integers, so they never drift."""
 
     requests: int = 0
     replies: int = 0  # those that are computed here, and not for a peer
@@ -33,7 +33,7 @@ class Totals(NamedTuple):
 
 
 class RequestQueue:
-    """A request's precedence must not change while it is here."""
+    """Requests in order of precedence, which must not change while they are here."""
 
     def __init__(self) -> None:
         self._requests: list[Request] = []
@@ -58,7 +58,7 @@ class RequestQueue:
 
 
 class WaitingQueue(RequestQueue):
-    """Of requests that hold nothing yet."""
+    """A queue of requests that hold nothing yet, which also knows its shortest."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class WaitingQueue(RequestQueue):
 
     @property
     def shortest(self) -> Request:
-        """Of those that are as urgent as the first."""
+        """The shortest of the requests that are as urgent as the first."""
         return self._by_length[0]
 
     def add(self, request: Request) -> None:

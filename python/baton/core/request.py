@@ -1,4 +1,4 @@
-"""One sample of one prompt, as the scheduler tracks it."""
+"""A request as the scheduler tracks it: one sample of one prompt."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -17,6 +17,8 @@ PRECEDENCE = attrgetter("precedence")
 
 
 class Stage(Enum):
+    """Where a request stands. `scheduler.py` has the transitions."""
+
     NEW = auto()  # not in the scheduler yet: it waits for a peer, or for the sample that computes its prompt
     QUEUED = auto()  # holds nothing
     FETCHING = auto()  # holds blocks for its prompt, which a hand-off fills
@@ -27,7 +29,7 @@ class Stage(Enum):
 
 
 class Role(Enum):
-    """Where a request's prefix comes from, and where it goes."""
+    """Where a request's KV cache comes from, and where it goes."""
 
     LOCAL = auto()
     RECEIVE = auto()  # fetched from a prefill worker
@@ -38,6 +40,8 @@ class Role(Enum):
 
 @dataclass(slots=True, eq=False)
 class Request:
+    """One sample of one prompt. A client's request with `n` samples is `n` of these, which share its prompt."""
+
     id: int
     sample: int
     tokens: Tokens  # the prompt, then each committed token
@@ -90,27 +94,27 @@ class Request:
 
     @property
     def precedence(self) -> tuple[bool, int, int]:
-        """Lower goes first, and gives way last."""
+        """The sort key of the queues: a lower one is admitted first, and preempted last."""
         return self.role is Role.OPTIMISTIC, -self.priority, self.arrival
 
     @property
     def urgency(self) -> tuple[bool, int]:
-        """Its precedence, but for its arrival."""
+        """The precedence without the order of arrival."""
         return self.role is Role.OPTIMISTIC, -self.priority
 
     @property
     def namespace(self) -> Hashable:
-        """Its part of the prefix cache."""
+        """The part of the prefix cache that it may read and write."""
         return self.salt if self.untrusted_peer is None else (self.salt, self.untrusted_peer)
 
     @property
     def setup_tokens(self) -> int:
-        """What it costs to seat, in tokens. A fork sends its table, and no prompt."""
+        """The cost of giving it a row, in tokens sent. A fork sends its block table, and no prompt."""
         return 1 + self.length // 4 if self.table.is_fork else self.length
 
     @property
     def is_preemptible(self) -> bool:
-        """An export's blocks may be on offer, and an import's being filled. Both drain by themselves."""
+        """Not during a hand-off, when its blocks may be on offer or being filled. Those drain by themselves."""
         return self.role not in (Role.SEND, Role.RECEIVE)
 
     @property
@@ -137,7 +141,7 @@ class Request:
 
     @property
     def lacks_prompt_blocks(self) -> bool:
-        """Window groups get a long prompt's blocks a chunk at a time."""
+        """Whether some of its prompt has no blocks yet. Sliding-window groups get theirs a chunk at a time."""
         return self.scheduled < self.length - 1 and self.table.allocated_length < self.schedulable_length
 
     @property
@@ -155,7 +159,7 @@ class Request:
         successor.pending_forks, self.pending_forks = self.pending_forks, None
 
     def account(self, activity: Activity, now_s: float) -> None:
-        """Says what it has done since the end of its timeline, which ends for good with its first token."""
+        """Adds an activity to its timeline, from the last one's end until now. The first token ends the timeline."""
         if self.length == self.prefix_length + 1:
             self.timeline.append(Period(activity, self.accounted_s, now_s - self.arrived_s))
             self.accounted_s = now_s - self.arrived_s
@@ -166,7 +170,7 @@ class Request:
             self.unscored = None
 
     def forget_scores(self) -> None:
-        """Those that it has not reported are computed again with its cache, perhaps by other weights."""
+        """Drops the prompt logprobs that it has not reported. They are computed again, perhaps by other weights."""
         if self.scores:
             self.scores, self.unscored = [], self.params.score_from
 

@@ -1,4 +1,33 @@
-"""Who gets blocks and a row, and who gives them up when memory is short."""
+"""The scheduler: admission, preemption, planning a step, and processing its result.
+
+There are no prefill and decode phases. A request has *known* tokens, its prompt and what has been sampled, and
+*computed* tokens, whose KV cache exists. Each step moves the second count towards the first. A request that is far
+behind gets a chunk, and one that is a token behind decodes. Recomputing a preempted request is therefore no special
+case, and neither is a hand-off, which only moves the count forward without a step.
+
+A request goes through these stages. It holds blocks from FETCHING or READY on, and a row only while it is RUNNING.
+
+    NEW ──► QUEUED ──────────────────► READY ──► RUNNING ──► DONE
+              │ ▲                        ▲          │  └───► HELD ──► DONE     (computed for a decode worker)
+              │ └────────────────────────│──────────┘ preempted
+              └────► FETCHING ───────────┘                                     (filled by a hand-off)
+
+`move` is the one place where a stage changes, and it keeps the queues and their running totals. So a turn of the step
+loop costs what has changed, and not what waits.
+
+`plan` makes room in three steps, and then builds the plan:
+
+- `_preempt_for_rows` gives the ready requests rows, if need be those of requests with a lower priority.
+- `_grow` gives each running request blocks for its next token. If they are short, it preempts the least urgent.
+- `_admit` reserves blocks for waiting requests, all of a prompt's or none, and leaves headroom for those that run.
+
+Plans overlap: the next is built while the last is in flight, so `scheduled` runs ahead of `computed`. A request cannot
+be preempted while it has a step in flight. The three steps then return False, and nothing is planned until
+`process_result` has taken that step's result. A plan pins the blocks that it writes, so an abort never has to wait.
+
+The scheduler knows nothing of the hand-off protocol. It lists in `moved` the requests that have a peer and have changed
+stage or made progress, and `KVSender` and `KVReceiver` act on those.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -23,7 +52,7 @@ _NO_ANSWER = (), b"", None, None, None
 
 @dataclass
 class _Rivals:
-    """The running requests that one of some urgency competes with."""
+    """Sums over the running requests with which a waiting request of some urgency competes."""
 
     urgency: tuple[bool, int]
     rows: int = 0
@@ -43,11 +72,7 @@ class _Rivals:
 
 
 class Scheduler:
-    """Computed tokens chase known tokens; there are no phases.
-
-    It knows nothing of the hand-off protocol. It lists in `moved` the requests that have a peer and have changed
-    stage or made progress, and the hand-off machines act on those.
-    """
+    """One DP rank's requests, and the blocks and rows that they hold."""
 
     def __init__(self, layout: KVCacheLayout, config: SchedulerConfig) -> None:
         self.config = config
@@ -87,7 +112,7 @@ class Scheduler:
 
     @property
     def backlog(self) -> float:
-        """The cost of the prompt tokens that it has yet to plan."""
+        """The estimated cost of the prompt tokens that have yet to be planned."""
         queued = self.totals[Stage.QUEUED]
         begun = sum(
             prefill_cost(r.scheduled, r.schedulable_length, self.config)
@@ -98,7 +123,7 @@ class Scheduler:
 
     @property
     def fallback_tokens(self) -> int:
-        """Of the failed hand-offs that it has yet to plan."""
+        """The prompt tokens of failed hand-offs that have yet to be planned."""
         begun = sum(max(0, r.prefix_length + 1 - r.scheduled) for r in self.running if r.role is Role.FALLBACK)
         return begun + self.totals[Stage.QUEUED].fallback_tokens
 
@@ -123,14 +148,14 @@ class Scheduler:
         return request
 
     def start(self, request: Request) -> None:
-        """For a sample that no other brings its prompt. The importer takes up one that has a source."""
+        """Sends a sample that is no fork to get its prompt's cache: from a peer if it has a source, or else here."""
         if request.source is None:
             self.enqueue(request)
         else:
             self.change_role(request, Role.RECEIVE, request.priority)
 
     def enqueue(self, request: Request, stage: Stage = Stage.QUEUED) -> None:
-        """Lets a request that has no step in flight wait, after taking back whatever it holds."""
+        """Puts a request that has no step in flight in the queue, after taking back whatever it holds."""
         assert not request.has_step_in_flight
         self.release(request)
         request.forget_scores()
@@ -142,7 +167,7 @@ class Scheduler:
         self._enter(request)
 
     def fetched(self, request: Request) -> None:
-        """The cache of all but the last token of an import's prompt has arrived."""
+        """Makes a request ready once a hand-off has brought the cache of all but its last token."""
         self._leave(request)
         request.role, request.stage, request.scheduled = Role.LOCAL, Stage.READY, request.prefix_length
         self._enter(request)
@@ -159,7 +184,7 @@ class Scheduler:
                 self.outputs.append(Output(request.id, request.sample, finish=finish, report=report))
 
     def plan(self, cost_budget: float | None, proposes: int) -> Plan | None:
-        """The next step, if one can start. Admission must have made room for it."""
+        """Builds the next step, or returns None if none can start."""
         if not self._make_room() or len(self.in_flight) >= self.config.depth:
             return None
         batch = schedule_tokens(self.running, self.config, cost_budget)
@@ -176,12 +201,12 @@ class Scheduler:
         return plan
 
     def plan_idle(self, proposes: int) -> Plan:
-        """An empty plan, for a step that other DP ranks take."""
+        """Builds an empty plan, for a step that other DP ranks take."""
         self.in_flight.append((Plan(proposes=proposes), []))
         return self.in_flight[-1][0]
 
     def process_result(self, result: StepResult) -> None:
-        """Takes the result of the oldest plan in flight."""
+        """Applies the result of the oldest plan in flight."""
         plan, requests = self.in_flight.popleft()
         self.cache.pool.release(plan.pins)
         answers = zip_longest(result.tokens, result.logprobs, result.embeddings, result.drafts, result.errors)
@@ -211,7 +236,10 @@ class Scheduler:
     # Making room for the next step
 
     def _make_room(self) -> bool:
-        """Goes round again while a row is free for a ready request, since no event may come to seat it."""
+        """Returns whether a step may be planned.
+
+        It repeats while a ready request could get a row, as no event may come.
+        """
         while self._preempt_for_rows() and self._grow() and self._admit():
             if not (self.ready and self.free_rows):
                 return True
@@ -226,7 +254,7 @@ class Scheduler:
         return True
 
     def _row_for(self, request: Request) -> Request | None:
-        """The running request that it may preempt."""
+        """The running request that this one may preempt for its row."""
         last = next((r for r in reversed(self.running) if r.is_preemptible), None)
         return last if last is not None and self._outranks(request, last) else None
 
@@ -247,14 +275,17 @@ class Scheduler:
                 if self.cache.extend(request.table, request.scheduled, request.schedulable_length):
                     break
                 if (victim := self._victim_of(request)) is None:
-                    break  # it parks
+                    break  # it sits this step out
                 if not self.preempt(victim):
                     return False
             self._stretch(request)
         return True
 
     def _victim_of(self, needy: Request) -> Request | None:
-        """A half-prefilled prompt harms no stream. It waits for them to end, while nothing new is admitted."""
+        """The request to preempt so that `needy` can grow.
+
+        A half-prefilled prompt preempts no decoding request. It waits for them to end, while nothing new is admitted.
+        """
         if not needy.lacks_prompt_blocks:
             return self.last_holder()
         if needy.has_step_in_flight:
@@ -267,7 +298,7 @@ class Scheduler:
         return last if last is not None and last.role is Role.OPTIMISTIC else None
 
     def _stretch(self, request: Request) -> None:
-        """Adds what it can do without: room for a whole chunk, or for the drafts that it verifies and proposes."""
+        """Gives a running request the blocks that it could do without: for a whole chunk, or for its drafts."""
         if request.stage is not Stage.RUNNING:
             return
         table = request.table
@@ -289,7 +320,12 @@ class Scheduler:
     # Admission
 
     def _admit(self) -> bool:
-        """Admits in order of precedence. Only short requests pass one for which there is no room."""
+        """Admits waiting requests in order of precedence. Only short ones pass a request for which there is no room.
+
+        Requests wait in one queue if they are computed here, and in one for each peer if they are fetched. Only the
+        first and the shortest of a queue are ever looked at, and one that did not fit is not looked up again until it
+        might.
+        """
         self._rivals = self._running_headroom = None
         while queues := self._open_queues():
             first = min((queue[0] for queue in queues), key=PRECEDENCE)
@@ -304,7 +340,7 @@ class Scheduler:
         return True
 
     def _open_queues(self) -> list[WaitingQueue]:
-        """Those whose first request waits for nothing but room."""
+        """The queues whose first request waits for nothing but room."""
         incoming = [queue for queue in self.queued_receives.values() if not queue.is_closed]
         if incoming and self.ready:  # rows are short, so no peer is behind the others
             incoming = [min(incoming, key=lambda queue: queue[0].precedence)]
@@ -314,7 +350,7 @@ class Scheduler:
         return queues
 
     def _may_compute(self, request: Request) -> bool:
-        """Admitting no sooner than it can run lets a prompt find the prefixes of those before it."""
+        """Whether a prompt could run in the next step. Admitted no sooner, it finds the prefixes of those before it."""
         if self.ready and not self._outranks(request, self.ready[0]):
             return False
         if (rivals := self._rivals) is None or rivals.urgency != request.urgency:
@@ -343,7 +379,7 @@ class Scheduler:
         return not self.ready and (not own.requests or own.blocks + blocks <= limit / len(self.fetching_from))
 
     def _has_place(self, request: Request) -> bool:
-        """Only one prompt at a time lacks blocks, so that two can never wait for each other's."""
+        """Whether a row is free. Only one prompt at a time may lack blocks, so two never wait for each other's."""
         if request.role is Role.RECEIVE:
             return True
         return bool(self.free_rows) and not self._lacking_blocks(self.running)
@@ -360,7 +396,7 @@ class Scheduler:
         return self._running_headroom + self.waiting_headroom_blocks
 
     def _gives_way_to(self, request: Request) -> Request | None:
-        """Requests of a lower priority are preempted only if together they hold what it lacks."""
+        """The request to preempt for a waiting one. Lower priorities go only if together they hold what it lacks."""
         if request.role is Role.OPTIMISTIC or (last := self.last_holder()) is None:
             return None
         if last.role is Role.OPTIMISTIC:
@@ -377,7 +413,7 @@ class Scheduler:
         return last if self._has_place(request) else self._row_for(request)
 
     def _may_be_passed(self, blocked: Request) -> bool:
-        """Only while it waits for requests that were there before it, so those that pass cannot starve it."""
+        """Whether a blocked request waits for some that came before it, so that those which pass cannot starve it."""
         holders = self.holding_queues
         if not self._has_place(blocked) or all(r.has_overtaken for queue in holders for r in islice(queue, 1)):
             return False
@@ -416,13 +452,13 @@ class Scheduler:
         return True
 
     def _look_up(self, request: Request) -> tuple[BlockTable, int, int]:
-        """Its cached prefix, the length of that, and how many of its blocks were evictable."""
+        """Takes a request's cached prefix. Returns its table, its length, and how many of its blocks were evictable."""
         available, fetches = self.cache.pool.available, request.role is Role.RECEIVE
         table, cached = self.cache.lookup(request.namespace, request.tokens, fetches=fetches, most=request.unscored)
         return table, cached, available - self.cache.pool.available
 
     def _give_up(self, request: Request, table: BlockTable, cached: int, revived: int) -> None:
-        """Remembers what it would have taken."""
+        """Releases a prefix that was looked up in vain, and remembers how many blocks the request needs."""
         position = request.prefix_length if request.role is Role.RECEIVE else cached
         request.needs_blocks = revived + self.cache.blocks_to_extend(table, position, request.schedulable_length)
         request.shared_blocks = self.cache.shared_blocks
@@ -463,7 +499,7 @@ class Scheduler:
             self._end_without_sampling(request)
 
     def _fork(self, parent: Request) -> None:
-        """As many followers as may join in one step. The last of them leads the rest, and forks when it joins."""
+        """Forks as many of a parent's samples as may get rows in one step. The last takes over those that are left."""
         size, forked = 0, None
         while size < self.config.setup_tokens and (fork := parent.next_fork()):
             if parent.resumed_tokens or fork.resumed_tokens:
@@ -474,7 +510,7 @@ class Scheduler:
                 self.finish(fork, FinishReason.LENGTH)
                 continue
             if self.cache.lend_state(parent.table):
-                parent.input_length = 0  # it joins again, with a copy of its state
+                parent.input_length = 0  # it is sent to the executor again, with a copy of its state
             fork.computed = fork.scheduled = parent.prefix_length
             fork.table = self.cache.fork(parent.table, fork.computed)
             self.move(fork, Stage.READY)
@@ -483,7 +519,7 @@ class Scheduler:
             parent.pass_forks_to(forked)
 
     def _fail(self, request: Request) -> None:
-        """Its followers have the same prompt, and would fail alike."""
+        """Ends a request whose output is not finite. Its pending forks have the same prompt, and would fail alike."""
         if request.stage is not Stage.DONE:
             self.counters.non_finite_requests += 1
             self.cache.disown(request.table)
@@ -536,7 +572,7 @@ class Scheduler:
         return sum(self.totals[stage].headroom_blocks for stage in WAITING_HOLDERS)
 
     def blocks_of(self, request: Request) -> int:
-        """With its headroom, as if it shared none."""
+        """The blocks that a request holds, with its headroom, as if it shared none."""
         return self.cache.blocks_for(max(request.table.allocated_length, request.length)) + self.headroom_of(request)
 
     def headroom_of(self, request: Request) -> int:
@@ -544,7 +580,10 @@ class Scheduler:
         return blocks_for(max(now, min(request.end, now + self.config.headroom_tokens))) - blocks_for(now)
 
     def preempt(self, victim: Request) -> bool:
-        """Turns a request's blocks into evictable cache. An optimistic prefill yields for good; any other is recomputed."""
+        """Preempts a request, which SGLang calls a retraction: its blocks become evictable cache.
+
+        An optimistic prefill ends, and any other is queued to be recomputed. Returns False if it has a step in flight.
+        """
         if victim.has_step_in_flight:
             return False
         if victim.role is Role.OPTIMISTIC:
@@ -560,7 +599,7 @@ class Scheduler:
         return chain.from_iterable(self.holding_queues)
 
     def last_holder(self) -> Request | None:
-        """The one to displace first. Of those that are held only optimistic prefills can be, and they come last."""
+        """The request to preempt first. Of those that are HELD only optimistic prefills can be, and they come last."""
         lasts = (reversed(self.running), reversed(self.ready), islice(reversed(self.held), 1))
         candidates = (next((r for r in last if r.is_preemptible), None) for last in lasts)
         return max(filter(None, candidates), key=PRECEDENCE, default=None)

@@ -1,4 +1,4 @@
-"""Sends the bulk of a batch's sampling parameters once, however many prompts the batch has. Both ends are here."""
+"""Shared parameters: a batch's biases, stop tokens and grammar are sent once, however many prompts it has."""
 
 from dataclasses import dataclass
 
@@ -37,13 +37,15 @@ def with_bulk(params: SamplingParams, source: SamplingParams = _NO_BULK) -> Samp
 
 @dataclass
 class _Sent:
+    """Parameters that the other end holds, and the number of requests that use them."""
+
     key: int
     params: SamplingParams
     users: int = 0
 
 
 class SharedParamsSender:
-    """For one connection, which delivers in order."""
+    """The sending end, for one connection that delivers in order."""
 
     def __init__(self) -> None:
         self._sent: dict[BulkKey, _Sent] = {}

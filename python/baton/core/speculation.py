@@ -1,4 +1,7 @@
-"""How many drafts a step should ask for. It goes by the clock, so it needs no model of the hardware."""
+"""Adaptive speculation: how many drafts a step should propose.
+
+It goes by the clock, and so needs no model of the hardware.
+"""
 
 import math
 from collections import defaultdict
@@ -16,7 +19,9 @@ _TIME_MEMORY, _ACCEPTANCE_MEMORY = 0.7, 0.97  # what a step keeps of the average
 
 
 class DraftPolicy:
-    """Takes the choice that has given the most tokens a second at this batch size, and now and then tries another."""
+    """Chooses the number of drafts that has given the most tokens a second at this batch size, and now and then tries
+    another.
+    """
 
     def __init__(self, drafting: SpeculativeConfig) -> None:
         self._drafting = drafting

@@ -1,1 +1,1 @@
-"""The I/O around the core's hand-off machines."""
+"""The I/O of hand-offs: the engine's managers talk to peers, and the ranks' transfer workers move the KV cache."""

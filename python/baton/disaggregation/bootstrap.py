@@ -1,7 +1,4 @@
-"""The bootstrap server, which tells decode workers about a prefill worker, and their way of asking it.
-
-It has one route and can only be read, so reaching it gives nobody a way to redirect a hand-off.
-"""
+"""The bootstrap server, which tells decode workers about a prefill worker, and the client that asks it."""
 
 import asyncio
 import socket
@@ -24,16 +21,20 @@ _MAX_REPLY_BYTES = 4 << 20
 
 
 class Listing(msgspec.Struct, frozen=True):
+    """What a prefill worker's bootstrap server says about it."""
+
     identity: Identity
     port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]  # of its manager, on the bootstrap server's own host
 
 
 class _VersionOnly(msgspec.Struct):
+    """An identity, of which only the protocol's version is read."""
+
     protocol: int
 
 
 class _AnyListing(msgspec.Struct):
-    """The part that every version of the protocol keeps."""
+    """The part of a listing that every version of the protocol keeps."""
 
     identity: _VersionOnly
 

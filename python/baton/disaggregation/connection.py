@@ -1,4 +1,4 @@
-"""What both ends of a manager work with."""
+"""The control connection between two managers: its handshake, and length-prefixed MessagePack frames over TCP."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -22,18 +22,22 @@ _MAX_UNSENT_BYTES = 256 << 20
 
 
 class Challenge(Struct, frozen=True, tag=True):
-    """Prefill speaks first."""
+    """The first frame of the handshake, from prefill."""
 
     nonce: bytes
 
 
 class Hello(Struct, frozen=True, tag=True):
+    """Decode's answer to the Challenge."""
+
     identity: Identity
     nonce: bytes
     proof: bytes  # of each secret that it accepts
 
 
 class Welcome(Struct, frozen=True, tag=True):
+    """Prefill's answer to a good Hello, which says how to read its ranks' memory."""
+
     identity: Identity
     proof: bytes
     voucher: bytes  # shows that it is no client's, if it can
@@ -42,10 +46,14 @@ class Welcome(Struct, frozen=True, tag=True):
 
 
 class Rejection(Struct, frozen=True, tag=True):
+    """Prefill's answer to a bad Hello."""
+
     reason: str
 
 
 class ChecksumQuery(Struct, frozen=True, tag=True):
+    """Asks prefill for the checksum of bytes that decode has read."""
+
     id: int
     pieces: bytes  # little-endian int64 pairs of offset and size
     dp_rank: Count = 0
@@ -53,6 +61,8 @@ class ChecksumQuery(Struct, frozen=True, tag=True):
 
 
 class ChecksumReply(Struct, frozen=True, tag=True):
+    """The answer to a ChecksumQuery."""
+
     id: int
     value: int | None  # None if the pieces are no longer on offer
 
@@ -66,7 +76,7 @@ CONNECTION_ERRORS = (PeerError, ProtocolError, OSError, EOFError, UnicodeError)
 
 
 def describe_error(error: BaseException) -> str:
-    """One line of bounded length, since a peer may have written part of it."""
+    """Describes an error in one line of bounded length, since a peer may have written part of it."""
     if isinstance(error, EOFError):
         return "the peer closed the connection"
     if isinstance(error, TimeoutError):
@@ -75,13 +85,15 @@ def describe_error(error: BaseException) -> str:
 
 
 class Connection:
+    """A stream of frames, with heartbeats once the handshake is over."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
 
     def address(self, end: Literal["sockname", "peername"]) -> bytes:
-        """Of one end, spelt alike at both unless something stands between them."""
+        """The address of one end. Both spell it alike, unless a proxy or NAT stands between them."""
         host, port, *_ = self._writer.get_extra_info(end) or ("::", 0)
         return f"{plain_address(host)} {port}".encode()
 
@@ -147,8 +159,10 @@ class Connection:
 
 @dataclass(frozen=True)
 class ManagerContext:
+    """What both kinds of manager know of their own worker."""
+
     identity: Identity
-    transfer_workers: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
+    ranks: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
     post: Callable[[PeerEvent], None]  # to the step loop
     peer_timeout_s: float
     wants_checksums: bool = False

@@ -1,4 +1,4 @@
-"""The decode end of a manager: one task for each link, so that no prefill worker can delay another."""
+"""The decode side's I/O: dials prefill workers, and has the ranks read KV pages from them."""
 
 import asyncio
 import hmac
@@ -41,10 +41,12 @@ _GONE = "the peer is gone"
 
 @dataclass
 class _PrefillLink:
+    """The link to one prefill worker."""
+
     connection: Connection
     link: Link
     welcome: Welcome
-    transfer_workers: Sequence[Caller]  # of the DP rank that has dialled
+    ranks: Sequence[Caller]  # of the DP rank that has dialled
     is_trusted: bool
     is_up: bool = True
     turns: "count[int]" = field(default_factory=count)
@@ -69,6 +71,8 @@ class _PrefillLink:
 
 
 class DecodeManager:
+    """Carries out the KV receiver's effects. Each link has its own task, so no prefill worker can delay another."""
+
     def __init__(self, context: ManagerContext) -> None:
         self._context = context
         self._peers: dict[str, _PrefillLink] = {}
@@ -88,17 +92,17 @@ class DecodeManager:
         self._context.post(await self._read(peer, read) if peer and peer.is_up else ReadDone(read.id, 0, _GONE))
 
     async def _read(self, peer: _PrefillLink, read: Read) -> ReadDone:
-        """It is done when every rank has its part."""
+        """Has every rank read its part of some KV pages, and checks their checksums if either side wants that."""
         if fault := _fault_in(read, peer.welcome):
             peer.connection.fail(ProtocolError(fault))
             return ReadDone(read.id, 0, fault)
         verifies = self._context.wants_checksums or peer.welcome.wants_checksums
-        pulling = []
-        for turn, transfer_worker in enumerate(peer.transfer_workers, next(peer.turns)):
-            pull = rank_messages.ReadPages(read.link, read.dp_rank, turn, read.sources, read.targets, verifies)
-            pulling.append(transfer_worker.call(pull, rank_messages.ReadResult))
-            pulling[-1].add_done_callback(lambda done: _hang_up_if_broken(peer, done.result()))
-        parts = await asyncio.gather(*pulling)
+        reads = []
+        for turn, rank in enumerate(peer.ranks, next(peer.turns)):
+            command = rank_messages.ReadPages(read.link, read.dp_rank, turn, read.sources, read.targets, verifies)
+            reads.append(rank.call(command, rank_messages.ReadResult))
+            reads[-1].add_done_callback(lambda done: _hang_up_if_broken(peer, done.result()))
+        parts = await asyncio.gather(*reads)
         if error := next((part.error for part in parts if part.error), None):
             return ReadDone(read.id, 0, error)
         for source, pieces, value in (check for part in parts for check in part.sums):
@@ -132,17 +136,15 @@ class DecodeManager:
             connection = cleanup.enter_context(closing(Connection(*streams)))
             welcome, has_vouched = await self._greet(connection)
             endpoints = await _resolved_endpoints(welcome, address)
-        link, transfer_workers = (
+        link, ranks = (
             Link(context.identity.incarnation, welcome.identity.incarnation),
-            context.transfer_workers[dial.dp_rank],
+            context.ranks[dial.dp_rank],
         )
         attach = rank_messages.Attach(dial.link, address, welcome.identity.layouts, endpoints)
-        attaching = asyncio.gather(
-            *(transfer_worker.call(attach, rank_messages.Attached) for transfer_worker in transfer_workers)
-        )
-        for transfer_worker in transfer_workers:
-            cleanup.callback(transfer_worker.tell, rank_messages.CloseLink(dial.link))
-        # Mapping a large arena can take a while, and the peer is already listening for heartbeats.
+        attaching = asyncio.gather(*(rank.call(attach, rank_messages.Attached) for rank in ranks))
+        for rank in ranks:
+            cleanup.callback(rank.tell, rank_messages.CloseLink(dial.link))
+        # Mapping a large KV pool can take a while, and the peer is already listening for heartbeats.
         while not (await asyncio.wait([attaching], timeout=context.peer_timeout_s / 4))[0]:
             connection.send(link.heartbeat())
         for attached in attaching.result():
@@ -153,10 +155,10 @@ class DecodeManager:
         is_trusted = has_vouched or not context.secrets.has_keys or is_listed(dial.host, context.allowed_peers)
         if not is_trusted:
             logger.info("The cache from %s:%d serves only the requests that name that worker", dial.host, dial.port)
-        return _PrefillLink(connection, link, welcome, transfer_workers, is_trusted)
+        return _PrefillLink(connection, link, welcome, ranks, is_trusted)
 
     async def _greet(self, connection: Connection) -> tuple[Welcome, bool]:
-        """Also whether the peer knows a secret that clients do not."""
+        """The handshake. It also returns whether the peer knows a secret that clients do not."""
         context, ours, nonce = self._context, self._context.secrets, secrets.token_bytes(16)
         nonces = (await connection.expect(Challenge)).nonce, nonce
         connection.send(Hello(context.identity, nonce, prove_each(ours.accepted, "decode", *nonces)))
@@ -195,7 +197,7 @@ def _fault_in(read: Read, welcome: Welcome) -> str | None:
     return None if read.dp_rank < len(welcome.endpoints) else "an offer names a DP rank that the peer lacks"
 
 
-def _hang_up_if_broken(peer: _PrefillLink, landed: rank_messages.ReadResult) -> None:
-    """At once, since that is what ends the other ranks' reads."""
-    if landed.breaks_link:
-        peer.connection.fail(ProtocolError(f"a read failed: {landed.error}"))
+def _hang_up_if_broken(peer: _PrefillLink, result: rank_messages.ReadResult) -> None:
+    """Closes a link whose read has failed. That is what ends the other ranks' reads."""
+    if result.breaks_link:
+        peer.connection.fail(ProtocolError(f"a read failed: {result.error}"))

@@ -1,4 +1,4 @@
-"""Who a worker is, and whether another's cache means the same as its own."""
+"""A worker's identity, and the check that a peer's KV cache means the same as its own."""
 
 import hmac
 from collections.abc import Sequence
@@ -24,12 +24,16 @@ _MOST = 1 << 20  # bounds the work that a peer can ask for
 
 
 class PeerError(Exception):
+    """A peer cannot be used, for the given cause."""
+
     def __init__(self, cause: Cause, detail: str) -> None:
         super().__init__(detail)
         self.cause = cause
 
 
 class Identity(Struct, frozen=True):
+    """What a worker tells its peers about itself."""
+
     protocol: int
     incarnation: int  # drawn anew at every start
     fingerprint: dict[str, str]
@@ -37,7 +41,7 @@ class Identity(Struct, frozen=True):
 
 
 def fingerprint(config: ModelConfig, settings: dict[str, str]) -> dict[str, str]:
-    """Kept as named values and not hashed, so that a mismatch can be named."""
+    """The settings that decide what a model's KV cache holds. They are not hashed, so that a mismatch can be named."""
     values = {name: value for name, value in asdict(config).items() if name not in _IMMATERIAL}
     return settings | {name: str(value) for name, value in values.items()}
 
@@ -61,7 +65,7 @@ def check_protocol(version: int) -> None:
 
 
 def check_compatible(ours: Identity, theirs: Identity) -> None:
-    """Page sizes and topologies may differ."""
+    """Raises PeerError unless the peer's cache can be read. Page sizes and topologies may differ."""
     check_protocol(theirs.protocol)
     if different := differences(ours.fingerprint, theirs.fingerprint):
         raise PeerError(Cause.MISMATCH, f"the peer runs another model: {different}")
@@ -80,7 +84,7 @@ def _drafts(identity: Identity) -> set[str]:
 
 
 def _are_sound(layouts: Sequence[KVCacheLayout]) -> bool:
-    """All ranks share one set of block tables, and each has room for what it says that it holds."""
+    """Whether all ranks share one set of block tables, and each has room for what it says that it holds."""
     tables = {
         (layout.page_size, *((g.name, g.window, g.recurrent, g.width) for g in layout.groups)) for layout in layouts
     }
@@ -94,7 +98,7 @@ def _are_sound(layouts: Sequence[KVCacheLayout]) -> bool:
 
 
 def _contents(layouts: Sequence[KVCacheLayout], ignored: set[str]) -> list[tuple[object, ...]]:
-    """What the ranks hold together. A field that several hold alike counts once."""
+    """The cache that the ranks hold together. A field that several hold alike counts once."""
     contents: list[tuple[object, ...]] = []
     for groups in zip(*(layout.groups for layout in layouts), strict=True):
         fields = {field for group in groups for field in group.fields if field.name not in ignored}

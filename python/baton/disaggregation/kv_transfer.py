@@ -1,4 +1,4 @@
-"""A rank's part in hand-offs: it opens the transports over its KV pool, and obeys the manager."""
+"""KV transfer on a rank: prefill grants access to its blocks, and decode reads KV pages from the peer into its own."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ from baton.disaggregation.transports.host_access import Checksummer
 
 
 class Grants:
-    """It works on whole arrays, and sorts nothing: while it holds the GIL, the rank launches no kernels."""
+    """The blocks that one decode worker may read."""
 
     def __init__(self, block_bytes: int, memory_bytes: int) -> None:
         self._block_bytes = block_bytes
@@ -61,6 +61,8 @@ _CHECKSUM_PIECES, _CHECKSUM_BYTES = 1 << 16, 1 << 30
 
 
 class PageReader:
+    """Reads KV pages from the ranks of one prefill worker into this rank's KV pool."""
+
     def __init__(
         self,
         layout: KVCacheLayout,
@@ -78,35 +80,38 @@ class PageReader:
         self._closed_because: str | None = None
         self._bytes_in_flight = 0
         self._turn = asyncio.Lock()
-        self._landed = asyncio.Event()
+        self._read_ended = asyncio.Event()
 
-    async def read(self, pull: ReadPages) -> ReadResult:
-        """Never cancel this: the core reuses the targets as soon as it hears the answer."""
+    async def read(self, command: ReadPages) -> ReadResult:
+        """Reads this rank's part of the pages.
+
+        Never cancel it: the core reuses the targets as soon as it hears the answer.
+        """
         batches = {}
-        for source in self._channels[pull.dp_rank]:
-            skipped = left_to_others(self._sources, source, pull.turn)
-            if len(copies := intersect(self._sources[source], pull.sources, self._layout, pull.targets, skipped)):
+        for source in self._channels[command.dp_rank]:
+            skipped = left_to_others(self._sources, source, command.turn)
+            if len(copies := intersect(self._sources[source], command.sources, self._layout, command.targets, skipped)):
                 batches[source] = copies
         size_bytes = sum(int(copies[:, 2].sum()) for copies in batches.values())
         try:
-            await self._move(self._channels[pull.dp_rank], batches, size_bytes)
+            await self._move(self._channels[command.dp_rank], batches, size_bytes)
         except TransportError as error:
             return ReadResult(0, self._closed_because or describe_error(error), not isinstance(error, ReadRefused))
-        return ReadResult(size_bytes, sums=await asyncio.to_thread(self._sums, batches) if pull.verifies else ())
+        return ReadResult(size_bytes, sums=await asyncio.to_thread(self._sums, batches) if command.verifies else ())
 
     def close(self, reason: str = "the peer is gone") -> None:
         self._closed_because = self._closed_because or reason
         for channels in self._channels:
             for channel in channels.values():
                 channel.close()
-        self._landed.set()
+        self._read_ended.set()
 
     async def _move(self, channels: Mapping[int, Channel], batches: Mapping[int, Copies], size_bytes: int) -> None:
         async with self._turn:
             while self._bytes_in_flight and self._bytes_in_flight + size_bytes > MAX_BYTES_IN_FLIGHT:
                 self._check_open()
-                self._landed.clear()
-                await self._landed.wait()
+                self._read_ended.clear()
+                await self._read_ended.wait()
         self._check_open()
         self._bytes_in_flight += size_bytes
         patience_s = self._grace_s + self._bytes_in_flight / _SLOWEST_BYTES_PER_S
@@ -116,7 +121,7 @@ class PageReader:
         errors = [error for error in await asyncio.gather(*reads, return_exceptions=True) if error is not None]
         alarm.cancel()
         self._bytes_in_flight -= size_bytes
-        self._landed.set()
+        self._read_ended.set()
         if errors:
             raise min(errors, key=lambda error: isinstance(error, ReadRefused))
 
@@ -134,12 +139,16 @@ class PageReader:
 
 @dataclass
 class _LinkState:
+    """What a rank holds for one link."""
+
     grants: Grants
     reader: PageReader | None = None
     cleanup: ExitStack = field(default_factory=ExitStack)
 
 
 class TransferWorker:
+    """A rank's part in hand-offs. It opens the transports over the KV pool, and carries out the manager's commands."""
+
     def __init__(
         self,
         layout: KVCacheLayout,
@@ -161,7 +170,7 @@ class TransferWorker:
         self._links: dict[str, _LinkState] = {}
 
     async def close(self) -> str:
-        """Returns why the memory must stay where it is, or nothing."""
+        """Closes the transports. Returns why the memory must stay where it is, or an empty string."""
         self._is_open.clear()
         for link in self._links.values():
             link.cleanup.close()
@@ -172,7 +181,7 @@ class TransferWorker:
         return "A read from a frozen prefill worker may still land in the cache." if self._draining else ""
 
     async def reopen(self) -> str:
-        """Returns why it could not."""
+        """Opens the transports again. Returns why it could not, or an empty string."""
         try:
             self._transports = self._transports or await asyncio.to_thread(self._open_transports)
         except TransportError as error:
@@ -182,7 +191,7 @@ class TransferWorker:
         return ""
 
     def permit(self, command: rank_messages.Grant | rank_messages.Revoke) -> None:
-        """Any thread may call it, between the answer to a link's Share and its Forget."""
+        """Grants or revokes blocks. Any thread may call it, between a link's ExposeMemory and its CloseLink."""
         grants = self._links[command.link].grants
         if isinstance(command, rank_messages.Grant):
             grants.add(command.lease, command.blocks)
@@ -190,7 +199,7 @@ class TransferWorker:
             grants.remove(command.lease)
 
     async def handle(self, command: rank_messages.TransferCommand) -> object:
-        """Orders take effect in the order in which these calls begin."""
+        """Carries out a command. Commands take effect in the order in which these calls begin."""
         match command:
             case rank_messages.ExposeMemory():
                 return await self._share(self._open(command.link), command)

@@ -1,4 +1,7 @@
-"""Does the talking of a worker's hand-offs, and has its ranks move the bytes. The step loop never waits on it."""
+"""The hand-off manager: carries out the core's effects, over its links and on its ranks.
+
+The step loop never waits for it.
+"""
 
 from collections.abc import Sequence
 
@@ -12,8 +15,10 @@ from baton.utils.tasks import spawn
 
 
 class HandoffManager:
+    """A worker's end of its hand-offs: a `PrefillManager` or a `DecodeManager`."""
+
     def __init__(self, context: ManagerContext, listening_host: str | None) -> None:
-        """A prefill worker's listens, and a decode worker's dials."""
+        """A prefill worker's manager listens at the host. A decode worker has none, and dials."""
         self._context = context
         self._end: PrefillManager | DecodeManager = DecodeManager(context)
         self.port: int | None = None

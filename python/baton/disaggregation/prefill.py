@@ -1,4 +1,4 @@
-"""The prefill end of a manager: takes connections from decode workers."""
+"""The prefill side's I/O: accepts links from decode workers, and lets them read the blocks that are on offer."""
 
 import asyncio
 import logging
@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _DecodeLink:
+    """The link to one decode worker."""
+
     name: str
     connection: Connection
     link: Link
@@ -42,6 +44,8 @@ class _DecodeLink:
 
 
 class PrefillManager:
+    """Sends the KV sender's messages, each only after the ranks have granted the blocks that it offers."""
+
     def __init__(self, context: ManagerContext) -> None:
         self._context = context
         self._peers: dict[str, _DecodeLink] = {}
@@ -59,17 +63,17 @@ class PrefillManager:
         await (await asyncio.start_server(self._serve, sock=listener)).serve_forever()
 
     def _update_grants(self, peer: _DecodeLink, message: Message) -> list[asyncio.Future[bool]]:
-        """A block is readable from its Offer until its lease ends."""
-        transfer_workers = self._context.transfer_workers
+        """Grants or revokes a lease's blocks. A block is readable from its Offer until its lease ends."""
+        ranks = self._context.ranks
         if isinstance(message, Offer):
             peer.granted[message.lease] = message.dp_rank
             grant = rank_messages.Grant(
                 peer.name, message.lease, [block for e in message.extents for block in e.blocks]
             )
-            return [transfer_worker.call(grant, bool) for transfer_worker in transfer_workers[message.dp_rank]]
+            return [rank.call(grant, bool) for rank in ranks[message.dp_rank]]
         if isinstance(message, Confirmed | Cancel) and message.lease in peer.granted and peer.name in self._peers:
-            for transfer_worker in transfer_workers[peer.granted.pop(message.lease)]:
-                transfer_worker.tell(rank_messages.Revoke(peer.name, message.lease))
+            for rank in ranks[peer.granted.pop(message.lease)]:
+                rank.tell(rank_messages.Revoke(peer.name, message.lease))
         return []
 
     async def _send(self, peer: _DecodeLink, message: Message, grants: list[asyncio.Future[bool]]) -> None:
@@ -97,7 +101,7 @@ class PrefillManager:
                     context.post(LinkDown(name, Cause.PEER_LOST, describe_error(error)))
 
     async def _greet(self, name: str, connection: Connection, cleanup: ExitStack) -> _DecodeLink:
-        """Says nothing about this worker's memory until the peer has proved itself."""
+        """The handshake. It says nothing about this worker's memory until the peer has proved itself."""
         context, nonce = self._context, secrets.token_bytes(16)
         connection.send(Challenge(nonce))
         hello = await connection.expect(Hello)
@@ -107,16 +111,13 @@ class PrefillManager:
         except PeerError as error:
             connection.send(Rejection(str(error)))
             raise
-        sharing = [
-            [
-                transfer_worker.call(rank_messages.ExposeMemory(name), rank_messages.Endpoint)
-                for transfer_worker in transfer_workers
-            ]
-            for transfer_workers in context.transfer_workers
+        exposing = [
+            [rank.call(rank_messages.ExposeMemory(name), rank_messages.Endpoint) for rank in ranks]
+            for ranks in context.ranks
         ]
-        for transfer_worker in chain(*context.transfer_workers):
-            cleanup.callback(transfer_worker.tell, rank_messages.CloseLink(name))
-        endpoints = tuple([tuple(await asyncio.gather(*calls)) for calls in sharing])
+        for rank in chain(*context.ranks):
+            cleanup.callback(rank.tell, rank_messages.CloseLink(name))
+        endpoints = tuple([tuple(await asyncio.gather(*calls)) for calls in exposing])
         proof, voucher = prove(shared, "prefill", nonce, hello.nonce), b""
         if context.secrets.private == shared:  # a client that knows only its own key learns nothing of this one
             voucher = prove(shared, "voucher", nonce, hello.nonce, connection.address("sockname"))
@@ -130,12 +131,12 @@ class PrefillManager:
             asyncio.get_running_loop().call_soon(self._update_grants, peer, message)
 
     def _on_query(self, peer: _DecodeLink, query: Frame) -> None:
-        transfer_workers = self._context.transfer_workers
+        ranks = self._context.ranks
         if not isinstance(query, ChecksumQuery) or len(query.pieces) % 16:
             raise ProtocolError(f"the peer sent an unexpected {type(query).__name__}")
-        if query.dp_rank >= len(transfer_workers) or query.source >= len(transfer_workers[0]):
+        if query.dp_rank >= len(ranks) or query.source >= len(ranks[0]):
             raise ProtocolError("the peer asks for a checksum of a rank that this worker lacks")
-        summing = transfer_workers[query.dp_rank][query.source].call(
+        summing = ranks[query.dp_rank][query.source].call(
             rank_messages.Checksum(peer.name, query.pieces), rank_messages.ChecksumResult
         )
         summing.add_done_callback(lambda done: peer.connection.send(ChecksumReply(query.id, done.result().value)))

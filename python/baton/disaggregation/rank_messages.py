@@ -1,4 +1,4 @@
-"""What a manager asks of the ranks, which hold the memory and move the bytes."""
+"""The commands by which a manager has its ranks, which hold the KV pool, expose and read KV cache."""
 
 from msgspec import Struct
 
@@ -13,13 +13,13 @@ class Endpoint(Struct, frozen=True):
 
 
 class ExposeMemory(Struct, frozen=True, tag=True):
-    """Lets a decode worker connect. Answered by an Endpoint."""
+    """Lets a decode worker connect to the transports. It is answered by an Endpoint."""
 
     link: str
 
 
 class Grant(Struct, frozen=True, tag=True):
-    """Answered once the blocks can be read."""
+    """Makes a lease's blocks readable. It is answered once they are."""
 
     link: str
     lease: int
@@ -27,18 +27,22 @@ class Grant(Struct, frozen=True, tag=True):
 
 
 class Revoke(Struct, frozen=True, tag=True):
+    """Ends a lease's grants."""
+
     link: str
     lease: int
 
 
 class Checksum(Struct, frozen=True, tag=True):
-    """Answered by a Sum."""
+    """Asks for the checksum of granted bytes. It is answered by a ChecksumResult."""
 
     link: str
     pieces: bytes  # little-endian int64 pairs of offset and size
 
 
 class ChecksumResult(Struct, frozen=True):
+    """The answer to a Checksum."""
+
     value: int | None  # None if the pieces are not on offer
 
 
@@ -52,13 +56,15 @@ class Attach(Struct, frozen=True, tag=True):
 
 
 class Attached(Struct, frozen=True):
+    """The answer to an Attach."""
+
     outcome: str  # the transports in use, or why there are none
     succeeded: bool = True
     is_mismatch: bool = False
 
 
 class ReadPages(Struct, frozen=True, tag=True):
-    """Answered by a Landed, but only once no byte of it can land any more."""
+    """Reads KV pages from a peer. It is answered by a ReadResult, but only once no byte can land any more."""
 
     link: str
     dp_rank: int
@@ -69,6 +75,8 @@ class ReadPages(Struct, frozen=True, tag=True):
 
 
 class ReadResult(Struct, frozen=True):
+    """The answer to a ReadPages."""
+
     size_bytes: int = 0
     error: str | None = None
     breaks_link: bool = False
@@ -76,17 +84,17 @@ class ReadResult(Struct, frozen=True):
 
 
 class CloseLink(Struct, frozen=True, tag=True):
-    """The link is down."""
+    """Drops all that a rank holds for a link that is down."""
 
     link: str
 
 
 class CloseTransports(Struct, frozen=True, tag=True):
-    """The KV pool is about to be freed. New links wait until it is back."""
+    """Closes the transports before the KV pool is freed. New links wait until it is back."""
 
 
 class OpenTransports(Struct, frozen=True, tag=True):
-    pass
+    """Opens the transports again."""
 
 
 TransferCommand = ExposeMemory | Checksum | Attach | ReadPages | CloseLink

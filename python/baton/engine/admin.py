@@ -1,4 +1,6 @@
-"""Carries out the orders of operators and trainers, on the core and on all ranks together."""
+"""Admin requests in the engine: pauses, weight updates, memory release and profiles, on the core and all ranks
+together.
+"""
 
 import asyncio
 import logging
@@ -33,6 +35,8 @@ _READS_TIMEOUT_S = 10
 
 
 class AdminHandler:
+    """Carries out admin requests, one at a time unless they must wait for a trainer or for replies to end."""
+
     def __init__(
         self,
         core: DataParallelController,
@@ -46,7 +50,7 @@ class AdminHandler:
         self._loop = loop
         self._ranks = ranks
         self._manager = manager
-        self._is_paused = False  # by order; it also stands still during an update, and while memory is released
+        self._is_paused = False  # by request; it also stops stepping during an update, and while memory is released
         self._released: frozenset[MemoryTag] = frozenset()
         self._one_at_a_time = asyncio.Lock()
         self._one_update = asyncio.Lock()
@@ -54,7 +58,10 @@ class AdminHandler:
         core.change_weights(Weights(core.weights.version, weights_digest(self._hashes)))
 
     async def handle(self, request: admin_messages.AdminRequest) -> str:
-        """Returns why it could not, or nothing. By then the front end has been told all that came of it."""
+        """Returns the reason if it failed, or else an empty string.
+
+        By then the front end has been told all that came of it.
+        """
         with self._loop.during_admin_request():
             try:
                 await self._begin(request)
@@ -65,7 +72,7 @@ class AdminHandler:
         return ""
 
     def _begin(self, request: admin_messages.AdminRequest) -> Awaitable[object]:
-        """The first two may wait long for others, and must hold up no pause meanwhile."""
+        """Starts a request. Joining a group and changing weights may wait long, and must hold up no pause meanwhile."""
         if isinstance(request, admin_messages.JoinGroup):
             return self._join(request)
         if isinstance(request, ChangeWeights):
@@ -125,7 +132,7 @@ class AdminHandler:
             raise
 
     async def _update_when_clear(self, request: ChangeWeights) -> None:
-        """A reply that nobody has paused comes from one set of weights."""
+        """Changes the weights once no reply is under way, so that each comes from one set unless it was paused."""
         async with self._one_update:
             self._loop.hold_arrivals("update", True)
             try:
@@ -163,7 +170,10 @@ class AdminHandler:
         return weights_digest(self._hashes)
 
     async def _keep_released(self, memory: frozenset[MemoryTag]) -> None:
-        """Until it has succeeded, all that it touches counts as released."""
+        """Releases this memory and takes back the rest.
+
+        Until it has succeeded, all that it touches counts as released.
+        """
         if memory == self._released:
             return
         await self._stop_stepping()
@@ -196,7 +206,7 @@ class AdminHandler:
             raise
 
     async def _between_steps(self, command: object) -> list[ControlResult]:
-        """A rank that is stuck in a chore ends the worker: no step could follow it."""
+        """Runs a command on every rank. A rank that is stuck in one ends the worker, since no step could follow."""
         try:
             async with asyncio.timeout(self._timeout_s):
                 return await _all_done([rank.steps.call(command, ControlResult) for rank in self._ranks])

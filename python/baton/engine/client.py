@@ -1,4 +1,4 @@
-"""The front end's handle on its engine process. It imports no torch."""
+"""The engine client: the front end's handle on its engine process. It imports no torch."""
 
 import asyncio
 import shutil
@@ -23,7 +23,7 @@ _CAUSE_S = 0.05  # if a lost rank is our own child, its exit status says more
 
 
 class EngineClient:
-    """Every sample that is opened gets exactly one last output, also if the engine dies."""
+    """Sends requests to the engine, and delivers its outputs. Every sample gets one last output, also if it dies."""
 
     def __init__(self, children: ChildProcesses, watchdog_timeout_s: float) -> None:
         self.loads = [Load()]  # for each DP rank
@@ -113,7 +113,7 @@ class EngineClient:
         return await self._call(Flush()) == ""
 
     async def call_admin(self, request: AdminRequest) -> None:
-        """Raises RequestError if it was not carried out. One that is cancelled here still is."""
+        """Raises RequestError if the request was not carried out. One that is cancelled here still is."""
         if request == Pause(PauseMode.ABORT) or (isinstance(request, ChangeWeights) and request.aborts):
             for id in self._open:
                 self._send(Abort(id))
@@ -176,7 +176,7 @@ class EngineClient:
         sink(output)
 
     async def _watch(self) -> None:
-        """Counts its own ticks, not seconds: a worker that was paused as a whole is not stuck."""
+        """The watchdog. It counts its own ticks, not seconds: a worker that was stopped as a whole is not stuck."""
         tick_s = min(1.0, self._watchdog_timeout_s / _WATCHDOG_TICKS)
         while self._stalled_s <= self._watchdog_timeout_s:
             await asyncio.sleep(tick_s)

@@ -38,7 +38,7 @@ _EXIT_TIMEOUT_S = 60
 
 @dataclass(frozen=True)
 class ChildProcesses:
-    """The front end's handle on its children."""
+    """The front end's handle on its child processes."""
 
     folder: str  # for their sockets; only its owner can enter it
     _processes: dict[str, asyncio.subprocess.Process]

@@ -1,4 +1,4 @@
-"""What passes between a front end and its engine process, beside the core's own messages."""
+"""The messages between a front end and its engine process, beside those of the core."""
 
 import msgspec
 import zmq
@@ -26,7 +26,7 @@ from baton.utils.grammar import Vocabulary
 
 
 class Start(Struct, frozen=True):
-    """Comes on the standard input of the engine, and of each rank."""
+    """The settings that each child process gets on its standard input."""
 
     args: ServerArgs
     model_folder: str
@@ -35,12 +35,14 @@ class Start(Struct, frozen=True):
 
 
 class AdminCall(Struct, frozen=True, tag=True):
+    """An admin request, which is answered by an AdminResult."""
+
     id: int
     request: AdminRequest
 
 
 class AdminResult(Struct, frozen=True, tag=True):
-    """Answers a Call."""
+    """The answer to an AdminCall."""
 
     id: int
     error: str  # empty if it was carried out
@@ -68,7 +70,7 @@ class EngineFailed(Struct, frozen=True, tag=True):
 
 
 class Update(Struct, frozen=True, tag=True):
-    """One for each turn of the step loop."""
+    """The engine's outputs and state after one turn of the step loop."""
 
     outputs: list[Output]
     loads: list[Load]  # for each DP rank

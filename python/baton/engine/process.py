@@ -1,4 +1,4 @@
-"""The engine's process: `python -m baton.engine.process FOLDER`. It schedules, and imports no torch."""
+"""The engine process: schedules all of a worker's DP ranks, and talks to its peers. It imports no torch."""
 
 import asyncio
 import secrets
@@ -98,10 +98,10 @@ def _manager(
     from baton.disaggregation.manager import HandoffManager  # spares other workers the import of an HTTP client
 
     warn_if_exposed(args.host, any(peer_secrets.accepted))
-    transfer_workers = [[rank.control for rank in group] for group in members]
+    connections = [[rank.control for rank in group] for group in members]
     timeout_s, checksums = args.disaggregation_peer_timeout, args.disaggregation_enable_kv_checksum
     allowed_peers = comma_list(args.disaggregation_allowed_peers)
-    context = ManagerContext(identity, transfer_workers, loop.post, timeout_s, checksums, peer_secrets, allowed_peers)
+    context = ManagerContext(identity, connections, loop.post, timeout_s, checksums, peer_secrets, allowed_peers)
     manager = HandoffManager(context, args.host if args.mode is Mode.PREFILL else None)
     loop.to_manager = manager.apply
     return manager

@@ -1,4 +1,4 @@
-"""A rank's two connections to the engine."""
+"""A rank's side of its registration: it connects to the engine twice, and proves that it belongs to the worker."""
 
 import socket
 import time
@@ -19,6 +19,8 @@ _CONNECT_TIMEOUT_S = 5
 
 @dataclass(frozen=True)
 class RankConnections:
+    """A rank's two connections to the engine, and where torch.distributed's rendezvous takes place."""
+
     steps: Callee
     control: Callee
     own_address: str  # from which it reaches the other ranks

@@ -1,4 +1,4 @@
-"""Notices a frozen rank. The engine would otherwise vouch for it, to peers and to the gateway, for good."""
+"""The engine's side of its ranks: their registration at start-up, and their heartbeats afterwards."""
 
 import asyncio
 import hmac
@@ -35,12 +35,16 @@ _GREETING_TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class RankHandle:
+    """The engine's two connections to a rank, and what the rank reported when it was ready."""
+
     steps: Caller
     control: Caller
     ready: RankReady
 
 
 class RankRegistry:
+    """Waits for every rank to connect and prove itself, and then for all to load the model."""
+
     def __init__(self, args: ServerArgs, peer_secrets: PeerSecrets, on_loss: Callable[[str], None]) -> None:
         self._args = args
         self._secret = peer_secrets.accepted[0]
@@ -125,13 +129,15 @@ class RankRegistry:
 
 
 class RankHeartbeat:
+    """Notices a frozen rank. The engine would otherwise vouch for it, to peers and to the gateway, for good."""
+
     def __init__(self, ranks: Sequence[Caller], timeout_s: float) -> None:
         self.is_lost = False
         self._ranks = ranks
         self._beat_s = timeout_s / BEATS_PER_TIMEOUT
 
     async def watch(self, matters: Callable[[], bool], on_loss: Callable[[], None]) -> None:
-        """Counts its own beats, not seconds: a worker that was paused as a whole has lost nothing."""
+        """Pings the ranks. It counts heartbeats, not seconds: a worker that was stopped as a whole has lost nothing."""
         while True:
             await asyncio.sleep(self._beat_s)
             if not matters():

@@ -1,4 +1,4 @@
-"""What passes between the engine and a rank, on any node. A rank connects twice: for steps, and for all else."""
+"""The messages between the engine and a rank, on any node."""
 
 from enum import StrEnum
 
@@ -23,28 +23,33 @@ _OF_ONE_NODE = (
 
 
 class ConnectionKind(StrEnum):
+    """A rank connects twice: for steps, and for the commands that must not wait behind one."""
+
     STEPS = "steps"
     CONTROL = "control"
 
 
 class Register(Struct, frozen=True):
-    """Answers the nonce with which the engine opens a connection. It is answered by a refusal, or by ""."""
+    """A rank's answer to the nonce with which the engine opens a connection.
+
+    The engine answers a refusal, or nothing.
+    """
 
     rank: int
     kind: ConnectionKind
     proof: bytes
     settings: dict[str, str]
-    rendezvous_port: int  # rank 0's, at which torch.distributed meets
+    rendezvous_port: int  # rank 0's, for torch.distributed
 
 
 class InitRank(Struct, frozen=True, tag=True):
-    """All ranks have arrived. Answered by a Begun."""
+    """All ranks have registered, and may load. It is answered by an InitResult."""
 
     rendezvous_port: int
 
 
 class CompileGrammar(Struct, frozen=True, tag=True):
-    """Comes among the orders of hand-offs, and is answered once a request with this grammar can join at no cost."""
+    """A control command, which is answered once a request with this grammar can get a row at no cost."""
 
     id: int  # the key under which requests share it
     source: str
@@ -57,32 +62,34 @@ class DiscardGrammar(Struct, frozen=True, tag=True):
 
 
 class Ping(Struct, frozen=True, tag=True):
-    """Comes among the orders too, and is answered at once, even during a step."""
+    """The heartbeat: a control command that is answered at once, even during a step."""
 
 
 class StageWeights(Struct, frozen=True, tag=True):
+    """Reads new weights, without changing the old ones yet."""
+
     source: FromDisk | FromGroup
 
 
 class CommitWeights(Struct, frozen=True, tag=True):
-    """Every rank has staged the new weights."""
+    """Puts the staged weights in place, once every rank has them."""
 
 
 class DiscardWeights(Struct, frozen=True, tag=True):
-    pass
+    """Drops the staged weights."""
 
 
 class KeepReleased(Struct, frozen=True, tag=True):
-    """All other memory is taken back."""
+    """Releases this memory, and takes all other memory back."""
 
     memory: frozenset[MemoryTag]
 
 
 class RecordGraphs(Struct, frozen=True, tag=True):
-    """Every rank has all its memory back."""
+    """Captures the CUDA graphs again, once every rank has all its memory back."""
 
 
-# These come among the steps, and are answered by a Done. So is a JoinGroup, which comes among the orders.
+# These come between steps, and are answered by a ControlResult. So is a JoinGroup, which is a control command.
 RankCommand = (
     StageWeights
     | CommitWeights
@@ -96,11 +103,15 @@ RankCommand = (
 
 
 class ControlResult(Struct, frozen=True):
+    """The answer to a command."""
+
     error: str = ""
     terms: Terms | None = None  # of the weights that it has staged
 
 
 class RankReady(Struct, frozen=True):
+    """What a rank has loaded, and what it has chosen."""
+
     layout: KVCacheLayout
     config: SchedulerConfig
     choices: dict[str, str]
@@ -112,11 +123,13 @@ class RankReady(Struct, frozen=True):
 
 
 class InitResult(Struct, frozen=True):
+    """The answer to InitRank."""
+
     outcome: RankReady | str  # or why it cannot start
 
 
 class StepOutput(Struct, frozen=True, array_like=True):
-    """The device has finished a plan."""
+    """The answer to a plan, once the device has finished it."""
 
     result: StepResult | None  # from the first rank of the last stage
     graph_steps: int
@@ -124,6 +137,6 @@ class StepOutput(Struct, frozen=True, array_like=True):
 
 
 def shared_settings(args: ServerArgs) -> dict[str, str]:
-    """Those that every node must have alike."""
+    """The settings that every node must have alike."""
     values = public_values(args) | {"version": __version__}
     return {name: str(value) for name, value in values.items() if name not in _OF_ONE_NODE}

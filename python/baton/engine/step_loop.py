@@ -1,4 +1,7 @@
-"""The step loop. There is one, for every role and every topology."""
+"""The step loop: feeds events to the core, sends its plans to the ranks, and reports.
+
+One serves every role and topology.
+"""
 
 import asyncio
 import logging
@@ -31,6 +34,8 @@ _SAMPLES_IN_A_TURN = 256
 
 @dataclass(frozen=True)
 class _Finished:
+    """The event that every rank has finished a step."""
+
     answers: dict[int, list[asyncio.Future[StepOutput]]]  # by DP rank
 
 
@@ -38,7 +43,7 @@ _Event = Submit | Prefill | Abort | Drain | PeerEvent | _Finished
 
 
 class StepLoop:
-    """It only decides. Ranks do the work, so peers are answered while a step runs, and idling costs nothing."""
+    """Runs a turn of the core whenever events have come. Ranks do the work, so peers are answered during a step."""
 
     def __init__(
         self,
@@ -49,15 +54,14 @@ class StepLoop:
         to_front_end: Callable[[Update], None],
         heartbeat_s: float,
     ) -> None:
-        """`ranks` has the members of each DP rank, and `control` every rank's other line."""
+        """`ranks` has each DP rank's step connections, and `control` every rank's control connection."""
         self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
         self.steps_in_flight = 0
         self._core = core
         self._ranks = ranks
         self._control = control
-        self._shared: dict[
-            int, tuple[SamplingParams, asyncio.Future[Any] | None]
-        ] = {}  # with its grammar's compilation
+        # By key, shared parameters and the compilation of their grammar.
+        self._shared: dict[int, tuple[SamplingParams, asyncio.Future[Any] | None]] = {}
         self._heartbeat = heartbeat
         self._compiling: dict[int, Submit] = {}
         self._to_front_end = to_front_end
@@ -79,7 +83,7 @@ class StepLoop:
         return bool(self._core.is_busy or self._commands or self._compiling or self._held or self._admin_requests)
 
     def take(self, command: Submit | Prefill | Abort | SharedParams | Drain) -> None:
-        """A request waits here until the ranks have compiled its grammar, so that no step has to."""
+        """Accepts a command. A request waits here until the ranks have compiled its grammar, so that no step has to."""
         match command:
             case SharedParams():
                 self._share(command)
@@ -118,14 +122,14 @@ class StepLoop:
         self.post(submit)
 
     def hold_arrivals(self, reason: str, holds: bool) -> None:
-        """New requests wait outside the core while there is any reason."""
+        """Keeps new requests outside the core for as long as any reason holds."""
         self._holds = self._holds | {reason} if holds else self._holds - {reason}
         for id in list(self._held):
             self._admit(self._held.pop(id))
 
     @contextmanager
     def during_admin_request(self) -> Iterator[None]:
-        """While an order takes its time, the watchdog goes on hearing that the engine is alive."""
+        """Keeps the watchdog hearing that the engine is alive, while an admin request takes its time."""
         self._admin_requests += 1
         self.post(None)
         try:
@@ -140,7 +144,7 @@ class StepLoop:
         return met
 
     def post(self, event: _Event | None) -> None:
-        """None only asks for a turn."""
+        """Queues an event for the next turn. None only asks for a turn."""
         if not self._has_turn:
             self._has_turn = True
             self._loop.call_soon(self._turn)
@@ -156,7 +160,7 @@ class StepLoop:
         for event in events:
             match event:
                 case _Finished():
-                    self._retire(event)
+                    self._process_result(event)
                     progressed = True
                 case Drain():
                     self._core.drain()
@@ -173,7 +177,7 @@ class StepLoop:
                 del self._waits[met]
 
     def _take_events(self) -> list[_Event]:
-        """A flood of requests is spread over turns, so that steps and peers do not wait behind it."""
+        """The events of this turn. A flood of requests is spread over turns, so that steps and peers do not wait."""
         events, self._events, samples = self._events, [], 0
         # An abort may have released its request from the wait for a grammar, so no step may come between the two.
         while self._commands and (samples < _SAMPLES_IN_A_TURN or _aborts(self._commands[0], events[-1])):
@@ -193,7 +197,7 @@ class StepLoop:
         everyone = asyncio.gather(*(answer for members in answers.values() for answer in members))
         everyone.add_done_callback(lambda _: self.post(_Finished(answers)))
 
-    def _retire(self, finished: _Finished) -> None:
+    def _process_result(self, finished: _Finished) -> None:
         self.steps_in_flight -= 1
         results = {}
         for dp_rank, answers in finished.answers.items():
@@ -206,7 +210,7 @@ class StepLoop:
         self._core.process_result(results)
 
     def _set_alarm(self) -> None:
-        """While a request only waits for a peer, the watchdog must hear that the engine is alive."""
+        """Asks for a turn at the core's next deadline, and soon enough for the watchdog to hear from the engine."""
         if self._alarm is not None:
             self._alarm.cancel()
         if self.is_busy:
@@ -243,7 +247,7 @@ def _aborts(command: _Event, request: _Event) -> bool:
 
 
 def _log_failures(failures: Sequence[HandoffFailure]) -> None:
-    """A lost peer may fail thousands at once, which get one line."""
+    """Logs failed hand-offs. A lost peer may fail thousands at once, which get one line."""
     for (cause, detail, fell_back), alike in groupby(failures, attrgetter("cause", "detail", "fell_back")):
         first, *others = alike
         more = f", and {len(others)} more" if others else ""

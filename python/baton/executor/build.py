@@ -1,4 +1,4 @@
-"""From settings to an executor that is ready to run."""
+"""The executor's construction: from a worker's flags to a loaded model, a KV pool and CUDA graphs."""
 
 import logging
 import math
@@ -189,7 +189,7 @@ def _capture(
 
 
 def _shapes(args: ServerArgs, context: BuildContext, types: CacheTypes, draft: DraftPlan | None) -> str:
-    """All that decides which calls a rank's steps make."""
+    """A key for all that decides which kernel calls a rank's steps make."""
     flags = [getattr(args, name) for name in _SHAPING_FLAGS]
     return repr((context.config, context.place, types, draft and draft.config, args.max_drafts, flags))
 
@@ -199,7 +199,7 @@ def _chosen(selector: Selector) -> dict[str, str]:
 
 
 def _runs_triton(args: ServerArgs, platform: Platform) -> bool:
-    """On a CPU it can only be interpreted, for tests."""
+    """Whether Triton's kernels are candidates. On a CPU they can only be interpreted, for tests."""
     return platform.is_gpu or args.attention_backend == "triton"
 
 
@@ -240,7 +240,7 @@ def _name(dtype: torch.dtype) -> str:
 def _choose_dtype(args: ServerArgs, config: ModelConfig, device: torch.device) -> torch.dtype:
     name = args.dtype
     if name == "auto":
-        # On a CPU the 16-bit types win only for a single stream, and are several times slower for a batch.
+        # On a CPU the 16-bit types win only for a single request, and are several times slower for a batch.
         name = "float32" if device.type == "cpu" else "float16" if config.dtype == "float16" else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
@@ -260,7 +260,7 @@ def _cache_types(args: ServerArgs, dtype: torch.dtype) -> CacheTypes:
 
 
 def _per_dp_rank(setting: int, mesh: Mesh) -> int:
-    """Attention groups share a stage's limits; replicas each have their own."""
+    """A limit's part for one DP rank. Attention groups share a stage's limits; replicas each have their own."""
     return max(1, setting // mesh.place.topology.dp)
 
 

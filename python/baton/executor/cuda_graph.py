@@ -1,4 +1,4 @@
-"""Which of a rank's steps get CUDA graphs."""
+"""CUDA graphs: which steps get them, at which batch sizes, and their capture."""
 
 import logging
 from bisect import bisect_left
@@ -13,14 +13,20 @@ from baton.device.platforms import Capture, Launch
 from baton.models.context import BuildContext
 from baton.utils.modes import Mode
 
+logger = logging.getLogger(__name__)
+
+_MAX_DRAFT_TOKENS = 512
+
 
 def graph_sizes(largest: int) -> list[int]:
-    """Close enough together that a batch above 4 is padded by under 8 rows, or by under an eighth."""
+    """The batch sizes to capture. A batch above 4 is padded by under 8 rows, or by under an eighth."""
     sizes = [1, 2, 4, *range(8, 129, 8), *range(144, 257, 16), *range(288, largest, 32)]
     return [*(size for size in sizes if size < largest), largest]
 
 
 class GraphSet:
+    """The CUDA graphs of one computation, at each batch size."""
+
     def __init__(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> None:
         self.largest = sizes[-1]
         self.graphs: dict[int, Launch] = {}
@@ -40,7 +46,7 @@ class GraphSet:
 
 
 class GraphRecorder:
-    """Knows all of a rank's graphs. They hold addresses, so they must be made again when memory has moved."""
+    """Captures all of a rank's graphs. They hold addresses, so they must be captured again when memory has moved."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
@@ -56,28 +62,28 @@ class GraphRecorder:
             replays.graphs.clear()
 
     def record_again(self) -> None:
-        """Only after `erase`: when a graph goes, so does the cuBLAS workspace of all that share its stream."""
+        """Captures all anew.
+
+        Call `erase` first: when a graph goes, so does the cuBLAS workspace of its whole stream.
+        """
         for replays in self._all:  # a graph that follows another meets what that one's capture has left
             replays.record(self._capture)
 
 
-logger = logging.getLogger(__name__)
-
-_MAX_DRAFT_TOKENS = 512
-
-
 @dataclass(frozen=True)
 class GraphPlan:
+    """Which of a rank's steps replay graphs."""
+
     recorder: GraphRecorder | None = None  # None if there are no graphs
     largest: int = 0  # in tokens
-    prompt_tokens: int = 0  # the most in a step that is not all streams
-    samples: bool = False  # they end in logits and draws; a prefill worker seldom needs either
+    prompt_tokens: int = 0  # the most in a step that has prefill spans
+    samples: bool = False  # they end in logits and sampling; a prefill worker seldom needs either
 
 
 def plan_graphs(
     args: ServerArgs, context: BuildContext, config: SchedulerConfig, capture: Capture, breakers: Set[str]
 ) -> GraphPlan:
-    """`breakers` are the operations whose implementations wait for the device."""
+    """Decides which steps get graphs. `breakers` are the operations whose implementations wait for the device."""
     if in_forward := sorted(breakers - {"sample"}):
         logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
         return GraphPlan()

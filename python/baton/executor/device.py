@@ -1,4 +1,4 @@
-"""Which device a rank runs on."""
+"""The choice of a rank's device, and of the back end for its collectives."""
 
 import torch
 
@@ -18,5 +18,5 @@ def ranks_sharing(args: ServerArgs, platform: Platform) -> int:
 
 
 def collective_backend(args: ServerArgs, platform: Platform) -> str:
-    """NCCL refuses two ranks on one GPU."""
+    """The device's own back end, or gloo if ranks share a GPU, which NCCL refuses."""
     return platform.collective_backend if ranks_sharing(args, platform) == 1 else "gloo"

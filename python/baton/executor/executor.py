@@ -1,4 +1,4 @@
-"""Runs one rank's part of each plan, in order."""
+"""The executor: runs one rank's part of each plan, in order, from the forward pass to sampling and drafting."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +28,8 @@ from baton.parallel.groups import Pipe
 
 @dataclass
 class Executor:
+    """Queues each step on the device without waiting for the last one's result."""
+
     kv_pool: KVPool
     request_table: RequestTable
     target: ModelRunner
@@ -73,7 +75,7 @@ class Executor:
     def _conclude(
         self, plan: Plan, dp_metadata: DpMetadata, layout: BatchLayout, output: ForwardOutput | None
     ) -> Callable[[], StepResult]:
-        """What only the last stage does."""
+        """Scores, samples and drafts, which only the last pipeline stage does."""
         sampling = np.flatnonzero(layout.samples)
         rows, sampled, masks, check = layout.rows[sampling], _NOTHING_SAMPLED, None, NanCheck(layout)
         if output is not None and len(sampling) + layout.drafts.sum() < len(output.hidden):  # or logits show it for all
@@ -139,7 +141,7 @@ class Executor:
             return tuple if drafts is None else partial(_by_span, download(drafts), layout.proposes[samples])
 
     def _prepare(self, plan: Plan) -> BatchLayout:
-        """Brings the rows and the KV pool to where the spans begin."""
+        """Applies a plan's changes to the request table and the KV pool, and lays out its spans."""
         self.request_table.apply(plan)
         for new in map(self._with_bulk, plan.new_requests):
             self.sampler.add_request(new)
@@ -162,7 +164,10 @@ class Executor:
         return new
 
     def _note_ends(self, rows: Indices, positions: Indices, accepted: Tensor | None) -> None:
-        """The next step waits only for these. The device meanwhile goes on to this one's drafts."""
+        """Notes how many drafts each row has accepted.
+
+        The next step waits only for that, and not for the new drafts.
+        """
         counts, known = None if accepted is None else download(accepted), self._platform.record_event()
 
         def row_ends() -> dict[int, int]:
@@ -179,7 +184,10 @@ class Executor:
         return proposing, latest if accepted is None else latest + accepted[chosen]
 
     def _when_done(self, read: Callable[[], StepResult]) -> Callable[[], StepResult]:
-        """Even a step with no output is waited for: only then may its blocks be offered to a peer."""
+        """Returns the function that waits for the step.
+
+        One with no output waits too: only then may its blocks be offered.
+        """
         finished = self._platform.record_event()
 
         @cache

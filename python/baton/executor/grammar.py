@@ -1,4 +1,4 @@
-"""Follows the grammars of constrained replies, and masks the tokens that would break them."""
+"""Constrained decoding: follows each reply's grammar, and masks the tokens that would break it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.core.arithmetic import cdiv
 from baton.core.plan import NewRequest, StepResult
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, slices, upload
 from baton.utils.grammar import Vocabulary, new_matcher, open_vocabulary
@@ -24,6 +25,8 @@ _MASK_THREADS = 4
 
 @dataclass(frozen=True)
 class GrammarMasks:
+    """The tokens that each constrained position of a step may sample."""
+
     logits: Indices  # those of the step that are constrained
     allowed: Tensor  # for each, a bit for each token
     errors: tuple[str | None, ...]  # for each span that samples
@@ -39,11 +42,13 @@ class GrammarMasks:
 
 @dataclass(frozen=True)
 class CompiledGrammar:
+    """A grammar that is ready to be followed."""
+
     matcher: "LLMatcher"  # at its start; replies take copies
 
 
 class _GrammarState:
-    """One reply's place in its grammar."""
+    """One reply's position in its grammar."""
 
     def __init__(self, matcher: "LLMatcher", end_tokens: Sequence[int]) -> None:
         self.matcher = matcher
@@ -64,6 +69,8 @@ class _GrammarState:
 
 
 class GrammarManager:
+    """Keeps a matcher for each constrained row, and builds each step's masks from them."""
+
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
         self._recent = lru_cache(_RECENT_GRAMMARS)(self._compile)
         self._alive: WeakValueDictionary[str, CompiledGrammar] = WeakValueDictionary()
@@ -72,16 +79,16 @@ class GrammarManager:
         self._states: dict[int, _GrammarState] = {}
 
     def warm_up(self) -> None:
-        """Opening the vocabulary holds the GIL for about a second, which would later stall every stream."""
+        """Opens the vocabulary. That holds the GIL for about a second, which would later stall every reply."""
         with suppress(ValueError):  # the front end fails alike, and refuses all grammars
             _ = self._tokenizer
 
     def compile(self, source: str) -> CompiledGrammar:
-        """Any thread may call it ahead of a Join, which costs nothing for as long as the result is kept."""
+        """Compiles a grammar, on any thread. A request with it then costs nothing, as long as the result is kept."""
         return self._alive.get(source) or self._alive.setdefault(source, self._recent(source))
 
     def add_request(self, new: NewRequest) -> None:
-        """A reply that began elsewhere, or before a retraction, is replayed."""
+        """Starts a row's matcher. A reply that began elsewhere, or before a preemption, is replayed."""
         self._states.pop(new.row, None)
         if (grammar := new.params.grammar) is not None:
             state = _GrammarState(self.compile(grammar.source).matcher.deep_copy(), self._vocabulary.end_tokens)
@@ -89,12 +96,12 @@ class GrammarManager:
             self._states[new.row] = state
 
     def masks(self, rows: Indices, drafts: Indices) -> GrammarMasks | None:
-        """For the spans that sample. It waits for the step before, so call it once this one's forward is launched."""
+        """The masks of the spans that sample. It waits for the last step, so launch this one's forward pass first."""
         if not (grammars := self._among(rows)):
             return None
         spans = np.array(list(grammars))
         firsts = dict(zip(grammars, offsets(1 + drafts[spans]).tolist(), strict=False))
-        allowed = np.full((int((1 + drafts[spans]).sum()), -(-self._vocabulary.size // 32)), -1, np.int32)
+        allowed = np.full((int((1 + drafts[spans]).sum()), cdiv(self._vocabulary.size, 32)), -1, np.int32)
         guesses = {}
         drafted: list[_GrammarState] = []
         for span, state in grammars.items():

@@ -51,7 +51,7 @@ class KVPool:
         self.copy_pieces(memory, memory, copies.view(-1, 3), size_bytes)
 
     def page_views(self, group: KVCacheGroup, field: CacheField) -> dict[int, tuple[int, tuple[Tensor, ...]]]:
-        """For each layer: which block of an entry it is in, and the field's parts as [blocks, heads, page_size, dim]."""
+        """For each layer, its block within an entry, and the field's parts as [blocks, heads, page_size, dim]."""
         if not field.layers:
             return {}
         together, page_size = group.layers_together(field), self.layout.page_size

@@ -1,4 +1,4 @@
-"""The logprobs that replies report, of sampled tokens and of prompts."""
+"""Logprobs of sampled tokens and of prompts."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -19,11 +19,13 @@ _SCORED_AT_ONCE = 256  # the logits of a whole chunk would take gigabytes
 
 
 def scoring_bytes(vocab_size: int) -> int:
-    """The most that prompt logprobs take: a piece's logits in 16 bits and in 32, its logprobs, and the last piece's."""
+    """The peak memory of prompt logprobs: a piece's logits in 16 bits and in 32, its logprobs, and the last piece's."""
     return _SCORED_AT_ONCE * vocab_size * (2 + 4 + 4 + 4)
 
 
 class LogprobProcessor:
+    """Picks the logprobs that each row has asked for, and packs them for the front end."""
+
     def __init__(self, history: Tensor) -> None:
         self._history = history
         self._tops = np.full(len(history), _NONE)

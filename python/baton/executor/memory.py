@@ -1,4 +1,4 @@
-"""Gives a rank's memory to a trainer on the same device, and takes it back."""
+"""A rank's memory: how much of it the KV pool gets, and how it is lent to a trainer and taken back."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -32,7 +32,7 @@ _CPU_TOKENS = 32_768
 
 
 class StepLimits(NamedTuple):
-    """Of one DP rank."""
+    """The largest step of one DP rank."""
 
     chunk: int
     requests: int
@@ -40,7 +40,7 @@ class StepLimits(NamedTuple):
 
 
 def capacity_blocks(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, steps: StepLimits) -> int:
-    """Call it once every rank has loaded its weights."""
+    """The blocks that the KV pool gets. Call it once every rank has loaded its weights."""
     limit_tokens, platform = args.max_total_tokens, platform_of(context.parameters.device)
     sharing = ranks_sharing(args, platform)
     free_bytes = free_host_bytes() // sharing
@@ -90,7 +90,7 @@ def _workspace_bytes(context: BuildContext, steps: StepLimits) -> int:
 
 
 class MemorySaver:
-    """Storages are emptied in place, so every view of one is good again once it is refilled."""
+    """Releases and resumes weights, KV pool and graphs. Storages are emptied in place, so their views stay valid."""
 
     def __init__(
         self, parameters: Parameters, kv_pool: KVPool, recorder: GraphRecorder | None, ranks_on_host: int
@@ -103,7 +103,7 @@ class MemorySaver:
 
     @torch.inference_mode()
     def keep_released(self, released: Collection[MemoryTag]) -> None:
-        """If memory runs out it raises, and can be called again."""
+        """Releases this memory, and takes back the rest. If memory runs out it raises, and can be called again."""
         if self._recorder is not None:
             self._recorder.erase()
         if MemoryTag.CACHE in released:
@@ -119,12 +119,12 @@ class MemorySaver:
 
     @torch.inference_mode()
     def record_graphs(self) -> None:
-        """Once every rank has all its memory back: capturing runs collectives."""
+        """Captures the graphs again. Every rank must have all its memory back, since capturing runs collectives."""
         if self._recorder is not None:
             self._recorder.record_again()
 
     def _save_weights(self) -> None:
-        """They wait in host memory, so that no path leads to serving from what is left in a new allocation."""
+        """Moves the weights to host memory, so that no path leads to serving from what is left in a new allocation."""
         if not self._saved:
             check_host_room(self._ranks_on_host * self._parameters.size_bytes, "Keeping the weights")
         for tensor in self._parameters.tensors():

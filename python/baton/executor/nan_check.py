@@ -1,4 +1,4 @@
-"""Finds the spans in which the model has computed NaN or infinity, without waiting for the device."""
+"""The check for NaN and infinity in a step's outputs, which does not wait for the device."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from baton.executor.batch_layout import BatchLayout
 
 
 class NanCheck:
-    """For one step. It looks at the last stage's results, since what is not finite stays so in the residual stream."""
+    """One step's check. It looks at the last stage only, since what is not finite stays so in the residual stream."""
 
     def __init__(self, layout: BatchLayout) -> None:
         self._layout = layout
@@ -22,7 +22,7 @@ class NanCheck:
         return values
 
     def failed(self, result: StepResult) -> tuple[int, ...]:
-        """For when the device has run the step. A rejected draft is no token of its request, and does not count."""
+        """The spans that have failed, once the device has run the step. A rejected draft does not count."""
         found = [tokens[~np.isfinite(sums.numpy())] for sums, tokens in self._sums]
         if not any(map(len, found)):
             return ()

@@ -1,4 +1,4 @@
-"""Traces of a rank's steps, which Perfetto opens."""
+"""The torch profiler over a rank's steps. Perfetto opens its traces."""
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +20,7 @@ def phase(name: str) -> AbstractContextManager[object]:
 
 
 class Profiler:
-    """Only the thread that launches steps may use it: torch records no other."""
+    """Records one trace at a time. Only the thread that launches steps may use it: torch records no other."""
 
     def __init__(self, device: torch.device, rank_name: str) -> None:
         self._rank_name = rank_name

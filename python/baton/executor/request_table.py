@@ -1,4 +1,4 @@
-"""Each row's tokens and block tables. They stay on the device, and plans send only what changes."""
+"""The request table: each running request's tokens and block tables, on the device."""
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ _NO_STATE = -1
 
 
 class RequestTable:
+    """Has a row for each running request. The rows stay on the device, and plans send only what changes."""
+
     def __init__(self, layout: KVCacheLayout, rows: int, context_length: int, device: torch.device) -> None:
         self._page_size = layout.page_size
         self.device = device

@@ -1,4 +1,4 @@
-"""From last hidden states to embeddings. It stands where a generating worker has its sampler."""
+"""The sampler: from logits to tokens, for a whole batch and without waiting for the device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,10 @@ _FLOATS, _INTEGERS = ("temperature", "top_p", "min_p"), ("top_k", "key")
 
 
 class SamplingGraphs:
-    """Every row's settings stay on the device, so a step sends nothing."""
+    """CUDA graphs that sample a decode graph's logits.
+
+    The rows' settings stay on the device, so a step sends nothing.
+    """
 
     def __init__(self, decode: DecodeGraphs, history: Tensor, kernels: Kernels, recorder: GraphRecorder) -> None:
         self.replays = 0
@@ -41,7 +44,7 @@ class SamplingGraphs:
         ]
 
     def sample(self, count: int, size: int, settings: NDArray[np.void], truncate: bool) -> Tensor:
-        """Follows a replay of that size. The next draw overwrites the tokens."""
+        """Samples after a decode graph of this size has been replayed. The next call overwrites the tokens."""
         if self.is_stale:
             for table, names in ((self._floats, _FLOATS), (self._integers, _INTEGERS)):
                 table.copy_(pinned(np.stack([settings[name] for name in names]), table.device), non_blocking=True)
@@ -73,7 +76,10 @@ _PENALTY_BYTES_PER_TOKEN = 40  # of temporaries, for each token that a row has s
 
 
 def noise_key(seed: int, sample: int) -> int:
-    """With the position and the token id, this alone decides a token's noise: not the batch, nor the worker."""
+    """A sample's key.
+
+    With the position and the token id it alone decides the Gumbel noise: not the batch, nor the worker.
+    """
     return int.from_bytes(blake2b(f"{seed}/{sample}".encode(), digest_size=8).digest(), signed=True)
 
 
@@ -87,13 +93,15 @@ def _truncates(settings: NDArray[np.void]) -> bool:
 
 @dataclass(frozen=True)
 class SamplerOutput:
+    """What the sampler has queued for a step."""
+
     read: Callable[[], StepResult]  # for when the device has run the step
     accepted: Tensor | None = None  # for each span, how many of its drafts; None if there are none
 
 
 @dataclass(frozen=True)
 class _HostTokens:
-    """Host tensors that are complete only once the device has run the step."""
+    """Sampled tokens on their way to the host. They are complete once the device has run the step."""
 
     tokens: Tensor
     drafts: Indices  # for each span; it has a token for each, and one more
@@ -116,6 +124,8 @@ class _HostTokens:
 
 
 class Sampler:
+    """Applies penalties, biases and grammar masks, samples, and verifies drafts."""
+
     def __init__(self, table: RequestTable, kernels: Kernels, original_logprobs: bool = False) -> None:
         """Logprobs are of the distribution at a row's temperature, which RL trainers need, unless `original`."""
         self._logprob_processor = LogprobProcessor(table.tokens)
@@ -158,7 +168,7 @@ class Sampler:
         self._stop_bans[new.row] = np.array([(token, _BANNED) for token in params.stop_token_ids]).reshape(-1, 2)
 
     def replay(self, graph_size: int, rows: Indices, positions: Indices) -> SamplerOutput | None:
-        """For a pass of one token for each of these rows. None if one of them needs `sample`."""
+        """Samples one token for each row by a CUDA graph. Returns None if any of them needs more than that does."""
         if self.graphs is None or not graph_size:
             return None
         settings = self._rows[rows]
@@ -171,7 +181,7 @@ class Sampler:
     def sample(
         self, logits: Tensor, rows: Indices, positions: Indices, drafts: Indices, masks: GrammarMasks | None
     ) -> SamplerOutput:
-        """Draws each row's token at its position and after each of its drafts, into the row. Overwrites the logits."""
+        """Samples each row's token at its position and after each draft, into the row. It overwrites the logits."""
         if has_drafts := len(logits) > len(rows):
             rows, positions = rows.repeat(1 + drafts), positions_in_runs(positions, 1 + drafts)
         reporting = self._logprob_processor.reporting(rows)
@@ -197,7 +207,7 @@ class Sampler:
         return SamplerOutput(sampled.result, accepted)
 
     def _logprobs(self, logits: Tensor, rows: Indices) -> Tensor:
-        """In place."""
+        """Turns logits into logprobs, in place."""
         temperatures = self._rows["temperature"][rows]
         temperatures[temperatures == 0] = 1
         if not self._original_logprobs and (temperatures != 1).any():
@@ -207,7 +217,10 @@ class Sampler:
         return logits
 
     def sampling_function(self, rows: Indices) -> Callable[[Tensor, Tensor], Tensor]:
-        """From (logits, positions) to tokens. A draft model that draws with it meets the same noise as its target."""
+        """A function from (logits, positions) to tokens.
+
+        A draft model that uses it meets the same noise as its target.
+        """
         settings = self._rows[rows]
         if not settings["temperature"].any():
             return lambda logits, positions: logits.argmax(-1)
@@ -219,7 +232,10 @@ class Sampler:
         )
 
     def _accepted(self, agrees: Tensor, drafts: Indices) -> Tensor:
-        """A draft is accepted only if it is the very token that was drawn, so drafts never change a reply."""
+        """Counts each span's accepted drafts.
+
+        A draft must be the very token that was sampled, so it never changes a reply.
+        """
         depths = np.arange(drafts.max())
         is_draft = depths < drafts[:, None]
         cells, valid = upload(
@@ -228,7 +244,10 @@ class Sampler:
         return (agrees[cells] * valid).view(is_draft.shape).cumprod(1).sum(1)
 
     def _penalize(self, logits: Tensor, rows: Indices, positions: Indices) -> None:
-        """Counts afresh from the row's tokens, so there is no state to hand off, roll back or rebuild."""
+        """Applies the penalties.
+
+        It counts afresh from the row, so there is no state to hand off, roll back or rebuild.
+        """
         chosen = np.flatnonzero(_is_penalized(self._rows[rows]))
         if not len(chosen):
             return
@@ -275,6 +294,8 @@ class Sampler:
 
 
 class Pooler:
+    """Turns last hidden states into embeddings. An embedding worker has it in place of a sampler."""
+
     def add_request(self, new: NewRequest) -> None:
         pass
 

@@ -1,4 +1,8 @@
-"""Moves recurrent state on over accepted drafts. That waits for a row's next span, which says how many."""
+"""Speculative decoding on a rank: the drafters, and the rollback of recurrent state.
+
+A drafter guesses each request's next tokens at the end of a step, without waiting to hear which drafts that step has
+accepted. The next step verifies them, as part of its decode spans.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -43,11 +47,14 @@ from baton.utils.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _CATCH_UP_CHUNKS = 4  # so many take a small model about as long as one takes the target
+_NONE = -1
+_LONGEST_NGRAM = 4
+_NGRAM_LOOKBACK = 8192
 
 
 @dataclass(frozen=True)
 class DraftPlan:
-    """A draft model, before it is loaded."""
+    """A draft model's config and placement, before it is loaded."""
 
     config: DraftConfig
     context: BuildContext
@@ -83,7 +90,7 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
 
 
 def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.device) -> dict[str, int]:
-    """Every stage needs them for its layout, and so before anything loads."""
+    """Hashes a draft's tensors. Every stage needs that for its layout, and so before anything loads."""
     node = on_node(mesh.place, ranks_on_host)
     own = hash_tensors(read_draft_checkpoint(draft), Shard(node.index(mesh.place), len(node)))
     gathered = mesh.world.gather_bytes(msgpack.encode(own), device)
@@ -113,13 +120,9 @@ def drafting_rules(
     )
 
 
-_LONGEST_NGRAM = 4
-_NGRAM_LOOKBACK = 8192
-
-
 @dataclass(frozen=True)
 class Verified:
-    """A step whose tokens have been sampled into their rows."""
+    """A step whose tokens have been sampled into their rows, as a drafter gets it."""
 
     plan: Plan
     dp_metadata: DpMetadata
@@ -130,12 +133,14 @@ class Verified:
 
 
 class Drafter(Protocol):
+    """Proposes draft tokens."""
+
     def propose(self, step: Verified) -> Tensor | None:
         """Writes [proposing layout, drafts] into the rows after their newest tokens, and returns it too."""
 
 
 class NgramDrafter:
-    """Repeats what followed the latest of the longest earlier matches of a row's end."""
+    """Drafts by prompt lookup: it repeats what followed the latest of the longest earlier matches of a row's end."""
 
     def __init__(self, table: RequestTable) -> None:
         self._history = table.tokens
@@ -157,6 +162,8 @@ class NgramDrafter:
 
 
 class ModelDrafter:
+    """Drafts with a model: an EAGLE head, an MTP layer or a small standalone model."""
+
     def __init__(
         self, model: Draft, runner: ModelRunner, sampler: Sampler, drafting: SpeculativeConfig, is_shared: bool
     ) -> None:
@@ -178,7 +185,7 @@ class ModelDrafter:
         return self._run_ahead(step, features)
 
     def _redraft(self, planned: Sequence[Span], layout: BatchLayout) -> None:
-        """Computes entries that a hand-off did not bring, or that it has skipped."""
+        """Computes the draft's KV cache where a hand-off did not bring it, or steps have skipped it."""
         gaps = [(s.row, *s.redraft, start) for s, start in zip(planned, layout.starts, strict=True) if s.redraft]
         rows, begins, stops, starts = np.array(gaps, np.int64).reshape(-1, 4).T
         counts = np.minimum(stops, starts) - begins
@@ -219,10 +226,13 @@ class ModelDrafter:
         return torch.stack(drafts, dim=1) if drafts else None
 
 
-_NONE = -1
-
-
 class StateRollback:
+    """Keeps recurrent state from moving over drafts until it is known which were accepted.
+
+    Recurrent layers only save a draft's inputs. A row's next span shows how many were accepted, and those are run
+    again.
+    """
+
     def __init__(
         self, model: Decoder, table: RequestTable, caches: LayerCaches, largest: int, recorder: GraphRecorder | None
     ) -> None:

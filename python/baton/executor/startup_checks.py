@@ -1,4 +1,6 @@
-"""Proves a rank's fast paths at start-up, by running the model itself: its kernels first, and then its graphs."""
+"""The start-up checks: a rank runs its model to compare its kernels with the references, and its graphs with eager
+steps.
+"""
 
 import logging
 import operator
@@ -42,7 +44,7 @@ _Step = tuple[list[Tensor], StepResult]  # what the target's graph left, if it r
 
 
 def choose_kernel_launch(selector: Selector, dtype: torch.dtype) -> None:
-    """Before any kernel is compiled."""
+    """Decides whether kernels use PDL. Call it before any is compiled."""
     has_choice = _may_time(selector, dtype, "BATON_OVERLAP_KERNELS") and selector.platform.limits.has_dependent_launch
     if selector.on_every_rank(has_choice):
         from baton.selection.gemm import choose_pdl
@@ -51,7 +53,7 @@ def choose_kernel_launch(selector: Selector, dtype: torch.dtype) -> None:
 
 
 def choose_gemms(selector: Selector, context: BuildContext) -> None:
-    """After `prove_kernels`, since they are compared with the separate kernels."""
+    """Autotunes the fused GEMMs. Call it after `prove_kernels`, since they are compared with the separate kernels."""
     if selector.on_every_rank(_may_time(selector, context.parameters.dtype, "BATON_FUSE_PRODUCTS")):
         from baton.selection.gemm import tune_gemms
 
@@ -59,7 +61,7 @@ def choose_gemms(selector: Selector, context: BuildContext) -> None:
 
 
 def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
-    """The fused GEMMs are made for 16 bits on a GPU. If Triton does not load, each of its other kernels says so."""
+    """Whether to autotune. The fused GEMMs are for 16 bits on a GPU. If Triton does not load, other kernels say so."""
     if not selector.platform.is_gpu or dtype.itemsize != 2 or os.environ.get(switch) == "0":
         return False
     try:
@@ -72,7 +74,7 @@ def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
 def trial_config(
     config: SchedulerConfig, layout: KVCacheLayout, ranks: GroupCoordinator, device: torch.device
 ) -> SchedulerConfig:
-    """For a pool that holds one long chunk, and of which a copy fits where the real one will be."""
+    """The settings of a small KV pool that holds one long chunk, and of which a copy fits where the real one will be."""
     longest = min(config.context_length, min(config.chunk_tokens, _LONGEST_CHUNK_TOKENS) + _BEYOND_A_CHUNK)
     wanted = len(layout.pages(0, longest)) * layout.page_blocks  # a chunk needs even a window's pages all at once
     wanted += (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
@@ -90,7 +92,10 @@ def prove_kernels(
     config: SchedulerConfig,
     trial_executor: Callable[[], Executor],
 ) -> None:
-    """`trial_executor` has the pool of `config`, full of NaN, so that a read past any length shows."""
+    """Compares each kernel with its reference.
+
+    The trial executor's pool is full of NaN, so a read past a length shows.
+    """
 
     def steps() -> None:
         started_s = time.monotonic()
@@ -107,7 +112,7 @@ def prove_kernels(
 
 
 class GraphCheck:
-    """Captures graphs, and until they have passed, can launch what each holds eagerly too."""
+    """Captures CUDA graphs, and compares their replays with eager steps before any request may use them."""
 
     def __init__(self, selector: Selector, capture: Capture, shapes: str) -> None:
         self._selector = selector
@@ -123,7 +128,7 @@ class GraphCheck:
         return self._selector.choose(self._operation)
 
     def capture(self, launch: Launch) -> Launch:
-        """After a failure it still runs each launch once, as the other ranks' collectives expect."""
+        """Captures a launch. After a failure it still runs each once, as the other ranks' collectives expect."""
         if self._is_over:  # memory was lent, and has come back
             return self._capture(launch)
         replay = launch

@@ -1,4 +1,4 @@
-"""Made-up requests that between them reach every kernel that serving can. Each rank makes the same plans itself."""
+"""The warm-up: dummy requests that between them reach every kernel that serving can. Each rank plans them itself."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +27,8 @@ _FILTERED = SamplingParams(4, top_k=50, top_p=0.9, min_p=0.01, top_logprobs=1, r
 
 @dataclass(frozen=True)
 class DummyRequest:
+    """The shape of a made-up request."""
+
     prompt_tokens: int
     params: SamplingParams
     n: int = 1
@@ -38,14 +40,14 @@ _CPU_BATCHES: list[DummyBatch] = [[DummyRequest(_FIRST_PROMPT_TOKENS, params, n=
 
 
 def warm_up(executor: Executor, config: SchedulerConfig) -> None:
-    """So that no request waits for a kernel to compile or load."""
+    """Runs every kernel once, so that no request waits for one to compile or load."""
     platform = platform_of(executor.device)
     with keeping_busy(platform):
         run_eagerly(executor, config, every_size(config.chunk_tokens) if platform.is_gpu else _CPU_BATCHES)
 
 
 def every_size(longest: int) -> list[DummyBatch]:
-    """Kernels have other tiles for more tokens, and none holds for less than a factor of four."""
+    """Batches that reach every tile. Kernels change tiles with the number of tokens, at most every factor of four."""
     lengths = [_FIRST_PROMPT_TOKENS]
     while lengths[-1] < longest:
         lengths.append(min(4 * lengths[-1], longest))
@@ -65,7 +67,7 @@ def every_size(longest: int) -> list[DummyBatch]:
 def run_eagerly(
     executor: Executor, config: SchedulerConfig, batches: Iterable[DummyBatch], wipes: bool = False
 ) -> None:
-    """A step that replayed a graph would leave the kernels of those that cannot uncompiled."""
+    """Runs batches without graphs. A replay would leave uncompiled the kernels of the steps that cannot replay one."""
     executor.kv_pool.copy_blocks(((HOLE, FIRST_BLOCK),))  # with pages of one token, no step does
     with _without_graphs(executor):
         for batch in batches:

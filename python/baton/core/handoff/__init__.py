@@ -1,1 +1,1 @@
-"""The two ends of the pull protocol. docs/handoff.md explains the rules."""
+"""The two ends of a hand-off, as pure state machines. `protocol.py` has the theory of operation."""

@@ -1,4 +1,7 @@
-"""What the hand-off machines have to tell the world."""
+"""The effects that the two ends of a hand-off ask for, and the events by which the manager answers.
+
+The core does no I/O; `disaggregation/` carries these out. A link's name is never reused.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -26,7 +29,7 @@ def cause_of(cancel: Cancel) -> Cause:
 
 @dataclass(frozen=True)
 class Dial:
-    """Answered by LinkUp or LinkDown."""
+    """Asks for a link to a prefill worker. It is answered by LinkUp or LinkDown."""
 
     link: str
     host: str
@@ -36,13 +39,15 @@ class Dial:
 
 @dataclass(frozen=True)
 class Send:
+    """Asks that a message be sent over a link."""
+
     link: str
     message: Message
 
 
 @dataclass(frozen=True)
 class Read:
-    """Always answered by ReadDone, but only once no byte of it can land any more."""
+    """Asks that KV pages be read from a peer. It is always answered by ReadDone, once no byte can land any more."""
 
     link: str
     id: int
@@ -53,6 +58,8 @@ class Read:
 
 @dataclass(frozen=True)
 class HangUp:
+    """Asks that a link be closed."""
+
     link: str
     reason: str
 
@@ -62,6 +69,8 @@ Effect = Dial | Send | Read | HangUp
 
 @dataclass(frozen=True)
 class LinkUp:
+    """A link is ready."""
+
     link: str
     incoming: bool = False  # a decode worker dialled us
     shares_draft: bool = False  # the prefill worker has the same draft model as we do
@@ -70,6 +79,8 @@ class LinkUp:
 
 @dataclass(frozen=True)
 class LinkDown:
+    """A link has failed, or could not be made."""
+
     link: str
     cause: Cause
     detail: str
@@ -77,12 +88,16 @@ class LinkDown:
 
 @dataclass(frozen=True)
 class Received:
+    """A message has come over a link."""
+
     link: str
     message: Message
 
 
 @dataclass(frozen=True)
 class ReadDone:
+    """A read has ended, with or without an error."""
+
     id: int
     size_bytes: int
     error: str | None = None
@@ -92,6 +107,8 @@ PeerEvent = LinkUp | LinkDown | Received | ReadDone
 
 
 class HandoffFailure(Struct, frozen=True):
+    """One failed hand-off, for the log and the metrics."""
+
     room: int | None
     cause: Cause
     detail: str
@@ -100,6 +117,8 @@ class HandoffFailure(Struct, frozen=True):
 
 @dataclass
 class Outbox:
+    """The effects and reports that have come up since the step loop last took them."""
+
     effects: list[Effect] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     failures: list[HandoffFailure] = field(default_factory=list)

@@ -1,4 +1,27 @@
-"""One conversation between two incarnations of two workers."""
+"""The hand-off protocol: the messages by which a decode worker gets a prompt's KV cache from a prefill worker.
+
+A hand-off is a prefix-cache hit on another worker. For a prompt of n tokens, prefill computes the cache of the first n
+- 1. Decode reads what it lacks, and runs the last token itself.
+
+    decode (KVReceiver)                          prefill (KVSender)
+    reserves blocks for the prompt
+    Want ──────────────────────────────────────► computes the prompt, unless it has begun optimistically
+    reads the pages  ◄────────────────── Offer   one for each finished chunk; these bytes no longer change
+    Pulled ────────────────────────────────────►
+    uses the pages   ◄────────────── Confirmed   the lease held throughout, and is now released
+
+A *lease* is one attempt, from its Want to its Confirmed or to either side's Cancel. Prefill keeps the offered blocks
+for as long as the lease holds. Three rules make it safe:
+
+- The receiver pulls, so nobody ever writes into another worker's memory.
+- Decode uses nothing before Confirmed. A lease that prefill has dropped is never confirmed, so bytes that were read
+  from blocks it has since reused are never used.
+- A read pins its target blocks until the transport says that no byte can land any more.
+
+It cannot deadlock, because decode sends Want only once it has reserved the whole prompt. Any failure is a cache miss:
+decode computes the prompt itself. Neither end has a timer for a lease. `Link` delivers each message once and in order,
+or fails as a whole, and then both ends drop all its leases. `_TRANSITIONS` is the whole state machine.
+"""
 
 from enum import Enum, auto
 from typing import Annotated
@@ -75,6 +98,8 @@ Message = LeaseMessage | Paused
 
 
 class Phase(Enum):
+    """The state of a lease, which is the same at both ends."""
+
     IDLE = auto()
     OPEN = auto()
     PULLED = auto()
@@ -103,13 +128,18 @@ BEATS_PER_TIMEOUT = 10
 
 
 class Envelope(Struct, frozen=True, tag=True):
+    """A message or a heartbeat as it travels over a link."""
+
     incarnation: int  # the sender's
     sequence: int  # the messages that it sent before this one
     message: Message | None  # None is a heartbeat
 
 
 class Link:
-    """Delivers each message once and in order, or fails: so the machines behind it need no timers of their own."""
+    """One conversation between two incarnations of two workers.
+
+    It delivers each message once and in order, or fails.
+    """
 
     def __init__(self, incarnation: int, peer_incarnation: int) -> None:
         self._incarnation = incarnation
@@ -134,9 +164,9 @@ class Link:
         return envelope.message
 
     def beat(self) -> Envelope:
-        """The heartbeat to send, BEATS_PER_TIMEOUT times in each timeout.
+        """Returns the heartbeat to send. Call it BEATS_PER_TIMEOUT times in each timeout.
 
-        Silence is counted in our own beats and not in seconds, so a pause of ours is never blamed on the peer.
+        Silence is counted in our own heartbeats and not in seconds, so a pause of ours is never blamed on the peer.
         """
         self._silent_beats += 1
         if self._silent_beats >= BEATS_PER_TIMEOUT:

@@ -1,4 +1,4 @@
-"""The decode end of a hand-off."""
+"""The KV receiver: the decode end of a hand-off. `protocol.py` explains the rules."""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterable
@@ -28,6 +28,8 @@ MAX_IDLE_PEERS = 256
 
 @dataclass(eq=False)
 class _PrefillPeer:
+    """A prefill worker to which there is a link, or is about to be."""
+
     link: str
     address: tuple[str, int]
     is_up: bool = False
@@ -35,11 +37,13 @@ class _PrefillPeer:
     shares_draft: bool = False
     is_trusted: bool = True
     incoming: dict[int, "_Incoming"] = field(default_factory=dict)  # by lease
-    pending_cancels: list[Cancel] = field(default_factory=list)  # for imports that ended while it was being dialled
+    pending_cancels: list[Cancel] = field(default_factory=list)  # for leases that ended while it was being dialled
 
 
 @dataclass(eq=False)
 class _Incoming:
+    """One lease on the decode side: a request, and how far its KV cache has arrived."""
+
     request: Request
     peer: _PrefillPeer
     room: int
@@ -58,6 +62,8 @@ class _Incoming:
 
 
 class KVReceiver:
+    """Fetches prompts' KV cache from prefill workers, and falls back to computing them when that fails."""
+
     def __init__(self, scheduler: Scheduler, outbox: Outbox, dp_rank: int) -> None:
         self._dp_rank = dp_rank
         self._scheduler = scheduler
@@ -67,15 +73,13 @@ class KVReceiver:
         self._numbers = count(dp_rank, scheduler.config.dp_ranks)  # no two ranks use the same
         self._peers: dict[tuple[str, int], _PrefillPeer] = {}
         self._links: dict[str, _PrefillPeer] = {}
-        self._idle: OrderedDict[_PrefillPeer, None] = (
-            OrderedDict()
-        )  # those that are up and have no import, oldest first
+        self._idle: OrderedDict[_PrefillPeer, None] = OrderedDict()  # those that are up and have no lease, oldest first
         self._incoming: dict[Request, _Incoming] = {}
         self._stranded: deque[tuple[_Incoming, Cause, str]] = deque()  # their peer is lost
         self._draining = False
         # A read pins its own targets, so a request may end or fall back at once and leave them to it.
         self._reads: dict[int, tuple[_Incoming, list[int]]] = {}
-        self.quarantined = 0  # the imports that have ended while a read of theirs is open
+        self.quarantined = 0  # the leases that have ended while a read of theirs is open
         self.quarantined_blocks = 0
 
     @property
@@ -102,12 +106,12 @@ class KVReceiver:
         return id in self._reads
 
     def restart(self, reason: str) -> None:
-        """Those that hold blocks give them up, and will ask anew under another lease."""
+        """Takes the blocks from every request that is being fetched. Each will ask anew under another lease."""
         for current in [current for current in self._incoming.values() if current.request.stage is Stage.FETCHING]:
             self._reopen(current, reason)
 
     def drain(self) -> None:
-        """A worker that is shutting down waits for no paused peer."""
+        """Stops waiting for paused peers, since this worker is shutting down."""
         self._draining = True
         for current in [current for current in self._incoming.values() if current.peer.is_paused]:
             if current.request.stage is Stage.NEW:
@@ -140,7 +144,7 @@ class KVReceiver:
         self.tick()
 
     def tick(self) -> None:
-        """A lost peer may leave tens of thousands, and streams must go on while they fall back."""
+        """Lets some of a lost peer's requests fall back. There may be tens of thousands, and steps must go on."""
         for _ in range(min(len(self._stranded), self._config.fallbacks_in_a_turn)):
             self._strand(*self._stranded.popleft())
 
@@ -195,7 +199,10 @@ class KVReceiver:
             self._want(current)
 
     def _start(self, request: Request, source: Bootstrap | NoPeer) -> None:
-        """A request queues for blocks only once its peer answers, so a dead address delays no other."""
+        """Finds or dials a request's peer.
+
+        It queues for blocks only once that answers, so a dead address delays no other.
+        """
         if isinstance(source, NoPeer):
             self._fall_back(request, None, Cause.UNREACHABLE, source.reason)
             return
@@ -220,7 +227,7 @@ class KVReceiver:
         self._open(current.request, current.peer, current.room, current.peer_dp_rank)
 
     def _wait(self, current: _Incoming) -> None:
-        """For blocks, or first for its peer to go on."""
+        """Lets a request wait for blocks, or first for its peer's pause to end."""
         peer, request = current.peer, current.request
         request.untrusted_peer = None if peer.is_trusted else peer.address
         if peer.is_paused and self._draining:
@@ -230,7 +237,7 @@ class KVReceiver:
             self._scheduler.enqueue(request, Stage.NEW if peer.is_paused else Stage.QUEUED)
 
     def _pause(self, peer: _PrefillPeer, is_paused: bool) -> None:
-        """What has been offered in full needs nothing more from the peer's device, and goes on."""
+        """Follows a peer's pause. What has been offered in full needs nothing more from its device, and goes on."""
         peer.is_paused = is_paused
         for current in list(peer.incoming.values()):
             if current.phase is Phase.IDLE:
@@ -243,7 +250,7 @@ class KVReceiver:
             self._idle[peer] = None
 
     def _hang_up_on_idle_peers(self) -> None:
-        """Clients choose the addresses, so their number needs a bound."""
+        """Bounds the number of links, since clients choose the addresses."""
         while len(self._idle) > MAX_IDLE_PEERS:
             peer, _ = self._idle.popitem(last=False)
             self._outbox.effects.append(HangUp(peer.link, "too many links are idle"))
@@ -310,7 +317,7 @@ class KVReceiver:
             self._fall_back(current.request, current.room, cause, detail)
 
     def _fall_back(self, request: Request, room: int | None, cause: Cause, detail: str) -> None:
-        """A failed hand-off is a cache miss, unless the operator limits how many may wait."""
+        """Treats a failed hand-off as a cache miss, unless the operator limits how many may wait."""
         scheduler = self._scheduler
         limit = scheduler.config.max_fallback_tokens
         fell_back = limit is None or scheduler.fallback_tokens < limit

@@ -1,4 +1,4 @@
-"""The prefill end of a hand-off."""
+"""The KV sender: the prefill end of a hand-off. `protocol.py` explains the rules."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -24,6 +24,8 @@ _NO_TOKENS = SamplingParams(max_new_tokens=0)
 
 @dataclass(eq=False)
 class _Lease:
+    """One decode worker's claim on a prompt, and how far it has been offered."""
+
     link: str
     number: int
     have: int
@@ -35,6 +37,8 @@ class _Lease:
 
 @dataclass(eq=False)
 class _Outgoing:
+    """A prompt that is computed for a decode worker. It has no lease while it is only an optimistic prefill."""
+
     room: int
     request: Request
     callers: list[int] = field(default_factory=list)  # the front end's requests that end when it is computed
@@ -42,6 +46,8 @@ class _Outgoing:
 
 
 class KVSender:
+    """Has prompts computed for decode workers, offers their KV cache, and holds it until it has been read."""
+
     def __init__(self, scheduler: Scheduler, outbox: Outbox, dp_rank: int) -> None:
         self._dp_rank = dp_rank
         self._scheduler = scheduler
@@ -49,7 +55,7 @@ class KVSender:
         self._outbox = outbox
         self.draining = False  # once set, only prompts that have an optimistic prefill are taken
         self._outgoing: dict[Request, _Outgoing] = {}
-        self._rooms: dict[int, _Outgoing] = {}  # the latest export in each room
+        self._rooms: dict[int, _Outgoing] = {}  # the latest prompt in each room
         self._leases: dict[tuple[str, int], _Outgoing] = {}
         self._revoked: dict[str, int] = {}  # by link, the highest lease whose Pulled may have crossed our Cancel
         self._callers: dict[int, _Outgoing] = {}
@@ -67,7 +73,7 @@ class KVSender:
 
     @property
     def deadline_s(self) -> float | None:
-        """When `expire` next has a block to release."""
+        """The time at which `expire` next has blocks to release."""
         return next(iter(self._holds.values()), None)
 
     def has_lease(self, link: str, lease: int) -> bool:
@@ -94,7 +100,10 @@ class KVSender:
         self.follow(outgoing.request)
 
     def abort(self, caller: int) -> None:
-        """A wanted prompt goes on: only its decode worker knows whether the client has left."""
+        """Ends a router's request.
+
+        A wanted prompt goes on: only its decode worker knows whether the client has left.
+        """
         if (outgoing := self._callers.pop(caller, None)) is not None:
             outgoing.callers.remove(caller)
             self._answer(caller, FinishReason.ABORT)
@@ -126,7 +135,10 @@ class KVSender:
             self._drop(outgoing)
 
     def link_down(self, link: str, detail: str) -> None:
-        """A lease dropped here can never be confirmed, so whatever is still read from its blocks is never used."""
+        """Drops a link's leases.
+
+        They can never be confirmed, so whatever is still read from their blocks is never used.
+        """
         self._revoked.pop(link, None)
         for outgoing in [outgoing for (held_by, _), outgoing in self._leases.items() if held_by == link]:
             self._outbox.failures.append(HandoffFailure(outgoing.room, Cause.PEER_LOST, detail))

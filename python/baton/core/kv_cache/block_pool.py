@@ -1,4 +1,4 @@
-"""The one pool of blocks."""
+"""The block pool: reference counts, the free list, and LRU eviction for every kind of KV cache."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""The copies that carry cache entries from one layout to another."""
+"""The byte copies that carry KV cache from one layout to another, whatever their page sizes and topologies."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -27,7 +27,7 @@ def left_to_others(ranks: Sequence[KVCacheLayout], rank: int, turn: int) -> froz
         for number, group in enumerate(ranks[rank].groups)
         for field in group.fields
     }
-    return frozenset(field for field, twins in holders.items() if twins[turn % len(twins)] != rank)
+    return frozenset(field for field, ranks_alike in holders.items() if ranks_alike[turn % len(ranks_alike)] != rank)
 
 
 def intersect(

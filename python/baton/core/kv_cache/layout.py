@@ -1,4 +1,4 @@
-"""Chooses the size of a block, and with it how many an entry of each group takes."""
+"""The KV cache layout: how each group's entries lie in blocks, and how the size of a block is chosen."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 from numpy.typing import NDArray
 
+from baton.core.arithmetic import cdiv
+
 HOLE = 0  # a block of zeros that nobody writes; it stands in a table for an entry that is not held
 SINK = 1  # the block that padded rows write to
 FIRST_BLOCK = 2
@@ -15,7 +17,10 @@ DRAFT_PREFIX = "draft "  # begins the name of a field that a peer may lack
 
 
 class CacheField(Struct, frozen=True):
-    """One kind of state, stored `[head][layer][part][token][bytes]`. A replicated field has head 0 on every rank."""
+    """One named kind of cached state, stored `[head][layer][part][token][bytes]`.
+
+    A replicated field has only head 0.
+    """
 
     name: str
     layers: tuple[int, ...]  # global numbers, so that pipeline stages can be matched up
@@ -55,19 +60,21 @@ class KVCacheGroup(Struct, frozen=True):
 
     def layers_together(self, field: CacheField) -> int:
         """How many of a field's layers lie side by side under each head."""
-        return len(field.layers) if self.recurrent else -(-len(field.layers) // self.width)
+        return len(field.layers) if self.recurrent else cdiv(len(field.layers), self.width)
 
     def min_block_bytes(self, page_size: int) -> int:
         if self.recurrent:
-            return -(-self.entry_bytes(page_size) // self.width)
+            return cdiv(self.entry_bytes(page_size), self.width)
         return sum(self.layers_together(field) * field.layer_bytes(page_size) for field in self.fields)
 
     def max_pages(self, page_size: int) -> int | None:
-        """The most that a request needs at a time, if a window bounds that."""
-        return None if self.window is None else -(-(self.window - 1) // page_size) + 1
+        """The most pages that a request needs at a time, if a sliding window bounds that."""
+        return None if self.window is None else cdiv(self.window - 1, page_size) + 1
 
 
 class KVCacheLayout(Struct, frozen=True):
+    """One rank's cache groups, and the sizes of its pages and blocks."""
+
     page_size: int
     groups: tuple[KVCacheGroup, ...]  # at most one is recurrent
     block_bytes: int = 0  # 0 asks for the least that will do
@@ -78,7 +85,7 @@ class KVCacheLayout(Struct, frozen=True):
 
     @property
     def page_blocks(self) -> int:
-        """What a page takes in all groups together."""
+        """The blocks that one page takes in all groups together."""
         return sum(group.width for group in self.groups if not group.recurrent)
 
     @property
@@ -87,11 +94,11 @@ class KVCacheLayout(Struct, frozen=True):
 
     def pages(self, start: int, end: int) -> range:
         """The pages that hold the tokens from `start` up to `end`."""
-        return range(start // self.page_size, -(-end // self.page_size)) if start < end else range(0)
+        return range(start // self.page_size, cdiv(end, self.page_size)) if start < end else range(0)
 
     def blocks_for(self, tokens: int) -> int:
-        """What a request of this length holds."""
-        pages = -(-tokens // self.page_size)
+        """The blocks that a request of this length holds."""
+        pages = cdiv(tokens, self.page_size)
         paged = (group for group in self.groups if not group.recurrent)
         return self.state_blocks + sum(g.width * min(pages, g.max_pages(self.page_size) or pages) for g in paged)
 
@@ -127,7 +134,7 @@ def padding(layout: KVCacheLayout) -> float:
 
 
 def pack(page_size: int, groups: Sequence[KVCacheGroup], align_bytes: int) -> KVCacheLayout:
-    """A block is a page of the first group, or a little more if another group then fits much better."""
+    """Chooses the block size: a page of the first group, or a little more if another group then fits much better."""
     first = _fit(page_size, groups, groups[0].entry_bytes(page_size), align_bytes)
     if padding(first) <= _FAIR_PADDING:
         return first
@@ -137,7 +144,7 @@ def pack(page_size: int, groups: Sequence[KVCacheGroup], align_bytes: int) -> KV
 
 
 def keep_layers(layout: KVCacheLayout, layers: range, align_bytes: int) -> KVCacheLayout:
-    """A pipeline stage's part. The widths stay, since all stages share one set of block tables."""
+    """Cuts a layout down to a pipeline stage's layers. The widths stay, since all stages share the block tables."""
     groups = tuple(
         replace(g, fields=tuple(replace(f, layers=tuple(n for n in f.layers if n in layers)) for f in g.fields))
         for g in layout.groups
@@ -149,7 +156,7 @@ def _fit(page_size: int, groups: Sequence[KVCacheGroup], block_bytes: int, align
     block_bytes += -block_bytes % align_bytes
     widened = []
     for group in groups:
-        group = replace(group, width=-(-group.entry_bytes(page_size) // block_bytes))
+        group = replace(group, width=cdiv(group.entry_bytes(page_size), block_bytes))
         layers = max(len(field.layers) for field in group.fields)  # a page is cut no finer
         while group.min_block_bytes(page_size) > block_bytes and group.width < layers:
             group = replace(group, width=group.width + 1)

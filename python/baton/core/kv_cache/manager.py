@@ -1,10 +1,11 @@
-"""Block tables, and every way in which they gain and lose entries."""
+"""The KV cache manager: block tables, and every way in which they gain and lose entries."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, zip_longest
 
+from baton.core.arithmetic import cdiv
 from baton.core.kv_cache.block_pool import BlockPool
 from baton.core.kv_cache.layout import HOLE, Extent, KVCacheGroup, KVCacheLayout
 from baton.core.kv_cache.radix_cache import Cursor, RadixCache, Tokens
@@ -12,9 +13,9 @@ from baton.core.kv_cache.radix_cache import Cursor, RadixCache, Tokens
 
 @dataclass(slots=True)
 class BlockTable:
-    """One request's references: for each group, an entry or a hole for each page.
+    """One request's references to the KV cache: for each group, an entry or a hole for each page.
 
-    A recurrent group's are checkpoints: copies of the state after a page's last token, which never change.
+    A recurrent group's entries are checkpoints: copies of the state after a page's last token, which never change.
     """
 
     entries: list[list[int]]
@@ -44,12 +45,14 @@ class BlockTable:
             self.undrafted = range(min(old.start, start), max(old.stop, end))
 
     def __iter__(self) -> Iterator[int]:
-        """Last page first, so that the end of a prefix is evicted before its start."""
+        """Yields its entries from the last page on, so that the end of a prefix is evicted before its start."""
         pages = list(zip_longest(*self.entries, fillvalue=HOLE))
         return chain((self.state,), self.borrowed.values(), *reversed(pages))
 
 
 class KVCacheManager:
+    """Allocates, shares and frees requests' KV cache, over the block pool and the radix cache."""
+
     def __init__(
         self, layout: KVCacheLayout, capacity_blocks: int, *, reuse_prefixes: bool = True, lookahead: int = 0
     ) -> None:
@@ -73,8 +76,8 @@ class KVCacheManager:
         self.pool.evict_all()
 
     def tokens_in(self, blocks: int) -> int:
-        """For reports: the tokens whose pages would fill this many blocks."""
-        return -(-blocks * self.layout.page_size // self.layout.page_blocks)
+        """The tokens whose pages would fill this many blocks, for reports."""
+        return cdiv(blocks * self.layout.page_size, self.layout.page_blocks)
 
     def blocks(self, group: int, entries: Iterable[int]) -> tuple[int, ...]:
         if (width := self.layout.groups[group].width) == 1:
@@ -167,7 +170,7 @@ class KVCacheManager:
                         table.changed.add((index, page))
 
     def _first_kept(self, group: KVCacheGroup, boundary: int) -> int:
-        """A request has no use for its own checkpoints."""
+        """The first page that `trim` keeps. A request has no use for its own checkpoints."""
         return (boundary if group.recurrent else group.first_needed(boundary)) // self.layout.page_size
 
     def lend_state(self, table: BlockTable) -> bool:
@@ -178,10 +181,10 @@ class KVCacheManager:
         return True
 
     def fork(self, table: BlockTable, position: int) -> BlockTable:
-        """A table that shares the first `position` tokens. Call `lend_state` first."""
+        """Returns a table that shares the first `position` tokens. Call `lend_state` first."""
         pages, rest = divmod(position, self.layout.page_size)
         partial = {i: table.entries[i][pages] for i, _ in self._paged if rest and i not in table.borrowed}
-        twin = replace(
+        forked = replace(
             table,
             entries=[entries[:pages] for entries in table.entries],
             written_from=list(table.written_from),
@@ -194,14 +197,14 @@ class KVCacheManager:
             published=table.published if table.published and table.published.pages <= pages else None,
             is_fork=True,
         )
-        self.pool.retain(twin)
-        return twin
+        self.pool.retain(forked)
+        return forked
 
     def publish(self, namespace: Hashable, tokens: Tokens, table: BlockTable, committed: int) -> None:
-        """Goes on where it stopped the last time."""
+        """Adds a table's full pages to the prefix cache, from where it stopped the last time."""
         if not self._reuse_prefixes or table.generation != self._generation:
             return
-        whole_from = [-(-token // self.layout.page_size) for token in table.written_from]
+        whole_from = [cdiv(token, self.layout.page_size) for token in table.written_from]
         before = table.published.pages if table.published else table.hit_pages
         table.published = self.radix.insert(
             namespace, tokens, committed, table.entries, whole_from, table.undrafted, table.published
@@ -209,7 +212,10 @@ class KVCacheManager:
         self.shared_blocks += max(0, table.published.pages - before) * self.layout.page_blocks
 
     def release(self, namespace: Hashable, tokens: Tokens, table: BlockTable, committed: int) -> None:
-        """Publishes from the start, since the twins that kept its pages out may be gone. A fork has none of its own."""
+        """Frees a table.
+
+        It first publishes from the start, since the duplicates that kept its pages out may be gone.
+        """
         if not table.is_fork:
             table.published = None
         self.publish(namespace, tokens, table, committed)
@@ -223,7 +229,7 @@ class KVCacheManager:
                 self.pool.forget(entry)
 
     def entries(self, table: BlockTable, group: int, start: int, end: int) -> list[int]:
-        """Those that hold the tokens from `start` up to `end`. A recurrent group has only its latest."""
+        """The entries that hold the tokens from `start` up to `end`. A recurrent group has only its latest."""
         if group == self._recurrent:
             return [table.borrowed.get(group, table.state)] if start < end else []
         pages = self.layout.pages(start, end)

@@ -1,4 +1,4 @@
-"""The prefix cache: a radix tree whose digits are whole pages of tokens."""
+"""The prefix cache: a radix tree with a node for each page of tokens."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ from baton.core.kv_cache.layout import HOLE, KVCacheLayout
 
 
 class Tokens:
-    """A prompt, which all its samples share and none changes, and then one sample's reply."""
+    """A sample's tokens: the prompt, which all samples share and none changes, and then its own reply."""
 
     __slots__ = ("prompt", "reply")
 
@@ -27,6 +27,8 @@ class Tokens:
 
 
 class _TreeNode:
+    """One page of one prefix, with its entry in each cache group."""
+
     __slots__ = ("children", "entries", "is_drafted", "key", "parent")
 
     def __init__(self, parent: "_TreeNode | None", key: Hashable, groups: int) -> None:
@@ -38,20 +40,25 @@ class _TreeNode:
 
 
 class Cursor(NamedTuple):
-    """Where an insertion has ended, and the next of the same tokens can go on."""
+    """The place at which an insertion has ended, and the next of the same tokens can go on."""
 
     node: _TreeNode
     pages: int
 
 
 class PrefixMatch(NamedTuple):
+    """The longest usable cached prefix of some tokens."""
+
     entries: list[list[int]]  # for each group and page
     branch: int  # the position at which the tokens part from other cached ones, or 0
     undrafted: range  # covers the tokens that lack a draft's cache
 
 
 class RadixCache:
-    """The pool evicts in its own order and leaves holes here. A match stops wherever a group needs a missing page."""
+    """Finds cached prefixes.
+
+    The pool evicts in its own order and leaves holes, at which a match stops if it needs them.
+    """
 
     def __init__(self, layout: KVCacheLayout, pool: BlockPool, lookahead: int) -> None:
         """An entry depends on its own tokens and those before, and on `lookahead` more."""
@@ -127,14 +134,14 @@ class RadixCache:
         return node
 
     def _adopt(self, node: _TreeNode, group: int, entry: int) -> None:
-        twin = node.entries[group]
-        if entry == HOLE or (twin != HOLE and not self._pool.is_evictable(twin)):
+        duplicate = node.entries[group]
+        if entry == HOLE or (duplicate != HOLE and not self._pool.is_evictable(duplicate)):
             return
         node.entries[group] = entry
         self._pool.keep(entry, partial(self._forget, node, group, entry))
-        if twin != HOLE:
-            # An idle twin would be evicted ahead of the pages below it, and cut them off.
-            self._pool.evict(twin)
+        if duplicate != HOLE:
+            # An idle duplicate would be evicted ahead of the pages below it, and cut them off.
+            self._pool.evict(duplicate)
 
     def _forget(self, node: _TreeNode, group: int, entry: int) -> None:
         if node.entries[group] == entry:
