@@ -207,12 +207,12 @@ def test_a_stream_outlives_its_decode_worker_and_then_the_prefill_worker(checkpo
                     (victim,) = [decode for decode in decodes if decode.metric("baton:handoff_bytes_total")]
                     victim.kill()
         oracle.check_result(prompt, result, 600, tolerance=1e-3)
-        (heir,) = set(decodes) - {victim}
-        assert gateway.metric("baton:resumed_streams_total") == heir.computed_tokens() == 1
-        assert heir.fallbacks() == 0
+        (survivor,) = set(decodes) - {victim}
+        assert gateway.metric("baton:resumed_streams_total") == survivor.computed_tokens() == 1
+        assert survivor.fallbacks() == 0
         prefill.assert_clean()
 
         prefill.kill()
         oracle.check_result(prompt[::-1], gateway.generate(greedy(prompt[::-1], 8)), 8)
-        assert heir.fallbacks() == 1
-        heir.assert_clean()
+        assert survivor.fallbacks() == 1
+        survivor.assert_clean()

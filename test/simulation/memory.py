@@ -1,4 +1,4 @@
-"""One stage's arena, which checks every write."""
+"""One stage's KV pool, which checks every write."""
 
 from baton.core.kv_cache.layout import FIRST_BLOCK
 

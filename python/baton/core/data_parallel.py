@@ -186,9 +186,7 @@ class DataParallelController:
     def _choose(
         self, prompt: list[int], salt: str, dp_rank: int | None, source: Bootstrap | NoPeer | None = None
     ) -> EngineCore:
-        """Places a request: on the rank with the least to do, this prompt included, of those with a free row and
-        blocks.
-        """
+        """Places a request on the rank with the least to do, this prompt included, of those that have room."""
         if dp_rank is not None and dp_rank < len(self.ranks):
             return self.ranks[dp_rank]
 

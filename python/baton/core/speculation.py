@@ -19,9 +19,7 @@ _TIME_MEMORY, _ACCEPTANCE_MEMORY = 0.7, 0.97  # what a step keeps of the average
 
 
 class DraftPolicy:
-    """Chooses the number of drafts that has given the most tokens a second at this batch size, and now and then tries
-    another.
-    """
+    """Chooses the number of drafts with the most tokens a second at this batch size, and at times tries another."""
 
     def __init__(self, drafting: SpeculativeConfig) -> None:
         self._drafting = drafting

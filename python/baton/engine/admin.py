@@ -1,6 +1,4 @@
-"""Admin requests in the engine: pauses, weight updates, memory release and profiles, on the core and all ranks
-together.
-"""
+"""Admin requests in the engine: pauses, weight updates, memory release and profiles, on the core and all ranks."""
 
 import asyncio
 import logging

@@ -1,6 +1,4 @@
-"""The start-up checks: a rank runs its model to compare its kernels with the references, and its graphs with eager
-steps.
-"""
+"""The start-up checks: a rank compares its kernels with the references, and its graphs with eager steps."""
 
 import logging
 import operator
@@ -74,7 +72,7 @@ def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
 def trial_config(
     config: SchedulerConfig, layout: KVCacheLayout, ranks: GroupCoordinator, device: torch.device
 ) -> SchedulerConfig:
-    """The settings of a small KV pool that holds one long chunk, and of which a copy fits where the real one will be."""
+    """The settings of a small KV pool: it holds one long chunk, and a copy fits where the real one will be."""
     longest = min(config.context_length, min(config.chunk_tokens, _LONGEST_CHUNK_TOKENS) + _BEYOND_A_CHUNK)
     wanted = len(layout.pages(0, longest)) * layout.page_blocks  # a chunk needs even a window's pages all at once
     wanted += (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)

@@ -48,10 +48,10 @@ def test_many_samples_of_a_long_prompt_go_on_elsewhere_as_they_would_have(scene,
     victim.kill()
     *got, got_values = reply.result()
     assert got == expected and got_values == pytest.approx(values, abs=1e-3)
-    (heir,) = set(decodes) - {victim}
+    (survivor,) = set(decodes) - {victim}
     assert gateway.metric("baton:resumed_streams_total") > 1
-    assert heir.computed_tokens() + heir.metric("baton:handoff_tokens_total") < 4 * 1000
-    heir.assert_clean()
+    assert survivor.computed_tokens() + survivor.metric("baton:handoff_tokens_total") < 4 * 1000
+    survivor.assert_clean()
 
 
 @pytest.mark.parametrize("prefills", [1, 2])

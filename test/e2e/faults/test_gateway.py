@@ -31,9 +31,9 @@ def test_a_stream_goes_on_elsewhere_as_it_would_have(scene, fault):
                     process.suspend() if fault == "frozen" else process.kill()
     assert texts == [choice["text"] for choice in expected]
     assert tokens == [choice["logprobs"]["tokens"] for choice in expected]
-    (heir,) = set(decodes) - {victim}
-    assert gateway.metric("baton:resumed_streams_total") == heir.computed_tokens() == 2
-    heir.assert_clean()
+    (survivor,) = set(decodes) - {victim}
+    assert gateway.metric("baton:resumed_streams_total") == survivor.computed_tokens() == 2
+    survivor.assert_clean()
 
 
 def test_losing_the_only_decode_worker_makes_the_client_raise(scene):

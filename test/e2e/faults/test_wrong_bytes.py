@@ -21,10 +21,10 @@ def test_late_bytes_of_an_aborted_request_land_in_nobodys_blocks(scene, route):
     wait_until(lambda: relay.is_holding_bytes)
     client.close()
     wait_until(lambda: decode.metric("baton:quarantined_tokens") > 0)
-    heir = scene.same_later(other_router, random_prompt(51), 12)
+    survivor = scene.same_later(other_router, random_prompt(51), 12)
     wait_until(lambda: decode.load()["disaggregation"]["decode_prealloc_queue_reqs"] == 1)
     relay.release()
-    assert "handoff" in heir.result(5)
+    assert "handoff" in survivor.result(5)
 
 
 @pytest.mark.parametrize("asker", ["prefill", *in_integration("decode")])

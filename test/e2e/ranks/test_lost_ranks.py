@@ -73,3 +73,17 @@ def test_ranks_listen_only_on_loopback_and_idle_without_spinning(checkpoint):
         before = cpu_s()
         time.sleep(5)
         assert max(now - then for now, then in zip(cpu_s(), before, strict=True)) < 0.1
+
+
+@integration
+@pytest.mark.parametrize("victim", ["launcher", "front end"])
+def test_ranks_are_forked_from_one_process_and_do_not_outlive_it_even_if_stopped(checkpoint, victim):
+    with running(Worker(checkpoint(), tp=2)) as worker:
+        (launcher,) = {rank.parent() for rank in worker.ranks()}
+        assert [rank.name() for rank in worker.ranks()] == ["baton-rank-0", "baton-rank-1"]
+        assert launcher.name() == "baton-launcher" and "torch" in str(launcher.memory_maps())
+        for rank in worker.ranks():
+            rank.suspend()
+        (launcher if victim == "launcher" else worker.process).kill()
+        wait_until(lambda: not worker.family(), 5, "an end to every process")
+        assert victim != "launcher" or "The rank launcher was killed by signal 9" in worker.log

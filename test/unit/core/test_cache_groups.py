@@ -16,7 +16,7 @@ def test_a_prompt_may_be_longer_than_the_pool_if_only_a_window_is_kept():
 
 
 @pytest.mark.parametrize("depth", [1, 2, 4])
-def test_a_half_prefilled_prompt_parks_while_a_stream_runs_and_its_last_chunk_is_still_the_last(depth):
+def test_a_half_prefilled_prompt_waits_while_a_request_decodes_and_its_last_chunk_is_still_the_last(depth):
     rig = Rig(blocks=17, windows=(None, 5), chunk_tokens=4, depth=depth)
     rig.submit(0, prompt(1, 8), new_tokens=9)
     rig.step(), rig.step()
@@ -43,7 +43,7 @@ def test_a_half_prefilled_prompt_parks_while_a_stream_runs_and_its_last_chunk_is
     assert deepest == depth and rig.core.counters().retractions == 0
 
 
-def test_a_parked_prompt_displaces_a_fetched_request_that_waits_for_its_row():
+def test_a_waiting_prompt_preempts_a_fetched_request_that_waits_for_its_row():
     rig = Rig(blocks=8, windows=(None, 5), chunk_tokens=4, max_running=1)
     rig.submit(0, prompt(1, 4), source=source(1))
     link = rig.connect()

@@ -75,7 +75,7 @@ def test_attention_makes_one_long_prompt_weigh_more_than_as_many_tokens_in_short
         assert place(core, Prefill(9, prompt(9, 10), 9)) == lighter
 
 
-def test_streams_count_by_their_context():
+def test_decoding_requests_count_by_their_context():
     core = worker(dp_ranks=2, depth=1)
     core.handle(submit(1, prompt(1, 40), 9, dp_rank=0))
     core.handle(submit(2, prompt(2, 10), 9, dp_rank=1))
@@ -119,7 +119,7 @@ def test_a_want_that_names_no_such_rank_is_refused():
 
 
 @pytest.mark.parametrize("named", [None, 0])
-def test_a_want_finds_the_rank_of_its_head_start(named):
+def test_a_want_finds_the_rank_of_its_optimistic_prefill(named):
     core = worker()
     core.handle(Prefill(1, prompt(1, 30), room=7, dp_rank=2))
     core.handle(want(7, prompt(1, 30), named))
@@ -128,7 +128,7 @@ def test_a_want_finds_the_rank_of_its_head_start(named):
     assert [rank.counters().prefill_tokens for rank in core.ranks] == [0, 0, 29]
 
 
-def test_a_late_head_start_finds_the_rank_of_its_want():
+def test_a_late_optimistic_prefill_finds_the_rank_of_its_want():
     core = worker()
     core.handle(want(7, prompt(1, 30), 1))
     core.handle(Prefill(1, prompt(1, 30), room=7, dp_rank=2))
@@ -138,7 +138,7 @@ def test_a_late_head_start_finds_the_rank_of_its_want():
 
 
 @pytest.mark.parametrize("cancel_comes_first", [True, False])
-def test_a_cancel_calls_off_a_head_start_on_any_rank(cancel_comes_first):
+def test_a_cancel_calls_off_an_optimistic_prefill_on_any_rank(cancel_comes_first):
     core, events = worker(), [Prefill(1, prompt(1, 30), room=7, dp_rank=2), Received(DECODE, Cancel(0, 7, "aborted"))]
     for event in reversed(events) if cancel_comes_first else events:
         core.handle(event)
@@ -151,7 +151,7 @@ def test_a_room_that_is_used_again_is_not_tied_to_its_last_rank():
     assert place(core, want(7, prompt(1, 30), 2)) == 2
 
 
-def test_replicas_step_alone_and_ranks_in_lockstep_with_their_own_team():
+def test_replicas_step_alone_and_ranks_in_lockstep_with_their_own_group():
     for in_lockstep, expected in ((1, {2: [(0, 9)]}), (2, {2: [(0, 9)], 3: []})):
         core = worker(in_lockstep, dp_ranks=4)
         core.handle(submit(1, prompt(1, 9), dp_rank=2))

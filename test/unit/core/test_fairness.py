@@ -77,7 +77,7 @@ def test_nothing_is_preempted_in_vain(rows):
     assert rig.scheduler.counters.retractions == 0
 
 
-def test_an_urgent_hand_off_is_fetched_and_seated_ahead_of_those_that_wait_for_a_row():
+def test_an_urgent_hand_off_is_fetched_and_given_a_row_ahead_of_those_that_wait_for_a_row():
     rig = Rig(blocks=32, max_running=1, fetch_share=0.1)
     rig.submit(0, prompt(0, 3), 30)
     rig.submit(1, prompt(1, 12), source=source(1))

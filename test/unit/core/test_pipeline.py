@@ -32,7 +32,7 @@ def test_a_final_chunk_samples_beside_a_prompt_that_goes_on():
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-def test_only_in_a_pipeline_does_a_stream_wait_for_its_token_and_carry_it_back(stages):
+def test_only_in_a_pipeline_does_a_decoding_request_wait_for_its_token_and_carry_it_back(stages):
     rig = Rig(stages=stages, depth=3)
     rig.submit(1, prompt(1, 5), new_tokens=2)
     plans = fill(rig)
@@ -43,7 +43,7 @@ def test_only_in_a_pipeline_does_a_stream_wait_for_its_token_and_carry_it_back(s
 
 @pytest.mark.parametrize("overlap", [0, 1])
 @pytest.mark.parametrize(("streams", "sizes"), [(6, [2, 2, 2]), (7, [3, 3, 1]), (2, [1, 1])])
-def test_streams_are_split_among_the_stages_and_all_keep_pace(streams, sizes, overlap):
+def test_decoding_requests_are_split_among_the_stages_and_all_keep_pace(streams, sizes, overlap):
     rig = Rig(stages=3, depth=3 + overlap)
     for id in range(streams):
         rig.submit(id, prompt(id, 3), new_tokens=20)

@@ -16,7 +16,7 @@ def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
     assert [rig.cached(prompt(name, 9)) for name in (1, 2)] == [8, 4]
 
 
-def test_one_plan_mixes_a_chunk_with_streams_and_only_the_last_chunk_samples():
+def test_one_plan_mixes_a_chunk_with_decoding_requests_and_only_the_last_chunk_samples():
     rig = Rig(chunk_tokens=8)
     rig.submit(0, prompt(0, 3), new_tokens=9)
     rig.step()
@@ -35,7 +35,7 @@ def test_the_latest_request_is_retracted_and_goes_on_where_it_was():
     assert sum(len(output.tokens) for output in rig.outputs if output.id == 1) == 6
 
 
-def test_a_plan_keeps_the_blocks_of_an_aborted_request_until_it_is_retired():
+def test_a_plan_keeps_the_blocks_of_an_aborted_request_until_its_result_comes():
     rig = Rig()
     rig.submit(0, prompt(0, 8))
     rig.plan()

@@ -46,7 +46,7 @@ def test_a_lost_peer_is_dialled_afresh():
     assert rig.connect() != link and rig.sent(Want)[-1].room == 2
 
 
-def test_a_cached_prompt_calls_off_its_head_start():
+def test_a_cached_prompt_calls_off_its_optimistic_prefill():
     rig = Rig()
     rig.submit(0, A)
     rig.run()
@@ -65,7 +65,7 @@ def test_the_fetch_share_caps_what_is_reserved_ahead_but_lets_one_through(share,
     assert (len(rig.sent(Want)), rig.pool.held) == (wants, 4 * wants)
 
 
-def test_a_steady_flow_of_imports_does_not_starve_a_request_that_waits_for_a_row():
+def test_a_steady_flow_of_hand_offs_does_not_starve_a_request_that_waits_for_a_row():
     rig = Rig(max_running=1)
     link, want = start(rig, new_tokens=2)
     rig.serve(link, want)
@@ -92,7 +92,7 @@ def test_an_abandoned_read_keeps_its_blocks_and_the_fallback_takes_fresh_ones():
     assert (rig.core.load().quarantined_tokens, rig.pool.held, rig.sent(Pulled)) == (0, 0, [])
 
 
-def test_fallbacks_share_a_small_chunk_only_while_a_stream_runs():
+def test_fallbacks_share_a_small_chunk_only_while_a_request_decodes():
     rig = Rig(fallback_chunk_tokens=3)
     rig.submit(0, prompt(0, 2), new_tokens=3)
     rig.step()
@@ -123,7 +123,7 @@ def test_an_abort_while_dialling_is_passed_on_once_the_peer_answers():
     assert ([cancel.room for cancel in rig.sent(Cancel)], rig.sent(Want)) == ([7], [])
 
 
-def test_an_import_holds_only_the_window_that_it_fetched_and_not_the_one_that_it_had():
+def test_a_hand_off_holds_only_the_window_that_it_fetched_and_not_the_one_that_it_had():
     rig = Rig(windows=(None, 4))
     rig.submit(0, prompt(1, 5))
     rig.run()

@@ -29,7 +29,7 @@ def test_what_decode_lacks_is_offered_in_full_pages_after_each_step():
     assert rig.sent(Confirmed) == [Confirmed(1)] and rig.pool.held == 0
 
 
-def test_a_wanted_prompt_goes_before_an_earlier_head_start():
+def test_a_wanted_prompt_goes_before_an_earlier_optimistic_prefill():
     rig = Rig(chunk_tokens=4)
     rig.handle(Prefill(10, A, room=1))
     rig.want(2, B)
@@ -39,7 +39,7 @@ def test_a_wanted_prompt_goes_before_an_earlier_head_start():
 @pytest.mark.parametrize(
     ("steps", "is_in_flight"), [(3, False), (1, False), (1, True)], ids=["computed", "between chunks", "in flight"]
 )
-def test_a_head_start_yields_and_is_requeued_once_when_wanted(steps, is_in_flight):
+def test_an_optimistic_prefill_is_preempted_and_is_requeued_once_when_wanted(steps, is_in_flight):
     rig = Rig(blocks=3, chunk_tokens=4)
     rig.handle(Prefill(10, A, room=1))
     for _ in range(steps):
@@ -62,7 +62,7 @@ def test_a_head_start_yields_and_is_requeued_once_when_wanted(steps, is_in_fligh
     assert (rig.scheduler.counters.optimistic_drops, rig.ended, rig.pool.held) == (1, [10], 0)
 
 
-def test_a_head_start_that_is_wanted_while_its_yield_waits_for_a_step_keeps_its_place():
+def test_an_optimistic_prefill_that_is_wanted_while_its_preemption_waits_for_a_step_keeps_its_place():
     rig = Rig(blocks=3, chunk_tokens=4)
     rig.handle(Prefill(10, A, room=1))
     rig.plan()
@@ -73,7 +73,7 @@ def test_a_head_start_that_is_wanted_while_its_yield_waits_for_a_step_keeps_its_
     assert (rig.scheduler.counters.optimistic_drops, rig.ended) == (0, [10])
 
 
-def test_a_head_start_that_nobody_wants_becomes_evictable_cache_after_a_time():
+def test_an_optimistic_prefill_that_nobody_wants_becomes_evictable_cache_after_a_time():
     rig = Rig(optimistic_hold_s=2)
     rig.handle(Prefill(10, A, room=1))
     rig.run()
@@ -83,14 +83,14 @@ def test_a_head_start_that_nobody_wants_becomes_evictable_cache_after_a_time():
     assert (rig.pool.held, rig.cached(A), rig.core.is_busy) == (0, 12, False)
 
 
-def test_a_want_replaces_a_head_start_that_was_tokenized_differently():
+def test_a_want_replaces_an_optimistic_prefill_that_was_tokenized_differently():
     rig = Rig()
     rig.handle(Prefill(10, A, room=1))
     rig.want(1, B)
     assert [new.tokens for plan in rig.run() for new in plan.new_requests] == [tuple(B)] and rig.ended == [10]
 
 
-def test_aborting_a_head_start_leaves_a_wanted_prompt_running():
+def test_aborting_an_optimistic_prefill_leaves_a_wanted_prompt_running():
     rig = Rig()
     rig.handle(Prefill(10, A, room=1))
     rig.want(1, A)
@@ -100,7 +100,7 @@ def test_aborting_a_head_start_leaves_a_wanted_prompt_running():
 
 
 @pytest.mark.parametrize(("late_s", "steps"), [(29, 0), (30, 1)])
-def test_a_tombstone_stops_a_late_head_start_until_it_expires(late_s, steps):
+def test_a_tombstone_stops_a_late_optimistic_prefill_until_it_expires(late_s, steps):
     rig = Rig(tombstone_s=30)
     rig.handle(Received(DECODE, Cancel(7, 1, "nothing is needed")))
     rig.core.tick(late_s)
@@ -117,7 +117,7 @@ def test_a_lease_that_was_dropped_with_its_link_is_never_confirmed():
     assert (rig.sent(Confirmed), rig.pool.held) == ([], 0)
 
 
-def test_a_draining_worker_takes_only_prompts_that_have_a_head_start():
+def test_a_draining_worker_takes_only_prompts_that_have_an_optimistic_prefill():
     rig = Rig()
     rig.handle(Prefill(10, A, room=1))
     rig.core.drain()
