@@ -25,4 +25,5 @@ elif ! [ "$site/.installed" -nt "$root/wheels" ]; then
   "$python" -m pip install --quiet --no-index --no-deps --target "$site" "$root"/wheels/*.whl
   touch "$site/.installed"
 fi
-PYTHONPATH=$site:$root/python:$root/sgl-kernel${PYTHONPATH:+:$PYTHONPATH} exec "$python" "$root/benchmark/suite.py" "$@"
+export PYTHONPATH=$site:$root:$root/python:$root/sgl-kernel${PYTHONPATH:+:$PYTHONPATH}
+exec "$python" -m benchmark.suite "$@"

@@ -1,4 +1,4 @@
-"""What the weights' digest adds to a load: a plain read, a load without hashing, and a load with it.
+"""Weight loading time: a plain read, a load without the hashing for the digest, and a load with it.
 
 The files are in the page cache, which is the worst case for the hash's share. Each figure is the median of the repeats,
 which take turns. Without --model it writes a Llama of 0.9 GiB in bf16.
@@ -12,9 +12,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common.arguments import new_parser
-from common.models import SHAPES, llama_tensors, write_shape, write_tiny_model
-from common.output import Json, print_table, write_json
 from safetensors.torch import save_file
 
 from baton.models.config import read_config
@@ -25,6 +22,9 @@ from baton.models.loader.source import locate, shard_files
 from baton.models.loader.weights import load_model
 from baton.models.parameters import Parameters
 from baton_kernel import load_kernels
+from benchmark.common.arguments import new_parser
+from benchmark.common.models import SHAPES, llama_tensors, write_shape, write_tiny_model
+from benchmark.common.output import Json, print_table, write_json
 
 _SHAPE, _CUT = "llama-3.1-8b", {"num_hidden_layers": 2, "vocab_size": 8192}
 _READ_BYTES = 1 << 24
@@ -69,7 +69,7 @@ def measure(runs: dict[str, Callable[[], object]], repeats: int) -> list[Json]:
 
 
 def main() -> None:
-    parser = new_parser(__doc__)
+    parser = new_parser("loading", __doc__)
     parser.add_argument("--model", help="a folder or a hub name, of a model that is not quantized")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")

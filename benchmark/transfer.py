@@ -1,6 +1,6 @@
-"""How fast each transport reads pages scattered over two pools, beside the same link with one contiguous buffer.
+"""KV transfer bandwidth of each transport on pages scattered over two pools, beside one contiguous buffer.
 
-    python benchmark/transfer.py [--device cuda] [--json results.json]
+    python -m benchmark.transfer [--device cuda] [--json results.json]
 
 Two processes on this host each hold a pool. Mooncake listens on every interface while this runs.
 """
@@ -17,11 +17,11 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
-from common.arguments import new_parser
 
 from baton.disaggregation.transports.base import Channel, Copies, Transport, TransportError, TransportOptions
 from baton.disaggregation.transports.select import open_transports
 from baton.disaggregation.transports.tensor_memory import TensorMemory
+from benchmark.common.arguments import new_parser
 
 # Llama-3.1-8B: 8 KV heads, 32 layers, K and V, 16 tokens, 128 dimensions, bf16.
 PAGE_BYTES = 8 * 32 * 2 * 16 * 128 * 2
@@ -32,7 +32,9 @@ READ_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
-class Result:
+class TransferSpeeds:
+    """The measured bandwidths of one transport."""
+
     backend: str
     scattered_gb_per_s: float
     contiguous_gb_per_s: float
@@ -41,7 +43,7 @@ class Result:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = new_parser(__doc__)
+    parser = new_parser("transfer", __doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--device", default="cpu", help="where both pools are: cpu or cuda")
     parser.add_argument("--ib-devices", nargs="+", default=(), help="the RDMA devices to use")
@@ -85,7 +87,7 @@ def serve(arguments: argparse.Namespace) -> None:
 @contextmanager
 def peer(backend: str) -> Iterator[bytes]:
     """Yields the description of a pool in another process, which ends when its input closes."""
-    command = [sys.executable, *sys.argv, "--serve", backend]
+    command = [sys.executable, "-m", "benchmark.transfer", *sys.argv[1:], "--serve", backend]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         # The libraries print there too.
         line = next((line for line in process.stdout or () if line.startswith("description ")), None)
@@ -119,7 +121,7 @@ def median_speeds_gb_per_s(moves: dict[str, Callable[[], object]], size_bytes: i
     return {name: size_bytes / statistics.median(samples_s[1:]) / 1e9 for name, samples_s in times_s.items()}
 
 
-def measure(backend: str, pool: torch.Tensor, arguments: argparse.Namespace) -> Result:
+def measure(backend: str, pool: torch.Tensor, arguments: argparse.Namespace) -> TransferSpeeds:
     pages: int = arguments.pages
     random = np.random.default_rng(0)
     tables = [scattered_pages(random, pages) for _ in range(arguments.repeats + 2)]
@@ -143,10 +145,10 @@ def measure(backend: str, pool: torch.Tensor, arguments: argparse.Namespace) -> 
             moves["device copy"] = copy_on_device
         speeds = median_speeds_gb_per_s(moves, pages * PAGE_BYTES, arguments.repeats)
     ratio = speeds["scattered"] / speeds["contiguous"]
-    return Result(backend, speeds["scattered"], speeds["contiguous"], ratio, speeds.get("device copy"))
+    return TransferSpeeds(backend, speeds["scattered"], speeds["contiguous"], ratio, speeds.get("device copy"))
 
 
-def row(result: Result) -> str:
+def row(result: TransferSpeeds) -> str:
     text = (
         f"{result.backend:<10}{result.scattered_gb_per_s:>16.2f}{result.contiguous_gb_per_s:>17.2f}{result.ratio:>7.0%}"
     )
@@ -161,7 +163,7 @@ def compare(arguments: argparse.Namespace) -> None:
     pool = numbered_pool(arguments)
     print(f"{arguments.pages} of {len(pool)} pages of {PAGE_BYTES >> 20} MiB on {pool.device}")
     print(f"{'transport':<10}{'scattered GB/s':>16}{'contiguous GB/s':>17}{'ratio':>7}")
-    results: list[Result] = []
+    results: list[TransferSpeeds] = []
     unavailable: dict[str, str] = {}
     for backend in arguments.backends:
         try:

@@ -1,20 +1,23 @@
-"""What the benchmarks' command lines have in common."""
+"""Command-line parsing that the benchmarks share."""
 
 import argparse
 from pathlib import Path
 
 
-def new_parser(description: str | None) -> argparse.ArgumentParser:
-    """It takes no abbreviations, as some benchmarks pass the flags that they do not know on to workers."""
+def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    """A parser with --json. It takes no abbreviations, as some benchmarks pass unknown flags on to workers."""
     parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+        f"python -m benchmark.{name}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     return parser
 
 
 def parse_for_gpu(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """For a benchmark of kernels, which needs a GPU unless it is only being tried out."""
+    """Parses the flags of a kernel benchmark, which needs a GPU unless it is given --tiny."""
     import torch
 
     parser.add_argument("--tiny", action="store_true", help="try it out: small shapes and the references, on a CPU")

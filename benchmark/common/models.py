@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from common.vocabulary import word_tokenizer
+from benchmark.common.vocabulary import word_tokenizer
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "tie_word_embeddings": False}
 SHAPES: dict[str, dict[str, Any]] = {

@@ -1,4 +1,4 @@
-"""Results for people and for programs."""
+"""Output of results, as printed tables and as JSON files."""
 
 import json
 from collections.abc import Sequence

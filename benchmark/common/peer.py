@@ -7,7 +7,7 @@ from baton.utils.errors import StartupError
 
 
 def read_peer(path: Path) -> dict[str, float]:
-    """The last line that is a JSON object, as a peer may log before it."""
+    """Reads the last line that is a JSON object, as a peer may log before it."""
     try:
         line = [line for line in path.read_text().splitlines() if line.startswith("{")][-1]
         return {name: value for name, value in json.loads(line).items() if isinstance(value, int | float)}

@@ -1,16 +1,18 @@
-"""A server as real processes, which can be frozen, killed and started again on the same ports."""
+"""Workers and gateways as child processes of a benchmark."""
 
 import asyncio
 import os
 import random
+import shlex
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +20,9 @@ import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton.server.serve import READY_PREFIX
 from baton.utils.process import signal_when_parent_dies
+from benchmark import ROOT
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 180
@@ -37,8 +41,43 @@ def free_ports() -> Iterator[int]:
         yield port
 
 
+def process_kind(process: psutil.Process) -> str:
+    """Returns "engine", "launcher" or "rank" by the process's name, and "front end" for that and its subprocesses."""
+    return next(
+        (kind for kind in ("engine", "launcher", "rank") if process.name().startswith(f"baton-{kind}")), "front end"
+    )
+
+
+def python_path(*folders: Path) -> dict[str, str]:
+    """The environment variable that puts `folders` first on a child's module path."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))}
+
+
+@contextmanager
+def serving(arguments: Sequence[object], environment: Mapping[str, str] | None = None) -> Iterator[psutil.Process]:
+    """Runs Python with `arguments`. Enters as soon as it prints a server's ready line, and interrupts it on exit."""
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env={**os.environ, **(environment or {})},
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=partial(signal_when_parent_dies, signal.SIGKILL),
+    ) as process:
+        try:
+            if not any(line.startswith(READY_PREFIX) for line in process.stdout or ()):
+                raise RuntimeError(f"`{shlex.join(command)}` did not start; its own message is above.")
+            yield psutil.Process(process.pid)
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
 class Server:
-    """As a context manager, it starts on entry and is killed on exit. It has one thread for each of `cores`, or one."""
+    """A worker or gateway as real processes, which can be frozen, killed and started again on the same ports.
+
+    As a context manager, it starts on entry and is killed on exit. It has one thread for each of `cores`, or one.
+    """
 
     def __init__(
         self,
@@ -66,7 +105,9 @@ class Server:
         self.kill()
 
     def start(self) -> None:
-        """In a session of its own, so that Ctrl-C reaches only the benchmark; it dies with us even on SIGKILL."""
+        """Starts it in a session of its own, so that Ctrl-C reaches only the benchmark. It dies when the benchmark
+        does.
+        """
         with self._log.open("ab") as log:
             self._child = subprocess.Popen(
                 self._command,
@@ -87,10 +128,10 @@ class Server:
             if self._child.poll() is not None or time.monotonic() > deadline_s:
                 raise RuntimeError(f"{self.name} did not become ready:\n{self.log_tail()}")
             await asyncio.sleep(0.2)
-        self.processes = self._family()
+        self.processes = self._process_tree()
 
     def signal(self, number: signal.Signals) -> None:
-        for process in self.processes or self._family():
+        for process in self.processes or self._process_tree():
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
@@ -127,8 +168,17 @@ class Server:
         except (aiohttp.ClientError, TimeoutError):
             return False
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         if self._child.poll() is not None:
             return []
         parent = psutil.Process(self._child.pid)
         return [parent, *parent.children(recursive=True)]
+
+
+async def until_healthy(workers: Sequence[Server], gateway: Server, timeout_s: float = START_TIMEOUT_S) -> None:
+    """Waits until every worker is ready, and the gateway knows it."""
+    for server in (*workers, gateway):
+        await server.until_ready(timeout_s)
+    async with asyncio.timeout(timeout_s):
+        while not all(worker["is_healthy"] for worker in (await gateway.get("/workers"))["workers"]):
+            await asyncio.sleep(0.1)

@@ -1,4 +1,7 @@
-"""tokenizer.json, written directly: tokenizers 1.x saves a format that neither 0.x nor llguidance can read."""
+"""Made-up tokenizers, as the text of tokenizer.json.
+
+The text is written directly, because tokenizers 1.x saves a format that neither 0.x nor llguidance can read.
+"""
 
 import json
 from collections.abc import Iterable, Sequence

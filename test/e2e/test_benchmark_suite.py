@@ -1,16 +1,16 @@
-"""`benchmark/suite.py --tiny` runs, and what its parts count is right. How long anything takes is not tested."""
+"""`python -m benchmark.suite --tiny` runs, and what its parts count is right. How long anything takes is not tested."""
 
-import importlib
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from benchmark import ROOT
+from benchmark.suite.parts import all_parts
+
 pytestmark = pytest.mark.stage("integration")
 
-SUITE = Path(__file__).parents[2] / "benchmark" / "suite.py"
 QUICK_PARTS = ["llama-3.1-8b", "gaps", "start", "deepseek-step", "deepseek-attention", "handoff", "delta-net"]
 OTHER_PARTS = ["prepare", "qwen3-0.6b", "fp8", "moe", "transfer", "speculation", "tests-others"]
 
@@ -19,7 +19,8 @@ OTHER_PARTS = ["prepare", "qwen3-0.6b", "fp8", "moe", "transfer", "speculation",
 def suite(tmp_path):
     def run(*flags):
         output = tmp_path / "results.json"
-        status = subprocess.run([sys.executable, SUITE, "--tiny", "--json", output, *flags], cwd=tmp_path).returncode
+        command = [sys.executable, "-m", "benchmark.suite", "--tiny", "--json", output, *flags]
+        status = subprocess.run(command, cwd=ROOT).returncode
         return status, json.loads(output.read_text())
 
     return run
@@ -35,7 +36,7 @@ def test_the_suite_gathers_parts_and_a_peer_over_several_runs(suite, tmp_path):
     assert (status, [part["status"] for part in results["parts"].values()]) == (1, ["failed", "failed"])
     assert suite("--parts", *QUICK_PARTS)[0] == 0
     (tmp_path / "peer.json").write_text('A line of its log\n{"start_s": 20, "prefill_128_ms": 10.0}\n')
-    status, results = suite("--parts", "--peer", "llama-3.1-8b=peer.json")
+    status, results = suite("--parts", "--peer", f"llama-3.1-8b={tmp_path / 'peer.json'}")
     assert (status, results["parts"].pop("fp8")["status"]) == (0, "failed")
     parts = {name: part["results"] for name, part in results["parts"].items()}
 
@@ -58,14 +59,13 @@ def test_the_suite_gathers_parts_and_a_peer_over_several_runs(suite, tmp_path):
         assert moved_bytes == pytest.approx(2 * row["batch"] * 2 * 16 * 16 * 4)
 
 
-def test_the_parts_hold_the_whole_stage_but_for_the_sanitizer(monkeypatch):
+def test_the_parts_hold_the_whole_stage_but_for_the_sanitizer():
     def collected(*arguments):
         command = [sys.executable, "-m", "pytest", *arguments, "--collect-only", "--verbosity=-1"]
-        lines = subprocess.run(command, cwd=SUITE.parents[1], capture_output=True, text=True, check=True).stdout
+        lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
         return [line for line in lines.splitlines() if line.startswith("test/") and "::" in line]
 
-    monkeypatch.syspath_prepend(SUITE.parent)
-    parts = importlib.import_module("suite_parts.parts").all_parts(is_tiny=False)
+    parts = all_parts(is_tiny=False)
     commands = [part.arguments[1:] for name, part in parts.items() if name.startswith("tests-")]
     held = [test for words in commands for test in collected(*(w for w in words if not w.startswith("--jobs")))]
     assert sorted(held) == sorted(test for test in collected("--stage=1-gpu") if "sanitizer" not in test) != []

@@ -1,34 +1,31 @@
 """The benchmarks run, and what they count is right. How long anything takes is not tested."""
 
 import asyncio
-import importlib
 import json
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
+from baton.server.serve import READY_PREFIX
+from benchmark import ROOT
+from benchmark.chaos.record import Stream
+from benchmark.chaos.reference import check
+from benchmark.offline.standard import mixed_requests
 from support.servers import is_alive, wait_until
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmark"
 
-
-@pytest.fixture
-def benchmark_module(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return importlib.import_module
-
-
-def command(script, *flags):
-    return [sys.executable, BENCHMARKS / script, *map(str, flags)]
+def command(name, *flags):
+    return [sys.executable, "-m", f"benchmark.{name}", *map(str, flags)]
 
 
 @pytest.mark.stage("integration")
 def test_the_tiny_load_is_timed_with_and_without_hashing(tmp_path):
-    subprocess.run(command("loading.py", "--tiny", "--repeats", 1, "--json", tmp_path / "results.json"), check=True)
+    subprocess.run(
+        command("loading", "--tiny", "--repeats", 1, "--json", tmp_path / "results.json"), cwd=ROOT, check=True
+    )
     steps = json.loads((tmp_path / "results.json").read_text())["steps"]
     assert [step["step"] for step in steps if step["wall_s"] > 0] == ["read", "load", "load and hash"]
 
@@ -39,7 +36,7 @@ def test_the_tiny_offline_run_reports_every_part(tmp_path):
     peer.write_text('A line of its log\n{"prefill_128_ms": 10.0, "offline_tok_s": 100.0}\n')
     flags = "--shape", "tiny", "--repeats", 1, "--rounds", 2, "--peer", peer, "--json", output
     flags += "--llama-cpp", stand_in_for_llama_cpp(tmp_path)
-    subprocess.run(command("offline.py", *flags, "--device", "cpu", "--page-size", 8), check=True)
+    subprocess.run(command("offline", *flags, "--device", "cpu", "--page-size", 8), cwd=ROOT, check=True)
     results = json.loads(output.read_text())
 
     rows = {row["workload"]: row for row in results["standard"]["rows"]}
@@ -67,7 +64,9 @@ def stand_in_for_llama_cpp(folder):
 @pytest.mark.timeout(600)
 def test_only_a_pair_moves_bytes_and_the_cache_of_decode_saves_some(tmp_path):
     output = tmp_path / "results.json"
-    subprocess.run(command("disaggregation.py", "--tiny", "--parts", "streams", "cache", "--json", output), check=True)
+    subprocess.run(
+        command("disaggregation", "--tiny", "--parts", "streams", "cache", "--json", output), cwd=ROOT, check=True
+    )
     results = json.loads(output.read_text())
 
     # A prompt's last token is computed by decode.
@@ -79,8 +78,8 @@ def test_only_a_pair_moves_bytes_and_the_cache_of_decode_saves_some(tmp_path):
     assert off > 5 * 2 * 47 > on > only_openings >= 2 * 47
 
 
-def test_the_mixed_workload_has_the_standard_lengths(benchmark_module):
-    prompts, new_tokens = benchmark_module("offline_parts.standard").mixed_requests(vocab_size=1024)
+def test_the_mixed_workload_has_the_standard_lengths():
+    prompts, new_tokens = mixed_requests(vocab_size=1024)
     assert (len(prompts), sum(map(len, prompts)), sum(new_tokens)) == (256, 142_827, 133_966)
 
 
@@ -94,7 +93,7 @@ def test_the_mixed_workload_has_the_standard_lengths(benchmark_module):
         ([0, 2], [-1.0, -1.01], 1, 0),
     ],
 )
-def test_chaos_tells_a_near_tie_from_a_wrong_token(benchmark_module, tokens, logprobs, wrong_tokens, near_ties):
+def test_chaos_tells_a_near_tie_from_a_wrong_token(tokens, logprobs, wrong_tokens, near_ties):
     steps = [{0: -1.0, 1: -1.0001}, {2: -1.0, 3: -1.1}]
 
     async def replay(body):
@@ -102,9 +101,9 @@ def test_chaos_tells_a_near_tie_from_a_wrong_token(benchmark_module, tokens, log
         chosen = [max(step, key=lambda token: step[token] + bias.get(token, 0)) for step in steps]
         return chosen, [step[token] for step, token in zip(steps, chosen, strict=True)]
 
-    stream = benchmark_module("chaos_parts.record").Stream({"sampling_params": {}}, 0, [], tokens, logprobs)
-    verdict = asyncio.run(benchmark_module("chaos_parts.reference").check(stream, replay))
-    assert (verdict.wrong_tokens, verdict.near_ties) == (wrong_tokens, near_ties)
+    stream = Stream({"sampling_params": {}}, 0, [], tokens, logprobs)
+    diff = asyncio.run(check(stream, replay))
+    assert (diff.wrong_tokens, diff.near_ties) == (wrong_tokens, near_ties)
 
 
 @pytest.mark.stage("integration")
@@ -112,7 +111,7 @@ def test_chaos_tells_a_near_tie_from_a_wrong_token(benchmark_module, tokens, log
 def test_a_short_chaos_run_loses_nothing(tmp_path):
     output, picture = tmp_path / "results.json", tmp_path / "run.png"
     flags = "--seconds", 1, "--interval", 5, "--min-faults", 4, "--json", output, "--plot", picture
-    status = subprocess.run(command("chaos.py", *flags)).returncode
+    status = subprocess.run(command("chaos", *flags), cwd=ROOT).returncode
     results = json.loads(output.read_text())
     figures = results["figures"]
 
@@ -126,7 +125,7 @@ def test_a_short_chaos_run_loses_nothing(tmp_path):
 
 @pytest.mark.stage("integration")
 def test_chaos_leaves_nothing_behind_if_interrupted_while_a_worker_is_frozen():
-    run = psutil.Popen(command("chaos.py", "--interval", 2))
+    run = psutil.Popen(command("chaos", "--interval", 2), cwd=ROOT)
     try:
         wait_until(lambda: any(is_frozen(child) for child in run.children()), 240, "a frozen worker")
         family = run.children(recursive=True)
@@ -146,7 +145,19 @@ def is_frozen(process):
 @pytest.mark.stage("integration")
 def test_the_largest_requests_are_served_under_the_cap(tmp_path):
     flags = "--parts", "pairs", "--only", "context + n", "--json", tmp_path / "results.json"
-    subprocess.run(command("limits.py", *flags), check=True)
+    subprocess.run(command("limits", *flags), cwd=ROOT, check=True)
     rows = json.loads((tmp_path / "results.json").read_text())["requests"]["rows"]
     assert [(row["limits"], row["refusal"]) for row in rows] == [("context + n", ""), ("context + names", "")]
     assert all(0 < row["peak MiB"] < 1024 for row in rows)
+
+
+@pytest.mark.stage("integration")
+def test_start_up_is_timed_for_both_checkouts_and_the_floor(tmp_path):
+    other, output = tmp_path / "other" / "python", tmp_path / "results.json"
+    other.mkdir(parents=True)
+    (other / "launch_server.py").write_text(f"import time; print({READY_PREFIX!r}, flush=True); time.sleep(60)")
+    flags = "--tp", 1, "--repeats", 1, "--other", other.parent, "--json", output
+    subprocess.run(command("startup", *flags), cwd=ROOT, check=True)
+    floor, this, stand_in = json.loads(output.read_text())["rows"]
+    assert (floor["processes"], stand_in["processes"]) == (1, 1) and this["processes"] >= 3
+    assert this["pss_mib"] > floor["pss_mib"] > stand_in["pss_mib"] > 0

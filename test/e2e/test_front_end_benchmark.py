@@ -1,19 +1,20 @@
 """The front end's benchmark runs, and what it counts is right. How long anything takes is not tested."""
 
-import importlib
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmark"
+from benchmark import ROOT
+from benchmark.front_end.__main__ import growth
+from benchmark.front_end.runs import Cost
 
 
 @pytest.mark.stage("integration")
 def test_a_tiny_run_reports_every_server_and_every_growth(tmp_path):
-    subprocess.run([sys.executable, BENCHMARKS / "front_end.py", "--tiny", "--json", tmp_path / "out"], check=True)
+    command = [sys.executable, "-m", "benchmark.front_end", "--tiny", "--json", tmp_path / "out"]
+    subprocess.run(command, cwd=ROOT, check=True)
     results = json.loads((tmp_path / "out").read_text())
     assert {row["server"]: row["tokens"] for row in results["rate"]} == {"bare ASGI": 6, "front end": 6, "gateway": 6}
     assert all(0 < row["events_per_s"] <= row["tokens_per_s"] for row in results["rate"])
@@ -22,8 +23,6 @@ def test_a_tiny_run_reports_every_server_and_every_growth(tmp_path):
 
 
 @pytest.mark.parametrize(("cpu_s", "mib", "is_linear"), [(5, 50, True), (50, 50, False), (5, 500, False)])
-def test_it_tells_linear_growth_from_worse(monkeypatch, cpu_s, mib, is_linear):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    benchmark = importlib.import_module("front_end")
-    usual, grown = benchmark.Cost(1, 1, 0.25, 0.25, 1, 5), benchmark.Cost(1, 1, 0, cpu_s, 1, mib)
-    assert benchmark.growth(usual, grown)["is_linear"] == is_linear
+def test_it_tells_linear_growth_from_worse(cpu_s, mib, is_linear):
+    usual, grown = Cost(1, 1, 0.25, 0.25, 1, 5), Cost(1, 1, 0, cpu_s, 1, mib)
+    assert growth(usual, grown)["is_linear"] == is_linear

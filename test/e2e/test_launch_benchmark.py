@@ -3,17 +3,18 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[2] / "benchmark" / "launch_thread.py"
+from benchmark import ROOT
+
+COMMAND = sys.executable, "-m", "benchmark.launch_thread"
 
 
 @pytest.mark.stage("integration")
 def test_every_layer_of_every_prompt_is_timed_with_hand_offs_and_without(tmp_path):
     flags = "--rounds", "2", "--seconds", "0.2", "--device", "cpu", "--json", tmp_path / "results.json"
-    subprocess.run([sys.executable, SCRIPT, *flags], check=True)
+    subprocess.run([*COMMAND, *flags], cwd=ROOT, check=True)
     results = json.loads((tmp_path / "results.json").read_text())
 
     without, streaming, *halves = results["rows"]

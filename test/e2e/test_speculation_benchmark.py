@@ -3,17 +3,18 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[2] / "benchmark" / "speculation.py"
+from benchmark import ROOT
+
+COMMAND = sys.executable, "-m", "benchmark.speculation"
 
 
 @pytest.mark.stage("integration")
 @pytest.mark.timeout(1200)
 def test_the_tiny_run_reports_every_part(tmp_path):
-    subprocess.run([sys.executable, SCRIPT, "--tiny", "--device", "cpu", "--json", tmp_path / "out.json"], check=True)
+    subprocess.run([*COMMAND, "--tiny", "--device", "cpu", "--json", tmp_path / "out.json"], cwd=ROOT, check=True)
     results = json.loads((tmp_path / "out.json").read_text())
 
     speeds = {(row["drafting"], row["batch"]): row for row in results["speed"]["rows"]}

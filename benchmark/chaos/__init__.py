@@ -1,0 +1,1 @@
+"""The chaos benchmark: streamed load while workers are killed and frozen."""

@@ -1,0 +1,1 @@
+"""The benchmark of load balancing over DP ranks."""

@@ -1,0 +1,1 @@
+"""The streaming benchmark of the front end and the gateway."""

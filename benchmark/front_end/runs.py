@@ -1,0 +1,80 @@
+"""One workload against a fresh server, and what it cost that server's process."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+import psutil
+import uvloop
+
+from baton.cluster.up import free_ports
+from benchmark.common.output import MIB
+from benchmark.common.processes import serving
+from benchmark.front_end.client import KEY, Tally, Workload, stream_all
+
+BARE, FRONT_END, GATEWAY = "bare ASGI", "front end", "gateway"
+_SAMPLE_S = 0.02
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The CPU time and memory that one workload cost a server's process."""
+
+    tokens: int
+    events: int
+    opening_cpu_s: float  # until all streams are open
+    streaming_cpu_s: float
+    streaming_s: float
+    added_mib: float  # the peak of resident memory, over that of the idle server
+
+    @property
+    def cpu_s(self) -> float:
+        return self.opening_cpu_s + self.streaming_cpu_s
+
+
+def measure(server: str, workload: Workload, tokens_per_s: float) -> Cost:
+    port, worker_port = free_ports(2)
+    worker = ["-m", "benchmark.front_end.server", "--streams", workload.streams, "--rate", tokens_per_s]
+    if server != GATEWAY:
+        with serving([*worker, "--port", port, *(["--bare"] if server == BARE else [])]) as process:
+            return uvloop.run(_load(process, port, workload))
+    gateway: list[object] = [
+        "-m",
+        "baton.launch_router",
+        "--decode",
+        f"http://127.0.0.1:{worker_port}",
+        "--api-key",
+        KEY,
+    ]
+    gateway += ["--log-level", "warning", "--worker-startup-timeout-secs", 10]
+    with serving([*worker, "--port", worker_port]), serving([*gateway, "--port", port]) as process:
+        return uvloop.run(_load(process, port, workload))
+
+
+async def _load(process: psutil.Process, port: int, workload: Workload) -> Cost:
+    await stream_all(port, Workload(1, workload.prompt_tokens, 1), Tally())
+    tally, resident = Tally(), [process.memory_info().rss]
+    cpu_s, times_s = [_cpu_s(process)], []
+
+    def mark() -> None:
+        cpu_s.append(_cpu_s(process))
+        times_s.append(time.perf_counter())
+
+    async def mark_first_token() -> None:
+        await tally.first_token.wait()
+        mark()
+
+    marking, streaming = asyncio.create_task(mark_first_token()), asyncio.create_task(stream_all(port, workload, tally))
+    while not streaming.done():
+        await asyncio.wait([streaming], timeout=_SAMPLE_S)
+        resident.append(process.memory_info().rss)
+    await streaming
+    await marking
+    mark()
+    (idle, opened, ended), added_mib = cpu_s, (max(resident) - resident[0]) / MIB
+    return Cost(tally.tokens, tally.events, opened - idle, ended - opened, times_s[1] - times_s[0], added_mib)
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system

@@ -1,0 +1,142 @@
+"""A worker whose model costs nothing, or a bare ASGI app that is paced alike. Run as a module, by `runs`."""
+
+import argparse
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from baton.core.messages import (
+    Abort,
+    Finish,
+    FinishReason,
+    Load,
+    Output,
+    Prefill,
+    PromptReport,
+    SamplingParams,
+    Sink,
+    Submit,
+    Weights,
+)
+from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.node import worker_app
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.serve import Service, run_main, serve
+from baton.server.text.files import TextFiles
+from baton.server.types import ModelCard
+from baton.utils.auth import Keys
+from baton.utils.modes import Mode
+from baton.utils.tasks import spawn
+from benchmark.common.vocabulary import BYTE_PIECES, byte_tokenizer
+from benchmark.front_end.client import KEY, REPLY_WORD
+
+_PIECES = [*BYTE_PIECES, "Ġt", "Ġth", "Ġthe"]
+_TOKENS = (_PIECES.index(REPLY_WORD),)
+_END = "<|end|>"
+_TEMPLATE = "{% for message in messages %}{{ message.role }}:{{ message.content }}{{ eos_token }}{% endfor %}assistant:"
+_CARD = ModelCard("free", "free", "free", "llama", (), len(_PIECES) + 1, 2**20, (), {})
+_EVENT = (
+    b'data: {"id":"chatcmpl-%b","object":"chat.completion.chunk","created":1800000000,"model":"free","choices":'
+    b'[{"index":0,"delta":{"content":"%b"},"logprobs":null,"finish_reason":null,"matched_stop":null}],"usage":null}\n\n'
+) % (b"0" * 32, REPLY_WORD.encode())
+
+
+class FreeEngine:
+    """A scripted engine. Once all streams are open, each step gives every one a token, at a fixed rate."""
+
+    refusal = None
+    is_healthy = True
+    is_frozen = is_paused = False
+    weights = Weights()
+    weight_version = weights.version
+    load = Load(total_tokens=2**24)
+    loads = (load,)
+
+    def __init__(self, streams: int, tokens_per_s: float) -> None:
+        self._streams = streams
+        self._step_s = streams / tokens_per_s
+        self._sinks: dict[int, Sink] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._sinks)
+
+    def open(self, request: Submit | Prefill, sink: Sink) -> None:
+        assert isinstance(request, Submit)
+        if request.params.max_new_tokens == 1:  # the warm-up
+            spawn(self._generate({request.id: sink}, 1))
+            return
+        self._sinks[request.id] = sink
+        if len(self._sinks) == self._streams:
+            spawn(self._generate(self._sinks, request.params.max_new_tokens))
+
+    def abort(self, abort: Abort) -> None:
+        if (sink := self._sinks.pop(abort.id, None)) is not None:
+            sink(Output(abort.id, 0, finish=Finish(abort.reason)))
+
+    def drain(self) -> None:
+        """Does nothing, as there are no peers to tell."""
+
+    async def flush_cache(self) -> bool:
+        return True
+
+    async def _generate(self, sinks: dict[int, Sink], steps: int) -> None:
+        due_s = time.monotonic()
+        for step in range(steps):
+            await asyncio.sleep(max(0.001, due_s - time.monotonic()))
+            due_s += self._step_s
+            finish = Finish(FinishReason.LENGTH) if step + 1 == steps else None
+            report = None if step else PromptReport()
+            for id, sink in list(sinks.items()):
+                sink(Output(id, 0, _TOKENS, finish=finish, report=report))
+        sinks.clear()
+
+
+async def _bare_app(engine: FreeEngine, scope: Scope, receive: Receive, send: Send) -> None:
+    body = (message := await receive())["body"]
+    while message["more_body"]:
+        body += (message := await receive())["body"]
+    tokens = msgspec.json.decode(body)["max_tokens"]
+    outputs: asyncio.Queue[Output] = asyncio.Queue()
+    engine.open(Submit(id(outputs), [], SamplingParams(tokens)), outputs.put_nowait)
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+    for _ in range(tokens):
+        await outputs.get()
+        await send({"type": "http.response.body", "body": _EVENT, "more_body": True})
+    await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+def _text_files() -> TextFiles:
+    merges = [("Ġ", "t"), ("Ġt", "h"), ("Ġth", "e")]
+    return TextFiles(byte_tokenizer(_PIECES, _END, merges), {"eos_token": _END}, {"default": _TEMPLATE})
+
+
+@asynccontextmanager
+async def _start(engine: FreeEngine, is_bare: bool) -> AsyncIterator[Service]:
+    observer = Observer(Metrics(_CARD.served_model_name, Mode.UNIFIED, engine), ObserverOptions())
+    with closing(Frontend(engine, _CARD, _text_files(), observer, FrontendOptions())) as frontend:
+        worker: Any = SimpleNamespace(frontend=frontend, engine=engine, fingerprint={}, settings={})
+        app = partial(_bare_app, engine) if is_bare else worker_app(worker, Keys(KEY), "")
+        yield Service(app, frontend, asyncio.Future())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--streams", type=int, required=True)
+    parser.add_argument("--rate", type=float, required=True)
+    parser.add_argument("--bare", action="store_true")
+    options = parser.parse_args()
+    run_main(lambda: serve("127.0.0.1", options.port, _start(FreeEngine(options.streams, options.rate), options.bare)))
+
+
+if __name__ == "__main__":
+    main()

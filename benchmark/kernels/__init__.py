@@ -1,0 +1,1 @@
+"""The kernel benchmarks, which need GPUs unless they are given --tiny."""

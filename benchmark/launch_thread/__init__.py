@@ -1,0 +1,1 @@
+"""The benchmark of the kernel-launching thread during hand-offs."""

@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH. It holds only `sitecustomize`, so that it hides no other module."""

@@ -1,0 +1,1 @@
+"""The offline benchmark: one engine, without HTTP."""

@@ -1,0 +1,1 @@
+"""The benchmark of speculative decoding and grammars."""

@@ -1,0 +1,1 @@
+"""The one-GPU suite of tests and benchmarks."""
