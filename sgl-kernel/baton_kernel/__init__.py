@@ -1,7 +1,9 @@
 """Baton's kernels. Each folder holds one: `reference.py` defines it in torch, and `fused.py` does the same in Triton.
 
-Tensors are contiguous in their last dimension. The K and V caches are views [blocks, kv_heads, page_size, head_dim]
-of one arena, with equal strides. A cache has the dtype of the activations, or is float8_e4m3fn with no scale.
+Tensors are contiguous in their last dimension. A layer's KV cache is a K view and a V view [blocks, kv_heads,
+page_size, head_dim] of the KV pool, with equal strides. It has the dtype of the activations, or is float8_e4m3fn with
+no scale. The `latent_*` kernels serve MLA, the `delta_*` and `causal_conv*` ones the gated delta net, and `project` is
+a GEMM with a fused prologue and epilogue.
 """
 
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
-from baton_kernel.neighbours import Activation, RmsNorm
+from baton_kernel.prologue_epilogue import Activation, RmsNorm
 from baton_kernel.routing import Routing
 from baton_kernel.tile import Tile
 

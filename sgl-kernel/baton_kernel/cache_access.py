@@ -1,4 +1,4 @@
-"""Reading and writing a cache that may be FP8, in which case the kernel was given its `kernel_view`."""
+"""KV cache loads and stores inside a kernel. An FP8 cache must be passed as its `kernel_view`."""
 
 import triton.language as tl
 

@@ -27,6 +27,8 @@ def fitted(*steps: dict[str, int]) -> Callable[[Any], "FittedKernel"]:
 
 
 class FittedKernel:
+    """A Triton kernel that retries a launch with smaller tiles, and remembers the one that the device took."""
+
     def __init__(self, kernel: Any, steps: tuple[dict[str, int], ...]) -> None:
         self.kernel = kernel
         self._steps = steps

@@ -1,4 +1,4 @@
-"""Flash-decoding: a sequence is cut into splits that run side by side, and a second kernel merges them."""
+"""Flash-decoding (split-KV): a sequence is cut into splits that run side by side, and a second kernel merges them."""
 
 from typing import NamedTuple
 
@@ -7,19 +7,21 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.launch import jit, next_power_of_2
-from baton_kernel.overlap import await_inputs, pdl_options
+from baton_kernel.pdl import await_inputs, pdl_options
 
 _MERGE_TILE_ELEMENTS = 8192
 
 
 class Partials(NamedTuple):
+    """The attention results of each split, before they are merged."""
+
     results: Tensor  # [splits, heads, dim]
     log_totals: Tensor  # [splits, heads]: the base-2 logarithm of each softmax's denominator
     runs: Tensor  # [batch, 2]: each sequence's first split, and how many it has
 
 
 def empty_partials(out: Tensor, splits: int) -> Partials:
-    """Room for `splits`, of all sequences together."""
+    """Allocates the partial results of `splits` splits, counted over all sequences."""
     batch, heads, dim = out.shape
     return Partials(
         out.new_empty((splits, heads, dim), dtype=torch.float32),
@@ -40,7 +42,7 @@ def merge_splits(partials: Partials, out: Tensor, *, any_split: bool = True) -> 
 
 @jit()
 def split_length(keys: tl.tensor, splits: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
-    """Whole tiles, so a short sequence leaves its last splits unused."""
+    """The keys in each split. They are whole tiles, so a short sequence leaves its last splits unused."""
     return tl.maximum(tl.cdiv(keys, splits * BLOCK_KEYS), 1) * BLOCK_KEYS
 
 

@@ -14,7 +14,7 @@ _SIGN_BIT = 0x80
 
 @dataclass(frozen=True)
 class Fp8:
-    """Matrices whose elements are each a value times the scale of its block. The blocks at the edges may be ragged."""
+    """Block-scaled FP8 matrices: an element is its value times the scale of its block. Edge blocks may be ragged."""
 
     values: Tensor  # float8_e4m3fn, or the device's own FP8 type [..., N, K]
     scales: Tensor  # float32 [..., ceil(N / block[0]), ceil(K / block[1])]
@@ -29,7 +29,7 @@ class Fp8:
         return Fp8(self.values[index], self.scales[index], self.block)
 
     def to(self, dtype: torch.dtype) -> "Fp8":
-        """The very same numbers, from float8_e4m3fn to a device's FP8 type."""
+        """Converts exactly from float8_e4m3fn to a device's FP8 type."""
         if dtype == self.values.dtype:
             return self
         assert (self.values.dtype, dtype) == (torch.float8_e4m3fn, torch.float8_e4m3fnuz)

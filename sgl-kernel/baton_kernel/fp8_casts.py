@@ -21,19 +21,19 @@ _MIN_PEAK = tl.constexpr(fp8.MIN_PEAK)
 
 
 def is_native_fp8(tensor: Tensor) -> bool:
-    """Whether its device multiplies in its FP8 type."""
+    """Whether the tensor's device has arithmetic in the tensor's FP8 type."""
     limits = limits_of(tensor.device)
     return limits.has_fp8_arithmetic and tensor.dtype == limits.fp8_dtype
 
 
 def kernel_view(tensor: Tensor) -> Tensor:
-    """What to pass to a kernel for a tensor that may be FP8."""
+    """The view of a tensor to pass to a kernel: uint8 for FP8 that is not native, and otherwise the tensor itself."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn and not is_native_fp8(tensor) else tensor
 
 
 @jit()
 def to_fp16(x: tl.tensor) -> tl.tensor:
-    """Exact for every FP8 value."""
+    """Converts FP8 to fp16, which is exact for every value."""
     if x.dtype == tl.uint8:
         # Shifted into the fields of an fp16, the bits stand for 2**-8 times the value, subnormals too.
         bits = (x.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
@@ -47,7 +47,7 @@ def to_fp16(x: tl.tensor) -> tl.tensor:
 
 @jit()
 def widen(x: tl.tensor) -> tl.tensor:
-    """To fp32, through fp16: the direct cast from FP8 to bf16 can barely keep up with the memory."""
+    """Converts FP8 to fp32 through fp16: the direct cast from FP8 to bf16 can barely keep up with the memory."""
     return to_fp16(x).to(tl.float32)
 
 

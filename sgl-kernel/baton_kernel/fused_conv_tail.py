@@ -1,4 +1,4 @@
-"""What the fused convolutions share. A window, a tail and the gains are each a list of vectors of channels."""
+"""Device functions of the causal conv1d kernels. A window, a tail and the gains are lists of channel vectors."""
 
 import triton.language as tl
 

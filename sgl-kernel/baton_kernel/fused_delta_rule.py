@@ -1,4 +1,4 @@
-"""What both fused kernels of the gated delta rule do to their inputs."""
+"""Device functions that prepare the inputs of both gated delta rule kernels."""
 
 import triton.language as tl
 
@@ -20,7 +20,7 @@ def head_columns(
 
 @jit()
 def inverse_lengths(x: tl.tensor) -> tl.tensor:
-    """What brings each row of `x` to unit length."""
+    """The factor that L2-normalises each row of `x`."""
     wide = x.to(tl.float32)
     return inverse_root(tl.sum(wide * wide, -1) + _NORM_EPS)
 

@@ -1,4 +1,4 @@
-"""What the fused norms share."""
+"""The device function that the Triton norms share."""
 
 import triton.language as tl
 
@@ -7,5 +7,5 @@ from baton_kernel.launch import jit
 
 @jit()
 def inverse_root(squares: tl.tensor) -> tl.tensor:
-    """NaN if the squares have overflowed. Zero would turn the row into zeros, and hide that."""
+    """1 / sqrt(squares), or NaN if they have overflowed. Zero would turn the row into zeros, and hide that."""
     return tl.where(squares < float("inf"), tl.rsqrt(squares), float("nan"))

@@ -1,4 +1,4 @@
-"""The addressing of `paged_state`, inside a Triton kernel."""
+"""Addressing of recurrent state inside a Triton kernel, in the layout that `paged_state` describes."""
 
 import triton.language as tl
 

@@ -1,12 +1,12 @@
-"""The kernel behind `silu_and_mul` and `gelu_and_mul`."""
+"""The gated activation kernel (SwiGLU and GeGLU) behind `silu_and_mul` and `gelu_and_mul`."""
 
 import math
 
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
-from baton_kernel.overlap import await_inputs, pdl_options
+from baton_kernel.launch import cdiv, jit, next_power_of_2
+from baton_kernel.pdl import await_inputs, pdl_options
 
 _TILE_ELEMENTS = 1024
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -17,7 +17,7 @@ def activate_and_mul(x: Tensor, *, gelu: bool) -> Tensor:
     out = x.new_empty((tokens, width))
     block_width = min(_TILE_ELEMENTS, next_power_of_2(width))
     block_tokens = _TILE_ELEMENTS // block_width
-    _activate_and_mul[(ceil_div(tokens, block_tokens) * ceil_div(width, block_width),)](
+    _activate_and_mul[(cdiv(tokens, block_tokens) * cdiv(width, block_width),)](
         x,
         out,
         tokens,

@@ -28,7 +28,7 @@ def register_cap(device: torch.device, registers: int | None) -> dict[str, int |
 
 
 # Triton's own versions of these two cost microseconds a call on the host.
-def ceil_div(numerator: int, denominator: int) -> int:
+def cdiv(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 

@@ -1,4 +1,4 @@
-"""What a device allows a kernel. Imports no Triton, so that any host can ask."""
+"""The hardware limits that kernels adapt to. This module imports no Triton, so that any host can ask."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -13,13 +13,15 @@ _AMD_TARGETS_WITH_FP8 = ("gfx942", "gfx950", "gfx1200", "gfx1201")
 
 @dataclass(frozen=True)
 class Limits:
+    """A device's instruction set, size and features, as far as kernels depend on them."""
+
     target: str  # the instruction set, such as "sm_90" or "gfx942"
     sm_count: int
     shared_memory_bytes: int  # the most that one program may use
     fp8_dtype: torch.dtype  # of weights and quantized activations; an FP8 KV cache is float8_e4m3fn everywhere
     has_fp8_arithmetic: bool  # without it, kernels widen FP8 weights and activations keep their 16 bits
     has_ptx: bool
-    has_dependent_launch: bool
+    has_dependent_launch: bool  # PDL
 
 
 def nvidia_limits(capability: int, sm_count: int, shared_memory_bytes: int) -> Limits:
@@ -49,7 +51,7 @@ def amd_limits(target: str, sm_count: int) -> Limits:
 
 @cache
 def limits_of(device: torch.device) -> Limits:
-    """Any device but a GPU stands for Triton's interpreter: a Hopper that runs one program at a time."""
+    """A GPU's limits. Any other device stands for Triton's interpreter: a Hopper that runs one program at a time."""
     if device.type != "cuda":
         return nvidia_limits(90, 1, 227 * 1024)
     found = torch.cuda.get_device_properties(device)

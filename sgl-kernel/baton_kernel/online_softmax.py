@@ -1,4 +1,4 @@
-"""The inner loop that the fused attention kernels share."""
+"""Online softmax: the inner loop that the Triton attention kernels share."""
 
 import math
 

@@ -1,6 +1,6 @@
-"""Where a request's recurrent state lies.
+"""The layout of a request's recurrent state in the KV pool.
 
-It is one logical array, paged over the blocks of `pool` [blocks, block_elements], which is contiguous. Element e of
+The state is one logical array, paged over the blocks of a contiguous `pool` [blocks, block_elements]. Element e of
 sequence b is `pool[table[rows[b], e // block_elements], e % block_elements]`. Kernels always read the state, so a new
 sequence needs it zeroed, and they update it in place.
 

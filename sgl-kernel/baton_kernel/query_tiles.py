@@ -1,4 +1,4 @@
-"""Numbers the query tiles of all sequences in one run.
+"""Query tiles for variable-length batches, numbered across all sequences.
 
 A grid then grows with the token count, and not with the batch size times the longest query.
 """
@@ -11,13 +11,13 @@ _SEARCH_BLOCK = tl.constexpr(256)
 
 
 def count_tiles(rows: int, batch: int, block_rows: int) -> int:
-    """One extra tile a sequence covers the rounding, and needs no prefix sum; it may turn out empty."""
+    """An upper bound on the tiles of a batch. One extra, maybe empty, for each sequence saves a prefix sum."""
     return rows // block_rows + batch
 
 
 @jit()
 def first_tile(first_row: tl.tensor, sequence: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
-    """Of the sequence that begins at this row of the batch."""
+    """The number of the first tile of the sequence that begins at this row of the batch."""
     return first_row // BLOCK_ROWS + sequence
 
 

@@ -1,15 +1,17 @@
+"""The settings of an MoE router."""
+
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Routing:
-    """How a token's logits choose its experts and weigh them."""
+    """MoE routing settings: how a token's logits choose its experts and weigh them."""
 
     top_k: int
     sigmoid: bool  # the scores are a softmax otherwise
     normalize: bool  # a token's weights sum to 1 before they are scaled
     scale: float
-    # Experts form equal groups of neighbours, of which only the best `top_groups` are chosen from.
+    # Experts form equal, consecutive groups, of which only the best `top_groups` are chosen from.
     groups: int
     top_groups: int
     group_best: int  # a group is ranked by the sum of this many of its best experts

@@ -1,11 +1,11 @@
-"""How a matrix product is cut up among programs."""
+"""The tile configuration of a GEMM kernel."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Tile:
-    """The share of a product that a program holds at once."""
+    """The part of a GEMM that one program holds at once (M, N and K), and its launch options."""
 
     tokens: int
     rows: int  # of the weights

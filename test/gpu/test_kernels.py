@@ -9,7 +9,7 @@ from baton.layers.fused_linear import FusedLinear
 from baton.layers.linear import Linear
 from baton_kernel import load_kernels
 from baton_kernel.limits import limits_of
-from baton_kernel.neighbours import RmsNorm
+from baton_kernel.prologue_epilogue import RmsNorm
 from support.stages import missing, require
 from unit.kernels.cases import REFERENCE, Target, paged_sequences, rope_table, sampling_inputs
 
@@ -79,31 +79,31 @@ def test_a_side_thread_copies_through_pinned_memory_on_its_own_stream(fused):
 
 
 @pytest.fixture
-def overlap(fused):
-    """Gives the switch. An engine in this process may have set it."""
-    from baton_kernel.overlap import pdl_options, set_pdl, supports_pdl
+def set_pdl(fused):
+    """Gives the PDL switch. An engine in this process may have set it."""
+    from baton_kernel import pdl
 
-    if not supports_pdl(torch.device("cuda")):
-        missing("kernels overlap only from Hopper on")
-    was_on = pdl_options()["PDL"]
-    yield set_pdl
-    set_pdl(was_on)
+    if not pdl.supports_pdl(torch.device("cuda")):
+        missing("PDL needs Hopper or later")
+    was_on = pdl.pdl_options()["PDL"]
+    yield pdl.set_pdl
+    pdl.set_pdl(was_on)
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 64])
-def test_overlapped_layers_give_the_same_bits(fused, overlap, tokens):
-    """At 64 tokens the products are cuBLAS's."""
+def test_layers_with_pdl_give_the_same_bits(fused, set_pdl, tokens):
+    """At 64 tokens the GEMMs are cuBLAS's."""
     from baton_kernel.project.tiles import tiles_for
 
-    def chain(rows, depth, has_norm=False, activation=None):
+    def linear(rows, depth, has_norm=False, activation=None):
         norm = RmsNorm(1 + GPU.randn(depth) / 4, 1e-6) if has_norm else None
         made = FusedLinear(fused, norm, Linear(GPU.randn(rows, depth) * depth**-0.5), activation)
         limits = limits_of(made.linear.weight.device)
         made.variants = {count: tiles_for(count, rows, depth, None, limits)[0] for count in (1, 4)}
         return made
 
-    qkv, output = chain(4096, 1024, has_norm=True), chain(1024, 2048)
-    gate_up, down = chain(6144, 1024, has_norm=True, activation="silu"), chain(1024, 3072)
+    qkv, output = linear(4096, 1024, has_norm=True), linear(1024, 2048)
+    gate_up, down = linear(6144, 1024, has_norm=True, activation="silu"), linear(1024, 3072)
     k_cache, v_cache, table, rows, lengths = paged = paged_sequences(GPU, [700] * tokens, 8, 16, 128)
     slots, rope, start = (
         table[rows, 699 // 16].long() * 16 + 699 % 16,
@@ -120,9 +120,9 @@ def test_overlapped_layers_give_the_same_bits(fused, overlap, tokens):
             x, residual = down(*gate_up(*output(fused.decode_attention(q, *paged, 128**-0.5).flatten(1), residual)))
         return x + residual
 
-    overlap(False)
+    set_pdl(False)
     expected = layers()
-    overlap(True)
+    set_pdl(True)
     graph, out = captured(layers)
     for _ in range(50):
         graph.replay()

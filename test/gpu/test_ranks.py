@@ -38,21 +38,21 @@ DENSE = partial(Fleet, "qwen2", config={"head_dim": 64, "vocab_size": 289})
 WINDOWS = partial(Fleet, "gemma3", config={"head_dim": 64})
 EXPERTS = partial(Fleet, "qwen3_moe", config=ALL_EXPERTS | {"head_dim": 64})
 HYBRID = partial(Fleet, "qwen3_next", config=ALL_EXPERTS | {"head_dim": 64})
-LATENT = partial(Fleet, "deepseek_v3", config=ALL_EXPERTS | {"topk_group": 4})
+MLA = partial(Fleet, "deepseek_v3", config=ALL_EXPERTS | {"topk_group": 4})
 
 TWO_RANKS_A_SIDE = [
     DENSE([{"tp": 2}], [{"tp": 2, "page_size": 32}]),
     WINDOWS([{"tp": 2}], [{"pp": 2}]),
     HYBRID([{"pp": 2}], [{"tp": 2}]),
-    LATENT([dp_attention(2, 2, ep=2)], [{"tp": 2}]),
+    MLA([dp_attention(2, 2, ep=2)], [{"tp": 2}]),
     EXPERTS([{"dp": 2}], [dp_attention(2, 2, ep=2)]),
 ]
 FOUR_RANKS_A_SIDE = [
     DENSE([{"tp": 2, "pp": 2}], [{"tp": 4}]),
     WINDOWS([{"tp": 4}], [{"tp": 2, "pp": 2}]),
     HYBRID([{"pp": 4}], [{"tp": 4}]),
-    LATENT([dp_attention(4, 4, ep=4)], [{"tp": 4}]),
-    LATENT([{"tp": 4, "ep": 2}], [dp_attention(4, 2, ep=4)]),
+    MLA([dp_attention(4, 4, ep=4)], [{"tp": 4}]),
+    MLA([{"tp": 4, "ep": 2}], [dp_attention(4, 2, ep=4)]),
     EXPERTS([dp_attention(4, 2)], [dp_attention(2, 2, pp=2)]),
 ]
 

@@ -27,10 +27,10 @@ ROOMY = {"chunked_prefill_size": 48, "max_total_tokens": 16_384}  # for every pr
 # Heads of the published sizes, so that kernels are compiled as they will be in use.
 _WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.06}
 _HYBRID = _WIDE | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "q_lora_rank": 256}
+_MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "q_lora_rank": 256}
 SIZES = {
     "gemma3": _WIDE | {"head_dim": 128, "sliding_window": 40, "tie_word_embeddings": False},
-    "deepseek_v3": _WIDE | _LATENT | {"moe_intermediate_size": 128},
+    "deepseek_v3": _WIDE | _MLA | {"moe_intermediate_size": 128},
     "qwen3_next": _HYBRID | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
 }
 

@@ -21,6 +21,8 @@ def gpu():
 
 
 class TestTcp(conformance.Conformance):
+    """The TCP transport between GPUs."""
+
     backend = "tcp"
     kind = peer_kind = "cuda:0"
 
@@ -29,6 +31,8 @@ ucx_network = test_nixl.ucx_network
 
 
 class TestNixl(test_nixl.NixlConformance):
+    """The NIXL transport between GPUs."""
+
     kind = peer_kind = "cuda:0"
     ucx_paths = "cuda_copy,cuda_ipc,tcp"
     reads_while_frozen = True
@@ -39,6 +43,8 @@ def test_checksums_of_cuda_memory():
 
 
 class TestCudaIpc(conformance.Conformance):
+    """The CUDA IPC transport."""
+
     backend = "cuda_ipc"
     kind = peer_kind = "cuda:0"
     reads_while_frozen = needs_no_peer = True

@@ -21,7 +21,7 @@ _MAX_POISONED_BYTES = 4 * MIB
 
 
 class Pool(NamedTuple):
-    """A freed block serves only its own pool."""
+    """The key of a free list. A freed block serves only its own pool."""
 
     graphs: object  # None outside a capture
     stream: object
@@ -29,6 +29,8 @@ class Pool(NamedTuple):
 
 
 class Block(NamedTuple):
+    """A range of device memory within one segment."""
+
     size_bytes: int
     address: int
     segment: int  # the address of what was taken from the driver
@@ -46,6 +48,8 @@ class Allocation:
 
 
 class Allocator:
+    """A model of torch's CUDA caching allocator."""
+
     def __init__(self):
         self.file = os.memfd_create("simulated-gpu")
         os.ftruncate(self.file, _SPACE_BYTES)
@@ -152,4 +156,4 @@ def poison(address, size_bytes):
 
 
 def _round_up(number, multiple):
-    return -(-number // multiple) * multiple
+    return number + -number % multiple

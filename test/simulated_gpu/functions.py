@@ -18,6 +18,8 @@ _FROM_HOST_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 class Functions(TorchFunctionMode):
+    """A torch function mode that makes marked CPU tensors look like CUDA tensors."""
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if name == "__get__":

@@ -91,6 +91,8 @@ def traced(module, path):
         return None
 
     class Probes(ast.NodeTransformer):
+        """Puts a probe before each of the statements."""
+
         def visit(self, node):
             self.generic_visit(node)
             if statements.get(getattr(node, "lineno", None)) is not node:

@@ -9,16 +9,20 @@ from simulated_gpu import streams
 from simulated_gpu.allocator import allocator, poison
 from simulated_gpu.state import fault, thread
 
-_durations = random.Random(0)  # so that now one candidate wins a race, and now another
+_durations = random.Random(0)  # so that now one candidate wins the autotuning, and now another
 
 
 class GraphPool:
+    """The memory pool that several CUDA graphs share."""
+
     def __init__(self):
         self.members = weakref.WeakSet()
         self.was_used = False
 
 
 class CUDAGraph:
+    """A stand-in for `torch.cuda.CUDAGraph`."""
+
     def capture_begin(self, pool=None, capture_error_mode="global"):
         self.pool, self.stream, self.nodes = pool or GraphPool(), streams.current(), []
         self._duration_ms = _durations.uniform(0.5, 1.5)

@@ -16,6 +16,8 @@ STARTUP = Path(__file__).parent / "startup"
 
 @dataclass(frozen=True)
 class Kind:
+    """A model of GPU."""
+
     capability: tuple
     multiprocessors: int
     shared_memory_bytes: int
@@ -31,6 +33,8 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Host:
+    """The settings of a simulated host, and the records that its processes share."""
+
     folder: str  # its processes keep their accounts here
     kind: str = "H100"
     gpus: int = 1

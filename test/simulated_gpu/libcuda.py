@@ -22,6 +22,8 @@ _mapped = {}  # by address
 
 
 class _Contexts(threading.local):
+    """The depth of a thread's stack of CUDA contexts."""
+
     depth = 0
 
 
@@ -39,6 +41,8 @@ def _give(reference, value):
 
 
 class LibCuda:
+    """A stand-in for libcuda, as ctypes loads it."""
+
     def cuInit(self, flags):
         return _SUCCESS
 

@@ -33,11 +33,13 @@ def _block_scaled_mm(a, b, a_scales, b_scales, bias=None, result_scale=None, out
     return torch.mm(a.float() * a_scales, b.float() * b_scales).to(out_dtype)
 
 
-# For the products that only cuBLAS has.
+# For the GEMMs that only cuBLAS has.
 _ON_THE_CPU = {aten.mm.dtype: _wide_mm, aten._scaled_mm.default: _block_scaled_mm}
 
 
 class Operators(TorchDispatchMode):
+    """A dispatch mode that queues the operators on device tensors."""
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
@@ -184,7 +186,7 @@ def _queue(operator, args, kwargs, tensors):
 
 
 def _is_random(operator):
-    """They draw at once, since a generator moves on at the launch."""
+    """Whether an operator draws random numbers. Those draw at once, since a generator moves on at the launch."""
     return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in _name_of(operator)
 
 

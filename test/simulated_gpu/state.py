@@ -7,10 +7,12 @@ import torch
 
 
 class DeviceFault(RuntimeError):
-    """On a real GPU this would be an error, a stall or a wrong result."""
+    """A misuse of the device, which on a real GPU would be an error, a stall or a wrong result."""
 
 
 class _Process:
+    """The simulator's state for this process."""
+
     host = None
     index = None  # of the one GPU that it uses, among those that it sees
     has_values = True
@@ -18,6 +20,8 @@ class _Process:
 
 
 class _Thread(threading.local):
+    """The simulator's state for each thread."""
+
     index = 0  # of its current GPU
     creates_on = None  # the kind of device that the torch function in progress was asked for
     stream = None

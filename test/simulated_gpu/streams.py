@@ -14,6 +14,8 @@ _ALL = []
 
 
 class Stream:
+    """A stand-in for `torch.cuda.Stream`, whose queue runs only when something waits for it."""
+
     def __init__(self, device=None, priority=0):
         use(device)
         self.device = torch.device("cuda", process.index)
@@ -54,6 +56,8 @@ class _Mark:
 
 
 class Event:
+    """A stand-in for `torch.cuda.Event`."""
+
     def __init__(self, enable_timing=False, blocking=False):
         self.mark = None
         self._is_timed = enable_timing

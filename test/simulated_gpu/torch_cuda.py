@@ -49,6 +49,8 @@ def _divert(module, name, make):
     real = getattr(module, name)
 
     class Diverting(type(real)):
+        """The metaclass of the replacement."""
+
         def __call__(cls, *args, **kwargs):
             return make(*args, **kwargs) or real(*args, **kwargs)
 

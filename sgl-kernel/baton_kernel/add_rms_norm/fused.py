@@ -1,9 +1,11 @@
+"""Fused residual add and RMSNorm, in Triton."""
+
 import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.fused_norm import inverse_root
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
-from baton_kernel.overlap import await_inputs, pdl_options
+from baton_kernel.launch import cdiv, jit, next_power_of_2
+from baton_kernel.pdl import await_inputs, pdl_options
 
 _MIN_TILE_ELEMENTS = 1024
 
@@ -14,7 +16,7 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
     normed = x.new_empty(x.shape)
     block_hidden = next_power_of_2(hidden)
     block_tokens = max(1, _MIN_TILE_ELEMENTS // block_hidden)
-    _add_rms_norm[(ceil_div(tokens, block_tokens),)](
+    _add_rms_norm[(cdiv(tokens, block_tokens),)](
         x,
         summed,
         weight,
@@ -69,5 +71,5 @@ def _add_rms_norm(
 
 @jit()
 def apply_gain(normalised: tl.tensor, gain: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The end of an RMS norm, rounded as the reference's is."""
+    """Applies RMSNorm's weight, rounding as the reference does."""
     return (normalised.to(gain.dtype).to(tl.float32) * gain.to(tl.float32)).to(dtype)

@@ -1,8 +1,10 @@
+"""Residual add and RMSNorm, in torch."""
+
 from torch import Tensor
 
 
 def inverse_root(squares: Tensor) -> Tensor:
-    """NaN if the squares have overflowed. Zero would turn the row into zeros, and hide that."""
+    """1 / sqrt(squares), or NaN if they have overflowed. Zero would turn the row into zeros, and hide that."""
     return squares.rsqrt().add_(squares, alpha=0)
 
 

@@ -1,5 +1,7 @@
-"""Two passes. The first convolves the batch as if it were one sequence, which is wrong only for the first width - 1
-tokens of each. The second does those from the tail, and moves the tail on. So one program alone reads and writes a
+"""The causal conv1d for prefill, in Triton.
+
+A first pass convolves the batch as if it were one sequence, which is wrong only for the first width - 1 tokens of each.
+A second pass does those from the tail (the conv state), and moves the tail on. So one program alone reads and writes a
 channel's tail.
 """
 
@@ -7,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.fused_conv_tail import activation, load_gains, load_tail
-from baton_kernel.launch import ceil_div, jit
+from baton_kernel.launch import cdiv, jit
 
 _BLOCK_TOKENS = 16
 _BLOCK_CHANNELS = 256
@@ -25,10 +27,10 @@ def causal_conv(
 ) -> Tensor:
     tokens, (channels, width) = x.shape[0], weight.shape
     out = x.new_empty(x.shape)
-    tiles_across = ceil_div(channels, _BLOCK_CHANNELS)
+    tiles_across = cdiv(channels, _BLOCK_CHANNELS)
     sizes = {"CHANNELS": channels, "WIDTH": width, "BLOCK_CHANNELS": _BLOCK_CHANNELS}
     if longest >= width:
-        _convolve_batch[(tiles_across, ceil_div(tokens, _BLOCK_TOKENS))](
+        _convolve_batch[(tiles_across, cdiv(tokens, _BLOCK_TOKENS))](
             x, weight, out, tokens, x.stride(0), weight.stride(0), BLOCK_TOKENS=_BLOCK_TOKENS, num_warps=1, **sizes
         )
     _convolve_from_tail[(tiles_across, rows.shape[0])](

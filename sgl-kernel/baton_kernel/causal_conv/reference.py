@@ -1,3 +1,5 @@
+"""The causal conv1d of a gated delta net for prefill, in torch."""
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -28,7 +30,7 @@ def causal_conv(
 def convolve_sequences(
     x: Tensor, weight: Tensor, pool: Tensor, table: Tensor, offsets: Tensor, rows: Tensor, starts: Tensor, ends: Tensor
 ) -> Tensor:
-    """Sequence b's new tail is the one that precedes token `ends[b]`."""
+    """Convolves the sequences that begin at `starts`. Sequence b keeps the tail that precedes token `ends[b]`."""
     (tokens, channels), batch, kept = x.shape, len(rows), weight.shape[1] - 1
     ages = torch.arange(kept, device=x.device)
     live, places = locate(table, rows, (ages[:, None] + offsets).flatten(), pool.shape[1])

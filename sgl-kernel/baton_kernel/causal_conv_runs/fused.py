@@ -1,11 +1,14 @@
-"""The programs of a run's first token take all of it, so one program alone reads and writes a channel's tail."""
+"""The causal conv1d for decode and draft verification, in Triton.
+
+The programs of a run's first token take all of it, so one program alone reads and writes a channel's tail.
+"""
 
 import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.fused_conv_tail import activation, load_gains, load_tail
 from baton_kernel.fused_runs import run_at
-from baton_kernel.launch import ceil_div, jit
+from baton_kernel.launch import cdiv, jit
 
 _BLOCK_CHANNELS = 256
 
@@ -15,7 +18,7 @@ def causal_conv_runs(
 ) -> Tensor:
     tokens, (channels, width) = x.shape[0], weight.shape
     out = x.new_empty(x.shape)
-    _convolve_run[(ceil_div(channels, _BLOCK_CHANNELS), tokens)](
+    _convolve_run[(cdiv(channels, _BLOCK_CHANNELS), tokens)](
         x,
         weight,
         pool,

@@ -1,8 +1,10 @@
+"""A batched copy of byte ranges, such as KV pages, in one Triton launch."""
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.launch import ceil_div, jit
+from baton_kernel.launch import cdiv, jit
 
 _CHUNK_BYTES = 16 * 1024
 # Enough to saturate memory; beyond it programs loop, so that one large piece does not multiply every small one.
@@ -13,7 +15,7 @@ def copy_pieces(source: Tensor, destination: Tensor, copies: Tensor, max_size_by
     pieces = copies.shape[0]
     if pieces == 0:
         return
-    programs_per_piece = min(ceil_div(max_size_bytes, _CHUNK_BYTES), ceil_div(_TARGET_PROGRAMS, pieces))
+    programs_per_piece = min(cdiv(max_size_bytes, _CHUNK_BYTES), cdiv(_TARGET_PROGRAMS, pieces))
     # Triton launches on the thread's current device, which in a new thread is device 0.
     with torch.cuda.device(copies.get_device()):
         _copy_pieces[(pieces, programs_per_piece)](

@@ -1,3 +1,5 @@
+"""A batched copy of byte ranges, such as KV pages, in torch."""
+
 from torch import Tensor
 
 

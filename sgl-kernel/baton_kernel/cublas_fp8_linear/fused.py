@@ -1,11 +1,11 @@
-"""Our quantization, and cuBLAS's block-scaled product. Torch raises RuntimeError on a GPU or a CUDA without one."""
+"""cuBLAS's block-scaled FP8 GEMM, after our quantization. Torch raises RuntimeError where the GPU or CUDA lacks it."""
 
 import torch
 from torch import Tensor
 
 from baton_kernel.cublas_fp8_linear.reference import BLOCK
 from baton_kernel.fp8 import Fp8
-from baton_kernel.launch import ceil_div
+from baton_kernel.launch import cdiv
 from baton_kernel.quantize_tokens.fused import quantize_into
 
 _TOKEN_MULTIPLE = 16
@@ -14,7 +14,7 @@ _TOKEN_MULTIPLE = 16
 def cublas_fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
     tokens, depth = x.shape
     # The rows of padding are never written, and reach only their own rows of the result.
-    padded = ceil_div(tokens, _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
+    padded = cdiv(tokens, _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
     values = x.new_empty((padded, depth), dtype=weight.values.dtype)
     scales = x.new_empty((depth // BLOCK[1], padded), dtype=torch.float32).T
     quantize_into(Fp8(values, scales, (1, BLOCK[1])), x, None)

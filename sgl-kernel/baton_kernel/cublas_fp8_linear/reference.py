@@ -1,3 +1,5 @@
+"""The reference for cuBLAS's block-scaled FP8 GEMM, and the weights that it takes."""
+
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
@@ -7,7 +9,7 @@ BLOCK = 128, 128
 
 
 def suits_cublas(rows: int, depth: int, block: tuple[int, int] | None) -> bool:
-    """It reads the scales of a row of blocks four at a time."""
+    """Whether cuBLAS takes a weight of this shape. It reads the scales of a row of blocks four at a time."""
     return block == BLOCK and rows % 16 == 0 and depth % (4 * BLOCK[1]) == 0
 
 

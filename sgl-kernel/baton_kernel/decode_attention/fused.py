@@ -1,4 +1,4 @@
-"""Flash-decoding over pages. The query heads that share a KV head are the rows of a tile."""
+"""Flash-decoding over a paged KV cache, in Triton. The query heads of a GQA group are the rows of a tile."""
 
 import triton.language as tl
 from torch import Tensor
@@ -6,9 +6,9 @@ from torch import Tensor
 from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.fp8_casts import kernel_view
-from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
+from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
-from baton_kernel.overlap import await_inputs, pdl_options
+from baton_kernel.pdl import await_inputs, pdl_options
 
 _MAX_SPLITS = 32
 # About five waves of the three that an SM holds at once, so that sequences of unequal length even out.
@@ -35,10 +35,10 @@ def decode_attention(
     group = q_heads // kv_heads
     block_dim = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
     block_keys = max(MIN_DOT_SIZE, min(64, _KEY_TILE_BYTES // (block_dim * q.element_size())))
-    max_tiles = ceil_div(window or table.shape[1] * page_size, block_keys)
-    splits = min(_MAX_SPLITS, max_tiles, ceil_div(_PROGRAMS_PER_SM * sm_count(q.device), batch * kv_heads))
+    max_tiles = cdiv(window or table.shape[1] * page_size, block_keys)
+    splits = min(_MAX_SPLITS, max_tiles, cdiv(_PROGRAMS_PER_SM * sm_count(q.device), batch * kv_heads))
     partials = empty_partials(out, batch * splits)
-    # Neighbouring sequences run the same split side by side, so those of one row find its pages in the L2 cache.
+    # Adjacent sequences run the same split side by side, so those of one row find its pages in the L2 cache.
     _attend_split[(kv_heads, batch, splits)](
         q,
         kernel_view(k_cache),

@@ -1,3 +1,5 @@
+"""GQA decode attention over a paged KV cache, in torch."""
+
 import torch
 from torch import Tensor
 

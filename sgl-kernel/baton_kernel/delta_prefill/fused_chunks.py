@@ -1,4 +1,4 @@
-"""What can be known of a chunk without the state S that it starts from.
+"""The gated delta rule's first prefill pass: all that is known of a chunk without the state S that it starts from.
 
 With a row for each token, and q and k not normalised, the chunk then does
 
@@ -102,8 +102,8 @@ def solve_chunks(
     reach = between * k_scale[None, :]
     own_scores = tl.dot(q, tl.trans(k), input_precision="ieee") * reach * q_scale[:, None]
     tl.store(scores + square, own_scores.to(dtype), present[:, None])
-    overlap = tl.dot(k, tl.trans(k), input_precision="ieee") * reach * (beta * k_scale)[:, None]
+    similarity = tl.dot(k, tl.trans(k), input_precision="ieee") * reach * (beta * k_scale)[:, None]
     # These values are at most about 1, so fp16 holds them as exactly as tf32 would, and is twice as fast.
     operand: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
-    inverse = _invert(tl.where(step[:, None] > step[None, :], overlap, 0.0), operand, CHUNK)
+    inverse = _invert(tl.where(step[:, None] > step[None, :], similarity, 0.0), operand, CHUNK)
     tl.store(solvers + square, (inverse * beta[None, :]).to(dtype), present[:, None])

@@ -1,7 +1,7 @@
-"""Takes some lines of one head's state through the chunks of one sequence, by the formulas of `fused_chunks`.
+"""The gated delta rule's second prefill pass: a scan of some lines of one head's state over one sequence's chunks.
 
-They are transposed here, with a column for each token. Each product's result is then the left operand of the next, and
-stays in registers, while the right operands do not depend on the state and are fetched ahead.
+The formulas of `fused_chunks` are transposed here, with a column for each token. Each GEMM's result is then the left
+operand of the next, and stays in registers, while the right operands do not depend on the state and are fetched ahead.
 """
 
 import triton.language as tl
@@ -68,7 +68,7 @@ def scan_chunks(
         rounded = state.to(dtype)
         predicted = k_read * tl.dot(rounded, tl.trans(k), input_precision="ieee")
         recalled = q_read * tl.dot(rounded, tl.trans(q), input_precision="ieee")
-        # With a product of its own, v is fetched ahead into shared memory. In registers it would spill.
+        # With a GEMM of its own, v is fetched ahead into shared memory. In registers it would spill.
         corrections = tl.dot(v, solver, input_precision="ieee")
         corrections = tl.dot((-predicted).to(dtype), solver, corrections, input_precision="ieee")
         result = tl.dot(corrections.to(dtype), score, recalled, input_precision="ieee")

@@ -1,3 +1,5 @@
+"""The chunked gated delta rule for prefill, in torch."""
+
 import torch
 from torch import Tensor
 

@@ -1,8 +1,9 @@
-"""The lines of a head's matrix move on independently, so each program streams a few through its registers.
+"""The recurrent gated delta rule for decode and draft verification, in Triton.
 
-The programs of a run's first token take all of it. A tile is [passes, teams, key_dim], where a team is the threads that
-move one line together. Each team loads q and k for itself, so they arrive in the threads that need them. With one copy,
-Triton would instead spread every line over all warps, at twice the registers and five times the shuffles.
+The lines of a head's matrix move on independently, so each program streams a few through its registers. The programs of
+a run's first token take all of it. A tile is [passes, teams, key_dim], where a team is the threads that move one line
+together. Each team loads q and k for itself, so they arrive in the threads that need them. With one copy, Triton would
+instead spread every line over all warps, at twice the registers and five times the shuffles.
 """
 
 import triton
@@ -13,7 +14,7 @@ from baton_kernel.delta_runs.reference import value_shape
 from baton_kernel.fused_delta_rule import gates, head_columns, inverse_lengths
 from baton_kernel.fused_paged_state import locate_lines
 from baton_kernel.fused_runs import run_at
-from baton_kernel.launch import ceil_div, jit, next_power_of_2, register_cap
+from baton_kernel.launch import cdiv, jit, next_power_of_2, register_cap
 
 # Small enough that one sequence of 32 heads reaches 128 SMs, and that an SM holds many programs.
 _TILE_ELEMENTS = 4096
@@ -44,10 +45,10 @@ def delta_runs(
     value_heads, value_dim = value_shape(qkv, a, key_heads, key_dim)
     block_key = next_power_of_2(key_dim)
     block_value = min(_TILE_ELEMENTS // block_key, next_power_of_2(value_dim))
-    warps = ceil_div(block_key * block_value, _ELEMENTS_PER_WARP)
+    warps = cdiv(block_key * block_value, _ELEMENTS_PER_WARP)
     teams = min(max(1, warps * _BYTES_PER_WARP_LOAD // (block_key * pool.element_size())), block_value)
     out = qkv.new_empty((tokens, value_heads, value_dim))
-    _delta_run[(ceil_div(value_dim, block_value), value_heads, tokens)](
+    _delta_run[(cdiv(value_dim, block_value), value_heads, tokens)](
         qkv,
         a,
         b,

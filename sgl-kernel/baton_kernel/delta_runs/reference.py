@@ -1,3 +1,5 @@
+"""The recurrent gated delta rule for decode and draft verification, in torch."""
+
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus

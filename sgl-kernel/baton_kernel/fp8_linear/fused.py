@@ -1,7 +1,8 @@
-"""A few tokens stay as they are, and the weights are widened to meet them. More are quantized, for FP8 tensor cores,
-on a device that has them.
+"""The block-scaled FP8 GEMM, in Triton.
 
-A product with too few tiles to fill the GPU is split along its depth, and a second kernel adds the parts.
+A few tokens stay as they are, and the weights are widened to meet them. More are quantized, for FP8 tensor cores, on a
+device that has them. A GEMM with too few tiles to fill the GPU is split along its depth (split-K), and a second kernel
+adds the parts.
 """
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor
 from baton_kernel.fitting import fitted
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import is_native_fp8
-from baton_kernel.launch import ceil_div, jit, sm_count
+from baton_kernel.launch import cdiv, jit, sm_count
 from baton_kernel.quantize_tokens.fused import quantize_tokens
-from baton_kernel.tile_product import few_tokens_tile, many_tokens_tile, multiply_tile, tile_options, values_of
+from baton_kernel.tile_gemm import few_tokens_tile, gemm_tile, many_tokens_tile, tile_options, values_of
 
 MAX_UNQUANTIZED_TOKENS = 16
 _PROGRAMS_PER_SM = 2
@@ -32,11 +33,11 @@ def fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
     few = tokens <= MAX_UNQUANTIZED_TOKENS
     tile = few_tokens_tile(group) if few else many_tokens_tile(group, x.device)
     operand = quantize_tokens(x, group) if not few and is_native_fp8(weight.values) else x
-    tiles = ceil_div(tokens, tile.tokens) * ceil_div(outputs, tile.rows)
+    tiles = cdiv(tokens, tile.tokens) * cdiv(outputs, tile.rows)
     wanted_splits = _PROGRAMS_PER_SM * sm_count(x.device) // tiles
     splits = max(1, min(wanted_splits, depth // (group * _MIN_SPLIT_STEPS), _MAX_SPLITS))
     parts = x.new_empty((splits if splits > 1 else 0, tokens, outputs), dtype=torch.float32)
-    _multiply[(tiles, splits)](
+    _fp8_gemm[(tiles, splits)](
         values_of(operand),
         operand.scales if isinstance(operand, Fp8) else None,
         values_of(weight),
@@ -54,7 +55,7 @@ def fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
         **tile_options(tile, x.device),
     )
     # Launched even with one split, so that any first call compiles both kernels.
-    _add_splits[(tokens if splits > 1 else 0, ceil_div(outputs, _MERGED_ELEMENTS))](
+    _add_splits[(tokens if splits > 1 else 0, cdiv(outputs, _MERGED_ELEMENTS))](
         parts, bias, out, splits, OUTPUTS=outputs, MAX_SPLITS=_MAX_SPLITS, BLOCK_OUTPUTS=_MERGED_ELEMENTS
     )
     return out
@@ -62,7 +63,7 @@ def fp8_linear(x: Tensor, weight: Fp8, bias: Tensor | None) -> Tensor:
 
 @fitted({"STAGES": 4}, {"STAGES": 2}, {"STAGES": 1})
 @jit("w_scales", "tokens", "w_scale_stride")
-def _multiply(
+def _fp8_gemm(
     x: tl.tensor,
     x_scales: tl.tensor | None,
     w: tl.tensor,
@@ -90,7 +91,7 @@ def _multiply(
     )
     token = down.to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     token_scales = None if x_scales is None else x_scales + token * steps
-    total = multiply_tile(
+    total = gemm_tile(
         x + token * x_stride, token_scales, 1, token < tokens, w, w_stride, w_scales, w_scale_stride,
         across * BLOCK_ROWS, split * steps // splits, (split + 1) * steps // splits,
         OUTPUTS, DEPTH, BLOCK_DEPTH, W_BLOCK, False, BLOCK_ROWS, BLOCK_DEPTH, STAGES,

@@ -1,3 +1,5 @@
+"""The block-scaled FP8 GEMM, in torch."""
+
 from torch import Tensor
 from torch.nn.functional import linear
 

@@ -1,8 +1,10 @@
+"""The gated RMSNorm of a gated delta net, in Triton."""
+
 import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.fused_norm import inverse_root
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
+from baton_kernel.launch import cdiv, jit, next_power_of_2
 
 _TILE_ELEMENTS = 2048
 
@@ -11,8 +13,8 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tenso
     tokens, heads, dim = x.shape
     out = x.new_empty((tokens, heads * dim))
     block_dim = next_power_of_2(dim)
-    block_heads = ceil_div(_TILE_ELEMENTS, block_dim)
-    _gated_rms_norm[(ceil_div(tokens * heads, block_heads),)](
+    block_heads = cdiv(_TILE_ELEMENTS, block_dim)
+    _gated_rms_norm[(cdiv(tokens * heads, block_heads),)](
         x,
         gate,
         weight,

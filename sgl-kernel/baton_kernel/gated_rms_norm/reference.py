@@ -1,3 +1,5 @@
+"""The gated RMSNorm of a gated delta net, in torch."""
+
 from torch import Tensor
 from torch.nn.functional import silu
 

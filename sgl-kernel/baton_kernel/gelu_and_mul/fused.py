@@ -1,3 +1,5 @@
+"""The GeGLU activation, in Triton."""
+
 from torch import Tensor
 
 from baton_kernel.gated import activate_and_mul

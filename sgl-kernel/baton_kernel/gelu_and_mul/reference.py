@@ -1,3 +1,5 @@
+"""The GeGLU activation, in torch."""
+
 from torch import Tensor
 from torch.nn.functional import gelu
 

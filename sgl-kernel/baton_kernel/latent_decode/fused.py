@@ -1,7 +1,8 @@
-"""Flash-decoding over latents. A tile of the cache is loaded once, and serves as both keys and values.
+"""MLA's absorbed path as flash-decoding, in Triton.
 
-The device's resident programs are dealt to the sequences by length, so equal sequences run in one wave, and a long one
-among short ones still spreads over the device.
+A tile of the KV cache is loaded once, and serves as both keys and values. The device's resident programs are dealt to
+the sequences by length, so equal sequences run in one wave, and a long one among short ones still spreads over the
+device.
 """
 
 import triton.language as tl
@@ -11,7 +12,7 @@ from baton_kernel.cache_access import load_cached
 from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.fp8_casts import kernel_view
-from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
+from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold
 
 _SEARCH_BLOCK = tl.constexpr(512)
@@ -32,10 +33,10 @@ def latent_decode(
     page_size, rope_dim = cache.shape[2], q_rope.shape[2]
     out = q_latent.new_empty(q_latent.shape)
     tiling, programs_per_sm = _tiling(heads, q_latent.element_size())
-    head_tiles = ceil_div(heads, tiling["BLOCK_HEADS"])
-    wave = ceil_div(programs_per_sm * sm_count(out.device), head_tiles)
+    head_tiles = cdiv(heads, tiling["BLOCK_HEADS"])
+    wave = cdiv(programs_per_sm * sm_count(out.device), head_tiles)
     partials = empty_partials(out, wave + batch)
-    _attend_latents[lambda tile: (ceil_div(heads, tile["BLOCK_HEADS"]), wave + batch)](
+    _attend_latents[lambda tile: (cdiv(heads, tile["BLOCK_HEADS"]), wave + batch)](
         q_latent,
         q_rope,
         kernel_view(cache),
@@ -66,7 +67,7 @@ def latent_decode(
 
 
 def _tiling(heads: int, element_bytes: int) -> tuple[dict[str, int], int]:
-    """Also returns how many such programs an SM holds. The 16-bit ones have two buffers for tiles of the cache."""
+    """The launch options, and how many such programs an SM holds. 16-bit ones double-buffer the KV cache's tiles."""
     if element_bytes == 4:
         return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 1}, 1
     if heads <= 16:
@@ -174,7 +175,7 @@ def _attend_latents(
         latents = load_cached(entry + dim, present & (dim < RANK), queries.dtype)
         shared = load_cached(entry + RANK + rope_dim, present & (rope_dim < ROPE_DIM), queries.dtype)
 
-        # Triton gives all warps the same columns of a product that it sees feeding another, so 8 warps would compute
+        # Triton gives all warps the same columns of a `tl.dot` that it sees feeding another, so 8 warps would compute
         # each score twice. Scaling the two apart, and masking in a branch, hides that chain from it.
         scores = tl.dot(queries, tl.trans(latents), input_precision="ieee") * scale_log2
         scores += tl.dot(rope_queries, tl.trans(shared), input_precision="ieee") * scale_log2

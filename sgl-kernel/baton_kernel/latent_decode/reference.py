@@ -1,3 +1,5 @@
+"""MLA's absorbed path, in torch."""
+
 import torch
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Flash attention over a chunk of expanded latents. Each tile merges its result with that of the chunks before."""
+"""MLA's MHA path as flash attention over a chunk of keys, in Triton. Tiles merge their results with earlier chunks'."""
 
 import triton.language as tl
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""An oracle, written to be read: it takes one piece at a time."""
+"""MLA's MHA path over a chunk of keys, in torch. It is written to be read, and takes one piece at a time."""
 
 import torch
 from torch import Tensor
@@ -14,9 +14,9 @@ def latent_prefill(
     out: Tensor,
     log_totals: Tensor,
 ) -> None:
-    """Folds a chunk of keys into the causal attention of `q` [tokens, heads, plain + rope].
+    """Folds a chunk of keys into the causal attention of `q` [tokens, heads, nope + rope].
 
-    The chunk is `expanded` [keys, heads, plain + value], each head's plain key and then its value, and `k_rope`
+    The chunk is `expanded` [keys, heads, nope + value], each head's nope key and then its value, and `k_rope`
     [keys, rope], which ends the key of every head. `out` [tokens, heads, value] holds the attention over the keys so
     far, and `log_totals` [tokens, heads] the natural logarithms of its softmax's denominators, in fp32.
 

@@ -1,3 +1,5 @@
+"""MLA's RoPE, latent norm and KV cache write, in one Triton kernel."""
+
 import triton.language as tl
 from torch import Tensor
 

@@ -1,7 +1,7 @@
-"""Flash attention over pages.
+"""Flash attention for prefill over a paged KV cache, in Triton.
 
-A tile's rows are (token, query head) pairs that share one KV head, so a decode step mixed into the batch costs one
-tile for each KV head.
+A tile's rows are the (token, query head) pairs of one GQA group, so a decode step mixed into the batch costs one tile
+for each KV head.
 """
 
 import triton.language as tl
@@ -59,7 +59,7 @@ def prefill_attention(
 
 
 def _tiling(block_dim: int, element_bytes: int) -> dict[str, int]:
-    if element_bytes == 4:  # Exact fp32 products bypass the tensor cores and hold their operands in registers.
+    if element_bytes == 4:  # Exact fp32 GEMMs bypass the tensor cores and hold their operands in registers.
         return {"BLOCK_ROWS": 32, "BLOCK_KEYS": 32 if block_dim <= 64 else 16, "num_warps": 8, "num_stages": 1}
     return {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64 if block_dim <= 128 else 32, "num_warps": 8, "num_stages": 5}
 

@@ -1,4 +1,4 @@
-"""An oracle, written to be read: it takes one sequence at a time."""
+"""GQA prefill attention over a paged KV cache, in torch. It is written to be read, one sequence at a time."""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,8 @@
-"""Products that are bound by reading the weights. A program owns some rows, and runs down their whole depth.
+"""Memory-bound GEMMs for a few tokens, with a fused norm prologue and activation epilogue, in Triton.
 
-One token needs no tensor cores, and every program normalises it for itself. For more tokens that would read more than
-the weights do, so their norm stays a kernel of its own.
+A program owns some rows of the weights, and runs down their whole depth. One token (a GEMV) needs no tensor cores, and
+every program normalises it for itself. For more tokens that would read more than the weights do, so their norm stays a
+kernel of its own.
 """
 
 import triton.language as tl
@@ -12,11 +13,11 @@ from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import widen
 from baton_kernel.fused_norm import inverse_root
 from baton_kernel.gated import gate_with
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
-from baton_kernel.neighbours import Activation, RmsNorm
-from baton_kernel.overlap import await_inputs, pdl_options, prefetch
+from baton_kernel.launch import cdiv, jit, next_power_of_2
+from baton_kernel.pdl import await_inputs, pdl_options, prefetch
+from baton_kernel.prologue_epilogue import Activation, RmsNorm
 from baton_kernel.tile import Tile
-from baton_kernel.tile_product import multiply_tile, tile_options, tile_rows, values_of
+from baton_kernel.tile_gemm import gemm_tile, tile_options, tile_rows, values_of
 
 _THREAD_COLUMNS = tl.constexpr(8)
 _PREFETCH_BYTES = tl.constexpr(64)  # two sectors, which the L2 cache fetches together
@@ -39,7 +40,7 @@ def project(
     shared = values, values.stride(0), scales, 0 if scales is None else scales.stride(0), bias, out
     options = {"OUTPUTS": out.shape[1], "DEPTH": depth, "W_BLOCK": block[0], "ACTIVATION": activation}
     options |= pdl_options()
-    grid = (ceil_div(rows, tile.rows),)
+    grid = (cdiv(rows, tile.rows),)
     if tile.tokens > 1:
         if norm is not None:
             x, residual = add_rms_norm(x, residual, *norm)
@@ -149,7 +150,7 @@ def _inverse_rms(
     DEPTH: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> tl.tensor:
-    """The first program also stores the sum."""
+    """The inverse RMS of `x` plus the residual. The first program also stores that sum."""
     column = tl.arange(0, WHOLE)
     xs = _load_sum(x, residual, column, DEPTH)
     if summed is not None:
@@ -189,7 +190,7 @@ def _project_few(
 
     await_inputs(PDL)
     token = tl.arange(0, BLOCK_TOKENS).to(tl.int64)
-    total = multiply_tile(
+    total = gemm_tile(
         x + token * x_stride, None, 0, token < tokens, w, w_stride, w_scales, w_scale_stride, first_output, 0, steps,
         OUTPUTS, DEPTH, None, W_BLOCK, halves == 2, BLOCK_ROWS, BLOCK_DEPTH, STAGES,
     )  # fmt: skip
@@ -206,7 +207,7 @@ def _finish(
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """`total` has a column for each of the `tile_rows`."""
+    """The epilogue: adds the bias, activates and stores. `total` has a column for each of the `tile_rows`."""
     halves: tl.constexpr = 1 if ACTIVATION is None else 2
     block_tokens: tl.constexpr = total.shape[0]
     block_outputs: tl.constexpr = total.shape[1] // halves

@@ -1,4 +1,4 @@
-"""The tiles that are worth timing. Each costs a compilation on a cold start, so there are few."""
+"""The tiles of `project` that autotuning tries. Each costs a compilation on a cold start, so there are few."""
 
 from dataclasses import replace
 
@@ -15,7 +15,10 @@ _WARP_COLUMNS = 256  # a warp's threads take 8 each
 
 
 def tiles_for(tokens: int, rows: int, depth: int, fp8_depth: int | None, limits: Limits) -> list[Tile]:
-    """For weights [rows, depth], which are FP8 if their blocks have a width. There may be none, and all fit."""
+    """The candidate tiles for weights [rows, depth]. There may be none, and all fit the device.
+
+    `fp8_depth` is the width of the weights' FP8 blocks, or None for plain weights.
+    """
     if tokens == 1:
         return _one_token_tiles(depth, 1 if fp8_depth is None else 2)
     if tokens > (_MAX_TOKENS if fp8_depth is None else MAX_UNQUANTIZED_TOKENS):
@@ -26,7 +29,7 @@ def tiles_for(tokens: int, rows: int, depth: int, fp8_depth: int | None, limits:
 
 
 def _dot_tile(tokens: int, rows: int, fp8_depth: int | None) -> Tile:
-    """As many steps in flight as leave an SM's shared memory room for two programs."""
+    """A tensor-core tile, with as many stages as leave an SM's shared memory room for two programs."""
     depth, warps, stages = {64: (128, 4, 4), 32: (256, 4, 4), 16: (256, 2, 5)}[rows]
     if fp8_depth is not None:
         depth, stages = fp8_depth, 8
@@ -42,7 +45,7 @@ def _fit(tile: Tile, is_fp8: bool, limits: Limits) -> Tile:
 
 
 def _one_token_tiles(depth: int, scale: int) -> list[Tile]:
-    """Two that loop over a row, and one that loads all or much of it at once, before it waits for its input.
+    """GEMV tiles: two that loop over a row, and one that loads all or much of it before it waits for its input.
 
     All warps lie along the depth, as they do over the input, so that nothing passes through shared memory in the loop.
     """

@@ -1,10 +1,12 @@
+"""Per-token-group FP8 quantization of activations, in Triton."""
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import kernel_view, quantize_rows
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
+from baton_kernel.launch import cdiv, jit, next_power_of_2
 from baton_kernel.limits import limits_of
 
 _MAX_COLUMNS = 8192
@@ -16,20 +18,20 @@ def quantize_tokens(x: Tensor, group: int) -> Fp8:
 
 
 def quantize_routed(x: Tensor, group: int, ids: Tensor | None) -> Fp8:
-    """Neither reads nor writes a row whose `ids` [tokens, top_k] are all negative."""
+    """`quantize_tokens` that neither reads nor writes a row whose `ids` [tokens, top_k] are all negative."""
     tokens, width = x.shape
     values = x.new_empty(x.shape, dtype=limits_of(x.device).fp8_dtype)
-    scales = x.new_empty((tokens, ceil_div(width, group)), dtype=torch.float32)
+    scales = x.new_empty((tokens, cdiv(width, group)), dtype=torch.float32)
     quantize_into(out := Fp8(values, scales, (1, group)), x, ids)
     return out
 
 
 def quantize_into(out: Fp8, x: Tensor, ids: Tensor | None) -> None:
-    """`out` may have more rows than `x`, and its scales any strides."""
+    """Quantizes `x` into `out`, which may have more rows, and scales with any strides."""
     (tokens, width), group, groups = x.shape, out.block[1], out.scales.shape[1]
-    block_groups = min(next_power_of_2(groups), ceil_div(_MAX_COLUMNS, group))
+    block_groups = min(next_power_of_2(groups), cdiv(_MAX_COLUMNS, group))
     top_k = 1 if ids is None else ids.shape[1]
-    _quantize[(tokens, ceil_div(groups, block_groups))](
+    _quantize[(tokens, cdiv(groups, block_groups))](
         x,
         ids,
         kernel_view(out.values),
@@ -41,7 +43,7 @@ def quantize_into(out: Fp8, x: Tensor, ids: Tensor | None) -> None:
         TOP_K=top_k,
         BLOCK_GROUPS=block_groups,
         BLOCK_CHOICES=next_power_of_2(top_k),
-        num_warps=ceil_div(block_groups * group, _COLUMNS_PER_WARP),
+        num_warps=cdiv(block_groups * group, _COLUMNS_PER_WARP),
     )
 
 

@@ -1,3 +1,5 @@
+"""Per-token-group FP8 quantization of activations, in torch."""
+
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8, quantize

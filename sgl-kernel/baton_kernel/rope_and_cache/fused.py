@@ -1,3 +1,5 @@
+"""QK norm, RoPE and the KV cache write for GQA, in one Triton kernel."""
+
 import triton.language as tl
 from torch import Tensor
 
@@ -5,8 +7,8 @@ from baton_kernel.add_rms_norm.fused import apply_gain
 from baton_kernel.cache_access import slot_offset, store_in_cache
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.fused_norm import inverse_root
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
-from baton_kernel.overlap import await_inputs, pdl_options
+from baton_kernel.launch import cdiv, jit, next_power_of_2
+from baton_kernel.pdl import await_inputs, pdl_options
 
 _TILE_ELEMENTS = 1024
 
@@ -28,7 +30,7 @@ def rope_and_cache(
     q = qkv.new_empty((tokens, q_heads, head_dim))
     block_dim = next_power_of_2(head_dim)
     block_heads = max(1, _TILE_ELEMENTS // block_dim)
-    _rope_and_cache[(ceil_div(tokens * heads, block_heads),)](
+    _rope_and_cache[(cdiv(tokens * heads, block_heads),)](
         qkv,
         positions,
         cos_sin,

@@ -1,3 +1,5 @@
+"""QK norm, RoPE and the KV cache write for GQA, in torch."""
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ def rope_and_cache(
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """Takes [tokens, heads, dim], and each token's cosines and sines."""
+    """Applies RoPE to `heads` [tokens, heads, dim], given each token's cosines and sines."""
     tokens, count, dim = heads.shape
     if (width := angles.shape[1]) < dim:
         return torch.cat((rotate(heads[..., :width], angles), heads[..., width:]), dim=-1)
@@ -48,7 +50,7 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
 
 
 def write_slots(slots: Tensor, *writes: tuple[Tensor, Tensor]) -> None:
-    """Each write is a cache, and [tokens, heads, dim] for it."""
+    """Stores tokens in their KV cache slots. Each write is a cache, and [tokens, heads, dim] for it."""
     page_size, places = writes[0][0].shape[2], slots.cpu().numpy()  # numpy is far quicker on so few numbers
     written = None if places.min(initial=0) >= 0 else torch.from_numpy(places >= 0)
     blocks, offsets = map(torch.from_numpy, divmod(places[places >= 0], page_size))

@@ -1,4 +1,7 @@
-"""A warp for each token. Scores are ranked as integers: NaN then has an order, and a warp's maximum is one step."""
+"""MoE top-k routing in Triton, with a warp for each token.
+
+Scores are ranked as integers: NaN then has an order, and a warp's maximum is one step.
+"""
 
 import torch
 import triton.language as tl

@@ -1,3 +1,5 @@
+"""MoE top-k routing, in torch."""
+
 import torch
 from torch import Tensor
 

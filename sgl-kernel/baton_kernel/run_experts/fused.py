@@ -1,4 +1,8 @@
-"""Choices are sorted by expert, two grouped GEMMs give each choice a row, and a token's rows are added in order."""
+"""The fused MoE, in Triton.
+
+A choice is a pair of a token and one of its experts. Choices are sorted by expert, two grouped GEMMs give each choice a
+row, and a token's rows are added in order.
+"""
 
 import triton.language as tl
 from torch import Tensor
@@ -6,12 +10,12 @@ from torch import Tensor
 from baton_kernel.fitting import fitted
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import is_native_fp8
-from baton_kernel.launch import ceil_div, jit, next_power_of_2, sm_count
+from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
 from baton_kernel.quantize_tokens.fused import quantize_routed
 from baton_kernel.run_experts.fused_sort import Sorted, sort_choices
 from baton_kernel.run_experts.reference import result_dtype
 from baton_kernel.tile import Tile
-from baton_kernel.tile_product import few_tokens_tile, many_tokens_tile, multiply_tile, tile_options, values_of
+from baton_kernel.tile_gemm import few_tokens_tile, gemm_tile, many_tokens_tile, tile_options, values_of
 
 # The mean numbers of choices for an expert above which tiles grow.
 FEW_CHOICES = 8
@@ -41,16 +45,16 @@ def run_experts(
     order = sort_choices(ids, experts, first.tokens, few=load <= FEW_CHOICES)
 
     activated = ids.new_empty((tokens * top_k, inner), dtype=dtype)
-    _project(_operand(x, gate_up, ids), gate_up, None, activated, order, first)
+    _launch_gemm(_operand(x, gate_up, ids), gate_up, None, activated, order, first)
     # With one choice, a row is a token's result already.
     allocate = ids.new_zeros if top_k == 1 and zero_unrouted else ids.new_empty
     rows = allocate((tokens * top_k, hidden), dtype=dtype)
-    _project(_operand(activated, down, ids.view(-1, 1)), down, weights, rows, order, second)
+    _launch_gemm(_operand(activated, down, ids.view(-1, 1)), down, weights, rows, order, second)
     return rows if top_k == 1 else _sum_rows(rows, ids)
 
 
 def _choose_tile(matrices: Tensor | Fp8, load: float, scaled: bool) -> Tile:
-    """The number of tokens in a tile does not depend on the shape of `matrices`, so that one sort serves both."""
+    """A grouped GEMM's tile. Its tokens do not depend on the shape of `matrices`, so one sort serves both GEMMs."""
     values = values_of(matrices)
     element_bytes = values.element_size()
     quantized_depth = matrices.block[1] if isinstance(matrices, Fp8) else None
@@ -72,10 +76,12 @@ def _operand(x: Tensor | Fp8, matrices: Tensor | Fp8, ids: Tensor) -> Tensor | F
     return x
 
 
-def _project(x: Tensor | Fp8, w: Tensor | Fp8, weights: Tensor | None, out: Tensor, order: Sorted, tile: Tile) -> None:
-    """Writes each choice's row of `out`: its product times its weight, or without `weights` silu(gate) * up."""
-    max_work = len(order.experts) * ceil_div(w.shape[1], tile.rows)
-    _project_tiles[(min(max_work, _PROGRAMS_PER_SM * sm_count(out.device)),)](
+def _launch_gemm(
+    x: Tensor | Fp8, w: Tensor | Fp8, weights: Tensor | None, out: Tensor, order: Sorted, tile: Tile
+) -> None:
+    """Writes each choice's row of `out`: its GEMM times its weight, or without `weights` silu(gate) * up."""
+    max_work = len(order.experts) * cdiv(w.shape[1], tile.rows)
+    _grouped_gemm[(min(max_work, _PROGRAMS_PER_SM * sm_count(out.device)),)](
         values_of(x),
         values_of(x).stride(0),
         *((x.scales, *x.scales.stride()) if isinstance(x, Fp8) else (None, 0, 0)),
@@ -100,14 +106,14 @@ def _sum_rows(rows: Tensor, ids: Tensor) -> Tensor:
     (tokens, top_k), hidden = ids.shape, rows.shape[1]
     out = rows.new_empty((tokens, hidden))
     block = min(_SUMMED_COLUMNS, next_power_of_2(hidden))
-    _sum_choices[(tokens, ceil_div(hidden, block))](rows, ids, out, TOP_K=top_k, HIDDEN=hidden, BLOCK=block)
+    _sum_choices[(tokens, cdiv(hidden, block))](rows, ids, out, TOP_K=top_k, HIDDEN=hidden, BLOCK=block)
     return out
 
 
 # The tokens of a tile are those that the sort gave it. Programs loop over the work, so any grid serves fewer rows.
 @fitted({"STAGES": 3}, {"BLOCK_ROWS": 128, "STAGES": 2}, {"BLOCK_ROWS": 64, "STAGES": 1})
 @jit("x_scales", "x_scale_stride", "x_scale_step", "w_scales", "weights")
-def _project_tiles(
+def _grouped_gemm(
     x: tl.tensor,
     x_stride: tl.tensor,
     x_scales: tl.tensor | None,
@@ -145,7 +151,7 @@ def _project_tiles(
         present, row = choice >= 0, (choice // CHOICES_PER_ROW).to(tl.int64)
         row_scales = None if x_scales is None else x_scales + row * x_scale_stride
         expert_scales = None if w_scales is None else w_scales + expert * w_scale_expert_stride
-        total = multiply_tile(
+        total = gemm_tile(
             x + row * x_stride, row_scales, x_scale_step, present,
             w + expert * w_expert_stride, w_stride, expert_scales, w_scale_stride, first_output, 0, steps,
             OUTPUTS, DEPTH, X_GROUP, W_BLOCK, gated, BLOCK_ROWS, BLOCK_DEPTH, STAGES,

@@ -1,4 +1,4 @@
-"""Sorts choices, which are indices into the flattened ids, into tiles that each belong to one expert."""
+"""The fused MoE's sort: puts choices, which index the flattened ids, into tiles that each belong to one expert."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _MIN_BINS = 32
 
 @dataclass(frozen=True)
 class Sorted:
-    """Sized for the worst routing. Only the first `used` tiles are written."""
+    """Choices in tiles by expert. There is room for the worst routing, and only the first `used` tiles are written."""
 
     choices: Tensor  # [tiles, tile size], with -1 after an expert's last
     experts: Tensor  # [tiles]
@@ -21,7 +21,7 @@ class Sorted:
 
 
 def sort_choices(ids: Tensor, experts: int, tile_size: int, few: bool) -> Sorted:
-    """Each expert has a program. With `few` choices, each counts those of all the others, which saves a launch."""
+    """Sorts with a program for each expert. With `few` choices, each counts the others' too, which saves a launch."""
     choices = ids.numel()
     tiles = min(choices, (choices + experts * (tile_size - 1)) // tile_size)
 

@@ -1,3 +1,5 @@
+"""The experts of an MoE layer, in torch."""
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu

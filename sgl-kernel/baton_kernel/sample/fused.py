@@ -1,10 +1,13 @@
-"""Gumbel-max in two steps, so that even one row spreads over many SMs: the best of each chunk, then the best chunk."""
+"""Gumbel-max sampling, in Triton.
+
+Two steps spread even one row over many SMs: the best token of each chunk, and then the best chunk.
+"""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
+from baton_kernel.launch import cdiv, jit, next_power_of_2
 from baton_kernel.sample.fused_cutoffs import cutoffs, without_nan
 from baton_kernel.sample.fused_noise import gumbel, noise_bits
 
@@ -22,7 +25,7 @@ def sample(
     truncate: bool,
 ) -> Tensor:
     batch, vocab_size = logits.shape
-    chunks = ceil_div(vocab_size, _CHUNK_TOKENS)
+    chunks = cdiv(vocab_size, _CHUNK_TOKENS)
     best_scores = logits.new_empty((batch, chunks))
     best_tokens = logits.new_empty((batch, chunks), dtype=torch.int32)
     tokens = logits.new_empty(batch, dtype=torch.int64)
@@ -44,7 +47,7 @@ def sample(
 
 @jit()
 def _best(scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The lowest id wins a tie, so padding, which scores -inf under a higher id, never does."""
+    """The best score and its token. The lowest id wins a tie, so padding, at -inf under a higher id, never does."""
     best = tl.max(scores, 0)
     return best, tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF), 0)
 

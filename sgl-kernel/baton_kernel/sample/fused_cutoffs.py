@@ -1,4 +1,4 @@
-"""Finds by bisection the logit at which a row's filters cut.
+"""Top-k, top-p and min-p without sorting: finds by bisection the logit at which a row's filters cut.
 
 Many programs first note the peak of every group of adjacent logits. One program a row then bisects, and each of its
 steps reads only the groups whose peak reaches the pivot: for the usual filters, a few dozen.
@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.launch import ceil_div, jit, next_power_of_2
+from baton_kernel.launch import cdiv, jit, next_power_of_2
 
 _GROUP_SIZE = 128
 _GROUP = tl.constexpr(_GROUP_SIZE)
@@ -17,14 +17,14 @@ _INF = tl.constexpr(float("inf"))
 
 def cutoffs(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     batch, vocab_size = logits.shape
-    groups = ceil_div(vocab_size, _GROUP_SIZE)
+    groups = cdiv(vocab_size, _GROUP_SIZE)
     all_groups = next_power_of_2(groups)
     tile_groups = min(32, all_groups)
     peaks = logits.new_empty((batch, groups))
     listed = logits.new_empty((batch, groups), dtype=torch.int32)
     result = logits.new_empty(batch)
     shape = {"VOCAB": vocab_size, "GROUPS": groups, "TILE_GROUPS": tile_groups}
-    _find_peaks[(ceil_div(groups, tile_groups), batch)](logits, logits.stride(0), peaks, **shape)
+    _find_peaks[(cdiv(groups, tile_groups), batch)](logits, logits.stride(0), peaks, **shape)
     _find_cutoffs[(batch,)](
         logits,
         logits.stride(0),

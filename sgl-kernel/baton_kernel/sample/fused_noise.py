@@ -1,4 +1,4 @@
-"""The Triton twin of `noise.py`."""
+"""The keyed Gumbel noise of `noise.py`, in Triton."""
 
 import triton.language as tl
 

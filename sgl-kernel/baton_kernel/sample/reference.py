@@ -1,3 +1,5 @@
+"""Sampling with temperature, top-k, top-p and min-p, in torch."""
+
 import torch
 from torch import Tensor
 
@@ -28,7 +30,7 @@ def sample(
     if len(logits) > (rows := max(1, _MAX_LOGITS // logits.shape[1])):
         columns = logits, temperature, top_k, top_p, min_p, keys, positions
         pieces = zip(*(torch.split(column, rows) for column in columns), strict=True)
-        return torch.cat([sample(x, t, k, p, least, key, at, truncate) for x, t, k, p, least, key, at in pieces])
+        return torch.cat([sample(x, t, k, p, m, key, at, truncate) for x, t, k, p, m, key, at in pieces])
     # Scaling the noise picks the same token as dividing the logits, and leaves temperature 0 no special case.
     scores = gumbel(noise_bits(keys, positions, logits.shape[1])).mul_(temperature[:, None]).add_(logits)
     if truncate:

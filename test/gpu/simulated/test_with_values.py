@@ -95,6 +95,8 @@ def test_a_step_that_waits_for_the_device_is_a_fault(checkpoint, host, monkeypat
 
 
 class TestAStartThatCompares:
+    """Starts that run the references beside the kernels, as on a real GPU."""
+
     FLAGS = SMALL | {"context_length": 20, "max_running_requests": 4, "dtype": "bfloat16"}
 
     @pytest.fixture(autouse=True)

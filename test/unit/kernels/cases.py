@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from baton.core.arithmetic import cdiv
 from baton_kernel import load_kernels
 
 REFERENCE = load_kernels("torch")
@@ -33,7 +34,7 @@ class Target:
         torch.testing.assert_close(actual, expected, atol=magnitude * tolerance, rtol=tolerance)
 
 
-def nan_arena(target, blocks, kv_heads, page_size, head_dim):
+def nan_pool(target, blocks, kv_heads, page_size, head_dim):
     return torch.full(
         (blocks, kv_heads, 3, 2, page_size, head_dim), torch.nan, dtype=target.dtype, device=target.device
     )
@@ -45,8 +46,8 @@ def layer_caches(kv_pool):
 
 def paged_sequences(target, lengths, kv_heads, page_size, head_dim):
     """Returns (k_cache, v_cache, table, rows, lengths) on scattered pages, with NaN and junk wherever unused."""
-    pages = [-(-length // page_size) for length in lengths]
-    k_cache, v_cache = layer_caches(nan_arena(target, sum(pages) + 1, kv_heads, page_size, head_dim))
+    pages = [cdiv(length, page_size) for length in lengths]
+    k_cache, v_cache = layer_caches(nan_pool(target, sum(pages) + 1, kv_heads, page_size, head_dim))
     table = torch.full((len(lengths) + 2, max(pages) + 3), JUNK_BLOCK, dtype=torch.int32)
     rows = torch.randperm(len(table))[: len(lengths)].tolist()
     # Block 0, where a masked table load points, stays NaN.

@@ -8,12 +8,13 @@ import sys
 
 import torch
 
+from baton.core.arithmetic import cdiv
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_linear.fused import fp8_linear
-from baton_kernel.neighbours import RmsNorm
-from baton_kernel.overlap import set_pdl
+from baton_kernel.pdl import set_pdl
 from baton_kernel.project.tiles import tiles_for
+from baton_kernel.prologue_epilogue import RmsNorm
 from baton_kernel.route.fused import route
 from baton_kernel.run_experts.fused import run_experts
 from support.gpus import GPUS
@@ -130,7 +131,7 @@ def delta_layer(kernels, n, dtype, state_dtype, key_heads=16, value_heads=32, ke
 def matrix(*shape, block=None, dtype=torch.bfloat16):
     if block is None:
         return torch.empty(shape, dtype=dtype)
-    scales = torch.empty(*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
+    scales = torch.empty(*shape[:-2], cdiv(shape[-2], block[0]), cdiv(shape[-1], block[1]))
     return Fp8(torch.empty(shape, dtype=torch.float8_e4m3fn), scales, block)
 
 
@@ -162,7 +163,7 @@ def each_moe_kernel():
     linear(17)
 
 
-def unusual_products(n):
+def unusual_gemms(n):
     experts(matrix(n, 2048), inner=96, block=(32, 32))
     experts(matrix(n, 72, dtype=torch.float32), inner=40, dtype=torch.float32)
     fp8_linear(matrix(n, 1000), matrix(100, 1000, block=(4, 64)), matrix(100))
@@ -180,8 +181,8 @@ REGIMES = {
     "bf16, dispatched": (dispatched, [129, 16384]),
     "fp8, linear many": (linear, [17, 64, 4099]),
     "bf16, linear few": (linear, [1, 2, 7, 16]),
-    "unusual, few": (unusual_products, [1]),
-    "unusual, many": (unusual_products, [300]),
+    "unusual, few": (unusual_gemms, [1]),
+    "unusual, many": (unusual_gemms, [300]),
 }
 
 
@@ -191,7 +192,7 @@ def project(kernels, tokens, rows, depth, block=None, activation=None, gain=None
         kernels.project(x, x, gain and RmsNorm(norm, 1e-6), weight, None, activation, tile)
 
 
-def overlapped(call, *args):
+def with_pdl(call, *args):
     set_pdl(True)
     call(*args)
     set_pdl(False)
@@ -220,7 +221,7 @@ def usual(kernels, launched_by):
         "dense": [launched_by(usual_shapes, kernels, n) for n in BATCHES],
         "delta": [launched_by(delta_layer, kernels, n, torch.bfloat16, torch.float32) for n in BATCHES],
         "moe": [launched_by(each_moe_kernel)],
-        "overlapped": [launched_by(overlapped, decode_layer, kernels, n) for n in BATCHES],
+        "pdl": [launched_by(with_pdl, decode_layer, kernels, n) for n in BATCHES],
     }
 
 
@@ -231,7 +232,7 @@ def varied(kernels, launched_by):
         "firsts": [launched_by(from_first_positions, kernels, n) for n in BATCHES],
         "bf16_state": launched_by(delta_layer, kernels, 2, torch.bfloat16, torch.bfloat16),
         "fp32_delta": launched_by(delta_layer, kernels, 2, torch.float32, torch.float32, 2, 4, 16, 8),
-        "tiles": launched_by(overlapped, every_tile, kernels),
+        "tiles": launched_by(with_pdl, every_tile, kernels),
         "moe": {name: [launched_by(call, n) for n in batches] for name, (call, batches) in REGIMES.items()},
     }
 

@@ -13,7 +13,7 @@ import sys
 import torch
 
 from baton.parallel.topology import Topology
-from baton_kernel.overlap import set_pdl
+from baton_kernel.pdl import set_pdl
 from support.published_shapes import SHAPES
 from unit.kernels.absent_gpu import absent_gpu
 from unit.kernels.meta_model import MetaModel
@@ -47,7 +47,7 @@ def summary(kernel, model, is_refused):
         "model": model,
         "is_refused": is_refused,
         "shared_bytes": kernel.metadata.shared,
-        "products": sorted(set(re.findall(r"\b(?:(?:wg|tcgen05\.)?mma\.|v_mfma_)[\w.:]+", code))),
+        "mma_instructions": sorted(set(re.findall(r"\b(?:(?:wg|tcgen05\.)?mma\.|v_mfma_)[\w.:]+", code))),
     }
 
 

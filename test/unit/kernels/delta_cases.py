@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import torch
 
+from baton.core.arithmetic import cdiv
 from support.stages import require
 from unit.kernels.cases import JUNK_BLOCK, same_bits
 
@@ -18,6 +19,8 @@ def kernel(name, kind):
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a gated delta net layer."""
+
     key_heads: int
     value_heads: int
     key_dim: int
@@ -46,7 +49,7 @@ class PagedState:
         pitch = part_elements + unit
         offsets = torch.randperm(parts) * pitch + unit
         block_elements = max(3, parts * pitch // unit // 5 | 1) * unit
-        width = -(-parts * pitch // block_elements)
+        width = cdiv(parts * pitch, block_elements)
         blocks = torch.cat((torch.randperm(batch * width - 1), torch.tensor([batch * width - 1]))) + 1
         rows = torch.cat((torch.randperm(batch)[: batch - 1] + 1, torch.tensor([batch + 1])))
         table = torch.full((batch + 3, width + 1), JUNK_BLOCK)
@@ -124,6 +127,8 @@ class RunsCase(Case):
 
 
 class ConvCase(Case):
+    """One call of a causal conv1d kernel."""
+
     def __init__(self, target, shape, lengths, decode=False, index_dtype=torch.int64):
         state = PagedState(target, target.dtype, len(lengths), shape.channels, shape.conv_width - 1, 2, index_dtype)
         super().__init__(target, shape, state, [target.randn(shape.channels, shape.conv_width) / 2])
@@ -139,6 +144,8 @@ class ConvCase(Case):
 
 
 class DeltaCase(Case):
+    """One call of a gated delta rule kernel."""
+
     def __init__(self, target, shape, lengths, decode=False, index_dtype=torch.int64, state_dtype=torch.float32):
         heads, tokens, matrix = shape.value_heads, sum(lengths), shape.value_dim * shape.key_dim
         state = PagedState(target, state_dtype, len(lengths), heads, matrix, shape.key_dim, index_dtype)

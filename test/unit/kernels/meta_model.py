@@ -49,22 +49,22 @@ def cut_config(keys):
 
 
 class Fp8Dispatch(LocalDispatcher):
-    """Tokens arrive quantized, as they do from other ranks."""
+    """A dispatcher whose tokens arrive quantized, as they do from other ranks."""
 
     def dispatch(self, x, experts, weights, token_counts):
         return Dispatched(load_kernels("triton").quantize_tokens(x, 128), experts, weights, lambda y: y)
 
 
-def run_every_way(chain, x, residual=None):
-    """Stands in for a call of a chain, and also runs each tile that may be chosen for it."""
-    weight = chain.linear.weight
+def run_every_variant(fused, x, residual=None):
+    """Stands in for a call of a FusedLinear, and also runs each tile that may be chosen for it."""
+    weight = fused.linear.weight
     for tile in tiles_for(len(x), *weight.shape, weight.block[1] if isinstance(weight, Fp8) else None, limits_of(META)):
-        chain.run(x, residual, tile)
-    return chain.run(x, residual, Unfused.PLAIN)
+        fused.run(x, residual, tile)
+    return fused.run(x, residual, Unfused.PLAIN)
 
 
 class MetaModel:
-    """One rank's share. With `is_fp8`, both its weights and its KV cache are FP8."""
+    """One rank's shard of a model. With `is_fp8`, both its weights and its KV cache are FP8."""
 
     def __init__(self, keys, topology, is_fp8):
         self.config, self.place, self.kernels = cut_config(keys), ParallelRank(topology), load_kernels("triton")
@@ -86,15 +86,15 @@ class MetaModel:
 
     def _pages(self, window):
         shape = attention_shape(self.config, self.place, self.types, window)
-        if shape.latent is None:
+        if shape.mla is None:
             heads, parts, width = shape.kv_heads, 2, shape.head_dim
             self.backends.append(TritonAttention(shape, self.table))
         else:
-            heads, parts, width = 1, 1, shape.latent.rank + shape.latent.rope_dim
+            heads, parts, width = 1, 1, shape.mla.rank + shape.mla.rope_dim
             self.backends.append(MlaBackend(shape, self.table, PAGE_SIZE, TritonMlaKernels(shape, self.table)))
         region = self.kv_pool.view(shape.cache_dtype)[:, : heads * parts * PAGE_SIZE * width]
         views = region.unflatten(1, (heads, parts, PAGE_SIZE, width)).unbind(2)
-        return Pages(len(self.backends) - 1, {"latent" if shape.latent else "kv": views})
+        return Pages(len(self.backends) - 1, {"latent" if shape.mla else "kv": views})
 
     def _state(self):
         delta, shard = self.config.delta, self.place.shard
@@ -121,7 +121,7 @@ class MetaModel:
         return self.decoder.logits(self.decoder.forward(inputs)[:batch])
 
     def serve(self):
-        with patch.object(FusedLinear, "__call__", run_every_way):
+        with patch.object(FusedLinear, "__call__", run_every_variant):
             for batch in (1, 16, 32, 256):
                 self.step(batch, 1000, 1)
             for cached, new in ((4000, 5), (0, 512), (0, 8192)):

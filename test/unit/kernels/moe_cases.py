@@ -4,6 +4,7 @@ from importlib import import_module
 
 import torch
 
+from baton.core.arithmetic import cdiv
 from baton_kernel.fp8 import Fp8
 from baton_kernel.routing import Routing
 from support.stages import require
@@ -26,7 +27,7 @@ def fused_module(kernel):
 def uneven_fp8(shape, block, device="cpu", size=1.0):
     """Elements of about this size, under scales that differ up to 16-fold, so that a misplaced one shows."""
     *stack, rows, columns = shape
-    exponents = 4 * torch.rand(*stack, -(-rows // block[0]), -(-columns // block[1]), device=device) - 3
+    exponents = 4 * torch.rand(*stack, cdiv(rows, block[0]), cdiv(columns, block[1]), device=device) - 3
     return Fp8((32 * torch.randn(shape, device=device)).to(torch.float8_e4m3fn), 2**exponents * size / 32, block)
 
 
@@ -35,7 +36,7 @@ def scaled_mm(a, b, a_scales, b_scales, out_dtype):
     (tokens, depth), groups = a.shape, a.shape[1] // 128
     assert (a.stride(), b.stride()) == ((depth, 1), (1, depth)) and tokens % 4 == groups % 4 == 0
     assert (a_scales.shape, a_scales.stride()) == ((tokens, groups), (1, tokens))
-    assert (b_scales.shape, b_scales.stride()) == ((groups, -(-b.shape[1] // 128)), (1, groups))
+    assert (b_scales.shape, b_scales.stride()) == ((groups, cdiv(b.shape[1], 128)), (1, groups))
     left, right = Fp8(a, a_scales, (1, 128)), Fp8(b.T, b_scales.T, (128, 128))
     return (left.dequantize(torch.float32) @ right.dequantize(torch.float32).T).to(out_dtype)
 

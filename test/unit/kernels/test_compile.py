@@ -59,12 +59,12 @@ def test_the_copy_keeps_a_path_for_unaligned_bytes(compiled):
 
 
 @pytest.mark.parametrize(
-    ("name", "product"),
+    ("name", "mma"),
     [("_attend_split", "mma."), ("_attend_tile", "wgmma."), ("_attend_latents", "mma."), ("_attend_chunk", "wgmma.")],
 )
-def test_attention_prefetches_pages_and_uses_tensor_cores(compiled, name, product):
+def test_attention_prefetches_pages_and_uses_tensor_cores(compiled, name, mma):
     assert "cp.async.cg.shared.global" in instructions(compiled, name)
-    assert any(instruction.startswith(product) for instruction in instructions(compiled, name))
+    assert any(instruction.startswith(mma) for instruction in instructions(compiled, name))
 
 
 @slow

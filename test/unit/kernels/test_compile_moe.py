@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.stage("integration")
 
 H100_SHARED_BYTES = 227 * 1024
-PRODUCTS = ("_project_tiles", "_multiply")
+GEMMS = ("_grouped_gemm", "_fp8_gemm")
 
 
 @pytest.fixture
@@ -13,9 +13,9 @@ def compiled(varied):
     return varied["moe"]
 
 
-def products(compiled, prefix):
+def gemms(compiled, prefix):
     regimes = [batches[0] for name, batches in compiled.items() if name.startswith(prefix)]
-    found = [kernel for kernels in regimes for kernel in kernels if kernel["name"] in PRODUCTS]
+    found = [kernel for kernels in regimes for kernel in kernels if kernel["name"] in GEMMS]
     assert found
     return found
 
@@ -25,7 +25,7 @@ def test_shared_memory_fits(compiled):
 
 
 def test_an_sm_holds_three_fp8_tiles(compiled):
-    assert max(kernel["shared_bytes"] for kernel in products(compiled, "fp8")) <= H100_SHARED_BYTES // 3 - 1024
+    assert max(kernel["shared_bytes"] for kernel in gemms(compiled, "fp8")) <= H100_SHARED_BYTES // 3 - 1024
 
 
 def test_batches_of_one_regime_compile_nothing_new(compiled):
@@ -34,27 +34,25 @@ def test_batches_of_one_regime_compile_nothing_new(compiled):
 
 
 @pytest.mark.parametrize(("prefix", "operands"), [("fp8", ".f32.e4m3.e4m3"), ("bf16", ".f32.bf16.bf16")])
-def test_products_prefetch_and_use_wgmma_even_for_one_token(compiled, prefix, operands):
-    for kernel in products(compiled, prefix):
+def test_gemms_prefetch_and_use_wgmma_even_for_one_token(compiled, prefix, operands):
+    for kernel in gemms(compiled, prefix):
         assert "cp.async.cg.shared.global" in kernel["instructions"]
         assert any(name.startswith("wgmma.") and name.endswith(operands) for name in kernel["instructions"])
 
 
-def test_no_product_loads_its_operands_an_element_at_a_time(compiled):
-    for kernel in products(compiled, ("fp8", "bf16")):
+def test_no_gemm_loads_its_operands_an_element_at_a_time(compiled):
+    for kernel in gemms(compiled, ("fp8", "bf16")):
         assert not {"ld.global.b8", "ld.global.b16"} & set(kernel["instructions"])
 
 
-def test_products_spill_no_more_than_a_few_addresses(compiled):
-    assert max(kernel["spilled_bytes"] for kernel in products(compiled, ("fp8", "bf16"))) <= 96
+def test_gemms_spill_no_more_than_a_few_addresses(compiled):
+    assert max(kernel["spilled_bytes"] for kernel in gemms(compiled, ("fp8", "bf16"))) <= 96
 
 
 def test_rows_move_16_bytes_at_a_time(compiled):
-    transfer_workers = [
-        kernel for kernel in compiled["fp8, many"][0] if kernel["name"] in ("_quantize", "_sum_choices")
-    ]
-    assert ["ld.global.v4.b32" in kernel["instructions"] for kernel in transfer_workers] == [True] * 3
+    kernels = [kernel for kernel in compiled["fp8, many"][0] if kernel["name"] in ("_quantize", "_sum_choices")]
+    assert ["ld.global.v4.b32" in kernel["instructions"] for kernel in kernels] == [True] * 3
 
 
 def test_fp32_experts_are_not_rounded_to_tf32(compiled):
-    assert not [name for kernel in products(compiled, "unusual") for name in kernel["instructions"] if "tf32" in name]
+    assert not [name for kernel in gemms(compiled, "unusual") for name in kernel["instructions"] if "tf32" in name]

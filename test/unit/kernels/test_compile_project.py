@@ -1,4 +1,4 @@
-"""That overlapping kernels keep the rules that make it safe, and that the fused products stream their weights."""
+"""Kernels launched with PDL keep the rules that make it safe, and the fused GEMMs stream their weights."""
 
 from collections import Counter
 
@@ -9,22 +9,22 @@ H100_SHARED_BYTES = 227 * 1024
 
 
 @pytest.fixture
-def overlapped(usual):
-    return {kernel["name"]: kernel for kernel in usual["overlapped"][0]}
+def with_pdl(usual):
+    return {kernel["name"]: kernel for kernel in usual["pdl"][0]}
 
 
 def before_the_wait(kernel):
     return Counter(kernel["order"][: kernel["order"].index(WAIT)])
 
 
-def test_a_kernel_starts_early_exactly_if_it_waits(usual, overlapped):
-    assert all(kernel["starts_early"] for kernel in overlapped.values())
+def test_a_kernel_starts_early_exactly_if_it_waits(usual, with_pdl):
+    assert all(kernel["starts_early"] for kernel in with_pdl.values())
     for name, (kernels, *_) in usual.items():
-        assert all(kernel["starts_early"] == (WAIT in kernel["order"]) == (name == "overlapped") for kernel in kernels)
+        assert all(kernel["starts_early"] == (WAIT in kernel["order"]) == (name == "pdl") for kernel in kernels)
 
 
-def test_only_weights_are_touched_before_the_wait(overlapped):
-    early = {name: before_the_wait(kernel) for name, kernel in overlapped.items()}
+def test_only_weights_are_touched_before_the_wait(with_pdl):
+    early = {name: before_the_wait(kernel) for name, kernel in with_pdl.items()}
     assert early.pop("_project_few").keys() == {"prefetch.global.L2"}
     one = early.pop("_project_one")
     assert one.pop("ld.global.v4.b32") == 1  # the norm's
@@ -32,15 +32,15 @@ def test_only_weights_are_touched_before_the_wait(overlapped):
     assert len(early) == 5 and not any(early.values())
 
 
-def test_the_next_kernel_is_admitted_only_after_the_wait(overlapped):
-    for name, kernel in overlapped.items():
+def test_the_next_kernel_is_admitted_only_after_the_wait(with_pdl):
+    for name, kernel in with_pdl.items():
         signals = [step for step in kernel["order"] if step in (WAIT, ADMIT)]
         assert signals == ([WAIT] if name == "_rope_and_cache" else [WAIT, ADMIT])
 
 
-def test_no_load_claims_that_its_memory_is_constant(overlapped):
+def test_no_load_claims_that_its_memory_is_constant(with_pdl):
     """The assembler may move such a load above the wait."""
-    assert not [step for kernel in overlapped.values() for step in kernel["order"] if ".nc" in step]
+    assert not [step for kernel in with_pdl.values() for step in kernel["order"] if ".nc" in step]
 
 
 @pytest.mark.stage("integration")

@@ -16,7 +16,7 @@ from support.tools import Tool
 from unit.kernels.compiling import ROOT, compile_with, environment, kernels_in_source
 
 # For each target: the instruction of its 16-bit tensor cores, and the operands of its FP8 ones.
-PRODUCTS = {
+MMA = {
     "sm_80": ("mma.sync", None),
     "sm_89": ("mma.sync", "e4m3.e4m3"),
     "sm_90": ("wgmma", "e4m3.e4m3"),
@@ -26,12 +26,12 @@ PRODUCTS = {
 }
 # A target, a model, and kernels that need another type, option or tile there than on an H100.
 HARD_CASES = [
-    "sm_80:Llama-3.1-8B in FP8:_attend_split|_multiply|_rope_and_cache",
+    "sm_80:Llama-3.1-8B in FP8:_attend_split|_fp8_gemm|_rope_and_cache",
     "sm_89:Qwen3.5-4B:scan_chunks|_attend_tile",
     "sm_100:DeepSeek-V3.1 at DP 8:_attend_latents",
     "sm_120:DeepSeek-V3.1 at DP 8:_attend_chunk|_attend_latents",
     "gfx942:Qwen3.5-4B:_attend_split|_attend_tile|_delta_run",
-    "gfx942:Llama-3.1-8B in FP8:_multiply|_quantize",
+    "gfx942:Llama-3.1-8B in FP8:_fp8_gemm|_quantize",
 ]
 slow = pytest.mark.stage("integration")
 
@@ -69,7 +69,7 @@ def oldest():
 
 @slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("target", PRODUCTS)
+@pytest.mark.parametrize("target", MMA)
 @pytest.mark.parametrize("release", ["installed", "oldest"])
 def test_every_published_model_compiles_and_fits(request, release, target):
     python = sys.executable if release == "installed" else request.getfixturevalue("oldest")
@@ -78,13 +78,13 @@ def test_every_published_model_compiles_and_fits(request, release, target):
     assert_fit(target, kernels, kernels_in_source())
     assert target != "sm_90" or not [kernel for kernel in kernels if kernel["is_refused"]]
 
-    def products(name):
-        return " ".join(product for kernel in kernels if kernel["name"] == name for product in kernel["products"])
+    def mma_instructions(name):
+        return " ".join(mma for kernel in kernels if kernel["name"] == name for mma in kernel["mma_instructions"])
 
-    instruction, fp8_operands = PRODUCTS[target]
-    assert instruction in products("_attend_tile")
-    for name in ("_multiply", "_project_tiles"):
-        assert (fp8_operands or "bf16.bf16") in products(name)
+    instruction, fp8_operands = MMA[target]
+    assert instruction in mma_instructions("_attend_tile")
+    for name in ("_fp8_gemm", "_grouped_gemm"):
+        assert (fp8_operands or "bf16.bf16") in mma_instructions(name)
 
 
 @slow

@@ -1,3 +1,5 @@
+"""The batched copy of byte ranges, in torch and in Triton."""
+
 import pytest
 import torch
 

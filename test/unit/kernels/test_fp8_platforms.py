@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton_kernel.fp8 import Fp8, quantize
-from baton_kernel.neighbours import RmsNorm
+from baton_kernel.prologue_epilogue import RmsNorm
 from support.gpus import pretending
 from support.stages import require
 from unit.kernels.cases import REFERENCE, Target, paged_sequences, same_bits
@@ -94,7 +94,7 @@ def test_tokens_are_quantized_to_the_type_of_the_device(fused, limits, target):
 
 
 @pytest.mark.parametrize("tokens", [3, 70])
-def test_a_dense_product_quantizes_tokens_only_for_fp8_arithmetic(fused, limits, target, tokens):
+def test_a_dense_gemm_quantizes_tokens_only_for_fp8_arithmetic(fused, limits, target, tokens):
     x, bias = target.randn(tokens, 300), target.randn(140)
     weight = uneven_fp8((140, 300), (128, 128), target.device, size=0.05)
     is_quantized = limits.has_fp8_arithmetic and tokens > 16
@@ -124,7 +124,7 @@ def test_experts(fused, limits, target, monkeypatch, tokens, arrives_quantized):
             monkeypatch.setattr("baton_kernel.run_experts.fused.result_dtype", lambda *_: target.dtype)
             monkeypatch.setattr("baton_kernel.run_experts.reference.result_dtype", lambda *_: target.dtype)
     out = fused.run_experts(x, *routes, *(matrix.to(limits.fp8_dtype) for matrix in matrices))
-    # Rounding both products' activations to FP8 costs far more than any other rounding.
+    # Rounding both GEMMs' activations to FP8 costs far more than any other rounding.
     tolerance = 0.12 if limits.has_fp8_arithmetic else 2e-2 if out.dtype == torch.bfloat16 else 3e-3
     assert_rows_close(out, REFERENCE.run_experts(x, *routes, *matrices), tolerance)
 

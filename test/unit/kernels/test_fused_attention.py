@@ -1,3 +1,5 @@
+"""The Triton kernels of GQA and MLA, against their references."""
+
 from itertools import accumulate
 
 import pytest

@@ -1,3 +1,5 @@
+"""FP8 quantization and GEMMs in Triton, against their references."""
+
 import pytest
 import torch
 

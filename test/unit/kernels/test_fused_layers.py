@@ -1,7 +1,9 @@
+"""The Triton kernels of norms, activations and RoPE, against their references."""
+
 import pytest
 import torch
 
-from unit.kernels.cases import REFERENCE, layer_caches, nan_arena, rope_table, same_bits
+from unit.kernels.cases import REFERENCE, layer_caches, nan_pool, rope_table, same_bits
 
 
 @pytest.mark.parametrize("hidden", [48, 576, 4096])
@@ -59,17 +61,17 @@ def test_rope_and_cache(fused, target, q_heads, kv_heads, page_size, head_dim, r
     norms = [1 + target.randn(head_dim).to(norm_dtype) / 4 if name in normed else None for name in "qk"]
     inputs = (qkv, positions, rope_table(500, rotary_dim, target.device), *norms, 1e-6)
     # A block on either side of the cache catches a negative slot that is taken as an address.
-    kv_pool, expected_arena = (nan_arena(target, blocks + 4, kv_heads, page_size, head_dim) for _ in range(2))
-    expected = REFERENCE.rope_and_cache(*inputs, *layer_caches(expected_arena[3:-1]), target.indices(slots))
+    kv_pool, expected_pool = (nan_pool(target, blocks + 4, kv_heads, page_size, head_dim) for _ in range(2))
+    expected = REFERENCE.rope_and_cache(*inputs, *layer_caches(expected_pool[3:-1]), target.indices(slots))
 
     q = fused.rope_and_cache(*inputs, *layer_caches(kv_pool[3:-1]), target.indices(slots))
 
     assert q.is_contiguous()
     target.assert_close(q, expected, magnitude=4)
-    untouched = expected_arena.isnan()
+    untouched = expected_pool.isnan()
     assert (~untouched).sum() == (tokens - 2) * 2 * kv_heads * head_dim
-    assert same_bits(kv_pool[untouched], expected_arena[untouched])
-    target.assert_close(kv_pool[~untouched], expected_arena[~untouched], magnitude=4)
+    assert same_bits(kv_pool[untouched], expected_pool[untouched])
+    target.assert_close(kv_pool[~untouched], expected_pool[~untouched], magnitude=4)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

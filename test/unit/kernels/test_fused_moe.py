@@ -1,3 +1,5 @@
+"""MoE routing and the fused MoE in Triton, against their references."""
+
 from dataclasses import replace
 
 import pytest
@@ -14,7 +16,7 @@ from unit.kernels.moe_cases import ROUTERS, assert_rows_close, captured, fused_m
 DEEPSEEK_TP8, DEEPSEEK_EP8 = (256, 8, 7168, 256), (32, 8, 7168, 2048)
 QWEN3, QWEN3_NEXT, GRANITE = (128, 8, 2048, 768), (512, 10, 2048, 512), (32, 8, 1024, 512)
 ROUNDING = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-# Both products' activations are rounded to e4m3, which the reference leaves out. A misplaced scale costs 0.3 or more.
+# Both GEMMs' activations are rounded to e4m3, which the reference leaves out. A misplaced scale costs 0.3 or more.
 QUANTIZATION = 0.12
 
 

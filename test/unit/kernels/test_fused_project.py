@@ -1,8 +1,10 @@
+"""The GEMM with a fused prologue and epilogue, against its reference."""
+
 import pytest
 import torch
 
 from baton_kernel.limits import limits_of
-from baton_kernel.neighbours import RmsNorm
+from baton_kernel.prologue_epilogue import RmsNorm
 from baton_kernel.tile import Tile
 from support.stages import require
 from unit.kernels.cases import REFERENCE

@@ -1,3 +1,5 @@
+"""The Triton sampler, against its reference."""
+
 import pytest
 import torch
 

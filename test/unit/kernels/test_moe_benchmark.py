@@ -1,3 +1,5 @@
+"""The arithmetic in the MoE benchmark's report."""
+
 import json
 import subprocess
 import sys

@@ -11,6 +11,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkR
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeTopKRouter
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts, Qwen3MoeTopKRouter
 
+from baton.core.arithmetic import cdiv
 from baton_kernel.fp8 import quantize
 from baton_kernel.route.reference import route
 from baton_kernel.routing import Routing
@@ -90,7 +91,7 @@ def test_each_block_has_its_own_scale(block):
     quantized = quantize(x, block)
 
     restored = quantized.dequantize(torch.float32)
-    assert quantized.scales.shape == (2, -(-130 // block[0]), -(-136 // block[1]))
+    assert quantized.scales.shape == (2, cdiv(130, block[0]), cdiv(136, block[1]))
     for matrix, down, across in product(*map(range, quantized.scales.shape)):
         part = matrix, slice(down * block[0], (down + 1) * block[0]), slice(across * block[1], (across + 1) * block[1])
         scale = quantized.scales[matrix, down, across].item()

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from support.stages import require
-from unit.kernels.cases import REFERENCE, Target, layer_caches, nan_arena, paged_sequences, rope_table
+from unit.kernels.cases import REFERENCE, Target, layer_caches, nan_pool, paged_sequences, rope_table
 
 CPU = Target("cpu", torch.float32)
 
@@ -56,9 +56,9 @@ def test_rope_matches_transformers_and_fills_the_named_slots(llama, rotary_dim):
     positions, cos_sin = torch.tensor([9, 0, 31]), rope_table(32, rotary_dim)
     cos, sin = (half.repeat(1, 2) for half in cos_sin[positions].chunk(2, 1))
     expected_q, expected_k = neox.apply_rotary_pos_emb(q_norm(q), k_norm(k), cos, sin)
-    kv_pool, expected_arena = (nan_arena(CPU, 3, 2, 6, 16) for _ in range(2))
+    kv_pool, expected_pool = (nan_pool(CPU, 3, 2, 6, 16) for _ in range(2))
     for token, block, offset in [(0, 2, 1), (2, 0, 5)]:
-        expected_arena[block, :, 1, :, offset] = torch.stack((expected_k[token], v[token]), 1)
+        expected_pool[block, :, 1, :, offset] = torch.stack((expected_k[token], v[token]), 1)
 
     qkv, slots = torch.cat((q, k, v), 1).flatten(1), torch.tensor([13, -1, 5])
     actual_q = REFERENCE.rope_and_cache(
@@ -66,7 +66,7 @@ def test_rope_matches_transformers_and_fills_the_named_slots(llama, rotary_dim):
     )
 
     torch.testing.assert_close(actual_q, expected_q)
-    torch.testing.assert_close(kv_pool, expected_arena, equal_nan=True)
+    torch.testing.assert_close(kv_pool, expected_pool, equal_nan=True)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

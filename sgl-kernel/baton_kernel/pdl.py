@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: a kernel starts while the one before it in the stream is still running.
+"""Programmatic dependent launch (PDL): a kernel starts while the one before it in the stream is still running.
 
 It is safe by two rules, which every kernel that is launched with `pdl_options` keeps:
 
@@ -24,13 +24,13 @@ def supports_pdl(device: torch.device) -> bool:
 
 
 def set_pdl(is_on: bool) -> None:
-    """For this process's later launches. It starts off, and must stay off unless the device `supports_pdl`."""
+    """Turns PDL on or off for this process. It starts off, and must stay off unless the device `supports_pdl`."""
     global _options
     _options = {"PDL": True, "launch_pdl": True} if is_on else {"PDL": False}
 
 
 def pdl_options() -> dict[str, bool]:
-    """Sets the launch attribute and the kernel's OVERLAP together, since the first without the second is a race."""
+    """The launch attribute and the kernel's `PDL` constant together: the first without the second is a data race."""
     return _options
 
 
@@ -44,7 +44,7 @@ def await_inputs(PDL: tl.constexpr, ADMIT_NEXT: tl.constexpr = True) -> None:
 
 @jit()
 def prefetch(pointers: tl.tensor) -> None:
-    """Into the L2 cache, which needs no registers and is never stale."""
+    """Prefetches into the L2 cache, which needs no registers and is never stale."""
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1
     )

@@ -1,4 +1,4 @@
-"""The inner loop of the dense and the experts' GEMMs, for operands that are each plain or block-scaled FP8."""
+"""The main loop of the dense and the grouped GEMMs, for operands that are each plain or block-scaled FP8."""
 
 import torch
 import triton.language as tl
@@ -15,13 +15,14 @@ _WGMMA_ROWS = tl.constexpr(64)
 
 
 def few_tokens_tile(depth: int, rows: int = 64, stages: int = 6) -> Tile:
-    """Bound by memory: narrow, so that there are programs for every SM, and with many loads in flight."""
+    """A tile for a memory-bound GEMM: narrow, so that every SM has programs, and with many loads in flight."""
     return Tile(16, rows, depth, 4, stages)
 
 
 def many_tokens_tile(depth: int, device: torch.device) -> Tile:
-    """With these registers an H100's SM holds three, so the tensor cores work for one while another applies its scales.
+    """A tile for a compute-bound GEMM.
 
+    With these registers an H100's SM holds three, so the tensor cores work for one while another applies its scales.
     Without wgmma, the operands pass through registers too, and would spill.
     """
     return Tile(64, 128, depth, 4, 3, registers=168 if limits_of(device).target == "sm_90" else None)
@@ -33,12 +34,12 @@ def tile_options(tile: Tile, device: torch.device) -> dict[str, int | None]:
 
 
 def values_of(operand: Tensor | Fp8) -> Tensor:
-    """As a kernel takes them."""
+    """An operand's values without its scales, as a kernel takes them."""
     return kernel_view(operand.values) if isinstance(operand, Fp8) else operand
 
 
 @jit()
-def multiply_tile(
+def gemm_tile(
     x: tl.tensor,
     x_scales: tl.tensor | None,
     x_scale_step: tl.tensor,
