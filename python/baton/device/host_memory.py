@@ -1,4 +1,4 @@
-"""How much of the host's memory this process may still take."""
+"""Free host memory, within the limits of this process's cgroups."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +13,7 @@ OWN_PROCESS = Path("/proc/self")
 
 
 class _CgroupFiles(NamedTuple):
-    """Where a version of cgroups keeps its numbers. Each counts the groups below too."""
+    """The files in which a version of cgroups keeps its memory counts. Each includes the groups below."""
 
     controller: str  # in /proc/self/cgroup, and among the mount's options
     limit: str
@@ -30,7 +30,7 @@ _VERSIONS = {
 
 
 def free_host_bytes() -> int:
-    """The least that the host, or any cgroup around this process, has left after what all its processes use."""
+    """The smallest amount of memory that the host, or any cgroup around this process, has left."""
     rooms: list[int] = [psutil.virtual_memory().available]
     for folder, version in _own_cgroups():
         with suppress(OSError, ValueError):  # it has no limit
@@ -39,7 +39,7 @@ def free_host_bytes() -> int:
 
 
 def check_host_room(size_bytes: int, purpose: str) -> None:
-    """Running out would get the worker killed, where an error lets it go on."""
+    """Raises if that much host memory is not free. Running out would get the worker killed instead."""
     if size_bytes > (free_bytes := free_host_bytes()):
         raise StartupError(f"{purpose} takes {size_bytes >> 20} MiB of host memory, and {free_bytes >> 20} are free.")
 
@@ -53,7 +53,7 @@ def _room_bytes(folder: Path, version: _CgroupFiles) -> int:
 
 
 def _own_cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
-    """That of this process, and those above it that are mounted."""
+    """This process's cgroup, and those above it that are mounted."""
     memberships = (line.split(":", 2) for line in _lines(OWN_PROCESS / "cgroup"))
     paths = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}
     for line in _lines(OWN_PROCESS / "mountinfo"):

@@ -1,4 +1,4 @@
-"""What differs between kinds of device: events, streams, graphs, memory and limits.
+"""The CPU, CUDA and ROCm platforms: events, streams, CUDA graphs, memory and limits.
 
 Torch drives AMD's GPUs through its `cuda` device and calls RCCL `nccl`, so ROCm differs from CUDA in little.
 """
@@ -25,7 +25,7 @@ Capture = Callable[[Launch], Launch]  # records a function's launches, and retur
 
 
 class Platform:
-    """A CPU. Its work is done when a call returns, so there is nothing to wait for."""
+    """The base platform, which is a CPU. Its work is done when a call returns, so there is nothing to wait for."""
 
     name = "cpu"
     is_gpu = False
@@ -67,12 +67,16 @@ class Platform:
 
 
 class GpuMemory(NamedTuple):
+    """A reading of a GPU's memory."""
+
     free_bytes: int
     total_bytes: int
     reserved_bytes: int  # by this process
 
 
 class CudaPlatform(Platform):
+    """One NVIDIA GPU."""
+
     name = "cuda"
     is_gpu = True
     collective_backend = "nccl"
@@ -100,11 +104,11 @@ class CudaPlatform(Platform):
         return str(self._properties.uuid)
 
     def bind_thread(self) -> None:
-        """A new thread would otherwise open a context on GPU 0."""
+        """Selects this GPU for the calling thread, which would otherwise open a context on GPU 0."""
         torch.cuda.set_device(self.device)
 
     def pin(self, tensor: Tensor) -> Tensor:
-        """Torch reuses the pinned copy only after the device has read it."""
+        """Returns a pinned copy, whose memory torch reuses only after the device has read it."""
         return tensor.pin_memory()
 
     def record_event(self) -> Callable[[], None]:
@@ -140,13 +144,15 @@ class CudaPlatform(Platform):
 
 
 class RocmPlatform(CudaPlatform):
+    """One AMD GPU, under a ROCm build of torch."""
+
     name = "rocm"
     has_cuda_libraries = False
     _driver_module = "amdgpu"
 
 
 class SideStream:
-    """Runs copies beside the model's steps, for one thread's use."""
+    """A CUDA stream on which one thread runs copies beside the model's steps."""
 
     def __init__(self, platform: CudaPlatform) -> None:
         self._platform = platform
@@ -164,7 +170,7 @@ class SideStream:
 
 
 class GraphCapture:
-    """The graphs share one memory pool, since only one runs at a time and none leaves its output there."""
+    """Captures CUDA graphs. They share a memory pool, since one runs at a time and none leaves its output there."""
 
     def __init__(self) -> None:
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
@@ -224,7 +230,7 @@ def open_gpu(index: int) -> Platform:
 
 
 def check_triton_can_build() -> None:
-    """Triton builds a C extension to launch its kernels."""
+    """Raises unless Triton can build the C extension with which it launches kernels."""
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         raise StartupError("Triton needs a C compiler to run on a GPU; install gcc, or pass --device cpu.")
     if not (header := Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")).exists():

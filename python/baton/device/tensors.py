@@ -1,4 +1,4 @@
-"""Moving small host arrays to the device without waiting for it."""
+"""Asynchronous copies of small arrays between host and device, and the index arithmetic that builds them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,16 +10,15 @@ from torch import Tensor
 
 from baton.device.platforms import platform_of
 
+Indices = NDArray[np.int64]
+
 SCRATCH_BYTES = 512 << 20
 
 
 def slices(start: int, stop: int, bytes_each: int) -> Iterator[slice]:
-    """Cuts a range of rows, each of which needs that much, into runs that fit in `SCRATCH_BYTES`."""
+    """Cuts a range of rows, each of which needs `bytes_each`, into slices that fit in `SCRATCH_BYTES`."""
     step = max(1, SCRATCH_BYTES // max(1, bytes_each))
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
-
-
-Indices = NDArray[np.int64]
 
 
 def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -33,7 +32,7 @@ def upload(device: torch.device, *arrays: NDArray[Any]) -> tuple[Tensor, ...]:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A copy, which is complete only once the device has got this far."""
+    """Starts a copy to the host, which is complete only once the device has got this far."""
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 

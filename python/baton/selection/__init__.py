@@ -1,1 +1,1 @@
-"""Chooses an implementation for each operation at start-up, and proves it on the device."""
+"""Kernel selection: chooses an implementation for each operation at start-up, checks it, and autotunes GEMMs."""

@@ -1,4 +1,4 @@
-"""The ordered lists of attention back ends: one for prefill and one for decode, for each kind of layer."""
+"""Selection of attention back ends: an ordered list for prefill and one for decode, for each kind of layer."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +30,8 @@ _FLASHINFER = {"prefill": ("fa3", "flashinfer"), "decode": ("flashinfer",)}
 
 
 class AttentionOperations:
+    """A model's attention operations. It lists the back ends for each, and opens the selected ones."""
+
     def __init__(
         self, selector: Selector, named: str | None, layers: Sequence[AttentionShape], shapes: str, has_triton: bool
     ) -> None:
@@ -51,7 +53,7 @@ class AttentionOperations:
 
     @property
     def name(self) -> str:
-        """For --attention-backend."""
+        """The selected back end, as a value of --attention-backend."""
         return self._selector.first(self._lists[self._main_kind, "prefill"]).name
 
     def open(self, shape: AttentionShape, table: Tensor, page_size: int, is_draft: bool) -> AttentionBackend:
@@ -104,7 +106,7 @@ class AttentionOperations:
         return Operation(f"{kind}{phase}_attention", implementations, f"{shapes} {install}", flag)
 
     def _is_built(self, name: str) -> bool:
-        """FlashInfer otherwise runs nvcc for minutes at first use, which a default start must not wait for."""
+        """Whether FlashInfer's kernels exist. A default start must not wait minutes for nvcc to build them."""
         if not (self._full and backends.suits(name, self._full)) or backends.obstacle(name, self._selector.platform):
             return False
         libraries = self._builds.get(self._libraries_question(name), list[str])
@@ -117,7 +119,7 @@ class AttentionOperations:
 
 
 def _kind(shape: AttentionShape, is_draft: bool) -> str:
-    return _DRAFT if is_draft else _MLA if shape.latent else _WINDOW if shape.window else _FULL
+    return _DRAFT if is_draft else _MLA if shape.mla else _WINDOW if shape.window else _FULL
 
 
 @cache
@@ -127,6 +129,8 @@ def _opener(name: str) -> Opener:
 
 
 class _ByPhase:
+    """An attention back end that joins the one selected for prefill with the one selected for decode."""
+
     def __init__(self, prefill: AttentionBackend, decode: AttentionBackend) -> None:
         self.reads_host_lengths = decode.reads_host_lengths
         self._prefill, self._decode = prefill, decode
@@ -139,7 +143,10 @@ class _ByPhase:
 
 
 class _OnTrial:
-    """Compares the first layer of each step with the reference. Each step has its own back end, and keeps its plan."""
+    """An attention back end for the start-up checks, which compares the first layer of each step with the reference.
+
+    Each step opens a back end of its own, and keeps its plan.
+    """
 
     reads_host_lengths = True
 
@@ -160,7 +167,7 @@ class _OnTrial:
         return self._attend(self._prefill, lambda opener: self._opened(opener).prefill(sequences), sequences)
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
-        """A back end may plan in another way for a graph, so both ways are checked."""
+        """A back end may plan in another way for a graph, so both plans are checked."""
 
         def plan(for_graph: bool, opener: Opener) -> Attend:
             is_reference = opener is self._decode.reference.loaded
@@ -188,7 +195,7 @@ def _work(shape: AttentionShape, sequences: AttentionMetadata, queries: Tensor, 
     counts, window = sequences.counts, shape.window or np.inf
     keys = np.minimum(sequences.visible_lengths, counts + window - 1).sum()
     pairs = (counts * np.minimum(sequences.visible_lengths - (counts - 1) / 2, window)).sum()
-    entry = shape.latent.rank + shape.latent.rope_dim if shape.latent else 2 * shape.kv_heads * shape.head_dim
+    entry = shape.mla.rank + shape.mla.rope_dim if shape.mla else 2 * shape.kv_heads * shape.head_dim
     return Work(
         int(keys * entry * shape.cache_dtype.itemsize) + queries.nbytes + result.nbytes,
         int(2 * pairs * shape.heads * (queries.shape[2] + result.shape[2])),

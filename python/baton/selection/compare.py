@@ -1,4 +1,4 @@
-"""Compares what an implementation returns and writes with what the reference does."""
+"""The numerical comparison of what a kernel returns and writes with what its reference does."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,11 +22,11 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 
 
 class Mismatch(ArithmeticError):
-    pass
+    """An implementation's result differs from the reference's by more than the tolerance."""
 
 
 class Work(NamedTuple):
-    """The least that a call must do."""
+    """The bytes that a call must move and the FLOPs that it must do, which give its roofline."""
 
     size_bytes: int
     operations: int = 0
@@ -53,7 +53,10 @@ def tolerance_for(dtype: torch.dtype, roundings: int) -> float:
 
 
 class KernelComparison(Generic[T]):
-    """Both implementations get the very same tensors, so the candidate meets the strides that it will in use."""
+    """Runs one call with a candidate kernel and with the reference, and compares them.
+
+    Both get the very same tensors, so the candidate meets the strides that it will in use.
+    """
 
     def __init__(self, call: KernelCall[T]) -> None:
         self._call = call
@@ -70,7 +73,7 @@ class KernelComparison(Generic[T]):
         return self._call.run(reference)
 
     def error(self, expected_result: Any) -> float:
-        """Raises Mismatch if it is over the tolerance."""
+        """Returns the candidate's worst error, and raises Mismatch if that is over the tolerance."""
         call, worst = self._call, 0.0
         results = zip(self._actual, call.comparable(expected_result), strict=True)
         for actual, expected in chain(results, (writes.both() for writes in self._writes)):
@@ -80,7 +83,7 @@ class KernelComparison(Generic[T]):
 
 
 class _Writes:
-    """What happens to one tensor. That may be a whole pool, so it is copied once, and searched a slice at a time."""
+    """Tracks the writes to one tensor. That may be a whole KV pool, so it is copied once, and searched in slices."""
 
     def __init__(self, tensor: Tensor) -> None:
         rows = tensor if tensor.dim() > 1 else tensor.view(-1, math.gcd(len(tensor), _FLAT_ROW_ELEMENTS))
@@ -129,7 +132,7 @@ def assert_close(actual: Tensor, expected: Tensor, tolerance: float, tied_rows: 
 
 
 def _row_norms(actual: Tensor, expected: Tensor) -> Tensor:
-    """Of the differences, and of the expected rows. Where only one side is finite, the difference is infinite."""
+    """The norms of the differences and of the expected rows. Where only one side is finite, the first is infinite."""
     actual, expected = actual.float(), expected.float()
     is_finite = expected.isfinite()
     difference = (actual - expected).where(is_finite, 0).masked_fill_(actual.isfinite() != is_finite, math.inf)

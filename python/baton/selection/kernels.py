@@ -25,7 +25,7 @@ from baton_kernel.fp8 import Fp8
 Kernel = Callable[..., Any]
 Arguments = Mapping[str, Any]  # by the reference's names
 
-# A call reads only a little of each of these.
+# A call reads only a little of each of these arguments, so their size does not count as its work.
 _LOOKED_UP = "cos_sin", "k_cache", "v_cache", "cache", "pool", "table", "source", "destination", "gate_up", "down"
 
 
@@ -40,7 +40,7 @@ def _results(arguments: Arguments, result: Any) -> Sequence[Tensor]:
 
 
 def _weights_by_expert(arguments: Arguments, result: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
-    """The order of a token's choices is free."""
+    """Scatters the routing weights by expert, since the order of a token's choices is free."""
     (ids, weights), logits = result, arguments["logits"]
     return [weights.new_zeros(logits.shape).scatter_add_(1, ids.long().clamp(0, logits.shape[1] - 1), weights)]
 
@@ -79,6 +79,8 @@ def _copy_work(arguments: Arguments) -> Work:
 
 @dataclass(frozen=True)
 class _Contract:
+    """The rules for checking one kernel: what it writes, how close it must come, and how much work it does."""
+
     written: tuple[str, ...] = ()
     roundings: int = ONE_ROUNDING
     comparable: Callable[[Arguments, Any], Sequence[Tensor]] = _results
@@ -87,7 +89,7 @@ class _Contract:
     reference_breaks_graphs: bool = False
 
 
-# The attention kernels are checked as attention back ends, and the fused GEMMs as ways to run a chain.
+# The attention kernels are checked as attention back ends, and the fused GEMMs as kernel variants in `gemm.py`.
 CONTRACTS = {
     "add_rms_norm": _Contract(("residual",)),
     "rope_and_cache": _Contract(("k_cache", "v_cache"), reference_breaks_graphs=True),
@@ -109,7 +111,7 @@ CONTRACTS = {
 
 
 class KernelOperations:
-    """Fills in a model's `kernels`, which its layers look up at every call."""
+    """The operations of a model's `Kernels`. It fills in that table, which the layers read at every call."""
 
     def __init__(self, selector: Selector, kernels: Kernels, dtype: torch.dtype, shapes: str, has_triton: bool) -> None:
         self._selector = selector
@@ -123,7 +125,7 @@ class KernelOperations:
             setattr(self._kernels, operation.name, partial(self._run, operation, parameters))
 
     def settle(self) -> None:
-        """An operation that the trial has not met keeps the reference."""
+        """Installs the selected kernels. An operation that the trial has not met keeps the reference."""
         for operation in self.operations:
             chosen = self._selector.first(operation) if self._selector.uses(operation) else operation.reference
             setattr(self._kernels, operation.name, chosen.loaded)
@@ -159,5 +161,5 @@ def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype) -> Kern
 
 
 def _outline(value: Any) -> Hashable:
-    """The same for the calls of like layers in one step, of which only the first is checked."""
+    """A key that is equal for the calls of like layers in one step, of which only the first is checked."""
     return (isinstance(value, Fp8), *value.shape) if isinstance(value, Tensor | Fp8) else repr(value)

@@ -1,9 +1,9 @@
-"""The one mechanism that chooses among the implementations of an operation.
+"""The kernel selector and autotuner, which chooses among the implementations of each operation.
 
 An operation has an ordered list: a vendor's kernel, ours, and last the torch reference. An implementation is used only
 after it has agreed with the reference on this device, in calls that this model really made. One that fails to load,
 compile, launch or agree gives way to the next, unless the user named it. Where the order is in doubt, those that agree
-are timed. What one rank rejects, all reject. Verdicts are remembered, so a warm start checks nothing.
+are autotuned. What one rank rejects, all reject. Verdicts are cached on disk, so a warm start checks nothing.
 """
 
 import logging
@@ -38,6 +38,8 @@ _REASON_CHARACTERS = 300
 
 @dataclass(frozen=True)
 class Implementation(Generic[T]):
+    """One named implementation of an operation, which is loaded at first use."""
+
     name: str
     load: Callable[[], T]
     breaks_graphs: bool = False  # it waits for the device, in steps that a graph would hold
@@ -49,6 +51,8 @@ class Implementation(Generic[T]):
 
 @dataclass(frozen=True, eq=False)
 class Operation(Generic[T]):
+    """An operation with its implementations in order of preference. The last is the reference."""
+
     name: str
     implementations: Sequence[Implementation[T]]
     shapes: str  # all else that a verdict depends on, beside the device and the software
@@ -61,7 +65,7 @@ class Operation(Generic[T]):
 
 @dataclass(frozen=True)
 class Benchmark(Generic[T]):
-    """An operation for which only timing can tell the best implementation."""
+    """An operation to autotune, with the means to check and to time each implementation."""
 
     operation: Operation[T]
     call: Callable[[], KernelCall[T]]  # for checking one
@@ -69,15 +73,17 @@ class Benchmark(Generic[T]):
 
 
 class _Findings(msgspec.Struct):
-    """What a rank knows of an operation that it uses."""
+    """One rank's verdicts on the implementations of an operation, and the one that it timed fastest."""
 
     verdicts: dict[str, str] = {}
     fastest: str | None = None
 
 
 class Selector:
+    """Selects, checks and autotunes one rank's kernels, in agreement with the other ranks."""
+
     def __init__(self, platform: Platform, ranks: GroupCoordinator, tuning_seconds: float) -> None:
-        """Every rank must make the same calls of `prove`, `race`, `agree` and `on_every_rank`."""
+        """Every rank must make the same calls of `prove`, `autotune`, `agree` and `on_every_rank`."""
         self.platform = platform
         self.verdicts = Verdicts.of(platform)
         self._ranks = ranks
@@ -88,7 +94,7 @@ class Selector:
         self._checked: set[Hashable] = set()
 
     def first(self, operation: Operation[T]) -> Implementation[T]:
-        """The best implementation that no rank has rejected, which for a race is its winner."""
+        """The best implementation that no rank has rejected, or the autotuned winner."""
         return self._winners.get(operation) or self._candidates(operation)[0]
 
     def choose(self, operation: Operation[T]) -> T:
@@ -147,7 +153,7 @@ class Selector:
         return self.check(operation, implementation, call())
 
     def check(self, operation: Operation[T], implementation: Implementation[T], call: KernelCall[T]) -> Any:
-        """Whatever the implementation does, the result and the writes are right."""
+        """Makes a call, checked unless the implementation has passed. Its result and writes are always right."""
         if self.has_passed(operation, implementation):
             return call.run(implementation.loaded)
         return self.compare(operation, implementation, call)[0]
@@ -198,20 +204,23 @@ class Selector:
             self._used[operation].verdicts[implementation.name] = _PASSED
             self.verdicts.put(_question(operation, implementation.name), _PASSED)
 
-    def race(self, races: Sequence[Benchmark[Any]]) -> None:
-        """Checking compiles every kernel, so only the timing is charged to the budget."""
-        for race in races:
-            self.use(race.operation)
+    def autotune(self, benchmarks: Sequence[Benchmark[Any]]) -> None:
+        """Checks and times the implementations of each benchmark, and keeps the fastest.
+
+        Checking compiles every kernel, so only the timing is charged to the budget.
+        """
+        for benchmark in benchmarks:
+            self.use(benchmark.operation)
         with keeping_busy(self.platform):
-            for race in self._undecided(races) if self._seconds_left > 0 else ():
-                for implementation in self._candidates(race.operation)[:-1]:
-                    with self.attempt(race.operation, implementation):  # here even the reference may fail
-                        self.check(race.operation, implementation, race.call())
-                    if implementation in self._candidates(race.operation):
-                        self.accept(race.operation, implementation)
+            for benchmark in self._undecided(benchmarks) if self._seconds_left > 0 else ():
+                for implementation in self._candidates(benchmark.operation)[:-1]:
+                    with self.attempt(benchmark.operation, implementation):  # here even the reference may fail
+                        self.check(benchmark.operation, implementation, benchmark.call())
+                    if implementation in self._candidates(benchmark.operation):
+                        self.accept(benchmark.operation, implementation)
         deadline_s = time.monotonic() + _LONGEST_WAIT_TO_TIME_S
-        # The worker that holds the GPU may be timing the very same races.
-        while (undecided := self._undecided(races)) and self._seconds_left > 0 and time.monotonic() < deadline_s:
+        # The worker that holds the GPU may be timing the very same benchmarks.
+        while (undecided := self._undecided(benchmarks)) and self._seconds_left > 0 and time.monotonic() < deadline_s:
             with try_timing(self.platform) as may_time:
                 if may_time:
                     self._time(undecided)
@@ -219,8 +228,8 @@ class Selector:
         if undecided:
             logger.info("No time is left to choose kernels; %d choices wait for the next start", len(undecided))
         everyone = self.agree()
-        for race in races:
-            self._winners[race.operation] = self._winner(race.operation, everyone)
+        for benchmark in benchmarks:
+            self._winners[benchmark.operation] = self._winner(benchmark.operation, everyone)
 
     def agree(self) -> list[dict[str, _Findings]]:
         """Tells the other ranks what this one has found, and adopts their rejections."""
@@ -277,47 +286,47 @@ class Selector:
         logger.warning("%s gives way for %s: %s. Please report this", name, operation.name, reason)
 
     def _device_is_usable(self) -> bool:
-        """After a bad access, every call of the driver fails until the process ends."""
+        """Whether the GPU still works. After a bad access, every call of the driver fails until the process ends."""
         try:
             self.platform.synchronize()
         except RuntimeError:
             return False
         return True
 
-    def _undecided(self, races: Iterable[Benchmark[Any]]) -> list[Benchmark[Any]]:
-        for race in races:
-            findings = self._used[race.operation]
-            findings.fastest = findings.fastest or self.recall(self._race_question(race.operation), str)
-        return [race for race in races if self._used[race.operation].fastest is None]
+    def _undecided(self, benchmarks: Iterable[Benchmark[Any]]) -> list[Benchmark[Any]]:
+        for benchmark in benchmarks:
+            findings = self._used[benchmark.operation]
+            findings.fastest = findings.fastest or self.recall(self._fastest_question(benchmark.operation), str)
+        return [benchmark for benchmark in benchmarks if self._used[benchmark.operation].fastest is None]
 
-    def _time(self, races: Sequence[Benchmark[Any]]) -> None:
+    def _time(self, benchmarks: Sequence[Benchmark[Any]]) -> None:
         timer = GraphTimer(gpu_of(self.platform.device))
-        for race in races:
+        for benchmark in benchmarks:
             if self._seconds_left <= 0:
                 return
-            operation, started_s = race.operation, time.monotonic()
-            seconds = self._measure(race, timer)
+            operation, started_s = benchmark.operation, time.monotonic()
+            seconds = self._measure(benchmark, timer)
             self._seconds_left -= time.monotonic() - started_s
             logger.debug("%s: %s", operation.name, ", ".join(f"{n} {1e6 * s:.1f} us" for n, s in seconds.items()))
             seconds[operation.reference.name] = _WINNING_SHARE * seconds.get(operation.reference.name, 0)
             self._used[operation].fastest = min(seconds, key=seconds.__getitem__)
-            self.verdicts.put(self._race_question(operation), self._used[operation].fastest)
+            self.verdicts.put(self._fastest_question(operation), self._used[operation].fastest)
 
-    def _race_question(self, operation: Operation[Any]) -> str:
-        """It names those that ran, so that one which failed by chance is tried again."""
+    def _fastest_question(self, operation: Operation[Any]) -> str:
+        """The cache key of a winner. It names the candidates, so that one which failed by chance is tried again."""
         return _question(operation, f"the fastest of {[each.name for each in self._candidates(operation)]}")
 
-    def _measure(self, race: Benchmark[Any], timer: GraphTimer) -> dict[str, float]:
-        operation, seconds = race.operation, {}
+    def _measure(self, benchmark: Benchmark[Any], timer: GraphTimer) -> dict[str, float]:
+        operation, seconds = benchmark.operation, {}
         for implementation in self._candidates(operation)[:-1]:
             with self.attempt(operation, implementation):
-                seconds[implementation.name] = timer(race.launch(implementation.loaded))
+                seconds[implementation.name] = timer(benchmark.launch(implementation.loaded))
         if seconds:
-            seconds[operation.reference.name] = timer(race.launch(operation.reference.loaded))
+            seconds[operation.reference.name] = timer(benchmark.launch(operation.reference.loaded))
         return seconds
 
     def _winner(self, operation: Operation[T], everyone: Sequence[dict[str, _Findings]]) -> Implementation[T]:
-        """The first rank that has timed it decides, if that choice has passed on all."""
+        """The fastest implementation on the first rank that has timed any, if it has passed on all ranks."""
         findings = [each[operation.name] for each in everyone if operation.name in each]
         fastest = next((each.fastest for each in findings if each.fastest), "")
         has_passed = all(each.verdicts.get(fastest) == _PASSED for each in findings)
@@ -329,6 +338,6 @@ def _question(operation: Operation[Any], subject: str) -> str:
 
 
 def _shorten(reason: str) -> str:
-    """A compiler's error begins with its kind, and ends with its cause."""
+    """Cuts the middle out of a long reason, since a compiler's error begins with its kind and ends with its cause."""
     line, half = " ".join(reason.split()), _REASON_CHARACTERS // 2
     return line if len(line) <= _REASON_CHARACTERS else f"{line[:half]} ... {line[-half:]}"

@@ -1,4 +1,4 @@
-"""Times launches as a decode step runs them: in a graph, with no weights in the L2 cache, and alone on the GPU."""
+"""Timing for autotuning, as a decode step runs: in a CUDA graph, with a cold L2 cache, and alone on the GPU."""
 
 import fcntl
 import logging
@@ -22,6 +22,8 @@ _LONGEST_TIMING_S = 60
 
 
 class GraphTimer:
+    """Times a function's launches by replaying a CUDA graph of them."""
+
     def __init__(self, platform: CudaPlatform) -> None:
         self._platform = platform
         self._capture = platform.graph_capture()
@@ -40,7 +42,7 @@ class GraphTimer:
 
 @contextmanager
 def keeping_busy(platform: Platform) -> Iterator[None]:
-    """For the work of a start. It waits while another worker times kernels on this GPU, and keeps any from that."""
+    """Holds the GPU's timing lock shared during start-up work, so that no other worker autotunes beside it."""
     deadline_s = time.monotonic() + _LONGEST_TIMING_S  # that worker may be frozen
     while True:
         with _try_lock(platform, fcntl.LOCK_SH) as is_held:
@@ -52,14 +54,14 @@ def keeping_busy(platform: Platform) -> Iterator[None]:
 
 @contextmanager
 def try_timing(platform: Platform) -> Iterator[bool]:
-    """Gives False if another worker is starting on this GPU, and would be measured too."""
+    """Tries to take the GPU's timing lock exclusively. It gives False if another worker is starting on this GPU."""
     with _try_lock(platform, fcntl.LOCK_EX) as is_held:
         yield is_held
 
 
 @contextmanager
 def _try_lock(platform: Platform, kind: int) -> Iterator[bool]:
-    """The system frees the lock of a process that dies."""
+    """Tries a file lock on the GPU, which the system frees if this process dies."""
     with ExitStack() as stack:
         is_held = True
         if isinstance(platform, CudaPlatform):

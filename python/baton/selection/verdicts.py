@@ -1,4 +1,4 @@
-"""What earlier starts found out, kept beside Triton's compiled kernels so that a warm start repeats none of it."""
+"""The disk cache of kernel checks and autotuning results, beside Triton's, so that a warm start repeats none."""
 
 import hashlib
 import logging
@@ -25,7 +25,7 @@ _SOURCES = Path(baton_kernel.__file__).parent, Path(__file__).parents[1]
 
 
 class Verdicts:
-    """Each is a file of its own, since the workers and ranks of a host write at the same time."""
+    """A folder of cached answers. Each has a file of its own, since a host's ranks write at the same time."""
 
     def __init__(self, name: str) -> None:
         root = os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or "~", ".triton", "cache")
@@ -33,7 +33,7 @@ class Verdicts:
 
     @staticmethod
     def of(platform: Platform) -> "Verdicts":
-        """Those of one kind of device. They hold until the driver, a library or Baton changes."""
+        """The verdicts for one kind of device. They hold until the driver, a library or Baton changes."""
         return Verdicts(_digest(f"{platform.description} {_software()}"))
 
     def get(self, question: str, kind: type[T]) -> T | None:

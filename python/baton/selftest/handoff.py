@@ -1,4 +1,4 @@
-"""A prompt through a prefill worker, a decode worker and the gateway, as `baton up` runs them."""
+"""The selftest's hand-off: a prompt goes through the gateway and two workers, as `baton up` runs them."""
 
 import math
 import random
@@ -21,7 +21,7 @@ _LOGPROB_TOLERANCE = 0.1  # of the median: in bf16, a token now and then goes to
 
 
 class _HandoffError(Exception):
-    pass
+    """The hand-off check has failed, for the reason that its row will show."""
 
 
 async def check_handoff(args: ServerArgs, is_gpu: bool) -> Row:
@@ -41,7 +41,7 @@ async def check_handoff(args: ServerArgs, is_gpu: bool) -> Row:
 
 
 async def _ask(gateway: aiohttp.ClientSession, args: ServerArgs) -> str:
-    """The reply to a prompt that was handed off must be as likely as decode finds it by computing all itself."""
+    """Hands off a prompt, and checks the reply's logprobs against those that decode computes by itself."""
     config, generator = read_config(Path(args.model_path), args.config_overrides()), random.Random(0)
     length = min((args.max_total_tokens or 0) // 4, (args.context_length or config.context_length) - 2 * _NEW_TOKENS)
     for _ in ("connecting", "timed"):

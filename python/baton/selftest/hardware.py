@@ -1,4 +1,4 @@
-"""What a device can do at best."""
+"""Measures a device's peak memory bandwidth and GEMM throughput, which are the selftest's roofline."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _CALLS_PER_ROUND = 4
 
 
 def measure(platform: Platform, dtype: torch.dtype, is_quick: bool = False) -> Hardware:
-    """One large copy or sum, and one large GEMM. `is_quick` is for a CPU, and may then measure its caches."""
+    """Times a large copy, sum and GEMM. `is_quick` is for a CPU, and may then measure its caches."""
     device = platform.device
     size_bytes, side = (1024 * _MIB, 8192) if platform.is_gpu else (32 * _MIB, 512) if is_quick else (256 * _MIB, 1024)
     source, target = torch.ones(2, size_bytes // 4, dtype=torch.float32, device=device)

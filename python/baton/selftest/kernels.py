@@ -1,4 +1,4 @@
-"""Makes a start's own checks afresh on one model, and times the largest call of each kernel."""
+"""The selftest's kernel checks: repeats a start's checks on one model, and times each kernel's largest call."""
 
 import re
 import time
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from baton.config.server_args import ServerArgs
 from baton.device.platforms import Platform, gpu_of
+from baton.executor.model_runner import ModelRunner
 from baton.executor.worker import RankWorker
 from baton.layers.attention.base import AttentionBackend, AttentionShape
 from baton.layers.attention.mla import MlaBackend
@@ -37,13 +38,15 @@ _CPU_ROUNDS = 3
 
 @dataclass
 class _Checked:
+    """The worst error and the largest call that one implementation has had so far."""
+
     error: float = 0.0
     largest: Speed | None = None  # its seconds are not known yet
     launch: Callable[[], Any] | None = None
 
 
-class _Auditor(Selector):
-    """Trusts no earlier start, checks the references too, and keeps each implementation's largest call."""
+class _SelftestSelector(Selector):
+    """A selector that ignores cached verdicts, checks the references too, and keeps each kernel's largest call."""
 
     def __init__(self, hardware: Hardware, platform: Platform, ranks: GroupCoordinator, tuning_seconds: float) -> None:
         super().__init__(platform, ranks, tuning_seconds)
@@ -75,19 +78,19 @@ class _Auditor(Selector):
 
 @cache
 def _with_oracle(operation: Operation[Any]) -> Operation[Any]:
-    """Torch's attention has a plainer form. Any other reference must at least give the same result twice."""
+    """Gives a reference something to be compared with: a simpler attention, or else a second run of itself."""
     load = (lambda: _plain_attention) if operation.name.endswith("attention") else operation.reference.load
     return Operation(operation.name, [operation.reference, Implementation("oracle", load)], "the selftest")
 
 
 def _plain_attention(shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
-    if shape.latent is None:
+    if shape.mla is None:
         return TritonAttention(shape, table, "torch")
     return MlaBackend(shape, table, page_size, TritonMlaKernels(shape, table, "torch"))
 
 
 def _label(operation: str, implementation: str) -> tuple[str, str]:
-    """GEMMs are chosen for each shape and tile, and shown together."""
+    """The row that an implementation is shown in. GEMMs are autotuned for each shape and tile, but shown together."""
     if "gemm_" not in operation:
         return operation, implementation
     return "fused_gemm_fp8" if "_fp8_" in operation else "fused_gemm", re.sub(r"_\d+x\d+$", "", implementation)
@@ -95,35 +98,36 @@ def _label(operation: str, implementation: str) -> tuple[str, str]:
 
 @torch.inference_mode()
 def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
-    auditors: list[_Auditor] = []
+    selectors: list[_SelftestSelector] = []
 
-    def audit(platform: Platform, ranks: GroupCoordinator, tuning_seconds: float) -> Selector:
-        auditors.append(_Auditor(hardware, platform, ranks, tuning_seconds))
-        return auditors[0]
+    def make_selector(platform: Platform, ranks: GroupCoordinator, tuning_seconds: float) -> Selector:
+        selectors.append(_SelftestSelector(hardware, platform, ranks, tuning_seconds))
+        return selectors[0]
 
     folder = Path(args.model_path)
     config = read_config(folder, args.config_overrides())
-    worker = RankWorker(args, config, folder, selector_type=audit)
-    (auditor,), failed = auditors, set()
+    worker = RankWorker(args, config, folder, selector_type=make_selector)
+    (selector,), failed = selectors, set()
     for operation, choice in worker.kernels.items():
         for implementation, reason in choice.rejected.items():
             failed.add(label := _label(operation, implementation))
             yield Row(*label, Status.FAIL, f"{folder.name}, {operation}: {reason}")
-    with _timer(auditor.platform) as timer:
-        for label, checked in sorted(auditor.checked.items()):
+    with _timer(selector.platform) as timer:
+        for label, checked in sorted(selector.checked.items()):
             if label not in failed and checked.largest and checked.launch:
                 # A GPU times calls in a graph, which can hold neither a reference nor another graph.
-                is_timed = not (auditor.platform.is_gpu and label[1].startswith(("torch", "overlapped")))
+                is_timed = not (selector.platform.is_gpu and label[1].startswith(("torch", "overlapped")))
                 speed = structs.replace(checked.largest, seconds=timer(checked.launch)) if is_timed else None
                 yield Row(*label, Status.PASS, speed=speed, error=checked.error)
-        yield _check_gemm(auditor.platform, worker, timer)
+        dtype, executor = getattr(torch, worker.choices["dtype"]), worker.executor
+        yield _check_gemm(selector.platform, dtype, timer)
         if (_GRAPHS, "graph") not in failed:
-            yield _time_graph(auditor.platform, worker, config)
+            yield _time_graph(selector.platform, executor.target, dtype, config)
 
 
 @contextmanager
 def _timer(platform: Platform) -> Iterator[Callable[[Callable[[], Any]], float]]:
-    """Waits until the other models' checks have left the GPU."""
+    """Gives the function that times a call, once the other models' checks have left the GPU."""
     while True:
         with try_timing(platform) as may_time:
             if may_time:
@@ -133,9 +137,9 @@ def _timer(platform: Platform) -> Iterator[Callable[[Callable[[], Any]], float]]
         time.sleep(POLL_S)
 
 
-def _check_gemm(platform: Platform, worker: RankWorker, timer: Callable[[Callable[[], Any]], float]) -> Row:
-    """The library's own, which every reference relies on, against sums in fp64."""
-    dtype, width = getattr(torch, worker.choices["dtype"]), 4096 if platform.is_gpu else 1024
+def _check_gemm(platform: Platform, dtype: torch.dtype, timer: Callable[[Callable[[], Any]], float]) -> Row:
+    """Checks the library's own GEMM, which every reference relies on, against sums in fp64."""
+    width = 4096 if platform.is_gpu else 1024
     x, weight = (torch.randn(rows, width, device=platform.device, dtype=dtype) for rows in (_GEMM_TOKENS, 4 * width))
     expected, tolerance = (x.double() @ weight.double().T).to(dtype), tolerance_for(dtype, ONE_ROUNDING)
     (linear := Linear(weight)).pack()
@@ -147,15 +151,14 @@ def _check_gemm(platform: Platform, worker: RankWorker, timer: Callable[[Callabl
     return Row("gemm", "torch", Status.PASS, speed=speed, error=error / tolerance)
 
 
-def _time_graph(platform: Platform, worker: RankWorker, config: ModelConfig) -> Row:
-    """The start has compared a replay with an eager step."""
-    if (graphs := worker.executor.target.graphs) is None:
+def _time_graph(platform: Platform, runner: ModelRunner, dtype: torch.dtype, config: ModelConfig) -> Row:
+    """Times a decode step's CUDA graph. The start has already compared a replay with an eager step."""
+    if (graphs := runner.graphs) is None:
         return Row(_GRAPHS, "graph", Status.ABSENT, "steps run eagerly" if platform.is_gpu else "only a GPU has graphs")
     if config.moe is not None or config.fp8_block is not None:
         return Row(_GRAPHS, "graph", Status.PASS)
     # A step of a dense model reads every weight but the embedding's.
     attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
     elements = config.hidden_size * (config.num_layers * (attention + 3 * config.intermediate_size) + config.vocab_size)
-    size_bytes = elements * getattr(torch, worker.choices["dtype"]).itemsize
-    speed = Speed(best_s(platform, partial(graphs.replays.replay, 1)), size_bytes)
+    speed = Speed(best_s(platform, partial(graphs.replays.replay, 1)), elements * dtype.itemsize)
     return Row(_GRAPHS, "graph", Status.PASS, "a decode step of one token", speed)

@@ -15,7 +15,7 @@ _GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 4096, 256
 
 
 def built_in(folder: Path, is_gpu: bool) -> dict[str, Path]:
-    """Between them they have every kernel. Heads have the published sizes, and the rest is narrow on a CPU."""
+    """Writes the configs of models that together use every kernel. Heads have real sizes; a CPU's models are narrow."""
     width = 4096 if is_gpu else 512
     shared: dict[str, Any] = {
         "dtype": "bfloat16",
@@ -75,7 +75,7 @@ def locate_named(args: ServerArgs) -> Path:
 
 
 def worker_settings(args: ServerArgs, folder: Path, is_gpu: bool) -> ServerArgs:
-    """For the first layers of a model, up to the last that is of a new kind."""
+    """The flags that run only the first layers of a model, up to the last that is of a new kind."""
     overrides = args.config_overrides()
     config = read_config(folder, overrides)
     kinds = [(kind, bool(config.moe and n in config.moe.layers)) for n, kind in enumerate(config.layer_kinds)]

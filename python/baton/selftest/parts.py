@@ -19,10 +19,12 @@ from baton.utils.errors import StartupError
 from baton.utils.process import signal_when_parent_dies
 
 _TIMEOUT_S = 600  # a slow host compiles for minutes
-_LAST_WORDS_CHARACTERS = 300
+_LAST_LINE_CHARACTERS = 300
 
 
 class SelftestPart(Struct, frozen=True):
+    """One part of the selftest, as it is sent to the process that runs it."""
+
     kind: Literal["hardware", "kernels", "transport", "hand-off"]
     name: str
     args: ServerArgs
@@ -30,13 +32,15 @@ class SelftestPart(Struct, frozen=True):
 
 
 class PartOutcome(Struct):
+    """The results that one part of the selftest has reported."""
+
     rows: list[Row] = []
     hardware: Hardware | None = None
     log: str = ""  # only of a part that failed
 
 
 def run_part(part: SelftestPart, timeout_s: float = _TIMEOUT_S) -> PartOutcome:
-    """Keeps the rows that it wrote before any failure."""
+    """Runs a part in a subprocess, and keeps the rows that it wrote before any failure."""
     with tempfile.NamedTemporaryFile() as file, tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             status = subprocess.run(
@@ -54,8 +58,8 @@ def run_part(part: SelftestPart, timeout_s: float = _TIMEOUT_S) -> PartOutcome:
         log.seek(0)
         output = log.read()
     if status:
-        last_words = output.strip().rpartition("\n")[2][-_LAST_WORDS_CHARACTERS:]
-        outcome.rows.append(Row(part.kind, part.name, Status.FAIL, f"it {ending}: {last_words}".rstrip(": ")))
+        last_line = output.strip().rpartition("\n")[2][-_LAST_LINE_CHARACTERS:]
+        outcome.rows.append(Row(part.kind, part.name, Status.FAIL, f"it {ending}: {last_line}".rstrip(": ")))
     if any(row.status is Status.FAIL for row in outcome.rows):
         outcome.log = output
     return outcome

@@ -1,4 +1,4 @@
-"""The rows of the selftest's table."""
+"""The selftest's report, and its table."""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -8,13 +8,15 @@ from msgspec.structs import replace
 
 
 class Status(StrEnum):
+    """The result of one check."""
+
     PASS = "pass"
     FAIL = "FAIL"
     ABSENT = "absent"  # it is not installed, or not for this device
 
 
 class Hardware(Struct, frozen=True):
-    """The best that the device was measured to do."""
+    """A device's measured peak bandwidth and throughput."""
 
     device: str
     is_gpu: bool
@@ -23,6 +25,8 @@ class Hardware(Struct, frozen=True):
 
 
 class Speed(Struct, frozen=True):
+    """The time that one call took, and the work that it had to do."""
+
     seconds: float
     size_bytes: int  # the least that it must read and write
     operations: int = 0
@@ -32,6 +36,8 @@ class Speed(Struct, frozen=True):
 
 
 class Row(Struct, frozen=True):
+    """One check of one implementation: a line of the table."""
+
     check: str
     implementation: str
     status: Status
@@ -41,6 +47,8 @@ class Row(Struct, frozen=True):
 
 
 class SelftestReport(Struct):
+    """The whole result of a selftest, as `--json` writes it."""
+
     versions: dict[str, str]
     models: list[str]
     hardware: Hardware | None = None
@@ -75,7 +83,7 @@ def table(report: SelftestReport) -> str:
 
 
 def _speed(speed: Speed | None, hardware: Hardware | None) -> tuple[str, str, str]:
-    """In the unit of whichever bounds it: memory, or arithmetic."""
+    """The speed, limit and share cells of a row, in the unit of whichever bounds the call: memory or arithmetic."""
     if speed is None or hardware is None:
         return "", "", ""
     share = speed.floor_s(hardware) / speed.seconds

@@ -22,7 +22,7 @@ _KEPT_LOG_CHARACTERS = 20_000
 
 
 def selftest(args: ServerArgs, has_model: bool, json_file: Path | None) -> int:
-    """Without a model of the user's, it takes its own."""
+    """Runs every part, on the built-in models unless `has_model`, and returns the exit status."""
     named = {args.model_path: locate_named(args)} if has_model else {}
     for folder in named.values():
         worker_settings(args, folder, is_gpu=False)  # a mistake in it shows before any part has run
@@ -45,6 +45,8 @@ def selftest(args: ServerArgs, has_model: bool, json_file: Path | None) -> int:
 
 
 class _Selftest:
+    """A selftest in progress, which gathers the outcomes of its parts into the report."""
+
     def __init__(self, json_file: Path | None) -> None:
         self.report = SelftestReport(installed_versions(), [])
         self._json_file = json_file
@@ -82,7 +84,7 @@ class _Selftest:
         self._save()
 
     def _save(self) -> None:
-        """After every part, so that an interruption loses nothing."""
+        """Writes the JSON report. That is done after every part, so that an interruption loses nothing."""
         self.report.seconds = time.monotonic() - self._began_s
         if self._json_file is not None:
             content = msgspec.json.encode(msgspec.to_builtins(self.report) | {"logs": self._logs})

@@ -1,4 +1,4 @@
-"""Reads scattered pages from another process over one transport. `python -m` serves them."""
+"""The selftest's transport check, which reads scattered pages from another process. `python -m` serves them."""
 
 import subprocess
 import sys
@@ -55,7 +55,7 @@ def check_transport(name: str, platform: Platform) -> Row:
 
 
 def _numbered_pool(platform: Platform) -> torch.Tensor:
-    """No two words are equal."""
+    """A pool of pages in which no two words are equal."""
     pool = torch.arange(_POOL_PAGES * _PAGE_BYTES // 4, dtype=torch.int32, device=platform.device)
     platform.synchronize()
     return pool.view(_POOL_PAGES, -1)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from baton.core.arithmetic import cdiv
 from baton.device.tensors import positions_in_runs
 from baton.layers.attention.base import upload_metadata
 
@@ -11,15 +12,15 @@ STALE_BLOCK = 1  # it stays NaN
 
 
 class Step:
-    """A span is (tokens already cached, new tokens)."""
+    """The inputs and expected output of one attention step. A span is (tokens already cached, new tokens)."""
 
     def __init__(self, shape, spans, page_size, device="cpu", firsts=None):
         self.shape, self.spans, self.page_size = shape, spans, page_size
         self._firsts = firsts or [0] * len(spans)
         lengths, counts = np.array([sum(span) for span in spans]), np.array([new for _, new in spans])
-        rows, pages = torch.randperm(len(spans) + 1)[1:].numpy(), -(-lengths // page_size)
-        latent = shape.latent
-        dim = latent.rank + latent.rope_dim if latent else shape.head_dim
+        rows, pages = torch.randperm(len(spans) + 1)[1:].numpy(), cdiv(lengths, page_size)
+        mla = shape.mla
+        dim = mla.rank + mla.rope_dim if mla else shape.head_dim
         self.entries = [torch.randn(2, length, shape.kv_heads, dim).to(shape.cache_dtype) for length in lengths]
         # A block is padded, so it is no whole number of heads.
         size = shape.kv_heads * 2 * 2 * page_size * dim
@@ -37,8 +38,8 @@ class Step:
         self.sequences = upload_metadata(torch.device(device), rows, lengths, counts, firsts and np.array(firsts))
         q = torch.randn(counts.sum(), shape.heads + 1, shape.head_dim).to(device, shape.dtype)[:, 1:]
         keys, values = self._caches(kv_pool.to(device), size, dim)
-        if latent:
-            up = torch.randn(shape.heads, latent.nope_dim + latent.value_dim, latent.rank) / latent.rank**0.5
+        if mla:
+            up = torch.randn(shape.heads, mla.nope_dim + mla.value_dim, mla.rank) / mla.rank**0.5
             values = up.to(device, shape.dtype)
         self.inputs = q, keys, values
 
@@ -65,9 +66,9 @@ class Step:
         return torch.cat(results).to(self.shape.dtype)
 
     def _keys_and_values(self, entries):
-        latent, heads = self.shape.latent, self.shape.heads
-        if latent is None:
+        mla, heads = self.shape.mla, self.shape.heads
+        if mla is None:
             return entries.repeat_interleave(heads // self.shape.kv_heads, dim=2)
-        latents, shared = entries[0].expand(-1, heads, -1).split([latent.rank, latent.rope_dim], dim=2)
+        latents, shared = entries[0].expand(-1, heads, -1).split([mla.rank, mla.rope_dim], dim=2)
         expanded = torch.einsum("kr,hdr->khd", latents[:, 0], self.inputs[2].float())
-        return torch.cat((expanded[..., : latent.nope_dim], shared), 2), expanded[..., latent.nope_dim :]
+        return torch.cat((expanded[..., : mla.nope_dim], shared), 2), expanded[..., mla.nope_dim :]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from baton.core.arithmetic import cdiv
 from baton.device.platforms import GraphCapture
 from baton.layers.attention.backends import open_attention, suits
 from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_metadata
@@ -27,14 +28,14 @@ def name(request):
     return request.param
 
 
-def plain_shape(target, heads, kv_heads, head_dim, fp8=False, window=None):
+def gqa_shape(target, heads, kv_heads, head_dim, fp8=False, window=None):
     scale = 1.7 * head_dim**-0.5
     return AttentionShape(heads, kv_heads, head_dim, target.dtype, FP8 if fp8 else target.dtype, scale, window)
 
 
-def latent_shape(target, heads, fp8=False):
-    latent = target.pick(MlaShape(48, 16, 8, 12), MlaShape(512, 128, 64, 128))
-    return replace(plain_shape(target, heads, 1, latent.nope_dim + latent.rope_dim, fp8), latent=latent)
+def mla_shape(target, heads, fp8=False):
+    mla = target.pick(MlaShape(48, 16, 8, 12), MlaShape(512, 128, 64, 128))
+    return replace(gqa_shape(target, heads, 1, mla.nope_dim + mla.rope_dim, fp8), mla=mla)
 
 
 def check(target, backend, step):
@@ -60,26 +61,26 @@ def check_named(target, name, shape, spans, page_size, firsts=None):
 def test_a_mixed_step(target, name, page_size, heads, head_dim, fp8, window):
     spans = target.pick([(0, 1), (150, 1), (0, 9), (83, 20)], [(0, 1), (5000, 1), (0, 700), (1083, 300), (499, 2)])
     kv_heads = target.pick(1, 4)
-    check_named(target, name, plain_shape(target, heads * kv_heads, kv_heads, head_dim, fp8, window), spans, page_size)
+    check_named(target, name, gqa_shape(target, heads * kv_heads, kv_heads, head_dim, fp8, window), spans, page_size)
 
 
 @pytest.mark.parametrize("window", [5, 210])
 def test_a_chunk_longer_than_the_window(target, name, window, monkeypatch):
     """The narrow window hides whole tiles from some queries, and the wide one leaves tiles that need no mask."""
     monkeypatch.setattr("baton.layers.attention.torch_native._MAX_QUERIES", 50)
-    check_named(target, name, plain_shape(target, 1, 1, 16, window=window), [(180, 140)], 4)
+    check_named(target, name, gqa_shape(target, 1, 1, 16, window=window), [(180, 140)], 4)
 
 
 @pytest.mark.parametrize("window", [None, 90])
 def test_nothing_before_the_first_visible_position_is_read(target, name, window):
     """With the window, either limit is the nearer one for some sequences, and the last one's queries meet both."""
     spans, firsts = [(9, 1), (200, 1), (150, 1), (7, 3), (170, 4), (100, 30)], [9, 33, 101, 7, 5, 27]
-    check_named(target, name, plain_shape(target, 2, 1, 16, window=window), spans, 6, firsts)
+    check_named(target, name, gqa_shape(target, 2, 1, 16, window=window), spans, 6, firsts)
 
 
 def test_work_follows_the_window_and_not_the_length(target, name):
     """The sequences grow by 2**30 tokens, whose blocks would lie outside the KV pool."""
-    shape, page_size, skipped = plain_shape(target, 4, 2, 16, window=20), 1024, 2**30
+    shape, page_size, skipped = gqa_shape(target, 4, 2, 16, window=20), 1024, 2**30
     step = Step(shape, [(90, 1), (70, 9)], page_size, target.device)
     table = torch.cat((step.table.new_full((len(step.table), skipped // page_size), 2**30), step.table), dim=1)
     near = step.sequences
@@ -88,68 +89,68 @@ def test_work_follows_the_window_and_not_the_length(target, name):
 
 
 @pytest.mark.parametrize(("page_size", "heads", "fp8"), [(1, 4, False), (4, 16, True), (6, 20, False), (16, 128, True)])
-def test_latent_decode(target, name, page_size, heads, fp8):
+def test_mla_decode(target, name, page_size, heads, fp8):
     spans = target.pick([(0, 1), (69, 1)], [(0, 1), (63, 1), (64, 1), (9000, 1), (700, 1)])
-    check_named(target, name, latent_shape(target, heads, fp8), spans, page_size)
+    check_named(target, name, mla_shape(target, heads, fp8), spans, page_size)
 
 
-def open_latent(name, step, chunk_tokens):
-    """Returns the back end, and its forms, which record their calls."""
+def open_mla(name, step, chunk_tokens):
+    """Returns the back end, and its MLA kernels, which record their calls."""
     shape, table = step.shape, step.table
     real = NativeMlaKernels(shape, table, step.page_size) if name == "torch_native" else TritonMlaKernels(shape, table)
-    forms = Mock(wraps=real, chunk_tokens=chunk_tokens, min_heads=1)
-    return MlaBackend(shape, table, step.page_size, forms), forms
+    kernels = Mock(wraps=real, chunk_tokens=chunk_tokens, min_heads=1)
+    return MlaBackend(shape, table, step.page_size, kernels), kernels
 
 
 @pytest.mark.parametrize(("page_size", "fp8", "chunk_tokens"), [(1, False, 13), (6, True, 32), (16, False, 1000)])
-def test_latent_prefill_merges_chunks_of_bounded_size(target, name, page_size, fp8, chunk_tokens, monkeypatch):
+def test_mla_prefill_merges_chunks_of_bounded_size(target, name, page_size, fp8, chunk_tokens, monkeypatch):
     monkeypatch.setattr("baton.layers.attention.torch_native._MAX_MLA_QUERIES", 16)
     spans = target.pick([(5, 1), (0, 3), (30, 2), (21, 40), (0, 7)], [(5, 1), (0, 3), (900, 2), (1500, 300), (0, 700)])
-    step = Step(latent_shape(target, target.pick(2, 16), fp8), spans, page_size, target.device)
-    backend, forms = open_latent(name, step, chunk_tokens)
+    step = Step(mla_shape(target, target.pick(2, 16), fp8), spans, page_size, target.device)
+    backend, kernels = open_mla(name, step, chunk_tokens)
 
     check(target, backend, step)
 
-    sizes = [call.args[0].keys.sum() for call in forms.expanded.call_args_list]
+    sizes = [call.args[0].keys.sum() for call in kernels.mha.call_args_list]
     assert sum(sizes) == sum(sum(spans[index]) for index in (1, 3, 4)), "two queries over a context are absorbed"
-    assert max(sizes) <= chunk_tokens and len(sizes) == -(-sum(sizes) // chunk_tokens)
+    assert max(sizes) <= chunk_tokens and len(sizes) == cdiv(sum(sizes), chunk_tokens)
 
 
-def test_both_latent_forms_start_at_the_first_visible_position(target, name):
-    chunk = target.pick(40, 400)  # long enough to be expanded, which a wider latent makes dearer
+def test_both_mla_paths_start_at_the_first_visible_position(target, name):
+    chunk = target.pick(40, 400)  # long enough for the MHA path, which a wider latent makes dearer
     spans, firsts = [(9, 1), (190, 1), (50, 2), (41, 3), (30, chunk)], [9, 45, 13, 41, 11]
-    step = Step(latent_shape(target, 2), spans, 6, target.device, firsts)
-    backend, forms = open_latent(name, step, 32)
+    step = Step(mla_shape(target, 2), spans, 6, target.device, firsts)
+    backend, kernels = open_mla(name, step, 32)
     check(target, backend, step)
-    assert [call.args[0].counts.tolist() for call in forms.absorbed.call_args_list] == [[1, 1], [2]]
-    assert sum(call.args[0].keys.sum() for call in forms.expanded.call_args_list) == 3 + 19 + chunk
+    assert [call.args[0].counts.tolist() for call in kernels.absorbed.call_args_list] == [[1, 1], [2]]
+    assert sum(call.args[0].keys.sum() for call in kernels.mha.call_args_list) == 3 + 19 + chunk
 
 
-@pytest.mark.parametrize("latent", [False, True], ids=["plain", "latent"])
-def test_sequences_may_share_a_row(target, name, latent):
-    shape = latent_shape(target, 2) if latent else plain_shape(target, 2, 1, 16)
+@pytest.mark.parametrize("is_mla", [False, True], ids=["gqa", "mla"])
+def test_sequences_may_share_a_row(target, name, is_mla):
+    shape = mla_shape(target, 2) if is_mla else gqa_shape(target, 2, 1, 16)
     step = Step(shape, [(14, 3), (2, 1)], 16, target.device)
     step.sequences = step.one_for_each_query()
     check(target, open_attention(name, shape, step.table, 16), step)
 
 
-def test_latent_prefill_of_many_tiles_in_each_chunk(target, name):
-    step = Step(latent_shape(target, target.pick(1, 128)), [(90, target.pick(140, 1400))], 4, target.device)
-    check(target, open_latent(name, step, target.pick(150, 600))[0], step)
+def test_mla_prefill_of_many_tiles_in_each_chunk(target, name):
+    step = Step(mla_shape(target, target.pick(1, 128)), [(90, target.pick(140, 1400))], 4, target.device)
+    check(target, open_mla(name, step, target.pick(150, 600))[0], step)
 
 
 def test_absorbed_prefill_takes_a_bounded_number_of_queries_at_once(target, name):
-    step = Step(latent_shape(target, 2), [(20, 3), (0, 4), (25, 2), (30, 2), (17, 3)], 6, target.device)
-    backend, forms = open_latent(name, step, 16)
+    step = Step(mla_shape(target, 2), [(20, 3), (0, 4), (25, 2), (30, 2), (17, 3)], 6, target.device)
+    backend, kernels = open_mla(name, step, 16)
     check(target, backend, step)
-    assert [call.args[0].counts.tolist() for call in forms.absorbed.call_args_list] == [[3, 2], [2, 3]]
+    assert [call.args[0].counts.tolist() for call in kernels.absorbed.call_args_list] == [[3, 2], [2, 3]]
 
 
-@pytest.mark.parametrize("latent", [False, True], ids=["window", "latent"])
+@pytest.mark.parametrize("is_mla", [False, True], ids=["window", "mla"])
 @pytest.mark.parametrize("firsts", [None, [70, 1]], ids=["whole", "from-a-first"])
-def test_a_graph_follows_the_positions_on_the_device(target, latent, firsts):
+def test_a_graph_follows_the_positions_on_the_device(target, is_mla, firsts):
     require("triton")
-    shape = latent_shape(target, 16) if latent else plain_shape(target, 4, 2, 64, window=100)
+    shape = mla_shape(target, 16) if is_mla else gqa_shape(target, 4, 2, 64, window=100)
     step = Step(shape, [(target.pick(140, 3000), 1), (2, 1)], 16, target.device, firsts)
     real, ones = step.sequences, step.sequences.counts
     padding = upload_metadata(step.table.device, real.rows, ones, ones, firsts and 0 * ones)
@@ -189,7 +190,7 @@ def flashinfer(target, monkeypatch):
 def test_flashinfer_takes_only_what_its_kernel_can_do(target, flashinfer, name, fp8, window, expected):
     require("triton")
     target = target.pick(target, replace(target, dtype=torch.bfloat16))  # FlashInfer has no fp32
-    step = Step(plain_shape(target, 4, 2, 64, fp8, window), [(30, 1), (20, 5)], 16, target.device)
+    step = Step(gqa_shape(target, 4, 2, 64, fp8, window), [(30, 1), (20, 5)], 16, target.device)
     in_16_bits = replace(step.shape, dtype=torch.bfloat16, cache_dtype=FP8 if fp8 else torch.bfloat16)
     backend = open_attention(name if suits(name, in_16_bits) else "triton", step.shape, step.table, 16)
     assert type(backend).__name__ == expected
@@ -198,7 +199,7 @@ def test_flashinfer_takes_only_what_its_kernel_can_do(target, flashinfer, name, 
 
 def test_a_flashinfer_graph_holds_more_pages_than_the_table(target, flashinfer):
     target = target.pick(target, replace(target, dtype=torch.bfloat16))
-    step = Step(plain_shape(target, 4, 2, 64), [(30, 4)], 16, target.device)
+    step = Step(gqa_shape(target, 4, 2, 64), [(30, 4)], 16, target.device)
     backend, sequences = open_attention("flashinfer", step.shape, step.table, 16), step.one_for_each_query()
     for size in (3, 4, 2):
         q, *caches = step.inputs
@@ -212,7 +213,7 @@ def test_a_flashinfer_graph_holds_more_pages_than_the_table(target, flashinfer):
 )
 def test_flashinfer_plans_fit_its_workspace(target, flashinfer, heads, kv_heads, head_dim, planned_graphs):
     require("triton")
-    shape = plain_shape(replace(target, dtype=torch.bfloat16), heads, kv_heads, head_dim)
+    shape = gqa_shape(replace(target, dtype=torch.bfloat16), heads, kv_heads, head_dim)
     table = torch.zeros((1, 2048), dtype=torch.int32, device=target.device)
     backend = open_attention("flashinfer", shape, table, 16)
 
@@ -229,7 +230,7 @@ def test_flashinfer_plans_fit_its_workspace(target, flashinfer, heads, kv_heads,
 def test_flashinfer_plans_without_visiting_each_sequence(target, flashinfer, monkeypatch):
     require("triton")
     table = torch.zeros((1, 8), dtype=torch.int32, device=target.device)
-    backend = open_attention("flashinfer", plain_shape(replace(target, dtype=torch.bfloat16), 4, 2, 64), table, 16)
+    backend = open_attention("flashinfer", gqa_shape(replace(target, dtype=torch.bfloat16), 4, 2, 64), table, 16)
     sequences = upload_metadata(table.device, *np.tile([[0], [100], [1]], 64), None)
     backend.decode(sequences)
     monkeypatch.setattr(torch.Tensor, "__iter__", lambda tensor: pytest.fail("it walks a tensor in Python"))
@@ -237,11 +238,11 @@ def test_flashinfer_plans_without_visiting_each_sequence(target, flashinfer, mon
 
 
 def test_flashinfer_refuses_first_visible_positions(target, flashinfer):
-    step = Step(plain_shape(target, 4, 2, 64), [(30, 1)], 16, target.device, firsts=[3])
+    step = Step(gqa_shape(target, 4, 2, 64), [(30, 1)], 16, target.device, firsts=[3])
     with pytest.raises(AssertionError, match="from its start"):
         open_attention("flashinfer", step.shape, step.table, 16).decode(step.sequences)
 
 
-def test_latent_attention_runs_under_fa3(target):
+def test_mla_attention_runs_under_fa3(target):
     require("triton")
-    check_named(target, "fa3", latent_shape(target, target.pick(2, 128)), [(30, 1), (40, 2), (0, 5)], 16)
+    check_named(target, "fa3", mla_shape(target, target.pick(2, 128)), [(30, 1), (40, 2), (0, 5)], 16)

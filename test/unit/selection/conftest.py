@@ -1,8 +1,10 @@
+"""Fixtures for the tests of kernel selection."""
+
 import pytest
 
 
 @pytest.fixture(autouse=True)
 def verdicts(tmp_path, monkeypatch):
-    """No test finds another's."""
+    """A verdict cache for this test alone."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(folder := tmp_path / "cache"))
     return folder

@@ -18,7 +18,7 @@ from unit.attention.dense import FP8
 
 FULL = AttentionShape(32, 8, 128, torch.bfloat16, torch.bfloat16, 0.1)
 WINDOW = replace(FULL, window=1024)
-LATENT = replace(FULL, kv_heads=1, head_dim=192, latent=MlaShape(512, 128, 64, 128))
+MLA = replace(FULL, kv_heads=1, head_dim=192, mla=MlaShape(512, 128, 64, 128))
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def lists(operations):
         ([FULL], "fa3", "fa3"),
         ([WINDOW, FULL], "fa3", "fa3"),
         ([WINDOW], "triton", "triton"),
-        ([LATENT], "triton", "triton"),
+        ([MLA], "triton", "triton"),
         ([replace(FULL, cache_dtype=FP8)], "flashinfer", "flashinfer"),
         ([replace(FULL, head_dim=80)], "triton", "triton"),
         ([replace(FULL, dtype=torch.float32, cache_dtype=torch.float32)], "triton", "triton"),
@@ -109,11 +109,11 @@ def test_prebuilt_kernels_of_another_version_count_as_none(packages, version):
 
 
 def test_no_rank_takes_flashinfer_if_one_lacks_it(packages):
-    assert attention(ranks=SimpleNamespace(least=lambda number, device: 0)).name == "triton"
+    assert attention(ranks=SimpleNamespace(all_reduce_min=lambda number, device: 0)).name == "triton"
 
 
 def test_flashinfer_is_needed_only_if_it_would_run(packages):
     del packages["flashinfer"]
-    assert attention("fa3", [LATENT]).name == "triton"
+    assert attention("fa3", [MLA]).name == "triton"
     with pytest.raises(StartupError, match="fa3 needs the flashinfer package"):
         attention("fa3", [WINDOW, FULL])

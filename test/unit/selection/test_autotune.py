@@ -1,4 +1,4 @@
-"""Choices by timing, with a clock and a timer that the test moves."""
+"""Autotuning, with a clock and a timer that the test moves."""
 
 import itertools
 from contextlib import nullcontext
@@ -16,7 +16,7 @@ from baton.selection.compare import KernelCall, Work
 from baton.selection.selector import Benchmark, Implementation, Operation, Selector
 from baton.selection.timing import keeping_busy, try_timing
 from baton_kernel import load_kernels
-from baton_kernel.neighbours import RmsNorm
+from baton_kernel.prologue_epilogue import RmsNorm
 from support.planted import plant, wrong_result
 from support.stages import require
 
@@ -24,81 +24,81 @@ CPU = platform_of(torch.device("cpu"))
 
 
 @pytest.fixture
-def bench(monkeypatch):
+def clock(monkeypatch):
     """A launch returns its own time. Timing one takes a second."""
-    bench = SimpleNamespace(now_s=0, timed=0)
+    clock = SimpleNamespace(now_s=0, timed=0)
 
     def timer(launch):
-        bench.now_s, bench.timed = bench.now_s + 1, bench.timed + 1
+        clock.now_s, clock.timed = clock.now_s + 1, clock.timed + 1
         return launch()
 
     def sleep(seconds):
-        bench.now_s += seconds
+        clock.now_s += seconds
 
-    monkeypatch.setattr("baton.selection.selector.time", SimpleNamespace(monotonic=lambda: bench.now_s, sleep=sleep))
+    monkeypatch.setattr("baton.selection.selector.time", SimpleNamespace(monotonic=lambda: clock.now_s, sleep=sleep))
     monkeypatch.setattr("baton.selection.selector.GraphTimer", lambda platform: timer)
     monkeypatch.setattr("baton.selection.selector.gpu_of", lambda device: None)
-    return bench
+    return clock
 
 
-def race(bench, name, compile_s=0, wrong=(), **seconds):
-    def run(way):
-        bench.now_s += compile_s
-        return torch.full((1, 4), 2.0 if way in wrong else 1.0)
+def benchmark(clock, name, compile_s=0, wrong=(), **seconds):
+    def run(variant):
+        clock.now_s += compile_s
+        return torch.full((1, 4), 2.0 if variant in wrong else 1.0)
 
-    variants = [Implementation(way, lambda way=way: way) for way in seconds]
+    variants = [Implementation(variant, lambda variant=variant: variant) for variant in seconds]
     return Benchmark(
-        Operation(name, variants, "any"), lambda: KernelCall(run, 0.01, Work), lambda way: lambda: seconds[way]
+        Operation(name, variants, "any"), lambda: KernelCall(run, 0.01, Work), lambda variant: lambda: seconds[variant]
     )
 
 
-def winners(races, budget_s=15, ranks=None):
+def winners(benchmarks, budget_s=15, ranks=None):
     selector = Selector(CPU, ranks or GroupCoordinator(), budget_s)
-    selector.race(races)
-    return [selector.choose(each.operation) for each in races]
+    selector.autotune(benchmarks)
+    return [selector.choose(each.operation) for each in benchmarks]
 
 
 @pytest.mark.parametrize(
     ("seconds", "winner"),
     [({"a": 0.9, "b": 0.8, "plain": 1}, "b"), ({"a": 0.98, "plain": 1}, "plain"), ({"a": 2, "plain": 1}, "plain")],
 )
-def test_only_a_clear_gain_wins(bench, seconds, winner):
-    assert winners([race(bench, "gemm", **seconds)]) == [winner]
+def test_only_a_clear_gain_wins(clock, seconds, winner):
+    assert winners([benchmark(clock, "gemm", **seconds)]) == [winner]
 
 
-def test_a_wrong_one_is_not_timed_however_fast(bench, caplog):
-    assert winners([race(bench, "gemm", wrong="a", a=0.1, b=0.5, plain=1)]) == ["b"]
-    assert bench.timed == 2 and "a gives way for gemm" in caplog.text
+def test_a_wrong_one_is_not_timed_however_fast(clock, caplog):
+    assert winners([benchmark(clock, "gemm", wrong="a", a=0.1, b=0.5, plain=1)]) == ["b"]
+    assert clock.timed == 2 and "a gives way for gemm" in caplog.text
 
 
-def test_a_race_with_a_wrong_one_is_not_timed_again(bench):
-    assert [winners([race(bench, "gemm", wrong="a", a=0.1, b=0.5, plain=1)]) for _ in range(2)] == [["b"]] * 2
-    assert bench.timed == 2
+def test_a_benchmark_with_a_wrong_one_is_not_timed_again(clock):
+    assert [winners([benchmark(clock, "gemm", wrong="a", a=0.1, b=0.5, plain=1)]) for _ in range(2)] == [["b"]] * 2
+    assert clock.timed == 2
 
 
-def test_a_race_that_cannot_run_at_all_leaves_the_plain_way(bench, caplog):
-    def broken(way):
+def test_a_benchmark_that_cannot_run_at_all_leaves_the_reference(clock, caplog):
+    def broken(variant):
         raise RuntimeError("ptxas has crashed")
 
-    launch = replace(race(bench, "launch", a=0.5, plain=1), call=lambda: KernelCall(broken, 0, Work))
+    launch = replace(benchmark(clock, "launch", a=0.5, plain=1), call=lambda: KernelCall(broken, 0, Work))
     assert winners([launch]) == ["plain"]
     assert caplog.text.count("ptxas has crashed") == 1
 
 
-def test_compiling_is_not_charged_to_the_budget(bench):
-    races = [race(bench, f"gemm {number}", compile_s=100, a=0.5, plain=1) for number in range(7)]
-    assert winners(races) == ["a"] * 7
+def test_compiling_is_not_charged_to_the_budget(clock):
+    benchmarks = [benchmark(clock, f"gemm {number}", compile_s=100, a=0.5, plain=1) for number in range(7)]
+    assert winners(benchmarks) == ["a"] * 7
 
 
-def test_what_the_budget_leaves_is_timed_by_the_next_start_and_nothing_twice(bench):
-    races = [race(bench, f"gemm {number}", a=0.5, plain=1) for number in range(5)]
-    assert winners(races, budget_s=6) == ["a"] * 3 + ["plain"] * 2
-    assert [winners(races, budget_s) for budget_s in (6, 0)] == [["a"] * 5] * 2 and bench.timed == 10
+def test_what_the_budget_leaves_is_timed_by_the_next_start_and_nothing_twice(clock):
+    benchmarks = [benchmark(clock, f"gemm {number}", a=0.5, plain=1) for number in range(5)]
+    assert winners(benchmarks, budget_s=6) == ["a"] * 3 + ["plain"] * 2
+    assert [winners(benchmarks, budget_s) for budget_s in (6, 0)] == [["a"] * 5] * 2 and clock.timed == 10
 
 
-def test_a_busy_gpu_is_not_timed_and_holds_up_no_start_for_good(bench, monkeypatch):
+def test_a_busy_gpu_is_not_timed_and_holds_up_no_start_for_good(clock, monkeypatch):
     monkeypatch.setattr("baton.selection.selector.try_timing", lambda platform: nullcontext(False))
-    assert winners([race(bench, "gemm", a=0.5, plain=1)]) == ["plain"] and not bench.timed
+    assert winners([benchmark(clock, "gemm", a=0.5, plain=1)]) == ["plain"] and not clock.timed
 
 
 @pytest.mark.parametrize(
@@ -110,9 +110,9 @@ def test_a_busy_gpu_is_not_timed_and_holds_up_no_start_for_good(bench, monkeypat
         ("{}", "a"),  # it is of another stage
     ],
 )
-def test_ranks_take_the_first_ranks_winner_if_it_has_passed_on_all(bench, other, winner):
+def test_ranks_take_the_first_ranks_winner_if_it_has_passed_on_all(clock, other, winner):
     ranks = SimpleNamespace(gather_bytes=lambda own, device: [other.encode(), own])
-    assert winners([race(bench, "gemm", a=0.5, b=0.6, plain=1)], ranks=ranks) == [winner]
+    assert winners([benchmark(clock, "gemm", a=0.5, b=0.6, plain=1)], ranks=ranks) == [winner]
 
 
 def test_a_worker_that_starts_keeps_another_from_timing_on_its_gpu_alone(tmp_path, monkeypatch):
@@ -125,7 +125,7 @@ def test_a_worker_that_starts_keeps_another_from_timing_on_its_gpu_alone(tmp_pat
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])
-def test_a_fused_gemm_serves_the_tokens_that_it_was_timed_for(bench, monkeypatch, is_wrong):
+def test_a_fused_gemm_serves_the_tokens_that_it_was_timed_for(clock, monkeypatch, is_wrong):
     require("triton")
     from baton.selection.gemm import tune_gemms
 
@@ -136,7 +136,7 @@ def test_a_fused_gemm_serves_the_tokens_that_it_was_timed_for(bench, monkeypatch
     fused_linears = [FusedLinear(kernels, norm, Linear(torch.randn(96, 64).bfloat16()), "silu") for _ in range(2)]
     tune_gemms(selector := Selector(CPU, GroupCoordinator(), 15), fused_linears, torch.bfloat16)
     assert all(bool(choice.rejected) == is_wrong for choice in selector.choices().values())
-    for chain in fused_linears:
-        assert sorted(chain.variants) == ([] if is_wrong else list(range(1, 33)))
-        assert all(way.tokens >= tokens for tokens, way in chain.variants.items())
-        assert chain.variants.get(MANY_TOKENS, Unfused.PLAIN) is Unfused.PLAIN
+    for fused in fused_linears:
+        assert sorted(fused.variants) == ([] if is_wrong else list(range(1, 33)))
+        assert all(variant.tokens >= tokens for tokens, variant in fused.variants.items())
+        assert fused.variants.get(MANY_TOKENS, Unfused.PLAIN) is Unfused.PLAIN

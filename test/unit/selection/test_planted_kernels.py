@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from baton.core.messages import SamplingParams, Submit
+from baton.executor.model_runner import DecodeGraphs
+from baton.executor.sampler import SamplingGraphs
 from baton.selection.kernels import CONTRACTS
 from baton.selection.selector import Selector
 from baton.utils.errors import StartupError
@@ -153,11 +155,11 @@ def cannot_capture(launch):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-def skips_the_draws(launch):
-    return replays_nothing(launch) if "DrawGraphs" in repr(launch) else replay_by_calling(launch)
+def skips_sampling(launch):
+    return replays_nothing(launch) if isinstance(launch.func.__self__, SamplingGraphs) else replay_by_calling(launch)
 
 
-@pytest.mark.parametrize("capture", [replays_nothing, cannot_capture, skips_the_draws])
+@pytest.mark.parametrize("capture", [replays_nothing, cannot_capture, skips_sampling])
 @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
 def test_wrong_graphs_give_way_to_eager_steps(checkpoint, monkeypatch, start, family, capture):
     plant(monkeypatch)
@@ -179,7 +181,8 @@ def test_graphs_of_one_row_are_checked_and_vouch_for_no_others(checkpoint, monke
 @pytest.mark.parametrize("is_wrong", [False, True])
 def test_a_drafts_graphs_are_checked(checkpoint, monkeypatch, start, tmp_path, algorithm, family, is_wrong):
     def capture(launch):
-        is_drafts = getattr(getattr(launch.func, "__self__", None), "_with_logits", True) is False
+        graphs = launch.func.__self__
+        is_drafts = isinstance(graphs, DecodeGraphs) and graphs._logits is None
         return (replays_nothing if is_wrong and is_drafts else replay_by_calling)(launch)
 
     plant(monkeypatch)

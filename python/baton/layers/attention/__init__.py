@@ -1,1 +1,1 @@
-"""Attention over the paged cache, by one of several back ends."""
+"""Attention over the paged KV cache, by one of several back ends."""

@@ -25,7 +25,7 @@ _NO_BUILDS = "FLASHINFER_DISABLE_JIT"
 
 
 def load(name: str) -> None:
-    """Raises if its library is broken."""
+    """Imports a back end's library, and raises if that is broken."""
     if name in ("fa3", "flashinfer"):
         os.environ["PATH"] = _build_path()
         import_module("baton.layers.attention.flashinfer")
@@ -34,10 +34,12 @@ def load(name: str) -> None:
 
 
 def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
-    """The back end of one block table."""
-    if shape.latent is not None:
-        forms = NativeMlaKernels(shape, table, page_size) if name == "torch_native" else TritonMlaKernels(shape, table)
-        return MlaBackend(shape, table, page_size, forms)
+    """Makes the named back end for the layers that share one block table."""
+    if shape.mla is not None:
+        kernels = (
+            NativeMlaKernels(shape, table, page_size) if name == "torch_native" else TritonMlaKernels(shape, table)
+        )
+        return MlaBackend(shape, table, page_size, kernels)
     if name == "torch_native":
         return NativeAttention(shape, table, page_size)
     if name == "triton":
@@ -54,12 +56,12 @@ def suits(name: str, shape: AttentionShape) -> bool:
     Its fa3 kernel lets a NaN behind a window through, and reads an FP8 cache only with FP8 queries.
     """
     reads_cache = name == "flashinfer" or shape.cache_dtype == shape.dtype
-    is_plain = shape.window is None and shape.latent is None
-    return reads_cache and is_plain and shape.dtype != torch.float32 and shape.head_dim in (64, 128, 256)
+    is_full_gqa = shape.window is None and shape.mla is None
+    return reads_cache and is_full_gqa and shape.dtype != torch.float32 and shape.head_dim in (64, 128, 256)
 
 
 def obstacle(name: str, platform: Platform) -> str | None:
-    """What this host lacks for a back end."""
+    """What this host lacks for a back end, or None if it can run."""
     if name == "torch_native":
         return None
     if not platform.is_gpu and not (name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
@@ -81,7 +83,7 @@ def obstacle(name: str, platform: Platform) -> str | None:
 
 
 def has_prebuilt_flashinfer() -> bool:
-    """FlashInfer takes only those of its own version, whose suffix names the CUDA that they are for."""
+    """Whether flashinfer-jit-cache is installed in FlashInfer's own version, the CUDA suffix aside."""
     try:
         return version("flashinfer-jit-cache").partition("+")[0] == version("flashinfer-python").partition("+")[0]
     except PackageNotFoundError:
@@ -89,14 +91,14 @@ def has_prebuilt_flashinfer() -> bool:
 
 
 def flashinfer_install() -> str:
-    """It builds its kernels again for another install."""
+    """Identifies this install of FlashInfer, since another one builds its kernels again."""
     package = find_spec("flashinfer")
     origin = Path(package.origin) if package and package.origin else None
     return f"{origin} of {origin and origin.stat().st_mtime}"
 
 
 def flashinfer_libraries() -> list[str]:
-    """The files of the kernels that it has loaded in this process."""
+    """The files of the kernels that FlashInfer has loaded in this process."""
     if (jit := sys.modules.get("flashinfer.jit")) is None:
         return []
     return [str(status.library_path) for status in jit.jit_spec_registry.get_all_statuses() if status.is_compiled]
@@ -104,7 +106,7 @@ def flashinfer_libraries() -> list[str]:
 
 @contextmanager
 def flashinfer_builds(is_allowed: bool) -> Iterator[None]:
-    """Where they are not allowed, a kernel that its prebuilt package lacks is an error."""
+    """Allows or forbids FlashInfer's JIT. Without it, a kernel that is not prebuilt is an error."""
     if forbids := not is_allowed and _NO_BUILDS not in os.environ:
         os.environ[_NO_BUILDS] = "1"
     try:
@@ -115,5 +117,5 @@ def flashinfer_builds(is_allowed: bool) -> Iterator[None]:
 
 
 def _build_path() -> str:
-    """FlashInfer looks for ninja on PATH, which lacks the virtual environment that has it unless that is activated."""
+    """PATH with this virtual environment's scripts, among which FlashInfer must find ninja."""
     return os.pathsep.join(dict.fromkeys([*os.get_exec_path(), sysconfig.get_path("scripts")]))

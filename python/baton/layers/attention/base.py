@@ -1,4 +1,4 @@
-"""What an attention back end is given, and what it gives."""
+"""The interface of an attention back end: a layer's shape, a step's metadata, and the `Attend` function."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,14 +11,17 @@ from baton.device.tensors import Indices, upload
 
 # (queries [tokens, heads, dim], keys, values) -> [tokens, heads, dim]. The keys and values are one layer's views
 # [blocks, kv_heads, page_size, dim] of the KV pool, and already hold this step's tokens.
-# With a latent shape: (queries, cache [blocks, 1, page_size, rank + rope], up [heads, plain + value, rank]) ->
-# [tokens, heads, value], where `up` takes a latent to each head's plain key and value.
+# For MLA: (queries, cache [blocks, 1, page_size, rank + rope], up [heads, nope + value, rank]) ->
+# [tokens, heads, value], where `up` projects a latent to each head's nope key and value.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class MlaShape:
-    """Multi-head latent attention. A query or a key has `nope_dim` dimensions, then `rope_dim` rotated ones."""
+    """The sizes of multi-head latent attention (MLA).
+
+    `rank` is that of the cached latent. A query or a key has `nope_dim` dimensions, then `rope_dim` rotated ones.
+    """
 
     rank: int
     nope_dim: int
@@ -28,6 +31,8 @@ class MlaShape:
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """The sizes and types of a rank's attention layers, which are GQA (or MHA) unless `mla` is set."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -36,14 +41,15 @@ class AttentionShape:
     scale: float
     # A query sees this many positions, its own included. Slots and table entries behind them may hold anything.
     window: int | None = None
-    latent: MlaShape | None = None
+    mla: MlaShape | None = None
 
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """The sequences of a step. Each has `lengths` tokens in the cache, of which the last `counts` are its queries.
+    """The sequences of a step, as attention sees them.
 
-    Several may have the same row.
+    Each has `lengths` tokens in the KV cache, of which the last `counts` are its queries. Several may have the same row
+    of the block table.
     """
 
     rows: Indices
@@ -81,17 +87,17 @@ def upload_metadata(
 
 
 class AttentionBackend(Protocol):
-    """Does once for a step whatever the layers can share."""
+    """An attention back end. It plans once for a step, and returns the function that each layer calls."""
 
     reads_host_lengths: bool  # in `decode`
 
     def prefill(self, sequences: AttentionMetadata) -> Attend: ...
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
-        """For sequences of one query each.
+        """Plans for sequences of one query each.
 
-        With `in_graph`, the device tensors are the same for every call of this size, and the call must update in
-        place all that the first call's Attend reads: a graph has captured that one.
+        With `in_graph`, the device tensors are the same for every call of this size, and the call must update in place
+        all that the first call's Attend reads: a CUDA graph has captured that one.
         """
 
 

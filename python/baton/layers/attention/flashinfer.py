@@ -1,4 +1,4 @@
-"""FlashInfer's paged kernels, run straight on strided views of the page-major KV pool."""
+"""The FlashInfer attention back end, run straight on strided views of the page-major KV pool."""
 
 import sys
 from functools import cache
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.core.arithmetic import cdiv
 from baton.device.tensors import Indices, offsets, pinned, upload
 from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape
 from baton.layers.attention.triton import TritonAttention
@@ -30,7 +31,7 @@ for _wrapper in (flashinfer.BatchDecodeWithPagedKVCacheWrapper, flashinfer.Batch
 
 @cache
 def _workspace(device: torch.device, size_bytes: int) -> Tensor:
-    """All wrappers share it: it holds nothing from one run to the next."""
+    """The workspace that all wrappers share, since it holds nothing from one run to the next."""
     return torch.zeros(size_bytes, dtype=torch.uint8, device=device)
 
 
@@ -42,19 +43,19 @@ def _partials_bytes(shape: AttentionShape, tiles: int, tile_rows: int) -> int:
 
 
 def _split_bytes(shape: AttentionShape, device: torch.device) -> int:
-    """Outside a graph, it splits only as far as fills the device twice."""
+    """The workspace needed outside a graph, where FlashInfer splits only as far as fills the device twice."""
     return _partials_bytes(shape, 2 * sm_count(device) // shape.kv_heads, 128 if shape.head_dim < 256 else 64)
 
 
 def _graph_bytes(shape: AttentionShape, size: int) -> int:
-    """In a graph it always splits, and counts on a partly filled tile for each sequence."""
+    """The workspace needed in a graph, where FlashInfer always splits, and counts a partial tile for each sequence."""
     group = shape.heads // shape.kv_heads
     tile_rows = 16 if group <= 16 else 64 if group <= 64 or shape.head_dim >= 256 else 128
-    return _partials_bytes(shape, -(-size * group // tile_rows) + size - 1, tile_rows)
+    return _partials_bytes(shape, cdiv(size * group, tile_rows) + size - 1, tile_rows)
 
 
 class _Planner:
-    """One wrapper, planned again for each step."""
+    """One FlashInfer wrapper, planned again for each step."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
@@ -71,6 +72,8 @@ class _Planner:
 
 
 class FlashInferAttention:
+    """GQA by FlashInfer's paged kernels. Small batches, and graphs too large for its workspace, use Triton."""
+
     reads_host_lengths = True
 
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, prefill_kernels: str) -> None:
@@ -126,7 +129,7 @@ class FlashInferAttention:
         Planning reads the first and the last on the host, and would wait for the device if they were there.
         """
         assert sequences.firsts is None, "FlashInfer's kernels read every sequence from its start"
-        counts = -(-sequences.lengths // self._page_size)
+        counts = (sequences.lengths + self._page_size - 1) // self._page_size
         starts = offsets(counts)
         total = int(starts[-1])
         device_counts, shifts = upload(self._table.device, counts, sequences.rows * self._table.shape[1] - starts[:-1])

@@ -1,8 +1,8 @@
-"""Multi-head latent attention, which caches one small latent a token in place of every head's key and value.
+"""Multi-head latent attention (MLA), which caches one small latent a token in place of every head's key and value.
 
-It has two forms. The *absorbed* one takes each query into the latent's space and its result back, and so reads the
-cache as it is. The *expanded* one takes each cached token out to keys and values: it pays once for every token of the
-context, and then much less for each pair of a query and a key.
+The *absorbed* path takes each query into the latent's space and its result back, and so reads the KV cache as it is.
+The *MHA* path expands each cached token to keys and values: it pays once for every token of the context, and then much
+less for each pair of a query and a key. Decode is absorbed, and prefill takes the cheaper path for each sequence.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ FoldChunk = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
 
 
 class Pieces(NamedTuple):
-    """The runs of keys in one chunk, at most one for a sequence, each with the queries that see some of it."""
+    """The runs of keys in one chunk of the MHA path, at most one for a sequence, each with the queries that see it."""
 
     first_queries: Indices  # in the step
     queries: Indices
@@ -35,28 +35,30 @@ class Pieces(NamedTuple):
 
 
 class MlaKernels(Protocol):
-    """What differs between back ends."""
+    """The kernels of MLA's absorbed and MHA paths, which are all that differs between back ends."""
 
     chunk_tokens: int  # the most that are expanded at once
-    min_heads: int  # the absorbed form is no faster with fewer
+    min_heads: int  # the absorbed path is no faster with fewer
     reads_host_lengths: bool
 
     def absorbed(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> AttendAbsorbed: ...
 
-    def expanded(self, pieces: Pieces) -> FoldChunk: ...
+    def mha(self, pieces: Pieces) -> FoldChunk: ...
 
 
 class MlaBackend:
-    def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, forms: MlaKernels) -> None:
-        assert shape.latent is not None and shape.window is None
-        self._heads, self._latent = shape.heads, shape.latent
+    """The MLA back end. It chooses each sequence's path, and cuts the work into chunks of bounded memory."""
+
+    def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, kernels: MlaKernels) -> None:
+        assert shape.mla is not None and shape.window is None
+        self._heads, self._mla = shape.heads, shape.mla
         self._table = table
         self._page_size = page_size
-        self._forms = forms
-        self.reads_host_lengths = forms.reads_host_lengths
+        self._kernels = kernels
+        self.reads_host_lengths = kernels.reads_host_lengths
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
-        attend, nope_dim = self._forms.absorbed(sequences, in_graph=in_graph), self._latent.nope_dim
+        attend, nope_dim = self._kernels.absorbed(sequences, in_graph=in_graph), self._mla.nope_dim
 
         def absorb(q: Tensor, cache: Tensor, up: Tensor) -> Tensor:
             q_latent = torch.bmm(q[..., :nope_dim].transpose(0, 1), up[:, :nope_dim]).transpose(0, 1)
@@ -72,8 +74,8 @@ class MlaBackend:
         rest = np.flatnonzero(~absorbs)
         counts, lengths = sequences.counts[rest], sequences.visible_lengths[rest]
         chunks = [
-            (*self._slots(sequences, rest[owners], pieces), self._forms.expanded(pieces))
-            for owners, pieces in _chunks(starts[rest], counts, lengths, self._forms.chunk_tokens)
+            (*self._slots(sequences, rest[owners], pieces), self._kernels.mha(pieces))
+            for owners, pieces in _chunks(starts[rest], counts, lengths, self._kernels.chunk_tokens)
         ]
 
         def attend(q: Tensor, cache: Tensor, up: Tensor) -> Tensor:
@@ -87,21 +89,21 @@ class MlaBackend:
         return attend
 
     def _empty_output(self, q: Tensor) -> Tensor:
-        return q.new_empty((len(q), self._heads, self._latent.value_dim))
+        return q.new_empty((len(q), self._heads, self._mla.value_dim))
 
     def _cheaper_absorbed(self, sequences: AttentionMetadata) -> NDArray[np.bool_]:
-        """Compares the multiplications. Absorbing a query takes as many as expanding a key."""
-        latent, cached = self._latent, sequences.visible_lengths - sequences.counts
+        """Marks the sequences that absorbing makes cheaper. Absorbing a query costs as much as expanding a key."""
+        mla, cached = self._mla, sequences.visible_lengths - sequences.counts
         pairs = sequences.counts * (cached + sequences.counts / 2)
-        absorbed_pair = max(self._heads, self._forms.min_heads) * (2 * latent.rank + latent.rope_dim)
-        expanded_pair = self._heads * (latent.nope_dim + latent.rope_dim + latent.value_dim)
-        expansion = self._heads * latent.rank * (latent.nope_dim + latent.value_dim)
-        return pairs * (absorbed_pair - expanded_pair) < cached * expansion
+        absorbed_pair = max(self._heads, self._kernels.min_heads) * (2 * mla.rank + mla.rope_dim)
+        mha_pair = self._heads * (mla.nope_dim + mla.rope_dim + mla.value_dim)
+        expansion = self._heads * mla.rank * (mla.nope_dim + mla.value_dim)
+        return pairs * (absorbed_pair - mha_pair) < cached * expansion
 
     def _groups(self, counts: Indices, absorbs: NDArray[np.bool_]) -> list[Indices]:
         """The absorbed sequences, in groups whose queries and results take about the memory of one chunk."""
-        latent, chosen = self._latent, np.flatnonzero(absorbs)
-        max_queries = max(1, self._forms.chunk_tokens * (latent.nope_dim + latent.value_dim) // (2 * latent.rank))
+        mla, chosen = self._mla, np.flatnonzero(absorbs)
+        max_queries = max(1, self._kernels.chunk_tokens * (mla.nope_dim + mla.value_dim) // (2 * mla.rank))
         labels = offsets(counts[chosen])[:-1] // max_queries
         return [chosen[labels == label] for label in np.unique(labels)]
 
@@ -120,7 +122,7 @@ class MlaBackend:
         return self._table[device_rows, device_pages].long(), device_places
 
     def _expand(self, entries: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        latents, k_rope = entries[:, : self._latent.rank], entries[:, self._latent.rank :]
+        latents, k_rope = entries[:, : self._mla.rank], entries[:, self._mla.rank :]
         return linear(latents, up.flatten(0, 1)).view(len(entries), self._heads, -1), k_rope
 
 

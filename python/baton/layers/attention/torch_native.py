@@ -1,4 +1,7 @@
-"""The two forms of latent attention, from torch's own operators."""
+"""The `torch_native` attention back end: GQA and MLA from torch's own operators.
+
+A CPU serves with it, and on a GPU it is the reference for the other back ends.
+"""
 
 import math
 from collections.abc import Iterator
@@ -15,18 +18,21 @@ from baton.device.tensors import Indices, offsets, positions_in_runs, upload
 from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape
 from baton.layers.attention.mla import AttendAbsorbed, FoldChunk, Pieces
 
+_MAX_QUERIES = 64  # longer chunks are cut, which bounds the masks and skips most of what they hide
+_MAX_MLA_QUERIES = 256  # with the chunk's size, this bounds the scores, which are held whole
+_MAX_GATHERED_TOKENS = 8192
 _FREE_PADDING = 1024  # this many query-key pairs cost less than one more batch
 
 
-def cut(counts: Indices, most: int) -> tuple[Indices, Indices, Indices]:
-    """Cuts runs into parts of at most `most`. Returns each part's run, where in that run it begins, and its size."""
-    parts = -(-counts // most)
+def _cut(counts: Indices, max_size: int) -> tuple[Indices, Indices, Indices]:
+    """Cuts runs into parts of at most `max_size`. Returns each part's run, its start in that run, and its size."""
+    parts = (counts + max_size - 1) // max_size
     owners = np.repeat(np.arange(len(counts)), parts)
-    skipped = positions_in_runs(np.zeros_like(parts), parts) * most
-    return owners, skipped, np.minimum(counts[owners] - skipped, most)
+    skipped = positions_in_runs(np.zeros_like(parts), parts) * max_size
+    return owners, skipped, np.minimum(counts[owners] - skipped, max_size)
 
 
-def group(queries: Indices, keys: Indices, max_keys: int) -> Iterator[list[int]]:
+def _group(queries: Indices, keys: Indices, max_keys: int) -> Iterator[list[int]]:
     """Batches pieces so that padding stays a small share of the work, and no batch of several exceeds `max_keys`."""
     batch: list[int] = []
     work = max_queries = longest = 0
@@ -42,11 +48,9 @@ def group(queries: Indices, keys: Indices, max_keys: int) -> Iterator[list[int]]
     yield batch
 
 
-_MAX_QUERIES = 64  # longer chunks are cut, which bounds the masks and skips most of what they hide
-_MAX_GATHERED_TOKENS = 8192
-
-
 class NativeAttention:
+    """GQA by gathering keys and values from the KV cache into padded batches."""
+
     reads_host_lengths = True
 
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int) -> None:
@@ -62,7 +66,7 @@ class NativeAttention:
         pieces = _pieces(sequences, self._shape.window)
         batches = [
             _PaddedBatch(self._shape, self._table, self._page_size, pieces[:, batch])
-            for batch in group(pieces[2], pieces[4], _MAX_GATHERED_TOKENS)
+            for batch in _group(pieces[2], pieces[4], _MAX_GATHERED_TOKENS)
         ]
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -83,7 +87,7 @@ class NativeAttention:
 
 def _pieces(sequences: AttentionMetadata, window: int | None) -> Indices:
     """Columns of (row, first query in the step, queries, position of the first key that any of them sees, keys)."""
-    owners, skipped, counts = cut(sequences.counts, _MAX_QUERIES)
+    owners, skipped, counts = _cut(sequences.counts, _MAX_QUERIES)
     stops = (sequences.lengths - sequences.counts)[owners] + skipped + counts
     keys = stops if sequences.firsts is None else stops - sequences.firsts[owners]
     if window is not None:
@@ -92,6 +96,8 @@ def _pieces(sequences: AttentionMetadata, window: int | None) -> Indices:
 
 
 class _PaddedBatch:
+    """Pieces of sequences, padded to one size for one call of torch's attention. All layers share its indices."""
+
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, pieces: Indices) -> None:
         self._shape = shape
         self._size, self._queries, longest = pieces.shape[1], int(pieces[2].max()), int(pieces[4].max())
@@ -130,7 +136,7 @@ class _PaddedBatch:
         return result.reshape(-1, heads, dim)
 
     def _decode_in_place(self, q: Tensor, k: Tensor, values: Tensor) -> Tensor:
-        """A weighted sum of rows is an embedding bag, which reads the values where they are."""
+        """Decodes without gathering the values: their weighted sum is an embedding bag over the KV cache."""
         size, kv_heads, length, dim = k.shape
         rows, cells = self._rows(values)
         if self._bags is None:
@@ -159,33 +165,32 @@ class _PaddedBatch:
         return cache.as_strided(*self._as_rows), self._cells
 
 
-_MAX_MLA_QUERIES = 256  # with the chunk's size, this bounds the scores, which are held whole
-
-
 class NativeMlaKernels:
+    """MLA's absorbed and MHA paths, in torch."""
+
     chunk_tokens = 1024
     min_heads = 1
     reads_host_lengths = True
 
     def __init__(self, shape: AttentionShape, table: Tensor, page_size: int) -> None:
-        assert shape.latent is not None
-        self._scale, self._rank, self._device = shape.scale, shape.latent.rank, table.device
-        entry_dim = shape.latent.rank + shape.latent.rope_dim
-        self._shared_key = NativeAttention(replace(shape, head_dim=entry_dim, latent=None), table, page_size)
+        assert shape.mla is not None
+        self._scale, self._rank, self._device = shape.scale, shape.mla.rank, table.device
+        entry_dim = shape.mla.rank + shape.mla.rope_dim
+        self._shared_key = NativeAttention(replace(shape, head_dim=entry_dim, mla=None), table, page_size)
 
     def absorbed(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> AttendAbsorbed:
         attend = self._shared_key.decode(sequences, in_graph=in_graph)
         # Whole entries serve as values, since torch's fast kernels want those as wide as the keys.
         return lambda q_latent, q_rope, cache: attend(torch.cat((q_latent, q_rope), 2), cache, cache)[..., : self._rank]
 
-    def expanded(self, pieces: Pieces) -> FoldChunk:
-        owners, skipped, queries = cut(pieces.queries, _MAX_MLA_QUERIES)
+    def mha(self, pieces: Pieces) -> FoldChunk:
+        owners, skipped, queries = _cut(pieces.queries, _MAX_MLA_QUERIES)
         leads = (pieces.query_positions - pieces.key_positions)[owners] + skipped
         keys = np.minimum(pieces.keys[owners], leads + queries)
         first_queries, resumed = pieces.first_queries[owners] + skipped, pieces.key_positions[owners] > 0
         columns = np.stack([first_queries, queries, pieces.first_keys[owners], keys, leads, resumed])
         batches = [
-            _PaddedMlaBatch(columns[:, batch], self._device) for batch in group(queries, keys, self.chunk_tokens)
+            _PaddedMlaBatch(columns[:, batch], self._device) for batch in _group(queries, keys, self.chunk_tokens)
         ]
 
         def fold(q: Tensor, expanded: Tensor, k_rope: Tensor, out: Tensor, log_totals: Tensor) -> None:
@@ -196,6 +201,8 @@ class NativeMlaKernels:
 
 
 class _PaddedMlaBatch:
+    """Pieces of one chunk of MLA's MHA path, padded to one size."""
+
     def __init__(self, columns: Indices, device: torch.device) -> None:
         """A column is (first query, queries, first key, keys, first query's lead over the first key, resumed)."""
         firsts, counts, first_keys, lengths, leads, resumed = (column[:, None] for column in upload(device, *columns))

@@ -1,4 +1,4 @@
-"""Baton's own kernels. They read the block table and the lengths on the device, so decoding needs no planning."""
+"""The Triton attention back end. It reads the block table and lengths on the device, so decode needs no plan."""
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +12,8 @@ _CHUNK_BYTES = 256 << 20  # of expanded keys and values
 
 
 class TritonAttention:
+    """GQA by Baton's own kernels, or with `kind` "torch" by their references."""
+
     reads_host_lengths = False
 
     def __init__(self, shape: AttentionShape, table: Tensor, kind: KernelKind = "triton") -> None:
@@ -31,12 +33,14 @@ class TritonAttention:
 
 
 class TritonMlaKernels:
-    min_heads = 64  # each query reads the cache by itself, which takes longer than the products of fewer heads
+    """MLA's absorbed and MHA paths by Baton's own kernels, or with `kind` "torch" by their references."""
+
+    min_heads = 64  # each query reads the cache by itself, which takes longer than the GEMMs of fewer heads
     reads_host_lengths = False
 
     def __init__(self, shape: AttentionShape, table: Tensor, kind: KernelKind = "triton") -> None:
-        assert shape.latent is not None
-        token_bytes = shape.heads * (shape.latent.nope_dim + shape.latent.value_dim) * shape.dtype.itemsize
+        assert shape.mla is not None
+        token_bytes = shape.heads * (shape.mla.nope_dim + shape.mla.value_dim) * shape.dtype.itemsize
         self.chunk_tokens = _CHUNK_BYTES // token_bytes
         self._prefill, self._decode = (load_kernel(name, kind) for name in ("latent_prefill", "latent_decode"))
         self._scale = shape.scale
@@ -54,7 +58,7 @@ class TritonMlaKernels:
         firsts = None if sequences.firsts is None else sequences.firsts.repeat(counts)
         return upload_metadata(self._table.device, sequences.rows.repeat(counts), ends, np.ones_like(ends), firsts)
 
-    def expanded(self, pieces: Pieces) -> FoldChunk:
+    def mha(self, pieces: Pieces) -> FoldChunk:
         starts = offsets(pieces.queries)
         (packed,) = upload(self._table.device, np.concatenate([starts[:-1], *pieces]))
         work = packed.view(-1, len(pieces.queries)), int(starts[-1]), self._scale
