@@ -133,7 +133,7 @@ def _control_router(frontend: Frontend) -> APIRouter:
 
 
 async def _generates(frontend: Frontend) -> bool:
-    probe = Job("health", [0], SamplingParams(max_new_tokens=1), ignore_eos=True)
+    probe = Job([0], SamplingParams(max_new_tokens=1), "health", ignore_eos=True)
     try:
         async with asyncio.timeout(_PROBE_TIMEOUT_S), aclosing(frontend.generate([probe])) as deltas:
             finishes = [delta.finish async for delta in deltas]

@@ -33,6 +33,9 @@ from baton.utils.tasks import call_in_turns, paced
 
 MAX_QUEUED = 65_536
 _RESERVED_S = 5.0
+DRAIN_PAUSE_LIMIT_S = 60  # a trainer's update ends sooner, and a trainer that has died never continues
+_DRAIN_POLL_S = 0.05
+_RECENT_STOP_TOKENS = 16  # so that the prompts of a batch go on sharing theirs
 
 
 @dataclass
@@ -83,11 +86,6 @@ class Backlog:
             sink(output)
 
         return counted
-
-
-DRAIN_PAUSE_LIMIT_S = 60  # a trainer's update ends sooner, and a trainer that has died never continues
-_DRAIN_POLL_S = 0.05
-_RECENT_STOP_TOKENS = 16  # so that the prompts of a batch go on sharing theirs
 
 
 @dataclass(frozen=True)
@@ -207,7 +205,8 @@ class Frontend:
                     checks.refuse_dp_ranks(job)
                 prefill_ranks = self.dp_ranks if self._is_optimistic(job) else checks.MAX_DP_RANKS
                 checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
-                self._check_submit(submit := self._submit(job))
+                job.submit = submit = self._build_submit(job)
+                self._check_submit(submit)
                 if (key := bulk_key(submit.params)) not in checked:
                     self.check_bulk(checked.setdefault(key, submit.params))
         checks.check_totals(jobs)
@@ -271,7 +270,8 @@ class Frontend:
 
     def _start(self, job: Job, writers: Sequence[OutputProcessor]) -> int | None:
         """None if there is nothing for the back end to do."""
-        submit, origin = self._submit(job), Origin(job.rid, job.streamed, job.traceparent)
+        submit = job.submit or self._build_submit(job)  # the health probe is never admitted
+        origin = Origin(job.rid, job.streamed, job.traceparent)
 
         def write(output: Output) -> None:
             if writers[output.sample].write(output):
@@ -288,10 +288,10 @@ class Frontend:
         if submit.scores_prompt:  # decode computes it, and will not come for it
             end_every_sample(Output(0, 0, finish=Finish(FinishReason.LENGTH)))
             return None
-        head_start = Prefill(0, job.prompt, job.bootstrap.room, job.cache_salt, submit.dp_rank, job.priority)
-        return self.open(head_start, end_every_sample, origin)
+        prefill = Prefill(0, job.prompt, job.bootstrap.room, job.cache_salt, submit.dp_rank, job.priority)
+        return self.open(prefill, end_every_sample, origin)
 
-    def _submit(self, job: Job) -> Submit:
+    def _build_submit(self, job: Job) -> Submit:
         params = job.params
         if not job.ignore_eos or params.grammar is not None:
             params = replace(params, stop_token_ids=self._with_end_tokens(params.stop_token_ids))

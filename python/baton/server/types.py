@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.core.messages import Abort, Bootstrap, Finish, Load, Prefill, PromptReport, SamplingParams, Sink, Submit
 from baton.parsers.reasoning import Thinking
+
+# The header of the HTTP request that is being served.
+TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
 
 
 class ModelCard(Struct, frozen=True):
@@ -40,17 +43,16 @@ class ModelCard(Struct, frozen=True):
         return self.context_length - (0 if self.is_embedding else new_tokens)
 
 
-# The header of the HTTP request that is being served.
-TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
+class Job(Struct):
+    """A tokenized request: one prompt, to be sampled `n` times, with all that the front end needs to know about it.
 
+    A route makes it from the sampling fields and a prompt, `ModelRequest.admit` adds the fields of the request as a
+    whole, and `Frontend.admit` checks it and adds the `Submit` that the engine will get.
+    """
 
-@dataclass(frozen=True)
-class Job:
-    """One prompt, to be sampled `n` times."""
-
-    rid: str
     prompt: list[int]
     params: SamplingParams
+    rid: str = ""
     n: int = 1
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
@@ -68,6 +70,11 @@ class Job:
     priority: int = 0  # as the client gave it
     traceparent: str | None = None  # the W3C header, unchecked
     batch_rid: str | None = None  # of its whole request, unless each prompt was given its own
+    submit: Submit | None = None
+
+    def with_prompt(self, prompt: list[int], thinking: Thinking, **params: Any) -> "Job":
+        """A copy for one prompt. It shares this job's lists as objects, so that a batch checks and sends them once."""
+        return replace(self, prompt=prompt, thinking=thinking, params=replace(self.params, **params))
 
 
 class Refusal(Finish, frozen=True):

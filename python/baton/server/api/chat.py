@@ -20,7 +20,6 @@ from baton.server.api.conversation import Message, ToolFields
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.parsing import Json, Objects, Schema
 from baton.server.api.reply import NUMBERS_AT_ONCE, Reply, Sample
-from baton.server.api.request import PromptSpec
 from baton.server.api.unsupported import FOREIGN_TO_CHAT, THINKING_BUDGET, unsupported
 from baton.server.checks import longest_with_logprobs
 from baton.server.frontend import Frontend
@@ -144,7 +143,8 @@ class ChatRequest(OpenAIRequest, ChatFields):
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {"prompt": "messages"}
 
-    async def spec(self, frontend: Frontend) -> tuple[PromptSpec, Syntax]:
+    async def job(self, frontend: Frontend) -> tuple[Job, Syntax]:
+        """Renders and tokenizes the chat. Also returns what to look for in its replies."""
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         calls = self.calls(frontend.card)
@@ -166,7 +166,9 @@ class ChatRequest(OpenAIRequest, ChatFields):
         grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
         limit = self._default_limit(frontend.card.context_length - len(prompt))
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return PromptSpec(prompt, self, top_logprobs, limit, grammar, syntax.markers, thinking), syntax
+        template = self.job_template(frontend.card, limit)
+        template.markers = syntax.markers
+        return template.with_prompt(prompt, thinking, top_logprobs=top_logprobs, grammar=grammar), syntax
 
     def _default_limit(self, room_left: int) -> int:
         """At least one token, so that a prompt which fills the context is refused for its length."""
@@ -195,6 +197,7 @@ class ChatReply(OpenAIReply):
         self._markers = syntax.markers
         self._callers: set[int] = set()
         self._parsed: dict[int, Json] = {}
+        self._tokenizer = frontend.tokenizer
         self._spell = cache(partial(_spelling, frontend.tokenizer))
 
     async def prepare_body(self) -> None:
@@ -235,7 +238,7 @@ class ChatReply(OpenAIReply):
         parser = self._parsers[sample.index]
         parts = parser.feed(text, is_last=sample.finish is not None, has_stopped=self._has_stopped(sample.finish))
         if sample.finish is not None and parser.thinking_end is not None:
-            tokens = list(map(self.frontend.tokenizer.token_bytes, sample.tokens))
+            tokens = list(map(self._tokenizer.token_bytes, sample.tokens))
             sample.reasoning_tokens = parser.thinking_end.tokens_before(tokens)
         if not (parts.reasoning or parts.calls):
             return {"content": parts.content} if parts.content else {}
@@ -281,6 +284,6 @@ async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = await ChatRequest.read(frontend, body)
     request_id = request.request_id("chatcmpl-")
     with request.in_own_words():
-        spec, syntax = await request.spec(frontend)
-        jobs = await request.jobs(frontend, request_id, [spec])
+        job, syntax = await request.job(frontend)
+        await request.admit(frontend, request_id, jobs := [job])
     return ChatReply(frontend, request, request_id, jobs, syntax)

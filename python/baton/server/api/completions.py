@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 
-from baton.server.api.constraints import raw_grammars
+from baton.server.api.constraints import raw_grammars, raw_thinking
 from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
 from baton.server.api.parsing import Items, Json
 from baton.server.api.reply import Reply, Sample
-from baton.server.api.request import Prompt, PromptSpec, as_batch
+from baton.server.api.request import Prompt, as_batch
 from baton.server.frontend import Frontend
 from baton.server.text.tokenizer import Tokenizer
 from baton.server.types import Delta, Job
@@ -26,31 +26,32 @@ class CompletionRequest(OpenAIRequest):
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {"top_logprobs": "logprobs"}
 
-    async def specs(self, frontend: Frontend) -> list[PromptSpec]:
+    async def jobs(self, frontend: Frontend) -> list[Job]:
         new_tokens = self.with_preferred(frontend.card).max_new_tokens
         prompts = await self.token_ids(
             frontend, as_batch(self.prompt), DEFAULT_MAX_TOKENS if new_tokens is None else new_tokens
         )
         grammars = await raw_grammars(frontend, prompts, [self] * len(prompts))
-        score_from = 0 if self.echo and self.logprobs is not None else None
+        template = self.job_template(frontend.card, DEFAULT_MAX_TOKENS)
+        scoring = {"top_logprobs": self.logprobs, "score_from": 0 if self.echo and self.logprobs is not None else None}
         return [
-            PromptSpec(prompt, self, self.logprobs, DEFAULT_MAX_TOKENS, grammar, score_from=score_from)
+            template.with_prompt(prompt, raw_thinking(frontend, prompt), grammar=grammar, **scoring)
             async for prompt, grammar in paced(zip(prompts, grammars, strict=True))
         ]
 
-    async def echoes(self, frontend: Frontend, specs: Sequence[PromptSpec], jobs: Sequence[Job]) -> list[str]:
+    async def echoes(self, frontend: Frontend, jobs: Sequence[Job], lengths: Sequence[int]) -> list[str]:
         """What each prompt's choices begin with: the text as it was sent, unless it was truncated."""
 
-        def echo(given: Prompt, spec: PromptSpec, job: Job) -> str:
+        def echo(given: Prompt, job: Job, length: int) -> str:
             limit = self.truncate_prompt_tokens
-            is_whole = len(job.prompt) == len(spec.prompt) and (limit is None or len(job.prompt) < limit)
+            is_whole = len(job.prompt) == length and (limit is None or len(job.prompt) < limit)
             if isinstance(given, str) and is_whole:
                 return given
             return frontend.tokenizer.decode(job.prompt, skip_special_tokens=job.skip_special_tokens)
 
         if not self.echo:
             return [""] * len(jobs)
-        return [echo(*column) async for column in paced(zip(as_batch(self.prompt), specs, jobs, strict=True))]
+        return [echo(*column) async for column in paced(zip(as_batch(self.prompt), jobs, lengths, strict=True))]
 
 
 class TextOffsets:
@@ -128,6 +129,7 @@ async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = await CompletionRequest.read(frontend, body)
     request_id = request.request_id("cmpl-")
     with request.in_own_words():
-        specs = await request.specs(frontend)
-        jobs = await request.jobs(frontend, request_id, specs)
-    return CompletionReply(frontend, request, request_id, jobs, await request.echoes(frontend, specs, jobs))
+        jobs = await request.jobs(frontend)
+        lengths = [len(job.prompt) for job in jobs]  # before --allow-auto-truncate cuts them
+        await request.admit(frontend, request_id, jobs)
+    return CompletionReply(frontend, request, request_id, jobs, await request.echoes(frontend, jobs, lengths))

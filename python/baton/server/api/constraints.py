@@ -142,7 +142,7 @@ async def raw_grammars(
     return grammars
 
 
-def raw_thinking(frontend: Frontend, prompt: list[int], otherwise: Thinking) -> Thinking:
+def raw_thinking(frontend: Frontend, prompt: list[int], otherwise: Thinking = Thinking.UNDECIDED) -> Thinking:
     if frontend.card.reasoning_parser is None:
         return Thinking.OVER
     return thinking_after(frontend.tokenizer.decode(prompt[-_ENDING_TOKENS:], skip_special_tokens=False), otherwise)

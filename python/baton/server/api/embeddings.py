@@ -15,9 +15,9 @@ from baton.server.api.native import NativePrompts, meta_info
 from baton.server.api.openai_base import PromptFields
 from baton.server.api.parsing import Items, Json
 from baton.server.api.reply import Body, Reply, Sample, expanded
-from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch, truncated
+from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch
 from baton.server.frontend import Frontend
-from baton.server.types import TRACEPARENT, Job
+from baton.server.types import Job
 from baton.utils.errors import RequestError
 
 MAX_INPUTS = 2048  # OpenAI's limit; each is answered with thousands of numbers
@@ -36,14 +36,13 @@ class EmbeddingRequest(ModelRequest, PromptFields):
     @abstractmethod
     def prompts(self) -> Prompts: ...
 
-    async def jobs(self, frontend: Frontend) -> list[Job]:
-        """They have passed every check."""
+    async def admitted_jobs(self, frontend: Frontend) -> list[Job]:
         with self.in_own_words():
-            jobs = await self._unchecked_jobs(frontend)
-            await frontend.admit(jobs)
+            jobs = await self._jobs(frontend)
+            await self.admit(frontend, self.request_id(), jobs)
         return jobs
 
-    async def _unchecked_jobs(self, frontend: Frontend) -> list[Job]:
+    async def _jobs(self, frontend: Frontend) -> list[Job]:
         size = frontend.card.embedding_size or 0
         if self.dimensions is not None and self.dimensions > size:
             raise RequestError(f"dimensions must be at most {size}, not {self.dimensions}.", param="dimensions")
@@ -51,24 +50,7 @@ class EmbeddingRequest(ModelRequest, PromptFields):
         for index, prompt in enumerate(prompts):
             if not prompt:  # checked as text, since a tokenizer may add tokens of its own
                 raise RequestError(f"Input {index} is empty.")
-        request_id = self.request_id()
-        rids, salts = self._rids(request_id, len(prompts)), self._salts(len(prompts))
-        columns = zip(await self.token_ids(frontend, prompts, 1), rids, salts, strict=True)
-        return [
-            Job(
-                rid=rid,
-                batch_rid=self._batch_rid(request_id),
-                prompt=truncated(frontend.card, prompt, 1),
-                params=_ONE_STEP,
-                ignore_eos=True,
-                cache_salt=salt,
-                dp_rank=self.routed_dp_rank,
-                prefill_dp_rank=self.disagg_prefill_dp_rank,
-                priority=self.priority,
-                traceparent=TRACEPARENT.get(),
-            )
-            for prompt, rid, salt in columns
-        ]
+        return [Job(prompt, _ONE_STEP, ignore_eos=True) for prompt in await self.token_ids(frontend, prompts, 1)]
 
 
 class OpenAIEmbeddingRequest(EmbeddingRequest):
@@ -144,13 +126,13 @@ def _vector(sample: Sample, dimensions: int | None) -> NDArray[np.float32]:
 
 async def prepare_openai(frontend: Frontend, body: Json) -> Reply:
     request = await OpenAIEmbeddingRequest.read(frontend, body)
-    return OpenAIEmbeddingReply(frontend, await request.jobs(frontend), request)
+    return OpenAIEmbeddingReply(frontend, await request.admitted_jobs(frontend), request)
 
 
 async def prepare_native(frontend: Frontend, body: Json) -> Reply:
     started_s = time.monotonic()
     request = await EncodeRequest.read(frontend, body)
-    return EncodeReply(frontend, await request.jobs(frontend), request, started_s)
+    return EncodeReply(frontend, await request.admitted_jobs(frontend), request, started_s)
 
 
 async def encode(frontend: Frontend, body: Json) -> Any:

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 from pydantic import Field
 
-from baton.core.messages import FinishReason, Grammar
-from baton.server.api.constraints import raw_grammars
+from baton.core.messages import FinishReason
+from baton.server.api.constraints import raw_grammars, raw_thinking
 from baton.server.api.parsing import Items, Json, Objects, Schema, per_prompt
 from baton.server.api.reply import Body, Positions, Reply, Sample, expanded
-from baton.server.api.request import GenerationRequest, Prompts, PromptSpec, as_batch, is_batch, token_ids
+from baton.server.api.request import GenerationRequest, Prompts, as_batch, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.unsupported import FOREIGN_TO_GENERATE
 from baton.server.checks import need_tokenizer, prompt_at
@@ -23,6 +23,13 @@ from baton.server.text.tokenizer import Tokenizer
 from baton.server.types import Delta, Job
 from baton.utils.errors import RequestError
 from baton.utils.tasks import paced
+
+_FIELD_NAMES = {
+    "seed": "sampling_seed",
+    "top_logprobs": "top_logprobs_num",
+    "chosen_logprobs": "token_ids_logprob",
+    "score_from": "logprob_start_len",
+}
 
 Entry = list[float | int | str | None]  # logprob, token id, and the token's text if it was asked for
 Columns = dict[str, Any]  # each has one item for each position
@@ -51,14 +58,6 @@ class LogprobFormat:
         return [logprob, token, self._tokenizer.token_text(token) if self._names_tokens else None]
 
 
-_FIELD_NAMES = {
-    "seed": "sampling_seed",
-    "top_logprobs": "top_logprobs_num",
-    "chosen_logprobs": "token_ids_logprob",
-    "score_from": "logprob_start_len",
-}
-
-
 class NativePrompts(Schema):
     text: str | Items[str] | None = None
     input_ids: Items[int] | Items[Items[int]] | None = None
@@ -85,7 +84,7 @@ class GenerateRequest(NativePrompts, GenerationRequest):
     token_ids_logprob: Items[int] | Items[Items[int] | None] = Field(default_factory=list)
     return_text_in_logprobs: bool = False
 
-    async def specs(self, frontend: Frontend) -> list[PromptSpec]:
+    async def jobs(self, frontend: Frontend) -> list[Job]:
         if self.return_text_in_logprobs:
             need_tokenizer(frontend.card, "return_text_in_logprobs", "return_text_in_logprobs")
         prompts = await token_ids(frontend, as_batch(self.prompts()))
@@ -101,32 +100,23 @@ class GenerateRequest(NativePrompts, GenerationRequest):
             self._chosen(count),
             strict=True,
         )
-        specs = []
-        async for index, column in paced(enumerate(columns)):
-            with prompt_at(index, count):
-                specs.append(_spec(*column))
-        return specs
+        templates: dict[int, Job] = {}  # by the identity of their sampling fields
+        jobs = []
+        async for index, (prompt, sampling, grammar, wants_logprobs, top, start, chosen) in paced(enumerate(columns)):
+            if (key := id(sampling)) not in templates:
+                templates[key] = sampling.job_template(frontend.card)
+            scoring: Json = {}
+            if wants_logprobs:
+                with prompt_at(index, count):
+                    scoring = {"top_logprobs": top, "score_from": _score_from(start, prompt), "chosen_logprobs": chosen}
+            jobs.append(templates[key].with_prompt(prompt, raw_thinking(frontend, prompt), grammar=grammar, **scoring))
+        return jobs
 
     def _chosen(self, prompts: int) -> list[tuple[int, ...]]:
         if shared := tuple(token for token in self.token_ids_logprob if isinstance(token, int)):
             return [shared] * prompts
         own = [tuple(tokens) if isinstance(tokens, list) else () for tokens in self.token_ids_logprob]
         return per_prompt(own or (), prompts, "token_ids_logprob")
-
-
-def _spec(
-    prompt: list[int],
-    sampling: NativeSampling,
-    grammar: Grammar | None,
-    wants_logprobs: bool,
-    top: int,
-    start: int | None,
-    chosen: tuple[int, ...],
-) -> PromptSpec:
-    if not wants_logprobs:
-        return PromptSpec(prompt, sampling, None, grammar=grammar)
-    score_from = _score_from(start, prompt)
-    return PromptSpec(prompt, sampling, top, grammar=grammar, score_from=score_from, chosen_logprobs=chosen)
 
 
 def _score_from(start: int | None, prompt: list[int]) -> int | None:
@@ -212,7 +202,8 @@ async def prepare(frontend: Frontend, body: Json) -> Reply:
     started_s = time.monotonic()
     request = await GenerateRequest.read(frontend, body)
     with request.in_own_words():
-        jobs = await request.jobs(frontend, request.request_id(), await request.specs(frontend))
+        jobs = await request.jobs(frontend)
+        await request.admit(frontend, request.request_id(), jobs)
     return NativeReply(frontend, jobs, request, started_s)
 
 

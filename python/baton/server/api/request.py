@@ -4,18 +4,15 @@ import asyncio
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
 
 from msgspec.structs import replace
 from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
-from baton.core.messages import Bootstrap, Grammar, SamplingParams
-from baton.parsers.reasoning import Thinking
-from baton.server.api.constraints import raw_thinking
+from baton.core.messages import Bootstrap
 from baton.server.api.parsing import MAX_OBJECTS, Items, Json, Schema, parse, per_prompt
-from baton.server.api.sampling import SamplingFields, WholeNumbers
+from baton.server.api.sampling import WholeNumbers
 from baton.server.api.unsupported import Feature, refuse_adapter, refuse_unsupported
 from baton.server.checks import MAX_NAME_CHARACTERS, prompt_at
 from baton.server.frontend import Frontend
@@ -26,11 +23,16 @@ from baton.utils.tasks import paced
 
 ROOMS = 2**63
 NO_TRANSFER_HOST = "2.2.2.2"  # what SGLang's warm-ups and benchmarks send; it is never to be dialled
+_INLINE_OBJECTS = 256  # validating more on the event loop would hold up every stream
+_TOKENS_AT_ONCE = 256  # of a whole reply: its `Sample` keeps tokens in less memory than its output processor
 
 T = TypeVar("T")
 Host = Annotated[str, Field(max_length=255), AfterValidator(peer_host)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Room = Annotated[int, Field(ge=0, lt=ROOMS)]
+Prompt = str | list[int]
+Prompts = str | list[int] | list[str] | list[list[int]]
+Salt = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 
 
 class BootstrapFields(Schema):
@@ -61,55 +63,6 @@ def _bootstrap(host: str | None, port: int, room: int | None) -> Bootstrap | Non
         missing = "bootstrap_host" if host is None else "bootstrap_room"
         raise RequestError(f"{missing} is missing: send both bootstrap_host and bootstrap_room.", param=missing)
     return Bootstrap(host, port, room)
-
-
-_INLINE_OBJECTS = 256  # validating more on the event loop would hold up every stream
-_TOKENS_AT_ONCE = 256  # of a reply that is not streamed; its sample keeps them in less memory than its writer
-
-Prompt = str | list[int]
-Prompts = str | list[int] | list[str] | list[list[int]]
-Salt = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
-
-
-@dataclass(frozen=True)
-class PromptSpec:
-    """One prompt of a request, with what its route has to say about it."""
-
-    prompt: list[int]
-    sampling: SamplingFields
-    top_logprobs: int | None
-    default_limit: int | None = None  # on new tokens, if the client set none
-    grammar: Grammar | None = None
-    markers: tuple[str, ...] = ()  # as in `Job`
-    thinking: Thinking | None = None  # None if only the prompt's tokens can tell
-    score_from: int | None = None  # this and the next as in `SamplingParams`
-    chosen_logprobs: tuple[int, ...] = ()
-
-    def params(self, card: ModelCard, given: SamplingParams) -> SamplingParams:
-        params = replace(
-            given,
-            top_logprobs=self.top_logprobs,
-            grammar=self.grammar,
-            score_from=self.score_from,
-            chosen_logprobs=self.chosen_logprobs,
-        )
-        room = max(1, card.context_length - len(self.prompt))
-        if card.truncates and params.max_new_tokens > room:
-            return replace(params, max_new_tokens=room, min_new_tokens=min(room, params.min_new_tokens))
-        return params
-
-
-class _Settled(NamedTuple):
-    """What comes of sampling fields, once for all the prompts that share them."""
-
-    fields: SamplingFields
-    params: SamplingParams
-    stop: tuple[str, ...]
-
-    @classmethod
-    def of(cls, spec: PromptSpec, card: ModelCard) -> "_Settled":
-        fields = spec.sampling.with_preferred(card)
-        return cls(fields, fields.params(card, spec.default_limit), fields.stop_strings())
 
 
 class ModelRequest(WholeNumbers):
@@ -165,18 +118,35 @@ class ModelRequest(WholeNumbers):
         given = self.rid[0] if self.rid and isinstance(self.rid, list) else self.rid
         return given if given and isinstance(given, str) else prefix + uuid.uuid4().hex
 
+    async def admit(self, frontend: Frontend, request_id: str, jobs: Sequence[Job]) -> None:
+        """Gives the jobs the fields of the request as a whole, and has the front end check them."""
+        card, count, traceparent = frontend.card, len(jobs), TRACEPARENT.get()
+        batch_rid = None if isinstance(self.rid, list) else request_id
+        async for job, rid, salt in paced(zip(jobs, self._rids(request_id, count), self._salts(count), strict=True)):
+            job.rid, job.batch_rid, job.cache_salt = rid, batch_rid, salt
+            job.dp_rank, job.prefill_dp_rank = self.routed_dp_rank, self.disagg_prefill_dp_rank
+            job.priority, job.traceparent = self.priority, traceparent
+            if card.truncates:
+                _truncate(job, card)
+        await frontend.admit(jobs)
+
     def _rids(self, request_id: str, count: int) -> list[str]:
         if isinstance(self.rid, list):
             return per_prompt(self.rid, count, "rid")
         return [request_id] if count == 1 else [f"{request_id}_{i}" for i in range(count)]
 
-    def _batch_rid(self, request_id: str) -> str | None:
-        return None if isinstance(self.rid, list) else request_id
-
     def _salts(self, count: int) -> list[str]:
         salts = per_prompt(self.cache_salt, count, "cache_salt")
         keys = per_prompt(self.extra_key, count, "extra_key")
         return list(map(cache(_joined_salt), salts, keys))
+
+
+def _truncate(job: Job, card: ModelCard) -> None:
+    """Shortens the reply to fit the context, and the prompt too if it leaves no room for one token."""
+    room = max(1, card.context_length - len(job.prompt))
+    if job.params.max_new_tokens > room:
+        job.params = replace(job.params, max_new_tokens=room, min_new_tokens=min(room, job.params.min_new_tokens))
+    job.prompt = job.prompt[: card.longest_prompt(min(1, job.params.max_new_tokens))]
 
 
 def _joined_salt(salt: str, key: str) -> str:
@@ -190,56 +160,14 @@ class GenerationRequest(ModelRequest, BootstrapFields):
     stream: bool = False
     return_prompt_token_ids: bool = False
 
-    async def jobs(self, frontend: Frontend, request_id: str, specs: Sequence[PromptSpec]) -> list[Job]:
-        """They have passed every check."""
-        count = len(specs)
-        bootstraps = self.bootstraps(count, specs[0].sampling.n, frontend.default_bootstrap_port)
-        distinct = {id(spec.sampling): spec for spec in specs}
-        settled = {key: _Settled.of(spec, frontend.card) async for key, spec in paced(distinct.items())}
-        shared = [settled[id(spec.sampling)] for spec in specs]
-        columns = zip(specs, shared, self._rids(request_id, count), self._salts(count), bootstraps, strict=True)
-        jobs = [self._job(frontend, request_id, *column) async for column in paced(columns)]
-        await frontend.admit(jobs)
-        return jobs
-
-    def _job(
-        self,
-        frontend: Frontend,
-        request_id: str,
-        spec: PromptSpec,
-        settled: _Settled,
-        rid: str,
-        salt: str,
-        bootstrap: Bootstrap | None,
-    ) -> Job:
-        card, sampling = frontend.card, settled.fields
-        params = spec.params(card, settled.params)
-        return Job(
-            rid=rid,
-            batch_rid=self._batch_rid(request_id),
-            prompt=truncated(card, spec.prompt, min(1, params.max_new_tokens)),
-            params=params,
-            n=sampling.n,
-            stop=settled.stop,
-            ignore_eos=sampling.ignore_eos,
-            no_stop_trim=sampling.no_stop_trim,
-            skip_special_tokens=sampling.skip_special_tokens,
-            markers=spec.markers,
-            thinking=spec.thinking or raw_thinking(frontend, spec.prompt, Thinking.UNDECIDED),
-            cache_salt=salt,
-            bootstrap=bootstrap,
-            streamed=self.stream,
-            stream_interval=(sampling.stream_interval or card.stream_interval) if self.stream else _TOKENS_AT_ONCE,
-            is_cumulative=self.is_cumulative and not card.streams_increments,
-            dp_rank=self.routed_dp_rank,
-            prefill_dp_rank=self.disagg_prefill_dp_rank,
-            priority=self.priority,
-            traceparent=TRACEPARENT.get(),
-        )
-
-
-def truncated(card: ModelCard, prompt: list[int], new_tokens: int) -> list[int]:
-    return prompt[: card.longest_prompt(new_tokens)] if card.truncates else prompt
+    async def admit(self, frontend: Frontend, request_id: str, jobs: Sequence[Job]) -> None:
+        bootstraps = self.bootstraps(len(jobs), jobs[0].n, frontend.default_bootstrap_port)
+        is_cumulative = self.is_cumulative and not frontend.card.streams_increments
+        for job, bootstrap in zip(jobs, bootstraps, strict=True):
+            job.bootstrap, job.streamed, job.is_cumulative = bootstrap, self.stream, is_cumulative
+            if not self.stream:
+                job.stream_interval = _TOKENS_AT_ONCE
+        await super().admit(frontend, request_id, jobs)
 
 
 def is_batch(prompts: Prompts) -> bool:

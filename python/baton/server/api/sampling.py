@@ -10,10 +10,11 @@ from baton.server.api.constraints import ConstraintFields
 from baton.server.api.parsing import Items, Json, Schema, decode_object, parse
 from baton.server.api.unsupported import UNSUPPORTED, refuse_unsupported
 from baton.server.checks import check_params, check_stop_strings
-from baton.server.types import ModelCard
+from baton.server.types import Job, ModelCard
 from baton.utils.errors import RequestError, StartupError
 
 GREEDY_BELOW = 1e-6
+_FOR_REQUESTS_ALONE = {"n", "json_schema", "regex", "ebnf"}
 
 TokenKey = Annotated[int, Strict(False)]  # the keys of a JSON object are strings
 
@@ -64,6 +65,20 @@ class SamplingFields(ConstraintFields, WholeNumbers):
         unset = (preferred.model_fields_set & SamplingFields.model_fields.keys()) - self.model_fields_set
         return self.model_copy(update={name: getattr(preferred, name) for name in unset})
 
+    def job_template(self, card: ModelCard, default_limit: int | None = None) -> Job:
+        """A job without a prompt, to be made once for all the prompts that share these fields."""
+        fields = self.with_preferred(card)
+        return Job(
+            prompt=[],
+            params=fields.params(card, default_limit),
+            n=fields.n,
+            stop=fields.stop_strings(),
+            ignore_eos=fields.ignore_eos,
+            no_stop_trim=fields.no_stop_trim,
+            skip_special_tokens=fields.skip_special_tokens,
+            stream_interval=fields.stream_interval or card.stream_interval,
+        )
+
     def stop_strings(self) -> tuple[str, ...]:
         """An empty string would match at once; clients send it to mean none."""
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
@@ -100,10 +115,6 @@ class NativeSampling(SamplingFields):
         return {name: value for name, value in fields.items() if name not in UNSUPPORTED}
 
 
-_FLAG = "--preferred-sampling-params"
-_FOR_REQUESTS_ALONE = {"n", "json_schema", "regex", "ebnf"}
-
-
 def read_preferred(text: str, card: ModelCard) -> Json:
     """Finds now what would otherwise get every request refused."""
     try:
@@ -114,5 +125,5 @@ def read_preferred(text: str, card: ModelCard) -> Json:
         check_params(sampling.params(card, default_limit=card.context_length), card)
         check_stop_strings(sampling.stop_strings(), card)
     except RequestError as error:
-        raise StartupError(f"{_FLAG} cannot be used. {error.message}") from None
+        raise StartupError(f"--preferred-sampling-params cannot be used. {error.message}") from None
     return fields
