@@ -1,4 +1,4 @@
-"""Text in, text out, over any back end."""
+"""The front end: it checks tokenized requests, sends them to an engine or the gateway's router, and yields text."""
 
 import asyncio
 import random
@@ -17,8 +17,8 @@ from baton.server import checks
 from baton.server.checks import prompt_at
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import CompilerSetup
+from baton.server.observe.metrics import Origin
 from baton.server.observe.observer import Observer
-from baton.server.observe.record import Origin
 from baton.server.output_processor import OutputProcessor, OutputQueue
 from baton.server.text.encode import encode_text, without_excess
 from baton.server.text.files import TextFiles
@@ -40,11 +40,15 @@ _RECENT_STOP_TOKENS = 16  # so that the prompts of a batch go on sharing theirs
 
 @dataclass
 class _Reservation:
+    """The places in the queue that an admitted request holds until it starts."""
+
     samples: int
     expiry: asyncio.TimerHandle  # it holds the jobs, which keeps their id their own
 
 
 class Backlog:
+    """The count of samples that wait for their first output, which --max-queued-requests limits."""
+
     def __init__(self, limit: int) -> None:
         self.samples = 0
         self._limit = limit
@@ -76,6 +80,7 @@ class Backlog:
             self._reserved.pop(id(jobs)).expiry.cancel()
 
     def watch(self, samples: Sequence[int], sink: Sink) -> Sink:
+        """Wraps a sink, so that each sample counts until its first output."""
         waiting = set(samples)
         self.samples += len(waiting)
 
@@ -90,6 +95,8 @@ class Backlog:
 
 @dataclass(frozen=True)
 class FrontendOptions:
+    """The settings of a front end."""
+
     mode: Mode = Mode.UNIFIED  # only a prefill or a decode worker heeds a request's bootstrap fields
     default_bootstrap_port: int = 8998
     allowed_peers: tuple[str, ...] = ()
@@ -101,11 +108,18 @@ class FrontendOptions:
 
 
 class Frontend:
+    """The tokenizer, chat renderer and request queue between the HTTP routes and a back end.
+
+    A route calls `admit` with its jobs, and then reads their deltas from `generate`. The relay, whose requests a
+    gateway has tokenized already, calls `check_tokens` and `open`.
+    """
+
     def __init__(
         self, backend: Backend, card: ModelCard, text: TextFiles, observer: Observer, options: FrontendOptions
     ) -> None:
         self._load(backend, card, text)
         self.metrics = observer.metrics
+        self.throughput = self.metrics.throughput
         self.counters: Sequence[Counters] = ()  # of each DP rank; a gateway has none
         self._observer = observer
         self.mode = options.mode
@@ -133,13 +147,13 @@ class Frontend:
         self.grammars = GrammarChecker(CompilerSetup(text.tokenizer_json, card.vocab_size, ends, COMPILE_LIMIT_S))
 
     def for_model(self, backend: Backend, card: ModelCard, text: TextFiles) -> "Frontend":
-        """Another, which shares this one's queue, ids, metrics and drain."""
+        """A front end for another tokenizer or template, which shares this one's queue, ids, metrics and drain."""
         other = copy(self)
         other._load(backend, card, text)
         return other
 
     def current(self) -> "Frontend":
-        """The one that a new request is for."""
+        """The front end that a new request should use. Only a gateway has more than one."""
         return self if self._choose is None else self._choose()
 
     @property
@@ -171,10 +185,10 @@ class Frontend:
         return False
 
     def close(self) -> None:
-        self.close_helpers()
+        self.close_subprocesses()
         self._observer.close()
 
-    def close_helpers(self) -> None:
+    def close_subprocesses(self) -> None:
         self.grammars.close()
         self.renderer.close()
 
@@ -189,14 +203,14 @@ class Frontend:
         )
 
     def check_room(self) -> None:
-        """Costs nothing, so it may come before a request is even parsed."""
+        """Refuses a request while the server drains or its queue is full. It is cheap enough to precede parsing."""
         if refusal := self.refusal:
             raise RequestError(refusal, status=503)
         self._backlog.check()
         self._check_workers()
 
     async def admit(self, jobs: Sequence[Job]) -> None:
-        """Checks the jobs of a request, and keeps their places in the queue for `generate`."""
+        """Builds and checks the `Submit` of each job, and keeps their places in the queue for `generate`."""
         checked: dict[BulkKey, SamplingParams] = {}
         async for index, job in paced(enumerate(jobs)):
             with prompt_at(index, len(jobs)):
@@ -219,7 +233,7 @@ class Frontend:
         self._backlog.reserve(jobs)
 
     def check_tokens(self, submit: Submit) -> None:
-        """The same for a request that is opened at once, but for `check_bulk`."""
+        """Checks a request that is opened at once, except for what `check_bulk` covers."""
         self._check_submit(submit)
         if self.refusal or not submit.has_begun:  # a stream that has begun elsewhere has had its wait
             self.check_room()
@@ -247,15 +261,17 @@ class Frontend:
         call_in_turns(self.backend.abort, [Abort(id) for id, job in self._jobs.items() if is_meant(job)])
 
     async def generate(self, jobs: Sequence[Job]) -> AsyncGenerator[Delta, None]:
-        """Closing it aborts whatever has not finished."""
+        """Runs the jobs and yields their deltas. Closing the generator aborts whatever has not finished."""
         queue = OutputQueue()
         ids, unfinished = [], 0
         try:
             async for job in paced(jobs):
                 self._backlog.release(jobs, job.n)
-                writers = [OutputProcessor(self.tokenizer, job, unfinished + sample, queue) for sample in range(job.n)]
+                processors = [
+                    OutputProcessor(self.tokenizer, job, unfinished + sample, queue) for sample in range(job.n)
+                ]
                 unfinished += job.n
-                if (id := self._start(job, writers)) is not None:
+                if (id := self._start(job, processors)) is not None:
                     ids.append(id)
                     self._jobs[id] = job
             while unfinished:
@@ -268,18 +284,18 @@ class Frontend:
             if unfinished:
                 call_in_turns(self.backend.abort, map(Abort, ids))
 
-    def _start(self, job: Job, writers: Sequence[OutputProcessor]) -> int | None:
-        """None if there is nothing for the back end to do."""
+    def _start(self, job: Job, processors: Sequence[OutputProcessor]) -> int | None:
+        """Submits a job, and returns its id; or None if there is nothing for the back end to do."""
         submit = job.submit or self._build_submit(job)  # the health probe is never admitted
         origin = Origin(job.rid, job.streamed, job.traceparent)
 
         def write(output: Output) -> None:
-            if writers[output.sample].write(output):
+            if processors[output.sample].write(output):
                 self.backend.abort(Abort(output.id, output.sample, FinishReason.STOP))
 
         def end_every_sample(output: Output) -> None:
-            for writer in writers:
-                writer.write(Output(output.id, 0, finish=output.finish))
+            for processor in processors:
+                processor.write(Output(output.id, 0, finish=output.finish))
 
         if job.bootstrap is None or not self._is_optimistic(job):
             if submit.params.seed is None:
@@ -307,5 +323,5 @@ class Frontend:
         return job.bootstrap is not None and self.mode is Mode.PREFILL
 
     def _dp_rank(self, job: Job) -> int | None:
-        """A router may send one body to both workers. If that names prefill's rank, the other is decode's."""
+        """The DP rank on this worker. A router may send both workers one body, which names a rank of each."""
         return job.prefill_dp_rank if self._is_optimistic(job) and job.prefill_dp_rank is not None else job.dp_rank

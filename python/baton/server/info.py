@@ -1,4 +1,4 @@
-"""What a server says about itself, in the shapes that SGLang's routers and benchmarks read."""
+"""The replies of `/model_info`, `/server_info` and the load routes, in the shapes that SGLang's clients read."""
 
 import time
 from collections.abc import Mapping
@@ -66,7 +66,7 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
         "version": __version__,
         "internal_states": [
             {"last_gen_throughput": rate} | _speculation(counters)
-            for rate, counters in zip_longest(frontend.metrics.throughput.tokens_per_s, frontend.counters)
+            for rate, counters in zip_longest(frontend.throughput.tokens_per_s, frontend.counters)
         ],
     }
 
@@ -105,14 +105,14 @@ def short_load(frontend: Frontend) -> list[Json]:
 
 def loads(frontend: Frontend, settings: Mapping[str, Any], dp_rank: int | None = None) -> Json:
     check_dp_rank(dp_rank, frontend.dp_ranks, "dp_rank")
-    states = zip(frontend.backend.loads, frontend.metrics.throughput.tokens_per_s, strict=True)
+    states = zip(frontend.backend.loads, frontend.throughput.tokens_per_s, strict=True)
     ranks = [{"dp_rank": i, **_long_load(frontend, *state)} for i, state in enumerate(states) if dp_rank in (None, i)]
     timestamp = time.strftime("%FT%TZ", time.gmtime())
     return {"timestamp": timestamp, "version": __version__, **_accelerators(settings), "loads": ranks}
 
 
 def _accelerators(settings: Mapping[str, Any]) -> Json:
-    """Those of one DP rank. A gateway has none."""
+    """The kind and number of devices of one DP rank. A gateway has none."""
     if "device" not in settings:
         return {"accelerator": None, "num_accelerators": 0}
     groups = settings["dp_size" if settings["enable_dp_attention"] else "attn_dp_size"]
@@ -131,7 +131,7 @@ def _long_load(frontend: Frontend, load: Load, tokens_per_s: float) -> Json:
         "max_running_requests": load.max_running,
         "token_usage": load.usage,
         "gen_throughput": tokens_per_s,
-        "cache_hit_rate": frontend.metrics.throughput.cache_hit_rate,
+        "cache_hit_rate": frontend.throughput.cache_hit_rate,
         "utilization": load.running / max(1, load.max_running),
         "disaggregation": {
             "mode": frontend.mode.flag,

@@ -1,4 +1,4 @@
-"""Child processes for work that a client or a model's files can make endless: both ends of them.
+"""Sandboxed subprocesses for work that a client or a model's files can make endless. Both ends are here.
 
 Such work cannot be interrupted in a thread. Here it ends only a child, which enforces its own limits of time and
 memory, and leaves when its input closes.
@@ -17,18 +17,18 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from enum import Enum, auto
-from typing import IO, Generic, TypeVar
+from typing import IO, BinaryIO, Generic, TypeVar, cast
 
 import msgspec
 from msgspec import Struct
 
 from baton.utils.errors import RequestError
+from baton.utils.rpc import encode_frame, read_frame
 
 MAX_CHILDREN = 4
 _SLOW_S = 0.05  # a task that takes longer has more children started for those that wait
 _GRACE_S = 0.25  # a task that nobody awaits may run this long, as a new child would cost more
 _IDLE_S = 60.0  # after which all children but one leave
-_LENGTH_BYTES = 4
 
 T = TypeVar("T")
 AnswerT = TypeVar("AnswerT", bound=Struct)
@@ -36,11 +36,13 @@ Child = subprocess.Popen[bytes]
 
 
 class LimitExceeded(Enum):
+    """The limit that ended a child in the middle of a task."""
+
     TIME = auto()
     MEMORY = auto()  # or stack
 
 
-_EXCESS_OF_STATUS = {
+_LIMIT_OF_STATUS = {
     -signal.SIGPROF: LimitExceeded.TIME,
     **dict.fromkeys((-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT), LimitExceeded.MEMORY),
 }
@@ -65,7 +67,7 @@ class SubprocessPool(Generic[AnswerT]):
         self._is_closed = False
 
     async def ask(self, task: Struct) -> AnswerT | LimitExceeded:
-        """Cancelling it drops the task, be that waiting or running."""
+        """Runs a task in a child. Cancelling the call drops the task, be that waiting or running."""
         future: Future[AnswerT | LimitExceeded] = Future()
         with self._changed:
             if self._is_closed:
@@ -101,7 +103,7 @@ class SubprocessPool(Generic[AnswerT]):
                 self._starting += 1
 
     def _keep_child(self) -> None:
-        """Until the child is of no more use. The task that it leaves unanswered gets the cause of its end."""
+        """Starts a child and feeds it tasks. The task that it leaves unanswered gets the cause of its end."""
         future, is_ready = None, False
         try:
             is_ready = (child := self._start_child()) is not None
@@ -112,18 +114,18 @@ class SubprocessPool(Generic[AnswerT]):
                 self._settle(future, answer)
                 future = taken = answer = None  # they may be large, and the next task far off
         finally:
-            excess = self._end_child()
+            exceeded = self._end_child()
             with self._changed:
                 del self._threads[threading.current_thread()]
                 if not (is_ready or self._threads) and self._waiting:  # so that failed starts come to an end
                     future, _ = self._waiting.popitem(last=False)
                 if future is not None:
-                    self._settle(future, excess)
+                    self._settle(future, exceeded)
                 if is_ready or not self._threads:
                     self._grow()
 
     def _start_child(self) -> Child | None:
-        """None if it does not become ready."""
+        """Returns the child once it is ready, or None if it fails to start."""
         try:
             # A session of its own spares it the Ctrl-C that only drains the server.
             command = (sys.executable, "-m", self._module)
@@ -146,7 +148,7 @@ class SubprocessPool(Generic[AnswerT]):
             return None
         child.kill()  # one that is already exiting keeps its status
         child.communicate()
-        return _EXCESS_OF_STATUS.get(child.returncode)
+        return _LIMIT_OF_STATUS.get(child.returncode)
 
     def _take(self, child: Child) -> tuple[Future[AnswerT | LimitExceeded], Struct] | None:
         with self._changed:
@@ -180,16 +182,16 @@ class SubprocessPool(Generic[AnswerT]):
         return RequestError(f"The process that {self._purpose} has failed; try again.", status=503)
 
 
-def confine(setup: type[T], memory_bytes: int) -> T:
-    """Begins the child, and returns its setup."""
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, memory_bytes)):
+def enter_sandbox(setup: type[T], memory_bytes: int) -> T:
+    """Sets the child's resource limits, and returns the setup that its parent sends."""
+    for limit, maximum in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, memory_bytes)):
         soft, hard = resource.getrlimit(limit)
-        resource.setrlimit(limit, (most if soft == resource.RLIM_INFINITY else min(soft, most), hard))
+        resource.setrlimit(limit, (maximum if soft == resource.RLIM_INFINITY else min(soft, maximum), hard))
     return _receive(sys.stdin.buffer, setup) or sys.exit()
 
 
 def answer_tasks(kind: type[T], answer: Callable[[T], Struct], limit_s: float) -> None:
-    """The limit is of processor time for one task, so a busy machine refuses no more than an idle one."""
+    """The child's loop. `limit_s` is processor time for one task, so a busy machine refuses no more."""
     _send(sys.stdout.buffer, _Started())
     while (task := _receive(sys.stdin.buffer, kind)) is not None:
         signal.setitimer(signal.ITIMER_PROF, limit_s)  # its signal ends the process
@@ -199,13 +201,12 @@ def answer_tasks(kind: type[T], answer: Callable[[T], Struct], limit_s: float) -
 
 
 def _send(pipe: IO[bytes], message: Struct) -> None:
-    data = msgspec.msgpack.encode(message)
-    pipe.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+    pipe.write(encode_frame(message))
     pipe.flush()
 
 
 def _receive(pipe: IO[bytes], kind: type[T]) -> T | None:
-    """None once the other side has gone."""
-    length = int.from_bytes(pipe.read(_LENGTH_BYTES))
-    data = pipe.read(length)
-    return msgspec.msgpack.decode(data, type=kind) if 0 < length == len(data) else None
+    """Returns the next message, or None once the other side has gone."""
+    with suppress(EOFError):
+        return msgspec.msgpack.decode(read_frame(cast(BinaryIO, pipe)), type=kind)
+    return None

@@ -26,7 +26,6 @@ from baton.parallel.topology import Topology
 from baton.server import info
 from baton.server.api.routes import ROUTES
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.observe import throughput
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.text.files import TextFiles
@@ -172,7 +171,7 @@ def test_loads_and_server_info_list_each_rank():
 
 def test_throughput_is_shared_out_by_each_ranks_recent_decoding(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now_s)
-    monkeypatch.setattr(throughput, "time", clock)
+    monkeypatch.setattr("baton.server.observe.series.time", clock)
     frontend, now_s = front_end(), 10
     frontend.metrics.observe_engine(update([Counters(decode_tokens=n) for n in (500, 0, 0, 0)]))
     now_s = 20

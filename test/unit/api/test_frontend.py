@@ -19,6 +19,7 @@ from baton.core.messages import (
     SamplingParams,
     Submit,
 )
+from baton.core.shared_params import bulk_key
 from baton.server import checks, info
 from baton.server.api import chat, completions, embeddings, native, tokens
 from baton.server.api.sampling import read_preferred
@@ -242,6 +243,18 @@ def test_the_models_end_tokens_do_not_count_as_a_clients_stop_tokens():
     puppet.frontend.check_tokens(submit)  # as a worker does with the gateway's
     with pytest.raises(RequestError, match="at most 1024, not 1025"):
         puppet.prepare({"text": "hi", "sampling_params": {"stop_token_ids": [*most, 1]}})
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (native.prepare, {"text": ["a", "b"], "sampling_params": {"logit_bias": {"7": 1}, "stop_token_ids": [9]}}),
+        (completions.prepare, {"prompt": ["a", "b"], "logit_bias": {"7": 1}, "stop_token_ids": [9]}),
+    ],
+)
+def test_the_prompts_of_a_batch_share_their_lists_as_objects(route, body):
+    first, second = (job.submit for job in Puppet().prepare(body, route).jobs)
+    assert first.prompt != second.prompt and bulk_key(first.params) == bulk_key(second.params)
 
 
 def test_long_texts_leave_threads_for_ordinary_prompts(monkeypatch):

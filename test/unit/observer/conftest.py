@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.server.observe import logs, metrics, throughput
+from baton.server.observe import logs, metrics, series
 from unit.observer.watched import Watched
 
 
@@ -14,7 +14,7 @@ def clock(monkeypatch):
         return clock.now_s
 
     clock = SimpleNamespace(now_s=100.0, readings=0, monotonic=monotonic)
-    for module in (metrics, logs, throughput):
+    for module in (metrics, logs, series):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -57,7 +57,7 @@ def test_spans_continue_the_callers_trace(watch, collector, protocol):
     assert [span.name for span in collector.spans if "baton.bytes" in span.attributes] == ["transfer"]
 
 
-def test_a_head_start_has_a_span_of_its_own_which_closing_sends(watch, collector, endpoint):
+def test_an_optimistic_prefill_has_a_span_of_its_own_which_closing_sends(watch, collector, endpoint):
     watched = watch("prefill", otlp_endpoint=f"{endpoint}/v1/traces")
     with closing(watched.observer):
         watched.open(Prefill(0, [1, 2], room=5), traceparent=TRACEPARENT)(Output(0, 0, finish=LENGTH))

@@ -19,7 +19,7 @@ ENDLESS = {
     "loops": ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 0.5 s"),
     "power": ("{{ 9 ** (9 ** 12) }}", "more than 0.5 s"),
 }
-OTHER_EXCESSES = {
+OTHER_LIMITS = {
     "repeat": ("{{ 'a' * 10 ** 10 }}", "MemoryError"),
     "filter": ("{{ 'a' | center(10000000000) }}", "MemoryError"),
     "long": ("{{ 'a' * 70000000 }}", "more than 67108864 characters"),
@@ -31,16 +31,16 @@ OTHER_EXCESSES = {
 }
 
 
-# Faulting in 70 MB can take half a second, so the clock must not get to the other excesses before their own limits do.
-@pytest.mark.parametrize(("excesses", "limit_s"), [(ENDLESS, 0.5), (OTHER_EXCESSES, 60)], ids=["time", "others"])
-def test_an_excess_costs_its_own_request_alone(excesses, limit_s):
-    branches = "".join(f"{{% if case == '{name}' %}}{source}{{% endif %}}" for name, (source, _) in excesses.items())
+# Faulting in 70 MB can take half a second, so the clock must not get to the other cases before their own limits do.
+@pytest.mark.parametrize(("cases", "limit_s"), [(ENDLESS, 0.5), (OTHER_LIMITS, 60)], ids=["time", "others"])
+def test_an_exceeded_limit_costs_its_own_request_alone(cases, limit_s):
+    branches = "".join(f"{{% if case == '{name}' %}}{source}{{% endif %}}" for name, (source, _) in cases.items())
     files = TextFiles("", chat_templates={"default": branches + "{{ messages[0].content }}"})
     ChatTemplate(files)  # compiling, which the server does itself, computes none of it
     others = set(psutil.Process().children())
 
     async def run(renderer):
-        for case, (_, said) in excesses.items():
+        for case, (_, said) in cases.items():
             with pytest.raises(RequestError, match=said) as caught:
                 await renderer.render([{"content": "hi"}], variables={"case": case})
             assert caught.value.status == 400
@@ -142,11 +142,12 @@ CAPPED = """
 import asyncio, resource
 resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
-from baton.server.grammars.checker import GrammarChecker, Setup
+from baton.server.grammars.checker import GrammarChecker
+from baton.server.grammars.compiler import CompilerSetup
 from baton.server.text.renderer import ChatRenderer
 from unit.text.replies import VOCAB_SIZE, text_files
 files = text_files(template="done")
-asyncio.run(GrammarChecker(Setup(files.tokenizer_json, VOCAB_SIZE, (258,), 60)).check('start: "a"', "ebnf"))
+asyncio.run(GrammarChecker(CompilerSetup(files.tokenizer_json, VOCAB_SIZE, (258,), 60)).check('start: "a"', "ebnf"))
 print(asyncio.run(ChatRenderer(files).render([{"content": "hi"}])))
 """
 

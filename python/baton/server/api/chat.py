@@ -24,8 +24,7 @@ from baton.server.api.unsupported import FOREIGN_TO_CHAT, THINKING_BUDGET, unsup
 from baton.server.checks import longest_with_logprobs
 from baton.server.frontend import Frontend
 from baton.server.grammars.source import Calls
-from baton.server.text.fitting import UnshownTools
-from baton.server.text.reshaping import CALL_ID_LENGTH
+from baton.server.text.fitting import CALL_ID_LENGTH, UnshownTools
 from baton.server.text.tokenizer import Tokenizer
 from baton.server.types import Delta, Job
 from baton.utils.errors import RequestError
@@ -38,7 +37,7 @@ _TYPES = ("enabled", "disabled", "adaptive")
 
 
 class ThinkingSwitch(Schema):
-    """`reasoning` as OpenRouter has it, or `thinking` as Anthropic and DeepSeek do."""
+    """The field `reasoning` as OpenRouter has it, or `thinking` as Anthropic and DeepSeek do."""
 
     effort: Effort | None = Field(default=None, validation_alias=AliasChoices("effort", "reasoning_effort"))
     enabled: bool | None = Field(default=None, validation_alias=AliasChoices("enabled", "enable"))
@@ -59,6 +58,8 @@ class ThinkingSwitch(Schema):
 
 
 class EffortFields(Schema):
+    """The fields that turn reasoning on or off, or set its effort."""
+
     reasoning_effort: Effort | None = None
     reasoning: ThinkingSwitch = Field(default_factory=ThinkingSwitch)
     thinking: ThinkingSwitch = Field(default_factory=ThinkingSwitch)
@@ -73,7 +74,7 @@ class EffortFields(Schema):
         return self
 
     def effort_variables(self) -> Json:
-        """The fields rank as in SGLang. DeepSeek's templates read `thinking`, and Qwen's `enable_thinking`."""
+        """The template's variables, ranked as in SGLang. DeepSeek reads `thinking`, and Qwen `enable_thinking`."""
         effort = _first(self.thinking.effort, self.reasoning.effort, self.reasoning_effort)
         effort = "none" if effort == "off" else effort
         by_effort = None if effort is None else effort != "none"
@@ -87,7 +88,7 @@ def _first(*values: object) -> object:
 
 
 class ChatFields(ToolFields, EffortFields):
-    """All that decides a chat's prompt."""
+    """The fields that decide a chat's prompt. `/tokenize` takes them too."""
 
     messages: Objects[Message] = Field(min_length=1)
     continue_final_message: bool = False
@@ -100,7 +101,7 @@ class ChatFields(ToolFields, EffortFields):
         return self.continue_final_message or self.messages[-1].is_prefix
 
     async def render(self, frontend: Frontend, calls: Calls | None, opens_reply: bool = True) -> str:
-        """No parser flag may change the prompt: a prefill worker often lacks them."""
+        """Applies the chat template. No parser flag may change the prompt: a prefill worker often lacks them."""
         tools = self.tools_for_template()
         options: Json = {"unshown_tools": _unshown_tools(frontend, calls)} if tools else {}
         if self.documents:
@@ -115,7 +116,7 @@ class ChatFields(ToolFields, EffortFields):
         )
 
     def adds_special_tokens(self, frontend: Frontend, text: str) -> bool:
-        """A template writes them itself, so only if the client asks, and never a second BOS."""
+        """Whether the tokenizer adds its special tokens: only if the client asks, and never a second BOS."""
         if not (self.add_special_tokens and "add_special_tokens" in self.model_fields_set):
             return False
         bos = frontend.text_files.special_tokens.get("bos_token")
@@ -123,13 +124,15 @@ class ChatFields(ToolFields, EffortFields):
 
 
 def _unshown_tools(frontend: Frontend, calls: Calls | None) -> UnshownTools:
-    """A parser says that the model can call tools. Whether there is one is for a decode worker to know."""
+    """What to do if the template hides tools. Only a decode worker knows whether a parser can read calls."""
     if calls is None:
         return UnshownTools.LISTED if frontend.mode is Mode.PREFILL else UnshownTools.REFUSED
     return UnshownTools.NEEDLESS if calls.is_required else UnshownTools.LISTED
 
 
 class ChatRequest(OpenAIRequest, ChatFields):
+    """The body of `/v1/chat/completions`."""
+
     foreign_fields = FOREIGN_TO_CHAT
     takes_model_defaults = True
 
@@ -171,7 +174,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
         return template.with_prompt(prompt, thinking, top_logprobs=top_logprobs, grammar=grammar), syntax
 
     def _default_limit(self, room_left: int) -> int:
-        """At least one token, so that a prompt which fills the context is refused for its length."""
+        """The default `max_tokens`. It is at least 1, so a prompt that fills the context is refused as too long."""
         if self.logprobs:
             room_left = min(room_left, longest_with_logprobs(self.n, self.top_logprobs))
         return max(1, room_left)
@@ -184,6 +187,8 @@ class ChatRequest(OpenAIRequest, ChatFields):
 
 
 class ChatReply(OpenAIReply):
+    """A chat completion or its chunks, with the text parsed into reasoning, content and tool calls."""
+
     body_object = "chat.completion"
     event_object = "chat.completion.chunk"
 
@@ -218,7 +223,7 @@ class ChatReply(OpenAIReply):
         return {"delta": ({"role": "assistant"} if is_first else {}) | (fields or {"content": ""})} | ids
 
     def token_ids(self, part: Sample | Delta) -> Json:
-        """Under vLLM's name and under SGLang's."""
+        """The token ids, under vLLM's name and under SGLang's."""
         ids = super().token_ids(part)
         return ids and ids | {"response_token_ids": ids["token_ids"]}
 
@@ -229,7 +234,7 @@ class ChatReply(OpenAIReply):
         return "tool_calls" if has_called and are_sound else super().finish_reason(sample, finish)
 
     def _has_stopped(self, finish: Finish | None) -> bool:
-        """A stop string cuts the model off, unless it is a marker, such as a closing tag."""
+        """Whether the model ended its reply. A stop string cuts it off, unless it is a marker such as a closing tag."""
         if finish is None or finish.reason is not FinishReason.STOP:
             return False
         return not isinstance(finish.matched, str) or finish.matched.strip() in self._markers
@@ -259,12 +264,16 @@ class ChatReply(OpenAIReply):
 
 
 class _Alternative(Struct, gc=False):
+    """A token and its logprob, in OpenAI's shape."""
+
     token: str
     bytes: Raw
     logprob: float | None
 
 
 class _Position(_Alternative, gc=False):
+    """A sampled token with its logprob and its likeliest alternatives."""
+
     top_logprobs: list[_Alternative]
 
 

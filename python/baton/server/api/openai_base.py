@@ -1,4 +1,4 @@
-"""What OpenAI's two completion routes have in common."""
+"""The fields and the reply format that `/v1/completions` and `/v1/chat/completions` have in common."""
 
 import time
 from abc import abstractmethod
@@ -17,19 +17,17 @@ from baton.server.api.sampling import SamplingFields
 from baton.server.api.unsupported import FOREIGN_TO_OPENAI
 from baton.server.checks import need_tokenizer, prompt_at
 from baton.server.frontend import Frontend
-from baton.server.text.encode import encode_text
-from baton.server.text.tokenizer import Tokenizer
+from baton.server.text.encode import encode_text, needed_part
 from baton.server.types import Delta, Job
 from baton.utils.errors import RequestError
 from baton.utils.tasks import paced
 
 Side = Literal["left", "right"]
 
-_SLICE_CHARACTERS = 1 << 16
-_TOKENS_PER_CUT = 32  # more than cutting a text can add to its count
-
 
 class PromptFields(Schema):
+    """vLLM's fields for how a prompt is tokenized and truncated."""
+
     usual_truncation_side: ClassVar[Side] = "left"
 
     add_special_tokens: bool = True
@@ -46,7 +44,7 @@ class PromptFields(Schema):
         return rows
 
     async def encode(self, frontend: Frontend, prompt: str | list[int], new_tokens: int, special: bool) -> list[int]:
-        """The special tokens that the tokenizer adds survive truncation, and count towards its limit."""
+        """Tokenizes and truncates a prompt. The special tokens that are added survive, and count towards the limit."""
         if (limit := self.truncate_prompt_tokens) is None:
             return await frontend.encode(prompt, add_special_tokens=special) if isinstance(prompt, str) else prompt
         if limit == 0:
@@ -59,7 +57,7 @@ class PromptFields(Schema):
         need_tokenizer(card, "A prompt in text", "prompt")
         tokenizer = frontend.tokenizer
         before, after = tokenizer.added_around if special else ([], [])
-        tokens = await encode_text(tokenizer, await _enough(tokenizer, prompt, limit, side), False)
+        tokens = await encode_text(tokenizer, await needed_part(tokenizer, prompt, limit, side == "left"), False)
         return _cut([*before, *_cut(tokens, max(0, limit - len(before) - len(after)), side), *after], limit, side)
 
 
@@ -67,23 +65,16 @@ def _cut(tokens: list[int], limit: int, side: Side) -> list[int]:
     return tokens[max(0, len(tokens) - limit) :] if side == "left" else tokens[:limit]
 
 
-async def _enough(tokenizer: Tokenizer, text: str, limit: int, side: Side) -> str:
-    """An end of the text that still has more than `limit` tokens, so that the rest is never tokenized."""
-    tokens = 0
-    for size in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
-        start = len(text) - size if side == "left" else size - _SLICE_CHARACTERS
-        tokens += len(await encode_text(tokenizer, text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_PER_CUT
-        if tokens > limit:
-            return text[start:] if side == "left" else text[:size]
-    return text
-
-
 class StreamOptions(Schema):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class OpenAIRequest(GenerationRequest, SamplingFields, PromptFields):
+    """The fields of both completion routes, under OpenAI's names."""
+
     foreign_fields = FOREIGN_TO_OPENAI
 
     max_completion_tokens: int | None = None  # only to tell which of its names the next one came by
@@ -98,7 +89,7 @@ class OpenAIRequest(GenerationRequest, SamplingFields, PromptFields):
 
     @model_validator(mode="after")
     def _keep_stop(self) -> Self:
-        """No alias would do: a router fills in `no_stop_trim` beside it."""
+        """Sets `no_stop_trim`. No alias would do, since a router fills in that field beside this one."""
         if self.include_stop_str_in_output:
             self.no_stop_trim = True
         return self
@@ -118,6 +109,8 @@ class OpenAIRequest(GenerationRequest, SamplingFields, PromptFields):
 
 
 class OpenAIReply(Reply):
+    """The envelope of both completion routes: choices, usage and metadata."""
+
     body_object: ClassVar[str]
     event_object: ClassVar[str]
 
@@ -145,10 +138,10 @@ class OpenAIReply(Reply):
 
     @abstractmethod
     def format_logprobs(self, sample: Sample, part: Sample | Delta, is_first: bool) -> Json:
-        """Called once for each token of a sample, in order."""
+        """The logprobs of a choice. The calls for one sample cover each of its tokens once, in order."""
 
     def finish_reason(self, sample: Sample, finish: Finish) -> str:
-        """Called after the sample's last content has been made."""
+        """The choice's `finish_reason`, which is asked for after the sample's last content has been made."""
         return finish.reason.value
 
     def token_ids(self, part: Sample | Delta) -> Json:
@@ -178,14 +171,14 @@ class OpenAIReply(Reply):
         return {**self._header, "choices": choices, **totals}
 
     def _extensions(self, samples: Sequence[Sample]) -> Json:
-        """SGLang splits a cache hit by tier, and Baton has one."""
+        """SGLang's `sglext`. It splits a cache hit by tier, and Baton has one."""
         if not self._returns_cache_details:
             return {}
         cached = _usage(samples)["prompt_tokens_details"]["cached_tokens"]
         return {"sglext": {"cached_tokens_details": {"device": cached, "host": 0}}}
 
     def _metadata(self, sample: Sample) -> Json:
-        """OpenAI's clients take only strings here."""
+        """The weight version and the timeline, as strings, since OpenAI's clients take nothing else here."""
         timeline = msgspec.json.encode(sample.timeline()).decode()
         return {"weight_version": self.weight_version(sample), "timeline": timeline}
 
@@ -204,7 +197,7 @@ class OpenAIReply(Reply):
 
 
 def _usage(samples: Sequence[Sample]) -> Json:
-    """A prompt counts once, however many samples it has."""
+    """The token counts. A prompt counts once, however many samples it has."""
     first_samples = {sample.job_index: sample for sample in reversed(samples)}.values()
     prompt_tokens = sum(len(sample.job.prompt) for sample in first_samples)
     completion_tokens = sum(len(sample.tokens) for sample in samples)

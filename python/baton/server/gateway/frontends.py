@@ -16,20 +16,23 @@ from baton.server.types import ModelCard
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 
-_RETIRE_AFTER_S = 120  # a request that is still being checked may need the helpers of one that no worker speaks
+_RETIRE_AFTER_S = 120  # a request that is still being checked may need the subprocesses of an unused front end
 
 
 class Frontends:
-    """The tokenizer and the chat template come from a decode worker, so the gateway's host needs no model files."""
+    """The gateway's front ends, by text format.
+
+    Tokenizers and chat templates come from the decode workers, so the gateway's host needs no model files.
+    """
 
     def __init__(
-        self, registry: WorkerRegistry, fleet: Router, observing: ObserverOptions, parsers: dict[str, str]
+        self, registry: WorkerRegistry, router: Router, observing: ObserverOptions, parsers: dict[str, str]
     ) -> None:
         """`parsers` replace those of the workers' cards."""
-        self.mistake: StartupError | None = None  # in the gateway's own flags
+        self.flag_error: StartupError | None = None  # in the gateway's own flags
         self._first: Frontend | None = None  # the others share its metrics, its queue and its drain
         self._registry = registry
-        self._fleet = fleet
+        self._router = router
         self._observing = observing
         self._parsers = parsers
         self._by_format: dict[TextFormat, Frontend] = {}
@@ -37,7 +40,7 @@ class Frontends:
         self._one_at_a_time = asyncio.Lock()
 
     async def learn(self, worker: RemoteWorker, greeting: Greeting) -> None:
-        """Before a decode worker is used."""
+        """Makes sure that there is a front end for a decode worker, before that is used."""
         async with self._one_at_a_time:
             if greeting.text_format not in self._by_format:
                 text = await self._registry.text_files(worker)
@@ -47,7 +50,7 @@ class Frontends:
         asyncio.get_running_loop().call_later(_RETIRE_AFTER_S, self._retire_unused)
 
     def choose(self) -> Frontend:
-        """That of the worker which has the least to do. Its request goes to one of the workers that are like it."""
+        """The front end of the least loaded decode worker. Its request goes to a worker of the same text format."""
         if workers := self._registry.usable(Mode.DECODE):
             chosen = (
                 cheapest(workers, (), [w for w in workers if w.is_full]) if len(self._by_format) > 1 else workers[0]
@@ -61,7 +64,7 @@ class Frontends:
 
     def close(self) -> None:
         for frontend in self._by_format.values():
-            frontend.close_helpers()
+            frontend.close_subprocesses()
         if self._first is not None:
             self._first.close()
 
@@ -72,23 +75,25 @@ class Frontends:
         card = self._card(greeting)
         if self._first is not None:  # loading a tokenizer takes a while, and streams are running
             return await asyncio.to_thread(
-                self._first.for_model, self._fleet.speaking(greeting.text_format), card, text
+                self._first.for_model, self._router.for_format(greeting.text_format), card, text
             )
-        metrics = Metrics(card.served_model_name, Mode.GATEWAY, self._fleet)
-        self._fleet.on_resume = metrics.series("baton:resumed_streams_total").inc
-        options = FrontendOptions(Mode.GATEWAY, check_workers=self._fleet.check_room, choose=self.choose)
+        metrics = Metrics(card.served_model_name, Mode.GATEWAY, self._router)
+        self._router.on_resume = metrics.series("baton:resumed_streams_total").inc
+        options = FrontendOptions(Mode.GATEWAY, check_workers=self._router.check_room, choose=self.choose)
         try:
             observer = Observer(metrics, self._observing)
         except StartupError as error:
-            self.mistake = error
+            self.flag_error = error
             raise
-        self._first = self._latest = Frontend(self._fleet.speaking(greeting.text_format), card, text, observer, options)
+        self._first = self._latest = Frontend(
+            self._router.for_format(greeting.text_format), card, text, observer, options
+        )
         return self._first
 
     def _retire_unused(self) -> None:
-        spoken = {worker.text_format for worker in self._registry.workers.values()}
+        in_use = {worker.text_format for worker in self._registry.workers.values()}
         if not self._one_at_a_time.locked():
             for unused in [
-                form for form, own in self._by_format.items() if form not in spoken and own is not self._latest
+                form for form, own in self._by_format.items() if form not in in_use and own is not self._latest
             ]:
-                self._by_format.pop(unused).close_helpers()
+                self._by_format.pop(unused).close_subprocesses()

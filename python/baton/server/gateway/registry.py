@@ -1,4 +1,4 @@
-"""The gateway's workers, and the choice among them."""
+"""The gateway's worker registry, and the cache-aware choice among its workers."""
 
 import asyncio
 import hmac
@@ -10,7 +10,7 @@ import msgspec
 
 from baton.core.messages import Load, total
 from baton.server import relay
-from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker, Vet
+from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker, WorkerCheck
 from baton.server.text.files import TextFiles
 from baton.utils.auth import prove
 from baton.utils.errors import RequestError, differences
@@ -24,9 +24,11 @@ _MISS_COST = {Mode.PREFILL: 1, Mode.DECODE: 4}
 
 
 class WorkerRegistry:
+    """The workers that a gateway lists. It keeps a connection to each, and checks that they fit together."""
+
     def __init__(self, session: aiohttp.ClientSession, timeout_s: float, secret: str) -> None:
         self.has_had_prefill = False
-        self.on_decode: Vet | None = None  # for each that has passed the roster's own checks
+        self.on_decode: WorkerCheck | None = None  # called for each that has passed the registry's checks
         self.workers: dict[str, RemoteWorker] = {}
         self._session = session
         self._timeout_s = timeout_s
@@ -44,11 +46,11 @@ class WorkerRegistry:
             raise RequestError(f"{worker.url} is listed already.", param="url")
         self.workers[worker.id] = worker
         self.has_had_prefill |= role is Mode.PREFILL
-        self._tasks[worker] = asyncio.create_task(worker.run(self._session, self._timeout_s, self._vet))
+        self._tasks[worker] = asyncio.create_task(worker.run(self._session, self._timeout_s, self._check))
         return worker
 
     def remove(self, worker: RemoteWorker) -> None:
-        """It gets nothing new from now on, and is dropped when its streams have ended."""
+        """Gives the worker nothing new from now on, and drops it when its requests have ended."""
         self.workers.pop(worker.id, None)
         self._models.pop(worker, None)
         if worker.is_busy:
@@ -71,7 +73,7 @@ class WorkerRegistry:
         return [worker for worker in self.workers.values() if worker.role == role and worker.problem is None]
 
     def busy(self, role: Mode) -> list[RemoteWorker]:
-        """With those that have been removed, and still finish their streams."""
+        """The workers that have requests, including those that were removed and still finish theirs."""
         return [worker for worker in self._tasks if worker.role == role and worker.is_busy]
 
     def paused(self, role: Mode) -> list[RemoteWorker]:
@@ -94,8 +96,8 @@ class WorkerRegistry:
         except (aiohttp.ClientError, OSError):
             return False
 
-    async def _vet(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
-        """Streams move between decode workers, so all must run one model, and for the same task."""
+    async def _check(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
+        """Raises UnusableWorker unless the worker has the secret, the role and the model that it is listed for."""
         complaint = ""
         if self._secret and not hmac.compare_digest(
             greeting.proof, prove(self._secret, "worker", worker.nonce.encode())
@@ -106,7 +108,7 @@ class WorkerRegistry:
         elif (greeting.mode is Mode.PREFILL) != (worker.role is Mode.PREFILL):
             complaint = f"it runs with --disaggregation-mode {greeting.mode.flag}"
         elif worker.role is Mode.DECODE:
-            complaint = self._vet_model(worker, greeting)
+            complaint = self._check_model(worker, greeting)
         if complaint and self._complaints.get(worker) != complaint:
             logger.error("Not using %s as a %s worker: %s", worker.url, worker.role, complaint)
         self._complaints[worker] = complaint
@@ -115,8 +117,11 @@ class WorkerRegistry:
         if worker.role is Mode.DECODE and self.on_decode is not None:
             await self.on_decode(worker, greeting)
 
-    def _vet_model(self, worker: RemoteWorker, greeting: relay.Greeting) -> str:
-        """A trainer changes weights while workers are listed. One that has restarted since must first catch up."""
+    def _check_model(self, worker: RemoteWorker, greeting: relay.Greeting) -> str:
+        """Says why a decode worker does not fit the others, or nothing. Requests move, so all must run one model.
+
+        A trainer changes weights while workers are listed. One that has restarted since must first catch up.
+        """
         fingerprint = greeting.fingerprint | {"--is-embedding": "on" if greeting.card.is_embedding else "off"}
         if different := differences(next(iter(self._models.values()), fingerprint), fingerprint):
             return f"it runs another model: {different}; to change models, remove the workers of the old one"
@@ -131,12 +136,12 @@ class WorkerRegistry:
 def cheapest(
     workers: Sequence[RemoteWorker], hashes: Sequence[int], avoided: Sequence[RemoteWorker | None]
 ) -> RemoteWorker:
-    """Weighs each worker's load in tokens against how much of the prompt it probably holds."""
+    """Chooses a worker, weighing its load in tokens against how much of the prompt it probably has cached."""
 
     def cost(worker: RemoteWorker) -> int:
         # A decode worker's own count has the replies' tokens, and other gateways' requests, but comes late.
         reported = worker.load.waiting_tokens + (worker.load.used_tokens if worker.role is Mode.DECODE else 0)
         return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * worker.affinity.cached_tokens(hashes)
 
-    # Among equals, the one that has waited longest: an idle fleet must not send everything to its first worker.
+    # Among equals, the one that has waited longest: an idle gateway must not send everything to its first worker.
     return min(workers, key=lambda worker: (worker.is_paused, worker in avoided, cost(worker), worker.last_request_id))

@@ -1,4 +1,4 @@
-"""The gateway's connection to one worker."""
+"""The gateway's connection to one worker, with its credentials and an estimate of the worker's prefix cache."""
 
 import asyncio
 import errno
@@ -25,7 +25,17 @@ from baton.utils.modes import Mode
 from baton.utils.peers import peer_host
 from baton.utils.tasks import Pacer
 
-_STRIDE = 16
+logger = logging.getLogger(__name__)
+
+UNTRIED = "it has not answered yet"
+_DRAINING = "it takes no new requests"
+_RECONNECT_S = 0.25
+_SILENT_TICKS = 10
+_STRIDE = 16  # tokens for each prefix hash
+_REPORTS = msgspec.msgpack.Decoder(relay.LoadReport)
+
+# Raises UnusableWorker for a worker that must not be used.
+WorkerCheck = Callable[["RemoteWorker", relay.Greeting], Awaitable[None]]
 
 
 def prefix_hashes(salt: str, tokens: Sequence[int]) -> list[int]:
@@ -33,7 +43,7 @@ def prefix_hashes(salt: str, tokens: Sequence[int]) -> list[int]:
 
 
 def further_hashes(salt: str, hashes: Sequence[int], prompt: list[int], reply: list[int]) -> list[int]:
-    """Those that a reply adds to its prompt's."""
+    """The prefix hashes that a reply adds to those of its prompt."""
     return _chained(hashes[-1] if hashes else hash(salt), prompt[len(hashes) * _STRIDE :] + reply)
 
 
@@ -46,7 +56,7 @@ def _chained(running: int, tokens: Sequence[int]) -> list[int]:
 
 
 class Affinity:
-    """A wrong guess costs only time."""
+    """An estimate of a worker's prefix cache, as the hashes of what it was sent. A wrong guess costs only time."""
 
     def __init__(self) -> None:
         self._hashes: OrderedDict[int, None] = OrderedDict()  # least recently sent first
@@ -65,11 +75,8 @@ class Affinity:
         self._hashes.clear()
 
 
-logger = logging.getLogger(__name__)
-
-
 def peer_socket(target: AddrInfoType) -> socket.socket:
-    """The gateway's session makes one for each address that it is about to dial, whatever name led there."""
+    """The socket factory of the gateway's session. It checks each address to be dialled, whatever name led there."""
     family, kind, protocol, _, address = target
     try:
         peer_host(str(address[0]))
@@ -109,22 +116,15 @@ class Credentials:
         raise ClientError(complaint)
 
 
-UNTRIED = "it has not answered yet"
-_RECONNECT_S = 0.25
-_SILENT_TICKS = 10
-_DRAINING = "it takes no new requests"
-_REPORTS = msgspec.msgpack.Decoder(relay.LoadReport)
-
-# Raises UnusableWorker for a worker that must not be used.
-Vet = Callable[["RemoteWorker", relay.Greeting], Awaitable[None]]
-
-
 class UnusableWorker(Exception):
-    """The message says why."""
+    """A worker cannot be used, for the reason in the message."""
 
 
 class RemoteWorker:
-    """Reconnects for as long as it is listed. When it loses the worker, every open sample ends with an error."""
+    """The gateway's end of one worker's relay.
+
+    It reconnects for as long as the worker is listed. When it loses the worker, every open sample ends with an error.
+    """
 
     def __init__(self, url: str, role: Mode, bootstrap_port: int | None) -> None:
         parts = urlsplit(url)
@@ -148,14 +148,14 @@ class RemoteWorker:
         self.is_starting = True  # as far as we know: it has not been tried yet, or it answers 503
         self._bootstrap_port = bootstrap_port
         self._outbox: asyncio.Queue[Submit | Prefill | Abort | SharedParams] = asyncio.Queue()
-        self._sharer = SharedParamsSender()
+        self._shared_params = SharedParamsSender()
         self._open: dict[int, tuple[Sink, set[int], int]] = {}
         self._silent_ticks = 0
-        self._is_being_vetted = False  # meanwhile its reports are not read
+        self._is_being_checked = False  # meanwhile its reports are not read
 
     @property
     def bootstrap_port(self) -> int:
-        """Once it has greeted us, or if it was given."""
+        """The port that was given, or else the one in the worker's greeting, or else 0."""
         return self._bootstrap_port or (self.greeting.bootstrap_port if self.greeting else 0)
 
     @property
@@ -174,22 +174,25 @@ class RemoteWorker:
         return bool(self._open or self.awaited_attempts)
 
     def open(self, request: Submit | Prefill, sink: Sink, cost_tokens: int) -> None:
-        """Only while it has no problem. If it refuses the request, one output says so for all the samples."""
+        """Sends a request to a worker that has no problem. If it is refused, one output says so for all samples."""
         self._open[request.id] = sink, set(request.samples), cost_tokens
         self.assigned_tokens += cost_tokens
         self.last_request_id = request.id
-        for message in self._sharer.pack(request):
+        for message in self._shared_params.pack(request):
             self._outbox.put_nowait(message)
+
+    def record_prefixes(self, hashes: Sequence[int]) -> None:
+        self.affinity.record(hashes, self.load.total_tokens)
 
     def abort(self, abort: Abort) -> None:
         if abort.id in self._open:
             self._outbox.put_nowait(abort)
 
-    async def run(self, session: aiohttp.ClientSession, timeout_s: float, vet: Vet) -> NoReturn:
+    async def run(self, session: aiohttp.ClientSession, timeout_s: float, check: WorkerCheck) -> NoReturn:
         try:
             while True:
                 try:
-                    await self._connect(session, timeout_s, vet)
+                    await self._connect(session, timeout_s, check)
                 except (aiohttp.ClientError, OSError, ValueError) as error:
                     self.is_starting = isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 503
                     self._lose("it is starting" if self.is_starting else str(error) or "it did not answer in time")
@@ -198,7 +201,7 @@ class RemoteWorker:
             self.problem = "it was removed"
             self._lose(self.problem)
 
-    async def _connect(self, session: aiohttp.ClientSession, timeout_s: float, vet: Vet) -> None:
+    async def _connect(self, session: aiohttp.ClientSession, timeout_s: float, check: WorkerCheck) -> None:
         async with asyncio.timeout(timeout_s):
             closing = aiohttp.ClientWSTimeout(ws_close=0.1)
             self.nonce = uuid.uuid4().hex
@@ -207,7 +210,7 @@ class RemoteWorker:
             )
         tasks = [
             asyncio.create_task(work)
-            for work in (self._listen(socket, vet), self._send(socket), self._watch(timeout_s))
+            for work in (self._listen(socket, check), self._send(socket), self._watch(timeout_s))
         ]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -220,13 +223,13 @@ class RemoteWorker:
                 task.cancel()
             await socket.close()
 
-    async def _listen(self, socket: aiohttp.ClientWebSocketResponse, vet: Vet) -> None:
+    async def _listen(self, socket: aiohttp.ClientWebSocketResponse, check: WorkerCheck) -> None:
         greeting = msgspec.msgpack.decode(await _receive(socket), type=relay.Greeting)
-        self._is_being_vetted = True
+        self._is_being_checked = True
         try:
-            await vet(self, greeting)
+            await check(self, greeting)
         finally:
-            self._is_being_vetted = False
+            self._is_being_checked = False
         self.greeting, self.weights = greeting, greeting.weights
         logger.info("The %s worker at %s is up", self.role, self.url)
         pacer = Pacer()
@@ -256,7 +259,7 @@ class RemoteWorker:
         self._silent_ticks = 0
         while self._silent_ticks < _SILENT_TICKS:
             await asyncio.sleep(timeout_s / _SILENT_TICKS)
-            self._silent_ticks += not self._is_being_vetted
+            self._silent_ticks += not self._is_being_checked
         raise UnusableWorker("it has gone silent")
 
     def _deliver(self, output: Output) -> None:
@@ -278,7 +281,7 @@ class RemoteWorker:
     def _close(self, id: int) -> None:
         *_, cost_tokens = self._open.pop(id)
         self.assigned_tokens -= cost_tokens
-        for message in self._sharer.release(id):
+        for message in self._shared_params.release(id):
             self._outbox.put_nowait(message)
 
     def _lose(self, problem: str) -> None:

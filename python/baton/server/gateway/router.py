@@ -1,4 +1,9 @@
-"""The gateway's back end. It holds every sample's tokens, so it can go on elsewhere when a decode worker is lost."""
+"""The gateway's router: it sends each request to a decode worker and a prefill worker, and retries it elsewhere.
+
+A request goes out as an attempt: a `Submit` to a decode worker and, unless the prompt is short, a `Prefill` to a
+prefill worker. The router keeps every sample's tokens. So when a decode worker is lost, a new attempt carries them to
+another, and the client's reply goes on. An attempt that is refused, or waits on a paused worker, is moved as a whole.
+"""
 
 import asyncio
 import logging
@@ -41,6 +46,9 @@ class _Attempt:
     refusers: Sequence[RemoteWorker]  # those that have turned it away before
     has_begun: bool = False
 
+    def abort(self, abort: Abort) -> None:
+        self.decode.abort(replace(abort, id=self.id))
+
     def leave_prefill(self) -> None:
         if self.prefill is not None:
             self.prefill.awaited_attempts.discard(self.id)
@@ -49,6 +57,8 @@ class _Attempt:
 
 @dataclass(eq=False)
 class _RoutedSample:
+    """An unfinished sample: its tokens so far, its attempt, and those that have failed since its last token."""
+
     tokens: list[int] = field(default_factory=list)
     attempt: _Attempt | None = None  # None while it waits for its next
     failed: tuple[_Attempt, ...] = ()
@@ -56,10 +66,12 @@ class _RoutedSample:
 
 @dataclass(eq=False)
 class _RoutedRequest:
+    """A request in progress, with its unfinished samples and their attempts."""
+
     submit: Submit
     sink: Sink
     text_format: TextFormat | None  # in which it was rendered, and is parsed
-    streams: dict[int, _RoutedSample]  # the unfinished samples
+    unfinished: dict[int, _RoutedSample]  # by the samples' numbers
     hashes: list[int]  # of its prompt
     attempts: set[_Attempt] = field(default_factory=set)
     last_decode: RemoteWorker | None = None
@@ -67,19 +79,21 @@ class _RoutedRequest:
 
 
 class Router:
+    """The back end of a gateway's front ends, over the workers in its registry."""
+
     def __init__(self, registry: WorkerRegistry, local_prefill_tokens: int) -> None:
-        self.on_resume: Callable[[int], None] = lambda streams: None
+        self.on_resume: Callable[[int], None] = lambda samples: None
         self._registry = registry
         self._local_prefill_tokens = local_prefill_tokens
         self._text_format: TextFormat | None = None
-        self._orders: dict[int, _RoutedRequest] = {}
-        self._broken: OrderedDict[_RoutedRequest, None] = OrderedDict()  # those that have a stream without a leg
-        self._has_broken = asyncio.Event()
+        self._requests: dict[int, _RoutedRequest] = {}
+        self._to_resume: OrderedDict[_RoutedRequest, None] = OrderedDict()  # those with a sample that has no attempt
+        self._has_failures = asyncio.Event()
         self._draining = asyncio.Event()
         self._attempt_ids = count()
 
-    def speaking(self, text_format: TextFormat) -> "Router":
-        """The same fleet, for a front end that renders and parses as some of its workers do."""
+    def for_format(self, text_format: TextFormat) -> "Router":
+        """A view of this router, for a front end that renders and parses as some of the workers do."""
         view = copy(self)
         view._text_format = text_format
         return view
@@ -98,11 +112,11 @@ class Router:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._orders)
+        return bool(self._requests)
 
     @property
     def is_paused(self) -> bool:
-        """Whether its streams all stand still; or, if it has none, whether a new one would."""
+        """Whether its requests all stand still; or, if it has none, whether a new one would."""
         workers = self._registry.busy(Mode.DECODE) or self._registry.usable(Mode.DECODE)
         return all(worker.is_paused for worker in workers)
 
@@ -117,24 +131,24 @@ class Router:
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         assert isinstance(request, Submit), "the gateway ignores a client's bootstrap fields"
-        streams = {sample: _RoutedSample() for sample in request.samples}
+        unfinished = {sample: _RoutedSample() for sample in request.samples}
         hashes = prefix_hashes(request.cache_salt, request.prompt)
-        order = self._orders[request.id] = _RoutedRequest(request, sink, self._text_format, streams, hashes)
-        self._dispatch(order, request.samples)
+        routed = self._requests[request.id] = _RoutedRequest(request, sink, self._text_format, unfinished, hashes)
+        self._dispatch(routed, request.samples)
 
     def abort(self, abort: Abort) -> None:
-        if (order := self._orders.get(abort.id)) is None:
+        if (routed := self._requests.get(abort.id)) is None:
             return
         if abort.sample is None:
-            for attempt in order.attempts:
-                attempt.decode.abort(replace(abort, id=attempt.id))
-        elif (stream := order.streams.get(abort.sample)) is not None and stream.attempt is not None:
-            stream.attempt.decode.abort(replace(abort, id=stream.attempt.id))
-        for sample in list(order.streams) if abort.sample is None else order.streams.keys() & {abort.sample}:
-            self._end(order, Output(abort.id, sample, finish=Finish(abort.reason)))
+            for attempt in routed.attempts:
+                attempt.abort(abort)
+        elif (state := routed.unfinished.get(abort.sample)) is not None and state.attempt is not None:
+            state.attempt.abort(abort)
+        for sample in list(routed.unfinished) if abort.sample is None else routed.unfinished.keys() & {abort.sample}:
+            self._end(routed, Output(abort.id, sample, finish=Finish(abort.reason)))
 
     def drain(self) -> None:
-        """The workers outlive the gateway, which from now on waits for no paused prefill worker."""
+        """Stops waiting for paused prefill workers. The workers themselves outlive the gateway."""
         self._draining.set()
 
     async def flush_cache(self) -> bool:
@@ -142,59 +156,62 @@ class Router:
         return all(await asyncio.gather(*map(self._registry.flush_cache, workers)))
 
     async def run(self) -> None:
-        await asyncio.gather(self._resume_broken(), self._leave_paused_workers())
+        await asyncio.gather(self._resume_failed(), self._leave_paused_workers())
 
     def close(self) -> None:
-        """Once the workers are gone, so the streams that they have left end with errors."""
-        while self._broken:
-            self._resume(self._broken.popitem()[0])
+        """Ends with errors the samples that wait to be resumed. Call it once the workers are gone."""
+        while self._to_resume:
+            self._resume(self._to_resume.popitem()[0])
 
     # Choosing workers
 
-    def _dispatch(self, order: _RoutedRequest, samples: Sequence[int], refusers: Sequence[RemoteWorker] = ()) -> None:
-        """The samples have all begun, or none has; and they have failed on the same workers."""
-        first, submit = order.streams[samples[0]], order.submit
-        usable = [worker for worker in self._decodes_for(order, bool(first.tokens)) if worker not in refusers]
+    def _dispatch(self, routed: _RoutedRequest, samples: Sequence[int], refusers: Sequence[RemoteWorker] = ()) -> None:
+        """Starts an attempt. Its samples have all begun, or none has; and they have failed on the same workers."""
+        first, submit = routed.unfinished[samples[0]], routed.submit
+        usable = [worker for worker in self._decodes_for(routed, bool(first.tokens)) if worker not in refusers]
         if not usable or len(first.failed) >= MAX_FAILURES:
             for sample in samples:
-                self._end(order, Output(submit.id, sample, finish=order.last_error))
+                self._end(routed, Output(submit.id, sample, finish=routed.last_error))
             return
-        if is_retry := order.last_decode is not None:
-            submit = replace(submit, n=len(samples), replies={n: order.streams[n].tokens[:] for n in samples})
+        if is_retry := routed.last_decode is not None:
+            submit = replace(submit, n=len(samples), replies={n: routed.unfinished[n].tokens[:] for n in samples})
         if first.tokens:  # the prompt's logprobs came with the first
             submit = replace(submit, params=replace(submit.params, score_from=None))
         prompt = submit.prompt + first.tokens if first.tokens else submit.prompt
-        hashes = order.hashes + further_hashes(submit.cache_salt, order.hashes, submit.prompt, first.tokens)
+        hashes = routed.hashes + further_hashes(submit.cache_salt, routed.hashes, submit.prompt, first.tokens)
         full = [worker for worker in usable if worker.is_full and not first.tokens]
-        foreign = [worker for worker in usable if worker.text_format != order.text_format]
-        decode = order.last_decode = cheapest(
+        foreign = [worker for worker in usable if worker.text_format != routed.text_format]
+        decode = routed.last_decode = cheapest(
             usable, hashes, [*full, *foreign, *(attempt.decode for attempt in first.failed)]
         )
         attempt = _Attempt(next(self._attempt_ids), decode, None, set(samples), refusers)
-        order.attempts.add(attempt)
+        routed.attempts.add(attempt)
         missing_tokens = len(prompt) - (0 if is_retry else decode.affinity.cached_tokens(hashes))  # sent is not cached
         source = None
         is_local = decode.is_embedding or submit.scores_prompt or missing_tokens <= self._local_prefill_tokens
         if self._registry.has_had_prefill and not is_local:
             source = self._send_optimistic_prefill(attempt, replace(submit, prompt=prompt), hashes, first.failed)
         for sample in samples:
-            order.streams[sample].attempt = attempt
-        decode.affinity.record(hashes, decode.load.total_tokens)
-        decode.open(replace(submit, id=attempt.id, source=source), partial(self._on_output, order), len(prompt))
+            routed.unfinished[sample].attempt = attempt
+        decode.record_prefixes(hashes)
+        decode.open(replace(submit, id=attempt.id, source=source), partial(self._on_output, routed), len(prompt))
 
-    def _decodes_for(self, order: _RoutedRequest, has_begun: bool) -> Iterator[RemoteWorker]:
-        """One reply never comes from two models. If need be, it goes on under another template of the same model."""
-        last = order.last_decode
+    def _decodes_for(self, routed: _RoutedRequest, has_begun: bool) -> Iterator[RemoteWorker]:
+        """The decode workers that may take a request. A reply may change its template, but never its model."""
+        last = routed.last_decode
         for worker in self._registry.usable(Mode.DECODE):
             is_same_model = last is not None and worker.weights == last.weights
-            suits = is_same_model or (worker.text_format == order.text_format and not has_begun)
-            if suits and worker.fits(len(order.submit.prompt), order.submit.params.max_new_tokens):
+            suits = is_same_model or (worker.text_format == routed.text_format and not has_begun)
+            if suits and worker.fits(len(routed.submit.prompt), routed.submit.params.max_new_tokens):
                 yield worker
 
     def _send_optimistic_prefill(
         self, attempt: _Attempt, submit: Submit, hashes: Sequence[int], failed: Sequence[_Attempt]
     ) -> Bootstrap | NoPeer:
-        """Nothing waits for the prefill worker's answer, so nothing that happens to it can hold a client up."""
+        """Starts an optimistic prefill, and returns where decode can fetch the KV cache.
+
+        Nothing waits for the prefill worker's answer, so nothing that happens to it can hold a client up.
+        """
         obstacles = {
             w: self._obstacle(w, attempt.decode, len(submit.prompt)) for w in self._registry.usable(Mode.PREFILL)
         }
@@ -202,13 +219,14 @@ class Router:
             return NoPeer("; ".join(f"{w.url} {why}" for w, why in obstacles.items()) or "no prefill worker is up")
         attempt.prefill = prefill = cheapest(usable, hashes, avoided=[earlier.prefill for earlier in failed])
         room, cost_tokens = secrets.randbits(63), len(submit.prompt) - prefill.affinity.cached_tokens(hashes)
-        prefill.affinity.record(hashes, prefill.load.total_tokens)
-        head_start = Prefill(attempt.id, submit.prompt, room, submit.cache_salt, priority=submit.priority)
+        prefill.record_prefixes(hashes)
+        optimistic = Prefill(attempt.id, submit.prompt, room, submit.cache_salt, priority=submit.priority)
         prefill.awaited_attempts.add(attempt.id)
-        prefill.open(head_start, lambda output: None, cost_tokens)
+        prefill.open(optimistic, lambda output: None, cost_tokens)
         return Bootstrap(prefill.host, prefill.bootstrap_port, room)
 
     def _obstacle(self, prefill: RemoteWorker, decode: RemoteWorker, tokens: int) -> str | None:
+        """Why a prefill worker cannot hand a prompt off to a decode worker, or None."""
         assert prefill.greeting is not None and decode.greeting is not None
         if prefill.greeting.fingerprint != decode.greeting.fingerprint:
             return f"runs another model: {differences(decode.greeting.fingerprint, prefill.greeting.fingerprint)}"
@@ -221,120 +239,118 @@ class Router:
 
     # Outputs
 
-    def _on_output(self, order: _RoutedRequest, output: Output) -> None:
-        stream = order.streams.get(output.sample)
-        if stream is None or (attempt := stream.attempt) is None or attempt.id != output.id:
+    def _on_output(self, routed: _RoutedRequest, output: Output) -> None:
+        state = routed.unfinished.get(output.sample)
+        if state is None or (attempt := state.attempt) is None or attempt.id != output.id:
             return
         if isinstance(output.finish, Refusal):
-            order.last_error = output.finish
-            self._move(order, attempt, [*attempt.refusers, attempt.decode])
+            routed.last_error = output.finish
+            self._move(routed, attempt, [*attempt.refusers, attempt.decode])
             return
         if output.finish is not None and output.finish.reason is FinishReason.ERROR:
-            order.last_error, stream.failed = output.finish, (*stream.failed, attempt)
-            self._leave_attempt(order, output.sample)
-            self._broken[order] = None
-            self._has_broken.set()
+            routed.last_error, state.failed = output.finish, (*state.failed, attempt)
+            self._leave_attempt(routed, output.sample)
+            self._to_resume[routed] = None
+            self._has_failures.set()
             return
-        output = replace(output, id=order.submit.id, report=None if stream.tokens else output.report)
-        stream.tokens += output.tokens
-        stream.failed = ()
+        output = replace(output, id=routed.submit.id, report=None if state.tokens else output.report)
+        state.tokens += output.tokens
+        state.failed = ()
         if not attempt.has_begun:
             attempt.has_begun = True
             attempt.leave_prefill()
         if output.finish is None:
-            order.sink(output)
+            routed.sink(output)
             return
         # The next turn of a conversation will begin with this reply.
-        hashes = further_hashes(order.submit.cache_salt, order.hashes, order.submit.prompt, stream.tokens)
-        attempt.decode.affinity.record(
-            hashes if len(attempt.samples) > 1 else order.hashes + hashes, attempt.decode.load.total_tokens
-        )
-        self._end(order, output)
+        hashes = further_hashes(routed.submit.cache_salt, routed.hashes, routed.submit.prompt, state.tokens)
+        attempt.decode.record_prefixes(hashes if len(attempt.samples) > 1 else routed.hashes + hashes)
+        self._end(routed, output)
 
-    def _end(self, order: _RoutedRequest, output: Output) -> None:
-        self._leave_attempt(order, output.sample)
-        del order.streams[output.sample]
-        if not order.streams:
-            del self._orders[output.id]
-        order.sink(output)
+    def _end(self, routed: _RoutedRequest, output: Output) -> None:
+        self._leave_attempt(routed, output.sample)
+        del routed.unfinished[output.sample]
+        if not routed.unfinished:
+            del self._requests[output.id]
+        routed.sink(output)
 
-    def _leave_attempt(self, order: _RoutedRequest, sample: int) -> None:
-        stream = order.streams[sample]
-        attempt, stream.attempt = stream.attempt, None
+    def _leave_attempt(self, routed: _RoutedRequest, sample: int) -> None:
+        state = routed.unfinished[sample]
+        attempt, state.attempt = state.attempt, None
         if attempt is not None:
             attempt.samples.remove(sample)
             if not attempt.samples:
-                order.attempts.remove(attempt)
+                routed.attempts.remove(attempt)
                 attempt.leave_prefill()
 
     # Going elsewhere
 
-    def _move(self, order: _RoutedRequest, attempt: _Attempt, refusers: Sequence[RemoteWorker]) -> None:
-        """Nothing has come of the leg, so its samples stay together, and no stream counts as lost."""
+    def _move(self, routed: _RoutedRequest, attempt: _Attempt, refusers: Sequence[RemoteWorker]) -> None:
+        """Starts an attempt anew elsewhere. Nothing has come of it, so its samples stay together and none fails."""
         samples = sorted(attempt.samples)
         for sample in samples:
-            self._leave_attempt(order, sample)
-        self._dispatch(order, samples, refusers)
+            self._leave_attempt(routed, sample)
+        self._dispatch(routed, samples, refusers)
 
-    async def _resume_broken(self) -> NoReturn:
-        """A lost worker may leave thousands of them, and the others' streams must go on meanwhile."""
+    async def _resume_failed(self) -> NoReturn:
+        """Resumes failed samples at a pace: a lost worker may leave thousands, and other replies must go on."""
         while True:
-            await self._has_broken.wait()
-            self._has_broken.clear()
-            async for _ in paced(iter(lambda: bool(self._broken), False)):
-                self._resume(self._broken.popitem(last=False)[0])
+            await self._has_failures.wait()
+            self._has_failures.clear()
+            async for _ in paced(iter(lambda: bool(self._to_resume), False)):
+                self._resume(self._to_resume.popitem(last=False)[0])
 
-    def _resume(self, order: _RoutedRequest) -> None:
-        """Noise is keyed by seed, sample and position, so the other worker draws what this one would have.
+    def _resume(self, routed: _RoutedRequest) -> None:
+        """Starts new attempts for a request's failed samples.
 
-        The samples share one copy of the prompt. One whose reply is longer than that gets a hand-off of its own.
+        Noise is keyed by seed, sample and position, so the next worker samples what the lost one would have. The
+        samples share one copy of the prompt. One whose reply is longer than that gets a hand-off of its own.
         """
         groups: dict[object, list[int]] = {}
         tokens = 0
-        for sample, stream in order.streams.items():
-            if stream.attempt is None:
-                tokens += len(stream.tokens)
-                alike = bool(stream.tokens), stream.failed, tokens // _REPLY_TOKENS_IN_A_MESSAGE
-                groups.setdefault(sample if len(stream.tokens) > len(order.submit.prompt) else alike, []).append(sample)
+        for sample, state in routed.unfinished.items():
+            if state.attempt is None:
+                tokens += len(state.tokens)
+                alike = bool(state.tokens), state.failed, tokens // _REPLY_TOKENS_IN_A_MESSAGE
+                groups.setdefault(sample if len(state.tokens) > len(routed.submit.prompt) else alike, []).append(sample)
         for samples in groups.values():
-            stream = order.streams[samples[0]]
-            url, why = stream.failed[-1].decode.url, order.last_error.message
+            state = routed.unfinished[samples[0]]
+            url, why = state.failed[-1].decode.url, routed.last_error.message
             more = f", and {len(samples) - 1} more of its request" if len(samples) > 1 else ""
-            logger.warning("A stream on %s broke off after %d tokens%s: %r", url, len(stream.tokens), more, why)
-            order.last_decode = stream.failed[-1].decode
-            self._dispatch(order, samples)
-            if stream.attempt is not None:
+            logger.warning("A stream on %s broke off after %d tokens%s: %r", url, len(state.tokens), more, why)
+            routed.last_decode = state.failed[-1].decode
+            self._dispatch(routed, samples)
+            if state.attempt is not None:
                 self.on_resume(len(samples))
 
     async def _leave_paused_workers(self) -> NoReturn:
-        """A trainer pauses and continues all workers at about the same time, so it waits for the reports to settle."""
+        """Moves attempts that have not begun away from paused workers.
+
+        A trainer pauses and continues all workers at about the same time, so this waits for the reports to settle.
+        """
         paused: list[RemoteWorker] = []
         while True:
             await asyncio.sleep(2 * HEARTBEAT_S)
             before, paused = paused, [w for role in (Mode.PREFILL, Mode.DECODE) for w in self._registry.paused(role)]
             if paused and paused == before:
-                async for order in paced(list(self._orders.values())):
-                    for attempt in [
-                        attempt
-                        for attempt in order.attempts
-                        if not attempt.has_begun and self._can_do_better(order, attempt)
-                    ]:
+                async for routed in paced(list(self._requests.values())):
+                    for attempt in [a for a in routed.attempts if not a.has_begun and self._can_do_better(routed, a)]:
                         attempt.decode.abort(Abort(attempt.id))
-                        self._move(order, attempt, attempt.refusers)
+                        self._move(routed, attempt, attempt.refusers)
 
-    def _can_do_better(self, order: _RoutedRequest, attempt: _Attempt) -> bool:
-        tokens = order.streams[next(iter(attempt.samples))].tokens
+    def _can_do_better(self, routed: _RoutedRequest, attempt: _Attempt) -> bool:
+        tokens = routed.unfinished[next(iter(attempt.samples))].tokens
         if attempt.decode.is_paused:
-            others = (worker for worker in self._decodes_for(order, bool(tokens)) if worker not in attempt.refusers)
+            others = (worker for worker in self._decodes_for(routed, bool(tokens)) if worker not in attempt.refusers)
             return any(not (worker.is_paused or worker.is_full) for worker in others)
         if (
             attempt.prefill is None
             or not attempt.prefill.is_paused
-            or attempt.decode not in self._decodes_for(order, bool(tokens))
+            or attempt.decode not in self._decodes_for(routed, bool(tokens))
         ):
             return False
         if self._draining.is_set() or attempt.prefill.id not in self._registry.workers:
             return True
-        length = len(order.submit.prompt) + len(tokens)
+        length = len(routed.submit.prompt) + len(tokens)
         others = (worker for worker in self._registry.usable(Mode.PREFILL) if not worker.is_paused)
         return any(self._obstacle(worker, attempt.decode, length) is None for worker in others)

@@ -34,6 +34,8 @@ _REMINDER_S = 30
 
 @dataclass(frozen=True)
 class GatewayConfig:
+    """The settings of a gateway."""
+
     prefill: tuple[tuple[str, int | None], ...]  # URLs, and their bootstrap ports unless the workers are to be asked
     decode: tuple[str, ...]
     local_prefill_tokens: int = 0
@@ -48,6 +50,8 @@ class GatewayConfig:
 
 
 class NewWorker(Schema):
+    """The body of `POST /workers`."""
+
     url: Annotated[str, Field(max_length=2048, pattern=r"^[!-~]+$")]
     worker_type: Literal["prefill", "decode", "regular"] = "regular"
     bootstrap_port: Annotated[int, Field(ge=1, le=65535)] | None = None
@@ -58,12 +62,14 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
     connector = aiohttp.TCPConnector(limit=0, socket_factory=peer_socket)
     async with aiohttp.ClientSession(connector=connector, middlewares=[Credentials(config.keys)]) as session:
         registry = WorkerRegistry(session, config.worker_timeout_s, config.secret)
-        fleet = Router(registry, config.local_prefill_tokens)
+        router = Router(registry, config.local_prefill_tokens)
         parsers = {"tool_call_parser": config.tool_call_parser, "reasoning_parser": config.reasoning_parser}
-        frontends = Frontends(registry, fleet, config.observing, {flag: name for flag, name in parsers.items() if name})
+        frontends = Frontends(
+            registry, router, config.observing, {flag: name for flag, name in parsers.items() if name}
+        )
         registry.on_decode = frontends.learn
         failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        running = asyncio.create_task(_run(fleet, failure))
+        running = asyncio.create_task(_run(router, failure))
         try:
             for url, bootstrap_port in config.prefill:
                 registry.add(url, Mode.PREFILL, bootstrap_port)
@@ -79,20 +85,20 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
         finally:
             await registry.close()
             running.cancel()
-            fleet.close()
+            router.close()
             frontends.close()
 
 
-async def _run(fleet: Router, failure: asyncio.Future[str]) -> None:
+async def _run(router: Router, failure: asyncio.Future[str]) -> None:
     try:
-        await fleet.run()
+        await router.run()
     except Exception as error:
         logger.exception("The gateway has failed")
         failure.set_result(f"The gateway has failed: {error!r}.")
 
 
 async def _wait_for_workers(registry: WorkerRegistry, frontends: Frontends, timeout_s: float) -> None:
-    """Until a worker of each role is up. Prefill workers are waited for only while they are loading."""
+    """Waits until a worker of each role is up. Prefill workers are waited for only while they are loading."""
 
     def awaits_prefill() -> bool:
         is_loading = any(worker.is_starting for worker in registry.workers.values() if worker.role is Mode.PREFILL)
@@ -101,8 +107,8 @@ async def _wait_for_workers(registry: WorkerRegistry, frontends: Frontends, time
     started_s = reminded_s = time.monotonic()
     while not registry.usable(Mode.DECODE) or awaits_prefill() or registry.has_untried:
         await asyncio.sleep(0.05)
-        if frontends.mistake is not None:
-            raise frontends.mistake
+        if frontends.flag_error is not None:
+            raise frontends.flag_error
         missing = "; ".join(f"{w.url}: {w.problem}" for w in registry.workers.values() if w.problem)
         if time.monotonic() > started_s + timeout_s:
             raise StartupError(f"The workers did not come up in {timeout_s:g} s ({missing}); check their logs.")

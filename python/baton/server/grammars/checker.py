@@ -17,16 +17,20 @@ _CACHED_CHARACTERS = 1 << 24
 
 @dataclass
 class _Trial:
+    """A check of one grammar that is in progress."""
+
     verdict: asyncio.Task[Verdict]
     requests: int = 0  # that wait for it
 
 
 class GrammarChecker:
+    """The front end's pool of processes that compile grammars, with a cache of their verdicts."""
+
     def __init__(self, setup: CompilerSetup) -> None:
         self._children = SubprocessPool(compiler.__name__, setup, Verdict, "checks grammars")
         self._trials: dict[bytes, _Trial] = {}
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
-        self._excuses = {
+        self._limit_messages = {
             LimitExceeded.TIME: f"compiling it takes more than {setup.limit_s:g} s",
             LimitExceeded.MEMORY: compiler.TOO_DEEP,
         }
@@ -70,7 +74,9 @@ class GrammarChecker:
 
     async def _try(self, key: bytes, task: Task) -> Verdict:
         answer = await self._children.ask(task)
-        verdict = self._verdicts[key] = Verdict(self._excuses[answer]) if isinstance(answer, LimitExceeded) else answer
+        verdict = self._verdicts[key] = (
+            Verdict(self._limit_messages[answer]) if isinstance(answer, LimitExceeded) else answer
+        )
         characters = sum(len(each.text) for each in self._verdicts.values())
         while len(self._verdicts) > _CACHED_VERDICTS or characters > _CACHED_CHARACTERS:
             characters -= len(self._verdicts.popitem(last=False)[1].text)

@@ -1,4 +1,4 @@
-"""The confined process that rewrites schemas and tries grammars out.
+"""The sandboxed subprocess that rewrites schemas and compiles grammars on trial.
 
 A grammar is a program from a client, and a long chain of references in one overflows llguidance's stack.
 """
@@ -13,7 +13,7 @@ from msgspec import Struct
 from baton.server.grammars.keywords import Json, Unenforceable
 from baton.server.grammars.repair import repaired
 from baton.server.grammars.schemas import rewritten
-from baton.server.subprocess_pool import answer_tasks, confine
+from baton.server.subprocess_pool import answer_tasks, enter_sandbox
 from baton.utils.grammar import MAX_SOURCE_CHARACTERS, is_valid, new_matcher, open_vocabulary
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ _PLAINER_REASONS = {
 
 
 class CompilerSetup(Struct, frozen=True):
+    """What a compiling process is started with."""
+
     tokenizer_json: str
     vocab_size: int
     end_tokens: tuple[int, ...]
@@ -39,11 +41,15 @@ class CompilerSetup(Struct, frozen=True):
 
 
 class Task(Struct, frozen=True):
+    """A grammar, and what to do with it."""
+
     action: Literal["check", "adapt", "translate"]  # an llguidance source; one with clients' schemas; GBNF into Lark
     text: str
 
 
 class Verdict(Struct, frozen=True):
+    """The result of a task, or why the grammar cannot be enforced."""
+
     error: str = ""
     text: str = ""  # the adapted source, or the Lark
 
@@ -80,7 +86,7 @@ def run(task: Task, vocabulary: "LLTokenizer") -> Verdict:
 
 
 def _adapt(parts: list[Json], vocabulary: "LLTokenizer") -> Verdict:
-    """Most grammars compile once they are rewritten, and only the others pay for a search."""
+    """Rewrites a grammar's schemas. Most compile then, and only the others pay for a search for what to leave out."""
 
     def verdict() -> Verdict:
         source = msgspec.json.encode({"grammars": parts}).decode()
@@ -133,4 +139,4 @@ def _brief(reason: str) -> str:
 
 if __name__ == "__main__":
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve, args=(confine(CompilerSetup, MAX_MEMORY_BYTES),)).start()
+    threading.Thread(target=_serve, args=(enter_sandbox(CompilerSetup, MAX_MEMORY_BYTES),)).start()

@@ -1,4 +1,4 @@
-"""The words of JSON Schema, in all its drafts."""
+"""The keywords and types of JSON Schema, in all its drafts."""
 
 from itertools import islice
 from typing import Any
@@ -30,11 +30,11 @@ _OUTLINED_PROPERTIES = 32
 
 
 class Unenforceable(Exception):
-    """Its message is the reason, for the client."""
+    """No grammar can enforce a schema. The message is the reason, for the client."""
 
 
 def constraints_of(schema: Json) -> Json:
-    """Servers that are written in typed languages send null, or false, for what is unset."""
+    """The keywords that constrain a value, without the null or false that typed clients send for unset ones."""
     return {
         keyword: value
         for keyword, value in schema.items()
@@ -45,7 +45,7 @@ def constraints_of(schema: Json) -> Json:
 
 
 def type_names(value: Any) -> list[str]:
-    """Tools also name their types as Python and Gemini do."""
+    """JSON Schema's names for a `type`. Tools also name their types as Python and Gemini do."""
     names: list[str] = []
     for name in value if isinstance(value, list) else [value]:
         if (known := _TYPES_OF_NAME.get("null" if name is None else str(name).lower())) is None:

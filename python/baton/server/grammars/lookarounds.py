@@ -41,7 +41,7 @@ _NO_CHARACTER = -1  # at either end of the text
 
 
 def conjuncts(regex: Regex) -> list[Regex]:
-    """Lookaheads at the start are patterns of their own, which costs far less than their product."""
+    """Splits off the lookaheads at the start as patterns of their own, which cost far less than their product."""
     if not (isinstance(regex, Concatenation) and regex.items[:1] == (START,)):
         return [regex]
     found: list[Regex] = []
@@ -72,13 +72,18 @@ def plain(regex: Regex) -> str:
 
 
 class _Node(NamedTuple):
+    """A node of the nondeterministic automaton: a test, and the nodes that may follow it."""
+
     test: Characters | Look | None  # None only forks
     next: list[int]
     ahead: int = _MATCHED  # where a lookahead's own match begins
 
 
 class _Automaton:
-    """Its letters are runs of code points that the pattern does not tell apart, each known by its first."""
+    """The finite automaton of a pattern with lookarounds.
+
+    Its letters are runs of code points that the pattern does not tell apart, each known by its first.
+    """
 
     def __init__(self, regex: Regex) -> None:
         self._steps = 0
@@ -127,14 +132,14 @@ class _Automaton:
                 return next
             case Either(items):
                 return self._add(_Node(None, [self._build(item, next) for item in items]))
-            case Repeat(item, least, most):
+            case Repeat(item, minimum, maximum):
                 start = next
-                if most is None:
+                if maximum is None:
                     start = self._add(_Node(None, [next]))
                     self._nodes[start].next.append(self._build(item, start))
-                for _ in range(least, most or 0):
+                for _ in range(minimum, maximum or 0):
                     start = self._add(_Node(None, [next, self._build(item, start)]))
-                for _ in range(least):
+                for _ in range(minimum):
                     start = self._build(item, start)
                 return start
             case Look(item, is_ahead=True):

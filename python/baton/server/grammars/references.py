@@ -14,19 +14,23 @@ def base_of(schema: Json) -> str:
 
 
 class _Scope(NamedTuple):
+    """A document within a schema, from which references are resolved."""
+
     uri: str
     root: Json
     outer: "_Scope | None"
 
 
 class References:
+    """An index of a schema's ids and anchors, which resolves each `$ref`."""
+
     def __init__(self, root: Json) -> None:
         self._scopes: dict[int, _Scope] = {}  # of each object that has a reference, by its identity
         self._named: dict[str, Json] = {}  # by id or anchor
         self._index(root, _Scope("", root, None))
 
     def target(self, schema: Json) -> Any:
-        """Generators give ids to inner schemas and still point from the root, so outer documents are tried too."""
+        """Resolves a `$ref`. Outer documents are tried too: generators give inner ids and still point from the root."""
         reference = schema["$ref"]
         scope = self._scopes.get(id(schema))
         while scope is not None:

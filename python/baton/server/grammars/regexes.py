@@ -13,6 +13,8 @@ _MAX_CHARACTERS = 10_000
 
 @dataclass(frozen=True)
 class Characters:
+    """A character class."""
+
     ranges: Ranges
     properties: str = ""  # of Unicode, as written
     is_negated: bool = False
@@ -20,23 +22,31 @@ class Characters:
 
 @dataclass(frozen=True)
 class Concatenation:
+    """Expressions that match one after another."""
+
     items: tuple["Regex", ...]
 
 
 @dataclass(frozen=True)
 class Either:
+    """An alternation."""
+
     items: tuple["Regex", ...]
 
 
 @dataclass(frozen=True)
 class Repeat:
+    """A repetition, which has no upper bound if `maximum` is None."""
+
     item: "Regex"
-    least: int
-    most: int | None
+    minimum: int
+    maximum: int | None
 
 
 @dataclass(frozen=True)
 class Look:
+    """A lookahead or a lookbehind. Anchors and word boundaries are made of these."""
+
     item: "Regex"
     is_ahead: bool
     is_negated: bool
@@ -97,6 +107,8 @@ def read(pattern: str) -> Regex:
 
 
 class _RegexParser:
+    """A recursive-descent parser of JavaScript's regular expressions."""
+
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
         self._at = 0
@@ -113,15 +125,15 @@ class _RegexParser:
                 choices.append([])
             else:
                 choices[-1].append(self._repeated(self._atom()))
-        fused_linears = tuple(items[0] if len(items) == 1 else Concatenation(tuple(items)) for items in choices)
-        return fused_linears[0] if len(fused_linears) == 1 else Either(fused_linears)
+        alternatives = tuple(items[0] if len(items) == 1 else Concatenation(tuple(items)) for items in choices)
+        return alternatives[0] if len(alternatives) == 1 else Either(alternatives)
 
     def _repeated(self, item: Regex) -> Regex:
         if sign := self.take(r"([*+?])\??"):
             return Repeat(item, *_REPEATS[sign[1]])
         if counts := self.take(r"\{(?=,?\d)(\d{0,9})(?:,(\d{0,9}))?\}\??"):  # Python's may lack the least
-            most = counts[1] if counts[2] is None else counts[2]
-            return Repeat(item, int(counts[1] or 0), int(most) if most else None)
+            maximum = counts[1] if counts[2] is None else counts[2]
+            return Repeat(item, int(counts[1] or 0), int(maximum) if maximum else None)
         return item
 
     def _atom(self) -> Regex:
@@ -181,7 +193,7 @@ def has_looks(regex: Regex) -> bool:
 
 
 def written(regex: Regex) -> str:
-    """For one with no looks but anchors."""
+    """Writes in Rust's syntax an expression that has no lookarounds but anchors."""
     match regex:
         case Characters(ranges, properties, is_negated):
             return written_class(ranges, properties, is_negated)
@@ -189,8 +201,8 @@ def written(regex: Regex) -> str:
             return "".join(map(written, items))
         case Either(items):
             return f"(?:{'|'.join(map(written, items))})"
-        case Repeat(item, least, most):
-            return f"(?:{written(item)}){{{least},{'' if most is None else most}}}"
+        case Repeat(item, minimum, maximum):
+            return f"(?:{written(item)}){{{minimum},{'' if maximum is None else maximum}}}"
     return {START: "^", END: "$"}[regex]
 
 

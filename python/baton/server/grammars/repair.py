@@ -12,7 +12,7 @@ _FIRST = ("type", "properties", "required")  # where keywords clash, these are k
 
 
 def repaired(schema: Json, compiles: Callable[[Json], bool]) -> Json:
-    """Each definition is tried alone, with the others allowing anything. Then those that still fail do allow that."""
+    """Removes what does not compile. Each definition is tried alone, and one that still fails allows anything."""
     definitions = schema.get("$defs", {})
     root = {keyword: value for keyword, value in schema.items() if keyword != "$defs"}
 

@@ -50,11 +50,16 @@ Demands = tuple[Demand, ...]
 
 
 def rewritten(schema: Json, is_strict: bool, is_pattern: Callable[[str], bool]) -> Json:
-    """`is_pattern` tells whether llguidance takes a pattern as it is. All references lead to the root's `$defs`."""
+    """Rewrites a schema so that all references lead to the root's `$defs`.
+
+    `is_pattern` tells whether llguidance takes a pattern as it is.
+    """
     return _Rewriter(schema, is_strict, is_pattern).whole()
 
 
 class _Rewriter:
+    """The rewriting of one JSON schema, within a budget of steps."""
+
     def __init__(self, root: Json, is_strict: bool, is_pattern: Callable[[str], bool]) -> None:
         self._root = root
         self._is_strict = is_strict
@@ -86,13 +91,13 @@ class _Rewriter:
             self._spend(1 + sum(len(value) for value in given.values() if isinstance(value, list | dict)))
             own = given
         # llguidance cannot join a recursive reference to anything, so demands go to where the properties are.
-        heir = next((keyword for keyword in _IN_PLACE if keyword in own), None)
+        carrier = next((keyword for keyword in _IN_PLACE if keyword in own), None)
         plain: Json = {}
         joined: list[Json | bool] = []
         for keyword in own:
             with self._passing_over:
                 if keyword in _IN_PLACE:
-                    joined.append(self._applied(schema, keyword, demands if keyword == heir else ()))
+                    joined.append(self._applied(schema, keyword, demands if keyword == carrier else ()))
                     plain.setdefault("allOf", [])  # the properties come in the schema's order
                 elif (part := self._keyword(own, keyword)).keys() & {*plain, "allOf"}:
                     joined.append(part)
@@ -103,9 +108,11 @@ class _Rewriter:
                 with self._passing_over:
                     joined += restate(schema, own, plain)
         with self._passing_over:
-            self._finish_object(own, plain, () if heir else demands)
-            if heir in ("$ref", "anyOf", "oneOf") and plain.keys() == {"type", "allOf"} and len(joined) == 1:
-                implied = self._shapes.of({heir: own[heir]} if heir != "$ref" else self._references.target(schema))
+            self._finish_object(own, plain, () if carrier else demands)
+            if carrier in ("$ref", "anyOf", "oneOf") and plain.keys() == {"type", "allOf"} and len(joined) == 1:
+                implied = self._shapes.of(
+                    {carrier: own[carrier]} if carrier != "$ref" else self._references.target(schema)
+                )
                 plain = {} if implied.values.keys() <= set(plain["type"]) else plain
         result = _joined(plain, joined)
         return {"anyOf": [result, {"type": "null"}]} if own.get("nullable") is True else result
@@ -202,7 +209,7 @@ class _Rewriter:
         return found[0] if len(found) == 1 else {"allOf": found}
 
     def _one_pattern(self, patterns: list[str]) -> str:
-        """A property's name can be held to only one."""
+        """Joins patterns into one, since a property's name can be held to only one."""
         if len(patterns) == 1 and self._is_pattern(patterns[0]):
             return patterns[0]
         with _about(patterns[0]):

@@ -14,6 +14,8 @@ Values = dict[str, frozenset[Any] | None]  # for each type that is allowed, all 
 
 @dataclass(frozen=True)
 class Shape:
+    """What is sure of every value that a schema allows: its types, constants and properties."""
+
     values: Values = field(default_factory=lambda: dict.fromkeys(TYPES))
     properties: dict[str, Values] = field(default_factory=dict)  # those that every object's schema lists
     required: frozenset[str] = frozenset()
@@ -22,13 +24,15 @@ class Shape:
 
 
 class Demand(NamedTuple):
-    """Of a branch's objects: one property is there, and others are not."""
+    """A condition on the objects of a `oneOf` branch: one property is there, and others are not."""
 
     present: str
     absent: frozenset[str] = frozenset()  # but for that one
 
 
 class Shapes:
+    """The shapes of the parts of one schema, each worked out once."""
+
     def __init__(self, references: References, spend: Callable[[int], None]) -> None:
         self._references = references
         self._spend = spend

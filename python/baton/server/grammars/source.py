@@ -22,6 +22,8 @@ _WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,64}"  # bounded, or a model that is at a l
 
 @dataclass(frozen=True)
 class CallableTool:
+    """A tool that the model may call, with the JSON schema of its arguments."""
+
     name: str
     parameters: Json
     is_strict: bool  # if not, what llguidance cannot enforce of its schema is passed over
@@ -29,6 +31,8 @@ class CallableTool:
 
 @dataclass(frozen=True)
 class Calls:
+    """The tool calls that a reply may or must make, and their format."""
+
     format: CallFormat
     callees: Sequence[CallableTool]
     is_required: bool
@@ -55,9 +59,9 @@ def regex_part(regex: str) -> Json:
 def write_grammar(
     token_of: Callable[[str], int | None], thinking: Thinking, answer: Json | None, calls: Calls | None
 ) -> Grammar:
-    """`answer` is one of the parts above, or None for any text. `token_of` finds a marker that is a single token.
+    """Writes the grammar of a reply, with its schemas still as the client wrote them.
 
-    The schemas are still as the client wrote them.
+    `answer` is one of the parts above, or None for any text. `token_of` finds a marker that is a single token.
     """
     writer = _GrammarWriter(token_of)
     if calls is None:
@@ -73,7 +77,7 @@ def write_grammar(
 
 
 class _GrammarWriter:
-    """Its methods return Lark expressions, and keep the rules and parts that those refer to."""
+    """The builder of a Lark grammar. Its methods return expressions, and keep the rules that those refer to."""
 
     def __init__(self, token_of: Callable[[str], int | None]) -> None:
         self._token_of = token_of

@@ -15,6 +15,8 @@ _LOGGED_CHARACTERS = 200
 
 
 class HttpLog:
+    """ASGI middleware that counts and logs HTTP requests by route, method and status."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics, routes: Sequence[Route]) -> None:
         self.routes = routes
         self._app = app
@@ -47,7 +49,7 @@ class HttpLog:
 
 
 def _log(scope: Scope, status: int, elapsed_s: float) -> None:
-    """The path is escaped. The query is left out, as some clients put their key there."""
+    """Logs one request with its path escaped. The query is left out, as some clients put their key there."""
     host, _ = scope.get("client") or ("-", 0)
     path = scope["path"][:_LOGGED_CHARACTERS]
     HTTP_LOGGER.info("%s %s %a %d %.1f ms", host, scope["method"], path, status, elapsed_s * 1e3)

@@ -1,4 +1,4 @@
-"""A worker's periodic line in the log. The engine's updates drive it, so an idle worker needs no timer."""
+"""The log lines for each request, and a worker's periodic status line."""
 
 import json
 import logging
@@ -8,10 +8,11 @@ from msgspec.structs import astuple
 
 from baton.core.messages import Bootstrap, Counters, Load, Period, Prefill, SamplingParams, Submit, total
 from baton.engine.messages import Update
-from baton.server.observe.record import Origin, Record, clipped
+from baton.server.observe.metrics import Origin, Record, clipped
 
 logger = logging.getLogger(__name__)
 
+_INTERVAL_S = 5.0
 _DEFAULTS = SamplingParams()
 _ALWAYS = ("max_new_tokens", "temperature")
 _IF_CHANGED = (
@@ -21,7 +22,7 @@ _IF_CHANGED = (
 
 
 def request_name(request: Submit | Prefill, origin: Origin) -> str:
-    """The room is what the lines of two workers have in common. A request from a gateway has no rid."""
+    """A request's name in the log. The room links the lines of two workers; one from a gateway has no rid."""
     name = f"#{request.id} rid={_quoted(origin.rid)}" if origin.rid else f"#{request.id}"
     if isinstance(request, Prefill):
         return f"{name} room={request.room}"
@@ -72,7 +73,7 @@ def _joined(fields: dict[str, object]) -> str:
 
 
 def _quoted(text: str) -> str:
-    """In ASCII, so that it can neither begin a line of its own nor steer a terminal."""
+    """Quotes a text in ASCII, so that it can neither begin a line of its own nor control a terminal."""
     return json.dumps(clipped(text)).replace("\x7f", "\\u007f")
 
 
@@ -80,10 +81,9 @@ def _ms(seconds: float) -> str:
     return f"{seconds * 1e3:.1f}"
 
 
-_INTERVAL_S = 5.0
-
-
 class StatusLog:
+    """The periodic status line. The engine's updates drive it, so an idle worker needs no timer."""
+
     def __init__(self, min_steps: int) -> None:
         self._min_steps = min_steps
         self._told = Counters()

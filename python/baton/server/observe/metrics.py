@@ -1,8 +1,12 @@
-"""Prometheus metrics. Those that SGLang has keep its names and labels; Baton's own begin with `baton:`."""
+"""Prometheus metrics, and the record of each request from which they, its log lines and its trace are made.
+
+Metrics that SGLang has keep its names and labels; Baton's own begin with `baton:`.
+"""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, generate_latest
 
@@ -14,6 +18,7 @@ from baton.core.messages import (
     FinishReason,
     KernelChoice,
     Output,
+    Period,
     Prefill,
     PromptReport,
     Sink,
@@ -24,22 +29,20 @@ from baton.core.messages import (
 from baton.engine.messages import Update
 from baton.parallel.topology import ParallelRank, Topology
 from baton.server.observe.rank_metrics import RankMetrics, rank_labels
-from baton.server.observe.record import Record
-from baton.server.observe.series import Events, Histogram, Number, buckets
-from baton.server.observe.throughput import Throughput
+from baton.server.observe.series import Events, Histogram, Number, Throughput, buckets
 from baton.server.types import Backend
 from baton.utils.modes import Mode
 
+_LONGEST_TEXT = 256
 _ONE_RANK = Topology()
 _RANK_LABELS = rank_labels(ParallelRank())  # events are counted for the whole worker, under its first rank
 _COARSE = (1, 2, 5)
-
 _HISTOGRAMS = {
     "sglang:time_to_first_token_seconds": ("From arrival to the first token", buckets(1e-3, 6)),
     "sglang:inter_token_latency_seconds": ("Between tokens of one sample", buckets(1e-3, 4)),
     "sglang:request_time_per_output_token_seconds": ("A request's mean time between tokens", buckets(1e-3, 4)),
     "sglang:e2e_request_latency_seconds": ("From arrival to the last token", buckets(1e-2, 6)),
-    "sglang:queue_time_seconds": ("From arrival to holding blocks", buckets(1e-3, 6)),
+    "sglang:queue_time_seconds": ("From arrival to holding KV blocks", buckets(1e-3, 6)),
     "sglang:per_stage_req_latency_seconds": ("A request's time in one stage", buckets(1e-4, 7, _COARSE)),
     "sglang:prompt_tokens_histogram": ("Prompt tokens of a request", buckets(10, 6, _COARSE)),
     "sglang:generation_tokens_histogram": ("Tokens of a reply", buckets(1, 6, _COARSE)),
@@ -63,7 +66,7 @@ _NUMBERS = {
     "sglang:http_requests_active": "HTTP requests that have begun and not ended",
     "sglang:http_responses_total": "HTTP requests that have ended",
     "baton:failed_requests_total": "Requests that were accepted and ended with an error",
-    "baton:handoff_tokens_total": "Tokens whose cache was handed off",
+    "baton:handoff_tokens_total": "Tokens whose KV cache was handed off",
     "baton:handoff_bytes_total": "Bytes handed off",
     "baton:handoff_failures_total": "Hand-offs that failed, by cause",
     "baton:handoff_fallbacks_total": "Prompts computed here after a failed hand-off, by cause",
@@ -89,8 +92,51 @@ _TRANSFER_MEASURES: dict[str, Callable[[Transfer], float]] = {
 }
 
 
+@dataclass(frozen=True)
+class Origin:
+    """A request's rid, streaming and trace context. One from a gateway has only the defaults."""
+
+    rid: str = ""
+    streamed: bool = True
+    traceparent: str | None = None
+
+
+@dataclass(slots=True)
+class Record:
+    """The sizes and times of one request, and none of its tokens. Times are in seconds since its arrival."""
+
+    prompt_tokens: int
+    samples: int
+    is_optimistic: bool
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    timeline: tuple[Period, ...] = ()
+    transfer: Transfer | None = None
+    first_token_s: float | None = None
+    end_s: float = 0.0
+    finishes: list[Finish] = field(default_factory=list)
+
+    @property
+    def outcome(self) -> str:
+        return ",".join(sorted({finish.reason for finish in self.finishes}))
+
+    @property
+    def error(self) -> str | None:
+        """The message of a failure, unless it is a grammar's, which may quote the request."""
+        errors = FinishReason.ERROR, FinishReason.NON_FINITE
+        return next((finish.message for finish in self.finishes if finish.reason in errors), None)
+
+
+def clipped(text: str) -> str:
+    """A client's or a peer's text, short and fit for UTF-8."""
+    return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
+
+
 class Metrics:
-    """Series are made at the start: one that appeared only with its first event would hide that from rate()."""
+    """A server's Prometheus registry.
+
+    Series are made at the start: one that appeared only with its first event would hide that from rate().
+    """
 
     def __init__(self, model_name: str, mode: Mode, backend: Backend, topology: Topology = _ONE_RANK) -> None:
         self.model_name = model_name
@@ -197,7 +243,7 @@ class Metrics:
 
 
 class _RequestSeries:
-    """Those that count streamed requests, or those that count the others."""
+    """The series of either streamed requests or the others."""
 
     def __init__(self, events: Events, streamed: bool) -> None:
         kind = {"is_streaming": str(streamed).lower()}
@@ -225,6 +271,8 @@ class _RequestSeries:
 
 
 class _RequestMeter:
+    """A sink that times one request's outputs on their way to another sink, and fills in its `Record`."""
+
     def __init__(
         self,
         metrics: Metrics,
@@ -235,6 +283,7 @@ class _RequestMeter:
     ) -> None:
         self._series = series
         self._metrics = metrics
+        self._throughput = metrics.throughput
         self._sink = sink
         self._on_end = on_end
         self._record = Record(len(request.prompt), len(request.samples), isinstance(request, Prefill))
@@ -247,7 +296,7 @@ class _RequestMeter:
     def observe(self, output: Output) -> None:
         """Runs for every token."""
         if tokens := len(output.tokens):
-            now_s = self._metrics.throughput.count_generated(tokens)
+            now_s = self._throughput.count_generated(tokens)
             if (last_s := self._last_token_s.get(output.sample)) is not None:
                 self._series.between_tokens.observe(now_s - last_s, tokens)
                 self._later_s += now_s - last_s

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from baton.core.messages import Prefill, Sink, Submit
 from baton.engine.messages import Update
 from baton.server.observe.logs import StatusLog, log_end, log_start, log_timeline, request_name
-from baton.server.observe.metrics import Metrics
-from baton.server.observe.record import Origin, Record
+from baton.server.observe.metrics import Metrics, Origin, Record
 from baton.utils.errors import StartupError
 from baton.utils.logs import LogArgs
 
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ObserverOptions:
+    """The settings of request logs, the status line and tracing."""
+
     log_requests: bool = False
     log_timelines: bool = False
     status_steps: int = 40
@@ -31,6 +32,8 @@ class ObserverOptions:
 
 
 class Observer:
+    """The one entry by which a front end feeds its metrics, logs and traces."""
+
     def __init__(self, metrics: Metrics, options: ObserverOptions) -> None:
         self.metrics = metrics
         self._options = options

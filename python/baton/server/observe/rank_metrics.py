@@ -8,8 +8,7 @@ from prometheus_client.metrics_core import Metric
 from baton.core.messages import Counters, Load, RankReport
 from baton.engine.messages import Update
 from baton.parallel.topology import ParallelRank, Topology
-from baton.server.observe.series import Labels, MetricSample, families
-from baton.server.observe.throughput import Throughput
+from baton.server.observe.series import Labels, MetricSample, Throughput, families
 from baton.server.types import Backend
 
 Table = dict[str, tuple[str, float]]  # name: (help, value)
@@ -21,6 +20,8 @@ def rank_labels(place: ParallelRank) -> Labels:
 
 
 class RankMetrics:
+    """The Prometheus collector of each DP rank's load and counters, and of each rank's MoE dispatch."""
+
     def __init__(self, labels: Labels, backend: Backend, topology: Topology, throughput: Throughput) -> None:
         self._labels = labels
         self._backend = backend
@@ -51,7 +52,10 @@ class RankMetrics:
                 "decode": counters.decode_tokens,
             }.items():
                 yield MetricSample(
-                    "sglang:realtime_tokens_total", "Tokens by their fate", labels | {"mode": mode}, tokens
+                    "sglang:realtime_tokens_total",
+                    "Tokens prefilled, cached or decoded",
+                    labels | {"mode": mode},
+                    tokens,
                 )
 
     def _dispatch_samples(self) -> Iterator[MetricSample]:
@@ -65,7 +69,7 @@ class RankMetrics:
 
 
 def _dp_labels(topology: Topology, dp_rank: int) -> Labels:
-    """As in SGLang, a DP rank goes by its first rank, and is named only if there are others."""
+    """The labels of a DP rank. As in SGLang they are its first rank's, with `dp_rank` only if there are others."""
     labels = rank_labels(ParallelRank(topology, topology.members(dp_rank)[0]))
     return labels | {"dp_rank": str(dp_rank)} if topology.dp_ranks > 1 else labels
 
@@ -78,26 +82,26 @@ def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
     free_tokens = load.total_tokens - load.used_tokens - load.evictable_tokens
     reserved_share = load.receiving_tokens / max(1, load.total_tokens)
     return {
-        "sglang:num_running_reqs": ("Samples that have a row", load.running),
-        "sglang:num_queue_reqs": ("Samples that wait for a row", load.waiting),
-        "sglang:num_retracted_reqs": ("Waiting samples that have run before", load.retracted),
+        "sglang:num_running_reqs": ("Samples that are running", load.running),
+        "sglang:num_queue_reqs": ("Samples that wait to run", load.waiting),
+        "sglang:num_retracted_reqs": ("Preempted samples that wait to run again", load.retracted),
         "sglang:num_paused_reqs": ("Samples that a pause holds up", load.paused),
-        "sglang:utilization": ("Share of the rows in use", load.running / max(1, load.max_running)),
-        "sglang:num_used_tokens": ("Cache in use, without what is evictable", load.used_tokens),
-        "sglang:max_total_num_tokens": ("Size of the cache", load.total_tokens),
-        "sglang:token_usage": ("Share of the cache in use", load.usage),
-        "sglang:kv_used_tokens": ("Cache in use, without what is evictable", load.used_tokens),
-        "sglang:kv_evictable_tokens": ("Cache that only the prefix cache knows", load.evictable_tokens),
-        "sglang:kv_available_tokens": ("Cache that holds nothing", free_tokens),
+        "sglang:utilization": ("Running samples over --max-running-requests", load.running / max(1, load.max_running)),
+        "sglang:num_used_tokens": ("KV cache in use, without what is evictable", load.used_tokens),
+        "sglang:max_total_num_tokens": ("Size of the KV cache", load.total_tokens),
+        "sglang:token_usage": ("Share of the KV cache in use", load.usage),
+        "sglang:kv_used_tokens": ("KV cache in use, without what is evictable", load.used_tokens),
+        "sglang:kv_evictable_tokens": ("KV cache that only the prefix cache holds", load.evictable_tokens),
+        "sglang:kv_available_tokens": ("KV cache that is free", free_tokens),
         "sglang:gen_throughput": ("Tokens generated a second, lately", tokens_per_s),
         "sglang:cache_hit_rate": ("Share of all prompt tokens that were cached", cache_hit_rate),
         "sglang:num_prefill_bootstrap_queue_reqs": ("Optimistic prefills that nobody wants yet", load.unwanted),
         "sglang:num_prefill_inflight_queue_reqs": ("Prompts wanted and not yet confirmed", load.sending),
         "sglang:num_decode_prealloc_queue_reqs": ("Hand-offs waiting for a peer or blocks", load.awaiting_blocks),
         "sglang:num_decode_transfer_queue_reqs": ("Hand-offs reserved and not yet confirmed", load.receiving),
-        "sglang:pending_prealloc_token_usage": ("Share of the cache that those have reserved", reserved_share),
+        "sglang:pending_prealloc_token_usage": ("Share of the KV cache reserved for hand-offs", reserved_share),
         "sglang:num_decode_deferred_kv_release_reqs": ("Ended hand-offs whose reads may still land", load.quarantined),
-        "baton:quarantined_tokens": ("Cache that an abandoned read may still write", load.quarantined_tokens),
+        "baton:quarantined_tokens": ("KV cache that an abandoned read may still write", load.quarantined_tokens),
     }
 
 
@@ -108,10 +112,10 @@ def _totals(counters: Counters) -> Table:
         "baton:draft_verifications_total": ("Steps of one sample that verified drafts", counters.verifications),
         "baton:accepted_drafts_total": ("Drafts that were accepted", counters.accepted_drafts),
         "baton:non_finite_requests_total": ("Requests that met NaN or infinity", counters.non_finite_requests),
-        "sglang:num_retracted_requests_total": ("Requests that gave up their blocks", counters.retractions),
+        "sglang:num_retracted_requests_total": ("Requests that were preempted", counters.retractions),
         "sglang:evicted_tokens_total": ("Tokens evicted from the prefix cache", counters.evicted_tokens),
         "sglang:num_prefill_retries_total": (
-            "Optimistic prefills that gave way to other prompts",
+            "Optimistic prefills preempted by other prompts",
             counters.optimistic_drops,
         ),
         "baton:steps_total": ("Steps planned", counters.steps),

@@ -1,7 +1,14 @@
-"""Series that are plain numbers until a scrape. They take no lock, so only the event loop may touch them."""
+"""Counters, histograms and rates that are plain numbers until a scrape.
 
+They take no lock, so only the event loop may touch them.
+"""
+
+import asyncio
+import time
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,9 +17,11 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 Labels = dict[str, str]
 _Key = tuple[tuple[str, str], ...]
 
+_WINDOW_S = 5
+
 
 class MetricSample(NamedTuple):
-    """Of a counter if its name ends in `_total`, and else of a gauge."""
+    """One value of a counter, if its name ends in `_total`, and else of a gauge."""
 
     name: str
     help: str
@@ -21,6 +30,8 @@ class MetricSample(NamedTuple):
 
 
 class Number:
+    """The value of a counter or a gauge."""
+
     __slots__ = ("value",)
 
     def __init__(self) -> None:
@@ -31,6 +42,8 @@ class Number:
 
 
 class Histogram:
+    """The bucket counts and the sum of a histogram."""
+
     __slots__ = ("bounds", "counts", "sum")
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -39,13 +52,13 @@ class Histogram:
         self.sum = 0.0
 
     def observe(self, total: float, count: int = 1) -> None:
-        """Of `count` equal values."""
+        """Counts `count` equal values that add up to `total`."""
         self.counts[bisect_left(self.bounds, total / count)] += count
         self.sum += total
 
 
-def buckets(least: float, decades: int, steps: Sequence[float] = (1, 1.5, 2, 3, 5, 7)) -> list[float]:
-    return [float(f"{least * step * 10**decade:.3g}") for decade in range(decades) for step in steps]
+def buckets(lowest: float, decades: int, steps: Sequence[float] = (1, 1.5, 2, 3, 5, 7)) -> list[float]:
+    return [float(f"{lowest * step * 10**decade:.3g}") for decade in range(decades) for step in steps]
 
 
 def families(samples: Iterator[MetricSample], common: Labels) -> Iterator[Metric]:
@@ -60,7 +73,10 @@ def families(samples: Iterator[MetricSample], common: Labels) -> Iterator[Metric
 
 
 class Events:
-    """Makes each series when it is first asked for. All those of one name must give their labels in one order."""
+    """The Prometheus collector of counted events.
+
+    It makes each series when that is first asked for. All those of one name must give their labels in one order.
+    """
 
     def __init__(
         self, labels: Labels, numbers: Mapping[str, str], histograms: Mapping[str, tuple[str, Sequence[float]]]
@@ -94,3 +110,67 @@ class Events:
             cumulative = list(zip(bounds, accumulate(histogram.counts), strict=True))
             family.add_metric([*self._labels.values(), *dict(key).values()], cumulative, histogram.sum)
         return family
+
+
+class _Rate:
+    """A count per second, over the last whole seconds."""
+
+    def __init__(self) -> None:
+        self._recent: deque[list[int]] = deque([[0, 0]], maxlen=_WINDOW_S + 1)  # [second, its count]
+
+    def add(self, count: int, now_s: float) -> None:
+        latest = self._recent[-1]
+        if now_s < latest[0] + 1:
+            latest[1] += count
+        else:
+            self._recent.append([int(now_s), count])
+
+    def per_s(self) -> float:
+        now = int(time.monotonic())
+        return sum(count for second, count in self._recent if now - _WINDOW_S <= second < now) / _WINDOW_S
+
+
+class Throughput:
+    """Token throughput and the prefix cache's hit rate, as a front end sees them in its replies."""
+
+    def __init__(self, dp_ranks: int) -> None:
+        self._generated = _Rate()
+        self._decoded = [_Rate() for _ in range(dp_ranks)]
+        self._prompt_tokens = self._cached_tokens = 0
+        self._turn_s: float | None = None
+
+    @property
+    def tokens_per_s(self) -> list[float]:
+        """The rate of each DP rank. A reply does not name its rank, so each gets its share of the decoding."""
+        shares = [rate.per_s() for rate in self._decoded]
+        if not any(shares):
+            shares = [1.0] * len(shares)
+        whole = self._generated.per_s() / sum(shares)
+        return [whole * share for share in shares]
+
+    @property
+    def cache_hit_rate(self) -> float:
+        return self._cached_tokens / max(1, self._prompt_tokens)
+
+    def count_generated(self, tokens: int) -> float:
+        """Counts tokens, and returns the time. A step's tokens come in one turn of the loop, and share a reading."""
+        now_s = self._turn_s or self._begin_turn()
+        self._generated.add(tokens, now_s)
+        return now_s
+
+    def count_decoded(self, dp_rank: int, tokens: int) -> None:
+        self._decoded[dp_rank].add(tokens, time.monotonic())
+
+    def count_prompt(self, tokens: int, cached_tokens: int) -> None:
+        self._prompt_tokens += tokens
+        self._cached_tokens += cached_tokens
+
+    def _begin_turn(self) -> float:
+        now_s = time.monotonic()
+        with suppress(RuntimeError):  # without a loop there are no turns
+            asyncio.get_running_loop().call_soon(self._end_turn)
+            self._turn_s = now_s
+        return now_s
+
+    def _end_turn(self) -> None:
+        self._turn_s = None

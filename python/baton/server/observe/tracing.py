@@ -19,8 +19,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.core.messages import Activity
-from baton.server.observe.metrics import Metrics
-from baton.server.observe.record import Origin, Record, clipped
+from baton.server.observe.metrics import Metrics, Origin, Record, clipped
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 from baton.utils.version import __version__
@@ -36,6 +35,8 @@ _Attributes = dict[str, str | int]
 
 
 class _Ended(NamedTuple):
+    """A request that has ended, and waits for its spans to be made."""
+
     rid: str
     traceparent: str
     record: Record
@@ -46,7 +47,12 @@ class _Ended(NamedTuple):
 
 
 class Tracer:
-    """The event loop only queues a record. A thread makes its spans, and waits for the collector."""
+    """The exporter of traces. The event loop only queues a record; a thread makes its spans and sends them.
+
+    OpenTelemetry's `BatchSpanProcessor` would not do. It takes finished spans, which the event loop would have to
+    build. When it is full it drops single spans and not whole requests, and tells no caller, so
+    `baton:dropped_traces_total` could not count them. And its shutdown waits up to 30 s for a collector that hangs.
+    """
 
     def __init__(self, endpoint: str, metrics: Metrics) -> None:
         self._exporter = _exporter(endpoint)
@@ -113,6 +119,8 @@ def _exporter(endpoint: str) -> SpanExporter:
 
 
 class _SpanMaker:
+    """The builder of a request's spans from its record."""
+
     def __init__(self, model_name: str, mode: Mode) -> None:
         self._model_name = model_name
         self._mode = mode
@@ -121,7 +129,7 @@ class _SpanMaker:
         self._tracer = provider.get_tracer("baton", __version__)
 
     def of(self, ended: _Ended) -> list[ReadableSpan]:
-        """None if the trace is not sampled. A malformed traceparent is as good as none."""
+        """The request's spans, or none if it is not sampled. A malformed traceparent is as good as none."""
         record = ended.record
         caller = TraceContextTextMapPropagator().extract({"traceparent": ended.traceparent}, Context())
         name = "head_start" if record.is_optimistic else "request"

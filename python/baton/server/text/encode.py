@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 async def in_thread(work: Callable[[], T], length: int) -> T:
-    """Long texts wait for threads of their own, so that they cannot take those of ordinary prompts and replies."""
+    """Runs work off the loop. Long texts have threads of their own, and so hold up no ordinary prompt."""
     threads = _LONG_TEXT_THREADS if length > _SLICE_CHARACTERS else None
     return await asyncio.get_running_loop().run_in_executor(threads, work)
 
@@ -45,4 +45,15 @@ async def without_excess(tokenizer: Tokenizer, card: ModelCard, text: str) -> st
             if card.truncates:
                 return text[:end]
             raise too_long(card, f"over {tokens} for its prompt")
+    return text
+
+
+async def needed_part(tokenizer: Tokenizer, text: str, limit: int, keeps_end: bool) -> str:
+    """The start or end of a text that still has more than `limit` tokens, so that the rest is never tokenized."""
+    tokens = 0
+    for size in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+        start = len(text) - size if keeps_end else size - _SLICE_CHARACTERS
+        tokens += len(await encode_text(tokenizer, text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_PER_CUT
+        if tokens > limit:
+            return text[start:] if keeps_end else text[:size]
     return text

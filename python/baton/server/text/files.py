@@ -15,6 +15,8 @@ _BOS_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "Coher
 
 
 class AddedToken(Struct, frozen=True):
+    """A token that is added to the vocabulary, as tokenizer_config.json lists it."""
+
     content: str
     special: bool = False
     lstrip: bool = False
@@ -24,6 +26,8 @@ class AddedToken(Struct, frozen=True):
 
 
 class TextFiles(Struct, frozen=True):
+    """A model's tokenizer, special tokens and chat templates."""
+
     tokenizer_json: str
     special_tokens: dict[str, str] = {}  # by role, such as "eos_token"; templates see them under these names
     chat_templates: dict[str, str] = {}  # by name, such as "default" and "tool_use"
@@ -35,11 +39,15 @@ NO_TEXT_FILES = TextFiles("")  # under --skip-tokenizer-init
 
 
 class _NamedTemplate(Struct):
+    """One of several chat templates in tokenizer_config.json."""
+
     name: str
     template: str
 
 
 class _TokenizerConfig(Struct):
+    """The fields of tokenizer_config.json that Baton reads."""
+
     tokenizer_class: str | None = None
     add_bos_token: bool | None = None
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None

@@ -1,24 +1,158 @@
 """Fits a chat to its template, so that the template neither fails on a replayed turn nor drops anything in silence.
 
 A template is a program, and only running it tells what it shows. So a copy of the chat gets a mark in each part that
-may get lost, and is reshaped until all marks come through. The chat itself then takes the same steps.
+may get lost, and is reshaped until all marks come through. The chat itself then takes the same steps. The steps come
+first here: each says the same conversation in another way, and none changes its input.
 """
 
+import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Flag, StrEnum, auto
 from functools import partial
+from hashlib import blake2s
+from itertools import groupby
 from typing import Any
 
-from baton.server.text import reshaping
-from baton.server.text.reshaping import RESULT_ROLES, Message, Messages
-from baton.server.text.template import ChatTemplate
+from pydantic_core import from_json
+
+from baton.server.text.template import KEPT_NULL, ChatTemplate
 from baton.utils.errors import RequestError
 
 Json = dict[str, Any]
+Message = dict[str, Any]
+Messages = list[Message]
 Step = Callable[[Messages], Messages]
 
+RESULT_ROLES = ("tool", "function")
+CALL_ID_LENGTH = 9  # Mistral's templates take only ids of nine letters or digits
 _MARK = re.compile(r"BATONMARK(\d{1,9})X")
+
+
+def with_one_system_message(messages: Messages) -> Messages:
+    instructions, rest = _split_system(messages)
+    return [_joined(instructions), *rest] if instructions else messages
+
+
+def without_system_role(messages: Messages) -> Messages:
+    """Puts the instructions at the start of the user's first turn."""
+    instructions, rest = _split_system(messages)
+    for index, message in enumerate(rest):
+        if message["role"] == "user":
+            return [*rest[:index], _joined([*instructions, message]) | {"role": "user"}, *rest[index + 1 :]]
+    return messages
+
+
+def with_tools_listed(messages: Messages, tools: list[Json]) -> Messages:
+    lines = ["You can call these tools:", *(_as_json(tool["function"]) for tool in tools)]
+    return with_one_system_message([*messages, {"role": "system", "content": "\n".join(lines)}])
+
+
+def with_objects_for_arguments(messages: Messages) -> Messages:
+    def mended(call: Message) -> Message:
+        return call | {"function": call["function"] | {"arguments": _as_object(call["function"]["arguments"])}}
+
+    return [m | {"tool_calls": list(map(mended, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+
+
+def with_short_call_ids(messages: Messages) -> Messages:
+    def shortened(message: Message) -> Message:
+        if "tool_calls" in message:
+            return message | {"tool_calls": [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]}
+        if message["role"] in RESULT_ROLES:
+            return message | {"role": "tool", "tool_call_id": _short_id(str(message.get("tool_call_id", "")))}
+        return message
+
+    return list(map(shortened, messages))
+
+
+def is_empty_reply(message: Message) -> bool:
+    return message.get("role") == "assistant" and not (message["content"] or "tool_calls" in message)
+
+
+def with_no_empty_reply(messages: Messages) -> Messages:
+    """Puts a space in an empty reply, such as one that ended while thinking, which Mistral's templates refuse."""
+    return [message | {"content": " "} if is_empty_reply(message) else message for message in messages]
+
+
+def with_calls_apart_from_text(messages: Messages) -> Messages:
+    """Gives calls a turn of their own: DeepSeek's first templates write them only if the content is null."""
+
+    def turns(message: Message) -> Iterator[Message]:
+        if "tool_calls" not in message:
+            yield message
+        elif not message["content"]:
+            yield message | {"content": KEPT_NULL}
+        else:
+            yield _without_calls(message)
+            yield {"role": message["role"], "content": KEPT_NULL, "tool_calls": message["tool_calls"]}
+
+    return [turn for message in messages for turn in turns(message)]
+
+
+def with_one_call_a_turn(messages: Messages) -> Messages:
+    def turns(message: Message) -> Iterator[Message]:
+        calls = message.get("tool_calls", ())
+        yield message | {"tool_calls": calls[:1]} if calls else message
+        yield from ({"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:])
+
+    return [turn for message in messages for turn in turns(message)]
+
+
+def with_calls_as_text(messages: Messages) -> Messages:
+    """Writes calls as text, in the form that a model with no format of its own is made to write them."""
+
+    def written(message: Message) -> Message:
+        calls = _as_json([call["function"] for call in message["tool_calls"]])
+        return _without_calls(message) | {"content": "\n\n".join(filter(None, (message["content"], calls)))}
+
+    return [written(message) if "tool_calls" in message else message for message in messages]
+
+
+def with_results_from_the_user(messages: Messages) -> Messages:
+    """Joins tool results to the user's words beside them, since some templates want the roles to alternate."""
+    turns: Messages = []
+    for _, group in groupby(messages, lambda message: message["role"] in ("user", *RESULT_ROLES)):
+        run = list(group)
+        has_results = any(message["role"] in RESULT_ROLES for message in run)
+        turns += [{"role": "user", "content": _joined(run)["content"]}] if has_results else run
+    return turns
+
+
+def with_only_text(messages: Messages) -> Messages:
+    return with_calls_as_text(with_results_from_the_user(messages))
+
+
+def _split_system(messages: Messages) -> tuple[Messages, Messages]:
+    return [m for m in messages if m["role"] == "system"], [m for m in messages if m["role"] != "system"]
+
+
+def _joined(messages: Messages) -> Message:
+    return messages[0] | {"content": "\n\n".join(message["content"] for message in messages if message["content"])}
+
+
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
+def _as_object(arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """As much as was written of an object that was cut off. Anything else becomes the value of one key."""
+    if isinstance(arguments, dict):
+        return arguments
+    try:
+        value = from_json(arguments, allow_partial="trailing-strings")
+    except ValueError:
+        value = arguments
+    return value if isinstance(value, dict) else {} if value in (None, "", []) else {"arguments": value}
+
+
+def _short_id(id: str) -> str:
+    is_short = len(id) == CALL_ID_LENGTH and id.isalnum()
+    return id if is_short else blake2s(id.encode()).hexdigest()[:CALL_ID_LENGTH]
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 class UnshownTools(StrEnum):
@@ -30,6 +164,8 @@ class UnshownTools(StrEnum):
 
 
 class _Lost(Flag):
+    """The parts of a chat that a template has left out of its prompt."""
+
     NOTHING = 0
     INSTRUCTIONS = auto()
     CALLS = auto()
@@ -44,17 +180,17 @@ _EVERYTHING = ~_Lost.NOTHING
 # Each with what it may bring back, the mildest first. A template may fail for several reasons at once, so the steps
 # that do no harm are kept even while it still does.
 _HARMLESS_STEPS: tuple[tuple[Step, _Lost], ...] = (
-    (reshaping.with_one_system_message, _Lost.INSTRUCTIONS),
-    (reshaping.with_objects_for_arguments, _Lost.ARGUMENTS),
-    (reshaping.with_short_call_ids, _Lost.RESULTS),
-    (reshaping.with_no_empty_reply, _Lost.PROMPT),
+    (with_one_system_message, _Lost.INSTRUCTIONS),
+    (with_objects_for_arguments, _Lost.ARGUMENTS),
+    (with_short_call_ids, _Lost.RESULTS),
+    (with_no_empty_reply, _Lost.PROMPT),
 )
 _OTHER_STEPS: tuple[tuple[Step, _Lost], ...] = (
-    (reshaping.with_calls_apart_from_text, _Lost.CALLS),
-    (reshaping.with_one_call_a_turn, _Lost.CALLS),
-    (reshaping.with_results_from_the_user, _Lost.RESULTS),
-    (reshaping.with_calls_as_text, _Lost.CALLS),
-    (reshaping.with_only_text, _Lost.PROMPT),
+    (with_calls_apart_from_text, _Lost.CALLS),
+    (with_one_call_a_turn, _Lost.CALLS),
+    (with_results_from_the_user, _Lost.RESULTS),
+    (with_calls_as_text, _Lost.CALLS),
+    (with_only_text, _Lost.PROMPT),
 )
 _REFUSALS = {
     _Lost.TOOLS: ("tools", "tools", "force a call with tool_choice, or start with a --chat-template that lists them"),
@@ -74,7 +210,7 @@ def render_whole(
     variables: Mapping[str, Any] | None = None,
     **options: bool,
 ) -> str:
-    """As `ChatTemplate.render`, for messages whose content is text."""
+    """Renders a chat whose content is text, reshaping it until the template shows all of it."""
 
     def render(messages: Messages, tools: list[Json] | None, documents: list[Json] | None) -> str:
         given = {"documents": documents, **(variables or {})}
@@ -84,7 +220,7 @@ def render_whole(
     marked = list(map(marks.in_message, messages))
     marked_tools = tools if unshown_tools == UnshownTools.NEEDLESS else marks.in_tools(tools)
     marked_documents = marks.in_documents(documents)
-    if not (marks.parts or any(m.get("role") == "system" or reshaping.is_empty_reply(m) for m in messages)):
+    if not (marks.parts or any(m.get("role") == "system" or is_empty_reply(m) for m in messages)):
         return render(messages, tools, documents)
 
     def losses(messages: Messages) -> _Lost:
@@ -103,9 +239,8 @@ def render_whole(
     if _Lost.PROMPT in fit.lost:  # the template gives its own reason
         return render(fit.messages, tools, documents)
     if tools and marked_tools and unshown_tools == UnshownTools.LISTED and _Lost.TOOLS in fit.lost:
-        listing = reshaping.with_tools_listed
-        fit = _Fit(listing(fit.messages, tools), listing(fit.marked, marked_tools), losses)
-    fit.attempt(reshaping.without_system_role, _Lost.INSTRUCTIONS | _Lost.TOOLS)
+        fit = _Fit(with_tools_listed(fit.messages, tools), with_tools_listed(fit.marked, marked_tools), losses)
+    fit.attempt(without_system_role, _Lost.INSTRUCTIONS | _Lost.TOOLS)
     for parts, (param, what, remedy) in _REFUSALS.items():
         if fit.lost & parts:
             message = f"This model's chat template does not show {what}, so they would be ignored; {remedy}."
@@ -129,6 +264,8 @@ class _Fit:
 
 
 class _Marks:
+    """The marks that are put into a copy of a chat, to find what its template leaves out."""
+
     def __init__(self) -> None:
         self.parts: list[_Lost] = []  # of each mark
 
@@ -146,7 +283,7 @@ class _Marks:
         return message
 
     def in_tools(self, tools: list[Json] | None) -> list[Json] | None:
-        """They share a mark, as a template may leave out the tools that its model knows by heart."""
+        """Gives the tools one mark for all, as a template may leave out those that its model knows by heart."""
         if not tools:
             return tools
         mark = self._new(_Lost.TOOLS)
@@ -158,7 +295,7 @@ class _Marks:
         return list(map(partial(_in_texts, mark=self._new(_Lost.DOCUMENTS)), documents))
 
     def _in_call(self, call: Json) -> Json:
-        """Either its name or its arguments count as the call."""
+        """Marks a call, which counts as shown if either its name or its arguments are."""
         mark, function = self._new(_Lost.CALLS), call["function"]
         arguments: str | Json = {mark: mark}
         if isinstance(function["arguments"], str):

@@ -1,4 +1,4 @@
-"""Renders chat templates as transformers does. They come with a checkpoint, so servers run them in `sandbox`."""
+"""Renders chat templates as transformers does. They come with a checkpoint, so servers run them in `renderer`."""
 
 import json
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ _CUT_MARK = "BATON_CONTINUES_HERE"
 
 
 class ChatTemplate:
+    """A model's compiled Jinja chat templates."""
+
     def __init__(self, files: TextFiles) -> None:
         self._special_tokens = files.special_tokens
         self._templates = {name: _compile(name, text) for name, text in files.chat_templates.items() if text.strip()}
@@ -69,7 +71,7 @@ class ChatTemplate:
 
 
 class _Arguments(dict[str, Any]):
-    """Most templates take a call's arguments for an object, but DeepSeek's add them to a string."""
+    """A tool call's arguments. Most templates take them for an object, but DeepSeek's add them to a string."""
 
     def __radd__(self, text: str) -> str:
         return text + json.dumps(self, ensure_ascii=False)
@@ -113,7 +115,7 @@ def _cut_at_mark(prompt: str) -> str:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+    """The Jinja tag `{% generation %}`, which marks the assistant's text for training and changes no prompt."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it as a set)
 

@@ -1,4 +1,4 @@
-"""Text to tokens, and tokens to the bytes that they stand for."""
+"""The tokenizer: text to tokens, and tokens to the bytes that they stand for."""
 
 import json
 import re
@@ -11,9 +11,20 @@ import tokenizers
 from baton.server.text.files import AddedToken, TextFiles
 from baton.utils.errors import RequestError, StartupError
 
+_END_TOKEN_ROLES = ("eos_token", "eot_token")
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
+_EMPTY_SOURCE = json.dumps(
+    {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+        "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
+    }
+)
+
 
 class HfTokenizer:
-    """Encodes as a tokenizer.json says, but never truncates or pads. A bad one raises a bare `Exception`."""
+    """A tokenizer.json in the tokenizers library, without truncation or padding. A bad one raises `Exception`."""
 
     def __init__(self, source: str, added_tokens: Iterable[AddedToken] = ()) -> None:
         loaded = _load(source, added_tokens)
@@ -42,18 +53,6 @@ def _load(source: str, added_tokens: Iterable[AddedToken]) -> Any:
     return loaded
 
 
-_END_TOKEN_ROLES = ("eos_token", "eot_token")
-_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
-_EMPTY_SOURCE = json.dumps(
-    {
-        "version": "1.0",
-        "model": {"type": "BPE", "vocab": {}, "merges": []},
-        "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
-    }
-)
-
-
 def _byte_level_alphabet() -> dict[str, int]:
     """Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 on."""
     hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
@@ -65,11 +64,13 @@ BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class _TokenizerJson(msgspec.Struct):
+    """The part of tokenizer.json that says how tokens are decoded."""
+
     decoder: dict[str, Any] | None = None
 
 
 class Tokenizer:
-    """Decodes from each token's own bytes, so that a stream needs no look at earlier tokens.
+    """A model's tokenizer. It decodes from each token's own bytes, so a stream needs no look at earlier tokens.
 
     With `NO_TEXT_FILES` its vocabulary is empty, so that no token has any text.
     """
@@ -103,7 +104,7 @@ class Tokenizer:
         self.added_around = self._missing_bos + before, after  # what `add_special_tokens` puts around a text
 
     def end_tokens(self, configured: Iterable[int], vocab_size: int) -> tuple[int, ...]:
-        """Its own and those of the model's configs, as far as the model has them."""
+        """The EOS tokens of the tokenizer and of the model's configs, as far as the model has them."""
         return tuple(sorted(token for token in {*configured, *self.eos_token_ids} if 0 <= token < vocab_size))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, SamplingParams, Submit, Weights
-from baton.server.gateway import router as fleet_module
+from baton.server.gateway import router as router_module
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.router import Router
@@ -24,13 +24,13 @@ def workers_that_need_no_connection(monkeypatch):
         await asyncio.Event().wait()
 
     monkeypatch.setattr(RemoteWorker, "run", run)
-    monkeypatch.setattr(fleet_module, "HEARTBEAT_S", 0)
+    monkeypatch.setattr(router_module, "HEARTBEAT_S", 0)
 
 
 class Gateway:
     def __init__(self):
         self.registry = WorkerRegistry(None, 1, "")
-        self.fleet = Router(self.registry, 0).speaking(FORMAT)
+        self.router = Router(self.registry, 0).for_format(FORMAT)
         self.outputs = []
 
     def add(self, role):
@@ -40,13 +40,13 @@ class Gateway:
         return worker
 
     def open(self, n=1):
-        self.fleet.open(Submit(7, PROMPT, SamplingParams(100), n), self.outputs.append)
+        self.router.open(Submit(7, PROMPT, SamplingParams(100), n), self.outputs.append)
 
 
 @asynccontextmanager
 async def gateway():
     own = Gateway()
-    running = asyncio.create_task(own.fleet.run())
+    running = asyncio.create_task(own.router.run())
     yield own
     assert running.cancel()
     await own.registry.close()
@@ -63,13 +63,13 @@ async def sent(worker, kind=Submit):
 def test_the_samples_of_a_lost_worker_go_on_with_one_copy_of_their_prompt():
     async def run():
         async with gateway() as own:
-            lost, heir = own.add(Mode.DECODE), own.add(Mode.DECODE)
+            lost, other = own.add(Mode.DECODE), own.add(Mode.DECODE)
             own.open(n=5)
             (first,) = await sent(lost)
             for sample, tokens in enumerate([(1,), (2, 3), (4,) * 70]):
                 lost._deliver(Output(first.id, sample, tokens))
             lost._lose("it was killed")
-            again = await sent(heir)
+            again = await sent(other)
             assert [submit.replies for submit in again] == [{0: [1], 1: [2, 3]}, {2: [4] * 70}, {3: [], 4: []}]
             assert not any(output.finish for output in own.outputs)
 
@@ -88,7 +88,7 @@ def test_only_requests_that_have_not_begun_leave_a_paused_decode_worker(has_begu
             paused.is_paused = True
             assert len(await sent(other)) == len(await sent(paused, Abort)) == (not has_begun)
             paused._deliver(Output(first.id, 0, finish=Finish(FinishReason.ABORT)))
-            assert own.fleet.is_busy != has_begun
+            assert own.router.is_busy != has_begun
 
     asyncio.run(run())
 
@@ -101,13 +101,13 @@ def test_a_request_waits_for_the_only_prefill_worker_until_there_is_another():
             own.open()
             assert len(await sent(decode)) == 1
             other = own.add(Mode.PREFILL)
-            (head_start,), (again,) = await sent(other, Prefill), await sent(decode)
-            assert again.source.room == head_start.room
+            (optimistic,), (again,) = await sent(other, Prefill), await sent(decode)
+            assert again.source.room == optimistic.room
 
     asyncio.run(run())
 
 
-@pytest.mark.parametrize("end", [lambda own, worker: own.registry.remove(worker), lambda own, _: own.fleet.drain()])
+@pytest.mark.parametrize("end", [lambda own, worker: own.registry.remove(worker), lambda own, _: own.router.drain()])
 def test_a_paused_prefill_worker_is_not_waited_for_once_it_is_removed_or_the_gateway_drains(end):
     async def run():
         async with gateway() as own:
