@@ -21,7 +21,7 @@ Json = dict[str, Any]
 
 
 class Engine:
-    """Takes the server's flags as keyword arguments, and speaks `/generate` or `/encode` without HTTP.
+    """An offline engine: it takes the server's flags as keywords, and speaks `/generate` or `/encode` without HTTP.
 
         with Engine(model_path="HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
             print(engine.generate("The capital of France is", {"max_new_tokens": 8})["text"])
@@ -55,7 +55,7 @@ class Engine:
     async def async_generate(
         self, prompt: Any = None, sampling_params: Any = None, *, stream: bool = False, **fields: Any
     ) -> Any:
-        """The same from any event loop; with `stream` it returns an asynchronous iterator."""
+        """As `generate`, from any event loop; with `stream` it returns an asynchronous iterator."""
         body = {"text": prompt, "sampling_params": sampling_params, **fields}
         if stream:
             return self._async_iterate(native.generate_stream(self._worker.frontend, body))
@@ -66,58 +66,58 @@ class Engine:
         return self._wait(embeddings.encode(self._worker.frontend, {"text": prompt, **fields}))
 
     async def async_encode(self, prompt: Any = None, **fields: Any) -> Any:
-        """The same from any event loop."""
+        """As `encode`, from any event loop."""
         body = {"text": prompt, **fields}
         return await asyncio.wrap_future(self._start(embeddings.encode(self._worker.frontend, body)))
 
     def flush_cache(self) -> bool:
         """Returns False, and keeps the cache, if requests are in progress."""
-        return self._wait(self._worker.frontend.backend.flush_cache())
+        return self._wait(self._worker.engine.flush_cache())
 
     # Each of these takes the fields of the route of its name, and returns that route's reply or raises RequestError.
 
     def pause_generation(self, mode: str = "abort") -> Any:
-        return self._steer(admin.PauseBody, mode=mode)
+        return self._call_admin(admin.PauseBody, mode=mode)
 
     def continue_generation(self) -> Any:
-        return self._steer(admin.ContinueBody)
+        return self._call_admin(admin.ContinueBody)
 
     def update_weights_from_disk(self, model_path: str | PathLike[str], **fields: Any) -> Any:
-        return self._steer(admin.UpdateFromDisk, model_path=str(model_path), **fields)
+        return self._call_admin(admin.UpdateFromDisk, model_path=str(model_path), **fields)
 
     def init_weights_update_group(
         self, master_address: str, master_port: int, rank_offset: int, world_size: int, **fields: Any
     ) -> Any:
         fields |= {"master_address": master_address, "master_port": master_port}
-        return self._steer(admin.JoinGroupBody, rank_offset=rank_offset, world_size=world_size, **fields)
+        return self._call_admin(admin.JoinGroupBody, rank_offset=rank_offset, world_size=world_size, **fields)
 
     def update_weights_from_distributed(
         self, names: Sequence[str], dtypes: Sequence[object], shapes: Sequence[Sequence[int]], **fields: Any
     ) -> Any:
         """Call it beside the broadcasts, from another thread. It takes torch's own dtypes and sizes too."""
         fields |= {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
-        return self._steer(admin.UpdateFromGroup, **fields)
+        return self._call_admin(admin.UpdateFromGroup, **fields)
 
     def destroy_weights_update_group(self, group_name: str | None = None) -> Any:
-        return self._steer(admin.LeaveGroupBody, group_name=group_name)
+        return self._call_admin(admin.LeaveGroupBody, group_name=group_name)
 
     def update_weight_version(self, new_version: str, **fields: Any) -> Any:
-        return self._steer(admin.RenameWeights, new_version=new_version, **fields)
+        return self._call_admin(admin.RenameWeights, new_version=new_version, **fields)
 
     def get_weight_version(self) -> Json:
         return {"weight_version": self._worker.engine.weight_version}
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None) -> Any:
-        return self._steer(admin.ReleaseMemory, tags=list(tags or ()))
+        return self._call_admin(admin.ReleaseMemory, tags=list(tags or ()))
 
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> Any:
-        return self._steer(admin.ResumeMemory, tags=list(tags or ()))
+        return self._call_admin(admin.ResumeMemory, tags=list(tags or ()))
 
     def start_profile(self, output_dir: str | PathLike[str] | None = None, **fields: Any) -> Any:
-        return self._steer(admin.StartProfileBody, output_dir=output_dir and str(output_dir), **fields)
+        return self._call_admin(admin.StartProfileBody, output_dir=output_dir and str(output_dir), **fields)
 
     def stop_profile(self) -> Any:
-        return self._steer(admin.StopProfileBody)
+        return self._call_admin(admin.StopProfileBody)
 
     def get_server_info(self) -> Json:
         async def read() -> Json:
@@ -126,7 +126,7 @@ class Engine:
         return self._wait(read())
 
     def shutdown(self) -> None:
-        """Requests in progress raise RequestError."""
+        """Stops the worker. Requests in progress raise RequestError."""
         if self._loop.is_closed():
             return
         atexit.unregister(self.shutdown)
@@ -141,7 +141,7 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _steer(self, kind: type[admin.AdminBody], **fields: Any) -> Any:
+    def _call_admin(self, kind: type[admin.AdminBody], **fields: Any) -> Any:
         return self._wait(parse(kind, fields).apply(self._worker))
 
     async def _close(self) -> None:

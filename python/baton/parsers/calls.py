@@ -1,4 +1,4 @@
-"""What the formats of tool calls share.
+"""The reader of tool calls that all formats share.
 
 A call begins once it has named a tool of the request, and its arguments stream from then on. Whatever turns out to be
 neither a call nor its syntax is content, so a malformed call loses no text.
@@ -44,6 +44,8 @@ class Spelling:
 
 @dataclass(frozen=True)
 class CallFormat:
+    """A model family's format of tool calls: how to find them, read them and enforce them."""
+
     read: Callable[["CallReader"], Reading[object]]  # called at an opener, which it must consume
     spellings: tuple[Spelling, ...]
     openers: tuple[str, ...] = ()
@@ -58,6 +60,8 @@ class CallFormat:
 
 
 class CallReader:
+    """The parser of one reply's tool calls, with the steps of which each format's reader is made."""
+
     def __init__(self, scanner: Scanner, out: Collector, format: CallFormat, schemas: Schemas) -> None:
         self.scanner = scanner
         self.out = out
@@ -87,7 +91,7 @@ class CallReader:
         return self._expected[name]
 
     def tool(self, name: str) -> str:
-        """Empty unless it is a tool's. Some models put a namespace before it."""
+        """The name of the tool that is meant, or an empty one. Some models put a namespace before it."""
         return next(filter(self._schemas.__contains__, (name, name.removeprefix("functions."))), "")
 
     def begin(self, name: str) -> None:
@@ -103,7 +107,7 @@ class CallReader:
             self.first_flawed = self.count - 1
 
     def close(self, *closers: str) -> Reading[None]:
-        """Drops those that are there, however often: a call that lacks one is a call all the same."""
+        """Drops the closers that are there, however often: a call that lacks one is a call all the same."""
         scanner = self.scanner
         if not scanner.held.strip():
             for closer in closers:
@@ -115,7 +119,7 @@ class CallReader:
                 scanner.drop()
 
     def name(self) -> Reading[str]:
-        """With or without quotes."""
+        """Reads a name, with or without quotes."""
         scanner = self.scanner
         if not (quote := (yield from scanner.accept(*QUOTES))):
             return (yield from scanner.run_of(_NAME))
@@ -246,7 +250,7 @@ class CallReader:
         return None
 
     def _write_call(self, name: str, text: str) -> bool:
-        """Unless the text is something other than an object."""
+        """Emits a call with this text for its arguments, unless the text is something other than an object."""
         values = ValueReader(self.scanner)
         arguments = values.from_text(text, self.expected(name)) or "{}"
         if is_call := arguments.startswith("{"):

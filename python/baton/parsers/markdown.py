@@ -9,7 +9,10 @@ _FENCE_LENGTH = 3
 
 
 class CodeTracker:
-    """Passes text on. A span of code ends with its line at the latest, and a block only at its fence."""
+    """A tracker of Markdown code in the text that it passes on.
+
+    A span of code ends with its line at the latest, and a block only at its fence.
+    """
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit

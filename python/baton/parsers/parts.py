@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class ParsedCall:
+    """A tool call, or a piece of one."""
+
     index: int
     name: str | None  # only in the piece that opens the call
     arguments: str
@@ -13,13 +15,15 @@ class ParsedCall:
 
 @dataclass
 class ParsedReply:
+    """The reasoning, content and tool calls in a reply, or in a piece of it."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[ParsedCall] = field(default_factory=list)
 
 
 class Collector:
-    """Gathers fragments, and joins them once."""
+    """A buffer of parsed fragments, which joins them once."""
 
     def __init__(self) -> None:
         self._reasoning: list[str] = []

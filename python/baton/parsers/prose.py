@@ -48,6 +48,8 @@ def _is_quoted(scanner: Scanner, marker: str) -> Reading[bool]:
 
 
 class CallFinder:
+    """The parser of a reply's content, which finds the tool calls in it."""
+
     def __init__(self, reader: CallReader, format: CallFormat, *, is_enforced: bool) -> None:
         self.openers = format.openers
         self._reader = reader
@@ -58,7 +60,7 @@ class CallFinder:
         self._code = CodeTracker(reader.out.content)
 
     def read_content(self, *, has_form: bool) -> Reading[None]:
-        """An answer that has a form is all content, whatever its strings quote."""
+        """Reads the rest of the reply. An answer that has a form is all content, whatever its strings quote."""
         scanner, code = self._scanner, self._code
         if self._reader.count:  # they have ended the thinking
             yield from self._release()
@@ -150,7 +152,7 @@ class CallFinder:
                 return trial
 
     def _release(self) -> Reading[None]:
-        """White space between calls, or after the last, is no content."""
+        """Emits what is held, except white space between calls or after the last."""
         scanner = self._scanner
         yield from scanner.run_of(SPACE)
         rest = scanner.release()

@@ -10,7 +10,7 @@ OPEN, CLOSE = "<think>", "</think>"
 
 
 class Thinking(Enum):
-    """Where a reply begins."""
+    """Whether a reply is in its reasoning block."""
 
     UNDECIDED = auto()  # the model opens a block, or does not
     OPEN = auto()
@@ -22,7 +22,7 @@ REASONING_PARSERS = {"deepseek-r1": Thinking.OPEN, "deepseek-v3": Thinking.UNDEC
 
 
 def thinking_after(prompt: str, otherwise: Thinking, *, begun_reply: str = "") -> Thinking:
-    """Markers count only at the prompt's end, or in the reply that it has begun: anyone may write them elsewhere."""
+    """Where a reply begins. Markers count only at the prompt's end or in a begun reply: anyone may write others."""
     if begun_reply.strip():
         block = prompt[: max(0, prompt.rfind(begun_reply.strip()))].rstrip()[-len(OPEN) :] + begun_reply
         return Thinking.OPEN if block.rfind(OPEN) > block.rfind(CLOSE) else Thinking.OVER
@@ -31,7 +31,7 @@ def thinking_after(prompt: str, otherwise: Thinking, *, begun_reply: str = "") -
 
 
 class ReasoningCounter:
-    """Counts the tokens of a reply's thinking block, with its markers, however they are cut into tokens."""
+    """A counter of the tokens in a reply's thinking block, with its markers, however those are tokenized."""
 
     def __init__(self, thinking: Thinking) -> None:
         self.thinking = thinking
@@ -40,7 +40,7 @@ class ReasoningCounter:
         self._tail = b""
 
     def count(self, token_bytes: bytes) -> None:
-        """Until the thinking is over."""
+        """Takes the next token. Call it only until the thinking is over."""
         self._seen += 1
         self._tail = self._tail[-len(CLOSE) :] + token_bytes
         if self.thinking is Thinking.UNDECIDED:
@@ -54,13 +54,13 @@ class ReasoningCounter:
 
 @dataclass(frozen=True)
 class ThinkingEnd:
-    """Where a parser has found the end of a block, which `ReasoningCounter` takes to be the first `</think>`."""
+    """The end of a thinking block as a parser found it, where that is not the first `</think>`."""
 
     marker: str  # `</think>`, the opener of a call, or empty if the block has no end
     earlier: int  # how often the block quotes that marker
 
     def tokens_before(self, tokens: Sequence[bytes]) -> int:
-        """`</think>` belongs to the block, and an opener does not."""
+        """The number of tokens in the block. `</think>` belongs to it, and an opener does not."""
         if not self.marker:
             return len(tokens)
         text, marker = b"".join(tokens), self.marker.encode()

@@ -14,7 +14,7 @@ _NEWLINES = re.compile(r"\n*")
 
 @dataclass(frozen=True)
 class Syntax:
-    """What to look for in the replies to one request."""
+    """The reasoning and tool-call syntax to look for in the replies to one request."""
 
     thinking: Thinking = Thinking.OVER
     separate_reasoning: bool = True  # if not, it stays in the content as it was written
@@ -26,11 +26,13 @@ class Syntax:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """They must reach the parser even if they are special tokens."""
+        """The texts that must reach the parser even if they are special tokens."""
         return (() if self.thinking is Thinking.OVER else (OPEN, CLOSE)) + (self.calls.markers if self.calls else ())
 
 
 class ReplyParser:
+    """The incremental parser of one reply."""
+
     def __init__(self, syntax: Syntax) -> None:
         self._scanner = Scanner()
         self._out = Collector()

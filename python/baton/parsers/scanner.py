@@ -20,7 +20,10 @@ LOOKAHEAD = 256  # characters
 
 
 class Scanner:
-    """What has been read is held, until the parser drops it as dealt with or releases it as text after all."""
+    """A cursor over text that is still arriving.
+
+    What has been read is held, until the parser drops it as dealt with or releases it as text after all.
+    """
 
     def __init__(self) -> None:
         self._all = io.StringIO(newline="")
@@ -67,7 +70,7 @@ class Scanner:
         return text
 
     def read(self, length: int) -> str:
-        """Of what a look ahead has shown to be there."""
+        """Reads characters that a look ahead has shown to be there."""
         return self._take(self._at + length)
 
     def peek(self) -> Reading[str]:
@@ -145,7 +148,10 @@ def ignore(text: str) -> None:
 
 @cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
-    """For any marker, and for the start of one at the end of a text. A marker may lie in another only at its end."""
+    """Patterns for any marker, and for the start of one at a text's end.
+
+    A marker may lie in another only at its end.
+    """
     starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
     whole, begun = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (markers, starts))
     return re.compile(whole), re.compile(rf"(?:{begun})\Z"), max(map(len, markers), default=0)

@@ -32,12 +32,14 @@ def escaped(text: str) -> str:
 
 
 def unescaped(text: str) -> str:
-    """Half of a surrogate pair is replaced, since no reply could be encoded with it."""
+    """Decodes a JSON string's text. Half a surrogate pair is replaced, since no reply could be encoded with it."""
     decoded: str = json.loads(f'"{text}"')
     return decoded.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 class StringReader:
+    """The parser of one quoted string."""
+
     def __init__(self, scanner: Scanner, ends: tuple[str, ...]) -> None:
         self._scanner = scanner
         self._ends = ends  # markers that no value goes past
@@ -84,7 +86,7 @@ class StringReader:
         return "\\\\"
 
     def _is_over(self, closers: str, is_in_pair: bool) -> Reading[bool]:
-        """A quote that lacks its backslash is told by what follows it."""
+        """Whether a quote ends the string. One that lacks its backslash is told by what follows it."""
         is_item = closers[0] != "}"
         following = (yield from self._scanner.look(_NOT_SPACE)).strip()
         if not is_in_pair and (following in closers or (following == "," and is_item)):

@@ -54,6 +54,8 @@ def _opening(reader: CallReader) -> Reading[str]:
 
 
 class _TaggedArguments:
+    """The parser of one call's `<parameter>` tags, which writes them as a JSON object."""
+
     def __init__(self, reader: CallReader, name: str) -> None:
         self._reader = reader
         self._scanner = reader.scanner
@@ -63,7 +65,7 @@ class _TaggedArguments:
         self._comma = ""
 
     def read(self) -> Reading[bool]:
-        """Tells whether they are whole, and of the right types. Arguments that were cut off must not look whole."""
+        """Reads the arguments, and tells whether they are whole and of the right types."""
         reader, scanner = self._reader, self._scanner
         reader.write("{")
         has_lost_one = False
@@ -84,7 +86,7 @@ class _TaggedArguments:
         return self._values.fits and not has_lost_one
 
     def _next_tag(self) -> Reading[str]:
-        """Text between the parameters is content."""
+        """Reads up to the next tag. Text between the parameters is content."""
         reader, scanner = self._reader, self._scanner
         yield from reader.close(_PARAMETER_END)
         if tag := (yield from scanner.sees(*_TAGS)):

@@ -26,6 +26,8 @@ _MAX_ENCODINGS = 3  # of a value as a string, one within another
 
 @dataclass
 class _Container:
+    """An object or array that is still open."""
+
     closer: str
     expected: Expected
     emit: Emit
@@ -35,6 +37,8 @@ class _Container:
 
 
 class ValueReader:
+    """The parser of a tool call's values, which emits them as JSON."""
+
     def __init__(self, scanner: Scanner, ends: tuple[str, ...] = (), depth: int = 0) -> None:
         self._scanner = scanner
         self._ends = ends  # markers that close whatever is still open

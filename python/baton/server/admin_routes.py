@@ -1,4 +1,4 @@
-"""The routes by which a trainer or an operator changes a worker."""
+"""The admin routes, by which a trainer or an operator pauses a worker, updates its weights or profiles it."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def admin_router(worker: LocalWorker) -> APIRouter:
         try:
             reply = await request.apply(worker)
         except RequestError as error:
-            if not isinstance(request, admin.Training):
+            if not isinstance(request, admin.TrainerBody):
                 raise
             return json_response({"success": False, "message": error.message} | error_body(error), error.status)
         return PlainTextResponse(reply) if isinstance(reply, str) else reply

@@ -1,4 +1,4 @@
-"""The HTTP routes that workers and the gateway share."""
+"""The ASGI application, and the routes for health, information and aborts that workers and the gateway share."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -30,6 +30,8 @@ _FLUSH_RETRY_S = 0.05
 
 
 class AbortRequest(Schema):
+    """The body of `/abort_request`."""
+
     rid: str = ""
     abort_all: bool = False
 
@@ -41,7 +43,7 @@ def shared_routers(frontend: Frontend, settings: Mapping[str, Any]) -> list[APIR
 def build_app(
     frontend: Frontend, routers: Sequence[APIRouter], keys: Keys, peer_secret: str = "", *, is_worker: bool = False
 ) -> ASGIApp:
-    """Every route is behind the guard. `peer_secret` is a gateway's."""
+    """Puts every route behind the auth middleware and the HTTP log. `peer_secret` is a gateway's."""
     app = FastAPI(openapi_url=None)
     install_error_handlers(app)
     app.router.routes += [route for router in routers for route in router.routes]

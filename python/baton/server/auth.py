@@ -1,4 +1,4 @@
-"""Who may call which route."""
+"""Authentication: which key each route needs, and the middleware that checks it."""
 
 import hmac
 from collections.abc import Iterator, Sequence
@@ -14,11 +14,14 @@ IS_ADMIN = "baton.is_admin"  # in a scope: the caller has the admin key, or the 
 
 
 class AuthLevel(Enum):
+    """The key that a route needs."""
+
     ANYONE = "anyone"
     USER = "user"
     FLUSH = "flush"  # an administrator's, but sglang-router shows workers only the API key
     ADMIN = "admin"
-    FLEET = "fleet"  # adds or removes a gateway's workers, which are sent its prompts and its keys
+    # Adds or removes a gateway's workers, which are sent its prompts and its keys. The value is an OpenAPI tag.
+    WORKERS = "fleet"
 
 
 # A path that has no method stands for all of them.
@@ -38,7 +41,7 @@ _TABLE = {
         *("/init_weights_update_group", "/destroy_weights_update_group"),
         *("/release_memory_occupation", "/resume_memory_occupation"),
     ),
-    AuthLevel.FLEET: ("POST /workers", "DELETE /workers/*"),
+    AuthLevel.WORKERS: ("POST /workers", "DELETE /workers/*"),
 }
 _ROUTES = {route: needed for needed, routes in _TABLE.items() for route in routes}
 _FOLDERS = tuple({route.split()[-1].removesuffix("*") for route in _ROUTES if route.endswith("*")})
@@ -60,7 +63,7 @@ def needs_admin_key(what: str) -> RequestError:
 
 
 class AuthMiddleware:
-    """Refuses a request before any of its body is read."""
+    """ASGI middleware that checks API keys, and refuses a request before any of its body is read."""
 
     def __init__(self, app: ASGIApp, keys: Keys, peer_secret: str, is_worker: bool) -> None:
         self._app = app
@@ -75,7 +78,7 @@ class AuthMiddleware:
         await app(scope, receive, send)
 
     def _refusal(self, needed: AuthLevel, tokens: Sequence[bytes], is_admin: bool) -> ASGIApp | None:
-        if needed is AuthLevel.FLEET and self._peer_secret and not self._keys:
+        if needed is AuthLevel.WORKERS and self._peer_secret and not self._keys:
             return None if _is_among(self._peer_secret, tokens) else _unauthorized("--disaggregation-secret")
         if needed is AuthLevel.ANYONE or is_admin:
             return None
@@ -91,7 +94,7 @@ def _unauthorized(flag: str) -> ASGIApp:
 
 
 def _tokens(headers: Sequence[tuple[bytes, bytes]]) -> Iterator[bytes]:
-    """One of each header, so that a request cannot try many keys."""
+    """Yields the keys that a request shows: one for each kind of header, so that it cannot try many."""
     values = dict(reversed(headers))
     scheme, _, token = values.get(b"authorization", b"").partition(b" ")
     if scheme.lower() == b"bearer":

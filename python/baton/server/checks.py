@@ -1,4 +1,4 @@
-"""Everything that is checked before an engine sees a request."""
+"""Request validation: the limits that are checked before an engine sees a request."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,18 +7,6 @@ from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.server.types import Job, ModelCard
 from baton.utils.errors import RequestError
 from baton.utils.peers import is_listed, peer_host
-
-
-@contextmanager
-def prompt_at(index: int, prompts: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        if prompts == 1 or error.status >= 500:
-            raise
-        message = f"{error.message} The first prompt that this concerns is at index {index} of the batch."
-        raise RequestError(message, status=error.status, param=error.param, code=error.code) from None
-
 
 MAX_N = 1024
 MAX_SAMPLES = 16_384  # in one request, over all its prompts
@@ -34,7 +22,7 @@ MAX_SALT_CHARACTERS = 2 * MAX_NAME_CHARACTERS + 8  # a salt and an extra key, jo
 MAX_DP_RANKS = 2**31  # of another worker, which alone knows how many it has
 
 _INT64 = 2**63
-# (least, most). The open ends are those of float32, in which the sampler works.
+# (minimum, maximum). The open ends are those of float32, in which the sampler works.
 _RANGES: dict[str, tuple[float, float]] = {
     "max_new_tokens": (0, _INT64 - 1),
     "min_new_tokens": (0, _INT64 - 1),
@@ -52,14 +40,26 @@ _RANGES: dict[str, tuple[float, float]] = {
 _MAX_BIAS = 1e6
 
 
+@contextmanager
+def prompt_at(index: int, prompts: int) -> Iterator[None]:
+    """Adds to a client's error which prompt of its batch is at fault."""
+    try:
+        yield
+    except RequestError as error:
+        if prompts == 1 or error.status >= 500:
+            raise
+        message = f"{error.message} The first prompt that this concerns is at index {index} of the batch."
+        raise RequestError(message, status=error.status, param=error.param, code=error.code) from None
+
+
 def check_totals(jobs: Sequence[Job]) -> None:
-    """The limits on a request as a whole."""
+    """Checks the limits on a request as a whole."""
     _within("The number of samples", sum(job.n for job in jobs), 1, MAX_SAMPLES, "n")
     _check_logprobs(sum(job.n * count_logprobs(job.params, len(job.prompt), job.params.max_new_tokens) for job in jobs))
 
 
 def check_job(job: Job, card: ModelCard) -> None:
-    """The limits on what stays in the front end, or is added to before it leaves."""
+    """Checks the fields that stay in the front end, and the stop tokens before the model's own are added."""
     check_stop_strings(job.stop, card)
     _check_stop_tokens(job.params, end_tokens=0)
     _within("The length of rid", len(job.rid), 0, MAX_NAME_CHARACTERS, "rid")
@@ -84,7 +84,7 @@ def longest_with_logprobs(n: int, top_logprobs: int) -> int:
 
 
 def count_logprobs(params: SamplingParams, prompt_tokens: int, new_tokens: int) -> int:
-    """Of one sample."""
+    """The number of logprobs that one sample returns, with their alternatives."""
     if params.top_logprobs is None:
         return 0
     scored = 0 if params.score_from is None else max(0, prompt_tokens - 1 - params.score_from)
@@ -99,7 +99,7 @@ def _check_logprobs(count: int) -> None:
 
 
 def too_long(card: ModelCard, need: str) -> RequestError:
-    """LiteLLM and LangChain know an overflow by its opening words."""
+    """The error for a context overflow. LiteLLM and LangChain know it by its opening words."""
     message = f"This model's maximum context length is {card.context_length} tokens, but the request needs {need}."
     return RequestError(message, param="prompt", code="context_length_exceeded")
 
@@ -123,7 +123,7 @@ def _described(param: str) -> str:
 
 
 def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], dp_ranks: int) -> None:
-    """All but the bulk of its parameters, which the prompts of a batch share."""
+    """Checks all of a request but what the prompts of a batch share, which is left to `check_bulk`."""
     check_dp_rank(submit.dp_rank, dp_ranks, "routed_dp_rank")
     _within("n", submit.n, 1, MAX_N, "n")
     _within("The length of cache_salt", len(submit.cache_salt), 0, MAX_SALT_CHARACTERS, "cache_salt")
@@ -166,14 +166,15 @@ def check_params(params: SamplingParams, card: ModelCard) -> None:
 
 
 def _check_ranges(params: SamplingParams) -> None:
-    for name, (least, most) in _RANGES.items():
+    for name, (minimum, maximum) in _RANGES.items():
         if (value := getattr(params, name)) is not None:
-            _within(name, value, least, most, name)
+            _within(name, value, minimum, maximum, name)
     if params.min_new_tokens > params.max_new_tokens:
         raise RequestError("The least number of new tokens is above the most.", param="min_new_tokens")
 
 
 def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None:
+    """Checks the lists and the grammar among the sampling parameters. A batch needs that only once."""
     _check_stop_tokens(params, end_tokens)
     check_token_ids(params.stop_token_ids, card, "stop_token_ids")
     _within("The number of chosen tokens", len(params.chosen_logprobs), 0, MAX_CHOSEN_LOGPROBS, "chosen_logprobs")
@@ -186,7 +187,7 @@ def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None
 
 
 def _check_stop_tokens(params: SamplingParams, end_tokens: int) -> None:
-    """A front end may have added that many of the model's own."""
+    """Allows for `end_tokens` more than the limit, which a front end may have added."""
     _within("The number of stop tokens", len(params.stop_token_ids), 0, MAX_STOP_TOKENS + end_tokens, "stop_token_ids")
 
 
@@ -197,7 +198,8 @@ def check_token_ids(tokens: Sequence[int], card: ModelCard, param: str) -> None:
             raise RequestError(message, param=param)
 
 
-def _within(what: str, value: float, least: float, most: float, param: str) -> None:
-    if not least <= value <= most:  # NaN fails too
-        bound = f"at most {most}" if value > most else "above 0" if value <= 0 < least < 1 else f"at least {least}"
+def _within(what: str, value: float, minimum: float, maximum: float, param: str) -> None:
+    if not minimum <= value <= maximum:  # NaN fails too
+        lower = "above 0" if value <= 0 < minimum < 1 else f"at least {minimum}"
+        bound = f"at most {maximum}" if value > maximum else lower
         raise RequestError(f"{what} must be {bound}, not {value}.", param=param)

@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LocalWorker:
+    """A running worker in this process: its front end, and the client of its engine."""
+
     frontend: Frontend
     engine: EngineClient
     fingerprint: dict[str, str]
@@ -77,7 +79,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
 
 @asynccontextmanager
 async def start_other_node(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
-    """It has only ranks, which take their orders from node 0."""
+    """Starts a node other than node 0. It has only ranks, which node 0's engine drives."""
     args = _with_usable_mode(args)
     async with spawn_children(args) as children:
         children.start((await asyncio.to_thread(_read_model, args))[0])
@@ -128,7 +130,7 @@ def _read_text(args: ServerArgs, folder: Path) -> TextFiles:
 
 
 def _card(args: ServerArgs, config: ModelConfig) -> ModelCard:
-    """Before the weights load, so that a mistake in a flag shows at once."""
+    """Builds the model card before the weights load, so that a mistake in a flag shows at once."""
     card = ModelCard(
         served_model_name=args.served_model_name or args.model_path,
         model_path=args.model_path,

@@ -1,4 +1,7 @@
-"""From a sample's outputs to deltas. What a slow reader falls behind by is merged, so it costs only its tokens."""
+"""The output processor: incremental detokenization, stop strings, and the queue of deltas that a reply reads.
+
+What a slow reader falls behind by is merged into one delta, so it costs only its tokens.
+"""
 
 import asyncio
 from codecs import utf_8_decode
@@ -14,11 +17,16 @@ from baton.server.checks import count_logprobs
 from baton.server.text.tokenizer import Tokenizer
 from baton.server.types import Delta, Job
 
+MAX_UNREAD = 16  # deltas of a sample: benchmarks count events, so a brief lag must not merge them
+_DELTAS_IN_A_TURN = 64
+_REPEATED_LOGPROBS_PER_TOKEN = 1024
+
 
 class TextStream:
-    """The pieces join to what decoding the whole reply and then cutting it would give.
+    """An incremental detokenizer that holds back what may become a stop string.
 
-    A special token that is skipped counts only for the stop strings that spell it out in full.
+    Its pieces join to what decoding the whole reply and then cutting it would give. A special token that is skipped
+    counts only for the stop strings that spell it out in full.
     """
 
     def __init__(
@@ -95,7 +103,10 @@ class TextStream:
 
 
 class _StopMatch(NamedTuple):
-    """Counts shown characters up to the text's end, so the greatest ends first, and is the longest of a tie."""
+    """A stop string that was found, and how many shown characters follow its end and its start.
+
+    So the greatest match is the one that ends first, and the longest of a tie.
+    """
 
     after_end: int
     after_start: int
@@ -103,7 +114,7 @@ class _StopMatch(NamedTuple):
 
 
 class _Search:
-    """Follows a text, parts of which may not be shown, for the first of some stop strings."""
+    """An incremental search for the first of some stop strings, in a text of which parts may not be shown."""
 
     def __init__(self, stops: Sequence[str], tail: str = "") -> None:
         self.tail = tail  # from where a stop string may have begun
@@ -135,11 +146,6 @@ class _Search:
         return len(window)
 
 
-MAX_UNREAD = 16  # deltas of a sample: benchmarks count events, so a brief lag must not merge them
-_DELTAS_IN_A_TURN = 64
-_REPEATED_LOGPROBS_PER_TOKEN = 1024
-
-
 class OutputQueue:
     """The unread deltas of one request."""
 
@@ -148,8 +154,8 @@ class OutputQueue:
         self._posted: asyncio.Future[None] | None = None
         self._in_this_turn = 0
 
-    def post(self, writer: "OutputProcessor", delta: Delta) -> None:
-        self._unread.append((writer, delta))
+    def post(self, processor: "OutputProcessor", delta: Delta) -> None:
+        self._unread.append((processor, delta))
         if self._posted is not None and not self._posted.done():
             self._posted.set_result(None)
 
@@ -160,8 +166,8 @@ class OutputQueue:
             await self._posted
         elif self._in_this_turn % _DELTAS_IN_A_TURN == 0:  # a request with thousands of samples must not hog the loop
             await asyncio.sleep(0)
-        writer, delta = self._unread.popleft()
-        writer.note_read()
+        processor, delta = self._unread.popleft()
+        processor.note_read()
         return delta
 
 
@@ -229,13 +235,13 @@ class OutputProcessor:
         self._queue.post(self, delta)
 
     def _interval(self) -> int:
-        """Events that repeat their logprobs grow rarer, or a stream's work would be quadratic in its length."""
+        """The tokens that the next delta waits for. It grows if events repeat their logprobs, to stay linear."""
         job = self._job
         repeated = count_logprobs(job.params, len(job.prompt), self._written) if job.is_cumulative else 0
         return max(job.stream_interval, repeated // _REPEATED_LOGPROBS_PER_TOKEN)
 
     def _push(self, tokens: tuple[int, ...], ends_on_stop_token: bool) -> int:
-        """Returns how many of them belong to the reply."""
+        """Detokenizes the tokens, and returns how many of them belong to the reply."""
         kept, job = 0, self._job
         for kept, token in enumerate(tokens, 1):
             self._written += 1

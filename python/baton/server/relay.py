@@ -1,4 +1,4 @@
-"""A worker as the gateway sees it: the engine's own messages, over one WebSocket."""
+"""The relay: a worker's WebSocket route, over which a gateway sends it tokenized requests and reads their outputs."""
 
 import asyncio
 import hashlib
@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 class TextFormat(Struct, frozen=True):
-    """Equal for workers that render a request and parse its reply alike."""
+    """Digests of a model card and its text files, equal for workers that render and parse a request alike."""
 
     card: bytes
     text: bytes
@@ -55,6 +55,8 @@ def digest(content: ModelCard | TextFiles) -> bytes:
 
 
 class Greeting(Struct, frozen=True):
+    """A worker's first message to a gateway, which says what it serves."""
+
     card: ModelCard
     text_format: TextFormat
     fingerprint: dict[str, str]
@@ -65,7 +67,7 @@ class Greeting(Struct, frozen=True):
 
 
 class LoadReport(Struct, frozen=True):
-    """Sent for each step, and as a heartbeat."""
+    """A worker's outputs, load and health. One is sent for each step, and as a heartbeat."""
 
     outputs: list[Output]
     refusals: dict[int, Refusal]  # by the requests' ids
@@ -118,8 +120,11 @@ class _Unchecked(NamedTuple):
 
 
 class _Relay:
+    """The worker's end of one gateway's connection. Its requests are aborted when the connection ends."""
+
     def __init__(self, worker: LocalWorker, socket: WebSocket) -> None:
         self._frontend = worker.frontend
+        self._grammars = self._frontend.grammars
         self._engine = worker.engine
         self._socket = socket
         self._ids: dict[int, int] = {}  # the gateway's ids, and ours
@@ -181,13 +186,13 @@ class _Relay:
         try:
             self._frontend.check_bulk(params)
             if params.grammar is not None:
-                await self._frontend.grammars.check(params.grammar.source, "grammar")
+                await self._grammars.check(params.grammar.source, "grammar")
         except RequestError as error:
             return error
         return None
 
     async def _open_in_turn(self) -> None:
-        """One verdict may release thousands of requests."""
+        """Opens the requests whose check has ended, at a pace, since one verdict may release thousands."""
         pacer = Pacer()
         while True:
             self._open_checked(await self._checked_ids.get())

@@ -1,4 +1,4 @@
-"""The life of a server: 503 while it starts, a drain on SIGTERM, and an exit when its engine dies."""
+"""The HTTP server's life cycle: 503 while it starts, a drain on SIGTERM, and an exit when its engine dies."""
 
 import asyncio
 import logging
@@ -36,19 +36,26 @@ _SLOW_READERS_S = 60
 
 @dataclass(frozen=True)
 class Service:
+    """A started worker or gateway: its application, its front end, and a future that tells why it failed."""
+
     app: ASGIApp
     frontend: Frontend
     failure: asyncio.Future[str]
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that leaves signals alone."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # `serve` handles them
 
 
 class _HttpProtocol(HttpToolsProtocol):
-    """uvicorn would keep a URL, headers or trailers of any length, and for any time, before a key is asked for."""
+    """uvicorn's HTTP protocol, with limits on the size and duration of a request's head.
+
+    uvicorn would keep a URL, headers or trailers of any length, and for any time, before a key is asked for.
+    """
 
     _head_bytes = 0
     _head_deadline: asyncio.TimerHandle | None = None
@@ -90,13 +97,15 @@ class _HttpProtocol(HttpToolsProtocol):
 
 
 class _AppSwitch:
+    """The outermost ASGI application. It answers 503 until the service has started, and counts open requests."""
+
     def __init__(self, origins: Sequence[str]) -> None:
         self.open_requests = 0
         self._origins = origins
         self.turn_to(error_response(RequestError("The server is starting.", status=503)))
 
     def turn_to(self, app: ASGIApp) -> None:
-        """CORS goes before the guard: a preflight has no key, and a page must be able to read a refusal."""
+        """Serves `app`, behind CORS: a preflight has no key, and a page must be able to read a refusal."""
         self._app = CORSMiddleware(app, self._origins, ["*"], ["*"]) if self._origins else app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -111,12 +120,15 @@ class _AppSwitch:
 
 @dataclass(frozen=True)
 class Serving:
+    """A service that takes HTTP requests."""
+
     service: Service
     _switch: _AppSwitch
 
     async def drain(self) -> None:
-        """A slow reader may still be far behind when its last token is generated."""
-        if not await self.service.frontend.drain():
+        """Waits for the requests in progress, and then for slow readers, who may be far behind their last token."""
+        frontend = self.service.frontend
+        if not await frontend.drain():
             logger.warning("Generation is still paused, so the requests in progress end with errors")
             return
         with suppress(TimeoutError):

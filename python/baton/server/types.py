@@ -1,4 +1,4 @@
-"""What a front end sends its tokens to: its own engine, or the gateway's fleet of workers."""
+"""The front end's own types: the model card, a tokenized request, a piece of its reply, and the back end interface."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -15,6 +15,8 @@ TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
 
 
 class ModelCard(Struct, frozen=True):
+    """What a front end needs to know about the served model. A worker sends it to its gateways."""
+
     served_model_name: str
     model_path: str
     tokenizer_path: str
@@ -39,7 +41,7 @@ class ModelCard(Struct, frozen=True):
         return self.embedding_size is not None
 
     def longest_prompt(self, new_tokens: int) -> int:
-        """An embedding is asked for as one new token, but takes no room."""
+        """The most prompt tokens that fit. An embedding is asked for as one new token, but takes no room."""
         return self.context_length - (0 if self.is_embedding else new_tokens)
 
 
@@ -84,7 +86,7 @@ class Refusal(Finish, frozen=True):
 
 
 class Delta(Struct, frozen=True, gc=False):
-    """What is new in one sample. Text may lag behind tokens while a character or a stop string is unfinished."""
+    """The new text and tokens of one sample. Text may lag while a character or a stop string is unfinished."""
 
     index: int  # counts the samples of all jobs of a request, job by job
     text: str
@@ -97,13 +99,15 @@ class Delta(Struct, frozen=True, gc=False):
 
 
 class Backend(Protocol):
+    """Where a front end sends its requests: the client of its own engine, or the gateway's router."""
+
     @property
     def loads(self) -> Sequence[Load]:
-        """One for each DP rank."""
+        """The load of each DP rank."""
 
     @property
     def refusal(self) -> str | None:
-        """Why it can take no request now."""
+        """Why no request can be taken now, or None."""
 
     @property
     def is_healthy(self) -> bool: ...
@@ -118,7 +122,7 @@ class Backend(Protocol):
     def weight_version(self) -> str: ...
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
-        """The sink gets every output, ending with exactly one finish for each sample."""
+        """Starts a request. The sink gets every output, ending with exactly one finish for each sample."""
 
     def abort(self, abort: Abort) -> None: ...
 

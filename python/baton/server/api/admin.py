@@ -1,4 +1,4 @@
-"""The requests of trainers and operators, in SGLang's shapes. `baton.Engine` takes them too: no web framework here."""
+"""The bodies of admin requests, in SGLang's shapes. `baton.Engine` takes them too, so no web framework here."""
 
 import asyncio
 import json
@@ -32,12 +32,16 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class AdminBody(Schema):
+    """The body of an admin request, which knows how to carry itself out."""
+
     @abstractmethod
     async def apply(self, worker: LocalWorker) -> Any:
         """Returns the reply, or raises RequestError."""
 
 
 class PauseBody(AdminBody):
+    """The body of `/pause_generation`."""
+
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
     async def apply(self, worker: LocalWorker) -> Json:
@@ -46,17 +50,19 @@ class PauseBody(AdminBody):
 
 
 class ContinueBody(AdminBody):
+    """The body of `/continue_generation`."""
+
     async def apply(self, worker: LocalWorker) -> Json:
         await worker.engine.call_admin(admin_messages.Continue())
         return {"message": "Generation goes on.", "status": "ok"}
 
 
-class Training(AdminBody):
-    """Trainers read `success` in the reply, also of a failure."""
+class TrainerBody(AdminBody):
+    """An admin request whose reply has `success`, which trainers read also after a failure."""
 
 
-class _WeightChange(Training):
-    """`flush_cache` is among the ignored fields: what the old weights have cached is always dropped."""
+class _WeightChange(TrainerBody):
+    """A change of the weights or their version. `flush_cache` is ignored: the old KV cache is always dropped."""
 
     abort_all_requests: bool = False
     keep_pause: bool = False
@@ -75,6 +81,8 @@ class _WeightChange(Training):
 
 
 class UpdateFromDisk(_WeightChange):
+    """The body of `/update_weights_from_disk`."""
+
     model_path: FilePath
     load_format: Literal["auto", "safetensors"] = "auto"
     weight_version: Name | None = None
@@ -98,6 +106,8 @@ class UpdateFromDisk(_WeightChange):
 
 
 class UpdateFromGroup(_WeightChange):
+    """The body of `/update_weights_from_distributed`."""
+
     names: Items[Name]
     dtypes: Items[str]
     shapes: Items[Annotated[Items[Count], Field(max_length=8)]]
@@ -109,9 +119,8 @@ class UpdateFromGroup(_WeightChange):
         try:
             source = admin_messages.FromGroup(self.group_name, self._tensors())
         except RequestError:
-            await worker.engine.call_admin(
-                admin_messages.LeaveGroup(self.group_name)
-            )  # or the next call would take its broadcasts
+            # Otherwise the next update would receive this one's broadcasts.
+            await worker.engine.call_admin(admin_messages.LeaveGroup(self.group_name))
             raise
         return await self._change(worker, source, self.weight_version)
 
@@ -129,13 +138,17 @@ class UpdateFromGroup(_WeightChange):
 
 
 class RenameWeights(_WeightChange):
+    """The body of `/update_weight_version`."""
+
     new_version: Name
 
     async def apply(self, worker: LocalWorker) -> Json:
         return await self._change(worker, None, self.new_version) | {"new_version": self.new_version}
 
 
-class JoinGroupBody(Training):
+class JoinGroupBody(TrainerBody):
+    """The body of `/init_weights_update_group`."""
+
     master_address: Annotated[str, Field(max_length=255), AfterValidator(canonical_host)]
     master_port: Annotated[int, Field(ge=1, le=65535, strict=False)]  # some trainers send a string
     rank_offset: Annotated[int, Field(ge=1, le=65536)]
@@ -155,7 +168,9 @@ class JoinGroupBody(Training):
         return {"success": True, "message": "Every rank has joined the group."}
 
 
-class LeaveGroupBody(Training):
+class LeaveGroupBody(TrainerBody):
+    """The body of `/destroy_weights_update_group`."""
+
     group_name: Name = "weight_update_group"
 
     async def apply(self, worker: LocalWorker) -> Json:
@@ -164,6 +179,8 @@ class LeaveGroupBody(Training):
 
 
 class _MemoryChange(AdminBody):
+    """A request to release or resume device memory. No tags mean all of it."""
+
     tags: Objects[Literal["kv_cache", "weights", "cuda_graph"]] = Field(default_factory=list)
 
     @property
@@ -172,16 +189,22 @@ class _MemoryChange(AdminBody):
 
 
 class ReleaseMemory(_MemoryChange):
+    """The body of `/release_memory_occupation`."""
+
     async def apply(self, worker: LocalWorker) -> None:
         await worker.engine.call_admin(admin_messages.Release(self.memory))
 
 
 class ResumeMemory(_MemoryChange):
+    """The body of `/resume_memory_occupation`."""
+
     async def apply(self, worker: LocalWorker) -> None:
         await worker.engine.call_admin(admin_messages.Resume(self.memory))
 
 
 class StartProfileBody(AdminBody):
+    """The body of `/start_profile`."""
+
     output_dir: FilePath | None = None
     start_step: Count = 0
     num_steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
@@ -201,6 +224,8 @@ class StartProfileBody(AdminBody):
 
 
 class StopProfileBody(AdminBody):
+    """The body of `/stop_profile`."""
+
     async def apply(self, worker: LocalWorker) -> str:
         await worker.engine.call_admin(admin_messages.StopProfile())
         return "No profile is in progress any more.\n"

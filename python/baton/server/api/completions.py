@@ -19,6 +19,8 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(OpenAIRequest):
+    """The body of `/v1/completions`."""
+
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     echo: bool = False
     logprobs: int | None = None
@@ -55,7 +57,7 @@ class CompletionRequest(OpenAIRequest):
 
 
 class TextOffsets:
-    """Where each token of a sample starts in its text. Tokens that share a character share its offset."""
+    """The offset of each token of a sample in its text. Tokens that share a character share its offset."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
@@ -64,7 +66,7 @@ class TextOffsets:
         self._length = 0
 
     def align(self, tokens: Sequence[int], echo: str) -> Iterator[int]:
-        """For the prompt, whose text may lack a first space or a special token that the tokenizer has added."""
+        """Yields the prompt's offsets. Its text may lack a first space or a special token that the tokenizer added."""
         for token in tokens:
             yield self._length
             piece = self._decoder.decode(self._tokenizer.token_bytes(token))
@@ -82,6 +84,8 @@ class TextOffsets:
 
 
 class CompletionReply(OpenAIReply):
+    """A text completion or its chunks."""
+
     body_object = event_object = "text_completion"
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The fields that constrain the form of a reply, and how they become a checked grammar."""
+"""Structured output: the fields that constrain the form of a reply, and how they become a checked grammar."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,12 +23,14 @@ _ANY_VALUE: Json = {"allOf": [True]}
 
 
 class Form(NamedTuple):
+    """The constraint on an answer, as one part of an llguidance grammar."""
+
     param: str  # the field that asked for it
     part: Json
 
 
 def _schema_in(holder: Json, param: str) -> Json | None:
-    """Clients send a schema bare, or with a name around it. Taken for a schema, the latter would allow anything."""
+    """Finds a schema that is bare or has a name around it. Taken for a schema, the wrapper would allow anything."""
     inner = next((holder[key] for key in _SCHEMA_KEYS if holder.get(key) is not None), None)
     if inner is not None and "properties" not in holder:
         if not isinstance(inner, dict):
@@ -47,6 +49,8 @@ def _refuse_strays(fields: Json, param: str) -> None:
 
 
 class ResponseFormat(Schema):
+    """OpenAI's `response_format`, in the forms that clients send."""
+
     model_config = ConfigDict(extra="allow")
 
     type: Literal["text", "json_object", "json_schema"] | None = None
@@ -58,7 +62,7 @@ class ResponseFormat(Schema):
 
     @cached_property
     def _found(self) -> Json | None:
-        """Looked for once, however many prompts share it."""
+        """The schema, which is looked for once, however many prompts share it."""
         places = {"response_format.json_schema": self.json_schema, "response_format.schema": self.body}
         found = [schema for param, holder in places.items() if holder and (schema := _schema_in(holder, param))]
         if self.type == "text":  # typed clients send an empty schema for none
@@ -75,7 +79,7 @@ class ResponseFormat(Schema):
 
 
 class ConstraintFields(Schema):
-    """Clients send an empty string to mean none."""
+    """SGLang's fields for structured output. Clients send an empty string to mean none."""
 
     json_schema: str | Json = ""
     regex: str = ""
@@ -130,7 +134,7 @@ async def checked_grammar(
 async def raw_grammars(
     frontend: Frontend, prompts: Sequence[list[int]], fields: Sequence[ConstraintFields]
 ) -> list[Grammar | None]:
-    """For prompts that no template has made. Prompts that share their fields share one grammar."""
+    """The grammar of each prompt that no template has made. Prompts that share their fields share one grammar."""
     made: dict[tuple[int, Thinking], Grammar | None] = {}
     grammars = []
     async for index, (prompt, own) in paced(enumerate(zip(prompts, fields, strict=True))):
@@ -143,6 +147,7 @@ async def raw_grammars(
 
 
 def raw_thinking(frontend: Frontend, prompt: list[int], otherwise: Thinking = Thinking.UNDECIDED) -> Thinking:
+    """Where the reply begins, as the last tokens of a prompt tell."""
     if frontend.card.reasoning_parser is None:
         return Thinking.OVER
     return thinking_after(frontend.tokenizer.decode(prompt[-_ENDING_TOKENS:], skip_special_tokens=False), otherwise)

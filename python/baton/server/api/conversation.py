@@ -1,4 +1,4 @@
-"""The tools of a chat request, and what the model may or must do with them."""
+"""The messages and tools of a chat request, and their form for a chat template."""
 
 import json
 import re
@@ -16,16 +16,23 @@ from baton.server.text.template import REASONING_KEYS
 from baton.server.types import ModelCard
 from baton.utils.errors import RequestError
 
+MAX_TOOLS = 512
+_NAME = re.compile(NAME_CHARACTER + "{1,128}")
+_OTHER_PARAMETERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "propertyNames", "required")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
 
 class TextPart(Schema):
+    """A part of a message that holds only text."""
+
     type: str = "text"
     text: str | None = None
 
 
 class ContentPart(TextPart):
+    """One part of a message's content: text, a refusal or reasoning."""
+
     refusal: str | None = None
     thinking: str | Objects[TextPart] = ""
     reasoning: str = ""
@@ -43,11 +50,13 @@ class ContentPart(TextPart):
 
 
 class FunctionCall(Schema):
+    """The name and arguments of a tool call in an earlier turn."""
+
     name: str = ""
     arguments: Any = ""
 
     def parsed_arguments(self) -> str | Json:
-        """Templates want an object. A model may have written something else, and that is replayed as it was."""
+        """The arguments as the object that templates want. Anything else is replayed as the model wrote it."""
         if isinstance(self.arguments, dict):
             return self.arguments
         text = self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments, ensure_ascii=False)
@@ -58,11 +67,15 @@ class FunctionCall(Schema):
 
 
 class CustomCall(Schema):
+    """A call of one of OpenAI's custom tools, whose input is free text."""
+
     name: str
     input: str = ""
 
 
 class ToolCall(Schema):
+    """A tool call in an earlier turn of the assistant."""
+
     id: str | int = ""
     function: FunctionCall | None = None
     custom: CustomCall | None = None
@@ -78,6 +91,8 @@ class ToolCall(Schema):
 
 
 class Message(Schema):
+    """One message of a chat."""
+
     model_config = ConfigDict(extra="allow")  # templates read `name`, `tool_call_id`, `reasoning_content` and more
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -87,7 +102,7 @@ class Message(Schema):
 
     @property
     def is_prefix(self) -> bool:
-        """DeepSeek's and Mistral's way to have a reply continued."""
+        """Whether the reply is to continue this message, as DeepSeek's and Mistral's clients ask for it."""
         return self.role == "assistant" and (self.model_extra or {}).get("prefix") is True
 
     def for_template(self, param: str) -> Json:
@@ -114,7 +129,7 @@ class Message(Schema):
         return "\n".join(texts) or self.refusal
 
     def _reasoning(self) -> str | None:
-        """Some servers send it under several names at once."""
+        """The message's reasoning, which some servers send under several names at once."""
         texts = [text for key in REASONING_KEYS if isinstance(text := (self.model_extra or {}).get(key), str)]
         parts = () if isinstance(self.content, str) else self.content
         if thoughts := [p.as_reasoning() for p in parts if not isinstance(p, str) and p.type in _REASONING_PARTS]:
@@ -132,13 +147,8 @@ def _refuse_unsupported(extra: Json, param: str) -> None:
         raise unsupported(f"{param}.tools", "tools inside a message")
 
 
-MAX_TOOLS = 512
-_NAME = re.compile(NAME_CHARACTER + "{1,128}")
-_OTHER_PARAMETERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "propertyNames", "required")
-
-
 def _nested(fields: Any, key: str) -> Any:
-    """Clients also write the fields that belong under this key beside it."""
+    """Moves the fields that belong under `key` there, since clients also write them beside it."""
     if not isinstance(fields, dict):
         return fields
     outer = {name: value for name, value in fields.items() if name not in ("type", key) and value is not None}
@@ -147,6 +157,8 @@ def _nested(fields: Any, key: str) -> Any:
 
 
 class Function(Schema):
+    """A tool's definition: its name, description and JSON schema."""
+
     name: str
     description: str = ""
     parameters: Json = Field(
@@ -156,7 +168,7 @@ class Function(Schema):
     strict: bool = False
 
     def callee(self) -> CallableTool:
-        """An empty list of parameters means none, although as a schema it would allow any."""
+        """The tool for a grammar. An empty list of parameters means none, although as a schema it would allow any."""
         schema = self.parameters
         is_empty = not schema or schema.get("properties") == {}
         takes_none = is_empty and not any(schema.get(keyword) for keyword in _OTHER_PARAMETERS)
@@ -164,6 +176,8 @@ class Function(Schema):
 
 
 class _AboutFunction(Schema):
+    """An object of the type `function`, whose fields may be nested under that key or not."""
+
     type: Literal["function"] = "function"
 
     @model_validator(mode="before")
@@ -173,23 +187,33 @@ class _AboutFunction(Schema):
 
 
 class Tool(_AboutFunction):
+    """One entry of `tools`."""
+
     function: Function
 
 
 class FunctionName(Schema):
+    """The tool that a `tool_choice` names."""
+
     name: str
 
 
 class NamedChoice(_AboutFunction):
+    """A `tool_choice` that forces one tool."""
+
     function: FunctionName
 
 
 class AllowedTools(Schema):
+    """The tools that may be called, and whether one must be."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: Items[NamedChoice] = Field(max_length=MAX_TOOLS)
 
 
 class AllowedChoice(Schema):
+    """A `tool_choice` that allows only some of the tools."""
+
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -214,18 +238,20 @@ ToolChoice = Annotated[
 
 
 class ToolFields(Schema):
+    """The fields for tool calling."""
+
     tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
     def tools_for_template(self) -> list[Json] | None:
-        """All of them even if one is chosen, which keeps a conversation's prefix the same."""
+        """All the tools, even if one is chosen, which keeps a conversation's prefix the same."""
         if not self.tools or self.tool_choice == "none":
             return None
         return [{"type": tool.type, "function": tool.function.model_dump(exclude={"strict"})} for tool in self.tools]
 
     def calls(self, card: ModelCard) -> Calls | None:
-        """None if no call is to be looked for in the reply."""
+        """The calls that the reply may or must make, or None if none is to be looked for."""
         if self.tool_choice == "none":
             return None
         known = self._callees()

@@ -26,7 +26,7 @@ _ONE_STEP = SamplingParams(max_new_tokens=1)
 
 
 class EmbeddingRequest(ModelRequest, PromptFields):
-    """Bootstrap fields are among those ignored: an embedding is computed where it is answered."""
+    """A request for embeddings. Bootstrap fields are ignored: an embedding is computed where it is answered."""
 
     is_embedding: ClassVar[bool] = True
     usual_truncation_side = "right"
@@ -54,6 +54,8 @@ class EmbeddingRequest(ModelRequest, PromptFields):
 
 
 class OpenAIEmbeddingRequest(EmbeddingRequest):
+    """The body of `/v1/embeddings`."""
+
     input: str | Items[int] | Items[str] | Items[Items[int]]
     encoding_format: Literal["float", "base64"] = "float"
 
@@ -65,10 +67,12 @@ class OpenAIEmbeddingRequest(EmbeddingRequest):
 
 
 class EncodeRequest(NativePrompts, EmbeddingRequest):
-    pass
+    """The body of `/encode`."""
 
 
 class OpenAIEmbeddingReply(Reply):
+    """The reply of `/v1/embeddings`."""
+
     def __init__(self, frontend: Frontend, jobs: list[Job], request: OpenAIEmbeddingRequest) -> None:
         super().__init__(frontend, jobs)
         self._request = request
@@ -92,6 +96,8 @@ class OpenAIEmbeddingReply(Reply):
 
 
 class EncodeReply(Reply):
+    """The reply of `/encode`."""
+
     def __init__(self, frontend: Frontend, jobs: list[Job], request: EncodeRequest, started_s: float) -> None:
         super().__init__(frontend, jobs)
         self._request = request
@@ -108,7 +114,7 @@ class EncodeReply(Reply):
 
 
 def _check_whole(samples: list[Sample]) -> None:
-    """Before any of the reply is written. A stand-in for a vector would end up in the client's index."""
+    """Refuses a reply with a missing or non-finite vector, since a stand-in would end up in the client's index."""
     for sample in samples:
         if not sample.embedding:  # 400, or a router would run it again
             raise RequestError(f"Input {sample.index} was aborted.", code="aborted")

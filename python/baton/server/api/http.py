@@ -1,4 +1,4 @@
-"""Routes that take JSON, and errors, for every route of the server."""
+"""HTTP plumbing for every route: reading JSON bodies within limits, streaming responses, and errors."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
@@ -21,12 +21,17 @@ MAX_BODY_BYTES = 32 * 2**20
 MAX_ARRIVING_BYTES = 512 * 2**20
 SMALL_BODY_BYTES = 2**18  # never refused for the sake of others; a connection's own buffers hold as much
 BODY_TIMEOUT_S = 120.0
+IDLE_WRITE_S = 1.0
+# In a scope: the HTTP server's own `send`. The layers between watch only for headers, and each would cost every token.
+DIRECT_SEND = "baton.send"
+
+T = TypeVar("T")
 
 _arriving_bytes = 0
 
 
 async def read_json(request: Request, if_empty: bytes = b"") -> Json:
-    """Whatever the content type says: `curl -d` calls JSON a form."""
+    """Reads the body as a JSON object, whatever the content type says: `curl -d` calls JSON a form."""
     _check_size(int(request.headers.get("content-length", 0)))
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
@@ -62,13 +67,6 @@ def _check_size(size_bytes: int) -> None:
         raise RequestError(f"{BODY} is larger than {MAX_BODY_BYTES} bytes.", code="request_too_large")
 
 
-IDLE_WRITE_S = 1.0
-# In a scope: the HTTP server's own `send`. The layers between watch only for headers, and each would cost every token.
-DIRECT_SEND = "baton.send"
-
-T = TypeVar("T")
-
-
 class Unfinished(bytes):
     """A chunk that no filler may follow."""
 
@@ -92,7 +90,7 @@ async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) ->
 
 
 class _StreamingResponse(Response):
-    """Costs two tasks a stream and one timer a second, and nothing but the write for each chunk."""
+    """A streaming response that costs two tasks, one timer a second, and only the write for each chunk."""
 
     def __init__(self, chunks: AsyncGenerator[bytes, None], media_type: str, filler: bytes) -> None:
         super().__init__(media_type=media_type, headers={"cache-control": "no-cache"})

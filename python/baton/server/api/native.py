@@ -36,12 +36,14 @@ Columns = dict[str, Any]  # each has one item for each position
 
 
 class LogprobFormat:
+    """The formatter of logprobs in `/generate`'s shape."""
+
     def __init__(self, tokenizer: Tokenizer, names_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._names_tokens = names_tokens
 
     def columns(self, side: str, positions: Positions) -> Columns:
-        """`side` is input or output."""
+        """The fields of `meta_info` for one `side`, which is input or output."""
         params, entry = positions.params, self._entry
         columns = {f"{side}_token_logprobs": positions.array(map(entry, positions.tokens, positions.own()))}
         if params.top_logprobs:
@@ -59,6 +61,8 @@ class LogprobFormat:
 
 
 class NativePrompts(Schema):
+    """The prompts of `/generate` or `/encode`, as text or as token ids."""
+
     text: str | Items[str] | None = None
     input_ids: Items[int] | Items[Items[int]] | None = None
 
@@ -74,6 +78,8 @@ class NativePrompts(Schema):
 
 
 class GenerateRequest(NativePrompts, GenerationRequest):
+    """The body of `/generate`."""
+
     is_cumulative = True
     foreign_fields = FOREIGN_TO_GENERATE
 
@@ -127,7 +133,11 @@ def _score_from(start: int | None, prompt: list[int]) -> int | None:
 
 
 class NativeReply(Reply):
-    """Each event is the whole of its sample so far, in lists that later events leave alone; or else what is new."""
+    """The reply of `/generate`.
+
+    An event holds all of its sample so far, in lists that later events leave alone; or, with
+    --incremental-streaming-output, only what is new.
+    """
 
     def __init__(self, frontend: Frontend, jobs: list[Job], request: GenerateRequest, started_s: float) -> None:
         super().__init__(frontend, jobs)

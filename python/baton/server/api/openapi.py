@@ -43,7 +43,7 @@ _ERROR = _object(error=_object(message=_TEXT, type=_TEXT, param=_OPTIONAL_TEXT, 
 
 
 class _AsParsed(GenerateJsonSchema):
-    """Adds what pydantic does not know of a `Schema`: a null is an absent field, and every alias is taken."""
+    """A JSON Schema generator that knows how a `Schema` parses: a null is an absent field, and aliases count."""
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         result = super().model_schema(schema)

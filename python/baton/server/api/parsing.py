@@ -12,17 +12,28 @@ from pydantic_core import ErrorDetails
 
 from baton.utils.errors import RequestError
 
+BODY = "The request body"
+MAX_OBJECTS = 16_384  # prompts or messages in one list: each costs far more than its bytes in the body
 MAX_JSON_DEPTH = 64
 MAX_JSON_ITEMS = 2**21  # of all arrays and objects together
 MAX_JSON_PARTS = 2**18  # arrays, objects and keys: each takes as long to build as several numbers
-
 _SLICE_BYTES = 2**18
 _UNMARKED = bytes(set(range(256)) - set(b'"[]{},:'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
+Json = dict[str, Any]
+T = TypeVar("T")
+ModelT = TypeVar("ModelT", bound=BaseModel)
+# Stops at the first bad item: a million of them must not cost a million error reports.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Objects = Annotated[list[T], Field(fail_fast=True, max_length=MAX_OBJECTS)]
+
 
 class JsonGauge:
-    """Counts the punctuation outside strings. Whether the document is valid is for the parser to say."""
+    """A check of a JSON document's depth and number of items, made as it arrives and before it is parsed.
+
+    It counts the punctuation outside strings. Whether the document is valid is for the parser to say.
+    """
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -59,18 +70,6 @@ class JsonGauge:
             raise RequestError(message, code="request_too_large")
 
 
-BODY = "The request body"
-MAX_OBJECTS = 16_384  # prompts or messages in one list: each costs far more than its bytes in the body
-
-Json = dict[str, Any]
-T = TypeVar("T")
-ModelT = TypeVar("ModelT", bound=BaseModel)
-
-# Stops at the first bad item: a million of them must not cost a million error reports.
-Items = Annotated[list[T], Field(fail_fast=True)]
-Objects = Annotated[list[T], Field(fail_fast=True, max_length=MAX_OBJECTS)]
-
-
 class Schema(BaseModel):
     """A JSON object in which a null is the same as an absent field, and no value is coerced to another type."""
 
@@ -90,7 +89,7 @@ def decode_object(document: bytes, what: str = BODY) -> Json:
 
 
 def decode_gauged(document: bytes | bytearray, what: str = BODY) -> Json:
-    """For a document that has passed a `JsonGauge`."""
+    """Decodes a JSON object that has passed a `JsonGauge`."""
     start = len(codecs.BOM_UTF8) if document.startswith(codecs.BOM_UTF8) else 0
     try:
         value = msgspec.json.decode(memoryview(document)[start:])
@@ -109,7 +108,7 @@ def parse(model: type[ModelT], body: Json) -> ModelT:
 
 
 def _explain(errors: Sequence[ErrorDetails], body: Json) -> RequestError:
-    """A union reports one error for each alternative; the one that got furthest is the one the client meant."""
+    """Picks the error to report. A union has one for each alternative, and the client meant the deepest."""
     paths = [_path_in(body, error) for error in errors]
     path = max((path for path in paths if path[:1] == paths[0][:1]), key=len)
     reasons = dict.fromkeys(_reason(error) for error, other in zip(errors, paths, strict=True) if other == path)

@@ -1,4 +1,4 @@
-"""Runs a request's jobs and keeps its samples. A route adds only the shape of its body and of its events."""
+"""The base of every reply: it runs a request's jobs and keeps their samples. A route adds its body and its events."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -21,10 +21,18 @@ from baton.utils.errors import RequestError
 
 NUMBERS_AT_ONCE = 2000  # formatting more on the event loop would hold up every stream
 _GAP = b"\0"  # which JSON never holds
+_NUMBERS_IN_A_SAMPLE = 10  # what the rest of its result costs
+_TOKENS_IN_A_NUMBER = 8  # as ids or as text, they cost that much less than logprobs
+_NO_REPORT = PromptReport()
+_FAILURES = {
+    FinishReason.ERROR: (503, None),
+    FinishReason.BAD_GRAMMAR: (400, "invalid_grammar"),
+    FinishReason.NON_FINITE: (400, "non_finite"),  # a router would retry a 5xx, and count it against the worker
+}
 
 
 class LazyArray:
-    """It can be read once."""
+    """A JSON array that is formatted in slices, so that it does not hold up the event loop. It can be read once."""
 
     def __init__(self, items: Iterable[Any], at_once: int) -> None:
         self._items = iter(items)
@@ -41,7 +49,7 @@ def array_of(items: Iterable[Any], count: int, numbers_each: int = 1) -> list[An
 
 
 def encode(value: Any) -> bytes | Iterator[bytes]:
-    """As JSON: at once, or in parts if it has lazy arrays."""
+    """Encodes a value as JSON: at once, or in parts if it has lazy arrays."""
     arrays: list[LazyArray] = []
 
     def leave_gap(array: LazyArray) -> msgspec.Raw:
@@ -68,18 +76,9 @@ def _filled(texts: list[bytes], arrays: list[LazyArray]) -> Iterator[bytes]:
 
 
 def expanded(value: Any) -> Any:
-    """With lists in place of its lazy arrays."""
+    """The value with lists in place of its lazy arrays."""
     return msgspec.to_builtins(value, enc_hook=lambda array: [item for items in array.slices() for item in items])
 
-
-_NUMBERS_IN_A_SAMPLE = 10  # what the rest of its result costs
-_TOKENS_IN_A_NUMBER = 8  # as ids or as text, they cost that much less than logprobs
-_NO_REPORT = PromptReport()
-_FAILURES = {
-    FinishReason.ERROR: (503, None),
-    FinishReason.BAD_GRAMMAR: (400, "invalid_grammar"),
-    FinishReason.NON_FINITE: (400, "non_finite"),  # a router would retry a 5xx, and count it against the worker
-}
 
 Body = Json | list[Json] | LazyArray
 
@@ -103,13 +102,13 @@ class Positions:
         return chain(self._unscored, self._logprobs.chosen())
 
     def array(self, items: Iterable[Any], more: int = 0) -> list[Any] | LazyArray:
-        """Of an item for each position, and for some `more`."""
+        """An array that has an item for each position, and `more` besides."""
         return array_of(items, len(self.tokens) + more, count_logprobs(self.params, 0, 1))
 
 
 @dataclass(slots=True)
 class Sample:
-    """All that one sample has produced so far."""
+    """The text, tokens and logprobs that one sample has produced so far."""
 
     index: int
     job: Job
@@ -132,19 +131,19 @@ class Sample:
         return self.job.params.top_logprobs is not None
 
     def scored_prompt(self, is_wanted: bool = True) -> Positions:
-        """From where scoring begins. Empty where the prompt was not computed."""
+        """The prompt's tokens from where scoring begins. Empty where the prompt was not computed."""
         params, start = self.job.params, self.job.params.score_from
         if not is_wanted or start is None or self.report is _NO_REPORT or not (tokens := self.job.prompt[start:]):
             return Positions(params, (), b"")
         return Positions(params, tokens, self.report.logprobs, unscored=1)
 
     def scored(self, part: "Sample | Delta") -> Positions:
-        """As they are now, however the sample goes on."""
+        """A snapshot of the tokens and logprobs of `part`, which later deltas leave alone."""
         return Positions(self.job.params, part.tokens[:], bytes(part.logprobs))
 
     @property
     def numbers(self) -> int:
-        """What it costs to format, at most."""
+        """The most that formatting the sample costs, in units of one logprob."""
         prompt, reply = len(self.job.prompt), len(self.tokens)
         logprobs = count_logprobs(self.job.params, prompt, reply)
         return _NUMBERS_IN_A_SAMPLE + logprobs + len(self.embedding) // 4 + (prompt + reply) // _TOKENS_IN_A_NUMBER
@@ -169,6 +168,7 @@ class Reply(ABC):
     def __init__(self, frontend: Frontend, jobs: Sequence[Job]) -> None:
         self.frontend = frontend
         self.jobs = jobs
+        self._backend = frontend.backend
         owners = [job_index for job_index, job in enumerate(jobs) for _ in range(job.n)]
         self.samples = [Sample(index, jobs[owner], owner) for index, owner in enumerate(owners)]
 
@@ -178,7 +178,7 @@ class Reply(ABC):
 
     def weight_version(self, sample: Sample) -> str:
         ended_under = sample.finish.weight_version if sample.finish else ""
-        return ended_under or sample.report.weight_version or self.frontend.backend.weight_version
+        return ended_under or sample.report.weight_version or self._backend.weight_version
 
     def each(self, result: Callable[[Sample], Json]) -> list[Json] | LazyArray:
         if len(self.samples) == 1:
@@ -186,7 +186,7 @@ class Reply(ABC):
         return array_of(map(result, self.samples), len(self.samples), max(sample.numbers for sample in self.samples))
 
     async def whole(self) -> Body:
-        """It may hold lazy arrays, as may an event; those of an event must be read before the next is asked for."""
+        """Runs the jobs to their end, and returns the body, which may hold lazy arrays."""
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
                 self._record(delta)
@@ -194,6 +194,7 @@ class Reply(ABC):
         return self.body()
 
     async def events(self) -> AsyncGenerator[Json, None]:
+        """Runs the jobs, and yields the events. An event's lazy arrays must be read before the next is asked for."""
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
                 if event := self.event(self._record(delta), delta):
@@ -210,7 +211,7 @@ class Reply(ABC):
         return sample
 
     async def prepare_body(self) -> None:  # noqa: B027
-        """What is too slow for `body`, which runs on the event loop."""
+        """Does ahead what is too slow for `body`, which runs on the event loop."""
 
     @abstractmethod
     def body(self) -> Body:

@@ -1,4 +1,4 @@
-"""What every request for the model has, whichever route it came by, and how it becomes jobs."""
+"""The fields that every request for the model has, whichever route it came by, and how they reach its jobs."""
 
 import asyncio
 import uuid
@@ -36,12 +36,14 @@ Salt = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 
 
 class BootstrapFields(Schema):
+    """The fields by which a router pairs a prefill worker with a decode worker."""
+
     bootstrap_host: Host | Items[Host | None] | None = None
     bootstrap_port: Port | Items[Port | None] | None = None
     bootstrap_room: Room | Items[Room | None] | None = None
 
     def bootstraps(self, prompts: int, n: int, default_port: int) -> list[Bootstrap | None]:
-        """One for each prompt: its `n` samples share a hand-off."""
+        """The hand-off of each prompt, which its `n` samples share."""
         hosts = _spread(self.bootstrap_host, prompts, n, "bootstrap_host")
         ports = _spread(self.bootstrap_port, prompts, n, "bootstrap_port")
         rooms = _spread(self.bootstrap_room, prompts, n, "bootstrap_room")
@@ -66,7 +68,10 @@ def _bootstrap(host: str | None, port: int, room: int | None) -> Bootstrap | Non
 
 
 class ModelRequest(WholeNumbers):
-    """Unknown fields are ignored: routers add their own, and `model` may name anything but an adapter."""
+    """A request for generation or embeddings.
+
+    Unknown fields are ignored: routers add their own, and `model` may name anything but an adapter.
+    """
 
     is_embedding: ClassVar[bool] = False
     foreign_fields: ClassVar[Mapping[str, Feature]] = {}  # other routes', which a client would expect to work here
@@ -87,7 +92,7 @@ class ModelRequest(WholeNumbers):
 
     @classmethod
     async def read(cls, frontend: Frontend, body: Json) -> Self:
-        """A request of the kind that this server does not serve is told so, whatever else is wrong with it."""
+        """Parses a body. A request of a kind that this server does not serve is told so, whatever else is wrong."""
         if cls.is_embedding and not frontend.card.is_embedding:
             raise RequestError("This server generates text; embeddings need a worker started with --is-embedding.")
         if frontend.card.is_embedding and not cls.is_embedding:
@@ -104,6 +109,7 @@ class ModelRequest(WholeNumbers):
 
     @contextmanager
     def in_own_words(self) -> Iterator[None]:
+        """Makes errors name a field as this route does."""
         try:
             yield
         except RequestError as error:
@@ -150,11 +156,13 @@ def _truncate(job: Job, card: ModelCard) -> None:
 
 
 def _joined_salt(salt: str, key: str) -> str:
-    """No two pairs give the same."""
+    """One cache salt for a salt and an extra key. No two pairs give the same."""
     return f"{len(salt)}\0{salt}{key}" if key or "\0" in salt else salt
 
 
 class GenerationRequest(ModelRequest, BootstrapFields):
+    """A request for generated tokens, which may be streamed or handed off."""
+
     is_cumulative: ClassVar[bool] = False  # as in `Job`, unless the server streams increments
 
     stream: bool = False

@@ -104,7 +104,7 @@ async def _server_sent_events(reply: Reply) -> AsyncGenerator[bytes, None]:
 
 
 def _unmarked(data: bytes) -> bytes:
-    """Routers end a stream at any chunk that holds the end marker, even inside generated text."""
+    """Escapes the end marker. Routers end a stream at any chunk that holds it, even inside generated text."""
     return data.replace(b"[DONE]", rb"\u005bDONE]")
 
 
@@ -119,7 +119,7 @@ async def _late_body(reply: Reply) -> AsyncGenerator[bytes, None]:
 
 
 def _late_error(error: Exception) -> Json:
-    """The status line has been sent, so the body has to tell."""
+    """The body for an error that comes after the status line has been sent."""
     if not isinstance(error, RequestError):
         logger.error("A reply failed after its headers were sent", exc_info=error)
     return error_body(as_request_error(error))

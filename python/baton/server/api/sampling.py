@@ -1,4 +1,4 @@
-"""--preferred-sampling-params: `/generate`'s sampling parameters, as defaults for every route."""
+"""The sampling fields of a request, and their defaults from --preferred-sampling-params and from the model."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -20,7 +20,7 @@ TokenKey = Annotated[int, Strict(False)]  # the keys of a JSON object are string
 
 
 class WholeNumbers(Schema):
-    """Takes 4.0 for 4, as JSON Schema does: some clients have only one kind of number."""
+    """A schema that takes 4.0 for 4, as JSON Schema does: some clients have only one kind of number."""
 
     @model_validator(mode="before")
     @classmethod
@@ -35,7 +35,7 @@ def _is_whole(value: object) -> bool:
 
 
 class SamplingFields(ConstraintFields, WholeNumbers):
-    """Fields named as in `SamplingParams` are passed on; a route gives them its own names by aliases."""
+    """The sampling fields of every route. Those named as in `SamplingParams` are passed on; routes add aliases."""
 
     takes_model_defaults: ClassVar[bool] = False  # a trainer's rollouts must follow the model's own distribution
 
@@ -80,11 +80,11 @@ class SamplingFields(ConstraintFields, WholeNumbers):
         )
 
     def stop_strings(self) -> tuple[str, ...]:
-        """An empty string would match at once; clients send it to mean none."""
+        """The stop strings, without empty ones, which clients send to mean none."""
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
     def params(self, card: ModelCard, default_limit: int | None) -> SamplingParams:
-        """What the client set, then the route's limit on new tokens, a chat's defaults, and Baton's own."""
+        """The client's values, and else the route's limit on new tokens, a chat's defaults, or Baton's own."""
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
         given["logit_bias"] = tuple(self.logit_bias.items())
         if self.max_new_tokens is None:
@@ -99,7 +99,7 @@ class SamplingFields(ConstraintFields, WholeNumbers):
 
 
 class NativeSampling(SamplingFields):
-    """Unknown keys are refused, as `max_tokens` here is a mistake that would otherwise go unnoticed."""
+    """The `sampling_params` of `/generate`. Unknown keys are refused, or `max_tokens` here would go unnoticed."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -116,7 +116,7 @@ class NativeSampling(SamplingFields):
 
 
 def read_preferred(text: str, card: ModelCard) -> Json:
-    """Finds now what would otherwise get every request refused."""
+    """Parses --preferred-sampling-params, and finds at start-up what would get every request refused."""
     try:
         fields = decode_object(text.encode(errors="replace"), "Its value")
         sampling = parse(NativeSampling, fields)

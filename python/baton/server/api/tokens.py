@@ -20,6 +20,8 @@ _INLINE_TOKENS = 4096
 
 
 class TokenizeRequest(ChatFields):
+    """The body of `/tokenize`: texts, or a chat."""
+
     prompt: str | Objects[str] | None = None
     messages: Objects[Message] = Field(default_factory=list)
     add_special_tokens: bool = True  # to a prompt; a chat gets them from its template
@@ -35,6 +37,8 @@ class TokenizeRequest(ChatFields):
 
 
 class DetokenizeRequest(Schema):
+    """The body of `/detokenize`."""
+
     tokens: Items[int] | Objects[Items[int]]
     skip_special_tokens: bool = True
 

@@ -34,6 +34,8 @@ def _is_disabled(settings: Any) -> bool:
 
 
 class Feature(NamedTuple):
+    """An unsupported feature, and the test of whether a field's value asks for it."""
+
     name: str
     is_requested: Callable[[Any, Json], bool] = _is_set  # given the field's value, and the fields beside it
 
