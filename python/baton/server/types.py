@@ -1,17 +1,22 @@
-"""What a front end sends its tokens to: its own engine, or the gateway's fleet of workers."""
+"""The front end's own types: the model card, a tokenized request, a piece of its reply, and the back end interface."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.core.messages import Abort, Bootstrap, Finish, Load, Prefill, PromptReport, SamplingParams, Sink, Submit
 from baton.parsers.reasoning import Thinking
 
+# The header of the HTTP request that is being served.
+TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
+
 
 class ModelCard(Struct, frozen=True):
+    """What a front end needs to know about the served model. A worker sends it to its gateways."""
+
     served_model_name: str
     model_path: str
     tokenizer_path: str
@@ -36,21 +41,20 @@ class ModelCard(Struct, frozen=True):
         return self.embedding_size is not None
 
     def longest_prompt(self, new_tokens: int) -> int:
-        """An embedding is asked for as one new token, but takes no room."""
+        """The most prompt tokens that fit. An embedding is asked for as one new token, but takes no room."""
         return self.context_length - (0 if self.is_embedding else new_tokens)
 
 
-# The header of the HTTP request that is being served.
-TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
+class Job(Struct):
+    """A tokenized request: one prompt, to be sampled `n` times, with all that the front end needs to know about it.
 
+    A route makes it from the sampling fields and a prompt, `ModelRequest.admit` adds the fields of the request as a
+    whole, and `Frontend.admit` checks it and adds the `Submit` that the engine will get.
+    """
 
-@dataclass(frozen=True)
-class Job:
-    """One prompt, to be sampled `n` times."""
-
-    rid: str
     prompt: list[int]
     params: SamplingParams
+    rid: str = ""
     n: int = 1
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
@@ -68,6 +72,11 @@ class Job:
     priority: int = 0  # as the client gave it
     traceparent: str | None = None  # the W3C header, unchecked
     batch_rid: str | None = None  # of its whole request, unless each prompt was given its own
+    submit: Submit | None = None
+
+    def with_prompt(self, prompt: list[int], thinking: Thinking, **params: Any) -> "Job":
+        """A copy for one prompt. It shares this job's lists as objects, so that a batch checks and sends them once."""
+        return replace(self, prompt=prompt, thinking=thinking, params=replace(self.params, **params))
 
 
 class Refusal(Finish, frozen=True):
@@ -77,7 +86,7 @@ class Refusal(Finish, frozen=True):
 
 
 class Delta(Struct, frozen=True, gc=False):
-    """What is new in one sample. Text may lag behind tokens while a character or a stop string is unfinished."""
+    """The new text and tokens of one sample. Text may lag while a character or a stop string is unfinished."""
 
     index: int  # counts the samples of all jobs of a request, job by job
     text: str
@@ -90,13 +99,15 @@ class Delta(Struct, frozen=True, gc=False):
 
 
 class Backend(Protocol):
+    """Where a front end sends its requests: the client of its own engine, or the gateway's router."""
+
     @property
     def loads(self) -> Sequence[Load]:
-        """One for each DP rank."""
+        """The load of each DP rank."""
 
     @property
     def refusal(self) -> str | None:
-        """Why it can take no request now."""
+        """Why no request can be taken now, or None."""
 
     @property
     def is_healthy(self) -> bool: ...
@@ -111,7 +122,7 @@ class Backend(Protocol):
     def weight_version(self) -> str: ...
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
-        """The sink gets every output, ending with exactly one finish for each sample."""
+        """Starts a request. The sink gets every output, ending with exactly one finish for each sample."""
 
     def abort(self, abort: Abort) -> None: ...
 

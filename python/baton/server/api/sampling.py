@@ -1,4 +1,4 @@
-"""--preferred-sampling-params: `/generate`'s sampling parameters, as defaults for every route."""
+"""The sampling fields of a request, and their defaults from --preferred-sampling-params and from the model."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -10,16 +10,17 @@ from baton.server.api.constraints import ConstraintFields
 from baton.server.api.parsing import Items, Json, Schema, decode_object, parse
 from baton.server.api.unsupported import UNSUPPORTED, refuse_unsupported
 from baton.server.checks import check_params, check_stop_strings
-from baton.server.types import ModelCard
+from baton.server.types import Job, ModelCard
 from baton.utils.errors import RequestError, StartupError
 
 GREEDY_BELOW = 1e-6
+_FOR_REQUESTS_ALONE = {"n", "json_schema", "regex", "ebnf"}
 
 TokenKey = Annotated[int, Strict(False)]  # the keys of a JSON object are strings
 
 
 class WholeNumbers(Schema):
-    """Takes 4.0 for 4, as JSON Schema does: some clients have only one kind of number."""
+    """A schema that takes 4.0 for 4, as JSON Schema does: some clients have only one kind of number."""
 
     @model_validator(mode="before")
     @classmethod
@@ -34,7 +35,7 @@ def _is_whole(value: object) -> bool:
 
 
 class SamplingFields(ConstraintFields, WholeNumbers):
-    """Fields named as in `SamplingParams` are passed on; a route gives them its own names by aliases."""
+    """The sampling fields of every route. Those named as in `SamplingParams` are passed on; routes add aliases."""
 
     takes_model_defaults: ClassVar[bool] = False  # a trainer's rollouts must follow the model's own distribution
 
@@ -64,12 +65,26 @@ class SamplingFields(ConstraintFields, WholeNumbers):
         unset = (preferred.model_fields_set & SamplingFields.model_fields.keys()) - self.model_fields_set
         return self.model_copy(update={name: getattr(preferred, name) for name in unset})
 
+    def job_template(self, card: ModelCard, default_limit: int | None = None) -> Job:
+        """A job without a prompt, to be made once for all the prompts that share these fields."""
+        fields = self.with_preferred(card)
+        return Job(
+            prompt=[],
+            params=fields.params(card, default_limit),
+            n=fields.n,
+            stop=fields.stop_strings(),
+            ignore_eos=fields.ignore_eos,
+            no_stop_trim=fields.no_stop_trim,
+            skip_special_tokens=fields.skip_special_tokens,
+            stream_interval=fields.stream_interval or card.stream_interval,
+        )
+
     def stop_strings(self) -> tuple[str, ...]:
-        """An empty string would match at once; clients send it to mean none."""
+        """The stop strings, without empty ones, which clients send to mean none."""
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
     def params(self, card: ModelCard, default_limit: int | None) -> SamplingParams:
-        """What the client set, then the route's limit on new tokens, a chat's defaults, and Baton's own."""
+        """The client's values, and else the route's limit on new tokens, a chat's defaults, or Baton's own."""
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
         given["logit_bias"] = tuple(self.logit_bias.items())
         if self.max_new_tokens is None:
@@ -84,7 +99,7 @@ class SamplingFields(ConstraintFields, WholeNumbers):
 
 
 class NativeSampling(SamplingFields):
-    """Unknown keys are refused, as `max_tokens` here is a mistake that would otherwise go unnoticed."""
+    """The `sampling_params` of `/generate`. Unknown keys are refused, or `max_tokens` here would go unnoticed."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -100,12 +115,8 @@ class NativeSampling(SamplingFields):
         return {name: value for name, value in fields.items() if name not in UNSUPPORTED}
 
 
-_FLAG = "--preferred-sampling-params"
-_FOR_REQUESTS_ALONE = {"n", "json_schema", "regex", "ebnf"}
-
-
 def read_preferred(text: str, card: ModelCard) -> Json:
-    """Finds now what would otherwise get every request refused."""
+    """Parses --preferred-sampling-params, and finds at start-up what would get every request refused."""
     try:
         fields = decode_object(text.encode(errors="replace"), "Its value")
         sampling = parse(NativeSampling, fields)
@@ -114,5 +125,5 @@ def read_preferred(text: str, card: ModelCard) -> Json:
         check_params(sampling.params(card, default_limit=card.context_length), card)
         check_stop_strings(sampling.stop_strings(), card)
     except RequestError as error:
-        raise StartupError(f"{_FLAG} cannot be used. {error.message}") from None
+        raise StartupError(f"--preferred-sampling-params cannot be used. {error.message}") from None
     return fields
