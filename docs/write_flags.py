@@ -19,8 +19,8 @@ _INTRODUCTION = """\
 
 `make docs` writes this page from the parsers. [Moving from SGLang](migrating.md) says what differs.
 
-A worker takes its flags from the command line, then from the YAML file of `--config`, then from
-[the environment](#environment). `baton.Engine` takes the same names as keywords.
+A worker's command line overrides the YAML file of `--config`, which overrides [the environment](#environment).
+`baton.Engine` takes the same names as keywords.
 
 ```yaml
 model-path: Qwen/Qwen3-8B
@@ -34,17 +34,17 @@ json-model-override-args: {rope_theta: 1000000}
 python -m launch_server --config worker.yaml --port 30001
 ```
 """
-# These are read beside what they set up, and not by a parser.
+# These are read by the modules that they configure, and not by a parser.
 _OTHER_VARIABLES = {
-    auth.SECRET_VARIABLE: "--disaggregation-secret",
-    auth.KEY_VARIABLE: "--api-key",
-    auth.ADMIN_KEY_VARIABLE: "--admin-api-key",
-    auth.COLLECTOR_VARIABLE: "--otlp-traces-endpoint",
-    "BATON_TUNING_SECONDS": "how long one start on a GPU may spend on timing kernels (default: 15)",
-    "BATON_FUSE_PRODUCTS, BATON_OVERLAP_KERNELS": "0 turns off fused products, or programmatic dependent launch",
-    "SGLANG_TORCH_PROFILER_DIR": "where /start_profile writes, unless it is told",
-    "SGLANG_HOST_IP, HOST_IP": "the address that a worker bound to 0.0.0.0 or :: gives its peers",
-    "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "a rank's most tokens in a low-latency dispatch",
+    auth.SECRET_VARIABLE: "the same as --disaggregation-secret",
+    auth.KEY_VARIABLE: "the same as --api-key",
+    auth.ADMIN_KEY_VARIABLE: "the same as --admin-api-key",
+    auth.COLLECTOR_VARIABLE: "the same as --otlp-traces-endpoint",
+    "BATON_TUNING_SECONDS": "seconds that a start on a GPU may spend autotuning kernels (default: 15)",
+    "BATON_FUSE_PRODUCTS, BATON_OVERLAP_KERNELS": "0 turns off fused GEMMs, or PDL (programmatic dependent launch)",
+    "SGLANG_TORCH_PROFILER_DIR": "the folder that /start_profile writes to, unless the request names one",
+    "SGLANG_HOST_IP, HOST_IP": "the address that a worker bound to 0.0.0.0 or :: advertises to its peers",
+    "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "a rank's maximum tokens in a low-latency dispatch",
 }
 
 
@@ -71,9 +71,9 @@ def page() -> str:
     parsers = WorkerParser(), router_parser(), *_subcommands(baton_parser())
     environment = (
         "## Environment\n",
-        _table("Variable", (_OTHER_VARIABLES | sglang_compat.HEEDED).items()),
+        _table("Variable", (_OTHER_VARIABLES | sglang_compat.HONOURED_VARIABLES).items()),
         "### Accepted, with no effect\n",
-        _table("Variable", sglang_compat.NEEDLESS.items()),
+        _table("Variable", sglang_compat.NEEDLESS_VARIABLES.items()),
     )
     return "\n".join([_INTRODUCTION, *(part for parser in parsers for part in _command(parser)), *environment])
 

@@ -1,4 +1,4 @@
-"""The `baton` command."""
+"""The `baton` command, with its subcommands `up`, `demo` and `selftest`."""
 
 import sys
 from argparse import Namespace
@@ -22,7 +22,7 @@ _DEFAULTS: dict[str, Settings] = {
 }
 _SELFTEST_FLAGS = "A worker's flags apply too, such as --device, --base-gpu-id, --dtype and --attention-backend."
 _OTHER_FLAGS = (
-    "Any other flag goes to every worker, and those of access and logs to the gateway too; "
+    "Any other flag is passed to every worker, and the flags for access and logs also apply to the gateway; "
     "see `python -m launch_server --help`."
 )
 
@@ -30,30 +30,34 @@ _OTHER_FLAGS = (
 def baton_parser() -> Parser:
     parser = Parser("baton", "Runs prefill workers, decode workers and a gateway on this host.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    up = commands.add_parser("up", help="serve until Ctrl-C", epilog=_OTHER_FLAGS, allow_abbrev=False)
+    up = commands.add_parser("up", help="serve a model until Ctrl-C", epilog=_OTHER_FLAGS, allow_abbrev=False)
     up.add_argument(
-        "--model", "--model-path", help="a hub name, or a folder of safetensors; required, here or in --config"
+        "--model",
+        "--model-path",
+        help="a Hugging Face repo id, or a folder of safetensors; required, here or in --config",
     )
-    up.add_argument("--host", help="of the gateway; the workers stay on loopback")
-    up.add_argument("--port", type=int, help="of the gateway (default: 30000)")
-    up.add_argument("--prefill", type=int, default=1, metavar="N", help="prefill workers (default: 1)")
-    up.add_argument("--decode", type=int, default=1, metavar="N", help="decode workers (default: 1)")
+    up.add_argument("--host", help="the address that the gateway listens on; the workers stay on loopback")
+    up.add_argument("--port", type=int, help="the gateway's HTTP port (default: 30000)")
+    up.add_argument("--prefill", type=int, default=1, metavar="N", help="number of prefill workers (default: 1)")
+    up.add_argument("--decode", type=int, default=1, metavar="N", help="number of decode workers (default: 1)")
     show = commands.add_parser("demo", help="answer one question, and exit", epilog=_OTHER_FLAGS, allow_abbrev=False)
-    show.add_argument("--model", "--model-path", help=f"(default: {DEMO_MODEL})")
+    show.add_argument("--model", "--model-path", help=f"the model (default: {DEMO_MODEL})")
     check = commands.add_parser(
         "selftest", help="check this host's kernels, graphs and transports", epilog=_SELFTEST_FLAGS, allow_abbrev=False
     )
-    check.add_argument("--model", "--model-path", help="take this model's shapes, and not the built-in ones")
-    check.add_argument("--json", type=Path, metavar="FILE", help="also write the results, and the logs of failures")
+    check.add_argument("--model", "--model-path", help="test with this model's shapes instead of the built-in ones")
+    check.add_argument(
+        "--json", type=Path, metavar="FILE", help="also write the results and the logs of failures to this file"
+    )
     return parser
 
 
 def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, list[str]]:
-    """The command's own options, the workers' settings, and those as flags, less the secrets."""
+    """Returns the subcommand's own options, the workers' settings, and a worker's command line without secrets."""
     parser, for_workers = baton_parser(), WorkerParser()
     options, flags = parser.parse_known_args(argv)
     own = {name: getattr(options, name, None) for name in ("model", "host", "port")}  # a file may give these too
-    settings = _DEFAULTS[options.command] | for_workers.gather([*for_workers.words(own), *flags])
+    settings = _DEFAULTS[options.command] | for_workers.read_partial([*for_workers.words(own), *flags])
     if "model_path" not in settings:
         parser.error("--model is required")
     args = ServerArgs(**settings)

@@ -43,32 +43,47 @@ PROMPTS = (
 
 @dataclass(frozen=True)
 class CompareOptions:
-    prompts: str | None = flag(None, "Requests", "a file with a JSON string on each line; a dozen are built in")
-    max_new_tokens: int = flag(64, "Requests", "in each greedy reply", least=1)
-    max_concurrency: int = flag(4, "Requests", "on each server", least=1)
-    request_timeout: float = flag(600.0, "Requests", "in seconds", least=1e-3)
-    api_key: str | None = flag(None, "Requests", "for both servers", secret=True)
-    second_api_key: str | None = flag(None, "Requests", "if the second server has another", secret=True)
-    threshold: float = flag(0.25, "Verdict", "the most drift of one token, and the widest near-tie", least=0)
-    mean_threshold: float = flag(0.05, "Verdict", "the most drift on average over all tokens", least=0)
-    json: str | None = flag(None, "Verdict", "a file for the results")
+    """The comparison's settings. Each field is a flag."""
+
+    prompts: str | None = flag(
+        None, "Requests", "a file of prompts, one JSON string on each line; a dozen are built in"
+    )
+    max_new_tokens: int = flag(64, "Requests", "maximum tokens in each greedy reply", minimum=1)
+    max_concurrency: int = flag(4, "Requests", "maximum requests in progress on each server", minimum=1)
+    request_timeout: float = flag(600.0, "Requests", "seconds to wait for each reply", minimum=1e-3)
+    api_key: str | None = flag(None, "Requests", "the API key of both servers", secret=True)
+    second_api_key: str | None = flag(None, "Requests", "the second server's API key, if it differs", secret=True)
+    threshold: float = flag(
+        0.25,
+        "Verdict",
+        "largest logprob difference allowed for one token, and largest margin that counts as a near-tie",
+        minimum=0,
+    )
+    mean_threshold: float = flag(
+        0.05, "Verdict", "largest logprob difference allowed on average over all tokens", minimum=0
+    )
+    json: str | None = flag(None, "Verdict", "a file to write the results to, as JSON")
 
     def __post_init__(self) -> None:
         check_fields(self)
 
 
 class _SampledToken(Struct, array_like=True):
+    """An entry of `output_token_logprobs`."""
+
     logprob: float
     token: int
 
 
 class _TopLogprob(Struct, array_like=True):
+    """An entry of `output_top_logprobs`."""
+
     logprob: float | None  # JSON has no minus infinity
     token: int
 
 
 class Completion(Struct):
-    """What is used of `meta_info`."""
+    """The fields of a reply's `meta_info` that are compared."""
 
     prompt_tokens: int
     output_token_logprobs: list[_SampledToken]
@@ -79,7 +94,7 @@ class Completion(Struct):
         return self.output_token_logprobs[position].token if position < len(self.output_token_logprobs) else None
 
     def lead(self, position: int, rival: int | None) -> float | None:
-        """By how much its own token beat another, if that is among the likeliest."""
+        """Returns the logprob margin of the sampled token over `rival`, if that is among the top logprobs."""
         tops = (self.output_top_logprobs or [])[position : position + 1]
         found = [other.logprob for top in tops for other in top or () if other.token == rival]
         if not found or found[0] is None:
@@ -88,11 +103,15 @@ class Completion(Struct):
 
 
 class _Body(Struct):
+    """A reply of `/generate`."""
+
     meta_info: Completion
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """The first position at which two replies have different tokens."""
+
     position: int
     tokens: tuple[int | None, int | None]  # None for a reply that had ended
     margin: float | None  # between those two, on the server that is surer; None if one did not consider both
@@ -101,6 +120,8 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Comparison:
+    """How the two servers' replies to one prompt differ."""
+
     prompt: str
     prompt_tokens: tuple[int, int]
     drifts: list[float]  # of each token of the common prefix
@@ -115,7 +136,7 @@ class Comparison:
 
 
 def compare(prompt: str, first: Completion, second: Completion, threshold: float) -> Comparison:
-    """After a divergence the two have different contexts, so nothing more can be compared."""
+    """Compares two replies up to their first divergence, after which their contexts differ."""
     drifts = []
     for one, other in zip(first.output_token_logprobs, second.output_token_logprobs, strict=False):
         if one.token != other.token:
@@ -151,10 +172,10 @@ async def _ask(session: aiohttp.ClientSession, url: str, prompt: str, options: C
 
 
 async def _ask_all(url: str, api_key: str | None, prompts: Sequence[str], options: CompareOptions) -> list[Completion]:
-    places = asyncio.Semaphore(options.max_concurrency)
+    slots = asyncio.Semaphore(options.max_concurrency)
 
     async def ask(prompt: str) -> Completion:
-        async with places:
+        async with slots:
             return await _ask(session, url, prompt, options)
 
     async with open_session(api_key) as session, asyncio.TaskGroup() as group:
@@ -239,7 +260,7 @@ def _write(path: Path, results: dict[str, Any]) -> None:
 @command
 def main(argv: Sequence[str] | None) -> int:
     parser = Parser("python -m baton.compare", __doc__)
-    parser.add_argument("urls", nargs=2, metavar="URL", help="a worker, a gateway or a router")
+    parser.add_argument("urls", nargs=2, metavar="URL", help="the URL of a worker, a gateway or a router")
     parser.add_fields(CompareOptions)
     values = parser.read(argv)
     urls = [checked_url(url) for url in values.pop("urls")]

@@ -1,4 +1,4 @@
-"""`python -m baton.launch_router`: the gateway, under sglang-router's flags."""
+"""`python -m baton.launch_router`: starts the gateway, and takes sglang-router's flags."""
 
 import sys
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from baton.utils.cors import add_routers_spelling, origins_flag, read_origins
 from baton.utils.flags import Parser, Settings, check_fields, flag
 from baton.utils.logs import LogArgs, configure_logging
 from baton.utils.modes import Mode
+from baton.utils.net import bare_host
 from baton.utils.process import command
 
 _ACCESS = "Access"
@@ -28,41 +29,75 @@ PrefillWorkers = tuple[tuple[str, int | None], ...]
 
 @dataclass(frozen=True)
 class RouterArgs(LogArgs):
-    host: str = flag("127.0.0.1", "Gateway", "the address to bind")
-    port: int = flag(30000, "Gateway", "for HTTP", least=1, most=65535)
+    """The gateway's settings. Each field is a flag."""
+
+    host: str = flag("127.0.0.1", "Gateway", "the address to listen on")
+    port: int = flag(30000, "Gateway", "the HTTP port", minimum=1, maximum=65535)
     local_prefill_tokens: int = flag(
-        0, "Gateway", "a prompt goes straight to decode if that lacks no more than this many of its tokens", least=0
+        0,
+        "Gateway",
+        "skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache",
+        minimum=0,
     )
-    worker_timeout: float = flag(3.0, "Gateway", "seconds of silence after which a worker counts as lost", least=1)
-    worker_startup_timeout_secs: float = flag(1800.0, "Gateway", "how long to wait for the first workers", least=0)
-    tool_call_parser: str | None = flag(None, "Gateway", "replaces the workers'", choices=tuple(TOOL_CALL_PARSERS))
-    reasoning_parser: str | None = flag(None, "Gateway", "replaces the workers'", choices=tuple(REASONING_PARSERS))
+    worker_timeout: float = flag(
+        3.0, "Gateway", "seconds without a heartbeat after which a worker counts as lost", minimum=1
+    )
+    worker_startup_timeout_secs: float = flag(
+        1800.0, "Gateway", "seconds to wait for the first workers at start-up", minimum=0
+    )
+    tool_call_parser: str | None = flag(
+        None, "Gateway", "the parser for tool calls, in place of the workers' own", choices=tuple(TOOL_CALL_PARSERS)
+    )
+    reasoning_parser: str | None = flag(
+        None, "Gateway", "the parser for reasoning, in place of the workers' own", choices=tuple(REASONING_PARSERS)
+    )
 
     api_key: str | None = flag(
-        None, _ACCESS, f"asked of clients, and shown to workers; also read from {KEY_VARIABLE}", secret=True
+        None,
+        _ACCESS,
+        f"the API key that clients need, which the gateway also uses with its workers; also read from {KEY_VARIABLE}",
+        secret=True,
     )
     admin_api_key: str | None = flag(
-        None, _ACCESS, f"the same for routes that change the server; also read from {ADMIN_KEY_VARIABLE}", secret=True
+        None,
+        _ACCESS,
+        f"the key for the routes that change the server, also used with workers; also read from {ADMIN_KEY_VARIABLE}",
+        secret=True,
     )
     disaggregation_secret: str | None = flag(
-        None, _ACCESS, f"workers must prove that they know it; also read from {SECRET_VARIABLE}", secret=True
+        None,
+        _ACCESS,
+        f"the shared secret with which workers must authenticate; also read from {SECRET_VARIABLE}",
+        secret=True,
     )
     allowed_origins: str | None = origins_flag(_ACCESS)
 
     def __post_init__(self) -> None:
         check_fields(self)
+        object.__setattr__(self, "host", bare_host(self.host))
         read_origins(self.allowed_origins)
 
 
 def router_parser() -> Parser:
-    parser = Parser("python -m baton.launch_router", "Routes requests to Baton workers, and hides their failures.")
+    parser = Parser("python -m baton.launch_router", "Routes requests to Baton workers, and fails over between them.")
     workers = parser.add_argument_group("Workers")
-    workers.add_argument("--pd-disaggregation", action="store_true", help="implied by --prefill")
+    workers.add_argument("--pd-disaggregation", action="store_true", help="use PD disaggregation; --prefill implies it")
     workers.add_argument(
-        "--prefill", nargs="+", action="append", default=[], metavar=("URL", "PORT"), help="with its bootstrap port"
+        "--prefill",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("URL", "PORT"),
+        help="a prefill worker's URL, and optionally its bootstrap port; repeat the flag for each worker",
     )
     workers.add_argument(
-        "--decode", "--worker-urls", nargs="+", action="extend", required=True, metavar="URL", help="or an ordinary one"
+        "--decode",
+        "--worker-urls",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="URL",
+        help="the URLs of decode workers, or of workers that run both phases",
     )
     parser.add_fields(RouterArgs)
     add_routers_spelling(parser, _ACCESS)
@@ -81,7 +116,7 @@ def _prefill_worker(parser: Parser, words: list[str]) -> tuple[str, int | None]:
 
 
 def read_command(argv: Sequence[str] | None) -> tuple[RouterArgs, PrefillWorkers, tuple[str, ...]]:
-    """The settings, the prefill workers and the others."""
+    """Returns the gateway's settings, its prefill workers and its decode workers."""
     parser = router_parser()
     values = parser.read(argv)
     del values["pd_disaggregation"]

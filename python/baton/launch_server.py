@@ -1,4 +1,4 @@
-"""`python -m launch_server`: one worker."""
+"""`python -m launch_server`: starts one worker."""
 
 import sys
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The command. Its status is 1 if any request failed, and 2 if it could not run."""
+"""The benchmark's entry point. Its exit status is 1 if any request failed, and 2 if it could not run."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ from baton.utils.process import allow_many_connections, command
 
 
 def read_options(argv: Sequence[str] | None) -> BenchOptions:
-    parser = Parser("python -m baton.bench_serving", "Measures an OpenAI-compatible server under made-up load.")
+    parser = Parser("python -m baton.bench_serving", "Benchmarks an OpenAI-compatible server under synthetic load.")
     parser.add_fields(BenchOptions)
     options = BenchOptions(**parser.read(argv))
     for path in map(Path, filter(None, (options.output_file, options.plot))):

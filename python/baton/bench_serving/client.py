@@ -1,4 +1,4 @@
-"""One streamed request, and every way in which it can fail."""
+"""The benchmark's HTTP client, which times one streamed request and classifies its failure."""
 
 import asyncio
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ _GOOD_ENDINGS = ("length", "stop", "tool_calls")
 
 
 class FailureKind(StrEnum):
+    """The ways in which a request can fail."""
+
     CONNECTION = "connection"  # no answer began
     STATUS = "status"
     ERROR_EVENT = "error_event"
@@ -29,6 +31,8 @@ class FailureKind(StrEnum):
 
 @dataclass
 class RequestOutcome:
+    """The timings, token counts and any failure of one request."""
+
     sent_s: float
     arrivals_s: list[float] = field(default_factory=list)  # of the events that brought output
     text: str = ""
@@ -40,6 +44,8 @@ class RequestOutcome:
 
 
 class _ChatDelta(Struct):
+    """The `delta` of a chat chunk."""
+
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -47,22 +53,30 @@ class _ChatDelta(Struct):
 
 
 class _Choice(Struct):
+    """One of the `choices` of a chunk."""
+
     text: str | None = None
     delta: _ChatDelta | None = None
     finish_reason: str | None = None
 
 
 class _PromptDetails(Struct):
+    """The `prompt_tokens_details` of `usage`."""
+
     cached_tokens: int | None = None
 
 
 class _Usage(Struct):
+    """The `usage` of a chunk."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Event(Struct):
+    """The fields of an SSE event that the benchmark reads."""
+
     object: str | None = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
@@ -73,6 +87,8 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 
 class _RequestError(Exception):
+    """Ends a request as failed."""
+
     def __init__(self, failure: FailureKind, detail: str) -> None:
         self.failure, self.detail = failure, detail
 
@@ -83,6 +99,8 @@ def now_s() -> float:
 
 @dataclass(frozen=True)
 class StreamingClient:
+    """Sends streamed completion or chat requests to one server."""
+
     session: aiohttp.ClientSession
     url: str
     model: str
@@ -92,11 +110,11 @@ class StreamingClient:
     extra_fields: dict[str, Any] = field(default_factory=dict)
 
     async def ask(self, history: Sequence[str], output_tokens: int) -> RequestOutcome:
-        """In `history` the user and the model take turns, and the user is first and last."""
+        """Sends one request. `history` alternates between the user and the model, and begins and ends with the user."""
         body, outcome = self._body(history, output_tokens), RequestOutcome(now_s())
         try:
             async with asyncio.timeout(self.timeout_s):
-                await self._stream(body, _Reading(outcome), output_tokens)
+                await self._stream(body, _ReplyParser(outcome), output_tokens)
         except _RequestError as failed:
             outcome.failure, outcome.detail = failed.failure, failed.detail
         except TimeoutError:
@@ -120,20 +138,22 @@ class StreamingClient:
             **self.extra_fields,
         }
 
-    async def _stream(self, body: dict[str, Any], reading: "_Reading", output_tokens: int) -> None:
+    async def _stream(self, body: dict[str, Any], parser: "_ReplyParser", output_tokens: int) -> None:
         route = "/v1/chat/completions" if self.is_chat else "/v1/completions"
         async with self.session.post(self.url + route, json=body, allow_redirects=False) as response:
             if response.status != 200:
                 raise _RequestError(FailureKind.STATUS, await refusal(response))
             try:
                 async for line in response.content:
-                    reading.add(line)
+                    parser.add(line)
             except (aiohttp.ClientError, HttpProcessingError, ValueError) as error:
                 raise _RequestError(FailureKind.CUT_STREAM, str(error)) from None
-        reading.end(output_tokens, must_be_whole=self.ignore_eos)
+        parser.end(output_tokens, must_be_whole=self.ignore_eos)
 
 
-class _Reading:
+class _ReplyParser:
+    """Parses the SSE stream of one reply into its `RequestOutcome`."""
+
     def __init__(self, outcome: RequestOutcome) -> None:
         self._outcome = outcome
         self._texts: list[str] = []

@@ -1,4 +1,4 @@
-"""Holds many conversations at once."""
+"""The load generator, which runs many conversations concurrently."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ from baton.bench_serving.workloads import Conversation
 
 @dataclass(frozen=True)
 class Run:
+    """The outcomes of one benchmark run, by conversation."""
+
     began_s: float
     duration_s: float
     conversations: list[list[RequestOutcome]]
@@ -26,11 +28,11 @@ async def run_load(
     max_concurrency: int | None = None,
     on_outcome: Callable[[RequestOutcome], object] = lambda outcome: None,
 ) -> Run:
-    """Arrivals keep to their times whatever the server does. Those beyond `max_concurrency` wait, off the clock."""
-    places, began_s = asyncio.Semaphore(max_concurrency or len(conversations)), now_s()
+    """Starts each conversation at its arrival time (open loop). The wait for `max_concurrency` is not timed."""
+    slots, began_s = asyncio.Semaphore(max_concurrency or len(conversations)), now_s()
 
     async def hold(conversation: Conversation) -> list[RequestOutcome]:
-        async with places:
+        async with slots:
             return await _converse(client, conversation, on_outcome)
 
     tasks = []

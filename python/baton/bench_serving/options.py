@@ -9,64 +9,84 @@ from typing import Any
 from baton.bench_serving.server import checked_url
 from baton.utils.errors import StartupError
 from baton.utils.flags import check_fields, flag
-from baton.utils.net import http_url
+from baton.utils.net import bare_host, http_url
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _SERVER, _LOAD, _WORKLOAD, _RESULTS = "Server", "Load", "Workload", "Results"
-_SLO = "A good request (in milliseconds)"
+_SLO = "SLOs for goodput (in milliseconds)"
 _USUAL_TURNS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions:
-    base_url: str | None = flag(None, _SERVER, "such as http://127.0.0.1:30000")
-    host: str = flag("127.0.0.1", _SERVER, "goes with --port")
-    port: int | None = flag(None, _SERVER, "in place of --base-url", least=1, most=65535)
+    """The benchmark's settings. Each field is a flag."""
+
+    base_url: str | None = flag(None, _SERVER, "the server's URL, such as http://127.0.0.1:30000")
+    host: str = flag("127.0.0.1", _SERVER, "the server's host, used with --port")
+    port: int | None = flag(None, _SERVER, "the server's port, in place of --base-url", minimum=1, maximum=65535)
     backend: str = flag(
         "sglang-oai",
         _SERVER,
-        "those that end in -chat use /v1/chat/completions, and the others /v1/completions",
+        "the API to call: names that end in -chat use /v1/chat/completions, and the others /v1/completions",
         choices=("sglang-oai", "sglang-oai-chat", "vllm", "vllm-chat"),
     )
-    api_key: str | None = flag(None, _SERVER, f"also read from {KEY_VARIABLE}", secret=True)
-    model: str | None = flag(None, _SERVER, "the first in /v1/models, if unset")
-    served_model_name: str | None = flag(None, _SERVER, "goes before --model")
-    ready_check_timeout_sec: float = flag(60.0, _SERVER, "how long to wait for the server to start", least=0)
-    extra_request_body: str = flag("{}", _SERVER, "JSON that is added to every request")
+    api_key: str | None = flag(None, _SERVER, f"the server's API key; also read from {KEY_VARIABLE}", secret=True)
+    model: str | None = flag(None, _SERVER, "the model to request; if unset, the first that /v1/models lists")
+    served_model_name: str | None = flag(None, _SERVER, "the model's name in requests; overrides --model")
+    ready_check_timeout_sec: float = flag(60.0, _SERVER, "seconds to wait for the server to be ready", minimum=0)
+    extra_request_body: str = flag("{}", _SERVER, "a JSON object whose fields are added to every request")
 
-    request_rate: float = flag(math.inf, _LOAD, "conversations a second, as a Poisson process", least=1e-6)
-    max_concurrency: int | None = flag(None, _LOAD, "the most conversations in progress", least=1)
-    request_timeout: float = flag(600.0, _LOAD, "seconds after which a request has failed", least=1e-3)
-    warmup_requests: int = flag(1, _LOAD, "go first, with other prompts, and must succeed", least=0)
+    request_rate: float = flag(
+        math.inf, _LOAD, "new conversations per second, as a Poisson process; inf starts all at once", minimum=1e-6
+    )
+    max_concurrency: int | None = flag(None, _LOAD, "maximum number of conversations in progress", minimum=1)
+    request_timeout: float = flag(600.0, _LOAD, "seconds after which a request counts as failed", minimum=1e-3)
+    warmup_requests: int = flag(
+        1, _LOAD, "number of warm-up requests, which use other prompts and must succeed", minimum=0
+    )
     flush_cache: bool = flag(False, _LOAD, "call /flush_cache after the warm-up")
-    seed: int = flag(1, _LOAD, "of the prompts and the arrivals")
+    seed: int = flag(1, _LOAD, "the random seed for prompts and arrival times")
 
     dataset_name: str = flag(
-        "random", _WORKLOAD, "all are made up", choices=("random", "generated-shared-prefix", "multi-turn")
+        "random", _WORKLOAD, "the synthetic workload", choices=("random", "generated-shared-prefix", "multi-turn")
     )
-    tokenizer: str | None = flag(None, _WORKLOAD, "a folder or hub name to draw one-token words from")
-    num_prompts: int = flag(1000, _WORKLOAD, "conversations of random and multi-turn", least=1)
+    tokenizer: str | None = flag(
+        None, _WORKLOAD, "a tokenizer's folder or Hugging Face repo id; prompts are built from its one-token words"
+    )
+    num_prompts: int = flag(
+        1000, _WORKLOAD, "number of conversations in the random and multi-turn workloads", minimum=1
+    )
     num_turns: int | None = flag(
-        None, _WORKLOAD, f"in each: {_USUAL_TURNS} for multi-turn, or else 1", least=1, aliases=("--gsp-num-turns",)
+        None,
+        _WORKLOAD,
+        f"turns in each conversation; if unset, {_USUAL_TURNS} for multi-turn and otherwise 1",
+        minimum=1,
+        aliases=("--gsp-num-turns",),
     )
-    random_input_len: int = flag(1024, _WORKLOAD, "the most tokens that a turn adds", least=1)
-    random_output_len: int = flag(1024, _WORKLOAD, "the most tokens in a reply", least=1)
-    random_range_ratio: float = flag(0.0, _WORKLOAD, "the least lengths, as a share of those", least=0, most=1)
-    gsp_num_groups: int = flag(64, _WORKLOAD, "shared prefixes", least=1)
-    gsp_prompts_per_group: int = flag(16, _WORKLOAD, "conversations that share each", least=1)
-    gsp_system_prompt_len: int = flag(2048, _WORKLOAD, "tokens in each", least=1)
-    gsp_question_len: int = flag(128, _WORKLOAD, "tokens that a turn adds to it", least=1)
-    gsp_output_len: int = flag(256, _WORKLOAD, "tokens in a reply", least=1)
-    disable_ignore_eos: bool = flag(False, _WORKLOAD, "let replies end early")
+    random_input_len: int = flag(1024, _WORKLOAD, "maximum input tokens that each turn adds", minimum=1)
+    random_output_len: int = flag(1024, _WORKLOAD, "maximum output tokens in each reply", minimum=1)
+    random_range_ratio: float = flag(
+        0.0, _WORKLOAD, "minimum input and output lengths, as a fraction of the maximum ones", minimum=0, maximum=1
+    )
+    gsp_num_groups: int = flag(64, _WORKLOAD, "generated-shared-prefix: number of distinct prefixes", minimum=1)
+    gsp_prompts_per_group: int = flag(
+        16, _WORKLOAD, "generated-shared-prefix: conversations that share each prefix", minimum=1
+    )
+    gsp_system_prompt_len: int = flag(2048, _WORKLOAD, "generated-shared-prefix: tokens in each prefix", minimum=1)
+    gsp_question_len: int = flag(128, _WORKLOAD, "generated-shared-prefix: input tokens that each turn adds", minimum=1)
+    gsp_output_len: int = flag(256, _WORKLOAD, "generated-shared-prefix: output tokens in each reply", minimum=1)
+    disable_ignore_eos: bool = flag(False, _WORKLOAD, "let replies end at an EOS token, before their full length")
 
-    slo_ttft_ms: float | None = flag(None, _SLO, "has its first token within this", least=0)
-    slo_tpot_ms: float | None = flag(None, _SLO, "has later ones this far apart on average, at most", least=0)
-    slo_itl_ms: float | None = flag(None, _SLO, "has no longer gap than this", least=0)
-    slo_e2e_ms: float | None = flag(None, _SLO, "has its last token within this", least=0)
+    slo_ttft_ms: float | None = flag(None, _SLO, "limit on the time to first token (TTFT)", minimum=0)
+    slo_tpot_ms: float | None = flag(None, _SLO, "limit on the mean time per output token (TPOT)", minimum=0)
+    slo_itl_ms: float | None = flag(None, _SLO, "limit on the longest inter-token latency (ITL)", minimum=0)
+    slo_e2e_ms: float | None = flag(None, _SLO, "limit on the end-to-end latency", minimum=0)
 
-    output_file: str | None = flag(None, _RESULTS, "gets one more line of JSON")
-    output_details: bool = flag(False, _RESULTS, "that line has every request too")
-    plot: str | None = flag(None, _RESULTS, "a picture to write, such as run.png; needs the bench extra")
+    output_file: str | None = flag(None, _RESULTS, "a file to which the results are appended, as one line of JSON")
+    output_details: bool = flag(False, _RESULTS, "include every request in --output-file")
+    plot: str | None = flag(
+        None, _RESULTS, "an image file for plots of the run, such as run.png; needs the bench extra"
+    )
     disable_tqdm: bool = flag(False, _RESULTS, "show no progress bar")
 
     def __post_init__(self) -> None:
@@ -79,7 +99,7 @@ class BenchOptions:
             return checked_url(self.base_url)
         if self.port is None:
             raise StartupError("Name the server with --base-url, or with --host and --port.")
-        return checked_url(http_url(self.host, self.port))
+        return checked_url(http_url(bare_host(self.host), self.port))
 
     def extra_fields(self) -> dict[str, Any]:
         try:

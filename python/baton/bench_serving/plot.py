@@ -1,4 +1,4 @@
-"""A run as one picture: how each latency is distributed, and what happened when."""
+"""Plots of a benchmark run: the distribution of each latency, and latency and throughput over time."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""Reaching a server that may not be Baton."""
+"""HTTP helpers for the server under test, which need not be Baton."""
 
 import asyncio
 from contextlib import suppress
@@ -15,7 +15,7 @@ _QUOTED_CHARACTERS = 300
 
 
 def checked_url(url: str) -> str:
-    """Without the /v1 that OpenAI's clients put in a base URL."""
+    """Validates a server's URL, and removes the /v1 that OpenAI's clients put in a base URL."""
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
@@ -42,7 +42,7 @@ async def refusal(response: aiohttp.ClientResponse) -> str:
 
 
 async def listed_models(session: aiohttp.ClientSession, url: str, wait_s: float) -> list[str]:
-    """Waits for a server that is starting. One that has no such list gives an empty one."""
+    """Waits until the server is ready, and returns its models. A server without /v1/models gives an empty list."""
     deadline_s = asyncio.get_running_loop().time() + wait_s
     while True:
         try:

@@ -1,4 +1,4 @@
-"""A run's figures. A request that failed adds to none of them but the failures, and is never good."""
+"""The statistics of a benchmark run. A failed request counts only as a failure, and never meets the SLOs."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,7 +23,7 @@ _STATISTICS = ("mean", *_PERCENTILES)
 
 
 def latencies_ms(outcome: RequestOutcome) -> dict[str, list[float]]:
-    """Of a request that succeeded. A reply that came in one event has no time between tokens."""
+    """Returns the latencies of a successful request. A reply that came in one event has no TPOT or ITL."""
     times_ms = [(arrival_s - outcome.sent_s) * 1e3 for arrival_s in outcome.arrivals_s]
     has_later_tokens = len(times_ms) > 1 and outcome.output_tokens > 1
     return {
@@ -49,7 +49,7 @@ def latency_figures(outcomes: Iterable[RequestOutcome]) -> Json:
 
 
 def summarize(run: Run, slo_ms: Mapping[str, float]) -> Json:
-    """`slo_ms` limits some of LATENCIES."""
+    """Returns throughput, goodput and latency statistics. `slo_ms` has limits for some keys of LATENCIES."""
     outcomes = run.outcomes
     completed = [outcome for outcome in outcomes if not outcome.failure]
     inputs = [outcome.input_tokens for outcome in completed]

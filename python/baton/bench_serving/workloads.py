@@ -1,4 +1,4 @@
-"""What is asked, and when."""
+"""Synthetic workloads: the conversations and their arrival times."""
 
 import random
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ _WARM_UP_OUTPUT_TOKENS = 32
 
 @dataclass(frozen=True)
 class Turn:
+    """One user message, and the length of the reply to ask for."""
+
     text: str
     output_tokens: int
 
@@ -21,7 +23,7 @@ Conversation = Sequence[Turn]
 
 
 class Author:
-    """Makes up texts. The same seed gives the same ones."""
+    """A seeded generator of random prompts."""
 
     def __init__(self, words: Sequence[str], seed: object) -> None:
         self._words = words
@@ -31,8 +33,8 @@ class Author:
         return " ".join(self.random.choices(self._words, k=tokens))
 
     def turn(self, input_tokens: int, output_tokens: int, min_share: float = 1.0) -> Turn:
-        def draw(most: int) -> int:
-            return self.random.randint(max(1, int(most * min_share)), most)
+        def draw(max_tokens: int) -> int:
+            return self.random.randint(max(1, int(max_tokens * min_share)), max_tokens)
 
         return Turn(self.text(draw(input_tokens)), draw(output_tokens))
 
@@ -59,13 +61,13 @@ def _sharing_prefixes(options: BenchOptions, author: Author) -> list[Conversatio
 
 
 def warm_ups(options: BenchOptions, words: Sequence[str], like: Turn) -> list[Conversation]:
-    """Their texts are their own, so that they leave nothing of use in a prefix cache."""
+    """Returns warm-up requests. Their prompts are distinct, so that they leave nothing of use in a prefix cache."""
     author = Author(words, f"warm-up {options.seed}")
     lengths = len(like.text.split()), min(like.output_tokens, _WARM_UP_OUTPUT_TOKENS)
     return [[author.turn(*lengths)] for _ in range(options.warmup_requests)]
 
 
 def poisson_arrivals_s(count: int, rate: float, seed: int) -> list[float]:
-    """The first is at 0, and at an infinite rate so are all."""
+    """Returns Poisson arrival times. The first is 0, and at an infinite rate all are."""
     generator = random.Random(f"arrivals {seed}")
     return list(accumulate((generator.expovariate(rate) for _ in range(count - 1)), initial=0.0))

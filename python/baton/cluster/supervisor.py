@@ -1,4 +1,4 @@
-"""Keeps one worker of `baton up` running."""
+"""Supervision of the worker processes of `baton up`."""
 
 import asyncio
 import logging
@@ -23,6 +23,8 @@ _POLL_S = 0.1
 
 
 class Supervisor:
+    """Runs one worker process, and restarts it with back-off when it ends."""
+
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], cores: Sequence[int]) -> None:
         self.started: asyncio.Future[bool] = asyncio.get_running_loop().create_future()  # the first time
         self._name = name
@@ -33,15 +35,15 @@ class Supervisor:
 
     @asynccontextmanager
     async def running(self, failure: asyncio.Future[str]) -> AsyncIterator[None]:
-        """`failure` is told of a worker that keeps failing."""
-        task = asyncio.create_task(self._keep(failure))
+        """Keeps the worker running during the body. `failure` gets a message if the worker keeps failing."""
+        task = asyncio.create_task(self._supervise(failure))
         try:
             yield
         finally:
             task.cancel()
             await asyncio.wait([task])
 
-    async def _keep(self, failure: asyncio.Future[str]) -> None:
+    async def _supervise(self, failure: asyncio.Future[str]) -> None:
         failures = 0
         while True:
             self._ready_s = None
@@ -63,7 +65,7 @@ class Supervisor:
             await asyncio.sleep(BACK_OFF_S[failures - 1])
 
     async def _run(self) -> str:
-        """It has a session of its own: Ctrl-C reaches only us, and we stop the gateway before its workers."""
+        """Runs the worker once, in its own session: Ctrl-C reaches only us, and we stop the gateway first."""
         process = subprocess.Popen(
             self._command,
             stdin=subprocess.DEVNULL,
@@ -89,7 +91,7 @@ class Supervisor:
 
 
 class _WorkerLog(asyncio.Protocol):
-    """A worker says on its standard output when it is ready. Whatever else comes there is passed on."""
+    """Watches a worker's standard output for its ready line, and forwards all other lines to standard error."""
 
     def __init__(self, on_ready: Callable[[], None]) -> None:
         self._on_ready = on_ready

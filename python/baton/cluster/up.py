@@ -1,4 +1,4 @@
-"""Workers and a gateway on this host, as `baton up` and `baton demo` run them."""
+"""Starts the workers and the gateway of `baton up`, and divides the host's GPUs or cores among the workers."""
 
 import asyncio
 import os
@@ -31,18 +31,20 @@ _SHARED_GPU_FRACTION = 0.8  # each worker on a GPU needs its own workspace besid
 
 @dataclass(frozen=True)
 class HostPart:
-    """One worker's part of the host."""
+    """The GPUs or CPU cores that one worker gets."""
 
     cores: tuple[int, ...] = ()
-    gpu: int | None = None  # its first
-    tenants: int = 1  # of its GPUs
+    gpu: int | None = None  # the index of its first GPU
+    tenants: int = 1  # the workers that share its GPUs
 
     def memory_fraction(self, of_whole_gpu: float | None) -> float | None:
         return of_whole_gpu if self.tenants == 1 else (of_whole_gpu or _SHARED_GPU_FRACTION) / self.tenants
 
 
 @dataclass(frozen=True)
-class _Member:
+class _LocalWorker:
+    """The role, resources and ports of one worker."""
+
     mode: Mode
     part: HostPart
     port: int
@@ -63,7 +65,7 @@ class _Member:
         }
         return [f"{name}={value}" for name, value in own.items() if value is not None]
 
-    def keeper(self, args: ServerArgs, flags: Sequence[str], environment: dict[str, str]) -> Supervisor:
+    def supervisor(self, args: ServerArgs, flags: Sequence[str], environment: dict[str, str]) -> Supervisor:
         command = [sys.executable, "-m", "baton.launch_server", *flags, *self.flags(args)]
         if cores := self.part.cores:
             environment = environment | {"OMP_NUM_THREADS": str(max(1, len(cores) // args.topology.ranks))}
@@ -71,7 +73,7 @@ class _Member:
 
 
 def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int], gpus_each: int = 1) -> list[HostPart]:
-    """Runs of GPUs in turn if there are any, and otherwise even runs of cores."""
+    """Assigns groups of GPUs to workers round-robin. Without GPUs, divides the cores evenly."""
     if not gpus:
         starts = [index * len(cores) // workers for index in range(workers + 1)]
         return [HostPart(tuple(cores[start : max(end, start + 1)])) for start, end in pairwise(starts)]
@@ -93,7 +95,7 @@ def free_ports(count: int) -> list[int]:
 async def start_cluster(
     args: ServerArgs, flags: Sequence[str], prefills: int, decodes: int, keys: Keys = NO_KEYS
 ) -> AsyncIterator[Service]:
-    """`flags` go to every worker, and `args` is what they parse to, with the secrets that they must not hold."""
+    """Runs the workers and the gateway. Every worker gets `flags`; `args` has the same settings, and the secrets."""
     secret = args.peer_secret or secrets.token_hex(32)  # other users of this host can reach loopback too
     environment = os.environ | secret_environment(secret, keys, args.otlp_traces_endpoint)
     if args.nnodes > 1:
@@ -105,18 +107,18 @@ async def start_cluster(
     ranks = args.topology.ranks
     parts = share_out(len(modes), await asyncio.to_thread(_gpus, args), _cores(), ranks if args.gpu_id_step else 1)
     ports = free_ports(2 * len(modes))
-    members = list(map(_Member, modes, parts, ports[::2], ports[1::2]))
-    keepers = [member.keeper(args, flags, environment) for member in members]
+    workers = list(map(_LocalWorker, modes, parts, ports[::2], ports[1::2]))
+    supervisors = [worker.supervisor(args, flags, environment) for worker in workers]
     failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     async with AsyncExitStack() as stack:
-        for keeper in keepers:
-            await stack.enter_async_context(keeper.running(failure))
-        for started in asyncio.as_completed([keeper.started for keeper in keepers]):
+        for supervisor in supervisors:
+            await stack.enter_async_context(supervisor.running(failure))
+        for started in asyncio.as_completed([supervisor.started for supervisor in supervisors]):
             if not await started:
                 raise StartupError("A worker could not start; its own message is above.")
         config = GatewayConfig(
-            tuple((member.url, None) for member in members if member.mode is Mode.PREFILL),
-            tuple(member.url for member in members if member.mode is not Mode.PREFILL),
+            tuple((worker.url, None) for worker in workers if worker.mode is Mode.PREFILL),
+            tuple(worker.url for worker in workers if worker.mode is not Mode.PREFILL),
             secret=args.peer_secret,  # one that nobody was told would lock everybody out of /workers
             observing=ObserverOptions.of(args),
             keys=keys,
@@ -129,7 +131,7 @@ def _cores() -> list[int]:
 
 
 def _gpus(args: ServerArgs) -> range:
-    """Asks the torch that the workers will use, without loading it here."""
+    """Returns the usable GPUs. It asks torch in a subprocess, so that the gateway never imports it."""
     has_driver = shutil.which("nvidia-smi") is not None or _AMD_DRIVER.exists()
     if args.device == "cpu" or (args.device is None and not has_driver):
         return range(0)

@@ -1,4 +1,4 @@
-"""A worker's settings. Each field is a flag, under SGLang's name where it has one, and an argument of Engine."""
+"""A worker's flags, their validation, and the parser that reads them."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from baton.utils.errors import StartupError
 from baton.utils.flags import Parser, Settings, check_fields, flag, public_values, read_flag_file
 from baton.utils.logs import LOGS, LogArgs
 from baton.utils.modes import Mode
-from baton.utils.net import canonical_host
+from baton.utils.net import bare_host, canonical_host
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
 _RANKS, _DRAFTS = "Parallelism", "Speculation"
@@ -28,169 +28,334 @@ _RANKS, _DRAFTS = "Parallelism", "Speculation"
 
 @dataclass(frozen=True, kw_only=True)
 class ServerArgs(LogArgs):
-    model_path: str = flag(MISSING, _MODEL, "a hub name, or a folder of safetensors", aliases=("--model",))
-    tokenizer_path: str | None = flag(None, _MODEL, "where the tokenizer is, if elsewhere")
-    skip_tokenizer_init: bool = flag(False, _MODEL, "take and give token ids only; the model needs no tokenizer")
-    revision: str | None = flag(None, _MODEL, "a branch, tag or commit on the hub")
-    download_dir: str | None = flag(None, _MODEL, "replaces the hub's cache folder")
-    load_format: str = flag("auto", _MODEL, "dummy makes up weights", choices=("auto", "safetensors", "dummy"))
+    """A worker's settings. Each field is a flag, under SGLang's name where it has one, and a keyword of `Engine`."""
+
+    model_path: str = flag(
+        MISSING, _MODEL, "the model: a Hugging Face repo id, or a local folder of safetensors", aliases=("--model",)
+    )
+    tokenizer_path: str | None = flag(None, _MODEL, "the tokenizer's repo id or folder, if it is not the model's")
+    skip_tokenizer_init: bool = flag(False, _MODEL, "load no tokenizer; requests and replies then hold only token ids")
+    revision: str | None = flag(None, _MODEL, "the model's branch, tag or commit on Hugging Face")
+    download_dir: str | None = flag(
+        None, _MODEL, "the folder for downloaded models, in place of the Hugging Face cache"
+    )
+    load_format: str = flag(
+        "auto",
+        _MODEL,
+        "how weights are loaded: auto and safetensors read the checkpoint; dummy makes random weights",
+        choices=("auto", "safetensors", "dummy"),
+    )
     dtype: str = flag(
         "auto",
         _MODEL,
-        "of weights and cache; auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU",
+        "data type of the weights and the KV cache; auto is float32 on a CPU, and the checkpoint's 16-bit type on a "
+        "GPU",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
     quantization: str | None = flag(
-        None, _MODEL, "quantizes weights as they load; an FP8 checkpoint needs no flag", choices=("fp8",)
+        None, _MODEL, "quantize the weights as they load; an FP8 checkpoint needs no flag", choices=("fp8",)
     )
-    kv_cache_dtype: str = flag("auto", _MODEL, "auto is --dtype", choices=("auto", "fp8_e4m3", "bf16", "bfloat16"))
-    mamba_ssm_dtype: str = flag("float32", _MODEL, "of recurrent state", choices=("float32", "bfloat16"))
-    is_embedding: bool = flag(False, _MODEL, "serve embeddings, and no completions")
-    context_length: int | None = flag(None, _MODEL, "lowers the model's limit", least=4)
-    json_model_override_args: str = flag("{}", _MODEL, "JSON that overrides config.json")
+    kv_cache_dtype: str = flag(
+        "auto",
+        _MODEL,
+        "data type of the KV cache; auto follows --dtype",
+        choices=("auto", "fp8_e4m3", "bf16", "bfloat16"),
+    )
+    mamba_ssm_dtype: str = flag(
+        "float32",
+        _MODEL,
+        "data type of the recurrent state of linear attention layers",
+        choices=("float32", "bfloat16"),
+    )
+    is_embedding: bool = flag(False, _MODEL, "serve embeddings instead of completions")
+    context_length: int | None = flag(
+        None, _MODEL, "maximum context length in tokens, to lower the model's own", minimum=4
+    )
+    json_model_override_args: str = flag("{}", _MODEL, "a JSON object that overrides fields of the model's config.json")
 
-    host: str = flag("127.0.0.1", _SERVING, "the address that every listener binds")
-    port: int = flag(30000, _SERVING, "for HTTP", least=1, most=65535)
-    served_model_name: str | None = flag(None, _SERVING, "the name in replies and metrics")
-    api_key: str | None = flag(None, _SERVING, "the clients' key, which generates and reads", secret=True)
-    admin_api_key: str | None = flag(None, _SERVING, "the only key that changes the server", secret=True)
+    host: str = flag("127.0.0.1", _SERVING, "the address to listen on, for HTTP and for hand-offs")
+    port: int = flag(30000, _SERVING, "the HTTP port", minimum=1, maximum=65535)
+    served_model_name: str | None = flag(None, _SERVING, "the model's name in replies and metrics")
+    api_key: str | None = flag(
+        None, _SERVING, "the API key that clients need to generate and to read the server's state", secret=True
+    )
+    admin_api_key: str | None = flag(
+        None, _SERVING, "the key for the routes that change the server, which --api-key does not open", secret=True
+    )
     allowed_origins: str | None = origins_flag(_SERVING)
-    chat_template: str | None = flag(None, _SERVING, "replaces the model's: a Jinja file, or deepseek-v3-tools")
-    tool_call_parser: str | None = flag(None, _SERVING, "how the model writes calls", choices=tuple(TOOL_CALL_PARSERS))
-    reasoning_parser: str | None = flag(None, _SERVING, "how it marks its thinking", choices=tuple(REASONING_PARSERS))
+    chat_template: str | None = flag(
+        None, _SERVING, "a chat template in place of the model's: a Jinja file, or the built-in deepseek-v3-tools"
+    )
+    tool_call_parser: str | None = flag(
+        None, _SERVING, "the parser for the model's tool calls", choices=tuple(TOOL_CALL_PARSERS)
+    )
+    reasoning_parser: str | None = flag(
+        None,
+        _SERVING,
+        "the parser that separates the model's reasoning from its answer",
+        choices=tuple(REASONING_PARSERS),
+    )
     sampling_defaults: str = flag(
-        "model", _SERVING, "model takes a chat's from generation_config.json", choices=("model", "openai")
+        "model",
+        _SERVING,
+        "where a chat's default sampling parameters come from: the model's generation_config.json, or OpenAI's API",
+        choices=("model", "openai"),
     )
-    preferred_sampling_params: str = flag("{}", _SERVING, "JSON with defaults that go before the model's")
-    return_original_logprob: bool = flag(False, _SERVING, "report logprobs from before the temperature")
-    stream_interval: int = flag(1, _SERVING, "the fewest tokens in an event, after the first", least=1, most=4096)
+    preferred_sampling_params: str = flag(
+        "{}", _SERVING, "a JSON object of default sampling parameters, which override the model's"
+    )
+    return_original_logprob: bool = flag(False, _SERVING, "return logprobs from before temperature scaling")
+    stream_interval: int = flag(
+        1, _SERVING, "minimum number of tokens in each streamed event after the first", minimum=1, maximum=4096
+    )
     incremental_streaming_output: bool = flag(
-        False, _SERVING, "events of /generate hold only what is new", aliases=("--stream-output",)
+        False,
+        _SERVING,
+        "stream only the new output in each event of /generate, not all output so far",
+        aliases=("--stream-output",),
     )
-    allow_auto_truncate: bool = flag(False, _SERVING, "cut what exceeds the context, and do not refuse it")
-    skip_server_warmup: bool = flag(False, _SERVING, "leave the loading of kernels to the first requests")
-    weight_version: str = flag("default", _SERVING, "names the weights; only workers of one version hand off")
-    enable_memory_saver: bool = flag(False, _SERVING, "only shows in /server_info, where slime looks for it")
-    random_seed: int | None = flag(None, _SERVING, "seeds the requests that bring no seed")
-    watchdog_timeout: float = flag(300.0, _SERVING, "seconds after which a stuck step ends the worker", least=0.1)
+    allow_auto_truncate: bool = flag(
+        False, _SERVING, "truncate a request that exceeds the context length, instead of refusing it"
+    )
+    skip_server_warmup: bool = flag(
+        False, _SERVING, "skip the warm-up, so that the first requests wait for kernels to load"
+    )
+    weight_version: str = flag(
+        "default", _SERVING, "a label for the weights; a hand-off needs the same version on both workers"
+    )
+    enable_memory_saver: bool = flag(
+        False, _SERVING, "only reported in /server_info, where slime checks it; releasing memory needs no flag"
+    )
+    random_seed: int | None = flag(None, _SERVING, "the random seed for requests that have no seed of their own")
+    watchdog_timeout: float = flag(
+        300.0, _SERVING, "seconds that a step may be stuck before the worker exits", minimum=0.1
+    )
 
     mem_fraction_static: float | None = flag(
-        None, _MEMORY, "the share of the device's memory for weights and cache", least=0.001, most=1
+        None,
+        _MEMORY,
+        "fraction of the device's memory for the weights and the KV cache; 0.9 on a GPU if unset",
+        minimum=0.001,
+        maximum=1,
     )
-    max_total_tokens: int | None = flag(None, _MEMORY, "caps the cache", least=4)
-    max_running_requests: int = flag(256, _MEMORY, "the most samples in one step", least=1, most=16_384)
-    max_queued_requests: int = flag(65_536, _MEMORY, "waiting samples beyond which a request gets 503", least=1)
-    enable_priority_scheduling: bool = flag(False, _MEMORY, "heed a request's priority; higher goes first")
-    schedule_low_priority_values_first: bool = flag(False, _MEMORY, "lower goes first instead")
+    max_total_tokens: int | None = flag(None, _MEMORY, "maximum size of the KV cache, in tokens", minimum=4)
+    max_running_requests: int = flag(
+        256,
+        _MEMORY,
+        "maximum number of requests in a batch; each of a request's n samples counts",
+        minimum=1,
+        maximum=16_384,
+    )
+    max_queued_requests: int = flag(
+        65_536,
+        _MEMORY,
+        "maximum number of waiting requests, beyond which new ones get 503; each of n samples counts",
+        minimum=1,
+    )
+    enable_priority_scheduling: bool = flag(
+        False, _MEMORY, "schedule requests by their priority field, higher values first"
+    )
+    schedule_low_priority_values_first: bool = flag(
+        False, _MEMORY, "with priority scheduling, schedule lower values first"
+    )
     priority_scheduling_preemption_threshold: int = flag(
-        0, _MEMORY, "by how much a waiting request's priority must exceed a running one's to preempt it", least=0
+        0, _MEMORY, "by how much a waiting request's priority must exceed a running one's to preempt it", minimum=0
     )
-    disable_priority_preemption: bool = flag(False, _MEMORY, "a higher priority only goes first in the queue")
-    page_size: int = flag(16, _MEMORY, "tokens in a block", least=1, most=4096)
+    disable_priority_preemption: bool = flag(
+        False, _MEMORY, "let priority order the queue, but never preempt a running request"
+    )
+    page_size: int = flag(16, _MEMORY, "tokens in each page of the KV cache", minimum=1, maximum=4096)
     chunked_prefill_size: int | None = flag(
-        None, _MEMORY, "prompt tokens in a step: 8192 on a GPU, 1024 on a CPU; -1 is no limit", least=-1
+        None,
+        _MEMORY,
+        "maximum prompt tokens in a step; 8192 on a GPU and 1024 on a CPU if unset, and -1 for no limit",
+        minimum=-1,
     )
-    num_reserved_decode_tokens: int = flag(512, _MEMORY, "growth that admission leaves free for each request", least=0)
-    disable_radix_cache: bool = flag(False, _MEMORY, "reuse no prefixes")
-    disable_overlap_schedule: bool = flag(False, _MEMORY, "plan a step only after the last")
+    num_reserved_decode_tokens: int = flag(
+        512, _MEMORY, "tokens of KV cache kept free for each request's output when new requests are admitted", minimum=0
+    )
+    disable_radix_cache: bool = flag(False, _MEMORY, "turn off prefix caching")
+    disable_overlap_schedule: bool = flag(
+        False, _MEMORY, "turn off overlap scheduling, so that a step is planned only after the previous one ends"
+    )
 
-    device: str | None = flag(None, _DEVICE, "cuda if there is one", choices=("cpu", "cuda"))
-    base_gpu_id: int = flag(0, _DEVICE, "the GPU of this node's first rank", least=0)
-    gpu_id_step: int = flag(1, _DEVICE, "from one rank's GPU to the next's; 0 shares one, over gloo", least=0)
+    device: str | None = flag(
+        None, _DEVICE, "the type of device; if unset, cuda where there is a GPU", choices=("cpu", "cuda")
+    )
+    base_gpu_id: int = flag(0, _DEVICE, "index of the GPU for this node's first rank", minimum=0)
+    gpu_id_step: int = flag(
+        1,
+        _DEVICE,
+        "step between the GPU indices of consecutive ranks; 0 puts all on one GPU, with gloo for collectives",
+        minimum=0,
+    )
     attention_backend: str | None = flag(
         None,
         _DEVICE,
-        "the first of these that needs no minutes to build, and passes its check",
+        "the attention kernels; if unset, the first of these that needs no long compilation and passes its start-up "
+        "check",
         choices=("fa3", "flashinfer", "triton", "torch_native"),
     )
-    disable_cuda_graph: bool = flag(False, _DEVICE, "launch every kernel from Python")
+    disable_cuda_graph: bool = flag(False, _DEVICE, "turn off CUDA graphs")
     cuda_graph_max_bs: int = flag(
-        256, _DEVICE, "the largest batch with a graph", least=1, aliases=("--cuda-graph-max-bs-decode",)
+        256,
+        _DEVICE,
+        "largest decode batch size for which a CUDA graph is captured",
+        minimum=1,
+        aliases=("--cuda-graph-max-bs-decode",),
     )
     cuda_graph_max_prefill_tokens: int = flag(
         256,
         _DEVICE,
-        "the largest step with a prompt that has a graph; 0 for none",
-        least=0,
+        "most tokens in a step with prefill for which a CUDA graph is captured; 0 captures none",
+        minimum=0,
         aliases=("--cuda-graph-max-bs-prefill",),
     )
 
-    tp_size: int = flag(1, _RANKS, "ranks in a stage", least=1, most=1024, aliases=("--tp", "--tensor-parallel-size"))
-    pp_size: int = flag(1, _RANKS, "pipeline stages", least=1, most=1024, aliases=("--pp", "--pipeline-parallel-size"))
+    tp_size: int = flag(
+        1, _RANKS, "tensor parallel size", minimum=1, maximum=1024, aliases=("--tp", "--tensor-parallel-size")
+    )
+    pp_size: int = flag(
+        1, _RANKS, "pipeline parallel size", minimum=1, maximum=1024, aliases=("--pp", "--pipeline-parallel-size")
+    )
     dp_size: int = flag(
-        1, _RANKS, "replicas, or attention groups", least=1, most=1024, aliases=("--dp", "--data-parallel-size")
+        1,
+        _RANKS,
+        "data parallel size: the number of model replicas, or of attention groups with --enable-dp-attention",
+        minimum=1,
+        maximum=1024,
+        aliases=("--dp", "--data-parallel-size"),
     )
-    enable_dp_attention: bool = flag(False, _RANKS, "--dp divides a stage's ranks, which still share the experts")
-    attn_dp_size: int = flag(1, _RANKS, "the same as --dp N --enable-dp-attention", least=1, most=1024)
-    ep_size: int = flag(
-        1, _RANKS, "sets of ranks that experts are dealt to", least=1, aliases=("--ep", "--expert-parallel-size")
+    enable_dp_attention: bool = flag(
+        False, _RANKS, "use DP attention: split the --tp ranks into --dp attention groups, which share the MoE experts"
     )
+    attn_dp_size: int = flag(
+        1, _RANKS, "data parallel size of attention; the same as --dp N --enable-dp-attention", minimum=1, maximum=1024
+    )
+    ep_size: int = flag(1, _RANKS, "expert parallel size", minimum=1, aliases=("--ep", "--expert-parallel-size"))
     moe_a2a_backend: str = flag(
-        "none", _RANKS, "none uses torch's collectives; deepep implies --ep equal to --tp", choices=("none", "deepep")
+        "none",
+        _RANKS,
+        "the all-to-all back end for MoE layers: none uses torch's collectives; deepep sets --ep to --tp",
+        choices=("none", "deepep"),
     )
     deepep_mode: str = flag(
-        "auto", _RANKS, "auto takes low_latency for small steps", choices=("auto", "normal", "low_latency")
+        "auto",
+        _RANKS,
+        "DeepEP's mode; auto uses low_latency for small batches and normal for the rest",
+        choices=("auto", "normal", "low_latency"),
     )
-    nnodes: int = flag(1, _RANKS, "machines, each of which runs this command", least=1)
-    node_rank: int = flag(0, _RANKS, "this machine's number; 0 serves the API", least=0)
+    nnodes: int = flag(1, _RANKS, "number of nodes; run the same command on each", minimum=1)
+    node_rank: int = flag(0, _RANKS, "this node's index; node 0 serves the API", minimum=0)
     dist_init_addr: str | None = flag(
-        None, _RANKS, "HOST:PORT, where node 0 waits for the others", aliases=("--nccl-init-addr",)
+        None, _RANKS, "HOST:PORT on node 0, to which the other nodes connect", aliases=("--nccl-init-addr",)
     )
-    dist_timeout: float = flag(1800.0, _RANKS, "seconds for which ranks wait for each other", least=1)
+    dist_timeout: float = flag(
+        1800.0, _RANKS, "seconds that ranks wait for each other, at start-up and in collectives", minimum=1
+    )
     node_timeout: float = flag(
-        15.0, _RANKS, "seconds of network silence between nodes that a worker rides out", least=1, most=3600
+        15.0, _RANKS, "seconds of network silence between nodes that the worker survives", minimum=1, maximum=3600
     )
 
     speculative_algorithm: str | None = flag(
-        None, _DRAFTS, "eagle with no draft model is nextn", choices=("eagle", "eagle3", "nextn", "standalone", "ngram")
+        None,
+        _DRAFTS,
+        "the speculative decoding algorithm; eagle without a draft model means nextn (MTP)",
+        choices=("eagle", "eagle3", "nextn", "standalone", "ngram"),
     )
     speculative_draft_model_path: str | None = flag(
-        None, _DRAFTS, "a hub name or a folder", aliases=("--speculative-draft-model",)
+        None,
+        _DRAFTS,
+        "the draft model: a Hugging Face repo id, or a local folder",
+        aliases=("--speculative-draft-model",),
     )
-    speculative_num_steps: int | None = flag(None, _DRAFTS, "the most drafts in a step; 3 if unset", least=1, most=15)
-    speculative_eagle_topk: int = flag(1, _DRAFTS, "any value runs as a chain, like 1", least=1)
-    speculative_num_draft_tokens: int | None = flag(None, _DRAFTS, "the most tokens verified: 1 + drafts", least=2)
-    disable_adaptive_speculation: bool = flag(False, _DRAFTS, "always draft the most, even where that is slower")
+    speculative_num_steps: int | None = flag(
+        None, _DRAFTS, "maximum number of draft tokens for a request in a step; 3 if unset", minimum=1, maximum=15
+    )
+    speculative_eagle_topk: int = flag(
+        1, _DRAFTS, "EAGLE's branching factor; Baton drafts a chain and no tree, so every value runs as 1", minimum=1
+    )
+    speculative_num_draft_tokens: int | None = flag(
+        None,
+        _DRAFTS,
+        "maximum number of tokens verified for a request in a step, which is its drafts plus one",
+        minimum=2,
+    )
+    disable_adaptive_speculation: bool = flag(
+        False, _DRAFTS, "always draft the maximum number of tokens, even when fewer would be faster"
+    )
 
-    disaggregation_mode: str = flag("null", _HANDOFF, "null does both phases", choices=("null", "prefill", "decode"))
+    disaggregation_mode: str = flag(
+        "null",
+        _HANDOFF,
+        "this worker's role in PD disaggregation; null runs both prefill and decode",
+        choices=("null", "prefill", "decode"),
+    )
     disaggregation_transfer_backend: str = flag(
         "auto",
         _HANDOFF,
-        "auto takes, for each peer, cuda_ipc on the same host, mooncake with RDMA and --host 0.0.0.0, or else tcp",
+        "the transport for KV transfer; auto chooses for each peer: cuda_ipc on the same host, mooncake with RDMA "
+        "and --host 0.0.0.0, or else tcp",
         choices=BACKENDS,
     )
     disaggregation_bootstrap_port: int = flag(
-        8998, _HANDOFF, "where prefill listens, and what decode takes a null port for", least=1, most=65535
+        8998,
+        _HANDOFF,
+        "port of a prefill worker's bootstrap server; a decode worker uses it when a request's bootstrap_port is null",
+        minimum=1,
+        maximum=65535,
     )
     disaggregation_ib_device: str | None = flag(
-        None, _HANDOFF, "RDMA devices, with commas; each rank takes the nearest"
+        None,
+        _HANDOFF,
+        "RDMA devices, separated by commas, of which each rank uses the nearest; or a JSON map from GPU to devices, "
+        "inline or in a file",
     )
     disaggregation_peer_timeout: float = flag(
-        3.0, _HANDOFF, "seconds of silence after which a peer counts as lost", least=0.1
+        3.0, _HANDOFF, "seconds without a heartbeat after which a peer worker counts as lost", minimum=0.1
     )
     disaggregation_fallback: str = flag(
-        "local", _HANDOFF, "what decode does if a hand-off fails", choices=("local", "error")
+        "local",
+        _HANDOFF,
+        "what a decode worker does when a hand-off fails: prefill the prompt itself (local), or fail the request "
+        "(error)",
+        choices=("local", "error"),
     )
     disaggregation_fallback_chunk_size: int | None = flag(
-        None, _HANDOFF, "fallback tokens in a step beside streams: 512 on a GPU, 32 on a CPU", least=1
+        None,
+        _HANDOFF,
+        "maximum tokens of fallback prefill in a step while other requests decode; 512 on a GPU and 32 on a CPU if "
+        "unset",
+        minimum=1,
     )
     disaggregation_max_fallback_tokens: int | None = flag(
-        None, _HANDOFF, "waiting fallback tokens beyond which a request gets 503; by default there is no limit", least=1
+        None,
+        _HANDOFF,
+        "maximum prompt tokens that wait for fallback prefill, beyond which a request gets 503; no limit if unset",
+        minimum=1,
     )
-    disaggregation_enable_kv_checksum: bool = flag(False, _HANDOFF, "verify every read; either side may ask for it")
+    disaggregation_enable_kv_checksum: bool = flag(
+        False, _HANDOFF, "verify every KV transfer with a checksum; setting it on either worker is enough"
+    )
     disaggregation_secret: str | None = flag(
-        None, _HANDOFF, f"peers must prove that they know it; also read from {SECRET_VARIABLE}", secret=True
+        None,
+        _HANDOFF,
+        f"a shared secret with which workers and gateways authenticate each other; also read from {SECRET_VARIABLE}",
+        secret=True,
     )
     disaggregation_allowed_peers: str | None = flag(
-        None, _HANDOFF, "names, addresses or networks that bootstrap_host may be, with commas"
+        None,
+        _HANDOFF,
+        "the host names, addresses or networks that a request's bootstrap_host may name, separated by commas",
     )
 
-    decode_log_interval: int = flag(40, LOGS, "the fewest steps between two status lines", least=1)
+    decode_log_interval: int = flag(40, LOGS, "minimum number of steps between two status lines in the log", minimum=1)
 
     def __post_init__(self) -> None:
         if isinstance(self.speculative_algorithm, str):  # SGLang spells these in capitals
             object.__setattr__(self, "speculative_algorithm", self.speculative_algorithm.lower())
         check_fields(self)
+        object.__setattr__(self, "host", bare_host(self.host))
         if self.chunked_prefill_size == 0:
             raise StartupError("--chunked-prefill-size cannot be 0; give a number of tokens, or -1 for no limit.")
         self._check_ranks()
@@ -220,7 +385,7 @@ class ServerArgs(LogArgs):
                 sizes = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
                 raise StartupError(f"{name} {size} does not divide {whole}, which is {total}; use one of {sizes}.")
         if self.moe_a2a_backend == "deepep" and self.ep_size not in (1, self.tp_size):
-            raise StartupError(f"--moe-a2a-backend deepep deals experts to all ranks; use --ep {self.tp_size}.")
+            raise StartupError(f"--moe-a2a-backend deepep spreads experts over all ranks; use --ep {self.tp_size}.")
         if self.node_rank >= self.nnodes:
             raise StartupError(f"--node-rank must be below --nnodes, which is {self.nnodes}.")
         if self.nnodes > 1:
@@ -277,7 +442,7 @@ class ServerArgs(LogArgs):
         return read_keys(self.api_key, self.admin_api_key)
 
     def passed_on(self) -> set[str]:
-        """The settings that a local worker takes from its command line, which every user of the host can read."""
+        """Names the settings that may go on a child worker's command line, which every user of the host can read."""
         return public_values(self).keys() - {"host", "port", "otlp_traces_endpoint"}
 
     def config_overrides(self) -> dict[str, Any]:
@@ -291,36 +456,38 @@ class ServerArgs(LogArgs):
 
 
 class WorkerParser(Parser):
-    """The command line goes before the file of `--config`, and that before the environment."""
+    """The parser of a worker's flags. The command line overrides `--config`, which overrides the environment."""
 
     def __init__(self) -> None:
         usage = "%(prog)s --model-path MODEL [FLAG ...]"
-        description = "Serves a model, or one phase of it. Any unique beginning of a flag's name will do."
+        description = (
+            "Serves a model, or only its prefill or decode phase. A flag may be abbreviated to any unique prefix."
+        )
         super().__init__("python -m launch_server", description, usage=usage)
         self.add_fields(ServerArgs, sglang_compat.OTHER_VALUES)
         self._group(_MODEL).add_argument(
-            "--config", metavar="FILE", default=SUPPRESS, help="YAML that holds flags; the command line goes first"
+            "--config", metavar="FILE", default=SUPPRESS, help="a YAML file of flags; the command line overrides it"
         )
         add_routers_spelling(self, _SERVING)
-        sglang_compat.add_to(self)
+        sglang_compat.add_sglang_flags(self)
 
     def read(self, argv: Sequence[str] | None) -> Settings:
-        settings = self.gather(argv)
+        settings = self.read_partial(argv)
         if "model_path" not in settings:
             self.error("--model-path is required")
         return settings
 
-    def gather(self, argv: Sequence[str] | None) -> Settings:
-        """As `read`, but nothing is required."""
-        with self.mistakes.together():
-            given = self.given(argv)
-            filed = self._given_in(given.pop("config")) if "config" in given else {}
-            settings = self.settle({name: value for name, value in filed.items() if name not in given} | given)
-            return sglang_compat.read(os.environ, settings) | inherited_collector() | settings
+    def read_partial(self, argv: Sequence[str] | None) -> Settings:
+        """Like `read`, but no flag is required."""
+        with self.errors.collect():
+            given = self.parse_raw(argv)
+            in_file = self._parse_file(given.pop("config")) if "config" in given else {}
+            settings = self.to_settings({name: value for name, value in in_file.items() if name not in given} | given)
+            return sglang_compat.settings_from_environment(os.environ, settings) | inherited_collector() | settings
 
-    def _given_in(self, path: str) -> Settings:
-        with self.mistakes.together(f"--config {path}: "):
-            given = self.given(self.words(read_flag_file(path)))
+    def _parse_file(self, path: str) -> Settings:
+        with self.errors.collect(f"--config {path}: "):
+            given = self.parse_raw(self.words(read_flag_file(path)))
             if "config" in given:
                 raise StartupError("it cannot name another file.")
         return given
@@ -329,7 +496,7 @@ class WorkerParser(Parser):
 def from_keywords(flags: Mapping[str, Any]) -> ServerArgs:
     """Reads `tensor_parallel_size=2` as the command line reads `--tensor-parallel-size 2`."""
     parser = WorkerParser()
-    with parser.mistakes.together():
+    with parser.errors.collect():
         settings = parser.read(parser.words(flags))
     return ServerArgs(**settings)
 

@@ -1,18 +1,23 @@
-"""SGLang's environment variables. Those that a single library reads, such as SGLANG_HOST_IP, are read beside it."""
+"""Compatibility with SGLang's flags and environment variables that are not fields of `ServerArgs`.
+
+Each is translated into one of Baton's settings, logged as needless, or refused with a reason, so that none is ignored
+in silence. A variable that concerns one module, such as SGLANG_HOST_IP, is read in that module.
+"""
 
 import math
 from collections.abc import Mapping
 
 from baton.utils.errors import StartupError
-from baton.utils.flags import Mistakes, OtherValues, Parser, Settings, needless, refused
+from baton.utils.flags import ErrorCollector, OtherValues, Parser, Settings, needless, refused
 
+# Values of our flags that only SGLang has.
 _OTHER_KERNELS = ("fa4", "flashmla", "cutlass_mla", "trtllm_mla", "trtllm_mha", "flex_attention", "intel_amx")
 _OTHER_READERS = ("fastsafetensors", "runai_streamer", "layered")
 _LOG_LEVELS = OtherValues("there is no such level", {"warn": "warning", "critical": "error", "fatal": "error"})
 OTHER_VALUES = {
     "load_format": OtherValues("Baton reads only whole safetensors checkpoints", dict.fromkeys(_OTHER_READERS, "auto")),
     "quantization": OtherValues("Baton has kernels only for 16 bits, 32 bits and block-scaled FP8"),
-    "kv_cache_dtype": OtherValues("Baton's only narrow cache is e4m3"),
+    "kv_cache_dtype": OtherValues("Baton's only FP8 format for the KV cache is e4m3"),
     "tool_call_parser": OtherValues("Baton has no such parser"),
     "reasoning_parser": OtherValues("Baton has no such parser"),
     "device": OtherValues("Baton runs only on CPUs and NVIDIA GPUs"),
@@ -26,23 +31,24 @@ OTHER_VALUES = {
     "log_level_http": _LOG_LEVELS,
 }
 
+# Flags that only SGLang has, each with the reason why it is needless or refused.
 _LEARNT = "workers learn each other's topology when they connect"
-_BALANCED = "requests go to DP ranks by their tokens, and decode finds prefill's rank"
-_CHUNKED = "--chunked-prefill-size bounds the prompts in a step"
-_NEEDLESS = {
+_BALANCED = "DP ranks are balanced by token load, and decode finds the prefill rank by itself"
+_CHUNKED = "--chunked-prefill-size limits the prefill in a step"
+_NEEDLESS_FLAGS = {
     "--trust-remote-code": "Baton never runs code from a model's folder",
     "--tokenizer-mode NAME": "Baton always uses the tokenizers library",
-    "--tokenizer-worker-num N": "one front end serves all streams, and tokenizes on threads",
+    "--tokenizer-worker-num N": "one front end serves all requests, and tokenizes on threads",
     "--enable-cache-report": "usage always counts cached tokens",
     "--enable-metrics": "/metrics is always on",
     "--max-prefill-tokens N": _CHUNKED,
     "--prefill-max-requests N": _CHUNKED,
-    "--schedule-policy NAME": "requests go by priority and arrival, and reuse any cached prefix",
+    "--schedule-policy NAME": "requests are scheduled by priority and arrival, and reuse any cached prefix",
     "--schedule-conservativeness X": "admission leaves --num-reserved-decode-tokens free for each request",
-    "--enable-mixed-chunk": "chunks always share a step with decoding",
-    "--radix-eviction-policy NAME": "the least recently used cache goes first",
-    "--enable-dp-lm-head": "each attention group always has a head of its own",
-    "--moe-dense-tp-size N": "dense layers are always split like attention",
+    "--enable-mixed-chunk": "prefill chunks are always batched with decoding",
+    "--radix-eviction-policy NAME": "eviction is always LRU",
+    "--enable-dp-lm-head": "each attention group always has its own LM head",
+    "--moe-dense-tp-size N": "dense layers are always sharded like attention",
     "--load-balance-method NAME": _BALANCED,
     "--prefill-round-robin-balance": _BALANCED,
     "--nccl-port N": "ranks choose a free port",
@@ -53,17 +59,17 @@ _NEEDLESS = {
     "--disaggregation-decode-allocation-policy NAME": "decode reserves a prompt's blocks as soon as they fit",
     "--disaggregation-decode-enable-radix-cache": "decode workers always have a prefix cache",
     "--disaggregation-decode-retraction-backup NAME": "a retracted request is computed again, and does not fail",
-    "--disaggregation-decode-extra-slots N": "a request in transfer takes no running request's place",
-    "--disaggregation-decode-polling-interval N": "a finished read wakes the scheduler",
-    "--optimistic-prefill-attempts N": "prefill always starts ahead, and gives way to wanted prompts",
+    "--disaggregation-decode-extra-slots N": "a request in KV transfer does not count as running",
+    "--disaggregation-decode-polling-interval N": "a finished KV transfer wakes the scheduler, so nothing polls",
+    "--optimistic-prefill-attempts N": "prefill is always optimistic, and yields to prompts that decode waits for",
     "--disaggregation-decode-tp N": _LEARNT,
     "--disaggregation-decode-dp N": _LEARNT,
     "--disaggregation-prefill-pp N": _LEARNT,
 }
 
-_ONE_TIER = "Baton keeps cache only in the device's memory"
+_ONE_TIER = "Baton keeps the KV cache only in the device's memory"
 _NO_LORA = "Baton has no LoRA; merge the adapter into the weights"
-_REFUSED = {
+_REFUSED_FLAGS = {
     "--enable-hierarchical-cache --enable-hicache": _ONE_TIER,
     "--disaggregation-decode-enable-offload-kvcache": _ONE_TIER,
     "--enable-deterministic-inference": "Baton has no batch-invariant kernels, so rounding depends on the batch",
@@ -72,6 +78,51 @@ _REFUSED = {
     "--enable-lora": _NO_LORA,
     "--lora-paths PATH...": _NO_LORA,
     "--enable-multimodal": "Baton takes only text",
+}
+
+
+# Environment variables.
+_PD = "SGLANG_DISAGGREGATION_"
+_NIXL_BACKEND, _SAMPLING_MASK = _PD + "NIXL_BACKEND", _PD + "SAMPLING_MASK_MAX_TOKENS"
+_ORIGINAL_LOGPROB = "SGLANG_RETURN_ORIGINAL_LOGPROB"
+
+HONOURED_VARIABLES = {
+    _ORIGINAL_LOGPROB: "the same as --return-original-logprob",
+    _NIXL_BACKEND: "with the nixl transport, anything but UCX is refused",
+    _SAMPLING_MASK: "above 0 it is refused: Baton returns no sampling masks",
+}
+
+_UNTIMED = "a request waits for as long as its peer is alive"
+_HEARTBEATS = "a busy worker still sends heartbeats, and --disaggregation-peer-timeout bounds its silence"
+_THREADS = "each transport sizes its own threads and queues"
+_HELD = "a KV transfer always holds its blocks until no more bytes can arrive"
+_NO_ZMQ = "peers talk over one TCP connection"
+_UNSTAGED = "decode reads the pieces that it needs, whatever the two topologies"
+_HEALTH = "/health never waits for the engine"
+NEEDLESS_VARIABLES = {
+    _PD + "BOOTSTRAP_TIMEOUT": _UNTIMED,
+    _PD + "WAITING_TIMEOUT": _UNTIMED,
+    _PD + "HEARTBEAT_INTERVAL": _HEARTBEATS,
+    _PD + "HEARTBEAT_MAX_FAILURE": _HEARTBEATS,
+    _PD + "THREAD_POOL_SIZE": _THREADS,
+    _PD + "QUEUE_SIZE": _THREADS,
+    _PD + "DEFERRED_DECODE_KV_RELEASE": _HELD,
+    _PD + "DEFERRED_DECODE_KV_RELEASE_TIMEOUT": _HELD,
+    _PD + "PREFILL_RELEASE_DRAIN_TIMEOUT": "decode never uses bytes that it read after prefill had released them",
+    _PD + "BOOTSTRAP_LISTEN_BACKLOG": "decode asks the bootstrap server once for a peer, not for each request",
+    _PD + "BOOTSTRAP_ENTRY_CLEANUP_INTERVAL": "the bootstrap server keeps nothing for a request",
+    _PD + "ENGINE_INIT_TIMEOUT": "a transport that cannot start ends start-up with its own error",
+    _PD + "ZMQ_SEND_TIMEOUT": _NO_ZMQ,
+    _PD + "ZMQ_MAX_SOCKETS": _NO_ZMQ,
+    _PD + "NIXL_BACKEND_PARAMS": "Baton sets up UCX, and UCX's own variables override that",
+    _PD + "FORCE_QUERY_PREFILL_DP_RANK": "decode always finds prefill's rank",
+    _PD + "ALL_CP_RANKS_TRANSFER": "every rank serves the KV cache that it holds",
+    "SGLANG_DISAGG_STAGING_BUFFER": _UNSTAGED,
+    "SGLANG_DISAGG_STAGING_POOL_SIZE_MB": _UNSTAGED,
+    "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "prefill always offers finished KV cache at once",
+    "SGLANG_TIMEOUT_KEEP_ALIVE": "idle connections stay open for 300 s",
+    "SGLANG_HEALTH_CHECK_TIMEOUT": _HEALTH,
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": _HEALTH,
 }
 
 
@@ -92,89 +143,64 @@ def _host_receive(threshold: float) -> Settings:
     return refused(name, _ONE_TIER, threshold) if threshold < 1 else needless(name, _ONE_TIER, threshold)
 
 
-def add_to(parser: Parser) -> None:
-    for usage, help, meaning in (
-        ("--cuda-graph-backend-decode NAME", "disabled is --disable-cuda-graph", _decode_graphs),
-        ("--cuda-graph-backend-prefill NAME", "disabled is --cuda-graph-max-prefill-tokens 0", _prefill_graphs),
+def add_sglang_flags(parser: Parser) -> None:
+    """Adds SGLang's other spellings of our flags, and its flags that are needless or refused."""
+    for usage, help, translation in (
+        (
+            "--cuda-graph-backend-decode NAME",
+            "disabled means --disable-cuda-graph; other values have no effect",
+            _decode_graphs,
+        ),
+        (
+            "--cuda-graph-backend-prefill NAME",
+            "disabled means --cuda-graph-max-prefill-tokens 0; other values have no effect",
+            _prefill_graphs,
+        ),
         (
             "--disable-piecewise-cuda-graph",
-            "--cuda-graph-max-prefill-tokens 0",
+            "the same as --cuda-graph-max-prefill-tokens 0",
             lambda _: {"cuda_graph_max_prefill_tokens": 0},
         ),
         (
             "--cuda-graph-bs-decode --cuda-graph-bs N...",
-            "the largest is --cuda-graph-max-bs; Baton chooses the sizes below it",
+            "the largest value sets --cuda-graph-max-bs; Baton chooses the sizes below it",
             lambda sizes: {"cuda_graph_max_bs": max(sizes)},
         ),
         (
             "--cuda-graph-bs-prefill N...",
-            "the largest is --cuda-graph-max-prefill-tokens",
+            "the largest value sets --cuda-graph-max-prefill-tokens",
             lambda sizes: {"cuda_graph_max_prefill_tokens": max(sizes)},
         ),
-        ("--enable-deepep-moe", "--moe-a2a-backend deepep", lambda _: {"moe_a2a_backend": "deepep"}),
-        ("--disaggregation-decode-host-receive-threshold X", "1 is off; less is refused", _host_receive),
+        ("--enable-deepep-moe", "the same as --moe-a2a-backend deepep", lambda _: {"moe_a2a_backend": "deepep"}),
+        (
+            "--disaggregation-decode-host-receive-threshold X",
+            "1 means off and is accepted; a lower value is refused",
+            _host_receive,
+        ),
     ):
-        parser.add_flag("SGLang's other spellings", usage, help, meaning)
-    parser.add_needless(_NEEDLESS)
-    parser.add_refused(_REFUSED)
+        parser.add_flag("SGLang's other spellings", usage, help, translation)
+    parser.add_needless(_NEEDLESS_FLAGS)
+    parser.add_refused(_REFUSED_FLAGS)
 
 
-_PD = "SGLANG_DISAGGREGATION_"
-_NIXL_BACKEND, _SAMPLING_MASK = _PD + "NIXL_BACKEND", _PD + "SAMPLING_MASK_MAX_TOKENS"
-_ORIGINAL_LOGPROB = "SGLANG_RETURN_ORIGINAL_LOGPROB"
-
-HEEDED = {
-    _ORIGINAL_LOGPROB: "--return-original-logprob",
-    _NIXL_BACKEND: "with the nixl transport, anything but UCX is refused",
-    _SAMPLING_MASK: "above 0 it is refused: Baton returns no sampling masks",
-}
-
-_UNTIMED = "a request waits for as long as its peer is alive"
-_BEATS = "a busy worker still sends heartbeats, and --disaggregation-peer-timeout bounds its silence"
-_THREADS = "each transport sizes its own threads and queues"
-_HELD = "a read always holds its blocks until no byte can land"
-_NO_ZMQ = "peers talk over one TCP connection"
-_UNSTAGED = "decode reads the pieces that it needs, whatever the two topologies"
-_HEALTH = "/health never waits for the engine"
-NEEDLESS = {
-    _PD + "BOOTSTRAP_TIMEOUT": _UNTIMED,
-    _PD + "WAITING_TIMEOUT": _UNTIMED,
-    _PD + "HEARTBEAT_INTERVAL": _BEATS,
-    _PD + "HEARTBEAT_MAX_FAILURE": _BEATS,
-    _PD + "THREAD_POOL_SIZE": _THREADS,
-    _PD + "QUEUE_SIZE": _THREADS,
-    _PD + "DEFERRED_DECODE_KV_RELEASE": _HELD,
-    _PD + "DEFERRED_DECODE_KV_RELEASE_TIMEOUT": _HELD,
-    _PD + "PREFILL_RELEASE_DRAIN_TIMEOUT": "decode never uses bytes that it read after prefill had released them",
-    _PD + "BOOTSTRAP_LISTEN_BACKLOG": "decode asks the bootstrap server once for a peer, not for each request",
-    _PD + "BOOTSTRAP_ENTRY_CLEANUP_INTERVAL": "the bootstrap server keeps nothing for a request",
-    _PD + "ENGINE_INIT_TIMEOUT": "a transport that cannot start ends start-up with its own error",
-    _PD + "ZMQ_SEND_TIMEOUT": _NO_ZMQ,
-    _PD + "ZMQ_MAX_SOCKETS": _NO_ZMQ,
-    _PD + "NIXL_BACKEND_PARAMS": "Baton sets up UCX, and UCX's own variables go before that",
-    _PD + "FORCE_QUERY_PREFILL_DP_RANK": "decode always finds prefill's rank",
-    _PD + "ALL_CP_RANKS_TRANSFER": "every rank serves the cache that it holds",
-    "SGLANG_DISAGG_STAGING_BUFFER": _UNSTAGED,
-    "SGLANG_DISAGG_STAGING_POOL_SIZE_MB": _UNSTAGED,
-    "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "prefill always offers what is final at once",
-    "SGLANG_TIMEOUT_KEEP_ALIVE": "idle connections stay open for 300 s",
-    "SGLANG_HEALTH_CHECK_TIMEOUT": _HEALTH,
-    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": _HEALTH,
-}
-
-
-def read(environment: Mapping[str, str], flags: Settings) -> Settings:
-    """The fields that the environment sets. An empty variable counts as unset."""
-    values = {name: environment[name].strip() for name in (*HEEDED, *NEEDLESS) if environment.get(name, "").strip()}
-    for name, note in NEEDLESS.items():
+def settings_from_environment(environment: Mapping[str, str], flags: Settings) -> Settings:
+    """Returns the settings that SGLang's variables give, and reports the needless and refused ones. An empty variable
+    counts as unset.
+    """
+    values = {
+        name: environment[name].strip()
+        for name in (*HONOURED_VARIABLES, *NEEDLESS_VARIABLES)
+        if environment.get(name, "").strip()
+    }
+    for name, note in NEEDLESS_VARIABLES.items():
         if name in values:
             needless(name, note, values[name])
     settings: Settings = {}
-    with (mistakes := Mistakes()).together():
-        with mistakes.noted():
+    with (errors := ErrorCollector()).collect():
+        with errors.catch():
             if _SAMPLING_MASK in values and _number(values, _SAMPLING_MASK):
                 refused(_SAMPLING_MASK, "Baton returns no sampling masks", None)
-        with mistakes.noted():
+        with errors.catch():
             if _NIXL_BACKEND in values:
                 _check_nixl_backend(values[_NIXL_BACKEND], flags)
         if _ORIGINAL_LOGPROB in values:

@@ -1,4 +1,4 @@
-"""What an operator or a trainer may order a worker to do, beside serving."""
+"""Admin requests: what an operator or an RL trainer may ask of a worker, beside serving."""
 
 from enum import StrEnum
 
@@ -6,12 +6,16 @@ from msgspec import Struct
 
 
 class PauseMode(StrEnum):
+    """What a pause does with running requests: abort them, retract them to the queue, or leave them in place."""
+
     ABORT = "abort"
     RETRACT = "retract"
     IN_PLACE = "in_place"
 
 
 class MemoryTag(StrEnum):
+    """A kind of device memory that can be released and resumed."""
+
     CACHE = "kv_cache"
     WEIGHTS = "weights"
     GRAPHS = "cuda_graph"
@@ -22,42 +26,48 @@ class Flush(Struct, frozen=True, tag=True):
 
 
 class Pause(Struct, frozen=True, tag=True):
-    """Done once no step is in flight."""
+    """Pauses generation, and is answered once no step is in flight."""
 
     mode: PauseMode
 
 
 class Continue(Struct, frozen=True, tag=True):
-    pass
+    """Ends a pause."""
 
 
 class FromDisk(Struct, frozen=True, tag=True):
+    """A source of new weights: a checkpoint's folder."""
+
     folder: str
 
 
 class TensorSpec(Struct, frozen=True):
+    """The name, dtype and shape of a tensor that a trainer broadcasts."""
+
     name: str
     dtype: str  # as torch spells it
     shape: tuple[int, ...]
 
 
 class FromGroup(Struct, frozen=True, tag=True):
-    """Rank 0 of the group broadcasts these, in this order."""
+    """A source of new weights: rank 0 of a trainer's process group broadcasts these tensors, in this order."""
 
     group: str
     tensors: tuple[TensorSpec, ...]
 
 
 class ChangeWeights(Struct, frozen=True, tag=True):
-    """Unless the worker is paused, replies in progress end first, and new ones wait."""
+    """Updates the weights. Unless the worker is paused, running requests end first, and new ones wait."""
 
-    source: FromDisk | FromGroup | None  # None only renames them
-    version: str | None = None  # None keeps the name
+    source: FromDisk | FromGroup | None  # None changes only the version
+    version: str | None = None  # None keeps the present version
     aborts: bool = False
     keeps_pause: bool = False
 
 
 class JoinGroup(Struct, frozen=True, tag=True):
+    """Joins a trainer's process group, for weight updates."""
+
     name: str
     master_address: str
     master_port: int
@@ -68,21 +78,27 @@ class JoinGroup(Struct, frozen=True, tag=True):
 
 
 class LeaveGroup(Struct, frozen=True, tag=True):
+    """Leaves a trainer's process group."""
+
     name: str
 
 
 class Release(Struct, frozen=True, tag=True):
-    """Nothing runs until all is resumed."""
+    """Releases device memory (sleep). Nothing runs until all of it is resumed."""
 
     memory: frozenset[MemoryTag]
 
 
 class Resume(Struct, frozen=True, tag=True):
+    """Takes released device memory back (wake)."""
+
     memory: frozenset[MemoryTag]
 
 
 class StartProfile(Struct, frozen=True, tag=True):
-    stem: str  # of each rank's file, with its folder
+    """Starts the torch profiler on every rank."""
+
+    stem: str  # the path with which each rank's file name begins
     skipped_steps: int = 0
     steps: int | None = None  # None goes on until it is stopped
     on_host: bool = True
@@ -93,7 +109,7 @@ class StartProfile(Struct, frozen=True, tag=True):
 
 
 class StopProfile(Struct, frozen=True, tag=True):
-    pass
+    """Stops the profiler, and writes its traces."""
 
 
 AdminRequest = (

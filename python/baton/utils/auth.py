@@ -1,4 +1,4 @@
-"""The secrets of a server: the one that workers and gateways share, and the keys of its API."""
+"""Authentication secrets: the API keys, and the secret that workers and gateways share."""
 
 import hashlib
 import hmac
@@ -21,7 +21,7 @@ COLLECTOR_VARIABLE = "BATON_OTLP_TRACES_ENDPOINT"  # its URL may hold a password
 
 @dataclass(frozen=True)
 class Keys:
-    """Each is empty if there is none."""
+    """The API key and the admin key. Each is empty if it is not set."""
 
     user: str = field(default="", repr=False)
     admin: str = field(default="", repr=False)
@@ -35,7 +35,7 @@ NO_KEYS = Keys()
 
 @dataclass(frozen=True)
 class PeerSecrets:
-    """What a worker proves to other workers, and to its own nodes. It holds no key of the API."""
+    """The secrets with which a worker authenticates to other workers and to its own nodes. None is an API key."""
 
     accepted: tuple[str, ...] = field(default=("",), repr=False)  # a peer must know one; the strongest comes first
     private: str = field(default="", repr=False)  # the one that no client knows, if there is one
@@ -50,12 +50,12 @@ class PeerSecrets:
 
 
 def _derive(key: str) -> str:
-    """Slowly, since whoever has seen a proof can try keys against it."""
+    """Derives a peer secret from a key. It is slow on purpose, since whoever sees a proof can try keys against it."""
     return hashlib.scrypt(key.encode(), salt=b"baton peers", n=2**14, r=8, p=1).hex()
 
 
 def peer_secret(flag: str | None) -> str:
-    """Empty if there is none."""
+    """Returns the disaggregation secret from the flag or the environment, or an empty string."""
     return _read(flag, "--disaggregation-secret", SECRET_VARIABLE)
 
 
@@ -66,7 +66,7 @@ def read_keys(api_key: str | None, admin_api_key: str | None) -> Keys:
 
 
 def take_keys(api_key: str | None, admin_api_key: str | None) -> Keys:
-    """Takes them out of the environment too, so that no child process inherits them."""
+    """Reads the keys and removes them from the environment, so that no child process inherits them."""
     keys = read_keys(api_key, admin_api_key)
     for variable in (KEY_VARIABLE, ADMIN_KEY_VARIABLE):
         os.environ.pop(variable, None)
@@ -81,7 +81,7 @@ def _read_key(given: str | None, flag: str, variable: str) -> str:
 
 
 def _read(given: str | None, flag: str, variable: str) -> str:
-    """The flag goes before the variable."""
+    """Reads a secret from its flag, or else from its environment variable."""
     inherited = os.environ.get(variable)
     for name, value in ((flag, given), (variable, inherited)):
         if value is not None and not value.strip():
@@ -90,13 +90,13 @@ def _read(given: str | None, flag: str, variable: str) -> str:
 
 
 def inherited_collector() -> dict[str, str]:
-    """As the setting that it stands for, if there is one."""
+    """Returns the `otlp_traces_endpoint` setting, if the environment gives it."""
     endpoint = os.environ.get(COLLECTOR_VARIABLE, "").strip()
     return {"otlp_traces_endpoint": endpoint} if endpoint else {}
 
 
 def secret_environment(secret: str, keys: Keys, collector: str) -> dict[str, str]:
-    """For a worker. Every user of a host can read a command line, and only its owner an environment."""
+    """Returns variables that pass secrets to a worker. Unlike a command line, other users cannot read them."""
     values = {
         SECRET_VARIABLE: secret,
         KEY_VARIABLE: keys.user,
@@ -114,5 +114,5 @@ def warn_if_exposed(host: str, is_guarded: bool) -> None:
 
 
 def prove(secret: str, role: str, *nonces: bytes) -> bytes:
-    """The nonces make a proof useless on another connection, and the role keeps it from being echoed."""
+    """Returns an HMAC that proves knowledge of the secret. The nonces prevent replay, and the role reflection."""
     return hmac.digest(secret.encode(), msgpack.encode((role, *nonces)), "sha256")

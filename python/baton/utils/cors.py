@@ -1,4 +1,4 @@
-"""The web pages whose scripts may call a server (CORS), under vLLM's flag and sglang-router's."""
+"""The flag for CORS origins, under vLLM's name and sglang-router's."""
 
 import json
 import re
@@ -11,12 +11,14 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII)
 
 
 def origins_flag(group: str) -> Any:
-    return flag(None, group, "the origins that browsers may call from, or *; with commas, or as a JSON list")
+    return flag(None, group, "origins allowed by CORS, or *; separated by commas, or as a JSON list")
 
 
 def add_routers_spelling(parser: Parser, group: str) -> None:
     usage = "--cors-allowed-origins ORIGIN..."
-    parser.add_flag(group, usage, "--allowed-origins", lambda origins: {"allowed_origins": ",".join(origins)})
+    parser.add_flag(
+        group, usage, "the same as --allowed-origins", lambda origins: {"allowed_origins": ",".join(origins)}
+    )
 
 
 def read_origins(text: str | None) -> tuple[str, ...]:

@@ -1,4 +1,7 @@
-"""Command lines from dataclasses, with errors of one line."""
+"""Flag parsing. A dataclass declares the flags, and `Parser` reads them from argv, keywords or a YAML file.
+
+All mistakes in one command are reported together, in a `StartupError` of one line.
+"""
 
 import argparse
 import dataclasses
@@ -17,14 +20,23 @@ from typing import Any, NoReturn, get_args
 
 from baton.utils.errors import StartupError
 
+logger = logging.getLogger(__name__)
 
-class Mistakes:
+Settings = dict[str, Any]
+Translation = Callable[[Any], Settings]  # from a flag's value to the fields that it sets
+_METAVARS = {str: "TEXT", int: "N", float: "X"}
+_MAX_GUESSES = 4
+
+
+class ErrorCollector:
+    """Collects several `StartupError`s into one, so that a single start reports every wrong flag."""
+
     def __init__(self) -> None:
         self._found: list[str] | None = None
 
     @contextmanager
-    def together(self, source: str = "") -> Iterator[None]:
-        """The outermost of these raises one error for all that were noted inside. `source` goes before them."""
+    def collect(self, source: str = "") -> Iterator[None]:
+        """Collects the errors of the body, with `source` as their prefix. The outermost `collect` raises them."""
         outer, found = self._found, list[str]()
         self._found, has_failed = found, False
         try:
@@ -41,8 +53,8 @@ class Mistakes:
             outer.append(message)
 
     @contextmanager
-    def noted(self) -> Iterator[None]:
-        """Inside `together`, the caller goes on after a mistake in the body."""
+    def catch(self) -> Iterator[None]:
+        """Records the body's error and lets the caller go on. Outside `collect`, the error is raised as usual."""
         try:
             yield
         except StartupError as error:
@@ -51,83 +63,47 @@ class Mistakes:
             self._found.append(str(error))
 
 
-def read_flag_file(path: str) -> dict[str, Any]:
-    import yaml  # here, so that no other start waits for it
-
-    try:
-        content = Path(path).expanduser().read_bytes()  # from bytes, PyYAML heeds a byte-order mark
-        values = yaml.safe_load(content)
-        as_written = yaml.load(content, yaml.BaseLoader)
-    except OSError as error:
-        raise StartupError(f"it cannot be read ({error.strerror}).") from None
-    except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
-        where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
-        raise StartupError(f"{where} is not valid YAML ({error.problem}).") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise StartupError("it is not YAML in UTF-8.") from None
-    if values is None:
-        return {}
-    if not isinstance(values, dict) or not all(isinstance(name, str) for name in values):
-        raise StartupError("it must map flags to values, like `tp-size: 2`.")
-    for name in values:
-        if name.endswith(("key", "secret")) and as_written.get(name) == "":  # which YAML would take for null
-            raise StartupError(f"{name} is set but empty, so it would guard nothing; give it a value, or leave it out.")
-    return {name: _unrounded(value, as_written.get(name)) for name, value in values.items()}
-
-
-def _unrounded(value: Any, as_written: Any) -> Any:
-    """YAML takes the version 1.10 for 1.1 and the key 0123 for 83. Only a flag knows whether it wants a number."""
-    is_text = isinstance(as_written, str) and value is not None and not isinstance(value, bool)
-    return as_written if is_text else value
-
-
-logger = logging.getLogger(__name__)
-
-Settings = dict[str, Any]
-Meaning = Callable[[Any], Settings]  # from a flag's value to the fields that it sets
-_METAVARS = {str: "TEXT", int: "N", float: "X"}
-_MAX_GUESSES = 4
-
-
 @dataclass(frozen=True)
 class _Flag:
+    """The command-line metadata of a dataclass field."""
+
     group: str
     help: str
     aliases: tuple[str, ...] = ()
     choices: tuple[str, ...] | None = None
-    least: float | None = None
-    most: float | None = None
+    minimum: float | None = None
+    maximum: float | None = None
     shown: Callable[[Any], Any] = lambda value: value  # what others may see of a value
 
 
 @dataclass(frozen=True)
 class OtherValues:
-    """What becomes of a value that is not among a flag's choices."""
+    """How a flag treats values outside its choices: each is replaced by one of ours, or refused."""
 
-    lack: str  # why it is refused
-    instead: Mapping[str, str | None] = dataclasses.field(default_factory=dict)  # unless it has a stand-in
+    reason: str  # why such a value is refused
+    instead: Mapping[str, str | None] = dataclasses.field(default_factory=dict)  # values that are replaced instead
 
 
 def flag(default: Any, group: str, help: str, *, secret: bool = False, **options: Any) -> Any:
-    """A dataclass field that is also a flag."""
+    """Declares a dataclass field that is also a flag."""
     return dataclasses.field(default=default, repr=not secret, metadata={"flag": _Flag(group, help, **options)})
 
 
 def public_values(settings: Any) -> dict[str, Any]:
-    """For showing: without secrets, or the secret parts of other values."""
+    """Returns the settings for display, without secrets or the secret parts of other values."""
     public = (field for field in fields(settings) if field.repr)
     return {field.name: field.metadata["flag"].shown(getattr(settings, field.name)) for field in public}
 
 
 def without_credentials(url: str) -> str:
-    """Less its user info and its query. It need not have a scheme."""
+    """Removes the user info and the query from a URL, which need not have a scheme."""
     return re.sub(r"^(\w+://)?.*@", r"\1", re.split("[?#]", url)[0])
 
 
 def check_fields(settings: Any) -> None:
-    with (mistakes := Mistakes()).together():
+    with (errors := ErrorCollector()).collect():
         for field in fields(settings):
-            with mistakes.noted():
+            with errors.catch():
                 _checked(field, getattr(settings, field.name))
 
 
@@ -139,10 +115,10 @@ def _checked(field: Field[Any], value: Any) -> Settings:
         raise StartupError(f"{name} must be of type {kind.__name__}, not {value!r}.")
     if spec.choices and value not in spec.choices:
         raise StartupError(f"{name} cannot be {value!r}; choose one of {', '.join(spec.choices)}.")
-    if spec.least is not None and not value >= spec.least:
-        raise StartupError(f"{name} must be at least {spec.least}, not {value}.")
-    if spec.most is not None and not value <= spec.most:
-        raise StartupError(f"{name} must be at most {spec.most}, not {value}.")
+    if spec.minimum is not None and not value >= spec.minimum:
+        raise StartupError(f"{name} must be at least {spec.minimum}, not {value}.")
+    if spec.maximum is not None and not value <= spec.maximum:
+        raise StartupError(f"{name} must be at most {spec.maximum}, not {value}.")
     return {field.name: value}
 
 
@@ -155,6 +131,8 @@ def _kind(field: Field[Any]) -> Any:
 
 
 class _Formatter(argparse.HelpFormatter):
+    """A help formatter that shows a flag's value once, after all its names."""
+
     def __init__(self, prog: str) -> None:
         super().__init__(prog, max_help_position=40)
 
@@ -163,7 +141,7 @@ class _Formatter(argparse.HelpFormatter):
 
 
 def _usage(action: argparse.Action) -> str:
-    """All of a flag's names, and then its value once."""
+    """Formats all of a flag's names, followed by its value."""
     names = ", ".join(action.option_strings)
     if action.nargs == 0:
         return names
@@ -172,25 +150,27 @@ def _usage(action: argparse.Action) -> str:
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that takes its flags from dataclasses, and raises `StartupError` instead of exiting."""
+
     def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
         super().__init__(prog, description=description, formatter_class=_Formatter, **options)
         self._groups: dict[str, Any] = {}
-        self._meanings: dict[str, Meaning] = {}
-        self.mistakes = Mistakes()
+        self._translations: dict[str, Translation] = {}
+        self.errors = ErrorCollector()
 
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message}; see `{self.prog} --help`.")
 
     def add_fields(self, settings: type, other_values: Mapping[str, OtherValues] | None = None) -> None:
-        """A flag that is not given is left out of the result, so the dataclass's own default applies."""
+        """Adds a flag for each field. One that is not given stays out of the result, so the field's default applies."""
         own = get_annotations(settings)
         for field in sorted(fields(settings), key=lambda field: field.name not in own):  # inherited ones come last
             spec, kind = field.metadata["flag"], _kind(field)
             options: dict[str, Any] = {"action": "store_true"}
-            self._meanings[field.name] = partial(_checked, field)
+            self._translations[field.name] = partial(_checked, field)
             if spec.choices:
                 options = {"type": str.lower, "metavar": "{" + ",".join(spec.choices) + "}"}
-                self._meanings[field.name] = partial(_choose, field, (other_values or {}).get(field.name))
+                self._translations[field.name] = partial(_choose, field, (other_values or {}).get(field.name))
             elif kind is not bool:
                 options = {"type": kind, "metavar": _METAVARS[kind]}
             shown = "" if kind is bool or field.default in (None, MISSING) else f" (default: {field.default})"
@@ -198,7 +178,7 @@ class Parser(argparse.ArgumentParser):
                 _name(field), *spec.aliases, default=argparse.SUPPRESS, help=spec.help + shown, **options
             )
 
-    def add_flag(self, group: str, usage: str, help: str, meaning: Meaning) -> None:
+    def add_flag(self, group: str, usage: str, help: str, translation: Translation) -> None:
         """Adds a flag that is no field. `usage` is its names, and then N, X, N... or a word if it takes a value."""
         *names, last = usage.split()
         options: dict[str, Any] = {"action": "store_true"}
@@ -209,50 +189,50 @@ class Parser(argparse.ArgumentParser):
             kind = {"N": int, "X": float}.get(metavar, str)
             options = {"type": kind, "metavar": metavar, "nargs": None if metavar == last else "+"}
         self._group(group).add_argument(*names, dest=names[0], default=argparse.SUPPRESS, help=help, **options)
-        self._meanings[names[0]] = meaning
+        self._translations[names[0]] = translation
 
     def add_needless(self, notes: Mapping[str, str]) -> None:
         """Accepts flags that have no effect. A key is the flag's usage."""
         for usage, note in notes.items():
             self.add_flag("Accepted, with no effect", usage, note, partial(needless, usage.split()[0], note))
 
-    def add_refused(self, lacks: Mapping[str, str]) -> None:
-        for usage, lack in lacks.items():
-            self.add_flag("Refused", usage, lack, partial(refused, usage.split()[0], lack))
+    def add_refused(self, reasons: Mapping[str, str]) -> None:
+        for usage, reason in reasons.items():
+            self.add_flag("Refused", usage, reason, partial(refused, usage.split()[0], reason))
 
     def read(self, argv: Sequence[str] | None) -> Settings:
-        with self.mistakes.together():
-            return self.settle(self.given(argv))
+        with self.errors.collect():
+            return self.to_settings(self.parse_raw(argv))
 
-    def given(self, argv: Sequence[str] | None) -> Settings:
-        """Each flag's value as it was given."""
+    def parse_raw(self, argv: Sequence[str] | None) -> Settings:
+        """Returns the value of each flag that was given, before validation."""
         namespace, unknown = self.parse_known_args(argv)
         # What follows an unknown flag is its value, which may be a secret.
         names = unknown[:1] + [word for word in unknown[1:] if re.match(r"--\w|-[a-zA-Z]+$", word)]
         self._note_unknown([name.partition("=")[0] for name in names])
         return vars(namespace)
 
-    def settle(self, given: Settings) -> Settings:
-        """The fields that the flags set. Of two flags that set one field, the later wins."""
+    def to_settings(self, given: Settings) -> Settings:
+        """Validates raw values, and returns the fields that they set. If two flags set one field, the later wins."""
         settings: Settings = {}
         for name, value in given.items():
-            with self.mistakes.noted():
-                settings |= self._meanings[name](value) if name in self._meanings else {name: value}
+            with self.errors.catch():
+                settings |= self._translations[name](value) if name in self._translations else {name: value}
         return settings
 
     def words(self, keywords: Mapping[str, Any]) -> list[str]:
-        """The command line for flags that are named with dashes or underscores. None leaves one out."""
+        """Converts keywords, spelt with dashes or underscores, to a command line. None leaves a flag out."""
         named = {"--" + key.lstrip("-").replace("_", "-"): value for key, value in keywords.items()}
         known, words = self._option_string_actions.keys() - {"--help"}, []
         self._note_unknown([name for name in named if name not in known])
         for name, value in named.items():
             if name in known and value is not None:
-                with self.mistakes.noted():
+                with self.errors.catch():
                     words += self._words(name, value)
         return words
 
     def sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-        """What `--help` shows: each group's title, and the usage and help of its flags."""
+        """Yields what `--help` shows: each group's title, and the usage and help of its flags."""
         for group in self._action_groups:
             actions = [action for action in group._group_actions if action.option_strings and action.dest != "help"]
             if actions:
@@ -276,7 +256,7 @@ class Parser(argparse.ArgumentParser):
 
     def _note_unknown(self, names: Sequence[str]) -> None:
         if names:
-            with self.mistakes.noted():
+            with self.errors.catch():
                 self.error("Baton has no flag " + ", ".join(map(self._with_guess, dict.fromkeys(names))))
 
     def _with_guess(self, name: str) -> str:
@@ -292,7 +272,7 @@ class Parser(argparse.ArgumentParser):
         return matches if len(matches) == 1 else []
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
-        with self.mistakes.noted():
+        with self.errors.catch():
             try:
                 return super()._get_values(action, arg_strings)
             except argparse.ArgumentError as error:
@@ -305,8 +285,8 @@ def needless(name: str, note: str, value: object) -> Settings:
     return {}
 
 
-def refused(name: str, lack: str, value: object) -> NoReturn:
-    raise StartupError(f"{name} is not supported: {lack}.")
+def refused(name: str, reason: str, value: object) -> NoReturn:
+    raise StartupError(f"{name} is not supported: {reason}.")
 
 
 def _choose(field: Field[Any], others: OtherValues | None, value: str) -> Settings:
@@ -314,8 +294,8 @@ def _choose(field: Field[Any], others: OtherValues | None, value: str) -> Settin
     if value in choices:
         return {field.name: value}
     if others is None or value not in others.instead:
-        lack = f": {others.lack}" if others else ""
-        raise StartupError(f"{name} cannot be {value!r}{lack}; choose one of {', '.join(choices)}.")
+        reason = f": {others.reason}" if others else ""
+        raise StartupError(f"{name} cannot be {value!r}{reason}; choose one of {', '.join(choices)}.")
     logger.warning("%s %s is taken as %s.", name, value, others.instead[value] or "Baton's own choice")
     return {field.name: others.instead[value]}
 
@@ -327,3 +307,34 @@ def _text(name: str, value: Any) -> str:
         return json.dumps(dict(value))
     except (TypeError, ValueError) as error:
         raise StartupError(f"{name} cannot be written as JSON: {error}.") from None
+
+
+def read_flag_file(path: str) -> dict[str, Any]:
+    """Reads the YAML file of `--config` as keywords."""
+    import yaml  # here, so that no other start waits for it
+
+    try:
+        content = Path(path).expanduser().read_bytes()  # from bytes, PyYAML heeds a byte-order mark
+        values = yaml.safe_load(content)
+        as_written = yaml.load(content, yaml.BaseLoader)
+    except OSError as error:
+        raise StartupError(f"it cannot be read ({error.strerror}).") from None
+    except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
+        where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+        raise StartupError(f"{where} is not valid YAML ({error.problem}).") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise StartupError("it is not YAML in UTF-8.") from None
+    if values is None:
+        return {}
+    if not isinstance(values, dict) or not all(isinstance(name, str) for name in values):
+        raise StartupError("it must map flags to values, like `tp-size: 2`.")
+    for name in values:
+        if name.endswith(("key", "secret")) and as_written.get(name) == "":  # which YAML would take for null
+            raise StartupError(f"{name} is set but empty, so it would guard nothing; give it a value, or leave it out.")
+    return {name: _as_written(value, as_written.get(name)) for name, value in values.items()}
+
+
+def _as_written(value: Any, as_written: Any) -> Any:
+    """Keeps a number as text, since YAML would read the version 1.10 as 1.1 and the key 0123 as 83."""
+    is_text = isinstance(as_written, str) and value is not None and not isinstance(value, bool)
+    return as_written if is_text else value

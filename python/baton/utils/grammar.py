@@ -1,4 +1,4 @@
-"""Matchers for constrained output. The front end checks a grammar under the same limits as the engine follows it."""
+"""llguidance matchers for constrained decoding, with limits that the front end and the ranks share."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,13 +12,17 @@ MAX_SOURCE_CHARACTERS = 1 << 20
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
+    """What llguidance needs to know of a tokenizer."""
+
     tokenizer_json: str
     size: int
     end_tokens: tuple[int, ...]
 
 
 def open_vocabulary(tokenizer_json: str, vocab_size: int, end_tokens: Sequence[int]) -> "LLTokenizer":
-    """Takes about a second. Masks are `vocab_size` wide, and no text matches an id that the tokenizer lacks."""
+    """Builds llguidance's tokenizer, in about a second. Masks are `vocab_size` wide, and no text matches an id that the
+    tokenizer lacks.
+    """
     from llguidance import LLTokenizer
 
     tokenizer = msgspec.json.decode(tokenizer_json) | {"truncation": None, "padding": None}
@@ -42,7 +46,7 @@ def new_matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
 
 
 def is_valid(source: str) -> bool:
-    """Quicker than a matcher, and blind to what depends on the vocabulary."""
+    """Checks a grammar faster than a matcher can, but misses errors that depend on the vocabulary."""
     from llguidance import LLMatcher
 
     is_error, _ = LLMatcher.validate_grammar_with_warnings(source, limits=_limits())

@@ -12,7 +12,7 @@ _LEVELS = ("debug", "info", "warning", "error")
 
 
 def configure_logging(level: str = "info", name: str = "") -> None:
-    """Other libraries are heard only from warnings up."""
+    """Sets the log format and Baton's level. Other libraries log only warnings and errors."""
     label = f" {name}" if name else ""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s{label}: %(message)s", datefmt="%F %T", force=True)
     logging.getLogger("baton").setLevel(level.upper())
@@ -20,13 +20,20 @@ def configure_logging(level: str = "info", name: str = "") -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class LogArgs:
-    log_level: str = flag("info", LOGS, "the least that is logged", choices=_LEVELS)
-    log_level_http: str = flag("warning", LOGS, "info or debug logs a line for each HTTP request", choices=_LEVELS)
+    """The flags for logs and traces, which workers and the gateway share."""
+
+    log_level: str = flag("info", LOGS, "the log level", choices=_LEVELS)
+    log_level_http: str = flag(
+        "warning", LOGS, "the level of the HTTP access log; info or debug logs a line for each request", choices=_LEVELS
+    )
     log_requests: bool = flag(False, LOGS, "log each request's sizes and parameters, and how it ended")
-    enable_request_time_stats_logging: bool = flag(False, LOGS, "log each request's timeline")
-    enable_trace: bool = flag(False, LOGS, "send OpenTelemetry spans")
+    enable_request_time_stats_logging: bool = flag(False, LOGS, "log how long each request spent in each stage")
+    enable_trace: bool = flag(False, LOGS, "export OpenTelemetry traces")
     otlp_traces_endpoint: str = flag(
-        "localhost:4317", LOGS, "the collector: HOST:PORT for gRPC, or an HTTP URL", shown=without_credentials
+        "localhost:4317",
+        LOGS,
+        "the OpenTelemetry collector: HOST:PORT for gRPC, or an HTTP URL",
+        shown=without_credentials,
     )
 
     def start_logging(self, name: str) -> None:

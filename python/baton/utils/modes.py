@@ -1,10 +1,10 @@
-"""What a server does."""
+"""The roles that a server can have."""
 
 from enum import StrEnum
 
 
 class Mode(StrEnum):
-    """The values are those of the label `engine_type`."""
+    """A server's role. The values are those of the metrics label `engine_type`."""
 
     UNIFIED = "unified"  # a worker that does both phases
     PREFILL = "prefill"
@@ -17,7 +17,7 @@ class Mode(StrEnum):
 
     @property
     def flag(self) -> str:
-        """As `--disaggregation-mode` spells it."""
+        """The role as `--disaggregation-mode` spells it."""
         return self.value if self.hands_off else "null"
 
     @property

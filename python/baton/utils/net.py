@@ -1,4 +1,8 @@
-"""Addresses and listening sockets."""
+"""Network addresses and listening sockets.
+
+A host passes through `bare_host` or `canonical_host` once, where it enters Baton from a flag, a variable, a request or
+a peer. All other code takes it without brackets.
+"""
 
 import errno
 import logging
@@ -29,9 +33,9 @@ _HOST = re.compile(
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    """`flag` is what the user should change if the port is taken."""
+    """Opens a listening socket. `flag` is what the user should change if the port is taken."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno in (errno.EADDRINUSE, errno.EACCES):
@@ -40,32 +44,36 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise StartupError(f"Cannot listen on {host!r} ({error}); give --host an address of this machine.") from None
 
 
+def bare_host(text: str) -> str:
+    """Removes the brackets that a URL puts around an IPv6 address."""
+    return text[1:-1] if text.startswith("[") and text.endswith("]") else text
+
+
 def canonical_host(text: str) -> str:
-    """The one spelling of a host name or an address. Raises ValueError for anything else."""
-    bare = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    """Returns the canonical spelling of a host name or an IP address. Raises ValueError for anything else."""
+    bare = bare_host(text)
     if not _HOST.fullmatch(bare):
         raise ValueError(f"{text!r} is neither a host name nor an IP address")
     return ip_address(bare).compressed if ":" in bare else bare.lower()
 
 
 def http_url(host: str, port: int) -> str:
-    host = host.strip("[]")
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def is_loopback(host: str) -> bool:
     try:
-        return ip_address(host.strip("[]")).is_loopback
+        return ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
 
 
 def advertised_host(bound: str) -> str:
     """The address at which peers can reach a worker that is bound to `bound`."""
-    version = {"0.0.0.0": 4, "::": 6}.get(bound.strip("[]"))
+    version = {"0.0.0.0": 4, "::": 6}.get(bound)
     if version is None:
         return bound
-    return os.environ.get("SGLANG_HOST_IP") or os.environ.get("HOST_IP") or _routable_address(version)
+    return bare_host(os.environ.get("SGLANG_HOST_IP") or os.environ.get("HOST_IP") or _routable_address(version))
 
 
 def interface_of(address: str) -> str | None:
@@ -74,12 +82,12 @@ def interface_of(address: str) -> str | None:
         wanted = plain_address(address)
     except ValueError:
         return None
-    _, _, zone = address.strip("[]").partition("%")
+    _, _, zone = address.partition("%")
     return next((name for name, own in _local_addresses() if own == wanted and zone in ("", name)), None)
 
 
 def _routable_address(version: int) -> str:
-    """That of the default route's interface, or else of the first interface that leads anywhere."""
+    """Returns the address of the default route's interface, or else of the first routable interface."""
     live = {name for name, state in psutil.net_if_stats().items() if state.isup and "loopback" not in state.flags}
     metrics = _default_route_metrics(version)
     candidates = [
@@ -113,13 +121,15 @@ def _local_addresses() -> Iterator[tuple[str, IPv4Address | IPv6Address]]:
 
 
 def plain_address(text: str) -> IPv4Address | IPv6Address:
-    """Without brackets or a zone, and as IPv4 if a dual-stack socket has mapped it into IPv6."""
-    address = ip_address(text.strip("[]").partition("%")[0])
+    """Parses an IP address, drops its zone, and unmaps an IPv4 address that a dual-stack socket shows as IPv6."""
+    address = ip_address(text.partition("%")[0])
     return address.ipv4_mapped or address if isinstance(address, IPv6Address) else address
 
 
 def keep_alive(connection: socket.socket, silence_s: float, is_always_read: bool) -> None:
-    """Sends small messages at once, outlasts `silence_s` without an answer, and fails within about twice that."""
+    """Sets TCP keep-alive, so that the connection survives `silence_s` of silence and fails within about twice that.
+    Also turns off Nagle's algorithm.
+    """
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     interval_s = math.ceil(silence_s / _MAX_PROBES)

@@ -1,4 +1,4 @@
-"""Which hosts may be dialled on the word of a request or of another worker."""
+"""Checks on the hosts that a request or another worker tells us to connect to, against request forgery (SSRF)."""
 
 import asyncio
 import socket
@@ -20,7 +20,7 @@ _RESOLVERS = ThreadPoolExecutor(16, "baton-resolver")  # of their own: a slow na
 
 
 class ForbiddenHost(ValueError):
-    """A link-local address, say, at which a cloud serves a machine's credentials."""
+    """A host that no peer can have, such as the link-local address at which a cloud serves credentials."""
 
 
 def peer_host(text: str) -> str:
@@ -45,7 +45,7 @@ async def resolve_peer(text: str) -> list[str]:
 
 
 class HostChecker:
-    """Lets a request be refused before it begins. Whoever dials checks again, as a name's addresses can change."""
+    """Checks a request's hosts before it is admitted. Whoever connects checks again, since DNS answers can change."""
 
     def __init__(self) -> None:
         self._passed_s: dict[str, float] = {}
@@ -67,7 +67,7 @@ class HostChecker:
 
 
 def is_listed(host: str, allowed_peers: Sequence[str]) -> bool:
-    """A name must be listed as it is: what it resolves to is not ours to control."""
+    """Whether the allow list has the host. A name must be listed itself, since we do not control its addresses."""
     if host in (canonical_host(peer) for peer in allowed_peers if "/" not in peer):
         return True
     try:

@@ -1,4 +1,4 @@
-"""What every command does alike."""
+"""Set-up of a Baton process: its exit status, its name, its end with its parent, its GC and its file limit."""
 
 import ctypes
 import gc
@@ -12,11 +12,39 @@ from typing import Protocol
 
 from baton.utils.errors import StartupError
 
+_CANNOT_RUN, _INTERRUPTED = 2, 130  # exit statuses
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _LIBC = ctypes.CDLL(None)  # loaded now, as a child that has just been forked may not load anything
 _OBJECTS_BETWEEN_FULL_COLLECTIONS = 6_000_000
 _LARGE_HEAP_OBJECTS = 1_500_000  # a full collection then takes a tenth of a second or more
 _LARGE_HEAP_DELAY = 20
+
+
+class Command(Protocol):
+    """The `main` function of a command."""
+
+    def __call__(self, argv: Sequence[str] | None = None) -> int:
+        """Returns the exit status."""
+
+
+def command(main: Callable[[Sequence[str] | None], int]) -> Command:
+    """Wraps a `main`, so that a `StartupError` ends it with one line and status 2, and Ctrl-C with no traceback."""
+
+    @wraps(main)
+    def run(argv: Sequence[str] | None = None) -> int:
+        try:
+            return main(argv)
+        except StartupError as error:
+            return report_failure(error)
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+
+    return run
+
+
+def report_failure(error: StartupError) -> int:
+    print(f"error: {error}", file=sys.stderr)
+    return _CANNOT_RUN
 
 
 def signal_when_parent_dies(number: signal.Signals) -> None:
@@ -26,7 +54,7 @@ def signal_when_parent_dies(number: signal.Signals) -> None:
 
 
 def name_process(name: str) -> None:
-    """Sets the name that `top` and `ps -e` show. Forked processes have no command line of their own to tell them apart."""
+    """Sets the name that `top` and `ps -e` show, since forked processes all have their parent's command line."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_NAME, name.encode())
 
@@ -49,35 +77,7 @@ def shorten_gc_pauses(young_objects: int) -> None:
     gc.callbacks.append(after_collection)
 
 
-_CANNOT_RUN, _INTERRUPTED = 2, 130
-
-
-class Command(Protocol):
-    def __call__(self, argv: Sequence[str] | None = None) -> int:
-        """Returns the exit status."""
-
-
-def command(main: Callable[[Sequence[str] | None], int]) -> Command:
-    """A mistake of the user's ends it with one line, and Ctrl-C with none."""
-
-    @wraps(main)
-    def run(argv: Sequence[str] | None = None) -> int:
-        try:
-            return main(argv)
-        except StartupError as error:
-            return report_failure(error)
-        except KeyboardInterrupt:
-            return _INTERRUPTED
-
-    return run
-
-
-def report_failure(error: StartupError) -> int:
-    print(f"error: {error}", file=sys.stderr)
-    return _CANNOT_RUN
-
-
 def allow_many_connections() -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):  # some systems have a hard limit that they do not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

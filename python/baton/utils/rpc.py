@@ -1,4 +1,4 @@
-"""Calls from the engine to its ranks: length-prefixed MessagePack over a stream. It imports no torch."""
+"""RPC from the engine to its ranks: length-prefixed MessagePack over a socket. It imports no torch."""
 
 import asyncio
 import socket
@@ -46,7 +46,7 @@ def _decoder(kind: Any) -> msgpack.Decoder[tuple[int, Any]]:
 
 
 class Caller:
-    """The engine's end. Sending never blocks, whether the rank is busy, frozen or dead."""
+    """The RPC client, in the engine. Sending never blocks, whether the rank is busy, frozen or dead."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -80,11 +80,11 @@ class Caller:
 
 
 class CallerGone(Exception):
-    pass
+    """The engine has closed the RPC connection."""
 
 
 class Callee:
-    """A rank's end. One thread receives, and any may answer."""
+    """The RPC server, in a rank. One thread receives, and any thread may answer."""
 
     def __init__(self, connection: socket.socket, stream: BinaryIO) -> None:
         self._connection = connection

@@ -1,15 +1,18 @@
-"""Long loops on the event loop that let the streams have their turn."""
+"""Work that shares an asyncio event loop: background tasks that never fail unseen, and long loops that yield."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-_running: set[asyncio.Task[None]] = set()
+T = TypeVar("T")
+
+_TURN_S = 0.002  # how long a loop may run before it yields
+_running: set[asyncio.Task[None]] = set()  # asyncio holds tasks only weakly
 
 
 def spawn(work: Coroutine[Any, Any, None]) -> None:
-    """A fault goes to the handler that `on_fault` has set."""
+    """Starts a background task. Its exception goes to the handler that `on_fault` has set."""
     task = asyncio.create_task(work)
     _running.add(task)
     task.add_done_callback(_reap)
@@ -22,6 +25,8 @@ def _reap(task: asyncio.Task[None]) -> None:
 
 
 def on_fault(loop: asyncio.AbstractEventLoop, handler: Callable[[BaseException], object]) -> None:
+    """Sets the handler for exceptions that escape a callback or a task of `spawn`."""
+
     def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         # The loop also reports here what it survives, such as an accept that found no file descriptor.
         if "handle" in context:
@@ -32,13 +37,8 @@ def on_fault(loop: asyncio.AbstractEventLoop, handler: Callable[[BaseException],
     loop.set_exception_handler(handle)
 
 
-_TURN_S = 0.002
-
-T = TypeVar("T")
-
-
 class Pacer:
-    """Never suspends a loop that takes less than one turn."""
+    """Lets a long loop yield to the event loop once in each turn. A loop shorter than a turn is never suspended."""
 
     def __init__(self) -> None:
         self._until_s = time.monotonic() + _TURN_S

@@ -29,17 +29,17 @@ def having(user="", admin="", secret=""):
 
 class Rank:
     def __init__(self, host=None):
-        self.host, self.orders = host, []
+        self.host, self.requests = host, []
 
-    def call(self, order, kind):
-        self.orders.append(order)
+    def call(self, request, kind):
+        self.requests.append(request)
         answer = asyncio.get_running_loop().create_future()
         answer.set_result(
             rank_messages.Endpoint(self.host, {}) if kind is rank_messages.Endpoint else rank_messages.Attached("tcp")
         )
         return answer
 
-    def tell(self, order):
+    def tell(self, request):
         pass
 
 
@@ -57,10 +57,10 @@ class Pair:
         relay = await asyncio.start_server(self._relay, "127.0.0.1")
         listing = Listing(IDENTITY, relay.sockets[0].getsockname()[1] if is_relayed else self._port)
         async with serve_bootstrap(listener, listing):
-            dialer = HandoffManager(
+            decode_side = HandoffManager(
                 ManagerContext(IDENTITY, [[self.taker]], events.put_nowait, 10, False, decode, allowed), None
             )
-            dialer.apply([Dial("link", host, listener.getsockname()[1], 0)])
+            decode_side.apply([Dial("link", host, listener.getsockname()[1], 0)])
             event = await events.get()
         relay.close()
         return event
@@ -124,7 +124,7 @@ def test_a_peer_without_proof_is_told_nothing_of_the_memory(one, other):
     for prefill, decode in ((one, other), (other, one)):
         pair = Pair(having(*prefill), having(*decode))
         assert pair.outcome is Cause.MISMATCH and "--disaggregation-secret" in pair.event.detail
-        assert pair.giver.orders == pair.taker.orders == []
+        assert pair.giver.requests == pair.taker.requests == []
 
 
 def test_a_listed_peer_is_trusted_on_the_clients_key():
@@ -142,7 +142,7 @@ def test_only_the_addresses_that_were_checked_are_dialled(resolver):
     answers = iter([["::1", "127.0.0.1"]])
     resolver.names = {"prefill.test": lambda: next(answers, ["169.254.7.7"]), "node.test": ["fd00::2", "10.0.0.2"]}
     pair = Pair(host="prefill.test", rank_host="node.test")
-    (attach,) = pair.taker.orders
+    (attach,) = pair.taker.requests
     assert (attach.host, attach.endpoints[0][0].host) == ("127.0.0.1", "10.0.0.2")
 
 
@@ -154,4 +154,4 @@ def test_only_the_addresses_that_were_checked_are_dialled(resolver):
 def test_a_host_that_is_no_peers_is_a_failed_hand_off(resolver, field, host, phrase):
     resolver.names["near.test"] = ["169.254.7.7"]
     pair = Pair(**{field: host})
-    assert isinstance(pair.event, LinkDown) and phrase in pair.event.detail and pair.taker.orders == []
+    assert isinstance(pair.event, LinkDown) and phrase in pair.event.detail and pair.taker.requests == []

@@ -6,6 +6,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from baton.bench_serving.options import BenchOptions
+from baton.config.server_args import ServerArgs
+from baton.launch_router import RouterArgs
 from baton.utils import net
 
 INTERFACES = {
@@ -49,7 +52,7 @@ def host(tmp_path, monkeypatch):
 
 
 def advertised():
-    return net.advertised_host("0.0.0.0"), net.advertised_host("[::]")
+    return net.advertised_host("0.0.0.0"), net.advertised_host("::")
 
 
 def test_the_best_default_route_that_is_up_gives_the_address(host):
@@ -78,11 +81,21 @@ def test_the_environment_overrides_only_a_wildcard(host, monkeypatch):
     assert net.advertised_host("10.0.1.1") == "10.0.1.1"
 
 
+def test_a_host_loses_its_brackets_where_it_enters(host, monkeypatch):
+    host()
+    assert net.advertised_host(ServerArgs(model_path="m", host="[::]").host) == "fd00:1::1"
+    assert net.interface_of(ServerArgs(model_path="m", host="[fd00:2:0::1]").host) == "eth1"
+    assert net.is_loopback(RouterArgs(host="[::1]").host)
+    assert BenchOptions(host="[::1]", port=80).url() == BenchOptions(host="::1", port=80).url() == "http://[::1]:80"
+    monkeypatch.setenv("SGLANG_HOST_IP", "[fd00::9]")
+    assert advertised() == ("fd00::9", "fd00::9")
+
+
 @pytest.mark.parametrize(
     ("address", "interface"),
     [
         ("127.0.0.1", "lo"),
-        ("[fd00:2:0::1]", "eth1"),
+        ("fd00:2:0::1", "eth1"),
         ("::ffff:10.0.1.1", "eth0"),
         ("fe80::1%eth0", "eth0"),
         ("10.0.1.2", None),
