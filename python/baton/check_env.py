@@ -1,4 +1,7 @@
-"""`python -m baton.check_env`: what this host has, and which back ends can load on it."""
+"""`python -m baton.check_env`: reports this host's packages and hardware, and which back ends can load on it.
+
+Back ends are probed in a child process, since loading one may crash or hang.
+"""
 
 import argparse
 import importlib
@@ -25,7 +28,113 @@ from baton.disaggregation.transports.select import RDMA_DEVICES_FOLDER
 from baton.utils.errors import StartupError
 from baton.utils.version import __version__
 
-_TIMEOUT_S = 120
+Rows = Iterator[tuple[str, str]]
+
+_PROBE_TIMEOUT_S = 120
+_TOOL_TIMEOUT_S = 30
+# The packages to report, each with the extra that installs it.
+_PACKAGES = {
+    **dict.fromkeys(("torch", "tokenizers", "safetensors", "huggingface-hub", "llguidance", "fastapi", "uvicorn")),
+    "triton": "cuda",
+    "cuda-bindings": "cuda",
+    "flashinfer-python": "cuda",
+    "sgl-deep-ep": "deepep",
+    "mooncake-transfer-engine-cuda13": "mooncake",
+    "mooncake-transfer-engine": "mooncake-cuda12",
+    "mooncake-transfer-engine-non-cuda": "mooncake-cpu",
+    "nixl-cu13": "nixl",
+    "nixl-cu12": "nixl-cuda12",
+    "amd-mori": "mori",
+}
+_RELEVANT_VARIABLE = re.compile(
+    r"(BATON|SGLANG|CUDA|HIP|NCCL|RCCL|GLOO|NVSHMEM|UCX|MC|MORI|TRITON|PYTORCH|OMP)_|(HOST_IP|WITH_NVIDIA_PEERMEM)$"
+)
+_SECRET_VARIABLE = re.compile(r"KEY|SECRET|PASSWORD|OTLP|TOKEN(?!S)")
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"baton": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def _versions() -> Rows:
+    installed = installed_versions()
+    yield from installed.items()
+    for package, extra in _PACKAGES.items():
+        if package not in installed:
+            yield package, f"not installed; it comes with baton-llm{f'[{extra}]' if extra else ''}"
+
+
+def _host() -> Rows:
+    yield "system", platform.platform()
+    yield "cores", str(len(os.sched_getaffinity(0)))
+    yield "memory", f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') / 2**30:.0f} GiB"
+    for node in sorted(Path("/sys/devices/system/node").glob("node[0-9]*")):
+        yield f"NUMA {node.name}", f"CPUs {_read(node / 'cpulist')}"
+    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a server raises its own limit to the hard one
+    lockable, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    for name, limit in (("open files", files), ("lockable bytes", lockable)):
+        yield name, "unlimited" if limit == resource.RLIM_INFINITY else str(limit)
+    for tool in ("gcc", "c++", "nvcc"):
+        yield tool, shutil.which(tool) or "not on PATH"
+
+
+def _gpus() -> Rows:
+    if shutil.which("rocm-smi") is not None:
+        yield "rocm-smi", _output("rocm-smi", "--showproductname", "--showdriverversion", "--showmeminfo", "vram")
+        return
+    if shutil.which("nvidia-smi") is None:
+        yield "driver", "none found: neither nvidia-smi nor rocm-smi is on PATH"
+        return
+    columns = "index,name,memory.used,memory.total,compute_cap,pci.bus_id,driver_version"
+    yield "nvidia-smi", _output("nvidia-smi", f"--query-gpu={columns}", "--format=csv")
+    yield "topology", _output("nvidia-smi", "topo", "-m").partition("\n\nLegend")[0]
+    yield "nvidia_peermem", "loaded" if Path("/sys/module/nvidia_peermem").exists() else "not loaded"
+    yield "IBGDA", ibgda_support()
+
+
+def ibgda_support(root: Path = Path("/")) -> str:
+    """Reports whether IBGDA, which DeepEP needs between nodes, is available through the driver or GDRCopy."""
+    driver = _read(root / "proc/driver/nvidia/params")
+    if "EnableStreamMemOPs: 1" in driver and re.search(r"PeerMappingOverride=(0x)?1", driver):
+        return "yes: by the driver's settings"
+    parts = {"/dev/gdrdrv": (root / "dev/gdrdrv").exists(), "libgdrapi": find_library("gdrapi")}
+    if absent := [name for name, is_there in parts.items() if not is_there]:
+        return f"no: the driver lacks the settings for it, and GDRCopy lacks {' and '.join(absent)}"
+    return "yes: by GDRCopy"
+
+
+def rdma_ports(folder: Path = RDMA_DEVICES_FOLDER) -> Rows:
+    ports = sorted(folder.glob("*/ports/*"))
+    if not ports:
+        yield "devices", f"none in {folder}"
+    for port in ports:
+        device, state = port.parent.parent, _read(port / "state").rpartition(" ")[2]
+        details = state, _read(port / "link_layer"), _read(port / "rate"), f"NUMA {_read(device / 'device/numa_node')}"
+        yield f"{device.name} port {port.name}", ", ".join(details)
+
+
+def _environment() -> Rows:
+    for name in sorted(filter(_RELEVANT_VARIABLE.match, os.environ)):
+        yield name, "(hidden)" if _SECRET_VARIABLE.search(name) else os.environ[name]
+
+
+def _read(file: Path) -> str:
+    with suppress(OSError):
+        return file.read_text().strip()
+    return "unknown"
+
+
+def _output(*command: str) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TOOL_TIMEOUT_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"failed: {error}"
+    text = re.sub(r"\x1b\[\d*m", "", result.stdout + result.stderr).expandtabs().rstrip()
+    return f"failed: {text}" if result.returncode else text
 
 
 def _load(module: str, extra: str) -> None:
@@ -69,7 +178,7 @@ def _transport(entry: TransportEntry) -> str:
     return entry.load().probe()
 
 
-# Each raises the reason why its back end cannot load, or else may return a remark. None opens a port.
+# A probe raises the reason why its back end cannot load, or else may return a remark. No probe opens a port.
 PROBES: dict[str, dict[str, Callable[[], str | None]]] = {
     "Devices and collectives": {
         "cuda": _cuda,
@@ -93,8 +202,10 @@ PROBES: dict[str, dict[str, Callable[[], str | None]]] = {
 _BY_NAME = {name: probe for probes in PROBES.values() for name, probe in probes.items()}
 
 
-def run_probes(names: Sequence[str] = tuple(_BY_NAME), timeout_s: float = _TIMEOUT_S) -> dict[str, str]:
-    """They share a process until one ends it. That one gets a fresh process, so it is not blamed for another."""
+def run_probes(names: Sequence[str] = tuple(_BY_NAME), timeout_s: float = _PROBE_TIMEOUT_S) -> dict[str, str]:
+    """Returns each back end's verdict. Probes share a child process until one ends it; that one is tried again in a
+    fresh process, so that it is not blamed for another's fault.
+    """
     verdicts: dict[str, str] = {}
     while waiting := [name for name in names if name not in verdicts]:
         answers, ending = _in_one_process(waiting, timeout_s)
@@ -136,113 +247,6 @@ def answer_probes() -> None:
         for asked in sys.argv[2:]:
             print(json.dumps(" ".join(_verdict(asked).split())), file=file, flush=True)
     os._exit(0)  # a library's threads must not hold up the report
-
-
-Rows = Iterator[tuple[str, str]]
-
-_TOOL_TIMEOUT_S = 30
-# With the extra that installs each.
-_PACKAGES = {
-    **dict.fromkeys(("torch", "tokenizers", "safetensors", "huggingface-hub", "llguidance", "fastapi", "uvicorn")),
-    "triton": "cuda",
-    "flashinfer-python": "cuda",
-    "sgl-deep-ep": "deepep",
-    "mooncake-transfer-engine-cuda13": "mooncake",
-    "mooncake-transfer-engine": "mooncake-cuda12",
-    "mooncake-transfer-engine-non-cuda": "mooncake-cpu",
-    "nixl-cu13": "nixl",
-    "nixl-cu12": "nixl-cuda12",
-    "amd-mori": "mori",
-}
-_RELEVANT_VARIABLE = re.compile(
-    r"(BATON|SGLANG|CUDA|HIP|NCCL|RCCL|GLOO|NVSHMEM|UCX|MC|MORI|TRITON|PYTORCH|OMP)_|(HOST_IP|WITH_NVIDIA_PEERMEM)$"
-)
-_SECRET_VARIABLE = re.compile(r"KEY|SECRET|PASSWORD|OTLP|TOKEN(?!S)")
-
-
-def installed_versions() -> dict[str, str]:
-    versions = {"baton": __version__, "python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
-
-
-def _versions() -> Rows:
-    installed = installed_versions()
-    yield from installed.items()
-    for package, extra in _PACKAGES.items():
-        if package not in installed:
-            yield package, f"not installed; it comes with baton-llm{f'[{extra}]' if extra else ''}"
-
-
-def _host() -> Rows:
-    yield "system", platform.platform()
-    yield "cores", str(len(os.sched_getaffinity(0)))
-    yield "memory", f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') / 2**30:.0f} GiB"
-    for node in sorted(Path("/sys/devices/system/node").glob("node[0-9]*")):
-        yield f"NUMA {node.name}", f"CPUs {_read(node / 'cpulist')}"
-    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a server raises its own limit to the hard one
-    lockable, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    for name, most in (("open files", files), ("lockable bytes", lockable)):
-        yield name, "unlimited" if most == resource.RLIM_INFINITY else str(most)
-    for tool in ("gcc", "c++", "nvcc"):
-        yield tool, shutil.which(tool) or "not on PATH"
-
-
-def _gpus() -> Rows:
-    if shutil.which("rocm-smi") is not None:
-        yield "rocm-smi", _output("rocm-smi", "--showproductname", "--showdriverversion", "--showmeminfo", "vram")
-        return
-    if shutil.which("nvidia-smi") is None:
-        yield "driver", "none found: neither nvidia-smi nor rocm-smi is on PATH"
-        return
-    columns = "index,name,memory.used,memory.total,compute_cap,pci.bus_id,driver_version"
-    yield "nvidia-smi", _output("nvidia-smi", f"--query-gpu={columns}", "--format=csv")
-    yield "topology", _output("nvidia-smi", "topo", "-m").partition("\n\nLegend")[0]
-    yield "nvidia_peermem", "loaded" if Path("/sys/module/nvidia_peermem").exists() else "not loaded"
-    yield "IBGDA", ibgda_support()
-
-
-def ibgda_support(root: Path = Path("/")) -> str:
-    """DeepEP needs one of the two ways between nodes."""
-    driver = _read(root / "proc/driver/nvidia/params")
-    if "EnableStreamMemOPs: 1" in driver and re.search(r"PeerMappingOverride=(0x)?1", driver):
-        return "yes: by the driver's settings"
-    parts = {"/dev/gdrdrv": (root / "dev/gdrdrv").exists(), "libgdrapi": find_library("gdrapi")}
-    if absent := [name for name, is_there in parts.items() if not is_there]:
-        return f"no: the driver lacks the settings for it, and GDRCopy lacks {' and '.join(absent)}"
-    return "yes: by GDRCopy"
-
-
-def rdma_ports(folder: Path = RDMA_DEVICES_FOLDER) -> Rows:
-    ports = sorted(folder.glob("*/ports/*"))
-    if not ports:
-        yield "devices", f"none in {folder}"
-    for port in ports:
-        device, state = port.parent.parent, _read(port / "state").rpartition(" ")[2]
-        details = state, _read(port / "link_layer"), _read(port / "rate"), f"NUMA {_read(device / 'device/numa_node')}"
-        yield f"{device.name} port {port.name}", ", ".join(details)
-
-
-def _environment() -> Rows:
-    for name in sorted(filter(_RELEVANT_VARIABLE.match, os.environ)):
-        yield name, "(hidden)" if _SECRET_VARIABLE.search(name) else os.environ[name]
-
-
-def _read(file: Path) -> str:
-    with suppress(OSError):
-        return file.read_text().strip()
-    return "unknown"
-
-
-def _output(*command: str) -> str:
-    try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TOOL_TIMEOUT_S)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return f"failed: {error}"
-    text = re.sub(r"\x1b\[\d*m", "", result.stdout + result.stderr).expandtabs().rstrip()
-    return f"failed: {text}" if result.returncode else text
 
 
 def _show(title: str, rows: Rows) -> None:

@@ -1,4 +1,4 @@
-"""Between GPUs of one host: maps the peer's memory, and copies out of it with a kernel.
+"""The `cuda_ipc` transport, between GPUs of one host: maps the peer's memory, and copies out of it with a kernel.
 
 The peer takes no part in a read, so one from a frozen or dead peer may succeed. A mapping keeps a dead peer's memory
 allocated until the channel is closed.
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -29,100 +29,90 @@ from baton.disaggregation.transports.base import (
 from baton.disaggregation.transports.channel import Channels, parse_description
 from baton.disaggregation.transports.tensor_memory import TensorMemory
 
-HANDLE_BYTES = 64
-UUID_BYTES = 16
-_LAZY_ENABLE_PEER_ACCESS = 1
-
-
-class _IpcMemHandle(ctypes.Structure):
-    _fields_ = (("reserved", ctypes.c_ubyte * HANDLE_BYTES),)
-
-
-class CudaDevice:
-    """A device by torch's index, used through its primary context, which is also torch's."""
-
-    def __init__(self, index: int) -> None:
-        try:
-            self._library = ctypes.CDLL("libcuda.so.1")
-        except OSError as error:
-            raise TransportError(f"cuda_ipc needs the NVIDIA driver: {error}") from error
-        self._call("cuInit", ctypes.c_uint(0))
-        self._device = self._device_at(index)
-        self.uuid = self._uuid_of(self._device)
-
-    def export(self, address: int) -> tuple[bytes, int]:
-        """A handle stands for a whole allocation, so this also gives the offset of the address inside it."""
-        base, size_bytes, handle = ctypes.c_uint64(), ctypes.c_size_t(), _IpcMemHandle()
-        with self._current():
-            self._call(
-                "cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size_bytes), ctypes.c_uint64(address)
-            )
-            self._call("cuIpcGetMemHandle", ctypes.byref(handle), base)
-        return bytes(handle), address - base.value
-
-    def map(self, handle: bytes) -> tuple[int, int | None]:
-        """The address of another process's allocation, and its size if the driver tells, which it does not promise."""
-        base, size_bytes = ctypes.c_uint64(), ctypes.c_size_t()
-        by_value = _IpcMemHandle.from_buffer_copy(handle)
-        with self._current():
-            self._call("cuIpcOpenMemHandle_v2", ctypes.byref(base), by_value, ctypes.c_uint(_LAZY_ENABLE_PEER_ACCESS))
-            try:
-                self._call("cuMemGetAddressRange_v2", None, ctypes.byref(size_bytes), base)
-            except TransportError:
-                return base.value, None
-        return base.value, size_bytes.value
-
-    def unmap(self, address: int) -> None:
-        with self._current():
-            self._call("cuIpcCloseMemHandle", ctypes.c_uint64(address))
-
-    def may_reach(self, uuid: bytes) -> bool:
-        """Of a GPU that CUDA_VISIBLE_DEVICES hides nothing can be asked; only mapping its memory tells."""
-        if uuid == self.uuid:
-            return True
-        count, reachable = ctypes.c_int(), ctypes.c_int(1)
-        self._call("cuDeviceGetCount", ctypes.byref(count))
-        for device in map(self._device_at, range(count.value)):
-            if self._uuid_of(device) == uuid:
-                self._call("cuDeviceCanAccessPeer", ctypes.byref(reachable), self._device, device)
-        return bool(reachable.value)
-
-    def _device_at(self, index: int) -> ctypes.c_int:
-        device = ctypes.c_int()
-        self._call("cuDeviceGet", ctypes.byref(device), ctypes.c_int(index))
-        return device
-
-    def _uuid_of(self, device: ctypes.c_int) -> bytes:
-        uuid = ctypes.create_string_buffer(UUID_BYTES)
-        self._call("cuDeviceGetUuid_v2", uuid, device)
-        return uuid.raw
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        """The context is per thread, and a thread that has not used CUDA yet has none."""
-        context = ctypes.c_void_p()
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._device)
-        self._call("cuCtxPushCurrent_v2", context)
-        try:
-            yield
-        finally:
-            self._call("cuCtxPopCurrent_v2", ctypes.byref(context))
-            self._call("cuDevicePrimaryCtxRelease_v2", self._device)
-
-    def _call(self, function: str, *arguments: object) -> None:
-        if result := getattr(self._library, function)(*arguments):
-            name = ctypes.c_char_p()
-            self._library.cuGetErrorName(result, ctypes.byref(name))
-            raise TransportError(f"{function} gave {name.value.decode() if name.value else result}")
-
-
 logger = logging.getLogger(__name__)
 
+HANDLE_BYTES = 64
+_LAZY_ENABLE_PEER_ACCESS = 1
 # Containers on one host share it, where their host names differ.
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
+class CudaDevice:
+    """The CUDA driver's IPC calls for one GPU. They run in its primary context, which is also torch's."""
+
+    def __init__(self, index: int) -> None:
+        try:
+            self._api = import_module("cuda.bindings.driver")
+            self._call("cuInit", 0)
+        except ImportError as error:
+            raise TransportError(f"cuda-bindings does not load ({error}); it comes with baton-llm[cuda]") from error
+        except RuntimeError as error:
+            raise TransportError(f"cuda_ipc needs the NVIDIA driver: {error}") from error
+        (self._device,) = self._call("cuDeviceGet", index)
+        self.uuid = self._uuid_of(self._device)
+
+    def export(self, address: int) -> tuple[bytes, int]:
+        """Returns the IPC handle of the allocation that holds the address, and the address's offset in it."""
+        with self._current():
+            base, _ = self._call("cuMemGetAddressRange", address)
+            (handle,) = self._call("cuIpcGetMemHandle", base)
+        # Recent versions of cuda-bindings give a handle's bytes only through its pointer.
+        return ctypes.string_at(handle.getPtr(), HANDLE_BYTES), address - int(base)
+
+    def map(self, exported: bytes) -> tuple[int, int | None]:
+        """Maps another process's allocation. Returns its address, and its size if the driver tells it."""
+        handle = self._api.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), exported, HANDLE_BYTES)
+        with self._current():
+            (base,) = self._call("cuIpcOpenMemHandle", handle, _LAZY_ENABLE_PEER_ACCESS)
+            try:
+                _, size_bytes = self._call("cuMemGetAddressRange", base)
+            except TransportError:
+                return int(base), None
+        return int(base), size_bytes
+
+    def unmap(self, address: int) -> None:
+        with self._current():
+            self._call("cuIpcCloseMemHandle", address)
+
+    def may_reach(self, uuid: bytes) -> bool:
+        """Whether peer access to a GPU may work. For one that CUDA_VISIBLE_DEVICES hides, only mapping tells."""
+        if uuid == self.uuid:
+            return True
+        (count,), reachable = self._call("cuDeviceGetCount"), True
+        for index in range(count):
+            (device,) = self._call("cuDeviceGet", index)
+            if self._uuid_of(device) == uuid:
+                (reachable,) = self._call("cuDeviceCanAccessPeer", self._device, device)
+        return bool(reachable)
+
+    def _uuid_of(self, device: object) -> bytes:
+        # Only the second version tells MIG instances apart. CUDA 13 has it under the plain name.
+        function = "cuDeviceGetUuid_v2" if hasattr(self._api, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+        (uuid,) = self._call(function, device)
+        return bytes(uuid.bytes)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Makes the primary context current, since a thread that has not used CUDA yet has none."""
+        (context,) = self._call("cuDevicePrimaryCtxRetain", self._device)
+        self._call("cuCtxPushCurrent", context)
+        try:
+            yield
+        finally:
+            self._call("cuCtxPopCurrent")
+            self._call("cuDevicePrimaryCtxRelease", self._device)
+
+    def _call(self, function: str, *arguments: object) -> list[Any]:
+        status, *results = getattr(self._api, function)(*arguments)
+        if status:
+            raise TransportError(f"{function} gave {status.name}")
+        return list(results)
+
+
 class CudaIpcDescription(msgspec.Struct, frozen=True):
+    """What a peer needs to map this memory: its host, its GPU and its IPC handle."""
+
     boot_id: str
     gpu_uuid: bytes
     handle: Annotated[bytes, msgspec.Meta(min_length=HANDLE_BYTES, max_length=HANDLE_BYTES)]
@@ -131,6 +121,8 @@ class CudaIpcDescription(msgspec.Struct, frozen=True):
 
 
 class CudaIpcTransport(Transport):
+    """KV transfer through CUDA IPC."""
+
     name = "cuda_ipc"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -163,10 +155,10 @@ class CudaIpcTransport(Transport):
                 raise TransportError("it is another host")
             if not self._driver.may_reach(peer.gpu_uuid):
                 raise TransportError("this GPU has no peer access to that one")
-            link = _CudaIpcReader(self._driver, self._device, self._memory, peer)
+            reader = _CudaIpcReader(self._driver, self._device, self._memory, peer)
         except (TransportError, RuntimeError, ImportError) as error:
             raise TransportError(f"cannot connect to {name}: {error}") from error
-        return self._channels.open(name, link, peer.size_bytes)
+        return self._channels.open(name, reader, peer.size_bytes)
 
     def close(self) -> None:
         self._channels.close()
@@ -185,12 +177,14 @@ class CudaIpcTransport(Transport):
 
 
 def tensor_at(address: int, size_bytes: int, device: torch.device) -> torch.Tensor:
-    """Bytes that torch does not own. Its public ways to wrap them would copy a peer GPU's memory to this one."""
+    """Wraps a raw pointer as a tensor. Torch's public ways to do so would copy a peer GPU's memory to this one."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, size_bytes)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size_bytes,), (1,))
 
 
 class _CudaIpcReader:
+    """Reads from one peer's mapped memory with the copy kernel."""
+
     def __init__(
         self, driver: CudaDevice, device: torch.device, memory: TensorMemory, peer: CudaIpcDescription
     ) -> None:
@@ -209,11 +203,11 @@ class _CudaIpcReader:
             raise
 
     def read(self, copies: Copies) -> None:
-        with self._copier.stream.run():
+        with self._copier.on_side_stream():
             self._copier.copy(self._source, self._destination, copies)
 
     def interrupt(self) -> None:
-        """A copy waits for nobody, so it ends soon by itself."""
+        """Does nothing: a copy never waits for the peer, so it ends soon by itself."""
 
     def release(self) -> None:
         try:

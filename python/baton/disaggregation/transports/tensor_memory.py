@@ -1,4 +1,4 @@
-"""A torch tensor as the memory that transports register."""
+"""A torch tensor as the memory that transports register, with the copy kernel and the staging for a GPU."""
 
 from collections.abc import Callable
 
@@ -15,6 +15,8 @@ STAGING_BYTES = 8 << 20
 
 
 class TensorMemory:
+    """The `Memory` of a flat uint8 tensor, such as the KV pool."""
+
     def __init__(self, tensor: torch.Tensor, copy_pieces: CopyPieces | None = None) -> None:
         """`copy_pieces` is the kernel that moves a GPU's bytes, if not Triton's."""
         if tensor.dtype != torch.uint8 or tensor.dim() != 1 or not tensor.is_contiguous():
@@ -44,15 +46,15 @@ class TensorMemory:
 
 
 class Copier:
-    """Copies pieces beside the model's steps, for one thread's use."""
+    """Runs the copy kernel on a side CUDA stream, beside the model's steps. It is for one thread's use."""
 
     def __init__(self, device: torch.device, kernel: CopyPieces) -> None:
-        self.stream = gpu_of(device).side_stream()
+        self.on_side_stream = gpu_of(device).side_stream().run
         self._device = device
         self._kernel = kernel
 
     def copy(self, source: torch.Tensor, destination: torch.Tensor, copies: Copies) -> None:
-        """Only inside `stream.run`."""
+        """Launches the copies. Call it only inside `on_side_stream`."""
         # Every piece gets as many programs as any other, so one far above the mean would finish long after the rest.
         copies = cut(copies, 1 << int(copies[:, 2].mean()).bit_length())
         table = torch.from_numpy(copies).contiguous().to(self._device, non_blocking=True)
@@ -60,25 +62,25 @@ class Copier:
 
 
 class _PinnedStaging:
-    """Gathers into a mirror of the buffer on the device, so that one DMA crosses the bus while the SMs stay free."""
+    """Staging in pinned memory. Pieces are gathered on the device first, so one DMA moves them and SMs stay free."""
 
     def __init__(self, tensor: torch.Tensor, copier: Copier) -> None:
         self._tensor = tensor
         self._copier = copier
         # Allocated on the side stream: a block cached from another stream may still be in use by queued kernels.
-        with self._copier.stream.run():
+        with self._copier.on_side_stream():
             self._mirror = torch.empty(STAGING_BYTES, dtype=torch.uint8, device=tensor.device)
             self._pinned = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.buffer: memoryview = self._pinned.numpy().data
 
     def download(self, copies: Copies) -> None:
         used_bytes = int((copies[:, 1] + copies[:, 2]).max())
-        with self._copier.stream.run():
+        with self._copier.on_side_stream():
             self._copier.copy(self._tensor, self._mirror, copies)
             self._pinned[:used_bytes].copy_(self._mirror[:used_bytes], non_blocking=True)
 
     def upload(self, copies: Copies) -> None:
         used_bytes = int((copies[:, 0] + copies[:, 2]).max())
-        with self._copier.stream.run():
+        with self._copier.on_side_stream():
             self._mirror[:used_bytes].copy_(self._pinned[:used_bytes], non_blocking=True)
             self._copier.copy(self._mirror, self._tensor, copies)
