@@ -1,1 +1,1 @@
-"""Ways to read bytes out of another worker's memory."""
+"""KV transfer back ends: the transports by which a decode rank reads KV pages from a prefill rank's memory."""

@@ -1,4 +1,9 @@
-"""The interface of a transport. It moves bytes; topology, retries and the protocol stay outside."""
+"""The interface of a KV transport, and the batches of copies that it executes.
+
+A `Transport` registers a rank's KV pool as its `Memory`. The prefill side calls `share` and sends the description to
+its peer, which passes it to `connect` and reads KV pages through the resulting `Channel`. A transport only moves bytes:
+topology, retries and the hand-off protocol stay outside.
+"""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -8,51 +13,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Copies = NDArray[np.int64]  # rows of (source offset, destination offset, size)
-
-
-def within(offsets: NDArray[np.int64], sizes: NDArray[np.int64], limit_bytes: int) -> bool:
-    # Offset plus size could overflow.
-    return bool(((offsets >= 0) & (sizes >= 0) & (offsets <= limit_bytes - sizes)).all())
-
-
-def check(copies: Copies, source_bytes: int, destination_bytes: int) -> None:
-    if copies.dtype != np.int64 or copies.ndim != 2 or copies.shape[1] != 3:
-        raise ReadRefused(f"copies must be int64 of shape [n, 3], not {copies.dtype} of shape {list(copies.shape)}")
-    if not within(copies[:, 0], copies[:, 2], source_bytes):
-        raise ReadRefused(f"a read lies outside the peer's {source_bytes} bytes")
-    if not within(copies[:, 1], copies[:, 2], destination_bytes):
-        raise ReadRefused(f"a read would land outside our {destination_bytes} bytes")
-
-
-def cut(copies: Copies, max_piece_bytes: int) -> Copies:
-    """A new batch with the same bytes in the same order, in which no piece is larger than the limit."""
-    counts = -(-copies[:, 2] // max_piece_bytes)
-    pieces = np.repeat(copies, counts, axis=0)
-    skipped_bytes = (np.arange(len(pieces)) - np.repeat(np.cumsum(counts) - counts, counts)) * max_piece_bytes
-    pieces[:, :2] += skipped_bytes[:, None]
-    pieces[:, 2] = np.minimum(pieces[:, 2] - skipped_bytes, max_piece_bytes)
-    return pieces
-
-
-def split(copies: Copies, max_pieces: int, max_bytes: int) -> Iterator[Copies]:
-    """The same bytes in the same order, in batches within both limits. A piece is cut where a batch fills."""
-    ends = np.cumsum(copies[:, 2])
-    total_bytes = int(ends[-1]) if len(ends) else 0
-    done_bytes = 0
-    while done_bytes < total_bytes:
-        first = int(np.searchsorted(ends, done_bytes, side="right"))
-        stop_bytes = min(done_bytes + max_bytes, int(ends[min(first + max_pieces, len(ends)) - 1]))
-        last = int(np.searchsorted(ends, stop_bytes, side="left"))
-        batch = copies[first : last + 1].copy()
-        skipped_bytes = done_bytes - (ends[first] - copies[first, 2])
-        batch[0] += (skipped_bytes, skipped_bytes, -skipped_bytes)
-        batch[-1, 2] -= ends[last] - stop_bytes
-        yield batch
-        done_bytes = stop_bytes
-
-
-# Shape [n, 3]: offset in the peer's memory, offset in ours, and size, all in bytes.
+# Shape [n, 3]: source offset, destination offset and size, all in bytes. In a read, the source is the peer's memory.
+Copies = NDArray[np.int64]
 # Whether a peer may read these offsets and sizes, which lie inside the memory. Pieces that adjoin may come as one.
 MayRead = Callable[[NDArray[np.int64], NDArray[np.int64]], bool]
 
@@ -66,7 +28,7 @@ class ReadRefused(TransportError):
 
 
 class Staging(Protocol):
-    """Moves device memory through the host, for transports that cannot address it. Each call blocks until done."""
+    """A host staging buffer, for transports that cannot address device memory. Each call blocks until it is done."""
 
     @property
     def buffer(self) -> memoryview:
@@ -98,6 +60,8 @@ class Memory(Protocol):
 
 @dataclass(frozen=True)
 class TransportOptions:
+    """The addresses and RDMA devices with which a transport is opened."""
+
     serve: bool  # whether peers read from this worker; one that only reads listens nowhere, if it can help it
     bind_host: str = "127.0.0.1"
     advertised_host: str = "127.0.0.1"
@@ -108,7 +72,7 @@ class TransportOptions:
 
 
 class Channel(Protocol):
-    """Reads from one peer. A slow, frozen or dead peer holds up no other channel."""
+    """A connection for reads from one peer. A slow, frozen or dead peer holds up no other channel."""
 
     def read(self, copies: Copies) -> Future[None]:
         """Starts a batch of reads and returns at once.
@@ -134,7 +98,7 @@ class Access(Protocol):
 
 @dataclass(frozen=True)
 class UnguardedAccess:
-    """For a transport whose reads do not pass through our code, so that they can be neither checked nor stopped."""
+    """The `Access` of a transport whose reads bypass our code, and so can be neither checked nor revoked."""
 
     description: bytes
 
@@ -143,6 +107,8 @@ class UnguardedAccess:
 
 
 class Transport(Protocol):
+    """A KV transfer back end, which lets peers read one registered memory and reads theirs into it."""
+
     name: str
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -150,17 +116,58 @@ class Transport(Protocol):
 
     @staticmethod
     def probe() -> str:
-        """Loads what it needs, and opens no port. Raises why it cannot work on this host, or returns any remark."""
+        """Loads the back end without opening a port. Raises why it cannot work on this host, or returns a remark."""
         return ""
 
     def share(self, may_read: MayRead) -> Access:
-        """Called once for each peer. One that can enforce `may_read` asks it for each request, on any thread."""
+        """Grants one peer access. A transport that can enforce `may_read` calls it for each read, on any thread."""
 
     def connect(self, host: str, description: bytes) -> Channel:
-        """Blocks for a few seconds at most; raises TransportError if this transport cannot reach the peer."""
+        """Opens a channel to a peer, in a few seconds at most. Raises TransportError if it cannot reach the peer."""
 
     def close(self) -> None: ...
 
     def may_still_write(self) -> bool:
         """After `close`: whether a read from a frozen peer, a trial one too, may yet land in the memory."""
         return False
+
+
+def within(offsets: NDArray[np.int64], sizes: NDArray[np.int64], limit_bytes: int) -> bool:
+    # Offset plus size could overflow.
+    return bool(((offsets >= 0) & (sizes >= 0) & (offsets <= limit_bytes - sizes)).all())
+
+
+def check(copies: Copies, source_bytes: int, destination_bytes: int) -> None:
+    if copies.dtype != np.int64 or copies.ndim != 2 or copies.shape[1] != 3:
+        raise ReadRefused(f"copies must be int64 of shape [n, 3], not {copies.dtype} of shape {list(copies.shape)}")
+    if not within(copies[:, 0], copies[:, 2], source_bytes):
+        raise ReadRefused(f"a read lies outside the peer's {source_bytes} bytes")
+    if not within(copies[:, 1], copies[:, 2], destination_bytes):
+        raise ReadRefused(f"a read would land outside our {destination_bytes} bytes")
+
+
+def cut(copies: Copies, max_piece_bytes: int) -> Copies:
+    """Returns the same copies in the same order, cut so that no piece is larger than the limit."""
+    counts = (copies[:, 2] + max_piece_bytes - 1) // max_piece_bytes
+    pieces = np.repeat(copies, counts, axis=0)
+    skipped_bytes = (np.arange(len(pieces)) - np.repeat(np.cumsum(counts) - counts, counts)) * max_piece_bytes
+    pieces[:, :2] += skipped_bytes[:, None]
+    pieces[:, 2] = np.minimum(pieces[:, 2] - skipped_bytes, max_piece_bytes)
+    return pieces
+
+
+def split(copies: Copies, max_pieces: int, max_bytes: int) -> Iterator[Copies]:
+    """Yields the same copies in the same order, in batches within both limits. A piece is cut where a batch fills."""
+    ends = np.cumsum(copies[:, 2])
+    total_bytes = int(ends[-1]) if len(ends) else 0
+    done_bytes = 0
+    while done_bytes < total_bytes:
+        first = int(np.searchsorted(ends, done_bytes, side="right"))
+        stop_bytes = min(done_bytes + max_bytes, int(ends[min(first + max_pieces, len(ends)) - 1]))
+        last = int(np.searchsorted(ends, stop_bytes, side="left"))
+        batch = copies[first : last + 1].copy()
+        skipped_bytes = done_bytes - (ends[first] - copies[first, 2])
+        batch[0] += (skipped_bytes, skipped_bytes, -skipped_bytes)
+        batch[-1, 2] -= ends[last] - stop_bytes
+        yield batch
+        done_bytes = stop_bytes

@@ -1,4 +1,4 @@
-"""The one list of transports. Reading it loads none of them."""
+"""The registry of transports. Importing it loads none of them."""
 
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TransportEntry:
+    """Where a transport's class is, so that it can be imported on demand."""
+
     location: str  # `module:class`, in this package
     uses_rdma: bool = False  # it heeds --disaggregation-ib-device
 

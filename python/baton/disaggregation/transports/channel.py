@@ -1,4 +1,4 @@
-"""Reading through a library whose transfers cannot be cancelled: keep few in flight, and see each to its end."""
+"""The `Channel` that all transports share: one thread for each peer, which drives a back end's blocking reader."""
 
 import threading
 import time
@@ -15,10 +15,13 @@ from baton.disaggregation.transports.base import Copies, ReadRefused, TransportE
 
 CONNECT_TIMEOUT_S = 3.0
 CLOSE_TIMEOUT_S = 5.0
+_MIN_POLL_S = 50e-6
+_MAX_POLL_S = 0.02
 
 # An address or a size from a peer, small enough that the sum of two fits an int64.
 Extent = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Description = TypeVar("Description", bound=msgspec.Struct)
+Transfer = TypeVar("Transfer")
 
 
 def parse_description(description: bytes, kind: type[Description]) -> Description:
@@ -32,7 +35,7 @@ class BlockingReader(Protocol):
     """A back end's blocking connection to one peer. Only `interrupt` is called from other threads."""
 
     def read(self, copies: Copies) -> None:
-        """Returns or raises only when no byte can land any more. Only ReadRefused leaves the link usable."""
+        """Returns or raises only when no byte can land any more. Only ReadRefused leaves the reader usable."""
 
     def interrupt(self) -> None:
         """Makes a read in progress return soon, without waiting for it. Never called once `release` has begun."""
@@ -41,11 +44,11 @@ class BlockingReader(Protocol):
 
 
 class ThreadedChannel:
-    """Runs a link's reads in order. A read that fails on the link closes the channel; a refused one does not."""
+    """A channel that runs its reads in order on one thread. A failed read closes it; a refused one does not."""
 
-    def __init__(self, name: str, link: BlockingReader, peer_bytes: int, local_bytes: int) -> None:
+    def __init__(self, name: str, reader: BlockingReader, peer_bytes: int, local_bytes: int) -> None:
         self._name = name
-        self._link = link
+        self._reader = reader
         self._peer_bytes = peer_bytes
         self._local_bytes = local_bytes
         self._lock = threading.Lock()
@@ -62,10 +65,10 @@ class ThreadedChannel:
             refused.set_exception(error)
             return refused
         pieces = coalesce(copies)
-        return self.run(lambda: self._link.read(pieces) if len(pieces) else None)
+        return self.run(lambda: self._reader.read(pieces) if len(pieces) else None)
 
     def run(self, action: Callable[[], None]) -> Future[None]:
-        """Queues an action on the link for the channel's thread."""
+        """Queues an action on the reader for the channel's thread."""
         future: Future[None] = Future()
         # A cancelled future would be done while its bytes still land.
         future.set_running_or_notify_cancel()
@@ -83,7 +86,7 @@ class ThreadedChannel:
         with self._lock:
             if self._end_cause is None:
                 self._end_cause = cause
-                self._link.interrupt()
+                self._reader.interrupt()
                 self._queue.put(None)
 
     def _fail(self, future: Future[None]) -> None:
@@ -104,11 +107,11 @@ class ThreadedChannel:
                 self._fail(future)
             else:
                 future.set_result(None)
-        self._link.release()
+        self._reader.release()
 
 
 class Channels:
-    """A transport's channels, so that closing it closes them."""
+    """The open channels of a transport, which are closed with it."""
 
     def __init__(self, local_bytes: int) -> None:
         self._local_bytes = local_bytes
@@ -116,20 +119,20 @@ class Channels:
         self._channels: list[ThreadedChannel] = []
         self._closed = False
 
-    def open(self, name: str, link: BlockingReader, peer_bytes: int) -> ThreadedChannel:
+    def open(self, name: str, reader: BlockingReader, peer_bytes: int) -> ThreadedChannel:
         with self._lock:
             if not self._closed:
-                channel = ThreadedChannel(name, link, peer_bytes, self._local_bytes)
+                channel = ThreadedChannel(name, reader, peer_bytes, self._local_bytes)
                 self._channels = [*(other for other in self._channels if other.thread.is_alive()), channel]
                 return channel
-        link.release()
+        reader.release()
         raise TransportError("the transport is closed")
 
     def open_after_trial(
-        self, name: str, link: BlockingReader, peer_bytes: int, trial: Callable[[], None]
+        self, name: str, reader: BlockingReader, peer_bytes: int, trial: Callable[[], None]
     ) -> ThreadedChannel:
-        """A library may wait long for a frozen peer, so the trial runs on the channel's thread."""
-        channel = self.open(name, link, peer_bytes)
+        """Opens a channel after a trial read. That runs on the channel's thread, since a frozen peer may block it."""
+        channel = self.open(name, reader, peer_bytes)
         try:
             channel.run(trial).result(CONNECT_TIMEOUT_S)
         except TimeoutError:
@@ -150,21 +153,15 @@ class Channels:
             channel.thread.join(max(0.0, deadline_s - time.monotonic()))
 
 
-_MIN_POLL_S = 50e-6
-_MAX_POLL_S = 0.02
-
-Transfer = TypeVar("Transfer")
-
-
 def poll_while(pending: Callable[[], bool]) -> None:
-    """Sleeps longer the longer it has waited, so that a frozen peer costs next to no CPU."""
+    """Polls with a growing interval, so that a frozen peer costs next to no CPU."""
     start_s = time.monotonic()
     while pending():
         time.sleep(min(_MAX_POLL_S, _MIN_POLL_S + (time.monotonic() - start_s) / 4))
 
 
 class PipelinedReader:
-    """The part of a `BlockingReader` that such libraries share."""
+    """A base for readers whose transfers cannot be cancelled: it keeps few in flight, and waits for each to end."""
 
     _interrupted = False
 

@@ -1,4 +1,4 @@
-"""CRC-32 of scattered memory, by which both ends of a read can tell that they hold the same bytes."""
+"""Host access to a registered memory, directly or through staging, and the KV checksum that is built on it."""
 
 import ctypes
 import threading
@@ -16,14 +16,14 @@ _MAX_WINDOW_PIECES = 16384
 
 
 def host_view(memory: Memory) -> memoryview:
-    """Only for a memory that has no staging."""
+    """Returns a view of host memory. Device memory needs `windows` instead."""
     return memoryview((ctypes.c_ubyte * memory.size_bytes).from_address(memory.address)).cast("B")
 
 
 def windows(
     staging: Staging, offsets: NDArray[np.int64], sizes: NDArray[np.int64]
 ) -> Iterator[tuple[Copies, memoryview]]:
-    """Copies that pack the pieces into the staging buffer, a bufferful at a time, and the part that they fill."""
+    """Yields copies that pack the pieces into the staging buffer, a bufferful at a time, with the filled part."""
     for window in split(np.column_stack([offsets, offsets, sizes]), _MAX_WINDOW_PIECES, len(staging.buffer)):
         ends = np.cumsum(window[:, 2])
         window[:, 1] = ends - window[:, 2]
@@ -31,14 +31,16 @@ def windows(
 
 
 class Checksummer:
-    """Safe on any thread. zlib releases the GIL for all but the smallest pieces."""
+    """Computes the CRC-32 by which both ends verify a KV transfer. It is thread-safe, and zlib releases the GIL for all
+    but the smallest pieces.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._staging_lock = threading.Lock()
 
     def checksum(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> int:
-        """Of the pieces' bytes in order, however they are cut."""
+        """Returns the CRC-32 of the pieces' bytes in order, however they are cut."""
         if not within(offsets, sizes, self._memory.size_bytes):
             raise ValueError(f"a piece lies outside the memory's {self._memory.size_bytes} bytes")
         pieces = coalesce(np.column_stack([offsets, offsets, sizes]))

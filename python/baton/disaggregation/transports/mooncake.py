@@ -52,6 +52,11 @@ _DEBIAN_PACKAGES = {
     "libnuma.so": "libnuma1",
     "libcurl.so": "libcurl4",
 }
+# Pieces in flight to one peer. Those queued for a frozen TCP peer time out four at a time, so they are few.
+_WINDOW_PIECES = {"tcp": 16, "rdma": 256}
+_MAX_PIECE_BYTES = 4 << 20  # bounds what is still to land after an interruption
+_TRIAL_PIECES = 8
+_COMPLETED, _FAILED = 1, -1
 
 
 def explain_import_error(error: ImportError) -> str:
@@ -76,7 +81,7 @@ def addresses_gpus(library: Any) -> bool:
 
 
 def _silence(library: Any) -> None:
-    """Even its quietest setting logs an error for each start and each failed piece, so this sets glog's own level."""
+    """Raises glog's own level, since Mooncake's quietest setting still logs each start and each failed piece."""
     with contextlib.suppress(ValueError):
         ctypes.c_int.in_dll(ctypes.CDLL(library.__file__), _GLOG_LEVEL_SYMBOL).value = _GLOG_FATAL
 
@@ -106,7 +111,7 @@ def _load(memory: Memory, options: TransportOptions) -> Any:
 
 
 def _usable_devices(library: Any, options: TransportOptions) -> tuple[str, ...]:
-    """Given a device that it cannot open, an engine would quietly use TCP. A container may see more than it has."""
+    """Returns the RDMA devices that Mooncake can open. Given any other, an engine would quietly use TCP."""
     if not options.ib_devices:
         return ()
     topology = library.TransferEngine().get_local_topology(",".join(options.ib_devices))
@@ -119,13 +124,14 @@ def _usable_devices(library: Any, options: TransportOptions) -> tuple[str, ...]:
 
 
 class MooncakeEngine:
-    """One native engine. Destroying it holds the GIL for up to a second, so that is left until shutdown."""
+    """One Mooncake transfer engine. Destroying it holds the GIL for up to a second, so that is left until shutdown."""
 
     def __init__(self, library: Any, memory: Memory, options: TransportOptions) -> None:
         self.native = library.TransferEngine()  # first, so that it stops before what it uses is freed
-        self.memory = memory
+        self._memory = memory
+        self.address = memory.address
         devices = ",".join(options.ib_devices)
-        host = options.advertised_host.strip("[]")
+        host = options.advertised_host
         if self.native.initialize(host, "P2PHANDSHAKE", "rdma" if devices else "tcp", devices) != 0:
             raise TransportError(
                 f"Mooncake cannot start on {host} over {devices or 'TCP'}: MC_LOG_LEVEL=INFO shows why"
@@ -137,6 +143,9 @@ class MooncakeEngine:
                 f"Mooncake cannot register {memory.size_bytes} bytes: check `ulimit -l`"
                 f"{'' if memory.cuda_device is None else for_gpus}; MC_LOG_LEVEL=INFO shows why"
             )
+
+    def reaches(self, segment: str) -> bool:
+        return bool(self.native.send_probe(segment) == 0)
 
 
 class EnginePool:
@@ -186,14 +195,9 @@ class EnginePool:
             self._idle.clear()
 
 
-# Pieces in flight to one peer. Those queued for a frozen TCP peer time out four at a time, so they are few.
-_WINDOW_PIECES = {"tcp": 16, "rdma": 256}
-_MAX_PIECE_BYTES = 4 << 20  # bounds what is still to land after an interruption
-_TRIAL_PIECES = 8
-_COMPLETED, _FAILED = 1, -1
-
-
 class MooncakeDescription(msgspec.Struct, frozen=True):
+    """What a peer needs to read this memory through Mooncake."""
+
     protocol: Literal["tcp", "rdma"]
     port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]
     incarnation: bytes
@@ -202,6 +206,8 @@ class MooncakeDescription(msgspec.Struct, frozen=True):
 
 
 class MooncakeTransport(Transport):
+    """KV transfer through Mooncake, over RDMA or TCP."""
+
     name = "mooncake"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -232,9 +238,9 @@ class MooncakeTransport(Transport):
             raise TransportError(
                 f"cannot connect to {name}: it uses {peer.protocol}, and this worker {self._description.protocol}"
             )
-        link = _MooncakeReader(self._engines, self._segment_name(host.strip("[]"), peer), peer)
-        trial = partial(link.try_peer, self._options.trial_offset)
-        return self._channels.open_after_trial(name, link, peer.size_bytes, trial)
+        reader = _MooncakeReader(self._engines, self._segment_name(host, peer), peer)
+        trial = partial(reader.try_peer, self._options.trial_offset)
+        return self._channels.open_after_trial(name, reader, peer.size_bytes, trial)
 
     def close(self) -> None:
         self._channels.close()
@@ -254,6 +260,8 @@ class MooncakeTransport(Transport):
 
 
 class _MooncakeReader(PipelinedReader):
+    """Reads from one peer's segment, with an engine from the pool."""
+
     def __init__(self, engines: EnginePool, segment: str, peer: MooncakeDescription) -> None:
         self._engines = engines
         self._segment = segment
@@ -262,11 +270,11 @@ class _MooncakeReader(PipelinedReader):
 
     def try_peer(self, offset: int) -> None:
         # Unlike first contact, a probe that hangs holds no lock.
-        if self._engines.first.native.send_probe(self._segment) != 0:
+        if not self._engines.first.reaches(self._segment):
             raise TransportError("nothing answers there")
         self._engine = engine = self._engines.take()
         # Data takes another path than the probe: the RDMA fabric, or the host that the peer advertises.
-        trial = (self._segment, [engine.memory.address + offset], [self._peer.address], [1])
+        trial = (self._segment, [engine.address + offset], [self._peer.address], [1])
         # A first round may only use up the pooled connections to a dead peer that had the same data port.
         for _ in range(2):
             transfers = [engine.native.batch_transfer_async_read(*trial) for _ in range(_TRIAL_PIECES)]
@@ -279,7 +287,7 @@ class _MooncakeReader(PipelinedReader):
         engine = self._engine
         assert engine is not None
         start_read = engine.native.batch_transfer_async_read
-        bases = (self._peer.address, engine.memory.address, 0)
+        bases = (self._peer.address, engine.address, 0)
         transfers = (
             start_read(self._segment, [destination], [source], [size_bytes])
             for source, destination, size_bytes in cut(copies + bases, _MAX_PIECE_BYTES).tolist()
@@ -293,7 +301,9 @@ class _MooncakeReader(PipelinedReader):
 
 
 def _wait(engine: MooncakeEngine, transfer: int) -> str | None:
-    """Call it once: a transfer is a raw pointer, freed with its result, or 0 if it never started."""
+    """Waits for a transfer, and returns why it failed, if it did. Call it only once: a transfer is a raw pointer that
+    is freed with its result, or 0 if it never started.
+    """
     status = _FAILED
 
     def pending() -> bool:

@@ -35,6 +35,8 @@ _CONTROL_TIMEOUT_MS = 3000
 
 
 class MoriDescription(msgspec.Struct, frozen=True):
+    """What a peer needs to read this memory through MORI: its packed engine and memory descriptors."""
+
     engine: bytes
     region: bytes
 
@@ -58,7 +60,7 @@ def _import_library() -> Any:
 
 def _listening_address(options: TransportOptions) -> str:
     """MORI listens on the one IPv4 address that it tells its peers, and exits the process if it cannot."""
-    host = options.advertised_host if options.bind_host.strip("[]") in ("", "0.0.0.0", "::") else options.bind_host
+    host = options.advertised_host if options.bind_host in ("", "0.0.0.0", "::") else options.bind_host
     try:
         with socket.socket(socket.AF_INET) as trial:
             trial.bind((host, 0))
@@ -68,7 +70,7 @@ def _listening_address(options: TransportOptions) -> str:
 
 
 class _MoriEngine:
-    """It stops with its last reference, so one that is still draining a read outlives the transport."""
+    """A MORI-IO engine. It stops with its last reference, so one that still drains a read outlives the transport."""
 
     def __init__(self, library: Any, memory: Memory, address: str) -> None:
         # Set first, so that it stops before what it uses is freed. A new key each start makes a restart a new peer.
@@ -80,8 +82,13 @@ class _MoriEngine:
         place = on_host if memory.cuda_device is None else (memory.cuda_device, library.MemoryLocationType.GPU)
         self.region = self.native.register_memory(memory.address, memory.size_bytes, *place)
 
+    def add_peer(self, description: Any) -> None:
+        self.native.register_remote_engine(description)
+
 
 class MoriTransport(Transport):
+    """KV transfer through MORI-IO, over RDMA."""
+
     name = "mori"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -113,9 +120,11 @@ class MoriTransport(Transport):
             raise TransportError(f"the peer's description is malformed: {error}") from error
         if (engine := self._engine) is None:
             raise TransportError("the transport is closed")
-        link = _MoriReader(engine, peer_engine, peer_region)
+        reader = _MoriReader(engine, peer_engine, peer_region)
         name = f"{peer_engine.host}:{peer_engine.port} over mori"
-        return self._channels.open_after_trial(name, link, peer_region.size, partial(link.try_peer, self._trial_offset))
+        return self._channels.open_after_trial(
+            name, reader, peer_region.size, partial(reader.try_peer, self._trial_offset)
+        )
 
     def close(self) -> None:
         self._channels.close()
@@ -126,13 +135,15 @@ class MoriTransport(Transport):
 
 
 class _MoriReader(PipelinedReader):
+    """Reads from one peer's registered region."""
+
     def __init__(self, engine: _MoriEngine, peer_engine: Any, peer_region: Any) -> None:
         self._engine = engine
         self._peer_engine = peer_engine
         self._peer_region = peer_region
 
     def try_peer(self, offset: int) -> None:
-        self._engine.native.register_remote_engine(self._peer_engine)
+        self._engine.add_peer(self._peer_engine)
         if (cause := _wait(self._start(np.array([[0, offset, 1]])))) is not None:
             raise TransportError(f"a trial read failed: {cause}")
 

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import importlib.machinery
 import importlib.util
-import ipaddress
 import secrets
 import sys
 import threading
@@ -33,13 +32,18 @@ from baton.disaggregation.transports.base import (
     split,
 )
 from baton.disaggregation.transports.channel import Channels, Extent, PipelinedReader, parse_description, poll_while
+from baton.utils.net import is_loopback
 
 # The progress thread sleeps until a peer wakes it, and no longer than this, since UCX can miss a wake-up.
 _PROGRESS_TIMEOUT_US = 50_000
+# A copy between processes runs inside the call that starts it, under a lock that other peers need.
+_TRANSFER_PIECES = 1024
+_TRANSFER_BYTES = 16 << 20
+_WINDOW_TRANSFERS = 8
 
 
 def _builds() -> list[str]:
-    """`nixl` installs both. The one that fits is for the CUDA that torch, and so the cache, uses."""
+    """Returns NIXL's builds, first the one for torch's CUDA version. The package `nixl` installs both."""
     cuda = sys.modules["torch"].version.cuda if "torch" in sys.modules else None
     return ["nixl_cu12", "nixl_cu13"] if cuda and cuda.startswith("12.") else ["nixl_cu13", "nixl_cu12"]
 
@@ -65,26 +69,19 @@ def load_bindings() -> Any:
     raise TransportError("NIXL is not installed: install baton-llm[nixl] (CUDA 13) or baton-llm[nixl-cuda12]")
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _ucx_parameters(options: TransportOptions) -> dict[str, str]:
-    """UCX's own environment variables go before the settings in `engine_config`."""
+    """Returns the UCX back end's parameters. UCX's own environment variables override `engine_config`."""
     # A blocking connect to a host that has vanished would hold the agent's lock, and so every other peer.
     parameters = {"engine_config": "TCP_CONN_NB=y"}
     if options.ib_devices:
         parameters["device_list"] = ", ".join(options.ib_devices)
-    elif _is_loopback(options.bind_host):
+    elif is_loopback(options.bind_host):
         parameters["engine_config"] += ",NET_DEVICES=lo"
     return parameters
 
 
-class Agent:
-    """One for all peers, so that the memory is registered once. It stops with its last reference."""
+class NixlAgent:
+    """The NIXL agent, shared by all peers so that the memory is registered once. It stops with its last reference."""
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
         self.bindings = bindings = load_bindings()
@@ -94,9 +91,10 @@ class Agent:
         config.syncMode = bindings.NIXL_THREAD_SYNC_RW
         # Set first, so that it stops before what it uses is freed. A new name each start makes a restart a new peer.
         self.native = bindings.nixlAgent(f"baton-{secrets.token_hex(8)}", config)
-        self.memory = memory
+        self._memory = memory
+        self.address, self.cuda_device = memory.address, memory.cuda_device
         self._lock = threading.Lock()
-        self._links: Counter[bytes] = Counter()
+        self._reader_counts: Counter[bytes] = Counter()
         region = (memory.address, memory.size_bytes, memory.cuda_device or 0, "")
         try:
             backend = self.native.createBackend("UCX", _ucx_parameters(options))
@@ -108,15 +106,15 @@ class Agent:
     def add_peer(self, metadata: bytes) -> bytes:
         with self._lock:
             name: bytes = self.native.loadRemoteMD(metadata)
-            self._links[name] += 1
+            self._reader_counts[name] += 1
         return name
 
     def remove_peer(self, name: bytes) -> None:
-        """Forgetting a peer hides the state of its transfers without ending them, so that waits for its last link."""
+        """Forgets a peer with its last reader. Doing so earlier would hide its transfers without ending them."""
         with self._lock:
-            self._links[name] -= 1
-            if self._links[name] == 0:
-                del self._links[name]
+            self._reader_counts[name] -= 1
+            if self._reader_counts[name] == 0:
+                del self._reader_counts[name]
                 # NIXL has already forgotten one that disconnected.
                 with contextlib.suppress(self.bindings.nixlNotFoundError):
                     self.native.invalidateRemoteMD(name)
@@ -129,13 +127,9 @@ class Agent:
         return self.bindings.DRAM_SEG if cuda_device is None else self.bindings.VRAM_SEG
 
 
-# A copy between processes runs inside the call that starts it, under a lock that other peers need.
-_TRANSFER_PIECES = 1024
-_TRANSFER_BYTES = 16 << 20
-_WINDOW_TRANSFERS = 8
-
-
 class NixlDescription(msgspec.Struct, frozen=True):
+    """What a peer needs to read this memory through NIXL."""
+
     metadata: bytes
     cuda_device: Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)] | None
     address: Extent
@@ -143,11 +137,13 @@ class NixlDescription(msgspec.Struct, frozen=True):
 
 
 class NixlTransport(Transport):
+    """KV transfer through NIXL over UCX."""
+
     name = "nixl"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
-        agent = Agent(memory, options)
-        self._agent: Agent | None = agent
+        agent = NixlAgent(memory, options)
+        self._agent: NixlAgent | None = agent
         self._channels = Channels(memory.size_bytes)
         self._trial_offset = options.trial_offset
         description = NixlDescription(agent.metadata, memory.cuda_device, memory.address, memory.size_bytes)
@@ -165,9 +161,9 @@ class NixlTransport(Transport):
         peer = parse_description(description, NixlDescription)
         if (agent := self._agent) is None:
             raise TransportError("the transport is closed")
-        link = _NixlReader(agent, peer)
-        trial = partial(link.try_peer, self._trial_offset)
-        return self._channels.open_after_trial(f"{host} over nixl", link, peer.size_bytes, trial)
+        reader = _NixlReader(agent, peer)
+        trial = partial(reader.try_peer, self._trial_offset)
+        return self._channels.open_after_trial(f"{host} over nixl", reader, peer.size_bytes, trial)
 
     def close(self) -> None:
         self._channels.close()
@@ -178,19 +174,21 @@ class NixlTransport(Transport):
 
 
 class _NixlReader(PipelinedReader):
-    def __init__(self, agent: Agent, peer: NixlDescription) -> None:
+    """Reads from one peer through the shared agent."""
+
+    def __init__(self, agent: NixlAgent, peer: NixlDescription) -> None:
         self._agent = agent
         self._peer = peer
         self._peer_name: bytes | None = None
 
     def try_peer(self, offset: int) -> None:
         self._peer_name = self._agent.add_peer(self._peer.metadata)
-        trial = self._start(np.array([[self._peer.address, self._agent.memory.address + offset, 1]]))
+        trial = self._start(np.array([[self._peer.address, self._agent.address + offset, 1]]))
         if (cause := self._wait(trial)) is not None:
             raise TransportError(f"a trial read failed: {cause}")
 
     def read(self, copies: Copies) -> None:
-        bases = (self._peer.address, self._agent.memory.address, 0)
+        bases = (self._peer.address, self._agent.address, 0)
         batches = split(copies + bases, _TRANSFER_PIECES, _TRANSFER_BYTES)
         self._pipeline(map(self._start, batches), self._wait, _WINDOW_TRANSFERS)
 
@@ -203,7 +201,7 @@ class _NixlReader(PipelinedReader):
     def _start(self, batch: Copies) -> Any:
         agent = self._agent
         sources = agent.pieces(self._peer.cuda_device, batch[:, 0], batch[:, 2])
-        destinations = agent.pieces(agent.memory.cuda_device, batch[:, 1], batch[:, 2])
+        destinations = agent.pieces(agent.cuda_device, batch[:, 1], batch[:, 2])
         transfer = agent.native.createXferReq(agent.bindings.NIXL_READ, destinations, sources, self._peer_name, "", [])
         try:
             agent.native.postXferReq(transfer, "")

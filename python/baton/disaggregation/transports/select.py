@@ -14,7 +14,7 @@ RDMA_DEVICES_FOLDER = Path("/sys/class/infiniband")
 
 
 def open_transports(backend: str, memory: Memory, options: TransportOptions) -> list[Transport]:
-    """The transports that the back end stands for, in order of preference."""
+    """Opens the transports that a value of the flag stands for, in order of preference."""
     if backend not in BACKENDS:
         raise TransportError(f"there is no transfer backend {backend!r}: choose one of {', '.join(BACKENDS)}")
     transports = _open_available(memory, options) if backend == "auto" else [_open(backend, memory, options)]
@@ -55,10 +55,10 @@ def _open_available(memory: Memory, options: TransportOptions) -> list[Transport
 
 
 def _open_rdma(memory: Memory, options: TransportOptions) -> list[Transport]:
-    """Mooncake opens the whole memory on every interface, which only RDMA is worth, and only --host can allow."""
+    """Opens Mooncake for `auto`. It exposes the KV pool on every interface, so it needs RDMA and a wildcard --host."""
     if not (devices := options.ib_devices or tuple(filter(_has_active_port, _rdma_devices()))):
         return []
-    if options.bind_host.strip("[]") not in ("0.0.0.0", "::"):
+    if options.bind_host not in ("0.0.0.0", "::"):
         logger.log(
             logging.INFO if is_loopback(options.bind_host) and not options.ib_devices else logging.WARNING,
             "Not using RDMA: Mooncake would listen on every interface, and --host is %s. "

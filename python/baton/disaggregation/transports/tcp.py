@@ -1,4 +1,8 @@
-"""The built-in transport: plain sockets, with no copy in user space for host memory."""
+"""The built-in `tcp` transport: plain sockets, with no copy in user space for host memory.
+
+A reader connects and sends the token of its share, and the server answers WELCOME. Each request is then a count and
+that many pairs of offset and size. The answer is GRANTED followed by the bytes, or REFUSED.
+"""
 
 import contextlib
 import logging
@@ -34,6 +38,8 @@ from baton.disaggregation.transports.base import (
 from baton.disaggregation.transports.channel import CLOSE_TIMEOUT_S, Channels, Extent, parse_description
 from baton.disaggregation.transports.host_access import host_view, windows
 
+logger = logging.getLogger(__name__)
+
 TOKEN_BYTES = 16
 WELCOME = b"baton/1\n"
 GRANTED = b"+"
@@ -41,8 +47,10 @@ REFUSED = b"-"
 COUNT = struct.Struct("<I")
 FIELD = np.dtype("<i8")
 MAX_REQUEST_PIECES = 16384
+MAX_CONNECTIONS = 1024
 HANDSHAKE_TIMEOUT_S = 3.0
 
+_ACCEPT_RETRY_S = 0.05
 _MAX_CALL_PIECES = os.sysconf("SC_IOV_MAX")
 _MAX_CALL_BYTES = 1 << 30
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -122,15 +130,9 @@ def _move_all(move: Callable[[list[memoryview]], int], views: list[memoryview], 
         views = [views[first][moved_bytes:], *views[first + 1 :]]
 
 
-logger = logging.getLogger(__name__)
-
-MAX_CONNECTIONS = 1024
-_ACCEPT_RETRY_S = 0.05
-
-
 def _listen(host: str) -> socket.socket:
     try:
-        found = socket.getaddrinfo(host.strip("[]") or None, 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        found = socket.getaddrinfo(host or None, 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, _, _, _, address = found[0]
         return socket.create_server(address, family=family, backlog=MAX_CONNECTIONS, dualstack_ipv6=address[0] == "::")
     except (OSError, ValueError) as error:
@@ -138,12 +140,16 @@ def _listen(host: str) -> socket.socket:
 
 
 @dataclass
-class _Grantee:
+class _Client:
+    """A connection's serving thread, and the token that it has presented."""
+
     thread: threading.Thread
     token: bytes | None = None
 
 
 class TcpServer:
+    """Serves reads of a memory to peers that hold a token, with one thread for each connection."""
+
     def __init__(self, memory: Memory, bind_host: str) -> None:
         self._memory = memory
         self._listener = _listen(bind_host)
@@ -151,11 +157,11 @@ class TcpServer:
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.Lock()
         self._grants: dict[bytes, MayRead] = {}
-        self._connections: dict[socket.socket, _Grantee] = {}
+        self._connections: dict[socket.socket, _Client] = {}
         self._closed = threading.Event()
         self._wake_reader, self._wake_writer = socket.socketpair()
-        self._acceptor = threading.Thread(target=self._accept_until_closed, name="baton-tcp-accept", daemon=True)
-        self._acceptor.start()
+        self._accept_thread = threading.Thread(target=self._accept_until_closed, name="baton-tcp-accept", daemon=True)
+        self._accept_thread.start()
 
     def grant(self, may_read: MayRead) -> bytes:
         token = secrets.token_bytes(TOKEN_BYTES)
@@ -173,7 +179,7 @@ class TcpServer:
     def close(self) -> None:
         self._closed.set()
         self._wake_writer.close()
-        self._acceptor.join()
+        self._accept_thread.join()
         with self._lock:
             threads = [client.thread for client in self._connections.values()]
             for connection in self._connections:
@@ -201,7 +207,7 @@ class TcpServer:
                 connection.close()
                 return
             thread = threading.Thread(target=self._serve, args=(connection, peer), name="baton-tcp-serve", daemon=True)
-            self._connections[connection] = _Grantee(thread)
+            self._connections[connection] = _Client(thread)
             thread.start()
 
     def _serve(self, connection: socket.socket, peer: str) -> None:
@@ -246,6 +252,8 @@ class TcpServer:
 
 
 class TcpDescription(msgspec.Struct, frozen=True):
+    """What a peer needs to read this memory over TCP."""
+
     port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]
     token: Annotated[bytes, msgspec.Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
     size_bytes: Extent
@@ -253,11 +261,15 @@ class TcpDescription(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class _TcpAccess:
+    """One peer's access, which `close` revokes."""
+
     description: bytes
     close: Callable[[], None]
 
 
 class TcpTransport(Transport):
+    """KV transfer over TCP, which checks every read against what the peer has been offered."""
+
     name = "tcp"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
@@ -276,10 +288,10 @@ class TcpTransport(Transport):
         peer = parse_description(description, TcpDescription)
         name = f"{host}:{peer.port} over tcp"
         try:
-            link = _TcpReader(host, peer, self._memory)
+            reader = _TcpReader(host, peer, self._memory)
         except (OSError, RuntimeError, ValueError) as error:
             raise TransportError(f"cannot connect to {name}: {error}") from error
-        return self._channels.open(name, link, peer.size_bytes)
+        return self._channels.open(name, reader, peer.size_bytes)
 
     def close(self) -> None:
         self._channels.close()
@@ -288,10 +300,10 @@ class TcpTransport(Transport):
 
 
 class _TcpReader:
-    """Bytes land only inside `read`, so a read that has returned is fenced."""
+    """Reads from one peer over TCP. Bytes land only inside `read`, so a read that has returned is fenced."""
 
     def __init__(self, host: str, peer: TcpDescription, memory: Memory) -> None:
-        self._connection = socket.create_connection((host.strip("[]"), peer.port), HANDSHAKE_TIMEOUT_S)
+        self._connection = socket.create_connection((host, peer.port), HANDSHAKE_TIMEOUT_S)
         try:
             self._connection.sendall(peer.token)
             if receive_exactly(self._connection, len(WELCOME)) != WELCOME:
