@@ -3,7 +3,7 @@
 # with the nvcc of this devel image.
 FROM nvidia/cuda:13.0.3-devel-ubuntu24.04
 
-# Triton needs a C compiler and Python's headers; Mooncake and NIXL need the rest.
+# Triton needs a C compiler and Python's headers; Mooncake, NIXL and NUMA binding need the rest.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         ca-certificates g++ make python3-dev python3-venv \

@@ -1,10 +1,9 @@
-"""Keeps a rank near its GPU: its threads and memory on that NUMA node, and its hand-offs on the nearest NIC."""
+"""NUMA and NIC affinity: binds a rank to its GPU's NUMA node, and picks the RDMA device nearest to that GPU."""
 
 import ctypes
 import json
 import logging
 import os
-import platform
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -17,12 +16,12 @@ SYSFS = Path("/sys")
 
 _FLAG = "--disaggregation-ib-device"
 _MAP_EXAMPLE = '{"0": "mlx5_0", "1": "mlx5_1,mlx5_2"}'
-_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # libc has no wrapper for this system call
+_LIBNUMA = "libnuma.so.1"
 _MPOL_PREFERRED = 1
 
 
 def bind_to_numa_node(pci_bus_id: str) -> None:
-    """Does nothing if the device's node is unknown, or if this process may use none of its CPUs."""
+    """Binds this process to a device's NUMA node, unless that is unknown or has no CPU that we may use."""
     node = _numa_node(_pci_device(pci_bus_id))
     if node is None or not (cpus := _cpus_of(node) & os.sched_getaffinity(0)):
         return
@@ -34,7 +33,7 @@ def bind_to_numa_node(pci_bus_id: str) -> None:
 def nearest_ib_devices(
     setting: str | None, gpu: int | None, pci_bus_id: str | None, local_rank: int
 ) -> tuple[str, ...]:
-    """A map's entry for the GPU as it stands, or the nearest of a list. Without a GPU, all that are named."""
+    """Returns a rank's RDMA devices: its GPU's entry in a map, or the nearest in a list. Without a GPU, all."""
     text = (setting or "").strip()
     if not text:
         return ()
@@ -75,7 +74,7 @@ def _cpus_of(node: int) -> set[int]:
 
 
 def _confine_threads(cpus: set[int]) -> None:
-    """Each thread has a mask of its own, which those that it starts inherit. Some may start meanwhile."""
+    """Sets the CPU affinity of every thread, also of those that start meanwhile. Later threads inherit it."""
     confined: set[int] = set()
     while threads := {int(task.name) for task in Path("/proc/self/task").iterdir()} - confined:
         for thread in threads:
@@ -85,20 +84,22 @@ def _confine_threads(cpus: set[int]) -> None:
 
 
 def _prefer_memory(node: int) -> None:
-    """For this thread and those that it starts. Others allocate where they run, which is now the same node."""
-    if (number := _SET_MEMPOLICY.get(platform.machine())) is None:
+    """Sets the memory policy of this thread and its future ones. Other threads allocate on the node they run on."""
+    try:
+        libnuma = ctypes.CDLL(_LIBNUMA, use_errno=True)
+    except OSError:
+        logger.info("Cannot prefer the memory of NUMA node %d: install libnuma (on Debian or Ubuntu, libnuma1)", node)
         return
     mask = (ctypes.c_uint64 * (node // 64 + 1))()
     mask[node // 64] = 1 << node % 64
     bits = 64 * len(mask) + 1  # the kernel reads one fewer than it is told
-    syscall = ctypes.CDLL(None, use_errno=True).syscall
-    if syscall(ctypes.c_long(number), ctypes.c_long(_MPOL_PREFERRED), mask, ctypes.c_ulong(bits)):
-        # Containers commonly forbid the call.
+    # Containers commonly forbid the call, and numa_set_preferred would not tell us.
+    if libnuma.set_mempolicy(_MPOL_PREFERRED, mask, ctypes.c_ulong(bits)):
         logger.info("Cannot prefer the memory of NUMA node %d: %s", node, os.strerror(ctypes.get_errno()))
 
 
 def _closeness(gpu: Path, name: str) -> tuple[int, bool]:
-    """How deep the two share a bridge, and whether they share a node. A device's real path lists its bridges."""
+    """Ranks a NIC by the depth of the PCI bridge that it shares with the GPU, and then by a shared NUMA node."""
     nic = _ib_device(name) / "device"
     shared = Path(os.path.commonpath([gpu.resolve(), nic.resolve()]))
     depth = sum(":" in part for part in shared.relative_to(SYSFS.resolve()).parts)

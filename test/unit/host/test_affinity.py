@@ -157,3 +157,14 @@ def test_every_thread_is_bound_to_the_allowed_cpus_of_a_known_node(server):
     assert threads == [allowed[-1:]] * 3
     is_forbidden = "Operation not permitted" in child.stderr
     assert policy in ("prefer:0", None) or is_forbidden
+
+
+def test_without_libnuma_the_cpus_are_still_bound_and_one_line_says_what_to_install(server):
+    cpu, node = max(os.sched_getaffinity(0)), server() / "devices/system/node/node0"
+    node.mkdir(parents=True)
+    (node / "cpulist").write_text(f"{cpu}\n")
+    script = BIND.replace("earlier = ", "affinity._LIBNUMA = 'no-such-library.so'\nearlier = ")
+    command = [sys.executable, "-c", script, affinity.SYSFS, GPUS[0]]
+    child = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(child.stdout)[0] == [[cpu]] * 3
+    assert child.stderr.count("install libnuma") == 1
