@@ -1,1 +1,1 @@
-"""Several ranks as one model: who holds what, and how they talk."""
+"""Tensor, pipeline, data and expert parallelism: the topology, and communication between ranks."""

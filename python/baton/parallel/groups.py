@@ -1,17 +1,14 @@
-"""Passes hidden states from each pipeline stage to the next."""
+"""Process groups over torch.distributed: their rendezvous, their collectives, and sends between pipeline stages."""
 
 import os
 import socket
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,43 +17,26 @@ from torch import Tensor
 from baton.parallel import nccl
 from baton.parallel.topology import ParallelRank
 
-T = TypeVar("T")
-
-
-def call_by(deadline_s: float, call: Callable[[], T], failure: str) -> T:
-    """Nothing can interrupt such a call. One that is late runs on in its thread, and its result is dropped."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="baton-trainer", daemon=True).start()
-    if not wait([outcome], deadline_s - time.monotonic()).done:
-        raise RuntimeError(failure)
-    return outcome.result()
-
-
-# Into one tensor, which NCCL fills with no copy for each rank. Later versions of torch rename it.
+# All-gather into one tensor, which saves NCCL a copy for each rank. Later versions of torch rename it.
 _gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class GroupCoordinator:
+    """The collectives of one process group. Without a handle the group is this rank alone, and nothing is sent."""
+
     def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
         self.handle = handle
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Overwrites `x`."""
+        """Sums `x` over the group, in place."""
         if self.handle is not None and x.numel():
             dist.all_reduce(x, group=self.handle)
         return x
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, stacked."""
+        """All-gathers `x`, stacked along a new first dimension."""
         if self.handle is None:
             return x[None]
         stacked = x.new_empty((self.size, *x.shape))
@@ -65,13 +45,13 @@ class GroupCoordinator:
         return stacked
 
     def all_reduce_min(self, number: int, device: torch.device) -> int:
-        """Waits for the device."""
+        """Returns the minimum over the group. Synchronizes with the device."""
         if self.handle is None:
             return number
         return int(self.gather(torch.tensor([number], dtype=torch.int64, device=device)).min())
 
     def gather_bytes(self, data: bytes, device: torch.device) -> list[bytes]:
-        """Every rank's. Waits for the device."""
+        """All-gathers byte strings of any lengths. Synchronizes with the device."""
         if self.handle is None:
             return [data]
         sizes = self.gather(torch.tensor([len(data)], device=device)).flatten().tolist()
@@ -81,23 +61,24 @@ class GroupCoordinator:
 
 @dataclass(frozen=True)
 class Mesh:
+    """A rank's position in the topology, and the process groups that it belongs to."""
+
     place: ParallelRank = field(default_factory=ParallelRank)
     world: GroupCoordinator = field(default_factory=GroupCoordinator)
-    stage: GroupCoordinator = field(
-        default_factory=GroupCoordinator
-    )  # the ranks among which this one's experts are spread
-    attention: GroupCoordinator = field(default_factory=GroupCoordinator)  # those of the stage that share its requests
-    dp: GroupCoordinator = field(
-        default_factory=GroupCoordinator
-    )  # those of the stage with the same share of other requests
-    # It and the rank at its place in the stage before, or after. In one group, receives would queue behind sends.
+    # The ranks of its pipeline stage, over which the experts are spread.
+    stage: GroupCoordinator = field(default_factory=GroupCoordinator)
+    # The attention TP group: the ranks of the stage that run the same requests.
+    attention: GroupCoordinator = field(default_factory=GroupCoordinator)
+    # The DP group: the ranks of the stage that hold the same shard, and run other requests.
+    dp: GroupCoordinator = field(default_factory=GroupCoordinator)
+    # Pairs with its counterparts in the previous and next stages. In one group, receives would queue behind sends.
     upstream: GroupCoordinator = field(default_factory=GroupCoordinator)
     downstream: GroupCoordinator = field(default_factory=GroupCoordinator)
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where the ranks find each other."""
+    """The address of the TCP store through which the ranks find each other."""
 
     host: str
     port: int
@@ -150,11 +131,13 @@ def join_mesh(place: ParallelRank, rendezvous: Rendezvous, device: torch.device,
 
 
 def _pair(parity: int, place: ParallelRank) -> tuple[int, ...]:
-    """Joins each stage of this parity to the next."""
+    """Returns a key that pairs each stage of this parity with the next."""
     return place.dp_rank, place.shard.index, (place.stage + parity) // 2
 
 
 class Pipe:
+    """Point-to-point transfer of hidden states from each pipeline stage to the next."""
+
     def __init__(self, mesh: Mesh, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self._upstream, self._downstream = mesh.upstream.handle, mesh.downstream.handle
         self.has_input, self.has_output = self._upstream is not None, self._downstream is not None
@@ -165,7 +148,7 @@ class Pipe:
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
     def receive(self, tokens: int) -> Tensor | None:
-        """None on the first stage."""
+        """Returns the previous stage's hidden states, or None on the first stage."""
         if not (self.has_input and tokens):
             return None
         hidden = self.empty.new_empty((tokens, self.empty.shape[1]), device=self._carrier)
@@ -173,13 +156,13 @@ class Pipe:
         return hidden.to(self.empty.device)
 
     def send(self, hidden: Tensor) -> None:
-        """Does not wait for the next stage, which may be busy with an earlier step."""
+        """Sends without waiting for the next stage, which may be busy with an earlier step."""
         sent = hidden.to(self._carrier, copy=True)
         self._sending.append((dist.isend(sent, group=self._downstream, group_dst=1), sent))
         if len(self._sending) > self._max_in_flight:
             self._sending.popleft()[0].wait()  # its plan has been retired, so it has arrived
 
     def flush(self) -> None:
-        """Before the pipe is dropped: gloo abandons a send whose handle has gone, and its receiver waits for good."""
+        """Waits for all sends. Call it before dropping the pipe, or gloo abandons them and the receiver hangs."""
         while self._sending:
             self._sending.popleft()[0].wait()

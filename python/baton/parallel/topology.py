@@ -1,26 +1,27 @@
-"""Which part of a model each rank holds. It imports no torch."""
+"""The parallel topology: which part of a model each rank holds. It imports no torch."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One of several equal shares."""
+    """One of `count` equal shards of a dimension."""
 
     index: int = 0
     count: int = 1
 
     def of(self, total: int) -> range:
-        """With more shares than items, neighbours hold the same item."""
+        """Returns this shard's items out of `total`. With more shards than items, neighbours replicate an item."""
         start = self.index * total // self.count
         return range(start, start + max(1, total // self.count))
 
 
 @dataclass(frozen=True)
 class Topology:
-    """One or more `replicas` of a pipeline, which has `pp` stages of `tp` ranks.
+    """A worker's parallel sizes: `replicas` of a pipeline, which has `pp` stages of `tp` ranks.
 
-    A stage's ranks form `dp` attention groups, each with its own requests. Its experts are dealt to `ep` sets of ranks.
+    A stage's ranks form `dp` attention groups, each with its own requests. Its experts are spread over `ep` sets of
+    ranks.
     """
 
     tp: int = 1
@@ -39,7 +40,7 @@ class Topology:
 
     @property
     def dp_ranks(self) -> int:
-        """A DP rank is an attention group through all stages. Each has its own requests and pool of blocks."""
+        """The number of DP ranks. Each is an attention group through all stages, with its own requests and KV cache."""
         return self.replicas * self.dp
 
     @property
@@ -52,6 +53,8 @@ class Topology:
 
 @dataclass(frozen=True)
 class ParallelRank:
+    """One rank's position in a topology: its replica, pipeline stage, DP rank and shards."""
+
     topology: Topology = Topology()
     rank: int = 0
 
@@ -77,7 +80,7 @@ class ParallelRank:
 
     @property
     def shard(self) -> Shard:
-        """Its share of everything but routed experts: heads, dense MLPs and the vocabulary."""
+        """The rank's TP shard of everything but routed experts: heads, dense MLPs and the vocabulary."""
         return Shard(self.rank % self.topology.attention_ranks, self.topology.attention_ranks)
 
     @property

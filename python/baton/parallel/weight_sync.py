@@ -1,14 +1,16 @@
-"""A process group that a trainer has opened, to broadcast weights in."""
+"""Weight updates from an RL trainer, which broadcasts tensors in a process group of its own."""
 
 import os
 import socket
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed
@@ -17,15 +19,32 @@ from torch import Tensor
 from baton.device.host_memory import check_host_room
 from baton.device.platforms import platform_of
 from baton.parallel import nccl
-from baton.parallel.groups import call_by
 from baton.utils.admin_messages import JoinGroup, TensorSpec
 from baton.utils.net import is_loopback
 
 dist: Any = torch.distributed  # its back ends' classes have no types
 
+T = TypeVar("T")
+
 _MAX_DEVICE_BYTES = 1 << 30
 _MARKED_BYTES, _NAN_BYTE = 4, 0xFF
 _DIAL_TIMEOUT_S, _RETRY_S = 5, 0.05
+
+
+def _call_with_deadline(deadline_s: float, call: Callable[[], T], failure: str) -> T:
+    """Runs a call that cannot be interrupted on a thread. If it is late, it runs on and its result is dropped."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="baton-trainer", daemon=True).start()
+    if not wait([outcome], deadline_s - time.monotonic()).done:
+        raise RuntimeError(failure)
+    return outcome.result()
 
 
 @contextmanager
@@ -40,11 +59,11 @@ def _setting(variable: str, value: str) -> Iterator[None]:
             os.environ[variable] = before
 
 
-def _own_address(order: JoinGroup, deadline_s: float) -> str:
-    """The one that reaches the trainer, once that listens. Torch's own dialling would go on after the deadline."""
+def _own_address(request: JoinGroup, deadline_s: float) -> str:
+    """Waits until the trainer listens, and returns our address towards it. Torch would retry past the deadline."""
     while True:
         try:
-            found = socket.getaddrinfo(order.master_address, order.master_port, type=socket.SOCK_STREAM)
+            found = socket.getaddrinfo(request.master_address, request.master_port, type=socket.SOCK_STREAM)
         except socket.gaierror:
             found = []  # the name of a pod that is still starting
         # Gloo cannot mix versions of IP, and a trainer whose name has both most likely uses the older.
@@ -55,15 +74,15 @@ def _own_address(order: JoinGroup, deadline_s: float) -> str:
                 return str(trial.getsockname()[0])
         time.sleep(_RETRY_S)
         if time.monotonic() > deadline_s:
-            raise RuntimeError(_failure(order, "nothing answered"))
+            raise RuntimeError(_failure(request, "nothing answered"))
 
 
-def _failure(order: JoinGroup, what: str) -> str:
-    return f"{what} at {order.master_address}:{order.master_port} within the timeout of {order.timeout_s:g} s"
+def _failure(request: JoinGroup, what: str) -> str:
+    return f"{what} at {request.master_address}:{request.master_port} within the timeout of {request.timeout_s:g} s"
 
 
 def _let_nccl_reach(trainer: str, own_address: str) -> None:
-    """Every rank of the group dials this one back."""
+    """Makes NCCL listen where the trainer can reach it, since every rank of the group connects back to this one."""
     nccl.listen_at(own_address)
     is_local = is_loopback(own_address) or own_address in {each[4][0] for each in socket.getaddrinfo(trainer, None)}
     if nccl.listens_on_loopback() and not is_local:
@@ -74,39 +93,41 @@ def _let_nccl_reach(trainer: str, own_address: str) -> None:
 
 
 class TrainerGroup:
-    """It stands apart from the mesh, and from torch's registry of groups."""
+    """This rank's membership of a trainer's process group, which is outside the mesh and torch's registry."""
 
-    def __init__(self, order: JoinGroup, rank: int, device: torch.device) -> None:
-        if order.backend == "nccl" and device.type != "cuda":
+    def __init__(self, request: JoinGroup, rank: int, device: torch.device) -> None:
+        if request.backend == "nccl" and device.type != "cuda":
             raise ValueError("the nccl backend needs a GPU; use gloo")
-        self._timeout = timedelta(seconds=order.timeout_s)
+        self._timeout = timedelta(seconds=request.timeout_s)
         self._device = device
-        self._wire_device = device if order.backend == "nccl" else torch.device("cpu")
+        self._wire_device = device if request.backend == "nccl" else torch.device("cpu")
         self._is_connected = False
-        deadline_s = time.monotonic() + order.timeout_s
-        address = call_by(deadline_s, partial(_own_address, order, deadline_s), _failure(order, "nothing answered"))
-        if order.backend == "nccl":
-            _let_nccl_reach(order.master_address, address)
-        join = partial(self._join, order, order.rank_offset + rank, address)
-        self._group = call_by(deadline_s, join, _failure(order, "not all ranks joined"))
+        deadline_s = time.monotonic() + request.timeout_s
+        address = _call_with_deadline(
+            deadline_s, partial(_own_address, request, deadline_s), _failure(request, "nothing answered")
+        )
+        if request.backend == "nccl":
+            _let_nccl_reach(request.master_address, address)
+        join = partial(self._join, request, request.rank_offset + rank, address)
+        self._group = _call_with_deadline(deadline_s, join, _failure(request, "not all ranks joined"))
 
-    def _join(self, order: JoinGroup, rank: int, address: str) -> Any:
+    def _join(self, request: JoinGroup, rank: int, address: str) -> Any:
         platform_of(self._device).bind_thread()
-        store = dist.TCPStore(order.master_address, order.master_port, order.world_size, False, self._timeout)
+        store = dist.TCPStore(request.master_address, request.master_port, request.world_size, False, self._timeout)
         # Trainers put the group's name before their keys, and torch's helper then adds it again, and the device.
-        for prefix in (order.name, f"{order.name}/", f"{self._wire_device.type}/"):
+        for prefix in (request.name, f"{request.name}/", f"{self._wire_device.type}/"):
             store = dist.PrefixStore(prefix, store)
-        if order.backend == "gloo":
+        if request.backend == "gloo":
             options = dist.ProcessGroupGloo._Options()
             options._timeout = self._timeout
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]  # the mesh's may be loopback
-            return dist.ProcessGroupGloo(store, rank, order.world_size, options)
+            return dist.ProcessGroupGloo(store, rank, request.world_size, options)
         # By default any failure of a group, or its own timeout, ends the process.
         with _setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
-            return dist.ProcessGroupNCCL(store, rank, order.world_size, 2 * self._timeout)
+            return dist.ProcessGroupNCCL(store, rank, request.world_size, 2 * self._timeout)
 
     def receive(self, specs: Sequence[TensorSpec], ranks_on_host: int) -> dict[str, Tensor]:
-        """A bucket stays on the device. A whole model would not fit there, and goes to the host piece by piece."""
+        """Receives tensors. A small bucket stays on the device; a larger one goes to the host, tensor by tensor."""
         size_bytes = sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs)
         device = self._device if size_bytes <= _MAX_DEVICE_BYTES else torch.device("cpu")
         if device.type == "cpu":
@@ -123,7 +144,7 @@ class TrainerGroup:
         return tensor
 
     def _broadcast(self, tensor: Tensor) -> Any:
-        """NCCL connects its ranks in the first, with no timeout."""
+        """Starts a broadcast. The first gets a deadline, since NCCL connects its ranks in it with no timeout."""
         if self._is_connected:
             return self._group.broadcast(tensor, 0)
 
@@ -132,10 +153,10 @@ class TrainerGroup:
             return self._group.broadcast(tensor, 0)
 
         timeout_s = self._timeout.total_seconds()
-        work = call_by(time.monotonic() + timeout_s, connect, f"not all ranks connected in {timeout_s:g} s")
+        work = _call_with_deadline(time.monotonic() + timeout_s, connect, f"not all ranks connected in {timeout_s:g} s")
         self._is_connected = True
         return work
 
     def close(self) -> None:
-        """Waits for nobody: the trainer may be gone."""
+        """Aborts the group without waiting, since the trainer may be gone."""
         self._group.abort()

@@ -157,17 +157,17 @@ class Graph:
         self._model = model
         tokens = (size,) * model.rank.mesh.place.topology.dp
         self._inputs = model.inputs(0, Step(tokens), model.group)
-        self._traffic = GlobalTokenCounts(tokens, torch.ones(size, dtype=torch.bool, device=model.rank.device))
-        model.forward(self._inputs, self._traffic)
+        self._token_counts = GlobalTokenCounts(tokens, torch.ones(size, dtype=torch.bool, device=model.rank.device))
+        model.forward(self._inputs, self._token_counts)
         self._launch = self._capture() if model.rank.device.type == "cuda" else partial(self._rerun, self._record()[1])
 
     def replay(self, inputs):
-        tokens, live = inputs[0].shape[1], self._traffic.live
+        tokens, live = inputs[0].shape[1], self._token_counts.live
         self._inputs[0].fill_(torch.nan)
         for staged, given in zip(self._inputs, inputs, strict=True):
             staged[:, :tokens] = given
         live.copy_(torch.arange(len(live)) < tokens)
-        self._model.dispatcher.begin_step(self._traffic)
+        self._model.dispatcher.begin_step(self._token_counts)
         result = self._launch()
         assert not result[:, tokens:].any(), "padding went to an expert"
         return result[:, :tokens].clone()
@@ -175,12 +175,12 @@ class Graph:
     def _capture(self):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            result = self._model.forward(self._inputs, self._traffic)
+            result = self._model.forward(self._inputs, self._token_counts)
         return lambda: graph.replay() or result
 
     def _record(self):
         recorder = Recorder()
-        return self._model.forward(self._inputs, self._traffic, recorder), recorder.launches
+        return self._model.forward(self._inputs, self._token_counts, recorder), recorder.launches
 
     def _rerun(self, captured):
         result, launches = self._record()
@@ -226,8 +226,8 @@ def check_deepep(rank, setup):
     """In auto mode, steps lie on both sides of the cap, and a graph follows a step of normal mode."""
     topology, cap = rank.mesh.place.topology, 12
     steps = varied_steps(topology.dp, graphs=setup.mode != "normal")
-    most, others = cap * topology.attention_ranks, (1,) * (topology.dp - 1)
-    full, beyond = Step((*others, most)), Step((most + 1, *others))
+    max_tokens, others = cap * topology.attention_ranks, (1,) * (topology.dp - 1)
+    full, beyond = Step((*others, max_tokens)), Step((max_tokens + 1, *others))
     steps += [full] if setup.mode == "low_latency" else [beyond, full, beyond]
     if setup.mode != "normal":
         steps.append(Step((3, *others), padded_to=4))
@@ -291,7 +291,11 @@ def calls_of_a_step(rank, setup):
         method = getattr(owner, name)
         return patch.object(owner, name, lambda *args, **options: calls[-1].append(name) or method(*args, **options))
 
-    with noting(GroupCoordinator, "sum"), noting(buffer, "low_latency_dispatch"), noting(buffer, "low_latency_combine"):
+    with (
+        noting(GroupCoordinator, "all_reduce"),
+        noting(buffer, "low_latency_dispatch"),
+        noting(buffer, "low_latency_combine"),
+    ):
         for _ in range(2):
             calls.append([])
             model.dispatcher.begin_step(token_counts)

@@ -73,7 +73,7 @@ def test_a_late_rank_shows_as_waiting_in_the_others(ranks):
     assert punctual.wait_s > max(punctual.move_s, late.wait_s, late.move_s) + 0.3
 
 
-def test_a_slow_exchange_shows_as_moving(ranks):
+def test_a_slow_dispatch_shows_as_moving(ranks):
     for report in ranks.run(TWO, cases.report_with_delay, Setup(), 1.0, slow_to_move=True):
         assert report.move_s > report.wait_s + 0.3
 
@@ -85,7 +85,7 @@ def test_deepep_gives_what_one_rank_does_in_fp8(ranks):
 def test_ranks_meet_before_each_call_of_deepep_only_while_they_may_be_compiling(ranks):
     for starting, serving in ranks.run(TWO, cases.calls_of_a_step, DEEPEP):
         assert serving == ["low_latency_dispatch", "low_latency_combine"] * LAYERS
-        assert starting == ["sum", *(name for call in serving for name in ("sum", call))]
+        assert starting == ["all_reduce", *(name for call in serving for name in ("all_reduce", call))]
 
 
 @pytest.mark.parametrize(

@@ -35,18 +35,18 @@ def stack():
         yield stack
 
 
-def order(port, host="127.0.0.1", backend="gloo", timeout_s=0.3):
+def join_request(port, host="127.0.0.1", backend="gloo", timeout_s=0.3):
     return JoinGroup("policy", host, port, 1, 2, backend, timeout_s)
 
 
 def test_a_join_ends_at_its_timeout_if_nothing_listens():
     with pytest.raises(RuntimeError, match=r"nothing answered at 127.0.0.1:\d+ within the timeout of 0.3 s"):
-        TrainerGroup(order(free_port()), 0, CPU)
+        TrainerGroup(join_request(free_port()), 0, CPU)
 
 
 def test_a_join_ends_at_its_timeout_if_the_trainer_is_frozen():
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(RuntimeError, match="not all ranks joined"):
-        TrainerGroup(order(silent.getsockname()[1]), 0, CPU)
+        TrainerGroup(join_request(silent.getsockname()[1]), 0, CPU)
 
 
 def test_a_join_ends_if_the_trainer_opens_only_its_store():
@@ -54,7 +54,7 @@ def test_a_join_ends_if_the_trainer_opens_only_its_store():
         port = listener.getsockname()[1]
         store = dist.TCPStore("127.0.0.1", port, 1, True, master_listen_fd=listener.detach())
     with pytest.raises(RuntimeError, match=r"not all ranks joined|imeout"):
-        TrainerGroup(order(store.port), 0, CPU)
+        TrainerGroup(join_request(store.port), 0, CPU)
 
 
 class Started(Exception):
@@ -131,7 +131,7 @@ def test_nccl_takes_the_way_to_the_trainer_or_says_that_it_cannot(nccl, stack):
     (host,) = stack.enter_context(hosts(1))
     with host.entered():
         listener = stack.enter_context(socket.create_server((host.address, 0)))
-    joining = order(listener.getsockname()[1], host.address, "nccl", timeout_s=60)
+    joining = join_request(listener.getsockname()[1], host.address, "nccl", timeout_s=60)
     TrainerGroup(joining, 0, GPU)
     assert os.environ["NCCL_SOCKET_IFNAME"] == "=switch"
     os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
@@ -146,6 +146,6 @@ def test_the_timeout_also_bounds_a_first_broadcast_that_cannot_connect(nccl, sta
     listener, over = stack.enter_context(socket.create_server(("127.0.0.1", 0))), threading.Event()
     stack.callback(over.set)
     weight_sync.dist.ProcessGroupGloo.return_value.broadcast = lambda tensor, root: over.wait()
-    group = TrainerGroup(order(listener.getsockname()[1], timeout_s=1), 0, CPU)
+    group = TrainerGroup(join_request(listener.getsockname()[1], timeout_s=1), 0, CPU)
     with pytest.raises(RuntimeError, match="not all ranks connected in 1 s"):
         group.receive([TensorSpec("weight", "float32", (2,))], 1)

@@ -1,4 +1,4 @@
-"""What the dispatchers share: padding, and the division of an attention group's tokens among its ranks."""
+"""The interface of an MoE token dispatcher, and the dispatchers that need no communication of their own."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,6 +19,8 @@ FP8_BLOCK = (1, 128)
 
 @dataclass(frozen=True)
 class DispatchOptions:
+    """The MoE layer's shapes and the flags from which a dispatcher is built."""
+
     backend: str  # none or deepep
     mode: str  # DeepEP's: normal, low_latency or auto
     experts: int
@@ -28,11 +30,11 @@ class DispatchOptions:
     device: torch.device
     kernels: Kernels
     fp8_experts: bool  # whether their weights are Fp8 with blocks of 128 columns
-    decode_tokens: int  # the most that an attention group has in a step without prompts
+    decode_tokens: int  # an attention group's maximum in a decode-only step
 
     @property
     def sends_fp8(self) -> bool:
-        """With FP8 arithmetic, such experts quantize their input anyway. Given it so, they answer in bfloat16."""
+        """Whether tokens travel in FP8. FP8 experts quantize their input anyway, and answer FP8 input in bfloat16."""
         quantize = self.fp8_experts and limits_of(self.device).has_fp8_arithmetic
         return quantize and self.dtype == torch.bfloat16 and self.hidden_size % FP8_BLOCK[1] == 0
 
@@ -42,7 +44,7 @@ class DispatchOptions:
 
 @dataclass(frozen=True)
 class GlobalTokenCounts:
-    """What the ranks of a stage have agreed on for one step. All get the same `tokens`."""
+    """The token counts of all DP attention groups in one step, which are the same on every rank of a stage."""
 
     tokens: tuple[int, ...]  # of each attention group, padding included
     # Only in a CUDA graph: whether each token is more than padding. Shapes must then follow from `tokens` alone.
@@ -51,7 +53,7 @@ class GlobalTokenCounts:
 
 @dataclass(frozen=True)
 class Dispatched:
-    """The tokens that have come to this rank."""
+    """The result of a dispatch: the tokens for this rank's experts, and the function that combines their outputs."""
 
     x: Tensor | Fp8
     experts: Tensor  # [tokens, choices], counted among this rank's; -1 for one that is elsewhere
@@ -62,7 +64,7 @@ class Dispatched:
 
 
 class Dispatcher(ABC):
-    """Takes each token to the ranks that hold its experts, and brings the results back."""
+    """An MoE token dispatcher: takes each token to the ranks that hold its experts, and brings the results back."""
 
     max_tokens: int | None = None  # that one attention group may run in a step
     max_graph_tokens: int | None = None  # likewise in a CUDA graph; 0 if it cannot run in one
@@ -82,7 +84,7 @@ class Dispatcher(ABC):
         return lambda: None
 
 
-def among(experts: Tensor, held: range) -> Tensor:
+def local_expert_ids(experts: Tensor, held: range) -> Tensor:
     return torch.where((experts >= held.start) & (experts < held.stop), experts - held.start, -1)
 
 
@@ -91,7 +93,7 @@ def without_padding(experts: Tensor, token_counts: GlobalTokenCounts) -> Tensor:
 
 
 class LocalDispatcher(Dispatcher):
-    """Moves nothing, since every rank has every token already."""
+    """The dispatcher for a single attention group. It moves nothing, since every rank has every token already."""
 
     def __init__(self, held: range | None = None) -> None:
         """A rank that holds all the experts gives None. It then launches nothing, and so runs its padding too."""
@@ -99,12 +101,15 @@ class LocalDispatcher(Dispatcher):
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         if self._held is not None:
-            experts = among(without_padding(experts, token_counts), self._held)
+            experts = local_expert_ids(without_padding(experts, token_counts), self._held)
         return Dispatched(x, experts, weights, lambda y: y)
 
 
 class Sliced(Dispatcher):
-    """Each rank of an attention group sends a slice of its tokens. To `inner`, every rank is a group of its own."""
+    """Wraps a dispatcher so that each rank of an attention group sends only its slice of the group's tokens.
+
+    To `inner`, every rank is a group of its own.
+    """
 
     def __init__(self, inner: Dispatcher, shard: Shard) -> None:
         self._inner, self._shard = inner, shard

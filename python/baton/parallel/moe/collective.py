@@ -1,4 +1,7 @@
-"""Dispatchers on torch's collectives, the same for NCCL and gloo. A `GlobalTokenCounts` has an entry for each rank of `group`."""
+"""MoE dispatchers on torch's all-gather and all-to-all, the same for NCCL and gloo.
+
+The `GlobalTokenCounts` that they are given has an entry for each rank of their group.
+"""
 
 from collections.abc import Callable
 
@@ -14,7 +17,7 @@ from baton.parallel.moe.base import (
     Dispatcher,
     DispatchOptions,
     GlobalTokenCounts,
-    among,
+    local_expert_ids,
     without_padding,
 )
 from baton_kernel.fp8 import Fp8
@@ -27,6 +30,8 @@ _ALIGNMENT_WORDS = 16
 
 
 class PackedTokens:
+    """The packed dispatch buffer: each token's activations, scales, expert ids and weights in one row of int32."""
+
     def __init__(self, options: DispatchOptions, held: range) -> None:
         self._options, self._held = options, held
 
@@ -45,33 +50,33 @@ class PackedTokens:
         values, scales, experts, weights = rows[:, : sum(widths)].split_with_sizes(widths, dim=1)
         x = values.view(dtype)
         arrived = Fp8(x, scales.view(torch.float32), FP8_BLOCK) if options.sends_fp8 else x
-        return Dispatched(arrived, among(experts, self._held), weights.view(torch.float32), combine)
+        return Dispatched(arrived, local_expert_ids(experts, self._held), weights.view(torch.float32), combine)
 
 
-class Gather(Dispatcher):
-    """Every rank gets every token. Shapes follow from the traffic alone, and nothing is read from the device."""
+class AllGather(Dispatcher):
+    """Dispatch by all-gather. Shapes follow from the token counts alone, so the host never waits for the device."""
 
     def __init__(self, group: GroupCoordinator, options: DispatchOptions, held: range) -> None:
         self._group = group
         self._packed = PackedTokens(options, held)
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
-        tokens, most = len(x), max(token_counts.tokens)
+        tokens, max_tokens = len(x), max(token_counts.tokens)
         rows = self._packed.pack(x, without_padding(experts, token_counts), weights)
-        if tokens < most:
-            rows = pad(rows, (0, 0, 0, most - tokens), value=BLANK)
+        if tokens < max_tokens:
+            rows = pad(rows, (0, 0, 0, max_tokens - tokens), value=BLANK)
 
         def combine(y: Tensor) -> Tensor:
             # A reduce-scatter that rounds once, and that every back end and version of torch has under one name.
-            counts = [most] * self._group.size
-            shares = _swap(self._group, y, counts, counts) if most else y
-            return shares.view(self._group.size, most, y.shape[1])[:, :tokens].sum(dim=0)
+            counts = [max_tokens] * self._group.size
+            shares = _all_to_all(self._group, y, counts, counts) if max_tokens else y
+            return shares.view(self._group.size, max_tokens, y.shape[1])[:, :tokens].sum(dim=0)
 
         return self._packed.unpack(self._group.gather(rows).flatten(0, 1), combine)
 
 
 class AllToAll(Dispatcher):
-    """A token goes once to each rank that holds any of its experts. Rank r holds the r-th run of them."""
+    """Dispatch by all-to-all: a token goes once to each rank with any of its experts. Rank r has the r-th range."""
 
     def __init__(self, group: GroupCoordinator, options: DispatchOptions, held: range) -> None:
         self._group = group
@@ -79,7 +84,7 @@ class AllToAll(Dispatcher):
         self._experts_per_rank = len(held)
         self._ranks = torch.arange(group.size, device=options.device)
         # With fixed shapes, each rank must keep room for all tokens of the others, and that is a gather.
-        self._in_graph = Gather(group, options, held)
+        self._in_graph = AllGather(group, options, held)
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         if token_counts.live is not None:
@@ -90,24 +95,24 @@ class AllToAll(Dispatcher):
         tokens = needed.nonzero()[:, 1]
 
         def combine(y: Tensor) -> Tensor:
-            return _sum_by_token(_swap(self._group, y, received, sent), tokens, needed.sum(dim=0))
+            return _sum_by_token(_all_to_all(self._group, y, received, sent), tokens, needed.sum(dim=0))
 
-        return self._packed.unpack(_swap(self._group, rows.index_select(0, tokens), sent, received), combine)
+        return self._packed.unpack(_all_to_all(self._group, rows.index_select(0, tokens), sent, received), combine)
 
     def _swap_counts(self, counts: Tensor) -> tuple[list[int], list[int]]:
         ones = [1] * self._group.size
-        sent, received = torch.stack([counts, _swap(self._group, counts, ones, ones)]).tolist()
+        sent, received = torch.stack([counts, _all_to_all(self._group, counts, ones, ones)]).tolist()
         return sent, received
 
 
-def _swap(group: GroupCoordinator, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+def _all_to_all(group: GroupCoordinator, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
     arrived = rows.new_empty((sum(received), *rows.shape[1:]))
     dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group.handle)
     return arrived
 
 
 def _sum_by_token(rows: Tensor, tokens: Tensor, rows_per_token: Tensor) -> Tensor:
-    """In a fixed order, which the atomics of `index_add_` would not give."""
+    """Sums each token's rows in a fixed order, which the atomics of `index_add_` would not give."""
     if not len(rows):
         return rows.new_zeros((len(rows_per_token), rows.shape[1]))
     starts = rows_per_token.cumsum(dim=0) - rows_per_token

@@ -1,4 +1,4 @@
-"""Loads DeepEP, sizes its buffer, and finds out at start-up whether it takes the model."""
+"""MoE dispatchers on DeepEP, and the start-up that sizes its buffer and checks that it can run the model."""
 
 import importlib
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.core.arithmetic import cdiv
 from baton.device.platforms import platform_of
 from baton.parallel.groups import GroupCoordinator
 from baton.parallel.moe.base import (
@@ -22,9 +23,23 @@ from baton.parallel.moe.base import (
 from baton.utils.errors import StartupError
 from baton_kernel.fp8 import Fp8
 
+CAP_VARIABLE = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+_MIN_DEFAULT_CAP = 128
+_DEFAULT_QUEUE_DEPTH = 1024
+_RANKS_PER_NODE = 8
+# Between nodes, normal mode addresses its buffer with 32-bit integers.
+_MAX_SHARED_RDMA_BYTES = 2**31 - 2
+# Normal mode checks these only in its kernels, where a failure ends the CUDA context and names no cause.
+_MAX_NORMAL_CHOICES = 32
+_MAX_NORMAL_ROW_BYTES = 16368
+_NORMAL_ROW_ALIGNMENT = 32
+# The library checks its arguments with `assert`, in Python and in C++.
+_LIBRARY_ERRORS = (AssertionError, RuntimeError, OSError, ImportError)
+_FLAG = "--moe-a2a-backend deepep"
 
-class Normal(Dispatcher):
-    """For throughput. The library makes the host wait for the number of arriving tokens, which no graph can."""
+
+class DeepEPNormal(Dispatcher):
+    """DeepEP's normal mode, for throughput. The host waits for the token counts, so no CUDA graph can hold it."""
 
     max_graph_tokens = 0
 
@@ -48,8 +63,8 @@ class Normal(Dispatcher):
         return Dispatched(_rows(arrived), ids, weights, lambda y: self._buffer.combine(y.contiguous(), handle)[0])
 
 
-class LowLatency(Dispatcher):
-    """For small steps. Each held expert has room for `cap` tokens of every rank, and the host never waits."""
+class DeepEPLowLatency(Dispatcher):
+    """DeepEP's low-latency mode. Each local expert has room for `cap` tokens of every rank; the host never waits."""
 
     def __init__(self, buffer: Any, options: DispatchOptions, id_dtype: torch.dtype, cap: int) -> None:
         self._buffer, self._options, self._id_dtype, self._cap = buffer, options, id_dtype, cap
@@ -82,10 +97,10 @@ class LowLatency(Dispatcher):
         return Dispatched(_rows(arrived), owners, self._ones, combine, reads_unrouted=False)
 
 
-class Auto(Dispatcher):
-    """Low latency for the steps that fit. All ranks see the same traffic, and so choose alike."""
+class DeepEPAuto(Dispatcher):
+    """Uses low-latency mode for the steps that fit, or else normal mode. Ranks see the same counts, so they agree."""
 
-    def __init__(self, normal: Normal, low_latency: LowLatency) -> None:
+    def __init__(self, normal: DeepEPNormal, low_latency: DeepEPLowLatency) -> None:
         self._normal, self._low_latency = normal, low_latency
         self.max_graph_tokens = low_latency.max_graph_tokens
         self._is_dirty = False
@@ -105,16 +120,16 @@ class Auto(Dispatcher):
         return self._low_latency if fits else self._normal
 
 
-class Paced(Dispatcher):
-    """Until the start is over, ranks meet before each call of the library.
+class StartupBarrier(Dispatcher):
+    """Wraps a DeepEP dispatcher with a barrier before each call, until start-up is over.
 
-    That gives up on a rank after 100 s, and one that compiles kernels which the others have cached may take longer.
+    DeepEP gives up on a rank after 100 s, and one that compiles kernels which the others have cached may take longer.
     """
 
     def __init__(self, inner: Dispatcher, group: GroupCoordinator, device: torch.device) -> None:
         self._inner, self._group = inner, group
         self.max_tokens, self.max_graph_tokens = inner.max_tokens, inner.max_graph_tokens
-        self._roll_call = torch.zeros(1, device=device)
+        self._flag = torch.zeros(1, device=device)
         self._is_starting = True
 
     def end_startup(self) -> None:
@@ -122,28 +137,28 @@ class Paced(Dispatcher):
 
     def begin_step(self, token_counts: GlobalTokenCounts) -> None:
         if self._is_starting:
-            self._meet()
+            self._barrier()
         self._inner.begin_step(token_counts)
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         if not self._is_starting or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return self._inner.dispatch(x, experts, weights, token_counts)
-        self._meet()
+        self._barrier()
         arrived = self._inner.dispatch(x, experts, weights, token_counts)
 
         def combine(y: Tensor) -> Tensor:
-            self._meet()
+            self._barrier()
             return arrived.combine(y)
 
         return replace(arrived, combine=combine)
 
-    def _meet(self) -> None:
-        self._group.all_reduce(self._roll_call)
-        platform_of(self._roll_call.device).record_event()()
+    def _barrier(self) -> None:
+        self._group.all_reduce(self._flag)
+        platform_of(self._flag.device).record_event()()
 
 
 def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Also if it has that dtype: a kernel traps if one of ids and weights has an address and the other has none.
+    """Copies even if the dtype matches: a kernel traps if only one of ids and weights has an address.
 
     An empty slice has one, and a new empty tensor does not.
     """
@@ -157,21 +172,6 @@ def _rows(arrived: Tensor | tuple[Tensor, Tensor]) -> Tensor | Fp8:
     return Fp8(values.flatten(0, -2), scales.flatten(0, -2), FP8_BLOCK)
 
 
-CAP_VARIABLE = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
-_MIN_DEFAULT_CAP = 128
-_DEFAULT_QUEUE_DEPTH = 1024
-_RANKS_PER_NODE = 8
-# Between nodes, normal mode addresses its buffer with 32-bit integers.
-_MAX_SHARED_RDMA_BYTES = 2**31 - 2
-# Normal mode checks these only in its kernels, where a failure ends the CUDA context and names no cause.
-_MAX_NORMAL_CHOICES = 32
-_MAX_NORMAL_ROW_BYTES = 16368
-_NORMAL_ROW_ALIGNMENT = 32
-# The library checks its arguments with `assert`, in Python and in C++.
-_LIBRARY_ERRORS = (AssertionError, RuntimeError, OSError, ImportError)
-_FLAG = "--moe-a2a-backend deepep"
-
-
 def open_deepep(group: GroupCoordinator, options: DispatchOptions, decode_tokens_per_rank: int) -> Dispatcher:
     _check_model(group, options)
     library = load_deepep()
@@ -179,7 +179,7 @@ def open_deepep(group: GroupCoordinator, options: DispatchOptions, decode_tokens
     try:
         if options.mode == "auto" and group.size > _RANKS_PER_NODE:
             cap = _cap_beside_normal_mode(library, group, options, cap)
-        dispatcher = Paced(_open(library, group, options, cap), group, options.device)
+        dispatcher = StartupBarrier(_open(library, group, options, cap), group, options.device)
         for tokens in {"normal": [1], "low_latency": [1], "auto": [cap + 1, 1]}[options.mode]:
             _try_out(dispatcher, group, options, tokens)
     except _LIBRARY_ERRORS as error:
@@ -208,7 +208,7 @@ def _check_model(group: GroupCoordinator, options: DispatchOptions) -> None:
 
 
 def load_deepep() -> Any:
-    """Also call it before NCCL starts: the import takes a plugin that NCCL has loaded for a second NCCL, and fails."""
+    """Imports DeepEP. Call it before NCCL starts, or the import mistakes an NCCL plugin for a second NCCL."""
     try:
         return importlib.import_module("deep_ep")
     except _LIBRARY_ERRORS as error:
@@ -226,7 +226,7 @@ def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions, wanted: 
     asked = _number_in_environment(CAP_VARIABLE)
     if asked is not None and asked > limit:
         raise StartupError(f"{CAP_VARIABLE} may be at most {limit}; lower it, or raise NVSHMEM_QP_DEPTH from {depth}.")
-    cap = math.ceil((asked or min(max(wanted, _MIN_DEFAULT_CAP), limit)) / step) * step
+    cap = cdiv(asked or min(max(wanted, _MIN_DEFAULT_CAP), limit), step) * step
     if (group.gather(torch.tensor([cap], device=options.device)) != cap).any():
         raise StartupError(f"{CAP_VARIABLE} or NVSHMEM_QP_DEPTH differs between ranks; set them alike on every node.")
     return cap
@@ -245,9 +245,13 @@ def _low_latency_bytes(library: Any, group: GroupCoordinator, options: DispatchO
 def _open(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> Dispatcher:
     buffer, id_dtype = _allocate(library, group, options, cap), library.topk_idx_t
     if options.mode == "normal":
-        return Normal(buffer, options, id_dtype)
-    low_latency = LowLatency(buffer, options, id_dtype, cap)
-    return low_latency if options.mode == "low_latency" else Auto(Normal(buffer, options, id_dtype), low_latency)
+        return DeepEPNormal(buffer, options, id_dtype)
+    low_latency = DeepEPLowLatency(buffer, options, id_dtype, cap)
+    return (
+        low_latency
+        if options.mode == "low_latency"
+        else DeepEPAuto(DeepEPNormal(buffer, options, id_dtype), low_latency)
+    )
 
 
 def _allocate(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> Any:
@@ -272,7 +276,7 @@ def _allocate(library: Any, group: GroupCoordinator, options: DispatchOptions, c
 
 
 def _try_out(dispatcher: Dispatcher, group: GroupCoordinator, options: DispatchOptions, tokens: int) -> None:
-    """The sizes that the library takes depend on its build, and it tells them only by refusing others."""
+    """Runs one dispatch and combine. The sizes that DeepEP supports depend on its build, and only a call tells."""
     x = torch.zeros((tokens, options.hidden_size), dtype=options.dtype, device=options.device)
     experts = torch.arange(options.top_k, device=options.device).repeat(tokens, 1)
     arrived = dispatcher.dispatch(

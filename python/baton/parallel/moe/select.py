@@ -1,16 +1,15 @@
-"""Chooses the dispatcher for a topology."""
+"""Chooses the MoE dispatcher for a topology."""
 
-import math
-
+from baton.core.arithmetic import cdiv
 from baton.parallel.groups import GroupCoordinator, Mesh
 from baton.parallel.moe.base import Dispatcher, DispatchOptions, LocalDispatcher, Sliced
-from baton.parallel.moe.collective import AllToAll, Gather
+from baton.parallel.moe.collective import AllGather, AllToAll
 from baton.parallel.moe.deepep import open_deepep
 from baton.parallel.moe.stats import MeteredDispatcher
 
 
 def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> Dispatcher:
-    """All ranks of a stage call it together."""
+    """Builds this rank's dispatcher. All ranks of a stage must call it together."""
     place = mesh.place
     held = place.experts.of(options.experts)
     dispatcher, peers = _choose(mesh, options, held)
@@ -19,16 +18,16 @@ def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> Dispatcher:
 
 
 def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Dispatcher, GroupCoordinator]:
-    """Also gives the ranks between which tokens move."""
+    """Returns the dispatcher, and the group within which it moves tokens."""
     topology = mesh.place.topology
     if options.backend == "deepep":
-        decode_tokens_per_rank = math.ceil(options.decode_tokens / topology.attention_ranks)
+        decode_tokens_per_rank = cdiv(options.decode_tokens, topology.attention_ranks)
         return _by_slices(open_deepep(mesh.stage, options, decode_tokens_per_rank), mesh), mesh.stage
     if topology.dp == 1:
         return LocalDispatcher(held if topology.ep > 1 else None), GroupCoordinator()
     if topology.ep == topology.tp:
         return _by_slices(AllToAll(mesh.stage, options, held), mesh), mesh.stage
-    return Gather(mesh.dp, options, held), mesh.dp
+    return AllGather(mesh.dp, options, held), mesh.dp
 
 
 def _by_slices(dispatcher: Dispatcher, mesh: Mesh) -> Dispatcher:

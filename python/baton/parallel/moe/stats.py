@@ -1,4 +1,4 @@
-"""Counts tokens for each expert, and tells waiting for the slowest rank from moving tokens."""
+"""MoE metrics: each expert's load, and a dispatch's time split into waiting for the slowest rank and moving tokens."""
 
 import math
 import time
@@ -20,8 +20,8 @@ TIMED_STEP_PERIOD = 7
 _LANES = 32
 
 
-class _Moment:
-    """When the device gets through what has been launched so far."""
+class _Timestamp:
+    """The time at which the device finishes the work launched so far: a CUDA event, or the clock on a CPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._clock_s = time.perf_counter()
@@ -33,7 +33,7 @@ class _Moment:
         if self._event is not None:
             self._event.synchronize()
 
-    def since(self, earlier: "_Moment") -> float:
+    def since(self, earlier: "_Timestamp") -> float:
         if self._event is None or earlier._event is None:
             return self._clock_s - earlier._clock_s
         return earlier._event.elapsed_time(self._event) / 1e3
@@ -41,6 +41,8 @@ class _Moment:
 
 @dataclass
 class _Times:
+    """Running totals over the timed dispatches."""
+
     dispatches: int = 0
     wait_s: float = 0.0
     move_s: float = 0.0
@@ -59,7 +61,7 @@ class MeteredDispatcher(Dispatcher):
         self._counts = torch.zeros((_LANES, 1 + len(held)), dtype=torch.int64, device=device)
         self._one = torch.ones((1, 1), dtype=torch.int64, device=device)
         self._barrier = torch.zeros(1, device=device)
-        self._timings: list[tuple[_Moment, _Moment, _Moment]] = []
+        self._timings: list[tuple[_Timestamp, _Timestamp, _Timestamp]] = []
         self._reset()
 
     def end_startup(self) -> None:
@@ -89,7 +91,7 @@ class MeteredDispatcher(Dispatcher):
         timings, self._timings, self._is_timing = self._timings, [], False
         times = self._times
         counts = self._counts[:, 1:].sum(dim=0).to("cpu", non_blocking=True)
-        copied = _Moment(self._device)
+        copied = _Timestamp(self._device)
 
         def report() -> RankReport:
             copied.wait()
@@ -103,11 +105,11 @@ class MeteredDispatcher(Dispatcher):
         return report
 
     def _timed(self, dispatch: Callable[[], Dispatched]) -> Dispatched:
-        here = _Moment(self._device)
+        here = _Timestamp(self._device)
         self._peers.all_reduce(self._barrier)
-        all_here = _Moment(self._device)
+        all_here = _Timestamp(self._device)
         arrived = dispatch()
-        self._timings.append((here, all_here, _Moment(self._device)))
+        self._timings.append((here, all_here, _Timestamp(self._device)))
         return arrived
 
     def _count(self, experts: Tensor) -> None:

@@ -47,7 +47,7 @@ def check_low_latency_hidden(hidden):
 
 
 def aligned(size):
-    return -(-size // 128) * 128
+    return (size + 127) // 128 * 128
 
 
 def low_latency_bytes(cap, hidden, experts):
