@@ -5,25 +5,28 @@ import mmap
 import os
 import struct
 import threading
+from enum import IntEnum
 from pathlib import Path
 
 from simulated_gpu.allocator import allocator
 from simulated_gpu.state import gpu_at, process, use
 
 _HANDLE = struct.Struct("4q")
-_SUCCESS, _INVALID_VALUE, _INVALID_DEVICE, _INVALID_CONTEXT, _NOT_FOUND = 0, 1, 101, 201, 500
-_NAMES = {
-    _INVALID_VALUE: b"CUDA_ERROR_INVALID_VALUE",
-    _INVALID_DEVICE: b"CUDA_ERROR_INVALID_DEVICE",
-    _INVALID_CONTEXT: b"CUDA_ERROR_INVALID_CONTEXT",
-    _NOT_FOUND: b"CUDA_ERROR_NOT_FOUND",
-}
+
+
+class CUresult(IntEnum):
+    CUDA_SUCCESS = 0
+    CUDA_ERROR_INVALID_VALUE = 1
+    CUDA_ERROR_INVALID_DEVICE = 101
+    CUDA_ERROR_INVALID_CONTEXT = 201
+    CUDA_ERROR_NOT_FOUND = 500
+
+
+_SUCCESS, _INVALID_VALUE, _INVALID_DEVICE, _INVALID_CONTEXT, _NOT_FOUND = CUresult
 _mapped = {}  # by address
 
 
 class _Contexts(threading.local):
-    """The depth of a thread's stack of CUDA contexts."""
-
     depth = 0
 
 
@@ -31,81 +34,77 @@ _contexts = _Contexts()
 
 
 def _needs_context(call):
-    return lambda *arguments: call(*arguments) if _contexts.depth else _INVALID_CONTEXT
-
-
-def _give(reference, value):
-    if reference is not None:
-        reference._obj.value = value
-    return _SUCCESS
+    return lambda *arguments: call(*arguments) if _contexts.depth else (_INVALID_CONTEXT,)
 
 
 class LibCuda:
-    """A stand-in for libcuda, as ctypes loads it."""
+    """Stands in for `cuda.bindings.driver` of CUDA 13. A call returns its status, and then its results."""
+
+    class CUipcMemHandle:
+        def __init__(self):
+            self._bytes = ctypes.create_string_buffer(64)
+
+        def getPtr(self):
+            return ctypes.addressof(self._bytes)
 
     def cuInit(self, flags):
-        return _SUCCESS
+        return (_SUCCESS,)
 
-    def cuGetErrorName(self, error, name):
-        return _give(name, _NAMES[error])
+    def cuDeviceGetCount(self):
+        return _SUCCESS, len(process.host.visible_gpus())
 
-    def cuDeviceGetCount(self, count):
-        return _give(count, len(process.host.visible_gpus()))
+    def cuDeviceGet(self, index):
+        return (_SUCCESS, index) if index < len(process.host.visible_gpus()) else (_INVALID_DEVICE, None)
 
-    def cuDeviceGet(self, device, index):
-        return _give(device, index.value) if index.value < len(process.host.visible_gpus()) else _INVALID_DEVICE
+    def cuDeviceGetUuid(self, device):
+        return _SUCCESS, process.host.uuid_of(gpu_at(device))
 
-    def cuDeviceGetUuid_v2(self, uuid, device):
-        uuid.raw = process.host.uuid_of(gpu_at(device.value)).bytes
-        return _SUCCESS
+    def cuDeviceCanAccessPeer(self, device, peer):
+        return _SUCCESS, int(device != peer)
 
-    def cuDeviceCanAccessPeer(self, answer, device, peer):
-        return _give(answer, int(device.value != peer.value))
+    def cuDevicePrimaryCtxRetain(self, device):
+        use(device)
+        return _SUCCESS, object()
 
-    def cuDevicePrimaryCtxRetain(self, context, device):
-        use(device.value)
-        return _SUCCESS
+    def cuDevicePrimaryCtxRelease(self, device):
+        return (_SUCCESS,)
 
-    def cuDevicePrimaryCtxRelease_v2(self, device):
-        return _SUCCESS
-
-    def cuCtxPushCurrent_v2(self, context):
+    def cuCtxPushCurrent(self, context):
         _contexts.depth += 1
-        return _SUCCESS
+        return (_SUCCESS,)
 
     @_needs_context
-    def cuCtxPopCurrent_v2(self, context):
+    def cuCtxPopCurrent(self):
         _contexts.depth -= 1
-        return _SUCCESS
+        return _SUCCESS, object()
 
     @_needs_context
-    def cuMemGetAddressRange_v2(self, base, size, address):
+    def cuMemGetAddressRange(self, address):
         sizes = allocator().segments | {start: len(memory) for start, memory in _mapped.items()}
         for start, size_bytes in sizes.items():
-            if start <= address.value < start + size_bytes:
-                return _give(base, start) or _give(size, size_bytes)
-        return _NOT_FOUND
+            if start <= address < start + size_bytes:
+                return _SUCCESS, start, size_bytes
+        return _NOT_FOUND, None, None
 
     @_needs_context
-    def cuIpcGetMemHandle(self, handle, base):
-        own = allocator()
-        packed = _HANDLE.pack(os.getpid(), own.file, base.value - own.base, own.segments[base.value])
-        ctypes.memmove(handle, packed, len(packed))
-        return _SUCCESS
+    def cuIpcGetMemHandle(self, base):
+        own, handle = allocator(), self.CUipcMemHandle()
+        _HANDLE.pack_into(handle._bytes, 0, os.getpid(), own.file, base - own.base, own.segments[base])
+        return _SUCCESS, handle
 
     @_needs_context
-    def cuIpcOpenMemHandle_v2(self, base, handle, flags):
-        owner, descriptor, offset, size_bytes = _HANDLE.unpack_from(bytes(handle))
+    def cuIpcOpenMemHandle(self, handle, flags):
+        owner, descriptor, offset, size_bytes = _HANDLE.unpack_from(handle._bytes)
         if owner == os.getpid():
-            return _INVALID_CONTEXT
+            return _INVALID_CONTEXT, None
         if not any(owner in process.host.held_bytes(gpu) for gpu in range(process.host.gpus)):
-            return _INVALID_VALUE
+            return _INVALID_VALUE, None
         with Path(f"/proc/{owner}/fd/{descriptor}").open("r+b") as file:
             memory = mmap.mmap(file.fileno(), size_bytes, offset=offset)
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         _mapped[address] = memory
-        return _give(base, address)
+        return _SUCCESS, address
 
     @_needs_context
     def cuIpcCloseMemHandle(self, address):
-        return _INVALID_VALUE if _mapped.pop(address.value, None) is None else _SUCCESS
+        return (_INVALID_VALUE if _mapped.pop(address, None) is None else _SUCCESS,)

@@ -1,6 +1,6 @@
 """Puts the simulated device in the place of `torch.cuda`."""
 
-import ctypes
+import sys
 import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -32,7 +32,7 @@ def install(host):
     torch.distributed.init_process_group = collectives.init_process_group
     _divert(torch, "Generator", lambda device="cpu", real=torch.Generator: real())
     _divert(torch, "Event", lambda device=None, **options: streams.Event(**options))
-    _divert(ctypes, "CDLL", lambda name, *args, **kwargs: LibCuda() if name == "libcuda.so.1" else None)
+    sys.modules["cuda.bindings.driver"] = LibCuda()
     begin = threading.Thread._bootstrap_inner
     threading.Thread._bootstrap_inner = lambda self: (_enter_modes(), begin(self))
     _enter_modes()

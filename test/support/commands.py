@@ -15,8 +15,8 @@ from support.stages import require
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = re.compile(
-    r"python3? -m (?P<module>launch_server|baton[\w.]+|sglang_router[\w.]+)"
-    r"|python3? (?P<script>(?:benchmark|test)/[\w/]+\.py)"
+    r"python3? -m (?P<module>launch_server|baton[\w.]+|benchmark\.[\w.]+|sglang_router[\w.]+)"
+    r"|python3? (?P<script>test/[\w/]+\.py)"
     r"|(?<![\w-])(?P<command>baton)(?= (?:up|demo)\b)"
 )
 
@@ -37,7 +37,7 @@ def parse(program, arguments):
     if program == "sglang_router.launch_router":
         return require(program).parse_router_args(arguments)
     values, others = parser_of(program).parse_known_args(arguments)
-    if program.startswith("benchmark/"):  # which give other flags to their workers
+    if program.startswith("benchmark."):  # which give other flags to their workers
         WorkerParser().read(["--model-path", "any", *others])
     elif program != "test/run_suite.py":  # which gives them to pytest
         assert not others, f"{program} takes no {others}"
@@ -46,7 +46,7 @@ def parse(program, arguments):
 
 def flags_of(program):
     parser = parser_of("baton.cli" if program == "baton" else program)
-    parsers = [parser, WorkerParser()] if program == "baton" or program.startswith("benchmark/") else [parser]
+    parsers = [parser, WorkerParser()] if program == "baton" or program.startswith("benchmark.") else [parser]
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             parsers += action.choices.values()

@@ -42,7 +42,7 @@ class PagedSequence:
             parts, width = 1, latent.rank + config.rotary_dim
             latent = MlaShape(latent.rank, latent.nope_dim, config.rotary_dim, latent.value_dim)
         sizes = config.num_heads, config.num_kv_heads, config.head_dim
-        shape = AttentionShape(*sizes, torch.float32, torch.float32, config.attention_scale, latent=latent)
+        shape = AttentionShape(*sizes, torch.float32, torch.float32, config.attention_scale, mla=latent)
         shapes = shape, replace(shape, window=config.sliding_window)
         self._backends = [open_attention("torch_native", shape, self._table, _PAGE_SIZE) for shape in shapes]
         self._pages = {}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from baton.layers.linear import Fp8Linear, Linear
 from baton_kernel import Kernels
-from baton_kernel.neighbours import Activation, RmsNorm
+from baton_kernel.prologue_epilogue import Activation, RmsNorm
 from baton_kernel.tile import Tile
 
 MANY_TOKENS = 2048  # more run in the same way as this many

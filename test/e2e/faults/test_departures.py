@@ -41,7 +41,7 @@ def test_the_work_of_clients_that_have_left_is_dropped(scene, tmp_path, way, wor
     server = scene.workers("null", chat_template=template)
     if way == "gateway":
         server = scene.start(Gateway([], [server]))
-    module = {"template": "baton.server.text.sandbox", "grammar": "baton.server.grammars.compiler"}[work]
+    module = {"template": "baton.server.text.renderer", "grammar": "baton.server.grammars.compiler"}[work]
     bodies = [chat("slow") if work == "template" else slow_grammar(index) for index in range(CLIENTS)]
     clients = [send(server, body | {"stream": index % 2 == 1}) for index, body in enumerate(bodies)]
     wait_until(lambda: sum(module in process.cmdline() for process in server.family()) > 1, 30)

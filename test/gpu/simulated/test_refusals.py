@@ -1,6 +1,7 @@
 """What Baton says when a GPU host lacks something, or a peer's memory cannot be mapped."""
 
-import ctypes
+import sys
+from unittest.mock import Mock
 
 import msgspec
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from baton.disaggregation.transports.base import TransportError, TransportOptions
 from baton.disaggregation.transports.cuda_ipc import CudaIpcDescription, CudaIpcTransport
 from baton.utils.errors import StartupError
-from simulated_gpu.libcuda import LibCuda
+from simulated_gpu.libcuda import CUresult, LibCuda
 from support.inline import InlineEngine
 from unit.transports.peers import HOST, Peer, make_memory
 
@@ -40,13 +41,19 @@ def open_cuda_ipc(serve):
 
 def test_a_host_without_the_driver(monkeypatch):
     memory = make_memory("cuda:0", np.zeros(64, np.uint8))
-    monkeypatch.setattr(ctypes, "CDLL", lambda name, real=ctypes.CDLL: real("no-such-library.so"))
+    monkeypatch.setattr(LibCuda, "cuInit", Mock(side_effect=RuntimeError("Failed to dlopen libcuda.so.1")))
     with pytest.raises(TransportError, match="needs the NVIDIA driver"):
         CudaIpcTransport(memory, TransportOptions(serve=True))
 
 
+def test_a_host_without_cuda_bindings(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    with pytest.raises(TransportError, match=r"cuda-bindings does not load.*baton-llm\[cuda\]"):
+        open_cuda_ipc(serve=True)
+
+
 def test_an_allocator_whose_memory_has_no_handle(monkeypatch):
-    monkeypatch.setattr(LibCuda, "cuIpcGetMemHandle", lambda *arguments: 1)
+    monkeypatch.setattr(LibCuda, "cuIpcGetMemHandle", lambda *arguments: (CUresult.CUDA_ERROR_INVALID_VALUE, None))
     with pytest.raises(TransportError, match=r"CUDA_ERROR_INVALID_VALUE.*expandable_segments"):
         open_cuda_ipc(serve=True)
 

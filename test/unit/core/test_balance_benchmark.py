@@ -3,17 +3,18 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[3] / "benchmark" / "dp_balance.py"
+from benchmark import ROOT
+
+COMMAND = sys.executable, "-m", "benchmark.dp_balance"
 
 
 @pytest.mark.stage("integration")
 def test_a_busy_worker_loses_at_most_a_third_of_what_round_robin_does(tmp_path):
     flags = "--runs", "1", "--loads", "1", "--host-steps", "4", "--json", tmp_path / "results.json"
-    subprocess.run([sys.executable, SCRIPT, *flags], check=True)
+    subprocess.run([*COMMAND, *flags], cwd=ROOT, check=True)
     results = json.loads((tmp_path / "results.json").read_text())
 
     baseline, ours, *reference = results["rows"]
@@ -23,4 +24,4 @@ def test_a_busy_worker_loses_at_most_a_third_of_what_round_robin_does(tmp_path):
     assert ours["lost_s"] <= baseline["lost_s"] / 3
     for ratios in results["ratios"]:
         assert ratios["tokens_per_s"] > 0.99 and max(ratios["ttft_mean_ms"], ratios["ttft_p99_ms"]) < 1.01
-    assert [row["streams_a_rank"] for row in results["host"]] == [64, 256]
+    assert [row["requests_per_rank"] for row in results["host"]] == [64, 256]

@@ -3,17 +3,18 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[3] / "benchmark" / "moe.py"
+from benchmark import ROOT
+
+COMMAND = sys.executable, "-m", "benchmark.kernels.moe"
 
 
 @pytest.mark.stage("integration")
 def test_the_floor_counts_only_the_experts_touched(tmp_path):
     output = tmp_path / "results.json"
-    subprocess.run([sys.executable, SCRIPT, "--tiny", "--json", output], check=True)
+    subprocess.run([*COMMAND, "--tiny", "--json", output], cwd=ROOT, check=True)
     report = json.loads(output.read_text())
 
     assert [row["experts_touched"] for row in report["experts"]] == [2, 4, 2, 4]

@@ -11,9 +11,9 @@ from unit.parallel.rank_pool import DOUBLES, TESTS
 @pytest.mark.stage("integration")
 def test_both_dispatchers_are_credited_with_the_same_bytes(tmp_path):
     output = tmp_path / "results.json"
-    command = [sys.executable, TESTS.parent / "benchmark" / "dispatch.py", "--tiny", "--backends", "none", "deepep"]
+    command = [sys.executable, "-m", "benchmark.kernels.dispatch", "--tiny", "--backends", "none", "deepep"]
     environment = {**os.environ, "PYTHONPATH": str(DOUBLES), "DEEP_EP_DOUBLE_HIDDEN_SIZES": "128"}
-    subprocess.run([*command, "--json", output], env=environment, check=True)
+    subprocess.run([*command, "--json", output], cwd=TESTS.parent, env=environment, check=True)
     rows = json.loads(output.read_text())["dispatch"]
 
     assert [row["dispatcher"] for row in rows] == ["all-to-all", "deepep normal", "all-to-all", "deepep low_latency"]

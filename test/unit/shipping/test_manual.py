@@ -18,7 +18,7 @@ BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 def case(page, match, *values):
     """The benchmarks load torch and more before they parse."""
     program = program_in(match)
-    marks = pytest.mark.stage("integration" if program.startswith(("benchmark/", "test/simulation/")) else "cpu")
+    marks = pytest.mark.stage("integration" if program.startswith(("benchmark.", "test/simulation/")) else "cpu")
     return pytest.param(program, match.string[match.end() :], *values, marks=marks, id=f"{page.name}-{program}")
 
 

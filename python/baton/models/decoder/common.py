@@ -9,7 +9,7 @@ from baton.layers.fused_linear import FusedLinear
 from baton.models.context import BuildContext
 from baton.models.hf_config import RopeConfig
 from baton.models.parameters import Projection
-from baton_kernel.neighbours import Activation, RmsNorm
+from baton_kernel.prologue_epilogue import Activation, RmsNorm
 
 
 def norm_weight(context: BuildContext, module: str, size: int) -> Tensor:

@@ -65,8 +65,8 @@ class MlaAttention(AttentionMixer):
     @staticmethod
     def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> AttentionShape:
         mla = _mla_of(config)
-        latent = MlaShape(mla.rank, mla.nope_dim, config.rotary_dim, mla.value_dim)
-        return replace(GqaAttention.attention_shape(config, shard, types, window), latent=latent)
+        shape = MlaShape(mla.rank, mla.nope_dim, config.rotary_dim, mla.value_dim)
+        return replace(GqaAttention.attention_shape(config, shard, types, window), mla=shape)
 
     @staticmethod
     def activations_per_token(config: ModelConfig) -> int:
