@@ -2,13 +2,14 @@
 
 import torch
 
+from baton.layers.quantization.base import choose_quant_method
 from baton.models.config import read_config
 from baton.models.context import BuildContext
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.digest import tensor_hashes, weights_digest
 from baton.models.loader.hashing import Hasher, Sharing
 from baton.models.loader.weights import load_model
-from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.parameters import Parameters
 from baton.parallel.topology import ParallelRank, Topology
 from baton_kernel import load_kernels
 
@@ -19,10 +20,8 @@ ONE_RANK = Topology()
 def load_rank(folder, place=None, nodes=1, is_dummy=False):
     """Gives a rank's parameters, and its terms of their hashes."""
     config, place = read_config(folder), place or ParallelRank()
-    fp8 = Fp8Policy(config.fp8_block) if config.fp8_block else Fp8Policy()
-    parameters = Parameters(
-        torch.device("cpu"), torch.bfloat16, {} if is_dummy else read_checkpoint(folder, config), fp8
-    )
+    stored = {} if is_dummy else read_checkpoint(folder, config)
+    parameters = Parameters(torch.device("cpu"), torch.bfloat16, stored, choose_quant_method(config.quant_config))
     hasher = Hasher(Sharing.of(place, place.topology.ranks // nodes))
     context = BuildContext(config, parameters, load_kernels("torch"), 16, place=place)
     load_model(context, None if is_dummy else folder, hasher)

@@ -8,6 +8,7 @@ import torch
 from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_metadata
 from baton.layers.forward_batch import ForwardBatch, Pages
+from baton.layers.quantization.base import choose_quant_method
 from baton.models.architecture import LayerKind
 from baton.models.config import read_config
 from baton.models.context import BuildContext
@@ -15,7 +16,7 @@ from baton.models.draft.config import read_draft
 from baton.models.draft.loader import load_draft
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.weights import load_model
-from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.parameters import Parameters
 from baton.parallel.moe.base import GlobalTokenCounts
 from baton.parallel.topology import ParallelRank
 from baton_kernel import load_kernels
@@ -28,13 +29,14 @@ def draft_config(pair, **overrides):
     return read_draft(pair.algorithm, pair.draft, read_config(pair.target, overrides), pair.target, overrides)
 
 
-def blueprint_of(config, stored=None, device=CPU, **fields):
-    fp8 = Fp8Policy(config.fp8_block) if config.fp8_block else Fp8Policy()
-    parameters = Parameters(device, torch.float32, stored or {}, fp8)
+def context_of(config, stored=None, device=CPU, **fields):
+    parameters = Parameters(device, torch.float32, stored or {}, choose_quant_method(config.quant_config))
     return BuildContext(config, parameters, load_kernels("torch"), _PAGES * _PAGE_SIZE, **fields)
 
 
 class PagedSequence:
+    """One sequence's KV cache in shuffled pages, which makes forward batches."""
+
     def __init__(self, config):
         self._table = torch.randperm(_PAGES, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None] + 1
         parts, width, latent = 2, config.head_dim, config.mla
@@ -61,15 +63,15 @@ class PagedSequence:
 
 
 class DraftRig:
+    """A target and its draft model, loaded on the CPU."""
+
     @torch.inference_mode()
     def __init__(self, pair, place=None, is_dummy=False):
         self.config, self.draft_config = read_config(pair.target), draft_config(pair)
         stored = {} if is_dummy else read_checkpoint(pair.target, self.config)
-        target = blueprint_of(
-            self.config, stored, place=place or ParallelRank(), aux_layers=self.draft_config.aux_layers
-        )
+        target = context_of(self.config, stored, place=place or ParallelRank(), aux_layers=self.draft_config.aux_layers)
         self.target = load_model(target, None if is_dummy else pair.target)
-        own = replace(blueprint_of(self.draft_config.config), parameters=Parameters(CPU, torch.float32))
+        own = replace(context_of(self.draft_config.config), parameters=Parameters(CPU, torch.float32))
         self.draft = load_draft(self.draft_config, own, target, self.target, is_dummy)
 
     @torch.inference_mode()

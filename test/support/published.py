@@ -9,6 +9,8 @@ from support import published_tensors
 
 @dataclass(frozen=True)
 class Published:
+    """A published model's config.json, and the rule that gives its tensors."""
+
     config: dict
     rule: Callable
 

@@ -7,6 +7,8 @@ from support.published_tensors import Stored
 
 @dataclass(frozen=True)
 class PublishedHead:
+    """A published draft head, with its target."""
+
     algorithm: str
     target: dict
     config: dict

@@ -9,6 +9,8 @@ _FULL = "full_attention"
 
 
 class Stored(NamedTuple):
+    """The shape and the dtype of a checkpoint tensor."""
+
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
 

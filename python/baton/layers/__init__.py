@@ -1,1 +1,1 @@
-"""The building blocks of models."""
+"""The building blocks of models: attention back ends, linear layers and quantization formats."""

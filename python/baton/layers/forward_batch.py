@@ -12,7 +12,7 @@ from baton.parallel.moe.base import GlobalTokenCounts
 
 @dataclass(frozen=True)
 class Pages:
-    """Where an attention layer's cache is."""
+    """An attention layer's views of the paged KV cache."""
 
     table: int  # the number of its block table
     fields: Mapping[str, tuple[Tensor, ...]]  # by name, each field's parts as [blocks, heads, page_size, dim]
@@ -20,7 +20,7 @@ class Pages:
 
 @dataclass(frozen=True)
 class RecurrentMetadata:
-    """Some of a step's sequences, as recurrent kernels take them."""
+    """A group of a step's sequences, in the form that recurrent kernels take."""
 
     tokens: slice
     rows: Tensor
@@ -31,7 +31,7 @@ class RecurrentMetadata:
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """The tokens of every span, laid end to end."""
+    """The input of a forward pass: the tokens of every span laid end to end, and each layer's cache."""
 
     tokens: Tensor
     positions: Tensor

@@ -1,50 +1,56 @@
-"""A matrix product with the norm before it and the activation after it, if it has them."""
+"""The fused linear layer: a GEMM with an optional norm as its prologue and activation as its epilogue."""
 
 from enum import Enum, auto
 
 from torch import Tensor
 
-from baton.layers.linear import Fp8Linear, Linear
+from baton.layers.linear import Fp8Linear, Linear, LinearLayer
 from baton_kernel import Kernels
 from baton_kernel.neighbours import Activation, RmsNorm
 from baton_kernel.tile import Tile
 
-MANY_TOKENS = 2048  # more run in the same way as this many
+MANY_TOKENS = 2048  # a larger batch takes the variant of this many tokens
 
 
 class Unfused(Enum):
-    """Ways to run a chain as a kernel for each link."""
+    """The variants of a fused linear layer that launch separate kernels for norm, GEMM and activation."""
 
     PLAIN = auto()
-    CUBLAS_FP8 = auto()  # cuBLAS's product in place of ours
+    CUBLAS_FP8 = auto()  # cuBLAS's GEMM in place of ours
 
 
 KernelVariant = Unfused | Tile  # a tile is the fused kernel's
 
 
 class FusedLinear:
+    """A linear layer with the norm before it and the activation after it, run as the autotuner has chosen."""
+
     def __init__(
-        self, kernels: Kernels, norm: RmsNorm | None, linear: Linear | Fp8Linear, activation: Activation | None
+        self, kernels: Kernels, norm: RmsNorm | None, linear: LinearLayer, activation: Activation | None
     ) -> None:
         self.kernels = kernels
         self.norm = norm
         self.linear = linear
         self.activation = activation
-        self.variants: dict[
-            int, KernelVariant
-        ] = {}  # for the numbers of tokens at which one was measured to beat the plain way
+        # By number of tokens, where the autotuner has found one faster than `Unfused.PLAIN`.
+        self.variants: dict[int, KernelVariant] = {}
+
+    @property
+    def is_tunable(self) -> bool:
+        """Whether the fused kernel takes this weight format. Any other always runs as `Unfused.PLAIN`."""
+        return isinstance(self.linear, Linear | Fp8Linear)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Also returns the residual stream. A norm adds `x` to it, perhaps in place; without one it is passed on."""
+        """Returns the output and the residual stream, to which a norm adds `x`, perhaps in place."""
         return self.run(x, residual, self.variants.get(min(x.shape[0], MANY_TOKENS), Unfused.PLAIN))
 
-    def run(self, x: Tensor, residual: Tensor | None, way: KernelVariant) -> tuple[Tensor, Tensor | None]:
+    def run(self, x: Tensor, residual: Tensor | None, variant: KernelVariant) -> tuple[Tensor, Tensor | None]:
         linear = self.linear
-        if isinstance(way, Tile):
-            return self.kernels.project(x, residual, self.norm, linear.weight, linear.bias, self.activation, way)
+        if isinstance(variant, Tile):
+            return self.kernels.project(x, residual, self.norm, linear.weight, linear.bias, self.activation, variant)
         if self.norm is not None:
             x, residual = self.kernels.add_rms_norm(x, residual, *self.norm)
-        if way is Unfused.PLAIN:
+        if variant is Unfused.PLAIN:
             x = linear(x)
         else:
             assert isinstance(linear, Fp8Linear)

@@ -1,6 +1,7 @@
-"""Matrix products."""
+"""Linear layers (GEMMs), with plain or FP8 weights."""
 
 import os
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +18,18 @@ for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_limit, "32")
 
 
+class LinearLayer(Protocol):
+    """A linear layer in any weight format."""
+
+    weight: Any
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
 class Linear:
+    """A linear layer with a plain weight, on torch's matmul or, once packed, oneDNN's."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.weight = weight
         self.packed: Tensor | None = None  # if set, it stands in for the weight, whose storage may be empty
@@ -30,13 +42,15 @@ class Linear:
         return torch.nn.functional.linear(x, self.weight, self.bias)
 
     def pack(self) -> None:
-        """Once loaded, lays the weight out for the CPU, which would otherwise do so again in every product."""
+        """Lays a loaded weight out for the CPU, which would otherwise do so again in every GEMM."""
         has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         if self.weight.is_cpu and self.weight.dtype == torch.float32 and has_onednn:
             self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
 
 
 class Fp8Linear:
+    """A linear layer with a block-scaled FP8 weight."""
+
     def __init__(self, weight: Fp8, bias: Tensor | None, kernels: Kernels) -> None:
         self.weight = weight
         self.bias = bias
@@ -47,7 +61,7 @@ class Fp8Linear:
 
 
 def fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """For results that must not be rounded to 16 bits, such as a router's."""
+    """A matmul with an fp32 result, for those that must not be rounded to 16 bits, such as a router's."""
     if platform_of(x.device).has_cuda_libraries and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return torch.mm(x.float(), weight.float().T)

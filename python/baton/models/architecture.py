@@ -1,14 +1,15 @@
-"""All that sets one decoder apart from another. A family is a reading of config.json into these terms."""
+"""`ModelConfig`: the architecture of a model, into which each family translates its config.json."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
+from baton.layers.quantization.formats import QuantConfig
 from baton.models.hf_config import RopeConfig
 
 
 class LayerKind(StrEnum):
-    """What a layer remembers of the tokens before."""
+    """The kind of a layer's cache: the KV cache of all tokens or of a sliding window, or a recurrent state."""
 
     FULL = "full"
     WINDOW = "window"
@@ -17,7 +18,7 @@ class LayerKind(StrEnum):
 
 @dataclass(frozen=True)
 class MlaConfig:
-    """Multi-head latent attention. A query head has `nope_dim` dimensions, then the model's `rotary_dim`."""
+    """The sizes of MLA (multi-head latent attention). A query head has `nope_dim` dimensions, then `rotary_dim`."""
 
     query_rank: int | None  # None if queries are projected in one step
     rank: int
@@ -29,7 +30,7 @@ class MlaConfig:
 
 @dataclass(frozen=True)
 class GatedDeltaConfig:
-    """The gated delta net of recurrent layers."""
+    """The sizes of the gated delta net, the linear attention of recurrent layers."""
 
     key_heads: int
     value_heads: int
@@ -42,6 +43,8 @@ class GatedDeltaConfig:
 
 @dataclass(frozen=True)
 class MoeConfig:
+    """The sizes and the routing of a mixture of experts (MoE)."""
+
     layers: tuple[int, ...]  # the others have a dense MLP
     experts: int
     top_k: int
@@ -60,6 +63,8 @@ class MoeConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """A model's architecture and settings, in the same terms for every family."""
+
     architecture: str = ""
     model_type: str = ""
     vocab_size: int
@@ -78,7 +83,7 @@ class ModelConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int  # of a query
-    rotary_dim: int  # the first dimensions of a head are rotated, or with latent attention the last
+    rotary_dim: int  # the first dimensions of a head are rotated, or with MLA the last
     attention_scale: float
     qkv_bias: bool = False
     output_bias: bool = False
@@ -97,7 +102,7 @@ class ModelConfig:
 
     tie_word_embeddings: bool  # the embedding stands in for a head that the checkpoint does not store
     dtype: str | None = None
-    fp8_block: tuple[int, int] | None = None  # the rows and columns that share a scale in a quantized checkpoint
+    quant_config: QuantConfig | None = None  # the checkpoint's own, whatever `--quantization` says
     renames: tuple[tuple[str, str], ...] = ()  # `re.sub` arguments that turn a stored tensor's name into Baton's
     extras: tuple[str, ...] = ()  # patterns that match the start of renamed tensors which the text model does not use
 

@@ -1,4 +1,4 @@
-"""A model's shape and settings, from config.json and generation_config.json."""
+"""Reads config.json and generation_config.json into a `ModelConfig`. It imports no torch."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,17 +7,20 @@ from typing import Any
 
 import msgspec
 
+from baton.layers.quantization.formats import QUANT_FORMATS, QuantConfig, describe_formats
 from baton.models.architecture import ModelConfig
 from baton.models.families import FAMILIES
 from baton.models.families.decoder import Family, token_ids
-from baton.models.hf_config import ConfigFile, Count, RopeConfig, convert
+from baton.models.hf_config import ConfigFile, RopeConfig, convert
 from baton.models.loader.source import INDEX, SINGLE_SHARD, read_optional_json, refuse_adapter, stored_dtype
 from baton.utils.errors import StartupError
 
-__all__ = ["ModelConfig", "RopeConfig", "read_config", "read_fp8_block"]
+__all__ = ["ModelConfig", "RopeConfig", "read_config", "read_quant_config"]
 
 
 class _OuterKeys(msgspec.Struct):
+    """The keys of config.json that a multimodal wrapper may state for its text model."""
+
     model_type: str | None = None
     architectures: list[str] | None = None
     dtype: str | None = None
@@ -27,22 +30,19 @@ class _OuterKeys(msgspec.Struct):
 
 
 class _EndKeys(msgspec.Struct):
+    """The end-of-sequence tokens, which either file may state."""
+
     eos_token_id: int | list[int] | None = None
 
 
 class _GenerationKeys(_EndKeys):
+    """The sampling defaults in generation_config.json."""
+
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-
-
-class _QuantizationKeys(msgspec.Struct):
-    quant_method: str | None = None
-    fmt: str = "e4m3"
-    activation_scheme: str = "dynamic"
-    weight_block_size: tuple[Count, Count] | None = None
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
@@ -63,7 +63,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
         # A wrapper and its text model may disagree. The tensors settle it: the loader uses any head that is stored.
         tie_word_embeddings=config.tie_word_embeddings or outer.tie_word_embeddings,
         dtype=outer.dtype or stored_dtype(folder),
-        fp8_block=read_fp8_block(file),
+        quant_config=read_quant_config(file),
         # A family's default end token is a guess, which must not stop a model that names its own.
         eos_token_ids=_stated_end_tokens(file, generation) or config.eos_token_ids,
         sampling_defaults={
@@ -93,21 +93,27 @@ def _stated_end_tokens(file: ConfigFile, generation: _GenerationKeys) -> tuple[i
     return tuple(sorted({token for source in sources for token in token_ids(source.eos_token_id)}))
 
 
-def read_fp8_block(file: ConfigFile) -> tuple[int, int] | None:
-    path, quantization = file.path, file.outer_keys(_OuterKeys).quantization_config
-    if not quantization:
+def read_quant_config(file: ConfigFile) -> QuantConfig | None:
+    """Checks the checkpoint's quantization_config against the row of its format."""
+    stated = file.outer_keys(_OuterKeys).quantization_config
+    if not stated:
         return None
-    keys = convert(quantization, _QuantizationKeys, path)
-    for key, supported in (("quant_method", "fp8"), ("fmt", "e4m3"), ("activation_scheme", "dynamic")):
-        if getattr(keys, key) != supported:
-            raise _unsupported_quantization(f"the {key} {getattr(keys, key)!r}", path)
-    if keys.weight_block_size is None:
-        raise _unsupported_quantization("no weight_block_size", path)
-    return keys.weight_block_size
 
+    def unsupported(fault: str) -> StartupError:
+        return StartupError(
+            f"quantization_config in {file.path} has {fault}; choose a checkpoint that is not quantized, "
+            f"or one in {describe_formats()}."
+        )
 
-def _unsupported_quantization(fault: str, path: Path) -> StartupError:
-    return StartupError(
-        f"quantization_config in {path} has {fault}; choose a checkpoint that is not quantized, "
-        "or one in fp8 (e4m3, with dynamic activations and a weight_block_size)."
-    )
+    name = stated.get("quant_method")
+    if not isinstance(name, str) or name not in QUANT_FORMATS:
+        raise unsupported(f"the quant_method {name!r}")
+    row = QUANT_FORMATS[name]
+    for key, supported in row.fixed.items():
+        if stated.get(key, supported) != supported:
+            raise unsupported(f"the {key} {stated[key]!r}")
+    for key in row.settings:
+        if stated.get(key) is None:
+            raise unsupported(f"no {key}")
+    schema = msgspec.defstruct("Settings", list(row.settings.items()))
+    return QuantConfig(name, msgspec.structs.asdict(convert(stated, schema, file.path)))

@@ -1,4 +1,4 @@
-"""What a model is built from."""
+"""The build context of a model."""
 
 from dataclasses import dataclass, field
 
@@ -13,6 +13,8 @@ from baton_kernel import Kernels
 
 @dataclass(frozen=True)
 class BuildContext:
+    """What a model's layers are built from: config, parameters, kernels and this rank's place among ranks."""
+
     config: ModelConfig
     parameters: Parameters
     kernels: Kernels
@@ -22,6 +24,5 @@ class BuildContext:
     group: GroupCoordinator = field(default_factory=GroupCoordinator)  # the ranks that share this one's requests
     dispatcher: Dispatcher = field(default_factory=LocalDispatcher)
     aux_layers: tuple[int, ...] = ()  # the layers whose inputs a draft reads; one past the last stands for its output
-    fused_linears: list[FusedLinear] = field(
-        default_factory=list
-    )  # all that are built from it, or from a draft's copy of it
+    # The layers for the autotuner. A draft's copy of the context adds to the same list.
+    fused_linears: list[FusedLinear] = field(default_factory=list)

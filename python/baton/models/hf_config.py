@@ -1,4 +1,4 @@
-"""The rotary embedding's settings, from any of the forms in which config.json gives them."""
+"""Typed access to a Hugging Face config.json, and to its RoPE settings in any of their forms."""
 
 import json
 import logging
@@ -13,6 +13,8 @@ import msgspec
 from baton.models.loader.source import read_json
 from baton.utils.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
 Count = Annotated[int, msgspec.Meta(gt=0)]
 CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -21,12 +23,22 @@ _Keys = TypeVar("_Keys")
 
 _SYNONYMS = {"torch_dtype": "dtype", "num_local_experts": "num_experts"}
 
+SECTIONS = ("rope_scaling", "rope_parameters")  # the first is the older name, which people add by hand
+
+_KINDS = ("default", "linear", "llama3", "yarn")
+_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+_DEFAULT_THETA = 10_000.0
+
 
 class _Wrapper(msgspec.Struct):
+    """A multimodal config, which nests that of its text model."""
+
     text_config: dict[str, Any] | None = None
 
 
 class ConfigFile:
+    """A config.json with the user's overrides, from which a family reads its keys as a struct."""
+
     def __init__(self, path: Path, overrides: Mapping[str, Any]) -> None:
         self.path = path
         saved = read_json(path)
@@ -44,7 +56,7 @@ class ConfigFile:
         return convert(self._text | self._overrides, schema, self.path)
 
     def outer_keys(self, schema: type[_Keys]) -> _Keys:
-        """For keys that a wrapper may state too. Where it does, it wins."""
+        """Reads keys that a multimodal wrapper may state too. Where it does, it wins."""
         stated = {key: value for key, value in self._outer.items() if value is not None}
         return convert(self._text | stated | self._overrides, schema, self.path)
 
@@ -73,17 +85,10 @@ def _with_synonyms(source: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-logger = logging.getLogger(__name__)
-
-SECTIONS = ("rope_scaling", "rope_parameters")  # the first is the older name, which people add by hand
-
-_KINDS = ("default", "linear", "llama3", "yarn")
-_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-_DEFAULT_THETA = 10_000.0
-
-
 @dataclass(frozen=True)
 class RopeConfig:
+    """The settings of RoPE (rotary position embedding), with its scaling for long contexts."""
+
     kind: str = "default"
     theta: float = _DEFAULT_THETA
     factor: float = 1.0  # how much the slow frequencies are stretched
@@ -97,6 +102,8 @@ class RopeConfig:
 
 
 class _Section(msgspec.Struct):
+    """The keys of a rope_scaling or rope_parameters section."""
+
     rope_type: str | None = None
     type: str = "default"
     rope_theta: Positive | None = None
@@ -114,7 +121,7 @@ class _Section(msgspec.Struct):
 
 
 class RopeKeys:
-    """What config.json says of the rope of one type of layer.
+    """The RoPE keys of config.json for one type of layer.
 
     Each setting comes from the first of `sources` that has it, so adding YaRN keeps theta.
     """

@@ -1,54 +1,44 @@
 """Allocates a rank's parameters, and records which regions of which checkpoint tensors fill each."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from baton.layers.linear import Fp8Linear, Linear
-from baton.models.loader.source import FP8_DTYPE, StoredTensor
-from baton.utils.errors import StartupError
-from baton_kernel import Kernels
-from baton_kernel.fp8 import Fp8
-from baton_kernel.limits import limits_of
-
-SCALE_SUFFIX = "_scale_inv"
+from baton.layers.linear import LinearLayer
+from baton.layers.quantization.base import UNQUANTIZED, QuantMethod, Weight, WeightSpec, tensors_of
+from baton.models.loader.source import StoredTensor
 
 
 @dataclass(frozen=True)
 class SlotPart:
     """A region of a stored tensor, and the view of a parameter that it fills."""
 
-    target: Tensor | Fp8
+    target: Weight
     rows: range
     columns: range | None = None  # None for all
     matrix: int | None = None  # its number, if the tensor is a stack
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return (self.target.values, self.target.scales) if isinstance(self.target, Fp8) else (self.target,)
+        return tensors_of(self.target)
 
 
 @dataclass
 class WeightSlot:
+    """A checkpoint tensor that this rank expects, and the parts of parameters that it fills."""
+
     shape: tuple[int, ...]  # as stored
     parts: list[SlotPart] = field(default_factory=list)  # none, if only other ranks use the tensor
-    quantizes: bool = False  # it is rounded to FP8 on the way, even if its target is wider
+    quantizes: bool = False  # it is quantized as it loads, even if its target is plain
     offset: float = 0.0  # added to each element
-
-
-Projection = Linear | Fp8Linear
-
-_FP8_BLOCK = 128
-_MIN_FP8_COLUMNS = 32  # the narrowest product that tensor cores take
 
 
 @dataclass(frozen=True)
 class WeightShard:
-    """Some of the rows of a stored matrix."""
+    """A weight shard: the rows of a stored matrix that this rank takes."""
 
     name: str
     total: int
@@ -62,30 +52,38 @@ def shard_of(module: str, items: int, size: int = 1, taken: range | None = None)
 
 
 def scaled(items: range, size: int, start: int = 0) -> range:
+    """The rows of some heads or channels, which have `size` rows each from `start` on."""
     return range(start + items.start * size, start + items.stop * size)
-
-
-@dataclass(frozen=True)
-class Fp8Policy:
-    block: tuple[int, int] = _FP8_BLOCK, _FP8_BLOCK
-    quantizes: bool = False  # projections that are stored wider become FP8 as they load
-    kernels: Kernels | None = None  # those that multiply in FP8; without them weights are widened as they load
 
 
 @dataclass
 class Parameters:
+    """A rank's parameters. Layers allocate them here, and the loader then fills the recorded slots."""
+
     device: torch.device
     dtype: torch.dtype
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)  # empty for dummy weights
-    fp8: Fp8Policy = field(default_factory=Fp8Policy)
+    quant: QuantMethod = UNQUANTIZED
     slots: dict[str, WeightSlot] = field(default_factory=dict)
-    elsewhere: list[str] = field(default_factory=list)  # not this rank's to account for: tensors, or "module."
-    _linears: list[tuple[Linear, bool]] = field(default_factory=list)  # and whether it alone uses its weight
+    skipped: list[str] = field(default_factory=list)  # stored tensors, or "module.", that need no slot on this rank
+    _linears: list[tuple[LinearLayer, bool]] = field(default_factory=list)  # and whether its weight is shared
+
+    def __post_init__(self) -> None:
+        self.use_checkpoint(self.stored, self.quant)
+
+    def use_checkpoint(self, stored: Mapping[str, StoredTensor], quant: QuantMethod) -> None:
+        self.stored, self.quant = stored, quant.for_stored(tensor.dtype for tensor in stored.values())
+
+    def method_of(self, weight: Weight) -> QuantMethod:
+        return UNQUANTIZED if isinstance(weight, Tensor) else self.quant
+
+    def is_stored_quantized(self, name: str) -> bool:
+        return name in self.stored and self.stored[name].dtype == self.quant.stored_dtype
 
     def tensor(
         self, name: str, *shape: int, taken: Sequence[range] | None = None, wide: bool = False, offset: float = 0.0
     ) -> Tensor:
-        """Holds the `taken` rows, or all. A `wide` one is fp32, as is one with an offset, which 16 bits would round."""
+        """A plain tensor of the `taken` rows, or all. It is fp32 if `wide` or offset, which 16 bits would round."""
         taken = [range(shape[0])] if taken is None else taken
         dtype = torch.float32 if wide or offset else self.dtype
         tensor = torch.empty((sum(map(len, taken)), *shape[1:]), device=self.device, dtype=dtype)
@@ -101,42 +99,33 @@ class Parameters:
         columns: range | None = None,
         bias: bool = False,
         quantizable: bool = True,
-    ) -> Projection:
-        """One product for several projections of an input; their outputs lie side by side.
+    ) -> LinearLayer:
+        """One GEMM for several projections of an input; their outputs lie side by side.
 
         With `columns` it takes that part of the input, and gives a term of a sum over ranks.
         """
         weight = self._matrices(inputs, [outputs], columns, quantizable)[0]
         biases = self._biases(outputs, is_added=columns is None or columns.start == 0) if bias else None
-        if isinstance(weight, Fp8):
-            assert self.fp8.kernels is not None
-            return Fp8Linear(weight, biases, self.fp8.kernels)
         return self.linear_over(weight, biases, is_shared=False)
 
-    def linear_over(self, weight: Tensor, bias: Tensor | None = None, *, is_shared: bool = True) -> Projection:
-        self._linears.append((linear := Linear(weight, bias), not is_shared))
-        return linear
+    def linear_over(self, weight: Weight, bias: Tensor | None = None, *, is_shared: bool = True) -> LinearLayer:
+        """A linear layer on a weight that exists already, such as a tied embedding."""
+        self._linears.append((layer := self.method_of(weight).linear(weight, bias), is_shared))
+        return layer
 
-    def experts(
-        self, inputs: int, outputs: Sequence[Sequence[WeightShard]], columns: range | None = None
-    ) -> Tensor | Fp8:
+    def experts(self, inputs: int, outputs: Sequence[Sequence[WeightShard]], columns: range | None = None) -> Weight:
         """Like the weight of `linear`, with a matrix for each expert."""
         return self._matrices(inputs, outputs, columns, quantizable=True)
 
     def seal(self) -> None:
-        """Call it after loading. A packed weight's plain form is freed, but the views of it stay."""
-        for linear, is_alone in self._linears:
-            linear.pack()
-            if linear.packed is not None and is_alone:
-                linear.weight.untyped_storage().resize_(0)
+        """Finishes the linear layers after loading. Until `unseal`, the slots' targets may have no storage."""
+        for layer, is_shared in self._linears:
+            self.method_of(layer.weight).finish_loading(layer, is_shared)
 
     def unseal(self) -> None:
         """Makes the slots' targets whole again, to be written to."""
-        for linear, is_alone in self._linears:
-            if linear.packed is not None and is_alone:
-                linear.weight.untyped_storage().resize_(linear.weight.nbytes)
-                linear.weight.copy_(linear.packed.to_dense())
-            linear.packed = None
+        for layer, is_shared in self._linears:
+            self.method_of(layer.weight).reopen(layer, is_shared)
 
     @property
     def size_bytes(self) -> int:
@@ -148,46 +137,25 @@ class Parameters:
 
     def _matrices(
         self, inputs: int, matrices: Sequence[Sequence[WeightShard]], columns: range | None, quantizable: bool
-    ) -> Tensor | Fp8:
+    ) -> Weight:
         starts = [0, *accumulate(len(rows.taken) for rows in matrices[0])]
         shape = len(matrices), starts[-1], inputs if columns is None else len(columns)
-        quantizes = quantizable and self.fp8.quantizes
-        stack: Tensor | Fp8
-        if self.fp8.kernels and all(quantizes or self._is_fp8(rows.name) for matrix in matrices for rows in matrix):
-            cuts = [*starts[:-1], *(rows.taken.start for rows in matrices[0])]
-            stack = self._empty_fp8(shape, cuts, columns or range(inputs), matrices[0][0].name)
-        else:
-            stack = torch.empty(shape, device=self.device, dtype=self.dtype)
+        cuts = *starts[:-1], *(rows.taken.start for rows in matrices[0])
+        quantizes = quantizable and self.quant.quantizes
+        is_quantized = quantizes or all(self.is_stored_quantized(rows.name) for matrix in matrices for rows in matrix)
+        method = self.quant if is_quantized and self.quant.kernels is not None else UNQUANTIZED
+        first_column = 0 if columns is None else columns.start
+        stack = method.create_weight(
+            WeightSpec(matrices[0][0].name, shape, cuts, first_column, self.dtype, self.device)
+        )
         for number, matrix in enumerate(matrices):
             for rows, start in zip(matrix, starts, strict=False):
                 which, count = rows.stack or (None, None)
                 stored_shape = (rows.total, inputs) if count is None else (count, rows.total, inputs)
                 slot = self.slots.setdefault(rows.name, WeightSlot(stored_shape, quantizes=quantizes))
-                slot.parts.append(SlotPart(_rows(stack[number], start, len(rows.taken)), rows.taken, columns, which))
+                target = method.view_rows(stack[number], start, len(rows.taken))
+                slot.parts.append(SlotPart(target, rows.taken, columns, which))
         return stack
-
-    def _is_fp8(self, name: str) -> bool:
-        return name in self.stored and self.stored[name].dtype == FP8_DTYPE
-
-    def _empty_fp8(self, shape: tuple[int, int, int], row_cuts: Iterable[int], columns: range, name: str) -> Fp8:
-        """Its blocks are small enough that each lies within one block of a stored tensor."""
-        down = math.gcd(_FP8_BLOCK, self.fp8.block[0], *row_cuts)
-        across = math.gcd(_FP8_BLOCK, self.fp8.block[1], columns.start)
-        if self.fp8.block[1] % _MIN_FP8_COLUMNS:
-            raise StartupError(
-                f"weight_block_size in config.json is {self.fp8.block[1]} columns wide, and the FP8 kernels need a "
-                f"multiple of {_MIN_FP8_COLUMNS}; quantize the model again in blocks of {_FP8_BLOCK}."
-            )
-        if across < _MIN_FP8_COLUMNS:
-            raise StartupError(
-                f"A rank's part of {name} would have {across} columns under one FP8 scale, and needs "
-                f"{_MIN_FP8_COLUMNS}; lower --tp, or spread the experts with --ep."
-            )
-        scales = torch.empty(
-            (shape[0], -(-shape[1] // down), -(-shape[2] // across)), device=self.device, dtype=torch.float32
-        )
-        values = torch.empty(shape, device=self.device, dtype=limits_of(self.device).fp8_dtype)
-        return Fp8(values, scales, (down, across))
 
     def _biases(self, outputs: Sequence[WeightShard], is_added: bool) -> Tensor:
         sizes = [len(rows.taken) for rows in outputs]
@@ -197,11 +165,3 @@ class Parameters:
             if is_added:
                 slot.parts.append(SlotPart(target, rows.taken))
         return biases
-
-
-def _rows(matrix: Tensor | Fp8, start: int, count: int) -> Tensor | Fp8:
-    if isinstance(matrix, Tensor):
-        return matrix[start : start + count]
-    down = matrix.block[0]
-    scales = matrix.scales[start // down : -(-(start + count) // down)]
-    return Fp8(matrix.values[start : start + count], scales, matrix.block)

@@ -11,6 +11,8 @@ _LAST_TOKEN = "lasttoken"
 
 
 class _Module(msgspec.Struct):
+    """An entry of sentence-transformers' modules.json."""
+
     path: str
     type: str
 
@@ -36,7 +38,7 @@ def check_pooling(folder: Path) -> None:
 
 
 def _pooling_modes(path: Path) -> list[str]:
-    """Older files have a switch for each mode."""
+    """The pooling modes that a file names. Older files have a switch for each."""
     keys = read_json(path)
     if stated := keys.get("pooling_mode"):
         return list(map(str, stated if isinstance(stated, list) else [stated]))

@@ -36,6 +36,7 @@ def _sizes(candidates: Iterable[int], works: Callable[[int], bool]) -> str:
 
 
 def _obstacle(config: ModelConfig, ranks: int) -> str | None:
+    """The first size of the model that cannot be split over so many ranks, if any."""
     split, repeatable = {"attention heads": config.num_heads}, {"KV heads": config.num_kv_heads}
     if config.moe is None or len(config.moe.layers) < config.num_layers:
         split["MLP channels"] = config.intermediate_size
@@ -54,20 +55,20 @@ def attention_tokens(config: ModelConfig) -> float:
 
     Routed experts are left out: ranks that wait for each other share that work, whichever of them has the token.
     """
-    moe, latent = config.moe, config.mla
+    moe, mla = config.moe, config.mla
     sparse = len(moe.layers) if moe else 0
     channels = (config.num_layers - sparse) * config.intermediate_size + sparse * (moe.shared_size if moe else 0)
     weights = config.num_layers * _projection_weights(config) + 3 * config.hidden_size * channels
-    per_layer = config.num_heads * (config.head_dim + (latent.value_dim if latent else config.head_dim))
+    per_layer = config.num_heads * (config.head_dim + (mla.value_dim if mla else config.head_dim))
     return weights / max(1, config.layer_kinds.count(LayerKind.FULL) * per_layer)
 
 
 def _projection_weights(config: ModelConfig) -> int:
-    """Of one attention layer."""
-    latent, hidden, heads = config.mla, config.hidden_size, config.num_heads
-    if latent is None:
+    """The number of weights in one attention layer's projections."""
+    mla, hidden, heads = config.mla, config.hidden_size, config.num_heads
+    if mla is None:
         return 2 * hidden * (heads + config.num_kv_heads) * config.head_dim
     width = heads * config.head_dim
-    queries = hidden * width if latent.query_rank is None else latent.query_rank * (hidden + width)
-    down, up = hidden * (latent.rank + config.rotary_dim), latent.rank * heads * (latent.nope_dim + latent.value_dim)
-    return queries + down + up + heads * latent.value_dim * hidden
+    queries = hidden * width if mla.query_rank is None else mla.query_rank * (hidden + width)
+    down, up = hidden * (mla.rank + config.rotary_dim), mla.rank * heads * (mla.nope_dim + mla.value_dim)
+    return queries + down + up + heads * mla.value_dim * hidden

@@ -1,3 +1,5 @@
+"""Reading config.json: defaults, overrides, RoPE settings and refusals."""
+
 import itertools
 import json
 import re
@@ -8,6 +10,7 @@ import transformers
 from safetensors.torch import save_file
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from baton.layers.quantization.formats import QuantConfig
 from baton.models.architecture import LayerKind
 from baton.models.config import read_config
 from baton.models.decoder.common import rope_table
@@ -235,7 +238,7 @@ def test_dtype_and_quantization_are_read_at_either_level(tmp_path):
     stated, nulls = {"torch_dtype": "float16", "quantization_config": FP8}, {"dtype": None, "quantization_config": None}
     for text, outer in ((stated, nulls), ({"dtype": "float32"}, stated)):
         config = read_config(wrapped(tmp_path, text, **outer))
-        assert (config.dtype, config.fp8_block) == ("float16", (128, 64))
+        assert (config.dtype, config.quant_config) == ("float16", QuantConfig("fp8", {"weight_block_size": (128, 64)}))
 
 
 def test_a_guessed_theta_is_logged(tmp_path, caplog):

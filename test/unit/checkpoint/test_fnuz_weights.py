@@ -3,13 +3,14 @@
 import pytest
 import torch
 
+from baton.layers.quantization.base import choose_quant_method
 from baton.models.config import read_config
 from baton.models.context import BuildContext
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.hashing import Sharing
 from baton.models.loader.updates import Updater
 from baton.models.loader.weights import load_model
-from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.parameters import Parameters
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from support.gpus import pretending
@@ -20,8 +21,8 @@ FAMILY = "qwen3_moe"
 
 def load(folder, is_dummy=False):
     config, kernels = read_config(folder), load_kernels("torch")
-    policy = Fp8Policy(config.fp8_block or (128, 128), is_dummy or config.fp8_block is None, kernels)
-    parameters = Parameters(torch.device("cpu"), torch.bfloat16, read_checkpoint(folder, config), policy)
+    quant = choose_quant_method(config.quant_config, "fp8", kernels, is_dummy)
+    parameters = Parameters(torch.device("cpu"), torch.bfloat16, read_checkpoint(folder, config), quant)
     load_model(BuildContext(config, parameters, kernels, context_length=64), None if is_dummy else folder)
     return parameters
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from baton.core.kv_cache.layout import padding
+from baton.layers.quantization.base import choose_quant_method
 from baton.models.config import read_config
 from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
@@ -15,7 +16,7 @@ from baton.models.loader.checkpoint import rename
 from baton.models.loader.source import StoredTensor
 from baton.models.loader.weights import check_fit
 from baton.models.mixers import CacheTypes, cache_layout
-from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.parameters import Parameters
 from baton.parallel.topology import ParallelRank, Topology
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
@@ -29,8 +30,8 @@ def build(name, folder, place):
         name: StoredTensor(name, Path("model.safetensors"), tensor.dtype, tensor.shape, 0, 0)
         for name, tensor in PUBLISHED[name].tensors().items()
     }
-    fp8 = Fp8Policy(config.fp8_block, kernels=kernels) if config.fp8_block else Fp8Policy(kernels=kernels)
-    parameters = Parameters(torch.device("meta"), torch.bfloat16, rename(stored, config), fp8)
+    quant = choose_quant_method(config.quant_config, kernels=kernels)
+    parameters = Parameters(torch.device("meta"), torch.bfloat16, rename(stored, config), quant)
     Decoder(BuildContext(config, parameters, kernels, context_length=1024, place=place))
     return parameters
 
@@ -47,7 +48,7 @@ def test_every_tensor_has_a_parameter_of_its_shape_and_width(tmp_path, name, tp)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_under_a_tenth_of_the_arena_is_padding(tmp_path, name):
+def test_under_a_tenth_of_the_kv_pool_is_padding(tmp_path, name):
     config = read_config(PUBLISHED[name].write_config(tmp_path))
     pages, states = (torch.bfloat16, torch.float8_e4m3fn), (torch.float32, torch.bfloat16)
     for tp, page_size, *dtypes in itertools.product((1, 2, 4, 8), (1, 16, 64, 128), pages, states):

@@ -1,3 +1,5 @@
+"""Finding a model in a folder, on the hub or in the hub's cache."""
+
 import json
 import subprocess
 import sys
@@ -5,7 +7,9 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import validate_repo_id
 
 from baton.models.loader.source import locate, read_json
 from baton.utils.errors import StartupError
@@ -27,6 +31,7 @@ class FakeHub:
         self.asked = []
 
     def model_info(self, name, **_):
+        validate_repo_id(name)
         self.asked.append(name)
         if self.error:
             raise self.error
@@ -39,7 +44,9 @@ class FakeHub:
         path.write_text(INDEX)
         return str(path)
 
-    def snapshot_download(self, name, *, allow_patterns, **_):
+    def snapshot_download(self, name, *, allow_patterns=None, **options):
+        if options.get("local_files_only"):
+            return snapshot_download(name, allow_patterns=allow_patterns, **options)
         for file in allow_patterns:
             self.hf_hub_download(name, file)
         repository = self.cache / "models--acme--tiny"
@@ -80,6 +87,11 @@ def test_a_missing_path_is_not_sent_to_the_hub(hub, tmp_path, path):
     with pytest.raises(StartupError, match="folder"):
         hub.locate(path)
     assert hub.asked == []
+
+
+def test_a_name_that_the_hub_does_not_allow_is_named(hub):
+    with pytest.raises(StartupError, match="nor a valid hub name"):
+        hub.locate("acme/ti--ny")
 
 
 def test_a_file_is_not_a_model(hub, tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from baton.layers.quantization.formats import QuantConfig
 from baton.models.config import read_config
 from support.checkpoints import FAMILIES, WRAPPERS
 from support.oracle import oracle_for, random_prompt
@@ -49,7 +50,8 @@ def test_granites_experts_come_apart(checkpoint, tmp_path):
 @pytest.mark.parametrize("family", ["deepseek_v3", "granitemoe", "qwen3_5_vl"])
 def test_an_fp8_checkpoint_and_its_twin(checkpoint, tmp_path, family):
     quantized, twin = as_fp8(checkpoint(family), tmp_path, block=(32, 16))
-    assert (read_config(quantized).fp8_block, read_config(twin).fp8_block) == ((32, 16), None)
+    assert read_config(quantized).quant_config == QuantConfig("fp8", {"weight_block_size": (32, 16)})
+    assert read_config(twin).quant_config is None
     stored, dequantized = read_tensors(quantized), read_tensors(twin)
     torch.testing.assert_close(dequantized, read_tensors(checkpoint(family)), rtol=1 / 16, atol=1e-4)
     scaled = [name for name in stored if f"{name}_scale_inv" in stored]

@@ -103,6 +103,8 @@ def test_a_head_that_does_not_fit_is_refused(checkpoint, tmp_path, build, keys, 
 
 def test_a_pickle_may_hold_only_tensors(checkpoint, tmp_path):
     class MakesFolder:
+        """An object whose unpickling makes a folder."""
+
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 

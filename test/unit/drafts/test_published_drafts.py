@@ -13,7 +13,7 @@ from baton.models.draft.checkpoint import read_draft_checkpoint
 from baton.models.draft.loader import build_draft
 from baton.models.loader.weights import check_fit
 from baton.parallel.topology import Topology
-from support.draft_rig import blueprint_of, draft_config
+from support.draft_rig import context_of, draft_config
 from support.drafts import Pair
 from support.published import PUBLISHED
 from support.published_drafts import PUBLISHED_HEADS
@@ -40,8 +40,8 @@ def write_hollow(folder, config, tensors=None):
 def fitted_slots(pair):
     draft = draft_config(pair)
     config = read_config(pair.target)
-    target = blueprint_of(config, device=META, place=Topology(pp=config.num_layers).places[0])
-    context = blueprint_of(draft.config, read_draft_checkpoint(draft), META)
+    target = context_of(config, device=META, place=Topology(pp=config.num_layers).places[0])
+    context = context_of(draft.config, read_draft_checkpoint(draft), META)
     build_draft(draft, context, target, Decoder(target))
     check_fit(draft.folder, context.parameters)
     return draft, context.parameters.slots

@@ -1,5 +1,5 @@
-"""The one decoder that every family is a setting of.
+"""The decoder-only transformer that all families share.
 
-A sublayer takes the term that the one before gave, and the residual stream. It begins with the norm that adds the two,
-so that its first product can do that too, and returns its rank's term of a sum over ranks, and the stream.
+A sublayer takes the output of the one before, and the residual stream. It begins with the norm that adds the two, so
+that this can be fused into its first GEMM. It returns its rank's term of the all-reduce, and the residual stream.
 """

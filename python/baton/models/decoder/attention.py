@@ -1,4 +1,4 @@
-"""Grouped-query attention, over all tokens or a window."""
+"""GQA (grouped-query attention), over all tokens or a sliding window."""
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ from baton.parallel.topology import Shard
 
 
 class GqaAttention(AttentionMixer):
+    """A GQA layer, which includes MHA and MQA. Its KV cache is one field of keys and values."""
+
     def __init__(
         self, context: BuildContext, module: str, layer: int, rope: Tensor, inputs: int, norm: Norm | None
     ) -> None:

@@ -1,4 +1,4 @@
-"""The table of rotary position embeddings."""
+"""What sublayers share: RMSNorm, the fused linear layer and the RoPE table."""
 
 import math
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from baton.layers.fused_linear import FusedLinear
+from baton.layers.linear import LinearLayer
 from baton.models.context import BuildContext
 from baton.models.hf_config import RopeConfig
-from baton.models.parameters import Projection
 from baton_kernel.neighbours import Activation, RmsNorm
 
 
@@ -17,6 +17,8 @@ def norm_weight(context: BuildContext, module: str, size: int) -> Tensor:
 
 
 class Norm:
+    """An RMSNorm, fused with the addition to the residual stream."""
+
     def __init__(self, context: BuildContext, module: str, size: int | None = None, eps: float | None = None) -> None:
         weight = norm_weight(context, module, size or context.config.hidden_size)
         self.settings = RmsNorm(weight, eps or context.config.rms_norm_eps)
@@ -28,11 +30,12 @@ class Norm:
 
 
 def fused_linear(
-    context: BuildContext, linear: Projection, norm: Norm | None = None, activation: Activation | None = None
+    context: BuildContext, linear: LinearLayer, norm: Norm | None = None, activation: Activation | None = None
 ) -> FusedLinear:
-    chain = FusedLinear(context.kernels, None if norm is None else norm.settings, linear, activation)
-    context.fused_linears.append(chain)
-    return chain
+    layer = FusedLinear(context.kernels, None if norm is None else norm.settings, linear, activation)
+    if layer.is_tunable:
+        context.fused_linears.append(layer)
+    return layer
 
 
 def rope_table(rope: RopeConfig, head_dim: int, length: int) -> Tensor:

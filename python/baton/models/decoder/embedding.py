@@ -1,9 +1,10 @@
-"""From tokens to hidden states, and back to logits. Ranks share out the vocabulary."""
+"""The embedding and the LM head, both sharded by vocabulary."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from baton.core.arithmetic import cdiv
 from baton.models.context import BuildContext
 from baton.models.decoder.common import fused_linear
 from baton.models.parameters import shard_of
@@ -11,18 +12,20 @@ from baton.models.parameters import shard_of
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
-def _share(context: BuildContext) -> tuple[range, int]:
-    """This rank's tokens, and how many of the last rank's the one before it has too, so that all have as many."""
+def _vocab_shard(context: BuildContext) -> tuple[range, int]:
+    """This rank's token ids, and by how many the last two shards overlap so that all are of one size."""
     shard, total = context.place.shard, context.config.vocab_size
-    each = -(-total // shard.count)
+    each = cdiv(total, shard.count)
     start = min(shard.index * each, total - each)
     return range(start, start + each), each * shard.count - total
 
 
 class Embedding:
+    """The vocabulary-parallel token embedding."""
+
     def __init__(self, context: BuildContext) -> None:
         config, parameters = context.config, context.parameters
-        self._held, _ = _share(context)
+        self._held, _ = _vocab_shard(context)
         self._first_own = context.place.shard.index * len(self._held)
         self.weight = parameters.tensor(
             f"{EMBEDDING}.weight", config.vocab_size, config.hidden_size, taken=[self._held]
@@ -46,9 +49,11 @@ class Embedding:
 
 
 class LmHead:
+    """The vocabulary-parallel LM head, which turns hidden states into logits."""
+
     def __init__(self, context: BuildContext, tied_to: Embedding | None) -> None:
         config, parameters = context.config, context.parameters
-        held, self._overlap = _share(context)
+        held, self._overlap = _vocab_shard(context)
         # A head that the checkpoint stores is the one that it was trained with, whatever the flag says.
         if config.tie_word_embeddings and f"{HEAD}.weight" not in parameters.stored:
             linear = parameters.linear_over((tied_to or Embedding(context)).weight)

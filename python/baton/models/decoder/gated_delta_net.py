@@ -20,7 +20,7 @@ _DeltaArguments = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, 
 
 @dataclass(frozen=True)
 class DeltaState:
-    """One layer's cache. The first two are the (pool, table, offsets) that its kernels take."""
+    """One layer's recurrent state. The first two fields are the (pool, table, offsets) that its kernels take."""
 
     delta: tuple[Tensor, Tensor, Tensor]
     conv: tuple[Tensor, Tensor, Tensor]
@@ -34,6 +34,8 @@ def _delta_of(config: ModelConfig) -> GatedDeltaConfig:
 
 
 class GatedDeltaNet(RecurrentMixer):
+    """A gated delta net layer, the linear attention of Qwen3-Next and Qwen3.5."""
+
     def __init__(self, context: BuildContext, module: str, layer: int, norm: Norm) -> None:
         delta = _delta_of(context.config)
         config, parameters, shard = context.config, context.parameters, context.place.shard
@@ -50,7 +52,7 @@ class GatedDeltaNet(RecurrentMixer):
             qkvz = [WeightShard(f"{module}.in_proj_qkv.weight", channels, rows) for rows in taken]
             qkvz.append(shard_of(f"{module}.in_proj_z", delta.value_heads, delta.value_dim, values))
             ba = [shard_of(f"{module}.in_proj_{part}", delta.value_heads, taken=values) for part in "ba"]
-        self._input_norm = norm  # apart, since two products take its result
+        self._input_norm = norm  # apart, since two GEMMs take its result
         self._qkvz = fused_linear(context, parameters.linear(config.hidden_size, qkvz))
         self._ba = fused_linear(context, parameters.linear(config.hidden_size, ba, quantizable=False))
         self._conv = parameters.tensor(f"{module}.conv1d.weight", channels, 1, delta.conv_width, taken=taken)[:, 0]
@@ -113,7 +115,7 @@ class GatedDeltaNet(RecurrentMixer):
         return self._output(self._kernels.gated_rms_norm(mixed, qkvz[:, channels:], self._norm, self._eps), residual)
 
     def commit(self, states: DeltaState, rows: Tensor, draft_slots: Tensor, longest: int) -> None:
-        """Moves the state on over drafts that were accepted."""
+        """Advances the state over the draft tokens that were accepted."""
         qkv, ba = (draft_inputs.index_select(0, draft_slots) for draft_inputs in states.draft_inputs)
         self._run_single_tokens(qkv, ba, states, rows, longest, keeps_all=True)
 

@@ -1,4 +1,4 @@
-"""Multi-head latent attention. Every rank caches the same latent, and attends to it with its own heads."""
+"""MLA (multi-head latent attention), as in DeepSeek's models."""
 
 from dataclasses import replace
 
@@ -22,38 +22,40 @@ def _mla_of(config: ModelConfig) -> MlaConfig:
 
 
 class MlaAttention(AttentionMixer):
+    """An MLA layer. Every rank caches the same latent, and attends to it with its own heads."""
+
     def __init__(
         self, context: BuildContext, module: str, layer: int, rope: Tensor, inputs: int, norm: Norm | None
     ) -> None:
-        latent = _mla_of(context.config)
+        mla = _mla_of(context.config)
         config, parameters = context.config, context.parameters
         heads, hidden = context.place.shard.of(config.num_heads), config.hidden_size
-        self._kv_width = latent.rank + config.rotary_dim
+        self._kv_width = mla.rank + config.rotary_dim
         kv = shard_of(f"{module}.kv_a_proj_with_mqa", self._kv_width)
         self._expand_queries: FusedLinear | None = None
-        if latent.query_rank is None:
+        if mla.query_rank is None:
             queries = shard_of(f"{module}.q_proj", config.num_heads, config.head_dim, heads)
         else:
-            queries = shard_of(f"{module}.q_a_proj", latent.query_rank)
+            queries = shard_of(f"{module}.q_a_proj", mla.query_rank)
             expanded = shard_of(f"{module}.q_b_proj", config.num_heads, config.head_dim, heads)
-            query_norm = Norm(context, f"{module}.q_a_layernorm", latent.query_rank, latent.norm_eps)
-            self._expand_queries = fused_linear(context, parameters.linear(latent.query_rank, [expanded]), query_norm)
+            query_norm = Norm(context, f"{module}.q_a_layernorm", mla.query_rank, mla.norm_eps)
+            self._expand_queries = fused_linear(context, parameters.linear(mla.query_rank, [expanded]), query_norm)
         self._project = fused_linear(context, parameters.linear(inputs, [queries, kv], bias=config.qkv_bias), norm)
-        self._kv_norm = norm_weight(context, f"{module}.kv_a_layernorm", latent.rank)
-        # Never FP8: decoding multiplies by it from either side, head by head.
-        up_rows = latent.nope_dim + latent.value_dim
+        self._kv_norm = norm_weight(context, f"{module}.kv_a_layernorm", mla.rank)
+        # Never quantized: decoding multiplies by it from either side, head by head.
+        up_rows = mla.nope_dim + mla.value_dim
         self._up = parameters.tensor(
-            f"{module}.kv_b_proj.weight", config.num_heads * up_rows, latent.rank, taken=[scaled(heads, up_rows)]
-        ).view(len(heads), up_rows, latent.rank)
+            f"{module}.kv_b_proj.weight", config.num_heads * up_rows, mla.rank, taken=[scaled(heads, up_rows)]
+        ).view(len(heads), up_rows, mla.rank)
         output = parameters.linear(
-            config.num_heads * latent.value_dim,
+            config.num_heads * mla.value_dim,
             [shard_of(f"{module}.o_proj", hidden)],
-            columns=scaled(heads, latent.value_dim),
+            columns=scaled(heads, mla.value_dim),
             bias=config.output_bias,
         )
         self._output = fused_linear(context, output)
         self._kernels = context.kernels
-        self._settings = latent.norm_eps, latent.interleaved
+        self._settings = mla.norm_eps, mla.interleaved
         self._rope = rope
         self._layer = layer
 
@@ -65,8 +67,8 @@ class MlaAttention(AttentionMixer):
     @staticmethod
     def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> AttentionShape:
         mla = _mla_of(config)
-        latent = MlaShape(mla.rank, mla.nope_dim, config.rotary_dim, mla.value_dim)
-        return replace(GqaAttention.attention_shape(config, shard, types, window), latent=latent)
+        shape = MlaShape(mla.rank, mla.nope_dim, config.rotary_dim, mla.value_dim)
+        return replace(GqaAttention.attention_shape(config, shard, types, window), latent=shape)
 
     @staticmethod
     def activations_per_token(config: ModelConfig) -> int:

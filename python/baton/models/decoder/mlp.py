@@ -4,16 +4,18 @@ from torch import Tensor
 
 from baton.layers.forward_batch import ForwardBatch
 from baton.layers.linear import fp32_matmul
+from baton.layers.quantization.base import Weight
 from baton.models.architecture import MoeConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm, fused_linear
 from baton.models.parameters import WeightShard, scaled, shard_of
 from baton.parallel.moe.base import GlobalTokenCounts
-from baton_kernel.fp8 import Fp8
 from baton_kernel.routing import Routing
 
 
 class GatedMlp:
+    """A gated MLP (SwiGLU or GeGLU), sharded by channel."""
+
     def __init__(self, context: BuildContext, module: str, inner: int, norm: Norm | None) -> None:
         config, parameters = context.config, context.parameters
         hidden, taken, bias = config.hidden_size, context.place.shard.of(inner), config.mlp_bias
@@ -28,6 +30,8 @@ class GatedMlp:
 
 
 class MixtureOfExperts:
+    """An MoE layer: the router, this rank's experts, and any shared expert."""
+
     def __init__(self, context: BuildContext, moe: MoeConfig, module: str, norm: Norm) -> None:
         parameters, hidden = context.parameters, context.config.hidden_size
         self._norm = norm
@@ -38,7 +42,7 @@ class MixtureOfExperts:
         self._routing = Routing(
             moe.top_k, moe.scoring == "sigmoid", moe.normalize, moe.scale, moe.groups, moe.top_groups, moe.group_best
         )
-        self._gate_up, self._down = _expert_weights(context, moe, f"{module}.experts")
+        self._quant, self._matrices = parameters.quant, _expert_weights(context, moe, f"{module}.experts")
         self._shared = None
         if moe.shared_size:
             self._shared = GatedMlp(context, f"{module}.shared_experts", moe.shared_size, norm=None)
@@ -54,10 +58,10 @@ class MixtureOfExperts:
     def _routed(self, x: Tensor, token_counts: GlobalTokenCounts) -> Tensor:
         experts, weights = self._kernels.route(fp32_matmul(x, self._router), self._bias, self._routing)
         here = self._dispatcher.dispatch(x, experts, weights, token_counts)
-        matrices = self._gate_up, self._down
-        return here.combine(
-            self._kernels.run_experts(here.x, here.experts, here.weights, *matrices, here.reads_unrouted)
+        outputs = self._quant.apply_experts(
+            self._kernels, here.x, here.experts, here.weights, self._matrices, here.reads_unrouted
         )
+        return here.combine(outputs)
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         x, residual = self._norm(x, residual)
@@ -70,8 +74,8 @@ class MixtureOfExperts:
         return routed.addcmul_(shared, (x @ self._shared_gate.T).sigmoid()), residual
 
 
-def _expert_weights(context: BuildContext, moe: MoeConfig, module: str) -> tuple[Tensor | Fp8, Tensor | Fp8]:
-    """A checkpoint has a tensor for each expert and projection, or two stacks."""
+def _expert_weights(context: BuildContext, moe: MoeConfig, module: str) -> tuple[Weight, Weight]:
+    """The stacks (gate_up, down). A checkpoint has a tensor for each expert and projection, or two stacks."""
     parameters, hidden, inner = context.parameters, context.config.hidden_size, moe.intermediate_size
     held, taken = context.place.experts.of(moe.experts), context.place.within_expert.of(inner)
     if f"{module}.gate_up_proj" in parameters.stored:
@@ -83,5 +87,5 @@ def _expert_weights(context: BuildContext, moe: MoeConfig, module: str) -> tuple
     else:
         gate_up = [[shard_of(f"{module}.{e}.{part}_proj", inner, taken=taken) for part in ("gate", "up")] for e in held]
         down = [[shard_of(f"{module}.{e}.down_proj", hidden)] for e in held]
-        parameters.elsewhere += [f"{module}.{e}." for e in range(moe.experts) if e not in held]
+        parameters.skipped += [f"{module}.{e}." for e in range(moe.experts) if e not in held]
     return parameters.experts(hidden, gate_up), parameters.experts(inner, down, taken)

@@ -1,4 +1,4 @@
-"""The layers of one pipeline stage."""
+"""The decoder and its layers."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -30,7 +30,7 @@ def rope_tables(context: BuildContext) -> dict[LayerKind, Tensor]:
 
 
 class Block:
-    """A layer. A draft head gives it no first norm, and opens it in its own way, with `inputs` channels."""
+    """A mixer and an MLP. A draft head builds one without a first norm, and feeds it `inputs` channels."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Block:
         self._group = context.group
 
     def run(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
-        """May overwrite `residual`. Returns the last term, which is not yet added, and the stream."""
+        """Returns the MLP's output, which is not yet added, and the residual stream. May overwrite `residual`."""
         term, residual = self.mixer(x, residual, batch)
         term, residual = self.mlp(self._finish(term, 0), residual, batch)
         assert residual is not None
@@ -73,6 +73,8 @@ class Block:
 
 
 class Layer(Block):
+    """A decoder layer: a block with its input norm."""
+
     def __init__(self, context: BuildContext, number: int, ropes: Mapping[LayerKind, Tensor]) -> None:
         norm = Norm(context, f"model.layers.{number}.input_layernorm")
         super().__init__(context, number, ropes, context.config.hidden_size, norm)
@@ -91,6 +93,8 @@ def _mixer(
 
 
 class Decoder:
+    """The model, or the part of it that one pipeline stage holds."""
+
     def __init__(self, context: BuildContext) -> None:
         config, parameters, place = context.config, context.parameters, context.place
         ropes, own = rope_tables(context), place.layers(config.num_layers)
@@ -99,14 +103,15 @@ class Decoder:
         self._layers = [Layer(context, number, ropes) for number in own]
         self._norm = Norm(context, _NORM) if place.is_last_stage else None
         self._head = LmHead(context, self.embedding) if place.is_last_stage and context.has_head else None
-        parameters.elsewhere += [f"model.layers.{number}." for number in range(config.num_layers) if number not in own]
-        ends = (EMBEDDING, self.embedding), (_NORM, self._norm), (HEAD, self._head)
-        parameters.elsewhere += [f"{module}.weight" for module, built in ends if built is None]
+        parameters.skipped += [f"model.layers.{number}." for number in range(config.num_layers) if number not in own]
+        outer = (EMBEDDING, self.embedding), (_NORM, self._norm), (HEAD, self._head)
+        parameters.skipped += [f"{module}.weight" for module, built in outer if built is None]
 
     def forward(self, batch: ForwardBatch, x: Tensor | None = None) -> Tensor:
-        """Writes cache entries. Takes the hidden states of the stage before, if there is one, and gives its own.
+        """Runs the layers, which write the KV cache. `x` is the output of the stage before, if there is one.
 
-        Beside each lies the residual stream at every tap, which is zeros until some stage has reached it.
+        Beside each hidden state lie the auxiliary hidden states, which are zeros until some stage has reached their
+        layer.
         """
         if x is None:
             assert self.embedding is not None
@@ -114,29 +119,31 @@ class Decoder:
             carried = [torch.zeros_like(x) for _ in self._aux_layers]
         else:
             x, *carried = x.split_with_sizes([self._hidden_size] * (1 + len(self._aux_layers)), dim=1)
-        tapped, residual = dict(zip(self._aux_layers, carried, strict=True)), None
-        if self._own.start in tapped:
-            tapped[self._own.start] = x.clone()
+        aux_states, residual = dict(zip(self._aux_layers, carried, strict=True)), None
+        if self._own.start in aux_states:
+            aux_states[self._own.start] = x.clone()
         for number, layer in zip(self._own, self._layers, strict=True):
             x, residual = layer(x, residual, batch)
-            if number + 1 in tapped:
-                tapped[number + 1] = x + residual
+            if number + 1 in aux_states:
+                aux_states[number + 1] = x + residual
         assert residual is not None
         hidden = x + residual if self._norm is None else self._norm(x, residual)[0]
-        return torch.cat([hidden, *(tapped[tap] for tap in self._aux_layers)], dim=1) if self._aux_layers else hidden
+        if not self._aux_layers:
+            return hidden
+        return torch.cat([hidden, *(aux_states[number] for number in self._aux_layers)], dim=1)
 
     def commit(self, states: Mapping[int, Any], longest: int, rows: Tensor, draft_slots: Tensor) -> None:
-        """Moves recurrent state on over accepted drafts: runs of at most `longest` tokens in the same row."""
+        """Advances recurrent state over accepted drafts: runs of at most `longest` tokens in the same row."""
         for number, layer in zip(self._own, self._layers, strict=True):
             if isinstance(layer.mixer, RecurrentMixer):
                 layer.mixer.commit(states[number], rows, draft_slots, longest)
 
     def run_idle(self, token_counts: GlobalTokenCounts) -> None:
-        """A step with no tokens of its own, in which other ranks need its experts."""
+        """Runs an idle batch: a step with no tokens of its own, in which other ranks need its experts."""
         for layer in self._layers:
             layer.run_idle(token_counts)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Without a head, the hidden states themselves."""
+        """The logits or, for an embedding model, the hidden states themselves."""
         hidden = hidden[..., : self._hidden_size]
         return hidden if self._head is None else self._head(hidden)

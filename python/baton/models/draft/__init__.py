@@ -1,1 +1,1 @@
-"""Models that guess the next tokens, for the target to verify."""
+"""Draft models for speculative decoding, which guess the next tokens for the target model to verify."""

@@ -1,4 +1,4 @@
-"""What the executor needs of a draft."""
+"""The interface and the config of a draft model."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -13,6 +13,8 @@ from baton.parallel.moe.base import GlobalTokenCounts
 
 
 class DraftKind(Enum):
+    """The architecture of a draft model."""
+
     EAGLE = auto()
     EAGLE3 = auto()
     NEXTN = auto()  # a multi-token-prediction layer
@@ -21,6 +23,8 @@ class DraftKind(Enum):
 
 @dataclass(frozen=True)
 class DraftConfig:
+    """A draft model's kind, layers and folder."""
+
     kind: DraftKind
     config: ModelConfig  # of its own layers, which are numbered from 0 and are never recurrent
     folder: Path  # where its weights are
@@ -30,11 +34,13 @@ class DraftConfig:
 
     @property
     def reads_hidden(self) -> bool:
-        """If so, its entry at a position comes from the target's hidden state there and the token after it."""
+        """Whether its cache entry at a position comes from the target's hidden state there and the next token."""
         return self.kind is not DraftKind.STANDALONE
 
 
 class Draft(Protocol):
+    """A draft model, as the executor runs it."""
+
     def features_of(self, hidden: Tensor) -> Tensor | None:
         """What `forward` takes, from what the target's `forward` gave. None if it reads no hidden state."""
 
@@ -42,7 +48,7 @@ class Draft(Protocol):
         """Writes cache entries. Returns [tokens, hidden_size], which `logits` and the next `forward` both take."""
 
     def logits(self, features: Tensor) -> Tensor:
-        """Over the target's vocabulary, with -inf for the tokens that it never drafts."""
+        """Logits over the target's vocabulary, with -inf for the tokens that it never drafts."""
 
     def run_idle(self, token_counts: GlobalTokenCounts) -> None:
-        """A pass with no tokens of its own, in which other ranks need its experts."""
+        """Runs an idle batch: a pass with no tokens of its own, in which other ranks need its experts."""

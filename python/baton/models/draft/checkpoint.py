@@ -1,4 +1,4 @@
-"""A draft's tensors, which may be safetensors or torch's own."""
+"""A draft model's checkpoint, in safetensors or torch's pickle format."""
 
 from collections.abc import Mapping
 from itertools import groupby
@@ -26,7 +26,7 @@ def draft_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def read_draft_checkpoint(draft: DraftConfig) -> dict[str, StoredTensor]:
-    """Its tensors under Baton's names."""
+    """The draft's tensors under Baton's names."""
     stored = rename(draft_tensors(draft.folder), draft.config)
     if draft.kind is DraftKind.NEXTN and not stored:
         raise StartupError(
@@ -37,7 +37,7 @@ def read_draft_checkpoint(draft: DraftConfig) -> dict[str, StoredTensor]:
 
 
 def hash_tensors(stored: Mapping[str, StoredTensor], share: Shard) -> Terms:
-    """Of every byte, whichever format holds it."""
+    """Hashes this rank's share of every tensor, whichever file format holds it."""
     hasher = Hasher(Sharing())
     for file, names in groupby(sorted(stored, key=lambda name: stored[name].file), key=lambda name: stored[name].file):
         with open_shard(file) as shard:
@@ -48,7 +48,7 @@ def hash_tensors(stored: Mapping[str, StoredTensor], share: Shard) -> Terms:
 
 
 def is_copy(stored: StoredTensor, original: StoredTensor | None) -> bool:
-    """Judged by rows from all over a matrix. A copy may have been rounded to another 16-bit type."""
+    """Whether a matrix is a copy of another, judged by sampled rows. It may be rounded to another 16-bit type."""
     if original is None or stored.shape != original.shape:
         return False
     step = max(1, stored.shape[0] // _SAMPLE_ROWS)

@@ -1,4 +1,4 @@
-"""Tells which kind of draft a checkpoint is, and whether it fits the target."""
+"""Reads a draft model's config: which kind of draft it is, and whether it fits the target."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from baton.models.architecture import LayerKind, ModelConfig
-from baton.models.config import read_config, read_fp8_block
+from baton.models.config import read_config, read_quant_config
 from baton.models.draft.base import DraftConfig, DraftKind
 from baton.models.draft.checkpoint import draft_tensors
 from baton.models.families import deepseek_v3, llama, qwen3_5, qwen3_5_moe, qwen3_next
@@ -17,18 +17,45 @@ from baton.models.families.decoder import ANY_PREFIX, with_names
 from baton.models.hf_config import ConfigFile, Count, CountOrZero
 from baton.utils.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
+_MAX_PADDING = 1024  # vocabularies that differ by more are of different tokenizers
 _EAGLE_RENAMES = ((r"^(model\.)?midlayer\.", "model.layers.0."), (r"^fc\.", "model.fc."))
 
 
-class _TapKeys(msgspec.Struct):
+# These number their MTP layer on from the model's own layers. The others keep it under "mtp.".
+_NUMBERED_ON = tuple(deepseek_v3.FAMILY.architectures)
+_MODEL_TYPES = (
+    *_NUMBERED_ON,
+    *(name for qwen in (qwen3_next, qwen3_5, qwen3_5_moe) for name in qwen.FAMILY.architectures),
+)
+# From the names within the predictor, whichever family's, to Baton's.
+_NEXTN_RENAMES = (
+    (r"^(enorm|pre_fc_norm_embedding)\.", "model.enorm."),
+    (r"^(hnorm|pre_fc_norm_hidden)\.", "model.hnorm."),
+    (r"^(eh_proj|fc)\.", "model.fc."),
+    (r"^(shared_head\.)?norm\.", "model.norm."),
+    (r"^(layers\.0\.)?(self_attn|mlp|\w+_layernorm)\.", r"model.layers.0.\2."),
+)
+# The target's tensors, copies of its embedding and LM head, and every MTP layer after the first.
+_EXTRAS = (r"target\.", r"embed_tokens\.", r"shared_head\.head\.", r"layers\.", r".*\.rotary_emb\.")
+
+
+class _AuxLayerKeys(msgspec.Struct):
+    """The key that names the layers of an EAGLE3 head's auxiliary hidden states."""
+
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
 
 
-class _EagleSection(_TapKeys):
+class _EagleSection(_AuxLayerKeys):
+    """The eagle_config section of a head's config.json."""
+
     use_aux_hidden_state: bool = True
 
 
-class _HeadKeys(_TapKeys):
+class _HeadKeys(_AuxLayerKeys):
+    """The keys of an EAGLE or EAGLE3 head's config.json."""
+
     architectures: list[str] | None = None
     transformer_layer_config: dict[str, Any] | None = None  # where speculators keeps the keys of the layers
     eagle_config: _EagleSection | None = None
@@ -56,12 +83,12 @@ def read_eagle3(file: ConfigFile, names: Collection[str], target: ModelConfig) -
     file.require("norm_output", keys.norm_output, False)
     _check_width(file, keys.target_hidden_size or config.hidden_size, target)
     fewer = None if keys.draft_vocab_size == config.vocab_size else keys.draft_vocab_size
-    aux_layers = _read_taps(file, keys, target.num_layers)
+    aux_layers = _read_aux_layers(file, keys, target.num_layers)
     return DraftConfig(DraftKind.EAGLE3, config, file.path.parent, aux_layers, fewer, keys.norm_before_residual)
 
 
 def _read_layers(file: ConfigFile, names: Collection[str]) -> ModelConfig:
-    """They are Llama's, whichever model_type was copied from the target. The tensors tell what is added."""
+    """A head's layers are Llama's, whatever its model_type says. The tensors tell of biases and QK norms."""
     keys = file.text_keys(_HeadKeys)
     config = llama.read(ConfigFile(file.path, keys.transformer_layer_config or {}))
     qkv_bias, output_bias, qk_norm = (
@@ -74,7 +101,7 @@ def _read_layers(file: ConfigFile, names: Collection[str]) -> ModelConfig:
         output_bias=output_bias,
         qk_norm=qk_norm,
         tie_word_embeddings=False,
-        fp8_block=read_fp8_block(file),
+        quant_config=read_quant_config(file),
     )
 
 
@@ -86,7 +113,7 @@ def _check_width(file: ConfigFile, width: int, target: ModelConfig) -> None:
         )
 
 
-def _read_taps(file: ConfigFile, keys: _HeadKeys, layers: int) -> tuple[int, ...]:
+def _read_aux_layers(file: ConfigFile, keys: _HeadKeys, layers: int) -> tuple[int, ...]:
     section = keys.eagle_config or _EagleSection()
     file.require("use_aux_hidden_state", section.use_aux_hidden_state, True)
     # One key has two meanings: under eagle_config it names layers' outputs, and at the top level their inputs.
@@ -100,24 +127,9 @@ def _read_taps(file: ConfigFile, keys: _HeadKeys, layers: int) -> tuple[int, ...
     return tuple(aux_layers)
 
 
-_NUMBERED_ON = tuple(deepseek_v3.FAMILY.architectures)  # the others keep theirs under "mtp."
-_MODEL_TYPES = (
-    *_NUMBERED_ON,
-    *(name for qwen in (qwen3_next, qwen3_5, qwen3_5_moe) for name in qwen.FAMILY.architectures),
-)
-# From the names within the predictor, whichever family's, to Baton's.
-_NEXTN_RENAMES = (
-    (r"^(enorm|pre_fc_norm_embedding)\.", "model.enorm."),
-    (r"^(hnorm|pre_fc_norm_hidden)\.", "model.hnorm."),
-    (r"^(eh_proj|fc)\.", "model.fc."),
-    (r"^(shared_head\.)?norm\.", "model.norm."),
-    (r"^(layers\.0\.)?(self_attn|mlp|\w+_layernorm)\.", r"model.layers.0.\2."),
-)
-# The target's tensors, copies of its ends, and predictors after the first, which stands in for them all.
-_EXTRAS = (r"target\.", r"embed_tokens\.", r"shared_head\.head\.", r"layers\.", r".*\.rotary_emb\.")
-
-
 class _PredictorKeys(msgspec.Struct):
+    """The keys that count a model's MTP (multi-token prediction) layers."""
+
     model_type: str | None = None
     num_nextn_predict_layers: CountOrZero = 1
     mtp_num_hidden_layers: CountOrZero = 1
@@ -139,7 +151,7 @@ def read_own_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
 
 
 def read_exported_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
-    """From a folder of the layer alone, or of another copy of the whole model."""
+    """Reads an MTP layer from a folder of that layer alone, or of another copy of the whole model."""
     folder = file.path.parent
     saved = read_config(folder)
     sizes = [(config.hidden_size, config.num_heads, config.mla, config.delta) for config in (saved, target)]
@@ -149,7 +161,7 @@ def read_exported_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
             f"not fit this {target.model_type} with {target.hidden_size}; choose this model's own layer."
         )
     number = 0 if saved.architecture.endswith("NextN") else saved.num_layers
-    return DraftConfig(DraftKind.NEXTN, replace(_predictor(target, number), fp8_block=saved.fp8_block), folder)
+    return DraftConfig(DraftKind.NEXTN, replace(_predictor(target, number), quant_config=saved.quant_config), folder)
 
 
 def _predictor(target: ModelConfig, number: int) -> ModelConfig:
@@ -164,15 +176,10 @@ def _predictor(target: ModelConfig, number: int) -> ModelConfig:
     )
 
 
-logger = logging.getLogger(__name__)
-
-_MAX_PADDING = 1024  # vocabularies that differ by more are of different tokenizers
-
-
 def read_draft(
     algorithm: str, draft_folder: Path | None, target: ModelConfig, target_folder: Path, overrides: Mapping[str, Any]
 ) -> DraftConfig:
-    """`overrides` are the target's, so they reach only a layer of its own checkpoint."""
+    """Reads any kind of draft. `overrides` are the target's, so they reach only a layer of its own checkpoint."""
     asked = DraftKind[algorithm.upper()]
     if draft_folder is None or (asked is not DraftKind.STANDALONE and draft_folder.samefile(target_folder)):
         return read_own_nextn(ConfigFile(target_folder / "config.json", overrides), target)

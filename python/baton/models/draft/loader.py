@@ -7,22 +7,32 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from baton.layers.quantization.base import QuantMethod, choose_quant_method
 from baton.models.context import BuildContext
 from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, LmHead
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
 from baton.models.draft.checkpoint import is_copy, read_draft_checkpoint
-from baton.models.draft.models import DraftVocabulary, Eagle, Eagle3, NextN, Standalone, fitted, spread, within
+from baton.models.draft.models import (
+    DraftVocabulary,
+    Eagle,
+    Eagle3,
+    NextN,
+    Standalone,
+    clamp_tokens,
+    resize_logits,
+    scatter_logits,
+)
 from baton.models.loader.digest import weights_digest
 from baton.models.loader.weights import fill, read_tensor
-from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.parameters import Parameters
 from baton.utils.errors import StartupError
 
 _EMBEDDING, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 _OFFSETS = "d2t"  # for each of an EAGLE3 head's tokens, how much higher the target's id for it is
 
 
-def build_ends(
+def _build_vocabulary(
     draft: DraftConfig, context: BuildContext, target_context: BuildContext, target: Decoder
 ) -> DraftVocabulary:
     embed = _own_embedding(context, target_context)
@@ -37,7 +47,7 @@ def _has_own(name: str, context: BuildContext, target: BuildContext) -> bool:
         return True
     if name in parameters.stored and not is_copy(parameters.stored[name], target.parameters.stored.get(name)):
         return True
-    parameters.elsewhere.append(name)
+    parameters.skipped.append(name)
     return False
 
 
@@ -45,11 +55,11 @@ def _own_embedding(context: BuildContext, target: BuildContext) -> Callable[[Ten
     if not _has_own(_EMBEDDING, context, target):
         return None
     embedding, size = Embedding(context), context.config.vocab_size
-    return embedding if size >= target.config.vocab_size else lambda tokens: embedding(within(tokens, size))
+    return embedding if size >= target.config.vocab_size else lambda tokens: embedding(clamp_tokens(tokens, size))
 
 
 def _load_embedding(target: BuildContext) -> Embedding:
-    """On a stage that is not the first."""
+    """Loads the target's embedding on a pipeline stage that is not the first."""
     stored = {name: tensor for name, tensor in target.parameters.stored.items() if name == _EMBEDDING}
     parameters = Parameters(target.parameters.device, target.parameters.dtype, stored)
     embedding = Embedding(replace(target, parameters=parameters))
@@ -59,15 +69,15 @@ def _load_embedding(target: BuildContext) -> Embedding:
 
 def _own_head(draft: DraftConfig, context: BuildContext, target: BuildContext) -> Callable[[Tensor], Tensor] | None:
     size = target.config.vocab_size
-    context.parameters.elsewhere.append(_OFFSETS)  # integers, which no slot takes
+    context.parameters.skipped.append(_OFFSETS)  # integers, which no slot takes
     if draft.head_vocab_size is not None:
         head = LmHead(replace(context, config=replace(draft.config, vocab_size=draft.head_vocab_size)), None)
         tokens = _head_tokens(draft, draft.head_vocab_size, context.parameters, size)
-        return lambda features: spread(head(features), tokens, size)
+        return lambda features: scatter_logits(head(features), tokens, size)
     if not _has_own(_HEAD, context, target):
         return None
     whole = LmHead(context, None)
-    return lambda features: fitted(whole(features), size)
+    return lambda features: resize_logits(whole(features), size)
 
 
 def _head_tokens(draft: DraftConfig, count: int, parameters: Parameters, target_size: int) -> Tensor:
@@ -85,7 +95,7 @@ def _head_tokens(draft: DraftConfig, count: int, parameters: Parameters, target_
 
 
 def draft_digest(draft: DraftConfig, hashes: Mapping[str, int]) -> str:
-    """Equal for drafts that write the same cache entries, wherever their files are and however these name things."""
+    """A digest that is equal for drafts that write the same KV cache, whatever their paths and tensor names."""
     shape = replace(draft.config, architecture="", renames=(), extras=(), eos_token_ids=(), sampling_defaults={})
     described = (
         draft.kind.name,
@@ -101,30 +111,30 @@ def draft_digest(draft: DraftConfig, hashes: Mapping[str, int]) -> str:
 def load_draft(
     draft: DraftConfig, context: BuildContext, target_context: BuildContext, target: Decoder, is_dummy: bool
 ) -> Draft:
-    """On the last stage, once the target is loaded. Of `context.parameters` it sets what the checkpoint decides."""
+    """Loads a draft on the last stage, after the target. Sets the checkpoint of `context.parameters`."""
     parameters = context.parameters
-    parameters.stored = {} if is_dummy else read_draft_checkpoint(draft)
-    parameters.fp8 = _fp8_policy(draft, parameters.fp8, target_context, is_dummy)
+    stored = {} if is_dummy else read_draft_checkpoint(draft)
+    parameters.use_checkpoint(stored, _quant_method(draft, parameters.quant, target_context, is_dummy))
     model = build_draft(draft, context, target_context, target)
     fill(parameters, None if is_dummy else draft.folder)
     return model
 
 
 def build_draft(draft: DraftConfig, context: BuildContext, target_context: BuildContext, target: Decoder) -> Draft:
-    """Its slots are still to be filled."""
+    """Builds a draft whose weights are still to be loaded."""
     if draft.kind is DraftKind.STANDALONE:
         return Standalone(context, target_context.config.vocab_size)
-    ends = build_ends(draft, context, target_context, target)
+    vocabulary = _build_vocabulary(draft, context, target_context, target)
     if draft.kind is DraftKind.EAGLE3:
-        return Eagle3(context, ends, draft, target_context.config.hidden_size)
-    return (Eagle if draft.kind is DraftKind.EAGLE else NextN)(context, ends)
+        return Eagle3(context, vocabulary, draft, target_context.config.hidden_size)
+    return (Eagle if draft.kind is DraftKind.EAGLE else NextN)(context, vocabulary)
 
 
-def _fp8_policy(draft: DraftConfig, given: Fp8Policy, target: BuildContext, is_dummy: bool) -> Fp8Policy:
-    if draft.config.fp8_block is not None:
-        return Fp8Policy(draft.config.fp8_block, quantizes=is_dummy, kernels=given.kernels)
+def _quant_method(draft: DraftConfig, given: QuantMethod, target: BuildContext, is_dummy: bool) -> QuantMethod:
+    if draft.config.quant_config is not None:
+        return choose_quant_method(draft.config.quant_config, kernels=given.kernels, is_dummy=is_dummy)
     if draft.kind is not DraftKind.NEXTN:
         return given
-    # It shares the target's dispatcher, which may send tokens in FP8 if the target's experts are.
-    shared = target.parameters.fp8
-    return replace(shared, quantizes=shared.quantizes or target.config.fp8_block is not None)
+    # An MTP layer shares the target's dispatcher, which may send tokens in the form that the target's experts take.
+    shared = target.parameters.quant
+    return replace(shared, quantizes=shared.quantizes or target.config.quant_config is not None)

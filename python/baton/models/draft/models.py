@@ -1,4 +1,4 @@
-"""A small model of its own as a draft."""
+"""The draft models: EAGLE, EAGLE3, an MTP layer (NextN) and a standalone model."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,46 +10,48 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from baton.layers.forward_batch import ForwardBatch
+from baton.layers.linear import LinearLayer
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm
 from baton.models.decoder.model import Block, Decoder, Layer, rope_tables
 from baton.models.draft.base import DraftConfig
-from baton.models.parameters import Projection, shard_of
+from baton.models.parameters import shard_of
 from baton.parallel.moe.base import GlobalTokenCounts
+
+_FC, _NORM, _FIRST = "model.fc", "model.norm", "model.layers.0"
 
 
 @dataclass(frozen=True)
 class DraftVocabulary:
-    """A head's way from the target's tokens and back to its logits. Either may be the target's own."""
+    """A draft head's embedding and LM head, over the target's vocabulary. Either may be the target's own."""
 
     embed: Callable[[Tensor], Tensor]
     project: Callable[[Tensor], Tensor]
 
 
-def within(tokens: Tensor, size: int) -> Tensor:
+def clamp_tokens(tokens: Tensor, size: int) -> Tensor:
     """A target with more padding may produce a token that the draft lacks. Any other will do in its place."""
     return tokens.clamp(max=size - 1)
 
 
-def fitted(logits: Tensor, size: int) -> Tensor:
-    """Cut, or padded with -inf."""
+def resize_logits(logits: Tensor, size: int) -> Tensor:
+    """Cuts logits to `size`, or pads them with -inf."""
     return logits if logits.shape[1] == size else pad(logits, (0, size - logits.shape[1]), value=-math.inf)
 
 
-def spread(logits: Tensor, tokens: Tensor, size: int) -> Tensor:
+def scatter_logits(logits: Tensor, tokens: Tensor, size: int) -> Tensor:
     """From logits for some `tokens` to logits for all."""
     return logits.new_full((len(logits), size), -math.inf).index_copy_(1, tokens, logits)
 
 
-_FC, _NORM, _FIRST = "model.fc", "model.norm", "model.layers.0"
-
-
 class _DraftHead(ABC):
-    def __init__(self, context: BuildContext, ends: DraftVocabulary, attention_inputs: int) -> None:
+    """A draft head: layers that take a token's embedding together with the target's hidden state."""
+
+    def __init__(self, context: BuildContext, vocabulary: DraftVocabulary, attention_inputs: int) -> None:
         ropes = rope_tables(context)
         self._first = Block(context, 0, ropes, attention_inputs)
         self._others = [Layer(context, number, ropes) for number in range(1, context.config.num_layers)]
-        self._ends = ends
+        self._vocabulary = vocabulary
 
     @abstractmethod
     def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,30 +65,30 @@ class _DraftHead(ABC):
 
     def forward(self, batch: ForwardBatch, features: Tensor | None) -> Tensor:
         assert features is not None
-        x, residual = self._first.run(*self._join(self._ends.embed(batch.tokens), features), batch)
+        x, residual = self._first.run(*self._join(self._vocabulary.embed(batch.tokens), features), batch)
         for layer in self._others:
             x, residual = layer(x, residual, batch)
         return self._close(x, residual)
 
     def logits(self, features: Tensor) -> Tensor:
-        return self._ends.project(features)
+        return self._vocabulary.project(features)
 
     def run_idle(self, token_counts: GlobalTokenCounts) -> None:
         for block in (self._first, *self._others):
             block.run_idle(token_counts)
 
 
-def _fc(context: BuildContext, inputs: int) -> Projection:
-    """Every rank has all of it, which is cheaper than a collective."""
+def _fc(context: BuildContext, inputs: int) -> LinearLayer:
+    """The head's input projection. Every rank has all of it, which is cheaper than a collective."""
     parameters, rows = context.parameters, shard_of(_FC, context.config.hidden_size)
     return parameters.linear(inputs, [rows], bias=f"{_FC}.bias" in parameters.stored, quantizable=False)
 
 
 class Eagle(_DraftHead):
-    """It predicts the target's next hidden state, already normalised, and has no norm at either end."""
+    """An EAGLE head. It predicts the target's next hidden state, already normalised, so it has no outer norms."""
 
-    def __init__(self, context: BuildContext, ends: DraftVocabulary) -> None:
-        super().__init__(context, ends, context.config.hidden_size)
+    def __init__(self, context: BuildContext, vocabulary: DraftVocabulary) -> None:
+        super().__init__(context, vocabulary, context.config.hidden_size)
         self._fc = _fc(context, 2 * context.config.hidden_size)
 
     def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,21 +97,21 @@ class Eagle(_DraftHead):
 
 
 class Eagle3(_DraftHead):
-    """Only its attention sees the token. What it feeds back is not normalised."""
+    """An EAGLE3 head. Only its attention sees the token, and what it feeds back is not normalised."""
 
     def __init__(
-        self, context: BuildContext, ends: DraftVocabulary, draft: DraftConfig, target_hidden_size: int
+        self, context: BuildContext, vocabulary: DraftVocabulary, draft: DraftConfig, target_hidden_size: int
     ) -> None:
-        super().__init__(context, ends, 2 * context.config.hidden_size)
+        super().__init__(context, vocabulary, 2 * context.config.hidden_size)
         self._fc = _fc(context, len(draft.aux_layers) * target_hidden_size)
         self._token_norm = Norm(context, f"{_FIRST}.input_layernorm")
         self._feature_norm = Norm(context, f"{_FIRST}.hidden_norm")
         self._norm = Norm(context, _NORM)
-        self._taps_start = target_hidden_size
+        self._aux_start = target_hidden_size
         self._normed_residual = draft.normed_residual
 
     def features_of(self, hidden: Tensor) -> Tensor:
-        return self._fc(hidden[:, self._taps_start :])
+        return self._fc(hidden[:, self._aux_start :])
 
     def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._feature_norm(features)[0]
@@ -121,10 +123,10 @@ class Eagle3(_DraftHead):
 
 
 class NextN(_DraftHead):
-    """A multi-token-prediction layer. It takes hidden states after the last norm, the target's and then its own."""
+    """An MTP (multi-token prediction) layer. It takes normalised hidden states, the target's and then its own."""
 
-    def __init__(self, context: BuildContext, ends: DraftVocabulary) -> None:
-        super().__init__(context, ends, context.config.hidden_size)
+    def __init__(self, context: BuildContext, vocabulary: DraftVocabulary) -> None:
+        super().__init__(context, vocabulary, context.config.hidden_size)
         self._fc = _fc(context, 2 * context.config.hidden_size)
         self._token_norm = Norm(context, "model.enorm")
         self._feature_norm = Norm(context, "model.hnorm")
@@ -140,6 +142,8 @@ class NextN(_DraftHead):
 
 
 class Standalone:
+    """A small model of its own as a draft. It reads no hidden state of the target."""
+
     def __init__(self, context: BuildContext, target_vocab_size: int) -> None:
         self._model = Decoder(context)
         self._own_size, self._target_size = context.config.vocab_size, target_vocab_size
@@ -149,11 +153,11 @@ class Standalone:
 
     def forward(self, batch: ForwardBatch, features: Tensor | None) -> Tensor:
         if self._own_size < self._target_size:
-            batch = replace(batch, tokens=within(batch.tokens, self._own_size))
+            batch = replace(batch, tokens=clamp_tokens(batch.tokens, self._own_size))
         return self._model.forward(batch)
 
     def logits(self, features: Tensor) -> Tensor:
-        return fitted(self._model.logits(features), self._target_size)
+        return resize_logits(self._model.logits(features), self._target_size)
 
     def run_idle(self, token_counts: GlobalTokenCounts) -> None:
         """Each attention group has all of its experts, so no other rank needs this one."""

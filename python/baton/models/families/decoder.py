@@ -29,11 +29,15 @@ _ROTARY_BUFFERS = r"(.*\.)?rotary_emb(_local)?\.(inv_freq|cos_cached|sin_cached)
 
 @dataclass(frozen=True)
 class Family:
+    """A model family: the model types that it serves, and the function that reads their config.json."""
+
     architectures: Mapping[str, str]  # by model_type
     read: Callable[[ConfigFile], ModelConfig]
 
 
 class DecoderKeys(msgspec.Struct):
+    """The keys of config.json that every family has, with Llama's defaults."""
+
     vocab_size: Count = 32000
     hidden_size: Count = 4096
     intermediate_size: Count = 11008
@@ -54,7 +58,7 @@ class DecoderKeys(msgspec.Struct):
 def read_decoder(
     file: ConfigFile, keys: DecoderKeys, *, default_theta: float | None = None, default_rotary_share: float = 1.0
 ) -> ModelConfig:
-    """Full attention and a dense MLP in every layer."""
+    """The config of a plain decoder, with full attention and a dense MLP in every layer."""
     file.require("is_causal", keys.is_causal, True, None)
     file.require("per_layer_config", keys.per_layer_config or None, None)
     num_kv_heads = keys.num_key_value_heads or keys.num_attention_heads

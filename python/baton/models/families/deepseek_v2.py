@@ -1,4 +1,4 @@
-"""DeepSeek-V2: latent attention, and after the first layers experts beside shared ones."""
+"""DeepSeek-V2: MLA, and after the first few layers a mixture of experts with shared experts."""
 
 from dataclasses import replace
 
@@ -16,6 +16,8 @@ from baton.models.hf_config import ConfigFile, Count, CountOrZero, Positive
 
 
 class DeepseekKeys(DecoderKeys):
+    """The keys of DeepSeek-V2's config.json."""
+
     vocab_size: Count = 102400
     q_lora_rank: Count | None = 1536
     kv_lora_rank: Count = 512
@@ -37,7 +39,7 @@ class DeepseekKeys(DecoderKeys):
     topk_method: str = "greedy"
 
 
-def read_latent(file: ConfigFile, keys: DeepseekKeys, *, interleaved: bool) -> ModelConfig:
+def read_mla(file: ConfigFile, keys: DeepseekKeys, *, interleaved: bool) -> ModelConfig:
     file.require("attention_bias", keys.attention_bias, False)
     file.require("mlp_bias", keys.mlp_bias, False)
     if keys.qk_rope_head_dim % 2:
@@ -82,7 +84,7 @@ def read(file: ConfigFile) -> ModelConfig:
     file.require("topk_method", keys.topk_method, "greedy", "group_limited_greedy")
     # No published model sets it, and transformers and DeepSeek's own code disagree on what it would do.
     file.require("norm_topk_prob", bool(keys.norm_topk_prob), False)
-    return with_experts(read_latent(file, keys, interleaved=True), file, deepseek_experts(file, keys))
+    return with_experts(read_mla(file, keys, interleaved=True), file, deepseek_experts(file, keys))
 
 
 FAMILY = Family({"deepseek_v2": "DeepseekV2ForCausalLM"}, read)

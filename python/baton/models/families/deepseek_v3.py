@@ -3,16 +3,14 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.families.decoder import (
-    Family,
-    with_experts,
-    with_names,
-)
-from baton.models.families.deepseek_v2 import DeepseekKeys, deepseek_experts, read_latent
+from baton.models.families.decoder import Family, with_experts, with_names
+from baton.models.families.deepseek_v2 import DeepseekKeys, deepseek_experts, read_mla
 from baton.models.hf_config import ConfigFile, Count, CountOrZero, Positive
 
 
 class DeepseekV3Keys(DeepseekKeys):
+    """The keys of DeepSeek-V3's config.json."""
+
     vocab_size: Count = 129280
     hidden_size: Count = 7168
     intermediate_size: Count = 18432
@@ -39,7 +37,7 @@ def read(file: ConfigFile) -> ModelConfig:
     keys = file.text_keys(DeepseekV3Keys)
     file.require("scoring_func", keys.scoring_func, "sigmoid")
     file.require("topk_method", keys.topk_method, "noaux_tc")
-    config = read_latent(file, keys, interleaved=bool(keys.rope_interleave))
+    config = read_mla(file, keys, interleaved=bool(keys.rope_interleave))
     moe = replace(deepseek_experts(file, keys), scoring="sigmoid", has_bias=True, group_best=2)
     # The layers that predict further tokens are numbered on from the model's own.
     predictors = range(config.num_layers, config.num_layers + keys.num_nextn_predict_layers)

@@ -24,6 +24,8 @@ _FULL_THETA, _WINDOW_THETA = 1_000_000.0, 10_000.0
 
 
 class Gemma3Keys(DecoderKeys):
+    """The keys of Gemma 3's config.json."""
+
     vocab_size: Count = 262208
     hidden_size: Count = 2304
     intermediate_size: Count = 9216

@@ -3,15 +3,14 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.families.decoder import (
-    Family,
-    read_decoder,
-)
+from baton.models.families.decoder import Family, read_decoder
 from baton.models.families.llama import LlamaKeys
 from baton.models.hf_config import ConfigFile, Positive
 
 
 class GraniteKeys(LlamaKeys):
+    """The keys of Granite's config.json."""
+
     embedding_multiplier: Positive = 1.0
     attention_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0

@@ -6,11 +6,7 @@ import msgspec
 
 from baton.models.architecture import ModelConfig, MoeConfig
 from baton.models.families import granite
-from baton.models.families.decoder import (
-    Family,
-    with_experts,
-    with_names,
-)
+from baton.models.families.decoder import Family, with_experts, with_names
 from baton.models.hf_config import ConfigFile, Count
 
 _RENAMES = (
@@ -22,6 +18,8 @@ _RENAMES = (
 
 
 class GraniteExpertKeys(msgspec.Struct):
+    """The keys of the experts in Granite's config.json."""
+
     num_experts: Count = 8
     num_experts_per_tok: Count = 2
 

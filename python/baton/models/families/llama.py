@@ -3,15 +3,13 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.families.decoder import (
-    DecoderKeys,
-    Family,
-    read_decoder,
-)
+from baton.models.families.decoder import DecoderKeys, Family, read_decoder
 from baton.models.hf_config import ConfigFile
 
 
 class LlamaKeys(DecoderKeys):
+    """The keys of Llama's config.json."""
+
     mlp_bias: bool = False
 
 

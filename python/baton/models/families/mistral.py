@@ -14,6 +14,8 @@ from baton.models.hf_config import ConfigFile, Count
 
 
 class MistralKeys(DecoderKeys):
+    """The keys of Mistral's config.json."""
+
     intermediate_size: Count = 14336
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Count = 131072

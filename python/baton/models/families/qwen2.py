@@ -15,12 +15,16 @@ from baton.models.hf_config import ConfigFile, Count, CountOrZero
 
 
 class QwenKeys(DecoderKeys):
+    """The defaults that all Qwen families share."""
+
     vocab_size: Count = 151936
     max_position_embeddings: Count = 32768
     eos_token_id: int | list[int] | None = None
 
 
 class Qwen2Keys(QwenKeys):
+    """The keys of Qwen2's config.json."""
+
     intermediate_size: Count = 22016
     num_key_value_heads: Count | None = 32
     use_sliding_window: bool = False

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.families.decoder import (
-    Family,
-)
+from baton.models.families.decoder import Family
 from baton.models.families.qwen2 import Qwen2Keys, read_windowed
 from baton.models.hf_config import ConfigFile, Count
 
 
 class Qwen3Keys(Qwen2Keys):
+    """The keys of Qwen3's config.json."""
+
     head_dim: Count | None = 128
 
 

@@ -7,6 +7,8 @@ from baton.models.hf_config import ConfigFile, Count
 
 
 class Qwen35Keys(HybridKeys):
+    """The keys of Qwen3.5's config.json."""
+
     vocab_size: Count = 248320
     hidden_size: Count = 4096
     intermediate_size: Count = 12288

@@ -10,11 +10,15 @@ from baton.models.hf_config import ConfigFile, Count
 
 
 class Qwen35MoeKeys(HybridKeys):
+    """The keys of Qwen3.5-MoE's config.json."""
+
     vocab_size: Count = 248320
     num_hidden_layers: Count = 40
 
 
 class Qwen35ExpertKeys(SharedExpertKeys):
+    """The keys of the experts in Qwen3.5-MoE's config.json."""
+
     num_experts: Count = 256
     num_experts_per_tok: Count = 8
 

@@ -17,6 +17,8 @@ from baton.models.hf_config import ConfigFile, Count, CountOrZero
 
 
 class QwenExpertKeys(msgspec.Struct):
+    """The keys of the experts in Qwen3-MoE's config.json."""
+
     num_experts: CountOrZero = 128
     num_experts_per_tok: Count = 8
     moe_intermediate_size: Count = 768
@@ -26,6 +28,8 @@ class QwenExpertKeys(msgspec.Struct):
 
 
 class Qwen3MoeKeys(QwenKeys):
+    """The keys of Qwen3-MoE's config.json."""
+
     hidden_size: Count = 2048
     intermediate_size: Count = 6144
     num_hidden_layers: Count = 24

@@ -20,6 +20,8 @@ from baton.models.hf_config import ConfigFile, Count, CountOrZero
 
 
 class HybridKeys(QwenKeys):
+    """The keys of a hybrid of attention and gated delta nets, with Qwen3-Next's defaults."""
+
     hidden_size: Count = 2048
     intermediate_size: Count = 5632
     num_hidden_layers: Count = 48
@@ -36,6 +38,8 @@ class HybridKeys(QwenKeys):
 
 
 class SharedExpertKeys(QwenExpertKeys):
+    """The keys of the routed and shared experts in Qwen3-Next's config.json."""
+
     num_experts: CountOrZero = 512
     num_experts_per_tok: Count = 10
     moe_intermediate_size: Count = 512

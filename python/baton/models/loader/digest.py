@@ -36,7 +36,7 @@ def tensor_hashes(ranks: Iterable[Terms]) -> dict[str, int]:
 
 
 def weights_digest(hashes: Mapping[str, int]) -> str:
-    """Dummy weights have no hashes: the config decides them."""
+    """The digest of a model's tensor hashes. Dummy weights have none, since the config decides them."""
     # A tied head is the same model whether or not it is stored.
     kept = (name for name in hashes if name != _HEAD or hashes[name] != hashes.get(_EMBEDDING))
     listed = [(name, hashes[name].to_bytes(HASH_BYTES)) for name in sorted(kept)]

@@ -6,13 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 from xxhash import xxh3_128_digest, xxh3_128_intdigest
 
+from baton.core.arithmetic import cdiv
+from baton.layers.quantization.base import Weight, tensors_of
 from baton.models.loader.digest import HASH_BYTES, Terms
 from baton.models.parameters import WeightSlot
 from baton.parallel.topology import ParallelRank, Shard
-from baton_kernel.fp8 import Fp8
 
 _PIECE_BYTES = 1 << 20  # every digest depends on it
 _THREADS = 4  # one hashes about as fast as it can read memory, and a copy to a GPU may be faster
@@ -21,7 +21,7 @@ _WHOLE = Shard()
 
 @dataclass(frozen=True)
 class Sharing:
-    """A rank's share among those of its node that hold a tensor. Another node's files may differ, so it hashes too."""
+    """A rank's share of the hashing on its node. Each node hashes for itself, since its files may differ."""
 
     first_rank: int = 0
     dense: Shard = _WHOLE
@@ -39,7 +39,7 @@ def on_node(place: ParallelRank, ranks_on_host: int) -> list[ParallelRank]:
 
 
 class Hasher:
-    """Works on threads of its own, beside the copying of the same tensors."""
+    """The hasher of a rank's weights. It works on threads of its own while the same tensors are copied."""
 
     def __init__(self, sharing: Sharing) -> None:
         self._sharing = sharing
@@ -47,8 +47,8 @@ class Hasher:
         self._queued: list[tuple[str, Future[int]]] = []
         self._terms: dict[str, int] = defaultdict(int)
 
-    def add_slot(self, name: str, slot: WeightSlot, stored: Tensor | Fp8) -> None:
-        """Of a stack of experts it takes those that this rank holds."""
+    def add_slot(self, name: str, slot: WeightSlot, stored: Weight) -> None:
+        """Hashes a slot's tensor or, if that is a stack of experts, those that this rank holds."""
         share = self._sharing.experts if ".experts." in name else self._sharing.dense
         if matrices := {part.matrix for part in slot.parts if part.matrix is not None}:
             for matrix in matrices:
@@ -56,15 +56,15 @@ class Hasher:
         else:
             self.add(name, stored, share)
 
-    def add(self, name: str, stored: Tensor | Fp8, share: Shard) -> None:
-        for tensor in (stored.values, stored.scales) if isinstance(stored, Fp8) else (stored,):
+    def add(self, name: str, stored: Weight, share: Shard) -> None:
+        for tensor in tensors_of(stored):
             if pieces := _own_pieces(name, tensor.nbytes, share):
                 own = tensor.reshape(-1).view(torch.uint8)[pieces.start * _PIECE_BYTES : pieces.stop * _PIECE_BYTES]
                 label, content = f"{tensor.dtype} {list(tensor.shape)}", own.cpu().numpy().data
                 self._queued.append((name, self._threads.submit(_hash_pieces, label, pieces, content)))
 
     def wait(self) -> None:
-        """Afterwards it holds none of the tensors."""
+        """Waits for the queued hashes, after which no tensor is held."""
         for name, term in self._queued:
             self._terms[name] ^= term.result()
         self._queued.clear()
@@ -76,8 +76,8 @@ class Hasher:
 
 
 def _own_pieces(name: str, size_bytes: int, share: Shard) -> range:
-    """One run, near the rows that the rank loads. The name decides who gets the odd pieces, and small tensors."""
-    pieces, shift = max(1, -(-size_bytes // _PIECE_BYTES)), zlib.crc32(name.encode()) % share.count
+    """The pieces that this rank hashes, near the rows that it loads. The name decides who gets the odd ones."""
+    pieces, shift = max(1, cdiv(size_bytes, _PIECE_BYTES)), zlib.crc32(name.encode()) % share.count
     return range(*((index * pieces + shift) // share.count for index in (share.index, share.index + 1)))
 
 

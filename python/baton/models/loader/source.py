@@ -1,4 +1,7 @@
-"""Finds a model's files, in a local folder or on the Hugging Face hub."""
+"""A model's files: finds them in a folder or on the Hugging Face hub, and reads JSON and safetensors headers.
+
+It imports no torch.
+"""
 
 import json
 import logging
@@ -12,83 +15,9 @@ from typing import Any
 
 import huggingface_hub
 import msgspec
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
 
 from baton.utils.errors import StartupError
-
-FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
-FP8_DTYPE = "F8_E4M3"
-
-_LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    file: Path
-    dtype: str  # as safetensors spells it, such as "BF16"
-    shape: tuple[int, ...]
-    offset: int  # from the start of the file
-    size_bytes: int
-
-
-class _HeaderEntry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
-
-
-def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor of the checkpoint by name. No name may be in two files."""
-    tensors: dict[str, StoredTensor] = {}
-    for file in shard_files(folder):
-        for name, tensor in _read_header(file).items():
-            if name in tensors:
-                raise StartupError(
-                    f"{name} is in both {tensors[name].file} and {file.name}; remove the file that does not belong."
-                )
-            tensors[name] = tensor
-    return tensors
-
-
-def stored_dtype(folder: Path) -> str | None:
-    """The float type that most of the checkpoint's bytes have, or None if there are no readable weights."""
-    try:
-        tensors = stored_tensors(folder)
-    except StartupError:
-        return None  # loading the weights reports the fault, and dummy weights need none
-    sizes: Counter[str] = Counter()
-    for tensor in tensors.values():
-        if tensor.dtype in FLOAT_DTYPES:
-            sizes[tensor.dtype] += tensor.size_bytes
-    return FLOAT_DTYPES[sizes.most_common(1)[0][0]] if sizes else None
-
-
-def _read_header(file: Path) -> dict[str, StoredTensor]:
-    damaged = f"{file} is cut short or is not a safetensors file; download it again (`git lfs pull` in a clone)."
-    try:
-        file_bytes = file.stat().st_size
-        with file.open("rb") as stream:
-            header_bytes = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
-            if header_bytes > _MAX_HEADER_BYTES:
-                raise StartupError(damaged)
-            header = msgspec.json.decode(stream.read(header_bytes), type=dict[str, object])
-        header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _HeaderEntry])
-    except OSError as error:
-        raise StartupError(f"Cannot read {file} ({error.strerror}); download it again.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StartupError(damaged) from error
-    data_start = _LENGTH_BYTES + header_bytes
-    tensors = {}
-    for name, entry in entries.items():
-        start, end = entry.data_offsets
-        if not 0 <= start <= end <= file_bytes - data_start:
-            raise StartupError(damaged)
-        tensors[name] = StoredTensor(name, file, entry.dtype, entry.shape, data_start + start, end - start)
-    return tensors
-
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +37,13 @@ _SMALL_FILES = (
 _ADAPTER = re.compile(r"adapter_config\.json|([^/]*[_.-])?(adapters?|lora)([_.-][^/]*)?\.(safetensors|bin|pt)", re.I)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_TIMEOUT_S = 10
+
+# From safetensors' spelling to torch's.
+FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+OTHER_DTYPES = {"F8_E4M3": "float8_e4m3fn", "U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
+
+_LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def locate(
@@ -181,7 +117,7 @@ def _indexed_shards(folder: Path) -> set[str]:
 
 
 def refuse_adapter(place: str, names: Collection[str], has_base: bool) -> None:
-    """`names` are those of the model's files from which no weights would be loaded."""
+    """Raises if there is a LoRA adapter among `names`, the files from which no weights would be loaded."""
     if not (adapter := ", ".join(sorted(filter(_ADAPTER.fullmatch, names)))):
         return
     merge = "merge it into its base model (with PEFT's merge_and_unload), and serve a folder that holds only the result"
@@ -213,21 +149,19 @@ def _find_shards(place: str, present: Collection[str], indexed: set[str]) -> lis
 
 
 def _fetch(name: str, revision: str | None, cache_dir: str | None, weights: bool, pickles: bool) -> Path:
-    cached = _cached_snapshot(name, revision, cache_dir)
     try:
-        return _download(name, revision, cache_dir, weights, pickles, cached)
+        return _download(name, revision, cache_dir, weights, pickles)
     except StartupError:
         raise
     except Exception as error:  # the hub client lets through the errors of whichever HTTP library it uses
+        cached = _cached_snapshot(name, revision, cache_dir)
         if cached is None or (weights and not _has_weights(cached, pickles)):
             raise StartupError(_explain(name, revision, error)) from error
         logger.info("Using the cached copy of %s, as the hub gave none (%s)", name, type(error).__name__)
         return cached
 
 
-def _download(
-    name: str, revision: str | None, cache_dir: str | None, weights: bool, pickles: bool, cached: Path | None
-) -> Path:
+def _download(name: str, revision: str | None, cache_dir: str | None, weights: bool, pickles: bool) -> Path:
     listing = huggingface_hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_S)
     present = [file.rfilename for file in listing.siblings or ()]
     wanted = [file for file in present if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)]
@@ -241,21 +175,20 @@ def _download(
         raise StartupError(
             f"{name} has neither config.json nor tokenizer.json; choose a model in transformers' format."
         )
-    if cached and cached.name == listing.sha and all((cached / file).exists() for file in wanted):
-        return cached
-    # The hub client locks each file, so workers that start together download it once.
+    # The hub client skips what is cached and locks each file, so workers that start together download it once.
     return Path(huggingface_hub.snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=wanted))
 
 
 def _cached_snapshot(name: str, revision: str | None, cache_dir: str | None) -> Path | None:
-    for file in ("config.json", "tokenizer.json"):
-        try:
-            found = huggingface_hub.try_to_load_from_cache(name, file, cache_dir=cache_dir, revision=revision)
-        except ValueError as error:
-            raise StartupError(f"{name!r} is neither a folder nor a valid hub name; check its spelling.") from error
-        if isinstance(found, str):
-            return Path(found).parent
-    return None
+    """The folder of a revision in the hub's cache, if that holds a config or a tokenizer."""
+    try:
+        # Ignoring every file keeps the client from asking for a whole snapshot, which Baton never downloads.
+        found = huggingface_hub.snapshot_download(
+            name, revision=revision, cache_dir=cache_dir, ignore_patterns="*", local_files_only=True
+        )
+    except (OSError, ValueError):
+        return None
+    return Path(found) if any(Path(found, file).exists() for file in ("config.json", "tokenizer.json")) else None
 
 
 def _has_weights(folder: Path, pickles: bool) -> bool:
@@ -266,6 +199,8 @@ def _has_weights(folder: Path, pickles: bool) -> bool:
 
 
 def _explain(name: str, revision: str | None, error: Exception) -> str:
+    if isinstance(error, HFValidationError):
+        return f"{name!r} is neither a folder nor a valid hub name; check its spelling."
     if isinstance(error, GatedRepoError):
         return f"{name} is gated; accept its terms at https://huggingface.co/{name} and set HF_TOKEN."
     if isinstance(error, RevisionNotFoundError):
@@ -276,3 +211,74 @@ def _explain(name: str, revision: str | None, error: Exception) -> str:
         )
     cause = str(error).strip().partition("\n")[0] or type(error).__name__
     return f"Cannot download {name}, and the cache lacks it ({cause}); fix that, or give a local folder."
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A checkpoint tensor, as its file's header describes it."""
+
+    name: str
+    file: Path
+    dtype: str  # as safetensors spells it, such as "BF16"
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    size_bytes: int
+
+
+class _HeaderEntry(msgspec.Struct):
+    """An entry of a safetensors header."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of the checkpoint by name. No name may be in two files."""
+    tensors: dict[str, StoredTensor] = {}
+    for file in shard_files(folder):
+        for name, tensor in _read_header(file).items():
+            if name in tensors:
+                raise StartupError(
+                    f"{name} is in both {tensors[name].file} and {file.name}; remove the file that does not belong."
+                )
+            tensors[name] = tensor
+    return tensors
+
+
+def stored_dtype(folder: Path) -> str | None:
+    """The float type that most of the checkpoint's bytes have, or None if there are no readable weights."""
+    try:
+        tensors = stored_tensors(folder)
+    except StartupError:
+        return None  # loading the weights reports the fault, and dummy weights need none
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        if tensor.dtype in FLOAT_DTYPES:
+            sizes[tensor.dtype] += tensor.size_bytes
+    return FLOAT_DTYPES[sizes.most_common(1)[0][0]] if sizes else None
+
+
+def _read_header(file: Path) -> dict[str, StoredTensor]:
+    damaged = f"{file} is cut short or is not a safetensors file; download it again (`git lfs pull` in a clone)."
+    try:
+        file_bytes = file.stat().st_size
+        with file.open("rb") as stream:
+            header_bytes = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+            if header_bytes > _MAX_HEADER_BYTES:
+                raise StartupError(damaged)
+            header = msgspec.json.decode(stream.read(header_bytes), type=dict[str, object])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _HeaderEntry])
+    except OSError as error:
+        raise StartupError(f"Cannot read {file} ({error.strerror}); download it again.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StartupError(damaged) from error
+    data_start = _LENGTH_BYTES + header_bytes
+    tensors = {}
+    for name, entry in entries.items():
+        start, end = entry.data_offsets
+        if not 0 <= start <= end <= file_bytes - data_start:
+            raise StartupError(damaged)
+        tensors[name] = StoredTensor(name, file, entry.dtype, entry.shape, data_start + start, end - start)
+    return tensors

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from baton.device.host_memory import check_host_room
+from baton.layers.quantization.base import QuantMethod, Weight, map_tensors
 from baton.models.config import ModelConfig
 from baton.models.decoder.embedding import EMBEDDING, HEAD
 from baton.models.loader.checkpoint import own_name, read_checkpoint
 from baton.models.loader.digest import Terms
 from baton.models.loader.hashing import Hasher, Sharing
-from baton.models.loader.weights import check_fit, fill_slot, load_weights, owners, read_tensor
-from baton.models.parameters import SCALE_SUFFIX, Parameters, SlotPart, WeightSlot
+from baton.models.loader.weights import check_fit, dtype_name, fill_slot, load_weights, owners, read_tensor
+from baton.models.parameters import Parameters, WeightSlot
 from baton.utils.errors import StartupError
-from baton_kernel.fp8 import Fp8
 
 T = TypeVar("T")
 
@@ -26,6 +26,8 @@ _HOST = torch.device("cpu")
 
 
 class Updater:
+    """The weight updater of one rank: stages new weights, then commits or discards them."""
+
     def __init__(self, parameters: Parameters, config: ModelConfig, sharing: Sharing) -> None:
         self._parameters = parameters
         self._config = config
@@ -34,7 +36,7 @@ class Updater:
 
     @torch.inference_mode()
     def stage_checkpoint(self, folder: Path, ranks_on_host: int) -> Terms:
-        """In host memory: the device has no room for a second copy."""
+        """Stages a checkpoint in host memory, since the device has no room for a second copy."""
         stored = self._tied_alike(read_checkpoint(folder, self._config), read_tensor)
         incoming, hasher = replace(self._parameters, stored=stored), Hasher(self._sharing)
         check_fit(folder, incoming)
@@ -48,16 +50,16 @@ class Updater:
     def stage_tensors(self, given: Mapping[str, Tensor]) -> Terms:
         """Takes whole tensors, under the names that a checkpoint gives them, and stages each where it is."""
         named = {name: tensor for stored, tensor in given.items() if (name := own_name(stored, self._config))}
-        tensors, slots, elsewhere = self._tied_alike(named, lambda tensor: tensor), {}, set(self._parameters.elsewhere)
-        hasher = Hasher(self._sharing)
+        tensors, slots, skipped = self._tied_alike(named, lambda tensor: tensor), {}, set(self._parameters.skipped)
+        hasher, quant = Hasher(self._sharing), self._parameters.quant.for_stored(map(dtype_name, tensors.values()))
         for name in tensors:
             if (slot := self._parameters.slots.get(name)) is not None:
-                slots[name], checked = _blank(slot, tensors[name].device), self._checked(name, slot, tensors)
+                slots[name], checked = _blank(slot, tensors[name].device), _assemble(name, slot, tensors, quant)
                 hasher.add_slot(name, slot, checked)
-                fill_slot(slots[name], checked, self._parameters)
-            elif name.endswith(SCALE_SUFFIX) and name.removesuffix(SCALE_SUFFIX) in tensors:
+                fill_slot(slots[name], checked, quant, self._parameters.device)
+            elif any(name.endswith(suffix) and name.removesuffix(suffix) in tensors for suffix in quant.suffixes):
                 continue
-            elif elsewhere.isdisjoint(owners(name)):
+            elif skipped.isdisjoint(owners(name)):
                 raise StartupError(f"The model has no tensor {name!r}; use the names of the checkpoint that it loaded.")
         self._staged = slots
         return hasher.finish()
@@ -87,7 +89,7 @@ class Updater:
             return {_HEAD: tensors[_EMBEDDING]} | tensors if _EMBEDDING in tensors else tensors
         if _HEAD not in tensors:
             return tensors
-        has_head = _HEAD not in self._parameters.elsewhere
+        has_head = _HEAD not in self._parameters.skipped
         if has_head and _EMBEDDING in tensors and not torch.equal(read(tensors[_HEAD]), read(tensors[_EMBEDDING])):
             raise StartupError(
                 f"{_HEAD} differs from {_EMBEDDING}, and would be ignored, since this worker has tied the two; "
@@ -95,24 +97,25 @@ class Updater:
             )
         return {_EMBEDDING: tensors[_HEAD]} | {name: tensor for name, tensor in tensors.items() if name != _HEAD}
 
-    def _checked(self, name: str, slot: WeightSlot, tensors: Mapping[str, Tensor]) -> Tensor | Fp8:
-        tensor, scales, (down, across) = tensors[name], tensors.get(name + SCALE_SUFFIX), self._parameters.fp8.block
-        if tensor.shape != slot.shape:
-            raise StartupError(f"{name} has the shape {list(tensor.shape)}, not {list(slot.shape)}.")
-        if scales is None and tensor.is_floating_point() and tensor.itemsize > 1:
+
+def _assemble(name: str, slot: WeightSlot, tensors: Mapping[str, Tensor], quant: QuantMethod) -> Weight:
+    """Checks a weight that a trainer has sent, and joins it with its scales if it is quantized."""
+    tensor = tensors[name]
+    given = {suffix: tensors[name + suffix] for suffix in ("", *quant.suffixes) if name + suffix in tensors}
+    is_quantized = dtype_name(tensor) == quant.stored_dtype and len(slot.shape) > 1
+    shapes = quant.stored_shapes(slot.shape) if is_quantized else {"": slot.shape}
+    if tensor.shape != shapes[""]:
+        raise StartupError(f"{name} has the shape {list(tensor.shape)}, not {list(shapes[''])}.")
+    if {suffix: each.shape for suffix, each in given.items()} == shapes:
+        if is_quantized:
+            return quant.assemble(given)
+        if tensor.is_floating_point() and tensor.itemsize > 1:
             return tensor
-        if scales is not None and tensor.dtype == torch.float8_e4m3fn and tensor.dim() > 1:
-            *stack, rows, columns = slot.shape
-            if scales.shape == (*stack, -(-rows // down), -(-columns // across)):
-                return Fp8(tensor, scales.float(), (down, across))
-        raise StartupError(f"{name} must be plain floats, or FP8 that comes with its block scales in the same call.")
+    raise StartupError(f"{name} must be plain floats, or be quantized and come with its block scales in the same call.")
 
 
 def _blank(slot: WeightSlot, device: torch.device) -> WeightSlot:
-    def like(part: SlotPart) -> SlotPart:
-        values, *scales = (torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in part.tensors)
-        return replace(
-            part, target=Fp8(values, scales[0], part.target.block) if isinstance(part.target, Fp8) else values
-        )
+    def empty(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
 
-    return replace(slot, parts=[like(part) for part in slot.parts])
+    return replace(slot, parts=[replace(part, target=map_tensors(part.target, empty)) for part in slot.parts])

@@ -1,4 +1,4 @@
-"""Builds a model and fills it with weights."""
+"""The weight loader: builds a model, and fills it from a checkpoint or with dummy weights."""
 
 import logging
 import math
@@ -15,99 +15,50 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
+from baton.layers.quantization.base import UNQUANTIZED, QuantMethod, Weight, tensors_of
+from baton.layers.quantization.formats import describe_formats
 from baton.models.context import BuildContext
 from baton.models.decoder.embedding import HEAD
 from baton.models.decoder.model import Decoder
 from baton.models.loader.hashing import Hasher
-from baton.models.loader.source import FLOAT_DTYPES, FP8_DTYPE, StoredTensor, is_pickle
-from baton.models.parameters import SCALE_SUFFIX, Parameters, SlotPart, WeightSlot
+from baton.models.loader.source import FLOAT_DTYPES, OTHER_DTYPES, StoredTensor, is_pickle
+from baton.models.parameters import Parameters, WeightSlot
 from baton.utils.errors import StartupError
-from baton_kernel.fp8 import E4M3_MAX, Fp8, quantize
-from baton_kernel.limits import limits_of
 
-_SPELLINGS = {name: spelling for spelling, name in FLOAT_DTYPES.items()} | {"float8_e4m3fn": FP8_DTYPE, "int64": "I64"}
+logger = logging.getLogger(__name__)
 
-
-class PickledShard:
-    def __init__(self, file: Path) -> None:
-        unreadable = f"{file} is damaged, or holds more than named tensors; download it again, or save as safetensors."
-        try:
-            content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
-            raise StartupError(unreadable) from error
-        if not isinstance(content, dict) or not all(isinstance(tensor, Tensor) for tensor in content.values()):
-            raise StartupError(unreadable)
-        self._file = file
-        self._tensors: dict[str, Tensor] = content
-
-    def get_tensor(self, name: str) -> Tensor:
-        return self._tensors[name].detach()
-
-    def stored(self) -> dict[str, StoredTensor]:
-        """As a safetensors header would list them, except that the offsets only give their order."""
-        return {
-            name: StoredTensor(name, self._file, _spelling(tensor.dtype), tuple(tensor.shape), order, tensor.nbytes)
-            for order, (name, tensor) in enumerate(self._tensors.items())
-        }
-
-
-def _spelling(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    return _SPELLINGS.get(name, name)
-
-
+_SPELLINGS = {name: spelling for spelling, name in (FLOAT_DTYPES | OTHER_DTYPES).items()}
+_ADVICE = "check that config.json belongs to these weights"
+_MAPPINGS_PER_SHARD = 4
 _NOISE_PERIOD = 1_048_573  # a prime, so that no two rows of a matrix start at the same place in the noise
 _NOISE_PEAK = 0.035  # uniform, with the standard deviation of 0.02 that models start from
 
 
-@torch.inference_mode()
-def fill_dummy(slots: Mapping[str, WeightSlot], device: torch.device) -> None:
-    """The noise depends only on a tensor's name and shape, so that workers of any topology hold the same model."""
-    period = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
-    # Tiling is far quicker than drawing billions of numbers. With two periods, a window never wraps.
-    unit = (2 * period - 1).repeat(2).to(device)
-    noise, codes = unit * _NOISE_PEAK, (unit * E4M3_MAX).to(torch.float8_e4m3fn)
-    scale = unit.new_full((1, 1), _NOISE_PEAK / E4M3_MAX)
-    fp8_noise = Fp8(codes[None], scale, (1, len(codes))).to(limits_of(device).fp8_dtype)
-    for name, slot in slots.items():
-        for part in slot.parts:
-            row_size = math.prod(slot.shape[1:])
-            start = zlib.crc32(name.encode()) + part.rows.start * row_size + (part.columns.start if part.columns else 0)
-            if isinstance(part.target, Fp8):
-                _tile(part.target.values, fp8_noise.values[0], start, row_size)
-                part.target.scales.copy_(fp8_noise.scales)
-            elif name.endswith("norm.weight"):
-                part.target.fill_(1)
-            else:
-                _tile(part.target, noise, start, row_size)
+def load_model(context: BuildContext, folder: Path | None, hasher: Hasher | None = None) -> Decoder:
+    """Builds and loads the model. With no folder, it gets dummy weights."""
+    model = Decoder(context)
+    fill(context.parameters, folder, hasher)
+    return model
 
 
-def _tile(target: Tensor, noise: Tensor, start: int, row_size: int) -> None:
-    """`row_size` is that of the whole tensor, of whose rows the target may hold only some columns."""
-    if row_size > _NOISE_PERIOD:
-        for number, row in enumerate(target):
-            _tile(row, noise, start + number * row_size, row_size // len(row))
-        return
-    for rows in torch.split(target, _NOISE_PERIOD // row_size):
-        start %= _NOISE_PERIOD
-        window = noise[start : start + len(rows) * row_size].view(len(rows), row_size)
-        rows.copy_(window[:, : math.prod(rows.shape[1:])].view(rows.shape))
-        start += window.numel()
-
-
-logger = logging.getLogger(__name__)
-
-_ADVICE = "check that config.json belongs to these weights"
-_MAPPINGS_PER_SHARD = 4
+def fill(parameters: Parameters, folder: Path | None, hasher: Hasher | None = None) -> None:
+    if folder is None:
+        fill_dummy(parameters.slots, parameters.device, parameters.quant)
+    else:
+        check_fit(folder, parameters)
+        load_weights(parameters, hasher)
+    parameters.seal()
 
 
 def check_fit(folder: Path, parameters: Parameters) -> None:
+    """Raises unless the checkpoint has exactly the tensors that the model needs, in their shapes and dtypes."""
     stored, slots = parameters.stored, parameters.slots
     shapes = {name: slot.shape for name, slot in slots.items()}
-    down, across = parameters.fp8.block
-    for name, slot in slots.items():
-        if name in stored and stored[name].dtype == FP8_DTYPE and len(slot.shape) > 1:
-            shapes[name + SCALE_SUFFIX] = *slot.shape[:-2], -(-slot.shape[-2] // down), -(-slot.shape[-1] // across)
+    quantized = {
+        name: shape for name, shape in shapes.items() if len(shape) > 1 and parameters.is_stored_quantized(name)
+    }
+    for name, shape in quantized.items():
+        shapes |= {name + suffix: each for suffix, each in parameters.quant.stored_shapes(shape).items()}
     missing = [name for name in shapes if name not in stored]
     if missing == [f"{HEAD}.weight"]:
         raise StartupError(
@@ -116,15 +67,15 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
         )
     if missing:
         raise StartupError(f"{folder} lacks the tensor {_first_of(missing)}; {_ADVICE} and that no shard is missing.")
-    elsewhere = set(parameters.elsewhere)
-    if unused := [stored[name] for name in stored if name not in shapes and elsewhere.isdisjoint(owners(name))]:
+    skipped = set(parameters.skipped)
+    if unused := [stored[name] for name in stored if name not in shapes and skipped.isdisjoint(owners(name))]:
         names = [tensor.name for tensor in unused]
         raise StartupError(f"The model has no use for {_first_of(names)} in {unused[0].file}; {_ADVICE}.")
     for name, shape in shapes.items():
         tensor = stored[name]
-        if tensor.dtype not in FLOAT_DTYPES and name + SCALE_SUFFIX not in shapes:
+        if tensor.dtype not in FLOAT_DTYPES and name not in quantized:
             raise StartupError(
-                f"{tensor.name} in {tensor.file} is {tensor.dtype}; Baton loads plain floats, and block-scaled FP8."
+                f"{tensor.name} in {tensor.file} is {tensor.dtype}; Baton loads plain floats, and {describe_formats()}."
             )
         if tensor.shape != shape:
             raise StartupError(
@@ -160,20 +111,51 @@ def load_weights(parameters: Parameters, hasher: Hasher | None) -> None:
 
 def _load_run(file: Path, names: list[str], parameters: Parameters, hasher: Hasher | None) -> None:
     with open_shard(file) as shard:
-        tensors = {name: _read(shard, name, parameters.stored, parameters.fp8.block) for name in names}
+        tensors = {name: _read(shard, name, parameters) for name in names}
         if hasher is not None:
             for name, tensor in tensors.items():
                 hasher.add_slot(name, parameters.slots[name], tensor)
         for name, tensor in tensors.items():
-            fill_slot(parameters.slots[name], tensor, parameters)
+            fill_slot(parameters.slots[name], tensor, parameters.quant, parameters.device)
         if hasher is not None:
             hasher.wait()
 
 
 def _runs(file: Path, names: Iterable[str], stored: Mapping[str, StoredTensor]) -> list[list[str]]:
-    """What has been read stays resident until it is unmapped. A part at a time leaves room for converting a tensor."""
+    """Splits a shard into runs to map one at a time, since what has been read stays resident until it is unmapped."""
     file_bytes = file.stat().st_size
     return [list(run) for _, run in groupby(names, lambda n: stored[n].offset * _MAPPINGS_PER_SHARD // file_bytes)]
+
+
+class PickledShard:
+    """A pytorch_model.bin file, read as a safetensors shard is."""
+
+    def __init__(self, file: Path) -> None:
+        unreadable = f"{file} is damaged, or holds more than named tensors; download it again, or save as safetensors."
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+            raise StartupError(unreadable) from error
+        if not isinstance(content, dict) or not all(isinstance(tensor, Tensor) for tensor in content.values()):
+            raise StartupError(unreadable)
+        self._file = file
+        self._tensors: dict[str, Tensor] = content
+
+    def get_tensor(self, name: str) -> Tensor:
+        return self._tensors[name].detach()
+
+    def stored(self) -> dict[str, StoredTensor]:
+        """The tensors as a safetensors header would list them, except that the offsets only give their order."""
+        return {
+            name: StoredTensor(name, self._file, dtype_name(tensor), tuple(tensor.shape), order, tensor.nbytes)
+            for order, (name, tensor) in enumerate(self._tensors.items())
+        }
+
+
+def dtype_name(tensor: Tensor) -> str:
+    """The dtype as safetensors spells it."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    return _SPELLINGS.get(name, name)
 
 
 @contextmanager
@@ -195,68 +177,56 @@ def read_tensor(stored: StoredTensor) -> Tensor:
     return tensor
 
 
-def _read(shard: Any, name: str, stored: Mapping[str, StoredTensor], block: tuple[int, int]) -> Tensor | Fp8:
-    values: Tensor = shard.get_tensor(stored[name].name)
-    if (scales := stored.get(name + SCALE_SUFFIX)) is None:
-        return values
-    if scales.file == stored[name].file:
-        return Fp8(values, shard.get_tensor(scales.name).float(), block)
-    with open_shard(scales.file) as other:
-        return Fp8(values, other.get_tensor(scales.name).float(), block)
+def _read(shard: Any, name: str, parameters: Parameters) -> Weight:
+    """Maps a weight, whose scales may lie in another shard."""
+    stored, method = parameters.stored, parameters.quant if parameters.is_stored_quantized(name) else UNQUANTIZED
+    parts = {suffix: stored[name + suffix] for suffix in ("", *method.suffixes)}
+    return method.assemble(
+        {
+            suffix: shard.get_tensor(part.name) if part.file == stored[name].file else read_tensor(part)
+            for suffix, part in parts.items()
+        }
+    )
 
 
-def fill_slot(slot: WeightSlot, stored: Tensor | Fp8, parameters: Parameters) -> None:
+def fill_slot(slot: WeightSlot, stored: Weight, quant: QuantMethod, device: torch.device) -> None:
     for part in slot.parts:
         source = stored if part.matrix is None else stored[part.matrix]
-        if isinstance(source, Fp8) or isinstance(part.target, Fp8) or slot.quantizes:
-            _fill_through_fp8(part, source, parameters)
-        else:
-            region = source[_slice(part.rows)]
-            part.target.copy_(region if part.columns is None else region[:, _slice(part.columns)])
+        is_plain = isinstance(source, Tensor) and isinstance(part.target, Tensor) and not slot.quantizes
+        (UNQUANTIZED if is_plain else quant).load_weight(part.target, source, part.rows, part.columns, device)
         if slot.offset:
-            assert isinstance(part.target, Tensor)
             part.target.add_(slot.offset)
 
 
-def _fill_through_fp8(part: SlotPart, source: Tensor | Fp8, parameters: Parameters) -> None:
-    """Works on the whole blocks around the part, so that scales do not depend on how a model is split."""
-    block, device = parameters.fp8.block, parameters.device
-    wanted = part.rows, part.columns or range(source.shape[1])
-    blocks = tuple(slice(w.start // size, -(-w.stop // size)) for w, size in zip(wanted, block, strict=True))
-    around = tuple(slice(b.start * size, b.stop * size) for b, size in zip(blocks, block, strict=True))
-    inside = tuple(slice(w.start - a.start, w.stop - a.start) for w, a in zip(wanted, around, strict=True))
-    if isinstance(source, Fp8):
-        quantized = Fp8(source.values[around].to(device), source.scales[blocks].to(device), block)
-    else:
-        quantized = quantize(source[around].to(device), block)
-    if isinstance(part.target, Tensor):
-        part.target.copy_(quantized.dequantize(part.target.dtype)[inside])
+@torch.inference_mode()
+def fill_dummy(slots: Mapping[str, WeightSlot], device: torch.device, quant: QuantMethod = UNQUANTIZED) -> None:
+    """The noise depends only on a tensor's name and shape, so that workers of any topology hold the same model."""
+    period = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
+    # Tiling is far quicker than drawing billions of numbers. With two periods, a window never wraps.
+    unit = (2 * period - 1).repeat(2).to(device)
+    plain_noise, quantized_noise = (method.dummy_noise(unit, _NOISE_PEAK) for method in (UNQUANTIZED, quant))
+    for name, slot in slots.items():
+        for part in slot.parts:
+            row_size = math.prod(slot.shape[1:])
+            start = zlib.crc32(name.encode()) + part.rows.start * row_size + (part.columns.start if part.columns else 0)
+            if name.endswith("norm.weight"):
+                part.target.fill_(1)
+                continue
+            values, *scales = part.tensors
+            noise, *noise_scales = tensors_of(plain_noise if isinstance(part.target, Tensor) else quantized_noise)
+            _tile(values, noise.flatten(), start, row_size)
+            for scale, noise_scale in zip(scales, noise_scales, strict=True):
+                scale.copy_(noise_scale)
+
+
+def _tile(target: Tensor, noise: Tensor, start: int, row_size: int) -> None:
+    """`row_size` is that of the whole tensor, of whose rows the target may hold only some columns."""
+    if row_size > _NOISE_PERIOD:
+        for number, row in enumerate(target):
+            _tile(row, noise, start + number * row_size, row_size // len(row))
         return
-    # Rounding is to e4m3fn everywhere, so that every platform holds the same numbers.
-    quantized = quantized.to(part.target.values.dtype)
-    part.target.values.copy_(quantized.values[inside])
-    down, across = (
-        torch.arange(cut.start, cut.stop, step, device=device) // size
-        for cut, step, size in zip(inside, part.target.block, block, strict=True)
-    )
-    part.target.scales.copy_(quantized.scales[down[:, None], across])
-
-
-def _slice(taken: range) -> slice:
-    return slice(taken.start, taken.stop)
-
-
-def load_model(context: BuildContext, folder: Path | None, hasher: Hasher | None = None) -> Decoder:
-    """With no folder, the weights are dummies."""
-    model = Decoder(context)
-    fill(context.parameters, folder, hasher)
-    return model
-
-
-def fill(parameters: Parameters, folder: Path | None, hasher: Hasher | None = None) -> None:
-    if folder is None:
-        fill_dummy(parameters.slots, parameters.device)
-    else:
-        check_fit(folder, parameters)
-        load_weights(parameters, hasher)
-    parameters.seal()
+    for rows in torch.split(target, _NOISE_PERIOD // row_size):
+        start %= _NOISE_PERIOD
+        window = noise[start : start + len(rows) * row_size].view(len(rows), row_size)
+        rows.copy_(window[:, : math.prod(rows.shape[1:])].view(rows.shape))
+        start += window.numel()

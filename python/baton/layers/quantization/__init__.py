@@ -1,0 +1,1 @@
+"""Quantization formats: the table of them in `formats.py`, and their interface, `QuantMethod`, in `base.py`."""
