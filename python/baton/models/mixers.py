@@ -62,7 +62,7 @@ class StateView:
 
 
 class Mixer(ABC):
-    """What attention and recurrent layers have in common."""
+    """The part of a layer that mixes tokens, attention or a recurrence, with the cache fields that it needs."""
 
     @staticmethod
     @abstractmethod
@@ -90,7 +90,7 @@ class AttentionMixer(Mixer):
     @staticmethod
     @abstractmethod
     def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> AttentionShape:
-        """The attention back end that it needs."""
+        """The shape for which the layer's attention back end is opened."""
 
 
 class RecurrentMixer(Mixer):
@@ -102,12 +102,12 @@ class RecurrentMixer(Mixer):
     @staticmethod
     @abstractmethod
     def draft_elements(config: ModelConfig, shard: Shard) -> int:
-        """What it saves of each draft token, to run that again once it is accepted."""
+        """How many elements it saves of each draft token, to run that again once it is accepted."""
 
     @staticmethod
     @abstractmethod
     def bind(config: ModelConfig, views: Mapping[str, StateView], draft_inputs: Tensor) -> Any:
-        """Turns a layer's views, by field, and its [draft slots, `draft_elements`] buffer into what its kernels take."""
+        """Turns a layer's views, by field, and its [draft slots, `draft_elements`] buffer into kernel arguments."""
 
     @abstractmethod
     def commit(self, state: Any, rows: Tensor, draft_slots: Tensor, longest: int) -> None:
@@ -149,8 +149,14 @@ def cache_layout(
     if draft:
         groups[0] = replace(groups[0], fields=(*groups[0].fields, *draft))
         layers_here = range(layers_here.start, layers_here.stop + place.is_last_stage * len(draft[0].layers))
+    groups = [group if group.recurrent else _widest_first(group) for group in groups]
     align_bytes = math.lcm(16, *row_bytes)
     return keep_layers(pack(page_size, groups, align_bytes), layers_here, align_bytes)
+
+
+def _widest_first(group: KVCacheGroup) -> KVCacheGroup:
+    """Orders a page's fields so that each starts at a multiple of its element size, which a typed view needs."""
+    return replace(group, fields=tuple(sorted(group.fields, key=lambda field: -getattr(torch, field.dtype).itemsize)))
 
 
 def draft_fields(

@@ -1,0 +1,64 @@
+"""A family may bring its own mixer, with cache fields of which the engine knows nothing."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton.models.decoder.attention import GqaAttention
+from baton.models.families import llama
+from baton.models.mixers import FieldSpec
+from support.inline import InlineEngine
+from support.oracle import oracle_for, random_prompt
+
+
+class ScaledValueAttention(GqaAttention):
+    """Caches each token's values over a power of two, and the exponent in a second field. That loses no precision."""
+
+    @staticmethod
+    def cache_fields(config, shard, types):
+        # One byte for each token comes first, so that the wider field would be misaligned in this order.
+        return FieldSpec("exponent", torch.int8, range(1), (1,)), *GqaAttention.cache_fields(config, shard, types)
+
+    def __call__(self, x, residual, batch):
+        pages = batch.pages[self._layer]
+        (exponents,), slots = pages.fields["exponent"], batch.slots[pages.table]
+        new = slots // exponents.shape[2], slice(None), slots % exponents.shape[2]
+
+        def attend(queries, keys, values):
+            exponents[new] = values[new].abs().amax((1, 2), keepdim=True).frexp().exponent.to(torch.int8)
+            values[new] /= 2.0 ** exponents[new]
+            # A back end takes keys and values with the same strides.
+            return batch.attends[pages.table](queries, *torch.stack((keys, values * 2.0**exponents)))
+
+        return super().__call__(x, residual, replace(batch, attends={pages.table: attend}))
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_mixer_with_two_fields_serves_chunks_and_prefix_hits(checkpoint, monkeypatch, page_size):
+    def read(file):
+        return replace(llama.read(file), attention_layer=f"{__name__}:ScaledValueAttention")
+
+    monkeypatch.setattr("baton.models.config.FAMILIES", [replace(llama.FAMILY, read=read)])
+    engine, oracle = InlineEngine(checkpoint(), page_size=page_size, chunked_prefill_size=8), oracle_for(checkpoint())
+    kv_pool = engine.executor.kv_pool
+    (group,) = kv_pool.layout.groups
+    fields = {field.name: field for field in group.fields}
+    assert {name: field.dtype for name, field in fields.items()} == {"kv": "float32", "exponent": "int8"}
+
+    def check_prefix_hit(seed):
+        prompt = shared + random_prompt(11, seed)
+        reply = engine.sample(prompt, max_new_tokens=4, temperature=0, top_logprobs=0)
+        if reply.report.cached_tokens < len(shared):
+            pytest.fail("the prefix was computed again")
+        oracle.check_greedy(prompt, reply.tokens, reply.values)
+
+    shared = random_prompt(20)
+    engine.check_greedy(oracle, [shared + random_prompt(7), random_prompt(13)], [5, 3])
+    check_prefix_hit(seed=1)
+
+    with torch.inference_mode():
+        for _, (exponents,) in kv_pool.page_views(group, fields["exponent"]).values():
+            exponents.zero_()
+    with pytest.raises(AssertionError):
+        check_prefix_hit(seed=2)
