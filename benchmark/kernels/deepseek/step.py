@@ -12,11 +12,12 @@ from baton.executor.startup_checks import choose_gemms, choose_kernel_launch
 from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import upload_metadata
 from baton.layers.forward_batch import ForwardBatch, Pages
+from baton.layers.quantization.base import choose_quant_method
 from baton.models.context import BuildContext
 from baton.models.decoder.embedding import EMBEDDING
 from baton.models.loader.weights import load_model
 from baton.models.mixers import CacheTypes, attention_shape
-from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.parameters import Parameters
 from baton.parallel.groups import GroupCoordinator
 from baton.parallel.moe.base import GlobalTokenCounts
 from baton.parallel.topology import ParallelRank
@@ -33,7 +34,7 @@ class RankModel:
     def __init__(self, setup: ShardSetup) -> None:
         self._setup, self._config, self._kernels = setup, setup.config(), setup.kernels()
         self._choices: list[Tensor] = []
-        parameters = Parameters(setup.device, DTYPE, fp8=Fp8Policy(quantizes=True, kernels=self._kernels))
+        parameters = Parameters(setup.device, DTYPE, quant=choose_quant_method(None, "fp8", self._kernels))
         kernels = replace(self._kernels, route=self._route)
         context = BuildContext(self._config, parameters, kernels, self._config.context_length)
         selector = Selector(platform_of(setup.device), GroupCoordinator(), tuning_seconds=math.inf)

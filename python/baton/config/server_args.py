@@ -11,6 +11,7 @@ from typing import Any
 
 from baton.config import sglang_compat
 from baton.disaggregation.transports.catalog import BACKENDS
+from baton.layers.quantization.formats import on_load_configs
 from baton.parallel.topology import Topology
 from baton.parsers.formats import TOOL_CALL_PARSERS
 from baton.parsers.reasoning import REASONING_PARSERS
@@ -53,7 +54,10 @@ class ServerArgs(LogArgs):
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
     quantization: str | None = flag(
-        None, _MODEL, "quantize the weights as they load; an FP8 checkpoint needs no flag", choices=("fp8",)
+        None,
+        _MODEL,
+        "quantize the weights as they load; an FP8 checkpoint needs no flag",
+        choices=tuple(on_load_configs()),
     )
     kv_cache_dtype: str = flag(
         "auto",

@@ -73,7 +73,7 @@ def _describe(start: Start, config: ModelConfig, worker: RankWorker, host: str |
         "dtype": worker.choices["dtype"],
         "kv_cache_dtype": worker.choices["kv_cache_dtype"],
         "mamba_ssm_dtype": start.args.mamba_ssm_dtype if config.has_recurrent_layers else "none",
-        "quantization": "fp8" if config.fp8_block else start.args.quantization or "none",
+        "quantization": config.quant_config.name if config.quant_config else start.args.quantization or "none",
     }
     extras = {
         "tokenizer": hashlib.sha256(start.vocabulary.tokenizer_json.encode()).hexdigest()[:16],

@@ -23,6 +23,7 @@ from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler, SamplingGraphs
 from baton.executor.speculative import DraftPlan, ModelDrafter, NgramDrafter, StateRollback, drafting_rules, plan_draft
 from baton.executor.startup_checks import GraphCheck, choose_gemms, choose_kernel_launch, prove_kernels, trial_config
+from baton.layers.quantization.base import choose_quant_method
 from baton.models.config import ModelConfig
 from baton.models.context import BuildContext
 from baton.models.draft.base import Draft
@@ -31,7 +32,7 @@ from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.hashing import Hasher
 from baton.models.loader.weights import load_model
 from baton.models.mixers import CacheTypes, attention_shape, cache_layout
-from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.parameters import Parameters
 from baton.models.pooling import check_pooling
 from baton.models.sizing import attention_tokens
 from baton.parallel.groups import Mesh, Pipe
@@ -44,7 +45,7 @@ from baton.selection.timing import keeping_busy
 from baton.utils.errors import StartupError
 from baton.utils.grammar import Vocabulary
 from baton.utils.modes import Mode
-from baton_kernel import Kernels, load_kernels
+from baton_kernel import load_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -212,8 +213,9 @@ def _build_context(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Me
     device, is_fused = platform.device, _runs_triton(args, platform)
     # The references stand in until faster kernels have been proved.
     kernels, dtype = load_kernels("torch"), _choose_dtype(args, config, device)
-    stored = {} if args.load_format == "dummy" else read_checkpoint(folder, config)
-    fp8 = _fp8_policy(args, config, kernels if is_fused else None)
+    is_dummy = args.load_format == "dummy"
+    stored = {} if is_dummy else read_checkpoint(folder, config)
+    quant = choose_quant_method(config.quant_config, args.quantization, kernels if is_fused else None, is_dummy)
     dispatcher: Dispatcher = LocalDispatcher()
     if (moe := config.moe) is not None:
         options = DispatchOptions(
@@ -225,11 +227,11 @@ def _build_context(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Me
             dtype=dtype,
             device=device,
             kernels=kernels,
-            fp8_experts=is_fused and (fp8.quantizes or config.fp8_block is not None) and fp8.block[1] == 128,
+            fp8_experts=quant.takes_fp8_tokens,
             decode_tokens=_per_dp_rank(args.max_running_requests, mesh) * (1 + args.max_drafts),
         )
         dispatcher = open_dispatcher(mesh, options)
-    parameters, has_head = Parameters(device, dtype, stored, fp8), not args.is_embedding
+    parameters, has_head = Parameters(device, dtype, stored, quant), not args.is_embedding
     return BuildContext(config, parameters, kernels, context_length, has_head, mesh.place, mesh.attention, dispatcher)
 
 
@@ -244,12 +246,6 @@ def _choose_dtype(args: ServerArgs, config: ModelConfig, device: torch.device) -
         name = "float32" if device.type == "cpu" else "float16" if config.dtype == "float16" else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
-
-
-def _fp8_policy(args: ServerArgs, config: ModelConfig, kernels: Kernels | None) -> Fp8Policy:
-    if config.fp8_block is None:
-        return Fp8Policy(quantizes=args.quantization == "fp8", kernels=kernels)
-    return Fp8Policy(config.fp8_block, quantizes=args.load_format == "dummy", kernels=kernels)
 
 
 def _cache_types(args: ServerArgs, dtype: torch.dtype) -> CacheTypes:

@@ -72,7 +72,8 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
         str(args.speculative_algorithm), Path(path) if path else None, target.config, folder, args.config_overrides()
     )
     own = target.parameters
-    parameters = Parameters(own.device, own.dtype, fp8=replace(own.fp8, quantizes=args.quantization == "fp8"))
+    quant = replace(own.quant, quantizes=args.quantization == own.quant.name)
+    parameters = Parameters(own.device, own.dtype, quant=quant)
     context = replace(target, config=config.config, parameters=parameters)
     topology, shard = target.place.topology, target.place.shard
     if shares_experts := config.kind is DraftKind.NEXTN and config.config.moe is not None:

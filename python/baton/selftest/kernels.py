@@ -155,7 +155,7 @@ def _time_graph(platform: Platform, runner: ModelRunner, dtype: torch.dtype, con
     """Times a decode step's CUDA graph. The start has already compared a replay with an eager step."""
     if (graphs := runner.graphs) is None:
         return Row(_GRAPHS, "graph", Status.ABSENT, "steps run eagerly" if platform.is_gpu else "only a GPU has graphs")
-    if config.moe is not None or config.fp8_block is not None:
+    if config.moe is not None or config.quant_config is not None:
         return Row(_GRAPHS, "graph", Status.PASS)
     # A step of a dense model reads every weight but the embedding's.
     attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim

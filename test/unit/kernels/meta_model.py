@@ -14,13 +14,14 @@ from baton.layers.attention.mla import MlaBackend
 from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
 from baton.layers.forward_batch import ForwardBatch, Pages, RecurrentMetadata
 from baton.layers.fused_linear import FusedLinear, Unfused
+from baton.layers.quantization.base import choose_quant_method
 from baton.models.architecture import LayerKind
 from baton.models.config import read_config
 from baton.models.context import BuildContext
 from baton.models.decoder.gated_delta_net import DeltaState
 from baton.models.decoder.model import Decoder
 from baton.models.mixers import CacheTypes, attention_shape, cache_layout
-from baton.models.parameters import Fp8Policy, Parameters
+from baton.models.parameters import Parameters
 from baton.parallel.moe.base import Dispatched, GlobalTokenCounts, LocalDispatcher
 from baton.parallel.topology import ParallelRank
 from baton_kernel import load_kernels
@@ -69,7 +70,7 @@ class MetaModel:
     def __init__(self, keys, topology, is_fp8):
         self.config, self.place, self.kernels = cut_config(keys), ParallelRank(topology), load_kernels("triton")
         self.types = CacheTypes(BF16, torch.float8_e4m3fn if is_fp8 else BF16, torch.float32)
-        parameters = Parameters(META, BF16, fp8=Fp8Policy(quantizes=is_fp8, kernels=self.kernels))
+        parameters = Parameters(META, BF16, quant=choose_quant_method(None, "fp8" if is_fp8 else None, self.kernels))
         dispatcher = Fp8Dispatch() if is_fp8 and topology.dp > 1 else LocalDispatcher()
         self.decoder = Decoder(
             BuildContext(self.config, parameters, self.kernels, CONTEXT_LENGTH, place=self.place, dispatcher=dispatcher)
