@@ -23,7 +23,7 @@ def pytest_configure(config):
     stage = config.getoption("--stage")
     if gpus_of(stage) and not config.option.collectonly:
         insist_on_gpus(stage)
-    # Subprocesses inherit both: Triton interprets its kernels, and every arena starts out full of NaN.
+    # Subprocesses inherit both: Triton interprets its kernels, and every KV pool starts out full of NaN.
     if not gpus_of(stage):
         os.environ["TRITON_INTERPRET"] = "1"
         mend_old_interpreter()

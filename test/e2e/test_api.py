@@ -162,7 +162,7 @@ def test_want_alone_starts_a_prefill(servers, oracle):
     assert result["meta_info"]["handoff"]["tokens"] == 20
 
 
-def test_prefill_answers_without_decode_and_its_head_start_is_used(servers, oracle):
+def test_prefill_answers_without_decode_and_its_optimistic_prefill_is_used(servers, oracle):
     prefill, prompt = servers["prefill"], random_prompt(23)
     body = greedy(prompt, 3) | prefill.address(77)
     assert prefill.generate(body)["output_ids"] == []
@@ -171,7 +171,7 @@ def test_prefill_answers_without_decode_and_its_head_start_is_used(servers, orac
     assert prefill.computed_tokens() == computed
 
 
-def test_a_head_start_that_was_tokenized_differently_is_not_used(servers, oracle):
+def test_an_optimistic_prefill_that_was_tokenized_differently_is_not_used(servers, oracle):
     prefill, prompt = servers["prefill"], random_prompt(24)
     prefill.generate(greedy(random_prompt(24, seed=1), 3) | prefill.address(78))
     oracle.check_result(prompt, servers["decode"].generate(greedy(prompt, 3) | prefill.address(78)), 3)

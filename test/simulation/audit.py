@@ -75,9 +75,9 @@ def check_step(node, step):
 def check_plan(rank, plan):
     config, lengths = rank.config, [span.length for span in plan.spans]
     assert len(rank.plans) <= config.depth, "too many plans are in flight"
-    is_chunk = [not span.is_single_token for span in plan.spans]
+    is_chunk = [not span.uses_decode_kernels for span in plan.spans]
     assert is_chunk == sorted(is_chunk), "streams must come first"
-    assert sum(span.length for span in plan.spans if not span.is_single_token) <= config.chunk_tokens, (
+    assert sum(span.length for span in plan.spans if not span.uses_decode_kernels) <= config.chunk_tokens, (
         "too long a chunk"
     )
     assert config.max_step_tokens is None or sum(lengths) <= config.max_step_tokens, "too many tokens in a step"

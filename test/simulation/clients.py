@@ -43,14 +43,14 @@ class Clients:
     def __init__(self, world):
         self.unsent = 0  # requests, optimistic prefills and aborts that are on their way
         self.streams = {}  # by (id, sample)
-        self.head_starts = {}  # their workers, by id
+        self.optimistics = {}  # their workers, by id
         self._world = world
         self._rng = world.rng
         self._workload = Workload(world.rng, world.scenario)
 
     @property
     def is_done(self):
-        return not (self.unsent or self.streams or self.head_starts)
+        return not (self.unsent or self.streams or self.optimistics)
 
     def start(self):
         """Returns when the last request arrives."""
@@ -61,7 +61,7 @@ class Clients:
         return time
 
     def receive(self, output, failures):
-        if self.head_starts.pop(output.id, None) is not None:
+        if self.optimistics.pop(output.id, None) is not None:
             assert output.finish is not None and not output.tokens, "an optimistic prefill must end with no token"
             self._world.seen[f"optimistic prefill ended: {output.finish.reason}"] += 1
             return
@@ -80,7 +80,7 @@ class Clients:
 
     def lose(self, node):
         """Like the gateway, resumes a dead worker's streams elsewhere."""
-        self.head_starts = {id: owner for id, owner in self.head_starts.items() if owner is not node}
+        self.optimistics = {id: owner for id, owner in self.optimistics.items() if owner is not node}
         groups = {}
         for key in [key for key, stream in self.streams.items() if stream.node is node]:
             stream = self.streams.pop(key)
@@ -131,7 +131,7 @@ class Clients:
             return
         source = None if is_local else self._draw_source()
         submit = replace(submit, id=next(world.numbers), source=source, dp_rank=self._draw_rank(node))
-        lead = self._plan_head_start(submit) if submit.source and not submit.scores_prompt else 0
+        lead = self._plan_optimistic(submit) if submit.source and not submit.scores_prompt else 0
         self._later(lead, self._submit, node, submit)
 
     def _draw_source(self):
@@ -146,7 +146,7 @@ class Clients:
         """Each copy of a request draws its own, so an optimistic prefill and a Want may name different ranks."""
         return self._rng.randrange(len(node.ranks)) if self._rng.random() < 0.3 else None
 
-    def _plan_head_start(self, submit):
+    def _plan_optimistic(self, submit):
         """Returns how long the decode worker's copy comes after it."""
         rng = self._rng
         lead = rng.choice([None, 0, 0, 2, 20, -2, -20])
@@ -156,13 +156,13 @@ class Clients:
         salt = "other" if rng.random() < 0.03 else submit.cache_salt
         dp_rank = self._draw_rank(self._world.prefills[submit.source.port])
         prefill = Prefill(next(self._world.numbers), prompt, submit.source.room, salt, dp_rank, submit.priority)
-        self._later(max(0, -lead), self._head_start, submit.source.port, prefill)
+        self._later(max(0, -lead), self._optimistic, submit.source.port, prefill)
         return max(0, lead)
 
-    def _head_start(self, port, prefill):
+    def _optimistic(self, port, prefill):
         node = self._world.prefills[port]
         if node.is_alive and len(prefill.prompt) <= node.config.context_length:
-            self.head_starts[prefill.id] = node
+            self.optimistics[prefill.id] = node
             node.post(prefill)
             self._maybe_abort(node, Abort(prefill.id), [])
 

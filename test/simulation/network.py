@@ -1,7 +1,7 @@
 """Control connections: the real Link over a wire that delays, repeats, reorders and loses."""
 
 from baton.core.handoff.events import Cause, LinkDown, LinkUp, Received
-from baton.core.handoff.protocol import BEATS_PER_TIMEOUT, Link, ProtocolError
+from baton.core.handoff.protocol import HEARTBEATS_PER_TIMEOUT, Link, ProtocolError
 from simulation.scenario import PEER_TIMEOUT
 
 
@@ -76,13 +76,13 @@ class End:
             self.node.post(Received(self._name, message))
 
     def _beat_later(self):
-        self._world.clock.after(PEER_TIMEOUT / BEATS_PER_TIMEOUT, self.node.run, self._beat)
+        self._world.clock.after(PEER_TIMEOUT / HEARTBEATS_PER_TIMEOUT, self.node.run, self._beat)
 
     def _beat(self):
         if not self.is_open:
             return
         try:
-            self._transmit(self._link.beat())
+            self._transmit(self._link.tick())
         except ProtocolError as error:
             self._break(error)
         self._beat_later()

@@ -83,7 +83,7 @@ def checkpoint_is_not_written(build):
     return lambda self: replace(build(self), checkpoints=())
 
 
-def leader_runs_on_before_its_state_is_shared(chunk_end):
+def parent_runs_on_before_its_state_is_shared(chunk_end):
     def bug(self):
         pending_forks, self.pending_forks = self.pending_forks, None
         limit, self.pending_forks = chunk_end.fget(self), pending_forks
@@ -127,7 +127,7 @@ def lost_messages_go_unnoticed(open_envelope):
     return bug
 
 
-def followers_die_with_their_leader(end):
+def forks_die_with_their_parent(end):
     def bug(self, request):
         request.pending_forks = None
         end(self, request)
@@ -135,11 +135,11 @@ def followers_die_with_their_leader(end):
     return bug
 
 
-def cancel_leaves_no_tombstone(bury):
+def cancel_leaves_no_tombstone(add_tombstone):
     return lambda self, room: None
 
 
-def head_start_is_answered_twice(answer):
+def optimistic_prefill_is_answered_twice(answer):
     return lambda *args: [answer(*args), answer(*args)]
 
 
@@ -155,7 +155,7 @@ def idle_ranks_skip_the_step(plan):
     return bug
 
 
-def want_ignores_the_head_start(sender):
+def want_ignores_the_optimistic(sender):
     def bug(self, link, message):
         if isinstance(message, Want) and message.room >= SHARED_ROOMS:
             return self._choose(message.prompt, message.cache_salt, message.dp_rank)
@@ -199,18 +199,18 @@ BUGS = [
     (borrowed_page_is_not_copied, PlanBuilder, "build", WRONG_OUTPUT),
     (window_is_freed_too_soon, KVCacheManager, "trim", f"{WRONG_OUTPUT}|a hole was offered"),
     (checkpoint_is_not_written, PlanBuilder, "build", WRONG_OUTPUT),
-    (leader_runs_on_before_its_state_is_shared, Request, "chunk_end", WRONG_OUTPUT),
+    (parent_runs_on_before_its_state_is_shared, Request, "chunk_end", WRONG_OUTPUT),
     (hand_off_is_taken_to_bring_a_draft, KVReceiver, "link_up", "not its own"),
     (prefix_hits_ignore_the_next_token, RadixCache, "__init__", "not its own"),
     (prefix_hits_ignore_the_salt, RadixCache, "_child", WRONG_OUTPUT),
     (fork_leaks_a_reference, KVCacheManager, "fork", "reference counts differ"),
     (lost_messages_go_unnoticed, Link, "open", "it never drains|an honest peer was accused"),
-    (followers_die_with_their_leader, Scheduler, "_end", "it never drains"),
+    (forks_die_with_their_parent, Scheduler, "_end", "it never drains"),
     (cancel_leaves_no_tombstone, KVSender, "_add_tombstone", "it never drains"),
-    (head_start_is_answered_twice, KVSender, "_answer", "after its request had ended"),
+    (optimistic_prefill_is_answered_twice, KVSender, "_answer", "after its request had ended"),
     (first_stage_is_not_told_the_token, PlanBuilder, "build", WRONG_OUTPUT),
     (idle_ranks_skip_the_step, DataParallelController, "plan", "do not all take a step"),
-    (want_ignores_the_head_start, DataParallelController, "_exporter", "computed on two ranks"),
+    (want_ignores_the_optimistic, DataParallelController, "_sender_for", "computed on two ranks"),
     (one_stream_runs_at_a_time, scheduler, "schedule_tokens", "a stream starves"),
 ]
 SHOWN_BY_FEW_SEEDS = {

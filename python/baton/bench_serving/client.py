@@ -86,7 +86,7 @@ class _Event(Struct):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-class _RequestError(Exception):
+class _RequestFailed(Exception):
     """Ends a request as failed."""
 
     def __init__(self, failure: FailureKind, detail: str) -> None:
@@ -114,8 +114,8 @@ class StreamingClient:
         body, outcome = self._body(history, output_tokens), RequestOutcome(now_s())
         try:
             async with asyncio.timeout(self.timeout_s):
-                await self._stream(body, _ReplyParser(outcome), output_tokens)
-        except _RequestError as failed:
+                await self._stream(body, _EventReader(outcome), output_tokens)
+        except _RequestFailed as failed:
             outcome.failure, outcome.detail = failed.failure, failed.detail
         except TimeoutError:
             outcome.failure, outcome.detail = FailureKind.TIMEOUT, f"it had not ended after {self.timeout_s:g} s"
@@ -138,20 +138,20 @@ class StreamingClient:
             **self.extra_fields,
         }
 
-    async def _stream(self, body: dict[str, Any], parser: "_ReplyParser", output_tokens: int) -> None:
+    async def _stream(self, body: dict[str, Any], parser: "_EventReader", output_tokens: int) -> None:
         route = "/v1/chat/completions" if self.is_chat else "/v1/completions"
         async with self.session.post(self.url + route, json=body, allow_redirects=False) as response:
             if response.status != 200:
-                raise _RequestError(FailureKind.STATUS, await refusal(response))
+                raise _RequestFailed(FailureKind.STATUS, await refusal(response))
             try:
                 async for line in response.content:
                     parser.add(line)
             except (aiohttp.ClientError, HttpProcessingError, ValueError) as error:
-                raise _RequestError(FailureKind.CUT_STREAM, str(error)) from None
+                raise _RequestFailed(FailureKind.CUT_STREAM, str(error)) from None
         parser.end(output_tokens, must_be_whole=self.ignore_eos)
 
 
-class _ReplyParser:
+class _EventReader:
     """Parses the SSE stream of one reply into its `RequestOutcome`."""
 
     def __init__(self, outcome: RequestOutcome) -> None:
@@ -166,11 +166,11 @@ class _ReplyParser:
         try:
             event = _decode(data)
         except ValueError:
-            raise _RequestError(
+            raise _RequestFailed(
                 FailureKind.BAD_EVENT if line.endswith(b"\n") else FailureKind.CUT_STREAM, quoted(data)
             ) from None
         if event.error is not None or event.object == "error":
-            raise _RequestError(FailureKind.ERROR_EVENT, quoted(data))
+            raise _RequestFailed(FailureKind.ERROR_EVENT, quoted(data))
         self._usage = event.usage or self._usage
         for choice in event.choices or ():
             self._add_choice(choice)
@@ -188,14 +188,14 @@ class _ReplyParser:
     def end(self, asked_tokens: int, must_be_whole: bool) -> None:
         outcome, usage = self._outcome, self._usage
         if self._ending is None:
-            raise _RequestError(FailureKind.CUT_STREAM, "the stream ended with no finish_reason")
+            raise _RequestFailed(FailureKind.CUT_STREAM, "the stream ended with no finish_reason")
         if self._ending not in _GOOD_ENDINGS:
-            raise _RequestError(FailureKind.ERROR_EVENT, f"its finish_reason is {self._ending}")
+            raise _RequestFailed(FailureKind.ERROR_EVENT, f"its finish_reason is {self._ending}")
         guessed_tokens = asked_tokens if self._ending == "length" else len(outcome.arrivals_s)
         outcome.output_tokens = guessed_tokens if usage.completion_tokens is None else usage.completion_tokens
         outcome.input_tokens, outcome.text = usage.prompt_tokens, "".join(self._texts)
         outcome.cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
         if must_be_whole and outcome.output_tokens < asked_tokens:
-            raise _RequestError(
+            raise _RequestFailed(
                 FailureKind.SHORT_REPLY, f"{outcome.output_tokens} of {asked_tokens} tokens, with ignore_eos"
             )

@@ -42,7 +42,7 @@ class HostPart:
 
 
 @dataclass(frozen=True)
-class _LocalWorker:
+class _WorkerSpec:
     """The role, resources and ports of one worker."""
 
     mode: Mode
@@ -107,7 +107,7 @@ async def start_cluster(
     ranks = args.topology.ranks
     parts = share_out(len(modes), await asyncio.to_thread(_gpus, args), _cores(), ranks if args.gpu_id_step else 1)
     ports = free_ports(2 * len(modes))
-    workers = list(map(_LocalWorker, modes, parts, ports[::2], ports[1::2]))
+    workers = list(map(_WorkerSpec, modes, parts, ports[::2], ports[1::2]))
     supervisors = [worker.supervisor(args, flags, environment) for worker in workers]
     failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     async with AsyncExitStack() as stack:

@@ -33,9 +33,8 @@ class SchedulerConfig:
     drafting: SpeculativeConfig = SpeculativeConfig()
     reuse_prefixes: bool = True
     headroom_tokens: int = 512  # growth that admission leaves free for each request that holds blocks
-    setup_tokens: int = (
-        1 << 18
-    )  # the tokens of the requests that take a row in one step, beyond which others wait a step
+    # The tokens of the requests that take a row in one step, beyond which others wait a step.
+    setup_tokens: int = 1 << 18
     preempts_above: float = 0  # by how much a priority must exceed another to preempt it
 
     # Decode side

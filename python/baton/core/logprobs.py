@@ -17,7 +17,7 @@ _NUMBERS_AT_ONCE = 4096
 
 
 def pack(own: ArrayLike, top_tokens: ArrayLike = (), top: ArrayLike = (), chosen: ArrayLike = ()) -> bytes:
-    """One position, or several with a row in each argument."""
+    """Packs the logprobs of one position, or of several with a row in each argument."""
     rows = np.asarray(own)[..., None]
     parts = (np.reshape(part, (*rows.shape[:-1], -1)) for part in (top_tokens, top, chosen) if np.size(part))
     return np.concatenate((rows, *parts), axis=-1).astype(_TYPE).tobytes()

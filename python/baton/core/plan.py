@@ -54,8 +54,8 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     redraft: tuple[int, int] | None = None  # tokens whose draft cache is to be computed first, up to the start at most
 
     @property
-    def is_single_token(self) -> bool:
-        """Whether each of its tokens attends as a query of its own, through the decode kernels."""
+    def uses_decode_kernels(self) -> bool:
+        """Whether each of its tokens attends as a query of its own."""
         return self.kind is not SpanKind.PREFILL
 
     @property
@@ -74,7 +74,7 @@ class DpMetadata(Struct, frozen=True, array_like=True):
     def of(cls, plans: "Sequence[Plan]") -> "DpMetadata":
         return cls(
             tuple(sum(span.length for span in plan.spans) for plan in plans),
-            all(span.is_single_token for plan in plans for span in plan.spans),
+            all(span.uses_decode_kernels for plan in plans for span in plan.spans),
             tuple(sum(span.proposes for span in plan.spans) for plan in plans),
         )
 

@@ -114,7 +114,7 @@ class Request:
 
     @property
     def is_preemptible(self) -> bool:
-        """Not during a hand-off, when its blocks may be on offer or being filled. Those drain by themselves."""
+        """Whether it may be preempted: not during a hand-off, when its blocks may be on offer or being filled."""
         return self.role not in (Role.SEND, Role.RECEIVE)
 
     @property

@@ -236,10 +236,8 @@ class Scheduler:
     # Making room for the next step
 
     def _make_room(self) -> bool:
-        """Returns whether a step may be planned.
-
-        It repeats while a ready request could get a row, as no event may come.
-        """
+        """Gives out rows and blocks for the next step. Returns False if that must wait for a step in flight."""
+        # Admission may make more requests ready, and no event might come to give them rows.
         while self._preempt_for_rows() and self._grow() and self._admit():
             if not (self.ready and self.free_rows):
                 return True
@@ -454,7 +452,9 @@ class Scheduler:
     def _look_up(self, request: Request) -> tuple[BlockTable, int, int]:
         """Takes a request's cached prefix. Returns its table, its length, and how many of its blocks were evictable."""
         available, fetches = self.cache.pool.available, request.role is Role.RECEIVE
-        table, cached = self.cache.lookup(request.namespace, request.tokens, fetches=fetches, most=request.unscored)
+        table, cached = self.cache.lookup(
+            request.namespace, request.tokens, fetches=fetches, max_tokens=request.unscored
+        )
         return table, cached, available - self.cache.pool.available
 
     def _give_up(self, request: Request, table: BlockTable, cached: int, revived: int) -> None:

@@ -50,7 +50,7 @@ class DraftPolicy:
             self._accepted = _ACCEPTANCE_MEMORY * self._accepted + sum(gained) - len(gained)
             self._judged = _ACCEPTANCE_MEMORY * self._judged + sum(map(min, verified))
         self._steps += 1
-        if duration_s and all(span.is_single_token and span.samples for span in spans):
+        if duration_s and all(span.uses_decode_kernels and span.samples for span in spans):
             drafts, times = plans[0].proposes, self._times[_size(max(len(plan.spans) for plan in plans))]
             self._time(times, drafts, spans, duration_s)
             if times:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from baton.core.handoff.events import Cause, PeerEvent
-from baton.core.handoff.protocol import BEATS_PER_TIMEOUT, Count, Envelope, Link, Message, ProtocolError
+from baton.core.handoff.protocol import HEARTBEATS_PER_TIMEOUT, Count, Envelope, Link, Message, ProtocolError
 from baton.disaggregation.identity import Identity, PeerError
 from baton.disaggregation.rank_messages import Endpoint
 from baton.utils.auth import PeerSecrets
@@ -125,12 +125,12 @@ class Connection:
                 elif (message := link.open(frame)) is not None:
                     on_message(message)
 
-        async def beat() -> None:
+        async def send_heartbeats() -> None:
             while True:
-                await asyncio.sleep(timeout_s / BEATS_PER_TIMEOUT)
-                self.send(link.beat())
+                await asyncio.sleep(timeout_s / HEARTBEATS_PER_TIMEOUT)
+                self.send(link.tick())
 
-        tasks = [asyncio.create_task(listen()), asyncio.create_task(beat())]
+        tasks = [asyncio.create_task(listen()), asyncio.create_task(send_heartbeats())]
         for task in tasks:
             task.add_done_callback(self._fail_with)
         try:

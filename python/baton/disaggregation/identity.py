@@ -20,7 +20,7 @@ _IMMATERIAL = (
     *("dtype", "tie_word_embeddings", "renames", "extras", "attention_layer", "recurrent_layer"),
 )
 _PROOF_BYTES = 32
-_MOST = 1 << 20  # bounds the work that a peer can ask for
+_MAX_SIZE = 1 << 20  # bounds the work that a peer can ask for
 
 
 class PeerError(Exception):
@@ -89,7 +89,7 @@ def _are_sound(layouts: Sequence[KVCacheLayout]) -> bool:
         (layout.page_size, *((g.name, g.window, g.recurrent, g.width) for g in layout.groups)) for layout in layouts
     }
     return len(tables) == 1 and all(
-        0 < layout.page_size <= _MOST and 0 < group.width <= _MOST
+        0 < layout.page_size <= _MAX_SIZE and 0 < group.width <= _MAX_SIZE
         and len({field.name for field in group.fields}) == len(group.fields)
         and group.min_block_bytes(layout.page_size) <= layout.block_bytes < 1 << 40
         for layout in layouts
@@ -102,7 +102,7 @@ def _contents(layouts: Sequence[KVCacheLayout], ignored: set[str]) -> list[tuple
     contents: list[tuple[object, ...]] = []
     for groups in zip(*(layout.groups for layout in layouts), strict=True):
         fields = {field for group in groups for field in group.fields if field.name not in ignored}
-        if sum(len(field.heads) * len(field.layers) for field in fields) > _MOST:
+        if sum(len(field.heads) * len(field.layers) for field in fields) > _MAX_SIZE:
             return []
         slabs = sorted(
             (f.name, f.dtype, f.parts, f.token_bytes, *slab) for f in fields for slab in product(f.heads, f.layers)

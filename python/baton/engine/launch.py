@@ -22,7 +22,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from threading import Thread
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -31,9 +31,23 @@ from baton.engine.messages import Start
 from baton.utils.process import name_process, signal_when_parent_dies
 from baton.utils.rpc import encode_frame, read_frame
 
-_LAUNCHER = "The rank launcher"
-_MAX_CAUSE_BYTES = 256
-_EXIT_TIMEOUT_S = 60
+_ENGINE, _LAUNCHER = "The engine process", "The rank launcher"
+_STOP_RANKS = signal.SIGUSR1  # until the launcher has forked any, it simply ends it
+_STOP_TIMEOUT_S = 30
+
+
+class _CausePipe(asyncio.Protocol):
+    """The pipe over which the launcher says which rank has ended. Every rank holds it open until it has exited."""
+
+    def __init__(self) -> None:
+        self.cause: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.closed = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        self.cause.set_result(data.decode())
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.closed.set()
 
 
 @dataclass(frozen=True)
@@ -42,7 +56,7 @@ class ChildProcesses:
 
     folder: str  # for their sockets; only its owner can enter it
     _processes: dict[str, asyncio.subprocess.Process]
-    _cause_pipe: int  # the launcher writes to it which rank has ended
+    _rank_death: asyncio.Future[str]
 
     def start(self, start: Start) -> None:
         for process in self._processes.values():
@@ -50,26 +64,25 @@ class ChildProcesses:
                 process.stdin.write(encode_frame(start))
 
     async def first_death(self) -> str:
-        """Waits until a child has ended, and says which and how."""
-        waits = {asyncio.ensure_future(process.wait()): name for name, process in self._processes.items()}
+        """Waits until a child or a rank has ended, and says which and how."""
+        waits: list[asyncio.Future[Any]] = [asyncio.ensure_future(each.wait()) for each in self._processes.values()]
         try:
-            ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([*waits, self._rank_death], return_when=asyncio.FIRST_COMPLETED)
         finally:
             for wait in waits:
                 wait.cancel()
-        code, name = min((wait.result(), waits[wait]) for wait in ended)  # one that was killed is the cause
-        if name == _LAUNCHER:
-            with suppress(BlockingIOError):
-                if cause := os.read(self._cause_pipe, _MAX_CAUSE_BYTES):
-                    return cause.decode()
-        return _describe_exit(name, code)
+        codes = {name: each.returncode for name, each in self._processes.items() if each.returncode is not None}
+        if self._rank_death.done() and codes.get(_ENGINE, 0) >= 0:
+            return self._rank_death.result()
+        name = _ENGINE if codes.get(_ENGINE, 0) < 0 else min(codes, key=codes.__getitem__)  # the killed is the cause
+        return _describe_exit(name, codes[name])
 
 
 @asynccontextmanager
 async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
     folder, processes, ranks = tempfile.mkdtemp(prefix="baton-"), {}, args.local_ranks
-    cause_pipe, launchers_end = os.pipe()
-    os.set_blocking(cause_pipe, False)
+    ours, launchers_end = os.pipe()
+    _, pipe = await asyncio.get_running_loop().connect_read_pipe(_CausePipe, os.fdopen(ours, "rb", buffering=0))
 
     async def spawn(name: str, *command: object, pass_fds: tuple[int, ...] = ()) -> None:
         processes[name] = await asyncio.create_subprocess_exec(
@@ -87,25 +100,24 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
         finally:
             os.close(launchers_end)
         if args.node_rank == 0:
-            await spawn("The engine process", "baton.engine.process", folder)
-        yield ChildProcesses(folder, processes, cause_pipe)
+            await spawn(_ENGINE, "baton.engine.process", folder)
+        yield ChildProcesses(folder, processes, pipe.cause)
     finally:
+        for name, process in reversed(processes.items()):
+            with suppress(ProcessLookupError):
+                if process.returncode is None and name == _LAUNCHER:
+                    os.kill(process.pid, _STOP_RANKS)  # killed with them, it would leave them as zombies
+                    os.kill(process.pid, signal.SIGCONT)
+                elif process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it has started
+        with suppress(TimeoutError):
+            await asyncio.wait_for(pipe.closed.wait(), _STOP_TIMEOUT_S)  # until the ranks' devices are free
         for process in processes.values():
             with suppress(ProcessLookupError):
-                if process.returncode is None:
-                    os.killpg(process.pid, signal.SIGKILL)  # with its ranks, and any compiler that they have started
-        for process in processes.values():
+                if process.returncode is None and not pipe.closed.is_set():
+                    os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
-        await _until_closed(cause_pipe)
         shutil.rmtree(folder, ignore_errors=True)
-
-
-async def _until_closed(pipe: int) -> None:
-    """Every rank holds the pipe's other end, so this waits until all have exited and their devices are free."""
-    with suppress(TimeoutError), open(pipe, "rb", buffering=0) as file:
-        async with asyncio.timeout(_EXIT_TIMEOUT_S):
-            while file.read(_MAX_CAUSE_BYTES) != b"":
-                await asyncio.sleep(0.01)
 
 
 def _describe_exit(name: str, code: int) -> str:
@@ -136,7 +148,7 @@ def run_engine(main: Callable[[str, Start], object]) -> NoReturn:
     folder = sys.argv[1]
     _become_child("baton-engine")
     start = _wait_for_start(folder)
-    _follow_front_end(folder)
+    _follow_front_end(folder, _end_process_group)
     try:
         main(folder, start)
     except Exception as error:
@@ -149,13 +161,14 @@ def run_ranks(main: Callable[[str, int, Start], object]) -> NoReturn:
     folder, (cause_pipe, *ranks) = sys.argv[1], map(int, sys.argv[2:])
     os.set_inheritable(cause_pipe, False)
     _become_child("baton-launcher")
+    signal_when_parent_dies(signal.SIGKILL)  # nothing watches standard input meanwhile
     import_module("baton.engine.rank_init")  # and so torch
     start = _wait_for_start(folder)
     if len(ranks) > 1:
         rank = _fork_ranks(ranks, folder, cause_pipe)
     else:
         (rank,) = ranks
-        _follow_front_end(folder)
+        _follow_front_end(folder, _end_process_group)
     name_process(f"baton-rank-{rank}")
     main(folder, rank, start)
     os._exit(1)
@@ -167,10 +180,21 @@ def die(name: str, error: BaseException) -> NoReturn:
 
 
 def _supervise(forked: dict[int, int], folder: str, cause_pipe: int) -> NoReturn:
-    _follow_front_end(folder)
+    """Waits until one of the ranks has ended, says which, and then ends and reaps the others."""
+
+    def kill_ranks(*_: object) -> None:
+        for pid in list(forked):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    signal.signal(_STOP_RANKS, kill_ranks)
+    _follow_front_end(folder, kill_ranks)
     pid, status = os.wait()
     with suppress(BrokenPipeError):
-        os.write(cause_pipe, _describe_exit(f"Rank {forked[pid]}", os.waitstatus_to_exitcode(status)).encode())
+        os.write(cause_pipe, _describe_exit(f"Rank {forked.pop(pid)}", os.waitstatus_to_exitcode(status)).encode())
+    kill_ranks()
+    while forked:
+        del forked[os.wait()[0]]
     _end_process_group()
 
 
@@ -192,28 +216,25 @@ def _become_child(name: str) -> None:
     # A supervisor may signal every process of a worker. The front end decides when they stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    signal_when_parent_dies(signal.SIGCONT)  # even if stopped, it must get to see that
     name_process(name)
 
 
 def _wait_for_start(folder: str) -> Start:
+    signal_when_parent_dies(signal.SIGCONT)  # even if stopped, it must get to see the pipe close
     try:
         return msgspec.msgpack.decode(read_frame(sys.stdin.buffer), type=Start)
     except EOFError:
-        _leave(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        _end_process_group()
 
 
-def _follow_front_end(folder: str) -> None:
+def _follow_front_end(folder: str, on_end: Callable[[], object]) -> None:
     def follow() -> None:
         sys.stdin.buffer.read()
-        _leave(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        on_end()
 
     Thread(target=follow, name="baton-parent", daemon=True).start()
-
-
-def _leave(folder: str) -> NoReturn:
-    shutil.rmtree(folder, ignore_errors=True)
-    _end_process_group()
 
 
 def _end_process_group() -> NoReturn:

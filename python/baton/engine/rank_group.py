@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import msgspec
 
 from baton.config.server_args import ServerArgs
-from baton.core.handoff.protocol import BEATS_PER_TIMEOUT
+from baton.core.handoff.protocol import HEARTBEATS_PER_TIMEOUT
 from baton.engine.rank_messages import (
     SOCKET,
     ConnectionKind,
@@ -134,18 +134,18 @@ class RankHeartbeat:
     def __init__(self, ranks: Sequence[Caller], timeout_s: float) -> None:
         self.is_lost = False
         self._ranks = ranks
-        self._beat_s = timeout_s / BEATS_PER_TIMEOUT
+        self._interval_s = timeout_s / HEARTBEATS_PER_TIMEOUT
 
     async def watch(self, matters: Callable[[], bool], on_loss: Callable[[], None]) -> None:
         """Pings the ranks. It counts heartbeats, not seconds: a worker that was stopped as a whole has lost nothing."""
         while True:
-            await asyncio.sleep(self._beat_s)
+            await asyncio.sleep(self._interval_s)
             if not matters():
                 continue
-            answered, silent_beats = asyncio.gather(*(rank.call(Ping(), bool) for rank in self._ranks)), 1
-            while not (await asyncio.wait([answered], timeout=self._beat_s))[0]:
-                silent_beats += 1
-                self.is_lost = silent_beats >= BEATS_PER_TIMEOUT
+            answered, missed = asyncio.gather(*(rank.call(Ping(), bool) for rank in self._ranks)), 1
+            while not (await asyncio.wait([answered], timeout=self._interval_s))[0]:
+                missed += 1
+                self.is_lost = missed >= HEARTBEATS_PER_TIMEOUT
                 if self.is_lost:
                     on_loss()
             self.is_lost = False

@@ -1,6 +1,6 @@
 """The batch layout: which tokens of which rows a forward pass runs, as arrays on the host."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -15,7 +15,7 @@ _COLUMNS = "row", "start", "length", "draft_from", "kind", "samples", "drafts", 
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """One item for each span. The spans of one token come first, and all tokens lie end to end in this order."""
+    """A step's spans as columns. The spans of one token come first, and all tokens lie end to end in this order."""
 
     rows: Indices
     starts: Indices
@@ -30,12 +30,13 @@ class BatchLayout:
     exact_starts: Tensor | None = None
 
     @classmethod
-    def of(cls, spans: Sequence[Span], row_ends: Mapping[int, int]) -> "BatchLayout":
+    def of(cls, spans: Sequence[Span], row_ends: Callable[[], Mapping[int, int]] = dict) -> "BatchLayout":
         """Lays out a plan's spans. One that follows drafts begins at its row's end, after those that were accepted."""
         columns = np.array(list(map(attrgetter(*_COLUMNS), spans)), np.int64).reshape(-1, len(_COLUMNS)).T
         rows, starts, lengths, draft_from, kinds, samples, drafts, proposes = columns
-        if row_ends:
-            starts = np.array([row_ends[span.row] if span.follows else span.start for span in spans])
+        if any(span.follows for span in spans):
+            ends = row_ends()
+            starts = np.array([ends[span.row] if span.follows else span.start for span in spans])
         firsts, depths = np.minimum(draft_from, starts), np.zeros_like(rows)
         return cls(rows, starts, lengths, firsts, depths, kinds, samples, drafts, proposes)
 

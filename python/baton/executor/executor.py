@@ -91,9 +91,9 @@ class Executor:
         errors = masks.errors if masks else ()
 
         def read() -> StepResult:
-            drawn = sampled.read()
+            result = sampled.read()
             return structs.replace(
-                drawn, drafts=drafts(), errors=errors, scores=scores(), non_finite=check.failed(drawn)
+                result, drafts=drafts(), errors=errors, scores=scores(), non_finite=check.failed(result)
             )
 
         wait = self._when_done(read)
@@ -151,8 +151,7 @@ class Executor:
                 self.rollback.add_request(new.row)
         if plan.copies:
             self.kv_pool.copy_blocks(plan.copies)
-        follows_drafts = any(span.follows for span in plan.spans)
-        layout = BatchLayout.of(plan.spans, self._row_ends() if follows_drafts else {})
+        layout = BatchLayout.of(plan.spans, self._row_ends)
         if self.rollback is not None:
             self.rollback.catch_up(layout)
         return layout

@@ -204,7 +204,7 @@ class DecodeGraphs:
         return [backend.decode(metadata, in_graph=True) for backend in caches.backends]
 
     def _launch_for(self, size: int) -> Launch:
-        return partial(self._launch, size, self._stage(size, BatchLayout.of((), {})))
+        return partial(self._launch, size, self._stage(size, BatchLayout.of(())))
 
     def _launch(self, size: int, attends: list[Attend]) -> None:
         inputs = self._inputs[:, :size]

@@ -137,7 +137,7 @@ class Drafter(Protocol):
     """Proposes draft tokens."""
 
     def propose(self, step: Verified) -> Tensor | None:
-        """Writes [proposing layout, drafts] into the rows after their newest tokens, and returns it too."""
+        """Writes [proposing spans, drafts] into the rows after their newest tokens, and returns it too."""
 
 
 class NgramDrafter:
@@ -213,12 +213,12 @@ class ModelDrafter:
         bounds = (layout.starts + layout.lengths)[chosen] - self._shift
         single = BatchLayout.for_model(rows, bounds, np.ones_like(rows), firsts)
         tokens = step.dp_metadata.proposing if self._is_shared else (len(rows),)
-        (device_rows,), draw = upload(self._history.device, rows), self._sampler.sampling_function(rows)
+        (device_rows,), sample = upload(self._history.device, rows), self._sampler.sampling_function(rows)
         drafts = []
         for ahead in range(1, 1 + step.plan.proposes):
             positions = step.latest + ahead
             if features is not None:
-                drafts.append(draw(self._model.logits(features).float(), positions).int())
+                drafts.append(sample(self._model.logits(features).float(), positions).int())
                 self._history[device_rows, positions] = drafts[-1]
             if ahead < step.plan.proposes:
                 moved = replace(single, starts=bounds + ahead, exact_starts=positions - self._shift)

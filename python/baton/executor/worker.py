@@ -74,7 +74,7 @@ class RankWorker:
         self.dispatcher.end_startup()
 
     def compile_grammar(self, source: str) -> object:
-        """Any thread may call it. The grammar stays compiled for as long as the result is kept."""
+        """Compiles a grammar, on any thread. It stays compiled for as long as the result is kept."""
         grammars = self.executor.grammars
         return None if grammars is None else grammars.compile(source)
 

@@ -160,7 +160,7 @@ class Pipe:
         sent = hidden.to(self._carrier, copy=True)
         self._sending.append((dist.isend(sent, group=self._downstream, group_dst=1), sent))
         if len(self._sending) > self._max_in_flight:
-            self._sending.popleft()[0].wait()  # its plan has been retired, so it has arrived
+            self._sending.popleft()[0].wait()  # its plan's result has come back, so it has arrived
 
     def flush(self) -> None:
         """Waits for all sends. Call it before dropping the pipe, or gloo abandons them and the receiver hangs."""

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
 from msgspec import Struct
 from msgspec.structs import replace
 
+from baton.core.handoff.protocol import VERSION
 from baton.core.messages import (
     Abort,
     Finish,
@@ -64,6 +65,7 @@ class Greeting(Struct, frozen=True):
     mode: Mode
     bootstrap_port: int
     proof: bytes  # of the peers' secret, over the `nonce` in the query
+    protocol: int = 0  # of hand-offs, which is raised for these messages too; an old worker sends none
 
 
 class LoadReport(Struct, frozen=True):
@@ -99,7 +101,7 @@ def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
         await socket.accept()
         proof = prove(secret, "worker", socket.query_params.get("nonce", "").encode())
         model = frontend.card, TextFormat.of(frontend.card, text_digest), worker.fingerprint, worker.engine.weights
-        greeting = Greeting(*model, frontend.mode, frontend.default_bootstrap_port, proof)
+        greeting = Greeting(*model, frontend.mode, frontend.default_bootstrap_port, proof, VERSION)
         # A frame that is not ours ends this connection only.
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
             await socket.send_bytes(msgspec.msgpack.encode(greeting))

@@ -1,5 +1,6 @@
 """A worker of several ranks rests when it is idle, and lives and dies as one."""
 
+import ctypes
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from support.servers import Worker, greedy, running, wait_until
 from support.topologies import dp_attention, hand_off
 
 integration = pytest.mark.stage("integration")
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def assert_fails_when_killed(worker, rank):
@@ -87,3 +89,18 @@ def test_ranks_are_forked_from_one_process_and_do_not_outlive_it_even_if_stopped
         (launcher if victim == "launcher" else worker.process).kill()
         wait_until(lambda: not worker.family(), 5, "an end to every process")
         assert victim != "launcher" or "The rank launcher was killed by signal 9" in worker.log
+
+
+@integration
+@pytest.mark.parametrize("ending", ["a rank is killed", "SIGTERM"])
+def test_no_rank_is_left_for_init_to_reap(checkpoint, ending):
+    """In a container, the first process may be one that reaps nothing."""
+    with running(Worker(checkpoint(), tp=2)) as worker:
+        ranks, prctl = worker.ranks(), ctypes.CDLL(None).prctl
+        prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        try:
+            worker.process.terminate() if ending == "SIGTERM" else ranks[1].kill()
+            worker.process.wait(20)
+        finally:
+            prctl(_PR_SET_CHILD_SUBREAPER, 0)
+        assert not any(rank.is_running() for rank in ranks)  # a zombie would be

@@ -4,11 +4,13 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
+from msgspec.structs import replace
 
+from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, SamplingParams, Submit, Weights
 from baton.server.gateway import router as router_module
 from baton.server.gateway.registry import WorkerRegistry
-from baton.server.gateway.remote import RemoteWorker
+from baton.server.gateway.remote import RemoteWorker, UnusableWorker
 from baton.server.gateway.router import Router
 from baton.server.relay import Greeting, TextFormat
 from baton.utils.modes import Mode
@@ -119,5 +121,16 @@ def test_a_paused_prefill_worker_is_not_waited_for_once_it_is_removed_or_the_gat
             end(own, paused)
             (again,) = await sent(decode)
             assert again.source.reason and not paused.is_busy
+
+    asyncio.run(run())
+
+
+def test_a_worker_of_another_version_is_refused_by_name():
+    async def run():
+        async with gateway() as own:
+            worker = own.add(Mode.DECODE)
+            with pytest.raises(UnusableWorker, match="another version of Baton"):
+                await own.registry._check(worker, worker.greeting)
+            await own.registry._check(worker, replace(worker.greeting, protocol=VERSION))
 
     asyncio.run(run())

@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 
 from baton.core.handoff.protocol import (
-    BEATS_PER_TIMEOUT,
+    HEARTBEATS_PER_TIMEOUT,
     Cancel,
     Confirmed,
     Link,
@@ -43,7 +43,7 @@ def test_a_heartbeat_gives_away_a_lost_message():
     sender = Link(1, 2)
     sender.seal(WANT)
     with pytest.raises(ProtocolError, match="lost"):
-        Link(2, 1).open(sender.beat())
+        Link(2, 1).open(sender.tick())
 
 
 def test_a_link_refuses_another_incarnation():
@@ -55,7 +55,7 @@ def test_silence_is_counted_from_the_last_envelope():
     link = Link(2, 1)
     for _ in range(2):
         link.open(Link(1, 2).heartbeat())
-        for _ in range(BEATS_PER_TIMEOUT - 1):
-            link.beat()
+        for _ in range(HEARTBEATS_PER_TIMEOUT - 1):
+            link.tick()
     with pytest.raises(ProtocolError, match="silent"):
-        link.beat()
+        link.tick()

@@ -124,7 +124,7 @@ def after(phase: Phase, message: LeaseMessage) -> Phase:
     return following
 
 
-BEATS_PER_TIMEOUT = 10
+HEARTBEATS_PER_TIMEOUT = 10
 
 
 class Envelope(Struct, frozen=True, tag=True):
@@ -146,7 +146,7 @@ class Link:
         self._peer_incarnation = peer_incarnation
         self._sent = 0
         self._received = 0
-        self._silent_beats = 0
+        self._missed_heartbeats = 0
 
     def seal(self, message: Message) -> Envelope:
         self._sent += 1
@@ -157,19 +157,19 @@ class Link:
             raise ProtocolError("a message came from another incarnation of the peer")
         if envelope.sequence > self._received:
             raise ProtocolError("a message was lost")
-        self._silent_beats = 0
+        self._missed_heartbeats = 0
         if envelope.message is None or envelope.sequence < self._received:
             return None
         self._received += 1
         return envelope.message
 
-    def beat(self) -> Envelope:
-        """Returns the heartbeat to send. Call it BEATS_PER_TIMEOUT times in each timeout.
+    def tick(self) -> Envelope:
+        """Returns the heartbeat to send. Call it HEARTBEATS_PER_TIMEOUT times in each timeout.
 
         Silence is counted in our own heartbeats and not in seconds, so a pause of ours is never blamed on the peer.
         """
-        self._silent_beats += 1
-        if self._silent_beats >= BEATS_PER_TIMEOUT:
+        self._missed_heartbeats += 1
+        if self._missed_heartbeats >= HEARTBEATS_PER_TIMEOUT:
             raise ProtocolError("the peer has gone silent")
         return self.heartbeat()
 

@@ -87,7 +87,7 @@ class BlockPool:
             on_evict()
 
     def evict_all(self) -> None:
-        """Also forgets the entries that are still held, as by a plan that has outlived its request."""
+        """Empties the prefix cache, also of entries that are still held, as by a plan that has outlived its request."""
         for entry in list(self._evictable):
             self.evict(entry)
         while self._on_evict:

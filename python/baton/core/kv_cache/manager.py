@@ -86,7 +86,7 @@ class KVCacheManager:
         return tuple(chain.from_iterable(holes if entry == HOLE else self.pool.blocks_of(entry) for entry in entries))
 
     def lookup(
-        self, namespace: Hashable, tokens: Tokens, *, fetches: bool, most: int | None = None
+        self, namespace: Hashable, tokens: Tokens, *, fetches: bool, max_tokens: int | None = None
     ) -> tuple[BlockTable, int]:
         """Takes references to the longest cached prefix of all tokens but the last, and gives its length.
 
@@ -94,7 +94,7 @@ class KVCacheManager:
         """
         size, limit = self.layout.page_size, len(tokens) - 1
         entries, branch, undrafted = self.radix.match(
-            namespace, tokens, limit if most is None else most, limit if fetches else None
+            namespace, tokens, limit if max_tokens is None else max_tokens, limit if fetches else None
         )
         table, cached = BlockTable.of(entries, self._generation), len(entries[0]) * size
         table.undrafted, table.hit_pages = undrafted, len(entries[0])

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import aiohttp
 import msgspec
 
+from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Load, total
 from baton.server import relay
 from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker, WorkerCheck
@@ -99,7 +100,9 @@ class WorkerRegistry:
     async def _check(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
         """Raises UnusableWorker unless the worker has the secret, the role and the model that it is listed for."""
         complaint = ""
-        if self._secret and not hmac.compare_digest(
+        if greeting.protocol != VERSION:
+            complaint = "it runs another version of Baton; upgrade a gateway and its workers together"
+        elif self._secret and not hmac.compare_digest(
             greeting.proof, prove(self._secret, "worker", worker.nonce.encode())
         ):
             complaint = "it does not know --disaggregation-secret"
