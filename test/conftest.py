@@ -31,7 +31,9 @@ def pytest_configure(config):
     # The models are tiny, and threads that spin for each other are very slow on a busy host.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.addinivalue_line("markers", "stage(name): the stage that runs this test")
-    config.addinivalue_line("markers", "quick: in the part of the sim-gpu stage that .ci/run runs by default")
+    config.addinivalue_line(
+        "markers", "quick: in the part of the integration or sim-gpu stage that .ci/run runs by default"
+    )
     if stage == "sim-gpu":
         config.pluginmanager.import_plugin("simulated_gpu.plugin")
 
@@ -64,7 +66,11 @@ def insist_on_gpus(stage):
     os.environ[REQUIRE_ALL] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if (stage := item.get_closest_marker("stage")) and stage.kwargs.get("quick"):
+            item.add_marker("quick")
     chosen = select(items, config.getoption("--stage"), *config.getoption("--shard"))
     config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
     items[:] = chosen

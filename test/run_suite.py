@@ -56,14 +56,11 @@ def main():
 
 def commands_for(options, arguments, folder):
     command = [*PYTEST, f"--stage={options.stage}", "--shard={}/{}".format(*options.shard), *arguments]
-    jobs = options.jobs or (options.stage == "sim-gpu" and (1 if arguments else 2))
-    if jobs > 1:
-        shared = [*command, "-p", "support.jobs", f"--claims={folder}"]
-        return [[*shared, f"--job={number + 1}/{jobs}"] for number in range(jobs)]
-    if jobs or arguments or gpus_of(options.stage) or options.shard != (1, 1):
+    is_whole = not (arguments or gpus_of(options.stage)) and (options.stage == "sim-gpu" or options.shard == (1, 1))
+    if (jobs := options.jobs or (2 if is_whole else 1)) == 1:
         return [command]
-    # Tests of real servers spend much of their time waiting. The others fill that time, at a low priority.
-    return [[*command, "test/e2e"], ["nice", "-n", "19", *command, "--ignore=test/e2e"]]
+    shared = [*command, "-p", "support.jobs", f"--claims={folder}"]
+    return [[*shared, f"--job={number + 1}/{jobs}"] for number in range(jobs)]
 
 
 def run_side_by_side(commands):

@@ -12,7 +12,9 @@ import pytest
 from baton.cluster.up import share_out
 from support.oracle import oracle_for, random_prompt
 from support.servers import Server, Worker, free_port, greedy, running, wait_until
-from support.stages import in_integration
+from support.stages import QUICK_INTEGRATION, in_integration
+
+pytestmark = QUICK_INTEGRATION
 
 
 def run(*arguments):

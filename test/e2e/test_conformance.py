@@ -9,6 +9,9 @@ import requests
 from support.conformance import CHAT, COMPLETIONS, Direct, ask
 from support.oracle import oracle_for, random_prompt
 from support.servers import ROUTERS, Worker, events, greedy, in_parallel, running
+from support.stages import QUICK_INTEGRATION
+
+pytestmark = QUICK_INTEGRATION
 
 CONTEXT = 512
 TEMPLATE = (

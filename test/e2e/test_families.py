@@ -10,7 +10,10 @@ from support.covering import CACHE_KINDS, INTEGRATION, covering
 from support.oracle import as_reply, oracle_for, random_prompt
 from support.rounding import Bf16StateOracle, Fp8CacheOracle
 from support.servers import Gateway, Worker, events, greedy, in_parallel, running
+from support.stages import QUICK_INTEGRATION
 from support.variants import as_fp8
+
+pytestmark = QUICK_INTEGRATION
 
 ROOMS = itertools.count(1)
 

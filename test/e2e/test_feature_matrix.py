@@ -11,6 +11,7 @@ from support.drafts import with_mtp
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.servers import Worker, in_parallel, running
+from support.stages import QUICK_INTEGRATION, in_integration
 
 ALWAYS = {"hand-off", "overlap", "chunking", "prefix hit", "retraction", "speculation", "grammar", "logprobs", "n > 1"}
 KINDS = {"gemma3": "window", "qwen3_next": "recurrent", "deepseek_v3": "MLA"}
@@ -50,8 +51,11 @@ def test_the_cases_cover_every_pair():
     assert covered == set(map(frozenset, combinations(FEATURES, 2)))
 
 
-@pytest.mark.stage("integration")
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.family} with {case.draft}")
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(CASES[0], marks=QUICK_INTEGRATION), *in_integration(*CASES[1:])],
+    ids=lambda case: f"{case.family} with {case.draft}",
+)
 @pytest.mark.timeout(600)
 def test_features_together_change_no_reply(checkpoint, tmp_path, case):
     model = plain_model = checkpoint(case.family)

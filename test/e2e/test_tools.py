@@ -10,7 +10,9 @@ import pytest
 
 from support.oracle import oracle_for, random_prompt
 from support.servers import ROUTERS, Gateway, Worker, events, in_parallel, running
-from support.stages import in_integration
+from support.stages import QUICK_INTEGRATION, in_integration
+
+pytestmark = QUICK_INTEGRATION
 
 BLANKS = {str(token): -100 for token in (197, 198, 201, 220)}  # a random model would otherwise pad its JSON for ever
 

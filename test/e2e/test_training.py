@@ -13,8 +13,11 @@ import torch
 import baton
 from support.oracle import as_reply, oracle_for, random_prompt
 from support.servers import Gateway, SglangRouter, Worker, events, greedy, running, wait_until, with_doubles
+from support.stages import QUICK_INTEGRATION
 from support.trainer import Trainer
 from support.variants import read_tensors
+
+pytestmark = QUICK_INTEGRATION
 
 ROOMS = count(1)
 LONG = 1500  # a reply that is still running when the test gets to pause it

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from simulation.world import simulate
+from support.stages import QUICK_INTEGRATION
 
 SEEDS = range(150)
 
@@ -63,7 +64,7 @@ def test_the_first_seeds_pass():
     assert totals["hand-offs"] and totals["calm seeds"] and totals["faulty seeds"]
 
 
-@pytest.mark.stage("integration")
+@QUICK_INTEGRATION
 def test_the_seeds_pass_and_reach_every_path():
     totals = Counter()
     for seed in SEEDS:

@@ -16,6 +16,7 @@ from baton.core.kv_cache.radix_cache import RadixCache
 from baton.core.messages import Abort, Bootstrap, Prefill, SamplingParams, Submit
 from baton.core.plan import StepResult
 from baton.core.scheduler import Scheduler
+from support.stages import QUICK_INTEGRATION
 from unit.core.rig import DECODE, PAGE_SIZE, Rig
 
 CORE = str(Path(core_package.__file__).parent)
@@ -192,6 +193,7 @@ def test_a_walk_over_the_queue_is_caught(monkeypatch):
     assert grows(a_queue_over_dp_ranks)
 
 
+@QUICK_INTEGRATION
 def test_publishing_from_the_root_is_caught(monkeypatch):
     insert = RadixCache.insert
     monkeypatch.setattr(RadixCache, "insert", lambda *arguments: insert(*arguments[:-1], None))

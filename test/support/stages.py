@@ -8,6 +8,8 @@ import pytest
 STAGES = ("cpu", "sim-gpu", "integration", "1-gpu", "2-gpu", "4-gpu", "8-gpu")
 REQUIRE_ALL = "BATON_TEST_REQUIRE_ALL"
 JOB = "BATON_TEST_JOB"  # I/N, for each of the processes that run a stage side by side
+# For a test that is too slow for `make test`, and that `.ci/run` must run all the same. A nearer mark overrides it.
+QUICK_INTEGRATION = pytest.mark.stage("integration", quick=True)
 
 
 def gpus_of(stage):

@@ -130,9 +130,8 @@ class Request:
     def chunk_end(self) -> int:
         """How far its next span may go. Recurrent state can be copied only between spans."""
         table = self.table
-        limit = min(
-            max(self.length, self.scheduled + 1), self.end, table.allocated_length
-        )  # `schedulable_length`, without a call
+        # This repeats `schedulable_length`, to save a call for each request in each step.
+        limit = min(max(self.length, self.scheduled + 1), self.end, table.allocated_length)
         if table.state == HOLE:
             return limit
         if self.pending_forks and self.computed < self.prefix_length:

@@ -88,9 +88,8 @@ class Scheduler:
         self.outputs: list[Output] = []
         self.moved: deque[Request] = deque()
         self.queued = WaitingQueue()
-        self.queued_receives: dict[
-            str, WaitingQueue
-        ] = {}  # by peer: they need no row yet, and have limits of their own
+        # By peer. These need no row yet, and have limits of their own.
+        self.queued_receives: dict[str, WaitingQueue] = {}
         self.fetching, self.ready, self.running, self.held = (RequestQueue() for _ in range(4))
         self.holding_queues = self.running, self.ready, self.fetching, self.held
         self.totals = dict.fromkeys((Stage.NEW, Stage.QUEUED, *WAITING_HOLDERS), Totals())

@@ -266,9 +266,8 @@ def _scheduler_config(args: ServerArgs, context: BuildContext, layout: KVCacheLa
     chunk = args.chunked_prefill_size or (8192 if on_gpu else 1024)
     chunk = context.context_length if chunk < 0 else _per_dp_rank(chunk, mesh)
     rows = _per_dp_rank(args.max_running_requests, mesh)
-    mesh.world.all_reduce_min(
-        0, device
-    )  # ranks that share a device must all have loaded before any counts what is free
+    # Ranks that share a device must all have loaded before any counts what is free.
+    mesh.world.all_reduce_min(0, device)
     blocks = mesh.world.all_reduce_min(
         capacity_blocks(args, context, layout, StepLimits(chunk, rows, args.max_drafts)), device
     )

@@ -59,14 +59,14 @@ class CallFinder:
         self._unmarked_starts = () if is_enforced else format.unmarked_starts
         self._code = CodeTracker(reader.out.content)
 
-    def read_content(self, *, has_form: bool) -> Reading[None]:
-        """Reads the rest of the reply. An answer that has a form is all content, whatever its strings quote."""
+    def read_content(self, *, is_json: bool) -> Reading[None]:
+        """Reads the rest of the reply. An answer in JSON is all content, whatever its strings quote."""
         scanner, code = self._scanner, self._code
         if self._reader.count:  # they have ended the thinking
             yield from self._release()
         else:
             yield from self._read_start()
-        is_answer = has_form and not (yield from scanner.sees(*self.openers))
+        is_answer = is_json and not (yield from scanner.sees(*self.openers))
         markers = () if is_answer else (*self.openers, *self._unmarked_starts)
         while marker := (yield from scanner.until(markers, code.emit)):
             scanner.drop()

@@ -22,7 +22,7 @@ class Syntax:
     calls: CallFormat | None = None
     schemas: Schemas = field(default_factory=dict)
     is_enforced: bool = False  # by a grammar
-    has_form: bool = False  # the grammar allows either calls or an answer of some form
+    is_json: bool = False  # the grammar allows either calls or an answer in JSON
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -67,7 +67,7 @@ class ReplyParser:
         if has_opened or syntax.thinking is Thinking.OPEN:
             yield from self._read_reasoning(syntax, finder)
         if finder is not None:
-            yield from finder.read_content(has_form=syntax.has_form)
+            yield from finder.read_content(is_json=syntax.is_json)
         else:
             out.content(scanner.release())
             self._is_all_content = True

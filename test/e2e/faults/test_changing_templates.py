@@ -5,8 +5,9 @@ import requests
 
 from support.oracle import random_prompt
 from support.servers import Gateway, Worker, events, greedy, in_parallel, wait_until
+from support.stages import QUICK_INTEGRATION
 
-pytestmark = pytest.mark.stage("integration")
+pytestmark = QUICK_INTEGRATION
 
 MESSAGES = [{"role": "user", "content": "hello"}]
 CHAT = {"messages": MESSAGES, "temperature": 0, "max_tokens": 8, "ignore_eos": True}

@@ -6,8 +6,9 @@ import socket
 import pytest
 
 from support.servers import Gateway, wait_until
+from support.stages import QUICK_INTEGRATION
 
-pytestmark = pytest.mark.stage("integration")
+pytestmark = QUICK_INTEGRATION
 
 SLOW_TEMPLATE = """
 {% if messages[0].content == 'slow' %}

@@ -8,7 +8,9 @@ import requests
 
 from support.oracle import random_prompt
 from support.servers import Gateway, Worker, events, free_port, greedy, wait_until
-from support.stages import in_integration
+from support.stages import QUICK_INTEGRATION, in_integration
+
+pytestmark = QUICK_INTEGRATION
 
 SAMPLED = {"prompt": "once", "n": 2, "seed": 5, "max_tokens": 1500, "ignore_eos": True, "logprobs": 0}
 SAMPLED |= {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.1, "repetition_penalty": 1.05}

@@ -4,9 +4,10 @@ import pytest
 
 from support.oracle import oracle_for, random_prompt
 from support.servers import ROUTERS, Worker, greedy, in_parallel, running
+from support.stages import QUICK_INTEGRATION
 from support.topologies import dp_attention, hand_off
 
-pytestmark = pytest.mark.stage("integration")
+pytestmark = QUICK_INTEGRATION
 
 POOL = 256
 

@@ -8,7 +8,9 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import greedy, wait_until
-from support.stages import in_integration
+from support.stages import QUICK_INTEGRATION, in_integration
+
+pytestmark = QUICK_INTEGRATION
 
 POOL = 4096
 

@@ -10,7 +10,9 @@ import pytest
 from baton.server.frontend import DRAIN_PAUSE_LIMIT_S
 from support.oracle import random_prompt
 from support.servers import Gateway, events, greedy, in_parallel, running, wait_until
-from support.stages import in_integration
+from support.stages import QUICK_INTEGRATION, in_integration
+
+pytestmark = QUICK_INTEGRATION
 
 
 @pytest.mark.stage("integration")

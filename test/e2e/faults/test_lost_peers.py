@@ -9,6 +9,9 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import bootstrap_fields, events, free_port, greedy, stopped, wait_until
+from support.stages import QUICK_INTEGRATION
+
+pytestmark = QUICK_INTEGRATION
 
 
 def receiving(decode):

@@ -6,8 +6,9 @@ import baton
 from support.checkpoints import OVERFLOWING_TOKEN, with_overflow
 from support.oracle import oracle_for, random_prompt
 from support.servers import Gateway, Worker, events, greedy, running, wait_until
+from support.stages import QUICK_INTEGRATION
 
-pytestmark = pytest.mark.stage("integration")
+pytestmark = QUICK_INTEGRATION
 
 COUNTER = "baton:non_finite_requests_total"
 TOLERANCE = 0.05  # of float16

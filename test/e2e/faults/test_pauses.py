@@ -6,8 +6,9 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import Gateway, events, greedy, wait_until
+from support.stages import QUICK_INTEGRATION
 
-pytestmark = pytest.mark.stage("integration")
+pytestmark = QUICK_INTEGRATION
 
 
 def pause(worker, mode="abort"):

@@ -20,6 +20,9 @@ from support.digests import digest_of
 from support.netns import private_network
 from support.oracle import random_prompt
 from support.servers import Gateway, bootstrap_fields, greedy, wait_until
+from support.stages import QUICK_INTEGRATION
+
+pytestmark = QUICK_INTEGRATION
 
 SECRET = "correct-horse-battery"
 

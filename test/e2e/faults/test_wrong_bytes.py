@@ -8,8 +8,10 @@ import pytest
 
 from support.oracle import oracle_for, random_prompt
 from support.servers import Worker, bootstrap_fields, greedy, in_parallel, wait_until
-from support.stages import in_integration
+from support.stages import QUICK_INTEGRATION, in_integration
 from support.variants import read_tensors, rewrite
+
+pytestmark = QUICK_INTEGRATION
 
 
 def test_late_bytes_of_an_aborted_request_land_in_nobodys_blocks(scene, route):

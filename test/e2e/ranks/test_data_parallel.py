@@ -6,8 +6,10 @@ import pytest
 
 from support.oracle import oracle_for, random_prompt
 from support.servers import SglangRouter, Worker, greedy, in_parallel, running, wait_until
-from support.stages import in_integration
+from support.stages import QUICK_INTEGRATION, in_integration
 from support.topologies import check_a_burst_of_aborts, dp_attention, hand_off
+
+pytestmark = QUICK_INTEGRATION
 
 RANKS = ("0", "1")
 

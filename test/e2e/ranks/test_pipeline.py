@@ -6,7 +6,10 @@ from baton.core.messages import SamplingParams, Submit
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.servers import Worker, greedy, running
+from support.stages import QUICK_INTEGRATION
 from support.topologies import CHUNK, check_a_burst_of_aborts, check_hand_offs, hand_off
+
+pytestmark = QUICK_INTEGRATION
 
 # A page takes one block in the full layer and three in the others, of which a request needs four pages at a time.
 POOL = 128

@@ -12,8 +12,11 @@ from support.drafts import with_mtp
 from support.netns import private_network
 from support.oracle import oracle_for, random_prompt
 from support.servers import SglangRouter, Worker, free_port, greedy, in_parallel, running, with_doubles
+from support.stages import QUICK_INTEGRATION
 from support.topologies import check_a_burst_of_aborts
 from support.variants import as_fp8
+
+pytestmark = QUICK_INTEGRATION
 
 BOTH = """
     --model /models/DeepSeek-V3.1-Terminus --served-model-name deepseek-v3.1 --trust-remote-code

@@ -8,8 +8,10 @@ import torch
 from support.netns import private_network
 from support.oracle import oracle_for, random_prompt
 from support.servers import Worker, running, with_doubles
-from support.stages import in_integration, require
+from support.stages import QUICK_INTEGRATION, in_integration, require
 from support.topologies import Fleet, dp_attention
+
+pytestmark = QUICK_INTEGRATION
 
 integration = pytest.mark.stage("integration")
 

@@ -15,9 +15,11 @@ from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.planted import plant
 from support.rounding import Fp8CacheOracle, Fp8ExpertsOracle, Fp8InputsOracle, greedy_replies
-from support.stages import require
+from support.stages import QUICK_INTEGRATION, require
 from support.variants import as_fp8, as_rounded_on_load, read_tensors
 from unit.executor import flashinfer_double
+
+pytestmark = QUICK_INTEGRATION
 
 PROMPTS = [random_prompt(length) for length in (1, 3, 2, 13)]
 NEW_TOKENS = [3, 5, 4, 4]  # they end at different steps, so the padding changes between replays

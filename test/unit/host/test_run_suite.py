@@ -52,7 +52,7 @@ def test_the_list_and_the_shards_agree(suite, tmp_path):
     assert files_in(tmp_path / "out/report.xml") == ["test_c"] * 2
 
 
-def test_a_failure_in_either_half_fails_the_stage(suite, tmp_path):
+def test_a_failure_in_either_job_fails_the_stage(suite, tmp_path):
     result = suite("--stage cpu --junit report.xml", {"e2e/test_a.py": PASSES, "test_b.py": "def test(): assert 0"})
     assert result.returncode == 1 and "cpu: 2 passed, 1 failed" in result.stdout
     assert files_in(tmp_path / "report.xml") == ["test_a", "test_a", "test_b"]

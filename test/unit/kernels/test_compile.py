@@ -2,7 +2,10 @@
 
 import pytest
 
+from support.stages import QUICK_INTEGRATION
 from unit.kernels.compiling import kernels_in_source
+
+pytestmark = QUICK_INTEGRATION
 
 H100_SHARED_BYTES = 227 * 1024
 slow = pytest.mark.stage("integration")

@@ -12,8 +12,11 @@ import pytest
 from baton.models.families import FAMILIES
 from support.gpus import GPUS
 from support.published_shapes import SHAPES
+from support.stages import QUICK_INTEGRATION
 from support.tools import Tool
 from unit.kernels.compiling import ROOT, compile_with, environment, kernels_in_source
+
+pytestmark = QUICK_INTEGRATION
 
 # For each target: the instruction of its 16-bit tensor cores, and the operands of its FP8 ones.
 MMA = {

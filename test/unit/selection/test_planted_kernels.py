@@ -16,7 +16,10 @@ from support.drafts import good_pair
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.planted import plant, wrong_result, wrong_write
+from support.stages import QUICK_INTEGRATION
 from support.variants import as_fp8
+
+pytestmark = QUICK_INTEGRATION
 
 PROMPTS, NEW_TOKENS = [random_prompt(length) for length in (2, 13, 70)], [5, 4, 3]
 

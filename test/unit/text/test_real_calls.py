@@ -207,7 +207,7 @@ def test_under_a_grammar_a_marker_means_what_the_grammar_took_it_for():
     assert ReplyParser(syntax).feed(f"Hm `<tool_call>{OBJECT[:-4]}").calls[0].arguments == '{"city": "Rom'
     assert sound(syntax, f"</think>{OBJECT}</tool_call>") == ("", f"{OBJECT}</tool_call>", [])
     answer = json.dumps({"example": FUNCTION.replace("\n", "")})
-    assert sound(syntax_of("qwen3_coder", is_enforced=True, has_form=True), answer) == ("", answer, [])
+    assert sound(syntax_of("qwen3_coder", is_enforced=True, is_json=True), answer) == ("", answer, [])
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
             calls.format if calls else None,
             {callee.name: callee.parameters for callee in calls.callees} if calls else {},
             is_enforced=is_enforced or form is not None,
-            has_form=form is not None,
+            is_json=form is not None and form.param not in ("regex", "ebnf"),  # those may spell calls out
         )
         grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
         limit = self._default_limit(frontend.card.context_length - len(prompt))
