@@ -30,6 +30,7 @@ class EngineClient:
         self.weights = Weights()
         self.is_paused = False
         self.on_update: Callable[[messages.Update], None] = lambda update: None
+        self.on_state_change: set[Callable[[], None]] = set()  # called when the weights change, or a pause does
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._watchdog_timeout_s = watchdog_timeout_s
         self._stalled_s = 0.0  # how long it has had work and finished no step
@@ -156,6 +157,9 @@ class EngineClient:
     def _on_update(self, update: messages.Update) -> None:
         if self.failure.done():
             return
+        if (self.weights, self.is_paused) != (update.weights, update.is_paused):
+            for notify in self.on_state_change:
+                notify()
         self.loads, self.weights, self.is_paused = update.loads, update.weights, update.is_paused
         if update.ranks_answer:
             self._silent_s = 0.0

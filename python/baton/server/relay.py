@@ -142,11 +142,14 @@ class _Relay:
         self._spawn(self._report())
         self._spawn(self._open_in_turn())
         pacer = Pacer()
+        # A trainer sends its next requests as soon as an update is answered, and the gateway must pair them rightly.
+        self._engine.on_state_change.add(self._has_news.set)
         try:
             while True:
                 self._handle(_REQUESTS.decode(await self._socket.receive_bytes()))
                 await pacer.pace()
         finally:
+            self._engine.on_state_change.remove(self._has_news.set)
             for task in self._tasks:
                 task.cancel()
             for id in list(self._ids.values()):

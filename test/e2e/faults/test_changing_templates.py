@@ -5,9 +5,8 @@ import requests
 
 from support.oracle import random_prompt
 from support.servers import Gateway, Worker, events, greedy, in_parallel, wait_until
-from support.stages import QUICK_INTEGRATION
 
-pytestmark = QUICK_INTEGRATION
+pytestmark = pytest.mark.stage("integration")
 
 MESSAGES = [{"role": "user", "content": "hello"}]
 CHAT = {"messages": MESSAGES, "temperature": 0, "max_tokens": 8, "ignore_eos": True}

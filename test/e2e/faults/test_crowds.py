@@ -4,9 +4,8 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import Gateway, events, greedy, wait_until
-from support.stages import QUICK_INTEGRATION
 
-pytestmark = QUICK_INTEGRATION
+pytestmark = pytest.mark.stage("integration")
 
 ENDLESS = 8000  # tokens of a reply that outlasts its test
 

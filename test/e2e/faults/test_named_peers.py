@@ -4,9 +4,8 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import Gateway
-from support.stages import QUICK_INTEGRATION
 
-pytestmark = QUICK_INTEGRATION
+pytestmark = pytest.mark.stage("integration")
 
 
 def cached_after_a_hand_off(scene, decode, prefill, seed):

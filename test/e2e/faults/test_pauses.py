@@ -6,9 +6,8 @@ import pytest
 
 from support.oracle import random_prompt
 from support.servers import Gateway, events, greedy, wait_until
-from support.stages import QUICK_INTEGRATION
 
-pytestmark = QUICK_INTEGRATION
+pytestmark = pytest.mark.stage("integration")
 
 
 def pause(worker, mode="abort"):

@@ -42,6 +42,7 @@ class Stage:
     loads = (load,)
 
     def __init__(self):
+        self.on_state_change = set()
         files = text_files(template=TEMPLATE)
         self.frontend = Frontend(
             self, CARD, files, Observer(Metrics("tiny", Mode.UNIFIED, self), ObserverOptions()), FrontendOptions()
