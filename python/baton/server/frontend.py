@@ -279,6 +279,7 @@ class Frontend:
                 unfinished -= delta.finish is not None
                 yield delta
         finally:
+            queue.close()
             for id in ids:
                 del self._jobs[id]
             if unfinished:

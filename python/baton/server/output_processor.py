@@ -153,9 +153,16 @@ class OutputQueue:
         self._unread: deque[tuple[OutputProcessor, Delta]] = deque()
         self._posted: asyncio.Future[None] | None = None
         self._in_this_turn = 0
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Drops what nobody will read. It would hold the prompts in a reference cycle until a full collection."""
+        self._is_closed = True
+        self._unread.clear()
 
     def post(self, processor: "OutputProcessor", delta: Delta) -> None:
-        self._unread.append((processor, delta))
+        if not self._is_closed:
+            self._unread.append((processor, delta))
         if self._posted is not None and not self._posted.done():
             self._posted.set_result(None)
 

@@ -2,9 +2,11 @@
 
 import ctypes
 import gc
+import math
 import resource
 import signal
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
@@ -17,7 +19,7 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _LIBC = ctypes.CDLL(None)  # loaded now, as a child that has just been forked may not load anything
 _OBJECTS_BETWEEN_FULL_COLLECTIONS = 6_000_000
 _LARGE_HEAP_OBJECTS = 1_500_000  # a full collection then takes a tenth of a second or more
-_LARGE_HEAP_DELAY = 20
+_MAX_DELAY_S = 120  # it may be garbage that makes the heap large
 
 
 class Command(Protocol):
@@ -63,14 +65,19 @@ def shorten_gc_pauses(young_objects: int) -> None:
     """Tunes the garbage collector of a process that streams, once it has started. A collection holds up every stream.
 
     The middle generation is collected every other time, so that only a full collection walks more than twice
-    `young_objects`. That one is put off while the heap is large, as it is during a flood of requests.
+    `young_objects`. That one is put off for a while if the heap is large, as it is during a flood of requests.
     """
     usual, at_start = _OBJECTS_BETWEEN_FULL_COLLECTIONS // (2 * young_objects), sys.getallocatedblocks()
+    put_off_at_s = math.inf
 
     def after_collection(phase: str, details: dict[str, int]) -> None:
+        nonlocal put_off_at_s
         if phase == "stop" and details["generation"]:
-            is_large = gc.get_count()[2] >= usual and sys.getallocatedblocks() - at_start > _LARGE_HEAP_OBJECTS
-            gc.set_threshold(young_objects, 0, usual * (_LARGE_HEAP_DELAY if is_large else 1))
+            count = gc.get_count()[2]
+            is_large = count >= usual and sys.getallocatedblocks() - at_start > _LARGE_HEAP_OBJECTS
+            put_off_at_s = min(put_off_at_s, time.monotonic()) if is_large else math.inf
+            waits = is_large and time.monotonic() < put_off_at_s + _MAX_DELAY_S
+            gc.set_threshold(young_objects, 0, count + 1 if waits else usual)
 
     gc.freeze()
     gc.set_threshold(young_objects, 0, usual)

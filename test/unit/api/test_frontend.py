@@ -1,6 +1,7 @@
 """A real front end over a back end that a test drives by hand."""
 
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing
@@ -26,7 +27,7 @@ from baton.server.api.sampling import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
-from baton.server.output_processor import MAX_UNREAD
+from baton.server.output_processor import MAX_UNREAD, OutputProcessor
 from baton.server.text.files import NO_TEXT_FILES
 from baton.server.types import TRACEPARENT
 from baton.utils import tasks
@@ -422,3 +423,27 @@ def test_a_drain_outlasts_short_pauses_but_not_a_long_one(monkeypatch, paused_po
     monkeypatch.setattr("baton.server.frontend.DRAIN_PAUSE_LIMIT_S", 0.0035)
     with closing(Pausing().frontend) as frontend:
         assert asyncio.run(frontend.drain()) == drains
+
+
+def test_a_client_that_leaves_frees_its_request_without_the_garbage_collector():
+    def alive():
+        return sum(type(each) is OutputProcessor for each in gc.get_objects())
+
+    async def leave(puppet):
+        reading = asyncio.ensure_future(anext(events := native.generate_stream(puppet.frontend, {"input_ids": [1]})))
+        await settle()
+        for _ in range(3):
+            puppet.say(64)
+        await reading
+        await events.aclose()
+        puppet.say(finish=Finish(FinishReason.ABORT))
+        puppet.sinks.clear()
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        asyncio.run(leave(Puppet()))
+        assert alive() == before
+    finally:
+        gc.enable()

@@ -7,10 +7,11 @@ import sys
 from baton.utils import tasks
 
 FLOOD = """
-import gc
+import gc, sys
 from baton.utils import process
 
 process._OBJECTS_BETWEEN_FULL_COLLECTIONS, process._LARGE_HEAP_OBJECTS = 100_000, 50_000
+process._MAX_DELAY_S = int(sys.argv[1])
 process.shorten_gc_pauses(1000)
 full = lambda: gc.get_stats()[2]["collections"]
 before, flood = full(), [[] for _ in range(500_000)]
@@ -21,9 +22,18 @@ print(during, full() - before)
 """
 
 
+def full_collections(max_delay_s):
+    """During a flood, and by the time that a few more objects have been made after it."""
+    command = [sys.executable, "-c", FLOOD, str(max_delay_s)]
+    return [int(count) for count in subprocess.run(command, capture_output=True, check=True).stdout.split()]
+
+
 def test_a_full_collection_waits_until_a_flood_has_passed():
-    output = subprocess.run([sys.executable, "-c", FLOOD], capture_output=True, text=True, check=True).stdout
-    assert output.split() == ["0", "1"]
+    assert full_collections(120) == [0, 1]
+
+
+def test_it_does_not_wait_for_good():
+    assert full_collections(0)[0] > 0
 
 
 def test_a_long_loop_that_cannot_wait_lets_others_run(monkeypatch):
