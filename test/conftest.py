@@ -66,7 +66,6 @@ def insist_on_gpus(stage):
     os.environ[REQUIRE_ALL] = "1"
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if (stage := item.get_closest_marker("stage")) and stage.kwargs.get("quick"):

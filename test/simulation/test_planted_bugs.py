@@ -184,7 +184,7 @@ def want_ignores_the_weights(want):
 
 
 def scored_prompt_takes_a_prefix_hit(lookup):
-    return lambda self, salt, tokens, fetches, most: lookup(self, salt, tokens, fetches=fetches)
+    return lambda self, salt, tokens, fetches, max_tokens: lookup(self, salt, tokens, fetches=fetches)
 
 
 BUGS = [
