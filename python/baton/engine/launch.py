@@ -13,6 +13,7 @@ import asyncio
 import gc
 import logging
 import os
+import select
 import shutil
 import signal
 import sys
@@ -162,6 +163,9 @@ def run_ranks(main: Callable[[str, int, Start], object]) -> NoReturn:
     os.set_inheritable(cause_pipe, False)
     _become_child("baton-launcher")
     signal_when_parent_dies(signal.SIGKILL)  # nothing watches standard input meanwhile
+    (hang_up := select.poll()).register(sys.stdin, select.POLLHUP)
+    if hang_up.poll(0):  # the front end died before that was asked for
+        _leave(folder)
     import_module("baton.engine.rank_init")  # and so torch
     start = _wait_for_start(folder)
     if len(ranks) > 1:
@@ -224,8 +228,12 @@ def _wait_for_start(folder: str) -> Start:
     try:
         return msgspec.msgpack.decode(read_frame(sys.stdin.buffer), type=Start)
     except EOFError:
-        shutil.rmtree(folder, ignore_errors=True)
-        _end_process_group()
+        _leave(folder)
+
+
+def _leave(folder: str) -> NoReturn:
+    shutil.rmtree(folder, ignore_errors=True)
+    _end_process_group()
 
 
 def _follow_front_end(folder: str, on_end: Callable[[], object]) -> None:

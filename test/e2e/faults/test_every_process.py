@@ -62,7 +62,7 @@ def test_the_grammar_checker_is_replaced_and_no_stream_notices(scene):
 
 def test_no_rank_checker_or_shared_memory_outlives_a_killed_parent(scene):
     with tempfile.TemporaryDirectory() as folder, scene.worker("prefill", tp=2, env={"TMPDIR": folder}) as worker:
-        assert spell(worker.ready(), "one") == "one" and len(worker.family()) == 5
+        assert spell(worker.ready(), "one") == "one" and len(worker.family()) == 6
         stream = scene.background(worker.post, "/generate", greedy([1], 2000))
         wait_until(lambda: worker.load()["num_running_reqs"])
         files = {each.path for process in worker.family() for each in (*process.memory_maps(), *process.open_files())}
