@@ -8,11 +8,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
+from tqdm import tqdm
 
 from simulated_gpu import gpu_tests
 from simulated_gpu.host import STARTUP, Host
 from simulated_gpu.install import install
 from support.stages import stage_of
+
+# Its daemon thread would run under the device's torch modes, and abort the process if it left them during the exit.
+tqdm.monitor_interval = 0
 
 
 def pytest_configure(config):
