@@ -13,6 +13,8 @@ from baton.core.config import SchedulerConfig
 from baton.core.data_parallel import DataParallelController, Step
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import StepResult
+from baton.core.tokens import packed
+from baton.utils.rpc import encode
 from benchmark.common.output import Json
 from benchmark.dp_balance.cost_model import RANKS
 from benchmark.dp_balance.prefill import LAYOUT
@@ -30,7 +32,7 @@ def measure(requests: int, steps: int) -> Json:
     for id in range(RANKS * requests):
         # Their lengths differ, so that in each step some need a new page.
         prompt = [id] * (_PROMPT_TOKENS + id // RANKS % LAYOUT.page_size)
-        core.handle(Submit(id, prompt, SamplingParams(steps + 8), dp_rank=id % RANKS))
+        core.handle(Submit(id, packed(prompt), SamplingParams(steps + 8), dp_rank=id % RANKS))
     gc.collect()
     in_flight = deque(iter(core.plan, None))
     times_ms = 1e3 * np.array([_turn(core, in_flight, requests) for _ in range(steps + 2)][2:])
@@ -48,7 +50,7 @@ def _turn(core: DataParallelController, in_flight: deque[Step], requests: int) -
     (step,) = iter(core.plan, None)
     marks.append(time.thread_time())
     for plan in step.values():
-        msgpack.encode(replace(plan, pins=()))
+        encode(replace(plan, pins=()))
     marks.append(time.thread_time())
     outputs = core.take_outputs()
     msgpack.encode((outputs, [(rank.load(), rank.counters()) for rank in core.ranks]))

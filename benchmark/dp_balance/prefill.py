@@ -17,6 +17,7 @@ from baton.core.handoff.events import PeerEvent
 from baton.core.kv_cache.layout import CacheField, KVCacheGroup, KVCacheLayout
 from baton.core.messages import Abort, Prefill, Submit
 from baton.core.plan import StepResult
+from baton.core.tokens import packed
 from benchmark.common.output import Json
 from benchmark.dp_balance import cost_model
 from benchmark.dp_balance.cost_model import RANKS
@@ -83,7 +84,7 @@ class PrefillSimulation:
             core.tick(now_s)
             if now_s == next_arrival_s:
                 id, arrival = unsent.popleft()
-                core.handle(Prefill(id, [id] * arrival.length, room=id))
+                core.handle(Prefill(id, packed([id] * arrival.length), room=id))
             else:
                 ends_s.popleft()
                 core.process_result(dict.fromkeys(range(RANKS), StepResult([], [])))

@@ -25,6 +25,7 @@ from baton.core.messages import (
     Submit,
     Weights,
 )
+from baton.core.tokens import packed
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.node import worker_app
 from baton.server.observe.metrics import Metrics
@@ -107,7 +108,7 @@ async def _bare_app(engine: FreeEngine, scope: Scope, receive: Receive, send: Se
         body += (message := await receive())["body"]
     tokens = msgspec.json.decode(body)["max_tokens"]
     outputs: asyncio.Queue[Output] = asyncio.Queue()
-    engine.open(Submit(id(outputs), [], SamplingParams(tokens)), outputs.put_nowait)
+    engine.open(Submit(id(outputs), packed(), SamplingParams(tokens)), outputs.put_nowait)
     await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
     for _ in range(tokens):
         await outputs.get()

@@ -15,7 +15,7 @@ _LASTING = "free_rows", "totals", "_queues", "_links", "_peers", "_idle", "_revo
 
 def check_references(rank):
     scheduler, pool = rank.core.scheduler, rank.core.scheduler.cache.pool
-    holders = [request.table for request in scheduler.holders()]
+    holders = list(_held_by_tables([request.table for request in scheduler.holders()]))
     holders += [plan.pins for plan in rank.plans]
     for read in rank.reads.values():
         holders += [e.blocks[:: group.width] for group, e in zip(rank.layout.groups, read.targets, strict=True)]
@@ -32,6 +32,19 @@ def check_references(rank):
     assert rank.core.receiver.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
     rows = sorted([*scheduler.free_rows, *(request.row for request in scheduler.running)])
     assert rows == list(range(rank.config.max_running)), "rows are not conserved"
+
+
+def _held_by_tables(tables):
+    """Every table's entries, but those of a forked prefix only once."""
+    prefixes = {}
+    for table in tables:
+        pages = table.prefix.pages if table.prefix else 0
+        yield from ([table.state], table.borrowed.values(), *(entries[pages:] for entries in table.entries))
+        if table.prefix:
+            prefixes.setdefault(table.prefix, []).append([entries[:pages] for entries in table.entries])
+    for prefix, copies in prefixes.items():
+        assert copies == [copies[0]] * prefix.tables, "the tables of a forked prefix are miscounted, or differ in it"
+        yield from copies[0]
 
 
 def _quarantined_blocks(rank):
@@ -130,7 +143,7 @@ def _check_empty(rank):
     core, cache = rank.core, rank.core.scheduler.cache
     check_references(rank)
     assert not cache.pool.held, "blocks are still held"
-    assert holds_no_prefix(core) and not cache.pool._on_evict, "the cache cannot be emptied"
+    assert holds_no_prefix(core) and not cache.pool._cached, "the cache cannot be emptied"
     assert core.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=rank.config.max_running)
     for machine in (core, core.scheduler, core.sender, core.receiver, *core.receiver._peers.values()):
         for name, value in vars(machine).items():

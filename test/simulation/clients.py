@@ -25,7 +25,7 @@ class _Stream:
 
     @property
     def tokens(self):
-        return self.submit.prompt + self.so_far
+        return [*self.submit.prompt, *self.so_far]
 
     @property
     def so_far(self):

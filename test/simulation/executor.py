@@ -17,12 +17,12 @@ class _Row:
         self.end = 0  # of its accepted tokens; only the last stage knows
         self.draft_inputs = {}  # for each recurrent lane, the states after its last span's drafts, by position
 
-    def add_request(self, new, salt, prompt):
+    def add_request(self, new, salt, prompt, forked):
         """What the last request left beyond these tokens and blocks stays there."""
         self.join, self.salt, self.draft_inputs = new, salt, {}
         self.tokens[: len(prompt) + len(new.tokens)] = *prompt, *new.tokens
-        for table, blocks in zip(self.blocks, new.blocks, strict=True):
-            table[: len(blocks)] = blocks
+        for table, before, blocks in zip(self.blocks, forked, new.blocks, strict=True):
+            table[: len(before) + len(blocks)] = *before, *blocks
 
 
 class Executor:
@@ -65,11 +65,16 @@ class Executor:
     def _apply(self, plan, salts):
         for new in plan.new_requests:
             prompt = [] if new.prompt_row is None else self._rows[new.prompt_row].tokens[: new.prompt_length]
-            self._rows[new.row].add_request(new, salts[new.row], prompt)
+            self._rows[new.row].add_request(new, salts[new.row], prompt, list(self._forked_blocks(new)))
         for row, position, token in plan.tokens:
             self._rows[row].tokens[position] = token
         for group, row, index, block in plan.entries:
             self._rows[row].blocks[group][index] = block
+
+    def _forked_blocks(self, new):
+        for index, group in enumerate(self.layout.groups):
+            count = 0 if group.recurrent else group.width * new.forked_pages
+            yield self._rows[new.prompt_row].blocks[index][:count] if count and not group.window else [HOLE] * count
 
     def _embed(self, span):
         row = self._rows[span.row]

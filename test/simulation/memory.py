@@ -20,9 +20,7 @@ class Memory:
             entry = self._entries[block]
             is_held = self._pool.references(entry) and max(self._allocated_at[b] for b in (block, entry)) <= since
             assert is_held, f"a write to block {block}, which its writer no longer holds"
-            assert may_be_published or entry not in self._pool._on_evict, (
-                f"a write to block {block}, which is published"
-            )
+            assert may_be_published or entry not in self._pool._cached, f"a write to block {block}, which is published"
         self.cells[offset : offset + len(cells)] = cells
 
     def is_recycled(self, offset, since):

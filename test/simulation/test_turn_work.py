@@ -16,6 +16,7 @@ from baton.core.kv_cache.radix_cache import RadixCache
 from baton.core.messages import Abort, Bootstrap, Prefill, SamplingParams, Submit
 from baton.core.plan import StepResult
 from baton.core.scheduler import Scheduler
+from baton.core.tokens import packed
 from support.stages import QUICK_INTEGRATION
 from unit.core.rig import DECODE, PAGE_SIZE, Rig
 
@@ -80,7 +81,7 @@ def _result(plan):
 
 
 def request(id, length=6, new_tokens=3, **options):
-    return Submit(id, [id + 2] * length, SamplingParams(new_tokens), **options)
+    return Submit(id, packed([id + 2] * length), SamplingParams(new_tokens), **options)
 
 
 def busiest(worker, arrival=lambda id: ()):
@@ -115,18 +116,28 @@ def addresses_that_do_not_answer(size):
 
 def prompts_that_wait_to_be_pulled(size):
     worker = Worker(max_running=16, chunk_tokens=128)
-    wants = (Received(DECODE, Want(id, id, [id] * 6, "", (0,))) for id in range(size))
-    worker.prepare([*wants, *(Prefill(id, [id] * 6, id) for id in range(size, 2 * size))])
+    wants = (Received(DECODE, Want(id, id, packed([id] * 6), "", (0,))) for id in range(size))
+    worker.prepare([*wants, *(Prefill(id, packed([id] * 6), id) for id in range(size, 2 * size))])
     while worker.core.loads()[0].running:
         worker.prepare([])
     assert worker.core.loads()[0].waiting == 0
-    return busiest(worker, lambda id: [Prefill(id, [id] * 6, id)])
+    return busiest(worker, lambda id: [Prefill(id, packed([id] * 6), id)])
 
 
 def samples_that_wait_for_a_row(size):
     worker = Worker(setup_tokens=16)
     worker.prepare([request(0, n=size // 2)])
     return max(worker.turn(Abort(0, sample)) for sample in range(40, 52))
+
+
+def the_prompt_that_samples_fork_from(size):
+    worker = Worker(chunk_tokens=size * PAGE_SIZE)
+    worker.prepare([request(0, size * PAGE_SIZE, n=40)])
+    for _ in range(4):  # until the first sample, which has published the prompt, has ended
+        worker.prepare([])
+    work = max(worker.turn() for _ in range(12))
+    assert worker.core.is_busy
+    return work
 
 
 def a_cached_prompt_that_waits_for_room(size):
@@ -153,6 +164,7 @@ WAITING = [
     addresses_that_do_not_answer,
     prompts_that_wait_to_be_pulled,
     samples_that_wait_for_a_row,
+    the_prompt_that_samples_fork_from,
     a_cached_prompt_that_waits_for_room,
     a_long_prompt_in_small_chunks,
 ]

@@ -1,6 +1,7 @@
 """Makes up requests."""
 
 from baton.core.messages import SamplingParams, Submit
+from baton.core.tokens import packed
 from simulation.scenario import VOCAB_SIZE
 
 
@@ -25,7 +26,7 @@ class Workload:
         )
         return Submit(
             id=0,
-            prompt=self._prompt(length),
+            prompt=packed(self._prompt(length)),
             params=params,
             n=rng.choice([1, 1, 1, 1, 1, 2, 3, 5]),
             cache_salt=rng.choice(["", "", "", "tenant"]),
@@ -33,7 +34,7 @@ class Workload:
         )
 
     def retokenize(self, prompt):
-        return self._rng.choice([[*prompt[:-1], (prompt[-1] + 1) % VOCAB_SIZE], self._prompt(len(prompt))])
+        return packed(self._rng.choice([[*prompt[:-1], (prompt[-1] + 1) % VOCAB_SIZE], self._prompt(len(prompt))]))
 
     def remember(self, tokens):
         """Later prompts go on from this reply, like the turns of a chat."""

@@ -3,9 +3,12 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from baton.config.server_args import ServerArgs
 from baton.core.engine_core import EngineCore
 from baton.core.messages import SamplingParams, Submit
+from baton.core.tokens import packed
 from baton.executor.worker import RankWorker
 from baton.models.config import read_config
 from baton.selection.selector import Selector
@@ -47,7 +50,7 @@ class InlineEngine:
         replies, waits = defaultdict(Reply), deque()
         chosen = {submit.id: len(submit.params.chosen_logprobs) for submit in submits}
         for submit in submits:
-            self.core.handle(submit)
+            self.core.handle(replace(submit, prompt=packed(submit.prompt)))
         while True:
             waits.extend(map(launch or self.executor.launch, iter(self.core.plan, None)))
             if not waits:

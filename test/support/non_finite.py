@@ -9,6 +9,7 @@ from baton.config.server_args import ServerArgs
 from baton.core.engine_core import EngineCore
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import DpMetadata
+from baton.core.tokens import packed
 from baton.executor.worker import RankWorker
 from baton.models.config import read_config
 from support.checkpoints import OVERFLOWING_TOKEN, VOCAB_SIZE
@@ -69,7 +70,7 @@ def first_step_of_a_rank(rank, model, prompts):
     for own in prompts[: topology.dp]:
         core = EngineCore(worker.executor.kv_pool.layout, worker.scheduler_config)
         for id, prompt in enumerate(own):
-            core.handle(Submit(id, prompt, SamplingParams(1)))
+            core.handle(Submit(id, packed(prompt), SamplingParams(1)))
         plans.append(core.plan())
     plan = replace(plans[place.dp_rank], dp_metadata=DpMetadata.of(plans))
     result = worker.executor.launch(plan)()

@@ -22,7 +22,7 @@ async def demo(cluster: AbstractAsyncContextManager[Service], key: str) -> int:
         frontend = server.service.frontend
         # Only /generate reports the hand-off, and it takes a prompt that is already in the chat's format.
         prompt = await frontend.renderer.render([{"role": "user", "content": _QUESTION}])
-        tokens = await frontend.encode(prompt, add_special_tokens=False)
+        tokens = frontend.tokenizer.encode(prompt, add_special_tokens=False)
         print(f"\n> {_QUESTION}\n", flush=True)
         _print_account(*await _stream(http_url("127.0.0.1", port), tokens, key))
     return 0

@@ -14,6 +14,7 @@ from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.messages import Abort, Bootstrap, Load, NoPeer, Output, Prefill, Submit, Weights
 from baton.core.plan import DpMetadata, Plan, StepResult
 from baton.core.speculation import DraftPolicy
+from baton.core.tokens import TokenIds
 
 
 class DpAttentionGroup:
@@ -184,7 +185,7 @@ class DataParallelController:
         return next(filter(suits, self.ranks), None)
 
     def _choose(
-        self, prompt: list[int], salt: str, dp_rank: int | None, source: Bootstrap | NoPeer | None = None
+        self, prompt: TokenIds, salt: str, dp_rank: int | None, source: Bootstrap | NoPeer | None = None
     ) -> EngineCore:
         """Places a request on the rank with the least to do, this prompt included, of those that have room."""
         if dp_rank is not None and dp_rank < len(self.ranks):

@@ -9,11 +9,11 @@ from baton.core.handoff.protocol import Paused, ProtocolError
 from baton.core.handoff.receiver import KVReceiver
 from baton.core.handoff.sender import KVSender
 from baton.core.kv_cache.layout import KVCacheLayout
-from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Weights
 from baton.core.plan import Plan, StepResult
 from baton.core.request import Request, Stage
 from baton.core.scheduler import Scheduler
+from baton.core.tokens import TokenIds, Tokens
 
 Event = Submit | Prefill | Abort | StepResult | PeerEvent
 
@@ -65,7 +65,7 @@ class EngineCore:
         prompts = (r for r in self.scheduler.running if r.computed < r.prefix_length)
         return sum(prefill_cost(r.computed, r.scheduled, self.scheduler.config) for r in prompts)
 
-    def placement_cost(self, prompt: list[int], salt: str, source: Bootstrap | NoPeer | None = None) -> PlacementCost:
+    def placement_cost(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None = None) -> PlacementCost:
         scheduler, cache, limit = self.scheduler, self.scheduler.cache, len(prompt) - 1
         hit = cache.radix.match(self.receiver.namespace(source, salt), Tokens(prompt), limit, limit)
         cached = len(hit.entries[0]) * cache.layout.page_size

@@ -7,6 +7,8 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from baton.core.tokens import TokenIds
+
 _Totals = TypeVar("_Totals", "Load", "Counters")
 
 
@@ -66,7 +68,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
     """Asks for `n` samples of one prompt."""
 
     id: int
-    prompt: list[int]
+    prompt: TokenIds
     params: SamplingParams
     n: int = 1
     cache_salt: str = ""
@@ -97,7 +99,7 @@ class Prefill(Struct, frozen=True, tag=True):
     """An optimistic prefill of a prompt that a decode worker is expected to want. Its one output has no token."""
 
     id: int
-    prompt: list[int]
+    prompt: TokenIds
     room: int
     cache_salt: str = ""
     dp_rank: int | None = None

@@ -6,13 +6,14 @@ from enum import IntEnum
 from msgspec import Struct
 
 from baton.core.messages import SamplingParams
+from baton.core.tokens import TokenIds
 
 
 class NewRequest(Struct, frozen=True, array_like=True):
     """Puts a request in a row of the executor's request table. Later plans name the row, and send only changes."""
 
     row: int
-    tokens: tuple[int, ...]  # only those after its prompt, if it has a `prompt_row`
+    tokens: TokenIds  # only those after its prompt, if it has a `prompt_row`
     prompt_length: int
     params: SamplingParams
     sample: int
@@ -20,6 +21,8 @@ class NewRequest(Struct, frozen=True, array_like=True):
     # The rows of running requests from which it takes what they have in common, so that it is sent once.
     prompt_row: int | None = None
     bulk_row: int | None = None  # for the bulk of its parameters
+    # The pages that `blocks` leaves out. They are the `prompt_row`'s in full attention, and holes in sliding windows.
+    forked_pages: int = 0
 
     @property
     def first_token(self) -> int:

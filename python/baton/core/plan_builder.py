@@ -84,13 +84,12 @@ class SharedRows:
     def __init__(self) -> None:
         self._holders: dict[Hashable, Request] = {}
 
-    def enter(self, request: Request) -> list[int | None]:
-        """Returns the rows that have the request's prompt and its bulky parameters, if any do."""
-        rows: list[int | None] = [None, None]
+    def enter(self, request: Request) -> list[Request | None]:
+        """Returns the requests whose rows have this one's prompt and its bulky parameters, if any do."""
+        holders: list[Request | None] = [None, None]
         for index, key in enumerate(_shared_parts(request)):
-            rows[index] = self._holders[key].row if key in self._holders else None
-            self._holders[key] = request
-        return rows
+            holders[index], self._holders[key] = self._holders.get(key), request
+        return holders
 
     def leave(self, request: Request) -> None:
         for key in _shared_parts(request):
@@ -202,15 +201,18 @@ class PlanBuilder:
     def _add_request(self, request: Request) -> None:
         table, groups = request.table, self._cache.layout.groups
         request.input_length = request.length
+        sibling, _ = holders = self._shared_rows.enter(request)
+        prompt_row, bulk_row = (None if holder is None else holder.row for holder in holders)
+        forked_pages = table.prefix.pages if table.prefix and sibling and sibling.table.prefix is table.prefix else 0
         blocks = tuple(
-            self._cache.blocks(index, [table.state] if group.recurrent else table.entries[index])
+            self._cache.blocks(index, [table.state] if group.recurrent else table.entries[index][forked_pages:])
             for index, group in enumerate(groups)
         )
-        prompt_row, bulk_row = self._shared_rows.enter(request)
-        tokens = (*(request.tokens.prompt if prompt_row is None else ()), *request.tokens.reply)
+        tokens = request.tokens.between(0 if sibling is None else request.prompt_length, request.length)
         params = request.params if bulk_row is None else with_bulk(request.params)
+        shared = prompt_row, bulk_row, forked_pages
         self._new_requests.append(
-            NewRequest(request.row, tokens, request.prompt_length, params, request.sample, blocks, prompt_row, bulk_row)
+            NewRequest(request.row, tokens, request.prompt_length, params, request.sample, blocks, *shared)
         )
         table.changed.clear()
         page = request.scheduled // self._cache.layout.page_size

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from baton.core.kv_cache.layout import HOLE
 from baton.core.kv_cache.manager import BlockTable
-from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Activity, Bootstrap, NoPeer, Period, PromptReport, SamplingParams
+from baton.core.tokens import Tokens
 
 PRECEDENCE = attrgetter("precedence")
 
@@ -109,7 +109,7 @@ class Request:
 
     @property
     def setup_tokens(self) -> int:
-        """The cost of giving it a row, in tokens sent. A fork sends its block table, and no prompt."""
+        """The cost of giving it a row, in tokens sent. A fork only copies the row of another."""
         return 1 + self.length // 4 if self.table.is_fork else self.length
 
     @property

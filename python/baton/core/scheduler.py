@@ -38,12 +38,12 @@ from operator import attrgetter
 from baton.core.config import SchedulerConfig, cost_of_prompts, prefill_cost
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.manager import BlockTable, KVCacheManager
-from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Activity, Counters, Finish, FinishReason, Output, PromptReport, Submit, Weights
 from baton.core.plan import Plan, SpanKind, StepResult
 from baton.core.plan_builder import PlanBuilder, SharedRows, schedule_tokens
 from baton.core.queues import RequestQueue, Totals, WaitingQueue
 from baton.core.request import PRECEDENCE, Request, Role, Stage
+from baton.core.tokens import Tokens
 
 WAITING_HOLDERS = Stage.FETCHING, Stage.READY, Stage.HELD  # they hold blocks, and no row
 NON_FINITE = "The model's output is not finite (NaN or infinity); if it overflows in float16, use --dtype bfloat16."

@@ -14,7 +14,7 @@ from baton.disaggregation.identity import Identity, PeerError
 from baton.disaggregation.rank_messages import Endpoint
 from baton.utils.auth import PeerSecrets
 from baton.utils.net import plain_address
-from baton.utils.rpc import Caller, encode_frame, receive_frame
+from baton.utils.rpc import Caller, decoder, encode_frame, receive_frame
 
 MAX_HANDSHAKE_BYTES = 4 << 20
 MAX_FRAME_BYTES = 32 << 20  # a Want for six million tokens
@@ -69,7 +69,7 @@ class ChecksumReply(Struct, frozen=True, tag=True):
 
 Frame = Challenge | Hello | Welcome | Rejection | Envelope | ChecksumQuery | ChecksumReply
 F = TypeVar("F")
-_DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+_DECODER: msgspec.msgpack.Decoder[Frame] = decoder(Frame)
 
 # All that ends a connection without being a fault of ours.
 CONNECTION_ERRORS = (PeerError, ProtocolError, OSError, EOFError, UnicodeError)

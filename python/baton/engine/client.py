@@ -16,6 +16,7 @@ from baton.engine import messages
 from baton.engine.launch import ChildProcesses, spawn_children
 from baton.utils.admin_messages import AdminRequest, ChangeWeights, Flush, Pause, PauseMode
 from baton.utils.errors import RequestError, StartupError
+from baton.utils.rpc import encode
 
 _UNHEALTHY_AFTER_S = 20.0
 _WATCHDOG_TICKS = 10
@@ -133,7 +134,7 @@ class EngineClient:
 
     def _send(self, command: messages.Command) -> None:
         if not self.failure.done():
-            self._commands.send(messages.encode(command), zmq.NOBLOCK)
+            self._commands.send(encode(command), zmq.NOBLOCK)
 
     async def _listen(self) -> None:
         try:

@@ -23,6 +23,7 @@ from baton.disaggregation.identity import Identity
 from baton.utils.admin_messages import AdminRequest
 from baton.utils.auth import PeerSecrets
 from baton.utils.grammar import Vocabulary
+from baton.utils.rpc import decoder
 
 
 class Start(Struct, frozen=True):
@@ -88,9 +89,8 @@ class Update(Struct, frozen=True, tag=True):
 Command = Submit | Prefill | Abort | SharedParams | AdminCall | Drain
 Reply = EngineReady | EngineFailed | Update | AdminResult
 
-encode = msgspec.msgpack.encode
-COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
-REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+COMMANDS: msgspec.msgpack.Decoder[Command] = decoder(Command)
+REPLIES: msgspec.msgpack.Decoder[Reply] = decoder(Reply)
 
 
 def open_sockets(

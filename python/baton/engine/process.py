@@ -26,6 +26,7 @@ from baton.utils.auth import PeerSecrets, warn_if_exposed
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 from baton.utils.process import shorten_gc_pauses
+from baton.utils.rpc import encode
 from baton.utils.tasks import on_fault, spawn
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ async def _run(folder: str, start: messages.Start) -> None:
     replies, commands = messages.open_sockets(zmq.Context(), folder, "replies", "commands")
 
     def reply(content: messages.Reply) -> None:
-        replies.send(messages.encode(content))
+        replies.send(encode(content))
 
     try:
         ranks = await RankRegistry(args, start.secrets, lambda loss: reply(messages.EngineFailed(loss))).ranks(folder)

@@ -14,7 +14,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from msgspec import Raw, msgpack
+from msgspec import Raw
 from msgspec.structs import replace
 
 from baton.core.data_parallel import DataParallelController, Step
@@ -25,7 +25,7 @@ from baton.core.shared_params import SharedParams, unpacked
 from baton.engine.messages import Drain, Update
 from baton.engine.rank_group import RankHeartbeat
 from baton.engine.rank_messages import CompileGrammar, DiscardGrammar, StepOutput
-from baton.utils.rpc import Caller
+from baton.utils.rpc import Caller, encode
 
 logger = logging.getLogger(__name__)
 
@@ -191,7 +191,7 @@ class StepLoop:
     def _launch(self, step: Step) -> None:
         answers = {}
         for dp_rank, plan in step.items():
-            encoded = Raw(msgpack.encode(replace(plan, pins=())))
+            encoded = Raw(encode(replace(plan, pins=())))
             answers[dp_rank] = [rank.call(encoded, StepOutput) for rank in self._ranks[dp_rank]]
         self.steps_in_flight += 1
         everyone = asyncio.gather(*(answer for members in answers.values() for answer in members))

@@ -92,7 +92,7 @@ class GrammarManager:
         self._states.pop(new.row, None)
         if (grammar := new.params.grammar) is not None:
             state = _GrammarState(self.compile(grammar.source).matcher.deep_copy(), self._vocabulary.end_tokens)
-            state.unread = lambda: (new.tokens[new.prompt_length - new.first_token :], ())
+            state.unread = lambda: (tuple(new.tokens[new.prompt_length - new.first_token :]), ())
             self._states[new.row] = state
 
     def masks(self, rows: Indices, drafts: Indices) -> GrammarMasks | None:

@@ -1,10 +1,12 @@
 """The request table: each running request's tokens and block tables, on the device."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.kv_cache.layout import SINK, KVCacheLayout
+from baton.core.kv_cache.layout import HOLE, SINK, KVCacheLayout
 from baton.core.plan import Plan
 from baton.device.tensors import Indices, pinned, upload
 
@@ -15,7 +17,7 @@ class RequestTable:
     """Has a row for each running request. The rows stay on the device, and plans send only what changes."""
 
     def __init__(self, layout: KVCacheLayout, rows: int, context_length: int, device: torch.device) -> None:
-        self._page_size = layout.page_size
+        self._page_size, self._groups = layout.page_size, layout.groups
         self.device = device
         # One more row pads CUDA graphs. It has no state, and a single token, whose entry goes to the sink.
         self.padding_row = rows
@@ -37,9 +39,14 @@ class RequestTable:
                 self.tokens[new.row, :first] = self.tokens[new.prompt_row, :first]
             if new.tokens:
                 self.tokens[new.row, first : first + len(new.tokens)].copy_(self._staged(new.tokens), non_blocking=True)
-            for table, blocks in zip(self.blocks, new.blocks, strict=True):
+            for group, table, blocks in zip(self._groups, self.blocks, new.blocks, strict=True):
+                forked = 0 if group.recurrent else new.forked_pages
+                if forked and new.prompt_row != new.row:
+                    table[:, new.row, :forked] = table[:, new.prompt_row, :forked]
+                if forked and group.window is not None:
+                    table[:, new.row, :forked].fill_(HOLE)
                 entries = self._staged(blocks).to(self.device, non_blocking=True).view(-1, len(table))
-                table[:, new.row, : len(entries)] = entries.T
+                table[:, new.row, forked : forked + len(entries)] = entries.T
         if plan.tokens:
             rows, positions, tokens = upload(self.device, *np.array(plan.tokens).T)
             self.tokens[rows, positions] = tokens.int()
@@ -56,5 +63,5 @@ class RequestTable:
         *cells, values = upload(self.device, indexes % len(table), rows, indexes // len(table), blocks)
         table[tuple(cells)] = values.int()
 
-    def _staged(self, values: tuple[int, ...]) -> Tensor:
+    def _staged(self, values: Sequence[int]) -> Tensor:
         return pinned(np.array(values, np.int32), self.device)

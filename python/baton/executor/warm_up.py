@@ -12,6 +12,7 @@ from baton.core.engine_core import EngineCore
 from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import SamplingParams, Submit
 from baton.core.plan import Plan, StepResult
+from baton.core.tokens import packed
 from baton.device.platforms import platform_of
 from baton.executor.executor import Executor
 from baton.executor.sampler import Sampler
@@ -89,7 +90,7 @@ def run_batch(
         prompt = [(1009 * id + 7919 * position + position**2) % config.vocab_size for position in range(length)]
         score_from = request.params.score_from if isinstance(executor.sampler, Sampler) else None
         params = replace(request.params, max_new_tokens=new_tokens, seed=id, score_from=score_from)
-        core.handle(Submit(id, prompt, params, n=request.n))
+        core.handle(Submit(id, packed(prompt), params, n=request.n))
     while (plan := core.plan()) is not None:
         result = executor.launch(plan)()
         if observe is not None:

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from baton.core.messages import FinishReason, SamplingParams
+from baton.core.tokens import packed
 from baton.server import info
 from baton.server.api.http import RouteSpec, install_error_handlers, json_response, read_json
 from baton.server.api.openapi import openapi_document
@@ -135,7 +136,7 @@ def _control_router(frontend: Frontend) -> APIRouter:
 
 
 async def _generates(frontend: Frontend) -> bool:
-    probe = Job([0], SamplingParams(max_new_tokens=1), "health", ignore_eos=True)
+    probe = Job(packed([0]), SamplingParams(max_new_tokens=1), "health", ignore_eos=True)
     try:
         async with asyncio.timeout(_PROBE_TIMEOUT_S), aclosing(frontend.generate([probe])) as deltas:
             finishes = [delta.finish async for delta in deltas]

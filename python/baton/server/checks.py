@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from baton.core.messages import Bootstrap, SamplingParams, Submit
+from baton.core.tokens import TokenIds, are_in_vocabulary, packed
 from baton.server.types import Job, ModelCard
 from baton.utils.errors import RequestError
 from baton.utils.peers import is_listed, peer_host
@@ -143,7 +144,8 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], 
     if prompt_tokens > card.longest_prompt(new_tokens):
         more = "" if card.is_embedding else f" and {new_tokens} for the reply"
         raise too_long(card, f"{prompt_tokens} for its prompt{more}")
-    check_token_ids(submit.prompt, card, "prompt")
+    if not are_in_vocabulary(submit.prompt, card.vocab_size):
+        check_token_ids(submit.prompt, card, "prompt")
     _check_logprobs(submit.n * count_logprobs(submit.params, prompt_tokens, new_tokens))
     if isinstance(submit.source, Bootstrap):
         _check_source(submit.source, allowed_peers)
@@ -189,6 +191,14 @@ def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None
 def _check_stop_tokens(params: SamplingParams, end_tokens: int) -> None:
     """Allows for `end_tokens` more than the limit, which a front end may have added."""
     _within("The number of stop tokens", len(params.stop_token_ids), 0, MAX_STOP_TOKENS + end_tokens, "stop_token_ids")
+
+
+def packed_prompt(tokens: Sequence[int], card: ModelCard) -> TokenIds:
+    try:
+        return packed(tokens)
+    except OverflowError:
+        check_token_ids(tokens, card, "prompt")
+        raise
 
 
 def check_token_ids(tokens: Sequence[int], card: ModelCard, param: str) -> None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from baton.core.messages import Abort, Counters, Finish, FinishReason, Output, Prefill, SamplingParams, Sink, Submit
 from baton.core.shared_params import BulkKey, bulk_key
+from baton.core.tokens import TokenIds
 from baton.engine.messages import Update
 from baton.server import checks
 from baton.server.checks import prompt_at
@@ -196,11 +197,12 @@ class Frontend:
         self.counters = update.counters
         self._observer.observe_engine(update)
 
-    async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        checks.need_tokenizer(self.card, "A prompt in text", "prompt")
-        return await encode_text(
-            self.tokenizer, await without_excess(self.tokenizer, self.card, text), add_special_tokens
-        )
+    async def encode(self, prompt: str | Sequence[int], *, add_special_tokens: bool = True) -> TokenIds:
+        if isinstance(prompt, str):
+            checks.need_tokenizer(self.card, "A prompt in text", "prompt")
+            text = await without_excess(self.tokenizer, self.card, prompt)
+            prompt = await encode_text(self.tokenizer, text, add_special_tokens)
+        return checks.packed_prompt(prompt, self.card)
 
     def check_room(self) -> None:
         """Refuses a request while the server drains or its queue is full. It is cheap enough to precede parsing."""

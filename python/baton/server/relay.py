@@ -30,6 +30,7 @@ from baton.server.types import ModelCard, Refusal
 from baton.utils.auth import prove
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
+from baton.utils.rpc import decoder
 from baton.utils.tasks import Pacer
 
 ROUTE = "/baton/relay"
@@ -82,7 +83,7 @@ class LoadReport(Struct, frozen=True):
 
 
 _Request = Submit | Prefill | Abort | SharedParams
-_REQUESTS: msgspec.msgpack.Decoder[_Request] = msgspec.msgpack.Decoder(_Request)
+_REQUESTS: msgspec.msgpack.Decoder[_Request] = decoder(_Request)
 
 
 def relay_router(worker: LocalWorker, secret: str) -> APIRouter:

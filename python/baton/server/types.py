@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.core.messages import Abort, Bootstrap, Finish, Load, Prefill, PromptReport, SamplingParams, Sink, Submit
+from baton.core.tokens import TokenIds
 from baton.parsers.reasoning import Thinking
 
 # The header of the HTTP request that is being served.
@@ -52,7 +53,7 @@ class Job(Struct):
     whole, and `Frontend.admit` checks it and adds the `Submit` that the engine will get.
     """
 
-    prompt: list[int]
+    prompt: TokenIds
     params: SamplingParams
     rid: str = ""
     n: int = 1
@@ -74,7 +75,7 @@ class Job(Struct):
     batch_rid: str | None = None  # of its whole request, unless each prompt was given its own
     submit: Submit | None = None
 
-    def with_prompt(self, prompt: list[int], thinking: Thinking, **params: Any) -> "Job":
+    def with_prompt(self, prompt: TokenIds, thinking: Thinking, **params: Any) -> "Job":
         """A copy for one prompt. It shares this job's lists as objects, so that a batch checks and sends them once."""
         return replace(self, prompt=prompt, thinking=thinking, params=replace(self.params, **params))
 

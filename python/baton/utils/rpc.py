@@ -1,4 +1,4 @@
-"""RPC from the engine to its ranks: length-prefixed MessagePack over a socket. It imports no torch."""
+"""MessagePack between Baton's processes, and RPC with it from the engine to its ranks. It imports no torch."""
 
 import asyncio
 import socket
@@ -12,6 +12,8 @@ from typing import Any, BinaryIO, TypeVar
 
 from msgspec import Raw, msgpack
 
+from baton.core.tokens import TokenIds, packed
+
 LENGTH = struct.Struct(">I")
 _UNANSWERED = -1
 
@@ -19,8 +21,24 @@ T = TypeVar("T")
 Answer = Callable[[object], None]
 
 
+def encode(content: object) -> bytes:
+    """MessagePack, in which `TokenIds` are their bytes."""
+    return msgpack.encode(content, enc_hook=memoryview)
+
+
+@cache
+def decoder(kind: Any) -> msgpack.Decoder[Any]:
+    return msgpack.Decoder(kind, dec_hook=_token_ids)
+
+
+def _token_ids(kind: type, data: bytes) -> TokenIds:
+    tokens = packed()
+    tokens.frombytes(data)
+    return tokens
+
+
 def encode_frame(content: object) -> bytes:
-    body = msgpack.encode(content)
+    body = encode(content)
     return LENGTH.pack(len(body)) + body
 
 
@@ -38,11 +56,6 @@ async def receive_frame(reader: asyncio.StreamReader, limit_bytes: int | None = 
     if limit_bytes is not None and size_bytes > limit_bytes:
         raise ValueError(f"a frame has {size_bytes} bytes, and the limit is {limit_bytes}")
     return await reader.readexactly(size_bytes)
-
-
-@cache
-def _decoder(kind: Any) -> msgpack.Decoder[tuple[int, Any]]:
-    return msgpack.Decoder(tuple[int, kind])
 
 
 class Caller:
@@ -67,7 +80,7 @@ class Caller:
         """Returns when the rank has gone. Its open calls never end, as the engine does not outlive it."""
         while True:
             try:
-                id, body = _decoder(Raw).decode(await receive_frame(self._reader))
+                id, body = decoder(tuple[int, Raw]).decode(await receive_frame(self._reader))
             except (EOFError, OSError):
                 return
             future, kind = self._open.pop(id)
@@ -94,7 +107,7 @@ class Callee:
     def receive(self, kind: Any) -> tuple[Any, Answer]:
         """The next request, and the function that answers it."""
         try:
-            id, request = _decoder(kind).decode(read_frame(self._stream))
+            id, request = decoder(tuple[int, kind]).decode(read_frame(self._stream))
         except (EOFError, OSError):
             raise CallerGone from None
 

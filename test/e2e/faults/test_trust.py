@@ -12,10 +12,12 @@ import requests
 
 from baton.core.handoff.protocol import Confirmed, Envelope, Pulled, Want
 from baton.core.messages import Weights
+from baton.core.tokens import packed
 from baton.disaggregation.bootstrap import Listing
 from baton.disaggregation.connection import Challenge, ChecksumQuery, Hello
 from baton.disaggregation.kv_transfer import Grants
 from baton.utils.auth import prove
+from baton.utils.rpc import encode
 from support.digests import digest_of
 from support.netns import private_network
 from support.oracle import random_prompt
@@ -116,7 +118,7 @@ def test_a_block_is_readable_only_while_a_lease_offers_it():
 
 def test_a_greeted_peer_that_breaks_the_rules_loses_only_its_own_link(scene):
     def send(frame):
-        body = msgspec.msgpack.encode(frame)
+        body = encode(frame)
         connection.sendall(struct.pack(">I", len(body)) + body)
 
     def receive():
@@ -127,9 +129,9 @@ def test_a_greeted_peer_that_breaks_the_rules_loses_only_its_own_link(scene):
     text = requests.get(f"http://127.0.0.1:{prefill.bootstrap_port}/baton/worker", timeout=5).content
     listing = msgspec.json.decode(text, type=Listing)
     weights = Weights(digest=digest_of(scene.model))
-    incarnation, want = listing.identity.incarnation, Want(1, 1, [1, 2, 3], "", (0,), weights=weights)
+    incarnation, want = listing.identity.incarnation, Want(1, 1, packed([1, 2, 3]), "", (0,), weights=weights)
     wrong = [Pulled(1, -1), Pulled(2, 0), Confirmed(1), want]
-    wrong += [Want(2, 1, [], "", (0,), weights=weights), Want(2, 1, [1, 2], "", (0, 0), weights=weights)]
+    wrong += [Want(2, 1, packed(), "", (0,), weights=weights), Want(2, 1, packed([1, 2]), "", (0, 0), weights=weights)]
     frames = [Envelope(incarnation, 1, message) for message in wrong]
     for frame in [*frames, Envelope(incarnation, 5, None), Envelope(0, 1, None), ChecksumQuery(0, b"x")]:
         with (

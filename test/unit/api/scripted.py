@@ -14,6 +14,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from baton.core.messages import Finish, FinishReason, PromptReport
+from baton.core.tokens import packed as packed_ids
 from baton.server.api.http import install_error_handlers
 from baton.server.api.routes import model_router
 from baton.server.types import Delta, ModelCard
@@ -74,8 +75,8 @@ class ScriptedFrontend:
         self.jobs = None
         self.started, self.closed = threading.Event(), threading.Event()
 
-    async def encode(self, text, *, add_special_tokens=True):
-        return [BOS] * add_special_tokens + list(text.encode())
+    async def encode(self, prompt, *, add_special_tokens=True):
+        return packed_ids([BOS] * add_special_tokens + list(prompt.encode()) if isinstance(prompt, str) else prompt)
 
     def current(self):
         return self

@@ -14,6 +14,7 @@ import pytest
 
 from baton.core.messages import Abort, Grammar, SamplingParams, Submit
 from baton.core.shared_params import SharedParamsSender
+from baton.core.tokens import packed
 from baton.server import relay
 from baton.server.api import chat
 from baton.server.gateway.service import GatewayConfig, start_gateway
@@ -21,6 +22,7 @@ from baton.server.grammars.checker import GrammarChecker
 from baton.server.grammars.compiler import CompilerSetup
 from baton.utils.errors import RequestError
 from baton.utils.grammar import MAX_SOURCE_CHARACTERS
+from baton.utils.rpc import encode
 from unit.api.actor import FORBIDDEN
 from unit.api.scripted import CHAT, COMPLETIONS, GENERATE, MINIMAL
 from unit.text.replies import VOCAB_SIZE, WRITERS, text_files
@@ -232,14 +234,14 @@ def test_a_check_goes_on_until_all_who_wait_for_it_have_left():
 
 def test_the_relay_checks_grammars_and_keeps_aborts_that_come_meanwhile(stage):
     sources = ["start: missing", f"start: <[{VOCAB_SIZE}]>", "start: /b*/", "start: /c*/"]
-    requests = [Submit(id, [1], SamplingParams(grammar=Grammar(source))) for id, source in enumerate(sources)]
+    requests = [Submit(id, packed([1]), SamplingParams(grammar=Grammar(source))) for id, source in enumerate(sources)]
     sharer = SharedParamsSender()
 
     async def finishes():
         async with aiohttp.ClientSession() as session, session.ws_connect(stage.server.url + relay.ROUTE) as link:
             await link.receive_bytes()
             for message in (*chain.from_iterable(map(sharer.pack, requests)), Abort(2, 0), Abort(3)):
-                await link.send_bytes(msgspec.msgpack.encode(message))
+                await link.send_bytes(encode(message))
             found = {}
             while len(found) < len(requests):
                 report = msgspec.msgpack.decode(await link.receive_bytes(), type=relay.LoadReport)

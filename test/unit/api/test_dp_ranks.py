@@ -21,6 +21,7 @@ from baton.core.messages import (
     SamplingParams,
     Submit,
 )
+from baton.core.tokens import packed
 from baton.engine.messages import Update
 from baton.parallel.topology import Topology
 from baton.server import info
@@ -115,7 +116,7 @@ def test_decode_passes_on_any_sane_rank_of_prefill():
 
 
 def test_prefill_leaves_the_routed_rank_to_decode_if_its_own_is_named():
-    assert sent(HAND_OFF | {"routed_dp_rank": 2}, mode=Mode.PREFILL) == Prefill(0, [0, 1], 7, dp_rank=2)
+    assert sent(HAND_OFF | {"routed_dp_rank": 2}, mode=Mode.PREFILL) == Prefill(0, packed([0, 1]), 7, dp_rank=2)
     assert sent(HAND_OFF | {"routed_dp_rank": 7, "disagg_prefill_dp_rank": 0}, mode=Mode.PREFILL).dp_rank == 0
     assert sent({"routed_dp_rank": 1, "disagg_prefill_dp_rank": 7}, mode=Mode.PREFILL).dp_rank == 1  # no hand-off
     for name in ("routed_dp_rank", "disagg_prefill_dp_rank"):
@@ -134,7 +135,7 @@ def test_the_gateway_refuses_to_name_ranks(path, name):
 @pytest.mark.parametrize("fields", [{"dp_rank": 4}, {"source": Bootstrap("127.0.0.1", 1, 7, -1)}])
 def test_a_relayed_request_is_checked_too(fields):
     with pytest.raises(RequestError, match="dp_rank"):
-        front_end().check_tokens(Submit(0, [0], SamplingParams(1), **fields))
+        front_end().check_tokens(Submit(0, packed([0]), SamplingParams(1), **fields))
 
 
 def update(counters, ranks=()):
@@ -176,7 +177,7 @@ def test_throughput_is_shared_out_by_each_ranks_recent_decoding(monkeypatch):
     frontend.metrics.observe_engine(update([Counters(decode_tokens=n) for n in (500, 0, 0, 0)]))
     now_s = 20
     frontend.metrics.observe_engine(update([Counters(decode_tokens=n) for n in (500, 10, 30, 0)]))
-    frontend.metrics.meter(Submit(0, [0], SamplingParams()), lambda output: None, True)(Output(0, 0, (1,) * 60))
+    frontend.metrics.meter(Submit(0, packed([0]), SamplingParams()), lambda output: None, True)(Output(0, 0, (1,) * 60))
     now_s = 21
     assert [load["gen_throughput"] for load in info.loads(frontend, {})["loads"]] == [0, 3, 9, 0]
     assert list(series(frontend, "sglang:gen_throughput", "dp_rank").values()) == [0, 3, 9, 0]

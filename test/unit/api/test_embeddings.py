@@ -49,7 +49,7 @@ def test_base64_is_little_endian_float32(server):
 )
 def test_every_form_of_input(server, frontend, given, prompts):
     frontend.script = [embedded(FIRST, index) for index in range(len(prompts))]
-    assert [job.prompt for job in server.jobs(EMBEDDINGS, {"input": given})] == prompts
+    assert [list(job.prompt) for job in server.jobs(EMBEDDINGS, {"input": given})] == prompts
 
 
 def test_encode_answers_in_the_shape_of_its_input(server, frontend):

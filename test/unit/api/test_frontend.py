@@ -21,6 +21,7 @@ from baton.core.messages import (
     Submit,
 )
 from baton.core.shared_params import bulk_key
+from baton.core.tokens import packed
 from baton.server import checks, info
 from baton.server.api import chat, completions, embeddings, native, tokens
 from baton.server.api.sampling import read_preferred
@@ -183,7 +184,7 @@ def test_a_prefill_worker_leaves_the_scoring_of_a_prompt_to_decode():
 def test_a_priority_counts_as_the_flags_say_also_when_it_is_relayed(options, expected):
     puppet = Puppet(**options)
     puppet.events({"text": "hi", "priority": 5} | HAND_OFF, [((), {"finish": LENGTH})])
-    puppet.frontend.open(Submit(0, [1], SamplingParams(), priority=5), print)
+    puppet.frontend.open(Submit(0, packed([1]), SamplingParams(), priority=5), print)
     assert [request.priority for request in puppet.requests] == [expected] * 2
 
 
@@ -285,7 +286,7 @@ def test_long_texts_leave_threads_for_ordinary_prompts(monkeypatch):
 
 def test_the_queue_counts_samples_from_their_check_to_their_first_output():
     puppet = Puppet(max_queued=3)
-    frontend, relayed = puppet.frontend, Submit(0, [1, 2], SamplingParams())
+    frontend, relayed = puppet.frontend, Submit(0, packed([1, 2]), SamplingParams())
 
     async def is_admitted(n=1):
         try:
@@ -370,7 +371,8 @@ def test_truncation_keeps_the_beginning_and_shortens_the_reply(length, asked, ke
     body = {"prompt": "b" + "a" * (length - 1), "max_tokens": asked, "min_tokens": asked, "echo": True}
     reply = Puppet({"truncates": True, "context_length": 10}).prepare(body, completions.prepare)
     (job,) = reply.jobs
-    assert (job.prompt, job.params.max_new_tokens, job.params.min_new_tokens) == ([65] + [64] * (kept - 1), new, new)
+    assert list(job.prompt) == [65] + [64] * (kept - 1)
+    assert (job.params.max_new_tokens, job.params.min_new_tokens) == (new, new)
     assert reply.body()["choices"][0]["text"] == body["prompt"][:kept]
 
 

@@ -13,7 +13,7 @@ from unit.api.scripted import BOS, EOS, GENERATE, HANG, delta
 
 def test_one_prompt_gets_one_object(server):
     reply = requests.put(server.url + GENERATE, json={"text": "hi", "rid": "r"}, timeout=10).json()
-    assert server.frontend.jobs[0].prompt == [BOS, *b"hi"]
+    assert list(server.frontend.jobs[0].prompt) == [BOS, *b"hi"]
     assert reply["meta_info"].pop("e2e_latency") > 0
     assert reply == {
         "text": "a0",

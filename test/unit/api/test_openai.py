@@ -22,7 +22,7 @@ LENGTH = Finish(FinishReason.LENGTH)
 )
 def test_each_prompt_gets_n_choices_and_counts_once(client, frontend, prompt, ids):
     reply = client.completions.create(model="any", prompt=prompt, n=2)
-    assert [job.prompt for job in frontend.jobs] == ids
+    assert [list(job.prompt) for job in frontend.jobs] == ids
     assert [(c.index, c.text, c.finish_reason) for c in reply.choices] == [
         (i, f"a{i}", "length") for i in range(2 * len(ids))
     ]
@@ -91,7 +91,7 @@ def test_logprobs_are_finite_in_both_formats(client, frontend):
 
 def test_chat_adds_no_special_tokens_and_runs_to_the_end_of_the_context(server):
     (job,) = server.jobs(CHAT)
-    assert job.prompt == list(b"user:hi;")
+    assert list(job.prompt) == list(b"user:hi;")
     assert job.params.max_new_tokens == CONTEXT_LENGTH - len(job.prompt)
 
 

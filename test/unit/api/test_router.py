@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, SamplingParams, Submit, Weights
+from baton.core.tokens import packed
 from baton.server.gateway import router as router_module
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
@@ -42,7 +43,7 @@ class Gateway:
         return worker
 
     def open(self, n=1):
-        self.router.open(Submit(7, PROMPT, SamplingParams(100), n), self.outputs.append)
+        self.router.open(Submit(7, packed(PROMPT), SamplingParams(100), n), self.outputs.append)
 
 
 @asynccontextmanager

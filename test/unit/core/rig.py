@@ -7,9 +7,9 @@ from baton.core.engine_core import EngineCore
 from baton.core.handoff.events import Dial, LinkUp, Read, ReadDone, Received, Send
 from baton.core.handoff.protocol import Confirmed, Offer, Want
 from baton.core.kv_cache.layout import FIRST_BLOCK, CacheField, Extent, KVCacheGroup, KVCacheLayout
-from baton.core.kv_cache.radix_cache import Tokens
 from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.core.plan import StepResult
+from baton.core.tokens import Tokens, packed
 
 PAGE_SIZE = 4
 SAMPLED = 999
@@ -18,7 +18,7 @@ DECODE = "decode"  # the link from a decode worker
 
 def prompt(name, length):
     """Prompts with different names share no token."""
-    return list(range(name * 100, name * 100 + length))
+    return packed(range(name * 100, name * 100 + length))
 
 
 def source(room, port=1):

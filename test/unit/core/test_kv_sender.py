@@ -3,6 +3,7 @@ import pytest
 from baton.core.handoff.events import Cause, HangUp, LinkDown, Received
 from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Pulled, Want
 from baton.core.messages import Abort, Prefill
+from baton.core.tokens import packed
 from unit.core.rig import DECODE, Rig, prompt, shapes
 
 A, B = prompt(1, 13), prompt(2, 5)
@@ -33,7 +34,7 @@ def test_a_wanted_prompt_goes_before_an_earlier_optimistic_prefill():
     rig = Rig(chunk_tokens=4)
     rig.handle(Prefill(10, A, room=1))
     rig.want(2, B)
-    assert [new.tokens for plan in rig.run() for new in plan.new_requests] == [tuple(B), tuple(A)]
+    assert [new.tokens for plan in rig.run() for new in plan.new_requests] == [B, A]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_a_want_replaces_an_optimistic_prefill_that_was_tokenized_differently():
     rig = Rig()
     rig.handle(Prefill(10, A, room=1))
     rig.want(1, B)
-    assert [new.tokens for plan in rig.run() for new in plan.new_requests] == [tuple(B)] and rig.ended == [10]
+    assert [new.tokens for plan in rig.run() for new in plan.new_requests] == [B] and rig.ended == [10]
 
 
 def test_aborting_an_optimistic_prefill_leaves_a_wanted_prompt_running():
@@ -133,7 +134,7 @@ def test_a_draining_worker_takes_only_prompts_that_have_an_optimistic_prefill():
         Want(1, 1, A, "", (0,)),
         Want(2, 2, B, "", (0, 0)),
         Want(2, 2, B, "", (4,)),
-        Want(2, 2, [], "", (0,)),
+        Want(2, 2, packed(), "", (0,)),
         Pulled(1, 1),
         Pulled(2, 1),
         Offer(1, (), 0),

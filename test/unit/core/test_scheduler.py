@@ -3,6 +3,7 @@ from baton.core.kv_cache.layout import HOLE
 from baton.core.logprobs import pack
 from baton.core.messages import Abort, SamplingParams, Submit
 from baton.core.plan import StepResult
+from baton.core.tokens import packed
 from unit.core.rig import SAMPLED, Rig, prompt, shapes, source
 
 
@@ -51,7 +52,7 @@ def test_samples_share_a_prompt_and_copy_its_last_page():
     parent, pending_forks = rig.run()
     assert [shapes(parent), shapes(pending_forks)] == [[(0, 7)], [(6, 1), (6, 1)]]
     last_page = parent.new_requests[0].blocks[0][1]
-    assert pending_forks.copies == tuple((last_page, new.blocks[0][1]) for new in pending_forks.new_requests)
+    assert pending_forks.copies == tuple((last_page, new.blocks[0][-1]) for new in pending_forks.new_requests)
 
 
 def test_a_row_that_a_retraction_frees_is_taken_with_no_further_event():
@@ -81,7 +82,7 @@ def test_a_prefix_hit_holds_only_its_window_even_beyond_an_evicted_page():
     rig.submit(0, prompt(0, 16))
     window = rig.step().new_requests[0].blocks[1]
     rig.pool.evict(window[2])
-    rig.submit(1, [*prompt(0, 16), SAMPLED])
+    rig.submit(1, prompt(0, 16) + packed([SAMPLED]))
     assert rig.plan().new_requests[0].blocks[1][:4] == (HOLE, HOLE, HOLE, window[3])
 
 

@@ -30,8 +30,9 @@ from msgspec import Meta, Struct
 
 from baton.core.kv_cache.layout import Extent
 from baton.core.messages import Weights
+from baton.core.tokens import TokenIds
 
-VERSION = 4
+VERSION = 5
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]  # checked when a message is decoded
 Age = Annotated[float, Meta(ge=0, le=1e9)]
@@ -46,7 +47,7 @@ class Want(Struct, frozen=True, tag=True):
 
     lease: int  # numbers the attempt: a decode worker never uses one twice, whereas rooms may repeat
     room: int
-    prompt: list[int]
+    prompt: TokenIds
     cache_salt: str
     have: tuple[int, ...]  # for each group, the token from which it lacks the cache
     dp_rank: Count | None = None  # of prefill, if the client has named one

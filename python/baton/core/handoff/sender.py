@@ -18,6 +18,7 @@ from baton.core.handoff.protocol import (
 from baton.core.messages import Finish, FinishReason, Output, Prefill, SamplingParams, Submit, Transfer
 from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
+from baton.core.tokens import TokenIds, are_in_vocabulary
 
 _NO_TOKENS = SamplingParams(max_new_tokens=0)
 
@@ -201,7 +202,7 @@ class KVSender:
             return "the prefill worker is shutting down"
         if len(prompt) > config.context_length:
             return f"the prompt has {len(prompt)} tokens, and the prefill worker takes {config.context_length} at most"
-        if min(prompt) < 0 or max(prompt) >= config.vocab_size:
+        if not are_in_vocabulary(prompt, config.vocab_size):
             return "the prompt has a token outside the prefill worker's vocabulary"
         return None
 
@@ -290,5 +291,5 @@ class KVSender:
         self._scheduler.outputs.append(Output(caller, 0, finish=Finish(reason)))
 
 
-def _holds_prompt(outgoing: _Outgoing, prompt: list[int], salt: str) -> bool:
+def _holds_prompt(outgoing: _Outgoing, prompt: TokenIds, salt: str) -> bool:
     return outgoing.request.tokens.prompt == prompt and outgoing.request.salt == salt

@@ -1,9 +1,16 @@
 """The block pool: reference counts, the free list, and LRU eviction for every kind of KV cache."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Protocol
 
 from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
+
+
+class CacheNode(Protocol):
+    """The part of the prefix cache that knows an entry, and is told when it is evicted."""
+
+    def forget(self, entry: int) -> None: ...
 
 
 class BlockPool:
@@ -20,7 +27,7 @@ class BlockPool:
         self._free = list(reversed(range(FIRST_BLOCK, FIRST_BLOCK + capacity)))
         self._wide: dict[int, tuple[int, ...]] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._on_evict: dict[int, Callable[[], None]] = {}
+        self._cached: dict[int, CacheNode] = {}
 
     @property
     def available(self) -> int:
@@ -66,32 +73,32 @@ class BlockPool:
             self._references[entry] -= 1
             if self._references[entry]:
                 continue
-            if entry in self._on_evict:
+            if entry in self._cached:
                 self._evictable[entry] = None
                 self.evictable += len(self.blocks_of(entry))
             else:
                 self._discard(entry)
 
-    def keep(self, entry: int, on_evict: Callable[[], None]) -> None:
+    def keep(self, entry: int, node: CacheNode) -> None:
         """Keeps a held entry's contents after its last release, until the pool needs it."""
-        self._on_evict[entry] = on_evict
+        self._cached[entry] = node
 
     def evict(self, entry: int) -> None:
         self._unlist(entry)
-        self._on_evict.pop(entry)()
+        self._cached.pop(entry).forget(entry)
         self._discard(entry)
 
     def forget(self, entry: int) -> None:
         """Takes a held entry out of the prefix cache, if it is there."""
-        if (on_evict := self._on_evict.pop(entry, None)) is not None:
-            on_evict()
+        if (node := self._cached.pop(entry, None)) is not None:
+            node.forget(entry)
 
     def evict_all(self) -> None:
         """Empties the prefix cache, also of entries that are still held, as by a plan that has outlived its request."""
         for entry in list(self._evictable):
             self.evict(entry)
-        while self._on_evict:
-            self._on_evict.popitem()[1]()
+        for entry in list(self._cached):
+            self.forget(entry)
 
     def _unlist(self, entry: int) -> None:
         del self._evictable[entry]

@@ -8,7 +8,19 @@ from itertools import chain, zip_longest
 from baton.core.arithmetic import cdiv
 from baton.core.kv_cache.block_pool import BlockPool
 from baton.core.kv_cache.layout import HOLE, Extent, KVCacheGroup, KVCacheLayout
-from baton.core.kv_cache.radix_cache import Cursor, RadixCache, Tokens
+from baton.core.kv_cache.radix_cache import Cursor, RadixCache
+from baton.core.tokens import Tokens
+
+
+@dataclass(eq=False)
+class ForkedPrefix:
+    """The first pages of a prompt that has forked, in which no table changes any more.
+
+    One reference to each of their entries serves all the tables, so a fork does not walk its prompt.
+    """
+
+    pages: int
+    tables: int = 1
 
 
 @dataclass(slots=True)
@@ -34,6 +46,7 @@ class BlockTable:
     hit_pages: int = 0  # those that it found in the cache
     published: Cursor | None = None
     is_fork: bool = False
+    prefix: ForkedPrefix | None = None
 
     @classmethod
     def of(cls, entries: list[list[int]], generation: int) -> "BlockTable":
@@ -45,8 +58,9 @@ class BlockTable:
             self.undrafted = range(min(old.start, start), max(old.stop, end))
 
     def __iter__(self) -> Iterator[int]:
-        """Yields its entries from the last page on, so that the end of a prefix is evicted before its start."""
-        pages = list(zip_longest(*self.entries, fillvalue=HOLE))
+        """Yields the entries that it has references to, last page first, so that a prefix is evicted from its end."""
+        first = self.prefix.pages if self.prefix and self.prefix.tables > 1 else 0
+        pages = list(zip_longest(*(entries[first:] for entries in self.entries), fillvalue=HOLE))
         return chain((self.state,), self.borrowed.values(), *reversed(pages))
 
 
@@ -184,6 +198,10 @@ class KVCacheManager:
         """Returns a table that shares the first `position` tokens. Call `lend_state` first."""
         pages, rest = divmod(position, self.layout.page_size)
         partial = {i: table.entries[i][pages] for i, _ in self._paged if rest and i not in table.borrowed}
+        if table.prefix is None:
+            trimmed = (group for group in self.layout.groups if group.recurrent or group.window is not None)
+            table.prefix = ForkedPrefix(min((pages, *(self._first_kept(group, table.trimmed) for group in trimmed))))
+        table.prefix.tables += 1
         forked = replace(
             table,
             entries=[entries[:pages] for entries in table.entries],
@@ -192,9 +210,8 @@ class KVCacheManager:
             borrowed=table.borrowed | partial,
             changed=set(),
             allocated_length=0,
-            trimmed=0,
             checkpoints=(),
-            published=table.published if table.published and table.published.pages <= pages else None,
+            published=table.published and table.published.back_to(pages),
             is_fork=True,
         )
         self.pool.retain(forked)
@@ -220,6 +237,8 @@ class KVCacheManager:
             table.published = None
         self.publish(namespace, tokens, table, committed)
         self.pool.release(table)
+        if table.prefix is not None:
+            table.prefix.tables -= 1
 
     def disown(self, table: BlockTable) -> None:
         """Takes what a table has added out of the prefix cache, and lets it add no more."""

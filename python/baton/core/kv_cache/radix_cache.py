@@ -1,29 +1,11 @@
 """The prefix cache: a radix tree with a node for each page of tokens."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from baton.core.kv_cache.block_pool import BlockPool
 from baton.core.kv_cache.layout import HOLE, KVCacheLayout
-
-
-class Tokens:
-    """A sample's tokens: the prompt, which all samples share and none changes, and then its own reply."""
-
-    __slots__ = ("prompt", "reply")
-
-    def __init__(self, prompt: list[int], reply: Sequence[int] = ()) -> None:
-        self.prompt = prompt
-        self.reply = list(reply)
-
-    def __len__(self) -> int:
-        return len(self.prompt) + len(self.reply)
-
-    def between(self, start: int, stop: int) -> list[int]:
-        if stop <= (given := len(self.prompt)):
-            return self.prompt[start:stop]
-        return self.prompt[start:] + self.reply[max(0, start - given) : stop - given]
+from baton.core.tokens import Tokens, page_keys
 
 
 class _TreeNode:
@@ -38,12 +20,30 @@ class _TreeNode:
         self.is_drafted = False  # whether the first group's entry also holds a draft's cache
         self.children: dict[Hashable, _TreeNode] = {}
 
+    def forget(self, entry: int) -> None:
+        if entry in self.entries:  # unless a duplicate has replaced it
+            self.entries[self.entries.index(entry)] = HOLE
+            self.prune()
+
+    def prune(self) -> None:
+        node = self
+        while node.parent is not None and not node.children and node.entries.count(HOLE) == len(node.entries):
+            parent, node.parent = node.parent, None
+            del parent.children[node.key]
+            node = parent
+
 
 class Cursor(NamedTuple):
     """The place at which an insertion has ended, and the next of the same tokens can go on."""
 
     node: _TreeNode
     pages: int
+
+    def back_to(self, pages: int) -> "Cursor":
+        node, at = self
+        while at > pages and node.parent is not None:
+            node, at = node.parent, at - 1
+        return Cursor(node, at)
 
 
 class PrefixMatch(NamedTuple):
@@ -103,21 +103,22 @@ class RadixCache:
         for key in self._keys(tokens, page, limit):
             node = self._child(node, key)
             for group, table in enumerate(entries):
-                if page >= whole_from[group]:
+                if table[page] != node.entries[group] and page >= whole_from[group]:
                     self._adopt(node, group, table[page])
             if node.entries[0] == entries[0][page] != HOLE:
                 node.is_drafted = page not in lacking
             page += 1
-        self._prune(node)
+        node.prune()
         return Cursor(node, page)
 
-    def _keys(self, tokens: Tokens, first_page: int, limit: int) -> Iterator[tuple[int, ...]]:
-        size, more = self._layout.page_size, self._lookahead
-        ends = range((first_page + 1) * size, min(limit, len(tokens) - more) + 1, size)
-        return (tuple(tokens.between(end - size, end + more)) for end in ends)
+    def _keys(self, tokens: Tokens, first_page: int, limit: int) -> Iterable[bytes]:
+        size = self._layout.page_size
+        return page_keys(tokens.between(first_page * size, limit + self._lookahead), size, self._lookahead)
 
     def _usable_pages(self, path: Sequence[_TreeNode], goal: int | None) -> int:
         size, groups = self._layout.page_size, self._layout.groups
+        if not any(HOLE in node.entries for node in path):
+            return len(path)
         unbroken_from = [0] * len(groups)
         best = 0
         for pages, node in enumerate(path, 1):
@@ -138,18 +139,7 @@ class RadixCache:
         if entry == HOLE or (duplicate != HOLE and not self._pool.is_evictable(duplicate)):
             return
         node.entries[group] = entry
-        self._pool.keep(entry, partial(self._forget, node, group, entry))
+        self._pool.keep(entry, node)
         if duplicate != HOLE:
             # An idle duplicate would be evicted ahead of the pages below it, and cut them off.
             self._pool.evict(duplicate)
-
-    def _forget(self, node: _TreeNode, group: int, entry: int) -> None:
-        if node.entries[group] == entry:
-            node.entries[group] = HOLE
-            self._prune(node)
-
-    def _prune(self, node: _TreeNode) -> None:
-        while node.parent is not None and not node.children and all(entry == HOLE for entry in node.entries):
-            parent, node.parent = node.parent, None
-            del parent.children[node.key]
-            node = parent

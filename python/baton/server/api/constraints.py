@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from pydantic import AliasChoices, ConfigDict, Field
 
 from baton.core.messages import Grammar
+from baton.core.tokens import TokenIds
 from baton.parsers.reasoning import Thinking, thinking_after
 from baton.server.api.parsing import Json, Schema, decode_object
 from baton.server.checks import need_tokenizer, prompt_at
@@ -132,7 +133,7 @@ async def checked_grammar(
 
 
 async def raw_grammars(
-    frontend: Frontend, prompts: Sequence[list[int]], fields: Sequence[ConstraintFields]
+    frontend: Frontend, prompts: Sequence[TokenIds], fields: Sequence[ConstraintFields]
 ) -> list[Grammar | None]:
     """The grammar of each prompt that no template has made. Prompts that share their fields share one grammar."""
     made: dict[tuple[int, Thinking], Grammar | None] = {}
@@ -146,7 +147,7 @@ async def raw_grammars(
     return grammars
 
 
-def raw_thinking(frontend: Frontend, prompt: list[int], otherwise: Thinking = Thinking.UNDECIDED) -> Thinking:
+def raw_thinking(frontend: Frontend, prompt: TokenIds, otherwise: Thinking = Thinking.UNDECIDED) -> Thinking:
     """Where the reply begins, as the last tokens of a prompt tell."""
     if frontend.card.reasoning_parser is None:
         return Thinking.OVER

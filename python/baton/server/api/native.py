@@ -11,6 +11,7 @@ import msgspec
 from pydantic import Field
 
 from baton.core.messages import FinishReason
+from baton.core.tokens import TokenIds
 from baton.server.api.constraints import raw_grammars, raw_thinking
 from baton.server.api.parsing import Items, Json, Objects, Schema, per_prompt
 from baton.server.api.reply import Body, Positions, Reply, Sample, expanded
@@ -93,7 +94,7 @@ class GenerateRequest(NativePrompts, GenerationRequest):
     async def jobs(self, frontend: Frontend) -> list[Job]:
         if self.return_text_in_logprobs:
             need_tokenizer(frontend.card, "return_text_in_logprobs", "return_text_in_logprobs")
-        prompts = await token_ids(frontend, as_batch(self.prompts()))
+        prompts = await token_ids(as_batch(self.prompts()), frontend.encode)
         count = len(prompts)
         samplings = per_prompt(self.sampling_params, count, "sampling_params")
         columns = zip(
@@ -125,7 +126,7 @@ class GenerateRequest(NativePrompts, GenerationRequest):
         return per_prompt(own or (), prompts, "token_ids_logprob")
 
 
-def _score_from(start: int | None, prompt: list[int]) -> int | None:
+def _score_from(start: int | None, prompt: TokenIds) -> int | None:
     if start is not None and not -1 <= start <= len(prompt):
         message = f"logprob_start_len must be from -1 to the prompt's length, {len(prompt)}, not {start}."
         raise RequestError(message, param="logprob_start_len")
@@ -170,7 +171,7 @@ class NativeReply(Reply):
             info |= self._format.columns("input", sample.scored_prompt(with_prompt))
             info |= self._format.columns("output", sample.scored(part))
         if with_prompt and self._returns_prompt:
-            result["prompt_token_ids"] = sample.job.prompt
+            result["prompt_token_ids"] = sample.job.prompt.tolist()
         if not self.frontend.card.has_tokenizer:
             del result["text"]
         return result

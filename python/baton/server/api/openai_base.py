@@ -9,18 +9,18 @@ import msgspec
 from pydantic import AliasChoices, Field, model_validator
 
 from baton.core.messages import Finish
+from baton.core.tokens import TokenIds
 from baton.server.api.constraints import ResponseFormat
 from baton.server.api.parsing import Json, Schema
 from baton.server.api.reply import LazyArray, Reply, Sample
-from baton.server.api.request import GenerationRequest
+from baton.server.api.request import GenerationRequest, Prompt, token_ids
 from baton.server.api.sampling import SamplingFields
 from baton.server.api.unsupported import FOREIGN_TO_OPENAI
-from baton.server.checks import need_tokenizer, prompt_at
+from baton.server.checks import need_tokenizer, packed_prompt
 from baton.server.frontend import Frontend
 from baton.server.text.encode import encode_text, needed_part
 from baton.server.types import Delta, Job
 from baton.utils.errors import RequestError
-from baton.utils.tasks import paced
 
 Side = Literal["left", "right"]
 
@@ -34,31 +34,27 @@ class PromptFields(Schema):
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1 is as many as fit
     truncation_side: Side | None = None
 
-    async def token_ids(
-        self, frontend: Frontend, prompts: Sequence[str | list[int]], new_tokens: int
-    ) -> list[list[int]]:
-        rows = []
-        async for index, prompt in paced(enumerate(prompts)):
-            with prompt_at(index, len(prompts)):
-                rows.append(await self.encode(frontend, prompt, new_tokens, self.add_special_tokens))
-        return rows
+    async def token_ids(self, frontend: Frontend, prompts: Sequence[Prompt], new_tokens: int) -> list[TokenIds]:
+        special = self.add_special_tokens
+        return await token_ids(prompts, lambda prompt: self.encode(frontend, prompt, new_tokens, special))
 
-    async def encode(self, frontend: Frontend, prompt: str | list[int], new_tokens: int, special: bool) -> list[int]:
+    async def encode(self, frontend: Frontend, prompt: Prompt, new_tokens: int, special: bool) -> TokenIds:
         """Tokenizes and truncates a prompt. The special tokens that are added survive, and count towards the limit."""
         if (limit := self.truncate_prompt_tokens) is None:
-            return await frontend.encode(prompt, add_special_tokens=special) if isinstance(prompt, str) else prompt
+            return await frontend.encode(prompt, add_special_tokens=special)
         if limit == 0:
             raise RequestError("truncate_prompt_tokens must be -1 or at least 1.", param="truncate_prompt_tokens")
         card, side = frontend.card, self.truncation_side or self.usual_truncation_side
         # One token over the context is refused like any more would be.
         limit = max(1, card.longest_prompt(new_tokens)) if limit == -1 else min(limit, card.context_length + 1)
         if not isinstance(prompt, str):
-            return _cut(prompt, limit, side)
+            return packed_prompt(_cut(prompt, limit, side), card)
         need_tokenizer(card, "A prompt in text", "prompt")
         tokenizer = frontend.tokenizer
         before, after = tokenizer.added_around if special else ([], [])
         tokens = await encode_text(tokenizer, await needed_part(tokenizer, prompt, limit, side == "left"), False)
-        return _cut([*before, *_cut(tokens, max(0, limit - len(before) - len(after)), side), *after], limit, side)
+        tokens = [*before, *_cut(tokens, max(0, limit - len(before) - len(after)), side), *after]
+        return packed_prompt(_cut(tokens, limit, side), card)
 
 
 def _cut(tokens: list[int], limit: int, side: Side) -> list[int]:
@@ -192,7 +188,7 @@ class OpenAIReply(Reply):
             "matched_stop": part.finish.matched if part.finish else None,
         }
         if is_first and self._returns_prompt:
-            choice["prompt_token_ids"] = sample.job.prompt
+            choice["prompt_token_ids"] = sample.job.prompt.tolist()
         return choice
 
 

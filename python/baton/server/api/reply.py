@@ -1,7 +1,6 @@
 """The base of every reply: it runs a request's jobs and keeps their samples. A route adds its body and its events."""
 
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from msgspec.structs import asdict
 
 from baton.core.logprobs import Logprobs
 from baton.core.messages import Finish, FinishReason, PromptReport, SamplingParams
+from baton.core.tokens import TokenIds, packed
 from baton.server.api.parsing import Json
 from baton.server.checks import count_logprobs
 from baton.server.frontend import Frontend
@@ -113,7 +113,7 @@ class Sample:
     index: int
     job: Job
     job_index: int
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    tokens: TokenIds = field(default_factory=packed)
     logprobs: bytearray = field(default_factory=bytearray)
     embedding: bytes = b""
     finish: Finish | None = None

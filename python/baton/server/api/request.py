@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from baton.core.messages import Bootstrap
+from baton.core.tokens import TokenIds
 from baton.server.api.parsing import MAX_OBJECTS, Items, Json, Schema, parse, per_prompt
 from baton.server.api.sampling import WholeNumbers
 from baton.server.api.unsupported import Feature, refuse_adapter, refuse_unsupported
@@ -189,9 +190,9 @@ def as_batch(prompts: Prompts, limit: int = MAX_OBJECTS) -> list[Prompt]:
     return batch
 
 
-async def token_ids(frontend: Frontend, prompts: Sequence[Prompt]) -> list[list[int]]:
+async def token_ids(prompts: Sequence[Prompt], encode: Callable[[Prompt], Awaitable[TokenIds]]) -> list[TokenIds]:
     rows = []
     async for index, prompt in paced(enumerate(prompts)):
         with prompt_at(index, len(prompts)):
-            rows.append(await frontend.encode(prompt) if isinstance(prompt, str) else prompt)
+            rows.append(await encode(prompt))
     return rows

@@ -6,6 +6,7 @@ import msgspec
 from pydantic import ConfigDict, Field, Strict, model_validator
 
 from baton.core.messages import SamplingParams
+from baton.core.tokens import packed
 from baton.server.api.constraints import ConstraintFields
 from baton.server.api.parsing import Items, Json, Schema, decode_object, parse
 from baton.server.api.unsupported import UNSUPPORTED, refuse_unsupported
@@ -69,7 +70,7 @@ class SamplingFields(ConstraintFields, WholeNumbers):
         """A job without a prompt, to be made once for all the prompts that share these fields."""
         fields = self.with_preferred(card)
         return Job(
-            prompt=[],
+            prompt=packed(),
             params=fields.params(card, default_limit),
             n=fields.n,
             stop=fields.stop_strings(),

@@ -16,6 +16,7 @@ from aiohttp import AddrInfoType, ClientError, ClientHandlerType, ClientRequest,
 
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights
 from baton.core.shared_params import SharedParams, SharedParamsSender
+from baton.core.tokens import TokenIds, page_keys
 from baton.server import relay
 from baton.server.auth import AuthLevel, auth_level
 from baton.server.types import Refusal
@@ -23,6 +24,7 @@ from baton.utils.auth import Keys
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 from baton.utils.peers import peer_host
+from baton.utils.rpc import encode
 from baton.utils.tasks import Pacer
 
 logger = logging.getLogger(__name__)
@@ -38,21 +40,17 @@ _REPORTS = msgspec.msgpack.Decoder(relay.LoadReport)
 WorkerCheck = Callable[["RemoteWorker", relay.Greeting], Awaitable[None]]
 
 
-def prefix_hashes(salt: str, tokens: Sequence[int]) -> list[int]:
+def prefix_hashes(salt: str, tokens: TokenIds) -> list[int]:
     return _chained(hash(salt), tokens)
 
 
-def further_hashes(salt: str, hashes: Sequence[int], prompt: list[int], reply: list[int]) -> list[int]:
+def further_hashes(salt: str, hashes: Sequence[int], prompt: TokenIds, reply: TokenIds) -> list[int]:
     """The prefix hashes that a reply adds to those of its prompt."""
     return _chained(hashes[-1] if hashes else hash(salt), prompt[len(hashes) * _STRIDE :] + reply)
 
 
-def _chained(running: int, tokens: Sequence[int]) -> list[int]:
-    hashes = []
-    for start in range(0, len(tokens) - _STRIDE + 1, _STRIDE):
-        running = hash((running, *tokens[start : start + _STRIDE]))
-        hashes.append(running)
-    return hashes
+def _chained(running: int, tokens: TokenIds) -> list[int]:
+    return [running := hash((running, key)) for key in page_keys(tokens, _STRIDE)]
 
 
 class Affinity:
@@ -252,7 +250,7 @@ class RemoteWorker:
     async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         pacer = Pacer()
         while True:
-            await socket.send_bytes(msgspec.msgpack.encode(await self._outbox.get()))
+            await socket.send_bytes(encode(await self._outbox.get()))
             await pacer.pace()
 
     async def _watch(self, timeout_s: float) -> None:

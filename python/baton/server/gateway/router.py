@@ -19,6 +19,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Load, NoPeer, Output, Prefill, Sink, Submit
+from baton.core.tokens import TokenIds, packed
 from baton.server.gateway.registry import WorkerRegistry, cheapest
 from baton.server.gateway.remote import RemoteWorker, further_hashes, prefix_hashes
 from baton.server.relay import HEARTBEAT_S, TextFormat
@@ -59,7 +60,7 @@ class _Attempt:
 class _RoutedSample:
     """An unfinished sample: its tokens so far, its attempt, and those that have failed since its last token."""
 
-    tokens: list[int] = field(default_factory=list)
+    tokens: TokenIds = field(default_factory=packed)
     attempt: _Attempt | None = None  # None while it waits for its next
     failed: tuple[_Attempt, ...] = ()
 
@@ -174,7 +175,7 @@ class Router:
                 self._end(routed, Output(submit.id, sample, finish=routed.last_error))
             return
         if is_retry := routed.last_decode is not None:
-            submit = replace(submit, n=len(samples), replies={n: routed.unfinished[n].tokens[:] for n in samples})
+            submit = replace(submit, n=len(samples), replies={n: list(routed.unfinished[n].tokens) for n in samples})
         if first.tokens:  # the prompt's logprobs came with the first
             submit = replace(submit, params=replace(submit.params, score_from=None))
         prompt = submit.prompt + first.tokens if first.tokens else submit.prompt
@@ -254,7 +255,7 @@ class Router:
             self._has_failures.set()
             return
         output = replace(output, id=routed.submit.id, report=None if state.tokens else output.report)
-        state.tokens += output.tokens
+        state.tokens.extend(output.tokens)
         state.failed = ()
         if not attempt.has_begun:
             attempt.has_begun = True

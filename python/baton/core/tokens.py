@@ -1,0 +1,47 @@
+"""Token ids as they travel and are kept: packed as int32, like the rows of the request table.
+
+A list of them would take ten times the memory, and every hop, comparison and garbage collection would walk it.
+"""
+
+from array import array
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    TokenIds = array[int]
+else:
+    TokenIds = array  # which takes no subscript before Python 3.12
+
+
+def packed(tokens: Iterable[int] = ()) -> TokenIds:
+    return array("i", tokens)
+
+
+def are_in_vocabulary(tokens: TokenIds, vocab_size: int) -> bool:
+    return bool(np.frombuffer(tokens, np.uint32).max(initial=0) < vocab_size)  # a negative id reads as a huge one
+
+
+def page_keys(tokens: TokenIds, page_size: int, lookahead: int = 0) -> Iterable[bytes]:
+    """The bytes of each full page, with those of the `lookahead` tokens after it."""
+    data, step, width = tokens.tobytes(), page_size * tokens.itemsize, (page_size + lookahead) * tokens.itemsize
+    return (data[start : start + width] for start in range(0, len(data) - width + 1, step))
+
+
+class Tokens:
+    """A sample's tokens: the prompt, which all samples share and none changes, and then its own reply."""
+
+    __slots__ = ("prompt", "reply")
+
+    def __init__(self, prompt: TokenIds, reply: Iterable[int] = ()) -> None:
+        self.prompt = prompt
+        self.reply = packed(reply)
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.reply)
+
+    def between(self, start: int, stop: int) -> TokenIds:
+        if stop <= (given := len(self.prompt)):
+            return self.prompt[start:stop]
+        return self.prompt[start:] + self.reply[max(0, start - given) : stop - given]
