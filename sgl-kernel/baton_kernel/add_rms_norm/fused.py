@@ -3,7 +3,6 @@
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.fused_norm import inverse_root
 from baton_kernel.launch import cdiv, jit, next_power_of_2
 from baton_kernel.pdl import await_inputs, pdl_options
 
@@ -73,3 +72,9 @@ def _add_rms_norm(
 def apply_gain(normalised: tl.tensor, gain: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Applies RMSNorm's weight, rounding as the reference does."""
     return (normalised.to(gain.dtype).to(tl.float32) * gain.to(tl.float32)).to(dtype)
+
+
+@jit()
+def inverse_root(squares: tl.tensor) -> tl.tensor:
+    """1 / sqrt(squares), or NaN if they have overflowed. Zero would turn the row into zeros, and hide that."""
+    return tl.where(squares < float("inf"), tl.rsqrt(squares), float("nan"))

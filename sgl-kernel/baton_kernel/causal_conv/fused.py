@@ -8,7 +8,7 @@ channel's tail.
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.fused_conv_tail import activation, load_gains, load_tail
+from baton_kernel.fused_delta_net import activation, load_gains, load_tail
 from baton_kernel.launch import cdiv, jit
 
 _BLOCK_TOKENS = 16

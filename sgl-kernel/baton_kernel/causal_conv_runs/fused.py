@@ -6,8 +6,7 @@ The programs of a run's first token take all of it, so one program alone reads a
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.fused_conv_tail import activation, load_gains, load_tail
-from baton_kernel.fused_runs import run_at
+from baton_kernel.fused_delta_net import activation, load_gains, load_tail, run_at
 from baton_kernel.launch import cdiv, jit
 
 _BLOCK_CHANNELS = 256

@@ -11,9 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.delta_runs.reference import value_shape
-from baton_kernel.fused_delta_rule import gates, head_columns, inverse_lengths
-from baton_kernel.fused_paged_state import locate_lines
-from baton_kernel.fused_runs import run_at
+from baton_kernel.fused_delta_net import gates, head_columns, inverse_lengths, locate_lines, run_at
 from baton_kernel.launch import cdiv, jit, next_power_of_2, register_cap
 
 # Small enough that one sequence of 32 heads reaches 128 SMs, and that an SM holds many programs.

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.fused_norm import inverse_root
+from baton_kernel.add_rms_norm.fused import inverse_root
 from baton_kernel.launch import cdiv, jit, next_power_of_2
 
 _TILE_ELEMENTS = 2048

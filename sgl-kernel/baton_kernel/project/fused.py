@@ -8,10 +8,9 @@ kernel of its own.
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.add_rms_norm.fused import add_rms_norm, apply_gain
+from baton_kernel.add_rms_norm.fused import add_rms_norm, apply_gain, inverse_root
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import widen
-from baton_kernel.fused_norm import inverse_root
 from baton_kernel.gated import gate_with
 from baton_kernel.launch import cdiv, jit, next_power_of_2
 from baton_kernel.pdl import await_inputs, pdl_options, prefetch

@@ -3,10 +3,9 @@
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.add_rms_norm.fused import apply_gain
+from baton_kernel.add_rms_norm.fused import apply_gain, inverse_root
 from baton_kernel.cache_access import slot_offset, store_in_cache
 from baton_kernel.fp8_casts import kernel_view
-from baton_kernel.fused_norm import inverse_root
 from baton_kernel.launch import cdiv, jit, next_power_of_2
 from baton_kernel.pdl import await_inputs, pdl_options
 

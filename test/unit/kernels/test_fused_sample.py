@@ -12,7 +12,7 @@ triton = require("triton")
 import triton.language as tl  # noqa: E402
 
 from baton_kernel.sample import fused_cutoffs  # noqa: E402
-from baton_kernel.sample.fused_noise import gumbel, noise_bits  # noqa: E402
+from baton_kernel.sample.fused import gumbel, noise_bits  # noqa: E402
 
 # The interpreter computes with numpy, which warns of the infinities that the kernels use on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
