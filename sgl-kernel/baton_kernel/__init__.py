@@ -39,7 +39,7 @@ class Kernels:
         [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, int | None, Tensor | None], Tensor
     ]
     prefill_attention: Callable[
-        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, float, int | None, Tensor | None], Tensor
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, int | None, Tensor | None], Tensor
     ]
     latent_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
     latent_prefill: Callable[[Tensor, Tensor, Tensor, Tensor, int, float, Tensor, Tensor], None]
@@ -49,7 +49,7 @@ class Kernels:
         [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int, bool], Tensor
     ]
     delta_prefill: Callable[
-        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, Tensor, int], Tensor
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, Tensor], Tensor
     ]
     gated_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     route: Callable[[Tensor, Tensor | None, Routing], tuple[Tensor, Tensor]]

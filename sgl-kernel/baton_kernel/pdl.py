@@ -9,22 +9,16 @@ It is safe by two rules, which every kernel that is launched with `pdl_options` 
 Other libraries' kernels either wait in the same way, or are launched as usual, and then start after ours have ended.
 """
 
-import torch
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from baton_kernel.launch import jit
-from baton_kernel.limits import limits_of
 
 _options = {"PDL": False}
 
 
-def supports_pdl(device: torch.device) -> bool:
-    return device.type == "cuda" and limits_of(device).has_dependent_launch
-
-
 def set_pdl(is_on: bool) -> None:
-    """Turns PDL on or off for this process. It starts off, and must stay off unless the device `supports_pdl`."""
+    """Turns PDL on or off for this process. It starts off, and must stay off on a device that lacks it."""
     global _options
     _options = {"PDL": True, "launch_pdl": True} if is_on else {"PDL": False}
 

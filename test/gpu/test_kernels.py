@@ -81,9 +81,9 @@ def test_a_side_thread_copies_through_pinned_memory_on_its_own_stream(fused):
 @pytest.fixture
 def set_pdl(fused):
     """Gives the PDL switch. An engine in this process may have set it."""
-    from baton_kernel import pdl
+    from baton_kernel import limits, pdl
 
-    if not pdl.supports_pdl(torch.device("cuda")):
+    if not limits.limits_of(torch.device("cuda")).has_dependent_launch:
         missing("PDL needs Hopper or later")
     was_on = pdl.pdl_options()["PDL"]
     yield pdl.set_pdl

@@ -16,14 +16,7 @@ _BLOCK_CHANNELS = 256
 
 
 def causal_conv(
-    x: Tensor,
-    weight: Tensor,
-    pool: Tensor,
-    table: Tensor,
-    offsets: Tensor,
-    rows: Tensor,
-    query_starts: Tensor,
-    longest: int,
+    x: Tensor, weight: Tensor, pool: Tensor, table: Tensor, offsets: Tensor, rows: Tensor, starts: Tensor, longest: int
 ) -> Tensor:
     tokens, (channels, width) = x.shape[0], weight.shape
     out = x.new_empty(x.shape)
@@ -40,7 +33,7 @@ def causal_conv(
         table,
         offsets,
         rows,
-        query_starts,
+        starts,
         out,
         x.stride(0),
         weight.stride(0),

@@ -8,22 +8,15 @@ from baton_kernel.paged_state import locate
 
 
 def causal_conv(
-    x: Tensor,
-    weight: Tensor,
-    pool: Tensor,
-    table: Tensor,
-    offsets: Tensor,
-    rows: Tensor,
-    query_starts: Tensor,
-    longest: int,
+    x: Tensor, weight: Tensor, pool: Tensor, table: Tensor, offsets: Tensor, rows: Tensor, starts: Tensor, longest: int
 ) -> Tensor:
     """SiLU of the causal convolution of each channel of `x` [tokens, channels] with `weight` [channels, width].
 
-    Sequence b is `x[query_starts[b]:query_starts[b + 1]]`, of at most `longest` tokens, and the sequences cover `x`.
+    Sequence b is `x[starts[b]:starts[b + 1]]`, of at most `longest` tokens, and the sequences cover `x`.
     A sequence follows on from its tail, the width - 1 inputs before it, which is then moved on. Channel c's tail
     starts, oldest value first, at element `offsets[c]` of the state (see `paged_state`). `pool` has the type of `x`.
     """
-    starts = query_starts.long()
+    starts = starts.long()
     return convolve_sequences(x, weight, pool, table, offsets, rows, starts, starts[1:])
 
 

@@ -19,4 +19,4 @@ def decode_attention(
 ) -> Tensor:
     """`prefill_attention` for one query a sequence: `q` is [batch, heads, dim]."""
     query_starts = torch.arange(len(q) + 1, device=q.device)
-    return prefill_attention(q, k_cache, v_cache, table, rows, lengths, query_starts, 1, scale, window, firsts)
+    return prefill_attention(q, k_cache, v_cache, table, rows, lengths, query_starts, scale, window, firsts)

@@ -39,7 +39,6 @@ def delta_prefill(
     key_heads: int,
     key_dim: int,
     query_starts: Tensor,
-    longest: int,
 ) -> Tensor:
     tokens, batch = qkv.shape[0], rows.shape[0]
     value_heads, value_dim = value_shape(qkv, a, key_heads, key_dim)

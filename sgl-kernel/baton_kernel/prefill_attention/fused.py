@@ -22,7 +22,6 @@ def prefill_attention(
     rows: Tensor,
     lengths: Tensor,
     query_starts: Tensor,
-    max_query_length: int,
     scale: float,
     window: int | None = None,
     firsts: Tensor | None = None,

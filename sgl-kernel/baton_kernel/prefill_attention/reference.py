@@ -12,7 +12,6 @@ def prefill_attention(
     rows: Tensor,
     lengths: Tensor,
     query_starts: Tensor,
-    max_query_length: int,
     scale: float,
     window: int | None = None,
     firsts: Tensor | None = None,
@@ -20,7 +19,7 @@ def prefill_attention(
     """Causal attention of `q` [tokens, heads, dim] over a paged cache that already holds the new tokens.
 
     Sequence b has `lengths[b]` tokens in the blocks `table[rows[b]]`. Its queries are
-    `q[query_starts[b]:query_starts[b + 1]]`, at most `max_query_length` of them, and stand at its last positions.
+    `q[query_starts[b]:query_starts[b + 1]]`, and stand at its last positions.
     With a `window`, each sees only that many positions, its own included. With `firsts`, none sees a position before
     `firsts[b]`, which is not after the first query. Slots and table entries that no query sees may hold anything.
     """

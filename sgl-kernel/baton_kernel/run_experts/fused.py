@@ -39,12 +39,7 @@ class Sorted:
 
 
 def run_experts(
-    x: Tensor | Fp8,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Tensor | Fp8,
-    down: Tensor | Fp8,
-    zero_unrouted: bool = True,
+    x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Tensor | Fp8, down: Tensor | Fp8, zero_unrouted: bool = True
 ) -> Tensor:
     (tokens, top_k), (experts, hidden, inner) = ids.shape, down.shape
     dtype = result_dtype(x, gate_up)

@@ -8,12 +8,7 @@ from baton_kernel.fp8 import Fp8
 
 
 def run_experts(
-    x: Tensor | Fp8,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Tensor | Fp8,
-    down: Tensor | Fp8,
-    zero_unrouted: bool = True,
+    x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Tensor | Fp8, down: Tensor | Fp8, zero_unrouted: bool = True
 ) -> Tensor:
     """Returns [tokens, hidden]: the sum over a token's choices of weight * down(silu(gate(x)) * up(x)).
 

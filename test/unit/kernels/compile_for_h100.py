@@ -40,7 +40,7 @@ def attention(kernels, n, dtype, q_heads, kv_heads, page_size, head_dim, cache_d
     table = torch.empty(n, 16 * n + n % 2, dtype=torch.int32)
     paged = (q, *caches(cache_dtype or dtype, kv_heads, page_size, head_dim), table, vector(n), vector(n))
     kernels.decode_attention(*paged, 0.1, window, firsts)
-    kernels.prefill_attention(*paged, vector(n + 1), n, 0.1, window, firsts)
+    kernels.prefill_attention(*paged, vector(n + 1), 0.1, window, firsts)
 
 
 def rope(kernels, n, q_heads, kv_heads, page_size, head_dim, norm_dtype, rotary_dim, cache_dtype=torch.bfloat16):
@@ -122,7 +122,7 @@ def delta_layer(kernels, n, dtype, state_dtype, key_heads=16, value_heads=32, ke
     qkv = kernels.causal_conv(*conv, starts, 16 * n)
     paged = (pool, table, vector(value_heads, torch.int32), rows)
     delta = (qkv, a, b, torch.empty(value_heads), torch.empty(value_heads), *paged, key_heads, key_dim)
-    kernels.gated_rms_norm(kernels.delta_prefill(*delta, starts, 16 * n), gate, x.new_empty(value_dim), 1e-6)
+    kernels.gated_rms_norm(kernels.delta_prefill(*delta, starts), gate, x.new_empty(value_dim), 1e-6)
     for longest in (1, 4):
         kernels.causal_conv_runs(*conv, longest, n % 2 == 0)
         kernels.delta_runs(*delta, longest, n % 2 == 0)

@@ -159,7 +159,7 @@ class DeltaCase(Case):
         if self.decode:
             return self.run_tokens(kind, *self.tensors())
         arguments = (*self.tensors(), self.shape.key_heads, self.shape.key_dim)
-        return kernel("delta_prefill", kind)(*arguments, self.starts, max(self.lengths))
+        return kernel("delta_prefill", kind)(*arguments, self.starts)
 
     def run_tokens(self, kind, *tensors, options=(1, False)):
         return kernel("delta_runs", kind)(*tensors, self.shape.key_heads, self.shape.key_dim, *options)

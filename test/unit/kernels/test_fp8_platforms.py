@@ -141,7 +141,7 @@ def test_attention_reads_the_cache_as_e4m3fn(fused, target):
     keys, values = (cache.to(E4M3) for cache in caches)
     q, pages = target.randn(9, 4, 48), (table, rows, lengths)
     calls = {
-        "prefill_attention": (q, keys, values, *pages, target.indices([0, 5, 9]), 5, 0.2),
+        "prefill_attention": (q, keys, values, *pages, target.indices([0, 5, 9]), 0.2),
         "decode_attention": (q[:2], keys, values, *pages, 0.2),
         "latent_decode": (*q[:2].split([32, 16], dim=2), keys, *pages, 0.2),
     }

@@ -25,7 +25,7 @@ def check_prefill(fused, target, spans, q_heads, kv_heads, page_size, head_dim):
     new = [count for _, count in spans]
     q = 2 * target.randn(sum(new), q_heads, head_dim)
     paged = paged_sequences(target, [sum(span) for span in spans], kv_heads, page_size, head_dim)
-    inputs = (q, *paged, target.indices([0, *accumulate(new)]), max(new), head_dim**-0.5)
+    inputs = (q, *paged, target.indices([0, *accumulate(new)]), head_dim**-0.5)
     target.assert_close(fused.prefill_attention(*inputs), REFERENCE.prefill_attention(*inputs))
 
 
@@ -82,7 +82,7 @@ def test_latent_prefill_starts_and_resumes(fused, target):
 def test_a_window(fused, target, firsts):
     limits = 11, firsts and target.indices(firsts)
     q, paged = target.randn(9, 4, 16), paged_sequences(target, [90, 6], 2, 6, 16)
-    prefill, decode = (q, *paged, target.indices([0, 5, 9]), 5, 0.3, *limits), (q[:2], *paged, 0.3, *limits)
+    prefill, decode = (q, *paged, target.indices([0, 5, 9]), 0.3, *limits), (q[:2], *paged, 0.3, *limits)
     target.assert_close(fused.prefill_attention(*prefill), REFERENCE.prefill_attention(*prefill))
     target.assert_close(fused.decode_attention(*decode), REFERENCE.decode_attention(*decode))
 
@@ -101,7 +101,7 @@ def test_a_page_past_32_bit_offsets_is_written_and_read(fused, target):
     def attend(kernels, row):
         q = kernels.rope_and_cache(*rope, positions + 16 * table[row].long())
         paged = (*layer_caches(kv_pool), table, target.indices([row]), target.indices([5]))
-        prefilled = kernels.prefill_attention(q, *paged, target.indices([0, 5]), 5, 0.125)
+        prefilled = kernels.prefill_attention(q, *paged, target.indices([0, 5]), 0.125)
         return prefilled, kernels.decode_attention(q[-1:], *paged, 0.125), kv_pool[table[row], :, 1, :, :5]
 
     torch.testing.assert_close(attend(fused, 1), attend(REFERENCE, 0), atol=2e-2, rtol=2e-2)

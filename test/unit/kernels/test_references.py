@@ -96,7 +96,7 @@ def test_attention_matches_torch():
     expected = scaled_dot_product_attention(q.transpose(0, 1), k, v, is_causal=True, scale=0.3, enable_gqa=True)
     expected = expected.transpose(0, 1)
 
-    torch.testing.assert_close(REFERENCE.prefill_attention(q[13:], *paged, torch.tensor([0, 7]), 7, 0.3), expected[13:])
+    torch.testing.assert_close(REFERENCE.prefill_attention(q[13:], *paged, torch.tensor([0, 7]), 0.3), expected[13:])
     torch.testing.assert_close(REFERENCE.decode_attention(q[19:], *paged, 0.3), expected[19:])
 
 

@@ -24,8 +24,7 @@ class TritonAttention:
     def prefill(self, sequences: AttentionMetadata) -> Attend:
         (query_starts,) = upload(self._table.device, offsets(sequences.counts))
         pages = self._table, sequences.device_rows, sequences.device_lengths
-        longest, options = int(sequences.counts.max()), (*self._options, sequences.device_firsts)
-        return lambda q, k, v: self._prefill(q, k, v, *pages, query_starts, longest, *options)
+        return lambda q, k, v: self._prefill(q, k, v, *pages, query_starts, *self._options, sequences.device_firsts)
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         pages = self._table, sequences.device_rows, sequences.device_lengths
