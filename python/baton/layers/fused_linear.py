@@ -1,5 +1,6 @@
 """The fused linear layer: a GEMM with an optional norm as its prologue and activation as its epilogue."""
 
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from torch import Tensor
@@ -22,18 +23,16 @@ class Unfused(Enum):
 KernelVariant = Unfused | Tile  # a tile is the fused kernel's
 
 
+@dataclass(eq=False)
 class FusedLinear:
     """A linear layer with the norm before it and the activation after it, run as the autotuner has chosen."""
 
-    def __init__(
-        self, kernels: Kernels, norm: RmsNorm | None, linear: LinearLayer, activation: Activation | None
-    ) -> None:
-        self.kernels = kernels
-        self.norm = norm
-        self.linear = linear
-        self.activation = activation
-        # By number of tokens, where the autotuner has found one faster than `Unfused.PLAIN`.
-        self.variants: dict[int, KernelVariant] = {}
+    kernels: Kernels
+    norm: RmsNorm | None
+    linear: LinearLayer
+    activation: Activation | None
+    # By number of tokens, where the autotuner has found one faster than `Unfused.PLAIN`.
+    variants: dict[int, KernelVariant] = field(default_factory=dict)
 
     @property
     def is_tunable(self) -> bool:

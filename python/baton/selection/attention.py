@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Literal
@@ -37,7 +38,7 @@ class AttentionOperations:
     ) -> None:
         """`named` is the value of --attention-backend, and `layers` has the shape of each of the target's groups."""
         self._has_triton = has_triton
-        self._selector = selector
+        self._selector, self._platform = selector, selector.platform
         self._full = next((shape for shape in layers if _kind(shape, is_draft=False) == _FULL), None)
         self._named = self._usable(named)
         self._is_on_trial = False
@@ -77,10 +78,9 @@ class AttentionOperations:
     def _usable(self, named: str | None) -> str | None:
         if named is None:
             return None
-        platform = self._selector.platform
         is_suited = named not in _FLASHINFER["prefill"] or (self._full and backends.suits(named, self._full))
-        chosen = named if is_suited or not platform.is_gpu else "triton"
-        if obstacle := backends.obstacle(chosen, platform):
+        chosen = named if is_suited or not self._platform.is_gpu else "triton"
+        if obstacle := backends.obstacle(chosen, self._platform):
             raise StartupError(f"--attention-backend {named} {obstacle}; leave the flag out to let Baton choose.")
         if chosen != named:
             logger.warning("--attention-backend %s has no kernel for this model, and is ignored", named)
@@ -107,14 +107,14 @@ class AttentionOperations:
 
     def _is_built(self, name: str) -> bool:
         """Whether FlashInfer's kernels exist. A default start must not wait minutes for nvcc to build them."""
-        if not (self._full and backends.suits(name, self._full)) or backends.obstacle(name, self._selector.platform):
+        if not (self._full and backends.suits(name, self._full)) or backends.obstacle(name, self._platform):
             return False
         libraries = self._builds.get(self._libraries_question(name), list[str])
         return backends.has_prebuilt_flashinfer() or bool(libraries and all(Path(f).exists() for f in libraries))
 
     def _libraries_question(self, name: str) -> str:
         assert self._full is not None
-        types = self._selector.platform.limits.target, self._full.dtype, self._full.cache_dtype, self._full.head_dim
+        types = self._platform.limits.target, self._full.dtype, self._full.cache_dtype, self._full.head_dim
         return f"the libraries that {backends.flashinfer_install()} has built for {name} with {types}"
 
 
@@ -133,59 +133,46 @@ class _ByPhase:
 
     def __init__(self, prefill: AttentionBackend, decode: AttentionBackend) -> None:
         self.reads_host_lengths = decode.reads_host_lengths
-        self._prefill, self._decode = prefill, decode
-
-    def prefill(self, sequences: AttentionMetadata) -> Attend:
-        return self._prefill.prefill(sequences)
-
-    def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
-        return self._decode.decode(sequences, in_graph=in_graph)
+        self.prefill, self.decode = prefill.prefill, decode.decode
 
 
+@dataclass(eq=False)
 class _OnTrial:
     """An attention back end for the start-up checks, which compares the first layer of each step with the reference.
 
     Each step opens a back end of its own, and keeps its plan.
     """
 
+    selector: Selector
+    prefills: Operation[Opener]
+    decodes: Operation[Opener]
+    shape: AttentionShape
+    opened: Callable[[Opener], AttentionBackend]
     reads_host_lengths = True
 
-    def __init__(
-        self,
-        selector: Selector,
-        prefill: Operation[Opener],
-        decode: Operation[Opener],
-        shape: AttentionShape,
-        opened: Callable[[Opener], AttentionBackend],
-    ) -> None:
-        self._selector = selector
-        self._prefill, self._decode = prefill, decode
-        self._shape = shape
-        self._opened = opened
-
     def prefill(self, sequences: AttentionMetadata) -> Attend:
-        return self._attend(self._prefill, lambda opener: self._opened(opener).prefill(sequences), sequences)
+        return self._attend(self.prefills, lambda opener: self.opened(opener).prefill(sequences), sequences)
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         """A back end may plan in another way for a graph, so both plans are checked."""
 
         def plan(for_graph: bool, opener: Opener) -> Attend:
-            is_reference = opener is self._decode.reference.loaded
-            return self._opened(opener).decode(sequences, in_graph=for_graph and not is_reference)
+            is_reference = opener is self.decodes.reference.loaded
+            return self.opened(opener).decode(sequences, in_graph=for_graph and not is_reference)
 
-        variants = [self._attend(self._decode, partial(plan, for_graph), sequences) for for_graph in (True, False)]
+        variants = [self._attend(self.decodes, partial(plan, for_graph), sequences) for for_graph in (True, False)]
         return lambda q, keys, values: [attend(q, keys, values) for attend in variants][-1]
 
     def _attend(
         self, operation: Operation[Opener], plan: Callable[[Opener], Attend], sequences: AttentionMetadata
     ) -> Attend:
         planned, step = cache(plan), object()
-        tolerance = tolerance_for(self._shape.dtype, MANY_ROUNDINGS)
+        tolerance = tolerance_for(self.shape.dtype, MANY_ROUNDINGS)
 
         def attend(*inputs: Tensor) -> Tensor:
-            work = partial(_work, self._shape, sequences, inputs[0])
+            work = partial(_work, self.shape, sequences, inputs[0])
             call: KernelCall[Opener] = KernelCall(lambda opener: planned(opener)(*inputs), tolerance, work)
-            result: Tensor = self._selector.run(operation, step, lambda: call)
+            result: Tensor = self.selector.run(operation, step, lambda: call)
             return result
 
         return attend

@@ -14,7 +14,7 @@ T = TypeVar("T")
 # Tolerances, as multiples of a type's rounding error. They leave room for the outliers of real weights: a false alarm
 # would cost a model its fast path, and a wrong mask, index or scale gives an error near 1.
 ONE_ROUNDING, MANY_ROUNDINGS = 4, 12
-FP8_TOLERANCE = 0.25
+_FP8_TOLERANCE = 0.25
 _MIN_EPSILON = 2.0**-12  # fp32 sums are long, and their order is free
 _ELEMENTS_AT_ONCE = 1 << 24
 _FLAT_ROW_ELEMENTS = 1 << 16
@@ -48,8 +48,8 @@ class KernelCall(Generic[T]):
     tied_share: float = 0.0  # of the rows, which may differ since ties go either way
 
 
-def tolerance_for(dtype: torch.dtype, roundings: int) -> float:
-    return roundings * max(torch.finfo(dtype).eps, _MIN_EPSILON)
+def tolerance_for(dtype: torch.dtype, roundings: int, may_quantize: bool = False) -> float:
+    return _FP8_TOLERANCE if may_quantize else roundings * max(torch.finfo(dtype).eps, _MIN_EPSILON)
 
 
 class KernelComparison(Generic[T]):
@@ -77,7 +77,7 @@ class KernelComparison(Generic[T]):
         call, worst = self._call, 0.0
         results = zip(self._actual, call.comparable(expected_result), strict=True)
         for actual, expected in chain(results, (writes.both() for writes in self._writes)):
-            tolerance = max(call.tolerance, FP8_TOLERANCE) if expected.itemsize == 1 else call.tolerance
+            tolerance = max(call.tolerance, _FP8_TOLERANCE) if expected.itemsize == 1 else call.tolerance
             worst = max(worst, assert_close(actual, expected, tolerance, math.ceil(call.tied_share * len(expected))))
         return worst
 

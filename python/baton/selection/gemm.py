@@ -16,7 +16,7 @@ from torch import Tensor
 from baton.device.platforms import Launch, Platform, gpu_of
 from baton.layers.fused_linear import MANY_TOKENS, FusedLinear, KernelVariant, Unfused
 from baton.layers.linear import Linear
-from baton.selection.compare import FP8_TOLERANCE, ONE_ROUNDING, KernelCall, Work, tolerance_for
+from baton.selection.compare import ONE_ROUNDING, KernelCall, Work, tolerance_for
 from baton.selection.kernels import size_bytes
 from baton.selection.selector import Benchmark, Implementation, Operation, Selector
 from baton_kernel import load_kernel, load_kernels
@@ -100,7 +100,7 @@ def _benchmark(
         operations = 2 * tokens * shape.rows * shape.depth
         return KernelCall(
             lambda variant: first.run(x, residual.clone(), variant),
-            FP8_TOLERANCE if shape.fp8_block else tolerance_for(dtype, ONE_ROUNDING),
+            tolerance_for(dtype, ONE_ROUNDING, may_quantize=shape.fp8_block is not None),
             lambda result: Work(weight_bytes + x.nbytes + result[0].nbytes, operations),
         )
 

@@ -9,15 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.selection.compare import (
-    FP8_TOLERANCE,
-    MANY_ROUNDINGS,
-    ONE_ROUNDING,
-    KernelCall,
-    Work,
-    tensors_of,
-    tolerance_for,
-)
+from baton.selection.compare import MANY_ROUNDINGS, ONE_ROUNDING, KernelCall, Work, tensors_of, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
 from baton_kernel import Kernels, load_kernel
 from baton_kernel.fp8 import Fp8
@@ -35,10 +27,6 @@ def size_bytes(value: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_of(value))
 
 
-def _results(arguments: Arguments, result: Any) -> Sequence[Tensor]:
-    return tensors_of(result)
-
-
 def _weights_by_expert(arguments: Arguments, result: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
     """Scatters the routing weights by expert, since the order of a token's choices is free."""
     (ids, weights), logits = result, arguments["logits"]
@@ -51,10 +39,6 @@ def _routed_rows(arguments: Arguments, result: Tensor) -> Sequence[Tensor]:
 
 def _dequantized(arguments: Arguments, result: Fp8) -> Sequence[Tensor]:
     return [result.dequantize(torch.float32)]
-
-
-def _no_more(arguments: Arguments) -> Work:
-    return Work(0)
 
 
 def _gemm_work(arguments: Arguments) -> Work:
@@ -83,9 +67,9 @@ class _Contract:
 
     written: tuple[str, ...] = ()
     roundings: int = ONE_ROUNDING
-    comparable: Callable[[Arguments, Any], Sequence[Tensor]] = _results
+    comparable: Callable[[Arguments, Any], Sequence[Tensor]] = lambda arguments, result: tensors_of(result)
     tied_share: float = 0.0
-    more_work: Callable[[Arguments], Work] = _no_more  # than reading its arguments and writing its result
+    more_work: Callable[[Arguments], Work] = lambda arguments: Work(0)  # than moving its arguments and its result
     reference_breaks_graphs: bool = False
 
 
@@ -152,7 +136,7 @@ def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype) -> Kern
     may_quantize = any(isinstance(value, Fp8) for value in arguments.values())
     return KernelCall(
         lambda kernel: kernel(*arguments.values()),
-        FP8_TOLERANCE if may_quantize else tolerance_for(dtype, contract.roundings),
+        tolerance_for(dtype, contract.roundings, may_quantize),
         work,
         [arguments[name] for name in contract.written if arguments[name] is not None],
         partial(contract.comparable, arguments),

@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -40,38 +40,38 @@ class GraphTimer:
         return self._platform.elapsed_s(replay)
 
 
-@contextmanager
-def keeping_busy(platform: Platform) -> Iterator[None]:
+def keeping_busy(platform: Platform) -> AbstractContextManager[bool]:
     """Holds the GPU's timing lock shared during start-up work, so that no other worker autotunes beside it."""
-    deadline_s = time.monotonic() + _LONGEST_TIMING_S  # that worker may be frozen
-    while True:
-        with _try_lock(platform, fcntl.LOCK_SH) as is_held:
-            if is_held or time.monotonic() >= deadline_s:
-                yield
-                return
-        time.sleep(POLL_S)
+    return _lock(platform, fcntl.LOCK_SH, _LONGEST_TIMING_S)  # that worker may be frozen
 
 
-@contextmanager
-def try_timing(platform: Platform) -> Iterator[bool]:
+def try_timing(platform: Platform, wait_s: float = 0) -> AbstractContextManager[bool]:
     """Tries to take the GPU's timing lock exclusively. It gives False if another worker is starting on this GPU."""
-    with _try_lock(platform, fcntl.LOCK_EX) as is_held:
-        yield is_held
+    return _lock(platform, fcntl.LOCK_EX, wait_s)
 
 
 @contextmanager
-def _try_lock(platform: Platform, kind: int) -> Iterator[bool]:
-    """Tries a file lock on the GPU, which the system frees if this process dies."""
+def _lock(platform: Platform, kind: int, wait_s: float) -> Iterator[bool]:
+    """Tries for `wait_s` to take a file lock on the GPU, which the system frees if this process dies."""
     with ExitStack() as stack:
         is_held = True
-        if isinstance(platform, CudaPlatform):
-            try:
+        try:
+            if isinstance(platform, CudaPlatform):
                 path = Path(tempfile.gettempdir(), f"baton-timing-{os.getuid()}-{platform.uuid}.lock")
                 file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
                 stack.callback(os.close, file)
-                fcntl.flock(file, kind | fcntl.LOCK_NB)
-            except BlockingIOError:
-                is_held = False
-            except OSError as error:
-                logger.warning("Kernels are timed without a lock, so another worker may disturb that: %s", error)
+                is_held = _flock(file, kind, wait_s)
+        except OSError as error:
+            logger.warning("Kernels are timed without a lock, so another worker may disturb that: %s", error)
         yield is_held
+
+
+def _flock(file: int, kind: int, wait_s: float) -> bool:
+    deadline_s = time.monotonic() + wait_s
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline_s:
+            return False
+        time.sleep(POLL_S)

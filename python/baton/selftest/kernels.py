@@ -1,9 +1,8 @@
 """The selftest's kernel checks: repeats a start's checks on one model, and times each kernel's largest call."""
 
+import math
 import re
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -25,11 +24,12 @@ from baton.models.config import ModelConfig, read_config
 from baton.parallel.groups import GroupCoordinator
 from baton.selection.compare import ONE_ROUNDING, KernelCall, Mismatch, assert_close, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
-from baton.selection.timing import POLL_S, GraphTimer, try_timing
+from baton.selection.timing import GraphTimer, try_timing
 from baton.selftest.hardware import best_s
 from baton.selftest.report import Hardware, Row, Speed, Status
 
 T = TypeVar("T")
+_Timer = Callable[[Callable[[], Any]], float]
 
 _GRAPHS = "step_launch"
 _GEMM_TOKENS = 256
@@ -112,32 +112,23 @@ def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
         for implementation, reason in choice.rejected.items():
             failed.add(label := _label(operation, implementation))
             yield Row(*label, Status.FAIL, f"{folder.name}, {operation}: {reason}")
-    with _timer(selector.platform) as timer:
+    platform = selector.platform
+    with try_timing(platform, wait_s=math.inf):  # once the other models' checks have left the GPU
+        on_cpu = partial(best_s, platform, rounds=_CPU_ROUNDS)
+        timer: _Timer = GraphTimer(gpu_of(platform.device)) if platform.is_gpu else on_cpu
         for label, checked in sorted(selector.checked.items()):
             if label not in failed and checked.largest and checked.launch:
                 # A GPU times calls in a graph, which can hold neither a reference nor another graph.
-                is_timed = not (selector.platform.is_gpu and label[1].startswith(("torch", "overlapped")))
+                is_timed = not (platform.is_gpu and label[1].startswith(("torch", "overlapped")))
                 speed = structs.replace(checked.largest, seconds=timer(checked.launch)) if is_timed else None
                 yield Row(*label, Status.PASS, speed=speed, error=checked.error)
         dtype, executor = getattr(torch, worker.choices["dtype"]), worker.executor
-        yield _check_gemm(selector.platform, dtype, timer)
+        yield _check_gemm(platform, dtype, timer)
         if (_GRAPHS, "graph") not in failed:
-            yield _time_graph(selector.platform, executor.target, dtype, config)
+            yield _time_graph(platform, executor.target, dtype, config)
 
 
-@contextmanager
-def _timer(platform: Platform) -> Iterator[Callable[[Callable[[], Any]], float]]:
-    """Gives the function that times a call, once the other models' checks have left the GPU."""
-    while True:
-        with try_timing(platform) as may_time:
-            if may_time:
-                on_cpu = partial(best_s, platform, rounds=_CPU_ROUNDS)
-                yield GraphTimer(gpu_of(platform.device)) if platform.is_gpu else on_cpu
-                return
-        time.sleep(POLL_S)
-
-
-def _check_gemm(platform: Platform, dtype: torch.dtype, timer: Callable[[Callable[[], Any]], float]) -> Row:
+def _check_gemm(platform: Platform, dtype: torch.dtype, timer: _Timer) -> Row:
     """Checks the library's own GEMM, which every reference relies on, against sums in fp64."""
     width = 4096 if platform.is_gpu else 1024
     x, weight = (torch.randn(rows, width, device=platform.device, dtype=dtype) for rows in (_GEMM_TOKENS, 4 * width))

@@ -8,7 +8,6 @@ from typing import Any
 from baton.config.server_args import ServerArgs
 from baton.models.config import read_config
 from baton.models.hf_config import ConfigFile
-from baton.models.loader.source import locate
 
 _GPU_CACHE_TOKENS, _CPU_CACHE_TOKENS = 16_384, 2048
 _GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 4096, 256
@@ -68,10 +67,6 @@ def built_in(folder: Path, is_gpu: bool) -> dict[str, Path]:
         (folder / model_type).mkdir()
         (folder / model_type / "config.json").write_text(json.dumps({"model_type": model_type} | shared | own))
     return {model_type: folder / model_type for model_type in configs}
-
-
-def locate_named(args: ServerArgs) -> Path:
-    return locate(args.model_path, revision=args.revision, download_dir=args.download_dir, weights=False)
 
 
 def worker_settings(args: ServerArgs, folder: Path, is_gpu: bool) -> ServerArgs:

@@ -13,7 +13,8 @@ import msgspec
 from baton.check_env import installed_versions
 from baton.config.server_args import ServerArgs
 from baton.disaggregation.transports.catalog import TRANSPORTS
-from baton.selftest.models import built_in, locate_named, worker_settings
+from baton.models.loader.source import locate
+from baton.selftest.models import built_in, worker_settings
 from baton.selftest.parts import PartOutcome, SelftestPart, run_part
 from baton.selftest.report import SelftestReport, Status, merged, table
 from baton.utils.errors import StartupError
@@ -23,8 +24,10 @@ _KEPT_LOG_CHARACTERS = 20_000
 
 def selftest(args: ServerArgs, has_model: bool, json_file: Path | None) -> int:
     """Runs every part, on the built-in models unless `has_model`, and returns the exit status."""
-    named = {args.model_path: locate_named(args)} if has_model else {}
-    for folder in named.values():
+    named = {}
+    if has_model:
+        folder = locate(args.model_path, revision=args.revision, download_dir=args.download_dir, weights=False)
+        named[args.model_path] = folder
         worker_settings(args, folder, is_gpu=False)  # a mistake in it shows before any part has run
     run = _Selftest(json_file)
     run.parts([SelftestPart("hardware", args.device or "auto", args)])
@@ -38,9 +41,8 @@ def selftest(args: ServerArgs, has_model: bool, json_file: Path | None) -> int:
             at_once = max(1, len(os.sched_getaffinity(0)) // 2) if hardware.is_gpu else 1
             run.parts([SelftestPart("kernels", name, model, hardware) for name, model in models.items()], at_once)
             run.parts([SelftestPart("transport", name, args) for name in TRANSPORTS])
-            run.parts(
-                [SelftestPart("hand-off", args.disaggregation_transfer_backend, next(iter(models.values())), hardware)]
-            )
+            first_model = next(iter(models.values()))
+            run.parts([SelftestPart("hand-off", args.disaggregation_transfer_backend, first_model, hardware)])
     return run.finish()
 
 

@@ -1,7 +1,8 @@
 """Autotuning, with a clock and a timer that the test moves."""
 
 import itertools
-from contextlib import nullcontext
+import threading
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -122,6 +123,19 @@ def test_a_worker_that_starts_keeps_another_from_timing_on_its_gpu_alone(tmp_pat
         assert (on_first, on_second) == (False, True)
     with try_timing(first) as once, try_timing(first) as twice:
         assert (once, twice) == (True, False)
+
+
+def test_a_worker_waits_for_the_timing_lock_but_not_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("baton.selection.timing._LONGEST_TIMING_S", 0.05)
+    gpu = type("Gpu", (CudaPlatform,), {"uuid": "only"})(None)
+    with ExitStack() as other:
+        other.enter_context(try_timing(gpu))
+        with keeping_busy(gpu) as is_held:
+            assert not is_held
+        threading.Timer(0.05, other.close).start()
+        with try_timing(gpu, wait_s=60) as is_held:
+            assert is_held
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])
