@@ -59,7 +59,7 @@ class DeltaLayer:
     """The inputs and the state of one layer, for sequences of these lengths."""
 
     def __init__(self, setup: DeltaSetup, lengths: list[int]) -> None:
-        self.setup, self.longest = setup, max(lengths)
+        self.setup = setup
         batch, tokens, heads = len(lengths), sum(lengths), setup.value_heads
         block_elements = LINES_PER_BLOCK * setup.dim
         width = cdiv(setup.state_elements, block_elements)
@@ -77,7 +77,7 @@ class DeltaLayer:
         kernel = getattr(import_module(f"baton_kernel.{name}.{self.setup.kind}"), name)
         inputs = (self.qkv, self.a, self.b, self.a_log, self.dt_bias)
         paged = (self.pool, self.table, self.offsets, self.rows)
-        ragged = (self.starts, self.longest) if phase == "prefill" else (1, False)
+        ragged = (self.starts,) if phase == "prefill" else (1, False)
         return partial(kernel, *inputs, *paged, self.setup.key_heads, self.setup.dim, *ragged)
 
     def fla(self, phase: str) -> Callable[[], tuple[Tensor, Tensor]]:

@@ -8,7 +8,7 @@ channel's tail.
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.fused_conv_tail import activation, load_gains, load_tail
+from baton_kernel.fused_delta_net import activation, load_gains, load_tail
 from baton_kernel.launch import cdiv, jit
 
 _BLOCK_TOKENS = 16
@@ -16,14 +16,7 @@ _BLOCK_CHANNELS = 256
 
 
 def causal_conv(
-    x: Tensor,
-    weight: Tensor,
-    pool: Tensor,
-    table: Tensor,
-    offsets: Tensor,
-    rows: Tensor,
-    query_starts: Tensor,
-    longest: int,
+    x: Tensor, weight: Tensor, pool: Tensor, table: Tensor, offsets: Tensor, rows: Tensor, starts: Tensor, longest: int
 ) -> Tensor:
     tokens, (channels, width) = x.shape[0], weight.shape
     out = x.new_empty(x.shape)
@@ -40,7 +33,7 @@ def causal_conv(
         table,
         offsets,
         rows,
-        query_starts,
+        starts,
         out,
         x.stride(0),
         weight.stride(0),

@@ -127,7 +127,7 @@ class GatedDeltaNet(RecurrentMixer):
             return self._run_single_tokens(qkv, ba, states, runs.rows, runs.longest, keeps_all=False)
         qkv = self._kernels.causal_conv(qkv, self._conv, *states.conv, runs.rows, runs.starts, runs.longest)
         arguments = self._delta_arguments(qkv, ba, states, runs.rows)
-        return self._kernels.delta_prefill(*arguments, runs.starts, runs.longest)
+        return self._kernels.delta_prefill(*arguments, runs.starts)
 
     def _run_single_tokens(
         self, qkv: Tensor, ba: Tensor, states: DeltaState, rows: Tensor, longest: int, keeps_all: bool
