@@ -45,24 +45,24 @@ PROMPTS = (
 class CompareOptions:
     """The comparison's settings. Each field is a flag."""
 
-    prompts: str | None = flag(
-        None, "Requests", "a file of prompts, one JSON string on each line; a dozen are built in"
-    )
-    max_new_tokens: int = flag(64, "Requests", "maximum tokens in each greedy reply", minimum=1)
-    max_concurrency: int = flag(4, "Requests", "maximum requests in progress on each server", minimum=1)
-    request_timeout: float = flag(600.0, "Requests", "seconds to wait for each reply", minimum=1e-3)
-    api_key: str | None = flag(None, "Requests", "the API key of both servers", secret=True)
-    second_api_key: str | None = flag(None, "Requests", "the second server's API key, if it differs", secret=True)
-    threshold: float = flag(
-        0.25,
-        "Verdict",
-        "largest logprob difference allowed for one token, and largest margin that counts as a near-tie",
-        minimum=0,
-    )
-    mean_threshold: float = flag(
-        0.05, "Verdict", "largest logprob difference allowed on average over all tokens", minimum=0
-    )
-    json: str | None = flag(None, "Verdict", "a file to write the results to, as JSON")
+    prompts: str | None = flag(None, "Requests")
+    """a file of prompts, one JSON string on each line; a dozen are built in"""
+    max_new_tokens: int = flag(64, "Requests", minimum=1)
+    """maximum tokens in each greedy reply"""
+    max_concurrency: int = flag(4, "Requests", minimum=1)
+    """maximum requests in progress on each server"""
+    request_timeout: float = flag(600.0, "Requests", minimum=1e-3)
+    """seconds to wait for each reply"""
+    api_key: str | None = flag(None, "Requests", secret=True)
+    """the API key of both servers"""
+    second_api_key: str | None = flag(None, "Requests", secret=True)
+    """the second server's API key, if it differs"""
+    threshold: float = flag(0.25, "Verdict", minimum=0)
+    """largest logprob difference allowed for one token, and largest margin that counts as a near-tie"""
+    mean_threshold: float = flag(0.05, "Verdict", minimum=0)
+    """largest logprob difference allowed on average over all tokens"""
+    json: str | None = flag(None, "Verdict")
+    """a file to write the results to, as JSON"""
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -178,24 +178,17 @@ async def _ask_all(url: str, api_key: str | None, prompts: Sequence[str], option
         async with slots:
             return await _ask(session, url, prompt, options)
 
-    async with open_session(api_key) as session, asyncio.TaskGroup() as group:
-        tasks = [group.create_task(ask(prompt)) for prompt in prompts]
-    return [task.result() for task in tasks]
+    async with open_session(api_key) as session:
+        return await asyncio.gather(*map(ask, prompts))
 
 
 async def _compare_servers(urls: Sequence[str], prompts: Sequence[str], options: CompareOptions) -> list[Comparison]:
-    keys = options.api_key, options.second_api_key or options.api_key
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(_ask_all(*server, prompts, options)) for server in zip(urls, keys, strict=True)]
-    except* StartupError as errors:
-        raise _first(errors) from None
-    replies = zip(prompts, tasks[0].result(), tasks[1].result(), strict=True)
+    firsts, seconds = await asyncio.gather(
+        _ask_all(urls[0], options.api_key, prompts, options),
+        _ask_all(urls[1], options.second_api_key or options.api_key, prompts, options),
+    )
+    replies = zip(prompts, firsts, seconds, strict=True)
     return [compare(prompt, first, second, options.threshold) for prompt, first, second in replies]
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _read_prompts(path: str) -> list[str]:
@@ -239,9 +232,8 @@ def as_text(results: dict[str, Any]) -> str:
         "Over {compared_tokens} tokens, the drift is {mean_drift:.2e} on average (limit {mean_threshold:g}) and "
         "{max_drift:.2e} at most (limit {threshold:g}).\nDivergences: {divergences}, of which near-ties: {near_ties}."
     )
-    return "\n".join(
-        [*lines, "", verdict.format(**results), f"The servers {'agree' if results['agree'] else 'differ'}."]
-    )
+    lines += ["", verdict.format(**results), f"The servers {'agree' if results['agree'] else 'differ'}."]
+    return "\n".join(lines)
 
 
 def _describe(position: int, tokens: Sequence[int | None], margin: float | None, is_near_tie: bool) -> str:
@@ -258,7 +250,7 @@ def _write(path: Path, results: dict[str, Any]) -> None:
 
 
 @command
-def main(argv: Sequence[str] | None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("python -m baton.compare", __doc__)
     parser.add_argument("urls", nargs=2, metavar="URL", help="the URL of a worker, a gateway or a router")
     parser.add_fields(CompareOptions)

@@ -6,16 +6,8 @@ from dataclasses import dataclass
 
 from baton.parsers.formats import TOOL_CALL_PARSERS
 from baton.parsers.reasoning import REASONING_PARSERS
-from baton.utils.auth import (
-    ADMIN_KEY_VARIABLE,
-    KEY_VARIABLE,
-    SECRET_VARIABLE,
-    inherited_collector,
-    peer_secret,
-    take_keys,
-    warn_if_exposed,
-)
-from baton.utils.cors import add_routers_spelling, origins_flag, read_origins
+from baton.utils.auth import inherited_collector, peer_secret, take_keys, warn_if_exposed
+from baton.utils.cors import add_routers_spelling, read_origins
 from baton.utils.flags import Parser, Settings, check_fields, flag
 from baton.utils.logs import LogArgs, configure_logging
 from baton.utils.modes import Mode
@@ -31,46 +23,29 @@ PrefillWorkers = tuple[tuple[str, int | None], ...]
 class RouterArgs(LogArgs):
     """The gateway's settings. Each field is a flag."""
 
-    host: str = flag("127.0.0.1", "Gateway", "the address to listen on")
-    port: int = flag(30000, "Gateway", "the HTTP port", minimum=1, maximum=65535)
-    local_prefill_tokens: int = flag(
-        0,
-        "Gateway",
-        "skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache",
-        minimum=0,
-    )
-    worker_timeout: float = flag(
-        3.0, "Gateway", "seconds without a heartbeat after which a worker counts as lost", minimum=1
-    )
-    worker_startup_timeout_secs: float = flag(
-        1800.0, "Gateway", "seconds to wait for the first workers at start-up", minimum=0
-    )
-    tool_call_parser: str | None = flag(
-        None, "Gateway", "the parser for tool calls, in place of the workers' own", choices=tuple(TOOL_CALL_PARSERS)
-    )
-    reasoning_parser: str | None = flag(
-        None, "Gateway", "the parser for reasoning, in place of the workers' own", choices=tuple(REASONING_PARSERS)
-    )
+    host: str = flag("127.0.0.1", "Gateway")
+    """the address to listen on"""
+    port: int = flag(30000, "Gateway", minimum=1, maximum=65535)
+    """the HTTP port"""
+    local_prefill_tokens: int = flag(0, "Gateway", minimum=0)
+    """skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache"""
+    worker_timeout: float = flag(3.0, "Gateway", minimum=1)
+    """seconds without a heartbeat after which a worker counts as lost"""
+    worker_startup_timeout_secs: float = flag(1800.0, "Gateway", minimum=0)
+    """seconds to wait for the first workers at start-up"""
+    tool_call_parser: str | None = flag(None, "Gateway", choices=tuple(TOOL_CALL_PARSERS))
+    """the parser for tool calls, in place of the workers' own"""
+    reasoning_parser: str | None = flag(None, "Gateway", choices=tuple(REASONING_PARSERS))
+    """the parser for reasoning, in place of the workers' own"""
 
-    api_key: str | None = flag(
-        None,
-        _ACCESS,
-        f"the API key that clients need, which the gateway also uses with its workers; also read from {KEY_VARIABLE}",
-        secret=True,
-    )
-    admin_api_key: str | None = flag(
-        None,
-        _ACCESS,
-        f"the key for the routes that change the server, also used with workers; also read from {ADMIN_KEY_VARIABLE}",
-        secret=True,
-    )
-    disaggregation_secret: str | None = flag(
-        None,
-        _ACCESS,
-        f"the shared secret with which workers must authenticate; also read from {SECRET_VARIABLE}",
-        secret=True,
-    )
-    allowed_origins: str | None = origins_flag(_ACCESS)
+    api_key: str | None = flag(None, _ACCESS, secret=True)
+    """the API key that clients need, which the gateway also uses with its workers; also read from BATON_API_KEY"""
+    admin_api_key: str | None = flag(None, _ACCESS, secret=True)
+    """the key for the routes that change the server, also used with workers; also read from BATON_ADMIN_API_KEY"""
+    disaggregation_secret: str | None = flag(None, _ACCESS, secret=True)
+    """the shared secret with which workers must authenticate; also read from BATON_DISAGGREGATION_SECRET"""
+    allowed_origins: str | None = flag(None, _ACCESS)
+    """origins allowed by CORS, or *; separated by commas, or as a JSON list"""
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -127,7 +102,7 @@ def read_command(argv: Sequence[str] | None) -> tuple[RouterArgs, PrefillWorkers
 
 
 @command
-def main(argv: Sequence[str] | None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     configure_logging()
     args, prefill, decode = read_command(argv)
     # Only now, so that help and mistakes do not wait for the web framework to load.

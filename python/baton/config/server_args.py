@@ -1,6 +1,5 @@
 """A worker's flags, their validation, and the parser that reads them."""
 
-import json
 import os
 from argparse import SUPPRESS
 from collections.abc import Mapping, Sequence
@@ -15,10 +14,10 @@ from baton.layers.quantization.formats import on_load_configs
 from baton.parallel.topology import Topology
 from baton.parsers.formats import TOOL_CALL_PARSERS
 from baton.parsers.reasoning import REASONING_PARSERS
-from baton.utils.auth import SECRET_VARIABLE, Keys, inherited_collector, peer_secret, read_keys
-from baton.utils.cors import add_routers_spelling, origins_flag, read_origins
+from baton.utils.auth import Keys, inherited_collector, peer_secret, read_keys
+from baton.utils.cors import add_routers_spelling, read_origins
 from baton.utils.errors import StartupError
-from baton.utils.flags import Parser, Settings, check_fields, flag, public_values, read_flag_file
+from baton.utils.flags import Parser, Settings, check_fields, flag, json_object, public_values, read_flag_file
 from baton.utils.logs import LOGS, LogArgs
 from baton.utils.modes import Mode
 from baton.utils.net import bare_host, canonical_host
@@ -31,329 +30,185 @@ _RANKS, _DRAFTS = "Parallelism", "Speculation"
 class ServerArgs(LogArgs):
     """A worker's settings. Each field is a flag, under SGLang's name where it has one, and a keyword of `Engine`."""
 
-    model_path: str = flag(
-        MISSING, _MODEL, "the model: a Hugging Face repo id, or a local folder of safetensors", aliases=("--model",)
-    )
-    tokenizer_path: str | None = flag(None, _MODEL, "the tokenizer's repo id or folder, if it is not the model's")
-    skip_tokenizer_init: bool = flag(False, _MODEL, "load no tokenizer; requests and replies then hold only token ids")
-    revision: str | None = flag(None, _MODEL, "the model's branch, tag or commit on Hugging Face")
-    download_dir: str | None = flag(
-        None, _MODEL, "the folder for downloaded models, in place of the Hugging Face cache"
-    )
-    load_format: str = flag(
-        "auto",
-        _MODEL,
-        "how weights are loaded: auto and safetensors read the checkpoint; dummy makes random weights",
-        choices=("auto", "safetensors", "dummy"),
-    )
-    dtype: str = flag(
-        "auto",
-        _MODEL,
-        "data type of the weights and the KV cache; auto is float32 on a CPU, and the checkpoint's 16-bit type on a "
-        "GPU",
-        choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
-    )
-    quantization: str | None = flag(
-        None,
-        _MODEL,
-        "quantize the weights as they load; an FP8 checkpoint needs no flag",
-        choices=tuple(on_load_configs()),
-    )
-    kv_cache_dtype: str = flag(
-        "auto",
-        _MODEL,
-        "data type of the KV cache; auto follows --dtype",
-        choices=("auto", "fp8_e4m3", "bf16", "bfloat16"),
-    )
-    mamba_ssm_dtype: str = flag(
-        "float32",
-        _MODEL,
-        "data type of the recurrent state of linear attention layers",
-        choices=("float32", "bfloat16"),
-    )
-    is_embedding: bool = flag(False, _MODEL, "serve embeddings instead of completions")
-    context_length: int | None = flag(
-        None, _MODEL, "maximum context length in tokens, to lower the model's own", minimum=4
-    )
-    json_model_override_args: str = flag("{}", _MODEL, "a JSON object that overrides fields of the model's config.json")
+    model_path: str = flag(MISSING, _MODEL, aliases=("--model",))
+    """the model: a Hugging Face repo id, or a local folder of safetensors"""
+    tokenizer_path: str | None = flag(None, _MODEL)
+    """the tokenizer's repo id or folder, if it is not the model's"""
+    skip_tokenizer_init: bool = flag(False, _MODEL)
+    """load no tokenizer; requests and replies then hold only token ids"""
+    revision: str | None = flag(None, _MODEL)
+    """the model's branch, tag or commit on Hugging Face"""
+    download_dir: str | None = flag(None, _MODEL)
+    """the folder for downloaded models, in place of the Hugging Face cache"""
+    load_format: str = flag("auto", _MODEL, choices=("auto", "safetensors", "dummy"))
+    """how weights are loaded: auto and safetensors read the checkpoint; dummy makes random weights"""
+    dtype: str = flag("auto", _MODEL, choices=("auto", "bfloat16", "float16", "half", "float32", "float"))
+    """data type of the weights and the KV cache; auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU"""
+    quantization: str | None = flag(None, _MODEL, choices=tuple(on_load_configs()))
+    """quantize the weights as they load; an FP8 checkpoint needs no flag"""
+    kv_cache_dtype: str = flag("auto", _MODEL, choices=("auto", "fp8_e4m3", "bf16", "bfloat16"))
+    """data type of the KV cache; auto follows --dtype"""
+    mamba_ssm_dtype: str = flag("float32", _MODEL, choices=("float32", "bfloat16"))
+    """data type of the recurrent state of linear attention layers"""
+    is_embedding: bool = flag(False, _MODEL)
+    """serve embeddings instead of completions"""
+    context_length: int | None = flag(None, _MODEL, minimum=4)
+    """maximum context length in tokens, to lower the model's own"""
+    json_model_override_args: str = flag("{}", _MODEL)
+    """a JSON object that overrides fields of the model's config.json"""
 
-    host: str = flag("127.0.0.1", _SERVING, "the address to listen on, for HTTP and for hand-offs")
-    port: int = flag(30000, _SERVING, "the HTTP port", minimum=1, maximum=65535)
-    served_model_name: str | None = flag(None, _SERVING, "the model's name in replies and metrics")
-    api_key: str | None = flag(
-        None, _SERVING, "the API key that clients need to generate and to read the server's state", secret=True
-    )
-    admin_api_key: str | None = flag(
-        None, _SERVING, "the key for the routes that change the server, which --api-key does not open", secret=True
-    )
-    allowed_origins: str | None = origins_flag(_SERVING)
-    chat_template: str | None = flag(
-        None, _SERVING, "a chat template in place of the model's: a Jinja file, or the built-in deepseek-v3-tools"
-    )
-    tool_call_parser: str | None = flag(
-        None, _SERVING, "the parser for the model's tool calls", choices=tuple(TOOL_CALL_PARSERS)
-    )
-    reasoning_parser: str | None = flag(
-        None,
-        _SERVING,
-        "the parser that separates the model's reasoning from its answer",
-        choices=tuple(REASONING_PARSERS),
-    )
-    sampling_defaults: str = flag(
-        "model",
-        _SERVING,
-        "where a chat's default sampling parameters come from: the model's generation_config.json, or OpenAI's API",
-        choices=("model", "openai"),
-    )
-    preferred_sampling_params: str = flag(
-        "{}", _SERVING, "a JSON object of default sampling parameters, which override the model's"
-    )
-    return_original_logprob: bool = flag(False, _SERVING, "return logprobs from before temperature scaling")
-    stream_interval: int = flag(
-        1, _SERVING, "minimum number of tokens in each streamed event after the first", minimum=1, maximum=4096
-    )
-    incremental_streaming_output: bool = flag(
-        False,
-        _SERVING,
-        "stream only the new output in each event of /generate, not all output so far",
-        aliases=("--stream-output",),
-    )
-    allow_auto_truncate: bool = flag(
-        False, _SERVING, "truncate a request that exceeds the context length, instead of refusing it"
-    )
-    skip_server_warmup: bool = flag(
-        False, _SERVING, "skip the warm-up, so that the first requests wait for kernels to load"
-    )
-    weight_version: str = flag(
-        "default", _SERVING, "a label for the weights; a hand-off needs the same version on both workers"
-    )
-    enable_memory_saver: bool = flag(
-        False, _SERVING, "only reported in /server_info, where slime checks it; releasing memory needs no flag"
-    )
-    random_seed: int | None = flag(None, _SERVING, "the random seed for requests that have no seed of their own")
-    watchdog_timeout: float = flag(
-        300.0, _SERVING, "seconds that a step may be stuck before the worker exits", minimum=0.1
-    )
+    host: str = flag("127.0.0.1", _SERVING)
+    """the address to listen on, for HTTP and for hand-offs"""
+    port: int = flag(30000, _SERVING, minimum=1, maximum=65535)
+    """the HTTP port"""
+    served_model_name: str | None = flag(None, _SERVING)
+    """the model's name in replies and metrics"""
+    api_key: str | None = flag(None, _SERVING, secret=True)
+    """the API key that clients need to generate and to read the server's state"""
+    admin_api_key: str | None = flag(None, _SERVING, secret=True)
+    """the key for the routes that change the server, which --api-key does not open"""
+    allowed_origins: str | None = flag(None, _SERVING)
+    """origins allowed by CORS, or *; separated by commas, or as a JSON list"""
+    chat_template: str | None = flag(None, _SERVING)
+    """a chat template in place of the model's: a Jinja file, or the built-in deepseek-v3-tools"""
+    tool_call_parser: str | None = flag(None, _SERVING, choices=tuple(TOOL_CALL_PARSERS))
+    """the parser for the model's tool calls"""
+    reasoning_parser: str | None = flag(None, _SERVING, choices=tuple(REASONING_PARSERS))
+    """the parser that separates the model's reasoning from its answer"""
+    sampling_defaults: str = flag("model", _SERVING, choices=("model", "openai"))
+    """where a chat's default sampling parameters come from: the model's generation_config.json, or OpenAI's API"""
+    preferred_sampling_params: str = flag("{}", _SERVING)
+    """a JSON object of default sampling parameters, which override the model's"""
+    return_original_logprob: bool = flag(False, _SERVING)
+    """return logprobs from before temperature scaling"""
+    stream_interval: int = flag(1, _SERVING, minimum=1, maximum=4096)
+    """minimum number of tokens in each streamed event after the first"""
+    incremental_streaming_output: bool = flag(False, _SERVING, aliases=("--stream-output",))
+    """stream only the new output in each event of /generate, not all output so far"""
+    allow_auto_truncate: bool = flag(False, _SERVING)
+    """truncate a request that exceeds the context length, instead of refusing it"""
+    skip_server_warmup: bool = flag(False, _SERVING)
+    """skip the warm-up, so that the first requests wait for kernels to load"""
+    weight_version: str = flag("default", _SERVING)
+    """a label for the weights; a hand-off needs the same version on both workers"""
+    enable_memory_saver: bool = flag(False, _SERVING)
+    """only reported in /server_info, where slime checks it; releasing memory needs no flag"""
+    random_seed: int | None = flag(None, _SERVING)
+    """the random seed for requests that have no seed of their own"""
+    watchdog_timeout: float = flag(300.0, _SERVING, minimum=0.1)
+    """seconds that a step may be stuck before the worker exits"""
 
-    mem_fraction_static: float | None = flag(
-        None,
-        _MEMORY,
-        "fraction of the device's memory for the weights and the KV cache; 0.9 on a GPU if unset",
-        minimum=0.001,
-        maximum=1,
-    )
-    max_total_tokens: int | None = flag(None, _MEMORY, "maximum size of the KV cache, in tokens", minimum=4)
-    max_running_requests: int = flag(
-        256,
-        _MEMORY,
-        "maximum number of requests in a batch; each of a request's n samples counts",
-        minimum=1,
-        maximum=16_384,
-    )
-    max_queued_requests: int = flag(
-        65_536,
-        _MEMORY,
-        "maximum number of waiting requests, beyond which new ones get 503; each of n samples counts",
-        minimum=1,
-    )
-    enable_priority_scheduling: bool = flag(
-        False, _MEMORY, "schedule requests by their priority field, higher values first"
-    )
-    schedule_low_priority_values_first: bool = flag(
-        False, _MEMORY, "with priority scheduling, schedule lower values first"
-    )
-    priority_scheduling_preemption_threshold: int = flag(
-        0, _MEMORY, "by how much a waiting request's priority must exceed a running one's to preempt it", minimum=0
-    )
-    disable_priority_preemption: bool = flag(
-        False, _MEMORY, "let priority order the queue, but never preempt a running request"
-    )
-    page_size: int = flag(16, _MEMORY, "tokens in each page of the KV cache", minimum=1, maximum=4096)
-    chunked_prefill_size: int | None = flag(
-        None,
-        _MEMORY,
-        "maximum prompt tokens in a step; 8192 on a GPU and 1024 on a CPU if unset, and -1 for no limit",
-        minimum=-1,
-    )
-    num_reserved_decode_tokens: int = flag(
-        512, _MEMORY, "tokens of KV cache kept free for each request's output when new requests are admitted", minimum=0
-    )
-    disable_radix_cache: bool = flag(False, _MEMORY, "turn off prefix caching")
-    disable_overlap_schedule: bool = flag(
-        False, _MEMORY, "turn off overlap scheduling, so that a step is planned only after the previous one ends"
-    )
+    mem_fraction_static: float | None = flag(None, _MEMORY, minimum=0.001, maximum=1)
+    """fraction of the device's memory for the weights and the KV cache; 0.9 on a GPU if unset"""
+    max_total_tokens: int | None = flag(None, _MEMORY, minimum=4)
+    """maximum size of the KV cache, in tokens"""
+    max_running_requests: int = flag(256, _MEMORY, minimum=1, maximum=16_384)
+    """maximum number of requests in a batch; each of a request's n samples counts"""
+    max_queued_requests: int = flag(65_536, _MEMORY, minimum=1)
+    """maximum number of waiting requests, beyond which new ones get 503; each of n samples counts"""
+    enable_priority_scheduling: bool = flag(False, _MEMORY)
+    """schedule requests by their priority field, higher values first"""
+    schedule_low_priority_values_first: bool = flag(False, _MEMORY)
+    """with priority scheduling, schedule lower values first"""
+    priority_scheduling_preemption_threshold: int = flag(0, _MEMORY, minimum=0)
+    """by how much a waiting request's priority must exceed a running one's to preempt it"""
+    disable_priority_preemption: bool = flag(False, _MEMORY)
+    """let priority order the queue, but never preempt a running request"""
+    page_size: int = flag(16, _MEMORY, minimum=1, maximum=4096)
+    """tokens in each page of the KV cache"""
+    chunked_prefill_size: int | None = flag(None, _MEMORY, minimum=-1)
+    """maximum prompt tokens in a step; 8192 on a GPU and 1024 on a CPU if unset, and -1 for no limit"""
+    num_reserved_decode_tokens: int = flag(512, _MEMORY, minimum=0)
+    """tokens of KV cache kept free for each request's output when new requests are admitted"""
+    disable_radix_cache: bool = flag(False, _MEMORY)
+    """turn off prefix caching"""
+    disable_overlap_schedule: bool = flag(False, _MEMORY)
+    """turn off overlap scheduling, so that a step is planned only after the previous one ends"""
 
-    device: str | None = flag(
-        None, _DEVICE, "the type of device; if unset, cuda where there is a GPU", choices=("cpu", "cuda")
-    )
-    base_gpu_id: int = flag(0, _DEVICE, "index of the GPU for this node's first rank", minimum=0)
-    gpu_id_step: int = flag(
-        1,
-        _DEVICE,
-        "step between the GPU indices of consecutive ranks; 0 puts all on one GPU, with gloo for collectives",
-        minimum=0,
-    )
-    attention_backend: str | None = flag(
-        None,
-        _DEVICE,
-        "the attention kernels; if unset, the first of these that needs no long compilation and passes its start-up "
-        "check",
-        choices=("fa3", "flashinfer", "triton", "torch_native"),
-    )
-    disable_cuda_graph: bool = flag(False, _DEVICE, "turn off CUDA graphs")
-    cuda_graph_max_bs: int = flag(
-        256,
-        _DEVICE,
-        "largest decode batch size for which a CUDA graph is captured",
-        minimum=1,
-        aliases=("--cuda-graph-max-bs-decode",),
-    )
-    cuda_graph_max_prefill_tokens: int = flag(
-        256,
-        _DEVICE,
-        "most tokens in a step with prefill for which a CUDA graph is captured; 0 captures none",
-        minimum=0,
-        aliases=("--cuda-graph-max-bs-prefill",),
-    )
+    device: str | None = flag(None, _DEVICE, choices=("cpu", "cuda"))
+    """the type of device; if unset, cuda where there is a GPU"""
+    base_gpu_id: int = flag(0, _DEVICE, minimum=0)
+    """index of the GPU for this node's first rank"""
+    gpu_id_step: int = flag(1, _DEVICE, minimum=0)
+    """step between the GPU indices of consecutive ranks; 0 puts all on one GPU, with gloo for collectives"""
+    attention_backend: str | None = flag(None, _DEVICE, choices=("fa3", "flashinfer", "triton", "torch_native"))
+    """the attention kernels; if unset, the first of these that needs no long compilation and passes its start-up
+    check"""
+    disable_cuda_graph: bool = flag(False, _DEVICE)
+    """turn off CUDA graphs"""
+    cuda_graph_max_bs: int = flag(256, _DEVICE, minimum=1, aliases=("--cuda-graph-max-bs-decode",))
+    """largest decode batch size for which a CUDA graph is captured"""
+    cuda_graph_max_prefill_tokens: int = flag(256, _DEVICE, minimum=0, aliases=("--cuda-graph-max-bs-prefill",))
+    """most tokens in a step with prefill for which a CUDA graph is captured; 0 captures none"""
 
-    tp_size: int = flag(
-        1, _RANKS, "tensor parallel size", minimum=1, maximum=1024, aliases=("--tp", "--tensor-parallel-size")
-    )
-    pp_size: int = flag(
-        1, _RANKS, "pipeline parallel size", minimum=1, maximum=1024, aliases=("--pp", "--pipeline-parallel-size")
-    )
-    dp_size: int = flag(
-        1,
-        _RANKS,
-        "data parallel size: the number of model replicas, or of attention groups with --enable-dp-attention",
-        minimum=1,
-        maximum=1024,
-        aliases=("--dp", "--data-parallel-size"),
-    )
-    enable_dp_attention: bool = flag(
-        False, _RANKS, "use DP attention: split the --tp ranks into --dp attention groups, which share the MoE experts"
-    )
-    attn_dp_size: int = flag(
-        1, _RANKS, "data parallel size of attention; the same as --dp N --enable-dp-attention", minimum=1, maximum=1024
-    )
-    ep_size: int = flag(1, _RANKS, "expert parallel size", minimum=1, aliases=("--ep", "--expert-parallel-size"))
-    moe_a2a_backend: str = flag(
-        "none",
-        _RANKS,
-        "the all-to-all back end for MoE layers: none uses torch's collectives; deepep sets --ep to --tp",
-        choices=("none", "deepep"),
-    )
-    deepep_mode: str = flag(
-        "auto",
-        _RANKS,
-        "DeepEP's mode; auto uses low_latency for small batches and normal for the rest",
-        choices=("auto", "normal", "low_latency"),
-    )
-    nnodes: int = flag(1, _RANKS, "number of nodes; run the same command on each", minimum=1)
-    node_rank: int = flag(0, _RANKS, "this node's index; node 0 serves the API", minimum=0)
-    dist_init_addr: str | None = flag(
-        None, _RANKS, "HOST:PORT on node 0, to which the other nodes connect", aliases=("--nccl-init-addr",)
-    )
-    dist_timeout: float = flag(
-        1800.0, _RANKS, "seconds that ranks wait for each other, at start-up and in collectives", minimum=1
-    )
-    node_timeout: float = flag(
-        15.0, _RANKS, "seconds of network silence between nodes that the worker survives", minimum=1, maximum=3600
-    )
+    tp_size: int = flag(1, _RANKS, minimum=1, maximum=1024, aliases=("--tp", "--tensor-parallel-size"))
+    """tensor parallel size"""
+    pp_size: int = flag(1, _RANKS, minimum=1, maximum=1024, aliases=("--pp", "--pipeline-parallel-size"))
+    """pipeline parallel size"""
+    dp_size: int = flag(1, _RANKS, minimum=1, maximum=1024, aliases=("--dp", "--data-parallel-size"))
+    """data parallel size: the number of model replicas, or of attention groups with --enable-dp-attention"""
+    enable_dp_attention: bool = flag(False, _RANKS)
+    """use DP attention: split the --tp ranks into --dp attention groups, which share the MoE experts"""
+    attn_dp_size: int = flag(1, _RANKS, minimum=1, maximum=1024)
+    """data parallel size of attention; the same as --dp N --enable-dp-attention"""
+    ep_size: int = flag(1, _RANKS, minimum=1, aliases=("--ep", "--expert-parallel-size"))
+    """expert parallel size"""
+    moe_a2a_backend: str = flag("none", _RANKS, choices=("none", "deepep"))
+    """the all-to-all back end for MoE layers: none uses torch's collectives; deepep sets --ep to --tp"""
+    deepep_mode: str = flag("auto", _RANKS, choices=("auto", "normal", "low_latency"))
+    """DeepEP's mode; auto uses low_latency for small batches and normal for the rest"""
+    nnodes: int = flag(1, _RANKS, minimum=1)
+    """number of nodes; run the same command on each"""
+    node_rank: int = flag(0, _RANKS, minimum=0)
+    """this node's index; node 0 serves the API"""
+    dist_init_addr: str | None = flag(None, _RANKS, aliases=("--nccl-init-addr",))
+    """HOST:PORT on node 0, to which the other nodes connect"""
+    dist_timeout: float = flag(1800.0, _RANKS, minimum=1)
+    """seconds that ranks wait for each other, at start-up and in collectives"""
+    node_timeout: float = flag(15.0, _RANKS, minimum=1, maximum=3600)
+    """seconds of network silence between nodes that the worker survives"""
 
-    speculative_algorithm: str | None = flag(
-        None,
-        _DRAFTS,
-        "the speculative decoding algorithm; eagle without a draft model means nextn (MTP)",
-        choices=("eagle", "eagle3", "nextn", "standalone", "ngram"),
-    )
-    speculative_draft_model_path: str | None = flag(
-        None,
-        _DRAFTS,
-        "the draft model: a Hugging Face repo id, or a local folder",
-        aliases=("--speculative-draft-model",),
-    )
-    speculative_num_steps: int | None = flag(
-        None, _DRAFTS, "maximum number of draft tokens for a request in a step; 3 if unset", minimum=1, maximum=15
-    )
-    speculative_eagle_topk: int = flag(
-        1, _DRAFTS, "EAGLE's branching factor; Baton drafts a chain and no tree, so every value runs as 1", minimum=1
-    )
-    speculative_num_draft_tokens: int | None = flag(
-        None,
-        _DRAFTS,
-        "maximum number of tokens verified for a request in a step, which is its drafts plus one",
-        minimum=2,
-    )
-    disable_adaptive_speculation: bool = flag(
-        False, _DRAFTS, "always draft the maximum number of tokens, even when fewer would be faster"
-    )
+    speculative_algorithm: str | None = flag(None, _DRAFTS, choices=("eagle", "eagle3", "nextn", "standalone", "ngram"))
+    """the speculative decoding algorithm; eagle without a draft model means nextn (MTP)"""
+    speculative_draft_model_path: str | None = flag(None, _DRAFTS, aliases=("--speculative-draft-model",))
+    """the draft model: a Hugging Face repo id, or a local folder"""
+    speculative_num_steps: int | None = flag(None, _DRAFTS, minimum=1, maximum=15)
+    """maximum number of draft tokens for a request in a step; 3 if unset"""
+    speculative_num_draft_tokens: int | None = flag(None, _DRAFTS, minimum=2)
+    """maximum number of tokens verified for a request in a step, which is its drafts plus one"""
+    disable_adaptive_speculation: bool = flag(False, _DRAFTS)
+    """always draft the maximum number of tokens, even when fewer would be faster"""
 
-    disaggregation_mode: str = flag(
-        "null",
-        _HANDOFF,
-        "this worker's role in PD disaggregation; null runs both prefill and decode",
-        choices=("null", "prefill", "decode"),
-    )
-    disaggregation_transfer_backend: str = flag(
-        "auto",
-        _HANDOFF,
-        "the transport for KV transfer; auto chooses for each peer: cuda_ipc on the same host, mooncake with RDMA "
-        "and --host 0.0.0.0, or else tcp",
-        choices=BACKENDS,
-    )
-    disaggregation_bootstrap_port: int = flag(
-        8998,
-        _HANDOFF,
-        "port of a prefill worker's bootstrap server; a decode worker uses it when a request's bootstrap_port is null",
-        minimum=1,
-        maximum=65535,
-    )
-    disaggregation_ib_device: str | None = flag(
-        None,
-        _HANDOFF,
-        "RDMA devices, separated by commas, of which each rank uses the nearest; or a JSON map from GPU to devices, "
-        "inline or in a file",
-    )
-    disaggregation_peer_timeout: float = flag(
-        3.0, _HANDOFF, "seconds without a heartbeat after which a peer worker counts as lost", minimum=0.1
-    )
-    disaggregation_fallback: str = flag(
-        "local",
-        _HANDOFF,
-        "what a decode worker does when a hand-off fails: prefill the prompt itself (local), or fail the request "
-        "(error)",
-        choices=("local", "error"),
-    )
-    disaggregation_fallback_chunk_size: int | None = flag(
-        None,
-        _HANDOFF,
-        "maximum tokens of fallback prefill in a step while other requests decode; 512 on a GPU and 32 on a CPU if "
-        "unset",
-        minimum=1,
-    )
-    disaggregation_max_fallback_tokens: int | None = flag(
-        None,
-        _HANDOFF,
-        "maximum prompt tokens that wait for fallback prefill, beyond which a request gets 503; no limit if unset",
-        minimum=1,
-    )
-    disaggregation_enable_kv_checksum: bool = flag(
-        False, _HANDOFF, "verify every KV transfer with a checksum; setting it on either worker is enough"
-    )
-    disaggregation_secret: str | None = flag(
-        None,
-        _HANDOFF,
-        f"a shared secret with which workers and gateways authenticate each other; also read from {SECRET_VARIABLE}",
-        secret=True,
-    )
-    disaggregation_allowed_peers: str | None = flag(
-        None,
-        _HANDOFF,
-        "the host names, addresses or networks that a request's bootstrap_host may name, separated by commas",
-    )
+    disaggregation_mode: str = flag("null", _HANDOFF, choices=("null", "prefill", "decode"))
+    """this worker's role in PD disaggregation; null runs both prefill and decode"""
+    disaggregation_transfer_backend: str = flag("auto", _HANDOFF, choices=BACKENDS)
+    """the transport for KV transfer; auto chooses for each peer: cuda_ipc on the same host, mooncake with RDMA and
+    --host 0.0.0.0, or else tcp"""
+    disaggregation_bootstrap_port: int = flag(8998, _HANDOFF, minimum=1, maximum=65535)
+    """port of a prefill worker's bootstrap server; a decode worker uses it when a request's bootstrap_port is null"""
+    disaggregation_ib_device: str | None = flag(None, _HANDOFF)
+    """RDMA devices, separated by commas, of which each rank uses the nearest; or a JSON map from GPU to devices, inline
+    or in a file"""
+    disaggregation_peer_timeout: float = flag(3.0, _HANDOFF, minimum=0.1)
+    """seconds without a heartbeat after which a peer worker counts as lost"""
+    disaggregation_fallback: str = flag("local", _HANDOFF, choices=("local", "error"))
+    """what a decode worker does when a hand-off fails: prefill the prompt itself (local), or fail the request
+    (error)"""
+    disaggregation_fallback_chunk_size: int | None = flag(None, _HANDOFF, minimum=1)
+    """maximum tokens of fallback prefill in a step while other requests decode; 512 on a GPU and 32 on a CPU if
+    unset"""
+    disaggregation_max_fallback_tokens: int | None = flag(None, _HANDOFF, minimum=1)
+    """maximum prompt tokens that wait for fallback prefill, beyond which a request gets 503; no limit if unset"""
+    disaggregation_enable_kv_checksum: bool = flag(False, _HANDOFF)
+    """verify every KV transfer with a checksum; setting it on either worker is enough"""
+    disaggregation_secret: str | None = flag(None, _HANDOFF, secret=True)
+    """a shared secret with which workers and gateways authenticate each other; also read from
+    BATON_DISAGGREGATION_SECRET"""
+    disaggregation_allowed_peers: str | None = flag(None, _HANDOFF)
+    """the host names, addresses or networks that a request's bootstrap_host may name, separated by commas"""
 
-    decode_log_interval: int = flag(40, LOGS, "minimum number of steps between two status lines in the log", minimum=1)
+    decode_log_interval: int = flag(40, LOGS, minimum=1)
+    """minimum number of steps between two status lines in the log"""
 
     def __post_init__(self) -> None:
         if isinstance(self.speculative_algorithm, str):  # SGLang spells these in capitals
@@ -431,7 +286,7 @@ class ServerArgs(LogArgs):
 
     @property
     def mode(self) -> Mode:
-        return Mode.of_flag(self.disaggregation_mode)
+        return Mode.UNIFIED if self.disaggregation_mode == "null" else Mode(self.disaggregation_mode)
 
     @property
     def log_name(self) -> str:
@@ -450,13 +305,8 @@ class ServerArgs(LogArgs):
         return public_values(self).keys() - {"host", "port", "otlp_traces_endpoint"}
 
     def config_overrides(self) -> dict[str, Any]:
-        try:
-            overrides = json.loads(self.json_model_override_args)
-        except ValueError:
-            overrides = None
-        if not isinstance(overrides, dict):
-            raise StartupError("""--json-model-override-args must be a JSON object, like '{"rope_theta": 1e6}'.""")
-        return overrides
+        complaint = """--json-model-override-args must be a JSON object, like '{"rope_theta": 1e6}'."""
+        return json_object(self.json_model_override_args, complaint)
 
 
 class WorkerParser(Parser):

@@ -4,11 +4,14 @@ Each is translated into one of Baton's settings, logged as needless, or refused 
 in silence. A variable that concerns one module, such as SGLANG_HOST_IP, is read in that module.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 
 from baton.utils.errors import StartupError
-from baton.utils.flags import ErrorCollector, OtherValues, Parser, Settings, needless, refused
+from baton.utils.flags import ErrorCollector, OtherValues, Parser, Settings, Translation, needless, refused
+
+logger = logging.getLogger(__name__)
 
 # Values of our flags that only SGLang has.
 _OTHER_KERNELS = ("fa4", "flashmla", "cutlass_mla", "trtllm_mla", "trtllm_mha", "flex_attention", "intel_amx")
@@ -138,60 +141,63 @@ def _prefill_graphs(backend: str) -> Settings:
     return needless("--cuda-graph-backend-prefill", "Baton captures small steps with prompts by default", backend)
 
 
+def _eagle_topk(branches: int) -> Settings:
+    if branches < 1:
+        raise StartupError(f"--speculative-eagle-topk must be at least 1, not {branches}.")
+    if branches > 1:
+        logger.warning("--speculative-eagle-topk %d runs as a chain, like 1", branches)
+    return {}
+
+
 def _host_receive(threshold: float) -> Settings:
     name = "--disaggregation-decode-host-receive-threshold"
     return refused(name, _ONE_TIER, threshold) if threshold < 1 else needless(name, _ONE_TIER, threshold)
 
 
+# SGLang's other spellings of our flags, each with its help and its translation.
+_OTHER_SPELLINGS: dict[str, tuple[str, Translation]] = {
+    "--cuda-graph-backend-decode NAME": (
+        "disabled means --disable-cuda-graph; other values have no effect",
+        _decode_graphs,
+    ),
+    "--cuda-graph-backend-prefill NAME": (
+        "disabled means --cuda-graph-max-prefill-tokens 0; other values have no effect",
+        _prefill_graphs,
+    ),
+    "--disable-piecewise-cuda-graph": (
+        "the same as --cuda-graph-max-prefill-tokens 0",
+        lambda _: {"cuda_graph_max_prefill_tokens": 0},
+    ),
+    "--cuda-graph-bs-decode --cuda-graph-bs N...": (
+        "the largest value sets --cuda-graph-max-bs; Baton chooses the sizes below it",
+        lambda sizes: {"cuda_graph_max_bs": max(sizes)},
+    ),
+    "--cuda-graph-bs-prefill N...": (
+        "the largest value sets --cuda-graph-max-prefill-tokens",
+        lambda sizes: {"cuda_graph_max_prefill_tokens": max(sizes)},
+    ),
+    "--enable-deepep-moe": ("the same as --moe-a2a-backend deepep", lambda _: {"moe_a2a_backend": "deepep"}),
+    "--speculative-eagle-topk N": (
+        "EAGLE's branching factor; Baton drafts a chain and no tree, so every value runs as 1",
+        _eagle_topk,
+    ),
+    "--disaggregation-decode-host-receive-threshold X": (
+        "1 means off and is accepted; a lower value is refused",
+        _host_receive,
+    ),
+}
+
+
 def add_sglang_flags(parser: Parser) -> None:
-    """Adds SGLang's other spellings of our flags, and its flags that are needless or refused."""
-    for usage, help, translation in (
-        (
-            "--cuda-graph-backend-decode NAME",
-            "disabled means --disable-cuda-graph; other values have no effect",
-            _decode_graphs,
-        ),
-        (
-            "--cuda-graph-backend-prefill NAME",
-            "disabled means --cuda-graph-max-prefill-tokens 0; other values have no effect",
-            _prefill_graphs,
-        ),
-        (
-            "--disable-piecewise-cuda-graph",
-            "the same as --cuda-graph-max-prefill-tokens 0",
-            lambda _: {"cuda_graph_max_prefill_tokens": 0},
-        ),
-        (
-            "--cuda-graph-bs-decode --cuda-graph-bs N...",
-            "the largest value sets --cuda-graph-max-bs; Baton chooses the sizes below it",
-            lambda sizes: {"cuda_graph_max_bs": max(sizes)},
-        ),
-        (
-            "--cuda-graph-bs-prefill N...",
-            "the largest value sets --cuda-graph-max-prefill-tokens",
-            lambda sizes: {"cuda_graph_max_prefill_tokens": max(sizes)},
-        ),
-        ("--enable-deepep-moe", "the same as --moe-a2a-backend deepep", lambda _: {"moe_a2a_backend": "deepep"}),
-        (
-            "--disaggregation-decode-host-receive-threshold X",
-            "1 means off and is accepted; a lower value is refused",
-            _host_receive,
-        ),
-    ):
+    for usage, (help, translation) in _OTHER_SPELLINGS.items():
         parser.add_flag("SGLang's other spellings", usage, help, translation)
     parser.add_needless(_NEEDLESS_FLAGS)
     parser.add_refused(_REFUSED_FLAGS)
 
 
 def settings_from_environment(environment: Mapping[str, str], flags: Settings) -> Settings:
-    """Returns the settings that SGLang's variables give, and reports the needless and refused ones. An empty variable
-    counts as unset.
-    """
-    values = {
-        name: environment[name].strip()
-        for name in (*HONOURED_VARIABLES, *NEEDLESS_VARIABLES)
-        if environment.get(name, "").strip()
-    }
+    """Returns the settings that SGLang's variables give, and reports the needless and refused ones."""
+    values = {name: value.strip() for name, value in environment.items() if value.strip()}  # empty counts as unset
     for name, note in NEEDLESS_VARIABLES.items():
         if name in values:
             needless(name, note, values[name])

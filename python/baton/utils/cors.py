@@ -2,23 +2,16 @@
 
 import json
 import re
-from typing import Any
 
 from baton.utils.errors import StartupError
-from baton.utils.flags import Parser, flag
+from baton.utils.flags import Parser
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII)
 
 
-def origins_flag(group: str) -> Any:
-    return flag(None, group, "origins allowed by CORS, or *; separated by commas, or as a JSON list")
-
-
 def add_routers_spelling(parser: Parser, group: str) -> None:
-    usage = "--cors-allowed-origins ORIGIN..."
-    parser.add_flag(
-        group, usage, "the same as --allowed-origins", lambda origins: {"allowed_origins": ",".join(origins)}
-    )
+    usage, help = "--cors-allowed-origins ORIGIN...", "the same as --allowed-origins"
+    parser.add_flag(group, usage, help, lambda origins: {"allowed_origins": ",".join(origins)})
 
 
 def read_origins(text: str | None) -> tuple[str, ...]:

@@ -4,17 +4,20 @@ All mistakes in one command are reported together, in a `StartupError` of one li
 """
 
 import argparse
+import ast
 import dataclasses
 import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, Field, dataclass, fields
 from difflib import get_close_matches
 from functools import partial
-from inspect import get_annotations
+from inspect import get_annotations, getsource
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
@@ -68,7 +71,6 @@ class _Flag:
     """The command-line metadata of a dataclass field."""
 
     group: str
-    help: str
     aliases: tuple[str, ...] = ()
     choices: tuple[str, ...] | None = None
     minimum: float | None = None
@@ -84,9 +86,23 @@ class OtherValues:
     instead: Mapping[str, str | None] = dataclasses.field(default_factory=dict)  # values that are replaced instead
 
 
-def flag(default: Any, group: str, help: str, *, secret: bool = False, **options: Any) -> Any:
-    """Declares a dataclass field that is also a flag."""
-    return dataclasses.field(default=default, repr=not secret, metadata={"flag": _Flag(group, help, **options)})
+def flag(default: Any, group: str, *, secret: bool = False, **options: Any) -> Any:
+    """Declares a dataclass field that is also a flag. The docstring below the field is its help, as in vLLM."""
+    return dataclasses.field(default=default, repr=not secret, metadata={"flag": _Flag(group, **options)})
+
+
+def _field_docstrings(settings: type) -> dict[str, str]:
+    """Reads the docstrings of a dataclass's fields from its source, since Python keeps none of them."""
+    docstrings = {}
+    for owner in settings.__mro__[:-1]:
+        with suppress(OSError, TypeError):  # without the source, flags lack only their help
+            module = ast.parse(getsource(sys.modules[owner.__module__]))
+            classes = (node for node in module.body if isinstance(node, ast.ClassDef) and node.name == owner.__name__)
+            for statements in pairwise(statement for node in classes for statement in node.body):
+                match statements:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        docstrings[name] = " ".join(text.split())
+    return docstrings
 
 
 def public_values(settings: Any) -> dict[str, Any]:
@@ -98,6 +114,14 @@ def public_values(settings: Any) -> dict[str, Any]:
 def without_credentials(url: str) -> str:
     """Removes the user info and the query from a URL, which need not have a scheme."""
     return re.sub(r"^(\w+://)?.*@", r"\1", re.split("[?#]", url)[0])
+
+
+def json_object(text: str, complaint: str) -> dict[str, Any]:
+    """Parses the value of a flag that takes a JSON object."""
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise StartupError(complaint)
 
 
 def check_fields(settings: Any) -> None:
@@ -163,7 +187,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_fields(self, settings: type, other_values: Mapping[str, OtherValues] | None = None) -> None:
         """Adds a flag for each field. One that is not given stays out of the result, so the field's default applies."""
-        own = get_annotations(settings)
+        own, helps = get_annotations(settings), _field_docstrings(settings)
         for field in sorted(fields(settings), key=lambda field: field.name not in own):  # inherited ones come last
             spec, kind = field.metadata["flag"], _kind(field)
             options: dict[str, Any] = {"action": "store_true"}
@@ -174,9 +198,8 @@ class Parser(argparse.ArgumentParser):
             elif kind is not bool:
                 options = {"type": kind, "metavar": _METAVARS[kind]}
             shown = "" if kind is bool or field.default in (None, MISSING) else f" (default: {field.default})"
-            self._group(spec.group).add_argument(
-                _name(field), *spec.aliases, default=argparse.SUPPRESS, help=spec.help + shown, **options
-            )
+            options |= {"default": argparse.SUPPRESS, "help": helps.get(field.name, "") + shown}
+            self._group(spec.group).add_argument(_name(field), *spec.aliases, **options)
 
     def add_flag(self, group: str, usage: str, help: str, translation: Translation) -> None:
         """Adds a flag that is no field. `usage` is its names, and then N, X, N... or a word if it takes a value."""

@@ -22,19 +22,18 @@ def configure_logging(level: str = "info", name: str = "") -> None:
 class LogArgs:
     """The flags for logs and traces, which workers and the gateway share."""
 
-    log_level: str = flag("info", LOGS, "the log level", choices=_LEVELS)
-    log_level_http: str = flag(
-        "warning", LOGS, "the level of the HTTP access log; info or debug logs a line for each request", choices=_LEVELS
-    )
-    log_requests: bool = flag(False, LOGS, "log each request's sizes and parameters, and how it ended")
-    enable_request_time_stats_logging: bool = flag(False, LOGS, "log how long each request spent in each stage")
-    enable_trace: bool = flag(False, LOGS, "export OpenTelemetry traces")
-    otlp_traces_endpoint: str = flag(
-        "localhost:4317",
-        LOGS,
-        "the OpenTelemetry collector: HOST:PORT for gRPC, or an HTTP URL",
-        shown=without_credentials,
-    )
+    log_level: str = flag("info", LOGS, choices=_LEVELS)
+    """the log level"""
+    log_level_http: str = flag("warning", LOGS, choices=_LEVELS)
+    """the level of the HTTP access log; info or debug logs a line for each request"""
+    log_requests: bool = flag(False, LOGS)
+    """log each request's sizes and parameters, and how it ended"""
+    enable_request_time_stats_logging: bool = flag(False, LOGS)
+    """log how long each request spent in each stage"""
+    enable_trace: bool = flag(False, LOGS)
+    """export OpenTelemetry traces"""
+    otlp_traces_endpoint: str = flag("localhost:4317", LOGS, shown=without_credentials)
+    """the OpenTelemetry collector: HOST:PORT for gRPC, or an HTTP URL"""
 
     def start_logging(self, name: str) -> None:
         configure_logging(self.log_level, name)

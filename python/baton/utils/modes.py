@@ -11,10 +11,6 @@ class Mode(StrEnum):
     DECODE = "decode"
     GATEWAY = "gateway"
 
-    @classmethod
-    def of_flag(cls, value: str) -> "Mode":
-        return cls.UNIFIED if value == "null" else cls(value)
-
     @property
     def flag(self) -> str:
         """The role as `--disaggregation-mode` spells it."""

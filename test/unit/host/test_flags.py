@@ -12,8 +12,11 @@ from pathlib import Path
 import pytest
 
 from baton import cli, launch_router
+from baton.bench_serving.options import BenchOptions
+from baton.compare import CompareOptions
 from baton.config.server_args import ServerArgs, WorkerParser, from_keywords
 from baton.utils.errors import StartupError
+from baton.utils.flags import Parser
 
 # A command line, and the field that it sets.
 WORKING = {
@@ -86,7 +89,6 @@ WORKING = {
     "--speculative-algorithm EAGLE3 --speculative-draft-model-path d": ("speculative_draft_model_path", "d"),
     "--speculative-algorithm EAGLE3 --speculative-draft-model d": ("speculative_draft_model_path", "d"),
     "--speculative-num-steps 2": ("speculative_num_steps", 2),
-    "--speculative-eagle-topk 4": ("speculative_eagle_topk", 4),
     "--speculative-num-draft-tokens 4": ("speculative_num_draft_tokens", 4),
     "--log-level DEBUG": ("log_level", "debug"),
     "--log-level-http info": ("log_level_http", "info"),
@@ -112,7 +114,7 @@ NOTED = """
     --disaggregation-decode-extra-slots 8; --disaggregation-decode-polling-interval 2
     --disaggregation-decode-host-receive-threshold 1.0; --optimistic-prefill-attempts 2
     --disaggregation-decode-tp 8; --disaggregation-decode-dp 8; --disaggregation-prefill-pp 2
-    --prefill-round-robin-balance; --disaggregation-transfer-backend fake
+    --prefill-round-robin-balance; --disaggregation-transfer-backend fake; --speculative-eagle-topk 4
 """
 REFUSED = {
     "--enable-hierarchical-cache": "device's memory",
@@ -128,6 +130,7 @@ REFUSED = {
     "--load-format gguf": "safetensors",
     "--attention-backend nsa": "dense attention",
     "--device xpu": "NVIDIA",
+    "--speculative-eagle-topk 0": "at least 1",
     "--disaggregation-transfer-backend ascend": "no such transport",
 }
 ABBREVIATIONS = {
@@ -197,6 +200,18 @@ def test_a_working_flag_sets_its_field(line, caplog):
 def test_a_needless_flag_changes_nothing_and_says_so(line, caplog):
     assert parse(line) == from_keywords(keywords_of(line)) == parse()
     assert [message.split()[0] for message in caplog.messages] == [line.split()[0]] * 2
+
+
+def test_a_chain_of_drafts_is_taken_in_silence(caplog):
+    assert parse("--speculative-eagle-topk 1") == parse() and not caplog.records
+
+
+@pytest.mark.parametrize("settings", [ServerArgs, launch_router.RouterArgs, BenchOptions, CompareOptions])
+def test_every_flag_has_a_docstring_for_its_help(settings):
+    (parser := Parser("test")).add_fields(settings)
+    helps = [help for _, rows in parser.sections() for _, help in rows]
+    assert len(helps) == len(dataclasses.fields(settings))
+    assert all(help.partition(" (default: ")[0] and "\n" not in help for help in helps)
 
 
 @pytest.mark.parametrize("line", REFUSED)
