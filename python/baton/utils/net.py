@@ -127,16 +127,18 @@ def plain_address(text: str) -> IPv4Address | IPv6Address:
 
 
 def keep_alive(connection: socket.socket, silence_s: float, is_always_read: bool) -> None:
-    """Sets TCP keep-alive, so that the connection survives `silence_s` of silence and fails within about twice that.
-    Also turns off Nagle's algorithm.
-    """
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    """Sets TCP keep-alive, so that the connection survives `silence_s` of silence and fails within about twice that."""
     interval_s = math.ceil(silence_s / _MAX_PROBES)
     options = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": interval_s, "TCP_KEEPCNT": math.ceil(silence_s / interval_s) + 2}
     if is_always_read:  # no probe is sent while data is unacknowledged, but a full buffer would trip this too
         # TCP doubles its wait before each resend, so the first after a silence may come as long again after its end.
         options["TCP_USER_TIMEOUT"] = math.ceil(2 * silence_s + 1) * 1000
-    for option, value in options.items():
+    set_tcp_options(connection, options)
+
+
+def set_tcp_options(connection: socket.socket, options: dict[str, int]) -> None:
+    """Turns keep-alive on and Nagle's algorithm off, and sets those of the named options that this system has."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in {"TCP_NODELAY": 1, **options}.items():
         if hasattr(socket, option):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)

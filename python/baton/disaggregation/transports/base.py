@@ -85,25 +85,12 @@ class Channel(Protocol):
         """Returns at once, and ends the open reads as soon as the transport can fence them."""
 
 
-class Access(Protocol):
+@dataclass(frozen=True)
+class Access:
     """One peer's access to our memory."""
 
-    @property
-    def description(self) -> bytes:
-        """All that the peer needs to read this memory, apart from the host at which it reached us."""
-
-    def close(self) -> None:
-        """Returns at once, and takes the access away where the transport can."""
-
-
-@dataclass(frozen=True)
-class UnguardedAccess:
-    """The `Access` of a transport whose reads bypass our code, and so can be neither checked nor revoked."""
-
-    description: bytes
-
-    def close(self) -> None:
-        pass
+    description: bytes  # all that the peer needs to read this memory, apart from the host at which it reached us
+    close: Callable[[], None] = lambda: None  # returns at once, and takes the access away where the transport can
 
 
 class Transport(Protocol):
@@ -115,9 +102,9 @@ class Transport(Protocol):
         """Registers the memory."""
 
     @staticmethod
-    def probe() -> str:
+    def probe() -> str | None:
         """Loads the back end without opening a port. Raises why it cannot work on this host, or returns a remark."""
-        return ""
+        return None
 
     def share(self, may_read: MayRead) -> Access:
         """Grants one peer access. A transport that can enforce `may_read` calls it for each read, on any thread."""
@@ -129,7 +116,6 @@ class Transport(Protocol):
 
     def may_still_write(self) -> bool:
         """After `close`: whether a read from a frozen peer, a trial one too, may yet land in the memory."""
-        return False
 
 
 def within(offsets: NDArray[np.int64], sizes: NDArray[np.int64], limit_bytes: int) -> bool:

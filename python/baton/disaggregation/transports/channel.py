@@ -1,16 +1,19 @@
-"""The `Channel` that all transports share: one thread for each peer, which drives a back end's blocking reader."""
+"""What all transports share: a base class, and a `Channel` whose thread drives a back end's blocking reader."""
 
 import threading
 import time
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 
 from baton.core.kv_cache.copies import coalesce
+from baton.disaggregation.transports import base
 from baton.disaggregation.transports.base import Copies, ReadRefused, TransportError, check
 
 CONNECT_TIMEOUT_S = 3.0
@@ -22,13 +25,6 @@ _MAX_POLL_S = 0.02
 Extent = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Description = TypeVar("Description", bound=msgspec.Struct)
 Transfer = TypeVar("Transfer")
-
-
-def parse_description(description: bytes, kind: type[Description]) -> Description:
-    try:
-        return msgspec.msgpack.decode(description, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise TransportError(f"the peer's description is malformed: {error}") from error
 
 
 class BlockingReader(Protocol):
@@ -110,38 +106,21 @@ class ThreadedChannel:
         self._reader.release()
 
 
-class Channels:
-    """The open channels of a transport, which are closed with it."""
+class ThreadedTransport(base.Transport):
+    """A base for transports that read through `ThreadedChannel`s, and describe their memory in a Struct."""
 
-    def __init__(self, local_bytes: int) -> None:
-        self._local_bytes = local_bytes
+    _description: msgspec.Struct  # a subclass sets it if it serves, or else overrides `share`
+
+    def __init__(self, memory: base.Memory, options: base.TransportOptions) -> None:
+        self._local_bytes = memory.size_bytes
+        self._options = options
         self._lock = threading.Lock()
         self._channels: list[ThreadedChannel] = []
         self._closed = False
 
-    def open(self, name: str, reader: BlockingReader, peer_bytes: int) -> ThreadedChannel:
-        with self._lock:
-            if not self._closed:
-                channel = ThreadedChannel(name, reader, peer_bytes, self._local_bytes)
-                self._channels = [*(other for other in self._channels if other.thread.is_alive()), channel]
-                return channel
-        reader.release()
-        raise TransportError("the transport is closed")
-
-    def open_after_trial(
-        self, name: str, reader: BlockingReader, peer_bytes: int, trial: Callable[[], None]
-    ) -> ThreadedChannel:
-        """Opens a channel after a trial read. That runs on the channel's thread, since a frozen peer may block it."""
-        channel = self.open(name, reader, peer_bytes)
-        try:
-            channel.run(trial).result(CONNECT_TIMEOUT_S)
-        except TimeoutError:
-            channel.close()
-            raise TransportError(f"cannot connect to {name}: no answer in {CONNECT_TIMEOUT_S:g} s") from None
-        return channel
-
-    def is_any_running(self) -> bool:
-        return any(channel.thread.is_alive() for channel in self._channels)
+    def share(self, may_read: base.MayRead) -> base.Access:
+        """Gives every peer the same access. Their reads bypass our code, and so can be neither checked nor revoked."""
+        return base.Access(msgspec.msgpack.encode(self._description) if self._options.serve else b"")
 
     def close(self) -> None:
         with self._lock:
@@ -152,6 +131,34 @@ class Channels:
         for channel in self._channels:
             channel.thread.join(max(0.0, deadline_s - time.monotonic()))
 
+    def may_still_write(self) -> bool:
+        return any(channel.thread.is_alive() for channel in self._channels)
+
+    def _decode(self, description: bytes, kind: type[Description]) -> Description:
+        try:
+            return msgspec.msgpack.decode(description, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise TransportError(f"the peer's description is malformed: {error}") from error
+
+    def _open(self, name: str, reader: BlockingReader, peer_bytes: int) -> ThreadedChannel:
+        with self._lock:
+            if not self._closed:
+                channel = ThreadedChannel(name, reader, peer_bytes, self._local_bytes)
+                self._channels = [*(other for other in self._channels if other.thread.is_alive()), channel]
+                return channel
+        reader.release()
+        raise TransportError("the transport is closed")
+
+    def _open_after_trial(self, name: str, reader: "PipelinedReader", peer_bytes: int) -> ThreadedChannel:
+        """Opens a channel after a trial read. That runs on the channel's thread, since a frozen peer may block it."""
+        channel = self._open(name, reader, peer_bytes)
+        try:
+            channel.run(partial(reader.try_peer, self._options.trial_offset)).result(CONNECT_TIMEOUT_S)
+        except TimeoutError:
+            channel.close()
+            raise TransportError(f"cannot connect to {name}: no answer in {CONNECT_TIMEOUT_S:g} s") from None
+        return channel
+
 
 def poll_while(pending: Callable[[], bool]) -> None:
     """Polls with a growing interval, so that a frozen peer costs next to no CPU."""
@@ -160,10 +167,14 @@ def poll_while(pending: Callable[[], bool]) -> None:
         time.sleep(min(_MAX_POLL_S, _MIN_POLL_S + (time.monotonic() - start_s) / 4))
 
 
-class PipelinedReader:
+class PipelinedReader(BlockingReader):
     """A base for readers whose transfers cannot be cancelled: it keeps few in flight, and waits for each to end."""
 
     _interrupted = False
+
+    @abstractmethod
+    def try_peer(self, offset: int) -> None:
+        """Makes first contact with the peer, and reads one byte to this offset."""
 
     def interrupt(self) -> None:
         self._interrupted = True

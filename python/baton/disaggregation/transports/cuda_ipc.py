@@ -15,18 +15,8 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
-from baton.disaggregation.transports.base import (
-    Access,
-    Channel,
-    Copies,
-    MayRead,
-    Memory,
-    Transport,
-    TransportError,
-    TransportOptions,
-    UnguardedAccess,
-)
-from baton.disaggregation.transports.channel import Channels, parse_description
+from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions
+from baton.disaggregation.transports.channel import ThreadedTransport
 from baton.disaggregation.transports.tensor_memory import TensorMemory
 
 logger = logging.getLogger(__name__)
@@ -120,35 +110,32 @@ class CudaIpcDescription(msgspec.Struct, frozen=True):
     size_bytes: Annotated[int, msgspec.Meta(ge=0)]
 
 
-class CudaIpcTransport(Transport):
+class CudaIpcTransport(ThreadedTransport):
     """KV transfer through CUDA IPC."""
 
     name = "cuda_ipc"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
+        super().__init__(memory, options)
         if memory.cuda_device is None or not isinstance(memory, TensorMemory):
             raise TransportError("cuda_ipc needs the cache on a CUDA device: use the tcp transfer backend instead")
         self._memory = memory
         self._driver = CudaDevice(memory.cuda_device)
         self._device = torch.device("cuda", memory.cuda_device)
         self._boot_id = _BOOT_ID.read_text().strip()
-        self._description = self._export() if options.serve else b""
-        self._channels = Channels(memory.size_bytes)
+        if options.serve:
+            self._description = self._export()
 
     @staticmethod
-    def probe() -> str:
+    def probe() -> None:
         CudaDevice(0)
         try:
             import_module("triton")
         except (ImportError, OSError) as error:
             raise TransportError(f"Triton does not load ({error}); it comes with baton-llm[cuda]") from error
-        return ""
-
-    def share(self, may_read: MayRead) -> Access:
-        return UnguardedAccess(self._description)
 
     def connect(self, host: str, description: bytes) -> Channel:
-        peer = parse_description(description, CudaIpcDescription)
+        peer = self._decode(description, CudaIpcDescription)
         name = f"{host} over cuda_ipc"
         try:
             if peer.boot_id != self._boot_id:
@@ -158,12 +145,9 @@ class CudaIpcTransport(Transport):
             reader = _CudaIpcReader(self._driver, self._device, self._memory, peer)
         except (TransportError, RuntimeError, ImportError) as error:
             raise TransportError(f"cannot connect to {name}: {error}") from error
-        return self._channels.open(name, reader, peer.size_bytes)
+        return self._open(name, reader, peer.size_bytes)
 
-    def close(self) -> None:
-        self._channels.close()
-
-    def _export(self) -> bytes:
+    def _export(self) -> CudaIpcDescription:
         try:
             handle, offset_bytes = self._driver.export(self._memory.address)
         except TransportError as error:
@@ -171,9 +155,7 @@ class CudaIpcTransport(Transport):
                 f"cuda_ipc cannot share the cache ({error}): "
                 "take expandable_segments and cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF"
             ) from error
-        return msgspec.msgpack.encode(
-            CudaIpcDescription(self._boot_id, self._driver.uuid, handle, offset_bytes, self._memory.size_bytes)
-        )
+        return CudaIpcDescription(self._boot_id, self._driver.uuid, handle, offset_bytes, self._memory.size_bytes)
 
 
 def tensor_at(address: int, size_bytes: int, device: torch.device) -> torch.Tensor:

@@ -18,19 +18,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from baton.disaggregation.transports.base import (
-    Access,
-    Channel,
-    Copies,
-    MayRead,
-    Memory,
-    Transport,
-    TransportError,
-    TransportOptions,
-    UnguardedAccess,
-    cut,
-)
-from baton.disaggregation.transports.channel import Channels, Extent, PipelinedReader, parse_description, poll_while
+from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions, cut
+from baton.disaggregation.transports.channel import Extent, PipelinedReader, ThreadedTransport, poll_while
 
 logger = logging.getLogger(__name__)
 
@@ -205,49 +194,34 @@ class MooncakeDescription(msgspec.Struct, frozen=True):
     size_bytes: Extent
 
 
-class MooncakeTransport(Transport):
+class MooncakeTransport(ThreadedTransport):
     """KV transfer through Mooncake, over RDMA or TCP."""
 
     name = "mooncake"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
+        super().__init__(memory, options)
         self._engines = EnginePool(memory, options)
-        self._channels = Channels(memory.size_bytes)
-        self._options = options
-        self._description = MooncakeDescription(
-            protocol="rdma" if options.ib_devices else "tcp",
-            port=self._engines.port,
-            incarnation=secrets.token_bytes(8),
-            address=memory.address,
-            size_bytes=memory.size_bytes,
-        )
-        self._lock = threading.Lock()
+        self._protocol: Literal["tcp", "rdma"] = "rdma" if options.ib_devices else "tcp"
+        port, incarnation = self._engines.port, secrets.token_bytes(8)
+        self._description = MooncakeDescription(self._protocol, port, incarnation, memory.address, memory.size_bytes)
         self._incarnations: dict[tuple[str, int], list[bytes]] = {}
 
     @staticmethod
     def probe() -> str:
         return "" if addresses_gpus(import_library()) else "host memory only; GPUs need baton-llm[mooncake]"
 
-    def share(self, may_read: MayRead) -> Access:
-        return UnguardedAccess(msgspec.msgpack.encode(self._description) if self._options.serve else b"")
-
     def connect(self, host: str, description: bytes) -> Channel:
-        peer = parse_description(description, MooncakeDescription)
+        peer = self._decode(description, MooncakeDescription)
         name = f"{host}:{peer.port} over mooncake"
-        if peer.protocol != self._description.protocol:
-            raise TransportError(
-                f"cannot connect to {name}: it uses {peer.protocol}, and this worker {self._description.protocol}"
-            )
+        if peer.protocol != self._protocol:
+            raise TransportError(f"cannot connect to {name}: it uses {peer.protocol}, and this worker {self._protocol}")
         reader = _MooncakeReader(self._engines, self._segment_name(host, peer), peer)
-        trial = partial(reader.try_peer, self._options.trial_offset)
-        return self._channels.open_after_trial(name, reader, peer.size_bytes, trial)
+        return self._open_after_trial(name, reader, peer.size_bytes)
 
     def close(self) -> None:
-        self._channels.close()
+        super().close()
         self._engines.close()
-
-    def may_still_write(self) -> bool:
-        return self._channels.is_any_running()
 
     def _segment_name(self, host: str, peer: MooncakeDescription) -> str:
         """An engine never forgets what it learnt under a name, so a new peer on an old port gets a leading zero."""

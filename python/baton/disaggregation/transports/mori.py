@@ -7,25 +7,13 @@ import importlib
 import os
 import secrets
 import socket
-from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from baton.disaggregation.transports.base import (
-    Access,
-    Channel,
-    Copies,
-    MayRead,
-    Memory,
-    Transport,
-    TransportError,
-    TransportOptions,
-    UnguardedAccess,
-    split,
-)
-from baton.disaggregation.transports.channel import Channels, PipelinedReader, parse_description
+from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions, split
+from baton.disaggregation.transports.channel import PipelinedReader, ThreadedTransport
 
 # The window stays well inside a send queue, as a transfer that finds no room fails with some of its pieces in flight.
 _TRANSFER_PIECES = 256
@@ -79,40 +67,34 @@ class _MoriEngine:
         config = library.RdmaBackendConfig(qp_per_transfer=1, enable_notification=False)
         self.native.create_backend(library.BackendType.RDMA, config)
         on_host = (-1, library.MemoryLocationType.CPU)
-        place = on_host if memory.cuda_device is None else (memory.cuda_device, library.MemoryLocationType.GPU)
-        self.region = self.native.register_memory(memory.address, memory.size_bytes, *place)
+        location = on_host if memory.cuda_device is None else (memory.cuda_device, library.MemoryLocationType.GPU)
+        self.region = self.native.register_memory(memory.address, memory.size_bytes, *location)
 
     def add_peer(self, description: Any) -> None:
         self.native.register_remote_engine(description)
 
 
-class MoriTransport(Transport):
+class MoriTransport(ThreadedTransport):
     """KV transfer through MORI-IO, over RDMA."""
 
     name = "mori"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
+        super().__init__(memory, options)
         self._library = _load(options)
         try:
             engine = _MoriEngine(self._library, memory, _listening_address(options))
         except RuntimeError as error:
             raise TransportError(f"MORI cannot start: {error}") from error
-        description = MoriDescription(engine.native.get_engine_desc().pack(), engine.region.pack())
-        self._share = UnguardedAccess(msgspec.msgpack.encode(description) if options.serve else b"")
+        self._description = MoriDescription(engine.native.get_engine_desc().pack(), engine.region.pack())
         self._engine: _MoriEngine | None = engine
-        self._channels = Channels(memory.size_bytes)
-        self._trial_offset = options.trial_offset
 
     @staticmethod
-    def probe() -> str:
+    def probe() -> None:
         _import_library()
-        return ""
-
-    def share(self, may_read: MayRead) -> Access:
-        return self._share
 
     def connect(self, host: str, description: bytes) -> Channel:
-        peer = parse_description(description, MoriDescription)
+        peer = self._decode(description, MoriDescription)
         try:
             peer_engine = self._library.EngineDesc.unpack(peer.engine)
             peer_region = self._library.MemoryDesc.unpack(peer.region)
@@ -121,17 +103,11 @@ class MoriTransport(Transport):
         if (engine := self._engine) is None:
             raise TransportError("the transport is closed")
         reader = _MoriReader(engine, peer_engine, peer_region)
-        name = f"{peer_engine.host}:{peer_engine.port} over mori"
-        return self._channels.open_after_trial(
-            name, reader, peer_region.size, partial(reader.try_peer, self._trial_offset)
-        )
+        return self._open_after_trial(f"{peer_engine.host}:{peer_engine.port} over mori", reader, peer_region.size)
 
     def close(self) -> None:
-        self._channels.close()
+        super().close()
         self._engine = None
-
-    def may_still_write(self) -> bool:
-        return self._channels.is_any_running()
 
 
 class _MoriReader(PipelinedReader):

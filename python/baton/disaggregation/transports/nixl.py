@@ -12,26 +12,14 @@ import secrets
 import sys
 import threading
 from collections import Counter
-from functools import partial
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.disaggregation.transports.base import (
-    Access,
-    Channel,
-    Copies,
-    MayRead,
-    Memory,
-    Transport,
-    TransportError,
-    TransportOptions,
-    UnguardedAccess,
-    split,
-)
-from baton.disaggregation.transports.channel import Channels, Extent, PipelinedReader, parse_description, poll_while
+from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions, split
+from baton.disaggregation.transports.channel import Extent, PipelinedReader, ThreadedTransport, poll_while
 from baton.utils.net import is_loopback
 
 # The progress thread sleeps until a peer wakes it, and no longer than this, since UCX can miss a wake-up.
@@ -136,41 +124,31 @@ class NixlDescription(msgspec.Struct, frozen=True):
     size_bytes: Extent
 
 
-class NixlTransport(Transport):
+class NixlTransport(ThreadedTransport):
     """KV transfer through NIXL over UCX."""
 
     name = "nixl"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
+        super().__init__(memory, options)
         agent = NixlAgent(memory, options)
         self._agent: NixlAgent | None = agent
-        self._channels = Channels(memory.size_bytes)
-        self._trial_offset = options.trial_offset
-        description = NixlDescription(agent.metadata, memory.cuda_device, memory.address, memory.size_bytes)
-        self._share = UnguardedAccess(msgspec.msgpack.encode(description) if options.serve else b"")
+        self._description = NixlDescription(agent.metadata, memory.cuda_device, memory.address, memory.size_bytes)
 
     @staticmethod
-    def probe() -> str:
+    def probe() -> None:
         load_bindings()
-        return ""
-
-    def share(self, may_read: MayRead) -> Access:
-        return self._share
 
     def connect(self, host: str, description: bytes) -> Channel:
-        peer = parse_description(description, NixlDescription)
+        peer = self._decode(description, NixlDescription)
         if (agent := self._agent) is None:
             raise TransportError("the transport is closed")
         reader = _NixlReader(agent, peer)
-        trial = partial(reader.try_peer, self._trial_offset)
-        return self._channels.open_after_trial(f"{host} over nixl", reader, peer.size_bytes, trial)
+        return self._open_after_trial(f"{host} over nixl", reader, peer.size_bytes)
 
     def close(self) -> None:
-        self._channels.close()
+        super().close()
         self._agent = None
-
-    def may_still_write(self) -> bool:
-        return self._channels.is_any_running()
 
 
 class _NixlReader(PipelinedReader):

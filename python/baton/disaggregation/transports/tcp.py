@@ -28,15 +28,14 @@ from baton.disaggregation.transports.base import (
     MayRead,
     Memory,
     ReadRefused,
-    Transport,
     TransportError,
     TransportOptions,
-    UnguardedAccess,
     split,
     within,
 )
-from baton.disaggregation.transports.channel import CLOSE_TIMEOUT_S, Channels, Extent, parse_description
+from baton.disaggregation.transports.channel import CLOSE_TIMEOUT_S, Extent, ThreadedTransport
 from baton.disaggregation.transports.host_access import host_view, windows
+from baton.utils.net import set_tcp_options
 
 logger = logging.getLogger(__name__)
 
@@ -59,12 +58,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 def enter_data_phase(connection: socket.socket) -> None:
     # Without a timeout the kernel moves a whole call's pieces before the thread wants the GIL again.
     connection.settimeout(None)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # A host that vanishes sends no reset, and would hold an idle connection's thread for ever.
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    set_tcp_options(connection, _KEEPALIVE)
 
 
 def shut_down(connection: socket.socket) -> None:
@@ -259,42 +254,34 @@ class TcpDescription(msgspec.Struct, frozen=True):
     size_bytes: Extent
 
 
-@dataclass(frozen=True)
-class _TcpAccess:
-    """One peer's access, which `close` revokes."""
-
-    description: bytes
-    close: Callable[[], None]
-
-
-class TcpTransport(Transport):
+class TcpTransport(ThreadedTransport):
     """KV transfer over TCP, which checks every read against what the peer has been offered."""
 
     name = "tcp"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
+        super().__init__(memory, options)
         self._memory = memory
         self._server = TcpServer(memory, options.bind_host) if options.serve else None
-        self._channels = Channels(memory.size_bytes)
 
     def share(self, may_read: MayRead) -> Access:
         if self._server is None:
-            return UnguardedAccess(b"")
+            return Access(b"")
         token = self._server.grant(may_read)
         description = TcpDescription(self._server.port, token, self._memory.size_bytes)
-        return _TcpAccess(msgspec.msgpack.encode(description), partial(self._server.revoke, token))
+        return Access(msgspec.msgpack.encode(description), partial(self._server.revoke, token))
 
     def connect(self, host: str, description: bytes) -> Channel:
-        peer = parse_description(description, TcpDescription)
+        peer = self._decode(description, TcpDescription)
         name = f"{host}:{peer.port} over tcp"
         try:
             reader = _TcpReader(host, peer, self._memory)
         except (OSError, RuntimeError, ValueError) as error:
             raise TransportError(f"cannot connect to {name}: {error}") from error
-        return self._channels.open(name, reader, peer.size_bytes)
+        return self._open(name, reader, peer.size_bytes)
 
     def close(self) -> None:
-        self._channels.close()
+        super().close()
         if self._server is not None:
             self._server.close()
 
