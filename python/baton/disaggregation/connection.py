@@ -1,20 +1,18 @@
 """The control connection between two managers: its handshake, and length-prefixed MessagePack frames over TCP."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Literal, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from baton.core.handoff.events import Cause, PeerEvent
+from baton.core.handoff.events import Cause
 from baton.core.handoff.protocol import HEARTBEATS_PER_TIMEOUT, Count, Envelope, Link, Message, ProtocolError
 from baton.disaggregation.identity import Identity, PeerError
 from baton.disaggregation.rank_messages import Endpoint
-from baton.utils.auth import PeerSecrets
 from baton.utils.net import plain_address
-from baton.utils.rpc import Caller, encode_frame, receive_frame
+from baton.utils.rpc import encode_frame, receive_frame
 
 MAX_HANDSHAKE_BYTES = 4 << 20
 MAX_FRAME_BYTES = 32 << 20  # a Want for six million tokens
@@ -155,30 +153,3 @@ class Connection:
             return _DECODER.decode(await receive_frame(self._reader, limit_bytes))
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise ProtocolError(f"the peer sent a malformed frame: {error}") from None
-
-
-@dataclass(frozen=True)
-class ManagerContext:
-    """What both kinds of manager know of their own worker."""
-
-    identity: Identity
-    ranks: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
-    post: Callable[[PeerEvent], None]  # to the step loop
-    peer_timeout_s: float
-    wants_checksums: bool = False
-    secrets: PeerSecrets = field(default_factory=PeerSecrets)
-    allowed_peers: Sequence[str] = ()
-    connections: set[Connection] = field(default_factory=set)  # of the links that are up
-
-    async def converse(
-        self,
-        connection: Connection,
-        link: Link,
-        on_message: Callable[[Message], None],
-        on_other: Callable[[Frame], None],
-    ) -> NoReturn:
-        self.connections.add(connection)
-        try:
-            await connection.converse(link, self.peer_timeout_s, on_message, on_other)
-        finally:
-            self.connections.remove(connection)

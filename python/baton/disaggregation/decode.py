@@ -11,7 +11,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from baton.core.handoff.events import Cause, Dial, Effect, HangUp, LinkDown, LinkUp, Read, ReadDone, Received, Send
+from baton.core.handoff.events import Cause, Dial, Effect, LinkDown, LinkUp, Read, ReadDone, Received, Send
 from baton.core.handoff.protocol import Link, Message, ProtocolError
 from baton.core.kv_cache.layout import FIRST_BLOCK
 from baton.disaggregation import rank_messages
@@ -24,11 +24,11 @@ from baton.disaggregation.connection import (
     Connection,
     Frame,
     Hello,
-    ManagerContext,
     Welcome,
     describe_error,
 )
 from baton.disaggregation.identity import PeerError, check_compatible, prove_each, proved_secret, shares_draft
+from baton.disaggregation.manager import HandoffManager, ManagerContext, PeerLink
 from baton.utils.auth import prove
 from baton.utils.peers import is_listed, resolve_peer
 from baton.utils.rpc import Caller
@@ -40,11 +40,9 @@ _GONE = "the peer is gone"
 
 
 @dataclass
-class _PrefillLink:
+class _PrefillLink(PeerLink):
     """The link to one prefill worker."""
 
-    connection: Connection
-    link: Link
     welcome: Welcome
     ranks: Sequence[Caller]  # of the DP rank that has dialled
     is_trusted: bool
@@ -70,23 +68,21 @@ class _PrefillLink:
             self.queries.popitem()[1].set_result(None)
 
 
-class DecodeManager:
+class DecodeManager(HandoffManager):
     """Carries out the KV receiver's effects. Each link has its own task, so no prefill worker can delay another."""
 
     def __init__(self, context: ManagerContext) -> None:
         self._context = context
         self._peers: dict[str, _PrefillLink] = {}
 
-    def apply(self, effect: Effect) -> None:
+    def _apply(self, effect: Effect) -> None:
         peer = self._peers.get(effect.link)
         if isinstance(effect, Dial):
             spawn(self._run(effect))
         elif isinstance(effect, Read):
             spawn(self._report(peer, effect))
         elif isinstance(effect, Send) and peer is not None:
-            peer.connection.send(peer.link.seal(effect.message))
-        elif isinstance(effect, HangUp) and peer is not None:
-            peer.connection.fail(ProtocolError(effect.reason))
+            peer.send(effect.message)
 
     async def _report(self, peer: _PrefillLink | None, read: Read) -> None:
         self._context.post(await self._read(peer, read) if peer and peer.is_up else ReadDone(read.id, 0, _GONE))
@@ -94,7 +90,7 @@ class DecodeManager:
     async def _read(self, peer: _PrefillLink, read: Read) -> ReadDone:
         """Has every rank read its part of some KV pages, and checks their checksums if either side wants that."""
         if fault := _fault_in(read, peer.welcome):
-            peer.connection.fail(ProtocolError(fault))
+            peer.hang_up(fault)
             return ReadDone(read.id, 0, fault)
         verifies = self._context.wants_checksums or peer.welcome.wants_checksums
         reads = []
@@ -119,7 +115,7 @@ class DecodeManager:
                 peer = self._peers[dial.link] = cleanup.enter_context(closing(await self._connect(dial, cleanup)))
                 has_our_draft = shares_draft(self._context.identity, peer.welcome.identity)
                 self._context.post(LinkUp(dial.link, shares_draft=has_our_draft, is_trusted=peer.is_trusted))
-                await self._context.converse(peer.connection, peer.link, on_message, peer.on_reply)
+                await peer.connection.converse(peer.link, self._context.peer_timeout_s, on_message, peer.on_reply)
             except CONNECTION_ERRORS as error:
                 cause = Cause.PEER_LOST if self._peers.pop(dial.link, None) else Cause.UNREACHABLE
                 detail = f"{dial.host}:{dial.port}: {describe_error(error)}"
@@ -136,10 +132,7 @@ class DecodeManager:
             connection = cleanup.enter_context(closing(Connection(*streams)))
             welcome, has_vouched = await self._greet(connection)
             endpoints = await _resolved_endpoints(welcome, address)
-        link, ranks = (
-            Link(context.identity.incarnation, welcome.identity.incarnation),
-            context.ranks[dial.dp_rank],
-        )
+        link, ranks = Link(context.identity.incarnation, welcome.identity.incarnation), context.ranks[dial.dp_rank]
         attach = rank_messages.Attach(dial.link, address, welcome.identity.layouts, endpoints)
         attaching = asyncio.gather(*(rank.call(attach, rank_messages.Attached) for rank in ranks))
         for rank in ranks:
@@ -200,4 +193,4 @@ def _fault_in(read: Read, welcome: Welcome) -> str | None:
 def _hang_up_if_broken(peer: _PrefillLink, result: rank_messages.ReadResult) -> None:
     """Closes a link whose read has failed. That is what ends the other ranks' reads."""
     if result.breaks_link:
-        peer.connection.fail(ProtocolError(f"a read failed: {result.error}"))
+        peer.hang_up(f"a read failed: {result.error}")

@@ -83,10 +83,7 @@ class PageReader:
         self._read_ended = asyncio.Event()
 
     async def read(self, command: ReadPages) -> ReadResult:
-        """Reads this rank's part of the pages.
-
-        Never cancel it: the core reuses the targets as soon as it hears the answer.
-        """
+        """Reads this rank's part of the pages. Never cancel it: the core reuses the targets as soon as it answers."""
         batches = {}
         for source in self._channels[command.dp_rank]:
             skipped = left_to_others(self._sources, source, command.turn)

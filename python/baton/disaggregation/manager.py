@@ -3,38 +3,65 @@
 The step loop never waits for it.
 """
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from baton.core.handoff.events import Effect
-from baton.core.handoff.protocol import ProtocolError
-from baton.disaggregation.connection import ManagerContext
-from baton.disaggregation.decode import DecodeManager
-from baton.disaggregation.prefill import PrefillManager
-from baton.utils.net import listen
-from baton.utils.tasks import spawn
+from baton.core.handoff.events import Effect, HangUp, PeerEvent
+from baton.core.handoff.protocol import Link, Message, ProtocolError
+from baton.disaggregation.connection import Connection
+from baton.disaggregation.identity import Identity
+from baton.utils.auth import PeerSecrets
+from baton.utils.rpc import Caller
 
 
-class HandoffManager:
+@dataclass(frozen=True)
+class ManagerContext:
+    """What both kinds of manager know of their own worker."""
+
+    identity: Identity
+    ranks: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
+    post: Callable[[PeerEvent], None]  # to the step loop
+    peer_timeout_s: float
+    wants_checksums: bool = False
+    secrets: PeerSecrets = field(default_factory=PeerSecrets)
+    allowed_peers: Sequence[str] = ()
+
+
+@dataclass
+class PeerLink:
+    """A link that is up, with the connection that carries it."""
+
+    connection: Connection
+    link: Link
+
+    def send(self, message: Message) -> None:
+        self.connection.send(self.link.seal(message))
+
+    def hang_up(self, reason: str) -> None:
+        self.connection.fail(ProtocolError(reason))
+
+
+class HandoffManager(ABC):
     """A worker's end of its hand-offs: a `PrefillManager` or a `DecodeManager`."""
 
-    def __init__(self, context: ManagerContext, listening_host: str | None) -> None:
-        """A prefill worker's manager listens at the host. A decode worker has none, and dials."""
-        self._context = context
-        self._end: PrefillManager | DecodeManager = DecodeManager(context)
-        self.port: int | None = None
-        if listening_host is not None:
-            listener = listen(listening_host, 0, "--host")
-            self._end, self.port = PrefillManager(context), listener.getsockname()[1]
-            spawn(self._end.listen(listener))
+    port: int | None = None  # only a prefill worker listens; a decode worker dials
+    _peers: Mapping[str, PeerLink]
 
     def apply(self, effects: Sequence[Effect]) -> None:
         for effect in effects:
-            self._end.apply(effect)
+            if not isinstance(effect, HangUp):
+                self._apply(effect)
+            elif effect.link in self._peers:
+                self._peers[effect.link].hang_up(effect.reason)
 
     @property
     def has_links(self) -> bool:
-        return bool(self._context.connections)
+        return bool(self._peers)
 
     def hang_up(self, reason: str) -> None:
-        for connection in self._context.connections:
-            connection.fail(ProtocolError(reason))
+        for peer in self._peers.values():
+            peer.hang_up(reason)
+
+    @abstractmethod
+    def _apply(self, effect: Effect) -> None: ...

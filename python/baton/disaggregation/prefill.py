@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count
 
-from baton.core.handoff.events import Cause, Effect, HangUp, LinkDown, LinkUp, Received, Send
+from baton.core.handoff.events import Cause, Effect, LinkDown, LinkUp, Received, Send
 from baton.core.handoff.protocol import Cancel, Confirmed, Link, Message, Offer, ProtocolError
 from baton.disaggregation import rank_messages
 from baton.disaggregation.connection import (
@@ -20,46 +20,45 @@ from baton.disaggregation.connection import (
     Connection,
     Frame,
     Hello,
-    ManagerContext,
     Rejection,
     Welcome,
     describe_error,
 )
 from baton.disaggregation.identity import PeerError, check_compatible, proved_secret
+from baton.disaggregation.manager import HandoffManager, ManagerContext, PeerLink
 from baton.utils.auth import prove
+from baton.utils.net import listen
 from baton.utils.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _DecodeLink:
+@dataclass
+class _DecodeLink(PeerLink):
     """The link to one decode worker."""
 
     name: str
-    connection: Connection
-    link: Link
     granted: dict[int, int] = field(default_factory=dict)  # by lease, the DP rank that holds its blocks
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)  # keeps messages in order
 
 
-class PrefillManager:
+class PrefillManager(HandoffManager):
     """Sends the KV sender's messages, each only after the ranks have granted the blocks that it offers."""
 
-    def __init__(self, context: ManagerContext) -> None:
+    def __init__(self, context: ManagerContext, host: str) -> None:
         self._context = context
         self._peers: dict[str, _DecodeLink] = {}
         self._numbers = count()
+        listener = listen(host, 0, "--host")
+        self.port = listener.getsockname()[1]
+        spawn(self._accept(listener))
 
-    def apply(self, effect: Effect) -> None:
-        if (peer := self._peers.get(effect.link)) is None:
-            return  # its LinkDown is on the way to the core
-        if isinstance(effect, Send):
+    def _apply(self, effect: Effect) -> None:
+        # If the link is gone, its LinkDown is on the way to the core.
+        if isinstance(effect, Send) and (peer := self._peers.get(effect.link)) is not None:
             spawn(self._send(peer, effect.message, self._update_grants(peer, effect.message)))
-        elif isinstance(effect, HangUp):
-            peer.connection.fail(ProtocolError(effect.reason))
 
-    async def listen(self, listener: socket.socket) -> None:
+    async def _accept(self, listener: socket.socket) -> None:
         await (await asyncio.start_server(self._serve, sock=listener)).serve_forever()
 
     def _update_grants(self, peer: _DecodeLink, message: Message) -> list[asyncio.Future[bool]]:
@@ -67,9 +66,8 @@ class PrefillManager:
         ranks = self._context.ranks
         if isinstance(message, Offer):
             peer.granted[message.lease] = message.dp_rank
-            grant = rank_messages.Grant(
-                peer.name, message.lease, [block for e in message.extents for block in e.blocks]
-            )
+            blocks = [block for extent in message.extents for block in extent.blocks]
+            grant = rank_messages.Grant(peer.name, message.lease, blocks)
             return [rank.call(grant, bool) for rank in ranks[message.dp_rank]]
         if isinstance(message, Confirmed | Cancel) and message.lease in peer.granted and peer.name in self._peers:
             for rank in ranks[peer.granted.pop(message.lease)]:
@@ -79,7 +77,7 @@ class PrefillManager:
     async def _send(self, peer: _DecodeLink, message: Message, grants: list[asyncio.Future[bool]]) -> None:
         async with peer.sending:
             await asyncio.gather(*grants)
-            peer.connection.send(peer.link.seal(message))
+            peer.send(message)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         host, port, *_ = writer.get_extra_info("peername") or ("?", 0)
@@ -92,7 +90,7 @@ class PrefillManager:
                 logger.info("Decode worker %s has connected", name)
                 context.post(LinkUp(name, incoming=True))
                 on_message, on_other = partial(self._on_message, peer), partial(self._on_query, peer)
-                await context.converse(connection, peer.link, on_message, on_other)
+                await connection.converse(peer.link, context.peer_timeout_s, on_message, on_other)
             except CONNECTION_ERRORS as error:
                 if self._peers.pop(name, None) is None:
                     logger.warning("Refused a connection from %s: %s", name, describe_error(error))
@@ -111,10 +109,8 @@ class PrefillManager:
         except PeerError as error:
             connection.send(Rejection(str(error)))
             raise
-        exposing = [
-            [rank.call(rank_messages.ExposeMemory(name), rank_messages.Endpoint) for rank in ranks]
-            for ranks in context.ranks
-        ]
+        expose = rank_messages.ExposeMemory(name)
+        exposing = [[rank.call(expose, rank_messages.Endpoint) for rank in ranks] for ranks in context.ranks]
         for rank in chain(*context.ranks):
             cleanup.callback(rank.tell, rank_messages.CloseLink(name))
         endpoints = tuple([tuple(await asyncio.gather(*calls)) for calls in exposing])
@@ -122,7 +118,7 @@ class PrefillManager:
         if context.secrets.private == shared:  # a client that knows only its own key learns nothing of this one
             voucher = prove(shared, "voucher", nonce, hello.nonce, connection.address("sockname"))
         connection.send(Welcome(context.identity, proof, voucher, endpoints, context.wants_checksums))
-        return _DecodeLink(name, connection, Link(context.identity.incarnation, hello.identity.incarnation))
+        return _DecodeLink(connection, Link(context.identity.incarnation, hello.identity.incarnation), name)
 
     def _on_message(self, peer: _DecodeLink, message: Message) -> None:
         self._context.post(Received(peer.name, message))
@@ -136,7 +132,6 @@ class PrefillManager:
             raise ProtocolError(f"the peer sent an unexpected {type(query).__name__}")
         if query.dp_rank >= len(ranks) or query.source >= len(ranks[0]):
             raise ProtocolError("the peer asks for a checksum of a rank that this worker lacks")
-        summing = ranks[query.dp_rank][query.source].call(
-            rank_messages.Checksum(peer.name, query.pieces), rank_messages.ChecksumResult
-        )
+        rank = ranks[query.dp_rank][query.source]
+        summing = rank.call(rank_messages.Checksum(peer.name, query.pieces), rank_messages.ChecksumResult)
         summing.add_done_callback(lambda done: peer.connection.send(ChecksumReply(query.id, done.result().value)))

@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
 
 from baton.core.data_parallel import DataParallelController
 from baton.core.messages import Weights
+from baton.disaggregation.manager import HandoffManager
 from baton.disaggregation.rank_messages import CloseTransports, OpenTransports
 from baton.engine.rank_group import RankHandle
 from baton.engine.rank_messages import (
@@ -24,9 +24,6 @@ from baton.utils import admin_messages
 from baton.utils.admin_messages import ChangeWeights, MemoryTag, PauseMode
 from baton.utils.errors import RequestError, StartupError
 
-if TYPE_CHECKING:
-    from baton.disaggregation.manager import HandoffManager
-
 logger = logging.getLogger(__name__)
 
 _READS_TIMEOUT_S = 10
@@ -40,7 +37,7 @@ class AdminHandler:
         core: DataParallelController,
         loop: StepLoop,
         ranks: Sequence[RankHandle],
-        manager: "HandoffManager | None",
+        manager: HandoffManager | None,
         timeout_s: float,
     ) -> None:
         self._timeout_s = timeout_s
@@ -56,26 +53,25 @@ class AdminHandler:
         core.change_weights(Weights(core.weights.version, weights_digest(self._hashes)))
 
     async def handle(self, request: admin_messages.AdminRequest) -> str:
-        """Returns the reason if it failed, or else an empty string.
-
-        By then the front end has been told all that came of it.
-        """
+        """Returns why it failed, or else an empty string, once the front end has been told all that came of it."""
         with self._loop.during_admin_request():
             try:
-                await self._begin(request)
+                await self._dispatch(request)
             except RequestError as error:
                 return error.message
             finally:
                 await self._loop.until(lambda: True)
         return ""
 
-    def _begin(self, request: admin_messages.AdminRequest) -> Awaitable[object]:
-        """Starts a request. Joining a group and changing weights may wait long, and must hold up no pause meanwhile."""
+    async def _dispatch(self, request: admin_messages.AdminRequest) -> None:
+        """Runs a request. Joining a group and changing weights may wait long, and must hold up no pause meanwhile."""
         if isinstance(request, admin_messages.JoinGroup):
-            return self._join(request)
-        if isinstance(request, ChangeWeights):
-            return self._update_when_clear(request)
-        return self._execute_alone(request)
+            await self._join(request)
+        elif isinstance(request, ChangeWeights):
+            await self._update_when_clear(request)
+        else:
+            async with self._alone():
+                await self._execute(request)
 
     @property
     def _is_halted(self) -> bool:
@@ -89,10 +85,6 @@ class AdminHandler:
             finally:
                 self._core.is_paused = self._is_halted
                 self._loop.hold_arrivals("memory", MemoryTag.CACHE in self._released)  # no hand-off could begin
-
-    async def _execute_alone(self, request: admin_messages.AdminRequest) -> None:
-        async with self._alone():
-            await self._execute(request)
 
     async def _execute(self, request: admin_messages.AdminRequest) -> None:
         match request:
@@ -124,7 +116,7 @@ class AdminHandler:
                 f"world_size has no room for this worker's {len(self._ranks)} ranks from rank_offset on."
             )
         try:
-            await _all_done([rank.control.call(request, ControlResult) for rank in self._ranks])
+            await self._beside_steps(request)
         except RequestError:
             await self._between_steps(admin_messages.LeaveGroup(request.name))
             raise
@@ -168,10 +160,7 @@ class AdminHandler:
         return weights_digest(self._hashes)
 
     async def _keep_released(self, memory: frozenset[MemoryTag]) -> None:
-        """Releases this memory and takes back the rest.
-
-        Until it has succeeded, all that it touches counts as released.
-        """
+        """Releases this memory and takes back the rest. Until that succeeds, all that it touches counts as released."""
         if memory == self._released:
             return
         await self._stop_stepping()
@@ -181,7 +170,7 @@ class AdminHandler:
         await self._between_steps(KeepReleased(memory))
         if MemoryTag.CACHE in before - memory and self._manager is not None:
             self._manager.hang_up("this worker's cache has moved")  # on those that were still greeting it
-            await _all_done([rank.control.call(OpenTransports(), ControlResult) for rank in self._ranks])
+            await self._beside_steps(OpenTransports())
         if not memory:
             await self._between_steps(RecordGraphs())
         self._released = memory
@@ -198,10 +187,14 @@ class AdminHandler:
         except TimeoutError:
             raise RequestError("A read from a frozen prefill worker may still land in the cache.") from None
         try:
-            await _all_done([rank.control.call(CloseTransports(), ControlResult) for rank in self._ranks])
+            await self._beside_steps(CloseTransports())
         except RequestError:
-            await _all_done([rank.control.call(OpenTransports(), ControlResult) for rank in self._ranks])
+            await self._beside_steps(OpenTransports())
             raise
+
+    async def _beside_steps(self, command: object) -> None:
+        """Runs a command on every rank's control thread."""
+        await _all_done([rank.control.call(command, ControlResult) for rank in self._ranks])
 
     async def _between_steps(self, command: object) -> list[ControlResult]:
         """Runs a command on every rank. A rank that is stuck in one ends the worker, since no step could follow."""

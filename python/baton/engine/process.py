@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING
 
 import uvloop
 import zmq
@@ -15,8 +14,9 @@ from baton.config.server_args import ServerArgs, comma_list
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Weights
-from baton.disaggregation.connection import ManagerContext
 from baton.disaggregation.identity import Identity
+from baton.disaggregation.manager import HandoffManager, ManagerContext
+from baton.disaggregation.prefill import PrefillManager
 from baton.engine import messages
 from baton.engine.admin import AdminHandler
 from baton.engine.launch import die, run_engine
@@ -27,9 +27,6 @@ from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 from baton.utils.process import shorten_gc_pauses
 from baton.utils.tasks import on_fault, spawn
-
-if TYPE_CHECKING:
-    from baton.disaggregation.manager import HandoffManager
 
 _COMMANDS_AT_ONCE = 32
 _YOUNG_OBJECTS = 3_000  # few, since a prompt or a block table is one object with many items to walk
@@ -81,6 +78,7 @@ def _init_engine(
     manager = None
     if args.mode.hands_off:
         manager = _manager(args, peer_secrets, identity, members, loop)
+        loop.to_manager = manager.apply
         hang_up = partial(manager.hang_up, "a rank of this worker has gone silent")
         spawn(heartbeat.watch(lambda: loop.is_busy or manager.has_links, hang_up))
     else:
@@ -94,17 +92,17 @@ def _init_engine(
 
 def _manager(
     args: ServerArgs, peer_secrets: PeerSecrets, identity: Identity, members: list[list[RankHandle]], loop: StepLoop
-) -> "HandoffManager":
-    from baton.disaggregation.manager import HandoffManager  # spares other workers the import of an HTTP client
-
+) -> HandoffManager:
     warn_if_exposed(args.host, any(peer_secrets.accepted))
     connections = [[rank.control for rank in group] for group in members]
     timeout_s, checksums = args.disaggregation_peer_timeout, args.disaggregation_enable_kv_checksum
     allowed_peers = comma_list(args.disaggregation_allowed_peers)
     context = ManagerContext(identity, connections, loop.post, timeout_s, checksums, peer_secrets, allowed_peers)
-    manager = HandoffManager(context, args.host if args.mode is Mode.PREFILL else None)
-    loop.to_manager = manager.apply
-    return manager
+    if args.mode is Mode.PREFILL:
+        return PrefillManager(context, args.host)
+    from baton.disaggregation.decode import DecodeManager  # spares other workers the import of an HTTP client
+
+    return DecodeManager(context)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,10 @@ from baton.core.handoff.protocol import VERSION
 from baton.core.kv_cache.layout import CacheField, KVCacheGroup, KVCacheLayout
 from baton.disaggregation import rank_messages
 from baton.disaggregation.bootstrap import Listing, serve_bootstrap
-from baton.disaggregation.connection import ManagerContext
+from baton.disaggregation.decode import DecodeManager
 from baton.disaggregation.identity import Identity
-from baton.disaggregation.manager import HandoffManager
+from baton.disaggregation.manager import ManagerContext
+from baton.disaggregation.prefill import PrefillManager
 from baton.utils.auth import Keys, PeerSecrets
 from support.resolver import Resolver
 
@@ -50,15 +51,15 @@ class Pair:
 
     async def _dial(self, prefill, decode, host, allowed, is_relayed):
         events = asyncio.Queue()
-        self._port = HandoffManager(
+        self._port = PrefillManager(
             ManagerContext(IDENTITY, [[self.giver]], lambda _: None, 10, secrets=prefill), "127.0.0.1"
         ).port
         listener = socket.create_server(("127.0.0.1", 0))
         relay = await asyncio.start_server(self._relay, "127.0.0.1")
         listing = Listing(IDENTITY, relay.sockets[0].getsockname()[1] if is_relayed else self._port)
         async with serve_bootstrap(listener, listing):
-            decode_side = HandoffManager(
-                ManagerContext(IDENTITY, [[self.taker]], events.put_nowait, 10, False, decode, allowed), None
+            decode_side = DecodeManager(
+                ManagerContext(IDENTITY, [[self.taker]], events.put_nowait, 10, False, decode, allowed)
             )
             decode_side.apply([Dial("link", host, listener.getsockname()[1], 0)])
             event = await events.get()
