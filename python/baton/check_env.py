@@ -174,7 +174,7 @@ def _attention(name: str, module: str | None = None) -> None:
         _load(module, "cuda")
 
 
-def _transport(entry: TransportEntry) -> str:
+def _transport(entry: TransportEntry) -> str | None:
     return entry.load().probe()
 
 
@@ -215,13 +215,8 @@ def run_probes(names: Sequence[str] = tuple(_BY_NAME), timeout_s: float = _PROBE
 
 def _in_one_process(names: Sequence[str], timeout_s: float) -> tuple[list[str], str]:
     with tempfile.NamedTemporaryFile("r") as answers:  # libraries write to the standard streams
-        command = [
-            sys.executable,
-            "-c",
-            "from baton.check_env import answer_probes; answer_probes()",
-            answers.name,
-            *names,
-        ]
+        program = "from baton.check_env import answer_probes; answer_probes()"
+        command = [sys.executable, "-c", program, answers.name, *names]
         quiet = subprocess.DEVNULL
         try:
             status = subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=timeout_s).returncode

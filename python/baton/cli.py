@@ -74,7 +74,7 @@ def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, lis
 
 
 @command
-def main(argv: Sequence[str] | None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     configure_logging()
     options, args, flags = read_command(argv)
     if options.command == "selftest":

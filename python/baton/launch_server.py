@@ -9,7 +9,7 @@ from baton.utils.process import command
 
 
 @command
-def main(argv: Sequence[str] | None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     configure_logging()
     args = ServerArgs(**WorkerParser().read(argv))
     # Only now, so that help and mistakes do not wait for the web framework to load.

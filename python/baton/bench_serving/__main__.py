@@ -92,7 +92,7 @@ def report(run: Run, options: BenchOptions) -> int:
 
 
 @command
-def main(argv: Sequence[str] | None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     options = read_options(argv)
     allow_many_connections()
     return report(asyncio.run(measure(options)), options)

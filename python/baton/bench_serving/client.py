@@ -166,9 +166,8 @@ class _EventReader:
         try:
             event = _decode(data)
         except ValueError:
-            raise _RequestFailed(
-                FailureKind.BAD_EVENT if line.endswith(b"\n") else FailureKind.CUT_STREAM, quoted(data)
-            ) from None
+            failure = FailureKind.BAD_EVENT if line.endswith(b"\n") else FailureKind.CUT_STREAM
+            raise _RequestFailed(failure, quoted(data)) from None
         if event.error is not None or event.object == "error":
             raise _RequestFailed(FailureKind.ERROR_EVENT, quoted(data))
         self._usage = event.usage or self._usage

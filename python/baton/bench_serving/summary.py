@@ -111,9 +111,8 @@ def as_text(figures: Json) -> str:
         f"{number('input_throughput')} tokens/s in, {number('output_throughput')} out",
     ]
     if limits:
-        lines += [
-            f"Goodput        {number('goodput', ',.2f')} requests/s: {number('slo_attainment', '.1%')} had {limits}"
-        ]
+        attainment = number("slo_attainment", ".1%")
+        lines += [f"Goodput        {number('goodput', ',.2f')} requests/s: {attainment} had {limits}"]
     lines += ["", "Milliseconds".ljust(22) + "".join(statistic.rjust(11) for statistic in _STATISTICS)]
     for name, title in LATENCIES.items():
         lines += [title.ljust(22) + "".join(number(f"{statistic}_{name}_ms").rjust(11) for statistic in _STATISTICS)]

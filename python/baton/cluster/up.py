@@ -23,6 +23,7 @@ from baton.utils.auth import NO_KEYS, Keys, secret_environment
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 from baton.utils.net import http_url
+from baton.utils.process import usable_cores
 
 _HOST = "127.0.0.1"
 _AMD_DRIVER = Path("/dev/kfd")
@@ -104,8 +105,8 @@ async def start_cluster(
     modes = [Mode.PREFILL] * prefills + [Mode.DECODE] * decodes
     if args.is_embedding:  # which has one phase
         modes = [Mode.UNIFIED] * len(modes)
-    ranks = args.topology.ranks
-    parts = share_out(len(modes), await asyncio.to_thread(_gpus, args), _cores(), ranks if args.gpu_id_step else 1)
+    gpus_each = args.topology.ranks if args.gpu_id_step else 1
+    parts = share_out(len(modes), await asyncio.to_thread(_gpus, args), usable_cores(), gpus_each)
     ports = free_ports(2 * len(modes))
     workers = list(map(_WorkerSpec, modes, parts, ports[::2], ports[1::2]))
     supervisors = [worker.supervisor(args, flags, environment) for worker in workers]
@@ -124,10 +125,6 @@ async def start_cluster(
             keys=keys,
         )
         yield replace(await stack.enter_async_context(start_gateway(config)), failure=failure)
-
-
-def _cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
 
 
 def _gpus(args: ServerArgs) -> range:

@@ -29,7 +29,7 @@ import msgspec
 
 from baton.config.server_args import ServerArgs
 from baton.engine.messages import Start
-from baton.utils.process import name_process, signal_when_parent_dies
+from baton.utils.process import name_process, signal_when_parent_dies, usable_cores
 from baton.utils.rpc import encode_frame, read_frame
 
 _ENGINE, _LAUNCHER = "The engine process", "The rank launcher"
@@ -133,12 +133,8 @@ def _environment(ranks: int) -> dict[str, str]:
     if "OMP_WAIT_POLICY" not in os.environ:
         defaults["GOMP_SPINCOUNT"] = "1000"
     if ranks > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, _cores() // ranks))
+        defaults["OMP_NUM_THREADS"] = str(max(1, len(usable_cores()) // ranks))
     return defaults | dict(os.environ)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 # The children's side

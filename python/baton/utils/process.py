@@ -3,14 +3,15 @@
 import ctypes
 import gc
 import math
+import os
 import resource
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Protocol
+from typing import ParamSpec
 
 from baton.utils.errors import StartupError
 
@@ -21,21 +22,16 @@ _OBJECTS_BETWEEN_FULL_COLLECTIONS = 6_000_000
 _LARGE_HEAP_OBJECTS = 1_500_000  # a full collection then takes a tenth of a second or more
 _MAX_DELAY_S = 120  # it may be garbage that makes the heap large
 
-
-class Command(Protocol):
-    """The `main` function of a command."""
-
-    def __call__(self, argv: Sequence[str] | None = None) -> int:
-        """Returns the exit status."""
+P = ParamSpec("P")
 
 
-def command(main: Callable[[Sequence[str] | None], int]) -> Command:
+def command(main: Callable[P, int]) -> Callable[P, int]:
     """Wraps a `main`, so that a `StartupError` ends it with one line and status 2, and Ctrl-C with no traceback."""
 
     @wraps(main)
-    def run(argv: Sequence[str] | None = None) -> int:
+    def run(*args: P.args, **kwargs: P.kwargs) -> int:
         try:
-            return main(argv)
+            return main(*args, **kwargs)
         except StartupError as error:
             return report_failure(error)
         except KeyboardInterrupt:
@@ -59,6 +55,10 @@ def name_process(name: str) -> None:
     """Sets the name that `top` and `ps -e` show, since forked processes all have their parent's command line."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_NAME, name.encode())
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
 
 
 def shorten_gc_pauses(young_objects: int) -> None:
