@@ -4,7 +4,6 @@ A drafter guesses each request's next tokens at the end of a step, without waiti
 accepted. The next step verifies them, as part of its decode spans.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -44,8 +43,6 @@ from baton.parallel.moe.base import LocalDispatcher
 from baton.parallel.topology import ParallelRank, Shard, Topology
 from baton.utils.errors import StartupError
 
-logger = logging.getLogger(__name__)
-
 _CATCH_UP_CHUNKS = 4  # so many take a small model about as long as one takes the target
 _NONE = -1
 _LONGEST_NGRAM = 4
@@ -63,8 +60,6 @@ class DraftPlan:
 
 
 def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: CacheTypes, mesh: Mesh) -> DraftPlan | None:
-    if args.speculative_algorithm and args.speculative_eagle_topk > 1:
-        logger.warning("--speculative-eagle-topk %d runs as a chain, like 1", args.speculative_eagle_topk)
     if args.speculative_algorithm in (None, "ngram"):
         return None
     path = args.speculative_draft_model_path

@@ -77,6 +77,7 @@ def _for_trainers(mode: Mode, settings: Mapping[str, Any]) -> Json:
         return {}
     replicas = 1 if settings["enable_dp_attention"] else settings["dp_size"]
     told: Json = {"num_gpus": settings["tp_size"] * settings["pp_size"] * replicas}  # the ranks that join its group
+    told["speculative_eagle_topk"] = 1  # drafts form a chain, whatever the flag says
     # SGLang's words for what always holds here: the room leads decode to prefill's DP rank, whichever that is.
     if mode is Mode.PREFILL:
         told["load_balance_method"] = "follow_bootstrap_room"
