@@ -17,10 +17,10 @@ _TOOL_CALLS, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _OBJECT_STARTS = ('{"name"', "{'name'")
 
 
-def _deepseek(spelling: Spelling) -> CallFormat:
+def _deepseek(separator: str, before: str, after: str) -> CallFormat:
     return CallFormat(
         _read_deepseek,
-        (spelling,),
+        (Spelling(_CALLS_BEGIN, separator, _CALLS_END, _CALL_BEGIN + before, after + _CALL_END),),
         (_CALLS_BEGIN, _CALL_BEGIN),
         (_SEPARATOR, _CALL_END, _CALLS_END),
         unmarked_starts=("function" + _SEPARATOR,),
@@ -107,18 +107,8 @@ PLAIN_ARRAY = CallFormat(
 )
 
 TOOL_CALL_PARSERS = {
-    "deepseekv3": _deepseek(
-        Spelling(
-            _CALLS_BEGIN,
-            "\n",
-            _CALLS_END,
-            before=f"{_CALL_BEGIN}function{_SEPARATOR}{{name}}\n{FENCE}json\n",
-            after=f"\n{FENCE}{_CALL_END}",
-        ),
-    ),
-    "deepseekv31": _deepseek(
-        Spelling(_CALLS_BEGIN, "", _CALLS_END, before=f"{_CALL_BEGIN}{{name}}{_SEPARATOR}", after=_CALL_END),
-    ),
+    "deepseekv3": _deepseek("\n", before=f"function{_SEPARATOR}{{name}}\n{FENCE}json\n", after=f"\n{FENCE}"),
+    "deepseekv31": _deepseek("", before="{name}" + _SEPARATOR, after=""),
     "qwen": _HERMES,
     "qwen25": _HERMES,
     "hermes": _HERMES,

@@ -1,6 +1,5 @@
 """What a parser makes of a reply, or of one piece of it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 
@@ -51,10 +50,3 @@ class Collector:
         parts = ParsedReply("".join(self._reasoning), "".join(self._content), calls)
         self._reasoning, self._content, self._calls = [], [], {}
         return parts
-
-
-def join(pieces: Iterable[ParsedReply]) -> ParsedReply:
-    whole = Collector()
-    for piece in pieces:
-        whole.add(piece)
-    return whole.take()

@@ -136,10 +136,8 @@ class CallFinder:
         """Reads a call that lacks its opener, and keeps it if it has its closing tag."""
         scanner, start, trial = self._scanner, self._scanner.position, self._reader.on_trial()
         yield from self._format.read(trial)
-        is_call = trial.count > self._reader.count and scanner.since(start).rstrip().endswith(
-            self._format.inner_markers
-        )
-        if is_call:
+        is_closed = scanner.since(start).rstrip().endswith(self._format.inner_markers)
+        if is_call := is_closed and trial.count > self._reader.count:
             self._reader.adopt(trial)
         return is_call
 

@@ -69,16 +69,14 @@ class _TaggedArguments:
         reader, scanner = self._reader, self._scanner
         reader.write("{")
         has_lost_one = False
-        while tag := (yield from self._next_tag()):
-            if tag not in _PARAMETERS:
-                break
+        while (tag := (yield from self._next_tag())) in _PARAMETERS:
             scanner.drop()
             if key := (yield from _opening(reader)):
                 yield from self._parameter(key)
             else:
                 has_lost_one = True
                 yield from scanner.run_of(_NAME_IN_A_TAG)
-        else:
+        if not tag:
             reader.is_unclosed = True
             if not scanner.has_stopped:
                 return False

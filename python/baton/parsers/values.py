@@ -194,9 +194,8 @@ class ValueReader:
                 inner.emit("" if is_streamed else "".join(fragments))
                 self.read_to = scanner.position
                 return False
-            head, value = (
-                ("", '"') if is_streamed else (head, self.from_text(unescaped("".join(fragments[2:])), expected))
-            )
+            value = '"' if is_streamed else self.from_text(unescaped("".join(fragments[2:])), expected)
+            head = "" if is_streamed else head
         else:
             start = scanner.position
             word = (yield from scanner.run_of(_BARE_VALUE)).partition(" //")[0].rstrip()
