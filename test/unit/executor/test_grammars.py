@@ -87,15 +87,15 @@ def test_a_reply_cannot_end_in_its_reasoning_even_if_it_is_resumed_there(engine,
     tokenizer, prompt = oracle_for(checkpoint()).tokenizer, random_prompt(7)
     thought, ending = (tokenizer.encode(text, add_special_tokens=False) for text in ("Hm.</think", ">"))
     ending = [END - 1] if is_one_token else ending
-    grammar = write_grammar({CLOSE: END - 1}.get if is_one_token else {}.get, Thinking.OPEN, regex_part("yes"), None)
-    params = constrained(grammar, logit_bias=((END, 100.0), (*ending, 50.0)))
+    source = write_grammar({CLOSE: END - 1}.get if is_one_token else {}.get, Thinking.OPEN, regex_part("yes"), None)
+    params = constrained(Grammar(source), logit_bias=((END, 100.0), (*ending, 50.0)))
     reply = engine.run([Submit(0, prompt, params, replies={0: thought})])[0, 0]
     assert reply.tokens[:1] == ending and tokenizer.decode(reply.tokens[1:-1]).strip() == "yes"
     assert (reply.finish.reason, reply.finish.matched) == (FinishReason.STOP, END)
 
 
 def test_drafts_in_the_reasoning_change_nothing(engine, checkpoint):
-    grammar = write_grammar({}.get, Thinking.OPEN, regex_part("yes"), None)
+    grammar = Grammar(write_grammar({}.get, Thinking.OPEN, regex_part("yes"), None))
     submit = Submit(0, random_prompt(7), constrained(grammar, 8, logit_bias=((END, 100.0),)))
     reply = engine.run([submit])[0, 0]
     assert reply.tokens == expected(checkpoint(), submit.prompt, grammar, most=8)

@@ -24,7 +24,7 @@ class Model:
 
     def grammar(self, thinking=Thinking.OVER, answer=None, calls=None):
         """As the engine gets it."""
-        source = write_grammar(self.tokenizer.added_token, thinking, answer, calls).source
+        source = write_grammar(self.tokenizer.added_token, thinking, answer, calls)
         verdict = compiler.run(compiler.Task("adapt", source), self.vocabulary)
         if verdict.error:
             raise Refused(verdict.error)

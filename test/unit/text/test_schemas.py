@@ -14,8 +14,8 @@ import pytest
 from pydantic import Field
 
 from baton.parsers.formats import PLAIN_ARRAY
-from baton.server.grammars import schemas
 from baton.server.grammars.keywords import KEYWORDS
+from baton.server.grammars.schemas import SchemaRewriter
 from baton.server.grammars.source import CallableTool, Calls, json_part
 from support.stages import require
 from unit.text.matching import Refused, model_with
@@ -320,5 +320,5 @@ def doubling(count):
 
 @pytest.mark.parametrize("make", [wide_union, doubling])
 def test_what_a_schema_is_rewritten_to_grows_no_faster_than_it(make):
-    small, large = (len(json.dumps(schemas.rewritten(make(count), False, bool))) for count in (300, 1200))
+    small, large = (len(json.dumps(SchemaRewriter(make(count), False, bool).rewritten())) for count in (300, 1200))
     assert large < 4.5 * small

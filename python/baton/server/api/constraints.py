@@ -57,11 +57,8 @@ class ResponseFormat(Schema):
     json_schema: Json | None = None
     body: Json | None = Field(default=None, validation_alias=AliasChoices("schema", "response_schema"))
 
-    def required_schema(self) -> Json | None:
-        return self._found
-
     @cached_property
-    def _found(self) -> Json | None:
+    def required_schema(self) -> Json | None:
         """The schema, which is looked for once, however many prompts share it."""
         places = {"response_format.json_schema": self.json_schema, "response_format.schema": self.body}
         found = [schema for param, holder in places.items() if holder and (schema := _schema_in(holder, param))]
@@ -116,7 +113,7 @@ async def checked_grammar(
         return None
 
     async def checked(calls: Calls | None) -> Grammar:
-        source = write_grammar(frontend.tokenizer.added_token, thinking, form.part if form else None, calls).source
+        source = write_grammar(frontend.tokenizer.added_token, thinking, form.part if form else None, calls)
         return Grammar(await frontend.grammars.adapt(source, form.param if form and not calls else "tools"))
 
     try:

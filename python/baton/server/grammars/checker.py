@@ -74,9 +74,8 @@ class GrammarChecker:
 
     async def _try(self, key: bytes, task: Task) -> Verdict:
         answer = await self._children.ask(task)
-        verdict = self._verdicts[key] = (
-            Verdict(self._limit_messages[answer]) if isinstance(answer, LimitExceeded) else answer
-        )
+        verdict = Verdict(self._limit_messages[answer]) if isinstance(answer, LimitExceeded) else answer
+        self._verdicts[key] = verdict
         characters = sum(len(each.text) for each in self._verdicts.values())
         while len(self._verdicts) > _CACHED_VERDICTS or characters > _CACHED_CHARACTERS:
             characters -= len(self._verdicts.popitem(last=False)[1].text)

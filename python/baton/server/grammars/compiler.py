@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from baton.server.grammars.keywords import Json, Unenforceable
 from baton.server.grammars.repair import repaired
-from baton.server.grammars.schemas import rewritten
+from baton.server.grammars.schemas import SchemaRewriter
 from baton.server.subprocess_pool import answer_tasks, enter_sandbox
 from baton.utils.grammar import MAX_SOURCE_CHARACTERS, is_valid, new_matcher, open_vocabulary
 
@@ -96,7 +96,7 @@ def _adapt(parts: list[Json], vocabulary: "LLTokenizer") -> Verdict:
     for part in parts:
         if "json_schema" in part:
             options = part["json_schema"]["x-guidance"]
-            schema = rewritten(part["json_schema"], not options["lenient"], is_pattern)
+            schema = SchemaRewriter(part["json_schema"], not options["lenient"], is_pattern).rewritten()
             part["json_schema"] = schema | {"x-guidance": options}
             loose += [(part, schema, options)] if options["lenient"] else []
     if not ((first := verdict()).error and loose):

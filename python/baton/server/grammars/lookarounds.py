@@ -56,9 +56,8 @@ def conjuncts(regex: Regex) -> list[Regex]:
 def all_of(regexes: list[Regex]) -> Regex:
     if len(regexes) == 1:
         return regexes[0]
-    return Concatenation(
-        (START, *(Look(Concatenation((ANY_TEXT, regex)), is_ahead=True, is_negated=False) for regex in regexes))
-    )
+    looks = (Look(Concatenation((ANY_TEXT, regex)), is_ahead=True, is_negated=False) for regex in regexes)
+    return Concatenation((START, *looks))
 
 
 @lru_cache(64)

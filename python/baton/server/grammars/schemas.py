@@ -4,24 +4,15 @@ The result allows no value that the schema forbids, unless the schema is not str
 enforced is passed over. The work is linear in the schema's size, as it stops at a multiple of that.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import msgspec
 
-from baton.server.grammars import lookarounds, regexes
-from baton.server.grammars.bounds import bound
-from baton.server.grammars.keywords import (
-    BOUNDS,
-    COUNTS,
-    TYPES,
-    Json,
-    Unenforceable,
-    constraints_of,
-    type_names,
-    type_of,
-)
+from baton.server.grammars import keywords, lookarounds, regexes
+from baton.server.grammars.keywords import TYPES, Json, Unenforceable, constraints_of, type_names, type_of
 from baton.server.grammars.negation import negated
 from baton.server.grammars.references import References
 from baton.server.grammars.shapes import Demand, Shapes, keep_apart
@@ -31,17 +22,14 @@ _UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-
 _PATTERN_OF_FORMAT = {"uuid": _UUID.format("[1-8]")} | {f"uuid{n}": _UUID.format(n) for n in range(1, 9)}
 _ENDLESS = 2**31 - 1  # no reply has as many characters
 _EXACT_INTEGER = 2**53  # llguidance reads numbers as doubles
+_MAX_INTEGER = 2**63 - 1
+_MAX_NUMBER = 10**18
+_MIN_FRACTION = 1e-30
 _IN_PLACE = ("$ref", "anyOf", "oneOf", "allOf")
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-_RESTATED = {
-    *_DEPENDENCIES,
-    "patternProperties",
-    "propertyNames",
-    "unevaluatedProperties",
-    "unevaluatedItems",
-    "not",
-    "if",
-}
+_LENGTHS = ("minLength", "maxLength")
+_UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
+_RESTATED = {*_DEPENDENCIES, *_UNEVALUATED, "patternProperties", "propertyNames", "not", "if"}
 _MAX_LOOSE_CONDITIONS = 4  # each may double the ways to write an object
 _STEPS_PER_CHARACTER, _FREE_STEPS = 2, 50_000
 
@@ -49,18 +37,11 @@ T = TypeVar("T")
 Demands = tuple[Demand, ...]
 
 
-def rewritten(schema: Json, is_strict: bool, is_pattern: Callable[[str], bool]) -> Json:
-    """Rewrites a schema so that all references lead to the root's `$defs`.
-
-    `is_pattern` tells whether llguidance takes a pattern as it is.
-    """
-    return _Rewriter(schema, is_strict, is_pattern).whole()
-
-
-class _Rewriter:
+class SchemaRewriter:
     """The rewriting of one JSON schema, within a budget of steps."""
 
     def __init__(self, root: Json, is_strict: bool, is_pattern: Callable[[str], bool]) -> None:
+        """`is_pattern` tells whether llguidance takes a pattern as it is."""
         self._root = root
         self._is_strict = is_strict
         self._passing_over = nullcontext() if is_strict else suppress(Unenforceable)
@@ -72,7 +53,8 @@ class _Rewriter:
         self._targets: list[tuple[Any, Demands]] = []
         self._numbers: dict[tuple[int, Demands], int] = {}  # of the targets, by their identity
 
-    def whole(self) -> Json:
+    def rewritten(self) -> Json:
+        """The new schema, in which all references lead to the root's `$defs`."""
         root = self._schema(self._root)
         definitions = {str(number): self._schema(*target) for number, target in enumerate(self._targets)}  # they grow
         return (root if isinstance(root, dict) else {"allOf": [root]}) | ({"$defs": definitions} if definitions else {})
@@ -119,10 +101,10 @@ class _Rewriter:
 
     def _keyword(self, own: Json, keyword: str) -> Json:
         value = own[keyword]
-        if keyword in BOUNDS:
+        if keyword in keywords.BOUNDS:
             names = type_names(own.get("type", "number"))
-            return bound(own, keyword, is_integer="number" not in names, may_narrow=self._is_strict)
-        if keyword in COUNTS:
+            return _bound(own, keyword, is_integer="number" not in names, may_narrow=self._is_strict)
+        if keyword in keywords.COUNTS:
             if not isinstance(value, int | float) or value < 0 or value % 1:
                 raise Unenforceable(f"{keyword} must be a whole number")
             return {} if keyword.startswith("max") and value >= _ENDLESS else {keyword: int(value)}
@@ -247,13 +229,13 @@ class _Rewriter:
             self._spend(len(branches))
             if all(each.keys() - {"type"} in ({"const"}, {"enum"}) for each in branches):
                 return [name for each in branches for name in self._allowed_names(each)[0] or ()], []
-        if unknown := own.keys() - {"type", "const", "enum", "pattern", "format", "minLength", "maxLength"}:
+        if unknown := own.keys() - {"type", "const", "enum", "pattern", "format", *_LENGTHS}:
             raise Unenforceable(f"propertyNames cannot hold {min(unknown)}")
         listed = [own["const"]] if "const" in own else own.get("enum")
         patterns = [_as(str, own["pattern"], "pattern")] if "pattern" in own else []
         if not patterns and str(own.get("format")) in _PATTERN_OF_FORMAT:
             patterns.append(_PATTERN_OF_FORMAT[own["format"]])
-        lengths = {k: n for keyword in COUNTS[:2] if keyword in own for k, n in self._keyword(own, keyword).items()}
+        lengths = {k: n for keyword in _LENGTHS if keyword in own for k, n in self._keyword(own, keyword).items()}
         if lengths:
             patterns.append(rf"^[\s\S]{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}$")
         return None if listed is None else list(map(str, _as(list, listed, "enum"))), patterns
@@ -295,6 +277,29 @@ class _Rewriter:
         if self._conditions > _MAX_LOOSE_CONDITIONS and not self._is_strict:
             return True
         return self._schema({"anyOf": list(branches)})
+
+
+def _bound(schema: Json, keyword: str, *, is_integer: bool, may_narrow: bool) -> Json:
+    """Brings a bound within the numbers that llguidance can spell, and never lets in one that it would keep out."""
+    value, inclusive = schema[keyword], keyword.removeprefix("exclusive").lower()
+    exclusive, sign = f"exclusive{inclusive.title()}", 1 if inclusive == "maximum" else -1
+    if isinstance(value, bool) and keyword == exclusive:
+        return {}  # draft 4 marks the other bound so
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise Unenforceable(f"{keyword} must be a number")
+    is_exclusive = keyword == exclusive or schema.get(exclusive) is True
+    most, limit = sign * value, _MAX_INTEGER if is_integer else _MAX_NUMBER
+    if most < -limit or (most > limit + 1 and not may_narrow):
+        raise Unenforceable(f"{keyword} is beyond {limit}")
+    if is_integer:
+        most = math.ceil(most) - 1 if is_exclusive else math.floor(most)
+    elif 0 < abs(most) < _MIN_FRACTION:
+        most = 0 if most > 0 else -_MIN_FRACTION
+    most = min(most, limit)
+    # llguidance reads a bound as a double. One of them rounds up to 2**63, and then comes back to what it was.
+    if float(most) > most and (sign, most) != (1, _MAX_INTEGER):
+        most = int(math.nextafter(float(most), -math.inf))
+    return {exclusive if is_exclusive and not is_integer else inclusive: sign * most}
 
 
 def _joined(plain: Json, parts: list[Json | bool]) -> Json | bool:

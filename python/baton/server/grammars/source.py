@@ -4,16 +4,13 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
-from baton.core.messages import Grammar
 from baton.parsers.calls import CallFormat, Spelling
 from baton.parsers.reasoning import CLOSE, OPEN, Thinking
+from baton.server.grammars.keywords import Json
 from baton.server.grammars.references import base_of
-
-Json = dict[str, Any]
 
 _ANY_TEXT = "/(?s:.*)/"
 _GAP = r"/\n{1,2}/?"  # what models write after their reasoning
@@ -58,8 +55,8 @@ def regex_part(regex: str) -> Json:
 
 def write_grammar(
     token_of: Callable[[str], int | None], thinking: Thinking, answer: Json | None, calls: Calls | None
-) -> Grammar:
-    """Writes the grammar of a reply, with its schemas still as the client wrote them.
+) -> str:
+    """Writes the source of a reply's grammar, with its schemas still as the client wrote them.
 
     `answer` is one of the parts above, or None for any text. `token_of` finds a marker that is a single token.
     """
@@ -73,7 +70,7 @@ def write_grammar(
     else:
         body = writer.text_then_calls(thinking, calls)
     body = writer.rule(body)
-    return Grammar(writer.source(body if thinking is Thinking.OVER else writer.after_reasoning(thinking, body, calls)))
+    return writer.source(body if thinking is Thinking.OVER else writer.after_reasoning(thinking, body, calls))
 
 
 class _GrammarWriter:
@@ -114,13 +111,11 @@ class _GrammarWriter:
         def literal(text: str) -> str:
             return self.literal(text, calls.format.markers)
 
+        def call_of(callee: CallableTool) -> str:
+            return f"{literal(spelling.before.format(name=callee.name))} {self.part(_call_part(callee, spelling))}"
+
         if (call := self._calls.get(spelling)) is None:
-            named = self.rule(
-                " | ".join(
-                    f"{literal(spelling.before.format(name=callee.name))} {self.part(_call_part(callee, spelling))}"
-                    for callee in calls.callees
-                )
-            )
+            named = self.rule(" | ".join(map(call_of, calls.callees)))
             call = self._calls[spelling] = self.rule(f"{named} {literal(spelling.after)}")
         more = f"({literal(spelling.separator)} {call})*" if calls.may_be_several else ""
         return f"{literal(spelling.opening.removeprefix(opened_by))} {call} {more} {literal(spelling.closing)}"
