@@ -40,16 +40,12 @@ class HttpLog:
             await self._app(scope, receive, note_status)
         finally:
             self._metrics.http_ended(route, method, status)
-            _log(scope, status, time.monotonic() - started_s)
+            # The path is escaped. The query is left out, as some clients put their key there.
+            host, _ = scope.get("client") or ("-", 0)
+            path, elapsed_s = scope["path"][:_LOGGED_CHARACTERS], time.monotonic() - started_s
+            HTTP_LOGGER.info("%s %s %a %d %.1f ms", host, scope["method"], path, status, elapsed_s * 1e3)
 
     def _route(self, path: str) -> str:
         if path in self._paths:
             return path
         return next((route.path_format for route in self._patterns if route.path_regex.match(path)), OTHER)
-
-
-def _log(scope: Scope, status: int, elapsed_s: float) -> None:
-    """Logs one request with its path escaped. The query is left out, as some clients put their key there."""
-    host, _ = scope.get("client") or ("-", 0)
-    path = scope["path"][:_LOGGED_CHARACTERS]
-    HTTP_LOGGER.info("%s %s %a %d %.1f ms", host, scope["method"], path, status, elapsed_s * 1e3)

@@ -27,7 +27,7 @@ from baton.core.messages import (
     total,
 )
 from baton.engine.messages import Update
-from baton.parallel.topology import ParallelRank, Topology
+from baton.parallel.topology import Topology
 from baton.server.observe.rank_metrics import RankMetrics, rank_labels
 from baton.server.observe.series import Events, Histogram, Number, Throughput, buckets
 from baton.server.types import Backend
@@ -35,7 +35,7 @@ from baton.utils.modes import Mode
 
 _LONGEST_TEXT = 256
 _ONE_RANK = Topology()
-_RANK_LABELS = rank_labels(ParallelRank())  # events are counted for the whole worker, under its first rank
+_RANK_LABELS = rank_labels(_ONE_RANK, 0)  # events are counted for the whole worker, under its first rank
 _COARSE = (1, 2, 5)
 _HISTOGRAMS = {
     "sglang:time_to_first_token_seconds": ("From arrival to the first token", buckets(1e-3, 6)),

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from baton.core.messages import Prefill, Sink, Submit
 from baton.engine.messages import Update
@@ -11,9 +10,6 @@ from baton.server.observe.logs import StatusLog, log_end, log_start, log_timelin
 from baton.server.observe.metrics import Metrics, Origin, Record
 from baton.utils.errors import StartupError
 from baton.utils.logs import LogArgs
-
-if TYPE_CHECKING:
-    from baton.server.observe.tracing import Tracer
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,15 @@ class Observer:
         self.metrics = metrics
         self._options = options
         self._status = StatusLog(options.status_steps)
-        self._tracer = None if options.otlp_endpoint is None else _start_tracer(options.otlp_endpoint, metrics)
+        self._tracer = None
+        if options.otlp_endpoint is not None:
+            try:
+                from baton.server.observe.tracing import Tracer
+
+                self._tracer = Tracer(options.otlp_endpoint, metrics)
+            except ImportError as error:
+                message = f"--enable-trace needs the `tracing` extra: install baton-llm[tracing] ({error})."
+                raise StartupError(message) from None
 
     def watch(self, request: Submit | Prefill, origin: Origin, sink: Sink) -> Sink:
         on_end: list[Callable[[Record], None]] = []
@@ -58,12 +62,3 @@ class Observer:
     def close(self) -> None:
         if self._tracer is not None:
             self._tracer.close()
-
-
-def _start_tracer(endpoint: str, metrics: Metrics) -> "Tracer":
-    try:
-        from baton.server.observe.tracing import Tracer
-
-        return Tracer(endpoint, metrics)
-    except ImportError as error:
-        raise StartupError(f"--enable-trace needs the `tracing` extra: install baton-llm[tracing] ({error}).") from None

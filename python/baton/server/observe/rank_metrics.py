@@ -1,22 +1,20 @@
 """The series that are read at each scrape from what the engine last said of its ranks."""
 
 from collections.abc import Iterator
-from itertools import chain
 
 from prometheus_client.metrics_core import Metric
 
 from baton.core.messages import Counters, Load, RankReport
 from baton.engine.messages import Update
 from baton.parallel.topology import ParallelRank, Topology
-from baton.server.observe.series import Labels, MetricSample, Throughput, families
+from baton.server.observe.series import Labels, Table, Throughput, families
 from baton.server.types import Backend
 
-Table = dict[str, tuple[str, float]]  # name: (help, value)
 
-
-def rank_labels(place: ParallelRank) -> Labels:
-    tp_rank = place.rank % place.topology.tp
-    return {"tp_rank": str(tp_rank), "pp_rank": str(place.stage), "moe_ep_rank": str(place.experts.index)}
+def rank_labels(topology: Topology, rank: int) -> Labels:
+    position = ParallelRank(topology, rank)
+    stage, experts = position.stage, position.experts
+    return {"tp_rank": str(rank % topology.tp), "pp_rank": str(stage), "moe_ep_rank": str(experts.index)}
 
 
 class RankMetrics:
@@ -38,44 +36,28 @@ class RankMetrics:
         self._reports |= {report.rank: report for report in update.ranks}
 
     def collect(self) -> Iterator[Metric]:
-        return families(chain(self._scheduler_samples(), self._dispatch_samples()), self._labels)
+        return families(self._tables(), self._labels)
 
-    def _scheduler_samples(self) -> Iterator[MetricSample]:
+    def _tables(self) -> Iterator[tuple[Labels, Table]]:
         columns = zip(self._dp_labels, self._backend.loads, self._counters, self._throughput.tokens_per_s, strict=True)
         for labels, load, counters, tokens_per_s in columns:
-            yield from _samples(
-                _gauges(load, tokens_per_s, self._throughput.cache_hit_rate) | _totals(counters), labels
-            )
-            for mode, tokens in {
-                "prefill_compute": counters.prefill_tokens,
-                "prefill_cache": counters.cached_tokens,
-                "decode": counters.decode_tokens,
-            }.items():
-                yield MetricSample(
-                    "sglang:realtime_tokens_total",
-                    "Tokens prefilled, cached or decoded",
-                    labels | {"mode": mode},
-                    tokens,
-                )
-
-    def _dispatch_samples(self) -> Iterator[MetricSample]:
+            yield labels, _gauges(load, tokens_per_s, self._throughput.cache_hit_rate) | _totals(counters)
+            prefilled = {"prefill_compute": counters.prefill_tokens, "prefill_cache": counters.cached_tokens}
+            for mode, tokens in (prefilled | {"decode": counters.decode_tokens}).items():
+                help = "Tokens prefilled, cached or decoded"
+                yield labels | {"mode": mode}, {"sglang:realtime_tokens_total": (help, tokens)}
         for rank, report in sorted(self._reports.items()):
-            place = ParallelRank(self._topology, rank)
-            labels = rank_labels(place) | {"dp_rank": str(place.dp_rank)}
-            yield from _samples(_dispatch_totals(report), labels)
+            labels = rank_labels(self._topology, rank) | {"dp_rank": str(ParallelRank(self._topology, rank).dp_rank)}
+            yield labels, _dispatch_totals(report)
             for expert, tokens in enumerate(report.expert_tokens, report.first_expert):
                 help = "Tokens sent to an expert, over this rank's layers"
-                yield MetricSample("baton:expert_tokens_total", help, labels | {"expert": str(expert)}, tokens)
+                yield labels | {"expert": str(expert)}, {"baton:expert_tokens_total": (help, tokens)}
 
 
 def _dp_labels(topology: Topology, dp_rank: int) -> Labels:
     """The labels of a DP rank. As in SGLang they are its first rank's, with `dp_rank` only if there are others."""
-    labels = rank_labels(ParallelRank(topology, topology.members(dp_rank)[0]))
+    labels = rank_labels(topology, topology.members(dp_rank)[0])
     return labels | {"dp_rank": str(dp_rank)} if topology.dp_ranks > 1 else labels
-
-
-def _samples(table: Table, labels: Labels) -> Iterator[MetricSample]:
-    return (MetricSample(name, help, labels, value) for name, (help, value) in table.items())
 
 
 def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
@@ -107,6 +89,7 @@ def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
 
 def _totals(counters: Counters) -> Table:
     accept_length = 1 + counters.accepted_drafts / counters.verifications if counters.verifications else 0
+    drops = counters.optimistic_drops
     return {
         "sglang:spec_accept_length": ("Tokens gained by a verification of drafts, since the start", accept_length),
         "baton:draft_verifications_total": ("Steps of one sample that verified drafts", counters.verifications),
@@ -114,10 +97,7 @@ def _totals(counters: Counters) -> Table:
         "baton:non_finite_requests_total": ("Requests that met NaN or infinity", counters.non_finite_requests),
         "sglang:num_retracted_requests_total": ("Requests that were preempted", counters.retractions),
         "sglang:evicted_tokens_total": ("Tokens evicted from the prefix cache", counters.evicted_tokens),
-        "sglang:num_prefill_retries_total": (
-            "Optimistic prefills preempted by other prompts",
-            counters.optimistic_drops,
-        ),
+        "sglang:num_prefill_retries_total": ("Optimistic prefills preempted by other prompts", drops),
         "baton:steps_total": ("Steps planned", counters.steps),
         "baton:graph_steps_total": ("Steps that replayed a CUDA graph", counters.graph_steps),
     }

@@ -7,26 +7,17 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import NamedTuple
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 Labels = dict[str, str]
+Table = dict[str, tuple[str, float]]  # name: (help, value)
 _Key = tuple[tuple[str, str], ...]
 
 _WINDOW_S = 5
-
-
-class MetricSample(NamedTuple):
-    """One value of a counter, if its name ends in `_total`, and else of a gauge."""
-
-    name: str
-    help: str
-    labels: Labels
-    value: float
 
 
 class Number:
@@ -61,14 +52,16 @@ def buckets(lowest: float, decades: int, steps: Sequence[float] = (1, 1.5, 2, 3,
     return [float(f"{lowest * step * 10**decade:.3g}") for decade in range(decades) for step in steps]
 
 
-def families(samples: Iterator[MetricSample], common: Labels) -> Iterator[Metric]:
+def families(tables: Iterable[tuple[Labels, Table]], common: Labels) -> Iterator[Metric]:
+    """Groups values by name. One whose name ends in `_total` is a counter, and any other is a gauge."""
     found: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-    for sample in samples:
-        labels = common | sample.labels
-        if sample.name not in found:
-            kind = CounterMetricFamily if sample.name.endswith("_total") else GaugeMetricFamily
-            found[sample.name] = kind(sample.name, sample.help, labels=list(labels))
-        found[sample.name].add_metric(list(labels.values()), sample.value)
+    for own, table in tables:
+        labels = common | own
+        for name, (help, value) in table.items():
+            if name not in found:
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                found[name] = kind(name, help, labels=list(labels))
+            found[name].add_metric(list(labels.values()), value)
     yield from found.values()
 
 
@@ -96,12 +89,10 @@ class Events:
         return known.get(key) or known.setdefault(key, Histogram(self._bounds[name]))
 
     def collect(self) -> Iterator[Metric]:
-        yield from families(self._number_samples(), self._labels)
+        for name, numbers in self._numbers.items():
+            tables = ((dict(key), {name: (self._helps[name], number.value)}) for key, number in numbers.items())
+            yield from families(tables, self._labels)
         yield from (self._histogram_family(name) for name, known in self._histograms.items() if known)
-
-    def _number_samples(self) -> Iterator[MetricSample]:
-        for name, known in self._numbers.items():
-            yield from (MetricSample(name, self._helps[name], dict(key), number.value) for key, number in known.items())
 
     def _histogram_family(self, name: str) -> Metric:
         known, bounds = self._histograms[name], [*map(str, self._bounds[name]), "+Inf"]

@@ -56,7 +56,11 @@ class Tracer:
 
     def __init__(self, endpoint: str, metrics: Metrics) -> None:
         self._exporter = _exporter(endpoint)
-        self._spans = _SpanMaker(metrics.model_name, metrics.mode)
+        self._model_name = metrics.model_name
+        self._mode = metrics.mode
+        service = os.environ.get("OTEL_SERVICE_NAME") or f"baton-{metrics.mode}"
+        provider = TracerProvider(resource=Resource.create({"service.name": service}), shutdown_on_exit=False)
+        self._tracer = provider.get_tracer("baton", __version__)
         # One for each thread that counts.
         self._overflowed = metrics.series("baton:dropped_traces_total", cause="queue_full")
         self._undelivered = metrics.series("baton:dropped_traces_total", cause="export_failed")
@@ -67,10 +71,9 @@ class Tracer:
         self._thread.start()
 
     def send(self, origin: Origin, record: Record) -> None:
+        ended = _Ended(clipped(origin.rid), clipped(origin.traceparent or ""), record, time.time_ns())
         try:
-            self._queue.put_nowait(
-                _Ended(clipped(origin.rid), clipped(origin.traceparent or ""), record, time.time_ns())
-            )
+            self._queue.put_nowait(ended)
         except queue.Full:
             self._overflowed.inc()
 
@@ -90,7 +93,7 @@ class Tracer:
             self._export([ended for ended in batch if ended is not None])
 
     def _export(self, batch: list[_Ended]) -> None:
-        traces = [spans for ended in batch if (spans := self._spans.of(ended))]
+        traces = [spans for ended in batch if (spans := self._spans(ended))]
         if not traces:
             return
         has_failed = self._exporter.export([span for spans in traces for span in spans]) != SpanExportResult.SUCCESS
@@ -101,34 +104,7 @@ class Tracer:
             logger.info("The collector takes spans again")
         self._is_failing = has_failed
 
-
-def _exporter(endpoint: str) -> SpanExporter:
-    logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)  # it would tell of every retry
-    if re.fullmatch(r"https?://[^/\s]+\S*", endpoint):
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
-
-        with suppress(ValueError):
-            url = urlsplit(endpoint)
-            return HttpExporter(endpoint if url.path.strip("/") else url._replace(path="/v1/traces").geturl())
-    elif re.fullmatch(r"[^/\s]+:\d{1,5}", endpoint):
-        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # a front end forks only to exec
-        from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
-
-        return GrpcExporter(f"http://{endpoint}")  # which means without TLS
-    raise StartupError("--otlp-traces-endpoint takes HOST:PORT for gRPC, or an http or https URL.")
-
-
-class _SpanMaker:
-    """The builder of a request's spans from its record."""
-
-    def __init__(self, model_name: str, mode: Mode) -> None:
-        self._model_name = model_name
-        self._mode = mode
-        service = os.environ.get("OTEL_SERVICE_NAME") or f"baton-{mode}"
-        provider = TracerProvider(resource=Resource.create({"service.name": service}), shutdown_on_exit=False)
-        self._tracer = provider.get_tracer("baton", __version__)
-
-    def of(self, ended: _Ended) -> list[ReadableSpan]:
+    def _spans(self, ended: _Ended) -> list[ReadableSpan]:
         """The request's spans, or none if it is not sampled. A malformed traceparent is as good as none."""
         record = ended.record
         caller = TraceContextTextMapPropagator().extract({"traceparent": ended.traceparent}, Context())
@@ -168,3 +144,19 @@ class _SpanMaker:
             yield child(period.activity.value, period.start_s, period.end_s, attributes)
         if record.first_token_s is not None:
             yield child("decode", record.first_token_s, record.end_s, here)
+
+
+def _exporter(endpoint: str) -> SpanExporter:
+    logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)  # it would tell of every retry
+    if re.fullmatch(r"https?://[^/\s]+\S*", endpoint):
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
+
+        with suppress(ValueError):
+            url = urlsplit(endpoint)
+            return HttpExporter(endpoint if url.path.strip("/") else url._replace(path="/v1/traces").geturl())
+    elif re.fullmatch(r"[^/\s]+:\d{1,5}", endpoint):
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # a front end forks only to exec
+        from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
+
+        return GrpcExporter(f"http://{endpoint}")  # which means without TLS
+    raise StartupError("--otlp-traces-endpoint takes HOST:PORT for gRPC, or an http or https URL.")
