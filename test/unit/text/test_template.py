@@ -52,12 +52,7 @@ def test_renders_as_transformers_does(byte_level_folder, source):
 
 @pytest.mark.parametrize(
     ("shown", "content"),
-    [
-        ("m.content", " It is "),
-        ("m.content | trim", " It is "),
-        ("m.content", ""),
-        ("m.content | map(attribute='text') | join", [{"text": "It "}, {"text": "is "}, {"type": "image"}]),
-    ],
+    [("m.content", " It is "), ("m.content | trim", " It is "), ("m.content", "")],
 )
 def test_continues_the_final_message_as_transformers_does(byte_level_folder, shown, content):
     source = "{% for m in messages %}[{{ " + shown + " }}]{% endfor %}{{ '>' if add_generation_prompt }}"

@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from enum import Flag, StrEnum, auto
-from functools import partial
 from hashlib import blake2s
 from itertools import groupby
 from typing import Any
@@ -292,7 +291,8 @@ class _Marks:
     def in_documents(self, documents: list[Json] | None) -> list[Json] | None:
         if not documents:
             return documents
-        return list(map(partial(_in_texts, mark=self._new(_Lost.DOCUMENTS)), documents))
+        mark = self._new(_Lost.DOCUMENTS)
+        return [_in_texts(document, mark) for document in documents]
 
     def _in_call(self, call: Json) -> Json:
         """Marks a call, which counts as shown if either its name or its arguments are."""

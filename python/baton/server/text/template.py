@@ -39,12 +39,17 @@ class ChatTemplate:
 
         `continue_final_message` ends the prompt inside the last message, and overrules `add_generation_prompt`.
         """
-        template = self._choose(with_tools=tools is not None)
+        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
+        if (template := self._templates.get(name)) is None:
+            reason = "This model has no default chat template; use /v1/completions, or start with --chat-template."
+            raise RequestError(reason, param="messages")
         if not messages:
             raise RequestError("A chat needs at least one message.", param="messages")
         messages = [_tidy(message) for message in messages]
         if continue_final_message:
-            messages[-1]["content"] = _mark_end(messages[-1].get("content"))
+            if not isinstance(messages[-1].get("content"), str):
+                raise RequestError("The final message has no text to continue.", param="continue_final_message")
+            messages[-1]["content"] += f"{_CUT_MARK} "  # the space survives only if the template does not trim messages
         arguments = {
             "messages": messages,
             "tools": tools,
@@ -59,15 +64,6 @@ class ChatTemplate:
             reason = str(error) or type(error).__name__
             raise RequestError(f"The chat template refused these messages: {reason}", param="messages") from error
         return _cut_at_mark(prompt) if continue_final_message else prompt
-
-    def _choose(self, *, with_tools: bool) -> jinja2.Template:
-        name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
-        if name not in self._templates:
-            raise RequestError(
-                "This model has no default chat template; use /v1/completions, or start with --chat-template.",
-                param="messages",
-            )
-        return self._templates[name]
 
 
 class _Arguments(dict[str, Any]):
@@ -94,17 +90,6 @@ def _tidy(message: dict[str, Any]) -> dict[str, Any]:
     if reasoning := [tidied[key] for key in REASONING_KEYS if key in tidied]:
         return {"thinking": reasoning[0]} | tidied | {"reasoning_content": reasoning[0]}
     return tidied
-
-
-def _mark_end(content: Any) -> Any:
-    # The space after the mark survives only if the template does not trim messages.
-    if isinstance(content, str):
-        return f"{content}{_CUT_MARK} "
-    if isinstance(content, list):
-        for index, part in reversed(list(enumerate(content))):
-            if isinstance(part, dict) and "text" in part:
-                return [*content[:index], part | {"text": _mark_end(part["text"])}, *content[index + 1 :]]
-    raise RequestError("The final message has no text to continue.", param="continue_final_message")
 
 
 def _cut_at_mark(prompt: str) -> str:
