@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from pydantic import AfterValidator, Field
 
 from baton.disaggregation.identity import fingerprint
+from baton.engine.client import EngineClient
 from baton.models.config import read_config
 from baton.models.loader.source import locate
 from baton.server.api.parsing import Items, Json, Objects, Schema
 from baton.server.local import LocalWorker
 from baton.utils import admin_messages
+from baton.utils.admin_messages import FromDisk, FromGroup
 from baton.utils.errors import RequestError, StartupError, differences
 from baton.utils.net import canonical_host
 
@@ -67,17 +69,10 @@ class _WeightChange(TrainerBody):
     abort_all_requests: bool = False
     keep_pause: bool = False
 
-    async def _change(
-        self,
-        worker: LocalWorker,
-        source: admin_messages.FromDisk | admin_messages.FromGroup | None,
-        version: str | None,
-    ) -> Json:
-        await worker.engine.call_admin(
-            admin_messages.ChangeWeights(source, version, self.abort_all_requests, self.keep_pause)
-        )
-        message = f"The weights are now {worker.engine.weights}."
-        return {"success": True, "message": message, "num_paused_requests": worker.engine.load.paused}
+    async def _change(self, engine: EngineClient, source: FromDisk | FromGroup | None, version: str | None) -> Json:
+        await engine.call_admin(admin_messages.ChangeWeights(source, version, self.abort_all_requests, self.keep_pause))
+        message = f"The weights are now {engine.weights}."
+        return {"success": True, "message": message, "num_paused_requests": engine.load.paused}
 
 
 class UpdateFromDisk(_WeightChange):
@@ -92,7 +87,7 @@ class UpdateFromDisk(_WeightChange):
             folder = await asyncio.to_thread(self._locate, worker)
         except (StartupError, OSError) as error:
             raise RequestError(str(error), param="model_path") from None
-        reply = await self._change(worker, admin_messages.FromDisk(str(folder.absolute())), self.weight_version)
+        reply = await self._change(worker.engine, FromDisk(str(folder.absolute())), self.weight_version)
         worker.frontend.card = replace(worker.frontend.card, model_path=self.model_path)
         return reply
 
@@ -117,12 +112,12 @@ class UpdateFromGroup(_WeightChange):
 
     async def apply(self, worker: LocalWorker) -> Json:
         try:
-            source = admin_messages.FromGroup(self.group_name, self._tensors())
+            source = FromGroup(self.group_name, self._tensors())
         except RequestError:
             # Otherwise the next update would receive this one's broadcasts.
             await worker.engine.call_admin(admin_messages.LeaveGroup(self.group_name))
             raise
-        return await self._change(worker, source, self.weight_version)
+        return await self._change(worker.engine, source, self.weight_version)
 
     def _tensors(self) -> tuple[admin_messages.TensorSpec, ...]:
         dtypes = [dtype.removeprefix("torch.") for dtype in self.dtypes]
@@ -143,7 +138,7 @@ class RenameWeights(_WeightChange):
     new_version: Name
 
     async def apply(self, worker: LocalWorker) -> Json:
-        return await self._change(worker, None, self.new_version) | {"new_version": self.new_version}
+        return await self._change(worker.engine, None, self.new_version) | {"new_version": self.new_version}
 
 
 class JoinGroupBody(TrainerBody):
@@ -160,11 +155,10 @@ class JoinGroupBody(TrainerBody):
 
     async def apply(self, worker: LocalWorker) -> Json:
         if self.pp_rank is not None and worker.settings["pp_size"] > 1:
-            raise RequestError(
-                "Baton has no group for one stage: all ranks join, and get all tensors.", param="pp_rank"
-            )
-        place = self.master_address, self.master_port, self.rank_offset, self.world_size
-        await worker.engine.call_admin(admin_messages.JoinGroup(self.group_name, *place, self.backend, self.timeout))
+            message = "Baton has no group for one stage: all ranks join, and get all tensors."
+            raise RequestError(message, param="pp_rank")
+        group = self.master_address, self.master_port, self.rank_offset, self.world_size
+        await worker.engine.call_admin(admin_messages.JoinGroup(self.group_name, *group, self.backend, self.timeout))
         return {"success": True, "message": "Every rank has joined the group."}
 
 

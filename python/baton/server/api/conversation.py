@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag, model_validator
 
@@ -147,13 +147,20 @@ def _refuse_unsupported(extra: Json, param: str) -> None:
         raise unsupported(f"{param}.tools", "tools inside a message")
 
 
-def _nested(fields: Any, key: str) -> Any:
-    """Moves the fields that belong under `key` there, since clients also write them beside it."""
-    if not isinstance(fields, dict):
-        return fields
-    outer = {name: value for name, value in fields.items() if name not in ("type", key) and value is not None}
-    inner = {} if fields.get(key) is None and outer else fields.get(key)
-    return fields | {key: outer | inner} if isinstance(inner, dict) else fields
+class _Nesting(Schema):
+    """An object whose fields, but for its type, belong under one key. Clients also write them beside it."""
+
+    inner_key: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        key = cls.inner_key
+        outer = {name: value for name, value in fields.items() if name not in ("type", key) and value is not None}
+        inner = {} if fields.get(key) is None and outer else fields.get(key)
+        return fields | {key: outer | inner} if isinstance(inner, dict) else fields
 
 
 class Function(Schema):
@@ -175,15 +182,11 @@ class Function(Schema):
         return CallableTool(self.name, ({"additionalProperties": False} if takes_none else {}) | schema, self.strict)
 
 
-class _AboutFunction(Schema):
+class _AboutFunction(_Nesting):
     """An object of the type `function`, whose fields may be nested under that key or not."""
 
+    inner_key = "function"
     type: Literal["function"] = "function"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _nest(cls, fields: Any) -> Any:
-        return _nested(fields, "function")
 
 
 class Tool(_AboutFunction):
@@ -211,16 +214,12 @@ class AllowedTools(Schema):
     tools: Items[NamedChoice] = Field(max_length=MAX_TOOLS)
 
 
-class AllowedChoice(Schema):
+class AllowedChoice(_Nesting):
     """A `tool_choice` that allows only some of the tools."""
 
+    inner_key = "allowed_tools"
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
-
-    @model_validator(mode="before")
-    @classmethod
-    def _nest(cls, fields: Any) -> Any:
-        return _nested(fields, "allowed_tools")
 
 
 def _kind_of_choice(choice: Any) -> str:

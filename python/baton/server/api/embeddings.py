@@ -38,19 +38,16 @@ class EmbeddingRequest(ModelRequest, PromptFields):
 
     async def admitted_jobs(self, frontend: Frontend) -> list[Job]:
         with self.in_own_words():
-            jobs = await self._jobs(frontend)
+            size = frontend.card.embedding_size or 0
+            if self.dimensions is not None and self.dimensions > size:
+                raise RequestError(f"dimensions must be at most {size}, not {self.dimensions}.", param="dimensions")
+            prompts = as_batch(self.prompts(), MAX_INPUTS)
+            for index, prompt in enumerate(prompts):
+                if not prompt:  # checked as text, since a tokenizer may add tokens of its own
+                    raise RequestError(f"Input {index} is empty.")
+            jobs = [Job(prompt, _ONE_STEP, ignore_eos=True) for prompt in await self.token_ids(frontend, prompts, 1)]
             await self.admit(frontend, self.request_id(), jobs)
         return jobs
-
-    async def _jobs(self, frontend: Frontend) -> list[Job]:
-        size = frontend.card.embedding_size or 0
-        if self.dimensions is not None and self.dimensions > size:
-            raise RequestError(f"dimensions must be at most {size}, not {self.dimensions}.", param="dimensions")
-        prompts = as_batch(self.prompts(), MAX_INPUTS)
-        for index, prompt in enumerate(prompts):
-            if not prompt:  # checked as text, since a tokenizer may add tokens of its own
-                raise RequestError(f"Input {index} is empty.")
-        return [Job(prompt, _ONE_STEP, ignore_eos=True) for prompt in await self.token_ids(frontend, prompts, 1)]
 
 
 class OpenAIEmbeddingRequest(EmbeddingRequest):
@@ -76,6 +73,7 @@ class OpenAIEmbeddingReply(Reply):
     def __init__(self, frontend: Frontend, jobs: list[Job], request: OpenAIEmbeddingRequest) -> None:
         super().__init__(frontend, jobs)
         self._request = request
+        self._model_name = frontend.card.served_model_name
 
     def body(self) -> Json:
         _check_whole(self.samples)
@@ -84,7 +82,7 @@ class OpenAIEmbeddingReply(Reply):
         return {
             "object": "list",
             "data": self.each(lambda s: {"object": "embedding", "index": s.index, "embedding": self._encoded(s)}),
-            "model": self.frontend.card.served_model_name,
+            "model": self._model_name,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": cached},
         }
 

@@ -21,7 +21,7 @@ _OPTIONAL_TEXT = {"type": ["string", "null"]}
 _REPLIES = {
     "application/json": {"type": ["object", "array"]},
     "text/event-stream": {
-        "description": "With `stream`: a `data:` line of JSON for each event or Error, and then `data: [DONE]`.",
+        "description": "With `stream`: a `data:` line of JSON for each event or Error, and then `data: [DONE]`."
     },
 }
 _ERRORS = {

@@ -34,161 +34,127 @@ def _is_disabled(settings: Any) -> bool:
 
 
 class Feature(NamedTuple):
-    """An unsupported feature, and the test of whether a field's value asks for it."""
+    """An unsupported feature, the fields that may ask for it, and the test of whether a field's value does."""
 
     name: str
+    fields: str  # separated by spaces
     is_requested: Callable[[Any, Json], bool] = _is_set  # given the field's value, and the fields beside it
 
 
-UNSUPPORTED = {
-    "image_data": Feature("image input"),
-    "video_data": Feature("video input"),
-    "audio_data": Feature("audio input"),
-    "input_embeds": Feature("input as embeddings"),
-    **dict.fromkeys(
-        ("prompt_embeds", "embed_overrides", "positional_embed_overrides"), Feature("input as embeddings", _is_filled)
+def _by_field(*features: Feature) -> dict[str, Feature]:
+    return {field: feature for feature in features for field in feature.fields.split()}
+
+
+UNSUPPORTED = _by_field(
+    Feature("image input", "image_data"),
+    Feature("video input", "video_data"),
+    Feature("audio input", "audio_data"),
+    Feature("input as embeddings", "input_embeds"),
+    Feature("input as embeddings", "prompt_embeds embed_overrides positional_embed_overrides", _is_filled),
+    Feature("scoring pairs of texts", "is_cross_encoder_request"),
+    Feature("audio output", "audio"),
+    Feature("output other than text", "modalities", _is_not([], ["text"])),
+    Feature("LoRA", "lora_path lora_id"),
+    Feature("structural tags", "structural_tag"),
+    Feature(
+        "vLLM's form of constraints",
+        "guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern guided_decoding_backend "
+        "structured_outputs",
     ),
-    "is_cross_encoder_request": Feature("scoring pairs of texts"),
-    "audio": Feature("audio output"),
-    "modalities": Feature("output other than text", _is_not([], ["text"])),
-    "lora_path": Feature("LoRA"),
-    "lora_id": Feature("LoRA"),
-    "structural_tag": Feature("structural tags"),
-    **dict.fromkeys(
-        (
-            "guided_json",
-            "guided_regex",
-            "guided_choice",
-            "guided_grammar",
-            "guided_whitespace_pattern",
-            "guided_decoding_backend",
-            "structured_outputs",
-        ),
-        Feature("vLLM's form of constraints"),
+    Feature("llama.cpp's name for ebnf", "grammar", _is_filled),
+    Feature("the older form of tools", "functions", _unless_none("function_call")),
+    Feature("the older form of tools", "function_call", _is_not("none", "auto")),
+    Feature("web search", "web_search_options"),
+    Feature("picking the best samples", "best_of", lambda value, fields: value not in (1, fields.get("n"))),
+    Feature("filling in the middle", "suffix"),
+    Feature("stopping at a regular expression", "stop_regex"),
+    Feature("a chat template in the request", "chat_template"),
+    Feature("a custom logit processor", "custom_logit_processor"),
+    Feature("a custom logit processor", "custom_params vllm_xargs", _is_filled),
+    Feature("continuing from an earlier request", "session_params", _is_filled),
+    Feature("a list of allowed tokens", "allowed_token_ids", _is_filled),
+    Feature("a list of forbidden words", "bad_words"),
+    Feature("beam search", "use_beam_search early_stopping"),
+    Feature("beam search", "beam_width length_penalty", _is_not(1)),
+    Feature("another kind of sampling", "typical_p tfs_z", _is_not(1)),
+    Feature("another kind of sampling", "top_a mirostat"),
+    Feature("llama.cpp's name for repetition_penalty", "repeat_penalty", _is_not(1)),
+    Feature("stopping at repetitions", "repetition_detection", _is_filled),
+    Feature(THINKING_BUDGET, "thinking_token_budget max_thinking_tokens", _is_not(-1)),
+    Feature("thinking that the prompt has not opened", "require_reasoning"),
+    Feature("a longer or shorter answer", "verbosity", _is_not("", "medium")),
+    Feature("moderation", "moderation", _is_filled),
+    Feature("a watermark", "watermarking"),
+    Feature("a watermark", "watermark", lambda value, fields: bool(value) and not _is_disabled(value)),
+    Feature("a named task", "task"),
+    Feature("attention in both directions", "bidir_prefix_len", _is_not(-1, [])),
+    Feature(
+        "scoring parts of a prompt",
+        "decision_layout multi_item_delimiter_indices token_indices_to_pool token_ids_logprob_rows",
+        _is_filled,
     ),
-    "grammar": Feature("llama.cpp's name for ebnf", _is_filled),
-    "functions": Feature("the older form of tools", _unless_none("function_call")),
-    "function_call": Feature("the older form of tools", _is_not("none", "auto")),
-    "web_search_options": Feature("web search"),
-    "best_of": Feature("picking the best samples", lambda value, fields: value not in (1, fields.get("n"))),
-    "suffix": Feature("filling in the middle"),
-    "stop_regex": Feature("stopping at a regular expression"),
-    "chat_template": Feature("a chat template in the request"),
-    "custom_logit_processor": Feature("a custom logit processor"),
-    "custom_params": Feature("a custom logit processor", _is_filled),
-    "session_params": Feature("continuing from an earlier request", _is_filled),
-    "vllm_xargs": Feature("a custom logit processor", _is_filled),
-    "allowed_token_ids": Feature("a list of allowed tokens", _is_filled),
-    "bad_words": Feature("a list of forbidden words"),
-    **dict.fromkeys(("use_beam_search", "early_stopping"), Feature("beam search")),
-    **dict.fromkeys(("beam_width", "length_penalty"), Feature("beam search", _is_not(1))),
-    **dict.fromkeys(("typical_p", "tfs_z"), Feature("another kind of sampling", _is_not(1))),
-    **dict.fromkeys(("top_a", "mirostat"), Feature("another kind of sampling")),
-    "repeat_penalty": Feature("llama.cpp's name for repetition_penalty", _is_not(1)),
-    "repetition_detection": Feature("stopping at repetitions", _is_filled),
-    **dict.fromkeys(("thinking_token_budget", "max_thinking_tokens"), Feature(THINKING_BUDGET, _is_not(-1))),
-    "require_reasoning": Feature("thinking that the prompt has not opened"),
-    "verbosity": Feature("a longer or shorter answer", _is_not("", "medium")),
-    "moderation": Feature("moderation", _is_filled),
-    "watermarking": Feature("a watermark"),
-    "watermark": Feature("a watermark", lambda value, fields: bool(value) and not _is_disabled(value)),
-    "task": Feature("a named task"),
-    "bidir_prefix_len": Feature("attention in both directions", _is_not(-1, [])),
-    **dict.fromkeys(
-        ("decision_layout", "multi_item_delimiter_indices", "token_indices_to_pool", "token_ids_logprob_rows"),
-        Feature("scoring parts of a prompt", _is_filled),
+    Feature("embeddings in another type than float32", "embed_dtype", _is_not("float32")),
+    Feature("embeddings in big-endian order", "endianness", _is_not("native", "little")),
+    Feature("embeddings that are not of unit length", "normalize use_activation", _is_not(True)),
+    Feature("padded prompts", "padding", _is_not("do_not_pad", False)),
+    Feature("SGLang's form of truncation", "embedding_truncate", _is_not("NONE")),
+    Feature("SGLang's form of truncation", "embedding_max_tokens"),
+    Feature("SGLang's name for add_special_tokens", "embedding_add_special_tokens", _is_not(True)),
+    Feature("vLLM's form of a prompt's logprobs", "prompt_logprobs", lambda value, fields: value is not False),
+    Feature("vLLM's form of chosen logprobs", "logprob_token_ids", _is_filled),
+    Feature("logprobs after truncation", "sampling_logprobs_mode", _is_not("selected")),
+    Feature(
+        "more in the reply",
+        "return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask return_flat_raw_top_logprobs "
+        "return_indexer_topk return_input_ids_in_sglext return_meta_info return_output_ids_in_sglext "
+        "return_prompt_text return_sampling_mask return_spec_tokens_details return_token_offsets return_token_strs "
+        "return_tokens_as_token_ids return_weight_versions",
     ),
-    "embed_dtype": Feature("embeddings in another type than float32", _is_not("float32")),
-    "endianness": Feature("embeddings in big-endian order", _is_not("native", "little")),
-    **dict.fromkeys(("normalize", "use_activation"), Feature("embeddings that are not of unit length", _is_not(True))),
-    "padding": Feature("padded prompts", _is_not("do_not_pad", False)),
-    "embedding_truncate": Feature("SGLang's form of truncation", _is_not("NONE")),
-    "embedding_max_tokens": Feature("SGLang's form of truncation"),
-    "embedding_add_special_tokens": Feature("SGLang's name for add_special_tokens", _is_not(True)),
-    "prompt_logprobs": Feature("vLLM's form of a prompt's logprobs", lambda value, fields: value is not False),
-    "logprob_token_ids": Feature("vLLM's form of chosen logprobs", _is_filled),
-    "sampling_logprobs_mode": Feature("logprobs after truncation", _is_not("selected")),
-    **dict.fromkeys(
-        (
-            "return_flat_raw_output_top_logprobs",
-            "return_flat_raw_sampling_mask",
-            "return_flat_raw_top_logprobs",
-            "return_indexer_topk",
-            "return_input_ids_in_sglext",
-            "return_meta_info",
-            "return_output_ids_in_sglext",
-            "return_prompt_text",
-            "return_sampling_mask",
-            "return_spec_tokens_details",
-            "return_token_offsets",
-            "return_token_strs",
-            "return_tokens_as_token_ids",
-            "return_weight_versions",
-        ),
-        Feature("more in the reply"),
-    ),
-    "return_pooled_hidden_states": Feature("returning hidden states"),
-    "return_hidden_states": Feature("returning hidden states"),
-    "return_routed_experts": Feature("returning routed experts"),
-    "return_entropy": Feature("returning entropy"),
-}
+    Feature("returning hidden states", "return_hidden_states return_pooled_hidden_states"),
+    Feature("returning routed experts", "return_routed_experts"),
+    Feature("returning entropy", "return_entropy"),
+)
 # Supported where a request declares them, and easily put somewhere else.
-_MISPLACED = {
-    "response_format": Feature("a response format outside OpenAI's routes", _is_not({}, {"type": "text"})),
-    **dict.fromkeys(("json_schema", "regex", "ebnf"), Feature("a constraint outside the sampling parameters")),
-    "tools": Feature("tool calling outside a chat", _unless_none("tool_choice")),
-    "tool_choice": Feature("tool calling outside a chat", _is_not("none", "auto")),
-    **dict.fromkeys(("messages", "documents"), Feature("a chat on this route", _is_filled)),
-    "add_special_tokens": Feature("a text without its special tokens on this route", _is_not(True)),
-    "truncate_prompt_tokens": Feature("truncation on this route", _is_not()),
-    "echo": Feature("an echo of the prompt on this route"),
-    "top_logprobs": Feature("a chat's form of logprobs on this route"),
-    "return_prompt_token_ids": Feature("the prompt's tokens on this route"),
-}
+_MISPLACED = _by_field(
+    Feature("a response format outside OpenAI's routes", "response_format", _is_not({}, {"type": "text"})),
+    Feature("a constraint outside the sampling parameters", "json_schema regex ebnf"),
+    Feature("tool calling outside a chat", "tools", _unless_none("tool_choice")),
+    Feature("tool calling outside a chat", "tool_choice", _is_not("none", "auto")),
+    Feature("a chat on this route", "messages documents", _is_filled),
+    Feature("a text without its special tokens on this route", "add_special_tokens", _is_not(True)),
+    Feature("truncation on this route", "truncate_prompt_tokens", _is_not()),
+    Feature("an echo of the prompt on this route", "echo"),
+    Feature("a chat's form of logprobs on this route", "top_logprobs"),
+    Feature("the prompt's tokens on this route", "return_prompt_token_ids"),
+)
 _OUTSIDE = "a sampling parameter outside sampling_params"
-FOREIGN_TO_GENERATE = {
-    **dict.fromkeys(
-        (
-            "max_new_tokens",
-            "max_tokens",
-            "max_completion_tokens",
-            "temperature",
-            "top_k",
-            "top_p",
-            "min_p",
-            "frequency_penalty",
-            "presence_penalty",
-            "repetition_penalty",
-            "seed",
-            "sampling_seed",
-            "stream_interval",
-        ),
-        Feature(_OUTSIDE, _is_not()),
+FOREIGN_TO_GENERATE = _by_field(
+    Feature(
+        _OUTSIDE,
+        "max_new_tokens max_tokens max_completion_tokens temperature top_k top_p min_p frequency_penalty "
+        "presence_penalty repetition_penalty seed sampling_seed stream_interval",
+        _is_not(),
     ),
-    **dict.fromkeys(
-        ("min_new_tokens", "min_tokens", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "no_stop_trim"),
-        Feature(_OUTSIDE, _is_filled),
-    ),
-    **dict.fromkeys(("n", "skip_special_tokens"), Feature(_OUTSIDE, _is_not(1))),
-    "include_stop_str_in_output": Feature("vLLM's name for no_stop_trim on this route"),
-    "logprobs": Feature("OpenAI's name for return_logprob on this route"),
-}
-FOREIGN_TO_OPENAI = {
-    "max_new_tokens": Feature("/generate's name for max_tokens on this route", _is_not()),
-    "min_new_tokens": Feature("/generate's name for min_tokens on this route"),
-    "input_ids": Feature("/generate's form of a prompt on this route", _is_filled),
-    "sampling_params": Feature("/generate's form of sampling parameters on this route", _is_filled),
-    **dict.fromkeys(
-        ("return_logprob", "top_logprobs_num", "token_ids_logprob"),
-        Feature("/generate's form of logprobs on this route", _is_filled),
-    ),
-}
-FOREIGN_TO_CHAT = FOREIGN_TO_OPENAI | {
-    "add_generation_prompt": Feature(
+    Feature(_OUTSIDE, "min_new_tokens min_tokens logit_bias stop stop_token_ids ignore_eos no_stop_trim", _is_filled),
+    Feature(_OUTSIDE, "n skip_special_tokens", _is_not(1)),
+    Feature("vLLM's name for no_stop_trim on this route", "include_stop_str_in_output"),
+    Feature("OpenAI's name for return_logprob on this route", "logprobs"),
+)
+FOREIGN_TO_OPENAI = _by_field(
+    Feature("/generate's name for max_tokens on this route", "max_new_tokens", _is_not()),
+    Feature("/generate's name for min_tokens on this route", "min_new_tokens"),
+    Feature("/generate's form of a prompt on this route", "input_ids", _is_filled),
+    Feature("/generate's form of sampling parameters on this route", "sampling_params", _is_filled),
+    Feature("/generate's form of logprobs on this route", "return_logprob top_logprobs_num", _is_filled),
+    Feature("/generate's form of logprobs on this route", "token_ids_logprob", _is_filled),
+)
+FOREIGN_TO_CHAT = FOREIGN_TO_OPENAI | _by_field(
+    Feature(
         "a chat that neither opens a reply nor continues one",
+        "add_generation_prompt",
         lambda value, fields: not (value or fields.get("continue_final_message")),
-    ),
-}
+    )
+)
 
 
 def refuse_unsupported(fields: Json, declared: Container[str], foreign: Mapping[str, Feature]) -> None:
