@@ -24,6 +24,7 @@ from baton.server.observe.http_log import HttpLog
 from baton.server.types import Job
 from baton.utils.auth import Keys
 from baton.utils.errors import RequestError
+from baton.utils.modes import Mode
 
 _PROBE_TIMEOUT_S = 20.0
 _FLUSH_RETRY_S = 0.05
@@ -36,16 +37,13 @@ class AbortRequest(Schema):
     abort_all: bool = False
 
 
-def shared_routers(frontend: Frontend, settings: Mapping[str, Any]) -> list[APIRouter]:
-    return [model_router(frontend), _info_router(frontend, settings), _control_router(frontend)]
-
-
 def build_app(
-    frontend: Frontend, routers: Sequence[APIRouter], keys: Keys, peer_secret: str = "", *, is_worker: bool = False
+    frontend: Frontend, settings: Mapping[str, Any], own: Sequence[APIRouter], keys: Keys, peer_secret: str = ""
 ) -> ASGIApp:
-    """Puts every route behind the auth middleware and the HTTP log. `peer_secret` is a gateway's."""
+    """Puts the shared routes and `own` behind the auth middleware and the HTTP log. `peer_secret` is a gateway's."""
     app = FastAPI(openapi_url=None)
     install_error_handlers(app)
+    routers = [model_router(frontend), _info_router(frontend, settings), _control_router(frontend), *own]
     app.router.routes += [route for router in routers for route in router.routes]
     document = cache(lambda: openapi_document(routes))
 
@@ -54,6 +52,7 @@ def build_app(
         return json_response(await asyncio.to_thread(document))
 
     routes = [route for route in app.routes if isinstance(route, Route)]
+    is_worker = frontend.mode is not Mode.GATEWAY
     return HttpLog(AuthMiddleware(app, keys, peer_secret, is_worker), frontend.metrics, routes)
 
 

@@ -6,12 +6,11 @@ from itertools import zip_longest
 from typing import Any
 
 from baton.core.messages import Counters, Load
+from baton.server.api.parsing import Json
 from baton.server.checks import check_dp_rank
 from baton.server.frontend import Frontend
 from baton.utils.modes import Mode
 from baton.utils.version import __version__
-
-Json = dict[str, Any]
 
 _STARTED = int(time.time())
 

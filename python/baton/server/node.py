@@ -1,21 +1,41 @@
-"""What `launch_server` runs on each node of a worker."""
+"""What `launch_server` runs on each node of a worker, and the admin routes that only a worker has."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import Any
 
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
 from starlette.types import ASGIApp
 
 from baton.config.server_args import ServerArgs
-from baton.server.admin_routes import admin_router
-from baton.server.app import build_app, shared_routers
+from baton.server.api import admin
+from baton.server.api.http import error_body, json_response, json_route
+from baton.server.app import build_app
 from baton.server.local import LocalWorker, start_other_node, start_worker
 from baton.server.relay import relay_router
 from baton.server.serve import Service, serve, supervise
 from baton.utils.auth import Keys, take_keys
 from baton.utils.cors import read_origins
+from baton.utils.errors import RequestError
 from baton.utils.net import HEAD_TIMEOUT_S, listen
+
+_POST, _GET_OR_POST = ("POST",), ("GET", "POST")
+_ADMIN_ROUTES: dict[str, tuple[type[admin.AdminBody], tuple[str, ...]]] = {
+    "/pause_generation": (admin.PauseBody, _POST),
+    "/continue_generation": (admin.ContinueBody, _POST),
+    "/update_weights_from_disk": (admin.UpdateFromDisk, _POST),
+    "/update_weights_from_distributed": (admin.UpdateFromGroup, _POST),
+    "/update_weight_version": (admin.RenameWeights, _POST),
+    "/init_weights_update_group": (admin.JoinGroupBody, _POST),
+    "/destroy_weights_update_group": (admin.LeaveGroupBody, _POST),
+    "/release_memory_occupation": (admin.ReleaseMemory, _GET_OR_POST),
+    "/resume_memory_occupation": (admin.ResumeMemory, _GET_OR_POST),
+    "/start_profile": (admin.StartProfileBody, _GET_OR_POST),
+    "/stop_profile": (admin.StopProfileBody, _GET_OR_POST),
+}
 
 
 async def run_node(args: ServerArgs) -> int:
@@ -34,8 +54,31 @@ async def _start(args: ServerArgs, keys: Keys) -> AsyncIterator[Service]:
 
 
 def worker_app(worker: LocalWorker, keys: Keys, peer_secret: str) -> ASGIApp:
-    own = [relay_router(worker, peer_secret), admin_router(worker)]
-    return build_app(worker.frontend, [*shared_routers(worker.frontend, worker.settings), *own], keys, is_worker=True)
+    own = [relay_router(worker, peer_secret), _admin_router(worker)]
+    return build_app(worker.frontend, worker.settings, own, keys)
+
+
+def _admin_router(worker: LocalWorker) -> APIRouter:
+    """The routes by which a trainer or an operator pauses a worker, updates its weights or profiles it."""
+
+    async def answer(request: admin.AdminBody) -> Any:
+        try:
+            reply = await request.apply(worker)
+        except RequestError as error:
+            if not isinstance(request, admin.TrainerBody):
+                raise
+            return json_response({"success": False, "message": error.message} | error_body(error), error.status)
+        return PlainTextResponse(reply) if isinstance(reply, str) else reply
+
+    router = APIRouter()
+
+    @router.get("/get_weight_version")
+    async def weight_version() -> Response:
+        return json_response({"weight_version": worker.engine.weight_version})
+
+    for path, (model, methods) in _ADMIN_ROUTES.items():
+        json_route(router, path, model, answer, methods)
+    return router
 
 
 async def _run_other_node(args: ServerArgs) -> int:

@@ -96,10 +96,10 @@ class _HttpProtocol(HttpToolsProtocol):
         super().on_body(body)
 
 
-class _AppSwitch:
+class AppSwitch:
     """The outermost ASGI application. It answers 503 until the service has started, and counts open requests."""
 
-    def __init__(self, origins: Sequence[str]) -> None:
+    def __init__(self, origins: Sequence[str] = ()) -> None:
         self.open_requests = 0
         self._origins = origins
         self.turn_to(error_response(RequestError("The server is starting.", status=503)))
@@ -117,32 +117,23 @@ class _AppSwitch:
         finally:
             self.open_requests -= is_http
 
-
-@dataclass(frozen=True)
-class Serving:
-    """A service that takes HTTP requests."""
-
-    service: Service
-    _switch: _AppSwitch
-
-    async def drain(self) -> None:
+    async def drain(self, frontend: Frontend) -> None:
         """Waits for the requests in progress, and then for slow readers, who may be far behind their last token."""
-        frontend = self.service.frontend
         if not await frontend.drain():
             logger.warning("Generation is still paused, so the requests in progress end with errors")
             return
         with suppress(TimeoutError):
             async with asyncio.timeout(_SLOW_READERS_S):
-                while self._switch.open_requests:
+                while self.open_requests:
                     await asyncio.sleep(0.05)
 
 
 @asynccontextmanager
 async def serving(
-    host: str, port: int, starting: AbstractAsyncContextManager[Service], origins: Sequence[str] = ()
-) -> AsyncIterator[Serving]:
+    host: str, port: int, starting: AbstractAsyncContextManager[Service], switch: AppSwitch | None = None
+) -> AsyncIterator[Service]:
     """Takes the port before anything slow begins. The service stops first, so open requests still get its errors."""
-    switch = _AppSwitch(origins)
+    switch = switch or AppSwitch()
     config = uvicorn.Config(
         switch,
         http=_HttpProtocol,
@@ -166,7 +157,7 @@ async def serving(
             async with starting as service:
                 switch.turn_to(service.app)
                 shorten_gc_pauses(_YOUNG_OBJECTS)
-                yield Serving(service, switch)
+                yield service
         finally:
             server.should_exit = True
             await running
@@ -175,10 +166,11 @@ async def serving(
 async def serve(
     host: str, port: int, starting: AbstractAsyncContextManager[Service], origins: Sequence[str] = ()
 ) -> int:
-    async with serving(host, port, starting, origins) as server:
-        service = server.service
-        print(f"{READY_PREFIX} {service.frontend.card.served_model_name} at {http_url(host, port)}", flush=True)
-        return await supervise(service.failure, server.drain)
+    switch = AppSwitch(origins)
+    async with serving(host, port, starting, switch) as service:
+        frontend = service.frontend
+        print(f"{READY_PREFIX} {frontend.card.served_model_name} at {http_url(host, port)}", flush=True)
+        return await supervise(service.failure, lambda: switch.drain(frontend))
 
 
 async def supervise(

@@ -12,7 +12,7 @@ import requests
 from baton.core.messages import Weights
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.node import worker_app
-from baton.server.serve import Service, serving
+from baton.server.serve import AppSwitch, Service, serving
 from baton.utils.auth import NO_KEYS
 from support.servers import bearer, free_port
 from unit.api.actor import Stage
@@ -49,9 +49,9 @@ def _in_thread(starting, origins=()):
 
     async def run():
         try:
-            async with serving("127.0.0.1", port, starting, origins) as server:
+            async with serving("127.0.0.1", port, starting, AppSwitch(origins)) as service:
                 stop, loop = asyncio.Event(), asyncio.get_running_loop()
-                started.set_result((server.service, lambda: loop.call_soon_threadsafe(stop.set)))
+                started.set_result((service, lambda: loop.call_soon_threadsafe(stop.set)))
                 await stop.wait()
         except Exception as error:
             started.set_exception(error)
