@@ -18,8 +18,8 @@ _QUESTION = "In a relay race, what is the baton for? Answer in two sentences."
 async def demo(cluster: AbstractAsyncContextManager[Service], key: str) -> int:
     print("Starting a prefill worker, a decode worker and the gateway...", flush=True)
     (port,) = free_ports(1)
-    async with serving("127.0.0.1", port, cluster) as server:
-        frontend = server.service.frontend
+    async with serving("127.0.0.1", port, cluster) as service:
+        frontend = service.frontend
         # Only /generate reports the hand-off, and it takes a prompt that is already in the chat's format.
         prompt = await frontend.renderer.render([{"role": "user", "content": _QUESTION}])
         tokens = frontend.tokenizer.encode(prompt, add_special_tokens=False)

@@ -100,7 +100,7 @@ class OpenAIRequest(GenerationRequest, SamplingFields, PromptFields):
         return {"max_new_tokens": limit, "min_new_tokens": "min_tokens"}
 
     def constraints(self) -> dict[str, str | Json]:
-        schema = self.response_format.required_schema()
+        schema = self.response_format.required_schema
         return super().constraints() | ({} if schema is None else {"response_format": schema})
 
 

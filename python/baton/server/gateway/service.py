@@ -15,7 +15,7 @@ from pydantic import Field
 
 from baton.server.api.http import json_response, json_route
 from baton.server.api.parsing import Json, Schema
-from baton.server.app import build_app, shared_routers
+from baton.server.app import build_app
 from baton.server.gateway.frontends import Frontends
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import Credentials, RemoteWorker, peer_socket
@@ -77,8 +77,8 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
                 registry.add(url, Mode.DECODE)
             await _wait_for_workers(registry, frontends, config.startup_timeout_s)
             frontend = frontends.choose()
-            routers = [*shared_routers(frontend, {"tp_size": 1, "pp_size": 1}), _workers_router(registry)]
-            app = build_app(frontend, routers, config.keys, config.secret)
+            settings = {"tp_size": 1, "pp_size": 1}
+            app = build_app(frontend, settings, [_workers_router(registry)], config.keys, config.secret)
             yield Service(app, frontend, failure)
         except RequestError as error:
             raise StartupError(error.message) from None
