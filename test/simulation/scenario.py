@@ -81,7 +81,7 @@ def draw_worker(rng, scenario, is_prefill):
     stages, dp_ranks = min(layers, rng.choice([1, 1, 1, 2, 3])), rng.choice([1, 1, 1, 2, 3])
     groups, drafting = _draw_draft(rng, scenario, layers)
     whole = pack(rng.choice(scenario.page_sizes), groups, align_bytes=1)
-    shares = [(place.layers(layers), place.is_last_stage) for place in Topology(pp=stages).places]
+    shares = [(rank_info.layers(layers), rank_info.is_last_stage) for rank_info in Topology(pp=stages).rank_infos]
     layouts = [keep_layers(whole, range(own.start, own.stop + is_last), align_bytes=1) for own, is_last in shares]
     config = replace(_draw_config(rng, scenario, whole, is_prefill), drafting=drafting)
     if scenario.is_crowded and is_prefill:

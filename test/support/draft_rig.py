@@ -66,10 +66,12 @@ class DraftRig:
     """A target and its draft model, loaded on the CPU."""
 
     @torch.inference_mode()
-    def __init__(self, pair, place=None, is_dummy=False):
+    def __init__(self, pair, rank_info=None, is_dummy=False):
         self.config, self.draft_config = read_config(pair.target), draft_config(pair)
         stored = {} if is_dummy else read_checkpoint(pair.target, self.config)
-        target = context_of(self.config, stored, place=place or ParallelRank(), aux_layers=self.draft_config.aux_layers)
+        target = context_of(
+            self.config, stored, rank_info=rank_info or ParallelRank(), aux_layers=self.draft_config.aux_layers
+        )
         self.target = load_model(target, None if is_dummy else pair.target)
         own = replace(context_of(self.draft_config.config), parameters=Parameters(CPU, torch.float32))
         self.draft = load_draft(self.draft_config, own, target, self.target, is_dummy)

@@ -62,7 +62,7 @@ def check_only_the_overflowing_fail(engine, during_launch=nullcontext):
 
 def first_step_of_a_rank(rank, model, prompts):
     """For a RankPool. Takes the prompts of each DP rank, and gives the spans that this rank names."""
-    place, topology = rank.mesh.place, rank.mesh.place.topology
+    rank_info, topology = rank.mesh.rank_info, rank.mesh.topology
     sizes = {"tp_size": topology.tp, "pp_size": topology.pp, "attn_dp_size": topology.dp, "ep_size": topology.ep}
     args = ServerArgs(model_path=str(model), device="cpu", dtype="float16", max_total_tokens=256, **sizes)
     worker, plans = RankWorker(args, read_config(model), model, mesh=rank.mesh), []
@@ -71,7 +71,7 @@ def first_step_of_a_rank(rank, model, prompts):
         for id, prompt in enumerate(own):
             core.handle(Submit(id, prompt, SamplingParams(1)))
         plans.append(core.plan())
-    plan = replace(plans[place.dp_rank], dp_metadata=DpMetadata.of(plans))
+    plan = replace(plans[rank_info.dp_rank], dp_metadata=DpMetadata.of(plans))
     result = worker.executor.launch(plan)()
     worker.executor.pipe.flush()
     return [plan.spans[index].length for index in result.non_finite]

@@ -137,9 +137,9 @@ def _main(folder: str, rank: int, start: Start) -> None:
 
 
 def _run_steps(connection: Callee, worker: "RankWorker") -> NoReturn:
-    executor, place = worker.executor, worker.place
+    executor, rank_info = worker.executor, worker.rank_info
     waiter = ThreadPoolExecutor(1, "baton-device", worker.platform.bind_thread)
-    has_results = place.is_last_stage and place.shard.index == 0
+    has_results = rank_info.is_last_stage and rank_info.shard.index == 0
 
     def finish(answer: Answer, wait: Callable[[], StepResult], graph_steps: int, report: _Report) -> None:
         result = wait()

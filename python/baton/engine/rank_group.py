@@ -66,21 +66,14 @@ class RankRegistry:
             absent = ", ".join(str(n) for n in numbers if (n, ConnectionKind.STEPS) not in self._connections)
             raise StartupError(f"Ranks {absent} did not come in {args.dist_timeout:g} s (--dist-timeout).") from None
         server.close()
-        beginning = [
-            self._connections[n, ConnectionKind.STEPS].call(InitRank(self._rendezvous_port), InitResult)
-            for n in numbers
-        ]
-        for begun in asyncio.as_completed(beginning):
-            if isinstance(outcome := (await begun).outcome, str):
+        steps, control = ([self._connections[n, kind] for n in numbers] for kind in ConnectionKind)
+        loading = [caller.call(InitRank(self._rendezvous_port), InitResult) for caller in steps]
+        for loaded in asyncio.as_completed(loading):
+            if isinstance(outcome := (await loaded).outcome, str):
                 raise StartupError(outcome)
-        ready = [outcome for begun in beginning if isinstance(outcome := begun.result().outcome, RankReady)]
+        ready = [outcome for loaded in loading if isinstance(outcome := loaded.result().outcome, RankReady)]
         self._check_alike(ready)
-        return [
-            RankHandle(
-                self._connections[n, ConnectionKind.STEPS], self._connections[n, ConnectionKind.CONTROL], ready[n]
-            )
-            for n in numbers
-        ]
+        return list(map(RankHandle, steps, control, ready))
 
     def _check_alike(self, ready: list[RankReady]) -> None:
         for number, rank in enumerate(ready):

@@ -36,14 +36,14 @@ def init_rank(
 ) -> tuple[RankWorker, TransferWorker | None, RankReady]:
     """Returns the rank's worker, its transfer worker if it takes part in hand-offs, and its report to the engine."""
     args, folder = start.args, Path(start.model_folder)
-    place, local_rank = ParallelRank(args.topology, rank), args.local_ranks.index(rank)
+    local_rank = args.local_ranks.index(rank)
     config, platform = read_config(folder, args.config_overrides()), choose_platform(args, local_rank)
     if bus_id := platform.pci_bus_id:
         bind_to_numa_node(bus_id)
     nics = nearest_ib_devices(args.disaggregation_ib_device, platform.device.index, bus_id, local_rank)
-    if args.moe_a2a_backend == "deepep" and config.moe is not None and place.topology.tp > 1:
+    if args.moe_a2a_backend == "deepep" and config.moe is not None and args.topology.tp > 1:
         load_deepep()
-    mesh = _join_mesh(args, place, platform, connections, rendezvous_port)
+    mesh = _join_mesh(args, rank, platform, connections, rendezvous_port)
     try:
         worker = RankWorker(args, config, folder, mesh=mesh, vocabulary=start.vocabulary)
         worker.warm_up()
@@ -54,17 +54,16 @@ def init_rank(
     return worker, transfers, _describe(start, config, worker, host)
 
 
-def _join_mesh(
-    args: ServerArgs, place: ParallelRank, platform: Platform, connections: RankConnections, port: int
-) -> Mesh:
+def _join_mesh(args: ServerArgs, rank: int, platform: Platform, connections: RankConnections, port: int) -> Mesh:
     nccl.use_plain_buffers(platform.description, args.nnodes)
     if args.nnodes == 1 and not is_loopback(args.host):
         nccl.listen_at(args.host)  # its own ranks would need only loopback, but a trainer may be on another host
-    if place.topology.ranks == 1:
-        return Mesh(place)
+    rank_info = ParallelRank(args.topology, rank)
+    if args.topology.ranks == 1:
+        return Mesh(rank_info)
     interface, listener = interface_of(connections.own_address), connections.rendezvous_listener
     rendezvous = Rendezvous(connections.rendezvous_host, port, listener, interface, args.dist_timeout)
-    return join_mesh(place, rendezvous, platform.device, collective_backend(args, platform))
+    return join_mesh(rank_info, rendezvous, platform.device, collective_backend(args, platform))
 
 
 def _describe(start: Start, config: ModelConfig, worker: RankWorker, host: str | None) -> RankReady:

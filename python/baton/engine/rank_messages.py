@@ -30,10 +30,7 @@ class ConnectionKind(StrEnum):
 
 
 class Register(Struct, frozen=True):
-    """A rank's answer to the nonce with which the engine opens a connection.
-
-    The engine answers a refusal, or nothing.
-    """
+    """A rank's answer to the nonce with which the engine opens a connection. A refusal follows, or nothing."""
 
     rank: int
     kind: ConnectionKind

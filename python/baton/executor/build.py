@@ -6,18 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from baton.config.server_args import ServerArgs
 from baton.core.config import SchedulerConfig
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.device.platforms import Capture, Platform, gpu_of, platform_of
-from baton.executor.cuda_graph import GraphPlan, plan_graphs
+from baton.executor.cuda_graph import GraphRecorder, plan_graphs
 from baton.executor.device import collective_backend
 from baton.executor.executor import Executor
 from baton.executor.grammar import GrammarManager
 from baton.executor.kv_pool import CacheBinder, KVPool
-from baton.executor.memory import StepLimits, capacity_blocks
+from baton.executor.memory import capacity_blocks
 from baton.executor.model_runner import DecodeGraphs, ModelRunner
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler, SamplingGraphs
@@ -31,10 +30,9 @@ from baton.models.draft.loader import load_draft
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.hashing import Hasher
 from baton.models.loader.weights import load_model
-from baton.models.mixers import CacheTypes, attention_shape, cache_layout
+from baton.models.mixers import CacheTypes, attention_shape, attention_tokens, cache_layout
 from baton.models.parameters import Parameters
 from baton.models.pooling import check_pooling
-from baton.models.sizing import attention_tokens
 from baton.parallel.groups import Mesh, Pipe
 from baton.parallel.moe.base import Dispatcher, DispatchOptions, LocalDispatcher
 from baton.parallel.moe.select import open_dispatcher
@@ -64,54 +62,55 @@ class ExecutorBuilder:
     def __init__(
         self, args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, selector: Selector, hasher: Hasher
     ) -> None:
-        self._args, self._mesh, self._selector = args, mesh, selector
-        place, platform, is_dummy = mesh.place, selector.platform, args.load_format == "dummy"
+        self._args, self._mesh, self._selector, self._platform = args, mesh, selector, selector.platform
+        rank_info, platform, is_dummy = mesh.rank_info, selector.platform, args.load_format == "dummy"
         context = _build_context(args, config, folder, mesh, platform)
         self._dtype = dtype = context.parameters.dtype
         self._types = types = _cache_types(args, dtype)
         if (draft := plan_draft(args, context, folder, types, mesh)) is not None:
             context = replace(context, aux_layers=draft.config.aux_layers)
         self.context = context
-        self._layout = layout = cache_layout(config, place, types, args.page_size, draft.fields if draft else ())
+        self._layout = layout = cache_layout(config, rank_info, types, args.page_size, draft.fields if draft else ())
 
         choose_kernel_launch(selector, dtype)
         self._shapes = f"{_shapes(args, context, types, draft)} {_chosen(selector)}"
-        layers = [attention_shape(config, place, types, group.window) for group in layout.groups if not group.recurrent]
+        windows = [group.window for group in layout.groups if not group.recurrent]
+        layers = [attention_shape(config, rank_info, types, window) for window in windows]
         has_triton = _runs_triton(args, platform)
         self._attention = AttentionOperations(selector, args.attention_backend, layers, self._shapes, has_triton)
         self._kernels = KernelOperations(selector, context.kernels, dtype, self._shapes, has_triton)
         self._draft: tuple[DraftPlan, Draft] | None = None
         with keeping_busy(platform):
             self._target = load_model(context, None if is_dummy else folder, hasher)
-            if draft is not None and place.is_last_stage:
+            if draft is not None and rank_info.is_last_stage:
                 self._draft = draft, load_draft(draft.config, draft.context, context, self._target, is_dummy)
         limits = _scheduler_config(args, context, layout, mesh)
         self.scheduler_config = replace(limits, drafting=drafting_rules(args, draft, layout, limits))
-        self.graphs = GraphPlan()
+        self.recorder: GraphRecorder | None = None  # of the graphs, once they have passed their check
 
     def build(self, capture: Capture | None, vocabulary: Vocabulary | None) -> Executor:
         """Checks the kernels in a small executor, and then builds the real one, with CUDA graphs if they pass too."""
-        selector, platform = self._selector, self._selector.platform
+        selector, platform = self._selector, self._platform
         small = trial_config(self.scheduler_config, self._layout, self._mesh.world, platform.device)
 
         def trial_executor() -> Executor:
-            return self._executor(self._allocate(small, is_poisoned=True), GraphPlan(), None)
+            return self._executor(self._allocate(small, is_poisoned=True), None, None)
 
         prove_kernels(selector, self._kernels, self._attention, small, trial_executor)
         choose_gemms(selector, self.context)
         platform.release_cached_memory()  # or the KV pool would not find its room in one piece
         with keeping_busy(platform):
             binder = self._allocate(self.scheduler_config)
-            return self._with_graphs(binder, capture, vocabulary) or self._executor(binder, GraphPlan(), vocabulary)
+            return self._with_graphs(binder, capture, vocabulary) or self._executor(binder, None, vocabulary)
 
     def announce(self) -> dict[str, str]:
         """Logs what was chosen for the flags that may be left to Baton, and returns it by flag."""
-        device, types, layout = self._selector.platform.device, self._types, self._layout
-        blocks, largest, attention = self.scheduler_config.capacity_blocks, self.graphs.largest, self._attention.name
+        device, types, layout = self._platform.device, self._types, self._layout
+        blocks, attention = self.scheduler_config.capacity_blocks, self._attention.name
         logger.info(
             "%s in %s on %s, with %s attention and %s; the cache holds %d tokens in %.2f GiB",
             *(self.context.config.architecture, _name(types.activations), device, attention),
-            f"graphs up to batch {largest}" if largest else "no graphs",
+            f"graphs up to batch {self.recorder.largest}" if self.recorder else "no graphs",
             *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
         )
         return {
@@ -122,7 +121,7 @@ class ExecutorBuilder:
         }
 
     def _allocate(self, config: SchedulerConfig, is_poisoned: bool = False) -> CacheBinder:
-        device = self._selector.platform.device
+        device = self._platform.device
         table = RequestTable(self._layout, config.max_running, config.context_length, device)
         kv_pool = KVPool(self._layout, config.capacity_blocks, device, self.context.kernels, is_poisoned)
         return CacheBinder(kv_pool, table, self._types, self._attention)
@@ -132,67 +131,61 @@ class ExecutorBuilder:
     ) -> Executor | None:
         """Returns None if there are to be no graphs, or they fail their check. Gloo cannot be captured."""
         args, selector, config = self._args, self._selector, self.scheduler_config
-        if capture is None and collective_backend(args, selector.platform) == "nccl":
-            capture = gpu_of(selector.platform.device).graph_capture()
+        if capture is None and collective_backend(args, self._platform) == "nccl":
+            capture = gpu_of(self._platform.device).graph_capture()
         if capture is None or args.disable_cuda_graph or args.is_embedding:
             return None
         limits = args.mode, args.cuda_graph_max_bs, args.cuda_graph_max_prefill_tokens
         check = GraphCheck(selector, capture, f"{self._shapes} {_chosen(selector)} {limits}")
-        graphs = plan_graphs(args, self.context, config, check.capture, selector.graph_breakers())
+        recorder = plan_graphs(args, self.context, config, check.capture, selector.graph_breakers())
         # Another pipeline stage may have other operations.
-        if not (selector.on_every_rank(graphs.recorder is not None) and check.holds()):
+        if not (selector.on_every_rank(recorder is not None) and check.holds()):
             return None
-        executor = self._executor(binder, graphs, vocabulary)
+        executor = self._executor(binder, recorder, vocabulary)
         if not check.passes(executor, config, self._dtype, self._mesh.world.size):
             return None
-        self.graphs = graphs
+        self.recorder = recorder
         return executor
 
-    def _executor(self, binder: CacheBinder, graphs: GraphPlan, vocabulary: Vocabulary | None) -> Executor:
-        context, table, place = self.context, binder.table, self._mesh.place
+    def _executor(self, binder: CacheBinder, recorder: GraphRecorder | None, vocabulary: Vocabulary | None) -> Executor:
+        context, table, dp_groups = self.context, binder.table, self.context.topology.dp
         pipe = Pipe(self._mesh, context.config.hidden_size * (1 + len(context.aux_layers)), self._dtype, table.device)
-        caches = binder.bind_target(context.config, place, self._args.max_drafts)
+        caches = binder.bind_target(context, self._args.max_drafts)
         target = ModelRunner(self._target, table, caches, context.dispatcher)
-        _capture(target, graphs, place.topology.dp, pipe.empty if pipe.has_input else None, graphs.samples)
         sampler = Sampler(table, context.kernels, self._args.return_original_logprob)
-        if graphs.samples and target.graphs is not None and graphs.recorder is not None:
-            sampler.graphs = SamplingGraphs(target.graphs, table.tokens, context.kernels, graphs.recorder)
-        executor = Executor(
-            binder.kv_pool, table, target, pipe, place.topology.dp, sampler if context.has_head else Pooler()
-        )
+        if recorder is not None:
+            incoming = pipe.empty if pipe.has_input else None
+            target.graphs = DecodeGraphs(target, recorder, dp_groups, incoming, with_logits=recorder.samples)
+            if recorder.samples:
+                sampler.graphs = SamplingGraphs(target.graphs, table.tokens, context.kernels, recorder)
+        executor = Executor(binder.kv_pool, table, target, pipe, dp_groups, sampler if context.has_head else Pooler())
         if vocabulary and not pipe.has_output:
             executor.grammars = GrammarManager(vocabulary, table.device)
         if caches.max_drafts:
-            executor.rollback = StateRollback(self._target, table, caches, graphs.largest, graphs.recorder)
+            executor.rollback = StateRollback(self._target, table, caches, recorder)
         if self._draft is not None:
-            executor.drafter = self._model_drafter(*self._draft, binder, graphs, sampler)
-        elif self._args.max_drafts and place.is_last_stage:
+            executor.drafter = self._model_drafter(*self._draft, binder, recorder, sampler)
+        elif self._args.max_drafts and context.rank_info.is_last_stage:
             executor.drafter = NgramDrafter(table)
         return executor
 
     def _model_drafter(
-        self, draft: DraftPlan, model: Draft, binder: CacheBinder, graphs: GraphPlan, sampler: Sampler
+        self, draft: DraftPlan, model: Draft, binder: CacheBinder, recorder: GraphRecorder | None, sampler: Sampler
     ) -> ModelDrafter:
         context, drafting, table = draft.context, self.scheduler_config.drafting, binder.table
-        caches = binder.bind_draft(context.config, context.place, first_layer=self.context.config.num_layers)
+        caches = binder.bind_draft(context, first_layer=self.context.config.num_layers)
         runner = ModelRunner(model, table, caches, context.dispatcher, token_shift=drafting.reads_next_token)
-        features = torch.empty((0, context.config.hidden_size), dtype=self._dtype, device=table.device)
-        _capture(runner, graphs, context.place.topology.dp, features if draft.config.reads_hidden else None, False)
+        if recorder is not None:
+            features = torch.empty((0, context.config.hidden_size), dtype=self._dtype, device=table.device)
+            incoming = features if draft.config.reads_hidden else None
+            runner.graphs = DecodeGraphs(runner, recorder, context.topology.dp, incoming, with_logits=False)
         return ModelDrafter(model, runner, sampler, drafting, draft.shares_experts)
-
-
-def _capture(
-    runner: ModelRunner, graphs: GraphPlan, dp_groups: int, incoming: Tensor | None, with_logits: bool
-) -> None:
-    if graphs.recorder is not None:
-        sizes = graphs.largest, graphs.prompt_tokens
-        runner.graphs = DecodeGraphs(runner, graphs.recorder, *sizes, dp_groups, incoming, with_logits)
 
 
 def _shapes(args: ServerArgs, context: BuildContext, types: CacheTypes, draft: DraftPlan | None) -> str:
     """A key for all that decides which kernel calls a rank's steps make."""
     flags = [getattr(args, name) for name in _SHAPING_FLAGS]
-    return repr((context.config, context.place, types, draft and draft.config, args.max_drafts, flags))
+    return repr((context.config, context.rank_info, types, draft and draft.config, args.max_drafts, flags))
 
 
 def _chosen(selector: Selector) -> dict[str, str]:
@@ -205,8 +198,8 @@ def _runs_triton(args: ServerArgs, platform: Platform) -> bool:
 
 
 def _build_context(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, platform: Platform) -> BuildContext:
-    context_length = args.context_length or config.context_length
-    if context_length > config.context_length:
+    length = args.context_length or config.context_length
+    if length > config.context_length:
         raise StartupError(f"--context-length must be at most the model's {config.context_length}.")
     if args.is_embedding:
         check_pooling(folder)
@@ -232,7 +225,7 @@ def _build_context(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Me
         )
         dispatcher = open_dispatcher(mesh, options)
     parameters, has_head = Parameters(device, dtype, stored, quant), not args.is_embedding
-    return BuildContext(config, parameters, kernels, context_length, has_head, mesh.place, mesh.attention, dispatcher)
+    return BuildContext(config, parameters, kernels, length, has_head, mesh.rank_info, mesh.attention, dispatcher)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -257,20 +250,18 @@ def _cache_types(args: ServerArgs, dtype: torch.dtype) -> CacheTypes:
 
 def _per_dp_rank(setting: int, mesh: Mesh) -> int:
     """A limit's part for one DP rank. Attention groups share a stage's limits; replicas each have their own."""
-    return max(1, setting // mesh.place.topology.dp)
+    return max(1, setting // mesh.topology.dp)
 
 
 def _scheduler_config(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, mesh: Mesh) -> SchedulerConfig:
-    config, device, topology = context.config, context.parameters.device, mesh.place.topology
+    config, device, topology = context.config, context.parameters.device, mesh.topology
     on_gpu, step_tokens = platform_of(device).is_gpu, context.dispatcher.max_tokens
     chunk = args.chunked_prefill_size or (8192 if on_gpu else 1024)
     chunk = context.context_length if chunk < 0 else _per_dp_rank(chunk, mesh)
     rows = _per_dp_rank(args.max_running_requests, mesh)
     # Ranks that share a device must all have loaded before any counts what is free.
     mesh.world.all_reduce_min(0, device)
-    blocks = mesh.world.all_reduce_min(
-        capacity_blocks(args, context, layout, StepLimits(chunk, rows, args.max_drafts)), device
-    )
+    blocks = mesh.world.all_reduce_min(capacity_blocks(args, context, layout, chunk, rows), device)
     context_length = layout.longest_request(blocks, context.context_length)
     if context_length < context.context_length and args.max_total_tokens is None:
         logger.warning("The cache limits a request to %d tokens; --mem-fraction-static raises that", context_length)

@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
@@ -45,16 +45,19 @@ class GraphSet:
         self.graphs[size]()
 
 
+@dataclass(frozen=True)
 class GraphRecorder:
     """Captures all of a rank's graphs. They hold addresses, so they must be captured again when memory has moved."""
 
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
-        self._all: list[GraphSet] = []
+    capture: Capture
+    largest: int  # the most tokens in a step that replays one
+    prompt_tokens: int  # likewise, if the step has prefill spans
+    samples: bool  # they end in logits and sampling; a prefill worker seldom needs either
+    _all: list[GraphSet] = field(default_factory=list)
 
     def record(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> GraphSet:
         self._all.append(replays := GraphSet(sizes, launch_for))
-        replays.record(self._capture)
+        replays.record(self.capture)
         return replays
 
     def erase(self) -> None:
@@ -62,39 +65,26 @@ class GraphRecorder:
             replays.graphs.clear()
 
     def record_again(self) -> None:
-        """Captures all anew.
-
-        Call `erase` first: when a graph goes, so does the cuBLAS workspace of its whole stream.
-        """
+        """Call `erase` first: when a graph goes, so does the cuBLAS workspace of its whole stream."""
         for replays in self._all:  # a graph that follows another meets what that one's capture has left
-            replays.record(self._capture)
-
-
-@dataclass(frozen=True)
-class GraphPlan:
-    """Which of a rank's steps replay graphs."""
-
-    recorder: GraphRecorder | None = None  # None if there are no graphs
-    largest: int = 0  # in tokens
-    prompt_tokens: int = 0  # the most in a step that has prefill spans
-    samples: bool = False  # they end in logits and sampling; a prefill worker seldom needs either
+            replays.record(self.capture)
 
 
 def plan_graphs(
     args: ServerArgs, context: BuildContext, config: SchedulerConfig, capture: Capture, breakers: Set[str]
-) -> GraphPlan:
+) -> GraphRecorder | None:
     """Decides which steps get graphs. `breakers` are the operations whose implementations wait for the device."""
     if in_forward := sorted(breakers - {"sample"}):
         logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
-        return GraphPlan()
+        return None
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
-    takes_prompts = not context.config.has_recurrent_layers and context.place.topology.dp == 1
+    takes_prompts = not context.config.has_recurrent_layers and context.topology.dp == 1
     prompt_tokens, is_prefill = args.cuda_graph_max_prefill_tokens * takes_prompts, args.mode is Mode.PREFILL
     tokens = min(args.cuda_graph_max_bs, prompt_tokens if is_prefill else config.max_running)
     if args.max_drafts and not is_prefill:
         # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
         tokens = max(tokens, min(tokens * (2 + args.max_drafts), _MAX_DRAFT_TOKENS))
     if not (largest := min(limit for limit in (tokens, context.dispatcher.max_graph_tokens) if limit is not None)):
-        return GraphPlan()
-    samples = context.place.is_last_stage and not is_prefill and not breakers
-    return GraphPlan(GraphRecorder(capture), largest, prompt_tokens, samples)
+        return None
+    samples = context.rank_info.is_last_stage and not is_prefill and not breakers
+    return GraphRecorder(capture, largest, prompt_tokens, samples)

@@ -85,9 +85,7 @@ class Executor:
             with phase("sample"):
                 masks = self.grammars.masks(rows, layout.drafts[sampling]) if self.grammars else None
                 sampled = self._sample(output, layout, sampling, masks, check)
-        drafts = (
-            tuple if self.drafter is None else self._draft(self.drafter, plan, dp_metadata, layout, output, sampled)
-        )
+        drafts = self._draft(plan, dp_metadata, layout, None if output is None else output.hidden, sampled.accepted)
         errors = masks.errors if masks else ()
 
         def read() -> StepResult:
@@ -124,20 +122,15 @@ class Executor:
         return self.sampler.sample(logits, rows, positions, layout.drafts[sampling], masks)
 
     def _draft(
-        self,
-        drafter: Drafter,
-        plan: Plan,
-        dp_metadata: DpMetadata,
-        layout: BatchLayout,
-        output: ForwardOutput | None,
-        sampled: SamplerOutput,
+        self, plan: Plan, dp_metadata: DpMetadata, layout: BatchLayout, hidden: Tensor | None, accepted: Tensor | None
     ) -> Callable[[], tuple[tuple[int, ...], ...]]:
-        samples, hidden = layout.samples > 0, None if output is None else output.hidden
+        if self.drafter is None:
+            return tuple
+        samples = layout.samples > 0
         with phase("draft"):
-            self._note_ends(layout.rows[samples], layout.next_positions[samples], sampled.accepted)
-            drafts = drafter.propose(
-                Verified(plan, dp_metadata, layout, hidden, *self._proposing(layout, sampled.accepted))
-            )
+            self._note_ends(layout.rows[samples], layout.next_positions[samples], accepted)
+            step = Verified(plan, dp_metadata, layout, hidden, *self._proposing(layout, accepted))
+            drafts = self.drafter.propose(step)
             return tuple if drafts is None else partial(_by_span, download(drafts), layout.proposes[samples])
 
     def _prepare(self, plan: Plan) -> BatchLayout:
@@ -163,17 +156,13 @@ class Executor:
         return new
 
     def _note_ends(self, rows: Indices, positions: Indices, accepted: Tensor | None) -> None:
-        """Notes how many drafts each row has accepted.
-
-        The next step waits only for that, and not for the new drafts.
-        """
+        """Notes how many drafts each row has accepted. The next step waits only for that, and not for new drafts."""
         counts, known = None if accepted is None else download(accepted), self._platform.record_event()
 
         def row_ends() -> dict[int, int]:
             known()
-            return dict(
-                zip(rows.tolist(), (positions + (0 if counts is None else counts.numpy())).tolist(), strict=True)
-            )
+            ends = positions if counts is None else positions + counts.numpy()
+            return dict(zip(rows.tolist(), ends.tolist(), strict=True))
 
         self._row_ends = row_ends
 
@@ -183,10 +172,7 @@ class Executor:
         return proposing, latest if accepted is None else latest + accepted[chosen]
 
     def _when_done(self, read: Callable[[], StepResult]) -> Callable[[], StepResult]:
-        """Returns the function that waits for the step.
-
-        One with no output waits too: only then may its blocks be offered.
-        """
+        """Returns the wait for a step. One with no output waits too: only then may its blocks be offered."""
         finished = self._platform.record_event()
 
         @cache

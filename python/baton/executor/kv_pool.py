@@ -14,9 +14,9 @@ from baton.device.tensors import Indices, upload
 from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import AttentionBackend
 from baton.layers.forward_batch import Pages, RecurrentMetadata
-from baton.models.architecture import LayerKind, ModelConfig
+from baton.models.architecture import LayerKind
+from baton.models.context import BuildContext
 from baton.models.mixers import CacheTypes, StateView, attention_shape, recurrent_mixer
-from baton.parallel.topology import ParallelRank
 from baton.selection.attention import AttentionOperations
 from baton_kernel import Kernels
 
@@ -105,41 +105,34 @@ class CacheBinder:
     types: CacheTypes
     attention: AttentionOperations
 
-    def bind_target(self, config: ModelConfig, place: ParallelRank, max_drafts: int) -> LayerCaches:
-        caches = LayerCaches(max_drafts=max_drafts if config.has_recurrent_layers else 0)
+    def bind_target(self, context: BuildContext, max_drafts: int) -> LayerCaches:
+        caches = LayerCaches(max_drafts=max_drafts if context.config.has_recurrent_layers else 0)
         for number, group in enumerate(self.kv_pool.layout.groups):
             if group.recurrent:
-                self._bind_states(caches, config, place, group, self.table.blocks[number][:, :, 0].T)
+                self._bind_states(caches, context, group, self.table.blocks[number][:, :, 0].T)
             else:
                 fields = {each.name: each for each in group.fields if not each.name.startswith(DRAFT_PREFIX)}
-                self._bind_pages(caches, config, place, number, fields)
+                self._bind_pages(caches, context, number, fields, first_layer=0)
         return caches
 
-    def bind_draft(self, config: ModelConfig, place: ParallelRank, first_layer: int) -> LayerCaches:
+    def bind_draft(self, context: BuildContext, first_layer: int) -> LayerCaches:
         """A draft model's fields are in the first group, under layer numbers that follow the target's."""
         caches, group = LayerCaches(has_gaps=True), self.kv_pool.layout.groups[0]
         fields = {each.name.split()[-1]: each for each in group.fields if each.name.startswith(DRAFT_PREFIX)}
-        self._bind_pages(caches, config, place, 0, fields, first_layer)
+        self._bind_pages(caches, context, 0, fields, first_layer)
         return caches
 
-    def _bind_states(
-        self, caches: LayerCaches, config: ModelConfig, place: ParallelRank, group: KVCacheGroup, table: Tensor
-    ) -> None:
+    def _bind_states(self, caches: LayerCaches, context: BuildContext, group: KVCacheGroup, table: Tensor) -> None:
+        config = context.config
         mixer, slots = recurrent_mixer(config), len(table) * (1 + caches.max_drafts) if caches.max_drafts else 0
-        shape = slots, mixer.draft_elements(config, place.shard)
+        shape = slots, mixer.draft_elements(config, context.shard)
         for layer, views in self.kv_pool.state_views(group, table).items():
             caches.states[layer] = mixer.bind(config, views, table.new_zeros(shape, dtype=self.types.activations))
 
     def _bind_pages(
-        self,
-        caches: LayerCaches,
-        config: ModelConfig,
-        place: ParallelRank,
-        number: int,
-        fields: dict[str, CacheField],
-        first_layer: int = 0,
+        self, caches: LayerCaches, context: BuildContext, number: int, fields: dict[str, CacheField], first_layer: int
     ) -> None:
-        layout, opened = self.kv_pool.layout, dict[tuple[int, int | None], int]()
+        config, layout, opened = context.config, self.kv_pool.layout, dict[tuple[int, int | None], int]()
         group = layout.groups[number]
         views = {name: self.kv_pool.page_views(group, each) for name, each in fields.items()}
         # All fields of a mixer have the same layers, so a layer's lie in one block.
@@ -147,8 +140,8 @@ class CacheBinder:
             own = config.sliding_window if config.layer_kinds[layer - first_layer] is LayerKind.WINDOW else None
             window = min(filter(None, (own, group.window)), default=None)
             if opened.setdefault((block, window), len(caches.tables)) == len(caches.tables):
-                table, shape = self.table.blocks[number][block], attention_shape(config, place, self.types, window)
-                caches.tables.append(table)
+                shape = attention_shape(config, context.rank_info, self.types, window)
+                caches.tables.append(table := self.table.blocks[number][block])
                 caches.backends.append(self.attention.open(shape, table, layout.page_size, is_draft=caches.has_gaps))
             parts = {name: by_layer[layer][1] for name, by_layer in views.items()}
             caches.pages[layer - first_layer] = Pages(opened[block, window], parts)

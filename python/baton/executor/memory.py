@@ -1,7 +1,6 @@
 """A rank's memory: how much of it the KV pool gets, and how it is lent to a trainer and taken back."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 import psutil
 import torch
@@ -31,21 +30,12 @@ _CPU_FRACTION = 0.25
 _CPU_TOKENS = 32_768
 
 
-class StepLimits(NamedTuple):
-    """The largest step of one DP rank."""
-
-    chunk: int
-    requests: int
-    drafts: int  # for each request
-
-
-def capacity_blocks(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, steps: StepLimits) -> int:
-    """The blocks that the KV pool gets. Call it once every rank has loaded its weights."""
+def capacity_blocks(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, chunk: int, requests: int) -> int:
+    """The KV pool's blocks, beside the largest step of a DP rank. Call it once every rank has loaded its weights."""
     limit_tokens, platform = args.max_total_tokens, platform_of(context.parameters.device)
-    sharing = ranks_sharing(args, platform)
-    free_bytes = free_host_bytes() // sharing
+    free_bytes = free_host_bytes() // ranks_sharing(args, platform)
     if platform.is_gpu:
-        budget_bytes = _gpu_budget_bytes(args, context, steps, sharing)
+        budget_bytes = _gpu_budget_bytes(args, context, _workspace_bytes(context, chunk, requests, args.max_drafts))
     elif args.mem_fraction_static is not None:
         own_bytes = psutil.Process().memory_info().rss
         budget_bytes = int(args.mem_fraction_static * (free_bytes + own_bytes)) - own_bytes
@@ -64,10 +54,10 @@ def capacity_blocks(args: ServerArgs, context: BuildContext, layout: KVCacheLayo
     return min(blocks, limit_tokens // layout.page_size * layout.page_blocks + 2 * layout.state_blocks)
 
 
-def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, steps: StepLimits, sharing: int) -> int:
-    memory = gpu_of(context.parameters.device).memory()
+def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, workspace_bytes: int) -> int:
+    gpu = gpu_of(context.parameters.device)
+    memory, sharing = gpu.memory(), ranks_sharing(args, gpu)
     free_bytes, total_bytes = memory.free_bytes // sharing, memory.total_bytes // sharing
-    workspace_bytes = _workspace_bytes(context, steps)
     if workspace_bytes >= free_bytes:
         raise StartupError(
             f"Steps may need {workspace_bytes / 2**30:.1f} GiB, and the weights leave {free_bytes / 2**30:.1f}; lower "
@@ -77,14 +67,14 @@ def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, steps: StepLimits
     return int(min(allowed_bytes, free_bytes - workspace_bytes))
 
 
-def _workspace_bytes(context: BuildContext, steps: StepLimits) -> int:
+def _workspace_bytes(context: BuildContext, chunk: int, requests: int, drafts: int) -> int:
     config, itemsize = context.config, context.parameters.dtype.itemsize
-    rows = steps.requests * (1 + steps.drafts)
-    activation_bytes = (steps.chunk + rows) * activations_per_token(config, context.place.topology.dp) * itemsize
+    rows = requests * (1 + drafts)
+    activation_bytes = (chunk + rows) * activations_per_token(config, context.topology.dp) * itemsize
     sampler_bytes = rows * config.vocab_size * 4 * _LOGIT_COPIES + max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))
-    table_bytes = steps.requests * context.context_length * 8
-    if steps.drafts and config.has_recurrent_layers:
-        saved = recurrent_mixer(config).draft_elements(config, context.place.shard)
+    table_bytes = requests * context.context_length * 8
+    if drafts and config.has_recurrent_layers:
+        saved = recurrent_mixer(config).draft_elements(config, context.shard)
         table_bytes += rows * config.num_layers * saved * itemsize
     return activation_bytes + sampler_bytes + table_bytes + _GPU_SLACK_BYTES
 
@@ -106,15 +96,16 @@ class MemorySaver:
         """Releases this memory, and takes back the rest. If memory runs out it raises, and can be called again."""
         if self._recorder is not None:
             self._recorder.erase()
+        blocks = self._kv_pool.blocks
         if MemoryTag.CACHE in released:
-            self._kv_pool.blocks.untyped_storage().resize_(0)
+            blocks.untyped_storage().resize_(0)
         if MemoryTag.WEIGHTS in released:
             self._save_weights()
         platform_of(self._parameters.device).release_cached_memory()
         if MemoryTag.WEIGHTS not in released:
             self._restore_weights()
-        if MemoryTag.CACHE not in released and not (storage := self._kv_pool.blocks.untyped_storage()).nbytes():
-            storage.resize_(self._kv_pool.blocks.numel())
+        if MemoryTag.CACHE not in released and not (storage := blocks.untyped_storage()).nbytes():
+            storage.resize_(blocks.numel())
             self._kv_pool.wipe()
 
     @torch.inference_mode()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,21 +16,15 @@ from baton.executor.kv_pool import LayerCaches
 from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import Attend, AttentionMetadata, prepare
 from baton.layers.forward_batch import ForwardBatch, RecurrentMetadata
+from baton.models.decoder.model import Decoder
+from baton.models.draft.base import Draft
 from baton.parallel.moe.base import Dispatcher, GlobalTokenCounts
 
 # In a graph each token of a prompt reads its context by itself. Beyond this many reads, an eager pass costs less.
 _MAX_REREAD_TOKENS = 65_536
 _ROWS, _POSITIONS, _LENGTHS, _FIRSTS, _DRAFT_SLOTS = range(5)
 
-
-class Model(Protocol):
-    """What the runner needs of a target or a draft model."""
-
-    def forward(self, batch: ForwardBatch, incoming: Tensor | None, /) -> Tensor: ...
-
-    def logits(self, hidden: Tensor, /) -> Tensor: ...
-
-    def run_idle(self, token_counts: GlobalTokenCounts) -> None: ...
+Model = Decoder | Draft
 
 
 @dataclass(frozen=True)
@@ -133,22 +126,13 @@ class DecodeGraphs:
     """A runner's CUDA graphs, one for each batch size, for passes in which every span is one token."""
 
     def __init__(
-        self,
-        runner: ModelRunner,
-        recorder: GraphRecorder,
-        largest: int,
-        prompt_tokens: int,
-        dp_groups: int,
-        incoming: Tensor | None,
-        with_logits: bool,
+        self, runner: ModelRunner, recorder: GraphRecorder, dp_groups: int, incoming: Tensor | None, with_logits: bool
     ) -> None:
-        """A pass with prefill spans replays a graph too, if it has no more than `prompt_tokens` in all.
-
-        `incoming` shows the dtype and width of what the model takes beside tokens, if anything.
-        """
+        """`incoming` shows the dtype and width of what the model takes beside tokens, if anything."""
+        largest = recorder.largest
         self._launch_model, self._logits = runner.launch, runner.model.logits if with_logits else None
         self._caches, self._padding_row, self._device = runner.caches, runner.table.padding_row, runner.table.device
-        self._prompt_tokens = prompt_tokens
+        self._prompt_tokens = recorder.prompt_tokens
         self._dp_groups = dp_groups
         self._inputs = torch.zeros((5, largest), dtype=torch.int64, device=self._device)
         self._live = torch.zeros(largest, dtype=torch.bool, device=self._device)

@@ -35,13 +35,13 @@ from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
 from baton.models.draft.config import read_draft
 from baton.models.draft.loader import draft_digest
 from baton.models.loader.digest import Terms, tensor_hashes
-from baton.models.loader.hashing import on_node
+from baton.models.loader.hashing import on_node, share_among
 from baton.models.mixers import CacheTypes, draft_fields
 from baton.models.parameters import Parameters
 from baton.models.sizing import check_topology
 from baton.parallel.groups import GroupCoordinator, Mesh
 from baton.parallel.moe.base import LocalDispatcher
-from baton.parallel.topology import ParallelRank, Shard, Topology
+from baton.parallel.topology import ParallelRank, Topology
 from baton.utils.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -75,27 +75,25 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
     quant = replace(own.quant, quantizes=args.quantization == own.quant.name)
     parameters = Parameters(own.device, own.dtype, quant=quant)
     context = replace(target, config=config.config, parameters=parameters)
-    topology, shard = target.place.topology, target.place.shard
     if shares_experts := config.kind is DraftKind.NEXTN and config.config.moe is not None:
-        place = ParallelRank(replace(topology, pp=1, replicas=1), target.place.rank % topology.tp)
-        context = replace(context, place=place)
-    elif _divides(config, shard.count):
-        context = replace(
-            context, place=ParallelRank(Topology(tp=shard.count), shard.index), dispatcher=LocalDispatcher()
-        )
+        stage = replace(target.topology, pp=1, replicas=1)
+        context = replace(context, rank_info=ParallelRank(stage, target.rank_info.tp_rank))
+    elif _divides(config, target.shard.count):
+        rank_info = ParallelRank(Topology(tp=target.shard.count), target.shard.index)
+        context = replace(context, rank_info=rank_info, dispatcher=LocalDispatcher())
     else:
-        context = replace(context, place=ParallelRank(), group=GroupCoordinator(), dispatcher=LocalDispatcher())
+        context = replace(context, rank_info=ParallelRank(), group=GroupCoordinator(), dispatcher=LocalDispatcher())
     hashes = {} if args.load_format == "dummy" else _hashes(config, mesh, len(args.local_ranks), own.device)
-    fields = draft_fields(target.config, config.config, context.place, types, draft_digest(config, hashes))
+    fields = draft_fields(target.config, config.config, context.shard, types, draft_digest(config, hashes))
     return DraftPlan(config, context, fields, shares_experts)
 
 
 def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.device) -> dict[str, int]:
     """Hashes a draft's tensors. Every stage needs that for its layout, and so before anything loads."""
-    node = on_node(mesh.place, ranks_on_host)
-    own = hash_tensors(read_draft_checkpoint(draft), Shard(node.index(mesh.place), len(node)))
+    node = on_node(mesh.rank_info, ranks_on_host)
+    own = hash_tensors(read_draft_checkpoint(draft), share_among(node, mesh.rank_info))
     gathered = mesh.world.gather_bytes(msgpack.encode(own), device)
-    return tensor_hashes(msgpack.decode(gathered[place.rank], type=Terms) for place in node)
+    return tensor_hashes(msgpack.decode(gathered[rank_info.rank], type=Terms) for rank_info in node)
 
 
 def _divides(draft: DraftConfig, ranks: int) -> bool:
@@ -112,13 +110,9 @@ def drafting_rules(
     reads_hidden = draft is not None and draft.config.reads_hidden
     # Behind a window there are no blocks to catch up in.
     catches_up = draft is not None and not reads_hidden and layout.groups[0].window is None
-    return SpeculativeConfig(
-        args.max_drafts,
-        not args.disable_adaptive_speculation,
-        reads_hidden,
-        catches_up,
-        _CATCH_UP_CHUNKS * config.fallback_chunk_tokens,
-    )
+    is_adaptive = not args.disable_adaptive_speculation
+    catch_up_tokens = _CATCH_UP_CHUNKS * config.fallback_chunk_tokens
+    return SpeculativeConfig(args.max_drafts, is_adaptive, reads_hidden, catches_up, catch_up_tokens)
 
 
 @dataclass(frozen=True)
@@ -230,19 +224,18 @@ class ModelDrafter:
 class StateRollback:
     """Keeps recurrent state from moving over drafts until it is known which were accepted.
 
-    Recurrent layers only save a draft's inputs. A row's next span shows how many were accepted, and those are run
-    again.
+    Recurrent layers only save a draft's inputs. A row's next span shows how many were accepted, and those run again.
     """
 
     def __init__(
-        self, model: Decoder, table: RequestTable, caches: LayerCaches, largest: int, recorder: GraphRecorder | None
+        self, model: Decoder, table: RequestTable, caches: LayerCaches, recorder: GraphRecorder | None
     ) -> None:
         self._caches = caches
         self._padding_row = table.padding_row
         self._commit: Callable[[Tensor, Tensor], None] = partial(model.commit, caches.states, 1 + caches.max_drafts)
         self._first_draft = np.full(table.padding_row, _NONE)  # for each row, the position of the first that is saved
-        self._inputs = torch.zeros((2, max(1, largest)), dtype=torch.int64, device=table.tokens.device)
-        self._replays = recorder.record(graph_sizes(largest), self._launch_for) if recorder else None
+        self._inputs = torch.zeros((2, recorder.largest if recorder else 1), dtype=torch.int64, device=table.device)
+        self._replays = recorder.record(graph_sizes(recorder.largest), self._launch_for) if recorder else None
 
     def _launch_for(self, size: int) -> Launch:
         self._inputs[0], self._inputs[1] = self._padding_row, 0

@@ -43,7 +43,8 @@ _Step = tuple[list[Tensor], StepResult]  # what the target's graph left, if it r
 
 def choose_kernel_launch(selector: Selector, dtype: torch.dtype) -> None:
     """Decides whether kernels use PDL. Call it before any is compiled."""
-    has_choice = _may_time(selector, dtype, "BATON_OVERLAP_KERNELS") and selector.platform.limits.has_dependent_launch
+    platform = selector.platform
+    has_choice = _may_time(selector, dtype, "BATON_OVERLAP_KERNELS") and platform.limits.has_dependent_launch
     if selector.on_every_rank(has_choice):
         from baton.selection.gemm import choose_pdl
 
@@ -90,10 +91,7 @@ def prove_kernels(
     config: SchedulerConfig,
     trial_executor: Callable[[], Executor],
 ) -> None:
-    """Compares each kernel with its reference.
-
-    The trial executor's pool is full of NaN, so a read past a length shows.
-    """
+    """Compares each kernel with its reference. The trial executor's pool is all NaN, so a read past a length shows."""
 
     def steps() -> None:
         started_s = time.monotonic()

@@ -1,7 +1,6 @@
 """The warm-up: dummy requests that between them reach every kernel that serving can. Each rank plans them itself."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -69,11 +68,17 @@ def run_eagerly(
 ) -> None:
     """Runs batches without graphs. A replay would leave uncompiled the kernels of the steps that cannot replay one."""
     executor.kv_pool.copy_blocks(((HOLE, FIRST_BLOCK),))  # with pages of one token, no step does
-    with _without_graphs(executor):
+    set_aside = [(runner, runner.graphs) for runner in executor.runners]
+    for runner in executor.runners:
+        runner.graphs = None
+    try:
         for batch in batches:
             if wipes:
                 executor.kv_pool.wipe()
             run_batch(executor, config, batch)
+    finally:
+        for runner, graphs in set_aside:
+            runner.graphs = graphs
 
 
 def run_batch(
@@ -100,15 +105,3 @@ def run_batch(
         tokens = [(0,) * (1 + min(1, span.drafts)) for span in spans]
         core.handle(StepResult(tokens, [b""] * len(spans), (), drafts, scores=(b"",) * len(plan.scores)))
     executor.pipe.flush()
-
-
-@contextmanager
-def _without_graphs(executor: Executor) -> Iterator[None]:
-    set_aside = [(runner, runner.graphs) for runner in executor.runners]
-    for runner, _ in set_aside:
-        runner.graphs = None
-    try:
-        yield
-    finally:
-        for runner, graphs in set_aside:
-            runner.graphs = graphs

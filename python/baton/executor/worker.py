@@ -46,22 +46,22 @@ class RankWorker:
         """`capture` replaces the GPU's way of capturing graphs, and grammars need a `vocabulary`."""
         mesh = mesh or Mesh()
         self._args, self._ranks_on_host = args, len(args.local_ranks)
-        self.place = mesh.place
-        self.platform = choose_platform(args, self.place.rank % self._ranks_on_host)
+        self.rank_info = mesh.rank_info
+        self.platform = choose_platform(args, self.rank_info.rank % self._ranks_on_host)
         selector = selector_type(self.platform, mesh.world, _tuning_seconds())
-        hasher = Hasher(sharing := Sharing.of(self.place, self._ranks_on_host))
+        hasher = Hasher(sharing := Sharing.of(self.rank_info, self._ranks_on_host))
         builder = ExecutorBuilder(args, config, folder, mesh, selector, hasher)
-        parameters = builder.context.parameters
+        context = builder.context
         self.executor = builder.build(capture, vocabulary)
         self.kv_pool = self.executor.kv_pool
-        self.dispatcher = builder.context.dispatcher
+        self.dispatcher = context.dispatcher
         self.scheduler_config = builder.scheduler_config
         self.terms = hasher.finish()  # of the hashes of the weights that it has loaded
         self.choices = builder.announce()  # what was chosen for the flags that may be left to Baton
         self.kernels = selector.choices()
-        self.updater = Updater(parameters, config, sharing)
-        self.memory_saver = MemorySaver(parameters, self.kv_pool, builder.graphs.recorder, self._ranks_on_host)
-        self.profiler = Profiler(self.platform.device, _name_in_traces(args, self.place))
+        self.updater = Updater(context.parameters, config, sharing)
+        self.memory_saver = MemorySaver(context.parameters, self.kv_pool, builder.recorder, self._ranks_on_host)
+        self.profiler = Profiler(self.platform.device, _name_in_traces(args, self.rank_info))
         self._trainer_groups: dict[str, TrainerGroup] = {}
 
     def warm_up(self) -> None:
@@ -95,7 +95,7 @@ class RankWorker:
         self.leave_group(request.name)  # a trainer that has restarted uses the name again
         if len(self._trainer_groups) >= _MAX_TRAINER_GROUPS:
             raise ValueError(f"this worker is in {_MAX_TRAINER_GROUPS} groups already")
-        self._trainer_groups[request.name] = TrainerGroup(request, self.place.rank, self.platform.device)
+        self._trainer_groups[request.name] = TrainerGroup(request, self.rank_info.rank, self.platform.device)
 
     def leave_group(self, name: str) -> None:
         if (group := self._trainer_groups.pop(name, None)) is not None:
@@ -109,12 +109,12 @@ def _tuning_seconds() -> int:
     return int(text)
 
 
-def _name_in_traces(args: ServerArgs, place: ParallelRank) -> str:
-    topology = place.topology
+def _name_in_traces(args: ServerArgs, rank_info: ParallelRank) -> str:
+    topology = rank_info.topology
     parts = (
         (args.mode.value, args.mode.hands_off),
-        (f"TP-{place.rank % topology.tp}", True),
-        (f"DP-{place.dp_rank}", topology.dp_ranks > 1),
-        (f"PP-{place.stage}", topology.pp > 1),
+        (f"TP-{rank_info.tp_rank}", True),
+        (f"DP-{rank_info.dp_rank}", topology.dp_ranks > 1),
+        (f"PP-{rank_info.stage}", topology.pp > 1),
     )
     return "-".join(part for part, is_shown in parts if is_shown)

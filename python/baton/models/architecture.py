@@ -16,8 +16,20 @@ class LayerKind(StrEnum):
     RECURRENT = "recurrent"
 
 
+class MixerConfig:
+    """The sizes of a family's own mixer: the part of the `Mixer` seam that the front end can ask without torch."""
+
+    def split_sizes(self) -> dict[str, int]:
+        """The counts that the ranks of an attention group must divide, by the name that a refusal gives each."""
+        return {}
+
+    def repeatable_sizes(self) -> dict[str, int]:
+        """The counts that may instead divide the ranks, several of which then hold the same item."""
+        return {}
+
+
 @dataclass(frozen=True)
-class MlaConfig:
+class MlaConfig(MixerConfig):
     """The sizes of MLA (multi-head latent attention). A query head has `nope_dim` dimensions, then `rotary_dim`."""
 
     query_rank: int | None  # None if queries are projected in one step
@@ -29,7 +41,7 @@ class MlaConfig:
 
 
 @dataclass(frozen=True)
-class GatedDeltaConfig:
+class GatedDeltaConfig(MixerConfig):
     """The sizes of the gated delta net, the linear attention of recurrent layers."""
 
     key_heads: int
@@ -39,6 +51,12 @@ class GatedDeltaConfig:
     conv_width: int
     # The input projections are in_proj_qkvz and in_proj_ba, with rows in order of key head, and not four plain ones.
     grouped_projections: bool = False
+
+    def split_sizes(self) -> dict[str, int]:
+        return {"recurrent value heads": self.value_heads}
+
+    def repeatable_sizes(self) -> dict[str, int]:
+        return {"recurrent key heads": self.key_heads}
 
 
 @dataclass(frozen=True)
@@ -113,6 +131,10 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.layer_kinds)
+
+    @property
+    def mixer_configs(self) -> list[MixerConfig]:
+        return [value for value in vars(self).values() if isinstance(value, MixerConfig)]
 
     @property
     def has_recurrent_layers(self) -> bool:

@@ -11,11 +11,11 @@ from baton.layers.quantization.formats import QUANT_FORMATS, QuantConfig, descri
 from baton.models.architecture import ModelConfig
 from baton.models.families import FAMILIES
 from baton.models.families.decoder import Family, token_ids
-from baton.models.hf_config import ConfigFile, RopeConfig, convert
+from baton.models.hf_config import ConfigFile, convert
 from baton.models.loader.source import INDEX, SINGLE_SHARD, read_optional_json, refuse_adapter, stored_dtype
 from baton.utils.errors import StartupError
 
-__all__ = ["ModelConfig", "RopeConfig", "read_config", "read_quant_config"]
+__all__ = ["ModelConfig", "read_config", "read_quant_config"]
 
 
 class _OuterKeys(msgspec.Struct):
@@ -56,6 +56,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     file.require("transformers_weights", outer.transformers_weights, None, SINGLE_SHARD, INDEX)
     config = family.read(file)
     generation = convert(read_optional_json(generation_path), _GenerationKeys, generation_path)
+    stated = msgspec.structs.asdict(generation)
     return replace(
         config,
         architecture=architecture,
@@ -66,11 +67,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
         quant_config=read_quant_config(file),
         # A family's default end token is a guess, which must not stop a model that names its own.
         eos_token_ids=_stated_end_tokens(file, generation) or config.eos_token_ids,
-        sampling_defaults={
-            key: value
-            for key, value in msgspec.structs.asdict(generation).items()
-            if key != "eos_token_id" and value is not None
-        },
+        sampling_defaults={key: value for key, value in stated.items() if key != "eos_token_id" and value is not None},
     )
 
 

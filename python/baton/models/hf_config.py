@@ -46,11 +46,7 @@ class ConfigFile:
         self._text = _with_synonyms(saved if text is None else text)
         self._outer = _with_synonyms(saved)
         self._overrides = _with_synonyms({**overrides, **(convert(overrides, _Wrapper, path).text_config or {})})
-
-    @property
-    def sources(self) -> list[Mapping[str, Any]]:
-        """What describes the text model, the most binding first."""
-        return [self._overrides, self._text]
+        self.sources: list[Mapping[str, Any]] = [self._overrides, self._text]  # of the text model, most binding first
 
     def text_keys(self, schema: type[_Keys]) -> _Keys:
         return convert(self._text | self._overrides, schema, self.path)
@@ -126,14 +122,14 @@ class RopeKeys:
     Each setting comes from the first of `sources` that has it, so adding YaRN keeps theta.
     """
 
-    def __init__(self, sources: list[Mapping[str, Any]], layer_type: str, place: str) -> None:
-        self._place = place
+    def __init__(self, sources: list[Mapping[str, Any]], layer_type: str, origin: str) -> None:
+        self._origin = origin
         scalings: list[_Section] = []
         sections: list[_Section] = []
         lengths: list[int | None] = []
         for source in sources:
-            stated = [_parse(source[key], layer_type, key, place) for key in SECTIONS if source.get(key)]
-            top_level = _parse({key: source.get(key) for key in _TOP_LEVEL_KEYS}, layer_type, "value", place)
+            stated = [_parse(source[key], layer_type, key, origin) for key in SECTIONS if source.get(key)]
+            top_level = _parse({key: source.get(key) for key in _TOP_LEVEL_KEYS}, layer_type, "value", origin)
             sections += [*stated, top_level]
             scalings += stated
             lengths.append(top_level.original_max_position_embeddings)
@@ -149,34 +145,34 @@ class RopeKeys:
     def rope(self, max_positions: int, default_theta: float | None = None) -> RopeConfig:
         theta = self._theta or default_theta
         if theta is None:
-            logger.warning("%s has no rope_theta; using %g, as transformers does", self._place, _DEFAULT_THETA)
-        return _resolve(self._scaling, theta or _DEFAULT_THETA, max_positions, self._place)
+            logger.warning("%s has no rope_theta; using %g, as transformers does", self._origin, _DEFAULT_THETA)
+        return _resolve(self._scaling, theta or _DEFAULT_THETA, max_positions, self._origin)
 
     def score_factor(self, rope: RopeConfig) -> float:
         """What DeepSeek's YaRN multiplies a whole attention score by, and not only its rotated part."""
         return _yarn_gain(rope.factor, self._scaling.mscale_all_dim) ** 2
 
 
-def _parse(section: Any, layer_type: str, key: str, place: str) -> _Section:
+def _parse(section: Any, layer_type: str, key: str, origin: str) -> _Section:
     if isinstance(section, dict):
         section = section.get(layer_type, section) or {}
     if isinstance(section, dict):
         if any(isinstance(value, dict) for value in section.values()):
-            raise StartupError(f"{key} in {place} has no section for {layer_type}; add one.")
+            raise StartupError(f"{key} in {origin} has no section for {layer_type}; add one.")
         section = {name: value for name, value in section.items() if value is not None}
     try:
         return msgspec.convert(section, _Section, strict=False)
     except msgspec.ValidationError as error:
-        raise StartupError(f"{place} has a bad {key} ({error}); correct it.") from error
+        raise StartupError(f"{origin} has a bad {key} ({error}); correct it.") from error
 
 
-def _resolve(section: _Section, theta: float, max_positions: int, place: str) -> RopeConfig:
+def _resolve(section: _Section, theta: float, max_positions: int, origin: str) -> RopeConfig:
     kind = section.rope_type or section.type
 
     def required(key: str) -> float:
         value: float | None = getattr(section, key)
         if value is None:
-            raise StartupError(f"The {kind} rope scaling in {place} lacks {key}; add it.")
+            raise StartupError(f"The {kind} rope scaling in {origin} lacks {key}; add it.")
         return value
 
     original_length = section.original_max_position_embeddings or max_positions
@@ -194,7 +190,7 @@ def _resolve(section: _Section, theta: float, max_positions: int, place: str) ->
             return RopeConfig(
                 kind, theta, factor, original_length, section.beta_slow, section.beta_fast, section.truncate, amplitude
             )
-    raise StartupError(f"{place} asks for the rope type {kind!r}; use one of {', '.join(_KINDS)}.")
+    raise StartupError(f"{origin} asks for the rope type {kind!r}; use one of {', '.join(_KINDS)}.")
 
 
 def _yarn_amplitude(section: _Section, factor: float) -> float:

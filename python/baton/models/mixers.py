@@ -2,7 +2,7 @@
 
 A family may bring its own mixer: it names the class in `ModelConfig.attention_layer` or `recurrent_layer`. The class
 declares its cache fields, each with a name and a dtype, and finds them again by name when it runs. The scheduler, the
-executor and the hand-off then treat those fields like any others.
+executor and the hand-off then treat those fields like any others. Sizes of its own go in a `MixerConfig`.
 """
 
 import math
@@ -92,6 +92,15 @@ class AttentionMixer(Mixer):
     def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> AttentionShape:
         """The shape for which the layer's attention back end is opened."""
 
+    @staticmethod
+    @abstractmethod
+    def multiplications(config: ModelConfig) -> tuple[int, int]:
+        """What a token costs a layer: in its projections, and for each token that it attends to."""
+
+    @staticmethod
+    def activations_per_token(config: ModelConfig) -> int:
+        return 4 * config.num_heads * config.head_dim
+
 
 class RecurrentMixer(Mixer):
     """A mixer that caches one state for each request. It finds what `bind` has returned in `batch.states`."""
@@ -129,26 +138,28 @@ def mixer_of(config: ModelConfig, kind: LayerKind) -> type[Mixer]:
     return recurrent_mixer(config) if kind is LayerKind.RECURRENT else attention_mixer(config)
 
 
-def attention_shape(config: ModelConfig, place: ParallelRank, types: CacheTypes, window: int | None) -> AttentionShape:
-    return attention_mixer(config).attention_shape(config, place.shard, types, window)
+def attention_shape(
+    config: ModelConfig, rank_info: ParallelRank, types: CacheTypes, window: int | None
+) -> AttentionShape:
+    return attention_mixer(config).attention_shape(config, rank_info.shard, types, window)
 
 
 def cache_layout(
-    config: ModelConfig, place: ParallelRank, types: CacheTypes, page_size: int, draft: tuple[CacheField, ...] = ()
+    config: ModelConfig, rank_info: ParallelRank, types: CacheTypes, page_size: int, draft: tuple[CacheField, ...] = ()
 ) -> KVCacheLayout:
     """One rank's layout, with a group for each kind of layer. A draft's fields join the first, on the last stage."""
     groups, row_bytes = [], [field.token_bytes for field in draft]
     for kind in LayerKind:
         if layers := tuple(number for number, own in enumerate(config.layer_kinds) if own is kind):
-            specs = mixer_of(config, kind).cache_fields(config, place.shard, types)
+            specs = mixer_of(config, kind).cache_fields(config, rank_info.shard, types)
             row_bytes += [spec.row_elements * spec.dtype.itemsize for spec in specs]
             window = config.sliding_window if kind is LayerKind.WINDOW else None
             fields = tuple(spec.for_layers(layers) for spec in specs)
             groups.append(KVCacheGroup(kind.value, fields, window, recurrent=kind is LayerKind.RECURRENT))
-    layers_here = place.layers(config.num_layers)
+    layers_here = rank_info.layers(config.num_layers)
     if draft:
         groups[0] = replace(groups[0], fields=(*groups[0].fields, *draft))
-        layers_here = range(layers_here.start, layers_here.stop + place.is_last_stage * len(draft[0].layers))
+        layers_here = range(layers_here.start, layers_here.stop + rank_info.is_last_stage * len(draft[0].layers))
     groups = [group if group.recurrent else _widest_first(group) for group in groups]
     align_bytes = math.lcm(16, *row_bytes)
     return keep_layers(pack(page_size, groups, align_bytes), layers_here, align_bytes)
@@ -160,11 +171,11 @@ def _widest_first(group: KVCacheGroup) -> KVCacheGroup:
 
 
 def draft_fields(
-    target: ModelConfig, draft: ModelConfig, place: ParallelRank, types: CacheTypes, digest: str
+    target: ModelConfig, draft: ModelConfig, shard: Shard, types: CacheTypes, digest: str
 ) -> tuple[CacheField, ...]:
     """A draft model's fields. The digest in their names keeps them from being handed to a worker with another draft."""
     layers = tuple(range(target.num_layers, target.num_layers + draft.num_layers))
-    specs = attention_mixer(draft).cache_fields(draft, place.shard, types)
+    specs = attention_mixer(draft).cache_fields(draft, shard, types)
     return tuple(spec.for_layers(layers, f"{DRAFT_PREFIX}{digest} ") for spec in specs)
 
 
@@ -177,3 +188,15 @@ def activations_per_token(config: ModelConfig, dp_groups: int) -> int:
         routed = moe.top_k * (2 * moe.intermediate_size + config.hidden_size) + 4 * config.hidden_size
         widths.append(dp_groups * routed + 4 * moe.shared_size)
     return 8 * config.hidden_size + max(widths)
+
+
+def attention_tokens(config: ModelConfig) -> float:
+    """The context at which a token's attention takes as many multiplications as its weights do, roughly.
+
+    Routed experts are left out: ranks that wait for each other share that work, whichever of them has the token.
+    """
+    moe, (projections, per_attended) = config.moe, attention_mixer(config).multiplications(config)
+    sparse = len(moe.layers) if moe else 0
+    channels = (config.num_layers - sparse) * config.intermediate_size + sparse * (moe.shared_size if moe else 0)
+    weights = config.num_layers * projections + 3 * config.hidden_size * channels
+    return weights / max(1, config.layer_kinds.count(LayerKind.FULL) * per_attended)

@@ -1,8 +1,8 @@
-"""What follows from a model's sizes: how it can be split, and what attention costs it. It imports no torch."""
+"""Checks that a topology divides a model's sizes. It imports no torch."""
 
 from collections.abc import Callable, Iterable
 
-from baton.models.architecture import LayerKind, ModelConfig
+from baton.models.architecture import ModelConfig
 from baton.parallel.topology import Topology
 from baton.utils.errors import StartupError
 
@@ -42,33 +42,9 @@ def _obstacle(config: ModelConfig, ranks: int) -> str | None:
         split["MLP channels"] = config.intermediate_size
     if config.moe is not None:
         split["channels of shared experts"] = config.moe.shared_size
-    if config.delta is not None:
-        split["recurrent value heads"] = config.delta.value_heads
-        repeatable["recurrent key heads"] = config.delta.key_heads
+    for mixer in config.mixer_configs:
+        split |= mixer.split_sizes()
+        repeatable |= mixer.repeatable_sizes()
     uneven = [f"{count} {name}" for name, count in split.items() if count % ranks]
     uneven += [f"{count} {name}" for name, count in repeatable.items() if count % ranks and ranks % count]
     return uneven[0] if uneven else None
-
-
-def attention_tokens(config: ModelConfig) -> float:
-    """The context at which a token's attention takes as many multiplications as its weights do, roughly.
-
-    Routed experts are left out: ranks that wait for each other share that work, whichever of them has the token.
-    """
-    moe, mla = config.moe, config.mla
-    sparse = len(moe.layers) if moe else 0
-    channels = (config.num_layers - sparse) * config.intermediate_size + sparse * (moe.shared_size if moe else 0)
-    weights = config.num_layers * _projection_weights(config) + 3 * config.hidden_size * channels
-    per_layer = config.num_heads * (config.head_dim + (mla.value_dim if mla else config.head_dim))
-    return weights / max(1, config.layer_kinds.count(LayerKind.FULL) * per_layer)
-
-
-def _projection_weights(config: ModelConfig) -> int:
-    """The number of weights in one attention layer's projections."""
-    mla, hidden, heads = config.mla, config.hidden_size, config.num_heads
-    if mla is None:
-        return 2 * hidden * (heads + config.num_kv_heads) * config.head_dim
-    width = heads * config.head_dim
-    queries = hidden * width if mla.query_rank is None else mla.query_rank * (hidden + width)
-    down, up = hidden * (mla.rank + config.rotary_dim), mla.rank * heads * (mla.nope_dim + mla.value_dim)
-    return queries + down + up + heads * mla.value_dim * hidden

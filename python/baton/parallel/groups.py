@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from baton.parallel import nccl
-from baton.parallel.topology import ParallelRank
+from baton.parallel.topology import ParallelRank, Topology
 
 # All-gather into one tensor, which saves NCCL a copy for each rank. Later versions of torch rename it.
 _gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -63,7 +63,7 @@ class GroupCoordinator:
 class Mesh:
     """A rank's position in the topology, and the process groups that it belongs to."""
 
-    place: ParallelRank = field(default_factory=ParallelRank)
+    rank_info: ParallelRank = field(default_factory=ParallelRank)
     world: GroupCoordinator = field(default_factory=GroupCoordinator)
     # The ranks of its pipeline stage, over which the experts are spread.
     stage: GroupCoordinator = field(default_factory=GroupCoordinator)
@@ -74,6 +74,10 @@ class Mesh:
     # Pairs with its counterparts in the previous and next stages. In one group, receives would queue behind sends.
     upstream: GroupCoordinator = field(default_factory=GroupCoordinator)
     downstream: GroupCoordinator = field(default_factory=GroupCoordinator)
+
+    @property
+    def topology(self) -> Topology:
+        return self.rank_info.topology
 
 
 @dataclass(frozen=True)
@@ -87,52 +91,50 @@ class Rendezvous:
     timeout_s: float
 
 
-def _init_process_group(place: ParallelRank, rendezvous: Rendezvous, device: torch.device, backend: str) -> None:
-    ranks, timeout = place.topology.ranks, timedelta(seconds=rendezvous.timeout_s)
+def _init_process_group(rank: int, ranks: int, rendezvous: Rendezvous, device: torch.device, backend: str) -> None:
+    timeout = timedelta(seconds=rendezvous.timeout_s)
     if rendezvous.interface is not None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", rendezvous.interface)
         os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", rendezvous.interface)  # under DeepEP
         nccl.listen_on(rendezvous.interface)
     listen_fd = rendezvous.listener.detach() if rendezvous.listener else None
     store = dist.TCPStore(  # type: ignore[attr-defined]
-        rendezvous.host, rendezvous.port, ranks, place.rank == 0, timeout, master_listen_fd=listen_fd
+        rendezvous.host, rendezvous.port, ranks, rank == 0, timeout, master_listen_fd=listen_fd
     )
     device_id = device if backend == "nccl" else None
-    dist.init_process_group(
-        backend, store=store, rank=place.rank, world_size=ranks, timeout=timeout, device_id=device_id
-    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout, device_id=device_id)
 
 
-def join_mesh(place: ParallelRank, rendezvous: Rendezvous, device: torch.device, backend: str) -> Mesh:
-    _init_process_group(place, rendezvous, device, backend)
-    topology, timeout = place.topology, timedelta(seconds=rendezvous.timeout_s)
+def join_mesh(rank_info: ParallelRank, rendezvous: Rendezvous, device: torch.device, backend: str) -> Mesh:
+    topology, timeout = rank_info.topology, timedelta(seconds=rendezvous.timeout_s)
+    _init_process_group(rank_info.rank, topology.ranks, rendezvous, device, backend)
     made: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     def split(key: Callable[[ParallelRank], tuple[int, ...]]) -> GroupCoordinator:
         """Every rank takes part in making every group, in the same order."""
         own = None
-        for _, places in groupby(sorted(topology.places, key=key), key):
-            ranks = tuple(other.rank for other in places)
+        for _, members in groupby(sorted(topology.rank_infos, key=key), key):
+            ranks = tuple(other.rank for other in members)
             if len(ranks) > 1 and ranks not in made:
                 made[ranks] = dist.new_group(list(ranks), timeout)
-            own = made.get(ranks) if place.rank in ranks else own
+            own = made.get(ranks) if rank_info.rank in ranks else own
         return GroupCoordinator(own)
 
     pairs = [split(partial(_pair, parity)) for parity in (0, 1)]
     return Mesh(
-        place,
+        rank_info,
         world=split(lambda p: ()),
         stage=split(lambda p: (p.replica, p.stage)),
         attention=split(lambda p: (p.dp_rank, p.stage)),
         dp=split(lambda p: (p.replica, p.stage, p.shard.index)),
-        upstream=pairs[(place.stage + 1) % 2],
-        downstream=pairs[place.stage % 2],
+        upstream=pairs[(rank_info.stage + 1) % 2],
+        downstream=pairs[rank_info.stage % 2],
     )
 
 
-def _pair(parity: int, place: ParallelRank) -> tuple[int, ...]:
+def _pair(parity: int, rank_info: ParallelRank) -> tuple[int, ...]:
     """Returns a key that pairs each stage of this parity with the next."""
-    return place.dp_rank, place.shard.index, (place.stage + parity) // 2
+    return rank_info.dp_rank, rank_info.shard.index, (rank_info.stage + parity) // 2
 
 
 class Pipe:
@@ -144,7 +146,7 @@ class Pipe:
         self.empty = torch.empty((0, width), dtype=dtype, device=device)
         is_gloo = mesh.world.handle is not None and dist.get_backend(mesh.world.handle) == "gloo"
         self._carrier = torch.device("cpu") if is_gloo else device  # gloo sends only from the host
-        self._max_in_flight = mesh.place.topology.pp + 1
+        self._max_in_flight = mesh.topology.pp + 1
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
     def receive(self, tokens: int) -> Tensor | None:

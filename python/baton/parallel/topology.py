@@ -44,11 +44,11 @@ class Topology:
         return self.replicas * self.dp
 
     @property
-    def places(self) -> list["ParallelRank"]:
+    def rank_infos(self) -> list["ParallelRank"]:
         return [ParallelRank(self, rank) for rank in range(self.ranks)]
 
     def members(self, dp_rank: int) -> list[int]:
-        return [place.rank for place in self.places if place.dp_rank == dp_rank]
+        return [rank_info.rank for rank_info in self.rank_infos if rank_info.dp_rank == dp_rank]
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,10 @@ class ParallelRank:
         return self.rank // self.topology.tp % self.topology.pp
 
     @property
+    def tp_rank(self) -> int:
+        return self.rank % self.topology.tp
+
+    @property
     def is_first_stage(self) -> bool:
         return self.stage == 0
 
@@ -76,7 +80,7 @@ class ParallelRank:
 
     @property
     def dp_rank(self) -> int:
-        return self.replica * self.topology.dp + self.rank % self.topology.tp // self.topology.attention_ranks
+        return self.replica * self.topology.dp + self.tp_rank // self.topology.attention_ranks
 
     @property
     def shard(self) -> Shard:
@@ -85,7 +89,7 @@ class ParallelRank:
 
     @property
     def experts(self) -> Shard:
-        return Shard(self.rank % self.topology.tp // self.within_expert.count, self.topology.ep)
+        return Shard(self.tp_rank // self.within_expert.count, self.topology.ep)
 
     @property
     def within_expert(self) -> Shard:

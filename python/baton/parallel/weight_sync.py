@@ -103,9 +103,8 @@ class TrainerGroup:
         self._wire_device = device if request.backend == "nccl" else torch.device("cpu")
         self._is_connected = False
         deadline_s = time.monotonic() + request.timeout_s
-        address = _call_with_deadline(
-            deadline_s, partial(_own_address, request, deadline_s), _failure(request, "nothing answered")
-        )
+        dial = partial(_own_address, request, deadline_s)
+        address = _call_with_deadline(deadline_s, dial, _failure(request, "nothing answered"))
         if request.backend == "nccl":
             _let_nccl_reach(request.master_address, address)
         join = partial(self._join, request, request.rank_offset + rank, address)

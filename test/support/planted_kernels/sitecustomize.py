@@ -12,11 +12,11 @@ if "baton.engine.rank" in sys.orig_argv:
 
     def plant_and_tell(*arguments, mesh, **options):
         faults = dict.fromkeys(["add_rms_norm", "decode_attention"], planted.wrong_result)
-        is_planted = mesh.place.rank == int(os.environ["BATON_TEST_PLANTED_RANK"])
+        is_planted = mesh.rank_info.rank == int(os.environ["BATON_TEST_PLANTED_RANK"])
         planted.plant(pytest.MonkeyPatch(), **faults if is_planted else {})
         made = worker.RankWorker(*arguments, mesh=mesh, **options)
         norm = made.kernels["add_rms_norm"].implementation
-        print(f"Rank {mesh.place.rank} runs add_rms_norm with {norm}", file=sys.stderr)
+        print(f"Rank {mesh.rank_info.rank} runs add_rms_norm with {norm}", file=sys.stderr)
         return made
 
     build._runs_triton = lambda args, platform: True  # as on a GPU

@@ -66,15 +66,15 @@ def test_the_ranks_of_a_node_hash_each_byte_once_and_about_equally(checkpoint, m
         return real(content)
 
     monkeypatch.setattr(hashing, "xxh3_128_digest", counting)
-    for place in Topology(tp=4, dp=2, ep=2).places:
+    for rank_info in Topology(tp=4, dp=2, ep=2).rank_infos:
         hashed.append(0)
-        load_rank(model, place)
+        load_rank(model, rank_info)
     assert sum(hashed) == sum(tensor.nbytes for tensor in read_tensors(model).values())
     assert max(hashed) < 1.2 * min(hashed)
 
 
 def test_a_node_with_another_copy_of_a_tensor_is_found(checkpoint, tmp_path):
-    name, (first, second) = "model.layers.1.mlp.down_proj.weight", Topology(tp=2).places
+    name, (first, second) = "model.layers.1.mlp.down_proj.weight", Topology(tp=2).rank_infos
     other = with_a_flipped_bit(checkpoint(), tmp_path, name, random.Random(0))
     with pytest.raises(StartupError, match=f"Rank 1 has loaded another model.*{name}"):
         tensor_hashes([load_rank(checkpoint(), first, nodes=2)[1], load_rank(other, second, nodes=2)[1]])
@@ -98,8 +98,8 @@ def test_dummy_weights_are_one_model_in_every_topology(checkpoint):
     model = checkpoint("qwen3_next")
     whole, terms = load_rank(model, is_dummy=True)
     assert weights_digest(tensor_hashes([terms])) == "dummy"
-    for place in Topology(tp=2).places:
-        for name, slot in load_rank(model, place, is_dummy=True)[0].slots.items():
+    for rank_info in Topology(tp=2).rank_infos:
+        for name, slot in load_rank(model, rank_info, is_dummy=True)[0].slots.items():
             expected = torch.zeros(slot.shape)
             for part in whole.slots[name].parts:
                 expected[part.rows] = part.target.float()

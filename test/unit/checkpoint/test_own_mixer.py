@@ -1,13 +1,18 @@
 """A family may bring its own mixer, with cache fields of which the engine knows nothing."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
+from baton.models.architecture import MixerConfig, ModelConfig
+from baton.models.config import read_config
 from baton.models.decoder.attention import GqaAttention
 from baton.models.families import llama
-from baton.models.mixers import FieldSpec
+from baton.models.mixers import FieldSpec, attention_tokens
+from baton.models.sizing import check_topology
+from baton.parallel.topology import Topology
+from baton.utils.errors import StartupError
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 
@@ -62,3 +67,33 @@ def test_a_mixer_with_two_fields_serves_chunks_and_prefix_hits(checkpoint, monke
             exponents.zero_()
     with pytest.raises(AssertionError):
         check_prefix_hit(seed=2)
+
+
+class IndexerConfig(MixerConfig):
+    def split_sizes(self):
+        return {"indexer heads": 3}
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexedModelConfig(ModelConfig):
+    indexer: IndexerConfig
+
+
+def test_a_topology_must_divide_the_sizes_of_a_mixer(checkpoint):
+    plain = read_config(checkpoint())
+    check_topology(plain, Topology(tp=2))
+    with pytest.raises(StartupError, match=r"--tp 2 does not divide the model's 3 indexer heads; use one of 1\."):
+        check_topology(IndexedModelConfig(**vars(plain), indexer=IndexerConfig()), Topology(tp=2))
+
+
+class CostlyAttention(GqaAttention):
+    @staticmethod
+    def multiplications(config):
+        projections, per_attended = GqaAttention.multiplications(config)
+        return projections, 2 * per_attended
+
+
+def test_a_mixer_says_what_its_attention_costs(checkpoint):
+    plain = read_config(checkpoint())
+    costly = replace(plain, attention_layer=f"{__name__}:CostlyAttention")
+    assert attention_tokens(costly) == attention_tokens(plain) / 2

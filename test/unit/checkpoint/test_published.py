@@ -24,7 +24,7 @@ from support.covering import covering
 from support.published import PUBLISHED
 
 
-def build(name, folder, place):
+def build(name, folder, rank_info):
     config, kernels = read_config(PUBLISHED[name].write_config(folder)), load_kernels("torch")
     stored = {
         name: StoredTensor(name, Path("model.safetensors"), tensor.dtype, tensor.shape, 0, 0)
@@ -32,7 +32,7 @@ def build(name, folder, place):
     }
     quant = choose_quant_method(config.quant_config, kernels=kernels)
     parameters = Parameters(torch.device("meta"), torch.bfloat16, rename(stored, config), quant)
-    Decoder(BuildContext(config, parameters, kernels, context_length=1024, place=place))
+    Decoder(BuildContext(config, parameters, kernels, context_length=1024, rank_info=rank_info))
     return parameters
 
 

@@ -12,7 +12,7 @@ from baton.core.handoff.protocol import Cancel, Offer, Want
 from baton.core.messages import Prefill, SamplingParams, Submit
 from baton.core.plan import StepResult
 from baton.models.config import read_config
-from baton.models.sizing import attention_tokens
+from baton.models.mixers import attention_tokens
 from support.published import DEEPSEEK_V3_1
 from unit.core.rig import DECODE, SAMPLED, Rig, prompt, shapes
 

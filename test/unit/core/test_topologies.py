@@ -57,7 +57,7 @@ MODELS = {
 @cache
 def layouts(name, topology, page_size):
     types = CacheTypes(torch.bfloat16, torch.bfloat16, torch.float32)
-    return tuple(cache_layout(MODELS[name], place, types, page_size) for place in topology.places)
+    return tuple(cache_layout(MODELS[name], rank_info, types, page_size) for rank_info in topology.rank_infos)
 
 
 @cache

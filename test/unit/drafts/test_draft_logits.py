@@ -77,8 +77,8 @@ def test_taps_and_the_embedding_reach_the_last_of_three_stages(checkpoint, tmp_p
     target = checkpoint(num_hidden_layers=8)
     pair = Pair("eagle3", target, build_eagle3(target, tmp_path))
     hidden, reached = None, []
-    for place in Topology(pp=3).places:
-        rig = DraftRig(pair, place)
+    for rank_info in Topology(pp=3).rank_infos:
+        rig = DraftRig(pair, rank_info)
         hidden = rig.hidden(TOKENS[:-1], hidden)
         reached.append([bool(part.any()) for part in hidden.chunk(4, dim=1)])
     assert reached[0] == [True, True, False, False]
@@ -103,7 +103,7 @@ def test_dummy_weights_need_only_the_configs(checkpoint, tmp_path, algorithm):
     pair = Pair(algorithm, target, build and build(target, tmp_path / "draft"))
     for weights in tmp_path.glob("*/*.safetensors"):
         weights.unlink()
-    rig = DraftRig(pair, Topology(pp=2).places[-1], is_dummy=True)
+    rig = DraftRig(pair, Topology(pp=2).rank_infos[-1], is_dummy=True)
     logits = rig.chain(TOKENS, 2, torch.randn(len(TOKENS) - 1, 64 * (1 + len(rig.draft_config.aux_layers))))
     assert rig.draft_config.kind.name == algorithm.upper()
     assert logits.isfinite().sum(1).tolist() == [200 if algorithm == "eagle3" else 288] * 2

@@ -40,7 +40,7 @@ def write_hollow(folder, config, tensors=None):
 def fitted_slots(pair):
     draft = draft_config(pair)
     config = read_config(pair.target)
-    target = context_of(config, device=META, place=Topology(pp=config.num_layers).places[0])
+    target = context_of(config, device=META, rank_info=Topology(pp=config.num_layers).rank_infos[0])
     context = context_of(draft.config, read_draft_checkpoint(draft), META)
     build_draft(draft, context, target, Decoder(target))
     check_fit(draft.folder, context.parameters)

@@ -29,14 +29,14 @@ def cache_bytes(tmp_path, monkeypatch):
             ServerArgs(model_path="any", **flags),
             read_config(PUBLISHED["DeepSeek-V3.1"].write_config(tmp_path)),
         )
-        place, parameters = (
+        rank_info, parameters = (
             ParallelRank(args.topology),
             SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16),
         )
-        layout = cache_layout(config, place, CacheTypes(torch.bfloat16, torch.bfloat16, torch.float32), 64)
-        context = BuildContext(config, parameters, None, config.context_length, place=place)
+        layout = cache_layout(config, rank_info, CacheTypes(torch.bfloat16, torch.bfloat16, torch.float32), 64)
+        context = BuildContext(config, parameters, None, config.context_length, rank_info=rank_info)
         return (
-            _scheduler_config(args, context, layout, Mesh(place, GroupCoordinator())).capacity_blocks
+            _scheduler_config(args, context, layout, Mesh(rank_info, GroupCoordinator())).capacity_blocks
             * layout.block_bytes
         )
 

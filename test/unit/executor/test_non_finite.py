@@ -143,5 +143,5 @@ def test_ranks_name_the_same_spans(checkpoint, tmp_path):
     with RankPool() as pool:
         for topology in (Topology(tp=2), Topology(pp=2), Topology(tp=2, dp=2, ep=2)):
             results = pool.run(topology, first_step_of_a_rank, model, prompts)
-            for place, named in zip(topology.places, results, strict=True):
-                assert named == ([[5], [1]][place.dp_rank] if place.is_last_stage else []), place
+            for rank_info, named in zip(topology.rank_infos, results, strict=True):
+                assert named == ([[5], [1]][rank_info.dp_rank] if rank_info.is_last_stage else []), rank_info

@@ -68,14 +68,16 @@ class MetaModel:
     """One rank's shard of a model. With `is_fp8`, both its weights and its KV cache are FP8."""
 
     def __init__(self, keys, topology, is_fp8):
-        self.config, self.place, self.kernels = cut_config(keys), ParallelRank(topology), load_kernels("triton")
+        self.config, self.rank_info, self.kernels = cut_config(keys), ParallelRank(topology), load_kernels("triton")
         self.types = CacheTypes(BF16, torch.float8_e4m3fn if is_fp8 else BF16, torch.float32)
         parameters = Parameters(META, BF16, quant=choose_quant_method(None, "fp8" if is_fp8 else None, self.kernels))
         dispatcher = Fp8Dispatch() if is_fp8 and topology.dp > 1 else LocalDispatcher()
         self.decoder = Decoder(
-            BuildContext(self.config, parameters, self.kernels, CONTEXT_LENGTH, place=self.place, dispatcher=dispatcher)
+            BuildContext(
+                self.config, parameters, self.kernels, CONTEXT_LENGTH, rank_info=self.rank_info, dispatcher=dispatcher
+            )
         )
-        block_bytes = cache_layout(self.config, self.place, self.types, PAGE_SIZE).block_bytes
+        block_bytes = cache_layout(self.config, self.rank_info, self.types, PAGE_SIZE).block_bytes
         self.kv_pool = empty(POOL_BYTES // block_bytes, block_bytes, dtype=torch.uint8)
         self.table = empty(ROWS, CONTEXT_LENGTH // PAGE_SIZE, dtype=torch.int32)
         self.pages, self.backends, self.states = {}, [], {}
@@ -86,7 +88,7 @@ class MetaModel:
                 self.pages[number] = self._pages(self.config.sliding_window if kind is LayerKind.WINDOW else None)
 
     def _pages(self, window):
-        shape = attention_shape(self.config, self.place, self.types, window)
+        shape = attention_shape(self.config, self.rank_info, self.types, window)
         if shape.mla is None:
             heads, parts, width = shape.kv_heads, 2, shape.head_dim
             self.backends.append(TritonAttention(shape, self.table))
@@ -98,7 +100,7 @@ class MetaModel:
         return Pages(len(self.backends) - 1, {"latent" if shape.mla else "kv": views})
 
     def _state(self):
-        delta, shard = self.config.delta, self.place.shard
+        delta, shard = self.config.delta, self.rank_info.shard
         key_heads, value_heads = len(shard.of(delta.key_heads)), len(shard.of(delta.value_heads))
         channels = 2 * key_heads * delta.key_dim + value_heads * delta.value_dim
         return DeltaState(

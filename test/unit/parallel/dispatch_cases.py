@@ -103,14 +103,14 @@ class Model:
     def __init__(self, rank, setup):
         self.rank, self.setup, self.kernels = rank, setup, kernels_for(rank)
         self.dispatcher = setup.open(rank)
-        place, random = rank.mesh.place, torch.Generator(rank.device).manual_seed(0)
-        self.group, self.held = place.dp_rank % place.topology.dp, place.experts.of(setup.experts)
+        rank_info, random = rank.mesh.rank_info, torch.Generator(rank.device).manual_seed(0)
+        self.group, self.held = rank_info.dp_rank % rank_info.topology.dp, rank_info.experts.of(setup.experts)
         gate, up, down = torch.randn(
             (3, setup.experts, setup.inner, setup.hidden), generator=random, device=rank.device
         )
         parts = gate * setup.hidden**-0.5, up * setup.hidden**-0.5, down * setup.inner**-0.5
         self.whole = self._matrices(*parts)
-        self.own = self._matrices(*(part[self.held][:, place.within_expert.of(setup.inner)] for part in parts))
+        self.own = self._matrices(*(part[self.held][:, rank_info.within_expert.of(setup.inner)] for part in parts))
         self._graphs = {}
 
     def _matrices(self, gate, up, down):
@@ -155,7 +155,7 @@ class Graph:
 
     def __init__(self, model, size):
         self._model = model
-        tokens = (size,) * model.rank.mesh.place.topology.dp
+        tokens = (size,) * model.rank.mesh.topology.dp
         self._inputs = model.inputs(0, Step(tokens), model.group)
         self._token_counts = GlobalTokenCounts(tokens, torch.ones(size, dtype=torch.bool, device=model.rank.device))
         model.forward(self._inputs, self._token_counts)
@@ -224,7 +224,7 @@ def _check_result(model, result, inputs):
 
 def check_deepep(rank, setup):
     """In auto mode, steps lie on both sides of the cap, and a graph follows a step of normal mode."""
-    topology, cap = rank.mesh.place.topology, 12
+    topology, cap = rank.mesh.topology, 12
     steps = varied_steps(topology.dp, graphs=setup.mode != "normal")
     max_tokens, others = cap * topology.attention_ranks, (1,) * (topology.dp - 1)
     full, beyond = Step((*others, max_tokens)), Step((max_tokens + 1, *others))
@@ -245,7 +245,7 @@ def arrivals(rank, setup, step):
 
 def report_with_delay(rank, setup, delay_s, slow_to_move):
     """The last rank is late for one step, or slow once it has come."""
-    model, step = Model(rank, setup), Step((4,) * rank.mesh.place.topology.dp)
+    model, step = Model(rank, setup), Step((4,) * rank.mesh.topology.dp)
     inputs = model.inputs(0, step, model.group)
     model.run(step, inputs)
     model.dispatcher.end_step()()
@@ -280,7 +280,7 @@ def uses_low_latency(rank, setup, steps):
 
 def calls_of_a_step(rank, setup):
     """The collectives of Baton's own and the calls of DeepEP, in a step of the start and in a later one."""
-    model, step, calls = Model(rank, setup), Step((2,) * rank.mesh.place.topology.dp, padded_to=2), []
+    model, step, calls = Model(rank, setup), Step((2,) * rank.mesh.topology.dp, padded_to=2), []
     inputs, token_counts = (
         model.inputs(0, step, model.group),
         GlobalTokenCounts(step.tokens, torch.ones(2, dtype=torch.bool)),

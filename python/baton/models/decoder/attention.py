@@ -6,7 +6,7 @@ from baton.layers.attention.base import AttentionShape
 from baton.layers.forward_batch import ForwardBatch
 from baton.models.architecture import ModelConfig
 from baton.models.context import BuildContext
-from baton.models.decoder.common import Norm, fused_linear, norm_weight
+from baton.models.decoder.common import Norm, fused_linear, norm_weight, output_projection
 from baton.models.mixers import AttentionMixer, CacheTypes, FieldSpec
 from baton.models.parameters import WeightShard, scaled, shard_of
 from baton.parallel.topology import Shard
@@ -18,7 +18,7 @@ class GqaAttention(AttentionMixer):
     def __init__(
         self, context: BuildContext, module: str, layer: int, rope: Tensor, inputs: int, norm: Norm | None
     ) -> None:
-        config, parameters, shard = context.config, context.parameters, context.place.shard
+        config, parameters, shard = context.config, context.parameters, context.shard
         dim, heads, kv_heads = config.head_dim, shard.of(config.num_heads), shard.of(config.num_kv_heads)
         queries, gates = [shard_of(f"{module}.q_proj", config.num_heads, dim, heads)], []
         if config.output_gate:
@@ -27,17 +27,10 @@ class GqaAttention(AttentionMixer):
                 [WeightShard(name, total, scaled(range(1), dim, (2 * h + n) * dim)) for h in heads] for n in (0, 1)
             )
         kv = [shard_of(f"{module}.{part}_proj", config.num_kv_heads, dim, kv_heads) for part in "kv"]
-        self._project = fused_linear(
-            context, parameters.linear(inputs, queries + kv + gates, bias=config.qkv_bias), norm
-        )
-        self._gate_width = len(gates) * dim
-        output = parameters.linear(
-            config.num_heads * dim,
-            [shard_of(f"{module}.o_proj", config.hidden_size)],
-            columns=scaled(heads, dim),
-            bias=config.output_bias,
-        )
-        self._output = fused_linear(context, output)
+        qkv = parameters.linear(inputs, queries + kv + gates, bias=config.qkv_bias)
+        self._project, self._gate_width = fused_linear(context, qkv, norm), len(gates) * dim
+        width, taken = config.num_heads * dim, scaled(heads, dim)
+        self._output = output_projection(context, f"{module}.o_proj", width, taken, config.output_bias)
         self._q_norm, self._k_norm = (
             norm_weight(context, f"{module}.{part}_norm", dim) if config.qk_norm else None for part in "qk"
         )
@@ -58,8 +51,9 @@ class GqaAttention(AttentionMixer):
         return AttentionShape(heads, kv_heads, config.head_dim, *dtypes, config.attention_scale, window)
 
     @staticmethod
-    def activations_per_token(config: ModelConfig) -> int:
-        return 4 * config.num_heads * config.head_dim
+    def multiplications(config: ModelConfig) -> tuple[int, int]:
+        heads, dim = config.num_heads, config.head_dim
+        return 2 * config.hidden_size * (heads + config.num_kv_heads) * dim, 2 * heads * dim
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         pages = batch.pages[self._layer]

@@ -9,6 +9,7 @@ from baton.layers.fused_linear import FusedLinear
 from baton.layers.linear import LinearLayer
 from baton.models.context import BuildContext
 from baton.models.hf_config import RopeConfig
+from baton.models.parameters import shard_of
 from baton_kernel.prologue_epilogue import Activation, RmsNorm
 
 
@@ -36,6 +37,12 @@ def fused_linear(
     if layer.is_tunable:
         context.fused_linears.append(layer)
     return layer
+
+
+def output_projection(context: BuildContext, module: str, inputs: int, taken: range, bias: bool = False) -> FusedLinear:
+    """A sublayer's last GEMM, which is row-parallel: from the `taken` inputs to this rank's term of the all-reduce."""
+    outputs = [shard_of(module, context.config.hidden_size)]
+    return fused_linear(context, context.parameters.linear(inputs, outputs, columns=taken, bias=bias))
 
 
 def rope_table(rope: RopeConfig, head_dim: int, length: int) -> Tensor:

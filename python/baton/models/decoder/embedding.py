@@ -14,7 +14,7 @@ EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 def _vocab_shard(context: BuildContext) -> tuple[range, int]:
     """This rank's token ids, and by how many the last two shards overlap so that all are of one size."""
-    shard, total = context.place.shard, context.config.vocab_size
+    shard, total = context.shard, context.config.vocab_size
     each = cdiv(total, shard.count)
     start = min(shard.index * each, total - each)
     return range(start, start + each), each * shard.count - total
@@ -26,7 +26,7 @@ class Embedding:
     def __init__(self, context: BuildContext) -> None:
         config, parameters = context.config, context.parameters
         self._held, _ = _vocab_shard(context)
-        self._first_own = context.place.shard.index * len(self._held)
+        self._first_own = context.shard.index * len(self._held)
         self.weight = parameters.tensor(
             f"{EMBEDDING}.weight", config.vocab_size, config.hidden_size, taken=[self._held]
         )
@@ -43,9 +43,8 @@ class Embedding:
             return embedding(tokens, self.weight)
         is_own = (tokens >= self._first_own) & (tokens < self._held.stop)
         # The row that stands in for other ranks' tokens may not be finite, and a factor of zero would keep that.
-        return self._group.all_reduce(
-            embedding((tokens - self._held.start) * is_own, self.weight).where(is_own[:, None], 0)
-        )
+        rows = embedding((tokens - self._held.start) * is_own, self.weight).where(is_own[:, None], 0)
+        return self._group.all_reduce(rows)
 
 
 class LmHead:

@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.layers.forward_batch import ForwardBatch, RecurrentMetadata
 from baton.models.architecture import GatedDeltaConfig, ModelConfig
 from baton.models.context import BuildContext
-from baton.models.decoder.common import Norm, fused_linear
+from baton.models.decoder.common import Norm, fused_linear, output_projection
 from baton.models.mixers import CacheTypes, FieldSpec, RecurrentMixer, StateView
 from baton.models.parameters import WeightShard, scaled, shard_of
 from baton.parallel.topology import Shard
@@ -38,14 +38,12 @@ class GatedDeltaNet(RecurrentMixer):
 
     def __init__(self, context: BuildContext, module: str, layer: int, norm: Norm) -> None:
         delta = _delta_of(context.config)
-        config, parameters, shard = context.config, context.parameters, context.place.shard
+        config, parameters, shard = context.config, context.parameters, context.shard
         keys, values = shard.of(delta.key_heads), shard.of(delta.value_heads)
         key_width, value_width = delta.key_heads * delta.key_dim, delta.value_heads * delta.value_dim
         channels = 2 * key_width + value_width
-        taken = [
-            *(scaled(keys, delta.key_dim, start) for start in (0, key_width)),
-            scaled(values, delta.value_dim, 2 * key_width),
-        ]
+        taken = [scaled(keys, delta.key_dim, start) for start in (0, key_width)]
+        taken.append(scaled(values, delta.value_dim, 2 * key_width))
         if delta.grouped_projections:
             qkvz, ba = _grouped_by_key_head(delta, module, keys, values)
         else:
@@ -61,10 +59,7 @@ class GatedDeltaNet(RecurrentMixer):
             for name in ("A_log", "dt_bias")
         )
         self._norm = parameters.tensor(f"{module}.norm.weight", delta.value_dim)
-        output = parameters.linear(
-            value_width, [shard_of(f"{module}.out_proj", config.hidden_size)], columns=scaled(values, delta.value_dim)
-        )
-        self._output = fused_linear(context, output)
+        self._output = output_projection(context, f"{module}.out_proj", value_width, scaled(values, delta.value_dim))
         self._keys = len(keys), delta.key_dim
         self._kernels = context.kernels
         self._eps = config.rms_norm_eps
@@ -115,7 +110,6 @@ class GatedDeltaNet(RecurrentMixer):
         return self._output(self._kernels.gated_rms_norm(mixed, qkvz[:, channels:], self._norm, self._eps), residual)
 
     def commit(self, states: DeltaState, rows: Tensor, draft_slots: Tensor, longest: int) -> None:
-        """Advances the state over the draft tokens that were accepted."""
         qkv, ba = (draft_inputs.index_select(0, draft_slots) for draft_inputs in states.draft_inputs)
         self._run_single_tokens(qkv, ba, states, rows, longest, keeps_all=True)
 
@@ -148,9 +142,8 @@ def _grouped_by_key_head(
 
     def gather(name: str, group_rows: int, first: int, size: int, heads: range, per_group: int) -> list[WeightShard]:
         starts = (head // per_group * group_rows + first + head % per_group * size for head in heads)
-        return [
-            WeightShard(f"{module}.{name}.weight", delta.key_heads * group_rows, range(s, s + size)) for s in starts
-        ]
+        total = delta.key_heads * group_rows
+        return [WeightShard(f"{module}.{name}.weight", total, range(start, start + size)) for start in starts]
 
     key, value = delta.key_dim, delta.value_dim
     parts = (0, key, keys, 1), (key, key, keys, 1), *((2 * key + n * each * value, value, values, each) for n in (0, 1))

@@ -10,7 +10,7 @@ from baton.layers.fused_linear import FusedLinear
 from baton.models.architecture import MlaConfig, ModelConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.attention import GqaAttention
-from baton.models.decoder.common import Norm, fused_linear, norm_weight
+from baton.models.decoder.common import Norm, fused_linear, norm_weight, output_projection
 from baton.models.mixers import AttentionMixer, CacheTypes, FieldSpec
 from baton.models.parameters import scaled, shard_of
 from baton.parallel.topology import Shard
@@ -29,7 +29,7 @@ class MlaAttention(AttentionMixer):
     ) -> None:
         mla = _mla_of(context.config)
         config, parameters = context.config, context.parameters
-        heads, hidden = context.place.shard.of(config.num_heads), config.hidden_size
+        heads = context.shard.of(config.num_heads)
         self._kv_width = mla.rank + config.rotary_dim
         kv = shard_of(f"{module}.kv_a_proj_with_mqa", self._kv_width)
         self._expand_queries: FusedLinear | None = None
@@ -47,13 +47,8 @@ class MlaAttention(AttentionMixer):
         self._up = parameters.tensor(
             f"{module}.kv_b_proj.weight", config.num_heads * up_rows, mla.rank, taken=[scaled(heads, up_rows)]
         ).view(len(heads), up_rows, mla.rank)
-        output = parameters.linear(
-            config.num_heads * mla.value_dim,
-            [shard_of(f"{module}.o_proj", hidden)],
-            columns=scaled(heads, mla.value_dim),
-            bias=config.output_bias,
-        )
-        self._output = fused_linear(context, output)
+        width, taken = config.num_heads * mla.value_dim, scaled(heads, mla.value_dim)
+        self._output = output_projection(context, f"{module}.o_proj", width, taken, config.output_bias)
         self._kernels = context.kernels
         self._settings = mla.norm_eps, mla.interleaved
         self._rope = rope
@@ -71,8 +66,12 @@ class MlaAttention(AttentionMixer):
         return replace(GqaAttention.attention_shape(config, shard, types, window), mla=shape)
 
     @staticmethod
-    def activations_per_token(config: ModelConfig) -> int:
-        return GqaAttention.activations_per_token(config)
+    def multiplications(config: ModelConfig) -> tuple[int, int]:
+        mla, hidden, heads = _mla_of(config), config.hidden_size, config.num_heads
+        width = heads * config.head_dim
+        queries = hidden * width if mla.query_rank is None else mla.query_rank * (hidden + width)
+        down, up = hidden * (mla.rank + config.rotary_dim), mla.rank * heads * (mla.nope_dim + mla.value_dim)
+        return queries + down + up + heads * mla.value_dim * hidden, width + heads * mla.value_dim
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         pages = batch.pages[self._layer]

@@ -7,7 +7,7 @@ from baton.layers.linear import fp32_matmul
 from baton.layers.quantization.base import Weight
 from baton.models.architecture import MoeConfig
 from baton.models.context import BuildContext
-from baton.models.decoder.common import Norm, fused_linear
+from baton.models.decoder.common import Norm, fused_linear, output_projection
 from baton.models.parameters import WeightShard, scaled, shard_of
 from baton.parallel.moe.base import GlobalTokenCounts
 from baton_kernel.routing import Routing
@@ -18,12 +18,11 @@ class GatedMlp:
 
     def __init__(self, context: BuildContext, module: str, inner: int, norm: Norm | None) -> None:
         config, parameters = context.config, context.parameters
-        hidden, taken, bias = config.hidden_size, context.place.shard.of(inner), config.mlp_bias
+        hidden, taken, bias = config.hidden_size, context.shard.of(inner), config.mlp_bias
         halves = [shard_of(f"{module}.{part}_proj", inner, taken=taken) for part in ("gate", "up")]
         gate_up = parameters.linear(hidden, halves, bias=bias)
-        down = parameters.linear(inner, [shard_of(f"{module}.down_proj", hidden)], columns=taken, bias=bias)
         self._gate_up = fused_linear(context, gate_up, norm, "silu" if config.activation == "silu" else "gelu")
-        self._down = fused_linear(context, down)
+        self._down = output_projection(context, f"{module}.down_proj", inner, taken, bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         return self._down(*self._gate_up(x, residual))
@@ -77,7 +76,8 @@ class MixtureOfExperts:
 def _expert_weights(context: BuildContext, moe: MoeConfig, module: str) -> tuple[Weight, Weight]:
     """The stacks (gate_up, down). A checkpoint has a tensor for each expert and projection, or two stacks."""
     parameters, hidden, inner = context.parameters, context.config.hidden_size, moe.intermediate_size
-    held, taken = context.place.experts.of(moe.experts), context.place.within_expert.of(inner)
+    rank_info = context.rank_info
+    held, taken = rank_info.experts.of(moe.experts), rank_info.within_expert.of(inner)
     if f"{module}.gate_up_proj" in parameters.stored:
         halves = taken, scaled(taken, 1, inner)
         gate_up = [

@@ -29,19 +29,22 @@ def rope_tables(context: BuildContext) -> dict[LayerKind, Tensor]:
     }
 
 
-class Block:
-    """A mixer and an MLP. A draft head builds one without a first norm, and feeds it `inputs` channels."""
+class Layer:
+    """A decoder layer: a mixer and an MLP, each behind its norm."""
 
     def __init__(
-        self,
-        context: BuildContext,
-        number: int,
-        ropes: Mapping[LayerKind, Tensor],
-        inputs: int,
-        norm: Norm | None = None,
+        self, context: BuildContext, number: int, ropes: Mapping[LayerKind, Tensor], normed_inputs: int | None = None
     ) -> None:
+        """A draft head's first layer has no input norm. The head feeds it `normed_inputs` channels instead."""
         config, module = context.config, f"model.layers.{number}"
-        self.mixer = _mixer(context, number, ropes, inputs, norm)
+        norm = None if normed_inputs else Norm(context, f"{module}.input_layernorm")
+        self.mixer: Mixer
+        if (kind := config.layer_kinds[number]) is LayerKind.RECURRENT:
+            assert norm is not None
+            self.mixer = recurrent_mixer(config)(context, f"{module}.linear_attn", number, norm)
+        else:
+            inputs = normed_inputs or config.hidden_size
+            self.mixer = attention_mixer(config)(context, f"{module}.self_attn", number, ropes[kind], inputs, norm)
         names: tuple[str, ...] = ("post_attention",)
         if config.sandwich_norms:
             names = "pre_feedforward", "post_attention", "post_feedforward"
@@ -54,7 +57,7 @@ class Block:
         self._residual_scale = config.residual_scale
         self._group = context.group
 
-    def run(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Returns the MLP's output, which is not yet added, and the residual stream. May overwrite `residual`."""
         term, residual = self.mixer(x, residual, batch)
         term, residual = self.mlp(self._finish(term, 0), residual, batch)
@@ -72,37 +75,17 @@ class Block:
         return x if self._residual_scale == 1 else x.mul_(self._residual_scale)
 
 
-class Layer(Block):
-    """A decoder layer: a block with its input norm."""
-
-    def __init__(self, context: BuildContext, number: int, ropes: Mapping[LayerKind, Tensor]) -> None:
-        norm = Norm(context, f"model.layers.{number}.input_layernorm")
-        super().__init__(context, number, ropes, context.config.hidden_size, norm)
-
-    __call__ = Block.run
-
-
-def _mixer(
-    context: BuildContext, number: int, ropes: Mapping[LayerKind, Tensor], inputs: int, norm: Norm | None
-) -> Mixer:
-    config, kind, module = context.config, context.config.layer_kinds[number], f"model.layers.{number}"
-    if kind is LayerKind.RECURRENT:
-        assert norm is not None
-        return recurrent_mixer(config)(context, f"{module}.linear_attn", number, norm)
-    return attention_mixer(config)(context, f"{module}.self_attn", number, ropes[kind], inputs, norm)
-
-
 class Decoder:
     """The model, or the part of it that one pipeline stage holds."""
 
     def __init__(self, context: BuildContext) -> None:
-        config, parameters, place = context.config, context.parameters, context.place
-        ropes, own = rope_tables(context), place.layers(config.num_layers)
+        config, parameters, rank_info = context.config, context.parameters, context.rank_info
+        ropes, own = rope_tables(context), rank_info.layers(config.num_layers)
         self._own, self._aux_layers, self._hidden_size = own, context.aux_layers, config.hidden_size
-        self.embedding = Embedding(context) if place.is_first_stage else None
+        self.embedding = Embedding(context) if rank_info.is_first_stage else None
         self._layers = [Layer(context, number, ropes) for number in own]
-        self._norm = Norm(context, _NORM) if place.is_last_stage else None
-        self._head = LmHead(context, self.embedding) if place.is_last_stage and context.has_head else None
+        self._norm = Norm(context, _NORM) if rank_info.is_last_stage else None
+        self._head = LmHead(context, self.embedding) if rank_info.is_last_stage and context.has_head else None
         parameters.skipped += [f"model.layers.{number}." for number in range(config.num_layers) if number not in own]
         outer = (EMBEDDING, self.embedding), (_NORM, self._norm), (HEAD, self._head)
         parameters.skipped += [f"{module}.weight" for module, built in outer if built is None]
@@ -110,8 +93,7 @@ class Decoder:
     def forward(self, batch: ForwardBatch, x: Tensor | None = None) -> Tensor:
         """Runs the layers, which write the KV cache. `x` is the output of the stage before, if there is one.
 
-        Beside each hidden state lie the auxiliary hidden states, which are zeros until some stage has reached their
-        layer.
+        Beside each hidden state lie the auxiliary hidden states, which are zeros until a stage has reached their layer.
         """
         if x is None:
             assert self.embedding is not None

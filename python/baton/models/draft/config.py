@@ -22,13 +22,10 @@ logger = logging.getLogger(__name__)
 _MAX_PADDING = 1024  # vocabularies that differ by more are of different tokenizers
 _EAGLE_RENAMES = ((r"^(model\.)?midlayer\.", "model.layers.0."), (r"^fc\.", "model.fc."))
 
-
 # These number their MTP layer on from the model's own layers. The others keep it under "mtp.".
 _NUMBERED_ON = tuple(deepseek_v3.FAMILY.architectures)
-_MODEL_TYPES = (
-    *_NUMBERED_ON,
-    *(name for qwen in (qwen3_next, qwen3_5, qwen3_5_moe) for name in qwen.FAMILY.architectures),
-)
+_MTP_FAMILIES = deepseek_v3.FAMILY, qwen3_next.FAMILY, qwen3_5.FAMILY, qwen3_5_moe.FAMILY
+_MODEL_TYPES = tuple(model_type for family in _MTP_FAMILIES for model_type in family.architectures)
 # From the names within the predictor, whichever family's, to Baton's.
 _NEXTN_RENAMES = (
     (r"^(enorm|pre_fc_norm_embedding)\.", "model.enorm."),
@@ -63,11 +60,6 @@ class _HeadKeys(_AuxLayerKeys):
     draft_vocab_size: Count | None = None
     norm_before_residual: bool = False
     norm_output: bool = False
-
-
-def is_eagle3(file: ConfigFile) -> bool:
-    keys = file.text_keys(_HeadKeys)
-    return keys.draft_vocab_size is not None or any("eagle3" in name.lower() for name in keys.architectures or ())
 
 
 def read_eagle(file: ConfigFile, names: Collection[str], target: ModelConfig) -> DraftConfig:
@@ -135,10 +127,6 @@ class _PredictorKeys(msgspec.Struct):
     mtp_num_hidden_layers: CountOrZero = 1
 
 
-def has_predictor_family(file: ConfigFile) -> bool:
-    return file.outer_keys(_PredictorKeys).model_type in _MODEL_TYPES
-
-
 def read_own_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
     keys = file.text_keys(_PredictorKeys)
     count = keys.num_nextn_predict_layers if target.model_type in _NUMBERED_ON else keys.mtp_num_hidden_layers
@@ -154,7 +142,7 @@ def read_exported_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
     """Reads an MTP layer from a folder of that layer alone, or of another copy of the whole model."""
     folder = file.path.parent
     saved = read_config(folder)
-    sizes = [(config.hidden_size, config.num_heads, config.mla, config.delta) for config in (saved, target)]
+    sizes = [(config.hidden_size, config.num_heads, config.mixer_configs) for config in (saved, target)]
     if target.model_type not in _MODEL_TYPES or sizes[0] != sizes[1]:
         raise StartupError(
             f"The draft {folder} is of a {saved.model_type} model with the hidden size {saved.hidden_size}, and does "
@@ -215,11 +203,13 @@ def _identify(asked: DraftKind, file: ConfigFile, names: Collection[str]) -> Dra
     """People give EAGLE for every kind of head, and the first EAGLE3 heads call themselves plain Llamas."""
     if any(name in ("fc.weight", "model.fc.weight") for name in names):
         return DraftKind.EAGLE3 if any(".hidden_norm." in name for name in names) else DraftKind.EAGLE
-    if not names and is_eagle3(file):
-        return DraftKind.EAGLE3
+    if not names:
+        keys = file.text_keys(_HeadKeys)
+        if keys.draft_vocab_size is not None or any("eagle3" in name.lower() for name in keys.architectures or ()):
+            return DraftKind.EAGLE3
     if asked is DraftKind.STANDALONE:
         return asked
-    if has_predictor_family(file):
+    if file.outer_keys(_PredictorKeys).model_type in _MODEL_TYPES:
         return DraftKind.NEXTN
     if names or asked is DraftKind.NEXTN:
         raise StartupError(
@@ -230,7 +220,7 @@ def _identify(asked: DraftKind, file: ConfigFile, names: Collection[str]) -> Dra
 
 def _read_standalone(folder: Path) -> DraftConfig:
     config = read_config(folder)
-    if LayerKind.RECURRENT in config.layer_kinds:
+    if config.has_recurrent_layers:
         raise StartupError(
             f"The draft {folder} has recurrent layers, which a draft cannot have; "
             "choose another, or use --speculative-algorithm NEXTN or NGRAM."

@@ -1,6 +1,7 @@
 """Builds a draft beside its target, and fills it with weights."""
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -13,16 +14,7 @@ from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, LmHead
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
 from baton.models.draft.checkpoint import is_copy, read_draft_checkpoint
-from baton.models.draft.models import (
-    DraftVocabulary,
-    Eagle,
-    Eagle3,
-    NextN,
-    Standalone,
-    clamp_tokens,
-    resize_logits,
-    scatter_logits,
-)
+from baton.models.draft.models import DraftVocabulary, Eagle, Eagle3, NextN, Standalone, clamp_tokens, resize_logits
 from baton.models.loader.digest import weights_digest
 from baton.models.loader.weights import fill, read_tensor
 from baton.models.parameters import Parameters
@@ -30,15 +22,6 @@ from baton.utils.errors import StartupError
 
 _EMBEDDING, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 _OFFSETS = "d2t"  # for each of an EAGLE3 head's tokens, how much higher the target's id for it is
-
-
-def _build_vocabulary(
-    draft: DraftConfig, context: BuildContext, target_context: BuildContext, target: Decoder
-) -> DraftVocabulary:
-    embed = _own_embedding(context, target_context)
-    # Heads are trained on the target's bare matrix, without the scale that Gemma and Granite apply.
-    embed = embed or (target.embedding or _load_embedding(target_context)).unscaled
-    return DraftVocabulary(embed, _own_head(draft, context, target_context) or target.logits)
 
 
 def _has_own(name: str, context: BuildContext, target: BuildContext) -> bool:
@@ -73,11 +56,16 @@ def _own_head(draft: DraftConfig, context: BuildContext, target: BuildContext) -
     if draft.head_vocab_size is not None:
         head = LmHead(replace(context, config=replace(draft.config, vocab_size=draft.head_vocab_size)), None)
         tokens = _head_tokens(draft, draft.head_vocab_size, context.parameters, size)
-        return lambda features: scatter_logits(head(features), tokens, size)
+        return lambda features: _scatter_logits(head(features), tokens, size)
     if not _has_own(_HEAD, context, target):
         return None
     whole = LmHead(context, None)
     return lambda features: resize_logits(whole(features), size)
+
+
+def _scatter_logits(logits: Tensor, tokens: Tensor, size: int) -> Tensor:
+    """From logits for some `tokens` to logits for all."""
+    return logits.new_full((len(logits), size), -math.inf).index_copy_(1, tokens, logits)
 
 
 def _head_tokens(draft: DraftConfig, count: int, parameters: Parameters, target_size: int) -> Tensor:
@@ -97,15 +85,8 @@ def _head_tokens(draft: DraftConfig, count: int, parameters: Parameters, target_
 def draft_digest(draft: DraftConfig, hashes: Mapping[str, int]) -> str:
     """A digest that is equal for drafts that write the same KV cache, whatever their paths and tensor names."""
     shape = replace(draft.config, architecture="", renames=(), extras=(), eos_token_ids=(), sampling_defaults={})
-    described = (
-        draft.kind.name,
-        draft.aux_layers,
-        draft.head_vocab_size,
-        draft.normed_residual,
-        shape,
-        weights_digest(hashes),
-    )
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+    described = draft.kind.name, draft.aux_layers, draft.head_vocab_size, draft.normed_residual, shape
+    return hashlib.sha256(repr((*described, weights_digest(hashes))).encode()).hexdigest()[:32]
 
 
 def load_draft(
@@ -124,7 +105,9 @@ def build_draft(draft: DraftConfig, context: BuildContext, target_context: Build
     """Builds a draft whose weights are still to be loaded."""
     if draft.kind is DraftKind.STANDALONE:
         return Standalone(context, target_context.config.vocab_size)
-    vocabulary = _build_vocabulary(draft, context, target_context, target)
+    # Heads are trained on the target's bare matrix, without the scale that Gemma and Granite apply.
+    embed = _own_embedding(context, target_context) or (target.embedding or _load_embedding(target_context)).unscaled
+    vocabulary = DraftVocabulary(embed, _own_head(draft, context, target_context) or target.logits)
     if draft.kind is DraftKind.EAGLE3:
         return Eagle3(context, vocabulary, draft, target_context.config.hidden_size)
     return (Eagle if draft.kind is DraftKind.EAGLE else NextN)(context, vocabulary)

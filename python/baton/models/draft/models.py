@@ -13,7 +13,7 @@ from baton.layers.forward_batch import ForwardBatch
 from baton.layers.linear import LinearLayer
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm
-from baton.models.decoder.model import Block, Decoder, Layer, rope_tables
+from baton.models.decoder.model import Decoder, Layer, rope_tables
 from baton.models.draft.base import DraftConfig
 from baton.models.parameters import shard_of
 from baton.parallel.moe.base import GlobalTokenCounts
@@ -39,17 +39,12 @@ def resize_logits(logits: Tensor, size: int) -> Tensor:
     return logits if logits.shape[1] == size else pad(logits, (0, size - logits.shape[1]), value=-math.inf)
 
 
-def scatter_logits(logits: Tensor, tokens: Tensor, size: int) -> Tensor:
-    """From logits for some `tokens` to logits for all."""
-    return logits.new_full((len(logits), size), -math.inf).index_copy_(1, tokens, logits)
-
-
 class _DraftHead(ABC):
     """A draft head: layers that take a token's embedding together with the target's hidden state."""
 
     def __init__(self, context: BuildContext, vocabulary: DraftVocabulary, attention_inputs: int) -> None:
         ropes = rope_tables(context)
-        self._first = Block(context, 0, ropes, attention_inputs)
+        self._first = Layer(context, 0, ropes, attention_inputs)
         self._others = [Layer(context, number, ropes) for number in range(1, context.config.num_layers)]
         self._vocabulary = vocabulary
 
@@ -65,7 +60,7 @@ class _DraftHead(ABC):
 
     def forward(self, batch: ForwardBatch, features: Tensor | None) -> Tensor:
         assert features is not None
-        x, residual = self._first.run(*self._join(self._vocabulary.embed(batch.tokens), features), batch)
+        x, residual = self._first(*self._join(self._vocabulary.embed(batch.tokens), features), batch)
         for layer in self._others:
             x, residual = layer(x, residual, batch)
         return self._close(x, residual)
@@ -74,8 +69,8 @@ class _DraftHead(ABC):
         return self._vocabulary.project(features)
 
     def run_idle(self, token_counts: GlobalTokenCounts) -> None:
-        for block in (self._first, *self._others):
-            block.run_idle(token_counts)
+        for layer in (self._first, *self._others):
+            layer.run_idle(token_counts)
 
 
 def _fc(context: BuildContext, inputs: int) -> LinearLayer:

@@ -5,13 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from baton.models.architecture import MlaConfig, ModelConfig, MoeConfig
-from baton.models.families.decoder import (
-    DecoderKeys,
-    Family,
-    read_decoder,
-    read_rope_keys,
-    with_experts,
-)
+from baton.models.families.decoder import DecoderKeys, Family, read_decoder, read_rope_keys, with_experts
 from baton.models.hf_config import ConfigFile, Count, CountOrZero, Positive
 
 

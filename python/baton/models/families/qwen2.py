@@ -3,14 +3,7 @@
 from dataclasses import replace
 
 from baton.models.architecture import ModelConfig
-from baton.models.families.decoder import (
-    FULL,
-    WINDOW,
-    DecoderKeys,
-    Family,
-    read_decoder,
-    with_window,
-)
+from baton.models.families.decoder import FULL, WINDOW, DecoderKeys, Family, read_decoder, with_window
 from baton.models.hf_config import ConfigFile, Count, CountOrZero
 
 

@@ -5,13 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from baton.models.architecture import ModelConfig, MoeConfig
-from baton.models.families.decoder import (
-    WINDOW,
-    Family,
-    read_decoder,
-    with_experts,
-    with_window,
-)
+from baton.models.families.decoder import WINDOW, Family, read_decoder, with_experts, with_window
 from baton.models.families.qwen2 import QwenKeys
 from baton.models.hf_config import ConfigFile, Count, CountOrZero
 

@@ -28,14 +28,19 @@ class Sharing:
     experts: Shard = _WHOLE
 
     @classmethod
-    def of(cls, place: ParallelRank, ranks_on_host: int) -> "Sharing":
-        stage = [other for other in on_node(place, ranks_on_host) if other.stage == place.stage]
-        experts = [other for other in stage if other.experts == place.experts]
-        return cls(stage[0].rank, Shard(stage.index(place), len(stage)), Shard(experts.index(place), len(experts)))
+    def of(cls, rank_info: ParallelRank, ranks_on_host: int) -> "Sharing":
+        stage = [other for other in on_node(rank_info, ranks_on_host) if other.stage == rank_info.stage]
+        experts = [other for other in stage if other.experts == rank_info.experts]
+        return cls(stage[0].rank, share_among(stage, rank_info), share_among(experts, rank_info))
 
 
-def on_node(place: ParallelRank, ranks_on_host: int) -> list[ParallelRank]:
-    return [other for other in place.topology.places if other.rank // ranks_on_host == place.rank // ranks_on_host]
+def share_among(ranks: list[ParallelRank], rank_info: ParallelRank) -> Shard:
+    return Shard(ranks.index(rank_info), len(ranks))
+
+
+def on_node(rank_info: ParallelRank, ranks_on_host: int) -> list[ParallelRank]:
+    first = rank_info.rank // ranks_on_host * ranks_on_host
+    return rank_info.topology.rank_infos[first : first + ranks_on_host]
 
 
 class Hasher:

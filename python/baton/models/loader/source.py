@@ -1,7 +1,4 @@
-"""A model's files: finds them in a folder or on the Hugging Face hub, and reads JSON and safetensors headers.
-
-It imports no torch.
-"""
+"""A model's files: finds them in a folder or on the hub, and reads JSON and safetensors headers, all without torch."""
 
 import json
 import logging
@@ -116,27 +113,27 @@ def _indexed_shards(folder: Path) -> set[str]:
     return {PurePosixPath(name).as_posix() for name in weight_map.values()}
 
 
-def refuse_adapter(place: str, names: Collection[str], has_base: bool) -> None:
+def refuse_adapter(origin: str, names: Collection[str], has_base: bool) -> None:
     """Raises if there is a LoRA adapter among `names`, the files from which no weights would be loaded."""
     if not (adapter := ", ".join(sorted(filter(_ADAPTER.fullmatch, names)))):
         return
     merge = "merge it into its base model (with PEFT's merge_and_unload), and serve a folder that holds only the result"
     if has_base:
-        raise StartupError(f"{place} holds an adapter beside its weights, and {adapter} would be ignored; {merge}.")
-    raise StartupError(f"{place} holds only an adapter ({adapter}); {merge}.")
+        raise StartupError(f"{origin} holds an adapter beside its weights, and {adapter} would be ignored; {merge}.")
+    raise StartupError(f"{origin} holds only an adapter ({adapter}); {merge}.")
 
 
-def _choose_shards(place: str, present: Collection[str], indexed: set[str], pickles: bool) -> list[str]:
-    shards = _find_shards(place, present, indexed) or sorted(name for name in present if pickles and is_pickle(name))
-    refuse_adapter(place, set(present).difference(shards), has_base=bool(shards) or any(map(is_pickle, present)))
+def _choose_shards(origin: str, present: Collection[str], indexed: set[str], pickles: bool) -> list[str]:
+    shards = _find_shards(origin, present, indexed) or sorted(name for name in present if pickles and is_pickle(name))
+    refuse_adapter(origin, set(present).difference(shards), has_base=bool(shards) or any(map(is_pickle, present)))
     if shards:
         return shards
     if any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in present):
-        raise StartupError(f"{place} holds weights only in a format that Baton does not read; save as safetensors.")
-    raise StartupError(f"{place} holds no safetensors files; download the weights, or use --load-format dummy.")
+        raise StartupError(f"{origin} holds weights only in a format that Baton does not read; save as safetensors.")
+    raise StartupError(f"{origin} holds no safetensors files; download the weights, or use --load-format dummy.")
 
 
-def _find_shards(place: str, present: Collection[str], indexed: set[str]) -> list[str]:
+def _find_shards(origin: str, present: Collection[str], indexed: set[str]) -> list[str]:
     absent = sorted(indexed.difference(present))
     if indexed and not absent:
         return sorted(indexed)
@@ -144,7 +141,7 @@ def _find_shards(place: str, present: Collection[str], indexed: set[str]) -> lis
     shards = [name for name in shards if not name.startswith("consolidated")] or shards
     # An index of which no file exists was left over when the model was saved again, and is ignored.
     if absent and (len(absent) < len(indexed) or not shards):
-        raise StartupError(f"{place} lacks {absent[0]}, which {INDEX} names; download the model again.")
+        raise StartupError(f"{origin} lacks {absent[0]}, which {INDEX} names; download the model again.")
     return [SINGLE_SHARD] if SINGLE_SHARD in shards else shards
 
 

@@ -181,11 +181,9 @@ def _read(shard: Any, name: str, parameters: Parameters) -> Weight:
     """Maps a weight, whose scales may lie in another shard."""
     stored, method = parameters.stored, parameters.quant if parameters.is_stored_quantized(name) else UNQUANTIZED
     parts = {suffix: stored[name + suffix] for suffix in ("", *method.suffixes)}
+    file = stored[name].file
     return method.assemble(
-        {
-            suffix: shard.get_tensor(part.name) if part.file == stored[name].file else read_tensor(part)
-            for suffix, part in parts.items()
-        }
+        {key: shard.get_tensor(part.name) if part.file == file else read_tensor(part) for key, part in parts.items()}
     )
 
 

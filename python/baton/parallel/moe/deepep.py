@@ -247,11 +247,9 @@ def _open(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: 
     if options.mode == "normal":
         return DeepEPNormal(buffer, options, id_dtype)
     low_latency = DeepEPLowLatency(buffer, options, id_dtype, cap)
-    return (
-        low_latency
-        if options.mode == "low_latency"
-        else DeepEPAuto(DeepEPNormal(buffer, options, id_dtype), low_latency)
-    )
+    if options.mode == "low_latency":
+        return low_latency
+    return DeepEPAuto(DeepEPNormal(buffer, options, id_dtype), low_latency)
 
 
 def _allocate(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> Any:
@@ -279,9 +277,8 @@ def _try_out(dispatcher: Dispatcher, group: GroupCoordinator, options: DispatchO
     """Runs one dispatch and combine. The sizes that DeepEP supports depend on its build, and only a call tells."""
     x = torch.zeros((tokens, options.hidden_size), dtype=options.dtype, device=options.device)
     experts = torch.arange(options.top_k, device=options.device).repeat(tokens, 1)
-    arrived = dispatcher.dispatch(
-        x, experts, torch.ones_like(experts, dtype=torch.float32), GlobalTokenCounts((tokens,) * group.size)
-    )
+    weights = torch.ones_like(experts, dtype=torch.float32)
+    arrived = dispatcher.dispatch(x, experts, weights, GlobalTokenCounts((tokens,) * group.size))
     arrived.combine(x.new_zeros(arrived.x.shape)).cpu()  # A kernel's error shows only once the host waits.
 
 

@@ -10,16 +10,16 @@ from baton.parallel.moe.stats import MeteredDispatcher
 
 def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> Dispatcher:
     """Builds this rank's dispatcher. All ranks of a stage must call it together."""
-    place = mesh.place
-    held = place.experts.of(options.experts)
+    rank_info, topology = mesh.rank_info, mesh.topology
+    held = rank_info.experts.of(options.experts)
     dispatcher, peers = _choose(mesh, options, held)
-    is_spread = place.topology.ep > 1 or place.topology.dp > 1
-    return MeteredDispatcher(dispatcher, place.rank, held, peers, options.device) if is_spread else dispatcher
+    is_spread = topology.ep > 1 or topology.dp > 1
+    return MeteredDispatcher(dispatcher, rank_info.rank, held, peers, options.device) if is_spread else dispatcher
 
 
 def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Dispatcher, GroupCoordinator]:
     """Returns the dispatcher, and the group within which it moves tokens."""
-    topology = mesh.place.topology
+    topology = mesh.topology
     if options.backend == "deepep":
         decode_tokens_per_rank = cdiv(options.decode_tokens, topology.attention_ranks)
         return _by_slices(open_deepep(mesh.stage, options, decode_tokens_per_rank), mesh), mesh.stage
@@ -31,4 +31,4 @@ def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Dispatch
 
 
 def _by_slices(dispatcher: Dispatcher, mesh: Mesh) -> Dispatcher:
-    return dispatcher if mesh.attention.size == 1 else Sliced(dispatcher, mesh.place.shard)
+    return dispatcher if mesh.attention.size == 1 else Sliced(dispatcher, mesh.rank_info.shard)
