@@ -18,7 +18,7 @@ from random import Random
 from baton.core.config import SchedulerConfig
 from baton.core.data_parallel import DataParallelController
 from baton.models.config import read_config
-from baton.models.sizing import attention_tokens
+from baton.models.mixers import attention_tokens
 from benchmark.common.arguments import new_parser
 from benchmark.common.output import Json, print_table, write_json
 from benchmark.dp_balance import cost_model, host

@@ -95,7 +95,7 @@ def measure(setup: DispatchSetup, mesh: Mesh, device: torch.device, backend: str
     kernels = load_kernels("triton" if device.type == "cuda" else "torch")
     sizes = setup.experts, setup.top_k, setup.hidden
     options = DispatchOptions(backend, mode, *sizes, torch.bfloat16, device, kernels, True, setup.decode_tokens)
-    torch.manual_seed(mesh.place.rank)
+    torch.manual_seed(mesh.rank_info.rank)
     x = torch.randn((tokens, setup.hidden), dtype=torch.bfloat16, device=device)
     weights, experts = torch.rand((tokens, setup.experts), device=device).topk(setup.top_k)
     token_counts = GlobalTokenCounts(
@@ -126,12 +126,12 @@ def run_rank(rank: int, setup: DispatchSetup, listener: socket.socket, output: P
     device = torch.device("cuda", rank) if setup.device == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    place = ParallelRank(Topology(tp=setup.ranks, dp=setup.ranks, ep=setup.ranks), rank)
+    rank_info = ParallelRank(Topology(tp=setup.ranks, dp=setup.ranks, ep=setup.ranks), rank)
     if "deepep" in setup.backends:
         with suppress(StartupError):  # its turn reports that
             load_deepep()
     rendezvous = Rendezvous(HOST, listener.getsockname()[1], listener if rank == 0 else None, "lo", TIMEOUT_S)
-    mesh = join_mesh(place, rendezvous, device, "nccl" if device.type == "cuda" else "gloo")
+    mesh = join_mesh(rank_info, rendezvous, device, "nccl" if device.type == "cuda" else "gloo")
     try:
         rows = [measure(setup, mesh, device, name, in_graph) for in_graph in (False, True) for name in setup.backends]
     except StartupError as error:

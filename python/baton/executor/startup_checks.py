@@ -91,10 +91,7 @@ def prove_kernels(
     config: SchedulerConfig,
     trial_executor: Callable[[], Executor],
 ) -> None:
-    """Compares each kernel with its reference.
-
-    The trial executor's pool is full of NaN, so a read past a length shows.
-    """
+    """Compares each kernel with its reference. The trial executor's pool is all NaN, so a read past a length shows."""
 
     def steps() -> None:
         started_s = time.monotonic()

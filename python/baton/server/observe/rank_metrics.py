@@ -12,9 +12,9 @@ from baton.server.types import Backend
 
 
 def rank_labels(topology: Topology, rank: int) -> Labels:
-    position = ParallelRank(topology, rank)
-    stage, experts = position.stage, position.experts
-    return {"tp_rank": str(rank % topology.tp), "pp_rank": str(stage), "moe_ep_rank": str(experts.index)}
+    rank_info = ParallelRank(topology, rank)
+    stage, experts = rank_info.stage, rank_info.experts
+    return {"tp_rank": str(rank_info.tp_rank), "pp_rank": str(stage), "moe_ep_rank": str(experts.index)}
 
 
 class RankMetrics:
