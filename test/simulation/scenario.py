@@ -128,6 +128,7 @@ def _draw_config(rng, scenario, layout, is_prefill):
         preempts_above=rng.choice([0, 0, 1, 5]),
         max_fetches=rng.choice([1, 3, 512, 512]),
         is_decode_worker=not is_prefill,
+        fetch_tokens_in_a_turn=rng.choice([1, 1 << 16]),
         fallbacks_in_a_turn=rng.choice([1, 256]),
         fetch_share=rng.choice([0.1, 0.5, 1]),
         fallback_chunk_tokens=rng.choice([1, 4, 32]),

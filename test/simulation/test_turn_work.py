@@ -193,6 +193,20 @@ def test_the_fallbacks_of_a_lost_peer_are_spread_over_turns():
     assert not grows(busiest_turn)
 
 
+def test_the_reservations_of_long_hand_offs_are_spread_over_turns():
+    def busiest_turn(size):
+        worker = Worker(blocks=1 << 16, fetch_tokens_in_a_turn=100)
+        worker.prepare(request(id, 100, source=Bootstrap("a", 1, id)) for id in range(size // 20))
+        worker.connect()
+        work = []
+        while worker.core.deadline_s is not None:
+            work.append(worker.turn())
+        assert worker.core.loads()[0].receiving == size // 20
+        return max(work)
+
+    assert not grows(busiest_turn)
+
+
 def test_admitting_many_at_once_costs_each_the_same():
     def work_for_each(size):
         return Worker(max_running=size, chunk_tokens=8 * size).turn(*map(request, range(size))) / size

@@ -41,6 +41,9 @@ class SchedulerConfig:
     is_decode_worker: bool = False
     fetch_share: float = 0.5  # the most of the pool that requests without a row may reserve
     max_fetches: int = 512  # from one peer at a time
+    fetch_tokens_in_a_turn: int = (
+        1 << 16
+    )  # once it has reserved or received this many, a prompt waits for the next turn
     fallbacks_in_a_turn: int = 256  # of a lost peer's hand-offs that hold no blocks
     # Replaces chunk_tokens while others decode, for failed hand-offs and for what a decode worker has preempted.
     fallback_chunk_tokens: int = 512

@@ -43,7 +43,8 @@ class EngineCore:
     @property
     def deadline_s(self) -> float | None:
         """The time at which it needs a tick even if nothing happens."""
-        return self.scheduler.now_s if self.receiver.needs_tick else self.sender.deadline_s
+        is_due = self.receiver.needs_tick or self.scheduler.fetch_budget <= 0
+        return self.scheduler.now_s if is_due else self.sender.deadline_s
 
     @property
     def is_busy(self) -> bool:
@@ -80,7 +81,8 @@ class EngineCore:
         )
 
     def tick(self, now_s: float) -> None:
-        self.scheduler.now_s = now_s
+        scheduler = self.scheduler
+        scheduler.now_s, scheduler.fetch_budget = now_s, scheduler.config.fetch_tokens_in_a_turn
         self.sender.expire()
         self.receiver.tick()
         self._follow()

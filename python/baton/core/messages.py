@@ -30,7 +30,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
+    logit_bias: dict[int, float] = {}
     stop_token_ids: tuple[int, ...] = ()
     seed: int | None = None  # the front end draws one if the client gave none
     top_logprobs: int | None = None  # None asks for no logprobs, 0 for the sampled token's alone

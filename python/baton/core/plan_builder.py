@@ -223,9 +223,10 @@ class PlanBuilder:
         table.borrowed = {}
 
     def _update(self, request: Request) -> None:
-        for group, page in request.table.changed:
-            blocks = self._cache.blocks(group, [request.table.entries[group][page]])
-            self._entries += [(group, request.row, *cell) for cell in enumerate(blocks, page * len(blocks))]
+        for group, pages in request.table.changed:
+            blocks = self._cache.blocks(group, request.table.entries[group][pages.start : pages.stop])
+            first = pages.start * len(blocks) // len(pages)
+            self._entries += [(group, request.row, *cell) for cell in enumerate(blocks, first)]
         request.table.changed.clear()
 
     def _block_copies(self, source: int, target: int) -> Iterable[tuple[int, int]]:

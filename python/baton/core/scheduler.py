@@ -85,6 +85,7 @@ class Scheduler:
         self.counters = Counters()
         self.weights = Weights()
         self.now_s = 0.0
+        self.fetch_budget = config.fetch_tokens_in_a_turn  # what is left of it in this turn
         self.outputs: list[Output] = []
         self.moved: deque[Request] = deque()
         self.queued = WaitingQueue()
@@ -170,6 +171,7 @@ class Scheduler:
         self._leave(request)
         request.role, request.stage, request.scheduled = Role.LOCAL, Stage.READY, request.prefix_length
         self._enter(request)
+        self.fetch_budget -= request.length  # publishing it is as much work as reserving it
         self.advance(request, request.scheduled)
 
     def finish(self, request: Request, reason: FinishReason, message: str = "") -> None:
@@ -359,6 +361,8 @@ class Scheduler:
         return rivals.backlog < self.config.chunk_tokens and rivals.setup_tokens < self.config.setup_tokens
 
     def _may_fetch(self, request: Request) -> bool:
+        if self.fetch_budget <= 0:
+            return False
         # Fetched requests take rows first, so a steady flow of them would starve an earlier one that waits for a row.
         if self.queued and self.queued[0].precedence < request.precedence and (self.ready or not self.free_rows):
             return False
@@ -444,7 +448,9 @@ class Scheduler:
             request.report = PromptReport(cached, self.now_s - request.arrived_s)
             self.counters.cached_tokens += cached
         self.move(request, Stage.FETCHING if fetches else Stage.READY)
-        if not fetches:
+        if fetches:
+            self.fetch_budget -= request.length
+        else:
             self._begin_prefill(request)
         return True
 
@@ -514,6 +520,8 @@ class Scheduler:
             fork.table = self.cache.fork(parent.table, fork.computed)
             self.move(fork, Stage.READY)
             size, forked = size + fork.setup_tokens, fork
+            if len(self.ready) >= self.config.max_running:
+                break
         if forked is not None:
             parent.pass_forks_to(forked)
 

@@ -23,7 +23,7 @@ class SharedParams(Struct, frozen=True, tag=True):
 
 def bulk_key(params: SamplingParams) -> BulkKey:
     """Equal for parameters that have the very same lists and grammar, for as long as those live."""
-    return id(params.logit_bias), id(params.stop_token_ids), id(params.chosen_logprobs), id(params.grammar)
+    return tuple(id(getattr(params, name) or None) for name in _BULK)
 
 
 def is_bulky(params: SamplingParams) -> bool:

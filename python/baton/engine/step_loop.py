@@ -29,7 +29,7 @@ from baton.utils.rpc import Caller, encode
 
 logger = logging.getLogger(__name__)
 
-_SAMPLES_IN_A_TURN = 256
+_COMMANDS_IN_A_TURN_S = 0.005
 
 
 @dataclass(frozen=True)
@@ -154,10 +154,9 @@ class StepLoop:
             self._events.append(event)
 
     def _turn(self) -> None:
-        events = self._take_events()
         progressed = not self.steps_in_flight and not self._heartbeat.is_lost
         self._core.tick(time.monotonic())
-        for event in events:
+        for event in self._take_events():
             match event:
                 case _Finished():
                     self._process_result(event)
@@ -176,17 +175,16 @@ class StepLoop:
             if met.done():
                 del self._waits[met]
 
-    def _take_events(self) -> list[_Event]:
-        """The events of this turn. A flood of requests is spread over turns, so that steps and peers do not wait."""
-        events, self._events, samples = self._events, [], 0
+    def _take_events(self) -> Iterator[_Event]:
+        """The events of this turn. A flood of commands is spread over turns, so that steps and peers do not wait."""
+        events, self._events, self._has_turn = self._events, [], False
+        yield from events
+        until_s, command = time.monotonic() + _COMMANDS_IN_A_TURN_S, None
         # An abort may have released its request from the wait for a grammar, so no step may come between the two.
-        while self._commands and (samples < _SAMPLES_IN_A_TURN or _aborts(self._commands[0], events[-1])):
-            events.append(command := self._commands.popleft())
-            samples += command.n if isinstance(command, Submit) else 1
-        self._has_turn = False
+        while self._commands and (not command or time.monotonic() < until_s or _aborts(self._commands[0], command)):
+            yield (command := self._commands.popleft())
         if self._commands:
             self.post(None)
-        return events
 
     def _launch(self, step: Step) -> None:
         answers = {}

@@ -164,7 +164,7 @@ class Sampler:
                 self._stop_bans[new.bulk_row],
             )
             return
-        self._biases[new.row] = np.array(params.logit_bias).reshape(-1, 2)
+        self._biases[new.row] = np.array([[*params.logit_bias], [*params.logit_bias.values()]], np.float64).T
         self._stop_bans[new.row] = np.array([(token, _BANNED) for token in params.stop_token_ids]).reshape(-1, 2)
 
     def replay(self, graph_size: int, rows: Indices, positions: Indices) -> SamplerOutput | None:

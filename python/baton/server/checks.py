@@ -1,6 +1,6 @@
 """Request validation: the limits that are checked before an engine sees a request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from baton.core.messages import Bootstrap, SamplingParams, Submit
@@ -181,8 +181,8 @@ def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None
     check_token_ids(params.stop_token_ids, card, "stop_token_ids")
     _within("The number of chosen tokens", len(params.chosen_logprobs), 0, MAX_CHOSEN_LOGPROBS, "chosen_logprobs")
     check_token_ids(params.chosen_logprobs, card, "chosen_logprobs")
-    check_token_ids([token for token, _ in params.logit_bias], card, "logit_bias")
-    for bias in (bias for _, bias in params.logit_bias if not -_MAX_BIAS <= bias <= _MAX_BIAS):
+    check_token_ids(params.logit_bias, card, "logit_bias")
+    for bias in (bias for bias in params.logit_bias.values() if not -_MAX_BIAS <= bias <= _MAX_BIAS):
         _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
     if params.grammar is not None:
         need_tokenizer(card, "A grammar", "grammar")
@@ -201,7 +201,7 @@ def packed_prompt(tokens: Sequence[int], card: ModelCard) -> TokenIds:
         raise
 
 
-def check_token_ids(tokens: Sequence[int], card: ModelCard, param: str) -> None:
+def check_token_ids(tokens: Collection[int], card: ModelCard, param: str) -> None:
     for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < card.vocab_size:
             message = f"{param} has the token id {token}, and this model's ids run from 0 to {card.vocab_size - 1}."

@@ -260,7 +260,7 @@ class Frontend:
         def is_meant(job: Job) -> bool:
             return job.rid.startswith(rid) if by_prefix else rid in (job.rid, job.batch_rid)
 
-        call_in_turns(self.backend.abort, [Abort(id) for id, job in self._jobs.items() if is_meant(job)])
+        call_in_turns(self.backend.abort, [Abort(id) for id, job in reversed(self._jobs.items()) if is_meant(job)])
 
     async def generate(self, jobs: Sequence[Job]) -> AsyncGenerator[Delta, None]:
         """Runs the jobs and yields their deltas. Closing the generator aborts whatever has not finished."""
@@ -285,7 +285,8 @@ class Frontend:
             for id in ids:
                 del self._jobs[id]
             if unfinished:
-                call_in_turns(self.backend.abort, map(Abort, ids))
+                # The last first: the room that an abort frees would otherwise go to a prompt that is aborted next.
+                call_in_turns(self.backend.abort, map(Abort, reversed(ids)))
 
     def _start(self, job: Job, processors: Sequence[OutputProcessor]) -> int | None:
         """Submits a job, and returns its id; or None if there is nothing for the back end to do."""

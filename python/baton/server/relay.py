@@ -31,7 +31,7 @@ from baton.utils.auth import prove
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 from baton.utils.rpc import decoder
-from baton.utils.tasks import Pacer
+from baton.utils.tasks import Pacer, call_in_turns
 
 ROUTE = "/baton/relay"
 TEXT_ROUTE = "/baton/text"
@@ -153,8 +153,7 @@ class _Relay:
             self._engine.on_state_change.remove(self._has_news.set)
             for task in self._tasks:
                 task.cancel()
-            for id in list(self._ids.values()):
-                self._engine.abort(Abort(id))
+            call_in_turns(self._engine.abort, [Abort(id) for id in reversed(self._ids.values())])
 
     def _spawn(self, work: Coroutine[None, None, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.create_task(work))

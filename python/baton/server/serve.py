@@ -26,7 +26,7 @@ from baton.utils.process import allow_many_connections, report_failure, shorten_
 logger = logging.getLogger(__name__)
 
 # A step leaves a few objects in each stream until the next. At the default of 700, all would be walked and grow old.
-_YOUNG_OBJECTS = 30_000
+_YOUNG_OBJECTS = 10_000
 READY_PREFIX = "Baton is serving"
 MAX_HEAD_BYTES = 2**16
 _KEEP_ALIVE_S = 300  # routers reuse connections that have been idle for minutes

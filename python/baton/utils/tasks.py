@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _TURN_S = 0.002  # how long a loop may run before it yields
+_LONG_TURN_S = 0.02
 _running: set[asyncio.Task[None]] = set()  # asyncio holds tasks only weakly
 
 
@@ -44,9 +45,18 @@ class Pacer:
         self._until_s = time.monotonic() + _TURN_S
 
     async def pace(self) -> None:
-        if time.monotonic() > self._until_s:
-            await asyncio.sleep(0)
+        if (late_s := time.monotonic() - self._until_s) > 0:
+            # A token needs several passes of the event loop to get through, and must not meet a long turn in each.
+            await asyncio.sleep(_TURN_S if late_s > _LONG_TURN_S else 0)
             self._until_s = time.monotonic() + _TURN_S
+
+
+async def as_a_turn(work: Callable[..., T], *arguments: object) -> T:
+    """Does work that cannot be divided, and then yields if it has taken long."""
+    pacer = Pacer()
+    result = work(*arguments)
+    await pacer.pace()
+    return result
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:

@@ -144,7 +144,7 @@ def test_a_client_aborts_only_by_a_whole_rid(worker, monkeypatch, key, body, sta
             next(filter(None, lines))
         assert worker.call("POST", "/abort_request", key, json=body).status_code == status
         rids = dict(zip(ids, ["job_0", "job_1", "job_7", "own_0", "own_1"], strict=True))
-        assert [rids[abort.id] for abort in backend.aborts if abort.id in rids] == aborted
+        assert [rids[abort.id] for abort in reversed(backend.aborts) if abort.id in rids] == aborted
     wait_until(lambda: {abort.id for abort in backend.aborts} >= rids.keys())
 
 

@@ -110,7 +110,7 @@ def test_closing_a_python_stream_ends_the_work(frontend):
 def test_python_callers_may_key_the_bias_by_integers(frontend):
     reply = asyncio.run(native.generate(frontend, {"input_ids": [5], "sampling_params": {"logit_bias": {7: 2}}}))
     assert reply["text"] == "a0"
-    assert frontend.jobs[0].params.logit_bias == ((7, 2.0),)
+    assert frontend.jobs[0].params.logit_bias == {7: 2.0}
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

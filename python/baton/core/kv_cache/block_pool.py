@@ -49,9 +49,7 @@ class BlockPool:
     def allocate(self, width: int = 1) -> int:
         """Returns an entry with one reference. It may hold anything."""
         while len(self._free) < width:
-            oldest = next(iter(self._evictable))
-            self.evictions += len(self.blocks_of(oldest))
-            self.evict(oldest)
+            self.evictions += self.evict(next(iter(self._evictable)))
         entry = self._free.pop()
         if width > 1:
             self._wide[entry] = (entry, *(self._free.pop() for _ in range(width - 1)))
@@ -62,7 +60,8 @@ class BlockPool:
         for entry in entries:
             if entry != HOLE:
                 if not self._references[entry]:
-                    self._unlist(entry)
+                    del self._evictable[entry]
+                    self.evictable -= len(self.blocks_of(entry))
                 self._references[entry] += 1
 
     def release(self, entries: Iterable[int]) -> None:
@@ -77,16 +76,20 @@ class BlockPool:
                 self._evictable[entry] = None
                 self.evictable += len(self.blocks_of(entry))
             else:
-                self._discard(entry)
+                self._free += reversed(self._wide.pop(entry, (entry,)))
 
     def keep(self, entry: int, node: CacheNode) -> None:
         """Keeps a held entry's contents after its last release, until the pool needs it."""
         self._cached[entry] = node
 
-    def evict(self, entry: int) -> None:
-        self._unlist(entry)
+    def evict(self, entry: int) -> int:
+        """Frees an entry that only the prefix cache has, and returns its number of blocks."""
+        del self._evictable[entry]
         self._cached.pop(entry).forget(entry)
-        self._discard(entry)
+        blocks = self._wide.pop(entry, (entry,))
+        self._free += blocks[::-1]
+        self.evictable -= len(blocks)
+        return len(blocks)
 
     def forget(self, entry: int) -> None:
         """Takes a held entry out of the prefix cache, if it is there."""
@@ -99,10 +102,3 @@ class BlockPool:
             self.evict(entry)
         for entry in list(self._cached):
             self.forget(entry)
-
-    def _unlist(self, entry: int) -> None:
-        del self._evictable[entry]
-        self.evictable -= len(self.blocks_of(entry))
-
-    def _discard(self, entry: int) -> None:
-        self._free += reversed(self._wide.pop(entry, (entry,)))

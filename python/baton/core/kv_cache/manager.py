@@ -36,8 +36,7 @@ class BlockTable:
     state: int = HOLE  # the recurrent state that steps change in place; it is never shared
     # By group, an entry that must be copied into this request's own before it runs: a state, or the start of a page.
     borrowed: dict[int, int] = field(default_factory=dict)
-    # The (group, page) entries that the executor has not been told of.
-    changed: set[tuple[int, int]] = field(default_factory=set)
+    changed: list[tuple[int, range]] = field(default_factory=list)  # groups' pages that the executor does not know
     allocated_length: int = 0  # it has every entry that it needs to run up to this position
     trimmed: int = 0  # it holds nothing that is needed only to go on from an earlier position
     checkpoints: tuple[int, ...] = ()  # the positions at which its state is worth keeping
@@ -160,7 +159,8 @@ class KVCacheManager:
             entries, width = table.entries[index], self.layout.groups[index].width
             entries += [HOLE] * (pages.start - len(entries))
             entries += [self.pool.allocate(width) for _ in pages]
-            table.changed.update((index, page) for page in pages)
+            if pages:
+                table.changed.append((index, pages))
         table.allocated_length = min(len(table.entries[index]) for index, _ in self._paged) * self.layout.page_size
 
     def checkpoint(self, table: BlockTable, position: int, spare_blocks: int) -> int | None:
@@ -181,7 +181,7 @@ class KVCacheManager:
                     self.pool.release([entries[page]])
                     entries[page] = HOLE
                     if not group.recurrent:
-                        table.changed.add((index, page))
+                        table.changed.append((index, range(page, page + 1)))
 
     def _first_kept(self, group: KVCacheGroup, boundary: int) -> int:
         """The first page that `trim` keeps. A request has no use for its own checkpoints."""
@@ -208,7 +208,7 @@ class KVCacheManager:
             written_from=list(table.written_from),
             state=HOLE,
             borrowed=table.borrowed | partial,
-            changed=set(),
+            changed=[],
             allocated_length=0,
             checkpoints=(),
             published=table.published and table.published.back_to(pages),

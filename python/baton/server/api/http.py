@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from baton.server.api.parsing import BODY, Json, JsonGauge, ModelT, decode_gauged, parse
+from baton.server.api.parsing import BODY, Json, JsonGauge, ModelT, decode_body, parse
 from baton.utils.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -40,10 +40,7 @@ async def read_json(request: Request, if_empty: bytes = b"") -> Json:
         raise RequestError("The connection closed before the request body ended.") from None
     except TimeoutError:
         raise RequestError(f"{BODY} did not arrive within {BODY_TIMEOUT_S:g} s.", status=408) from None
-    fields = decode_gauged(body or if_empty)
-    if len(body) > SMALL_BODY_BYTES:
-        await asyncio.sleep(0.001)  # streams get a turn before the fields are checked
-    return fields
+    return await decode_body(body or if_empty)
 
 
 async def _gather(request: Request) -> bytearray:

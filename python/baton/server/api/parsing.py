@@ -1,16 +1,19 @@
 """From a request body to a typed request, with every mistake reported as a `RequestError`."""
 
-import codecs
+import re
 from array import array
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
+from msgspec import Raw
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from baton.utils.errors import RequestError
+from baton.utils.tasks import as_a_turn, paced
 
 BODY = "The request body"
 MAX_OBJECTS = 16_384  # prompts or messages in one list: each costs far more than its bytes in the body
@@ -19,6 +22,7 @@ MAX_JSON_ITEMS = 2**21  # of all arrays and objects together
 MAX_JSON_PARTS = 2**18  # arrays, objects and keys: each takes as long to build as several numbers
 _SLICE_BYTES = 2**18
 _UNMARKED = bytes(set(range(256)) - set(b'"[]{},:'))
+_NESTED_ARRAY = re.compile(rb"\[\s*[\[{]")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 Json = dict[str, Any]
@@ -85,19 +89,27 @@ class Schema(BaseModel):
 
 def decode_object(document: bytes, what: str = BODY) -> Json:
     JsonGauge(what).feed(document)
-    return decode_gauged(document, what)
+    return cast(Json, _decode(document, Json, what))
 
 
-def decode_gauged(document: bytes | bytearray, what: str = BODY) -> Json:
-    """Decodes a JSON object that has passed a `JsonGauge`."""
-    start = len(codecs.BOM_UTF8) if document.startswith(codecs.BOM_UTF8) else 0
+async def decode_body(body: bytes | bytearray) -> Json:
+    """Decodes a body that has passed a `JsonGauge`. Streams get their turns between its fields, and between prompts."""
+    fields = {}
+    async for name, value in paced(_decode(body, dict[str, Raw]).items()):
+        if len(value) > _SLICE_BYTES and _NESTED_ARRAY.match(value):
+            fields[name] = [_decode(item) async for item in paced(_decode(value, list[Raw]))]
+        else:
+            fields[name] = await as_a_turn(_decode, value)
+    return fields
+
+
+def _decode(document: bytes | bytearray | Raw, kind: Any = Any, what: str = BODY) -> Any:
+    view = memoryview(document)
+    has_bom = bytes(view[: len(BOM_UTF8)]) == BOM_UTF8
     try:
-        value = msgspec.json.decode(memoryview(document)[start:])
+        return msgspec.json.decode(view[len(BOM_UTF8) :] if has_bom else view, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise RequestError(f"{what} must be a JSON object.")
-    return value
+        raise RequestError(f"{what} is not a valid JSON object: {error}") from None
 
 
 def parse(model: type[ModelT], body: Json) -> ModelT:

@@ -20,7 +20,7 @@ from baton.server.frontend import Frontend
 from baton.server.types import TRACEPARENT, Job, ModelCard
 from baton.utils.errors import RequestError
 from baton.utils.peers import peer_host
-from baton.utils.tasks import paced
+from baton.utils.tasks import as_a_turn, paced
 
 ROOMS = 2**63
 NO_TRANSFER_HOST = "2.2.2.2"  # what SGLang's warm-ups and benchmarks send; it is never to be dialled
@@ -102,7 +102,7 @@ class ModelRequest(WholeNumbers):
         frontend.check_room()
         lists = (value for value in body.values() if isinstance(value, list) and value)
         objects = sum(len(value) for value in lists if isinstance(value[0], dict))
-        return await asyncio.to_thread(parse, cls, body) if objects > _INLINE_OBJECTS else parse(cls, body)
+        return await (asyncio.to_thread if objects > _INLINE_OBJECTS else as_a_turn)(parse, cls, body)
 
     def field_names(self) -> dict[str, str]:
         """What this request calls the things that the front end's checks name otherwise."""

@@ -87,7 +87,6 @@ class SamplingFields(ConstraintFields, WholeNumbers):
     def params(self, card: ModelCard, default_limit: int | None) -> SamplingParams:
         """The client's values, and else the route's limit on new tokens, a chat's defaults, or Baton's own."""
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
-        given["logit_bias"] = tuple(self.logit_bias.items())
         if self.max_new_tokens is None:
             given["max_new_tokens"] = default_limit
         defaults = card.sampling_defaults if self.takes_model_defaults else {}
