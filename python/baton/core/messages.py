@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from baton.core.tokens import TokenIds
+from baton.core.tokens import TokenIds, bias_rows
 
 _Totals = TypeVar("_Totals", "Load", "Counters")
 
@@ -30,13 +30,17 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
+    logit_bias: bytes = b""  # from `packed_bias`
     stop_token_ids: tuple[int, ...] = ()
     seed: int | None = None  # the front end draws one if the client gave none
     top_logprobs: int | None = None  # None asks for no logprobs, 0 for the sampled token's alone
     grammar: Grammar | None = None
     chosen_logprobs: tuple[int, ...] = ()  # tokens whose logprobs are reported at every position
     score_from: int | None = None  # the prompt's tokens after this position get logprobs too
+
+    @property
+    def biased_tokens(self) -> int:
+        return len(bias_rows(self.logit_bias)) if self.logit_bias else 0
 
 
 class Weights(Struct, frozen=True):

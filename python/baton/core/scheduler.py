@@ -626,6 +626,8 @@ class Scheduler:
 
     def release(self, request: Request) -> None:
         """The one path by which a request gives up its blocks and its row."""
+        if request.stage in (Stage.NEW, Stage.QUEUED):
+            return
         self.cache.release(request.namespace, request.tokens, request.table, request.computed)
         request.table = self.cache.empty_table()
         request.computed = request.scheduled = request.drafts = request.unverified = 0

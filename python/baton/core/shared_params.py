@@ -23,11 +23,11 @@ class SharedParams(Struct, frozen=True, tag=True):
 
 def bulk_key(params: SamplingParams) -> BulkKey:
     """Equal for parameters that have the very same lists and grammar, for as long as those live."""
-    return tuple(id(getattr(params, name) or None) for name in _BULK)
+    return id(params.logit_bias), id(params.stop_token_ids), id(params.chosen_logprobs), id(params.grammar)
 
 
 def is_bulky(params: SamplingParams) -> bool:
-    items = len(params.logit_bias) + len(params.stop_token_ids) + len(params.chosen_logprobs)
+    items = params.biased_tokens + len(params.stop_token_ids) + len(params.chosen_logprobs)
     return params.grammar is not None or items > _FEW_ITEMS
 
 

@@ -4,10 +4,11 @@ A list of them would take ten times the memory, and every hop, comparison and ga
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     TokenIds = array[int]
@@ -17,6 +18,15 @@ else:
 
 def packed(tokens: Iterable[int] = ()) -> TokenIds:
     return array("i", tokens)
+
+
+def packed_bias(bias: Mapping[int, float]) -> bytes:
+    """A `logit_bias`, which may name the whole vocabulary, as rows of (token, bias) in float64."""
+    return np.array([[*bias], [*bias.values()]], np.float64).T.tobytes()
+
+
+def bias_rows(bias: bytes) -> NDArray[np.float64]:
+    return np.frombuffer(bias, np.float64, count=len(bias) // 16 * 2).reshape(-1, 2)
 
 
 def are_in_vocabulary(tokens: TokenIds, vocab_size: int) -> bool:

@@ -26,6 +26,7 @@ from baton.engine.messages import Drain, Update
 from baton.engine.rank_group import RankHeartbeat
 from baton.engine.rank_messages import CompileGrammar, DiscardGrammar, StepOutput
 from baton.utils.rpc import Caller, encode
+from baton.utils.tasks import rest_after
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ class StepLoop:
         self._events: list[_Event] = []
         self._commands: deque[Submit | Prefill | Abort | Drain] = deque()
         self._has_turn = False
+        self._rests_until_s = 0.0
         self._alarm: asyncio.TimerHandle | None = None
         self._reports: list[RankReport] = []
         self._graph_steps = [0] * len(ranks)  # only ranks know
@@ -154,8 +156,11 @@ class StepLoop:
             self._events.append(event)
 
     def _turn(self) -> None:
+        if (now_s := time.monotonic()) < self._rests_until_s:
+            self._loop.call_later(self._rests_until_s - now_s, self._turn)
+            return
         progressed = not self.steps_in_flight and not self._heartbeat.is_lost
-        self._core.tick(time.monotonic())
+        self._core.tick(now_s)
         for event in self._take_events():
             match event:
                 case _Finished():
@@ -174,6 +179,7 @@ class StepLoop:
                 met.set_result(None)
             if met.done():
                 del self._waits[met]
+        self._rests_until_s = time.monotonic() + rest_after(time.monotonic() - now_s)
 
     def _take_events(self) -> Iterator[_Event]:
         """The events of this turn. A flood of commands is spread over turns, so that steps and peers do not wait."""

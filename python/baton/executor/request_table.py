@@ -1,14 +1,15 @@
 """The request table: each running request's tokens and block tables, on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.core.kv_cache.layout import HOLE, SINK, KVCacheLayout
-from baton.core.plan import Plan
-from baton.device.tensors import Indices, pinned, upload
+from baton.core.plan import NewRequest, Plan
+from baton.device.tensors import Indices, upload
 
 _NO_STATE = -1
 
@@ -33,20 +34,10 @@ class RequestTable:
             self.blocks.append(table)
 
     def apply(self, plan: Plan) -> None:
-        for new in plan.new_requests:
-            first = new.first_token
-            if new.prompt_row not in (None, new.row):
-                self.tokens[new.row, :first] = self.tokens[new.prompt_row, :first]
-            if new.tokens:
-                self.tokens[new.row, first : first + len(new.tokens)].copy_(self._staged(new.tokens), non_blocking=True)
-            for group, table, blocks in zip(self._groups, self.blocks, new.blocks, strict=True):
-                forked = 0 if group.recurrent else new.forked_pages
-                if forked and new.prompt_row != new.row:
-                    table[:, new.row, :forked] = table[:, new.prompt_row, :forked]
-                if forked and group.window is not None:
-                    table[:, new.row, :forked].fill_(HOLE)
-                entries = self._staged(blocks).to(self.device, non_blocking=True).view(-1, len(table))
-                table[:, new.row, forked : forked + len(entries)] = entries.T
+        if runs := [np.array(run, np.int32) for new in plan.new_requests for run in (new.tokens, *new.blocks)]:
+            uploaded = iter(upload(self.device, *runs))
+            for new in plan.new_requests:
+                self._add(new, next(uploaded), islice(uploaded, len(self.blocks)))
         if plan.tokens:
             rows, positions, tokens = upload(self.device, *np.array(plan.tokens).T)
             self.tokens[rows, positions] = tokens.int()
@@ -59,9 +50,21 @@ class RequestTable:
         blocks = table[rows, positions // self._page_size]
         return torch.add(positions % self._page_size, blocks.long(), alpha=self._page_size)
 
+    def _add(self, new: NewRequest, tokens: Tensor, blocks: Iterable[Tensor]) -> None:
+        row, first, has_source = new.row, new.first_token, new.prompt_row not in (None, new.row)
+        if has_source:
+            self.tokens[row, :first] = self.tokens[new.prompt_row, :first]
+        if new.tokens:
+            self.tokens[row, first : first + len(new.tokens)] = tokens
+        for group, table, own in zip(self._groups, self.blocks, blocks, strict=True):
+            forked = 0 if group.recurrent else new.forked_pages
+            if forked and group.window is not None:
+                table[:, row, :forked].fill_(HOLE)
+            elif forked and has_source:
+                table[:, row, :forked] = table[:, new.prompt_row, :forked]
+            entries = own.view(-1, group.width).T
+            table[:, row, forked : forked + entries.shape[1]] = entries
+
     def _change(self, table: Tensor, rows: Indices, indexes: Indices, blocks: Indices) -> None:
         *cells, values = upload(self.device, indexes % len(table), rows, indexes // len(table), blocks)
         table[tuple(cells)] = values.int()
-
-    def _staged(self, values: Sequence[int]) -> Tensor:
-        return pinned(np.array(values, np.int32), self.device)

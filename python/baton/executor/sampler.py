@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from baton.core.plan import NewRequest, StepResult
+from baton.core.tokens import bias_rows
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, download, offsets, pinned, positions_in_runs, slices, upload
 from baton.executor.cuda_graph import GraphRecorder
@@ -156,7 +157,7 @@ class Sampler:
             noise_key(params.seed or 0, new.sample),
             new.prompt_length,
             new.prompt_length + params.min_new_tokens,
-            len(params.logit_bias),
+            params.biased_tokens,
         )
         if new.bulk_row is not None:
             self._biases[new.row], self._stop_bans[new.row] = (
@@ -164,7 +165,7 @@ class Sampler:
                 self._stop_bans[new.bulk_row],
             )
             return
-        self._biases[new.row] = np.array([[*params.logit_bias], [*params.logit_bias.values()]], np.float64).T
+        self._biases[new.row] = bias_rows(params.logit_bias)
         self._stop_bans[new.row] = np.array([(token, _BANNED) for token in params.stop_token_ids]).reshape(-1, 2)
 
     def replay(self, graph_size: int, rows: Indices, positions: Indices) -> SamplerOutput | None:

@@ -1,10 +1,10 @@
 """Request validation: the limits that are checked before an engine sees a request."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from baton.core.messages import Bootstrap, SamplingParams, Submit
-from baton.core.tokens import TokenIds, are_in_vocabulary, packed
+from baton.core.tokens import TokenIds, are_in_vocabulary, bias_rows, packed
 from baton.server.types import Job, ModelCard
 from baton.utils.errors import RequestError
 from baton.utils.peers import is_listed, peer_host
@@ -181,9 +181,11 @@ def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None
     check_token_ids(params.stop_token_ids, card, "stop_token_ids")
     _within("The number of chosen tokens", len(params.chosen_logprobs), 0, MAX_CHOSEN_LOGPROBS, "chosen_logprobs")
     check_token_ids(params.chosen_logprobs, card, "chosen_logprobs")
-    check_token_ids(params.logit_bias, card, "logit_bias")
-    for bias in (bias for bias in params.logit_bias.values() if not -_MAX_BIAS <= bias <= _MAX_BIAS):
-        _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
+    if params.biased_tokens:
+        rows = bias_rows(params.logit_bias)
+        for token, bias in (rows.min(axis=0).tolist(), rows.max(axis=0).tolist()):
+            check_token_ids([int(token) if token.is_integer() else -1], card, "logit_bias")
+            _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
     if params.grammar is not None:
         need_tokenizer(card, "A grammar", "grammar")
 
@@ -201,7 +203,7 @@ def packed_prompt(tokens: Sequence[int], card: ModelCard) -> TokenIds:
         raise
 
 
-def check_token_ids(tokens: Collection[int], card: ModelCard, param: str) -> None:
+def check_token_ids(tokens: Sequence[int], card: ModelCard, param: str) -> None:
     for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < card.vocab_size:
             message = f"{param} has the token id {token}, and this model's ids run from 0 to {card.vocab_size - 1}."

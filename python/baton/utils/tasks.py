@@ -38,6 +38,11 @@ def on_fault(loop: asyncio.AbstractEventLoop, handler: Callable[[BaseException],
     loop.set_exception_handler(handle)
 
 
+def rest_after(turn_s: float) -> float:
+    """The pause after a turn. A token takes several passes of the event loop, and must not meet a long turn in each."""
+    return _TURN_S if turn_s > _LONG_TURN_S else 0
+
+
 class Pacer:
     """Lets a long loop yield to the event loop once in each turn. A loop shorter than a turn is never suspended."""
 
@@ -46,8 +51,7 @@ class Pacer:
 
     async def pace(self) -> None:
         if (late_s := time.monotonic() - self._until_s) > 0:
-            # A token needs several passes of the event loop to get through, and must not meet a long turn in each.
-            await asyncio.sleep(_TURN_S if late_s > _LONG_TURN_S else 0)
+            await asyncio.sleep(rest_after(late_s))
             self._until_s = time.monotonic() + _TURN_S
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from baton.core.messages import SamplingParams, Submit
+from baton.core.tokens import packed_bias
 from baton.executor import startup_checks
 from baton.executor.warm_up import warm_up
 from baton.selection.selector import Selector
@@ -47,7 +48,7 @@ def test_every_kind_of_cache_through_graphs(checkpoint, family, dtype):
 
 
 def test_sampling_draws_what_a_cpu_does(checkpoint):
-    everything = {"frequency_penalty": 1, "logit_bias": {4: 1.0}, "top_logprobs": 2, "score_from": 0}
+    everything = {"frequency_penalty": 1, "logit_bias": packed_bias({4: 1.0}), "top_logprobs": 2, "score_from": 0}
     settings = {"top_k": 9, "top_p": 0.9, "seed": 1}, {"temperature": 0.8, "seed": 2}, everything
     submits = [Submit(id, PROMPTS[id + 1], SamplingParams(6 - 2 * id, **own), n=2) for id, own in enumerate(settings)]
     on_gpu = InlineEngine(checkpoint(), dtype="float32", **SMALL)

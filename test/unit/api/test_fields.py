@@ -3,6 +3,7 @@
 import pytest
 
 from baton.core.messages import Bootstrap, SamplingParams
+from baton.core.tokens import packed_bias
 from baton.server.api.chat import ChatRequest
 from baton.server.api.completions import CompletionRequest
 from baton.server.api.native import GenerateRequest
@@ -57,7 +58,7 @@ DEFAULTS = {  # as vLLM's and SGLang's own request types fill them in
 @pytest.mark.parametrize(("path", "fields"), [(GENERATE, NATIVE), (COMPLETIONS, OPENAI), (CHAT, OPENAI)])
 def test_every_sampling_field_reaches_the_job(server, path, fields):
     (job,) = server.jobs(path, fields | {"rid": "r", "cache_salt": "tenant"})
-    assert job.params == SamplingParams(5, 2, **NUMBERS, logit_bias={7: -3.0}, stop_token_ids=(9,), seed=0)
+    assert job.params == SamplingParams(5, 2, **NUMBERS, logit_bias=packed_bias({7: -3.0}), stop_token_ids=(9,), seed=0)
     assert (job.rid, job.n, job.stop, job.cache_salt) == ("r", 2, ("end",), "tenant")
     assert (job.ignore_eos, job.no_stop_trim, job.skip_special_tokens) == (True, True, False)
 

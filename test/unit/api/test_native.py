@@ -6,6 +6,7 @@ import pytest
 import requests
 
 from baton.core.messages import Finish, FinishReason, PromptReport, Transfer
+from baton.core.tokens import packed_bias
 from baton.server.api import native
 from baton.utils.errors import RequestError
 from unit.api.scripted import BOS, EOS, GENERATE, HANG, delta
@@ -110,7 +111,7 @@ def test_closing_a_python_stream_ends_the_work(frontend):
 def test_python_callers_may_key_the_bias_by_integers(frontend):
     reply = asyncio.run(native.generate(frontend, {"input_ids": [5], "sampling_params": {"logit_bias": {7: 2}}}))
     assert reply["text"] == "a0"
-    assert frontend.jobs[0].params.logit_bias == {7: 2.0}
+    assert frontend.jobs[0].params.logit_bias == packed_bias({7: 2.0})
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

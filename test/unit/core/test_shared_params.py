@@ -2,10 +2,10 @@ from msgspec.structs import replace
 
 from baton.core.messages import Grammar, SamplingParams, Submit
 from baton.core.shared_params import SharedParams, SharedParamsSender, unpacked
-from baton.core.tokens import packed
+from baton.core.tokens import packed, packed_bias
 from baton.utils.rpc import decoder, encode
 
-BULKY = SamplingParams(logit_bias=dict.fromkeys(range(1000), 1.0), grammar=Grammar("start: /a/"))
+BULKY = SamplingParams(logit_bias=packed_bias(dict.fromkeys(range(1000), 1.0)), grammar=Grammar("start: /a/"))
 
 
 def test_the_prompts_of_a_batch_send_their_bulk_once_and_hold_one_copy():

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton.core.messages import SamplingParams, Submit
+from baton.core.tokens import packed_bias
 from baton.executor.cuda_graph import graph_sizes
 from baton.selection.selector import Selector
 from baton.utils.errors import StartupError
@@ -119,7 +120,13 @@ def test_an_fp8_cache(checkpoint, family):
 @pytest.mark.parametrize("family", covering(("qwen3", *CACHE_KINDS), quick=["qwen3"]))
 def test_neither_sampling_nor_sharing_a_prompt_reads_from_the_device(checkpoint, family):
     audit = Audit(triton_engine(checkpoint(family)))
-    everything = {"top_k": 9, "top_p": 0.9, "frequency_penalty": 1, "logit_bias": {4: 1.0}, "top_logprobs": 2}
+    everything = {
+        "top_k": 9,
+        "top_p": 0.9,
+        "frequency_penalty": 1,
+        "logit_bias": packed_bias({4: 1.0}),
+        "top_logprobs": 2,
+    }
     params = SamplingParams(3, min_new_tokens=3, stop_token_ids=(1,), seed=5, **everything)
     submits = [Submit(0, PROMPTS[2], params, n=2), Submit(1, PROMPTS[1], SamplingParams(2, temperature=0))]
     fused, plain = audit.engine.run(submits, audit), InlineEngine(checkpoint(family)).run(submits)

@@ -8,6 +8,7 @@ import torch
 from llguidance import LLMatcher
 
 from baton.core.messages import FinishReason, Grammar, SamplingParams, Submit
+from baton.core.tokens import packed_bias
 from baton.parsers.reasoning import CLOSE, Thinking
 from baton.server.grammars.source import regex_part, write_grammar
 from baton.utils.grammar import new_matcher, open_vocabulary
@@ -88,7 +89,7 @@ def test_a_reply_cannot_end_in_its_reasoning_even_if_it_is_resumed_there(engine,
     thought, ending = (tokenizer.encode(text, add_special_tokens=False) for text in ("Hm.</think", ">"))
     ending = [END - 1] if is_one_token else ending
     source = write_grammar({CLOSE: END - 1}.get if is_one_token else {}.get, Thinking.OPEN, regex_part("yes"), None)
-    params = constrained(Grammar(source), logit_bias={END: 100.0, ending[0]: 50.0})
+    params = constrained(Grammar(source), logit_bias=packed_bias({END: 100.0, ending[0]: 50.0}))
     reply = engine.run([Submit(0, prompt, params, replies={0: thought})])[0, 0]
     assert reply.tokens[:1] == ending and tokenizer.decode(reply.tokens[1:-1]).strip() == "yes"
     assert (reply.finish.reason, reply.finish.matched) == (FinishReason.STOP, END)
@@ -96,7 +97,7 @@ def test_a_reply_cannot_end_in_its_reasoning_even_if_it_is_resumed_there(engine,
 
 def test_drafts_in_the_reasoning_change_nothing(engine, checkpoint):
     grammar = Grammar(write_grammar({}.get, Thinking.OPEN, regex_part("yes"), None))
-    submit = Submit(0, random_prompt(7), constrained(grammar, 8, logit_bias={END: 100.0}))
+    submit = Submit(0, random_prompt(7), constrained(grammar, 8, logit_bias=packed_bias({END: 100.0})))
     reply = engine.run([submit])[0, 0]
     assert reply.tokens == expected(checkpoint(), submit.prompt, grammar, most=8)
     assert reply.finish.reason is FinishReason.LENGTH

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.core.messages import SamplingParams, Submit
+from baton.core.tokens import packed_bias
 from baton.parallel.topology import Topology
 from support.checkpoints import FAMILIES, OVERFLOWING_TOKEN, VOCAB_SIZE, with_overflow
 from support.covering import CACHE_KINDS, INTEGRATION, covering
@@ -78,7 +79,7 @@ def test_logits_that_overflow_count_where_they_are_used(checkpoint, tmp_path, si
 
 
 def test_masks_and_biases_are_no_fault_and_a_failed_row_survives_them(checkpoint, tmp_path):
-    banning = SamplingParams(3, top_k=5, top_p=0.5, logit_bias={4: -math.inf}, repetition_penalty=2)
+    banning = SamplingParams(3, top_k=5, top_p=0.5, logit_bias=packed_bias({4: -math.inf}), repetition_penalty=2)
     cases = [(prompt, params) for params in (constrained(REGEX, 3), banning) for prompt in (GOOD, BAD)]
     blame = Blame(InlineEngine(with_overflow(checkpoint(), tmp_path)))
     assert blame.run([Submit(id, *case) for id, case in enumerate(cases)]).ids == {1, 3}
@@ -117,7 +118,7 @@ def test_a_failed_draft_model_only_loses_its_drafts(checkpoint, tmp_path, family
     draft = with_values(checkpoint(), tmp_path / "draft", "model.norm.weight", math.nan)
     flags = {"speculative_algorithm": "standalone", "speculative_draft_model_path": str(draft)}
     blame = Blame(start(model, disable_adaptive_speculation=True, **flags))
-    params = replace(GREEDY, max_new_tokens=6, logit_bias={0: -100.0})
+    params = replace(GREEDY, max_new_tokens=6, logit_bias=packed_bias({0: -100.0}))
     assert not blame.run([Submit(0, GOOD, params)]).ids
     assert blame.replies[0, 0].tokens == InlineEngine(model).run([Submit(0, GOOD, params)])[0, 0].tokens
     assert any(span.drafts for plan in blame.plans for span in plan.spans)

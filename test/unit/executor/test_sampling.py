@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from baton.core.messages import FinishReason, Grammar, SamplingParams, Submit
+from baton.core.tokens import packed_bias
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 
@@ -80,13 +81,17 @@ def test_a_resumed_sample_goes_on_as_it_would_have(engine):
 
 def test_bias_forces_and_bans(engine):
     favourite = engine.sample(PROMPT, max_new_tokens=1, temperature=0).tokens[0]
-    assert engine.sample(PROMPT, max_new_tokens=3, logit_bias={77: 100.0}).tokens == [77] * 3
-    assert engine.sample(PROMPT, max_new_tokens=1, temperature=0, logit_bias={favourite: -100.0}).tokens != [favourite]
+    assert engine.sample(PROMPT, max_new_tokens=3, logit_bias=packed_bias({77: 100.0})).tokens == [77] * 3
+    assert engine.sample(
+        PROMPT, max_new_tokens=1, temperature=0, logit_bias=packed_bias({favourite: -100.0})
+    ).tokens != [favourite]
 
 
 @pytest.mark.parametrize("least", [0, 1, 5])
 def test_a_stop_token_waits_for_the_least_length(engine, least):
-    reply = engine.sample(PROMPT, max_new_tokens=9, min_new_tokens=least, stop_token_ids=(77,), logit_bias={77: 100.0})
+    reply = engine.sample(
+        PROMPT, max_new_tokens=9, min_new_tokens=least, stop_token_ids=(77,), logit_bias=packed_bias({77: 100.0})
+    )
     assert reply.tokens.index(77) == least == len(reply.tokens) - 1
     assert (reply.finish.reason, reply.finish.matched) == (FinishReason.STOP, 77)
 
@@ -111,7 +116,11 @@ def test_working_on_one_row_at_a_time_changes_nothing(engine, monkeypatch):
     """The longest row comes first, and has the least penalty."""
     grammar = Grammar(LLMatcher.grammar_from_regex("[a-z ]+"))
     submits = [
-        Submit(id, random_prompt(40 - 9 * id), replace(common, frequency_penalty=id / 2, logit_bias={70 + id: 2.0}))
+        Submit(
+            id,
+            random_prompt(40 - 9 * id),
+            replace(common, frequency_penalty=id / 2, logit_bias=packed_bias({70 + id: 2.0})),
+        )
         for id, common in enumerate(
             SamplingParams(12, seed=1, top_p=0.9, repetition_penalty=1.3, top_logprobs=2, grammar=each)
             for each in (grammar, None, grammar, grammar)
@@ -127,11 +136,11 @@ def test_working_on_one_row_at_a_time_changes_nothing(engine, monkeypatch):
 
 def test_samples_take_their_prompt_and_their_biases_from_each_others_rows(engine):
     banned, plans = tuple((token, -100.0) for token in range(40, 280)), []
-    params = SamplingParams(12, seed=3, repetition_penalty=1.5, logit_bias=dict(banned))
+    params = SamplingParams(12, seed=3, repetition_penalty=1.5, logit_bias=packed_bias(dict(banned)))
     together = engine.run(
         [Submit(0, PROMPT, params, n=3)], lambda plan: plans.append(plan) or engine.executor.launch(plan)
     )
-    sent = [(len(new.tokens), len(new.params.logit_bias)) for plan in plans for new in plan.new_requests]
+    sent = [(len(new.tokens), new.params.biased_tokens) for plan in plans for new in plan.new_requests]
     assert sent == [(len(PROMPT), len(banned)), (0, 0), (0, 0)]
     for sample in range(3):
         alone = engine.run([Submit(0, PROMPT, params, replies={sample: []})])[0, sample].tokens

@@ -3,12 +3,13 @@
 import pytest
 
 from baton.core.messages import SamplingParams, Submit
+from baton.core.tokens import packed_bias
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 
 PROMPTS = [random_prompt(length) for length in (1, 2, 9, 17, 45)]
 NEW_TOKENS = [14, 2, 1, 21, 9]
-LOOPING = {"logit_bias": {7: 9.0, 8: 9.0, 9: 9.0}}  # keeps a reply to a few tokens, so that n-grams recur
+LOOPING = {"logit_bias": packed_bias({7: 9.0, 8: 9.0, 9: 9.0})}  # keeps a reply to a few tokens, so that n-grams recur
 
 
 def own_draft(model, **flags):

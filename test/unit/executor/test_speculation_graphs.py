@@ -4,13 +4,14 @@ import pytest
 
 from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import SamplingParams, Submit
+from baton.core.tokens import packed_bias
 from support.inline import InlineEngine
 from support.oracle import random_prompt
 from support.stages import require
 from unit.executor.test_gpu_path import ForbidWaiting, replay_by_calling
 
 HEAVY = pytest.mark.stage("integration")
-LOOPING = {"logit_bias": {7: 9.0, 8: 9.0}, "temperature": 0, "top_logprobs": 0}
+LOOPING = {"logit_bias": packed_bias({7: 9.0, 8: 9.0}), "temperature": 0, "top_logprobs": 0}
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def test_verifying_and_drafting_replay_graphs_and_write_only_pinned_blocks(check
         )
         return wait
 
-    options = LOOPING if algorithm == "NGRAM" else LOOPING | {"logit_bias": {}}
+    options = LOOPING if algorithm == "NGRAM" else LOOPING | {"logit_bias": b""}
     submits = [Submit(id, random_prompt(3 + 4 * id), SamplingParams(12 - 4 * id, **options)) for id in range(2)]
     drafted, plain = engine.run(submits, launch), InlineEngine(model).run(submits)
     for key, reply in plain.items():

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.core.messages import Bootstrap, Finish, FinishReason, Grammar, Load, Output, Prefill, SamplingParams
+from baton.core.tokens import packed_bias
 from unit.observer.watched import LENGTH, SUBMIT
 
 BUSY = Load(running=3, waiting=1, used_tokens=25, total_tokens=100, receiving=1)
@@ -20,7 +21,7 @@ def test_nothing_is_logged_of_a_request_unless_asked(watch, caplog):
 
 
 def test_a_request_is_logged_without_its_contents(watch, caplog):
-    params = SamplingParams(4, top_k=5, logit_bias={31337: 1.0}, grammar=Grammar("private"))
+    params = SamplingParams(4, top_k=5, logit_bias=packed_bias({31337: 1.0}), grammar=Grammar("private"))
     submit = replace(SUBMIT, params=params, cache_salt="private", source=Bootstrap("host", 1, 99), priority=2)
     watch(log_requests=True).serve(submit, rid="a", streamed=False)
     assert caplog.messages == [

@@ -1,6 +1,7 @@
 """The KV cache manager: block tables, and every way in which they gain and lose entries."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from array import array
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, zip_longest
@@ -30,7 +31,7 @@ class BlockTable:
     A recurrent group's entries are checkpoints: copies of the state after a page's last token, which never change.
     """
 
-    entries: list[list[int]]
+    entries: list["array[int]"]  # packed, since each fork copies them
     # For each group, the first token that was ever written. A hand-off may begin in the middle of a page.
     written_from: list[int]
     state: int = HOLE  # the recurrent state that steps change in place; it is never shared
@@ -49,7 +50,7 @@ class BlockTable:
 
     @classmethod
     def of(cls, entries: list[list[int]], generation: int) -> "BlockTable":
-        return cls(entries, [0] * len(entries), generation=generation)
+        return cls([array("i", group) for group in entries], [0] * len(entries), generation=generation)
 
     def lack_drafts(self, start: int, end: int) -> None:
         if start < end:
@@ -130,7 +131,7 @@ class KVCacheManager:
             if table.state == HOLE:
                 table.state = self.pool.allocate(self.layout.state_blocks)
             entries = table.entries[self._recurrent]
-            entries += [HOLE] * (self.layout.pages(0, end).stop - len(entries))
+            entries.extend([HOLE] * (self.layout.pages(0, end).stop - len(entries)))
         self._add(table, self._missing(table, position, end))
         return True
 
@@ -157,8 +158,8 @@ class KVCacheManager:
     def _add(self, table: BlockTable, wanted: list[tuple[int, range]]) -> None:
         for index, pages in wanted:
             entries, width = table.entries[index], self.layout.groups[index].width
-            entries += [HOLE] * (pages.start - len(entries))
-            entries += [self.pool.allocate(width) for _ in pages]
+            entries.extend([HOLE] * (pages.start - len(entries)))
+            entries.extend([self.pool.allocate(width) for _ in pages])
             if pages:
                 table.changed.append((index, pages))
         table.allocated_length = min(len(table.entries[index]) for index, _ in self._paged) * self.layout.page_size
@@ -247,7 +248,7 @@ class KVCacheManager:
             for entry in entries[table.hit_pages :]:
                 self.pool.forget(entry)
 
-    def entries(self, table: BlockTable, group: int, start: int, end: int) -> list[int]:
+    def entries(self, table: BlockTable, group: int, start: int, end: int) -> Sequence[int]:
         """The entries that hold the tokens from `start` up to `end`. A recurrent group has only its latest."""
         if group == self._recurrent:
             return [table.borrowed.get(group, table.state)] if start < end else []

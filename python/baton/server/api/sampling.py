@@ -6,7 +6,7 @@ import msgspec
 from pydantic import ConfigDict, Field, Strict, model_validator
 
 from baton.core.messages import SamplingParams
-from baton.core.tokens import packed
+from baton.core.tokens import packed, packed_bias
 from baton.server.api.constraints import ConstraintFields
 from baton.server.api.parsing import Items, Json, Schema, decode_object, parse
 from baton.server.api.unsupported import UNSUPPORTED, refuse_unsupported
@@ -17,7 +17,7 @@ from baton.utils.errors import RequestError, StartupError
 GREEDY_BELOW = 1e-6
 _FOR_REQUESTS_ALONE = {"n", "json_schema", "regex", "ebnf"}
 
-TokenKey = Annotated[int, Strict(False)]  # the keys of a JSON object are strings
+TokenKey = Annotated[int, Strict(False), Field(gt=-(2**53), lt=2**53)]  # the keys of a JSON object are strings
 
 
 class WholeNumbers(Schema):
@@ -87,6 +87,7 @@ class SamplingFields(ConstraintFields, WholeNumbers):
     def params(self, card: ModelCard, default_limit: int | None) -> SamplingParams:
         """The client's values, and else the route's limit on new tokens, a chat's defaults, or Baton's own."""
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
+        given["logit_bias"] = packed_bias(self.logit_bias)
         if self.max_new_tokens is None:
             given["max_new_tokens"] = default_limit
         defaults = card.sampling_defaults if self.takes_model_defaults else {}

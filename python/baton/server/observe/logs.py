@@ -60,7 +60,7 @@ def log_timeline(name: str, record: Record) -> None:
 
 def _parameters(params: SamplingParams) -> dict[str, object]:
     changed = [name for name in _IF_CHANGED if getattr(params, name) != getattr(_DEFAULTS, name)]
-    sizes = {"logit_biases": len(params.logit_bias) or None, "grammar": params.grammar is not None or None}
+    sizes = {"logit_biases": params.biased_tokens or None, "grammar": params.grammar is not None or None}
     return {name: getattr(params, name) for name in (*_ALWAYS, *changed)} | sizes
 
 
