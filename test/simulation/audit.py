@@ -89,17 +89,17 @@ def check_plan(rank, plan):
     config, lengths = rank.config, [span.length for span in plan.spans]
     assert len(rank.plans) <= config.depth, "too many plans are in flight"
     is_chunk = [not span.uses_decode_kernels for span in plan.spans]
-    assert is_chunk == sorted(is_chunk), "streams must come first"
+    assert is_chunk == sorted(is_chunk), "decode spans must come first"
     assert sum(span.length for span in plan.spans if not span.uses_decode_kernels) <= config.chunk_tokens, (
         "too long a chunk"
     )
     assert config.max_step_tokens is None or sum(lengths) <= config.max_step_tokens, "too many tokens in a step"
 
 
-def check_no_stream_starves(rank, plan):
-    """A stream that can run is in the next plan, or with a pipeline in one of the next few.
+def check_no_decode_starves(rank, plan):
+    """A decoding request that can run is in the next plan, or with a pipeline in one of the next few.
 
-    There newcomers go first, and each plan takes its share of the streams that are left, which may be ever fewer.
+    There newcomers go first, and each plan takes its share of those that are left, which may be ever fewer.
     """
     if not plan.spans:
         return
@@ -108,7 +108,7 @@ def check_no_stream_starves(rank, plan):
     left_out = (r for r in rank.core.scheduler.running if r.row not in rows and r.chunk_end == r.scheduled + 1)
     runnable = (r for r in left_out if stages == 1 or r.scheduled < r.length)
     rank.passed_over = {request: rank.passed_over.get(request, 0) + counts for request in runnable}
-    assert max(rank.passed_over.values(), default=0) <= 4 * (stages - 1), "a stream starves"
+    assert max(rank.passed_over.values(), default=0) <= 4 * (stages - 1), "a decoding request starves"
 
 
 def check_computed_once(node, rank):

@@ -87,7 +87,7 @@ class Clients:
             groups.setdefault((key[0], bool(stream.so_far)), []).append(stream)
         for rest in map(_rest, groups.values()):
             self._later(1, self._route, rest)
-            self._world.seen["resumed mid-stream" if rest.has_begun else "resumed from the start"] += 1
+            self._world.seen["resumed mid-reply" if rest.has_begun else "resumed from the start"] += 1
             self._world.seen["resumed together"] += rest.has_begun and rest.n > 1
 
     def follow_weights(self, node):
@@ -96,7 +96,7 @@ class Clients:
             if stream.node is node:
                 stream.scores, replies = expected_replies(self._world.scenario.groups, _rest([stream]), node.weights)
                 stream.reply[stream.received :], stream.reason = replies[sample]
-                self._world.seen["weights changed mid-stream"] += stream.received > 0
+                self._world.seen["weights changed mid-reply"] += stream.received > 0
 
     def _check_report(self, stream, report):
         assert report.logprobs == stream.scores, "the output differs from the oracle in the prompt's logprobs"

@@ -11,6 +11,9 @@ def note_tick(seen, core, now):
     for rank in core.ranks:
         seen["optimistic prefill expired"] += (deadline := rank.sender.deadline_s) is not None and deadline <= now
         seen["fallbacks over several turns"] += rank.receiver.needs_tick
+        seen["reservations over several turns"] += (
+            rank.scheduler.fetch_budget <= 0 < len(rank.scheduler.queued_receives)
+        )
 
 
 def note_state(seen, core):
@@ -21,7 +24,7 @@ def note_state(seen, core):
     seen["a fork leads others"] += any(request.pending_forks for request in core.scheduler.ready)
     for request in running if len(running) > 1 else ():
         if request.table.allocated_length <= request.computed and request.lacks_prompt_blocks:
-            seen[f"parked: {request.role.name.lower()}"] += 1
+            seen[f"waits for window blocks: {request.role.name.lower()}"] += 1
 
 
 def note_abort(seen, core, abort):
@@ -70,6 +73,9 @@ def note_plan(seen, rank, plan):
         seen["draft catches up"] += span.redraft is not None
         seen["draft has a gap"] += span.proposes and span.draft_from > 0
     seen["prompt taken from another row"] += any(new.prompt_row is not None for new in plan.new_requests)
+    if any(new.forked_pages for new in plan.new_requests):
+        has_window = any(group.window for group in rank.layout.groups)
+        seen[f"blocks taken from another row, {'with' if has_window else 'without'} a window"] += 1
     if plan.checkpoints:
         seen["checkpoint"] += 1
     if plan.spans[0].length == 1 < plan.spans[-1].length:
@@ -82,7 +88,7 @@ def _note_pipeline(seen, rank, plan):
     if plan.tokens:
         seen["pipeline: a token goes back"] += 1
     if rank.passed_over:
-        seen["pipeline: a stream waits for the next plan"] += 1
+        seen["pipeline: a request waits for the next plan"] += 1
     if len(rank.plans) > rank.config.stages:
         seen["pipeline: full, with overlap"] += 1
     if not any(span.samples for span in plan.spans):

@@ -145,7 +145,7 @@ class Node:
             rank = self.ranks[dp_rank]
             rank.plans.append(plan)
             audit.check_plan(rank, plan)
-            audit.check_no_stream_starves(rank, plan)
+            audit.check_no_decode_starves(rank, plan)
             coverage.note_plan(world.seen, rank, plan)
             flights[dp_rank] = Flight(rank, plan)
         free_at, time = self.ranks[min(step)].stage_free_at, world.clock.now

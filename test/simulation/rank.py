@@ -13,7 +13,7 @@ class Rank:
         self.stages = [Executor(layout, config, pool, stage, model_groups) for stage, layout in enumerate(layouts)]
         self.stage_free_at = [0.0] * len(layouts)  # ranks in lockstep go by the first one's
         self.links = set()  # those that it has dialled
-        self.passed_over = {}  # for each stream that could run, the plans in a row that have left it out
+        self.passed_over = {}  # for each request that could run, the plans in a row that have left it out
         # What the core has handed out and not yet been told the end of.
         self.plans = deque()
         self.reads = {}

@@ -33,7 +33,7 @@ class Scenario:
     outage_gap: float
     message_fault_rate: float
     read_fault_rate: float
-    # Streams and long prompts fight over a small pool of windows, which is what it takes to park a prompt.
+    # Replies and long prompts fight over a small pool, so that prompts wait for window blocks.
     is_crowded: bool = False
     draft: str | None = None  # the kind that most workers have
 

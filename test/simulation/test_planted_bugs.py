@@ -119,6 +119,14 @@ def fork_leaks_a_reference(fork):
     return bug
 
 
+def forked_blocks_are_not_copied(build):
+    def bug(self):
+        plan = build(self)
+        return replace(plan, new_requests=tuple(replace(new, forked_pages=0) for new in plan.new_requests))
+
+    return bug
+
+
 def lost_messages_go_unnoticed(open_envelope):
     def bug(self, envelope):
         self._received = max(self._received, envelope.sequence if envelope.message is None else 0)
@@ -164,7 +172,7 @@ def want_ignores_the_optimistic(sender):
     return bug
 
 
-def one_stream_runs_at_a_time(schedule_tokens):
+def one_request_decodes_at_a_time(schedule_tokens):
     def bug(*args):
         shares = schedule_tokens(*args)
         return shares[:1] + [share for share in shares[1:] if share.length > 1]
@@ -204,6 +212,7 @@ BUGS = [
     (prefix_hits_ignore_the_next_token, RadixCache, "__init__", "not its own"),
     (prefix_hits_ignore_the_salt, RadixCache, "_child", WRONG_OUTPUT),
     (fork_leaks_a_reference, KVCacheManager, "fork", "reference counts differ"),
+    (forked_blocks_are_not_copied, PlanBuilder, "build", f"{WRONG_OUTPUT}|{STRAY_WRITE}|a write to a hole"),
     (lost_messages_go_unnoticed, Link, "open", "it never drains|an honest peer was accused"),
     (forks_die_with_their_parent, Scheduler, "_end", "it never drains"),
     (cancel_leaves_no_tombstone, KVSender, "_add_tombstone", "it never drains"),
@@ -211,7 +220,7 @@ BUGS = [
     (first_stage_is_not_told_the_token, PlanBuilder, "build", WRONG_OUTPUT),
     (idle_ranks_skip_the_step, DataParallelController, "plan", "do not all take a step"),
     (want_ignores_the_optimistic, DataParallelController, "_sender_for", "computed on two ranks"),
-    (one_stream_runs_at_a_time, scheduler, "schedule_tokens", "a stream starves"),
+    (one_request_decodes_at_a_time, scheduler, "schedule_tokens", "a decoding request starves"),
 ]
 SHOWN_BY_FEW_SEEDS = {
     skip_the_confirmation,

@@ -144,7 +144,7 @@ def build_eagle3(target, folder, *, seed=0, file="model.safetensors", embedding=
     """As yuhuili/EAGLE3-*, SpecForge or speculators save it. It stores no `embedding`, a "copy", or its "own"."""
     sizes, noise = saved_config(target), _Noise(seed)
     config = _head_config(target, **{"draft_vocab_size": 200} | keys)
-    if sizes["num_hidden_layers"] < 6:  # too few for the default taps
+    if sizes["num_hidden_layers"] < 6:  # too few for the default auxiliary layers
         config.setdefault("eagle_aux_hidden_state_layer_ids", [0, 1, sizes["num_hidden_layers"]])
     hidden, vocab_size, count = config["hidden_size"], config["vocab_size"], config["draft_vocab_size"]
     layer = _random_layer(config, 2 * hidden, noise)

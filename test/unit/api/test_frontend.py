@@ -210,6 +210,9 @@ def test_every_route_takes_a_priority_and_a_trace(route, body):
 @pytest.mark.parametrize(
     ("fields", "param", "said"),
     [
+        ({"text": None, "input_ids": [1, -1]}, "input_ids", "token id -1,"),
+        ({"text": None, "input_ids": [1, 2**32 + 1]}, "input_ids", f"token id {2**32 + 1},"),
+        ({"sampling_params": {"logit_bias": {"1": 1, str(2**32 + 1): 1}}}, "logit_bias", f"token id {2**32 + 1},"),
         ({"priority": 2**62 + 1}, "priority", "priority must be at most"),
         ({"top_logprobs_num": 257}, "top_logprobs_num", "top_logprobs_num must be at most 256"),
         ({"token_ids_logprob": [-1]}, "token_ids_logprob", "token_ids_logprob has the token id -1"),

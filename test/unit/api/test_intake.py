@@ -1,5 +1,6 @@
 """What a request may cost before it is parsed, and what is counted and logged of it."""
 
+import asyncio
 import json
 import logging
 import socket
@@ -140,3 +141,21 @@ def test_a_request_is_logged_on_demand_in_one_plain_line(worker, caplog):
     worker.call("GET", "/a%0A%1B[2J%25s" + "b" * 1000 + "?key=hidden")
     (line,) = wait_until(lambda: [message for message in caplog.messages if "404" in message and "/a" in message])
     assert line.startswith(r"127.0.0.1 GET '/a\n\x1b[2J%sbbb") and len(line) < 300 and "hidden" not in line
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_body_that_is_decoded_in_turns_is_the_same(monkeypatch, indent):
+    monkeypatch.setattr(parsing, "_SLICE_BYTES", 8)
+    random = Random(0)
+    for _ in range(200):
+        body = {"ids": [[1, 2], [], [3.5]], **{str(name): random_value(random, 4)[0] for name in range(3)}}
+        assert asyncio.run(parsing.decode_body(json.dumps(body, indent=indent).encode())) == body
+
+
+@pytest.mark.parametrize(
+    "body", [b'{"a": [[1], [1e999]]}', b'{"a": [["\xff"], [2, 3]]}', b'{"a": [[1], [2,]]}', b"[[1]]"]
+)
+def test_a_fault_in_any_part_of_such_a_body_is_refused(monkeypatch, body):
+    monkeypatch.setattr(parsing, "_SLICE_BYTES", 8)
+    with pytest.raises(RequestError, match="not a valid JSON object"):
+        asyncio.run(parsing.decode_body(body))

@@ -27,10 +27,10 @@ def test_a_half_prefilled_prompt_waits_while_a_request_decodes_and_its_last_chun
     shared = [long.table.entries[1][0], *(rig.pool.allocate() for _ in range(rig.pool.available))]
     rig.pool.retain(shared[:1])
     rig.step()
-    parked = [rig.step(), rig.step()]
-    assert [shapes(plan) for plan in parked] == [[(10, 1)], [(11, 1)]] and long.stage is Stage.RUNNING
+    waiting = [rig.step(), rig.step()]
+    assert [shapes(plan) for plan in waiting] == [[(10, 1)], [(11, 1)]] and long.stage is Stage.RUNNING
     rig.submit(2, prompt(3, 2))
-    assert rig.scheduler.queued, "it would take what the parked prompt waits for"
+    assert rig.scheduler.queued, "it would take what the waiting prompt waits for"
 
     rig.pool.release(shared)
     chunks, deepest = [], 0

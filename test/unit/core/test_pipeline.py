@@ -42,17 +42,17 @@ def test_only_in_a_pipeline_does_a_decoding_request_wait_for_its_token_and_carry
 
 
 @pytest.mark.parametrize("overlap", [0, 1])
-@pytest.mark.parametrize(("streams", "sizes"), [(6, [2, 2, 2]), (7, [3, 3, 1]), (2, [1, 1])])
-def test_decoding_requests_are_split_among_the_stages_and_all_keep_pace(streams, sizes, overlap):
+@pytest.mark.parametrize(("decoding", "sizes"), [(6, [2, 2, 2]), (7, [3, 3, 1]), (2, [1, 1])])
+def test_decoding_requests_are_split_among_the_stages_and_all_keep_pace(decoding, sizes, overlap):
     rig = Rig(stages=3, depth=3 + overlap)
-    for id in range(streams):
+    for id in range(decoding):
         rig.submit(id, prompt(id, 3), new_tokens=20)
     rig.step()
     assert [len(plan.spans) for plan in fill(rig)] == sizes
     for _ in range(4 * len(sizes)):
         rig.process_result()
         fill(rig)
-    assert sorted(output.id for output in rig.outputs) == sorted([*range(streams)] * 5)
+    assert sorted(output.id for output in rig.outputs) == sorted([*range(decoding)] * 5)
 
 
 def test_an_abort_with_a_full_pipeline_ends_at_once_and_frees_its_blocks_as_the_plans_leave():

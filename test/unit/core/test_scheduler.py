@@ -53,6 +53,7 @@ def test_samples_share_a_prompt_and_copy_its_last_page():
     assert [shapes(parent), shapes(pending_forks)] == [[(0, 7)], [(6, 1), (6, 1)]]
     last_page = parent.new_requests[0].blocks[0][1]
     assert pending_forks.copies == tuple((last_page, new.blocks[0][-1]) for new in pending_forks.new_requests)
+    assert [(new.forked_pages, len(new.blocks[0])) for new in pending_forks.new_requests] == [(0, 2), (1, 1)]
 
 
 def test_a_row_that_a_retraction_frees_is_taken_with_no_further_event():
