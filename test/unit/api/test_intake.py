@@ -153,9 +153,22 @@ def test_a_body_that_is_decoded_in_turns_is_the_same(monkeypatch, indent):
 
 
 @pytest.mark.parametrize(
-    "body", [b'{"a": [[1], [1e999]]}', b'{"a": [["\xff"], [2, 3]]}', b'{"a": [[1], [2,]]}', b"[[1]]"]
+    ("body", "said"),
+    [
+        (b'{"a": [[1], [1e999]]}', "The field 'a' is not valid JSON: Number out of range"),
+        (b'{"a": [["\xff"], [2, 3]]}', "The field 'a' is not valid JSON"),
+        (b'{"a": [[1], [2,]]}', r"The request body is not valid JSON: .*\(byte 15\)"),
+        (b"[[1]]", "The request body must be a JSON object"),
+    ],
 )
-def test_a_fault_in_any_part_of_such_a_body_is_refused(monkeypatch, body):
+def test_a_fault_in_any_part_of_such_a_body_is_refused(monkeypatch, body, said):
     monkeypatch.setattr(parsing, "_SLICE_BYTES", 8)
-    with pytest.raises(RequestError, match="not a valid JSON object"):
+    with pytest.raises(RequestError, match=said):
         asyncio.run(parsing.decode_body(body))
+
+
+@pytest.mark.parametrize("body", [{"ids": [[0], *[0] * 200_000]}, dict.fromkeys(map(str, range(20_000)), 0)])
+def test_a_body_of_very_many_pieces_is_not_decoded_piece_by_piece(monkeypatch, body):
+    calls, decode = [], parsing._decode
+    monkeypatch.setattr(parsing, "_decode", lambda *arguments: calls.append(1) or decode(*arguments))
+    assert asyncio.run(parsing.decode_body(json.dumps(body).encode())) == body and len(calls) <= 3

@@ -94,13 +94,18 @@ def decode_object(document: bytes, what: str = BODY) -> Json:
 
 async def decode_body(body: bytes | bytearray) -> Json:
     """Decodes a body that has passed a `JsonGauge`. Streams get their turns between its fields, and between prompts."""
-    fields = {}
-    async for name, value in paced(_decode(body, dict[str, Raw]).items()):
-        if len(value) > _SLICE_BYTES and _NESTED_ARRAY.match(value):
-            fields[name] = [_decode(item) async for item in paced(_decode(value, list[Raw]))]
-        else:
-            fields[name] = await as_a_turn(_decode, value)
-    return fields
+    fields = await as_a_turn(_decode, body, dict[str, Raw])
+    if len(fields) > MAX_OBJECTS:  # so many pieces would cost more than the whole
+        return cast(Json, await as_a_turn(_decode, body))
+    return {name: await _decode_field(name, value) async for name, value in paced(fields.items())}
+
+
+async def _decode_field(name: str, value: Raw) -> Any:
+    what = f"The field {name[:64]!r}"
+    is_batch = len(value) > _SLICE_BYTES and _NESTED_ARRAY.match(value)
+    if is_batch and len(items := await as_a_turn(_decode, value, list[Raw], what)) <= MAX_OBJECTS:
+        return [_decode(item, Any, what) async for item in paced(items)]
+    return await as_a_turn(_decode, value, Any, what)
 
 
 def _decode(document: bytes | bytearray | Raw, kind: Any = Any, what: str = BODY) -> Any:
@@ -109,7 +114,8 @@ def _decode(document: bytes | bytearray | Raw, kind: Any = Any, what: str = BODY
     try:
         return msgspec.json.decode(view[len(BOM_UTF8) :] if has_bom else view, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"{what} is not a valid JSON object: {error}") from None
+        fault = "must be a JSON object." if "Expected `object`" in str(error) else f"is not valid JSON: {error}"
+        raise RequestError(f"{what} {fault}") from None
 
 
 def parse(model: type[ModelT], body: Json) -> ModelT:
