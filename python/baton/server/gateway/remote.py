@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import socket
+import time
 import uuid
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
@@ -25,7 +26,7 @@ from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 from baton.utils.peers import peer_host
 from baton.utils.rpc import encode
-from baton.utils.tasks import Pacer
+from baton.utils.tasks import Pacer, rest_after
 
 logger = logging.getLogger(__name__)
 
@@ -230,10 +231,10 @@ class RemoteWorker:
             self._is_being_checked = False
         self.greeting, self.weights = greeting, greeting.weights
         logger.info("The %s worker at %s is up", self.role, self.url)
-        pacer = Pacer()
+        # A gateway that is behind reads all that has come, so that streams merge their tokens and it catches up.
         while True:
-            await pacer.pace()  # receiving never suspends while more reports have come
-            report = _REPORTS.decode(await _receive(socket))
+            message, started_s = await _receive(socket), time.monotonic()
+            report = _REPORTS.decode(message)
             self._silent_ticks, self.is_starting = 0, False
             if report.weights != self.weights:
                 self.affinity.clear()
@@ -246,6 +247,8 @@ class RemoteWorker:
                 self._deliver_refusal(id, refusal)
             if report.is_frozen:
                 raise UnusableWorker("its engine has gone silent")
+            if rest_s := rest_after(time.monotonic() - started_s):
+                await asyncio.sleep(rest_s)
 
     async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         pacer = Pacer()
