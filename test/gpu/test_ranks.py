@@ -172,7 +172,7 @@ def test_a_decode_graph_holds_the_collectives_of_every_layer(nccl_group, checkpo
     model, captured, real = checkpoint("qwen3", head_dim=64), [], dist.all_reduce
     monkeypatch.setattr(dist, "all_reduce", all_reduce)
     monkeypatch.setattr("support.inline.RankWorker", partial(RankWorker, mesh=Mesh(attention=nccl_group)))
-    engine = InlineEngine(model, **ON_GPU)
-    assert sum(captured) == 4 * 2 * 2  # graphs, layers, and sums in each
+    engine = InlineEngine(model, cuda_graph_max_prefill_tokens=32, **ON_GPU)
+    assert sum(captured) == (4 + 2) * 2 * 2  # sizes of decode and of piecewise graphs, layers, and sums in each
     engine.check_greedy(oracle_for(model), [random_prompt(length) for length in (1, 17, 40)], [9, 20, 5], TOLERANCE)
     assert engine.executor.graph_steps > 0

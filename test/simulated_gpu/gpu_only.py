@@ -23,7 +23,7 @@ WHOLE = {
     "python/baton/disaggregation/transports/tensor_memory.py": ("Copier", "_PinnedStaging"),
     "python/baton/executor/memory.py": ("_gpu_budget_bytes", "_workspace_bytes"),
     "python/baton/device/platforms.py": (
-        *("CudaPlatform", "SideStream", "GraphCapture"),
+        *("CudaPlatform", "SideStream", "GraphCapture", "_borrowed", "_run_all"),
         *("gpu_of", "open_gpu", "check_triton_can_build"),
     ),
     "python/baton/selection/gemm.py": (),

@@ -36,13 +36,14 @@ class CUDAGraph:
 
     def capture_end(self):
         thread.capture = None
+        self._scratch = allocator().scratch_of(self.pool)  # what is still in use may be meant for the next piece
 
     def replay(self):
         streams.refuse_in_capture("A replay")
         streams.current().clock_ms += self._duration_ms
         for work, stand_in in self.nodes:
             streams.launch(work, stand_in)
-        for block in allocator().scratch_of(self.pool):
+        for block in self._scratch:
             streams.launch(partial(poison, block.address, block.size_bytes))
 
 

@@ -12,11 +12,11 @@ from support.variants import is_quantized, read_tensors
 
 
 class StepAudit:
-    """Stands in for an InlineEngine's `launch`. A step may change only the entries that its plan pins, and the sink."""
+    """Stands in for an InlineEngine's `launch`. A step must replay graphs, and change only its pins and the sink."""
 
     def __init__(self, engine):
         self.engine = engine
-        self.graph_batches = []
+        self.graph_batches, self.piecewise_steps = [], []
 
     def __call__(self, plan):
         executor, pool = self.engine.executor, self.engine.core.scheduler.cache.pool
@@ -24,12 +24,13 @@ class StepAudit:
         wait = self.launch(plan)
         written = set((before != executor.kv_pool.blocks).any(dim=1).nonzero().flatten().tolist())
         assert written <= {SINK, *(block for entry in plan.pins if entry for block in pool.blocks_of(entry))}
-        used_graph = executor.graph_steps > graph_steps
+        assert executor.graph_steps == graph_steps + 1
         tokens, target = sum(span.length for span in plan.spans), executor.target
+        is_whole = bool(target.replayed.graph_size)
         is_short = tokens <= min(256, target.graphs.replays.largest) and not target.caches.states
         if max(span.end for span in plan.spans) * tokens <= 65_536 or tokens == len(plan.spans):
-            assert used_graph == (is_short or tokens == len(plan.spans))
-        self.graph_batches += [tokens] * used_graph
+            assert is_whole == (is_short or tokens == len(plan.spans))
+        (self.graph_batches if is_whole else self.piecewise_steps).append(tokens)
         return wait
 
     def launch(self, plan):

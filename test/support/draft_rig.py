@@ -7,7 +7,7 @@ import torch
 
 from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_metadata
-from baton.layers.forward_batch import ForwardBatch, Pages
+from baton.layers.forward_batch import ForwardBatch, Pages, StepMetadata
 from baton.layers.quantization.base import choose_quant_method
 from baton.models.architecture import LayerKind
 from baton.models.config import read_config
@@ -59,7 +59,7 @@ class PagedSequence:
         sequences = upload_metadata(CPU, *np.array([[0], [start + len(tokens)], [len(tokens)]]), None)
         attends = [prepare(backend, sequences) for backend in self._backends]
         tokens, token_counts = torch.tensor(tokens, dtype=torch.int32), GlobalTokenCounts((len(tokens),))
-        return ForwardBatch(tokens, positions, self._pages, [slots, slots], attends, {}, [], token_counts)
+        return ForwardBatch(tokens, positions, self._pages, [slots, slots], {}, StepMetadata(attends, [], token_counts))
 
 
 class DraftRig:

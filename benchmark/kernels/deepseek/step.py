@@ -11,7 +11,7 @@ from baton.device.platforms import platform_of
 from baton.executor.startup_checks import choose_gemms, choose_kernel_launch
 from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import upload_metadata
-from baton.layers.forward_batch import ForwardBatch, Pages
+from baton.layers.forward_batch import ForwardBatch, Pages, StepMetadata
 from baton.layers.quantization.base import choose_quant_method
 from baton.models.context import BuildContext
 from baton.models.decoder.embedding import EMBEDDING
@@ -77,15 +77,14 @@ class RankModel:
         table, ones = setup.scattered_table(sequences, context_tokens), np.ones(sequences, np.int64)
         shape = attention_shape(config, ParallelRank(), CacheTypes(DTYPE, DTYPE, DTYPE), None)
         backend = open_attention("triton" if device.type == "cuda" else "torch_native", shape, table, PAGE_TOKENS)
+        attend = backend.decode(upload_metadata(device, np.arange(sequences), ones * context_tokens, ones, None))
         return ForwardBatch(
             tokens=torch.randint(config.vocab_size, (sequences,), dtype=torch.int32, device=device),
             positions=torch.full((sequences,), context_tokens - 1, device=device),
             pages={layer: Pages(0, {"latent": (setup.cache(table),)}) for layer in range(config.num_layers)},
             slots=[(table[:, -1].long() + 1) * PAGE_TOKENS - 1],
-            attends=[backend.decode(upload_metadata(device, np.arange(sequences), ones * context_tokens, ones, None))],
             states={},
-            runs=[],
-            token_counts=GlobalTokenCounts((sequences,)),
+            step=StepMetadata([attend], [], GlobalTokenCounts((sequences,))),
         )
 
 

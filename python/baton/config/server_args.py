@@ -138,8 +138,8 @@ class ServerArgs(LogArgs):
     """turn off CUDA graphs"""
     cuda_graph_max_bs: int = flag(256, _DEVICE, minimum=1, aliases=("--cuda-graph-max-bs-decode",))
     """largest decode batch size for which a CUDA graph is captured"""
-    cuda_graph_max_prefill_tokens: int = flag(256, _DEVICE, minimum=0, aliases=("--cuda-graph-max-bs-prefill",))
-    """most tokens in a step with prefill for which a CUDA graph is captured; 0 captures none"""
+    cuda_graph_max_prefill_tokens: int | None = flag(None, _DEVICE, minimum=0, aliases=("--cuda-graph-max-bs-prefill",))
+    """most tokens in a step with prefill that replays CUDA graphs; a whole step, up to 16384, if unset; 0 for none"""
 
     tp_size: int = flag(1, _RANKS, minimum=1, maximum=1024, aliases=("--tp", "--tensor-parallel-size"))
     """tensor parallel size"""

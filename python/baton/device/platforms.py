@@ -8,7 +8,8 @@ import shutil
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
 from platform import machine
 from typing import Any, NamedTuple
@@ -170,30 +171,52 @@ class SideStream:
 
 
 class GraphCapture:
-    """Captures CUDA graphs. They share a memory pool, since one runs at a time and none leaves its output there."""
+    """Captures CUDA graphs. They share a memory pool, since one runs at a time and none leaves its output there.
+
+    A launch that calls `break_graph` becomes several graphs. These pieces pass their tensors on through the pool, which
+    is safe because they are always replayed together, and in the order of their capture.
+    """
 
     def __init__(self) -> None:
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._open: torch.cuda.CUDAGraph | None = None
+        self._pieces: list[Launch] = []
 
     def __call__(self, launch: Launch) -> Launch:
         if not self._graphs:
             self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
-        graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             launch()  # compiles kernels and lets cuBLAS allocate, which a capture forbids
             self._stream.synchronize()
-            # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            token = _capturing.set(self)
             try:
+                self._begin()
                 launch()
             finally:
-                self._end(graph)  # or the thread could never use the device again
-        self._graphs.add(graph)
-        return graph.replay
+                _capturing.reset(token)
+                pieces, self._pieces = self._pieces, []
+                self._end()  # or the thread could never use the device again
+        return partial(_run_all, pieces)
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+    def insert(self, work: Launch) -> None:
+        """Ends the graph that is being captured and begins another. A replay calls `work` between the two."""
+        self._end()
+        self._pieces.append(work)
+        self._begin()
+
+    def _begin(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, may go on calling CUDA.
+        graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        self._open = graph
+        self._pieces.append(graph.replay)
+
+    def _end(self) -> None:
+        graph, self._open = self._open, None
+        if graph is None:
+            return
         try:
             graph.capture_end()
         except RuntimeError:
@@ -201,6 +224,30 @@ class GraphCapture:
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
             raise
+        self._graphs.add(graph)
+
+
+_capturing: ContextVar[GraphCapture | None] = ContextVar("capturing", default=None)
+
+
+def break_graph(work: Callable[..., None], *tensors: Tensor) -> None:
+    """Calls `work` on the tensors. In a capture, each replay calls it instead, at this place and outside any graph."""
+    if (capture := _capturing.get()) is None:
+        work(*tensors)
+    else:
+        capture.insert(partial(work, *map(_borrowed, tensors)))
+
+
+def _borrowed(tensor: Tensor) -> Tensor:
+    """A view that does not own its memory, so that the graphs' pool can reuse that for the next layer."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _run_all(launches: list[Launch]) -> None:
+    for launch in launches:
+        launch()
 
 
 @cache

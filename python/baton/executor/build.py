@@ -17,7 +17,7 @@ from baton.executor.executor import Executor
 from baton.executor.grammar import GrammarManager
 from baton.executor.kv_pool import CacheBinder, KVPool
 from baton.executor.memory import capacity_blocks
-from baton.executor.model_runner import DecodeGraphs, ModelRunner
+from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler, SamplingGraphs
 from baton.executor.speculative import DraftPlan, ModelDrafter, NgramDrafter, StateRollback, drafting_rules, plan_draft
@@ -110,7 +110,7 @@ class ExecutorBuilder:
         logger.info(
             "%s in %s on %s, with %s attention and %s; the cache holds %d tokens in %.2f GiB",
             *(self.context.config.architecture, _name(types.activations), device, attention),
-            f"graphs up to batch {self.recorder.largest}" if self.recorder else "no graphs",
+            self.recorder or "no graphs",
             *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
         )
         return {
@@ -133,7 +133,7 @@ class ExecutorBuilder:
         args, selector, config = self._args, self._selector, self.scheduler_config
         if capture is None and collective_backend(args, self._platform) == "nccl":
             capture = gpu_of(self._platform.device).graph_capture()
-        if capture is None or args.disable_cuda_graph or args.is_embedding:
+        if capture is None or args.disable_cuda_graph:
             return None
         limits = args.mode, args.cuda_graph_max_bs, args.cuda_graph_max_prefill_tokens
         check = GraphCheck(selector, capture, f"{self._shapes} {_chosen(selector)} {limits}")
@@ -154,9 +154,8 @@ class ExecutorBuilder:
         target = ModelRunner(self._target, table, caches, context.dispatcher)
         sampler = Sampler(table, context.kernels, self._args.return_original_logprob)
         if recorder is not None:
-            incoming = pipe.empty if pipe.has_input else None
-            target.graphs = DecodeGraphs(target, recorder, dp_groups, incoming, with_logits=recorder.samples)
-            if recorder.samples:
+            target.capture(recorder, dp_groups, pipe.empty if pipe.has_input else None, with_logits=recorder.samples)
+            if recorder.samples and target.graphs is not None:
                 sampler.graphs = SamplingGraphs(target.graphs, table.tokens, context.kernels, recorder)
         executor = Executor(binder.kv_pool, table, target, pipe, dp_groups, sampler if context.has_head else Pooler())
         if vocabulary and not pipe.has_output:
@@ -178,7 +177,7 @@ class ExecutorBuilder:
         if recorder is not None:
             features = torch.empty((0, context.config.hidden_size), dtype=self._dtype, device=table.device)
             incoming = features if draft.config.reads_hidden else None
-            runner.graphs = DecodeGraphs(runner, recorder, context.topology.dp, incoming, with_logits=False)
+            runner.capture(recorder, context.topology.dp, incoming, with_logits=False)
         return ModelDrafter(model, runner, sampler, drafting, draft.shares_experts)
 
 

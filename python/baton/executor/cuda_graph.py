@@ -16,12 +16,29 @@ from baton.utils.modes import Mode
 logger = logging.getLogger(__name__)
 
 _MAX_DRAFT_TOKENS = 512
+_MAX_SPLIT_TOKENS = 256  # a longer prompt costs more in the decode kernels than the launches between pieces do
+_MAX_DEFAULT_PIECEWISE_TOKENS = 16_384
 
 
 def graph_sizes(largest: int) -> list[int]:
     """The batch sizes to capture. A batch above 4 is padded by under 8 rows, or by under an eighth."""
     sizes = [1, 2, 4, *range(8, 129, 8), *range(144, 257, 16), *range(288, largest, 32)]
     return [*(size for size in sizes if size < largest), largest]
+
+
+def piecewise_sizes(largest: int, exact: int = 0) -> list[int]:
+    """The token counts to capture, `exact` among them. A step is padded by under 32 tokens, or by under an eighth."""
+    sizes = [*range(16, 64, 16), *range(64, 512, 32), *range(512, 1024, 64), *range(1024, 2048, 128)]
+    sizes += [*range(2048, 4096, 256), *range(4096, largest, 512), exact]
+    return sorted({size for size in sizes if 0 < size < largest} | {largest})
+
+
+def piecewise_tokens(args: ServerArgs, chunk_tokens: int, requests: int) -> int:
+    """The most tokens in a piecewise graph: by default, a chunk beside every request's decode tokens."""
+    if args.disable_cuda_graph:
+        return 0
+    limit, step_tokens = args.cuda_graph_max_prefill_tokens, chunk_tokens + requests * (1 + args.max_drafts)
+    return min(step_tokens, _MAX_DEFAULT_PIECEWISE_TOKENS if limit is None else limit)
 
 
 class GraphSet:
@@ -50,10 +67,14 @@ class GraphRecorder:
     """Captures all of a rank's graphs. They hold addresses, so they must be captured again when memory has moved."""
 
     capture: Capture
-    largest: int  # the most tokens in a step that replays one
+    decode_tokens: int  # the most in a step that replays a decode graph; 0 if there are none
     prompt_tokens: int  # likewise, if the step has prefill spans
-    samples: bool  # they end in logits and sampling; a prefill worker seldom needs either
+    piecewise_tokens: int  # likewise, for a piecewise graph
+    samples: bool  # decode graphs end in logits and sampling; a prefill worker seldom needs either
     _all: list[GraphSet] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"graphs up to batch {self.decode_tokens} and for prompts up to {self.piecewise_tokens} tokens"
 
     def record(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> GraphSet:
         self._all.append(replays := GraphSet(sizes, launch_for))
@@ -77,14 +98,17 @@ def plan_graphs(
     if in_forward := sorted(breakers - {"sample"}):
         logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
         return None
+    dispatcher = context.dispatcher
+    piecewise = piecewise_tokens(args, config.chunk_tokens, config.max_running)
+    piecewise = min(piecewise, dispatcher.max_tokens or piecewise, config.max_running * config.context_length)
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
     takes_prompts = not context.config.has_recurrent_layers and context.topology.dp == 1
-    prompt_tokens, is_prefill = args.cuda_graph_max_prefill_tokens * takes_prompts, args.mode is Mode.PREFILL
-    tokens = min(args.cuda_graph_max_bs, prompt_tokens if is_prefill else config.max_running)
-    if args.max_drafts and not is_prefill:
+    prompt_tokens = min(piecewise, _MAX_SPLIT_TOKENS) * takes_prompts
+    decodes = args.mode is not Mode.PREFILL and not args.is_embedding
+    tokens = min(args.cuda_graph_max_bs, config.max_running if decodes else prompt_tokens)
+    if args.max_drafts and decodes:
         # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
         tokens = max(tokens, min(tokens * (2 + args.max_drafts), _MAX_DRAFT_TOKENS))
-    if not (largest := min(limit for limit in (tokens, context.dispatcher.max_graph_tokens) if limit is not None)):
-        return None
-    samples = context.rank_info.is_last_stage and not is_prefill and not breakers
-    return GraphRecorder(capture, largest, prompt_tokens, samples)
+    tokens = min(limit for limit in (tokens, dispatcher.max_graph_tokens) if limit is not None)
+    samples = decodes and context.rank_info.is_last_stage and not breakers
+    return GraphRecorder(capture, tokens, prompt_tokens, piecewise, samples) if tokens or piecewise else None

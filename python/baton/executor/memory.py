@@ -11,7 +11,7 @@ from baton.core.kv_cache.layout import FIRST_BLOCK, KVCacheLayout
 from baton.device.host_memory import check_host_room, free_host_bytes
 from baton.device.platforms import gpu_of, platform_of
 from baton.device.tensors import SCRATCH_BYTES
-from baton.executor.cuda_graph import GraphRecorder
+from baton.executor.cuda_graph import GraphRecorder, piecewise_sizes, piecewise_tokens
 from baton.executor.device import ranks_sharing
 from baton.executor.kv_pool import KVPool
 from baton.executor.logprobs import scoring_bytes
@@ -22,7 +22,8 @@ from baton.utils.admin_messages import MemoryTag
 from baton.utils.errors import StartupError
 
 _GPU_FRACTION = 0.9
-_GPU_SLACK_BYTES = 5 << 29  # graphs, attention workspaces and staging buffers
+_GPU_SLACK_BYTES = 5 << 29  # decode graphs, attention workspaces and staging buffers
+_PIECE_BYTES = 256 << 10  # an allowance for what the driver keeps of one layer's graphs, at one size
 # In fp32: a graph's output, a step's logits, its logprobs, and the 16-bit logits of the graphs' pool and of the step.
 _LOGIT_COPIES = 4
 # A CPU's memory is shared with all else on the host, and it cannot keep a larger pool busy.
@@ -35,7 +36,9 @@ def capacity_blocks(args: ServerArgs, context: BuildContext, layout: KVCacheLayo
     limit_tokens, platform = args.max_total_tokens, platform_of(context.parameters.device)
     free_bytes = free_host_bytes() // ranks_sharing(args, platform)
     if platform.is_gpu:
-        budget_bytes = _gpu_budget_bytes(args, context, _workspace_bytes(context, chunk, requests, args.max_drafts))
+        workspace_bytes = _workspace_bytes(context, chunk, requests, args.max_drafts)
+        workspace_bytes += _piecewise_bytes(context, piecewise_tokens(args, chunk, requests))
+        budget_bytes = _gpu_budget_bytes(args, context, workspace_bytes)
     elif args.mem_fraction_static is not None:
         own_bytes = psutil.Process().memory_info().rss
         budget_bytes = int(args.mem_fraction_static * (free_bytes + own_bytes)) - own_bytes
@@ -77,6 +80,17 @@ def _workspace_bytes(context: BuildContext, chunk: int, requests: int, drafts: i
         saved = recurrent_mixer(config).draft_elements(config, context.shard)
         table_bytes += rows * config.num_layers * saved * itemsize
     return activation_bytes + sampler_bytes + table_bytes + _GPU_SLACK_BYTES
+
+
+def _piecewise_bytes(context: BuildContext, tokens: int) -> int:
+    """The piecewise graphs' memory. Their pool keeps the largest step's activations, and lends them to no eager one."""
+    if not tokens:
+        return 0
+    config = context.config
+    buffers = 2 * config.hidden_size * (1 + len(context.aux_layers))  # for their input and output
+    elements = tokens * (activations_per_token(config, context.topology.dp) + buffers)
+    pieces = len(piecewise_sizes(tokens)) * len(context.rank_info.layers(config.num_layers))
+    return elements * context.parameters.dtype.itemsize + pieces * _PIECE_BYTES
 
 
 class MemorySaver:

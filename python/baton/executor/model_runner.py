@@ -1,6 +1,5 @@
 """The model runner: one model's forward passes, launched eagerly or replayed from CUDA graphs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,14 +12,15 @@ from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, up
 from baton.executor.batch_layout import BatchLayout
 from baton.executor.cuda_graph import GraphRecorder, graph_sizes
 from baton.executor.kv_pool import LayerCaches
+from baton.executor.piecewise_graphs import PiecewiseGraphs
 from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import Attend, AttentionMetadata, prepare
-from baton.layers.forward_batch import ForwardBatch, RecurrentMetadata
+from baton.layers.forward_batch import ForwardBatch, GraphBreak, RecurrentMetadata, StepMetadata
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft
 from baton.parallel.moe.base import Dispatcher, GlobalTokenCounts
 
-# In a graph each token of a prompt reads its context by itself. Beyond this many reads, an eager pass costs less.
+# In a decode graph each token of a prompt reads its context by itself. Beyond so many reads, other ways cost less.
 _MAX_REREAD_TOKENS = 65_536
 _ROWS, _POSITIONS, _LENGTHS, _FIRSTS, _DRAFT_SLOTS = range(5)
 
@@ -33,7 +33,7 @@ class ForwardOutput:
 
     hidden: Tensor  # for each token
     logits: Tensor | None = None  # likewise, if a graph has computed them
-    graph_size: int = 0
+    graph_size: int = 0  # of the decode graph that has run, if one has
 
 
 class ModelRunner:
@@ -47,29 +47,42 @@ class ModelRunner:
         self.table = table
         self.caches = caches
         self.graphs: DecodeGraphs | None = None
+        self.piecewise: PiecewiseGraphs | None = None
         self.replays = 0
+        self.replayed: ForwardOutput | None = None  # the latest pass, if a graph has run it
         self._dispatcher = dispatcher
         self._token_shift = token_shift
+
+    def capture(self, recorder: GraphRecorder, dp_groups: int, incoming: Tensor | None, with_logits: bool) -> None:
+        """Captures its graphs. `incoming` shows the dtype and width of what the model takes beside tokens, if any."""
+        # The largest go first, so that the others fit in the memory that they leave in the pool.
+        if recorder.piecewise_tokens:
+            expert_tokens = self._dispatcher.max_graph_tokens
+            self.piecewise = PiecewiseGraphs(self.launch, self.table, recorder, dp_groups, expert_tokens, incoming)
+        if recorder.decode_tokens:
+            self.graphs = DecodeGraphs(self, recorder, dp_groups, incoming, with_logits)
 
     def forward(
         self, layout: BatchLayout, tokens: tuple[int, ...], is_decode: bool, incoming: Tensor | None
     ) -> ForwardOutput | None:
         """Runs a layout that has been `split`, and returns None if it is empty.
 
-        `tokens` and `is_decode` describe every DP group that shares the experts: all replay one graph, or none does.
+        `tokens` and `is_decode` describe every DP group that shares the experts, so that all choose alike.
         """
+        self.replayed = None
         if not any(tokens):
             return None
         if self.graphs is not None and (size := self.graphs.size_for(layout, max(tokens), is_decode)):
-            self.replays += 1
             self._dispatcher.begin_step(self.graphs.token_counts(size))
             hidden, *logits = self.graphs.run(size, layout if is_decode else layout.split(prefills_too=True), incoming)
-            return ForwardOutput(hidden, logits[0] if logits else None, size) if len(layout) else None
-        self._dispatcher.begin_step(token_counts := GlobalTokenCounts(tokens))
-        if not len(layout):
-            self.model.run_idle(token_counts)
-            return None
-        return ForwardOutput(self._forward_eagerly(layout, token_counts, incoming))
+            self.replayed = ForwardOutput(hidden, logits[0] if logits else None, size)
+        elif self.piecewise is not None and (size := self.piecewise.size_for(int(layout.lengths.sum()), max(tokens))):
+            self._dispatcher.begin_step(token_counts := self.piecewise.token_counts(size, tokens))
+            self.replayed = ForwardOutput(self.piecewise.run(size, *self._prepare(layout, token_counts), incoming))
+        else:
+            return self._forward_eagerly(layout, GlobalTokenCounts(tokens), incoming)
+        self.replays += 1
+        return self.replayed if len(layout) else None
 
     def logits(self, output: ForwardOutput, wanted: Indices) -> Tensor:
         """The fp32 logits after each of the wanted tokens."""
@@ -84,19 +97,28 @@ class ModelRunner:
         self,
         rows: Tensor,
         positions: Tensor,
-        attends: Sequence[Attend],
-        runs: Sequence[RecurrentMetadata],
-        token_counts: GlobalTokenCounts,
+        step: StepMetadata,
         incoming: Tensor | None,
+        graph_break: GraphBreak | None = None,
     ) -> Tensor:
         """Runs the model on a row and a position for each token. It touches only the device, so a graph can hold it."""
         caches = self.caches
         tokens = self.table.tokens[:, self._token_shift :][rows, positions]
         slots = [self.table.slots(block_table, rows, positions) for block_table in caches.tables]
-        batch = ForwardBatch(tokens, positions, caches.pages, slots, attends, caches.states, runs, token_counts)
+        batch = ForwardBatch(tokens, positions, caches.pages, slots, caches.states, step, graph_break)
         return self.model.forward(batch, incoming)
 
-    def _forward_eagerly(self, layout: BatchLayout, token_counts: GlobalTokenCounts, incoming: Tensor | None) -> Tensor:
+    def _forward_eagerly(
+        self, layout: BatchLayout, token_counts: GlobalTokenCounts, incoming: Tensor | None
+    ) -> ForwardOutput | None:
+        self._dispatcher.begin_step(token_counts)
+        if not len(layout):
+            self.model.run_idle(token_counts)
+            return None
+        return ForwardOutput(self.launch(*self._prepare(layout, token_counts), incoming))
+
+    def _prepare(self, layout: BatchLayout, token_counts: GlobalTokenCounts) -> tuple[Tensor, Tensor, StepMetadata]:
+        """Uploads each token's row and position, and plans attention and the recurrent layers."""
         rows, starts, counts, exact = layout.rows, layout.starts, layout.lengths, layout.exact_starts
         if exact is not None and self.caches.reads_host_lengths:
             starts, exact = exact.cpu().numpy(), None
@@ -118,8 +140,8 @@ class ModelRunner:
         runs = [self.caches.single_tokens(device_rows[:singles], draft_slots)] if singles else []
         if singles < len(rows):
             runs.append(RecurrentMetadata(slice(singles, None), device_rows[singles:], chunk_starts, int(counts.max())))
-        attends = [prepare(backend, metadata) for backend in self.caches.backends]
-        return self.launch(token_rows, positions, attends, runs, token_counts, incoming)
+        attends = [prepare(backend, metadata) for backend in self.caches.backends if len(rows)]
+        return token_rows, positions, StepMetadata(attends, runs, token_counts)
 
 
 class DecodeGraphs:
@@ -128,8 +150,7 @@ class DecodeGraphs:
     def __init__(
         self, runner: ModelRunner, recorder: GraphRecorder, dp_groups: int, incoming: Tensor | None, with_logits: bool
     ) -> None:
-        """`incoming` shows the dtype and width of what the model takes beside tokens, if anything."""
-        largest = recorder.largest
+        largest = recorder.decode_tokens
         self._launch_model, self._logits = runner.launch, runner.model.logits if with_logits else None
         self._caches, self._padding_row, self._device = runner.caches, runner.table.padding_row, runner.table.device
         self._prompt_tokens = recorder.prompt_tokens
@@ -159,10 +180,7 @@ class DecodeGraphs:
         if self._incoming is not None and incoming is not None:
             self._incoming[: len(layout)] = incoming
         self.replays.replay(size)
-        return self.outputs(len(layout))
-
-    def outputs(self, tokens: int) -> list[Tensor]:
-        return [output[:tokens] for output in self._outputs]
+        return [output[: len(layout)] for output in self._outputs]
 
     def to_sample(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows of the latest run, the positions of their next tokens, and their logits."""
@@ -195,7 +213,8 @@ class DecodeGraphs:
         torch.ne(inputs[_ROWS], self._padding_row, out=self._live[:size])
         incoming = None if self._incoming is None else self._incoming[:size].clone()
         runs = [self._caches.single_tokens(inputs[_ROWS], inputs[_DRAFT_SLOTS])]
-        hidden = self._launch_model(inputs[_ROWS], inputs[_POSITIONS], attends, runs, self.token_counts(size), incoming)
+        step = StepMetadata(attends, runs, self.token_counts(size))
+        hidden = self._launch_model(inputs[_ROWS], inputs[_POSITIONS], step, incoming)
         results = [hidden] if self._logits is None else [hidden, self._logits(hidden)]
         if not self._outputs:  # in the run that comes before the first capture
             shaped = zip(results, (hidden.dtype, torch.float32), strict=False)

@@ -229,8 +229,9 @@ class StateRollback:
         self._padding_row = table.padding_row
         self._commit: Callable[[Tensor, Tensor], None] = partial(model.commit, caches.states, 1 + caches.max_drafts)
         self._first_draft = np.full(table.padding_row, _NONE)  # for each row, the position of the first that is saved
-        self._inputs = torch.zeros((2, recorder.largest if recorder else 1), dtype=torch.int64, device=table.device)
-        self._replays = recorder.record(graph_sizes(recorder.largest), self._launch_for) if recorder else None
+        largest = recorder.decode_tokens if recorder else 0
+        self._inputs = torch.zeros((2, largest), dtype=torch.int64, device=table.device)
+        self._replays = recorder.record(graph_sizes(largest), self._launch_for) if recorder and largest else None
 
     def _launch_for(self, size: int) -> Launch:
         self._inputs[0], self._inputs[1] = self._padding_row, 0

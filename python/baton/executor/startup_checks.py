@@ -17,7 +17,7 @@ from baton.core.messages import SamplingParams
 from baton.core.plan import Plan, StepResult
 from baton.device.platforms import Capture, Launch
 from baton.executor.executor import Executor
-from baton.executor.warm_up import DummyRequest, every_size, run_batch, run_eagerly
+from baton.executor.warm_up import DummyBatch, DummyRequest, every_size, run_batch, run_eagerly, without_graphs
 from baton.models.context import BuildContext
 from baton.parallel.groups import GroupCoordinator
 from baton.selection.attention import AttentionOperations
@@ -141,28 +141,41 @@ class GraphCheck:
             return False
         if self._selector.on_every_rank(self._selector.has_passed(self._operation, self._graphs)):
             return True
-        replayed = self._steps(executor, config)
-        self._replays = False
-        eager = self._steps(executor, config)
-        self._replays = True
+        batch = [DummyRequest(_SHORT_REQUEST_TOKENS - number, _DRAWN) for number in range(_BATCH)]
+        target, comparisons = executor.target, []
+        if target.graphs is not None:
+            comparisons.append(self._both_ways(executor, config, batch[: target.graphs.replays.largest]))
+        if target.piecewise is not None:
+            with without_graphs(executor, keeps_piecewise=True):
+                comparisons.append(self._both_ways(executor, config, batch[: target.piecewise.replays.largest]))
+        target.replays = 0
+        tolerance = _TOLERANCE_OF_RANKS if ranks > 1 else tolerance_for(dtype, MANY_ROUNDINGS)
         with self._selector.attempt(self._operation, self._graphs):
-            _compare(replayed, eager, _TOLERANCE_OF_RANKS if ranks > 1 else tolerance_for(dtype, MANY_ROUNDINGS))
+            for replayed, eager in comparisons:
+                _compare(replayed, eager, tolerance)
             self._selector.accept(self._operation, self._graphs)
         return self.holds()
 
-    def _steps(self, executor: Executor, config: SchedulerConfig) -> list[_Step]:
-        steps: list[_Step] = []
-        graphs = executor.target.graphs
-        assert graphs is not None
+    def _both_ways(
+        self, executor: Executor, config: SchedulerConfig, batch: DummyBatch
+    ) -> tuple[list[_Step], list[_Step]]:
+        replayed = _steps(executor, config, batch)
+        self._replays = False
+        eager = _steps(executor, config, batch)
+        self._replays = True
+        return replayed, eager
 
-        def observe(plan: Plan, result: StepResult) -> None:
-            outputs = graphs.outputs(sum(span.length for span in plan.spans))
-            steps.append(([output.clone() for output in outputs] if executor.graph_steps else [], result))
-            executor.target.replays = 0
 
-        batch = [DummyRequest(_SHORT_REQUEST_TOKENS - number, _DRAWN) for number in range(_BATCH)]
-        run_batch(executor, config, batch[: graphs.replays.largest], observe)
-        return steps
+def _steps(executor: Executor, config: SchedulerConfig, batch: DummyBatch) -> list[_Step]:
+    steps: list[_Step] = []
+
+    def observe(plan: Plan, result: StepResult) -> None:
+        output = executor.target.replayed
+        outputs = () if output is None else (output.hidden, output.logits)
+        steps.append(([tensor.clone() for tensor in outputs if tensor is not None], result))
+
+    run_batch(executor, config, batch, observe)
+    return steps
 
 
 def _compare(replayed: list[_Step], eager: list[_Step], tolerance: float) -> None:

@@ -1,6 +1,7 @@
 """The warm-up: dummy requests that between them reach every kernel that serving can. Each rank plans them itself."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -69,17 +70,23 @@ def run_eagerly(
 ) -> None:
     """Runs batches without graphs. A replay would leave uncompiled the kernels of the steps that cannot replay one."""
     executor.kv_pool.copy_blocks(((HOLE, FIRST_BLOCK),))  # with pages of one token, no step does
-    set_aside = [(runner, runner.graphs) for runner in executor.runners]
-    for runner in executor.runners:
-        runner.graphs = None
-    try:
+    with without_graphs(executor):
         for batch in batches:
             if wipes:
                 executor.kv_pool.wipe()
             run_batch(executor, config, batch)
+
+
+@contextmanager
+def without_graphs(executor: Executor, keeps_piecewise: bool = False) -> Iterator[None]:
+    set_aside = [(runner, runner.graphs, runner.piecewise) for runner in executor.runners]
+    for runner in executor.runners:
+        runner.graphs, runner.piecewise = None, runner.piecewise if keeps_piecewise else None
+    try:
+        yield
     finally:
-        for runner, graphs in set_aside:
-            runner.graphs = graphs
+        for runner, graphs, piecewise in set_aside:
+            runner.graphs, runner.piecewise = graphs, piecewise
 
 
 def run_batch(

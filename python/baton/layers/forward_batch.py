@@ -1,6 +1,6 @@
 """The input of a forward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,19 @@ class RecurrentMetadata:
 
 
 @dataclass(frozen=True)
+class StepMetadata:
+    """All that depends on how a step's tokens divide into sequences, and among DP groups."""
+
+    attends: Sequence[Attend]  # for each table
+    runs: Sequence[RecurrentMetadata]
+    token_counts: GlobalTokenCounts
+
+
+EagerCall = Callable[..., Tensor]  # (StepMetadata, *inputs) -> a result; each tensor has a row for each token
+GraphBreak = Callable[..., None]  # (EagerCall, the tensor for its result, *inputs)
+
+
+@dataclass(frozen=True)
 class ForwardBatch:
     """The input of a forward pass: the tokens of every span laid end to end, and each layer's cache."""
 
@@ -37,7 +50,19 @@ class ForwardBatch:
     positions: Tensor
     pages: Mapping[int, Pages]  # by layer
     slots: Sequence[Tensor]  # for each table and token, block * page_size + offset
-    attends: Sequence[Attend]  # for each table
     states: Mapping[int, Any]  # by recurrent layer, what its mixer has bound
-    runs: Sequence[RecurrentMetadata]
-    token_counts: GlobalTokenCounts
+    step: StepMetadata  # in a piecewise graph it has no sequences, so take those through `eagerly`
+    graph_break: GraphBreak | None = None  # set in a piecewise graph
+
+    def eagerly(self, call: EagerCall, row_shape: Sequence[int], *inputs: Tensor) -> Tensor:
+        """Calls what a piecewise graph cannot hold. The result has the first input's type, and rows of `row_shape`."""
+        if self.graph_break is None:
+            return call(self.step, *inputs)
+        out = inputs[0].new_zeros((len(self.tokens), *row_shape))
+        self.graph_break(call, out, *inputs)
+        return out
+
+    def attend(self, table: int, queries: Tensor, keys: Tensor, values: Tensor, value_dim: int) -> Tensor:
+        """Runs a block table's `Attend`, and returns [tokens, heads * value_dim]."""
+        row_shape = queries.shape[1], value_dim
+        return self.eagerly(lambda step, q: step.attends[table](q, keys, values), row_shape, queries).flatten(1)

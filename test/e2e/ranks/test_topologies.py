@@ -7,7 +7,7 @@ import torch
 
 from support.netns import private_network
 from support.oracle import oracle_for, random_prompt
-from support.servers import Worker, running, with_doubles
+from support.servers import Worker, greedy, running, with_doubles
 from support.stages import QUICK_INTEGRATION, in_integration, require
 from support.topologies import Fleet, dp_attention
 
@@ -58,17 +58,35 @@ def test_slices_of_heads_travel_over_each_transport(checkpoint, tmp_path, transp
         fleet.check(checkpoint, tmp_path, disaggregation_transfer_backend=transport)
 
 
+def with_graphs():
+    require("triton")
+    env = with_doubles(Path(__file__).parents[2] / "support" / "replayed_graphs")
+    return {"attention_backend": "triton", "cuda_graph_max_bs": 4, "max_running_requests": 8, "env": env}
+
+
 @integration
 @pytest.mark.timeout(900)  # Triton's interpreter
 @pytest.mark.parametrize("fleet", WITH_GRAPHS, ids=str)
 def test_ranks_replay_padded_graphs_in_step(fleet, checkpoint, tmp_path):
-    require("triton")
-    env = with_doubles(Path(__file__).parents[2] / "support" / "replayed_graphs")
-    graphs = {"attention_backend": "triton", "cuda_graph_max_bs": 4, "disaggregation_peer_timeout": 60, "env": env}
-    decodes = [options | graphs for options in fleet.decodes]
-    fleet = Fleet(fleet.family, [{"disaggregation_peer_timeout": 60}], decodes)
+    graphs = with_graphs() | {"disaggregation_peer_timeout": 60, "cuda_graph_max_prefill_tokens": 0}
+    fleet = Fleet(fleet.family, [{"disaggregation_peer_timeout": 60}], [options | graphs for options in fleet.decodes])
     (graph_steps,) = fleet.check(checkpoint, tmp_path, lengths=(2, 9, 19), new_tokens=4, timeout_s=600)
     assert graph_steps >= 4
+
+
+@integration
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("fleet", WITH_GRAPHS[:3], ids=str)
+def test_no_prompt_takes_a_rank_out_of_its_graphs(fleet, checkpoint):
+    model, prompts = checkpoint(fleet.family), [random_prompt(length) for length in (2, 19, 3, 9)]
+    flags = fleet.decodes[0] | with_graphs() | {"chunked_prefill_size": 12, "skip_server_warmup": True}
+    with running(Worker(model, **flags), timeout_s=600) as worker:
+        for batch in (prompts[:1], prompts[1:]):
+            replies = worker.post("/generate", greedy(batch, 3), timeout=600).json()
+            for prompt, reply in zip(batch, replies, strict=True):
+                oracle_for(model).check_result(prompt, reply, 3)
+        assert worker.metric("baton:graph_steps_total") >= worker.metric("baton:steps_total") > 0
+        worker.assert_clean()
 
 
 @integration

@@ -27,16 +27,17 @@ class ScaledValueAttention(GqaAttention):
 
     def __call__(self, x, residual, batch):
         pages = batch.pages[self._layer]
-        (exponents,), slots = pages.fields["exponent"], batch.slots[pages.table]
+        (keys, values), (exponents,), slots = pages.fields["kv"], pages.fields["exponent"], batch.slots[pages.table]
+        qkv, residual = self._project(x, residual)
+        queries = self._kernels.rope_and_cache(
+            qkv, batch.positions, self._rope, None, None, self._eps, keys, values, slots
+        )
         new = slots // exponents.shape[2], slice(None), slots % exponents.shape[2]
-
-        def attend(queries, keys, values):
-            exponents[new] = values[new].abs().amax((1, 2), keepdim=True).frexp().exponent.to(torch.int8)
-            values[new] /= 2.0 ** exponents[new]
-            # A back end takes keys and values with the same strides.
-            return batch.attends[pages.table](queries, *torch.stack((keys, values * 2.0**exponents)))
-
-        return super().__call__(x, residual, replace(batch, attends={pages.table: attend}))
+        exponents[new] = values[new].abs().amax((1, 2), keepdim=True).frexp().exponent.to(torch.int8)
+        values[new] /= 2.0 ** exponents[new]
+        # A back end takes keys and values with the same strides.
+        scaled = torch.stack((keys, values * 2.0**exponents))
+        return self._output(batch.attend(pages.table, queries, *scaled, queries.shape[2]), residual)
 
 
 @pytest.mark.parametrize("page_size", [1, 4])

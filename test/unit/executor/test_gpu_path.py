@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton.core.messages import SamplingParams, Submit
 from baton.core.tokens import packed_bias
-from baton.executor.cuda_graph import graph_sizes
+from baton.executor.cuda_graph import graph_sizes, piecewise_sizes
 from baton.selection.selector import Selector
 from baton.utils.errors import StartupError
 from support.audit import StepAudit, assert_holds_fp8_weights
@@ -59,6 +59,7 @@ def test_kernels_and_padded_graphs_never_wait_and_touch_only_their_own_blocks(ch
     audit = Audit(triton_engine(checkpoint(family)))
     audit.engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS, launch=audit)
     audit.assert_padding_changed()
+    assert audit.piecewise_steps
 
 
 @pytest.mark.parametrize("family", covering(CACHE_KINDS))
@@ -137,7 +138,7 @@ def test_neither_sampling_nor_sharing_a_prompt_reads_from_the_device(checkpoint,
 def test_short_prompts_replay_the_decode_graphs(checkpoint, family):
     audit = Audit(triton_engine(checkpoint(family), cuda_graph_max_bs=16))
     audit.engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS[1:], [2, 2, 1], launch=audit)
-    assert audit.engine.executor.graph_steps == audit.engine.core.counters().steps
+    assert len(audit.graph_batches) == audit.engine.core.counters().steps
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -179,3 +180,11 @@ def test_every_batch_has_a_graph_that_wastes_little(largest):
     assert sizes == sorted(set(sizes)) and sizes[-1] == largest
     for batch in range(1, largest + 1):
         assert min(size for size in sizes if size >= batch) - batch < max(8, batch / 8)
+
+
+@pytest.mark.parametrize(("largest", "exact"), [(1, 0), (20, 20), (300, 7), (8448, 128), (16_384, 511)])
+def test_every_step_has_a_piecewise_graph_that_wastes_little(largest, exact):
+    sizes = piecewise_sizes(largest, exact)
+    assert sizes == sorted(set(sizes)) and sizes[-1] == largest and (exact in sizes) == bool(exact)
+    for smaller, size in zip([0, *sizes], sizes, strict=False):
+        assert size - (smaller + 1) < max(32, (smaller + 1) / 8)

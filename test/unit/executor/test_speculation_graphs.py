@@ -39,9 +39,9 @@ def test_verifying_and_drafting_replay_graphs_and_write_only_pinned_blocks(check
         pinned = {block for entry in plan.pins for block in pool.blocks_of(entry)}
         assert {block for block in written if block >= FIRST_BLOCK} <= pinned and HOLE not in written
         is_short = sum(span.length for span in plan.spans) <= 8 and not executor.target.caches.states
-        assert (executor.graph_steps > graph_steps) == (
-            is_short or all(span.uses_decode_kernels for span in plan.spans)
-        )
+        assert executor.graph_steps == graph_steps + 1
+        is_whole = bool(executor.target.replayed.graph_size)
+        assert is_whole == (is_short or all(span.uses_decode_kernels for span in plan.spans))
         return wait
 
     options = LOOPING if algorithm == "NGRAM" else LOOPING | {"logit_bias": b""}

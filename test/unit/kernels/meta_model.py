@@ -12,7 +12,7 @@ import torch
 from baton.layers.attention.base import prepare, upload_metadata
 from baton.layers.attention.mla import MlaBackend
 from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
-from baton.layers.forward_batch import ForwardBatch, Pages, RecurrentMetadata
+from baton.layers.forward_batch import ForwardBatch, Pages, RecurrentMetadata, StepMetadata
 from baton.layers.fused_linear import FusedLinear, Unfused
 from baton.layers.quantization.base import choose_quant_method
 from baton.models.architecture import LayerKind
@@ -118,9 +118,8 @@ class MetaModel:
         else:
             runs = RecurrentMetadata(slice(None), rows, longest=1 + drafts, draft_slots=rows if drafts else None)
         attends, slots = [prepare(backend, sequences) for backend in self.backends], [tokens] * len(self.backends)
-        inputs = ForwardBatch(
-            tokens, tokens, self.pages, slots, attends, self.states, [runs], GlobalTokenCounts((len(tokens),))
-        )
+        step = StepMetadata(attends, [runs], GlobalTokenCounts((len(tokens),)))
+        inputs = ForwardBatch(tokens, tokens, self.pages, slots, self.states, step)
         return self.decoder.logits(self.decoder.forward(inputs)[:batch])
 
     def serve(self):

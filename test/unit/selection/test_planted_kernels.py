@@ -7,6 +7,7 @@ import torch
 
 from baton.core.messages import SamplingParams, Submit
 from baton.executor.model_runner import DecodeGraphs
+from baton.executor.piecewise_graphs import PiecewiseGraphs
 from baton.executor.sampler import SamplingGraphs
 from baton.selection.kernels import CONTRACTS
 from baton.selection.selector import Selector
@@ -162,7 +163,11 @@ def skips_sampling(launch):
     return replays_nothing(launch) if isinstance(launch.func.__self__, SamplingGraphs) else replay_by_calling(launch)
 
 
-@pytest.mark.parametrize("capture", [replays_nothing, cannot_capture, skips_sampling])
+def skips_pieces(launch):
+    return replays_nothing(launch) if isinstance(launch.func.__self__, PiecewiseGraphs) else replay_by_calling(launch)
+
+
+@pytest.mark.parametrize("capture", [replays_nothing, cannot_capture, skips_sampling, skips_pieces])
 @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
 def test_wrong_graphs_give_way_to_eager_steps(checkpoint, monkeypatch, start, family, capture):
     plant(monkeypatch)

@@ -64,5 +64,5 @@ class GqaAttention(AttentionMixer):
         queries = self._kernels.rope_and_cache(
             qkv, batch.positions, self._rope, self._q_norm, self._k_norm, self._eps, keys, values, slots
         )
-        attended = batch.attends[pages.table](queries, keys, values).flatten(1)
+        attended = batch.attend(pages.table, queries, keys, values, queries.shape[2])
         return self._output(attended if gate is None else attended * gate.sigmoid(), residual)

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.layers.forward_batch import ForwardBatch, RecurrentMetadata
+from baton.layers.forward_batch import ForwardBatch, RecurrentMetadata, StepMetadata
 from baton.models.architecture import GatedDeltaConfig, ModelConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm, fused_linear, output_projection
@@ -60,7 +61,7 @@ class GatedDeltaNet(RecurrentMixer):
         )
         self._norm = parameters.tensor(f"{module}.norm.weight", delta.value_dim)
         self._output = output_projection(context, f"{module}.out_proj", value_width, scaled(values, delta.value_dim))
-        self._keys = len(keys), delta.key_dim
+        self._keys, self._values = (len(keys), delta.key_dim), (len(values), delta.value_dim)
         self._kernels = context.kernels
         self._eps = config.rms_norm_eps
         self._layer = layer
@@ -104,14 +105,17 @@ class GatedDeltaNet(RecurrentMixer):
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         x, residual = self._input_norm(x, residual)
         qkvz, ba, channels = self._qkvz(x)[0], self._ba(x)[0], len(self._conv)
-        states = batch.states[self._layer]
-        outputs = [self._run(qkvz[runs.tokens, :channels], ba[runs.tokens], states, runs) for runs in batch.runs]
-        mixed = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        mix = partial(self._mix, batch.states[self._layer])
+        mixed = batch.eagerly(mix, self._values, qkvz[:, :channels], ba)
         return self._output(self._kernels.gated_rms_norm(mixed, qkvz[:, channels:], self._norm, self._eps), residual)
 
     def commit(self, states: DeltaState, rows: Tensor, draft_slots: Tensor, longest: int) -> None:
         qkv, ba = (draft_inputs.index_select(0, draft_slots) for draft_inputs in states.draft_inputs)
         self._run_single_tokens(qkv, ba, states, rows, longest, keeps_all=True)
+
+    def _mix(self, states: DeltaState, step: StepMetadata, qkv: Tensor, ba: Tensor) -> Tensor:
+        outputs = [self._run(qkv[runs.tokens], ba[runs.tokens], states, runs) for runs in step.runs]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _run(self, qkv: Tensor, ba: Tensor, states: DeltaState, runs: RecurrentMetadata) -> Tensor:
         if runs.draft_slots is not None:

@@ -50,6 +50,7 @@ class MlaAttention(AttentionMixer):
         width, taken = config.num_heads * mla.value_dim, scaled(heads, mla.value_dim)
         self._output = output_projection(context, f"{module}.o_proj", width, taken, config.output_bias)
         self._kernels = context.kernels
+        self._value_dim = mla.value_dim
         self._settings = mla.norm_eps, mla.interleaved
         self._rope = rope
         self._layer = layer
@@ -84,4 +85,4 @@ class MlaAttention(AttentionMixer):
         queries = self._kernels.latent_rope_and_cache(
             queries, kv, batch.positions, self._rope, self._kv_norm, *self._settings, cache, slots
         )
-        return self._output(batch.attends[pages.table](queries, cache, self._up).flatten(1), residual)
+        return self._output(batch.attend(pages.table, queries, cache, self._up, self._value_dim), residual)

@@ -64,7 +64,10 @@ class MixtureOfExperts:
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         x, residual = self._norm(x, residual)
-        routed = self._routed(x, batch.token_counts)
+        if (token_counts := batch.step.token_counts).live is None:
+            routed = batch.eagerly(lambda step, x: self._routed(x, step.token_counts), x.shape[1:], x)
+        else:
+            routed = self._routed(x, token_counts)
         if self._shared is None:
             return routed, residual
         shared, _ = self._shared(x, None, batch)

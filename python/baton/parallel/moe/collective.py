@@ -27,6 +27,8 @@ from baton_kernel.limits import limits_of
 BLANK = -1
 # The experts read tokens where they arrive, and vectorise their loads only if the rows are aligned.
 _ALIGNMENT_WORDS = 16
+# A graph gathers every token, padding too. Above so many, that should cost more than the launches that it saves.
+_GATHERED_TOKENS = 512
 
 
 class PackedTokens:
@@ -59,6 +61,7 @@ class AllGather(Dispatcher):
     def __init__(self, group: GroupCoordinator, options: DispatchOptions, held: range) -> None:
         self._group = group
         self._packed = PackedTokens(options, held)
+        self.max_graph_tokens = max(_GATHERED_TOKENS, options.decode_tokens)
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         tokens, max_tokens = len(x), max(token_counts.tokens)
@@ -85,6 +88,7 @@ class AllToAll(Dispatcher):
         self._ranks = torch.arange(group.size, device=options.device)
         # With fixed shapes, each rank must keep room for all tokens of the others, and that is a gather.
         self._in_graph = AllGather(group, options, held)
+        self.max_graph_tokens = self._in_graph.max_graph_tokens
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         if token_counts.live is not None:
