@@ -21,6 +21,8 @@ from baton.parallel.moe.base import GlobalTokenCounts
 # (rows, positions, step, incoming, graph_break) -> hidden states, as `ModelRunner.launch`.
 LaunchModel = Callable[[Tensor, Tensor, StepMetadata, Tensor | None, GraphBreak], Tensor]
 
+_NO_STEP = StepMetadata((), (), GlobalTokenCounts(()))
+
 
 class PiecewiseGraphs:
     """A runner's piecewise CUDA graphs: a chain of pieces for each padded number of tokens."""
@@ -42,7 +44,7 @@ class PiecewiseGraphs:
         self._live = torch.zeros(largest, dtype=torch.bool, device=table.device)
         self._incoming = None if incoming is None else incoming.new_zeros((largest, incoming.shape[1]))
         self._hidden: Tensor | None = None
-        self._running: tuple[StepMetadata, int] | None = None  # with its real tokens, if it has any
+        self._step, self._tokens = _NO_STEP, 0  # of the pass that is being replayed, without its padding
         self.replays = recorder.record(piecewise_sizes(largest, self._expert_tokens), self._launch_for)
 
     def size_for(self, own_tokens: int, most_tokens: int) -> int:
@@ -69,11 +71,11 @@ class PiecewiseGraphs:
         self._pad(tokens, size)
         if self._incoming is not None and incoming is not None:
             self._incoming[:tokens] = incoming
-        self._running = (step, tokens) if tokens else None
+        self._step, self._tokens = step, tokens
         try:
             self.replays.replay(size)
         finally:
-            self._running = None
+            self._step, self._tokens = _NO_STEP, 0
         assert self._hidden is not None
         return self._hidden[:tokens]
 
@@ -99,6 +101,9 @@ class PiecewiseGraphs:
         break_graph(partial(self._run_between, call), out, *inputs)
 
     def _run_between(self, call: EagerCall, out: Tensor, *inputs: Tensor) -> None:
-        if self._running is not None:
-            step, tokens = self._running
-            out[:tokens] = call(step, *(padded[:tokens] for padded in inputs))
+        if (tokens := self._tokens) < len(out):
+            out[tokens:].zero_()  # or what the pool held there would choose the padding's experts
+        if tokens:
+            real = out[:tokens]
+            if (result := call(self._step, real, *(padded[:tokens] for padded in inputs))) is not real:
+                real.copy_(result)

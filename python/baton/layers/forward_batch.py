@@ -38,8 +38,10 @@ class StepMetadata:
     token_counts: GlobalTokenCounts
 
 
-EagerCall = Callable[..., Tensor]  # (StepMetadata, *inputs) -> a result; each tensor has a row for each token
-GraphBreak = Callable[..., None]  # (EagerCall, the tensor for its result, *inputs)
+# (StepMetadata, out, *inputs) -> a result, each with a row for each token. Unless `out` is None, filling and returning
+# it saves a copy.
+EagerCall = Callable[..., Tensor]
+GraphBreak = Callable[..., None]  # (EagerCall, out, *inputs)
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,14 @@ class ForwardBatch:
     def eagerly(self, call: EagerCall, row_shape: Sequence[int], *inputs: Tensor) -> Tensor:
         """Calls what a piecewise graph cannot hold. The result has the first input's type, and rows of `row_shape`."""
         if self.graph_break is None:
-            return call(self.step, *inputs)
-        out = inputs[0].new_zeros((len(self.tokens), *row_shape))
+            return call(self.step, None, *inputs)
+        out = inputs[0].new_empty((len(self.tokens), *row_shape))
         self.graph_break(call, out, *inputs)
         return out
 
     def attend(self, table: int, queries: Tensor, keys: Tensor, values: Tensor, value_dim: int) -> Tensor:
         """Runs a block table's `Attend`, and returns [tokens, heads * value_dim]."""
         row_shape = queries.shape[1], value_dim
-        return self.eagerly(lambda step, q: step.attends[table](q, keys, values), row_shape, queries).flatten(1)
+        return self.eagerly(lambda step, out, q: step.attends[table](q, keys, values, out), row_shape, queries).flatten(
+            1
+        )

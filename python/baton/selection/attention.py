@@ -161,7 +161,7 @@ class _OnTrial:
             return self.opened(opener).decode(sequences, in_graph=for_graph and not is_reference)
 
         variants = [self._attend(self.decodes, partial(plan, for_graph), sequences) for for_graph in (True, False)]
-        return lambda q, keys, values: [attend(q, keys, values) for attend in variants][-1]
+        return lambda q, keys, values, out=None: [attend(q, keys, values, out) for attend in variants][-1]
 
     def _attend(
         self, operation: Operation[Opener], plan: Callable[[Opener], Attend], sequences: AttentionMetadata
@@ -169,11 +169,11 @@ class _OnTrial:
         planned, step = cache(plan), object()
         tolerance = tolerance_for(self.shape.dtype, MANY_ROUNDINGS)
 
-        def attend(*inputs: Tensor) -> Tensor:
-            work = partial(_work, self.shape, sequences, inputs[0])
-            call: KernelCall[Opener] = KernelCall(lambda opener: planned(opener)(*inputs), tolerance, work)
+        def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
+            work = partial(_work, self.shape, sequences, q)
+            call: KernelCall[Opener] = KernelCall(lambda opener: planned(opener)(q, keys, values), tolerance, work)
             result: Tensor = self.selector.run(operation, step, lambda: call)
-            return result
+            return result if out is None else out.copy_(result)
 
         return attend
 

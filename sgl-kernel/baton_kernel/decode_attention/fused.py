@@ -26,10 +26,11 @@ def decode_attention(
     scale: float,
     window: int | None = None,
     firsts: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     batch, q_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
-    out = q.new_empty(q.shape)
+    out = q.new_empty(q.shape) if out is None else out
     if batch == 0:
         return out
     group = q_heads // kv_heads

@@ -25,12 +25,13 @@ def prefill_attention(
     scale: float,
     window: int | None = None,
     firsts: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     tokens, q_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
     batch, group = rows.shape[0], q_heads // kv_heads
     block_dim = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
-    out = q.new_empty(q.shape)
+    out = q.new_empty(q.shape) if out is None else out
     _attend_tile[lambda tile: (count_tiles(tokens * group, batch, tile["BLOCK_ROWS"]) * kv_heads,)](
         q,
         kernel_view(k_cache),

@@ -15,6 +15,7 @@ def prefill_attention(
     scale: float,
     window: int | None = None,
     firsts: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `q` [tokens, heads, dim] over a paged cache that already holds the new tokens.
 
@@ -22,8 +23,9 @@ def prefill_attention(
     `q[query_starts[b]:query_starts[b + 1]]`, and stand at its last positions.
     With a `window`, each sees only that many positions, its own included. With `firsts`, none sees a position before
     `firsts[b]`, which is not after the first query. Slots and table entries that no query sees may hold anything.
+    The result goes into `out` if that is given, which must be contiguous.
     """
-    out = q.new_empty(q.shape)
+    out = q.new_empty(q.shape) if out is None else out
     starts = query_starts.tolist()
     for sequence, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True)):
         start, stop, first = starts[sequence], starts[sequence + 1], 0 if firsts is None else int(firsts[sequence])

@@ -246,3 +246,13 @@ def test_flashinfer_refuses_first_visible_positions(target, flashinfer):
 def test_mla_attention_runs_under_fa3(target):
     require("triton")
     check_named(target, "fa3", mla_shape(target, target.pick(2, 128)), [(30, 1), (40, 2), (0, 5)], 16)
+
+
+@pytest.mark.parametrize("is_mla", [False, True])
+def test_a_mixed_step_fills_the_output_that_it_is_given(target, name, is_mla):
+    shape = mla_shape(target, 4) if is_mla else gqa_shape(target, 4, 2, 32)
+    step = Step(shape, [(20, 1), (0, 9), (30, 2)], 4, target.device)
+    attend = prepare(open_attention(name, shape, step.table, 4), step.sequences)
+    out = step.inputs[0].new_full(step.expected().shape, torch.nan)
+    assert attend(*step.inputs, out) is out
+    target.assert_close(out, step.expected(), magnitude=2)

@@ -1,6 +1,5 @@
 """The interface of an attention back end: a layer's shape, a step's metadata, and the `Attend` function."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -9,11 +8,17 @@ from torch import Tensor
 
 from baton.device.tensors import Indices, upload
 
-# (queries [tokens, heads, dim], keys, values) -> [tokens, heads, dim]. The keys and values are one layer's views
-# [blocks, kv_heads, page_size, dim] of the KV pool, and already hold this step's tokens.
-# For MLA: (queries, cache [blocks, 1, page_size, rank + rope], up [heads, nope + value, rank]) ->
-# [tokens, heads, value], where `up` projects a latent to each head's nope key and value.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+class Attend(Protocol):
+    """One step's attention, as each layer calls it."""
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None, /) -> Tensor:
+        """Takes and returns [tokens, heads, dim]. The result is `out` if that is given, which must be contiguous.
+
+        The keys and values are one layer's views [blocks, kv_heads, page_size, dim] of the KV pool, and already hold
+        this step's tokens. MLA has in their places the cache [blocks, 1, page_size, rank + rope], and the weight
+        [heads, nope + value, rank] that projects a latent to each head's nope key and value.
+        """
 
 
 @dataclass(frozen=True)
@@ -109,4 +114,12 @@ def prepare(backend: AttentionBackend, sequences: AttentionMetadata) -> Attend:
     if not singles:
         return backend.prefill(sequences)
     decode, prefill = backend.decode(sequences[:singles]), backend.prefill(sequences[singles:])
-    return lambda q, keys, values: torch.cat([decode(q[:singles], keys, values), prefill(q[singles:], keys, values)])
+
+    def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            return torch.cat([decode(q[:singles], keys, values), prefill(q[singles:], keys, values)])
+        decode(q[:singles], keys, values, out[:singles])
+        prefill(q[singles:], keys, values, out[singles:])
+        return out
+
+    return attend

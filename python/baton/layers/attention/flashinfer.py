@@ -68,7 +68,7 @@ class _Planner:
             self._copied.synchronize()
         self._wrapper.plan(*args, **kwargs)
         self._copied.record()
-        return lambda q, keys, values: self._wrapper.run(q, (keys, values), out=q.new_empty(q.shape))
+        return lambda q, k, v, out=None: self._wrapper.run(q, (k, v), out=q.new_empty(q.shape) if out is None else out)
 
 
 class FlashInferAttention:

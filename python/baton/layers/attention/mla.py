@@ -60,9 +60,9 @@ class MlaBackend:
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         attend, nope_dim = self._kernels.absorbed(sequences, in_graph=in_graph), self._mla.nope_dim
 
-        def absorb(q: Tensor, cache: Tensor, up: Tensor) -> Tensor:
+        def absorb(q: Tensor, cache: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
             q_latent = torch.bmm(q[..., :nope_dim].transpose(0, 1), up[:, :nope_dim]).transpose(0, 1)
-            latents, out = attend(q_latent, q[..., nope_dim:], cache), self._empty_output(q)
+            latents, out = attend(q_latent, q[..., nope_dim:], cache), self._output(q, out)
             torch.bmm(latents.transpose(0, 1), up[:, nope_dim:].transpose(1, 2), out=out.transpose(0, 1))
             return out
 
@@ -78,8 +78,8 @@ class MlaBackend:
             for owners, pieces in _chunks(starts[rest], counts, lengths, self._kernels.chunk_tokens)
         ]
 
-        def attend(q: Tensor, cache: Tensor, up: Tensor) -> Tensor:
-            out, log_totals = self._empty_output(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+        def attend(q: Tensor, cache: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
+            out, log_totals = self._output(q, out), q.new_empty(q.shape[:2], dtype=torch.float32)
             for tokens, absorb in groups:
                 out.index_copy_(0, tokens, absorb(q.index_select(0, tokens), cache, up))
             for blocks, places, fold in chunks:
@@ -88,8 +88,8 @@ class MlaBackend:
 
         return attend
 
-    def _empty_output(self, q: Tensor) -> Tensor:
-        return q.new_empty((len(q), self._heads, self._mla.value_dim))
+    def _output(self, q: Tensor, given: Tensor | None) -> Tensor:
+        return q.new_empty((len(q), self._heads, self._mla.value_dim)) if given is None else given
 
     def _cheaper_absorbed(self, sequences: AttentionMetadata) -> NDArray[np.bool_]:
         """Marks the sequences that absorbing makes cheaper. Absorbing a query costs as much as expanding a key."""

@@ -69,10 +69,11 @@ class NativeAttention:
             for batch in _group(pieces[2], pieces[4], _MAX_GATHERED_TOKENS)
         ]
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
             # On a GPU this is the reference, so it takes the plain operators. cuDNN would compile for every length.
             with sdpa_kernel(SDPBackend.MATH) if queries.is_cuda else nullcontext():
-                return attend_batches(queries, keys, values)
+                result = attend_batches(queries, keys, values)
+            return result if out is None else out.copy_(result)
 
         def attend_batches(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             if len(batches) == 1 and batches[0].is_in_order:

@@ -24,11 +24,12 @@ class TritonAttention:
     def prefill(self, sequences: AttentionMetadata) -> Attend:
         (query_starts,) = upload(self._table.device, offsets(sequences.counts))
         pages = self._table, sequences.device_rows, sequences.device_lengths
-        return lambda q, k, v: self._prefill(q, k, v, *pages, query_starts, *self._options, sequences.device_firsts)
+        work = *pages, query_starts, *self._options, sequences.device_firsts
+        return lambda q, k, v, out=None: self._prefill(q, k, v, *work, out)
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         pages = self._table, sequences.device_rows, sequences.device_lengths
-        return lambda q, k, v: self._decode(q, k, v, *pages, *self._options, sequences.device_firsts)
+        return lambda q, k, v, out=None: self._decode(q, k, v, *pages, *self._options, sequences.device_firsts, out)
 
 
 class TritonMlaKernels:

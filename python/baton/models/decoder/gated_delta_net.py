@@ -113,9 +113,9 @@ class GatedDeltaNet(RecurrentMixer):
         qkv, ba = (draft_inputs.index_select(0, draft_slots) for draft_inputs in states.draft_inputs)
         self._run_single_tokens(qkv, ba, states, rows, longest, keeps_all=True)
 
-    def _mix(self, states: DeltaState, step: StepMetadata, qkv: Tensor, ba: Tensor) -> Tensor:
+    def _mix(self, states: DeltaState, step: StepMetadata, out: Tensor | None, qkv: Tensor, ba: Tensor) -> Tensor:
         outputs = [self._run(qkv[runs.tokens], ba[runs.tokens], states, runs) for runs in step.runs]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, out=out)
 
     def _run(self, qkv: Tensor, ba: Tensor, states: DeltaState, runs: RecurrentMetadata) -> Tensor:
         if runs.draft_slots is not None:

@@ -65,7 +65,7 @@ class MixtureOfExperts:
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         x, residual = self._norm(x, residual)
         if (token_counts := batch.step.token_counts).live is None:
-            routed = batch.eagerly(lambda step, x: self._routed(x, step.token_counts), x.shape[1:], x)
+            routed = batch.eagerly(lambda step, out, x: self._routed(x, step.token_counts), x.shape[1:], x)
         else:
             routed = self._routed(x, token_counts)
         if self._shared is None:
