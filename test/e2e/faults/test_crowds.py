@@ -40,15 +40,19 @@ def test_many_samples_of_a_long_prompt_go_on_elsewhere_as_they_would_have(scene,
     body |= {"temperature": 0.8, "frequency_penalty": 0.1, **fields}
     *expected, values = completions(prefill, body | {"stream": False})
 
-    def busy():  # some samples have ended, some run, and some have not begun
+    def busy():
+        """Some samples have ended, some run, and some have not begun. A pause keeps it so while metrics are read."""
+        for each in decodes:
+            assert each.post("/continue_generation").ok and each.post("/pause_generation", {"mode": "in_place"}).ok
         return [each for each in decodes if each.metric("sglang:realtime_tokens_total", mode="decode") > 1100]
 
     reply = scene.background(completions, gateway, body)
-    (victim,) = wait_until(busy, 60)
+    (victim,) = wait_until(busy, 120)
+    (survivor,) = set(decodes) - {victim}
+    assert survivor.post("/continue_generation").ok
     victim.kill()
     *got, got_values = reply.result()
     assert got == expected and got_values == pytest.approx(values, abs=1e-3)
-    (survivor,) = set(decodes) - {victim}
     assert gateway.metric("baton:resumed_streams_total") > 1
     assert survivor.computed_tokens() + survivor.metric("baton:handoff_tokens_total") < 4 * 1000
     survivor.assert_clean()
