@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 _MAX_DRAFT_TOKENS = 512
 _MAX_SPLIT_TOKENS = 256  # a longer prompt costs more in the decode kernels than the launches between pieces do
-_MAX_DEFAULT_PIECEWISE_TOKENS = 16_384
+_DEFAULT_PIECEWISE_TOKENS = 16_384
+_DEFAULT_PIECEWISE_TOKENS_ON_DECODE = 1024  # its prompts are short or rare, and its memory is better spent on KV cache
 
 
 def graph_sizes(largest: int) -> list[int]:
@@ -37,8 +38,9 @@ def piecewise_tokens(args: ServerArgs, chunk_tokens: int, requests: int) -> int:
     """The most tokens in a piecewise graph: by default, a chunk beside every request's decode tokens."""
     if args.disable_cuda_graph:
         return 0
-    limit, step_tokens = args.cuda_graph_max_prefill_tokens, chunk_tokens + requests * (1 + args.max_drafts)
-    return min(step_tokens, _MAX_DEFAULT_PIECEWISE_TOKENS if limit is None else limit)
+    if (limit := args.cuda_graph_max_prefill_tokens) is None:
+        limit = _DEFAULT_PIECEWISE_TOKENS_ON_DECODE if args.mode is Mode.DECODE else _DEFAULT_PIECEWISE_TOKENS
+    return min(limit, chunk_tokens + requests * (1 + args.max_drafts))
 
 
 class GraphSet:

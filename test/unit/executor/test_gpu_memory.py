@@ -49,7 +49,18 @@ def test_the_cache_gets_what_the_fraction_leaves_after_the_weights(cache_bytes):
 
 def test_an_attention_group_keeps_room_only_for_its_own_requests(cache_bytes):
     """Room for all 1,024 on every rank would be 33 GiB."""
-    assert 10 * GIB < cache_bytes(H100, 60 * GIB, **WIDE, max_running_requests=1024) < 12 * GIB
+    flags = {"max_running_requests": 1024, "cuda_graph_max_prefill_tokens": 0}
+    assert 10 * GIB < cache_bytes(H100, 60 * GIB, **WIDE, **flags) < 12 * GIB
+
+
+def test_it_keeps_room_for_the_activations_of_piecewise_graphs(cache_bytes):
+    def taken_bytes(**flags):
+        flags |= {"tp_size": 8, "mem_fraction_static": 1}
+        return cache_bytes(H200, 90 * GIB, **flags, disable_cuda_graph=True) - cache_bytes(H200, 90 * GIB, **flags)
+
+    experts_bytes = 8192 * 8 * (2048 + 7168) * 2
+    assert experts_bytes < taken_bytes() < 4 * GIB
+    assert 0 < taken_bytes(disaggregation_mode="decode") < GIB
 
 
 def test_it_keeps_room_for_the_tokens_that_other_groups_send_to_its_experts(cache_bytes):
