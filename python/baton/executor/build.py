@@ -142,6 +142,7 @@ class ExecutorBuilder:
         if not (selector.on_every_rank(recorder is not None) and check.holds()):
             return None
         executor = self._executor(binder, recorder, vocabulary)
+        self._platform.release_cached_memory()  # what the capture's stream has cached would serve no other
         if not check.passes(executor, config, self._dtype, self._mesh.world.size):
             return None
         self.recorder = recorder

@@ -34,13 +34,14 @@ def piecewise_sizes(largest: int, exact: int = 0) -> list[int]:
     return sorted({size for size in sizes if 0 < size < largest} | {largest})
 
 
-def piecewise_tokens(args: ServerArgs, chunk_tokens: int, requests: int) -> int:
+def piecewise_tokens(args: ServerArgs, context: BuildContext, chunk_tokens: int, requests: int) -> int:
     """The most tokens in a piecewise graph: by default, a chunk beside every request's decode tokens."""
     if args.disable_cuda_graph:
         return 0
     if (limit := args.cuda_graph_max_prefill_tokens) is None:
         limit = _DEFAULT_PIECEWISE_TOKENS_ON_DECODE if args.mode is Mode.DECODE else _DEFAULT_PIECEWISE_TOKENS
-    return min(limit, chunk_tokens + requests * (1 + args.max_drafts))
+    step_tokens = min(chunk_tokens + requests * (1 + args.max_drafts), requests * context.context_length)
+    return min(limit, step_tokens, context.dispatcher.max_tokens or limit)
 
 
 class GraphSet:
@@ -100,9 +101,7 @@ def plan_graphs(
     if in_forward := sorted(breakers - {"sample"}):
         logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
         return None
-    dispatcher = context.dispatcher
-    piecewise = piecewise_tokens(args, config.chunk_tokens, config.max_running)
-    piecewise = min(piecewise, dispatcher.max_tokens or piecewise, config.max_running * config.context_length)
+    piecewise = piecewise_tokens(args, context, config.chunk_tokens, config.max_running)
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
     takes_prompts = not context.config.has_recurrent_layers and context.topology.dp == 1
     prompt_tokens = min(piecewise, _MAX_SPLIT_TOKENS) * takes_prompts
@@ -111,6 +110,6 @@ def plan_graphs(
     if args.max_drafts and decodes:
         # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
         tokens = max(tokens, min(tokens * (2 + args.max_drafts), _MAX_DRAFT_TOKENS))
-    tokens = min(limit for limit in (tokens, dispatcher.max_graph_tokens) if limit is not None)
+    tokens = min(limit for limit in (tokens, context.dispatcher.max_graph_tokens) if limit is not None)
     samples = decodes and context.rank_info.is_last_stage and not breakers
     return GraphRecorder(capture, tokens, prompt_tokens, piecewise, samples) if tokens or piecewise else None

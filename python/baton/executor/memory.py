@@ -37,7 +37,7 @@ def capacity_blocks(args: ServerArgs, context: BuildContext, layout: KVCacheLayo
     free_bytes = free_host_bytes() // ranks_sharing(args, platform)
     if platform.is_gpu:
         workspace_bytes = _workspace_bytes(context, chunk, requests, args.max_drafts)
-        workspace_bytes += _piecewise_bytes(context, piecewise_tokens(args, chunk, requests))
+        workspace_bytes += _piecewise_bytes(context, piecewise_tokens(args, context, chunk, requests))
         budget_bytes = _gpu_budget_bytes(args, context, workspace_bytes)
     elif args.mem_fraction_static is not None:
         own_bytes = psutil.Process().memory_info().rss
@@ -73,7 +73,7 @@ def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, workspace_bytes: 
 def _workspace_bytes(context: BuildContext, chunk: int, requests: int, drafts: int) -> int:
     config, itemsize = context.config, context.parameters.dtype.itemsize
     rows = requests * (1 + drafts)
-    activation_bytes = (chunk + rows) * activations_per_token(config, context.topology.dp) * itemsize
+    activation_bytes = (chunk + rows) * activations_per_token(config, context.shard, context.topology.dp) * itemsize
     sampler_bytes = rows * config.vocab_size * 4 * _LOGIT_COPIES + max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))
     table_bytes = requests * context.context_length * 8
     if drafts and config.has_recurrent_layers:
@@ -89,8 +89,8 @@ def _piecewise_bytes(context: BuildContext, tokens: int) -> int:
     config = context.config
     buffers = 2 * config.hidden_size * (1 + len(context.aux_layers))  # for their input and output
     routed = min(limit for limit in (tokens, context.dispatcher.max_graph_tokens) if limit is not None)
-    with_experts = routed * activations_per_token(config, context.topology.dp)
-    elements = max(with_experts, tokens * activations_per_token(config, dp_groups=0)) + tokens * buffers
+    with_experts = routed * activations_per_token(config, context.shard, context.topology.dp)
+    elements = max(with_experts, tokens * activations_per_token(config, context.shard, dp_groups=0)) + tokens * buffers
     pieces = len(piecewise_sizes(tokens)) * len(context.rank_info.layers(config.num_layers))
     return elements * context.parameters.dtype.itemsize + pieces * _PIECE_BYTES
 
@@ -129,6 +129,7 @@ class MemorySaver:
         """Captures the graphs again. Every rank must have all its memory back, since capturing runs collectives."""
         if self._recorder is not None:
             self._recorder.record_again()
+            platform_of(self._parameters.device).release_cached_memory()
 
     def _save_weights(self) -> None:
         """Moves the weights to host memory, so that no path leads to serving from what is left in a new allocation."""

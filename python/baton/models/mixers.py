@@ -179,10 +179,10 @@ def draft_fields(
     return tuple(spec.for_layers(layers, f"{DRAFT_PREFIX}{digest} ") for spec in specs)
 
 
-def activations_per_token(config: ModelConfig, dp_groups: int) -> int:
+def activations_per_token(config: ModelConfig, shard: Shard, dp_groups: int) -> int:
     """A bound on the elements that a model keeps alive at once: the residual stream's, and the widest sublayer's."""
     widths = [mixer_of(config, kind).activations_per_token(config) for kind in set(config.layer_kinds)]
-    widths.append(4 * config.intermediate_size)
+    widths.append(4 * config.intermediate_size // shard.count)
     if (moe := config.moe) is not None:
         # Every attention group may send all its tokens to this rank's experts.
         routed = moe.top_k * (2 * moe.intermediate_size + config.hidden_size) + 4 * config.hidden_size

@@ -20,5 +20,5 @@ if "baton.engine.rank" in sys.orig_argv:
     from baton.engine import rank_init
     from baton.parallel.moe import collective
 
-    collective._GATHERED_TOKENS = 4  # so that a tiny prompt's experts run between the pieces
+    collective._GATHERED_ROWS = 4  # so that a tiny prompt's experts run between the pieces
     rank_init.RankWorker = partial(rank_init.RankWorker, capture=replay_by_calling, selector_type=TrustingSelector)

@@ -27,8 +27,8 @@ from baton_kernel.limits import limits_of
 BLANK = -1
 # The experts read tokens where they arrive, and vectorise their loads only if the rows are aligned.
 _ALIGNMENT_WORDS = 16
-# A graph gathers every token, padding too. Above so many, that should cost more than the launches that it saves.
-_GATHERED_TOKENS = 512
+# A graph gathers every rank's tokens, padding too. Above so many, that should cost more than the launches it saves.
+_GATHERED_ROWS = 2048
 
 
 class PackedTokens:
@@ -61,7 +61,7 @@ class AllGather(Dispatcher):
     def __init__(self, group: GroupCoordinator, options: DispatchOptions, held: range) -> None:
         self._group = group
         self._packed = PackedTokens(options, held)
-        self.max_graph_tokens = max(_GATHERED_TOKENS, options.decode_tokens)
+        self.max_graph_tokens = max(_GATHERED_ROWS // group.size, options.decode_tokens)
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         tokens, max_tokens = len(x), max(token_counts.tokens)

@@ -172,10 +172,10 @@ def _rows(arrived: Tensor | tuple[Tensor, Tensor]) -> Tensor | Fp8:
     return Fp8(values.flatten(0, -2), scales.flatten(0, -2), FP8_BLOCK)
 
 
-def open_deepep(group: GroupCoordinator, options: DispatchOptions, decode_tokens_per_rank: int) -> Dispatcher:
+def open_deepep(group: GroupCoordinator, options: DispatchOptions) -> Dispatcher:
     _check_model(group, options)
     library = load_deepep()
-    cap = 0 if options.mode == "normal" else _low_latency_cap(group, options, decode_tokens_per_rank)
+    cap = 0 if options.mode == "normal" else _low_latency_cap(group, options)
     try:
         if options.mode == "auto" and group.size > _RANKS_PER_NODE:
             cap = _cap_beside_normal_mode(library, group, options, cap)
@@ -218,7 +218,7 @@ def load_deepep() -> Any:
         ) from error
 
 
-def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions, wanted: int) -> int:
+def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions) -> int:
     """The most tokens that a rank may send. Those of all ranks must be a multiple of 4, and fit NVSHMEM's queues."""
     step = 4 // math.gcd(4, group.size)
     depth = _number_in_environment("NVSHMEM_QP_DEPTH") or _DEFAULT_QUEUE_DEPTH
@@ -226,7 +226,7 @@ def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions, wanted: 
     asked = _number_in_environment(CAP_VARIABLE)
     if asked is not None and asked > limit:
         raise StartupError(f"{CAP_VARIABLE} may be at most {limit}; lower it, or raise NVSHMEM_QP_DEPTH from {depth}.")
-    cap = cdiv(asked or min(max(wanted, _MIN_DEFAULT_CAP), limit), step) * step
+    cap = cdiv(asked or min(max(options.decode_tokens, _MIN_DEFAULT_CAP), limit), step) * step
     if (group.gather(torch.tensor([cap], device=options.device)) != cap).any():
         raise StartupError(f"{CAP_VARIABLE} or NVSHMEM_QP_DEPTH differs between ranks; set them alike on every node.")
     return cap

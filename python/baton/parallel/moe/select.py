@@ -1,5 +1,7 @@
 """Chooses the MoE dispatcher for a topology."""
 
+from dataclasses import replace
+
 from baton.core.arithmetic import cdiv
 from baton.parallel.groups import GroupCoordinator, Mesh
 from baton.parallel.moe.base import Dispatcher, DispatchOptions, LocalDispatcher, Sliced
@@ -20,13 +22,13 @@ def open_dispatcher(mesh: Mesh, options: DispatchOptions) -> Dispatcher:
 def _choose(mesh: Mesh, options: DispatchOptions, held: range) -> tuple[Dispatcher, GroupCoordinator]:
     """Returns the dispatcher, and the group within which it moves tokens."""
     topology = mesh.topology
+    sliced = replace(options, decode_tokens=cdiv(options.decode_tokens, topology.attention_ranks))
     if options.backend == "deepep":
-        decode_tokens_per_rank = cdiv(options.decode_tokens, topology.attention_ranks)
-        return _by_slices(open_deepep(mesh.stage, options, decode_tokens_per_rank), mesh), mesh.stage
+        return _by_slices(open_deepep(mesh.stage, sliced), mesh), mesh.stage
     if topology.dp == 1:
         return LocalDispatcher(held if topology.ep > 1 else None), GroupCoordinator()
     if topology.ep == topology.tp:
-        return _by_slices(AllToAll(mesh.stage, options, held), mesh), mesh.stage
+        return _by_slices(AllToAll(mesh.stage, sliced, held), mesh), mesh.stage
     return AllGather(mesh.dp, options, held), mesh.dp
 
 

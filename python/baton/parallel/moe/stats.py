@@ -61,7 +61,6 @@ class MeteredDispatcher(Dispatcher):
         self._counts = torch.zeros((_LANES, 1 + len(held)), dtype=torch.int64, device=device)
         self._one = torch.ones((1, 1), dtype=torch.int64, device=device)
         self._barrier = torch.zeros(1, device=device)
-        self._timings: list[tuple[_Timestamp, _Timestamp, _Timestamp]] = []
         self._reset()
 
     def end_startup(self) -> None:
@@ -72,6 +71,7 @@ class MeteredDispatcher(Dispatcher):
     def _reset(self) -> None:
         self._counts.zero_()  # in place, since graphs add to it
         self._times = _Times()
+        self._timings: list[tuple[_Timestamp, _Timestamp, _Timestamp]] = []
         self._eager_steps = 0
         self._is_timing = False
 
@@ -83,7 +83,7 @@ class MeteredDispatcher(Dispatcher):
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         dispatch = partial(self._inner.dispatch, x, experts, weights, token_counts)
-        arrived = self._timed(dispatch) if self._is_timing else dispatch()
+        arrived = self._timed(dispatch) if self._is_timing and token_counts.live is None else dispatch()
         self._count(arrived.experts)
         return arrived
 
