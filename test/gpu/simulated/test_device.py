@@ -153,7 +153,7 @@ def test_a_graph_overwrites_what_a_later_one_has_left_in_their_pool():
     second, result = captured(lambda: x * 2, pool)
     second.replay()
     first.replay()
-    assert result.tolist() == [3] * 4
+    assert result.isnan().all()  # the first graph's scratch memory is poisoned after each replay
 
 
 def test_a_tensor_whose_memory_is_lent(rejected):
