@@ -139,7 +139,7 @@ class ServerArgs(LogArgs):
     cuda_graph_max_bs: int = flag(256, _DEVICE, minimum=1, aliases=("--cuda-graph-max-bs-decode",))
     """largest decode batch size for which a CUDA graph is captured"""
     cuda_graph_max_prefill_tokens: int | None = flag(None, _DEVICE, minimum=0, aliases=("--cuda-graph-max-bs-prefill",))
-    """most tokens in a step with prefill that replays CUDA graphs, or 0; if unset, 16384, or 1024 on a decode worker"""
+    """most tokens in a step with prefill that replays CUDA graphs, or 0; chosen by role and free memory if unset"""
 
     tp_size: int = flag(1, _RANKS, minimum=1, maximum=1024, aliases=("--tp", "--tensor-parallel-size"))
     """tensor parallel size"""

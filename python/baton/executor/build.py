@@ -16,7 +16,7 @@ from baton.executor.device import collective_backend
 from baton.executor.executor import Executor
 from baton.executor.grammar import GrammarManager
 from baton.executor.kv_pool import CacheBinder, KVPool
-from baton.executor.memory import capacity_blocks
+from baton.executor.memory import capacity_blocks, piecewise_tokens
 from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler, SamplingGraphs
@@ -84,7 +84,7 @@ class ExecutorBuilder:
             self._target = load_model(context, None if is_dummy else folder, hasher)
             if draft is not None and rank_info.is_last_stage:
                 self._draft = draft, load_draft(draft.config, draft.context, context, self._target, is_dummy)
-        limits = _scheduler_config(args, context, layout, mesh)
+        limits, self._piecewise_tokens = _divide_memory(args, context, layout, mesh)
         self.scheduler_config = replace(limits, drafting=drafting_rules(args, draft, layout, limits))
         self.recorder: GraphRecorder | None = None  # of the graphs, once they have passed their check
 
@@ -135,9 +135,11 @@ class ExecutorBuilder:
             capture = gpu_of(self._platform.device).graph_capture()
         if capture is None or args.disable_cuda_graph:
             return None
-        limits = args.mode, args.cuda_graph_max_bs, args.cuda_graph_max_prefill_tokens
+        limits = args.mode, args.cuda_graph_max_bs, self._piecewise_tokens
         check = GraphCheck(selector, capture, f"{self._shapes} {_chosen(selector)} {limits}")
-        recorder = plan_graphs(args, self.context, config, check.capture, selector.graph_breakers())
+        recorder = plan_graphs(
+            args, self.context, config, self._piecewise_tokens, check.capture, selector.graph_breakers()
+        )
         # Another pipeline stage may have other operations.
         if not (selector.on_every_rank(recorder is not None) and check.holds()):
             return None
@@ -253,7 +255,10 @@ def _per_dp_rank(setting: int, mesh: Mesh) -> int:
     return max(1, setting // mesh.topology.dp)
 
 
-def _scheduler_config(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, mesh: Mesh) -> SchedulerConfig:
+def _divide_memory(
+    args: ServerArgs, context: BuildContext, layout: KVCacheLayout, mesh: Mesh
+) -> tuple[SchedulerConfig, int]:
+    """Returns the scheduler's limits, and the most tokens in a piecewise graph. All ranks get the same."""
     config, device, topology = context.config, context.parameters.device, mesh.topology
     on_gpu, step_tokens = platform_of(device).is_gpu, context.dispatcher.max_tokens
     chunk = args.chunked_prefill_size or (8192 if on_gpu else 1024)
@@ -261,11 +266,12 @@ def _scheduler_config(args: ServerArgs, context: BuildContext, layout: KVCacheLa
     rows = _per_dp_rank(args.max_running_requests, mesh)
     # Ranks that share a device must all have loaded before any counts what is free.
     mesh.world.all_reduce_min(0, device)
-    blocks = mesh.world.all_reduce_min(capacity_blocks(args, context, layout, chunk, rows), device)
+    piecewise = mesh.world.all_reduce_min(piecewise_tokens(args, context, chunk, rows), device)
+    blocks = mesh.world.all_reduce_min(capacity_blocks(args, context, layout, chunk, rows, piecewise), device)
     context_length = layout.longest_request(blocks, context.context_length)
     if context_length < context.context_length and args.max_total_tokens is None:
         logger.warning("The cache limits a request to %d tokens; --mem-fraction-static raises that", context_length)
-    return SchedulerConfig(
+    limits = SchedulerConfig(
         capacity_blocks=blocks,
         vocab_size=config.vocab_size,
         context_length=context_length,
@@ -283,3 +289,4 @@ def _scheduler_config(args: ServerArgs, context: BuildContext, layout: KVCacheLa
         fallback_chunk_tokens=args.disaggregation_fallback_chunk_size or (512 if on_gpu else 32),
         max_fallback_tokens=args.disaggregation_max_fallback_tokens if args.disaggregation_fallback == "local" else 0,
     )
+    return limits, piecewise

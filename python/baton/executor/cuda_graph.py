@@ -17,8 +17,6 @@ logger = logging.getLogger(__name__)
 
 _MAX_DRAFT_TOKENS = 512
 _MAX_SPLIT_TOKENS = 256  # a longer prompt costs more in the decode kernels than the launches between pieces do
-_DEFAULT_PIECEWISE_TOKENS = 16_384
-_DEFAULT_PIECEWISE_TOKENS_ON_DECODE = 1024  # its prompts are short or rare, and its memory is better spent on KV cache
 
 
 def graph_sizes(largest: int) -> list[int]:
@@ -32,16 +30,6 @@ def piecewise_sizes(largest: int, exact: int = 0) -> list[int]:
     sizes = [*range(16, 64, 16), *range(64, 512, 32), *range(512, 1024, 64), *range(1024, 2048, 128)]
     sizes += [*range(2048, 4096, 256), *range(4096, largest, 512), exact]
     return sorted({size for size in sizes if 0 < size < largest} | {largest})
-
-
-def piecewise_tokens(args: ServerArgs, context: BuildContext, chunk_tokens: int, requests: int) -> int:
-    """The most tokens in a piecewise graph: by default, a chunk beside every request's decode tokens."""
-    if args.disable_cuda_graph:
-        return 0
-    if (limit := args.cuda_graph_max_prefill_tokens) is None:
-        limit = _DEFAULT_PIECEWISE_TOKENS_ON_DECODE if args.mode is Mode.DECODE else _DEFAULT_PIECEWISE_TOKENS
-    step_tokens = min(chunk_tokens + requests * (1 + args.max_drafts), requests * context.context_length)
-    return min(limit, step_tokens, context.dispatcher.max_tokens or limit)
 
 
 class GraphSet:
@@ -95,13 +83,20 @@ class GraphRecorder:
 
 
 def plan_graphs(
-    args: ServerArgs, context: BuildContext, config: SchedulerConfig, capture: Capture, breakers: Set[str]
+    args: ServerArgs,
+    context: BuildContext,
+    config: SchedulerConfig,
+    piecewise: int,
+    capture: Capture,
+    breakers: Set[str],
 ) -> GraphRecorder | None:
-    """Decides which steps get graphs. `breakers` are the operations whose implementations wait for the device."""
+    """Decides which steps get graphs, given the most tokens in a `piecewise` one.
+
+    `breakers` are the operations whose implementations wait for the device.
+    """
     if in_forward := sorted(breakers - {"sample"}):
         logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
         return None
-    piecewise = piecewise_tokens(args, context, config.chunk_tokens, config.max_running)
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
     takes_prompts = not context.config.has_recurrent_layers and context.topology.dp == 1
     prompt_tokens = min(piecewise, _MAX_SPLIT_TOKENS) * takes_prompts

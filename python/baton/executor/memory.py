@@ -11,7 +11,7 @@ from baton.core.kv_cache.layout import FIRST_BLOCK, KVCacheLayout
 from baton.device.host_memory import check_host_room, free_host_bytes
 from baton.device.platforms import gpu_of, platform_of
 from baton.device.tensors import SCRATCH_BYTES
-from baton.executor.cuda_graph import GraphRecorder, piecewise_sizes, piecewise_tokens
+from baton.executor.cuda_graph import GraphRecorder, piecewise_sizes
 from baton.executor.device import ranks_sharing
 from baton.executor.kv_pool import KVPool
 from baton.executor.logprobs import scoring_bytes
@@ -20,6 +20,7 @@ from baton.models.mixers import activations_per_token, recurrent_mixer
 from baton.models.parameters import Parameters
 from baton.utils.admin_messages import MemoryTag
 from baton.utils.errors import StartupError
+from baton.utils.modes import Mode
 
 _GPU_FRACTION = 0.9
 _GPU_SLACK_BYTES = 5 << 29  # decode graphs, attention workspaces and staging buffers
@@ -29,15 +30,36 @@ _LOGIT_COPIES = 4
 # A CPU's memory is shared with all else on the host, and it cannot keep a larger pool busy.
 _CPU_FRACTION = 0.25
 _CPU_TOKENS = 32_768
+# Piecewise graphs by default. A decode worker's prompts are short or rare, so its memory is better spent on KV cache.
+_PIECEWISE_TOKENS, _PIECEWISE_TOKENS_ON_DECODE, _FEWEST_PIECEWISE_TOKENS = 16_384, 1024, 256
+_PIECEWISE_FRACTION = 0.05  # of the KV pool, which they may cost
 
 
-def capacity_blocks(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, chunk: int, requests: int) -> int:
+def piecewise_tokens(args: ServerArgs, context: BuildContext, chunk: int, requests: int) -> int:
+    """The most tokens in a piecewise graph: a whole step, unless a flag or a shortage of memory says less."""
+    tokens = min(chunk + requests * (1 + args.max_drafts), requests * context.context_length)
+    tokens = 0 if args.disable_cuda_graph else min(tokens, context.dispatcher.max_tokens or tokens)
+    if args.cuda_graph_max_prefill_tokens is not None:
+        return min(tokens, args.cuda_graph_max_prefill_tokens)
+    tokens = min(tokens, _PIECEWISE_TOKENS_ON_DECODE if args.mode is Mode.DECODE else _PIECEWISE_TOKENS)
+    if platform_of(context.parameters.device).is_gpu:
+        allowed_bytes, free_bytes = _gpu_room_bytes(args, context)
+        free_bytes -= _workspace_bytes(context, chunk, requests, args.max_drafts)
+        spare_bytes = free_bytes - (1 - _PIECEWISE_FRACTION) * min(allowed_bytes, free_bytes)
+        while tokens > _FEWEST_PIECEWISE_TOKENS and _piecewise_bytes(context, tokens) > spare_bytes:
+            tokens = max(tokens // 2, _FEWEST_PIECEWISE_TOKENS)
+    return tokens
+
+
+def capacity_blocks(
+    args: ServerArgs, context: BuildContext, layout: KVCacheLayout, chunk: int, requests: int, piecewise: int
+) -> int:
     """The KV pool's blocks, beside the largest step of a DP rank. Call it once every rank has loaded its weights."""
     limit_tokens, platform = args.max_total_tokens, platform_of(context.parameters.device)
     free_bytes = free_host_bytes() // ranks_sharing(args, platform)
     if platform.is_gpu:
         workspace_bytes = _workspace_bytes(context, chunk, requests, args.max_drafts)
-        workspace_bytes += _piecewise_bytes(context, piecewise_tokens(args, context, chunk, requests))
+        workspace_bytes += _piecewise_bytes(context, piecewise)
         budget_bytes = _gpu_budget_bytes(args, context, workspace_bytes)
     elif args.mem_fraction_static is not None:
         own_bytes = psutil.Process().memory_info().rss
@@ -57,17 +79,22 @@ def capacity_blocks(args: ServerArgs, context: BuildContext, layout: KVCacheLayo
     return min(blocks, limit_tokens // layout.page_size * layout.page_blocks + 2 * layout.state_blocks)
 
 
-def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, workspace_bytes: int) -> int:
+def _gpu_room_bytes(args: ServerArgs, context: BuildContext) -> tuple[int, int]:
+    """What `--mem-fraction-static` allows this rank beside its weights, and its share of what is free."""
     gpu = gpu_of(context.parameters.device)
     memory, sharing = gpu.memory(), ranks_sharing(args, gpu)
-    free_bytes, total_bytes = memory.free_bytes // sharing, memory.total_bytes // sharing
+    allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * (memory.total_bytes // sharing)
+    return int(allowed_bytes) - memory.reserved_bytes, memory.free_bytes // sharing
+
+
+def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, workspace_bytes: int) -> int:
+    allowed_bytes, free_bytes = _gpu_room_bytes(args, context)
     if workspace_bytes >= free_bytes:
         raise StartupError(
             f"Steps may need {workspace_bytes / 2**30:.1f} GiB, and the weights leave {free_bytes / 2**30:.1f}; lower "
             "--chunked-prefill-size or --max-running-requests, or free the GPU's memory."
         )
-    allowed_bytes = (args.mem_fraction_static or _GPU_FRACTION) * total_bytes - memory.reserved_bytes
-    return int(min(allowed_bytes, free_bytes - workspace_bytes))
+    return min(allowed_bytes, free_bytes - workspace_bytes)
 
 
 def _workspace_bytes(context: BuildContext, chunk: int, requests: int, drafts: int) -> int:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton.config.server_args import ServerArgs
-from baton.executor.build import _scheduler_config
+from baton.executor.build import _divide_memory
 from baton.models.config import read_config
 from baton.models.context import BuildContext
 from baton.models.mixers import CacheTypes, cache_layout
@@ -35,10 +35,8 @@ def cache_bytes(tmp_path, monkeypatch):
         )
         layout = cache_layout(config, rank_info, CacheTypes(torch.bfloat16, torch.bfloat16, torch.float32), 64)
         context = BuildContext(config, parameters, None, config.context_length, rank_info=rank_info)
-        return (
-            _scheduler_config(args, context, layout, Mesh(rank_info, GroupCoordinator())).capacity_blocks
-            * layout.block_bytes
-        )
+        limits, _ = _divide_memory(args, context, layout, Mesh(rank_info, GroupCoordinator()))
+        return limits.capacity_blocks * layout.block_bytes
 
     return size
 
@@ -56,11 +54,20 @@ def test_an_attention_group_keeps_room_only_for_its_own_requests(cache_bytes):
 def test_it_keeps_room_for_the_activations_of_piecewise_graphs(cache_bytes):
     def taken_bytes(**flags):
         flags |= {"tp_size": 8, "mem_fraction_static": 1}
-        return cache_bytes(H200, 90 * GIB, **flags, disable_cuda_graph=True) - cache_bytes(H200, 90 * GIB, **flags)
+        return cache_bytes(H200, 40 * GIB, **flags, disable_cuda_graph=True) - cache_bytes(H200, 40 * GIB, **flags)
 
     experts_bytes = 8192 * 8 * (2048 + 7168) * 2
     assert experts_bytes < taken_bytes() < 4 * GIB
     assert 0 < taken_bytes(disaggregation_mode="decode") < GIB
+
+
+@pytest.mark.parametrize("weight_gib", [110, 120, 126])
+def test_piecewise_graphs_take_at_most_a_twentieth_of_the_cache_unless_told_to(cache_bytes, weight_gib):
+    flags = {"tp_size": 8, "mem_fraction_static": 1}
+    without, default, told = (
+        cache_bytes(H200, weight_gib * GIB, **flags, cuda_graph_max_prefill_tokens=tokens) for tokens in (0, None, 8192)
+    )
+    assert told < 0.95 * without < default < without
 
 
 def test_it_keeps_room_for_the_tokens_that_other_groups_send_to_its_experts(cache_bytes):
