@@ -313,11 +313,12 @@ def test_the_engine_object_does_the_same(old, new):
 @pytest.mark.stage("integration")
 def test_graphs_are_made_again_over_memory_that_has_moved(old):
     env = with_doubles(Path(__file__).parents[1] / "support" / "replayed_graphs")
-    with running(Worker(old, env=env, attention_backend="triton", cuda_graph_max_bs=2, max_total_tokens=64)) as worker:
+    graphs = {"attention_backend": "triton", "cuda_graph_max_bs": 2, "cuda_graph_max_prefill_tokens": 16}
+    with running(Worker(old, env=env, max_total_tokens=64, **graphs)) as worker:
         for route in ("/release_memory_occupation", "/resume_memory_occupation"):
             assert worker.post(route).ok
         oracle_for(old).check_result(PROMPT[:5], worker.generate(greedy(PROMPT[:5], 4)), 4)
-        assert worker.metric("baton:graph_steps_total") >= 3
+        assert worker.metric("baton:graph_steps_total") >= 4
 
 
 @pytest.mark.stage("integration")
