@@ -126,7 +126,11 @@ def test_a_wrong_fp8_gemm_gives_way(checkpoint, monkeypatch, start, tmp_path):
 
 def test_a_drafts_attention_is_proved_too(checkpoint, tmp_path, monkeypatch, start):
     def wrong_with_gaps(kernel):
-        return lambda *arguments: (kernel if arguments[-1] is None else wrong_result(kernel))(*arguments)
+        def planted(*arguments):
+            *_, firsts, _ = arguments
+            return (kernel if firsts is None else wrong_result(kernel))(*arguments)
+
+        return planted
 
     plant(monkeypatch, decode_attention=wrong_with_gaps)
     pair = good_pair("eagle", checkpoint(), tmp_path)
