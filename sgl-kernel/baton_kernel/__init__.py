@@ -1,4 +1,5 @@
 """Baton's kernels. Each folder holds one: `reference.py` defines it in torch, and `fused.py` does the same in Triton.
+Any module that is named after a library runs the kernel on that.
 
 Tensors are contiguous in their last dimension. A layer's KV cache is a K view and a V view [blocks, kv_heads,
 page_size, head_dim] of the KV pool, with equal strides. It has the dtype of the activations, or is float8_e4m3fn with
@@ -9,6 +10,7 @@ a GEMM with a fused prologue and epilogue.
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal
 
 from torch import Tensor
@@ -18,7 +20,7 @@ from baton_kernel.prologue_epilogue import Activation, RmsNorm
 from baton_kernel.routing import Routing
 from baton_kernel.tile import Tile
 
-__all__ = ["KernelKind", "Kernels", "load_kernel", "load_kernels"]
+__all__ = ["KernelKind", "Kernels", "kernel_module", "load_kernel", "load_kernels"]
 
 KernelKind = Literal["torch", "triton"]
 _MODULE_OF_KIND = {"torch": "reference", "triton": "fused"}
@@ -65,9 +67,13 @@ class Kernels:
     copy_pieces: Callable[[Tensor, Tensor, Tensor, int], None]
 
 
-def load_kernel(name: str, kind: KernelKind) -> Callable[..., Any]:
-    """Imports one implementation, so that a host without Triton can run the other."""
-    kernel: Callable[..., Any] = getattr(import_module(f"{__name__}.{name}.{_MODULE_OF_KIND[kind]}"), name)
+def kernel_module(name: str, kind: str) -> ModuleType:
+    """Imports only one implementation, a `KernelKind` or a vendor's, so that a host without Triton can run torch's."""
+    return import_module(f"{__name__}.{name}.{_MODULE_OF_KIND.get(kind, kind)}")
+
+
+def load_kernel(name: str, kind: str) -> Callable[..., Any]:
+    kernel: Callable[..., Any] = getattr(kernel_module(name, kind), name)
     return kernel
 
 

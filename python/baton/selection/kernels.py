@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from baton.selection.compare import MANY_ROUNDINGS, ONE_ROUNDING, KernelCall, Work, tensors_of, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
-from baton_kernel import Kernels, load_kernel
+from baton_kernel import Kernels, kernel_module, load_kernel
 from baton_kernel.fp8 import Fp8
 
 Kernel = Callable[..., Any]
@@ -71,6 +72,8 @@ class _Contract:
     tied_share: float = 0.0
     more_work: Callable[[Arguments], Work] = lambda arguments: Work(0)  # than moving its arguments and its result
     reference_breaks_graphs: bool = False
+    # A module in the kernel's folder that runs it on a vendor's library, with `suits(device)` to say where that can.
+    vendor: str | None = None
 
 
 # The attention kernels are checked as attention back ends, and the fused GEMMs as kernel variants in `gemm.py`.
@@ -101,7 +104,7 @@ class KernelOperations:
         self._selector = selector
         self._kernels = kernels
         self._dtype = dtype
-        self.operations = [_operation(name, shapes, has_triton) for name in CONTRACTS]
+        self.operations = [_operation(name, shapes, has_triton, selector.platform.device) for name in CONTRACTS]
 
     def put_on_trial(self) -> None:
         for operation in self.operations:
@@ -122,10 +125,20 @@ class KernelOperations:
         return self._selector.run(operation, tuple(map(_outline, values)), call)
 
 
-def _operation(name: str, shapes: str, has_triton: bool) -> Operation[Kernel]:
+def _operation(name: str, shapes: str, has_triton: bool, device: torch.device) -> Operation[Kernel]:
     reference = Implementation("torch", partial(load_kernel, name, "torch"), CONTRACTS[name].reference_breaks_graphs)
-    ours = [Implementation("triton", partial(load_kernel, name, "triton"))] * has_triton
-    return Operation(name, [*ours, reference], shapes)
+    kinds = [*_vendors(name, device), "triton"] if has_triton else []
+    faster = [Implementation(kind, partial(load_kernel, name, kind)) for kind in kinds]
+    return Operation(name, [*faster, reference], shapes)
+
+
+def _vendors(name: str, device: torch.device) -> list[str]:
+    """The vendor's library, if it is installed and suits the device. Its absence is no fallback."""
+    vendor = CONTRACTS[name].vendor
+    with suppress(ImportError):  # of Triton, which Baton's own kernel goes on to report
+        if vendor is not None and kernel_module(name, vendor).suits(device):
+            return [vendor]
+    return []
 
 
 def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype) -> KernelCall[Kernel]:
