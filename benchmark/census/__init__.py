@@ -1,0 +1,1 @@
+"""The census of what Baton would launch on an H100, which needs no GPU."""

@@ -1,0 +1,171 @@
+"""The doubles for an H100, NCCL and DeepEP. They give shapes, and no values."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from baton.device import platforms
+from baton.device.platforms import CudaPlatform, GpuMemory, platform_of
+from baton.executor import piecewise_graphs
+from baton.models.loader import weights
+from baton.parallel.groups import GroupCoordinator, Mesh
+from baton.parallel.moe import stats
+from baton.parallel.moe.base import FP8_BLOCK
+from baton.parallel.topology import ParallelRank, Topology
+from baton.selection.selector import Implementation, Operation, Selector
+from baton_kernel import limits
+from benchmark.census.recorder import Recorder
+
+T = TypeVar("T")
+
+META = torch.device("meta")
+H100 = limits.nvidia_limits(90, 132, 227 * 1024)
+_MEMORY_BYTES = 80 << 30
+_RANKS_OF_A_TOKEN = 4  # DeepSeek's router takes a token's experts from four of the eight groups
+
+
+class _AbsentH100(CudaPlatform):
+    """An H100 whose tensors are on the meta device. Its weights take no memory, so every shape fits."""
+
+    description = "an absent H100"
+    uuid = "absent"
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def record_event(self) -> Callable[[], None]:
+        return lambda: None
+
+    def synchronize(self) -> None:
+        pass
+
+    def release_cached_memory(self) -> None:
+        pass
+
+    def memory(self) -> GpuMemory:
+        return GpuMemory(_MEMORY_BYTES, _MEMORY_BYTES, 0)
+
+
+class TrustingSelector(Selector):
+    """Selects Baton's own kernels without a check, whatever the host has installed. It has no time to autotune."""
+
+    def __init__(self) -> None:
+        super().__init__(platform_of(META), GroupCoordinator(), tuning_seconds=0)
+
+    def first(self, operation: Operation[T]) -> Implementation[T]:
+        return next((each for each in operation.implementations if each.name == "triton"), super().first(operation))
+
+    def has_passed(self, operation: Operation[T], implementation: Implementation[T]) -> bool:
+        return True
+
+    def prove(self, operations: Sequence[Operation[Any]], steps: Callable[[], None]) -> None:
+        for operation in operations:
+            self.use(operation)
+
+    def recall(self, question: str, kind: type[T]) -> None:
+        return None
+
+
+class _ProcessGroup:
+    """A process group as its first rank sees it. Any other method is a collective, whose name depends on torch's."""
+
+    def __init__(self, recorder: Recorder, size: int) -> None:
+        self._recorder, self._size = recorder, size
+
+    def rank(self) -> int:
+        return 0
+
+    def size(self) -> int:
+        return self._size
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments: self._recorder.add("collective", name, arguments)
+
+
+def first_rank(recorder: Recorder, topology: Topology) -> Mesh:
+    """The first rank's mesh. Its world is that rank alone, since only a start uses it, to agree on numbers."""
+
+    def group(size: int) -> GroupCoordinator:
+        return GroupCoordinator(_ProcessGroup(recorder, size) if size > 1 else None)  # type: ignore[arg-type]
+
+    sizes = {"stage": topology.tp, "attention": topology.attention_ranks, "dp": topology.dp}
+    return Mesh(ParallelRank(topology), **{name: group(size) for name, size in sizes.items()})
+
+
+class _DeepEpBuffer:
+    """DeepEP's buffer. Each call counts as one launch, and every rank sends as many tokens as this one."""
+
+    num_sms = 0
+
+    def __init__(self, recorder: Recorder, group: _ProcessGroup, **options: Any) -> None:
+        self._add = partial(recorder.add, "collective")
+        self.group_size = group.size()
+
+    @staticmethod
+    def get_dispatch_config(ranks: int) -> Any:
+        return SimpleNamespace(get_nvl_buffer_size_hint=lambda *_: 0, get_rdma_buffer_size_hint=lambda *_: 0)
+
+    get_combine_config = get_dispatch_config
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(*sizes: int) -> int:
+        return 0
+
+    def get_dispatch_layout(self, ids: Tensor, experts: int) -> tuple[None, ...]:
+        self._add("deepep_layout", ids)
+        return (None,) * 5
+
+    def dispatch(self, x: Any, *, topk_idx: Tensor, topk_weights: Tensor, **layout: Any) -> tuple[Any, ...]:
+        def arriving(sent: Tensor) -> Tensor:
+            return sent.new_empty((_RANKS_OF_A_TOKEN * len(sent), sent.shape[1]))
+
+        arrived = tuple(map(arriving, x)) if isinstance(x, tuple) else arriving(x)
+        self._add("deepep_dispatch", (arrived, x))
+        return arrived, arriving(topk_idx), arriving(topk_weights), None, len(topk_idx), None
+
+    def combine(self, x: Tensor, tokens: int) -> tuple[Tensor, None, None]:
+        self._add("deepep_combine", (out := x.new_empty((tokens, x.shape[1])), x))
+        return out, None, None
+
+    def low_latency_dispatch(self, x: Tensor, ids: Tensor, cap: int, experts: int, use_fp8: bool) -> tuple[Any, ...]:
+        held, room, hidden = experts // self.group_size, cap * self.group_size, x.shape[1]
+        values = x.new_empty((held, room, hidden), dtype=H100.fp8_dtype if use_fp8 else x.dtype)
+        scales = x.new_empty((held, hidden // FP8_BLOCK[1], room), dtype=torch.float32).mT  # as DeepEP lays them out
+        arrived = (values, scales) if use_fp8 else values
+        self._add("deepep_low_latency_dispatch", (arrived, x))
+        return arrived, x.new_empty(held, dtype=torch.int32), None, None, None
+
+    def low_latency_combine(self, x: Tensor, *routing: Any, out: Tensor) -> None:
+        self._add("deepep_low_latency_combine", (out, x))
+
+    def clean_low_latency_buffer(self, *sizes: int) -> None:
+        self._add("deepep_clean")
+
+
+@contextmanager
+def doubles(recorder: Recorder) -> Iterator[None]:
+    """Makes the meta device an H100, on a host that has CUDA and DeepEP."""
+
+    class Buffer(_DeepEpBuffer):
+        def __init__(self, group: _ProcessGroup, **options: Any) -> None:
+            super().__init__(recorder, group)
+
+    # Both functions keep their first answer for a device.
+    with patch.object(platforms, "Platform", _AbsentH100), patch.object(limits, "nvidia_limits", lambda *_: H100):
+        assert platform_of(META).is_gpu and limits.limits_of(META) == H100, "the meta device has been used already"
+    sys.modules["deep_ep"] = SimpleNamespace(Buffer=Buffer, topk_idx_t=torch.int64)  # type: ignore[assignment]
+    with (
+        patch.object(torch.version, "cuda", "13.0"),
+        patch.object(piecewise_graphs, "break_graph", recorder.break_graph),
+        patch.object(weights, "fill_dummy", lambda *_: None),
+        patch.multiple(stats, FIRST_TIMED_STEPS=0, TIMED_STEP_PERIOD=math.nan),  # like most steps, none is timed
+    ):
+        yield

@@ -1,0 +1,88 @@
+"""The standard shapes and steps of the census."""
+
+from dataclasses import dataclass, field
+
+from benchmark.common import models
+from benchmark.common.output import Json
+
+# The keys that are left out have these models' values as their defaults.
+_QWEN3_NEXT_80B = {
+    "model_type": "qwen3_next",
+    "vocab_size": 151_936,
+    "max_position_embeddings": 262_144,
+    "rope_theta": 1e7,
+}
+_DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    },
+    "vocab_size": 129_280,
+    "max_position_embeddings": 163_840,
+    "rope_theta": 1e4,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "hidden_size": 7168,
+    "intermediate_size": 18_432,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+}
+# Each rank gets an eighth of both limits.
+_DP8 = {
+    "tp_size": 8,
+    "dp_size": 8,
+    "enable_dp_attention": True,
+    "max_running_requests": 8 * 256,
+    "chunked_prefill_size": 8 * 8192,
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A model, and the flags of the worker that serves it."""
+
+    keys: Json  # of config.json
+    flags: Json = field(default_factory=dict)
+
+    @property
+    def has_deepep(self) -> bool:
+        return self.flags.get("moe_a2a_backend") == "deepep"
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step in which each of some requests adds tokens to those that it has cached. All DP ranks run the same."""
+
+    requests: int
+    cached_tokens: int
+    new_tokens: int
+
+
+SHAPES = {
+    "llama-3.1-8b": Shape(models.SHAPES["llama-3.1-8b"]),
+    "llama-3.1-8b-fp8": Shape(models.SHAPES["llama-3.1-8b"], {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
+    "qwen3-0.6b": Shape(models.SHAPES["qwen3-0.6b"]),
+    "qwen3-next-tp4": Shape(_QWEN3_NEXT_80B, {"tp_size": 4}),
+    "deepseek-tp8": Shape(_DEEPSEEK_V3, {"tp_size": 8}),
+    "deepseek-dp8": Shape(_DEEPSEEK_V3, _DP8),
+    "deepseek-deepep": Shape(_DEEPSEEK_V3, _DP8 | {"moe_a2a_backend": "deepep"}),
+}
+STEPS = {
+    **{f"decode-{batch}": Step(batch, 1024, 1) for batch in (1, 32, 256)},
+    # No graph has the size 1,500, so that prompt is padded.
+    **{f"prompt-{tokens}": Step(1, 0, tokens) for tokens in (512, 1024, 1500, 8192)},
+    "long-stream": Step(1, 32_768, 1),
+}
