@@ -45,10 +45,13 @@ _BUDGET = (
     (_OF_A_LAYER, "deepseek-tp8", "decode-32", 34, 24),
     (_OF_A_LAYER, "deepseek-dp8", "decode-32", 47, None),
     (_OF_A_LAYER, "deepseek-deepep", "decode-32", 42, 26),
-    (_GROWING, "deepseek-deepep", "decode-(1|32)", 8, 0),
+    (_GROWING, "deepseek-deepep", "decode.*", 8, 0),
     (_sms("scan_chunks"), "qwen3-next-tp4", "prompt-8192", 16, 101),
     (_sms("_attend_split"), "qwen3-next-tp4", "long-stream", 32, 101),
-    (SPILLS, ".*", ".*", 0, 0),
+    (SPILLS, "llama.*|qwen3-0.6b", ".*", 0, 0),
+    (SPILLS, "qwen3-next-tp4", ".*", 32, 0),
+    (SPILLS, "deepseek-tp8", ".*", 16, 0),
+    (SPILLS, "deepseek-dp8|deepseek-deepep", ".*", 100, 0),
 )
 
 

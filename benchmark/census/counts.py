@@ -18,7 +18,7 @@ from benchmark.census.traffic import Traffic, size_bytes
 from benchmark.common.output import Json
 
 # The tokens of a rank for which DeepEP's buffer has room: the default for these flags, and another to compare with.
-_CAP, _SMALLER_CAP = 256, 128
+_CAP, _LARGER_CAP = 256, 384
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class Census:
         """Returns a record for each step."""
         rank = self._rank(shape, _CAP)
         traffic, records = Traffic(rank), []
-        smaller = self._rank(shape, _SMALLER_CAP) if SHAPES[shape].has_deepep else None
+        larger = self._rank(shape, _LARGER_CAP) if SHAPES[shape].has_deepep else None
         for name in self.steps:
             launches, host_s = rank.run(step := STEPS[name])
             record = {"shape": shape, "step": name, **_launches(launches, rank.layer_kinds), "host_s": host_s}
             record["moved_bytes"] = traffic.moved_bytes(step, launches)
             record["floor_bytes"] = traffic.floor_bytes(step, launches)
             record["kernels"] = _kernels(launches)
-            if smaller is not None and step.requests * step.new_tokens <= _SMALLER_CAP:
-                record["grows_with_buffer"] = list(map(_line, _of_worst_layer(growing(launches, smaller.run(step)[0]))))
+            if larger is not None and step.requests * step.new_tokens <= _CAP:
+                record["grows_with_buffer"] = list(map(_line, _of_worst_layer(growing(launches, larger.run(step)[0]))))
             if self.traces:
                 record["trace"] = list(map(_line, launches))
             records.append(record)

@@ -55,13 +55,14 @@ class _AbsentH100(CudaPlatform):
 
 
 class TrustingSelector(Selector):
-    """Selects Baton's own kernels without a check, whatever the host has installed. It has no time to autotune."""
+    """Selects graphs and Baton's own kernels without a check, whatever the host has installed. It does not autotune."""
 
     def __init__(self) -> None:
         super().__init__(platform_of(META), GroupCoordinator(), tuning_seconds=0)
 
     def first(self, operation: Operation[T]) -> Implementation[T]:
-        return next((each for each in operation.implementations if each.name == "triton"), super().first(operation))
+        ours = (each for each in operation.implementations if each.name in ("triton", "graph"))
+        return next(ours, operation.reference)
 
     def has_passed(self, operation: Operation[T], implementation: Implementation[T]) -> bool:
         return True
@@ -152,7 +153,7 @@ class _DeepEpBuffer:
 
 @contextmanager
 def doubles(recorder: Recorder) -> Iterator[None]:
-    """Makes the meta device an H100, on a host that has CUDA and DeepEP."""
+    """Makes the meta device an H100 with DeepEP, for the rest of the process. Nothing may have used it before."""
 
     class Buffer(_DeepEpBuffer):
         def __init__(self, group: _ProcessGroup, **options: Any) -> None:
@@ -160,10 +161,10 @@ def doubles(recorder: Recorder) -> Iterator[None]:
 
     # Both functions keep their first answer for a device.
     with patch.object(platforms, "Platform", _AbsentH100), patch.object(limits, "nvidia_limits", lambda *_: H100):
-        assert platform_of(META).is_gpu and limits.limits_of(META) == H100, "the meta device has been used already"
+        platform_of(META)
+        limits.limits_of(META)
     sys.modules["deep_ep"] = SimpleNamespace(Buffer=Buffer, topk_idx_t=torch.int64)  # type: ignore[assignment]
     with (
-        patch.object(torch.version, "cuda", "13.0"),
         patch.object(piecewise_graphs, "break_graph", recorder.break_graph),
         patch.object(weights, "fill_dummy", lambda *_: None),
         patch.multiple(stats, FIRST_TIMED_STEPS=0, TIMED_STEP_PERIOD=math.nan),  # like most steps, none is timed

@@ -12,9 +12,9 @@ from benchmark.census.traffic import size_bytes
 _RANGES = {"range", "tl.range", "tl.static_range", "tl.arange"}
 
 
-def growing(launches: Sequence[Launch], with_smaller_buffer: Sequence[Launch]) -> list[Launch]:
-    """The launches that have no equal under the smaller buffer. DeepEP's own are left out."""
-    equals, found = Counter(map(_work, with_smaller_buffer)), []
+def growing(launches: Sequence[Launch], with_larger_buffer: Sequence[Launch]) -> list[Launch]:
+    """The launches that have no equal under the larger buffer. DeepEP's own are left out."""
+    equals, found = Counter(map(_work, with_larger_buffer)), []
     for launch in launches:
         equals[work := _work(launch)] -= 1
         if equals[work] < 0 and launch.kind != "collective":

@@ -130,7 +130,7 @@ class RecordingGpu(AbsentGpu):
             compiled = super().launch(function, *args, grid=grid, warmup=warmup, **options)
             arguments = dict(zip(function.arg_names, args, strict=False)) | options
             if all(grid := tuple(grid(arguments) if callable(grid) else grid)):  # Triton skips an empty grid
-                name = f"{function.fn.__module__.split('.')[1]}.{function.__name__}"
+                module = function.fn.__module__.removeprefix("baton_kernel.").partition(".")[0]
                 details = {"grid": grid, "function": function, "arguments": arguments, "compiled": compiled}
-                self._recorder.add("triton", name, arguments, **details)
+                self._recorder.add("triton", f"{module}.{function.__name__}", arguments, **details)
         return compiled

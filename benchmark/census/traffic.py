@@ -32,8 +32,12 @@ class Traffic:
 
     def floor_bytes(self, step: Step, launches: Sequence[Launch]) -> int:
         """The weights that the step uses, and its requests' cache."""
-        used = {each.untyped_storage() for launch in launches for each in _operands(launch)}
-        weight_bytes = sum(self._weight_bytes[storage] * self._used_share(step, storage) for storage in used)
+        operands = (each for launch in launches for each in _operands(launch))
+        used = Counter[UntypedStorage]()
+        for storage, _, view_bytes in {(x.untyped_storage(), x.storage_offset(), size_bytes(x)) for x in operands}:
+            used[storage] += view_bytes
+        weights = used & self._weight_bytes  # the lesser of the two, since views may overlap
+        weight_bytes = sum(weights[storage] * self._used_share(step, storage) for storage in weights)
         return round(weight_bytes) + self._cache_bytes(step)
 
     def moved_bytes(self, step: Step, launches: Sequence[Launch]) -> int:

@@ -95,7 +95,8 @@ def read_cubin(kernel: Any, tool: str, *flags: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        return subprocess.check_output([getattr(triton.knobs.nvidia, tool).path, *flags, file.name], text=True)
+        command = [getattr(triton.knobs.nvidia, tool).path, *flags, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def resources(kernel: Any) -> dict[str, int]:
