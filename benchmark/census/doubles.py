@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.device import platforms
 from baton.device.platforms import CudaPlatform, GpuMemory, platform_of
 from baton.executor import piecewise_graphs
-from baton.models.loader import weights
+from baton.models.parameters import WeightSlot
 from baton.parallel.groups import GroupCoordinator, Mesh
 from baton.parallel.moe import stats
 from baton.parallel.moe.base import FP8_BLOCK
@@ -28,15 +28,15 @@ T = TypeVar("T")
 
 META = torch.device("meta")
 H100 = limits.nvidia_limits(90, 132, 227 * 1024)
-_MEMORY_BYTES = 80 << 30
 _RANKS_OF_A_TOKEN = 4  # DeepSeek's router takes a token's experts from four of the eight groups
 
 
 class _AbsentH100(CudaPlatform):
-    """An H100 whose tensors are on the meta device. Its weights take no memory, so every shape fits."""
+    """An H100 whose tensors are on the meta device. Only weights take up its memory."""
 
     description = "an absent H100"
     uuid = "absent"
+    loaded = GpuMemory(0, 0, 0)
 
     def pin(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -51,7 +51,13 @@ class _AbsentH100(CudaPlatform):
         pass
 
     def memory(self) -> GpuMemory:
-        return GpuMemory(_MEMORY_BYTES, _MEMORY_BYTES, 0)
+        return self.loaded
+
+
+def load_weights(memory_bytes: int, slots: Mapping[str, WeightSlot], *_: Any) -> None:
+    """Stands in for filling a model's weights. The memory that they leave decides which steps get graphs."""
+    taken = sum(tensor.nbytes for slot in slots.values() for part in slot.parts for tensor in part.tensors)
+    _AbsentH100.loaded = GpuMemory(memory_bytes - taken, memory_bytes, taken)
 
 
 class TrustingSelector(Selector):
@@ -166,7 +172,6 @@ def doubles(recorder: Recorder) -> Iterator[None]:
     sys.modules["deep_ep"] = SimpleNamespace(Buffer=Buffer, topk_idx_t=torch.int64)  # type: ignore[assignment]
     with (
         patch.object(piecewise_graphs, "break_graph", recorder.break_graph),
-        patch.object(weights, "fill_dummy", lambda *_: None),
         patch.multiple(stats, FIRST_TIMED_STEPS=0, TIMED_STEP_PERIOD=math.nan),  # like most steps, none is timed
     ):
         yield

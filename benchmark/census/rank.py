@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,8 +20,9 @@ from baton.core.tokens import packed
 from baton.executor.build import ExecutorBuilder
 from baton.models.config import read_config
 from baton.models.decoder.model import Layer
+from baton.models.loader import weights
 from baton.models.loader.hashing import Hasher, Sharing
-from benchmark.census.doubles import TrustingSelector, first_rank
+from benchmark.census.doubles import TrustingSelector, first_rank, load_weights
 from benchmark.census.recorder import Launch, Recorder
 from benchmark.census.shapes import Shape, Step
 
@@ -39,7 +41,8 @@ class MetaRank:
             (folder := Path(name)).joinpath("config.json").write_text(json.dumps(keys))
             args = ServerArgs(model_path=name, load_format="dummy", attention_backend="triton", **shape.flags)
             mesh, hasher = first_rank(recorder, args.topology), Hasher(Sharing())
-            with self._recording() as self.start:
+            fill = partial(load_weights, shape.memory_gib << 30)
+            with self._recording() as self.start, patch.object(weights, "fill_dummy", fill):
                 builder = ExecutorBuilder(args, read_config(folder), folder, mesh, TrustingSelector(), hasher)
                 self.executor = builder.build(recorder.capture, None)
                 builder.context.dispatcher.end_startup()

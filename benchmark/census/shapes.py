@@ -40,6 +40,7 @@ _DEEPSEEK_V3 = {
     "n_group": 8,
     "topk_group": 4,
 }
+_H200_GIB = 139  # DeepSeek needs the same chip with more memory
 # Each rank gets an eighth of both limits.
 _DP8 = {
     "tp_size": 8,
@@ -56,6 +57,7 @@ class Shape:
 
     keys: Json  # of config.json
     flags: Json = field(default_factory=dict)
+    memory_gib: int = 79  # what an H100 gives a process
 
     @property
     def has_deepep(self) -> bool:
@@ -76,9 +78,9 @@ SHAPES = {
     "llama-3.1-8b-fp8": Shape(models.SHAPES["llama-3.1-8b"], {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
     "qwen3-0.6b": Shape(models.SHAPES["qwen3-0.6b"]),
     "qwen3-next-tp4": Shape(_QWEN3_NEXT_80B, {"tp_size": 4}),
-    "deepseek-tp8": Shape(_DEEPSEEK_V3, {"tp_size": 8}),
-    "deepseek-dp8": Shape(_DEEPSEEK_V3, _DP8),
-    "deepseek-deepep": Shape(_DEEPSEEK_V3, _DP8 | {"moe_a2a_backend": "deepep"}),
+    "deepseek-tp8": Shape(_DEEPSEEK_V3, {"tp_size": 8}, _H200_GIB),
+    "deepseek-dp8": Shape(_DEEPSEEK_V3, _DP8, _H200_GIB),
+    "deepseek-deepep": Shape(_DEEPSEEK_V3, _DP8 | {"moe_a2a_backend": "deepep"}, _H200_GIB),
 }
 STEPS = {
     **{f"decode-{batch}": Step(batch, 1024, 1) for batch in (1, 32, 256)},

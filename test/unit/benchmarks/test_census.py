@@ -20,9 +20,9 @@ from unit.kernels.compiling import environment
 require("triton")
 
 
-def run_census(folder, *flags, fault=None):
+def run_census(folder, *flags, fault=None, cut=("--layers", "4")):
     program = [Path(__file__).with_name("planted_census.py"), fault] if fault else ["-m", "benchmark.census"]
-    command = [sys.executable, *program, "--layers", "4", "--json", folder / "census.json", *flags]
+    command = [sys.executable, *program, *cut, "--json", folder / "census.json", *flags]
     paths = {"PYTHONPATH": f"{environment()['PYTHONPATH']}:{ROOT}"}
     status = subprocess.run(command, cwd=ROOT, env=environment() | paths).returncode
     results = json.loads((folder / "census.json").read_text())
@@ -53,6 +53,13 @@ def test_launches_and_grids_are_within_the_budget(census):
 @pytest.mark.timeout(1200)
 def test_spills_are_within_the_budget(tmp_path):
     assert [row for row in run_census(tmp_path)["budget"] if not row["in_budget"]] == []
+
+
+@pytest.mark.stage("integration")
+def test_a_whole_model_leaves_memory_for_the_graph_of_the_longest_prompt(tmp_path):
+    flags = "--no-compile", "--steps=prompt-8192", "--shapes", "llama-3.1-8b", "deepseek-tp8"
+    budget = run_census(tmp_path, *flags, cut=())["budget"]
+    assert [row["in_budget"] for row in budget if row["value"] is not None] == [True, True]
 
 
 @pytest.mark.stage("integration")
