@@ -13,7 +13,7 @@ from benchmark.common.prompts import random_prompt
 from benchmark.offline.driver import Setup, generate
 from benchmark.offline.floors import ModelSizes, WorkCounts, batch_work, decode_work, floor_s, prefill_work
 
-_PREFILL_TOKENS = (128, 8192)
+_PREFILL_TOKENS = (128, 512, 1024, 8192)
 _DECODE_BATCHES = (1, 32, 128)
 _DECODE_PROMPT_TOKENS, _DECODE_LEAD_STEPS, _DECODE_STEPS = 1024, 8, 256
 _MIXED_REQUESTS, _MIXED_TOKENS, _MIXED_TEMPERATURE = 256, (100, 1024), 0.6

@@ -33,8 +33,8 @@ class _Figures:
         return record
 
     def peer(self, shape: str, name: str) -> float:
-        if not (value := self.results["peers"].get(shape, {}).get(name)):
-            raise _Unmeasured(f"no --peer {shape}")
+        if not (value := (figures := self.results["peers"].get(shape, {})).get(name)):
+            raise _Unmeasured(f"no {name} from the peer" if figures else f"no --peer {shape}")
         return float(value)
 
 
@@ -117,6 +117,8 @@ _TARGETS = (
     *_standard("Decode at batch 128", "decode_bs128_ms", {LARGE: 1.1, SMALL: 1.1}),
     *_standard("256 mixed requests", "offline_tok_s", {LARGE: 1.1, SMALL: 1.2}),
     *_standard("Prefill of 8,192", "prefill_8192_ms", {LARGE: 1.15}),
+    *_standard("Prefill of 1,024", "prefill_1024_ms", {LARGE: 1.5}),
+    *_standard("Prefill of 512", "prefill_512_ms", {LARGE: 1.5}),
     *_standard("Prefill of 128", "prefill_128_ms", {LARGE: 1.5}),
     _Target("FP8 weights and cache: speed over our bf16's", ">=", 1.4, _fp8),
     _Target("DeepSeek's MLA: speed over FlashInfer's", ">=", 1, _mla),

@@ -41,7 +41,8 @@ def test_the_tiny_offline_run_reports_every_part(tmp_path):
 
     rows = {row["workload"]: row for row in results["standard"]["rows"]}
     decodes = [f"decode_bs{batch}_ms" for batch in (1, 32, 128)]
-    assert list(rows) == ["start_s", "prefill_128_ms", "prefill_8192_ms", *decodes, "offline_tok_s"]
+    prefills = [f"prefill_{tokens}_ms" for tokens in (128, 512, 1024, 8192)]
+    assert list(rows) == ["start_s", *prefills, *decodes, "offline_tok_s"]
     assert rows["prefill_128_ms"]["speed_over_peer"] == pytest.approx(10 / rows["prefill_128_ms"]["baton"])
     assert rows["offline_tok_s"]["speed_over_peer"] == pytest.approx(rows["offline_tok_s"]["baton"] / 100)
     assert results["standard"]["settings"]["page_size"] == 8

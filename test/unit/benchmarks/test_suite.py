@@ -19,7 +19,7 @@ from support.servers import is_alive
 
 def results_of_a_gpu(peers):
     standard = [{"workload": f"decode_bs{batch}_ms", "baton": 4} for batch in (1, 32, 128)]
-    standard += [{"workload": f"prefill_{tokens}_ms", "baton": 10} for tokens in (128, 8192)]
+    standard += [{"workload": f"prefill_{tokens}_ms", "baton": 10} for tokens in (128, 512, 1024, 8192)]
     standard += [{"workload": "offline_tok_s", "baton": 1150}]
     transfer = {"backend": "cuda_ipc", "scattered_gb_per_s": 900, "device_copy_gb_per_s": 1500}
     fa3, triton = ({"attention_backend": name} for name in ("fa3", "triton"))
@@ -42,17 +42,23 @@ def results_of_a_gpu(peers):
 
 def test_every_target_is_judged_in_its_own_direction():
     peer = {"decode_bs1_ms": 6, "decode_bs32_ms": 4, "decode_bs128_ms": 5, "offline_tok_s": 1000, "start_s": 25}
-    rows = judge(results_of_a_gpu(peer | {"prefill_128_ms": 12, "prefill_8192_ms": 12}))
+    peer |= {"prefill_128_ms": 12, "prefill_512_ms": 15, "prefill_1024_ms": 14, "prefill_8192_ms": 12}
+    rows = judge(results_of_a_gpu(peer))
     met, missed = "met", "missed"
     standard = [(1.5, met), (1.5, missed), (1, missed), (1, missed), (1.25, met), (1.25, met)]
-    standard += [(1.15, met), (1.15, missed), (1.2, met), (1.2, missed)]
+    standard += [(1.15, met), (1.15, missed), (1.2, met), (1.4, missed), (1.5, met), (1.2, missed)]
     others = [(1.4, met), (0.9, missed), (1.35, met), (0.5, missed), (0.2, missed), (0.6, missed), (0.1, missed)]
     others += [(200, met)]
     assert [(row["measured"], row["verdict"]) for row in rows] == [*standard, *others, (0.4, met), (61, missed)]
     assert [row["attention"] for row in rows if row["attention"]] == [
-        *["fa3"] * 10,
+        *["fa3"] * 12,
         *["triton over fa3", "fa3", "fa3", "triton"],
     ]
+
+
+def test_a_figure_that_the_peer_lacks_is_named():
+    (row,) = [row for row in judge(results_of_a_gpu({"start_s": 25})) if "Prefill of 512" in row["work"]]
+    assert (row["verdict"], row["why"]) == ("unmeasured", "no prefill_512_ms from the peer")
 
 
 def test_a_warm_start_on_another_back_end_is_not_judged():
