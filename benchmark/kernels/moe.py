@@ -7,7 +7,6 @@ It needs a GPU. With --tiny it runs the references on a CPU, which only shows th
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -17,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from baton_kernel.cublas_fp8_linear.reference import suits_cublas
 from baton_kernel.fp8 import Fp8, quantize
 from baton_kernel.routing import Routing
 from benchmark.common.arguments import new_parser, parse_for_gpu
@@ -25,7 +23,6 @@ from benchmark.common.output import MIB, Json, print_table, write_json
 from benchmark.kernels.timing import copy_bandwidth, device_time_s
 
 BLOCK = (128, 128)
-CUBLAS_MIN_TOKENS = 64
 TARGET_SHARE_OF_FLOOR = 0.75
 TARGET_SPEEDUP = 1.3
 
@@ -100,7 +97,9 @@ def measure_experts(setup: MoeSetup, layer: MoeShape, tokens: int, fp8: bool, ba
     read_bytes = weight_bytes(touched * 3 * layer.hidden * layer.inner, fp8)
     shapes = (layer.experts, 2 * layer.inner, layer.hidden), (layer.experts, layer.hidden, layer.inner)
     time_s = setup.uncached_time_s(
-        lambda matrices: run(*matrices), lambda: [setup.matrix(*shape, fp8=fp8) for shape in shapes], read_bytes
+        lambda matrices: run(*matrices, ids.numel() / layer.experts),
+        lambda: [setup.matrix(*shape, fp8=fp8) for shape in shapes],
+        read_bytes,
     )
     return {
         "weights": "fp8" if fp8 else "bf16",
@@ -120,10 +119,12 @@ def measure_linear(setup: MoeSetup, shape: tuple[int, int], tokens: int, bandwid
         return setup.uncached_time_s(lambda weight: gemm(x, weight, None), make, weight_bytes(elements, fp8))
 
     bf16_s, own_s, cublas_s = time_s(linear, fp8=False), time_s(setup.kernel("fp8_linear"), fp8=True), None
-    if tokens >= CUBLAS_MIN_TOKENS and suits_cublas(*shape, BLOCK):
-        with suppress(RuntimeError):  # not every GPU and CUDA has block-scaled GEMMs
-            cublas_s = time_s(setup.kernel("cublas_fp8_linear"), fp8=True)
-    fp8_s = min(own_s, cublas_s or math.inf)  # a worker measures both, and takes the faster
+    if setup.device == "cuda":
+        from baton_kernel.fp8_linear import cublas
+
+        if cublas.suits(x.device) and cublas.takes(tokens, quantize(setup.randn(*shape), BLOCK)):
+            cublas_s = time_s(cublas.fp8_linear, fp8=True)
+    fp8_s = cublas_s or own_s  # as a worker chooses
     return {
         "weight": f"{shape[0]} x {shape[1]}",
         "tokens": tokens,

@@ -54,10 +54,10 @@ class Kernels:
         [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, Tensor], Tensor
     ]
     gated_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
-    route: Callable[[Tensor, Tensor | None, Routing], tuple[Tensor, Tensor]]
-    run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Tensor | Fp8, Tensor | Fp8, bool], Tensor]
-    fp8_linear: Callable[[Tensor, Fp8, Tensor | None], Tensor]
-    cublas_fp8_linear: Callable[[Tensor, Fp8, Tensor | None], Tensor]
+    route: Callable[[Tensor, Tensor | None, Routing, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
+    run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Tensor | Fp8, Tensor | Fp8, float], Tensor]
+    run_masked_experts: Callable[[Tensor | Fp8, Tensor, Tensor | Fp8, Tensor | Fp8, float], Tensor]
+    fp8_linear: Callable[[Tensor, Fp8, Tensor | None, RmsNorm | None, Tensor | None], Tensor]
     project: Callable[
         [Tensor, Tensor | None, RmsNorm | None, Tensor | Fp8, Tensor | None, Activation | None, Tile],
         tuple[Tensor, Tensor | None],

@@ -15,3 +15,4 @@ class Routing:
     groups: int
     top_groups: int
     group_best: int  # a group is ranked by the sum of this many of its best experts
+    shared: bool = False  # every token also goes to a shared expert, whose id follows the others'

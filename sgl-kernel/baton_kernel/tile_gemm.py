@@ -43,7 +43,6 @@ def gemm_tile(
     x: tl.tensor,
     x_scales: tl.tensor | None,
     x_scale_step: tl.tensor,
-    present: tl.tensor,
     w: tl.tensor,
     w_stride: tl.tensor,
     w_scales: tl.tensor | None,
@@ -62,10 +61,10 @@ def gemm_tile(
 ) -> tl.tensor:
     """Returns fp32 [tokens, BLOCK_ROWS]: the part of x @ w.T that lies in steps [start, stop) of BLOCK_DEPTH.
 
-    `x` and `x_scales` point to each token's row, and are read only where it is `present`. The blocks of a
-    quantized `x` are (1, X_GROUP), and those of `w` are (W_BLOCK, BLOCK_DEPTH). A GATED `w` has 2 * OUTPUTS rows, and
-    the result's columns alternate between its halves, which leaves an output's gate and up in one thread. Columns
-    past OUTPUTS hold junk.
+    `x` and `x_scales` point to each token's row. Where a tile has tokens to spare, they repeat a row, so that no load
+    needs a mask. The blocks of a quantized `x` are (1, X_GROUP), and those of `w` are (W_BLOCK, BLOCK_DEPTH). A GATED
+    `w` has 2 * OUTPUTS rows, and the result's columns alternate between its halves, which leaves an output's gate and
+    up in one thread. Columns past OUTPUTS hold junk.
     """
     tokens: tl.constexpr = x.shape[0]
     flipped: tl.constexpr = tokens < _WGMMA_ROWS
@@ -79,15 +78,15 @@ def gemm_tile(
     for step in tl.range(start, stop, num_stages=STAGES):
         offset = step * BLOCK_DEPTH
         if DEPTH % BLOCK_DEPTH == 0:
-            xs, ws = tl.load(x_tile + offset, present[:, None], other=0.0), tl.load(w_tile + offset)
+            xs, ws = tl.load(x_tile + offset), tl.load(w_tile + offset)
         else:
             inside = column < DEPTH - offset
-            xs = tl.load(x_tile + offset, present[:, None] & inside, other=0.0)
+            xs = tl.load(x_tile + offset, inside, other=0.0)
             ws = tl.load(w_tile + offset, inside, other=0.0)
         if x_scales is None:
             ws = widen(ws).to(xs.dtype) if w_scales is not None else ws
         else:
-            token_scales = tl.load(x_scales + offset // X_GROUP * x_scale_step, present, other=0.0)[:, None]
+            token_scales = tl.load(x_scales + offset // X_GROUP * x_scale_step)[:, None]
             if w_scales is None:
                 xs = (widen(xs) * token_scales).to(ws.dtype)
             elif xs.dtype == tl.uint8 or ws.dtype == tl.uint8:

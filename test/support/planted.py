@@ -11,15 +11,17 @@ import torch
 from baton_kernel.fp8 import Fp8
 
 
-def plant(monkeypatch, **faults):
-    """Each fault takes the right kernel and gives a wrong one."""
+def plant(monkeypatch, vendors=(), **faults):
+    """Each fault takes the right kernel and gives a wrong one. Only the `vendors` suit: {"kernel.library": fault}."""
 
     def load(module):
         package, _, kind = module.rpartition(".")
         name, reference = package.rpartition(".")[2], import_module(f"{package}.reference")
         if kind == "reference":
             return reference
-        return SimpleNamespace(**{name: faults.get(name, lambda kernel: kernel)(getattr(reference, name))})
+        fault = faults.get(name) if kind == "fused" else dict(vendors).get(f"{name}.{kind}")
+        kernel = (fault or (lambda right: right))(getattr(reference, name))
+        return SimpleNamespace(**{name: kernel}, suits=lambda device: f"{name}.{kind}" in vendors)
 
     monkeypatch.setattr("baton_kernel.import_module", load)
 

@@ -78,7 +78,11 @@ class ExecutorBuilder:
         layers = [attention_shape(config, rank_info, types, window) for window in windows]
         has_triton = _runs_triton(args, platform)
         self._attention = AttentionOperations(selector, args.attention_backend, layers, self._shapes, has_triton)
-        self._kernels = KernelOperations(selector, context.kernels, dtype, self._shapes, has_triton)
+        # DeepGEMM waits for nvcc at a first start, which only DeepEP's FP8 experts repay.
+        unwanted = (
+            () if args.moe_a2a_backend == "deepep" and context.parameters.quant.takes_fp8_tokens else ("deep_gemm",)
+        )
+        self._kernels = KernelOperations(selector, context.kernels, dtype, self._shapes, has_triton, unwanted)
         self._draft: tuple[DraftPlan, Draft] | None = None
         with keeping_busy(platform):
             self._target = load_model(context, None if is_dummy else folder, hasher)

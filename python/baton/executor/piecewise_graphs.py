@@ -101,9 +101,8 @@ class PiecewiseGraphs:
         break_graph(partial(self._run_between, call), out, *inputs)
 
     def _run_between(self, call: EagerCall, out: Tensor, *inputs: Tensor) -> None:
-        if (tokens := self._tokens) < len(out):
-            out[tokens:].zero_()  # or what the pool held there would choose the padding's experts
-        if tokens:
+        """Padding keeps whatever the pool held. No other row reads it, and it is routed to no expert."""
+        if tokens := self._tokens:
             real = out[:tokens]
             if (result := call(self._step, real, *(padded[:tokens] for padded in inputs))) is not real:
                 real.copy_(result)

@@ -1,7 +1,6 @@
 """The fused linear layer: a GEMM with an optional norm as its prologue and activation as its epilogue."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from torch import Tensor
 
@@ -9,18 +8,6 @@ from baton.layers.linear import Fp8Linear, Linear, LinearLayer
 from baton_kernel import Kernels
 from baton_kernel.prologue_epilogue import Activation, RmsNorm
 from baton_kernel.tile import Tile
-
-MANY_TOKENS = 2048  # a larger batch takes the variant of this many tokens
-
-
-class Unfused(Enum):
-    """The variants of a fused linear layer that launch separate kernels for norm, GEMM and activation."""
-
-    PLAIN = auto()
-    CUBLAS_FP8 = auto()  # cuBLAS's GEMM in place of ours
-
-
-KernelVariant = Unfused | Tile  # a tile is the fused kernel's
 
 
 @dataclass(eq=False)
@@ -31,29 +18,29 @@ class FusedLinear:
     norm: RmsNorm | None
     linear: LinearLayer
     activation: Activation | None
-    # By number of tokens, where the autotuner has found one faster than `Unfused.PLAIN`.
-    variants: dict[int, KernelVariant] = field(default_factory=dict)
+    # By number of tokens, the fused kernel's tile, where the autotuner has found it faster than separate kernels.
+    tiles: dict[int, Tile] = field(default_factory=dict)
 
     @property
     def is_tunable(self) -> bool:
-        """Whether the fused kernel takes this weight format. Any other always runs as `Unfused.PLAIN`."""
+        """Whether the fused kernel takes this weight format. Any other always runs as separate kernels."""
         return isinstance(self.linear, Linear | Fp8Linear)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Returns the output and the residual stream, to which a norm adds `x`, perhaps in place."""
-        return self.run(x, residual, self.variants.get(min(x.shape[0], MANY_TOKENS), Unfused.PLAIN))
+        return self.run(x, residual, self.tiles.get(x.shape[0]))
 
-    def run(self, x: Tensor, residual: Tensor | None, variant: KernelVariant) -> tuple[Tensor, Tensor | None]:
+    def run(self, x: Tensor, residual: Tensor | None, tile: Tile | None) -> tuple[Tensor, Tensor | None]:
         linear = self.linear
-        if isinstance(variant, Tile):
-            return self.kernels.project(x, residual, self.norm, linear.weight, linear.bias, self.activation, variant)
-        if self.norm is not None:
-            x, residual = self.kernels.add_rms_norm(x, residual, *self.norm)
-        if variant is Unfused.PLAIN:
+        if tile is not None:
+            return self.kernels.project(x, residual, self.norm, linear.weight, linear.bias, self.activation, tile)
+        if self.norm is None:
             x = linear(x)
+        elif isinstance(linear, Fp8Linear):
+            x, residual = linear(x, self.norm, residual), x if residual is None else residual
         else:
-            assert isinstance(linear, Fp8Linear)
-            x = self.kernels.cublas_fp8_linear(x, linear.weight, linear.bias)
+            x, residual = self.kernels.add_rms_norm(x, residual, *self.norm)
+            x = linear(x)
         if self.activation is not None:
             x = self.kernels.silu_and_mul(x) if self.activation == "silu" else self.kernels.gelu_and_mul(x)
         return x, residual

@@ -9,6 +9,7 @@ from torch import Tensor
 from baton.device.platforms import platform_of
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
+from baton_kernel.prologue_epilogue import RmsNorm
 
 # oneDNN chooses its packed layout for a typical number of rows; the layout serves any number.
 _TYPICAL_ROWS = 16
@@ -56,8 +57,9 @@ class Fp8Linear:
         self.bias = bias
         self._kernels = kernels
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.fp8_linear(x, self.weight, self.bias)
+    def __call__(self, x: Tensor, norm: RmsNorm | None = None, residual: Tensor | None = None) -> Tensor:
+        """It takes the norm before it too, since the norm's kernel can quantize what it writes."""
+        return self._kernels.fp8_linear(x, self.weight, self.bias, norm, residual)
 
 
 def fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:

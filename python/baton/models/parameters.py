@@ -91,6 +91,11 @@ class Parameters:
         self.slots[name] = WeightSlot(shape, list(parts), offset=offset)
         return tensor
 
+    def matrix(self, inputs: int, outputs: Sequence[WeightShard]) -> Tensor:
+        """A plain matrix that holds these rows of several stored ones."""
+        matrix: Tensor = self._stack(UNQUANTIZED, inputs, [outputs], None, quantizes=False)[0]
+        return matrix
+
     def linear(
         self,
         inputs: int,
@@ -138,12 +143,22 @@ class Parameters:
     def _matrices(
         self, inputs: int, matrices: Sequence[Sequence[WeightShard]], columns: range | None, quantizable: bool
     ) -> Weight:
-        starts = [0, *accumulate(len(rows.taken) for rows in matrices[0])]
-        shape = len(matrices), starts[-1], inputs if columns is None else len(columns)
-        cuts = *starts[:-1], *(rows.taken.start for rows in matrices[0])
         quantizes = quantizable and self.quant.quantizes
         is_quantized = quantizes or all(self.is_stored_quantized(rows.name) for matrix in matrices for rows in matrix)
         method = self.quant if is_quantized and self.quant.kernels is not None else UNQUANTIZED
+        return self._stack(method, inputs, matrices, columns, quantizes)
+
+    def _stack(
+        self,
+        method: QuantMethod,
+        inputs: int,
+        matrices: Sequence[Sequence[WeightShard]],
+        columns: range | None,
+        quantizes: bool,
+    ) -> Weight:
+        starts = [0, *accumulate(len(rows.taken) for rows in matrices[0])]
+        shape = len(matrices), starts[-1], inputs if columns is None else len(columns)
+        cuts = *starts[:-1], *(rows.taken.start for rows in matrices[0])
         first_column = 0 if columns is None else columns.start
         stack = method.create_weight(
             WeightSpec(matrices[0][0].name, shape, cuts, first_column, self.dtype, self.device)

@@ -1,7 +1,7 @@
 """Autotuning of each GEMM's kernel variant, and of programmatic dependent launch (PDL).
 
-A variant is the fused kernel with one of its tiles, cuBLAS's FP8 GEMM, or separate kernels for the prologue, the GEMM
-and the epilogue. This module imports Triton, which a host without a GPU may lack.
+A variant is the fused kernel with one of its tiles, or else None: separate kernels for the prologue, the GEMM and the
+epilogue. This module imports Triton, which a host without a GPU may lack.
 """
 
 from collections import defaultdict
@@ -14,22 +14,22 @@ import torch
 from torch import Tensor
 
 from baton.device.platforms import Launch, Platform, gpu_of
-from baton.layers.fused_linear import MANY_TOKENS, FusedLinear, KernelVariant, Unfused
+from baton.layers.fused_linear import FusedLinear
 from baton.layers.linear import Linear
 from baton.selection.compare import ONE_ROUNDING, KernelCall, Work, tolerance_for
 from baton.selection.kernels import size_bytes
 from baton.selection.selector import Benchmark, Implementation, Operation, Selector
 from baton_kernel import load_kernel, load_kernels
-from baton_kernel.cublas_fp8_linear.reference import suits_cublas
 from baton_kernel.fp8 import Fp8
-from baton_kernel.fp8_linear.fused import MAX_UNQUANTIZED_TOKENS
 from baton_kernel.pdl import pdl_options, set_pdl
 from baton_kernel.project.tiles import tiles_for
 from baton_kernel.prologue_epilogue import Activation, RmsNorm
 from baton_kernel.tile import Tile
 
+KernelVariant = Tile | None
+
 # A choice is timed at one of these numbers of tokens, and holds down to the one before.
-_TIMED_TOKENS = 1, 4, 8, 16, 32, 256, MANY_TOKENS
+_TIMED_TOKENS = 1, 4, 8, 16, 32
 _TIMED_BYTES = 256 << 20
 _MAX_TIMED_LAYERS = 16
 _PROBE_WIDTH = 2048
@@ -62,7 +62,7 @@ class _GemmShape:
 
 
 def tune_gemms(selector: Selector, fused_linears: Sequence[FusedLinear], dtype: torch.dtype) -> None:
-    """Autotunes a loaded model's GEMMs, and sets the `variants` of each."""
+    """Autotunes a loaded model's GEMMs, and sets the `tiles` of each."""
     alike = defaultdict(list)
     for fused in fused_linears:
         alike[_GemmShape.of(fused)].append(fused)
@@ -74,13 +74,13 @@ def tune_gemms(selector: Selector, fused_linears: Sequence[FusedLinear], dtype: 
     benchmarks = {key: each for key, each in benchmarks.items() if len(each.operation.implementations) > 1}
     selector.autotune(list(benchmarks.values()))
     for shape, group in alike.items():
-        variants: dict[int, KernelVariant] = {}
+        tiles: dict[int, Tile] = {}
         for fewer, tokens in pairwise((0, *_TIMED_TOKENS)):
             benchmark = benchmarks.get((shape, tokens))
-            if benchmark and (variant := selector.choose(benchmark.operation)) is not Unfused.PLAIN:
-                variants |= dict.fromkeys(range(fewer + 1, tokens + 1), variant)
+            if benchmark and (tile := selector.choose(benchmark.operation)) is not None:
+                tiles |= dict.fromkeys(range(fewer + 1, tokens + 1), tile)
         for fused in group:
-            fused.variants = variants
+            fused.tiles = tiles
 
 
 def _benchmark(
@@ -113,33 +113,20 @@ def _benchmark(
 
         return run_layers
 
-    variants = _variants(platform, shape, tokens)
+    fp8_depth = None if shape.fp8_block is None else shape.fp8_block[1]
+    variants = [*tiles_for(tokens, shape.rows, shape.depth, fp8_depth, platform.limits), None]
     implementations = [Implementation(_name(variant), partial(_load, first, variant)) for variant in variants]
     return Benchmark(Operation(f"{shape}_at_{tokens}", implementations, f"{dtype} {pdl_options()}"), call, launch)
 
 
-def _variants(platform: Platform, shape: _GemmShape, tokens: int) -> list[KernelVariant]:
-    block = shape.fp8_block
-    tiles = tiles_for(tokens, shape.rows, shape.depth, None if block is None else block[1], platform.limits)
-    takes_cublas = tokens > MAX_UNQUANTIZED_TOKENS and suits_cublas(shape.rows, shape.depth, block)
-    return [*[Unfused.CUBLAS_FP8] * (takes_cublas and _has_block_scaled_cublas(platform)), *tiles, Unfused.PLAIN]
+def _name(tile: KernelVariant) -> str:
+    return "separate" if tile is None else f"triton_{tile.rows}x{tile.depth}"
 
 
-def _has_block_scaled_cublas(platform: Platform) -> bool:
-    return platform.limits.target == "sm_90" and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
-
-
-def _name(variant: KernelVariant) -> str:
-    if isinstance(variant, Tile):
-        return f"triton_{variant.rows}x{variant.depth}"
-    return "cublas_fp8" if variant is Unfused.CUBLAS_FP8 else "separate"
-
-
-def _load(fused: FusedLinear, variant: KernelVariant) -> KernelVariant:
-    if variant is not Unfused.PLAIN:
-        kernel = "project" if isinstance(variant, Tile) else "cublas_fp8_linear"
-        setattr(fused.kernels, kernel, load_kernel(kernel, "triton"))
-    return variant
+def _load(fused: FusedLinear, tile: KernelVariant) -> KernelVariant:
+    if tile is not None:
+        fused.kernels.project = load_kernel("project", "triton")
+    return tile
 
 
 def choose_pdl(selector: Selector, dtype: torch.dtype) -> None:
@@ -168,7 +155,7 @@ class _PdlProbe:
         self.weight_bytes = weights.nbytes
         self._layers = [FusedLinear(kernels, norm, Linear(weight), None) for weight in weights]
         # Some layers run as separate kernels, so that ours come both before and after cuBLAS.
-        self._variants: list[KernelVariant] = [tile, tile, tile, Unfused.PLAIN]
+        self._variants: list[KernelVariant] = [tile, tile, tile, None]
         self._x, self._result = _noise(platform, dtype, 2, 1, _PROBE_WIDTH)
 
     def replayed(self, uses_pdl: bool) -> Tensor:

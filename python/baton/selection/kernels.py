@@ -1,9 +1,9 @@
 """The operations that a model calls through `Kernels`, and how a call of each is compared with the reference's."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -30,12 +30,12 @@ def size_bytes(value: Any) -> int:
 
 def _weights_by_expert(arguments: Arguments, result: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
     """Scatters the routing weights by expert, since the order of a token's choices is free."""
-    (ids, weights), logits = result, arguments["logits"]
-    return [weights.new_zeros(logits.shape).scatter_add_(1, ids.long().clamp(0, logits.shape[1] - 1), weights)]
+    (ids, weights), (tokens, experts) = result, arguments["logits"].shape
+    return [weights.new_zeros((tokens, experts + 1)).scatter_add_(1, ids.clamp(0, experts), weights)]
 
 
-def _routed_rows(arguments: Arguments, result: Tensor) -> Sequence[Tensor]:
-    return [result if arguments["zero_unrouted"] else result[(arguments["ids"] >= 0).any(1)]]
+def _counted_rows(arguments: Arguments, result: Tensor) -> Sequence[Tensor]:
+    return [result[torch.arange(result.shape[1], device=result.device) < arguments["counts"][:, None]]]
 
 
 def _dequantized(arguments: Arguments, result: Fp8) -> Sequence[Tensor]:
@@ -47,10 +47,10 @@ def _gemm_work(arguments: Arguments) -> Work:
 
 
 def _experts_work(arguments: Arguments) -> Work:
-    chosen = arguments["ids"][arguments["ids"] >= 0]
+    counts = arguments["counts"] if "counts" in arguments else arguments["ids"][arguments["ids"] >= 0].bincount()
     matrices = arguments["gate_up"][0], arguments["down"][0]
     elements = sum(matrix.shape.numel() for matrix in matrices)
-    return Work(len(chosen.unique()) * sum(map(size_bytes, matrices)), 2 * len(chosen) * elements)
+    return Work(int(counts.count_nonzero()) * sum(map(size_bytes, matrices)), 2 * int(counts.sum()) * elements)
 
 
 def _delta_work(arguments: Arguments) -> Work:
@@ -76,6 +76,7 @@ class _Contract:
     vendor: str | None = None
 
 
+_EXPERTS = _Contract((), MANY_ROUNDINGS, more_work=_experts_work, reference_breaks_graphs=True, vendor="deep_gemm")
 # The attention kernels are checked as attention back ends, and the fused GEMMs as kernel variants in `gemm.py`.
 CONTRACTS = {
     "add_rms_norm": _Contract(("residual",)),
@@ -89,8 +90,9 @@ CONTRACTS = {
     "delta_prefill": _Contract(("pool",), MANY_ROUNDINGS, more_work=_delta_work),
     "gated_rms_norm": _Contract(),
     "route": _Contract(comparable=_weights_by_expert, tied_share=0.1),
-    "run_experts": _Contract((), MANY_ROUNDINGS, _routed_rows, more_work=_experts_work, reference_breaks_graphs=True),
-    "fp8_linear": _Contract(more_work=_gemm_work),
+    "run_experts": _EXPERTS,
+    "run_masked_experts": replace(_EXPERTS, comparable=_counted_rows),
+    "fp8_linear": _Contract(("residual",), more_work=_gemm_work, vendor="cublas"),
     "quantize_tokens": _Contract(comparable=_dequantized),
     "sample": _Contract(reference_breaks_graphs=True),
     "copy_pieces": _Contract(("destination",), more_work=_copy_work),
@@ -100,11 +102,24 @@ CONTRACTS = {
 class KernelOperations:
     """The operations of a model's `Kernels`. It fills in that table, which the layers read at every call."""
 
-    def __init__(self, selector: Selector, kernels: Kernels, dtype: torch.dtype, shapes: str, has_triton: bool) -> None:
+    def __init__(
+        self,
+        selector: Selector,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        shapes: str,
+        has_triton: bool,
+        unwanted: Collection[str] = (),
+    ) -> None:
+        """`unwanted` are the vendors' libraries that have nothing to offer this model."""
         self._selector = selector
         self._kernels = kernels
         self._dtype = dtype
-        self.operations = [_operation(name, shapes, has_triton, selector.platform.device) for name in CONTRACTS]
+        device = selector.platform.device
+        self.operations = [
+            _operation(name, shapes, [*_vendors(name, device, unwanted), "triton"] if has_triton else [])
+            for name in CONTRACTS
+        ]
 
     def put_on_trial(self) -> None:
         for operation in self.operations:
@@ -125,18 +140,17 @@ class KernelOperations:
         return self._selector.run(operation, tuple(map(_outline, values)), call)
 
 
-def _operation(name: str, shapes: str, has_triton: bool, device: torch.device) -> Operation[Kernel]:
+def _operation(name: str, shapes: str, kinds: Sequence[str]) -> Operation[Kernel]:
     reference = Implementation("torch", partial(load_kernel, name, "torch"), CONTRACTS[name].reference_breaks_graphs)
-    kinds = [*_vendors(name, device), "triton"] if has_triton else []
     faster = [Implementation(kind, partial(load_kernel, name, kind)) for kind in kinds]
     return Operation(name, [*faster, reference], shapes)
 
 
-def _vendors(name: str, device: torch.device) -> list[str]:
+def _vendors(name: str, device: torch.device, unwanted: Collection[str]) -> list[str]:
     """The vendor's library, if it is installed and suits the device. Its absence is no fallback."""
     vendor = CONTRACTS[name].vendor
     with suppress(ImportError):  # of Triton, which Baton's own kernel goes on to report
-        if vendor is not None and kernel_module(name, vendor).suits(device):
+        if vendor is not None and vendor not in unwanted and kernel_module(name, vendor).suits(device):
             return [vendor]
     return []
 
@@ -159,4 +173,6 @@ def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype) -> Kern
 
 def _outline(value: Any) -> Hashable:
     """A key that is equal for the calls of like layers in one step, of which only the first is checked."""
+    if isinstance(value, tuple):
+        return tuple(map(_outline, value))
     return (isinstance(value, Fp8), *value.shape) if isinstance(value, Tensor | Fp8) else repr(value)

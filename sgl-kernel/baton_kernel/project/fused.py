@@ -188,9 +188,9 @@ def _project_few(
         prefetch(w + row * w_stride + tl.minimum(tl.arange(0, _PREFETCHES // BLOCK_ROWS) * apart, DEPTH - 1)[None, :])
 
     await_inputs(PDL)
-    token = tl.arange(0, BLOCK_TOKENS).to(tl.int64)
+    token = tl.minimum(tl.arange(0, BLOCK_TOKENS), tokens - 1).to(tl.int64)
     total = gemm_tile(
-        x + token * x_stride, None, 0, token < tokens, w, w_stride, w_scales, w_scale_stride, first_output, 0, steps,
+        x + token * x_stride, None, 0, w, w_stride, w_scales, w_scale_stride, first_output, 0, steps,
         OUTPUTS, DEPTH, None, W_BLOCK, halves == 2, BLOCK_ROWS, BLOCK_DEPTH, STAGES,
     )  # fmt: skip
     _finish(total, bias, out, tokens, first_output, OUTPUTS, ACTIVATION)

@@ -6,71 +6,85 @@ from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import kernel_view, quantize_rows
-from baton_kernel.launch import cdiv, jit, next_power_of_2
+from baton_kernel.gated import gate_with
+from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
 from baton_kernel.limits import limits_of
+from baton_kernel.pdl import await_inputs, pdl_options
 
 _MAX_COLUMNS = 8192
 _COLUMNS_PER_WARP = 1024
+_PROGRAMS_PER_SM = 16
 
 
 def quantize_tokens(x: Tensor, group: int) -> Fp8:
-    return quantize_routed(x, group, None)
-
-
-def quantize_routed(x: Tensor, group: int, ids: Tensor | None) -> Fp8:
-    """`quantize_tokens` that neither reads nor writes a row whose `ids` [tokens, top_k] are all negative."""
-    tokens, width = x.shape
     values = x.new_empty(x.shape, dtype=limits_of(x.device).fp8_dtype)
-    scales = x.new_empty((tokens, cdiv(width, group)), dtype=torch.float32)
-    quantize_into(out := Fp8(values, scales, (1, group)), x, ids)
+    scales = x.new_empty((len(x), cdiv(x.shape[1], group)), dtype=torch.float32)
+    return quantize_into(Fp8(values, scales, (1, group)), x)
+
+
+def empty_operand(like: Tensor, shape: tuple[int, ...], group: int) -> Fp8:
+    """Room for a GEMM's quantized tokens [..., tokens, width], with column-major scales as vendors' GEMMs need."""
+    *stack, tokens, width = shape
+    scales = like.new_empty((*stack, cdiv(width, group), tokens), dtype=torch.float32).mT
+    return Fp8(like.new_empty(shape, dtype=limits_of(like.device).fp8_dtype), scales, (1, group))
+
+
+def quantize_into(out: Fp8, x: Tensor, counts: Tensor | None = None) -> Fp8:
+    """Quantizes `x` [tokens, width] into `out`, or of a stack only the first `counts` rows of each matrix.
+
+    An `x` that is twice as wide as `out` holds gates and then ups, and silu(gate) * up is quantized.
+    """
+    (tokens, width), group, groups = out.shape[-2:], out.block[1], out.scales.shape[-1]
+    block_groups = min(next_power_of_2(groups), cdiv(_MAX_COLUMNS, group))
+    matrices = 1 if counts is None else len(counts)
+    # A stack is mostly empty, so its programs loop over the rows that are there.
+    programs = len(x) if counts is None else cdiv(_PROGRAMS_PER_SM * sm_count(x.device), matrices)
+    _quantize[(programs, cdiv(groups, block_groups), matrices)](
+        x,
+        counts,
+        kernel_view(out.values),
+        out.scales,
+        tokens,
+        x.stride(-2),
+        *out.scales.stride()[-2:],
+        WIDTH=width,
+        GROUP=group,
+        GATED=x.shape[-1] > width,
+        BLOCK_GROUPS=block_groups,
+        num_warps=cdiv(block_groups * group, _COLUMNS_PER_WARP),
+        **pdl_options(),
+    )
     return out
 
 
-def quantize_into(out: Fp8, x: Tensor, ids: Tensor | None) -> None:
-    """Quantizes `x` into `out`, which may have more rows, and scales with any strides."""
-    (tokens, width), group, groups = x.shape, out.block[1], out.scales.shape[1]
-    block_groups = min(next_power_of_2(groups), cdiv(_MAX_COLUMNS, group))
-    top_k = 1 if ids is None else ids.shape[1]
-    _quantize[(tokens, cdiv(groups, block_groups))](
-        x,
-        ids,
-        kernel_view(out.values),
-        out.scales,
-        x.stride(0),
-        *out.scales.stride(),
-        WIDTH=width,
-        GROUP=group,
-        TOP_K=top_k,
-        BLOCK_GROUPS=block_groups,
-        BLOCK_CHOICES=next_power_of_2(top_k),
-        num_warps=cdiv(block_groups * group, _COLUMNS_PER_WARP),
-    )
-
-
-@jit("ids", "scale_stride", "scale_step")
+@jit("counts", "tokens", "scale_stride", "scale_step")
 def _quantize(
     x: tl.tensor,
-    ids: tl.tensor | None,
+    counts: tl.tensor | None,
     values: tl.tensor,
     scales: tl.tensor,
+    tokens: tl.tensor,
     x_stride: tl.tensor,
     scale_stride: tl.tensor,
     scale_step: tl.tensor,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
-    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
-    BLOCK_CHOICES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    if ids is not None:
-        choice = tl.arange(0, BLOCK_CHOICES)
-        if tl.max(tl.load(ids + token * TOP_K + choice, choice < TOP_K, other=-1), 0) < 0:
-            return
+    await_inputs(PDL)
     groups: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     group = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    wide = tl.load(x + token * x_stride + column, column < WIDTH, other=0.0).to(tl.float32)
-    rounded, scale = quantize_rows(wide, values.dtype.element_ty)
-    tl.store(values + token * WIDTH + column, rounded, column < WIDTH)
-    tl.store(scales + token * scale_stride + group.to(tl.int64) * scale_step, scale, group < groups)
+    first_row = tl.program_id(2).to(tl.int64) * tokens
+    scales += first_row * groups + group.to(tl.int64) * scale_step
+    count = tl.num_programs(0) if counts is None else tl.load(counts + tl.program_id(2))
+    for token in range(tl.program_id(0), count, tl.num_programs(0)):
+        row = first_row + token
+        found = tl.load(x + row * x_stride + column, column < WIDTH, other=0.0)
+        if GATED:
+            found = gate_with(found, tl.load(x + row * x_stride + WIDTH + column, column < WIDTH, other=0.0), False)
+        rounded, scale = quantize_rows(found.to(tl.float32), values.dtype.element_ty)
+        tl.store(values + row * WIDTH + column, rounded, column < WIDTH)
+        tl.store(scales + (row - first_row) * scale_stride, scale, group < groups)

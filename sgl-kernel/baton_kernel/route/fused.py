@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernel.launch import jit, next_power_of_2
+from baton_kernel.pdl import await_inputs, pdl_options
 from baton_kernel.route.reference import TOTAL_EPS
 from baton_kernel.routing import Routing
 
@@ -15,19 +16,25 @@ _BARRED = tl.constexpr(-(2**31) + 1)
 _TOTAL_EPS = tl.constexpr(TOTAL_EPS)
 
 
-def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, bias: Tensor | None, routing: Routing, shared_gate: Tensor | None = None, live: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
-    ids = logits.new_empty((tokens, routing.top_k), dtype=torch.int32)
+    ids = logits.new_empty((tokens, routing.top_k + routing.shared), dtype=torch.int64)
     weights = torch.empty_like(ids, dtype=torch.float32)
     groups = routing.groups if routing.top_groups < routing.groups else 1
     _route[(tokens,)](
         logits,
         bias,
+        shared_gate,
+        live,
         ids,
         weights,
         logits.stride(0),
+        0 if shared_gate is None else shared_gate.stride(0),
         float(routing.scale),
         TOP_K=routing.top_k,
+        SHARED=routing.shared,
         SIGMOID=routing.sigmoid,
         NORMALIZE=routing.normalize,
         GROUPS=groups,
@@ -36,21 +43,26 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
         GROUP_BEST=routing.group_best,
         BLOCK_GROUPS=next_power_of_2(groups),
         BLOCK_MEMBERS=next_power_of_2(experts // groups),
-        BLOCK_CHOICES=next_power_of_2(routing.top_k),
+        BLOCK_CHOICES=next_power_of_2(ids.shape[1]),
         num_warps=1,
+        **pdl_options(),
     )
     return ids, weights
 
 
-@jit("logits", "logits_stride")
+@jit("logits", "shared_gate", "live", "logits_stride", "gate_stride")
 def _route(
     logits: tl.tensor,
     bias: tl.tensor | None,
+    shared_gate: tl.tensor | None,
+    live: tl.tensor | None,
     ids: tl.tensor,
     weights: tl.tensor,
     logits_stride: tl.tensor,
+    gate_stride: tl.tensor,
     scale: tl.tensor,
     TOP_K: tl.constexpr,
+    SHARED: tl.constexpr,
     SIGMOID: tl.constexpr,
     NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -60,7 +72,9 @@ def _route(
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_MEMBERS: tl.constexpr,
     BLOCK_CHOICES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     place = tl.arange(0, BLOCK_GROUPS * BLOCK_MEMBERS)
     group, member = place // BLOCK_MEMBERS, place % BLOCK_MEMBERS
@@ -82,7 +96,7 @@ def _route(
 
     keys = tl.where(eligible, _ordered(merits), _BARRED)
     choice = tl.arange(0, BLOCK_CHOICES)
-    chosen, shares = tl.zeros(choice.shape, tl.int32), tl.zeros(choice.shape, tl.float32)
+    chosen, shares = tl.full(choice.shape, GROUPS * GROUP_SIZE, tl.int32), tl.zeros(choice.shape, tl.float32)
     for rank in tl.static_range(TOP_K):
         winner = tl.min(tl.where(keys == tl.max(keys, 0), expert, GROUPS * GROUP_SIZE - 1), 0)
         won = eligible & (expert == winner)
@@ -91,8 +105,15 @@ def _route(
         shares = tl.where(choice == rank, tl.sum(tl.where(won, scores, 0.0), 0), shares)
     if NORMALIZE:
         shares /= tl.sum(shares, 0) + _TOTAL_EPS
-    tl.store(ids + token * TOP_K + choice, chosen, choice < TOP_K)
-    tl.store(weights + token * TOP_K + choice, shares * scale, choice < TOP_K)
+    shares = tl.where(choice < TOP_K, shares * scale, 1.0)
+    if shared_gate is not None:
+        gate = tl.load(shared_gate + token * gate_stride).to(tl.float32)
+        shares = tl.where(choice < TOP_K, shares, 1.0 / (1.0 + tl.exp(-gate)))
+    if live is not None:
+        chosen = tl.where(tl.load(live + token), chosen, -1)
+    choices: tl.constexpr = TOP_K + 1 if SHARED else TOP_K
+    tl.store(ids + token * choices + choice, chosen.to(tl.int64), choice < choices)
+    tl.store(weights + token * choices + choice, shares, choice < choices)
 
 
 @jit()

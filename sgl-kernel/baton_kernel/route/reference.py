@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from baton_kernel.routing import Routing
 
@@ -9,11 +10,16 @@ from baton_kernel.routing import Routing
 TOTAL_EPS = 1e-20
 
 
-def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Returns the ids (int32) and weights (fp32) [tokens, top_k] of each token's experts, best first.
+def route(
+    logits: Tensor, bias: Tensor | None, routing: Routing, shared_gate: Tensor | None = None, live: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the ids (int64) and weights (fp32) [tokens, top_k] of each token's experts, best first.
 
     `logits` is [tokens, experts]. The fp32 `bias` is added to the scores for choosing, and not for weighting. Ties may
     go either way. A row with NaN or inf in it has meaningless weights, but its ids are distinct and in range.
+
+    A shared expert is one more choice, after those. Its weight is 1, or the sigmoid of `shared_gate` [tokens, 1]. A token
+    that is not `live` is padding, and all its ids are -1.
     """
     scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(dim=-1)
     merits = scores if bias is None else scores + bias
@@ -23,7 +29,12 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
     weights = scores.gather(1, ids)
     if routing.normalize:
         weights /= weights.sum(dim=-1, keepdim=True) + TOTAL_EPS
-    return ids.int(), weights.mul_(routing.scale)
+    weights *= routing.scale
+    if routing.shared:
+        ids, weights = pad(ids, (0, 1), value=logits.shape[1]), pad(weights, (0, 1), value=1.0)
+    if shared_gate is not None:
+        weights[:, -1:] = shared_gate.float().sigmoid()
+    return ids if live is None else ids.where(live[:, None], -1), weights
 
 
 def _in_best_groups(merits: Tensor, routing: Routing) -> Tensor:

@@ -8,13 +8,13 @@ from baton_kernel.fp8 import Fp8
 
 
 def run_experts(
-    x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Tensor | Fp8, down: Tensor | Fp8, zero_unrouted: bool = True
+    x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Tensor | Fp8, down: Tensor | Fp8, load: float = 0
 ) -> Tensor:
     """Returns [tokens, hidden]: the sum over a token's choices of weight * down(silu(gate(x)) * up(x)).
 
     `ids` (int32 or int64) and `weights` are [tokens, top_k]. A negative id adds nothing whatever its weight, and a
-    token with no other kind gives zeros whatever its row of `x` holds. Without `zero_unrouted` it may give anything,
-    which saves filling a dispatcher's mostly empty buffer.
+    token with no other kind gives zeros whatever its row of `x` holds. `load` is the number of tokens that an
+    expert can expect, and decides only the speed.
 
     `gate_up` is [experts, 2 * inner, hidden] with the gate's rows first, and `down` is [experts, hidden, inner]. Both
     are plain, or both are quantized and `inner` is a multiple of `gate_up.block[0]`. In that case an implementation
@@ -27,11 +27,18 @@ def run_experts(
     out = torch.zeros(x.shape, dtype=torch.float32, device=ids.device)
     for expert, tokens, shares in zip(experts, tokens_of, weights_of, strict=True):
         if expert >= 0:
-            # With the weights on the left, a CPU multiplies a few rows up to twice as fast.
-            gate, up = (_plain(gate_up[expert], dtype) @ _rows(x, tokens, dtype).T).chunk(2)
-            result = _plain(down[expert], dtype) @ silu(gate).mul_(up)
-            out.index_add_(0, tokens, result.float().mul_(shares).T)
+            result = run_expert(x, tokens, gate_up[expert], down[expert], dtype)
+            out.index_add_(0, tokens, result.float().mul_(shares[:, None]))
     return out.to(dtype)
+
+
+def run_expert(
+    x: Tensor | Fp8, rows: Tensor | slice, gate_up: Tensor | Fp8, down: Tensor | Fp8, dtype: torch.dtype
+) -> Tensor:
+    taken = Fp8(x.values[rows], x.scales[rows], x.block) if isinstance(x, Fp8) else x[rows]
+    # With the weights on the left, a CPU multiplies a few rows up to twice as fast.
+    gate, up = (_plain(gate_up, dtype) @ _plain(taken, dtype).T).chunk(2)
+    return (_plain(down, dtype) @ silu(gate).mul_(up)).T
 
 
 def result_dtype(x: Tensor | Fp8, gate_up: Tensor | Fp8) -> torch.dtype:
@@ -40,7 +47,3 @@ def result_dtype(x: Tensor | Fp8, gate_up: Tensor | Fp8) -> torch.dtype:
 
 def _plain(matrix: Tensor | Fp8, dtype: torch.dtype) -> Tensor:
     return matrix.dequantize(dtype) if isinstance(matrix, Fp8) else matrix
-
-
-def _rows(x: Tensor | Fp8, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    return Fp8(x.values[rows], x.scales[rows], x.block).dequantize(dtype) if isinstance(x, Fp8) else x[rows]

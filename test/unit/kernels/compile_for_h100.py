@@ -5,6 +5,8 @@ The usual ones reach every kernel. The varied ones take three times as long, and
 
 import json
 import sys
+from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 
@@ -16,7 +18,9 @@ from baton_kernel.pdl import set_pdl
 from baton_kernel.project.tiles import tiles_for
 from baton_kernel.prologue_epilogue import RmsNorm
 from baton_kernel.route.fused import route
+from baton_kernel.run_experts import deep_gemm
 from baton_kernel.run_experts.fused import run_experts
+from baton_kernel.run_masked_experts.fused import run_masked_experts
 from support.gpus import GPUS
 from unit.kernels.absent_gpu import absent_gpu, describe
 from unit.kernels.moe_cases import ROUTERS
@@ -138,28 +142,37 @@ def matrix(*shape, block=None, dtype=torch.bfloat16):
 def routers(n):
     for experts, routing, has_bias in ROUTERS.values():
         route(matrix(n, experts), torch.empty(experts) if has_bias else None, routing)
+    route(matrix(n, experts), None, replace(routing, shared=True), matrix(n, 8)[:, :1], vector(n, torch.bool))
 
 
-def experts(x, top_k=TOP_K, inner=2048, index=torch.int32, **weights):
+def experts(x, inner=2048, kernel=run_experts, **weights):
     n, hidden = x.shape
-    ids, shares = (vector(n * top_k, dtype).view(n, top_k) for dtype in (index, torch.float32))
+    ids, shares = (vector(n * TOP_K, dtype).view(n, TOP_K) for dtype in (torch.int64, torch.float32))
     gate_up, down = matrix(EXPERTS, 2 * inner, hidden, **weights), matrix(EXPERTS, hidden, inner, **weights)
-    run_experts(x, ids, shares, gate_up, down)
+    kernel(x, ids, shares, gate_up, down, n * TOP_K / EXPERTS)
 
 
-def dispatched(n, **weights):
-    x = matrix(n, HIDDEN, block=(1, 128))
-    experts(Fp8(x.values, x.scales.T.contiguous().T, x.block), top_k=1, index=torch.int64, **weights)
+def masked(n, **weights):
+    x, counts = matrix(EXPERTS, 4 * n, HIDDEN, block=(1, 128)), vector(EXPERTS, torch.int32)
+    gate_up, down = matrix(EXPERTS, 4096, HIDDEN, **weights), matrix(EXPERTS, HIDDEN, 2048, **weights)
+    run_masked_experts(Fp8(x.values, x.scales.mT.contiguous().mT, x.block), counts, gate_up, down, n)
+
+
+def around_deep_gemm(n):
+    with patch.object(deep_gemm, "library"):
+        experts(matrix(n, HIDDEN, block=(1, 128)), kernel=deep_gemm.run_experts, block=(128, 128))
 
 
 def linear(n):
-    fp8_linear(matrix(n, HIDDEN + 64)[:, :HIDDEN], matrix(2112, HIDDEN, block=(128, 128)), None)
+    for norm in (None, RmsNorm(matrix(HIDDEN), 1e-6)):
+        fp8_linear(matrix(n, HIDDEN + 64)[:, :HIDDEN], matrix(2112, HIDDEN, block=(128, 128)), None, norm)
 
 
 def each_moe_kernel():
     experts_count, routing, _ = next(iter(ROUTERS.values()))
     route(matrix(1, experts_count), None, routing)
     experts(matrix(17, HIDDEN), block=(128, 128))
+    around_deep_gemm(129)
     linear(17)
 
 
@@ -177,8 +190,10 @@ REGIMES = {
     "bf16, many": (lambda n: experts(matrix(n, HIDDEN)), [129, 1024]),
     "fp8, few": (lambda n: experts(matrix(n, HIDDEN), inner=256, block=(128, 128)), [1, 2, 7, 16]),
     "fp8, many": (lambda n: experts(matrix(n, HIDDEN), block=(128, 128)), [17, 128, 129, 1024]),
-    "fp8, dispatched": (lambda n: dispatched(n, block=(128, 128)), [129, 16384]),
-    "bf16, dispatched": (dispatched, [129, 16384]),
+    "fp8, masked few": (lambda n: masked(n, block=(128, 128)), [1, 8]),
+    "fp8, masked many": (lambda n: masked(n, block=(128, 128)), [9, 129]),
+    "bf16, masked": (masked, [9, 129]),
+    "around DeepGEMM": (around_deep_gemm, [129, 1024]),
     "fp8, linear many": (linear, [17, 64, 4099]),
     "bf16, linear few": (linear, [1, 2, 7, 16]),
     "unusual, few": (unusual_gemms, [1]),

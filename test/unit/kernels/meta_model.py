@@ -13,7 +13,7 @@ from baton.layers.attention.base import prepare, upload_metadata
 from baton.layers.attention.mla import MlaBackend
 from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
 from baton.layers.forward_batch import ForwardBatch, Pages, RecurrentMetadata, StepMetadata
-from baton.layers.fused_linear import FusedLinear, Unfused
+from baton.layers.fused_linear import FusedLinear
 from baton.layers.quantization.base import choose_quant_method
 from baton.models.architecture import LayerKind
 from baton.models.config import read_config
@@ -22,12 +22,14 @@ from baton.models.decoder.gated_delta_net import DeltaState
 from baton.models.decoder.model import Decoder
 from baton.models.mixers import CacheTypes, attention_shape, cache_layout
 from baton.models.parameters import Parameters
-from baton.parallel.moe.base import Dispatched, GlobalTokenCounts, LocalDispatcher
+from baton.parallel.moe.base import Dispatched, GlobalTokenCounts, LocalDispatcher, MaskedDispatched
 from baton.parallel.topology import ParallelRank
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.limits import limits_of
 from baton_kernel.project.tiles import tiles_for
+from baton_kernel.quantize_tokens.fused import empty_operand
+from baton_kernel.run_experts import deep_gemm
 
 META, BF16 = torch.device("meta"), torch.bfloat16
 PAGE_SIZE, CONTEXT_LENGTH, ROWS, DRAFTS = 16, 8192, 256, 3
@@ -50,10 +52,17 @@ def cut_config(keys):
 
 
 class Fp8Dispatch(LocalDispatcher):
-    """A dispatcher whose tokens arrive quantized, as they do from other ranks."""
+    """A dispatcher whose tokens arrive quantized from 8 ranks, as DeepEP's do: a few in the masked layout."""
+
+    def __init__(self, held):
+        self._held = len(held)
 
     def dispatch(self, x, experts, weights, token_counts):
-        return Dispatched(load_kernels("triton").quantize_tokens(x, 128), experts, weights, lambda y: y)
+        sent = load_kernels("triton").quantize_tokens(x, 128)
+        if len(x) > ROWS:
+            return Dispatched(sent, experts, weights, lambda y: y)
+        arrived = empty_operand(x, (self._held, 8 * ROWS, x.shape[1]), 128)
+        return MaskedDispatched(arrived, empty(self._held, dtype=torch.int32), lambda y: empty(*x.shape))
 
 
 def run_every_variant(fused, x, residual=None):
@@ -61,7 +70,7 @@ def run_every_variant(fused, x, residual=None):
     weight = fused.linear.weight
     for tile in tiles_for(len(x), *weight.shape, weight.block[1] if isinstance(weight, Fp8) else None, limits_of(META)):
         fused.run(x, residual, tile)
-    return fused.run(x, residual, Unfused.PLAIN)
+    return fused.run(x, residual, None)
 
 
 class MetaModel:
@@ -71,7 +80,9 @@ class MetaModel:
         self.config, self.rank_info, self.kernels = cut_config(keys), ParallelRank(topology), load_kernels("triton")
         self.types = CacheTypes(BF16, torch.float8_e4m3fn if is_fp8 else BF16, torch.float32)
         parameters = Parameters(META, BF16, quant=choose_quant_method(None, "fp8" if is_fp8 else None, self.kernels))
-        dispatcher = Fp8Dispatch() if is_fp8 and topology.dp > 1 else LocalDispatcher()
+        dispatcher = LocalDispatcher()
+        if is_fp8 and topology.dp > 1:
+            dispatcher = Fp8Dispatch(self.rank_info.experts.of(self.config.moe.experts))
         self.decoder = Decoder(
             BuildContext(
                 self.config, parameters, self.kernels, CONTEXT_LENGTH, rank_info=self.rank_info, dispatcher=dispatcher
@@ -130,6 +141,9 @@ class MetaModel:
                 logits = self.step(1, cached, new)
             if self.states:
                 self.step(32, 1000, 1, DRAFTS)
+        if self.config.moe is not None and self.rank_info.topology.dp > 1:
+            with patch.object(deep_gemm, "library"), patch.object(self.kernels, "run_experts", deep_gemm.run_experts):
+                self.step(1, 0, 8192)
         floats, integers = empty(1, dtype=torch.float32), empty(1, dtype=torch.int64)
         for truncate in (False, True):
             self.kernels.sample(logits.float(), floats, integers, floats, floats, integers, integers, truncate)

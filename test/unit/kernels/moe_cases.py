@@ -7,6 +7,7 @@ import torch
 from baton.core.arithmetic import cdiv
 from baton_kernel.fp8 import Fp8
 from baton_kernel.routing import Routing
+from baton_kernel.run_experts.reference import run_experts
 from support.stages import require
 
 # The number of experts, the routing, and whether it has a bias.
@@ -44,6 +45,22 @@ def scaled_mm(a, b, a_scales, b_scales, out_dtype):
 def random_choices(tokens, experts, top_k, device="cpu"):
     weights, ids = torch.rand(tokens, experts, device=device).topk(top_k)
     return ids.int(), weights * (0.2 + torch.rand_like(weights))
+
+
+def masked_tokens(device, counts, room, hidden):
+    """FP8 tokens as DeepEP's low-latency mode delivers them, with NaN past the counts. Also marks the rows before."""
+    counts = torch.tensor(counts, dtype=torch.int32, device=device)
+    counted, x = (
+        torch.arange(room, device=device) < counts[:, None],
+        uneven_fp8((len(counts), room, hidden), (1, 128), device),
+    )
+    return Fp8(x.values, x.scales.where(counted[..., None], torch.nan).mT.contiguous().mT, x.block), counts, counted
+
+
+def expected_of_masked(x, counted, gate_up, down):
+    ids = counted.nonzero()[:, :1]
+    rows = Fp8(x.values[counted], x.scales[counted], x.block) if isinstance(x, Fp8) else x[counted]
+    return run_experts(rows, ids, torch.ones(ids.shape, device=ids.device), gate_up, down)
 
 
 def assert_rows_close(actual, expected, tolerance):

@@ -123,7 +123,7 @@ def test_experts(fused, limits, target, monkeypatch, tokens, arrives_quantized):
         if target.device == "cpu":  # The activations would be bf16, in which the interpreter cannot multiply.
             monkeypatch.setattr("baton_kernel.run_experts.fused.result_dtype", lambda *_: target.dtype)
             monkeypatch.setattr("baton_kernel.run_experts.reference.result_dtype", lambda *_: target.dtype)
-    out = fused.run_experts(x, *routes, *(matrix.to(limits.fp8_dtype) for matrix in matrices))
+    out = fused.run_experts(x, *routes, *(matrix.to(limits.fp8_dtype) for matrix in matrices), tokens)
     # Rounding both GEMMs' activations to FP8 costs far more than any other rounding.
     tolerance = 0.12 if limits.has_fp8_arithmetic else 2e-2 if out.dtype == torch.bfloat16 else 3e-3
     assert_rows_close(out, REFERENCE.run_experts(x, *routes, *matrices), tolerance)

@@ -1,10 +1,13 @@
 """FP8 quantization and GEMMs in Triton, against their references."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from baton_kernel.fp8 import quantize
 from baton_kernel.fp8_linear.reference import fp8_linear
+from baton_kernel.prologue_epilogue import RmsNorm
 from baton_kernel.quantize_tokens.reference import quantize_tokens
 from support.stages import missing, require
 from unit.kernels.cases import same_bits
@@ -69,21 +72,43 @@ def test_fp8_linear_splits_its_depth_unevenly_on_a_large_gpu(target, monkeypatch
     monkeypatch.setattr(module, "sm_count", lambda device: 132)
     x = quantize(target.randn(tokens, 440), (1, 32)).dequantize(target.dtype)
     weight, bias = uneven_fp8((70, 440), (32, 32), target.device, size=0.05), target.randn(70)
-    assert_rows_close(module.fp8_linear(x, weight, bias), fp8_linear(x, weight, bias), target.pick(2e-3, 1e-2))
+    for _ in range(2):  # the first must leave its counters ready
+        assert_rows_close(module.fp8_linear(x, weight, bias), fp8_linear(x, weight, bias), target.pick(2e-3, 1e-2))
+    assert not module._finished_splits(x.device).any()
 
 
-@pytest.mark.parametrize(("small", "real"), [((19, 144, 512), (4099, 2112, 7168)), ((32, 16, 1024), (17, 6144, 4096))])
-def test_cublas_fp8_linear(target, monkeypatch, small, real):
-    if target.device == "cpu":
-        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    elif torch.cuda.get_device_capability()[0] != 9:
+@pytest.mark.parametrize(("tokens", "depth", "group"), [(3, 200, 128), (19, 200, 64), (19, 40, 128), (18, 1100, 128)])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_a_norm_in_the_gemm_gives_the_bits_of_one_before_it(target, fused, tokens, depth, group, has_residual):
+    x, weight = target.randn(tokens, depth + 16)[:, :depth], uneven_fp8((40, depth), (128, group), target.device, 0.05)
+    norm, residual = RmsNorm(1 + target.randn(depth) / 4, 1e-6), target.randn(tokens, depth) if has_residual else None
+    normed, summed = fused.add_rms_norm(x, residual.clone() if has_residual else None, *norm)
+    assert same_bits(fused.fp8_linear(x, weight, None, norm, residual), fused.fp8_linear(normed, weight, None))
+    assert not has_residual or same_bits(residual, summed)
+
+
+@pytest.mark.parametrize(
+    ("small", "real", "is_taken"),
+    [
+        ((259, 144, 512), (4099, 2112, 7168), True),
+        ((256, 16, 1024), (256, 6144, 4096), True),
+        ((19, 16, 512), (255, 6144, 4096), False),
+        ((256, 16, 128), (512, 7168, 2304), False),
+    ],
+)
+def test_cublas_takes_the_large_gemms_that_it_can(target, monkeypatch, small, real, is_taken):
+    cublas = require("baton_kernel.fp8_linear.cublas")
+    if target.device != "cpu" and not cublas.suits(torch.device(target.device)):
         missing("cuBLAS has these scales only on Hopper")
+    monkeypatch.setattr(
+        torch, "_scaled_mm", gemm := Mock(wraps=scaled_mm if target.device == "cpu" else torch._scaled_mm)
+    )
     tokens, outputs, depth = target.pick(small, real)
     x = uneven_fp8((tokens, depth), (1, 128), target.device).dequantize(target.dtype)
     weight, bias = uneven_fp8((outputs, depth), (128, 128), target.device, depth**-0.5), target.randn(outputs)
     expected = fp8_linear(quantize(x, (1, 128)).dequantize(x.dtype), weight, bias)
-    out = fused_module("cublas_fp8_linear").cublas_fp8_linear(x, weight, bias)
-    assert_rows_close(out, expected, target.pick(2e-3, 1e-2))
+    assert_rows_close(cublas.fp8_linear(x, weight, bias), expected, target.pick(2e-3, 1e-2))
+    assert gemm.called == is_taken
 
 
 def test_no_tokens(target):

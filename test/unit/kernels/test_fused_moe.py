@@ -5,12 +5,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton_kernel.fp8 import Fp8
 from baton_kernel.route.reference import route
 from baton_kernel.run_experts.reference import run_experts
-from support.stages import missing
+from baton_kernel.run_masked_experts.reference import run_masked_experts
+from support.stages import missing, require
 from unit.kernels.cases import Target, same_bits
-from unit.kernels.moe_cases import ROUTERS, assert_rows_close, captured, fused_module, random_choices, uneven_fp8
+from unit.kernels.moe_cases import (
+    ROUTERS,
+    assert_rows_close,
+    captured,
+    expected_of_masked,
+    fused_module,
+    masked_tokens,
+    random_choices,
+    uneven_fp8,
+)
 
 # Experts, top_k, hidden and inner.
 DEEPSEEK_TP8, DEEPSEEK_EP8 = (256, 8, 7168, 256), (32, 8, 7168, 2048)
@@ -59,6 +68,19 @@ def test_route(target, router):
     torch.testing.assert_close(weights, expected_weights)
 
 
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_shared_expert_is_one_more_choice_and_padding_has_none(target, is_gated):
+    experts, routing, _ = ROUTERS["odd_groups"]
+    logits = (torch.rand(3, experts + 8, device=target.device).argsort() / 8 - 1).to(target.dtype)
+    gate, live = logits[:, experts : experts + 1] if is_gated else None, torch.arange(3, device=target.device) != 1
+    routed_ids, routed_weights = route(logits[:, :experts], None, routing)
+    for implementation in (route, fused_module("route").route):
+        ids, weights = implementation(logits[:, :experts], None, replace(routing, shared=True), gate, live)
+        assert ids[live].tolist() == [[*row, experts] for row in routed_ids[live].tolist()] and (ids[1] == -1).all()
+        share = gate.float().sigmoid() if is_gated else torch.ones(3, 1, device=target.device)
+        torch.testing.assert_close(weights[live], torch.cat([routed_weights, share], 1)[live])
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("router", ["odd_groups", "every_expert"])
 def test_junk_rows_still_choose_distinct_experts(target, router):
@@ -99,45 +121,49 @@ def test_run_experts(target, small, real, blocks):
     ids[2::5, 1], weights[2::5, 1] = -1, torch.nan
     ids[1::11], x[1::11] = -7, torch.nan
 
-    out = fused_module("run_experts").run_experts(x, ids, weights, gate_up, down)
+    out = fused_module("run_experts").run_experts(x, ids, weights, gate_up, down, ids.numel() / experts)
 
     assert_rows_close(out, run_experts(x, ids, weights, gate_up, down), QUANTIZATION if blocks else ROUNDING[x.dtype])
 
 
 @pytest.mark.parametrize(
-    ("blocks", "zero_unrouted"), [(None, True), ([(64, 64), (128, 64)], True), ([(128, 128), (128, 128)], False)]
+    ("blocks", "is_quantized", "load"),
+    [(None, True, 1), (None, False, 100), ([(64, 64), (128, 64)], False, 1), ([(128, 128), (128, 128)], True, 20)],
 )
-def test_a_dispatchers_mostly_empty_buffer(target, blocks, zero_unrouted):
-    experts, capacity, hidden, inner = target.pick((3, 24, 256, 128), (8, 1024, 7168, 2048))
+def test_masked_experts_read_and_promise_only_the_counted_rows(target, blocks, is_quantized, load):
+    experts, room, hidden, inner = target.pick((5, 72, 256, 128), (8, 1024, 7168, 2048))
     gate_up, down = matrices(target, experts, hidden, inner, blocks)
-    slot = torch.arange(experts * capacity, device=target.device)
-    routed = slot % capacity < slot // capacity * target.pick(3, 30)
-    ids, weights = (slot // capacity).where(routed, -1)[:, None], torch.ones(len(slot), 1, device=target.device)
-    rows = uneven_fp8((len(slot), hidden), (1, 128), target.device)
-    x = Fp8(rows.values, rows.scales.where(routed[:, None], torch.nan).T.contiguous().T, rows.block)
-    expected = run_experts(x, ids, weights, gate_up, down)
-
-    out = fused_module("run_experts").run_experts(x, ids, weights, gate_up, down, zero_unrouted)
-
-    assert out.dtype == (torch.bfloat16 if blocks else target.dtype)
-    promised = routed | zero_unrouted
-    assert_rows_close(out[promised], expected[promised], QUANTIZATION if blocks else ROUNDING[out.dtype])
+    x, counts, counted = masked_tokens(target.device, [0, room, 17, 0, 1, 64, 65, 300][:experts], room, hidden)
+    x = x if is_quantized else x.dequantize(target.dtype)
+    expected = expected_of_masked(x, counted, gate_up, down)
+    for implementation in (run_masked_experts, fused_module("run_masked_experts").run_masked_experts):
+        out = implementation(x, counts, gate_up, down, load)
+        assert_rows_close(out[counted], expected, QUANTIZATION if blocks else ROUNDING[out.dtype])
 
 
-def test_the_sort_carries_on_across_its_blocks(target):
-    ids = torch.randint(-1, 3, (4100, 2), device=target.device)
-    order = fused_module("run_experts").sort_choices(ids, experts=4, tile_size=64, few=False)
-    choices, experts = order.choices[: order.used], order.experts[: order.used]
-    for expert in range(4):
-        expected = (ids.flatten() == expert).nonzero().flatten().tolist()
-        assert choices[experts == expert].flatten().tolist() == expected + [-1] * (-len(expected) % 64)
+@pytest.mark.parametrize(
+    ("tokens", "tile_size", "alignment"), [(1, 16, 1), (90, 16, 1), (4100, 64, 1), (2100, 128, 128)]
+)
+def test_the_sort_gives_each_choice_a_row_and_each_row_a_tile(target, tokens, tile_size, alignment):
+    ids = torch.randint(-2, 5, (tokens, 2), device=target.device)
+    ids[ids == 2] = 4
+    order = require("baton_kernel.expert_sort").sort_choices(ids, 6, tile_size, alignment)
+    rows, end, tiles = order.rows.view_as(ids), 0, []
+    assert (rows[ids < 0] == -1).all()
+    for expert in range(6):
+        first = end + -end % alignment
+        own, end = rows[ids == expert], first + int((ids == expert).sum())
+        assert sorted(own.tolist()) == list(range(first, end)) and order.ends[expert] == end
+        assert torch.equal(order.tokens[own].long(), (ids == expert).nonzero()[:, 0])
+        tiles += [[expert, row, end] for row in range(first, end, tile_size)]
+    assert order.tiles[: order.used].tolist() == tiles and end <= len(order.tokens)
 
 
 @pytest.mark.parametrize("tokens", [0, 2])
 def test_nothing_routed(target, tokens):
     ids, weights = random_choices(tokens, 3, 2, target.device)
     for implementation in (run_experts, fused_module("run_experts").run_experts):
-        out = implementation(target.randn(tokens, 32), ids - 3, weights, *matrices(target, 3, 32, 16))
+        out = implementation(target.randn(tokens, 32), ids - 3, weights, *matrices(target, 3, 32, 16), 1)
         torch.testing.assert_close(out, torch.zeros(tokens, 32, dtype=target.dtype, device=target.device))
 
 
@@ -154,7 +180,7 @@ def test_a_graph_follows_changing_routes_and_repeats_itself_exactly(tokens, bloc
 
     def layer():
         ids, weights = fused_module("route").route(logits, None, ROUTERS["deepseek_v3"][1])
-        return ids, weights, fused_module("run_experts").run_experts(x, ids, weights, gate_up, down)
+        return ids, weights, fused_module("run_experts").run_experts(x, ids, weights, gate_up, down, tokens / 32)
 
     graph, (ids, weights, out) = captured(layer)
     for skew in (0, 20, 0):

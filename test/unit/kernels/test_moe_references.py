@@ -57,7 +57,7 @@ def test_route_matches_transformers(router_class, family, fields, routing):
 
     ids, weights = route(logits, bias, routing)
 
-    assert (ids.dtype, weights.dtype) == (torch.int32, torch.float32)
+    assert (ids.dtype, weights.dtype) == (torch.int64, torch.float32)
     torch.testing.assert_close(spread(ids, weights), spread(expected_ids, expected_weights))
 
 

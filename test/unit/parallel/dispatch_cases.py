@@ -12,8 +12,9 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from baton.layers.quantization.base import UNQUANTIZED
 from baton.parallel.groups import GroupCoordinator
-from baton.parallel.moe.base import DispatchOptions, GlobalTokenCounts
+from baton.parallel.moe.base import DispatchOptions, GlobalTokenCounts, MaskedDispatched
 from baton.parallel.moe.deepep import CAP_VARIABLE
 from baton.parallel.moe.select import open_dispatcher
 from baton.utils.errors import StartupError
@@ -125,7 +126,7 @@ class Model:
         weights, experts = torch.rand((*shape, setup.top_k if step.few else setup.experts), generator=random).topk(
             setup.top_k
         )
-        return [tensor.to(self.rank.device) for tensor in (x, experts.int(), weights)]
+        return [tensor.to(self.rank.device) for tensor in (x, experts, weights)]
 
     def forward(self, inputs, token_counts, watch=None):
         results, watch = [], watch or nullcontext()
@@ -133,9 +134,12 @@ class Model:
             with watch:
                 arrived = self.dispatcher.dispatch(x, experts, weights, token_counts)
             assert isinstance(arrived.x, Fp8) == (self.setup.fp8 and self.rank.mesh.stage.size > 1)
-            y = self.kernels.run_experts(arrived.x, arrived.experts, arrived.weights, *self.own, arrived.reads_unrouted)
-            if not arrived.reads_unrouted:
-                y.masked_fill_((arrived.experts < 0).all(dim=1, keepdim=True), torch.nan)
+            load = sum(token_counts.tokens) * self.setup.top_k / self.setup.experts
+            y = UNQUANTIZED.apply_experts(self.kernels, arrived, self.own, load)
+            if isinstance(arrived, MaskedDispatched):
+                y.masked_fill_(
+                    (torch.arange(y.shape[1], device=y.device) >= arrived.counts[:, None])[..., None], torch.nan
+                )
             with watch:
                 results.append(arrived.combine(y))
         return torch.stack(results)
@@ -164,6 +168,7 @@ class Graph:
     def replay(self, inputs):
         tokens, live = inputs[0].shape[1], self._token_counts.live
         self._inputs[0].fill_(torch.nan)
+        self._inputs[1].fill_(-1)
         for staged, given in zip(self._inputs, inputs, strict=True):
             staged[:, :tokens] = given
         live.copy_(torch.arange(len(live)) < tokens)
@@ -275,7 +280,7 @@ def uses_low_latency(rank, setup, steps):
     layers = [
         ([tensor[0] for tensor in model.inputs(0, step, model.group)], GlobalTokenCounts(step.tokens)) for step in steps
     ]
-    return [not model.dispatcher.dispatch(*inputs, token_counts).reads_unrouted for inputs, token_counts in layers]
+    return [isinstance(model.dispatcher.dispatch(*inputs, counts), MaskedDispatched) for inputs, counts in layers]
 
 
 def calls_of_a_step(rank, setup):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from baton.device.platforms import CudaPlatform, platform_of
-from baton.layers.fused_linear import MANY_TOKENS, FusedLinear, Unfused
+from baton.layers.fused_linear import FusedLinear
 from baton.layers.linear import Linear
 from baton.parallel.groups import GroupCoordinator
 from baton.selection.compare import KernelCall, Work
@@ -151,6 +151,5 @@ def test_a_fused_gemm_serves_the_tokens_that_it_was_timed_for(clock, monkeypatch
     tune_gemms(selector := Selector(CPU, GroupCoordinator(), 15), fused_linears, torch.bfloat16)
     assert all(bool(choice.rejected) == is_wrong for choice in selector.choices().values())
     for fused in fused_linears:
-        assert sorted(fused.variants) == ([] if is_wrong else list(range(1, 33)))
-        assert all(variant.tokens >= tokens for tokens, variant in fused.variants.items())
-        assert fused.variants.get(MANY_TOKENS, Unfused.PLAIN) is Unfused.PLAIN
+        assert sorted(fused.tiles) == ([] if is_wrong else list(range(1, 33)))
+        assert all(variant.tokens >= tokens for tokens, variant in fused.tiles.items())

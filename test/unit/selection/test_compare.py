@@ -11,6 +11,7 @@ from baton.selection.compare import MANY_ROUNDINGS, ONE_ROUNDING, Mismatch, asse
 from baton.selection.kernels import KernelOperations
 from baton.selection.selector import Selector
 from baton_kernel import load_kernels
+from baton_kernel.fp8 import quantize
 from support.planted import plant, wrong_result
 
 
@@ -62,12 +63,30 @@ def test_quantized_tokens_are_compared_by_their_values(monkeypatch, is_wrong):
     assert bool(selector.choices()["quantize_tokens"].rejected) == is_wrong
 
 
-@pytest.mark.parametrize("zero_unrouted", [False, True])
-def test_a_row_that_no_expert_takes_may_hold_anything_only_if_the_caller_says_so(monkeypatch, zero_unrouted):
-    def leaves_the_first(kernel):
-        return wrong_result(kernel, lambda rows: rows.index_fill(0, torch.tensor([0]), math.nan))
+@pytest.mark.parametrize("row", [0, 1])
+def test_masked_experts_may_leave_anything_only_past_their_counts(monkeypatch, row):
+    def spoils(kernel):
+        return wrong_result(kernel, lambda rows: rows.index_fill(1, torch.tensor([row]), math.nan))
 
-    selector, kernels = on_trial(monkeypatch, run_experts=leaves_the_first)
-    matrices, ids = (torch.randn(2, 16, 4), torch.randn(2, 4, 8)), torch.tensor([[-1], [1]])
-    kernels.run_experts(torch.randn(2, 4), ids, torch.ones(2, 1), *matrices, zero_unrouted)
-    assert bool(selector.choices()["run_experts"].rejected) == zero_unrouted
+    selector, kernels = on_trial(monkeypatch, run_masked_experts=spoils)
+    matrices, counts = (torch.randn(2, 16, 4), torch.randn(2, 4, 8)), torch.tensor([1, 0], dtype=torch.int32)
+    kernels.run_masked_experts(torch.randn(2, 2, 4), counts, *matrices, 1)
+    assert bool(selector.choices()["run_masked_experts"].rejected) == (row == 0)
+
+
+@pytest.mark.parametrize(
+    ("suits", "unwanted", "fault", "chosen"),
+    [
+        (True, (), None, "cublas"),
+        (True, (), wrong_result, "triton"),
+        (False, (), None, "triton"),
+        (True, ["cublas"], None, "triton"),
+    ],
+)
+def test_a_vendors_kernel_goes_first_where_it_suits_and_agrees(monkeypatch, suits, unwanted, fault, chosen):
+    plant(monkeypatch, vendors={"fp8_linear.cublas": fault} if suits else {})
+    selector, kernels = Selector(platform_of(torch.device("cpu")), GroupCoordinator(), 0), load_kernels("torch")
+    KernelOperations(selector, kernels, torch.float32, "", True, unwanted).put_on_trial()
+    kernels.fp8_linear(torch.randn(3, 128), quantize(torch.randn(64, 128), (128, 128)), None, None, None)
+    choice = selector.choices()["fp8_linear"]
+    assert (choice.implementation, list(choice.rejected)) == (chosen, ["cublas"] if fault else [])

@@ -80,7 +80,7 @@ def gave_way(engine):
 
 
 def test_every_kernel_has_a_planted_fault():
-    only_deepep_calls_it = {"quantize_tokens"}  # see test_compare.py
+    only_deepep_calls_it = {"quantize_tokens", "run_masked_experts"}  # see test_compare.py
     assert {name for _, name, _ in FAULTS} | {"fp8_linear"} | only_deepep_calls_it == set(CONTRACTS)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from baton.layers.linear import Linear, LinearLayer
 from baton.layers.quantization.formats import QUANT_FORMATS, QuantConfig, on_load_configs
+from baton.parallel.moe.base import DispatchOutput, MaskedDispatched
 from baton_kernel import Kernels
 
 # A plain tensor, or a format's own dataclass. That has the values as its first tensor field and the scales after them,
@@ -122,16 +123,15 @@ class QuantMethod(ABC):
         """The layer that applies one matrix."""
 
     def apply_experts(
-        self,
-        kernels: Kernels,
-        x: Any,
-        experts: Tensor,
-        weights: Tensor,
-        matrices: tuple[Weight, Weight],
-        reads_unrouted: bool,
+        self, kernels: Kernels, tokens: DispatchOutput, matrices: tuple[Weight, Weight], load: float
     ) -> Tensor:
-        """Runs dispatched tokens through the stacks (gate_up, down), of which either may have stayed plain."""
-        return kernels.run_experts(x, experts, weights, *matrices, reads_unrouted)
+        """Runs tokens through the stacks (gate_up, down), of which either may have stayed plain.
+
+        `load` is the number of tokens that an expert can expect.
+        """
+        if isinstance(tokens, MaskedDispatched):
+            return kernels.run_masked_experts(tokens.x, tokens.counts, *matrices, load)
+        return kernels.run_experts(tokens.x, tokens.experts, tokens.weights, *matrices, load)
 
 
 class UnquantizedMethod(QuantMethod):

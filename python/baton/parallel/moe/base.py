@@ -60,7 +60,18 @@ class Dispatched:
     weights: Tensor
     # Takes the weighted sum of this rank's experts for each. Summed over an attention group, it gives the result.
     combine: Callable[[Tensor], Tensor]
-    reads_unrouted: bool = True  # whether `combine` needs zeros for the tokens that have no expert here
+
+
+@dataclass(frozen=True)
+class MaskedDispatched:
+    """The result of a dispatch in the masked layout: each expert has a buffer, of which the first rows are tokens."""
+
+    x: Tensor | Fp8  # [experts, room, hidden]
+    counts: Tensor
+    combine: Callable[[Tensor], Tensor]  # takes the experts' outputs in the same layout, and weighs them itself
+
+
+DispatchOutput = Dispatched | MaskedDispatched
 
 
 class Dispatcher(ABC):
@@ -70,8 +81,11 @@ class Dispatcher(ABC):
     max_graph_tokens: int | None = None  # likewise in a CUDA graph; 0 if it cannot run in one
 
     @abstractmethod
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
-        """Every rank of a stage calls it for each layer. Those of an attention group give the same tokens, or none."""
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> DispatchOutput:
+        """Every rank of a stage calls it for each layer. Those of an attention group give the same tokens, or none.
+
+        The experts of padding are -1.
+        """
 
     def end_startup(self) -> None:  # noqa: B027
         """All ranks call it between the same two steps. From then on none stops to compile."""
@@ -88,20 +102,16 @@ def local_expert_ids(experts: Tensor, held: range) -> Tensor:
     return torch.where((experts >= held.start) & (experts < held.stop), experts - held.start, -1)
 
 
-def without_padding(experts: Tensor, token_counts: GlobalTokenCounts) -> Tensor:
-    return experts if token_counts.live is None else torch.where(token_counts.live[:, None], experts, -1)
-
-
 class LocalDispatcher(Dispatcher):
     """The dispatcher for a single attention group. It moves nothing, since every rank has every token already."""
 
     def __init__(self, held: range | None = None) -> None:
-        """A rank that holds all the experts gives None. It then launches nothing, and so runs its padding too."""
+        """A rank that holds all the experts gives None."""
         self._held = held
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         if self._held is not None:
-            experts = local_expert_ids(without_padding(experts, token_counts), self._held)
+            experts = local_expert_ids(experts, self._held)
         return Dispatched(x, experts, weights, lambda y: y)
 
 
@@ -122,7 +132,7 @@ class Sliced(Dispatcher):
     def end_startup(self) -> None:
         self._inner.end_startup()
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> DispatchOutput:
         start, stop = self._bounds(len(x), self._shard.index)
         own, margins = slice(start, stop), (0, 0, start, len(x) - stop)
         arrived = self._inner.dispatch(x[own], experts[own], weights[own], self._by_rank(token_counts))
@@ -130,9 +140,7 @@ class Sliced(Dispatcher):
 
     def _by_rank(self, token_counts: GlobalTokenCounts) -> GlobalTokenCounts:
         bounds = (self._bounds(tokens, index) for tokens in token_counts.tokens for index in range(self._shard.count))
-        live = token_counts.live
-        own = None if live is None else live[slice(*self._bounds(len(live), self._shard.index))]
-        return GlobalTokenCounts(tuple(stop - start for start, stop in bounds), own)
+        return replace(token_counts, tokens=tuple(stop - start for start, stop in bounds))
 
     def _bounds(self, tokens: int, index: int) -> tuple[int, int]:
         return index * tokens // self._shard.count, (index + 1) * tokens // self._shard.count

@@ -18,7 +18,6 @@ from baton.parallel.moe.base import (
     DispatchOptions,
     GlobalTokenCounts,
     local_expert_ids,
-    without_padding,
 )
 from baton_kernel.fp8 import Fp8
 from baton_kernel.limits import limits_of
@@ -65,7 +64,7 @@ class AllGather(Dispatcher):
 
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         tokens, max_tokens = len(x), max(token_counts.tokens)
-        rows = self._packed.pack(x, without_padding(experts, token_counts), weights)
+        rows = self._packed.pack(x, experts, weights)
         if tokens < max_tokens:
             rows = pad(rows, (0, 0, 0, max_tokens - tokens), value=BLANK)
 

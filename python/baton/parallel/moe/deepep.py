@@ -17,10 +17,12 @@ from baton.parallel.moe.base import (
     Dispatched,
     Dispatcher,
     DispatchOptions,
+    DispatchOutput,
     GlobalTokenCounts,
-    without_padding,
+    MaskedDispatched,
 )
 from baton.utils.errors import StartupError
+from baton_kernel.deep_gemm import ROW_ALIGNMENT
 from baton_kernel.fp8 import Fp8
 
 CAP_VARIABLE = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
@@ -60,7 +62,7 @@ class DeepEPNormal(Dispatcher):
             topk_idx=ids,
             topk_weights=weights,
         )
-        return Dispatched(_rows(arrived), ids, weights, lambda y: self._buffer.combine(y.contiguous(), handle)[0])
+        return Dispatched(_tokens(arrived), ids, weights, lambda y: self._buffer.combine(y.contiguous(), handle)[0])
 
 
 class DeepEPLowLatency(Dispatcher):
@@ -69,11 +71,6 @@ class DeepEPLowLatency(Dispatcher):
     def __init__(self, buffer: Any, options: DispatchOptions, id_dtype: torch.dtype, cap: int) -> None:
         self._buffer, self._options, self._id_dtype, self._cap = buffer, options, id_dtype, cap
         self.max_tokens = self.max_graph_tokens = cap
-        held, room = options.experts // buffer.group_size, cap * buffer.group_size
-        self._experts = torch.arange(held, dtype=torch.int32, device=options.device)[:, None]
-        self._slots = torch.arange(room, dtype=torch.int32, device=options.device)
-        # The library applies the router's weights when it combines.
-        self._ones = torch.ones((held * room, 1), dtype=torch.float32, device=options.device)
 
     def fits(self, token_counts: GlobalTokenCounts) -> bool:
         return max(token_counts.tokens) <= self._cap
@@ -81,20 +78,18 @@ class DeepEPLowLatency(Dispatcher):
     def clean(self) -> None:
         self._buffer.clean_low_latency_buffer(self._cap, self._options.hidden_size, self._options.experts)
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
-        x, ids = x.contiguous(), _copy(without_padding(experts, token_counts), self._id_dtype)
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> DispatchOutput:
+        x, ids = x.contiguous(), experts.to(self._id_dtype).contiguous()
         arrived, counts, handle, _, _ = self._buffer.low_latency_dispatch(
             x, ids, self._cap, self._options.experts, use_fp8=self._options.sends_fp8
         )
 
         def combine(y: Tensor) -> Tensor:
-            by_expert = y.view(len(self._experts), len(self._slots), y.shape[1])
             out = torch.empty_like(x)  # The library may reuse a result of its own two calls later.
-            self._buffer.low_latency_combine(by_expert, ids, weights.float().contiguous(), handle, out=out)
+            self._buffer.low_latency_combine(y, ids, weights.float().contiguous(), handle, out=out)
             return out
 
-        owners = torch.where(self._slots < counts[:, None], self._experts, -1).view(-1, 1)
-        return Dispatched(_rows(arrived), owners, self._ones, combine, reads_unrouted=False)
+        return MaskedDispatched(_tokens(arrived), counts, combine)
 
 
 class DeepEPAuto(Dispatcher):
@@ -108,7 +103,7 @@ class DeepEPAuto(Dispatcher):
     def begin_step(self, token_counts: GlobalTokenCounts) -> None:
         self._switch(token_counts)
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> DispatchOutput:
         return self._switch(token_counts).dispatch(x, experts, weights, token_counts)
 
     def _switch(self, token_counts: GlobalTokenCounts) -> Dispatcher:
@@ -140,7 +135,7 @@ class StartupBarrier(Dispatcher):
             self._barrier()
         self._inner.begin_step(token_counts)
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> DispatchOutput:
         if not self._is_starting or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return self._inner.dispatch(x, experts, weights, token_counts)
         self._barrier()
@@ -165,11 +160,8 @@ def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _rows(arrived: Tensor | tuple[Tensor, Tensor]) -> Tensor | Fp8:
-    if isinstance(arrived, Tensor):
-        return arrived.flatten(0, -2)
-    values, scales = arrived
-    return Fp8(values.flatten(0, -2), scales.flatten(0, -2), FP8_BLOCK)
+def _tokens(arrived: Tensor | tuple[Tensor, Tensor]) -> Tensor | Fp8:
+    return arrived if isinstance(arrived, Tensor) else Fp8(*arrived, FP8_BLOCK)
 
 
 def open_deepep(group: GroupCoordinator, options: DispatchOptions) -> Dispatcher:
@@ -226,7 +218,9 @@ def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions) -> int:
     asked = _number_in_environment(CAP_VARIABLE)
     if asked is not None and asked > limit:
         raise StartupError(f"{CAP_VARIABLE} may be at most {limit}; lower it, or raise NVSHMEM_QP_DEPTH from {depth}.")
-    cap = cdiv(asked or min(max(options.decode_tokens, _MIN_DEFAULT_CAP), limit), step) * step
+    aligned = ROW_ALIGNMENT // math.gcd(ROW_ALIGNMENT, group.size)  # or DeepGEMM could not take the buffer
+    wanted = cdiv(max(options.decode_tokens, _MIN_DEFAULT_CAP), aligned) * aligned
+    cap = cdiv(asked or min(wanted, limit // aligned * aligned or limit), step) * step
     if (group.gather(torch.tensor([cap], device=options.device)) != cap).any():
         raise StartupError(f"{CAP_VARIABLE} or NVSHMEM_QP_DEPTH differs between ranks; set them alike on every node.")
     return cap

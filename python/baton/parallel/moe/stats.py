@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton.core.messages import RankReport
 from baton.parallel.groups import GroupCoordinator
-from baton.parallel.moe.base import Dispatched, Dispatcher, GlobalTokenCounts
+from baton.parallel.moe.base import Dispatcher, DispatchOutput, GlobalTokenCounts, MaskedDispatched
 
 # Of the eager steps, the first few are timed, and then one in a prime number, so as not to follow a rhythm of the load.
 FIRST_TIMED_STEPS = 8
@@ -81,10 +81,10 @@ class MeteredDispatcher(Dispatcher):
             self._is_timing = self._eager_steps < FIRST_TIMED_STEPS or self._eager_steps % TIMED_STEP_PERIOD == 0
             self._eager_steps += 1
 
-    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
+    def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> DispatchOutput:
         dispatch = partial(self._inner.dispatch, x, experts, weights, token_counts)
         arrived = self._timed(dispatch) if self._is_timing and token_counts.live is None else dispatch()
-        self._count(arrived.experts)
+        self._count(arrived)
         return arrived
 
     def end_step(self) -> Callable[[], RankReport]:
@@ -104,7 +104,7 @@ class MeteredDispatcher(Dispatcher):
 
         return report
 
-    def _timed(self, dispatch: Callable[[], Dispatched]) -> Dispatched:
+    def _timed(self, dispatch: Callable[[], DispatchOutput]) -> DispatchOutput:
         here = _Timestamp(self._device)
         self._peers.all_reduce(self._barrier)
         all_here = _Timestamp(self._device)
@@ -112,7 +112,11 @@ class MeteredDispatcher(Dispatcher):
         self._timings.append((here, all_here, _Timestamp(self._device)))
         return arrived
 
-    def _count(self, experts: Tensor) -> None:
-        lanes = math.gcd(experts.numel(), _LANES)
-        columns = (experts + self._one).reshape(lanes, experts.numel() // lanes)
+    def _count(self, arrived: DispatchOutput) -> None:
+        if isinstance(arrived, MaskedDispatched):
+            self._counts[0, 1:].add_(arrived.counts)
+            return
+        choices = arrived.experts.numel()
+        lanes = math.gcd(choices, _LANES)
+        columns = (arrived.experts + self._one).reshape(lanes, choices // lanes)
         self._counts.scatter_add_(1, columns, self._one.expand_as(columns))
