@@ -103,7 +103,7 @@ def measure(setup: DispatchSetup, mesh: Mesh, device: torch.device, backend: str
     )
 
     (dispatcher := open_dispatcher(mesh, options)).end_startup()  # or it would wait for all ranks, as in a start
-    dispatch = partial(dispatcher.dispatch, x, experts.int(), weights, token_counts)
+    dispatch = partial(dispatcher.dispatch, x, experts, weights, token_counts)
     time_s = partial(device_time_s, device=device) if in_graph else partial(eager_time_s, mesh=mesh, device=device)
     own_dispatch_s, arrived = time_s(dispatch), dispatch()
     own_combine_s = time_s(partial(arrived.combine, x.new_zeros(arrived.x.shape)))

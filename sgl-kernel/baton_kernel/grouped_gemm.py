@@ -7,7 +7,7 @@ from baton_kernel.expert_sort import TILE_FIELDS, Sorted
 from baton_kernel.fitting import fitted
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import is_native_fp8
-from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
+from baton_kernel.launch import cdiv, jit, sm_count
 from baton_kernel.pdl import await_inputs, pdl_options
 from baton_kernel.quantize_tokens.fused import empty_operand, quantize_into
 from baton_kernel.tile import Tile
@@ -72,7 +72,6 @@ def grouped_gemm(x: Tensor | Fp8, w: Tensor | Fp8, out: Tensor, rows: Sorted | T
         out,
         *work,
         EXPERTS=experts,
-        BINS=None if isinstance(rows, Sorted) else next_power_of_2(experts),
         GATED=gated,
         OUTPUTS=out.shape[-1],
         DEPTH=w.shape[2],
@@ -105,7 +104,6 @@ def _grouped_gemm(
     counts: tl.tensor,  # of the sort's tiles, or else of each expert's rows
     room: tl.tensor,
     EXPERTS: tl.constexpr,
-    BINS: tl.constexpr,
     GATED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -121,22 +119,25 @@ def _grouped_gemm(
     block_outputs: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
     tiles_across: tl.constexpr = (OUTPUTS + block_outputs - 1) // block_outputs
     steps: tl.constexpr = (DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH
+    # The counts are walked one by one: what a reduction gives takes vector registers, and none can be spared.
+    used, reached, first_tile, next_tile = 0, -1, 0, 0
     if tiles is None:
-        every = tl.arange(0, BINS)
-        tile_ends = tl.cumsum(tl.cdiv(tl.load(counts + every, every < EXPERTS, other=0), BLOCK_TOKENS), 0)
-        used = tl.max(tile_ends, 0)
+        for other in range(EXPERTS):
+            used += tl.cdiv(tl.load(counts + other), BLOCK_TOKENS)
     else:
         used = tl.load(counts)
     for work in range(tl.program_id(0), used * tiles_across, tl.num_programs(0)):
         tile, first_output = work // tiles_across, work % tiles_across * block_outputs
         if tiles is None:
-            expert = tl.sum((tile_ends <= tile).to(tl.int32), 0)
-            first = (tile - tl.max(tl.where(tile_ends <= tile, tile_ends, 0), 0)) * BLOCK_TOKENS
-            end = tl.load(counts + expert)
+            while next_tile <= tile:
+                reached += 1
+                first_tile = next_tile
+                next_tile += tl.cdiv(tl.load(counts + reached), BLOCK_TOKENS)
+            expert, first, end = reached, (tile - first_tile) * BLOCK_TOKENS, tl.load(counts + reached)
         else:
             fields = tiles + tile * TILE_FIELDS
             expert, first, end = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
-        expert = expert.to(tl.int64)
+        expert = tl.cast(expert, tl.int64)
         source = tl.minimum(first + tl.arange(0, BLOCK_TOKENS), end - 1)
         if row_tokens is not None:
             source = tl.load(row_tokens + source)

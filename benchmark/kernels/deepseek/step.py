@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,6 @@ from baton.parallel.groups import GroupCoordinator
 from baton.parallel.moe.base import GlobalTokenCounts
 from baton.parallel.topology import ParallelRank
 from baton.selection.selector import Selector
-from baton_kernel.routing import Routing
 from benchmark.common.output import Json, print_table
 from benchmark.kernels.deepseek.setups import DTYPE, PAGE_TOKENS, ShardSetup
 from benchmark.kernels.timing import device_time_s
@@ -41,7 +41,8 @@ class RankModel:
         choose_kernel_launch(selector, DTYPE)
         self._model = load_model(context, None)
         choose_gemms(selector, context)
-        self._common_bytes = _weight_bytes(parameters, "") - _weight_bytes(parameters, ".mlp.experts.", EMBEDDING)
+        # The shared expert is one more choice of every token.
+        self._common_bytes = _weight_bytes(parameters, "") - _weight_bytes(parameters, "experts.", EMBEDDING)
         self._expert_bytes = _weight_bytes(parameters, "layers.0.mlp.experts.0.")
 
     def measure(self, sequences: int, context_tokens: int, bandwidth: float) -> Json:
@@ -63,8 +64,8 @@ class RankModel:
             "share_of_floor": read_bytes / bandwidth / time_s,
         }
 
-    def _route(self, scores: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        experts, weights = self._kernels.route(scores, bias, routing)
+    def _route(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        experts, weights = self._kernels.route(*arguments)
         self._choices.append(experts)
         return experts, weights
 

@@ -18,8 +18,8 @@ def route(
     `logits` is [tokens, experts]. The fp32 `bias` is added to the scores for choosing, and not for weighting. Ties may
     go either way. A row with NaN or inf in it has meaningless weights, but its ids are distinct and in range.
 
-    A shared expert is one more choice, after those. Its weight is 1, or the sigmoid of `shared_gate` [tokens, 1]. A token
-    that is not `live` is padding, and all its ids are -1.
+    A shared expert is one more choice, after those. Its weight is 1, or the sigmoid of `shared_gate` [tokens, 1]. A
+    token that is not `live` is padding, and all its ids are -1.
     """
     scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(dim=-1)
     merits = scores if bias is None else scores + bias

@@ -23,6 +23,5 @@ def test_the_floor_counts_only_the_experts_touched(tmp_path):
         matrix_bytes = {"bf16": 2 * 128 * 128, "fp8": 128 * 128 + 4}[row["weights"]]
         assert floor_bytes == pytest.approx(row["experts_touched"] * 3 * matrix_bytes)
     assert [row["tokens"] for row in report["linear"]] == [1, 64]
-    few, many = report["linear"]
-    assert few["cublas_fp8_us"] is None
-    assert many["speedup"] == pytest.approx(many["bf16_us"] / min(many["own_fp8_us"], many["cublas_fp8_us"]))
+    for row in report["linear"]:
+        assert row["cublas_fp8_us"] is None and row["speedup"] == pytest.approx(row["bf16_us"] / row["own_fp8_us"])
