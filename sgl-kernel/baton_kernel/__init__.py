@@ -63,6 +63,8 @@ class Kernels:
         tuple[Tensor, Tensor | None],
     ]
     quantize_tokens: Callable[[Tensor, int], Fp8]
+    penalize: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    softmax_statistics: Callable[[Tensor, Tensor, Tensor], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool], Tensor]
     copy_pieces: Callable[[Tensor, Tensor, Tensor, int], None]
 

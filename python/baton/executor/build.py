@@ -19,7 +19,8 @@ from baton.executor.kv_pool import CacheBinder, KVPool
 from baton.executor.memory import capacity_blocks, piecewise_tokens
 from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
-from baton.executor.sampler import Pooler, Sampler, SamplingGraphs
+from baton.executor.sampler import Pooler, Sampler
+from baton.executor.sampling_graphs import SamplingGraphs
 from baton.executor.speculative import DraftPlan, ModelDrafter, NgramDrafter, StateRollback, drafting_rules, plan_draft
 from baton.executor.startup_checks import GraphCheck, choose_gemms, choose_kernel_launch, prove_kernels, trial_config
 from baton.layers.quantization.base import choose_quant_method

@@ -94,7 +94,7 @@ def plan_graphs(
 
     `breakers` are the operations whose implementations wait for the device.
     """
-    if in_forward := sorted(breakers - {"sample"}):
+    if in_forward := sorted(breakers - {"sample", "penalize"}):
         logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
         return None
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.

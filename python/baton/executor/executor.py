@@ -117,7 +117,7 @@ class Executor:
         is_plain = masks is None and len(sampling) == len(output.hidden)
         tokens = sampling if is_plain else layout.sampled_tokens()
         logits = check.add(self.target.logits(output, tokens), tokens)
-        if is_plain and (sampled := self.sampler.replay(output.graph_size, rows, positions)) is not None:
+        if is_plain and (sampled := self.sampler.replay(output.graph_size, logits, rows, positions)) is not None:
             return sampled
         return self.sampler.sample(logits, rows, positions, layout.drafts[sampling], masks)
 

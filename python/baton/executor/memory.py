@@ -25,7 +25,8 @@ from baton.utils.modes import Mode
 _GPU_FRACTION = 0.9
 _GPU_SLACK_BYTES = 5 << 29  # decode graphs, attention workspaces and staging buffers
 _PIECE_BYTES = 256 << 10  # an allowance for what the driver keeps of one layer's graphs, at one size
-# In fp32: a graph's output, a step's logits, its logprobs, and the 16-bit logits of the graphs' pool and of the step.
+# In fp32: the changed logits of the graphs' pool and of a step, and two more for four copies in 16 bits: the pool's,
+# the graphs' output, a step's, and the rows that are ranked.
 _LOGIT_COPIES = 4
 # A CPU's memory is shared with all else on the host, and it cannot keep a larger pool busy.
 _CPU_FRACTION = 0.25

@@ -50,14 +50,14 @@ class ModelRunner:
         self.piecewise: PiecewiseGraphs | None = None
         self.replays = 0
         self.replayed: ForwardOutput | None = None  # the latest pass, if a graph has run it
-        self._dispatcher = dispatcher
+        self.dispatcher = dispatcher
         self._token_shift = token_shift
 
     def capture(self, recorder: GraphRecorder, dp_groups: int, incoming: Tensor | None, with_logits: bool) -> None:
         """Captures its graphs. `incoming` shows the dtype and width of what the model takes beside tokens, if any."""
         # The largest go first, so that the others fit in the memory that they leave in the pool.
         if recorder.piecewise_tokens:
-            expert_tokens = self._dispatcher.max_graph_tokens
+            expert_tokens = self.dispatcher.max_graph_tokens
             self.piecewise = PiecewiseGraphs(self.launch, self.table, recorder, dp_groups, expert_tokens, incoming)
         if recorder.decode_tokens:
             self.graphs = DecodeGraphs(self, recorder, dp_groups, incoming, with_logits)
@@ -73,11 +73,11 @@ class ModelRunner:
         if not any(tokens):
             return None
         if self.graphs is not None and (size := self.graphs.size_for(layout, max(tokens), is_decode)):
-            self._dispatcher.begin_step(self.graphs.token_counts(size))
+            self.dispatcher.begin_step(self.graphs.token_counts(size))
             hidden, *logits = self.graphs.run(size, layout if is_decode else layout.split(prefills_too=True), incoming)
             self.replayed = ForwardOutput(hidden, logits[0] if logits else None, size)
         elif self.piecewise is not None and (size := self.piecewise.size_for(int(layout.lengths.sum()), max(tokens))):
-            self._dispatcher.begin_step(token_counts := self.piecewise.token_counts(size, tokens))
+            self.dispatcher.begin_step(token_counts := self.piecewise.token_counts(size, tokens))
             self.replayed = ForwardOutput(self.piecewise.run(size, *self._prepare(layout, token_counts), incoming))
         else:
             return self._forward_eagerly(layout, GlobalTokenCounts(tokens), incoming)
@@ -85,13 +85,13 @@ class ModelRunner:
         return self.replayed if len(layout) else None
 
     def logits(self, output: ForwardOutput, wanted: Indices) -> Tensor:
-        """The fp32 logits after each of the wanted tokens."""
+        """The logits after each of the wanted tokens."""
         if output.logits is not None and len(wanted) == len(output.logits):
             return output.logits
         (tokens,) = upload(output.hidden.device, wanted)
         if output.logits is not None:
             return output.logits.index_select(0, tokens)
-        return self.model.logits(output.hidden.index_select(0, tokens)).float()
+        return self.model.logits(output.hidden.index_select(0, tokens))
 
     def launch(
         self,
@@ -111,7 +111,7 @@ class ModelRunner:
     def _forward_eagerly(
         self, layout: BatchLayout, token_counts: GlobalTokenCounts, incoming: Tensor | None
     ) -> ForwardOutput | None:
-        self._dispatcher.begin_step(token_counts)
+        self.dispatcher.begin_step(token_counts)
         if not len(layout):
             self.model.run_idle(token_counts)
             return None
@@ -175,7 +175,7 @@ class DecodeGraphs:
         return GlobalTokenCounts((size,) * self._dp_groups, self._live[:size])
 
     def run(self, size: int, layout: BatchLayout, incoming: Tensor | None) -> list[Tensor]:
-        """Returns the hidden states, and their fp32 logits if it computes any. The next run overwrites them."""
+        """Returns the hidden states, and their logits if it computes any. The next run overwrites them."""
         self._stage(size, layout)
         if self._incoming is not None and incoming is not None:
             self._incoming[: len(layout)] = incoming
@@ -217,7 +217,6 @@ class DecodeGraphs:
         hidden = self._launch_model(inputs[_ROWS], inputs[_POSITIONS], step, incoming)
         results = [hidden] if self._logits is None else [hidden, self._logits(hidden)]
         if not self._outputs:  # in the run that comes before the first capture
-            shaped = zip(results, (hidden.dtype, torch.float32), strict=False)
-            self._outputs = [r.new_empty((len(self._live), r.shape[1]), dtype=dtype) for r, dtype in shaped]
+            self._outputs = [result.new_empty((len(self._live), result.shape[1])) for result in results]
         for output, result in zip(self._outputs, results, strict=True):
             output[:size].copy_(result)

@@ -207,7 +207,7 @@ class ModelDrafter:
         for ahead in range(1, 1 + step.plan.proposes):
             positions = step.latest + ahead
             if features is not None:
-                drafts.append(sample(self._model.logits(features).float(), positions).int())
+                drafts.append(sample(self._model.logits(features), positions).int())
                 self._history[device_rows, positions] = drafts[-1]
             if ahead < step.plan.proposes:
                 moved = replace(single, starts=bounds + ahead, exact_starts=positions - self._shift)

@@ -98,7 +98,8 @@ def prove_kernels(
         logger.info("Compiling kernels, and comparing them with torch's results; later starts skip this")
         kernels.put_on_trial()
         with attention.on_trial():
-            run_eagerly(trial_executor(), config, every_size(config.chunk_tokens), wipes=True)
+            executor = trial_executor()
+            run_eagerly(executor, config, every_size(config.chunk_tokens, executor), wipes=True)
         logger.debug("The comparison took %.1f s", time.monotonic() - started_s)
 
     with keeping_busy(selector.platform):

@@ -23,7 +23,10 @@ _BATCH, _LONG_IN_BATCH = 32, (301, 70, 17)
 _FEW_TOKENS = 3, 7, 13, 29  # one for each range of tokens that has GEMM tiles of its own
 _GREEDY, _PLAIN = SamplingParams(1, temperature=0), SamplingParams(4)
 _SCORED = replace(_GREEDY, score_from=0)  # the head then gets more tokens than a small pool has requests
-_FILTERED = SamplingParams(4, top_k=50, top_p=0.9, min_p=0.01, top_logprobs=1, repetition_penalty=1.1)
+_FILTERED = SamplingParams(4, top_k=50, top_p=0.9, min_p=0.01, top_logprobs=1)
+_PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.3, "presence_penalty": 0.5}
+# The sampler has kernels for logits as they are, and for those that were changed in fp32.
+_DRAWS = _PLAIN, _FILTERED, replace(_PLAIN, **_PENALTIES), replace(_FILTERED, **_PENALTIES)
 
 
 @dataclass(frozen=True)
@@ -37,26 +40,30 @@ class DummyRequest:
 
 DummyBatch = Sequence[DummyRequest]
 
-_CPU_BATCHES: list[DummyBatch] = [[DummyRequest(_FIRST_PROMPT_TOKENS, params, n=2)] for params in (_PLAIN, _FILTERED)]
+_CPU_BATCHES: list[DummyBatch] = [[DummyRequest(_FIRST_PROMPT_TOKENS, params, n=2)] for params in _DRAWS[::3]]
 
 
 def warm_up(executor: Executor, config: SchedulerConfig) -> None:
     """Runs every kernel once, so that no request waits for one to compile or load."""
     platform = platform_of(executor.device)
     with keeping_busy(platform):
-        run_eagerly(executor, config, every_size(config.chunk_tokens) if platform.is_gpu else _CPU_BATCHES)
+        run_eagerly(executor, config, every_size(config.chunk_tokens, executor) if platform.is_gpu else _CPU_BATCHES)
 
 
-def every_size(longest: int) -> list[DummyBatch]:
+def every_size(longest: int, executor: Executor) -> list[DummyBatch]:
     """Batches that reach every tile. Kernels change tiles with the number of tokens, at most every factor of four."""
     lengths = [_FIRST_PROMPT_TOKENS]
     while lengths[-1] < longest:
         lengths.append(min(4 * lengths[-1], longest))
+    # So many are also the most that DeepEP's low-latency mode takes, which has kernels of its own.
+    if _FIRST_PROMPT_TOKENS < (masked := executor.target.dispatcher.max_graph_tokens or 0) < longest:
+        lengths.insert(1, masked)
     # Its requests end in halves, so that every size of batch decodes. Those of one token make its first step mixed.
     prompts = (*_LONG_IN_BATCH, *(1 + i % 3 for i in range(_BATCH - len(_LONG_IN_BATCH))))
     shrinking = [DummyRequest(n, replace(_PLAIN, max_new_tokens=7 - i.bit_length())) for i, n in enumerate(prompts)]
     return [
         *_CPU_BATCHES,
+        *([DummyRequest(_FEW_TOKENS[0], replace(params, max_new_tokens=1))] for params in _DRAWS[1:3]),
         *([DummyRequest(tokens, _SCORED)] for tokens in _FEW_TOKENS),
         *([DummyRequest(tokens, _GREEDY)] for tokens in lengths[1:-1]),
         [DummyRequest(lengths[-1] + 2, replace(_GREEDY, max_new_tokens=2))],  # a few tokens after a long context

@@ -19,7 +19,19 @@ Kernel = Callable[..., Any]
 Arguments = Mapping[str, Any]  # by the reference's names
 
 # A call reads only a little of each of these arguments, so their size does not count as its work.
-_LOOKED_UP = "cos_sin", "k_cache", "v_cache", "cache", "pool", "table", "source", "destination", "gate_up", "down"
+_LOOKED_UP = (
+    "cos_sin",
+    "k_cache",
+    "v_cache",
+    "cache",
+    "pool",
+    "table",
+    "history",
+    "source",
+    "destination",
+    "gate_up",
+    "down",
+)
 
 
 def size_bytes(value: Any) -> int:
@@ -36,6 +48,11 @@ def _weights_by_expert(arguments: Arguments, result: tuple[Tensor, Tensor]) -> S
 
 def _counted_rows(arguments: Arguments, result: Tensor) -> Sequence[Tensor]:
     return [result[torch.arange(result.shape[1], device=result.device) < arguments["counts"][:, None]]]
+
+
+def _penalties(arguments: Arguments, result: Tensor) -> Sequence[Tensor]:
+    """The changes alone, since a few logits weigh nothing among a whole vocabulary."""
+    return [result - arguments["logits"]]
 
 
 def _dequantized(arguments: Arguments, result: Fp8) -> Sequence[Tensor]:
@@ -94,6 +111,8 @@ CONTRACTS = {
     "run_masked_experts": replace(_EXPERTS, comparable=_counted_rows),
     "fp8_linear": _Contract(("residual",), more_work=_gemm_work, vendor="cublas"),
     "quantize_tokens": _Contract(comparable=_dequantized),
+    "penalize": _Contract(comparable=_penalties, reference_breaks_graphs=True),
+    "softmax_statistics": _Contract(comparable=lambda arguments, result: [result[:, :2], result[:, 2:]]),
     "sample": _Contract(reference_breaks_graphs=True),
     "copy_pieces": _Contract(("destination",), more_work=_copy_work),
 }

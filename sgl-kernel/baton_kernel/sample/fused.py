@@ -32,7 +32,7 @@ def sample(
 ) -> Tensor:
     batch, vocab_size = logits.shape
     chunks = cdiv(vocab_size, _CHUNK_TOKENS)
-    best_scores = logits.new_empty((batch, chunks))
+    best_scores = logits.new_empty((batch, chunks), dtype=torch.float32)
     best_tokens = logits.new_empty((batch, chunks), dtype=torch.int32)
     tokens = logits.new_empty(batch, dtype=torch.int64)
     _best_of_chunk[(chunks, batch)](
@@ -73,7 +73,7 @@ def _best_of_chunk(
 ) -> None:
     chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    scores = tl.load(logits + row * logits_stride + token, token < VOCAB, other=-float("inf"))
+    scores = tl.load(logits + row * logits_stride + token, token < VOCAB, other=-float("inf")).to(tl.float32)
     if row_cutoffs is not None:
         scores = tl.where(scores >= tl.load(row_cutoffs + row), scores, -float("inf"))
     temperature = tl.load(temperatures + row)

@@ -20,9 +20,9 @@ def cutoffs(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, m
     groups = cdiv(vocab_size, _GROUP_SIZE)
     all_groups = next_power_of_2(groups)
     tile_groups = min(32, all_groups)
-    peaks = logits.new_empty((batch, groups))
+    peaks = logits.new_empty((batch, groups), dtype=torch.float32)
     listed = logits.new_empty((batch, groups), dtype=torch.int32)
-    result = logits.new_empty(batch)
+    result = peaks.new_empty(batch)
     shape = {"VOCAB": vocab_size, "GROUPS": groups, "TILE_GROUPS": tile_groups}
     _find_peaks[(cdiv(groups, tile_groups), batch)](logits, logits.stride(0), peaks, **shape)
     _find_cutoffs[(batch,)](
@@ -51,7 +51,7 @@ def without_nan(x: tl.tensor) -> tl.tensor:
 @jit()
 def _load_groups(row_logits: tl.tensor, group: tl.tensor, wanted: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     token = group[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
-    return without_nan(tl.load(row_logits + token, wanted[:, None] & (token < VOCAB), other=-_INF))
+    return without_nan(tl.load(row_logits + token, wanted[:, None] & (token < VOCAB), other=-_INF).to(tl.float32))
 
 
 @jit()

@@ -31,6 +31,7 @@ def sample(
         columns = logits, temperature, top_k, top_p, min_p, keys, positions
         pieces = zip(*(torch.split(column, rows) for column in columns), strict=True)
         return torch.cat([sample(x, t, k, p, m, key, at, truncate) for x, t, k, p, m, key, at in pieces])
+    logits = logits.float()
     # Scaling the noise picks the same token as dividing the logits, and leaves temperature 0 no special case.
     scores = gumbel(noise_bits(keys, positions, logits.shape[1])).mul_(temperature[:, None]).add_(logits)
     if truncate:

@@ -105,7 +105,7 @@ class TestAStartThatCompares:
         monkeypatch.setattr(process, "host", replace(host, compares=True))
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(
-            startup_checks, "every_size", lambda longest, real=startup_checks.every_size: real(longest)[:3]
+            startup_checks, "every_size", lambda *sizes, real=startup_checks.every_size: real(*sizes)[:5]
         )
 
     @pytest.mark.parametrize("family", ["llama", "qwen3_next"])

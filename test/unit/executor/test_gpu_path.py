@@ -152,6 +152,24 @@ def test_plain_draws_replay_a_graph_and_give_the_same_tokens(checkpoint):
     assert audit.engine.executor.sampler.graphs.replays == audit.engine.core.counters().steps - 2  # but the prompts
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_penalties_and_logprobs_are_sampled_in_a_graph_too(checkpoint):
+    penalties = {"frequency_penalty": 1.5, "presence_penalty": 0.5, "repetition_penalty": 1.4}
+    settings = [
+        {"temperature": 0.7, "seed": 1, "top_logprobs": 0},
+        {"temperature": 0, "top_logprobs": 3, "chosen_logprobs": (5, 9), **penalties},
+        {"top_k": 5, "seed": 2},
+    ]
+    submits = [Submit(id, PROMPTS[id], SamplingParams(5 - id, **own)) for id, own in enumerate(settings)]
+    audit = Audit(triton_engine(checkpoint()))
+    fused = audit.engine.run(submits, audit)
+    for key, reply in InlineEngine(checkpoint()).run(submits).items():
+        assert fused[key].tokens == reply.tokens and len(fused[key].logprobs) == len(reply.logprobs)
+        for own, expected in zip(fused[key].logprobs, reply.logprobs, strict=True):
+            torch.testing.assert_close(tuple(own), tuple(expected), atol=2e-4, rtol=0)
+    assert audit.engine.executor.sampler.graphs.replays == audit.engine.core.counters().steps - 1  # but the prompts
+
+
 @pytest.mark.parametrize("graphs", [True, False])
 def test_the_flashinfer_adapter_describes_the_pages_rightly(checkpoint, monkeypatch, graphs):
     monkeypatch.setattr("baton.layers.attention.backends.obstacle", lambda name, platform: None)

@@ -83,9 +83,11 @@ def usual_shapes(kernels, n):
     latent_decode(kernels, n, 16, torch.bfloat16)
     latent_prefill(kernels, n)
     attention(kernels, n, torch.bfloat16, 32, 8, 16, 128)
-    floats, integers = vector(n, torch.float32), vector(n)
+    floats, integers, logits = vector(n, torch.float32), vector(n), x.new_empty(n, 151936)
     for truncate in (False, True):
-        kernels.sample(torch.empty(n, 151936), floats, integers, floats, floats, integers, integers, truncate)
+        kernels.sample(logits, floats, integers, floats, floats, integers, integers, truncate)
+    kernels.penalize(logits, torch.empty(n, 16 * n + n % 2, dtype=torch.int32), *[integers] * 3, *[floats] * 3)
+    kernels.softmax_statistics(logits, floats, integers)
     memory = vector(n, torch.uint8)
     kernels.copy_pieces(memory, memory, vector(3 * n).view(n, 3), 1000 * n)
 

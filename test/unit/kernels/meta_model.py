@@ -145,7 +145,9 @@ class MetaModel:
             with patch.object(deep_gemm, "library"), patch.object(self.kernels, "run_experts", deep_gemm.run_experts):
                 self.step(1, 0, 8192)
         floats, integers = empty(1, dtype=torch.float32), empty(1, dtype=torch.int64)
-        for truncate in (False, True):
-            self.kernels.sample(logits.float(), floats, integers, floats, floats, integers, integers, truncate)
+        self.kernels.softmax_statistics(logits, floats, integers)
+        penalized = self.kernels.penalize(logits, self.table, *[integers] * 3, *[floats] * 3)
+        for scores, truncate in ((logits, False), (logits, True), (penalized, True)):
+            self.kernels.sample(scores, floats, integers, floats, floats, integers, integers, truncate)
         memory = self.kv_pool.view(-1)
         self.kernels.copy_pieces(memory, memory, empty(4, 3, dtype=torch.int64), self.kv_pool.shape[1])

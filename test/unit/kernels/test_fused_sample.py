@@ -93,3 +93,46 @@ def test_broken_rows_still_give_a_token(fused, target, truncate):
     filters = {"top_k": 5, "top_p": 0.9, "min_p": 0.1} if truncate else {}
     for kernels in (fused, REFERENCE):
         assert all(0 <= token < 300 for token in kernels.sample(*sampling_inputs(logits, **filters), truncate).tolist())
+
+
+def test_penalties_count_each_rows_own_tokens(target, fused):
+    vocab_size, context = target.pick((2100, 2100), (151936, 40000))
+    logits, history = target.randn(5, vocab_size + 8)[:, :vocab_size], torch.randint(60, (7, context)) * 35
+    history[:, -1] = vocab_size - 1
+    rows, lengths, prompts = (
+        target.indices(each) for each in ([6, 0, 2, 2, 3], [context, 9, 30, 31, 50], [40, 9, 4, 4, 1])
+    )
+    penalties = [[0.5, 1.0, 0.0, -0.3, 0.0], [0.0, 1.0, 0.7, 0.2, 0.0], [1.3, 0.8, 1.0, 1.0, 1.0]]
+    arguments = (
+        logits,
+        history.int().to(target.device),
+        rows,
+        lengths,
+        prompts,
+        *torch.tensor(penalties, device=target.device),
+    )
+    expected = REFERENCE.penalize(*arguments)
+    assert (expected != logits).any(1).tolist() == [True] * 4 + [False]
+    torch.testing.assert_close(fused.penalize(*arguments), expected)
+
+
+def test_softmax_statistics_give_logprobs_at_any_temperature(target, fused):
+    logits = 4 * target.randn(4, target.pick(17000, 151936))
+    logits[1, ::2], logits[3, :2] = -torch.inf, 30  # two tie for the peak
+    temperature, tokens = torch.tensor([1, 0.6, 2, 1e-5], device=target.device), target.indices([0, 5, 16999, 1])
+    expected = (logits.double() / temperature[:, None]).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    for kernels in (REFERENCE, fused):
+        own, peaks, log_totals = kernels.softmax_statistics(logits, temperature, tokens).T
+        torch.testing.assert_close((own - peaks) / temperature - log_totals, expected.float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_logits_in_16_bits_give_the_tokens_of_their_values_in_32(target, fused, truncate):
+    logits, filters = (3 * target.randn(len(KEYS), target.pick(300, 151936))).half(), FILTERS.values()
+    settings = (
+        *(torch.tensor(each, device=target.device) for each in filters),
+        target.indices(KEYS),
+        target.indices(range(8)),
+    )
+    for kernels in (REFERENCE, fused):
+        assert torch.equal(*(kernels.sample(x, *settings, truncate) for x in (logits, logits.float())))

@@ -8,7 +8,7 @@ import torch
 from baton.core.messages import SamplingParams, Submit
 from baton.executor.model_runner import DecodeGraphs
 from baton.executor.piecewise_graphs import PiecewiseGraphs
-from baton.executor.sampler import SamplingGraphs
+from baton.executor.sampling_graphs import SamplingGraphs
 from baton.selection.kernels import CONTRACTS
 from baton.selection.selector import Selector
 from baton.utils.errors import StartupError
@@ -35,6 +35,9 @@ FAULTS = [
     ("llama", "rope_and_cache", wrong_write(7)),
     ("llama", "rope_and_cache", planted.stray_write),
     ("llama", "sample", planted.wrong_token),
+    ("llama", "penalize", wrong_result),
+    ("llama", "penalize", lambda kernel: lambda logits, *others: logits.clone()),
+    ("llama", "softmax_statistics", wrong_result),
     ("llama", "copy_pieces", wrong_write(1)),
     ("gemma3", "gelu_and_mul", wrong_result),
     ("deepseek_v3", "latent_rope_and_cache", wrong_write(7)),
@@ -100,7 +103,9 @@ def test_a_wrong_kernel_gives_way(checkpoint, monkeypatch, start, caplog, family
     assert gave_way(engine) == {name} and engine.worker.kernels[name].implementation == "torch"
     assert f"triton gives way for {name}: " in caplog.text
     engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
-    assert bool(engine.executor.graph_steps) == (name == "sample" or not CONTRACTS[name].reference_breaks_graphs)
+    assert bool(engine.executor.graph_steps) == (
+        name in ("sample", "penalize") or not CONTRACTS[name].reference_breaks_graphs
+    )
     drawn = [Submit(0, PROMPTS[1], SamplingParams(4, top_k=5, seed=1), n=2)]
     plant(monkeypatch)
     replies = [each.run(drawn) for each in (engine, InlineEngine(checkpoint(family)))]
