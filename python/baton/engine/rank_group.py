@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -68,9 +69,15 @@ class RankRegistry:
         server.close()
         steps, control = ([self._connections[n, kind] for n in numbers] for kind in ConnectionKind)
         loading = [caller.call(InitRank(self._rendezvous_port), InitResult) for caller in steps]
-        for loaded in asyncio.as_completed(loading):
-            if isinstance(outcome := (await loaded).outcome, str):
-                raise StartupError(outcome)
+        # Replayed graphs and symmetric memory have no timeout, so the others would wait for a frozen rank for good.
+        frozen = partial(self._on_loss, f"A rank has been silent for {args.dist_timeout:g} s (--dist-timeout).")
+        heartbeat = asyncio.create_task(RankHeartbeat(control, args.dist_timeout).watch(lambda: True, frozen))
+        try:
+            for loaded in asyncio.as_completed(loading):
+                if isinstance(outcome := (await loaded).outcome, str):
+                    raise StartupError(outcome)
+        finally:
+            heartbeat.cancel()
         ready = [outcome for loaded in loading if isinstance(outcome := loaded.result().outcome, RankReady)]
         self._check_alike(ready)
         return list(map(RankHandle, steps, control, ready))
