@@ -151,6 +151,12 @@ class ServerArgs(LogArgs):
     """use DP attention: split the --tp ranks into --dp attention groups, which share the MoE experts"""
     attn_dp_size: int = flag(1, _RANKS, minimum=1, maximum=1024)
     """data parallel size of attention; the same as --dp N --enable-dp-attention"""
+    enable_dp_lm_head: bool = flag(False, _RANKS)
+    """with DP attention, always run the whole LM head in each attention group; small decode steps otherwise split it"""
+    disable_custom_all_reduce: bool = flag(False, _RANKS)
+    """leave every all-reduce to NCCL, instead of using torch's symmetric memory where it is faster"""
+    enable_torch_symm_mem: bool = flag(False, _RANKS)
+    """stop start-up if all-reduces cannot use torch's symmetric memory; it overrides --disable-custom-all-reduce"""
     ep_size: int = flag(1, _RANKS, minimum=1, aliases=("--ep", "--expert-parallel-size"))
     """expert parallel size"""
     moe_a2a_backend: str = flag("none", _RANKS, choices=("none", "deepep"))

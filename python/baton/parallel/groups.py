@@ -20,6 +20,8 @@ from baton.parallel.topology import ParallelRank, Topology
 # All-gather into one tensor, which saves NCCL a copy for each rank. Later versions of torch rename it.
 _gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
+AllReduce = Callable[[Tensor], Tensor]
+
 
 class GroupCoordinator:
     """The collectives of one process group. Without a handle the group is this rank alone, and nothing is sent."""
@@ -28,11 +30,17 @@ class GroupCoordinator:
         self.handle = handle
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
+        self.chosen_all_reduce: AllReduce | None = None  # at start-up, and the same on every rank
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Sums `x` over the group, in place."""
-        if self.handle is not None and x.numel():
-            dist.all_reduce(x, group=self.handle)
+        """Returns the sum of `x` over the group, with the same bits on every rank. It may overwrite `x`."""
+        if self.handle is None or not x.numel():
+            return x
+        return (self.chosen_all_reduce or self.backend_all_reduce)(x)
+
+    def backend_all_reduce(self, x: Tensor) -> Tensor:
+        """The all-reduce of NCCL or gloo, which sums in place."""
+        dist.all_reduce(x, group=self.handle)
         return x
 
     def gather(self, x: Tensor) -> Tensor:
@@ -43,6 +51,12 @@ class GroupCoordinator:
         if x.numel():
             _gather_into(stacked.view(-1), x.contiguous().view(-1), group=self.handle)
         return stacked
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Sends `x[r]` to rank r, and returns what the ranks have sent to this one, stacked in their order."""
+        arrived = x.new_empty(x.shape)
+        dist.all_to_all_single(arrived, x.contiguous(), group=self.handle)
+        return arrived
 
     def all_reduce_min(self, number: int, device: torch.device) -> int:
         """Returns the minimum over the group. Synchronizes with the device."""

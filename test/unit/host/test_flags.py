@@ -63,6 +63,9 @@ WORKING = {
     **{f"--tp 2 {name} 2": ("ep_size", 2) for name in ("--ep-size", "--expert-parallel-size", "--ep")},
     "--tp 2 --attn-dp-size 2": ("attn_dp_size", 2),
     "--enable-dp-attention": ("enable_dp_attention", True),
+    "--enable-dp-lm-head": ("enable_dp_lm_head", True),
+    "--disable-custom-all-reduce": ("disable_custom_all_reduce", True),
+    "--enable-torch-symm-mem": ("enable_torch_symm_mem", True),
     "--moe-a2a-backend deepep": ("moe_a2a_backend", "deepep"),
     "--enable-deepep-moe": ("moe_a2a_backend", "deepep"),
     "--deepep-mode normal": ("deepep_mode", "normal"),
@@ -105,9 +108,9 @@ WORKING = {
 NOTED = """
     --tokenizer-mode slow; --trust-remote-code; --enable-cache-report; --tokenizer-worker-num 4
     --max-prefill-tokens 16384; --prefill-max-requests 4; --schedule-policy lpm; --schedule-conservativeness 0.3
-    --enable-mixed-chunk; --radix-eviction-policy lfu; --enable-dp-lm-head
+    --enable-mixed-chunk; --radix-eviction-policy lfu
     --moe-dense-tp-size 1; --load-balance-method round_robin; --nccl-port 5000; --sampling-backend flashinfer
-    --grammar-backend xgrammar; --enable-torch-compile; --disable-custom-all-reduce; --enable-metrics
+    --grammar-backend xgrammar; --enable-torch-compile; --enable-metrics
     --cuda-graph-backend-decode full; --cuda-graph-backend-prefill breakable; --attention-backend flashmla
     --load-format fastsafetensors; --disaggregation-decode-allocation-policy prefill_complete
     --disaggregation-decode-enable-radix-cache; --disaggregation-decode-retraction-backup cpu_tensor
