@@ -37,6 +37,17 @@ def _shorten_the_start(module):
     _without_values(module.GraphCheck, "passes", unless=_compares)
 
 
+def _shorten_the_all_reduces(module):
+    module._TIMED_KIB, module._TIMED_CALLS = module._TIMED_KIB[:2], 1
+    _without_values(module, "tune_all_reduce", unless=_compares)
+
+
+def _replace_symmetric_memory(module):
+    from simulated_gpu.collectives import install_symmetric_memory
+
+    install_symmetric_memory(module)
+
+
 def _launch_only_the_candidates(module):
     check = module.Selector.check
 
@@ -99,6 +110,8 @@ AFTER_IMPORT = {
     "baton.executor.executor": _forbid_waits_in_steps,
     "baton.executor.startup_checks": _shorten_the_start,
     "baton.executor.warm_up": lambda module: _without_values(module, "warm_up"),
+    "baton.selection.all_reduce": _shorten_the_all_reduces,
     "baton.selection.selector": _launch_only_the_candidates,
     "baton_kernel.copy_pieces.fused": _copy_much_by_memmove,
+    "torch.distributed._symmetric_memory": _replace_symmetric_memory,
 }

@@ -37,6 +37,7 @@ from baton.models.pooling import check_pooling
 from baton.parallel.groups import Mesh, Pipe
 from baton.parallel.moe.base import Dispatcher, DispatchOptions, LocalDispatcher
 from baton.parallel.moe.select import open_dispatcher
+from baton.selection.all_reduce import choose_all_reduce
 from baton.selection.attention import AttentionOperations
 from baton.selection.kernels import KernelOperations
 from baton.selection.selector import Selector
@@ -75,6 +76,7 @@ class ExecutorBuilder:
 
         choose_kernel_launch(selector, dtype)
         self._shapes = f"{_shapes(args, context, types, draft)} {_chosen(selector)}"
+        choose_all_reduce(selector, args, mesh, dtype)
         windows = [group.window for group in layout.groups if not group.recurrent]
         layers = [attention_shape(config, rank_info, types, window) for window in windows]
         has_triton = _runs_triton(args, platform)
@@ -232,7 +234,8 @@ def _build_context(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Me
         )
         dispatcher = open_dispatcher(mesh, options)
     parameters, has_head = Parameters(device, dtype, stored, quant), not args.is_embedding
-    return BuildContext(config, parameters, kernels, length, has_head, mesh.rank_info, mesh.attention, dispatcher)
+    context = BuildContext(config, parameters, kernels, length, has_head, mesh.rank_info, mesh.attention, dispatcher)
+    return context if args.enable_dp_lm_head else replace(context, head_dp_group=mesh.dp)
 
 
 def _name(dtype: torch.dtype) -> str:

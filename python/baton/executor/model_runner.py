@@ -151,7 +151,9 @@ class DecodeGraphs:
         self, runner: ModelRunner, recorder: GraphRecorder, dp_groups: int, incoming: Tensor | None, with_logits: bool
     ) -> None:
         largest = recorder.decode_tokens
-        self._launch_model, self._logits = runner.launch, runner.model.logits if with_logits else None
+        self._launch_model, model = runner.launch, runner.model
+        # Every DP group replays the same size, even an idle one.
+        self._logits = partial(model.logits, in_lockstep=True) if with_logits and isinstance(model, Decoder) else None
         self._caches, self._padding_row, self._device = runner.caches, runner.table.padding_row, runner.table.device
         self._prompt_tokens = recorder.prompt_tokens
         self._dp_groups = dp_groups

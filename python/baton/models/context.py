@@ -24,6 +24,8 @@ class BuildContext:
     group: GroupCoordinator = field(default_factory=GroupCoordinator)  # the ranks that share this one's requests
     dispatcher: Dispatcher = field(default_factory=LocalDispatcher)
     aux_layers: tuple[int, ...] = ()  # the layers whose inputs a draft reads; one past the last stands for its output
+    # The ranks of other attention groups that hold the same shard of the LM head, if they may split its GEMM.
+    head_dp_group: GroupCoordinator = field(default_factory=GroupCoordinator)
     # The layers for the autotuner. A draft's copy of the context adds to the same list.
     fused_linears: list[FusedLinear] = field(default_factory=list)
 

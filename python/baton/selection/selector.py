@@ -83,7 +83,7 @@ class Selector:
     """Selects, checks and autotunes one rank's kernels, in agreement with the other ranks."""
 
     def __init__(self, platform: Platform, ranks: GroupCoordinator, tuning_seconds: float) -> None:
-        """Every rank must make the same calls of `prove`, `autotune`, `agree` and `on_every_rank`."""
+        """Every rank must make the same calls of `prove`, both kinds of `autotune`, `agree` and `on_every_rank`."""
         self.platform = platform
         self.verdicts = Verdicts.of(platform)
         self._ranks = ranks
@@ -231,6 +231,35 @@ class Selector:
         for benchmark in benchmarks:
             self._winners[benchmark.operation] = self._winner(benchmark.operation, everyone)
 
+    def autotune_collectives(self, benchmarks: Sequence[Benchmark[Any]]) -> None:
+        """Like `autotune`, for collectives. Whatever each rank remembers or has time for, all make the same calls."""
+        for benchmark in benchmarks:
+            self.use(benchmark.operation)
+        self.agree()
+        with keeping_busy(self.platform):
+            for benchmark in benchmarks:
+                for implementation in self._candidates(operation := benchmark.operation)[:-1]:
+                    if not self.on_every_rank(self.has_passed(operation, implementation)):
+                        self.compare(operation, implementation, benchmark.call())
+                    if implementation in self._candidates(operation):
+                        self.accept(operation, implementation)
+        self.agree()
+        deadline_s = time.monotonic() + _LONGEST_WAIT_TO_TIME_S
+        for benchmark in benchmarks:
+            while self.on_every_rank(
+                bool(self._undecided([benchmark])) and self._seconds_left > 0 and time.monotonic() < deadline_s
+            ):
+                with try_timing(self.platform) as has_lock:
+                    if may_time := self.on_every_rank(has_lock):
+                        self._time([benchmark])
+                time.sleep(0 if may_time else POLL_S)
+        everyone = self.agree()
+        for benchmark in benchmarks:
+            self._winners[benchmark.operation] = self._winner(benchmark.operation, everyone)
+
+    def remember_failure(self, operation: Operation[T], implementation: Implementation[T], reason: str) -> None:
+        self.verdicts.put(_question(operation, implementation.name), reason)
+
     def agree(self) -> list[dict[str, _Findings]]:
         """Tells the other ranks what this one has found, and adopts their rejections."""
         own = msgspec.json.encode({operation.name: findings for operation, findings in self._used.items()})
@@ -277,7 +306,7 @@ class Selector:
         if self._used[operation].verdicts.get(name):
             return  # its first fault is the telling one
         if is_lasting:
-            self.verdicts.put(_question(operation, name), reason)
+            self.remember_failure(operation, implementation, reason)
         if operation.flag:
             raise StartupError(
                 f"{operation.flag} fails in {operation.name}: {reason}. Leave the flag out to let Baton choose."

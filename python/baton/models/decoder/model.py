@@ -125,7 +125,7 @@ class Decoder:
         for layer in self._layers:
             layer.run_idle(token_counts)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """The logits or, for an embedding model, the hidden states themselves."""
+    def logits(self, hidden: Tensor, in_lockstep: bool = False) -> Tensor:
+        """The logits or, for an embedding model, the hidden states themselves. `in_lockstep` is as for the head."""
         hidden = hidden[..., : self._hidden_size]
-        return hidden if self._head is None else self._head(hidden)
+        return hidden if self._head is None else self._head(hidden, in_lockstep)
