@@ -1,6 +1,7 @@
 """The operations that a model calls through `Kernels`, and how a call of each is compared with the reference's."""
 
 import inspect
+import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,12 +13,14 @@ from torch import Tensor
 
 from baton.selection.compare import MANY_ROUNDINGS, ONE_ROUNDING, KernelCall, Work, tensors_of, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
+from baton.utils.errors import StartupError
 from baton_kernel import Kernels, kernel_module, load_kernel
 from baton_kernel.fp8 import Fp8
 
 Kernel = Callable[..., Any]
 Arguments = Mapping[str, Any]  # by the reference's names
 
+SKIP_VARIABLE = "BATON_SKIP_LIBRARIES"
 # A call reads only a little of each of these arguments, so their size does not count as its work.
 _LOOKED_UP = (
     "cos_sin",
@@ -131,6 +134,7 @@ class KernelOperations:
         unwanted: Collection[str] = (),
     ) -> None:
         """`unwanted` are the vendors' libraries that have nothing to offer this model."""
+        unwanted = {*unwanted, *_skipped_libraries()}
         self._selector = selector
         self._kernels = kernels
         self._dtype = dtype
@@ -163,6 +167,14 @@ def _operation(name: str, shapes: str, kinds: Sequence[str]) -> Operation[Kernel
     reference = Implementation("torch", partial(load_kernel, name, "torch"), CONTRACTS[name].reference_breaks_graphs)
     faster = [Implementation(kind, partial(load_kernel, name, kind)) for kind in kinds]
     return Operation(name, [*faster, reference], shapes)
+
+
+def _skipped_libraries() -> set[str]:
+    named = set(os.environ.get(SKIP_VARIABLE, "").replace(",", " ").split())
+    known = sorted({contract.vendor for contract in CONTRACTS.values() if contract.vendor})
+    if unknown := named.difference(known):
+        raise StartupError(f"{SKIP_VARIABLE} has {min(unknown)!r}; the libraries are {', '.join(known)}.")
+    return named
 
 
 def _vendors(name: str, device: torch.device, unwanted: Collection[str]) -> list[str]:

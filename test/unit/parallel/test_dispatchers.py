@@ -119,6 +119,7 @@ def test_ranks_with_different_caps_stop_start_up(ranks):
         ({"mode": "normal"}, (None, 0)),
         ({"mode": "auto"}, (None, 2 * 128)),
         ({"decode_tokens": 301}, (2 * 152, 2 * 152)),
+        ({"decode_tokens": 301, "fp8": True, "hidden": 2048}, (2 * 192, 2 * 192)),  # 3 tiles of DeepGEMM's
         ({"decode_tokens": 4000}, (2 * 510, 2 * 510)),
         ({"decode_tokens": 1200, "environment": {"NVSHMEM_QP_DEPTH": "2048"}}, (2 * 600, 2 * 600)),
         ({"decode_tokens": 64, "environment": {CAP_VARIABLE: "6"}}, (2 * 6, 2 * 6)),

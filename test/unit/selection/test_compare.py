@@ -10,6 +10,7 @@ from baton.parallel.groups import GroupCoordinator
 from baton.selection.compare import MANY_ROUNDINGS, ONE_ROUNDING, Mismatch, assert_close, tolerance_for
 from baton.selection.kernels import KernelOperations
 from baton.selection.selector import Selector
+from baton.utils.errors import StartupError
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import quantize
 from support.planted import plant, wrong_result
@@ -90,3 +91,20 @@ def test_a_vendors_kernel_goes_first_where_it_suits_and_agrees(monkeypatch, suit
     kernels.fp8_linear(torch.randn(3, 128), quantize(torch.randn(64, 128), (128, 128)), None, None, None)
     choice = selector.choices()["fp8_linear"]
     assert (choice.implementation, list(choice.rejected)) == (chosen, ["cublas"] if fault else [])
+
+
+def test_the_user_can_skip_a_library_by_its_name(monkeypatch):
+    def implementations(skipped):
+        monkeypatch.setenv("BATON_SKIP_LIBRARIES", skipped)
+        selector = Selector(platform_of(torch.device("cpu")), GroupCoordinator(), 0)
+        operations = KernelOperations(selector, load_kernels("torch"), torch.float32, "", True).operations
+        return {each.name for operation in operations for each in operation.implementations} - {"triton", "torch"}
+
+    plant(monkeypatch, vendors={"fp8_linear.cublas": None, "run_experts.deep_gemm": None})
+    assert [implementations(names) for names in ("", "cublas", "deep_gemm, cublas")] == [
+        {"cublas", "deep_gemm"},
+        {"deep_gemm"},
+        set(),
+    ]
+    with pytest.raises(StartupError, match="BATON_SKIP_LIBRARIES has 'cutlass'; the libraries are cublas, deep_gemm"):
+        implementations("cutlass")

@@ -218,7 +218,7 @@ def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions) -> int:
     asked = _number_in_environment(CAP_VARIABLE)
     if asked is not None and asked > limit:
         raise StartupError(f"{CAP_VARIABLE} may be at most {limit}; lower it, or raise NVSHMEM_QP_DEPTH from {depth}.")
-    aligned = ROW_ALIGNMENT // math.gcd(ROW_ALIGNMENT, group.size)  # or DeepGEMM could not take the buffer
+    aligned = max(step, _deep_gemm_step(group, options))
     wanted = cdiv(max(options.decode_tokens, _MIN_DEFAULT_CAP), aligned) * aligned
     cap = cdiv(asked or min(wanted, limit // aligned * aligned or limit), step) * step
     if (group.gather(torch.tensor([cap], device=options.device)) != cap).any():
@@ -226,9 +226,15 @@ def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions) -> int:
     return cap
 
 
+def _deep_gemm_step(group: GroupCoordinator, options: DispatchOptions) -> int:
+    """DeepGEMM takes the buffer only if the cap is a multiple of this, which aligns each expert's room."""
+    return ROW_ALIGNMENT // math.gcd(ROW_ALIGNMENT, group.size) if options.sends_fp8 else 1
+
+
 def _cap_beside_normal_mode(library: Any, group: GroupCoordinator, options: DispatchOptions, cap: int) -> int:
+    step = _deep_gemm_step(group, options)
     while cap > 1 and _low_latency_bytes(library, group, options, cap) > _MAX_SHARED_RDMA_BYTES:
-        cap -= 1
+        cap = (cap - 1) // step * step or cap - 1
     return cap
 
 
