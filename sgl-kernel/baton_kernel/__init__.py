@@ -16,7 +16,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
-from baton_kernel.prologue_epilogue import Activation, RmsNorm
+from baton_kernel.prologue_epilogue import Activation, Prologue, RmsNorm
 from baton_kernel.routing import Routing
 from baton_kernel.tile import Tile
 
@@ -57,7 +57,7 @@ class Kernels:
     route: Callable[[Tensor, Tensor | None, Routing, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
     run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Tensor | Fp8, Tensor | Fp8, float], Tensor]
     run_masked_experts: Callable[[Tensor | Fp8, Tensor, Tensor | Fp8, Tensor | Fp8, float], Tensor]
-    fp8_linear: Callable[[Tensor, Fp8, Tensor | None, RmsNorm | None, Tensor | None], Tensor]
+    fp8_linear: Callable[[Tensor, Fp8, Tensor | None, Prologue, Tensor | None], Tensor]
     project: Callable[
         [Tensor, Tensor | None, RmsNorm | None, Tensor | Fp8, Tensor | None, Activation | None, Tile],
         tuple[Tensor, Tensor | None],

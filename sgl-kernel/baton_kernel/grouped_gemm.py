@@ -57,6 +57,7 @@ def grouped_gemm(x: Tensor | Fp8, w: Tensor | Fp8, out: Tensor, rows: Sorted | T
     `x` and `out` are stacks [experts, room, width].
     """
     values, experts, programs = values_of(x), w.shape[0], _PROGRAMS_PER_SM * sm_count(out.device)
+    work: tuple[Tensor | None, Tensor | None, Tensor, int]
     if isinstance(rows, Sorted):
         programs = min(programs, len(rows.tiles) * cdiv(w.shape[1], tile.rows))
         work = rows.tokens if gated else None, rows.tiles, rows.used, 0

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-Activation = Literal["silu", "gelu"]  # the epilogue: activation(gate) * up, over the two halves of the outputs
+Activation = Literal["silu", "gelu"]  # activation(gate) * up, over the two halves of a GEMM's outputs
 
 
 class RmsNorm(NamedTuple):
@@ -12,3 +12,6 @@ class RmsNorm(NamedTuple):
 
     weight: Tensor
     eps: float
+
+
+Prologue = RmsNorm | Activation | None  # of an FP8 GEMM, whose input the same kernel then quantizes

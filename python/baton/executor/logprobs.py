@@ -86,7 +86,7 @@ class LogprobProcessor:
                 last = min(first + _SCORED_AT_ONCE, stop)
                 piece, ones = logits(origin + first, origin + last), np.ones(last - first, np.float32)
                 following = self._history[row, first + 1 : last + 1].long()
-                statistics = self._kernels.softmax_statistics(piece, *upload(piece.device, ones), following)
+                statistics = self._kernels.softmax_statistics(piece, upload(piece.device, ones)[0], following)
                 pieces.append(self.report(piece, statistics, ones, np.full(last - first, row)))
             readings.append(pieces)
         return lambda: tuple(b"".join(row for read in pieces for row in read()) for pieces in readings)

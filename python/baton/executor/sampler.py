@@ -160,7 +160,7 @@ class Sampler:
         logprobs = None
         if self._logprob_processor.any_reports(rows):
             divisors = settings["logprob_temperature"]
-            statistics = self._kernels.softmax_statistics(logits, *upload(self._device, divisors), tokens)
+            statistics = self._kernels.softmax_statistics(logits, upload(self._device, divisors)[0], tokens)
             logprobs = self._logprob_processor.report(logits, statistics, divisors, rows)
         sampled = _HostTokens(download(tokens), drafts, None if accepted is None else download(accepted), logprobs)
         return SamplerOutput(sampled.result, accepted)

@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.device.platforms import platform_of
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
-from baton_kernel.prologue_epilogue import RmsNorm
+from baton_kernel.prologue_epilogue import Prologue
 
 # oneDNN chooses its packed layout for a typical number of rows; the layout serves any number.
 _TYPICAL_ROWS = 16
@@ -57,9 +57,9 @@ class Fp8Linear:
         self.bias = bias
         self._kernels = kernels
 
-    def __call__(self, x: Tensor, norm: RmsNorm | None = None, residual: Tensor | None = None) -> Tensor:
-        """It takes the norm before it too, since the norm's kernel can quantize what it writes."""
-        return self._kernels.fp8_linear(x, self.weight, self.bias, norm, residual)
+    def __call__(self, x: Tensor, prologue: Prologue = None, residual: Tensor | None = None) -> Tensor:
+        """It takes the norm or activation before it too, since that kernel can quantize what it writes."""
+        return self._kernels.fp8_linear(x, self.weight, self.bias, prologue, residual)
 
 
 def fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:

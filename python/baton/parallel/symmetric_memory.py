@@ -53,7 +53,7 @@ class SymmetricBuffer:
         from torch.distributed import _symmetric_memory
 
         store = self._group.get_group_store()
-        usual = store.timeout
+        usual = store.timeout  # type: ignore[attr-defined]
         store.set_timeout(_RENDEZVOUS_TIMEOUT)
         try:
             _symmetric_memory.rendezvous(self._buffer, self._group)

@@ -7,7 +7,7 @@ from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_linear import fused
 from baton_kernel.launch import cdiv
 from baton_kernel.limits import limits_of
-from baton_kernel.prologue_epilogue import RmsNorm
+from baton_kernel.prologue_epilogue import Prologue
 
 MIN_TOKENS = 256
 _BLOCK = 128, 128
@@ -26,11 +26,11 @@ def takes(tokens: int, weight: Fp8) -> bool:
 
 
 def fp8_linear(
-    x: Tensor, weight: Fp8, bias: Tensor | None, norm: RmsNorm | None = None, residual: Tensor | None = None
+    x: Tensor, weight: Fp8, bias: Tensor | None, prologue: Prologue = None, residual: Tensor | None = None
 ) -> Tensor:
     if not takes(len(x), weight):
-        return fused.fp8_linear(x, weight, bias, norm, residual)
+        return fused.fp8_linear(x, weight, bias, prologue, residual)
     # The rows of padding are never written, and reach only their own rows of the result.
-    padded = fused.quantized_input(x, cdiv(len(x), _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE, _BLOCK[1], norm, residual)
+    padded = fused.quantized_input(x, cdiv(len(x), _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE, weight, prologue, residual)
     out = torch._scaled_mm(padded.values, weight.values.T, padded.scales, weight.scales.T, out_dtype=x.dtype)[: len(x)]
     return out if bias is None else out.add_(bias)

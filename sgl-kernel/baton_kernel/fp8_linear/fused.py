@@ -15,13 +15,14 @@ from baton_kernel.add_rms_norm.fused import add_rms_norm, add_rms_norm_into
 from baton_kernel.fitting import fitted
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import is_native_fp8
+from baton_kernel.fp8_linear.reference import MAX_UNQUANTIZED_TOKENS
+from baton_kernel.gated import activate_and_mul
 from baton_kernel.launch import cdiv, jit, sm_count
 from baton_kernel.pdl import await_inputs, pdl_options
-from baton_kernel.prologue_epilogue import RmsNorm
+from baton_kernel.prologue_epilogue import Prologue, RmsNorm
 from baton_kernel.quantize_tokens.fused import empty_operand, quantize_into
 from baton_kernel.tile_gemm import few_tokens_tile, gemm_tile, many_tokens_tile, tile_options, values_of
 
-MAX_UNQUANTIZED_TOKENS = 16
 _PROGRAMS_PER_SM = 2
 _MIN_SPLIT_STEPS = 4
 _MAX_SPLITS = 8
@@ -31,18 +32,20 @@ _BAND_TILES = tl.constexpr(16)
 
 
 def fp8_linear(
-    x: Tensor, weight: Fp8, bias: Tensor | None, norm: RmsNorm | None = None, residual: Tensor | None = None
+    x: Tensor, weight: Fp8, bias: Tensor | None, prologue: Prologue = None, residual: Tensor | None = None
 ) -> Tensor:
     tokens, (outputs, depth), group = x.shape[0], weight.shape, weight.block[1]
     out = x.new_empty((tokens, outputs))
     if tokens == 0:
         return out
     few = tokens <= MAX_UNQUANTIZED_TOKENS
-    operand: Tensor | Fp8
+    operand: Tensor | Fp8 = x
     if not few and is_native_fp8(weight.values):
-        operand = quantized_input(x, tokens, group, norm, residual)
-    else:
-        operand = x if norm is None else add_rms_norm(x, residual, *norm)[0]
+        operand = quantized_input(x, tokens, weight, prologue, residual)
+    elif isinstance(prologue, RmsNorm):
+        operand, _ = add_rms_norm(x, residual, *prologue)
+    elif prologue is not None:
+        operand = activate_and_mul(x, gelu=prologue == "gelu")
     tile = few_tokens_tile(group) if few else many_tokens_tile(group, x.device)
     tiles = cdiv(tokens, tile.tokens) * cdiv(outputs, tile.rows)
     wanted_splits = min(_PROGRAMS_PER_SM * sm_count(x.device), _MAX_SPLIT_TILES) // tiles
@@ -69,12 +72,12 @@ def fp8_linear(
     return out
 
 
-def quantized_input(x: Tensor, rows: int, group: int, norm: RmsNorm | None, residual: Tensor | None) -> Fp8:
-    """The GEMM's input in the first of so many `rows`. One kernel gives it, also with a norm."""
-    out = empty_operand(x, (rows, x.shape[1]), group)
-    if norm is None:
-        return quantize_into(out, x)
-    add_rms_norm_into(out, x, residual, *norm)
+def quantized_input(x: Tensor, rows: int, weight: Fp8, prologue: Prologue, residual: Tensor | None) -> Fp8:
+    """The GEMM's input in the first of so many `rows`. One kernel gives it, whatever the prologue."""
+    out = empty_operand(x, (rows, weight.shape[1]), weight.block[1])
+    if not isinstance(prologue, RmsNorm):
+        return quantize_into(out, x, activation=prologue)
+    add_rms_norm_into(out, x, residual, *prologue)
     return out
 
 

@@ -5,17 +5,23 @@ from torch.nn.functional import linear
 
 from baton_kernel.add_rms_norm.reference import add_rms_norm
 from baton_kernel.fp8 import Fp8
-from baton_kernel.prologue_epilogue import RmsNorm
+from baton_kernel.gelu_and_mul.reference import gelu_and_mul
+from baton_kernel.prologue_epilogue import Prologue, RmsNorm
+from baton_kernel.silu_and_mul.reference import silu_and_mul
+
+MAX_UNQUANTIZED_TOKENS = 16  # so few are not worth a kernel that quantizes them
 
 
 def fp8_linear(
-    x: Tensor, weight: Fp8, bias: Tensor | None, norm: RmsNorm | None = None, residual: Tensor | None = None
+    x: Tensor, weight: Fp8, bias: Tensor | None, prologue: Prologue = None, residual: Tensor | None = None
 ) -> Tensor:
     """Returns x @ weight.T + bias in the dtype of `x` [tokens, K]. The blocks of `weight` are 32, 64 or 128 wide.
 
-    With a `norm`, `x` first goes through `add_rms_norm`, which adds it to `residual`. An implementation may quantize
-    the GEMM's input too, with a scale for each token and each block's columns.
+    `x` first goes through the `prologue`: `add_rms_norm`, which adds it to `residual`, or an activation, for which it
+    is twice as wide. An implementation may quantize the GEMM's input too, with a scale for each token and each block.
     """
-    if norm is not None:
-        x, _ = add_rms_norm(x, residual, *norm)
+    if isinstance(prologue, RmsNorm):
+        x, _ = add_rms_norm(x, residual, *prologue)
+    elif prologue is not None:
+        x = silu_and_mul(x) if prologue == "silu" else gelu_and_mul(x)
     return linear(x, weight.dequantize(x.dtype), bias)

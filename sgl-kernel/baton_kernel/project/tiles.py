@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from baton_kernel.fp8_linear.fused import MAX_UNQUANTIZED_TOKENS
+from baton_kernel.fp8_linear.reference import MAX_UNQUANTIZED_TOKENS
 from baton_kernel.launch import next_power_of_2
 from baton_kernel.limits import Limits
 from baton_kernel.tile import Tile

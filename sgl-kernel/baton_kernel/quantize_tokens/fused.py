@@ -10,6 +10,7 @@ from baton_kernel.gated import gate_with
 from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
 from baton_kernel.limits import limits_of
 from baton_kernel.pdl import await_inputs, pdl_options
+from baton_kernel.prologue_epilogue import Activation
 
 _MAX_COLUMNS = 8192
 _COLUMNS_PER_WARP = 1024
@@ -29,10 +30,10 @@ def empty_operand(like: Tensor, shape: tuple[int, ...], group: int) -> Fp8:
     return Fp8(like.new_empty(shape, dtype=limits_of(like.device).fp8_dtype), scales, (1, group))
 
 
-def quantize_into(out: Fp8, x: Tensor, counts: Tensor | None = None) -> Fp8:
+def quantize_into(out: Fp8, x: Tensor, counts: Tensor | None = None, activation: Activation | None = None) -> Fp8:
     """Quantizes `x` [tokens, width] into `out`, or of a stack only the first `counts` rows of each matrix.
 
-    An `x` that is twice as wide as `out` holds gates and then ups, and silu(gate) * up is quantized.
+    With an `activation`, `x` is twice as wide as `out`, and goes through that first.
     """
     (tokens, width), group, groups = out.shape[-2:], out.block[1], out.scales.shape[-1]
     block_groups = min(next_power_of_2(groups), cdiv(_MAX_COLUMNS, group))
@@ -49,7 +50,7 @@ def quantize_into(out: Fp8, x: Tensor, counts: Tensor | None = None) -> Fp8:
         *out.scales.stride()[-2:],
         WIDTH=width,
         GROUP=group,
-        GATED=x.shape[-1] > width,
+        ACTIVATION=activation,
         BLOCK_GROUPS=block_groups,
         num_warps=cdiv(block_groups * group, _COLUMNS_PER_WARP),
         **pdl_options(),
@@ -69,7 +70,7 @@ def _quantize(
     scale_step: tl.tensor,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -83,8 +84,9 @@ def _quantize(
     for token in range(tl.program_id(0), count, tl.num_programs(0)):
         row = first_row + token
         found = tl.load(x + row * x_stride + column, column < WIDTH, other=0.0)
-        if GATED:
-            found = gate_with(found, tl.load(x + row * x_stride + WIDTH + column, column < WIDTH, other=0.0), False)
+        if ACTIVATION is not None:
+            up = tl.load(x + row * x_stride + WIDTH + column, column < WIDTH, other=0.0)
+            found = gate_with(found, up, ACTIVATION == "gelu")
         rounded, scale = quantize_rows(found.to(tl.float32), values.dtype.element_ty)
         tl.store(values + row * WIDTH + column, rounded, column < WIDTH)
         tl.store(scales + (row - first_row) * scale_stride, scale, group < groups)

@@ -27,7 +27,7 @@ def run_experts(
     order = sort_choices(ids.contiguous(), down.shape[0], ROW_ALIGNMENT, ROW_ALIGNMENT)
     gates_and_ups = _gemm(_sorted_tokens(x, order), gate_up, order)
     activated = empty_operand(ids, (len(gates_and_ups), down.shape[2]), x.block[1])
-    quantize_into(activated, gates_and_ups, order.ends[-1:])
+    quantize_into(activated, gates_and_ups, order.ends[-1:], "silu")
     del gates_and_ups  # the last GEMM's output is as large as the workspace allows
     return fused.sum_choices(_gemm(activated, down, order), order, weights)
 

@@ -27,4 +27,4 @@ def run_masked_experts(
         return out
 
     activated = empty_operand(counts, (experts, room, down.shape[2]), x.block[1])
-    return gemm(quantize_into(activated, gemm(x, gate_up), counts), down)
+    return gemm(quantize_into(activated, gemm(x, gate_up), counts, "silu"), down)

@@ -87,6 +87,14 @@ def test_a_norm_in_the_gemm_gives_the_bits_of_one_before_it(target, fused, token
     assert not has_residual or same_bits(residual, summed)
 
 
+@pytest.mark.parametrize(("tokens", "activation"), [(3, "silu"), (18, "silu"), (18, "gelu")])
+def test_an_activation_in_the_gemm_gives_the_bits_of_one_before_it(target, fused, tokens, activation):
+    x, weight = target.randn(tokens, 2 * 200), uneven_fp8((40, 200), (128, 128), target.device, 0.05)
+    out = fused.fp8_linear(x, weight, None, activation)
+    assert same_bits(out, fused.fp8_linear(getattr(fused, f"{activation}_and_mul")(x), weight, None))
+    assert_rows_close(out, fp8_linear(x, weight, None, activation), 0.1)
+
+
 @pytest.mark.parametrize(
     ("small", "real", "is_taken"),
     [

@@ -27,7 +27,7 @@ class GatedMlp:
         self._down = output_projection(context, f"{module}.down_proj", inner, taken, bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
-        return self._down(*self._gate_up(x, residual))
+        return self._gate_up.feed(self._down, x, residual)
 
 
 class MixtureOfExperts:
