@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[3]
 
 def environment():
     """Another Python borrows this one's packages, but not its editable install of Baton."""
-    paths = os.environ.get("PYTHONPATH"), str(ROOT / "python"), str(ROOT / "sgl-kernel")
+    paths = os.environ.get("PYTHONPATH"), str(ROOT / "python"), str(ROOT / "sgl-kernel"), str(ROOT)
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return inherited | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
