@@ -12,14 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import linear
 
 from baton.device.tensors import Indices, offsets, positions_in_runs, upload
 from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape, upload_metadata
 
 # (q_latent, q_rope, cache) -> [tokens, heads, rank], as in the kernel `latent_decode`.
 AttendAbsorbed = Callable[[Tensor, Tensor, Tensor], Tensor]
-# (q, expanded, k_rope, out, log_totals), as in the kernel `latent_prefill`.
+# (q, cache, up, out, log_totals): the kernel `latent_expand`, and then `latent_prefill` on its result.
 FoldChunk = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
 
 
@@ -43,7 +42,8 @@ class MlaKernels(Protocol):
 
     def absorbed(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> AttendAbsorbed: ...
 
-    def mha(self, pieces: Pieces) -> FoldChunk: ...
+    def mha(self, pieces: Pieces, blocks: Tensor, places: Tensor) -> FoldChunk:
+        """Plans one chunk, given the block of each of its keys and the place in that block."""
 
 
 class MlaBackend:
@@ -73,8 +73,8 @@ class MlaBackend:
         groups = [self._absorb(sequences, starts, chosen) for chosen in self._groups(sequences.counts, absorbs)]
         rest = np.flatnonzero(~absorbs)
         counts, lengths = sequences.counts[rest], sequences.visible_lengths[rest]
-        chunks = [
-            (*self._slots(sequences, rest[owners], pieces), self._kernels.mha(pieces))
+        folds = [
+            self._kernels.mha(pieces, *self._slots(sequences, rest[owners], pieces))
             for owners, pieces in _chunks(starts[rest], counts, lengths, self._kernels.chunk_tokens)
         ]
 
@@ -82,8 +82,8 @@ class MlaBackend:
             out, log_totals = self._output(q, out), q.new_empty(q.shape[:2], dtype=torch.float32)
             for tokens, absorb in groups:
                 out.index_copy_(0, tokens, absorb(q.index_select(0, tokens), cache, up))
-            for blocks, places, fold in chunks:
-                fold(q, *self._expand(cache[blocks, 0, places].to(q.dtype), up), out, log_totals)
+            for fold in folds:
+                fold(q, cache, up, out, log_totals)
             return out
 
         return attend
@@ -114,16 +114,11 @@ class MlaBackend:
         return tokens, self.decode(upload_metadata(self._table.device, rows, lengths, counts, firsts))
 
     def _slots(self, sequences: AttentionMetadata, owners: Indices, pieces: Pieces) -> tuple[Tensor, Tensor]:
-        """The block of each key of a chunk, and its place in that block."""
         starts = pieces.key_positions if sequences.firsts is None else pieces.key_positions + sequences.firsts[owners]
         pages, places = np.divmod(positions_in_runs(starts, pieces.keys), self._page_size)
         rows = sequences.rows[owners].repeat(pieces.keys)
         device_rows, device_pages, device_places = upload(self._table.device, rows, pages, places)
         return self._table[device_rows, device_pages].long(), device_places
-
-    def _expand(self, entries: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        latents, k_rope = entries[:, : self._mla.rank], entries[:, self._mla.rank :]
-        return linear(latents, up.flatten(0, 1)).view(len(entries), self._heads, -1), k_rope
 
 
 def _chunks(starts: Indices, counts: Indices, lengths: Indices, size: int) -> Iterator[tuple[Indices, Pieces]]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
 
 from baton.device.tensors import Indices, offsets, positions_in_runs, upload
 from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape
@@ -184,7 +184,7 @@ class NativeMlaKernels:
         # Whole entries serve as values, since torch's fast kernels want those as wide as the keys.
         return lambda q_latent, q_rope, cache: attend(torch.cat((q_latent, q_rope), 2), cache, cache)[..., : self._rank]
 
-    def mha(self, pieces: Pieces) -> FoldChunk:
+    def mha(self, pieces: Pieces, blocks: Tensor, places: Tensor) -> FoldChunk:
         owners, skipped, queries = _cut(pieces.queries, _MAX_MLA_QUERIES)
         leads = (pieces.query_positions - pieces.key_positions)[owners] + skipped
         keys = np.minimum(pieces.keys[owners], leads + queries)
@@ -194,7 +194,10 @@ class NativeMlaKernels:
             _PaddedMlaBatch(columns[:, batch], self._device) for batch in _group(queries, keys, self.chunk_tokens)
         ]
 
-        def fold(q: Tensor, expanded: Tensor, k_rope: Tensor, out: Tensor, log_totals: Tensor) -> None:
+        def fold(q: Tensor, cache: Tensor, up: Tensor, out: Tensor, log_totals: Tensor) -> None:
+            entries = cache[blocks, 0, places].to(q.dtype)
+            latents, k_rope = entries[:, : self._rank], entries[:, self._rank :]
+            expanded = linear(latents, up.flatten(0, 1)).view(len(entries), len(up), -1)
             for batch in batches:
                 batch.merge(*batch.attend(q, expanded, k_rope, self._scale), out, log_totals)
 

@@ -8,7 +8,7 @@ from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShap
 from baton.layers.attention.mla import AttendAbsorbed, FoldChunk, Pieces
 from baton_kernel import KernelKind, load_kernel
 
-_CHUNK_BYTES = 256 << 20  # of expanded keys and values
+_CHUNK_BYTES = 320 << 20  # of expanded keys and values
 
 
 class TritonAttention:
@@ -40,9 +40,11 @@ class TritonMlaKernels:
 
     def __init__(self, shape: AttentionShape, table: Tensor, kind: KernelKind = "triton") -> None:
         assert shape.mla is not None
-        token_bytes = shape.heads * (shape.mla.nope_dim + shape.mla.value_dim) * shape.dtype.itemsize
+        self._mla = mla = shape.mla
+        token_bytes = shape.heads * (mla.nope_dim + mla.rope_dim + mla.value_dim) * shape.dtype.itemsize
         self.chunk_tokens = _CHUNK_BYTES // token_bytes
         self._prefill, self._decode = (load_kernel(name, kind) for name in ("latent_prefill", "latent_decode"))
+        self._expand = load_kernel("latent_expand", kind)
         self._scale = shape.scale
         self._table = table
 
@@ -58,8 +60,14 @@ class TritonMlaKernels:
         firsts = None if sequences.firsts is None else sequences.firsts.repeat(counts)
         return upload_metadata(self._table.device, sequences.rows.repeat(counts), ends, np.ones_like(ends), firsts)
 
-    def mha(self, pieces: Pieces) -> FoldChunk:
+    def mha(self, pieces: Pieces, blocks: Tensor, places: Tensor) -> FoldChunk:
         starts = offsets(pieces.queries)
         (packed,) = upload(self._table.device, np.concatenate([starts[:-1], *pieces]))
         work = packed.view(-1, len(pieces.queries)), int(starts[-1]), self._scale
-        return lambda q, expanded, k_rope, out, log_totals: self._prefill(q, expanded, k_rope, *work, out, log_totals)
+        width = self._mla.nope_dim + self._mla.value_dim
+
+        def fold(q: Tensor, cache: Tensor, up: Tensor, out: Tensor, log_totals: Tensor) -> None:
+            expanded = self._expand(cache, blocks, places, up, width)
+            self._prefill(q, expanded[..., :width], expanded[:, 0, width:], *work, out, log_totals)
+
+        return fold
