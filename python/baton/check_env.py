@@ -37,8 +37,10 @@ _PACKAGES = {
     **dict.fromkeys(("torch", "tokenizers", "safetensors", "huggingface-hub", "llguidance", "fastapi", "uvicorn")),
     "triton": "cuda",
     "cuda-bindings": "cuda",
+    "sglang-kernel": "cuda",
     "flashinfer-python": "cuda",
     "sgl-deep-ep": "deepep",
+    "sgl-deep-gemm": "deepep",
     "mooncake-transfer-engine-cuda13": "mooncake",
     "mooncake-transfer-engine": "mooncake-cuda12",
     "mooncake-transfer-engine-non-cuda": "mooncake-cpu",
@@ -186,7 +188,7 @@ PROBES: dict[str, dict[str, Callable[[], str | None]]] = {
         "gloo": partial(_collectives, "gloo"),
     },
     "Attention (--attention-backend)": {
-        "fa3": partial(_attention, "fa3", "flashinfer"),
+        "fa3": partial(_attention, "fa3", "sgl_kernel.flash_attn"),
         "flashinfer": partial(_attention, "flashinfer", "flashinfer"),
         "triton": partial(_attention, "triton", "triton"),
         "torch_native": partial(_attention, "torch_native"),
@@ -198,6 +200,7 @@ PROBES: dict[str, dict[str, Callable[[], str | None]]] = {
         "none": partial(_collectives, "gloo"),
         "deepep": partial(_load, "deep_ep", "deepep"),
     },
+    "Experts under DeepEP": {"deep_gemm": partial(_load, "deep_gemm", "deepep")},
 }
 _BY_NAME = {name: probe for probes in PROBES.values() for name, probe in probes.items()}
 

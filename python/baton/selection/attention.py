@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from torch import Tensor
 
 from baton.layers.attention import backends
+from baton.layers.attention.backends import Phase
 from baton.layers.attention.base import Attend, AttentionBackend, AttentionMetadata, AttentionShape
 from baton.selection.compare import MANY_ROUNDINGS, KernelCall, Work, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
@@ -21,13 +21,13 @@ from baton.utils.errors import StartupError
 logger = logging.getLogger(__name__)
 
 Opener = Callable[[AttentionShape, Tensor, int], AttentionBackend]
-_Phase = Literal["prefill", "decode"]
 
-_PHASES: tuple[_Phase, ...] = "prefill", "decode"
-# Only the device knows where a draft's pass begins, which FlashInfer would have to plan for on the host.
+_PHASES: tuple[Phase, ...] = "prefill", "decode"
+# A draft's layers have gaps, and only the device knows where its pass begins. No vendor's back end serves them.
 _FULL, _WINDOW, _MLA, _DRAFT = _KINDS = "", "window_", "mla_", "draft_"
-# `fa3` has only a prefill kernel, and decodes as `flashinfer` does.
-_FLASHINFER = {"prefill": ("fa3", "flashinfer"), "decode": ("flashinfer",)}
+_VENDORS = "fa3", "flashinfer"
+# From so many heads on a rank, MLA's decode is bound by arithmetic. All other decode is bound by memory.
+_WIDE_MLA_HEADS = 64
 
 
 class AttentionOperations:
@@ -39,13 +39,15 @@ class AttentionOperations:
         """`named` is the value of --attention-backend, and `layers` has the shape of each of the target's groups."""
         self._has_triton = has_triton
         self._selector, self._platform = selector, selector.platform
-        self._full = next((shape for shape in layers if _kind(shape, is_draft=False) == _FULL), None)
+        self._shapes = {_kind(shape, is_draft=False): shape for shape in layers}
+        self._main_kind = _FULL if _FULL in self._shapes else _kind(layers[0], is_draft=False)
+        if _FULL in self._shapes:  # a group that keeps every page may hold layers with a window
+            self._shapes.setdefault(_WINDOW, replace(self._shapes[_FULL], window=1))
         self._named = self._usable(named)
         self._is_on_trial = False
         self._builds = Verdicts("flashinfer")  # they outlast a new driver or Baton
-        self._built = [name for name in _FLASHINFER["prefill"] if selector.on_every_rank(self._is_built(name))]
+        self._ready = [name for name in _VENDORS if selector.on_every_rank(self._is_ready(name))]
         self._lists = {(kind, phase): self._operation(kind, phase, shapes) for kind in _KINDS for phase in _PHASES}
-        self._main_kind = _FULL if self._full else _kind(layers[0], is_draft=False)
         selector.use(self._lists[self._main_kind, "decode"])  # which decides whether there can be graphs
 
     @property
@@ -67,19 +69,17 @@ class AttentionOperations:
     @contextmanager
     def on_trial(self) -> Iterator[None]:
         """Back ends that are opened inside check each step. FlashInfer builds its kernels only if it was named."""
-        self._is_on_trial = True
-        with backends.flashinfer_builds(is_allowed=self._named is not None or not backends.has_prebuilt_flashinfer()):
+        self._is_on_trial, is_named = True, self._named == "flashinfer"
+        with backends.flashinfer_builds(is_allowed=is_named or not backends.has_prebuilt_flashinfer()):
             yield
         self._is_on_trial = False
-        if self._named in _FLASHINFER["prefill"] and (libraries := backends.flashinfer_libraries()):
-            for name in {self._named, "flashinfer"}:
-                self._builds.put(self._libraries_question(name), libraries)
+        if is_named and (libraries := backends.flashinfer_libraries()):
+            self._builds.put(self._libraries_question(), libraries)
 
     def _usable(self, named: str | None) -> str | None:
         if named is None:
             return None
-        is_suited = named not in _FLASHINFER["prefill"] or (self._full and backends.suits(named, self._full))
-        chosen = named if is_suited or not self._platform.is_gpu else "triton"
+        chosen = named if self._suits(named, self._main_kind, "prefill") or not self._platform.is_gpu else "triton"
         if obstacle := backends.obstacle(chosen, self._platform):
             raise StartupError(f"--attention-backend {named} {obstacle}; leave the flag out to let Baton choose.")
         if chosen != named:
@@ -87,35 +87,44 @@ class AttentionOperations:
             return None
         return named
 
-    def _operation(self, kind: str, phase: _Phase, shapes: str) -> Operation[Opener]:
-        named, vendors = self._named, _FLASHINFER[phase] if kind == _FULL else ()
-        if named in _FLASHINFER["prefill"]:
-            named = next((name for name in (named, *vendors) if name in vendors), None)
-        if named is not None:
-            names = [named]
+    def _suits(self, name: str, kind: str, phase: Phase) -> bool:
+        return name not in _VENDORS or (kind in self._shapes and backends.suits(name, self._shapes[kind], phase))
+
+    def _operation(self, kind: str, phase: Phase, shapes: str) -> Operation[Opener]:
+        if self._named is not None and self._suits(self._named, kind, phase):
+            names, flag = [self._named], f"--attention-backend {self._named}"
         else:
-            names = [name for name in vendors if name in self._built] + ["triton"] * self._has_triton
+            vendors = [name for name in self._ready if self._suits(name, kind, phase)]
+            names, flag = [name for name in vendors if self._beats_triton(name, kind, phase)], ""
+            names += ["triton"] * self._has_triton
         # Torch's attention has no fixed shapes.
         implementations = [
             Implementation(name, partial(_opener, name), breaks_graphs=(name, phase) == ("torch_native", "decode"))
             for name in dict.fromkeys([*names, "torch_native"])
         ]
-        flag = f"--attention-backend {self._named}" if named else ""
         # Another install builds its kernels again, and only a trial notes them.
-        install = backends.flashinfer_install() if set(names) & set(vendors) else ""
+        install = backends.flashinfer_install() if "flashinfer" in names else ""
         return Operation(f"{kind}{phase}_attention", implementations, f"{shapes} {install}", flag)
 
-    def _is_built(self, name: str) -> bool:
-        """Whether FlashInfer's kernels exist. A default start must not wait minutes for nvcc to build them."""
-        if not (self._full and backends.suits(name, self._full)) or backends.obstacle(name, self._platform):
-            return False
-        libraries = self._builds.get(self._libraries_question(name), list[str])
-        return backends.has_prebuilt_flashinfer() or bool(libraries and all(Path(f).exists() for f in libraries))
+    def _beats_triton(self, name: str, kind: str, phase: Phase) -> bool:
+        """Whether a vendor's kernel should be the faster by its design."""
+        if name == "fa3":
+            return phase == "prefill" or (kind == _MLA and self._shapes[kind].heads >= _WIDE_MLA_HEADS)
+        return phase == "decode" or self._platform.limits.target != "sm_90"  # FA2 does not use Hopper's wgmma
 
-    def _libraries_question(self, name: str) -> str:
-        assert self._full is not None
-        types = self._platform.limits.target, self._full.dtype, self._full.cache_dtype, self._full.head_dim
-        return f"the libraries that {backends.flashinfer_install()} has built for {name} with {types}"
+    def _is_ready(self, name: str) -> bool:
+        """Whether a vendor's kernels exist. A default start must not wait minutes for nvcc to build FlashInfer's."""
+        if not self._suits(name, self._main_kind, "prefill") or backends.obstacle(name, self._platform):
+            return False
+        if name == "fa3" or backends.has_prebuilt_flashinfer():
+            return True
+        libraries = self._builds.get(self._libraries_question(), list[str])
+        return bool(libraries and all(Path(file).exists() for file in libraries))
+
+    def _libraries_question(self) -> str:
+        shape = self._shapes[self._main_kind]
+        types = self._platform.limits.target, shape.dtype, shape.cache_dtype, shape.head_dim
+        return f"the libraries that {backends.flashinfer_install()} has built for flashinfer with {types}"
 
 
 def _kind(shape: AttentionShape, is_draft: bool) -> str:

@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PACKAGES = "triton", "pytorch-triton-rocm", "triton-rocm", "flashinfer-python", "flashinfer-jit-cache"
+_PACKAGES = (
+    *("triton", "pytorch-triton-rocm", "triton-rocm"),
+    *("sglang-kernel", "sgl-deep-gemm", "flashinfer-python", "flashinfer-jit-cache"),
+)
 _SOURCES = Path(baton_kernel.__file__).parent, Path(__file__).parents[1]
 
 

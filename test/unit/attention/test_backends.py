@@ -11,13 +11,14 @@ import torch
 
 from baton.core.arithmetic import cdiv
 from baton.device.platforms import GraphCapture
-from baton.layers.attention.backends import open_attention, suits
+from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_metadata
 from baton.layers.attention.mla import MlaBackend
 from baton.layers.attention.torch_native import NativeMlaKernels
 from baton.layers.attention.triton import TritonMlaKernels
 from support.stages import require
 from unit.attention.dense import FP8, Step
+from unit.attention.launches import deepseek_launches
 from unit.executor import flashinfer_double
 
 
@@ -177,24 +178,11 @@ def flashinfer(target, monkeypatch):
         yield library
 
 
-@pytest.mark.parametrize(
-    ("name", "fp8", "window", "expected"),
-    [
-        ("fa3", False, None, "FlashInferAttention"),
-        ("flashinfer", True, None, "FlashInferAttention"),
-        ("fa3", True, None, "TritonAttention"),
-        ("fa3", False, 9, "TritonAttention"),
-        ("flashinfer", False, 9, "TritonAttention"),
-    ],
-)
-def test_flashinfer_takes_only_what_its_kernel_can_do(target, flashinfer, name, fp8, window, expected):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_flashinfer_runs_a_mixed_step(target, flashinfer, fp8):
     require("triton")
     target = target.pick(target, replace(target, dtype=torch.bfloat16))  # FlashInfer has no fp32
-    step = Step(gqa_shape(target, 4, 2, 64, fp8, window), [(30, 1), (20, 5)], 16, target.device)
-    in_16_bits = replace(step.shape, dtype=torch.bfloat16, cache_dtype=FP8 if fp8 else torch.bfloat16)
-    backend = open_attention(name if suits(name, in_16_bits) else "triton", step.shape, step.table, 16)
-    assert type(backend).__name__ == expected
-    check(target, backend, step)
+    check_named(target, "flashinfer", gqa_shape(target, 4, 2, 64, fp8), [(30, 1), (20, 5)], 16)
 
 
 def test_a_flashinfer_graph_holds_more_pages_than_the_table(target, flashinfer):
@@ -243,9 +231,10 @@ def test_flashinfer_refuses_first_visible_positions(target, flashinfer):
         open_attention("flashinfer", step.shape, step.table, 16).decode(step.sequences)
 
 
-def test_mla_attention_runs_under_fa3(target):
-    require("triton")
-    check_named(target, "fa3", mla_shape(target, target.pick(2, 128)), [(30, 1), (40, 2), (0, 5)], 16)
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize(("cached", "new"), [(0, 512), (0, 8192), (4000, 512)])
+def test_a_deepseek_prompt_takes_two_launches_a_layer(cache_dtype, cached, new):
+    assert deepseek_launches("triton", cache_dtype, cached, new) == ["_expand_latents", "_attend_chunk"]
 
 
 @pytest.mark.parametrize("is_mla", [False, True])

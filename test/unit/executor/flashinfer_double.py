@@ -74,14 +74,12 @@ class _Wrapper:
 
 class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
     def __init__(self, float_workspace_buffer, kv_layout, *, backend):
-        assert kv_layout == "HND" and backend in ("fa2", "fa3")
-        self._workspace, self._backend = float_workspace_buffer, backend
+        assert kv_layout == "HND" and backend == "fa2"
+        self._workspace = float_workspace_buffer
 
     def plan(self, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, *shape, causal, **options):
         assert causal
-        assert self._backend == "fa2" or options["q_data_type"] == options["kv_data_type"], "fa3 cannot mix dtypes"
-        if self._backend == "fa2":
-            self._reserve(qo_indptr.diff(), paged_kv_indptr.diff(), shape, in_graph=False)
+        self._reserve(qo_indptr.diff(), paged_kv_indptr.diff(), shape, in_graph=False)
         self._plan(qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, shape, **options)
 
 

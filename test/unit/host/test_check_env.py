@@ -20,6 +20,7 @@ esac
 def test_the_report_outlives_a_library_that_crashes(tmp_path):
     (tmp_path / "deep_ep.py").write_text("import os\nos.kill(os.getpid(), 9)")
     (tmp_path / "mori.py").write_text("print('noise')\nraise OSError('no libamdhip64')")
+    (tmp_path / "deep_gemm.py").write_text("raise ImportError('planted')")
     (tmp_path / "nvidia-smi").write_text(NVIDIA_SMI)
     (tmp_path / "nvidia-smi").chmod(0o755)
     env = os.environ | with_doubles(tmp_path) | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}
@@ -36,6 +37,7 @@ def test_the_report_outlives_a_library_that_crashes(tmp_path):
         r"tcp +yes",
         r"mori +no: .*no libamdhip64.*baton-llm\[mori\]",
         r"none +yes",
+        r"deep_gemm +no: .*planted.*baton-llm\[deepep\]",
         r"deepep +no: loading it crashed \(Killed\)",
     ):
         assert re.search(rf"^ +{line}$", result.stdout, re.MULTILINE), f"{line} is not in\n{result.stdout}"

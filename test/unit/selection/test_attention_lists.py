@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import PackageNotFoundError
 from types import SimpleNamespace
 
@@ -24,6 +25,7 @@ MLA = replace(FULL, kv_heads=1, head_dim=192, mla=MlaShape(512, 128, 64, 128))
 @pytest.fixture
 def packages(monkeypatch):
     installed = {"triton": "3.6", "flashinfer": "0.7.8", "flashinfer_jit_cache": "0.7.8+cu130"}
+    installed["sglang_kernel"] = torch.__version__.partition("+")[0]  # here, the torch that it was built for
 
     def version(distribution):
         if (name := distribution.removesuffix("-python").replace("-", "_")) not in installed:
@@ -31,6 +33,7 @@ def packages(monkeypatch):
         return installed[name]
 
     monkeypatch.setattr(backends, "version", version)
+    monkeypatch.setattr(backends, "requires", lambda distribution: [f"torch=={version(distribution)}"])
     monkeypatch.setattr(backends, "find_spec", lambda name: SimpleNamespace(origin=None) if name in installed else None)
     monkeypatch.setattr("shutil.which", lambda tool, path: tool)
     return installed
@@ -47,26 +50,51 @@ def lists(operations):
 
 
 @pytest.mark.parametrize(
-    ("layers", "by_default", "for_fa3"),
+    ("layers", "name"),
     [
-        ([FULL], "fa3", "fa3"),
-        ([WINDOW, FULL], "fa3", "fa3"),
-        ([WINDOW], "triton", "triton"),
-        ([MLA], "triton", "triton"),
-        ([replace(FULL, cache_dtype=FP8)], "flashinfer", "flashinfer"),
-        ([replace(FULL, head_dim=80)], "triton", "triton"),
-        ([replace(FULL, dtype=torch.float32, cache_dtype=torch.float32)], "triton", "triton"),
+        ([FULL], "fa3"),
+        ([WINDOW, FULL], "fa3"),
+        ([WINDOW], "fa3"),
+        ([MLA], "fa3"),
+        ([replace(MLA, cache_dtype=FP8)], "fa3"),
+        ([replace(FULL, head_dim=80)], "fa3"),
+        ([replace(MLA, mla=MlaShape(256, 64, 32, 64))], "triton"),
+        ([replace(FULL, cache_dtype=FP8)], "triton"),
+        ([replace(FULL, head_dim=100)], "triton"),
+        ([replace(FULL, head_dim=512)], "triton"),
+        ([replace(FULL, dtype=torch.float32, cache_dtype=torch.float32)], "triton"),
     ],
 )
-def test_the_name_is_that_of_what_will_run(packages, layers, by_default, for_fa3):
-    assert [attention(named, layers).name for named in (None, "fa3")] == [by_default, for_fa3]
+def test_the_name_is_that_of_what_will_run(packages, layers, name):
+    assert [attention(named, layers).name for named in (None, "fa3")] == [name, name]
 
 
 def test_a_vendors_kernel_comes_first_and_the_reference_last(packages):
     found = lists(attention())
-    assert found.pop("prefill_attention") == "fa3 flashinfer triton torch_native"
+    assert found.pop("prefill_attention") == found.pop("window_prefill_attention") == "fa3 triton torch_native"
     assert found.pop("decode_attention") == "flashinfer triton torch_native"
     assert set(found.values()) == {"triton torch_native"}
+
+
+@pytest.mark.parametrize(
+    ("heads", "cache_dtype", "first"),
+    [(128, torch.bfloat16, "fa3"), (64, torch.bfloat16, "fa3"), (32, torch.bfloat16, "triton"), (128, FP8, "triton")],
+)
+def test_by_default_fa3_decodes_only_wide_mla(packages, heads, cache_dtype, first):
+    found = lists(attention(layers=[replace(MLA, heads=heads, cache_dtype=cache_dtype)]))
+    assert found["mla_decode_attention"].split()[0] == first
+
+
+def test_hopper_prefills_with_flashinfer_only_if_it_is_named(packages):
+    del packages["sglang_kernel"]
+    assert [attention(named).name for named in (None, "flashinfer")] == ["triton", "flashinfer"]
+
+
+def test_fa3_for_another_torch_counts_as_none(packages):
+    packages["sglang_kernel"] = "2.9.1"
+    assert attention().name == "triton"
+    with pytest.raises(StartupError, match=r"fa3 needs a release of sglang-kernel for torch 2\."):
+        attention("fa3")
 
 
 @pytest.mark.parametrize(("target", "first"), [("sm_80", "flashinfer"), ("sm_100", "flashinfer"), ("gfx942", "triton")])
@@ -77,8 +105,14 @@ def test_other_gpus(packages, target, first):
 
 
 def test_a_name_binds_only_the_layers_that_it_has_kernels_for(packages):
-    named = {each.name: each.implementations[0].name for each in attention("fa3").operations if each.flag}
-    assert named == {"prefill_attention": "fa3", "decode_attention": "flashinfer"}
+    def named(*arguments):
+        return {each.name: each.implementations[0].name for each in attention(*arguments).operations if each.flag}
+
+    full = ["prefill_attention", "decode_attention"]
+    assert named("fa3") == dict.fromkeys([*full, *(f"window_{name}" for name in full)], "fa3")
+    assert named("fa3", [MLA]) == dict.fromkeys([f"mla_{name}" for name in full], "fa3")
+    assert named("fa3", [replace(MLA, cache_dtype=FP8)]) == {"mla_prefill_attention": "fa3"}
+    assert named("flashinfer", [WINDOW, FULL]) == dict.fromkeys(full, "flashinfer")
     assert set(lists(attention("torch_native")).values()) == {"torch_native"}
 
 
@@ -86,18 +120,19 @@ def test_the_default_takes_flashinfer_only_while_what_it_built_is_there(packages
     del packages["flashinfer_jit_cache"]
     (library := tmp_path / "kernels.so").touch()
     monkeypatch.setattr(backends, "flashinfer_libraries", lambda: [str(library)])
-    assert attention().name == "triton"
-    for built in ("flashinfer", "fa3"):
-        with attention(built).on_trial():
-            assert "FLASHINFER_DISABLE_JIT" not in os.environ
-        assert attention().name == built
-    assert attention(layers=[replace(FULL, head_dim=64)]).name == attention(target="sm_80").name == "triton"
+    on_a100 = partial(attention, target="sm_80")
+    assert on_a100().name == "triton"
+    with on_a100("flashinfer").on_trial():
+        assert "FLASHINFER_DISABLE_JIT" not in os.environ
+    assert on_a100().name == "flashinfer"
+    assert on_a100(layers=[replace(FULL, head_dim=64)]).name == attention(target="sm_100").name == "triton"
     library.unlink()
-    assert attention().name == "triton"
+    assert on_a100().name == "triton"
 
 
-def test_the_default_builds_nothing_that_the_prebuilt_package_lacks(packages):
-    with attention().on_trial():
+@pytest.mark.parametrize("named", [None, "fa3"])
+def test_unnamed_flashinfer_builds_nothing_that_the_prebuilt_package_lacks(packages, named):
+    with attention(named).on_trial():
         assert os.environ["FLASHINFER_DISABLE_JIT"]
     assert "FLASHINFER_DISABLE_JIT" not in os.environ
 
@@ -105,15 +140,16 @@ def test_the_default_builds_nothing_that_the_prebuilt_package_lacks(packages):
 @pytest.mark.parametrize("version", ["0.6.18+cu130", "0.7.8.post1+cu130", "0.7.80"])
 def test_prebuilt_kernels_of_another_version_count_as_none(packages, version):
     packages["flashinfer_jit_cache"] = version
-    assert attention().name == "triton"
+    assert attention(target="sm_80").name == "triton"
 
 
-def test_no_rank_takes_flashinfer_if_one_lacks_it(packages):
+def test_no_rank_takes_a_library_if_one_lacks_it(packages):
     assert attention(ranks=SimpleNamespace(all_reduce_min=lambda number, device: 0)).name == "triton"
 
 
-def test_flashinfer_is_needed_only_if_it_would_run(packages):
-    del packages["flashinfer"]
-    assert attention("fa3", [MLA]).name == "triton"
-    with pytest.raises(StartupError, match="fa3 needs the flashinfer package"):
-        attention("fa3", [WINDOW, FULL])
+@pytest.mark.parametrize(("name", "package"), [("fa3", "sglang-kernel"), ("flashinfer", "flashinfer")])
+def test_a_library_is_needed_only_if_it_would_run(packages, name, package):
+    del packages[package.replace("-", "_")]
+    assert attention(name, [replace(FULL, head_dim=100)]).name == "triton"
+    with pytest.raises(StartupError, match=f"{name} needs the {package} package"):
+        attention(name, [WINDOW, FULL])

@@ -7,57 +7,69 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, requires, version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from baton.device.platforms import Platform
-from baton.layers.attention.base import AttentionBackend, AttentionShape
-from baton.layers.attention.mla import MlaBackend
+from baton.layers.attention.base import AttentionBackend, AttentionShape, MlaShape
+from baton.layers.attention.mla import MlaBackend, MlaKernels
 from baton.layers.attention.torch_native import NativeAttention, NativeMlaKernels
 from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
 from baton_kernel import load_kernel
 
+Phase = Literal["prefill", "decode"]
+
 _NO_BUILDS = "FLASHINFER_DISABLE_JIT"
+_FA3_MLA = MlaShape(rank=512, nope_dim=128, rope_dim=64, value_dim=128)
 
 
 def load(name: str) -> None:
     """Imports a back end's library, and raises if that is broken."""
-    if name in ("fa3", "flashinfer"):
+    if name == "flashinfer":
         os.environ["PATH"] = _build_path()
-        import_module("baton.layers.attention.flashinfer")
+    if name in ("fa3", "flashinfer"):
+        import_module(f"baton.layers.attention.{name}")
     elif name == "triton":
         load_kernel("decode_attention", "triton")
 
 
 def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
     """Makes the named back end for the layers that share one block table."""
-    if shape.mla is not None:
-        kernels = (
-            NativeMlaKernels(shape, table, page_size) if name == "torch_native" else TritonMlaKernels(shape, table)
-        )
-        return MlaBackend(shape, table, page_size, kernels)
-    if name == "torch_native":
-        return NativeAttention(shape, table, page_size)
-    if name == "triton":
-        return TritonAttention(shape, table)
     load(name)
-    from baton.layers.attention.flashinfer import FlashInferAttention
+    if name == "flashinfer":
+        from baton.layers.attention.flashinfer import FlashInferAttention
 
-    return FlashInferAttention(shape, table, page_size, "fa3" if name == "fa3" else "fa2")
+        return FlashInferAttention(shape, table, page_size)
+    kernels: MlaKernels
+    if name == "fa3":
+        from baton.layers.attention.fa3 import Fa3Attention, Fa3MlaKernels
+
+        if shape.mla is None:
+            return Fa3Attention(shape, table)
+        kernels = Fa3MlaKernels(shape, table)
+    elif shape.mla is None:
+        return TritonAttention(shape, table) if name == "triton" else NativeAttention(shape, table, page_size)
+    else:
+        kernels = TritonMlaKernels(shape, table) if name == "triton" else NativeMlaKernels(shape, table, page_size)
+    return MlaBackend(shape, table, page_size, kernels)
 
 
-def suits(name: str, shape: AttentionShape) -> bool:
-    """Whether FlashInfer has a kernel for these layers.
-
-    Its fa3 kernel lets a NaN behind a window through, and reads an FP8 cache only with FP8 queries.
-    """
-    reads_cache = name == "flashinfer" or shape.cache_dtype == shape.dtype
-    is_full_gqa = shape.window is None and shape.mla is None
-    return reads_cache and is_full_gqa and shape.dtype != torch.float32 and shape.head_dim in (64, 128, 256)
+def suits(name: str, shape: AttentionShape, phase: Phase) -> bool:
+    """Whether a vendor's back end, `fa3` or `flashinfer`, has a kernel for these layers."""
+    if shape.dtype == torch.float32:
+        return False
+    if name == "flashinfer":
+        return shape.window is None and shape.mla is None and shape.head_dim in (64, 128, 256)
+    # FA3 reads an FP8 cache only with FP8 queries. MLA's prefill gives it keys that have been expanded to 16 bits.
+    reads_cache = shape.cache_dtype == shape.dtype
+    if shape.mla is not None:
+        return shape.mla == _FA3_MLA and (reads_cache or phase == "prefill")
+    return reads_cache and shape.head_dim <= 256 and shape.head_dim % 8 == 0
 
 
 def obstacle(name: str, platform: Platform) -> str | None:
@@ -68,8 +80,10 @@ def obstacle(name: str, platform: Platform) -> str | None:
         return "needs a GPU" if name == "triton" else "needs a CUDA device"
     if name != "triton" and not platform.has_cuda_libraries:
         return "needs a CUDA device"
-    if find_spec(package := "triton" if name == "triton" else "flashinfer") is None:
-        return f"needs the {package} package, which Baton's `cuda` extra installs"
+    if name == "fa3":
+        return _fa3_obstacle() if platform.limits.target == "sm_90" else "needs a Hopper GPU"
+    if find_spec(name) is None:
+        return f"needs the {name} package, which Baton's `cuda` extra installs"
     if name == "triton":
         return None
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
@@ -77,9 +91,17 @@ def obstacle(name: str, platform: Platform) -> str | None:
     absent = [tool for tool in ("nvcc", "c++", "ninja") if shutil.which(tool, path=path) is None]
     if absent and not has_prebuilt_flashinfer():
         return f"needs {' and '.join(absent)}, or FlashInfer's prebuilt kernels"
-    if name == "fa3" and platform.limits.target != "sm_90":
-        return "needs a Hopper GPU"
     return None
+
+
+def _fa3_obstacle() -> str | None:
+    """Why FA3's package cannot serve. It uses torch's C++ ABI, so with another torch it may load and then crash."""
+    try:
+        pins = requires("sglang-kernel") or ()
+    except PackageNotFoundError:
+        return "needs the sglang-kernel package, which Baton's `cuda` extra installs"
+    installed = torch.__version__.partition("+")[0]
+    return None if f"torch=={installed}" in pins else f"needs a release of sglang-kernel for torch {installed}"
 
 
 def has_prebuilt_flashinfer() -> bool:

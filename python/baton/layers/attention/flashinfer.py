@@ -72,21 +72,18 @@ class _Planner:
 
 
 class FlashInferAttention:
-    """GQA by FlashInfer's paged kernels. Small batches, and graphs too large for its workspace, use Triton."""
+    """GQA by FlashInfer's paged FA2 kernels. Small batches, and graphs too large for its workspace, use Triton."""
 
     reads_host_lengths = True
 
-    def __init__(self, shape: AttentionShape, table: Tensor, page_size: int, prefill_kernels: str) -> None:
-        """`prefill_kernels` is fa2 or fa3. Decode takes fa2's tensor-core kernel, which serves any grouping."""
+    def __init__(self, shape: AttentionShape, table: Tensor, page_size: int) -> None:
         self._table = table
         self._page_size = page_size
         self._shape = shape
         self._sizes = shape.heads, shape.kv_heads, shape.head_dim, page_size
         self._options = {"sm_scale": shape.scale, "q_data_type": shape.dtype, "kv_data_type": shape.cache_dtype}
         self._workspace = _workspace(table.device, max(_MIN_WORKSPACE_BYTES, _split_bytes(shape, table.device)))
-        self._prefill = _Planner(
-            flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend=prefill_kernels)
-        )
+        self._prefill = _Planner(flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend="fa2"))
         self._decode = self._decode_planner()
         self._graph_decodes: dict[int, _Planner] = {}
         self._graph_blocks = table.new_zeros(0)
@@ -117,6 +114,7 @@ class FlashInferAttention:
         return self._graph_decodes[size]
 
     def _decode_planner(self, **graph_options: Any) -> _Planner:
+        """Plans for the tensor-core kernel, which serves any grouping."""
         return _Planner(
             flashinfer.BatchDecodeWithPagedKVCacheWrapper(
                 self._workspace, "HND", use_tensor_cores=True, backend="fa2", **graph_options
