@@ -1,6 +1,6 @@
 # syntax=docker/dockerfile:1
-# Attention runs on Triton until FlashInfer's kernels are built. `--attention-backend fa3` builds them into /cache,
-# with the nvcc of this devel image.
+# FA3 comes prebuilt. DeepGEMM, and FlashInfer under `--attention-backend flashinfer`, build their kernels with the nvcc
+# of this devel image.
 FROM nvidia/cuda:13.0.3-devel-ubuntu24.04
 
 # Triton needs a C compiler and Python's headers; Mooncake, NIXL and NUMA binding need the rest.
@@ -22,7 +22,8 @@ RUN --mount=type=bind,target=/source,rw --mount=type=cache,target=/root/.cache/p
     pip install --constraint /source/constraints.txt "/source[${EXTRAS}]" sglang-router
 
 # Weights and compiled kernels. Mount a volume here, or each new container fetches and builds them again.
-ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton FLASHINFER_WORKSPACE_BASE=/cache
+ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton FLASHINFER_WORKSPACE_BASE=/cache \
+    DG_JIT_CACHE_DIR=/cache/deep_gemm
 
 # Nothing stands between the runtime and Baton, which drains on SIGTERM.
 ENTRYPOINT []
