@@ -9,13 +9,12 @@ from baton.utils.errors import StartupError
 from benchmark.common.output import Json, print_table
 from benchmark.offline.driver import Setup, generate, in_fresh_process
 
-_BUILDS = {"auto": ("fa3", "flashinfer"), "fp8_e4m3": ("flashinfer",)}  # by the cache's type, in order of preference
 _BATCH, _PROMPT_TOKENS = 16, 1024  # enough for both prefill and decode to reach FlashInfer
 
 
 def run(setup: Setup) -> Json:
-    """Builds FlashInfer's kernels, which a later start then takes by default."""
-    rows = [_build(_with(setup, kv_cache_dtype=cache), backends) for cache, backends in _BUILDS.items()]
+    """Builds FlashInfer's kernels, which a later start then takes for decode by default."""
+    rows = [_build(_with(setup, kv_cache_dtype=cache)) for cache in ("auto", "fp8_e4m3")]
     print_table("Attention back ends", rows)
     return {"rows": rows}
 
@@ -34,32 +33,29 @@ def _start(setup: Setup) -> None:
     setup.start_dummy().shutdown()
 
 
-def _build(setup: Setup, backends: tuple[str, ...]) -> Json:
-    obstacles = in_fresh_process(_obstacles, backends, setup.flags.get("device", "cuda"))
-    built = next((name for name in backends if name not in obstacles), None)
-    if built is not None:
-        in_fresh_process(_serve, _with(setup, attention_backend=built))
+def _build(setup: Setup) -> Json:
+    if (lack := in_fresh_process(_obstacle, setup.flags.get("device", "cuda"))) is None:
+        in_fresh_process(_serve, _with(setup, attention_backend="flashinfer"))
     default = in_fresh_process(_serve, setup)
-    if built not in (None, default):
-        raise StartupError(f"{built} was built, but a start without --attention-backend takes {default}.")
+    if lack is None and default != "flashinfer":
+        raise StartupError(f"flashinfer was built, but a start without --attention-backend decodes with {default}.")
     return {
         "kv_cache_dtype": setup.flags["kv_cache_dtype"],
-        "attention_backend": default,
-        "not_built": " ".join(obstacles.values()) or None,
+        "decode_attention": default,
+        "not_built": lack and f"flashinfer {lack}.",
     }
 
 
-def _obstacles(backends: tuple[str, ...], device: str) -> dict[str, str]:
+def _obstacle(device: str) -> str | None:
     import torch
 
     from baton.device.platforms import has_gpu, platform_of
     from baton.layers.attention.backends import obstacle
 
-    platform = platform_of(torch.device(device if has_gpu() else "cpu"))
-    return {name: f"{name} {lack}." for name in backends if (lack := obstacle(name, platform))}
+    return obstacle("flashinfer", platform_of(torch.device(device if has_gpu() else "cpu")))
 
 
 def _serve(setup: Setup) -> str:
     with setup.start_dummy() as engine:
         generate(engine, [[token] * setup.scaled(_PROMPT_TOKENS) for token in range(_BATCH)], [4] * _BATCH)
-        return str(engine.get_server_info()["attention_backend"])
+        return str(engine.get_server_info()["kernels"]["decode_attention"]["implementation"])

@@ -13,7 +13,7 @@ _HANDOFF_PAGES = 512  # of 8,192 tokens
 _SERVING = "test/gpu/test_serving.py"
 # The other folders of test/unit have no GPU tests, and import clients that a bare host lacks.
 _UNITS = "test/unit/kernels", "test/unit/attention"
-_FLASHINFER, _NIXL = "(flashinfer or fa3)", "Nixl"
+_LIBRARIES, _NIXL = "(flashinfer or fa3)", "Nixl"
 _MAX_JOBS = 12
 
 
@@ -72,9 +72,9 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
     backend, pages = ("tcp", 2) if is_tiny else ("cuda_ipc", _HANDOFF_PAGES)
     return {
         "selftest": Part(["-m", "baton.cli", "selftest", f"--device={device}", "--json"]),
-        "tests-serving": tests(_SERVING, "-k", f"not {_FLASHINFER}"),
+        "tests-serving": tests(_SERVING, "-k", f"not {_LIBRARIES}"),
         **{shape: on_shape("offline", shape, "standard", min_s=100) for shape in (LARGE, SMALL)},
-        "tests-kernels": tests(*_UNITS, "test/gpu/test_kernels.py", "-k", f"not {_FLASHINFER}"),
+        "tests-kernels": tests(*_UNITS, "test/gpu/test_kernels.py", "-k", f"not {_LIBRARIES}"),
         "transfer": benchmark("transfer", f"--device={device}", f"--pages={pages}", "--backends", backend, min_s=20),
         "handoff": on_shape("disaggregation", LARGE, "handoff"),
         "tests-others": tests(
@@ -90,8 +90,9 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
             "speculation", *(size or [f"--shape={LARGE}"]), f"--device={device}", "--parts", "costs"
         ),
         "tests-nixl": tests("test/gpu/test_transports.py", "-k", _NIXL, needs=["nixl_cu12", "nixl_cu13"]),
+        "tests-fa3": tests(*_UNITS, _SERVING, "-k", "fa3", needs=["sgl_kernel"]),
         # FlashInfer takes minutes to build its kernels, and later starts then take them by default.
         "deepseek-attention": benchmark("kernels.deepseek", *size, "--parts", "attention", min_s=120),
         "prepare": on_shape("offline", SMALL, "prepare", min_s=240),  # both shapes take the same attention kernels
-        "tests-flashinfer": tests(*_UNITS, _SERVING, "-k", _FLASHINFER, needs=["flashinfer"]),
+        "tests-flashinfer": tests(*_UNITS, _SERVING, "-k", "flashinfer", needs=["flashinfer"]),
     }

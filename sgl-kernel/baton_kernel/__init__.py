@@ -44,6 +44,7 @@ class Kernels:
         [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, int | None, Tensor | None], Tensor
     ]
     latent_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
+    latent_expand: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
     latent_prefill: Callable[[Tensor, Tensor, Tensor, Tensor, int, float, Tensor, Tensor], None]
     causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int], Tensor]
     causal_conv_runs: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, bool], Tensor]

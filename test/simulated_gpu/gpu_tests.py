@@ -3,7 +3,7 @@
 import re
 
 CANNOT_RUN = {
-    r"flashinfer|fa3": "FlashInfer's kernels are CUDA C++",
+    r"flashinfer|fa3": "FlashInfer's and FA3's kernels are CUDA C++",
     r"TestNixl": "NIXL calls the driver from C++",
     r"test_sanitizer": "compute-sanitizer watches a real GPU",
 }

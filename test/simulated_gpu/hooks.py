@@ -111,6 +111,7 @@ AFTER_IMPORT = {
     "baton.executor.startup_checks": _shorten_the_start,
     "baton.executor.warm_up": lambda module: _without_values(module, "warm_up"),
     "baton.selection.all_reduce": _shorten_the_all_reduces,
+    "baton.layers.attention.backends": lambda module: setattr(module, "_fa3_obstacle", lambda: "is CUDA C++"),
     "baton.selection.selector": _launch_only_the_candidates,
     "baton_kernel.copy_pieces.fused": _copy_much_by_memmove,
     "torch.distributed._symmetric_memory": _replace_symmetric_memory,

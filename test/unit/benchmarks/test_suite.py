@@ -73,14 +73,14 @@ def test_what_is_built_must_become_the_default(monkeypatch):
         named.append(setup.flags.get("attention_backend"))
         return named[-1] or defaults[setup.flags["kv_cache_dtype"]]
 
-    named, defaults = [], {"auto": "fa3", "fp8_e4m3": "flashinfer"}
+    named, defaults = [], {"auto": "flashinfer", "fp8_e4m3": "flashinfer"}
     monkeypatch.setattr(prepare, "in_fresh_process", lambda function, *args: function(*args))
     monkeypatch.setattr("baton.layers.attention.backends.obstacle", Mock(return_value=None))
     monkeypatch.setattr(prepare, "_serve", serve)
     prepare.run(setup := prepare.Setup(Path(), {}, 1))
-    assert named == ["fa3", None, "flashinfer", None]
+    assert named == ["flashinfer", None, "flashinfer", None]
     defaults["auto"] = "triton"
-    with pytest.raises(StartupError, match="fa3 was built"):
+    with pytest.raises(StartupError, match="flashinfer was built"):
         prepare.run(setup)
 
 

@@ -173,17 +173,17 @@ def test_penalties_and_logprobs_are_sampled_in_a_graph_too(checkpoint):
 @pytest.mark.parametrize("graphs", [True, False])
 def test_the_flashinfer_adapter_describes_the_pages_rightly(checkpoint, monkeypatch, graphs):
     monkeypatch.setattr("baton.layers.attention.backends.obstacle", lambda name, platform: None)
-    monkeypatch.setattr("baton.layers.attention.backends.suits", lambda name, shape: True)
+    monkeypatch.setattr("baton.layers.attention.backends.suits", lambda name, shape, phase: True)
     monkeypatch.setattr("baton.executor.build._runs_triton", lambda args, platform: True)
     plant(monkeypatch)  # no fault: the references only stand in for the interpreter
     flags = {"chunked_prefill_size": 16, "cuda_graph_max_bs": 8, "disable_cuda_graph": not graphs}
     with flashinfer_double.standing_in() as adapter:
         monkeypatch.setattr(adapter, "MIN_PLANNED_BATCH", 2)
-        engine = InlineEngine(checkpoint(), replay_by_calling, Selector, attention_backend="fa3", **flags)
+        engine = InlineEngine(checkpoint(), replay_by_calling, Selector, attention_backend="flashinfer", **flags)
         engine.check_greedy(oracle_for(checkpoint()), PROMPTS, NEW_TOKENS)
     assert (engine.executor.graph_steps > 0) == graphs
     chosen = [engine.worker.kernels[f"{phase}_attention"].implementation for phase in ("prefill", "decode")]
-    assert chosen == ["fa3", "flashinfer"]
+    assert chosen == ["flashinfer", "flashinfer"]
 
 
 @pytest.mark.parametrize("backend", ["fa3", "flashinfer"])

@@ -70,6 +70,7 @@ def latent_decode(kernels, n, heads, cache_dtype, firsts=None, page_size=16):
 def latent_prefill(kernels, n):
     q = torch.empty(n, 128, 192, dtype=torch.bfloat16)
     keys, out = (q.new_empty(n, 128, 256), q.new_empty(n, 576)[:, 512:]), q.new_empty(n, 128, 128)
+    kernels.latent_expand(caches(q.dtype, 1, 16, 576)[0], vector(n), vector(n), q.new_empty(128, 256, 512), 128)
     kernels.latent_prefill(q, *keys, vector(7 * n).view(7, n), n, 0.1, out, torch.empty(n, 128))
 
 

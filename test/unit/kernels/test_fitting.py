@@ -12,6 +12,7 @@ from unit.kernels import test_fused_attention as attention
 from unit.kernels import test_fused_delta as delta
 from unit.kernels import test_fused_fp8 as fp8
 from unit.kernels import test_fused_moe as moe
+from unit.kernels import test_latent_expand as expand
 from unit.kernels.cases import REFERENCE, Target, paged_sequences
 from unit.kernels.delta_cases import ODD
 
@@ -98,6 +99,7 @@ CHECKS = {
     "prefill_attention.fused._attend_tile": lambda *on: attention.check_prefill(*on, [(30, 40), (0, 3)], 2, 1, 6, 16),
     "decode_attention.fused._attend_split": lambda *on: attention.check_decode(*on, [1, 139], 2, 1, 6, 16),
     "latent_decode.fused._attend_latents": latent_decode,
+    "latent_expand.fused._expand_latents": lambda *on: expand.test_latent_expand(*on, False, False),
     "latent_prefill.fused._attend_chunk": latent_prefill,
     "delta_prefill.fused.scan_chunks": lambda _, on: delta.test_delta_prefill(on, (ODD, ODD), [70]),
     "fp8_linear.fused._fp8_gemm": lambda _, on: fp8.test_fp8_linear(on, *[(3, 70, 150)] * 2, (128, 128), True),

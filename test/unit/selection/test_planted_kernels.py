@@ -57,6 +57,7 @@ ATTENTION_FAULTS = [
     ("llama", "decode_attention", planted.in_batches(planted.reads_few_pages), {"decode_attention"}),
     ("gemma3", "prefill_attention", planted.reads_whole_pages, {"prefill_attention", "window_prefill_attention"}),
     ("gemma3", "decode_attention", planted.does_not_launch, {"decode_attention", "window_decode_attention"}),
+    ("deepseek_v3", "latent_expand", wrong_result, {"mla_prefill_attention"}),
     ("deepseek_v3", "latent_prefill", wrong_write(6), {"mla_prefill_attention"}),
     ("deepseek_v3", "latent_decode", wrong_result, {"mla_decode_attention"}),
 ]
