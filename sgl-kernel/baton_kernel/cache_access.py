@@ -1,9 +1,50 @@
 """KV cache loads and stores inside a kernel. An FP8 cache must be passed as its `kernel_view`."""
 
+import triton
 import triton.language as tl
 
 from baton_kernel.fp8_casts import to_fp8, to_fp16, widen
 from baton_kernel.launch import jit
+
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+_FP16_MAX = tl.constexpr(65504.0)
+
+
+@jit()
+def tile_offsets(
+    blocks: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    block_stride: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    """The cache offsets of a tile of positions from `first`, as a column. Those from `stop` on must not be loaded.
+
+    ALIGNED promises that `first` is a multiple of BLOCK_KEYS. Then runs of keys share a page, and one block id.
+    """
+    run: tl.constexpr = min(PAGE_SIZE & -PAGE_SIZE, BLOCK_KEYS) if ALIGNED else 1
+    position = first + run * tl.arange(0, BLOCK_KEYS // run)
+    # A signed division takes more instructions.
+    block = tl.load(blocks + position.to(tl.uint32) // PAGE_SIZE, position < stop, other=0)
+    if run > 1:
+        block = tl.reshape(tl.broadcast_to(block[:, None], (BLOCK_KEYS // run, run)), (BLOCK_KEYS,))
+    key = tl.arange(0, BLOCK_KEYS)
+    slot = (key if run == PAGE_SIZE else first + key).to(tl.uint32) % PAGE_SIZE
+    return (block.to(tl.int64) * block_stride + slot.to(tl.int64) * SLOT_STRIDE)[:, None]
+
+
+@jit()
+def cast_for_cache(q: tl.tensor, cache: tl.tensor) -> tl.tensor:
+    """Casts bf16 queries of an FP8 cache to fp16, to which the cache widens in a quarter of the instructions.
+
+    The queries saturate at fp16's largest value, as the cache does at its own.
+    """
+    if q.dtype == tl.bfloat16 and cache.dtype.element_ty.primitive_bitwidth == 8:
+        q = tl.clamp(q.to(tl.float32), -_FP16_MAX, _FP16_MAX, tl.PropagateNan.ALL).to(tl.float16)
+    return q
 
 
 @jit()
@@ -12,6 +53,16 @@ def load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.t
     if values.dtype.primitive_bitwidth == 8:
         values = to_fp16(values) if dtype == tl.float16 else widen(values)
     return values.to(dtype)
+
+
+@jit()
+def load_values(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`load_cached` for a tile of values, which the tensor cores take transposed."""
+    values = load_cached(source, mask, dtype)
+    if _COMPILED and tl.target_info.is_cuda() and dtype == tl.float16 and source.dtype.element_ty != dtype:
+        # Triton would transpose FP8 byte by byte, and then widen it. It moves no change of layout across this copy.
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.float16, is_pure=False, pack=2)
+    return values
 
 
 @jit()

@@ -10,6 +10,7 @@ from baton_kernel.launch import jit, next_power_of_2
 from baton_kernel.pdl import await_inputs, pdl_options
 
 _MERGE_TILE_ELEMENTS = 8192
+_MERGE_SLICES = 8
 
 
 class Partials(NamedTuple):
@@ -30,14 +31,16 @@ def empty_partials(out: Tensor, splits: int) -> Partials:
     )
 
 
-def merge_splits(partials: Partials, out: Tensor, *, any_split: bool = True) -> None:
+def merge_splits(partials: Partials, out: Tensor) -> None:
+    """Merges each head's splits. Where they are many, several programs each take a slice of the head."""
     batch, heads, dim = out.shape
-    block_dim = next_power_of_2(dim)
+    block_dim = max(_MERGE_SLICES, next_power_of_2(dim))
     block_splits = min(32, _MERGE_TILE_ELEMENTS // block_dim)
-    # Launched even with nothing to do, so that any first call compiles it.
-    _merge_splits[(heads, batch if any_split else 0)](
-        *partials, out, dim, block_dim, block_splits, num_warps=2 if block_dim <= 128 else 4, **pdl_options()
-    )
+    slices = _MERGE_SLICES if len(partials.results) > batch * block_splits else 1
+    _merge_splits[(heads, batch, slices)](
+        *partials, out, dim, block_dim, block_splits, _MERGE_SLICES,
+        num_warps=2 if block_dim <= 128 else 4, **pdl_options(),
+    )  # fmt: skip
 
 
 @jit()
@@ -61,6 +64,7 @@ def _merge_splits(
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
+    SLICES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -69,15 +73,34 @@ def _merge_splits(
     if used <= 1:  # An only split wrote the output itself.
         return
 
-    dim = tl.arange(0, BLOCK_DIM)
+    # Both tiles are in one kernel, so that no batch size compiles another.
+    row, target = first * heads + head, out + (sequence * heads + head) * DIM
+    if tl.num_programs(2) == 1:
+        _merge_slice(results, log_totals, row, used, target, DIM, BLOCK_DIM, BLOCK_SPLITS)
+    else:
+        _merge_slice(results, log_totals, row, used, target, DIM, BLOCK_DIM // SLICES, BLOCK_SPLITS * SLICES)
+
+
+@jit()
+def _merge_slice(
+    results: tl.tensor,
+    log_totals: tl.tensor,
+    first_row: tl.tensor,
+    used: tl.tensor,
+    target: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+) -> None:
+    dim = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     weighted, peak, total = tl.zeros((BLOCK_DIM,), tl.float32), -float("inf"), 0.0
     for tile_start in range(0, used, BLOCK_SPLITS):
         split = tile_start + tl.arange(0, BLOCK_SPLITS)
-        row = (first + split) * heads + head
+        row = first_row + split * tl.num_programs(0)
         log_total = tl.load(log_totals + row, split < used, other=-float("inf"))
         result = tl.load(results + row[:, None] * DIM + dim, (split < used)[:, None] & (dim < DIM), other=0.0)
         new_peak = tl.maximum(peak, tl.max(log_total, 0))
         share, decay = tl.exp2(log_total - new_peak), tl.exp2(peak - new_peak)
         weighted = weighted * decay + tl.sum(result * share[:, None], 0)
         peak, total = new_peak, total * decay + tl.sum(share, 0)
-    tl.store(out + (sequence * heads + head) * DIM + dim, (weighted / total).to(out.dtype.element_ty), dim < DIM)
+    tl.store(target + dim, (weighted / total).to(target.dtype.element_ty), dim < DIM)

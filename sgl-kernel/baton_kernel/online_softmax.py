@@ -4,7 +4,7 @@ import math
 
 import triton.language as tl
 
-from baton_kernel.cache_access import load_cached
+from baton_kernel.cache_access import load_cached, load_values, tile_offsets
 from baton_kernel.launch import jit
 
 # Scores are kept in base 2, where the GPU has a one-instruction exponential.
@@ -28,10 +28,11 @@ def attend(
     last_visible: tl.tensor,
     scale_log2: tl.tensor,
     block_stride: tl.tensor,
-    slot_stride: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    ALIGNED: tl.constexpr,
     WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -39,20 +40,16 @@ def attend(
 
     When MASKED, a query sees the WINDOW positions (all, if None) up to its `last_visible`, and nothing from `stop` on
     is loaded: a zero weight would not cancel a NaN there. Otherwise the range is whole tiles that every query sees.
+    ALIGNED promises that `start` is a multiple of BLOCK_KEYS.
     """
     dim = tl.arange(0, q.shape[1])[None, :]
     # Counted from 0: after a computed start, Triton 3.8 may forget that rows are aligned, and load single elements.
     for done in range(0, stop - start, BLOCK_KEYS):
         position = start + done + tl.arange(0, BLOCK_KEYS)
-        if MASKED:
-            block = tl.load(blocks + position // PAGE_SIZE, position < stop, other=0)
-            present = (position < stop)[:, None] & (dim < HEAD_DIM)
-        else:
-            block = tl.load(blocks + position // PAGE_SIZE)
-            present = dim < HEAD_DIM
-        offset = (block.to(tl.int64) * block_stride + (position % PAGE_SIZE).to(tl.int64) * slot_stride)[:, None] + dim
-        k = load_cached(k_head + offset, present, q.dtype)
-        v = load_cached(v_head + offset, present, q.dtype)
+        present = (position < stop)[:, None] & (dim < HEAD_DIM) if MASKED else dim < HEAD_DIM
+        offset = tile_offsets(blocks, start + done, stop, block_stride, SLOT_STRIDE, PAGE_SIZE, BLOCK_KEYS, ALIGNED)
+        k = load_cached(k_head + (offset + dim), present, q.dtype)
+        v = load_values(v_head + (offset + dim), present, q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:

@@ -3,6 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from baton_kernel.cache_access import cast_for_cache
 from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.fp8_casts import kernel_view
@@ -10,6 +11,7 @@ from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
 from baton_kernel.pdl import await_inputs, pdl_options
 
+# Sequences have no more splits than this, unless they are too few to give each SM two programs.
 _MAX_SPLITS = 32
 # About five waves of the three that an SM holds at once, so that sequences of unequal length even out.
 _PROGRAMS_PER_SM = 16
@@ -37,7 +39,8 @@ def decode_attention(
     block_dim = max(MIN_DOT_SIZE, next_power_of_2(head_dim))
     block_keys = max(MIN_DOT_SIZE, min(64, _KEY_TILE_BYTES // (block_dim * q.element_size())))
     max_tiles = cdiv(window or table.shape[1] * page_size, block_keys)
-    splits = min(_MAX_SPLITS, max_tiles, cdiv(_PROGRAMS_PER_SM * sm_count(q.device), batch * kv_heads))
+    sms, unsplit = sm_count(q.device), batch * kv_heads
+    splits = min(max_tiles, max(_MAX_SPLITS, 2 * sms // unsplit), cdiv(_PROGRAMS_PER_SM * sms, unsplit))
     partials = empty_partials(out, batch * splits)
     # Adjacent sequences run the same split side by side, so those of one row find its pages in the L2 cache.
     _attend_split[(kv_heads, batch, splits)](
@@ -52,9 +55,10 @@ def decode_attention(
         *partials,
         scale * LOG2_E,
         *q.stride()[:2],
-        *k_cache.stride()[:3],
+        *k_cache.stride()[:2],
         table.stride(0),
         GROUP=group,
+        SLOT_STRIDE=k_cache.stride(2),
         PAGE_SIZE=page_size,
         BLOCK_GROUP=max(MIN_DOT_SIZE, next_power_of_2(group)),
         WINDOW=window,
@@ -66,7 +70,8 @@ def decode_attention(
         num_stages=5 if q.element_size() == 2 else 1,
         **pdl_options(),
     )
-    merge_splits(partials, out, any_split=splits > 1)
+    if splits > 1:
+        merge_splits(partials, out)
     return out
 
 
@@ -89,9 +94,9 @@ def _attend_split(
     q_head_stride: tl.tensor,
     block_stride: tl.tensor,
     head_stride: tl.tensor,
-    slot_stride: tl.tensor,
     table_stride: tl.tensor,
     GROUP: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -122,11 +127,13 @@ def _attend_split(
     dim = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (member < GROUP)[:, None] & (dim < HEAD_DIM)
     queries = tl.load(q + sequence * q_stride + head[:, None] * q_head_stride + dim, inside, other=0.0)
+    queries = cast_for_cache(queries, k_cache)
     k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
+    aligned: tl.constexpr = firsts is None and WINDOW is None
     weighted, peak, total = empty_softmax(BLOCK_GROUP, BLOCK_DIM)
     weighted, peak, total = attend(
         queries, weighted, peak, total, k_head, v_head, blocks, start, stop, stop - 1,
-        scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, WINDOW=None, MASKED=True,
+        scale_log2, block_stride, SLOT_STRIDE, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, aligned, WINDOW=None, MASKED=True,
     )  # fmt: skip
 
     result, heads = weighted / total[:, None], tl.num_programs(0) * GROUP

@@ -8,12 +8,14 @@ device.
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.cache_access import load_cached
+from baton_kernel.cache_access import cast_for_cache, load_cached, load_values, tile_offsets
 from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
+from baton_kernel.limits import limits_of
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold
+from baton_kernel.pdl import await_inputs, pdl_options
 
 _SEARCH_BLOCK = tl.constexpr(512)
 _MIN_SPLIT_KEYS = tl.constexpr(64)
@@ -52,15 +54,17 @@ def latent_decode(
         *q_latent.stride()[:2],
         *q_rope.stride()[:2],
         cache.stride(0),
-        cache.stride(2),
         table.stride(0),
         HEADS=heads,
+        SLOT_STRIDE=cache.stride(2),
         PAGE_SIZE=page_size,
         RANK=rank,
         ROPE_DIM=rope_dim,
         BLOCK_RANK=max(MIN_DOT_SIZE, next_power_of_2(rank)),
         BLOCK_ROPE=max(MIN_DOT_SIZE, next_power_of_2(rope_dim)),
+        ON_HOPPER=limits_of(out.device).target == "sm_90",
         **tiling,
+        **pdl_options(),
     )
     merge_splits(partials, out)
     return out
@@ -72,7 +76,7 @@ def _tiling(heads: int, element_bytes: int) -> tuple[dict[str, int], int]:
         return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 1}, 1
     if heads <= 16:
         return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 5}, 2
-    # At rank 512 this takes nearly all of an H100's registers and shared memory.
+    # At rank 512 this takes nearly all of an H100's registers and shared memory. There the kernel sets its stages.
     return {"BLOCK_HEADS": 64, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}, 1
 
 
@@ -132,17 +136,20 @@ def _attend_latents(
     rope_stride: tl.tensor,
     rope_head_stride: tl.tensor,
     block_stride: tl.tensor,
-    slot_stride: tl.tensor,
     table_stride: tl.tensor,
     HEADS: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     RANK: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
     BLOCK_ROPE: tl.constexpr,
+    ON_HOPPER: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     split = tl.program_id(1)
     sequence, first, splits = _locate_split(split, lengths, firsts, batch, wave)
     if sequence == batch:
@@ -165,23 +172,31 @@ def _attend_latents(
     queries = tl.load(q_latent + sequence * latent_stride + head[:, None] * latent_head_stride + dim, inside, other=0.0)
     rope_rows = q_rope + sequence * rope_stride + head[:, None] * rope_head_stride
     rope_queries = tl.load(rope_rows + rope_dim, rope_inside, other=0.0)
+    if BLOCK_HEADS < 64:  # Triton keeps queries that it has cast in registers, where more heads have no room.
+        queries, rope_queries = cast_for_cache(queries, cache), cast_for_cache(rope_queries, cache)
     weighted, peak, total = empty_softmax(BLOCK_HEADS, BLOCK_RANK)
-    for done in range(0, stop - start, BLOCK_KEYS):
-        position = start + done + tl.arange(0, BLOCK_KEYS)
-        page = (position.to(tl.uint32) // PAGE_SIZE).to(tl.int32)  # a signed division takes more instructions
-        block = tl.load(blocks + page, position < stop, other=0)
-        entry = cache + (block.to(tl.int64) * block_stride + (position - page * PAGE_SIZE) * slot_stride)[:, None]
-        present = (position < stop)[:, None]
-        latents = load_cached(entry + dim, present & (dim < RANK), queries.dtype)
-        shared = load_cached(entry + RANK + rope_dim, present & (rope_dim < ROPE_DIM), queries.dtype)
-
-        # Triton gives all warps the same columns of a `tl.dot` that it sees feeding another, so 8 warps would compute
-        # each score twice. Scaling the two apart, and masking in a branch, hides that chain from it.
-        scores = tl.dot(queries, tl.trans(latents), input_precision="ieee") * scale_log2
-        scores += tl.dot(rope_queries, tl.trans(shared), input_precision="ieee") * scale_log2
-        if start + done + BLOCK_KEYS > stop:
-            scores = tl.where(position[None, :] < stop, scores, -float("inf"))
-        weighted, peak, total = fold(scores, latents, weighted, peak, total, 1.0)
+    key = tl.arange(0, BLOCK_KEYS)
+    # Triton starts a later tile's copies at the end of the loop's body, so a lead takes three buffers, and at 64 heads
+    # Hopper has room for two. But it puts a branch behind the copies, so the products go in one that is always taken.
+    # Without `disable_licm`, the addresses of the queries' parts would be kept in 72 registers, and others spilled.
+    branches: tl.constexpr = ON_HOPPER and BLOCK_HEADS == 64
+    for done in tl.range(0, stop - start, BLOCK_KEYS, num_stages=2 if branches else None, disable_licm=branches):
+        left = stop - start - done
+        entry = cache + tile_offsets(
+            blocks, start + done, stop, block_stride, SLOT_STRIDE, PAGE_SIZE, BLOCK_KEYS, ALIGNED=firsts is None
+        )
+        present = (key < left)[:, None]
+        latents = load_values(entry + dim, present & (dim < RANK), queries.dtype)
+        # Transposed inside the branch, it would get a third buffer.
+        shared = tl.trans(load_cached(entry + RANK + rope_dim, present & (rope_dim < ROPE_DIM), queries.dtype))
+        if not branches or left > 0:
+            # Triton gives all warps the same columns of a `tl.dot` that it sees feeding another, so 8 warps would
+            # compute each score twice. Scaling the two apart, and masking in a branch, hides that chain from it.
+            scores = tl.dot(queries, tl.trans(latents), input_precision="ieee") * scale_log2
+            scores += tl.dot(rope_queries, shared, input_precision="ieee") * scale_log2
+            if left < BLOCK_KEYS:
+                scores = tl.where(key[None, :] < left, scores, -float("inf"))
+            weighted, peak, total = fold(scores, latents, weighted, peak, total, 1.0)
 
     result = weighted / total[:, None]
     if used == 1:

@@ -6,6 +6,7 @@ from torch import Tensor
 from baton_kernel.fitting import fitted
 from baton_kernel.launch import jit, next_power_of_2
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold
+from baton_kernel.pdl import await_inputs, pdl_options
 from baton_kernel.query_tiles import count_tiles, locate_tile
 
 _LOG2_E = tl.constexpr(LOG2_E)
@@ -43,6 +44,7 @@ def latent_prefill(
         BLOCK_ROPE=max(MIN_DOT_SIZE, next_power_of_2(rope_dim)),
         BLOCK_VALUE=max(MIN_DOT_SIZE, next_power_of_2(value_dim)),
         **_tiling(q.element_size()),
+        **pdl_options(),
     )
 
 
@@ -82,7 +84,9 @@ def _attend_chunk(
     BLOCK_VALUE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     # Late tiles see the most keys, so they start first.
     piece, first_row = locate_tile(tl.num_programs(0) - 1 - tl.program_id(0), pieces, count, 1, BLOCK_ROWS)
     column, head = pieces + piece, tl.program_id(1).to(tl.int64)

@@ -7,6 +7,7 @@ from baton_kernel.add_rms_norm.fused import apply_gain, inverse_root
 from baton_kernel.cache_access import slot_offset, store_in_cache
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import jit, next_power_of_2
+from baton_kernel.pdl import await_inputs, pdl_options
 
 
 def latent_rope_and_cache(
@@ -46,6 +47,7 @@ def latent_rope_and_cache(
         BLOCK_RANK=next_power_of_2(rank),
         BLOCK_HALF=next_power_of_2(rope_dim // 2),
         num_warps=2 if heads <= 32 else 4,
+        **pdl_options(),
     )
     return q
 
@@ -75,7 +77,10 @@ def _latent_rope_and_cache(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    # What follows may be another library's kernel, which need not expect the cache to be changing.
+    await_inputs(PDL, ADMIT_NEXT=False)
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token)
     source, entry = kv + token * kv_stride, cache + slot_offset(slot, block_stride, slot_stride, PAGE_SIZE)

@@ -11,6 +11,7 @@ from baton_kernel.fitting import fitted
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import jit, next_power_of_2
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
+from baton_kernel.pdl import await_inputs, pdl_options
 from baton_kernel.query_tiles import count_tiles, locate_tile
 
 
@@ -45,15 +46,17 @@ def prefill_attention(
         batch,
         scale * LOG2_E,
         *q.stride()[:2],
-        *k_cache.stride()[:3],
+        *k_cache.stride()[:2],
         table.stride(0),
         KV_HEADS=kv_heads,
         GROUP=group,
+        SLOT_STRIDE=k_cache.stride(2),
         PAGE_SIZE=page_size,
         WINDOW=window,
         HEAD_DIM=head_dim,
         BLOCK_DIM=block_dim,
         **_tiling(block_dim, q.element_size()),
+        **pdl_options(),
     )
     return out
 
@@ -84,17 +87,19 @@ def _attend_tile(
     q_head_stride: tl.tensor,
     block_stride: tl.tensor,
     head_stride: tl.tensor,
-    slot_stride: tl.tensor,
     table_stride: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     # Late tiles see the most keys, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // KV_HEADS, (program % KV_HEADS).to(tl.int64)
@@ -117,6 +122,7 @@ def _attend_tile(
     stop = prefix_length + tl.minimum((first_row + BLOCK_ROWS - 1) // GROUP + 1, query_length)
     position = tl.minimum(prefix_length + query, stop - 1)
     k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
+    aligned: tl.constexpr = firsts is None and WINDOW is None
     weighted, peak, total = empty_softmax(BLOCK_ROWS, BLOCK_DIM)
     # The whole tiles of keys from `shared` to `diagonal` are visible to every row, and need no mask.
     shared = 0 if firsts is None else tl.load(firsts + sequence).to(tl.int32)
@@ -125,16 +131,16 @@ def _attend_tile(
         shared = start + tl.cdiv(tl.maximum(stop - WINDOW - start, 0), BLOCK_KEYS) * BLOCK_KEYS
         weighted, peak, total = attend(
             queries, weighted, peak, total, k_head, v_head, blocks, start, tl.minimum(shared, stop), position,
-            scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, WINDOW, MASKED=True,
+            scale_log2, block_stride, SLOT_STRIDE, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, aligned, WINDOW, MASKED=True,
         )  # fmt: skip
     diagonal = shared + tl.maximum(first_position + 1 - shared, 0) // BLOCK_KEYS * BLOCK_KEYS
     weighted, peak, total = attend(
         queries, weighted, peak, total, k_head, v_head, blocks, shared, diagonal, position,
-        scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, WINDOW=None, MASKED=False,
+        scale_log2, block_stride, SLOT_STRIDE, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, aligned, WINDOW=None, MASKED=False,
     )  # fmt: skip
     weighted, peak, total = attend(
         queries, weighted, peak, total, k_head, v_head, blocks, diagonal, stop, position,
-        scale_log2, block_stride, slot_stride, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, WINDOW=None, MASKED=True,
+        scale_log2, block_stride, SLOT_STRIDE, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, aligned, WINDOW=None, MASKED=True,
     )  # fmt: skip
     result = (weighted / total[:, None]).to(out.dtype.element_ty)
     tl.store(out + (token * (KV_HEADS * GROUP) + head) * HEAD_DIM + dim, result, inside)

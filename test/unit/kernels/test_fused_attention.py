@@ -1,12 +1,14 @@
 """The Triton kernels of GQA and MLA, against their references."""
 
+import math
 from itertools import accumulate
 
 import pytest
 import torch
 
+from support.gpus import pretending
 from support.stages import require
-from unit.kernels.cases import REFERENCE, layer_caches, paged_sequences, rope_table
+from unit.kernels.cases import REFERENCE, Target, layer_caches, paged_sequences, rope_table
 
 SHAPES = pytest.mark.parametrize(
     ("q_heads", "kv_heads", "page_size", "head_dim"),
@@ -35,9 +37,29 @@ def test_decode(fused, target, q_heads, kv_heads, page_size, head_dim):
     check_decode(fused, target, lengths, q_heads, kv_heads, page_size, head_dim)
 
 
-def test_decode_of_a_batch_too_large_to_split(fused, target):
+def test_decode_of_a_batch_too_large_to_split(fused, target, monkeypatch):
     lengths = [70, *torch.randint(1, target.pick(80, 700), (target.pick(7, 1200),)).tolist()]
+    merged = merged_by(monkeypatch)
     check_decode(fused, target, lengths, 4, 2, 16, 64)
+    assert not merged
+
+
+def merged_by(monkeypatch):
+    """The partial results that decode merges from now on."""
+    module, merged = require("baton_kernel.decode_attention.fused"), []
+    merge = module.merge_splits
+    monkeypatch.setattr(module, "merge_splits", lambda partials, out: (merged.append(partials), merge(partials, out)))
+    return merged
+
+
+@pytest.mark.stage("integration")
+@pytest.mark.parametrize("tiles", [133, 265])  # one more than the SMs, and than the splits
+def test_one_long_stream_with_one_kv_head_fills_an_h100(fused, monkeypatch, tiles):
+    merged = merged_by(monkeypatch)
+    with pretending("sm_90"):
+        check_decode(fused, Target("cpu", torch.float32), [64 * tiles - 5], 2, 1, 16, 24)
+    ((_, used),) = merged[0].runs.tolist()
+    assert used > 100
 
 
 @SHAPES
@@ -65,6 +87,39 @@ def test_latent_decode_deals_splits_by_length(fused, target, lengths, rank, sms,
     q_latent, q_rope = target.randn(len(lengths), 5, rank + 16).split([rank, 16], dim=2)
     inputs = q_latent, q_rope, cache, *pages, 2 * rank**-0.5, pages[2] // 5 if hides else None
     target.assert_close(fused.latent_decode(*inputs), REFERENCE.latent_decode(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("page_size", "hides", "is_fp8"), [(1, False, False), (24, False, True), (16, True, False), (128, False, False)]
+)
+def test_latent_decode_with_many_heads(fused, target, page_size, hides, is_fp8):
+    heads, rank, rope_dim = target.pick((20, 32, 16), (128, 512, 64))
+    cache, _, *pages = paged_sequences(target, [150, 3], 1, page_size, rank + rope_dim)
+    queries = target.randn(2, heads, rank + rope_dim).split([rank, rope_dim], dim=2)
+    cache = cache.to(torch.float8_e4m3fn) if is_fp8 else cache
+    inputs = *queries, cache, *pages, 2 * rank**-0.5, pages[2] // 5 if hides else None
+    target.assert_close(fused.latent_decode(*inputs), REFERENCE.latent_decode(*inputs))
+
+
+@pytest.mark.parametrize("splits", [3, 300], ids=["whole-heads", "slices-in-two-tiles"])
+def test_splits_merge_by_their_totals(target, splits):
+    flash_decoding, out = require("baton_kernel.flash_decoding"), target.randn(2, 2, 20)
+    results, log_totals, runs = partials = flash_decoding.empty_partials(out, splits + 1)
+    results.normal_()[0], log_totals.normal_(std=4)[0] = torch.nan, torch.nan
+    runs.copy_(torch.tensor([[0, 1], [1, splits]]))
+    expected = out.clone()  # an only split has written its own output
+    expected[1] = (results[1:] * (math.log(2) * log_totals[1:]).softmax(0)[..., None]).sum(0)
+    flash_decoding.merge_splits(partials, out)
+    target.assert_close(out, expected)
+
+
+def test_queries_beyond_fp16_stay_finite_over_an_fp8_cache(fused, target):
+    *caches, table, rows, lengths = paged_sequences(target, [37], 1, 16, 32)
+    q = target.randn(1, 2, 32)
+    q[0, :, 0] = torch.finfo(q.dtype).max ** 0.25 * torch.tensor([1, -1], device=q.device)
+    caches[0][table[rows[0], 0], 0, 3:5, 0] = torch.tensor([8, -8], dtype=q.dtype, device=q.device)
+    inputs = q, *(cache.to(torch.float8_e4m3fn) for cache in caches), table, rows, lengths, 0.2
+    target.assert_close(fused.decode_attention(*inputs), REFERENCE.decode_attention(*inputs))
 
 
 def test_latent_prefill_starts_and_resumes(fused, target):
