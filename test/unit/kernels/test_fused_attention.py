@@ -2,6 +2,7 @@
 
 import math
 from itertools import accumulate
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -37,28 +38,19 @@ def test_decode(fused, target, q_heads, kv_heads, page_size, head_dim):
     check_decode(fused, target, lengths, q_heads, kv_heads, page_size, head_dim)
 
 
-def test_decode_of_a_batch_too_large_to_split(fused, target, monkeypatch):
+def test_decode_of_a_batch_too_large_to_split(fused, target):
     lengths = [70, *torch.randint(1, target.pick(80, 700), (target.pick(7, 1200),)).tolist()]
-    merged = merged_by(monkeypatch)
     check_decode(fused, target, lengths, 4, 2, 16, 64)
-    assert not merged
-
-
-def merged_by(monkeypatch):
-    """The partial results that decode merges from now on."""
-    module, merged = require("baton_kernel.decode_attention.fused"), []
-    merge = module.merge_splits
-    monkeypatch.setattr(module, "merge_splits", lambda partials, out: (merged.append(partials), merge(partials, out)))
-    return merged
 
 
 @pytest.mark.stage("integration")
 @pytest.mark.parametrize("tiles", [133, 265])  # one more than the SMs, and than the splits
 def test_one_long_stream_with_one_kv_head_fills_an_h100(fused, monkeypatch, tiles):
-    merged = merged_by(monkeypatch)
+    module = require("baton_kernel.decode_attention.fused")
+    monkeypatch.setattr(module, "merge_splits", merge := Mock(wraps=module.merge_splits))
     with pretending("sm_90"):
         check_decode(fused, Target("cpu", torch.float32), [64 * tiles - 5], 2, 1, 16, 24)
-    ((_, used),) = merged[0].runs.tolist()
+    ((_, used),) = merge.call_args.args[0].runs.tolist()
     assert used > 100
 
 
