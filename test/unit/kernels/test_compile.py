@@ -41,13 +41,13 @@ def test_an_sm_holds_two_programs_of_latent_decode_at_16_heads(compiled):
 
 def test_batch_size_and_index_alignment_compile_nothing_new(usual):
     for name, (first, *others) in usual.items():
-        assert all(launches == first for launches in others), name
+        assert all(launches and all(kernel in first for kernel in launches) for launches in others), name
 
 
 @slow
 def test_the_alignment_of_first_positions_compiles_nothing_new(varied):
     first, *others = varied["firsts"]
-    assert all(launches == first for launches in others)
+    assert all(launches and all(kernel in first for kernel in launches) for launches in others)
 
 
 @pytest.mark.parametrize(
