@@ -118,7 +118,7 @@ def _main(folder: str, rank: int, start: Start) -> None:
         logger.error("%s", error if isinstance(error, StartupError) else "The engine has gone")
         os._exit(2)
     control = ControlThread()
-    serve = partial(_or_die, control.serve, connections.control)
+    serve = partial(_or_die, start, control.serve, connections.control)
     threading.Thread(target=serve, name="baton-control", daemon=True).start()
     init, answer = connections.steps.receive(InitRank)
     try:
@@ -133,10 +133,10 @@ def _main(folder: str, rank: int, start: Start) -> None:
     gc.freeze()  # a full collection would otherwise walk all of torch
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     answer(InitResult(ready))
-    _run_steps(connections.steps, control.worker)
+    _run_steps(start, connections.steps, control.worker)
 
 
-def _run_steps(connection: Callee, worker: "RankWorker") -> NoReturn:
+def _run_steps(start: Start, connection: Callee, worker: "RankWorker") -> NoReturn:
     executor, rank_info = worker.executor, worker.rank_info
     waiter = ThreadPoolExecutor(1, "baton-device", worker.platform.bind_thread)
     has_results = rank_info.is_last_stage and rank_info.shard.index == 0
@@ -155,7 +155,7 @@ def _run_steps(connection: Callee, worker: "RankWorker") -> NoReturn:
         gc.enable()
         finishing = partial(finish, answer, wait, executor.graph_steps, worker.dispatcher.end_step())
         if worker.platform.is_gpu:
-            waiter.submit(_or_die, finishing)
+            waiter.submit(_or_die, start, finishing)
         else:
             finishing()
         worker.profiler.count_step()
@@ -191,15 +191,16 @@ def _run_command(worker: "RankWorker", command: RankCommand | JoinGroup) -> Cont
     return ControlResult()
 
 
-def _or_die(work: Callable[..., object], *arguments: object) -> None:
+def _or_die(start: Start, work: Callable[..., object], *arguments: object) -> None:
     try:
         work(*arguments)
     except CallerGone:
-        logger.warning("The engine has gone")  # on another node, a drain ends this way too
+        if start.args.node_rank:  # on the engine's node, the front end knows why, and says so
+            logger.warning("The engine has gone")  # a drain ends this way too
         os._exit(1)
     except Exception as error:
         die("This rank", error)
 
 
 if __name__ == "__main__":
-    run_ranks(partial(_or_die, _main))
+    run_ranks(lambda folder, rank, start: _or_die(start, _main, folder, rank, start))
