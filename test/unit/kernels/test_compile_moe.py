@@ -30,7 +30,7 @@ def test_an_sm_holds_three_fp8_tiles(compiled):
 
 def test_batches_of_one_regime_compile_nothing_new(compiled):
     for name, (first, *others) in compiled.items():
-        assert all(kernels == first for kernels in others), name
+        assert all({k["hash"] for k in kernels} == {k["hash"] for k in first} for kernels in others), name
 
 
 @pytest.mark.parametrize(("prefix", "operands"), [("fp8", ".f32.e4m3.e4m3"), ("bf16", ".f32.bf16.bf16")])
