@@ -8,11 +8,11 @@ from baton_kernel.paged_state import locate
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, pool: Tensor, table: Tensor, offsets: Tensor, rows: Tensor, starts: Tensor, longest: int
+    x: Tensor, weight: Tensor, pool: Tensor, table: Tensor, offsets: Tensor, rows: Tensor, starts: Tensor
 ) -> Tensor:
     """SiLU of the causal convolution of each channel of `x` [tokens, channels] with `weight` [channels, width].
 
-    Sequence b is `x[starts[b]:starts[b + 1]]`, of at most `longest` tokens, and the sequences cover `x`.
+    Sequence b is `x[starts[b]:starts[b + 1]]`, and the sequences cover `x`.
     A sequence follows on from its tail, the width - 1 inputs before it, which is then moved on. Channel c's tail
     starts, oldest value first, at element `offsets[c]` of the state (see `paged_state`). `pool` has the type of `x`.
     """

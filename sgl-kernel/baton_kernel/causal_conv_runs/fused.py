@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton_kernel.fused_delta_net import activation, load_gains, load_tail, run_at
 from baton_kernel.launch import cdiv, jit
+from baton_kernel.pdl import await_inputs, pdl_options
 
 _BLOCK_CHANNELS = 256
 
@@ -35,6 +36,7 @@ def causal_conv_runs(
         BLOCK_CHANNELS=_BLOCK_CHANNELS,
         BLOCK_ELEMENTS=pool.shape[1],
         num_warps=_BLOCK_CHANNELS // 32,
+        **pdl_options(),
     )
     return out
 
@@ -57,10 +59,13 @@ def _convolve_run(
     LONGEST: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_ELEMENTS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     inside = channel < CHANNELS
     first = tl.program_id(1).to(tl.int64)
+    gains = load_gains(weight, weight_stride, channel, inside, WIDTH)
+    await_inputs(PDL)
     offset = tl.load(offsets + channel, inside, other=0)
     row, length = run_at(rows, first, tl.num_programs(1), LONGEST)
     if length == 0:
@@ -68,7 +73,6 @@ def _convolve_run(
 
     # Each token's input is loaded a step ahead, and the first's while the tail is being found.
     newest = tl.load(x + first * x_stride + channel, inside, other=0.0)
-    gains = load_gains(weight, weight_stride, channel, inside, WIDTH)
     tail, places, live = load_tail(pool, table, table_stride, row, offset, inside, WIDTH, BLOCK_ELEMENTS)
     tl.debug_barrier()  # The thread that stores a value need not be the one that loaded it.
     for step in range(length):

@@ -10,6 +10,15 @@
 `solvers` and `scores` are [tokens, heads, CHUNK]. `factors` is [slots, heads, FACTORS, CHUNK], and holds `k_read`,
 `q_read`, `k_write` and copies of `survival`. No chunk's state goes to memory, and q and k are read as they are, with
 their norms folded into the factors.
+
+A long sequence would leave most SMs idle, so it is cut into segments that are scanned in parallel. A segment takes its
+first state S to `S @ transfer + gain`. A first scan, which makes no output, finds this *summary*: `gain` is what
+becomes of a state of zeros, and `transfer` is what becomes of the identity when v is zero. The second scan applies the
+summaries before its own segment, and goes on from there.
+
+`summaries` is [entries, heads, 2, value_dim + key_dim, key_dim], with the gain above the transfer. Each is the sum of
+two parts in the activations' type, so that tensor cores carry the state with twice its precision. A sequence's entry n
+leads into its segment n. The first is a copy of the state in the pool, which the last segment overwrites.
 """
 
 import torch
@@ -19,11 +28,13 @@ from torch import Tensor
 from baton_kernel.delta_runs.reference import value_shape
 from baton_kernel.fitting import fitted
 from baton_kernel.fused_delta_net import gates, head_columns, inverse_lengths, locate_lines
-from baton_kernel.launch import cdiv, jit, next_power_of_2
+from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
 from baton_kernel.online_softmax import MIN_DOT_SIZE
+from baton_kernel.pdl import await_inputs, pdl_options
 from baton_kernel.query_tiles import count_tiles, first_tile, locate_tile
 
 FACTORS = tl.constexpr(4)
+_MIN_SEGMENT_CHUNKS = 4  # fewer would not pay for the first scan
 
 
 def delta_prefill(
@@ -39,6 +50,8 @@ def delta_prefill(
     key_heads: int,
     key_dim: int,
     query_starts: Tensor,
+    longest: int,
+    out: Tensor | None = None,
 ) -> Tensor:
     tokens, batch = qkv.shape[0], rows.shape[0]
     value_heads, value_dim = value_shape(qkv, a, key_heads, key_dim)
@@ -54,6 +67,7 @@ def delta_prefill(
         "BLOCK_KEY": block_key,
         "CHUNK": chunk,
         "num_warps": warps,
+        **pdl_options(),
     }
 
     slots = count_tiles(tokens, batch, chunk)
@@ -64,11 +78,23 @@ def delta_prefill(
         batch, a.stride(0), b.stride(0), **sizes,
     )  # fmt: skip
 
-    out = qkv.new_empty((tokens, value_heads, value_dim))
-    scan_chunks[lambda tile: (cdiv(value_dim, tile["BLOCK_VALUE"]), value_heads, batch)](
-        qkv, solvers, scores, factors, pool, table, offsets, rows, query_starts, out, table.stride(0),
-        BLOCK_ELEMENTS=pool.shape[1], BLOCK_VALUE=block_value, STAGES=stages, **sizes,
-    )  # fmt: skip
+    # The longest sequence gets as many segments as fill its share of the SMs.
+    segments = sm_count(qkv.device) * longest // max(1, tokens * value_heads * cdiv(value_dim, block_value))
+    segments = min(segments, longest // (_MIN_SEGMENT_CHUNKS * chunk))
+    segment = chunk * cdiv(longest, segments * chunk) if segments > 1 else tokens + 1
+    summaries = qkv.new_empty((2 * (tokens // segment), value_heads, 2, value_dim + key_dim, key_dim))
+    out = qkv.new_empty((tokens, value_heads, value_dim)) if out is None else out
+
+    def scan(lines: int, summarizes: bool) -> None:
+        scan_chunks[lambda tile: (cdiv(lines, tile["BLOCK_VALUE"]), value_heads, count_tiles(tokens, batch, segment))](
+            qkv, solvers, scores, factors, summaries, pool, table, offsets, rows, query_starts, out,
+            batch, segment, table.stride(0),
+            BLOCK_ELEMENTS=pool.shape[1], BLOCK_VALUE=block_value, STAGES=stages, SUMMARIZES=summarizes, **sizes,
+        )  # fmt: skip
+
+    if segments > 1:
+        scan(value_dim + key_dim, summarizes=True)
+    scan(value_dim, summarizes=False)
     return out
 
 
@@ -125,7 +151,9 @@ def solve_chunks(
     VALUE_DIM: tl.constexpr,
     BLOCK_KEY: tl.constexpr,
     CHUNK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     dtype = qkv.dtype.element_ty
     slot, head = tl.program_id(0) // VALUE_HEADS, tl.program_id(0) % VALUE_HEADS
     sequence, skipped = locate_tile(slot, query_starts, batch, 1, CHUNK)
@@ -162,19 +190,29 @@ def solve_chunks(
     tl.store(solvers + square, (inverse * beta[None, :]).to(dtype), present[:, None])
 
 
+@jit()
+def _split(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`x` rounded to `dtype`, and what that has lost."""
+    high = x.to(dtype)
+    return high, (x - high.to(tl.float32)).to(dtype)
+
+
 @fitted({"STAGES": 2}, {"STAGES": 1}, {"BLOCK_VALUE": 16})
-@jit("table", "offsets", "rows", "query_starts", "table_stride")
+@jit("table", "offsets", "rows", "query_starts", "batch", "segment", "table_stride")
 def scan_chunks(
     qkv: tl.tensor,
     solvers: tl.tensor,
     scores: tl.tensor,
     factors: tl.tensor,
+    summaries: tl.tensor,
     pool: tl.tensor,
     table: tl.tensor,
     offsets: tl.tensor,
     rows: tl.tensor,
     query_starts: tl.tensor,
     out: tl.tensor,
+    batch: tl.tensor,
+    segment: tl.tensor,
     table_stride: tl.tensor,
     QKV_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -186,47 +224,96 @@ def scan_chunks(
     BLOCK_VALUE: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
+    SUMMARIZES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Scans some lines of one head's state over one sequence's chunks.
+    """Scans some lines of one head's state over a segment's chunks, or those of its summary over the segment before.
 
     The formulas are transposed here, with a column for each token. Each GEMM's result is then the left operand of the
     next, and stays in registers, while the right operands do not depend on the state and are fetched ahead.
     """
+    await_inputs(PDL)
     dtype = qkv.dtype.element_ty
-    head, sequence = tl.program_id(1), tl.program_id(2)
+    head = tl.program_id(1)
+    sequence, skipped = locate_tile(tl.program_id(2), query_starts, batch, 1, segment)
+    start = tl.load(query_starts + sequence).to(tl.int32)
+    length = tl.load(query_starts + sequence + 1).to(tl.int32) - start
+    if (skipped >= length) | (SUMMARIZES & (length <= segment)):
+        return
+
     line = (tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE))[:, None]
     step, dim = tl.arange(0, CHUNK)[None, :], tl.arange(0, BLOCK_KEY)[None, :]
-    start = tl.load(query_starts + sequence).to(tl.int64)
-    length = (tl.load(query_starts + sequence + 1) - start).to(tl.int32)
-    row, offset = tl.load(rows + sequence), tl.load(offsets + head)
+    row, offset, has_dim = tl.load(rows + sequence), tl.load(offsets + head), dim < KEY_DIM
     lines, live = locate_lines(pool, table, table_stride, row, offset, line, VALUE_DIM, KEY_DIM, BLOCK_ELEMENTS)
-    state = tl.load(lines + dim, live & (dim < KEY_DIM), other=0.0).to(tl.float32)
+    part: tl.constexpr = (VALUE_DIM + KEY_DIM) * KEY_DIM
+    entry: tl.constexpr = VALUE_HEADS * 2 * part
+    # A sequence of several segments covers at least half as many multiples of `segment`, so entries never collide.
+    summary = summaries + (2 * (start // segment)).to(tl.int64) * entry + head * (2 * part)
+    own = line * KEY_DIM + dim
+    if SUMMARIZES:
+        state = tl.load(lines + dim, live & has_dim & (skipped == 0), other=0.0).to(tl.float32)
+        state = tl.where(line == VALUE_DIM + dim, 1.0, state)
+        begin, remaining = start + skipped - segment, tl.minimum(skipped, segment)
+    else:
+        if length <= segment:
+            state = tl.load(lines + dim, live & has_dim, other=0.0).to(tl.float32)
+        else:
+            state = _load_sum(summary + own, part, (line < VALUE_DIM) & has_dim)
+        key = tl.arange(0, BLOCK_KEY)[:, None]
+        for passed in tl.range(skipped // segment, num_stages=(STAGES + 1) // 2):
+            applied = summary + (passed + 1) * entry
+            high, low = _split(state, dtype)
+            state = _load_sum(applied + own, part, (line < VALUE_DIM) & has_dim)
+            transfers, inside = applied + ((VALUE_DIM + key) * KEY_DIM + dim), (key < KEY_DIM) & has_dim
+            transfer = tl.load(transfers, inside, other=0.0)
+            state = tl.dot(high, transfer, state, input_precision="ieee")
+            if dtype != tl.float32:
+                state = tl.dot(low, transfer, state)
+                state = tl.dot(high, tl.load(transfers + part, inside, other=0.0), state)
+        begin, remaining = start + skipped, length - skipped
 
     q_column, k_column, v_column = head_columns(head, KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM)
     token = tl.arange(0, CHUNK)[:, None]
     vectors, square = token * QKV_STRIDE + dim, token * (VALUE_HEADS * CHUNK) + step
-    for chunk in tl.range(tl.cdiv(length, CHUNK), num_stages=STAGES):
-        first, left = start + chunk * CHUNK, length - chunk * CHUNK
+    # From a lower bound that is not a constant, Triton would no longer see that the loads are aligned.
+    for chunk in tl.range(tl.cdiv(tl.minimum(remaining, segment), CHUNK), num_stages=STAGES):
+        first, left = (begin + chunk * CHUNK).to(tl.int64), remaining - chunk * CHUNK
         inputs, first_head = qkv + first * QKV_STRIDE, first * VALUE_HEADS + head
-        has_vector, has_value = (token < left) & (dim < KEY_DIM), (step < left) & (line < VALUE_DIM)
+        has_vector, has_value = (token < left) & has_dim, (step < left) & (line < VALUE_DIM)
         k = tl.load(inputs + k_column + vectors, has_vector, other=0.0)
-        q = tl.load(inputs + q_column + vectors, has_vector, other=0.0)
         v = tl.load(inputs + v_column + (step * QKV_STRIDE + line), has_value, other=0.0)
         solver = tl.trans(tl.load(solvers + first_head * CHUNK + square, token < left, other=0.0))
-        score = tl.trans(tl.load(scores + first_head * CHUNK + square, token < left, other=0.0))
-        own_factors = factors + ((first_tile(start, sequence, CHUNK) + chunk) * VALUE_HEADS + head) * (FACTORS * CHUNK)
-        k_read, q_read = tl.load(own_factors + step), tl.load(own_factors + CHUNK + step)
+        slot = (first_tile(begin, sequence, CHUNK) + chunk).to(tl.int64)
+        own_factors = factors + (slot * VALUE_HEADS + head) * (FACTORS * CHUNK)
+        k_read = tl.load(own_factors + step)
         k_write, survival = tl.load(own_factors + 2 * CHUNK + step), tl.load(own_factors + 3 * CHUNK + line % CHUNK)
 
         rounded = state.to(dtype)
         predicted = k_read * tl.dot(rounded, tl.trans(k), input_precision="ieee")
-        recalled = q_read * tl.dot(rounded, tl.trans(q), input_precision="ieee")
         # With a GEMM of its own, v is fetched ahead into shared memory. In registers it would spill.
         corrections = tl.dot(v, solver, input_precision="ieee")
         corrections = tl.dot((-predicted).to(dtype), solver, corrections, input_precision="ieee")
-        result = tl.dot(corrections.to(dtype), score, recalled, input_precision="ieee")
+        if not SUMMARIZES:
+            q = tl.load(inputs + q_column + vectors, has_vector, other=0.0)
+            score = tl.trans(tl.load(scores + first_head * CHUNK + square, token < left, other=0.0))
+            recalled = tl.load(own_factors + CHUNK + step) * tl.dot(rounded, tl.trans(q), input_precision="ieee")
+            result = tl.dot(corrections.to(dtype), score, recalled, input_precision="ieee")
+            outputs = out + first_head * VALUE_DIM + (step * (VALUE_HEADS * VALUE_DIM) + line)
+            tl.store(outputs, tl.where(live, result, 0.0).to(dtype), has_value)
         state = tl.dot((corrections * k_write).to(dtype), k, state * survival, input_precision="ieee")
-        outputs = out + first_head * VALUE_DIM + (step * (VALUE_HEADS * VALUE_DIM) + line)
-        tl.store(outputs, tl.where(live, result, 0.0).to(dtype), has_value)
 
-    tl.store(lines + dim, state.to(pool.dtype.element_ty), live & (dim < KEY_DIM))
+    if SUMMARIZES:
+        high, low = _split(state, dtype)
+        places, inside = summary + (skipped // segment) * entry + own, (line < VALUE_DIM + KEY_DIM) & has_dim
+        tl.store(places, high, inside)
+        tl.store(places + part, low, inside)
+    elif remaining <= segment:
+        # Found again, since these addresses would spill if they were kept.
+        lines, live = locate_lines(pool, table, table_stride, row, offset, line, VALUE_DIM, KEY_DIM, BLOCK_ELEMENTS)
+        tl.store(lines + dim, state.to(pool.dtype.element_ty), live & has_dim)
+
+
+@jit()
+def _load_sum(places: tl.tensor, part: tl.constexpr, mask: tl.tensor) -> tl.tensor:
+    high, low = tl.load(places, mask, other=0.0), tl.load(places + part, mask, other=0.0)
+    return high.to(tl.float32) + low.to(tl.float32)

@@ -30,15 +30,17 @@ def delta_prefill(
     key_heads: int,
     key_dim: int,
     query_starts: Tensor,
+    longest: int,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """`delta_runs` for each token of each sequence in turn. Returns [tokens, value_heads, value_dim].
+    """`delta_runs` for each token of each sequence in turn. Returns `out` [tokens, value_heads, value_dim].
 
-    Sequence b is the tokens from `query_starts[b]` up to `query_starts[b + 1]`, and the sequences cover `qkv`.
-    The state is rounded to the pool's type only once, at the end.
+    Sequence b is the tokens from `query_starts[b]` up to `query_starts[b + 1]`, at most `longest` of them, and the
+    sequences cover `qkv`. The state is rounded to the pool's type only once, at the end.
     """
     value_heads, value_dim = value_shape(qkv, a, key_heads, key_dim)
     live, lines_of_live = locate_matrices(pool, table, offsets, rows, key_dim, value_dim)
-    out = qkv.new_zeros((len(qkv), value_heads, value_dim))
+    out = qkv.new_zeros((len(qkv), value_heads, value_dim)) if out is None else out.zero_()
     for start, stop, lines in zip(
         query_starts[live].tolist(), query_starts[live + 1].tolist(), lines_of_live, strict=True
     ):

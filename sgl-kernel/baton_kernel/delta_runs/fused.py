@@ -13,6 +13,7 @@ from torch import Tensor
 from baton_kernel.delta_runs.reference import value_shape
 from baton_kernel.fused_delta_net import gates, head_columns, inverse_lengths, locate_lines, run_at
 from baton_kernel.launch import cdiv, jit, next_power_of_2, register_cap
+from baton_kernel.pdl import await_inputs, pdl_options
 
 # Small enough that one sequence of 32 heads reaches 128 SMs, and that an SM holds many programs.
 _TILE_ELEMENTS = 4096
@@ -38,6 +39,7 @@ def delta_runs(
     key_dim: int,
     longest: int,
     keeps_all: bool,
+    out: Tensor | None = None,
 ) -> Tensor:
     tokens = qkv.shape[0]
     value_heads, value_dim = value_shape(qkv, a, key_heads, key_dim)
@@ -45,7 +47,7 @@ def delta_runs(
     block_value = min(_TILE_ELEMENTS // block_key, next_power_of_2(value_dim))
     warps = cdiv(block_key * block_value, _ELEMENTS_PER_WARP)
     teams = min(max(1, warps * _BYTES_PER_WARP_LOAD // (block_key * pool.element_size())), block_value)
-    out = qkv.new_empty((tokens, value_heads, value_dim))
+    out = qkv.new_empty((tokens, value_heads, value_dim)) if out is None else out
     _delta_run[(cdiv(value_dim, block_value), value_heads, tokens)](
         qkv,
         a,
@@ -73,6 +75,7 @@ def delta_runs(
         TEAMS=teams,
         num_warps=warps,
         **register_cap(qkv.device, _LOOP_REGISTERS if longest > 1 else _ONE_TOKEN_REGISTERS),
+        **pdl_options(),
     )
     return out
 
@@ -103,7 +106,9 @@ def _delta_run(
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
     TEAMS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     head, first = tl.program_id(1), tl.program_id(2).to(tl.int64)
     first_line = tl.program_id(0) * BLOCK_VALUE
     tile_line = tl.arange(0, BLOCK_VALUE // TEAMS)[:, None] * TEAMS + tl.arange(0, TEAMS)

@@ -25,8 +25,9 @@ def delta_runs(
     key_dim: int,
     longest: int,
     keeps_all: bool,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """The gated delta rule for `runs`, a token at a time. Returns [tokens, value_heads, value_dim].
+    """The gated delta rule for `runs`, a token at a time. Returns `out` [tokens, value_heads, value_dim].
 
     A row of `qkv` is all query heads, all key heads, then all value heads; consecutive value heads share a query and a
     key. `a` and `b` [tokens, value_heads] are the raw projections behind the decay and beta, and `a_log` and `dt_bias`
@@ -38,6 +39,7 @@ def delta_runs(
     and the output is `S @ q / sqrt(key_dim)`. Head h's matrix starts at element `offsets[h]` of the state (see
     `paged_state`). The offsets and the size of a block are multiples of `key_dim`. `pool` may have any float type.
     S is rounded to it after every token, so that no result depends on how the tokens are cut into runs.
+    If `out` is given, it is contiguous.
     """
     value_heads, value_dim = value_shape(qkv, a, key_heads, key_dim)
     run_rows, starts = find_runs(rows)
@@ -47,7 +49,8 @@ def delta_runs(
     firsts, lengths = starts[order[live]], lengths[live]
     going = [*(lengths > torch.arange(longest, device=rows.device)[:, None]).sum(1).tolist(), 0]
 
-    out, state = qkv.new_zeros((len(qkv), value_heads, value_dim)), read_matrices(pool, lines, key_dim)
+    out = qkv.new_zeros((len(qkv), value_heads, value_dim)) if out is None else out.zero_()
+    state = read_matrices(pool, lines, key_dim)
     for step in range(going.index(0)):
         tokens, state = firsts[: going[step]] + step, state[: going[step]]
         if step:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from baton_kernel.add_rms_norm.fused import inverse_root
 from baton_kernel.launch import cdiv, jit, next_power_of_2
+from baton_kernel.pdl import await_inputs, pdl_options
 
 _TILE_ELEMENTS = 2048
 
@@ -27,6 +28,7 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tenso
         DIM=dim,
         BLOCK_HEADS=block_heads,
         BLOCK_DIM=block_dim,
+        **pdl_options(),
     )
     return out
 
@@ -46,6 +48,7 @@ def _gated_rms_norm(
     DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     dtype = out.dtype.element_ty
     index = (tl.program_id(0).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
@@ -54,6 +57,7 @@ def _gated_rms_norm(
     inside = (token < tokens) & (dim < DIM)
 
     gain = tl.load(weight + dim, dim < DIM, other=0.0).to(tl.float32)
+    await_inputs(PDL)
     wide = tl.load(x + token * x_stride + head * x_head_stride + dim, inside, other=0.0).to(tl.float32)
     opening = tl.load(gate + token * gate_stride + head * DIM + dim, inside, other=0.0).to(tl.float32)
     inverse_rms = inverse_root(tl.sum(wide * wide, 1) / DIM + eps)[:, None]

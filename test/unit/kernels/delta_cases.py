@@ -12,7 +12,7 @@ from unit.kernels.cases import JUNK_BLOCK, same_bits
 
 
 def kernel(name, kind):
-    if kind == "fused":
+    if kind != "reference":
         require("triton")
     return getattr(import_module(f"baton_kernel.{name}.{kind}"), name)
 
@@ -137,7 +137,7 @@ class ConvCase(Case):
     def run(self, kind):
         if self.decode:
             return self.run_tokens(kind, *self.tensors())
-        return kernel("causal_conv", kind)(*self.tensors(), self.starts, max(self.lengths))
+        return kernel("causal_conv", kind)(*self.tensors(), self.starts)
 
     def run_tokens(self, kind, *tensors, options=(1, False)):
         return kernel("causal_conv_runs", kind)(*tensors, *options)
@@ -159,7 +159,12 @@ class DeltaCase(Case):
         if self.decode:
             return self.run_tokens(kind, *self.tensors())
         arguments = (*self.tensors(), self.shape.key_heads, self.shape.key_dim)
-        return kernel("delta_prefill", kind)(*arguments, self.starts)
+        return self._into_out(kernel("delta_prefill", kind), *arguments, self.starts, max(self.lengths))
 
     def run_tokens(self, kind, *tensors, options=(1, False)):
-        return kernel("delta_runs", kind)(*tensors, self.shape.key_heads, self.shape.key_dim, *options)
+        return self._into_out(kernel("delta_runs", kind), *tensors, self.shape.key_heads, self.shape.key_dim, *options)
+
+    def _into_out(self, run, qkv, *arguments):
+        out = qkv.new_full((len(qkv), self.shape.value_heads, self.shape.value_dim), torch.nan)
+        assert run(qkv, *arguments, out) is out
+        return out

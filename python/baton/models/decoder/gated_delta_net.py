@@ -111,27 +111,37 @@ class GatedDeltaNet(RecurrentMixer):
 
     def commit(self, states: DeltaState, rows: Tensor, draft_slots: Tensor, longest: int) -> None:
         qkv, ba = (draft_inputs.index_select(0, draft_slots) for draft_inputs in states.draft_inputs)
-        self._run_single_tokens(qkv, ba, states, rows, longest, keeps_all=True)
+        self._run_single_tokens(qkv, ba, states, rows, longest, keeps_all=True, out=None)
 
     def _mix(self, states: DeltaState, step: StepMetadata, out: Tensor | None, qkv: Tensor, ba: Tensor) -> Tensor:
-        outputs = [self._run(qkv[runs.tokens], ba[runs.tokens], states, runs) for runs in step.runs]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, out=out)
+        out = qkv.new_empty((len(qkv), *self._values)) if out is None else out
+        for runs in step.runs:
+            self._run(qkv[runs.tokens], ba[runs.tokens], states, runs, out[runs.tokens])
+        return out
 
-    def _run(self, qkv: Tensor, ba: Tensor, states: DeltaState, runs: RecurrentMetadata) -> Tensor:
+    def _run(self, qkv: Tensor, ba: Tensor, states: DeltaState, runs: RecurrentMetadata, out: Tensor) -> None:
         if runs.draft_slots is not None:
             for draft_inputs, inputs in zip(states.draft_inputs, (qkv, ba), strict=True):
                 draft_inputs.index_copy_(0, runs.draft_slots, inputs)
         if runs.starts is None:
-            return self._run_single_tokens(qkv, ba, states, runs.rows, runs.longest, keeps_all=False)
-        qkv = self._kernels.causal_conv(qkv, self._conv, *states.conv, runs.rows, runs.starts, runs.longest)
-        arguments = self._delta_arguments(qkv, ba, states, runs.rows)
-        return self._kernels.delta_prefill(*arguments, runs.starts)
+            self._run_single_tokens(qkv, ba, states, runs.rows, runs.longest, keeps_all=False, out=out)
+        else:
+            qkv = self._kernels.causal_conv(qkv, self._conv, *states.conv, runs.rows, runs.starts)
+            arguments = self._delta_arguments(qkv, ba, states, runs.rows)
+            self._kernels.delta_prefill(*arguments, runs.starts, runs.longest, out)
 
     def _run_single_tokens(
-        self, qkv: Tensor, ba: Tensor, states: DeltaState, rows: Tensor, longest: int, keeps_all: bool
-    ) -> Tensor:
+        self,
+        qkv: Tensor,
+        ba: Tensor,
+        states: DeltaState,
+        rows: Tensor,
+        longest: int,
+        keeps_all: bool,
+        out: Tensor | None,
+    ) -> None:
         qkv = self._kernels.causal_conv_runs(qkv, self._conv, *states.conv, rows, longest, keeps_all)
-        return self._kernels.delta_runs(*self._delta_arguments(qkv, ba, states, rows), longest, keeps_all)
+        self._kernels.delta_runs(*self._delta_arguments(qkv, ba, states, rows), longest, keeps_all, out)
 
     def _delta_arguments(self, qkv: Tensor, ba: Tensor, states: DeltaState, rows: Tensor) -> _DeltaArguments:
         b, a = ba.chunk(2, dim=1)
