@@ -1,8 +1,9 @@
 """Decode and prefill speed of the gated delta rule, beside a plain copy and flash-linear-attention (fla).
 
-    python -m benchmark.kernels.delta_net [--state-dtype bfloat16] [--json results.json]
+    python -m benchmark.kernels.delta_net [--tp-size 4] [--state-dtype bfloat16] [--json results.json]
 
 This needs a GPU, and `fla-core` for fla's columns. fla is given its best case: contiguous inputs and an unpaged state.
+Where FlashInfer suits the GPU, prefill is also timed through its adapter, which leaves short prompts to Baton's kernel.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from baton.core.arithmetic import cdiv
+from baton_kernel import kernel_module, load_kernel
 from benchmark.common.arguments import new_parser, parse_for_gpu
 from benchmark.common.output import MIB, Json, print_table, write_json
 from benchmark.kernels.timing import copy_bandwidth, device_time_s
@@ -59,7 +61,7 @@ class DeltaLayer:
     """The inputs and the state of one layer, for sequences of these lengths."""
 
     def __init__(self, setup: DeltaSetup, lengths: list[int]) -> None:
-        self.setup = setup
+        self.setup, self.longest = setup, max(lengths)
         batch, tokens, heads = len(lengths), sum(lengths), setup.value_heads
         block_elements = LINES_PER_BLOCK * setup.dim
         width = cdiv(setup.state_elements, block_elements)
@@ -72,12 +74,12 @@ class DeltaLayer:
             self.offsets = torch.arange(heads, dtype=torch.int32) * setup.dim**2
             self.rows, self.starts = torch.arange(batch), torch.tensor([0, *accumulate(lengths)])
 
-    def baton(self, phase: str) -> Callable[[], Tensor]:
+    def baton(self, phase: str, kind: str | None = None) -> Callable[[], Tensor]:
         name = "delta_prefill" if phase == "prefill" else "delta_runs"
-        kernel = getattr(import_module(f"baton_kernel.{name}.{self.setup.kind}"), name)
+        kernel = load_kernel(name, kind or self.setup.kind)
         inputs = (self.qkv, self.a, self.b, self.a_log, self.dt_bias)
         paged = (self.pool, self.table, self.offsets, self.rows)
-        ragged = (self.starts,) if phase == "prefill" else (1, False)
+        ragged = (self.starts, self.longest) if phase == "prefill" else (1, False)
         return partial(kernel, *inputs, *paged, self.setup.key_heads, self.setup.dim, *ragged)
 
     def fla(self, phase: str) -> Callable[[], tuple[Tensor, Tensor]]:
@@ -105,6 +107,9 @@ class DeltaLayer:
 def parse_arguments() -> argparse.Namespace:
     parser = new_parser("kernels.delta_net", __doc__)
     parser.add_argument("--value-heads", type=int, choices=(16, 32, 48, 64), default=32)
+    parser.add_argument(
+        "--tp-size", type=int, choices=(1, 2, 4, 8), default=1, help="time one rank's share of the heads"
+    )
     parser.add_argument("--state-dtype", choices=("float32", "bfloat16"), default="float32")
     return parse_for_gpu(parser)
 
@@ -140,7 +145,11 @@ def measure_decode(setup: DeltaSetup, batch: int, copy_bytes_per_s: float) -> Js
 
 
 def measure_prefill(setup: DeltaSetup, name: str, lengths: list[int]) -> Json:
-    return {"sequences": name, **compare(setup, [DeltaLayer(setup, lengths)], "prefill")}
+    layer = DeltaLayer(setup, lengths)
+    row = {"sequences": name, **compare(setup, [layer], "prefill"), "flashinfer_us": None}
+    if setup.device.type == "cuda" and kernel_module("delta_prefill", "flashinfer").suits(setup.device):
+        row["flashinfer_us"] = mean_time_us([layer.baton("prefill", "flashinfer")], setup.device)
+    return row
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -149,10 +158,8 @@ def main(arguments: argparse.Namespace) -> None:
         setup = DeltaSetup(torch.device("cpu"), "reference", state_dtype, 1, 2, 16, cold_bytes=0, has_fla=False)
         batches, prefills = DECODE_BATCHES[:3], {"70 + 2 x 1": [70, 1, 1]}
     else:
-        has_fla = find_spec("fla") is not None
-        setup = DeltaSetup(
-            torch.device("cuda"), "fused", state_dtype, 16, arguments.value_heads, 128, COLD_BYTES, has_fla
-        )
+        heads, has_fla = (16 // arguments.tp_size, arguments.value_heads // arguments.tp_size), bool(find_spec("fla"))
+        setup = DeltaSetup(torch.device("cuda"), "fused", state_dtype, *heads, 128, COLD_BYTES, has_fla)
         batches, prefills = DECODE_BATCHES, PREFILL_LENGTHS
 
     device = "cpu" if arguments.tiny else torch.cuda.get_device_name()
