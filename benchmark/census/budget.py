@@ -35,7 +35,7 @@ SPILLS = _Count(
 _BUDGET = (
     (_BY_HOST, "llama.*|qwen3-0.6b", "prompt.*", 3, 4),
     (_BY_HOST, "deepseek-tp8", "prompt.*", 5, 4),
-    (_BY_HOST, "qwen3-next-tp4", "prompt.*", 7, None),
+    (_BY_HOST, "qwen3-next-tp4", "prompt.*", 6, None),
     (_BY_HOST, "deepseek-dp8", "prompt-(512|1024|1500)", 30, None),
     (_BY_HOST, "deepseek-deepep", "prompt-(512|1024|1500)", 24, None),
     (_BY_HOST, "deepseek-dp8|deepseek-deepep", "prompt-8192", 44, None),  # all layers leave no memory for its graph
@@ -47,7 +47,7 @@ _BUDGET = (
     (_OF_A_LAYER, "deepseek-dp8", "decode-32", 47, None),
     (_OF_A_LAYER, "deepseek-deepep", "decode-32", 42, 26),
     (_GROWING, "deepseek-deepep", "decode.*", 8, 0),
-    (_sms("scan_chunks"), "qwen3-next-tp4", "prompt-8192", 16, 101),
+    (_sms("scan_chunks"), "qwen3-next-tp4", "prompt-8192", 128, 101),
     (_sms("_attend_split"), "qwen3-next-tp4", "long-stream", 32, 101),
     (SPILLS, "llama-3.1-8b|qwen3-0.6b", ".*", 0, 0),
     (SPILLS, "llama-3.1-8b-fp8", ".*", 4, 0),

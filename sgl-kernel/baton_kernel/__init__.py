@@ -46,13 +46,15 @@ class Kernels:
     latent_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
     latent_expand: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
     latent_prefill: Callable[[Tensor, Tensor, Tensor, Tensor, int, float, Tensor, Tensor], None]
-    causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int], Tensor]
+    causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     causal_conv_runs: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, bool], Tensor]
     delta_runs: Callable[
-        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int, bool], Tensor
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int, bool, Tensor | None],
+        Tensor,
     ]
     delta_prefill: Callable[
-        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, Tensor], Tensor
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int, Tensor, int, Tensor | None],
+        Tensor,
     ]
     gated_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     route: Callable[[Tensor, Tensor | None, Routing, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]

@@ -107,7 +107,7 @@ CONTRACTS = {
     "causal_conv": _Contract(("pool",)),
     "causal_conv_runs": _Contract(("pool",), reference_breaks_graphs=True),
     "delta_runs": _Contract(("pool",), more_work=_delta_work, reference_breaks_graphs=True),
-    "delta_prefill": _Contract(("pool",), MANY_ROUNDINGS, more_work=_delta_work),
+    "delta_prefill": _Contract(("pool",), MANY_ROUNDINGS, more_work=_delta_work, vendor="flashinfer"),
     "gated_rms_norm": _Contract(),
     "route": _Contract(comparable=_weights_by_expert, tied_share=0.1),
     "run_experts": _EXPERTS,

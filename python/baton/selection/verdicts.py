@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _PACKAGES = (
     *("triton", "pytorch-triton-rocm", "triton-rocm"),
-    *("sglang-kernel", "sgl-deep-gemm", "flashinfer-python", "flashinfer-jit-cache"),
+    *("sglang-kernel", "sgl-deep-gemm", "flashinfer-python", "flashinfer-jit-cache", "nvidia-cutlass-dsl"),
 )
 _SOURCES = Path(baton_kernel.__file__).parent, Path(__file__).parents[1]
 

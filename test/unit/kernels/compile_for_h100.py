@@ -126,10 +126,10 @@ def delta_layer(kernels, n, dtype, state_dtype, key_heads=16, value_heads=32, ke
     pool = torch.empty(2, 768 * key_dim, dtype=state_dtype)
 
     conv = (x, x.new_empty(channels, 4), pool.view(dtype), table, vector(channels, torch.int32), rows)
-    qkv = kernels.causal_conv(*conv, starts, 16 * n)
+    qkv = kernels.causal_conv(*conv, starts)
     paged = (pool, table, vector(value_heads, torch.int32), rows)
     delta = (qkv, a, b, torch.empty(value_heads), torch.empty(value_heads), *paged, key_heads, key_dim)
-    kernels.gated_rms_norm(kernels.delta_prefill(*delta, starts), gate, x.new_empty(value_dim), 1e-6)
+    kernels.gated_rms_norm(kernels.delta_prefill(*delta, starts, 4096), gate, x.new_empty(value_dim), 1e-6)
     for longest in (1, 4):
         kernels.causal_conv_runs(*conv, longest, n % 2 == 0)
         kernels.delta_runs(*delta, longest, n % 2 == 0)

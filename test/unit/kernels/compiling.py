@@ -27,5 +27,7 @@ def compile_with(module, *arguments, python=sys.executable):
 
 
 def kernels_in_source():
-    source = "".join(path.read_text() for path in Path(baton_kernel.__file__).parent.rglob("*.py"))
+    """Those of FlashInfer's adapter run only on Hopper, and `compile_delta.py` compiles them."""
+    paths = Path(baton_kernel.__file__).parent.rglob("*.py")
+    source = "".join(path.read_text() for path in paths if path.name != "flashinfer.py")
     return set(re.findall(r"^ +(\w+)\[.+\]\(", source, re.MULTILINE))
