@@ -33,27 +33,23 @@ SPILLS = _Count(
 
 # The count, patterns for its shapes and steps, its budget, and its target. The worst value decides.
 _BUDGET = (
-    (_BY_HOST, "llama.*|qwen3-0.6b", "prompt.*", 3, 4),
-    (_BY_HOST, "deepseek-tp8", "prompt.*", 5, 4),
-    (_BY_HOST, "qwen3-next-tp4", "prompt.*", 6, None),
-    (_BY_HOST, "deepseek-dp8", "prompt-(512|1024|1500)", 30, None),
-    (_BY_HOST, "deepseek-deepep", "prompt-(512|1024|1500)", 24, None),
-    (_BY_HOST, "deepseek-dp8|deepseek-deepep", "prompt-8192", 44, None),  # all layers leave no memory for its graph
+    (_BY_HOST, "llama.*|qwen3-0.6b", "prompt.*", 2, 4),
+    (_BY_HOST, "deepseek-tp8", "prompt.*", 3, 4),
+    (_BY_HOST, "qwen3-next-tp4", "prompt.*", 5, None),
+    (_BY_HOST, "deepseek-dp8", "prompt-(512|1024|1500)", 28, None),
+    (_BY_HOST, "deepseek-deepep", "prompt-(512|1024|1500)", 22, None),
+    (_BY_HOST, "deepseek-dp8|deepseek-deepep", "prompt-8192", 40, None),  # all layers leave no memory for its graph
     (_OF_A_STEP_BY_HOST, ".*", "decode.*|long-stream", 8, None),
     (_OF_A_LAYER, "llama-3.1-8b|qwen3-0.6b", "decode-32", 10, None),
-    (_OF_A_LAYER, "llama-3.1-8b-fp8", "decode-32", 17, None),
-    (_OF_A_LAYER, "qwen3-next-tp4", "decode-32", 23, 17),
-    (_OF_A_LAYER, "deepseek-tp8", "decode-32", 34, 24),
-    (_OF_A_LAYER, "deepseek-dp8", "decode-32", 47, None),
-    (_OF_A_LAYER, "deepseek-deepep", "decode-32", 42, 26),
-    (_GROWING, "deepseek-deepep", "decode.*", 8, 0),
+    (_OF_A_LAYER, "llama-3.1-8b-fp8", "decode-32", 11, None),
+    (_OF_A_LAYER, "qwen3-next-tp4", "decode-32", 17, 17),
+    (_OF_A_LAYER, "deepseek-tp8", "decode-32", 22, 24),
+    (_OF_A_LAYER, "deepseek-dp8", "decode-32", 38, None),
+    (_OF_A_LAYER, "deepseek-deepep", "decode-32", 25, 26),
+    (_GROWING, "deepseek-deepep", "decode.*", 0, 0),
     (_sms("scan_chunks"), "qwen3-next-tp4", "prompt-8192", 128, 101),
-    (_sms("_attend_split"), "qwen3-next-tp4", "long-stream", 32, 101),
-    (SPILLS, "llama-3.1-8b|qwen3-0.6b", ".*", 0, 0),
-    (SPILLS, "llama-3.1-8b-fp8", ".*", 4, 0),
-    (SPILLS, "qwen3-next-tp4", ".*", 32, 0),
-    (SPILLS, "deepseek-tp8", ".*", 16, 0),
-    (SPILLS, "deepseek-dp8|deepseek-deepep", ".*", 100, 0),
+    (_sms("_attend_split"), "qwen3-next-tp4", "long-stream", 132, 101),
+    (SPILLS, ".*", ".*", 0, 0),
 )
 
 
