@@ -33,7 +33,7 @@ def test_the_kernels_that_only_a_gpu_has_are_checked_and_timed(run, tmp_path):
     args = models.worker_settings(ServerArgs(model_path="none"), models.built_in(tmp_path, True)["deepseek_v3"], True)
     rows = run(SelftestPart("kernels", "deepseek_v3", args, HARDWARE), has_values=False).rows
     timed = {(row.check, row.implementation) for row in rows if row.speed}
-    assert {("fp8_linear", "triton"), ("fused_gemm_fp8", "cublas_fp8"), ("mla_decode_attention", "triton")} <= timed
+    assert {("fp8_linear", "cublas"), ("fused_gemm_fp8", "triton"), ("mla_decode_attention", "triton")} <= timed
     assert {("kernel_launch", "overlapped"), ("step_launch", "graph")} <= {(r.check, r.implementation) for r in rows}
 
 
