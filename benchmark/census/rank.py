@@ -46,7 +46,7 @@ class MetaRank:
                 builder = ExecutorBuilder(args, read_config(folder), folder, mesh, TrustingSelector(), hasher)
                 self.executor = builder.build(recorder.capture, None)
                 builder.context.dispatcher.end_startup()
-        self.context = builder.context
+        self.context, self.scheduler_config = builder.context, builder.scheduler_config
 
     def run(self, step: Step) -> tuple[list[Launch], float]:
         """Returns a step's launches, and the host's seconds. A decode step follows another, as most do."""

@@ -45,7 +45,7 @@ def piecewise_tokens(args: ServerArgs, context: BuildContext, chunk: int, reques
     tokens = min(tokens, _PIECEWISE_TOKENS_ON_DECODE if args.mode is Mode.DECODE else _PIECEWISE_TOKENS)
     if platform_of(context.parameters.device).is_gpu:
         allowed_bytes, free_bytes = _gpu_room_bytes(args, context)
-        free_bytes -= _workspace_bytes(context, chunk, requests, args.max_drafts)
+        free_bytes -= _workspace_bytes(args, context, chunk, requests)
         spare_bytes = free_bytes - (1 - _PIECEWISE_FRACTION) * min(allowed_bytes, free_bytes)
         while tokens > _FEWEST_PIECEWISE_TOKENS and _piecewise_bytes(context, tokens) > spare_bytes:
             tokens = max(tokens // 2, _FEWEST_PIECEWISE_TOKENS)
@@ -59,7 +59,7 @@ def capacity_blocks(
     limit_tokens, platform = args.max_total_tokens, platform_of(context.parameters.device)
     free_bytes = free_host_bytes() // ranks_sharing(args, platform)
     if platform.is_gpu:
-        workspace_bytes = _workspace_bytes(context, chunk, requests, args.max_drafts)
+        workspace_bytes = _workspace_bytes(args, context, chunk, requests)
         workspace_bytes += _piecewise_bytes(context, piecewise)
         budget_bytes = _gpu_budget_bytes(args, context, workspace_bytes)
     elif args.mem_fraction_static is not None:
@@ -98,10 +98,15 @@ def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, workspace_bytes: 
     return min(allowed_bytes, free_bytes - workspace_bytes)
 
 
-def _workspace_bytes(context: BuildContext, chunk: int, requests: int, drafts: int) -> int:
-    config, itemsize = context.config, context.parameters.dtype.itemsize
+def _workspace_bytes(args: ServerArgs, context: BuildContext, chunk: int, requests: int) -> int:
+    config, itemsize, drafts = context.config, context.parameters.dtype.itemsize, args.max_drafts
     rows = requests * (1 + drafts)
     activation_bytes = (chunk + rows) * activations_per_token(config, context.shard, context.topology.dp) * itemsize
+    if args.moe_a2a_backend == "deepep" and config.moe is not None:
+        # In low-latency mode, however few the tokens, every expert has room for a rank's most. Graphs keep their own.
+        room = config.moe.experts * (context.dispatcher.max_graph_tokens or 0) // context.shard.count
+        masked_bytes = room * 2 * (config.hidden_size + config.moe.intermediate_size) * itemsize
+        activation_bytes = max(activation_bytes, masked_bytes) + masked_bytes * (not args.disable_cuda_graph)
     sampler_bytes = rows * config.vocab_size * 4 * _LOGIT_COPIES + max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))
     table_bytes = requests * context.context_length * 8
     if drafts and config.has_recurrent_layers:

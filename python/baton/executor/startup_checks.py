@@ -73,9 +73,9 @@ def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
 def trial_config(
     config: SchedulerConfig, layout: KVCacheLayout, ranks: GroupCoordinator, device: torch.device
 ) -> SchedulerConfig:
-    """The settings of a small KV pool: it holds one long chunk, and a copy fits where the real one will be."""
+    """The settings of a small KV pool: it holds two long chunks, and a copy fits where the real one will be."""
     longest = min(config.context_length, min(config.chunk_tokens, _LONGEST_CHUNK_TOKENS) + _BEYOND_A_CHUNK)
-    wanted = len(layout.pages(0, longest)) * layout.page_blocks  # a chunk needs even a window's pages all at once
+    wanted = 2 * len(layout.pages(0, longest)) * layout.page_blocks  # a chunk needs even a window's pages all at once
     wanted += (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
     room = max(config.capacity_blocks // 2, _SPARE_BYTES // layout.block_bytes)
     blocks = ranks.all_reduce_min(min(wanted, room, config.capacity_blocks), device)

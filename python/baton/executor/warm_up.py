@@ -55,9 +55,9 @@ def every_size(longest: int, executor: Executor) -> list[DummyBatch]:
     lengths = [_FIRST_PROMPT_TOKENS]
     while lengths[-1] < longest:
         lengths.append(min(4 * lengths[-1], longest))
-    # So many are also the most that DeepEP's low-latency mode takes, which has kernels of its own.
-    if _FIRST_PROMPT_TOKENS < (masked := executor.target.dispatcher.max_graph_tokens or 0) < longest:
-        lengths.insert(1, masked)
+    # DeepEP changes its mode beyond so many, and each mode has kernels of its own.
+    if _FIRST_PROMPT_TOKENS < (most := executor.target.dispatcher.max_graph_tokens or 0) < longest:
+        lengths[1:1] = most, most + 1
     # Its requests end in halves, so that every size of batch decodes. Those of one token make its first step mixed.
     prompts = (*_LONG_IN_BATCH, *(1 + i % 3 for i in range(_BATCH - len(_LONG_IN_BATCH))))
     shrinking = [DummyRequest(n, replace(_PLAIN, max_new_tokens=7 - i.bit_length())) for i, n in enumerate(prompts)]
@@ -67,6 +67,8 @@ def every_size(longest: int, executor: Executor) -> list[DummyBatch]:
         *([DummyRequest(tokens, _SCORED)] for tokens in _FEW_TOKENS),
         *([DummyRequest(tokens, _GREEDY)] for tokens in lengths[1:-1]),
         [DummyRequest(lengths[-1] + 2, replace(_GREEDY, max_new_tokens=2))],  # a few tokens after a long context
+        # Two long prompts share a step, and a long chunk of the second follows what that step has cached.
+        [DummyRequest(tokens, _GREEDY) for tokens in (lengths[-1] * 17 // 32, lengths[-1])],
         [*shrinking, DummyRequest(_FIRST_PROMPT_TOKENS, _GREEDY)],
     ]
 

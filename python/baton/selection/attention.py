@@ -13,6 +13,7 @@ from torch import Tensor
 from baton.layers.attention import backends
 from baton.layers.attention.backends import Phase
 from baton.layers.attention.base import Attend, AttentionBackend, AttentionMetadata, AttentionShape
+from baton.layers.attention.mla import MlaBackend
 from baton.selection.compare import MANY_ROUNDINGS, KernelCall, Work, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.verdicts import Verdicts
@@ -27,6 +28,7 @@ _PHASES: tuple[Phase, ...] = "prefill", "decode"
 _FULL, _WINDOW, _MLA, _DRAFT = _KINDS = "", "window_", "mla_", "draft_"
 _VENDORS = "fa3", "flashinfer"
 # From so many heads on a rank, MLA's decode is bound by arithmetic. All other decode is bound by memory.
+_TRIAL_MLA_CHUNK_TOKENS = 1536  # so that prompts of a trial take several chunks, as long contexts do
 _WIDE_MLA_HEADS = 64
 
 
@@ -62,7 +64,7 @@ class AttentionOperations:
     def open(self, shape: AttentionShape, table: Tensor, page_size: int, is_draft: bool) -> AttentionBackend:
         prefill, decode = (self._lists[_kind(shape, is_draft), phase] for phase in _PHASES)
         if self._is_on_trial:
-            return _OnTrial(self._selector, prefill, decode, shape, lambda opener: opener(shape, table, page_size))
+            return _OnTrial(self._selector, prefill, decode, shape, partial(_open_for_trial, shape, table, page_size))
         opened = cache(lambda opener: opener(shape, table, page_size))
         return _ByPhase(opened(self._selector.choose(prefill)), opened(self._selector.choose(decode)))
 
@@ -135,6 +137,12 @@ def _kind(shape: AttentionShape, is_draft: bool) -> str:
 def _opener(name: str) -> Opener:
     backends.load(name)
     return partial(backends.open_attention, name)
+
+
+def _open_for_trial(shape: AttentionShape, table: Tensor, page_size: int, opener: Opener) -> AttentionBackend:
+    if isinstance(backend := opener(shape, table, page_size), MlaBackend):
+        backend.chunk_tokens = min(backend.chunk_tokens, _TRIAL_MLA_CHUNK_TOKENS)
+    return backend
 
 
 class _ByPhase:

@@ -55,6 +55,7 @@ class MlaBackend:
         self._table = table
         self._page_size = page_size
         self._kernels = kernels
+        self.chunk_tokens = kernels.chunk_tokens
         self.reads_host_lengths = kernels.reads_host_lengths
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
@@ -75,7 +76,7 @@ class MlaBackend:
         counts, lengths = sequences.counts[rest], sequences.visible_lengths[rest]
         folds = [
             self._kernels.mha(pieces, *self._slots(sequences, rest[owners], pieces))
-            for owners, pieces in _chunks(starts[rest], counts, lengths, self._kernels.chunk_tokens)
+            for owners, pieces in _chunks(starts[rest], counts, lengths, self.chunk_tokens)
         ]
 
         def attend(q: Tensor, cache: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
@@ -103,7 +104,7 @@ class MlaBackend:
     def _groups(self, counts: Indices, absorbs: NDArray[np.bool_]) -> list[Indices]:
         """The absorbed sequences, in groups whose queries and results take about the memory of one chunk."""
         mla, chosen = self._mla, np.flatnonzero(absorbs)
-        max_queries = max(1, self._kernels.chunk_tokens * (mla.nope_dim + mla.value_dim) // (2 * mla.rank))
+        max_queries = max(1, self.chunk_tokens * (mla.nope_dim + mla.value_dim) // (2 * mla.rank))
         labels = offsets(counts[chosen])[:-1] // max_queries
         return [chosen[labels == label] for label in np.unique(labels)]
 

@@ -68,7 +68,8 @@ class MixtureOfExperts:
         gate = logits[:, count : count + 1] if len(self._router) > count else None
         experts, weights = self._kernels.route(logits[:, :count], self._bias, self._routing, gate, token_counts.live)
         here = self._dispatcher.dispatch(x, experts, weights, token_counts)
-        load = sum(token_counts.tokens) * self._routing.top_k / count
+        # As if every group were as full as the fullest. Only then has the warm-up met each kernel that this chooses.
+        load = max(token_counts.tokens) * len(token_counts.tokens) * self._routing.top_k / count
         return here.combine(self._quant.apply_experts(self._kernels, here, self._matrices, load))
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
