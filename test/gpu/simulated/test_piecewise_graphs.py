@@ -64,12 +64,8 @@ def launches(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize(("family", "prompt_tokens", "per_layer"), [("llama", 512, 2), ("qwen3_moe", 700, 3)])
-def test_the_host_launches_only_a_graph_and_attention_for_each_layer(
-    checkpoint, launches, family, prompt_tokens, per_layer
-):
-    """A third launch clears the padding, if there is any."""
-
+@pytest.mark.parametrize(("family", "prompt_tokens"), [("llama", 512), ("qwen3_moe", 700)], ids=["whole", "padded"])
+def test_the_host_launches_only_a_graph_and_attention_for_each_layer(checkpoint, launches, family, prompt_tokens):
     def count(layers):
         model = checkpoint(family, num_hidden_layers=layers, max_position_embeddings=1024)
         with streams.without_values():
@@ -79,7 +75,7 @@ def test_the_host_launches_only_a_graph_and_attention_for_each_layer(
         assert launches.count("graph") == 1 + layers
         return len(launches)
 
-    assert count(4) - count(2) == 2 * per_layer
+    assert count(4) - count(2) == 2 * 2
 
 
 def test_the_pieces_of_many_layers_share_the_memory_of_a_few():

@@ -147,10 +147,11 @@ def test_deepep_with_a_hidden_size_that_the_library_has(ranks, topology, mode):
     ranks.run(topology, cases.check_deepep, replace(DEEPEP_FP8, mode=mode, hidden=2048))
 
 
-def test_between_nodes_auto_keeps_its_buffer_under_2_gib():
-    model, nodes = SimpleNamespace(hidden_size=7168, experts=256), SimpleNamespace(size=16)
+@pytest.mark.parametrize(("sends_fp8", "step"), [(False, 1), (True, 128 // 16)])
+def test_between_nodes_auto_keeps_its_buffer_under_2_gib(sends_fp8, step):
+    model, nodes = SimpleNamespace(hidden_size=7168, experts=256, sends_fp8=sends_fp8), SimpleNamespace(size=16)
     caps = [_cap_beside_normal_mode(deep_ep, nodes, model, cap) for cap in (128, 256)]
-    assert caps == [128, 2**31 // (4 * 256 * (2 * 7168 + 4 * 56))]
+    assert caps == [128, 2**31 // (4 * 256 * (2 * 7168 + 4 * 56)) // step * step]
 
 
 @pytest.mark.parametrize(("size", "words"), [(1, "needs several ranks"), (2, r"cannot load deep_ep.*\[deepep\]")])
