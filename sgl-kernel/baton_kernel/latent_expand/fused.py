@@ -7,6 +7,7 @@ from baton_kernel.cache_access import load_cached
 from baton_kernel.fitting import fitted
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import cdiv, jit, next_power_of_2
+from baton_kernel.pdl import await_inputs, pdl_options
 
 
 def latent_expand(cache: Tensor, blocks: Tensor, places: Tensor, up: Tensor, rope_at: int) -> Tensor:
@@ -29,6 +30,7 @@ def latent_expand(cache: Tensor, blocks: Tensor, places: Tensor, up: Tensor, rop
         ROPE_DIM=rope_dim,
         BLOCK_ROPE=next_power_of_2(rope_dim),
         **_tiling(up.element_size()),
+        **pdl_options(),
     )
     return out
 
@@ -61,7 +63,9 @@ def _expand_latents(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     key, head = tl.program_id(0) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS), tl.program_id(2).to(tl.int64)
     column = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     dtype = out.dtype.element_ty
