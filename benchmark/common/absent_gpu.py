@@ -22,7 +22,7 @@ from baton_kernel.limits import Limits
 _TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 # Constants that only bound a loop, a mask or an index. Tiles are named otherwise.
 _SIZES = {"OUTPUTS", "DEPTH", "WHOLE", "WIDTH", "HIDDEN", "VOCAB", "CHANNELS", "QKV_STRIDE", "BLOCK_ELEMENTS", "WINDOW"}
-_COUNTS = {"Q_HEADS", "KV_HEADS", "KEY_HEADS", "VALUE_HEADS", "GROUP", "CHOICES_PER_ROW", "TOP_K", "CHUNKS"}
+_COUNTS = {"Q_HEADS", "KV_HEADS", "KEY_HEADS", "VALUE_HEADS", "GROUP", "EXPERTS", "TOP_K", "CHUNKS"}
 
 _run = triton.JITFunction.run
 
