@@ -108,6 +108,7 @@ class TestAStartThatCompares:
             startup_checks, "every_size", lambda *sizes, real=startup_checks.every_size: real(*sizes)[:5]
         )
 
+    @pytest.mark.timeout(900)
     @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
     def test_keeps_every_kernel_and_graph(self, checkpoint, family, caplog):
         with caplog.at_level(logging.DEBUG, "baton.selection"):

@@ -22,7 +22,7 @@ WIDE = {"tp_size": 16, "attn_dp_size": 16, "ep_size": 16, "speculative_algorithm
 
 @pytest.fixture
 def cache_bytes(tmp_path, monkeypatch):
-    def size(total_bytes, weight_bytes, **flags):
+    def size(total_bytes, weight_bytes, cap=None, **flags):
         monkeypatch.setattr("torch.cuda.mem_get_info", lambda device: (total_bytes - weight_bytes, total_bytes))
         monkeypatch.setattr("torch.cuda.memory_reserved", lambda device: weight_bytes)
         args, config = (
@@ -35,6 +35,7 @@ def cache_bytes(tmp_path, monkeypatch):
         )
         layout = cache_layout(config, rank_info, CacheTypes(torch.bfloat16, torch.bfloat16, torch.float32), 64)
         context = BuildContext(config, parameters, None, config.context_length, rank_info=rank_info)
+        context.dispatcher.max_graph_tokens = cap
         limits, _ = _divide_memory(args, context, layout, Mesh(rank_info, GroupCoordinator()))
         return limits.capacity_blocks * layout.block_bytes
 
@@ -68,6 +69,14 @@ def test_piecewise_graphs_take_at_most_a_twentieth_of_the_cache_unless_told_to(c
         cache_bytes(H200, weight_gib * GIB, **flags, cuda_graph_max_prefill_tokens=tokens) for tokens in (0, None, 8192)
     )
     assert told < 0.95 * without < default < without
+
+
+def test_it_keeps_room_for_the_buffers_of_deepeps_low_latency_mode(cache_bytes):
+    flags = WIDE | {"mem_fraction_static": 1, "cuda_graph_max_prefill_tokens": 0, "chunked_prefill_size": 65_536}
+    without, deepep = (cache_bytes(H200, 60 * GIB, 496, **flags, moe_a2a_backend=name) for name in ("none", "deepep"))
+    # FP8 tokens, the first GEMM's gates and ups, their FP8 activation, and the second GEMM's output.
+    at_once = 256 * 496 * (7168 + 2 * 2 * 2048 + 2048 + 2 * 7168)
+    assert at_once < without - deepep < 1.25 * at_once
 
 
 def test_it_keeps_room_for_the_tokens_that_other_groups_send_to_its_experts(cache_bytes):
