@@ -104,7 +104,7 @@ class ExecutorBuilder:
             return self._executor(self._allocate(small, is_poisoned=True), None, None)
 
         prove_kernels(selector, self._kernels, self._attention, small, trial_executor)
-        choose_gemms(selector, self.context)
+        choose_gemms(selector, self.context, self._args.mode is Mode.PREFILL or self._args.is_embedding)
         platform.release_cached_memory()  # or the KV pool would not find its room in one piece
         with keeping_busy(platform):
             binder = self._allocate(self.scheduler_config)

@@ -51,12 +51,12 @@ def choose_kernel_launch(selector: Selector, dtype: torch.dtype) -> None:
         choose_pdl(selector, dtype)
 
 
-def choose_gemms(selector: Selector, context: BuildContext) -> None:
+def choose_gemms(selector: Selector, context: BuildContext, for_prompts: bool = False) -> None:
     """Autotunes the fused GEMMs. Call it after `prove_kernels`, since they are compared with the separate kernels."""
     if selector.on_every_rank(_may_time(selector, context.parameters.dtype, "BATON_FUSE_PRODUCTS")):
         from baton.selection.gemm import tune_gemms
 
-        tune_gemms(selector, context.fused_linears, context.parameters.dtype)
+        tune_gemms(selector, context.fused_linears, context.parameters.dtype, for_prompts)
 
 
 def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:

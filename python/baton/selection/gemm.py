@@ -61,15 +61,20 @@ class _GemmShape:
         return "_".join(part for part in parts if part)
 
 
-def tune_gemms(selector: Selector, fused_linears: Sequence[FusedLinear], dtype: torch.dtype) -> None:
-    """Autotunes a loaded model's GEMMs, and sets the `tiles` of each."""
+def tune_gemms(
+    selector: Selector, fused_linears: Sequence[FusedLinear], dtype: torch.dtype, for_prompts: bool = False
+) -> None:
+    """Autotunes a loaded model's GEMMs, and sets the `tiles` of each.
+
+    Time may run out, so it begins with the fewest tokens, or `for_prompts` with the most.
+    """
     alike = defaultdict(list)
     for fused in fused_linears:
         alike[_GemmShape.of(fused)].append(fused)
     benchmarks = {
         (shape, tokens): _benchmark(selector.platform, shape, group, tokens, dtype)
+        for tokens in sorted(_TIMED_TOKENS, reverse=for_prompts)
         for shape, group in alike.items()
-        for tokens in _TIMED_TOKENS
     }
     benchmarks = {key: each for key, each in benchmarks.items() if len(each.operation.implementations) > 1}
     selector.autotune(list(benchmarks.values()))

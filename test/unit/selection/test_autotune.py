@@ -5,6 +5,7 @@ import threading
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -153,3 +154,12 @@ def test_a_fused_gemm_serves_the_tokens_that_it_was_timed_for(clock, monkeypatch
     for fused in fused_linears:
         assert sorted(fused.tiles) == ([] if is_wrong else list(range(1, 33)))
         assert all(variant.tokens >= tokens for tokens, variant in fused.tiles.items())
+
+
+@pytest.mark.parametrize(("for_prompts", "first"), [(False, "1"), (True, "32")])
+def test_every_shape_is_timed_first_at_the_tokens_that_suit_the_role(for_prompts, first):
+    tune_gemms, selector = require("baton.selection.gemm").tune_gemms, Mock(platform=CPU, choose=lambda operation: None)
+    fused_linears = [FusedLinear(None, None, Linear(torch.zeros(rows, 64).bfloat16()), None) for rows in (32, 96)]
+    tune_gemms(selector, fused_linears, torch.bfloat16, for_prompts)
+    (benchmarks,) = selector.autotune.call_args.args
+    assert [each.operation.name for each in benchmarks[:2]] == [f"gemm_{rows}x64_at_{first}" for rows in (32, 96)]
