@@ -51,8 +51,9 @@ def test_the_suite_gathers_parts_and_a_peer_over_several_runs(suite, tmp_path):
 
     one, four = parts["deepseek-step"]["step"]
     expert_bytes, context_bytes = 3 * (128 * 128 + 4), 32 * (64 + 64) * 2
-    more_bytes = (four["experts_touched"] - 2) * expert_bytes + 3 * context_bytes
-    assert (one["experts_touched"], four["read_bytes"] - one["read_bytes"]) == (2, 2 * more_bytes)
+    chosen = 2 + 1  # the shared expert is one of them
+    more_bytes = (four["experts_touched"] - chosen) * expert_bytes + 3 * context_bytes
+    assert (one["experts_touched"], four["read_bytes"] - one["read_bytes"]) == (chosen, 2 * more_bytes)
 
     for row in (delta_net := parts["delta-net"])["decode"]:  # the state, once read and once written
         moved_bytes = row["share_of_copy"] * delta_net["copy_gb_per_s"] * row["baton_us"] * 1e3
