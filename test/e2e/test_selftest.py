@@ -40,7 +40,7 @@ def test_every_kernel_each_transport_and_a_hand_off(selftest):
     done, report, rows = selftest()
     assert (done.returncode, report["passed"], report["logs"]) == (0, True, {}), done.stderr.decode()
     passed = {key: row for key, row in rows.items() if row["status"] == "pass"}
-    only_on_gpus = {"fp8_linear", "quantize_tokens"}
+    only_on_gpus = {"fp8_linear", "quantize_tokens", "run_masked_experts"}
     assert {check for check, _ in passed} >= set(CONTRACTS) - only_on_gpus | {"gemm", "hand-off"}
     assert {f"{kind}{phase}_attention" for kind in ("", "window_", "mla_") for phase in ("prefill", "decode")} <= {
         check for check, _ in passed

@@ -44,7 +44,8 @@ def test_every_tensor_has_a_parameter_of_its_shape_and_width(tmp_path, name, tp)
         stays_fp8 = parameters.stored[tensor].dtype == "F8_E4M3" and ".kv_b_proj." not in tensor
         assert {isinstance(part.target, Fp8) for part in slot.parts} == {stays_fp8}, tensor
         if tp == 1:
-            assert sum(math.prod(part.target.shape) for part in slot.parts) == math.prod(slot.shape), tensor
+            copies = 8 if "shared_expert_gate" in tensor else 1  # they align the router's rows
+            assert sum(math.prod(p.target.shape) for p in slot.parts) == copies * math.prod(slot.shape), tensor
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
