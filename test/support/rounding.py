@@ -67,13 +67,19 @@ class Bf16StateOracle(RoundingOracle):
 
 
 class Fp8ExpertsOracle(RoundingOracle):
-    """The fused experts quantize what goes into both of their products."""
+    """The fused experts quantize what goes into both of their products. So does a shared one of their size."""
 
     def __init__(self, folder):
         super().__init__(folder)
         for name, module in self.model.named_modules():
             if name.endswith(".experts"):
                 module.forward = functools.partial(_fp8_experts, module)
+            elif ".shared_expert" in name and name.endswith("_proj") and self._is_expert_sized(module):
+                module.register_forward_pre_hook(lambda _, inputs: _as_fp8_input(*inputs))
+
+    def _is_expert_sized(self, linear):
+        config = self.model.config
+        return linear.weight.numel() == config.hidden_size * config.moe_intermediate_size
 
 
 class Fp8InputsOracle(RoundingOracle):
