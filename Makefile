@@ -32,7 +32,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
-.venv/.baton: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.baton: pyproject.toml constraints.txt setup.py $(wildcard sgl-kernel/baton_kernel/cpp/csrc/*) | $(BIN)/python
 	@echo "Installing Baton into .venv; torch can take a few minutes."
 	$(INSTALL) .
 	@touch $@

@@ -176,6 +176,17 @@ def _attention(name: str, module: str | None = None) -> None:
         _load(module, "cuda")
 
 
+def _cpp() -> str:
+    import torch
+
+    from baton.selection.kernels import cpp_obstacle
+    from baton_kernel.cpp.library import library
+
+    if obstacle := cpp_obstacle(torch.float32):
+        raise StartupError(f"it {obstacle}")
+    return f"from {library().file.name}"
+
+
 def _transport(entry: TransportEntry) -> str | None:
     return entry.load().probe()
 
@@ -191,6 +202,7 @@ PROBES: dict[str, dict[str, Callable[[], str | None]]] = {
         "fa3": partial(_attention, "fa3", "sgl_kernel.flash_attn"),
         "flashinfer": partial(_attention, "flashinfer", "flashinfer"),
         "triton": partial(_attention, "triton", "triton"),
+        "cpp": _cpp,
         "torch_native": partial(_attention, "torch_native"),
     },
     "Transports (--disaggregation-transfer-backend)": {

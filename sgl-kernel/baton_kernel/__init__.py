@@ -1,5 +1,5 @@
 """Baton's kernels. Each folder holds one: `reference.py` defines it in torch, and `fused.py` does the same in Triton.
-Any module that is named after a library runs the kernel on that.
+Any module that is named after a library runs the kernel on that. The CPU's kernels are in C++, together in `cpp`.
 
 Tensors are contiguous in their last dimension. A layer's KV cache is a K view and a V view [blocks, kv_heads,
 page_size, head_dim] of the KV pool, with equal strides. It has the dtype of the activations, or is float8_e4m3fn with
@@ -10,19 +10,22 @@ a GEMM with a fused prologue and epilogue.
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Literal
 
 from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
+from baton_kernel.packed import Packed
 from baton_kernel.prologue_epilogue import Activation, Prologue, RmsNorm
 from baton_kernel.routing import Routing
+from baton_kernel.run_experts.reference import Matrices
 from baton_kernel.tile import Tile
 
-__all__ = ["KernelKind", "Kernels", "kernel_module", "load_kernel", "load_kernels"]
+__all__ = ["KernelKind", "Kernels", "has_kernel", "kernel_module", "load_kernel", "load_kernels"]
 
-KernelKind = Literal["torch", "triton"]
+KernelKind = Literal["torch", "triton", "cpp"]
 _MODULE_OF_KIND = {"torch": "reference", "triton": "fused"}
 
 
@@ -58,9 +61,11 @@ class Kernels:
     ]
     gated_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     route: Callable[[Tensor, Tensor | None, Routing, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
-    run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Tensor | Fp8, Tensor | Fp8, float], Tensor]
+    run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Matrices, Matrices, float], Tensor]
     run_masked_experts: Callable[[Tensor | Fp8, Tensor, Tensor | Fp8, Tensor | Fp8, float], Tensor]
     fp8_linear: Callable[[Tensor, Fp8, Tensor | None, Prologue, Tensor | None], Tensor]
+    packed_linear: Callable[[Tensor, Packed, Tensor | None], Tensor]
+    packed_embedding: Callable[[Tensor, Packed], Tensor]
     project: Callable[
         [Tensor, Tensor | None, RmsNorm | None, Tensor | Fp8, Tensor | None, Activation | None, Tile],
         tuple[Tensor, Tensor | None],
@@ -72,9 +77,18 @@ class Kernels:
     copy_pieces: Callable[[Tensor, Tensor, Tensor, int], None]
 
 
+def _module_name(name: str, kind: str) -> str:
+    return f"{__name__}.cpp.kernels" if kind == "cpp" else f"{__name__}.{name}.{_MODULE_OF_KIND.get(kind, kind)}"
+
+
 def kernel_module(name: str, kind: str) -> ModuleType:
     """Imports only one implementation, a `KernelKind` or a vendor's, so that a host without Triton can run torch's."""
-    return import_module(f"{__name__}.{name}.{_MODULE_OF_KIND.get(kind, kind)}")
+    return import_module(_module_name(name, kind))
+
+
+def has_kernel(name: str, kind: KernelKind) -> bool:
+    """Whether a kernel has been written in this way. It may still fail to load."""
+    return hasattr(kernel_module(name, kind), name) if kind == "cpp" else bool(find_spec(_module_name(name, kind)))
 
 
 def load_kernel(name: str, kind: str) -> Callable[..., Any]:
@@ -83,4 +97,6 @@ def load_kernel(name: str, kind: str) -> Callable[..., Any]:
 
 
 def load_kernels(kind: KernelKind) -> Kernels:
-    return Kernels(**{field.name: load_kernel(field.name, kind) for field in fields(Kernels)})
+    """The kernels of one kind, and the references of those that it lacks."""
+    names = (field.name for field in fields(Kernels))
+    return Kernels(**{name: load_kernel(name, kind if has_kernel(name, kind) else "torch") for name in names})

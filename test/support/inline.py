@@ -37,7 +37,7 @@ class InlineEngine:
         )
         config, tokenizer = read_config(folder), folder / "tokenizer.json"
         vocabulary = tokenizer.exists() and Vocabulary(tokenizer.read_text(), config.vocab_size, config.eos_token_ids)
-        usual = TrustingSelector if args.device == "cpu" else Selector
+        usual = TrustingSelector if (args.device, args.attention_backend) == ("cpu", "triton") else Selector
         self.worker = RankWorker(
             args, config, folder, capture, vocabulary=vocabulary, selector_type=selector_type or usual
         )

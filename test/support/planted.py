@@ -1,6 +1,7 @@
 """Wrong kernels, for the start-up checks to find.
 
 Torch's references stand in for Triton's kernels, which would be slow in the interpreter, and a fault is put around one.
+The C++ kernels are the real ones.
 """
 
 from importlib import import_module
@@ -15,6 +16,9 @@ def plant(monkeypatch, vendors=(), **faults):
     """Each fault takes the right kernel and gives a wrong one. Only the `vendors` suit: {"kernel.library": fault}."""
 
     def load(module):
+        if module.endswith("cpp.kernels"):
+            right = vars(import_module(module))
+            return SimpleNamespace(**right | {name: fault(right[name]) for name, fault in faults.items()})
         package, _, kind = module.rpartition(".")
         name, reference = package.rpartition(".")[2], import_module(f"{package}.reference")
         if kind == "reference":

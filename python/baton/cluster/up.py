@@ -23,7 +23,7 @@ from baton.utils.auth import NO_KEYS, Keys, secret_environment
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 from baton.utils.net import http_url
-from baton.utils.process import usable_cores
+from baton.utils.process import threads_for, usable_cores
 
 _HOST = "127.0.0.1"
 _AMD_DRIVER = Path("/dev/kfd")
@@ -69,7 +69,8 @@ class _WorkerSpec:
     def supervisor(self, args: ServerArgs, flags: Sequence[str], environment: dict[str, str]) -> Supervisor:
         command = [sys.executable, "-m", "baton.launch_server", *flags, *self.flags(args)]
         if cores := self.part.cores:
-            environment = environment | {"OMP_NUM_THREADS": str(max(1, len(cores) // args.topology.ranks))}
+            threads = threads_for(len(cores) / len(usable_cores()) / args.topology.ranks)
+            environment = environment | {"OMP_NUM_THREADS": str(threads)}
         return Supervisor(f"The {self.mode} worker at {self.url}", command, environment, cores)
 
 

@@ -131,13 +131,13 @@ class ServerArgs(LogArgs):
     """index of the GPU for this node's first rank"""
     gpu_id_step: int = flag(1, _DEVICE, minimum=0)
     """step between the GPU indices of consecutive ranks; 0 puts all on one GPU, with gloo for collectives"""
-    attention_backend: str | None = flag(None, _DEVICE, choices=("fa3", "flashinfer", "triton", "torch_native"))
+    attention_backend: str | None = flag(None, _DEVICE, choices=("fa3", "flashinfer", "triton", "cpp", "torch_native"))
     """the attention kernels; if unset, the first of these that needs no long compilation and passes its start-up
     check"""
     disable_cuda_graph: bool = flag(False, _DEVICE)
-    """turn off CUDA graphs"""
+    """turn off CUDA graphs, and the graphs of a CPU"""
     cuda_graph_max_bs: int = flag(256, _DEVICE, minimum=1, aliases=("--cuda-graph-max-bs-decode",))
-    """largest decode batch size for which a CUDA graph is captured"""
+    """largest decode batch size for which a graph is captured; a CPU stops at 32"""
     cuda_graph_max_prefill_tokens: int | None = flag(None, _DEVICE, minimum=0, aliases=("--cuda-graph-max-bs-prefill",))
     """most tokens in a step with prefill that replays CUDA graphs, or 0; chosen by role and free memory if unset"""
 

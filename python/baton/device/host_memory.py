@@ -1,21 +1,21 @@
-"""Free host memory, within the limits of this process's cgroups."""
+"""Host memory: how much is free within the limits of this process's cgroups, and its huge pages."""
 
-from collections.abc import Iterator
+import ctypes
+import mmap
+import sys
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from baton.utils.cgroups import own_cgroups, read_lines
 from baton.utils.errors import StartupError
-
-OWN_PROCESS = Path("/proc/self")
 
 
 class _CgroupFiles(NamedTuple):
     """The files in which a version of cgroups keeps its memory counts. Each includes the groups below."""
 
-    controller: str  # in /proc/self/cgroup, and among the mount's options
     limit: str
     usage: str
     reclaimable: tuple[str, ...]  # in memory.stat; shared memory is in neither list of file pages
@@ -23,18 +23,18 @@ class _CgroupFiles(NamedTuple):
 
 _VERSIONS = {
     "cgroup": _CgroupFiles(
-        "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+        "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
     ),
-    "cgroup2": _CgroupFiles("", "memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+    "cgroup2": _CgroupFiles("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
 }
 
 
 def free_host_bytes() -> int:
     """The smallest amount of memory that the host, or any cgroup around this process, has left."""
     rooms: list[int] = [psutil.virtual_memory().available]
-    for folder, version in _own_cgroups():
+    for folder, kind in own_cgroups("memory"):
         with suppress(OSError, ValueError):  # it has no limit
-            rooms.append(_room_bytes(folder, version))
+            rooms.append(_room_bytes(folder, _VERSIONS[kind]))
     return max(0, min(rooms))
 
 
@@ -46,28 +46,15 @@ def check_host_room(size_bytes: int, purpose: str) -> None:
 
 def _room_bytes(folder: Path, version: _CgroupFiles) -> int:
     limit_bytes, used_bytes = (int((folder / name).read_text()) for name in (version.limit, version.usage))
-    counts = {name: int(count) for name, count in map(str.split, _lines(folder / "memory.stat"))}
+    counts = {name: int(count) for name, count in map(str.split, read_lines(folder / "memory.stat"))}
     # Version 1 also tells the limits above, which a container does not see.
     limit_bytes = min(limit_bytes, counts.get("hierarchical_memory_limit", limit_bytes))
     return limit_bytes - used_bytes + sum(counts.get(name, 0) for name in version.reclaimable)
 
 
-def _own_cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
-    """This process's cgroup, and those above it that are mounted."""
-    memberships = (line.split(":", 2) for line in _lines(OWN_PROCESS / "cgroup"))
-    paths = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}
-    for line in _lines(OWN_PROCESS / "mountinfo"):
-        place, _, source = line.partition(" - ")
-        (root, mount_point), (kind, *_, options) = place.split()[3:5], source.split()
-        version = _VERSIONS.get(kind)
-        if version and version.controller in paths and version.controller in ("", *options.split(",")):
-            own = paths[version.controller]
-            inside = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
-            yield from ((Path(mount_point, group), version) for group in (inside, *inside.parents))
-
-
-def _lines(file: Path) -> list[str]:
-    try:
-        return file.read_text(errors="replace").splitlines()
-    except OSError:
-        return []
+def prefer_huge_pages(address: int, size_bytes: int) -> None:
+    """Asks Linux to back memory that is not yet touched with huge pages. Scattered reads then miss the TLB less."""
+    if sys.platform == "linux":
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(max(0, size_bytes - skipped))
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)

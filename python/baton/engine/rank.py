@@ -168,7 +168,7 @@ def _run_command(worker: "RankWorker", command: RankCommand | JoinGroup) -> Cont
             case StageWeights(source):
                 return ControlResult(terms=worker.stage_weights(source))
             case CommitWeights():
-                worker.updater.commit()
+                worker.commit_weights()
             case DiscardWeights():
                 worker.updater.discard()
             case KeepReleased(memory):

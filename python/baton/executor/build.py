@@ -10,7 +10,7 @@ import torch
 from baton.config.server_args import ServerArgs
 from baton.core.config import SchedulerConfig
 from baton.core.kv_cache.layout import KVCacheLayout
-from baton.device.platforms import Capture, Platform, gpu_of, platform_of
+from baton.device.platforms import Capture, gpu_of, platform_of
 from baton.executor.cuda_graph import GraphRecorder, plan_graphs
 from baton.executor.device import collective_backend
 from baton.executor.executor import Executor
@@ -22,8 +22,16 @@ from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler
 from baton.executor.sampling_graphs import SamplingGraphs
 from baton.executor.speculative import DraftPlan, ModelDrafter, NgramDrafter, StateRollback, drafting_rules, plan_draft
-from baton.executor.startup_checks import GraphCheck, choose_gemms, choose_kernel_launch, prove_kernels, trial_config
-from baton.layers.quantization.base import choose_quant_method
+from baton.executor.startup_checks import (
+    GraphCheck,
+    choose_gemms,
+    choose_kernel_launch,
+    choose_own_kernels,
+    prove_kernels,
+    trial_config,
+)
+from baton.layers.quantization.base import UNQUANTIZED, choose_quant_method
+from baton.layers.quantization.packed import PackedMethod
 from baton.models.config import ModelConfig
 from baton.models.context import BuildContext
 from baton.models.draft.base import Draft
@@ -45,7 +53,8 @@ from baton.selection.timing import keeping_busy
 from baton.utils.errors import StartupError
 from baton.utils.grammar import Vocabulary
 from baton.utils.modes import Mode
-from baton_kernel import load_kernels
+from baton_kernel import KernelKind, load_kernels
+from baton_kernel.cpp.graph import GraphCapture
 
 logger = logging.getLogger(__name__)
 
@@ -66,8 +75,9 @@ class ExecutorBuilder:
     ) -> None:
         self._args, self._mesh, self._selector, self._platform = args, mesh, selector, selector.platform
         rank_info, platform, is_dummy = mesh.rank_info, selector.platform, args.load_format == "dummy"
-        context = _build_context(args, config, folder, mesh, platform)
-        self._dtype = dtype = context.parameters.dtype
+        self._dtype = dtype = _choose_dtype(args, config, platform.device)
+        self._own_kind = own_kind = choose_own_kernels(selector, args, dtype, mesh.rank_info.rank)
+        context = _build_context(args, config, folder, mesh, platform.device, dtype, own_kind)
         self._types = types = _cache_types(args, dtype)
         if (draft := plan_draft(args, context, folder, types, mesh)) is not None:
             context = replace(context, aux_layers=draft.config.aux_layers)
@@ -79,13 +89,12 @@ class ExecutorBuilder:
         choose_all_reduce(selector, args, mesh, dtype)
         windows = [group.window for group in layout.groups if not group.recurrent]
         layers = [attention_shape(config, rank_info, types, window) for window in windows]
-        has_triton = _runs_triton(args, platform)
-        self._attention = AttentionOperations(selector, args.attention_backend, layers, self._shapes, has_triton)
+        self._attention = AttentionOperations(selector, args.attention_backend, layers, self._shapes, own_kind)
         # DeepGEMM waits for nvcc at a first start, which only DeepEP's FP8 experts repay.
         unwanted = (
             () if args.moe_a2a_backend == "deepep" and context.parameters.quant.takes_fp8_tokens else ("deep_gemm",)
         )
-        self._kernels = KernelOperations(selector, context.kernels, dtype, self._shapes, has_triton, unwanted)
+        self._kernels = KernelOperations(selector, context.kernels, dtype, self._shapes, own_kind, unwanted)
         self._draft: tuple[DraftPlan, Draft] | None = None
         with keeping_busy(platform):
             self._target = load_model(context, None if is_dummy else folder, hasher)
@@ -98,7 +107,7 @@ class ExecutorBuilder:
     def build(self, capture: Capture | None, vocabulary: Vocabulary | None) -> Executor:
         """Checks the kernels in a small executor, and then builds the real one, with CUDA graphs if they pass too."""
         selector, platform = self._selector, self._platform
-        small = trial_config(self.scheduler_config, self._layout, self._mesh.world, platform.device)
+        small = trial_config(self.scheduler_config, self._layout, self._mesh.world, platform.device, self._own_kind)
 
         def trial_executor() -> Executor:
             return self._executor(self._allocate(small, is_poisoned=True), None, None)
@@ -138,14 +147,16 @@ class ExecutorBuilder:
     ) -> Executor | None:
         """Returns None if there are to be no graphs, or they fail their check. Gloo cannot be captured."""
         args, selector, config = self._args, self._selector, self.scheduler_config
-        if capture is None and collective_backend(args, self._platform) == "nccl":
+        if is_cpp := capture is None and self._own_kind == "cpp" and self.context.topology.tp == 1:
+            capture = GraphCapture()
+        elif capture is None and collective_backend(args, self._platform) == "nccl":
             capture = gpu_of(self._platform.device).graph_capture()
         if capture is None or args.disable_cuda_graph:
             return None
         limits = args.mode, args.cuda_graph_max_bs, self._piecewise_tokens
         check = GraphCheck(selector, capture, f"{self._shapes} {_chosen(selector)} {limits}")
         recorder = plan_graphs(
-            args, self.context, config, self._piecewise_tokens, check.capture, selector.graph_breakers()
+            args, self.context, config, self._piecewise_tokens, check.capture, selector.graph_breakers(), is_cpp
         )
         # Another pipeline stage may have other operations.
         if not (selector.on_every_rank(recorder is not None) and check.holds()):
@@ -201,20 +212,22 @@ def _chosen(selector: Selector) -> dict[str, str]:
     return {operation: choice.implementation for operation, choice in selector.choices().items()}
 
 
-def _runs_triton(args: ServerArgs, platform: Platform) -> bool:
-    """Whether Triton's kernels are candidates. On a CPU they can only be interpreted, for tests."""
-    return platform.is_gpu or args.attention_backend == "triton"
-
-
-def _build_context(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, platform: Platform) -> BuildContext:
+def _build_context(
+    args: ServerArgs,
+    config: ModelConfig,
+    folder: Path,
+    mesh: Mesh,
+    device: torch.device,
+    dtype: torch.dtype,
+    own_kind: KernelKind,
+) -> BuildContext:
     length = args.context_length or config.context_length
     if length > config.context_length:
         raise StartupError(f"--context-length must be at most the model's {config.context_length}.")
     if args.is_embedding:
         check_pooling(folder)
-    device, is_fused = platform.device, _runs_triton(args, platform)
     # The references stand in until faster kernels have been proved.
-    kernels, dtype = load_kernels("torch"), _choose_dtype(args, config, device)
+    kernels, is_fused = load_kernels("torch"), own_kind == "triton"
     is_dummy = args.load_format == "dummy"
     stored = {} if is_dummy else read_checkpoint(folder, config)
     quant = choose_quant_method(config.quant_config, args.quantization, kernels if is_fused else None, is_dummy)
@@ -233,7 +246,8 @@ def _build_context(args: ServerArgs, config: ModelConfig, folder: Path, mesh: Me
             decode_tokens=_per_dp_rank(args.max_running_requests, mesh) * (1 + args.max_drafts),
         )
         dispatcher = open_dispatcher(mesh, options)
-    parameters, has_head = Parameters(device, dtype, stored, quant), not args.is_embedding
+    unquantized = PackedMethod(kernels=kernels) if own_kind == "cpp" else UNQUANTIZED
+    parameters, has_head = Parameters(device, dtype, stored, quant, unquantized), not args.is_embedding
     context = BuildContext(config, parameters, kernels, length, has_head, mesh.rank_info, mesh.attention, dispatcher)
     return context if args.enable_dp_lm_head else replace(context, head_dp_group=mesh.dp)
 
@@ -245,7 +259,7 @@ def _name(dtype: torch.dtype) -> str:
 def _choose_dtype(args: ServerArgs, config: ModelConfig, device: torch.device) -> torch.dtype:
     name = args.dtype
     if name == "auto":
-        # On a CPU the 16-bit types win only for a single request, and are several times slower for a batch.
+        # A CPU computes fastest in fp32. Its own kernels still keep the weights in the checkpoint's 16 bits.
         name = "float32" if device.type == "cpu" else "float16" if config.dtype == "float16" else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype

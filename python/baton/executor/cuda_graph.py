@@ -1,4 +1,4 @@
-"""CUDA graphs: which steps get them, at which batch sizes, and their capture."""
+"""CUDA graphs, and their like on a CPU: which steps get them, at which batch sizes, and their capture."""
 
 import logging
 from bisect import bisect_left
@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_DRAFT_TOKENS = 512
 _MAX_SPLIT_TOKENS = 256  # a longer prompt costs more in the decode kernels than the launches between pieces do
+_MAX_CPU_TOKENS = 32  # beyond so many, Python's part of a step is small
 
 
 def graph_sizes(largest: int) -> list[int]:
@@ -62,10 +63,16 @@ class GraphRecorder:
     prompt_tokens: int  # likewise, if the step has prefill spans
     piecewise_tokens: int  # likewise, for a piecewise graph
     samples: bool  # decode graphs end in logits and sampling; a prefill worker seldom needs either
+    pads: bool = True  # a CPU has a graph for every size, since a padded row would cost it as much as a real one
     _all: list[GraphSet] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return f"graphs up to batch {self.decode_tokens} and for prompts up to {self.piecewise_tokens} tokens"
+        prompts = f" and for prompts up to {self.piecewise_tokens} tokens" if self.piecewise_tokens else ""
+        return f"graphs up to batch {self.decode_tokens}{prompts}"
+
+    @property
+    def decode_sizes(self) -> Sequence[int]:
+        return graph_sizes(self.decode_tokens) if self.pads else range(1, self.decode_tokens + 1)
 
     def record(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> GraphSet:
         self._all.append(replays := GraphSet(sizes, launch_for))
@@ -89,14 +96,17 @@ def plan_graphs(
     piecewise: int,
     capture: Capture,
     breakers: Set[str],
+    is_cpp: bool,
 ) -> GraphRecorder | None:
     """Decides which steps get graphs, given the most tokens in a `piecewise` one.
 
-    `breakers` are the operations whose implementations wait for the device.
+    `breakers` are the operations whose implementations wait for the device. The CPU's graphs, if it `is_cpp`, are only
+    for small decode steps.
     """
     if in_forward := sorted(breakers - {"sample", "penalize"}):
         logger.info("Steps get no graphs, since torch runs %s", " and ".join(in_forward))
         return None
+    piecewise = 0 if is_cpp else piecewise
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
     takes_prompts = not context.config.has_recurrent_layers and context.topology.dp == 1
     prompt_tokens = min(piecewise, _MAX_SPLIT_TOKENS) * takes_prompts
@@ -105,6 +115,9 @@ def plan_graphs(
     if args.max_drafts and decodes:
         # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
         tokens = max(tokens, min(tokens * (2 + args.max_drafts), _MAX_DRAFT_TOKENS))
-    tokens = min(limit for limit in (tokens, context.dispatcher.max_graph_tokens) if limit is not None)
+    limits = tokens, context.dispatcher.max_graph_tokens, _MAX_CPU_TOKENS if is_cpp else None
+    tokens = min(limit for limit in limits if limit is not None)
     samples = decodes and context.rank_info.is_last_stage and not breakers
-    return GraphRecorder(capture, tokens, prompt_tokens, piecewise, samples) if tokens or piecewise else None
+    return (
+        GraphRecorder(capture, tokens, prompt_tokens, piecewise, samples, not is_cpp) if tokens or piecewise else None
+    )

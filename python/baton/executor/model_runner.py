@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, upload
 from baton.executor.batch_layout import BatchLayout
-from baton.executor.cuda_graph import GraphRecorder, graph_sizes
+from baton.executor.cuda_graph import GraphRecorder
 from baton.executor.kv_pool import LayerCaches
 from baton.executor.piecewise_graphs import PiecewiseGraphs
 from baton.executor.request_table import RequestTable
@@ -161,7 +161,7 @@ class DecodeGraphs:
         self._live = torch.zeros(largest, dtype=torch.bool, device=self._device)
         self._incoming = None if incoming is None else incoming.new_zeros((largest, incoming.shape[1]))
         self._outputs: list[Tensor] = []
-        self.replays = recorder.record(graph_sizes(largest), self._launch_for)
+        self.replays = recorder.record(recorder.decode_sizes, self._launch_for)
 
     def size_for(self, layout: BatchLayout, tokens: int, is_decode: bool) -> int:
         """The size of the graph that should run a pass, or 0 if none should."""

@@ -22,7 +22,7 @@ from baton.core.plan import DpMetadata, Plan, Span
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, upload
 from baton.executor.batch_layout import BatchLayout
-from baton.executor.cuda_graph import GraphRecorder, graph_sizes
+from baton.executor.cuda_graph import GraphRecorder
 from baton.executor.kv_pool import LayerCaches
 from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
@@ -68,7 +68,7 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
     )
     own = target.parameters
     quant = replace(own.quant, quantizes=args.quantization == own.quant.name)
-    parameters = Parameters(own.device, own.dtype, quant=quant)
+    parameters = Parameters(own.device, own.dtype, quant=quant, unquantized=own.unquantized)
     context = replace(target, config=config.config, parameters=parameters)
     if shares_experts := config.kind is DraftKind.NEXTN and config.config.moe is not None:
         stage = replace(target.topology, pp=1, replicas=1)
@@ -231,7 +231,7 @@ class StateRollback:
         self._first_draft = np.full(table.padding_row, _NONE)  # for each row, the position of the first that is saved
         largest = recorder.decode_tokens if recorder else 0
         self._inputs = torch.zeros((2, largest), dtype=torch.int64, device=table.device)
-        self._replays = recorder.record(graph_sizes(largest), self._launch_for) if recorder and largest else None
+        self._replays = recorder.record(recorder.decode_sizes, self._launch_for) if recorder and largest else None
 
     def _launch_for(self, size: int) -> Launch:
         self._inputs[0], self._inputs[1] = self._padding_row, 0

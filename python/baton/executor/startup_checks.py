@@ -11,24 +11,36 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+from baton.config.server_args import ServerArgs
 from baton.core.config import SchedulerConfig
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.messages import SamplingParams
 from baton.core.plan import Plan, StepResult
 from baton.device.platforms import Capture, Launch
 from baton.executor.executor import Executor
-from baton.executor.warm_up import DummyBatch, DummyRequest, every_size, run_batch, run_eagerly, without_graphs
+from baton.executor.warm_up import (
+    DummyBatch,
+    DummyRequest,
+    every_kernel,
+    every_size,
+    run_batch,
+    run_eagerly,
+    without_graphs,
+)
 from baton.models.context import BuildContext
 from baton.parallel.groups import GroupCoordinator
 from baton.selection.attention import AttentionOperations
 from baton.selection.compare import MANY_ROUNDINGS, Mismatch, assert_close, tolerance_for
-from baton.selection.kernels import KernelOperations
+from baton.selection.kernels import KernelOperations, cpp_obstacle
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.timing import keeping_busy
+from baton.utils.errors import StartupError
+from baton_kernel import KernelKind
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_CHUNK_TOKENS = 4096  # reaches the experts' largest tiles, and keeps the references' temporaries small
+_CPU_CHUNK_TOKENS = 100  # more than one block of keys; a large model takes a CPU seconds over these
 _BEYOND_A_CHUNK = 4  # the longest request's second chunk, and its reply
 _SPARE_BYTES = 1 << 30  # at least so much is kept for graphs and workspaces, which do not exist yet
 _SHORT_REQUEST_TOKENS = 16
@@ -39,6 +51,18 @@ _DRAWN = SamplingParams(4, top_k=50, top_p=0.9)
 _TOLERANCE_OF_RANKS, _ROUTED_OTHERWISE = 0.25, 0.25
 
 _Step = tuple[list[Tensor], StepResult]  # what the target's graph left, if it ran
+
+
+def choose_own_kernels(selector: Selector, args: ServerArgs, dtype: torch.dtype, rank: int) -> KernelKind:
+    """Which of Baton's kernels are candidates, or `torch` if none are. A CPU interprets Triton's, for tests."""
+    if selector.platform.is_gpu or args.attention_backend == "triton":
+        return "triton"
+    obstacle = cpp_obstacle(dtype)
+    if obstacle and args.attention_backend == "cpp":
+        raise StartupError(f"--attention-backend cpp {obstacle}; leave the flag out to let Baton choose.")
+    if obstacle and dtype == torch.float32 and rank == args.local_ranks[0]:
+        logger.warning("Torch runs this model, more slowly and with fp32 weights: the C++ code %s", obstacle)
+    return "cpp" if selector.on_every_rank(obstacle is None) else "torch"
 
 
 def choose_kernel_launch(selector: Selector, dtype: torch.dtype) -> None:
@@ -71,10 +95,11 @@ def _may_time(selector: Selector, dtype: torch.dtype, switch: str) -> bool:
 
 
 def trial_config(
-    config: SchedulerConfig, layout: KVCacheLayout, ranks: GroupCoordinator, device: torch.device
+    config: SchedulerConfig, layout: KVCacheLayout, ranks: GroupCoordinator, device: torch.device, own_kind: KernelKind
 ) -> SchedulerConfig:
     """The settings of a small KV pool: it holds two long chunks, and a copy fits where the real one will be."""
-    longest = min(config.context_length, min(config.chunk_tokens, _LONGEST_CHUNK_TOKENS) + _BEYOND_A_CHUNK)
+    chunk_tokens = min(config.chunk_tokens, _CPU_CHUNK_TOKENS if own_kind == "cpp" else _LONGEST_CHUNK_TOKENS)
+    longest = min(config.context_length, chunk_tokens + _BEYOND_A_CHUNK)
     wanted = 2 * len(layout.pages(0, longest)) * layout.page_blocks  # a chunk needs even a window's pages all at once
     wanted += (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
     room = max(config.capacity_blocks // 2, _SPARE_BYTES // layout.block_bytes)
@@ -95,11 +120,14 @@ def prove_kernels(
 
     def steps() -> None:
         started_s = time.monotonic()
-        logger.info("Compiling kernels, and comparing them with torch's results; later starts skip this")
+        is_cpp = kernels.own_kind == "cpp"
+        work = "Comparing kernels" if is_cpp else "Compiling kernels, and comparing them"
+        logger.info("%s with torch's results; later starts skip this", work)
         kernels.put_on_trial()
         with attention.on_trial():
             executor = trial_executor()
-            run_eagerly(executor, config, every_size(config.chunk_tokens, executor), wipes=True)
+            batches = every_kernel(config.chunk_tokens) if is_cpp else every_size(config.chunk_tokens, executor)
+            run_eagerly(executor, config, batches, wipes=True)
         logger.debug("The comparison took %.1f s", time.monotonic() - started_s)
 
     with keeping_busy(selector.platform):

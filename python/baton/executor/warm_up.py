@@ -50,6 +50,11 @@ def warm_up(executor: Executor, config: SchedulerConfig) -> None:
         run_eagerly(executor, config, every_size(config.chunk_tokens, executor) if platform.is_gpu else _CPU_BATCHES)
 
 
+def every_kernel(longest: int) -> list[DummyBatch]:
+    """One batch that reaches each of the CPU's kernels with many tokens and with few, and every step of sampling."""
+    return [[DummyRequest(longest, replace(_DRAWS[-1], max_new_tokens=2), n=2), DummyRequest(2, _SCORED)]]
+
+
 def every_size(longest: int, executor: Executor) -> list[DummyBatch]:
     """Batches that reach every tile. Kernels change tiles with the number of tokens, at most every factor of four."""
     lengths = [_FIRST_PROMPT_TOKENS]

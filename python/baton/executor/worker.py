@@ -79,7 +79,7 @@ class RankWorker:
         return None if grammars is None else grammars.compile(source)
 
     def stage_weights(self, source: FromDisk | FromGroup) -> Terms:
-        """Reads new weights beside the old ones, and returns the terms of their hashes. The updater commits them."""
+        """Reads new weights beside the old ones, and returns the terms of their hashes."""
         if isinstance(source, FromDisk):
             return self.updater.stage_checkpoint(Path(source.folder), self._ranks_on_host)
         if source.group not in self._trainer_groups:
@@ -89,7 +89,11 @@ class RankWorker:
         except (RuntimeError, StartupError) as error:
             self.leave_group(source.group)  # what is left of these broadcasts would be taken for the next
             raise ValueError(f"the broadcast failed, and this worker has left the group: {error}") from error
-        return self.updater.stage_tensors(tensors)
+        return self.updater.stage_tensors(tensors, self._ranks_on_host)
+
+    def commit_weights(self) -> None:
+        if self.updater.commit():
+            self.memory_saver.record_graphs()
 
     def join_group(self, request: JoinGroup) -> None:
         self.leave_group(request.name)  # a trainer that has restarted uses the name again

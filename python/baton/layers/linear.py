@@ -1,4 +1,4 @@
-"""Linear layers (GEMMs), with plain or FP8 weights."""
+"""Linear layers (GEMMs), with plain, packed or FP8 weights."""
 
 import os
 from typing import Any, Protocol
@@ -9,6 +9,7 @@ from torch import Tensor
 from baton.device.platforms import platform_of
 from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
+from baton_kernel.packed import Packed
 from baton_kernel.prologue_epilogue import Prologue
 
 # oneDNN chooses its packed layout for a typical number of rows; the layout serves any number.
@@ -47,6 +48,18 @@ class Linear:
         has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         if self.weight.is_cpu and self.weight.dtype == torch.float32 and has_onednn:
             self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
+
+
+class PackedLinear:
+    """A linear layer on the CPU's own GEMM."""
+
+    def __init__(self, weight: Packed, bias: Tensor | None, kernels: Kernels) -> None:
+        self.weight = weight
+        self.bias = bias
+        self._kernels = kernels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.packed_linear(x, self.weight, self.bias)
 
 
 class Fp8Linear:

@@ -1,6 +1,7 @@
 """Allocates a rank's parameters, and records which regions of which checkpoint tensors fill each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -8,8 +9,12 @@ import torch
 from torch import Tensor
 
 from baton.layers.linear import LinearLayer
-from baton.layers.quantization.base import UNQUANTIZED, QuantMethod, Weight, WeightSpec, tensors_of
+from baton.layers.quantization.base import UNQUANTIZED, QuantMethod, UnquantizedMethod, Weight, WeightSpec, tensors_of
 from baton.models.loader.source import StoredTensor
+from baton_kernel.cpp.kernels import pack, unpack
+from baton_kernel.packed import Packed
+
+_NARROW_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -64,9 +69,11 @@ class Parameters:
     dtype: torch.dtype
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)  # empty for dummy weights
     quant: QuantMethod = UNQUANTIZED
+    unquantized: UnquantizedMethod = UNQUANTIZED  # for the matrices that `quant` does not hold
     slots: dict[str, WeightSlot] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # stored tensors, or "module.", that need no slot on this rank
     _linears: list[tuple[LinearLayer, bool]] = field(default_factory=list)  # and whether its weight is shared
+    _packed: list[Packed] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.use_checkpoint(self.stored, self.quant)
@@ -75,7 +82,9 @@ class Parameters:
         self.stored, self.quant = stored, quant.for_stored(tensor.dtype for tensor in stored.values())
 
     def method_of(self, weight: Weight) -> QuantMethod:
-        return UNQUANTIZED if isinstance(weight, Tensor) else self.quant
+        if isinstance(weight, Tensor):
+            return UNQUANTIZED
+        return self.unquantized if isinstance(weight, Packed) else self.quant
 
     def is_stored_quantized(self, name: str) -> bool:
         return name in self.stored and self.stored[name].dtype == self.quant.stored_dtype
@@ -96,6 +105,10 @@ class Parameters:
         matrix: Tensor = self._stack(UNQUANTIZED, inputs, [outputs], None, quantizes=False)[0]
         return matrix
 
+    def embedding(self, width: int, rows: WeightShard) -> Weight:
+        """The table that `unquantized.embed` looks tokens up in."""
+        return self._held(self._stack(self.unquantized, width, [[rows]], None, quantizes=False)[0])
+
     def linear(
         self,
         inputs: int,
@@ -109,7 +122,7 @@ class Parameters:
 
         With `columns` it takes that part of the input, and gives a term of a sum over ranks.
         """
-        weight = self._matrices(inputs, [outputs], columns, quantizable)[0]
+        weight = self._held(self._matrices(inputs, [outputs], columns, quantizable)[0])
         biases = self._biases(outputs, is_added=columns is None or columns.start == 0) if bias else None
         return self.linear_over(weight, biases, is_shared=False)
 
@@ -120,17 +133,31 @@ class Parameters:
 
     def experts(self, inputs: int, outputs: Sequence[Sequence[WeightShard]], columns: range | None = None) -> Weight:
         """Like the weight of `linear`, with a matrix for each expert."""
-        return self._matrices(inputs, outputs, columns, quantizable=True)
+        return self._held(self._matrices(inputs, outputs, columns, quantizable=True))
 
     def seal(self) -> None:
-        """Finishes the linear layers after loading. Until `unseal`, the slots' targets may have no storage."""
+        """Finishes the weights after loading. Until `unseal`, the slots' targets may be packed, or have no storage."""
         for layer, is_shared in self._linears:
             self.method_of(layer.weight).finish_loading(layer, is_shared)
+        for weight in self._packed:
+            pack(weight)
 
     def unseal(self) -> None:
         """Makes the slots' targets whole again, to be written to."""
         for layer, is_shared in self._linears:
             self.method_of(layer.weight).reopen(layer, is_shared)
+        for weight in self._packed:
+            unpack(weight)
+
+    def widen(self, targets: Iterable[Tensor]) -> None:
+        """Moves the 16-bit weights that hold these targets into the type of activations. Call it while unsealed."""
+        views = defaultdict(list)
+        for view in (*self.tensors(), *(weight.values for weight in self._packed)):
+            views[view.untyped_storage().data_ptr()].append(view)
+        for address in {target.untyped_storage().data_ptr() for target in targets}:
+            wide = views[address][-1].to(self.dtype)  # the whole weight
+            for view in views.pop(address):
+                view.data = wide.as_strided(view.shape, view.stride(), view.storage_offset())
 
     @property
     def size_bytes(self) -> int:
@@ -140,12 +167,22 @@ class Parameters:
         """Views that between them cover every weight."""
         return (tensor for slot in self.slots.values() for part in slot.parts for tensor in part.tensors)
 
+    def _held(self, weight: Weight) -> Weight:
+        if isinstance(weight, Packed):
+            self._packed.append(weight)
+        return weight
+
+    def _stored_dtype(self, matrices: Sequence[Sequence[WeightShard]]) -> torch.dtype | None:
+        names = (rows.name for matrix in matrices for rows in matrix)
+        first, *others = {self.stored[name].dtype if name in self.stored else "" for name in names}
+        return None if others else _NARROW_DTYPES.get(first)
+
     def _matrices(
         self, inputs: int, matrices: Sequence[Sequence[WeightShard]], columns: range | None, quantizable: bool
     ) -> Weight:
         quantizes = quantizable and self.quant.quantizes
         is_quantized = quantizes or all(self.is_stored_quantized(rows.name) for matrix in matrices for rows in matrix)
-        method = self.quant if is_quantized and self.quant.kernels is not None else UNQUANTIZED
+        method = self.quant if is_quantized and self.quant.kernels is not None else self.unquantized
         return self._stack(method, inputs, matrices, columns, quantizes)
 
     def _stack(
@@ -160,8 +197,9 @@ class Parameters:
         shape = len(matrices), starts[-1], inputs if columns is None else len(columns)
         cuts = *starts[:-1], *(rows.taken.start for rows in matrices[0])
         first_column = 0 if columns is None else columns.start
+        stored_dtype = None if quantizes else self._stored_dtype(matrices)
         stack = method.create_weight(
-            WeightSpec(matrices[0][0].name, shape, cuts, first_column, self.dtype, self.device)
+            WeightSpec(matrices[0][0].name, shape, cuts, first_column, self.dtype, self.device, stored_dtype)
         )
         for number, matrix in enumerate(matrices):
             for rows, start in zip(matrix, starts, strict=False):

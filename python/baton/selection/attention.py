@@ -18,6 +18,7 @@ from baton.selection.compare import MANY_ROUNDINGS, KernelCall, Work, tolerance_
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.selection.verdicts import Verdicts
 from baton.utils.errors import StartupError
+from baton_kernel import KernelKind
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ _PHASES: tuple[Phase, ...] = "prefill", "decode"
 # A draft's layers have gaps, and only the device knows where its pass begins. No vendor's back end serves them.
 _FULL, _WINDOW, _MLA, _DRAFT = _KINDS = "", "window_", "mla_", "draft_"
 _VENDORS = "fa3", "flashinfer"
-# From so many heads on a rank, MLA's decode is bound by arithmetic. All other decode is bound by memory.
 _TRIAL_MLA_CHUNK_TOKENS = 1536  # so that prompts of a trial take several chunks, as long contexts do
+# From so many heads on a rank, MLA's decode is bound by arithmetic. All other decode is bound by memory.
 _WIDE_MLA_HEADS = 64
 
 
@@ -36,10 +37,10 @@ class AttentionOperations:
     """A model's attention operations. It lists the back ends for each, and opens the selected ones."""
 
     def __init__(
-        self, selector: Selector, named: str | None, layers: Sequence[AttentionShape], shapes: str, has_triton: bool
+        self, selector: Selector, named: str | None, layers: Sequence[AttentionShape], shapes: str, own_kind: KernelKind
     ) -> None:
         """`named` is the value of --attention-backend, and `layers` has the shape of each of the target's groups."""
-        self._has_triton = has_triton
+        self._own_kind = own_kind
         self._selector, self._platform = selector, selector.platform
         self._shapes = {_kind(shape, is_draft=False): shape for shape in layers}
         self._main_kind = _FULL if _FULL in self._shapes else _kind(layers[0], is_draft=False)
@@ -98,7 +99,7 @@ class AttentionOperations:
         else:
             vendors = [name for name in self._ready if self._suits(name, kind, phase)]
             names, flag = [name for name in vendors if self._beats_triton(name, kind, phase)], ""
-            names += ["triton"] * self._has_triton
+            names += [self._own_kind] * (self._own_kind != "torch")
         # Torch's attention has no fixed shapes.
         implementations = [
             Implementation(name, partial(_opener, name), breaks_graphs=(name, phase) == ("torch_native", "decode"))

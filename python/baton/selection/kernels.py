@@ -14,8 +14,10 @@ from torch import Tensor
 from baton.selection.compare import MANY_ROUNDINGS, ONE_ROUNDING, KernelCall, Work, tensors_of, tolerance_for
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.utils.errors import StartupError
-from baton_kernel import Kernels, kernel_module, load_kernel
+from baton_kernel import KernelKind, Kernels, has_kernel, kernel_module, load_kernel
+from baton_kernel.cpp.library import library
 from baton_kernel.fp8 import Fp8
+from baton_kernel.packed import Packed
 
 Kernel = Callable[..., Any]
 Arguments = Mapping[str, Any]  # by the reference's names
@@ -40,12 +42,13 @@ _LOOKED_UP = (
 def size_bytes(value: Any) -> int:
     if isinstance(value, Fp8):
         return value.values.nbytes + value.scales.nbytes
-    return sum(tensor.nbytes for tensor in tensors_of(value))
+    return sum(tensor.nbytes for tensor in tensors_of(value.values if isinstance(value, Packed) else value))
 
 
 def _weights_by_expert(arguments: Arguments, result: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
-    """Scatters the routing weights by expert, since the order of a token's choices is free."""
+    """Scatters the routing weights by expert, since the order of a token's choices is free. A row of NaN has none."""
     (ids, weights), (tokens, experts) = result, arguments["logits"].shape
+    weights = weights.where(arguments["logits"].isfinite().all(1, keepdim=True), 0)
     return [weights.new_zeros((tokens, experts + 1)).scatter_add_(1, ids.clamp(0, experts), weights)]
 
 
@@ -113,6 +116,8 @@ CONTRACTS = {
     "run_experts": _EXPERTS,
     "run_masked_experts": replace(_EXPERTS, comparable=_counted_rows),
     "fp8_linear": _Contract(("residual",), more_work=_gemm_work, vendor="cublas"),
+    "packed_linear": _Contract(more_work=_gemm_work),
+    "packed_embedding": _Contract(),
     "quantize_tokens": _Contract(comparable=_dequantized),
     "penalize": _Contract(comparable=_penalties, reference_breaks_graphs=True),
     "softmax_statistics": _Contract(comparable=lambda arguments, result: [result[:, :2], result[:, 2:]]),
@@ -130,19 +135,17 @@ class KernelOperations:
         kernels: Kernels,
         dtype: torch.dtype,
         shapes: str,
-        has_triton: bool,
+        own_kind: KernelKind,
         unwanted: Collection[str] = (),
     ) -> None:
-        """`unwanted` are the vendors' libraries that have nothing to offer this model."""
+        """`own_kind` is that of Baton's own kernels here. `unwanted` are the libraries that this model cannot use."""
         unwanted = {*unwanted, *_skipped_libraries()}
         self._selector = selector
         self._kernels = kernels
         self._dtype = dtype
+        self.own_kind = own_kind
         device = selector.platform.device
-        self.operations = [
-            _operation(name, shapes, [*_vendors(name, device, unwanted), "triton"] if has_triton else [])
-            for name in CONTRACTS
-        ]
+        self.operations = [_operation(name, shapes, _kinds(name, own_kind, device, unwanted)) for name in CONTRACTS]
 
     def put_on_trial(self) -> None:
         for operation in self.operations:
@@ -169,9 +172,28 @@ def _operation(name: str, shapes: str, kinds: Sequence[str]) -> Operation[Kernel
     return Operation(name, [*faster, reference], shapes)
 
 
+def _kinds(name: str, own_kind: KernelKind, device: torch.device, unwanted: Collection[str]) -> list[str]:
+    """The implementations that go before the reference."""
+    vendors = _vendors(name, device, unwanted) if own_kind == "triton" else []
+    return [*vendors, own_kind] if own_kind != "torch" and has_kernel(name, own_kind) else []
+
+
+def cpp_obstacle(dtype: torch.dtype) -> str | None:
+    """Why a CPU cannot run the C++ kernels, or None if it can."""
+    if dtype != torch.float32:
+        return "needs --dtype float32"
+    if "cpp" in _skipped_libraries():
+        return f"is left out by {SKIP_VARIABLE}"
+    try:
+        library()
+    except OSError as error:
+        return f"does not load ({error})"
+    return None
+
+
 def _skipped_libraries() -> set[str]:
     named = set(os.environ.get(SKIP_VARIABLE, "").replace(",", " ").split())
-    known = sorted({contract.vendor for contract in CONTRACTS.values() if contract.vendor})
+    known = sorted({"cpp"} | {contract.vendor for contract in CONTRACTS.values() if contract.vendor})
     if unknown := named.difference(known):
         raise StartupError(f"{SKIP_VARIABLE} has {min(unknown)!r}; the libraries are {', '.join(known)}.")
     return named
@@ -206,4 +228,6 @@ def _outline(value: Any) -> Hashable:
     """A key that is equal for the calls of like layers in one step, of which only the first is checked."""
     if isinstance(value, tuple):
         return tuple(map(_outline, value))
+    if isinstance(value, Packed):
+        return value.values.dtype, *value.shape
     return (isinstance(value, Fp8), *value.shape) if isinstance(value, Tensor | Fp8) else repr(value)

@@ -67,8 +67,10 @@ def _software() -> str:
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
-    sources = (file.read_text("utf-8") for folder in _SOURCES for file in sorted(folder.rglob("*.py")))
-    return _digest("\n".join([*versions, *sources]))
+    digest = hashlib.sha256("\n".join(versions).encode())
+    for file in sorted(file for folder in _SOURCES for file in folder.rglob("*") if file.suffix in (".py", ".so")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 def _digest(text: str) -> str:

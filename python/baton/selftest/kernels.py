@@ -17,8 +17,8 @@ from baton.device.platforms import Platform, gpu_of
 from baton.executor.model_runner import ModelRunner
 from baton.executor.worker import RankWorker
 from baton.layers.attention.base import AttentionBackend, AttentionShape
+from baton.layers.attention.baton_kernels import BatonAttention, TritonMlaKernels
 from baton.layers.attention.mla import MlaBackend
-from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
 from baton.layers.linear import Linear
 from baton.models.config import ModelConfig, read_config
 from baton.parallel.groups import GroupCoordinator
@@ -85,7 +85,7 @@ def _with_oracle(operation: Operation[Any]) -> Operation[Any]:
 
 def _plain_attention(shape: AttentionShape, table: Tensor, page_size: int) -> AttentionBackend:
     if shape.mla is None:
-        return TritonAttention(shape, table, "torch")
+        return BatonAttention(shape, table, "torch")
     return MlaBackend(shape, table, page_size, TritonMlaKernels(shape, table, "torch"))
 
 

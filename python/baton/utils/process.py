@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import wraps
 from typing import ParamSpec
 
+from baton.utils.cgroups import cpu_quota
 from baton.utils.errors import StartupError
 
 _CANNOT_RUN, _INTERRUPTED = 2, 130  # exit statuses
@@ -59,6 +60,11 @@ def name_process(name: str) -> None:
 
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
+
+
+def threads_for(share: float) -> int:
+    """The threads that a share of this process's cores can keep busy. Beyond a quota, all would be stopped in turns."""
+    return max(1, int(share * min(len(usable_cores()), cpu_quota()) + 1e-6))
 
 
 def shorten_gc_pauses(young_objects: int) -> None:

@@ -5,10 +5,13 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from baton_kernel.fp8 import Fp8
+from baton_kernel.packed import Packed
+
+Matrices = Tensor | Fp8 | Packed
 
 
 def run_experts(
-    x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Tensor | Fp8, down: Tensor | Fp8, load: float = 0
+    x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices, load: float = 0
 ) -> Tensor:
     """Returns [tokens, hidden]: the sum over a token's choices of weight * down(silu(gate(x)) * up(x)).
 
@@ -17,7 +20,7 @@ def run_experts(
     expert can expect, and decides only the speed.
 
     `gate_up` is [experts, 2 * inner, hidden] with the gate's rows first, and `down` is [experts, hidden, inner]. Both
-    are plain, or both are quantized and `inner` is a multiple of `gate_up.block[0]`. In that case an implementation
+    are plain, or packed, or quantized with `inner` a multiple of `gate_up.block[0]`. In that case an implementation
     may quantize the activations too. A quantized `x` has blocks of (1, 128), and scales with any strides.
     """
     dtype = result_dtype(x, gate_up)
@@ -32,18 +35,16 @@ def run_experts(
     return out.to(dtype)
 
 
-def run_expert(
-    x: Tensor | Fp8, rows: Tensor | slice, gate_up: Tensor | Fp8, down: Tensor | Fp8, dtype: torch.dtype
-) -> Tensor:
+def run_expert(x: Tensor | Fp8, rows: Tensor | slice, gate_up: Matrices, down: Matrices, dtype: torch.dtype) -> Tensor:
     taken = Fp8(x.values[rows], x.scales[rows], x.block) if isinstance(x, Fp8) else x[rows]
     # With the weights on the left, a CPU multiplies a few rows up to twice as fast.
     gate, up = (_plain(gate_up, dtype) @ _plain(taken, dtype).T).chunk(2)
     return (_plain(down, dtype) @ silu(gate).mul_(up)).T
 
 
-def result_dtype(x: Tensor | Fp8, gate_up: Tensor | Fp8) -> torch.dtype:
+def result_dtype(x: Tensor | Fp8, gate_up: Matrices) -> torch.dtype:
     return next((operand.dtype for operand in (x, gate_up) if isinstance(operand, Tensor)), torch.bfloat16)
 
 
-def _plain(matrix: Tensor | Fp8, dtype: torch.dtype) -> Tensor:
-    return matrix.dequantize(dtype) if isinstance(matrix, Fp8) else matrix
+def _plain(matrix: Matrices, dtype: torch.dtype) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantize(dtype)

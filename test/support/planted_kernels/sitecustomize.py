@@ -19,5 +19,5 @@ if "baton.engine.rank" in sys.orig_argv:
         print(f"Rank {mesh.rank_info.rank} runs add_rms_norm with {norm}", file=sys.stderr)
         return made
 
-    build._runs_triton = lambda args, platform: True  # as on a GPU
+    build.choose_own_kernels = lambda *arguments: "triton"  # as on a GPU
     rank_init.RankWorker = plant_and_tell

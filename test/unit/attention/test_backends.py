@@ -14,8 +14,6 @@ from baton.device.platforms import GraphCapture
 from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_metadata
 from baton.layers.attention.mla import MlaBackend
-from baton.layers.attention.torch_native import NativeMlaKernels
-from baton.layers.attention.triton import TritonMlaKernels
 from support.stages import require
 from unit.attention.dense import FP8, Step
 from unit.attention.launches import deepseek_launches
@@ -98,7 +96,7 @@ def test_mla_decode(target, name, page_size, heads, fp8):
 def open_mla(name, step, chunk_tokens):
     """Returns the back end, and its MLA kernels, which record their calls."""
     shape, table = step.shape, step.table
-    real = NativeMlaKernels(shape, table, step.page_size) if name == "torch_native" else TritonMlaKernels(shape, table)
+    real = open_attention(name, shape, table, step.page_size)._kernels
     kernels = Mock(wraps=real, chunk_tokens=chunk_tokens, min_heads=1)
     return MlaBackend(shape, table, step.page_size, kernels), kernels
 

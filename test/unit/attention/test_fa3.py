@@ -147,7 +147,7 @@ def test_a_graph_follows_the_rows_and_lengths_on_the_device(target, library, is_
 )
 def test_mla_expands_in_chunks(target, library, monkeypatch, spans, fp8, chunk_tokens, min_pairs, calls):
     heads, scale = target.pick((1, 1), (16, 10))
-    monkeypatch.setattr("baton.layers.attention.triton._CHUNK_BYTES", scale * chunk_tokens * heads * 640)
+    monkeypatch.setattr("baton.layers.attention.baton_kernels._CHUNK_BYTES", scale * chunk_tokens * heads * 640)
     monkeypatch.setattr("baton.layers.attention.fa3._MIN_PIECE_PAIRS", min_pairs)
     step = Step(mla_shape(target, heads, fp8), [(scale * old, scale * new) for old, new in spans], 16, target.device)
     check(target, opened(step), step)
@@ -212,7 +212,7 @@ def test_a_deepseek_prompt_takes_three_launches_a_layer(double, cache_dtype, cac
 )
 def test_it_passes_the_startup_checks_and_serves(double, checkpoint, monkeypatch, family, sizes, kinds):
     monkeypatch.setattr("baton.layers.attention.backends.obstacle", lambda name, platform: None)
-    monkeypatch.setattr("baton.executor.build._runs_triton", lambda args, platform: True)
+    monkeypatch.setattr("baton.executor.build.choose_own_kernels", lambda *arguments: "triton")
     plant(monkeypatch)  # no fault: the references only stand in for the interpreter
     model, flags = checkpoint(family, **sizes), {"chunked_prefill_size": 16, "cuda_graph_max_bs": 4, "dtype": "float16"}
     engine = InlineEngine(model, replay_by_calling, Selector, attention_backend="fa3", **flags)

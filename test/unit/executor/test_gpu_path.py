@@ -174,7 +174,7 @@ def test_penalties_and_logprobs_are_sampled_in_a_graph_too(checkpoint):
 def test_the_flashinfer_adapter_describes_the_pages_rightly(checkpoint, monkeypatch, graphs):
     monkeypatch.setattr("baton.layers.attention.backends.obstacle", lambda name, platform: None)
     monkeypatch.setattr("baton.layers.attention.backends.suits", lambda name, shape, phase: True)
-    monkeypatch.setattr("baton.executor.build._runs_triton", lambda args, platform: True)
+    monkeypatch.setattr("baton.executor.build.choose_own_kernels", lambda *arguments: "triton")
     plant(monkeypatch)  # no fault: the references only stand in for the interpreter
     flags = {"chunked_prefill_size": 16, "cuda_graph_max_bs": 8, "disable_cuda_graph": not graphs}
     with flashinfer_double.standing_in() as adapter:

@@ -21,7 +21,7 @@ PROMPTS = [random_prompt(13)]
 
 def commit(engine, terms):
     """Gives the hashes of the tensors that have changed."""
-    engine.worker.updater.commit()
+    engine.worker.commit_weights()
     engine.core.flush_cache()
     return tensor_hashes([terms])
 
@@ -45,6 +45,7 @@ def test_every_parameter_is_replaced_and_survives_a_release(checkpoint, family):
     engine.worker.memory_saver.keep_released(set(MemoryTag))
     assert not engine.executor.kv_pool.blocks.untyped_storage().nbytes()
     engine.worker.memory_saver.keep_released(set())
+    engine.worker.memory_saver.record_graphs()
     engine.check_greedy(oracle_for(old), PROMPTS, [3])
 
 

@@ -44,7 +44,7 @@ class Cgroups:
 
 @pytest.fixture(params=[1, 2], ids=["v1", "v2"])
 def cgroups(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(host_memory, "OWN_PROCESS", tmp_path)
+    monkeypatch.setattr("baton.utils.cgroups.OWN_PROCESS", tmp_path)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=HOST_MIB * MIB))
     return Cgroups(tmp_path, request.param)
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from baton.layers.attention.base import prepare, upload_metadata
+from baton.layers.attention.baton_kernels import BatonAttention, TritonMlaKernels
 from baton.layers.attention.mla import MlaBackend
-from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
 from baton.layers.forward_batch import ForwardBatch, Pages, RecurrentMetadata, StepMetadata
 from baton.layers.fused_linear import FusedLinear
 from baton.layers.quantization.base import choose_quant_method
@@ -102,7 +102,7 @@ class MetaModel:
         shape = attention_shape(self.config, self.rank_info, self.types, window)
         if shape.mla is None:
             heads, parts, width = shape.kv_heads, 2, shape.head_dim
-            self.backends.append(TritonAttention(shape, self.table))
+            self.backends.append(BatonAttention(shape, self.table))
         else:
             heads, parts, width = 1, 1, shape.mla.rank + shape.mla.rope_dim
             self.backends.append(MlaBackend(shape, self.table, PAGE_SIZE, TritonMlaKernels(shape, self.table)))

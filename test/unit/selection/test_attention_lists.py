@@ -42,7 +42,7 @@ def packages(monkeypatch):
 def attention(named=None, layers=(FULL,), target="sm_90", ranks=None):
     limits, is_cuda = SimpleNamespace(target=target), target.startswith("sm")
     gpu = SimpleNamespace(is_gpu=True, has_cuda_libraries=is_cuda, limits=limits, description=target, device=None)
-    return AttentionOperations(Selector(gpu, ranks or GroupCoordinator(), 0), named, layers, "any", has_triton=True)
+    return AttentionOperations(Selector(gpu, ranks or GroupCoordinator(), 0), named, layers, "any", own_kind="triton")
 
 
 def lists(operations):

@@ -52,7 +52,7 @@ def test_another_shape_or_type_does_not_agree(actual):
 def on_trial(monkeypatch, **faults):
     plant(monkeypatch, **faults)
     selector, kernels = Selector(platform_of(torch.device("cpu")), GroupCoordinator(), 0), load_kernels("torch")
-    KernelOperations(selector, kernels, torch.float32, "any", has_triton=True).put_on_trial()
+    KernelOperations(selector, kernels, torch.float32, "any", own_kind="triton").put_on_trial()
     return selector, kernels
 
 
@@ -87,7 +87,7 @@ def test_masked_experts_may_leave_anything_only_past_their_counts(monkeypatch, r
 def test_a_vendors_kernel_goes_first_where_it_suits_and_agrees(monkeypatch, suits, unwanted, fault, chosen):
     plant(monkeypatch, vendors={"fp8_linear.cublas": fault} if suits else {})
     selector, kernels = Selector(platform_of(torch.device("cpu")), GroupCoordinator(), 0), load_kernels("torch")
-    KernelOperations(selector, kernels, torch.float32, "", True, unwanted).put_on_trial()
+    KernelOperations(selector, kernels, torch.float32, "", "triton", unwanted).put_on_trial()
     kernels.fp8_linear(torch.randn(3, 128), quantize(torch.randn(64, 128), (128, 128)), None, None, None)
     choice = selector.choices()["fp8_linear"]
     assert (choice.implementation, list(choice.rejected)) == (chosen, ["cublas"] if fault else [])
@@ -97,7 +97,7 @@ def test_the_user_can_skip_a_library_by_its_name(monkeypatch):
     def implementations(skipped):
         monkeypatch.setenv("BATON_SKIP_LIBRARIES", skipped)
         selector = Selector(platform_of(torch.device("cpu")), GroupCoordinator(), 0)
-        operations = KernelOperations(selector, load_kernels("torch"), torch.float32, "", True).operations
+        operations = KernelOperations(selector, load_kernels("torch"), torch.float32, "", "triton").operations
         return {each.name for operation in operations for each in operation.implementations} - {"triton", "torch"}
 
     plant(monkeypatch, vendors={"fp8_linear.cublas": None, "run_experts.deep_gemm": None})
@@ -106,5 +106,5 @@ def test_the_user_can_skip_a_library_by_its_name(monkeypatch):
         {"deep_gemm"},
         set(),
     ]
-    with pytest.raises(StartupError, match="BATON_SKIP_LIBRARIES has 'cutlass'; the libraries are cublas, deep_gemm"):
+    with pytest.raises(StartupError, match="BATON_SKIP_LIBRARIES has 'cutlass'; the libraries are cpp, cublas, deep_"):
         implementations("cutlass")

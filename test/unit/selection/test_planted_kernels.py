@@ -61,6 +61,15 @@ ATTENTION_FAULTS = [
     ("deepseek_v3", "latent_prefill", wrong_write(6), {"mla_prefill_attention"}),
     ("deepseek_v3", "latent_decode", wrong_result, {"mla_decode_attention"}),
 ]
+CPP_FAULTS = [
+    ("llama", "packed_linear", wrong_result),
+    ("llama", "packed_embedding", wrong_result),
+    ("llama", "rope_and_cache", planted.stray_write),
+    ("llama", "prefill_attention", planted.reads_whole_pages),
+    ("llama", "decode_attention", wrong_result),
+    ("llama", "sample", planted.wrong_token),
+    ("granitemoe", "run_experts", planted.does_not_launch),
+]
 
 
 def replay_by_calling(launch):
@@ -71,7 +80,7 @@ def replay_by_calling(launch):
 @pytest.fixture
 def start(monkeypatch):
     """As on a GPU, Triton's kernels come first without having been named."""
-    monkeypatch.setattr("baton.executor.build._runs_triton", lambda args, platform: True)
+    monkeypatch.setattr("baton.executor.build.choose_own_kernels", lambda *arguments: "triton")
 
     def start(model, capture=replay_by_calling, **flags):
         return InlineEngine(model, capture, Selector, **{"chunked_prefill_size": 48, "cuda_graph_max_bs": 16} | flags)
@@ -85,7 +94,9 @@ def gave_way(engine):
 
 def test_every_kernel_has_a_planted_fault():
     only_deepep_calls_it = {"quantize_tokens", "run_masked_experts"}  # see test_compare.py
-    assert {name for _, name, _ in FAULTS} | {"fp8_linear"} | only_deepep_calls_it == set(CONTRACTS)
+    assert {name for _, name, _ in FAULTS + CPP_FAULTS if name in CONTRACTS} | {
+        "fp8_linear"
+    } | only_deepep_calls_it == set(CONTRACTS)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "deepseek_v3", "qwen3_next"])
@@ -95,6 +106,14 @@ def test_right_kernels_and_graphs_are_kept(checkpoint, monkeypatch, start, famil
     engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
     assert {choice.implementation for choice in engine.worker.kernels.values()} == {"triton", "graph"}
     assert not gave_way(engine) and engine.executor.graph_steps
+
+
+@pytest.mark.parametrize(("family", "name", "fault"), CPP_FAULTS)
+def test_a_wrong_cpp_kernel_gives_way(checkpoint, monkeypatch, caplog, family, name, fault):
+    plant(monkeypatch, **{name: fault})
+    engine = InlineEngine(checkpoint(family), selector_type=Selector)
+    assert gave_way(engine) == {name} and f"cpp gives way for {name}: " in caplog.text
+    engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
 
 
 @pytest.mark.parametrize(("family", "name", "fault"), FAULTS)

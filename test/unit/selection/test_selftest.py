@@ -11,7 +11,7 @@ from support.planted import plant, wrong_result
 
 @pytest.mark.parametrize("wrong", ["add_rms_norm", "decode_attention"])
 def test_a_wrong_kernel_fails_and_the_others_pass(checkpoint, monkeypatch, wrong):
-    monkeypatch.setattr("baton.executor.build._runs_triton", lambda args, platform: True)
+    monkeypatch.setattr("baton.executor.build.choose_own_kernels", lambda *arguments: "triton")
     monkeypatch.setattr(kernels._SelftestSelector, "prove", Selector.prove)
     plant(monkeypatch, **{wrong: wrong_result})
     args = ServerArgs(model_path=str(checkpoint()), device="cpu", chunked_prefill_size=48, max_total_tokens=512)

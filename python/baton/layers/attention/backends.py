@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, requires, version
 from importlib.util import find_spec
@@ -17,9 +18,9 @@ from torch import Tensor
 
 from baton.device.platforms import Platform
 from baton.layers.attention.base import AttentionBackend, AttentionShape, MlaShape
+from baton.layers.attention.baton_kernels import BatonAttention, TritonMlaKernels
 from baton.layers.attention.mla import MlaBackend, MlaKernels
 from baton.layers.attention.torch_native import NativeAttention, NativeMlaKernels
-from baton.layers.attention.triton import TritonAttention, TritonMlaKernels
 from baton_kernel import load_kernel
 
 Phase = Literal["prefill", "decode"]
@@ -52,10 +53,15 @@ def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: i
         if shape.mla is None:
             return Fa3Attention(shape, table)
         kernels = Fa3MlaKernels(shape, table)
+    elif name == "triton":
+        if shape.mla is None:
+            return BatonAttention(shape, table)
+        kernels = TritonMlaKernels(shape, table)
     elif shape.mla is None:
-        return TritonAttention(shape, table) if name == "triton" else NativeAttention(shape, table, page_size)
+        return BatonAttention(shape, table, "cpp") if name == "cpp" else NativeAttention(shape, table, page_size)
     else:
-        kernels = TritonMlaKernels(shape, table) if name == "triton" else NativeMlaKernels(shape, table, page_size)
+        entries = replace(shape, head_dim=shape.mla.rank + shape.mla.rope_dim, mla=None)
+        kernels = NativeMlaKernels(shape, table, open_attention(name, entries, table, page_size))
     return MlaBackend(shape, table, page_size, kernels)
 
 
@@ -76,6 +82,8 @@ def obstacle(name: str, platform: Platform) -> str | None:
     """What this host lacks for a back end, or None if it can run."""
     if name == "torch_native":
         return None
+    if name == "cpp":
+        return "needs --device cpu" if platform.is_gpu else None
     if not platform.is_gpu and not (name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
         return "needs a GPU" if name == "triton" else "needs a CUDA device"
     if name != "triton" and not platform.has_cuda_libraries:

@@ -13,8 +13,8 @@ from torch import Tensor
 from baton.core.arithmetic import cdiv
 from baton.device.tensors import offsets, upload
 from baton.layers.attention.base import AttentionMetadata, AttentionShape
+from baton.layers.attention.baton_kernels import TritonMlaKernels
 from baton.layers.attention.mla import AttendAbsorbed, FoldChunk, Pieces
-from baton.layers.attention.triton import TritonMlaKernels
 
 # FA3 splits the keys on the device, but keeps fp32 results for the most splits that it is allowed, and its own bound
 # can cost gigabytes. These bound splits * queries * heads. Prefill only fills the SMs; decode also evens out lengths.

@@ -12,7 +12,7 @@ from torch import Tensor
 from baton.core.arithmetic import cdiv
 from baton.device.tensors import Indices, offsets, pinned, upload
 from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape
-from baton.layers.attention.triton import TritonAttention
+from baton.layers.attention.baton_kernels import BatonAttention
 from baton_kernel.launch import sm_count
 
 _MIN_WORKSPACE_BYTES = 512 << 20
@@ -87,7 +87,7 @@ class FlashInferAttention:
         self._decode = self._decode_planner()
         self._graph_decodes: dict[int, _Planner] = {}
         self._graph_blocks = table.new_zeros(0)
-        self._unplanned = TritonAttention(shape, table)
+        self._unplanned = BatonAttention(shape, table)
 
     def prefill(self, sequences: AttentionMetadata) -> Attend:
         query_starts = self._on_host(offsets(sequences.counts))

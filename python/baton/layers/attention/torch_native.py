@@ -1,12 +1,11 @@
 """The `torch_native` attention back end: GQA and MLA from torch's own operators.
 
-A CPU serves with it, and on a GPU it is the reference for the other back ends.
+It is the reference for the other back ends, and serves on a CPU that cannot run the C++ kernels.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from baton.device.tensors import Indices, offsets, positions_in_runs, upload
-from baton.layers.attention.base import Attend, AttentionMetadata, AttentionShape
+from baton.layers.attention.base import Attend, AttentionBackend, AttentionMetadata, AttentionShape
 from baton.layers.attention.mla import AttendAbsorbed, FoldChunk, Pieces
 
 _MAX_QUERIES = 64  # longer chunks are cut, which bounds the masks and skips most of what they hide
@@ -167,20 +166,20 @@ class _PaddedBatch:
 
 
 class NativeMlaKernels:
-    """MLA's absorbed and MHA paths, in torch."""
+    """MLA's absorbed and MHA paths, in torch around a back end for GQA."""
 
     chunk_tokens = 1024
     min_heads = 1
-    reads_host_lengths = True
 
-    def __init__(self, shape: AttentionShape, table: Tensor, page_size: int) -> None:
+    def __init__(self, shape: AttentionShape, table: Tensor, shared_key: AttentionBackend) -> None:
+        """`shared_key` attends to one head, as wide as a whole entry of the cache."""
         assert shape.mla is not None
         self._scale, self._rank, self._device = shape.scale, shape.mla.rank, table.device
-        entry_dim = shape.mla.rank + shape.mla.rope_dim
-        self._shared_key = NativeAttention(replace(shape, head_dim=entry_dim, mla=None), table, page_size)
+        self._shared_key, self.reads_host_lengths = shared_key, shared_key.reads_host_lengths
 
     def absorbed(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> AttendAbsorbed:
-        attend = self._shared_key.decode(sequences, in_graph=in_graph)
+        key, is_decode = self._shared_key, sequences.counts.max() == 1
+        attend = key.decode(sequences, in_graph=in_graph) if is_decode else key.prefill(sequences)
         # Whole entries serve as values, since torch's fast kernels want those as wide as the keys.
         return lambda q_latent, q_rope, cache: attend(torch.cat((q_latent, q_rope), 2), cache, cache)[..., : self._rank]
 

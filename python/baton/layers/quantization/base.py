@@ -45,6 +45,7 @@ class WeightSpec:
     first_column: int  # in the stored tensors
     dtype: torch.dtype  # of activations
     device: torch.device
+    stored_dtype: torch.dtype | None = None  # a 16-bit type, if all its values are loaded from that unchanged
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ class UnquantizedMethod(QuantMethod):
         found, methods = set(dtypes), (_method_of(config, False, self.kernels) for config in on_load_configs().values())
         return next((method for method in methods if method.stored_dtype in found), self)
 
-    def create_weight(self, spec: WeightSpec) -> Tensor:
+    def create_weight(self, spec: WeightSpec) -> Weight:
         return torch.empty(spec.shape, device=spec.device, dtype=spec.dtype)
 
     def view_rows(self, matrix: Tensor, start: int, count: int) -> Tensor:
@@ -175,8 +176,11 @@ class UnquantizedMethod(QuantMethod):
             layer.weight.copy_(layer.packed.to_dense())
         layer.packed = None
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None) -> LinearLayer:
         return Linear(weight, bias)
+
+    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
+        return torch.nn.functional.embedding(tokens, table)
 
 
 UNQUANTIZED = UnquantizedMethod()

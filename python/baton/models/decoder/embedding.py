@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear
+from torch.nn.functional import linear
 
 from baton.core.arithmetic import cdiv
 from baton.layers.linear import Linear
@@ -35,9 +35,8 @@ class Embedding:
         config, parameters = context.config, context.parameters
         self._held, _ = _vocab_shard(context.shard, config.vocab_size)
         self._first_own = context.shard.index * len(self._held)
-        self.weight = parameters.tensor(
-            f"{EMBEDDING}.weight", config.vocab_size, config.hidden_size, taken=[self._held]
-        )
+        self.weight = parameters.embedding(config.hidden_size, shard_of(EMBEDDING, config.vocab_size, taken=self._held))
+        self._embed = parameters.unquantized.embed
         # Gemma was trained with the scale rounded to its 16-bit type.
         self._scale = torch.tensor(config.embedding_scale, dtype=parameters.dtype).item()
         self._group = context.group
@@ -48,10 +47,10 @@ class Embedding:
 
     def unscaled(self, tokens: Tensor) -> Tensor:
         if self._group.size == 1:
-            return embedding(tokens, self.weight)
+            return self._embed(tokens, self.weight)
         is_own = (tokens >= self._first_own) & (tokens < self._held.stop)
         # The row that stands in for other ranks' tokens may not be finite, and a factor of zero would keep that.
-        rows = embedding((tokens - self._held.start) * is_own, self.weight).where(is_own[:, None], 0)
+        rows = self._embed((tokens - self._held.start) * is_own, self.weight).where(is_own[:, None], 0)
         return self._group.all_reduce(rows)
 
 

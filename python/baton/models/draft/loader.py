@@ -44,7 +44,8 @@ def _own_embedding(context: BuildContext, target: BuildContext) -> Callable[[Ten
 def _load_embedding(target: BuildContext) -> Embedding:
     """Loads the target's embedding on a pipeline stage that is not the first."""
     stored = {name: tensor for name, tensor in target.parameters.stored.items() if name == _EMBEDDING}
-    parameters = Parameters(target.parameters.device, target.parameters.dtype, stored)
+    own = target.parameters
+    parameters = Parameters(own.device, own.dtype, stored, unquantized=own.unquantized)
     embedding = Embedding(replace(target, parameters=parameters))
     fill(parameters, stored[_EMBEDDING].file.parent if stored else None)
     return embedding

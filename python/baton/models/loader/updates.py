@@ -33,6 +33,7 @@ class Updater:
         self._config = config
         self._sharing = sharing
         self._staged: dict[str, WeightSlot] | None = None
+        self._outgrown: list[Tensor] = []  # a CPU's 16-bit weights that would round their staged values
 
     @torch.inference_mode()
     def stage_checkpoint(self, folder: Path, ranks_on_host: int) -> Terms:
@@ -40,41 +41,63 @@ class Updater:
         stored = self._tied_alike(read_checkpoint(folder, self._config), read_tensor)
         incoming, hasher = replace(self._parameters, stored=stored), Hasher(self._sharing)
         check_fit(folder, incoming)
-        check_host_room(ranks_on_host * self._parameters.size_bytes, "Staging the weights")
-        incoming.slots = {name: _blank(slot, _HOST) for name, slot in incoming.slots.items()}
+        incoming.slots = {name: self._blank(slot, _HOST, stored[name].dtype) for name, slot in incoming.slots.items()}
+        check_host_room(ranks_on_host * incoming.size_bytes, "Staging the weights")
         load_weights(incoming, hasher)
-        self._staged = incoming.slots
+        self._stage(incoming.slots, ranks_on_host)
         return hasher.finish()
 
     @torch.inference_mode()
-    def stage_tensors(self, given: Mapping[str, Tensor]) -> Terms:
+    def stage_tensors(self, given: Mapping[str, Tensor], ranks_on_host: int = 1) -> Terms:
         """Takes whole tensors, under the names that a checkpoint gives them, and stages each where it is."""
         named = {name: tensor for stored, tensor in given.items() if (name := own_name(stored, self._config))}
         tensors, slots, skipped = self._tied_alike(named, lambda tensor: tensor), {}, set(self._parameters.skipped)
         hasher, quant = Hasher(self._sharing), self._parameters.quant.for_stored(map(dtype_name, tensors.values()))
         for name in tensors:
             if (slot := self._parameters.slots.get(name)) is not None:
-                slots[name], checked = _blank(slot, tensors[name].device), _assemble(name, slot, tensors, quant)
+                checked = _assemble(name, slot, tensors, quant)
+                slots[name] = self._blank(slot, tensors[name].device, dtype_name(tensors[name]))
                 hasher.add_slot(name, slot, checked)
                 fill_slot(slots[name], checked, quant, self._parameters.device)
             elif any(name.endswith(suffix) and name.removesuffix(suffix) in tensors for suffix in quant.suffixes):
                 continue
             elif skipped.isdisjoint(owners(name)):
                 raise StartupError(f"The model has no tensor {name!r}; use the names of the checkpoint that it loaded.")
-        self._staged = slots
+        self._stage(slots, ranks_on_host)
         return hasher.finish()
 
     @torch.inference_mode()
-    def commit(self) -> None:
-        assert self._staged is not None
-        slots, self._staged = self._staged, None
+    def commit(self) -> bool:
+        """Returns whether weights have moved, which outdates graphs."""
+        slots, outgrown = self._staged, self._outgrown
+        assert slots is not None
+        self.discard()
         self._parameters.unseal()
+        self._parameters.widen(outgrown)
         for held, new in self._pairs(slots):
             held.copy_(new)
         self._parameters.seal()
+        return bool(outgrown)
 
     def discard(self) -> None:
-        self._staged = None
+        self._staged, self._outgrown = None, []
+
+    def _stage(self, slots: dict[str, WeightSlot], ranks_on_host: int) -> None:
+        pairs = ((held, new) for held, new in self._pairs(slots) if held.dtype != new.dtype)
+        outgrown = [held for held, new in pairs if not torch.equal(new.to(held.dtype).to(new.dtype), new)]
+        if outgrown:
+            check_host_room(ranks_on_host * sum(held.nbytes for held in outgrown), "Widening the weights to fp32")
+        self._staged, self._outgrown = slots, outgrown
+
+    def _blank(self, slot: WeightSlot, device: torch.device, given_dtype: str) -> WeightSlot:
+        """Where a slot's new values are staged. They are rounded no further than to the type of activations."""
+
+        def empty(tensor: Tensor) -> Tensor:
+            would_round = tensor.itemsize == 2 and dtype_name(tensor) != given_dtype
+            is_widened = would_round and self._parameters.dtype == torch.float32
+            return torch.empty(tensor.shape, dtype=torch.float32 if is_widened else tensor.dtype, device=device)
+
+        return replace(slot, parts=[replace(part, target=map_tensors(part.target, empty)) for part in slot.parts])
 
     def _pairs(self, slots: Mapping[str, WeightSlot]) -> Iterator[tuple[Tensor, Tensor]]:
         for name, staged in slots.items():
@@ -112,10 +135,3 @@ def _assemble(name: str, slot: WeightSlot, tensors: Mapping[str, Tensor], quant:
         if tensor.is_floating_point() and tensor.itemsize > 1:
             return tensor
     raise StartupError(f"{name} must be plain floats, or be quantized and come with its block scales in the same call.")
-
-
-def _blank(slot: WeightSlot, device: torch.device) -> WeightSlot:
-    def empty(tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-
-    return replace(slot, parts=[replace(part, target=map_tensors(part.target, empty)) for part in slot.parts])

@@ -1,4 +1,4 @@
-"""The Triton attention back end. It reads the block table and lengths on the device, so decode needs no plan."""
+"""The `triton` and `cpp` attention back ends. They read the block table and lengths themselves, so need no plan."""
 
 import numpy as np
 from torch import Tensor
@@ -11,8 +11,8 @@ from baton_kernel import KernelKind, load_kernel
 _CHUNK_BYTES = 320 << 20  # of expanded keys and values
 
 
-class TritonAttention:
-    """GQA by Baton's own kernels, or with `kind` "torch" by their references."""
+class BatonAttention:
+    """GQA by Baton's own kernels, in Triton or C++, or with `kind` "torch" by their references."""
 
     reads_host_lengths = False
 
