@@ -1,8 +1,8 @@
 """The speed and memory of one engine, through baton.Engine and without HTTP.
 
     python -m benchmark.offline --shape qwen3-0.6b [--peer peer.json]    the standard workloads, for a GPU
-    python -m benchmark.offline                                          the cpu and memory parts, on SmolLM2
-    python -m benchmark.offline --shape tiny                             those three parts, scaled down to seconds
+    python -m benchmark.offline                                          the memory part, on SmolLM2
+    python -m benchmark.offline --shape tiny                             those two parts, scaled down to seconds
     python -m benchmark.offline --shape llama-3.1-8b --parts prepare start fp8 gaps
 
 Any other flag goes to the engine, such as --attention-backend triton.
@@ -21,10 +21,10 @@ from benchmark.common.arguments import new_parser
 from benchmark.common.models import SHAPES, write_shape, write_tiny_model
 from benchmark.common.output import Json, write_json
 from benchmark.common.peer import read_peer
-from benchmark.offline import cpu, fp8, gaps, hardware, llama_cpp, memory, prepare, standard, start
+from benchmark.offline import fp8, gaps, hardware, memory, prepare, standard, start
 from benchmark.offline.driver import Setup, in_fresh_process
 
-SHAPE_PARTS, MODEL_PARTS = ("prepare", "standard", "start", "fp8", "gaps"), ("cpu", "memory")
+SHAPE_PARTS, MODEL_PARTS = ("prepare", "standard", "start", "fp8", "gaps"), ("memory",)
 TINY_DIVISOR = 16
 
 
@@ -32,26 +32,22 @@ def parse_arguments() -> tuple[argparse.Namespace, Json]:
     """Returns the benchmark's options, and the engine's flags."""
     parser = new_parser("offline", __doc__)
     parser.add_argument("--parts", nargs="+", choices=SHAPE_PARTS + MODEL_PARTS, help="by default, as in the examples")
-    parser.add_argument("--shape", choices=SHAPES, help="the dummy model of every part but cpu and memory")
+    parser.add_argument("--shape", choices=SHAPES, help="the dummy model of every part but memory")
     parser.add_argument("--peer", type=Path, metavar="FILE", help="another engine's standard results, as a JSON line")
     parser.add_argument(
         "--model",
         "--model-path",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="the model of the cpu and memory parts",
+        help="the model of the memory part",
     )
-    parser.add_argument(
-        "--llama-cpp", type=Path, metavar="FOLDER", help="where llama.cpp's programs are, if not on PATH"
-    )
-    parser.add_argument("--repeats", type=int, default=3, help="repeats of each timing in the cpu part")
     parser.add_argument("--rounds", type=int, default=8, help="rounds of requests in the memory part")
     options, others = parser.parse_known_args()
     usual = {None: MODEL_PARTS, "tiny": ("standard", *MODEL_PARTS)}.get(options.shape, ("standard",))
     options.parts = options.parts or usual
     if options.shape is None and (needy := set(options.parts).intersection(SHAPE_PARTS)):
         parser.error(f"the {min(needy)} part needs --shape")
-    if options.repeats < 1 or options.rounds < 2:
-        parser.error("--repeats must be at least 1, and --rounds at least 2")
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
     flags = WorkerParser().read(["--model-path", options.model, *others])
     del flags["model_path"]
     return options, flags
@@ -73,8 +69,6 @@ def run_part(part: str, options: argparse.Namespace, flags: Json, folder: Path) 
     if part in SHAPE_PARTS:
         return run_on_shape(part, Setup(write_shape(folder, options.shape), flags, divisor), options)
     setup = Setup(write_tiny_model(folder) if is_tiny else locate(options.model), flags, divisor)
-    if part == "cpu":
-        return in_fresh_process(cpu.run, setup, options.repeats, llama_cpp.find_program(options.llama_cpp))
     return in_fresh_process(memory.run, setup, options.rounds)
 
 

@@ -5,10 +5,10 @@ import random
 import psutil
 
 from baton.api import Engine
+from benchmark.common.floors import ModelSizes
 from benchmark.common.output import MIB, Json, print_table
 from benchmark.common.prompts import random_prompt
 from benchmark.offline.driver import Setup, generate
-from benchmark.offline.floors import ModelSizes
 
 _REQUESTS_PER_ROUND = 16
 # Lengths vary, because a cache of kernels or buffers for each shape would not grow under a fixed one.
@@ -24,7 +24,8 @@ def run(setup: Setup, rounds: int) -> Json:
         for done in range(1, rounds + 1):
             _serve_round(engine, setup, generator)
             rows.append(_resident(done * _REQUESTS_PER_ROUND))
-    sizes = ModelSizes(setup.config(), settings["dtype"])
+    config, is_packed = setup.config(), "packed_linear" in settings["kernels"]
+    sizes = ModelSizes(config, settings["dtype"], config.dtype if is_packed else None)
     weights_mib, kv_pool_mib = sizes.weight_bytes / MIB, settings["max_total_num_tokens"] * sizes.token_bytes / MIB
     growth = {name: rows[-1][name] - rows[rounds // 2][name] for name in ("engine_mib", "front_end_mib")}
     title = f"Resident memory; the weights take {weights_mib:,.0f} MiB and the KV pool {kv_pool_mib:,.0f} MiB"

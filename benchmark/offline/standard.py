@@ -8,10 +8,10 @@ from msgspec.structs import asdict
 
 from baton.api import Engine
 from baton.selftest.report import Hardware
+from benchmark.common.floors import ModelSizes, WorkCounts, batch_work, decode_work, floor_s, prefill_work
 from benchmark.common.output import Json, print_table
 from benchmark.common.prompts import random_prompt
 from benchmark.offline.driver import Setup, generate
-from benchmark.offline.floors import ModelSizes, WorkCounts, batch_work, decode_work, floor_s, prefill_work
 
 _PREFILL_TOKENS = (128, 512, 1024, 8192)
 _DECODE_BATCHES = (1, 32, 128)

@@ -13,6 +13,7 @@ from baton.server.serve import READY_PREFIX
 from benchmark import ROOT
 from benchmark.chaos.record import Stream
 from benchmark.chaos.reference import check
+from benchmark.cpu.timing import from_arrivals
 from benchmark.offline.standard import mixed_requests
 from support.servers import is_alive, wait_until
 
@@ -34,8 +35,7 @@ def test_the_tiny_load_is_timed_with_and_without_hashing(tmp_path):
 def test_the_tiny_offline_run_reports_every_part(tmp_path):
     peer, output = tmp_path / "peer.json", tmp_path / "results.json"
     peer.write_text('A line of its log\n{"prefill_128_ms": 10.0, "offline_tok_s": 100.0}\n')
-    flags = "--shape", "tiny", "--repeats", 1, "--rounds", 2, "--peer", peer, "--json", output
-    flags += "--llama-cpp", stand_in_for_llama_cpp(tmp_path)
+    flags = "--shape", "tiny", "--rounds", 2, "--peer", peer, "--json", output
     subprocess.run(command("offline", *flags, "--device", "cpu", "--page-size", 8), cwd=ROOT, check=True)
     results = json.loads(output.read_text())
 
@@ -46,17 +46,31 @@ def test_the_tiny_offline_run_reports_every_part(tmp_path):
     assert rows["prefill_128_ms"]["speed_over_peer"] == pytest.approx(10 / rows["prefill_128_ms"]["baton"])
     assert rows["offline_tok_s"]["speed_over_peer"] == pytest.approx(rows["offline_tok_s"]["baton"] / 100)
     assert results["standard"]["settings"]["page_size"] == 8
-    many, one = results["cpu"]["rows"]
-    assert [(row["requests"], row["equal_replies"]) for row in (many, one)] == [(16, 16), (1, 1)]
-    assert many["speed_over_faster_peer"] == pytest.approx(1e-9 / many["baton_s"], abs=0)
-    assert one["speed_over_faster_peer"] == pytest.approx(one["transformers_s"] / one["baton_s"])
     assert [row["requests"] for row in results["memory"]["rows"]] == [0, 16, 32]
 
 
+@pytest.mark.stage("integration")
+def test_the_tiny_cpu_run_compares_with_the_fastest_peer(tmp_path):
+    flags = "--tiny", "--repeats", 1, "--llama-cpp", stand_in_for_llama_cpp(tmp_path), "--json", tmp_path / "out.json"
+    subprocess.run(command("cpu", *flags), cwd=ROOT, check=True)
+    rows = {row["workload"]: row for row in json.loads((tmp_path / "out.json").read_text())["rows"]}
+    one, many, long, streams = (rows[f"{name}, s"] for name in ("one", "sixteen", "long", "streams"))
+    assert [row["equal_replies"] for row in (one, many, long, streams)] == ["1 of 1", "16 of 16", "1 of 1", "8 of 8"]
+    assert many["over_fastest_peer"] == pytest.approx(1e-9 / many["baton"], abs=0)
+    assert one["over_fastest_peer"] == pytest.approx(one["transformers"] / one["baton"])
+    assert "long, step in ms" not in rows and all(row["share_of_floor"] > 0 for row in rows.values())
+
+
+def test_a_decode_step_is_timed_only_while_every_request_decodes():
+    timing = from_arrivals([[1, 5, 9, 10, 11], [9, 10, 11, 11.5, 12]], [[0] * 5] * 2, 5)
+    assert (timing.total_s, timing.step_s) == (12, 1)
+
+
 def stand_in_for_llama_cpp(folder):
-    """It is the faster peer for 16 requests, and the slower one for a single request."""
+    """It is the fastest peer for 16 requests, and the slowest for any other number."""
     program = folder / "llama-batched-bench"
-    program.write_text("""#!/bin/sh\ncase "$*" in *"-npl 16,"*) echo '{"t": 1e-9}';; *) echo '{"t": 1e9}';; esac\n""")
+    choice = 'case "$*" in *"-npl 16 "*) t=1e-9;; *) t=1e9;; esac'
+    program.write_text(f"""#!/bin/sh\n{choice}\necho '{{"t": '$t', "t_tg": '$t'}}'\n""")
     program.chmod(0o755)
     return folder
 

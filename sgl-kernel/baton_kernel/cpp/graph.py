@@ -88,7 +88,7 @@ class Graph:
         self._kept |= {_address(each): each for each in _tensors(arguments) if not self._pool.has(each)}
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             return self._pool.lend(shape, dtype)
 
     def add_operator(self, operator: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:

@@ -12,7 +12,7 @@ from baton.models.config import read_config
 from benchmark import ROOT
 from benchmark.census.budget import SPILLS
 from benchmark.census.shapes import SHAPES
-from benchmark.offline.floors import ModelSizes
+from benchmark.common.floors import ModelSizes
 from support.published import DEEPSEEK_V3_1, QWEN3_NEXT_80B
 from support.stages import require
 from unit.kernels.compiling import environment

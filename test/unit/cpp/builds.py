@@ -89,5 +89,6 @@ class Driven(Installed):
         self._process.stdin.write(struct.pack(f"{len(numbers)}q", *numbers))
 
     def _number(self):
-        assert (word := self._process.stdout.read(8)), "the driver has ended; see its report"
+        word = self._process.stdout.read(8)
+        assert word, "the driver has ended; see its report"
         return struct.unpack("q", word)[0]

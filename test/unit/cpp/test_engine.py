@@ -61,7 +61,9 @@ def test_graphs_and_torch_draw_the_same_tokens(checkpoint, monkeypatch):
 
 @pytest.mark.parametrize("algorithm", ["standalone", "eagle3"])
 def test_drafting_and_verifying_replay_graphs(checkpoint, tmp_path, algorithm):
-    pair = good_pair(algorithm, checkpoint(), tmp_path) if algorithm == "eagle3" else Pair(algorithm, *[checkpoint()] * 2)
+    pair = (
+        good_pair(algorithm, checkpoint(), tmp_path) if algorithm == "eagle3" else Pair(algorithm, *[checkpoint()] * 2)
+    )
     engine = InlineEngine(pair.target, **pair.flags)
     engine.check_greedy(oracle_for(pair.target), PROMPTS, [12, 9, 7])
     assert all(runner.replays for runner in engine.executor.runners) and engine.core.counters().accepted_drafts

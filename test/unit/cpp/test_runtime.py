@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -76,7 +77,7 @@ def test_several_callers_take_turns(weight, three_threads):
 
 def test_the_threads_sleep_when_there_is_no_work(weight, three_threads):
     def running():
-        states = (open(f"/proc/self/task/{task}/stat").read() for task in os.listdir("/proc/self/task"))  # noqa: SIM115
+        states = (file.read_text() for file in Path("/proc/self/task").glob("*/stat"))
         return [state.rpartition(") ")[2][0] for state in states if "(baton-kernels)" in state]
 
     kernels.packed_linear(torch.randn(50, 256), weight, None)

@@ -140,9 +140,9 @@ INLINE bool any(Ints mask) {
 INLINE Floats exp2(Floats x) {
     constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves a power of two's exponent in the lowest bits
     const Floats rounded = x + kRounder, rest = x - (rounded - kRounder);
-    Floats series = splat(0.00132647352f);  // a minimax polynomial from -0.5 to 0.5
-    for (float term : {0.00967151753f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.f})
-        series = series * rest + term;
+    // A minimax polynomial, from -0.5 to 0.5.
+    const Floats high_terms = (rest * 0.00132647352f + 0.00967151753f) * rest + 0.0555073377f;
+    const Floats series = ((high_terms * rest + 0.24022242f) * rest + 0.693146978f) * rest + 1.f;
     return x < -90.f ? Floats{} : series * Floats(Bits(rounded) << 23);
 }
 

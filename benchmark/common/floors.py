@@ -13,10 +13,15 @@ class ModelSizes:
 
     config: ModelConfig
     dtype: str
+    weight_dtype: str | None = None  # if it is another, as on a CPU
 
     @property
     def value_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
+
+    @property
+    def parameter_bytes(self) -> int:
+        return 4 if (self.weight_dtype or self.dtype) == "float32" else 2
 
     @property
     def layer_parameters(self) -> int:
@@ -31,7 +36,7 @@ class ModelSizes:
     @property
     def weight_bytes(self) -> int:
         tables = 1 if self.config.tie_word_embeddings else 2
-        return (self.layer_parameters + tables * self.head_parameters) * self.value_bytes
+        return (self.layer_parameters + tables * self.head_parameters) * self.parameter_bytes
 
     @property
     def token_bytes(self) -> int:
@@ -72,7 +77,7 @@ def batch_work(prompt_tokens: Sequence[int], new_tokens: Sequence[int]) -> WorkC
 
 def floor_s(work: WorkCounts, sizes: ModelSizes, speeds: Hardware) -> float:
     config = sizes.config
-    step_bytes = (sizes.layer_parameters + sizes.head_parameters) * sizes.value_bytes
+    step_bytes = (sizes.layer_parameters + sizes.head_parameters) * sizes.parameter_bytes
     moved_bytes = work.steps * step_bytes + work.cache_tokens * sizes.token_bytes
     linear = work.tokens * sizes.layer_parameters + work.samples * sizes.head_parameters
     attention = work.attended_pairs * 2 * config.num_layers * config.num_heads * config.head_dim

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: its own batched benchmark, on the same fp32 weights."""
+"""llama.cpp as a peer: its own batched benchmark, with fp16 weights and KV cache."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from typing import Any
 
 from baton.core.arithmetic import cdiv
 from baton.utils.errors import StartupError
+from benchmark.cpu.timing import Timing
 
 PROGRAM = "llama-batched-bench"
 _CONTEXT_STEP = 256  # it rounds each sequence's share of the context to this
@@ -51,7 +52,9 @@ def write_gguf(model: Any, path: Path) -> Path:
     their_names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         module, _, kind = name.rpartition(".")
-        writer.add_tensor(f"{their_names[module]}.{kind}", parameter.detach().numpy())
+        writer.add_tensor(
+            f"{their_names[module]}.{kind}", (parameter.half() if parameter.dim() > 1 else parameter).detach().numpy()
+        )
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
     return path
@@ -65,7 +68,7 @@ class LlamaCpp:
     weights: Path
     threads: int
 
-    def __call__(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, None]:
+    def __call__(self, prompts: list[list[int]], new_tokens: int) -> Timing:
         """The program makes up prompts of these lengths, samples nothing, and does not time its load and warm-up."""
         batch, prompt_tokens = len(prompts), len(prompts[0])
         flags = {
@@ -74,8 +77,8 @@ class LlamaCpp:
             "--ctx-size": batch * cdiv(prompt_tokens + new_tokens, _CONTEXT_STEP) * _CONTEXT_STEP,
             "--device": "none",
             "--output-format": "jsonl",
-            "-npl": f"{batch},1",  # its last line is sometimes lost as it exits, so a spare run follows
-            "-npp": prompt_tokens,
+            "-npl": batch,
+            "-npp": f"{prompt_tokens},1",  # its last line is sometimes lost as it exits, so a spare run follows
             "-ntg": new_tokens - 1,  # steps after the prompt's, which gives the first token
         }
         command = [str(self.program), *(str(word) for flag in flags.items() for word in flag)]
@@ -83,4 +86,4 @@ class LlamaCpp:
         results = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
         if run.returncode or not results:
             raise StartupError(f"{PROGRAM} gave no time, and the status {run.returncode}:\n{run.stderr[-2000:]}")
-        return float(results[0]["t"]), None
+        return Timing(results[0]["t"], results[0]["t_tg"] / (new_tokens - 1) if new_tokens > 1 else None)

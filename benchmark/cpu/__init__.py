@@ -1,0 +1,1 @@
+"""Baton on a CPU, beside its peers and the limits of the host."""
