@@ -35,7 +35,7 @@ from benchmark.cpu.timing import Engine, Timing, from_arrivals
 
 PEERS = "openvino", "llama_cpp", "transformers"
 _TINY_DIVISOR = 16
-_IDLE_S = 10
+_IDLE_S = 5
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 from baton.bench_serving.words import load_words
 from baton.models.loader.source import locate
 from support.oracle import oracle_for
-from support.servers import Server, events, free_port, running
+from support.servers import Server, Worker, events, free_port, greedy, running
 
 pytestmark = [pytest.mark.stage("integration"), pytest.mark.timeout(1800)]  # some install torch
 
@@ -87,6 +87,27 @@ def test_every_source_and_the_licence_are_in_the_package(installed, repository):
     assert [name for name in sources if not (packages / name).exists()] == []
     (licence,) = packages.glob("baton_llm-*.dist-info/licenses/LICENSE")
     assert "Apache License" in licence.read_text()
+
+
+def test_the_kernels_are_built_and_link_neither_torch_nor_python(installed):
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": installed}))
+    libraries = list(packages.glob("baton_kernel/cpp/_*.so"))
+    assert libraries
+    for library in libraries:
+        assert not re.search("torch|c10|Py", run("nm", "--dynamic", "--undefined-only", library, cwd=installed))
+    assert re.search(
+        r"^  cpp +yes", run(installed / "bin/python", "-m", "baton.check_env", cwd=installed), re.MULTILINE
+    )
+
+
+def test_without_a_compiler_it_installs_and_says_once_that_torch_runs_the_model(repository, checkpoint, tmp_path):
+    source, target = shutil.copytree(repository, tmp_path / "source", ignore=lambda *_: ["build"]), tmp_path / "site"
+    install = sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", f"--target={target}", source
+    run("env", "CC=/absent/cc", "CXX=/absent/c++", *install, cwd=tmp_path)
+    assert not list(target.rglob("*.so"))
+    with running(Worker(checkpoint(), env={"PYTHONPATH": str(target)}, tp_size=2)) as worker:
+        oracle_for(checkpoint()).check_result([5, 6, 7], worker.generate(greedy([5, 6, 7], 4)), 4)
+        assert worker.log.count("install a C++ compiler") == 1
 
 
 def test_up_serves_a_chat_through_a_hand_off(installed):

@@ -20,7 +20,7 @@ QUESTIONS = [
 
 
 def test_a_mixture_of_experts():
-    """A copy of the model takes 5.3 GB in fp32, so transformers loads its own only after the workers have gone."""
+    """transformers takes 5.3 GB for the model in fp32, so it loads that only after the workers have gone."""
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(EXPERTS)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]

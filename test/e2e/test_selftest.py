@@ -47,7 +47,8 @@ def test_every_kernel_each_transport_and_a_hand_off(selftest):
     }
     assert {name for check, name in passed if check == "transport"} == {"tcp", "mooncake", "mooncake_tcp", "nixl"}
     assert all(row["speed"]["seconds"] > 0 for (check, _), row in passed.items() if check != "hand-off")
-    assert rows["transport", "cuda_ipc"]["status"] == rows["step_launch", "graph"]["status"] == "absent"
+    assert rows["transport", "cuda_ipc"]["status"] == "absent"
+    assert {("packed_linear", "cpp"), ("decode_attention", "cpp"), ("step_launch", "graph")} <= passed.keys()
     table = done.stdout.decode().splitlines()
     assert all(any(line.split()[:3] == [*key, row["status"]] for line in table) for key, row in rows.items())
 

@@ -1,8 +1,5 @@
-"""Host memory: how much is free within the limits of this process's cgroups, and its huge pages."""
+"""Free host memory, within the limits of this process's cgroups."""
 
-import ctypes
-import mmap
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -50,11 +47,3 @@ def _room_bytes(folder: Path, version: _CgroupFiles) -> int:
     # Version 1 also tells the limits above, which a container does not see.
     limit_bytes = min(limit_bytes, counts.get("hierarchical_memory_limit", limit_bytes))
     return limit_bytes - used_bytes + sum(counts.get(name, 0) for name in version.reclaimable)
-
-
-def prefer_huge_pages(address: int, size_bytes: int) -> None:
-    """Asks Linux to back memory that is not yet touched with huge pages. Scattered reads then miss the TLB less."""
-    if sys.platform == "linux":
-        skipped = -address % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(max(0, size_bytes - skipped))
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)

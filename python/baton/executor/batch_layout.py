@@ -66,7 +66,10 @@ class BatchLayout:
 
         Each span first grows by its `extra` tokens. A CUDA graph needs the prefill spans split too.
         """
-        is_decode, lengths = self.kinds != SpanKind.PREFILL, self.lengths + extra
+        lengths = self.lengths + extra
+        if lengths.sum() == len(lengths):  # as in most steps
+            return self.for_model(self.rows, self.starts, lengths, self.firsts, self.depths)
+        is_decode = self.kinds != SpanKind.PREFILL
         is_split = is_decode | prefills_too
         pieces = np.where(is_split, lengths, 1)
         owners, steps = np.arange(len(pieces)).repeat(pieces), positions_in_runs(np.zeros_like(pieces), pieces)

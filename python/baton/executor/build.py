@@ -247,7 +247,7 @@ def _build_context(
         )
         dispatcher = open_dispatcher(mesh, options)
     unquantized = PackedMethod(kernels=kernels) if own_kind == "cpp" else UNQUANTIZED
-    parameters, has_head = Parameters(device, dtype, stored, quant, unquantized), not args.is_embedding
+    parameters, has_head = Parameters(device, dtype, stored, quant, unquantized, config.dtype), not args.is_embedding
     context = BuildContext(config, parameters, kernels, length, has_head, mesh.rank_info, mesh.attention, dispatcher)
     return context if args.enable_dp_lm_head else replace(context, head_dp_group=mesh.dp)
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from baton.core.kv_cache.layout import DRAFT_PREFIX, FIRST_BLOCK, HOLE, CacheField, KVCacheGroup, KVCacheLayout
-from baton.device.host_memory import prefer_huge_pages
 from baton.device.tensors import Indices, upload
 from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import AttentionBackend
@@ -40,8 +39,6 @@ class KVPool:
         self.wipe()
 
     def wipe(self) -> None:
-        if self.blocks.is_cpu:
-            prefer_huge_pages(self.blocks.data_ptr(), self.blocks.nbytes)
         # Filling commits the memory now. All ones are NaN, which shows up any read of what was never written.
         self.blocks.fill_(0xFF if self._is_poisoned else 0)
         self.blocks[HOLE] = 0

@@ -68,7 +68,7 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
     )
     own = target.parameters
     quant = replace(own.quant, quantizes=args.quantization == own.quant.name)
-    parameters = Parameters(own.device, own.dtype, quant=quant, unquantized=own.unquantized)
+    parameters = Parameters(own.device, own.dtype, {}, quant, own.unquantized, config.config.dtype)
     context = replace(target, config=config.config, parameters=parameters)
     if shares_experts := config.kind is DraftKind.NEXTN and config.config.moe is not None:
         stage = replace(target.topology, pp=1, replicas=1)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from baton.layers.linear import LinearLayer
 from baton.layers.quantization.base import UNQUANTIZED, QuantMethod, UnquantizedMethod, Weight, WeightSpec, tensors_of
-from baton.models.loader.source import StoredTensor
+from baton.models.loader.source import FLOAT_DTYPES, StoredTensor
 from baton_kernel.cpp.kernels import pack, unpack
 from baton_kernel.packed import Packed
 
-_NARROW_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+_NARROW_DTYPES: dict[str | None, torch.dtype] = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class Parameters:
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)  # empty for dummy weights
     quant: QuantMethod = UNQUANTIZED
     unquantized: UnquantizedMethod = UNQUANTIZED  # for the matrices that `quant` does not hold
+    dummy_dtype: str | None = None  # the config's, in which dummy weights count as stored
     slots: dict[str, WeightSlot] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # stored tensors, or "module.", that need no slot on this rank
     _linears: list[tuple[LinearLayer, bool]] = field(default_factory=list)  # and whether its weight is shared
@@ -174,7 +175,9 @@ class Parameters:
 
     def _stored_dtype(self, matrices: Sequence[Sequence[WeightShard]]) -> torch.dtype | None:
         names = (rows.name for matrix in matrices for rows in matrix)
-        first, *others = {self.stored[name].dtype if name in self.stored else "" for name in names}
+        first, *others = {
+            FLOAT_DTYPES.get(self.stored[name].dtype) if name in self.stored else self.dummy_dtype for name in names
+        }
         return None if others else _NARROW_DTYPES.get(first)
 
     def _matrices(

@@ -125,7 +125,8 @@ def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
         dtype, executor = getattr(torch, worker.choices["dtype"]), worker.executor
         yield _check_gemm(platform, dtype, timer)
         if (_GRAPHS, "graph") not in failed:
-            yield _time_graph(platform, executor.target, dtype, config)
+            weights = getattr(torch, config.dtype or "float32") if "packed_linear" in worker.kernels else dtype
+            yield _time_graph(platform, executor.target, weights, config)
 
 
 def _check_gemm(platform: Platform, dtype: torch.dtype, timer: _Timer) -> Row:
@@ -143,9 +144,9 @@ def _check_gemm(platform: Platform, dtype: torch.dtype, timer: _Timer) -> Row:
 
 
 def _time_graph(platform: Platform, runner: ModelRunner, dtype: torch.dtype, config: ModelConfig) -> Row:
-    """Times a decode step's CUDA graph. The start has already compared a replay with an eager step."""
+    """Times a decode step's graph, with weights of `dtype`. The start has compared a replay with an eager step."""
     if (graphs := runner.graphs) is None:
-        return Row(_GRAPHS, "graph", Status.ABSENT, "steps run eagerly" if platform.is_gpu else "only a GPU has graphs")
+        return Row(_GRAPHS, "graph", Status.ABSENT, "steps run eagerly")
     if config.moe is not None or config.quant_config is not None:
         return Row(_GRAPHS, "graph", Status.PASS)
     # A step of a dense model reads every weight but the embedding's.

@@ -6,13 +6,14 @@ replayed one by one. As in a CUDA graph, nothing may be decided by a tensor's va
 
 import math
 import weakref
+from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton_kernel.cpp.library import Argument, library, recording
 
@@ -44,19 +45,18 @@ class _Pool:
 
     def __init__(self) -> None:
         self._buffers: dict[int, Tensor] = {}  # by address
-        self._free: list[int] = []
+        self._free: list[tuple[int, int]] = []  # the size and address of each, in order
 
     def lend(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size_bytes = 8 * (1 + math.prod(shape) * dtype.itemsize // 8)
-        fitting = [address for address in self._free if len(self._buffers[address]) >= size_bytes]
-        if fitting:
-            self._free.remove(address := min(fitting, key=lambda address: len(self._buffers[address])))
+        if (at := bisect_left(self._free, (size_bytes,))) < len(self._free):
+            size_bytes, address = self._free.pop(at)
         else:
             buffer = torch.zeros(size_bytes, dtype=torch.uint8, device="cpu")
             self._buffers[address := buffer.data_ptr()] = buffer
-        loan = self._buffers[address].numpy().data  # the storage holds it, for as long as any view lives
-        weakref.finalize(loan, self._free.append, address)
-        return torch.frombuffer(loan, dtype=dtype)[: math.prod(shape)].view(shape)
+        loan = self._buffers[address].numpy()  # the storage holds it, for as long as any view lives
+        weakref.finalize(loan, insort, self._free, (size_bytes, address))
+        return torch.frombuffer(loan, dtype=dtype).resize_(shape)
 
     def to_keep(self, value: Any) -> Any:
         """A value that a graph may keep without keeping a loan."""
@@ -85,10 +85,10 @@ class Graph:
 
     def add(self, encoded: bytes, arguments: Sequence[Argument]) -> None:
         self._run.append(encoded)
-        self._kept |= {_address(each): each for each in _tensors(arguments) if not self._pool.has(each)}
+        self._kept |= {id(each): each for each in arguments if isinstance(each, Tensor) and not self._pool.has(each)}
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        with _disable_current_modes():
+        with torch._C._DisableTorchDispatch():
             return self._pool.lend(shape, dtype)
 
     def add_operator(self, operator: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:

@@ -15,24 +15,20 @@ _MAX_CHOICES = 4096  # of experts at once, which bounds their workspace
 
 def pack(weight: Packed) -> None:
     """Packs a weight whose values are still plain, in place."""
-    call("pack", _stack(weight), False)
+    call("pack", weight.values, False)
 
 
 def unpack(weight: Packed) -> None:
-    call("pack", _stack(weight), True)
-
-
-def _stack(weight: Packed) -> Tensor:
-    return weight.values if weight.values.dim() == 3 else weight.values[None]
+    call("pack", weight.values, True)
 
 
 def packed_linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    call("linear", x, _stack(weight), bias, out := empty(x.shape[0], weight.shape[0]))
+    call("linear", x, weight.values, bias, out := empty(x.shape[0], weight.shape[0]))
     return out
 
 
 def packed_embedding(tokens: Tensor, table: Packed) -> Tensor:
-    call("embedding", tokens.int(), _stack(table), out := empty(len(tokens), table.shape[1]))
+    call("embedding", tokens.int(), table.values, out := empty(len(tokens), table.shape[1]))
     return out
 
 

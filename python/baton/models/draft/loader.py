@@ -45,7 +45,7 @@ def _load_embedding(target: BuildContext) -> Embedding:
     """Loads the target's embedding on a pipeline stage that is not the first."""
     stored = {name: tensor for name, tensor in target.parameters.stored.items() if name == _EMBEDDING}
     own = target.parameters
-    parameters = Parameters(own.device, own.dtype, stored, unquantized=own.unquantized)
+    parameters = Parameters(own.device, own.dtype, stored, unquantized=own.unquantized, dummy_dtype=own.dummy_dtype)
     embedding = Embedding(replace(target, parameters=parameters))
     fill(parameters, stored[_EMBEDDING].file.parent if stored else None)
     return embedding

@@ -33,13 +33,19 @@ struct Bf16 {
     }
 };
 
-// A stack of matrices, each contiguous. The rows after its last whole panel are not packed.
+// A contiguous matrix, or a stack of them. The rows after a matrix's last whole panel are not packed.
 struct Weights : Tensor<void, 3> {
-    using Tensor::Tensor;
+    explicit Weights(const Argument& given) : Tensor(stacked(given)) {}
+
+    static Argument stacked(const Argument& given) {
+        const auto& [dtype, number, data, dims, size, stride] = given;
+        return dims == 2 ? Argument{dtype, number, data, 3, {1, size[0], size[1]}, {0, stride[0], stride[1]}} : given;
+    }
 
     static bool accepts(const Argument& given) {
-        const bool has_format = given.dtype >= Dtype::kFp32 && given.dtype <= Dtype::kFp16;
-        return has_format && Tensor::accepts(given) && (given.stride[1] == given.size[2] || given.size[1] < 2);
+        const Argument stack = stacked(given);
+        const bool has_format = stack.dtype >= Dtype::kFp32 && stack.dtype <= Dtype::kFp16;
+        return has_format && Tensor::accepts(stack) && (stack.stride[1] == stack.size[2] || stack.size[1] < 2);
     }
 
     Index rows() const { return size[1]; }
