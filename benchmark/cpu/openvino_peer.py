@@ -1,6 +1,6 @@
 """OpenVINO GenAI as a peer: its continuous batching, with fp16 weights and KV cache and fp32 arithmetic.
 
-Its exporter needs an older transformers than Baton's tests do, so it has an environment of its own. This file is also
+Its exporter pins other versions than Baton's tests do, so it has an environment of its own. This file is also
 the program that runs there, and imports nothing else of the project when it does.
 """
 

@@ -43,7 +43,8 @@ class ServerArgs(LogArgs):
     load_format: str = flag("auto", _MODEL, choices=("auto", "safetensors", "dummy"))
     """how weights are loaded: auto and safetensors read the checkpoint; dummy makes random weights"""
     dtype: str = flag("auto", _MODEL, choices=("auto", "bfloat16", "float16", "half", "float32", "float"))
-    """data type of the weights and the KV cache; auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU"""
+    """data type of activations and the KV cache, and on a GPU of the weights; auto is float32 on a CPU, and the
+    checkpoint's 16-bit type on a GPU"""
     quantization: str | None = flag(None, _MODEL, choices=tuple(on_load_configs()))
     """quantize the weights as they load; an FP8 checkpoint needs no flag"""
     kv_cache_dtype: str = flag("auto", _MODEL, choices=("auto", "fp8_e4m3", "bf16", "bfloat16"))

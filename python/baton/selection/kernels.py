@@ -15,6 +15,7 @@ from baton.selection.compare import MANY_ROUNDINGS, ONE_ROUNDING, KernelCall, Wo
 from baton.selection.selector import Implementation, Operation, Selector
 from baton.utils.errors import StartupError
 from baton_kernel import KernelKind, Kernels, has_kernel, kernel_module, load_kernel
+from baton_kernel.cpp.kernels import pack
 from baton_kernel.cpp.library import library
 from baton_kernel.fp8 import Fp8
 from baton_kernel.packed import Packed
@@ -185,9 +186,15 @@ def cpp_obstacle(dtype: torch.dtype) -> str | None:
     if "cpp" in _skipped_libraries():
         return f"is left out by {SKIP_VARIABLE}"
     try:
-        library()
+        panel_rows = library().panel_rows
     except OSError as error:
         return f"does not load ({error})"
+    # A GEMM and its reference read the same packed weights, so their comparison would not show wrong packing.
+    for stored in (torch.bfloat16, torch.float16, torch.float32):
+        plain = torch.arange(7.0 * (panel_rows + 1), device="cpu").view(-1, 7).to(stored)
+        pack(weight := Packed(plain.clone(), panel_rows))
+        if not torch.equal(weight.dequantize(stored), plain):
+            return f"packs {stored} wrongly, which you should report"
     return None
 
 

@@ -106,6 +106,11 @@ def test_without_the_library_torch_runs_the_model_and_says_so_once(checkpoint, m
         InlineEngine(model, attention_backend="cpp")
 
 
+def test_a_library_that_packs_wrongly_is_left_out(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr("baton.selection.kernels.pack", lambda weight: None)
+    assert "packed_linear" not in InlineEngine(checkpoint()).worker.kernels and "wrongly" in caplog.text
+
+
 def test_the_kernels_are_not_named_for_a_type_that_they_lack(checkpoint):
     with pytest.raises(StartupError, match="--attention-backend cpp needs --dtype float32"):
         InlineEngine(checkpoint(), attention_backend="cpp", dtype="bfloat16")
