@@ -5,6 +5,7 @@ import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("sgl-kernel/baton_kernel/cpp/csrc")
 # Multiply-adds are fused, but there is no -ffast-math: the check for NaN needs it to spread.
@@ -27,9 +28,18 @@ def library(name: str, flags: list[str]) -> Extension:
     )
 
 
+class InTurn(build_ext):
+    """The builds share an object file, so they must not run side by side."""
+
+    def build_extensions(self) -> None:
+        self.parallel = None
+        super().build_extensions()
+
+
 if __name__ == "__main__":
     has_stable_abi = not sysconfig.get_config_var("Py_GIL_DISABLED")
     setup(
         ext_modules=[library(name, flags) for name, flags in BUILDS.get(platform.machine(), {}).items()],
+        cmdclass={"build_ext": InTurn},
         options={"bdist_wheel": {"py_limited_api": "cp311"}} if has_stable_abi else {},
     )

@@ -55,8 +55,8 @@ int main(int, char** arguments) {
     madvise(memory, size_bytes, MADV_HUGEPAGE);
 #endif
     std::fill_n(memory, each * threads, Floats{} + 1e-9f);
-    const double reading_s =
-        std::min({read_s<1>(memory, each, threads), read_s<2>(memory, each, threads), read_s<4>(memory, each, threads)});
+    double reading_s = 1e9;
+    for (auto read : {read_s<1>, read_s<2>, read_s<4>}) reading_s = std::min(reading_s, read(memory, each, threads));
     const double computing_s = median_s(threads, [](long) {
         Floats sums[kChains];
         for (Floats& sum : sums) sum = Floats{} + sink;

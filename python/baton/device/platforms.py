@@ -3,6 +3,7 @@
 Torch drives AMD's GPUs through its `cuda` device and calls RCCL `nccl`, so ROCm differs from CUDA in little.
 """
 
+import ctypes
 import os
 import shutil
 import sysconfig
@@ -64,7 +65,9 @@ class Platform:
         pass
 
     def release_cached_memory(self) -> None:
-        pass
+        """Gives freed memory back to the system. glibc would keep all that lies below anything still in use."""
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
 
 class GpuMemory(NamedTuple):

@@ -29,7 +29,7 @@ import msgspec
 
 from baton.config.server_args import ServerArgs
 from baton.engine.messages import Start
-from baton.utils.process import name_process, signal_when_parent_dies, threads_for, usable_cores
+from baton.utils.process import name_process, signal_when_parent_dies, threads_for
 from baton.utils.rpc import encode_frame, read_frame
 
 _ENGINE, _LAUNCHER = "The engine process", "The rank launcher"
@@ -134,8 +134,7 @@ def _environment(ranks: int) -> dict[str, str]:
     # cores, as a second worker does, that makes a step some 25 times slower. A short spin is as fast on a quiet host.
     if "OMP_WAIT_POLICY" not in os.environ:
         defaults["GOMP_SPINCOUNT"] = "1000"
-    if (threads := threads_for(1 / ranks)) < len(usable_cores()):  # or torch takes one for each physical core
-        defaults["OMP_NUM_THREADS"] = str(threads)
+    defaults["OMP_NUM_THREADS"] = str(threads_for(1 / ranks))
     return defaults | dict(os.environ)
 
 

@@ -123,10 +123,12 @@ class ExecutorBuilder:
         """Logs what was chosen for the flags that may be left to Baton, and returns it by flag."""
         device, types, layout = self._platform.device, self._types, self._layout
         blocks, attention = self.scheduler_config.capacity_blocks, self._attention.name
+        place = device if self._platform.is_gpu else f"{torch.get_num_threads()} CPU threads"
         logger.info(
-            "%s in %s on %s, with %s attention and %s; the cache holds %d tokens in %.2f GiB",
-            *(self.context.config.architecture, _name(types.activations), device, attention),
-            self.recorder or "no graphs",
+            "%s computes in %s on %s, with %s attention and %s; the weights take %.2f GiB, and the cache holds %d "
+            "tokens in %.2f GiB",
+            *(self.context.config.architecture, _name(types.activations), place, attention),
+            *(self.recorder or "no graphs", self.context.parameters.size_bytes / 2**30),
             *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
         )
         return {
@@ -148,7 +150,8 @@ class ExecutorBuilder:
         """Returns None if there are to be no graphs, or they fail their check. Gloo cannot be captured."""
         args, selector, config = self._args, self._selector, self.scheduler_config
         if is_cpp := capture is None and self._own_kind == "cpp" and self.context.topology.tp == 1:
-            capture = GraphCapture()
+            # Each graph would keep all the temporaries of a reference that stands in for a kernel.
+            capture = None if any(choice.rejected for choice in selector.choices().values()) else GraphCapture()
         elif capture is None and collective_backend(args, self._platform) == "nccl":
             capture = gpu_of(self._platform.device).graph_capture()
         if capture is None or args.disable_cuda_graph:
@@ -205,7 +208,8 @@ class ExecutorBuilder:
 def _shapes(args: ServerArgs, context: BuildContext, types: CacheTypes, draft: DraftPlan | None) -> str:
     """A key for all that decides which kernel calls a rank's steps make."""
     flags = [getattr(args, name) for name in _SHAPING_FLAGS]
-    return repr((context.config, context.rank_info, types, draft and draft.config, args.max_drafts, flags))
+    stored = sorted({tensor.dtype for tensor in context.parameters.stored.values()})
+    return repr((context.config, stored, context.rank_info, types, draft and draft.config, args.max_drafts, flags))
 
 
 def _chosen(selector: Selector) -> dict[str, str]:

@@ -61,7 +61,7 @@ def choose_own_kernels(selector: Selector, args: ServerArgs, dtype: torch.dtype,
     if obstacle and args.attention_backend == "cpp":
         raise StartupError(f"--attention-backend cpp {obstacle}; leave the flag out to let Baton choose.")
     if obstacle and dtype == torch.float32 and rank == args.local_ranks[0]:
-        logger.warning("Torch runs this model, more slowly and with fp32 weights: the C++ code %s", obstacle)
+        logger.warning("Torch runs this model, more slowly and with fp32 weights: Baton's C++ library %s", obstacle)
     return "cpp" if selector.on_every_rank(obstacle is None) else "torch"
 
 

@@ -1,5 +1,6 @@
 """The rank worker: all that one rank holds on its device, and what an operator or a trainer can do to it."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,8 @@ from baton.utils.admin_messages import FromDisk, FromGroup, JoinGroup
 from baton.utils.errors import StartupError
 from baton.utils.grammar import Vocabulary
 from baton.utils.modes import Mode
+
+logger = logging.getLogger(__name__)
 
 _MAX_TRAINER_GROUPS = 64
 
@@ -93,7 +96,9 @@ class RankWorker:
 
     def commit_weights(self) -> None:
         if self.updater.commit():
+            logger.info("Weights have moved to fp32, since 16 bits would round their new values")
             self.memory_saver.record_graphs()
+        self.platform.release_cached_memory()
 
     def join_group(self, request: JoinGroup) -> None:
         self.leave_group(request.name)  # a trainer that has restarted uses the name again

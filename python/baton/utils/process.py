@@ -11,10 +11,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import ParamSpec
 
-from baton.utils.cgroups import cpu_quota
+from baton.utils.cgroups import cpu_quota, read_lines
 from baton.utils.errors import StartupError
+
+CPUS = Path("/sys/devices/system/cpu")
 
 _CANNOT_RUN, _INTERRUPTED = 2, 130  # exit statuses
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -63,8 +66,10 @@ def usable_cores() -> list[int]:
 
 
 def threads_for(share: float) -> int:
-    """The threads that a share of this process's cores can keep busy. Beyond a quota, all would be stopped in turns."""
-    return max(1, int(share * min(len(usable_cores()), cpu_quota()) + 1e-6))
+    """The threads for a share of this process's physical cores. Beyond a quota, all would be stopped in turns."""
+    siblings = {cpu: read_lines(CPUS / f"cpu{cpu}/topology/thread_siblings_list") for cpu in usable_cores()}
+    cores = len({lines[0] if lines else cpu for cpu, lines in siblings.items()})
+    return max(1, int(share * min(cores, cpu_quota()) + 1e-6))
 
 
 def shorten_gc_pauses(young_objects: int) -> None:

@@ -56,7 +56,8 @@ class _Pool:
             self._buffers[address := buffer.data_ptr()] = buffer
         loan = self._buffers[address].numpy()  # the storage holds it, for as long as any view lives
         weakref.finalize(loan, insort, self._free, (size_bytes, address))
-        return torch.frombuffer(loan, dtype=dtype).resize_(shape)
+        lent = torch.frombuffer(loan, dtype=dtype).resize_(shape)
+        return lent if dtype.is_floating_point else lent.zero_()  # in a capture, an operator may take it for indices
 
     def to_keep(self, value: Any) -> Any:
         """A value that a graph may keep without keeping a loan."""

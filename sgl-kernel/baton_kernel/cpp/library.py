@@ -60,7 +60,7 @@ def library() -> Library:
         raise OSError("this CPU has neither AVX2 nor NEON")
     files = [file for name in names for file in Path(__file__).parent.glob(f"_{name}.*so")]
     if not files:
-        raise OSError("it was not built: install a C++ compiler, and then install Baton again")
+        raise OSError("it was not built; install a C++ compiler, then Baton from source with --no-cache-dir")
     return Library(files[0])
 
 

@@ -93,6 +93,15 @@ def test_an_update_is_never_rounded(checkpoint, family, source):
     assert update(wide) == update(first) == {torch.float32}
 
 
+def test_an_update_is_refused_if_all_the_experts_beside_it_have_no_room_to_widen(checkpoint, monkeypatch):
+    engine, name = InlineEngine(model := checkpoint("qwen3_moe", dtype="bfloat16")), "model.layers.0.mlp.experts.0"
+    weight = read_tensors(model)[f"{name}.up_proj.weight"]
+    monkeypatch.setattr("baton.device.host_memory.free_host_bytes", lambda: 8 * weight.nbytes)
+    with pytest.raises(StartupError, match="Widening the weights"):
+        engine.worker.updater.stage_tensors({f"{name}.up_proj.weight": weight.float() + 1e-5})
+    engine.check_greedy(oracle_for(model), PROMPTS, NEW_TOKENS)
+
+
 def test_without_the_library_torch_runs_the_model_and_says_so_once(checkpoint, monkeypatch, caplog):
     def absent():
         raise OSError("it was not built")

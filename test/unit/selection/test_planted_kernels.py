@@ -113,6 +113,7 @@ def test_a_wrong_cpp_kernel_gives_way(checkpoint, monkeypatch, caplog, family, n
     plant(monkeypatch, **{name: fault})
     engine = InlineEngine(checkpoint(family), selector_type=Selector)
     assert gave_way(engine) == {name} and f"cpp gives way for {name}: " in caplog.text
+    assert engine.executor.target.graphs is None
     engine.check_greedy(oracle_for(checkpoint(family)), PROMPTS, NEW_TOKENS)
 
 

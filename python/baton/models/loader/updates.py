@@ -85,8 +85,10 @@ class Updater:
     def _stage(self, slots: dict[str, WeightSlot], ranks_on_host: int) -> None:
         pairs = ((held, new) for held, new in self._pairs(slots) if held.dtype != new.dtype)
         outgrown = [held for held, new in pairs if not torch.equal(new.to(held.dtype).to(new.dtype), new)]
-        if outgrown:
-            check_host_room(ranks_on_host * sum(held.nbytes for held in outgrown), "Widening the weights to fp32")
+        # Each doubles with all that is fused or stacked with it, and both copies of one exist for a moment.
+        storages = (held.untyped_storage() for held in outgrown)
+        if sizes := list({storage.data_ptr(): storage.nbytes() for storage in storages}.values()):
+            check_host_room(ranks_on_host * (sum(sizes) + max(sizes)), "Widening the weights to fp32")
         self._staged, self._outgrown = slots, outgrown
 
     def _blank(self, slot: WeightSlot, device: torch.device, given_dtype: str) -> WeightSlot:

@@ -55,7 +55,7 @@ class KeyBlock {
     KeyBlock(const Attention& call, Index sequence, Index head)
         : call_(call), blocks_(call.table[call.rows[sequence]]), head_(head),
           width_(cdiv(call.keys.dim(), kLanes) * kLanes) {
-        if (call.keys.dtype != Dtype::kFp32 || width_ != call.keys.dim()) copies_.reset(new float[2 * Size * width_]());
+        if (call.keys.dtype != Dtype::kFp32 || width_ != call.keys.dim()) copies_ = scratch<float>(2 * Size * width_);
     }
 
     // Takes the keys from `first` on, which is before `stop`. The pointers after `count` repeat the last.

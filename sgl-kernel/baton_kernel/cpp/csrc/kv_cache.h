@@ -4,10 +4,10 @@
 #include "elementwise.h"
 
 // FP8 e4m3 has a bias of 7, denormals in steps of 2^-9, no infinity, and NaN where its other seven bits are set.
-inline float from_fp8(uint8_t code) {
-    const uint32_t size = code & 0x7F, bits = (size + (120 << 3)) << 20;
-    const float value = size == 0x7F ? NAN : size < 8 ? size * 0x1p-9f : read<float>(&bits);
-    return code & 0x80 ? -value : value;
+INLINE Floats from_fp8(Ints codes) {
+    const Ints size = codes & 0x7F;
+    const Floats value = size < 8 ? __builtin_convertvector(size, Floats) * 0x1p-9f : Floats((size + (120 << 3)) << 20);
+    return Floats(Bits(value) | Bits(size == 0x7F) | Bits(codes & 0x80) << 24);
 }
 
 // Saturates, and rounds to the nearest even.
@@ -44,9 +44,12 @@ struct Cache : Tensor<void, 4> {
         else std::memcpy(entry, values, 4 * dim());
     }
 
+    // Copies an entry into whole vectors of fp32.
     void widen(const uint8_t* entry, float* values) const {
-        if (dtype == Dtype::kFp8) std::transform(entry, entry + dim(), values, from_fp8);
-        else std::memcpy(values, entry, 4 * dim());
+        for (Index at = 0, stop = dim(); at < stop; at += kLanes) {
+            if (dtype == Dtype::kFp8) store(values + at, from_fp8(load_bytes(entry + at, stop - at)));
+            else store(values + at, load(reinterpret_cast<const float*>(entry) + at, stop - at));
+        }
     }
 };
 

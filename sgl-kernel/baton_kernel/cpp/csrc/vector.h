@@ -77,6 +77,20 @@ INLINE void store(float* to, Floats values, Index count = kLanes) {
     else for (Index lane = 0; lane < count; lane++) to[lane] = values[lane];
 }
 
+// Loads a byte into each lane, or zero into those after `count`.
+INLINE Ints load_bytes(const uint8_t* from, Index count) {
+#if defined(__AVX512F__)
+    if (count >= kLanes) return Ints(_mm512_maskz_cvtepu8_epi32(0xFFFF, read<__m128i>(from)));
+#elif LANES == 8
+    if (count >= kLanes) return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+#elif defined(__aarch64__)
+    if (count >= kLanes) return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(from))))));
+#endif
+    Ints values = {};
+    for (Index lane = 0; lane < std::min(count, kLanes); lane++) values[lane] = from[lane];
+    return values;
+}
+
 INLINE Floats load_fp16(const void* from) {
 #if defined(__aarch64__)
     return Floats(vcvt_f32_f16(read<float16x4_t>(from)));
