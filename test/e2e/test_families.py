@@ -1,6 +1,7 @@
 """Every kind of cache through a hand-off between processes: the right answer, for the fewest bytes."""
 
 import itertools
+import signal
 from contextlib import contextmanager
 
 import pytest
@@ -206,8 +207,11 @@ def test_a_stream_outlives_its_decode_worker_and_then_the_prefill_worker(checkpo
         gateway.wait_for_workers()
         with gateway.stream(greedy(prompt, 600)) as response:
             for count, result in enumerate(events(response)):  # noqa: B007
-                if count == 20:
-                    (victim,) = [decode for decode in decodes if decode.metric("baton:handoff_bytes_total")]
+                if count == 2:
+                    with decodes[0].frozen(), decodes[1].frozen():  # or the reply might end before the kill
+                        busy = {each["url"] for each in gateway.get("/workers").json()["workers"] if each["load"]}
+                        (victim,) = [decode for decode in decodes if decode.url in busy]
+                        victim.signal_all(signal.SIGKILL)
                     victim.kill()
         oracle.check_result(prompt, result, 600, tolerance=1e-3)
         (survivor,) = set(decodes) - {victim}

@@ -56,6 +56,7 @@ def test_every_kernel_each_transport_and_a_hand_off(selftest):
 def test_it_goes_on_after_a_wrong_kernel_and_a_crash(selftest, checkpoint, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BROKEN)
     env = with_doubles(tmp_path) | {"BATON_API_KEY": "as on a host that serves", "BATON_DISAGGREGATION_SECRET": "too"}
+    env["BATON_SKIP_LIBRARIES"] = "cpp"  # or the hand-off's workers would remember that it differs from the reference
     done, report, rows = selftest("--model", checkpoint("gemma3"), "--admin-api-key=admin", env=env)
     failures = {key: row["note"] for key, row in rows.items() if row["status"] == "FAIL"}
     assert (done.returncode, report["passed"], report["models"]) == (1, False, [str(checkpoint("gemma3"))])
