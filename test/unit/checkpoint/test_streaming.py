@@ -43,7 +43,7 @@ def peak_growth_bytes(tiny, large, dtype, quantization):
 )
 def test_peak_memory(checkpoint, tmp_path, pytestconfig, form, dtype):
     model = checkpoint("qwen3_moe", dtype="bfloat16", tie_word_embeddings=form == "tied", **LARGE)
-    weights_bytes = sum(tensor.numel() for tensor in read_tensors(model).values()) * (4 if dtype == "float32" else 2)
+    weights_bytes = sum(tensor.numel() for tensor in read_tensors(model).values()) * 2  # in fp32 too
     if form == "packed":
         model = as_packed_experts(model, tmp_path / "packed")
     elif form == "fp8":
