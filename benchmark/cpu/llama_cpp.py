@@ -1,6 +1,7 @@
 """llama.cpp as a peer: its own batched benchmark, with fp16 weights and KV cache."""
 
 import json
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -83,7 +84,10 @@ class LlamaCpp:
         }
         command = [str(self.program), *(str(word) for flag in flags.items() for word in flag)]
         run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-        results = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
+        # With no decode steps, it prints their speed as C does.
+        results = [
+            json.loads(line) for line in re.sub("-?nan", "null", run.stdout).splitlines() if line.startswith("{")
+        ]
         if run.returncode or not results:
             raise StartupError(f"{PROGRAM} gave no time, and the status {run.returncode}:\n{run.stderr[-2000:]}")
         return Timing(results[0]["t"], results[0]["t_tg"] / (new_tokens - 1) if new_tokens > 1 else None)

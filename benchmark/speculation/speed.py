@@ -34,6 +34,7 @@ async def run(rig: Rig, model: Path, draft: Path) -> Json:
         _row(variant, batch, runs[batch, variant], runs[batch, "none"]) for batch in _WORKLOADS for variant in variants
     ]
     print_table("Greedy decoding with up to 3 drafts. Adaptive drafting should keep 0.95 of the speed or more", rows)
+    print("Drafts pay only where accept_length is above plain_steps_per_step, the cost of drafting and verifying.")
     return {"rows": rows}
 
 
@@ -59,6 +60,7 @@ def _row(variant: str, batch: int, run: Measurement, plain: Measurement) -> Json
         "tokens_per_s": run.tokens / run.seconds,
         "speed_over_none": plain.seconds / run.seconds,
         "accept_length": run.accept_length,
+        "plain_steps_per_step": run.accept_length and run.accept_length * run.seconds / plain.seconds,
         "replies": len(run.replies),
         "equal_replies": sum(ours == theirs for ours, theirs in zip(run.replies, plain.replies, strict=True)),
     }

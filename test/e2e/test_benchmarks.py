@@ -70,7 +70,7 @@ def stand_in_for_llama_cpp(folder):
     """It is the fastest peer for 16 requests, and the slowest for any other number."""
     program = folder / "llama-batched-bench"
     choice = 'case "$*" in *"-npl 16 "*) t=1e-9;; *) t=1e9;; esac'
-    program.write_text(f"""#!/bin/sh\n{choice}\necho '{{"t": '$t', "t_tg": '$t'}}'\n""")
+    program.write_text(f"""#!/bin/sh\n{choice}\necho '{{"t": '$t', "t_tg": '$t', "speed_tg": -nan}}'\n""")
     program.chmod(0o755)
     return folder
 
