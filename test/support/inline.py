@@ -32,6 +32,8 @@ class Reply:
 class InlineEngine:
     def __init__(self, folder, capture=None, selector_type=None, **flags):
         """Unless the test brings its own kind of selector, no fast path may have given way."""
+        if capture is None and "device" not in flags:
+            flags = {"cuda_graph_max_bs": 8} | flags  # a CPU captures every size, which takes most of a start
         args = ServerArgs(
             model_path=str(folder), **{"device": "cpu", "page_size": 4, "max_total_tokens": 1024, **flags}
         )

@@ -30,7 +30,7 @@
 
 using Index = int64_t;
 using Floats = float __attribute__((vector_size(4 * LANES)));
-using LooseFloats = float __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef Floats LooseFloats __attribute__((aligned(4)));  // in a `using`, Clang would keep the vector's alignment
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 
