@@ -11,7 +11,10 @@ from support.covering import covering
 from support.drafts import Pair, good_pair
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
+from support.stages import QUICK_INTEGRATION
 from support.variants import read_tensors
+
+pytestmark = QUICK_INTEGRATION
 
 PROMPTS, NEW_TOKENS = [random_prompt(length) for length in (1, 13, 70)], [6, 4, 3]
 # Only these still run in torch.

@@ -6,10 +6,12 @@ import torch
 from baton_kernel.fp8 import Fp8, quantize
 from baton_kernel.prologue_epilogue import RmsNorm
 from support.gpus import pretending
-from support.stages import require
+from support.stages import QUICK_INTEGRATION, require
 from unit.kernels.cases import REFERENCE, Target, paged_sequences, same_bits
 from unit.kernels.moe_cases import assert_rows_close, random_choices, uneven_fp8
 from unit.kernels.test_cache_writes import WRITERS, Writer
+
+pytestmark = QUICK_INTEGRATION
 
 E4M3, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 CODES = torch.arange(256, dtype=torch.uint8)

@@ -9,9 +9,11 @@ from baton_kernel.fp8 import quantize
 from baton_kernel.fp8_linear.reference import fp8_linear
 from baton_kernel.prologue_epilogue import RmsNorm
 from baton_kernel.quantize_tokens.reference import quantize_tokens
-from support.stages import missing, require
+from support.stages import QUICK_INTEGRATION, missing, require
 from unit.kernels.cases import same_bits
 from unit.kernels.moe_cases import assert_rows_close, fused_module, scaled_mm, uneven_fp8
+
+pytestmark = QUICK_INTEGRATION
 
 
 def test_to_fp8_rounds_every_fp16_as_torch_does_but_saturates(target):
