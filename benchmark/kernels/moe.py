@@ -89,7 +89,7 @@ def weight_bytes(elements: int, fp8: bool) -> int:
 
 
 def measure_experts(setup: MoeSetup, layer: MoeShape, tokens: int, fp8: bool, bandwidth: float) -> Json:
-    routing = Routing(layer.top_k, sigmoid=False, normalize=True, scale=1.0, groups=1, top_groups=1, group_best=1)
+    routing = Routing(layer.top_k, scoring="softmax", normalize=True, scale=1.0, groups=1, top_groups=1, group_best=1)
     route = partial(setup.kernel("route"), setup.randn(tokens, layer.experts), None, routing)
     ids, weights = route()
     run = partial(setup.kernel("run_experts"), setup.randn(tokens, layer.hidden), ids, weights)

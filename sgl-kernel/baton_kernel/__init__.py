@@ -18,9 +18,13 @@ from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
 from baton_kernel.packed import Packed
+from baton_kernel.paged_field import PagedField, Places
 from baton_kernel.prologue_epilogue import Activation, Prologue, RmsNorm
+from baton_kernel.quantized import Quantized
+from baton_kernel.rotate_heads.reference import HeadNorm, Rope
 from baton_kernel.routing import Routing
-from baton_kernel.run_experts.reference import Matrices
+from baton_kernel.sparse_attention.reference import KeySet
+from baton_kernel.stream_weights.reference import HyperConnection
 from baton_kernel.tile import Tile
 
 __all__ = ["KernelKind", "Kernels", "has_kernel", "kernel_module", "load_kernel", "load_kernels"]
@@ -49,6 +53,13 @@ class Kernels:
     latent_decode: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
     latent_expand: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
     latent_prefill: Callable[[Tensor, Tensor, Tensor, Tensor, int, float, Tensor, Tensor], None]
+    rotate_heads: Callable[[Tensor, Places, Rope, HeadNorm | None, PagedField | None], Tensor]
+    index_scores: Callable[[Tensor, Tensor, Places, PagedField], Tensor]
+    top_k: Callable[[Tensor, Places, PagedField, int], Tensor]
+    sparse_attention: Callable[[Tensor, Tensor | None, Places, float, Tensor | None, KeySet, KeySet | None], Tensor]
+    compress: Callable[[Tensor, Tensor, Places, PagedField, PagedField | None], Tensor]
+    stream_weights: Callable[[Tensor, HyperConnection], Tensor]
+    mix_streams: Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
     causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     causal_conv_runs: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, bool], Tensor]
     delta_runs: Callable[
@@ -61,9 +72,10 @@ class Kernels:
     ]
     gated_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     route: Callable[[Tensor, Tensor | None, Routing, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
-    run_experts: Callable[[Tensor | Fp8, Tensor, Tensor, Matrices, Matrices, float], Tensor]
-    run_masked_experts: Callable[[Tensor | Fp8, Tensor, Tensor | Fp8, Tensor | Fp8, float], Tensor]
+    run_experts: Callable[..., Tensor]
+    run_masked_experts: Callable[..., Tensor]
     fp8_linear: Callable[[Tensor, Fp8, Tensor | None, Prologue, Tensor | None], Tensor]
+    quantized_linear: Callable[[Tensor, Quantized, Tensor | None], Tensor]
     packed_linear: Callable[[Tensor, Packed, Tensor | None], Tensor]
     packed_embedding: Callable[[Tensor, Packed], Tensor]
     project: Callable[

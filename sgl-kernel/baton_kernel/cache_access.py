@@ -2,12 +2,49 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from baton_kernel.fp8_casts import to_fp8, to_fp16, widen
+from baton_kernel.fp8_casts import kernel_view, to_fp8, to_fp16, widen
 from baton_kernel.launch import jit
+from baton_kernel.paged_field import PagedField
 
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 _FP16_MAX = tl.constexpr(65504.0)
+
+
+def field_arguments(field: PagedField | None) -> tuple[Tensor | int | None, ...]:
+    """A field as a kernel takes it: its cache and its table, the stride of each, its page size and its ratio."""
+    if field is None:
+        return None, None, 0, 0, 1, 1
+    return kernel_view(field.cache), field.table, field.cache.stride(0), field.table.stride(0), *field[2:]
+
+
+@jit()
+def key_offsets(
+    blocks: tl.tensor,
+    number: tl.tensor,
+    present: tl.tensor,
+    block_stride: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    RATIO: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """The cache offsets of some keys of a `PagedField`, given their row of its table."""
+    position = ((number + 1) * RATIO - 1).to(tl.uint32)
+    block = tl.load(blocks + position // PAGE_SIZE, present, other=0)
+    return block.to(tl.int64) * block_stride + (position % PAGE_SIZE // RATIO).to(tl.int64) * DIM
+
+
+@jit()
+def visible_keys(
+    positions: tl.tensor, firsts: tl.tensor | None, token: tl.tensor, RATIO: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`PagedField.visible`, for one token."""
+    stop = (tl.load(positions + token).to(tl.int32) + 1) // RATIO
+    first = 0 * stop
+    if firsts is not None:
+        first = tl.cdiv(tl.load(firsts + token).to(tl.int32), RATIO)
+    return first, stop
 
 
 @jit()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from baton_kernel.fp8 import Fp8
 from baton_kernel.limits import limits_of
+from baton_kernel.prologue_epilogue import ExpertEpilogue
 
 # Its kernels store whole tiles of this many rows, so no other expert's may lie within one.
 ROW_ALIGNMENT = 128
@@ -30,13 +31,17 @@ def library() -> Any:
     return import_module("deep_gemm")
 
 
-def takes(x: Fp8, *matrices: Tensor | Fp8) -> bool:
-    return x.block == (1, _BLOCK) and all(
-        isinstance(w, Fp8) and w.block == (_BLOCK, _BLOCK) and w.shape[1] % _BLOCK == w.shape[2] % _BLOCK == 0
-        for w in matrices
+def takes(x: Fp8, epilogue: ExpertEpilogue, *matrices: object) -> bool:
+    return (
+        x.block == (1, _BLOCK)
+        and all(part is None for part in epilogue)
+        and all(
+            isinstance(w, Fp8) and w.block == (_BLOCK, _BLOCK) and w.shape[1] % _BLOCK == w.shape[2] % _BLOCK == 0
+            for w in matrices
+        )
     )
 
 
-def pair(operand: Tensor | Fp8) -> tuple[Tensor, Tensor]:
+def pair(operand: object) -> tuple[Tensor, Tensor]:
     assert isinstance(operand, Fp8)
     return operand.values, operand.scales

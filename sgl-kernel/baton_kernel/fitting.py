@@ -47,13 +47,14 @@ class FittedKernel:
 
     def _launch(self, grid: Grid, *args: Any, **wanted: Any) -> None:
         # No sizes but constants are in the key, so a batch of another size finds the same tile.
-        key = limits_of(args[0].device).target, *[getattr(arg, "dtype", None) for arg in args], *wanted.values()
-        for options in self.shrinking(self._accepted.get(key, wanted)):
+        key = limits_of(args[0].device).target, *[getattr(arg, "dtype", None) for arg in args]
+        key += tuple(getattr(value, "dtype", value) for value in wanted.values())
+        for options in self.shrinking(wanted | self._accepted.get(key, {})):
             try:
                 self.kernel[grid(options) if callable(grid) else grid](*args, **options)
             except OutOfResources as error:
                 refusal = error.with_traceback(None)  # a traceback would keep the tensors alive
             else:
-                self._accepted[key] = options
+                self._accepted[key] = {name: value for name, value in options.items() if value is not wanted[name]}
                 return
         raise refusal

@@ -1,5 +1,6 @@
 """The experts' two grouped GEMMs, in Triton, over rows that are sorted by expert or lie in a mostly empty stack."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -9,9 +10,12 @@ from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import is_native_fp8
 from baton_kernel.launch import cdiv, jit, sm_count
 from baton_kernel.pdl import await_inputs, pdl_options
+from baton_kernel.prologue_epilogue import ClampedSwiglu
 from baton_kernel.quantize_tokens.fused import empty_operand, quantize_into
+from baton_kernel.quantized import Quantized
+from baton_kernel.quantized_tile import quantized_arguments, scales_of
 from baton_kernel.tile import Tile
-from baton_kernel.tile_gemm import few_tokens_tile, gemm_tile, many_tokens_tile, tile_options, values_of
+from baton_kernel.tile_gemm import few_tokens_tile, gemm_tile, many_tokens_tile, tile_options, tile_rows, values_of
 
 # The mean numbers of tokens for an expert above which tiles grow.
 FEW_TOKENS = 8
@@ -20,16 +24,18 @@ SOME_TOKENS = 64
 _PROGRAMS_PER_SM = 12
 _SHORT_ROW_BYTES = 512
 
+Stack = Tensor | Fp8 | Quantized
 
-def choose_tiles(x: Tensor | Fp8, gate_up: Tensor | Fp8, down: Tensor | Fp8, load: float) -> tuple[Tile, Tile]:
+
+def choose_tiles(x: Tensor | Fp8, gate_up: Stack, down: Stack, load: float) -> tuple[Tile, Tile]:
     """The tiles of both GEMMs. They have as many tokens, so one sort serves both."""
-    scaled = any(isinstance(operand, Fp8) for operand in (x, gate_up, down))
+    scaled = not all(isinstance(operand, Tensor) for operand in (x, gate_up, down))
     return _choose_tile(gate_up, load, scaled), _choose_tile(down, load, scaled)
 
 
-def _choose_tile(matrices: Tensor | Fp8, load: float, scaled: bool) -> Tile:
+def _choose_tile(matrices: Stack, load: float, scaled: bool) -> Tile:
     values = values_of(matrices)
-    element_bytes = values.element_size()
+    element_bytes = 2 if isinstance(matrices, Quantized) else values.element_size()  # once it is widened
     quantized_depth = matrices.block[1] if isinstance(matrices, Fp8) else None
     if load <= FEW_TOKENS:
         depth = quantized_depth or 256 // element_bytes
@@ -43,14 +49,25 @@ def _choose_tile(matrices: Tensor | Fp8, load: float, scaled: bool) -> Tile:
     return Tile(128, 256, depth, 8, 4)
 
 
-def operand_for(w: Tensor | Fp8, x: Tensor | Fp8, counts: Tensor | None) -> Tensor | Fp8:
+def operand_for(w: Stack, x: Tensor | Fp8, counts: Tensor | None) -> Tensor | Fp8:
     """`x`, quantized if the GEMM with `w` can run in FP8. `counts` are as for `quantize_into`."""
+    if isinstance(x, Fp8) and isinstance(w, Quantized):  # an MTP layer shares the dispatcher of an FP8 model
+        return x.dequantize(torch.bfloat16)
     if isinstance(x, Tensor) and isinstance(w, Fp8) and is_native_fp8(w.values):
         return quantize_into(empty_operand(x, x.shape, w.block[1]), x, counts)
     return x
 
 
-def grouped_gemm(x: Tensor | Fp8, w: Tensor | Fp8, out: Tensor, rows: Sorted | Tensor, tile: Tile, gated: bool) -> None:
+def grouped_gemm(
+    x: Tensor | Fp8,
+    w: Stack,
+    out: Tensor,
+    rows: Sorted | Tensor,
+    tile: Tile,
+    gated: bool,
+    bias: Tensor | None = None,
+    swiglu: ClampedSwiglu | None = None,
+) -> None:
     """Writes the rows of `out` that have an expert. The `gated` GEMM is the first, and gives silu(gate) * up.
 
     `rows` is the sort, by which that first GEMM also finds each row's token in `x`. Or it is each expert's count, and
@@ -69,9 +86,13 @@ def grouped_gemm(x: Tensor | Fp8, w: Tensor | Fp8, out: Tensor, rows: Sorted | T
         *((x.scales, x.scales.stride(0), *x.scales.stride()[-2:]) if isinstance(x, Fp8) else (None, 0, 0, 0)),
         values_of(w),
         *values_of(w).stride()[:2],
-        *((w.scales, *w.scales.stride()[:2]) if isinstance(w, Fp8) else (None, 0, 0)),
+        *((None, 0, 0) if isinstance(w, Tensor) else (scales_of(w), *w.scales.stride()[:2])),
+        bias,
         out,
         *work,
+        w.groups.stride(0) if isinstance(w, Quantized) and w.groups is not None else 0,
+        **quantized_arguments(w),
+        **dict(zip(("LIMIT", "ALPHA", "UP_OFFSET"), swiglu or (None,) * 3, strict=True)),
         EXPERTS=experts,
         GATED=gated,
         OUTPUTS=out.shape[-1],
@@ -99,11 +120,21 @@ def _grouped_gemm(
     w_scales: tl.tensor | None,
     w_scale_expert_stride: tl.tensor,
     w_scale_stride: tl.tensor,
+    bias: tl.tensor | None,
     out: tl.tensor,
     row_tokens: tl.tensor | None,
     tiles: tl.tensor | None,
     counts: tl.tensor,  # of the sort's tiles, or else of each expert's rows
     room: tl.tensor,
+    w_group_expert_stride: tl.tensor,
+    w_zeros: tl.tensor | None,
+    w_factors: tl.tensor | None,
+    w_groups: tl.tensor | None,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     EXPERTS: tl.constexpr,
     GATED: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -117,7 +148,8 @@ def _grouped_gemm(
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    block_outputs: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
+    halves: tl.constexpr = 2 if GATED else 1
+    block_outputs: tl.constexpr = BLOCK_ROWS // halves
     tiles_across: tl.constexpr = (OUTPUTS + block_outputs - 1) // block_outputs
     steps: tl.constexpr = (DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH
     # The counts are walked one by one: what a reduction gives takes vector registers, and none can be spared.
@@ -151,11 +183,22 @@ def _grouped_gemm(
             x + (expert * room + source) * x_stride, row_scales, x_scale_step,
             w + expert * w_expert_stride, w_stride, expert_scales, w_scale_stride, first_output, 0, steps,
             OUTPUTS, DEPTH, X_GROUP, W_BLOCK, GATED, BLOCK_ROWS, BLOCK_DEPTH, STAGES,
+            None if w_zeros is None else w_zeros + expert * w_scale_expert_stride,
+            None if w_factors is None else w_factors + expert * (halves * OUTPUTS),
+            None if w_groups is None else w_groups + expert * w_group_expert_stride, CODE, GROUP,
         )  # fmt: skip
 
+        if bias is not None:
+            biases = bias + expert * (halves * OUTPUTS) + tile_rows(first_output, OUTPUTS, halves, BLOCK_ROWS)
+            total += tl.load(biases).to(tl.float32)[None, :]
         if GATED:
             gate, up = total.reshape(BLOCK_TOKENS, block_outputs, 2).split()
-            total = gate / (1.0 + tl.exp(-gate)) * up
+            if LIMIT is None:
+                total = gate / (1.0 + tl.exp(-gate)) * up
+            else:
+                gate = tl.where(gate > LIMIT, LIMIT, gate)
+                up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+                total = gate / (1.0 + tl.exp(-ALPHA * gate)) * (up + UP_OFFSET)
         row = (first + tl.arange(0, BLOCK_TOKENS))[:, None]
         output = (first_output + tl.arange(0, block_outputs))[None, :]
         places = out + (expert * room + row) * OUTPUTS + output

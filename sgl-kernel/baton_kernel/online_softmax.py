@@ -9,6 +9,7 @@ from baton_kernel.launch import jit
 
 # Scores are kept in base 2, where the GPU has a one-instruction exponential.
 LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(LOG2_E)
 MIN_DOT_SIZE = 16
 # Finite, because a tile may hide all its keys from a query that has seen none yet, and inf - inf is NaN.
 _NO_PEAK = tl.constexpr(-1e30)
@@ -77,3 +78,10 @@ def empty_softmax(QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tuple[tl.te
     """The (weighted, peak, total) that `attend` starts from."""
     weighted = tl.zeros((QUERIES, BLOCK_DIM), tl.float32)
     return weighted, tl.full((QUERIES,), _NO_PEAK, tl.float32), tl.zeros((QUERIES,), tl.float32)
+
+
+@jit()
+def with_sinks(peak: tl.tensor, total: tl.tensor, sinks: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Starts an empty softmax with each query's sink, a logit that has no value, where that `counts`."""
+    logits = tl.load(sinks, counts, other=0.0) * _LOG2_E
+    return tl.where(counts, logits, peak), tl.where(counts, 1.0, total)

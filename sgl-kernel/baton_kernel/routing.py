@@ -1,6 +1,9 @@
 """The settings of an MoE router."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 @dataclass(frozen=True)
@@ -8,7 +11,7 @@ class Routing:
     """MoE routing settings: how a token's logits choose its experts and weigh them."""
 
     top_k: int
-    sigmoid: bool  # the scores are a softmax otherwise
+    scoring: Scoring
     normalize: bool  # a token's weights sum to 1 before they are scaled
     scale: float
     # Experts form equal, consecutive groups, of which only the best `top_groups` are chosen from.

@@ -1,4 +1,4 @@
-"""The main loop of the dense and the grouped GEMMs, for operands that are each plain or block-scaled FP8."""
+"""The main loop of the dense and the grouped GEMMs, for operands that are each plain or FP8, and for 4-bit weights."""
 
 import torch
 import triton.language as tl
@@ -8,6 +8,8 @@ from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import kernel_view, to_fp16, widen
 from baton_kernel.launch import jit, register_cap
 from baton_kernel.limits import limits_of
+from baton_kernel.quantized import Quantized
+from baton_kernel.quantized_tile import load_quantized
 from baton_kernel.tile import Tile
 
 # An H100's wgmma takes rows in 64s and columns in 8s, so a tile with fewer tokens puts the weights on the left.
@@ -33,9 +35,9 @@ def tile_options(tile: Tile, device: torch.device) -> dict[str, int | None]:
     return {**shape, "STAGES": tile.stages, "num_warps": tile.warps, **register_cap(device, tile.registers)}
 
 
-def values_of(operand: Tensor | Fp8) -> Tensor:
+def values_of(operand: Tensor | Fp8 | Quantized) -> Tensor:
     """An operand's values without its scales, as a kernel takes them."""
-    return kernel_view(operand.values) if isinstance(operand, Fp8) else operand
+    return operand if isinstance(operand, Tensor) else kernel_view(operand.values)
 
 
 @jit()
@@ -58,33 +60,44 @@ def gemm_tile(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
+    w_zeros: tl.tensor | None = None,
+    w_factors: tl.tensor | None = None,
+    w_groups: tl.tensor | None = None,
+    CODE: tl.constexpr = None,
+    GROUP: tl.constexpr = None,
 ) -> tl.tensor:
     """Returns fp32 [tokens, BLOCK_ROWS]: the part of x @ w.T that lies in steps [start, stop) of BLOCK_DEPTH.
 
     `x` and `x_scales` point to each token's row. Where a tile has tokens to spare, they repeat a row, so that no load
     needs a mask. The blocks of a quantized `x` are (1, X_GROUP), and those of `w` are (W_BLOCK, BLOCK_DEPTH). A GATED
     `w` has 2 * OUTPUTS rows, and the result's columns alternate between its halves, which leaves an output's gate and
-    up in one thread. Columns past OUTPUTS hold junk.
+    up in one thread. Columns past OUTPUTS hold junk. With a CODE, `w` is `Quantized`, and `x` is plain.
     """
     tokens: tl.constexpr = x.shape[0]
     flipped: tl.constexpr = tokens < _WGMMA_ROWS
+    is_fp8: tl.constexpr = w_scales is not None and CODE is None
     halves: tl.constexpr = 2 if GATED else 1
     row = tile_rows(first_output, OUTPUTS, halves, BLOCK_ROWS)
     column = tl.arange(0, BLOCK_DEPTH)[None, :]
-    x_tile, w_tile = x[:, None] + column, w + row.to(tl.int64)[:, None] * w_stride + column
+    wide_row = row.to(tl.int64)[:, None]
+    x_tile, w_tile = x[:, None] + column, w + wide_row * w_stride + column
 
     total = tl.zeros((BLOCK_ROWS, tokens) if flipped else (tokens, BLOCK_ROWS), tl.float32)
     # Stages that are named here prefetch the scales too.
     for step in tl.range(start, stop, num_stages=STAGES):
         offset = step * BLOCK_DEPTH
-        if DEPTH % BLOCK_DEPTH == 0:
-            xs, ws = tl.load(x_tile + offset), tl.load(w_tile + offset)
+        inside = column < DEPTH - offset
+        xs = tl.load(x_tile + offset) if DEPTH % BLOCK_DEPTH == 0 else tl.load(x_tile + offset, inside, other=0.0)
+        if CODE is not None:
+            zeros = None if w_zeros is None else w_zeros + wide_row * w_scale_stride
+            ws = load_quantized(
+                w + wide_row * w_stride, w_scales + wide_row * w_scale_stride, zeros, w_groups, offset,
+                DEPTH, CODE, GROUP, BLOCK_DEPTH,
+            ).to(xs.dtype)  # fmt: skip
         else:
-            inside = column < DEPTH - offset
-            xs = tl.load(x_tile + offset, inside, other=0.0)
-            ws = tl.load(w_tile + offset, inside, other=0.0)
+            ws = tl.load(w_tile + offset) if DEPTH % BLOCK_DEPTH == 0 else tl.load(w_tile + offset, inside, other=0.0)
         if x_scales is None:
-            ws = widen(ws).to(xs.dtype) if w_scales is not None else ws
+            ws = widen(ws).to(xs.dtype) if is_fp8 else ws
         else:
             token_scales = tl.load(x_scales + offset // X_GROUP * x_scale_step)[:, None]
             if w_scales is None:
@@ -93,7 +106,7 @@ def gemm_tile(
                 xs, ws = to_fp16(xs), to_fp16(ws)
         left, right = (ws, xs) if flipped else (xs, ws)
 
-        if w_scales is None:
+        if not is_fp8:
             total = tl.dot(left, right.T, total, input_precision="ieee")
         else:
             scales = _row_scales(
@@ -103,7 +116,10 @@ def gemm_tile(
             if x_scales is not None:
                 scales = scales * token_scales
             total += tl.dot(left, right.T, input_precision="ieee") * (scales.T if flipped else scales)
-    return total.T if flipped else total
+    result = total.T if flipped else total
+    if w_factors is not None:
+        result *= tl.load(w_factors + row)[None, :]
+    return result
 
 
 @jit()

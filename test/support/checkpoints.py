@@ -67,6 +67,10 @@ _MULTIPLIERS = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
+_V3 = _DEEPSEEK | {"q_lora_rank": 48, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
+_V3_YARN = {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+_INDEXER = {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 32}  # with few heads, scores would tie at 0
+_CSA, _HCA = "compressed_sparse_attention", "heavily_compressed_attention"
 _FAMILIES = {
     "llama": {
         "tie_word_embeddings": False,
@@ -120,20 +124,50 @@ _FAMILIES = {
         "routed_scaling_factor": 2.0,
         "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
     },
-    "deepseek_v3": {
-        **_DEEPSEEK,
+    "deepseek_v3": _V3 | _V3_YARN,
+    "deepseek_v32": _V3 | _V3_YARN | _INDEXER,
+    "glm_moe_dsa": _V3 | _INDEXER | {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2},
+    "deepseek_v4": {
+        **_INDEXER,
+        "index_topk": 3,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", _CSA, _HCA, _CSA],
+        "compress_rates": {_CSA: 4, _HCA: 16},
+        "sliding_window": 10,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.5,
+        "rope_parameters": _YARN,
         "q_lora_rank": 48,
-        "n_shared_experts": 1,
-        "routed_scaling_factor": 2.5,
-        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "mlp_layer_types": ["hash_moe", "moe", "moe", "moe"],
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "moe_intermediate_size": 32,
+        "swiglu_limit": 1.5,
     },
+    "glm4_moe": _V3 | {"num_key_value_heads": 2, "head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": _V3,
+    "gpt_oss": {
+        "num_hidden_layers": 4,
+        "head_dim": 32,
+        "sliding_window": 10,
+        "rope_parameters": _YARN | {"truncate": False},
+        "intermediate_size": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+    },
+    "minimax_m2": {"head_dim": 32, "rotary_dim": 16, "intermediate_size": 32, "num_local_experts": 8, "num_experts_per_tok": 2},
     "qwen3_next": _HYBRID | _SHARED_EXPERTS,
     "qwen3_5": _HYBRID | {"model_type": "qwen3_5_text", "rope_parameters": _MULTIMODAL_ROPE},
     "qwen3_5_moe": _HYBRID | _SHARED_EXPERTS | {"model_type": "qwen3_5_moe_text", "rope_parameters": _MULTIMODAL_ROPE},
 }
 FAMILIES = tuple(_FAMILIES)
 
-# The family of the text model, which is also the wrapper's model_type, and the wrapper's own keys.
+# The family of the text model, which is the wrapper's model_type unless it has its own, and the wrapper's own keys.
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
 _WRAPPERS = {
     "gemma3_vl": (
@@ -146,6 +180,14 @@ _WRAPPERS = {
     "qwen3_5_vl": (
         "qwen3_5",
         {"vision_config": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4}},
+    ),
+    "kimi_k25": (
+        "deepseek_v3",
+        {
+            "model_type": "kimi_k25",
+            "vision_config": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4},
+            "projection_hidden_size": 16,
+        },
     ),
 }
 WRAPPERS = tuple(_WRAPPERS)
@@ -173,14 +215,14 @@ def build_checkpoint(
     settings = copy.deepcopy(_TINY | common | _FAMILIES[text_family] | config_overrides)
     config, auto_model = transformers.AutoConfig.for_model(**settings), transformers.AutoModelForCausalLM
     if wrapper:
-        outer = copy.deepcopy(wrapper) | {"tie_word_embeddings": config.tie_word_embeddings}
-        config = transformers.AutoConfig.for_model(text_family, text_config=config.to_dict(), **outer)
+        outer = {"model_type": text_family} | copy.deepcopy(wrapper) | {"tie_word_embeddings": config.tie_word_embeddings}
+        config = transformers.AutoConfig.for_model(text_config=config.to_dict(), **outer)
         auto_model = transformers.AutoModelForImageTextToText
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
         model = auto_model.from_config(config)
         for name, tensor in model.state_dict().items():
-            _randomise(name, tensor, settings["initializer_range"])
+            _randomise(name, tensor, settings)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -196,15 +238,19 @@ def with_overflow(source: Path, target: Path, token: int = OVERFLOWING_TOKEN) ->
     return rewrite(source, target, halved, dtype="float16", tie_word_embeddings=False)
 
 
-def _randomise(name, tensor, spread):
+def _randomise(name, tensor, settings):
     """Many tensors start as ones or zeros, which would hide a loader that skips them."""
     if name.endswith("norm.weight"):
         centre = tensor.mean().item()
         tensor.uniform_(centre - 0.3, centre + 0.3)
+    elif name.endswith("tid2eid"):
+        tensor.copy_(torch.rand(len(tensor), settings["n_routed_experts"]).argsort()[:, : tensor.shape[1]])
+    elif name.endswith(("sinks", "_hc.scale", "hc_scale")):
+        tensor.uniform_(0.5, 2)
     elif name.endswith("A_log"):
         # The heads' states fade over some 10 to 100 tokens. As transformers starts them, most would last for one.
         tensor.uniform_(math.log(0.01), math.log(0.1))
     elif name.endswith("conv1d.weight"):
         tensor.normal_(std=0.5)
     elif name.endswith("bias") or tensor.min() == tensor.max():
-        tensor.normal_(std=spread)
+        tensor.normal_(std=settings["initializer_range"])

@@ -25,9 +25,9 @@ def as_reply(prompt, result):
 
 class Oracle:
     def __init__(self, folder):
-        self.model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True
-        )
+        is_causal = type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto_model = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+        self.model, report = auto_model.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
         assert not report["missing_keys"], "transformers left these at their random start"
         # AutoTokenizer would put its own idea of the pre-tokenizer in place of the one in tokenizer.json.
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)

@@ -10,7 +10,7 @@ from typing import Any
 
 from baton.config import sglang_compat
 from baton.disaggregation.transports.catalog import BACKENDS
-from baton.layers.quantization.formats import on_load_configs
+from baton.layers.quantization.formats import QUANT_FORMATS
 from baton.parallel.topology import Topology
 from baton.parsers.formats import TOOL_CALL_PARSERS
 from baton.parsers.reasoning import REASONING_PARSERS
@@ -45,7 +45,7 @@ class ServerArgs(LogArgs):
     dtype: str = flag("auto", _MODEL, choices=("auto", "bfloat16", "float16", "half", "float32", "float"))
     """data type of activations and the KV cache, and on a GPU of the weights; auto is float32 on a CPU, and the
     checkpoint's 16-bit type on a GPU"""
-    quantization: str | None = flag(None, _MODEL, choices=tuple(on_load_configs()))
+    quantization: str | None = flag(None, _MODEL, choices=tuple(QUANT_FORMATS))
     """quantize the weights as they load; an FP8 checkpoint needs no flag"""
     kv_cache_dtype: str = flag("auto", _MODEL, choices=("auto", "fp8_e4m3", "bf16", "bfloat16"))
     """data type of the KV cache; auto follows --dtype"""
@@ -115,8 +115,8 @@ class ServerArgs(LogArgs):
     """by how much a waiting request's priority must exceed a running one's to preempt it"""
     disable_priority_preemption: bool = flag(False, _MEMORY)
     """let priority order the queue, but never preempt a running request"""
-    page_size: int = flag(16, _MEMORY, minimum=1, maximum=4096)
-    """tokens in each page of the KV cache"""
+    page_size: int | None = flag(None, _MEMORY, minimum=1, maximum=4096)
+    """tokens in each page of the KV cache; if unset, 16, or 32 for DeepSeek-V4"""
     chunked_prefill_size: int | None = flag(None, _MEMORY, minimum=-1)
     """maximum prompt tokens in a step; 8192 on a GPU and 1024 on a CPU if unset, and -1 for no limit"""
     num_reserved_decode_tokens: int = flag(512, _MEMORY, minimum=0)

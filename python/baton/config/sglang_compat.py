@@ -15,18 +15,23 @@ logger = logging.getLogger(__name__)
 
 # Values of our flags that only SGLang has.
 _OTHER_KERNELS = ("fa4", "flashmla", "cutlass_mla", "trtllm_mla", "trtllm_mha", "flex_attention", "intel_amx")
+_SPARSE_KERNELS = ("dsa", "dsv4", "nsa", "compressed")
+_OTHER_FORMATS = {
+    **dict.fromkeys(("modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), "modelopt"),
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
+    "w8a8_fp8": "fp8",
+}
 _OTHER_READERS = ("fastsafetensors", "runai_streamer", "layered")
 _LOG_LEVELS = OtherValues("there is no such level", {"warn": "warning", "critical": "error", "fatal": "error"})
 OTHER_VALUES = {
     "load_format": OtherValues("Baton reads only whole safetensors checkpoints", dict.fromkeys(_OTHER_READERS, "auto")),
-    "quantization": OtherValues("Baton has kernels only for 16 bits, 32 bits and block-scaled FP8"),
+    "quantization": OtherValues("Baton has no such format", _OTHER_FORMATS),
     "kv_cache_dtype": OtherValues("Baton's only FP8 format for the KV cache is e4m3"),
     "tool_call_parser": OtherValues("Baton has no such parser"),
     "reasoning_parser": OtherValues("Baton has no such parser"),
     "device": OtherValues("Baton runs only on CPUs and NVIDIA GPUs"),
-    "attention_backend": OtherValues(
-        "Baton has only dense attention, on CPUs and NVIDIA GPUs", dict.fromkeys(_OTHER_KERNELS)
-    ),
+    "attention_backend": OtherValues("Baton has no such kernels", dict.fromkeys((*_OTHER_KERNELS, *_SPARSE_KERNELS))),
     "moe_a2a_backend": OtherValues("Baton has no such dispatcher"),
     "speculative_algorithm": OtherValues("Baton has no such drafter"),
     "disaggregation_transfer_backend": OtherValues("Baton has no such transport", {"fake": "auto"}),

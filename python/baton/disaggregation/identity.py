@@ -17,7 +17,7 @@ from baton.utils.errors import differences
 # They change how a model is prompted or sampled, or how its weights are stored, but not what its cache holds.
 _IMMATERIAL = (
     *("architecture", "context_length", "eos_token_ids", "sampling_defaults"),
-    *("dtype", "tie_word_embeddings", "renames", "extras", "attention_layer", "recurrent_layer"),
+    *("dtype", "tie_word_embeddings", "renames", "extras", "attention_layer", "recurrent_layer", "stage_starts"),
 )
 _PROOF_BYTES = 32
 _MAX_SIZE = 1 << 20  # bounds the work that a peer can ask for
@@ -91,6 +91,8 @@ def _are_sound(layouts: Sequence[KVCacheLayout]) -> bool:
     return len(tables) == 1 and all(
         0 < layout.page_size <= _MAX_SIZE and 0 < group.width <= _MAX_SIZE
         and len({field.name for field in group.fields}) == len(group.fields)
+        and all(0 < field.ratio <= _MAX_SIZE and field.token_bytes > 0 for field in group.fields)
+        and group.width * len(group.fields) <= _MAX_SIZE and group.entry_bytes(layout.page_size) < 1 << 50
         and group.min_block_bytes(layout.page_size) <= layout.block_bytes < 1 << 40
         for layout in layouts
         for group in layout.groups
@@ -105,7 +107,9 @@ def _contents(layouts: Sequence[KVCacheLayout], ignored: set[str]) -> list[tuple
         if sum(len(field.heads) * len(field.layers) for field in fields) > _MAX_SIZE:
             return []
         slabs = sorted(
-            (f.name, f.dtype, f.parts, f.token_bytes, *slab) for f in fields for slab in product(f.heads, f.layers)
+            (f.name, f.dtype, f.parts, f.token_bytes, f.ratio, *slab)
+            for f in fields
+            for slab in product(f.heads, f.layers)
         )
         contents.append((groups[0].name, groups[0].window, groups[0].recurrent, slabs))
     return contents

@@ -59,7 +59,7 @@ class EngineReady(Struct, frozen=True, tag=True):
     identity: Identity
     manager_port: int | None
     context_length: int
-    choices: dict[str, str]
+    choices: dict[str, str | int]
     kernels: dict[str, KernelChoice]  # by operation, of all ranks
     loads: list[Load]  # for each DP rank
 

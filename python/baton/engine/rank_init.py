@@ -69,8 +69,8 @@ def _join_mesh(args: ServerArgs, rank: int, platform: Platform, connections: Ran
 def _describe(start: Start, config: ModelConfig, worker: RankWorker, host: str | None) -> RankReady:
     layout = worker.kv_pool.layout
     settings = {
-        "dtype": worker.choices["dtype"],
-        "kv_cache_dtype": worker.choices["kv_cache_dtype"],
+        "dtype": str(worker.choices["dtype"]),
+        "kv_cache_dtype": str(worker.choices["kv_cache_dtype"]),
         "mamba_ssm_dtype": start.args.mamba_ssm_dtype if config.has_recurrent_layers else "none",
         "quantization": config.quant_config.name if config.quant_config else start.args.quantization or "none",
     }

@@ -111,7 +111,7 @@ class RankReady(Struct, frozen=True):
 
     layout: KVCacheLayout
     config: SchedulerConfig
-    choices: dict[str, str]
+    choices: dict[str, str | int]
     kernels: dict[str, KernelChoice]  # by operation
     fingerprint: dict[str, str]
     host: str | None  # where peers reach it, if not on the first node

@@ -39,7 +39,7 @@ from baton.models.draft.loader import load_draft
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.hashing import Hasher
 from baton.models.loader.weights import load_model
-from baton.models.mixers import CacheTypes, attention_shape, attention_tokens, cache_layout
+from baton.models.mixers import CacheTypes, attention_shape, attention_tokens, cache_layout, default_page_size
 from baton.models.parameters import Parameters
 from baton.models.pooling import check_pooling
 from baton.parallel.groups import Mesh, Pipe
@@ -55,6 +55,7 @@ from baton.utils.grammar import Vocabulary
 from baton.utils.modes import Mode
 from baton_kernel import KernelKind, load_kernels
 from baton_kernel.cpp.graph import GraphCapture
+from baton_kernel.cpp.library import library
 
 logger = logging.getLogger(__name__)
 
@@ -82,13 +83,14 @@ class ExecutorBuilder:
         if (draft := plan_draft(args, context, folder, types, mesh)) is not None:
             context = replace(context, aux_layers=draft.config.aux_layers)
         self.context = context
-        self._layout = layout = cache_layout(config, rank_info, types, args.page_size, draft.fields if draft else ())
+        page_size = args.page_size or default_page_size(config, types)
+        self._layout = layout = cache_layout(config, rank_info, types, page_size, draft.fields if draft else ())
 
         choose_kernel_launch(selector, dtype)
         self._shapes = f"{_shapes(args, context, types, draft)} {_chosen(selector)}"
         choose_all_reduce(selector, args, mesh, dtype)
         windows = [group.window for group in layout.groups if not group.recurrent]
-        layers = [attention_shape(config, rank_info, types, window) for window in windows]
+        layers = [shape for window in windows if (shape := attention_shape(config, rank_info, types, window))]
         self._attention = AttentionOperations(selector, args.attention_backend, layers, self._shapes, own_kind)
         # DeepGEMM waits for nvcc at a first start, which only DeepEP's FP8 experts repay.
         unwanted = (
@@ -119,7 +121,7 @@ class ExecutorBuilder:
             binder = self._allocate(self.scheduler_config)
             return self._with_graphs(binder, capture, vocabulary) or self._executor(binder, None, vocabulary)
 
-    def announce(self) -> dict[str, str]:
+    def announce(self) -> dict[str, str | int]:
         """Logs what was chosen for the flags that may be left to Baton, and returns it by flag."""
         device, types, layout = self._platform.device, self._types, self._layout
         blocks, attention = self.scheduler_config.capacity_blocks, self._attention.name
@@ -136,6 +138,7 @@ class ExecutorBuilder:
             "dtype": _name(types.activations),
             "kv_cache_dtype": "fp8_e4m3" if types.pages.itemsize == 1 else _name(types.pages),
             "attention_backend": attention,
+            "page_size": layout.page_size,
         }
 
     def _allocate(self, config: SchedulerConfig, is_poisoned: bool = False) -> CacheBinder:
@@ -173,7 +176,7 @@ class ExecutorBuilder:
 
     def _executor(self, binder: CacheBinder, recorder: GraphRecorder | None, vocabulary: Vocabulary | None) -> Executor:
         context, table, dp_groups = self.context, binder.table, self.context.topology.dp
-        pipe = Pipe(self._mesh, context.config.hidden_size * (1 + len(context.aux_layers)), self._dtype, table.device)
+        pipe = Pipe(self._mesh, context.config.residual_size * (1 + len(context.aux_layers)), self._dtype, table.device)
         caches = binder.bind_target(context, self._args.max_drafts)
         target = ModelRunner(self._target, table, caches, context.dispatcher)
         sampler = Sampler(table, context.kernels, self._args.return_original_logprob)
@@ -199,7 +202,7 @@ class ExecutorBuilder:
         caches = binder.bind_draft(context, first_layer=self.context.config.num_layers)
         runner = ModelRunner(model, table, caches, context.dispatcher, token_shift=drafting.reads_next_token)
         if recorder is not None:
-            features = torch.empty((0, context.config.hidden_size), dtype=self._dtype, device=table.device)
+            features = torch.empty((0, context.config.residual_size), dtype=self._dtype, device=table.device)
             incoming = features if draft.config.reads_hidden else None
             runner.capture(recorder, context.topology.dp, incoming, with_logits=False)
         return ModelDrafter(model, runner, sampler, drafting, draft.shares_experts)
@@ -231,10 +234,13 @@ def _build_context(
     if args.is_embedding:
         check_pooling(folder)
     # The references stand in until faster kernels have been proved.
-    kernels, is_fused = load_kernels("torch"), own_kind == "triton"
-    is_dummy = args.load_format == "dummy"
+    kernels, is_dummy = load_kernels("torch"), args.load_format == "dummy"
     stored = {} if is_dummy else read_checkpoint(folder, config)
-    quant = choose_quant_method(config.quant_config, args.quantization, kernels if is_fused else None, is_dummy)
+    for_quantized, panel_rows = (
+        None if own_kind == "torch" else kernels,
+        library().panel_rows if own_kind == "cpp" else 0,
+    )
+    quant = choose_quant_method(config.quant_config, args.quantization, for_quantized, is_dummy, panel_rows)
     dispatcher: Dispatcher = LocalDispatcher()
     if (moe := config.moe) is not None:
         options = DispatchOptions(
@@ -253,6 +259,7 @@ def _build_context(
     unquantized = PackedMethod(kernels=kernels) if own_kind == "cpp" else UNQUANTIZED
     parameters, has_head = Parameters(device, dtype, stored, quant, unquantized, config.dtype), not args.is_embedding
     context = BuildContext(config, parameters, kernels, length, has_head, mesh.rank_info, mesh.attention, dispatcher)
+    context = replace(context, has_fp8_cache=_cache_types(args, dtype).pages.itemsize == 1)
     return context if args.enable_dp_lm_head else replace(context, head_dp_group=mesh.dp)
 
 

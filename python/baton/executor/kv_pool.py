@@ -19,6 +19,7 @@ from baton.models.context import BuildContext
 from baton.models.mixers import CacheTypes, StateView, attention_shape, recurrent_mixer
 from baton.selection.attention import AttentionOperations
 from baton_kernel import Kernels
+from baton_kernel.paged_field import PagedField
 
 
 class KVPool:
@@ -52,13 +53,13 @@ class KVPool:
 
     def page_views(self, group: KVCacheGroup, field: CacheField) -> dict[int, tuple[int, tuple[Tensor, ...]]]:
         """For each layer, its block within an entry, and the field's parts as [blocks, heads, page_size, dim]."""
-        if not field.layers:
-            return {}
-        together, page_size = group.layers_together(field), self.layout.page_size
-        start = int(self.layout.offsets(group, field)[0, 0, 0])
-        region = self.blocks.narrow(1, start, together * field.layer_bytes(page_size)).view(getattr(torch, field.dtype))
-        shaped = region.view(len(region), len(field.heads), together, field.parts, page_size, -1)
-        return {layer: (n // together, shaped[:, :, n % together].unbind(2)) for n, layer in enumerate(field.layers)}
+        page_size, views = self.layout.page_size, []
+        for block, offset_bytes, layers in group.runs(page_size, field):
+            region = self.blocks.narrow(1, offset_bytes, layers * field.layer_bytes(page_size))
+            shape = len(field.heads), layers, field.parts, field.slots(page_size), -1
+            shaped = region.view(getattr(torch, field.dtype)).unflatten(1, shape)
+            views += [(block, layer.unbind(2)) for layer in shaped.unbind(2)]
+        return dict(zip(field.layers, views, strict=True))
 
     def state_views(self, group: KVCacheGroup, table: Tensor) -> dict[int, dict[str, StateView]]:
         """For each layer of a recurrent group, its view of each field."""
@@ -110,16 +111,12 @@ class CacheBinder:
         for number, group in enumerate(self.kv_pool.layout.groups):
             if group.recurrent:
                 self._bind_states(caches, context, group, self.table.blocks[number][:, :, 0].T)
-            else:
-                fields = {each.name: each for each in group.fields if not each.name.startswith(DRAFT_PREFIX)}
-                self._bind_pages(caches, context, number, fields, first_layer=0)
+        self._bind_pages(caches, context, first_layer=0)
         return caches
 
     def bind_draft(self, context: BuildContext, first_layer: int) -> LayerCaches:
         """A draft model's fields are in the first group, under layer numbers that follow the target's."""
-        caches, group = LayerCaches(has_gaps=True), self.kv_pool.layout.groups[0]
-        fields = {each.name.split()[-1]: each for each in group.fields if each.name.startswith(DRAFT_PREFIX)}
-        self._bind_pages(caches, context, 0, fields, first_layer)
+        self._bind_pages(caches := LayerCaches(has_gaps=True), context, first_layer)
         return caches
 
     def _bind_states(self, caches: LayerCaches, context: BuildContext, group: KVCacheGroup, table: Tensor) -> None:
@@ -129,19 +126,29 @@ class CacheBinder:
         for layer, views in self.kv_pool.state_views(group, table).items():
             caches.states[layer] = mixer.bind(config, views, table.new_zeros(shape, dtype=self.types.activations))
 
-    def _bind_pages(
-        self, caches: LayerCaches, context: BuildContext, number: int, fields: dict[str, CacheField], first_layer: int
-    ) -> None:
-        config, layout, opened = context.config, self.kv_pool.layout, dict[tuple[int, int | None], int]()
-        group = layout.groups[number]
-        views = {name: self.kv_pool.page_views(group, each) for name, each in fields.items()}
-        # All fields of a mixer have the same layers, so a layer's lie in one block.
-        for layer, (block, _) in next(iter(views.values())).items():
+    def _bind_pages(self, caches: LayerCaches, context: BuildContext, first_layer: int) -> None:
+        config, layout, opened = context.config, self.kv_pool.layout, dict[tuple[int, int, int | None], int]()
+        for layer, fields in self._paged_fields(is_draft=caches.has_gaps).items():
+            number, block, _, _ = next(iter(fields.values()))  # a back end finds all of a layer's fields in one block
             own = config.sliding_window if config.layer_kinds[layer - first_layer] is LayerKind.WINDOW else None
-            window = min(filter(None, (own, group.window)), default=None)
-            if opened.setdefault((block, window), len(caches.tables)) == len(caches.tables):
-                shape = attention_shape(config, context.rank_info, self.types, window)
+            window = min(filter(None, (own, layout.groups[number].window)), default=None)
+            shape = attention_shape(config, context.rank_info, self.types, window)
+            if shape and opened.setdefault((number, block, window), len(caches.tables)) == len(caches.tables):
                 caches.tables.append(table := self.table.blocks[number][block])
                 caches.backends.append(self.attention.open(shape, table, layout.page_size, is_draft=caches.has_gaps))
-            parts = {name: by_layer[layer][1] for name, by_layer in views.items()}
-            caches.pages[layer - first_layer] = Pages(opened[block, window], parts)
+            paged = {
+                name: PagedField(parts[0][:, 0], self.table.blocks[group][block], layout.page_size, ratio)
+                for name, (group, block, ratio, parts) in fields.items()
+            }
+            views = {name: parts for name, (*_, parts) in fields.items()}
+            caches.pages[layer - first_layer] = Pages(opened.get((number, block, window), -1), views, paged)
+
+    def _paged_fields(self, is_draft: bool) -> dict[int, dict[str, tuple[int, int, int, tuple[Tensor, ...]]]]:
+        """By layer and name, each field's group, its block within an entry, its compress ratio and its parts."""
+        found: dict[int, dict[str, tuple[int, int, int, tuple[Tensor, ...]]]] = defaultdict(dict)
+        for number, group in enumerate(self.kv_pool.layout.groups):
+            for each in () if group.recurrent else group.fields:
+                if each.name.startswith(DRAFT_PREFIX) == is_draft:
+                    for layer, (block, parts) in self.kv_pool.page_views(group, each).items():
+                        found[layer][each.name.split()[-1]] = number, block, each.ratio, parts
+        return found

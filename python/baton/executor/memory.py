@@ -120,11 +120,11 @@ def _piecewise_bytes(context: BuildContext, tokens: int) -> int:
     if not tokens:
         return 0
     config = context.config
-    buffers = 2 * config.hidden_size * (1 + len(context.aux_layers))  # for their input and output
+    buffers = 2 * config.residual_size * (1 + len(context.aux_layers))  # for their input and output
     routed = min(limit for limit in (tokens, context.dispatcher.max_graph_tokens) if limit is not None)
     with_experts = routed * activations_per_token(config, context.shard, context.topology.dp)
     elements = max(with_experts, tokens * activations_per_token(config, context.shard, dp_groups=0)) + tokens * buffers
-    pieces = len(piecewise_sizes(tokens)) * len(context.rank_info.layers(config.num_layers))
+    pieces = len(piecewise_sizes(tokens)) * len(config.stage_layers(context.rank_info))
     return elements * context.parameters.dtype.itemsize + pieces * _PIECE_BYTES
 
 

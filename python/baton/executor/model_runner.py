@@ -19,6 +19,7 @@ from baton.layers.forward_batch import ForwardBatch, GraphBreak, RecurrentMetada
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft
 from baton.parallel.moe.base import Dispatcher, GlobalTokenCounts
+from baton_kernel.paged_field import Places
 
 # In a decode graph each token of a prompt reads its context by itself. Beyond so many reads, other ways cost less.
 _MAX_REREAD_TOKENS = 65_536
@@ -141,7 +142,9 @@ class ModelRunner:
         if singles < len(rows):
             runs.append(RecurrentMetadata(slice(singles, None), device_rows[singles:], chunk_starts, int(counts.max())))
         attends = [prepare(backend, metadata) for backend in self.caches.backends if len(rows)]
-        return token_rows, positions, StepMetadata(attends, runs, token_counts)
+        token_firsts = upload(self.table.device, layout.firsts.repeat(counts))[0] if self.caches.has_gaps else None
+        places = Places(token_rows, positions, token_firsts)
+        return token_rows, positions, StepMetadata(attends, runs, token_counts, places)
 
 
 class DecodeGraphs:
@@ -215,7 +218,8 @@ class DecodeGraphs:
         torch.ne(inputs[_ROWS], self._padding_row, out=self._live[:size])
         incoming = None if self._incoming is None else self._incoming[:size].clone()
         runs = [self._caches.single_tokens(inputs[_ROWS], inputs[_DRAFT_SLOTS])]
-        step = StepMetadata(attends, runs, self.token_counts(size))
+        places = Places(inputs[_ROWS], inputs[_POSITIONS], inputs[_FIRSTS] if self._caches.has_gaps else None)
+        step = StepMetadata(attends, runs, self.token_counts(size), places)
         hidden = self._launch_model(inputs[_ROWS], inputs[_POSITIONS], step, incoming)
         results = [hidden] if self._logits is None else [hidden, self._logits(hidden)]
         if not self._outputs:  # in the run that comes before the first capture

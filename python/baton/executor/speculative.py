@@ -27,6 +27,7 @@ from baton.executor.kv_pool import LayerCaches
 from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Sampler
+from baton.layers.quantization.formats import on_load_configs
 from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
@@ -67,7 +68,9 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
         str(args.speculative_algorithm), Path(path) if path else None, target.config, folder, args.config_overrides()
     )
     own = target.parameters
-    quant = replace(own.quant, quantizes=args.quantization == own.quant.name)
+    quant = replace(
+        own.quant, quantizes=own.quant.name == args.quantization in on_load_configs() and not own.quant.others
+    )
     parameters = Parameters(own.device, own.dtype, {}, quant, own.unquantized, config.config.dtype)
     context = replace(target, config=config.config, parameters=parameters)
     if shares_experts := config.kind is DraftKind.NEXTN and config.config.moe is not None:

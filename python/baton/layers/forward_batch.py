@@ -1,21 +1,23 @@
 """The input of a forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from baton.layers.attention.base import Attend
 from baton.parallel.moe.base import GlobalTokenCounts
+from baton_kernel.paged_field import PagedField, Places
 
 
 @dataclass(frozen=True)
 class Pages:
     """An attention layer's views of the paged KV cache."""
 
-    table: int  # the number of its block table
+    table: int  # the number of its block table, if it has an attention back end
     fields: Mapping[str, tuple[Tensor, ...]]  # by name, each field's parts as [blocks, heads, page_size, dim]
+    paged: Mapping[str, PagedField] = field(default_factory=dict)  # likewise, for kernels that look pages up themselves
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class StepMetadata:
     attends: Sequence[Attend]  # for each table
     runs: Sequence[RecurrentMetadata]
     token_counts: GlobalTokenCounts
+    places: Places | None = None  # of its tokens
+    shared: dict[str, Tensor] = field(default_factory=dict)  # what a layer leaves for later ones
 
 
 # (StepMetadata, out, *inputs) -> a result, each with a row for each token. Unless `out` is None, filling and returning
@@ -64,9 +68,12 @@ class ForwardBatch:
         self.graph_break(call, out, *inputs)
         return out
 
-    def attend(self, table: int, queries: Tensor, keys: Tensor, values: Tensor, value_dim: int) -> Tensor:
+    def attend(
+        self, table: int, queries: Tensor, keys: Tensor, values: Tensor, value_dim: int, *sinks: Tensor
+    ) -> Tensor:
         """Runs a block table's `Attend`, and returns [tokens, heads * value_dim]."""
-        row_shape = queries.shape[1], value_dim
-        return self.eagerly(lambda step, out, q: step.attends[table](q, keys, values, out), row_shape, queries).flatten(
-            1
-        )
+
+        def attend(step: StepMetadata, out: Tensor | None, queries: Tensor) -> Tensor:
+            return step.attends[table](queries, keys, values, out, *sinks)
+
+        return self.eagerly(attend, (queries.shape[1], value_dim), queries).flatten(1)

@@ -1,4 +1,4 @@
-"""Linear layers (GEMMs), with plain, packed or FP8 weights."""
+"""Linear layers (GEMMs), with plain, packed or quantized weights."""
 
 import os
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ from baton_kernel import Kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.packed import Packed
 from baton_kernel.prologue_epilogue import Prologue
+from baton_kernel.quantized import Quantized
 
 # oneDNN chooses its packed layout for a typical number of rows; the layout serves any number.
 _TYPICAL_ROWS = 16
@@ -73,6 +74,31 @@ class Fp8Linear:
     def __call__(self, x: Tensor, prologue: Prologue = None, residual: Tensor | None = None) -> Tensor:
         """It takes the norm or activation before it too, since that kernel can quantize what it writes."""
         return self._kernels.fp8_linear(x, self.weight, self.bias, prologue, residual)
+
+
+class QuantizedLinear:
+    """A linear layer whose kernel widens its weight of 4 or 8 bits."""
+
+    def __init__(self, weight: Quantized, bias: Tensor | None, kernels: Kernels) -> None:
+        self.weight = weight
+        self.bias = bias
+        self._kernels = kernels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.quantized_linear(x, self.weight, self.bias)
+
+
+class JoinedLinear:
+    """Projections of one input that are stored in different formats, and so cannot share a GEMM."""
+
+    weight: None = None
+    bias: Tensor | None = None
+
+    def __init__(self, layers: list[LinearLayer]) -> None:
+        self._layers = layers
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([layer(x) for layer in self._layers], dim=1)
 
 
 def fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """`ModelConfig`: the architecture of a model, into which each family translates its config.json."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, Self
 
 from baton.layers.quantization.formats import QuantConfig
 from baton.models.hf_config import RopeConfig
+from baton.parallel.topology import ParallelRank
 
 
 class LayerKind(StrEnum):
@@ -27,6 +28,10 @@ class MixerConfig:
         """The counts that may instead divide the ranks, several of which then hold the same item."""
         return {}
 
+    def for_predictor(self) -> Self:
+        """The sizes of the model's MTP layer, which is numbered 0."""
+        return self
+
 
 @dataclass(frozen=True)
 class MlaConfig(MixerConfig):
@@ -38,6 +43,45 @@ class MlaConfig(MixerConfig):
     value_dim: int
     interleaved: bool  # the rotation pairs neighbours, and not a dimension of each half
     norm_eps: float = 1e-6  # of the two low-rank norms, which do not follow rms_norm_eps
+
+
+@dataclass(frozen=True)
+class IndexerConfig(MixerConfig):
+    """The sizes of sparse attention's indexer, which chooses the `top_k` keys that a query attends to."""
+
+    heads: int
+    dim: int
+    top_k: int
+    layers: tuple[int, ...]  # those that have one
+    interleaved: bool  # as for MLA
+
+    def for_predictor(self) -> Self:
+        return replace(self, layers=(0,))
+
+
+@dataclass(frozen=True)
+class CompressionConfig(MixerConfig):
+    """The sizes of compressed attention. Its heads' results are projected in groups, each to a low rank."""
+
+    ratios: tuple[int, ...]  # for each layer, the tokens in a compressed key; 0 if it has only its window
+    query_rank: int
+    output_groups: int
+    output_rank: int
+
+    def repeatable_sizes(self) -> dict[str, int]:
+        return {"output groups": self.output_groups}
+
+    def for_predictor(self) -> Self:
+        return replace(self, ratios=(0,))
+
+
+@dataclass(frozen=True)
+class HyperConfig:
+    """The settings of hyper-connections, which keep several residual streams."""
+
+    streams: int
+    iterations: int  # of Sinkhorn's
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -67,7 +111,7 @@ class MoeConfig:
     experts: int
     top_k: int
     intermediate_size: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalize: bool = True  # a token's weights sum to 1 before they are scaled
     scale: float = 1.0
     has_bias: bool = False  # it is added to the scores for choosing, and not for weighting
@@ -77,6 +121,10 @@ class MoeConfig:
     group_best: int = 1
     shared_size: int = 0  # the intermediate size of the expert that every token takes
     shared_gate: bool = False
+    swiglu: tuple[float, float, float] | None = None  # the limit, alpha and up_offset of a clamped one
+    has_linear_biases: bool = False  # in the router's and the experts' GEMMs
+    interleaved: bool = False  # the stored gate and up rows alternate, and plain stacks are transposed
+    hashed_layers: tuple[int, ...] = ()  # they take a token's experts from a table by its id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +154,8 @@ class ModelConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False
+    has_sinks: bool = False  # each head has a logit that joins its softmax without a value
     output_gate: bool = False  # q_proj holds a gate after each head
     rope: RopeConfig
     sliding_window: int | None = None  # None unless some layer uses it
@@ -115,8 +165,12 @@ class ModelConfig:
     attention_layer: str = "baton.models.decoder.attention:GqaAttention"
     recurrent_layer: str | None = None
     mla: MlaConfig | None = None
+    indexer: IndexerConfig | None = None
+    compression: CompressionConfig | None = None
     delta: GatedDeltaConfig | None = None
     moe: MoeConfig | None = None
+    hyper: HyperConfig | None = None
+    stage_starts: tuple[int, ...] | None = None  # the layers at which a pipeline stage may begin, if not all
 
     tie_word_embeddings: bool  # the embedding stands in for a head that the checkpoint does not store
     dtype: str | None = None
@@ -131,6 +185,23 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.layer_kinds)
+
+    @property
+    def streams(self) -> int:
+        return 1 if self.hyper is None else self.hyper.streams
+
+    @property
+    def residual_size(self) -> int:
+        """The width of what one layer hands to the next."""
+        return self.streams * self.hidden_size
+
+    def stage_layers(self, rank_info: ParallelRank) -> range:
+        """A pipeline stage's layers. It begins as near to its even share as it may, and leaves room for the others."""
+        allowed, stages, starts = self.stage_starts or range(self.num_layers), rank_info.topology.pp, [0]
+        for stage in range(1, stages):
+            choices = [layer for layer in allowed[: len(allowed) - (stages - 1 - stage)] if layer > starts[-1]]
+            starts.append(min((abs(layer - stage * self.num_layers // stages), layer) for layer in choices)[1])
+        return range(starts[rank_info.stage], [*starts, self.num_layers][rank_info.stage + 1])
 
     @property
     def mixer_configs(self) -> list[MixerConfig]:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from baton.layers.quantization.formats import QUANT_FORMATS, QuantConfig, describe_formats
+from baton.layers.quantization.schemes import Unsupported, require
 from baton.models.architecture import ModelConfig
 from baton.models.families import FAMILIES
 from baton.models.families.decoder import Family, token_ids
@@ -26,7 +27,14 @@ class _OuterKeys(msgspec.Struct):
     dtype: str | None = None
     tie_word_embeddings: bool = False
     quantization_config: dict[str, Any] | None = None
+    expert_dtype: str | None = None
     transformers_weights: str | None = None
+
+
+class _ModelOptFile(msgspec.Struct):
+    """The hf_quant_config.json that ModelOpt writes."""
+
+    quantization: dict[str, Any] | None = None
 
 
 class _EndKeys(msgspec.Struct):
@@ -91,26 +99,40 @@ def _stated_end_tokens(file: ConfigFile, generation: _GenerationKeys) -> tuple[i
 
 
 def read_quant_config(file: ConfigFile) -> QuantConfig | None:
-    """Checks the checkpoint's quantization_config against the row of its format."""
-    stated = file.outer_keys(_OuterKeys).quantization_config
+    """Checks the checkpoint's quantization_config, or ModelOpt's own file, against the row of its format."""
+    keys, origin = file.outer_keys(_OuterKeys), f"quantization_config in {file.path}"
+    stated = keys.quantization_config
+    if not stated and (
+        stated := convert(
+            read_optional_json(path := file.path.with_name("hf_quant_config.json")), _ModelOptFile, path
+        ).quantization
+    ):
+        origin = str(path)
     if not stated:
         return None
-
-    def unsupported(fault: str) -> StartupError:
-        return StartupError(
-            f"quantization_config in {file.path} has {fault}; choose a checkpoint that is not quantized, "
-            f"or one in {describe_formats()}."
+    name = stated.get("quant_method") or ("modelopt" if "quant_algo" in stated else None)
+    try:
+        return _read_format(
+            file,
+            str(name).partition("_")[0] if str(name).startswith("modelopt") else name,
+            {"expert_dtype": keys.expert_dtype} | stated,
         )
+    except Unsupported as fault:
+        raise StartupError(
+            f"{origin} has {fault}; choose a checkpoint that is not quantized, or one in {describe_formats()}."
+        ) from fault
 
-    name = stated.get("quant_method")
-    if not isinstance(name, str) or name not in QUANT_FORMATS:
-        raise unsupported(f"the quant_method {name!r}")
+
+def _read_format(file: ConfigFile, name: Any, stated: dict[str, Any]) -> QuantConfig | None:
+    require("quant_method", name, *QUANT_FORMATS)
     row = QUANT_FORMATS[name]
+    if row.read is not None:
+        schemes = [replace(scheme, name=name) for scheme in row.read(stated)]
+        return replace(schemes[0], others=tuple(schemes[1:])) if schemes else None
     for key, supported in row.fixed.items():
-        if stated.get(key, supported) != supported:
-            raise unsupported(f"the {key} {stated[key]!r}")
+        require(key, stated.get(key, supported), supported)
     for key in row.settings:
         if stated.get(key) is None:
-            raise unsupported(f"no {key}")
+            raise Unsupported(f"no {key}")
     schema = msgspec.defstruct("Settings", list(row.settings.items()))
     return QuantConfig(name, msgspec.structs.asdict(convert(stated, schema, file.path)))

@@ -26,6 +26,7 @@ class BuildContext:
     aux_layers: tuple[int, ...] = ()  # the layers whose inputs a draft reads; one past the last stands for its output
     # The ranks of other attention groups that hold the same shard of the LM head, if they may split its GEMM.
     head_dp_group: GroupCoordinator = field(default_factory=GroupCoordinator)
+    has_fp8_cache: bool = False  # so that it uses the checkpoint's KV scales
     # The layers for the autotuner. A draft's copy of the context adds to the same list.
     fused_linears: list[FusedLinear] = field(default_factory=list)
 

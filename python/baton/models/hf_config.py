@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -20,6 +20,7 @@ CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 _Keys = TypeVar("_Keys")
+_Value = TypeVar("_Value")
 
 _SYNONYMS = {"torch_dtype": "dtype", "num_local_experts": "num_experts"}
 
@@ -63,6 +64,13 @@ class ConfigFile:
         if value not in supported:
             choices = " or ".join(map(json.dumps, supported))
             raise StartupError(f"{self.path} sets {key} to {json.dumps(value)}; here Baton supports only {choices}.")
+
+    def per_layer(self, key: str, values: Sequence[_Value], layers: int, *supported: _Value) -> list[_Value]:
+        if len(values) != layers:
+            raise self.wrong(key, f"has {len(values)} entries for {layers} layers")
+        for value in values:
+            self.require(f"one of {key}", value, *supported)
+        return list(values)
 
 
 def convert(content: Mapping[str, Any], schema: type[_Keys], path: Path) -> _Keys:

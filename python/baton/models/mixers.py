@@ -7,7 +7,8 @@ executor and the hand-off then treat those fields like any others. Sizes of its 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -25,6 +26,8 @@ from baton.models.architecture import LayerKind, ModelConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm
 from baton.parallel.topology import ParallelRank, Shard
+
+_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,10 @@ class FieldSpec:
     shape: tuple[int, ...]
     parts: int = 1
     row_elements: int = 1  # a kernel needs so many in one piece, so no block may end among them
-
-    def for_layers(self, layers: tuple[int, ...], prefix: str = "") -> CacheField:
-        size_bytes, dtype = math.prod(self.shape) * self.dtype.itemsize, str(self.dtype).removeprefix("torch.")
-        return CacheField(prefix + self.name, layers, tuple(self.heads), self.parts, size_bytes, dtype)
+    # These are for a mixer without an attention back end, which finds the field in `batch.pages[layer].paged`.
+    layers: tuple[int, ...] | None = None  # those that have it, if not all do
+    window: int | None = None  # how many tokens it is needed for, if that is not as for its layer
+    ratio: int = 1  # it has one token for so many of the sequence
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,10 @@ class AttentionMixer(Mixer):
 
     @staticmethod
     @abstractmethod
-    def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> AttentionShape:
-        """The shape for which the layer's attention back end is opened."""
+    def attention_shape(
+        config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None
+    ) -> AttentionShape | None:
+        """The shape for which the layer's attention back end is opened, or None if its own kernels read the cache."""
 
     @staticmethod
     @abstractmethod
@@ -140,29 +145,59 @@ def mixer_of(config: ModelConfig, kind: LayerKind) -> type[Mixer]:
 
 def attention_shape(
     config: ModelConfig, rank_info: ParallelRank, types: CacheTypes, window: int | None
-) -> AttentionShape:
+) -> AttentionShape | None:
     return attention_mixer(config).attention_shape(config, rank_info.shard, types, window)
+
+
+def default_page_size(config: ModelConfig, types: CacheTypes) -> int:
+    """Every page has room for a compressed token, which few would fill if they were much shorter than its ratio."""
+    return max(_PAGE_SIZE, *(spec.ratio // 4 for spec in attention_mixer(config).cache_fields(config, Shard(), types)))
 
 
 def cache_layout(
     config: ModelConfig, rank_info: ParallelRank, types: CacheTypes, page_size: int, draft: tuple[CacheField, ...] = ()
 ) -> KVCacheLayout:
-    """One rank's layout, with a group for each kind of layer. A draft's fields join the first, on the last stage."""
-    groups, row_bytes = [], [field.token_bytes for field in draft]
-    for kind in LayerKind:
-        if layers := tuple(number for number, own in enumerate(config.layer_kinds) if own is kind):
-            specs = mixer_of(config, kind).cache_fields(config, rank_info.shard, types)
-            row_bytes += [spec.row_elements * spec.dtype.itemsize for spec in specs]
-            window = config.sliding_window if kind is LayerKind.WINDOW else None
-            fields = tuple(spec.for_layers(layers) for spec in specs)
-            groups.append(KVCacheGroup(kind.value, fields, window, recurrent=kind is LayerKind.RECURRENT))
-    layers_here = rank_info.layers(config.num_layers)
+    """One rank's layout, with a group for each window. A draft's fields join the first, on the last stage."""
+    paged: dict[int | None, dict[FieldSpec, list[int]]] = defaultdict(lambda: defaultdict(list))
+    states: dict[FieldSpec, list[int]] = defaultdict(list)
+    for layer, spec in _layer_fields(config, rank_info.shard, types):
+        kind = config.layer_kinds[layer]
+        window = spec.window or (config.sliding_window if kind is LayerKind.WINDOW else None)
+        (states if kind is LayerKind.RECURRENT else paged[window])[spec].append(layer)
+    groups = [
+        KVCacheGroup("window" if window else "full", _fields(config, types, paged[window]), window)
+        for window in sorted(paged, key=lambda window: -(window or math.inf))
+    ]
+    groups += [KVCacheGroup("recurrent", _fields(config, types, states), recurrent=True)] * bool(states)
+    layers_here = config.stage_layers(rank_info)
     if draft:
         groups[0] = replace(groups[0], fields=(*groups[0].fields, *draft))
-        layers_here = range(layers_here.start, layers_here.stop + rank_info.is_last_stage * len(draft[0].layers))
+        if rank_info.is_last_stage:
+            layers_here = range(layers_here.start, 1 + max(field.layers[-1] for field in draft))
     groups = [group if group.recurrent else _widest_first(group) for group in groups]
-    align_bytes = math.lcm(16, *row_bytes)
+    row_bytes = [spec.row_elements * spec.dtype.itemsize for specs in (*paged.values(), states) for spec in specs]
+    align_bytes = math.lcm(16, *row_bytes, *(field.token_bytes for field in draft))
     return keep_layers(pack(page_size, groups, align_bytes), layers_here, align_bytes)
+
+
+def _layer_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> Iterable[tuple[int, FieldSpec]]:
+    specs = {kind: mixer_of(config, kind).cache_fields(config, shard, types) for kind in set(config.layer_kinds)}
+    for layer, kind in enumerate(config.layer_kinds):
+        yield from ((layer, spec) for spec in specs[kind] if spec.layers is None or layer in spec.layers)
+
+
+def _fields(
+    config: ModelConfig, types: CacheTypes, layers: Mapping[FieldSpec, list[int]], prefix: str = ""
+) -> tuple[CacheField, ...]:
+    has_own_table = attention_shape(config, ParallelRank(), types, None) is None
+    return tuple(
+        CacheField(
+            *(prefix + spec.name, tuple(numbers), tuple(spec.heads), spec.parts),
+            *(math.prod(spec.shape) * spec.dtype.itemsize, str(spec.dtype).removeprefix("torch.")),
+            *(spec.ratio, has_own_table),
+        )
+        for spec, numbers in layers.items()
+    )
 
 
 def _widest_first(group: KVCacheGroup) -> KVCacheGroup:
@@ -174,9 +209,10 @@ def draft_fields(
     target: ModelConfig, draft: ModelConfig, shard: Shard, types: CacheTypes, digest: str
 ) -> tuple[CacheField, ...]:
     """A draft model's fields. The digest in their names keeps them from being handed to a worker with another draft."""
-    layers = tuple(range(target.num_layers, target.num_layers + draft.num_layers))
-    specs = attention_mixer(draft).cache_fields(draft, shard, types)
-    return tuple(spec.for_layers(layers, f"{DRAFT_PREFIX}{digest} ") for spec in specs)
+    layers: dict[FieldSpec, list[int]] = defaultdict(list)
+    for layer, spec in _layer_fields(draft, shard, types):
+        layers[spec].append(target.num_layers + layer)
+    return _fields(draft, types, layers, f"{DRAFT_PREFIX}{digest} ")
 
 
 def activations_per_token(config: ModelConfig, shard: Shard, dp_groups: int) -> int:
@@ -187,7 +223,7 @@ def activations_per_token(config: ModelConfig, shard: Shard, dp_groups: int) -> 
         # Every attention group may send all its tokens to this rank's experts.
         routed = moe.top_k * (2 * moe.intermediate_size + config.hidden_size) + 4 * config.hidden_size
         widths.append(dp_groups * routed + 4 * moe.shared_size)
-    return 8 * config.hidden_size + max(widths)
+    return 5 * config.hidden_size + 3 * config.residual_size + max(widths)
 
 
 def attention_tokens(config: ModelConfig) -> float:

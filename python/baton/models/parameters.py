@@ -1,18 +1,20 @@
 """Allocates a rank's parameters, and records which regions of which checkpoint tensors fill each."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
 
-from baton.layers.linear import LinearLayer
+from baton.layers.linear import JoinedLinear, LinearLayer
 from baton.layers.quantization.base import UNQUANTIZED, QuantMethod, UnquantizedMethod, Weight, WeightSpec, tensors_of
+from baton.models.loader.formats import method_of_tensor, tensor_name
 from baton.models.loader.source import FLOAT_DTYPES, StoredTensor
 from baton_kernel.cpp.kernels import pack, unpack
 from baton_kernel.packed import Packed
+from baton_kernel.quantized import Quantized
 
 _NARROW_DTYPES: dict[str | None, torch.dtype] = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -25,6 +27,7 @@ class SlotPart:
     rows: range
     columns: range | None = None  # None for all
     matrix: int | None = None  # its number, if the tensor is a stack
+    parity: int | None = None  # if `rows` count only the even or the odd ones
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -35,10 +38,17 @@ class SlotPart:
 class WeightSlot:
     """A checkpoint tensor that this rank expects, and the parts of parameters that it fills."""
 
-    shape: tuple[int, ...]  # as stored
+    shape: tuple[int, ...]  # of its values, with a matrix's outputs before its inputs
     parts: list[SlotPart] = field(default_factory=list)  # none, if only other ranks use the tensor
-    quantizes: bool = False  # it is quantized as it loads, even if its target is plain
+    method: QuantMethod = UNQUANTIZED  # what takes it if it is stored plain; a format rounds it even for a plain target
     offset: float = 0.0  # added to each element
+    bounds: tuple[float, float] | None = None  # the least and the most that an element may be
+    holds_indices: bool = False
+    is_transposed: bool = False  # if it is stored plain
+
+    @property
+    def plain_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], *self.shape[:-3:-1]) if self.is_transposed else self.shape
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,11 @@ class WeightShard:
     total: int
     taken: range
     stack: tuple[int, int] | None = None  # (which, of how many), if the tensor holds a matrix for each expert
+    parity: int | None = None  # as for a slot's part
+    is_transposed: bool = False  # as for a slot
+
+    def shape(self, inputs: int) -> tuple[int, ...]:
+        return (self.total, inputs) if self.stack is None else (self.stack[1], self.total, inputs)
 
 
 def shard_of(module: str, items: int, size: int = 1, taken: range | None = None) -> WeightShard:
@@ -73,8 +88,10 @@ class Parameters:
     dummy_dtype: str | None = None  # the config's, in which dummy weights count as stored
     slots: dict[str, WeightSlot] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # stored tensors, or "module.", that need no slot on this rank
-    _linears: list[tuple[LinearLayer, bool]] = field(default_factory=list)  # and whether its weight is shared
+    _linears: list[tuple[QuantMethod, LinearLayer, bool]] = field(default_factory=list)  # and if its weight is shared
+    _stacks: list[tuple[QuantMethod, str, Weight]] = field(default_factory=list)
     _packed: list[Packed] = field(default_factory=list)
+    _derived: list[tuple[Tensor, Callable[[], Tensor]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.use_checkpoint(self.stored, self.quant)
@@ -82,33 +99,53 @@ class Parameters:
     def use_checkpoint(self, stored: Mapping[str, StoredTensor], quant: QuantMethod) -> None:
         self.stored, self.quant = stored, quant.for_stored(tensor.dtype for tensor in stored.values())
 
-    def method_of(self, weight: Weight) -> QuantMethod:
-        if isinstance(weight, Tensor):
-            return UNQUANTIZED
-        return self.unquantized if isinstance(weight, Packed) else self.quant
+    def reader_of(self, name: str, shape: tuple[int, ...]) -> QuantMethod | None:
+        """The format in which the checkpoint stores a weight, or None if that is plain."""
+        return method_of_tensor(self.quant, name, shape, self.stored)
 
-    def is_stored_quantized(self, name: str) -> bool:
-        return name in self.stored and self.stored[name].dtype == self.quant.stored_dtype
+    def are_alike(self, inputs: int, outputs: Sequence[WeightShard]) -> bool:
+        """Whether these projections are held in the same format."""
+        first, *others = (self._format_of(rows, inputs, quantizable=True) for rows in outputs)
+        return all(other is first for other in others)
 
     def tensor(
-        self, name: str, *shape: int, taken: Sequence[range] | None = None, wide: bool = False, offset: float = 0.0
+        self,
+        name: str,
+        *shape: int,
+        taken: Sequence[range] | None = None,
+        wide: bool = False,
+        offset: float = 0.0,
+        bounds: tuple[float, float] | None = None,
     ) -> Tensor:
         """A plain tensor of the `taken` rows, or all. It is fp32 if `wide` or offset, which 16 bits would round."""
         taken = [range(shape[0])] if taken is None else taken
         dtype = torch.float32 if wide or offset else self.dtype
         tensor = torch.empty((sum(map(len, taken)), *shape[1:]), device=self.device, dtype=dtype)
         parts = map(SlotPart, tensor.split_with_sizes([len(rows) for rows in taken]), taken)
-        self.slots[name] = WeightSlot(shape, list(parts), offset=offset)
+        self.slots[name] = WeightSlot(shape, list(parts), offset=offset, bounds=bounds)
+        return tensor
+
+    def indices(self, name: str, *shape: int, stop: int) -> Tensor:
+        """A tensor of int64, each of which is below `stop`."""
+        tensor = torch.empty(shape, device=self.device, dtype=torch.int64)
+        self.slots[name] = WeightSlot(
+            shape, [SlotPart(tensor, range(shape[0]))], bounds=(0, stop - 1), holds_indices=True
+        )
+        return tensor
+
+    def derived(self, compute: Callable[[], Tensor]) -> Tensor:
+        """A small tensor that follows from other parameters, and is computed again whenever those have been loaded."""
+        self._derived.append((tensor := compute().clone(memory_format=torch.contiguous_format), compute))
         return tensor
 
     def matrix(self, inputs: int, outputs: Sequence[WeightShard]) -> Tensor:
         """A plain matrix that holds these rows of several stored ones."""
-        matrix: Tensor = self._stack(UNQUANTIZED, inputs, [outputs], None, quantizes=False)[0]
+        matrix: Tensor = self._stack(UNQUANTIZED, inputs, [outputs], None, None)[1][0]
         return matrix
 
     def embedding(self, width: int, rows: WeightShard) -> Weight:
         """The table that `unquantized.embed` looks tokens up in."""
-        return self._held(self._stack(self.unquantized, width, [[rows]], None, quantizes=False)[0])
+        return self._held(self._stack(self.unquantized, width, [[rows]], None, None)[1][0])
 
     def linear(
         self,
@@ -123,30 +160,38 @@ class Parameters:
 
         With `columns` it takes that part of the input, and gives a term of a sum over ranks.
         """
-        weight = self._held(self._matrices(inputs, [outputs], columns, quantizable)[0])
-        biases = self._biases(outputs, is_added=columns is None or columns.start == 0) if bias else None
-        return self.linear_over(weight, biases, is_shared=False)
+        layers = []
+        for _, alike in groupby(outputs, lambda rows: id(self._format_of(rows, inputs, quantizable))):
+            method, stack = self._matrices(inputs, [run := list(alike)], columns, quantizable)
+            biases = self._biases(run, is_added=columns is None or columns.start == 0) if bias else None
+            layers.append(method.linear(self._held(stack[0]), biases))
+            self._linears.append((method, layers[-1], False))
+        return layers[0] if len(layers) == 1 else JoinedLinear(layers)
 
-    def linear_over(self, weight: Weight, bias: Tensor | None = None, *, is_shared: bool = True) -> LinearLayer:
-        """A linear layer on a weight that exists already, such as a tied embedding."""
-        self._linears.append((layer := self.method_of(weight).linear(weight, bias), is_shared))
+    def linear_over(self, table: Weight) -> LinearLayer:
+        """A linear layer on an embedding's table."""
+        self._linears.append((self.unquantized, layer := self.unquantized.linear(table, None), True))
         return layer
 
     def experts(self, inputs: int, outputs: Sequence[Sequence[WeightShard]], columns: range | None = None) -> Weight:
-        """Like the weight of `linear`, with a matrix for each expert."""
-        return self._held(self._matrices(inputs, outputs, columns, quantizable=True))
+        """Like the weight of `linear`, with a matrix for each expert. Those of mixed formats are dequantized."""
+        return self._held(self._matrices(inputs, outputs, columns, quantizable=True)[1])
 
     def seal(self) -> None:
         """Finishes the weights after loading. Until `unseal`, the slots' targets may be packed, or have no storage."""
-        for layer, is_shared in self._linears:
-            self.method_of(layer.weight).finish_loading(layer, is_shared)
+        for method, name, stack in self._stacks:
+            method.check(name, stack)
+        for method, layer, is_shared in self._linears:
+            method.finish_loading(layer, is_shared)
         for weight in self._packed:
             pack(weight)
+        for tensor, compute in self._derived:
+            tensor.copy_(compute())
 
     def unseal(self) -> None:
         """Makes the slots' targets whole again, to be written to."""
-        for layer, is_shared in self._linears:
-            self.method_of(layer.weight).reopen(layer, is_shared)
+        for method, layer, is_shared in self._linears:
+            method.reopen(layer, is_shared)
         for weight in self._packed:
             unpack(weight)
 
@@ -169,12 +214,19 @@ class Parameters:
         return (tensor for slot in self.slots.values() for part in slot.parts for tensor in part.tensors)
 
     def _held(self, weight: Weight) -> Weight:
-        if isinstance(weight, Packed):
-            self._packed.append(weight)
+        self._packed += (
+            [weight] if isinstance(weight, Packed) else weight.panels if isinstance(weight, Quantized) else []
+        )
         return weight
 
-    def _stored_dtype(self, matrices: Sequence[Sequence[WeightShard]]) -> torch.dtype | None:
-        names = (rows.name for matrix in matrices for rows in matrix)
+    def _format_of(self, rows: WeightShard, inputs: int, quantizable: bool) -> QuantMethod | None:
+        """The format that a matrix is stored in or will be rounded to, if any."""
+        if (reader := self.reader_of(rows.name, rows.shape(inputs))) or not (quantizable and self.quant.quantizes):
+            return reader
+        methods = self.quant, *self.quant.others
+        return next((method for method in methods if method.config is None or method.config.covers(rows.name)), None)
+
+    def _stored_dtype(self, names: Iterable[str]) -> torch.dtype | None:
         first, *others = {
             FLOAT_DTYPES.get(self.stored[name].dtype) if name in self.stored else self.dummy_dtype for name in names
         }
@@ -182,36 +234,50 @@ class Parameters:
 
     def _matrices(
         self, inputs: int, matrices: Sequence[Sequence[WeightShard]], columns: range | None, quantizable: bool
-    ) -> Weight:
-        quantizes = quantizable and self.quant.quantizes
-        is_quantized = quantizes or all(self.is_stored_quantized(rows.name) for matrix in matrices for rows in matrix)
-        method = self.quant if is_quantized and self.quant.kernels is not None else self.unquantized
-        return self._stack(method, inputs, matrices, columns, quantizes)
+    ) -> tuple[QuantMethod, Weight]:
+        first, *others = (self._format_of(rows, inputs, quantizable) for matrix in matrices for rows in matrix)
+        return self._stack(
+            self.unquantized, inputs, matrices, columns, first if all(each is first for each in others) else None
+        )
 
     def _stack(
         self,
-        method: QuantMethod,
+        plain: QuantMethod,
         inputs: int,
         matrices: Sequence[Sequence[WeightShard]],
         columns: range | None,
-        quantizes: bool,
-    ) -> Weight:
-        starts = [0, *accumulate(len(rows.taken) for rows in matrices[0])]
+        quantized: QuantMethod | None,
+    ) -> tuple[QuantMethod, Weight]:
+        """Allocates a stack, which the format `quantized` holds if it can, and otherwise `plain`."""
+        starts, shards = (
+            [0, *accumulate(len(rows.taken) for rows in matrices[0])],
+            [s for each in matrices for s in each],
+        )
         shape = len(matrices), starts[-1], inputs if columns is None else len(columns)
         cuts = *starts[:-1], *(rows.taken.start for rows in matrices[0])
         first_column = 0 if columns is None else columns.start
-        stored_dtype = None if quantizes else self._stored_dtype(matrices)
-        stack = method.create_weight(
-            WeightSpec(matrices[0][0].name, shape, cuts, first_column, self.dtype, self.device, stored_dtype)
-        )
+        spec = WeightSpec(shards[0].name, shape, cuts, first_column, self.dtype, self.device, None, inputs)
+        method = quantized if quantized is not None and quantized.holds(spec) else plain
+        if quantized is None:
+            spec = replace(spec, stored_dtype=self._stored_dtype(rows.name for rows in shards))
+        elif method is quantized and not self.quant.quantizes:
+            scales = list(method.stored_shapes(shards[0].shape(inputs)))[1:2]
+            names = [tensor_name(rows.name, suffix) for rows in shards for suffix in scales]
+            spec = replace(spec, stored_dtype=self._stored_dtype(names) if names else None)
+        stack = method.create_weight(spec)
+        self._stacks.append((method, spec.name, stack))
+        taker = quantized if quantized is not None and (method is quantized or self.quant.quantizes) else UNQUANTIZED
         for number, matrix in enumerate(matrices):
             for rows, start in zip(matrix, starts, strict=False):
-                which, count = rows.stack or (None, None)
-                stored_shape = (rows.total, inputs) if count is None else (count, rows.total, inputs)
-                slot = self.slots.setdefault(rows.name, WeightSlot(stored_shape, quantizes=quantizes))
-                target = method.view_rows(stack[number], start, len(rows.taken))
-                slot.parts.append(SlotPart(target, rows.taken, columns, which))
-        return stack
+                slot = self.slots.setdefault(
+                    rows.name, WeightSlot(rows.shape(inputs), method=taker, is_transposed=rows.is_transposed)
+                )
+                target, which = (
+                    method.view_rows(stack[number], start, len(rows.taken)),
+                    rows.stack[0] if rows.stack else None,
+                )
+                slot.parts.append(SlotPart(target, rows.taken, columns, which, rows.parity))
+        return method, stack
 
     def _biases(self, outputs: Sequence[WeightShard], is_added: bool) -> Tensor:
         sizes = [len(rows.taken) for rows in outputs]

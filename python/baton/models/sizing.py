@@ -10,6 +10,8 @@ from baton.utils.errors import StartupError
 def check_topology(config: ModelConfig, topology: Topology) -> None:
     if topology.pp > config.num_layers:
         raise StartupError(f"--pp-size {topology.pp} is more than the model's layers; use at most {config.num_layers}.")
+    if topology.pp > (most := len(config.stage_starts or config.layer_kinds)):
+        raise StartupError(f"--pp-size {topology.pp} would part layers that share an indexer; use at most {most}.")
     moe, tp, dp = config.moe, topology.tp, topology.dp
     if obstacle := _obstacle(config, topology.attention_ranks):
         sizes = _sizes(range(dp, config.num_heads * dp + 1, dp), lambda n: not _obstacle(config, n // dp))

@@ -95,6 +95,3 @@ class ParallelRank:
     def within_expert(self) -> Shard:
         count = self.topology.tp // self.topology.ep
         return Shard(self.rank % count, count)
-
-    def layers(self, total: int) -> range:
-        return range(self.stage * total // self.topology.pp, (self.stage + 1) * total // self.topology.pp)

@@ -43,7 +43,7 @@ class AttentionOperations:
         self._own_kind = own_kind
         self._selector, self._platform = selector, selector.platform
         self._shapes = {_kind(shape, is_draft=False): shape for shape in layers}
-        self._main_kind = _FULL if _FULL in self._shapes else _kind(layers[0], is_draft=False)
+        self._main_kind = _FULL if _FULL in self._shapes or not layers else _kind(layers[0], is_draft=False)
         if _FULL in self._shapes:  # a group that keeps every page may hold layers with a window
             self._shapes.setdefault(_WINDOW, replace(self._shapes[_FULL], window=1))
         self._named = self._usable(named)
@@ -51,7 +51,8 @@ class AttentionOperations:
         self._builds = Verdicts("flashinfer")  # they outlast a new driver or Baton
         self._ready = [name for name in _VENDORS if selector.on_every_rank(self._is_ready(name))]
         self._lists = {(kind, phase): self._operation(kind, phase, shapes) for kind in _KINDS for phase in _PHASES}
-        selector.use(self._lists[self._main_kind, "decode"])  # which decides whether there can be graphs
+        if layers:  # sparse attention has kernels, and no back end
+            selector.use(self._lists[self._main_kind, "decode"])  # which decides whether there can be graphs
 
     @property
     def operations(self) -> list[Operation[Opener]]:
@@ -60,6 +61,8 @@ class AttentionOperations:
     @property
     def name(self) -> str:
         """The selected back end, as a value of --attention-backend."""
+        if not self._shapes:
+            return "triton" if self._own_kind == "triton" else "torch_native"
         return self._selector.first(self._lists[self._main_kind, "prefill"]).name
 
     def open(self, shape: AttentionShape, table: Tensor, page_size: int, is_draft: bool) -> AttentionBackend:
@@ -179,7 +182,7 @@ class _OnTrial:
             return self.opened(opener).decode(sequences, in_graph=for_graph and not is_reference)
 
         variants = [self._attend(self.decodes, partial(plan, for_graph), sequences) for for_graph in (True, False)]
-        return lambda q, keys, values, out=None: [attend(q, keys, values, out) for attend in variants][-1]
+        return lambda q, keys, values, out=None, *sinks: [each(q, keys, values, out, *sinks) for each in variants][-1]
 
     def _attend(
         self, operation: Operation[Opener], plan: Callable[[Opener], Attend], sequences: AttentionMetadata
@@ -187,9 +190,11 @@ class _OnTrial:
         planned, step = cache(plan), object()
         tolerance = tolerance_for(self.shape.dtype, MANY_ROUNDINGS)
 
-        def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
+        def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None, *sinks: Tensor) -> Tensor:
             work = partial(_work, self.shape, sequences, q)
-            call: KernelCall[Opener] = KernelCall(lambda opener: planned(opener)(q, keys, values), tolerance, work)
+            call: KernelCall[Opener] = KernelCall(
+                lambda opener: planned(opener)(q, keys, values, None, *sinks), tolerance, work
+            )
             result: Tensor = self.selector.run(operation, step, lambda: call)
             return result if out is None else out.copy_(result)
 

@@ -19,6 +19,8 @@ from baton_kernel.cpp.kernels import pack
 from baton_kernel.cpp.library import library
 from baton_kernel.fp8 import Fp8
 from baton_kernel.packed import Packed
+from baton_kernel.paged_field import PagedField
+from baton_kernel.quantized import Quantized
 
 Kernel = Callable[..., Any]
 Arguments = Mapping[str, Any]  # by the reference's names
@@ -26,24 +28,14 @@ Arguments = Mapping[str, Any]  # by the reference's names
 SKIP_VARIABLE = "BATON_SKIP_LIBRARIES"
 # A call reads only a little of each of these arguments, so their size does not count as its work.
 _LOOKED_UP = (
-    "cos_sin",
-    "k_cache",
-    "v_cache",
-    "cache",
-    "pool",
-    "table",
-    "history",
-    "source",
-    "destination",
-    "gate_up",
-    "down",
+    *("cos_sin", "rope", "k_cache", "v_cache", "cache", "pool", "table", "history", "source", "destination"),
+    *("gate_up", "down", "target", "keys", "more_keys", "own", "earlier", "scores"),
 )
 
 
 def size_bytes(value: Any) -> int:
-    if isinstance(value, Fp8):
-        return value.values.nbytes + value.scales.nbytes
-    return sum(tensor.nbytes for tensor in tensors_of(value.values if isinstance(value, Packed) else value))
+    parts = tuple(vars(value).values()) if isinstance(value, Fp8 | Quantized | Packed) else value
+    return sum(tensor.nbytes for tensor in tensors_of(parts))
 
 
 def _weights_by_expert(arguments: Arguments, result: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
@@ -64,6 +56,27 @@ def _penalties(arguments: Arguments, result: Tensor) -> Sequence[Tensor]:
 
 def _dequantized(arguments: Arguments, result: Fp8) -> Sequence[Tensor]:
     return [result.dequantize(torch.float32)]
+
+
+def _seen_scores(arguments: Arguments, result: Tensor) -> Sequence[Tensor]:
+    firsts, stops = arguments["keys"].visible(arguments["places"])
+    numbers = torch.arange(int(stops.max()), device=result.device)
+    return [result[:, : len(numbers)].where((numbers >= firsts[:, None]) & (numbers < stops[:, None]), 0)]
+
+
+def _keys_work(keys: PagedField, count: Tensor, q: Tensor, products: int) -> Work:
+    return Work(int(count) * keys.cache[0, 0].nbytes, int(count) * 2 * products * q.shape[1] * keys.cache.shape[2])
+
+
+def _index_work(arguments: Arguments) -> Work:
+    firsts, stops = arguments["keys"].visible(arguments["places"])
+    return _keys_work(arguments["keys"], (stops - firsts).sum(), arguments["q"], products=1)
+
+
+def _sparse_work(arguments: Arguments) -> Work:
+    sets = [arguments[name] for name in ("keys", "more_keys") if arguments[name] is not None]
+    count = torch.stack([(keys.numbers(arguments["places"]) >= 0).sum() for keys in sets]).sum()
+    return _keys_work(sets[0].field, count, arguments["q"], products=2)
 
 
 def _gemm_work(arguments: Arguments) -> Work:
@@ -108,6 +121,13 @@ CONTRACTS = {
     "latent_rope_and_cache": _Contract(("q", "cache"), reference_breaks_graphs=True),
     "silu_and_mul": _Contract(),
     "gelu_and_mul": _Contract(),
+    "rotate_heads": _Contract(("target",), reference_breaks_graphs=True),
+    "index_scores": _Contract((), MANY_ROUNDINGS, _seen_scores, more_work=_index_work, reference_breaks_graphs=True),
+    "top_k": _Contract(reference_breaks_graphs=True),
+    "sparse_attention": _Contract((), MANY_ROUNDINGS, more_work=_sparse_work, reference_breaks_graphs=True),
+    "compress": _Contract(("own", "earlier"), reference_breaks_graphs=True),
+    "stream_weights": _Contract(),
+    "mix_streams": _Contract(),
     "causal_conv": _Contract(("pool",)),
     "causal_conv_runs": _Contract(("pool",), reference_breaks_graphs=True),
     "delta_runs": _Contract(("pool",), more_work=_delta_work, reference_breaks_graphs=True),
@@ -117,6 +137,7 @@ CONTRACTS = {
     "run_experts": _EXPERTS,
     "run_masked_experts": replace(_EXPERTS, comparable=_counted_rows),
     "fp8_linear": _Contract(("residual",), more_work=_gemm_work, vendor="cublas"),
+    "quantized_linear": _Contract(more_work=_gemm_work, reference_breaks_graphs=True),
     "packed_linear": _Contract(more_work=_gemm_work),
     "packed_embedding": _Contract(),
     "quantize_tokens": _Contract(comparable=_dequantized),
@@ -220,12 +241,13 @@ def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype) -> Kern
         more, read = contract.more_work(arguments), (v for name, v in arguments.items() if name not in _LOOKED_UP)
         return Work(more.size_bytes + sum(map(size_bytes, read)) + size_bytes(result), more.operations)
 
+    written = (arguments[name] for name in contract.written)
     may_quantize = any(isinstance(value, Fp8) for value in arguments.values())
     return KernelCall(
         lambda kernel: kernel(*arguments.values()),
         tolerance_for(dtype, contract.roundings, may_quantize),
         work,
-        [arguments[name] for name in contract.written if arguments[name] is not None],
+        [each.cache if isinstance(each, PagedField) else each for each in written if each is not None],
         partial(contract.comparable, arguments),
         contract.tied_share,
     )
@@ -235,6 +257,8 @@ def _outline(value: Any) -> Hashable:
     """A key that is equal for the calls of like layers in one step, of which only the first is checked."""
     if isinstance(value, tuple):
         return tuple(map(_outline, value))
+    if isinstance(value, Quantized):
+        return value.code, value.group_size, *((name, part.dtype, *part.shape) for name, part in value.tensors.items())
     if isinstance(value, Packed):
         return value.values.dtype, *value.shape
     return (isinstance(value, Fp8), *value.shape) if isinstance(value, Tensor | Fp8) else repr(value)

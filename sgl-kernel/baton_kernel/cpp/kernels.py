@@ -3,12 +3,16 @@
 Activations are fp32, and the KV cache is fp32 or FP8.
 """
 
+from typing import get_args
+
 import torch
 from torch import Tensor
 
-from baton_kernel.cpp.library import call, empty
+from baton_kernel.cpp.library import Argument, call, empty
 from baton_kernel.packed import Packed
-from baton_kernel.routing import Routing
+from baton_kernel.prologue_epilogue import PLAIN_EXPERTS, ExpertEpilogue
+from baton_kernel.quantized import Code, Quantized
+from baton_kernel.routing import Routing, Scoring
 
 _MAX_CHOICES = 4096  # of experts at once, which bounds their workspace
 
@@ -25,6 +29,17 @@ def unpack(weight: Packed) -> None:
 def packed_linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     call("linear", x, weight.values, bias, out := empty(x.shape[0], weight.shape[0]))
     return out
+
+
+def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    call("quantized_linear", x, *_parts(weight), bias, out := empty(x.shape[0], weight.shape[0]))
+    return out
+
+
+def _parts(weight: Quantized) -> tuple[Argument, ...]:
+    stacked = (part if part is None or part.dim() == 3 else part[None] for part in (weight.factors, weight.groups))
+    panels = weight.values.view(torch.float32), weight.scales, weight.zeros
+    return *panels, *stacked, get_args(Code).index(weight.code), weight.group_size
 
 
 def packed_embedding(tokens: Tensor, table: Packed) -> Tensor:
@@ -75,9 +90,10 @@ def decode_attention(
     window: int | None = None,
     firsts: Tensor | None = None,
     out: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     out = empty(*q.shape) if out is None else out
-    call("decode_attention", q, k_cache, v_cache, table, rows, lengths, scale, window or 0, firsts, out)
+    call("decode_attention", q, k_cache, v_cache, table, rows, lengths, scale, window or 0, firsts, out, sinks)
     return out
 
 
@@ -93,9 +109,24 @@ def prefill_attention(
     window: int | None = None,
     firsts: Tensor | None = None,
     out: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     out = empty(*q.shape) if out is None else out
-    call("prefill_attention", q, k_cache, v_cache, table, rows, lengths, query_starts, scale, window or 0, firsts, out)
+    call(
+        "prefill_attention",
+        q,
+        k_cache,
+        v_cache,
+        table,
+        rows,
+        lengths,
+        query_starts,
+        scale,
+        window or 0,
+        firsts,
+        out,
+        sinks,
+    )
     return out
 
 
@@ -104,23 +135,41 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     shape = len(logits), routing.top_k + routing.shared
     ids, weights = empty(*shape, dtype=torch.int64), empty(*shape)
-    scoring = routing.top_k, routing.sigmoid, routing.normalize, routing.scale
+    scoring = routing.top_k, get_args(Scoring).index(routing.scoring), routing.normalize, routing.scale
     groups = routing.groups, routing.top_groups, routing.group_best
     call("route", logits, bias, *scoring, *groups, routing.shared, shared_gate, live, ids, weights)
     return ids, weights
 
 
-def run_experts(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Packed, down: Packed, load: float = 0) -> Tensor:
+def run_experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Packed | Quantized,
+    down: Packed | Quantized,
+    load: float = 0,
+    epilogue: ExpertEpilogue = PLAIN_EXPERTS,
+) -> Tensor:
     out, step = empty(*x.shape), max(1, _MAX_CHOICES // ids.shape[1])
     for part in (slice(first, first + step) for first in range(0, len(x), step)):
         chosen = ids[part].long()
-        activated = silu_and_mul(_expert_linear(x[part], chosen, gate_up))
-        call("sum_choices", _expert_linear(activated, chosen, down), chosen, weights[part], out[part])
+        both = _expert_linear(x[part], chosen, gate_up, epilogue.gate_up_bias)
+        if epilogue.swiglu is None:
+            activated = silu_and_mul(both)
+        else:
+            call("clamped_swiglu", both, *epilogue.swiglu, activated := empty(len(both), down.shape[2]))
+        call(
+            "sum_choices", _expert_linear(activated, chosen, down, epilogue.down_bias), chosen, weights[part], out[part]
+        )
     return out
 
 
-def _expert_linear(x: Tensor, ids: Tensor, weight: Packed) -> Tensor:
-    call("expert_linear", x, ids, weight.values, out := empty(ids.numel(), weight.shape[1]))
+def _expert_linear(x: Tensor, ids: Tensor, weight: Packed | Quantized, bias: Tensor | None) -> Tensor:
+    out = empty(ids.numel(), weight.shape[1])
+    if isinstance(weight, Packed):
+        call("expert_linear", x, ids, weight.values, bias, out)
+    else:
+        call("quantized_experts", x, ids, *_parts(weight), bias, out)
     return out
 
 

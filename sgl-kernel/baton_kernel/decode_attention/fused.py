@@ -8,7 +8,7 @@ from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
-from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
+from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax, with_sinks
 from baton_kernel.pdl import await_inputs, pdl_options
 
 # Sequences have no more splits than this, unless they are too few to give each SM two programs.
@@ -29,6 +29,7 @@ def decode_attention(
     window: int | None = None,
     firsts: Tensor | None = None,
     out: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     batch, q_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
@@ -51,6 +52,7 @@ def decode_attention(
         rows,
         lengths,
         firsts,
+        sinks,
         out,
         *partials,
         scale * LOG2_E,
@@ -85,6 +87,7 @@ def _attend_split(
     rows: tl.tensor,
     lengths: tl.tensor,
     firsts: tl.tensor | None,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     results: tl.tensor,
     log_totals: tl.tensor,
@@ -131,6 +134,8 @@ def _attend_split(
     k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
     aligned: tl.constexpr = firsts is None and WINDOW is None
     weighted, peak, total = empty_softmax(BLOCK_GROUP, BLOCK_DIM)
+    if sinks is not None:
+        peak, total = with_sinks(peak, total, sinks + head, (member < GROUP) & (split == 0))
     weighted, peak, total = attend(
         queries, weighted, peak, total, k_head, v_head, blocks, start, stop, stop - 1,
         scale_log2, block_stride, SLOT_STRIDE, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, aligned, WINDOW=None, MASKED=True,

@@ -17,7 +17,8 @@ def decode_attention(
     window: int | None = None,
     firsts: Tensor | None = None,
     out: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`prefill_attention` for one query a sequence: `q` is [batch, heads, dim]."""
     query_starts = torch.arange(len(q) + 1, device=q.device)
-    return prefill_attention(q, k_cache, v_cache, table, rows, lengths, query_starts, scale, window, firsts, out)
+    return prefill_attention(q, k_cache, v_cache, table, rows, lengths, query_starts, scale, window, firsts, out, sinks)

@@ -10,7 +10,7 @@ from torch import Tensor
 from baton_kernel.fitting import fitted
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import jit, next_power_of_2
-from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax
+from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, attend, empty_softmax, with_sinks
 from baton_kernel.pdl import await_inputs, pdl_options
 from baton_kernel.query_tiles import count_tiles, locate_tile
 
@@ -27,6 +27,7 @@ def prefill_attention(
     window: int | None = None,
     firsts: Tensor | None = None,
     out: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     tokens, q_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
@@ -41,6 +42,7 @@ def prefill_attention(
         rows,
         lengths,
         firsts,
+        sinks,
         query_starts,
         out,
         batch,
@@ -79,6 +81,7 @@ def _attend_tile(
     rows: tl.tensor,
     lengths: tl.tensor,
     firsts: tl.tensor | None,
+    sinks: tl.tensor | None,
     query_starts: tl.tensor,
     out: tl.tensor,
     batch: tl.tensor,
@@ -124,6 +127,9 @@ def _attend_tile(
     k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
     aligned: tl.constexpr = firsts is None and WINDOW is None
     weighted, peak, total = empty_softmax(BLOCK_ROWS, BLOCK_DIM)
+    if sinks is not None:
+        own_heads = kv_head * GROUP + (first_row + tl.arange(0, BLOCK_ROWS)) % GROUP
+        peak, total = with_sinks(peak, total, sinks + own_heads, own_heads >= 0)
     # The whole tiles of keys from `shared` to `diagonal` are visible to every row, and need no mask.
     shared = 0 if firsts is None else tl.load(firsts + sequence).to(tl.int32)
     if WINDOW is not None:

@@ -16,6 +16,7 @@ def prefill_attention(
     window: int | None = None,
     firsts: Tensor | None = None,
     out: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `q` [tokens, heads, dim] over a paged cache that already holds the new tokens.
 
@@ -23,7 +24,8 @@ def prefill_attention(
     `q[query_starts[b]:query_starts[b + 1]]`, and stand at its last positions.
     With a `window`, each sees only that many positions, its own included. With `firsts`, none sees a position before
     `firsts[b]`, which is not after the first query. Slots and table entries that no query sees may hold anything.
-    The result goes into `out` if that is given, which must be contiguous.
+    The result goes into `out` if that is given, which must be contiguous. `sinks` are fp32 logits, one for each head,
+    which join the softmax without a value.
     """
     out = q.new_empty(q.shape) if out is None else out
     starts = query_starts.tolist()
@@ -34,7 +36,10 @@ def prefill_attention(
         keys, values = (_gather(cache, table[row], positions, q.shape[1]) for cache in (k_cache, v_cache))
         distances = torch.arange(cached, length, device=q.device)[:, None] - positions
         scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), keys) * scale
-        weights = scores.masked_fill((distances < 0) | (distances >= reach), -torch.inf).softmax(-1)
+        scores = scores.masked_fill((distances < 0) | (distances >= reach), -torch.inf)
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
         out[start:stop] = torch.einsum("hqk,khd->qhd", weights, values)
     return out
 

@@ -35,7 +35,7 @@ def route(
         float(routing.scale),
         TOP_K=routing.top_k,
         SHARED=routing.shared,
-        SIGMOID=routing.sigmoid,
+        SCORING=routing.scoring,
         NORMALIZE=routing.normalize,
         GROUPS=groups,
         GROUP_SIZE=experts // groups,
@@ -63,7 +63,7 @@ def _route(
     scale: tl.tensor,
     TOP_K: tl.constexpr,
     SHARED: tl.constexpr,
-    SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
     NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -81,8 +81,12 @@ def _route(
     expert = group * GROUP_SIZE + member
     eligible = (group < GROUPS) & (member < GROUP_SIZE)
     row = tl.load(logits + token * logits_stride + expert, eligible, other=-float("inf")).to(tl.float32)
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = 1.0 / (1.0 + tl.exp(-row))
+    elif SCORING == "sqrtsoftplus":
+        small = tl.exp(-tl.abs(row))
+        log1p = tl.where(small < 0.01, small * (1 - small * (1 / 2 - small / 3)), tl.log(1 + small))
+        scores = tl.sqrt(tl.maximum(row, 0.0) + log1p)
     else:
         scores = tl.exp(row - tl.max(row, 0))
         scores /= tl.sum(scores, 0)

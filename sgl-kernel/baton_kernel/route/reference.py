@@ -1,13 +1,20 @@
 """MoE top-k routing, in torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softplus
 
-from baton_kernel.routing import Routing
+from baton_kernel.routing import Routing, Scoring
 
 # Sigmoids may all underflow to zero.
 TOTAL_EPS = 1e-20
+_SCORES: dict[Scoring, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(dim=-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: softplus(logits).sqrt(),
+}
 
 
 def route(
@@ -21,7 +28,7 @@ def route(
     A shared expert is one more choice, after those. Its weight is 1, or the sigmoid of `shared_gate` [tokens, 1]. A
     token that is not `live` is padding, and all its ids are -1.
     """
-    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(dim=-1)
+    scores = _SCORES[routing.scoring](logits.float())
     merits = scores if bias is None else scores + bias
     if routing.top_groups < routing.groups:
         merits = _in_best_groups(merits, routing)

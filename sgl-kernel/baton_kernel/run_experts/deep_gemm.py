@@ -7,9 +7,10 @@ from torch import Tensor
 from baton_kernel.deep_gemm import ROW_ALIGNMENT, library, pair, suits, takes
 from baton_kernel.expert_sort import Sorted, sort_choices
 from baton_kernel.fp8 import Fp8
-from baton_kernel.grouped_gemm import SOME_TOKENS
+from baton_kernel.grouped_gemm import SOME_TOKENS, Stack
 from baton_kernel.launch import jit, next_power_of_2
 from baton_kernel.pdl import await_inputs, pdl_options
+from baton_kernel.prologue_epilogue import PLAIN_EXPERTS, ExpertEpilogue
 from baton_kernel.quantize_tokens.fused import empty_operand, quantize_into
 from baton_kernel.run_experts import fused
 
@@ -20,10 +21,16 @@ _EXPECTED_ROWS = 1024
 
 
 def run_experts(
-    x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Tensor | Fp8, down: Tensor | Fp8, load: float
+    x: Tensor | Fp8,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    load: float,
+    epilogue: ExpertEpilogue = PLAIN_EXPERTS,
 ) -> Tensor:
-    if not (isinstance(x, Fp8) and takes(x, gate_up, down) and load > SOME_TOKENS and len(ids)):
-        return fused.run_experts(x, ids, weights, gate_up, down, load)
+    if not (isinstance(x, Fp8) and takes(x, epilogue, gate_up, down) and load > SOME_TOKENS and len(ids)):
+        return fused.run_experts(x, ids, weights, gate_up, down, load, epilogue)
     order = sort_choices(ids.contiguous(), down.shape[0], ROW_ALIGNMENT, ROW_ALIGNMENT)
     gates_and_ups = _gemm(_sorted_tokens(x, order), gate_up, order)
     activated = empty_operand(ids, (len(gates_and_ups), down.shape[2]), x.block[1])
@@ -32,7 +39,7 @@ def run_experts(
     return fused.sum_choices(_gemm(activated, down, order), order, weights)
 
 
-def _gemm(x: Fp8, w: Tensor | Fp8, order: Sorted) -> Tensor:
+def _gemm(x: Fp8, w: Stack, order: Sorted) -> Tensor:
     """The rows between two experts are never written, and reach only their own rows of the result."""
     out = order.ends.new_empty((x.shape[0], w.shape[1]), dtype=torch.bfloat16)
     library().m_grouped_fp8_gemm_nt_contiguous(

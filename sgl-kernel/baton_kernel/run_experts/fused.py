@@ -5,16 +5,23 @@ from torch import Tensor
 
 from baton_kernel.expert_sort import Sorted, sort_choices
 from baton_kernel.fp8 import Fp8
-from baton_kernel.grouped_gemm import choose_tiles, grouped_gemm, operand_for
+from baton_kernel.grouped_gemm import Stack, choose_tiles, grouped_gemm, operand_for
 from baton_kernel.launch import cdiv, jit, next_power_of_2
 from baton_kernel.pdl import await_inputs, pdl_options
+from baton_kernel.prologue_epilogue import PLAIN_EXPERTS, ExpertEpilogue
 from baton_kernel.run_experts.reference import result_dtype
 
 _SUMMED_COLUMNS = 1024
 
 
 def run_experts(
-    x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Tensor | Fp8, down: Tensor | Fp8, load: float
+    x: Tensor | Fp8,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    load: float,
+    epilogue: ExpertEpilogue = PLAIN_EXPERTS,
 ) -> Tensor:
     (experts, hidden, inner), dtype = down.shape, result_dtype(x, gate_up)
     if not len(ids):
@@ -22,8 +29,10 @@ def run_experts(
     first, second = choose_tiles(x, gate_up, down, load)
     order = sort_choices(ids.contiguous(), experts, first.tokens)
     activated, rows = (ids.new_empty((ids.numel(), width), dtype=dtype) for width in (inner, hidden))
-    grouped_gemm(operand_for(gate_up, x, None), gate_up, activated, order, first, gated=True)
-    grouped_gemm(operand_for(down, activated, order.ends[-1:]), down, rows, order, second, gated=False)
+    grouped_gemm(
+        operand_for(gate_up, x, None), gate_up, activated, order, first, True, epilogue.gate_up_bias, epilogue.swiglu
+    )
+    grouped_gemm(operand_for(down, activated, order.ends[-1:]), down, rows, order, second, False, epilogue.down_bias)
     return sum_choices(rows, order, weights)
 
 

@@ -6,12 +6,20 @@ from torch.nn.functional import silu
 
 from baton_kernel.fp8 import Fp8
 from baton_kernel.packed import Packed
+from baton_kernel.prologue_epilogue import PLAIN_EXPERTS, ExpertEpilogue
+from baton_kernel.quantized import Quantized
 
-Matrices = Tensor | Fp8 | Packed
+Matrices = Tensor | Fp8 | Quantized | Packed
 
 
 def run_experts(
-    x: Tensor | Fp8, ids: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices, load: float = 0
+    x: Tensor | Fp8,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Matrices,
+    down: Matrices,
+    load: float = 0,
+    epilogue: ExpertEpilogue = PLAIN_EXPERTS,
 ) -> Tensor:
     """Returns [tokens, hidden]: the sum over a token's choices of weight * down(silu(gate(x)) * up(x)).
 
@@ -20,8 +28,8 @@ def run_experts(
     expert can expect, and decides only the speed.
 
     `gate_up` is [experts, 2 * inner, hidden] with the gate's rows first, and `down` is [experts, hidden, inner]. Both
-    are plain, or packed, or quantized with `inner` a multiple of `gate_up.block[0]`. In that case an implementation
-    may quantize the activations too. A quantized `x` has blocks of (1, 128), and scales with any strides.
+    may have any form. In FP8, `inner` is a multiple of `gate_up.block[0]`, and an implementation may quantize the
+    activations too. A quantized `x` has blocks of (1, 128), and scales with any strides.
     """
     dtype = result_dtype(x, gate_up)
     chosen, order = ids.flatten().sort(stable=True)
@@ -30,16 +38,32 @@ def run_experts(
     out = torch.zeros(x.shape, dtype=torch.float32, device=ids.device)
     for expert, tokens, shares in zip(experts, tokens_of, weights_of, strict=True):
         if expert >= 0:
-            result = run_expert(x, tokens, gate_up[expert], down[expert], dtype)
+            result = run_expert(x, tokens, expert, gate_up, down, epilogue, dtype)
             out.index_add_(0, tokens, result.float().mul_(shares[:, None]))
     return out.to(dtype)
 
 
-def run_expert(x: Tensor | Fp8, rows: Tensor | slice, gate_up: Matrices, down: Matrices, dtype: torch.dtype) -> Tensor:
+def run_expert(
+    x: Tensor | Fp8,
+    rows: Tensor | slice,
+    expert: int,
+    gate_up: Matrices,
+    down: Matrices,
+    epilogue: ExpertEpilogue,
+    dtype: torch.dtype,
+) -> Tensor:
+    def gemm(stack: Matrices, bias: Tensor | None, columns: Tensor) -> Tensor:
+        # With the weights on the left, a CPU multiplies a few rows up to twice as fast.
+        product = _plain(stack[expert], dtype) @ columns
+        return product if bias is None else product.add_(bias[expert, :, None])
+
     taken = Fp8(x.values[rows], x.scales[rows], x.block) if isinstance(x, Fp8) else x[rows]
-    # With the weights on the left, a CPU multiplies a few rows up to twice as fast.
-    gate, up = (_plain(gate_up, dtype) @ _plain(taken, dtype).T).chunk(2)
-    return (_plain(down, dtype) @ silu(gate).mul_(up)).T
+    gate, up = gemm(gate_up, epilogue.gate_up_bias, _plain(taken, dtype).T).chunk(2)
+    if epilogue.swiglu is None:
+        return gemm(down, epilogue.down_bias, silu(gate).mul_(up)).T
+    limit, alpha, up_offset = epilogue.swiglu
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gemm(down, epilogue.down_bias, gate * (alpha * gate).sigmoid() * (up + up_offset)).T
 
 
 def result_dtype(x: Tensor | Fp8, gate_up: Matrices) -> torch.dtype:

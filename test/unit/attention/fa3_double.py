@@ -20,7 +20,7 @@ PINS = Path(__file__).parent / "pins" / "sglang-kernel.txt"
 _MODELLED = {
     *("q", "k", "v", "q_v", "out", "cu_seqlens_q", "max_seqlen_q", "seqused_k", "page_table", "kv_batch_idx"),
     *("leftpad_k", "softmax_scale", "is_causal", "window_size_left", "window_size_right", "num_splits"),
-    "is_rotary_interleaved",
+    *("is_rotary_interleaved", "sinks"),
 }
 _SMALLEST_TILE_KEYS = 64
 
@@ -76,6 +76,7 @@ def _check(call):
     assert call.kv_batch_idx is not None or len(k if table is None else table) == batch
     assert q.dim() == 4 or call.max_seqlen_q is not None
     assert call.num_splits <= 256
+    assert call.sinks is None or (call.sinks.dtype, call.sinks.shape) == (torch.bfloat16, q.shape[-2:-1])
     return batch
 
 
@@ -98,7 +99,8 @@ def _forward(call, launch):
         left, right = call.window_size_left, 0 if call.is_causal else call.window_size_right
         visible = (key < length) & ((left < 0) | (key >= own - left)) & ((right < 0) | (key <= own + right))
         scores = (scores * call.softmax_scale).where(visible, -torch.inf)
-        out[mine], log_totals[mine] = torch.einsum("qhk,khd->qhd", scores.softmax(2), v), scores.logsumexp(2)
+        totals = scores.logsumexp(2) if call.sinks is None else scores.logsumexp(2).logaddexp(call.sinks.float())
+        out[mine], log_totals[mine] = torch.einsum("qhk,khd->qhd", (scores - totals[..., None]).exp(), v), totals
     return out, log_totals.mT.contiguous(), None, None
 
 

@@ -12,11 +12,11 @@ from support.stages import require
 
 # The number of experts, the routing, and whether it has a bias.
 ROUTERS = {
-    "deepseek_v3": (256, Routing(8, True, True, 2.5, 8, 4, 2), True),
-    "deepseek_v2": (160, Routing(6, False, False, 16.0, 8, 3, 1), False),
-    "qwen3_next": (512, Routing(10, False, True, 1.0, 1, 1, 1), False),
-    "odd_groups": (15, Routing(5, True, False, 1.0, 3, 2, 2), True),
-    "every_expert": (3, Routing(3, False, False, 1.0, 1, 1, 1), False),
+    "deepseek_v3": (256, Routing(8, "sigmoid", True, 2.5, 8, 4, 2), True),
+    "deepseek_v2": (160, Routing(6, "softmax", False, 16.0, 8, 3, 1), False),
+    "qwen3_next": (512, Routing(10, "softmax", True, 1.0, 1, 1, 1), False),
+    "odd_groups": (15, Routing(5, "sigmoid", False, 1.0, 3, 2, 2), True),
+    "every_expert": (3, Routing(3, "softmax", False, 1.0, 1, 1, 1), False),
 }
 
 

@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.stage("integration")
 
 H100_SHARED_BYTES = 227 * 1024
-GEMMS = ("_grouped_gemm", "_fp8_gemm")
+GEMMS = ("_grouped_gemm", "_dense_gemm")
 
 
 @pytest.fixture

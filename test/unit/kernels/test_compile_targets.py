@@ -29,12 +29,12 @@ MMA = {
 }
 # A target, a model, and kernels that need another type, option or tile there than on an H100.
 HARD_CASES = [
-    "sm_80:Llama-3.1-8B in FP8:_attend_split|_fp8_gemm|_rope_and_cache",
+    "sm_80:Llama-3.1-8B in FP8:_attend_split|_dense_gemm|_rope_and_cache",
     "sm_89:Qwen3.5-4B:scan_chunks|_attend_tile",
     "sm_100:DeepSeek-V3.1 at DP 8:_attend_latents",
     "sm_120:DeepSeek-V3.1 at DP 8:_attend_chunk|_attend_latents",
     "gfx942:Qwen3.5-4B:_attend_split|_attend_tile|_delta_run",
-    "gfx942:Llama-3.1-8B in FP8:_fp8_gemm|_quantize",
+    "gfx942:Llama-3.1-8B in FP8:_dense_gemm|_quantize",
 ]
 slow = pytest.mark.stage("integration")
 
@@ -86,7 +86,7 @@ def test_every_published_model_compiles_and_fits(request, release, target):
 
     instruction, fp8_operands = MMA[target]
     assert instruction in mma_instructions("_attend_tile")
-    for name in ("_fp8_gemm", "_grouped_gemm"):
+    for name in ("_dense_gemm", "_grouped_gemm"):
         assert (fp8_operands or "bf16.bf16") in mma_instructions(name)
 
 

@@ -102,7 +102,7 @@ CHECKS = {
     "latent_expand.fused._expand_latents": lambda *on: expand.test_latent_expand(*on, False, False),
     "latent_prefill.fused._attend_chunk": latent_prefill,
     "delta_prefill.fused.scan_chunks": lambda _, on: delta.test_delta_prefill(on, (ODD, ODD), [70]),
-    "fp8_linear.fused._fp8_gemm": lambda _, on: fp8.test_fp8_linear(on, *[(3, 70, 150)] * 2, (128, 128), True),
+    "dense_gemm._dense_gemm": lambda _, on: fp8.test_fp8_linear(on, *[(3, 70, 150)] * 2, (128, 128), True),
     "grouped_gemm._grouped_gemm": lambda _, on: moe.test_run_experts(on, *[(150, 2, 2, 40, 136)] * 2, None),
 }
 

@@ -19,7 +19,7 @@ from baton_kernel.run_experts.reference import run_experts
 from unit.kernels.moe_cases import assert_rows_close, random_choices, uneven_fp8
 
 HIDDEN, EXPERTS, TOP_K = 32, 20, 3
-PLAIN = Routing(TOP_K, sigmoid=False, normalize=True, scale=1.0, groups=1, top_groups=1, group_best=1)
+PLAIN = Routing(TOP_K, scoring="softmax", normalize=True, scale=1.0, groups=1, top_groups=1, group_best=1)
 GROUPED = replace(PLAIN, scale=2.5, groups=5, top_groups=2)
 DEEPSEEK = {"n_routed_experts": EXPERTS, "n_group": 5, "topk_group": 2, "routed_scaling_factor": 2.5}
 
@@ -44,7 +44,7 @@ def spread(ids, weights):
             {**DEEPSEEK, "topk_method": "group_limited_greedy"},
             replace(GROUPED, normalize=False),
         ),
-        (DeepseekV3TopkRouter, "deepseek_v3", DEEPSEEK, replace(GROUPED, sigmoid=True, group_best=2)),
+        (DeepseekV3TopkRouter, "deepseek_v3", DEEPSEEK, replace(GROUPED, scoring="sigmoid", group_best=2)),
     ],
 )
 @torch.no_grad()

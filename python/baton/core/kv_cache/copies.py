@@ -1,5 +1,6 @@
 """The byte copies that carry KV cache from one layout to another, whatever their page sizes and topologies."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
@@ -53,7 +54,8 @@ def intersect(
             ]
             for layout, extent, size in zip((source, target), extents, sizes, strict=True)
         ]
-        shapes = np.stack([starts % sizes[0], starts % sizes[1], np.diff(cuts)], axis=1)
+        period = 1 if sizes[0] == sizes[1] else math.lcm(*(field.ratio for field in source.groups[group].fields))
+        shapes = np.stack([starts % sizes[0], starts % sizes[1], np.diff(cuts), starts % period], axis=1)
         for shape in set(map(tuple, shapes.tolist())):
             pattern = _pattern(source, target, group, skipped, *shape)
             columns, offsets = np.divmod(pattern[:, :2], block_bytes)
@@ -82,15 +84,28 @@ def _pattern(
     source_token: int,
     target_token: int,
     tokens: int,
+    phase: int,
 ) -> Copies:
-    """The copies for one run of tokens, with offsets counted through its two entries. None crosses a block's end."""
+    """The copies for one run of tokens, with offsets counted through its two entries. None crosses a block's end.
+
+    Between unequal pages, `phase` is the run's position modulo every compress ratio.
+    """
     wanted_fields = {field.name: field for field in target.groups[group].fields}
     pieces = [np.empty((0, 3), np.int64)]
     for held in source.groups[group].fields:
         if held not in skipped and (wanted := wanted_fields.get(held.name)) is not None:
-            sources = _shared_offsets(source, group, held, wanted) + source_token * held.token_bytes
-            targets = _shared_offsets(target, group, wanted, held) + target_token * held.token_bytes
-            pieces.append(np.stack([sources, targets, np.full_like(sources, tokens * held.token_bytes)], axis=1))
+            lead = (
+                0 if source.page_size == target.page_size else -(phase + 1) % held.ratio
+            )  # to the first that ends one
+            sources, targets = (
+                _shared_offsets(layout, group, own, other) + (token + lead) // held.ratio * held.token_bytes
+                for layout, own, other, token in (
+                    (source, held, wanted, source_token),
+                    (target, wanted, held, target_token),
+                )
+            )
+            size = held.slots(tokens - lead) * held.token_bytes
+            pieces.append(np.stack([sources, targets, np.full_like(sources, size)], axis=1))
     copies = np.concatenate(pieces)
     copies = coalesce(copies[np.argsort(copies[:, 0])])
     return _cut_at_blocks(_cut_at_blocks(copies, 0, source.block_bytes), 1, target.block_bytes)

@@ -1,7 +1,9 @@
 """The KV cache layout: how each group's entries lie in blocks, and how the size of a block is chosen."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -19,7 +21,8 @@ DRAFT_PREFIX = "draft "  # begins the name of a field that a peer may lack
 class CacheField(Struct, frozen=True):
     """One named kind of cached state, stored `[head][layer][part][token][bytes]`.
 
-    A replicated field has only head 0.
+    A replicated field has only head 0. A compressed one has one token for each `ratio` of the sequence, which lies in
+    the page of the last of those. A page thus depends on no later one, whatever its size.
     """
 
     name: str
@@ -28,9 +31,23 @@ class CacheField(Struct, frozen=True):
     parts: int  # 2 for keys and values
     token_bytes: int
     dtype: str = "uint8"  # as torch spells it
+    ratio: int = 1
+    has_own_table: bool = False  # it need not lie in the same block as its layer's other fields
+
+    def slots(self, tokens: int) -> int:
+        """The tokens that it must have room for, in a page of so many."""
+        return cdiv(tokens, self.ratio)
 
     def layer_bytes(self, tokens: int) -> int:
-        return len(self.heads) * self.parts * tokens * self.token_bytes
+        return len(self.heads) * self.parts * self.slots(tokens) * self.token_bytes
+
+
+class Run(NamedTuple):
+    """Consecutive layers of a field, which lie side by side under each head."""
+
+    block: int  # within an entry
+    offset_bytes: int
+    layers: int
 
 
 class KVCacheGroup(Struct, frozen=True):
@@ -58,18 +75,41 @@ class KVCacheGroup(Struct, frozen=True):
     def entry_bytes(self, page_size: int) -> int:
         return sum(len(field.layers) * field.layer_bytes(self.entry_tokens(page_size)) for field in self.fields)
 
-    def layers_together(self, field: CacheField) -> int:
-        """How many of a field's layers lie side by side under each head."""
-        return len(field.layers) if self.recurrent else cdiv(len(field.layers), self.width)
+    def runs(self, page_size: int, field: CacheField) -> list[Run]:
+        return _tightest(self, page_size)[1][self.fields.index(field)]
 
     def min_block_bytes(self, page_size: int) -> int:
-        if self.recurrent:
-            return cdiv(self.entry_bytes(page_size), self.width)
-        return sum(self.layers_together(field) * field.layer_bytes(page_size) for field in self.fields)
+        return cdiv(_tightest(self, page_size)[0], self.width if self.recurrent else 1)
 
     def max_pages(self, page_size: int) -> int | None:
         """The most pages that a request needs at a time, if a sliding window bounds that."""
         return None if self.window is None else cdiv(self.window - 1, page_size) + 1
+
+
+@lru_cache(maxsize=1024)
+def _tightest(group: KVCacheGroup, page_size: int) -> tuple[int, list[list[Run]]]:
+    """The smallest block that holds a group's entry in its width, and each field's runs. A state counts as one."""
+    tokens, blocks = group.entry_tokens(page_size), 1 if group.recurrent else group.width
+    least = max((field.layer_bytes(tokens) for field in group.fields if field.layers), default=0)
+    sizes = range(least, group.entry_bytes(page_size) + 1)
+    size = sizes[bisect_left(sizes, True, key=lambda size: _place(group.fields, tokens, blocks, size) is not None)]
+    return size, _place(group.fields, tokens, blocks, size) or []
+
+
+def _place(fields: Sequence[CacheField], tokens: int, blocks: int, block_bytes: int) -> list[list[Run]] | None:
+    """Cuts fields that share a table evenly, so that a layer's stay together, and the others by first fit."""
+    used, placed = [0] * blocks, []
+    for field in fields:
+        size, left, runs = field.layer_bytes(tokens), len(field.layers), []
+        for block in range(blocks):
+            room = (block_bytes - used[block]) // max(1, size)
+            if count := min(left, room if field.has_own_table else cdiv(len(field.layers), blocks)):
+                runs.append(Run(block, used[block], count))
+                used[block], left = used[block] + count * size, left - count
+        if left or max(used) > block_bytes:
+            return None
+        placed.append(runs)
+    return placed
 
 
 class KVCacheLayout(Struct, frozen=True):
@@ -108,13 +148,12 @@ class KVCacheLayout(Struct, frozen=True):
 
     def offsets(self, group: KVCacheGroup, field: CacheField) -> NDArray[np.int64]:
         """Where each [head, layer, part] begins, with an entry's blocks laid end to end."""
-        tokens, together = group.entry_tokens(self.page_size), group.layers_together(field)
-        earlier = group.fields[: group.fields.index(field)]
-        origin = sum(group.layers_together(other) * other.layer_bytes(tokens) for other in earlier)
-        head, layer, part = np.indices((len(field.heads), len(field.layers), field.parts), np.int64)
-        block, layer = np.divmod(layer, max(1, together))
-        slab = (head * together + layer) * field.parts + part
-        return np.asarray(block * self.block_bytes + origin + slab * tokens * field.token_bytes, np.int64)
+        slab_bytes = field.slots(group.entry_tokens(self.page_size)) * field.token_bytes
+        offsets = [np.empty((len(field.heads), 0, field.parts), np.int64)]
+        for block, offset_bytes, layers in group.runs(self.page_size, field):
+            slabs = np.arange(len(field.heads) * layers * field.parts).reshape(-1, layers, field.parts)
+            offsets.append(block * self.block_bytes + offset_bytes + slabs * slab_bytes)
+        return np.concatenate(offsets, axis=1)
 
 
 class Extent(Struct, frozen=True, array_like=True):
@@ -130,7 +169,12 @@ _FAIR_PADDING = 0.05
 
 def padding(layout: KVCacheLayout) -> float:
     """The share of a block that is lost, in the group that fits worst."""
-    return max(1 - g.entry_bytes(layout.page_size) / (g.width * layout.block_bytes) for g in layout.groups)
+
+    def used_bytes(group: KVCacheGroup) -> float:
+        tokens = group.entry_tokens(layout.page_size)
+        return sum(len(field.layers) * field.layer_bytes(1) * tokens / field.ratio for field in group.fields)
+
+    return max(1 - used_bytes(group) / (group.width * layout.block_bytes) for group in layout.groups)
 
 
 def pack(page_size: int, groups: Sequence[KVCacheGroup], align_bytes: int) -> KVCacheLayout:
@@ -157,7 +201,8 @@ def _fit(page_size: int, groups: Sequence[KVCacheGroup], block_bytes: int, align
     widened = []
     for group in groups:
         group = replace(group, width=cdiv(group.entry_bytes(page_size), block_bytes))
-        layers = max(len(field.layers) for field in group.fields)  # a page is cut no finer
+        counts = [len(field.layers) for field in group.fields]  # a page is cut no finer
+        layers = sum(counts) if any(field.has_own_table for field in group.fields) else max(counts)
         while group.min_block_bytes(page_size) > block_bytes and group.width < layers:
             group = replace(group, width=group.width + 1)
         widened.append(group)

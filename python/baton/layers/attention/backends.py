@@ -67,10 +67,10 @@ def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: i
 
 def suits(name: str, shape: AttentionShape, phase: Phase) -> bool:
     """Whether a vendor's back end, `fa3` or `flashinfer`, has a kernel for these layers."""
-    if shape.dtype == torch.float32:
+    if shape.dtype == torch.float32 or (shape.has_sinks and shape.dtype != torch.bfloat16):
         return False
     if name == "flashinfer":
-        return shape.window is None and shape.mla is None and shape.head_dim in (64, 128, 256)
+        return shape.window is None and shape.mla is None and not shape.has_sinks and shape.head_dim in (64, 128, 256)
     # FA3 reads an FP8 cache only with FP8 queries. MLA's prefill gives it keys that have been expanded to 16 bits.
     reads_cache = shape.cache_dtype == shape.dtype
     if shape.mla is not None:

@@ -12,12 +12,13 @@ from baton.device.tensors import Indices, upload
 class Attend(Protocol):
     """One step's attention, as each layer calls it."""
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None, /) -> Tensor:
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None, /, *sinks: Tensor) -> Tensor:
         """Takes and returns [tokens, heads, dim]. The result is `out` if that is given, which must be contiguous.
 
         The keys and values are one layer's views [blocks, kv_heads, page_size, dim] of the KV pool, and already hold
         this step's tokens. MLA has in their places the cache [blocks, 1, page_size, rank + rope], and the weight
-        [heads, nope + value, rank] that projects a latent to each head's nope key and value.
+        [heads, nope + value, rank] that projects a latent to each head's nope key and value. Layers that have
+        attention sinks add them, as one tensor of an fp32 logit for each head.
         """
 
 
@@ -47,6 +48,7 @@ class AttentionShape:
     # A query sees this many positions, its own included. Slots and table entries behind them may hold anything.
     window: int | None = None
     mla: MlaShape | None = None
+    has_sinks: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,11 +117,13 @@ def prepare(backend: AttentionBackend, sequences: AttentionMetadata) -> Attend:
         return backend.prefill(sequences)
     decode, prefill = backend.decode(sequences[:singles]), backend.prefill(sequences[singles:])
 
-    def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
+    def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None, *sinks: Tensor) -> Tensor:
         if out is None:
-            return torch.cat([decode(q[:singles], keys, values), prefill(q[singles:], keys, values)])
-        decode(q[:singles], keys, values, out[:singles])
-        prefill(q[singles:], keys, values, out[singles:])
+            return torch.cat(
+                [decode(q[:singles], keys, values, None, *sinks), prefill(q[singles:], keys, values, None, *sinks)]
+            )
+        decode(q[:singles], keys, values, out[:singles], *sinks)
+        prefill(q[singles:], keys, values, out[singles:], *sinks)
         return out
 
     return attend

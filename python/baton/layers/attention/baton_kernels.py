@@ -25,11 +25,12 @@ class BatonAttention:
         (query_starts,) = upload(self._table.device, offsets(sequences.counts))
         pages = self._table, sequences.device_rows, sequences.device_lengths
         work = *pages, query_starts, *self._options, sequences.device_firsts
-        return lambda q, k, v, out=None: self._prefill(q, k, v, *work, out)
+        return lambda q, k, v, out=None, *sinks: self._prefill(q, k, v, *work, out, *sinks)
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         pages = self._table, sequences.device_rows, sequences.device_lengths
-        return lambda q, k, v, out=None: self._decode(q, k, v, *pages, *self._options, sequences.device_firsts, out)
+        work = *pages, *self._options, sequences.device_firsts
+        return lambda q, k, v, out=None, *sinks: self._decode(q, k, v, *work, out, *sinks)
 
 
 class TritonMlaKernels:

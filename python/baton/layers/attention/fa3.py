@@ -78,10 +78,17 @@ class _PagedCall:
         }
 
     def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None, qv: Tensor | None = None
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        out: Tensor | None = None,
+        *sinks: Tensor,
+        qv: Tensor | None = None,
     ) -> Tensor:
         out = q.new_empty((*q.shape[:2], values.shape[3])) if out is None else out
-        flash_attn_with_kvcache(q, keys.transpose(1, 2), values.transpose(1, 2), qv=qv, out=out, **self._options)
+        options = self._options | {"qv": qv, "out": out, "sinks": sinks[0].to(q.dtype) if sinks else None}
+        flash_attn_with_kvcache(q, keys.transpose(1, 2), values.transpose(1, 2), **options)
         return out
 
 

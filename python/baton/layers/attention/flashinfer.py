@@ -68,7 +68,9 @@ class _Planner:
             self._copied.synchronize()
         self._wrapper.plan(*args, **kwargs)
         self._copied.record()
-        return lambda q, k, v, out=None: self._wrapper.run(q, (k, v), out=q.new_empty(q.shape) if out is None else out)
+        return lambda q, k, v, out=None, *_: self._wrapper.run(
+            q, (k, v), out=q.new_empty(q.shape) if out is None else out
+        )
 
 
 class FlashInferAttention:

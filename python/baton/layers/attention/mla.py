@@ -61,7 +61,7 @@ class MlaBackend:
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         attend, nope_dim = self._kernels.absorbed(sequences, in_graph=in_graph), self._mla.nope_dim
 
-        def absorb(q: Tensor, cache: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
+        def absorb(q: Tensor, cache: Tensor, up: Tensor, out: Tensor | None = None, *_: Tensor) -> Tensor:
             q_latent = torch.bmm(q[..., :nope_dim].transpose(0, 1), up[:, :nope_dim]).transpose(0, 1)
             latents, out = attend(q_latent, q[..., nope_dim:], cache), self._output(q, out)
             torch.bmm(latents.transpose(0, 1), up[:, nope_dim:].transpose(1, 2), out=out.transpose(0, 1))
@@ -79,7 +79,7 @@ class MlaBackend:
             for owners, pieces in _chunks(starts[rest], counts, lengths, self.chunk_tokens)
         ]
 
-        def attend(q: Tensor, cache: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
+        def attend(q: Tensor, cache: Tensor, up: Tensor, out: Tensor | None = None, *_: Tensor) -> Tensor:
             out, log_totals = self._output(q, out), q.new_empty(q.shape[:2], dtype=torch.float32)
             for tokens, absorb in groups:
                 out.index_copy_(0, tokens, absorb(q.index_select(0, tokens), cache, up))

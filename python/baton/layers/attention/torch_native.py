@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
 from baton.device.tensors import Indices, offsets, positions_in_runs, upload
 from baton.layers.attention.base import Attend, AttentionBackend, AttentionMetadata, AttentionShape
@@ -68,18 +68,18 @@ class NativeAttention:
             for batch in _group(pieces[2], pieces[4], _MAX_GATHERED_TOKENS)
         ]
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
+        def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None, *sinks: Tensor) -> Tensor:
             # On a GPU this is the reference, so it takes the plain operators. cuDNN would compile for every length.
             with sdpa_kernel(SDPBackend.MATH) if queries.is_cuda else nullcontext():
-                result = attend_batches(queries, keys, values)
+                result = attend_batches(queries, keys, values, *sinks)
             return result if out is None else out.copy_(result)
 
-        def attend_batches(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        def attend_batches(queries: Tensor, *others: Tensor) -> Tensor:
             if len(batches) == 1 and batches[0].is_in_order:
-                return batches[0].attend(queries.contiguous(), keys, values)
+                return batches[0].attend(queries.contiguous(), *others)
             output = queries.new_empty(queries.shape)
             for batch in batches:
-                output.index_copy_(0, batch.tokens, batch.attend(queries.index_select(0, batch.tokens), keys, values))
+                output.index_copy_(0, batch.tokens, batch.attend(queries.index_select(0, batch.tokens), *others))
             return output
 
         return attend
@@ -119,12 +119,14 @@ class _PaddedBatch:
         self._mask = torch.zeros_like(is_hidden, dtype=shape.dtype).masked_fill_(is_hidden, -torch.inf)
         self._bags: tuple[Tensor, Tensor, Tensor] | None = None
 
-    def attend(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Takes and gives a row for each of `tokens`."""
         heads, kv_heads, dim, scale = self._shape.heads, self._shape.kv_heads, self._shape.head_dim, self._shape.scale
         k = self._gather(keys)
         is_table = values is not keys and values.dtype == torch.float32 and self._as_rows[1] == (dim, 1)
-        if self._queries == 1 and is_table:
+        if sinks is not None:
+            result = self._attend_with_sinks(q, k, self._gather(values), sinks)
+        elif self._queries == 1 and is_table:
             result = self._decode_in_place(q, k, values)
         elif self._queries == 1:
             # The heads that share a key head stand in for queries, so that the cache is read once.
@@ -134,6 +136,14 @@ class _PaddedBatch:
             q, v = q.view(self._size, -1, heads, dim).transpose(1, 2), k if values is keys else self._gather(values)
             result = scaled_dot_product_attention(q, k, v, self._mask, scale=scale, enable_gqa=True).transpose(1, 2)
         return result.reshape(-1, heads, dim)
+
+    def _attend_with_sinks(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+        """A sink is one more key and value of zeros, whose logit comes from the mask."""
+        q, mask = q.view(self._size, -1, *q.shape[1:]).transpose(1, 2).float(), self._mask.float()
+        mask = torch.cat((mask.expand(-1, len(sinks), -1, -1), sinks[:, None, None].expand(*q.shape[:3], 1)), dim=3)
+        k, v = (pad(each.float(), (0, 0, 0, 1)) for each in (k, v))
+        result = scaled_dot_product_attention(q, k, v, mask, scale=self._shape.scale, enable_gqa=True)
+        return result.transpose(1, 2).to(self._shape.dtype)
 
     def _decode_in_place(self, q: Tensor, k: Tensor, values: Tensor) -> Tensor:
         """Decodes without gathering the values: their weighted sum is an embedding bag over the KV cache."""

@@ -1,7 +1,7 @@
 """`QuantMethod`, the interface of a quantization format, and its implementation for unquantized weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import Any, ClassVar, TypeAlias
@@ -12,11 +12,16 @@ from torch import Tensor
 from baton.layers.linear import Linear, LinearLayer
 from baton.layers.quantization.formats import QUANT_FORMATS, QuantConfig, on_load_configs
 from baton.parallel.moe.base import DispatchOutput, MaskedDispatched
+from baton.utils.errors import StartupError
 from baton_kernel import Kernels
+from baton_kernel.prologue_epilogue import ExpertEpilogue
 
 # A plain tensor, or a format's own dataclass. That has the values as its first tensor field and the scales after them,
 # a `shape`, and indexing that takes one matrix of a stack. Only the format's method may look further into it.
 Weight: TypeAlias = Any
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+PLAIN_DTYPES = "BF16", "F16", "F32", "F64"
 
 
 def tensors_of(weight: Weight) -> tuple[Tensor, ...]:
@@ -45,23 +50,39 @@ class WeightSpec:
     first_column: int  # in the stored tensors
     dtype: torch.dtype  # of activations
     device: torch.device
-    stored_dtype: torch.dtype | None = None  # a 16-bit type, if all its values are loaded from that unchanged
+    stored_dtype: torch.dtype | None = (
+        None  # a 16-bit type, if all its values (or a format's scales) are stored in that
+    )
+    stored_columns: int = 0
 
 
 @dataclass(frozen=True)
 class QuantMethod(ABC):
     """A quantization format: how its weights are created, loaded, finished and applied, as in SGLang.
 
-    A model has one method, and the code in `models/` knows weights only through it. Tensors that stay plain in a
-    quantized model, such as norms, go through `UnquantizedMethod`. Stored dtypes are spelled as safetensors does.
+    A model has one method, with the `others` of a checkpoint that mixes schemes, and the code in `models/` knows
+    weights only through them. Tensors that stay plain, such as norms, go through `UnquantizedMethod`.
+    Stored dtypes are spelled as safetensors does. A suffix names one of a weight's tensors: it is added to the weight's
+    name or, if it begins with a dot, to that of its module.
     """
 
     stored_dtype: ClassVar[str | None] = None  # of its values in a checkpoint
-    suffixes: ClassVar[tuple[str, ...]] = ()  # a weight's name plus each of these names a tensor of its scales
+    # Tensors that a checkpoint may hold for a weight, and that are not needed. Activations get no stored scales here.
+    spare_suffixes: ClassVar[tuple[str, ...]] = (
+        *("_shape", "_zero_point"),
+        *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale"),
+    )
+    runs_packed: ClassVar[bool] = False  # the CPU's own kernels take its weights
 
     config: QuantConfig | None = None
     quantizes: bool = False  # projections that are stored plain are quantized as they load
     kernels: Kernels | None = None  # None if no kernels run the format, so that weights are dequantized as they load
+    panel_rows: int = 0  # of the CPU's own kernels, if `kernels` are those
+    others: tuple["QuantMethod", ...] = ()
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return {} if self.config is None else self.config.settings
 
     @property
     def name(self) -> str:
@@ -78,6 +99,10 @@ class QuantMethod(ABC):
 
     # Create
 
+    def holds(self, spec: WeightSpec) -> bool:
+        """Whether a weight stays in this format. If not, it is dequantized as it loads."""
+        return self.kernels is not None and (self.runs_packed or not self.panel_rows)
+
     @abstractmethod
     def create_weight(self, spec: WeightSpec) -> Weight:
         """Allocates an empty stack of matrices. Raises StartupError if the format cannot be cut in this way."""
@@ -89,8 +114,14 @@ class QuantMethod(ABC):
     # Load
 
     @abstractmethod
-    def stored_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The shapes of the tensors that store a weight of this shape, by suffix. That of the values is ""."""
+    def stored_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        """The shapes of the tensors that store a weight of this shape, by suffix. That of the values is "".
+
+        The others may be stored with more or fewer dimensions of size 1.
+        """
+
+    def stored_dtypes(self, suffix: str) -> Collection[str]:
+        return PLAIN_DTYPES if suffix else (self.stored_dtype or "",)
 
     @abstractmethod
     def assemble(self, tensors: Mapping[str, Tensor]) -> Weight:
@@ -111,6 +142,9 @@ class QuantMethod(ABC):
 
     # Finish
 
+    def check(self, name: str, weight: Weight) -> None:  # noqa: B027
+        """Raises StartupError if the stored tensors that a loaded weight joins do not go together."""
+
     def finish_loading(self, layer: Any, is_shared: bool) -> None:  # noqa: B027
         """Repacks the weight of a loaded linear layer. One that `is_shared` must also stay as it is."""
 
@@ -124,15 +158,20 @@ class QuantMethod(ABC):
         """The layer that applies one matrix."""
 
     def apply_experts(
-        self, kernels: Kernels, tokens: DispatchOutput, matrices: tuple[Weight, Weight], load: float
+        self,
+        kernels: Kernels,
+        tokens: DispatchOutput,
+        matrices: tuple[Weight, Weight],
+        load: float,
+        *epilogue: ExpertEpilogue,
     ) -> Tensor:
         """Runs tokens through the stacks (gate_up, down), of which either may have stayed plain.
 
-        `load` is the number of tokens that an expert can expect.
+        `load` is the number of tokens that an expert can expect. Only experts that need an `epilogue` give one.
         """
         if isinstance(tokens, MaskedDispatched):
-            return kernels.run_masked_experts(tokens.x, tokens.counts, *matrices, load)
-        return kernels.run_experts(tokens.x, tokens.experts, tokens.weights, *matrices, load)
+            return kernels.run_masked_experts(tokens.x, tokens.counts, *matrices, load, *epilogue)
+        return kernels.run_experts(tokens.x, tokens.experts, tokens.weights, *matrices, load, *epilogue)
 
 
 class UnquantizedMethod(QuantMethod):
@@ -140,7 +179,8 @@ class UnquantizedMethod(QuantMethod):
 
     def for_stored(self, dtypes: Iterable[str]) -> QuantMethod:
         """Quantized tensors that no config announces, as a trainer may send, have their format's default settings."""
-        found, methods = set(dtypes), (_method_of(config, False, self.kernels) for config in on_load_configs().values())
+        found, configs = set(dtypes), on_load_configs().values()
+        methods = (_method_of(config, False, self.kernels, self.panel_rows) for config in configs)
         return next((method for method in methods if method.stored_dtype in found), self)
 
     def create_weight(self, spec: WeightSpec) -> Weight:
@@ -149,7 +189,7 @@ class UnquantizedMethod(QuantMethod):
     def view_rows(self, matrix: Tensor, start: int, count: int) -> Tensor:
         return matrix[start : start + count]
 
-    def stored_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    def stored_shapes(self, shape: tuple[int, ...]) -> Shapes:
         return {"": shape}
 
     def assemble(self, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -187,14 +227,25 @@ UNQUANTIZED = UnquantizedMethod()
 
 
 def choose_quant_method(
-    stored: QuantConfig | None, flag: str | None = None, kernels: Kernels | None = None, is_dummy: bool = False
+    stored: QuantConfig | None,
+    flag: str | None = None,
+    kernels: Kernels | None = None,
+    is_dummy: bool = False,
+    panel_rows: int = 0,
 ) -> QuantMethod:
     """The method for a checkpoint's quantization_config or, if it has none, for the value of `--quantization`."""
     if stored is not None:
-        return _method_of(stored, is_dummy, kernels)  # dummy weights have no stored dtypes to go by
-    return UnquantizedMethod(kernels=kernels) if flag is None else _method_of(on_load_configs()[flag], True, kernels)
+        return _method_of(stored, is_dummy, kernels, panel_rows)  # dummy weights have no stored dtypes to go by
+    if flag is None:
+        return UnquantizedMethod(kernels=kernels, panel_rows=panel_rows)
+    if flag not in (configs := on_load_configs()):
+        raise StartupError(
+            f"--quantization {flag} needs a checkpoint in that format; Baton rounds only to {', '.join(configs)}."
+        )
+    return _method_of(configs[flag], True, kernels, panel_rows)
 
 
-def _method_of(config: QuantConfig, quantizes: bool, kernels: Kernels | None) -> QuantMethod:
-    method: type[QuantMethod] = resolve_name(QUANT_FORMATS[config.name].method)
-    return method(config, quantizes, kernels)
+def _method_of(config: QuantConfig, quantizes: bool, kernels: Kernels | None, panel_rows: int) -> QuantMethod:
+    method: type[QuantMethod] = resolve_name(config.method or QUANT_FORMATS[config.name].method)
+    others = tuple(_method_of(other, quantizes, kernels, panel_rows) for other in config.others)
+    return method(config, quantizes, kernels, panel_rows, others)

@@ -3,48 +3,49 @@
 To add a quantization format, write a `QuantMethod` (see `base.py`) and give it a row in `QUANT_FORMATS`.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from msgspec import Meta
+from baton.layers.quantization import schemes
+from baton.layers.quantization.schemes import QuantConfig, Stated
 
-_Size = Annotated[int, Meta(gt=0)]
-
-
-@dataclass(frozen=True)
-class QuantConfig:
-    """A quantization format with its settings, as a checkpoint's quantization_config gives them."""
-
-    name: str  # a key of `QUANT_FORMATS`
-    settings: dict[str, Any]
+__all__ = ["QUANT_FORMATS", "QuantConfig", "QuantFormat", "describe_formats", "on_load_configs"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantFormat:
     """A quantization format: its `QuantMethod`, and what its quantization_config must say."""
 
-    method: str  # as "module:class"
+    method: str = ""  # as "module:class"
     description: str  # for the error that lists the supported formats
-    settings: Mapping[str, Any]  # the keys that a checkpoint must state, with their types
-    fixed: Mapping[str, Any]  # the keys of which only one value is supported, which is also their default
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the keys that a checkpoint must state, with their types
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # the keys with one supported value, which is their default
     defaults: dict[str, Any] | None = None  # the settings of `--quantization`; None if it cannot quantize on load
+    # For a format with several schemes: reads a checkpoint's, each with a method and settings of its own.
+    read: Callable[[Stated], list[QuantConfig]] | None = None
 
 
 # The key is both a checkpoint's quant_method and the value of `--quantization`.
 QUANT_FORMATS = {
     "fp8": QuantFormat(
         method="baton.layers.quantization.fp8:BlockFp8Method",
-        description="fp8 (e4m3, with dynamic activations and a weight_block_size)",
-        settings={"weight_block_size": tuple[_Size, _Size]},
-        fixed={"fmt": "e4m3", "activation_scheme": "dynamic"},
+        description="fp8 (e4m3)",
         defaults={"weight_block_size": (128, 128)},
+        read=schemes.read_fp8,
     ),
+    "modelopt": QuantFormat(description="modelopt (NVFP4, FP8)", read=schemes.read_modelopt),
+    "compressed-tensors": QuantFormat(
+        description="compressed-tensors (NVFP4, MXFP4, INT4, FP8)", read=schemes.read_compressed_tensors
+    ),
+    "mxfp4": QuantFormat(description="mxfp4", read=schemes.read_mxfp4),
+    "awq": QuantFormat(description="awq (4 bits)", read=schemes.read_awq),
+    "gptq": QuantFormat(description="gptq (4 bits)", read=schemes.read_gptq),
 }
 
 
 def on_load_configs() -> dict[str, QuantConfig]:
-    """The formats that `--quantization` offers, by name."""
+    """The formats to which `--quantization` can round a checkpoint, by name."""
     return {name: QuantConfig(name, row.defaults) for name, row in QUANT_FORMATS.items() if row.defaults is not None}
 
 

@@ -1,41 +1,54 @@
-"""Block-scaled FP8, the quantization format that DeepSeek and Qwen publish."""
+"""FP8 weights, with a scale for each block as DeepSeek and Qwen publish them, or for each channel or tensor."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
 from baton.core.arithmetic import cdiv
-from baton.layers.linear import Fp8Linear
-from baton.layers.quantization.base import QuantMethod, WeightSpec
+from baton.layers.linear import Fp8Linear, LinearLayer
+from baton.layers.quantization.base import Shapes, Weight, WeightSpec
+from baton.layers.quantization.weight_only import WeightOnlyMethod
 from baton.utils.errors import StartupError
 from baton_kernel.fp8 import E4M3_MAX, Fp8, quantize
 from baton_kernel.limits import limits_of
+from baton_kernel.quantized import Quantized, as_floats
 
-_SCALES = "_scale_inv"
 _KERNEL_BLOCK = 128
 _MIN_COLUMNS = 32  # the narrowest GEMM that tensor cores take
 
 
-class BlockFp8Method(QuantMethod):
-    """FP8 (e4m3) weights with an fp32 scale for each block of `weight_block_size` rows and columns."""
+class BlockFp8Method(WeightOnlyMethod):
+    """FP8 (e4m3) weights with a scale for each block of `weight_block_size` rows and columns.
 
+    A GPU holds them as `Fp8`, for which it quantizes activations too. A CPU holds them as any weight-only format.
+    """
+
+    code = "e4m3"
     stored_dtype = "F8_E4M3"
-    suffixes = (_SCALES,)
 
     @property
     def block(self) -> tuple[int, int]:
-        assert self.config is not None
-        down, across = self.config.settings["weight_block_size"]
+        down, across = self.settings["weight_block_size"]
         return down, across
 
     @property
-    def takes_fp8_tokens(self) -> bool:
-        return self.kernels is not None and self.block[1] == _KERNEL_BLOCK
+    def group_size(self) -> int:
+        return self.block[1]
 
-    def create_weight(self, spec: WeightSpec) -> Fp8:
+    @property
+    def suffix(self) -> str:
+        return str(self.settings.get("suffix", "_scale_inv"))
+
+    @property
+    def takes_fp8_tokens(self) -> bool:
+        return self.kernels is not None and not self.panel_rows and not self.others and self.block[1] == _KERNEL_BLOCK
+
+    def create_weight(self, spec: WeightSpec) -> Weight:
         """The blocks are made small enough that each lies within one block of a stored tensor."""
+        if self.panel_rows:
+            return super().create_weight(spec)
         down = math.gcd(_KERNEL_BLOCK, self.block[0], *spec.row_cuts)
         across = math.gcd(_KERNEL_BLOCK, self.block[1], spec.first_column)
         if self.block[1] % _MIN_COLUMNS:
@@ -52,22 +65,37 @@ class BlockFp8Method(QuantMethod):
         values = torch.empty(spec.shape, device=spec.device, dtype=limits_of(spec.device).fp8_dtype)
         return Fp8(values, scales, (down, across))
 
-    def view_rows(self, matrix: Fp8, start: int, count: int) -> Fp8:
+    def view_rows(self, matrix: Weight, start: int, count: int) -> Weight:
+        if self.panel_rows:
+            return super().view_rows(matrix, start, count)
         down = matrix.block[0]
         scales = matrix.scales[start // down : cdiv(start + count, down)]
         return Fp8(matrix.values[start : start + count], scales, matrix.block)
 
-    def stored_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {"": shape, _SCALES: _scales_shape(shape, self.block)}
+    def stored_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        return {"": shape, self.suffix: _scales_shape(shape, self.block)}
+
+    def stored_dtypes(self, suffix: str) -> Collection[str]:
+        return (*super().stored_dtypes(suffix), "F8_E8M0", "U8") if suffix else super().stored_dtypes(suffix)
 
     def assemble(self, tensors: Mapping[str, Tensor]) -> Fp8:
-        return Fp8(tensors[""], tensors[_SCALES].float(), self.block)
+        return Fp8(tensors[""], as_floats(tensors[self.suffix]), self.block)
 
     def load_weight(
-        self, target: Tensor | Fp8, source: Tensor | Fp8, rows: range, columns: range | None, device: torch.device
+        self,
+        target: Tensor | Fp8 | Quantized,
+        source: Tensor | Fp8,
+        rows: range,
+        columns: range | None,
+        device: torch.device,
     ) -> None:
         """Works on the whole blocks around the region, so that scales do not depend on how a model is split."""
-        block, wanted = self.block, (rows, columns or range(source.shape[1]))
+        if isinstance(target, Quantized) and target.code != self.code:
+            raise StartupError("it has another scheme than the weight that it would replace")
+        block, wanted = (
+            source.block if isinstance(source, Fp8) else self.block,
+            (rows, columns or range(source.shape[1])),
+        )
         blocks = tuple(slice(w.start // size, cdiv(w.stop, size)) for w, size in zip(wanted, block, strict=True))
         around = tuple(slice(b.start * size, b.stop * size) for b, size in zip(blocks, block, strict=True))
         inside = tuple(slice(w.start - a.start, w.stop - a.start) for w, a in zip(wanted, around, strict=True))
@@ -79,21 +107,39 @@ class BlockFp8Method(QuantMethod):
             target.copy_(quantized.dequantize(target.dtype)[inside])
             return
         # Rounding is to e4m3fn everywhere, so that every platform holds the same numbers.
-        quantized = quantized.to(target.values.dtype)
-        target.values.copy_(quantized.values[inside])
+        quantized = quantized.to(target.values.dtype) if isinstance(target, Fp8) else quantized
+        target.values.view(quantized.values.dtype).copy_(quantized.values[inside])
+        own_block = target.block if isinstance(target, Fp8) else (1, target.group_size)
         down, across = (
             torch.arange(cut.start, cut.stop, step, device=device) // size
-            for cut, step, size in zip(inside, target.block, block, strict=True)
+            for cut, step, size in zip(inside, own_block, block, strict=True)
         )
         target.scales.copy_(quantized.scales[down[:, None], across])
 
-    def dummy_noise(self, unit: Tensor, peak: float) -> Fp8:
+    def dummy_noise(self, unit: Tensor, peak: float) -> Weight:
         codes, scale = (unit * E4M3_MAX).to(torch.float8_e4m3fn), unit.new_full((1, 1), peak / E4M3_MAX)
+        if self.panel_rows:
+            return Quantized(codes[None].view(torch.uint8), scale, None, None, None, self.code, len(codes))
         return Fp8(codes[None], scale, (1, len(codes))).to(limits_of(unit.device).fp8_dtype)
 
-    def linear(self, weight: Fp8, bias: Tensor | None) -> Fp8Linear:
+    def linear(self, weight: Weight, bias: Tensor | None) -> LinearLayer:
         assert self.kernels is not None
-        return Fp8Linear(weight, bias, self.kernels)
+        return super().linear(weight, bias) if self.panel_rows else Fp8Linear(weight, bias, self.kernels)
+
+
+class RowFp8Method(BlockFp8Method):
+    """FP8 weights with a scale for each row or for the tensor. They are held in blocks that repeat it."""
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return 1 if self.settings["by_channel"] else _KERNEL_BLOCK, _KERNEL_BLOCK
+
+    def stored_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        return {"": shape, self.suffix: (*shape[:-2], shape[-2] if self.settings["by_channel"] else 1, 1)}
+
+    def assemble(self, tensors: Mapping[str, Tensor]) -> Fp8:
+        values = tensors[""]
+        return Fp8(values, as_floats(tensors[self.suffix]).expand(*values.shape[:-1], 1), (1, values.shape[-1]))
 
 
 def _scales_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:

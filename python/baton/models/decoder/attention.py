@@ -1,15 +1,17 @@
 """GQA (grouped-query attention), over all tokens or a sliding window."""
 
+import torch
 from torch import Tensor
 
 from baton.layers.attention.base import AttentionShape
 from baton.layers.forward_batch import ForwardBatch
 from baton.models.architecture import ModelConfig
 from baton.models.context import BuildContext
-from baton.models.decoder.common import Norm, fused_linear, norm_weight, output_projection
+from baton.models.decoder.common import Norm, fused_linear, kv_scales, norm_weight, output_projection
 from baton.models.mixers import AttentionMixer, CacheTypes, FieldSpec
 from baton.models.parameters import WeightShard, scaled, shard_of
 from baton.parallel.topology import Shard
+from baton_kernel.add_rms_norm.reference import inverse_root
 
 
 class GqaAttention(AttentionMixer):
@@ -31,13 +33,35 @@ class GqaAttention(AttentionMixer):
         self._project, self._gate_width = fused_linear(context, qkv, norm), len(gates) * dim
         width, taken = config.num_heads * dim, scaled(heads, dim)
         self._output = output_projection(context, f"{module}.o_proj", width, taken, config.output_bias)
+        self._spanning_norm = _SpanningNorm(context, module) if config.qk_norm_spans_heads else None
         self._q_norm, self._k_norm = (
-            norm_weight(context, f"{module}.{part}_norm", dim) if config.qk_norm else None for part in "qk"
+            norm_weight(context, f"{module}.{part}_norm", dim) if config.qk_norm and not self._spanning_norm else None
+            for part in "qk"
         )
+        self._sinks: tuple[Tensor, ...] = ()
+        if config.has_sinks:
+            self._sinks = (parameters.tensor(f"{module}.sinks", config.num_heads, taken=[heads], wide=True),)
+        self._gains: tuple[Tensor, Tensor] | None = None  # of the projected row, and of the result
+        if scales := kv_scales(context, module):
+            self._scale_for_cache(context, *scales, len(heads) * dim, len(kv_heads) * dim)
         self._kernels = context.kernels
         self._eps = config.rms_norm_eps
         self._rope = rope
         self._layer = layer
+
+    def _scale_for_cache(self, context: BuildContext, k: Tensor, v: Tensor, q_width: int, kv_width: int) -> None:
+        """Queries and results make up for the scales of the cache, so no kernel needs to know of them."""
+        derived, q_norm, k_norm, outer = context.parameters.derived, self._q_norm, self._k_norm, k
+        if q_norm is not None and k_norm is not None:  # they would undo a scale that came before them
+            self._q_norm, self._k_norm, outer = (
+                derived(lambda: q_norm * k),
+                derived(lambda: k_norm / k),
+                torch.ones_like(k),
+            )
+        self._gains = (
+            derived(lambda: torch.cat((outer.expand(q_width), 1 / outer.expand(kv_width), 1 / v.expand(kv_width)))),
+            v,
+        )
 
     @staticmethod
     def cache_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> tuple[FieldSpec, ...]:
@@ -48,7 +72,9 @@ class GqaAttention(AttentionMixer):
     def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> AttentionShape:
         heads, kv_heads = (len(shard.of(count)) for count in (config.num_heads, config.num_kv_heads))
         dtypes = types.activations, types.pages
-        return AttentionShape(heads, kv_heads, config.head_dim, *dtypes, config.attention_scale, window)
+        return AttentionShape(
+            heads, kv_heads, config.head_dim, *dtypes, config.attention_scale, window, None, config.has_sinks
+        )
 
     @staticmethod
     def multiplications(config: ModelConfig) -> tuple[int, int]:
@@ -61,8 +87,38 @@ class GqaAttention(AttentionMixer):
         (qkv, residual), gate = self._project(x, residual), None
         if self._gate_width:
             qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]
+        if self._spanning_norm is not None:
+            self._spanning_norm(qkv)
+        if self._gains is not None:
+            qkv.mul_(self._gains[0])
         queries = self._kernels.rope_and_cache(
             qkv, batch.positions, self._rope, self._q_norm, self._k_norm, self._eps, keys, values, slots
         )
-        attended = batch.attend(pages.table, queries, keys, values, queries.shape[2])
+        attended = batch.attend(pages.table, queries, keys, values, queries.shape[2], *self._sinks)
+        if self._gains is not None:
+            attended = attended.mul_(self._gains[1])
         return self._output(attended if gate is None else attended * gate.sigmoid(), residual)
+
+
+class _SpanningNorm:
+    """RMSNorms over all of a token's query heads together, and over all its key heads, whichever ranks hold them."""
+
+    def __init__(self, context: BuildContext, module: str) -> None:
+        config, dim = context.config, context.config.head_dim
+        self._weights = [
+            context.parameters.tensor(
+                f"{module}.{part}_norm.weight", heads * dim, taken=[scaled(context.shard.of(heads), dim)]
+            )
+            for part, heads in (("q", config.num_heads), ("k", config.num_kv_heads))
+        ]
+        self._group, self._eps = context.group, config.rms_norm_eps
+
+    def __call__(self, qkv: Tensor) -> None:
+        """Normalises in place."""
+        sizes = [len(weight) for weight in self._weights]
+        parts = qkv[:, : sum(sizes)].split_with_sizes(sizes, dim=1)
+        means = self._group.all_reduce(torch.stack([part.float().square().mean(1, keepdim=True) for part in parts]))
+        for part, weight, scale in zip(
+            parts, self._weights, inverse_root(means / self._group.size + self._eps), strict=True
+        ):
+            part.mul_(scale).mul_(weight)

@@ -12,6 +12,8 @@ from baton.models.hf_config import RopeConfig
 from baton.models.parameters import shard_of
 from baton_kernel.prologue_epilogue import Activation, RmsNorm
 
+_KV_SCALE_BOUNDS = 1e-20, 1e20
+
 
 def norm_weight(context: BuildContext, module: str, size: int) -> Tensor:
     return context.parameters.tensor(f"{module}.weight", size, offset=context.config.norm_offset)
@@ -43,6 +45,18 @@ def output_projection(context: BuildContext, module: str, inputs: int, taken: ra
     """A sublayer's last GEMM, which is row-parallel: from the `taken` inputs to this rank's term of the all-reduce."""
     outputs = [shard_of(module, context.config.hidden_size)]
     return fused_linear(context, context.parameters.linear(inputs, outputs, columns=taken, bias=bias))
+
+
+def kv_scales(context: BuildContext, module: str) -> tuple[Tensor, Tensor] | None:
+    """The checkpoint's scales for an FP8 cache's keys and values, which are cached divided by them."""
+    parameters, names = context.parameters, [f"{module}.{part}_scale" for part in "kv"]
+    if not context.has_fp8_cache:
+        parameters.skipped += names
+        return None
+    scales = [
+        parameters.tensor(name, 1, wide=True, bounds=_KV_SCALE_BOUNDS) for name in names if name in parameters.stored
+    ]
+    return (scales[0], scales[-1]) if scales else None
 
 
 def rope_table(rope: RopeConfig, head_dim: int, length: int) -> Tensor:

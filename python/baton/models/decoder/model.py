@@ -11,11 +11,12 @@ from baton.models.architecture import LayerKind
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm, rope_table
 from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, LmHead
+from baton.models.decoder.hyper_connections import StreamMixer
 from baton.models.decoder.mlp import GatedMlp, MixtureOfExperts
 from baton.models.mixers import Mixer, RecurrentMixer, attention_mixer, recurrent_mixer
 from baton.parallel.moe.base import GlobalTokenCounts
 
-_NORM = "model.norm"
+_NORM, STREAM_HEAD = "model.norm", "model.hc_head."
 
 _Sublayer = Callable[[Tensor, Tensor | None, ForwardBatch], tuple[Tensor, Tensor | None]]
 
@@ -27,6 +28,11 @@ def rope_tables(context: BuildContext) -> dict[LayerKind, Tensor]:
         for kind, rope in ((LayerKind.FULL, config.rope), (LayerKind.WINDOW, config.window_rope))
         if rope is not None and kind in config.layer_kinds
     }
+
+
+def summed(x: Tensor, residual: Tensor | None) -> Tensor:
+    """The residual stream after a layer that has returned these."""
+    return x if residual is None else x + residual
 
 
 class Layer:
@@ -51,17 +57,27 @@ class Layer:
         mlp_norm, *self._output_norms = (Norm(context, f"{module}.{name}_layernorm") for name in names)
         self.mlp: _Sublayer
         if config.moe is not None and number in config.moe.layers:
-            self.mlp = MixtureOfExperts(context, config.moe, f"{module}.mlp", mlp_norm)
+            self.mlp = MixtureOfExperts(context, config.moe, f"{module}.mlp", number, mlp_norm)
         else:
             self.mlp = GatedMlp(context, f"{module}.mlp", config.intermediate_size, mlp_norm)
+        self._connections = [StreamMixer(context, f"{module}.{name}_hc.") for name in ("attn", "ffn") if config.hyper]
         self._residual_scale = config.residual_scale
         self._group = context.group
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
-        """Returns the MLP's output, which is not yet added, and the residual stream. May overwrite `residual`."""
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
+        """Returns the MLP's output, which is not yet added, and the residual stream. May overwrite `residual`.
+
+        With hyper-connections it takes and returns the streams, and no residual.
+        """
+        if self._connections:
+            for number, (connection, sublayer) in enumerate(
+                zip(self._connections, (self.mixer, self.mlp), strict=True)
+            ):
+                inputs, weights = connection.read(x)
+                x = connection.write(x, weights, self._finish(sublayer(inputs, None, batch)[0], number))
+            return x, None
         term, residual = self.mixer(x, residual, batch)
         term, residual = self.mlp(self._finish(term, 0), residual, batch)
-        assert residual is not None
         return self._finish(term, 1), residual
 
     def run_idle(self, token_counts: GlobalTokenCounts) -> None:
@@ -80,15 +96,19 @@ class Decoder:
 
     def __init__(self, context: BuildContext) -> None:
         config, parameters, rank_info = context.config, context.parameters, context.rank_info
-        ropes, own = rope_tables(context), rank_info.layers(config.num_layers)
+        ropes, own = rope_tables(context), config.stage_layers(rank_info)
         self._own, self._aux_layers, self._hidden_size = own, context.aux_layers, config.hidden_size
+        self._streams = config.streams
         self.embedding = Embedding(context) if rank_info.is_first_stage else None
         self._layers = [Layer(context, number, ropes) for number in own]
         self._norm = Norm(context, _NORM) if rank_info.is_last_stage else None
+        has_streams = config.hyper is not None and rank_info.is_last_stage
+        self._stream_head = StreamMixer(context, f"{STREAM_HEAD}hc_", only_reads=True) if has_streams else None
         self._head = LmHead(context, self.embedding) if rank_info.is_last_stage and context.has_head else None
         parameters.skipped += [f"model.layers.{number}." for number in range(config.num_layers) if number not in own]
         outer = (EMBEDDING, self.embedding), (_NORM, self._norm), (HEAD, self._head)
-        parameters.skipped += [f"{module}.weight" for module, built in outer if built is None]
+        parameters.skipped += [f"{module}." for module, built in outer if built is None]
+        parameters.skipped += [STREAM_HEAD] * (config.hyper is not None and not has_streams)
 
     def forward(self, batch: ForwardBatch, x: Tensor | None = None) -> Tensor:
         """Runs the layers, which write the KV cache. `x` is the output of the stage before, if there is one.
@@ -98,18 +118,19 @@ class Decoder:
         if x is None:
             assert self.embedding is not None
             x = self.embedding(batch.tokens)
+            x = x if self._streams == 1 else x.repeat(1, self._streams)
             carried = [torch.zeros_like(x) for _ in self._aux_layers]
         else:
-            x, *carried = x.split_with_sizes([self._hidden_size] * (1 + len(self._aux_layers)), dim=1)
+            x, *carried = x.split_with_sizes([self._streams * self._hidden_size] * (1 + len(self._aux_layers)), dim=1)
         aux_states, residual = dict(zip(self._aux_layers, carried, strict=True)), None
         if self._own.start in aux_states:
             aux_states[self._own.start] = x.clone()
         for number, layer in zip(self._own, self._layers, strict=True):
             x, residual = layer(x, residual, batch)
             if number + 1 in aux_states:
-                aux_states[number + 1] = x + residual
-        assert residual is not None
-        hidden = x + residual if self._norm is None else self._norm(x, residual)[0]
+                aux_states[number + 1] = summed(x, residual)
+        x = x if self._stream_head is None else self._stream_head.read(x)[0]
+        hidden = summed(x, residual) if self._norm is None else self._norm(x, residual)[0]
         if not self._aux_layers:
             return hidden
         return torch.cat([hidden, *(aux_states[number] for number in self._aux_layers)], dim=1)

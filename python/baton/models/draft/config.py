@@ -12,7 +12,19 @@ from baton.models.architecture import LayerKind, ModelConfig
 from baton.models.config import read_config, read_quant_config
 from baton.models.draft.base import DraftConfig, DraftKind
 from baton.models.draft.checkpoint import draft_tensors
-from baton.models.families import deepseek_v3, llama, qwen3_5, qwen3_5_moe, qwen3_next
+from baton.models.families import (
+    deepseek_v3,
+    deepseek_v4,
+    deepseek_v32,
+    glm4_moe,
+    glm4_moe_lite,
+    glm_moe_dsa,
+    kimi_k2,
+    llama,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_next,
+)
 from baton.models.families.decoder import ANY_PREFIX, with_names
 from baton.models.hf_config import ConfigFile, Count, CountOrZero
 from baton.utils.errors import StartupError
@@ -23,8 +35,9 @@ _MAX_PADDING = 1024  # vocabularies that differ by more are of different tokeniz
 _EAGLE_RENAMES = ((r"^(model\.)?midlayer\.", "model.layers.0."), (r"^fc\.", "model.fc."))
 
 # These number their MTP layer on from the model's own layers. The others keep it under "mtp.".
-_NUMBERED_ON = tuple(deepseek_v3.FAMILY.architectures)
-_MTP_FAMILIES = deepseek_v3.FAMILY, qwen3_next.FAMILY, qwen3_5.FAMILY, qwen3_5_moe.FAMILY
+_NUMBERING_ON = deepseek_v3, deepseek_v32, glm4_moe, glm4_moe_lite, glm_moe_dsa, kimi_k2
+_NUMBERED_ON = tuple(model_type for module in _NUMBERING_ON for model_type in module.FAMILY.architectures)
+_MTP_FAMILIES = [module.FAMILY for module in (*_NUMBERING_ON, deepseek_v4, qwen3_next, qwen3_5, qwen3_5_moe)]
 _MODEL_TYPES = tuple(model_type for family in _MTP_FAMILIES for model_type in family.architectures)
 # From the names within the predictor, whichever family's, to Baton's.
 _NEXTN_RENAMES = (
@@ -32,10 +45,11 @@ _NEXTN_RENAMES = (
     (r"^(hnorm|pre_fc_norm_hidden)\.", "model.hnorm."),
     (r"^(eh_proj|fc)\.", "model.fc."),
     (r"^(shared_head\.)?norm\.", "model.norm."),
-    (r"^(layers\.0\.)?(self_attn|mlp|\w+_layernorm)\.", r"model.layers.0.\2."),
+    (r"^(e_proj|h_proj|hc_head)\.", r"model.\1."),
+    (r"^(layers\.0\.)?(self_attn|mlp|\w+_layernorm|\w+_hc)\.", r"model.layers.0.\2."),
 )
 # The target's tensors, copies of its embedding and LM head, and every MTP layer after the first.
-_EXTRAS = (r"target\.", r"embed_tokens\.", r"shared_head\.head\.", r"layers\.", r".*\.rotary_emb\.")
+_EXTRAS = (r"target\.", r"embed_tokens\.", r"shared_head\.head\.", r"layers\.|\d+\.", r".*\.rotary_emb\.")
 
 
 class _AuxLayerKeys(msgspec.Struct):
@@ -129,36 +143,49 @@ class _PredictorKeys(msgspec.Struct):
 
 def read_own_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
     keys = file.text_keys(_PredictorKeys)
-    count = keys.num_nextn_predict_layers if target.model_type in _NUMBERED_ON else keys.mtp_num_hidden_layers
+    count = min(keys.num_nextn_predict_layers, keys.mtp_num_hidden_layers)
     if target.model_type not in _MODEL_TYPES or not count:
         raise StartupError(
             f"{file.path.parent} has no multi-token-prediction layer; "
             "give --speculative-draft-model-path, or use --speculative-algorithm NGRAM."
         )
-    return DraftConfig(DraftKind.NEXTN, _predictor(target, target.num_layers), file.path.parent)
+    return DraftConfig(DraftKind.NEXTN, _predictor(target, target.num_layers), file.path.parent, _last_streams(target))
 
 
 def read_exported_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
     """Reads an MTP layer from a folder of that layer alone, or of another copy of the whole model."""
     folder = file.path.parent
     saved = read_config(folder)
-    sizes = [(config.hidden_size, config.num_heads, config.mixer_configs) for config in (saved, target)]
+    sizes = [
+        (config.hidden_size, config.num_heads, [each.for_predictor() for each in config.mixer_configs])
+        for config in (saved, target)
+    ]
     if target.model_type not in _MODEL_TYPES or sizes[0] != sizes[1]:
         raise StartupError(
             f"The draft {folder} is of a {saved.model_type} model with the hidden size {saved.hidden_size}, and does "
             f"not fit this {target.model_type} with {target.hidden_size}; choose this model's own layer."
         )
     number = 0 if saved.architecture.endswith("NextN") else saved.num_layers
-    return DraftConfig(DraftKind.NEXTN, replace(_predictor(target, number), quant_config=saved.quant_config), folder)
+    config = replace(_predictor(target, number), quant_config=saved.quant_config)
+    return DraftConfig(DraftKind.NEXTN, config, folder, _last_streams(target))
+
+
+def _last_streams(target: ModelConfig) -> tuple[int, ...]:
+    """With hyper-connections, an MTP layer reads the last layer's streams, as they are before the head mixes them."""
+    return (target.num_layers,) if target.hyper else ()
 
 
 def _predictor(target: ModelConfig, number: int) -> ModelConfig:
-    prefix = rf"model\.layers\.{number}\." if target.model_type in _NUMBERED_ON else rf"{ANY_PREFIX}mtp\."
+    prefix = rf"model\.layers\.{number}\." if target.model_type in _NUMBERED_ON else rf"{ANY_PREFIX}mtp\.(0\.)?"
+    indexer = target.indexer and target.indexer.for_predictor()
     return replace(
         target,
-        layer_kinds=(LayerKind.FULL,),
+        layer_kinds=(LayerKind.WINDOW if target.compression else LayerKind.FULL,),
         delta=None,
-        moe=target.moe and replace(target.moe, layers=(0,)),
+        compression=target.compression and target.compression.for_predictor(),
+        indexer=indexer and replace(indexer, layers=()) if target.compression else indexer,
+        stage_starts=None,
+        moe=target.moe and replace(target.moe, layers=(0,), hashed_layers=()),
         renames=(*target.renames, (rf"^(?!{prefix})", "target."), (rf"^{prefix}", ""), *_NEXTN_RENAMES),
         extras=_EXTRAS,
     )

@@ -9,12 +9,22 @@ import torch
 from torch import Tensor
 
 from baton.layers.quantization.base import QuantMethod, choose_quant_method
+from baton.layers.quantization.formats import on_load_configs
 from baton.models.context import BuildContext
 from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, LmHead
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
 from baton.models.draft.checkpoint import is_copy, read_draft_checkpoint
-from baton.models.draft.models import DraftVocabulary, Eagle, Eagle3, NextN, Standalone, clamp_tokens, resize_logits
+from baton.models.draft.models import (
+    DraftVocabulary,
+    Eagle,
+    Eagle3,
+    HyperNextN,
+    NextN,
+    Standalone,
+    clamp_tokens,
+    resize_logits,
+)
 from baton.models.loader.digest import weights_digest
 from baton.models.loader.weights import fill, read_tensor
 from baton.models.parameters import Parameters
@@ -110,15 +120,17 @@ def build_draft(draft: DraftConfig, context: BuildContext, target_context: Build
     embed = _own_embedding(context, target_context) or (target.embedding or _load_embedding(target_context)).unscaled
     vocabulary = DraftVocabulary(embed, _own_head(draft, context, target_context) or target.logits)
     if draft.kind is DraftKind.EAGLE3:
-        return Eagle3(context, vocabulary, draft, target_context.config.hidden_size)
-    return (Eagle if draft.kind is DraftKind.EAGLE else NextN)(context, vocabulary)
+        return Eagle3(context, vocabulary, draft, target_context.config)
+    if draft.kind is DraftKind.EAGLE:
+        return Eagle(context, vocabulary)
+    return (HyperNextN if draft.config.hyper else NextN)(context, vocabulary)
 
 
 def _quant_method(draft: DraftConfig, given: QuantMethod, target: BuildContext, is_dummy: bool) -> QuantMethod:
     if draft.config.quant_config is not None:
-        return choose_quant_method(draft.config.quant_config, kernels=given.kernels, is_dummy=is_dummy)
+        return choose_quant_method(draft.config.quant_config, None, given.kernels, is_dummy, given.panel_rows)
     if draft.kind is not DraftKind.NEXTN:
         return given
     # An MTP layer shares the target's dispatcher, which may send tokens in the form that the target's experts take.
     shared = target.parameters.quant
-    return replace(shared, quantizes=shared.quantizes or target.config.quant_config is not None)
+    return replace(shared, quantizes=shared.quantizes or (shared.name in on_load_configs() and not shared.others))

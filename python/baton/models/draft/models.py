@@ -11,9 +11,11 @@ from torch.nn.functional import pad
 
 from baton.layers.forward_batch import ForwardBatch
 from baton.layers.linear import LinearLayer
+from baton.models.config import ModelConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm
-from baton.models.decoder.model import Decoder, Layer, rope_tables
+from baton.models.decoder.hyper_connections import StreamMixer
+from baton.models.decoder.model import STREAM_HEAD, Decoder, Layer, rope_tables, summed
 from baton.models.draft.base import DraftConfig
 from baton.models.parameters import shard_of
 from baton.parallel.moe.base import GlobalTokenCounts
@@ -42,18 +44,18 @@ def resize_logits(logits: Tensor, size: int) -> Tensor:
 class _DraftHead(ABC):
     """A draft head: layers that take a token's embedding together with the target's hidden state."""
 
-    def __init__(self, context: BuildContext, vocabulary: DraftVocabulary, attention_inputs: int) -> None:
+    def __init__(self, context: BuildContext, vocabulary: DraftVocabulary, attention_inputs: int | None) -> None:
         ropes = rope_tables(context)
         self._first = Layer(context, 0, ropes, attention_inputs)
         self._others = [Layer(context, number, ropes) for number in range(1, context.config.num_layers)]
         self._vocabulary = vocabulary
 
     @abstractmethod
-    def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """What the first attention takes, and the start of the residual stream, which is then written to."""
 
-    def _close(self, term: Tensor, residual: Tensor) -> Tensor:
-        return term + residual
+    def _close(self, term: Tensor, residual: Tensor | None) -> Tensor:
+        return summed(term, residual)
 
     def features_of(self, hidden: Tensor) -> Tensor:
         return hidden
@@ -95,18 +97,21 @@ class Eagle3(_DraftHead):
     """An EAGLE3 head. Only its attention sees the token, and what it feeds back is not normalised."""
 
     def __init__(
-        self, context: BuildContext, vocabulary: DraftVocabulary, draft: DraftConfig, target_hidden_size: int
+        self, context: BuildContext, vocabulary: DraftVocabulary, draft: DraftConfig, target: ModelConfig
     ) -> None:
         super().__init__(context, vocabulary, 2 * context.config.hidden_size)
-        self._fc = _fc(context, len(draft.aux_layers) * target_hidden_size)
+        self._fc = _fc(context, len(draft.aux_layers) * target.hidden_size)
         self._token_norm = Norm(context, f"{_FIRST}.input_layernorm")
         self._feature_norm = Norm(context, f"{_FIRST}.hidden_norm")
         self._norm = Norm(context, _NORM)
-        self._aux_start = target_hidden_size
+        self._width, self._streams = target.hidden_size, target.streams
         self._normed_residual = draft.normed_residual
 
     def features_of(self, hidden: Tensor) -> Tensor:
-        return self._fc(hidden[:, self._aux_start :])
+        aux = hidden[:, self._width :]
+        return self._fc(
+            aux if self._streams == 1 else aux.unflatten(1, (-1, self._streams, self._width)).mean(2).flatten(1)
+        )
 
     def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._feature_norm(features)[0]
@@ -132,8 +137,34 @@ class NextN(_DraftHead):
         joined = torch.cat((self._token_norm(embedded)[0], self._feature_norm(features)[0]), dim=1)
         return self._input_norm(self._fc(joined))
 
-    def _close(self, term: Tensor, residual: Tensor) -> Tensor:
+    def _close(self, term: Tensor, residual: Tensor | None) -> Tensor:
         return self._norm(term, residual)[0]
+
+
+class HyperNextN(_DraftHead):
+    """The MTP layer of a model with hyper-connections. It takes residual streams, the target's and then its own."""
+
+    def __init__(self, context: BuildContext, vocabulary: DraftVocabulary) -> None:
+        super().__init__(context, vocabulary, None)
+        self._width = width = context.config.hidden_size
+        self._token_fc, self._feature_fc = (
+            context.parameters.linear(width, [shard_of(f"model.{part}_proj", width)], quantizable=False)
+            for part in "eh"
+        )
+        self._token_norm, self._feature_norm = (Norm(context, f"model.{part}norm") for part in "eh")
+        self._stream_head = StreamMixer(context, f"{STREAM_HEAD}hc_", only_reads=True)
+        self._norm = Norm(context, _NORM)
+
+    def features_of(self, hidden: Tensor) -> Tensor:
+        return hidden[:, self._width :]
+
+    def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, None]:
+        streams = self._feature_fc(self._feature_norm(features.reshape(-1, self._width))[0])
+        token = self._token_fc(self._token_norm(embedded)[0])
+        return (streams.view(len(token), -1, self._width) + token[:, None]).flatten(1), None
+
+    def logits(self, features: Tensor) -> Tensor:
+        return super().logits(self._norm(self._stream_head.read(features)[0])[0])
 
 
 class Standalone:

@@ -15,6 +15,7 @@ from baton.models.hf_config import ConfigFile, Count, Positive, RopeConfig, Rope
 FULL, WINDOW, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 # A wrapper nests the text model in one of several ways, and a base model is saved with no prefix at all.
 ANY_PREFIX = r"(?:model\.|language_model\.)*"
+NUMBERED_PROJECTIONS = (r"\.w1\.", ".gate_proj."), (r"\.w2\.", ".down_proj."), (r"\.w3\.", ".up_proj.")
 
 _LAYER_KINDS = {FULL: LayerKind.FULL, WINDOW: LayerKind.WINDOW, RECURRENT: LayerKind.RECURRENT}
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
@@ -56,16 +57,24 @@ class DecoderKeys(msgspec.Struct):
 
 
 def read_decoder(
-    file: ConfigFile, keys: DecoderKeys, *, default_theta: float | None = None, default_rotary_share: float = 1.0
+    file: ConfigFile,
+    keys: DecoderKeys,
+    *,
+    default_theta: float | None = None,
+    default_rotary_share: float | None = None,
+    rope_keys: RopeKeys | None = None,
 ) -> ModelConfig:
-    """The config of a plain decoder, with full attention and a dense MLP in every layer."""
+    """The config of a plain decoder, with full attention and a dense MLP in every layer.
+
+    A family without a `default_rotary_share` rotates whole heads.
+    """
     file.require("is_causal", keys.is_causal, True, None)
     file.require("per_layer_config", keys.per_layer_config or None, None)
     num_kv_heads = keys.num_key_value_heads or keys.num_attention_heads
     if keys.num_attention_heads % num_kv_heads:
         raise file.wrong("num_key_value_heads", "does not divide num_attention_heads")
     head_dim = keys.head_dim or keys.hidden_size // keys.num_attention_heads
-    rope_keys = read_rope_keys(file)
+    rope_keys = rope_keys or read_rope_keys(file)
     rope = rope_keys.rope(keys.max_position_embeddings, default_theta)
     rotary_dim = _rotary_dim(file, head_dim, rope_keys.partial_rotary_factor, default_rotary_share)
     return ModelConfig(
@@ -104,11 +113,8 @@ def read_layer_kinds(
     file: ConfigFile, keys: DecoderKeys, layer_types: Sequence[str], other: str
 ) -> tuple[LayerKind, ...]:
     """Each layer has full attention, or is of the `other` type."""
-    if len(layer_types) != keys.num_hidden_layers:
-        raise file.wrong("layer_types", f"has {len(layer_types)} entries for {keys.num_hidden_layers} layers")
-    for layer_type in layer_types:
-        file.require("one of layer_types", layer_type, FULL, other)
-    return tuple(_LAYER_KINDS[layer_type] for layer_type in layer_types)
+    stated = file.per_layer("layer_types", layer_types, keys.num_hidden_layers, FULL, other)
+    return tuple(_LAYER_KINDS[layer_type] for layer_type in stated)
 
 
 def full_every(interval: int, keys: DecoderKeys, other: str) -> list[str]:
@@ -160,13 +166,13 @@ def token_ids(stated: int | list[int] | None) -> tuple[int, ...]:
     return (stated,) if isinstance(stated, int) else tuple(stated or ())
 
 
-def _rotary_dim(file: ConfigFile, head_dim: int, share: float | None, default_share: float) -> int:
-    if share is not None and default_share == 1:
+def _rotary_dim(file: ConfigFile, head_dim: int, share: float | None, default_share: float | None) -> int:
+    if share is not None and default_share is None:
         # Here transformers rotates whole heads whatever the key says, so nothing tells how the model was trained.
         file.require("partial_rotary_factor", share, 1)
-    rotary_dim = int(head_dim * (share or default_share))
+    rotary_dim = int(head_dim * (share or default_share or 1))
     if rotary_dim % 2 or not rotary_dim:
-        key = "head_dim" if default_share == 1 else "head_dim times partial_rotary_factor"
+        key = "head_dim" if default_share is None else "head_dim times partial_rotary_factor"
         raise file.wrong(key, f"gives {rotary_dim} dimensions to rotate, which cannot be paired")
     return rotary_dim
 

@@ -31,17 +31,27 @@ class DeepseekV3Keys(DeepseekKeys):
     topk_method: str = "noaux_tc"
     rope_interleave: bool | None = True
     num_nextn_predict_layers: CountOrZero = 1
+    mlp_layer_types: list[str] | None = None
 
 
-def read(file: ConfigFile) -> ModelConfig:
-    keys = file.text_keys(DeepseekV3Keys)
+def with_v3_experts(config: ModelConfig, file: ConfigFile, keys: DeepseekV3Keys) -> ModelConfig:
     file.require("scoring_func", keys.scoring_func, "sigmoid")
     file.require("topk_method", keys.topk_method, "noaux_tc")
-    config = read_mla(file, keys, interleaved=bool(keys.rope_interleave))
     moe = replace(deepseek_experts(file, keys), scoring="sigmoid", has_bias=True, group_best=2)
+    if keys.mlp_layer_types:
+        types = file.per_layer("mlp_layer_types", keys.mlp_layer_types, config.num_layers, "dense", "sparse")
+        moe = replace(moe, layers=tuple(layer for layer, kind in enumerate(types) if kind == "sparse"))
     # The layers that predict further tokens are numbered on from the model's own.
     predictors = range(config.num_layers, config.num_layers + keys.num_nextn_predict_layers)
     return with_names(with_experts(config, file, moe), extras=[rf"model\.layers\.{layer}\." for layer in predictors])
+
+
+def read_v3(file: ConfigFile, keys: DeepseekV3Keys) -> ModelConfig:
+    return with_v3_experts(read_mla(file, keys, interleaved=bool(keys.rope_interleave)), file, keys)
+
+
+def read(file: ConfigFile) -> ModelConfig:
+    return read_v3(file, file.text_keys(DeepseekV3Keys))
 
 
 FAMILY = Family({"deepseek_v3": "DeepseekV3ForCausalLM"}, read)

@@ -8,6 +8,14 @@ from baton.models.config import ModelConfig
 from baton.models.loader.source import StoredTensor, stored_tensors
 from baton.utils.errors import StartupError
 
+# Quantizers rename a weight's values, and differ in where they keep the KV cache's scales.
+_QUANTIZED_RENAMES = (
+    (re.compile(r"\.(weight_packed|qweight)$"), ".weight"),
+    (re.compile(r"_proj_blocks$"), "_proj"),
+    (re.compile(r"(\.[kv]_proj)?\.([kv])v?_scale$"), r".\2_scale"),
+)
+_FOR_FP8_ATTENTION = re.compile(r".*\.self_attn(\.q_proj)?\.(q_scale|prob_scale|[qkv]_zero_point)$")
+
 
 def read_checkpoint(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
     return rename(stored_tensors(folder), config)
@@ -27,6 +35,6 @@ def rename(stored: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str,
 
 
 def own_name(name: str, config: ModelConfig) -> str | None:
-    for pattern, replacement in config.renames:
+    for pattern, replacement in (*config.renames, *_QUANTIZED_RENAMES):
         name = re.sub(pattern, replacement, name)
-    return None if any(re.match(extra, name) for extra in config.extras) else name
+    return None if any(re.match(extra, name) for extra in (*config.extras, _FOR_FP8_ATTENTION)) else name

@@ -23,6 +23,7 @@ SINGLE_SHARD = "model.safetensors"
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -37,7 +38,8 @@ _HUB_TIMEOUT_S = 10
 
 # From safetensors' spelling to torch's.
 FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
-OTHER_DTYPES = {"F8_E4M3": "float8_e4m3fn", "U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
+OTHER_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+OTHER_DTYPES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit

@@ -9,13 +9,26 @@ import torch
 from torch import Tensor
 
 from baton.device.host_memory import check_host_room
-from baton.layers.quantization.base import QuantMethod, Weight, map_tensors
+from baton.layers.quantization.base import QuantMethod, map_tensors
 from baton.models.config import ModelConfig
 from baton.models.decoder.embedding import EMBEDDING, HEAD
 from baton.models.loader.checkpoint import own_name, read_checkpoint
 from baton.models.loader.digest import Terms
+from baton.models.loader.formats import method_of_tensor
 from baton.models.loader.hashing import Hasher, Sharing
-from baton.models.loader.weights import check_fit, dtype_name, fill_slot, load_weights, owners, read_tensor
+from baton.models.loader.source import StoredTensor
+from baton.models.loader.weights import (
+    assemble,
+    check_fit,
+    dtype_name,
+    fill_slot,
+    load_weights,
+    misfit,
+    owners,
+    read_tensor,
+    slot_tensors,
+    spare_tensors,
+)
 from baton.models.parameters import Parameters, WeightSlot
 from baton.utils.errors import StartupError
 
@@ -53,16 +66,21 @@ class Updater:
         named = {name: tensor for stored, tensor in given.items() if (name := own_name(stored, self._config))}
         tensors, slots, skipped = self._tied_alike(named, lambda tensor: tensor), {}, set(self._parameters.skipped)
         hasher, quant = Hasher(self._sharing), self._parameters.quant.for_stored(map(dtype_name, tensors.values()))
+        described = {
+            name: StoredTensor(name, Path(), dtype_name(t), tuple(t.shape), 0, t.nbytes) for name, t in tensors.items()
+        }
         for name in tensors:
             if (slot := self._parameters.slots.get(name)) is not None:
-                checked = _assemble(name, slot, tensors, quant)
+                reader = method_of_tensor(quant, name, slot.shape, described)
+                skipped.update(_check_given(name, slot, reader, described), spare_tensors(name, reader))
+                weight = assemble(name, slot, reader, tensors.__getitem__)
                 slots[name] = self._blank(slot, tensors[name].device, dtype_name(tensors[name]))
-                hasher.add_slot(name, slot, checked)
-                fill_slot(slots[name], checked, quant, self._parameters.device)
-            elif any(name.endswith(suffix) and name.removesuffix(suffix) in tensors for suffix in quant.suffixes):
-                continue
-            elif skipped.isdisjoint(owners(name)):
-                raise StartupError(f"The model has no tensor {name!r}; use the names of the checkpoint that it loaded.")
+                hasher.add_slot(name, slot, weight)
+                fill_slot(name, slots[name], weight, reader, self._parameters.device)
+        if unknown := [name for name in tensors if skipped.isdisjoint(owners(name))]:
+            raise StartupError(
+                f"The model has no tensor {unknown[0]!r}; use the names of the checkpoint that it loaded."
+            )
         self._stage(slots, ranks_on_host)
         return hasher.finish()
 
@@ -114,7 +132,7 @@ class Updater:
             return {_HEAD: tensors[_EMBEDDING]} | tensors if _EMBEDDING in tensors else tensors
         if _HEAD not in tensors:
             return tensors
-        has_head = _HEAD not in self._parameters.skipped
+        has_head = f"{HEAD}." not in self._parameters.skipped
         if has_head and _EMBEDDING in tensors and not torch.equal(read(tensors[_HEAD]), read(tensors[_EMBEDDING])):
             raise StartupError(
                 f"{_HEAD} differs from {_EMBEDDING}, and would be ignored, since this worker has tied the two; "
@@ -123,17 +141,14 @@ class Updater:
         return {_EMBEDDING: tensors[_HEAD]} | {name: tensor for name, tensor in tensors.items() if name != _HEAD}
 
 
-def _assemble(name: str, slot: WeightSlot, tensors: Mapping[str, Tensor], quant: QuantMethod) -> Weight:
-    """Checks a weight that a trainer has sent, and joins it with its scales if it is quantized."""
-    tensor = tensors[name]
-    given = {suffix: tensors[name + suffix] for suffix in ("", *quant.suffixes) if name + suffix in tensors}
-    is_quantized = dtype_name(tensor) == quant.stored_dtype and len(slot.shape) > 1
-    shapes = quant.stored_shapes(slot.shape) if is_quantized else {"": slot.shape}
-    if tensor.shape != shapes[""]:
-        raise StartupError(f"{name} has the shape {list(tensor.shape)}, not {list(shapes[''])}.")
-    if {suffix: each.shape for suffix, each in given.items()} == shapes:
-        if is_quantized:
-            return quant.assemble(given)
-        if tensor.is_floating_point() and tensor.itemsize > 1:
-            return tensor
-    raise StartupError(f"{name} must be plain floats, or be quantized and come with its block scales in the same call.")
+def _check_given(
+    name: str, slot: WeightSlot, reader: QuantMethod | None, given: Mapping[str, StoredTensor]
+) -> list[str]:
+    """Checks the tensors that a trainer has sent for a weight, and returns their names."""
+    expected = slot_tensors(name, slot, reader)
+    for own, each in expected.items():
+        if own not in given:
+            raise StartupError(f"{name} must be plain floats, or be quantized and come with {own} in the same call.")
+        if fault := misfit(given[own], each):
+            raise StartupError(f"{own} {fault}.")
+    return list(expected)

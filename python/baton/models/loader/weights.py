@@ -4,9 +4,10 @@ import logging
 import math
 import pickle
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from baton.layers.quantization.base import UNQUANTIZED, QuantMethod, Weight, tensors_of
+from baton.layers.quantization.base import PLAIN_DTYPES, UNQUANTIZED, QuantMethod, Weight, map_tensors, tensors_of
 from baton.layers.quantization.formats import describe_formats
 from baton.models.context import BuildContext
 from baton.models.decoder.embedding import HEAD
 from baton.models.decoder.model import Decoder
+from baton.models.loader.formats import Expected, expected_tensors, tensor_name
 from baton.models.loader.hashing import Hasher
 from baton.models.loader.source import FLOAT_DTYPES, OTHER_DTYPES, StoredTensor, is_pickle
 from baton.models.parameters import Parameters, WeightSlot
@@ -43,7 +45,7 @@ def load_model(context: BuildContext, folder: Path | None, hasher: Hasher | None
 
 def fill(parameters: Parameters, folder: Path | None, hasher: Hasher | None = None) -> None:
     if folder is None:
-        fill_dummy(parameters.slots, parameters.device, parameters.quant)
+        fill_dummy(parameters.slots, parameters.device)
     else:
         check_fit(folder, parameters)
         load_weights(parameters, hasher)
@@ -52,35 +54,49 @@ def fill(parameters: Parameters, folder: Path | None, hasher: Hasher | None = No
 
 def check_fit(folder: Path, parameters: Parameters) -> None:
     """Raises unless the checkpoint has exactly the tensors that the model needs, in their shapes and dtypes."""
-    stored, slots = parameters.stored, parameters.slots
-    shapes = {name: slot.shape for name, slot in slots.items()}
-    quantized = {
-        name: shape for name, shape in shapes.items() if len(shape) > 1 and parameters.is_stored_quantized(name)
-    }
-    for name, shape in quantized.items():
-        shapes |= {name + suffix: each for suffix, each in parameters.quant.stored_shapes(shape).items()}
-    missing = [name for name in shapes if name not in stored]
+    stored, expected, spare = parameters.stored, dict[str, tuple[str, Expected]](), set[str]()
+    for name, slot in parameters.slots.items():
+        reader = parameters.reader_of(name, slot.shape)
+        expected |= {own: (name, each) for own, each in slot_tensors(name, slot, reader).items()}
+        spare.update(spare_tensors(name, reader))
+    missing = [name for name in expected if name not in stored]
     if missing == [f"{HEAD}.weight"]:
         raise StartupError(
             f"{folder} lacks the tensor {missing[0]}, and config.json does not set tie_word_embeddings; "
             "if it is an embedding model, pass --is-embedding."
         )
     if missing:
-        raise StartupError(f"{folder} lacks the tensor {_first_of(missing)}; {_ADVICE} and that no shard is missing.")
-    skipped = set(parameters.skipped)
-    if unused := [stored[name] for name in stored if name not in shapes and skipped.isdisjoint(owners(name))]:
+        values = stored.get(expected[missing[0]][0])
+        absent = _first_of(missing) + (f", which goes with {values.name}" if values else "")
+        raise StartupError(f"{folder} lacks the tensor {absent}; {_ADVICE} and that no shard is missing.")
+    for name, (_, each) in expected.items():
+        if fault := misfit(stored[name], each):
+            raise StartupError(f"{stored[name].name} in {stored[name].file} {fault}.")
+    skipped = spare.union(parameters.skipped)
+    if unused := [stored[name] for name in stored if name not in expected and skipped.isdisjoint(owners(name))]:
         names = [tensor.name for tensor in unused]
         raise StartupError(f"The model has no use for {_first_of(names)} in {unused[0].file}; {_ADVICE}.")
-    for name, shape in shapes.items():
-        tensor = stored[name]
-        if tensor.dtype not in FLOAT_DTYPES and name not in quantized:
-            raise StartupError(
-                f"{tensor.name} in {tensor.file} is {tensor.dtype}; Baton loads plain floats, and {describe_formats()}."
-            )
-        if tensor.shape != shape:
-            raise StartupError(
-                f"{tensor.name} in {tensor.file} has the shape {list(tensor.shape)}, not {list(shape)}; {_ADVICE}."
-            )
+
+
+def slot_tensors(name: str, slot: WeightSlot, reader: QuantMethod | None) -> dict[str, Expected]:
+    """The stored tensors that fill a slot, by name."""
+    if reader is not None:
+        return expected_tensors(reader, name, slot.shape)
+    return {name: Expected("", slot.plain_shape, ("I32", "I64") if slot.holds_indices else PLAIN_DTYPES)}
+
+
+def spare_tensors(name: str, reader: QuantMethod | None) -> list[str]:
+    return [] if reader is None else [tensor_name(name, suffix) for suffix in reader.spare_suffixes]
+
+
+def misfit(tensor: StoredTensor, expected: Expected) -> str | None:
+    if tensor.dtype not in expected.dtypes:
+        if expected.dtypes == PLAIN_DTYPES and not expected.suffix:
+            return f"is {tensor.dtype}; Baton loads plain floats, and what config.json declares in {describe_formats()}"
+        return f"is {tensor.dtype}, not {' or '.join(expected.dtypes)}; {_ADVICE}"
+    if not expected.has_shape(tensor.shape):
+        return f"has the shape {list(tensor.shape)}, not {list(expected.shape)}; {_ADVICE}"
+    return None
 
 
 def owners(name: str) -> Iterator[str]:
@@ -110,13 +126,20 @@ def load_weights(parameters: Parameters, hasher: Hasher | None) -> None:
 
 
 def _load_run(file: Path, names: list[str], parameters: Parameters, hasher: Hasher | None) -> None:
+    stored, slots = parameters.stored, parameters.slots
+    readers = {name: parameters.reader_of(name, slots[name].shape) for name in names}
     with open_shard(file) as shard:
-        tensors = {name: _read(shard, name, parameters) for name in names}
+
+        def read(name: str) -> Tensor:
+            """A weight's scales may lie in another shard."""
+            return shard.get_tensor(stored[name].name) if stored[name].file == file else read_tensor(stored[name])
+
+        weights = {name: assemble(name, slots[name], readers[name], read) for name in names}
         if hasher is not None:
-            for name, tensor in tensors.items():
-                hasher.add_slot(name, parameters.slots[name], tensor)
-        for name, tensor in tensors.items():
-            fill_slot(parameters.slots[name], tensor, parameters.quant, parameters.device)
+            for name, weight in weights.items():
+                hasher.add_slot(name, slots[name], weight)
+        for name, weight in weights.items():
+            fill_slot(stored[name].name, slots[name], weight, readers[name], parameters.device)
         if hasher is not None:
             hasher.wait()
 
@@ -177,42 +200,54 @@ def read_tensor(stored: StoredTensor) -> Tensor:
     return tensor
 
 
-def _read(shard: Any, name: str, parameters: Parameters) -> Weight:
-    """Maps a weight, whose scales may lie in another shard."""
-    stored, method = parameters.stored, parameters.quant if parameters.is_stored_quantized(name) else UNQUANTIZED
-    parts = {suffix: stored[name + suffix] for suffix in ("", *method.suffixes)}
-    file = stored[name].file
-    return method.assemble(
-        {key: shard.get_tensor(part.name) if part.file == file else read_tensor(part) for key, part in parts.items()}
-    )
+def assemble(name: str, slot: WeightSlot, reader: QuantMethod | None, read: Callable[[str], Tensor]) -> Weight:
+    """Joins the stored tensors of a slot, which have been checked."""
+    parts = {each.suffix: read(own).reshape(each.shape) for own, each in slot_tensors(name, slot, reader).items()}
+    return (reader or UNQUANTIZED).assemble(parts)
 
 
-def fill_slot(slot: WeightSlot, stored: Weight, quant: QuantMethod, device: torch.device) -> None:
+def fill_slot(name: str, slot: WeightSlot, stored: Weight, reader: QuantMethod | None, device: torch.device) -> None:
+    if slot.bounds is not None and not slot.bounds[0] <= stored.min() <= stored.max() <= slot.bounds[1]:
+        raise StartupError(
+            f"{name} holds a value that is not from {slot.bounds[0]:g} to {slot.bounds[1]:g}; {_ADVICE}."
+        )
     for part in slot.parts:
         source = stored if part.matrix is None else stored[part.matrix]
-        is_plain = isinstance(source, Tensor) and isinstance(part.target, Tensor) and not slot.quantizes
-        (UNQUANTIZED if is_plain else quant).load_weight(part.target, source, part.rows, part.columns, device)
+        source = source.T if slot.is_transposed and reader is None else source
+        if part.parity is not None:
+            source = map_tensors(source, itemgetter(slice(part.parity, None, 2)))
+        try:
+            (reader or slot.method).load_weight(part.target, source, part.rows, part.columns, device)
+        except StartupError as error:
+            raise StartupError(f"{name} cannot be loaded: {error}.") from error
         if slot.offset:
             part.target.add_(slot.offset)
 
 
 @torch.inference_mode()
-def fill_dummy(slots: Mapping[str, WeightSlot], device: torch.device, quant: QuantMethod = UNQUANTIZED) -> None:
+def fill_dummy(slots: Mapping[str, WeightSlot], device: torch.device) -> None:
     """The noise depends only on a tensor's name and shape, so that workers of any topology hold the same model."""
     period = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
     # Tiling is far quicker than drawing billions of numbers. With two periods, a window never wraps.
-    unit = (2 * period - 1).repeat(2).to(device)
-    plain_noise, quantized_noise = (method.dummy_noise(unit, _NOISE_PEAK) for method in (UNQUANTIZED, quant))
+    unit, noises = (2 * period - 1).repeat(2).to(device), dict[int, Weight]()
     for name, slot in slots.items():
         for part in slot.parts:
-            row_size = math.prod(slot.shape[1:])
-            start = zlib.crc32(name.encode()) + part.rows.start * row_size + (part.columns.start if part.columns else 0)
-            if name.endswith("norm.weight"):
-                part.target.fill_(1)
-                continue
             values, *scales = part.tensors
-            noise, *noise_scales = tensors_of(plain_noise if isinstance(part.target, Tensor) else quantized_noise)
-            _tile(values, noise.flatten(), start, row_size)
+            if name.endswith("norm.weight"):
+                values.fill_(1)
+                continue
+            if slot.holds_indices and slot.bounds is not None:
+                torch.arange(values.numel(), out=values.view(-1)).remainder_(int(slot.bounds[1]) + 1)
+                continue
+            method = UNQUANTIZED if isinstance(part.target, Tensor) else slot.method
+            if id(method) not in noises:
+                noises[id(method)] = method.dummy_noise(unit, _NOISE_PEAK)
+            noise, *noise_scales = tensors_of(noises[id(method)])
+            row_size, packing = math.prod(slot.shape[1:]), part.target.shape[-1] // values.shape[-1]
+            first_column = part.columns.start // packing if part.columns else 0
+            _tile(
+                values, noise.flatten(), zlib.crc32(name.encode()) + part.rows.start * row_size + first_column, row_size
+            )
             for scale, noise_scale in zip(scales, noise_scales, strict=True):
                 scale.copy_(noise_scale)
 

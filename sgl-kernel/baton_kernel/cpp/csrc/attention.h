@@ -16,10 +16,14 @@ struct Attention {
     Index window;  // 0 for none
     Optional<Vector<int64_t>> firsts;
     Tensor<float, 3> out;
+    Optional<Vector<float>> sinks;
 
     Index sequences() const { return rows.size[0]; }
     Index group() const { return q.size[1] / keys.heads(); }
     float log2_scale() const { return scale * M_LOG2E; }
+
+    // A head's sink: a logit that joins the softmax without a value. A softmax starts from its weight of 1.
+    float sink(Index head) const { return sinks ? sinks[head] * M_LOG2E : -FLT_MAX; }
 
     // The first position that a query at `position` sees.
     Index first_seen(Index sequence, Index position) const {
@@ -29,6 +33,7 @@ struct Attention {
     Error check() const {
         REQUIRE(keys.is_like(values) && q.size[2] == keys.dim() && q.size[1] > 0 && q.size[1] % keys.heads() == 0);
         REQUIRE(out.has_shape(q.size[0], q.size[1], q.size[2]) && window >= 0);
+        REQUIRE(!sinks || sinks.has_shape(q.size[1]));
         REQUIRE(lengths.has_shape(sequences()) && (!firsts || firsts.has_shape(sequences())));
         REQUIRE(all_within(rows.data, sequences(), 0, table.size[0]));
         const Index room = std::min<Index>(table.size[1] * keys.page_size(), 1 << 30);

@@ -125,8 +125,8 @@ inline void merge(const Partial* parts, Index count, Index step, Index dim, floa
 
 Error decode_attention(Tensor<float, 3> q, Cache keys, Cache values, Tensor<int32_t, 2> table, Vector<int64_t> rows,
                        Vector<int64_t> lengths, Number<float> scale, Number<Index> window,
-                       Optional<Vector<int64_t>> firsts, Tensor<float, 3> out) {
-    const Attention call{q, keys, values, table, rows, lengths, scale, window, firsts, out};
+                       Optional<Vector<int64_t>> firsts, Tensor<float, 3> out, Optional<Vector<float>> sinks) {
+    const Attention call{q, keys, values, table, rows, lengths, scale, window, firsts, out, sinks};
     if (Error error = call.check()) return error;
     REQUIRE(q.size[0] == call.sequences());
     Index longest = 0;
@@ -145,7 +145,9 @@ Error decode_attention(Tensor<float, 3> q, Cache keys, Cache values, Tensor<int3
         const Index head = task / splits / sequences, sequence = task / splits % sequences, split = task % splits;
         const Index first = call.first_seen(sequence, lengths[sequence] - 1), seen = lengths[sequence] - first;
         std::fill_n(&sums[task * group * vectors], group * vectors, Floats{});
-        for (Index at = task * group; at < (task + 1) * group; at++) partials[at] = {-FLT_MAX, 0, &sums[at * vectors]};
+        const bool has_sink = sinks && !split;
+        for (Index query = 0, at = task * group; query < group; query++, at++)
+            partials[at] = {has_sink ? call.sink(head * group + query) : -FLT_MAX, 1.f * has_sink, &sums[at * vectors]};
         const Index begin = first + seen * split / splits, end = first + seen * (split + 1) / splits;
         decode_task(call, sequence, head, begin, end, &partials[task * group]);
     });

@@ -42,3 +42,18 @@ Error activate_and_mul(Matrix x, Number<bool> is_gelu, Matrix out) {
     });
     return nullptr;
 }
+
+// Unlike min and max, the comparisons keep a NaN.
+Error clamped_swiglu(Matrix x, Number<float> limit, Number<float> alpha, Number<float> up_offset, Matrix out) {
+    const Index width = out.size[1];
+    REQUIRE(x.has_shape(out.size[0], 2 * width));
+    const Floats most = splat(limit);
+    for_each_row(x.size[0], 4 * width, [&](Index token) {
+        for (Index at = 0; at < width; at += kLanes) {
+            Floats gate = load(x[token] + at, width - at), up = load(x[token] + width + at, width - at);
+            gate = gate > most ? most : gate, up = up > most ? most : up < -most ? -most : up;
+            store(out[token] + at, gate * sigmoid(alpha.value * gate) * (up + up_offset.value), width - at);
+        }
+    });
+    return nullptr;
+}

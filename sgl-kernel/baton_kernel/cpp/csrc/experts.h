@@ -4,11 +4,18 @@
 #include <numeric>
 
 #include "elementwise.h"
-#include "gemm.h"
+#include "quantized_gemm.h"
 
 using Ids = Tensor<int64_t, 2>;
 
 inline float logistic(float x) { return 1 / (1 + std::exp(-x)); }
+
+enum : Index { kSoftmax, kSigmoid, kSqrtSoftplus };  // in the order of `Scoring`
+
+inline float score(Index scoring, float logit, float peak) {
+    if (scoring == kSqrtSoftplus) return std::sqrt(std::max(logit, 0.f) + std::log1p(std::exp(-std::abs(logit))));
+    return scoring == kSigmoid ? logistic(logit) : std::exp(logit - peak);
+}
 
 // Writes the indices of the `wanted` largest of `count` merits to the start of `order`, best first.
 inline void choose_best(const float* merits, Index count, Index wanted, Index* order) {
@@ -32,7 +39,7 @@ inline void keep_best_groups(float* merits, Index experts, Index groups, Index k
     for (Index rank = kept; rank < groups; rank++) std::fill_n(merits + order[rank] * size, size, -INFINITY);
 }
 
-Error route(Matrix logits, Optional<Vector<float>> bias, Number<Index> top_k, Number<bool> is_sigmoid,
+Error route(Matrix logits, Optional<Vector<float>> bias, Number<Index> top_k, Number<Index> scoring,
             Number<bool> normalizes, Number<float> scale, Number<Index> groups, Number<Index> top_groups,
             Number<Index> group_best, Number<bool> has_shared, Optional<Matrix> shared_gate,
             Optional<Vector<bool>> live, Ids ids, Matrix weights) {
@@ -47,8 +54,8 @@ Error route(Matrix logits, Optional<Vector<float>> bias, Number<Index> top_k, Nu
         const auto order = scratch<Index>(experts);
         const float* x = logits[token];
         const float peak = *std::max_element(x, x + experts);
-        for (Index at = 0; at < experts; at++) scores[at] = is_sigmoid ? logistic(x[at]) : std::exp(x[at] - peak);
-        const float total = is_sigmoid ? 1 : std::accumulate(&scores[0], &scores[0] + experts, 0.f);
+        for (Index at = 0; at < experts; at++) scores[at] = score(scoring, x[at], peak);
+        const float total = scoring == kSoftmax ? std::accumulate(&scores[0], &scores[0] + experts, 0.f) : 1;
         for (Index at = 0; at < experts; at++) {
             merits[at] = (scores[at] /= total) + (bias ? bias[at] : 0);
             if (std::isnan(merits[at])) merits[at] = INFINITY;  // it is chosen, and so shows in the result
@@ -70,8 +77,10 @@ Error route(Matrix logits, Optional<Vector<float>> bias, Number<Index> top_k, Nu
 
 // Multiplies each choice by its expert's matrix. `x` has a row for each token or for each choice, and `out` the latter.
 // A choice with a negative id gives zeros.
-Error expert_linear(Matrix x, Ids ids, Weights weights, Matrix out) {
-    const Index tokens = ids.size[0], each = ids.size[1], experts = weights.size[0];
+template <class Stack>
+Error multiply_choices(Matrix x, Ids ids, const Stack& weights, Optional<Matrix> bias, Matrix out) {
+    const Index tokens = ids.size[0], each = ids.size[1], experts = weights.matrices();
+    REQUIRE(!bias || bias.has_shape(experts, weights.rows()));
     REQUIRE(x.has_shape(tokens, weights.depth()) || x.has_shape(tokens * each, weights.depth()));
     REQUIRE(out.has_shape(tokens * each, weights.rows()));
     const std::unique_ptr<Index[]> starts(new Index[experts + 2]());
@@ -91,8 +100,20 @@ Error expert_linear(Matrix x, Ids ids, Weights weights, Matrix out) {
             std::fill_n(out[row], weights.rows(), 0);
         }
     }
-    grouped_gemm(inputs.get(), outputs.get(), starts.get(), weights, nullptr);
+    grouped_gemm(inputs.get(), outputs.get(), starts.get(), weights, bias.data, bias ? bias.stride[0] : 0);
     return nullptr;
+}
+
+Error expert_linear(Matrix x, Ids ids, Weights weights, Optional<Matrix> bias, Matrix out) {
+    return multiply_choices(x, ids, weights, bias, out);
+}
+
+Error quantized_experts(Matrix x, Ids ids, Weights words, Weights scales, Optional<Weights> zeros,
+                        Optional<Tensor<float, 3>> factors, Optional<Tensor<int32_t, 3>> groups, Number<Index> code,
+                        Number<Index> group_size, Optional<Matrix> bias, Matrix out) {
+    const Quantized weights{words, scales, zeros, factors, groups, code, group_size};
+    if (Error error = weights.check()) return error;
+    return multiply_choices(x, ids, weights, bias, out);
 }
 
 // Sums each token's choices by their weights, but for those with a negative id.

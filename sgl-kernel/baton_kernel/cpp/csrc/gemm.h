@@ -48,6 +48,7 @@ struct Weights : Tensor<void, 3> {
         return has_format && Tensor::accepts(stack) && (stack.stride[1] == stack.size[2] || stack.size[1] < 2);
     }
 
+    Index matrices() const { return size[0]; }
     Index rows() const { return size[1]; }
     Index depth() const { return size[2]; }
 
@@ -156,14 +157,19 @@ void gemm_block(const TokenBlock& block, const Weights& weights, const float* bi
     }
 }
 
+inline void multiply(const TokenBlock& block, const Weights& weights, const float* bias, Index first, Index stop) {
+    weights.with_format([&](auto format) { gemm_block<decltype(format)>(block, weights, bias, first, stop); });
+}
+
 // A GEMM whose tokens are sorted by matrix. `starts` has the first token of each, and where the last ends.
-inline void grouped_gemm(const float* const* inputs, float* const* outputs, const Index* starts, const Weights& weights,
-                         const float* bias) {
+template <class Stack>
+void grouped_gemm(const float* const* inputs, float* const* outputs, const Index* starts, const Stack& weights,
+                  const float* bias, Index bias_stride) {
     // A block's inputs stay in the L2 cache while the weight streams past them.
     const Index most = std::clamp<Index>((64 << 10) / (weights.depth() + 1) / kTileRows * kTileRows, 48, 192);
-    const auto blocks = scratch<TokenBlock>(starts[weights.size[0]] / most + weights.size[0]);
+    const auto blocks = scratch<TokenBlock>(starts[weights.matrices()] / most + weights.matrices());
     Index count = 0;
-    for (Index matrix = 0; matrix < weights.size[0]; matrix++) {
+    for (Index matrix = 0; matrix < weights.matrices(); matrix++) {
         for (Index at = starts[matrix], stop = starts[matrix + 1]; at < stop; at += blocks[count++].count) {
             const Index even = cdiv(cdiv(stop - at, cdiv(stop - at, most)), kTileRows) * kTileRows;
             blocks[count] = {matrix, std::min(even, stop - at), inputs + at, outputs + at};
@@ -171,25 +177,28 @@ inline void grouped_gemm(const float* const* inputs, float* const* outputs, cons
     }
     constexpr Index kTaskRows = 2 * kPanelRows;
     const Index tasks = cdiv(weights.rows(), kTaskRows);  // for each block
-    weights.with_format([&](auto format) {
-        pool.run(count * tasks, tasks, [&](Index begin, Index end) {
-            for (Index block = begin / tasks; block * tasks < end; block++) {
-                const Index first = std::max<Index>(0, begin - block * tasks) * kTaskRows;
-                const Index stop = std::min(weights.rows(), (end - block * tasks) * kTaskRows);
-                gemm_block<decltype(format)>(blocks[block], weights, bias, first, stop);
-            }
-        });
+    pool.run(count * tasks, tasks, [&](Index begin, Index end) {
+        for (Index block = begin / tasks; block * tasks < end; block++) {
+            const Index first = std::max<Index>(0, begin - block * tasks) * kTaskRows;
+            const Index stop = std::min(weights.rows(), (end - block * tasks) * kTaskRows);
+            multiply(blocks[block], weights, bias ? bias + blocks[block].matrix * bias_stride : nullptr, first, stop);
+        }
     });
 }
 
-Error linear(Matrix x, Weights weights, Optional<Vector<float>> bias, Matrix out) {
+template <class Stack>
+Error multiply_tokens(Matrix x, const Stack& weights, Optional<Vector<float>> bias, Matrix out) {
     const Index tokens = x.size[0], starts[] = {0, tokens};
-    REQUIRE(weights.has_shape(1, out.size[1], x.size[1]) && out.size[0] == tokens);
+    REQUIRE(weights.matrices() == 1 && x.size[1] == weights.depth() && out.has_shape(tokens, weights.rows()));
     REQUIRE(!bias || bias.has_shape(weights.rows()));
     const auto rows = scratch<float*>(2 * tokens);
     for (Index token = 0; token < tokens; token++) rows[token] = x[token], rows[tokens + token] = out[token];
-    grouped_gemm(rows.get(), rows.get() + tokens, starts, weights, bias.data);
+    grouped_gemm(rows.get(), rows.get() + tokens, starts, weights, bias.data, 0);
     return nullptr;
+}
+
+Error linear(Matrix x, Weights weights, Optional<Vector<float>> bias, Matrix out) {
+    return multiply_tokens(x, weights, bias, out);
 }
 
 Error embedding(Vector<int32_t> tokens, Weights weights, Matrix out) {

@@ -28,6 +28,7 @@ static Error run(const Call& call, const Argument* arguments) {
 #define KERNEL(name) \
     if (!std::strncmp(call.kernel, #name, sizeof call.kernel)) return call_with(name, arguments, call.count)
     KERNEL(linear);
+    KERNEL(quantized_linear);
     KERNEL(add_rms_norm);
     KERNEL(activate_and_mul);
     KERNEL(rope_and_cache);
@@ -35,6 +36,8 @@ static Error run(const Call& call, const Argument* arguments) {
     KERNEL(prefill_attention);
     KERNEL(route);
     KERNEL(expert_linear);
+    KERNEL(quantized_experts);
+    KERNEL(clamped_swiglu);
     KERNEL(sum_choices);
     KERNEL(embedding);
     KERNEL(penalize);

@@ -9,7 +9,7 @@ constexpr Index kPrefillKeys = 96, kTileQueries = 2 * kLanes, kTaskQueries = 128
 // Two vectors of queries, and their running softmax.
 struct QueryTile {
     Pair *queries, *sums;  // a pair for each dimension
-    Pair peaks = {splat(-FLT_MAX), splat(-FLT_MAX)}, totals = {};
+    Pair peaks, totals;
     int32_t firsts[kTileQueries], positions[kTileQueries];  // the first and last key that each sees; both ascend
 
     void add(const KeyBlock<kPrefillKeys>& block, Index first_key, Index dim) {
@@ -83,6 +83,8 @@ inline void prefill_task(const Attention& call, Index sequence, Index start, Ind
             const float* q = call.q(start + query / group, head * group + query % group);
             tile.positions[lane] = cached + query / group;
             tile.firsts[lane] = call.first_seen(sequence, tile.positions[lane]);
+            lane_of(tile.peaks, lane) = call.sink(head * group + query % group);
+            lane_of(tile.totals, lane) = bool(call.sinks);
             for (Index at = 0; at < dim; at++) lane_of(tile.queries[at], lane) = q[at] * scale;
         }
     }
@@ -103,8 +105,8 @@ inline void prefill_task(const Attention& call, Index sequence, Index start, Ind
 
 Error prefill_attention(Tensor<float, 3> q, Cache keys, Cache values, Tensor<int32_t, 2> table, Vector<int64_t> rows,
                         Vector<int64_t> lengths, Vector<int64_t> starts, Number<float> scale, Number<Index> window,
-                        Optional<Vector<int64_t>> firsts, Tensor<float, 3> out) {
-    const Attention call{q, keys, values, table, rows, lengths, scale, window, firsts, out};
+                        Optional<Vector<int64_t>> firsts, Tensor<float, 3> out, Optional<Vector<float>> sinks) {
+    const Attention call{q, keys, values, table, rows, lengths, scale, window, firsts, out, sinks};
     if (Error error = call.check()) return error;
     REQUIRE(starts.has_shape(call.sequences() + 1) && std::is_sorted(starts.data, starts.data + starts.size[0]));
     REQUIRE(all_within(starts.data, starts.size[0], 0, q.size[0] + 1));

@@ -1,0 +1,22 @@
+"""The indexer's part of sparse attention, within a bounded workspace."""
+
+import torch
+from torch import Tensor
+
+from baton_kernel import Kernels
+from baton_kernel.paged_field import PagedField, Places
+
+# A token has room for the longest context's scores, since a graph cannot follow the lengths. Only those seen are used.
+_SCORE_BYTES = 256 << 20
+
+
+def choose_keys(kernels: Kernels, q: Tensor, weights: Tensor, places: Places, keys: PagedField, count: int) -> Tensor:
+    """Returns the numbers of each token's `count` best keys, as the kernel `top_k` gives them."""
+
+    def choose(part: slice) -> Tensor:
+        own = places.take(part)
+        return kernels.top_k(kernels.index_scores(q[part], weights[part], own, keys), own, keys, count)
+
+    step = max(1, _SCORE_BYTES // (4 * keys.capacity))
+    first, *others = (choose(slice(start, start + step)) for start in range(0, len(q), step))
+    return torch.cat([first, *others]) if others else first

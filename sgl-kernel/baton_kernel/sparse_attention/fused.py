@@ -1,0 +1,187 @@
+"""Sparse attention in Triton. A program has one token's heads as the rows of its tile, and gathers that token's keys.
+
+Prefill and decode are alike, except that a few tokens have their keys split as in flash-decoding.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from baton_kernel.cache_access import field_arguments, key_offsets, load_cached, load_values, visible_keys
+from baton_kernel.fitting import fitted
+from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
+from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
+from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold, with_sinks
+from baton_kernel.paged_field import Places
+from baton_kernel.pdl import await_inputs, pdl_options
+from baton_kernel.sparse_attention.reference import KeySet
+
+_MIN_SPLIT_KEYS = 128
+
+
+def sparse_attention(
+    q: Tensor,
+    q_rope: Tensor | None,
+    places: Places,
+    scale: float,
+    sinks: Tensor | None,
+    keys: KeySet,
+    more_keys: KeySet | None = None,
+) -> Tensor:
+    (tokens, heads, dim), out = q.shape, q.new_empty(q.shape)
+    rope_dim, is_narrow = 0 if q_rope is None else q_rope.shape[2], heads <= 16 or q.element_size() == 4
+    block_heads, most = 16 if is_narrow else 64, max(_limit(each) for each in (keys, more_keys) if each is not None)
+    splits = max(1, min(sm_count(q.device) // (tokens * cdiv(heads, block_heads)), most // _MIN_SPLIT_KEYS))
+    partials = empty_partials(out, tokens * splits if splits > 1 else 0)
+    _attend_sparsely[lambda tile: (tokens * cdiv(heads, tile["BLOCK_HEADS"]), splits)](
+        *(q, *q.stride()[:2], q_rope, *((0, 0) if q_rope is None else q_rope.stride()[:2])),
+        *(*places, scale * LOG2_E, sinks, out, *partials, *_set_arguments(keys), *_set_arguments(more_keys)),
+        HEADS=heads,
+        DIM=dim,
+        ROPE_DIM=rope_dim,
+        BLOCK_DIM=max(MIN_DOT_SIZE, next_power_of_2(dim)),
+        BLOCK_ROPE=max(MIN_DOT_SIZE, next_power_of_2(rope_dim or 1)),
+        BLOCK_HEADS=block_heads,
+        BLOCK_KEYS=32 if q.element_size() == 2 else 16,
+        num_warps=4 if is_narrow else 8,
+        num_stages=3 if q.element_size() == 2 else 1,
+        **pdl_options(),
+    )
+    if splits > 1:
+        merge_splits(partials, out)
+    return out
+
+
+def _limit(keys: KeySet) -> int:
+    return keys.window or keys.field.capacity if keys.chosen is None else keys.chosen.shape[1]
+
+
+def _set_arguments(keys: KeySet | None) -> tuple[Tensor | int | None, ...]:
+    return (
+        (*field_arguments(None), None, 0) if keys is None else (*field_arguments(keys.field), keys.chosen, _limit(keys))
+    )
+
+
+@fitted({"BLOCK_HEADS": 32}, {"num_stages": 1}, {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16})
+@jit(
+    *("rows", "positions", "firsts"),
+    *("table", "table_stride", "limit", "more_table", "more_table_stride", "more_limit"),
+)
+def _attend_sparsely(
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    q_rope: tl.tensor | None,
+    rope_stride: tl.tensor,
+    rope_head_stride: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    firsts: tl.tensor | None,
+    scale_log2: tl.tensor,
+    sinks: tl.tensor | None,
+    out: tl.tensor,
+    results: tl.tensor,
+    log_totals: tl.tensor,
+    runs: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    block_stride: tl.tensor,
+    table_stride: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    RATIO: tl.constexpr,
+    chosen: tl.tensor | None,
+    limit: tl.tensor,
+    more_cache: tl.tensor | None,
+    more_table: tl.tensor | None,
+    more_block_stride: tl.tensor,
+    more_table_stride: tl.tensor,
+    MORE_PAGE_SIZE: tl.constexpr,
+    MORE_RATIO: tl.constexpr,
+    more_chosen: tl.tensor | None,
+    more_limit: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    # A token's tiles of heads run side by side, so all but the first find its keys in the L2 cache.
+    head_tiles: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    token, split, splits = (tl.program_id(0) // head_tiles).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    head = (tl.program_id(0) % head_tiles * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
+    dim, rope_dim, row = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_ROPE)[None, :], tl.load(rows + token)
+    inside = (head < HEADS)[:, None] & (dim < DIM)
+    queries = tl.load(q + token * q_stride + head[:, None] * q_head_stride + dim, inside, other=0.0)
+    rope_queries = None
+    if q_rope is not None:
+        rope_rows = q_rope + token * rope_stride + head[:, None] * rope_head_stride
+        rope_queries = tl.load(rope_rows + rope_dim, (head < HEADS)[:, None] & (rope_dim < ROPE_DIM), other=0.0)
+
+    weighted, peak, total = empty_softmax(BLOCK_HEADS, BLOCK_DIM)
+    if sinks is not None:
+        peak, total = with_sinks(peak, total, sinks + head, (head < HEADS) & (split == 0))
+    weighted, peak, total = _attend_set(
+        queries, rope_queries, weighted, peak, total, token, positions, firsts, scale_log2,
+        cache, table + row * table_stride, block_stride, chosen, limit, PAGE_SIZE, RATIO, DIM, ROPE_DIM, BLOCK_KEYS,
+    )  # fmt: skip
+    if more_cache is not None:
+        weighted, peak, total = _attend_set(
+            queries, rope_queries, weighted, peak, total, token, positions, firsts, scale_log2,
+            more_cache, more_table + row * more_table_stride, more_block_stride, more_chosen, more_limit,
+            MORE_PAGE_SIZE, MORE_RATIO, DIM, ROPE_DIM, BLOCK_KEYS,
+        )  # fmt: skip
+
+    result = weighted / tl.where(total == 0, 1.0, total)[:, None]  # a late split may have no keys
+    if splits == 1:
+        tl.store(out + (token * HEADS + head)[:, None] * DIM + dim, result.to(out.dtype.element_ty), inside)
+    else:
+        record_run(runs, token, token * splits, splits)
+        place = (token * splits + split) * HEADS + head
+        tl.store(results + place[:, None] * DIM + dim, result, inside)
+        tl.store(log_totals + place, peak + tl.log2(tl.where(total == 0, 1.0, total)), head < HEADS)
+
+
+@jit()
+def _attend_set(
+    queries: tl.tensor,
+    rope_queries: tl.tensor | None,
+    weighted: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    token: tl.tensor,
+    positions: tl.tensor,
+    firsts: tl.tensor | None,
+    scale_log2: tl.tensor,
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    block_stride: tl.tensor,
+    chosen: tl.tensor | None,
+    limit: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    RATIO: tl.constexpr,
+    DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Folds this split's share of a set into the running softmax. A set has at most `limit` keys for a token."""
+    first, stop = visible_keys(positions, firsts, token, RATIO)
+    count = tl.maximum(tl.minimum(stop - first, limit), 0)
+    share = split_length(count, tl.num_programs(1), BLOCK_KEYS)
+    start, dim = tl.program_id(1) * share, tl.arange(0, queries.shape[1])[None, :]
+    for done in range(0, tl.minimum(share, count - start), BLOCK_KEYS):
+        place = start + done + tl.arange(0, BLOCK_KEYS)
+        present = place < count
+        number = stop - count + place if chosen is None else tl.load(chosen + token * limit + place, present, other=0)
+        keys = cache + key_offsets(blocks, number, present, block_stride, PAGE_SIZE, RATIO, DIM + ROPE_DIM)[:, None]
+        values = load_values(keys + dim, present[:, None] & (dim < DIM), queries.dtype)
+        scores = tl.dot(queries, tl.trans(values), input_precision="ieee")
+        if rope_queries is not None:
+            rope_dim = tl.arange(0, rope_queries.shape[1])[None, :]
+            rest = load_cached(keys + DIM + rope_dim, present[:, None] & (rope_dim < ROPE_DIM), queries.dtype)
+            scores = tl.dot(rope_queries, tl.trans(rest), scores, input_precision="ieee")
+        scores = tl.where(present[None, :], scores, -float("inf"))
+        weighted, peak, total = fold(scores, values, weighted, peak, total, scale_log2)
+    return weighted, peak, total
