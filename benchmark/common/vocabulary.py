@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from baton.server.text.tokenizer import BYTE_OF_LETTER
+from baton.server.text.byte_level import BYTE_OF_LETTER
 
 BYTE_PIECES = sorted(BYTE_OF_LETTER)
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}

@@ -1,9 +1,7 @@
 """Words of one token each. Prompts are text, as routers refuse token ids, and such words fix their lengths."""
 
-from pathlib import Path
-
-from huggingface_hub import hf_hub_download
-
+from baton.models.loader.source import locate
+from baton.server.text.files import read_text_files
 from baton.server.text.tokenizer import HfTokenizer
 from baton.utils.errors import StartupError
 
@@ -19,7 +17,6 @@ said same say school see set should show side small some start state still story
 the their them then there these they thing think this those three through time too turn two under use very want was
 water way week well were what when where which while who why will with word work world would year you young
 """
-_FILE = "tokenizer.json"
 _IDS_TRIED = 16_384
 
 
@@ -39,8 +36,7 @@ def load_words(tokenizer: str | None) -> list[str]:
 
 def _load(name: str) -> HfTokenizer:
     try:
-        file = Path(name, _FILE) if Path(name).is_dir() else Path(hf_hub_download(name, _FILE))
-        return HfTokenizer(file.read_text(encoding="utf-8"))
+        return HfTokenizer(read_text_files(locate(name, weights=False)).tokenizer_json)
     except Exception as error:  # tokenizers raises nothing narrower
-        reason = str(error).partition("\n")[0]
-        raise StartupError(f"Cannot read {_FILE} from {name} ({reason}); check --tokenizer.") from None
+        reason = str(error).partition("\n")[0].partition("; ")[0]  # without the remedy, which names a server's flags
+        raise StartupError(f"Cannot read the tokenizer of {name} ({reason}); check --tokenizer.") from None

@@ -16,9 +16,21 @@ from baton.utils.errors import StartupError
 
 NAME = "acme/tiny"
 INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
-SMALL = {"config.json", "tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}
+SMALL = {
+    "config.json",
+    "tokenizer.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+}
 WEIGHTS = {"model.safetensors.index.json", "model-1.safetensors", "model-2.safetensors"}
-UNWANTED = {"consolidated.safetensors", "pytorch_model.bin", "original/config.json", "onnx/model.onnx"}
+UNWANTED = {
+    "consolidated.safetensors",
+    "pytorch_model.bin",
+    "original/config.json",
+    "onnx/model.onnx",
+    "tokenization_kimi.py",
+}
 
 
 class FakeHub:

@@ -25,6 +25,7 @@ _SMALL_FILES = (
     "generation_config.json",
     "hf_quant_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -171,9 +172,7 @@ def _download(name: str, revision: str | None, cache_dir: str | None, weights: b
             indexed = _indexed_shards(Path(index).parent)
         wanted += _choose_shards(name, present, indexed, pickles)
     if not wanted:
-        raise StartupError(
-            f"{name} has neither config.json nor tokenizer.json; choose a model in transformers' format."
-        )
+        raise StartupError(f"{name} has neither config.json nor a tokenizer; choose a model in transformers' format.")
     # The hub client skips what is cached and locks each file, so workers that start together download it once.
     return Path(huggingface_hub.snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=wanted))
 

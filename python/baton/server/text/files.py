@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from baton.models.loader.source import read_optional_json, read_text
+from baton.server.text.tiktoken_model import convert_ranks
 from baton.utils.errors import StartupError
 
 BUILT_IN_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
@@ -58,9 +59,6 @@ class _TokenizerConfig(Struct):
 
 def read_text_files(folder: Path, chat_template: Path | None = None) -> TextFiles:
     """Reads the tokenizer in `folder`. `chat_template`, a file or a built-in name, replaces all of its templates."""
-    if not (folder / "tokenizer.json").exists():
-        remedy = "point --tokenizer-path at a model that has one, or use --skip-tokenizer-init"
-        raise StartupError(f"{folder} has no tokenizer.json; {remedy}.")
     config_path = folder / "tokenizer_config.json"
     settings = read_optional_json(config_path)
     # As in transformers, the older special_tokens_map.json counts only beside a config of its own age.
@@ -72,13 +70,26 @@ def read_text_files(folder: Path, chat_template: Path | None = None) -> TextFile
         raise StartupError(f"{config_path} has a bad value ({error}); correct it.") from error
     special_tokens = _named_special_tokens(settings)
     return TextFiles(
-        tokenizer_json=read_text(folder / "tokenizer.json"),
+        tokenizer_json=_tokenizer_json(folder, config),
         special_tokens=special_tokens,
         chat_templates={"default": _given_template(chat_template)} if chat_template else _templates(folder, config),
         added_tokens=_added_tokens(config, list(special_tokens.values())),
         needs_bos=(config.tokenizer_class or "").removesuffix("Fast") in _BOS_CLASSES
         and config.add_bos_token is not False,
     )
+
+
+def _tokenizer_json(folder: Path, config: _TokenizerConfig) -> str:
+    # The ranks go first, as in Kimi's own class: a tokenizer.json beside them may be a conversion with shifted ids.
+    if config.tokenizer_class == "TikTokenTokenizer" and (ranks := folder / "tiktoken.model").exists():
+        named = config.added_tokens_decoder or {}
+        return convert_ranks(ranks, {id: (token.content, token.special) for id, token in named.items()})
+    if not (folder / "tokenizer.json").exists():
+        raise StartupError(
+            f"{folder} has neither tokenizer.json nor Kimi's tiktoken.model with its tokenizer_config.json; "
+            "point --tokenizer-path at a model that has one, or use --skip-tokenizer-init."
+        )
+    return read_text(folder / "tokenizer.json")
 
 
 def _named_special_tokens(settings: dict[str, Any]) -> dict[str, str]:

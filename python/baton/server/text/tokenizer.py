@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
+from baton.server.text.byte_level import BYTE_OF_LETTER
 from baton.server.text.files import AddedToken, TextFiles
 from baton.utils.errors import RequestError, StartupError
 
@@ -51,16 +52,6 @@ def _load(source: str, added_tokens: Iterable[AddedToken]) -> Any:
     missing = (token for token in added_tokens if token.content not in known)
     loaded.add_tokens([tokenizers.AddedToken(**msgspec.structs.asdict(token)) for token in missing])
     return loaded
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 on."""
-    hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-    visible = {chr(byte): byte for byte in range(256) if byte not in hidden}
-    return visible | {chr(0x100 + rank): byte for rank, byte in enumerate(hidden)}
-
-
-BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class _TokenizerJson(msgspec.Struct):
