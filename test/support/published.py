@@ -13,6 +13,7 @@ class Published:
 
     config: dict
     rule: Callable
+    hf_quant_config: dict | None = None  # ModelOpt's own file
 
     def tensors(self):
         """Maps each stored name to its `shape` and `dtype`."""
@@ -20,10 +21,12 @@ class Published:
 
     def write_config(self, folder):
         (folder / "config.json").write_text(json.dumps(self.config))
+        if self.hf_quant_config:
+            (folder / "hf_quant_config.json").write_text(json.dumps(self.hf_quant_config))
         return folder
 
 
-_FP8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
+FP8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
 
 DEEPSEEK_V3_1 = {
     "architectures": ["DeepseekV3ForCausalLM"],
@@ -59,7 +62,7 @@ DEEPSEEK_V3_1 = {
     "q_lora_rank": 1536,
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
-    "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
+    "quantization_config": FP8 | {"scale_fmt": "ue8m0"},
     "rms_norm_eps": 1e-06,
     "rope_scaling": {
         "beta_fast": 32,
@@ -125,7 +128,7 @@ QWEN3_NEXT_80B = {
     "vocab_size": 151936,
 }
 # Less modules_to_not_convert, which lists by the hundred what the tensors' types say too.
-QWEN3_NEXT_80B_FP8 = QWEN3_NEXT_80B | {"quantization_config": _FP8}
+QWEN3_NEXT_80B_FP8 = QWEN3_NEXT_80B | {"quantization_config": FP8}
 
 _QWEN3_5 = {
     "image_token_id": 248056,

@@ -1,33 +1,96 @@
 """The tensors of published checkpoints, by rule. Each function maps a config.json to {name: Stored}."""
 
 import math
-from typing import NamedTuple
+import re
 
+from support import published_formats as formats
+from support.published_formats import Stored
 from support.variants import is_quantized
 
 _FULL = "full_attention"
-
-
-class Stored(NamedTuple):
-    """The shape and the dtype of a checkpoint tensor."""
-
-    shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it
+_ROUTER_BIAS = ("e_score_correction_bias",)
 
 
 def deepseek_v3(config):
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    shapes = _ends(config, "model") | {"lm_head.weight": (config["vocab_size"], hidden)}
-    for layer in range(layers + config["num_nextn_predict_layers"]):
-        dense = layer < config["first_k_dense_replace"]
-        mlp = _mlp(hidden, config["intermediate_size"]) if dense else _deepseek_experts(config)
-        parts = _norms(hidden) | _under("self_attn", _latent_attention(config)) | _under("mlp", mlp)
-        if layer >= layers:
-            parts |= _weights(enorm=(hidden,), hnorm=(hidden,), eh_proj=(hidden, 2 * hidden))
-            parts |= _weights(embed_tokens=(config["vocab_size"], hidden))
-            parts |= _under("shared_head", _weights(norm=(hidden,), head=(config["vocab_size"], hidden)))
-        shapes |= _under(f"model.layers.{layer}", parts)
-    return _stored(config, shapes, in_fp32=("e_score_correction_bias",))
+    """Also the rule of GLM-4.7-Flash."""
+    return _stored(config, _deepseek(config, _latent_attention(config)), in_fp32=_ROUTER_BIAS)
+
+
+def deepseek_v32(config):
+    shapes = _deepseek(config, _latent_attention(config)) | _indexers(config)
+    return _stored(config, shapes, in_fp32=(*_ROUTER_BIAS, "norm.weight", "norm.bias"))
+
+
+def deepseek_v4(config):
+    hidden, layers, vocab = config["hidden_size"], config["num_hidden_layers"], config["vocab_size"]
+    streams = config["hc_mult"]
+    end = _weights(norm=(hidden,)) | _hyper_connection(config, "head", streams, scales=1)
+    shapes = _weights(embed=(vocab, hidden), head=(vocab, hidden)) | end
+    for layer in range(layers):
+        shapes |= _under(f"layers.{layer}", _deepseek_v4_layer(config, layer))
+    predictor = _weights(enorm=(hidden,), hnorm=(hidden,), e_proj=(hidden, hidden), h_proj=(hidden, hidden))
+    shapes |= _under("mtp.0", _deepseek_v4_layer(config, layers) | predictor | end)
+    return _in_formats(
+        shapes,
+        {
+            _has(r"\.experts\."): formats.deepseek_v4_mxfp4,
+            _has(r"\.(w[123]|w[qo]_[ab]|attn\.wkv|[eh]_proj)\.weight"): formats.deepseek_v4_fp8,
+            _has(r"tid2eid"): lambda name, shape: {name: Stored(shape, "I64")},
+        },
+        in_fp32=("_fn", "_base", "_scale", "attn_sink", "ape", "gate.bias"),
+    )
+
+
+def kimi_k2(config):
+    # A buffer that was saved with the weights. Its length follows from no rotary dimension that the model uses.
+    frequencies = (config["hidden_size"] // config["num_attention_heads"] // 2,)
+    shapes = _deepseek(config, _latent_attention(config) | {"rotary_emb.inv_freq": frequencies})
+    return _stored(config, shapes, in_fp32=_ROUTER_BIAS)
+
+
+def kimi_k25(config):
+    text = config["text_config"]
+    shapes = _under("language_model", _deepseek(text, _latent_attention(text))) | _kimi_vision(config["vision_config"])
+    return _in_formats(shapes, {_has(r"\.experts\."): formats.int4}, in_fp32=_ROUTER_BIAS)
+
+
+def glm4_moe(config):
+    attention = _attention(config, gated=False)
+    attention |= _with_biases(**{f"{part}_proj": attention[f"{part}_proj.weight"] for part in "qkv"})
+    return _stored(config, _deepseek(config, attention), in_fp32=_ROUTER_BIAS)
+
+
+def glm_moe_dsa(config):
+    return _stored(config, _glm_moe_dsa(config), in_fp32=_ROUTER_BIAS)
+
+
+def glm_moe_dsa_nvfp4(config):
+    """Only the routed experts are quantized, and not those of the multi-token predictor."""
+    experts = rf"layers\.(?!{config['num_hidden_layers']}\.)\d+\.mlp\.experts\."
+    return _in_formats(_glm_moe_dsa(config), {_has(experts): formats.nvfp4}, in_fp32=_ROUTER_BIAS)
+
+
+def minimax_m2(config):
+    """The config declares multi-token predictors, but the checkpoint has none."""
+    hidden, count = config["hidden_size"], config["num_local_experts"]
+    attention = _attention(config, gated=False)
+    attention |= _weights(q_norm=attention["q_proj.weight"][:1], k_norm=attention["k_proj.weight"][:1])
+    experts = {"gate.weight": (count, hidden), "e_score_correction_bias": (count,)}
+    experts |= _repeat("experts", count, _numbered_mlp(hidden, config["intermediate_size"]))
+    shapes = _uniform(config, _under("self_attn", attention) | _under("block_sparse_moe", experts))
+    return _in_formats(shapes, {_has(r"_proj\.|\.experts\."): formats.fp8}, in_fp32=(*_ROUTER_BIAS, "gate.weight"))
+
+
+def gpt_oss(config):
+    hidden, inner, count = config["hidden_size"], config["intermediate_size"], config["num_local_experts"]
+    plain = _attention(config, gated=False)
+    attention = _with_biases(**{f"{part}_proj": plain[f"{part}_proj.weight"] for part in "qkvo"})
+    attention["sinks"] = (config["num_attention_heads"],)
+    experts = {"gate_up_proj": (count, 2 * inner, hidden), "down_proj": (count, hidden, inner)}
+    experts |= {f"{name}_bias": shape[:2] for name, shape in experts.items()}
+    mlp = _with_biases(router=(count, hidden)) | _under("experts", experts)
+    shapes = _uniform(config, _under("self_attn", attention) | _under("mlp", mlp))
+    return _in_formats(shapes, {_has(r"_proj$"): formats.gpt_oss_mxfp4})
 
 
 def qwen3_next(config):
@@ -61,15 +124,29 @@ def gemma3(config):
 
 
 def _stored(config, shapes, in_fp32=()):
-    block = config.get("quantization_config", {}).get("weight_block_size")
+    """Stores the usual matrices in FP8 if the config is quantized."""
+    return _in_formats(shapes, {_in_fp8: formats.fp8} if "quantization_config" in config else {}, in_fp32)
+
+
+def _in_fp8(name):
+    return name.endswith(("wq_b.weight", "wk.weight")) if ".indexer." in name else is_quantized(name)
+
+
+def _in_formats(shapes, format_by_test, in_fp32=()):
+    """Stores each tensor in the format of the first test that its name passes, or else unquantized."""
     tensors = {}
     for name, shape in shapes.items():
-        if block and is_quantized(name):
-            grid = tuple(math.ceil(size / step) for size, step in zip(shape, block, strict=True))
-            tensors |= {name: Stored(shape, "F8_E4M3"), f"{name}_scale_inv": Stored(grid, "F32")}
+        for passes, store in format_by_test.items():
+            if passes(name):
+                tensors |= store(name, shape)
+                break
         else:
             tensors[name] = Stored(shape, "F32" if name.endswith(in_fp32) else "BF16")
     return tensors
+
+
+def _has(pattern):
+    return re.compile(pattern).search
 
 
 def _under(prefix, shapes):
@@ -102,6 +179,16 @@ def _mlp(hidden, inner):
     return _weights(gate_proj=(inner, hidden), up_proj=(inner, hidden), down_proj=(hidden, inner))
 
 
+def _numbered_mlp(hidden, inner):
+    return _weights(w1=(inner, hidden), w3=(inner, hidden), w2=(hidden, inner))
+
+
+def _uniform(config, layer):
+    hidden = config["hidden_size"]
+    layers = _repeat("model.layers", config["num_hidden_layers"], _norms(hidden) | layer)
+    return _ends(config, "model") | _weights(lm_head=(config["vocab_size"], hidden)) | layers
+
+
 def _attention(config, *, gated):
     hidden, head = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
@@ -128,6 +215,86 @@ def _latent_attention(config):
         kv_b_proj=(heads * (plain + value), rank),
         o_proj=(hidden, heads * value),
     )
+
+
+def _deepseek(config, attention, *, predictor_copies_ends=True):
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    table, experts = (config["vocab_size"], hidden), _deepseek_experts(config)
+    shapes = _ends(config, "model") | _weights(lm_head=table)
+    for layer in range(layers + config["num_nextn_predict_layers"]):
+        mlp = _mlp(hidden, config["intermediate_size"]) if layer < config["first_k_dense_replace"] else experts
+        parts = _norms(hidden) | _under("self_attn", attention) | _under("mlp", mlp)
+        if layer >= layers:
+            parts |= _weights(enorm=(hidden,), hnorm=(hidden,), eh_proj=(hidden, 2 * hidden))
+            parts["shared_head.norm.weight"] = (hidden,)
+            if predictor_copies_ends:
+                parts |= {"embed_tokens.weight": table, "shared_head.head.weight": table}
+        shapes |= _under(f"model.layers.{layer}", parts)
+    return shapes
+
+
+def _glm_moe_dsa(config):
+    return _deepseek(config, _latent_attention(config), predictor_copies_ends=False) | _indexers(config)
+
+
+def _indexers(config):
+    hidden, heads, width = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
+    indexer = _weights(wq_b=(heads * width, config["q_lora_rank"]), wk=(width, hidden), weights_proj=(heads, hidden))
+    indexer |= _with_biases(k_norm=(width,))
+    kinds = config.get("indexer_types", ["full"] * config["num_hidden_layers"])
+    shapes = {}
+    for layer, kind in enumerate(kinds + ["full"] * config["num_nextn_predict_layers"]):
+        if kind == "full":
+            shapes |= _under(f"model.layers.{layer}.self_attn.indexer", indexer)
+    return shapes
+
+
+def _deepseek_v4_layer(config, layer):
+    hidden, count, streams = config["hidden_size"], config["n_routed_experts"], config["hc_mult"]
+    expert = _numbered_mlp(hidden, config["moe_intermediate_size"])
+    mlp = _weights(gate=(count, hidden)) | _under("shared_experts", expert) | _repeat("experts", count, expert)
+    if layer < config["num_hash_layers"]:
+        mlp["gate.tid2eid"] = (config["vocab_size"], config["num_experts_per_tok"])
+    else:
+        mlp["gate.bias"] = (count,)
+    shapes = _under("attn", _compressed_attention(config, config["compress_ratios"][layer])) | _under("ffn", mlp)
+    for part in ("attn", "ffn"):
+        shapes |= {f"{part}_norm.weight": (hidden,)} | _hyper_connection(
+            config, part, (2 + streams) * streams, scales=3
+        )
+    return shapes
+
+
+def _hyper_connection(config, part, mixes, *, scales):
+    width = config["hc_mult"] * config["hidden_size"]
+    return {f"hc_{part}_fn": (mixes, width), f"hc_{part}_base": (mixes,), f"hc_{part}_scale": (scales,)}
+
+
+def _compressed_attention(config, ratio):
+    hidden, heads, head = config["hidden_size"], config["num_attention_heads"], config["head_dim"]
+    rank, outputs = config["q_lora_rank"], config["o_groups"] * config["o_lora_rank"]
+    shapes = {"attn_sink": (heads,)} | _weights(
+        wq_a=(rank, hidden),
+        q_norm=(rank,),
+        wq_b=(heads * head, rank),
+        wkv=(head, hidden),
+        kv_norm=(head,),
+        wo_a=(outputs, heads * head // config["o_groups"]),
+        wo_b=(hidden, outputs),
+    )
+    if ratio:
+        shapes |= _compressor(hidden, head, ratio)
+    if ratio == 4:
+        count, width = config["index_n_heads"], config["index_head_dim"]
+        indexer = _weights(wq_b=(count * width, rank), weights_proj=(count, hidden))
+        shapes |= _under("indexer", indexer | _compressor(hidden, width, ratio))
+    return shapes
+
+
+def _compressor(hidden, head, ratio):
+    width = 2 * head if ratio == 4 else head  # windows of four overlap
+    projections = _weights(wkv=(width, hidden), wgate=(width, hidden), norm=(head,))
+    return _under("compressor", {"ape": (ratio, width)} | projections)
 
 
 def _deepseek_experts(config):
@@ -210,3 +377,16 @@ def _siglip(config):
         | _repeat("encoder.layers", config["num_hidden_layers"], layer)
         | _with_biases(post_layernorm=(width,))
     )
+
+
+def _kimi_vision(config):
+    width, inner, patch = config["vt_hidden_size"], config["vt_intermediate_size"], config["patch_size"]
+    merged = width * math.prod(config["merge_kernel_size"])
+    block = _with_biases(norm0=(width,), norm1=(width,), wqkv=(3 * width, width), wo=(width, width))
+    block |= _under("mlp", _with_biases(fc0=(inner, width), fc1=(width, inner)))
+    encoder = _repeat("blocks", config["vt_num_hidden_layers"], block) | _with_biases(final_layernorm=(width,))
+    patches = _with_biases(proj=(width, 3, patch, patch))
+    patches |= _weights(pos_emb=(config["init_pos_emb_height"], config["init_pos_emb_width"], width))
+    projector = {"pre_norm": (width,), "proj.0": (merged, merged), "proj.2": (config["text_hidden_size"], merged)}
+    tower = _under("encoder", encoder) | _under("patch_embed", patches)
+    return _under("vision_tower", tower) | _under("mm_projector", _with_biases(**projector))
