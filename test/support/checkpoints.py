@@ -160,7 +160,13 @@ _FAMILIES = {
         "num_experts_per_tok": 2,
         "swiglu_limit": 1.5,
     },
-    "minimax_m2": {"head_dim": 32, "rotary_dim": 16, "intermediate_size": 32, "num_local_experts": 8, "num_experts_per_tok": 2},
+    "minimax_m2": {
+        "head_dim": 32,
+        "rotary_dim": 16,
+        "intermediate_size": 32,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     "qwen3_next": _HYBRID | _SHARED_EXPERTS,
     "qwen3_5": _HYBRID | {"model_type": "qwen3_5_text", "rope_parameters": _MULTIMODAL_ROPE},
     "qwen3_5_moe": _HYBRID | _SHARED_EXPERTS | {"model_type": "qwen3_5_moe_text", "rope_parameters": _MULTIMODAL_ROPE},
@@ -185,7 +191,8 @@ _WRAPPERS = {
         "deepseek_v3",
         {
             "model_type": "kimi_k25",
-            "vision_config": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4},
+            "vision_config": _VISION
+            | {"num_hidden_layers": 1, "num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4},
             "projection_hidden_size": 16,
         },
     ),
@@ -215,7 +222,9 @@ def build_checkpoint(
     settings = copy.deepcopy(_TINY | common | _FAMILIES[text_family] | config_overrides)
     config, auto_model = transformers.AutoConfig.for_model(**settings), transformers.AutoModelForCausalLM
     if wrapper:
-        outer = {"model_type": text_family} | copy.deepcopy(wrapper) | {"tie_word_embeddings": config.tie_word_embeddings}
+        outer = (
+            {"model_type": text_family} | copy.deepcopy(wrapper) | {"tie_word_embeddings": config.tie_word_embeddings}
+        )
         config = transformers.AutoConfig.for_model(text_config=config.to_dict(), **outer)
         auto_model = transformers.AutoModelForImageTextToText
     with torch.random.fork_rng(devices=[]), torch.no_grad():

@@ -51,6 +51,33 @@ class Fp8CacheOracle(RoundingOracle):
         return self.model(torch.tensor([[*prompt, *reply[:-1]]]), cache=cache).logits[0, len(prompt) - 1 :]
 
 
+class ScaledFp8CacheOracle(RoundingOracle):
+    """It rounds keys and values that are divided by a checkpoint's scales, given by name. A latent has only the keys'."""
+
+    def __init__(self, folder, scales):
+        super().__init__(folder)
+        self._scales = {(int(name.split(".")[2]), name.rpartition(".")[2][0]): scales[name].float() for name in scales}
+
+    @torch.inference_mode()
+    def logits(self, prompt, reply):
+        cache, is_latent = (
+            transformers.DynamicCache(config=self.model.config),
+            hasattr(self.model.config, "kv_lora_rank"),
+        )
+        store = cache.update
+
+        def update(keys, values, layer, *arguments, **options):
+            k = self._scales[layer, "k"]
+            v = k if is_latent else self._scales.get((layer, "v"), k)
+            rounded = (
+                (x / s).clamp(-448, 448).to(torch.float8_e4m3fn).float() * s for x, s in ((keys, k), (values, v))
+            )
+            return store(*rounded, layer, *arguments, **options)
+
+        cache.update = update
+        return self.model(torch.tensor([[*prompt, *reply[:-1]]]), cache=cache).logits[0, len(prompt) - 1 :]
+
+
 class _Bf16StateCache(transformers.DynamicCache):
     def update_recurrent_state(self, state, *arguments, **options):
         return super().update_recurrent_state(state.bfloat16().float(), *arguments, **options)

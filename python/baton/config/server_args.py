@@ -46,7 +46,7 @@ class ServerArgs(LogArgs):
     """data type of activations and the KV cache, and on a GPU of the weights; auto is float32 on a CPU, and the
     checkpoint's 16-bit type on a GPU"""
     quantization: str | None = flag(None, _MODEL, choices=tuple(QUANT_FORMATS))
-    """quantize the weights as they load; an FP8 checkpoint needs no flag"""
+    """fp8 quantizes plain weights as they load; a quantized checkpoint needs no flag, and keeps its own format"""
     kv_cache_dtype: str = flag("auto", _MODEL, choices=("auto", "fp8_e4m3", "bf16", "bfloat16"))
     """data type of the KV cache; auto follows --dtype"""
     mamba_ssm_dtype: str = flag("float32", _MODEL, choices=("float32", "bfloat16"))

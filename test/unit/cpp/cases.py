@@ -1,12 +1,18 @@
 """Random arguments of ragged sizes for each C++ kernel. A case is a function of the build and a generator."""
 
+from dataclasses import replace
+from typing import get_args
+
 import torch
 
 from baton.device.tensors import offsets
 from baton.layers.attention.base import AttentionShape
-from baton_kernel.routing import Routing
+from baton_kernel.cpp.kernels import pack
+from baton_kernel.quantized import as_floats
+from baton_kernel.routing import Routing, Scoring
 from unit.attention.dense import FP8, Step
 from unit.kernels.cases import rope_table
+from unit.kernels.quantized_cases import FOUR_BIT_KINDS, random_epilogue, random_quantized
 
 WEIGHT_DTYPES = torch.bfloat16, torch.float16, torch.float32
 
@@ -29,6 +35,22 @@ def maybe(draw, value):
 
 def weights(build, draw, *shape):
     return build.packed((torch.randn(shape) / shape[-1] ** 0.5).to(draw.choice(WEIGHT_DTYPES)))
+
+
+def quantized(build, draw, *shape):
+    weight = random_quantized(draw.choice([*FOUR_BIT_KINDS, "fp8"]), *shape, group_size=draw.choice([8, 32, 128]))
+    scales, zeros = as_floats(weight.scales).to(draw.choice(WEIGHT_DTYPES)), weight.zeros
+    weight = replace(
+        weight, scales=scales, zeros=None if zeros is None else zeros.bfloat16(), panel_rows=build.panel_rows
+    )
+    for part in weight.panels:
+        pack(part)
+    return weight
+
+
+def quantized_linear(build, draw):
+    tokens, outputs, depth = draw.choice([1, size(draw, 220, 0)]), size(draw, 150), 8 * size(draw, 40)
+    return rows(draw, tokens, depth), quantized(build, draw, outputs, depth), maybe(draw, torch.randn(outputs))
 
 
 def packed_linear(build, draw):
@@ -71,7 +93,11 @@ def _attention(draw, most_queries):
     step = Step(shape, spans, draw.choice([1, 3, 16, 64]), firsts=maybe(draw, [draw.randint(0, n) for n, _ in spans]))
     sequences = step.sequences
     pages = *step.inputs, step.table, sequences.device_rows, sequences.device_lengths
-    return pages, torch.from_numpy(offsets(sequences.counts)), (shape.scale, window, sequences.device_firsts)
+    return (
+        pages,
+        torch.from_numpy(offsets(sequences.counts)),
+        (shape.scale, window, sequences.device_firsts, None, maybe(draw, 3 * torch.randn(shape.heads))),
+    )
 
 
 def prefill_attention(build, draw):
@@ -86,9 +112,11 @@ def decode_attention(build, draw):
 
 def route(build, draw):
     tokens, groups, each = size(draw, 70, 0), draw.choice([1, 4]), draw.randint(2, 20)
-    kept, is_sigmoid, normalizes, is_shared = draw.randint(1, groups), *(draw.random() < 0.5 for _ in range(3))
+    kept, normalizes, is_shared = draw.randint(1, groups), *(draw.random() < 0.5 for _ in range(2))
     top_k = draw.randint(1, min(8, kept * each))
-    routing = Routing(top_k, is_sigmoid, normalizes, 2.5, groups, kept, draw.randint(1, 2), is_shared)
+    routing = Routing(
+        top_k, draw.choice(get_args(Scoring)), normalizes, 2.5, groups, kept, draw.randint(1, 2), is_shared
+    )
     gate = maybe(draw, rows(draw, tokens, 1)) if is_shared else None
     bias, live = maybe(draw, torch.randn(groups * each) / 9), maybe(draw, torch.rand(tokens) < 0.8)
     return rows(draw, tokens, groups * each), bias, routing, gate, live
@@ -96,10 +124,19 @@ def route(build, draw):
 
 def run_experts(build, draw):
     tokens, experts, hidden, inner = size(draw, 250, 0), draw.randint(1, 6), size(draw, 70), size(draw, 50)
+    make = draw.choice([weights, quantized])
+    hidden, inner = (hidden, inner) if make is weights else (hidden + -hidden % 8, inner + -inner % 8)
     ids = torch.randint(-1, experts, (tokens, draw.randint(1, 3)), dtype=draw.choice([torch.int32, torch.int64]))
     x = rows(draw, tokens, hidden).masked_fill_((ids < 0).all(1, keepdim=True), torch.nan)
-    matrices = weights(build, draw, experts, 2 * inner, hidden), weights(build, draw, experts, hidden, inner)
-    return x, ids, torch.rand(ids.shape).where(ids >= 0, torch.nan), *matrices
+    matrices = make(build, draw, experts, 2 * inner, hidden), make(build, draw, experts, hidden, inner)
+    return (
+        x,
+        ids,
+        torch.rand(ids.shape).where(ids >= 0, torch.nan),
+        *matrices,
+        0,
+        *[random_epilogue(experts, hidden, inner, x)] * draw.randint(0, 1),
+    )
 
 
 def _column(draw, batch, choices, dtype=torch.float32):
@@ -139,6 +176,7 @@ def penalize(build, draw):
 CASES = {
     case: globals()[case]
     for case in (
+        "quantized_linear",
         *("packed_linear", "packed_embedding", "add_rms_norm", "silu_and_mul", "gelu_and_mul", "rope_and_cache"),
         *("prefill_attention", "decode_attention", "route", "run_experts", "sample", "softmax_statistics", "penalize"),
     )

@@ -99,6 +99,6 @@ def test_ids_stay_in_range_whatever_the_logits_hold(build, bad):
     for temperature in (0.0, 1e-30, 1.0):
         tokens = kernels.sample(*sampling_inputs(logits, temperature, top_k=3, top_p=0.5, min_p=0.1), True)
         assert all(0 <= token < 24 for token in tokens.tolist())
-    for is_sigmoid in (False, True):
-        ids, _ = kernels.route(logits, None, Routing(4, is_sigmoid, True, 1.0, 4, 2, 2))
+    for scoring in ("softmax", "sigmoid", "sqrtsoftplus"):
+        ids, _ = kernels.route(logits, None, Routing(4, scoring, True, 1.0, 4, 2, 2))
         assert all(len(set(chosen) & set(range(24))) == 4 for chosen in ids.tolist())

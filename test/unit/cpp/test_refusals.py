@@ -9,6 +9,7 @@ from baton_kernel import load_kernel
 from baton_kernel.cpp import kernels
 from baton_kernel.cpp.library import call
 from baton_kernel.packed import Packed
+from baton_kernel.quantized import Quantized
 from unit.cpp.cases import CASES
 
 
@@ -30,9 +31,14 @@ def test_damaged_arguments_are_refused_or_harmless(build, draws, name):
     refusals = 0
     for draw in draws(60):
         arguments = list(CASES[name](build, draw))
-        at = draw.choice([at for at, each in enumerate(arguments) if isinstance(each, torch.Tensor | Packed)])
+        at = draw.choice(
+            [at for at, each in enumerate(arguments) if isinstance(each, torch.Tensor | Packed | Quantized)]
+        )
         if isinstance(wrong := arguments[at], Packed):
             arguments[at] = replace(wrong, values=damaged(wrong.values, draw))
+        elif isinstance(wrong, Quantized):
+            part, tensor = draw.choice(list(wrong.tensors.items()))
+            arguments[at] = replace(wrong, **{part: damaged(tensor, draw)})
         else:
             arguments[at] = damaged(wrong, draw)
         try:

@@ -16,6 +16,7 @@ ROUTERS = {
     "deepseek_v2": (160, Routing(6, "softmax", False, 16.0, 8, 3, 1), False),
     "qwen3_next": (512, Routing(10, "softmax", True, 1.0, 1, 1, 1), False),
     "odd_groups": (15, Routing(5, "sigmoid", False, 1.0, 3, 2, 2), True),
+    "deepseek_v4": (256, Routing(6, "sqrtsoftplus", True, 1.5, 1, 1, 1), True),
     "every_expert": (3, Routing(3, "softmax", False, 1.0, 1, 1, 1), False),
 }
 

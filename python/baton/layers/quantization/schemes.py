@@ -147,10 +147,11 @@ def read_compressed_tensors(stated: Stated) -> list[QuantConfig]:
     groups, ignored = keys.config_groups, _patterns("ignore", keys.ignore, pattern)
     weights = {name: _keys(group.weights, _Arguments) for name, group in groups.items() if group.weights}
     require("quantization_status", keys.quantization_status if weights else "compressed", "compressed", "frozen")
-    return [
+    schemes = [
         replace(_compressed(name, each), targets=_patterns("targets", groups[name].targets, pattern), ignored=ignored)
         for name, each in weights.items()
     ]
+    return sorted(schemes, key=lambda scheme: "" in scheme.targets)  # a name wins over a class
 
 
 def _compressed(name: str, weights: _Arguments) -> QuantConfig:

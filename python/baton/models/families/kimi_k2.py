@@ -7,7 +7,10 @@ from baton.models.hf_config import ConfigFile
 
 
 def read(file: ConfigFile) -> ModelConfig:
-    return with_names(deepseek_v3.read(file), extras=[rf"{ANY_PREFIX}(vision_tower|mm_projector)\."])
+    saved_by_transformers = rf"^{ANY_PREFIX}blocks\.", "model.layers."
+    return with_names(
+        deepseek_v3.read(file), renames=[saved_by_transformers], extras=[rf"{ANY_PREFIX}(vision_tower|mm_projector)\."]
+    )
 
 
 FAMILY = Family({"kimi_k2": "DeepseekV3ForCausalLM", "kimi_k25": "Kimi_K25ForConditionalGeneration"}, read)

@@ -64,7 +64,11 @@ class Hasher:
     def add(self, name: str, stored: Weight, share: Shard) -> None:
         for tensor in tensors_of(stored):
             if pieces := _own_pieces(name, tensor.nbytes, share):
-                own = tensor.reshape(-1).view(torch.uint8)[pieces.start * _PIECE_BYTES : pieces.stop * _PIECE_BYTES]
+                own = (
+                    tensor.contiguous()
+                    .view(-1)
+                    .view(torch.uint8)[pieces.start * _PIECE_BYTES : pieces.stop * _PIECE_BYTES]
+                )
                 label, content = f"{tensor.dtype} {list(tensor.shape)}", own.cpu().numpy().data
                 self._queued.append((name, self._threads.submit(_hash_pieces, label, pieces, content)))
 
