@@ -4,8 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.parsers.formats import TOOL_CALL_PARSERS
-from baton.parsers.reasoning import REASONING_PARSERS
+from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
 from baton.utils.auth import inherited_collector, peer_secret, take_keys, warn_if_exposed
 from baton.utils.cors import add_routers_spelling, read_origins
 from baton.utils.flags import Parser, Settings, check_fields, flag
@@ -33,9 +32,9 @@ class RouterArgs(LogArgs):
     """seconds without a heartbeat after which a worker counts as lost"""
     worker_startup_timeout_secs: float = flag(1800.0, "Gateway", minimum=0)
     """seconds to wait for the first workers at start-up"""
-    tool_call_parser: str | None = flag(None, "Gateway", choices=tuple(TOOL_CALL_PARSERS))
+    tool_call_parser: str | None = flag(None, "Gateway", choices=TOOL_CALL_CHOICES)
     """the parser for tool calls, in place of the workers' own"""
-    reasoning_parser: str | None = flag(None, "Gateway", choices=tuple(REASONING_PARSERS))
+    reasoning_parser: str | None = flag(None, "Gateway", choices=REASONING_CHOICES)
     """the parser for reasoning, in place of the workers' own"""
 
     api_key: str | None = flag(None, _ACCESS, secret=True)

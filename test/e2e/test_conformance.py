@@ -38,7 +38,7 @@ def oracle(checkpoint):
 def pair(checkpoint, tmp_path_factory):
     model, template = checkpoint("qwen2"), tmp_path_factory.mktemp("template") / "chat.jinja"
     template.write_text(TEMPLATE)
-    parsing = {"tool_call_parser": "qwen", "reasoning_parser": "qwen3"}
+    parsing = {"tool_call_parser": "qwen", "reasoning_parser": "auto"}
     drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
     shared = {"chat_template": template, "weight_version": "v7"}
     decode = Worker(model, "decode", disable_adaptive_speculation=True, **shared, **parsing, **drafting)

@@ -12,8 +12,7 @@ from baton.config import sglang_compat
 from baton.disaggregation.transports.catalog import BACKENDS
 from baton.layers.quantization.formats import QUANT_FORMATS
 from baton.parallel.topology import Topology
-from baton.parsers.formats import TOOL_CALL_PARSERS
-from baton.parsers.reasoning import REASONING_PARSERS
+from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
 from baton.utils.auth import Keys, inherited_collector, peer_secret, read_keys
 from baton.utils.cors import add_routers_spelling, read_origins
 from baton.utils.errors import StartupError
@@ -71,11 +70,11 @@ class ServerArgs(LogArgs):
     allowed_origins: str | None = flag(None, _SERVING)
     """origins allowed by CORS, or *; separated by commas, or as a JSON list"""
     chat_template: str | None = flag(None, _SERVING)
-    """a chat template in place of the model's: a Jinja file, or the built-in deepseek-v3-tools"""
-    tool_call_parser: str | None = flag(None, _SERVING, choices=tuple(TOOL_CALL_PARSERS))
-    """the parser for the model's tool calls"""
-    reasoning_parser: str | None = flag(None, _SERVING, choices=tuple(REASONING_PARSERS))
-    """the parser that separates the model's reasoning from its answer"""
+    """a chat template in place of the model's: a Jinja file, or a built-in one such as deepseek-v31-tools"""
+    tool_call_parser: str | None = flag(None, _SERVING, choices=TOOL_CALL_CHOICES)
+    """the parser for the model's tool calls; auto chooses it from the model and its chat template"""
+    reasoning_parser: str | None = flag(None, _SERVING, choices=REASONING_CHOICES)
+    """the parser that separates the model's reasoning from its answer; auto chooses it in the same way"""
     sampling_defaults: str = flag("model", _SERVING, choices=("model", "openai"))
     """where a chat's default sampling parameters come from: the model's generation_config.json, or OpenAI's API"""
     preferred_sampling_params: str = flag("{}", _SERVING)

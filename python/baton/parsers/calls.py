@@ -37,7 +37,7 @@ class Spelling:
     opening: str
     separator: str
     closing: str = ""
-    before: str = ""  # each call's JSON; "{name}" stands for the tool's
+    before: str = ""  # each call's JSON; "{name}" stands for the tool's, and "{number}" for any number
     after: str = ""
     arguments_key: str | None = None  # if set, that JSON is an object with the name, and the arguments under this key
 
@@ -53,6 +53,7 @@ class CallFormat:
     bare_opener: str = ""  # opens a call only at the start of the content
     unmarked_starts: tuple[str, ...] = ()  # how a call that lacks its opener begins
     after_name: str = ""  # if set, such a call may also begin with a tool's name and this marker
+    call_id: str = ""  # if the model reads ids, their form, with "{name}" and the call's "{number}" in the chat
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -143,7 +144,7 @@ class CallReader:
             yield from self.close("}")
             return True
         text = "" if found else (yield from self._arguments_text())
-        return text is not None and self._write_call(name, text)
+        return text is not None and self.write_call(name, text)
 
     def call_objects(self) -> Reading[bool]:
         """Reads one or more, in an array or not."""
@@ -198,7 +199,7 @@ class CallReader:
             start = scanner.position
             if (yield from scanner.accept("}")) or (yield from scanner.sees(*self.ends)):
                 is_call = bool(name) and not strays
-                return is_call and self._write_call(name, arguments) and (yield from self._close_object(name))
+                return is_call and self.write_call(name, arguments) and (yield from self._close_object(name))
         return False
 
     def _close_object(self, name: str) -> Reading[bool]:
@@ -249,7 +250,7 @@ class CallReader:
         self.is_unclosed = not (yield from scanner.peek())
         return None
 
-    def _write_call(self, name: str, text: str) -> bool:
+    def write_call(self, name: str, text: str) -> bool:
         """Emits a call with this text for its arguments, unless the text is something other than an object."""
         values = ValueReader(self.scanner)
         arguments = values.from_text(text, self.expected(name)) or "{}"

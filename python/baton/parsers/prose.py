@@ -98,9 +98,9 @@ class CallFinder:
         return True
 
     def _read_start(self) -> Reading[None]:
-        scanner, bare_opener = self._scanner, self._format.bare_opener
+        scanner = self._scanner
         yield from scanner.run_of(SPACE)
-        if bare_opener and (yield from scanner.sees(bare_opener)):
+        if (yield from scanner.sees(*self.openers, *filter(None, [self._format.bare_opener]))):
             yield from self._format.read(self._reader)
             yield from self._release()
             return
@@ -112,7 +112,7 @@ class CallFinder:
     def _nothing_but_calls(self) -> Reading[bool]:
         """A reply that has nothing else means its calls, even if they lack their opener or are in a code block."""
         scanner, start = self._scanner, self._scanner.position
-        if fence := (yield from scanner.accept(FENCE)):
+        if (yield from scanner.accept(FENCE)):
             yield from scanner.run_of(_LANGUAGE)
             yield from scanner.run_of(SPACE)
         first = yield from scanner.sees(*self.openers, "{", "[", *self._unmarked_starts, *self._reader.named_starts)
@@ -121,7 +121,7 @@ class CallFinder:
             yield from trial.call_objects()
             if not any(key in scanner.since(start) for key in ARGUMENT_KEYS):
                 return False
-        elif first and (fence or first not in self.openers):
+        elif first:
             trial = yield from self._try_calls()
         else:
             return False

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import accumulate
 
+from baton.parsers import harmony
+
 OPEN, CLOSE = "<think>", "</think>"
 
 
@@ -17,24 +19,49 @@ class Thinking(Enum):
     OVER = auto()
 
 
-# Where each kind of model begins if its template says nothing. R1 always thinks, and may leave out the opening marker.
-REASONING_PARSERS = {"deepseek-r1": Thinking.OPEN, "deepseek-v3": Thinking.UNDECIDED, "qwen3": Thinking.UNDECIDED}
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """A model family's way to set its reasoning apart from its answer."""
+
+    start: Thinking = Thinking.UNDECIDED  # where a reply begins if its template says nothing
+    open: str = OPEN
+    close: str = CLOSE
+    before_answer: str = CLOSE
+    stays_in_content: bool = False  # as a whole block, which the model's template reads there in later turns
+
+    def thinking_after(self, prompt: str, *, begun_reply: str = "") -> Thinking:
+        """Where a reply begins. Markers count only at the prompt's end or in a begun reply: anyone may write others."""
+        if begun_reply.strip():
+            block = prompt[: max(0, prompt.rfind(begun_reply.strip()))].rstrip()[-len(self.open) :] + begun_reply
+            return Thinking.OPEN if block.rfind(self.open) > block.rfind(self.close) else Thinking.OVER
+        ending = prompt.rstrip()
+        if ending.endswith(self.open):
+            return Thinking.OPEN
+        return Thinking.OVER if ending.endswith(self.before_answer) else self.start
 
 
-def thinking_after(prompt: str, otherwise: Thinking, *, begun_reply: str = "") -> Thinking:
-    """Where a reply begins. Markers count only at the prompt's end or in a begun reply: anyone may write others."""
-    if begun_reply.strip():
-        block = prompt[: max(0, prompt.rfind(begun_reply.strip()))].rstrip()[-len(OPEN) :] + begun_reply
-        return Thinking.OPEN if block.rfind(OPEN) > block.rfind(CLOSE) else Thinking.OVER
-    ending = prompt.rstrip()
-    return Thinking.OPEN if ending.endswith(OPEN) else Thinking.OVER if ending.endswith(CLOSE) else otherwise
+THINK_TAGS = ReasoningFormat()
+HARMONY = ReasoningFormat(open=harmony.ANALYSIS, close=harmony.END, before_answer=harmony.FINAL)
+REASONING_PARSERS = {
+    "deepseek-r1": ReasoningFormat(Thinking.OPEN),  # it always thinks, and may leave out the opening marker
+    "deepseek-v3": THINK_TAGS,
+    "deepseek-v4": THINK_TAGS,
+    "glm45": THINK_TAGS,
+    "gpt-oss": HARMONY,
+    "kimi_k2": THINK_TAGS,
+    "minimax": THINK_TAGS,
+    "minimax-append-think": ReasoningFormat(stays_in_content=True),
+    "qwen3": THINK_TAGS,
+    "qwen3-thinking": ReasoningFormat(Thinking.OPEN),
+}
 
 
 class ReasoningCounter:
     """A counter of the tokens in a reply's thinking block, with its markers, however those are tokenized."""
 
-    def __init__(self, thinking: Thinking) -> None:
+    def __init__(self, thinking: Thinking, format: ReasoningFormat) -> None:
         self.thinking = thinking
+        self._open, self._close = format.open.encode(), format.close.encode()
         self.tokens = 0
         self._seen = 0
         self._tail = b""
@@ -42,14 +69,14 @@ class ReasoningCounter:
     def count(self, token_bytes: bytes) -> None:
         """Takes the next token. Call it only until the thinking is over."""
         self._seen += 1
-        self._tail = self._tail[-len(CLOSE) :] + token_bytes
+        self._tail = self._tail[-len(self._open + self._close) :] + token_bytes
         if self.thinking is Thinking.UNDECIDED:
             self._tail = self._tail.lstrip()
-            if not self._tail.startswith(OPEN.encode()):
-                self.thinking = Thinking.UNDECIDED if OPEN.encode().startswith(self._tail) else Thinking.OVER
+            if not self._tail.startswith(self._open):
+                self.thinking = Thinking.UNDECIDED if self._open.startswith(self._tail) else Thinking.OVER
                 return
         self.tokens = self._seen
-        self.thinking = Thinking.OVER if CLOSE.encode() in self._tail else Thinking.OPEN
+        self.thinking = Thinking.OVER if self._close in self._tail else Thinking.OPEN
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
         "served_model_name": card.served_model_name,
         "tokenizer_path": card.tokenizer_path,
         "context_length": card.context_length,
+        "tool_call_parser": card.tool_call_parser,
+        "reasoning_parser": card.reasoning_parser,
         "weight_version": frontend.backend.weight_version,
         "status": "ready" if frontend.is_healthy else "unavailable",
         "dp_size": frontend.dp_ranks,

@@ -22,6 +22,7 @@ from baton.server.api.sampling import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.text.defaults import with_parsers, with_template
 from baton.server.text.files import NO_TEXT_FILES, TextFiles, read_text_files
 from baton.server.text.tokenizer import Tokenizer
 from baton.server.types import ModelCard
@@ -57,7 +58,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
             bootstrap_listener = stack.enter_context(listen(args.host, port, flag))
         engine = await stack.enter_async_context(EngineClient.spawn(args))
         start, config, text = await asyncio.to_thread(_read_model, args)
-        card = _card(args, config)
+        card = _card(args, config, text)
         ready = await engine.start(start)
 
         card = structs.replace(card, context_length=ready.context_length)
@@ -113,7 +114,7 @@ def _read_model(args: ServerArgs) -> tuple[Start, ModelConfig, TextFiles]:
     folder = locate_model(args)
     config = read_config(folder, args.config_overrides())
     check_topology(config, args.topology)
-    text = NO_TEXT_FILES if args.skip_tokenizer_init else _read_text(args, folder)
+    text = NO_TEXT_FILES if args.skip_tokenizer_init else with_template(_read_text(args, folder), config.model_type)
     end_tokens = Tokenizer(text).end_tokens(config.eos_token_ids, config.vocab_size)
     if args.speculative_draft_model_path is not None:
         draft = locate_draft(args.speculative_draft_model_path, args.download_dir, args.load_format != "dummy")
@@ -129,7 +130,7 @@ def _read_text(args: ServerArgs, folder: Path) -> TextFiles:
     return read_text_files(folder, Path(args.chat_template) if args.chat_template else None)
 
 
-def _card(args: ServerArgs, config: ModelConfig) -> ModelCard:
+def _card(args: ServerArgs, config: ModelConfig, text: TextFiles) -> ModelCard:
     """Builds the model card before the weights load, so that a mistake in a flag shows at once."""
     card = ModelCard(
         served_model_name=args.served_model_name or args.model_path,
@@ -150,4 +151,5 @@ def _card(args: ServerArgs, config: ModelConfig) -> ModelCard:
         truncates=args.allow_auto_truncate,
         load_format=args.load_format,
     )
+    card = with_parsers(card, text)
     return structs.replace(card, preferred_sampling=read_preferred(args.preferred_sampling_params, card))

@@ -194,7 +194,7 @@ class OutputProcessor:
             skip_special_tokens=job.skip_special_tokens,
             markers=job.markers,
         )
-        self._reasoning = ReasoningCounter(job.thinking)
+        self._reasoning = ReasoningCounter(job.thinking, job.reasoning)
         self._written = 0
         self._due_tokens = 1  # the first token never waits for the interval
         self._unread = 0

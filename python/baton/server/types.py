@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from baton.core.messages import Abort, Bootstrap, Finish, Load, Prefill, PromptReport, SamplingParams, Sink, Submit
 from baton.core.tokens import TokenIds
-from baton.parsers.reasoning import Thinking
+from baton.parsers.reasoning import REASONING_PARSERS, THINK_TAGS, ReasoningFormat, Thinking
 
 # The header of the HTTP request that is being served.
 TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
@@ -41,6 +41,10 @@ class ModelCard(Struct, frozen=True):
     def is_embedding(self) -> bool:
         return self.embedding_size is not None
 
+    @property
+    def reasoning(self) -> ReasoningFormat:
+        return REASONING_PARSERS[self.reasoning_parser] if self.reasoning_parser else THINK_TAGS
+
     def longest_prompt(self, new_tokens: int) -> int:
         """The most prompt tokens that fit. An embedding is asked for as one new token, but takes no room."""
         return self.context_length - (0 if self.is_embedding else new_tokens)
@@ -63,6 +67,7 @@ class Job(Struct):
     skip_special_tokens: bool = True
     markers: tuple[str, ...] = ()  # a parser needs these, so they are not skipped even if they are special tokens
     thinking: Thinking = Thinking.OVER  # where the reply begins
+    reasoning: ReasoningFormat = THINK_TAGS
     cache_salt: str = ""
     bootstrap: Bootstrap | None = None
     streamed: bool = False

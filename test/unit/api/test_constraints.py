@@ -20,7 +20,8 @@ from baton.server.api import chat
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.server.grammars.checker import GrammarChecker
 from baton.server.grammars.compiler import CompilerSetup
-from baton.utils.errors import RequestError
+from baton.server.info import server_info
+from baton.utils.errors import RequestError, StartupError
 from baton.utils.grammar import MAX_SOURCE_CHARACTERS
 from baton.utils.rpc import encode
 from unit.api.actor import FORBIDDEN
@@ -269,3 +270,15 @@ def test_the_gateway_has_its_workers_parsers_unless_it_is_given_its_own(stage, o
     assert message["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}
     stage.server.post(CHAT, body)
     assert stage.submits[0].prompt == stage.submits[1].prompt
+
+
+def test_the_gateway_chooses_parsers_for_its_workers_model_and_refuses_a_pair_that_cannot_work(stage):
+    async def parsers(**flags):
+        async with start_gateway(GatewayConfig((), (stage.server.url,), **flags)) as service:
+            told = server_info(service.frontend.current(), {})
+            return told["tool_call_parser"], told["reasoning_parser"]
+
+    stage.reset(model_type="kimi_k2", tool_call_parser="qwen")
+    assert asyncio.run(parsers(reasoning_parser="auto")) == ("qwen", "kimi_k2")
+    with pytest.raises(StartupError, match="cannot go with qwen"):
+        asyncio.run(parsers(reasoning_parser="gpt-oss"))

@@ -24,11 +24,37 @@ def array(calls):
     return json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls], ensure_ascii=False)
 
 
-@pytest.mark.parametrize("variant", ["deepseekv3", "deepseekv31", "qwen", "qwen3_coder", "llama3", "mistral id"])
+@pytest.mark.parametrize(
+    "variant",
+    ["deepseekv3", "deepseekv31", "deepseekv4", "glm47", "minimax-m2", "qwen", "qwen3_coder", "llama3", "mistral id"],
+)
 def test_a_sentence_and_then_two_calls_although_the_markers_are_special_tokens(stage, variant):
     stage.reset(f"I will{OTHER_SPECIAL} look." + WRITERS[variant](CALLS), tool_call_parser=variant.split()[0])
     assert stage.chat(tools=TOOLS) == [("", "I will look.", WRITTEN, "tool_calls")]
     assert stage.submits[-1].params.grammar is None
+
+
+def test_kimis_call_ids_name_the_tool_and_count_through_the_chat(stage):
+    stage.reset(WRITERS["kimi_k2"](CALLS), tool_call_parser="kimi_k2")
+    earlier = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "get"}}]}
+    assert stage.chat([earlier], tools=TOOLS) == [("", "", WRITTEN, "tool_calls")]
+    ids = [call.id for delta in stage.deltas[0] for call in delta.tool_calls or () if call.id]
+    assert ids == ["functions.get_weather:1", "functions.get:2"]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_harmony_reasons_and_calls_in_special_tokens_and_stops_at_its_call(stage, choice):
+    line = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    line += "<|channel|>commentary to=functions.get <|constrain|>json<|message|>{}"
+    stage.reset(line, tool_call_parser="gpt-oss", reasoning_parser="gpt-oss")
+    assert stage.chat(tools=TOOLS, tool_choice=choice) == [("Hm.", "", WRITTEN[1:], "tool_calls")]
+    assert stage.frontend.tokenizer.added_token("<|call|>") in stage.submits[-1].params.stop_token_ids
+    assert reasoning_tokens(stage, tools=TOOLS) == 3 + len("analysisHm.")
+
+
+def test_minimax_append_think_leaves_a_whole_block_in_the_content(stage):
+    stage.reset("Hm.</think>Yes.", reasoning_parser="minimax-append-think")
+    assert stage.chat(enable_thinking=True) == [("", "<think>Hm.</think>Yes.", [], "stop")]
 
 
 def test_each_sample_has_its_own_calls_and_finish_reason(stage):

@@ -3,7 +3,7 @@
 from functools import cache
 
 from baton.core.messages import Grammar
-from baton.parsers.reasoning import Thinking
+from baton.parsers.reasoning import THINK_TAGS, Thinking
 from baton.server.grammars import compiler
 from baton.server.grammars.source import write_grammar
 from baton.server.text.tokenizer import Tokenizer
@@ -22,9 +22,9 @@ class Model:
         (self.end,) = self.tokenizer.eos_token_ids
         self.vocabulary = open_vocabulary(files.tokenizer_json, VOCAB_SIZE, [self.end])
 
-    def grammar(self, thinking=Thinking.OVER, answer=None, calls=None):
+    def grammar(self, thinking=Thinking.OVER, answer=None, calls=None, reasoning=THINK_TAGS):
         """As the engine gets it."""
-        source = write_grammar(self.tokenizer.added_token, thinking, answer, calls)
+        source = write_grammar(self.tokenizer.added_token, thinking, answer, calls, reasoning)
         verdict = compiler.run(compiler.Task("adapt", source), self.vocabulary)
         if verdict.error:
             raise Refused(verdict.error)

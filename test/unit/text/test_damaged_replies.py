@@ -12,13 +12,12 @@ from baton.parsers.reasoning import Thinking
 from baton.parsers.reply import ReplyParser
 from baton.parsers.scanner import Scanner
 from unit.text.parsing import calls_of, parsed, syntax_of
-from unit.text.replies import CALLS, MARKERS, WRITERS
+from unit.text.replies import CALLS, JSON_VARIANTS, MARKERS, WRITERS
 
 TAGS = ["<function=", "<function=get>", "</function>", "<parameter=", "<parameter=days>", "</parameter>"]
 DEBRIS = [*MARKERS, *TAGS, *"{}[]()\"',:;\\<>`\n 3é", "get", '"name"', "null", "True", "```", "\\ud800", '"""']
 TYPES = {"city": str, "days": int, "at": list}
 WORD = "PRECIOUS"
-JSON_VARIANTS = [variant for variant in WRITERS if variant != "qwen3_coder"]
 
 
 def chunks(text, rng):
@@ -28,9 +27,10 @@ def chunks(text, rng):
 
 
 def damaged(text, rng):
+    debris = DEBRIS + re.findall("<[^<>]*>", text)
     for _ in range(rng.randrange(4)):
         start = rng.choice([match.start() for match in re.finditer(r"\b|\W|$", text)])
-        text = text[:start] + rng.choice(["", rng.choice(DEBRIS)]) + text[start + rng.choice([0, 0, 1, 1, 5, 999]) :]
+        text = text[:start] + rng.choice(["", rng.choice(debris)]) + text[start + rng.choice([0, 0, 1, 1, 5, 999]) :]
     return text
 
 
@@ -46,13 +46,15 @@ def any_value(rng, depth=0):
 
 def test_each_parser_has_a_writer():
     written = {TOOL_CALL_PARSERS[variant.split()[0]] for variant in WRITERS}
-    assert written == set(TOOL_CALL_PARSERS.values())
+    assert written == {TOOL_CALL_PARSERS[name] for name in TOOL_CALL_PARSERS if name != "gpt-oss"}  # in test_harmony
 
 
 @pytest.mark.parametrize("variant", WRITERS)
 def test_a_damaged_reply_streams_the_same_loses_no_text_and_has_sound_calls_or_says_so(variant):
     rng, outcomes = random.Random(variant), set()
-    for _ in range(200):
+    for round in range(2000):
+        if round >= 200 and len(outcomes) == 3:
+            break
         options = {name: rng.random() < 0.8 for name in ("separate_reasoning", "stream_reasoning")}
         syntax = syntax_of(variant, thinking=rng.choice(list(Thinking)), is_enforced=rng.random() < 0.1, **options)
         opening = rng.choice(["", "<think>\nHm.\n</think>\n\n", "Hm.</think>"]) + rng.choice(["", " ", "Well <", "`"])
@@ -90,7 +92,9 @@ def test_json_passes_unchanged_and_python_means_what_it_does_to_python(variant):
             assert written != as_json or parts.calls[0].arguments == as_json
 
 
-@pytest.mark.parametrize("variant", ["qwen", "qwen3_coder", "llama3", "mistral args", "deepseekv3"])
+@pytest.mark.parametrize(
+    "variant", ["qwen", "qwen3_coder", "llama3", "mistral args", "deepseekv3", "deepseekv4", "glm47"]
+)
 def test_no_repetition_is_read_more_than_a_few_times(variant, monkeypatch):
     work, since, rewind = [], Scanner.since, Scanner.rewind
     monkeypatch.setattr(Scanner, "since", lambda self, at: work.append(self.position - at) or since(self, at))

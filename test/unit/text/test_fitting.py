@@ -47,6 +47,15 @@ TEMPLATES = {
         + CALLS
     ),
     "one call": each(refusing("m.tool_calls | length > 1") + TURN + CALLS),
+    "names in ids": each(
+        TURN + "{% for c in m.tool_calls %}<{{ c.id }} {{ c.function.arguments | tojson }}>{% endfor %}"
+    ),
+    "first call, text or reasoning": each(
+        refusing("m.tool_calls and m.content and m.thinking")
+        + TURN
+        + "{{ m.thinking }}"
+        + CALLS.replace("m.tool_calls", "(m.tool_calls or [])[:1]")
+    ),
     "no calls": each(TURN),
     "no results": each("{% if m.role != 'tool' %}" + TURN + CALLS + "{% endif %}"),
     "only text": each(refusing("m.role == 'tool' or not m.content") + TURN),
@@ -133,6 +142,24 @@ def test_a_result_keeps_the_id_of_its_call():
     messages = [says("assistant", "", tool_calls=[call("")]), says("tool", "6", tool_call_id=call("")["id"])]
     *_, of_call, of_result = prompt(source, messages).split()
     assert of_call == of_result and len(of_call) == 9
+
+
+def two_calls(ids, **more):
+    calls = [call("{}", name, id) for name, id in zip("ab", ids, strict=True)]
+    return says("assistant", "So.", tool_calls=calls, **more)
+
+
+@pytest.mark.parametrize(("ids", "answered", "expected"), [("xy", "yx", "b:2 a:1"), ("xx", "xx", "a:1 b:2")])
+def test_calls_get_kimis_ids_if_only_those_show_their_names(ids, answered, expected):
+    source = each("{{ (m.tool_calls or []) | map(attribute='id') | join(' ') }}{{ m.tool_call_id }}{{ m.content }} ")
+    messages = [*LOOP[1:2], two_calls(ids), *(says("tool", "", tool_call_id=id) for id in answered)]
+    assert prompt(source, messages).replace("functions.", "") == f"tide:0 a:1 b:2So. {expected} "
+
+
+def test_a_turn_with_reasoning_text_and_two_calls_fits_a_template_like_gpt_osss():
+    results = [says("tool", id.upper(), tool_call_id=id) for id in "yx"]
+    text = prompt("first call, text or reasoning", [two_calls("xy", reasoning_content="Hm."), *results])
+    assert text == "[assistant]Hm.\n\nSo.<a {}>[tool]X[assistant]<b {}>[tool]Y"
 
 
 def test_a_template_that_refuses_any_form_gives_its_own_reason():

@@ -12,9 +12,11 @@ from baton.server.grammars.source import CallableTool, Calls, json_part
 from baton.server.text.tokenizer import Tokenizer
 from baton.utils.grammar import new_matcher, open_vocabulary
 from unit.text.matching import allowed, model_with
-from unit.text.replies import MARKERS, VOCAB_SIZE, WRITERS, text_files
+from unit.text.replies import ENFORCED, MARKERS, VOCAB_SIZE, text_files
 
-FORMATS = {name: TOOL_CALL_PARSERS[name] for name in TOOL_CALL_PARSERS.keys() - {"qwen25", "hermes"}}
+FORMATS = {
+    name: TOOL_CALL_PARSERS[name] for name in TOOL_CALL_PARSERS.keys() - {"qwen25", "hermes", "glm45", "gpt-oss"}
+}
 UNIT = {
     "$defs": {"unit": {"enum": ["C", "F"]}},
     "properties": {"unit": {"$ref": "#/$defs/unit"}},
@@ -24,8 +26,6 @@ UNIT = {
 CALLEES = [CallableTool("get", {"additionalProperties": False}, True), CallableTool("get_weather", UNIT, True)]
 RIGHT_CALLS = [("get", {}), ("get_weather", {"unit": "C"}), ("get_weather", {"unit": "F"})]
 ANSWER = json_part({"type": "object", "properties": {"name": {"type": "integer"}}, "additionalProperties": False})
-# The variant that a grammar enforces, where that is not the parser's first.
-SPELLED_AS = {"qwen3_coder": "qwen", "mistral": "mistral args"}
 
 
 @pytest.fixture(params=[tuple(MARKERS), ()], ids=["markers-are-tokens", "markers-are-text"])
@@ -60,7 +60,7 @@ def test_whatever_a_model_says_when_a_call_is_required_parses_as_right_calls(mod
 def test_strict_tools_leave_the_text_free_and_bind_only_calls(model, name):
     grammar, write = (
         model.grammar(calls=Calls(FORMATS[name], CALLEES, False, True)),
-        WRITERS[SPELLED_AS.get(name, name)],
+        ENFORCED[name],
     )
     for prose in ("", "Is a < b, [x] or {y}?\n"):
         assert model.may_say(grammar, prose)
@@ -96,6 +96,13 @@ def test_reasoning_is_free_but_an_answer_must_follow(model, thinking, right, wro
     assert [text for text in right + wrong if model.may_say(grammar, text)] == right
 
 
+@pytest.mark.parametrize("answer", [None, ANSWER])
+def test_a_line_break_may_come_before_the_reasoning_as_glm_writes_it(answer):
+    model = model_with(tuple(MARKERS))
+    grammar = model.grammar(Thinking.UNDECIDED, answer, Calls(FORMATS["glm"], CALLEES, False, True))
+    assert model.may_say(grammar, "\n<think>Hm.</think>\n" + ENFORCED["glm"](RIGHT_CALLS))
+
+
 def test_reasoning_ends_at_a_marker_that_is_spelled_out_although_it_has_a_token():
     model = model_with(tuple(MARKERS))
     matcher = new_matcher(model.vocabulary, model.grammar(Thinking.OPEN, ANSWER).source)
@@ -108,7 +115,7 @@ def test_reasoning_ends_at_a_marker_that_is_spelled_out_although_it_has_a_token(
 @pytest.mark.parametrize(("is_required", "answer"), [(True, None), (False, None), (False, ANSWER)])
 def test_a_call_may_end_the_reasoning_and_is_bound_then_too(model, name, thinking, opening, is_required, answer):
     grammar = model.grammar(thinking, answer, Calls(FORMATS[name], CALLEES, is_required, True))
-    write = WRITERS[SPELLED_AS.get(name, name)]
+    write = ENFORCED[name]
     for thought in (f"{opening}Is a < b?\n", f"{opening}Hm.</think>\n\n", opening):
         assert model.may_say(grammar, thought + write(RIGHT_CALLS))
         assert not model.may_say(grammar, thought + write([("get_weather", {"unit": "K"})]))

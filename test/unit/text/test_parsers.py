@@ -1,7 +1,7 @@
 import pytest
 
 from baton.parsers.parts import ParsedReply
-from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
+from baton.parsers.reasoning import REASONING_PARSERS, THINK_TAGS, Thinking
 from baton.parsers.reply import ReplyParser, Syntax
 from unit.text.parsing import calls_of, syntax_of, whole
 from unit.text.replies import CALLS, WRITERS
@@ -107,10 +107,12 @@ def test_tagged_arguments_take_their_types_from_the_schema(schema, text, value):
         ("deepseek-r1", "Assistant<think>\n", "<think>\nCut off\n</thi", "Cut off\n</thi", ""),
         ("deepseek-v3", "Assistant<think>", "Hm.</think>Yes.", "Hm.", "Yes."),
         ("deepseek-v3", "Assistant</think>", "Yes.", "", "Yes."),
+        ("glm45", "<|assistant|>", "\n<think>Hm.</think>\nYes.", "Hm.", "Yes."),
+        ("kimi_k2", "<|im_middle|><think></think>", "Yes.", "", "Yes."),
     ],
 )
 def test_reasoning_begins_where_the_prompt_left_it(parser, prompt, text, reasoning, content):
-    thinking = thinking_after(prompt, REASONING_PARSERS[parser])
+    thinking = REASONING_PARSERS[parser].thinking_after(prompt)
     assert whole(Syntax(thinking), text) == ParsedReply(reasoning, content)
     assert whole(Syntax(thinking, separate_reasoning=False), text) == ParsedReply(content=text)
 
@@ -125,7 +127,7 @@ def test_reasoning_begins_where_the_prompt_left_it(parser, prompt, text, reasoni
     ],
 )
 def test_a_continued_reply_goes_on_where_it_was(opening, begun, expected):
-    assert thinking_after(opening + begun, Thinking.UNDECIDED, begun_reply=begun) is expected
+    assert THINK_TAGS.thinking_after(opening + begun, begun_reply=begun) is expected
 
 
 def test_a_call_inside_the_reasoning_is_only_a_thought():

@@ -10,9 +10,21 @@ from baton.parsers.parts import ParsedReply
 from baton.parsers.reasoning import Thinking
 from baton.parsers.reply import ReplyParser, Syntax
 from unit.text.parsing import calls_of, parsed, syntax_of
-from unit.text.replies import CALL_BEGIN, CALL_END, CALLS, CALLS_BEGIN, MARKERS, SEP, WRITERS, tagged
+from unit.text.replies import (
+    CALL_BEGIN,
+    CALL_END,
+    CALLS,
+    CALLS_BEGIN,
+    DSML,
+    INLINE_VARIANTS,
+    JSON_VARIANTS,
+    KIMI,
+    MARKERS,
+    SEP,
+    WRITERS,
+    tagged,
+)
 
-JSON_VARIANTS = [variant for variant in WRITERS if variant != "qwen3_coder"]
 ROME = [("get_weather", {"city": "Rome"})]
 OBJECT = '{"name": "get_weather", "arguments": {"city": "Rome"}}'
 FUNCTION = "<function=get_weather>\n<parameter=city>\nRome\n</parameter>\n</function>"
@@ -114,6 +126,16 @@ def test_arguments_that_are_not_quite_json_or_not_quite_their_type(text, argumen
         ("deepseekv31", WRITERS["deepseekv3"](ROME)),
         ("deepseekv31", f'{CALLS_BEGIN}get_weather{SEP}{{"city": "Rome"{CALL_END}'),
         ("deepseekv31", f'{CALL_BEGIN}get_weather {{"city": "Rome"}}'),
+        ("deepseekv32", WRITERS["deepseekv4"](ROME)),
+        ("deepseekv4", f'<{DSML}invoke name="get_weather">\n<{DSML}parameter name="city">Rome\n</{DSML}invoke>'),
+        ("deepseekv4", WRITERS["deepseekv4"](ROME).replace('"true"', '"false"')),
+        ("glm", WRITERS["glm47"](ROME)),
+        ("glm47", WRITERS["glm"](ROME)),
+        ("glm47", "<tool_call>get_weather<arg_key>city<arg_value>Rome</tool_call>"),
+        ("glm47", "<tool_call>\nget_weather <arg_key> city </arg_key><arg_value>Rome"),
+        ("kimi_k2", f'{KIMI[1]} functions.get_weather:0 {KIMI[2]} {{"city": "Rome"}}'),
+        ("kimi_k2", f'{KIMI[0]}get_weather{{"city": "Rome"{KIMI[4]}'),
+        ("minimax-m2", "<invoke name=get_weather><parameter name='city'>Rome\n</minimax:tool_call>"),
     ],
 )
 def test_syntax_that_is_missing_doubled_or_borrowed(variant, text):
@@ -182,14 +204,40 @@ def test_a_marker_in_a_string_argument_is_part_of_it(variant):
 @pytest.mark.parametrize("variant", WRITERS)
 def test_a_call_ends_the_thinking_only_if_the_reply_ends_with_it(variant):
     syntax, call = syntax_of(variant, thinking=Thinking.UNDECIDED), WRITERS[variant](CALLS)
-    draft = WRITERS[variant](ROME)
+    draft = WRITERS[variant](ROME).lstrip()
     for ending, content in [("", ""), ("\n</think>\n\n", ""), (" Done.", " Done.")]:
         assert sound(syntax, f"<think>Hm.\n{call}{ending}") == ("Hm.\n", content, CALLS)
-    for thought in (draft, f"{draft} Or not.", draft[: draft.index("me\n" if "coder" in variant else 'me"}')]):
+    for thought in (draft, f"{draft} Or not.", draft[: draft.index("Rome") + 2]):
         assert sound(syntax, f"<think>{thought}\n</think>\n\nNo.") == (thought, "No.", [])
         assert sound(syntax, f"<think>{thought}</think>{call}") == (thought, "", CALLS)
     assert sound(syntax, f"<think>{draft} Rather: {call}") == (f"{draft} Rather: ", "", CALLS)
     assert parsed(syntax, f"<think>{draft} Or", has_stopped=False) == (ParsedReply(f"{draft} Or"), None)
+
+
+@pytest.mark.parametrize("variant", INLINE_VARIANTS)
+def test_white_space_at_the_ends_of_a_value_is_part_of_it(variant):
+    calls = [("get_weather", {"city": city}) for city in ("\n  a\n\n", "\n", "", " a ")]
+    assert sound(syntax_of(variant), WRITERS[variant](calls)) == ("", "", calls)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "arguments"),
+    [
+        *(({}, value, {"x": value}) for value in ("12", 12, "null", None, "[1]", [1], "True", True)),
+        ({"type": "integer"}, "12", {"x": 12}),
+        ({"type": "string"}, 12, {"x": "12"}),
+        ({"type": "string"}, None, {}),
+    ],
+)
+def test_dsml_tells_the_type_that_a_schema_leaves_open(schema, written, arguments):
+    syntax = syntax_of("deepseekv4", {"f": {"properties": {"x": schema}}})
+    assert sound(syntax, WRITERS["deepseekv4"]([("f", {"x": written})])) == ("", "", [("f", arguments)])
+
+
+@pytest.mark.parametrize(("variant", "tag"), [("deepseekv4", f"{DSML}invoke"), ("minimax-m2", "invoke")])
+def test_a_call_without_arguments_may_close_its_own_tag(variant, tag):
+    text = WRITERS[variant](ROME).replace(f"<{tag}", f'<{tag} name="get"/>\n<{tag}')
+    assert sound(syntax_of(variant), text) == ("", "", [("get", {}), *ROME])
 
 
 def test_thinking_streams_on_after_a_draft():

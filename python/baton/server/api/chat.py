@@ -13,7 +13,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from baton.core.messages import Finish, FinishReason
 from baton.parsers.parts import ParsedCall
-from baton.parsers.reasoning import REASONING_PARSERS, Thinking, thinking_after
+from baton.parsers.reasoning import Thinking
 from baton.parsers.reply import ReplyParser, Syntax
 from baton.server.api.constraints import checked_grammar
 from baton.server.api.conversation import Message, ToolFields
@@ -165,13 +165,17 @@ class ChatRequest(OpenAIRequest, ChatFields):
             {callee.name: callee.parameters for callee in calls.callees} if calls else {},
             is_enforced=is_enforced or form is not None,
             is_json=form is not None and form.param not in ("regex", "ebnf"),  # those may spell calls out
+            reasoning=frontend.card.reasoning,
         )
         grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
         limit = self._default_limit(frontend.card.context_length - len(prompt))
         top_logprobs = self.top_logprobs if self.logprobs else None
         template = self.job_template(frontend.card, limit)
         template.markers = syntax.markers
-        return template.with_prompt(prompt, thinking, top_logprobs=top_logprobs, grammar=grammar), syntax
+        ends = map(frontend.tokenizer.added_token, () if template.ignore_eos else syntax.stop_markers)
+        stops = (*template.params.stop_token_ids, *(token for token in ends if token is not None))
+        job = template.with_prompt(prompt, thinking, top_logprobs=top_logprobs, grammar=grammar, stop_token_ids=stops)
+        return job, syntax
 
     def _default_limit(self, room_left: int) -> int:
         """The default `max_tokens`. It is at least 1, so a prompt that fills the context is refused as too long."""
@@ -180,10 +184,9 @@ class ChatRequest(OpenAIRequest, ChatFields):
         return max(1, room_left)
 
     def _thinking(self, frontend: Frontend, prompt: str, last_message: str) -> Thinking:
-        if (parser := frontend.card.reasoning_parser) is None:
+        if frontend.card.reasoning_parser is None:
             return Thinking.OVER
-        begun_reply = last_message if self.continues else ""
-        return thinking_after(prompt, REASONING_PARSERS[parser], begun_reply=begun_reply)
+        return frontend.card.reasoning.thinking_after(prompt, begun_reply=last_message if self.continues else "")
 
 
 class ChatReply(OpenAIReply):
@@ -200,6 +203,8 @@ class ChatReply(OpenAIReply):
         self._may_call_several = request.parallel_tool_calls
         self._shows_reasoning = request.include_reasoning and not request.reasoning.exclude
         self._markers = syntax.markers
+        self._id_form = syntax.calls.call_id if syntax.calls else ""
+        self._earlier_calls = sum(len(message.tool_calls) for message in request.messages)
         self._callers: set[int] = set()
         self._parsed: dict[int, Json] = {}
         self._tokenizer = frontend.tokenizer
@@ -247,12 +252,19 @@ class ChatReply(OpenAIReply):
             sample.reasoning_tokens = parser.thinking_end.tokens_before(tokens)
         if not (parts.reasoning or parts.calls):
             return {"content": parts.content} if parts.content else {}
-        calls = [_call(call, self.streamed) for call in parts.calls if self._may_call_several or call.index == 0]
+        calls = [self._call(call) for call in parts.calls if self._may_call_several or call.index == 0]
         if calls:
             self._callers.add(sample.index)
         reasoning = parts.reasoning if self._shows_reasoning else ""
         fields = {"reasoning_content": reasoning, "content": parts.content, "tool_calls": calls}
         return {name: value for name, value in fields.items() if value}
+
+    def _call(self, call: ParsedCall) -> Json:
+        place = {"index": call.index} if self.streamed else {}
+        if call.name is None:
+            return place | {"function": {"arguments": call.arguments}}
+        id = self._id_form.format(name=call.name, number=self._earlier_calls + call.index) or _random_id()
+        return place | {"id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def format_logprobs(self, sample: Sample, part: Sample | Delta, is_first: bool) -> Json:
         positions, spell = sample.scored(part), self._spell
@@ -281,12 +293,8 @@ def _spelling(tokenizer: Tokenizer, token: int) -> tuple[str, Raw]:
     return tokenizer.token_text(token), Raw(json.encode(list(tokenizer.token_bytes(token))))
 
 
-def _call(call: ParsedCall, is_streamed: bool) -> Json:
-    place = {"index": call.index} if is_streamed else {}
-    if call.name is None:
-        return place | {"function": {"arguments": call.arguments}}
-    id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
-    return place | {"id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+def _random_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
 
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, ConfigDict, Field
 
 from baton.core.messages import Grammar
 from baton.core.tokens import TokenIds
-from baton.parsers.reasoning import Thinking, thinking_after
+from baton.parsers.reasoning import Thinking
 from baton.server.api.parsing import Json, Schema, decode_object
 from baton.server.checks import need_tokenizer, prompt_at
 from baton.server.frontend import Frontend
@@ -114,7 +114,8 @@ async def checked_grammar(
         return None
 
     async def checked(calls: Calls | None) -> Grammar:
-        source = write_grammar(frontend.tokenizer.added_token, thinking, form.part if form else None, calls)
+        answer = form.part if form else None
+        source = write_grammar(frontend.tokenizer.added_token, thinking, answer, calls, frontend.card.reasoning)
         return Grammar(await frontend.grammars.adapt(source, form.param if form and not calls else "tools"))
 
     try:
@@ -148,4 +149,5 @@ def raw_thinking(frontend: Frontend, prompt: TokenIds, otherwise: Thinking = Thi
     """Where the reply begins, as the last tokens of a prompt tell."""
     if frontend.card.reasoning_parser is None:
         return Thinking.OVER
-    return thinking_after(frontend.tokenizer.decode(prompt[-_ENDING_TOKENS:], skip_special_tokens=False), otherwise)
+    ending = frontend.tokenizer.decode(prompt[-_ENDING_TOKENS:], skip_special_tokens=False)
+    return replace(frontend.card.reasoning, start=otherwise).thinking_after(ending)

@@ -77,6 +77,7 @@ class SamplingFields(ConstraintFields, WholeNumbers):
             ignore_eos=fields.ignore_eos,
             no_stop_trim=fields.no_stop_trim,
             skip_special_tokens=fields.skip_special_tokens,
+            reasoning=card.reasoning,
             stream_interval=fields.stream_interval or card.stream_interval,
         )
 

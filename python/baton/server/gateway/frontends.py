@@ -1,6 +1,8 @@
 """The gateway's front ends: one for each way in which its decode workers render requests and parse replies."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -11,8 +13,8 @@ from baton.server.gateway.router import Router
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.relay import Greeting, TextFormat, digest
+from baton.server.text.defaults import with_parsers
 from baton.server.text.files import TextFiles
-from baton.server.types import ModelCard
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 
@@ -58,7 +60,8 @@ class Frontends:
             greeting = next(worker.greeting for worker in workers if worker.text_format == chosen.text_format)
             assert greeting is not None
             self._latest = self._by_format[greeting.text_format]
-            self._latest.card = self._card(greeting)
+            parsers = {flag: getattr(self._latest.card, flag) for flag in ("tool_call_parser", "reasoning_parser")}
+            self._latest.card = replace(greeting.card, **parsers)
         assert self._latest is not None
         return self._latest
 
@@ -68,11 +71,9 @@ class Frontends:
         if self._first is not None:
             self._first.close()
 
-    def _card(self, greeting: Greeting) -> ModelCard:
-        return replace(greeting.card, **self._parsers)
-
     async def _build(self, greeting: Greeting, text: TextFiles) -> Frontend:
-        card = self._card(greeting)
+        with self._blaming_flags():
+            card = with_parsers(replace(greeting.card, **self._parsers), text)
         if self._first is not None:  # loading a tokenizer takes a while, and streams are running
             return await asyncio.to_thread(
                 self._first.for_model, self._router.for_format(greeting.text_format), card, text
@@ -80,15 +81,20 @@ class Frontends:
         metrics = Metrics(card.served_model_name, Mode.GATEWAY, self._router)
         self._router.on_resume = metrics.series("baton:resumed_streams_total").inc
         options = FrontendOptions(Mode.GATEWAY, check_workers=self._router.check_room, choose=self.choose)
-        try:
+        with self._blaming_flags():
             observer = Observer(metrics, self._observing)
-        except StartupError as error:
-            self.flag_error = error
-            raise
         self._first = self._latest = Frontend(
             self._router.for_format(greeting.text_format), card, text, observer, options
         )
         return self._first
+
+    @contextmanager
+    def _blaming_flags(self) -> Iterator[None]:
+        try:
+            yield
+        except StartupError as error:
+            self.flag_error = error
+            raise
 
     def _retire_unused(self) -> None:
         in_use = {worker.text_format for worker in self._registry.workers.values()}

@@ -7,15 +7,17 @@ first here: each says the same conversation in another way, and none changes its
 
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Flag, StrEnum, auto
 from hashlib import blake2s
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from pydantic_core import from_json
 
-from baton.server.text.template import KEPT_NULL, ChatTemplate
+from baton.parsers.formats import KIMI_CALL_ID
+from baton.server.text.template import KEPT_NULL, REASONING_KEYS, ChatTemplate
 from baton.utils.errors import RequestError
 
 Json = dict[str, Any]
@@ -59,10 +61,42 @@ def with_short_call_ids(messages: Messages) -> Messages:
         if "tool_calls" in message:
             return message | {"tool_calls": [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]}
         if message["role"] in RESULT_ROLES:
-            return message | {"role": "tool", "tool_call_id": _short_id(str(message.get("tool_call_id", "")))}
+            return message | {"role": "tool", "tool_call_id": _short_id(_answered_id(message))}
         return message
 
     return list(map(shortened, messages))
+
+
+def with_names_in_call_ids(messages: Messages) -> Messages:
+    """Gives calls the ids that Kimi writes itself. Its template shows a call's name only as part of the id."""
+    numbers, new_ids = count(), defaultdict[str, deque[str]](deque)
+
+    def renamed(call: Json) -> Json:
+        id = KIMI_CALL_ID.format(name=call["function"]["name"], number=next(numbers))
+        new_ids[call["id"]].append(id)
+        return call | {"id": id}
+
+    def with_new_ids(message: Message) -> Message:
+        if "tool_calls" in message:
+            new_ids.clear()
+            return message | {"tool_calls": list(map(renamed, message["tool_calls"]))}
+        if message["role"] in RESULT_ROLES and (unanswered := new_ids[_answered_id(message)]):
+            return message | {"tool_call_id": unanswered.popleft()}
+        return message
+
+    return list(map(with_new_ids, messages))
+
+
+def with_text_of_calls_as_reasoning(messages: Messages) -> Messages:
+    """Joins the text before a call to its reasoning: gpt-oss's template has one place for both, and takes only one."""
+
+    def joined(message: Message) -> Message:
+        if not ("tool_calls" in message and message["content"] and message.get("reasoning_content")):
+            return message
+        rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        return rest | {"content": "", "reasoning_content": f"{message['reasoning_content']}\n\n{message['content']}"}
+
+    return list(map(joined, messages))
 
 
 def is_empty_reply(message: Message) -> bool:
@@ -90,12 +124,23 @@ def with_calls_apart_from_text(messages: Messages) -> Messages:
 
 
 def with_one_call_a_turn(messages: Messages) -> Messages:
-    def turns(message: Message) -> Iterator[Message]:
+    """Each call is followed by its result, since gpt-oss's template takes a result for that of the latest call."""
+    groups: list[Messages] = []
+    unanswered = defaultdict[str, deque[Messages]](deque)  # the groups of calls, by id
+    for message in messages:
+        if message["role"] in RESULT_ROLES:
+            if not (candidates := unanswered[_answered_id(message)]):
+                groups.append([])
+            (candidates.popleft() if candidates else groups[-1]).append(message)
+            continue
+        unanswered.clear()
         calls = message.get("tool_calls", ())
-        yield message | {"tool_calls": calls[:1]} if calls else message
-        yield from ({"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:])
-
-    return [turn for message in messages for turn in turns(message)]
+        if not calls:
+            groups.append([message])
+        for number, call in enumerate(calls):
+            groups.append([({"role": message["role"], "content": ""} if number else message) | {"tool_calls": [call]}])
+            unanswered[call["id"]].append(groups[-1])
+    return [turn for group in groups for turn in group]
 
 
 def with_calls_as_text(messages: Messages) -> Messages:
@@ -128,6 +173,10 @@ def _split_system(messages: Messages) -> tuple[Messages, Messages]:
 
 def _joined(messages: Messages) -> Message:
     return messages[0] | {"content": "\n\n".join(message["content"] for message in messages if message["content"])}
+
+
+def _answered_id(result: Message) -> str:
+    return str(result.get("tool_call_id") or "")
 
 
 def _without_calls(message: Message) -> Message:
@@ -168,6 +217,7 @@ class _Lost(Flag):
     NOTHING = 0
     INSTRUCTIONS = auto()
     CALLS = auto()
+    NAMES = auto()  # of calls
     ARGUMENTS = auto()  # that are no object
     RESULTS = auto()
     TOOLS = auto()
@@ -185,6 +235,8 @@ _HARMLESS_STEPS: tuple[tuple[Step, _Lost], ...] = (
     (with_no_empty_reply, _Lost.PROMPT),
 )
 _OTHER_STEPS: tuple[tuple[Step, _Lost], ...] = (
+    (with_text_of_calls_as_reasoning, _Lost.PROMPT),
+    (with_names_in_call_ids, _Lost.NAMES),
     (with_calls_apart_from_text, _Lost.CALLS),
     (with_one_call_a_turn, _Lost.CALLS),
     (with_results_from_the_user, _Lost.RESULTS),
@@ -300,7 +352,7 @@ class _Marks:
         arguments: str | Json = {mark: mark}
         if isinstance(function["arguments"], str):
             arguments = mark + self._new(_Lost.ARGUMENTS)
-        return call | {"function": {"name": function["name"] + mark, "arguments": arguments}}
+        return call | {"function": {"name": function["name"] + mark + self._new(_Lost.NAMES), "arguments": arguments}}
 
     def _new(self, part: _Lost) -> str:
         self.parts.append(part)
