@@ -172,7 +172,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
         top_logprobs = self.top_logprobs if self.logprobs else None
         template = self.job_template(frontend.card, limit)
         template.markers = syntax.markers
-        ends = map(frontend.tokenizer.added_token, () if template.ignore_eos else syntax.stop_markers)
+        ends = [frontend.tokenizer.added_token(marker) for marker in syntax.stop_markers if not template.ignore_eos]
         stops = (*template.params.stop_token_ids, *(token for token in ends if token is not None))
         job = template.with_prompt(prompt, thinking, top_logprobs=top_logprobs, grammar=grammar, stop_token_ids=stops)
         return job, syntax
