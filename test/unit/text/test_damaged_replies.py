@@ -11,6 +11,7 @@ from baton.parsers.formats import TOOL_CALL_PARSERS
 from baton.parsers.reasoning import Thinking
 from baton.parsers.reply import ReplyParser
 from baton.parsers.scanner import Scanner
+from support.stages import in_integration
 from unit.text.parsing import calls_of, parsed, syntax_of
 from unit.text.replies import CALLS, JSON_VARIANTS, MARKERS, WRITERS
 
@@ -18,6 +19,7 @@ TAGS = ["<function=", "<function=get>", "</function>", "<parameter=", "<paramete
 DEBRIS = [*MARKERS, *TAGS, *"{}[]()\"',:;\\<>`\n 3é", "get", '"name"', "null", "True", "```", "\\ud800", '"""']
 TYPES = {"city": str, "days": int, "at": list}
 WORD = "PRECIOUS"
+TWINS = ("deepseekv32", "glm")  # of deepseekv4 and glm47, whose readers they share
 
 
 def chunks(text, rng):
@@ -49,7 +51,7 @@ def test_each_parser_has_a_writer():
     assert written == {TOOL_CALL_PARSERS[name] for name in TOOL_CALL_PARSERS if name != "gpt-oss"}  # in test_harmony
 
 
-@pytest.mark.parametrize("variant", WRITERS)
+@pytest.mark.parametrize("variant", [*(v for v in WRITERS if v not in TWINS), *in_integration(*TWINS)])
 def test_a_damaged_reply_streams_the_same_loses_no_text_and_has_sound_calls_or_says_so(variant):
     rng, outcomes = random.Random(variant), set()
     for round in range(2000):

@@ -11,12 +11,15 @@ from baton.parsers.reply import ReplyParser, Syntax
 from baton.server.grammars.source import CallableTool, Calls, json_part
 from baton.server.text.tokenizer import Tokenizer
 from baton.utils.grammar import new_matcher, open_vocabulary
+from support.stages import in_integration
 from unit.text.matching import allowed, model_with
 from unit.text.replies import ENFORCED, MARKERS, VOCAB_SIZE, text_files
 
 FORMATS = {
     name: TOOL_CALL_PARSERS[name] for name in TOOL_CALL_PARSERS.keys() - {"qwen25", "hermes", "glm45", "gpt-oss"}
 }
+LIKE_ANOTHER = ("deepseekv32", "glm", "kimi_k2", "minimax-m2")
+NAMES = [*sorted(FORMATS.keys() - LIKE_ANOTHER), *in_integration(*LIKE_ANOTHER)]
 UNIT = {
     "$defs": {"unit": {"enum": ["C", "F"]}},
     "properties": {"unit": {"$ref": "#/$defs/unit"}},
@@ -42,7 +45,7 @@ def test_masks_are_as_wide_as_the_model_and_never_allow_padding():
         assert [token for token in allowed(matcher) if token >= known - 2] == [end]
 
 
-@pytest.mark.parametrize("name", [*sorted(FORMATS), None])
+@pytest.mark.parametrize("name", [*NAMES, None])
 @pytest.mark.parametrize("may_be_several", [True, False])
 def test_whatever_a_model_says_when_a_call_is_required_parses_as_right_calls(model, name, may_be_several):
     format, rng = FORMATS.get(name, PLAIN_ARRAY), random.Random(0)
@@ -56,7 +59,7 @@ def test_whatever_a_model_says_when_a_call_is_required_parses_as_right_calls(mod
     assert counts == ({1, 2} if may_be_several else {1})
 
 
-@pytest.mark.parametrize("name", sorted(FORMATS))
+@pytest.mark.parametrize("name", NAMES)
 def test_strict_tools_leave_the_text_free_and_bind_only_calls(model, name):
     grammar, write = (
         model.grammar(calls=Calls(FORMATS[name], CALLEES, False, True)),
@@ -110,7 +113,7 @@ def test_reasoning_ends_at_a_marker_that_is_spelled_out_although_it_has_a_token(
     assert {model.tokenizer.token_text(token)[0] for token in allowed(matcher)} == {"\n", "{"}
 
 
-@pytest.mark.parametrize("name", sorted(FORMATS))
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("thinking", "opening"), [(Thinking.OPEN, ""), (Thinking.UNDECIDED, "<think>")])
 @pytest.mark.parametrize(("is_required", "answer"), [(True, None), (False, None), (False, ANSWER)])
 def test_a_call_may_end_the_reasoning_and_is_bound_then_too(model, name, thinking, opening, is_required, answer):
