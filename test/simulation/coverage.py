@@ -76,6 +76,9 @@ def note_plan(seen, rank, plan):
     if any(new.forked_pages for new in plan.new_requests):
         has_window = any(group.window for group in rank.layout.groups)
         seen[f"blocks taken from another row, {'with' if has_window else 'without'} a window"] += 1
+    for ratio in {field.ratio for field in rank.layout.groups[0].fields} - {1}:
+        seen["a span goes on inside a pooled group"] += any(span.start % ratio for span in plan.spans)
+        seen["drafts finish a pooled group"] += any(span.end % ratio < span.drafts for span in plan.spans)
     if plan.checkpoints:
         seen["checkpoint"] += 1
     if plan.spans[0].length == 1 < plan.spans[-1].length:

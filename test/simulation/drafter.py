@@ -1,14 +1,14 @@
 """A fake draft model. It checks that every entry of its cache which a plan calls valid is the right one."""
 
-from simulation.model import Context, sample
+from simulation.model import Context, Lane, sample
 
 
 class Drafter:
     def __init__(self, executor, drafting, model_groups):
         self._executor, self._drafting, self._model_groups = executor, drafting, model_groups
         self._group = executor.layout.groups[0]
-        has_cache = len(self._group.fields) > 1
-        self._origin = int(executor.layout.offsets(self._group, self._group.fields[1])[0, 0, 0]) if has_cache else None
+        has_cache = len(self._group.fields) > len(model_groups[0].fields)
+        self._origin = int(executor.layout.offsets(self._group, self._group.fields[-1])[0, 0, 0]) if has_cache else None
 
     def follow(self, row, span, count, since):
         """Call it once the span has sampled."""
@@ -42,7 +42,7 @@ class Drafter:
         return [hash((at, row.tokens[at + self._drafting.reads_next_token])) for at in range(start, end)]
 
     def _addresses(self, row, start, end):
-        return self._executor.addresses(row, 0, self._origin, start, end)
+        return list(self._executor.addresses(row, Lane(0, self._origin), start, end).values())
 
     def _write(self, row, start, end, since, may_be_published=False):
         for address, cell in zip(self._addresses(row, start, end), self._cells(row, start, end), strict=True):

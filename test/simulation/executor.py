@@ -6,7 +6,7 @@ from baton.core.kv_cache.layout import HOLE
 from baton.core.plan import StepResult
 from simulation.drafter import Drafter
 from simulation.memory import Memory
-from simulation.model import attend, embed, sample, score
+from simulation.model import Lane, attend, embed, sample, score
 
 
 class _Row:
@@ -31,11 +31,12 @@ class Executor:
         self.memory = Memory(layout, pool)
         self._is_last = stage == config.stages - 1
         layers = sorted(
-            (layer, index, origins)
-            for index, group in enumerate(layout.groups)
-            for layer, origins in zip(group.fields[0].layers, layout.offsets(group, group.fields[0])[0], strict=True)
+            (layer, index, field.ratio, origins)
+            for index, (group, model_group) in enumerate(zip(layout.groups, model_groups, strict=True))
+            for field in group.fields[: len(model_group.fields)]
+            for layer, origins in zip(field.layers, layout.offsets(group, field)[0].tolist(), strict=True)
         )
-        self._lanes = [(index, origin) for _, index, origins in layers for origin in origins.tolist()]
+        self._lanes = [Lane(index, origin, ratio) for _, index, ratio, origins in layers for origin in origins]
         self._rows = [_Row(layout, config.context_length) for _ in range(config.max_running)]
         self._drafter = (
             Drafter(self, config.drafting, model_groups) if config.drafting.max_drafts and self._is_last else None
@@ -83,13 +84,13 @@ class Executor:
     def _run_span(self, span, hidden, since):
         row = self._rows[span.row]
         for lane in self._lanes:
-            group, kept = self.layout.groups[lane[0]], span.length
+            group, kept = self.layout.groups[lane.group], span.length
             if span.start in (taped := row.draft_inputs.pop(lane, {})):
-                self._write(row, *lane, span.start - 1, [taped[span.start]], since)
-            hidden, _ = attend(group, self._read(row, *lane, span.start), hidden)
+                self._write(row, lane, span.start - 1, [taped[span.start]], since)
+            hidden, _ = attend(group, lane.ratio, span.start, self._read(row, lane, span.start), hidden)
             if group.recurrent and span.drafts:
                 row.draft_inputs[lane], kept = dict(enumerate(hidden[1:], span.start + 2)), 1
-            self._write(row, *lane, span.start, hidden[:kept], since)
+            self._write(row, lane, span.start, hidden[:kept], since)
         return hidden
 
     def _answer(self, spans, outgoing, count, since):
@@ -121,19 +122,21 @@ class Executor:
         for source, target in pairs:
             memory.write(target * size, memory.cells[source * size : (source + 1) * size], since)
 
-    def addresses(self, row, index, origin, start, end):
-        """Of one lane's cells for these tokens."""
-        group, size, block_cells = self.layout.groups[index], self.layout.page_size, self.memory.block_cells
-        blocks, (column, offset) = row.blocks[index], divmod(origin, block_cells)
+    def addresses(self, row, lane, start, end):
+        """Of one lane's cells for these tokens, by token."""
+        group, size, block_cells = self.layout.groups[lane.group], self.layout.page_size, self.memory.block_cells
+        blocks, (column, offset) = row.blocks[lane.group], divmod(lane.origin, block_cells)
         if group.recurrent:
-            return [blocks[column] * block_cells + offset]
-        return [blocks[t // size * group.width + column] * block_cells + offset + t % size for t in range(start, end)]
+            return {end - 1: blocks[column] * block_cells + offset}
+        return {
+            t: blocks[t // size * group.width + column] * block_cells + offset + t % size // lane.ratio
+            for t in range(start + -(start + 1) % lane.ratio, end, lane.ratio)
+        }
 
-    def _read(self, row, index, origin, end):
-        addresses = self.addresses(row, index, origin, self.layout.groups[index].first_needed(end), end)
-        return tuple(self.memory.cells[address] for address in addresses)
+    def _read(self, row, lane, end):
+        addresses = self.addresses(row, lane, self.layout.groups[lane.group].first_needed(end), end)
+        return tuple(self.memory.cells[address] for address in addresses.values())
 
-    def _write(self, row, index, origin, start, cells, since):
-        addresses = self.addresses(row, index, origin, start, start + len(cells))
-        for address, cell in zip(addresses, cells[-len(addresses) :], strict=True):
-            self.memory.write(address, [cell], since)
+    def _write(self, row, lane, start, cells, since):
+        for token, address in self.addresses(row, lane, start, start + len(cells)).items():
+            self.memory.write(address, [cells[token - start]], since)

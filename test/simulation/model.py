@@ -1,15 +1,23 @@
 """The fake model, and the serial oracle that says what it must answer.
 
 A lane is one part of one layer: a cell for each token, or in a recurrent group one cell, which begins as zero.
+A compressed lane keeps only the last cell of each `ratio` tokens.
 A token passes through the lanes in order. Each hashes what comes in with every cell that the token attends to, keeps
 that as the token's cell, and passes it on. So one wrong cell changes all that follows.
 """
 
 from copy import copy
+from typing import NamedTuple
 from zlib import crc32
 
 from baton.core.messages import FinishReason
 from simulation.scenario import VOCAB_SIZE
+
+
+class Lane(NamedTuple):
+    group: int
+    origin: int  # of its cells, with an entry's blocks laid end to end
+    ratio: int = 1
 
 
 def embed(token, salt):
@@ -17,12 +25,13 @@ def embed(token, salt):
     return hash((crc32(salt.encode()), token))
 
 
-def attend(group, cells, hidden):
+def attend(group, ratio, start, cells, hidden):
     """Runs tokens through a lane. Returns their cells, and those that the token after them attends to."""
     window, made = 2 if group.recurrent else group.window, []
-    for incoming in hidden:
+    for end, incoming in enumerate(hidden, start + 1):
         made.append(hash((incoming, cells)))
-        cells += (made[-1],)
+        if end % ratio == 0:
+            cells += (made[-1],)
         if len(cells) == window:
             cells = cells[1:]
     return made, cells
@@ -33,17 +42,18 @@ class Context:
 
     def __init__(self, groups, salt):
         self._salt = salt
-        layers = sorted((layer, index) for index, group in enumerate(groups) for layer in group.fields[0].layers)
-        self._groups = [groups[index] for _, index in layers for _ in range(groups[index].fields[0].parts)]
-        self._lanes = [(0,) * group.recurrent for group in self._groups]
+        layers = {layer: (group, field) for group in groups for field in group.fields for layer in field.layers}
+        self._kinds = [(group, f.ratio) for _, (group, f) in sorted(layers.items()) for _ in range(f.parts)]
+        self._lanes = [(0,) * group.recurrent for group, _ in self._kinds]
+        self._length = 0
 
     def run(self, tokens):
         """Returns what the last lane makes of each."""
         hidden, lanes = [embed(token, self._salt) for token in tokens], []
-        for group, cells in zip(self._groups, self._lanes, strict=True):
-            hidden, cells = attend(group, cells, hidden)
+        for kind, cells in zip(self._kinds, self._lanes, strict=True):
+            hidden, cells = attend(*kind, self._length, cells, hidden)
             lanes.append(cells)
-        self._lanes = lanes
+        self._lanes, self._length = lanes, self._length + len(tokens)
         return hidden
 
 

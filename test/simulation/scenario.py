@@ -1,20 +1,21 @@
 """What a seed decides before the run begins."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from msgspec import structs
 
 from baton.core.config import SchedulerConfig, SpeculativeConfig
 from baton.core.kv_cache.layout import CacheField, KVCacheGroup, keep_layers, pack
-from baton.parallel.topology import Topology
 
 VOCAB_SIZE = 12
 PEER_TIMEOUT = 200.0
 WINDOWS = (1, 2, 4, 7, 16)
 NEVER = 1e6  # a timer that outlasts any run
 SHARED_ROOMS = 3  # clients reuse these, and any other room only once
-_MODELS = ("full", "full", "window", "full window", "full state", "full window state")
-_MAX_LAYERS = {"full": 3, "window": 3, "state": 4}
+_MODELS = ("full", "full", "window", "full window", "full state", "full window state", "pooled window inputs")
+_MAX_LAYERS = {"full": 3, "window": 3, "state": 4, "pooled": 3, "inputs": 1}
+_RATIOS = (2, 3, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -70,19 +71,25 @@ def _draw_groups(rng, model, windows=WINDOWS):
     groups, parts = [], rng.randint(1, 2) if len(layers) < 3 else 1
     for kind in kinds:
         numbers = tuple(number for number, own in enumerate(layers) if own == kind)
-        field = CacheField(kind, numbers, (0,), parts, 1)
-        groups.append(KVCacheGroup(kind, (field,), rng.choice(windows) if kind == "window" else None, kind == "state"))
+        fields = (CacheField(kind, numbers, (0,), parts, 1),)
+        if kind == "pooled":  # as in DeepSeek-V4, layers differ in their ratios
+            shares = zip((numbers[::2], numbers[1::2]), rng.sample(_RATIOS, 2), strict=True)
+            fields = tuple(
+                CacheField(f"1 in {n}", own, (0,), parts, 1, ratio=n, has_own_table=True) for own, n in shares
+            )
+        window = rng.choice(windows) if kind in ("window", "inputs") else None
+        groups.append(KVCacheGroup(kind, fields, window, kind == "state"))
     return tuple(groups)
 
 
 def draw_worker(rng, scenario, is_prefill):
     """Each stage's layout, the settings, and how many DP ranks are in lockstep. A worker that restarts draws again."""
-    layers = sum(len(group.fields[0].layers) for group in scenario.groups)
+    layers = sum(len(field.layers) for group in scenario.groups for field in group.fields)
     stages, dp_ranks = min(layers, rng.choice([1, 1, 1, 2, 3])), rng.choice([1, 1, 1, 2, 3])
     groups, drafting = _draw_draft(rng, scenario, layers)
     whole = pack(rng.choice(scenario.page_sizes), groups, align_bytes=1)
-    shares = [(rank_info.layers(layers), rank_info.is_last_stage) for rank_info in Topology(pp=stages).rank_infos]
-    layouts = [keep_layers(whole, range(own.start, own.stop + is_last), align_bytes=1) for own, is_last in shares]
+    cuts = [stage * layers // stages for stage in range(stages)] + [layers + 1]  # the last stage has the draft
+    layouts = [keep_layers(whole, range(*own), align_bytes=1) for own in pairwise(cuts)]
     config = replace(_draw_config(rng, scenario, whole, is_prefill), drafting=drafting)
     if scenario.is_crowded and is_prefill:
         room = whole.blocks_for(scenario.context_length)

@@ -52,7 +52,7 @@ class Fp8CacheOracle(RoundingOracle):
 
 
 class ScaledFp8CacheOracle(RoundingOracle):
-    """It rounds keys and values that are divided by a checkpoint's scales, given by name. A latent has only the keys'."""
+    """It rounds keys and values divided by a checkpoint's scales, given by name. A latent has only the keys'."""
 
     def __init__(self, folder, scales):
         super().__init__(folder)

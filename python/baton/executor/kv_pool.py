@@ -57,7 +57,7 @@ class KVPool:
         for block, offset_bytes, layers in group.runs(page_size, field):
             region = self.blocks.narrow(1, offset_bytes, layers * field.layer_bytes(page_size))
             shape = len(field.heads), layers, field.parts, field.slots(page_size), -1
-            shaped = region.view(getattr(torch, field.dtype)).unflatten(1, shape)
+            shaped = torch.unflatten(region.view(getattr(torch, field.dtype)), 1, shape)
             views += [(block, layer.unbind(2)) for layer in shaped.unbind(2)]
         return dict(zip(field.layers, views, strict=True))
 

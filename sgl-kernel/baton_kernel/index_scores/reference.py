@@ -14,7 +14,7 @@ def index_scores(q: Tensor, weights: Tensor, places: Places, keys: PagedField) -
     `q` is [tokens, heads, dim], and `weights` [tokens, heads]. The other scores may hold anything.
     """
     scores, (firsts, stops) = q.new_empty((len(q), keys.capacity), dtype=torch.float32), keys.visible(places)
-    for row in places.rows.unique():
+    for row in torch.unique(places.rows):
         tokens = (places.rows == row).nonzero()[:, 0]
         seen = slice(int(firsts[tokens].min()), int(stops[tokens].max()))
         if seen.start < seen.stop:

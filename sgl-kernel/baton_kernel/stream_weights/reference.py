@@ -33,9 +33,10 @@ def stream_weights(x: Tensor, connection: HyperConnection) -> Tensor:
     if len(weight) == streams:
         return shares
     gains = 2 * (projected[:, streams : 2 * streams] * scales[1] + bias[streams : 2 * streams]).sigmoid()
-    mixing = (projected[:, 2 * streams :] * scales[2] + bias[2 * streams :]).unflatten(1, (streams, -1)).softmax(
-        2
-    ) + eps
+    mixing = (
+        torch.unflatten(projected[:, 2 * streams :] * scales[2] + bias[2 * streams :], 1, (streams, -1)).softmax(2)
+        + eps
+    )
     for dim in (1, *(2, 1) * (iterations - 1)):
         mixing /= mixing.sum(dim, keepdim=True) + eps
     return torch.cat((shares, gains, mixing.flatten(1)), dim=1)

@@ -163,9 +163,11 @@ def test_a_slice_of_heads_travels_in_pieces_of_a_page_of_a_heads_layers_or_more(
 
 def run_bytes(held, wanted):
     """Of the shortest such run of a group."""
-    blocks = [
-        {n: i // g.layers_together(g.fields[0]) for i, n in enumerate(g.fields[0].layers)} for g in (held, wanted)
-    ]
+    blocks = []
+    for group in (held, wanted):
+        (field,) = group.fields
+        numbers = [run.block for run in group.runs(4, field) for _ in range(run.layers)]
+        blocks.append(dict(zip(field.layers, numbers, strict=True)))
     runs = [(blocks[0][layer], blocks[1][layer]) for layer in blocks[0].keys() & blocks[1].keys()]
     return min(map(runs.count, runs), default=np.inf) * held.fields[0].parts * 4 * held.fields[0].token_bytes
 

@@ -168,7 +168,7 @@ class AwqMethod(_Int4Method):
     def decode(self, stored: Stored, rows: slice, device: torch.device) -> Quantized:
         def unpacked(packed: Tensor) -> Tensor:
             words = packed[:, rows.start // _PER_WORD : cdiv(rows.stop, _PER_WORD)].to(device)
-            in_order = nibbles(words).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
+            in_order = torch.unflatten(nibbles(words), 1, (-1, 2, 4)).transpose(2, 3).flatten(1)
             return in_order.narrow(1, rows.start % _PER_WORD, rows.stop - rows.start).T
 
         assert stored.zeros is not None

@@ -59,7 +59,7 @@ class _Compressor:
 
     def __call__(self, inputs: Tensor, places: Places, fields: _Fields) -> PagedField:
         own, earlier, keys = fields[f"{self._name}_own"], fields.get(f"{self._name}_earlier"), fields[self._name]
-        pooled = self._kernels.compress(inputs.unflatten(1, self._shape), self._bias, places, own, earlier)
+        pooled = self._kernels.compress(torch.unflatten(inputs, 1, self._shape), self._bias, places, own, earlier)
         self._kernels.rotate_heads(pooled[:, None], places, self.rope, self._norm, keys)
         return keys
 
@@ -156,7 +156,11 @@ class CompressedAttention(AttentionMixer):
         recent = KeySet(fields["recent"], window=config.sliding_window)
         compressed = None if to_pool is None else self._compress(places, fields, up[:, heads * dim :], to_pool)
         queries = rotate(
-            up[:, : heads * dim].unflatten(1, self._shape), places, self._rope, HeadNorm(config.rms_norm_eps), None
+            torch.unflatten(up[:, : heads * dim], 1, self._shape),
+            places,
+            self._rope,
+            HeadNorm(config.rms_norm_eps),
+            None,
         )
         attended = self._kernels.sparse_attention(
             queries, None, places, config.attention_scale, self._sinks, recent, compressed
@@ -172,7 +176,7 @@ class CompressedAttention(AttentionMixer):
         own, for_index, weights = to_pool.split_with_sizes([4 * self._shape[1], 4 * indexer.dim, indexer.heads], dim=1)
         index_keys, queries = (
             self._index_compressor(for_index, places, fields),
-            index_queries.unflatten(1, (indexer.heads, -1)),
+            torch.unflatten(index_queries, 1, (indexer.heads, -1)),
         )
         queries = self._kernels.rotate_heads(queries, places, self._index_compressor.rope, None, None)
         chosen = choose_keys(self._kernels, queries, weights, places, index_keys, indexer.top_k)

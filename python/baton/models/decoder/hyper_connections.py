@@ -1,5 +1,6 @@
 """Manifold-constrained hyper-connections (mHC): several residual streams, which each sublayer reads and mixes."""
 
+import torch
 from torch import Tensor
 
 from baton.models.context import BuildContext
@@ -26,4 +27,4 @@ class StreamMixer:
 
     def write(self, streams: Tensor, weights: Tensor, term: Tensor) -> Tensor:
         gains, mixing = weights[:, self._streams : 2 * self._streams], weights[:, 2 * self._streams :]
-        return self._kernels.mix_streams(streams, mixing.unflatten(1, (self._streams, -1)), term, gains)
+        return self._kernels.mix_streams(streams, torch.unflatten(mixing, 1, (self._streams, -1)), term, gains)

@@ -171,5 +171,7 @@ def _epilogue(context: BuildContext, moe: MoeConfig, module: str) -> ExpertEpilo
     held, taken = rank_info.experts.of(moe.experts), rank_info.within_expert.of(inner)
     pairs = parameters.tensor(f"{module}.gate_up_proj_bias", moe.experts, 2 * inner, taken=[held])
     down = parameters.tensor(f"{module}.down_proj_bias", moe.experts, context.config.hidden_size, taken=[held])
-    gate_up = parameters.derived(lambda: pairs.unflatten(1, (inner, 2))[:, taken.start : taken.stop].mT.flatten(1))
+    gate_up = parameters.derived(
+        lambda: torch.unflatten(pairs, 1, (inner, 2))[:, taken.start : taken.stop].mT.flatten(1)
+    )
     return ExpertEpilogue(swiglu, gate_up, None if taken.start else down)  # one of an expert's ranks adds it

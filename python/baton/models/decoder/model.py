@@ -70,11 +70,10 @@ class Layer:
         With hyper-connections it takes and returns the streams, and no residual.
         """
         if self._connections:
-            for number, (connection, sublayer) in enumerate(
-                zip(self._connections, (self.mixer, self.mlp), strict=True)
-            ):
+            for number, connection in enumerate(self._connections):
                 inputs, weights = connection.read(x)
-                x = connection.write(x, weights, self._finish(sublayer(inputs, None, batch)[0], number))
+                term, _ = self.mlp(inputs, None, batch) if number else self.mixer(inputs, None, batch)
+                x = connection.write(x, weights, self._finish(term, number))
             return x, None
         term, residual = self.mixer(x, residual, batch)
         term, residual = self.mlp(self._finish(term, 0), residual, batch)

@@ -95,7 +95,7 @@ class SparseMlaAttention(AttentionMixer):
             if indexing:
                 step.shared[_CHOSEN] = self._choose(step.places, pages, *indexing)
             keys = KeySet(pages.paged["latent"], step.shared[_CHOSEN])
-            return self._attend(step.places, keys, queries.unflatten(1, (len(weights.up), -1)), kv, out)
+            return self._attend(step.places, keys, torch.unflatten(queries, 1, (len(weights.up), -1)), kv, out)
 
         attended = batch.eagerly(attend, (len(weights.up), self._mla.value_dim), queries, kv, *indexing)
         return weights.project(attended.flatten(1), residual)
@@ -103,7 +103,7 @@ class SparseMlaAttention(AttentionMixer):
     def _choose(self, places: Places, pages: Pages, queries: Tensor, keys: Tensor, head_weights: Tensor) -> Tensor:
         rotate, field = self._kernels.rotate_heads, pages.paged["index_keys"]
         rotate(keys[:, None], places, self._index_rope, self._key_norm, field)
-        queries = rotate(queries.unflatten(1, (self._indexer.heads, -1)), places, self._index_rope, None, None)
+        queries = rotate(torch.unflatten(queries, 1, (self._indexer.heads, -1)), places, self._index_rope, None, None)
         return choose_keys(self._kernels, queries, head_weights, places, field, self._indexer.top_k)
 
     def _attend(self, places: Places, keys: KeySet, queries: Tensor, kv: Tensor, out: Tensor | None) -> Tensor:

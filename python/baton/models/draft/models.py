@@ -110,7 +110,7 @@ class Eagle3(_DraftHead):
     def features_of(self, hidden: Tensor) -> Tensor:
         aux = hidden[:, self._width :]
         return self._fc(
-            aux if self._streams == 1 else aux.unflatten(1, (-1, self._streams, self._width)).mean(2).flatten(1)
+            aux if self._streams == 1 else torch.unflatten(aux, 1, (-1, self._streams, self._width)).mean(2).flatten(1)
         )
 
     def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -124,7 +124,7 @@ def _rope_keys(file: ConfigFile, keys: DeepseekV4Keys, section: str) -> RopeKeys
     """Layers with a compressor have a theta of their own. Only they are stretched, and their scores are not scaled."""
 
     def own_keys(source: Mapping[str, Any]) -> dict[str, Any]:
-        stated = next((source[key] for key in SECTIONS if isinstance(source.get(key), dict)), {})
+        stated: dict[str, Any] = next((source[key] for key in SECTIONS if isinstance(source.get(key), dict)), {})
         own = {"partial_rotary_factor": source.get("partial_rotary_factor")}
         if section in stated:
             return own | {"rope_parameters": stated[section]}

@@ -10,11 +10,11 @@ from baton.utils.errors import StartupError
 
 # Quantizers rename a weight's values, and differ in where they keep the KV cache's scales.
 _QUANTIZED_RENAMES = (
-    (re.compile(r"\.(weight_packed|qweight)$"), ".weight"),
-    (re.compile(r"_proj_blocks$"), "_proj"),
-    (re.compile(r"(\.[kv]_proj)?\.([kv])v?_scale$"), r".\2_scale"),
+    (r"\.(weight_packed|qweight)$", ".weight"),
+    (r"_proj_blocks$", "_proj"),
+    (r"(\.[kv]_proj)?\.([kv])v?_scale$", r".\2_scale"),
 )
-_FOR_FP8_ATTENTION = re.compile(r".*\.self_attn(\.q_proj)?\.(q_scale|prob_scale|[qkv]_zero_point)$")
+_FOR_FP8_ATTENTION = r".*\.self_attn(\.q_proj)?\.(q_scale|prob_scale|[qkv]_zero_point)$"
 
 
 def read_checkpoint(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
