@@ -12,6 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.server.text.files import TextFiles
+from baton.server.text.typescript_tools import declare_tools
 from baton.utils.errors import RequestError, StartupError
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -25,6 +26,7 @@ class ChatTemplate:
     def __init__(self, files: TextFiles) -> None:
         self._special_tokens = files.special_tokens
         self._templates = {name: _compile(name, text) for name, text in files.chat_templates.items() if text.strip()}
+        self._declares_tools = any("tools_ts_str" in text for text in files.chat_templates.values())
 
     def render(
         self,
@@ -59,11 +61,20 @@ class ChatTemplate:
         if clashes := sorted(arguments.keys() & variables.keys()):
             raise RequestError(f"{clashes[0]} cannot be set as a template variable.", param="chat_template_kwargs")
         try:
+            arguments |= self._as_kimi_passes(tools)
             prompt = template.render({"documents": None, **self._special_tokens, **variables, **arguments})
         except Exception as error:  # a template is a program, and may fail in any way on messages it did not expect
             reason = str(error) or type(error).__name__
             raise RequestError(f"The chat template refused these messages: {reason}", param="messages") from error
         return _cut_at_mark(prompt) if continue_final_message else prompt
+
+    def _as_kimi_passes(self, tools: list[dict[str, Any]] | None) -> dict[str, Any]:
+        """The variables that Kimi's tokenizer class makes of the tools: sorted keys, and from K2.5 on TypeScript."""
+        if not (tools and self._declares_tools):
+            return {}
+        ordered = json.loads(json.dumps(tools, sort_keys=True))
+        declaration = declare_tools(ordered)
+        return {"tools": ordered, "tools_ts_str": declaration} if declaration else {"tools": ordered}
 
 
 class _Arguments(dict[str, Any]):
