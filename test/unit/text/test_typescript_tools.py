@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from baton.server.text.files import TextFiles
+from baton.server.text.files import TextFiles, read_text_files
 from baton.server.text.fitting import render_whole
 from baton.server.text.renderer import ChatRenderer
 from baton.server.text.template import ChatTemplate
@@ -153,3 +153,13 @@ def test_deep_schemas_and_doubling_references_stay_short_in_the_subprocess():
         prompt = asyncio.run(renderer.render(CHAT, tools=tools))
     assert (prompt.count("Array<"), prompt.count("interface ")) == (58, 100)
     assert "interface D99 D0 | D0\n" in prompt
+
+
+@pytest.mark.parametrize(("tokenizer_class", "is_sorted"), [("TikTokenTokenizer", True), ("Qwen2Tokenizer", False)])
+def test_only_kimis_tokenizer_class_sorts_tools(tmp_path, tokenizer_class, is_sorted):
+    config = {"tokenizer_class": tokenizer_class, "chat_template": "{{ tools | tojson }}"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer.json").write_text("{}")
+    tools = [tool(taking(z={"enum": ["b", "a"]}, a={"anyOf": [TEXT | {"format": "date"}]}))]
+    with closing(ChatRenderer(read_text_files(tmp_path))) as renderer:
+        assert asyncio.run(renderer.render(CHAT, tools=tools)) == json.dumps(tools, sort_keys=is_sorted)

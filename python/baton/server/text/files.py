@@ -13,6 +13,7 @@ from baton.utils.errors import StartupError
 BUILT_IN_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
 # Up to transformers 4 these add a BOS unless `add_bos_token` is false. DeepSeek's tokenizer.json relies on that.
 _BOS_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
+_KIMI_CLASS = "TikTokenTokenizer"
 
 
 class AddedToken(Struct, frozen=True):
@@ -34,6 +35,7 @@ class TextFiles(Struct, frozen=True):
     chat_templates: dict[str, str] = {}  # by name, such as "default" and "tool_use"
     added_tokens: tuple[AddedToken, ...] = ()  # in id order; tokenizer.json may lack some
     needs_bos: bool = False  # even if tokenizer.json adds none
+    sorts_tools: bool = False  # by their keys, at every depth, before a template sees them
 
 
 NO_TEXT_FILES = TextFiles("")  # under --skip-tokenizer-init
@@ -76,12 +78,13 @@ def read_text_files(folder: Path, chat_template: Path | None = None) -> TextFile
         added_tokens=_added_tokens(config, list(special_tokens.values())),
         needs_bos=(config.tokenizer_class or "").removesuffix("Fast") in _BOS_CLASSES
         and config.add_bos_token is not False,
+        sorts_tools=config.tokenizer_class == _KIMI_CLASS,
     )
 
 
 def _tokenizer_json(folder: Path, config: _TokenizerConfig) -> str:
     # The ranks go first, as in Kimi's own class: a tokenizer.json beside them may be a conversion with shifted ids.
-    if config.tokenizer_class == "TikTokenTokenizer" and (ranks := folder / "tiktoken.model").exists():
+    if config.tokenizer_class == _KIMI_CLASS and (ranks := folder / "tiktoken.model").exists():
         named = config.added_tokens_decoder or {}
         return convert_ranks(ranks, {id: (token.content, token.special) for id, token in named.items()})
     if not (folder / "tokenizer.json").exists():

@@ -62,7 +62,7 @@ class ChatRenderer:
     """The front end's pool of rendering processes, which start when they are needed."""
 
     def __init__(self, files: TextFiles, limit_s: float = RENDER_LIMIT_S) -> None:
-        setup = RendererSetup(TextFiles("", files.special_tokens, files.chat_templates), limit_s)
+        setup = RendererSetup(msgspec.structs.replace(files, tokenizer_json="", added_tokens=()), limit_s)
         self._children = SubprocessPool(__name__, setup, Rendering, "renders chats")
         self._limit_messages = {
             LimitExceeded.TIME: f"The chat template takes more than {limit_s:g} s for this chat.",

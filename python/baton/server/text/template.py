@@ -27,6 +27,7 @@ class ChatTemplate:
         self._special_tokens = files.special_tokens
         self._templates = {name: _compile(name, text) for name, text in files.chat_templates.items() if text.strip()}
         self._declares_tools = any("tools_ts_str" in text for text in files.chat_templates.values())
+        self._sorts_tools = files.sorts_tools or self._declares_tools
 
     def render(
         self,
@@ -70,10 +71,10 @@ class ChatTemplate:
 
     def _as_kimi_passes(self, tools: list[dict[str, Any]] | None) -> dict[str, Any]:
         """The variables that Kimi's tokenizer class makes of the tools: sorted keys, and from K2.5 on TypeScript."""
-        if not (tools and self._declares_tools):
+        if not (tools and self._sorts_tools):
             return {}
         ordered = json.loads(json.dumps(tools, sort_keys=True))
-        declaration = declare_tools(ordered)
+        declaration = self._declares_tools and declare_tools(ordered)
         return {"tools": ordered, "tools_ts_str": declaration} if declaration else {"tools": ordered}
 
 
