@@ -13,6 +13,7 @@ from baton.models.config import read_config
 from baton.models.decoder.common import rope_table
 from support.checkpoints import FAMILIES, WRAPPERS
 from support.published import PUBLISHED
+from support.published_recent import RECENT
 
 MODEL_TYPES = [model_type for family in families.FAMILIES for model_type in family.architectures]
 FEW_LAYERS = {"num_hidden_layers": 4}
@@ -21,10 +22,15 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 BIASES = {"attention_bias": True, "mlp_bias": True}
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
 DEEPSEEK_V2 = {"num_experts_per_tok": 6, "n_group": 8, "topk_group": 3}
+# Without these, transformers' defaults make no model that runs, or would tie a head that Kimi never ties.
+NEEDED = {"deepseek_v2": DEEPSEEK_V2, "glm4_moe": {"head_dim": 128}, "kimi_k25": {"tie_word_embeddings": False}}
 
 
 def assert_agrees_with_transformers(folder):
-    ours, theirs = read_config(folder), transformers.AutoConfig.from_pretrained(folder)
+    ours = read_config(folder)
+    # Kimi K2's own code is DeepSeek-V3's, and transformers knows it only by that name.
+    reader = transformers.DeepseekV3Config if ours.model_type == "kimi_k2" else transformers.AutoConfig
+    theirs = reader.from_pretrained(folder)
     text = theirs.get_text_config()
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(text)
@@ -38,15 +44,19 @@ def assert_agrees_with_transformers(folder):
     assert ours.logit_scale == 1 / getattr(text, "logits_scaling", 1)
     assert ours.norm_offset == 1 - type(model.model.norm)(1).weight.item()
     assert ours.layer_kinds == tuple(kind_of(layer) for layer in model.model.layers)
-    assert (ours.sliding_window is None) == (ours.window_rope is None) == (LayerKind.WINDOW not in ours.layer_kinds)
+    has_window = LayerKind.WINDOW in ours.layer_kinds or ours.compression is not None
+    assert (ours.sliding_window is not None) == (ours.window_rope is not None) == has_window
     for index, layer in enumerate(model.model.layers):
         assert ours.sandwich_norms == hasattr(layer, "post_feedforward_layernorm")
         assert ours.residual_scale == getattr(layer, "residual_multiplier", 1)
         check_mlp(ours, index, getattr(layer, "mlp", None) or layer.block_sparse_moe)
         if hasattr(layer, "linear_attn"):
             check_delta_net(ours.delta, layer.linear_attn)
+        elif ours.compression:
+            check_compressed_attention(ours, index, layer.self_attn)
         else:
             (check_latent_attention if ours.mla else check_attention)(ours, layer.self_attn)
+            check_indexer(ours, index, getattr(layer.self_attn, "indexer", None))
     check_ropes(ours, type(model.model.rotary_emb)(text))
     return ours, model
 
@@ -59,7 +69,8 @@ def window_of(attention):
 def kind_of(layer):
     if hasattr(layer, "linear_attn"):
         return LayerKind.RECURRENT
-    return LayerKind.WINDOW if window_of(layer.self_attn) else LayerKind.FULL
+    is_bounded = window_of(layer.self_attn) and getattr(layer.self_attn, "compressor", None) is None
+    return LayerKind.WINDOW if is_bounded else LayerKind.FULL
 
 
 def check_attention(ours, attention):
@@ -87,6 +98,23 @@ def check_latent_attention(ours, attention):
     }
 
 
+def check_indexer(ours, index, indexer):
+    assert (indexer is not None) == (ours.indexer is not None and index in ours.indexer.layers)
+    if indexer is not None:
+        heads = getattr(indexer, "n_heads", None) or indexer.num_heads
+        assert (ours.indexer.heads, ours.indexer.dim, ours.indexer.top_k) == (heads, indexer.head_dim, indexer.index_topk)
+
+
+def check_compressed_attention(ours, index, attention):
+    sizes, compressor = ours.compression, attention.compressor
+    assert (ours.num_heads, ours.head_dim) == (attention.num_heads, attention.head_dim)
+    assert (ours.sliding_window, ours.attention_scale) == (attention.sliding_window, pytest.approx(attention.scaling))
+    assert sizes.ratios[index] == (compressor.compress_rate if compressor else 0)
+    assert sizes.query_rank == attention.q_a_proj.out_features
+    assert sizes.output_groups * sizes.output_rank == attention.o_b_proj.in_features
+    check_indexer(ours, index, getattr(compressor, "indexer", None))
+
+
 def check_delta_net(delta, net):
     assert (delta.key_heads, delta.value_heads) == (net.num_k_heads, net.num_v_heads)
     assert (delta.key_dim, delta.value_dim, delta.conv_width) == (net.head_k_dim, net.head_v_dim, net.conv_kernel_size)
@@ -96,30 +124,35 @@ def check_delta_net(delta, net):
 def check_mlp(ours, index, mlp):
     assert hasattr(mlp, "experts") == (ours.moe is not None and index in ours.moe.layers)
     if hasattr(mlp, "experts"):
-        check_experts(ours.moe, mlp)
+        check_experts(ours.moe, index, mlp)
     else:
         assert (ours.intermediate_size, ours.mlp_bias) == (mlp.up_proj.out_features, mlp.up_proj.bias is not None)
         assert ours.activation == {"SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}[type(mlp.act_fn).__name__]
 
 
-def check_experts(moe, block):
+def check_experts(moe, index, block):
     router = getattr(block, "gate", None) or block.router
     shared = getattr(block, "shared_experts", None) or getattr(block, "shared_expert", None)
     method = getattr(router, "topk_method", None)
-    biased = hasattr(router, "e_score_correction_bias")
-    assert (moe.experts, moe.intermediate_size) == block.experts.down_proj.shape[::2]
+    is_hashed, scores = hasattr(router, "tid2eid"), getattr(router, "score_fn", None)
+    biased = any(hasattr(owner, "e_score_correction_bias") for owner in (router, block))
+    assert (moe.experts, moe.intermediate_size) == block.experts.down_proj.shape[:: 2 - moe.interleaved][:2]
     assert (moe.top_k, moe.scale) == (router.top_k, getattr(router, "routed_scaling_factor", 1))
     assert moe.normalize == getattr(router, "norm_topk_prob", method is None)
-    assert (moe.scoring, moe.has_bias, moe.group_best) == (("sigmoid", True, 2) if biased else ("softmax", False, 1))
-    grouped = biased or method == "group_limited_greedy"
+    assert (is_hashed, moe.has_bias) == (index in moe.hashed_layers, biased or is_hashed)
+    assert moe.scoring == ("sqrtsoftplus" if scores else "sigmoid" if biased else "softmax")
+    grouped = (biased and hasattr(router, "num_group")) or method == "group_limited_greedy"
     assert (moe.groups, moe.top_groups) == ((router.num_group, router.topk_group) if grouped else (1, 1))
+    assert moe.group_best == 1 + (grouped and biased)
+    assert (moe.swiglu or [None])[0] == getattr(block.experts, "limit", None)
     assert moe.shared_size == (shared.up_proj.out_features if shared else 0)
     assert moe.shared_gate == hasattr(block, "shared_expert_gate")
 
 
 def check_ropes(ours, rotary):
     position = 300
-    for prefix, rope in (("full_attention_", ours.rope), ("sliding_attention_", ours.window_rope)):
+    prefixes = ("compress_", "main_") if ours.compression else ("full_attention_", "sliding_attention_")
+    for prefix, rope in zip(prefixes, (ours.rope, ours.window_rope), strict=True):
         prefix = "" if hasattr(rotary, "inv_freq") else prefix
         if rope is not None:
             angles = position * getattr(rotary, f"{prefix}inv_freq")
@@ -137,17 +170,17 @@ def test_a_saved_checkpoint(checkpoint, family):
     assert_agrees_with_transformers(checkpoint(family))
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PUBLISHED | RECENT)
 def test_a_published_config(tmp_path, name):
-    assert_agrees_with_transformers(PUBLISHED[name].write_config(tmp_path))
+    assert_agrees_with_transformers((PUBLISHED | RECENT)[name].write_config(tmp_path))
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_absent_keys_mean_what_they_do_in_transformers(tmp_path, model_type):
-    keys = DEEPSEEK_V2 if model_type == "deepseek_v2" else {}
-    ours, model = assert_agrees_with_transformers(write(tmp_path, model_type, keys))
+    ours, model = assert_agrees_with_transformers(write(tmp_path, model_type, NEEDED.get(model_type, {})))
     assert ours.eos_token_ids == tuple({model.config.eos_token_id} - {None})
-    assert getattr(transformers, ours.architecture).config_class.model_type == model_type
+    known_as = "deepseek_v3" if model_type == "kimi_k2" else model_type
+    assert getattr(transformers, ours.architecture).config_class.model_type == known_as
 
 
 @pytest.mark.parametrize(

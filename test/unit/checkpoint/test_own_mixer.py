@@ -70,21 +70,21 @@ def test_a_mixer_with_two_fields_serves_chunks_and_prefix_hits(checkpoint, monke
         check_prefix_hit(seed=2)
 
 
-class IndexerConfig(MixerConfig):
+class GateConfig(MixerConfig):
     def split_sizes(self):
-        return {"indexer heads": 3}
+        return {"gate heads": 3}
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexedModelConfig(ModelConfig):
-    indexer: IndexerConfig
+class GatedModelConfig(ModelConfig):
+    gate: GateConfig
 
 
 def test_a_topology_must_divide_the_sizes_of_a_mixer(checkpoint):
     plain = read_config(checkpoint())
     check_topology(plain, Topology(tp=2))
-    with pytest.raises(StartupError, match=r"--tp 2 does not divide the model's 3 indexer heads; use one of 1\."):
-        check_topology(IndexedModelConfig(**vars(plain), indexer=IndexerConfig()), Topology(tp=2))
+    with pytest.raises(StartupError, match=r"--tp 2 does not divide the model's 3 gate heads; use one of 1\."):
+        check_topology(GatedModelConfig(**vars(plain), gate=GateConfig()), Topology(tp=2))
 
 
 class CostlyAttention(GqaAttention):

@@ -15,13 +15,16 @@ from baton.models.decoder.model import Decoder
 from baton.models.loader.checkpoint import rename
 from baton.models.loader.source import StoredTensor
 from baton.models.loader.weights import check_fit
-from baton.models.mixers import CacheTypes, cache_layout
+from baton.models.mixers import CacheTypes, cache_layout, default_page_size
 from baton.models.parameters import Parameters
 from baton.parallel.topology import ParallelRank, Topology
 from baton_kernel import load_kernels
-from baton_kernel.fp8 import Fp8
 from support.covering import covering
-from support.published import PUBLISHED
+from support.published import PUBLISHED as EARLIER
+from support.published_recent import RECENT
+
+PUBLISHED = EARLIER | RECENT
+WIDENED = (".kv_b_proj.",)
 
 
 def build(name, folder, rank_info):
@@ -41,11 +44,12 @@ def test_every_tensor_has_a_parameter_of_its_shape_and_width(tmp_path, name, tp)
     parameters = build(name, tmp_path, ParallelRank(Topology(tp=tp), rank=tp - 1))
     check_fit(tmp_path, parameters)
     for tensor, slot in parameters.slots.items():
-        stays_fp8 = parameters.stored[tensor].dtype == "F8_E4M3" and ".kv_b_proj." not in tensor
-        assert {isinstance(part.target, Fp8) for part in slot.parts} == {stays_fp8}, tensor
-        if tp == 1:
-            copies = 8 if "shared_expert_gate" in tensor else 1  # they align the router's rows
-            assert sum(math.prod(p.target.shape) for p in slot.parts) == copies * math.prod(slot.shape), tensor
+        stored = parameters.stored[tensor]
+        is_packed = stored.dtype in ("F8_E4M3", "I8", "U8", "I32") and not slot.holds_indices
+        stays_packed = is_packed and not any(name in tensor for name in WIDENED)
+        assert {not isinstance(part.target, torch.Tensor) for part in slot.parts} == {stays_packed}, tensor
+        if tp == 1 and "shared_expert_gate" not in tensor:  # its copies align the router's rows
+            assert sum(math.prod(p.target.shape) for p in slot.parts) == math.prod(slot.shape), tensor
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -53,5 +57,7 @@ def test_under_a_tenth_of_the_kv_pool_is_padding(tmp_path, name):
     config = read_config(PUBLISHED[name].write_config(tmp_path))
     pages, states = (torch.bfloat16, torch.float8_e4m3fn), (torch.float32, torch.bfloat16)
     for tp, page_size, *dtypes in itertools.product((1, 2, 4, 8), (1, 16, 64, 128), pages, states):
-        layout = cache_layout(config, ParallelRank(Topology(tp=tp)), CacheTypes(torch.bfloat16, *dtypes), page_size)
+        types = CacheTypes(torch.bfloat16, *dtypes)
+        least = default_page_size(config, types) if config.compression else 1
+        layout = cache_layout(config, ParallelRank(Topology(tp=tp)), types, max(least, page_size))
         assert padding(layout) < 0.1, (tp, page_size, dtypes)

@@ -13,7 +13,8 @@ from support.published import PUBLISHED
 
 MLP = r"(gate|up|down)_proj\.weight"
 CANONICAL = re.compile(
-    r"(lm_head|model\.embed_tokens|model\.norm)\.weight|model\.layers\.\d+\.("
+    r"(lm_head|model\.embed_tokens|model\.norm)\.weight|model\.hc_head\.hc_(fn|base|scale)|model\.layers\.\d+\.("
+    r"(attn|ffn)_hc\.(fn|base|scale)|mlp\.(gate\.(bias|tid2eid)|experts\.(gate_up|down)_proj_bias)|"
     r"(input|post_attention|pre_feedforward|post_feedforward)_layernorm\.weight|(self|linear)_attn\..*"
     rf"|mlp\.((shared_experts\.|experts\.\d+\.)?{MLP}|experts\.(gate_up|down)_proj)(_scale_inv)?"
     r"|mlp\.(gate\.weight|gate\.e_score_correction_bias|shared_expert_gate\.weight))"
@@ -42,8 +43,8 @@ def test_a_text_model_keeps_every_tensor_as_saved_and_as_held_in_memory(checkpoi
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_wrapper_leaves_its_text_model_whatever_the_config_says(checkpoint, wrapper):
-    text = checkpoint(wrapper.removesuffix("_vl"))
-    for folder in (checkpoint(wrapper), text):
+    text = checkpoint("deepseek_v3" if wrapper == "kimi_k25" else wrapper.removesuffix("_vl"))
+    for folder in (checkpoint(wrapper), text)[: 1 + wrapper.endswith("_vl")]:  # Kimi's text model is another family
         assert kept(read_config(folder), stored_tensors(checkpoint(wrapper))) == sorted(stored_tensors(text))
 
 

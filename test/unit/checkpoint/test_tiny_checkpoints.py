@@ -21,7 +21,8 @@ def effect_of_the_first_token(folder, length):
 
 @pytest.mark.parametrize("family", FAMILIES + WRAPPERS)
 def test_every_tensor_is_random_and_an_early_token_matters(checkpoint, family):
-    assert [name for name, tensor in read_tensors(checkpoint(family)).items() if tensor.min() == tensor.max()] == []
+    tensors = read_tensors(checkpoint(family))
+    assert [name for name, tensor in tensors.items() if tensor.min() == tensor.max() and tensor.numel() > 1] == []
     # Mistral's two windows reach back 18 tokens.
     assert effect_of_the_first_token(checkpoint(family), 16 if family == "mistral" else 40) > 0.02
 

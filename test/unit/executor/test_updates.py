@@ -113,7 +113,7 @@ def test_fp8_weights_need_their_scales(checkpoint, tmp_path):
     quantized, widened = as_fp8(checkpoint(seed=1), tmp_path)
     engine, tensors = InlineEngine(as_fp8(checkpoint(), tmp_path / "old")[0]), read_tensors(quantized)
     name = next(name for name, tensor in tensors.items() if tensor.dtype == torch.float8_e4m3fn)
-    with pytest.raises(StartupError, match="block scales in the same call"):
+    with pytest.raises(StartupError, match="weight_scale_inv in the same call"):
         send(engine, {name: tensors[name]})
     send(engine, tensors)
     engine.check_greedy(oracle_for(widened), PROMPTS, [3])

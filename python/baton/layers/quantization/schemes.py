@@ -91,7 +91,7 @@ class _Fp8Keys(Struct):
 
 def read_fp8(stated: Stated) -> list[QuantConfig]:
     keys = _keys(stated, _Fp8Keys)
-    require("fmt", keys.fmt, "e4m3")
+    require("fmt", keys.fmt, "e4m3", "float8_e4m3fn")
     require("activation_scheme", keys.activation_scheme, "dynamic", "static")
     require("expert_dtype", keys.expert_dtype, "fp8", "fp4")
     # ModelOpt may have quantized some layers of an FP8 checkpoint further.
