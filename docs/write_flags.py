@@ -42,7 +42,9 @@ _OTHER_VARIABLES = {
     auth.COLLECTOR_VARIABLE: "the same as --otlp-traces-endpoint",
     "BATON_TUNING_SECONDS": "seconds that a start on a GPU may spend autotuning kernels (default: 15)",
     "BATON_FUSE_PRODUCTS, BATON_OVERLAP_KERNELS": "0 turns off fused GEMMs, or PDL (programmatic dependent launch)",
-    "BATON_SKIP_LIBRARIES": "kernel libraries to leave out, joined by commas: cpp, cublas, deep_gemm, flashinfer",
+    "BATON_SKIP_LIBRARIES": (
+        "kernel libraries to leave out, joined by commas: cpp, cublas, deep_gemm, flash_mla, flashinfer"
+    ),
     "SGLANG_TORCH_PROFILER_DIR": "the folder that /start_profile writes to, unless the request names one",
     "SGLANG_HOST_IP, HOST_IP": "the address that a worker bound to 0.0.0.0 or :: advertises to its peers",
     "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "a rank's maximum tokens in a low-latency dispatch",

@@ -176,6 +176,14 @@ def _attention(name: str, module: str | None = None) -> None:
         _load(module, "cuda")
 
 
+def _flash_mla() -> None:
+    from baton_kernel.sglang_kernel import obstacle
+
+    if lack := obstacle():
+        raise StartupError(f"it {lack}")
+    _load("sgl_kernel.flashmla_ops", "cuda")
+
+
 def _cpp() -> str:
     import torch
 
@@ -205,6 +213,7 @@ PROBES: dict[str, dict[str, Callable[[], str | None]]] = {
         "cpp": _cpp,
         "torch_native": partial(_attention, "torch_native"),
     },
+    "Sparse attention": {"flash_mla": _flash_mla},
     "Transports (--disaggregation-transfer-backend)": {
         name: partial(_transport, entry) for name, entry in TRANSPORTS.items()
     },

@@ -31,6 +31,7 @@ class Quantized:
     code: Code
     group_size: int
     panel_rows: int = 0  # 0 unless it is packed for a CPU
+    takes_fp4_tokens: bool = False  # it is NVFP4, and was calibrated for activations in NVFP4 too (W4A4)
 
     @property
     def shape(self) -> torch.Size:

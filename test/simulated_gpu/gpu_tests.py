@@ -5,6 +5,7 @@ import re
 CANNOT_RUN = {
     r"flashinfer|fa3": "FlashInfer's and FA3's kernels are CUDA C++",
     r"test_deep_gemm": "DeepGEMM's kernels are CUDA C++",
+    r"test_flash_mla|test_cublas_nvfp4": "FlashMLA's and cuBLAS's NVFP4 kernels are CUDA C++",
     r"TestNixl": "NIXL calls the driver from C++",
     r"test_sanitizer": "compute-sanitizer watches a real GPU",
 }

@@ -83,6 +83,10 @@ def _gemm_work(arguments: Arguments) -> Work:
     return Work(0, 2 * len(arguments["x"]) * arguments["weight"].shape.numel())
 
 
+def _is_fp4_gemm(arguments: Arguments) -> bool:
+    return bool(kernel_module("quantized_linear", "cublas").takes(arguments["x"], arguments["weight"]))
+
+
 def _experts_work(arguments: Arguments) -> Work:
     counts = arguments["counts"] if "counts" in arguments else arguments["ids"][arguments["ids"] >= 0].bincount()
     matrices = arguments["gate_up"][0], arguments["down"][0]
@@ -111,6 +115,7 @@ class _Contract:
     reference_breaks_graphs: bool = False
     # A module in the kernel's folder that runs it on a vendor's library, with `suits(device)` to say where that can.
     vendor: str | None = None
+    vendor_quantizes: Callable[[Arguments], bool] = lambda arguments: False  # the tokens, unlike the reference
 
 
 _EXPERTS = _Contract((), MANY_ROUNDINGS, more_work=_experts_work, reference_breaks_graphs=True, vendor="deep_gemm")
@@ -124,7 +129,9 @@ CONTRACTS = {
     "rotate_heads": _Contract(("target",), reference_breaks_graphs=True),
     "index_scores": _Contract((), MANY_ROUNDINGS, _seen_scores, more_work=_index_work, reference_breaks_graphs=True),
     "top_k": _Contract(reference_breaks_graphs=True),
-    "sparse_attention": _Contract((), MANY_ROUNDINGS, more_work=_sparse_work, reference_breaks_graphs=True),
+    "sparse_attention": _Contract(
+        (), MANY_ROUNDINGS, more_work=_sparse_work, reference_breaks_graphs=True, vendor="flash_mla"
+    ),
     "compress": _Contract(("own", "earlier"), reference_breaks_graphs=True),
     "stream_weights": _Contract(),
     "mix_streams": _Contract(),
@@ -137,7 +144,9 @@ CONTRACTS = {
     "run_experts": _EXPERTS,
     "run_masked_experts": replace(_EXPERTS, comparable=_counted_rows),
     "fp8_linear": _Contract(("residual",), more_work=_gemm_work, vendor="cublas"),
-    "quantized_linear": _Contract(more_work=_gemm_work, reference_breaks_graphs=True),
+    "quantized_linear": _Contract(
+        more_work=_gemm_work, reference_breaks_graphs=True, vendor="cublas", vendor_quantizes=_is_fp4_gemm
+    ),
     "packed_linear": _Contract(more_work=_gemm_work),
     "packed_embedding": _Contract(),
     "quantize_tokens": _Contract(comparable=_dequantized),
@@ -183,7 +192,7 @@ class KernelOperations:
     def _run(self, operation: Operation[Kernel], parameters: inspect.Signature, *values: Any) -> Any:
         def call() -> KernelCall[Kernel]:
             (bound := parameters.bind(*values)).apply_defaults()
-            return _call(CONTRACTS[operation.name], bound.arguments, self._dtype)
+            return _call(CONTRACTS[operation.name], bound.arguments, self._dtype, self._selector.first(operation).name)
 
         return self._selector.run(operation, tuple(map(_outline, values)), call)
 
@@ -236,13 +245,14 @@ def _vendors(name: str, device: torch.device, unwanted: Collection[str]) -> list
     return []
 
 
-def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype) -> KernelCall[Kernel]:
+def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype, kind: str) -> KernelCall[Kernel]:
     def work(result: Any) -> Work:
         more, read = contract.more_work(arguments), (v for name, v in arguments.items() if name not in _LOOKED_UP)
         return Work(more.size_bytes + sum(map(size_bytes, read)) + size_bytes(result), more.operations)
 
     written = (arguments[name] for name in contract.written)
     may_quantize = any(isinstance(value, Fp8) for value in arguments.values())
+    may_quantize |= kind == contract.vendor and contract.vendor_quantizes(arguments)
     return KernelCall(
         lambda kernel: kernel(*arguments.values()),
         tolerance_for(dtype, contract.roundings, may_quantize),
@@ -258,7 +268,8 @@ def _outline(value: Any) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(_outline, value))
     if isinstance(value, Quantized):
-        return value.code, value.group_size, *((name, part.dtype, *part.shape) for name, part in value.tensors.items())
+        parts = ((name, part.dtype, *part.shape) for name, part in value.tensors.items())
+        return value.code, value.group_size, value.takes_fp4_tokens, *parts
     if isinstance(value, Packed):
         return value.values.dtype, *value.shape
     return (isinstance(value, Fp8), *value.shape) if isinstance(value, Tensor | Fp8) else repr(value)

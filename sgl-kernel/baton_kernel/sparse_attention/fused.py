@@ -29,7 +29,7 @@ def sparse_attention(
 ) -> Tensor:
     (tokens, heads, dim), out = q.shape, q.new_empty(q.shape)
     rope_dim, is_narrow = 0 if q_rope is None else q_rope.shape[2], heads <= 16 or q.element_size() == 4
-    block_heads, most = 16 if is_narrow else 64, max(_limit(each) for each in (keys, more_keys) if each is not None)
+    block_heads, most = 16 if is_narrow else 64, max(each.limit for each in (keys, more_keys) if each is not None)
     splits = max(1, min(sm_count(q.device) // (tokens * cdiv(heads, block_heads)), most // _MIN_SPLIT_KEYS))
     partials = empty_partials(out, tokens * splits if splits > 1 else 0)
     _attend_sparsely[lambda tile: (tokens * cdiv(heads, tile["BLOCK_HEADS"]), splits)](
@@ -51,13 +51,9 @@ def sparse_attention(
     return out
 
 
-def _limit(keys: KeySet) -> int:
-    return keys.window or keys.field.capacity if keys.chosen is None else keys.chosen.shape[1]
-
-
 def _set_arguments(keys: KeySet | None) -> tuple[Tensor | int | None, ...]:
     return (
-        (*field_arguments(None), None, 0) if keys is None else (*field_arguments(keys.field), keys.chosen, _limit(keys))
+        (*field_arguments(None), None, 0) if keys is None else (*field_arguments(keys.field), keys.chosen, keys.limit)
     )
 
 

@@ -17,6 +17,11 @@ class KeySet(NamedTuple):
     chosen: Tensor | None = None  # as `top_k` gives them
     window: int | None = None
 
+    @property
+    def limit(self) -> int:
+        """The most keys that a token may have."""
+        return self.window or self.field.capacity if self.chosen is None else self.chosen.shape[1]
+
     def numbers(self, places: Places) -> Tensor:
         """Returns [tokens, keys], with -1 after each token's last."""
         if self.chosen is not None:

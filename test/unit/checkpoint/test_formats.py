@@ -10,6 +10,7 @@ import torch
 
 from baton.layers.quantization.base import choose_quant_method
 from baton.layers.quantization.packed import PackedMethod
+from baton.layers.quantization.schemes import read_compressed_tensors, read_modelopt
 from baton.models.config import read_config
 from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
@@ -87,6 +88,23 @@ def test_every_rank_of_every_topology_holds_the_librarys_numbers(quantized, form
             for name, slot in parameters.slots.items():
                 for part, other in zip(slot.parts, expected[name].parts, strict=True):
                     torch.testing.assert_close(plain(part.target), plain(other.target), rtol=1e-6, atol=0, msg=name)
+
+
+@pytest.mark.parametrize("format", covering([name for name in FORMATS if "nvfp4" in name], quick=["ct-nvfp4"]))
+def test_only_a_checkpoint_that_was_calibrated_for_them_takes_fp4_tokens(quantized, format):
+    targets = (part.target for slot in load(quantized(format)[0]).slots.values() for part in slot.parts)
+    assert {each.takes_fp4_tokens for each in targets if isinstance(each, Quantized)} == {"weight-only" not in format}
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_one_layer_of_w4a16_keeps_all_tokens_in_16_bits(is_mixed):
+    fp4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+    groups = {"a": {"weights": fp4, "input_activations": fp4}}
+    groups["b"] = {"weights": fp4, "input_activations": None if is_mixed else fp4}
+    layers = {"a": {"quant_algo": "NVFP4"}, "b": {"quant_algo": "W4A16_NVFP4" if is_mixed else "NVFP4"}}
+    schemes = read_compressed_tensors({"config_groups": groups})
+    schemes += read_modelopt({"quant_algo": "MIXED_PRECISION", "quantized_layers": layers})
+    assert {scheme.settings["takes_fp4_tokens"] for scheme in schemes} == {not is_mixed}
 
 
 SERVED = [

@@ -27,7 +27,7 @@ def compile_with(module, *arguments, python=sys.executable):
 
 
 def kernels_in_source():
-    """Those of FlashInfer's adapter run only on Hopper, and `compile_delta.py` compiles them."""
+    """Those of three adapters run only on some GPUs. `compile_delta.py` and `compile_adapters.py` compile them."""
     paths = Path(baton_kernel.__file__).parent.rglob("*.py")
-    source = "".join(path.read_text() for path in paths if path.name != "flashinfer.py")
+    source = "".join(path.read_text() for path in paths if path.stem not in ("flashinfer", "flash_mla", "cublas"))
     return set(re.findall(r"^ +(\w+)\[.+\]\(", source, re.MULTILINE))

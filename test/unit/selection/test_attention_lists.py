@@ -33,7 +33,7 @@ def packages(monkeypatch):
         return installed[name]
 
     monkeypatch.setattr(backends, "version", version)
-    monkeypatch.setattr(backends, "requires", lambda distribution: [f"torch=={version(distribution)}"])
+    monkeypatch.setattr("baton_kernel.sglang_kernel.requires", lambda distribution: [f"torch=={version(distribution)}"])
     monkeypatch.setattr(backends, "find_spec", lambda name: SimpleNamespace(origin=None) if name in installed else None)
     monkeypatch.setattr("shutil.which", lambda tool, path: tool)
     return installed

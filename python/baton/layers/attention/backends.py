@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
-from importlib.metadata import PackageNotFoundError, requires, version
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -21,7 +21,7 @@ from baton.layers.attention.base import AttentionBackend, AttentionShape, MlaSha
 from baton.layers.attention.baton_kernels import BatonAttention, TritonMlaKernels
 from baton.layers.attention.mla import MlaBackend, MlaKernels
 from baton.layers.attention.torch_native import NativeAttention, NativeMlaKernels
-from baton_kernel import load_kernel
+from baton_kernel import load_kernel, sglang_kernel
 
 Phase = Literal["prefill", "decode"]
 
@@ -89,7 +89,7 @@ def obstacle(name: str, platform: Platform) -> str | None:
     if name != "triton" and not platform.has_cuda_libraries:
         return "needs a CUDA device"
     if name == "fa3":
-        return _fa3_obstacle() if platform.limits.target == "sm_90" else "needs a Hopper GPU"
+        return sglang_kernel.obstacle() if platform.limits.target == "sm_90" else "needs a Hopper GPU"
     if find_spec(name) is None:
         return f"needs the {name} package, which Baton's `cuda` extra installs"
     if name == "triton":
@@ -100,16 +100,6 @@ def obstacle(name: str, platform: Platform) -> str | None:
     if absent and not has_prebuilt_flashinfer():
         return f"needs {' and '.join(absent)}, or FlashInfer's prebuilt kernels"
     return None
-
-
-def _fa3_obstacle() -> str | None:
-    """Why FA3's package cannot serve. It uses torch's C++ ABI, so with another torch it may load and then crash."""
-    try:
-        pins = requires("sglang-kernel") or ()
-    except PackageNotFoundError:
-        return "needs the sglang-kernel package, which Baton's `cuda` extra installs"
-    installed = torch.__version__.partition("+")[0]
-    return None if f"torch=={installed}" in pins else f"needs a release of sglang-kernel for torch {installed}"
 
 
 def has_prebuilt_flashinfer() -> bool:

@@ -124,6 +124,7 @@ class _ConfigGroup(Struct):
 
     targets: list[str] = []
     weights: dict[str, Any] | None = None
+    input_activations: dict[str, Any] | None = None
 
 
 class _CompressedKeys(Struct):
@@ -147,14 +148,21 @@ def read_compressed_tensors(stated: Stated) -> list[QuantConfig]:
     groups, ignored = keys.config_groups, _patterns("ignore", keys.ignore, pattern)
     weights = {name: _keys(group.weights, _Arguments) for name, group in groups.items() if group.weights}
     require("quantization_status", keys.quantization_status if weights else "compressed", "compressed", "frozen")
+    inputs = (groups[name].input_activations or {} for name, each in weights.items() if each.strategy == "tensor_group")
+    is_w4a4 = all((each.get("type"), each.get("num_bits")) == ("float", 4) for each in inputs)
+    targets = {name: _patterns("targets", groups[name].targets, pattern) for name in weights}
     schemes = [
-        replace(_compressed(name, each), targets=_patterns("targets", groups[name].targets, pattern), ignored=ignored)
-        for name, each in weights.items()
+        replace(_compressed(name, weights[name], is_w4a4), targets=targets[name], ignored=ignored) for name in weights
     ]
     return sorted(schemes, key=lambda scheme: "" in scheme.targets)  # a name wins over a class
 
 
-def _compressed(name: str, weights: _Arguments) -> QuantConfig:
+def _nvfp4(suffix: str, divides: bool, is_w4a4: bool) -> QuantConfig:
+    """`is_w4a4` must hold for all of a checkpoint's NVFP4, since the loader cannot tell W4A4 and W4A16 apart."""
+    return _scheme(_FOUR_BIT + "Nvfp4Method", suffix=suffix, divides=divides, takes_fp4_tokens=is_w4a4)
+
+
+def _compressed(name: str, weights: _Arguments, is_w4a4: bool) -> QuantConfig:
     size = weights.group_size
     strategy = weights.strategy or ("tensor" if size is None else "channel" if size == -1 else "group")
     match weights.type, weights.num_bits, strategy, size, weights.symmetric:
@@ -164,7 +172,7 @@ def _compressed(name: str, weights: _Arguments) -> QuantConfig:
             options = {"has_zeros": not weights.symmetric, "has_groups": is_scattered}
             return _scheme(_FOUR_BIT + "CompressedInt4Method", group_size=size, **options)
         case "float", 4, "tensor_group", 16, True:
-            return _scheme(_FOUR_BIT + "Nvfp4Method", suffix="_global_scale", divides=True)
+            return _nvfp4("_global_scale", divides=True, is_w4a4=is_w4a4)
         case "float", 4, "group", 32, True:
             return _scheme(_FOUR_BIT + "Mxfp4Method", suffix="_scale")
         case "float", 8, "tensor" | "channel", _, True:
@@ -189,22 +197,27 @@ def read_modelopt(stated: Stated) -> list[QuantConfig]:
     keys = _keys(stated, _ModelOptKeys)
     if keys.quant_algo is None:
         return []  # only its KV cache is quantized
+    is_w4a4 = "W4A16_NVFP4" not in (
+        keys.quant_algo,
+        *(each.get("quant_algo") for each in keys.quantized_layers.values()),
+    )
     if keys.quant_algo != "MIXED_PRECISION":
-        return [replace(_modelopt(keys), ignored=_patterns("ignore", keys.ignore or keys.exclude_modules, _glob))]
+        ignored = _patterns("ignore", keys.ignore or keys.exclude_modules, _glob)
+        return [replace(_modelopt(keys, is_w4a4), ignored=ignored)]
     schemes: dict[str, QuantConfig] = {}
     for name, layer in keys.quantized_layers.items():
-        scheme = _modelopt(_keys(layer, _ModelOptKeys))
+        scheme = _modelopt(_keys(layer, _ModelOptKeys), is_w4a4)
         known = schemes.get(repr(scheme), replace(scheme, targets=()))
         target = _EXPERTS[0] if ".experts" in name else rf"(.*\.)?{re.escape(name.rpartition('.')[2])}\."
         schemes[repr(scheme)] = replace(known, targets=tuple(dict.fromkeys((*known.targets, target))))
     return list(schemes.values())
 
 
-def _modelopt(keys: _ModelOptKeys) -> QuantConfig:
+def _modelopt(keys: _ModelOptKeys, is_w4a4: bool) -> QuantConfig:
     match keys.quant_algo:
         case "NVFP4" | "W4A16_NVFP4":
             require("group_size", keys.group_size or 16, 16)
-            return _scheme(_FOUR_BIT + "Nvfp4Method", suffix="_scale_2", divides=False)
+            return _nvfp4("_scale_2", divides=False, is_w4a4=is_w4a4)
         case "FP8" | "FP8_PER_CHANNEL_PER_TOKEN":
             return _fp8_rows("_scale", by_channel=keys.quant_algo != "FP8")
         case "FP8_PB_WO":

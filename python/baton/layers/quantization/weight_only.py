@@ -57,6 +57,7 @@ class WeightOnlyMethod(QuantMethod):
             empty(self._scale_dtype(spec.stored_dtype), rows, count),
             *(zeros, empty(torch.float32, rows, 1) if self.has_factors else None, groups),
             *(self.code, size, self.panel_rows),
+            takes_fp4_tokens=self.settings.get("takes_fp4_tokens", False),
         )
 
     def view_rows(self, matrix: Weight, start: int, count: int) -> Weight:
