@@ -34,8 +34,9 @@ def choose_tiles(x: Tensor | Fp8, gate_up: Stack, down: Stack, load: float) -> t
 
 
 def _choose_tile(matrices: Stack, load: float, scaled: bool) -> Tile:
-    values = values_of(matrices)
-    element_bytes = 2 if isinstance(matrices, Quantized) else values.element_size()  # once it is widened
+    element_bytes = values_of(matrices).element_size()
+    if isinstance(matrices, Quantized):  # once it is widened. With act-order, each element also has a scale.
+        element_bytes = 2 if matrices.groups is None else 4
     quantized_depth = matrices.block[1] if isinstance(matrices, Fp8) else None
     if load <= FEW_TOKENS:
         depth = quantized_depth or 256 // element_bytes
@@ -45,7 +46,7 @@ def _choose_tile(matrices: Stack, load: float, scaled: bool) -> Tile:
     depth = quantized_depth or 128 // element_bytes
     # The largest tile has no registers left for applying scales.
     if load <= SOME_TOKENS or scaled or element_bytes != 2:
-        return many_tokens_tile(depth, values.device)
+        return many_tokens_tile(depth, matrices)
     return Tile(128, 256, depth, 8, 4)
 
 

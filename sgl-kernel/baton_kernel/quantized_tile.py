@@ -37,31 +37,37 @@ def load_quantized(
     GROUP: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Returns fp32 [rows, BLOCK_DEPTH] from the column `offset` on, without the rows' factors, and zeros past DEPTH.
+    """Returns fp32 [rows, BLOCK_DEPTH] from the column `offset` on, without the rows' factors. Past DEPTH it is finite.
 
     `w`, `scales` and `zeros` are columns of pointers to the tile's rows. "mxfp4" is e2m1 under scales in e8m0.
     """
     byte, column = offset // 2 + tl.arange(0, BLOCK_DEPTH // 2)[None, :], offset + tl.arange(0, BLOCK_DEPTH)[None, :]
     both = tl.load(w + byte) if DEPTH % BLOCK_DEPTH == 0 else tl.load(w + byte, byte < DEPTH // 2, other=0)
-    codes = tl.interleave(both & 15, both >> 4).to(tl.int16)
+    # A byte's two codes go to the low bits of a word's halves, so that each instruction widens both.
+    pairs = both.to(tl.uint32) * 0x1001
     if groups is None:
         size: tl.constexpr = min(GROUP, BLOCK_DEPTH)
         group = tl.minimum(offset // GROUP + tl.arange(0, BLOCK_DEPTH // size), (DEPTH - 1) // GROUP)[None, :]
     else:
         group = tl.load(groups + column, column < DEPTH, other=0)
     scale = tl.load(scales + group)
-    if CODE == "int4":
-        zero = _INT4_ZERO if zeros is None else _spread(tl.load(zeros + group).to(tl.int16), BLOCK_DEPTH)
-        values = (codes - zero).to(tl.float32)
-    else:
-        # Shifted into the fields of an fp16, the bits stand for 2**-14 times the value, the subnormal too.
-        values = ((((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.float16, bitcast=True) * 2.0**14).to(tl.float32)
     if CODE == "mxfp4":
         scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif scale.dtype.primitive_bitwidth == 8:
         scale = widen(scale)
-    values *= _spread(scale.to(tl.float32), BLOCK_DEPTH)
-    return values if DEPTH % BLOCK_DEPTH == 0 else tl.where(column < DEPTH, values, 0.0)
+    if CODE == "int4":
+        # As the last bits of the fp16 1024, a code adds itself to that. A cast from an integer is 8 times as slow.
+        zero = 1024.0 + (_INT4_ZERO if zeros is None else _spread(tl.load(zeros + group).to(tl.float16), BLOCK_DEPTH))
+        values = _halves(pairs & 0x000F000F | 0x64006400) - zero
+    else:
+        # Shifted into the fields of an fp16, the bits stand for 2**-14 times the value, the subnormal too.
+        values, scale = _halves((pairs << 9) & 0x0E000E00 | (pairs << 12) & 0x80008000), scale.to(tl.float32) * 2.0**14
+    return values.to(tl.float32) * _spread(scale.to(tl.float32), BLOCK_DEPTH)
+
+
+@jit()
+def _halves(words: tl.tensor) -> tl.tensor:
+    return tl.interleave(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
 
 
 @jit()

@@ -21,13 +21,16 @@ def few_tokens_tile(depth: int, rows: int = 64, stages: int = 6) -> Tile:
     return Tile(16, rows, depth, 4, stages)
 
 
-def many_tokens_tile(depth: int, device: torch.device) -> Tile:
+def many_tokens_tile(depth: int, weight: Tensor | Fp8 | Quantized) -> Tile:
     """A tile for a compute-bound GEMM.
 
     With these registers an H100's SM holds three, so the tensor cores work for one while another applies its scales.
-    Without wgmma, the operands pass through registers too, and would spill.
+    Without wgmma, the operands pass through registers too, and would spill. So would the many scales of weights that
+    have one for each channel, or act-order.
     """
-    return Tile(64, 128, depth, 4, 3, registers=168 if limits_of(device).target == "sm_90" else None)
+    has_many_scales = weight.block[0] == 1 if isinstance(weight, Fp8) else getattr(weight, "groups", None) is not None
+    is_capped = limits_of(values_of(weight).device).target == "sm_90" and not has_many_scales
+    return Tile(64, 128, depth, 4, 3, registers=168 if is_capped else None)
 
 
 def tile_options(tile: Tile, device: torch.device) -> dict[str, int | None]:
@@ -91,7 +94,7 @@ def gemm_tile(
         if CODE is not None:
             zeros = None if w_zeros is None else w_zeros + wide_row * w_scale_stride
             ws = load_quantized(
-                w + wide_row * w_stride, w_scales + wide_row * w_scale_stride, zeros, w_groups, offset,
+                w + wide_row * (DEPTH // 2), w_scales + wide_row * w_scale_stride, zeros, w_groups, offset,
                 DEPTH, CODE, GROUP, BLOCK_DEPTH,
             ).to(xs.dtype)  # fmt: skip
         else:

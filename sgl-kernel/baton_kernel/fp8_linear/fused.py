@@ -32,7 +32,7 @@ def fp8_linear(
         operand, _ = add_rms_norm(x, residual, *prologue)
     elif prologue is not None:
         operand = activate_and_mul(x, gelu=prologue == "gelu")
-    tile = few_tokens_tile(group) if few else many_tokens_tile(group, x.device)
+    tile = few_tokens_tile(group) if few else many_tokens_tile(group, weight)
     return dense_gemm(operand, weight, bias, out, tile)
 
 

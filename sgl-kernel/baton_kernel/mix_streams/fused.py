@@ -50,16 +50,26 @@ def _mix_streams(
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    token = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None, None]
-    output = tl.arange(0, BLOCK_OUTPUTS)[None, :, None]
-    column = (tl.program_id(1) * BLOCK_HIDDEN + tl.arange(0, BLOCK_HIDDEN))[None, None, :]
+    token = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
+    output = tl.arange(0, BLOCK_OUTPUTS)[None, :]
+    column = (tl.program_id(1) * BLOCK_HIDDEN + tl.arange(0, BLOCK_HIDDEN))[None, :]
     has_output, has_column = (token < tokens) & (output < OUTPUTS), (token < tokens) & (column < HIDDEN)
     total = tl.zeros((BLOCK_TOKENS, BLOCK_OUTPUTS, BLOCK_HIDDEN), tl.float32)
     for stream in tl.static_range(STREAMS):
-        weight = tl.load(weights + token * weights_stride + stream * weights_step + output, has_output, other=0.0)
-        total += weight * tl.load(x + token * x_stride + stream * HIDDEN + column, has_column, other=0.0).to(tl.float32)
+        weight = weights + token * weights_stride + stream * weights_step + output
+        total += _outer(weight, has_output, x + token * x_stride + stream * HIDDEN + column, has_column)
     if term is not None:
-        gain = tl.load(gains + token * gains_stride + output, has_output, other=0.0)
-        total += gain * tl.load(term + token * term_stride + column, has_column, other=0.0).to(tl.float32)
-    target = out + (token * OUTPUTS + output) * HIDDEN + column
-    tl.store(target, total.to(out.dtype.element_ty), has_output & has_column)
+        total += _outer(
+            gains + token * gains_stride + output, has_output, term + token * term_stride + column, has_column
+        )
+    target = out + (token * OUTPUTS + output)[:, :, None] * HIDDEN + column[:, None, :]
+    tl.store(target, total.to(out.dtype.element_ty), has_output[:, :, None] & has_column[:, None, :])
+
+
+@jit()
+def _outer(weights: tl.tensor, has_output: tl.tensor, x: tl.tensor, has_column: tl.tensor) -> tl.tensor:
+    """Each token's outer product. Loaded in three dimensions, a weight would be loaded again for each column."""
+    return (
+        tl.load(weights, has_output, other=0.0)[:, :, None]
+        * tl.load(x, has_column, other=0.0).to(tl.float32)[:, None, :]
+    )

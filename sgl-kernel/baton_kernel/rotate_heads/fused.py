@@ -68,10 +68,11 @@ def _rotate_heads(
 ) -> None:
     # What follows may be another library's kernel, which need not expect the cache to be changing.
     await_inputs(PDL, ADMIT_NEXT=False)
-    row = (tl.program_id(0).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    # What a row has once stays a vector: as a column, it would be loaded again for each of a thread's elements.
+    row = tl.program_id(0).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     token, column = row // HEADS, tl.arange(0, BLOCK_DIM)[None, :]
     is_real, place = token < tokens, column - START
-    inside, turns = is_real & (column < DIM), is_real & (place >= 0) & (place < 2 * HALF)
+    inside, turns = is_real[:, None] & (column < DIM), is_real[:, None] & (place >= 0) & (place < 2 * HALF)
     if INTERLEAVED:
         pair, is_first, other = place >> 1, place & 1 == 0, START + (place ^ 1)
     else:
@@ -79,7 +80,7 @@ def _rotate_heads(
         pair, other = tl.where(is_first, place, place - HALF), column + tl.where(is_first, HALF, -HALF)
 
     # Each element is loaded a second time, from the L1 cache, beside the one that it is rotated with.
-    source = x + token * x_stride + row % HEADS * x_head_stride
+    source = x + (token * x_stride + row % HEADS * x_head_stride)[:, None]
     own = tl.load(source + column, inside, other=0.0).to(tl.float32)
     partner = tl.load(source + other, turns, other=0.0).to(tl.float32)
     if NORMED > 0:
@@ -92,15 +93,15 @@ def _rotate_heads(
         partner = _normalise(partner, other, turns & (other < NORMED), mean, inverse_rms, weight, bias)
 
     position = tl.load(positions + token, is_real, other=0)
-    angles = cos_sin + (position - position % RATIO) * (2 * HALF) + pair
+    angles = cos_sin + (position - position % RATIO)[:, None] * (2 * HALF) + pair
     cos, sin = tl.load(angles, turns, other=1.0), tl.load(angles + HALF, turns, other=0.0)
     result = (own * cos + partner * tl.where(is_first != INVERSE, -sin, sin)).to(out.dtype.element_ty)
-    tl.store(out + row * DIM + column, result, inside)
+    tl.store(out + row[:, None] * DIM + column, result, inside)
     if cache is not None:
         ends = is_real & ((position + 1) % RATIO == 0)
         blocks = table + tl.load(rows + token, ends, other=0) * table_stride
         offset = key_offsets(blocks, position // RATIO, ends, block_stride, PAGE_SIZE, RATIO, DIM)
-        store_in_cache(cache + offset + column, result, ends & (column < DIM))
+        store_in_cache(cache + offset[:, None] + column, result, ends[:, None] & (column < DIM))
 
 
 @jit()

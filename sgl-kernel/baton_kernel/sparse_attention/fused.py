@@ -6,7 +6,14 @@ Prefill and decode are alike, except that a few tokens have their keys split as 
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.cache_access import field_arguments, key_offsets, load_cached, load_values, visible_keys
+from baton_kernel.cache_access import (
+    cast_for_cache,
+    field_arguments,
+    key_offsets,
+    load_cached,
+    load_values,
+    visible_keys,
+)
 from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
@@ -42,8 +49,8 @@ def sparse_attention(
         BLOCK_ROPE=max(MIN_DOT_SIZE, next_power_of_2(rope_dim or 1)),
         BLOCK_HEADS=block_heads,
         BLOCK_KEYS=32 if q.element_size() == 2 else 16,
+        LEAD=2 if q.element_size() == 2 else 0,  # the tiles of keys that are loaded ahead
         num_warps=4 if is_narrow else 8,
-        num_stages=3 if q.element_size() == 2 else 1,
         **pdl_options(),
     )
     if splits > 1:
@@ -57,7 +64,7 @@ def _set_arguments(keys: KeySet | None) -> tuple[Tensor | int | None, ...]:
     )
 
 
-@fitted({"BLOCK_HEADS": 32}, {"num_stages": 1}, {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16})
+@fitted({"BLOCK_HEADS": 32}, {"LEAD": 1}, {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "LEAD": 0})
 @jit(
     *("rows", "positions", "firsts"),
     *("table", "table_stride", "limit", "more_table", "more_table_stride", "more_limit"),
@@ -101,6 +108,7 @@ def _attend_sparsely(
     BLOCK_ROPE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    LEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -115,19 +123,24 @@ def _attend_sparsely(
     if q_rope is not None:
         rope_rows = q_rope + token * rope_stride + head[:, None] * rope_head_stride
         rope_queries = tl.load(rope_rows + rope_dim, (head < HEADS)[:, None] & (rope_dim < ROPE_DIM), other=0.0)
+    if BLOCK_HEADS < 64:  # Triton keeps queries that it has cast in registers, where more heads have no room.
+        queries = cast_for_cache(queries, cache)
+        if q_rope is not None:
+            rope_queries = cast_for_cache(rope_queries, cache)
 
     weighted, peak, total = empty_softmax(BLOCK_HEADS, BLOCK_DIM)
     if sinks is not None:
         peak, total = with_sinks(peak, total, sinks + head, (head < HEADS) & (split == 0))
     weighted, peak, total = _attend_set(
         queries, rope_queries, weighted, peak, total, token, positions, firsts, scale_log2,
-        cache, table + row * table_stride, block_stride, chosen, limit, PAGE_SIZE, RATIO, DIM, ROPE_DIM, BLOCK_KEYS,
+        cache, table + row * table_stride, block_stride, chosen, limit,
+        PAGE_SIZE, RATIO, DIM, ROPE_DIM, BLOCK_KEYS, LEAD,
     )  # fmt: skip
     if more_cache is not None:
         weighted, peak, total = _attend_set(
             queries, rope_queries, weighted, peak, total, token, positions, firsts, scale_log2,
             more_cache, more_table + row * more_table_stride, more_block_stride, more_chosen, more_limit,
-            MORE_PAGE_SIZE, MORE_RATIO, DIM, ROPE_DIM, BLOCK_KEYS,
+            MORE_PAGE_SIZE, MORE_RATIO, DIM, ROPE_DIM, BLOCK_KEYS, LEAD,
         )  # fmt: skip
 
     result = weighted / tl.where(total == 0, 1.0, total)[:, None]  # a late split may have no keys
@@ -161,23 +174,28 @@ def _attend_set(
     DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    LEAD: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Folds this split's share of a set into the running softmax. A set has at most `limit` keys for a token."""
     first, stop = visible_keys(positions, firsts, token, RATIO)
     count = tl.maximum(tl.minimum(stop - first, limit), 0)
     share = split_length(count, tl.num_programs(1), BLOCK_KEYS)
     start, dim = tl.program_id(1) * share, tl.arange(0, queries.shape[1])[None, :]
-    for done in range(0, tl.minimum(share, count - start), BLOCK_KEYS):
+    # Triton shares the stages among the loads that depend on each other: a key's number, its block, and the key.
+    stages: tl.constexpr = 1 + LEAD * (2 if chosen is None else 3)
+    for done in tl.range(0, tl.minimum(share, count - start), BLOCK_KEYS, num_stages=stages, disable_licm=True):
         place = start + done + tl.arange(0, BLOCK_KEYS)
         present = place < count
         number = stop - count + place if chosen is None else tl.load(chosen + token * limit + place, present, other=0)
         keys = cache + key_offsets(blocks, number, present, block_stride, PAGE_SIZE, RATIO, DIM + ROPE_DIM)[:, None]
         values = load_values(keys + dim, present[:, None] & (dim < DIM), queries.dtype)
-        scores = tl.dot(queries, tl.trans(values), input_precision="ieee")
+        scores = tl.dot(queries, tl.trans(values), input_precision="ieee") * scale_log2
         if rope_queries is not None:
             rope_dim = tl.arange(0, rope_queries.shape[1])[None, :]
             rest = load_cached(keys + DIM + rope_dim, present[:, None] & (rope_dim < ROPE_DIM), queries.dtype)
-            scores = tl.dot(rope_queries, tl.trans(rest), scores, input_precision="ieee")
-        scores = tl.where(present[None, :], scores, -float("inf"))
-        weighted, peak, total = fold(scores, values, weighted, peak, total, scale_log2)
+            scores += tl.dot(rope_queries, tl.trans(rest), input_precision="ieee") * scale_log2
+        # As in `latent_decode`, the separate scaling and the branch keep 8 warps from computing each score twice.
+        if start + done + BLOCK_KEYS > count:
+            scores = tl.where(present[None, :], scores, -float("inf"))
+        weighted, peak, total = fold(scores, values, weighted, peak, total, 1.0)
     return weighted, peak, total

@@ -14,16 +14,22 @@ from baton.core.arithmetic import cdiv
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_linear.fused import fp8_linear
+from baton_kernel.paged_field import PagedField, Places
 from baton_kernel.pdl import set_pdl
 from baton_kernel.project.tiles import tiles_for
 from baton_kernel.prologue_epilogue import RmsNorm
+from baton_kernel.quantized_linear.fused import quantized_linear
+from baton_kernel.rotate_heads.reference import HeadNorm, Rope
 from baton_kernel.route.fused import route
 from baton_kernel.run_experts import deep_gemm
 from baton_kernel.run_experts.fused import run_experts
 from baton_kernel.run_masked_experts.fused import run_masked_experts
+from baton_kernel.sparse_attention.reference import KeySet
+from baton_kernel.stream_weights.reference import HyperConnection
 from support.gpus import GPUS
 from unit.kernels.absent_gpu import absent_gpu, describe
 from unit.kernels.moe_cases import ROUTERS
+from unit.kernels.quantized_cases import FOUR_BIT_KINDS, GROUP_SIZES, random_epilogue, random_quantized
 
 FP8 = torch.float8_e4m3fn
 BATCHES = (1, 2, 7, 16, 300)
@@ -118,6 +124,44 @@ def from_first_positions(kernels, n):
     latent_decode(kernels, n, 128, torch.bfloat16, firsts=vector(n))
 
 
+def paged_field(n, dim, dtype=torch.bfloat16, ratio=1):
+    cache = torch.empty(2, 3, cdiv(32, ratio), dim, dtype=dtype)[:, 1]
+    return PagedField(cache, torch.empty(n, 128 * n + n % 2, dtype=torch.int32), 32, ratio)
+
+
+def chosen_latents(kernels, n, heads, dtype, has_gaps=False):
+    """GLM-5's attention."""
+    places, keys = Places(vector(n), vector(n), vector(n) if has_gaps else None), paged_field(n, 128, dtype)
+    rope, norm = Rope(torch.empty(8, 64), 0, True), HeadNorm(1e-6, matrix(128), matrix(128))
+    kernels.rotate_heads(matrix(n, 1, 128), places, rope, norm, keys)
+    chosen = kernels.top_k(kernels.index_scores(matrix(n, 32, 128), matrix(n, 32), places, keys), places, keys, 2048)
+    queries = matrix(heads, n, 512).transpose(0, 1), matrix(n, heads, 64)
+    kernels.sparse_attention(*queries, places, 0.1, None, KeySet(paged_field(n, 576, dtype), chosen))
+
+
+def compressed_keys(kernels, n, heads, dtype):
+    """DeepSeek-V4's attention."""
+    places, recent = Places(vector(n), vector(n)), KeySet(paged_field(n, 512, dtype), window=128)
+    for ratio, chosen in ((4, torch.empty(n, 512, dtype=torch.int32)), (128, None)):
+        compressed = KeySet(paged_field(n, 512, dtype, ratio), chosen)
+        kernels.sparse_attention(matrix(n, heads, 512), None, places, 0.1, torch.empty(heads), recent, compressed)
+
+
+def sparse_layers(kernels, n):
+    chosen_latents(kernels, n, 64, torch.bfloat16)
+    inputs = paged_field(n, 1024), paged_field(n, 1024)
+    kernels.compress(matrix(n, 2, 2, 512), torch.empty(4, 1024), Places(vector(n), vector(n)), *inputs)
+    streams = matrix(n, 4 * 4096)
+    connection = HyperConnection(torch.empty(24, 4 * 4096), torch.empty(24), torch.empty(3), 4, 1e-6, 1e-6, 20)
+    weights = kernels.stream_weights(streams, connection)
+    kernels.mix_streams(streams, weights[:, 8:].unflatten(1, (4, 4)), matrix(n, 4096), weights[:, 4:8])
+
+
+def other_sparse_shapes(kernels, n):
+    chosen_latents(kernels, n, 8, FP8, has_gaps=True)
+    compressed_keys(kernels, n, 64, torch.bfloat16)
+
+
 def delta_layer(kernels, n, dtype, state_dtype, key_heads=16, value_heads=32, key_dim=128, value_dim=128):
     channels = 2 * key_heads * key_dim + value_heads * value_dim
     projected = torch.empty(n, channels + value_heads * (value_dim + 2), dtype=dtype)
@@ -135,7 +179,10 @@ def delta_layer(kernels, n, dtype, state_dtype, key_heads=16, value_heads=32, ke
         kernels.delta_runs(*delta, longest, n % 2 == 0)
 
 
-def matrix(*shape, block=None, dtype=torch.bfloat16):
+def matrix(*shape, block=None, dtype=torch.bfloat16, kind=None):
+    if kind is not None:
+        with torch.device("meta"):
+            return random_quantized(kind, *shape, group_size=GROUP_SIZES[kind], device="meta")
     if block is None:
         return torch.empty(shape, dtype=dtype)
     scales = torch.empty(*shape[:-2], cdiv(shape[-2], block[0]), cdiv(shape[-1], block[1]))
@@ -171,6 +218,19 @@ def linear(n):
         fp8_linear(matrix(n, HIDDEN + 64)[:, :HIDDEN], matrix(2112, HIDDEN, block=(128, 128)), None, norm)
 
 
+def with_every_format(n):
+    """The experts of gpt-oss at TP 4, whose rows are ragged and poorly aligned, and a dense GEMM of each format."""
+    x, choices = matrix(n, 2880), (vector(n * TOP_K, dtype).view(n, TOP_K) for dtype in (torch.int64, torch.float32))
+    stacks = matrix(EXPERTS, 1440, 2880, kind="mxfp4"), matrix(EXPERTS, 2880, 720, kind="mxfp4")
+    run_experts(x, *choices, *stacks, n * TOP_K / EXPERTS, random_epilogue(EXPERTS, 2880, 720, x))
+    for kind in FOUR_BIT_KINDS:
+        quantized_linear(matrix(n, HIDDEN), matrix(4096, HIDDEN, kind=kind), None)
+    for kind in ("nvfp4", "act-order"):
+        experts(matrix(n, HIDDEN), kind=kind)
+    experts(matrix(n, HIDDEN), block=(1, 128))
+    fp8_linear(matrix(n, HIDDEN), matrix(4096, HIDDEN, block=(1, 128)), None)
+
+
 def each_moe_kernel():
     experts_count, routing, _ = next(iter(ROUTERS.values()))
     route(matrix(1, experts_count), None, routing)
@@ -199,6 +259,8 @@ REGIMES = {
     "around DeepGEMM": (around_deep_gemm, [129, 1024]),
     "fp8, linear many": (linear, [17, 64, 4099]),
     "bf16, linear few": (linear, [1, 2, 7, 16]),
+    "formats, few": (with_every_format, [1, 2, 7, 16]),
+    "formats, many": (with_every_format, [33, 128, 129, 1024]),
     "unusual, few": (unusual_gemms, [1]),
     "unusual, many": (unusual_gemms, [300]),
 }
@@ -238,6 +300,7 @@ def usual(kernels, launched_by):
     return {
         "dense": [launched_by(usual_shapes, kernels, n) for n in BATCHES],
         "delta": [launched_by(delta_layer, kernels, n, torch.bfloat16, torch.float32) for n in BATCHES],
+        "sparse": [launched_by(sparse_layers, kernels, n) for n in BATCHES],
         "moe": [launched_by(each_moe_kernel)],
         "pdl": [launched_by(with_pdl, decode_layer, kernels, n) for n in BATCHES],
     }
@@ -248,6 +311,7 @@ def varied(kernels, launched_by):
         "unusual": launched_by(unusual_shapes, kernels),
         "wide": launched_by(wide_shapes, kernels),
         "firsts": [launched_by(from_first_positions, kernels, n) for n in BATCHES],
+        "sparse": [launched_by(other_sparse_shapes, kernels, n) for n in BATCHES],
         "bf16_state": launched_by(delta_layer, kernels, 2, torch.bfloat16, torch.bfloat16),
         "fp32_delta": launched_by(delta_layer, kernels, 2, torch.float32, torch.float32, 2, 4, 16, 8),
         "tiles": launched_by(with_pdl, every_tile, kernels),

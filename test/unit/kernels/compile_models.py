@@ -18,12 +18,20 @@ from support.published_shapes import SHAPES
 from unit.kernels.absent_gpu import absent_gpu
 from unit.kernels.meta_model import MetaModel
 
-SPLIT = {"DeepSeek-V3.1": {" at TP 8": Topology(tp=8), " at DP 8": Topology(tp=8, dp=8, ep=8)}}
+TP8, DP8 = {" at TP 8": Topology(tp=8)}, {" at DP 8": Topology(tp=8, dp=8, ep=8)}
+SPLIT = {
+    **dict.fromkeys(("DeepSeek-V3.1", "DeepSeek-V4-Flash"), TP8 | DP8),
+    **dict.fromkeys(("GLM-4.7", "GLM-5.2-NVFP4", "Kimi-K2.5"), TP8),
+    "DeepSeek-V3.2": DP8,
+    "gpt-oss-120b": {"": Topology(), " at TP 4": Topology(tp=4)},
+}
+# With quantized weights only the KV cache would change, which other models show for all but sparse attention.
 MODELS = {
     name + split + precision: (keys, topology, bool(precision))
     for name, keys in SHAPES.items()
     for split, topology in SPLIT.get(name, {"": Topology()}).items()
     for precision in ("", " in FP8")
+    if not precision or "index_topk" in keys or "quantization_config" not in keys.get("text_config", keys)
 }
 
 

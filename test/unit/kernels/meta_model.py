@@ -1,38 +1,41 @@
-"""A published model on the meta device, cut to one layer of each kind, and the steps that reach its kernels."""
+"""A published model on the meta device, cut to its first layers, and the steps that reach its kernels."""
 
 import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
+from baton.executor.kv_pool import CacheBinder, KVPool
+from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import prepare, upload_metadata
 from baton.layers.attention.baton_kernels import BatonAttention, TritonMlaKernels
 from baton.layers.attention.mla import MlaBackend
-from baton.layers.forward_batch import ForwardBatch, Pages, RecurrentMetadata, StepMetadata
+from baton.layers.forward_batch import ForwardBatch, RecurrentMetadata, StepMetadata
 from baton.layers.fused_linear import FusedLinear
 from baton.layers.quantization.base import choose_quant_method
-from baton.models.architecture import LayerKind
 from baton.models.config import read_config
 from baton.models.context import BuildContext
-from baton.models.decoder.gated_delta_net import DeltaState
 from baton.models.decoder.model import Decoder
-from baton.models.mixers import CacheTypes, attention_shape, cache_layout
+from baton.models.mixers import CacheTypes, cache_layout, default_page_size
 from baton.models.parameters import Parameters
 from baton.parallel.moe.base import Dispatched, GlobalTokenCounts, LocalDispatcher, MaskedDispatched
 from baton.parallel.topology import ParallelRank
+from baton.selftest.models import first_layers
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.limits import limits_of
+from baton_kernel.paged_field import Places
 from baton_kernel.project.tiles import tiles_for
 from baton_kernel.quantize_tokens.fused import empty_operand
 from baton_kernel.run_experts import deep_gemm
 
 META, BF16 = torch.device("meta"), torch.bfloat16
-PAGE_SIZE, CONTEXT_LENGTH, ROWS, DRAFTS = 16, 8192, 256, 3
+CONTEXT_LENGTH, ROWS, DRAFTS = 8192, 256, 3
 POOL_BYTES = 16 << 30  # ROCm compiles other loads for a tensor of under 2 GiB
 
 
@@ -41,14 +44,15 @@ def empty(*shape, dtype=BF16):
 
 
 def cut_config(keys):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(keys))
-        config = read_config(Path(folder))
-    moe = config.moe
-    kinds = [(kind, moe is not None and number in moe.layers) for number, kind in enumerate(config.layer_kinds)]
-    kinds = list(dict.fromkeys(kinds))
-    moe = moe and replace(moe, layers=tuple(number for number, (_, is_moe) in enumerate(kinds) if is_moe))
-    return replace(config, layer_kinds=tuple(kind for kind, _ in kinds), moe=moe)
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).joinpath("config.json").write_text(json.dumps(keys))
+        return read_config(folder, first_layers(folder, {}))
+
+
+def open_attention(shape, table, page_size, is_draft):
+    if shape.mla is None:
+        return BatonAttention(shape, table)
+    return MlaBackend(shape, table, page_size, TritonMlaKernels(shape, table))
 
 
 class Fp8Dispatch(LocalDispatcher):
@@ -67,58 +71,32 @@ class Fp8Dispatch(LocalDispatcher):
 
 def run_every_variant(fused, x, residual=None):
     """Stands in for a call of a FusedLinear, and also runs each tile that may be chosen for it."""
-    weight = fused.linear.weight
-    for tile in tiles_for(len(x), *weight.shape, weight.block[1] if isinstance(weight, Fp8) else None, limits_of(META)):
-        fused.run(x, residual, tile)
+    if fused.is_tunable:
+        weight = fused.linear.weight
+        fp8_depth = weight.block[1] if isinstance(weight, Fp8) else None
+        for tile in tiles_for(len(x), *weight.shape, fp8_depth, limits_of(META)):
+            fused.run(x, residual, tile)
     return fused.run(x, residual, None)
 
 
 class MetaModel:
-    """One rank's shard of a model. With `is_fp8`, both its weights and its KV cache are FP8."""
+    """One rank's shard of a model. With `is_fp8`, its KV cache is FP8, and so are weights that have no other format."""
 
     def __init__(self, keys, topology, is_fp8):
         self.config, self.rank_info, self.kernels = cut_config(keys), ParallelRank(topology), load_kernels("triton")
-        self.types = CacheTypes(BF16, torch.float8_e4m3fn if is_fp8 else BF16, torch.float32)
-        parameters = Parameters(META, BF16, quant=choose_quant_method(None, "fp8" if is_fp8 else None, self.kernels))
+        types = CacheTypes(BF16, torch.float8_e4m3fn if is_fp8 else BF16, torch.float32)
+        quant = choose_quant_method(self.config.quant_config, "fp8" if is_fp8 else None, self.kernels, is_dummy=True)
         dispatcher = LocalDispatcher()
-        if is_fp8 and topology.dp > 1:
+        if quant.takes_fp8_tokens and topology.dp > 1:
             dispatcher = Fp8Dispatch(self.rank_info.experts.of(self.config.moe.experts))
-        self.decoder = Decoder(
-            BuildContext(
-                self.config, parameters, self.kernels, CONTEXT_LENGTH, rank_info=self.rank_info, dispatcher=dispatcher
-            )
-        )
-        block_bytes = cache_layout(self.config, self.rank_info, self.types, PAGE_SIZE).block_bytes
-        self.kv_pool = empty(POOL_BYTES // block_bytes, block_bytes, dtype=torch.uint8)
-        self.table = empty(ROWS, CONTEXT_LENGTH // PAGE_SIZE, dtype=torch.int32)
-        self.pages, self.backends, self.states = {}, [], {}
-        for number, kind in enumerate(self.config.layer_kinds):
-            if kind is LayerKind.RECURRENT:
-                self.states[number] = self._state()
-            else:
-                self.pages[number] = self._pages(self.config.sliding_window if kind is LayerKind.WINDOW else None)
-
-    def _pages(self, window):
-        shape = attention_shape(self.config, self.rank_info, self.types, window)
-        if shape.mla is None:
-            heads, parts, width = shape.kv_heads, 2, shape.head_dim
-            self.backends.append(BatonAttention(shape, self.table))
-        else:
-            heads, parts, width = 1, 1, shape.mla.rank + shape.mla.rope_dim
-            self.backends.append(MlaBackend(shape, self.table, PAGE_SIZE, TritonMlaKernels(shape, self.table)))
-        region = self.kv_pool.view(shape.cache_dtype)[:, : heads * parts * PAGE_SIZE * width]
-        views = region.unflatten(1, (heads, parts, PAGE_SIZE, width)).unbind(2)
-        return Pages(len(self.backends) - 1, {"latent" if shape.mla else "kv": views})
-
-    def _state(self):
-        delta, shard = self.config.delta, self.rank_info.shard
-        key_heads, value_heads = len(shard.of(delta.key_heads)), len(shard.of(delta.value_heads))
-        channels = 2 * key_heads * delta.key_dim + value_heads * delta.value_dim
-        return DeltaState(
-            delta=(self.kv_pool.view(self.types.state), self.table, empty(value_heads, dtype=torch.int32)),
-            conv=(self.kv_pool.view(BF16), self.table, empty(channels, dtype=torch.int32)),
-            draft_inputs=(empty(ROWS, channels), empty(ROWS, 2 * value_heads)),
-        )
+        context = BuildContext(self.config, Parameters(META, BF16, quant=quant), self.kernels, CONTEXT_LENGTH)
+        context = replace(context, rank_info=self.rank_info, dispatcher=dispatcher)
+        self.decoder = Decoder(context)
+        layout = cache_layout(self.config, self.rank_info, types, default_page_size(self.config, types))
+        self.kv_pool = KVPool(layout, POOL_BYTES // layout.block_bytes, META, self.kernels)
+        self.table = RequestTable(layout, ROWS, CONTEXT_LENGTH, META)
+        binder = CacheBinder(self.kv_pool, self.table, types, SimpleNamespace(open=open_attention))
+        self.caches = binder.bind_target(context, DRAFTS)
 
     def step(self, batch, cached, new, drafts=0):
         """Each of `batch` sequences adds `new` tokens to those that are `cached`. Returns their logits."""
@@ -128,9 +106,9 @@ class MetaModel:
             runs = RecurrentMetadata(slice(None), rows, empty(batch + 1, dtype=torch.int64), new)
         else:
             runs = RecurrentMetadata(slice(None), rows, longest=1 + drafts, draft_slots=rows if drafts else None)
-        attends, slots = [prepare(backend, sequences) for backend in self.backends], [tokens] * len(self.backends)
-        step = StepMetadata(attends, [runs], GlobalTokenCounts((len(tokens),)))
-        inputs = ForwardBatch(tokens, tokens, self.pages, slots, self.states, step)
+        attends = [prepare(backend, sequences) for backend in self.caches.backends]
+        step = StepMetadata(attends, [runs], GlobalTokenCounts((len(tokens),)), Places(tokens, tokens))
+        inputs = ForwardBatch(tokens, tokens, self.caches.pages, [tokens] * len(attends), self.caches.states, step)
         return self.decoder.logits(self.decoder.forward(inputs)[:batch])
 
     def serve(self):
@@ -139,15 +117,15 @@ class MetaModel:
                 self.step(batch, 1000, 1)
             for cached, new in ((4000, 5), (0, 512), (0, 8192)):
                 logits = self.step(1, cached, new)
-            if self.states:
+            if self.caches.states:
                 self.step(32, 1000, 1, DRAFTS)
         if self.config.moe is not None and self.rank_info.topology.dp > 1:
             with patch.object(deep_gemm, "library"), patch.object(self.kernels, "run_experts", deep_gemm.run_experts):
                 self.step(1, 0, 8192)
         floats, integers = empty(1, dtype=torch.float32), empty(1, dtype=torch.int64)
         self.kernels.softmax_statistics(logits, floats, integers)
-        penalized = self.kernels.penalize(logits, self.table, *[integers] * 3, *[floats] * 3)
+        penalized = self.kernels.penalize(logits, self.table.tokens, *[integers] * 3, *[floats] * 3)
         for scores, truncate in ((logits, False), (logits, True), (penalized, True)):
             self.kernels.sample(scores, floats, integers, floats, floats, integers, integers, truncate)
-        memory = self.kv_pool.view(-1)
-        self.kernels.copy_pieces(memory, memory, empty(4, 3, dtype=torch.int64), self.kv_pool.shape[1])
+        memory = self.kv_pool.blocks.view(-1)
+        self.kernels.copy_pieces(memory, memory, empty(4, 3, dtype=torch.int64), self.kv_pool.layout.block_bytes)

@@ -7,6 +7,7 @@ from baton_kernel.prologue_epilogue import ClampedSwiglu, ExpertEpilogue
 from baton_kernel.quantized import Quantized
 
 FOUR_BIT_KINDS = "int4", "asymmetric", "act-order", "nvfp4", "mxfp4"
+GROUP_SIZES = {"int4": 128, "asymmetric": 8, "act-order": 32, "nvfp4": 16, "mxfp4": 32}
 
 
 def random_quantized(kind, *shape, group_size, device="cpu"):

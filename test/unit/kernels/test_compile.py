@@ -45,8 +45,9 @@ def test_batch_size_and_index_alignment_compile_nothing_new(usual):
 
 
 @slow
-def test_the_alignment_of_first_positions_compiles_nothing_new(varied):
-    first, *others = varied["firsts"]
+@pytest.mark.parametrize("calls", ["firsts", "sparse"])
+def test_the_alignment_of_first_positions_compiles_nothing_new(varied, calls):
+    first, *others = varied[calls]
     assert all(launches and all(kernel in first for kernel in launches) for launches in others)
 
 
@@ -68,6 +69,28 @@ def test_the_copy_keeps_a_path_for_unaligned_bytes(compiled):
 def test_attention_prefetches_pages_and_uses_tensor_cores(compiled, name, mma):
     assert "cp.async.cg.shared.global" in instructions(compiled, name)
     assert any(instruction.startswith(mma) for instruction in instructions(compiled, name))
+
+
+def assert_gathers_well(launches):
+    assert not [kernel["name"] for kernel in launches if kernel["spilled_bytes"]]
+    attentions = [kernel for kernel in launches if kernel["name"] == "_attend_sparsely"]
+    assert attentions and max(kernel["shared_bytes"] for kernel in launches) <= H100_SHARED_BYTES
+    for kernel in attentions:
+        assert "cp.async.cg.shared.global" in kernel["instructions"]
+        assert not {"ld.global.b8", "ld.global.b16"} & set(kernel["instructions"])
+
+
+def test_sparse_layers_prefetch_their_keys_and_spill_nothing(usual):
+    assert_gathers_well(launches := usual["sparse"][0])
+    for name in ("_index_scores", "_attend_sparsely"):
+        assert {"cp.async.cg.shared.global", "wgmma.fence.sync.aligned"} <= instructions(launches, name)
+    for name in ("_rotate_heads", "_mix_streams"):
+        assert {"ld.global.v4.b32", "st.global.v4.b32"} <= instructions(launches, name)
+
+
+@slow
+def test_so_do_compressed_keys_and_fp8_latents(varied):
+    assert_gathers_well(varied["sparse"][0])
 
 
 @slow

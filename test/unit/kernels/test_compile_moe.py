@@ -49,6 +49,12 @@ def test_gemms_spill_no_more_than_a_few_addresses(compiled):
     assert max(kernel["spilled_bytes"] for kernel in gemms(compiled, ("fp8", "bf16"))) <= 96
 
 
+def test_every_weight_format_is_prefetched_for_wgmma_and_spills_little(compiled):
+    for kernel in gemms(compiled, "formats"):
+        assert "cp.async.cg.shared.global" in kernel["instructions"] and kernel["spilled_bytes"] <= 96
+        assert any(name.startswith("wgmma.") for name in kernel["instructions"])
+
+
 def test_rows_move_16_bytes_at_a_time(compiled):
     kernels = [kernel for kernel in compiled["fp8, many"][0] if kernel["name"] in ("_quantize", "_sum_choices")]
     assert ["ld.global.v4.b32" in kernel["instructions"] for kernel in kernels] == [True] * 3

@@ -30,6 +30,8 @@ MMA = {
 # A target, a model, and kernels that need another type, option or tile there than on an H100.
 HARD_CASES = [
     "sm_80:Llama-3.1-8B in FP8:_attend_split|_dense_gemm|_rope_and_cache",
+    "sm_80:Llama-3.1-8B-NVFP4:_dense_gemm",
+    "sm_89:DeepSeek-V3.2 at DP 8:_attend_sparsely",
     "sm_89:Qwen3.5-4B:scan_chunks|_attend_tile",
     "sm_100:DeepSeek-V3.1 at DP 8:_attend_latents",
     "sm_120:DeepSeek-V3.1 at DP 8:_attend_chunk|_attend_latents",

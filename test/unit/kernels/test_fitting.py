@@ -12,6 +12,7 @@ from unit.kernels import test_fused_attention as attention
 from unit.kernels import test_fused_delta as delta
 from unit.kernels import test_fused_fp8 as fp8
 from unit.kernels import test_fused_moe as moe
+from unit.kernels import test_fused_sparse as sparse
 from unit.kernels import test_latent_expand as expand
 from unit.kernels.cases import REFERENCE, Target, paged_sequences
 from unit.kernels.delta_cases import ODD
@@ -101,6 +102,10 @@ CHECKS = {
     "latent_decode.fused._attend_latents": latent_decode,
     "latent_expand.fused._expand_latents": lambda *on: expand.test_latent_expand(*on, False, False),
     "latent_prefill.fused._attend_chunk": latent_prefill,
+    "index_scores.fused._index_scores": lambda fused, on: sparse.test_index_scores(on, fused, 1, None, None),
+    "sparse_attention.fused._attend_sparsely": lambda fused, on: (
+        sparse.test_attention_over_a_window_and_compressed_keys(on, fused, 4, 5)
+    ),
     "delta_prefill.fused.scan_chunks": lambda _, on: delta.test_delta_prefill(on, (ODD, ODD), [70]),
     "dense_gemm._dense_gemm": lambda _, on: fp8.test_fp8_linear(on, *[(3, 70, 150)] * 2, (128, 128), True),
     "grouped_gemm._grouped_gemm": lambda _, on: moe.test_run_experts(on, *[(150, 2, 2, 40, 136)] * 2, None),

@@ -5,10 +5,8 @@ import torch
 
 from unit.kernels.cases import REFERENCE
 from unit.kernels.moe_cases import assert_rows_close, random_choices
-from unit.kernels.quantized_cases import FOUR_BIT_KINDS, random_epilogue, random_quantized
+from unit.kernels.quantized_cases import FOUR_BIT_KINDS, GROUP_SIZES, random_epilogue, random_quantized
 from unit.kernels.test_fused_moe import ROUNDING, matrices
-
-GROUP_SIZES = {"int4": 128, "asymmetric": 8, "act-order": 32, "nvfp4": 16, "mxfp4": 32}
 
 
 @pytest.mark.parametrize("kind", FOUR_BIT_KINDS)
