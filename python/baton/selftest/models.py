@@ -1,16 +1,18 @@
 """The models that the selftest runs: a few layers each, with dummy weights."""
 
 import json
+from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from baton.config.server_args import ServerArgs
-from baton.models.config import read_config
+from baton.models.config import ModelConfig, read_config
 from baton.models.hf_config import ConfigFile
 
 _GPU_CACHE_TOKENS, _CPU_CACHE_TOKENS = 16_384, 2048
 _GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 4096, 256
+_PER_LAYER_KEYS = "layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern"
 
 
 def built_in(folder: Path, is_gpu: bool) -> dict[str, Path]:
@@ -48,6 +50,19 @@ def built_in(folder: Path, is_gpu: bool) -> dict[str, Path]:
             "v_head_dim": 128,
             "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
         },
+        "deepseek_v4": {
+            **experts,
+            "n_routed_experts": 32,
+            "num_hash_layers": 1,
+            "compress_ratios": [128, 4],
+            "num_key_value_heads": 1,
+            "head_dim": 512,
+            "q_lora_rank": 512,
+            "o_groups": 2,
+            "o_lora_rank": width // 4,
+            "index_topk": width // 16,
+            "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        },
         "qwen3_next": {
             **experts,
             "num_experts": 32,
@@ -69,19 +84,30 @@ def built_in(folder: Path, is_gpu: bool) -> dict[str, Path]:
     return {model_type: folder / model_type for model_type in configs}
 
 
-def worker_settings(args: ServerArgs, folder: Path, is_gpu: bool) -> ServerArgs:
-    """The flags that run only the first layers of a model, up to the last that is of a new kind."""
-    overrides = args.config_overrides()
+def first_layers(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Adds the overrides that keep only the first layers of a model, up to the last that is of a new kind."""
     config = read_config(folder, overrides)
-    kinds = [(kind, bool(config.moe and n in config.moe.layers)) for n, kind in enumerate(config.layer_kinds)]
+    kinds = [_kind_of(config, layer) for layer in range(config.num_layers)]
     layers = min(config.num_layers, max(2, 1 + max(map(kinds.index, kinds))))
     cut: dict[str, Any] = {"num_hidden_layers": layers}
     for source in reversed(ConfigFile(folder / "config.json", overrides).sources):
-        cut |= {"layer_types": source["layer_types"][:layers]} if source.get("layer_types") else {}
+        cut |= {key: source[key][:layers] for key in _PER_LAYER_KEYS if source.get(key)}
+    return overrides | cut
+
+
+def _kind_of(config: ModelConfig, layer: int) -> Hashable:
+    moe, indexer, compression = config.moe, config.indexer, config.compression
+    mlp = moe and (layer in moe.layers, layer in moe.hashed_layers)
+    keys = indexer and layer in indexer.layers, compression and compression.ratios[layer]
+    return config.layer_kinds[layer], keys, mlp
+
+
+def worker_settings(args: ServerArgs, folder: Path, is_gpu: bool) -> ServerArgs:
+    """The flags that run the `first_layers` of a model."""
     return replace(
         args,
         model_path=str(folder),
-        json_model_override_args=json.dumps(overrides | cut),
+        json_model_override_args=json.dumps(first_layers(folder, args.config_overrides())),
         load_format="dummy",
         skip_tokenizer_init=True,
         max_total_tokens=args.max_total_tokens or (_GPU_CACHE_TOKENS if is_gpu else _CPU_CACHE_TOKENS),
