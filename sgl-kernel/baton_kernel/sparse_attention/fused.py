@@ -17,6 +17,7 @@ from baton_kernel.cache_access import (
 from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
 from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
+from baton_kernel.limits import limits_of
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold, with_sinks
 from baton_kernel.paged_field import Places
 from baton_kernel.pdl import await_inputs, pdl_options
@@ -49,7 +50,8 @@ def sparse_attention(
         BLOCK_ROPE=max(MIN_DOT_SIZE, next_power_of_2(rope_dim or 1)),
         BLOCK_HEADS=block_heads,
         BLOCK_KEYS=32 if q.element_size() == 2 else 16,
-        LEAD=2 if q.element_size() == 2 else 0,  # the tiles of keys that are loaded ahead
+        # The tiles of keys that are loaded ahead. ROCm has no room for any, and takes long to compile them.
+        LEAD=2 if q.element_size() == 2 and limits_of(q.device).has_ptx else 0,
         num_warps=4 if is_narrow else 8,
         **pdl_options(),
     )
