@@ -27,6 +27,8 @@ _OF_A_LAYER = _Count("Launches of a layer", lambda r: [layer["launches"] for lay
 _BY_HOST = _Count("Launches of a layer by the host", lambda r: [layer["by_host"] for layer in r["layers"].values()])
 _OF_A_STEP_BY_HOST = _Count("Launches of a step by the host", lambda r: [r["by_host"]])
 _GROWING = _Count("Launches of a layer that grow with DeepEP's buffer", lambda r: [len(r["grows_with_buffer"])])
+_KEYS = _Count("Keys that a token attends to", lambda r: [r["attended_keys"]])
+_PACKED_READS = _Count("Reads of a 4-bit weight", lambda r: [r["packed_reads"]])
 SPILLS = _Count(
     "Bytes of spills in a hot loop", lambda r: [k["hot_loop_spill_bytes"] for k in r["kernels"] if "warps" in k]
 )
@@ -46,6 +48,9 @@ _BUDGET = (
     (_OF_A_LAYER, "deepseek-tp8", "decode-32", 22, 24),
     (_OF_A_LAYER, "deepseek-dp8", "decode-32", 38, None),
     (_OF_A_LAYER, "deepseek-deepep", "decode-32", 25, 26),
+    (_KEYS, "glm-5.2-nvfp4-tp8", ".*", 2048, 2048),
+    (_KEYS, "deepseek-v4-flash-tp4", ".*", 128 + 512, 128 + 512),  # its window and its top-k
+    (_PACKED_READS, ".*-nvfp4.*|deepseek-v4.*", "decode-(1|32)|long-stream", 1, 1),
     (_GROWING, "deepseek-deepep", "decode.*", 0, 0),
     (_sms("scan_chunks"), "qwen3-next-tp4", "prompt-8192", 128, 101),
     (_sms("_attend_split"), "qwen3-next-tp4", "long-stream", 132, 101),

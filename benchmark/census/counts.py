@@ -14,7 +14,7 @@ from benchmark.census.machine_code import describe
 from benchmark.census.rank import MetaRank
 from benchmark.census.recorder import Launch, Recorder
 from benchmark.census.shapes import SHAPES, STEPS
-from benchmark.census.traffic import Traffic, size_bytes
+from benchmark.census.traffic import Traffic, attended_keys, size_bytes
 from benchmark.common.output import Json
 
 # The tokens of a rank for which DeepEP's buffer has room: the default for these flags, and another to compare with.
@@ -40,6 +40,8 @@ class Census:
             record = {"shape": shape, "step": name, **_launches(launches, rank.layer_kinds), "host_s": host_s}
             record["moved_bytes"] = traffic.moved_bytes(step, launches)
             record["floor_bytes"] = traffic.floor_bytes(step, launches)
+            record["attended_keys"] = attended_keys(step, launches)
+            record["packed_reads"] = traffic.packed_reads(launches)
             record["kernels"] = _kernels(launches)
             if larger is not None and step.requests * step.new_tokens <= _CAP:
                 record["grows_with_buffer"] = list(map(_line, _of_worst_layer(growing(launches, larger.run(step)[0]))))

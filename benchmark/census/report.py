@@ -31,6 +31,7 @@ def _step(record: Json) -> Json:
         "moved_gb": record["moved_bytes"] / 1e9,
         "floor_gb": record["floor_bytes"] / 1e9,
         "over_floor": record["moved_bytes"] / record["floor_bytes"],
+        **{name: record[name] for name in ("attended_keys", "packed_reads") if record[name] is not None},
         "host_ms": record["host_s"] * 1e3,
     }
 

@@ -12,7 +12,7 @@ _QWEN3_NEXT_80B = {
     "max_position_embeddings": 262_144,
     "rope_theta": 1e7,
 }
-_DEEPSEEK_V3 = {
+_DEEPSEEK_V3: Json = {
     "model_type": "deepseek_v3",
     "quantization_config": {
         "quant_method": "fp8",
@@ -39,6 +39,20 @@ _DEEPSEEK_V3 = {
     "num_experts_per_tok": 8,
     "n_group": 8,
     "topk_group": 4,
+}
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+_GLM_5_2_NVFP4 = {
+    "model_type": "glm_moe_dsa",
+    "quantization_config": _NVFP4 | {"ignore": ["self_attn", "shared_experts", "layers.[012]"]},
+    "rope_theta": 8e6,
+    "index_topk_freq": 4,
+    "index_skip_topk_offset": 3,
+}
+_DEEPSEEK_V4_FLASH = {
+    "model_type": "deepseek_v4",
+    "quantization_config": _DEEPSEEK_V3["quantization_config"],
+    "expert_dtype": "fp4",
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
 }
 _H200_GIB = 139  # DeepSeek needs the same chip with more memory
 # Each rank gets an eighth of both limits.
@@ -76,11 +90,14 @@ class Step:
 SHAPES = {
     "llama-3.1-8b": Shape(models.SHAPES["llama-3.1-8b"]),
     "llama-3.1-8b-fp8": Shape(models.SHAPES["llama-3.1-8b"], {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
+    "llama-3.1-8b-nvfp4": Shape(models.SHAPES["llama-3.1-8b"] | {"quantization_config": _NVFP4}),
     "qwen3-0.6b": Shape(models.SHAPES["qwen3-0.6b"]),
     "qwen3-next-tp4": Shape(_QWEN3_NEXT_80B, {"tp_size": 4}),
     "deepseek-tp8": Shape(_DEEPSEEK_V3, {"tp_size": 8}, _H200_GIB),
     "deepseek-dp8": Shape(_DEEPSEEK_V3, _DP8, _H200_GIB),
     "deepseek-deepep": Shape(_DEEPSEEK_V3, _DP8 | {"moe_a2a_backend": "deepep"}, _H200_GIB),
+    "glm-5.2-nvfp4-tp8": Shape(_GLM_5_2_NVFP4, {"tp_size": 8}),
+    "deepseek-v4-flash-tp4": Shape(_DEEPSEEK_V4_FLASH, {"tp_size": 4, "context_length": 131_072}),
 }
 STEPS = {
     **{f"decode-{batch}": Step(batch, 1024, 1) for batch in (1, 32, 256)},

@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 
 from baton.executor.piecewise_graphs import PiecewiseGraphs
+from baton.layers.linear import QuantizedLinear
 from baton.models.decoder.model import Layer
 from baton.parallel.moe.deepep import DeepEPLowLatency
+from baton_kernel.sparse_attention.reference import KeySet
 from benchmark.census.__main__ import main
 
 
@@ -44,6 +46,8 @@ FAULTS = {
     "copy": lambda: before(Layer, "__call__", lambda _, x: x.clone()),
     "eager": lambda: setattr(PiecewiseGraphs, "size_for", lambda *_: 0),
     "buffer": lambda: before(DeepEPLowLatency, "dispatch", walk_the_buffer),
+    "unlimited": lambda: setattr(KeySet, "limit", property(lambda keys: keys.field.capacity)),
+    "widen": lambda: before(QuantizedLinear, "__call__", lambda layer, _: layer.weight.values.bfloat16()),
     "spill": lambda: before(Layer, "__call__", lambda _, x: square[(1,)](x, 100, num_warps=1, maxnreg=64)),
 }
 

@@ -14,6 +14,7 @@ from benchmark.census.budget import SPILLS
 from benchmark.census.shapes import SHAPES
 from benchmark.common.floors import ModelSizes
 from support.published import DEEPSEEK_V3_1, QWEN3_NEXT_80B
+from support.published_recent import DEEPSEEK_V4_FLASH, GLM_5_2_NVFP4
 from support.stages import require
 from unit.kernels.compiling import environment
 
@@ -30,8 +31,8 @@ def run_census(folder, *flags, fault=None, cut=("--layers", "4")):
     return results
 
 
-def config_of(folder, keys):
-    (folder / "config.json").write_text(json.dumps(keys | {"num_hidden_layers": 4}))
+def config_of(folder, keys, cut=(("num_hidden_layers", 4),)):
+    (folder / "config.json").write_text(json.dumps(keys | dict(cut)))
     return read_config(folder)
 
 
@@ -68,6 +69,8 @@ def test_a_whole_model_leaves_memory_for_the_graph_of_the_longest_prompt(tmp_pat
     [
         ("copy", "--no-compile --shapes qwen3-0.6b --steps decode-32", "Launches of a layer"),
         ("eager", "--no-compile --shapes qwen3-0.6b --steps prompt-512", "Launches of a layer by the host"),
+        ("unlimited", "--no-compile --shapes glm-5.2-nvfp4-tp8 --steps long-stream", "Keys that a token attends to"),
+        ("widen", "--no-compile --shapes llama-3.1-8b-nvfp4 --steps decode-1", "Reads of a 4-bit weight"),
         ("spill", "--shapes qwen3-0.6b --steps decode-1", SPILLS.name),
     ],
 )
@@ -109,6 +112,20 @@ def test_one_token_reads_only_the_experts_that_it_chooses(census):
     assert all_of_them - one == pytest.approx((256 - 8) * 3 * 7168 * 2048 / 8, rel=1e-2)
 
 
+def test_only_the_indexers_read_more_of_a_longer_context(census):
+    """Three of the four layers have an indexer, with keys of 128 elements. A latent has 576."""
+    short, long = (record_of(census, "glm-5.2-nvfp4-tp8", step) for step in ("decode-1", "long-stream"))
+    assert (short["attended_keys"], long["attended_keys"]) == (1025, 2048)
+    assert long["floor_bytes"] - short["floor_bytes"] == 2 * (3 * 128 * (32_768 - 1024) + 4 * 576 * (2048 - 1024))
+
+
+def test_4_bit_weights_move_as_they_are_stored(census, tmp_path):
+    """NVFP4 has 4.5 bits for each element. The head stays in 16."""
+    sizes = ModelSizes(config_of(tmp_path, SHAPES["llama-3.1-8b"].keys), "bfloat16")
+    expected = 4.5 / 8 * sizes.layer_parameters + 2 * sizes.head_parameters + 1025 * sizes.token_bytes
+    assert record_of(census, "llama-3.1-8b-nvfp4", "decode-1")["moved_bytes"] == pytest.approx(expected, rel=0.01)
+
+
 def test_one_stream_moves_little_more_than_its_floor(census):
     """It would not if a look-up were taken to read its whole table, or a kernel the whole of a pool or a buffer."""
     for shape in SHAPES:
@@ -116,11 +133,19 @@ def test_one_stream_moves_little_more_than_its_floor(census):
         assert 1 < record["moved_bytes"] / record["floor_bytes"] < 1.2, shape
 
 
-@pytest.mark.parametrize(("shape", "published"), [("qwen3-next-tp4", QWEN3_NEXT_80B), ("deepseek-tp8", DEEPSEEK_V3_1)])
+@pytest.mark.parametrize(
+    ("shape", "published"),
+    [
+        ("qwen3-next-tp4", QWEN3_NEXT_80B),
+        ("deepseek-tp8", DEEPSEEK_V3_1),
+        ("glm-5.2-nvfp4-tp8", GLM_5_2_NVFP4),
+        ("deepseek-v4-flash-tp4", DEEPSEEK_V4_FLASH),
+    ],
+)
 def test_a_shape_has_the_published_sizes(tmp_path, shape, published):
-    ours, theirs = config_of(tmp_path, SHAPES[shape].keys), config_of(tmp_path, published)
-    sizes = attrgetter("vocab_size", "hidden_size", "num_heads", "num_kv_heads", "head_dim", "delta", "mla", "moe")
-    assert sizes(ours) == sizes(theirs)
+    ours, theirs = config_of(tmp_path, SHAPES[shape].keys, cut={}), config_of(tmp_path, published, cut={})
+    sizes = attrgetter("vocab_size", "hidden_size", "num_heads", "head_dim", "mixer_configs", "moe", "hyper")
+    assert sizes(ours) == sizes(theirs) and (ours.mla or ours.num_kv_heads == theirs.num_kv_heads)
 
 
 def test_only_the_innermost_loop_with_a_gemm_is_hot():
