@@ -11,7 +11,7 @@ import pytest
 
 from baton.server.checks import MAX_TOP_LOGPROBS
 from simulated_gpu.host import GIB
-from support import published
+from support import published, published_recent
 from support.checkpoints import build_tokenizer
 from support.oracle import random_prompt
 from support.servers import Gateway, Worker, running, wait_until
@@ -28,13 +28,16 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-# The config, how it is cut, and the GiB of the missing layers. The last two need several GPUs, and get a rank's 60.
+_PER_LAYER = "layer_types", "mlp_layer_types", "indexer_types"
+# The config, how it is cut, and the GiB of the missing layers. The last four need several GPUs, and get a rank's 60.
 MODELS = {
     "Llama-8B": (LLAMA_8B, {"num_hidden_layers": 2}, 12),
     "Gemma-27B": (published.GEMMA3_27B, {"num_hidden_layers": 6}, 43),
     "Qwen3.5-4B": (published.QWEN3_5_4B, {"num_hidden_layers": 4, "layer_types": None}, 6),
     "Qwen3-Next-FP8": (published.QWEN3_NEXT_80B_FP8, {"num_hidden_layers": 4}, 52),
     "DeepSeek-V3.1": (published.DEEPSEEK_V3_1, {"num_hidden_layers": 2, "first_k_dense_replace": 1}, 45),
+    "DeepSeek-V4-Flash": (published_recent.DEEPSEEK_V4_FLASH, {"num_hidden_layers": 4}, 44),
+    "GLM-5.2-NVFP4": (published_recent.GLM_5_2_NVFP4, {"num_hidden_layers": 4} | dict.fromkeys(_PER_LAYER), 30),
 }
 MAX_RUNNING, CHUNK_TOKENS = 256, 8192
 NEXTN, NGRAM = ({"speculative_algorithm": name, "disable_adaptive_speculation": True} for name in ("nextn", "ngram"))
@@ -111,6 +114,8 @@ def default_worker(model, mode, host, **flags):
     [
         case("Qwen3.5-4B", "H100", NEXTN, marks=pytest.mark.quick),
         case("Qwen3-Next-FP8", "H100"),
+        case("DeepSeek-V4-Flash", "H100"),
+        case("GLM-5.2-NVFP4", "H100", NEXTN),
         case("Gemma-27B", "H100", {"disable_cuda_graph": True}),
         case("Llama-8B", "RTX 4090", NGRAM),
         case("Llama-8B", "A100", {"cuda_graph_max_bs": 1}),
