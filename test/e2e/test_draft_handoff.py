@@ -57,6 +57,7 @@ def counts_on_one_server(pair):
         ("eagle", "llama", {"page_size": 6}, {"tp_size": 2}),
         ("eagle3", "llama", {"pp_size": 2}, {"tp_size": 2}),
         ("nextn", "deepseek_v3", {"tp_size": 2}, {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}),
+        ("nextn", "glm_moe_dsa", {"page_size": 6}, {"tp_size": 2}),
         ("nextn", "qwen3_5_moe", {}, {"pp_size": 2}),
     ],
 )

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from support.checkpoints import FAMILIES, WRAPPERS
-from support.covering import CACHE_KINDS, INTEGRATION, covering
+from support.cache_bytes import needed_bytes
+from support.checkpoints import FAMILIES, WRAPPERS, build_checkpoint
+from support.covering import CACHE_KINDS, INTEGRATION, SPARSE_KINDS, covering
 from support.oracle import as_reply, oracle_for, random_prompt
 from support.rounding import Bf16StateOracle, Fp8CacheOracle
 from support.servers import Gateway, Worker, events, greedy, in_parallel, running
@@ -52,27 +53,6 @@ def paired(model, oracle, decode_flags=None, **flags):
         yield Pair(*workers, oracle)
 
 
-def needed_bytes(oracle, tokens, page_element_bytes=4, state_element_bytes=4):
-    """What it takes to go on after this many more tokens, by transformers' reading of the config."""
-    config = oracle.model.config.get_text_config()
-    if hasattr(config, "kv_lora_rank"):
-        return config.num_hidden_layers * tokens * (config.kv_lora_rank + config.qk_rope_head_dim) * page_element_bytes
-    window = getattr(config, "sliding_window", None)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    token_bytes = 2 * config.num_key_value_heads * head_dim * page_element_bytes
-
-    def layer_bytes(kind):
-        if kind != "linear_attention":
-            return token_bytes * (min(tokens, window - 1) if kind == "sliding_attention" else tokens)
-        values = config.linear_num_value_heads * config.linear_value_head_dim
-        channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
-        tail_bytes = channels * (config.linear_conv_kernel_dim - 1) * 4
-        return values * config.linear_key_head_dim * state_element_bytes + tail_bytes
-
-    all_alike = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
-    return sum(map(layer_bytes, getattr(config, "layer_types", None) or all_alike))
-
-
 def size_of(result):
     return result["meta_info"]["handoff"]["size_bytes"]
 
@@ -97,7 +77,7 @@ def pair(shared_pair):
 def test_just_what_is_needed_travels(pair):
     for length in (2, 7, 10, 11, 13, 17, 43):
         computed = pair.decode.computed_tokens()
-        assert size_of(pair.same(random_prompt(length))) == needed_bytes(pair.oracle, length - 1)
+        assert size_of(pair.same(random_prompt(length))) == needed_bytes(pair.oracle.model.config, length - 1)
         assert pair.decode.computed_tokens() - computed == 1
 
 
@@ -105,7 +85,7 @@ def test_a_second_turn_moves_only_what_decode_lacks(pair):
     prompt = random_prompt(23)
     first, computed = pair.same(prompt, 8), pair.prefill.computed_tokens()
     second = pair.same(prompt + first["output_ids"] + random_prompt(5))
-    assert size_of(second) == needed_bytes(pair.oracle, 35 - 30) < size_of(first)
+    assert size_of(second) == needed_bytes(pair.oracle.model.config, 35, start=30) < size_of(first)
     assert pair.prefill.computed_tokens() - computed == 35 - 20  # it has the first prompt's whole pages
 
 
@@ -115,14 +95,14 @@ def test_samples_share_one_hand_off(pair):
     for result in results:
         pair.oracle.check_sampled(*as_reply(prompt, result))
     assert len({tuple(result["output_ids"]) for result in results}) == 3
-    assert pair.moved_bytes() - before == needed_bytes(pair.oracle, 15)
+    assert pair.moved_bytes() - before == needed_bytes(pair.oracle.model.config, 15)
 
 
 def test_six_requests_take_turns_in_room_for_two(pair):
     before = pair.moved_bytes()
     results = in_parallel(lambda seed: pair.same(random_prompt(5, seed), 55), range(6))
     assert sum(result["meta_info"]["num_retractions"] for result in results) > 0
-    assert pair.moved_bytes() - before == 6 * needed_bytes(pair.oracle, 4)
+    assert pair.moved_bytes() - before == 6 * needed_bytes(pair.oracle.model.config, 4)
 
 
 @INTEGRATION
@@ -142,7 +122,7 @@ def test_a_retracted_request_needs_no_prefill_worker(pair):
     assert sum(event["meta_info"]["num_retractions"] for event in latest.values()) > 0
 
 
-@pytest.mark.parametrize("family", covering(CACHE_KINDS))
+@pytest.mark.parametrize("family", covering(CACHE_KINDS + SPARSE_KINDS))
 def test_any_two_page_sizes(checkpoint, family):
     model, flags = checkpoint(family), {"chunked_prefill_size": 10, "disaggregation_enable_kv_checksum": True}
     sizes = list(itertools.product(("prefill", "decode"), (4, 16)))
@@ -155,13 +135,26 @@ def test_any_two_page_sizes(checkpoint, family):
             assert worker.metric("baton:handoff_failures_total") == 0
 
 
+@INTEGRATION
+def test_unfinished_groups_travel_at_every_position(tmp_path):
+    """DeepSeek-V4 at its published ratios and window, and on the default pages."""
+    sizes = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+    model = build_checkpoint(tmp_path, "deepseek_v4", compress_rates=sizes, sliding_window=128)
+    with paired(model, oracle_for(model), {"page_size": 32}, page_size=32, chunked_prefill_size=64) as pair:
+        for length in (*range(2, 12), *range(124, 135), *range(254, 260), 400):
+            assert size_of(pair.same(random_prompt(length), 6))
+        pair.assert_sound()
+
+
 @pytest.mark.parametrize("family", covering(CACHE_KINDS))
 def test_an_fp8_cache_travels_as_fp8(checkpoint, family):
     oracle = oracle_for(checkpoint(family), Fp8CacheOracle)
     with paired(checkpoint(family), oracle, kv_cache_dtype="fp8_e4m3", chunked_prefill_size=8) as pair:
         prompts = [random_prompt(length) for length in range(3, 24, 3)]
         oracle.check_replies([as_reply(prompt, pair.generate(prompt, 5)) for prompt in prompts])
-        assert pair.moved_bytes() == sum(needed_bytes(oracle, len(p) - 1, page_element_bytes=1) for p in prompts)
+        assert pair.moved_bytes() == sum(
+            needed_bytes(oracle.model.config, len(p) - 1, page_item_bytes=1) for p in prompts
+        )
         pair.assert_sound()
 
 
@@ -171,7 +164,7 @@ def test_bf16_state_travels_as_bf16(checkpoint):
     with paired(checkpoint("qwen3_5"), oracle, mamba_ssm_dtype="bfloat16", disable_radix_cache=True) as pair:
         prompts = [random_prompt(11, seed) for seed in range(5)]
         oracle.check_replies([as_reply(prompt, pair.generate(prompt, 6)) for prompt in prompts])
-        assert pair.moved_bytes() == 5 * needed_bytes(oracle, 10, state_element_bytes=2)
+        assert pair.moved_bytes() == 5 * needed_bytes(oracle.model.config, 10, state_item_bytes=2)
         pair.assert_sound()
 
 
@@ -179,7 +172,7 @@ def test_bf16_state_travels_as_bf16(checkpoint):
 def test_an_fp8_checkpoint(checkpoint, tmp_path, family):
     model, twin = as_fp8(checkpoint(family), tmp_path)
     with paired(model, oracle_for(twin)) as pair:
-        assert size_of(pair.same(random_prompt(30), 8)) == needed_bytes(pair.oracle, 29)
+        assert size_of(pair.same(random_prompt(30), 8)) == needed_bytes(pair.oracle.model.config, 29)
         pair.assert_sound()
 
 
@@ -198,7 +191,7 @@ def test_a_peer_with_other_types_is_refused_by_the_flags_name(checkpoint):
         decode.assert_clean()
 
 
-@pytest.mark.parametrize("family", covering((*CACHE_KINDS, "mistral")))
+@pytest.mark.parametrize("family", covering((*CACHE_KINDS, *SPARSE_KINDS, "mistral")))
 def test_a_stream_outlives_its_decode_worker_and_then_the_prefill_worker(checkpoint, family):
     model = checkpoint(family, max_position_embeddings=1024)
     oracle, prompt = oracle_for(model), random_prompt(30)

@@ -10,12 +10,20 @@ from baton.core.messages import Grammar, SamplingParams, Submit
 from support.drafts import with_mtp
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
+from support.quantized import quantize
 from support.servers import Worker, in_parallel, running
 from support.stages import QUICK_INTEGRATION, in_integration
 
 ALWAYS = {"hand-off", "overlap", "chunking", "prefix hit", "retraction", "speculation", "grammar", "logprobs", "n > 1"}
-KINDS = {"gemma3": "window", "qwen3_next": "recurrent", "deepseek_v3": "MLA"}
-FEATURES = ALWAYS | {*KINDS.values(), "TP", "PP", "DP attention"}
+KINDS = {
+    "gemma3": {"window"},
+    "qwen3_next": {"recurrent"},
+    "deepseek_v3": {"MLA"},
+    "glm_moe_dsa": {"MLA", "sparse"},
+    "deepseek_v4": {"window", "compressed"},
+    "gpt_oss": {"window"},
+}
+FEATURES = ALWAYS.union(*KINDS.values(), {"TP", "PP", "DP attention", "4 bits"})
 
 PATTERN = "[a-p]{20}-[0-9]{6}"
 END, NEW_TOKENS, CHUNK = 274, 30, 16
@@ -25,16 +33,18 @@ HOT = 4.0  # under so much of the same noise, even a random draft is often right
 @dataclass(frozen=True)
 class Case:
     family: str
-    draft: str  # another family, or "mtp". No model has two kinds of cache, so a draft brings the second.
+    draft: str  # another family, or "mtp". No model has every kind of cache, so a draft brings another.
     decode: dict
     prefill: dict = field(default_factory=dict)
     prefill_drafts: bool = False
+    format: str | None = None
 
     @property
     def features(self):
         tp, dp, pp = (self.decode.get(size, 1) for size in ("tp", "attn_dp_size", "pp"))
         parallel = {name for name, is_on in {"TP": tp > dp, "DP attention": dp > 1, "PP": pp > 1}.items() if is_on}
-        return ALWAYS | parallel | {KINDS[name] for name in (self.family, self.draft) if name in KINDS}
+        kinds = KINDS[self.family] | KINDS.get(self.draft, set())
+        return ALWAYS | parallel | kinds | ({"4 bits"} if self.format else set())
 
 
 CASES = [
@@ -43,6 +53,12 @@ CASES = [
     Case("qwen3_next", "gemma3", {"tp": 2, "pp": 2}),
     Case("qwen3_next", "deepseek_v3", {}),
     Case("deepseek_v3", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2}, {"tp": 2}, prefill_drafts=True),
+    Case("glm_moe_dsa", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2}, {"tp": 2}, prefill_drafts=True),
+    Case("deepseek_v4", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2}, {"pp": 2}, prefill_drafts=True),
+    Case("deepseek_v4", "glm_moe_dsa", {"tp": 2, "attn_dp_size": 2, "ep": 2}, format="fp8-fp4-experts"),
+    Case("qwen3_next", "glm_moe_dsa", {"tp": 2, "pp": 2}, format="ct-int4"),
+    Case("qwen3_next", "deepseek_v4", {}, prefill_drafts=True),
+    Case("gpt_oss", "gpt_oss", {"tp": 2}, format="mxfp4"),
 ]
 
 
@@ -59,6 +75,8 @@ def test_the_cases_cover_every_pair():
 @pytest.mark.timeout(600)
 def test_features_together_change_no_reply(checkpoint, tmp_path, case):
     model = plain_model = checkpoint(case.family)
+    if case.format:
+        model, plain_model = quantize(model, tmp_path, case.format)
     drafting = {"speculative_algorithm": "EAGLE", "disable_adaptive_speculation": True}
     if case.draft == "mtp":
         model = with_mtp(plain_model, tmp_path)

@@ -24,7 +24,7 @@ PATHS = [
     ),
     *("checkpoint", "state restored", "waits for window blocks: local", "waits for window blocks: send"),
     *(f"blocks taken from another row, {how} a window" for how in ("with", "without")),
-    "reservations over several turns",
+    *("reservations over several turns", "a span goes on inside a pooled group", "drafts finish a pooled group"),
     *("verifications", "accepted_drafts", "span after drafts in flight", "draft catches up", "draft has a gap"),
     *(
         "resumed mid-reply",

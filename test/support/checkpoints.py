@@ -126,12 +126,12 @@ _FAMILIES = {
     },
     "deepseek_v3": _V3 | _V3_YARN,
     "deepseek_v32": _V3 | _V3_YARN | _INDEXER,
-    "glm_moe_dsa": _V3 | _INDEXER | {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2},
+    "glm_moe_dsa": _V3 | _INDEXER | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "shared", "full"]},
     "deepseek_v4": {
         **_INDEXER,
         "index_topk": 3,
         "num_hidden_layers": 4,
-        "layer_types": ["sliding_attention", _CSA, _HCA, _CSA],
+        "layer_types": [_CSA, _HCA, _CSA, "sliding_attention"],  # tests make an MTP layer of the last
         "compress_rates": {_CSA: 4, _HCA: 16},
         "sliding_window": 10,
         "num_key_value_heads": 1,

@@ -7,6 +7,7 @@ import pytest
 INTEGRATION = pytest.mark.stage("integration")
 # A family for each thing that a cache can hold besides every token's keys and values.
 CACHE_KINDS = ("gemma3", "deepseek_v3", "qwen3_5")
+SPARSE_KINDS = ("glm_moe_dsa", "deepseek_v4")  # index keys, and compressed keys
 
 
 def covering(*axes, quick=()):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from baton.core.arithmetic import cdiv
 from baton.layers.attention.backends import open_attention
 from baton.layers.attention.base import AttentionShape, MlaShape, prepare, upload_metadata
 from baton.layers.forward_batch import ForwardBatch, Pages, StepMetadata
@@ -16,10 +17,12 @@ from baton.models.draft.config import read_draft
 from baton.models.draft.loader import load_draft
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.weights import load_model
+from baton.models.mixers import CacheTypes, attention_mixer
 from baton.models.parameters import Parameters
 from baton.parallel.moe.base import GlobalTokenCounts
-from baton.parallel.topology import ParallelRank
+from baton.parallel.topology import ParallelRank, Shard
 from baton_kernel import load_kernels
+from baton_kernel.paged_field import PagedField, Places
 
 CPU = torch.device("cpu")
 _PAGE_SIZE, _PAGES = 4, 16
@@ -39,19 +42,21 @@ class PagedSequence:
 
     def __init__(self, config):
         self._table = torch.randperm(_PAGES, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None] + 1
-        parts, width, latent = 2, config.head_dim, config.mla
-        if latent:
-            parts, width = 1, latent.rank + config.rotary_dim
-            latent = MlaShape(latent.rank, latent.nope_dim, config.rotary_dim, latent.value_dim)
+        latent = config.mla and MlaShape(config.mla.rank, config.mla.nope_dim, config.rotary_dim, config.mla.value_dim)
         sizes = config.num_heads, config.num_kv_heads, config.head_dim
         shape = AttentionShape(*sizes, torch.float32, torch.float32, config.attention_scale, mla=latent)
         shapes = shape, replace(shape, window=config.sliding_window)
         self._backends = [open_attention("torch_native", shape, self._table, _PAGE_SIZE) for shape in shapes]
-        self._pages = {}
+        self._pages, types = {}, CacheTypes(*[torch.float32] * 3)
         for layer, kind in enumerate(config.layer_kinds):
-            blocks = torch.full((parts, _PAGES + 1, config.num_kv_heads, _PAGE_SIZE, width), torch.nan)
-            blocks[:, 0] = 0
-            self._pages[layer] = Pages(int(kind is LayerKind.WINDOW), {"latent" if latent else "kv": blocks.unbind()})
+            views, paged = {}, {}
+            for spec in attention_mixer(config).cache_fields(config, Shard(), types):
+                slots = cdiv(_PAGE_SIZE, spec.ratio)
+                blocks = torch.full((spec.parts, _PAGES + 1, len(spec.heads), slots, *spec.shape), torch.nan)
+                blocks[:, 0] = 0
+                views[spec.name] = blocks.unbind()
+                paged[spec.name] = PagedField(blocks[0, :, 0], self._table, _PAGE_SIZE, spec.ratio)
+            self._pages[layer] = Pages(int(kind is LayerKind.WINDOW), views, paged)
 
     def batch(self, tokens, start=0):
         positions = torch.arange(start, start + len(tokens))
@@ -59,7 +64,8 @@ class PagedSequence:
         sequences = upload_metadata(CPU, *np.array([[0], [start + len(tokens)], [len(tokens)]]), None)
         attends = [prepare(backend, sequences) for backend in self._backends]
         tokens, token_counts = torch.tensor(tokens, dtype=torch.int32), GlobalTokenCounts((len(tokens),))
-        return ForwardBatch(tokens, positions, self._pages, [slots, slots], {}, StepMetadata(attends, [], token_counts))
+        step = StepMetadata(attends, [], token_counts, Places(torch.zeros_like(positions), positions))
+        return ForwardBatch(tokens, positions, self._pages, [slots, slots], {}, step)
 
 
 class DraftRig:

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 from support.variants import read_tensors, rewrite
 
-MTP_FAMILIES = ("deepseek_v3", "qwen3_next", "qwen3_5", "qwen3_5_moe")
+_NUMBERING_ON = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe", "glm4_moe_lite")
+MTP_FAMILIES = (*_NUMBERING_ON, "deepseek_v4", "qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 _SPREAD = 0.15
 _DAMPING = 0.004  # of the layers that a good head does not copy: enough is left for it to be wrong at times
@@ -79,14 +80,18 @@ def with_mtp(source, target_folder, seed=0):
 
 def _add_predictor(source, folder, layer, joint, token_norm, hidden_norm, last_norm):
     config, tensors = saved_config(source), read_tensors(source)
-    if config["model_type"] == "deepseek_v3":
+    if config["model_type"] == "deepseek_v4":
+        own = dict(zip(("e_proj", "h_proj"), joint.chunk(2, dim=1), strict=True))
+        own |= {"enorm": token_norm, "hnorm": hidden_norm, "norm": last_norm}
+        prefix, layer = "mtp.0.", layer | _within("hc_head_", under(r"model\.hc_head\.hc_", tensors))
+    elif config["model_type"] in _NUMBERING_ON:
         own = {"eh_proj": joint, "enorm": token_norm, "hnorm": hidden_norm, "shared_head.norm": last_norm}
         own |= {"embed_tokens": tensors["model.embed_tokens.weight"], "shared_head.head": tensors["lm_head.weight"]}
         prefix = f"model.layers.{config['num_hidden_layers']}."
     else:
         own = {"fc": joint, "pre_fc_norm_embedding": token_norm, "pre_fc_norm_hidden": hidden_norm, "norm": last_norm}
         prefix, layer = "mtp.", _within("layers.0.", layer)
-    predictor = layer | {f"{name}.weight": tensor for name, tensor in own.items()}
+    predictor = layer | {f"{name}.weight": tensor.contiguous() for name, tensor in own.items()}
     return rewrite(source, folder, tensors | _within(prefix, predictor))
 
 
@@ -188,11 +193,11 @@ def _led_by_last_layer(source, folder):
     config, tensors = saved_config(source), read_tensors(source)
     last = f".layers.{config['num_hidden_layers'] - 1}."
     for name, tensor in tensors.items():
-        if re.search(r"\.(o|out|down)_proj", name) and last not in name:
+        if re.search(r"\.((o|out|down)_proj|wo_b|w2)", name) and last not in name:
             tensors[name] = tensor * _DAMPING
         elif name.endswith("embed_tokens.weight"):  # rows of one length, so that normalising them is linear
             tensors[name] = torch.nn.functional.rms_norm(tensor, tensor.shape[1:]) * _SPREAD
-        elif name.endswith(("model.norm.weight", f"{last}input_layernorm.weight")):
+        elif name.endswith(("model.norm.weight", f"{last}input_layernorm.weight", f"{last}attn_norm.weight")):
             tensors[name] = _unit_gains(config)
     return rewrite(source, folder, tensors)
 

@@ -3,6 +3,8 @@
 import copy
 import functools
 import math
+import tempfile
+from pathlib import Path
 
 import torch
 import transformers
@@ -11,13 +13,14 @@ from torch.nn.functional import linear, rms_norm
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 from support.drafts import saved_config, under
-from support.oracle import oracle_for
-from support.variants import read_tensors
+from support.oracle import Oracle, oracle_for
+from support.variants import read_tensors, rewrite
 
 
 @functools.cache
 def plain_head(pair):
-    return {"eagle": PlainEagle, "eagle3": PlainEagle3, "nextn": PlainNextN}[pair.algorithm](pair)
+    nextn = PlainHyperNextN if "hc_mult" in saved_config(pair.target) else PlainNextN
+    return {"eagle": PlainEagle, "eagle3": PlainEagle3, "nextn": nextn}[pair.algorithm](pair)
 
 
 class _PlainHead:
@@ -31,6 +34,11 @@ class _PlainHead:
     def logits(self, features):
         return self.target.lm_head(features)
 
+    def context(self, count, first):
+        """The arguments of a layer besides its input."""
+        angles = self.rotary(self.embedding, torch.arange(first, first + count)[None])
+        return {"attention_mask": torch.full((1, 1, count, count), -math.inf).triu(1), "position_embeddings": angles}
+
     @torch.inference_mode()
     def chain(self, tokens, steps, first=0):
         """Logits for each of the next `steps` tokens, each after the likeliest before it.
@@ -39,10 +47,7 @@ class _PlainHead:
         """
         features, following, rows = self.features(tokens[:-1])[first:], list(tokens[first + 1 :]), []
         for _ in range(steps):
-            count = len(following)
-            mask = torch.full((1, 1, count, count), -math.inf).triu(1)
-            angles = self.rotary(features[None], torch.arange(first, first + count)[None])
-            context = {"attention_mask": mask, "position_embeddings": angles}
+            context = self.context(len(following), first)
             output = self.step(self.embedding[following][None], features[None], context)[0, -1:]
             rows.append(self.logits(output)[0])
             features, following = torch.cat((features, output)), [*following, int(rows[-1].argmax())]
@@ -134,11 +139,50 @@ class PlainNextN(_PlainHead):
             tensors = layer = under(rf"model\.layers\.{len(model.layers)}\.", stored)
         self.joint, *gains = (tensors[f"{name}.weight"] for name in own)
         self.token_norm, self.hidden_norm, self.last_norm = (_refilled(model.norm, {"weight": g}) for g in gains)
-        self.layer, self.rotary = _refilled(model.layers[-1], layer | _stacked_experts(layer)), model.rotary_emb
+        self.layer = _refilled(model.layers[-1], layer | _stacked_experts(layer))
+
+    def context(self, count, first):
+        """What the model gives its own last layer."""
+        given, model = {}, self.target.model
+        with model.layers[-1].register_forward_pre_hook(lambda _, __, named: given.update(named), with_kwargs=True):
+            positions = torch.arange(first, first + count)[None]
+            model(torch.zeros_like(positions), position_ids=positions, use_cache=False)
+        return given
 
     def step(self, embedded, features, context):
         x = linear(torch.cat((self.token_norm(embedded), self.hidden_norm(features)), -1), self.joint)
-        return self.last_norm(self.layer(x, **context))
+        output = self.layer(x, **context)
+        return self.last_norm(output[0] if isinstance(output, tuple) else output)
+
+
+class PlainHyperNextN(PlainNextN):
+    """DeepSeek-V4's. Its layer is loaded by transformers, as the last of a model."""
+
+    def __init__(self, pair):
+        _PlainHead.__init__(self, pair)
+        stored, last = read_tensors(pair.target), len(self.target.model.layers) - 1
+        self.tensors = under(r"mtp\.0\.", stored)
+        moved = {f"model.layers.{last}.{name}": tensor for name, tensor in self.tensors.items()}
+        with tempfile.TemporaryDirectory() as folder:
+            tensors = {name: moved.get(name, tensor) for name, tensor in stored.items() if "mtp." not in name}
+            self.model = Oracle(rewrite(pair.target, Path(folder), tensors)).model.model
+
+    def features(self, tokens):
+        streams = []
+        with self.target.model.hc_head.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0][0])):
+            super().features(tokens)
+        return streams[0]
+
+    def step(self, embedded, features, context):
+        token, streams = (self._norm(x, name) for x, name in ((embedded, "enorm"), (features, "hnorm")))
+        x = linear(token, self.tensors["e_proj.weight"])[:, :, None] + linear(streams, self.tensors["h_proj.weight"])
+        return self.model.layers[-1](x, **context)
+
+    def logits(self, features):
+        return super().logits(self._norm(self.model.hc_head(features[None])[0], "norm"))
+
+    def _norm(self, x, name):
+        return rms_norm(x, x.shape[-1:], self.tensors[f"{name}.weight"], self.target.config.rms_norm_eps)
 
 
 def _refilled(module, tensors):

@@ -6,7 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from support.cache_bytes import needed_bytes
 from support.oracle import oracle_for, random_prompt
+from support.quantized import quantize
 from support.servers import Gateway, Worker, greedy, in_parallel, running, stopped
 from support.variants import as_fp8
 
@@ -28,16 +30,19 @@ class Fleet:
     decodes: list[dict]
     config: dict = field(default_factory=dict)
     fp8: bool = False
+    format: str = ""  # one of `support.quantized`
 
     def __str__(self):
         sides = (",".join(map(_label, side)) for side in (self.prefills, self.decodes))
-        return f"{self.family}{'-fp8' * self.fp8}-" + "-to-".join(sides)
+        return f"{self.family}{'-fp8' * self.fp8}{self.format and '-'}{self.format}-" + "-to-".join(sides)
 
     def check(self, checkpoint, tmp_path, tolerance=2e-4, lengths=LENGTHS, new_tokens=12, timeout_s=240, **flags):
         """Returns the decode workers' numbers of graph steps."""
         model = twin = checkpoint(self.family, **self.config)
         if self.fp8:
             model, twin = as_fp8(model, tmp_path)
+        elif self.format:
+            model, twin = quantize(model, tmp_path, self.format)
         flags = {"chunked_prefill_size": CHUNK, **flags}
         prefills = [Worker(model, "prefill", **flags | own) for own in self.prefills]
         decodes = [Worker(model, "decode", **flags | own) for own in self.decodes]
@@ -100,32 +105,8 @@ def check_a_burst_of_aborts(prefill, decode, oracle):
 
 
 def _bytes_needed(config, tokens, prefill, decode):
-    """Worked out from transformers' config. Each decode rank reads its own heads, or its copy of what is shared."""
     options = decode.options
     ranks = options.get("tp", 1) // (options["dp"] if options.get("enable_dp_attention") else 1)
     item_bytes = 2 if options.get("dtype") == "bfloat16" else 4
     unit = options["page_size"] if options["page_size"] == prefill.options["page_size"] else 1
-    window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else ""] * config.num_hidden_layers
-
-    def layer_bytes(kind):
-        if kind == "linear_attention":
-            return _state_bytes(config, ranks, item_bytes)
-        first = max(0, tokens - window + 1) if kind == "sliding_attention" else 0
-        return (-(-tokens // unit) - first // unit) * unit * _token_items(config, ranks) * item_bytes
-
-    return sum(map(layer_bytes, kinds)) if tokens else 0
-
-
-def _token_items(config, ranks):
-    if hasattr(config, "kv_lora_rank"):
-        return ranks * (config.kv_lora_rank + config.qk_rope_head_dim)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 2 * max(config.num_key_value_heads, ranks) * head_dim
-
-
-def _state_bytes(config, ranks, item_bytes):
-    keys = max(config.linear_num_key_heads, ranks) * config.linear_key_head_dim
-    values = config.linear_num_value_heads * config.linear_value_head_dim
-    tail_bytes = (2 * keys + values) * (config.linear_conv_kernel_dim - 1) * item_bytes
-    return values * config.linear_key_head_dim * 4 + tail_bytes
+    return needed_bytes(config, tokens, ranks=ranks, page_size=unit, item_bytes=item_bytes)

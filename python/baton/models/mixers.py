@@ -201,8 +201,15 @@ def _fields(
 
 
 def _widest_first(group: KVCacheGroup) -> KVCacheGroup:
-    """Orders a page's fields so that each starts at a multiple of its element size, which a typed view needs."""
-    return replace(group, fields=tuple(sorted(group.fields, key=lambda field: -getattr(torch, field.dtype).itemsize)))
+    """Orders a page's fields so that each starts at a multiple of its element size, which a typed view needs.
+
+    Of those that are placed by first fit, the small ones come last and fill the blocks' ends.
+    """
+
+    def width(field: CacheField) -> tuple[int, int]:
+        return getattr(torch, field.dtype).itemsize, field.token_bytes * field.has_own_table
+
+    return replace(group, fields=tuple(sorted(group.fields, key=width, reverse=True)))
 
 
 def draft_fields(

@@ -35,12 +35,21 @@ FLEETS = [
     Fleet("deepseek_v3", [{"pp": 3}], [dp_attention(4, 2, ep=2, page_size=6)], fp8=True),
     Fleet("qwen3_5", [{"tp": 2}], [{"pp": 4}]),  # the last stage has no layer with a state
     Fleet("qwen3_5_moe", [dp_attention(4, 2)], [dp_attention(2, 2, ep=2)]),
+    Fleet("deepseek_v32", [{"tp": 2, **CHECKSUMS}], [dp_attention(2, 2, ep=2, pp=2)], format="modelopt-nvfp4"),
+    Fleet("glm_moe_dsa", [{"pp": 2}], [dp_attention(4, 2, ep=2, page_size=6)], format="ct-int4-experts"),
+    Fleet("deepseek_v4", [{"pp": 3}], [dp_attention(2, 2, ep=2), {"tp": 4, "page_size": 6}]),
+    Fleet("deepseek_v4", [{"tp": 2, **CHECKSUMS}], [{"pp": 2}], format="fp8-fp4-experts"),
+    Fleet("gpt_oss", [{"tp": 2, "pp": 2}], [dp_attention(2, 2, ep=2)], format="mxfp4"),
+    Fleet("glm4_moe", [{"tp": 2}], [dp_attention(2, 2, pp=2)], format="awq"),
+    Fleet("glm4_moe_lite", [{"pp": 2}], [{"tp": 2, "ep": 2}], format="ct-fp8-channel"),
+    Fleet("minimax_m2", [{"tp": 4}], [{"tp": 2, "ep": 2}], format="gptq"),
 ]
 WITH_GRAPHS = [
     Fleet("qwen3_next", [{}], [{"tp": 2, "pp": 2}]),
     Fleet("deepseek_v3", [{}], [dp_attention(2, 2, ep=2)]),
     Fleet("qwen3_moe", [{}], [dp_attention(2, 2, pp=2)]),
     Fleet("granitemoe", [{}], [dp_attention(4, 2, ep=4)]),
+    Fleet("deepseek_v4", [{}], [dp_attention(2, 2, ep=2)]),
 ]
 
 

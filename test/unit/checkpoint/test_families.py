@@ -102,7 +102,11 @@ def check_indexer(ours, index, indexer):
     assert (indexer is not None) == (ours.indexer is not None and index in ours.indexer.layers)
     if indexer is not None:
         heads = getattr(indexer, "n_heads", None) or indexer.num_heads
-        assert (ours.indexer.heads, ours.indexer.dim, ours.indexer.top_k) == (heads, indexer.head_dim, indexer.index_topk)
+        assert (ours.indexer.heads, ours.indexer.dim, ours.indexer.top_k) == (
+            heads,
+            indexer.head_dim,
+            indexer.index_topk,
+        )
 
 
 def check_compressed_attention(ours, index, attention):

@@ -52,9 +52,10 @@ def test_eagle3(checkpoint, tmp_path, target, options):
 
 def check_nextn(pair, plain_target):
     plain = plain_head(Pair("nextn", plain_target))
+    rig = DraftRig(pair)
     with torch.inference_mode():
-        hidden = plain.features(TOKENS[:-1])
-    assert_same(DraftRig(pair).chain(TOKENS, STEPS, hidden), plain.chain(TOKENS, STEPS))
+        hidden = plain.features(TOKENS[:-1]) if rig.config.has_recurrent_layers else None
+    assert_same(rig.chain(TOKENS, STEPS, hidden), plain.chain(TOKENS, STEPS))
 
 
 @pytest.mark.parametrize("family", MTP_FAMILIES)

@@ -13,13 +13,15 @@ from baton.models.draft.checkpoint import read_draft_checkpoint
 from baton.models.draft.loader import build_draft
 from baton.models.loader.weights import check_fit
 from baton.parallel.topology import Topology
+from support.covering import INTEGRATION
 from support.draft_rig import context_of, draft_config
 from support.drafts import Pair
 from support.published import PUBLISHED
 from support.published_drafts import PUBLISHED_HEADS
+from support.published_recent import RECENT
 
 META = torch.device("meta")
-ITEM_BYTES = {"BOOL": 1, "F8_E4M3": 1, "F16": 2, "BF16": 2, "F32": 4, "I64": 8}
+ITEM_BYTES = {"BOOL": 1, "F8_E4M3": 1, "F16": 2, "BF16": 2, "F32": 4, "I64": 8, "I8": 1, "U8": 1, "F8_E8M0": 1}
 
 
 def write_hollow(folder, config, tensors=None):
@@ -40,7 +42,9 @@ def write_hollow(folder, config, tensors=None):
 def fitted_slots(pair):
     draft = draft_config(pair)
     config = read_config(pair.target)
-    target = context_of(config, device=META, rank_info=Topology(pp=config.num_layers).rank_infos[0])
+    target = context_of(
+        config, device=META, rank_info=Topology(pp=len(config.stage_starts or config.layer_kinds)).rank_infos[0]
+    )
     context = context_of(draft.config, read_draft_checkpoint(draft), META)
     build_draft(draft, context, target, Decoder(target))
     check_fit(draft.folder, context.parameters)
@@ -60,13 +64,23 @@ def test_an_eagle_head(tmp_path, name):
     ("name", "prefix", "shared"),
     [
         ("DeepSeek-V3.1", "model.layers.61.", 2),
+        *(
+            pytest.param(*case, marks=INTEGRATION)
+            for case in (
+                ("DeepSeek-V3.2", "model.layers.61.", 2),
+                ("DeepSeek-V4-Flash", "mtp.", 0),
+                ("GLM-4.7", "model.layers.92.", 2),
+                ("GLM-5.2-FP8", "model.layers.78.", 0),
+                ("GLM-5.2-NVFP4", "model.layers.78.", 0),
+            )
+        ),
         ("Qwen3-Next-80B-A3B-Instruct-FP8", "mtp.", 0),
         ("Qwen3.5-4B", "mtp.", 0),
         ("Qwen3.5-35B-A3B", "mtp.", 0),
     ],
 )
 def test_a_multi_token_prediction_layer(tmp_path, name, prefix, shared):
-    published = PUBLISHED[name]
+    published = (PUBLISHED | RECENT)[name]
     # Most of the target's own experts would only cost time.
     tensors = {
         name: tensor
@@ -75,4 +89,7 @@ def test_a_multi_token_prediction_layer(tmp_path, name, prefix, shared):
     }
     draft, slots = fitted_slots(Pair("eagle", write_hollow(tmp_path / "model", published.config, tensors)))
     assert draft.kind is DraftKind.NEXTN
-    assert len(slots) == sum(name.startswith(prefix) and not name.endswith("_scale_inv") for name in tensors) - shared
+    assert (
+        len(slots)
+        == sum(name.startswith(prefix) and not name.endswith(("_scale_inv", ".scale")) for name in tensors) - shared
+    )

@@ -11,7 +11,7 @@ from baton.selection.selector import Selector
 from baton.utils.errors import StartupError
 from support.audit import StepAudit, assert_holds_fp8_weights
 from support.checkpoints import FAMILIES
-from support.covering import CACHE_KINDS, INTEGRATION, covering
+from support.covering import CACHE_KINDS, INTEGRATION, SPARSE_KINDS, covering
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.planted import plant
@@ -62,7 +62,7 @@ def test_kernels_and_padded_graphs_never_wait_and_touch_only_their_own_blocks(ch
     assert audit.piecewise_steps
 
 
-@pytest.mark.parametrize("family", covering(CACHE_KINDS))
+@pytest.mark.parametrize("family", covering(CACHE_KINDS + SPARSE_KINDS))
 def test_graphs_go_on_after_prefix_hits_and_retraction(checkpoint, family):
     audit = Audit(triton_engine(checkpoint(family), max_total_tokens=24, num_reserved_decode_tokens=0))
     oracle, prompts = oracle_for(checkpoint(family)), [random_prompt(6), random_prompt(4)]

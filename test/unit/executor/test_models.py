@@ -24,8 +24,8 @@ FLAGS = {
 }
 QUICK = {
     "plain": ("qwen2", "granitemoe", "qwen3_5_vl", "gemma3_vl"),
-    "tiny-pages": ("llama", "mistral", "deepseek_v2", "qwen3_5"),
-    "few-rows": ("qwen3", "gemma3", "deepseek_v3", "qwen3_next"),
+    "tiny-pages": ("llama", "mistral", "deepseek_v2", "qwen3_5", "deepseek_v4"),
+    "few-rows": ("qwen3", "gemma3", "deepseek_v3", "qwen3_next", "glm_moe_dsa", "gpt_oss"),
     "no-reuse": ("granite", "qwen3_moe", "qwen3_5_moe"),
 }
 

@@ -162,7 +162,9 @@ def test_triton_takes_what_flash_mla_cannot(adapter, monkeypatch, fault):
 @pytest.mark.parametrize("name", ["DeepSeek-V3.2", "DeepSeek-V4-Flash", "DeepSeek-V4-Pro", "GLM-5.2-FP8"])
 def test_the_keys_of_published_models_are_rows_of_the_pool(adapter, tmp_path, name):
     config, types = read_config(RECENT[name].write_config(tmp_path)), CacheTypes(*[torch.bfloat16] * 3)
-    for page_size, rank_info in itertools.product((16, 32, 256), (*Topology().rank_infos, *Topology(pp=3).rank_infos)):
+    for page_size, rank_info in itertools.product(
+        (1, 4, 16, 32, 256), (*Topology().rank_infos, *Topology(pp=3).rank_infos)
+    ):
         pool = KVPool(cache_layout(config, rank_info, types, page_size), 1, torch.device("meta"), REFERENCE)
         fields = [(group, field) for group in pool.layout.groups for field in group.fields]
         read = [pair for pair in fields if pair[1].name in ("latent", "recent", "csa", "hca")]

@@ -133,18 +133,18 @@ def test_attention_over_a_window_and_compressed_keys(target, fused, ratio, count
 @pytest.mark.parametrize(("ratio", "pairs"), [(4, 2), (3, 2), (16, 1)])
 def test_compress_pools_cached_and_new_tokens(target, fused, ratio, pairs):
     dim, before = target.pick(24, 512), places_at(target, [0, 5 * ratio + 1])
-    ours = [field_for(target, before, 2 * dim, window=ratio * pairs + 3) if pair < pairs else None for pair in range(2)]
+    ours = [field_for(target, before, dim, window=ratio * pairs + 3) for _ in range(2 * pairs)]
     theirs = list(map(copy_of, ours))
     spans = range(ratio + 1), range(5 * ratio - 1, 5 * ratio + 2)
     places = Places(
         target.indices([row for row, span in enumerate(spans) for _ in span]), target.indices([*spans[0], *spans[1]])
     )
-    inputs, bias = target.randn(len(places.rows), 3, pairs, dim)[:, 1:], target.randn(ratio, pairs * dim).float()
-    expected = REFERENCE.compress(inputs, bias, places, *theirs)
-    target.assert_close(fused.compress(inputs, bias, places, *ours), expected)
+    inputs, bias = target.randn(len(places.rows), 1 + 2 * pairs, dim)[:, 1:], target.randn(ratio, pairs * dim).float()
+    expected = REFERENCE.compress(inputs, bias, places, theirs)
+    target.assert_close(fused.compress(inputs, bias, places, ours), expected)
     assert int(expected.any(1).sum()) == 2
-    for pair in range(pairs):
-        assert_same_cache(target, ours[pair], theirs[pair])
+    for fields in zip(ours, theirs, strict=True):
+        assert_same_cache(target, *fields)
 
 
 @pytest.mark.parametrize(("streams", "only_reads"), [(4, False), (3, False), (4, True)])

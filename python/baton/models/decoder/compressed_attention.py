@@ -42,7 +42,7 @@ class _Compressor:
     def __init__(
         self, context: BuildContext, module: str, name: str, dim: int, ratio: int, overlaps: bool, cos_sin: Tensor
     ) -> None:
-        self._name, self._shape = name, (2, 1 + overlaps, dim)
+        self._name, self._dim = name, dim
         self.projections = [shard_of(f"{module}.{part}_proj", 1 + overlaps, dim) for part in ("kv", "gate")]
         self._bias = context.parameters.tensor(f"{module}.position_bias", ratio, (1 + overlaps) * dim, wide=True)
         self._norm = HeadNorm(context.config.rms_norm_eps, norm_weight(context, f"{module}.kv_norm", dim))
@@ -54,12 +54,14 @@ class _Compressor:
         name: str, dim: int, ratio: int, overlaps: bool, layers: tuple[int, ...], types: CacheTypes
     ) -> list[FieldSpec]:
         keys = FieldSpec(name, types.pages, range(1), (dim,), row_elements=dim, layers=layers, ratio=ratio)
-        inputs = replace(keys, dtype=types.activations, shape=(2 * dim,), window=ratio * (1 + overlaps), ratio=1)
-        return [keys, *(replace(inputs, name=f"{name}_{group}") for group in ("own", "earlier")[: 1 + overlaps])]
+        inputs = replace(keys, dtype=types.activations, window=ratio * (1 + overlaps), ratio=1)
+        # Apart, they are small enough to fill the blocks.
+        return [keys, *(replace(inputs, name=f"{name}_input_{number}") for number in range(2 * (1 + overlaps)))]
 
     def __call__(self, inputs: Tensor, places: Places, fields: _Fields) -> PagedField:
-        own, earlier, keys = fields[f"{self._name}_own"], fields.get(f"{self._name}_earlier"), fields[self._name]
-        pooled = self._kernels.compress(torch.unflatten(inputs, 1, self._shape), self._bias, places, own, earlier)
+        inputs, keys = torch.unflatten(inputs, 1, (-1, self._dim)), fields[self._name]
+        kept = [fields[f"{self._name}_input_{number}"] for number in range(inputs.shape[1])]
+        pooled = self._kernels.compress(inputs, self._bias, places, kept)
         self._kernels.rotate_heads(pooled[:, None], places, self.rope, self._norm, keys)
         return keys
 
@@ -109,7 +111,7 @@ class CompressedAttention(AttentionMixer):
         for name, width, layers in kinds:
             if layers:
                 fields += _Compressor.cache_fields(name, width, ratios[layers[0]], name != "hca", layers, types)
-        return tuple(sorted(fields, key=lambda field: -field.shape[0]))  # the small ones then fill the blocks' ends
+        return tuple(fields)
 
     @staticmethod
     def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> None:
