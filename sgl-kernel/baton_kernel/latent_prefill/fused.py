@@ -43,15 +43,15 @@ def latent_prefill(
         BLOCK_NOPE=max(MIN_DOT_SIZE, next_power_of_2(nope_dim)),
         BLOCK_ROPE=max(MIN_DOT_SIZE, next_power_of_2(rope_dim)),
         BLOCK_VALUE=max(MIN_DOT_SIZE, next_power_of_2(value_dim)),
-        **_tiling(q.element_size()),
+        **_tiling(q.element_size(), max(nope_dim, value_dim)),
         **pdl_options(),
     )
 
 
-def _tiling(element_bytes: int) -> dict[str, int]:
+def _tiling(element_bytes: int, dim: int) -> dict[str, int]:
     if element_bytes == 4:
         return {"BLOCK_ROWS": 32, "BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 1}
-    return {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}
+    return {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64 if dim <= 128 else 32, "num_warps": 8, "num_stages": 3}
 
 
 @jit()
