@@ -56,8 +56,9 @@ class Traffic:
                 return 1
             if storage in self._tables:
                 return 0
-            if tensor is launch.arguments.get("scores"):  # a row has room for the longest context
-                return (step.cached_tokens + step.new_tokens) / launch.arguments["RATIO"] / tensor.shape[1]
+            # A row of the indexer's scores has room for the longest context.
+            if launch.name.endswith(("._index_scores", "._top_k")) and tensor is launch.arguments["scores"]:
+                return (step.cached_tokens + step.new_tokens) / int(launch.arguments["RATIO"]) / tensor.shape[1]
             # A kernel can skip the empty slots of DeepEP's buffer, which torch's operators cannot.
             has_slots = slots and slots in (math.prod(tensor.shape[:1]), math.prod(tensor.shape[:2]))
             return filled / slots if has_slots else 1
