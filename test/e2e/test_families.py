@@ -108,7 +108,7 @@ def test_six_requests_take_turns_in_room_for_two(pair):
 @INTEGRATION
 def test_a_retracted_request_needs_no_prefill_worker(pair):
     prompts = [random_prompt(5, seed) for seed in range(2)]
-    new_tokens = min(150, pair.decode.get("/server_info").json()["context_length"] - 5)
+    new_tokens = min(400, pair.decode.get("/server_info").json()["context_length"] - 5)
     body = greedy(prompts, new_tokens) | pair.prefill.address([next(ROOMS), next(ROOMS)])
     with pair.decode.stream(body) as response:
         stream, latest = events(response), {}

@@ -241,9 +241,10 @@ def with_overflow(source: Path, target: Path, token: int = OVERFLOWING_TOKEN) ->
     """A copy in fp16, where the token's embedding is 1e5 and so infinite. The head is spared, even if it was tied."""
     tensors = read_tensors(source)
     embedding = tensors["model.embed_tokens.weight"]
-    tensors.setdefault("lm_head.weight", embedding.clone())[OVERFLOWING_TOKEN] = 0  # never among the likeliest
+    head = "head.weight" if "head.weight" in tensors else "lm_head.weight"
+    tensors.setdefault(head, embedding.clone())[OVERFLOWING_TOKEN] = 0  # never among the likeliest
     embedding[token] = 1e5
-    halved = {name: tensor.half() for name, tensor in tensors.items()}
+    halved = {name: tensor.half() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
     return rewrite(source, target, halved, dtype="float16", tie_word_embeddings=False)
 
 

@@ -29,7 +29,7 @@ SKIP_VARIABLE = "BATON_SKIP_LIBRARIES"
 # A call reads only a little of each of these arguments, so their size does not count as its work.
 _LOOKED_UP = (
     *("cos_sin", "rope", "k_cache", "v_cache", "cache", "pool", "table", "history", "source", "destination"),
-    *("gate_up", "down", "target", "keys", "more_keys", "own", "earlier", "scores"),
+    *("gate_up", "down", "target", "keys", "more_keys", "fields", "scores"),
 )
 
 
@@ -132,7 +132,7 @@ CONTRACTS = {
     "sparse_attention": _Contract(
         (), MANY_ROUNDINGS, more_work=_sparse_work, reference_breaks_graphs=True, vendor="flash_mla"
     ),
-    "compress": _Contract(("own", "earlier"), reference_breaks_graphs=True),
+    "compress": _Contract(("fields",), reference_breaks_graphs=True),
     "stream_weights": _Contract(),
     "mix_streams": _Contract(),
     "causal_conv": _Contract(("pool",)),
@@ -250,17 +250,24 @@ def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype, kind: s
         more, read = contract.more_work(arguments), (v for name, v in arguments.items() if name not in _LOOKED_UP)
         return Work(more.size_bytes + sum(map(size_bytes, read)) + size_bytes(result), more.operations)
 
-    written = (arguments[name] for name in contract.written)
     may_quantize = any(isinstance(value, Fp8) for value in arguments.values())
     may_quantize |= kind == contract.vendor and contract.vendor_quantizes(arguments)
     return KernelCall(
         lambda kernel: kernel(*arguments.values()),
         tolerance_for(dtype, contract.roundings, may_quantize),
         work,
-        [each.cache if isinstance(each, PagedField) else each for each in written if each is not None],
+        [tensor for name in contract.written for tensor in _written(arguments[name])],
         partial(contract.comparable, arguments),
         contract.tied_share,
     )
+
+
+def _written(value: Tensor | PagedField | tuple[PagedField, ...] | None) -> list[Tensor]:
+    if isinstance(value, PagedField):
+        return [value.cache]
+    if isinstance(value, tuple):
+        return [field.cache for field in value]
+    return [] if value is None else [value]
 
 
 def _outline(value: Any) -> Hashable:

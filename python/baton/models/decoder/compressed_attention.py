@@ -60,7 +60,7 @@ class _Compressor:
 
     def __call__(self, inputs: Tensor, places: Places, fields: _Fields) -> PagedField:
         inputs, keys = torch.unflatten(inputs, 1, (-1, self._dim)), fields[self._name]
-        kept = [fields[f"{self._name}_input_{number}"] for number in range(inputs.shape[1])]
+        kept = tuple(fields[f"{self._name}_input_{number}"] for number in range(inputs.shape[1]))
         pooled = self._kernels.compress(inputs, self._bias, places, kept)
         self._kernels.rotate_heads(pooled[:, None], places, self.rope, self._norm, keys)
         return keys
