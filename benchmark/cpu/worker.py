@@ -27,9 +27,16 @@ class Worker:
     def __call__(self, prompts: Prompts, new_tokens: int) -> Timing:
         return asyncio.run(self._batch(prompts, new_tokens))
 
+    @property
+    def family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def resident_mib(self) -> float:
+        return sum(process.memory_info().rss for process in self.family) / 2**20
+
     def idle_cores(self, seconds: float) -> float:
         """The share of a core that all its processes use, with nothing to do."""
-        family = [self.process, *self.process.children(recursive=True)]
+        family = self.family
 
         def used_s() -> float:
             return sum(times.user + times.system for times in (process.cpu_times() for process in family))

@@ -74,7 +74,8 @@ def test_a_head_on_both_sides_is_accepted_as_on_one_server(
         verifications, accepted = serve(prefill, decode, pair.target)
         reported = decode.metric("sglang:spec_accept_length")
     assert (verifications, accepted) == counts_on_one_server(pair)
-    assert accepted / verifications > 0.8  # by chance it would be 1 / 288
+    # By chance it would be 1 / 288. A sparse head lacks the first token, and so chooses other keys than its target.
+    assert accepted / verifications > (0.4 if family == "glm_moe_dsa" else 0.8)
     if "dp_size" not in decode_flags:  # each DP rank reports its own
         assert reported == pytest.approx(1 + accepted / verifications)
 

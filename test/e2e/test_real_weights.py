@@ -4,6 +4,8 @@ import openai
 import pytest
 import transformers
 
+from baton.models.loader.source import locate
+from benchmark.cpu.int4 import linear_bytes, write_int4
 from support.oracle import Oracle
 from support.servers import ROUTERS, Gateway, Worker, greedy, in_parallel, running
 
@@ -35,6 +37,18 @@ def test_a_mixture_of_experts():
     oracle = Oracle(EXPERTS)
     for prompt, result in zip(prompts, results, strict=True):
         oracle.check_result(prompt, result, 16)
+
+
+def test_int4_weights_answer_sensibly(tmp_path):
+    folder = write_int4(locate(MODEL), tmp_path)
+    assert linear_bytes(folder) < linear_bytes(locate(MODEL)) / 3
+    prefill, decode = Worker(folder, "prefill", **FLAGS), Worker(folder, "decode", **FLAGS)
+    with running(prefill, decode, timeout_s=600), running(Gateway([prefill], [decode])) as gateway:
+        with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0) as client:
+            messages = [{"role": "user", "content": QUESTIONS[0]}]
+            reply = client.chat.completions.create(model=str(folder), messages=messages, temperature=0, max_tokens=16)
+        assert decode.computed_tokens() == 1 and decode.fallbacks() == 0
+    assert "The capital of France is Paris" in reply.choices[0].message.content
 
 
 @pytest.fixture(scope="module")
