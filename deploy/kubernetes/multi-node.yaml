@@ -28,7 +28,7 @@ data:
     speculative-algorithm: nextn
     deepep-mode: low_latency
     max-running-requests: 1024
-    # For tools, add `tool-call-parser: deepseekv31`, and a `chat-template` that lists them.
+    # For tools, add `tool-call-parser: auto` here, and `chat-template: deepseek-v31-tools` to both roles.
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet

@@ -61,6 +61,15 @@ def test_the_tiny_cpu_run_compares_with_the_fastest_peer(tmp_path):
     assert "long, step in ms" not in rows and all(row["share_of_floor"] > 0 for row in rows.values())
 
 
+@pytest.mark.stage("integration")
+def test_the_tiny_int4_run_compares_with_plain_weights(tmp_path):
+    flags = "--tiny", "--repeats", 1, "--requests", 1, "--json", tmp_path / "out.json"
+    subprocess.run(command("cpu.int4", *flags), cwd=ROOT, check=True)
+    (plain, int4), (row,) = json.loads((tmp_path / "out.json").read_text()).values()
+    assert int4["linear_mib"] < plain["linear_mib"] / 3
+    assert row["step_speedup"] == pytest.approx(row["plain_step_ms"] / row["int4_step_ms"])
+
+
 def test_a_decode_step_is_timed_only_while_every_request_decodes():
     timing = from_arrivals([[1, 5, 9, 10, 11], [9, 10, 11, 11.5, 12]], [[0] * 5] * 2, 5)
     assert (timing.total_s, timing.step_s) == (12, 1)

@@ -186,7 +186,11 @@ def _cached_snapshot(name: str, revision: str | None, cache_dir: str | None) -> 
         )
     except (OSError, ValueError):
         return None
-    return Path(found) if any(Path(found, file).exists() for file in ("config.json", "tokenizer.json")) else None
+    return (
+        Path(found)
+        if any(Path(found, file).exists() for file in ("config.json", "tokenizer.json", "tiktoken.model"))
+        else None
+    )
 
 
 def _has_weights(folder: Path, pickles: bool) -> bool:
