@@ -149,8 +149,8 @@ def compressed_keys(kernels, n, heads, dtype):
 
 def sparse_layers(kernels, n):
     chosen_latents(kernels, n, 64, torch.bfloat16)
-    inputs = paged_field(n, 1024), paged_field(n, 1024)
-    kernels.compress(matrix(n, 2, 2, 512), torch.empty(4, 1024), Places(vector(n), vector(n)), *inputs)
+    fields = [paged_field(n, 512)] * 4
+    kernels.compress(matrix(n, 4, 512), torch.empty(4, 1024), Places(vector(n), vector(n)), fields)
     streams = matrix(n, 4 * 4096)
     connection = HyperConnection(torch.empty(24, 4 * 4096), torch.empty(24), torch.empty(3), 4, 1e-6, 1e-6, 20)
     weights = kernels.stream_weights(streams, connection)
