@@ -79,7 +79,8 @@ class _SelftestSelector(Selector):
 @cache
 def _with_oracle(operation: Operation[Any]) -> Operation[Any]:
     """Gives a reference something to be compared with: a simpler attention, or else a second run of itself."""
-    load = (lambda: _plain_attention) if operation.name.endswith("attention") else operation.reference.load
+    is_back_end = operation.name.endswith(("prefill_attention", "decode_attention"))
+    load = (lambda: _plain_attention) if is_back_end else operation.reference.load
     return Operation(operation.name, [operation.reference, Implementation("oracle", load)], "the selftest")
 
 

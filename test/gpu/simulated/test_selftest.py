@@ -37,6 +37,13 @@ def test_the_kernels_that_only_a_gpu_has_are_checked_and_timed(run, tmp_path):
     assert {("kernel_launch", "overlapped"), ("step_launch", "graph")} <= {(r.check, r.implementation) for r in rows}
 
 
+def test_so_are_those_of_sparse_attention_and_4_bit_weights(run, tmp_path):
+    args = models.worker_settings(ServerArgs(model_path="none"), models.built_in(tmp_path, True)["deepseek_v4"], True)
+    rows = run(SelftestPart("kernels", "deepseek_v4", args, HARDWARE), has_values=False).rows
+    timed = {row.check for row in rows if row.speed and row.implementation == "triton"}
+    assert {"index_scores", "top_k", "sparse_attention", "compress", "stream_weights", "quantized_linear"} <= timed
+
+
 def test_pages_are_read_over_cuda_ipc(run):
     assert run(SelftestPart("transport", "cuda_ipc", ServerArgs(model_path="none")), has_values=True).rows
 
