@@ -69,7 +69,9 @@ class KernelComparison(Generic[T]):
     def run_reference(self, reference: T) -> Any:
         """Undoes the candidate's writes, and leaves the reference's."""
         for writes in self._writes:
-            writes.set_aside()
+            writes.note()
+        for writes in self._writes:  # only now, since views of the KV pool may overlap
+            writes.undo()
         return self._call.run(reference)
 
     def error(self, expected_result: Any) -> float:
@@ -91,9 +93,11 @@ class _Writes:
         self._bits = rows.view(_INTEGER_OF_SIZE[tensor.itemsize])  # so that a NaN equals itself
         self._before = self._bits.clone()
 
-    def set_aside(self) -> None:
+    def note(self) -> None:
         self._rows = self._changed_rows()
         self._values = self._bits[self._rows]
+
+    def undo(self) -> None:
         self._bits[self._rows] = self._before[self._rows]
 
     def both(self) -> tuple[Tensor, Tensor]:
