@@ -58,7 +58,7 @@ class Traffic:
                 return 0
             # A row of the indexer's scores has room for the longest context.
             if launch.name.endswith(("._index_scores", "._top_k")) and tensor is launch.arguments["scores"]:
-                return (step.cached_tokens + step.new_tokens) / int(launch.arguments["RATIO"]) / tensor.shape[1]
+                return (step.cached_tokens + step.new_tokens) / int(launch.arguments["RATIO"] * tensor.shape[1])
             # A kernel can skip the empty slots of DeepEP's buffer, which torch's operators cannot.
             has_slots = slots and slots in (math.prod(tensor.shape[:1]), math.prod(tensor.shape[:2]))
             return filled / slots if has_slots else 1

@@ -77,6 +77,7 @@ class RankModel:
         setup, config, device = self._setup, self._config, self._setup.device
         table, ones = setup.scattered_table(sequences, context_tokens), np.ones(sequences, np.int64)
         shape = attention_shape(config, ParallelRank(), CacheTypes(DTYPE, DTYPE, DTYPE), None)
+        assert shape is not None
         backend = open_attention("triton" if device.type == "cuda" else "torch_native", shape, table, PAGE_TOKENS)
         attend = backend.decode(upload_metadata(device, np.arange(sequences), ones * context_tokens, ones, None))
         return ForwardBatch(

@@ -123,7 +123,7 @@ def check_kernels(args: ServerArgs, hardware: Hardware) -> Iterator[Row]:
                 is_timed = not (platform.is_gpu and label[1].startswith(("torch", "overlapped")))
                 speed = structs.replace(checked.largest, seconds=timer(checked.launch)) if is_timed else None
                 yield Row(*label, Status.PASS, speed=speed, error=checked.error)
-        dtype, executor = getattr(torch, worker.choices["dtype"]), worker.executor
+        dtype, executor = getattr(torch, str(worker.choices["dtype"])), worker.executor
         yield _check_gemm(platform, dtype, timer)
         if (_GRAPHS, "graph") not in failed:
             weights = getattr(torch, config.dtype or "float32") if "packed_linear" in worker.kernels else dtype
