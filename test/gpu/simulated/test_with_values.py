@@ -14,7 +14,7 @@ from baton.selection.selector import Selector
 from baton.utils.admin_messages import MemoryTag
 from simulated_gpu.state import DeviceFault, process
 from support.audit import StepAudit
-from support.checkpoints import with_overflow
+from support.checkpoints import build_checkpoint, with_overflow
 from support.drafts import good_pair
 from support.inline import InlineEngine
 from support.non_finite import check_only_the_overflowing_fail
@@ -116,6 +116,15 @@ class TestAStartThatCompares:
         chosen = {name: kernels[name].implementation for name in ("decode_attention", "sample", "step_launch")}
         assert chosen == {"decode_attention": "triton", "sample": "triton", "step_launch": "graph"}
         assert "triton for decode_attention: error" in caplog.text and "gemm_" in caplog.text
+
+    def test_keeps_those_of_compressed_attention(self, tmp_path, monkeypatch):
+        """The compressor writes four fields, whose views of the KV pool overlap."""
+        monkeypatch.setenv("BATON_FUSE_PRODUCTS", "0")
+        layers = {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"], "num_hidden_layers": 1}
+        model = build_checkpoint(tmp_path / "model", "deepseek_v4", **layers)
+        kernels = InlineEngine(model, **self.FLAGS).worker.kernels
+        chosen = [kernels[name].implementation for name in ("compress", "top_k", "sparse_attention", "step_launch")]
+        assert chosen == ["triton", "triton", "triton", "graph"]
 
     def test_gives_up_a_wrong_kernel(self, checkpoint, monkeypatch):
         monkeypatch.setenv("BATON_FUSE_PRODUCTS", "0")
