@@ -30,8 +30,11 @@ def shapes(plan):
 
 
 class Rig:
-    def __init__(self, blocks=64, windows=(None,), state_blocks=0, **settings):
-        groups = tuple(KVCacheGroup(str(window), (CacheField("kv", (0,), (0,), 1, 1),), window) for window in windows)
+    def __init__(self, blocks=64, windows=(None,), state_blocks=0, window_blocks=1, **settings):
+        groups = tuple(
+            KVCacheGroup(str(window), (CacheField("kv", tuple(range(width)), (0,), 1, 1),), window, width=width)
+            for window, width in ((window, window_blocks if window else 1) for window in windows)
+        )
         if state_blocks:
             state = CacheField("state", (1,), (0,), 1, state_blocks * PAGE_SIZE)
             groups += (KVCacheGroup("state", (state,), recurrent=True, width=state_blocks),)

@@ -115,3 +115,21 @@ def test_a_block_is_at_least_one_layer_of_any_page():
     small, large = CacheField("kv", (0,), (0,), 1, 1), CacheField("kv", (1,), (0,), 1, 3)
     layout = pack(4, [KVCacheGroup("full", (small,)), KVCacheGroup("window", (large,), window=8)], 1)
     assert layout.block_bytes == 12
+
+
+def test_wide_windows_do_not_crowd_prefixes_out_of_the_cache():
+    """With its window a page takes 7 blocks, so the pool would hold 25 pages whole. These prompts and replies have 66."""
+    rig = Rig(blocks=180, windows=(None, 5), window_blocks=6, chunk_tokens=8)
+
+    def cached_tokens(tokens):
+        before = rig.core.counters().cached_tokens
+        rig.submit(len(rig.ended), tokens, new_tokens=9)
+        rig.run()
+        return rig.core.counters().cached_tokens - before
+
+    first, *others = (prompt(number, 82) for number in range(3))
+    assert [cached_tokens(tokens) for tokens in (first, *others)] == [0, 0, 0]
+    assert cached_tokens(first) == 80
+    assert cached_tokens(prompt(0, 78) + prompt(7, 3)) == 76, "a next turn that changes the prompt's last tokens"
+    assert cached_tokens(prompt(0, 62) + prompt(8, 3)) == 48, "one window is kept in every 12 pages"
+    assert cached_tokens(prompt(0, 62) + prompt(9, 3)) == 60

@@ -28,6 +28,7 @@ class BlockPool:
         self._wide: dict[int, tuple[int, ...]] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._cached: dict[int, CacheNode] = {}
+        self._demoted: set[int] = set()  # they are evicted before any others
 
     @property
     def available(self) -> int:
@@ -54,7 +55,14 @@ class BlockPool:
         if width > 1:
             self._wide[entry] = (entry, *(self._free.pop() for _ in range(width - 1)))
         self._references[entry] = 1
+        self._demoted.discard(entry)
         return entry
+
+    def demote(self, entries: Iterable[int]) -> None:
+        self._demoted.update(entries)
+
+    def promote(self, entries: Iterable[int]) -> None:
+        self._demoted.difference_update(entries)
 
     def retain(self, entries: Iterable[int]) -> None:
         for entry in entries:
@@ -74,6 +82,8 @@ class BlockPool:
                 continue
             if entry in self._cached:
                 self._evictable[entry] = None
+                if entry in self._demoted:
+                    self._evictable.move_to_end(entry, last=False)
                 self.evictable += len(self.blocks_of(entry))
             else:
                 self._free += reversed(self._wide.pop(entry, (entry,)))

@@ -41,6 +41,7 @@ class BlockTable:
     allocated_length: int = 0  # it has every entry that it needs to run up to this position
     trimmed: int = 0  # it holds nothing that is needed only to go on from an earlier position
     checkpoints: tuple[int, ...] = ()  # the positions at which its state is worth keeping
+    likely_hits: tuple[int, ...] = ()  # the positions at which later prompts are likely to part from it
     undrafted: range = range(0)  # covers the tokens for which the first group lacks a draft's cache
     generation: int = 0  # the cache's when it was begun
     hit_pages: int = 0  # those that it found in the cache
@@ -79,6 +80,11 @@ class KVCacheManager:
         self._reuse_prefixes = reuse_prefixes
         self._generation = 0
         self._paged = [(index, group) for index, group in enumerate(layout.groups) if not group.recurrent]
+        self._windows = [(index, group) for index, group in self._paged if group.window is not None]
+        # If one window is kept in so many pages, the windows take as much of the prefix cache as the full pages do.
+        held = sum(group.width * (group.max_pages(layout.page_size) or 0) for _, group in self._windows)
+        full = sum(group.width for _, group in self._paged if group.window is None)
+        self._window_stride = cdiv(held, full) if held and full else 1
         self._recurrent = next((index for index, group in enumerate(layout.groups) if group.recurrent), None)
 
     def empty_table(self) -> BlockTable:
@@ -112,10 +118,11 @@ class KVCacheManager:
         )
         table, cached = BlockTable.of(entries, self._generation), len(entries[0]) * size
         table.undrafted, table.hit_pages = undrafted, len(entries[0])
+        table.likely_hits = cached, branch, limit - limit % size
         if self._recurrent is not None and (cached == limit or not fetches):
             table.borrowed[self._recurrent] = entries[self._recurrent][-1] if cached else HOLE
             if self._reuse_prefixes:
-                table.checkpoints = tuple(at for at in (branch, limit - limit % size) if at > cached)
+                table.checkpoints = tuple(at for at in table.likely_hits if at > cached)
         self.pool.retain(table)
         self.trim(table, limit if fetches else cached)
         return table, cached
@@ -150,10 +157,9 @@ class KVCacheManager:
 
     def stretch(self, table: BlockTable, end: int, spare_blocks: int) -> None:
         """Takes the window groups of an extended table towards `end`, as far as the pool allows."""
-        windows = [(index, group) for index, group in self._paged if group.window is not None]
-        affordable = (self.pool.available - spare_blocks) // sum(group.width for _, group in windows)
+        affordable = (self.pool.available - spare_blocks) // sum(group.width for _, group in self._windows)
         stop = min(self.layout.pages(0, end).stop, table.allocated_length // self.layout.page_size + affordable)
-        self._add(table, [(index, range(len(table.entries[index]), stop)) for index, _ in windows])
+        self._add(table, [(index, range(len(table.entries[index]), stop)) for index, _ in self._windows])
 
     def _add(self, table: BlockTable, wanted: list[tuple[int, range]]) -> None:
         for index, pages in wanted:
@@ -162,6 +168,8 @@ class KVCacheManager:
             entries.extend([self.pool.allocate(width) for _ in pages])
             if pages:
                 table.changed.append((index, pages))
+                if self.layout.groups[index].window is not None:
+                    self.pool.demote(entries[pages.start :])
         table.allocated_length = min(len(table.entries[index]) for index, _ in self._paged) * self.layout.page_size
 
     def checkpoint(self, table: BlockTable, position: int, spare_blocks: int) -> int | None:
@@ -179,10 +187,20 @@ class KVCacheManager:
             stop = min(len(entries), self._first_kept(group, table.trimmed))
             for page in reversed(range(self._first_kept(group, before), stop)):
                 if entries[page] != HOLE:
+                    if self._serves_likely_hit(table, group, page):
+                        self.pool.promote([entries[page]])
                     self.pool.release([entries[page]])
                     entries[page] = HOLE
                     if not group.recurrent:
                         table.changed.append((index, range(page, page + 1)))
+
+    def _serves_likely_hit(self, table: BlockTable, group: KVCacheGroup, page: int) -> bool:
+        """Whether a window's page is worth as much as a full one. All of them would crowd the full ones out."""
+        size, stride = self.layout.page_size, self._window_stride
+        if page * size + size > group.first_needed((page // stride + 1) * stride * size):
+            return True
+        # A chat's next turn may change the last few tokens of this one's prompt.
+        return any(group.first_needed(at - size) // size <= page < at // size for at in table.likely_hits)
 
     def _first_kept(self, group: KVCacheGroup, boundary: int) -> int:
         """The first page that `trim` keeps. A request has no use for its own checkpoints."""
@@ -237,6 +255,8 @@ class KVCacheManager:
         if not table.is_fork:
             table.published = None
         self.publish(namespace, tokens, table, committed)
+        for index, group in self._windows:
+            self.pool.promote(table.entries[index][self._first_kept(group, table.trimmed) :])
         self.pool.release(table)
         if table.prefix is not None:
             table.prefix.tables -= 1
