@@ -41,9 +41,9 @@ def write_int4(source: Path, folder: Path) -> Path:
     config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     apply_quantization_config(model, config, show_progress=False)
     for module in model.modules():
-        if hasattr(module, "quantization_scheme"):
-            ranges = module.weight.unflatten(1, (-1, _GROUP_SIZE)).aminmax(dim=2)
-            module.weight_scale.copy_(calculate_qparams(*ranges, scheme.weights)[0])
+        if isinstance(module, torch.nn.Linear) and hasattr(module, "quantization_scheme"):
+            ranges = torch.unflatten(module.weight, 1, (-1, _GROUP_SIZE)).aminmax(dim=2)
+            module.get_parameter("weight_scale").copy_(calculate_qparams(*ranges, scheme.weights)[0])
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)

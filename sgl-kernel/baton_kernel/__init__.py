@@ -57,7 +57,7 @@ class Kernels:
     index_scores: Callable[[Tensor, Tensor, Places, PagedField], Tensor]
     top_k: Callable[[Tensor, Places, PagedField, int], Tensor]
     sparse_attention: Callable[[Tensor, Tensor | None, Places, float, Tensor | None, KeySet, KeySet | None], Tensor]
-    compress: Callable[[Tensor, Tensor, Places, PagedField, PagedField | None], Tensor]
+    compress: Callable[[Tensor, Tensor, Places, tuple[PagedField, ...]], Tensor]
     stream_weights: Callable[[Tensor, HyperConnection], Tensor]
     mix_streams: Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
     causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]

@@ -83,7 +83,8 @@ def test_features_together_change_no_reply(checkpoint, tmp_path, case):
     else:
         drafting |= {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": checkpoint(case.draft)}
     prefill_flags = {"chunked_prefill_size": CHUNK, **case.prefill, **(drafting if case.prefill_drafts else {})}
-    pool = {"max_total_tokens": 96, "num_reserved_decode_tokens": 0}
+    # Most of a compressed cache is windows, which a request does not hold for all its tokens.
+    pool = {"max_total_tokens": 40 if "compressed" in KINDS[case.family] else 96, "num_reserved_decode_tokens": 0}
     shared = random_prompt(21)
     prompts = [shared + random_prompt(3 + 4 * number) for number in range(4)]
     expected = InlineEngine(plain_model).run([Submit(*job, params(job[0]), n=2) for job in enumerate(prompts)])

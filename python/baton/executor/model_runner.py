@@ -144,7 +144,7 @@ class ModelRunner:
         attends = [prepare(backend, metadata) for backend in self.caches.backends if len(rows)]
         token_firsts = upload(self.table.device, layout.firsts.repeat(counts))[0] if self.caches.has_gaps else None
         places = Places(token_rows, positions, token_firsts)
-        return token_rows, positions, StepMetadata(attends, runs, token_counts, places)
+        return token_rows, positions, StepMetadata(attends, runs, token_counts, places, int(lengths.max(initial=0)))
 
 
 class DecodeGraphs:

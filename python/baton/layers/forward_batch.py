@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from baton.core.arithmetic import cdiv
 from baton.layers.attention.base import Attend
 from baton.parallel.moe.base import GlobalTokenCounts
 from baton_kernel.paged_field import PagedField, Places
@@ -39,7 +40,14 @@ class StepMetadata:
     runs: Sequence[RecurrentMetadata]
     token_counts: GlobalTokenCounts
     places: Places | None = None  # of its tokens
+    longest: int | None = None  # a bound on its sequences' lengths, if no graph holds it
     shared: dict[str, Tensor] = field(default_factory=dict)  # what a layer leaves for later ones
+
+    def reached(self, fields: Mapping[str, PagedField]) -> Mapping[str, PagedField]:
+        """Cuts the fields' tables to this step's sequences, and with them the workspaces that kernels take."""
+        if (longest := self.longest) is None:
+            return fields
+        return {name: f._replace(table=f.table[:, : cdiv(longest, f.page_size)]) for name, f in fields.items()}
 
 
 # (StepMetadata, out, *inputs) -> a result, each with a row for each token. Unless `out` is None, filling and returning

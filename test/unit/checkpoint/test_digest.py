@@ -5,11 +5,14 @@ import random
 import pytest
 import torch
 
+from baton.models.config import read_config
 from baton.models.loader import hashing
 from baton.models.loader.digest import tensor_hashes, weights_digest
 from baton.models.loader.hashing import Hasher, Sharing
 from baton.parallel.topology import Shard, Topology
 from baton.utils.errors import StartupError
+from support.checkpoints import FAMILIES
+from support.covering import covering
 from support.digests import digest_of, load_rank
 from support.variants import as_fp8, as_packed_experts, as_shards, read_tensors, rewrite
 
@@ -48,6 +51,13 @@ def with_a_flipped_bit(model, target, name, generator):
 def test_neither_topology_nor_files_matter(model, tmp_path):
     sharded = as_shards(model, tmp_path / "sharded", lambda name: len(name) % 3)
     assert {digest_of(sharded, *each) for each in TOPOLOGIES} == {digest_of(model)}
+
+
+@pytest.mark.parametrize("family", covering(FAMILIES, quick=["gpt_oss"]))
+def test_topology_matters_in_no_family(checkpoint, family):
+    model = checkpoint(family)
+    topology = Topology(tp=2, pp=2, ep=2 if read_config(model).moe else 1)
+    assert digest_of(model, topology, 1) == digest_of(model)
 
 
 def test_any_flipped_bit_changes_it(model, tmp_path):

@@ -26,6 +26,7 @@ from baton_kernel import load_kernels
 from baton_kernel.cpp.library import library
 from baton_kernel.quantized import Quantized
 from support.covering import INTEGRATION, covering
+from support.digests import digest_of
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.quantized import EXPERT_FORMATS, FORMATS, quantize
@@ -88,6 +89,11 @@ def test_every_rank_of_every_topology_holds_the_librarys_numbers(quantized, form
             for name, slot in parameters.slots.items():
                 for part, other in zip(slot.parts, expected[name].parts, strict=True):
                     torch.testing.assert_close(plain(part.target), plain(other.target), rtol=1e-6, atol=0, msg=name)
+
+
+@pytest.mark.parametrize("format", covering(FORMATS))
+def test_the_digest_is_the_same_in_every_topology(quantized, format):
+    assert len({digest_of(quantized(format)[0], topology, 1) for topology in TOPOLOGIES}) == 1
 
 
 @pytest.mark.parametrize("format", covering([name for name in FORMATS if "nvfp4" in name], quick=["ct-nvfp4"]))

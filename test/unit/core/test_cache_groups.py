@@ -118,7 +118,7 @@ def test_a_block_is_at_least_one_layer_of_any_page():
 
 
 def test_wide_windows_do_not_crowd_prefixes_out_of_the_cache():
-    """With its window a page takes 7 blocks, so the pool would hold 25 pages whole. These prompts and replies have 66."""
+    """With its window a page takes 7 blocks, so the pool would hold 25 pages whole. These requests have 66."""
     rig = Rig(blocks=180, windows=(None, 5), window_blocks=6, chunk_tokens=8)
 
     def cached_tokens(tokens):

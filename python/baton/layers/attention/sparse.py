@@ -6,7 +6,7 @@ from torch import Tensor
 from baton_kernel import Kernels
 from baton_kernel.paged_field import PagedField, Places
 
-# A token has room for the longest context's scores, since a graph cannot follow the lengths. Only those seen are used.
+# In a graph a token has room for the longest context's scores, since that cannot follow the lengths.
 _SCORE_BYTES = 256 << 20
 
 
@@ -17,6 +17,6 @@ def choose_keys(kernels: Kernels, q: Tensor, weights: Tensor, places: Places, ke
         own = places.take(part)
         return kernels.top_k(kernels.index_scores(q[part], weights[part], own, keys), own, keys, count)
 
-    step = max(1, _SCORE_BYTES // (4 * keys.capacity))
-    first, *others = (choose(slice(start, start + step)) for start in range(0, len(q), step))
+    tokens = max(1, _SCORE_BYTES // (4 * keys.capacity))
+    first, *others = (choose(slice(start, start + tokens)) for start in range(0, len(q), tokens))
     return torch.cat([first, *others]) if others else first

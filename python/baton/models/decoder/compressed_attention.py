@@ -144,7 +144,7 @@ class CompressedAttention(AttentionMixer):
 
         def attend(step: StepMetadata, out: Tensor | None, *inputs: Tensor) -> Tensor:
             assert step.places is not None
-            return self._attend(step.places, fields, *inputs)
+            return self._attend(step.places, step.reached(fields), *inputs)
 
         by_group = batch.eagerly(attend, self._shape, *inputs).view(len(x), len(self._groups), -1)
         reduced = [layer(by_group[:, number])[0] for number, layer in enumerate(self._groups)]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from baton.layers.attention.sparse import choose_keys
-from baton.layers.forward_batch import ForwardBatch, Pages, StepMetadata
+from baton.layers.forward_batch import ForwardBatch, StepMetadata
 from baton.models.architecture import IndexerConfig, ModelConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm, fused_linear
@@ -12,7 +12,7 @@ from baton.models.decoder.mla import MlaAttention, MlaWeights, mla_of
 from baton.models.mixers import AttentionMixer, CacheTypes, FieldSpec
 from baton.models.parameters import shard_of
 from baton.parallel.topology import Shard
-from baton_kernel.paged_field import Places
+from baton_kernel.paged_field import PagedField, Places
 from baton_kernel.rotate_heads.reference import HeadNorm, Rope
 from baton_kernel.sparse_attention.reference import KeySet
 
@@ -93,15 +93,15 @@ class SparseMlaAttention(AttentionMixer):
         def attend(step: StepMetadata, out: Tensor | None, queries: Tensor, kv: Tensor, *indexing: Tensor) -> Tensor:
             assert step.places is not None
             if indexing:
-                step.shared[_CHOSEN] = self._choose(step.places, pages, *indexing)
+                step.shared[_CHOSEN] = self._choose(step.places, step.reached(pages.paged)["index_keys"], *indexing)
             keys = KeySet(pages.paged["latent"], step.shared[_CHOSEN])
             return self._attend(step.places, keys, torch.unflatten(queries, 1, (len(weights.up), -1)), kv, out)
 
         attended = batch.eagerly(attend, (len(weights.up), self._mla.value_dim), queries, kv, *indexing)
         return weights.project(attended.flatten(1), residual)
 
-    def _choose(self, places: Places, pages: Pages, queries: Tensor, keys: Tensor, head_weights: Tensor) -> Tensor:
-        rotate, field = self._kernels.rotate_heads, pages.paged["index_keys"]
+    def _choose(self, places: Places, field: PagedField, queries: Tensor, keys: Tensor, head_weights: Tensor) -> Tensor:
+        rotate = self._kernels.rotate_heads
         rotate(keys[:, None], places, self._index_rope, self._key_norm, field)
         queries = rotate(torch.unflatten(queries, 1, (self._indexer.heads, -1)), places, self._index_rope, None, None)
         return choose_keys(self._kernels, queries, head_weights, places, field, self._indexer.top_k)

@@ -1,5 +1,6 @@
 """Hashes every byte of the tensors that a rank loads. Ranks that read the same files share the work."""
 
+import re
 import zlib
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,7 @@ from baton.parallel.topology import ParallelRank, Shard
 _PIECE_BYTES = 1 << 20  # every digest depends on it
 _THREADS = 4  # one hashes about as fast as it can read memory, and a copy to a GPU may be faster
 _WHOLE = Shard()
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,11 @@ class Hasher:
 
     def add_slot(self, name: str, slot: WeightSlot, stored: Weight) -> None:
         """Hashes a slot's tensor or, if that is a stack of experts, those that this rank holds."""
-        share = self._sharing.experts if ".experts." in name else self._sharing.dense
         if matrices := {part.matrix for part in slot.parts if part.matrix is not None}:
             for matrix in matrices:
-                self.add(f"{name}[{matrix}]", stored[matrix], share)
+                self.add(f"{name}[{matrix}]", stored[matrix], self._sharing.experts)
         else:
-            self.add(name, stored, share)
+            self.add(name, stored, self._sharing.experts if _ONE_EXPERT.search(name) else self._sharing.dense)
 
     def add(self, name: str, stored: Weight, share: Shard) -> None:
         for tensor in tensors_of(stored):
