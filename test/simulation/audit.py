@@ -144,7 +144,9 @@ def _check_empty(rank):
     check_references(rank)
     assert not cache.pool.held, "blocks are still held"
     assert holds_no_prefix(core) and not cache.pool._cached, "the cache cannot be emptied"
-    assert core.load() == Load(total_tokens=cache.tokens_in(cache.pool.capacity), max_running=rank.config.max_running)
+    assert core.load() == Load(
+        total_tokens=cache.layout.tokens_in(cache.pool.capacity), max_running=rank.config.max_running
+    )
     for machine in (core, core.scheduler, core.sender, core.receiver, *core.receiver._peers.values()):
         for name, value in vars(machine).items():
             if isinstance(value, dict | list | RequestQueue) and name not in _LASTING:

@@ -73,7 +73,7 @@ def note_plan(seen, rank, plan):
         seen["draft catches up"] += span.redraft is not None
         seen["draft has a gap"] += span.proposes and span.draft_from > 0
     seen["prompt taken from another row"] += any(new.prompt_row is not None for new in plan.new_requests)
-    if any(new.forked_pages for new in plan.new_requests):
+    if any(new.omitted_pages[0] and new.prompt_row is not None for new in plan.new_requests):
         has_window = any(group.window for group in rank.layout.groups)
         seen[f"blocks taken from another row, {'with' if has_window else 'without'} a window"] += 1
     for ratio in {field.ratio for field in rank.layout.groups[0].fields} - {1}:

@@ -74,7 +74,7 @@ class Executor:
 
     def _forked_blocks(self, new):
         for index, group in enumerate(self.layout.groups):
-            count = 0 if group.recurrent else group.width * new.forked_pages
+            count = group.width * new.omitted_pages[index]
             yield self._rows[new.prompt_row].blocks[index][:count] if count and not group.window else [HOLE] * count
 
     def _embed(self, span):

@@ -6,7 +6,7 @@ from itertools import pairwise
 from msgspec import structs
 
 from baton.core.config import SchedulerConfig, SpeculativeConfig
-from baton.core.kv_cache.layout import CacheField, KVCacheGroup, keep_layers, pack
+from baton.core.kv_cache.layout import CacheField, KVCacheGroup, pack, split_stages
 
 VOCAB_SIZE = 12
 PEER_TIMEOUT = 200.0
@@ -89,10 +89,10 @@ def draw_worker(rng, scenario, is_prefill):
     groups, drafting = _draw_draft(rng, scenario, layers)
     whole = pack(rng.choice(scenario.page_sizes), groups, align_bytes=1)
     cuts = [stage * layers // stages for stage in range(stages)] + [layers + 1]  # the last stage has the draft
-    layouts = [keep_layers(whole, range(*own), align_bytes=1) for own in pairwise(cuts)]
-    config = replace(_draw_config(rng, scenario, whole, is_prefill), drafting=drafting)
+    layouts = split_stages(whole, [range(*own) for own in pairwise(cuts)], align_bytes=1)
+    config = replace(_draw_config(rng, scenario, layouts[0], is_prefill), drafting=drafting)
     if scenario.is_crowded and is_prefill:
-        room = whole.blocks_for(scenario.context_length)
+        room = layouts[0].blocks_for(scenario.context_length)
         tight = {"capacity_blocks": room, "chunk_tokens": 1, "headroom_tokens": 0}
         config = replace(config, **tight, max_running=4, max_step_tokens=None)
         dp_ranks = 1

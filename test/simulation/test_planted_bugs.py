@@ -122,7 +122,10 @@ def fork_leaks_a_reference(fork):
 def forked_blocks_are_not_copied(build):
     def bug(self):
         plan = build(self)
-        return replace(plan, new_requests=tuple(replace(new, forked_pages=0) for new in plan.new_requests))
+        return replace(
+            plan,
+            new_requests=tuple(replace(new, omitted_pages=(0, *new.omitted_pages[1:])) for new in plan.new_requests),
+        )
 
     return bug
 

@@ -181,7 +181,7 @@ class EngineCore:
 
     def counters(self) -> Counters:
         cache = self.scheduler.cache
-        self.scheduler.counters.evicted_tokens = cache.tokens_in(cache.pool.evictions)
+        self.scheduler.counters.evicted_tokens = cache.layout.tokens_in(cache.pool.evictions)
         return self.scheduler.counters
 
     def load(self) -> Load:
@@ -191,15 +191,15 @@ class EngineCore:
             running=len(scheduler.running),
             waiting=len(scheduler.queued) + len(scheduler.ready) + self.receiver.open_receives,
             waiting_tokens=queued.tokens,
-            used_tokens=cache.tokens_in(cache.pool.held),
-            evictable_tokens=cache.tokens_in(cache.pool.evictable),
-            total_tokens=cache.tokens_in(cache.pool.capacity),
+            used_tokens=cache.layout.tokens_in(cache.pool.held),
+            evictable_tokens=cache.layout.tokens_in(cache.pool.evictable),
+            total_tokens=cache.layout.tokens_in(cache.pool.capacity),
             max_running=scheduler.config.max_running,
             unwanted=self.sender.unwanted,
             sending=self.sender.wanted,
             awaiting_blocks=self.receiver.open_receives - len(scheduler.fetching),
             receiving=len(scheduler.fetching),
-            quarantined_tokens=cache.tokens_in(self.receiver.quarantined_blocks),
+            quarantined_tokens=cache.layout.tokens_in(self.receiver.quarantined_blocks),
             quarantined=self.receiver.quarantined,
             receiving_tokens=scheduler.totals[Stage.FETCHING].tokens,
             retracted=queued.retracted,

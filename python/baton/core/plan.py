@@ -21,8 +21,8 @@ class NewRequest(Struct, frozen=True, array_like=True):
     # The rows of running requests from which it takes what they have in common, so that it is sent once.
     prompt_row: int | None = None
     bulk_row: int | None = None  # for the bulk of its parameters
-    # The pages that `blocks` leaves out. They are the `prompt_row`'s in full attention, and holes in sliding windows.
-    forked_pages: int = 0
+    # By group, the first pages, which `blocks` leaves out: the `prompt_row`'s in full attention, and a window's holes.
+    omitted_pages: tuple[int, ...] = ()
 
     @property
     def first_token(self) -> int:

@@ -1,7 +1,7 @@
 """The plan builder: divides a step's token budget among the running requests, and writes the plan."""
 
-from collections.abc import Callable, Hashable, Iterable
-from itertools import zip_longest
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import compress, zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -204,13 +204,17 @@ class PlanBuilder:
         sibling, _ = holders = self._shared_rows.enter(request)
         prompt_row, bulk_row = (None if holder is None else holder.row for holder in holders)
         forked_pages = table.prefix.pages if table.prefix and sibling and sibling.table.prefix is table.prefix else 0
+        omitted = tuple(
+            0 if group.recurrent else forked_pages if group.window is None else _leading_holes(entries)
+            for group, entries in zip(groups, table.entries, strict=True)
+        )
         blocks = tuple(
-            self._cache.blocks(index, [table.state] if group.recurrent else table.entries[index][forked_pages:])
+            self._cache.blocks(index, [table.state] if group.recurrent else table.entries[index][omitted[index] :])
             for index, group in enumerate(groups)
         )
         tokens = request.tokens.between(0 if sibling is None else request.prompt_length, request.length)
         params = request.params if bulk_row is None else with_bulk(request.params)
-        shared = prompt_row, bulk_row, forked_pages
+        shared = prompt_row, bulk_row, omitted
         self._new_requests.append(
             NewRequest(request.row, tokens, request.prompt_length, params, request.sample, blocks, *shared)
         )
@@ -246,3 +250,7 @@ class PlanBuilder:
             proposes=self._proposes,
             scores=tuple(self._scores),
         )
+
+
+def _leading_holes(entries: Sequence[int]) -> int:
+    return next(compress(range(len(entries)), entries), len(entries))  # only a hole is 0

@@ -131,7 +131,7 @@ class ExecutorBuilder:
             "tokens in %.2f GiB",
             *(self.context.config.architecture, _name(types.activations), place, attention),
             *(self.recorder or "no graphs", self.context.parameters.size_bytes / 2**30),
-            *(blocks // layout.page_blocks * layout.page_size, blocks * layout.block_bytes / 2**30),
+            *(layout.tokens_in(blocks), blocks * layout.block_bytes / 2**30),
         )
         return {
             "device": device.type,
@@ -299,7 +299,7 @@ def _divide_memory(
     rows = _per_dp_rank(args.max_running_requests, mesh)
     # Ranks that share a device must all have loaded before any counts what is free.
     mesh.world.all_reduce_min(0, device)
-    piecewise = mesh.world.all_reduce_min(piecewise_tokens(args, context, chunk, rows), device)
+    piecewise = mesh.world.all_reduce_min(piecewise_tokens(args, context, layout, chunk, rows), device)
     blocks = mesh.world.all_reduce_min(capacity_blocks(args, context, layout, chunk, rows, piecewise), device)
     context_length = layout.longest_request(blocks, context.context_length)
     if context_length < context.context_length and args.max_total_tokens is None:

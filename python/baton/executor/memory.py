@@ -36,7 +36,7 @@ _PIECEWISE_TOKENS, _PIECEWISE_TOKENS_ON_DECODE, _FEWEST_PIECEWISE_TOKENS = 16_38
 _PIECEWISE_FRACTION = 0.05  # of the KV pool, which they may cost
 
 
-def piecewise_tokens(args: ServerArgs, context: BuildContext, chunk: int, requests: int) -> int:
+def piecewise_tokens(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, chunk: int, requests: int) -> int:
     """The most tokens in a piecewise graph: a whole step, unless a flag or a shortage of memory says less."""
     tokens = min(chunk + requests * (1 + args.max_drafts), requests * context.context_length)
     tokens = 0 if args.disable_cuda_graph else min(tokens, context.dispatcher.max_tokens or tokens)
@@ -45,7 +45,7 @@ def piecewise_tokens(args: ServerArgs, context: BuildContext, chunk: int, reques
     tokens = min(tokens, _PIECEWISE_TOKENS_ON_DECODE if args.mode is Mode.DECODE else _PIECEWISE_TOKENS)
     if platform_of(context.parameters.device).is_gpu:
         allowed_bytes, free_bytes = _gpu_room_bytes(args, context)
-        free_bytes -= _workspace_bytes(args, context, chunk, requests)
+        free_bytes -= _workspace_bytes(args, context, layout, chunk, requests)
         spare_bytes = free_bytes - (1 - _PIECEWISE_FRACTION) * min(allowed_bytes, free_bytes)
         while tokens > _FEWEST_PIECEWISE_TOKENS and _piecewise_bytes(context, tokens) > spare_bytes:
             tokens = max(tokens // 2, _FEWEST_PIECEWISE_TOKENS)
@@ -59,7 +59,7 @@ def capacity_blocks(
     limit_tokens, platform = args.max_total_tokens, platform_of(context.parameters.device)
     free_bytes = free_host_bytes() // ranks_sharing(args, platform)
     if platform.is_gpu:
-        workspace_bytes = _workspace_bytes(args, context, chunk, requests)
+        workspace_bytes = _workspace_bytes(args, context, layout, chunk, requests)
         workspace_bytes += _piecewise_bytes(context, piecewise)
         budget_bytes = _gpu_budget_bytes(args, context, workspace_bytes)
     elif args.mem_fraction_static is not None:
@@ -98,7 +98,7 @@ def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, workspace_bytes: 
     return min(allowed_bytes, free_bytes - workspace_bytes)
 
 
-def _workspace_bytes(args: ServerArgs, context: BuildContext, chunk: int, requests: int) -> int:
+def _workspace_bytes(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, chunk: int, requests: int) -> int:
     config, itemsize, drafts = context.config, context.parameters.dtype.itemsize, args.max_drafts
     rows = requests * (1 + drafts)
     activation_bytes = (chunk + rows) * activations_per_token(config, context.shard, context.topology.dp) * itemsize
@@ -108,7 +108,8 @@ def _workspace_bytes(args: ServerArgs, context: BuildContext, chunk: int, reques
         masked_bytes = room * 2 * (config.hidden_size + config.moe.intermediate_size) * itemsize
         activation_bytes = max(activation_bytes, masked_bytes) + masked_bytes * (not args.disable_cuda_graph)
     sampler_bytes = rows * config.vocab_size * 4 * _LOGIT_COPIES + max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))
-    table_bytes = requests * context.context_length * 8
+    row_entries = context.context_length + layout.page_blocks * len(layout.pages(0, context.context_length))
+    table_bytes = 4 * (requests + 1) * max(row_entries, 2 * context.context_length)  # attention may copy a table
     if drafts and config.has_recurrent_layers:
         saved = recurrent_mixer(config).draft_elements(config, context.shard)
         table_bytes += rows * config.num_layers * saved * itemsize

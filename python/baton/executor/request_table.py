@@ -56,14 +56,14 @@ class RequestTable:
             self.tokens[row, :first] = self.tokens[new.prompt_row, :first]
         if new.tokens:
             self.tokens[row, first : first + len(new.tokens)] = tokens
-        for group, table, own in zip(self._groups, self.blocks, blocks, strict=True):
-            forked = 0 if group.recurrent else new.forked_pages
-            if forked and group.window is not None:
-                table[:, row, :forked].fill_(HOLE)
-            elif forked and has_source:
-                table[:, row, :forked] = table[:, new.prompt_row, :forked]
+        omitted = new.omitted_pages or (0,) * len(self._groups)
+        for group, table, own, pages in zip(self._groups, self.blocks, blocks, omitted, strict=True):
+            if pages and group.window is not None:
+                table[:, row, :pages].fill_(HOLE)
+            elif pages and has_source:
+                table[:, row, :pages] = table[:, new.prompt_row, :pages]
             entries = own.view(-1, group.width).T
-            table[:, row, forked : forked + entries.shape[1]] = entries
+            table[:, row, pages : pages + entries.shape[1]] = entries
 
     def _change(self, table: Tensor, rows: Indices, indexes: Indices, blocks: Indices) -> None:
         *cells, values = upload(self.device, indexes % len(table), rows, indexes // len(table), blocks)

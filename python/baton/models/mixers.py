@@ -19,13 +19,13 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.core.kv_cache.layout import DRAFT_PREFIX, CacheField, KVCacheGroup, KVCacheLayout, keep_layers, pack
+from baton.core.kv_cache.layout import DRAFT_PREFIX, CacheField, KVCacheGroup, KVCacheLayout, pack, split_stages
 from baton.layers.attention.base import AttentionShape
 from baton.layers.forward_batch import ForwardBatch
 from baton.models.architecture import LayerKind, ModelConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm
-from baton.parallel.topology import ParallelRank, Shard
+from baton.parallel.topology import ParallelRank, Shard, Topology
 
 _PAGE_SIZE = 16
 
@@ -169,15 +169,14 @@ def cache_layout(
         for window in sorted(paged, key=lambda window: -(window or math.inf))
     ]
     groups += [KVCacheGroup("recurrent", _fields(config, types, states), recurrent=True)] * bool(states)
-    layers_here = config.stage_layers(rank_info)
+    stages = [config.stage_layers(first) for first in Topology(pp=rank_info.topology.pp).rank_infos]
     if draft:
         groups[0] = replace(groups[0], fields=(*groups[0].fields, *draft))
-        if rank_info.is_last_stage:
-            layers_here = range(layers_here.start, 1 + max(field.layers[-1] for field in draft))
+        stages[-1] = range(stages[-1].start, 1 + max(field.layers[-1] for field in draft))
     groups = [group if group.recurrent else _widest_first(group) for group in groups]
     row_bytes = [spec.row_elements * spec.dtype.itemsize for specs in (*paged.values(), states) for spec in specs]
     align_bytes = math.lcm(16, *row_bytes, *(field.token_bytes for field in draft))
-    return keep_layers(pack(page_size, groups, align_bytes), layers_here, align_bytes)
+    return split_stages(pack(page_size, groups, align_bytes), stages, align_bytes)[rank_info.stage]
 
 
 def _layer_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> Iterable[tuple[int, FieldSpec]]:

@@ -262,7 +262,7 @@ def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype, kind: s
     )
 
 
-def _written(value: Tensor | PagedField | tuple[PagedField, ...] | None) -> list[Tensor]:
+def _written(value: Any) -> list[Tensor]:
     if isinstance(value, PagedField):
         return [value.cache]
     if isinstance(value, tuple):

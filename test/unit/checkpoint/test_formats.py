@@ -82,7 +82,8 @@ def test_every_rank_of_every_topology_holds_the_librarys_numbers(quantized, form
     folder, twin = quantized(format)
     for rank_info in (rank_info for topology in TOPOLOGIES for rank_info in topology.rank_infos[-2:]):
         expected = load(twin, rank_info).slots
-        is_too_narrow = re.search("fp8|mixed", format) and rank_info.topology.tp > (1 if format in OWN_FAMILIES else 2)
+        is_too_narrow = re.search("fp8|mixed", format) and not re.search("channel|tensor", format)
+        is_too_narrow = is_too_narrow and rank_info.topology.tp > (1 if format in OWN_FAMILIES else 2)
         for for_cpu in (True,) if is_too_narrow else (True, False):  # a GPU needs 32 columns of FP8 on a rank
             parameters = load(folder, rank_info, for_cpu)
             assert_stays_packed(parameters)
@@ -160,6 +161,14 @@ def test_an_fp8_cache_holds_keys_and_values_divided_by_their_scales(quantized, f
     prompts = [random_prompt(length) for length in range(3, 8)]  # within the top-k, so no rounded index key matters
     replies = greedy_replies(InlineEngine(folder, kv_cache_dtype="fp8_e4m3"), prompts, [2] * len(prompts))
     ScaledFp8CacheOracle(twin, scales).check_replies(replies)
+
+
+@pytest.mark.parametrize("part", "kv")
+def test_half_of_a_layers_kv_scales_is_refused(quantized, tmp_path, part):
+    stored = read_tensors(folder := quantized("ct-fp8-kv", "llama")[0])
+    del stored[name := f"model.layers.1.self_attn.{part}_scale"]
+    with pytest.raises(StartupError, match=f"lacks the tensor {name}"):
+        InlineEngine(rewrite(folder, tmp_path, stored), kv_cache_dtype="fp8_e4m3")
 
 
 @pytest.mark.parametrize("format", covering(["ct-int4", "ct-nvfp4", "gptq-desc-act", "mxfp4"], quick=["ct-int4"]))

@@ -61,3 +61,12 @@ def test_under_a_tenth_of_the_kv_pool_is_padding(tmp_path, name):
         least = default_page_size(config, types) if config.compression else 1
         layout = cache_layout(config, ParallelRank(Topology(tp=tp)), types, max(least, page_size))
         assert padding(layout) < 0.1, (tp, page_size, dtypes)
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V4-Flash", "DeepSeek-V4-Pro", "gemma-3-27b-it"])
+@pytest.mark.parametrize("pp", [2, 4, 8])
+def test_windows_make_no_stages_blocks_larger_than_the_fullest_page(tmp_path, name, pp):
+    """All stages have the same number of blocks, so the largest block decides how many tokens fit."""
+    config, types = read_config(PUBLISHED[name].write_config(tmp_path)), CacheTypes(*[torch.bfloat16] * 3)
+    stages = [cache_layout(config, rank_info, types, 64) for rank_info in Topology(pp=pp).rank_infos]
+    assert max(each.block_bytes for each in stages) < 1.1 * max(each.groups[0].entry_bytes(64) for each in stages)

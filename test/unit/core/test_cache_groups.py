@@ -3,7 +3,7 @@
 import pytest
 
 from baton.core.handoff.protocol import Want
-from baton.core.kv_cache.layout import HOLE, CacheField, KVCacheGroup, keep_layers, pack, padding
+from baton.core.kv_cache.layout import HOLE, CacheField, KVCacheGroup, pack, padding, split_stages
 from baton.core.request import Stage
 from unit.core.rig import Rig, prompt, shapes, source
 
@@ -107,7 +107,7 @@ def test_a_block_grows_a_little_if_that_saves_padding(full, window, widths):
 
 def test_stages_agree_on_widths_even_if_one_has_no_layer_of_a_group():
     whole = pack(16, gemma_like(2, 10), 256)
-    stage = keep_layers(whole, range(6, 12), 256)
+    stage = split_stages(whole, [range(6), range(6, 12)], 256)[1]
     assert [group.width for group in stage.groups] == [1, 5] and stage.groups[0].fields[0].layers == ()
 
 

@@ -3,7 +3,7 @@ import pytest
 from baton.core.handoff.events import Cause, Dial, HangUp, LinkDown, LinkUp, ReadDone, Received, Send
 from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Pulled, Want
 from baton.core.handoff.receiver import MAX_IDLE_PEERS
-from baton.core.kv_cache.layout import HOLE, Extent
+from baton.core.kv_cache.layout import Extent
 from baton.core.messages import Abort, FinishReason, Prefill
 from unit.core.rig import DECODE, Rig, prompt, shapes, source
 
@@ -129,7 +129,7 @@ def test_a_hand_off_holds_only_the_window_that_it_fetched_and_not_the_one_that_i
     rig.run()
     link, want = start(rig, prompt(1, 21))
     rig.serve(link, want)
-    assert want.have == (4, 17) and rig.plan().new_requests[0].blocks[1][:4] == (HOLE,) * 4
+    assert want.have == (4, 17) and rig.plan().new_requests[0].omitted_pages == (0, 4)
 
 
 @pytest.mark.parametrize("windows", [(None, 1), (1, None)])

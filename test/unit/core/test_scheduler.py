@@ -1,5 +1,4 @@
 from baton.core.handoff.protocol import Want
-from baton.core.kv_cache.layout import HOLE
 from baton.core.logprobs import pack
 from baton.core.messages import Abort, SamplingParams, Submit
 from baton.core.plan import StepResult
@@ -53,7 +52,7 @@ def test_samples_share_a_prompt_and_copy_its_last_page():
     assert [shapes(parent), shapes(pending_forks)] == [[(0, 7)], [(6, 1), (6, 1)]]
     last_page = parent.new_requests[0].blocks[0][1]
     assert pending_forks.copies == tuple((last_page, new.blocks[0][-1]) for new in pending_forks.new_requests)
-    assert [(new.forked_pages, len(new.blocks[0])) for new in pending_forks.new_requests] == [(0, 2), (1, 1)]
+    assert [(new.omitted_pages[0], len(new.blocks[0])) for new in pending_forks.new_requests] == [(0, 2), (1, 1)]
 
 
 def test_a_row_that_a_retraction_frees_is_taken_with_no_further_event():
@@ -84,7 +83,8 @@ def test_a_prefix_hit_holds_only_its_window_even_beyond_an_evicted_page():
     window = rig.step().new_requests[0].blocks[1]
     rig.pool.evict(window[2])
     rig.submit(1, prompt(0, 16) + packed([SAMPLED]))
-    assert rig.plan().new_requests[0].blocks[1][:4] == (HOLE, HOLE, HOLE, window[3])
+    (new,) = rig.plan().new_requests
+    assert (new.omitted_pages, new.blocks[1][0]) == ((0, 3), window[3])
 
 
 def test_a_prompt_that_is_retracted_before_its_first_token_is_scored_again():

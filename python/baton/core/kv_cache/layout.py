@@ -128,6 +128,11 @@ class KVCacheLayout(Struct, frozen=True):
         """The blocks that one page takes in all groups together."""
         return sum(group.width for group in self.groups if not group.recurrent)
 
+    def tokens_in(self, blocks: int) -> int:
+        """For reports, the tokens whose full pages would fill these blocks. Windows do not grow with a request."""
+        full = sum(group.width for group in self.groups if not group.recurrent and group.window is None)
+        return cdiv(blocks * self.page_size, full or self.page_blocks)
+
     @property
     def state_blocks(self) -> int:
         return sum(group.width for group in self.groups if group.recurrent)
@@ -187,8 +192,30 @@ def pack(page_size: int, groups: Sequence[KVCacheGroup], align_bytes: int) -> KV
     return min((first, *others), key=padding)
 
 
-def keep_layers(layout: KVCacheLayout, layers: range, align_bytes: int) -> KVCacheLayout:
-    """Cuts a layout down to a pipeline stage's layers. The widths stay, since all stages share the block tables."""
+def split_stages(layout: KVCacheLayout, stages: Sequence[range], align_bytes: int) -> list[KVCacheLayout]:
+    """Each pipeline stage's layout. All share the block tables, so windows widen until they fit every stage's block."""
+    parts = [_keep_layers(layout, layers, align_bytes) for layers in stages]
+    if len(stages) == 1 or layout.groups[0].window is not None:
+        return parts
+    size, groups = layout.page_size, list(layout.groups)
+    unbounded = (group.min_block_bytes(size) for part in parts for group in part.groups if group.window is None)
+    # A layer's fields cannot be parted, unless they have tables of their own.
+    layers = (_one_layer_bytes(group, size) for group in groups if group.window is not None)
+    block_bytes = max(0, *unbounded, *layers)
+    for index, group in enumerate(groups):
+        while group.window is not None and any(
+            replace(part.groups[index], width=groups[index].width).min_block_bytes(size) > block_bytes for part in parts
+        ):
+            groups[index] = replace(group, width=groups[index].width + 1)
+    return [_keep_layers(KVCacheLayout(size, tuple(groups)), layers, align_bytes) for layers in stages]
+
+
+def _one_layer_bytes(group: KVCacheGroup, page_size: int) -> int:
+    sizes = [field.layer_bytes(page_size) for field in group.fields]
+    return max(sizes) if group.fields[0].has_own_table else sum(sizes)
+
+
+def _keep_layers(layout: KVCacheLayout, layers: range, align_bytes: int) -> KVCacheLayout:
     groups = tuple(
         replace(g, fields=tuple(replace(f, layers=tuple(n for n in f.layers if n in layers)) for f in g.fields))
         for g in layout.groups

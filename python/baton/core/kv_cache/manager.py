@@ -95,10 +95,6 @@ class KVCacheManager:
         self._generation += 1
         self.pool.evict_all()
 
-    def tokens_in(self, blocks: int) -> int:
-        """The tokens whose pages would fill this many blocks, for reports."""
-        return cdiv(blocks * self.layout.page_size, self.layout.page_blocks)
-
     def blocks(self, group: int, entries: Iterable[int]) -> tuple[int, ...]:
         if (width := self.layout.groups[group].width) == 1:
             return tuple(entries)

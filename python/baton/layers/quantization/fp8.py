@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -133,6 +134,10 @@ class RowFp8Method(BlockFp8Method):
     @property
     def block(self) -> tuple[int, int]:
         return 1 if self.settings["by_channel"] else _KERNEL_BLOCK, _KERNEL_BLOCK
+
+    def create_weight(self, spec: WeightSpec) -> Weight:
+        """A row has one scale, so a rank's part may begin at any column."""
+        return super().create_weight(replace(spec, first_column=0))
 
     def stored_shapes(self, shape: tuple[int, ...]) -> Shapes:
         return {"": shape, self.suffix: (*shape[:-2], shape[-2] if self.settings["by_channel"] else 1, 1)}

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import translate
+from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -35,7 +36,13 @@ class QuantConfig:
     others: tuple["QuantConfig", ...] = ()  # the checkpoint's further schemes
 
     def covers(self, name: str) -> bool:
-        return any(re.match(each, name) for each in self.targets) and not any(re.match(i, name) for i in self.ignored)
+        targets, ignored = self._compiled
+        return any(each.match(name) for each in targets) and not any(each.match(name) for each in ignored)
+
+    @cached_property
+    def _compiled(self) -> list[list[re.Pattern[str]]]:
+        """Published lists have more patterns than `re` caches."""
+        return [list(map(re.compile, patterns)) for patterns in (self.targets, self.ignored)]
 
 
 class Unsupported(ValueError):
@@ -151,10 +158,15 @@ def read_compressed_tensors(stated: Stated) -> list[QuantConfig]:
     inputs = (groups[name].input_activations or {} for name, each in weights.items() if each.strategy == "tensor_group")
     is_w4a4 = all((each.get("type"), each.get("num_bits")) == ("float", 4) for each in inputs)
     targets = {name: _patterns("targets", groups[name].targets, pattern) for name in weights}
-    schemes = [
-        replace(_compressed(name, weights[name], is_w4a4), targets=targets[name], ignored=ignored) for name in weights
+    return [
+        replace(_compressed(name, weights[name], is_w4a4), targets=targets[name], ignored=ignored)
+        for name in sorted(weights, key=lambda name: _breadth(groups[name].targets))
     ]
-    return sorted(schemes, key=lambda scheme: "" in scheme.targets)  # a name wins over a class
+
+
+def _breadth(targets: list[str]) -> tuple[bool, bool]:
+    """A name wins over a pattern, and that over a class."""
+    return "Linear" in targets, any(target.startswith("re:") for target in targets)
 
 
 def _nvfp4(suffix: str, divides: bool, is_w4a4: bool) -> QuantConfig:

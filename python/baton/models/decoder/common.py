@@ -53,10 +53,11 @@ def kv_scales(context: BuildContext, module: str) -> tuple[Tensor, Tensor] | Non
     if not context.has_fp8_cache:
         parameters.skipped += names
         return None
-    scales = [
-        parameters.tensor(name, 1, wide=True, bounds=_KV_SCALE_BOUNDS) for name in names if name in parameters.stored
-    ]
-    return (scales[0], scales[-1]) if scales else None
+    if not any(name in parameters.stored for name in names):
+        return None  # quantizers give none to the layers that they ignore
+    has_two = names[1] in parameters.stored or any(name.endswith(".v_scale") for name in parameters.stored)
+    scales = [parameters.tensor(name, 1, wide=True, bounds=_KV_SCALE_BOUNDS) for name in names[: 1 + has_two]]
+    return scales[0], scales[-1]
 
 
 def rope_table(rope: RopeConfig, head_dim: int, length: int) -> Tensor:
