@@ -29,7 +29,7 @@ from benchmark.cpu import worker
 from benchmark.cpu.timing import Timing
 
 _TARGET = 1.3  # for the decode step of one request
-_GROUP_SIZE = 32
+_GROUP_SIZE = 64  # the usual 128 does not divide SmolLM2's sizes
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """The C++ kernels against their references, at random and ragged sizes."""
 
 import copy
-from dataclasses import fields
+from dataclasses import fields, replace
+from random import Random
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from baton_kernel import Kernels, has_kernel, load_kernel
 from baton_kernel.cpp import kernels
 from baton_kernel.routing import Routing
 from unit.attention.dense import FP8
-from unit.cpp.cases import CASES, WEIGHT_DTYPES, size
+from unit.cpp.cases import CASES, WEIGHT_DTYPES, quantized, size
 from unit.kernels.cases import REFERENCE, rope_table, same_bits, sampling_inputs
+from unit.kernels.quantized_cases import random_quantized
 
 
 def test_every_kernel_has_cases():
@@ -29,7 +31,22 @@ def test_a_kernel_returns_and_writes_what_its_reference_does(build, draws, name)
         ):
             one, other = (each.float() if each.dtype == FP8 else each for each in (one, other))
             tolerance = {"atol": 3e-5, "rtol": 2e-5} if other.is_floating_point() else {}
+            if tolerance and any(getattr(each, "code", None) == "int4" for each in ours):
+                tolerance["atol"] = 4e-4  # a few tokens are multiplied in fixed point, which the next test bounds
             torch.testing.assert_close(one, other, equal_nan=True, **tolerance)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 5, 7])
+def test_int4_takes_each_input_to_within_16_bits_of_its_groups_largest(build, tokens):
+    weight = replace(random_quantized("int4", 40, 256, group_size=64), panel_rows=build.panel_rows)
+    plain = replace(weight, panel_rows=0).dequantize(torch.float64)
+    for part in weight.panels:
+        kernels.pack(part)
+    x = torch.randn(tokens, 256) * torch.tensor([1e-20, 1, 0, 1e4]).repeat_interleave(64)
+    x[:, 70] = 3000
+    errors = (kernels.quantized_linear(x, weight, None) - x.double() @ plain.T).abs()
+    steps = x.view(tokens, 4, 64).abs().amax(2).repeat_interleave(64, 1).double() / 32767
+    assert (errors <= steps / 2 @ plain.abs().T).all()
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
@@ -82,6 +99,7 @@ def test_what_is_not_finite_stays_so_and_in_its_own_row(build, bad):
         kernels.silu_and_mul(x),
         kernels.gelu_and_mul(x),
         kernels.packed_linear(x, build.packed(torch.randn(33, 40)), None),
+        *(kernels.quantized_linear(x, quantized(build, Random(seed), 33, 40), None) for seed in range(12)),
         kernels.decode_attention(x[:, None], *pages, *sequences, 1.0)[:, 0],
         kernels.prefill_attention(x[:, None], *pages, *sequences, torch.arange(4), 1.0)[:, 0],
     ]

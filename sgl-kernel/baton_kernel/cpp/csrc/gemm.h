@@ -157,6 +157,8 @@ void gemm_block(const TokenBlock& block, const Weights& weights, const float* bi
     }
 }
 
+inline TokenBlock prepare(const TokenBlock& block, const Weights&) { return block; }
+
 inline void multiply(const TokenBlock& block, const Weights& weights, const float* bias, Index first, Index stop) {
     weights.with_format([&](auto format) { gemm_block<decltype(format)>(block, weights, bias, first, stop); });
 }
@@ -167,12 +169,13 @@ void grouped_gemm(const float* const* inputs, float* const* outputs, const Index
                   const float* bias, Index bias_stride) {
     // A block's inputs stay in the L2 cache while the weight streams past them.
     const Index most = std::clamp<Index>((64 << 10) / (weights.depth() + 1) / kTileRows * kTileRows, 48, 192);
-    const auto blocks = scratch<TokenBlock>(starts[weights.matrices()] / most + weights.matrices());
+    using Block = decltype(prepare(TokenBlock(), weights));
+    const auto blocks = scratch<Block>(starts[weights.matrices()] / most + weights.matrices());
     Index count = 0;
     for (Index matrix = 0; matrix < weights.matrices(); matrix++) {
         for (Index at = starts[matrix], stop = starts[matrix + 1]; at < stop; at += blocks[count++].count) {
             const Index even = cdiv(cdiv(stop - at, cdiv(stop - at, most)), kTileRows) * kTileRows;
-            blocks[count] = {matrix, std::min(even, stop - at), inputs + at, outputs + at};
+            blocks[count] = prepare(TokenBlock{matrix, std::min(even, stop - at), inputs + at, outputs + at}, weights);
         }
     }
     constexpr Index kTaskRows = 2 * kPanelRows;

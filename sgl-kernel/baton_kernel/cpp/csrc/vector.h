@@ -104,6 +104,20 @@ INLINE Floats load_fp16(const void* from) {
 #endif
 }
 
+// Each lane of `a` and `b` holds two integers of 16 bits. Returns the sum of their two products.
+INLINE Ints multiply_pairs(Ints a, Ints b) {
+#if defined(__aarch64__)
+    const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+    return Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+#elif LANES == 8
+    return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__AVX512F__)
+    return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#else
+    return (Ints(Bits(a) << 16) >> 16) * (Ints(Bits(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
 template <int... Lane>
 INLINE Ints lane_numbers(std::integer_sequence<int, Lane...>) { return Ints{Lane...}; }
 INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>()); }
