@@ -66,6 +66,8 @@ class ConfigFile:
             raise StartupError(f"{self.path} sets {key} to {json.dumps(value)}; here Baton supports only {choices}.")
 
     def per_layer(self, key: str, values: Sequence[_Value], layers: int, *supported: _Value) -> list[_Value]:
+        if "num_hidden_layers" in self._overrides:  # people cut a model short to try it out
+            values = values[:layers]
         if len(values) != layers:
             raise self.wrong(key, f"has {len(values)} entries for {layers} layers")
         for value in values:

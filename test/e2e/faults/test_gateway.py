@@ -89,6 +89,15 @@ def test_routing_follows_prefixes_and_load(scene):
 
 
 @pytest.mark.stage("integration")
+def test_a_prompt_that_decode_has_forgotten_is_not_left_to_it(scene):
+    prefill, decode = scene.workers("prefill", "decode")
+    gateway, prompt = scene.start(Gateway([prefill], [decode])), random_prompt(256)
+    for _ in range(2):
+        assert scene.same(gateway, prompt)["handoff"]["tokens"] == 255
+        assert decode.post("/flush_cache?timeout=5").ok
+
+
+@pytest.mark.stage("integration")
 def test_workers_come_and_go_at_run_time(scene, checkpoint):
     prefill, old, new, alien = scene.start(
         *map(scene.worker, ("prefill", "decode", "decode")), Worker(checkpoint("qwen3"), "decode")

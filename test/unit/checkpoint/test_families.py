@@ -213,3 +213,8 @@ def test_absent_keys_mean_what_they_do_in_transformers(tmp_path, model_type):
 def test_stated_keys_mean_what_they_do_in_transformers(tmp_path, model_types, keys):
     for model_type in model_types.split():
         assert_agrees_with_transformers(write(tmp_path, model_type, FEW_LAYERS | keys))
+
+
+@pytest.mark.parametrize("name", PUBLISHED | RECENT)
+def test_an_override_cuts_a_published_model_short(tmp_path, name):
+    assert read_config((PUBLISHED | RECENT)[name].write_config(tmp_path), {"num_hidden_layers": 4}).num_layers == 4

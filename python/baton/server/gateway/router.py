@@ -188,8 +188,9 @@ class Router:
         attempt = _Attempt(next(self._attempt_ids), decode, None, set(samples), refusers)
         routed.attempts.add(attempt)
         missing_tokens = len(prompt) - (0 if is_retry else decode.affinity.cached_tokens(hashes))  # sent is not cached
-        source = None
-        is_local = decode.is_embedding or submit.scores_prompt or missing_tokens <= self._local_prefill_tokens
+        # That is a guess, and a wrong one has decode compute the whole prompt. So a limit of 0 never relies on it.
+        is_short, source = max(1, missing_tokens) <= self._local_prefill_tokens, None
+        is_local = decode.is_embedding or submit.scores_prompt or is_short
         if self._registry.has_had_prefill and not is_local:
             source = self._send_optimistic_prefill(attempt, replace(submit, prompt=prompt), hashes, first.failed)
         for sample in samples:
