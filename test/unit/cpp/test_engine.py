@@ -20,11 +20,13 @@ PROMPTS, NEW_TOKENS = [random_prompt(length) for length in (1, 13, 70)], [6, 4, 
 # Only these still run in torch.
 IN_TORCH = {"copy_pieces", "latent_rope_and_cache", "gated_rms_norm"}
 IN_TORCH |= {"causal_conv", "causal_conv_runs", "delta_runs", "delta_prefill"}
+IN_TORCH |= {"rotate_heads", "index_scores", "top_k", "sparse_attention", "compress", "stream_weights", "mix_streams"}
 
 
 def matrix_dtypes(engine):
-    """By stored name. Routers and MLA's expansion stay plain."""
+    """By stored name. Routers, MLA's expansion, tables and biases stay plain."""
     slots, plain = engine.worker.updater._parameters.slots, ("gate.weight", "kv_b_proj.weight", "conv1d.weight")
+    plain += ("_bias", "tid2eid", "_hc.fn", "hc_fn")
     matrices = {name: slot for name, slot in slots.items() if len(slot.shape) > 1 and not name.endswith(plain)}
     return {name: part.target.dtype for name, slot in matrices.items() for part in slot.parts}
 
