@@ -43,6 +43,10 @@ class _Fp8Cache(transformers.DynamicCache):
         keys, values = (x.to(torch.float8_e4m3fn).float() for x in (keys, values))
         return super().update(keys, values, *arguments, **options)
 
+    def update_compressed_states(self, keys, *arguments, **options):
+        """These are index keys, or compressed ones."""
+        return super().update_compressed_states(keys.to(torch.float8_e4m3fn).float(), *arguments, **options)
+
 
 class Fp8CacheOracle(RoundingOracle):
     @torch.inference_mode()

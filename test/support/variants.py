@@ -13,12 +13,15 @@ _FP8 = torch.float8_e4m3fn
 _QUANTIZED = re.compile(
     r"\.(\w+_proj|kv_a_proj_with_mqa|in_proj_(qkvz|qkv|z)|(in|out)put_linear)\.weight$|\.experts\.\w+_proj$"
 )
+_QUANTIZED_W = re.compile(r"(attn\.w(q_[ab]|kv|o_[ab])|indexer\.w(q_b|k)|\.w[123])\.weight$")
 _PACKED = re.compile(r"(.*)\.(?:experts\.(gate_up|down)_proj|(in|out)put_linear\.weight)(_scale_inv)?")
 
 
 def is_quantized(name):
     """Whether an FP8 checkpoint of DeepSeek's or Qwen's stores this tensor in FP8."""
-    return bool(_QUANTIZED.search(name)) and not re.search(r"visual\.|vision_tower\.|\.eh_proj\.", name)
+    return bool(_QUANTIZED.search(name) or _QUANTIZED_W.search(name)) and not re.search(
+        r"visual\.|vision_tower\.|\.(eh|weights)_proj\.", name
+    )
 
 
 def read_tensors(folder):
@@ -91,6 +94,8 @@ def as_fp8(source, target, block=(32, 32), scale_dtype=torch.float32):
     stored = read_tensors(source)
     twin = {name: tensor.float() for name, tensor in stored.items()}
     for name in filter(is_quantized, list(twin)):
+        if f"{name}_bias" in stored:
+            continue  # nobody publishes gpt-oss's transposed stacks in FP8
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))  # whatever else the checkpoint holds
         scales = _block_scales(twin[name], block, generator).to(scale_dtype)
         rows, columns = twin[name].shape[-2:]
@@ -109,7 +114,10 @@ def as_rounded_on_load(source, target):
     tensors = {name: tensor.float() for name, tensor in read_tensors(source).items()}
     for name in filter(is_quantized, tensors):
         if ".kv_b_proj." not in name:
-            for matrix in tensors[name].view(-1, *tensors[name].shape[-2:]):
+            matrices = list(tensors[name].view(-1, *tensors[name].shape[-2:]))
+            if name.endswith("gate_up_proj") and f"{name}_bias" in tensors:  # gpt-oss's alternate
+                matrices = [matrix[:, parity::2] for matrix in matrices for parity in (0, 1)]
+            for matrix in matrices:
                 for block in (block for band in matrix.split(128) for block in band.split(128, dim=1)):
                     block.copy_(through_fp8(block, block.abs().max()))
     return rewrite(source, target, tensors, dtype="float32")
