@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from baton_kernel.fp8 import Fp8
+from baton_kernel.paged_field import PagedField
 
 
 def plant(monkeypatch, vendors=(), **faults):
@@ -53,6 +54,17 @@ def wrong_result(kernel, change=lambda result: result.roll(1, -1)):
 
 def wrong_token(kernel):
     return wrong_result(kernel, lambda tokens: (tokens - 1).abs())
+
+
+def skips_the_cache(kernel):
+    """It returns the right result, and leaves its paged fields as they were."""
+
+    def copied(value):
+        if isinstance(value, PagedField):
+            return value._replace(cache=value.cache.clone())
+        return tuple(map(copied, value)) if type(value) is tuple else value
+
+    return lambda *arguments: kernel(*copied(arguments))
 
 
 def wrong_write(position):

@@ -1,5 +1,6 @@
 """FP8 quantization and GEMMs in Triton, against their references."""
 
+from importlib import import_module
 from unittest.mock import Mock
 
 import pytest
@@ -70,13 +71,13 @@ def test_fp8_linear(target, small, real, block, has_bias):
 
 @pytest.mark.parametrize("tokens", [3, 70])
 def test_fp8_linear_splits_its_depth_unevenly_on_a_large_gpu(target, monkeypatch, tokens):
-    module = fused_module("fp8_linear")
-    monkeypatch.setattr(module, "sm_count", lambda device: 132)
+    module, dense_gemm = fused_module("fp8_linear"), import_module("baton_kernel.dense_gemm")
+    monkeypatch.setattr(dense_gemm, "sm_count", lambda device: 132)
     x = quantize(target.randn(tokens, 440), (1, 32)).dequantize(target.dtype)
     weight, bias = uneven_fp8((70, 440), (32, 32), target.device, size=0.05), target.randn(70)
     for _ in range(2):  # the first must leave its counters ready
         assert_rows_close(module.fp8_linear(x, weight, bias), fp8_linear(x, weight, bias), target.pick(2e-3, 1e-2))
-    assert not module._finished_splits(x.device).any()
+    assert not dense_gemm._finished_splits(x.device).any()
 
 
 @pytest.mark.parametrize(("tokens", "depth", "group"), [(3, 200, 128), (19, 200, 64), (19, 40, 128), (18, 1100, 128)])

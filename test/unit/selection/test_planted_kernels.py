@@ -17,6 +17,7 @@ from support.drafts import good_pair
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.planted import plant, wrong_result, wrong_write
+from support.quantized import quantize
 from support.stages import QUICK_INTEGRATION
 from support.variants import as_fp8
 
@@ -49,6 +50,10 @@ FAULTS = [
     ("qwen3_next", "delta_runs", wrong_write(5)),
     ("qwen3_next", "delta_runs", wrong_result),
     ("qwen3_next", "gated_rms_norm", wrong_result),
+    *(("glm_moe_dsa", name, wrong_result) for name in ("index_scores", "top_k", "sparse_attention")),
+    ("glm_moe_dsa", "rotate_heads", planted.skips_the_cache),
+    ("deepseek_v4", "compress", planted.skips_the_cache),
+    *(("deepseek_v4", name, wrong_result) for name in ("stream_weights", "mix_streams")),
 ]
 ATTENTION_FAULTS = [
     ("llama", "prefill_attention", wrong_result, {"prefill_attention"}),
@@ -94,9 +99,16 @@ def gave_way(engine):
 
 def test_every_kernel_has_a_planted_fault():
     only_deepep_calls_it = {"quantize_tokens", "run_masked_experts"}  # see test_compare.py
-    assert {name for _, name, _ in FAULTS + CPP_FAULTS if name in CONTRACTS} | {
-        "fp8_linear"
-    } | only_deepep_calls_it == set(CONTRACTS)
+    planted_apart = {"fp8_linear", "quantized_linear"} | only_deepep_calls_it
+    assert {name for _, name, _ in FAULTS + CPP_FAULTS if name in CONTRACTS} | planted_apart == set(CONTRACTS)
+
+
+def test_a_wrong_4_bit_gemm_gives_way(checkpoint, monkeypatch, start, tmp_path):
+    folder, twin = quantize(checkpoint(), tmp_path, "ct-int4")
+    plant(monkeypatch, quantized_linear=wrong_result)
+    engine = start(folder)
+    assert gave_way(engine) == {"quantized_linear"}
+    engine.check_greedy(oracle_for(twin), PROMPTS, NEW_TOKENS)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "deepseek_v3", "qwen3_next"])
