@@ -47,7 +47,9 @@ def test_every_tensor_has_a_parameter_of_its_shape_and_width(tmp_path, name, tp)
         stored = parameters.stored[tensor]
         is_packed = stored.dtype in ("F8_E4M3", "I8", "U8", "I32") and not slot.holds_indices
         stays_packed = is_packed and not any(name in tensor for name in WIDENED)
-        assert {not isinstance(part.target, torch.Tensor) for part in slot.parts} == {stays_packed}, tensor
+        is_another_ranks = tp > 1 and tensor.endswith("o_proj.bias")  # only the first adds it
+        expected = set() if is_another_ranks else {stays_packed}
+        assert {not isinstance(part.target, torch.Tensor) for part in slot.parts} == expected, tensor
         if tp == 1 and "shared_expert_gate" not in tensor:  # its copies align the router's rows
             assert sum(math.prod(p.target.shape) for p in slot.parts) == math.prod(slot.shape), tensor
 
