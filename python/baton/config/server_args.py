@@ -9,6 +9,7 @@ from ipaddress import ip_network
 from typing import Any
 
 from baton.config import sglang_compat
+from baton.core.config import PrefetchPolicy, WritePolicy
 from baton.disaggregation.transports.catalog import BACKENDS
 from baton.layers.quantization.formats import QUANT_FORMATS
 from baton.parallel.topology import Topology
@@ -22,7 +23,7 @@ from baton.utils.modes import Mode
 from baton.utils.net import bare_host, canonical_host
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
-_RANKS, _DRAFTS = "Parallelism", "Speculation"
+_RANKS, _DRAFTS, _TIERS = "Parallelism", "Speculation", "Cache tiers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +125,28 @@ class ServerArgs(LogArgs):
     """turn off prefix caching"""
     disable_overlap_schedule: bool = flag(False, _MEMORY)
     """turn off overlap scheduling, so that a step is planned only after the previous one ends"""
+
+    enable_hierarchical_cache: bool = flag(False, _TIERS, aliases=("--enable-hicache",))
+    """keep a larger prefix cache in pinned host memory, behind the one on the device"""
+    hicache_ratio: float = flag(2.0, _TIERS, minimum=0.01)
+    """size of the host tier, as a multiple of the device's KV cache"""
+    hicache_size: float = flag(0.0, _TIERS, minimum=0)
+    """size of the host tier for each rank, in GB; above 0 it overrides --hicache-ratio"""
+    hicache_write_policy: str = flag("write_through", _TIERS, choices=tuple(map(str, WritePolicy)))
+    """when a page is copied to the host: once it is computed, once it is hit, or before the device evicts it"""
+    hicache_storage_backend: str | None = flag(None, _TIERS, choices=("file", "mooncake"))
+    """a store behind the host tier, which workers share and which outlasts them; it turns the host tier on"""
+    hicache_storage_backend_extra_config: str = flag("{}", _TIERS)
+    """a JSON object of the store's options"""
+    hicache_storage_prefetch_policy: str = flag("timeout", _TIERS, choices=tuple(map(str, PrefetchPolicy)))
+    """how long a request waits for a cached prefix: about as long as computing it would take (timeout), not at all
+    for the store (best_effort), or up to a minute whatever computing would cost (wait_complete)"""
+    kv_events_config: str | None = flag(None, _TIERS)
+    """a JSON object that says where to publish the prefix cache's events, for outside routers"""
+    enable_hisparse: bool = flag(False, _TIERS)
+    """for sparse attention, keep the latents in host memory, and only index keys and a hot buffer on the device"""
+    hisparse_config: str = flag("{}", _TIERS)
+    """a JSON object of HiSparse's options"""
 
     device: str | None = flag(None, _DEVICE, choices=("cpu", "cuda"))
     """the type of device; if unset, cuda where there is a GPU"""
@@ -293,6 +316,15 @@ class ServerArgs(LogArgs):
     @property
     def mode(self) -> Mode:
         return Mode.UNIFIED if self.disaggregation_mode == "null" else Mode(self.disaggregation_mode)
+
+    @property
+    def has_host_tier(self) -> bool:
+        return self.enable_hierarchical_cache or self.hicache_storage_backend is not None
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether it opens the ports over which workers read each other's KV cache."""
+        return self.mode.hands_off or self.has_host_tier
 
     @property
     def log_name(self) -> str:

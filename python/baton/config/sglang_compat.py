@@ -55,6 +55,9 @@ _NEEDLESS_FLAGS = {
     "--schedule-conservativeness X": "admission leaves --num-reserved-decode-tokens free for each request",
     "--enable-mixed-chunk": "prefill chunks are always batched with decoding",
     "--radix-eviction-policy NAME": "eviction is always LRU",
+    "--hicache-io-backend NAME": "the copy engines move whole pages, beside the steps",
+    "--hicache-mem-layout NAME": "a page lies in one piece, on the host as on the device",
+    "--hicache-storage-key-scheme NAME": "stored pages serve every topology",
     "--moe-dense-tp-size N": "dense layers are always sharded like attention",
     "--load-balance-method NAME": _BALANCED,
     "--prefill-round-robin-balance": _BALANCED,
@@ -64,7 +67,7 @@ _NEEDLESS_FLAGS = {
     "--enable-torch-compile": "Baton's kernels are fused already",
     "--disaggregation-decode-allocation-policy NAME": "decode reserves a prompt's blocks as soon as they fit",
     "--disaggregation-decode-enable-radix-cache": "decode workers always have a prefix cache",
-    "--disaggregation-decode-retraction-backup NAME": "a retracted request is computed again, and does not fail",
+    "--disaggregation-decode-retraction-backup NAME": "a retracted request returns from the host tier, if there is one",
     "--disaggregation-decode-extra-slots N": "a request in KV transfer does not count as running",
     "--disaggregation-decode-polling-interval N": "a finished KV transfer wakes the scheduler, so nothing polls",
     "--optimistic-prefill-attempts N": "prefill is always optimistic, and yields to prompts that decode waits for",
@@ -73,13 +76,9 @@ _NEEDLESS_FLAGS = {
     "--disaggregation-prefill-pp N": _LEARNT,
 }
 
-_ONE_TIER = "Baton keeps the KV cache only in the device's memory"
 _NO_LORA = "Baton has no LoRA; merge the adapter into the weights"
 _REFUSED_FLAGS = {
-    "--enable-hierarchical-cache --enable-hicache": _ONE_TIER,
-    "--disaggregation-decode-enable-offload-kvcache": _ONE_TIER,
     "--enable-deterministic-inference": "Baton has no batch-invariant kernels, so rounding depends on the batch",
-    "--kv-events-config JSON": "Baton publishes no cache events",
     "--enable-pd-role-switch": "a worker keeps the --disaggregation-mode that it starts with",
     "--enable-lora": _NO_LORA,
     "--lora-paths PATH...": _NO_LORA,
@@ -154,7 +153,8 @@ def _eagle_topk(branches: int) -> Settings:
 
 def _host_receive(threshold: float) -> Settings:
     name = "--disaggregation-decode-host-receive-threshold"
-    return refused(name, _ONE_TIER, threshold) if threshold < 1 else needless(name, _ONE_TIER, threshold)
+    note = "a hand-off waits for room in the KV pool"
+    return refused(name, note, threshold) if threshold < 1 else needless(name, note, threshold)
 
 
 # SGLang's other spellings of our flags, each with its help and its translation.
@@ -180,6 +180,10 @@ _OTHER_SPELLINGS: dict[str, tuple[str, Translation]] = {
         lambda sizes: {"cuda_graph_max_prefill_tokens": max(sizes)},
     ),
     "--enable-deepep-moe": ("the same as --moe-a2a-backend deepep", lambda _: {"moe_a2a_backend": "deepep"}),
+    "--disaggregation-decode-enable-offload-kvcache": (
+        "the same as --enable-hierarchical-cache, with which a decode worker keeps and stores its replies' KV cache",
+        lambda _: {"enable_hierarchical_cache": True},
+    ),
     "--speculative-eagle-topk N": (
         "EAGLE's branching factor; Baton drafts a chain and no tree, so every value runs as 1",
         _eagle_topk,

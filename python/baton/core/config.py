@@ -3,6 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+
+
+class WritePolicy(StrEnum):
+    """When a cached page is copied to the host tier."""
+
+    THROUGH = "write_through"  # as soon as it is published
+    SELECTIVE = "write_through_selective"  # once it has been hit
+    BACK = "write_back"  # just before the device would evict it
+
+
+class PrefetchPolicy(StrEnum):
+    """How long a request waits for a prefix source."""
+
+    TIMEOUT = "timeout"  # about as long as computing the prefix would take
+    BEST_EFFORT = "best_effort"  # likewise, but never for the store, which is read while the request is queued
+    WAIT_COMPLETE = "wait_complete"  # up to `longest_prefetch_s`, even if computing would be faster
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,17 @@ class SchedulerConfig:
     # The tokens of the requests that take a row in one step, beyond which others wait a step.
     setup_tokens: int = 1 << 18
     preempts_above: float = 0  # by how much a priority must exceed another to preempt it
+
+    # Prefix sources
+    host_blocks: int = 0  # of the host tier, if there is one
+    write_policy: WritePolicy = WritePolicy.THROUGH
+    has_store: bool = False
+    prefetch_policy: PrefetchPolicy = PrefetchPolicy.TIMEOUT
+    prefetch_grace_s: float = 1.0  # how much longer than computing a read may take before its request goes on
+    longest_prefetch_s: float = 60.0
+    source_rest_s: float = 10.0  # how long a source that keeps losing to computing is left alone
+    max_prefetches: int = 256  # the requests that may wait for a prefix which they would otherwise compute
+    min_shared_tokens: int = 64  # the shortest prefix for which a request waits while another brings it
 
     # Decode side
     is_decode_worker: bool = False

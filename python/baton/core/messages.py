@@ -157,6 +157,15 @@ class Transfer(Struct, frozen=True):
         return self.size_bytes / 2**30 / max(self.latency_s, 1e-6)
 
 
+class Source(StrEnum):
+    """Where a cached prefix is found."""
+
+    DEVICE = "device"
+    HOST = "host"
+    STORAGE = "storage"
+    PEER = "peer"  # another worker's prefix cache
+
+
 class Activity(StrEnum):
     """What a request spends time on before its first token."""
 

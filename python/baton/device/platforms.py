@@ -57,6 +57,10 @@ class Platform:
         """A host tensor that the device can copy from in the background."""
         return tensor
 
+    def host_buffer(self, size_bytes: int) -> Tensor:
+        """Zeroed bytes of host memory that stay for good, and that the device can copy to and from in the background."""
+        return torch.zeros(size_bytes, dtype=torch.uint8, device="cpu")
+
     def record_event(self) -> Callable[[], None]:
         """Returns the function that waits until the device has run all that is launched by now."""
         return lambda: None
@@ -114,6 +118,13 @@ class CudaPlatform(Platform):
     def pin(self, tensor: Tensor) -> Tensor:
         """Returns a pinned copy, whose memory torch reuses only after the device has read it."""
         return tensor.pin_memory()
+
+    def host_buffer(self, size_bytes: int) -> Tensor:
+        """Pins the memory in place. Torch's own pinned allocator would round its size up to a power of two."""
+        buffer = super().host_buffer(size_bytes)
+        if code := int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size_bytes, 0)):  # type: ignore[no-untyped-call]
+            raise StartupError(f"{size_bytes >> 20} MiB of host memory cannot be pinned (CUDA error {code}).")
+        return buffer
 
     def record_event(self) -> Callable[[], None]:
         # Waiting on a blocking event sleeps, where waiting on the stream would spin.

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from baton.config.server_args import ServerArgs
 from baton.core.handoff.events import HandoffFailure
+from baton.core.kv_cache.events import CacheEvent
 from baton.core.messages import (
     Abort,
     Counters,
@@ -84,6 +85,7 @@ class Update(Struct, frozen=True, tag=True):
     quarantines_s: list[float] = []  # the lengths of those that have ended
     weights: Weights = Weights()
     is_paused: bool = False
+    cache_events: dict[int, list[CacheEvent]] = {}  # by DP rank
 
 
 Command = Submit | Prefill | Abort | SharedParams | AdminCall | Drain

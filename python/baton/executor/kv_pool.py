@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +44,9 @@ class KVPool:
         # Filling commits the memory now. All ones are NaN, which shows up any read of what was never written.
         self.blocks.fill_(0xFF if self._is_poisoned else 0)
         self.blocks[HOLE] = 0
+
+    def mark_filled(self, blocks: Sequence[int]) -> None:
+        """Takes note of blocks that a read has filled beside the steps. It is called on any thread but the main one."""
 
     def copy_blocks(self, pairs: tuple[tuple[int, int], ...]) -> None:
         size_bytes = self.layout.block_bytes

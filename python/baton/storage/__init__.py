@@ -1,0 +1,1 @@
+"""Stores of KV pages, which workers share and which outlast them."""
