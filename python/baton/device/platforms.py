@@ -58,7 +58,7 @@ class Platform:
         return tensor
 
     def host_buffer(self, size_bytes: int) -> Tensor:
-        """Zeroed bytes of host memory that stay for good, and that the device can copy to and from in the background."""
+        """Zeroed host memory that stays for good, and that the device can copy to and from in the background."""
         return torch.zeros(size_bytes, dtype=torch.uint8, device="cpu")
 
     def record_event(self) -> Callable[[], None]:
