@@ -2,23 +2,38 @@
 
 from itertools import chain
 
+from msgspec.structs import replace
+
 from baton.core.handoff.protocol import Phase
+from baton.core.kv_cache.hashes import short_hash
 from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
-from baton.core.messages import Load
+from baton.core.messages import Load, Source
 from baton.core.plan import DpMetadata
 from baton.core.queues import RequestQueue
 from baton.core.request import Stage
 from simulation.scenario import NEVER, SHARED_ROOMS
 
-_LASTING = "free_rows", "totals", "_queues", "_links", "_peers", "_idle", "_revoked"
+_LASTING = "free_rows", "totals", "_queues", "_revoked", "sources"
 
 
 def check_references(rank):
     scheduler, pool = rank.core.scheduler, rank.core.scheduler.cache.pool
-    holders = list(_held_by_tables([request.table for request in scheduler.holders()]))
+    asked = {*rank.core.peers._asked.values(), *rank.core.peers.reads.values()}
+    holders = list(_held_by_tables([holder.table for holder in (*scheduler.holders(), *asked)]))
     holders += [plan.pins for plan in rank.plans]
-    for read in rank.reads.values():
+    holders += [lent.entries for lent in rank.core.lender.leases.values()]
+    for read in (read for id, read in rank.reads.items() if id not in rank.core.peers.reads):
         holders += [e.blocks[:: group.width] for group, e in zip(rank.layout.groups, read.targets, strict=True)]
+    pins = scheduler.cache.host.pins
+    assert len(pins) <= len(rank.tier_calls), "a call that has ended still holds entries"
+    _check_pool(pool, holders + [each.on_device for each in pins])
+    _check_pool(scheduler.cache.radix.host_pool, [each.on_host for each in pins])
+    assert rank.core.receiver.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
+    rows = sorted([*scheduler.free_rows, *(request.row for request in scheduler.running)])
+    assert rows == list(range(rank.config.max_running)), "rows are not conserved"
+
+
+def _check_pool(pool, holders):
     expected = [0] * (FIRST_BLOCK + pool.capacity)
     for block in chain.from_iterable(holders):
         expected[block] += 1
@@ -29,9 +44,14 @@ def check_references(rank):
     assert pool.evictable == len(evictable), "evictable blocks are miscounted"
     everything = list(range(FIRST_BLOCK, len(expected)))
     assert sorted([*pool._free, *evictable, *held]) == everything, "a block that nobody holds cannot be had"
-    assert rank.core.receiver.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
-    rows = sorted([*scheduler.free_rows, *(request.row for request in scheduler.running)])
-    assert rows == list(range(rank.config.max_running)), "rows are not conserved"
+
+
+def check_events(rank):
+    radix = rank.core.scheduler.cache.radix
+    for tier, pool, name in ((Source.DEVICE, radix.pool, "entries"), (Source.HOST, radix.host_pool, "host_entries")):
+        nodes = (node for entry, node in pool._cached.items() if getattr(node, name)[0] == entry)
+        pages = {short_hash(node.hash) for node in nodes if node.namespace.untrusted_peer is None}
+        assert rank.mirror.pages[tier] == pages, "the events do not tell what the cache holds"
 
 
 def _held_by_tables(tables):
@@ -129,10 +149,10 @@ def check_drained(node, now):
     for rank in node.ranks:
         _check_empty(rank)
         core, receiver = rank.core, rank.core.receiver
-        links = core._decode_links, set(receiver._links)
+        links = core._incoming_links, {*receiver.links.by_name, *core.peers.links.by_name}
         assert links == (open_links - dialled, open_links & rank.links), "a link that is down is remembered"
         assert set(core.sender._revoked) <= open_links, "a link that is down is remembered"
-        assert list(receiver._peers.values()) == list(receiver._links.values())
+        assert list(receiver.links.by_address.values()) == list(receiver.links.by_name.values())
 
 
 def holds_no_prefix(core):
@@ -144,10 +164,16 @@ def _check_empty(rank):
     check_references(rank)
     assert not cache.pool.held, "blocks are still held"
     assert holds_no_prefix(core) and not cache.pool._cached, "the cache cannot be emptied"
-    assert core.load() == Load(
-        total_tokens=cache.layout.tokens_in(cache.pool.capacity), max_running=rank.config.max_running
+    assert not cache.radix.host_pool._cached and not cache.radix.host_pool.held, "the cache cannot be emptied"
+    assert replace(core.load(), timed_tokens=0, timed_s=0) == Load(
+        total_tokens=cache.layout.tokens_in(cache.pool.capacity),
+        host_total_tokens=cache.layout.tokens_in(rank.config.host_blocks),
+        max_running=rank.config.max_running,
     )
-    for machine in (core, core.scheduler, core.sender, core.receiver, *core.receiver._peers.values()):
+    prefetcher = core.scheduler.prefetcher
+    assert not (prefetcher.reserved_blocks or cache.host.is_offloading), "a prefetch or a copy has left something"
+    peers = *core.receiver.links.by_name.values(), *core.peers.links.by_name.values()
+    for machine in (core, core.scheduler, prefetcher, core.sender, core.receiver, core.lender, core.peers, *peers):
         for name, value in vars(machine).items():
             if isinstance(value, dict | list | RequestQueue) and name not in _LASTING:
                 assert not value, f"{type(machine).__name__}.{name} is not empty"

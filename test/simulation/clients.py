@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Bootstrap, FinishReason, Prefill, Submit
+from baton.core.messages import MAX_HOLDERS, Abort, Bootstrap, FinishReason, Holder, Prefill, Submit
+from simulation import coverage
 from simulation.model import expected_replies
 from simulation.node import FLUSH, Node
 from simulation.scenario import SHARED_ROOMS
@@ -101,6 +102,8 @@ class Clients:
     def _check_report(self, stream, report):
         assert report.logprobs == stream.scores, "the output differs from the oracle in the prompt's logprobs"
         assert all(period.start_s <= period.end_s + 1e-9 for period in report.timeline), "time runs backwards"
+        assert report.cached_tokens < len(stream.tokens), "more tokens were cached than there are"
+        coverage.note_hits(self._world.seen, self._world.scenario.groups, report.hits)
         self._world.seen["prompt scored"] += bool(report.logprobs)
 
     def _check_finish(self, stream, finish, failures):
@@ -129,10 +132,21 @@ class Clients:
         if not node.is_alive or node.config.context_length < world.scenario.context_length:
             self._later(10, self._route, submit)
             return
-        source = None if is_local else self._draw_source()
-        submit = replace(submit, id=next(world.numbers), source=source, dp_rank=self._draw_rank(node))
-        lead = self._plan_optimistic(submit) if submit.source and not submit.scores_prompt else 0
+        holders = self._draw_holders(submit)
+        source = None if is_local else replace(self._draw_source(), holders=holders)
+        if source is not None and rng.random() < 0.1:
+            source = replace(source, local_tokens=rng.choice([1, 4]))
+        submit = replace(submit, id=next(world.numbers), source=source, dp_rank=self._draw_rank(node), holders=holders)
+        lead = self._plan_optimistic(submit) if source and not (submit.scores_prompt or source.local_tokens) else 0
         self._later(lead, self._submit, node, submit)
+
+    def _draw_holders(self, submit):
+        """As the workers' events tell, which are stale by the time that they are used; or now and then at random."""
+        holders = []
+        for port, node in enumerate(self._world.nodes if self._world.scenario.has_holders else ()):
+            tokens = max(rank.mirror.deepest(node.weights, submit.cache_salt, submit.prompt) for rank in node.ranks)
+            holders.append(Holder("worker", port, len(submit.prompt) if self._rng.random() < 0.1 else tokens))
+        return tuple(sorted(holders, key=lambda holder: -holder.tokens)[:MAX_HOLDERS])
 
     def _draw_source(self):
         world, rng = self._world, self._rng
@@ -156,6 +170,7 @@ class Clients:
         salt = "other" if rng.random() < 0.03 else submit.cache_salt
         dp_rank = self._draw_rank(self._world.prefills[submit.source.port])
         prefill = Prefill(next(self._world.numbers), prompt, submit.source.room, salt, dp_rank, submit.priority)
+        prefill = replace(prefill, holders=submit.holders)
         self._later(max(0, -lead), self._optimistic, submit.source.port, prefill)
         return max(0, lead)
 

@@ -4,7 +4,8 @@ from baton.core.handoff.events import Received
 from baton.core.handoff.protocol import Cancel, Confirmed, Want
 from baton.core.kv_cache.layout import HOLE
 from baton.core.messages import Prefill, Submit, total
-from baton.core.request import Stage
+from baton.core.request import Role, Stage
+from baton.core.sources.prefetcher import Prefetch
 
 
 def note_tick(seen, core, now):
@@ -19,6 +20,10 @@ def note_tick(seen, core, now):
 def note_state(seen, core):
     if core.receiver._reads and not seen["quarantine"] and core.receiver.quarantined_blocks:
         seen["quarantine"] += 1
+    for waiter, arrival in core.scheduler.prefetcher._waiting.items():
+        what = "read" if isinstance(arrival, Prefetch) else "hand-off" if waiter.role is Role.RECEIVE else "prefill"
+        seen[f"shared: {what}"] += arrival.request is not waiter
+    seen["a peer is served from the host tier"] += any(not lent.entries for lent in core.lender.leases.values())
     running = core.scheduler.running
     seen["a request has overtaken"] += any(request.has_overtaken for request in running)
     seen["a fork leads others"] += any(request.pending_forks for request in core.scheduler.ready)
@@ -115,6 +120,17 @@ def note_failure(seen, failure, on_decode):
         seen[f"export failed: {failure.cause}"] += 1
     else:
         seen[f"fallback: {failure.cause}" if failure.fell_back else "fallback denied"] += 1
+
+
+def note_prefetch(seen, report):
+    if report.seconds is not None:
+        seen[f"prefetch from {report.source}: {report.fault or ('hit' if report.tokens else 'miss')}"] += 1
+
+
+def note_hits(seen, groups, hits):
+    kind = "state" if groups[-1].recurrent else groups[0].name if len(groups) != 2 else "full and window"
+    for hit in hits:
+        seen[f"hit: {hit.source}, {kind}"] += 1
 
 
 def note_counters(seen, core):

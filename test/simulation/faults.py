@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from baton.core.kv_cache.tier_calls import Fault
 from baton.core.messages import Weights
 from simulation import coverage
 from simulation.node import DRAIN, PAUSES, UPDATE, Node
@@ -21,6 +22,9 @@ class Faults:
 
     def on_read(self):
         return self._draw("read", self._world.scenario.read_fault_rate, ("slow", "slow", "failed", "broken"))
+
+    def on_store(self):
+        return self._draw("store", self._world.scenario.read_fault_rate, tuple(Fault))
 
     def on_result(self, flight):
         spans = flight.plan.spans
@@ -44,7 +48,8 @@ class Faults:
     def _outage(self):
         node = self._rng.choice(self._world.nodes)
         if node.is_alive and not node.is_frozen:
-            self._rng.choice([self._crash, self._freeze, self._drain, self._cut, self._pause, self._train])(node)
+            outages = [self._crash, self._freeze, self._drain, self._cut, self._pause, self._train]
+            self._rng.choice(outages + [self._lose_store] * node.config.has_store)(node)
         self._outage_later()
 
     def _crash(self, node):
@@ -79,6 +84,10 @@ class Faults:
         self._world.weights = Weights(digest=str(next(self._world.numbers)))
         for each in self._world.nodes:
             self._world.clock.after(self._rng.choice([0, 0, 5, 30]), each.post, UPDATE)
+
+    def _lose_store(self, node):
+        self._world.seen["fault: store lost"] += 1
+        self._world.store.lose(self._rng)
 
     def _cut(self, node):
         if ends := [end for end in node.ends.values() if end.is_open]:

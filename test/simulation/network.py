@@ -1,7 +1,7 @@
 """Control connections: the real Link over a wire that delays, repeats, reorders and loses."""
 
 from baton.core.handoff.events import Cause, LinkDown, LinkUp, Received
-from baton.core.handoff.protocol import HEARTBEATS_PER_TIMEOUT, Link, ProtocolError
+from baton.core.handoff.protocol import HEARTBEATS_PER_TIMEOUT, Ask, Link, ProtocolError
 from simulation.scenario import PEER_TIMEOUT
 
 
@@ -10,7 +10,7 @@ def dial(world, node, effect):
 
 
 def _connect(world, node, effect):
-    peer = world.prefills[effect.port]
+    peer = (world.nodes if effect.is_direct else world.prefills)[effect.port]
     if not peer.is_alive or peer.is_frozen:
         down = LinkDown(effect.link, Cause.UNREACHABLE, "no answer")
         world.clock.after(PEER_TIMEOUT if peer.is_alive else 1, node.post, down)
@@ -31,10 +31,12 @@ class End:
         self._link = Link(node.incarnation, peer.incarnation)
         self._last_arrival = 0.0
         node.ends[name] = self
-        node.post(LinkUp(name, incoming, _draft_of(node) == _draft_of(peer), is_trusted=world.rng.random() < 0.8))
+        self.is_trusted = world.rng.random() < 0.8
+        node.post(LinkUp(name, incoming, _draft_of(node) == _draft_of(peer), self.is_trusted))
         self._beat_later()
 
     def send(self, message):
+        assert self.is_trusted or not isinstance(message, Ask), "an untrusted peer was asked for its cache"
         if self.is_open:
             self._transmit(self._link.seal(message))
 

@@ -2,11 +2,13 @@
 
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import Dial, LinkDown, LinkUp, Read, ReadDone, Send
+from baton.core.kv_cache.tier_calls import TierDone
 from baton.core.messages import Abort, Submit
 from simulation import audit, coverage
 from simulation.network import dial
 from simulation.rank import Flight, Rank
 from simulation.scenario import draw_worker
+from simulation.tiers import TierCall
 from simulation.transport import Transfer
 
 FLUSH, DRAIN, TICK, CONTINUE = "flush", "drain", "tick", "continue"
@@ -35,7 +37,8 @@ class Node:
 
     @property
     def is_idle(self):
-        is_waiting = self._dials or self._inbox or any(rank.plans or rank.reads for rank in self.ranks)
+        is_waiting = self._dials or self._inbox or any(r.plans or r.reads or r.tier_calls for r in self.ranks)
+        is_waiting = is_waiting or self.core.is_reading
         return not (self.core.is_busy or is_waiting or self.is_frozen or self.core.is_paused)
 
     @property
@@ -91,6 +94,7 @@ class Node:
             for rank in self.ranks:
                 audit.check_references(rank)
                 audit.check_windows(rank)
+                audit.check_events(rank)
 
     def _handle(self, event):
         if isinstance(event, dict):
@@ -117,7 +121,7 @@ class Node:
         world.seen[f"pause: {purpose}"] += self.core.is_busy
         for core in self.core.ranks if purpose != IN_PLACE else ():
             core.vacate() if purpose == VACATE else core.retract()
-            if purpose == VACATE and not core.receiver.is_reading:
+            if purpose == VACATE and not core.is_reading:
                 assert not core.scheduler.cache.pool.held, "a vacated cache is still in use"
             if purpose == UPDATE:
                 core.change_weights(world.weights)
@@ -130,6 +134,8 @@ class Node:
         if isinstance(event, ReadDone):
             (reader,) = (rank for rank in self.ranks if event.id in rank.reads)
             del reader.reads[event.id]
+        elif isinstance(event, TierDone):
+            del self.ranks[event.dp_rank].tier_calls[event.id]
         elif isinstance(event, LinkUp | LinkDown):
             self._dials.discard(event.link)
         elif isinstance(event, Abort):
@@ -163,6 +169,12 @@ class Node:
         world, outbox = self._world, self.core.take_outbox()
         for effect in outbox.effects:
             self._apply(effect)
+        for call in outbox.tier_calls:
+            TierCall(world, self, self.ranks[call.dp_rank], call)
+        for report in outbox.prefetches:
+            coverage.note_prefetch(world.seen, report)
+        for dp_rank, events in self.core.take_cache_events().items():
+            self.ranks[dp_rank].mirror.apply(events)
         for failure in outbox.failures:
             assert not world.scenario.is_calm, f"a hand-off failed with no fault: {failure}"
             coverage.note_failure(world.seen, failure, self in world.decodes)

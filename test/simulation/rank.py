@@ -2,7 +2,9 @@
 
 from collections import deque
 
+from simulation.events import Mirror
 from simulation.executor import Executor
+from simulation.memory import Memory
 
 
 class Rank:
@@ -11,12 +13,15 @@ class Rank:
         self.layout, self.config = layouts[0], config
         pool = core.scheduler.cache.pool
         self.stages = [Executor(layout, config, pool, stage, model_groups) for stage, layout in enumerate(layouts)]
+        self.host_memories = [Memory(layout, core.scheduler.cache.radix.host_pool) for layout in layouts]
+        self.mirror = Mirror(self.layout.page_size)
         self.stage_free_at = [0.0] * len(layouts)  # ranks in lockstep go by the first one's
         self.links = set()  # those that it has dialled
         self.passed_over = {}  # for each request that could run, the plans in a row that have left it out
         # What the core has handed out and not yet been told the end of.
         self.plans = deque()
         self.reads = {}
+        self.tier_calls = {}
 
     @property
     def allocations(self):

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from msgspec import structs
 
-from baton.core.config import SchedulerConfig, SpeculativeConfig
+from baton.core.config import PrefetchPolicy, SchedulerConfig, SpeculativeConfig, WritePolicy
 from baton.core.kv_cache.layout import CacheField, KVCacheGroup, pack, split_stages
 
 VOCAB_SIZE = 12
@@ -37,6 +37,8 @@ class Scenario:
     # Replies and long prompts fight over a small pool, so that prompts wait for window blocks.
     is_crowded: bool = False
     draft: str | None = None  # the kind that most workers have
+    tiers: int = 0  # the most that a worker has behind its device: a host tier, and then a store
+    has_holders: bool = False  # requests name the workers that have their prefix
 
 
 def draw_scenario(rng):
@@ -56,6 +58,8 @@ def draw_scenario(rng):
         outage_gap=NEVER if is_calm else rng.choice([20, 100, NEVER]),
         message_fault_rate=0 if is_calm else rng.choice([0, 0.02, 0.1]),
         read_fault_rate=0 if is_calm else rng.choice([0, 0.05, 0.3]),
+        tiers=rng.choice([0, 1, 2, 2]),
+        has_holders=rng.random() < 0.5,
     )
     if rng.random() < 0.92:
         return replace(scenario, draft=rng.choice([None] * 5 + ["ngram", "head", "standalone"]))
@@ -96,8 +100,26 @@ def draw_worker(rng, scenario, is_prefill):
         tight = {"capacity_blocks": room, "chunk_tokens": 1, "headroom_tokens": 0}
         config = replace(config, **tight, max_running=4, max_step_tokens=None)
         dp_ranks = 1
+    config = _draw_sources(rng, scenario, config)
     depth = rng.randint(1, 4) if stages == 1 else stages + rng.randint(0, 1)
     return layouts, replace(config, depth=depth, stages=stages, dp_ranks=dp_ranks), rng.choice([1, dp_ranks, dp_ranks])
+
+
+def _draw_sources(rng, scenario, config):
+    tiers = rng.choice([scenario.tiers, scenario.tiers, rng.randint(0, scenario.tiers)]) * config.reuse_prefixes
+    return replace(
+        config,
+        host_blocks=int(config.capacity_blocks * rng.choice([0.5, 1, 2, 8])) * (tiers > 0),
+        write_policy=rng.choice([WritePolicy.THROUGH, *WritePolicy]),
+        has_store=tiers == 2,
+        events_have_tokens=True,
+        prefetch_policy=rng.choice([PrefetchPolicy.WAIT_COMPLETE, *PrefetchPolicy]),
+        prefetch_grace_s=rng.choice([0.5, 30, 30]),
+        longest_prefetch_s=60,
+        source_rest_s=rng.choice([0, 20]),
+        max_prefetches=rng.choice([1, 256, 256]),
+        min_shared_tokens=rng.choice([1, 4, 1000]),
+    )
 
 
 def _draw_draft(rng, scenario, layers):

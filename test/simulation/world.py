@@ -11,6 +11,7 @@ from simulation.clock import Clock
 from simulation.faults import Faults
 from simulation.node import Node
 from simulation.scenario import PEER_TIMEOUT, draw_scenario
+from simulation.tiers import Store
 
 _TIME_TO_DRAIN = 100 * PEER_TIMEOUT  # ample for every request to run alone, a token a step
 
@@ -28,6 +29,7 @@ class World:
         self.numbers = count()
         self.rooms_of_lone_aborts = set()  # another sample of the request may ask for them again
         self.weights = Weights()  # the trainer's latest
+        self.store = Store()
         self.prefills = [Node(self, is_prefill=True) for _ in range(self.scenario.prefills)]
         self.decodes = [Node(self, is_prefill=False) for _ in range(self.scenario.decodes)]
         self.clients = Clients(self)

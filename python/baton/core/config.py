@@ -32,6 +32,11 @@ class SpeculativeConfig:
     catches_up: bool = False  # it can compute missing entries from tokens alone, so it may also skip steps
     catch_up_tokens: int = 2048  # the most that it does so for in one step, which every decoding request waits for
 
+    @property
+    def is_final(self) -> bool:
+        """Whether a published page's draft cache may be copied beside the steps. Catching up would write to it."""
+        return not self.catches_up
+
 
 @dataclass(frozen=True)
 class SchedulerConfig:
@@ -58,6 +63,7 @@ class SchedulerConfig:
     host_blocks: int = 0  # of the host tier, if there is one
     write_policy: WritePolicy = WritePolicy.THROUGH
     has_store: bool = False
+    events_have_tokens: bool = False  # outside routers need them, and a gateway does not
     prefetch_policy: PrefetchPolicy = PrefetchPolicy.TIMEOUT
     prefetch_grace_s: float = 1.0  # how much longer than computing a read may take before its request goes on
     longest_prefetch_s: float = 60.0

@@ -9,10 +9,12 @@ from baton.core.arithmetic import cdiv
 from baton.core.config import SchedulerConfig, common_cost_budget
 from baton.core.engine_core import EngineCore, PlacementCost
 from baton.core.handoff.events import Outbox, PeerEvent, ReadDone, Received
-from baton.core.handoff.protocol import Cancel, Message, Paused, Want
+from baton.core.handoff.protocol import Ask, Cancel, Message, Paused, Want
+from baton.core.kv_cache.events import CacheEvent
 from baton.core.kv_cache.layout import KVCacheLayout
+from baton.core.kv_cache.tier_calls import TierDone
 from baton.core.messages import Abort, Bootstrap, Load, NoPeer, Output, Prefill, Submit, Weights
-from baton.core.plan import DpMetadata, Plan, StepResult
+from baton.core.plan import DpMetadata, Plan, SpanKind, StepResult
 from baton.core.speculation import DraftPolicy
 from baton.core.tokens import TokenIds
 
@@ -51,6 +53,11 @@ class DpAttentionGroup:
         plans, now_s = self._in_flight.popleft(), self._ranks[0].scheduler.now_s
         if self._config.drafting.max_drafts:
             self._drafts.observe(plans, results, now_s - self._busy_since_s)
+        # Ranks in lockstep all take as long as the one with the most tokens.
+        if prompts := [plan.spans for plan in plans if plan.spans and plan.spans[-1].kind is SpanKind.PREFILL]:
+            tokens = max(sum(span.length for span in spans) for spans in prompts)
+            for rank in self._ranks:
+                rank.scheduler.prefetcher.costs.observe_step(tokens, now_s - self._busy_since_s)
         self._busy_since_s = now_s
         for rank, result in zip(self._ranks, results, strict=True):
             rank.handle(result)
@@ -83,7 +90,7 @@ class DataParallelController:
 
     @property
     def is_reading(self) -> bool:
-        return any(rank.receiver.is_reading for rank in self.ranks)
+        return any(rank.is_reading for rank in self.ranks)
 
     @property
     def weights(self) -> Weights:
@@ -105,7 +112,7 @@ class DataParallelController:
         for rank in self.ranks:
             rank.tick(now_s)
 
-    def handle(self, event: Submit | Prefill | Abort | PeerEvent) -> None:
+    def handle(self, event: Submit | Prefill | Abort | PeerEvent | TierDone) -> None:
         for rank in self._addressees(event) if len(self.ranks) > 1 else self.ranks:
             rank.handle(event)
 
@@ -130,7 +137,13 @@ class DataParallelController:
             whole.failures += outbox.failures
             whole.transfers += outbox.transfers
             whole.quarantines_s += outbox.quarantines_s
+            whole.tier_calls += outbox.tier_calls
+            whole.prefetches += outbox.prefetches
         return whole
+
+    def take_cache_events(self) -> dict[int, list[CacheEvent]]:
+        """The events of each DP rank that has any."""
+        return {rank.dp_rank: events for rank in self.ranks if (events := rank.scheduler.cache.radix.journal.take())}
 
     def drain(self) -> None:
         for rank in self.ranks:
@@ -152,28 +165,32 @@ class DataParallelController:
         is_still = self.is_paused or not self.is_busy
         return is_still and all(rank.flush_cache() for rank in self.ranks)
 
-    def _addressees(self, event: Submit | Prefill | Abort | PeerEvent) -> Sequence[EngineCore]:
+    def _addressees(self, event: Submit | Prefill | Abort | PeerEvent | TierDone) -> Sequence[EngineCore]:
         match event:
             case Submit():
                 return [self._choose(event.prompt, event.cache_salt, event.dp_rank, event.source)]
             case Prefill():
                 return [self._host(event.room) or self._choose(event.prompt, event.cache_salt, event.dp_rank)]
             case Received(link, message):
-                return [self._first(lambda rank: rank.receiver.has_link(link)) or self._sender_for(link, message)]
+                return [self._first(lambda rank: rank.has_dialled(link)) or self._sender_for(link, message)]
             case ReadDone(id):
-                return [rank for rank in self.ranks if rank.receiver.has_read(id)]
+                return [rank for rank in self.ranks if rank.has_read(id)]
+            case TierDone(dp_rank):
+                return [self.ranks[dp_rank]]
         return self.ranks
 
     def _sender_for(self, link: str, message: Message) -> EngineCore:
         """One link serves all of a prefill worker's ranks, so its peer need not know which has a prompt."""
         if isinstance(message, Paused):
             return self.ranks[0]
-        if holder := self._first(lambda rank: rank.sender.has_lease(link, message.lease)):
+        if holder := self._first(lambda rank: rank.has_lease(link, message.lease)):
             return holder
         if isinstance(message, Want):
             ahead = self._first(lambda rank: rank.sender.has_room(message.room))
             return ahead or self._choose(message.prompt, message.cache_salt, message.dp_rank)
-        if isinstance(message, Cancel):
+        if isinstance(message, Ask):
+            return max(self.ranks, key=lambda rank: rank.lender.reach(message))
+        if isinstance(message, Cancel) and message.room is not None:
             return self._host(message.room) or self.ranks[0]
         return self._first(lambda rank: rank.sender.may_have_revoked(link, message.lease)) or self.ranks[0]
 

@@ -1,21 +1,25 @@
 """The engine core: one DP rank's scheduler and hand-offs. Events go in; plans, outputs and effects come out."""
 
 from collections import deque
+from itertools import count
 from typing import NamedTuple
 
 from baton.core.config import SchedulerConfig, prefill_cost
 from baton.core.handoff.events import Cause, HangUp, LinkDown, LinkUp, Outbox, PeerEvent, ReadDone, Received, Send
-from baton.core.handoff.protocol import Paused, ProtocolError
+from baton.core.handoff.protocol import Ask, Cancel, LeaseMessage, Paused, ProtocolError
 from baton.core.handoff.receiver import KVReceiver
 from baton.core.handoff.sender import KVSender
 from baton.core.kv_cache.layout import KVCacheLayout
+from baton.core.kv_cache.tier_calls import TierCalls, TierDone
 from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Weights
 from baton.core.plan import Plan, StepResult
 from baton.core.request import Request, Stage
 from baton.core.scheduler import Scheduler
+from baton.core.sources.peers import Lender, PeerSource
+from baton.core.sources.tiers import HostSource, StoreSource
 from baton.core.tokens import TokenIds, Tokens
 
-Event = Submit | Prefill | Abort | StepResult | PeerEvent
+Event = Submit | Prefill | Abort | StepResult | PeerEvent | TierDone
 
 
 class PlacementCost(NamedTuple):
@@ -31,24 +35,38 @@ class EngineCore:
 
     def __init__(self, layout: KVCacheLayout, config: SchedulerConfig, dp_rank: int = 0) -> None:
         self.dp_rank = dp_rank
-        self.scheduler = Scheduler(layout, config)
+        self._calls = TierCalls(dp_rank)
+        self.scheduler = Scheduler(layout, config, self._calls)
         self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
         self._outbox = Outbox()
         self.sender = KVSender(self.scheduler, self._outbox, dp_rank)
-        self.receiver = KVReceiver(self.scheduler, self._outbox, dp_rank)
+        numbers = count(dp_rank, config.dp_ranks)  # of links, leases and reads; no two ranks use the same
+        self.receiver = KVReceiver(self.scheduler, self._outbox, numbers, dp_rank)
+        self.lender = Lender(self.scheduler, self._outbox, dp_rank)
+        self.peers = PeerSource(self.scheduler, self._outbox, numbers, dp_rank)
+        cache, prefetcher = self.scheduler.cache, self.scheduler.prefetcher
+        prefetcher.sources += [StoreSource(cache, prefetcher, self._calls)] if config.has_store else []
+        prefetcher.sources += [HostSource(cache, prefetcher), self.peers]
         self._samples: dict[int, dict[int, Request]] = {}
         self._open_samples = 0
-        self._decode_links: set[str] = set()
+        self._incoming_links: set[str] = set()
 
     @property
     def deadline_s(self) -> float | None:
         """The time at which it needs a tick even if nothing happens."""
         is_due = self.receiver.needs_tick or self.scheduler.fetch_budget <= 0
-        return self.scheduler.now_s if is_due else self.sender.deadline_s
+        deadlines_s = self.sender.deadline_s, self.scheduler.prefetcher.deadline_s
+        return self.scheduler.now_s if is_due else min((s for s in deadlines_s if s is not None), default=None)
 
     @property
     def is_busy(self) -> bool:
         return bool(self._samples or self.sender.wanted or self.sender.unwanted)
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether anything but a step may still read or write the KV pool."""
+        is_local = self.scheduler.cache.host.is_copying or self.peers.is_asking
+        return self.receiver.is_reading or is_local or bool(self.lender.leases)
 
     @property
     def is_replying(self) -> bool:
@@ -57,8 +75,8 @@ class EngineCore:
         One whose prompt is still being fetched can start again, and does not count.
         """
         scheduler = self.scheduler
-        waits = scheduler.totals[Stage.QUEUED].replies or scheduler.totals[Stage.READY].replies
-        return bool(waits) or not all(request.is_for_peer for request in scheduler.running)
+        waits = any(scheduler.totals[stage].replies for stage in (Stage.QUEUED, Stage.PREFETCHING, Stage.READY))
+        return waits or not all(request.is_for_peer for request in scheduler.running)
 
     @property
     def cost_in_flight(self) -> float:
@@ -68,21 +86,21 @@ class EngineCore:
 
     def placement_cost(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None = None) -> PlacementCost:
         scheduler, cache, limit = self.scheduler, self.scheduler.cache, len(prompt) - 1
-        hit = cache.radix.match(self.receiver.namespace(source, salt), Tokens(prompt), limit, limit)
-        cached = len(hit.entries[0]) * cache.layout.page_size
+        path = cache.radix.path(self.receiver.namespace(source, salt), Tokens(prompt), limit)
+        cached = cache.radix.reach(path, limit)
+        on_device = cache.layout.resumable_pages(cache.radix.present(path, on_host_too=False), limit)
         context = sum(totals.reply_tokens for totals in scheduler.totals.values())
         context += sum(request.length for request in scheduler.running if not request.is_for_peer)
         queued = scheduler.totals[Stage.QUEUED]
         spare = cache.pool.available - scheduler.headroom_blocks() - queued.blocks - queued.headroom_blocks
         return PlacementCost(
             rows_short=max(0, self._open_samples + 1 - scheduler.config.max_running),
-            lacks_blocks=cache.blocks_for(len(prompt)) - len(hit.entries[0]) > spare,
+            lacks_blocks=cache.blocks_for(len(prompt)) - on_device > spare,
             cost=scheduler.backlog + prefill_cost(cached, len(prompt), scheduler.config) + context,
         )
 
     def tick(self, now_s: float) -> None:
-        scheduler = self.scheduler
-        scheduler.now_s, scheduler.fetch_budget = now_s, scheduler.config.fetch_tokens_in_a_turn
+        self.scheduler.tick(now_s)
         self.sender.expire()
         self.receiver.tick()
         self._follow()
@@ -98,17 +116,20 @@ class EngineCore:
             case Abort():
                 self._abort(event)
             case LinkUp(link, incoming=True):
-                self._decode_links.add(link)
+                self._incoming_links.add(link)
                 if self.is_paused:
                     self._tell_pause(link)
-            case LinkUp(link):
-                self.receiver.link_up(link, event.shares_draft, event.is_trusted)
+            case LinkUp():
+                self.receiver.link_up(event)
+                self.peers.link_up(event)
             case LinkDown():
                 self._link_down(event)
             case Received():
                 self._receive(event)
-            case ReadDone():
-                self.receiver.read_done(event)
+            case ReadDone(id):
+                (self.peers if id in self.peers.reads else self.receiver).read_done(event)
+            case TierDone():
+                self._calls.done(event)
         self._follow()
 
     def plan(self, cost_budget: float | None = None, proposes: int | None = None) -> Plan | None:
@@ -132,7 +153,18 @@ class EngineCore:
         return outputs
 
     def take_outbox(self) -> Outbox:
-        return self._outbox.take()
+        outbox = self._outbox.take()
+        outbox.tier_calls, outbox.prefetches = self._calls.take()
+        return outbox
+
+    def has_dialled(self, link: str) -> bool:
+        return link in self.receiver.links.by_name or link in self.peers.links.by_name
+
+    def has_read(self, id: int) -> bool:
+        return self.receiver.has_read(id) or id in self.peers.reads
+
+    def has_lease(self, link: str, lease: int) -> bool:
+        return self.sender.has_lease(link, lease) or (link, lease) in self.lender.leases
 
     def drain(self) -> None:
         self.sender.draining = True
@@ -142,7 +174,7 @@ class EngineCore:
     def pause(self, is_paused: bool) -> None:
         if is_paused != self.is_paused:
             self.is_paused = is_paused
-            for link in sorted(self._decode_links):
+            for link in sorted(self._incoming_links):
                 self._tell_pause(link)
 
     def flush_cache(self) -> bool:
@@ -162,7 +194,7 @@ class EngineCore:
         self._follow()
 
     def vacate(self) -> None:
-        """Lets go of every block, except those that a read still pins."""
+        """Lets go of every block, except those that a read, a copy or a lease on cached pages still pins."""
         self.retract()
         self.sender.revoke("the prefill worker has released its cache")
         self._follow()
@@ -177,7 +209,7 @@ class EngineCore:
         self.sender.revoke("the prefill worker's weights have changed")
         self._follow()
         self.scheduler.cache.flush()
-        self.scheduler.weights = weights
+        self.scheduler.cache.radix.weights = weights
 
     def counters(self) -> Counters:
         cache = self.scheduler.cache
@@ -186,11 +218,15 @@ class EngineCore:
 
     def load(self) -> Load:
         scheduler, cache = self.scheduler, self.scheduler.cache
-        queued = scheduler.totals[Stage.QUEUED]
+        queued, prefetching = scheduler.totals[Stage.QUEUED], scheduler.totals[Stage.PREFETCHING]
+        host, costs = cache.radix.host_pool, scheduler.prefetcher.costs
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.queued) + len(scheduler.ready) + self.receiver.open_receives,
-            waiting_tokens=queued.tokens,
+            waiting=len(scheduler.queued)
+            + len(scheduler.prefetching)
+            + len(scheduler.ready)
+            + self.receiver.open_receives,
+            waiting_tokens=queued.tokens + prefetching.tokens,
             used_tokens=cache.layout.tokens_in(cache.pool.held),
             evictable_tokens=cache.layout.tokens_in(cache.pool.evictable),
             total_tokens=cache.layout.tokens_in(cache.pool.capacity),
@@ -202,8 +238,14 @@ class EngineCore:
             quarantined_tokens=cache.layout.tokens_in(self.receiver.quarantined_blocks),
             quarantined=self.receiver.quarantined,
             receiving_tokens=scheduler.totals[Stage.FETCHING].tokens,
-            retracted=queued.retracted,
+            retracted=queued.retracted + prefetching.retracted,
             paused=self._open_samples if self.is_paused else 0,
+            prefetching=prefetching.requests,
+            lent_tokens=cache.layout.tokens_in(self.lender.lent_blocks),
+            host_used_tokens=cache.layout.tokens_in(host.capacity - host.free),
+            host_total_tokens=cache.layout.tokens_in(host.capacity),
+            timed_tokens=costs.timed_tokens,
+            timed_s=costs.timed_s,
         )
 
     def _submit(self, submit: Submit) -> None:
@@ -229,21 +271,28 @@ class EngineCore:
             self._outbox.effects.append(Send(link, Paused(self.is_paused)))
 
     def _receive(self, received: Received) -> None:
+        link, message = received.link, received.message
         try:
-            if received.link not in self._decode_links:
-                self.receiver.receive(received.link, received.message)
-            elif isinstance(received.message, Paused):
+            if link not in self._incoming_links:
+                (self.peers if link in self.peers.links.by_name else self.receiver).receive(link, message)
+            elif isinstance(message, Paused):
                 raise ProtocolError("a decode worker cannot send Paused")
             else:
-                self.sender.receive(received.link, received.message)
+                (self.lender if self._is_for_lender(link, message) else self.sender).receive(link, message)
         except ProtocolError as error:
-            self._outbox.effects.append(HangUp(received.link, str(error)))
-            self._link_down(LinkDown(received.link, Cause.PEER_LOST, str(error)))
+            self._outbox.effects.append(HangUp(link, str(error)))
+            self._link_down(LinkDown(link, Cause.PEER_LOST, str(error)))
+
+    def _is_for_lender(self, link: str, message: LeaseMessage) -> bool:
+        has_no_room = isinstance(message, Ask) or (isinstance(message, Cancel) and message.room is None)
+        return (link, message.lease) in self.lender.leases or (has_no_room and not self.has_lease(link, message.lease))
 
     def _link_down(self, down: LinkDown) -> None:
-        self._decode_links.discard(down.link)
+        self._incoming_links.discard(down.link)
         self.sender.link_down(down.link, down.detail)
-        self.receiver.link_down(down.link, down.cause, down.detail)
+        self.lender.link_down(down.link)
+        self.receiver.link_down(down)
+        self.peers.link_down(down)
 
     def _follow(self) -> bool:
         moved = self.scheduler.moved

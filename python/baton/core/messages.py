@@ -1,6 +1,6 @@
 """The messages between a front end and an engine. They hold only tokens; text stays in the front end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from typing import TypeVar
 
@@ -8,6 +8,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from baton.core.tokens import TokenIds, bias_rows
+
+MAX_HOLDERS = 2  # of one request
 
 _Totals = TypeVar("_Totals", "Load", "Counters")
 
@@ -53,6 +55,14 @@ class Weights(Struct, frozen=True):
         return f"version {self.version!r} with digest {self.digest}"
 
 
+class Holder(Struct, frozen=True, array_like=True):
+    """Another worker that has some of a prompt in its prefix cache, as far as the gateway knows."""
+
+    host: str
+    port: int  # of its hand-off manager
+    tokens: int
+
+
 class Bootstrap(Struct, frozen=True, tag=True):
     """Names a prefill worker by its bootstrap server, and a prompt on it by its room."""
 
@@ -60,6 +70,8 @@ class Bootstrap(Struct, frozen=True, tag=True):
     port: int
     room: int
     dp_rank: int | None = None  # where the prompt should be computed, unless that has begun elsewhere
+    holders: tuple[Holder, ...] = ()  # for the prefill worker
+    local_tokens: int = 0  # decode computes the prompt itself if its cache lacks no more than these
 
 
 class NoPeer(Struct, frozen=True, tag=True):
@@ -80,6 +92,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
     replies: dict[int, list[int]] = {}  # to go on with samples that began elsewhere: each one's tokens so far
     dp_rank: int | None = None  # None leaves the choice to the engine
     priority: int = 0  # higher goes first
+    holders: tuple[Holder, ...] = ()  # in case it is computed here
     shared: int | None = None  # only on the wire: the key of the `SharedParams` that has the bulk of its parameters
 
     @property
@@ -108,6 +121,7 @@ class Prefill(Struct, frozen=True, tag=True):
     cache_salt: str = ""
     dp_rank: int | None = None
     priority: int = 0
+    holders: tuple[Holder, ...] = ()
 
     @property
     def samples(self) -> range:
@@ -166,10 +180,26 @@ class Source(StrEnum):
     PEER = "peer"  # another worker's prefix cache
 
 
+class Hit(Struct, frozen=True, array_like=True):
+    """A run of a prompt's cached tokens that one source gave. It begins where the run before it ends."""
+
+    source: Source
+    end: int
+
+
+def tokens_by_source(hits: Iterable[Hit]) -> dict[Source, int]:
+    counts, start = dict.fromkeys(Source, 0), 0
+    for hit in hits:
+        counts[hit.source] += max(0, hit.end - start)
+        start = max(start, hit.end)
+    return counts
+
+
 class Activity(StrEnum):
     """What a request spends time on before its first token."""
 
     QUEUE = "queue"  # on whichever worker computes the prompt
+    PREFETCH = "prefetch"  # waiting for a prefix that is being read, or that another request brings
     PREFILL = "prefill"
     WAIT_FOR_BLOCKS = "wait_for_blocks"  # decode cannot reserve the prompt yet, or has no link to its peer
     TRANSFER = "transfer"
@@ -189,12 +219,16 @@ class Period(Struct, frozen=True, array_like=True):
 class PromptReport(Struct, frozen=True):
     """What became of a prompt, up to its first token."""
 
-    cached_tokens: int = 0  # found in a prefix cache, on either worker
+    hits: tuple[Hit, ...] = ()  # in the prefix caches of either worker
     queue_s: float = 0.0
     transfer: Transfer | None = None
     timeline: tuple[Period, ...] = ()  # in the order of their starts; they may overlap
     logprobs: bytes = b""  # of the tokens after `score_from`
     weight_version: str = ""
+
+    @property
+    def cached_tokens(self) -> int:
+        return max((hit.end for hit in self.hits), default=0)
 
 
 class Output(Struct, frozen=True, array_like=True):
@@ -231,6 +265,13 @@ class Load(Struct, frozen=True):
     receiving_tokens: int = 0  # decode: the part of `used_tokens` that those hand-offs have reserved
     retracted: int = 0  # those of the waiting that have run before
     paused: int = 0  # samples that a pause holds up
+    prefetching: int = 0  # those of the waiting whose prefix is on its way
+    lent_tokens: int = 0  # cache that other workers are reading
+    host_used_tokens: int = 0
+    host_total_tokens: int = 0
+    # The tokens and the time of recent steps with prefill. Their ratio survives a sum over DP ranks.
+    timed_tokens: float = 0.0
+    timed_s: float = 0.0
 
     @property
     def usage(self) -> float:
@@ -262,6 +303,9 @@ class Counters(Struct):
     prefill_tokens: int = 0  # run through the model as known input: prompts, and recomputation after retraction
     decode_tokens: int = 0
     cached_tokens: int = 0
+    host_tokens: int = 0  # these three are among the cached, and the rest were on the device
+    storage_tokens: int = 0
+    peer_tokens: int = 0
     evicted_tokens: int = 0
     retractions: int = 0
     optimistic_drops: int = 0
@@ -270,6 +314,18 @@ class Counters(Struct):
     accepted_drafts: int = 0
     non_finite_requests: int = 0
     graph_steps: int = 0  # those that replayed a CUDA graph
+
+    @property
+    def cached_by_source(self) -> dict[Source, int]:
+        read = {Source.HOST: self.host_tokens, Source.STORAGE: self.storage_tokens, Source.PEER: self.peer_tokens}
+        return {Source.DEVICE: self.cached_tokens - sum(read.values())} | read
+
+    def count_hits(self, hits: Sequence[Hit]) -> None:
+        counts = tokens_by_source(hits)
+        self.cached_tokens += sum(counts.values())
+        self.host_tokens += counts[Source.HOST]
+        self.storage_tokens += counts[Source.STORAGE]
+        self.peer_tokens += counts[Source.PEER]
 
 
 def total(parts: Sequence[_Totals]) -> _Totals:

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from baton.core.kv_cache.layout import HOLE
 from baton.core.kv_cache.manager import BlockTable
-from baton.core.messages import Activity, Bootstrap, NoPeer, Period, PromptReport, SamplingParams
+from baton.core.kv_cache.radix_cache import Namespace
+from baton.core.messages import Activity, Bootstrap, Hit, Holder, NoPeer, Period, PromptReport, SamplingParams, Source
 from baton.core.tokens import Tokens
 
 PRECEDENCE = attrgetter("precedence")
@@ -21,6 +22,7 @@ class Stage(Enum):
 
     NEW = auto()  # not in the scheduler yet: it waits for a peer, or for the sample that computes its prompt
     QUEUED = auto()  # holds nothing
+    PREFETCHING = auto()  # holds nothing either, and waits for a prefix that is on its way into the cache
     FETCHING = auto()  # holds blocks for its prompt, which a hand-off fills
     READY = auto()  # holds its prefix, and waits for a row
     RUNNING = auto()
@@ -54,6 +56,7 @@ class Request:
     priority: int = 0
     unscored: int | None = None  # where its prompt's logprobs begin, until it has them all
     source: Bootstrap | NoPeer | None = None  # where its cache is to be fetched
+    holders: tuple[Holder, ...] = ()
 
     peer: str = ""  # the link over which it is fetched
     untrusted_peer: tuple[str, int] | None = None  # the address that its cache is from, if that is not trusted
@@ -73,6 +76,8 @@ class Request:
     needs_blocks: int = 0
     shared_blocks: int = 0
     has_overtaken: bool = False  # it was admitted ahead of a request that lacked room
+    tried: tuple[Hashable, ...] = ()  # the prefix sources that have been read for it since it last ran
+    loaded: tuple[tuple[Source, int, int], ...] = ()  # the runs of tokens that they have brought, in that order
     # What its first output will tell.
     report: PromptReport | None = None
     timeline: list[Period] = field(default_factory=list)
@@ -103,9 +108,14 @@ class Request:
         return self.role is Role.OPTIMISTIC, -self.priority
 
     @property
-    def namespace(self) -> Hashable:
+    def namespace(self) -> Namespace:
         """The part of the prefix cache that it may read and write."""
-        return self.salt if self.untrusted_peer is None else (self.salt, self.untrusted_peer)
+        return Namespace(self.salt, self.untrusted_peer)
+
+    @property
+    def hit_limit(self) -> int:
+        """The most tokens that it may take from a cache: all but its last, and none that it must score."""
+        return self.length - 1 if self.unscored is None else self.unscored
 
     @property
     def setup_tokens(self) -> int:
@@ -162,6 +172,12 @@ class Request:
         if self.length == self.prefix_length + 1:
             self.timeline.append(Period(activity, self.accounted_s, now_s - self.arrived_s))
             self.accounted_s = now_s - self.arrived_s
+
+    def hits(self, cached: int) -> tuple[Hit, ...]:
+        """Says where its cached tokens came from. What the store gave has passed through the host, and counts once."""
+        cuts = sorted({cached, *(min(at, cached) for _, *run in self.loaded for at in run)} - {0})
+        firsts = (next((s for s, start, end in self.loaded if start < cut <= end), Source.DEVICE) for cut in cuts)
+        return tuple(map(Hit, firsts, cuts))
 
     def add_scores(self, scores: bytes, stop: int) -> None:
         self.scores.append(scores)

@@ -7,10 +7,13 @@ case, and neither is a hand-off, which only moves the count forward without a st
 
 A request goes through these stages. It holds blocks from FETCHING or READY on, and a row only while it is RUNNING.
 
-    NEW ──► QUEUED ──────────────────► READY ──► RUNNING ──► DONE
-              │ ▲                        ▲          │  └───► HELD ──► DONE     (computed for a decode worker)
-              │ └────────────────────────│──────────┘ preempted
-              └────► FETCHING ───────────┘                                     (filled by a hand-off)
+             PREFETCHING                                                       (its prefix is on its way)
+                 │ ▲
+                 ▼ │
+    NEW ──────► QUEUED ────────────────► READY ──► RUNNING ──► DONE
+                 │ ▲                       ▲          │  └───► HELD ──► DONE   (computed for a decode worker)
+                 │ └───────────────────────│──────────┘ preempted
+                 └────► FETCHING ──────────┘                                   (filled by a hand-off)
 
 `move` is the one place where a stage changes, and it keeps the queues and their running totals. So a turn of the step
 loop costs what has changed, and not what waits.
@@ -20,6 +23,7 @@ loop costs what has changed, and not what waits.
 - `_preempt_for_rows` gives the ready requests rows, if need be those of requests with a lower priority.
 - `_grow` gives each running request blocks for its next token. If they are short, it preempts the least urgent.
 - `_admit` reserves blocks for waiting requests, all of a prompt's or none, and leaves headroom for those that run.
+  The `Prefetcher` may first hold a request back, so that it finds more of its prefix in the cache.
 
 Plans overlap: the next is built while the last is in flight, so `scheduled` runs ahead of `computed`. A request cannot
 be preempted while it has a step in flight. The three steps then return False, and nothing is planned until
@@ -38,13 +42,16 @@ from operator import attrgetter
 from baton.core.config import SchedulerConfig, cost_of_prompts, prefill_cost
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.manager import BlockTable, KVCacheManager
+from baton.core.kv_cache.tier_calls import TierCalls
 from baton.core.messages import Activity, Counters, Finish, FinishReason, Output, PromptReport, Submit, Weights
 from baton.core.plan import Plan, SpanKind, StepResult
 from baton.core.plan_builder import PlanBuilder, SharedRows, schedule_tokens
 from baton.core.queues import RequestQueue, Totals, WaitingQueue
 from baton.core.request import PRECEDENCE, Request, Role, Stage
+from baton.core.sources.prefetcher import Prefetcher
 from baton.core.tokens import Tokens
 
+EMPTY_HANDED = Stage.NEW, Stage.QUEUED, Stage.PREFETCHING
 WAITING_HOLDERS = Stage.FETCHING, Stage.READY, Stage.HELD  # they hold blocks, and no row
 NON_FINITE = "The model's output is not finite (NaN or infinity); if it overflows in float16, use --dtype bfloat16."
 _NO_ANSWER = (), b"", None, None, None
@@ -74,16 +81,11 @@ class _Rivals:
 class Scheduler:
     """One DP rank's requests, and the blocks and rows that they hold."""
 
-    def __init__(self, layout: KVCacheLayout, config: SchedulerConfig) -> None:
+    def __init__(self, layout: KVCacheLayout, config: SchedulerConfig, calls: TierCalls) -> None:
         self.config = config
-        self.cache = KVCacheManager(
-            layout,
-            config.capacity_blocks,
-            reuse_prefixes=config.reuse_prefixes,
-            lookahead=config.drafting.reads_next_token,
-        )
+        self.cache = KVCacheManager(layout, config, calls)
+        self.prefetcher = Prefetcher(config, self.cache, calls, self._requeue)
         self.counters = Counters()
-        self.weights = Weights()
         self.now_s = 0.0
         self.fetch_budget = config.fetch_tokens_in_a_turn  # what is left of it in this turn
         self.outputs: list[Output] = []
@@ -91,13 +93,15 @@ class Scheduler:
         self.queued = WaitingQueue()
         # By peer. These need no row yet, and have limits of their own.
         self.queued_receives: dict[str, WaitingQueue] = {}
+        self.prefetching = RequestQueue()  # those that would be computed here
         self.fetching, self.ready, self.running, self.held = (RequestQueue() for _ in range(4))
         self.holding_queues = self.running, self.ready, self.fetching, self.held
-        self.totals = dict.fromkeys((Stage.NEW, Stage.QUEUED, *WAITING_HOLDERS), Totals())
-        self.fetching_from: dict[str, Totals] = {}  # by peer
+        self.totals = dict.fromkeys((*EMPTY_HANDED, *WAITING_HOLDERS), Totals())
+        self.fetching_from: dict[str, Totals] = {}  # by peer, also of those that prefetch first
         self.in_flight: deque[tuple[Plan, list[Request]]] = deque()
         self.free_rows = list(reversed(range(config.max_running)))
         self._queues = {
+            Stage.PREFETCHING: self.prefetching,
             Stage.FETCHING: self.fetching,
             Stage.READY: self.ready,
             Stage.RUNNING: self.running,
@@ -109,6 +113,10 @@ class Scheduler:
         # Sums over the running requests. They are kept while a turn admits, which would otherwise be quadratic.
         self._rivals: _Rivals | None = None
         self._running_headroom: int | None = None
+
+    @property
+    def weights(self) -> Weights:
+        return self.cache.radix.weights
 
     @property
     def backlog(self) -> float:
@@ -129,6 +137,11 @@ class Scheduler:
 
     # Events
 
+    def tick(self, now_s: float) -> None:
+        self.now_s = self.cache.host.now_s = now_s
+        self.fetch_budget = self.config.fetch_tokens_in_a_turn
+        self.prefetcher.tick(now_s)
+
     def create(self, submit: Submit, sample: int, role: Role = Role.LOCAL) -> Request:
         request = Request(
             id=submit.id,
@@ -143,6 +156,7 @@ class Scheduler:
             priority=submit.priority,
             unscored=submit.params.score_from if submit.scores_prompt else None,
             source=None if submit.scores_prompt else submit.source,
+            holders=submit.holders,
         )
         self._enter(request)
         return request
@@ -154,14 +168,23 @@ class Scheduler:
         else:
             self.change_role(request, Role.RECEIVE, request.priority)
 
-    def enqueue(self, request: Request, stage: Stage = Stage.QUEUED) -> None:
+    def enqueue(self, request: Request, stage: Stage = Stage.QUEUED, is_preempted: bool = False) -> None:
         """Puts a request that has no step in flight in the queue, after taking back whatever it holds."""
         assert not request.has_step_in_flight
-        self.release(request)
+        self.release(request, is_preempted)
         request.forget_scores()
         self.move(request, stage)
+        # A long queue would read more than the host tier can keep until its turn.
+        if self.config.has_store and self.totals[Stage.QUEUED].blocks <= self.config.host_blocks // 4:
+            self.prefetcher.begin_early(request)
+
+    def _requeue(self, request: Request) -> None:
+        request.account(Activity.PREFETCH, self.now_s)
+        self.move(request, Stage.QUEUED)
 
     def change_role(self, request: Request, role: Role, priority: int) -> None:
+        if self.prefetcher.waits_for_request(request):  # which may now be the less urgent
+            self._requeue(request)
         self._leave(request)
         request.role, request.priority = role, priority
         self._enter(request)
@@ -285,6 +308,8 @@ class Scheduler:
 
         A half-prefilled prompt preempts no decoding request. It waits for them to end, while nothing new is admitted.
         """
+        if self.cache.host.is_offloading:
+            return None
         if not needy.lacks_prompt_blocks:
             return self.last_holder()
         if needy.has_step_in_flight:
@@ -336,6 +361,7 @@ class Scheduler:
                     return False
             elif not (self._may_be_passed(first) and any(self._pass(queue.shortest, first) for queue in queues)):
                 break
+        self.cache.host.write_back()
         return True
 
     def _open_queues(self) -> list[WaitingQueue]:
@@ -351,6 +377,8 @@ class Scheduler:
     def _may_compute(self, request: Request) -> bool:
         """Whether a prompt could run in the next step. Admitted no sooner, it finds the prefixes of those before it."""
         if self.ready and not self._outranks(request, self.ready[0]):
+            return False
+        if len(self.prefetching) >= self.config.max_prefetches and request.urgency >= self.prefetching[-1].urgency:
             return False
         if (rivals := self._rivals) is None or rivals.urgency != request.urgency:
             rivals = self._rivals = _Rivals(request.urgency)
@@ -398,7 +426,7 @@ class Scheduler:
 
     def _gives_way_to(self, request: Request) -> Request | None:
         """The request to preempt for a waiting one. Lower priorities go only if together they hold what it lacks."""
-        if request.role is Role.OPTIMISTIC or (last := self.last_holder()) is None:
+        if request.role is Role.OPTIMISTIC or self.cache.host.is_offloading or (last := self.last_holder()) is None:
             return None
         if last.role is Role.OPTIMISTIC:
             return last
@@ -437,16 +465,25 @@ class Scheduler:
             return False
         table, cached, revived = self._look_up(request)
         position = request.prefix_length if fetches else cached
-        if not cache.extend(table, position, request.schedulable_length, self._turn_headroom_blocks()):
+        needed = cache.blocks_to_extend(table, position, request.schedulable_length)
+        if needed > self._spare_blocks() or not cache.host.write_back(needed + self.prefetcher.reserved_blocks):
             self._give_up(request, table, cached, revived)
             return False
+        request.needs_blocks = 0
+        request.account(Activity.WAIT_FOR_BLOCKS if fetches else Activity.QUEUE, self.now_s)
+        if self.prefetcher.holds_back(request, cached, needed + self.headroom_of(request)):
+            cache.pool.release(table)
+            self.fetch_budget -= request.length * fetches
+            self.move(request, Stage.PREFETCHING)
+            return True
+        cache.extend(table, position, request.schedulable_length)
         cache.shared_blocks += revived
         request.table, request.computed, request.scheduled = table, cached, cached
-        request.needs_blocks, request.has_overtaken = 0, overtakes
-        request.account(Activity.WAIT_FOR_BLOCKS if fetches else Activity.QUEUE, self.now_s)
+        request.has_overtaken = overtakes
         if request.report is None:
-            request.report = PromptReport(cached, self.now_s - request.arrived_s)
-            self.counters.cached_tokens += cached
+            request.report = PromptReport(request.hits(cached), self.now_s - request.arrived_s)
+            self.counters.count_hits(request.report.hits)
+        self.prefetcher.claim(request)
         self.move(request, Stage.FETCHING if fetches else Stage.READY)
         if fetches:
             self.fetch_budget -= request.length
@@ -495,6 +532,7 @@ class Scheduler:
         """Records progress through a request's input, and shares it with all who wait for it."""
         request.computed = computed
         self.cache.publish(request.namespace, request.tokens, request.table, computed)
+        self.prefetcher.advance(request)
         if request.is_for_peer:
             self.moved.append(request)
         if request.pending_forks and computed >= request.prefix_length:
@@ -576,7 +614,7 @@ class Scheduler:
 
     @property
     def waiting_headroom_blocks(self) -> int:
-        return sum(self.totals[stage].headroom_blocks for stage in WAITING_HOLDERS)
+        return self.prefetcher.reserved_blocks + sum(self.totals[stage].headroom_blocks for stage in WAITING_HOLDERS)
 
     def blocks_of(self, request: Request) -> int:
         """The blocks that a request holds, with its headroom, as if it shared none."""
@@ -598,8 +636,8 @@ class Scheduler:
             self._end(victim)
         else:
             self.counters.retractions += 1
-            victim.retractions += 1
-            self.enqueue(victim)
+            victim.retractions, victim.tried = victim.retractions + 1, ()
+            self.enqueue(victim, is_preempted=True)
         return True
 
     def holders(self) -> Iterator[Request]:
@@ -624,11 +662,12 @@ class Scheduler:
             self._shared_rows.leave(request)
         request.row, request.input_length = -1, 0
 
-    def release(self, request: Request) -> None:
+    def release(self, request: Request, is_preempted: bool = False) -> None:
         """The one path by which a request gives up its blocks and its row."""
-        if request.stage in (Stage.NEW, Stage.QUEUED):
+        if request.stage in EMPTY_HANDED:
             return
-        self.cache.release(request.namespace, request.tokens, request.table, request.computed)
+        self.cache.release(request.namespace, request.tokens, request.table, request.computed, is_preempted)
+        self.prefetcher.drop_claim(request)
         request.table = self.cache.empty_table()
         request.computed = request.scheduled = request.drafts = request.unverified = 0
         self._free_row(request)
@@ -643,6 +682,8 @@ class Scheduler:
             self.start(successor)
 
     def move(self, request: Request, stage: Stage) -> None:
+        if request.stage is Stage.PREFETCHING:
+            self.prefetcher.stop_waiting(request)
         self._leave(request)
         request.stage = stage
         self._enter(request)
@@ -653,12 +694,12 @@ class Scheduler:
             self.queued_receives.setdefault(request.peer, WaitingQueue()).add(request)
         elif stage is Stage.QUEUED:
             self.queued.add(request)
-        elif stage in self._queues:
+        elif stage in self._queues and not _prefetches_first(request):
             self._queues[stage].add(request)
         if stage in self.totals:
             self._counted[request] = part = self._part_of(request)
             self.totals[stage] = self.totals[stage].plus(part)
-            if stage is Stage.FETCHING:
+            if stage is Stage.FETCHING or _prefetches_first(request):
                 self.fetching_from[request.peer] = self.fetching_from.get(request.peer, Totals()).plus(part)
         if request.role not in (Role.LOCAL, Role.FALLBACK):
             self.moved.append(request)
@@ -671,11 +712,11 @@ class Scheduler:
                 del self.queued_receives[request.peer]
         elif stage is Stage.QUEUED:
             self.queued.remove(request)
-        elif stage in self._queues:
+        elif stage in self._queues and not _prefetches_first(request):
             self._queues[stage].remove(request)
         if (part := self._counted.pop(request, None)) is not None:
             self.totals[stage] = self.totals[stage].minus(part)
-            if stage is Stage.FETCHING:
+            if stage is Stage.FETCHING or _prefetches_first(request):
                 self.fetching_from[request.peer] = self.fetching_from[request.peer].minus(part)
                 if not self.fetching_from[request.peer].requests:
                     del self.fetching_from[request.peer]
@@ -695,3 +736,8 @@ class Scheduler:
             headroom_blocks=self.headroom_of(request),
             overtaking_blocks=self.blocks_of(request) if request.has_overtaken else 0,
         )
+
+
+def _prefetches_first(request: Request) -> bool:
+    """Whether it waits for a prefix before its hand-off. It counts towards its peer's limits, and delays no other."""
+    return request.stage is Stage.PREFETCHING and request.role is Role.RECEIVE

@@ -33,6 +33,12 @@ def are_in_vocabulary(tokens: TokenIds, vocab_size: int) -> bool:
     return bool(np.frombuffer(tokens, np.uint32).max(initial=0) < vocab_size)  # a negative id reads as a huge one
 
 
+def common_length(first: TokenIds, second: TokenIds) -> int:
+    length = min(len(first), len(second))
+    differs = np.frombuffer(first, np.int32, length) != np.frombuffer(second, np.int32, length)
+    return int(differs.argmax()) if differs.any() else length
+
+
 def page_keys(tokens: TokenIds, page_size: int, lookahead: int = 0) -> Iterable[bytes]:
     """The bytes of each full page, with those of the `lookahead` tokens after it."""
     data, step, width = tokens.tobytes(), page_size * tokens.itemsize, (page_size + lookahead) * tokens.itemsize

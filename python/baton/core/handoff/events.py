@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from baton.core.handoff.protocol import Cancel, Message
 from baton.core.kv_cache.layout import Extent
+from baton.core.kv_cache.tier_calls import SourceReport, TierCall
 from baton.core.messages import Transfer
 
 
@@ -29,12 +30,13 @@ def cause_of(cancel: Cancel) -> Cause:
 
 @dataclass(frozen=True)
 class Dial:
-    """Asks for a link to a prefill worker. It is answered by LinkUp or LinkDown."""
+    """Asks for a link to another worker. It is answered by LinkUp or LinkDown."""
 
     link: str
     host: str
     port: int
     dp_rank: int  # ours, which will read over it
+    is_direct: bool = False  # the port is the peer's manager's, and not that of a prefill worker's bootstrap server
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,8 @@ class LinkUp:
     """A link is ready."""
 
     link: str
-    incoming: bool = False  # a decode worker dialled us
-    shares_draft: bool = False  # the prefill worker has the same draft model as we do
+    incoming: bool = False  # the peer dialled us
+    shares_draft: bool = False  # the peer has the same draft model as we do
     is_trusted: bool = True  # if not, its pages serve only the requests that name it
 
 
@@ -123,6 +125,8 @@ class Outbox:
     transfers: list[Transfer] = field(default_factory=list)
     failures: list[HandoffFailure] = field(default_factory=list)
     quarantines_s: list[float] = field(default_factory=list)  # the lengths of those that have ended
+    tier_calls: list[TierCall] = field(default_factory=list)
+    prefetches: list[SourceReport] = field(default_factory=list)
 
     def take(self) -> "Outbox":
         taken = Outbox(self.effects, self.transfers, self.failures, self.quarantines_s)

@@ -29,10 +29,10 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from baton.core.kv_cache.layout import Extent
-from baton.core.messages import Weights
+from baton.core.messages import MAX_HOLDERS, Hit, Holder, Weights
 from baton.core.tokens import TokenIds
 
-VERSION = 6
+VERSION = 7
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]  # checked when a message is decoded
 Age = Annotated[float, Meta(ge=0, le=1e9)]
@@ -53,6 +53,18 @@ class Want(Struct, frozen=True, tag=True):
     dp_rank: Count | None = None  # of prefill, if the client has named one
     priority: int = 0
     weights: Weights = Weights()  # decode's
+    holders: Annotated[tuple[Holder, ...], Meta(max_length=MAX_HOLDERS)] = ()
+
+
+class Ask(Struct, frozen=True, tag=True):
+    """Any worker wants as much of a prompt's cache as another has already. `sources/peers.py` has both ends."""
+
+    lease: int
+    prompt: TokenIds
+    cache_salt: str
+    have: Count  # the token from which it lacks the cache
+    page_size: Annotated[int, Meta(gt=0, le=1 << 20)]  # the reader's, which can use only whole pages
+    weights: Weights
 
 
 class Offer(Struct, frozen=True, tag=True):
@@ -60,7 +72,7 @@ class Offer(Struct, frozen=True, tag=True):
 
     lease: int
     extents: tuple[Extent, ...]  # for each group; each begins where the last offer ended
-    cached_tokens: Count
+    hits: tuple[Hit, ...]  # of prefill's own look-up
     dp_rank: Count = 0  # whose blocks these are
     draft_from: Count = 0  # the draft's cache in them is valid from this position
     ages_s: tuple[Age, Age, Age] = (0.0, 0.0, 0.0)  # since the prompt arrived, got its blocks, and was computed
@@ -83,7 +95,7 @@ class Cancel(Struct, frozen=True, tag=True):
     """Either side gives up. It may come before any Want, to call off an optimistic prefill."""
 
     lease: int
-    room: int
+    room: int | None  # None if the lease began with Ask
     reason: str
     is_mismatch: bool = False  # the two have different weights
 
@@ -94,7 +106,7 @@ class Paused(Struct, frozen=True, tag=True):
     is_paused: bool
 
 
-LeaseMessage = Want | Offer | Pulled | Confirmed | Cancel
+LeaseMessage = Want | Ask | Offer | Pulled | Confirmed | Cancel
 Message = LeaseMessage | Paused
 
 
@@ -109,6 +121,7 @@ class Phase(Enum):
 
 _TRANSITIONS: dict[tuple[Phase, type[LeaseMessage]], Phase] = {
     (Phase.IDLE, Want): Phase.OPEN,
+    (Phase.IDLE, Ask): Phase.OPEN,
     (Phase.OPEN, Offer): Phase.OPEN,
     (Phase.OPEN, Pulled): Phase.PULLED,
     (Phase.PULLED, Confirmed): Phase.CLOSED,

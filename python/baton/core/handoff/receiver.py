@@ -1,11 +1,11 @@
 """The KV receiver: the decode end of a hand-off. `protocol.py` explains the rules."""
 
-from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Iterable
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
 
-from baton.core.handoff.events import Cause, Dial, HandoffFailure, HangUp, Outbox, Read, ReadDone, Send, cause_of
+from baton.core.handoff.events import Cause, HandoffFailure, LinkDown, LinkUp, Outbox, Read, ReadDone, Send, cause_of
+from baton.core.handoff.links import Links, Peer
 from baton.core.handoff.protocol import (
     Cancel,
     Confirmed,
@@ -19,25 +19,10 @@ from baton.core.handoff.protocol import (
     Want,
     after,
 )
-from baton.core.messages import Activity, Bootstrap, FinishReason, NoPeer, Period, PromptReport, Transfer
+from baton.core.kv_cache.radix_cache import Namespace
+from baton.core.messages import Activity, Bootstrap, FinishReason, Hit, NoPeer, Period, PromptReport, Transfer
 from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
-
-MAX_IDLE_PEERS = 256
-
-
-@dataclass(eq=False)
-class _PrefillPeer:
-    """A prefill worker to which there is a link, or is about to be."""
-
-    link: str
-    address: tuple[str, int]
-    is_up: bool = False
-    is_paused: bool = False
-    shares_draft: bool = False
-    is_trusted: bool = True
-    incoming: dict[int, "_Incoming"] = field(default_factory=dict)  # by lease
-    pending_cancels: list[Cancel] = field(default_factory=list)  # for leases that ended while it was being dialled
 
 
 @dataclass(eq=False)
@@ -45,7 +30,7 @@ class _Incoming:
     """One lease on the decode side: a request, and how far its KV cache has arrived."""
 
     request: Request
-    peer: _PrefillPeer
+    peer: Peer["_Incoming"]
     room: int
     lease: int
     peer_dp_rank: int | None
@@ -54,7 +39,7 @@ class _Incoming:
     open_reads: int = 0
     pins: Counter[int] = field(default_factory=Counter)  # of those reads
     size_bytes: int = 0
-    peer_cached_tokens: int = 0
+    peer_hits: tuple[Hit, ...] = ()
     peer_times_s: tuple[float, ...] = ()  # the latest offer's ages, as times on the request's timeline
     wanted_s: float = 0.0
     first_offer_s: float | None = None
@@ -64,16 +49,13 @@ class _Incoming:
 class KVReceiver:
     """Fetches prompts' KV cache from prefill workers, and falls back to computing them when that fails."""
 
-    def __init__(self, scheduler: Scheduler, outbox: Outbox, dp_rank: int) -> None:
-        self._dp_rank = dp_rank
+    def __init__(self, scheduler: Scheduler, outbox: Outbox, numbers: Iterator[int], dp_rank: int) -> None:
+        self.links: Links[_Incoming] = Links(outbox, numbers, dp_rank, are_direct=False)
         self._scheduler = scheduler
         self._config, self._cache = scheduler.config, scheduler.cache
         self._pool = self._cache.pool
         self._outbox = outbox
-        self._numbers = count(dp_rank, scheduler.config.dp_ranks)  # no two ranks use the same
-        self._peers: dict[tuple[str, int], _PrefillPeer] = {}
-        self._links: dict[str, _PrefillPeer] = {}
-        self._idle: OrderedDict[_PrefillPeer, None] = OrderedDict()  # those that are up and have no lease, oldest first
+        self._numbers = numbers
         self._incoming: dict[Request, _Incoming] = {}
         self._stranded: deque[tuple[_Incoming, Cause, str]] = deque()  # their peer is lost
         self._draining = False
@@ -94,13 +76,10 @@ class KVReceiver:
     def is_reading(self) -> bool:
         return bool(self._reads)
 
-    def has_link(self, link: str) -> bool:
-        return link in self._links
-
-    def namespace(self, source: Bootstrap | NoPeer | None, salt: str) -> Hashable:
+    def namespace(self, source: Bootstrap | NoPeer | None, salt: str) -> Namespace:
         """Where a request would find its prefix, as far as that is known before it starts."""
-        peer = self._peers.get((source.host, source.port)) if isinstance(source, Bootstrap) else None
-        return salt if peer is None or peer.is_trusted else (salt, peer.address)
+        peer = self.links.by_address.get((source.host, source.port)) if isinstance(source, Bootstrap) else None
+        return Namespace(salt, None if peer is None or peer.is_trusted else peer.address)
 
     def has_read(self, id: int) -> bool:
         return id in self._reads
@@ -117,30 +96,21 @@ class KVReceiver:
             if current.request.stage is Stage.NEW:
                 self._wait(current)
 
-    def link_up(self, link: str, shares_draft: bool, is_trusted: bool) -> None:
-        if (peer := self._links.get(link)) is None:
-            return
-        peer.is_up, peer.shares_draft, peer.is_trusted = True, shares_draft, is_trusted
-        self._outbox.effects += [Send(link, cancel) for cancel in peer.pending_cancels]
-        peer.pending_cancels.clear()
-        self._note_if_idle(peer)
-        for waiting in peer.incoming.values():
-            self._wait(waiting)
+    def link_up(self, event: LinkUp) -> None:
+        if (peer := self.links.up(event)) is not None:
+            for waiting in peer.leases.values():
+                self._wait(waiting)
 
-    def link_down(self, link: str, cause: Cause, detail: str) -> None:
-        """Forgets the peer altogether: the next request that names its address dials afresh."""
-        if (peer := self._links.pop(link, None)) is None:
+    def link_down(self, event: LinkDown) -> None:
+        if (peer := self.links.down(event.link)) is None:
             return
-        del self._peers[peer.address]
-        self._idle.pop(peer, None)
-        peer.is_up = peer.is_paused = False
-        if (queue := self._scheduler.queued_receives.get(link)) is not None:
-            queue.is_closed = True
-        for current in list(peer.incoming.values()):
-            if current.request.stage is Stage.FETCHING:
-                self._strand(current, cause, detail)
+        for current in list(peer.leases.values()):
+            if current.request.stage in (Stage.FETCHING, Stage.PREFETCHING):
+                self._strand(current, event.cause, event.detail)
             else:
-                self._stranded.append((current, cause, detail))
+                self._stranded.append((current, event.cause, event.detail))
+        if (queue := self._scheduler.queued_receives.get(event.link)) is not None:
+            queue.is_closed = True
         self.tick()
 
     def tick(self) -> None:
@@ -149,12 +119,12 @@ class KVReceiver:
             self._strand(*self._stranded.popleft())
 
     def receive(self, link: str, message: Message) -> None:
-        peer = self._links.get(link)
+        peer = self.links.by_name.get(link)
         if isinstance(message, Paused):
             if peer is not None:
                 self._pause(peer, message.is_paused)
             return
-        if peer is None or (current := peer.incoming.get(message.lease)) is None:
+        if peer is None or (current := peer.leases.get(message.lease)) is None:
             return  # it crossed our Cancel
         phase = after(current.phase, message)
         if isinstance(message, Offer):
@@ -206,18 +176,19 @@ class KVReceiver:
         if isinstance(source, NoPeer):
             self._fall_back(request, None, Cause.UNREACHABLE, source.reason)
             return
-        address = source.host, source.port
-        if (peer := self._peers.get(address)) is None:
-            self._hang_up_on_idle_peers()
-            peer = _PrefillPeer(f"{source.host}:{source.port}#{next(self._numbers)}", address)
-            self._peers[address] = self._links[peer.link] = peer
-            self._outbox.effects.append(Dial(peer.link, *address, self._dp_rank))
-        self._open(request, peer, source.room, source.dp_rank)
+        if source.local_tokens and request.length - self._cached_tokens(request) <= source.local_tokens:
+            self._scheduler.change_role(request, Role.LOCAL, request.priority)
+            self._scheduler.enqueue(request)
+            return
+        self._open(request, self.links.dial(source.host, source.port), source.room, source.dp_rank)
 
-    def _open(self, request: Request, peer: _PrefillPeer, room: int, peer_dp_rank: int | None) -> None:
-        lease = next(self._numbers)
-        current = self._incoming[request] = peer.incoming[lease] = _Incoming(request, peer, room, lease, peer_dp_rank)
-        self._idle.pop(peer, None)
+    def _cached_tokens(self, request: Request) -> int:
+        radix = self._cache.radix
+        return radix.reach(radix.path(request.namespace, request.tokens, request.hit_limit))
+
+    def _open(self, request: Request, peer: Peer[_Incoming], room: int, peer_dp_rank: int | None) -> None:
+        current = self._incoming[request] = _Incoming(request, peer, room, next(self._numbers), peer_dp_rank)
+        self.links.add_lease(peer, current.lease, current)
         request.peer = peer.link
         if peer.is_up:
             self._wait(current)
@@ -236,25 +207,14 @@ class KVReceiver:
         else:
             self._scheduler.enqueue(request, Stage.NEW if peer.is_paused else Stage.QUEUED)
 
-    def _pause(self, peer: _PrefillPeer, is_paused: bool) -> None:
+    def _pause(self, peer: Peer[_Incoming], is_paused: bool) -> None:
         """Follows a peer's pause. What has been offered in full needs nothing more from its device, and goes on."""
         peer.is_paused = is_paused
-        for current in list(peer.incoming.values()):
+        for current in list(peer.leases.values()):
             if current.phase is Phase.IDLE:
                 self._wait(current)
             elif is_paused and min(current.offered) < current.request.prefix_length:
                 self._reopen(current, "the prefill worker has paused")
-
-    def _note_if_idle(self, peer: _PrefillPeer) -> None:
-        if peer.is_up and not peer.incoming:
-            self._idle[peer] = None
-
-    def _hang_up_on_idle_peers(self) -> None:
-        """Bounds the number of links, since clients choose the addresses."""
-        while len(self._idle) > MAX_IDLE_PEERS:
-            peer, _ = self._idle.popitem(last=False)
-            self._outbox.effects.append(HangUp(peer.link, "too many links are idle"))
-            del self._links[peer.link], self._peers[peer.address]
 
     def _want(self, current: _Incoming) -> None:
         request = current.request
@@ -267,7 +227,8 @@ class KVReceiver:
             return
         current.offered, current.wanted_s = have, self._scheduler.now_s
         prompt = request.tokens.between(0, request.length)
-        terms = current.peer_dp_rank, request.priority, self._scheduler.weights
+        assert isinstance(request.source, Bootstrap)
+        terms = current.peer_dp_rank, request.priority, self._scheduler.weights, request.source.holders
         self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms))
 
     def _read(self, current: _Incoming, offer: Offer) -> None:
@@ -286,7 +247,7 @@ class KVReceiver:
         draft_from = offer.draft_from if current.peer.shares_draft else request.prefix_length
         request.table.lack_drafts(request.computed, min(draft_from, request.prefix_length))
         current.open_reads += 1
-        current.peer_cached_tokens = offer.cached_tokens
+        current.peer_hits = tuple(Hit(hit.source, min(hit.end, request.prefix_length)) for hit in offer.hits)
         current.peer_times_s = tuple(self._scheduler.now_s - request.arrived_s - age_s for age_s in offer.ages_s)
         if current.first_offer_s is None:
             current.first_offer_s = self._scheduler.now_s
@@ -301,7 +262,8 @@ class KVReceiver:
             bootstrap_s=current.first_offer_s - current.wanted_s,
             latency_s=self._scheduler.now_s - current.first_offer_s,
         )
-        request.report = PromptReport(max(request.computed, current.peer_cached_tokens), transfer.alloc_s, transfer)
+        hits = *request.hits(request.computed), *(hit for hit in current.peer_hits if hit.end > request.computed)
+        request.report = PromptReport(hits, transfer.alloc_s, transfer)
         arrived_s, began_s, computed_s = sorted(current.peer_times_s)
         request.timeline.append(Period(Activity.QUEUE, arrived_s, began_s, on_peer=True))
         request.timeline.append(Period(Activity.PREFILL, began_s, computed_s, on_peer=True))
@@ -341,8 +303,8 @@ class KVReceiver:
 
     def _close(self, current: _Incoming) -> None:
         current.phase, current.closed_s = Phase.CLOSED, self._scheduler.now_s
-        del self._incoming[current.request], current.peer.incoming[current.lease]
-        self._note_if_idle(current.peer)
+        del self._incoming[current.request]
+        self.links.remove_lease(current.peer, current.lease)
         if current.open_reads:
             self.quarantined += 1
             self.quarantined_blocks += self._blocks_in(+current.pins)

@@ -17,7 +17,7 @@ from baton.core.handoff.protocol import (
 )
 from baton.core.messages import Finish, FinishReason, Output, Prefill, SamplingParams, Submit, Transfer
 from baton.core.request import Request, Role, Stage
-from baton.core.scheduler import Scheduler
+from baton.core.scheduler import EMPTY_HANDED, Scheduler
 from baton.core.tokens import TokenIds, are_in_vocabulary
 
 _NO_TOKENS = SamplingParams(max_new_tokens=0)
@@ -117,7 +117,7 @@ class KVSender:
             outgoing.lease.phase = after(outgoing.lease.phase, message)
         if isinstance(message, Want):
             self._want(link, message)
-        elif isinstance(message, Cancel):
+        elif isinstance(message, Cancel) and message.room is not None:
             self._cancel(outgoing, message.room)
         elif not isinstance(message, Pulled):
             raise ProtocolError(f"a decode worker cannot send {type(message).__name__}")
@@ -165,7 +165,7 @@ class KVSender:
             self._answer_callers(outgoing)
             if outgoing.lease is None:
                 self._holds.setdefault(outgoing, self._scheduler.now_s + self._config.optimistic_hold_s)
-        if outgoing.lease is not None and request.stage is not Stage.QUEUED:
+        if outgoing.lease is not None and request.stage not in EMPTY_HANDED:
             self._offer(request, outgoing.lease)
 
     def _want(self, link: str, want: Want) -> None:
@@ -215,6 +215,7 @@ class KVSender:
             self._drop(superseded)
         submit = Submit(-1, message.prompt, _NO_TOKENS, cache_salt=message.cache_salt, priority=message.priority)
         request = self._scheduler.create(submit, 0, role)
+        request.holders = message.holders
         outgoing = self._outgoing[request] = self._rooms[message.room] = _Outgoing(message.room, request)
         self._scheduler.enqueue(request)
         return outgoing
@@ -233,10 +234,10 @@ class KVSender:
             lease.offered = [extent.end for extent in extents]
             if lease.first_offer_s is None:
                 lease.first_offer_s = self._scheduler.now_s
-            cached, draft_from = request.report.cached_tokens, request.table.undrafted.stop
+            hits, draft_from = request.report.hits, request.table.undrafted.stop
             age_s = self._scheduler.now_s - request.arrived_s
             ages_s = age_s, age_s - request.report.queue_s, age_s - request.accounted_s
-            self._send(lease, Offer(lease.number, tuple(extents), cached, self._dp_rank, draft_from, ages_s))
+            self._send(lease, Offer(lease.number, tuple(extents), hits, self._dp_rank, draft_from, ages_s))
 
     def _confirm(self, outgoing: _Outgoing, lease: _Lease, pulled: Pulled) -> None:
         request = outgoing.request

@@ -1,25 +1,23 @@
 """The block pool: reference counts, the free list, and LRU eviction for every kind of KV cache."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
 
 from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 
-
-class CacheNode(Protocol):
-    """The part of the prefix cache that knows an entry, and is told when it is evicted."""
-
-    def forget(self, entry: int) -> None: ...
+_Node = TypeVar("_Node")
 
 
-class BlockPool:
+class BlockPool(Generic[_Node]):
     """Hands out entries of one or more blocks. An entry goes by its first block, which counts the references.
 
     An entry that nobody holds is free, or evictable if the prefix cache still knows it. All totals are in blocks.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, on_forget: Callable[[_Node, int], None]) -> None:
+        """`on_forget` is told of each entry that leaves the prefix cache, with the node that it was kept for."""
+        self._on_forget = on_forget
         self.capacity = capacity
         self.evictable = 0
         self.evictions = 0
@@ -27,7 +25,7 @@ class BlockPool:
         self._free = list(reversed(range(FIRST_BLOCK, FIRST_BLOCK + capacity)))
         self._wide: dict[int, tuple[int, ...]] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._cached: dict[int, CacheNode] = {}
+        self._cached: dict[int, _Node] = {}
         self._demoted: set[int] = set()  # they are evicted before any others
 
     @property
@@ -37,6 +35,21 @@ class BlockPool:
     @property
     def held(self) -> int:
         return self.capacity - self.available
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def next_victim(self) -> int:
+        """The entry that would be evicted first, or a hole."""
+        return next(iter(self._evictable), HOLE)
+
+    def node_of(self, entry: int) -> _Node | None:
+        return self._cached.get(entry)
+
+    def is_demoted(self, entry: int) -> bool:
+        return entry in self._demoted
 
     def references(self, entry: int) -> int:
         return self._references[entry]
@@ -88,14 +101,19 @@ class BlockPool:
             else:
                 self._free += reversed(self._wide.pop(entry, (entry,)))
 
-    def keep(self, entry: int, node: CacheNode) -> None:
+    def touch(self, entries: Iterable[int]) -> None:
+        """Makes entries the most recently used, the last of them most of all."""
+        for entry in filter(self._evictable.__contains__, entries):
+            self._evictable.move_to_end(entry)
+
+    def keep(self, entry: int, node: _Node) -> None:
         """Keeps a held entry's contents after its last release, until the pool needs it."""
         self._cached[entry] = node
 
     def evict(self, entry: int) -> int:
         """Frees an entry that only the prefix cache has, and returns its number of blocks."""
         del self._evictable[entry]
-        self._cached.pop(entry).forget(entry)
+        self._on_forget(self._cached.pop(entry), entry)
         blocks = self._wide.pop(entry, (entry,))
         self._free += blocks[::-1]
         self.evictable -= len(blocks)
@@ -104,7 +122,7 @@ class BlockPool:
     def forget(self, entry: int) -> None:
         """Takes a held entry out of the prefix cache, if it is there."""
         if (node := self._cached.pop(entry, None)) is not None:
-            node.forget(entry)
+            self._on_forget(node, entry)
 
     def evict_all(self) -> None:
         """Empties the prefix cache, also of entries that are still held, as by a plan that has outlived its request."""

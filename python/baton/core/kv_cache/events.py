@@ -5,8 +5,9 @@ They tell of the first cache group's pages, on the device and in the host tier. 
 
 from msgspec import Struct
 
+from baton.core.kv_cache.hashes import short_hash
 from baton.core.messages import Source
-from baton.core.tokens import TokenIds
+from baton.core.tokens import TokenIds, packed
 
 
 class PagesStored(Struct, tag=True, array_like=True):
@@ -31,3 +32,43 @@ class CacheCleared(Struct, tag=True, array_like=True):
 
 
 CacheEvent = PagesStored | PagesRemoved | CacheCleared
+
+
+class Journal:
+    """Collects one prefix cache's events until the step loop takes them."""
+
+    def __init__(self, has_tokens: bool) -> None:
+        self._has_tokens = has_tokens
+        self._events: list[CacheEvent] = []
+        # With a draft that reads the next token, the cache may hold a page once for each token that follows it.
+        self._copies: dict[Source, dict[int, int]] = {Source.DEVICE: {}, Source.HOST: {}}
+
+    def stored(self, tier: Source, hash: bytes, parent: bytes | None, page: bytes, salt: str) -> None:
+        name, copies = short_hash(hash), self._copies[tier]
+        copies[name] = copies.get(name, 0) + 1
+        if copies[name] > 1:
+            return
+        before, last = None if parent is None else short_hash(parent), self._events[-1] if self._events else None
+        if not (isinstance(last, PagesStored) and last.tier is tier and last.hashes[-1] == before):
+            self._events.append(last := PagesStored(tier, [], before, packed(), salt * self._has_tokens))
+        last.hashes.append(name)
+        if self._has_tokens:
+            last.tokens.frombytes(page)
+
+    def removed(self, tier: Source, hash: bytes) -> None:
+        name, copies = short_hash(hash), self._copies[tier]
+        if others := copies.pop(name) - 1:
+            copies[name] = others
+            return
+        last = self._events[-1] if self._events else None
+        if not (isinstance(last, PagesRemoved) and last.tier is tier):
+            self._events.append(last := PagesRemoved(tier, []))
+        last.hashes.append(name)
+
+    def cleared(self) -> None:
+        """Replaces the events that led to an empty cache."""
+        self._events = [CacheCleared()]
+
+    def take(self) -> list[CacheEvent]:
+        events, self._events = self._events, []
+        return events

@@ -1,5 +1,6 @@
 """The KV cache layout: how each group's entries lie in blocks, and how the size of a block is chosen."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
@@ -68,6 +69,10 @@ class KVCacheGroup(Struct, frozen=True):
         if self.recurrent:
             return max(0, position - 1)
         return 0 if self.window is None else max(0, position - self.window + 1)
+
+    def first_read(self, position: int, page_size: int) -> int:
+        """The token at which the entry of `first_needed` begins. Only whole entries can be published."""
+        return (first := self.first_needed(position)) - first % self.entry_tokens(page_size)
 
     def entry_tokens(self, page_size: int) -> int:
         return 1 if self.recurrent else page_size
@@ -140,6 +145,34 @@ class KVCacheLayout(Struct, frozen=True):
     def pages(self, start: int, end: int) -> range:
         """The pages that hold the tokens from `start` up to `end`."""
         return range(start // self.page_size, cdiv(end, self.page_size)) if start < end else range(0)
+
+    def resumable_pages(
+        self, present: Sequence[bytes], goal: int | None = None, known: int = 0, reader_page_size: int = 0
+    ) -> int:
+        """The most pages of a prefix that lack no entry which is needed to go on from `goal`, or else from their end.
+
+        `present` has a flag for each group and page. The reader needs nothing of the first `known` tokens, and can use
+        only whole pages of its own size.
+        """
+        size, grain = self.page_size, reader_page_size or self.page_size
+        pages, step = len(present[0]), math.lcm(size, grain) // size
+        while (pages := pages - pages % step) * size > known:
+            position = pages * size if goal is None else goal
+            holes = [
+                hole
+                for group, flags in zip(self.groups, present, strict=True)
+                if (hole := flags.find(0, max(known, group.first_read(position, grain)) // size, pages)) >= 0
+            ]
+            if not holes:
+                return pages
+            pages = min(holes)  # every prefix that has this page needs it too
+        return 0
+
+    def needed_pages(self, start: int, end: int, goal: int | None = None, reader_page_size: int = 0) -> list[range]:
+        """For each group, the pages from `start` up to `end` that are needed to go on from `goal`, or from `end`."""
+        position, size = end if goal is None else goal, self.page_size
+        firsts = (max(start, group.first_read(position, reader_page_size or size)) for group in self.groups)
+        return [range(min(first, end) // size, end // size) for first in firsts]
 
     def blocks_for(self, tokens: int) -> int:
         """The blocks that a request of this length holds."""

@@ -1,15 +1,17 @@
 """The KV cache manager: block tables, and every way in which they gain and lose entries."""
 
 from array import array
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, zip_longest
 
 from baton.core.arithmetic import cdiv
-from baton.core.kv_cache.block_pool import BlockPool
+from baton.core.config import SchedulerConfig, WritePolicy
+from baton.core.kv_cache.host_tier import HostTier
 from baton.core.kv_cache.layout import HOLE, Extent, KVCacheGroup, KVCacheLayout
-from baton.core.kv_cache.radix_cache import Cursor, RadixCache
+from baton.core.kv_cache.radix_cache import Cursor, Namespace, RadixCache
+from baton.core.kv_cache.tier_calls import TierCalls
 from baton.core.tokens import Tokens
 
 
@@ -68,17 +70,16 @@ class BlockTable:
 class KVCacheManager:
     """Allocates, shares and frees requests' KV cache, over the block pool and the radix cache."""
 
-    def __init__(
-        self, layout: KVCacheLayout, capacity_blocks: int, *, reuse_prefixes: bool = True, lookahead: int = 0
-    ) -> None:
+    def __init__(self, layout: KVCacheLayout, config: SchedulerConfig, calls: TierCalls) -> None:
         self.layout = layout
-        self.pool = BlockPool(capacity_blocks)
-        self.radix = RadixCache(layout, self.pool, lookahead)
+        self.radix = RadixCache(layout, config)
+        self.pool = self.radix.pool
+        self.host = HostTier(self.radix, config, calls)
         self.blocks_for = cache(layout.blocks_for)
         self.has_windows = any(group.window is not None for group in layout.groups)
         self.shared_blocks = 0  # how many have ever been published, or taken up again while they were evictable
-        self._reuse_prefixes = reuse_prefixes
-        self._generation = 0
+        self._reuse_prefixes = config.reuse_prefixes
+        self._write_policy = config.write_policy if config.host_blocks else None
         self._paged = [(index, group) for index, group in enumerate(layout.groups) if not group.recurrent]
         self._windows = [(index, group) for index, group in self._paged if group.window is not None]
         # If one window is kept in so many pages, the windows take as much of the prefix cache as the full pages do.
@@ -88,12 +89,11 @@ class KVCacheManager:
         self._recurrent = next((index for index, group in enumerate(layout.groups) if group.recurrent), None)
 
     def empty_table(self) -> BlockTable:
-        return BlockTable.of([[] for _ in self.layout.groups], self._generation)
+        return BlockTable.of([[] for _ in self.layout.groups], self.radix.generation)
 
     def flush(self) -> None:
         """Forgets every prefix. The tables in use keep their entries, but never publish any again."""
-        self._generation += 1
-        self.pool.evict_all()
+        self.radix.flush()
 
     def blocks(self, group: int, entries: Iterable[int]) -> tuple[int, ...]:
         if (width := self.layout.groups[group].width) == 1:
@@ -102,7 +102,7 @@ class KVCacheManager:
         return tuple(chain.from_iterable(holes if entry == HOLE else self.pool.blocks_of(entry) for entry in entries))
 
     def lookup(
-        self, namespace: Hashable, tokens: Tokens, *, fetches: bool, max_tokens: int | None = None
+        self, namespace: Namespace, tokens: Tokens, *, fetches: bool, max_tokens: int | None = None
     ) -> tuple[BlockTable, int]:
         """Takes references to the longest cached prefix of all tokens but the last, and gives its length.
 
@@ -112,7 +112,7 @@ class KVCacheManager:
         entries, branch, undrafted = self.radix.match(
             namespace, tokens, limit if max_tokens is None else max_tokens, limit if fetches else None
         )
-        table, cached = BlockTable.of(entries, self._generation), len(entries[0]) * size
+        table, cached = BlockTable.of(entries, self.radix.generation), len(entries[0]) * size
         table.undrafted, table.hit_pages = undrafted, len(entries[0])
         table.likely_hits = cached, branch, limit - limit % size
         if self._recurrent is not None and (cached == limit or not fetches):
@@ -168,6 +168,16 @@ class KVCacheManager:
                     self.pool.demote(entries[pages.start :])
         table.allocated_length = min(len(table.entries[index]) for index, _ in self._paged) * self.layout.page_size
 
+    def add_pages(self, table: BlockTable, pages: Sequence[range]) -> bool:
+        """Gives a table entries for these pages of each group, checkpoints too, unless the pool is short of them."""
+        if (
+            sum(len(own) * group.width for own, group in zip(pages, self.layout.groups, strict=True))
+            > self.pool.available
+        ):
+            return False
+        self._add(table, list(enumerate(pages)))
+        return True
+
     def checkpoint(self, table: BlockTable, position: int, spare_blocks: int) -> int | None:
         """Adds an entry for the state at a page boundary, if the pool can spare it."""
         if self._recurrent is None or self.layout.state_blocks + spare_blocks > self.pool.available:
@@ -185,6 +195,8 @@ class KVCacheManager:
                 if entries[page] != HOLE:
                     if self._serves_likely_hit(table, group, page):
                         self.pool.promote([entries[page]])
+                        if self._write_policy is WritePolicy.THROUGH and (node := self.pool.node_of(entries[page])):
+                            self.host.offload([node])
                     self.pool.release([entries[page]])
                     entries[page] = HOLE
                     if not group.recurrent:
@@ -232,19 +244,25 @@ class KVCacheManager:
         self.pool.retain(forked)
         return forked
 
-    def publish(self, namespace: Hashable, tokens: Tokens, table: BlockTable, committed: int) -> None:
+    def publish(self, namespace: Namespace, tokens: Tokens, table: BlockTable, committed: int) -> None:
         """Adds a table's full pages to the prefix cache, from where it stopped the last time."""
-        if not self._reuse_prefixes or table.generation != self._generation:
+        if not self._reuse_prefixes or table.generation != self.radix.generation:
             return
         whole_from = [cdiv(token, self.layout.page_size) for token in table.written_from]
-        before = table.published.pages if table.published else table.hit_pages
+        is_new, before = table.published is None, table.published.pages if table.published else table.hit_pages
         table.published = self.radix.insert(
             namespace, tokens, committed, table.entries, whole_from, table.undrafted, table.published
         )
         self.shared_blocks += max(0, table.published.pages - before) * self.layout.page_blocks
+        if self._write_policy is WritePolicy.THROUGH:
+            self.host.offload(table.published.nodes_from(before))
+        elif self._write_policy is WritePolicy.SELECTIVE and is_new:
+            self.host.offload(table.published.back_to(table.hit_pages).nodes_from(0))
 
-    def release(self, namespace: Hashable, tokens: Tokens, table: BlockTable, committed: int) -> None:
-        """Frees a table.
+    def release(
+        self, namespace: Namespace, tokens: Tokens, table: BlockTable, committed: int, is_preempted: bool = False
+    ) -> None:
+        """Frees a table. Whatever the write policy, the host tier takes the pages of one that is to come back.
 
         It first publishes from the start, since the duplicates that kept its pages out may be gone.
         """
@@ -253,6 +271,12 @@ class KVCacheManager:
         self.publish(namespace, tokens, table, committed)
         for index, group in self._windows:
             self.pool.promote(table.entries[index][self._first_kept(group, table.trimmed) :])
+        if self._write_policy is not None and table.published is not None:
+            is_shared = table.prefix is not None and table.prefix.tables > 1
+            nodes = table.published.nodes_from(table.prefix.pages if table.prefix and is_shared else 0)
+            self.host.touch(nodes)
+            if is_preempted or self._write_policy is WritePolicy.THROUGH:
+                self.host.offload(nodes)
         self.pool.release(table)
         if table.prefix is not None:
             table.prefix.tables -= 1
@@ -260,9 +284,10 @@ class KVCacheManager:
     def disown(self, table: BlockTable) -> None:
         """Takes what a table has added out of the prefix cache, and lets it add no more."""
         table.generation = -1
-        for entries in table.entries:
-            for entry in entries[table.hit_pages :]:
-                self.pool.forget(entry)
+        added = [entry for entries in table.entries for entry in entries[table.hit_pages :]]
+        self.host.disown(list(dict.fromkeys(filter(None, map(self.pool.node_of, added)))))
+        for entry in added:
+            self.pool.forget(entry)
 
     def entries(self, table: BlockTable, group: int, start: int, end: int) -> Sequence[int]:
         """The entries that hold the tokens from `start` up to `end`. A recurrent group has only its latest."""

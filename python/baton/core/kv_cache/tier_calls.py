@@ -7,6 +7,8 @@ from itertools import count
 
 from msgspec import Struct
 
+from baton.core.messages import Source
+
 
 class CopyBlocks(Struct, frozen=True, tag=True):
     """Copies blocks between the KV pool and the host tier, which has the same layout."""
@@ -57,6 +59,16 @@ class TierResult(Struct, frozen=True):
     detail: str = ""
 
 
+class SourceReport(Struct, frozen=True):
+    """One read from a prefix source, or a write to the store that has failed, for the log and the metrics."""
+
+    source: Source
+    tokens: int = 0
+    seconds: float | None = None  # None for a write
+    fault: Fault | None = None
+    detail: str = ""
+
+
 TierCommand = CopyBlocks | UseStore
 
 
@@ -82,6 +94,7 @@ class TierCalls:
     """One DP rank's calls, each with the function that takes its result."""
 
     def __init__(self, dp_rank: int = 0) -> None:
+        self.reports: list[SourceReport] = []
         self._dp_rank = dp_rank
         self._ids = count()
         self._unsent: list[TierCall] = []
@@ -91,9 +104,10 @@ class TierCalls:
         self._unsent.append(call := TierCall(self._dp_rank, next(self._ids), command))
         self._open[call.id] = on_done
 
-    def take(self) -> list[TierCall]:
-        calls, self._unsent = self._unsent, []
-        return calls
+    def take(self) -> tuple[list[TierCall], list[SourceReport]]:
+        taken = self._unsent, self.reports
+        self._unsent, self.reports = [], []
+        return taken
 
     def done(self, done: TierDone) -> None:
         self._open.pop(done.id)(done.result)
