@@ -9,6 +9,7 @@ from simulated_gpu.state import fault, plain_torch, process, use
 CPU = torch.device("cpu")
 MAX_COMPUTED_INTEGERS = 2**18  # in a tensor, without values
 _storage_at = torch._C._construct_storage_from_data_pointer
+_registered = set()  # the address and size of each storage that has been pinned in place
 
 
 class Marks:
@@ -16,7 +17,7 @@ class Marks:
 
     is_on_device = False
     is_page_locked = False
-    downloads = 0  # into it, which are still queued
+    downloads = ()  # the byte ranges of those into it that are still queued
 
     @property
     def device(self):
@@ -37,7 +38,10 @@ def is_on_device(tensor):
 
 
 def is_pinned(tensor):
-    return tensor.untyped_storage().is_page_locked
+    storage = tensor.untyped_storage()
+    return storage.is_page_locked or (
+        not storage.is_on_device and (storage.data_ptr(), storage.nbytes()) in _registered
+    )
 
 
 def is_small_and_integral(tensor):
@@ -88,9 +92,29 @@ def pin(tensor):
     return tensor
 
 
+def register(address, size_bytes, flags):
+    """Stands in for `cudaHostRegister`, and returns its error code."""
+    streams.refuse_in_capture("Pinning memory")
+    use()
+    if not size_bytes:
+        return 1  # cudaErrorInvalidValue
+    _registered.add((address, size_bytes))
+    return 0
+
+
 def check_arrived(tensor):
-    if tensor.layout is torch.strided and tensor.untyped_storage().downloads:
-        raise fault("The host uses a result before it has waited for the copy from the device.")
+    if tensor.layout is torch.strided and (downloads := tuple(tensor.untyped_storage().downloads)):
+        start, stop = _extent_of(tensor)
+        if any(start < other_stop and other_start < stop for other_start, other_stop in downloads):
+            raise fault("The host uses a result before it has waited for the copy from the device.")
+
+
+def _extent_of(tensor):
+    """From its first byte to just past its last, in its storage."""
+    with plain_torch():
+        start = tensor.storage_offset()
+        last = start + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return start * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
 def move(tensor, device, dtype=None, non_blocking=False):
@@ -135,11 +159,12 @@ def _upload(target, source):
 
 
 def _download(target, source):
-    is_computed, storage = process.has_values or is_small_and_integral(source), target.untyped_storage()
-    storage.downloads += 1
+    is_computed, extent = process.has_values or is_small_and_integral(source), _extent_of(target)
+    downloads = vars(target.untyped_storage()).setdefault("downloads", [])
+    downloads.append(extent)
 
     def work():
-        storage.downloads -= 1
+        downloads.remove(extent)
         if is_computed:
             target.copy_(source)
 

@@ -116,6 +116,7 @@ _CUDA = {
     "max_memory_allocated": lambda device=None: _memory(device).peak_allocated_bytes,
     "reset_peak_memory_stats": _reset_peak,
     "empty_cache": _empty_cache,
+    "cudart": lambda: SimpleNamespace(cudaHostRegister=storages.register),
     "synchronize": streams.synchronize,
     "set_sync_debug_mode": streams.set_sync_debug_mode,
     "Stream": streams.Stream,

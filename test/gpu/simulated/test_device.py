@@ -9,6 +9,7 @@ from os import environ
 import pytest
 import torch
 
+from baton.device.platforms import gpu_of
 from baton_kernel import load_kernel
 from simulated_gpu import streams
 from simulated_gpu.host import CONTEXT_BYTES, GIB, KINDS, MIB
@@ -123,6 +124,21 @@ def test_a_pinned_buffer_refilled_in_flight(rejected):
     array[0] = 1
     with rejected("refilled"):
         torch.cuda.synchronize()
+
+
+def test_a_host_buffer_is_pinned_and_only_its_part_in_flight_is_unreadable(rejected):
+    platform = gpu_of(torch.device("cuda", 0))
+    buffer, x = platform.host_buffer(12), torch.arange(8, dtype=torch.uint8, device="cuda")
+    assert buffer.is_pinned() and buffer[4:].is_pinned() and not torch.zeros(12).is_pinned()
+    torch.cuda.synchronize()
+    with platform.side_stream().run():
+        buffer[4:8].copy_(x[2:6], non_blocking=True)
+        assert buffer[:4].tolist() == buffer[8:].tolist() == [0] * 4
+        with rejected("before it has waited"):
+            buffer[7:].tolist()
+    with platform.side_stream().run():
+        x[:4].copy_(buffer[5:9], non_blocking=True)
+    assert x.tolist() == [3, 4, 5, 0, 4, 5, 6, 7]
 
 
 def test_a_stream_that_does_not_wait_for_another_reads_too_soon():
