@@ -26,8 +26,9 @@ class RouterArgs(LogArgs):
     """the address to listen on"""
     port: int = flag(30000, "Gateway", minimum=1, maximum=65535)
     """the HTTP port"""
-    local_prefill_tokens: int = flag(0, "Gateway", minimum=0)
-    """skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache"""
+    local_prefill_tokens: int | None = flag(None, "Gateway", minimum=0)
+    """skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache; if
+    unset, the limit follows the measured costs, and 0 always hands off"""
     worker_timeout: float = flag(3.0, "Gateway", minimum=1)
     """seconds without a heartbeat after which a worker counts as lost"""
     worker_startup_timeout_secs: float = flag(1800.0, "Gateway", minimum=0)

@@ -50,6 +50,7 @@ class _WorkerSpec:
     part: HostPart
     port: int
     bootstrap_port: int
+    number: int = 0
 
     @property
     def url(self) -> str:
@@ -63,6 +64,7 @@ class _WorkerSpec:
             "--port": self.port,
             "--base-gpu-id": self.part.gpu,
             "--mem-fraction-static": self.part.memory_fraction(args.mem_fraction_static),
+            "--kv-events-config": args.kv_events and args.kv_events.with_ports_moved(self.number * _events_stride(args)),
         }
         return [f"{name}={value}" for name, value in own.items() if value is not None]
 
@@ -72,6 +74,12 @@ class _WorkerSpec:
             threads = threads_for(len(cores) / len(usable_cores()) / args.topology.ranks)
             environment = environment | {"OMP_NUM_THREADS": str(threads)}
         return Supervisor(f"The {self.mode} worker at {self.url}", command, environment, cores)
+
+
+def _events_stride(args: ServerArgs) -> int:
+    """How far apart the workers' ports for KV events lie."""
+    ports = args.kv_events.bound_ports(args.topology.dp_ranks) if args.kv_events else []
+    return max(ports) - min(ports) + 1 if ports else args.topology.dp_ranks
 
 
 def share_out(workers: int, gpus: Sequence[int], cores: Sequence[int], gpus_each: int = 1) -> list[HostPart]:
@@ -109,7 +117,7 @@ async def start_cluster(
     gpus_each = args.topology.ranks if args.gpu_id_step else 1
     parts = share_out(len(modes), await asyncio.to_thread(_gpus, args), usable_cores(), gpus_each)
     ports = free_ports(2 * len(modes))
-    workers = list(map(_WorkerSpec, modes, parts, ports[::2], ports[1::2]))
+    workers = list(map(_WorkerSpec, modes, parts, ports[::2], ports[1::2], range(len(modes))))
     supervisors = [worker.supervisor(args, flags, environment) for worker in workers]
     failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     async with AsyncExitStack() as stack:

@@ -9,6 +9,7 @@ from ipaddress import ip_network
 from typing import Any
 
 from baton.config import sglang_compat
+from baton.config.kv_events import KVEventsConfig, read_kv_events_config
 from baton.core.config import PrefetchPolicy, WritePolicy
 from baton.disaggregation.transports.catalog import BACKENDS
 from baton.layers.quantization.formats import QUANT_FORMATS
@@ -248,6 +249,7 @@ class ServerArgs(LogArgs):
             raise StartupError("--chunked-prefill-size cannot be 0; give a number of tokens, or -1 for no limit.")
         self._check_ranks()
         self._check_speculation()
+        self._check_tiers()
         self.config_overrides()
         read_origins(self.allowed_origins)
         read_keys(self.api_key, self.admin_api_key)
@@ -287,6 +289,18 @@ class ServerArgs(LogArgs):
             raise StartupError("--speculative-draft-model-path needs a --speculative-algorithm that uses a model.")
         if algorithm and self.is_embedding:
             raise StartupError("An embedding worker generates nothing; leave out --speculative-algorithm.")
+
+    def _check_tiers(self) -> None:
+        if self.has_host_tier and self.disable_radix_cache:
+            raise StartupError("The host tier and the store extend the prefix cache; leave out --disable-radix-cache.")
+        if self.hicache_storage_backend is None and self.hicache_storage_backend_extra_config != "{}":
+            raise StartupError("--hicache-storage-backend-extra-config needs a --hicache-storage-backend.")
+        if self.kv_events is not None:
+            self.kv_events.bound_ports(self.topology.dp_ranks)
+
+    @property
+    def kv_events(self) -> KVEventsConfig | None:
+        return read_kv_events_config(self.kv_events_config)
 
     @property
     def max_drafts(self) -> int:

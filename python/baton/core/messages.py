@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from baton.core.tokens import TokenIds, bias_rows
@@ -58,9 +58,12 @@ class Weights(Struct, frozen=True):
 class Holder(Struct, frozen=True, array_like=True):
     """Another worker that has some of a prompt in its prefix cache, as far as the gateway knows."""
 
-    host: str
-    port: int  # of its hand-off manager
+    host: Annotated[str, Meta(max_length=255)]
+    port: Annotated[int, Meta(gt=0, lt=1 << 16)]  # of its hand-off manager
     tokens: int
+
+
+Holders = Annotated[tuple[Holder, ...], Meta(max_length=MAX_HOLDERS)]
 
 
 class Bootstrap(Struct, frozen=True, tag=True):
@@ -70,7 +73,7 @@ class Bootstrap(Struct, frozen=True, tag=True):
     port: int
     room: int
     dp_rank: int | None = None  # where the prompt should be computed, unless that has begun elsewhere
-    holders: tuple[Holder, ...] = ()  # for the prefill worker
+    holders: Holders = ()  # for the prefill worker
     local_tokens: int = 0  # decode computes the prompt itself if its cache lacks no more than these
 
 
@@ -92,7 +95,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
     replies: dict[int, list[int]] = {}  # to go on with samples that began elsewhere: each one's tokens so far
     dp_rank: int | None = None  # None leaves the choice to the engine
     priority: int = 0  # higher goes first
-    holders: tuple[Holder, ...] = ()  # in case it is computed here
+    holders: Holders = ()  # in case it is computed here
     shared: int | None = None  # only on the wire: the key of the `SharedParams` that has the bulk of its parameters
 
     @property
@@ -121,7 +124,7 @@ class Prefill(Struct, frozen=True, tag=True):
     cache_salt: str = ""
     dp_rank: int | None = None
     priority: int = 0
-    holders: tuple[Holder, ...] = ()
+    holders: Holders = ()
 
     @property
     def samples(self) -> range:

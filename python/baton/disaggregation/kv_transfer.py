@@ -1,4 +1,4 @@
-"""KV transfer on a rank: prefill grants access to its blocks, and decode reads KV pages from the peer into its own."""
+"""KV transfer on a rank: it grants access to the blocks that are on offer, and reads a peer's KV pages into its own."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -153,7 +153,11 @@ class TransferWorker:
         open_transports: Callable[[], Sequence[Transport]],
         host: str | None,
         peer_timeout_s: float,
+        on_filled: Callable[[Sequence[int]], None] | None = None,
+        spare: str | None = None,
     ) -> None:
+        """`on_filled` is told the blocks of each read, and `spare` names a transport that no hand-off may use."""
+        self._on_filled, self._spare = on_filled, spare
         self._layout = layout
         self._memory = memory
         self._open_transports = open_transports
@@ -175,7 +179,7 @@ class TransferWorker:
         for transport in transports:
             await asyncio.to_thread(transport.close)
         self._draining = [transport for transport in (*self._draining, *transports) if transport.may_still_write()]
-        return "A read from a frozen prefill worker may still land in the cache." if self._draining else ""
+        return "A read from a frozen worker may still land in the cache." if self._draining else ""
 
     async def reopen(self) -> str:
         """Opens the transports again. Returns why it could not, or an empty string."""
@@ -207,7 +211,10 @@ class TransferWorker:
             case rank_messages.ReadPages():
                 reader = self._links[command.link].reader
                 assert reader is not None
-                return await reader.read(command)
+                result = await reader.read(command)
+                if self._on_filled is not None and result.error is None:
+                    await asyncio.to_thread(self._on_filled, [b for extent in command.targets for b in extent.blocks])
+                return result
             case rank_messages.CloseLink():
                 self._links.pop(command.link).cleanup.close()
         return True
@@ -220,7 +227,8 @@ class TransferWorker:
         await self._is_open.wait()
         transports = self._transports if command.link in self._links else ()
         shares = {t.name: link.cleanup.enter_context(closing(t.share(link.grants.allow))) for t in transports}
-        return rank_messages.Endpoint(self._host, {name: share.description for name, share in shares.items()})
+        served = {name: share.description for name, share in shares.items() if share.description}
+        return rank_messages.Endpoint(self._host, served)
 
     def _checksum(self, grants: Grants, pieces: bytes) -> rank_messages.ChecksumResult:
         offsets, sizes = np.frombuffer(pieces, "<i8").reshape(-1, 2).T
@@ -237,7 +245,7 @@ class TransferWorker:
         try:
             for opened, endpoints in zip(channels, command.endpoints, strict=True):
                 for source in useful:
-                    opened[source], outcome = await asyncio.to_thread(self._connect, command.host, endpoints[source])
+                    opened[source], outcome = await asyncio.to_thread(self._connect, command, endpoints[source])
                     outcomes.add(outcome)
         except PeerError as error:
             return rank_messages.Attached(str(error), succeeded=False, is_mismatch=error.cause is Cause.MISMATCH)
@@ -246,16 +254,16 @@ class TransferWorker:
                 link.reader.close()
         return rank_messages.Attached(", ".join(sorted(outcomes)))
 
-    def _connect(self, bootstrap_host: str, endpoint: rank_messages.Endpoint) -> tuple[Channel, str]:
-        failures = []
-        for transport in (t for t in self._transports if t.name in endpoint.transports):
+    def _connect(self, command: rank_messages.Attach, endpoint: rank_messages.Endpoint) -> tuple[Channel, str]:
+        failures, usable = [], [t for t in self._transports if command.takes_spare or t.name != self._spare]
+        for transport in (t for t in usable if t.name in endpoint.transports):
             try:
-                channel = transport.connect(endpoint.host or bootstrap_host, endpoint.transports[transport.name])
+                channel = transport.connect(endpoint.host or command.host, endpoint.transports[transport.name])
             except TransportError as error:
                 failures.append(f"{transport.name}: {error}")
                 continue
             return channel, transport.name + (f" (not {'; '.join(failures)})" if failures else "")
         if failures:
             raise PeerError(Cause.UNREACHABLE, "; ".join(failures))
-        ours, theirs = ", ".join(t.name for t in self._transports), ", ".join(endpoint.transports)
+        ours, theirs = ", ".join(t.name for t in usable), ", ".join(endpoint.transports)
         raise PeerError(Cause.MISMATCH, f"--disaggregation-transfer-backend gives {ours} here and {theirs} there")

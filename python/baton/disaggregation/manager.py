@@ -1,11 +1,13 @@
 """The hand-off manager: carries out the core's effects, over its links and on its ranks.
 
-The step loop never waits for it.
+It has two sides. Its `Dialer` reads from other workers, and its `Listener` lets them read. The step loop never waits
+for either.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 from baton.core.handoff.events import Effect, HangUp, PeerEvent
 from baton.core.handoff.protocol import Link, Message, ProtocolError
@@ -17,7 +19,7 @@ from baton.utils.rpc import Caller
 
 @dataclass(frozen=True)
 class ManagerContext:
-    """What both kinds of manager know of their own worker."""
+    """What both sides of a manager know of their own worker."""
 
     identity: Identity
     ranks: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
@@ -42,26 +44,34 @@ class PeerLink:
         self.connection.fail(ProtocolError(reason))
 
 
-class HandoffManager(ABC):
-    """A worker's end of its hand-offs: a `PrefillManager` or a `DecodeManager`."""
+class Side(ABC):
+    """The links that a worker has dialled, or those that it has accepted."""
 
-    port: int | None = None  # only a prefill worker listens; a decode worker dials
-    _peers: Mapping[str, PeerLink]
+    peers: Mapping[str, PeerLink]
+
+    @abstractmethod
+    def apply(self, effect: Effect) -> None:
+        """Carries out an effect, unless it is for the other side."""
+
+
+class HandoffManager:
+    """A worker's end of its links to other workers."""
+
+    def __init__(self, *sides: Side) -> None:
+        self._sides = sides
 
     def apply(self, effects: Sequence[Effect]) -> None:
-        for effect in effects:
+        for effect, side in product(effects, self._sides):
             if not isinstance(effect, HangUp):
-                self._apply(effect)
-            elif effect.link in self._peers:
-                self._peers[effect.link].hang_up(effect.reason)
+                side.apply(effect)
+            elif effect.link in side.peers:
+                side.peers[effect.link].hang_up(effect.reason)
 
     @property
     def has_links(self) -> bool:
-        return bool(self._peers)
+        return any(side.peers for side in self._sides)
 
     def hang_up(self, reason: str) -> None:
-        for peer in self._peers.values():
-            peer.hang_up(reason)
-
-    @abstractmethod
-    def _apply(self, effect: Effect) -> None: ...
+        for side in self._sides:
+            for peer in side.peers.values():
+                peer.hang_up(reason)

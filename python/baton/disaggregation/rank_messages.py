@@ -53,6 +53,7 @@ class Attach(Struct, frozen=True, tag=True):
     host: str
     layouts: tuple[KVCacheLayout, ...]
     endpoints: tuple[tuple[Endpoint, ...], ...]  # for each DP rank and layout
+    takes_spare: bool = False  # it may use a transport that the flag does not name; a hand-off may not
 
 
 class Attached(Struct, frozen=True):

@@ -64,11 +64,13 @@ class AdminHandler:
         return ""
 
     async def _dispatch(self, request: admin_messages.AdminRequest) -> None:
-        """Runs a request. Joining a group and changing weights may wait long, and must hold up no pause meanwhile."""
+        """Runs a request. One that waits for a trainer, for replies or for the store must hold up no pause."""
         if isinstance(request, admin_messages.JoinGroup):
             await self._join(request)
         elif isinstance(request, ChangeWeights):
             await self._update_when_clear(request)
+        elif isinstance(request, admin_messages.ClearStore):
+            await self._beside_steps(request)
         else:
             async with self._alone():
                 await self._execute(request)
@@ -177,7 +179,7 @@ class AdminHandler:
 
     async def _vacate(self) -> None:
         self._core.vacate()
-        if self._manager is None:
+        if self._manager is None:  # then it has no host tier either
             return
         await self._loop.until(lambda: True)  # sends the Cancels
         self._manager.hang_up("this worker has released its cache")
@@ -185,7 +187,7 @@ class AdminHandler:
             async with asyncio.timeout(_READS_TIMEOUT_S):
                 await self._loop.until(lambda: not self._core.is_reading)
         except TimeoutError:
-            raise RequestError("A read from a frozen prefill worker may still land in the cache.") from None
+            raise RequestError("A read from a frozen worker may still land in the cache.") from None
         try:
             await self._beside_steps(CloseTransports())
         except RequestError:

@@ -10,6 +10,7 @@ import zmq
 import zmq.asyncio
 
 from baton.config.server_args import ServerArgs
+from baton.core.kv_cache.events import CacheEvent
 from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights, total
 from baton.core.shared_params import SharedParamsSender
 from baton.engine import messages
@@ -31,6 +32,7 @@ class EngineClient:
         self.weights = Weights()
         self.is_paused = False
         self.on_update: Callable[[messages.Update], None] = lambda update: None
+        self.on_cache_events: list[Callable[[dict[int, list[CacheEvent]]], None]] = []
         self.on_state_change: set[Callable[[], None]] = set()  # called when the weights change, or a pause does
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._watchdog_timeout_s = watchdog_timeout_s
@@ -167,6 +169,8 @@ class EngineClient:
         if update.progressed:
             self._stalled_s = 0.0
         self.on_update(update)
+        for tell in self.on_cache_events if update.cache_events else ():
+            tell(update.cache_events)
         for output in update.outputs:
             self._deliver(output)
 

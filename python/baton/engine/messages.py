@@ -7,6 +7,7 @@ from msgspec import Struct
 from baton.config.server_args import ServerArgs
 from baton.core.handoff.events import HandoffFailure
 from baton.core.kv_cache.events import CacheEvent
+from baton.core.kv_cache.tier_calls import SourceReport
 from baton.core.messages import (
     Abort,
     Counters,
@@ -86,6 +87,7 @@ class Update(Struct, frozen=True, tag=True):
     weights: Weights = Weights()
     is_paused: bool = False
     cache_events: dict[int, list[CacheEvent]] = {}  # by DP rank
+    prefetches: list[SourceReport] = []
 
 
 Command = Submit | Prefill | Abort | SharedParams | AdminCall | Drain

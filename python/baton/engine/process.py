@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -11,16 +12,18 @@ import zmq
 import zmq.asyncio
 
 from baton.config.server_args import ServerArgs, comma_list
+from baton.core.config import PrefetchPolicy, WritePolicy
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Weights
 from baton.disaggregation.identity import Identity
+from baton.disaggregation.listener import Listener
 from baton.disaggregation.manager import HandoffManager, ManagerContext
-from baton.disaggregation.prefill import PrefillManager
 from baton.engine import messages
 from baton.engine.admin import AdminHandler
 from baton.engine.launch import die, run_engine
 from baton.engine.rank_group import RankHandle, RankHeartbeat, RankRegistry
+from baton.engine.rank_messages import ControlResult, OpenStore
 from baton.engine.step_loop import StepLoop
 from baton.utils.auth import PeerSecrets, warn_if_exposed
 from baton.utils.errors import StartupError
@@ -44,7 +47,7 @@ async def _run(folder: str, start: messages.Start) -> None:
 
     try:
         ranks = await RankRegistry(args, start.secrets, lambda loss: reply(messages.EngineFailed(loss))).ranks(folder)
-        loop, admin, ready = _init_engine(args, start.secrets, ranks, reply)
+        loop, admin, ready = await _init_engine(args, start.secrets, ranks, reply)
     except StartupError as error:
         reply(messages.EngineFailed(str(error)))
         await asyncio.Event().wait()  # the front end ends this process
@@ -64,46 +67,60 @@ async def _run(folder: str, start: messages.Start) -> None:
             loop.take(command)
 
 
-def _init_engine(
+async def _init_engine(
     args: ServerArgs, peer_secrets: PeerSecrets, ranks: list[RankHandle], reply: Callable[[messages.Reply], None]
 ) -> tuple[StepLoop, AdminHandler, messages.EngineReady]:
     topology, first = args.topology, ranks[0].ready
     members = [[ranks[number] for number in topology.members(dp_rank)] for dp_rank in range(topology.dp_ranks)]
     identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, tuple(r.ready.layout for r in members[0]))
-    core = DataParallelController(first.layout, first.config, topology.dp)
+    config = replace(
+        first.config,
+        write_policy=WritePolicy(args.hicache_write_policy),
+        has_store=args.hicache_storage_backend is not None,
+        events_have_tokens=args.kv_events is not None,
+        prefetch_policy=PrefetchPolicy(args.hicache_storage_prefetch_policy),
+    )
+    if config.has_store:
+        await _open_store(identity, members)
+    core = DataParallelController(first.layout, config, topology.dp)
     core.change_weights(Weights(args.weight_version))
 
     heartbeat = RankHeartbeat([rank.control for rank in ranks], args.disaggregation_peer_timeout)
-    steppers, heartbeat_s = [[rank.steps for rank in group] for group in members], min(1.0, args.watchdog_timeout / 4)
-    loop = StepLoop(core, steppers, [rank.control for rank in ranks], heartbeat, reply, heartbeat_s)
-    manager = None
-    if args.mode.hands_off:
-        manager = _manager(args, peer_secrets, identity, members, loop)
+    loop = StepLoop(core, members, heartbeat, reply, heartbeat_s=min(1.0, args.watchdog_timeout / 4))
+    manager = port = None
+    if args.has_peers:
+        manager, port = _manager(args, peer_secrets, identity, members, loop)
         loop.to_manager = manager.apply
         hang_up = partial(manager.hang_up, "a rank of this worker has gone silent")
         spawn(heartbeat.watch(lambda: loop.is_busy or manager.has_links, hang_up))
     else:
         spawn(heartbeat.watch(lambda: loop.is_busy, lambda: None))
-    port = manager.port if manager else None
     kernels = {operation: choice for rank in ranks for operation, choice in rank.ready.kernels.items()}
     admin = AdminHandler(core, loop, ranks, manager, args.dist_timeout)  # it gives the core the weights' digest
     ready = messages.EngineReady(identity, port, first.config.context_length, first.choices, kernels, core.loads())
     return loop, admin, ready
 
 
+async def _open_store(identity: Identity, members: list[list[RankHandle]]) -> None:
+    places = (place for group in members for place in enumerate(group))
+    for opened in await asyncio.gather(*(rank.control.call(OpenStore(identity.layouts, index), ControlResult) for index, rank in places)):
+        if opened.error:
+            raise StartupError(opened.error)
+
+
 def _manager(
     args: ServerArgs, peer_secrets: PeerSecrets, identity: Identity, members: list[list[RankHandle]], loop: StepLoop
-) -> HandoffManager:
+) -> tuple[HandoffManager, int]:
+    """Returns the manager, and the port on which it listens."""
+    from baton.disaggregation.dialer import Dialer  # spares other workers the import of an HTTP client
+
     warn_if_exposed(args.host, any(peer_secrets.accepted))
     connections = [[rank.control for rank in group] for group in members]
     timeout_s, checksums = args.disaggregation_peer_timeout, args.disaggregation_enable_kv_checksum
     allowed_peers = comma_list(args.disaggregation_allowed_peers)
     context = ManagerContext(identity, connections, loop.post, timeout_s, checksums, peer_secrets, allowed_peers)
-    if args.mode is Mode.PREFILL:
-        return PrefillManager(context, args.host)
-    from baton.disaggregation.decode import DecodeManager  # spares other workers the import of an HTTP client
-
-    return DecodeManager(context)
+    listener = Listener(context, args.host, args.mode is Mode.PREFILL)
+    return HandoffManager(listener, Dialer(context)), listener.port
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ from baton.engine.rank_messages import (
     RecordGraphs,
     StageWeights,
     StepOutput,
+    TierRequest,
 )
 from baton.utils.admin_messages import JoinGroup, LeaveGroup, StartProfile, StopProfile
 from baton.utils.errors import StartupError
@@ -44,12 +45,13 @@ from baton.utils.tasks import on_fault, spawn
 
 if TYPE_CHECKING:
     from baton.disaggregation.kv_transfer import TransferWorker
+    from baton.engine.rank_tiers import TierWorker
     from baton.executor.worker import RankWorker
 
 logger = logging.getLogger(__name__)
 
 _Step = Plan | RankCommand
-_SlowCommand = TransferCommand | CloseTransports | OpenTransports | CompileGrammar | DiscardGrammar | JoinGroup
+_SlowCommand = TransferCommand | TierRequest | CloseTransports | OpenTransports | CompileGrammar | DiscardGrammar | JoinGroup
 _ControlCommand = _SlowCommand | Grant | Revoke | Ping
 _Report = Callable[[], RankReport | None]
 _GRAMMAR_THREADS = 2
@@ -59,10 +61,11 @@ _SWITCH_INTERVAL_S = 1e-4
 
 
 class ControlThread:
-    """Answers heartbeats, grammar compilations and the commands of hand-offs, while steps run."""
+    """Answers heartbeats, grammar compilations and the commands of hand-offs and cache tiers, while steps run."""
 
-    worker: "RankWorker"  # both are set before the first command comes
+    worker: "RankWorker"  # each is set before the first command for it comes
     transfers: "TransferWorker"
+    tiers: "TierWorker"
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -101,6 +104,8 @@ class ControlThread:
                 answer(ControlResult(await self.transfers.close()))
             case OpenTransports():
                 answer(ControlResult(await self.transfers.reopen()))
+            case _ if isinstance(command, TierRequest):
+                answer(await self.tiers.handle(command))
             case _:
                 answer(await self.transfers.handle(command))
 
@@ -122,7 +127,7 @@ def _main(folder: str, rank: int, start: Start) -> None:
     threading.Thread(target=serve, name="baton-control", daemon=True).start()
     init, answer = connections.steps.receive(InitRank)
     try:
-        control.worker, transfers, ready = init_rank(start, rank, connections, init.rendezvous_port)
+        control.worker, transfers, tiers, ready = init_rank(start, rank, connections, init.rendezvous_port)
     except StartupError as error:
         if args.node_rank:
             logger.error("%s", error)
@@ -130,6 +135,8 @@ def _main(folder: str, rank: int, start: Start) -> None:
         threading.Event().wait()  # ending now would make the other ranks fail too, and hide the cause
     if transfers is not None:
         control.transfers = transfers
+    if tiers is not None:
+        control.tiers = tiers
     gc.freeze()  # a full collection would otherwise walk all of torch
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     answer(InitResult(ready))

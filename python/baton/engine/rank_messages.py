@@ -7,10 +7,11 @@ from msgspec import Struct
 from baton.config.server_args import ServerArgs
 from baton.core.config import SchedulerConfig
 from baton.core.kv_cache.layout import KVCacheLayout
+from baton.core.kv_cache.tier_calls import CopyBlocks, UseStore
 from baton.core.messages import KernelChoice, RankReport
 from baton.core.plan import StepResult
 from baton.models.loader.digest import Terms
-from baton.utils.admin_messages import FromDisk, FromGroup, LeaveGroup, MemoryTag, StartProfile, StopProfile
+from baton.utils.admin_messages import ClearStore, FromDisk, FromGroup, LeaveGroup, MemoryTag, StartProfile, StopProfile
 from baton.utils.flags import public_values
 from baton.utils.version import __version__
 
@@ -18,7 +19,7 @@ SOCKET = "ranks"  # in the children's folder, if there is one node
 _OF_ONE_NODE = (
     *("node_rank", "dist_init_addr", "host", "port", "log_level", "base_gpu_id", "gpu_id_step"),
     *("model_path", "download_dir", "tokenizer_path", "chat_template", "disaggregation_ib_device"),
-    *("disaggregation_bootstrap_port", "speculative_draft_model_path"),
+    *("disaggregation_bootstrap_port", "speculative_draft_model_path", "hicache_storage_backend_extra_config"),
 )
 
 
@@ -60,6 +61,16 @@ class DiscardGrammar(Struct, frozen=True, tag=True):
 
 class Ping(Struct, frozen=True, tag=True):
     """The heartbeat: a control command that is answered at once, even during a step."""
+
+
+class OpenStore(Struct, frozen=True, tag=True):
+    """A control command that tells a rank its place among those of its DP rank. It is answered by a ControlResult."""
+
+    layouts: tuple[KVCacheLayout, ...]
+    index: int
+
+
+TierRequest = CopyBlocks | UseStore | OpenStore | ClearStore
 
 
 class StageWeights(Struct, frozen=True, tag=True):

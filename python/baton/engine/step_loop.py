@@ -19,18 +19,20 @@ from msgspec.structs import replace
 
 from baton.core.data_parallel import DataParallelController, Step
 from baton.core.handoff.events import Effect, HandoffFailure, PeerEvent
-from baton.core.messages import Abort, FinishReason, Prefill, RankReport, SamplingParams, Submit
+from baton.core.kv_cache.tier_calls import Fault, SourceReport, TierCall, TierDone, TierResult
+from baton.core.messages import Abort, FinishReason, Prefill, RankReport, SamplingParams, Source, Submit
 from baton.core.scheduler import NON_FINITE
 from baton.core.shared_params import SharedParams, unpacked
 from baton.engine.messages import Drain, Update
-from baton.engine.rank_group import RankHeartbeat
+from baton.engine.rank_group import RankHandle, RankHeartbeat
 from baton.engine.rank_messages import CompileGrammar, DiscardGrammar, StepOutput
-from baton.utils.rpc import Caller, encode
+from baton.utils.rpc import encode
 from baton.utils.tasks import rest_after
 
 logger = logging.getLogger(__name__)
 
 _COMMANDS_IN_A_TURN_S = 0.005
+_FAULT_LOG_INTERVAL_S = 60
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class _Finished:
     answers: dict[int, list[asyncio.Future[StepOutput]]]  # by DP rank
 
 
-_Event = Submit | Prefill | Abort | Drain | PeerEvent | _Finished
+_Event = Submit | Prefill | Abort | Drain | PeerEvent | TierDone | _Finished
 
 
 class StepLoop:
@@ -49,18 +51,17 @@ class StepLoop:
     def __init__(
         self,
         core: DataParallelController,
-        ranks: Sequence[Sequence[Caller]],
-        control: Sequence[Caller],
+        ranks: Sequence[Sequence[RankHandle]],
         heartbeat: RankHeartbeat,
         to_front_end: Callable[[Update], None],
         heartbeat_s: float,
     ) -> None:
-        """`ranks` has each DP rank's step connections, and `control` every rank's control connection."""
+        """`ranks` has those of each DP rank."""
         self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
         self.steps_in_flight = 0
         self._core = core
         self._ranks = ranks
-        self._control = control
+        self._control = [rank.control for members in ranks for rank in members]
         # By key, shared parameters and the compilation of their grammar.
         self._shared: dict[int, tuple[SamplingParams, asyncio.Future[Any] | None]] = {}
         self._heartbeat = heartbeat
@@ -78,6 +79,7 @@ class StepLoop:
         self._holds: set[str] = set()
         self._held: dict[int, Submit] = {}
         self._admin_requests = 0
+        self._quiet_until_s: dict[tuple[Source, Fault | None], float] = {}
         self._waits: dict[asyncio.Future[None], Callable[[], bool]] = {}
 
     @property
@@ -196,10 +198,15 @@ class StepLoop:
         answers = {}
         for dp_rank, plan in step.items():
             encoded = Raw(encode(replace(plan, pins=())))
-            answers[dp_rank] = [rank.call(encoded, StepOutput) for rank in self._ranks[dp_rank]]
+            answers[dp_rank] = [rank.steps.call(encoded, StepOutput) for rank in self._ranks[dp_rank]]
         self.steps_in_flight += 1
         everyone = asyncio.gather(*(answer for members in answers.values() for answer in members))
         everyone.add_done_callback(lambda _: self.post(_Finished(answers)))
+
+    def _call_tier(self, call: TierCall) -> None:
+        encoded = Raw(encode(call.command))
+        everyone = asyncio.gather(*(rank.control.call(encoded, TierResult) for rank in self._ranks[call.dp_rank]))
+        everyone.add_done_callback(lambda _: self.post(TierDone(call.dp_rank, call.id, _of_all(everyone.result()))))
 
     def _process_result(self, finished: _Finished) -> None:
         self.steps_in_flight -= 1
@@ -217,8 +224,7 @@ class StepLoop:
         """Asks for a turn at the core's next deadline, and soon enough for the watchdog to hear from the engine."""
         if self._alarm is not None:
             self._alarm.cancel()
-        if self.is_busy:
-            deadline_s = self._core.deadline_s
+        if (deadline_s := self._core.deadline_s) is not None or self.is_busy:
             patience_s = self._heartbeat_s if deadline_s is None else deadline_s - time.monotonic()
             self._alarm = self._loop.call_later(min(self._heartbeat_s, patience_s), self.post, None)
 
@@ -226,7 +232,10 @@ class StepLoop:
         outbox = self._core.take_outbox()
         if outbox.effects:
             self.to_manager(outbox.effects)
+        for call in outbox.tier_calls:
+            self._call_tier(call)
         _log_failures(outbox.failures)
+        self._log_faults(outbox.prefetches)
         update = Update(
             outputs=self._core.take_outputs(),
             loads=self._core.loads(),
@@ -239,11 +248,26 @@ class StepLoop:
             ranks_answer=not self._heartbeat.is_lost,
             weights=self._core.weights,
             is_paused=self._core.is_paused,
+            cache_events=self._core.take_cache_events(),
+            prefetches=outbox.prefetches,
         )
         self._reports = []
         if failed := {o.id for o in update.outputs if o.finish and o.finish.reason is FinishReason.NON_FINITE}:
             logger.error("%s Requests that have ended so: %d", NON_FINITE, len(failed))
         self._to_front_end(update)
+
+    def _log_faults(self, reports: Sequence[SourceReport]) -> None:
+        """Logs each kind of fault now and then, since a full store fails every write."""
+        for report in (report for report in reports if report.fault is not None):
+            if self._quiet_until_s.get(kind := (report.source, report.fault), 0.0) <= time.monotonic():
+                self._quiet_until_s[kind] = time.monotonic() + _FAULT_LOG_INTERVAL_S
+                logger.warning("A prefix source has failed (%s, %s), which costs only hits: %r", *kind, report.detail)
+
+
+def _of_all(results: Sequence[TierResult]) -> TierResult:
+    """An entry has succeeded if it has on every rank."""
+    failed = next((result for result in results if result.fault is not None), results[0])
+    return replace(failed, succeeded=bytes(map(all, zip(*(result.succeeded for result in results), strict=False))))
 
 
 def _aborts(command: _Event, request: _Event) -> bool:
@@ -260,4 +284,4 @@ def _log_failures(failures: Sequence[HandoffFailure]) -> None:
 
 
 def _no_manager(effects: Sequence[Effect]) -> None:
-    raise AssertionError("a worker that does both phases was asked for a hand-off")
+    raise AssertionError("a worker that has no peers was asked to reach one")

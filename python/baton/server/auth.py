@@ -39,7 +39,7 @@ _TABLE = {
         *("/pause_generation", "/continue_generation", "/start_profile", "/stop_profile"),
         *("/update_weights_from_disk", "/update_weights_from_distributed", "/update_weight_version"),
         *("/init_weights_update_group", "/destroy_weights_update_group"),
-        *("/release_memory_occupation", "/resume_memory_occupation"),
+        *("/release_memory_occupation", "/resume_memory_occupation", "/hicache/storage-backend/clear"),
     ),
     AuthLevel.WORKERS: ("POST /workers", "DELETE /workers/*"),
 }

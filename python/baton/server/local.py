@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,15 @@ from baton.models.loader.source import locate, locate_draft
 from baton.models.sizing import check_topology
 from baton.server.api.sampling import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.kv_events import open_publisher
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.prefix_index import PrefixIndex
 from baton.server.text.defaults import with_parsers, with_template
 from baton.server.text.files import NO_TEXT_FILES, TextFiles, read_text_files
 from baton.server.text.tokenizer import Tokenizer
-from baton.server.types import ModelCard
+from baton.server.types import ModelCard, Peering
+from baton.storage.options import read_store_options
 from baton.utils.auth import PeerSecrets
 from baton.utils.errors import StartupError
 from baton.utils.flags import public_values
@@ -44,6 +48,8 @@ class LocalWorker:
     engine: EngineClient
     fingerprint: dict[str, str]
     settings: dict[str, Any]  # the flags as they took effect, without secrets
+    peering: Peering = Peering()
+    index: PrefixIndex = field(default_factory=PrefixIndex)
 
 
 @asynccontextmanager
@@ -51,6 +57,8 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
     if args.node_rank:
         raise StartupError("Only node 0 takes requests; start the others with `python -m launch_server`.")
     args = _with_usable_mode(args)
+    if args.hicache_storage_backend is not None:  # so that a mistake shows before the weights load
+        read_store_options(args.hicache_storage_backend, args.hicache_storage_backend_extra_config, os.environ)
     async with AsyncExitStack() as stack:
         bootstrap_listener = None
         if args.mode is Mode.PREFILL:
@@ -75,7 +83,14 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
                 serve_bootstrap(bootstrap_listener, Listing(ready.identity, ready.manager_port))
             )
         settings = public_values(args) | ready.choices | {"kernels": to_builtins(ready.kernels)}
-        yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings)
+        layout, index = ready.identity.layouts[0], PrefixIndex()
+        engine.on_cache_events.append(index.apply)
+        if args.kv_events is not None:
+            opening = open_publisher(args.kv_events, args.host, args.topology.dp_ranks, layout.page_size)
+            engine.on_cache_events.append((publisher := await stack.enter_async_context(opening)).publish)
+            settings["kv_events"] = publisher.description
+        peering = Peering(layout.page_size, layout.groups[0].window is not None, ready.manager_port or 0)
+        yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings, peering, index)
 
 
 @asynccontextmanager

@@ -25,12 +25,13 @@ from baton.core.messages import (
 )
 from baton.core.shared_params import SharedParams, unpacked
 from baton.server.local import LocalWorker
+from baton.server.prefix_index import CacheEvents, without_prompts
 from baton.server.text.files import TextFiles
-from baton.server.types import ModelCard, Refusal
+from baton.server.types import ModelCard, Peering, Refusal
 from baton.utils.auth import prove
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
-from baton.utils.rpc import decoder
+from baton.utils.rpc import decoder, encode
 from baton.utils.tasks import Pacer, call_in_turns
 
 ROUTE = "/baton/relay"
@@ -67,6 +68,7 @@ class Greeting(Struct, frozen=True):
     bootstrap_port: int
     proof: bytes  # of the peers' secret, over the `nonce` in the query
     protocol: int = 0  # of hand-offs, which is raised for these messages too; an old worker sends none
+    peering: Peering = Peering()
 
 
 class LoadReport(Struct, frozen=True):
@@ -80,6 +82,7 @@ class LoadReport(Struct, frozen=True):
     is_frozen: bool  # its engine is; a step that is only slow is left to the watchdog
     weights: Weights
     is_paused: bool
+    cache_events: CacheEvents = {}  # the first report's tell all that is cached
 
 
 _Request = Submit | Prefill | Abort | SharedParams
@@ -102,7 +105,7 @@ def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
         await socket.accept()
         proof = prove(secret, "worker", socket.query_params.get("nonce", "").encode())
         model = frontend.card, TextFormat.of(frontend.card, text_digest), worker.fingerprint, worker.engine.weights
-        greeting = Greeting(*model, frontend.mode, frontend.default_bootstrap_port, proof, VERSION)
+        greeting = Greeting(*model, frontend.mode, frontend.default_bootstrap_port, proof, VERSION, worker.peering)
         # A frame that is not ours ends this connection only.
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
             await socket.send_bytes(msgspec.msgpack.encode(greeting))
@@ -138,8 +141,12 @@ class _Relay:
         self._outputs: list[Output] = []
         self._refusals: dict[int, Refusal] = {}
         self._has_news = asyncio.Event()
+        self._index, self._has_peers = worker.index, bool(worker.peering.manager_port)
+        self._cache_events: CacheEvents = {}
 
     async def run(self) -> None:
+        self._cache_events = self._index.snapshot()
+        self._engine.on_cache_events.append(self._add_cache_events)
         self._spawn(self._report())
         self._spawn(self._open_in_turn())
         pacer = Pacer()
@@ -151,6 +158,7 @@ class _Relay:
                 await pacer.pace()
         finally:
             self._engine.on_state_change.remove(self._has_news.set)
+            self._engine.on_cache_events.remove(self._add_cache_events)
             for task in self._tasks:
                 task.cancel()
             call_in_turns(self._engine.abort, [Abort(id) for id in reversed(self._ids.values())])
@@ -239,6 +247,8 @@ class _Relay:
         self._has_news.set()
 
     def _checked(self, request: Submit | Prefill) -> Submit | Prefill:
+        if not self._has_peers:
+            request = replace(request, holders=())
         if isinstance(request, Prefill):
             if self._frontend.mode is not Mode.PREFILL:
                 raise RequestError("This is not a prefill worker.")
@@ -251,6 +261,11 @@ class _Relay:
         self._frontend.check_tokens(request)
         return request
 
+    def _add_cache_events(self, events: CacheEvents) -> None:
+        for dp_rank, own in events.items():
+            self._cache_events.setdefault(dp_rank, []).extend(map(without_prompts, own))
+        self._has_news.set()
+
     def _put(self, output: Output) -> None:
         self._outputs.append(output)
         self._has_news.set()
@@ -261,10 +276,10 @@ class _Relay:
                 self._has_news.clear()
                 outputs, self._outputs = self._outputs, []
                 refusals, self._refusals = self._refusals, {}
-                engine = self._engine
+                engine, events, self._cache_events = self._engine, self._cache_events, {}
                 health = self._frontend.is_healthy, self._frontend.is_full, engine.is_frozen
-                report = LoadReport(outputs, refusals, engine.load, *health, engine.weights, engine.is_paused)
-                await self._socket.send_bytes(msgspec.msgpack.encode(report))
+                report = LoadReport(outputs, refusals, engine.load, *health, engine.weights, engine.is_paused, events)
+                await self._socket.send_bytes(encode(report))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):
                         await self._has_news.wait()

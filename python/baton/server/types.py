@@ -50,6 +50,14 @@ class ModelCard(Struct, frozen=True):
         return self.context_length - (0 if self.is_embedding else new_tokens)
 
 
+class Peering(Struct, frozen=True):
+    """What a gateway must know of a worker's prefix cache, to find prompts in it and to send others to read it."""
+
+    page_size: int = 16
+    has_only_windows: bool = False
+    manager_port: int = 0  # 0 if it takes no part in reads between workers
+
+
 class Job(Struct):
     """A tokenized request: one prompt, to be sampled `n` times, with all that the front end needs to know about it.
 

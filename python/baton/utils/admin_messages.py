@@ -22,7 +22,11 @@ class MemoryTag(StrEnum):
 
 
 class Flush(Struct, frozen=True, tag=True):
-    """Empties the prefix cache."""
+    """Empties the prefix cache, on the device and in the host tier."""
+
+
+class ClearStore(Struct, frozen=True, tag=True):
+    """Empties the store, for every worker that shares it."""
 
 
 class Pause(Struct, frozen=True, tag=True):
@@ -113,5 +117,5 @@ class StopProfile(Struct, frozen=True, tag=True):
 
 
 AdminRequest = (
-    Flush | Pause | Continue | ChangeWeights | JoinGroup | LeaveGroup | Release | Resume | StartProfile | StopProfile
+    Flush | ClearStore | Pause | Continue | ChangeWeights | JoinGroup | LeaveGroup | Release | Resume | StartProfile | StopProfile
 )

@@ -29,7 +29,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from baton.core.kv_cache.layout import Extent
-from baton.core.messages import MAX_HOLDERS, Hit, Holder, Weights
+from baton.core.messages import Hit, Holders, Weights
 from baton.core.tokens import TokenIds
 
 VERSION = 7
@@ -53,7 +53,7 @@ class Want(Struct, frozen=True, tag=True):
     dp_rank: Count | None = None  # of prefill, if the client has named one
     priority: int = 0
     weights: Weights = Weights()  # decode's
-    holders: Annotated[tuple[Holder, ...], Meta(max_length=MAX_HOLDERS)] = ()
+    holders: Holders = ()
 
 
 class Ask(Struct, frozen=True, tag=True):

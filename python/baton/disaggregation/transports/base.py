@@ -68,6 +68,9 @@ class TransportOptions:
     ib_devices: tuple[str, ...] = ()
     # A byte of the memory that holds nothing. A trial read lands there, so that it takes the path of the data.
     trial_offset: int = 0
+    # Hand-offs depend on its serving. Otherwise a transport only reads, if serving would fail or newly expose the pool.
+    must_serve: bool = True
+    finds_rdma: bool = True  # `auto` uses this host's RDMA devices even if none is named
     needs_every_device: bool = True  # or else those of `ib_devices` that cannot be used are left out
 
 

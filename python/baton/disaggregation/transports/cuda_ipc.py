@@ -8,6 +8,7 @@ import ctypes
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -124,7 +125,13 @@ class CudaIpcTransport(ThreadedTransport):
         self._device = torch.device("cuda", memory.cuda_device)
         self._boot_id = _BOOT_ID.read_text().strip()
         if options.serve:
-            self._description = self._export()
+            try:
+                self._description = self._export()
+            except TransportError as error:
+                if options.must_serve:
+                    raise
+                logger.info("%s", error)
+                self._options = replace(options, serve=False)
 
     @staticmethod
     def probe() -> None:

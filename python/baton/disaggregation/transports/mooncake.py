@@ -200,6 +200,7 @@ class MooncakeTransport(ThreadedTransport):
     name = "mooncake"
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
+        options = replace(options, serve=options.serve and (options.must_serve or bool(options.ib_devices)))
         super().__init__(memory, options)
         self._engines = EnginePool(memory, options)
         self._protocol: Literal["tcp", "rdma"] = "rdma" if options.ib_devices else "tcp"

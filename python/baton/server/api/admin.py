@@ -59,6 +59,16 @@ class ContinueBody(AdminBody):
         return {"message": "Generation goes on.", "status": "ok"}
 
 
+class ClearStoreBody(AdminBody):
+    """The body of `/hicache/storage-backend/clear`."""
+
+    async def apply(self, worker: LocalWorker) -> str:
+        if worker.settings["hicache_storage_backend"] is None:
+            raise RequestError("This worker has no store; it was started without --hicache-storage-backend.")
+        await worker.engine.call_admin(admin_messages.ClearStore())
+        return "The store is cleared.\n"
+
+
 class TrainerBody(AdminBody):
     """An admin request whose reply has `success`, which trainers read also after a failure."""
 

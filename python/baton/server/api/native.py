@@ -14,7 +14,7 @@ from baton.core.messages import FinishReason
 from baton.core.tokens import TokenIds
 from baton.server.api.constraints import raw_grammars, raw_thinking
 from baton.server.api.parsing import Items, Json, Objects, Schema, per_prompt
-from baton.server.api.reply import Body, Positions, Reply, Sample, expanded
+from baton.server.api.reply import Body, Positions, Reply, Sample, cached_by_source, expanded
 from baton.server.api.request import GenerationRequest, Prompts, as_batch, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.unsupported import FOREIGN_TO_GENERATE
@@ -185,6 +185,7 @@ def meta_info(sample: Sample, started_s: float, weight_version: str) -> Json:
         "prompt_tokens": len(sample.job.prompt),
         "completion_tokens": len(sample.tokens),
         "cached_tokens": report.cached_tokens,
+        "cached_tokens_details": cached_by_source([sample]) if report.hits else None,
         "reasoning_tokens": sample.reasoning_tokens,
         "weight_version": weight_version,
         "num_retractions": finish.retractions if finish else 0,

@@ -12,7 +12,7 @@ from baton.core.messages import Finish
 from baton.core.tokens import TokenIds
 from baton.server.api.constraints import ResponseFormat
 from baton.server.api.parsing import Json, Schema
-from baton.server.api.reply import LazyArray, Reply, Sample
+from baton.server.api.reply import LazyArray, Reply, Sample, cached_by_source
 from baton.server.api.request import GenerationRequest, Prompt, token_ids
 from baton.server.api.sampling import SamplingFields
 from baton.server.api.unsupported import FOREIGN_TO_OPENAI
@@ -167,11 +167,10 @@ class OpenAIReply(Reply):
         return {**self._header, "choices": choices, **totals}
 
     def _extensions(self, samples: Sequence[Sample]) -> Json:
-        """SGLang's `sglext`. It splits a cache hit by tier, and Baton has one."""
+        """SGLang's `sglext`, which splits the cached tokens by source."""
         if not self._returns_cache_details:
             return {}
-        cached = _usage(samples)["prompt_tokens_details"]["cached_tokens"]
-        return {"sglext": {"cached_tokens_details": {"device": cached, "host": 0}}}
+        return {"sglext": {"cached_tokens_details": cached_by_source(_first_samples(samples))}}
 
     def _metadata(self, sample: Sample) -> Json:
         """The weight version and the timeline, as strings, since OpenAI's clients take nothing else here."""
@@ -192,9 +191,13 @@ class OpenAIReply(Reply):
         return choice
 
 
+def _first_samples(samples: Sequence[Sample]) -> list[Sample]:
+    """A prompt counts once, however many samples it has."""
+    return list({sample.job_index: sample for sample in reversed(samples)}.values())
+
+
 def _usage(samples: Sequence[Sample]) -> Json:
-    """The token counts. A prompt counts once, however many samples it has."""
-    first_samples = {sample.job_index: sample for sample in reversed(samples)}.values()
+    first_samples = _first_samples(samples)
     prompt_tokens = sum(len(sample.job.prompt) for sample in first_samples)
     completion_tokens = sum(len(sample.tokens) for sample in samples)
     reasoning_tokens = sum(sample.reasoning_tokens for sample in samples)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from baton.core.logprobs import Logprobs
-from baton.core.messages import Finish, FinishReason, PromptReport, SamplingParams
+from baton.core.messages import Finish, FinishReason, PromptReport, SamplingParams, Source, tokens_by_source
 from baton.core.tokens import TokenIds, packed
 from baton.server.api.parsing import Json
 from baton.server.checks import count_logprobs
@@ -160,6 +160,11 @@ class Sample:
         self.reasoning_tokens = delta.reasoning_tokens
         if delta.report is not None:
             self.report = delta.report
+
+
+def cached_by_source(samples: Sequence[Sample]) -> Json:
+    counts = [tokens_by_source(sample.report.hits) for sample in samples]
+    return {source.value: sum(each[source] for each in counts) for source in Source}
 
 
 class Reply(ABC):

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from baton.server.frontend import Frontend, FrontendOptions
-from baton.server.gateway.registry import WorkerRegistry, cheapest
+from baton.server.gateway.placement import cheapest
+from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
 from baton.server.gateway.router import Router
 from baton.server.observe.metrics import Metrics
@@ -55,7 +56,7 @@ class Frontends:
         """The front end of the least loaded decode worker. Its request goes to a worker of the same text format."""
         if workers := self._registry.usable(Mode.DECODE):
             chosen = (
-                cheapest(workers, (), [w for w in workers if w.is_full]) if len(self._by_format) > 1 else workers[0]
+                cheapest(workers, None, [w for w in workers if w.is_full]) if len(self._by_format) > 1 else workers[0]
             )
             greeting = next(worker.greeting for worker in workers if worker.text_format == chosen.text_format)
             assert greeting is not None
@@ -80,6 +81,7 @@ class Frontends:
             )
         metrics = Metrics(card.served_model_name, Mode.GATEWAY, self._router)
         self._router.on_resume = metrics.series("baton:resumed_streams_total").inc
+        self._router.on_local_prefill = metrics.series("baton:local_prefills_total").inc
         options = FrontendOptions(Mode.GATEWAY, check_workers=self._router.check_room, choose=self.choose)
         with self._blaming_flags():
             observer = Observer(metrics, self._observing)

@@ -1,9 +1,8 @@
-"""The gateway's worker registry, and the cache-aware choice among its workers."""
+"""The gateway's worker registry."""
 
 import asyncio
 import hmac
 import logging
-from collections.abc import Sequence
 
 import aiohttp
 import msgspec
@@ -18,10 +17,6 @@ from baton.utils.errors import RequestError, differences
 from baton.utils.modes import Mode
 
 logger = logging.getLogger(__name__)
-
-# How many tokens of load one missing token of prefix is worth. On prefill both are work to be done. On decode load is
-# memory, and a miss is a transfer and a second copy, which is worth some imbalance to avoid.
-_MISS_COST = {Mode.PREFILL: 1, Mode.DECODE: 4}
 
 
 class WorkerRegistry:
@@ -91,8 +86,6 @@ class WorkerRegistry:
     async def flush_cache(self, worker: RemoteWorker) -> bool:
         try:
             async with asyncio.timeout(self._timeout_s), self._session.post(f"{worker.url}/flush_cache") as response:
-                if response.ok:
-                    worker.affinity.clear()
                 return response.ok
         except (aiohttp.ClientError, OSError):
             return False
@@ -134,17 +127,3 @@ class WorkerRegistry:
         if worker.id in self.workers:  # at once, as the next may greet us before this one is ready
             self._models[worker], worker.weights = fingerprint, greeting.weights
         return ""
-
-
-def cheapest(
-    workers: Sequence[RemoteWorker], hashes: Sequence[int], avoided: Sequence[RemoteWorker | None]
-) -> RemoteWorker:
-    """Chooses a worker, weighing its load in tokens against how much of the prompt it probably has cached."""
-
-    def cost(worker: RemoteWorker) -> int:
-        # A decode worker's own count has the replies' tokens, and other gateways' requests, but comes late.
-        reported = worker.load.waiting_tokens + (worker.load.used_tokens if worker.role is Mode.DECODE else 0)
-        return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * worker.affinity.cached_tokens(hashes)
-
-    # Among equals, the one that has waited longest: an idle gateway must not send everything to its first worker.
-    return min(workers, key=lambda worker: (worker.is_paused, worker in avoided, cost(worker), worker.last_request_id))

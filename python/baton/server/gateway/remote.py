@@ -1,4 +1,4 @@
-"""The gateway's connection to one worker, with its credentials and an estimate of the worker's prefix cache."""
+"""The gateway's connection to one worker, with its credentials and what the worker says of its prefix cache."""
 
 import asyncio
 import errno
@@ -6,26 +6,26 @@ import logging
 import socket
 import time
 import uuid
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 from aiohttp import AddrInfoType, ClientError, ClientHandlerType, ClientRequest, ClientResponse
 
-from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights
+from baton.core.messages import Abort, Activity, Finish, FinishReason, Load, Output, Prefill, PromptReport, Sink, Submit, Weights
 from baton.core.shared_params import SharedParams, SharedParamsSender
-from baton.core.tokens import TokenIds, page_keys
 from baton.server import relay
 from baton.server.auth import AuthLevel, auth_level
-from baton.server.types import Refusal
+from baton.server.prefix_index import PrefixIndex, count_down
+from baton.server.types import Peering, Refusal
 from baton.utils.auth import Keys
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 from baton.utils.peers import peer_host
-from baton.utils.rpc import encode
+from baton.utils.rpc import decoder, encode
 from baton.utils.tasks import Pacer, rest_after
 
 logger = logging.getLogger(__name__)
@@ -34,44 +34,11 @@ UNTRIED = "it has not answered yet"
 _DRAINING = "it takes no new requests"
 _RECONNECT_S = 0.25
 _SILENT_TICKS = 10
-_STRIDE = 16  # tokens for each prefix hash
-_REPORTS = msgspec.msgpack.Decoder(relay.LoadReport)
+_NEWEST_HANDOFF = 0.2  # its weight in the running mean
+_REPORTS: msgspec.msgpack.Decoder[relay.LoadReport] = decoder(relay.LoadReport)
 
 # Raises UnusableWorker for a worker that must not be used.
 WorkerCheck = Callable[["RemoteWorker", relay.Greeting], Awaitable[None]]
-
-
-def prefix_hashes(salt: str, tokens: TokenIds) -> list[int]:
-    return _chained(hash(salt), tokens)
-
-
-def further_hashes(salt: str, hashes: Sequence[int], prompt: TokenIds, reply: TokenIds) -> list[int]:
-    """The prefix hashes that a reply adds to those of its prompt."""
-    return _chained(hashes[-1] if hashes else hash(salt), prompt[len(hashes) * _STRIDE :] + reply)
-
-
-def _chained(running: int, tokens: TokenIds) -> list[int]:
-    return [running := hash((running, key)) for key in page_keys(tokens, _STRIDE)]
-
-
-class Affinity:
-    """An estimate of a worker's prefix cache, as the hashes of what it was sent. A wrong guess costs only time."""
-
-    def __init__(self) -> None:
-        self._hashes: OrderedDict[int, None] = OrderedDict()  # least recently sent first
-
-    def cached_tokens(self, hashes: Sequence[int]) -> int:
-        return _STRIDE * next((i for i, prefix in enumerate(hashes) if prefix not in self._hashes), len(hashes))
-
-    def record(self, hashes: Sequence[int], capacity_tokens: int) -> None:
-        for prefix in reversed(hashes):
-            self._hashes[prefix] = None
-            self._hashes.move_to_end(prefix)
-        while len(self._hashes) > capacity_tokens // _STRIDE:
-            self._hashes.popitem(last=False)
-
-    def clear(self) -> None:
-        self._hashes.clear()
 
 
 def peer_socket(target: AddrInfoType) -> socket.socket:
@@ -119,6 +86,15 @@ class UnusableWorker(Exception):
     """A worker cannot be used, for the reason in the message."""
 
 
+class _Open(NamedTuple):
+    """A request that a worker has been sent, and has not ended."""
+
+    sink: Sink
+    samples: set[int]
+    cost_tokens: int
+    hashes: Sequence[int]
+
+
 class RemoteWorker:
     """The gateway's end of one worker's relay.
 
@@ -140,7 +116,9 @@ class RemoteWorker:
         self.weights = Weights()  # the latest, too
         self.is_paused = False
         self.is_full = False
-        self.affinity = Affinity()
+        self.index = PrefixIndex()
+        self.open_pages: Counter[int] = Counter()  # of the prompts that it has been sent, and is about to have cached
+        self.handoff_s: float | None = None  # what its recent hand-offs took beyond computing their prompts
         self.assigned_tokens = 0
         self.awaited_attempts: set[int] = set()  # of a prefill worker: a decode worker may still wait for it
         self.last_request_id = -1
@@ -148,7 +126,7 @@ class RemoteWorker:
         self._bootstrap_port = bootstrap_port
         self._outbox: asyncio.Queue[Submit | Prefill | Abort | SharedParams] = asyncio.Queue()
         self._shared_params = SharedParamsSender()
-        self._open: dict[int, tuple[Sink, set[int], int]] = {}
+        self._open: dict[int, _Open] = {}
         self._silent_ticks = 0
         self._is_being_checked = False  # meanwhile its reports are not read
 
@@ -156,6 +134,19 @@ class RemoteWorker:
     def bootstrap_port(self) -> int:
         """The port that was given, or else the one in the worker's greeting, or else 0."""
         return self._bootstrap_port or (self.greeting.bootstrap_port if self.greeting else 0)
+
+    @property
+    def peering(self) -> Peering:
+        return self.greeting.peering if self.greeting else Peering()
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        return self.greeting.fingerprint if self.greeting else {}
+
+    @property
+    def streams(self) -> int:
+        """Its own count has other gateways' requests too, but comes late."""
+        return max(self.load.running, len(self._open))
 
     @property
     def is_embedding(self) -> bool:
@@ -172,16 +163,14 @@ class RemoteWorker:
     def is_busy(self) -> bool:
         return bool(self._open or self.awaited_attempts)
 
-    def open(self, request: Submit | Prefill, sink: Sink, cost_tokens: int) -> None:
+    def open(self, request: Submit | Prefill, sink: Sink, cost_tokens: int, hashes: Sequence[int] = ()) -> None:
         """Sends a request to a worker that has no problem. If it is refused, one output says so for all samples."""
-        self._open[request.id] = sink, set(request.samples), cost_tokens
+        self._open[request.id] = _Open(sink, set(request.samples), cost_tokens, hashes)
+        self.open_pages.update(hashes)
         self.assigned_tokens += cost_tokens
         self.last_request_id = request.id
         for message in self._shared_params.pack(request):
             self._outbox.put_nowait(message)
-
-    def record_prefixes(self, hashes: Sequence[int]) -> None:
-        self.affinity.record(hashes, self.load.total_tokens)
 
     def abort(self, abort: Abort) -> None:
         if abort.id in self._open:
@@ -234,21 +223,32 @@ class RemoteWorker:
         # A gateway that is behind reads all that has come, so that streams merge their tokens and it catches up.
         while True:
             message, started_s = await _receive(socket), time.monotonic()
-            report = _REPORTS.decode(message)
-            self._silent_ticks, self.is_starting = 0, False
-            if report.weights != self.weights:
-                self.affinity.clear()
-            self.load, self.weights, self.is_paused = report.load, report.weights, report.is_paused
-            self.problem = None if report.takes_requests else _DRAINING
-            self.is_full = report.is_full
-            for output in report.outputs:
-                self._deliver(output)
-            for id, refusal in report.refusals.items():
-                self._deliver_refusal(id, refusal)
-            if report.is_frozen:
-                raise UnusableWorker("its engine has gone silent")
+            self.take(_REPORTS.decode(message))
             if rest_s := rest_after(time.monotonic() - started_s):
                 await asyncio.sleep(rest_s)
+
+    def take(self, report: relay.LoadReport) -> None:
+        """Applies a report. The events go first, so that a chat's next turn finds the reply that has just ended."""
+        self._silent_ticks, self.is_starting = 0, False
+        self.load, self.weights, self.is_paused = report.load, report.weights, report.is_paused
+        self.problem = None if report.takes_requests else _DRAINING
+        self.is_full = report.is_full
+        self.index.apply(report.cache_events)
+        for output in report.outputs:
+            if output.report is not None and output.report.transfer is not None:
+                self._time_handoff(output.report)
+            self._deliver(output)
+        for id, refusal in report.refusals.items():
+            self._deliver_refusal(id, refusal)
+        if report.is_frozen:
+            raise UnusableWorker("its engine has gone silent")
+
+    def _time_handoff(self, report: PromptReport) -> None:
+        assert report.transfer is not None
+        computing_s = sum(p.end_s - p.start_s for p in report.timeline if p.on_peer and p.activity is Activity.PREFILL)
+        seconds = max(0.0, report.transfer.bootstrap_s + report.transfer.latency_s - computing_s)
+        before_s = seconds if self.handoff_s is None else self.handoff_s
+        self.handoff_s = before_s + _NEWEST_HANDOFF * (seconds - before_s)
 
     async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         pacer = Pacer()
@@ -266,7 +266,7 @@ class RemoteWorker:
     def _deliver(self, output: Output) -> None:
         if output.id not in self._open:
             return
-        sink, samples, _ = self._open[output.id]
+        sink, samples, *_ = self._open[output.id]
         if output.finish is not None:
             samples.discard(output.sample)
             if not samples:
@@ -275,12 +275,13 @@ class RemoteWorker:
 
     def _deliver_refusal(self, id: int, refusal: Refusal) -> None:
         if id in self._open:
-            sink, samples, _ = self._open[id]
+            sink, samples, *_ = self._open[id]
             self._close(id)
             sink(Output(id, min(samples), finish=refusal))
 
     def _close(self, id: int) -> None:
-        *_, cost_tokens = self._open.pop(id)
+        *_, cost_tokens, hashes = self._open.pop(id)
+        count_down(self.open_pages, hashes)
         self.assigned_tokens -= cost_tokens
         for message in self._shared_params.release(id):
             self._outbox.put_nowait(message)
@@ -288,10 +289,9 @@ class RemoteWorker:
     def _lose(self, problem: str) -> None:
         if self.problem in (None, _DRAINING):
             logger.warning("The %s worker at %s is down: %s", self.role, self.url, problem)
-        self.problem, self.load = problem, Load()
-        self.affinity.clear()
+        self.problem, self.load, self.index = problem, Load(), PrefixIndex()
         finish = Finish(FinishReason.ERROR, message=f"The worker was lost: {problem}.")
-        for id, (_, samples, _) in list(self._open.items()):
+        for id, (_, samples, *_) in list(self._open.items()):
             for sample in sorted(samples):
                 self._deliver(Output(id, sample, finish=finish))
         self._outbox = asyncio.Queue()

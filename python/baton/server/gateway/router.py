@@ -1,8 +1,10 @@
 """The gateway's router: it sends each request to a decode worker and a prefill worker, and retries it elsewhere.
 
-A request goes out as an attempt: a `Submit` to a decode worker and, unless the prompt is short, a `Prefill` to a
-prefill worker. The router keeps every sample's tokens. So when a decode worker is lost, a new attempt carries them to
-another, and the client's reply goes on. An attempt that is refused, or waits on a paused worker, is moved as a whole.
+A request goes out as an attempt: a `Submit` to a decode worker and, unless that has nearly all of the prompt, a
+`Prefill` to a prefill worker. Each names the other workers that have more of the prompt than it does.
+
+The router keeps every sample's tokens. So when a decode worker is lost, a new attempt carries them to another, and the
+client's reply goes on. An attempt that is refused, or waits on a paused worker, is moved as a whole.
 """
 
 import asyncio
@@ -18,10 +20,11 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Load, NoPeer, Output, Prefill, Sink, Submit
+from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Holder, Load, NoPeer, Output, Prefill, Sink, Submit
 from baton.core.tokens import TokenIds, packed
-from baton.server.gateway.registry import WorkerRegistry, cheapest
-from baton.server.gateway.remote import RemoteWorker, further_hashes, prefix_hashes
+from baton.server.gateway.placement import Prompt, cheapest, holders_for, local_tokens
+from baton.server.gateway.registry import WorkerRegistry
+from baton.server.gateway.remote import RemoteWorker
 from baton.server.relay import HEARTBEAT_S, TextFormat
 from baton.server.types import Refusal
 from baton.utils.errors import RequestError, differences
@@ -73,7 +76,7 @@ class _RoutedRequest:
     sink: Sink
     text_format: TextFormat | None  # in which it was rendered, and is parsed
     unfinished: dict[int, _RoutedSample]  # by the samples' numbers
-    hashes: list[int]  # of its prompt
+    prompt: Prompt
     attempts: set[_Attempt] = field(default_factory=set)
     last_decode: RemoteWorker | None = None
     last_error: Finish = _NO_WORKER
@@ -82,7 +85,9 @@ class _RoutedRequest:
 class Router:
     """The back end of a gateway's front ends, over the workers in its registry."""
 
-    def __init__(self, registry: WorkerRegistry, local_prefill_tokens: int) -> None:
+    def __init__(self, registry: WorkerRegistry, local_prefill_tokens: int | None) -> None:
+        """Without a limit for the tokens that decode computes itself, it takes one from the measured costs."""
+        self.on_local_prefill: Callable[[], None] = lambda: None
         self.on_resume: Callable[[int], None] = lambda samples: None
         self._registry = registry
         self._local_prefill_tokens = local_prefill_tokens
@@ -133,8 +138,8 @@ class Router:
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         assert isinstance(request, Submit), "the gateway ignores a client's bootstrap fields"
         unfinished = {sample: _RoutedSample() for sample in request.samples}
-        hashes = prefix_hashes(request.cache_salt, request.prompt)
-        routed = self._requests[request.id] = _RoutedRequest(request, sink, self._text_format, unfinished, hashes)
+        prompt = Prompt(request.prompt, request.cache_salt)
+        routed = self._requests[request.id] = _RoutedRequest(request, sink, self._text_format, unfinished, prompt)
         self._dispatch(routed, request.samples)
 
     def abort(self, abort: Abort) -> None:
@@ -174,29 +179,29 @@ class Router:
             for sample in samples:
                 self._end(routed, Output(submit.id, sample, finish=routed.last_error))
             return
-        if is_retry := routed.last_decode is not None:
+        if routed.last_decode is not None:
             submit = replace(submit, n=len(samples), replies={n: list(routed.unfinished[n].tokens) for n in samples})
         if first.tokens:  # the prompt's logprobs came with the first
             submit = replace(submit, params=replace(submit.params, score_from=None))
-        prompt = submit.prompt + first.tokens if first.tokens else submit.prompt
-        hashes = routed.hashes + further_hashes(submit.cache_salt, routed.hashes, submit.prompt, first.tokens)
+        prompt = Prompt(submit.prompt + first.tokens, submit.cache_salt) if first.tokens else routed.prompt
         full = [worker for worker in usable if worker.is_full and not first.tokens]
         foreign = [worker for worker in usable if worker.text_format != routed.text_format]
         decode = routed.last_decode = cheapest(
-            usable, hashes, [*full, *foreign, *(attempt.decode for attempt in first.failed)]
+            usable, prompt, [*full, *foreign, *(attempt.decode for attempt in first.failed)]
         )
         attempt = _Attempt(next(self._attempt_ids), decode, None, set(samples), refusers)
         routed.attempts.add(attempt)
-        missing_tokens = len(prompt) - (0 if is_retry else decode.affinity.cached_tokens(hashes))  # sent is not cached
-        # That is a guess, and a wrong one has decode compute the whole prompt. So a limit of 0 never relies on it.
-        is_short, source = max(1, missing_tokens) <= self._local_prefill_tokens, None
-        is_local = decode.is_embedding or submit.scores_prompt or is_short
+        is_local = decode.is_embedding or submit.scores_prompt or len(prompt.tokens) <= (self._local_prefill_tokens or 0)
+        source = None
         if self._registry.has_had_prefill and not is_local:
-            source = self._send_optimistic_prefill(attempt, replace(submit, prompt=prompt), hashes, first.failed)
+            source = self._plan_handoff(attempt, submit, prompt, first.failed)
         for sample in samples:
             routed.unfinished[sample].attempt = attempt
-        decode.record_prefixes(hashes)
-        decode.open(replace(submit, id=attempt.id, source=source), partial(self._on_output, routed), len(prompt))
+        submit = replace(submit, id=attempt.id, source=source, holders=self._holders_for(decode, prompt))
+        decode.open(submit, partial(self._on_output, routed), len(prompt.tokens), prompt.hashes(decode))
+
+    def _holders_for(self, reader: RemoteWorker, prompt: Prompt) -> tuple[Holder, ...]:
+        return holders_for(reader, prompt, self._registry.workers.values())
 
     def _decodes_for(self, routed: _RoutedRequest, has_begun: bool) -> Iterator[RemoteWorker]:
         """The decode workers that may take a request. A reply may change its template, but never its model."""
@@ -207,31 +212,37 @@ class Router:
             if suits and worker.fits(len(routed.submit.prompt), routed.submit.params.max_new_tokens):
                 yield worker
 
-    def _send_optimistic_prefill(
-        self, attempt: _Attempt, submit: Submit, hashes: Sequence[int], failed: Sequence[_Attempt]
-    ) -> Bootstrap | NoPeer:
-        """Starts an optimistic prefill, and returns where decode can fetch the KV cache.
+    def _plan_handoff(
+        self, attempt: _Attempt, submit: Submit, prompt: Prompt, failed: Sequence[_Attempt]
+    ) -> Bootstrap | NoPeer | None:
+        """Returns where decode can fetch the KV cache, and starts an optimistic prefill there if it is likely to.
 
-        Nothing waits for the prefill worker's answer, so nothing that happens to it can hold a client up.
+        Nothing waits for the prefill worker's answer, so nothing that happens to it can hold a client up. Events may be
+        stale, and tell nothing of windows and states, so decode itself checks whether it lacks few enough tokens.
         """
-        obstacles = {
-            w: self._obstacle(w, attempt.decode, len(submit.prompt)) for w in self._registry.usable(Mode.PREFILL)
-        }
+        decode, length, limit = attempt.decode, len(prompt.tokens), self._local_prefill_tokens
+        cached = prompt.cached_on(decode)
+        obstacles = {w: self._obstacle(w, decode, length) for w in self._registry.usable(Mode.PREFILL)}
         if not (usable := [worker for worker, obstacle in obstacles.items() if obstacle is None]):
-            return NoPeer("; ".join(f"{w.url} {why}" for w, why in obstacles.items()) or "no prefill worker is up")
-        attempt.prefill = prefill = cheapest(usable, hashes, avoided=[earlier.prefill for earlier in failed])
-        room, cost_tokens = secrets.randbits(63), len(submit.prompt) - prefill.affinity.cached_tokens(hashes)
-        prefill.record_prefixes(hashes)
-        optimistic = Prefill(attempt.id, submit.prompt, room, submit.cache_salt, priority=submit.priority)
+            reason = "; ".join(f"{w.url} {why}" for w, why in obstacles.items()) or "no prefill worker is up"
+            return None if length - cached <= (limit or 0) else NoPeer(reason)
+        attempt.prefill = prefill = cheapest(usable, prompt, avoided=[earlier.prefill for earlier in failed])
         prefill.awaited_attempts.add(attempt.id)
-        prefill.open(optimistic, lambda output: None, cost_tokens)
-        return Bootstrap(prefill.host, prefill.bootstrap_port, room)
+        room, holders = secrets.randbits(63), self._holders_for(prefill, prompt)
+        source = Bootstrap(prefill.host, prefill.bootstrap_port, room, holders=holders)
+        if length - cached <= (limit := local_tokens(decode, prefill, cached) if limit is None else limit):
+            self.on_local_prefill()
+            return replace(source, local_tokens=limit)
+        optimistic = Prefill(attempt.id, prompt.tokens, room, submit.cache_salt, None, submit.priority, holders)
+        cost_tokens = length - prompt.cached_on(prefill, or_coming=True)
+        prefill.open(optimistic, lambda output: None, cost_tokens, prompt.hashes(prefill))
+        return source
 
     def _obstacle(self, prefill: RemoteWorker, decode: RemoteWorker, tokens: int) -> str | None:
         """Why a prefill worker cannot hand a prompt off to a decode worker, or None."""
-        assert prefill.greeting is not None and decode.greeting is not None
-        if prefill.greeting.fingerprint != decode.greeting.fingerprint:
-            return f"runs another model: {differences(decode.greeting.fingerprint, prefill.greeting.fingerprint)}"
+        assert prefill.greeting is not None
+        if prefill.fingerprint != decode.fingerprint:
+            return f"runs another model: {differences(decode.fingerprint, prefill.fingerprint)}"
         if prefill.weights != decode.weights:
             return f"has other weights: {prefill.weights}"
         if prefill.is_paused and self._draining.is_set():
@@ -263,11 +274,8 @@ class Router:
             attempt.leave_prefill()
         if output.finish is None:
             routed.sink(output)
-            return
-        # The next turn of a conversation will begin with this reply.
-        hashes = further_hashes(routed.submit.cache_salt, routed.hashes, routed.submit.prompt, state.tokens)
-        attempt.decode.record_prefixes(hashes if len(attempt.samples) > 1 else routed.hashes + hashes)
-        self._end(routed, output)
+        else:
+            self._end(routed, output)
 
     def _end(self, routed: _RoutedRequest, output: Output) -> None:
         self._leave_attempt(routed, output.sample)

@@ -38,7 +38,7 @@ class GatewayConfig:
 
     prefill: tuple[tuple[str, int | None], ...]  # URLs, and their bootstrap ports unless the workers are to be asked
     decode: tuple[str, ...]
-    local_prefill_tokens: int = 0
+    local_prefill_tokens: int | None = None
     worker_timeout_s: float = 3.0
     startup_timeout_s: float = 1800.0
     secret: str = field(default="", repr=False)

@@ -6,7 +6,7 @@ import time
 
 from msgspec.structs import astuple
 
-from baton.core.messages import Bootstrap, Counters, Load, Period, Prefill, SamplingParams, Submit, total
+from baton.core.messages import Bootstrap, Counters, Load, Period, Prefill, SamplingParams, Source, Submit, total
 from baton.engine.messages import Update
 from baton.server.observe.metrics import Origin, Record, clipped
 
@@ -55,7 +55,8 @@ def log_timeline(name: str, record: Record) -> None:
     parts = list(map(_period, record.timeline))
     if record.first_token_s is not None:
         parts.append(f"decode {_ms(record.first_token_s)}..{_ms(record.end_s)}")
-    logger.info("Request %s timeline in ms: %s", name, ", ".join([*parts, f"end {_ms(record.end_s)}"]))
+    hits = "".join(f"; {tokens} tokens cached on {source}" for source, tokens in record.cached.items() if tokens)
+    logger.info("Request %s timeline in ms: %s%s", name, ", ".join([*parts, f"end {_ms(record.end_s)}"]), hits)
 
 
 def _parameters(params: SamplingParams) -> dict[str, object]:
@@ -125,6 +126,7 @@ def _describe(load: Load, done: Counters, busy_s: float) -> str:
     ]
     if_any = {
         "cached tokens": done.cached_tokens,
+        **{f"of them from {source}": n for source, n in done.cached_by_source.items() if source is not Source.DEVICE},
         "accepted drafts": done.accepted_drafts,
         "retractions": done.retractions,
         "paused": load.paused,

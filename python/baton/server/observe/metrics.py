@@ -7,10 +7,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 from prometheus_client import CollectorRegistry, generate_latest
 
 from baton.core.handoff.events import Cause
+from baton.core.kv_cache.tier_calls import Fault
 from baton.core.messages import (
     Activity,
     Counters,
@@ -22,8 +24,10 @@ from baton.core.messages import (
     Prefill,
     PromptReport,
     Sink,
+    Source,
     Submit,
     Transfer,
+    tokens_by_source,
     total,
 )
 from baton.engine.messages import Update
@@ -37,6 +41,7 @@ _LONGEST_TEXT = 256
 _ONE_RANK = Topology()
 _RANK_LABELS = rank_labels(_ONE_RANK, 0)  # events are counted for the whole worker, under its first rank
 _COARSE = (1, 2, 5)
+_READ_SOURCES = Source.HOST, Source.STORAGE, Source.PEER
 _HISTOGRAMS = {
     "sglang:time_to_first_token_seconds": ("From arrival to the first token", buckets(1e-3, 6)),
     "sglang:inter_token_latency_seconds": ("Between tokens of one sample", buckets(1e-3, 4)),
@@ -52,6 +57,7 @@ _HISTOGRAMS = {
     "sglang:kv_transfer_bootstrap_ms": ("Waiting for the other side of a hand-off", buckets(0.1, 7, _COARSE)),
     "sglang:kv_transfer_alloc_ms": ("Waiting for a hand-off's blocks", buckets(0.1, 7, _COARSE)),
     "sglang:decode_deferred_kv_release_seconds": ("A hand-off's time in quarantine", buckets(1e-3, 6, _COARSE)),
+    "baton:prefetch_seconds": ("A read from a prefix source, hit or miss", buckets(1e-4, 6, _COARSE)),
 }
 _NUMBERS = {
     "sglang:decode_deferred_kv_release_total": "Hand-offs whose blocks have left quarantine",
@@ -59,7 +65,10 @@ _NUMBERS = {
     "sglang:num_aborted_requests_total": "Requests that were aborted",
     "sglang:prompt_tokens_total": "Prompt tokens of requests that have ended",
     "sglang:generation_tokens_total": "Tokens generated for requests that have ended",
-    "sglang:cached_tokens_total": "Prompt tokens found in a prefix cache",
+    "sglang:cached_tokens_total": "Prompt tokens found in a prefix cache, by source",
+    "baton:prefetched_tokens_total": "Tokens read from a prefix source, also for preempted requests",
+    "baton:prefix_source_faults_total": "Reads from a prefix source, and writes to the store, that failed",
+    "baton:local_prefills_total": "Prompts that the gateway sent to decode with no optimistic prefill",
     "sglang:num_bootstrap_failed_reqs_total": "Hand-offs whose peer was unreachable or did not match",
     "sglang:num_transfer_failed_reqs_total": "Hand-offs that failed in any other way",
     "sglang:http_requests_total": "HTTP requests that have begun",
@@ -77,6 +86,7 @@ _NUMBERS = {
 # By SGLang's name for the nearest stage, if it has one.
 _STAGES = {
     Activity.QUEUE: "prefill_waiting",
+    Activity.PREFETCH: "prefetch",
     Activity.PREFILL: "prefill_forward",
     Activity.WAIT_FOR_BLOCKS: "decode_bootstrap",
     Activity.TRANSFER: "decode_transferred",
@@ -108,13 +118,17 @@ class Record:
     prompt_tokens: int
     samples: int
     is_optimistic: bool
-    cached_tokens: int = 0
+    cached: dict[Source, int] = field(default_factory=dict)  # tokens by source
     generated_tokens: int = 0
     timeline: tuple[Period, ...] = ()
     transfer: Transfer | None = None
     first_token_s: float | None = None
     end_s: float = 0.0
     finishes: list[Finish] = field(default_factory=list)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.cached.values())
 
     @property
     def outcome(self) -> str:
@@ -152,7 +166,7 @@ class Metrics:
         # An optimistic prefill ends with no report, so a prefill worker knows its prompts from the engine's updates.
         self._is_prefill = mode is Mode.PREFILL
         self._counted = Counters()
-        self._cached_tokens = self.series("sglang:cached_tokens_total", cache_source="device")
+        self._cached_tokens = {each: self.series("sglang:cached_tokens_total", cache_source=each) for each in Source}
         self._requests = {streamed: _RequestSeries(self._events, streamed) for streamed in (False, True)}
         self._queue_time = self._events.histogram("sglang:queue_time_seconds", **_RANK_LABELS)
         self._stages = {activity: self._stage(stage) for activity, stage in _STAGES.items()}
@@ -162,6 +176,10 @@ class Metrics:
         for cause in Cause:
             self._count_failure(cause, failures=0, fallbacks=0)
         self._count_transferred(0, 0)
+        for source, fault in product(_READ_SOURCES if mode is not Mode.GATEWAY else (), Fault):
+            self.series("baton:prefetched_tokens_total", source=source)
+            self.series("baton:prefix_source_faults_total", source=source, cause=fault)
+            self._events.histogram("baton:prefetch_seconds", source=source)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -192,8 +210,15 @@ class Metrics:
         self._ranks.observe(update)
         if self._is_prefill:
             old, new = self._counted, total(update.counters)
-            self._counted, cached = new, new.cached_tokens - old.cached_tokens
-            self._count_prompt(cached + new.prefill_tokens - old.prefill_tokens, cached)
+            self._counted, before = new, old.cached_by_source
+            cached = {source: tokens - before[source] for source, tokens in new.cached_by_source.items()}
+            self._count_prompt(sum(cached.values()) + new.prefill_tokens - old.prefill_tokens, cached)
+        for read in update.prefetches:
+            self.series("baton:prefetched_tokens_total", source=read.source).inc(read.tokens)
+            if read.seconds is not None:
+                self._events.histogram("baton:prefetch_seconds", source=read.source).observe(read.seconds)
+            if read.fault is not None:
+                self.series("baton:prefix_source_faults_total", source=read.source, cause=read.fault).inc()
         for failure in update.failures:
             self._count_failure(failure.cause, failures=1, fallbacks=failure.fell_back)
         for seconds in update.quarantines_s:
@@ -207,7 +232,7 @@ class Metrics:
 
     def observe_report(self, prompt_tokens: int, report: PromptReport) -> None:
         if not self._is_prefill:
-            self._count_prompt(prompt_tokens, report.cached_tokens)
+            self._count_prompt(prompt_tokens, tokens_by_source(report.hits))
         self._queue_time.observe(report.queue_s)
         spent_s: dict[Activity, float] = defaultdict(float)
         for period in report.timeline:
@@ -227,9 +252,10 @@ class Metrics:
             yield self._stage("prefill_bootstrap"), lambda transfer: transfer.bootstrap_s
             yield self._stage("prefill_transfer_kv_cache"), lambda transfer: transfer.latency_s
 
-    def _count_prompt(self, tokens: int, cached_tokens: int) -> None:
-        self._cached_tokens.inc(cached_tokens)
-        self.throughput.count_prompt(tokens, cached_tokens)
+    def _count_prompt(self, tokens: int, cached: Mapping[Source, int]) -> None:
+        for source, count in cached.items():
+            self._cached_tokens[source].inc(count)
+        self.throughput.count_prompt(tokens, sum(cached.values()))
 
     def _count_transferred(self, tokens: int, size_bytes: int) -> None:
         self.series("baton:handoff_tokens_total").inc(tokens)
@@ -311,7 +337,7 @@ class _RequestMeter:
 
     def _begin(self, report: PromptReport, has_answer: bool) -> None:
         record, self._has_report = self._record, True
-        record.cached_tokens, record.timeline, record.transfer = report.cached_tokens, report.timeline, report.transfer
+        record.cached, record.timeline, record.transfer = tokens_by_source(report.hits), report.timeline, report.transfer
         self._metrics.observe_report(record.prompt_tokens, report)
         if has_answer:
             record.first_token_s = time.monotonic() - self._arrived_s

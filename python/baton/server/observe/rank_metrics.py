@@ -83,6 +83,10 @@ def _gauges(load: Load, tokens_per_s: float, cache_hit_rate: float) -> Table:
         "sglang:num_decode_transfer_queue_reqs": ("Hand-offs reserved and not yet confirmed", load.receiving),
         "sglang:pending_prealloc_token_usage": ("Share of the KV cache reserved for hand-offs", reserved_share),
         "sglang:num_decode_deferred_kv_release_reqs": ("Ended hand-offs whose reads may still land", load.quarantined),
+        "sglang:hicache_host_used_tokens": ("KV cache in the host tier", load.host_used_tokens),
+        "sglang:hicache_host_total_tokens": ("Size of the host tier", load.host_total_tokens),
+        "baton:prefetching_reqs": ("Samples whose prefix is on its way into the cache", load.prefetching),
+        "baton:lent_tokens": ("KV cache that other workers are reading from the prefix cache", load.lent_tokens),
         "baton:quarantined_tokens": ("KV cache that an abandoned read may still write", load.quarantined_tokens),
     }
 

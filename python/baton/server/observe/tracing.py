@@ -124,6 +124,7 @@ class Tracer:
             "gen_ai.usage.input_tokens": record.prompt_tokens,
             "gen_ai.usage.output_tokens": record.generated_tokens,
             "baton.cached_tokens": record.cached_tokens,
+            **{f"baton.cached_tokens.{source}": tokens for source, tokens in record.cached.items() if tokens},
             "baton.samples": record.samples,
             "baton.finish": record.outcome,
             "baton.worker": self._mode.value,

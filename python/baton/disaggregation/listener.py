@@ -1,4 +1,4 @@
-"""The prefill side's I/O: accepts links from decode workers, and lets them read the blocks that are on offer."""
+"""The I/O of the side that gives: accepts links from other workers, and lets them read the blocks on offer."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ from baton.disaggregation.connection import (
     describe_error,
 )
 from baton.disaggregation.identity import PeerError, check_compatible, proved_secret
-from baton.disaggregation.manager import HandoffManager, ManagerContext, PeerLink
+from baton.disaggregation.manager import ManagerContext, PeerLink, Side
 from baton.utils.auth import prove
 from baton.utils.net import listen
 from baton.utils.tasks import spawn
@@ -34,34 +34,36 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _DecodeLink(PeerLink):
-    """The link to one decode worker."""
+class _AcceptedLink(PeerLink):
+    """The link to one worker that reads from this one."""
 
     name: str
     granted: dict[int, int] = field(default_factory=dict)  # by lease, the DP rank that holds its blocks
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)  # keeps messages in order
 
 
-class PrefillManager(HandoffManager):
-    """Sends the KV sender's messages, each only after the ranks have granted the blocks that it offers."""
+class Listener(Side):
+    """Sends the messages of the KV sender and the lender, each only after the ranks have granted the blocks that it offers."""
 
-    def __init__(self, context: ManagerContext, host: str) -> None:
-        self._context = context
-        self._peers: dict[str, _DecodeLink] = {}
+    def __init__(self, context: ManagerContext, host: str, is_prefill: bool) -> None:
+        """Of a worker with keys, only a prefill worker admits a peer that knows no more than a client does."""
+        self._context, ours = context, context.secrets
+        self._accepted = ours.accepted if is_prefill or not ours.has_keys else tuple(filter(None, [ours.private]))
+        self.peers: dict[str, _AcceptedLink] = {}
         self._numbers = count()
         listener = listen(host, 0, "--host")
-        self.port = listener.getsockname()[1]
+        self.port: int = listener.getsockname()[1]
         spawn(self._accept(listener))
 
-    def _apply(self, effect: Effect) -> None:
+    def apply(self, effect: Effect) -> None:
         # If the link is gone, its LinkDown is on the way to the core.
-        if isinstance(effect, Send) and (peer := self._peers.get(effect.link)) is not None:
+        if isinstance(effect, Send) and (peer := self.peers.get(effect.link)) is not None:
             spawn(self._send(peer, effect.message, self._update_grants(peer, effect.message)))
 
     async def _accept(self, listener: socket.socket) -> None:
         await (await asyncio.start_server(self._serve, sock=listener)).serve_forever()
 
-    def _update_grants(self, peer: _DecodeLink, message: Message) -> list[asyncio.Future[bool]]:
+    def _update_grants(self, peer: _AcceptedLink, message: Message) -> list[asyncio.Future[bool]]:
         """Grants or revokes a lease's blocks. A block is readable from its Offer until its lease ends."""
         ranks = self._context.ranks
         if isinstance(message, Offer):
@@ -69,42 +71,42 @@ class PrefillManager(HandoffManager):
             blocks = [block for extent in message.extents for block in extent.blocks]
             grant = rank_messages.Grant(peer.name, message.lease, blocks)
             return [rank.call(grant, bool) for rank in ranks[message.dp_rank]]
-        if isinstance(message, Confirmed | Cancel) and message.lease in peer.granted and peer.name in self._peers:
+        if isinstance(message, Confirmed | Cancel) and message.lease in peer.granted and peer.name in self.peers:
             for rank in ranks[peer.granted.pop(message.lease)]:
                 rank.tell(rank_messages.Revoke(peer.name, message.lease))
         return []
 
-    async def _send(self, peer: _DecodeLink, message: Message, grants: list[asyncio.Future[bool]]) -> None:
+    async def _send(self, peer: _AcceptedLink, message: Message, grants: list[asyncio.Future[bool]]) -> None:
         async with peer.sending:
             await asyncio.gather(*grants)
             peer.send(message)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         host, port, *_ = writer.get_extra_info("peername") or ("?", 0)
-        name, context = f"{host}:{port}#{next(self._numbers)}", self._context
+        name, context = f"{host}:{port}/{next(self._numbers)}", self._context
         with ExitStack() as cleanup:
             connection = cleanup.enter_context(closing(Connection(reader, writer)))
             try:
                 async with asyncio.timeout(context.peer_timeout_s):
-                    peer = self._peers[name] = await self._greet(name, connection, cleanup)
-                logger.info("Decode worker %s has connected", name)
+                    peer = self.peers[name] = await self._greet(name, connection, cleanup)
+                logger.info("The worker at %s has connected", name)
                 context.post(LinkUp(name, incoming=True))
                 on_message, on_other = partial(self._on_message, peer), partial(self._on_query, peer)
                 await connection.converse(peer.link, context.peer_timeout_s, on_message, on_other)
             except CONNECTION_ERRORS as error:
-                if self._peers.pop(name, None) is None:
+                if self.peers.pop(name, None) is None:
                     logger.warning("Refused a connection from %s: %s", name, describe_error(error))
                 else:
-                    logger.info("Decode worker %s is gone: %s", name, describe_error(error))
+                    logger.info("The worker at %s is gone: %s", name, describe_error(error))
                     context.post(LinkDown(name, Cause.PEER_LOST, describe_error(error)))
 
-    async def _greet(self, name: str, connection: Connection, cleanup: ExitStack) -> _DecodeLink:
+    async def _greet(self, name: str, connection: Connection, cleanup: ExitStack) -> _AcceptedLink:
         """The handshake. It says nothing about this worker's memory until the peer has proved itself."""
         context, nonce = self._context, secrets.token_bytes(16)
         connection.send(Challenge(nonce))
         hello = await connection.expect(Hello)
         try:
-            shared = proved_secret(hello.proof, context.secrets.accepted, "decode", nonce, hello.nonce)
+            shared = proved_secret(hello.proof, self._accepted, "decode", nonce, hello.nonce)
             check_compatible(context.identity, hello.identity)
         except PeerError as error:
             connection.send(Rejection(str(error)))
@@ -118,15 +120,15 @@ class PrefillManager(HandoffManager):
         if context.secrets.private == shared:  # a client that knows only its own key learns nothing of this one
             voucher = prove(shared, "voucher", nonce, hello.nonce, connection.address("sockname"))
         connection.send(Welcome(context.identity, proof, voucher, endpoints, context.wants_checksums))
-        return _DecodeLink(connection, Link(context.identity.incarnation, hello.identity.incarnation), name)
+        return _AcceptedLink(connection, Link(context.identity.incarnation, hello.identity.incarnation), name)
 
-    def _on_message(self, peer: _DecodeLink, message: Message) -> None:
+    def _on_message(self, peer: _AcceptedLink, message: Message) -> None:
         self._context.post(Received(peer.name, message))
         if isinstance(message, Cancel):
             # After the step loop's next turn, which may still offer under this lease before it comes to the Cancel.
             asyncio.get_running_loop().call_soon(self._update_grants, peer, message)
 
-    def _on_query(self, peer: _DecodeLink, query: Frame) -> None:
+    def _on_query(self, peer: _AcceptedLink, query: Frame) -> None:
         ranks = self._context.ranks
         if not isinstance(query, ChecksumQuery) or len(query.pieces) % 16:
             raise ProtocolError(f"the peer sent an unexpected {type(query).__name__}")

@@ -1,11 +1,11 @@
-"""The decode side's I/O: dials prefill workers, and has the ranks read KV pages from them."""
+"""The I/O of the side that takes: dials other workers, and has the ranks read KV pages from them."""
 
 import asyncio
 import hmac
 import logging
 import secrets
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -28,7 +28,7 @@ from baton.disaggregation.connection import (
     describe_error,
 )
 from baton.disaggregation.identity import PeerError, check_compatible, prove_each, proved_secret, shares_draft
-from baton.disaggregation.manager import HandoffManager, ManagerContext, PeerLink
+from baton.disaggregation.manager import ManagerContext, PeerLink, Side
 from baton.utils.auth import prove
 from baton.utils.peers import is_listed, resolve_peer
 from baton.utils.rpc import Caller
@@ -40,8 +40,8 @@ _GONE = "the peer is gone"
 
 
 @dataclass
-class _PrefillLink(PeerLink):
-    """The link to one prefill worker."""
+class _DialledLink(PeerLink):
+    """The link to one worker from which this one reads."""
 
     welcome: Welcome
     ranks: Sequence[Caller]  # of the DP rank that has dialled
@@ -68,15 +68,15 @@ class _PrefillLink(PeerLink):
             self.queries.popitem()[1].set_result(None)
 
 
-class DecodeManager(HandoffManager):
-    """Carries out the KV receiver's effects. Each link has its own task, so no prefill worker can delay another."""
+class Dialer(Side):
+    """Makes links and reads over them. Each link has its own task, so no peer can delay another."""
 
     def __init__(self, context: ManagerContext) -> None:
         self._context = context
-        self._peers: dict[str, _PrefillLink] = {}
+        self.peers: dict[str, _DialledLink] = {}
 
-    def _apply(self, effect: Effect) -> None:
-        peer = self._peers.get(effect.link)
+    def apply(self, effect: Effect) -> None:
+        peer = self.peers.get(effect.link)
         if isinstance(effect, Dial):
             spawn(self._run(effect))
         elif isinstance(effect, Read):
@@ -84,10 +84,10 @@ class DecodeManager(HandoffManager):
         elif isinstance(effect, Send) and peer is not None:
             peer.send(effect.message)
 
-    async def _report(self, peer: _PrefillLink | None, read: Read) -> None:
+    async def _report(self, peer: _DialledLink | None, read: Read) -> None:
         self._context.post(await self._read(peer, read) if peer and peer.is_up else ReadDone(read.id, 0, _GONE))
 
-    async def _read(self, peer: _PrefillLink, read: Read) -> ReadDone:
+    async def _read(self, peer: _DialledLink, read: Read) -> ReadDone:
         """Has every rank read its part of some KV pages, and checks their checksums if either side wants that."""
         if fault := _fault_in(read, peer.welcome):
             peer.hang_up(fault)
@@ -112,28 +112,25 @@ class DecodeManager(HandoffManager):
 
         with ExitStack() as cleanup:
             try:
-                peer = self._peers[dial.link] = cleanup.enter_context(closing(await self._connect(dial, cleanup)))
+                peer = self.peers[dial.link] = cleanup.enter_context(closing(await self._connect(dial, cleanup)))
                 has_our_draft = shares_draft(self._context.identity, peer.welcome.identity)
                 self._context.post(LinkUp(dial.link, shares_draft=has_our_draft, is_trusted=peer.is_trusted))
                 await peer.connection.converse(peer.link, self._context.peer_timeout_s, on_message, peer.on_reply)
             except CONNECTION_ERRORS as error:
-                cause = Cause.PEER_LOST if self._peers.pop(dial.link, None) else Cause.UNREACHABLE
+                cause = Cause.PEER_LOST if self.peers.pop(dial.link, None) else Cause.UNREACHABLE
                 detail = f"{dial.host}:{dial.port}: {describe_error(error)}"
-                logger.warning("No link to prefill worker %s", detail)
+                logger.warning("No link to %s %s", _kind_of(dial), detail)
                 self._context.post(LinkDown(dial.link, error.cause if isinstance(error, PeerError) else cause, detail))
 
-    async def _connect(self, dial: Dial, cleanup: ExitStack) -> _PrefillLink:
+    async def _connect(self, dial: Dial, cleanup: ExitStack) -> _DialledLink:
         context = self._context
         async with asyncio.timeout(context.peer_timeout_s):
-            # From here on only addresses are dialled: a name might resolve to another the next time.
-            address, listing = await look_up(await _addresses(dial.host), dial.port)
-            check_compatible(context.identity, listing.identity)
-            streams = await asyncio.open_connection(address, listing.port)
-            connection = cleanup.enter_context(closing(Connection(*streams)))
+            address, connection = await self._open(dial)
+            cleanup.callback(connection.close)
             welcome, has_vouched = await self._greet(connection)
             endpoints = await _resolved_endpoints(welcome, address)
         link, ranks = Link(context.identity.incarnation, welcome.identity.incarnation), context.ranks[dial.dp_rank]
-        attach = rank_messages.Attach(dial.link, address, welcome.identity.layouts, endpoints)
+        attach = rank_messages.Attach(dial.link, address, welcome.identity.layouts, endpoints, dial.is_direct)
         attaching = asyncio.gather(*(rank.call(attach, rank_messages.Attached) for rank in ranks))
         for rank in ranks:
             cleanup.callback(rank.tell, rank_messages.CloseLink(dial.link))
@@ -144,11 +141,27 @@ class DecodeManager(HandoffManager):
             if not attached.succeeded:
                 raise PeerError(Cause.MISMATCH if attached.is_mismatch else Cause.UNREACHABLE, attached.outcome)
         outcomes = dict.fromkeys(attached.outcome for attached in attaching.result())
-        logger.info("Reading from prefill worker %s:%d over %s", dial.host, dial.port, ", ".join(outcomes))
+        logger.info("Reading from %s %s:%d over %s", _kind_of(dial), dial.host, dial.port, ", ".join(outcomes))
         is_trusted = has_vouched or not context.secrets.has_keys or is_listed(dial.host, context.allowed_peers)
-        if not is_trusted:
+        if not (is_trusted or dial.is_direct):
             logger.info("The cache from %s:%d serves only the requests that name that worker", dial.host, dial.port)
-        return _PrefillLink(connection, link, welcome, ranks, is_trusted)
+        return _DialledLink(connection, link, welcome, ranks, is_trusted)
+
+    async def _open(self, dial: Dial) -> tuple[str, Connection]:
+        """Connects to a peer's manager. Only addresses are dialled, as a name might resolve to another the next time."""
+        context = self._context
+        if not dial.is_direct:
+            address, listing = await look_up(await _addresses(dial.host), dial.port)
+            check_compatible(context.identity, listing.identity)
+            return address, Connection(*await asyncio.open_connection(address, listing.port))
+        # A front end checks a request's bootstrap_host, but another worker may have named this one.
+        if context.allowed_peers and not is_listed(dial.host, context.allowed_peers):
+            raise PeerError(Cause.UNREACHABLE, "it is not among --disaggregation-allowed-peers")
+        *earlier, last = await _addresses(dial.host)
+        for address in earlier:
+            with suppress(OSError):
+                return address, Connection(*await asyncio.open_connection(address, dial.port))
+        return last, Connection(*await asyncio.open_connection(last, dial.port))
 
     async def _greet(self, connection: Connection) -> tuple[Welcome, bool]:
         """The handshake. It also returns whether the peer knows a secret that clients do not."""
@@ -161,6 +174,10 @@ class DecodeManager(HandoffManager):
         # It covers the address, or a client could pass a real worker's greeting on as that of its own.
         voucher = prove(ours.private, "voucher", *nonces, connection.address("peername"))
         return welcome, bool(ours.private) and hmac.compare_digest(welcome.voucher, voucher)
+
+
+def _kind_of(dial: Dial) -> str:
+    return "the cache of worker" if dial.is_direct else "prefill worker"
 
 
 async def _addresses(host: str) -> list[str]:
@@ -190,7 +207,7 @@ def _fault_in(read: Read, welcome: Welcome) -> str | None:
     return None if read.dp_rank < len(welcome.endpoints) else "an offer names a DP rank that the peer lacks"
 
 
-def _hang_up_if_broken(peer: _PrefillLink, result: rank_messages.ReadResult) -> None:
+def _hang_up_if_broken(peer: _DialledLink, result: rank_messages.ReadResult) -> None:
     """Closes a link whose read has failed. That is what ends the other ranks' reads."""
     if result.breaks_link:
         peer.hang_up(f"a read failed: {result.error}")

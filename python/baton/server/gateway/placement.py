@@ -1,0 +1,79 @@
+"""The gateway's cache-aware choices: the worker for a prompt, those to read its prefix from, and whether to hand off."""
+
+from collections.abc import Iterable, Sequence
+
+from baton.core.kv_cache.hashes import page_hashes, root_hash, shortened
+from baton.core.messages import MAX_HOLDERS, Holder, Load, Weights
+from baton.core.tokens import TokenIds
+from baton.server.gateway.remote import RemoteWorker
+from baton.utils.modes import Mode
+
+# How many tokens of load one missing token of prefix is worth. On prefill both are work to be done. On decode load is
+# memory, and a miss is a transfer and a second copy, which is worth some imbalance to avoid.
+_MISS_COST = {Mode.PREFILL: 1, Mode.DECODE: 4}
+
+
+class Prompt:
+    """A prompt, and how much of it each worker has. Workers may differ in their weights and page sizes."""
+
+    def __init__(self, tokens: TokenIds, salt: str) -> None:
+        self.tokens = tokens
+        self._salt = salt
+        self._hashes: dict[tuple[Weights, int], list[int]] = {}
+
+    def hashes(self, worker: RemoteWorker) -> list[int]:
+        if (key := (worker.weights, worker.peering.page_size)) not in self._hashes:
+            root = root_hash(worker.weights, self._salt)
+            self._hashes[key] = shortened(page_hashes(root, self.tokens[:-1], worker.peering.page_size))
+        return self._hashes[key]
+
+    def cached_on(self, worker: RemoteWorker, or_coming: bool = False) -> int:
+        """The tokens that a worker's events tell of, and with `or_coming` those of the prompts that it is working on."""
+        hashes, cached, coming = self.hashes(worker), worker.index.pages, worker.open_pages if or_coming else ()
+        if worker.peering.has_only_windows:  # which need no early pages
+            return worker.peering.page_size * max((n for n, h in enumerate(hashes, 1) if h in cached or h in coming), default=0)
+        gaps = (page for page, hash in enumerate(hashes) if hash not in cached and hash not in coming)
+        return worker.peering.page_size * next(gaps, len(hashes))
+
+
+def cheapest(
+    workers: Sequence[RemoteWorker], prompt: Prompt | None, avoided: Sequence[RemoteWorker | None]
+) -> RemoteWorker:
+    """Chooses a worker, weighing its load in tokens against how much of the prompt it has."""
+
+    def cost(worker: RemoteWorker) -> int:
+        # A decode worker's own count has the replies' tokens, and other gateways' requests, but comes late.
+        reported = worker.load.waiting_tokens + (worker.load.used_tokens if worker.role is Mode.DECODE else 0)
+        cached = prompt.cached_on(worker, or_coming=True) if prompt else 0
+        return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * cached
+
+    # Among equals, the one that has waited longest: an idle gateway must not send everything to its first worker.
+    return min(workers, key=lambda worker: (worker.is_paused, worker in avoided, cost(worker), worker.last_request_id))
+
+
+def holders_for(reader: RemoteWorker, prompt: Prompt, workers: Iterable[RemoteWorker]) -> tuple[Holder, ...]:
+    """The workers that have more of a prompt than the one which is to compute it, the best first."""
+    if not reader.peering.manager_port:
+        return ()
+    own = prompt.cached_on(reader)
+    peers = (w for w in workers if w.peering.manager_port and w.weights == reader.weights and w.fingerprint == reader.fingerprint)
+    found = [(tokens, peer) for peer in peers if (tokens := prompt.cached_on(peer)) > own]
+    found.sort(key=lambda pair: (-pair[0], pair[1].load.usage))
+    return tuple(Holder(peer.host, peer.peering.manager_port, tokens) for tokens, peer in found[:MAX_HOLDERS])
+
+
+def local_tokens(decode: RemoteWorker, prefill: RemoteWorker, cached: int) -> int:
+    """The most missing tokens that a decode worker computes at less cost than a hand-off of them would have.
+
+    Computing them there holds up each of its streams, so it counts once for each. A prompt that is mostly new is no
+    next turn, and is always handed off.
+    """
+    there_s = _token_s(prefill.load)
+    if decode.handoff_s is None or not (here_s := _token_s(decode.load) or there_s):
+        return 0
+    excess_s = here_s * (1 + decode.streams) - there_s
+    return cached if excess_s <= 0 else min(cached, int(decode.handoff_s / excess_s))
+
+
+def _token_s(load: Load) -> float:
+    return load.timed_s / load.timed_tokens if load.timed_tokens else 0.0
