@@ -1,0 +1,39 @@
+"""The interface of a storage back end, which keeps objects under keys and knows nothing of pages."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.core.kv_cache.tier_calls import Fault
+
+Bytes = NDArray[np.uint8]
+
+
+class StoreError(Exception):
+    """A store has failed in a way that a later call may not."""
+
+    def __init__(self, fault: Fault, detail: str) -> None:
+        super().__init__(detail)
+        self.fault = fault
+
+
+class Backend(Protocol):
+    """A store of objects. Its methods block, may be called from several threads at once, and raise StoreError."""
+
+    def touch(self, keys: Sequence[bytes]) -> list[bool]:
+        """Says which objects exist, and makes those recently used."""
+
+    def read(self, keys: Sequence[bytes], limits: Sequence[int]) -> list[Bytes | None]:
+        """Each object, cut to its limit in bytes, or None if it is absent. It too makes them recently used."""
+
+    def write(self, keys: Sequence[bytes], objects: Sequence[Bytes]) -> None:
+        """Adds objects, each of which appears whole or not at all. One that exists may stay as it is."""
+
+    def remove(self, keys: Sequence[bytes]) -> None: ...
+
+    def clear(self) -> None:
+        """Removes all of Baton's objects, and nothing else."""
+
+    def close(self) -> None: ...
