@@ -1,5 +1,7 @@
 """The simulator has teeth: each of these bugs is caught, by the check that should catch it."""
 
+import dataclasses
+
 import pytest
 from msgspec.structs import replace
 
@@ -9,11 +11,19 @@ from baton.core.engine_core import EngineCore
 from baton.core.handoff.protocol import Link, Phase, Want
 from baton.core.handoff.receiver import KVReceiver
 from baton.core.handoff.sender import KVSender
+from baton.core.kv_cache import radix_cache
+from baton.core.kv_cache.events import Journal
+from baton.core.kv_cache.host_tier import HostTier
+from baton.core.kv_cache.layout import HOLE
 from baton.core.kv_cache.manager import KVCacheManager
-from baton.core.kv_cache.radix_cache import RadixCache
+from baton.core.kv_cache.radix_cache import Namespace, RadixCache
+from baton.core.messages import Weights
 from baton.core.plan_builder import PlanBuilder
 from baton.core.request import Request
 from baton.core.scheduler import Scheduler
+from baton.core.sources.peers import Lender, PeerSource
+from baton.core.sources.prefetcher import Prefetcher
+from baton.core.sources.tiers import StoreSource
 from simulation import audit
 from simulation.scenario import SHARED_ROOMS
 from simulation.world import SimulationError, simulate
@@ -93,18 +103,22 @@ def parent_runs_on_before_its_state_is_shared(chunk_end):
 
 
 def hand_off_is_taken_to_bring_a_draft(link_up):
-    return lambda self, link, shares_draft, is_trusted: link_up(self, link, True, is_trusted)
+    return lambda self, event: link_up(self, dataclasses.replace(event, shares_draft=True))
 
 
 def prefix_hits_ignore_the_next_token(init):
-    return lambda self, layout, pool, lookahead: init(self, layout, pool, 0)
+    def bug(self, layout, config):
+        init(self, layout, config)
+        self.lookahead = 0
+
+    return bug
 
 
 def prefix_hits_ignore_the_salt(child):
     def bug(self, parent, key):
         node = child(self, parent, key)
         if parent is self._root:
-            node.children = child(self, parent, "").children
+            node.children = child(self, parent, Namespace()).children
         return node
 
     return bug
@@ -185,7 +199,7 @@ def one_request_decodes_at_a_time(schedule_tokens):
 
 def cache_outlives_its_weights(change_weights):
     def bug(self, weights):
-        self.scheduler.weights = weights
+        self.scheduler.cache.radix.weights = weights
 
     return bug
 
@@ -198,7 +212,107 @@ def scored_prompt_takes_a_prefix_hit(lookup):
     return lambda self, salt, tokens, fetches, max_tokens: lookup(self, salt, tokens, fetches=fetches)
 
 
+def hash_ignores_the_salt(root_hash):
+    return lambda weights, salt: root_hash(weights, "")
+
+
+def hash_ignores_the_weights(root_hash):
+    return lambda weights, salt: root_hash(Weights(), salt)
+
+
+def flush_spares_the_host_tier(flush):
+    def bug(self):
+        self.generation += 1
+        self.pool.evict_all()
+
+    return bug
+
+
+def copy_is_published_before_it_lands(copy):
+    def bug(self, moves, to_host, pins, on_done):
+        copy(self, moves, to_host, pins, lambda: None if to_host else on_done())
+        if to_host:
+            on_done()
+
+    return bug
+
+
+def load_pins_no_source(copy):
+    def bug(self, moves, to_host, pins, on_done):
+        if not to_host:
+            self._host.release(pins.on_host)
+            pins.on_host.clear()
+        copy(self, moves, to_host, pins, on_done)
+
+    return bug
+
+
+def copy_outlives_a_flush(publish):
+    def bug(self, prefetch, generation, entries, got):
+        publish(self, prefetch, self._radix.generation, entries, got)
+
+    return bug
+
+
+def torn_page_is_believed(publish):
+    return lambda self, *rest: publish(self, *rest[:-1], replace(rest[-1], succeeded=b"\1" * len(rest[-2])))
+
+
+def untrusted_pages_are_stored(store):
+    def bug(self, held):
+        names = [node.namespace for node, *_ in held]
+        for node, *_ in held:
+            node.namespace = Namespace(node.namespace.salt)
+        store(self, held)
+        for (node, *_), name in zip(held, names, strict=True):
+            node.namespace = name
+
+    return bug
+
+
+def lender_holds_nothing(offer):
+    def bug(self, lent):
+        offer(self, lent)
+        if self.leases.get((lent.link, lent.ask.lease)) is lent and lent.entries:
+            self._cache.pool.release(lent.entries)
+            lent.entries = [HOLE]
+
+    return bug
+
+
+def lender_ignores_the_weights(path):
+    return lambda self, ask, on_host_too: path(self, replace(ask, weights=self._cache.radix.weights), on_host_too)
+
+
+def failed_peer_read_is_published(close):
+    return lambda self, asked, *rest, **_: close(self, asked, *rest, is_confirmed=bool(asked.end))
+
+
+def waiters_are_forgotten(drop_claim):
+    return lambda self, request: self._claims.pop(request, None)
+
+
+def evictions_go_untold(removed):
+    return lambda self, tier, hash: None
+
+
+TIER_BUGS = [
+    (hash_ignores_the_salt, radix_cache, "root_hash", WRONG_OUTPUT),
+    (hash_ignores_the_weights, radix_cache, "root_hash", WRONG_OUTPUT),
+    (flush_spares_the_host_tier, RadixCache, "flush", "a flush left prefixes behind|cannot be emptied"),
+    (copy_is_published_before_it_lands, HostTier, "_copy", f"{WRONG_OUTPUT}|{STRAY_WRITE}"),
+    (load_pins_no_source, HostTier, "_copy", WRONG_OUTPUT),
+    (torn_page_is_believed, StoreSource, "_publish", WRONG_OUTPUT),
+    (untrusted_pages_are_stored, HostTier, "_store", "an untrusted page left"),
+    (lender_holds_nothing, Lender, "_offer", WRONG_OUTPUT),
+    (lender_ignores_the_weights, Lender, "_path", WRONG_OUTPUT),
+    (failed_peer_read_is_published, PeerSource, "_close", WRONG_OUTPUT),
+    (waiters_are_forgotten, Prefetcher, "drop_claim", "it never drains"),
+    (evictions_go_untold, Journal, "removed", "the events do not tell"),
+    (copy_outlives_a_flush, StoreSource, "_publish", WRONG_OUTPUT),
+]
 BUGS = [
+    *TIER_BUGS,
     (cache_outlives_its_weights, EngineCore, "change_weights", WRONG_OUTPUT),
     (want_ignores_the_weights, KVSender, "_want", WRONG_OUTPUT),
     (scored_prompt_takes_a_prefix_hit, KVCacheManager, "lookup", WRONG_OUTPUT),

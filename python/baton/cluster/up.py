@@ -64,7 +64,8 @@ class _WorkerSpec:
             "--port": self.port,
             "--base-gpu-id": self.part.gpu,
             "--mem-fraction-static": self.part.memory_fraction(args.mem_fraction_static),
-            "--kv-events-config": args.kv_events and args.kv_events.with_ports_moved(self.number * _events_stride(args)),
+            "--kv-events-config": args.kv_events
+            and args.kv_events.with_ports_moved(self.number * _events_stride(args)),
         }
         return [f"{name}={value}" for name, value in own.items() if value is not None]
 

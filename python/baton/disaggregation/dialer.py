@@ -148,7 +148,7 @@ class Dialer(Side):
         return _DialledLink(connection, link, welcome, ranks, is_trusted)
 
     async def _open(self, dial: Dial) -> tuple[str, Connection]:
-        """Connects to a peer's manager. Only addresses are dialled, as a name might resolve to another the next time."""
+        """Connects to a peer's manager. It dials only addresses, as a name might resolve to another the next time."""
         context = self._context
         if not dial.is_direct:
             address, listing = await look_up(await _addresses(dial.host), dial.port)

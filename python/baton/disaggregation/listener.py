@@ -43,7 +43,7 @@ class _AcceptedLink(PeerLink):
 
 
 class Listener(Side):
-    """Sends the messages of the KV sender and the lender, each only after the ranks have granted the blocks that it offers."""
+    """Sends the KV sender's and the lender's messages, each once the ranks have granted the blocks that it offers."""
 
     def __init__(self, context: ManagerContext, host: str, is_prefill: bool) -> None:
         """Of a worker with keys, only a prefill worker admits a peer that knows no more than a client does."""

@@ -103,7 +103,9 @@ async def _init_engine(
 
 async def _open_store(identity: Identity, members: list[list[RankHandle]]) -> None:
     places = (place for group in members for place in enumerate(group))
-    for opened in await asyncio.gather(*(rank.control.call(OpenStore(identity.layouts, index), ControlResult) for index, rank in places)):
+    for opened in await asyncio.gather(
+        *(rank.control.call(OpenStore(identity.layouts, index), ControlResult) for index, rank in places)
+    ):
         if opened.error:
             raise StartupError(opened.error)
 

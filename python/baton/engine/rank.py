@@ -51,7 +51,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _Step = Plan | RankCommand
-_SlowCommand = TransferCommand | TierRequest | CloseTransports | OpenTransports | CompileGrammar | DiscardGrammar | JoinGroup
+_SlowCommand = (
+    TransferCommand | TierRequest | CloseTransports | OpenTransports | CompileGrammar | DiscardGrammar | JoinGroup
+)
 _ControlCommand = _SlowCommand | Grant | Revoke | Ping
 _Report = Callable[[], RankReport | None]
 _GRAMMAR_THREADS = 2

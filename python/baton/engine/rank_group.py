@@ -87,7 +87,12 @@ class RankRegistry:
         for number, rank in enumerate(ready):
             if different := differences(ready[0].fingerprint | ready[0].extras, rank.fingerprint | rank.extras):
                 raise StartupError(f"Rank {number} has loaded another model: {different}.")
-            if self._args.mode is Mode.PREFILL and rank.host and is_loopback(rank.host) and not is_loopback(self._args.host):
+            if (
+                self._args.mode is Mode.PREFILL
+                and rank.host
+                and is_loopback(rank.host)
+                and not is_loopback(self._args.host)
+            ):
                 raise StartupError(f"Peers cannot reach rank {number} at {rank.host}; give its node --host too.")
 
     async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

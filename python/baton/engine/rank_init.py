@@ -59,8 +59,14 @@ def init_rank(
     ready, tiers = _describe(start, config, worker, host), None
     if args.has_host_tier:
         blocks = HostBlocks(args, worker.kv_pool, platform, mesh.world)
-        logger.info("The host tier holds %d tokens in %.2f GiB", ready.layout.tokens_in(blocks.capacity), blocks.blocks.nbytes / 2**30)
-        tiers = TierWorker(args, blocks, platform, stored_model_name(args, folder, _cache_settings(args, config, worker)))
+        logger.info(
+            "The host tier holds %d tokens in %.2f GiB",
+            ready.layout.tokens_in(blocks.capacity),
+            blocks.blocks.nbytes / 2**30,
+        )
+        tiers = TierWorker(
+            args, blocks, platform, stored_model_name(args, folder, _cache_settings(args, config, worker))
+        )
         ready = structs.replace(ready, config=replace(ready.config, host_blocks=blocks.capacity))
     transfers = _open_transfers(args, worker.kv_pool, nics, host) if args.has_peers else None
     return worker, transfers, tiers, ready
@@ -101,7 +107,9 @@ def _describe(start: Start, config: ModelConfig, worker: RankWorker, host: str |
 def _open_transfers(args: ServerArgs, kv_pool: KVPool, nics: tuple[str, ...], host: str | None) -> TransferWorker:
     memory, backend = TensorMemory(kv_pool.blocks.view(-1), kv_pool.copy_pieces), args.disaggregation_transfer_backend
     trial_offset = SINK * kv_pool.layout.block_bytes
-    options = TransportOptions(True, args.host, advertised_host(args.host), nics, trial_offset, args.mode is Mode.PREFILL)
+    options = TransportOptions(
+        True, args.host, advertised_host(args.host), nics, trial_offset, args.mode is Mode.PREFILL
+    )
     if backend == "auto" and not (args.mode.hands_off or nics):
         options = replace(options, finds_rdma=False)  # nobody has asked for Mooncake's open ports
     # Mooncake over TCP would open the whole pool to any host, so only a prefill worker serves over it.
@@ -112,6 +120,8 @@ def _open_transfers(args: ServerArgs, kv_pool: KVPool, nics: tuple[str, ...], ho
 
     on_filled = kv_pool.mark_filled if args.enable_hisparse else None
     try:
-        return TransferWorker(kv_pool.layout, memory, open_all, host, args.disaggregation_peer_timeout, on_filled, spare)
+        return TransferWorker(
+            kv_pool.layout, memory, open_all, host, args.disaggregation_peer_timeout, on_filled, spare
+        )
     except TransportError as error:
         raise StartupError(f"--disaggregation-transfer-backend {backend}: {error}") from None

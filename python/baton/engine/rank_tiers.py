@@ -13,7 +13,7 @@ from baton.core.kv_cache.tier_calls import CopyBlocks, StoreAction, TierResult, 
 from baton.device.platforms import Platform
 from baton.engine.rank_messages import ControlResult, OpenStore, TierRequest
 from baton.executor.host_tier import HostBlocks
-from baton.models.hf_config import read_json
+from baton.models.loader.source import read_json
 from baton.storage.options import read_store_options
 from baton.storage.pages import PageStore
 from baton.utils.admin_messages import ClearStore
@@ -49,7 +49,9 @@ class TierWorker:
         args, memory = self._args, self._host.blocks.numpy()
         assert args.hicache_storage_backend is not None
         try:
-            options = read_store_options(args.hicache_storage_backend, args.hicache_storage_backend_extra_config, os.environ)
+            options = read_store_options(
+                args.hicache_storage_backend, args.hicache_storage_backend_extra_config, os.environ
+            )
             self._store = PageStore(options, self._model, request.layouts, request.index, memory, args.host)
         except StartupError as error:
             return ControlResult(str(error))

@@ -48,7 +48,7 @@ class LocalWorker:
     engine: EngineClient
     fingerprint: dict[str, str]
     settings: dict[str, Any]  # the flags as they took effect, without secrets
-    peering: Peering = Peering()
+    peering: Peering = field(default_factory=Peering)
     index: PrefixIndex = field(default_factory=PrefixIndex)
 
 

@@ -117,5 +117,15 @@ class StopProfile(Struct, frozen=True, tag=True):
 
 
 AdminRequest = (
-    Flush | ClearStore | Pause | Continue | ChangeWeights | JoinGroup | LeaveGroup | Release | Resume | StartProfile | StopProfile
+    Flush
+    | ClearStore
+    | Pause
+    | Continue
+    | ChangeWeights
+    | JoinGroup
+    | LeaveGroup
+    | Release
+    | Resume
+    | StartProfile
+    | StopProfile
 )

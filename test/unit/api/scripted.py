@@ -13,7 +13,7 @@ import requests
 import uvicorn
 from fastapi import FastAPI
 
-from baton.core.messages import Finish, FinishReason, PromptReport
+from baton.core.messages import Finish, FinishReason, Hit, PromptReport, Source
 from baton.core.tokens import packed as packed_ids
 from baton.server.api.http import install_error_handlers
 from baton.server.api.routes import model_router
@@ -112,13 +112,15 @@ def delta(text="", *, index=0, tokens=None, logprobs=(), finish=None, report=Non
 
 def embedded(values, index=0):
     vector = struct.pack(f"<{len(values)}f", *values)
-    return Delta(index, "", (), b"", Finish(FinishReason.LENGTH), PromptReport(cached_tokens=1), vector)
+    return Delta(index, "", (), b"", Finish(FinishReason.LENGTH), PromptReport((Hit(Source.DEVICE, 1),)), vector)
 
 
 def interleaved(jobs):
     samples = list(enumerate(job for job in jobs for _ in range(job.n)))
     for i, job in samples:
-        yield delta("a", index=i, logprobs=logprobs_for(job), report=PromptReport(cached_tokens=1, queue_s=0.25))
+        yield delta(
+            "a", index=i, logprobs=logprobs_for(job), report=PromptReport((Hit(Source.DEVICE, 1),), queue_s=0.25)
+        )
     for i, job in reversed(samples):
         yield delta(str(i), index=i, logprobs=logprobs_for(job), finish=Finish(FinishReason.LENGTH))
 

@@ -7,6 +7,7 @@ from baton.core.engine_core import EngineCore
 from baton.core.handoff.events import Dial, LinkUp, Read, ReadDone, Received, Send
 from baton.core.handoff.protocol import Confirmed, Offer, Want
 from baton.core.kv_cache.layout import FIRST_BLOCK, CacheField, Extent, KVCacheGroup, KVCacheLayout
+from baton.core.kv_cache.radix_cache import Namespace
 from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.core.plan import StepResult
 from baton.core.tokens import Tokens, packed
@@ -96,7 +97,7 @@ class Rig:
             Extent(have, end, (FIRST_BLOCK,) * group.width * len(self.layout.pages(have, end)))
             for group, have in zip(self.layout.groups, want.have, strict=True)
         )
-        self.handle(Received(link, Offer(want.lease, extents, 0)))
+        self.handle(Received(link, Offer(want.lease, extents, ())))
         return self.of_kind(Read)[-1]
 
     def serve(self, link, want):
@@ -113,7 +114,7 @@ class Rig:
         return [output.id for output in self.outputs if output.finish]
 
     def cached(self, tokens):
-        return len(self.scheduler.cache.radix.match("", Tokens(tokens), len(tokens), None)[0][0]) * PAGE_SIZE
+        return len(self.scheduler.cache.radix.match(Namespace(), Tokens(tokens), len(tokens), None)[0][0]) * PAGE_SIZE
 
     def _collect(self):
         outbox = self.core.take_outbox()

@@ -1,8 +1,8 @@
 import pytest
 
 from baton.core.handoff.events import Cause, Dial, HangUp, LinkDown, LinkUp, ReadDone, Received, Send
+from baton.core.handoff.links import MAX_IDLE_PEERS
 from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Pulled, Want
-from baton.core.handoff.receiver import MAX_IDLE_PEERS
 from baton.core.kv_cache.layout import Extent
 from baton.core.messages import Abort, FinishReason, Prefill
 from unit.core.rig import DECODE, Rig, prompt, shapes, source
@@ -145,9 +145,9 @@ def test_a_group_that_needs_no_entry_keeps_its_table_as_long_as_the_others(windo
     [
         Confirmed,
         lambda lease: Pulled(lease, 1),
-        lambda lease: Offer(lease, (), 0),
-        lambda lease: Offer(lease, (Extent(4, 8, (2,)),), 0),
-        lambda lease: Offer(lease, (Extent(0, 13, (2, 3, 4, 5)),), 0),
+        lambda lease: Offer(lease, (), ()),
+        lambda lease: Offer(lease, (Extent(4, 8, (2,)),), ()),
+        lambda lease: Offer(lease, (Extent(0, 13, (2, 3, 4, 5)),), ()),
     ],
 )
 def test_an_illegal_move_ends_the_link_and_the_request_falls_back(make):

@@ -137,7 +137,7 @@ def test_a_draining_worker_takes_only_prompts_that_have_an_optimistic_prefill():
         Want(2, 2, packed(), "", (0,)),
         Pulled(1, 1),
         Pulled(2, 1),
-        Offer(1, (), 0),
+        Offer(1, (), ()),
         Confirmed(1),
     ],
 )

@@ -16,7 +16,7 @@ from baton.core.handoff.protocol import (
 )
 from baton.core.tokens import packed
 
-WANT, OFFER, PULLED, CONFIRMED = Want(1, 1, packed([1, 2]), "", (0,)), Offer(1, (), 0), Pulled(1, 0), Confirmed(1)
+WANT, OFFER, PULLED, CONFIRMED = Want(1, 1, packed([1, 2]), "", (0,)), Offer(1, (), ()), Pulled(1, 0), Confirmed(1)
 CANCEL = Cancel(1, 1, "")
 LEGAL = {
     Phase.IDLE: [WANT, CANCEL],

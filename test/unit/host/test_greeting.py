@@ -12,10 +12,10 @@ from baton.core.handoff.protocol import VERSION
 from baton.core.kv_cache.layout import CacheField, KVCacheGroup, KVCacheLayout
 from baton.disaggregation import rank_messages
 from baton.disaggregation.bootstrap import Listing, serve_bootstrap
-from baton.disaggregation.decode import DecodeManager
+from baton.disaggregation.dialer import Dialer
 from baton.disaggregation.identity import Identity
+from baton.disaggregation.listener import Listener
 from baton.disaggregation.manager import ManagerContext
-from baton.disaggregation.prefill import PrefillManager
 from baton.utils.auth import Keys, PeerSecrets
 from support.resolver import Resolver
 
@@ -45,23 +45,29 @@ class Rank:
 
 
 class Pair:
-    def __init__(self, prefill=None, decode=None, host="127.0.0.1", allowed=(), rank_host=None, is_relayed=False):
+    def __init__(
+        self, prefill=None, decode=None, host="127.0.0.1", allowed=(), rank_host=None, is_relayed=False, is_direct=False
+    ):
+        self._is_direct = is_direct
         self.giver, self.taker, self.overheard = Rank(rank_host), Rank(), bytearray()
         self.event = asyncio.run(self._dial(prefill or having(), decode or having(), host, allowed, is_relayed))
 
     async def _dial(self, prefill, decode, host, allowed, is_relayed):
         events = asyncio.Queue()
-        self._port = PrefillManager(
-            ManagerContext(IDENTITY, [[self.giver]], lambda _: None, 10, secrets=prefill), "127.0.0.1"
+        self._port = Listener(
+            ManagerContext(IDENTITY, [[self.giver]], lambda _: None, 10, secrets=prefill),
+            "127.0.0.1",
+            not self._is_direct,
         ).port
         listener = socket.create_server(("127.0.0.1", 0))
         relay = await asyncio.start_server(self._relay, "127.0.0.1")
         listing = Listing(IDENTITY, relay.sockets[0].getsockname()[1] if is_relayed else self._port)
         async with serve_bootstrap(listener, listing):
-            decode_side = DecodeManager(
+            decode_side = Dialer(
                 ManagerContext(IDENTITY, [[self.taker]], events.put_nowait, 10, False, decode, allowed)
             )
-            decode_side.apply([Dial("link", host, listener.getsockname()[1], 0)])
+            port = self._port if self._is_direct else listener.getsockname()[1]
+            decode_side.apply(Dial("link", host, port, 0, self._is_direct))
             event = await events.get()
         relay.close()
         return event
@@ -156,3 +162,18 @@ def test_a_host_that_is_no_peers_is_a_failed_hand_off(resolver, field, host, phr
     resolver.names["near.test"] = ["169.254.7.7"]
     pair = Pair(**{field: host})
     assert isinstance(pair.event, LinkDown) and phrase in pair.event.detail and pair.taker.requests == []
+
+
+@pytest.mark.parametrize(
+    ("secrets", "allowed", "outcome"),
+    [
+        (having(secret="s"), (), "trusted"),
+        (having(user="u", admin="a"), (), "trusted"),
+        (having(user="u"), (), Cause.MISMATCH),  # any client could be that peer
+        (having(secret="s"), ("10.0.0.0/8",), Cause.UNREACHABLE),
+    ],
+)
+def test_only_a_worker_of_the_fleet_reads_a_prefix_cache(secrets, allowed, outcome):
+    pair = Pair(secrets, secrets, allowed=allowed, is_direct=True)
+    assert pair.outcome == outcome
+    assert bool(pair.giver.requests) == (outcome == "trusted")

@@ -4,7 +4,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from baton.core.messages import Activity, Finish, FinishReason, Load, Output, Period, Prefill, PromptReport
+from baton.core.messages import Activity, Finish, FinishReason, Hit, Load, Output, Period, Prefill, PromptReport, Source
 from support.prometheus import QUERIES
 from unit.observer.watched import LENGTH, REPORT, SUBMIT, TRANSFER
 
@@ -92,7 +92,7 @@ def test_samples_share_one_prompt_and_end_together(watch, clock):
 
 def test_a_prompt_that_asks_for_no_token_has_no_first_token(watch):
     watched = watch()
-    watched.open()(Output(7, 0, finish=LENGTH, report=PromptReport(3)))
+    watched.open()(Output(7, 0, finish=LENGTH, report=PromptReport((Hit(Source.DEVICE, 3),))))
     value = watched.scrape()
     assert (value("time_to_first_token_seconds_count", is_streaming="true"), value("cached_tokens_total")) == (0, 3)
 

@@ -9,11 +9,13 @@ from baton.core.messages import (
     Counters,
     Finish,
     FinishReason,
+    Hit,
     Load,
     Output,
     Period,
     PromptReport,
     SamplingParams,
+    Source,
     Submit,
     Transfer,
 )
@@ -30,7 +32,7 @@ TIMELINE = (
     Period(Activity.TRANSFER, 0.25, 0.75),
     Period(Activity.FIRST_TOKEN, 0.75, 1),
 )
-REPORT = PromptReport(cached_tokens=4, queue_s=0.125, transfer=TRANSFER, timeline=TIMELINE)
+REPORT = PromptReport((Hit(Source.DEVICE, 4),), queue_s=0.125, transfer=TRANSFER, timeline=TIMELINE)
 SUBMIT = Submit(7, [31337] * 10, SamplingParams())
 LENGTH = Finish(FinishReason.LENGTH)
 

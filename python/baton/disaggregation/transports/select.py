@@ -56,7 +56,9 @@ def _open_available(memory: Memory, options: TransportOptions) -> list[Transport
 
 def _open_rdma(memory: Memory, options: TransportOptions) -> list[Transport]:
     """Opens Mooncake for `auto`. It exposes the KV pool on every interface, so it needs RDMA and a wildcard --host."""
-    if not options.finds_rdma or not (devices := options.ib_devices or tuple(filter(_has_active_port, _rdma_devices()))):
+    if not options.finds_rdma or not (
+        devices := options.ib_devices or tuple(filter(_has_active_port, _rdma_devices()))
+    ):
         return []
     if options.bind_host not in ("0.0.0.0", "::"):
         logger.log(

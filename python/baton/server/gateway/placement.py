@@ -1,4 +1,4 @@
-"""The gateway's cache-aware choices: the worker for a prompt, those to read its prefix from, and whether to hand off."""
+"""The gateway's cache-aware choices: a prompt's worker, those to read its prefix from, and whether to hand off."""
 
 from collections.abc import Iterable, Sequence
 
@@ -28,10 +28,12 @@ class Prompt:
         return self._hashes[key]
 
     def cached_on(self, worker: RemoteWorker, or_coming: bool = False) -> int:
-        """The tokens that a worker's events tell of, and with `or_coming` those of the prompts that it is working on."""
+        """The tokens that a worker's events tell of, and with `or_coming` those of the prompts that it works on."""
         hashes, cached, coming = self.hashes(worker), worker.index.pages, worker.open_pages if or_coming else ()
         if worker.peering.has_only_windows:  # which need no early pages
-            return worker.peering.page_size * max((n for n, h in enumerate(hashes, 1) if h in cached or h in coming), default=0)
+            return worker.peering.page_size * max(
+                (n for n, h in enumerate(hashes, 1) if h in cached or h in coming), default=0
+            )
         gaps = (page for page, hash in enumerate(hashes) if hash not in cached and hash not in coming)
         return worker.peering.page_size * next(gaps, len(hashes))
 
@@ -56,7 +58,11 @@ def holders_for(reader: RemoteWorker, prompt: Prompt, workers: Iterable[RemoteWo
     if not reader.peering.manager_port:
         return ()
     own = prompt.cached_on(reader)
-    peers = (w for w in workers if w.peering.manager_port and w.weights == reader.weights and w.fingerprint == reader.fingerprint)
+    peers = (
+        w
+        for w in workers
+        if w.peering.manager_port and w.weights == reader.weights and w.fingerprint == reader.fingerprint
+    )
     found = [(tokens, peer) for peer in peers if (tokens := prompt.cached_on(peer)) > own]
     found.sort(key=lambda pair: (-pair[0], pair[1].load.usage))
     return tuple(Holder(peer.host, peer.peering.manager_port, tokens) for tokens, peer in found[:MAX_HOLDERS])

@@ -15,7 +15,19 @@ import aiohttp
 import msgspec
 from aiohttp import AddrInfoType, ClientError, ClientHandlerType, ClientRequest, ClientResponse
 
-from baton.core.messages import Abort, Activity, Finish, FinishReason, Load, Output, Prefill, PromptReport, Sink, Submit, Weights
+from baton.core.messages import (
+    Abort,
+    Activity,
+    Finish,
+    FinishReason,
+    Load,
+    Output,
+    Prefill,
+    PromptReport,
+    Sink,
+    Submit,
+    Weights,
+)
 from baton.core.shared_params import SharedParams, SharedParamsSender
 from baton.server import relay
 from baton.server.auth import AuthLevel, auth_level

@@ -20,7 +20,19 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, Holder, Load, NoPeer, Output, Prefill, Sink, Submit
+from baton.core.messages import (
+    Abort,
+    Bootstrap,
+    Finish,
+    FinishReason,
+    Holder,
+    Load,
+    NoPeer,
+    Output,
+    Prefill,
+    Sink,
+    Submit,
+)
 from baton.core.tokens import TokenIds, packed
 from baton.server.gateway.placement import Prompt, cheapest, holders_for, local_tokens
 from baton.server.gateway.registry import WorkerRegistry
@@ -191,7 +203,9 @@ class Router:
         )
         attempt = _Attempt(next(self._attempt_ids), decode, None, set(samples), refusers)
         routed.attempts.add(attempt)
-        is_local = decode.is_embedding or submit.scores_prompt or len(prompt.tokens) <= (self._local_prefill_tokens or 0)
+        is_local = (
+            decode.is_embedding or submit.scores_prompt or len(prompt.tokens) <= (self._local_prefill_tokens or 0)
+        )
         source = None
         if self._registry.has_had_prefill and not is_local:
             source = self._plan_handoff(attempt, submit, prompt, first.failed)

@@ -337,7 +337,11 @@ class _RequestMeter:
 
     def _begin(self, report: PromptReport, has_answer: bool) -> None:
         record, self._has_report = self._record, True
-        record.cached, record.timeline, record.transfer = tokens_by_source(report.hits), report.timeline, report.transfer
+        record.cached, record.timeline, record.transfer = (
+            tokens_by_source(report.hits),
+            report.timeline,
+            report.transfer,
+        )
         self._metrics.observe_report(record.prompt_tokens, report)
         if has_answer:
             record.first_token_s = time.monotonic() - self._arrived_s
