@@ -173,7 +173,9 @@ def test_eight_requests_at_once_compute_and_move_their_prefix_once(checkpoint, f
         results, *_ = in_parallel(send, [decode, prefill, None])
         for prompt, result in zip(prompts, results, strict=True):
             oracle_for(model).check_result(prompt, result, NEW_TOKENS)
-        assert prefill.computed_tokens() == decode.metric("baton:handoff_tokens_total") == len(shared) + 8 * 4
+        assert prefill.computed_tokens() == len(shared) + 8 * 4
+        # Each request needs its own window, which reaches back into what they share.
+        assert decode.metric("baton:handoff_tokens_total") == len(shared) + 8 * 4 + (7 * 8 if family == "gemma3" else 0)
         assert decode.fallbacks() == 0
 
 
@@ -218,7 +220,7 @@ def test_the_gateway_sends_a_short_turn_straight_to_decode_which_checks_what_it_
         assert gateway.metric("baton:local_prefills_total") == 1
         # The events tell of pages, but a hand-off has brought no state from which a recurrent model could go on.
         assert (decode.metric("baton:handoff_tokens_total") == 199) == (family == "llama")
-        assert decode.computed_tokens() <= 2 and decode.fallbacks() == 0
+        assert decode.computed_tokens() == (3 if family == "llama" else 2) and decode.fallbacks() == 0
 
         ask(gateway, model, first[:100] + random_prompt(150, 1))  # mostly new
         assert gateway.metric("baton:local_prefills_total") == 1

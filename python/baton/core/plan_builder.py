@@ -63,7 +63,7 @@ def _chunks(
     prompts: list[Request], budget: int, fallback_budget: int, cost_budget: float | None, config: SchedulerConfig
 ) -> list[ScheduledTokens]:
     chunks = []
-    for request in sorted(prompts, key=attrgetter("precedence")):
+    for request in sorted(prompts, key=attrgetter("chunk_precedence")):
         start = request.scheduled
         length = min(request.chunk_end - start, budget)
         if request.source is not None or (request.retractions and config.is_decode_worker):

@@ -76,6 +76,7 @@ class Request:
     needs_blocks: int = 0
     shared_blocks: int = 0
     has_overtaken: bool = False  # it was admitted ahead of a request that lacked room
+    inherited: tuple[bool, int, int] | None = None  # the precedence of the first request that waits for its prompt
     tried: tuple[Hashable, ...] = ()  # the prefix sources that have been read for it since it last ran
     loaded: tuple[tuple[Source, int, int], ...] = ()  # the runs of tokens that they have brought, in that order
     # What its first output will tell.
@@ -101,6 +102,11 @@ class Request:
     def precedence(self) -> tuple[bool, int, int]:
         """The sort key of the queues: a lower one is admitted first, and preempted last."""
         return self.role is Role.OPTIMISTIC, -self.priority, self.arrival
+
+    @property
+    def chunk_precedence(self) -> tuple[bool, int, int]:
+        """The sort key for a step's prompt tokens. A prompt that others wait for is as urgent as they are."""
+        return self.precedence if self.inherited is None else min(self.precedence, self.inherited)
 
     @property
     def urgency(self) -> tuple[bool, int]:

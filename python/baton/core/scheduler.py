@@ -183,7 +183,7 @@ class Scheduler:
         self.move(request, Stage.QUEUED)
 
     def change_role(self, request: Request, role: Role, priority: int) -> None:
-        if self.prefetcher.waits_for_request(request):  # which may now be the less urgent
+        if self.prefetcher.waits_for_request(request):  # so that it passes its new precedence on
             self._requeue(request)
         self._leave(request)
         request.role, request.priority = role, priority

@@ -1,5 +1,6 @@
 """The host tier's memory on a rank, and the copies between it and the KV pool."""
 
+import ctypes
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -51,6 +52,7 @@ class HostBlocks:
 
 def _move(source: Tensor, target: Tensor) -> None:
     if source.is_cpu and target.is_cpu:
-        np.copyto(target.numpy(), source.numpy())  # torch would start a second team of threads beside the steps'
+        # Torch would start a second team of threads beside the steps', and NumPy would keep the pool from being freed.
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
     else:
         target.copy_(source, non_blocking=True)

@@ -26,7 +26,7 @@ from baton.core.kv_cache.manager import KVCacheManager
 from baton.core.kv_cache.radix_cache import Namespace, TreeNode
 from baton.core.kv_cache.tier_calls import Fault, SourceReport, TierCalls
 from baton.core.messages import Source
-from baton.core.request import Request, Role
+from baton.core.request import Request, Role, Stage
 from baton.core.sources.costs import ReadCosts
 from baton.core.tokens import common_length
 
@@ -166,6 +166,7 @@ class Prefetcher:
 
     def drop_claim(self, request: Request) -> None:
         if (claim := self._claims.pop(request, None)) is not None:
+            request.inherited = None
             self._close(claim)
 
     def waits_for_request(self, request: Request) -> bool:
@@ -201,7 +202,8 @@ class Prefetcher:
     def _shares_work(self, request: Request, cached: int) -> bool:
         """Has a request wait for another that computes the same tokens, or fetches them over the same link."""
         claim = self._arrivals.get(self._key(_way_of(request), request, cached))
-        if claim is None or request.urgency < claim.request.urgency:
+        # Only a prompt that runs here can inherit a more urgent request's precedence.
+        if claim is None or (request.urgency < claim.request.urgency and claim.request.stage is not Stage.RUNNING):
             return False
         other, shared = claim.request, self._shared_end(request, claim)
         if shared - cached < self._config.min_shared_tokens or shared <= other.computed:
@@ -215,6 +217,7 @@ class Prefetcher:
             table.checkpoints += (shared,)
         if shared not in table.likely_hits:
             table.likely_hits += (shared,)
+        other.inherited = min(other.chunk_precedence, request.precedence)
         return self._wait(request, claim, shared)
 
     def _shared_read(self, wanted: Prefetch) -> tuple[Arrival, int] | None:
