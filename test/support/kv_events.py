@@ -66,7 +66,9 @@ class DynamoIndexer(Server):
             response = self.post("/register", body)
             assert response.ok, response.text
 
-    def query(self, tokens, salt=None):
+    def cached(self, tokens, salt=None):
+        """The leading tokens that it takes to be cached: on the device of each DP rank, and in any tier of any."""
         response = self.post("/query", {"model_name": "m", "token_ids": list(tokens), "cache_salt": salt or None})
         assert response.ok, response.text
-        return response.json()
+        found = response.json()["instances"].get("1", {"dp": {}, "longest_matched": 0})
+        return [found["dp"].get(str(dp_rank), 0) for dp_rank in range(self._dp_ranks)], found["longest_matched"]
