@@ -48,6 +48,26 @@ def test_conversations_complete_and_reuse_their_prefixes(servers, model, name, b
         assert [request["input_tokens"] for request in results["requests"][::2]] == [24] * 3
 
 
+@pytest.mark.parametrize("name", ["null", *ROUTERS])
+def test_a_trace_gets_the_hits_of_an_unbounded_cache(servers, model, name, tmp_path):
+    trace, output = tmp_path / "trace.jsonl", tmp_path / "results.jsonl"
+    chats = [[1, 2], [1, 3, 4], [1, 2, 5, 6], [7], [1, 3, 4, 8]]
+    rows = [
+        {"timestamp": time, "input_length": 512 * len(ids), "output_length": 8, "hash_ids": ids}
+        for time, ids in enumerate(chats)
+    ]
+    trace.write_text("\n".join(map(json.dumps, rows)))
+    load = ["--dataset-name=mooncake", f"--dataset-path={trace}", "--max-concurrency=1", f"--tokenizer={model}"]
+    scales = [f"--trace-input-scale={16 / 512}", "--trace-output-scale=0.5"]
+    flags = [f"--base-url={servers[name].url}", "--flush-cache", f"--output-file={output}"]
+    assert bench_serving([*flags, *load, *scales]) == 0
+
+    results = json.loads(output.read_text())
+    assert (results["total_input_tokens"], results["total_output_tokens"]) == (14 * 16, 20)
+    assert results["cache_hit_rate"] == results["unbounded_cache_hit_rate"] == 6 / 14
+    assert sum(results["cached_tokens_by_source"].values()) == 6 * 16
+
+
 @pytest.mark.parametrize("name", ROUTERS)
 def test_a_pair_agrees_with_an_ordinary_worker(servers, name, prompts, tmp_path):
     output = tmp_path / "results.json"

@@ -24,7 +24,9 @@ from baton.utils.process import allow_many_connections, command
 
 
 def read_options(argv: Sequence[str] | None) -> BenchOptions:
-    parser = Parser("python -m baton.bench_serving", "Benchmarks an OpenAI-compatible server under synthetic load.")
+    parser = Parser(
+        "python -m baton.bench_serving", "Benchmarks an OpenAI-compatible server under synthetic load or a trace."
+    )
     parser.add_fields(BenchOptions)
     options = BenchOptions(**parser.read(argv))
     for path in map(Path, filter(None, (options.output_file, options.plot))):
@@ -50,10 +52,8 @@ async def _warm_up(client: StreamingClient, conversations: Sequence[workloads.Co
             raise StartupError(f"A warm-up request failed as {outcome.failure}: {outcome.detail}")
 
 
-async def measure(options: BenchOptions) -> Run:
-    words = load_words(options.tokenizer)
-    conversations = workloads.conversations(options, words)
-    arrivals_s = workloads.poisson_arrivals_s(len(conversations), options.request_rate, options.seed)
+async def measure(options: BenchOptions, words: Sequence[str], workload: workloads.Workload) -> Run:
+    conversations, arrivals_s = workload.conversations, workload.arrivals_s
     async with open_session(options.key) as session:
         client = await _connect(session, options)
         await _warm_up(client, workloads.warm_ups(options, words, like=conversations[0][0]))
@@ -71,7 +71,7 @@ async def measure(options: BenchOptions) -> Run:
             return await run_load(client, conversations, arrivals_s, options.max_concurrency, count)
 
 
-def report(run: Run, options: BenchOptions) -> int:
+def report(run: Run, options: BenchOptions, workload: workloads.Workload) -> int:
     limits = {
         "ttft": options.slo_ttft_ms,
         "tpot": options.slo_tpot_ms,
@@ -79,7 +79,7 @@ def report(run: Run, options: BenchOptions) -> int:
         "e2e_latency": options.slo_e2e_ms,
     }
     slo_ms = {name: limit for name, limit in limits.items() if limit is not None and limit < math.inf}
-    figures = summarize(run, slo_ms)
+    figures = summarize(run, slo_ms, workload.trace)
     print(as_text(figures))
     if options.output_file:
         flags = {name: None if value == math.inf else value for name, value in public_values(options).items()}
@@ -95,7 +95,13 @@ def report(run: Run, options: BenchOptions) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     options = read_options(argv)
     allow_many_connections()
-    return report(asyncio.run(measure(options)), options)
+    words = load_words(options.tokenizer)
+    workload = workloads.make_workload(options, words)
+    if trace := workload.trace:
+        longest = max(request.input_tokens + request.output_tokens for request in trace)
+        cut = " (--num-prompts)" if len(trace) == options.num_prompts else ""
+        print(f"Replaying {len(trace):,} requests{cut} over {trace[-1].arrival_s:,.1f} s, of up to {longest:,} tokens")
+    return report(asyncio.run(measure(options, words, workload)), options, workload)
 
 
 if __name__ == "__main__":

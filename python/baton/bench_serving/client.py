@@ -38,6 +38,7 @@ class RequestOutcome:
     text: str = ""
     input_tokens: int | None = None  # as the server counts them, if it does
     cached_tokens: int = 0
+    cached_by_source: dict[str, int] = field(default_factory=dict)  # if the server was asked, and tells
     output_tokens: int = 0
     failure: FailureKind | None = None
     detail: str = ""
@@ -74,12 +75,19 @@ class _Usage(Struct):
     prompt_tokens_details: _PromptDetails | None = None
 
 
+class _Extensions(Struct):
+    """The `sglext` of a chunk."""
+
+    cached_tokens_details: dict[str, Any] | None = None  # counts, and in SGLang also the store's name
+
+
 class _Event(Struct):
     """The fields of an SSE event that the benchmark reads."""
 
     object: str | None = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    sglext: _Extensions | None = None
     error: Any = None
 
 
@@ -171,6 +179,8 @@ class _EventReader:
         if event.error is not None or event.object == "error":
             raise _RequestFailed(FailureKind.ERROR_EVENT, quoted(data))
         self._usage = event.usage or self._usage
+        if sources := event.sglext and event.sglext.cached_tokens_details:
+            self._outcome.cached_by_source = {name: count for name, count in sources.items() if type(count) is int}
         for choice in event.choices or ():
             self._add_choice(choice)
 
@@ -194,6 +204,8 @@ class _EventReader:
         outcome.output_tokens = guessed_tokens if usage.completion_tokens is None else usage.completion_tokens
         outcome.input_tokens, outcome.text = usage.prompt_tokens, "".join(self._texts)
         outcome.cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
+        # SGLang gives the total only with --enable-cache-report.
+        outcome.cached_tokens = outcome.cached_tokens or sum(outcome.cached_by_source.values())
         if must_be_whole and outcome.output_tokens < asked_tokens:
             raise _RequestFailed(
                 FailureKind.SHORT_REPLY, f"{outcome.output_tokens} of {asked_tokens} tokens, with ignore_eos"

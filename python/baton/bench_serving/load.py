@@ -49,11 +49,12 @@ async def _converse(
     history: list[str] = []
     outcomes: list[RequestOutcome] = []
     for turn in conversation:
+        history.append(turn.text)
         if outcomes and outcomes[-1].failure:
             outcome = RequestOutcome(now_s(), failure=FailureKind.NOT_SENT, detail="an earlier turn failed")
         else:
-            outcome = await client.ask([*history, turn.text], turn.output_tokens)
-        history += [turn.text, outcome.text]
+            outcome = await client.ask(history, turn.output_tokens)
+        history.append(outcome.text)
         outcomes.append(outcome)
         on_outcome(outcome)
     return outcomes

@@ -9,6 +9,7 @@ import numpy as np
 
 from baton.bench_serving.client import RequestOutcome
 from baton.bench_serving.load import Run
+from baton.bench_serving.traces import TraceRequest, unbounded_hits
 
 Json = dict[str, Any]
 
@@ -48,13 +49,14 @@ def latency_figures(outcomes: Iterable[RequestOutcome]) -> Json:
     return figures
 
 
-def summarize(run: Run, slo_ms: Mapping[str, float]) -> Json:
+def summarize(run: Run, slo_ms: Mapping[str, float], trace: Sequence[TraceRequest] = ()) -> Json:
     """Returns throughput, goodput and latency statistics. `slo_ms` has limits for some keys of LATENCIES."""
     outcomes = run.outcomes
     completed = [outcome for outcome in outcomes if not outcome.failure]
     inputs = [outcome.input_tokens for outcome in completed]
     input_tokens = None if None in inputs else sum(filter(None, inputs))
     output_tokens = sum(outcome.output_tokens for outcome in completed)
+    cached_tokens = sum(outcome.cached_tokens for outcome in completed)
     good = sum(_meets(outcome, slo_ms) for outcome in completed)
     return {
         "duration": run.duration_s,
@@ -62,7 +64,10 @@ def summarize(run: Run, slo_ms: Mapping[str, float]) -> Json:
         "failed": len(outcomes) - len(completed),
         "failures": _failures(outcomes),
         "total_input_tokens": input_tokens,
-        "total_cached_tokens": sum(outcome.cached_tokens for outcome in completed),
+        "total_cached_tokens": cached_tokens,
+        "cached_tokens_by_source": _by_source(completed),
+        "cache_hit_rate": cached_tokens / input_tokens if input_tokens else None,
+        "unbounded_cache_hit_rate": _unbounded_hit_rate(trace, outcomes),
         "total_output_tokens": output_tokens,
         "request_throughput": len(completed) / run.duration_s,
         "input_throughput": input_tokens and input_tokens / run.duration_s,
@@ -72,6 +77,19 @@ def summarize(run: Run, slo_ms: Mapping[str, float]) -> Json:
         "slo_attainment": good / len(outcomes),
         **latency_figures(completed),
     }
+
+
+def _by_source(outcomes: Iterable[RequestOutcome]) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for outcome in outcomes:
+        totals.update(outcome.cached_by_source)
+    return dict(totals)
+
+
+def _unbounded_hit_rate(trace: Sequence[TraceRequest], outcomes: Sequence[RequestOutcome]) -> float | None:
+    """The hit rate of a cache that keeps every prompt of a trace. As in the server's, failures take no part."""
+    served = [request for request, outcome in zip(trace, outcomes, strict=False) if not outcome.failure]
+    return sum(unbounded_hits(served)) / sum(request.input_tokens for request in served) if served else None
 
 
 def details(run: Run) -> list[Json]:
@@ -110,6 +128,11 @@ def as_text(figures: Json) -> str:
         f"Throughput     {number('request_throughput', ',.2f')} requests/s, "
         f"{number('input_throughput')} tokens/s in, {number('output_throughput')} out",
     ]
+    if figures["unbounded_cache_hit_rate"] is not None:
+        rates = number("cache_hit_rate", ".1%"), number("unbounded_cache_hit_rate", ".1%")
+        lines += ["Hit rate       {} of input tokens; an unbounded cache would get {}".format(*rates)]
+    if sources := figures["cached_tokens_by_source"]:
+        lines += ["Cached in      " + ", ".join(f"{source} {tokens:,}" for source, tokens in sources.items())]
     if limits:
         attainment = number("slo_attainment", ".1%")
         lines += [f"Goodput        {number('goodput', ',.2f')} requests/s: {attainment} had {limits}"]

@@ -10,6 +10,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import count
@@ -27,7 +28,8 @@ from baton.utils.errors import StartupError
 BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_Length = Annotated[int, Meta(ge=0, le=2**24)]  # beyond any context, and small enough that a prompt fits in memory
+_MAX_TOKENS = 2**24  # beyond any context, and few enough that a prompt fits in memory
+_Length = Annotated[int, Meta(ge=0, le=_MAX_TOKENS)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +138,7 @@ def _read_records(path: str | Path, lines: Iterable[str], parse: Callable[[str],
             # Files that were joined have a byte order mark in the middle.
             if (line := line.strip("\ufeff \r\n")).strip() and (record := parse(line)):
                 yield record
-        except (ValueError, csv.Error) as error:
+        except (ValueError, RecursionError, csv.Error) as error:
             raise StartupError(f"Cannot read line {number} of {path}: {error}.") from None
 
 
@@ -206,9 +208,11 @@ class _AzureParser:
 
 def _length(text: str) -> int:
     """Reads a count. Commas or spaces may group its digits; 1.000 could be one or a thousand, and is refused."""
-    if not re.fullmatch(r"([0-9]+|[0-9]{1,3}([,\s'][0-9]{3})+)([.,]00?)?", text):
-        raise ValueError(f"{text[:40]!r} is not a number of tokens, such as 1200")
-    return msgspec.convert(int(re.sub(r"[.,]00?$|\D", "", text)), _Length)
+    plain = re.sub(r"(?<=[0-9])[,\s'](?=[0-9]{3}\b)", "", text)
+    if not re.fullmatch(r"[0-9]{1,3}\.[0-9]{3}", text):
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(plain, _Length, strict=False)
+    raise ValueError(f"{text[:40]!r} is not a number of tokens from 0 to {_MAX_TOKENS}")
 
 
 FORMATS: dict[str, type[_MooncakeParser | _AzureParser]] = {"mooncake": _MooncakeParser, "azure": _AzureParser}

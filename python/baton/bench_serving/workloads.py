@@ -1,4 +1,4 @@
-"""Synthetic workloads: the conversations and their arrival times."""
+"""Workloads: the conversations and their arrival times, synthetic or from a trace."""
 
 import random
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from baton.bench_serving.options import BenchOptions
+from baton.bench_serving.traces import TraceRequest, read_trace
 
 _WARM_UP_OUTPUT_TOKENS = 32
 
@@ -18,8 +19,50 @@ class Turn:
     output_tokens: int
 
 
+@dataclass(frozen=True)
+class TraceTurn:
+    """A trace's request. Its text is made when it is sent, since an hour's prompts take a gigabyte."""
+
+    request: TraceRequest
+    words: Sequence[str]
+    seed: int
+
+    @property
+    def text(self) -> str:
+        return " ".join(map(self.words.__getitem__, self.request.prompt(len(self.words), self.seed)))
+
+    @property
+    def output_tokens(self) -> int:
+        return self.request.output_tokens
+
+
 # Each turn is sent when the reply before it has ended, with all that was said so far.
-Conversation = Sequence[Turn]
+Conversation = Sequence[Turn | TraceTurn]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The conversations of a run, when each begins, and the requests of the trace if they come from one."""
+
+    conversations: Sequence[Conversation]
+    arrivals_s: Sequence[float]
+    trace: Sequence[TraceRequest] = ()
+
+
+def make_workload(options: BenchOptions, words: Sequence[str]) -> Workload:
+    if options.dataset_path is None:
+        made = conversations(options, words)
+        return Workload(made, poisson_arrivals_s(len(made), options.request_rate, options.seed))
+    trace = read_trace(
+        options.dataset_path,
+        options.dataset_name,
+        limit=options.num_prompts,
+        slowdown=options.mooncake_slowdown_factor,
+        input_scale=options.trace_input_scale,
+        output_scale=options.trace_output_scale,
+    )
+    turns = [[TraceTurn(request, words, options.seed)] for request in trace]
+    return Workload(turns, [request.arrival_s for request in trace], trace)
 
 
 class Author:
@@ -60,7 +103,7 @@ def _sharing_prefixes(options: BenchOptions, author: Author) -> list[Conversatio
     return made
 
 
-def warm_ups(options: BenchOptions, words: Sequence[str], like: Turn) -> list[Conversation]:
+def warm_ups(options: BenchOptions, words: Sequence[str], like: Turn | TraceTurn) -> list[Conversation]:
     """Returns warm-up requests. Their prompts are distinct, so that they leave nothing of use in a prefix cache."""
     author = Author(words, f"warm-up {options.seed}")
     lengths = len(like.text.split()), min(like.output_tokens, _WARM_UP_OUTPUT_TOKENS)
