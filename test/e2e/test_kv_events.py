@@ -114,8 +114,12 @@ def test_consumers_foresee_every_hit_across_evictions_and_a_flush(checkpoint, fl
         for request in islice(requests, 20):
             send(*request)
         indexer.follow(told)
-        # It has come late, and asks for a replay once a new batch has shown it the gap.
-        wait_until(lambda: send(*next(requests)) >= 0 and indexer.log.count("Replay complete") >= dp_ranks, 30)
+        for request in islice(requests_of(random.Random(2), dp_ranks), 500):
+            send(*request)  # the indexer has come late, and asks for a replay once a new batch has shown it the gap
+            if indexer.log.count("Replay complete") == dp_ranks:
+                break
+        else:
+            pytest.fail("the indexer has had no replay")
         for request in (earlier := list(islice(requests, 80 * dp_ranks))):
             check(*request)
         assert seen["hit"] > 10 and seen["evicted"] and bool(seen["from_host"]) == (HOST_TIER.items() <= flags.items())
