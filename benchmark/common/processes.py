@@ -144,8 +144,8 @@ class Server:
         async with self._session.get(self.url + route, timeout=_ANSWER_TIMEOUT, raise_for_status=True) as response:
             return await response.json()
 
-    async def metrics(self) -> dict[str, int]:
-        """Each series, summed over its labels."""
+    async def metrics(self, **labels: str) -> dict[str, int]:
+        """Each series that has these labels, summed over its others."""
         async with self._session.get(f"{self.url}/metrics", timeout=_ANSWER_TIMEOUT, raise_for_status=True) as response:
             lines = (await response.text()).splitlines()
         # The histograms are most of the text, and parsing them would hold up the timing of the streams.
@@ -153,8 +153,11 @@ class Server:
         totals: Counter[str] = Counter()
         for family in text_string_to_metric_families(wanted):
             for sample in family.samples:
-                totals[sample.name] += int(sample.value)
+                totals[sample.name] += int(sample.value) * (labels.items() <= sample.labels.items())
         return dict(totals)
+
+    async def metric(self, name: str, **labels: str) -> int:
+        return (await self.metrics(**labels))[name]
 
     def _confine(self) -> None:
         signal_when_parent_dies(signal.SIGKILL)

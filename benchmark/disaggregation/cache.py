@@ -18,7 +18,7 @@ async def run(rig: Rig) -> Json:
     )
     variants: dict[str, tuple[list[str], list[str]]] = {  # the decode worker's flags, and the gateway's
         "off": (["--disable-radix-cache"], []),
-        "on": ([], []),
+        "on": ([], ["--local-prefill-tokens=0"]),
         "on, later turns not handed off": ([], [f"--local-prefill-tokens={local_tokens}"]),
     }
     rows = []

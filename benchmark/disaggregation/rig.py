@@ -43,6 +43,7 @@ class Deployment:
 
     client: StreamingClient
     workers: Sequence[Server]
+    url: str
 
     async def converse(
         self, conversations: Sequence[Conversation], arrivals_s: Sequence[float], max_concurrency: int | None = None
@@ -94,7 +95,9 @@ class Rig:
                 # A special token would otherwise send no event, which would look like a stall.
                 fields = {"skip_special_tokens": False}
                 yield Deployment(
-                    StreamingClient(self._session, gateway.url, "any", is_chat=True, extra_fields=fields), workers
+                    StreamingClient(self._session, gateway.url, "any", is_chat=True, extra_fields=fields),
+                    workers,
+                    gateway.url,
                 )
             except Exception:
                 for server in (*workers, gateway):

@@ -162,6 +162,7 @@ def test_eight_requests_at_once_compute_and_move_their_prefix_once(checkpoint, f
         decode,
     ):
         body = greedy(prompts, NEW_TOKENS) | prefill.address(list(range(8)))
+        decode.generate(greedy([1, 2], 1) | prefill.address(8))  # over this link, decode will hear of the pause
         assert prefill.post("/pause_generation", {"mode": "in_place"}).ok  # so that all eight meet in one step
 
         def send(worker):
@@ -173,9 +174,11 @@ def test_eight_requests_at_once_compute_and_move_their_prefix_once(checkpoint, f
         results, *_ = in_parallel(send, [decode, prefill, None])
         for prompt, result in zip(prompts, results, strict=True):
             oracle_for(model).check_result(prompt, result, NEW_TOKENS)
-        assert prefill.computed_tokens() == len(shared) + 8 * 4
+        assert prefill.computed_tokens() == 1 + len(shared) + 8 * 4
         # Each request needs its own window, which reaches back into what they share.
-        assert decode.metric("baton:handoff_tokens_total") == len(shared) + 8 * 4 + (7 * 8 if family == "gemma3" else 0)
+        assert decode.metric("baton:handoff_tokens_total") == 1 + len(shared) + 8 * 4 + (
+            7 * 8 if family == "gemma3" else 0
+        )
         assert decode.fallbacks() == 0
 
 

@@ -36,6 +36,7 @@ stage or made progress, and `KVSender` and `KVReceiver` act on those.
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count, islice, zip_longest
 from operator import attrgetter
 
@@ -466,7 +467,8 @@ class Scheduler:
         table, cached, revived = self._look_up(request)
         position = request.prefix_length if fetches else cached
         needed = cache.blocks_to_extend(table, position, request.schedulable_length)
-        if needed > self._spare_blocks() or not cache.host.write_back(needed + self.prefetcher.reserved_blocks):
+        path = partial(cache.radix.path, request.namespace, request.tokens, request.hit_limit)
+        if needed > self._spare_blocks() or not cache.host.write_back(needed + self.prefetcher.reserved_blocks, path):
             self._give_up(request, table, cached, revived)
             return False
         request.needs_blocks = 0

@@ -46,6 +46,7 @@ class Pins:
 
     on_device: list[int]
     on_host: list[int]
+    above: TreeNode | None = None  # the page before them, which must not be evicted ahead of them
 
 
 class HostTier:
@@ -85,20 +86,23 @@ class HostTier:
         entries = ((node, group) for node in nodes for group, entry in enumerate(node.entries) if entry != HOLE)
         self._offload([move for node, group in entries if (move := self._plan_offload(node, group))], evicts=False)
 
-    def write_back(self, blocks: int = 0) -> bool:
+    def write_back(self, blocks: int = 0, wanted_path: Callable[[], Sequence[TreeNode]] = tuple) -> bool:
         """Under write-back, frees device blocks by moving the oldest cache to the host.
 
-        Returns whether `blocks` can be taken without waiting for that.
+        Returns whether `blocks` can be taken without waiting for that. The prefix that they are for stays on the host.
         """
         if not self._writes_back:
             return True
         device, moves, leaving = self._device, [], self._leaving_blocks
         wanted = max(blocks, int(_KEPT_FREE * device.capacity))
+        if device.free + leaving < wanted:
+            self._host.touch(entry for node in reversed(wanted_path()) for entry in node.host_entries)
         while device.free + leaving < wanted and (node := device.node_of(entry := device.next_victim)):
             if move := self._plan_offload(node, node.entries.index(entry)):
                 moves.append(move)
                 leaving += len(device.blocks_of(entry))
             else:
+                self._host.touch(node.host_entries)  # or it would go long before the pages after it
                 device.evictions += device.evict(entry)
         self._leaving_blocks = leaving
         self._offload(moves[::-1], evicts=True)
@@ -149,6 +153,10 @@ class HostTier:
             del self.pins[pins]
             self._device.release(reversed(pins.on_device))
             self._host.release(reversed(pins.on_host))
+            node = pins.above
+            while node is not None and node.entries and self._device.is_evictable(node.entries[0]):
+                self._device.touch(node.entries[:1])
+                node = node.parent
 
         self.pins[pins] = None
         self._calls.call(command, finish)
@@ -164,7 +172,8 @@ class HostTier:
 
     def _offload(self, moves: list[_Move], evicts: bool) -> None:
         if moves:
-            pins = Pins([move.on_device for move in moves], [move.on_host for move in moves])
+            above = None if evicts else moves[0].node.parent
+            pins = Pins([move.on_device for move in moves], [move.on_host for move in moves], above)
             self._copy(moves, True, pins, partial(self._publish_offloaded, moves, evicts))
 
     def _copy(self, moves: Sequence[_Move], to_host: bool, pins: Pins, on_done: Callable[[], None]) -> None:
@@ -173,7 +182,7 @@ class HostTier:
         self.hold(pins, CopyBlocks(to_host, on_device, on_host), lambda _: on_done())
 
     def _publish_offloaded(self, moves: Sequence[_Move], evicts: bool) -> None:
-        device, new = self._device, []
+        device, new, leaving = self._device, [], []
         for node, group, on_device, on_host, is_drafted in moves:
             self._offloading.remove(on_device)
             self._leaving_blocks -= evicts * len(device.blocks_of(on_device))
@@ -181,8 +190,10 @@ class HostTier:
                 self._radix.adopt_on_host(node, group, on_host, is_drafted)
                 new.append((node, group, on_host))
                 if evicts and device.references(on_device) == 1:  # unless it has been hit meanwhile
-                    device.forget(on_device)
-                    device.evictions += len(device.blocks_of(on_device))
+                    leaving.append(on_device)
+        for entry in reversed(leaving):  # routers expect a prefix to go from its end
+            device.forget(entry)
+            device.evictions += len(device.blocks_of(entry))
         if self._has_store:
             self._store(new)
 
