@@ -1,6 +1,6 @@
 """The interface of a storage back end, which keeps objects under keys and knows nothing of pages."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -25,10 +25,10 @@ class Backend(Protocol):
     def touch(self, keys: Sequence[bytes]) -> list[bool]:
         """Says which objects exist, and makes those recently used."""
 
-    def read(self, keys: Sequence[bytes], limits: Sequence[int]) -> list[Bytes | None]:
-        """Each object, cut to its limit in bytes, or None if it is absent. It too makes them recently used."""
+    def read(self, limits: Mapping[bytes, int]) -> dict[bytes, Bytes]:
+        """The objects that exist, by key, each cut to its limit in bytes. It too makes them recently used."""
 
-    def write(self, keys: Sequence[bytes], objects: Sequence[Bytes]) -> None:
+    def write(self, objects: Mapping[bytes, Bytes]) -> None:
         """Adds objects, each of which appears whole or not at all. One that exists may stay as it is."""
 
     def remove(self, keys: Sequence[bytes]) -> None: ...

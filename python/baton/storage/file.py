@@ -10,7 +10,7 @@ import re
 import secrets
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
@@ -66,25 +66,26 @@ class FileBackend:
         with self._opened() as (_, folder):
             return [_touch(folder, _name(key)) for key in keys]
 
-    def read(self, keys: Sequence[bytes], limits: Sequence[int]) -> list[Bytes | None]:
+    def read(self, limits: Mapping[bytes, int]) -> dict[bytes, Bytes]:
         with self._opened() as (_, folder):
-            return [_read(folder, _name(key), limit) for key, limit in zip(keys, limits, strict=True)]
+            found = {key: _read(folder, _name(key), limit) for key, limit in limits.items()}
+        return {key: stored for key, stored in found.items() if stored is not None}
 
-    def write(self, keys: Sequence[bytes], objects: Sequence[Bytes]) -> None:
+    def write(self, objects: Mapping[bytes, Bytes]) -> None:
         with self._opened() as (stack, folder):
             temporary = _open_folder(stack, "tmp", folder)
             self._sweep(temporary)
             index, now = stack.enter_context(open_index(self._path / "index.sqlite")), time.time_ns()
-            rows = [(key, _on_disk(len(objects[n])), now + n) for n, key in enumerate(keys)]
+            rows = [(key, _on_disk(len(objects[key])), now + n) for n, key in enumerate(objects)]
             # Files are listed before they exist, so that no crash leaves one that the bound does not count.
             while not self._reserve(index, folder, rows):
                 pass
-            unnamed = {key: f"{secrets.token_hex(16)}.tmp" for key in keys}
+            unnamed = {key: f"{secrets.token_hex(16)}.tmp" for key in objects}
             stack.callback(lambda: [_unlink(temporary, name) for name in unnamed.values()])
-            for (key, _, used), stored in zip(rows, objects, strict=True):
-                _write(temporary, unnamed[key], stored, used)
+            for key, _, used in rows:
+                _write(temporary, unnamed[key], objects[key], used)
             with index.locked():
-                for key in index.listed(list(keys)):  # all, unless they have been evicted meanwhile
+                for key in index.listed(list(objects)):  # all, unless they have been evicted meanwhile
                     os.rename(unnamed[key], _name(key), src_dir_fd=temporary, dst_dir_fd=folder)
                     del unnamed[key]
 

@@ -4,6 +4,7 @@ Objects pass through buffers of this back end's own. Bytes can land in those aft
 reaches the client's ports can read and write them, so the host tier itself is never registered.
 """
 
+import ctypes
 import importlib
 import logging
 import os
@@ -11,7 +12,7 @@ import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from itertools import pairwise
@@ -28,16 +29,18 @@ from baton.utils.net import advertised_host, is_loopback
 logger = logging.getLogger(__name__)
 
 RETRY_INTERVAL_S = 2.0  # calls fail at once for so long after the master has failed to answer
+_SETUP_INTERVAL_S = 60.0  # after a failed set-up, which holds the GIL
 _PROBE_TIMEOUT_S = 1.0
 _DEFAULT_SETTINGS = {
     "MC_LOG_LEVEL": "ERROR",
     "MC_YLT_LOG_LEVEL": "critical",
     "MC_RPC_TIMEOUT_MS": "3000",
     "MC_RPC_CONNECT_TIMEOUT_MS": "1000",
-    "MC_STORE_CLIENT_SETUP_RETRIES": "2",
+    "MC_STORE_CLIENT_SETUP_RETRIES": "1",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "3",
     "MC_TCP_STATUS_TIMEOUT_SEC": "3",
 }
+_GLOG_LEVEL_SYMBOL, _GLOG_FATAL = "_ZN3fLI17FLAGS_minloglevelE", 3
 _MIN_BUFFER_BYTES = 8 << 20
 # Mooncake's error codes.
 _NO_SPACE, _BAD_SIZE, _NOT_READY, _NOT_FOUND, _EXISTS, _LEASE_EXPIRED = -200, -600, -703, -704, -705, -707
@@ -64,6 +67,9 @@ class MooncakeBackend:
                 f"The mooncake store cannot load Mooncake ({' '.join(str(error).split())}): install "
                 "baton-llm[mooncake] (CUDA 13), baton-llm[mooncake-cuda12] or baton-llm[mooncake-cpu]."
             ) from None
+        if os.environ["MC_LOG_LEVEL"] == "ERROR":  # its quietest setting still logs each key that fails
+            with suppress(ValueError):
+                ctypes.c_int.in_dll(ctypes.CDLL(self._library.__file__), _GLOG_LEVEL_SYMBOL).value = _GLOG_FATAL
         self._options = options
         self._host = options.local_host or advertised_host(host)
         self._segment_bytes = options.segment_bytes // ranks
@@ -84,24 +90,24 @@ class MooncakeBackend:
         with self._connected() as client:
             return [code == 1 for code in self._checked(client.batch_is_exist(self._names(keys)))]
 
-    def read(self, keys: Sequence[bytes], limits: Sequence[int]) -> list[Bytes | None]:
-        names = self._names(keys)
-        with self._connected() as client, self._staged(client, limits) as (places, addresses):
-            sizes = client.batch_get_into(names, addresses, limits)
+    def read(self, limits: Mapping[bytes, int]) -> dict[bytes, Bytes]:
+        names, rooms = self._names(limits), list(limits.values())
+        with self._connected() as client, self._staged(client, rooms) as (places, addresses):
+            sizes = client.batch_get_into(names, addresses, rooms)
             for n, size in enumerate(sizes):
                 if size == _BAD_SIZE:  # it is longer than its limit
-                    sizes[n] = client.get_into_ranges([addresses[n]], [[names[n]]], [[[0]]], [[[0]]], [[[limits[n]]]])[
-                        0
-                    ][0][0]
+                    ranges = [addresses[n]], [[names[n]]], [[[0]]], [[[0]]], [[[rooms[n]]]]
+                    sizes[n] = client.get_into_ranges(*ranges)[0][0][0]
             self._checked(sizes, _NOT_FOUND, _NOT_READY)
-            return [place[:size].copy() if size >= 0 else None for place, size in zip(places, sizes, strict=True)]
+            found = zip(limits, places, sizes, strict=True)
+            return {key: place[:size].copy() for key, place, size in found if size >= 0}
 
-    def write(self, keys: Sequence[bytes], objects: Sequence[Bytes]) -> None:
-        sizes = [len(stored) for stored in objects]
+    def write(self, objects: Mapping[bytes, Bytes]) -> None:
+        sizes = [len(stored) for stored in objects.values()]
         with self._connected() as client, self._staged(client, sizes) as (places, addresses):
-            for place, stored in zip(places, objects, strict=True):
+            for place, stored in zip(places, objects.values(), strict=True):
                 place[:] = stored
-            self._checked(client.batch_put_from(self._names(keys), addresses, sizes), _EXISTS)
+            self._checked(client.batch_put_from(self._names(objects), addresses, sizes), _EXISTS)
 
     def remove(self, keys: Sequence[bytes]) -> None:
         # Each look leases an object for some seconds. A reader whose object is removed all the same fails its checksum.
@@ -123,7 +129,7 @@ class MooncakeBackend:
             self._client.close()
             self._client = None
 
-    def _names(self, keys: Sequence[bytes]) -> list[str]:
+    def _names(self, keys: Iterable[bytes]) -> list[str]:
         return [self._prefix + key.hex() for key in keys]
 
     def _checked(self, codes: list[int], *harmless: int) -> list[int]:
@@ -134,8 +140,8 @@ class MooncakeBackend:
                 raise failed(fault, f"the Mooncake store at {self._master} {what} (code {code})")
         return codes
 
-    def _pause(self, fault: Fault, detail: str) -> StoreError:
-        self._outage = time.monotonic() + RETRY_INTERVAL_S, fault, detail
+    def _pause(self, fault: Fault, detail: str, pause_s: float = RETRY_INTERVAL_S) -> StoreError:
+        self._outage = time.monotonic() + pause_s, fault, detail
         return StoreError(fault, detail)
 
     @contextmanager
@@ -174,7 +180,7 @@ class MooncakeBackend:
         )
         if code:
             detail = f"cannot join the Mooncake store at {self._master} (code {code}); MC_LOG_LEVEL=INFO shows why"
-            raise self._pause(Fault.UNREACHABLE, detail)
+            raise self._pause(Fault.UNREACHABLE, detail, _SETUP_INTERVAL_S)
         logger.info("The Mooncake store's client uses %s and listens on every interface", options.protocol)
         return client
 

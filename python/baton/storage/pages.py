@@ -113,9 +113,12 @@ class PageStore:
         served = []
         for batch in _batches(wanted):
             keys = [source.key(entry.hash) for entry, source in batch]
-            limits = [objects.HEADER_BYTES + source.size_bytes + 1 for _, source in batch]  # one more shows a long one
-            for (entry, source), key, stored in zip(batch, keys, self._backend.read(keys, limits), strict=True):
+            # Two needs may want one object. A byte more than its size shows one that is too long.
+            limits = {key: objects.HEADER_BYTES + s.size_bytes + 1 for key, (_, s) in zip(keys, batch, strict=True)}
+            found = self._backend.read(limits)
+            for (entry, source), key in zip(batch, keys, strict=True):
                 try:
+                    stored = found.get(key)
                     served.append(stored is not None and self._scatter(stored, key, source, entry.blocks))
                 except objects.DamagedError as error:
                     served.append(False)
@@ -147,7 +150,7 @@ class PageStore:
         absent = [need for need, is_met in zip(needs, _meet(needs, self._touch), strict=True) if not is_met]
         for batch in _batches([(need.entry, need.covers[0][0]) for need in absent]):
             keyed = {source.key(entry.hash): (source, entry.blocks) for entry, source in batch}
-            self._backend.write(list(keyed), [self._gather(key, *place) for key, place in keyed.items()])
+            self._backend.write({key: self._gather(key, *place) for key, place in keyed.items()})
 
     def _remove(self, entries: list[StoreEntry]) -> None:
         self._registry.read()

@@ -27,7 +27,7 @@ class Registry:
 
     def read(self) -> bool:
         """Learns the stored shardings, and says whether its own needs adding to them."""
-        (stored,) = self._backend.read([self._key], [objects.HEADER_BYTES + MAX_BYTES])
+        stored = self._backend.read({self._key: objects.HEADER_BYTES + MAX_BYTES}).get(self._key)
         try:
             if stored is None or (payload := objects.payload_of(stored, self._key)) is None:
                 return stored is None
@@ -49,7 +49,7 @@ class Registry:
         stored = objects.blank(len(text))
         stored.data[objects.HEADER_BYTES :] = text
         self._backend.remove([self._key])
-        self._backend.write([self._key], [objects.seal(stored, self._key)])
+        self._backend.write({self._key: objects.seal(stored, self._key)})
 
     def _parse(self, text: bytes) -> list[Sharding]:
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):

@@ -1,6 +1,9 @@
 """The ranks of a worker with a store, and the bytes that their entries must hold, which follow from names alone."""
 
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from hashlib import sha256, shake_128
 
 import numpy as np
@@ -116,6 +119,16 @@ def expected(layout, entry, filler):
                 name = field.name, field.heads[head], field.layers[layer], part
                 blocks.data[start : start + size] = slab(entry.hash, *name, size)
     return blocks.reshape(group.width, -1)
+
+
+def processes(count):
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
+def get_and_put(options, layouts, chains):
+    """A whole worker's life, for another process."""
+    with closing(Ranks(options, layouts)) as ranks:
+        return [(ranks.get(chain), ranks.put(chain)) for chain in chains]
 
 
 def flags(*values):

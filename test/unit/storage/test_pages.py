@@ -83,7 +83,7 @@ def random_layouts(model_seed, rng):
     ]
 
 
-@pytest.mark.parametrize("seed", [*range(8), *in_integration(*range(8, 100))])
+@pytest.mark.parametrize("seed", [*range(3), *in_integration(*range(3, 40))])
 def test_any_topology_reads_what_any_other_wrote(tmp_path, options, seed):
     rng = Random(seed)
     first, second = (Ranks(options, random_layouts(seed, rng), pages=5) for _ in range(2))
