@@ -36,7 +36,7 @@ class Master:
 
     def extra_config(self, **options):
         """The value of --hicache-storage-backend-extra-config for a worker that lends it a little memory."""
-        return json.dumps({"master_server_address": f"{HOST}:{self.port}", "global_segment_size": "64Mi"} | options)
+        return json.dumps({"master_server_address": f"{HOST}:{self.port}", "global_segment_size": "256Mi"} | options)
 
     def start(self):
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)

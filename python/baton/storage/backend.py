@@ -1,6 +1,7 @@
 """The interface of a storage back end, which keeps objects under keys and knows nothing of pages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +10,10 @@ from numpy.typing import NDArray
 from baton.core.kv_cache.tier_calls import Fault
 
 Bytes = NDArray[np.uint8]
+
+
+def cut(memory: Bytes, sizes: Iterable[int]) -> list[Bytes]:
+    return [memory[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
 class StoreError(Exception):
@@ -25,8 +30,8 @@ class Backend(Protocol):
     def touch(self, keys: Sequence[bytes]) -> list[bool]:
         """Says which objects exist, and makes those recently used."""
 
-    def read(self, limits: Mapping[bytes, int]) -> dict[bytes, Bytes]:
-        """The objects that exist, by key, each cut to its limit in bytes. It too makes them recently used."""
+    def read(self, buffers: Mapping[bytes, Bytes]) -> dict[bytes, Bytes]:
+        """Reads as much of each object as fits its buffer, and returns those parts. It too makes them recently used."""
 
     def write(self, objects: Mapping[bytes, Bytes]) -> None:
         """Adds objects, each of which appears whole or not at all. One that exists may stay as it is."""

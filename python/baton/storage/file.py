@@ -12,8 +12,7 @@ import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-
-import numpy as np
+from itertools import accumulate
 
 from baton.core.kv_cache.tier_calls import Fault
 from baton.storage.backend import Bytes, StoreError
@@ -66,28 +65,19 @@ class FileBackend:
         with self._opened() as (_, folder):
             return [_touch(folder, _name(key)) for key in keys]
 
-    def read(self, limits: Mapping[bytes, int]) -> dict[bytes, Bytes]:
+    def read(self, buffers: Mapping[bytes, Bytes]) -> dict[bytes, Bytes]:
         with self._opened() as (_, folder):
-            found = {key: _read(folder, _name(key), limit) for key, limit in limits.items()}
+            found = {key: _read(folder, _name(key), buffer) for key, buffer in buffers.items()}
         return {key: stored for key, stored in found.items() if stored is not None}
 
     def write(self, objects: Mapping[bytes, Bytes]) -> None:
-        with self._opened() as (stack, folder):
-            temporary = _open_folder(stack, "tmp", folder)
-            self._sweep(temporary)
-            index, now = stack.enter_context(open_index(self._path / "index.sqlite")), time.time_ns()
-            rows = [(key, _on_disk(len(objects[key])), now + n) for n, key in enumerate(objects)]
-            # Files are listed before they exist, so that no crash leaves one that the bound does not count.
-            while not self._reserve(index, folder, rows):
-                pass
-            unnamed = {key: f"{secrets.token_hex(16)}.tmp" for key in objects}
-            stack.callback(lambda: [_unlink(temporary, name) for name in unnamed.values()])
-            for key, _, used in rows:
-                _write(temporary, unnamed[key], objects[key], used)
-            with index.locked():
-                for key in index.listed(list(objects)):  # all, unless they have been evicted meanwhile
-                    os.rename(unnamed[key], _name(key), src_dir_fd=temporary, dst_dir_fd=folder)
-                    del unnamed[key]
+        totals = accumulate(_on_disk(len(stored)) for stored in objects.values())
+        if fitting := {
+            key: objects[key] for key, total in zip(objects, totals, strict=True) if total <= self._max_bytes
+        }:
+            self._add(fitting)
+        if len(fitting) < len(objects):
+            raise StoreError(Fault.FULL, f"one write takes more than max_size, which is {self._max_bytes} bytes")
 
     def remove(self, keys: Sequence[bytes]) -> None:
         with self._opened() as (_, folder):
@@ -115,11 +105,30 @@ class FileBackend:
             fault = Fault.FULL if error.errno in _NO_ROOM else Fault.UNREACHABLE
             raise StoreError(fault, f"{self._path}: {error.strerror}") from error
 
+    def _add(self, objects: Mapping[bytes, Bytes]) -> None:
+        with self._opened() as (stack, folder):
+            temporary = _open_folder(stack, "tmp", folder)
+            self._sweep(temporary)
+            index, now = stack.enter_context(open_index(self._path / "index.sqlite")), time.time_ns()
+            rows = [(key, _on_disk(len(objects[key])), now + n) for n, key in enumerate(objects)]
+            # Files are listed before they exist, so that no crash leaves one that the bound does not count.
+            while not self._reserve(index, folder, rows):
+                pass
+            unnamed = {key: f"{secrets.token_hex(16)}.tmp" for key in objects}
+            try:
+                for key, _, used in rows:
+                    _write(temporary, unnamed[key], objects[key], used)
+                with index.locked():
+                    for key in index.listed(list(objects)):  # all, unless they have been evicted meanwhile
+                        os.rename(unnamed[key], _name(key), src_dir_fd=temporary, dst_dir_fd=folder)
+                        del unnamed[key]
+            finally:
+                for name in unnamed.values():
+                    _unlink(temporary, name)
+
     def _reserve(self, index: FileIndex, folder: int, rows: list[Row]) -> bool:
         """Evicts until the rows fit, and lists them. It returns False to give other processes a turn at the lock."""
         size_bytes = sum(size for _, size, _ in rows)
-        if size_bytes > self._max_bytes:
-            raise StoreError(Fault.FULL, f"{size_bytes} bytes at once are more than max_size, {self._max_bytes}")
         with index.locked():
             index.fill_if_new(_rows(folder))
             disk, total_bytes = os.statvfs(folder), index.total_bytes()
@@ -206,7 +215,7 @@ def _last_use(folder: int, name: str) -> int | None:
         return None
 
 
-def _read(folder: int, name: str, limit: int) -> Bytes | None:
+def _read(folder: int, name: str, buffer: Bytes) -> Bytes | None:
     """A file's first bytes. A link, a pipe or another user's file reads as empty, and so as damaged."""
     try:
         file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
@@ -214,13 +223,13 @@ def _read(folder: int, name: str, limit: int) -> Bytes | None:
         return None
     except OSError as error:
         if error.errno in (errno.ELOOP, errno.EACCES, errno.ENXIO):
-            return np.empty(0, np.uint8)
+            return buffer[:0]
         raise
     try:
         status = os.fstat(file)
         if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid():
-            return np.empty(0, np.uint8)
-        stored, done = np.empty(min(limit, status.st_size), np.uint8), 0
+            return buffer[:0]
+        stored, done = buffer[: status.st_size], 0
         while done < len(stored) and (count := os.readv(file, [stored.data[done:]])):
             done += count
         os.utime(file, ns=(time.time_ns(),) * 2)

@@ -15,13 +15,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
-from itertools import pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from baton.core.kv_cache.tier_calls import Fault
-from baton.storage.backend import Bytes, StoreError
+from baton.storage.backend import Bytes, StoreError, cut
 from baton.storage.options import MooncakeOptions
 from baton.utils.errors import StartupError
 from baton.utils.net import advertised_host, is_loopback
@@ -42,6 +42,7 @@ _DEFAULT_SETTINGS = {
 }
 _GLOG_LEVEL_SYMBOL, _GLOG_FATAL = "_ZN3fLI17FLAGS_minloglevelE", 3
 _MIN_BUFFER_BYTES = 8 << 20
+_MIN_SEGMENT_BYTES = 16 << 20
 # Mooncake's error codes.
 _NO_SPACE, _BAD_SIZE, _NOT_READY, _NOT_FOUND, _EXISTS, _LEASE_EXPIRED = -200, -600, -703, -704, -705, -707
 _TRANSFER_FAILED, _RPC_FAILED, _RPC_TIMED_OUT = -800, -900, -901
@@ -73,6 +74,8 @@ class MooncakeBackend:
         self._options = options
         self._host = options.local_host or advertised_host(host)
         self._segment_bytes = options.segment_bytes // ranks
+        if options.segment_bytes and self._segment_bytes < _MIN_SEGMENT_BYTES:
+            raise StartupError("The store's global_segment_size must be 0, or at least 16Mi for each rank.")
         self._devices = options.devices if isinstance(options.devices, str) else options.devices.get(rank, "")
         master_host, port = options.master
         self._master = f"[{master_host}]:{port}" if ":" in master_host else f"{master_host}:{port}"
@@ -90,17 +93,21 @@ class MooncakeBackend:
         with self._connected() as client:
             return [code == 1 for code in self._checked(client.batch_is_exist(self._names(keys)))]
 
-    def read(self, limits: Mapping[bytes, int]) -> dict[bytes, Bytes]:
-        names, rooms = self._names(limits), list(limits.values())
+    def read(self, buffers: Mapping[bytes, Bytes]) -> dict[bytes, Bytes]:
+        names, rooms = self._names(buffers), [len(buffer) for buffer in buffers.values()]
         with self._connected() as client, self._staged(client, rooms) as (places, addresses):
             sizes = client.batch_get_into(names, addresses, rooms)
             for n, size in enumerate(sizes):
-                if size == _BAD_SIZE:  # it is longer than its limit
+                if size == _BAD_SIZE:  # it is longer than its buffer
                     ranges = [addresses[n]], [[names[n]]], [[[0]]], [[[0]]], [[[rooms[n]]]]
                     sizes[n] = client.get_into_ranges(*ranges)[0][0][0]
             self._checked(sizes, _NOT_FOUND, _NOT_READY)
-            found = zip(limits, places, sizes, strict=True)
-            return {key: place[:size].copy() for key, place, size in found if size >= 0}
+            found = {}
+            for key, place, size in zip(buffers, places, sizes, strict=True):
+                if size >= 0:
+                    found[key] = buffers[key][:size]
+                    found[key][:] = place[:size]
+            return found
 
     def write(self, objects: Mapping[bytes, Bytes]) -> None:
         sizes = [len(stored) for stored in objects.values()]
@@ -193,8 +200,7 @@ class MooncakeBackend:
         except IndexError:
             buffer = np.empty(size_bytes, np.uint8)
             self._checked([client.register_buffer(buffer.ctypes.data, size_bytes)])
-        starts, address = np.cumsum([0, *sizes]).tolist(), buffer.ctypes.data
         try:
-            yield [buffer[start:end] for start, end in pairwise(starts)], [address + start for start in starts[:-1]]
+            yield cut(buffer, sizes), list(accumulate(sizes, initial=buffer.ctypes.data))[:-1]
         finally:
             self._buffers[size_bytes].append(buffer)

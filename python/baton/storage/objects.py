@@ -2,7 +2,6 @@
 
 import struct
 
-import numpy as np
 from xxhash import xxh3_128_digest
 
 from baton.storage.backend import Bytes
@@ -18,10 +17,6 @@ _ALL_ONES = 0xFFFFFFFF
 
 class DamagedError(Exception):
     """An object is torn, or is not the one that its key names."""
-
-
-def blank(payload_bytes: int) -> Bytes:
-    return np.empty(HEADER_BYTES + payload_bytes, np.uint8)
 
 
 def seal(stored: Bytes, key: bytes) -> Bytes:

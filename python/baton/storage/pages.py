@@ -1,6 +1,7 @@
 """A rank's access to a store: it finds, gets, puts and removes its part of pages, whatever topology wrote them."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -8,10 +9,12 @@ from functools import partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
+import numpy as np
+
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.tier_calls import Fault, StoreAction, StoreEntry, TierResult, UseStore
 from baton.storage import objects
-from baton.storage.backend import Backend, Bytes, StoreError
+from baton.storage.backend import Backend, Bytes, StoreError, cut
 from baton.storage.file import FileBackend
 from baton.storage.mooncake import MooncakeBackend
 from baton.storage.options import FileOptions, StoreOptions
@@ -31,6 +34,18 @@ class _Need(NamedTuple):
     entry: StoreEntry
     covers: list[list[Source]]  # any of which will do; the first is the shard itself
     is_its_turn: bool  # to write it, of the ranks that hold it alike
+
+
+class _Scratch(threading.local):
+    """A thread's memory for the objects of a batch. Fresh memory would cost more in page faults than the copy does."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def take(self, sizes: dict[bytes, int]) -> dict[bytes, Bytes]:
+        if len(self._memory) < (size_bytes := sum(sizes.values())):
+            self._memory = np.empty(size_bytes, np.uint8)
+        return dict(zip(sizes, cut(self._memory, sizes.values()), strict=True))
 
 
 # Says whether each object that a need asks for has served.
@@ -59,6 +74,7 @@ class PageStore:
         )
         self._registry = Registry(self._backend, self._model, tuple(shard for shards in groups for shard in shards))
         self._next_registry_read = 0.0
+        self._scratch = _Scratch()
         self._planned: tuple[tuple[Sharding, ...], list[list[list[list[Source]]]]] = ((), [])
         if (result := _guarded(self._registry.announce)).fault:
             logger.warning("The store is %s, so its pages are misses for now: %s", result.fault, result.detail)
@@ -115,7 +131,7 @@ class PageStore:
             keys = [source.key(entry.hash) for entry, source in batch]
             # Two needs may want one object. A byte more than its size shows one that is too long.
             limits = {key: objects.HEADER_BYTES + s.size_bytes + 1 for key, (_, s) in zip(keys, batch, strict=True)}
-            found = self._backend.read(limits)
+            found = self._backend.read(self._scratch.take(limits))
             for (entry, source), key in zip(batch, keys, strict=True):
                 try:
                     stored = found.get(key)
@@ -136,8 +152,7 @@ class PageStore:
             self._memory[blocks[block], offset : offset + size] = payload[start : start + size]
         return True
 
-    def _gather(self, key: bytes, source: Source, blocks: Sequence[int]) -> Bytes:
-        stored = objects.blank(source.size_bytes)
+    def _gather(self, stored: Bytes, key: bytes, source: Source, blocks: Sequence[int]) -> Bytes:
         payload = stored[objects.HEADER_BYTES :]
         for start, block, offset, size in source.copies:
             payload[start : start + size] = self._memory[blocks[block], offset : offset + size]
@@ -150,7 +165,8 @@ class PageStore:
         absent = [need for need, is_met in zip(needs, _meet(needs, self._touch), strict=True) if not is_met]
         for batch in _batches([(need.entry, need.covers[0][0]) for need in absent]):
             keyed = {source.key(entry.hash): (source, entry.blocks) for entry, source in batch}
-            self._backend.write({key: self._gather(key, *place) for key, place in keyed.items()})
+            blank = self._scratch.take({key: objects.HEADER_BYTES + s.size_bytes for key, (s, _) in keyed.items()})
+            self._backend.write({key: self._gather(blank[key], key, *place) for key, place in keyed.items()})
 
     def _remove(self, entries: list[StoreEntry]) -> None:
         self._registry.read()

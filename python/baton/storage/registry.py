@@ -5,6 +5,7 @@ from contextlib import suppress
 from hashlib import sha256
 
 import msgspec
+import numpy as np
 
 from baton.storage import objects
 from baton.storage.backend import Backend
@@ -27,7 +28,8 @@ class Registry:
 
     def read(self) -> bool:
         """Learns the stored shardings, and says whether its own needs adding to them."""
-        stored = self._backend.read({self._key: objects.HEADER_BYTES + MAX_BYTES}).get(self._key)
+        buffer = np.empty(objects.HEADER_BYTES + MAX_BYTES, np.uint8)
+        stored = self._backend.read({self._key: buffer}).get(self._key)
         try:
             if stored is None or (payload := objects.payload_of(stored, self._key)) is None:
                 return stored is None
@@ -46,8 +48,7 @@ class Registry:
         shardings = self.shardings
         while len(text := msgspec.json.encode(shardings)) > MAX_BYTES:
             shardings = shardings[:-1]
-        stored = objects.blank(len(text))
-        stored.data[objects.HEADER_BYTES :] = text
+        stored = np.frombuffer(bytearray(objects.HEADER_BYTES) + text, np.uint8)
         self._backend.remove([self._key])
         self._backend.write({self._key: objects.seal(stored, self._key)})
 

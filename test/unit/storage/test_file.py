@@ -56,7 +56,11 @@ def test_stores_that_share_a_folder_are_one_lru_cache(tmp_path, seed):
             store.clear()
             model.clear()
         elif key in model:
-            assert store.touch([key]) == [True] if action < 0.5 else store.read({key: 1})[key] == key[0]
+            assert (
+                store.touch([key]) == [True]
+                if action < 0.5
+                else store.read({key: np.empty(1, np.uint8)})[key] == key[0]
+            )
             model.move_to_end(key)
         else:
             model[key] = rng.randint(1, 3)
@@ -111,9 +115,9 @@ def test_by_default_it_takes_a_tenth_of_the_disk_and_leaves_a_twentieth(tmp_path
     assert ranks.get(hashes(12, "churn")[-1:]) == hits(1)
 
 
-def test_a_batch_beyond_the_bound_keeps_within_it(tmp_path, ranks):
+def test_of_a_batch_beyond_the_bound_the_first_pages_are_kept(tmp_path, ranks):
     assert ranks.put(hashes(8)).fault == Fault.FULL
-    assert len(files(tmp_path)) <= 5
+    assert len(files(tmp_path)) == 5 and ranks.get(hashes(5)) == hits(5)
 
 
 def test_a_disk_that_fills_during_a_write_leaves_no_file(tmp_path, ranks, monkeypatch):

@@ -149,6 +149,12 @@ def test_a_store_to_which_nobody_lends_memory_is_full(worker):
     assert ranks.find(hashes(1)) == flags(0)
 
 
+def test_a_segment_too_small_to_use_is_refused_and_an_uneven_one_is_not(worker):
+    with pytest.raises(StartupError, match="16Mi for each rank"):
+        worker(plain(2), global_segment_size="20Mi")
+    assert serves(worker(plain(2), global_segment_size="35M"), hashes(2))
+
+
 def test_a_closed_store_is_a_fault(worker):
     ranks = worker(plain())
     ranks.close()

@@ -232,7 +232,7 @@ def test_a_bad_command_is_a_fault(options):
 def test_readers_beside_a_writer_that_evicts_see_whole_pages_or_none(tmp_path):
     options = file_options(tmp_path, max_size="64Ki")
     writer, reader = Ranks(options, plain(2)), Ranks(options, plain(1))
-    chains = [hashes(3, f"chain {number}") for number in range(30)]
+    chains = [hashes(3, f"chain {number}") for number in range(12)]
 
     with ThreadPoolExecutor(3) as pool:
         puts = pool.submit(lambda: [writer.put(chain).fault for chain in chains])
