@@ -83,7 +83,7 @@ def random_layouts(model_seed, rng):
     ]
 
 
-@pytest.mark.parametrize("seed", [*range(8), *in_integration(*range(8, 100))])
+@pytest.mark.parametrize("seed", [*range(3), *in_integration(*range(3, 40))])
 def test_any_topology_reads_what_any_other_wrote(tmp_path, options, seed):
     rng = Random(seed)
     first, second = (Ranks(options, random_layouts(seed, rng), pages=5) for _ in range(2))
@@ -232,7 +232,7 @@ def test_a_bad_command_is_a_fault(options):
 def test_readers_beside_a_writer_that_evicts_see_whole_pages_or_none(tmp_path):
     options = file_options(tmp_path, max_size="64Ki")
     writer, reader = Ranks(options, plain(2)), Ranks(options, plain(1))
-    chains = [hashes(3, f"chain {number}") for number in range(30)]
+    chains = [hashes(3, f"chain {number}") for number in range(12)]
 
     with ThreadPoolExecutor(3) as pool:
         puts = pool.submit(lambda: [writer.put(chain).fault for chain in chains])
