@@ -5,6 +5,8 @@ import json
 import pytest
 
 from support.covering import CACHE_KINDS, SPARSE_KINDS
+from support.mooncake_master import mooncake_master
+from support.netns import private_network
 from support.oracle import oracle_for, random_prompt
 from support.servers import Gateway, Worker, greedy, in_parallel, running, wait_until
 from support.stages import QUICK_INTEGRATION
@@ -35,10 +37,6 @@ def ask(server, model, prompt, new_tokens=NEW_TOKENS, **fields):
 def crowd_out(worker, seed=0):
     for number in range(8):
         worker.generate(greedy(random_prompt(100, f"{seed}/{number}"), 1))
-
-
-def stored_files(folder):
-    return [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size > 500]
 
 
 def hit_from(source, worker, model, prompt, **fields):
@@ -135,12 +133,13 @@ def test_a_damaged_store_costs_a_miss_and_a_metric_and_heals(checkpoint, tmp_pat
     with running(Worker(model, **in_folder(tmp_path))) as worker:
         ask(worker, model, prompt, new_tokens=1)
         hit_from("storage", worker, model, prompt, new_tokens=1)
-        for path in stored_files(tmp_path):
+        for path in tmp_path.rglob("*.kv"):
             path.write_bytes(path.read_bytes()[:-8] + b"damaged!")
         assert worker.post("/flush_cache").ok
         assert ask(worker, model, prompt) == {}
         assert worker.metric("baton:prefix_source_faults_total", source="storage", cause="damaged") == 1
         hit_from("storage", worker, model, prompt)
+        assert worker.metric("baton:prefix_source_faults_total") == 1
 
 
 def test_memory_is_released_and_taken_back_with_a_host_tier(checkpoint):
@@ -227,3 +226,25 @@ def test_the_gateway_sends_a_short_turn_straight_to_decode_which_checks_what_it_
 
         ask(gateway, model, first[:100] + random_prompt(150, 1))  # mostly new
         assert gateway.metric("baton:local_prefills_total") == 1
+
+
+def test_mooncake_store_serves_another_topology_and_its_loss_costs_only_hits(checkpoint):
+    model, prompt = checkpoint("qwen3_5"), [*PREFIX, 7]
+    with private_network(), mooncake_master() as master:
+        config = {"hicache_storage_backend": "mooncake", "hicache_storage_backend_extra_config": master.extra_config()}
+        patient, usual = HOST | config, {"enable_hierarchical_cache": True} | config
+        with running(Worker(model, tp=2, **usual), Worker(model, **patient)) as (writer, reader):
+            ask(writer, model, prompt)
+            hit_from("storage", reader, model, prompt)
+
+            master.freeze()
+            for seed in range(20):
+                assert ask(writer, model, random_prompt(40, seed)) == {}
+            wait_until(lambda: writer.metric("baton:prefix_source_faults_total", source="storage"))
+            assert writer.metric("baton:prefetch_seconds_count", source="storage") < 10  # the others did not ask
+
+            master.kill()
+            assert reader.post("/flush_cache").ok
+            assert ask(reader, model, prompt) == {}
+            assert reader.metric("baton:prefix_source_faults_total", source="storage", cause="unreachable")
+            writer.assert_clean()

@@ -248,8 +248,8 @@ def load_pins_no_source(copy):
 
 
 def copy_outlives_a_flush(publish):
-    def bug(self, prefetch, generation, entries, got):
-        publish(self, prefetch, self._radix.generation, entries, got)
+    def bug(self, prefetch, generation, *rest):
+        publish(self, prefetch, self._radix.generation, *rest)
 
     return bug
 

@@ -6,7 +6,7 @@ from functools import partial
 from baton.core.kv_cache.host_tier import Pins
 from baton.core.kv_cache.manager import KVCacheManager
 from baton.core.kv_cache.radix_cache import TreeNode
-from baton.core.kv_cache.tier_calls import StoreAction, StoreEntry, TierCalls, TierResult, UseStore
+from baton.core.kv_cache.tier_calls import Fault, StoreAction, StoreEntry, TierCalls, TierResult, UseStore
 from baton.core.messages import Source
 from baton.core.request import Request, Role
 from baton.core.sources.prefetcher import Prefetch, Prefetcher
@@ -91,11 +91,16 @@ class StoreSource:
             StoreAction.GET, [StoreEntry(hashes[page], g, pool.blocks_of(entry)) for page, g, entry in entries]
         )
         pins = Pins([], [entry for *_, entry in entries])
-        self._host.hold(pins, get, partial(self._publish, prefetch, generation, entries))
+        self._host.hold(pins, get, partial(self._publish, prefetch, generation, get, entries))
 
     def _publish(
-        self, prefetch: Prefetch, generation: int, entries: list[tuple[int, int, int]], got: TierResult
+        self, prefetch: Prefetch, generation: int, get: UseStore, entries: list[tuple[int, int, int]], got: TierResult
     ) -> None:
+        if got.fault is Fault.DAMAGED:  # the pages after it may be too, and a write skips what is there
+            unread = [
+                StoreEntry(e.hash, e.group) for e, flag in zip(get.entries, got.succeeded, strict=False) if not flag
+            ]
+            self._calls.call(UseStore(StoreAction.REMOVE, unread), lambda _: None)
         end = prefetch.start
         read = [each for each, flag in zip(entries, got.succeeded, strict=False) if flag]
         if read and generation == self._radix.generation:
