@@ -24,7 +24,7 @@ from benchmark.dp_balance import cost_model
 _MESSAGE_S = 2e-4
 _COPY_BYTES_PER_S = _READ_BYTES_PER_S = 20e9  # PCIe 4, and a 200 Gb/s link
 _TEXT_FORMAT = TextFormat(b"", b"")
-SUMMARY = f"a step as in `benchmark.dp_balance`, spread over its 8 GPUs; copies and reads at {_COPY_BYTES_PER_S / 1e9:.0f} GB/s"
+SUMMARY = f"steps of DeepSeek-V3.1 on 8 H200s, and copies at {_COPY_BYTES_PER_S / 1e9:.0f} GB/s"
 
 
 class Fleet:

@@ -31,7 +31,7 @@ def _tiers(folder: Path) -> dict[str, list[str]]:
 async def chats(rig: Rig, session: aiohttp.ClientSession, scratch: Path) -> Json:
     rows, pool = [], [f"--max-total-tokens={rig.scaled(_POOL_TOKENS)}", f"--page-size={rig.scaled(_PAGE_SIZE)}"]
     tiers = _tiers(scratch)
-    variants = {name: (flags, []) for name, flags in tiers.items()}
+    variants = {name: (flags, list[str]()) for name, flags in tiers.items()}
     variants["host, always handed off"] = tiers["host"], ["--local-prefill-tokens=0"]
     for name, (flags, gateway_flags) in variants.items():
         specs = [WorkerSpec(s.mode, [*s.flags, *pool, *flags], s.cores) for s in on_two_cores("prefill", "decode")]

@@ -9,6 +9,7 @@ from ipaddress import ip_network
 from typing import Any
 
 from baton.config import sglang_compat
+from baton.config.hisparse import read_hisparse
 from baton.config.kv_events import KVEventsConfig, read_kv_events_config
 from baton.core.config import PrefetchPolicy, WritePolicy
 from baton.disaggregation.transports.catalog import BACKENDS
@@ -295,6 +296,7 @@ class ServerArgs(LogArgs):
             raise StartupError("The host tier and the store extend the prefix cache; leave out --disable-radix-cache.")
         if self.hicache_storage_backend is None and self.hicache_storage_backend_extra_config != "{}":
             raise StartupError("--hicache-storage-backend-extra-config needs a --hicache-storage-backend.")
+        read_hisparse(self.enable_hisparse, self.hisparse_config)
         if self.kv_events is not None:
             self.kv_events.bound_ports(self.topology.dp_ranks)
 

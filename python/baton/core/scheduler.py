@@ -35,7 +35,7 @@ stage or made progress, and `KVSender` and `KVReceiver` act on those.
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count, islice, zip_longest
 from operator import attrgetter
@@ -67,6 +67,12 @@ class _Rivals:
     lack_blocks: bool = False
     backlog: int = 0  # in prompt tokens
     setup_tokens: int = 0
+    equals: list[tuple[int, int]] = field(default_factory=list)  # the arrival and backlog of the equally urgent
+
+    def fill_a_step(self, request: Request, chunk_tokens: int) -> bool:
+        """Whether a step's prompt tokens all go to those before it. Later ones may have been admitted first."""
+        later = (tokens for arrival, tokens in self.equals if arrival > request.arrival)
+        return self.backlog >= chunk_tokens and self.backlog - sum(later) >= chunk_tokens
 
     def add(self, request: Request, has_windows: bool) -> None:
         is_optimistic, rank = self.urgency
@@ -75,7 +81,9 @@ class _Rivals:
         self.rows += 1
         self.lack_blocks |= has_windows and request.lacks_prompt_blocks
         if -request.priority <= rank:
-            self.backlog += tokens if (tokens := request.schedulable_length - request.scheduled) > 1 else 0
+            if (tokens := request.schedulable_length - request.scheduled) > 1:
+                self.backlog += tokens
+                self.equals += [(request.arrival, tokens)] * (request.urgency == self.urgency)
             self.setup_tokens += 0 if request.input_length else request.setup_tokens
 
 
@@ -387,7 +395,9 @@ class Scheduler:
                 rivals.add(other, self.cache.has_windows)
         if rivals.lack_blocks or (rivals.rows == self.config.max_running and not self._row_for(request)):
             return False
-        return rivals.backlog < self.config.chunk_tokens and rivals.setup_tokens < self.config.setup_tokens
+        return (
+            not rivals.fill_a_step(request, self.config.chunk_tokens) and rivals.setup_tokens < self.config.setup_tokens
+        )
 
     def _may_fetch(self, request: Request) -> bool:
         if self.fetch_budget <= 0:

@@ -2,13 +2,13 @@
 
 import asyncio
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import openai
 from msgspec.structs import replace
 
 from baton.core.messages import Finish, FinishReason, Load, Output, Weights
 from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.local import LocalWorker
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.relay import relay_router
@@ -42,12 +42,12 @@ class Stage:
     loads = (load,)
 
     def __init__(self):
-        self.on_state_change = set()
+        self.on_state_change, self.on_cache_events = set(), []
         files = text_files(template=TEMPLATE)
         self.frontend = Frontend(
             self, CARD, files, Observer(Metrics("tiny", Mode.UNIFIED, self), ObserverOptions()), FrontendOptions()
         )
-        self.relay = relay_router(SimpleNamespace(frontend=self.frontend, engine=self, fingerprint={}), "")
+        self.relay = relay_router(LocalWorker(self.frontend, self, {}, {}), "")
         self._vocabulary = open_vocabulary(files.tokenizer_json, VOCAB_SIZE, self.frontend.tokenizer.eos_token_ids)
 
     @contextmanager

@@ -5,12 +5,12 @@ import threading
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import requests
 
 from baton.core.messages import Weights
 from baton.server.gateway.service import GatewayConfig, start_gateway
+from baton.server.local import LocalWorker
 from baton.server.node import worker_app
 from baton.server.serve import AppSwitch, Service, serving
 from baton.utils.auth import NO_KEYS
@@ -70,7 +70,7 @@ def _in_thread(starting, origins=()):
 async def _start_worker(keys, secret):
     backend = Backend()
     backend.reset("hello")
-    parts = SimpleNamespace(frontend=backend.frontend, engine=backend, fingerprint={}, settings={})
+    parts = LocalWorker(backend.frontend, backend, {}, {"hicache_storage_backend": None})
     with closing(backend.frontend):
         yield Service(worker_app(parts, keys, secret), backend.frontend, asyncio.Future())
 

@@ -25,6 +25,7 @@ def test_one_prompt_gets_one_object(server):
             "prompt_tokens": 3,
             "completion_tokens": 2,
             "cached_tokens": 1,
+            "cached_tokens_details": {"device": 1, "host": 0, "storage": 0, "peer": 0},
             "reasoning_tokens": 0,
             "weight_version": "default",
             "num_retractions": 0,

@@ -134,7 +134,10 @@ def test_token_ids_come_whole_even_where_they_have_no_text(server, frontend, pat
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
 def test_cached_tokens_come_where_sglangs_benchmark_reads_them(server, path):
-    fields, expected = {"return_cached_tokens_details": True}, {"cached_tokens_details": {"device": 1, "host": 0}}
+    fields, expected = (
+        {"return_cached_tokens_details": True},
+        {"cached_tokens_details": {"device": 1, "host": 0, "storage": 0, "peer": 0}},
+    )
     assert server.post(path, fields).json()["sglext"] == server.events(path, fields)[-1]["sglext"] == expected
     assert "sglext" not in server.post(path).json()
 

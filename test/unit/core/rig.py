@@ -8,6 +8,7 @@ from baton.core.handoff.events import Dial, LinkUp, Read, ReadDone, Received, Se
 from baton.core.handoff.protocol import Confirmed, Offer, Want
 from baton.core.kv_cache.layout import FIRST_BLOCK, CacheField, Extent, KVCacheGroup, KVCacheLayout
 from baton.core.kv_cache.radix_cache import Namespace
+from baton.core.kv_cache.tier_calls import TierDone, TierResult
 from baton.core.messages import Bootstrap, SamplingParams, Submit
 from baton.core.plan import StepResult
 from baton.core.tokens import Tokens, packed
@@ -43,6 +44,7 @@ class Rig:
         self.core = EngineCore(self.layout, SchedulerConfig(blocks, 10_000, 100, **{"headroom_tokens": 0} | settings))
         self.scheduler, self.pool = self.core.scheduler, self.core.scheduler.cache.pool
         self.outputs, self.effects, self.failures = [], [], []
+        self.tier_calls, self.prefetches = [], []  # the calls that have not been answered
         self._plans = deque()
         self.core.handle(LinkUp(DECODE, incoming=True))
 
@@ -103,6 +105,16 @@ class Rig:
     def serve(self, link, want):
         self.handle(ReadDone(self.offer(link, want).id, 1), Received(link, Confirmed(want.lease)))
 
+    def answer(self, result=None):
+        """Answers the oldest tier call, by default with success, and returns its command."""
+        call = self.tier_calls.pop(0)
+        self.handle(TierDone(0, call.id, result or TierResult(b"\1" * len(getattr(call.command, "entries", ())))))
+        return call.command
+
+    def tick(self, now_s):
+        self.core.tick(now_s)
+        self._collect()
+
     def of_kind(self, kind):
         return [effect for effect in self.effects if isinstance(effect, kind)]
 
@@ -120,4 +132,6 @@ class Rig:
         outbox = self.core.take_outbox()
         self.effects += outbox.effects
         self.failures += outbox.failures
+        self.tier_calls += outbox.tier_calls
+        self.prefetches += outbox.prefetches
         self.outputs += self.core.take_outputs()

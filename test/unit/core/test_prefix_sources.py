@@ -1,0 +1,177 @@
+"""When a request waits for a prefix source, for how long, and with whom."""
+
+import random
+from hashlib import sha256
+
+import pytest
+
+from baton.core.config import PrefetchPolicy
+from baton.core.handoff.events import HangUp, Read, ReadDone, Received
+from baton.core.handoff.protocol import Ask, Cancel, Confirmed, Offer, Pulled
+from baton.core.kv_cache.hashes import page_hashes, root_hash
+from baton.core.kv_cache.layout import Extent
+from baton.core.kv_cache.tier_calls import CopyBlocks, Fault, StoreAction, TierResult
+from baton.core.messages import Abort, Hit, Holder, Prefill, Source, Weights
+from baton.core.tokens import packed
+from unit.core.rig import DECODE, PAGE_SIZE, Rig, prompt, shapes
+
+STORE = {"host_blocks": 64, "has_store": True}
+MISS = TierResult(b"")
+
+
+def hits(rig):
+    return {output.id: output.report.hits for output in rig.outputs if output.report}
+
+
+def test_the_recipe_of_a_page_hash_never_changes():
+    root = sha256(b"".join(sha256(text).digest() for text in (b"baton page hash 1", b"v", b"d", b"s"))).digest()
+    first = sha256(root + b"\1\0\0\0\2\0\0\0").digest()
+    second = sha256(first + b"\3\0\0\0\0\1\0\0").digest()
+    assert page_hashes(root_hash(Weights("v", "d"), "s"), packed([1, 2, 3, 256, 5]), 2) == [first, second]
+
+
+def test_no_text_can_stand_in_for_another_in_a_hash():
+    cuts = [("ab", "c", ""), ("a", "bc", ""), ("a", "b", "c"), ("", "", "abc"), ("", "", "\ud800"), ("", "", "?")]
+    assert len({root_hash(Weights(version, digest), salt) for version, digest, salt in cuts}) == len(cuts)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_resumable_pages_are_the_most_that_lack_nothing_needed(seed):
+    rng = random.Random(seed)
+    layout = Rig(windows=(None, rng.choice([1, 5, 9])), state_blocks=rng.randint(0, 1)).layout
+    for _ in range(30):
+        present = [bytes(rng.random() < share for _ in range(12)) for share in (0.97, 0.8, 0.5)[: len(layout.groups)]]
+        reader = rng.choice([2, 4, 6, 8])
+        known = reader * rng.randrange(3)
+
+        def will_do(end, present=present, reader=reader, known=known):
+            needed = zip(present, layout.needed_pages(known, end, reader_page_size=reader), strict=True)
+            return end > known and not end % reader and all(flags[page] for flags, own in needed for page in own)
+
+        best = max(filter(will_do, range(0, 12 * PAGE_SIZE + 1, PAGE_SIZE)), default=0)
+        assert layout.resumable_pages(present, None, known, reader) * PAGE_SIZE == best
+
+
+def test_eight_requests_share_one_read_of_the_store_and_one_of_the_host_tier():
+    rig = Rig(**STORE)
+    for id in range(8):
+        rig.submit(id, prompt(1, 16) + prompt(2 + id, 1))
+    assert rig.plan() is None
+    assert [rig.answer().action, rig.answer().action] == [StoreAction.FIND, StoreAction.GET]
+    assert rig.plan() is None and isinstance(rig.answer(), CopyBlocks)
+    assert shapes(rig.step()) == [(16, 1)] * 8 and not rig.tier_calls
+    assert hits(rig) == dict.fromkeys(range(8), (Hit(Source.STORAGE, 16),))
+
+
+def test_a_store_that_hangs_holds_up_one_request_for_a_while_and_the_next_not_at_all():
+    rig = Rig(**STORE, prefetch_grace_s=1)
+    rig.submit(0, prompt(1, 17))
+    assert rig.plan() is None and rig.core.deadline_s == pytest.approx(1.016)
+    rig.tick(1.1)
+    assert shapes(rig.step()) == [(0, 17)] and [report.fault for report in rig.prefetches] == [Fault.SLOW]
+    rig.tick(1000)
+    rig.submit(1, prompt(2, 17))
+    assert shapes(rig.step()) == [(0, 17)]
+    rig.answer(MISS)
+    rig.submit(2, prompt(3, 17))
+    assert rig.plan() is None and rig.tier_calls[-1].command.action is StoreAction.FIND
+
+
+@pytest.mark.parametrize(
+    ("policy", "read_s", "reads"), [("timeout", 0.1, 4), ("timeout", 0.01, 6), ("wait_complete", 0.1, 6)]
+)
+def test_a_source_that_keeps_losing_to_computing_is_rested_and_then_tried_again(policy, read_s, reads):
+    rig = Rig(**STORE, prefetch_policy=PrefetchPolicy(policy))
+    rig.scheduler.prefetcher.costs.observe_step(tokens=1000, seconds=1)
+    for id, now_s in enumerate([0, 1, 2, 3, 4, 20]):
+        rig.tick(now_s)
+        rig.submit(id, prompt(id + 1, 17))
+        rig.tick(now_s + read_s)
+        if rig.tier_calls:
+            rig.answer(MISS)
+        rig.handle(Abort(id))
+    assert len(rig.prefetches) == reads
+
+
+def test_best_effort_takes_what_has_come_while_the_request_was_queued():
+    rig = Rig(**STORE, prefetch_policy=PrefetchPolicy.BEST_EFFORT, max_running=1)
+    rig.submit(0, prompt(1, 17))
+    rig.submit(1, prompt(2, 17))
+    assert shapes(rig.plan()) == [(0, 17)]
+    rig.answer(MISS)
+    while rig.tier_calls or 1 not in rig.ended:
+        rig.answer() if rig.tier_calls else rig.run()
+    assert hits(rig) == {0: (), 1: (Hit(Source.STORAGE, 16),)}
+
+
+def test_a_read_outlives_its_request_and_serves_the_next():
+    rig = Rig(**STORE)
+    rig.submit(0, prompt(1, 17))
+    rig.plan()
+    rig.handle(Abort(0))
+    assert rig.ended == [0]
+    rig.answer(), rig.answer()
+    rig.submit(1, prompt(1, 17))
+    assert rig.plan() is None and isinstance(rig.answer(), CopyBlocks)
+    assert shapes(rig.step()) == [(16, 1)]
+
+
+@pytest.mark.parametrize("answered", range(3))
+def test_what_was_being_read_at_a_weight_update_is_dropped(answered):
+    rig = Rig(**STORE)
+    rig.submit(0, prompt(1, 17))
+    for _ in range(answered):
+        rig.answer()
+        rig.plan()
+    rig.core.change_weights(Weights("new"))
+    while rig.tier_calls:
+        rig.answer()
+    assert shapes(rig.step()) == [(0, 17)]
+
+
+def test_a_wanted_prompt_that_waits_for_an_optimistic_one_lends_it_its_place():
+    rig = Rig(min_shared_tokens=4, chunk_tokens=8)
+    rig.handle(Prefill(0, prompt(1, 25), room=1))
+    rig.step()
+    rig.want(2, prompt(1, 24) + prompt(2, 2))
+    rig.want(3, prompt(3, 25))
+    assert [shapes(rig.step()) for _ in range(2)] == [[(8, 8)], [(16, 8)]]
+    assert (24, 1) in shapes(rig.step())
+
+
+def ask_a_peer():
+    rig = Rig()
+    rig.submit(0, prompt(1, 17), holders=(Holder("peer", 1, 16),))
+    assert rig.plan() is None
+    link = rig.connect()
+    return rig, link, rig.sent(Ask)[0].lease
+
+
+@pytest.mark.parametrize("is_confirmed", [True, False])
+def test_a_peers_pages_are_used_only_once_it_confirms_them(is_confirmed):
+    rig, link, lease = ask_a_peer()
+    rig.handle(Received(link, Offer(lease, (Extent(0, 12, (2, 3, 4)),), ())))
+    rig.handle(ReadDone(rig.of_kind(Read)[0].id, 12))
+    assert rig.sent(Pulled) and rig.plan() is None
+    rig.handle(Received(link, Confirmed(lease) if is_confirmed else Cancel(lease, None, "no")))
+    assert shapes(rig.step()) == [(12, 5) if is_confirmed else (0, 17)]
+
+
+@pytest.mark.parametrize("extents", [(), (Extent(0, 6, (2, 3)),), (Extent(4, 8, (2,)),), (Extent(0, 20, (2,) * 5),)])
+def test_an_offer_of_what_was_not_asked_for_ends_the_link_and_costs_a_miss(extents):
+    rig, link, lease = ask_a_peer()
+    rig.handle(Received(link, Offer(lease, extents, ())))
+    assert rig.of_kind(HangUp) and shapes(rig.step()) == [(0, 17)]
+
+
+@pytest.mark.parametrize(
+    ("salt", "weights", "answer"), [("", Weights(), Offer), ("other", Weights(), Cancel), ("", Weights("2"), Cancel)]
+)
+def test_a_worker_lends_only_to_the_same_salt_and_weights_and_computes_nothing(salt, weights, answer):
+    rig = Rig()
+    rig.submit(0, prompt(1, 9))
+    rig.run()
+    rig.handle(Received(DECODE, Ask(5, prompt(1, 17), salt, 0, PAGE_SIZE, weights)))
+    assert len(rig.sent(answer)) == 1 and rig.plan() is None
+    rig.handle(Received(DECODE, Cancel(5, None, "enough")))
+    assert rig.pool.held == 0
