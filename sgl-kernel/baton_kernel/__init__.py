@@ -25,6 +25,7 @@ from baton_kernel.rotate_heads.reference import HeadNorm, Rope
 from baton_kernel.routing import Routing
 from baton_kernel.sparse_attention.reference import KeySet
 from baton_kernel.stream_weights.reference import HyperConnection
+from baton_kernel.swap_in.reference import HotBuffer
 from baton_kernel.tile import Tile
 
 __all__ = ["KernelKind", "Kernels", "has_kernel", "kernel_module", "load_kernel", "load_kernels"]
@@ -57,6 +58,7 @@ class Kernels:
     index_scores: Callable[[Tensor, Tensor, Places, PagedField], Tensor]
     top_k: Callable[[Tensor, Places, PagedField, int], Tensor]
     sparse_attention: Callable[[Tensor, Tensor | None, Places, float, Tensor | None, KeySet, KeySet | None], Tensor]
+    swap_in: Callable[[KeySet, Places, HotBuffer], Tensor]
     compress: Callable[[Tensor, Tensor, Places, tuple[PagedField, ...]], Tensor]
     stream_weights: Callable[[Tensor, HyperConnection], Tensor]
     mix_streams: Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]

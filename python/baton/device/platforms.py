@@ -25,6 +25,8 @@ from baton_kernel.limits import Limits, limits_of
 Launch = Callable[[], None]
 Capture = Callable[[Launch], Launch]  # records a function's launches, and returns the function that replays them
 
+_pinned_for_good: list[Tensor] = []  # the driver would go on using the pages of one that had been freed
+
 
 class Platform:
     """The base platform, which is a CPU. Its work is done when a call returns, so there is nothing to wait for."""
@@ -60,6 +62,10 @@ class Platform:
     def host_buffer(self, size_bytes: int) -> Tensor:
         """Zeroed host memory that stays for good, and that the device can copy to and from in the background."""
         return torch.zeros(size_bytes, dtype=torch.uint8, device="cpu")
+
+    def mapped(self, buffer: Tensor) -> Tensor:
+        """A `host_buffer` as a tensor of the device, through which kernels read and write that very memory."""
+        return buffer
 
     def record_event(self) -> Callable[[], None]:
         """Returns the function that waits until the device has run all that is launched by now."""
@@ -124,7 +130,13 @@ class CudaPlatform(Platform):
         buffer = super().host_buffer(size_bytes)
         if code := int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size_bytes, 0)):  # type: ignore[no-untyped-call]
             raise StartupError(f"{size_bytes >> 20} MiB of host memory cannot be pinned (CUDA error {code}).")
+        _pinned_for_good.append(buffer)
         return buffer
+
+    def mapped(self, buffer: Tensor) -> Tensor:
+        """With unified addressing, pinned memory has the same address on the device."""
+        storage = torch._C._construct_storage_from_data_pointer(buffer.data_ptr(), self.device, buffer.nbytes)
+        return torch.empty(0, dtype=buffer.dtype, device=self.device).set_(storage)
 
     def record_event(self) -> Callable[[], None]:
         # Waiting on a blocking event sleeps, where waiting on the stream would spin.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from baton.config.hisparse import read_hisparse
 from baton.config.server_args import ServerArgs
 from baton.core.config import SchedulerConfig
 from baton.core.kv_cache.layout import KVCacheLayout
@@ -15,8 +16,9 @@ from baton.executor.cuda_graph import GraphRecorder, plan_graphs
 from baton.executor.device import collective_backend
 from baton.executor.executor import Executor
 from baton.executor.grammar import GrammarManager
+from baton.executor.hisparse import HiSparsePool, Placement, place_fields
 from baton.executor.kv_pool import CacheBinder, KVPool
-from baton.executor.memory import capacity_blocks, piecewise_tokens
+from baton.executor.memory import piecewise_tokens, pool_size
 from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler
@@ -62,7 +64,9 @@ logger = logging.getLogger(__name__)
 _SHAPING_FLAGS = (
     *("page_size", "quantization", "is_embedding", "moe_a2a_backend", "deepep_mode"),
     *("chunked_prefill_size", "context_length", "max_total_tokens", "max_running_requests"),
+    *("enable_hisparse", "hisparse_config"),
 )
+_TRIAL_HOT_ROWS = 4  # the others read the pool itself, so that both ways are checked
 
 
 class ExecutorBuilder:
@@ -85,6 +89,9 @@ class ExecutorBuilder:
         self.context = context
         page_size = args.page_size or default_page_size(config, types)
         self._layout = layout = cache_layout(config, rank_info, types, page_size, draft.fields if draft else ())
+        options, self._hisparse = read_hisparse(args.enable_hisparse, args.hisparse_config), None
+        if options is not None:
+            self._hisparse = place_fields(options, layout, types, config, draft.config.config if draft else None)
 
         choose_kernel_launch(selector, dtype)
         self._shapes = f"{_shapes(args, context, types, draft)} {_chosen(selector)}"
@@ -102,7 +109,7 @@ class ExecutorBuilder:
             self._target = load_model(context, None if is_dummy else folder, hasher)
             if draft is not None and rank_info.is_last_stage:
                 self._draft = draft, load_draft(draft.config, draft.context, context, self._target, is_dummy)
-        limits, self._piecewise_tokens = _divide_memory(args, context, layout, mesh)
+        limits, self._piecewise_tokens = _divide_memory(args, context, layout, mesh, self._hisparse)
         self.scheduler_config = replace(limits, drafting=drafting_rules(args, draft, layout, limits))
         self.recorder: GraphRecorder | None = None  # of the graphs, once they have passed their check
 
@@ -112,7 +119,7 @@ class ExecutorBuilder:
         small = trial_config(self.scheduler_config, self._layout, self._mesh.world, platform.device, self._own_kind)
 
         def trial_executor() -> Executor:
-            return self._executor(self._allocate(small, is_poisoned=True), None, None)
+            return self._executor(self._allocate(small, is_trial=True), None, None)
 
         prove_kernels(selector, self._kernels, self._attention, small, trial_executor)
         choose_gemms(selector, self.context, self._args.mode is Mode.PREFILL or self._args.is_embedding)
@@ -133,6 +140,13 @@ class ExecutorBuilder:
             *(self.recorder or "no graphs", self.context.parameters.size_bytes / 2**30),
             *(layout.tokens_in(blocks), blocks * layout.block_bytes / 2**30),
         )
+        if (hisparse := self._hisparse) is not None:
+            rows = self.scheduler_config.max_running
+            logger.info(
+                "HiSparse keeps that cache in host memory; on the device it mirrors %.2f GiB, and hot buffers of %d "
+                "keys take %.2f GiB for %d running requests",
+                *(blocks * hisparse.block_bytes / 2**30, hisparse.buffer_size, rows * hisparse.row_bytes / 2**30, rows),
+            )
         return {
             "device": device.type,
             "dtype": _name(types.activations),
@@ -141,10 +155,16 @@ class ExecutorBuilder:
             "page_size": layout.page_size,
         }
 
-    def _allocate(self, config: SchedulerConfig, is_poisoned: bool = False) -> CacheBinder:
-        device = self._platform.device
+    def _allocate(self, config: SchedulerConfig, is_trial: bool = False) -> CacheBinder:
+        device, blocks, kernels = self._platform.device, config.capacity_blocks, self.context.kernels
         table = RequestTable(self._layout, config.max_running, config.context_length, device)
-        kv_pool = KVPool(self._layout, config.capacity_blocks, device, self.context.kernels, is_poisoned)
+        if self._hisparse is None:
+            kv_pool = KVPool(self._layout, blocks, device, kernels, is_poisoned=is_trial)
+        else:
+            rows = min(config.max_running, _TRIAL_HOT_ROWS) if is_trial else config.max_running
+            kv_pool = HiSparsePool(
+                self._hisparse, blocks, rows, device, kernels, self._args.decode_log_interval, is_trial
+            )
         return CacheBinder(kv_pool, table, self._types, self._attention)
 
     def _with_graphs(
@@ -289,7 +309,7 @@ def _per_dp_rank(setting: int, mesh: Mesh) -> int:
 
 
 def _divide_memory(
-    args: ServerArgs, context: BuildContext, layout: KVCacheLayout, mesh: Mesh
+    args: ServerArgs, context: BuildContext, layout: KVCacheLayout, mesh: Mesh, hisparse: Placement | None = None
 ) -> tuple[SchedulerConfig, int]:
     """Returns the scheduler's limits, and the most tokens in a piecewise graph. All ranks get the same."""
     config, device, topology = context.config, context.parameters.device, mesh.topology
@@ -300,7 +320,8 @@ def _divide_memory(
     # Ranks that share a device must all have loaded before any counts what is free.
     mesh.world.all_reduce_min(0, device)
     piecewise = mesh.world.all_reduce_min(piecewise_tokens(args, context, layout, chunk, rows), device)
-    blocks = mesh.world.all_reduce_min(capacity_blocks(args, context, layout, chunk, rows, piecewise), device)
+    sizes = pool_size(args, context, layout, chunk, rows, piecewise, hisparse)
+    blocks, rows = (mesh.world.all_reduce_min(size, device) for size in sizes)
     context_length = layout.longest_request(blocks, context.context_length)
     if context_length < context.context_length and args.max_total_tokens is None:
         logger.warning("The cache limits a request to %d tokens; --mem-fraction-static raises that", context_length)

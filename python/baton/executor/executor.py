@@ -136,6 +136,8 @@ class Executor:
     def _prepare(self, plan: Plan) -> BatchLayout:
         """Applies a plan's changes to the request table and the KV pool, and lays out its spans."""
         self.request_table.apply(plan)
+        if plan.new_requests:
+            self.kv_pool.add_requests([new.row for new in plan.new_requests])
         for new in map(self._with_bulk, plan.new_requests):
             self.sampler.add_request(new)
             if self.grammars is not None:
@@ -173,11 +175,12 @@ class Executor:
 
     def _when_done(self, read: Callable[[], StepResult]) -> Callable[[], StepResult]:
         """Returns the wait for a step. One with no output waits too: only then may its blocks be offered."""
-        finished = self._platform.record_event()
+        report, finished = self.kv_pool.end_step(), self._platform.record_event()
 
         @cache
         def wait() -> StepResult:
             finished()
+            report()
             return read()
 
         return wait

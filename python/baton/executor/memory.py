@@ -1,5 +1,6 @@
 """A rank's memory: how much of it the KV pool gets, and how it is lent to a trainer and taken back."""
 
+import logging
 from collections.abc import Collection
 
 import psutil
@@ -13,6 +14,7 @@ from baton.device.platforms import gpu_of, platform_of
 from baton.device.tensors import SCRATCH_BYTES
 from baton.executor.cuda_graph import GraphRecorder, piecewise_sizes
 from baton.executor.device import ranks_sharing
+from baton.executor.hisparse import Placement
 from baton.executor.kv_pool import KVPool
 from baton.executor.logprobs import scoring_bytes
 from baton.models.context import BuildContext
@@ -22,7 +24,10 @@ from baton.utils.admin_messages import MemoryTag
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 
+logger = logging.getLogger(__name__)
+
 _GPU_FRACTION = 0.9
+_PINNED_FRACTION = 0.75  # of the free host memory, which HiSparse may take
 _GPU_SLACK_BYTES = 5 << 29  # decode graphs, attention workspaces and staging buffers
 _PIECE_BYTES = 256 << 10  # an allowance for what the driver keeps of one layer's graphs, at one size
 # In fp32: the changed logits of the graphs' pool and of a step, and two more for four copies in 16 bits: the pool's,
@@ -52,10 +57,19 @@ def piecewise_tokens(args: ServerArgs, context: BuildContext, layout: KVCacheLay
     return tokens
 
 
-def capacity_blocks(
-    args: ServerArgs, context: BuildContext, layout: KVCacheLayout, chunk: int, requests: int, piecewise: int
-) -> int:
-    """The KV pool's blocks, beside the largest step of a DP rank. Call it once every rank has loaded its weights."""
+def pool_size(
+    args: ServerArgs,
+    context: BuildContext,
+    layout: KVCacheLayout,
+    chunk: int,
+    requests: int,
+    piecewise: int,
+    hisparse: Placement | None,
+) -> tuple[int, int]:
+    """The KV pool's blocks, beside the largest step of a DP rank, and how many requests may run with it.
+
+    Call it once every rank has loaded its weights.
+    """
     limit_tokens, platform = args.max_total_tokens, platform_of(context.parameters.device)
     free_bytes = free_host_bytes() // ranks_sharing(args, platform)
     if platform.is_gpu:
@@ -69,15 +83,32 @@ def capacity_blocks(
         budget_bytes, limit_tokens = int(_CPU_FRACTION * free_bytes), _CPU_TOKENS
     else:
         budget_bytes = int(_GPU_FRACTION * free_bytes)
-    blocks = budget_bytes // layout.block_bytes - FIRST_BLOCK
+    if hisparse is None:
+        blocks = budget_bytes // layout.block_bytes
+    else:  # on a CPU, the pool itself comes out of the same budget
+        block_bytes = hisparse.block_bytes + layout.block_bytes * (not platform.is_gpu)
+        blocks, requests = hisparse.divide(budget_bytes, requests, block_bytes)
+    blocks -= FIRST_BLOCK
     if not layout.longest_request(blocks, layout.page_size):
         raise StartupError("No memory is left for the cache; raise --mem-fraction-static, or free the device's memory.")
-    if limit_tokens is None:
-        return blocks
-    if limit_tokens < layout.page_size:
-        raise StartupError(f"--max-total-tokens {limit_tokens} is less than one page; raise it, or lower --page-size.")
-    # A request of that length also needs its state, and the one that it is copied from.
-    return min(blocks, limit_tokens // layout.page_size * layout.page_blocks + 2 * layout.state_blocks)
+    if limit_tokens is not None:
+        if limit_tokens < layout.page_size:
+            raise StartupError(
+                f"--max-total-tokens {limit_tokens} is less than one page; raise it, or lower --page-size."
+            )
+        # A request of that length also needs its state, and the one that it is copied from.
+        blocks = min(blocks, limit_tokens // layout.page_size * layout.page_blocks + 2 * layout.state_blocks)
+    return blocks if hisparse is None else _fit_host_memory(args, layout, blocks), requests
+
+
+def _fit_host_memory(args: ServerArgs, layout: KVCacheLayout, blocks: int) -> int:
+    """Cuts HiSparse's pool to this rank's share of the host's memory."""
+    room = int(_PINNED_FRACTION * free_host_bytes()) // len(args.local_ranks) // layout.block_bytes - FIRST_BLOCK
+    if not layout.longest_request(room, layout.page_size):
+        raise StartupError("No host memory is left for --enable-hisparse; free some, or leave the flag out.")
+    if room < blocks:
+        logger.warning("Host memory limits HiSparse to %d of %d tokens", *map(layout.tokens_in, (room, blocks)))
+    return min(blocks, room)
 
 
 def _gpu_room_bytes(args: ServerArgs, context: BuildContext) -> tuple[int, int]:
@@ -146,16 +177,17 @@ class MemorySaver:
         """Releases this memory, and takes back the rest. If memory runs out it raises, and can be called again."""
         if self._recorder is not None:
             self._recorder.erase()
-        blocks = self._kv_pool.blocks
-        if MemoryTag.CACHE in released:
-            blocks.untyped_storage().resize_(0)
+        cache = self._kv_pool.device_tensors
+        for tensor in cache if MemoryTag.CACHE in released else ():
+            tensor.untyped_storage().resize_(0)
         if MemoryTag.WEIGHTS in released:
             self._save_weights()
         platform_of(self._parameters.device).release_cached_memory()
         if MemoryTag.WEIGHTS not in released:
             self._restore_weights()
-        if MemoryTag.CACHE not in released and not (storage := blocks.untyped_storage()).nbytes():
-            storage.resize_(blocks.numel())
+        if MemoryTag.CACHE not in released and (empty := [t for t in cache if not t.untyped_storage().nbytes()]):
+            for tensor in empty:
+                tensor.untyped_storage().resize_(tensor.nbytes)
             self._kv_pool.wipe()
 
     @torch.inference_mode()

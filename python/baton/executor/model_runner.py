@@ -107,7 +107,9 @@ class ModelRunner:
         tokens = self.table.tokens[:, self._token_shift :][rows, positions]
         slots = [self.table.slots(block_table, rows, positions) for block_table in caches.tables]
         batch = ForwardBatch(tokens, positions, caches.pages, slots, caches.states, step, graph_break)
-        return self.model.forward(batch, incoming)
+        hidden = self.model.forward(batch, incoming)
+        caches.write_back(rows, positions)
+        return hidden
 
     def _forward_eagerly(
         self, layout: BatchLayout, token_counts: GlobalTokenCounts, incoming: Tensor | None

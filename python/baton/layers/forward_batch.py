@@ -10,6 +10,7 @@ from baton.core.arithmetic import cdiv
 from baton.layers.attention.base import Attend
 from baton.parallel.moe.base import GlobalTokenCounts
 from baton_kernel.paged_field import PagedField, Places
+from baton_kernel.swap_in.reference import HotBuffer
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Pages:
     table: int  # the number of its block table, if it has an attention back end
     fields: Mapping[str, tuple[Tensor, ...]]  # by name, each field's parts as [blocks, heads, page_size, dim]
     paged: Mapping[str, PagedField] = field(default_factory=dict)  # likewise, for kernels that look pages up themselves
+    hot: Mapping[str, HotBuffer | None] = field(default_factory=dict)  # likewise, with HiSparse
 
 
 @dataclass(frozen=True)

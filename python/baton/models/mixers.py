@@ -53,6 +53,7 @@ class FieldSpec:
     layers: tuple[int, ...] | None = None  # those that have it, if not all do
     window: int | None = None  # how many tokens it is needed for, if that is not as for its layer
     ratio: int = 1  # it has one token for so many of the sequence
+    is_sparse: bool = False  # its mixer reads it by `swapped_in`, so that HiSparse can keep it off the device
 
 
 @dataclass(frozen=True)

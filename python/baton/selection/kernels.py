@@ -21,6 +21,7 @@ from baton_kernel.fp8 import Fp8
 from baton_kernel.packed import Packed
 from baton_kernel.paged_field import PagedField
 from baton_kernel.quantized import Quantized
+from baton_kernel.swap_in.reference import HotBuffer
 
 Kernel = Callable[..., Any]
 Arguments = Mapping[str, Any]  # by the reference's names
@@ -29,7 +30,7 @@ SKIP_VARIABLE = "BATON_SKIP_LIBRARIES"
 # A call reads only a little of each of these arguments, so their size does not count as its work.
 _LOOKED_UP = (
     *("cos_sin", "rope", "k_cache", "v_cache", "cache", "pool", "table", "history", "source", "destination"),
-    *("gate_up", "down", "target", "keys", "more_keys", "fields", "scores"),
+    *("gate_up", "down", "target", "keys", "more_keys", "fields", "scores", "buffer"),
 )
 
 
@@ -132,6 +133,7 @@ CONTRACTS = {
     "sparse_attention": _Contract(
         (), MANY_ROUNDINGS, more_work=_sparse_work, reference_breaks_graphs=True, vendor="flash_mla"
     ),
+    "swap_in": _Contract(("buffer",), reference_breaks_graphs=True),
     "compress": _Contract(("fields",), reference_breaks_graphs=True),
     "stream_weights": _Contract(),
     "mix_streams": _Contract(),
@@ -265,6 +267,8 @@ def _call(contract: _Contract, arguments: Arguments, dtype: torch.dtype, kind: s
 def _written(value: Any) -> list[Tensor]:
     if isinstance(value, PagedField):
         return [value.cache]
+    if isinstance(value, HotBuffer):
+        return list(value)
     if isinstance(value, tuple):
         return [field.cache for field in value]
     return [] if value is None else [value]

@@ -54,7 +54,8 @@ def sparse_attention(
     more_keys: KeySet | None = None,
 ) -> Tensor:
     sets = [each for each in (keys, more_keys) if each is not None]
-    if not _takes(q, q_rope) or (pool := pool_rows([each.field.cache for each in sets])) is None:
+    is_paged = all(each.hot is None for each in sets)
+    if not (is_paged and _takes(q, q_rope)) or (pool := pool_rows([each.field.cache for each in sets])) is None:
         return fused.sparse_attention(q, q_rope, places, scale, sinks, keys, more_keys)
     (tokens, heads, _), dim = q.shape, pool.shape[2]
     padded_heads, width = cdiv(heads, _HEAD_TILE) * _HEAD_TILE, sum(each.limit for each in sets)

@@ -16,6 +16,7 @@ from baton_kernel.cache_access import (
 )
 from baton_kernel.fitting import fitted
 from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
+from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
 from baton_kernel.limits import limits_of
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold, with_sinks
@@ -61,9 +62,10 @@ def sparse_attention(
 
 
 def _set_arguments(keys: KeySet | None) -> tuple[Tensor | int | None, ...]:
-    return (
-        (*field_arguments(None), None, 0) if keys is None else (*field_arguments(keys.field), keys.chosen, keys.limit)
-    )
+    if keys is None:
+        return *field_arguments(None), None, 0, None, None
+    hot = None if keys.hot is None else kernel_view(keys.hot)
+    return *field_arguments(keys.field), keys.chosen, keys.limit, hot, keys.slots
 
 
 @fitted({"BLOCK_HEADS": 32}, {"LEAD": 1}, {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "LEAD": 0})
@@ -95,6 +97,8 @@ def _attend_sparsely(
     RATIO: tl.constexpr,
     chosen: tl.tensor | None,
     limit: tl.tensor,
+    hot: tl.tensor | None,
+    slots: tl.tensor | None,
     more_cache: tl.tensor | None,
     more_table: tl.tensor | None,
     more_block_stride: tl.tensor,
@@ -103,6 +107,8 @@ def _attend_sparsely(
     MORE_RATIO: tl.constexpr,
     more_chosen: tl.tensor | None,
     more_limit: tl.tensor,
+    more_hot: tl.tensor | None,
+    more_slots: tl.tensor | None,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
@@ -135,14 +141,14 @@ def _attend_sparsely(
         peak, total = with_sinks(peak, total, sinks + head, (head < HEADS) & (split == 0))
     weighted, peak, total = _attend_set(
         queries, rope_queries, weighted, peak, total, token, positions, firsts, scale_log2,
-        cache, table + row * table_stride, block_stride, chosen, limit,
+        cache, table + row * table_stride, block_stride, chosen, limit, hot, slots,
         PAGE_SIZE, RATIO, DIM, ROPE_DIM, BLOCK_KEYS, LEAD,
     )  # fmt: skip
     if more_cache is not None:
         weighted, peak, total = _attend_set(
             queries, rope_queries, weighted, peak, total, token, positions, firsts, scale_log2,
             more_cache, more_table + row * more_table_stride, more_block_stride, more_chosen, more_limit,
-            MORE_PAGE_SIZE, MORE_RATIO, DIM, ROPE_DIM, BLOCK_KEYS, LEAD,
+            more_hot, more_slots, MORE_PAGE_SIZE, MORE_RATIO, DIM, ROPE_DIM, BLOCK_KEYS, LEAD,
         )  # fmt: skip
 
     result = weighted / tl.where(total == 0, 1.0, total)[:, None]  # a late split may have no keys
@@ -171,6 +177,8 @@ def _attend_set(
     block_stride: tl.tensor,
     chosen: tl.tensor | None,
     limit: tl.tensor,
+    hot: tl.tensor | None,
+    slots: tl.tensor | None,
     PAGE_SIZE: tl.constexpr,
     RATIO: tl.constexpr,
     DIM: tl.constexpr,
@@ -190,6 +198,9 @@ def _attend_set(
         present = place < count
         number = stop - count + place if chosen is None else tl.load(chosen + token * limit + place, present, other=0)
         keys = cache + key_offsets(blocks, number, present, block_stride, PAGE_SIZE, RATIO, DIM + ROPE_DIM)[:, None]
+        if slots is not None:
+            slot = tl.load(slots + token * limit + place, present, other=-1).to(tl.int64)[:, None]
+            keys = tl.where(slot < 0, keys, hot + slot * (DIM + ROPE_DIM))
         values = load_values(keys + dim, present[:, None] & (dim < DIM), queries.dtype)
         scores = tl.dot(queries, tl.trans(values), input_precision="ieee") * scale_log2
         if rope_queries is not None:

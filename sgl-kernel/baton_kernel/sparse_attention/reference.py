@@ -16,6 +16,9 @@ class KeySet(NamedTuple):
     field: PagedField
     chosen: Tensor | None = None  # as `top_k` gives them
     window: int | None = None
+    # Both or neither: a hot buffer's keys, and what `swap_in` has returned. A key with a slot is read from there.
+    hot: Tensor | None = None
+    slots: Tensor | None = None
 
     @property
     def limit(self) -> int:
@@ -30,6 +33,14 @@ class KeySet(NamedTuple):
         firsts = firsts if self.window is None else firsts.maximum(stops - self.window)
         numbers = firsts[:, None] + torch.arange(max(0, int((stops - firsts).max())), device=stops.device)
         return numbers.where(numbers < stops[:, None], -1)
+
+    def read(self, places: Places, numbers: Tensor, part: slice) -> Tensor:
+        """Gathers the keys of some of the tokens, as `PagedField.read` does."""
+        found = self.field.read(places.rows[part], numbers[part])
+        if self.hot is None or self.slots is None:
+            return found
+        slots = self.slots[part, : numbers.shape[1]].long()
+        return found.where(slots[..., None] < 0, self.hot.flatten(0, 1)[slots].float())
 
 
 def sparse_attention(
@@ -46,11 +57,11 @@ def sparse_attention(
     `q_rope` meets a key's dimensions after `dim`, if it has any. `sinks` are fp32 logits, one for each head, which
     join the softmax without a value. The result has the shape of `q`.
     """
-    sets = [(each.field, each.numbers(places)) for each in (keys, more_keys) if each is not None]
+    sets = [(each, each.numbers(places)) for each in (keys, more_keys) if each is not None]
     out, is_hidden = q.new_empty(q.shape), torch.cat([numbers < 0 for _, numbers in sets], dim=1)
     step = max(1, _ELEMENTS_AT_ONCE // (is_hidden.shape[1] * keys.field.cache.shape[2]))
     for part in (slice(start, start + step) for start in range(0, len(q), step)):
-        found = torch.cat([field.read(places.rows[part], numbers[part]) for field, numbers in sets], dim=1)
+        found = torch.cat([each.read(places, numbers, part) for each, numbers in sets], dim=1)
         queries = q[part] if q_rope is None else torch.cat((q[part], q_rope[part]), dim=2)
         scores = (queries.float() @ found.mT * scale).masked_fill_(is_hidden[part, None], -torch.inf)
         if sinks is not None:

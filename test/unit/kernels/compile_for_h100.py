@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 
 from baton.core.arithmetic import cdiv
+from baton.layers.attention.sparse import swapped_in
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_linear.fused import fp8_linear
@@ -26,6 +27,7 @@ from baton_kernel.run_experts.fused import run_experts
 from baton_kernel.run_masked_experts.fused import run_masked_experts
 from baton_kernel.sparse_attention.reference import KeySet
 from baton_kernel.stream_weights.reference import HyperConnection
+from baton_kernel.swap_in.reference import HotBuffer
 from support.gpus import GPUS
 from unit.kernels.absent_gpu import absent_gpu, describe
 from unit.kernels.moe_cases import ROUTERS
@@ -129,6 +131,13 @@ def paged_field(n, dim, dtype=torch.bfloat16, ratio=1):
     return PagedField(cache, torch.empty(n, 128 * n + n % 2, dtype=torch.int32), 32, ratio)
 
 
+def through_hot_buffer(kernels, keys, places, slots):
+    rows, (*_, dim) = len(places.rows), keys.field.cache.shape
+    numbers, ages = (vector(rows * slots, torch.int32).view(rows, slots) for _ in range(2))
+    buffer = HotBuffer(keys.field.cache.new_empty(rows, slots, dim), numbers, ages, vector(2 * rows).view(rows, 2))
+    return swapped_in(kernels, keys, places, buffer)
+
+
 def chosen_latents(kernels, n, heads, dtype, has_gaps=False):
     """GLM-5's attention."""
     places, keys = Places(vector(n), vector(n), vector(n) if has_gaps else None), paged_field(n, 128, dtype)
@@ -136,7 +145,9 @@ def chosen_latents(kernels, n, heads, dtype, has_gaps=False):
     kernels.rotate_heads(matrix(n, 1, 128), places, rope, norm, keys)
     chosen = kernels.top_k(kernels.index_scores(matrix(n, 32, 128), matrix(n, 32), places, keys), places, keys, 2048)
     queries = matrix(heads, n, 512).transpose(0, 1), matrix(n, heads, 64)
-    kernels.sparse_attention(*queries, places, 0.1, None, KeySet(paged_field(n, 576, dtype), chosen))
+    latents = KeySet(paged_field(n, 576, dtype), chosen)
+    for keys in (latents, through_hot_buffer(kernels, latents, places, 4096)):
+        kernels.sparse_attention(*queries, places, 0.1, None, keys)
 
 
 def compressed_keys(kernels, n, heads, dtype):
@@ -145,6 +156,12 @@ def compressed_keys(kernels, n, heads, dtype):
     for ratio, chosen in ((4, torch.empty(n, 512, dtype=torch.int32)), (128, None)):
         compressed = KeySet(paged_field(n, 512, dtype, ratio), chosen)
         kernels.sparse_attention(matrix(n, heads, 512), None, places, 0.1, torch.empty(heads), recent, compressed)
+        if chosen is not None:
+            sets = (
+                through_hot_buffer(kernels, recent, places, 144),
+                through_hot_buffer(kernels, compressed, places, 1024),
+            )
+            kernels.sparse_attention(matrix(n, heads, 512), None, places, 0.1, torch.empty(heads), *sets)
 
 
 def sparse_layers(kernels, n):

@@ -10,6 +10,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from baton.config.hisparse import HiSparseConfig
+from baton.executor.hisparse import HiSparsePool, place_fields
 from baton.executor.kv_pool import CacheBinder, KVPool
 from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import prepare, upload_metadata
@@ -96,7 +98,11 @@ class MetaModel:
         self.kv_pool = KVPool(layout, POOL_BYTES // layout.block_bytes, META, self.kernels)
         self.table = RequestTable(layout, ROWS, CONTEXT_LENGTH, META)
         binder = CacheBinder(self.kv_pool, self.table, types, SimpleNamespace(open=open_attention))
-        self.caches = binder.bind_target(context, DRAFTS)
+        self.caches, self.hisparse_caches = binder.bind_target(context, DRAFTS), None
+        if self.config.indexer is not None:
+            placement = place_fields(HiSparseConfig(), layout, types, self.config, None)
+            pool = HiSparsePool(placement, len(self.kv_pool.blocks), ROWS, META, self.kernels, 1, is_trial=True)
+            self.hisparse_caches = replace(binder, kv_pool=pool).bind_target(context, DRAFTS)
 
     def step(self, batch, cached, new, drafts=0):
         """Each of `batch` sequences adds `new` tokens to those that are `cached`. Returns their logits."""
@@ -119,6 +125,9 @@ class MetaModel:
                 logits = self.step(1, cached, new)
             if self.caches.states:
                 self.step(32, 1000, 1, DRAFTS)
+        if self.hisparse_caches is not None:
+            with patch.object(self, "caches", self.hisparse_caches):
+                self.step(32, 1000, 1)
         if self.config.moe is not None and self.rank_info.topology.dp > 1:
             with patch.object(deep_gemm, "library"), patch.object(self.kernels, "run_experts", deep_gemm.run_experts):
                 self.step(1, 0, 8192)

@@ -84,7 +84,7 @@ def test_sparse_layers_prefetch_their_keys_and_spill_nothing(usual):
     assert_gathers_well(launches := usual["sparse"][0])
     for name in ("_index_scores", "_attend_sparsely"):
         assert {"cp.async.cg.shared.global", "wgmma.fence.sync.aligned"} <= instructions(launches, name)
-    for name in ("_rotate_heads", "_mix_streams"):
+    for name in ("_rotate_heads", "_mix_streams", "_fetch_misses"):
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= instructions(launches, name)
 
 

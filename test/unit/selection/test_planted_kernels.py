@@ -99,7 +99,7 @@ def gave_way(engine):
 
 def test_every_kernel_has_a_planted_fault():
     only_deepep_calls_it = {"quantize_tokens", "run_masked_experts"}  # see test_compare.py
-    planted_apart = {"fp8_linear", "quantized_linear"} | only_deepep_calls_it
+    planted_apart = {"fp8_linear", "quantized_linear", "swap_in"} | only_deepep_calls_it
     assert {name for _, name, _ in FAULTS + CPP_FAULTS if name in CONTRACTS} | planted_apart == set(CONTRACTS)
 
 
@@ -109,6 +109,18 @@ def test_a_wrong_4_bit_gemm_gives_way(checkpoint, monkeypatch, start, tmp_path):
     engine = start(folder)
     assert gave_way(engine) == {"quantized_linear"}
     engine.check_greedy(oracle_for(twin), PROMPTS, NEW_TOKENS)
+
+
+def fetches_nothing(kernel):
+    return lambda keys, places, buffer: kernel(keys, places, buffer._replace(keys=buffer.keys.clone()))
+
+
+@pytest.mark.parametrize("fault", [wrong_result, fetches_nothing])
+def test_a_wrong_swap_in_gives_way(checkpoint, monkeypatch, start, fault):
+    plant(monkeypatch, swap_in=fault)
+    engine = start(checkpoint("glm_moe_dsa"), enable_hisparse=True)
+    assert gave_way(engine) == {"swap_in"}
+    engine.check_greedy(oracle_for(checkpoint("glm_moe_dsa")), PROMPTS, NEW_TOKENS)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "deepseek_v3", "qwen3_next"])

@@ -14,7 +14,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from baton.layers.attention.sparse import choose_keys
+from baton.layers.attention.sparse import choose_keys, swapped_in
 from baton.layers.forward_batch import ForwardBatch, StepMetadata
 from baton.layers.fused_linear import FusedLinear
 from baton.models.architecture import CompressionConfig, ModelConfig
@@ -27,8 +27,10 @@ from baton.parallel.topology import Shard
 from baton_kernel.paged_field import PagedField, Places
 from baton_kernel.rotate_heads.reference import HeadNorm, Rope
 from baton_kernel.sparse_attention.reference import KeySet
+from baton_kernel.swap_in.reference import HotBuffer
 
 _Fields = Mapping[str, PagedField]
+_HotBuffers = Mapping[str, HotBuffer | None]
 
 
 def _compression_of(config: ModelConfig) -> CompressionConfig:
@@ -56,7 +58,10 @@ class _Compressor:
         keys = FieldSpec(name, types.pages, range(1), (dim,), row_elements=dim, layers=layers, ratio=ratio)
         inputs = replace(keys, dtype=types.activations, window=ratio * (1 + overlaps), ratio=1)
         # Apart, they are small enough to fill the blocks.
-        return [keys, *(replace(inputs, name=f"{name}_input_{number}") for number in range(2 * (1 + overlaps)))]
+        return [
+            replace(keys, is_sparse=name == "csa"),
+            *(replace(inputs, name=f"{name}_input_{number}") for number in range(2 * (1 + overlaps))),
+        ]
 
     def __call__(self, inputs: Tensor, places: Places, fields: _Fields) -> PagedField:
         inputs, keys = torch.unflatten(inputs, 1, (-1, self._dim)), fields[self._name]
@@ -106,7 +111,8 @@ class CompressedAttention(AttentionMixer):
     @staticmethod
     def cache_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> tuple[FieldSpec, ...]:
         ratios, indexer, dim = _compression_of(config).ratios, indexer_of(config), config.head_dim
-        fields = [FieldSpec("recent", types.pages, range(1), (dim,), row_elements=dim, window=config.sliding_window)]
+        recent = FieldSpec("recent", types.pages, range(1), (dim,), row_elements=dim, window=config.sliding_window)
+        fields = [replace(recent, is_sparse=True)]
         unindexed = tuple(layer for layer, ratio in enumerate(ratios) if ratio and layer not in indexer.layers)
         kinds = ("csa", dim, indexer.layers), ("hca", dim, unindexed), ("index", indexer.dim, indexer.layers)
         for name, width, layers in kinds:
@@ -135,29 +141,30 @@ class CompressedAttention(AttentionMixer):
     @staticmethod
     def activations_per_token(config: ModelConfig) -> int:
         indexer = indexer_of(config)
-        return (5 * config.num_heads + 12) * config.head_dim + 2 * indexer.heads * indexer.dim + 4 * indexer.top_k
+        return (5 * config.num_heads + 12) * config.head_dim + 2 * indexer.heads * indexer.dim + 8 * indexer.top_k
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         if self._input_norm is not None:
             x, residual = self._input_norm(x, residual)
-        down, dim, fields = self._down(x)[0], self._shape[1], batch.pages[self._layer].paged
+        down, dim, pages = self._down(x)[0], self._shape[1], batch.pages[self._layer]
         inputs = self._up(down[:, :-dim])[0], down[:, -dim:], *(self._to_pool(x)[:1] if self._to_pool else ())
 
         def attend(step: StepMetadata, out: Tensor | None, *inputs: Tensor) -> Tensor:
             assert step.places is not None
-            return self._attend(step.places, step.reached(fields), *inputs)
+            return self._attend(step.places, step.reached(pages.paged), pages.hot, *inputs)
 
         by_group = batch.eagerly(attend, self._shape, *inputs).view(len(x), len(self._groups), -1)
         reduced = [layer(by_group[:, number])[0] for number, layer in enumerate(self._groups)]
         return self._output(torch.cat(reduced, dim=1) if len(reduced) > 1 else reduced[0], residual)
 
     def _attend(
-        self, places: Places, fields: _Fields, up: Tensor, key: Tensor, to_pool: Tensor | None = None
+        self, places: Places, fields: _Fields, hot: _HotBuffers, up: Tensor, key: Tensor, to_pool: Tensor | None = None
     ) -> Tensor:
         config, rotate, (heads, dim) = self._config, self._kernels.rotate_heads, self._shape
         rotate(key[:, None], places, self._rope, self._key_norm, fields["recent"])
         recent = KeySet(fields["recent"], window=config.sliding_window)
-        compressed = None if to_pool is None else self._compress(places, fields, up[:, heads * dim :], to_pool)
+        recent = swapped_in(self._kernels, recent, places, hot.get("recent"))
+        compressed = None if to_pool is None else self._compress(places, fields, hot, up[:, heads * dim :], to_pool)
         queries = rotate(
             torch.unflatten(up[:, : heads * dim], 1, self._shape),
             places,
@@ -171,7 +178,9 @@ class CompressedAttention(AttentionMixer):
         # The values are rotated too, being the keys. Turning the result back leaves it relative to the query.
         return rotate(attended, places, self._rope._replace(is_inverse=True), None, None)
 
-    def _compress(self, places: Places, fields: _Fields, index_queries: Tensor, to_pool: Tensor) -> KeySet:
+    def _compress(
+        self, places: Places, fields: _Fields, hot: _HotBuffers, index_queries: Tensor, to_pool: Tensor
+    ) -> KeySet:
         assert self._compressor is not None
         if self._index_compressor is None:
             return KeySet(self._compressor(to_pool, places, fields))
@@ -183,7 +192,7 @@ class CompressedAttention(AttentionMixer):
         )
         queries = self._kernels.rotate_heads(queries, places, self._index_compressor.rope, None, None)
         chosen = choose_keys(self._kernels, queries, weights, places, index_keys, indexer.top_k)
-        return KeySet(self._compressor(own, places, fields), chosen)
+        return swapped_in(self._kernels, KeySet(self._compressor(own, places, fields), chosen), places, hot.get("csa"))
 
 
 def _output_layers(context: BuildContext, module: str, heads: range) -> tuple[list[FusedLinear], FusedLinear]:

@@ -1,9 +1,11 @@
 """DeepSeek sparse attention (DSA): MLA over the few tokens that a light indexer has chosen for each query."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from baton.layers.attention.sparse import choose_keys
+from baton.layers.attention.sparse import choose_keys, swapped_in
 from baton.layers.forward_batch import ForwardBatch, StepMetadata
 from baton.models.architecture import IndexerConfig, ModelConfig
 from baton.models.context import BuildContext
@@ -61,7 +63,8 @@ class SparseMlaAttention(AttentionMixer):
     def cache_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> tuple[FieldSpec, ...]:
         dim, layers = indexer_of(config).dim, indexer_of(config).layers
         index_keys = FieldSpec("index_keys", types.pages, range(1), (dim,), row_elements=dim, layers=layers)
-        return *MlaAttention.cache_fields(config, shard, types), index_keys
+        (latent,) = MlaAttention.cache_fields(config, shard, types)
+        return replace(latent, is_sparse=True), index_keys
 
     @staticmethod
     def attention_shape(config: ModelConfig, shard: Shard, types: CacheTypes, window: int | None) -> None:
@@ -79,7 +82,7 @@ class SparseMlaAttention(AttentionMixer):
     def activations_per_token(config: ModelConfig) -> int:
         mla, indexer = mla_of(config), indexer_of(config)
         for_heads = config.num_heads * (2 * (config.head_dim + mla.value_dim + mla.rank))
-        return for_heads + 2 * indexer.heads * indexer.dim + 6 * indexer.top_k  # three choices, of 4 bytes a key
+        return for_heads + 2 * indexer.heads * indexer.dim + 10 * indexer.top_k  # three choices, slots and misses
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         if self._input_norm is not None:
@@ -89,13 +92,16 @@ class SparseMlaAttention(AttentionMixer):
         indexing = () if self._head_weights is None else (*index_queries, *index_keys, self._head_weights(x)[0])
         pages, weights = batch.pages[self._layer], self._weights
         weights.scale_for_cache(queries, kv)
+        norm = HeadNorm(self._mla.norm_eps, weights.latent_norm)
 
         def attend(step: StepMetadata, out: Tensor | None, queries: Tensor, kv: Tensor, *indexing: Tensor) -> Tensor:
             assert step.places is not None
             if indexing:
                 step.shared[_CHOSEN] = self._choose(step.places, step.reached(pages.paged)["index_keys"], *indexing)
             keys = KeySet(pages.paged["latent"], step.shared[_CHOSEN])
-            return self._attend(step.places, keys, torch.unflatten(queries, 1, (len(weights.up), -1)), kv, out)
+            self._kernels.rotate_heads(kv[:, None], step.places, self._ropes[1], norm, keys.field)
+            keys = swapped_in(self._kernels, keys, step.places, pages.hot.get("latent"))
+            return self._attend(step.places, keys, torch.unflatten(queries, 1, (len(weights.up), -1)), out)
 
         attended = batch.eagerly(attend, (len(weights.up), self._mla.value_dim), queries, kv, *indexing)
         return weights.project(attended.flatten(1), residual)
@@ -106,11 +112,9 @@ class SparseMlaAttention(AttentionMixer):
         queries = rotate(torch.unflatten(queries, 1, (self._indexer.heads, -1)), places, self._index_rope, None, None)
         return choose_keys(self._kernels, queries, head_weights, places, field, self._indexer.top_k)
 
-    def _attend(self, places: Places, keys: KeySet, queries: Tensor, kv: Tensor, out: Tensor | None) -> Tensor:
+    def _attend(self, places: Places, keys: KeySet, queries: Tensor, out: Tensor | None) -> Tensor:
         """MLA's absorbed path. The other would expand every cached token, chosen or not."""
         kernels, nope_dim, up = self._kernels, self._mla.nope_dim, self._weights.up
-        norm = HeadNorm(self._mla.norm_eps, self._weights.latent_norm)
-        kernels.rotate_heads(kv[:, None], places, self._ropes[1], norm, keys.field)
         q_rope = kernels.rotate_heads(queries[..., nope_dim:], places, self._ropes[0], None, None)
         q_latent = torch.bmm(queries[..., :nope_dim].transpose(0, 1), up[:, :nope_dim]).transpose(0, 1)
         latents = kernels.sparse_attention(q_latent, q_rope, places, self._scale, None, keys, None)
