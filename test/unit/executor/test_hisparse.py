@@ -77,7 +77,7 @@ def test_other_caches_and_preemption(checkpoint, family, flags):
     engine, plain = with_hisparse(checkpoint(family), **flags), InlineEngine(checkpoint(family), **flags)
     assert_same(engine.run(greedy(PROMPTS[:3], 40)), plain.run(greedy(PROMPTS[:3], 40)))
     assert min(hits_and_misses(engine)) > 100
-    assert engine.core.counters().preemptions or "max_total_tokens" not in flags or family == "deepseek_v4"
+    assert engine.core.counters().retractions or "max_total_tokens" not in flags or family == "deepseek_v4"
 
 
 @slow
@@ -95,10 +95,8 @@ def test_drafts_are_rewritten_and_may_overflow_the_buffer(checkpoint, tmp_path, 
     assert_same(replies := engine.run(greedy(PROMPTS, 24)), plain.run(greedy(PROMPTS, 24)))
     oracle_for(model).check_greedy(PROMPTS[3], replies[3, 0].tokens, replies[3, 0].values)
     assert engine.core.counters() == plain.core.counters() and min(hits_and_misses(engine)) > 100
-    assert (
-        torch.equal(*(each.executor.kv_pool.blocks[FIRST_BLOCK:] for each in (engine, plain)))
-        or family == "deepseek_v4"
-    )
+    if family != "deepseek_v4":  # whose slots for unfinished keys may differ
+        assert torch.equal(*(each.executor.kv_pool.blocks[FIRST_BLOCK:] for each in (engine, plain)))
 
 
 @slow
