@@ -33,7 +33,7 @@ from baton_kernel.swap_in.reference import EMPTY, MAX_RUN_TOKENS, HotBuffer
 
 logger = logging.getLogger(__name__)
 
-_SLOT_STATE_BYTES = 8  # a number and an age
+_SLOT_BYTES, _COUNT_BYTES = 8, 16  # of a hot buffer, beside its keys
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -60,7 +60,7 @@ class Placement:
 
     @property
     def row_bytes(self) -> int:
-        return sum(len(f.layers) * slots * (f.token_bytes + _SLOT_STATE_BYTES) for f, slots in self.slots.items())
+        return sum(len(f.layers) * (n * (f.token_bytes + _SLOT_BYTES) + _COUNT_BYTES) for f, n in self.slots.items())
 
     def divide(self, budget_bytes: int, max_rows: int, block_bytes: int) -> tuple[int, int]:
         """The blocks and the rows that fit in a budget, from which each block takes `block_bytes`."""
@@ -118,7 +118,8 @@ class HiSparsePool(KVPool):
         self._hot = {  # with a leading dimension for the field's layers
             field: HotBuffer(
                 zeros(len(field.layers), rows, slots, field.token_bytes, dtype=torch.uint8),
-                *(zeros(len(field.layers), rows, slots, dtype=torch.int32) for _ in range(2)),
+                zeros(len(field.layers), rows, slots, dtype=torch.int32),
+                zeros(len(field.layers), rows, slots, dtype=torch.int32),
                 zeros(len(field.layers), rows, 2, dtype=torch.int64),
             )
             for field, slots in placement.slots.items()

@@ -22,7 +22,7 @@ _FETCHED_KEYS, _MAX_FETCHERS = 8, 16  # at a time, and for a token
 
 def swap_in(keys: KeySet, places: Places, buffer: HotBuffer) -> Tensor:
     tokens, limit, (rows, size, dim) = len(places.rows), keys.limit, buffer.keys.shape
-    slots, misses = torch.full((2, tokens, limit), -1, dtype=torch.int32, device=places.rows.device)
+    slots, misses = torch.full((2, tokens, limit), -1, dtype=torch.int32, device=places.rows.device).unbind()
     _assign_slots[(tokens,)](
         *(*places, keys.chosen, slots, misses, tokens, buffer.numbers, buffer.ages, buffer.counts, rows),
         RATIO=keys.field.ratio,
@@ -132,8 +132,8 @@ def _assign_slots(
             tl.store(ages + slot, 0, is_taken)
             ties, given = ties - tl.sum(is_tied.to(tl.int32), 0), given + tl.sum(is_taken.to(tl.int32), 0)
         all_keys, all_missed = all_keys + count, all_missed + missed
-    tl.atomic_add(counts + 2 * row, (all_keys - all_missed).to(tl.int64), sem="relaxed")
-    tl.atomic_add(counts + 2 * row + 1, all_missed.to(tl.int64), sem="relaxed")
+    tl.atomic_add(counts + 2 * row, tl.cast(all_keys - all_missed, tl.int64), sem="relaxed")
+    tl.atomic_add(counts + 2 * row + 1, tl.cast(all_missed, tl.int64), sem="relaxed")
 
 
 @jit()

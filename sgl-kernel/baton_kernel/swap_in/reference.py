@@ -33,7 +33,7 @@ def swap_in(keys: KeySet, places: Places, buffer: HotBuffer) -> Tensor:
     """
     wanted, (rows, size) = keys.numbers(places), buffer.numbers.shape
     slots = torch.full((len(wanted), keys.limit), -1, dtype=torch.int32, device=wanted.device)
-    run_rows, lengths = places.rows.unique_consecutive(return_counts=True)
+    run_rows, lengths = torch.unique_consecutive(places.rows, return_counts=True)
     for row, stop, length in zip(run_rows.tolist(), lengths.cumsum(0).tolist(), lengths.tolist(), strict=True):
         if row >= rows:
             continue

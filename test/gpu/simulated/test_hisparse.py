@@ -13,7 +13,7 @@ from baton.core.messages import SamplingParams, Submit
 from baton.executor import startup_checks
 from baton.executor.warm_up import warm_up
 from baton.utils.admin_messages import MemoryTag
-from simulated_gpu.host import KINDS, MIB
+from simulated_gpu.host import GIB, KINDS, MIB
 from simulated_gpu.state import process
 from support.checkpoints import build_checkpoint
 from support.drafts import good_pair
@@ -92,11 +92,11 @@ class TestStreamsInTheSameMemory:
     """
 
     LAYER = {"num_hidden_layers": 1, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
-    TOKENS, NEW_TOKENS, STREAMS = 1024, 6, 10
+    TOKENS, NEW_TOKENS, STREAMS = 1024, 4, 16
     FLAGS = {"dtype": "float32", "page_size": 16, "max_total_tokens": None, "disaggregation_peer_timeout": 120}
     DECODE = {"device": "cuda", "num_reserved_decode_tokens": 0, "max_running_requests": 16, "log_level": "debug"}
     DECODE |= {"cuda_graph_max_bs": 16, "cuda_graph_max_prefill_tokens": 0, "chunked_prefill_size": 16}
-    DECODE |= {"decode_log_interval": 1, "mem_fraction_static": 30 * MIB / KINDS["H100"].memory_bytes}
+    DECODE |= {"decode_log_interval": 1, "mem_fraction_static": (GIB + 10.6 * MIB) / KINDS["H100"].memory_bytes}
 
     def serve(self, model, prefill, host, prompts, **flags):
         """Returns the replies, the most streams in a step, the tokens in the pool, the GPU's bytes, and the log."""
@@ -105,7 +105,7 @@ class TestStreamsInTheSameMemory:
             (held_bytes,) = host.held_bytes(0).values()
             worker.post("/pause_generation", {})
             replies = [pool.submit(hand_off, prefill, worker, greedy(each, self.NEW_TOKENS)) for each in prompts]
-            wait_until(lambda: prefill.computed_tokens() >= sum(len(each) - 1 for each in prompts), 120)
+            wait_until(lambda: worker.load()["num_waiting_reqs"] == len(prompts), 30, worker.load, period_s=0.2)
             worker.post("/continue_generation", {})
             replies = [reply.result() for reply in replies]
             assert worker.fallbacks() == 0 and worker.computed_tokens() == len(prompts)
@@ -119,7 +119,12 @@ class TestStreamsInTheSameMemory:
         prompts = [random_prompt(self.TOKENS - self.NEW_TOKENS - 1, seed) for seed in range(self.STREAMS)]
         hisparse = {"enable_hisparse": True, "hisparse_config": json.dumps({"host_to_device_ratio": 32})}
         with running(Worker(model, "prefill", **self.FLAGS)) as prefill:
-            plain, sparse = (self.serve(model, prefill, new_host(), prompts, **flags) for flags in ({}, hisparse))
+            for prompt in prompts:  # so that the hand-offs end together
+                prefill.generate(greedy(prompt, 1))
+            plain, sparse = (
+                self.serve(model, prefill, new_host(absent_weight_bytes=GIB), prompts, **flags)
+                for flags in ({}, hisparse)
+            )
         replies, streams, tokens, held_bytes, logs = zip(plain, sparse, strict=True)
         print(f"Without and with HiSparse: {streams} streams, {tokens} tokens, {held_bytes} bytes of the GPU")
         assert streams[1] >= 4 * streams[0] and tokens[1] >= 4 * tokens[0] and held_bytes[1] <= held_bytes[0]

@@ -5,14 +5,20 @@ import json
 import pytest
 import torch
 
-from baton.config.hisparse import read_hisparse
+from baton.config.hisparse import HiSparseConfig, read_hisparse
 from baton.core.kv_cache.layout import FIRST_BLOCK
 from baton.core.messages import SamplingParams, Submit
+from baton.executor.hisparse import HiSparsePool, place_fields
+from baton.models.config import read_config
+from baton.models.mixers import CacheTypes, cache_layout, default_page_size
+from baton.parallel.topology import ParallelRank
 from baton.utils.admin_messages import MemoryTag
 from baton.utils.errors import StartupError
+from baton_kernel import load_kernels
 from support.drafts import good_pair
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
+from support.published_shapes import SHAPES
 
 FAMILIES = "glm_moe_dsa", "deepseek_v4", "deepseek_v32"
 slow = pytest.mark.stage("integration")
@@ -116,6 +122,30 @@ def test_host_memory_limits_the_pool(checkpoint, monkeypatch, caplog):
     assert 290_000 < engine.executor.kv_pool.blocks.nbytes <= 300_000 and "Host memory limits HiSparse" in caplog.text
     with pytest.raises(StartupError, match="No host memory is left"):
         with_hisparse(checkpoint("glm_moe_dsa"))
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "ratio", "streams"),
+    [
+        ("DeepSeek-V3.2", 32_768, 8, (15, 53)),
+        ("DeepSeek-V3.2", 131_072, 32, (3, 18)),
+        ("GLM-5.2-NVFP4", 32_768, 8, (13, 78)),
+        ("GLM-5.2-NVFP4", 131_072, 32, (3, 39)),
+        ("DeepSeek-V4-Flash", 32_768, 8, (163, 432)),
+        ("DeepSeek-V4-Flash", 131_072, 32, (43, 145)),
+    ],
+)
+def test_the_streams_of_published_models_in_40_gib(tmp_path, name, tokens, ratio, streams):
+    """These are the manual's figures, without HiSparse and with it."""
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[name]))
+    config, types, budget_bytes = read_config(tmp_path), CacheTypes(*[torch.bfloat16] * 3), 40 << 30
+    layout = cache_layout(config, ParallelRank(), types, default_page_size(config, types))
+    placement = place_fields(HiSparseConfig(host_to_device_ratio=ratio), layout, types, config, None)
+    blocks, rows = placement.divide(budget_bytes, 4096, placement.block_bytes)
+    pool = HiSparsePool(placement, blocks - FIRST_BLOCK, rows, torch.device("meta"), load_kernels("torch"), 1, True)
+    assert 0.99 < sum(tensor.nbytes for tensor in pool.device_tensors) / budget_bytes <= 1
+    each = layout.blocks_for(tokens)
+    assert (budget_bytes // layout.block_bytes // each, min(rows, blocks // each)) == streams
 
 
 @pytest.mark.parametrize(
