@@ -85,51 +85,48 @@ def test_a_start_that_compares_keeps_the_kernels(host, tmp_path, monkeypatch):
     assert chosen == ["triton", "triton", "graph"]
 
 
-class TestStreamsInTheSameMemory:
+LAYER = {"num_hidden_layers": 1, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+TOKENS, NEW_TOKENS, STREAMS = 1024, 4, 16
+BOTH = {"dtype": "float32", "page_size": 16, "max_total_tokens": None, "disaggregation_peer_timeout": 120}
+DECODE = {"device": "cuda", "num_reserved_decode_tokens": 0, "max_running_requests": 16, "log_level": "debug"}
+DECODE |= {"cuda_graph_max_bs": 16, "cuda_graph_max_prefill_tokens": 0, "chunked_prefill_size": 16}
+DECODE |= {"decode_log_interval": 1, "mem_fraction_static": (GIB + 10.6 * MIB) / KINDS["H100"].memory_bytes}
+
+
+def serve(model, prefill, host, prompts, **flags):
+    """Returns the replies, the most streams in a step, the tokens in the pool, the GPU's bytes, and the log."""
+    worker = Worker(model, "decode", env=host.environment(), **BOTH, **DECODE, **flags)
+    with running(worker, timeout_s=600), ThreadPoolExecutor(len(prompts)) as pool:
+        (held_bytes,) = host.held_bytes(0).values()
+        worker.post("/pause_generation", {})
+        replies = [pool.submit(hand_off, prefill, worker, greedy(each, NEW_TOKENS)) for each in prompts]
+        wait_until(lambda: worker.load()["num_waiting_reqs"] == len(prompts), 30, worker.load, period_s=0.2)
+        worker.post("/continue_generation", {})
+        replies = [reply.result() for reply in replies]
+        assert worker.fallbacks() == 0 and worker.computed_tokens() == len(prompts)
+        tokens = worker.get("/server_info").json()["max_total_num_tokens"]
+        return replies, max(host.take("steps")), tokens, held_bytes, worker.log
+
+
+def test_four_times_the_streams_run_in_the_same_memory_with_equal_output(tmp_path, new_host):
     """Two decode workers with the same share of a GPU are handed the same prompts, all at once.
 
     The cache has DeepSeek-V3.2's widths. A stream is 64 times the top-k, as 131,072 tokens are there.
     """
-
-    LAYER = {"num_hidden_layers": 1, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
-    TOKENS, NEW_TOKENS, STREAMS = 1024, 4, 16
-    FLAGS = {"dtype": "float32", "page_size": 16, "max_total_tokens": None, "disaggregation_peer_timeout": 120}
-    DECODE = {"device": "cuda", "num_reserved_decode_tokens": 0, "max_running_requests": 16, "log_level": "debug"}
-    DECODE |= {"cuda_graph_max_bs": 16, "cuda_graph_max_prefill_tokens": 0, "chunked_prefill_size": 16}
-    DECODE |= {"decode_log_interval": 1, "mem_fraction_static": (GIB + 10.6 * MIB) / KINDS["H100"].memory_bytes}
-
-    def serve(self, model, prefill, host, prompts, **flags):
-        """Returns the replies, the most streams in a step, the tokens in the pool, the GPU's bytes, and the log."""
-        worker = Worker(model, "decode", env=host.environment(), **self.FLAGS, **self.DECODE, **flags)
-        with running(worker, timeout_s=600), ThreadPoolExecutor(len(prompts)) as pool:
-            (held_bytes,) = host.held_bytes(0).values()
-            worker.post("/pause_generation", {})
-            replies = [pool.submit(hand_off, prefill, worker, greedy(each, self.NEW_TOKENS)) for each in prompts]
-            wait_until(lambda: worker.load()["num_waiting_reqs"] == len(prompts), 30, worker.load, period_s=0.2)
-            worker.post("/continue_generation", {})
-            replies = [reply.result() for reply in replies]
-            assert worker.fallbacks() == 0 and worker.computed_tokens() == len(prompts)
-            tokens = worker.get("/server_info").json()["max_total_num_tokens"]
-            return replies, max(host.take("steps")), tokens, held_bytes, worker.log
-
-    def test_four_times_as_many_run_with_equal_output(self, tmp_path, new_host):
-        model = build_checkpoint(
-            tmp_path / "model", "deepseek_v32", **self.LAYER, index_topk=16, max_position_embeddings=self.TOKENS
+    model = build_checkpoint(tmp_path / "model", "deepseek_v32", **LAYER, index_topk=16, max_position_embeddings=TOKENS)
+    prompts = [random_prompt(TOKENS - NEW_TOKENS - 1, seed) for seed in range(STREAMS)]
+    hisparse = {"enable_hisparse": True, "hisparse_config": json.dumps({"host_to_device_ratio": 32})}
+    with running(Worker(model, "prefill", **BOTH)) as prefill:
+        for prompt in prompts:  # so that the hand-offs end together
+            prefill.generate(greedy(prompt, 1))
+        plain, sparse = (
+            serve(model, prefill, new_host(absent_weight_bytes=GIB), prompts, **flags) for flags in ({}, hisparse)
         )
-        prompts = [random_prompt(self.TOKENS - self.NEW_TOKENS - 1, seed) for seed in range(self.STREAMS)]
-        hisparse = {"enable_hisparse": True, "hisparse_config": json.dumps({"host_to_device_ratio": 32})}
-        with running(Worker(model, "prefill", **self.FLAGS)) as prefill:
-            for prompt in prompts:  # so that the hand-offs end together
-                prefill.generate(greedy(prompt, 1))
-            plain, sparse = (
-                self.serve(model, prefill, new_host(absent_weight_bytes=GIB), prompts, **flags)
-                for flags in ({}, hisparse)
-            )
-        replies, streams, tokens, held_bytes, logs = zip(plain, sparse, strict=True)
-        print(f"Without and with HiSparse: {streams} streams, {tokens} tokens, {held_bytes} bytes of the GPU")
-        assert streams[1] >= 4 * streams[0] and tokens[1] >= 4 * tokens[0] and held_bytes[1] <= held_bytes[0]
-        for prompt, expected, reply in zip(prompts, *replies, strict=True):
-            assert reply["output_ids"] == expected["output_ids"]
-            oracle_for(model).check_result(prompt, reply, self.NEW_TOKENS, TOLERANCE)
-        counts = [tuple(map(int, each)) for each in re.findall(r"had (\d+) hits and (\d+) misses", logs[1])]
-        assert all(last > before for last, before in zip(counts[-1], counts[-3], strict=True))
+    replies, streams, tokens, held_bytes, logs = zip(plain, sparse, strict=True)
+    print(f"Without and with HiSparse: {streams} streams, {tokens} tokens, {held_bytes} bytes of the GPU")
+    assert streams[1] >= 4 * streams[0] and tokens[1] >= 4 * tokens[0] and held_bytes[1] <= held_bytes[0]
+    for prompt, expected, reply in zip(prompts, *replies, strict=True):
+        assert reply["output_ids"] == expected["output_ids"]
+        oracle_for(model).check_result(prompt, reply, NEW_TOKENS, TOLERANCE)
+    counts = [tuple(map(int, each)) for each in re.findall(r"had (\d+) hits and (\d+) misses", logs[1])]
+    assert all(last > before for last, before in zip(counts[-1], counts[-3], strict=True))

@@ -116,6 +116,7 @@ def default_worker(model, mode, host, **flags):
         case("Qwen3-Next-FP8", "H100"),
         case("DeepSeek-V4-Flash", "H100"),
         case("GLM-5.2-NVFP4", "H100", NEXTN),
+        case("DeepSeek-V4-Flash", "H100", {"enable_hisparse": True, "max_total_tokens": 65_536}),
         case("Gemma-27B", "H100", {"disable_cuda_graph": True}),
         case("Llama-8B", "RTX 4090", NGRAM),
         case("Llama-8B", "A100", {"cuda_graph_max_bs": 1}),
