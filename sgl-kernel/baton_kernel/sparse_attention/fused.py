@@ -3,6 +3,8 @@
 Prefill and decode are alike, except that a few tokens have their keys split as in flash-decoding.
 """
 
+import math
+
 import triton.language as tl
 from torch import Tensor
 
@@ -63,9 +65,17 @@ def sparse_attention(
 
 def _set_arguments(keys: KeySet | None) -> tuple[Tensor | int | None, ...]:
     if keys is None:
-        return *field_arguments(None), None, 0, None, None
-    hot = None if keys.hot is None else kernel_view(keys.hot)
-    return *field_arguments(keys.field), keys.chosen, keys.limit, hot, keys.slots
+        return *field_arguments(None), None, 0, None, None, 0
+    return *field_arguments(keys.field), keys.chosen, keys.limit, *_hot_arguments(keys)
+
+
+def _hot_arguments(keys: KeySet) -> tuple[Tensor | None, Tensor | None, int]:
+    """A set's hot buffer and slots, and the alignment that every key has, in either place."""
+    if (hot := keys.hot) is None:
+        return None, None, 0
+    cache = keys.field.cache
+    strides = (elements * cache.itemsize for elements in (cache.stride(0), cache.shape[2]))
+    return kernel_view(hot), keys.slots, math.gcd(16, cache.data_ptr(), hot.data_ptr(), *strides)
 
 
 @fitted({"BLOCK_HEADS": 32}, {"LEAD": 1}, {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "LEAD": 0})
@@ -99,6 +109,7 @@ def _attend_sparsely(
     limit: tl.tensor,
     hot: tl.tensor | None,
     slots: tl.tensor | None,
+    ALIGN_BYTES: tl.constexpr,
     more_cache: tl.tensor | None,
     more_table: tl.tensor | None,
     more_block_stride: tl.tensor,
@@ -109,6 +120,7 @@ def _attend_sparsely(
     more_limit: tl.tensor,
     more_hot: tl.tensor | None,
     more_slots: tl.tensor | None,
+    MORE_ALIGN_BYTES: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
@@ -141,14 +153,14 @@ def _attend_sparsely(
         peak, total = with_sinks(peak, total, sinks + head, (head < HEADS) & (split == 0))
     weighted, peak, total = _attend_set(
         queries, rope_queries, weighted, peak, total, token, positions, firsts, scale_log2,
-        cache, table + row * table_stride, block_stride, chosen, limit, hot, slots,
+        cache, table + row * table_stride, block_stride, chosen, limit, hot, slots, ALIGN_BYTES,
         PAGE_SIZE, RATIO, DIM, ROPE_DIM, BLOCK_KEYS, LEAD,
     )  # fmt: skip
     if more_cache is not None:
         weighted, peak, total = _attend_set(
             queries, rope_queries, weighted, peak, total, token, positions, firsts, scale_log2,
             more_cache, more_table + row * more_table_stride, more_block_stride, more_chosen, more_limit,
-            more_hot, more_slots, MORE_PAGE_SIZE, MORE_RATIO, DIM, ROPE_DIM, BLOCK_KEYS, LEAD,
+            more_hot, more_slots, MORE_ALIGN_BYTES, MORE_PAGE_SIZE, MORE_RATIO, DIM, ROPE_DIM, BLOCK_KEYS, LEAD,
         )  # fmt: skip
 
     result = weighted / tl.where(total == 0, 1.0, total)[:, None]  # a late split may have no keys
@@ -179,6 +191,7 @@ def _attend_set(
     limit: tl.tensor,
     hot: tl.tensor | None,
     slots: tl.tensor | None,
+    ALIGN_BYTES: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     RATIO: tl.constexpr,
     DIM: tl.constexpr,
@@ -197,10 +210,15 @@ def _attend_set(
         place = start + done + tl.arange(0, BLOCK_KEYS)
         present = place < count
         number = stop - count + place if chosen is None else tl.load(chosen + token * limit + place, present, other=0)
-        keys = cache + key_offsets(blocks, number, present, block_stride, PAGE_SIZE, RATIO, DIM + ROPE_DIM)[:, None]
-        if slots is not None:
-            slot = tl.load(slots + token * limit + place, present, other=-1).to(tl.int64)[:, None]
-            keys = tl.where(slot < 0, keys, hot + slot * (DIM + ROPE_DIM))
+        offsets = key_offsets(blocks, number, present, block_stride, PAGE_SIZE, RATIO, DIM + ROPE_DIM)
+        if slots is None or hot is None:
+            keys = cache + offsets[:, None]
+        else:  # ROCm's compiler cannot choose between pointers into two tensors, so this chooses between addresses
+            slot = tl.load(slots + token * limit + place, present, other=-1).to(tl.int64)
+            item_bytes: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth // 8
+            in_hot = hot.to(tl.int64) + slot * ((DIM + ROPE_DIM) * item_bytes)
+            address = tl.where(slot < 0, cache.to(tl.int64) + offsets * item_bytes, in_hot)
+            keys = tl.multiple_of(address.to(cache.dtype), ALIGN_BYTES)[:, None]
         values = load_values(keys + dim, present[:, None] & (dim < DIM), queries.dtype)
         scores = tl.dot(queries, tl.trans(values), input_precision="ieee") * scale_log2
         if rope_queries is not None:
