@@ -185,3 +185,35 @@ def test_start_up_is_timed_for_both_checkouts_and_the_floor(tmp_path):
     floor, this, stand_in = json.loads(output.read_text())["rows"]
     assert (floor["processes"], stand_in["processes"]) == (1, 1) and this["processes"] >= 3
     assert this["pss_mib"] > floor["pss_mib"] > stand_in["pss_mib"] > 0
+
+
+def results_of(name, folder, *flags):
+    subprocess.run(command(name, *flags, "--json", folder / "results.json"), cwd=ROOT, check=True)
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.mark.stage("integration")
+def test_chats_over_small_pools_compute_nothing_again_with_tiers(tmp_path):
+    results = results_of("fleet_cache", tmp_path, "--tiny")
+    none, *tiered = results["chats"]["rows"]
+    assert none["computed_again_a_turn"] > 10 and none["from_host"] == 0
+    assert all(row["from_host"] for row in tiered)
+    assert [bool(row["tokens_on_host"]) for row in results["overhead"]["rows"]] == [False, True, True]
+
+
+@pytest.mark.stage("integration")
+def test_a_simulated_fleet_gets_nearly_every_hit_only_with_tiers_and_peers(tmp_path):
+    chats = [
+        (turn * 10_000 + chat * 100, [chat * 10 + block for block in range(turn + 4)])
+        for turn in range(3)
+        for chat in range(64)
+    ]
+    lines = [
+        {"timestamp": ms, "input_length": 512 * len(ids), "output_length": 4, "hash_ids": ids} for ms, ids in chats
+    ]
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    results = results_of(
+        "fleet_cache", tmp_path, "--trace", trace, "--pool-tokens", 8192, "--plot", tmp_path / "plot.png"
+    )
+    device, _, tiered, apart = (row["of_unbounded"] for row in results["trace"]["rows"])
+    assert device < 0.5 and min(tiered, apart) > 0.95 and (tmp_path / "plot.png").exists()

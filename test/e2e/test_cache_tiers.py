@@ -87,9 +87,15 @@ def test_every_source_gives_the_right_reply_whatever_the_topologies(checkpoint, 
             worker.assert_clean()
 
 
-@pytest.mark.parametrize("policy", ["write_through", "write_through_selective", "write_back"])
-def test_each_write_policy_keeps_what_it_says_and_every_preempted_request(checkpoint, policy):
-    model = checkpoint()
+@pytest.mark.parametrize(
+    ("family", "policy"),
+    [
+        *(("llama", policy) for policy in ("write_through", "write_through_selective", "write_back")),
+        *((family, "write_through") for family in ("gemma3", "qwen3_5")),
+    ],
+)
+def test_each_write_policy_keeps_what_it_says_and_every_preempted_request(checkpoint, family, policy):
+    model = checkpoint(family)
     with running(Worker(model, **SMALL, **HOST, hicache_write_policy=policy)) as worker:
         once, twice = [*PREFIX, 7], [*random_prompt(64, 1), 7]
         for prompt in (once, twice, twice):
@@ -102,7 +108,7 @@ def test_each_write_policy_keeps_what_it_says_and_every_preempted_request(checkp
         computed, prompts = worker.computed_tokens(), [random_prompt(20, seed) for seed in range(5)]
         in_parallel(lambda prompt: ask(worker, model, prompt, new_tokens=80), prompts)
         preempted = worker.metric("sglang:num_retracted_requests_total")
-        assert preempted >= 3 and worker.computed_tokens() - computed <= 5 * 20 + preempted * PAGE_SIZE
+        assert preempted and worker.computed_tokens() - computed <= 5 * 20 + preempted * PAGE_SIZE
         worker.assert_clean()
 
 

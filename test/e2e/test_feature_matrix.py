@@ -1,5 +1,6 @@
 """Every pair of features runs together. A case turns on all that it can, and shows that each ran."""
 
+import json
 from dataclasses import dataclass, field
 from itertools import combinations
 
@@ -7,6 +8,7 @@ import pytest
 from llguidance import LLMatcher
 
 from baton.core.messages import Grammar, SamplingParams, Submit
+from support.covering import SPARSE_KINDS
 from support.drafts import with_mtp
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
@@ -15,6 +17,7 @@ from support.servers import Worker, in_parallel, running
 from support.stages import QUICK_INTEGRATION, in_integration
 
 ALWAYS = {"hand-off", "overlap", "chunking", "prefix hit", "retraction", "speculation", "grammar", "logprobs", "n > 1"}
+ALWAYS |= {"host tier", "store"}
 KINDS = {
     "gemma3": {"window"},
     "qwen3_next": {"recurrent"},
@@ -38,6 +41,10 @@ class Case:
     prefill: dict = field(default_factory=dict)
     prefill_drafts: bool = False
     format: str | None = None
+
+    @property
+    def has_hisparse(self):
+        return self.family in SPARSE_KINDS and "pp" in self.decode
 
     @property
     def features(self):
@@ -89,9 +96,13 @@ def test_features_together_change_no_reply(checkpoint, tmp_path, case):
     prompts = [shared + random_prompt(3 + 4 * number) for number in range(4)]
     expected = InlineEngine(plain_model).run([Submit(*job, params(job[0]), n=2) for job in enumerate(prompts)])
 
-    workers = Worker(model, "prefill", **prefill_flags), Worker(model, "decode", **pool, **drafting, **case.decode)
+    tiers = {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": "wait_complete", "hicache_ratio": 16}
+    tiers["hicache_storage_backend_extra_config"] = json.dumps({"file_storage_path": str(tmp_path)})
+    decode_flags = pool | drafting | case.decode | {"enable_hisparse": case.has_hisparse or None}
+    workers = Worker(model, "prefill", **prefill_flags, **tiers), Worker(model, "decode", **decode_flags, **tiers)
     with running(*workers, timeout_s=400) as (prefill, decode):
-        for turn in range(2):
+        for turn in range(3):
+            assert turn < 2 or (prefill.post("/flush_cache?timeout=5").ok and decode.post("/flush_cache").ok)
             bodies = [
                 body(number, prompt) | prefill.address(10 * turn + number) for number, prompt in enumerate(prompts)
             ]
@@ -103,6 +114,9 @@ def test_features_together_change_no_reply(checkpoint, tmp_path, case):
         assert prefill.metric("baton:steps_total") >= prefill.computed_tokens() / CHUNK > 2
         assert prefill.metric("sglang:realtime_tokens_total", mode="prefill_cache") > 0
         assert decode.metric("sglang:num_retracted_requests_total") > 0
+        assert decode.metric("baton:prefetched_tokens_total", source="host") > 0
+        assert prefill.metric("sglang:cached_tokens_total", cache_source="storage") > 0
+        assert ("HiSparse" in decode.log) == case.has_hisparse
         assert decode.metric("baton:accepted_drafts_total") > 10
         assert all(decode.metric("baton:steps_total", dp_rank=rank) for rank in "01" if "DP attention" in case.features)
         prefill.assert_clean()

@@ -39,6 +39,8 @@ class Scenario:
     draft: str | None = None  # the kind that most workers have
     tiers: int = 0  # the most that a worker has behind its device: a host tier, and then a store
     has_holders: bool = False  # requests name the workers that have their prefix
+    # Pools and host tiers keep little, and every source is waited for, so that reads meet evictions and faults.
+    is_churning: bool = False
 
 
 def draw_scenario(rng):
@@ -61,6 +63,17 @@ def draw_scenario(rng):
         tiers=rng.choice([0, 1, 2, 2]),
         has_holders=rng.random() < 0.5,
     )
+    if rng.random() < 0.12:
+        faults = {
+            "is_calm": False,
+            "outage_gap": 20,
+            "message_fault_rate": 0,
+            "read_fault_rate": 0.3,
+            "abort_rate": 0.1,
+        }
+        load = {"requests": 100, "prefills": 1, "decodes": 2, "context_length": 16, "arrival_gap": 4}
+        scenario = replace(scenario, **faults, **load, page_sizes=rng.choice([(2,), (1, 2, 3)]), audit_every=20)
+        return replace(scenario, tiers=rng.choice([1, 2]), has_holders=True, is_churning=True)
     if rng.random() < 0.92:
         return replace(scenario, draft=rng.choice([None] * 5 + ["ngram", "head", "standalone"]))
     crowd = {"requests": 40, "prefills": 1, "decodes": 1, "page_sizes": (1, 2), "context_length": 24, "arrival_gap": 4}
@@ -106,6 +119,10 @@ def draw_worker(rng, scenario, is_prefill):
 
 
 def _draw_sources(rng, scenario, config):
+    if scenario.is_churning:
+        patient = {"prefetch_policy": PrefetchPolicy.WAIT_COMPLETE, "source_rest_s": 0, "longest_prefetch_s": 60}
+        tiers = {"host_blocks": config.capacity_blocks * rng.choice([1, 2]), "has_store": scenario.tiers == 2}
+        return replace(config, **patient, **tiers, reuse_prefixes=True, events_have_tokens=True, min_shared_tokens=4)
     tiers = rng.choice([scenario.tiers, scenario.tiers, rng.randint(0, scenario.tiers)]) * config.reuse_prefixes
     return replace(
         config,
@@ -144,7 +161,7 @@ def _draw_config(rng, scenario, layout, is_prefill):
     one_request = layout.blocks_for(context_length) + layout.state_blocks
     max_running = rng.choice([1, 2, 4, 16])
     return SchedulerConfig(
-        capacity_blocks=int(one_request * rng.choice([1, 1, 1.5, 2, 4, 8])),
+        capacity_blocks=int(one_request * (2 if scenario.is_churning else rng.choice([1, 1, 1.5, 2, 4, 8]))),
         vocab_size=VOCAB_SIZE,
         context_length=context_length,
         max_running=max_running,

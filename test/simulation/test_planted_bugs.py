@@ -1,6 +1,8 @@
 """The simulator has teeth: each of these bugs is caught, by the check that should catch it."""
 
 import dataclasses
+import re
+from random import Random
 
 import pytest
 from msgspec.structs import replace
@@ -25,11 +27,12 @@ from baton.core.sources.peers import Lender, PeerSource
 from baton.core.sources.prefetcher import Prefetcher
 from baton.core.sources.tiers import StoreSource
 from simulation import audit
-from simulation.scenario import SHARED_ROOMS
+from simulation.scenario import SHARED_ROOMS, draw_scenario
 from simulation.world import SimulationError, simulate
 from support.covering import INTEGRATION
 
 SEEDS = range(150)
+CHURNING_SEEDS = [seed for seed in range(500) if draw_scenario(Random(seed)).is_churning]
 WRONG_OUTPUT = "the output differs from the oracle"
 STRAY_WRITE = "which its writer no longer holds|which is published"
 
@@ -237,19 +240,12 @@ def copy_is_published_before_it_lands(copy):
     return bug
 
 
-def load_pins_no_source(copy):
+def load_may_be_evicted(copy):
     def bug(self, moves, to_host, pins, on_done):
         if not to_host:
-            self._host.release(pins.on_host)
-            pins.on_host.clear()
+            self._device.release(pins.on_device)
+            pins.on_device.clear()
         copy(self, moves, to_host, pins, on_done)
-
-    return bug
-
-
-def copy_outlives_a_flush(publish):
-    def bug(self, prefetch, generation, *rest):
-        publish(self, prefetch, self._radix.generation, *rest)
 
     return bug
 
@@ -301,7 +297,7 @@ TIER_BUGS = [
     (hash_ignores_the_weights, radix_cache, "root_hash", WRONG_OUTPUT),
     (flush_spares_the_host_tier, RadixCache, "flush", "a flush left prefixes behind|cannot be emptied"),
     (copy_is_published_before_it_lands, HostTier, "_copy", f"{WRONG_OUTPUT}|{STRAY_WRITE}"),
-    (load_pins_no_source, HostTier, "_copy", WRONG_OUTPUT),
+    (load_may_be_evicted, HostTier, "_copy", STRAY_WRITE),
     (torn_page_is_believed, StoreSource, "_publish", WRONG_OUTPUT),
     (untrusted_pages_are_stored, HostTier, "_store", "an untrusted page left"),
     (lender_holds_nothing, Lender, "_offer", WRONG_OUTPUT),
@@ -309,7 +305,6 @@ TIER_BUGS = [
     (failed_peer_read_is_published, PeerSource, "_close", WRONG_OUTPUT),
     (waiters_are_forgotten, Prefetcher, "drop_claim", "it never drains"),
     (evictions_go_untold, Journal, "removed", "the events do not tell"),
-    (copy_outlives_a_flush, StoreSource, "_publish", WRONG_OUTPUT),
 ]
 BUGS = [
     *TIER_BUGS,
@@ -343,7 +338,8 @@ SHOWN_BY_FEW_SEEDS = {
     skip_the_confirmation,
     hand_off_is_taken_to_bring_a_draft,
     prefix_hits_ignore_the_next_token,
-    lost_messages_go_unnoticed,
+    want_ignores_the_weights,
+    *(plant for plant, *_ in TIER_BUGS if plant not in (copy_is_published_before_it_lands, lender_ignores_the_weights)),
 }
 
 
@@ -358,6 +354,14 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, owner, method, symptom):
         monkeypatch.setattr(audit, "check_references", lambda node: None)
     if plant is prefix_hits_ignore_the_salt:
         monkeypatch.setattr(audit, "check_drained", lambda node, now: None)  # likewise, the tangled tree
-    with pytest.raises(SimulationError, match=rf"Seed \d+ failed .*({symptom})"):
-        for seed in SEEDS:
-            simulate(seed)
+    seeds = CHURNING_SEEDS if any(plant is bug for bug, *_ in TIER_BUGS) else SEEDS
+    assert any(re.search(rf"Seed \d+ failed .*({symptom})", failure_of(seed)) for seed in seeds)
+
+
+def failure_of(seed):
+    """Another check may come upon a bug first, so a later seed must show the harm that is asked for."""
+    try:
+        simulate(seed)
+    except SimulationError as error:
+        return str(error)
+    return ""

@@ -10,6 +10,7 @@ from simulation.world import simulate
 from support.stages import QUICK_INTEGRATION
 
 SEEDS = range(150)
+KINDS = "full", "window", "full and window", "state", "pooled"
 
 PATHS = [
     *("calm seeds", "faulty seeds", "hand-offs", "hand-off of a suffix", "cached_tokens", "evicted_tokens"),
@@ -51,6 +52,10 @@ PATHS = [
     *(f"pause: {purpose}" for purpose in ("in place", "retract", "vacate", "update")),
     *("prompt scored", "weights changed mid-reply", "fallback: mismatch", "cancel: the decode worker has paused"),
     "prompt taken from another row",
+    *(f"hit: {source}, {kind}" for source in ("host", "storage", "peer") for kind in KINDS),
+    *(f"prefetch from {source}: {end}" for source in ("storage", "peer") for end in ("miss", "slow", "unreachable")),
+    *(f"shared: {what}" for what in ("read", "prefill", "hand-off")),
+    *("a torn write", "fault: store lost", "prefetch from storage: damaged", "a peer is served from the host tier"),
     *("resumed together", "cancel: the prefill worker has paused", "a request has overtaken", "a fork leads others"),
     *(
         "fallbacks over several turns",

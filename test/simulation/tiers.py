@@ -26,7 +26,7 @@ class TierCall:
             ]
             world.rng.shuffle(self._pieces)
             world.seen["copy to the host" if command.to_host else "copy from the host"] += 1
-            self._pause = world.rng.choice([0.1, 0.1, 3])
+            self._pause = world.rng.choice([0.1, 0.1, 3, 20])
         else:
             self._fault = world.faults.on_store()
             self._pieces = [(getattr(self, f"_{command.action}"), entry) for entry in command.entries]

@@ -53,7 +53,9 @@ def schedule_tokens(
 
 
 def _with_drafts(request: Request, decoding: int, config: SchedulerConfig) -> ScheduledTokens:
-    length = min(1 + request.drafts, min(request.end, request.table.allocated_length) - request.scheduled)
+    # Accepted drafts enter a recurrent state only in the next step, and the state at the last block's end may be kept.
+    limit = min(request.end, request.table.allocated_length - (request.table.state != HOLE))
+    length = max(1, min(1 + request.drafts, limit - request.scheduled))
     if config.max_step_tokens is not None:
         length = min(length, config.max_step_tokens // decoding)
     return ScheduledTokens(request, length, length - 1)

@@ -160,6 +160,12 @@ class Request:
         return self.scheduled < self.length - 1 and self.table.allocated_length < self.schedulable_length
 
     @property
+    def decodes_towards_checkpoint(self) -> bool:
+        """Whether it has a recurrent state, and can still decode to the end of the blocks that it has."""
+        is_decoding = self.stage is Stage.RUNNING and 0 < self.input_length <= self.computed
+        return is_decoding and self.table.state != HOLE and self.computed < self.table.allocated_length
+
+    @property
     def has_step_in_flight(self) -> bool:
         return self.scheduled > self.computed
 

@@ -320,7 +320,9 @@ class Scheduler:
         if self.cache.host.is_offloading:
             return None
         if not needy.lacks_prompt_blocks:
-            return self.last_holder()
+            # A state can go to the host tier only from the end of a page, and the wait for that is short.
+            victim = self.last_holder()
+            return None if victim and self.config.host_blocks and victim.decodes_towards_checkpoint else victim
         if needy.has_step_in_flight:
             return None  # its window will move on
         waits_for_its_row = self.ready[-1] if self.ready and len(self.running) == 1 else None

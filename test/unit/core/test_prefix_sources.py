@@ -5,7 +5,7 @@ from hashlib import sha256
 
 import pytest
 
-from baton.core.config import PrefetchPolicy
+from baton.core.config import PrefetchPolicy, WritePolicy
 from baton.core.handoff.events import HangUp, Read, ReadDone, Received
 from baton.core.handoff.protocol import Ask, Cancel, Confirmed, Offer, Pulled
 from baton.core.kv_cache.hashes import page_hashes, root_hash
@@ -137,6 +137,20 @@ def test_a_wanted_prompt_that_waits_for_an_optimistic_one_lends_it_its_place():
     rig.want(3, prompt(3, 25))
     assert [shapes(rig.step()) for _ in range(2)] == [[(8, 8)], [(16, 8)]]
     assert (24, 1) in shapes(rig.step())
+
+
+@pytest.mark.parametrize("kind", [{}, {"windows": (None, 6)}, {"state_blocks": 2}], ids=["full", "window", "state"])
+@pytest.mark.parametrize("policy", WritePolicy)
+def test_a_preempted_request_comes_back_from_the_host_tier(kind, policy):
+    rig = Rig(blocks=24, host_blocks=200, write_policy=policy, **kind)
+    for id in range(3):
+        rig.submit(id, prompt(id + 1, 6 + id), new_tokens=50)
+    while rig.run() or rig.tier_calls:
+        while rig.tier_calls:
+            rig.answer()
+    counters = rig.scheduler.counters
+    assert len(rig.ended) == 3 and counters.retractions and any(report.tokens for report in rig.prefetches)
+    assert counters.prefill_tokens <= 6 + 7 + 8 + counters.retractions * PAGE_SIZE
 
 
 def ask_a_peer():

@@ -120,12 +120,8 @@ NOTED = """
     --prefill-round-robin-balance; --disaggregation-transfer-backend fake; --speculative-eagle-topk 4
 """
 REFUSED = {
-    "--enable-hierarchical-cache": "device's memory",
-    "--enable-hicache": "device's memory",
-    "--disaggregation-decode-enable-offload-kvcache": "device's memory",
-    "--disaggregation-decode-host-receive-threshold 0.9": "device's memory",
+    "--disaggregation-decode-host-receive-threshold 0.9": "waits for room",
     "--enable-deterministic-inference": "batch-invariant",
-    "--kv-events-config {}": "cache events",
     "--enable-pd-role-switch": "keeps the --disaggregation-mode",
     "--lora-paths a b": "LoRA",
     "--quantization bitsandbytes": "no such format; choose one of fp8, ",
@@ -400,3 +396,12 @@ def test_help_is_grouped_and_loads_nothing_heavy():
         "yaml",
     }
     assert all(f"\n{title}:\n" in result.stdout for title in ("Model", "Serving", "Parallelism", "Hand-off", "Refused"))
+
+
+@pytest.mark.parametrize(
+    "line", ["--enable-hicache", "--disaggregation-decode-enable-offload-kvcache", "--hicache-storage-backend file"]
+)
+def test_each_of_sglangs_ways_turns_the_host_tier_on(line):
+    assert parse(line).has_host_tier and not parse().has_host_tier
+    with pytest.raises(StartupError, match="leave out --disable-radix-cache"):
+        parse(f"{line} --disable-radix-cache")

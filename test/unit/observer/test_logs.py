@@ -45,7 +45,7 @@ def test_a_timeline_covers_both_workers(watch, caplog):
     watched.open(Prefill(8, [1, 2], room=99))(Output(8, 0, finish=LENGTH))
     assert caplog.messages == [
         "Request #7 timeline in ms: queue@prefill -250.0..0.0, wait_for_blocks 0.0..125.0, prefill@prefill 0.0..500.0, "
-        "transfer 250.0..750.0, first_token 750.0..1000.0, decode 1000.0..2500.0, end 2500.0",
+        "transfer 250.0..750.0, first_token 750.0..1000.0, decode 1000.0..2500.0, end 2500.0; hits: device 4",
         "Request #8 room=99 timeline in ms: end 0.0",
     ]
 

@@ -4,7 +4,21 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from baton.core.messages import Activity, Finish, FinishReason, Hit, Load, Output, Period, Prefill, PromptReport, Source
+from baton.core.kv_cache.tier_calls import Fault, SourceReport
+from baton.core.messages import (
+    Activity,
+    Counters,
+    Finish,
+    FinishReason,
+    Hit,
+    Load,
+    Output,
+    Period,
+    Prefill,
+    PromptReport,
+    Source,
+)
+from baton.engine.messages import Update
 from support.prometheus import QUERIES
 from unit.observer.watched import LENGTH, REPORT, SUBMIT, TRANSFER
 
@@ -13,7 +27,8 @@ SGLANG_NAMES = {
         max_total_num_tokens num_retracted_reqs num_paused_reqs utilization kv_available_tokens kv_evictable_tokens
         kv_used_tokens spec_accept_length http_requests_active num_prefill_bootstrap_queue_reqs
         num_prefill_inflight_queue_reqs num_decode_prealloc_queue_reqs num_decode_transfer_queue_reqs
-        pending_prealloc_token_usage num_decode_deferred_kv_release_reqs""",
+        pending_prealloc_token_usage num_decode_deferred_kv_release_reqs
+        hicache_host_used_tokens hicache_host_total_tokens""",
     "counter": """prompt_tokens generation_tokens cached_tokens num_requests num_aborted_requests num_retracted_requests
         realtime_tokens evicted_tokens http_requests http_responses num_bootstrap_failed_reqs num_transfer_failed_reqs
         num_prefill_retries decode_deferred_kv_release""",
@@ -87,14 +102,17 @@ def test_samples_share_one_prompt_and_end_together(watch, clock):
     assert value("num_requests_total", is_streaming="true") == value("num_aborted_requests_total") == 1
     assert value("inter_token_latency_seconds_count") == value("baton:failed_requests_total") == 0
     stage = [value(f"per_stage_req_latency_seconds_{part}", stage="prefill_waiting") for part in ("count", "sum")]
-    assert (value("cached_tokens_total"), stage) == (4, [1, 3])
+    assert (value("cached_tokens_total", cache_source="device"), stage) == (4, [1, 3])
 
 
 def test_a_prompt_that_asks_for_no_token_has_no_first_token(watch):
     watched = watch()
     watched.open()(Output(7, 0, finish=LENGTH, report=PromptReport((Hit(Source.DEVICE, 3),))))
     value = watched.scrape()
-    assert (value("time_to_first_token_seconds_count", is_streaming="true"), value("cached_tokens_total")) == (0, 3)
+    assert (
+        value("time_to_first_token_seconds_count", is_streaming="true"),
+        value("cached_tokens_total", cache_source="device"),
+    ) == (0, 3)
 
 
 def test_a_prefill_worker_counts_the_prompts_that_it_hands_off(watch):
@@ -104,7 +122,11 @@ def test_a_prefill_worker_counts_the_prompts_that_it_hands_off(watch):
     watched.serve()
     watched.update(cached_tokens=6, prefill_tokens=14)
     value = watched.scrape()
-    assert (value("cached_tokens_total"), value("cache_hit_rate"), value("queue_time_seconds_count")) == (6, 0.3, 2)
+    assert (
+        value("cached_tokens_total", cache_source="device"),
+        value("cache_hit_rate"),
+        value("queue_time_seconds_count"),
+    ) == (6, 0.3, 2)
     assert (value("kv_transfer_total_mb_sum"), value("kv_transfer_latency_ms_sum")) == (2, 500)
     stages = {"prefill_bootstrap": 0.25, "prefill_transfer_kv_cache": 0.5}
     assert {stage: value("per_stage_req_latency_seconds_sum", stage=stage) for stage in stages} == stages
@@ -143,3 +165,16 @@ def test_the_tokens_of_one_step_share_one_look_at_the_clock(watch, clock):
     clock.now_s += 1
     value = watched.scrape()
     assert (value("inter_token_latency_seconds_sum"), value("gen_throughput")) == (100, 150 / 5)
+
+
+def test_hits_reads_and_faults_are_counted_by_source(watch):
+    watched = watch()
+    hits = Hit(Source.DEVICE, 2), Hit(Source.STORAGE, 6), Hit(Source.PEER, 7)
+    watched.open()(Output(7, 0, finish=LENGTH, report=PromptReport(hits)))
+    reads = [SourceReport(Source.STORAGE, 4, 0.5), SourceReport(Source.STORAGE, fault=Fault.FULL)]
+    watched.metrics.observe_engine(Update([], [Load()], [Counters()], [], [], [], True, prefetches=reads))
+    value = watched.scrape()
+    assert [value("cached_tokens_total", cache_source=source) for source in Source] == [2, 0, 4, 1]
+    assert value("baton:prefetched_tokens_total", source="storage") == 4
+    assert value("baton:prefetch_seconds_count", source="storage") == 1
+    assert value("baton:prefix_source_faults_total", source="storage", cause="full") == 1

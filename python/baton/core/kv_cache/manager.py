@@ -266,6 +266,10 @@ class KVCacheManager:
 
         It first publishes from the start, since the duplicates that kept its pages out may be gone.
         """
+        if is_preempted and self._recurrent is not None and 0 < committed == table.allocated_length:
+            entries, page = table.entries[self._recurrent], committed // self.layout.page_size - 1
+            if entries[page] == HOLE:  # its state becomes a checkpoint, without a copy
+                entries[page], table.state = table.state, HOLE
         if not table.is_fork:
             table.published = None
         self.publish(namespace, tokens, table, committed)

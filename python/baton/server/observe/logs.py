@@ -55,7 +55,8 @@ def log_timeline(name: str, record: Record) -> None:
     parts = list(map(_period, record.timeline))
     if record.first_token_s is not None:
         parts.append(f"decode {_ms(record.first_token_s)}..{_ms(record.end_s)}")
-    hits = "".join(f"; {tokens} tokens cached on {source}" for source, tokens in record.cached.items() if tokens)
+    hits = ", ".join(f"{source} {tokens}" for source, tokens in record.cached.items() if tokens)
+    hits = hits and f"; hits: {hits}"
     logger.info("Request %s timeline in ms: %s%s", name, ", ".join([*parts, f"end {_ms(record.end_s)}"]), hits)
 
 
