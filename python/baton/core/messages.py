@@ -96,6 +96,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
     dp_rank: int | None = None  # None leaves the choice to the engine
     priority: int = 0  # higher goes first
     holders: Holders = ()  # in case it is computed here
+    rid: str = ""  # the client's or the gateway's name for it, for logs and traces
     shared: int | None = None  # only on the wire: the key of the `SharedParams` that has the bulk of its parameters
 
     @property
@@ -125,6 +126,7 @@ class Prefill(Struct, frozen=True, tag=True):
     dp_rank: int | None = None
     priority: int = 0
     holders: Holders = ()
+    rid: str = ""
 
     @property
     def samples(self) -> range:
@@ -217,6 +219,7 @@ class Period(Struct, frozen=True, array_like=True):
     start_s: float
     end_s: float
     on_peer: bool = False  # on the prefill worker of a hand-off
+    worker: str = ""  # its URL, which a gateway adds
 
 
 class PromptReport(Struct, frozen=True):

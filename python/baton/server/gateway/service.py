@@ -1,4 +1,4 @@
-"""Starts a gateway, and gives it the routes that list, add and remove workers."""
+"""Starts a gateway."""
 
 import asyncio
 import logging
@@ -6,26 +6,21 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 import aiohttp
-from fastapi import APIRouter, Response
-from pydantic import Field
 
-from baton.server.api.http import json_response, json_route
-from baton.server.api.parsing import Json, Schema
+from baton.core.balancing import Targets
 from baton.server.app import build_app
 from baton.server.gateway.frontends import Frontends
 from baton.server.gateway.registry import WorkerRegistry
-from baton.server.gateway.remote import Credentials, RemoteWorker, peer_socket
+from baton.server.gateway.remote import Credentials, peer_socket
 from baton.server.gateway.router import Router
+from baton.server.gateway.routes import workers_router
 from baton.server.observe.observer import ObserverOptions
 from baton.server.serve import Service
 from baton.utils.auth import NO_KEYS, Keys
 from baton.utils.errors import RequestError, StartupError
 from baton.utils.modes import Mode
-from baton.utils.peers import HostChecker
 
 logger = logging.getLogger(__name__)
 
@@ -47,14 +42,7 @@ class GatewayConfig:
     reasoning_parser: str | None = None
     observing: ObserverOptions = field(default_factory=ObserverOptions)
     keys: Keys = NO_KEYS  # asked of clients, and shown to workers
-
-
-class NewWorker(Schema):
-    """The body of `POST /workers`."""
-
-    url: Annotated[str, Field(max_length=2048, pattern=r"^[!-~]+$")]
-    worker_type: Literal["prefill", "decode", "regular"] = "regular"
-    bootstrap_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    targets: Targets | None = None  # if given, roles follow the load
 
 
 @asynccontextmanager
@@ -62,7 +50,7 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
     connector = aiohttp.TCPConnector(limit=0, socket_factory=peer_socket)
     async with aiohttp.ClientSession(connector=connector, middlewares=[Credentials(config.keys)]) as session:
         registry = WorkerRegistry(session, config.worker_timeout_s, config.secret)
-        router = Router(registry, config.local_prefill_tokens)
+        router = Router(registry, config.local_prefill_tokens, config.targets)
         parsers = {"tool_call_parser": config.tool_call_parser, "reasoning_parser": config.reasoning_parser}
         frontends = Frontends(
             registry, router, config.observing, {flag: name for flag, name in parsers.items() if name}
@@ -78,7 +66,7 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
             await _wait_for_workers(registry, frontends, config.startup_timeout_s)
             frontend = frontends.choose()
             settings = {"tp_size": 1, "pp_size": 1}
-            app = build_app(frontend, settings, [_workers_router(registry)], config.keys, config.secret)
+            app = build_app(frontend, settings, [workers_router(registry)], config.keys, config.secret)
             yield Service(app, frontend, failure)
         except RequestError as error:
             raise StartupError(error.message) from None
@@ -115,53 +103,3 @@ async def _wait_for_workers(registry: WorkerRegistry, frontends: Frontends, time
         if time.monotonic() > reminded_s + _REMINDER_S:
             reminded_s = time.monotonic()
             logger.info("Waiting for %s", missing)
-
-
-def _workers_router(registry: WorkerRegistry) -> APIRouter:
-    router = APIRouter()
-
-    def find(worker_id: str) -> RemoteWorker:
-        if worker_id not in registry.workers:
-            raise RequestError("No worker has that id; GET /workers lists them.", status=404)
-        return registry.workers[worker_id]
-
-    @router.get("/workers")
-    async def list_workers() -> Response:
-        return json_response(
-            {"workers": list(map(_describe, registry.workers.values())), "total": len(registry.workers)}
-        )
-
-    @router.get("/workers/{worker_id}")
-    async def get_worker(worker_id: str) -> Response:
-        return json_response(_describe(find(worker_id)))
-
-    async def add_worker(new: NewWorker) -> Json:
-        try:
-            await HostChecker().check(filter(None, [urlsplit(new.url).hostname]))
-        except ValueError as error:
-            raise RequestError(f"{new.url!r} is not a worker's URL: {error}.", param="url") from None
-        worker = registry.add(
-            new.url, Mode.PREFILL if new.worker_type == "prefill" else Mode.DECODE, new.bootstrap_port
-        )
-        return {"status": "accepted", "worker_id": worker.id, "url": worker.url}
-
-    json_route(router, "/workers", NewWorker, add_worker, status=202)
-
-    @router.delete("/workers/{worker_id}", status_code=202)
-    async def remove_worker(worker_id: str) -> Response:
-        registry.remove(find(worker_id))
-        return json_response({"status": "accepted", "worker_id": worker_id}, 202)
-
-    return router
-
-
-def _describe(worker: RemoteWorker) -> Json:
-    return {
-        "id": worker.id,
-        "url": worker.url,
-        "worker_type": worker.role,
-        "is_healthy": worker.problem is None,
-        "problem": worker.problem,
-        "load": worker.assigned_tokens,
-        "bootstrap_port": (worker.bootstrap_port or None) if worker.role is Mode.PREFILL else None,
-    }
