@@ -1,14 +1,18 @@
 """Hits from the host tier, a store and another worker, with real processes and against transformers."""
 
+import asyncio
 import json
 
+import aiohttp
+import msgspec
 import pytest
 
+from baton.server import relay
 from support.covering import CACHE_KINDS, SPARSE_KINDS
 from support.mooncake_master import mooncake_master
 from support.netns import private_network
 from support.oracle import oracle_for, random_prompt
-from support.servers import Gateway, Worker, greedy, in_parallel, running, wait_until
+from support.servers import Gateway, Worker, bearer, greedy, in_parallel, running, wait_until
 from support.stages import QUICK_INTEGRATION
 
 pytestmark = pytest.mark.stage("integration")
@@ -254,3 +258,22 @@ def test_mooncake_store_serves_another_topology_and_its_loss_costs_only_hits(che
             assert ask(reader, model, prompt) == {}
             assert reader.metric("baton:prefix_source_faults_total", source="storage", cause="unreachable")
             writer.assert_clean()
+
+
+@pytest.mark.parametrize("private", [{"admin_api_key": "admin"}, {"disaggregation_secret": "secret"}])
+def test_the_hashes_of_prompts_go_to_a_gateway_and_to_no_client(checkpoint, private):
+    async def first_events(url, headers):
+        async with aiohttp.ClientSession(headers=headers) as session, session.ws_connect(url + relay.ROUTE) as link:
+            await link.receive_bytes()
+            return msgspec.msgpack.decode(await link.receive_bytes(), type=relay.LoadReport).cache_events
+
+    keys, body = {"api_key": "user", **private}, greedy(random_prompt(200), 5)
+    with (
+        running(Worker(checkpoint(), "prefill", **keys), Worker(checkpoint(), "decode", **keys)) as (prefill, decode),
+        running(Gateway([prefill], [decode], **keys)) as gateway,
+    ):
+        reply = gateway.post("/generate", body, headers=bearer("user")).json()
+        body["input_ids"] = [*body["input_ids"], *reply["output_ids"], 7]
+        assert gateway.post("/generate", body, headers=bearer("user")).ok
+        assert gateway.metric("baton:local_prefills_total") == 1
+        assert not asyncio.run(first_events(prefill.url, bearer("user") | {relay.PROOF_HEADER: "guess"}))

@@ -297,6 +297,9 @@ class ServerArgs(LogArgs):
     def _check_tiers(self) -> None:
         if self.has_host_tier and self.disable_radix_cache:
             raise StartupError("The host tier and the store extend the prefix cache; leave out --disable-radix-cache.")
+        shape = self.hicache_ratio, self.hicache_size, self.hicache_write_policy
+        if not self.has_host_tier and shape != (2.0, 0.0, WritePolicy.THROUGH):
+            raise StartupError("--hicache-ratio, -size and -write-policy need --enable-hierarchical-cache.")
         if self.hicache_storage_backend is None and self.hicache_storage_backend_extra_config != "{}":
             raise StartupError("--hicache-storage-backend-extra-config needs a --hicache-storage-backend.")
         read_hisparse(self.enable_hisparse, self.hisparse_config)

@@ -389,6 +389,8 @@ class Scheduler:
         """Whether a prompt could run in the next step. Admitted no sooner, it finds the prefixes of those before it."""
         if self.ready and not self._outranks(request, self.ready[0]):
             return False
+        if self.prefetching and self.fetch_budget <= 0:
+            return False
         if len(self.prefetching) >= self.config.max_prefetches and request.urgency >= self.prefetching[-1].urgency:
             return False
         if (rivals := self._rivals) is None or rivals.urgency != request.urgency:
@@ -487,7 +489,7 @@ class Scheduler:
         request.account(Activity.WAIT_FOR_BLOCKS if fetches else Activity.QUEUE, self.now_s)
         if self.prefetcher.holds_back(request, cached, needed + self.headroom_of(request)):
             cache.pool.release(table)
-            self.fetch_budget -= request.length * fetches
+            self.fetch_budget -= request.length  # it has been looked up, and no step bounds that
             self.move(request, Stage.PREFETCHING)
             return True
         cache.extend(table, position, request.schedulable_length)

@@ -119,7 +119,8 @@ class Dialer(Side):
             except CONNECTION_ERRORS as error:
                 cause = Cause.PEER_LOST if self.peers.pop(dial.link, None) else Cause.UNREACHABLE
                 detail = f"{dial.host}:{dial.port}: {describe_error(error)}"
-                logger.warning("No link to %s %s", _kind_of(dial), detail)
+                level = logging.DEBUG if dial.is_direct else logging.WARNING  # a source's faults are logged sparingly
+                logger.log(level, "No link to %s %s", _kind_of(dial), detail)
                 self._context.post(LinkDown(dial.link, error.cause if isinstance(error, PeerError) else cause, detail))
 
     async def _connect(self, dial: Dial, cleanup: ExitStack) -> _DialledLink:

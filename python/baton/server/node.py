@@ -55,7 +55,7 @@ async def _start(args: ServerArgs, keys: Keys) -> AsyncIterator[Service]:
 
 
 def worker_app(worker: LocalWorker, keys: Keys, peer_secret: str) -> ASGIApp:
-    own = [relay_router(worker, peer_secret), _admin_router(worker)]
+    own = [relay_router(worker, peer_secret, keys), _admin_router(worker)]
     return build_app(worker.frontend, worker.settings, own, keys)
 
 

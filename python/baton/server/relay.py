@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import hmac
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -28,13 +29,14 @@ from baton.server.local import LocalWorker
 from baton.server.prefix_index import CacheEvents, without_prompts
 from baton.server.text.files import TextFiles
 from baton.server.types import ModelCard, Peering, Refusal
-from baton.utils.auth import prove
+from baton.utils.auth import NO_KEYS, Keys, PeerSecrets, prove
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 from baton.utils.rpc import decoder, encode
 from baton.utils.tasks import Pacer, call_in_turns
 
 ROUTE = "/baton/relay"
+PROOF_HEADER = "x-baton-proof"
 TEXT_ROUTE = "/baton/text"
 HEARTBEAT_S = 0.25
 
@@ -89,9 +91,15 @@ _Request = Submit | Prefill | Abort | SharedParams
 _REQUESTS: msgspec.msgpack.Decoder[_Request] = decoder(_Request)
 
 
-def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
+def gateway_proof(secret: str, keys: Keys) -> str:
+    """Tells a gateway from a client, which must not get KV events: prompts could be guessed from their hashes."""
+    private = PeerSecrets.of(secret, keys).private
+    return private and prove(private, "gateway").hex()
+
+
+def relay_router(worker: LocalWorker, secret: str, keys: Keys = NO_KEYS) -> APIRouter:
     router, frontend = APIRouter(), worker.frontend
-    text_digest = digest(frontend.text_files)
+    text_digest, wanted = digest(frontend.text_files), gateway_proof(secret, keys).encode()
 
     @router.get(TEXT_ROUTE, include_in_schema=False)
     async def text_files() -> Response:
@@ -109,7 +117,8 @@ def relay_router(worker: LocalWorker, secret: str) -> APIRouter:
         # A frame that is not ours ends this connection only.
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
             await socket.send_bytes(msgspec.msgpack.encode(greeting))
-            await _Relay(worker, socket).run()
+            shown = socket.headers.get(PROOF_HEADER, "").encode()
+            await _Relay(worker, socket, sends_events=not wanted or hmac.compare_digest(shown, wanted)).run()
 
     return router
 
@@ -128,7 +137,8 @@ class _Unchecked(NamedTuple):
 class _Relay:
     """The worker's end of one gateway's connection. Its requests are aborted when the connection ends."""
 
-    def __init__(self, worker: LocalWorker, socket: WebSocket) -> None:
+    def __init__(self, worker: LocalWorker, socket: WebSocket, sends_events: bool) -> None:
+        self._sends_events = sends_events
         self._frontend = worker.frontend
         self._grammars = self._frontend.grammars
         self._engine = worker.engine
@@ -145,7 +155,7 @@ class _Relay:
         self._cache_events: CacheEvents = {}
 
     async def run(self) -> None:
-        self._cache_events = self._index.snapshot()
+        self._cache_events = self._index.snapshot() if self._sends_events else {}
         self._engine.on_cache_events.append(self._add_cache_events)
         self._spawn(self._report())
         self._spawn(self._open_in_turn())
@@ -262,6 +272,8 @@ class _Relay:
         return request
 
     def _add_cache_events(self, events: CacheEvents) -> None:
+        if not self._sends_events:
+            return
         for dp_rank, own in events.items():
             self._cache_events.setdefault(dp_rank, []).extend(map(without_prompts, own))
         self._has_news.set()

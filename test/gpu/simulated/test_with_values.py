@@ -157,3 +157,13 @@ def test_a_hand_off_between_servers(checkpoint, new_host, family, dtype, transpo
             assert not any(choice["rejected"] for choice in worker.get("/server_info").json()["kernels"].values())
         assert [len(host.held_bytes(gpu)) for gpu in range(host.gpus)] == ([1, 1] if decode_gpu else [2])
     assert host.take("kernels").keys() >= {"_copy_pieces", "_attend_tile", "_attend_split", "_best_of_chunk"}
+
+
+def test_pages_come_back_from_the_host_tier(checkpoint, host):
+    tier = {"enable_hierarchical_cache": True, "hicache_ratio": 8, "hicache_storage_prefetch_policy": "wait_complete"}
+    flags, prompt = SMALL | tier | {"max_total_tokens": 32, "num_reserved_decode_tokens": 0}, random_prompt(13)
+    with running(Worker(checkpoint(), dtype="float32", env=host.environment(), **flags), timeout_s=600) as worker:
+        for tokens in (prompt, random_prompt(29, 1), prompt):
+            result = worker.generate(greedy(tokens, 2))
+    oracle_for(checkpoint()).check_result(prompt, result, 2, TOLERANCES["float32"])
+    assert result["meta_info"]["cached_tokens_details"]["host"] == 12

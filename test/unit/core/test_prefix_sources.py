@@ -10,9 +10,10 @@ from baton.core.handoff.events import HangUp, Read, ReadDone, Received
 from baton.core.handoff.protocol import Ask, Cancel, Confirmed, Offer, Pulled
 from baton.core.kv_cache.hashes import page_hashes, root_hash
 from baton.core.kv_cache.layout import Extent
+from baton.core.kv_cache.radix_cache import Namespace
 from baton.core.kv_cache.tier_calls import CopyBlocks, Fault, StoreAction, TierResult
 from baton.core.messages import Abort, Hit, Holder, Prefill, Source, Weights
-from baton.core.tokens import packed
+from baton.core.tokens import Tokens, packed
 from unit.core.rig import DECODE, PAGE_SIZE, Rig, prompt, shapes
 
 STORE = {"host_blocks": 64, "has_store": True}
@@ -91,6 +92,85 @@ def test_a_source_that_keeps_losing_to_computing_is_rested_and_then_tried_again(
             rig.answer(MISS)
         rig.handle(Abort(id))
     assert len(rig.prefetches) == reads
+
+
+def test_quick_misses_do_not_hide_slow_reads():
+    rig = Rig(**STORE)
+    rig.scheduler.prefetcher.costs.observe_step(tokens=1000, seconds=1)
+    for id in range(10):
+        rig.tick(id)
+        rig.submit(id, prompt(id + 1, 17))
+        if rig.tier_calls and id % 2:
+            rig.answer(MISS)
+        elif rig.tier_calls:
+            rig.answer()
+            rig.tick(id + 0.4)
+            rig.answer()
+        rig.handle(Abort(id))
+    assert sum(report.tokens > 0 for report in rig.prefetches) == 3
+
+
+def test_long_prompts_share_the_read_of_a_short_prefix():
+    rig, reads = Rig(blocks=400, host_blocks=400, has_store=True, min_shared_tokens=16), 0
+    for id in range(8):
+        rig.submit(id, prompt(1, 16) + prompt(2 + id, 70))
+    assert rig.plan() is None
+    while rig.tier_calls:
+        command = rig.tier_calls[0].command
+        if getattr(command, "action", None) is StoreAction.FIND:
+            rig.answer(TierResult(b"\1" * 4 + bytes(len(command.entries) - 4)))
+        else:
+            reads += not isinstance(rig.answer(), CopyBlocks)
+    assert reads == 1
+
+
+def test_one_turn_holds_back_only_so_many_tokens():
+    rig = Rig(blocks=400, fetch_tokens_in_a_turn=100, min_shared_tokens=16)
+    for id in range(20):
+        rig.submit(id, prompt(1, 40) + prompt(2 + id, 1))
+    rig.plan()
+    assert len(rig.scheduler.prefetching) == 3 and rig.core.deadline_s == 0
+
+
+def test_new_pages_take_a_flushed_tree_apart():
+    rig = Rig()
+    rig.submit(0, prompt(1, 17))
+    rig.run()
+    old = rig.scheduler.cache.radix.path(Namespace(), Tokens(prompt(1, 17)), 16)
+    rig.core.flush_cache()
+    assert rig.pool.free == rig.pool.capacity
+    rig.submit(1, prompt(1, 17))
+    assert shapes(rig.run()[0]) == [(0, 17)] and [node.parent for node in old] == [None] * 4
+
+
+def test_a_lease_leaves_running_requests_their_headroom():
+    rig = Rig(blocks=24, headroom_tokens=512)
+    rig.submit(0, prompt(1, 81))
+    rig.run()
+    rig.submit(1, prompt(2, 3), new_tokens=40)
+    rig.step()
+    rig.handle(Received(DECODE, Ask(5, prompt(1, 81), "", 0, PAGE_SIZE, Weights())))
+    rig.run()
+    assert rig.sent(Cancel) and not rig.scheduler.counters.retractions
+
+
+def test_a_lease_under_write_back_loses_no_cached_prefix():
+    rig = Rig(blocks=32, host_blocks=400, write_policy=WritePolicy.BACK)
+    radix, prompts = rig.scheduler.cache.radix, [prompt(id + 1, 61) for id in range(4)]
+
+    def settle():
+        while rig.run() or rig.tier_calls:
+            while rig.tier_calls:
+                rig.answer()
+
+    for id, tokens in enumerate(prompts):
+        rig.submit(id, tokens)
+        settle()
+    for lease in (5, 6):  # the first makes room
+        rig.handle(Received(DECODE, Ask(lease, prompts[0], "", 0, PAGE_SIZE, Weights())))
+        settle()
+    assert rig.sent(Offer)[-1].extents[0].end == 60
+    assert [radix.reach(radix.path(Namespace(), Tokens(tokens), 60)) for tokens in prompts] == [60] * 4
 
 
 def test_best_effort_takes_what_has_come_while_the_request_was_queued():

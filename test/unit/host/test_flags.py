@@ -405,3 +405,9 @@ def test_each_of_sglangs_ways_turns_the_host_tier_on(line):
     assert parse(line).has_host_tier and not parse().has_host_tier
     with pytest.raises(StartupError, match="leave out --disable-radix-cache"):
         parse(f"{line} --disable-radix-cache")
+
+
+@pytest.mark.parametrize("line", ["--hicache-ratio 3", "--hicache-size 1", "--hicache-write-policy write_back"])
+def test_the_host_tiers_flags_are_refused_without_it(line):
+    with pytest.raises(StartupError, match="need --enable-hierarchical-cache"):
+        parse(line)

@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 from xxhash import xxh3_128_digest
 
+from baton.config.server_args import from_keywords
 from baton.core.kv_cache.hashes import page_hashes, root_hash
 from baton.core.messages import Weights
 from baton.core.tokens import packed
+from baton.engine.rank_tiers import stored_model_name
 from baton.storage.file import FOLDER
 from unit.storage.ranks import Ranks, file_options, hits, hybrid, slab
 
@@ -49,3 +51,9 @@ def test_the_fixture_is_as_the_manual_says():
             for place in product(heads, layers, range(parts))
         )
     assert not unread
+
+
+def test_the_name_of_a_stored_model_never_changes(tmp_path):
+    (tmp_path / "config.json").write_text('{"b": 1, "a": [2], "transformers_version": "5", "_name_or_path": "x"}')
+    name = stored_model_name(from_keywords({"model_path": str(tmp_path)}), tmp_path, {"dtype": "float32"})
+    assert name == sha256(b'[{"a": [2], "b": 1}, {}, {"dtype": "float32"}, false]').hexdigest()

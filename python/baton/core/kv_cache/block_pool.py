@@ -125,8 +125,8 @@ class BlockPool(Generic[_Node]):
             self._on_forget(node, entry)
 
     def evict_all(self) -> None:
-        """Empties the prefix cache, also of entries that are still held, as by a plan that has outlived its request."""
-        for entry in list(self._evictable):
-            self.evict(entry)
-        for entry in list(self._cached):
-            self.forget(entry)
+        """Empties the prefix cache, also of entries that are still held. It does not call `on_forget` for any."""
+        self._free += [block for entry in self._evictable for block in self._wide.pop(entry, (entry,))[::-1]]
+        self.evictable = 0
+        self._evictable.clear()
+        self._cached.clear()

@@ -68,6 +68,8 @@ class Journal:
     def cleared(self) -> None:
         """Replaces the events that led to an empty cache."""
         self._events = [CacheCleared()]
+        for copies in self._copies.values():
+            copies.clear()
 
     def take(self) -> list[CacheEvent]:
         events, self._events = self._events, []

@@ -270,7 +270,7 @@ class KVCacheManager:
             entries, page = table.entries[self._recurrent], committed // self.layout.page_size - 1
             if entries[page] == HOLE:  # its state becomes a checkpoint, without a copy
                 entries[page], table.state = table.state, HOLE
-        if not table.is_fork:
+        if not table.is_fork or table.generation != self.radix.generation:
             table.published = None
         self.publish(namespace, tokens, table, committed)
         for index, group in self._windows:

@@ -100,9 +100,13 @@ class RadixCache:
         self.lookahead = int(config.drafting.reads_next_token)
         self._page_bytes = layout.page_size * packed().itemsize
         self._root = TreeNode(None, None, Namespace(), b"", 0)  # its children are the namespaces
+        self._flushed: list[TreeNode] = []
 
     def flush(self) -> None:
+        """Drops the whole tree. Taking it apart would hold up a turn for seconds, so new nodes do that, one for one."""
         self.generation += 1
+        self._flushed += self._root.children.values()
+        self._root.children.clear()
         self.pool.evict_all()
         self.host_pool.evict_all()
         self.journal.cleared()
@@ -233,4 +237,8 @@ class RadixCache:
             else:
                 namespace, hash = key, root_hash(self.weights, key.salt)
             node = parent.children[key] = TreeNode(parent, key, namespace, hash, len(self.layout.groups))
+            if self._flushed:
+                old = self._flushed.pop()
+                self._flushed += old.children.values()
+                old.parent, old.children = None, {}
         return node

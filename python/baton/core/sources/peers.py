@@ -219,13 +219,20 @@ class Lender:
         path = self._path(ask, on_host_too=True)
         pages = layout.needed_pages(ask.have, len(path) * layout.page_size, reader_page_size=ask.page_size)
         lacks = any(path[page].entries[group] == HOLE for group, own in enumerate(pages) for page in own)
-        if not (lacks and self._cache.host.load(path, pages, self._spare_blocks, partial(self._offer, lent))):
+        if not (lacks and self._has_share and self._load(lent, path, pages)):
             self._offer(lent)
 
+    def _load(self, lent: _Lent, path: Sequence[TreeNode], pages: Sequence[range]) -> bool:
+        """Under write-back, it takes only free blocks, or frees some for the next time: the rest has no copy."""
+        host, groups = self._cache.host, self._cache.layout.groups
+        blocks = sum(groups[g].width for g, own in enumerate(pages) for page in own if path[page].entries[g] == HOLE)
+        return host.write_back(blocks, lambda: path) and host.load(
+            path, pages, self._scheduler.headroom_blocks(), partial(self._offer, lent)
+        )
+
     @property
-    def _spare_blocks(self) -> int:
-        """What it leaves to the running requests. A lease is short, so a page for each will do."""
-        return len(self._scheduler.running) * self._cache.layout.page_blocks
+    def _has_share(self) -> bool:
+        return self.lent_blocks <= self._scheduler.config.fetch_share * self._cache.pool.capacity
 
     def _offer(self, lent: _Lent) -> None:
         ask, cache, config = lent.ask, self._cache, self._scheduler.config
@@ -238,8 +245,8 @@ class Lender:
         idle = sum(
             g.width * sum(map(cache.pool.is_evictable, own)) for g, own in zip(layout.groups, entries, strict=True)
         )
-        is_short = idle and idle + self._spare_blocks > cache.pool.available
-        if not any(entries) or is_short or self.lent_blocks > config.fetch_share * cache.pool.capacity:
+        is_short = idle and idle + self._scheduler.headroom_blocks() > cache.pool.available
+        if not any(entries) or is_short or not self._has_share:
             self._close(lent, Cancel(ask.lease, None, "it has no room" if any(entries) else "it has no more of it"))
             return
         extents = tuple(

@@ -193,7 +193,9 @@ class Prefetcher:
             self._report(prefetch, tokens)
             return
         seconds = self.now_s - prefetch.started_s
-        self.costs.observe_read(prefetch.origin, tokens or prefetch.end - prefetch.start, seconds, self.now_s)
+        asked = prefetch.end - prefetch.start
+        if tokens or seconds > self.costs.compute_s(asked):  # a quick miss says nothing of how long a read takes
+            self.costs.observe_read(prefetch.origin, tokens or asked, seconds, self.now_s)
         self._report(prefetch, tokens, fault, detail)
         self._end_wait(prefetch, end)
 
@@ -225,7 +227,10 @@ class Prefetcher:
         if (read := self._arrivals.get(self._key(wanted.origin, wanted.request, wanted.start))) is None:
             return None
         shared = self._shared_end(wanted.request, read)
-        return (read, shared) if shared - read.start >= _LEAST_SHARE * (read.end - read.start) else None
+        least = _LEAST_SHARE * (read.end - read.start)
+        if wanted.reader.name is Source.STORAGE:  # it may well have no more than what they share
+            least = min(least, self._config.min_shared_tokens)
+        return (read, shared) if shared - read.start >= max(least, 1) else None
 
     def _shared_end(self, request: Request, arrival: Arrival) -> int:
         ahead, end = self._cache.radix.lookahead, min(request.hit_limit, arrival.end)

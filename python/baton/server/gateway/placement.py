@@ -1,6 +1,7 @@
 """The gateway's cache-aware choices: a prompt's worker, those to read its prefix from, and whether to hand off."""
 
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 
 from baton.core.kv_cache.hashes import page_hashes, root_hash, shortened
 from baton.core.messages import MAX_HOLDERS, Holder, Load, Weights
@@ -34,8 +35,8 @@ class Prompt:
             return worker.peering.page_size * max(
                 (n for n, h in enumerate(hashes, 1) if h in cached or h in coming), default=0
             )
-        gaps = (page for page, hash in enumerate(hashes) if hash not in cached and hash not in coming)
-        return worker.peering.page_size * next(gaps, len(hashes))
+        gap = next(filterfalse(coming.__contains__, filterfalse(cached.__contains__, hashes)), None)
+        return worker.peering.page_size * (len(hashes) if gap is None else hashes.index(gap))
 
 
 def cheapest(

@@ -17,6 +17,7 @@ from baton.server.gateway.remote import Credentials, peer_socket
 from baton.server.gateway.router import Router
 from baton.server.gateway.routes import workers_router
 from baton.server.observe.observer import ObserverOptions
+from baton.server.relay import PROOF_HEADER, gateway_proof
 from baton.server.serve import Service
 from baton.utils.auth import NO_KEYS, Keys
 from baton.utils.errors import RequestError, StartupError
@@ -48,7 +49,11 @@ class GatewayConfig:
 @asynccontextmanager
 async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
     connector = aiohttp.TCPConnector(limit=0, socket_factory=peer_socket)
-    async with aiohttp.ClientSession(connector=connector, middlewares=[Credentials(config.keys)]) as session:
+    headers = {PROOF_HEADER: gateway_proof(config.secret, config.keys)}
+    if config.keys and not headers[PROOF_HEADER]:
+        logger.warning("With only an API key, it cannot use what decode workers have cached; see docs/caching.md")
+    middlewares = [Credentials(config.keys)]
+    async with aiohttp.ClientSession(connector=connector, middlewares=middlewares, headers=headers) as session:
         registry = WorkerRegistry(session, config.worker_timeout_s, config.secret)
         router = Router(registry, config.local_prefill_tokens, config.targets)
         parsers = {"tool_call_parser": config.tool_call_parser, "reasoning_parser": config.reasoning_parser}
