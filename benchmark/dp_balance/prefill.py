@@ -16,7 +16,7 @@ from baton.core.data_parallel import DataParallelController, Step
 from baton.core.handoff.events import PeerEvent
 from baton.core.kv_cache.layout import CacheField, KVCacheGroup, KVCacheLayout
 from baton.core.kv_cache.tier_calls import TierDone
-from baton.core.messages import Abort, Prefill, Submit
+from baton.core.messages import Abort, Prefill, Submit, Suspend
 from baton.core.plan import StepResult
 from baton.core.tokens import packed
 from benchmark.common.output import Json
@@ -38,7 +38,7 @@ class Arrival(NamedTuple):
 class RoundRobin(DataParallelController):
     """The baseline: ranks take prompts in turn, and each runs as many tokens as a step may have."""
 
-    def handle(self, event: Submit | Prefill | Abort | PeerEvent | TierDone) -> None:
+    def handle(self, event: Submit | Prefill | Abort | Suspend | PeerEvent | TierDone) -> None:
         assert isinstance(event, Prefill)
         super().handle(replace(event, dp_rank=event.id % RANKS))
 

@@ -148,11 +148,11 @@ def check_drained(node, now):
     dialled = set().union(*(rank.links for rank in node.ranks))
     for rank in node.ranks:
         _check_empty(rank)
-        core, receiver = rank.core, rank.core.receiver
-        links = core._incoming_links, {*receiver.links.by_name, *core.peers.links.by_name}
+        core = rank.core
+        links = core._incoming_links, set(core.links.by_name)
         assert links == (open_links - dialled, open_links & rank.links), "a link that is down is remembered"
         assert set(core.sender._revoked) <= open_links, "a link that is down is remembered"
-        assert list(receiver.links.by_address.values()) == list(receiver.links.by_name.values())
+        assert list(core.links.by_address.values()) == list(core.links.by_name.values())
 
 
 def holds_no_prefix(core):
@@ -165,14 +165,14 @@ def _check_empty(rank):
     assert not cache.pool.held, "blocks are still held"
     assert holds_no_prefix(core) and not cache.pool._cached, "the cache cannot be emptied"
     assert not cache.radix.host_pool._cached and not cache.radix.host_pool.held, "the cache cannot be emptied"
-    assert replace(core.load(), timed_tokens=0, timed_s=0) == Load(
+    assert replace(core.load(), timed_tokens=0, timed_s=0, prefill_busy_s=0, least_step_s=0, dp_ranks=0) == Load(
         total_tokens=cache.layout.tokens_in(cache.pool.capacity),
         host_total_tokens=cache.layout.tokens_in(rank.config.host_blocks),
         max_running=rank.config.max_running,
     )
     prefetcher = core.scheduler.prefetcher
     assert not (prefetcher.reserved_blocks or cache.host.is_offloading), "a prefetch or a copy has left something"
-    peers = *core.receiver.links.by_name.values(), *core.peers.links.by_name.values()
+    peers = core.links.by_name.values()
     for machine in (core, core.scheduler, prefetcher, core.sender, core.receiver, core.lender, core.peers, *peers):
         for name, value in vars(machine).items():
             if isinstance(value, dict | list | RequestQueue) and name not in _LASTING:

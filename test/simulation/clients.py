@@ -4,7 +4,18 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from baton.core.messages import MAX_HOLDERS, Abort, Bootstrap, FinishReason, Holder, Prefill, Submit
+from baton.core.messages import (
+    MAX_HOLDERS,
+    Abort,
+    Bootstrap,
+    FinishReason,
+    Holder,
+    Prefill,
+    SamplingParams,
+    Submit,
+    Suspend,
+)
+from baton.core.tokens import packed
 from simulation import coverage
 from simulation.model import expected_replies
 from simulation.node import FLUSH, Node
@@ -23,6 +34,8 @@ class _Stream:
     reason: FinishReason
     received: int = 0
     aborted_with: tuple = ()
+    is_moving: bool = False
+    next_attempt: tuple = ()  # once it has been asked to suspend: its target, its room, and the target's DP rank
 
     @property
     def tokens(self):
@@ -45,13 +58,14 @@ class Clients:
         self.unsent = 0  # requests, optimistic prefills and aborts that are on their way
         self.streams = {}  # by (id, sample)
         self.optimistics = {}  # their workers, by id
+        self.precopies = {}  # by id, their workers and the keys of their streams
         self._world = world
         self._rng = world.rng
         self._workload = Workload(world.rng, world.scenario)
 
     @property
     def is_done(self):
-        return not (self.unsent or self.streams or self.optimistics)
+        return not (self.unsent or self.streams or self.optimistics or self.precopies)
 
     def start(self):
         """Returns when the last request arrives."""
@@ -66,6 +80,10 @@ class Clients:
             assert output.finish is not None and not output.tokens, "an optimistic prefill must end with no token"
             self._world.seen[f"optimistic prefill ended: {output.finish.reason}"] += 1
             return
+        if output.id in self.precopies:
+            assert output.finish.reason is FinishReason.MOVED and not output.tokens, "a pre-copy must compute nothing"
+            self._suspend(*self.precopies.pop(output.id), output.finish.dp_rank)
+            return
         stream = self.streams.get((output.id, output.sample))
         assert stream is not None, f"an output came after its request had ended: {output}"
         expected = stream.reply[stream.received : stream.received + len(output.tokens)]
@@ -76,12 +94,55 @@ class Clients:
         if is_first:
             self._check_report(stream, output.report)
         stream.received += len(output.tokens)
-        if output.finish is not None:
+        if output.finish is None:
+            self._maybe_migrate(stream)
+        elif output.finish.reason is FinishReason.MOVED:
+            self._take_over(self.streams.pop((output.id, output.sample)), output.finish)
+        else:
             self._check_finish(self.streams.pop((output.id, output.sample)), output.finish, failures)
+
+    def _maybe_migrate(self, stream):
+        """Like the gateway, copies a stream's pages while it runs. A worker that leaves its role sheds all its streams."""
+        world, source = self._world, stream.node
+        is_due = source.has_left_decode or self._rng.random() < world.scenario.migration_rate
+        if stream.is_moving or not is_due or source not in world.nodes:
+            return
+        target, stream.is_moving = self._rng.choice(world.in_role(prefill=False)), True
+        if self._can_take(target, source):
+            holder = Holder("worker", world.nodes.index(source), len(stream.tokens))
+            params, salt = SamplingParams(max_new_tokens=0), stream.submit.cache_salt
+            precopy = Submit(
+                next(world.numbers), packed(stream.tokens), params, 1, salt, holders=(holder,), only_prefetches=True
+            )
+            self.precopies[precopy.id] = target, (stream.submit.id, stream.sample)
+            target.post(precopy)
+
+    def _can_take(self, target, source):
+        is_alike = (
+            target.weights == source.weights and target.config.context_length >= self._world.scenario.context_length
+        )
+        return target.is_alive and target is not source and is_alike
+
+    def _suspend(self, target, key, dp_rank):
+        if (stream := self.streams.get(key)) is not None:
+            stream.next_attempt = target, SHARED_ROOMS + next(self._world.numbers), dp_rank
+            stream.node.post(Suspend(*key, stream.next_attempt[1]))
+
+    def _take_over(self, stream, finish):
+        world, (target, room, dp_rank) = self._world, stream.next_attempt
+        assert stream.received < len(stream.reply), "a sample that has ended was moved"
+        world.seen[f"migration: {'held' if finish.is_held else 'not held'}"] += 1
+        if not (finish.is_held and self._can_take(target, stream.node)):
+            self._later(1, self._route, _rest([stream]))
+            return
+        source = Bootstrap("worker", world.nodes.index(stream.node), room, is_direct=True, is_migration=True)
+        submit = replace(_rest([stream]), id=next(world.numbers), source=source, dp_rank=dp_rank, holders=())
+        self._later(self._rng.choice([0, 0, 3]), self._submit, target, submit)
 
     def lose(self, node):
         """Like the gateway, resumes a dead worker's streams elsewhere."""
         self.optimistics = {id: owner for id, owner in self.optimistics.items() if owner is not node}
+        self.precopies = {id: own for id, own in self.precopies.items() if own[0] is not node}
         groups = {}
         for key in [key for key, stream in self.streams.items() if stream.node is node]:
             stream = self.streams.pop(key)
@@ -103,6 +164,8 @@ class Clients:
         assert report.logprobs == stream.scores, "the output differs from the oracle in the prompt's logprobs"
         assert all(period.start_s <= period.end_s + 1e-9 for period in report.timeline), "time runs backwards"
         assert report.cached_tokens < len(stream.tokens), "more tokens were cached than there are"
+        if stream.submit.source and stream.submit.source.is_migration and report.transfer:
+            self._world.seen[f"migrated: {coverage.kind_of(self._world.scenario.groups)}"] += 1
         coverage.note_hits(self._world.seen, self._world.scenario.groups, report.hits)
         self._world.seen["prompt scored"] += bool(report.logprobs)
 
@@ -128,7 +191,7 @@ class Clients:
     def _route(self, submit):
         world, rng = self._world, self._rng
         is_local = rng.random() < (0.5 if world.scenario.is_crowded else 0.15)
-        node = rng.choice(world.nodes if is_local else world.decodes)
+        node = rng.choice(world.nodes if is_local else world.in_role(prefill=False))
         if not node.is_alive or node.config.context_length < world.scenario.context_length:
             self._later(10, self._route, submit)
             return
@@ -151,10 +214,11 @@ class Clients:
     def _draw_source(self):
         world, rng = self._world, self._rng
         room = rng.randrange(SHARED_ROOMS) if rng.random() < 0.2 else SHARED_ROOMS + next(world.numbers)
-        port = rng.randrange(len(world.prefills))
-        is_wrong = not world.scenario.is_calm and rng.random() < 0.02
-        node = world.prefills[port]
-        return Bootstrap("prefill", port, room, len(node.ranks) if is_wrong else self._draw_rank(node))
+        node, is_wrong = rng.choice(world.in_role(prefill=True)), not world.scenario.is_calm and rng.random() < 0.02
+        dp_rank, is_direct = len(node.ranks) if is_wrong else self._draw_rank(node), node not in world.prefills
+        return Bootstrap(
+            "worker" if is_direct else "prefill", world.nodes.index(node), room, dp_rank, is_direct=is_direct
+        )
 
     def _draw_rank(self, node):
         """Each copy of a request draws its own, so an optimistic prefill and a Want may name different ranks."""
@@ -168,14 +232,14 @@ class Clients:
             return 0
         prompt = self._workload.retokenize(submit.prompt) if rng.random() < 0.1 else submit.prompt
         salt = "other" if rng.random() < 0.03 else submit.cache_salt
-        dp_rank = self._draw_rank(self._world.prefills[submit.source.port])
+        dp_rank = self._draw_rank(self._world.nodes[submit.source.port])
         prefill = Prefill(next(self._world.numbers), prompt, submit.source.room, salt, dp_rank, submit.priority)
         prefill = replace(prefill, holders=submit.holders)
         self._later(max(0, -lead), self._optimistic, submit.source.port, prefill)
         return max(0, lead)
 
     def _optimistic(self, port, prefill):
-        node = self._world.prefills[port]
+        node = self._world.nodes[port]
         if node.is_alive and len(prefill.prompt) <= node.config.context_length:
             self.optimistics[prefill.id] = node
             node.post(prefill)

@@ -127,10 +127,13 @@ def note_prefetch(seen, report):
         seen[f"prefetch from {report.source}: {report.fault or ('hit' if report.tokens else 'miss')}"] += 1
 
 
+def kind_of(groups):
+    return "state" if groups[-1].recurrent else groups[0].name if len(groups) != 2 else "full and window"
+
+
 def note_hits(seen, groups, hits):
-    kind = "state" if groups[-1].recurrent else groups[0].name if len(groups) != 2 else "full and window"
     for hit in hits:
-        seen[f"hit: {hit.source}, {kind}"] += 1
+        seen[f"hit: {hit.source}, {kind_of(groups)}"] += 1
 
 
 def note_counters(seen, core):

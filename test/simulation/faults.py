@@ -49,6 +49,7 @@ class Faults:
         node = self._rng.choice(self._world.nodes)
         if node.is_alive and not node.is_frozen:
             outages = [self._crash, self._freeze, self._drain, self._cut, self._pause, self._train]
+            outages += [Node.switch_role, self._roll_out]
             self._rng.choice(outages + [self._lose_store] * node.config.has_store)(node)
         self._outage_later()
 
@@ -88,6 +89,13 @@ class Faults:
     def _lose_store(self, node):
         self._world.seen["fault: store lost"] += 1
         self._world.store.lose(self._rng)
+
+    def _roll_out(self, node):
+        """A rolling update: one worker after another drains, and comes back with new weights."""
+        self._world.seen["fault: rolling update"] += 1
+        self._world.weights = Weights(digest=str(next(self._world.numbers)))
+        for number, each in enumerate(self._world.nodes):
+            self._world.clock.after(15 * number, self._drain, each)
 
     def _cut(self, node):
         if ends := [end for end in node.ends.values() if end.is_open]:

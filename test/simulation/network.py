@@ -10,7 +10,7 @@ def dial(world, node, effect):
 
 
 def _connect(world, node, effect):
-    peer = (world.nodes if effect.is_direct else world.prefills)[effect.port]
+    peer = world.nodes[effect.port]
     if not peer.is_alive or peer.is_frozen:
         down = LinkDown(effect.link, Cause.UNREACHABLE, "no answer")
         world.clock.after(PEER_TIMEOUT if peer.is_alive else 1, node.post, down)

@@ -22,6 +22,7 @@ class Node:
         self.core = DataParallelController(layouts[0], self.config, self.in_lockstep)
         self.ranks = [Rank(core, layouts, self.config, world.scenario.groups) for core in self.core.ranks]
         self.core.change_weights(world.weights)
+        self.is_prefill = self._started_as_prefill = is_prefill
         self.is_alive, self.is_frozen = True, False
         self._pause = None  # what it is to do once no step is in flight
         self.ends = {}
@@ -44,6 +45,15 @@ class Node:
     @property
     def weights(self):
         return self.core.weights
+
+    @property
+    def has_left_decode(self):
+        return self.is_prefill and not self._started_as_prefill
+
+    def switch_role(self):
+        self.is_prefill = not self.is_prefill
+        self.core.switch_role(is_decode=not self.is_prefill)
+        self._world.seen["role switch"] += self.core.is_busy
 
     def run(self, call, *args):
         """All that the process does goes through here, so that it stops when the process does."""
@@ -177,7 +187,7 @@ class Node:
             self.ranks[dp_rank].mirror.apply(events)
         for failure in outbox.failures:
             assert not world.scenario.is_calm, f"a hand-off failed with no fault: {failure}"
-            coverage.note_failure(world.seen, failure, self in world.decodes)
+            coverage.note_failure(world.seen, failure, failure.fell_back or not self.is_prefill)
         for output in self.core.take_outputs():
             world.clients.receive(output, outbox.failures)
 

@@ -41,6 +41,7 @@ class Scenario:
     has_holders: bool = False  # requests name the workers that have their prefix
     # Pools and host tiers keep little, and every source is waited for, so that reads meet evictions and faults.
     is_churning: bool = False
+    migration_rate: float = 0  # of the tokens, those after which their stream moves
 
 
 def draw_scenario(rng):
@@ -62,6 +63,7 @@ def draw_scenario(rng):
         read_fault_rate=0 if is_calm else rng.choice([0, 0.05, 0.3]),
         tiers=rng.choice([0, 1, 2, 2]),
         has_holders=rng.random() < 0.5,
+        migration_rate=rng.choice([0, 0.05, 0.3]),
     )
     if rng.random() < 0.12:
         faults = {

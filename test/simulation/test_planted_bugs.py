@@ -7,9 +7,10 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from baton.core import scheduler
+from baton.core import plan_builder, scheduler
 from baton.core.data_parallel import DataParallelController
 from baton.core.engine_core import EngineCore
+from baton.core.handoff.links import Links
 from baton.core.handoff.protocol import Link, Phase, Want
 from baton.core.handoff.receiver import KVReceiver
 from baton.core.handoff.sender import KVSender
@@ -105,8 +106,8 @@ def parent_runs_on_before_its_state_is_shared(chunk_end):
     return property(bug)
 
 
-def hand_off_is_taken_to_bring_a_draft(link_up):
-    return lambda self, event: link_up(self, dataclasses.replace(event, shares_draft=True))
+def hand_off_is_taken_to_bring_a_draft(up):
+    return lambda self, event: up(self, dataclasses.replace(event, shares_draft=True))
 
 
 def prefix_hits_ignore_the_next_token(init):
@@ -292,6 +293,15 @@ def evictions_go_untold(removed):
     return lambda self, tier, hash: None
 
 
+def suspended_state_lags_its_drafts(with_drafts):
+    def bug(request, *rest):
+        state, request.table.state = request.table.state, HOLE
+        scheduled, request.table.state = with_drafts(request, *rest), state
+        return scheduled
+
+    return bug
+
+
 TIER_BUGS = [
     (hash_ignores_the_salt, radix_cache, "root_hash", WRONG_OUTPUT),
     (hash_ignores_the_weights, radix_cache, "root_hash", WRONG_OUTPUT),
@@ -308,6 +318,7 @@ TIER_BUGS = [
 ]
 BUGS = [
     *TIER_BUGS,
+    (suspended_state_lags_its_drafts, plan_builder, "_with_drafts", WRONG_OUTPUT),
     (cache_outlives_its_weights, EngineCore, "change_weights", WRONG_OUTPUT),
     (want_ignores_the_weights, KVSender, "_want", WRONG_OUTPUT),
     (scored_prompt_takes_a_prefix_hit, KVCacheManager, "lookup", WRONG_OUTPUT),
@@ -320,7 +331,7 @@ BUGS = [
     (window_is_freed_too_soon, KVCacheManager, "trim", f"{WRONG_OUTPUT}|a hole was offered"),
     (checkpoint_is_not_written, PlanBuilder, "build", WRONG_OUTPUT),
     (parent_runs_on_before_its_state_is_shared, Request, "chunk_end", WRONG_OUTPUT),
-    (hand_off_is_taken_to_bring_a_draft, KVReceiver, "link_up", "not its own"),
+    (hand_off_is_taken_to_bring_a_draft, Links, "up", "not its own"),
     (prefix_hits_ignore_the_next_token, RadixCache, "__init__", "not its own"),
     (prefix_hits_ignore_the_salt, RadixCache, "_child", WRONG_OUTPUT),
     (fork_leaks_a_reference, KVCacheManager, "fork", "reference counts differ"),
@@ -339,6 +350,7 @@ SHOWN_BY_FEW_SEEDS = {
     hand_off_is_taken_to_bring_a_draft,
     prefix_hits_ignore_the_next_token,
     want_ignores_the_weights,
+    suspended_state_lags_its_drafts,
     *(plant for plant, *_ in TIER_BUGS if plant not in (copy_is_published_before_it_lands, lender_ignores_the_weights)),
 }
 

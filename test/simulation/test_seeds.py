@@ -54,6 +54,8 @@ PATHS = [
     "prompt taken from another row",
     *(f"hit: {source}, {kind}" for source in ("host", "storage", "peer") for kind in KINDS),
     *(f"prefetch from {source}: {end}" for source in ("storage", "peer") for end in ("miss", "slow", "unreachable")),
+    *(f"migrated: {kind}" for kind in KINDS),
+    *("migration: not held", "role switch", "fault: rolling update"),
     *(f"shared: {what}" for what in ("read", "prefill", "hand-off")),
     *("a torn write", "fault: store lost", "prefetch from storage: damaged", "a peer is served from the host tier"),
     *("resumed together", "cancel: the prefill worker has paused", "a request has overtaken", "a fork leads others"),

@@ -40,6 +40,10 @@ class World:
     def nodes(self):
         return self.prefills + self.decodes
 
+    def in_role(self, prefill):
+        """A restart may leave a role empty, and then any worker will do."""
+        return [node for node in self.nodes if node.is_prefill == prefill] or self.nodes
+
     def run(self):
         while not self._is_quiet():
             assert self.clock.now < self._faults_stop + _TIME_TO_DRAIN, f"it never drains: {self._describe()}"

@@ -83,6 +83,8 @@ class SchedulerConfig:
     fallback_chunk_tokens: int = 512
     max_fallback_tokens: int | None = None  # prompt tokens of failed hand-offs that may wait; 0 fails them all
 
+    shedding_tokens: int = 256  # how far ahead it looks for the growth of its streams, when it reports a shortage
+
     # Prefill side
     optimistic_hold_s: float = 2.0  # how long a computed prompt that nobody wants keeps its blocks
     tombstone_s: float = 30.0

@@ -13,7 +13,7 @@ from baton.core.handoff.protocol import Ask, Cancel, Message, Paused, Want
 from baton.core.kv_cache.events import CacheEvent
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.tier_calls import TierDone
-from baton.core.messages import Abort, Bootstrap, Load, NoPeer, Output, Prefill, Submit, Weights
+from baton.core.messages import Abort, Bootstrap, Load, NoPeer, Output, Prefill, Submit, Suspend, Weights
 from baton.core.plan import DpMetadata, Plan, SpanKind, StepResult
 from baton.core.speculation import DraftPolicy
 from baton.core.tokens import TokenIds
@@ -53,14 +53,21 @@ class DpAttentionGroup:
         plans, now_s = self._in_flight.popleft(), self._ranks[0].scheduler.now_s
         if self._config.drafting.max_drafts:
             self._drafts.observe(plans, results, now_s - self._busy_since_s)
-        # Ranks in lockstep all take as long as the one with the most tokens.
-        if prompts := [plan.spans for plan in plans if plan.spans and plan.spans[-1].kind is SpanKind.PREFILL]:
-            tokens = max(sum(span.length for span in spans) for spans in prompts)
-            for rank in self._ranks:
-                rank.scheduler.prefetcher.costs.observe_step(tokens, now_s - self._busy_since_s)
+        self._time(plans, now_s - self._busy_since_s)
         self._busy_since_s = now_s
         for rank, result in zip(self._ranks, results, strict=True):
             rank.handle(result)
+
+    def _time(self, plans: Sequence[Plan], seconds: float) -> None:
+        """Ranks in lockstep all take as long as the one with the most tokens."""
+        prompts = [plan.spans for plan in plans if plan.spans and plan.spans[-1].kind is SpanKind.PREFILL]
+        tokens = max((sum(span.length for span in spans) for spans in prompts), default=0)
+        has_streams = any(plan.spans and plan.spans[0].kind is SpanKind.DECODE for plan in plans)
+        for rank in self._ranks:
+            if tokens:
+                rank.times.observe_prefill(tokens, seconds, has_streams)
+            elif has_streams:
+                rank.times.observe_decode(seconds)
 
 
 Step = dict[int, Plan]  # by DP rank
@@ -112,7 +119,7 @@ class DataParallelController:
         for rank in self.ranks:
             rank.tick(now_s)
 
-    def handle(self, event: Submit | Prefill | Abort | PeerEvent | TierDone) -> None:
+    def handle(self, event: Submit | Prefill | Abort | Suspend | PeerEvent | TierDone) -> None:
         for rank in self._addressees(event) if len(self.ranks) > 1 else self.ranks:
             rank.handle(event)
 
@@ -149,6 +156,10 @@ class DataParallelController:
         for rank in self.ranks:
             rank.drain()
 
+    def switch_role(self, is_decode: bool) -> None:
+        for rank in self.ranks:
+            rank.switch_role(is_decode)
+
     def retract(self) -> None:
         for rank in self.ranks:
             rank.retract()
@@ -165,14 +176,14 @@ class DataParallelController:
         is_still = self.is_paused or not self.is_busy
         return is_still and all(rank.flush_cache() for rank in self.ranks)
 
-    def _addressees(self, event: Submit | Prefill | Abort | PeerEvent | TierDone) -> Sequence[EngineCore]:
+    def _addressees(self, event: Submit | Prefill | Abort | Suspend | PeerEvent | TierDone) -> Sequence[EngineCore]:
         match event:
             case Submit():
                 return [self._choose(event.prompt, event.cache_salt, event.dp_rank, event.source)]
             case Prefill():
                 return [self._host(event.room) or self._choose(event.prompt, event.cache_salt, event.dp_rank)]
             case Received(link, message):
-                return [self._first(lambda rank: rank.has_dialled(link)) or self._sender_for(link, message)]
+                return [self._first(lambda rank: link in rank.links.by_name) or self._sender_for(link, message)]
             case ReadDone(id):
                 return [rank for rank in self.ranks if rank.has_read(id)]
             case TierDone(dp_rank):

@@ -1,25 +1,29 @@
 """The engine core: one DP rank's scheduler and hand-offs. Events go in; plans, outputs and effects come out."""
 
 from collections import deque
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
+from msgspec import structs
+
 from baton.core.config import SchedulerConfig, prefill_cost
 from baton.core.handoff.events import Cause, HangUp, LinkDown, LinkUp, Outbox, PeerEvent, ReadDone, Received, Send
+from baton.core.handoff.links import Links
 from baton.core.handoff.protocol import Ask, Cancel, LeaseMessage, Paused, ProtocolError
 from baton.core.handoff.receiver import KVReceiver
 from baton.core.handoff.sender import KVSender
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.tier_calls import TierCalls, TierDone
-from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Weights
+from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Suspend, Weights
 from baton.core.plan import Plan, StepResult
-from baton.core.request import Request, Stage
+from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
 from baton.core.sources.peers import Lender, PeerSource
 from baton.core.sources.tiers import HostSource, StoreSource
 from baton.core.tokens import TokenIds, Tokens
 
-Event = Submit | Prefill | Abort | StepResult | PeerEvent | TierDone
+Event = Submit | Prefill | Abort | Suspend | StepResult | PeerEvent | TierDone
 
 
 class PlacementCost(NamedTuple):
@@ -37,13 +41,15 @@ class EngineCore:
         self.dp_rank = dp_rank
         self._calls = TierCalls(dp_rank)
         self.scheduler = Scheduler(layout, config, self._calls)
+        self.times = self.scheduler.prefetcher.costs.steps
         self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
         self._outbox = Outbox()
         self.sender = KVSender(self.scheduler, self._outbox, dp_rank)
         numbers = count(dp_rank, config.dp_ranks)  # of links, leases and reads; no two ranks use the same
-        self.receiver = KVReceiver(self.scheduler, self._outbox, numbers, dp_rank)
+        self.links = Links(self._outbox, numbers, dp_rank)
+        self.receiver = KVReceiver(self.scheduler, self._outbox, numbers, self.links)
         self.lender = Lender(self.scheduler, self._outbox, dp_rank)
-        self.peers = PeerSource(self.scheduler, self._outbox, numbers, dp_rank)
+        self.peers = PeerSource(self.scheduler, self._outbox, numbers, self.links)
         cache, prefetcher = self.scheduler.cache, self.scheduler.prefetcher
         prefetcher.sources += [StoreSource(cache, prefetcher, self._calls)] if config.has_store else []
         prefetcher.sources += [HostSource(cache, prefetcher), self.peers]
@@ -115,13 +121,15 @@ class EngineCore:
                 self.sender.start_optimistic(event)
             case Abort():
                 self._abort(event)
+            case Suspend(id, sample, room) if sample in self._samples.get(id, ()):
+                self._suspend(self._samples[id][sample], room)
             case LinkUp(link, incoming=True):
                 self._incoming_links.add(link)
                 if self.is_paused:
                     self._tell_pause(link)
-            case LinkUp():
-                self.receiver.link_up(event)
-                self.peers.link_up(event)
+            case LinkUp() if (peer := self.links.up(event)) is not None:
+                self.receiver.link_up(peer)
+                self.peers.link_up(peer)
             case LinkDown():
                 self._link_down(event)
             case Received():
@@ -144,9 +152,12 @@ class EngineCore:
 
     def take_outputs(self) -> list[Output]:
         outputs, self.scheduler.outputs = self.scheduler.outputs, []
-        for output in outputs:
+        for index, output in enumerate(outputs):
             if output.finish is not None and (samples := self._samples.get(output.id)) is not None:
-                del samples[output.sample]
+                if samples.pop(output.sample).role is Role.PRECOPY:
+                    outputs[index] = structs.replace(
+                        output, finish=structs.replace(output.finish, dp_rank=self.dp_rank)
+                    )
                 self._open_samples -= 1
                 if not samples:
                     del self._samples[output.id]
@@ -156,9 +167,6 @@ class EngineCore:
         outbox = self._outbox.take()
         outbox.tier_calls, outbox.prefetches = self._calls.take()
         return outbox
-
-    def has_dialled(self, link: str) -> bool:
-        return link in self.receiver.links.by_name or link in self.peers.links.by_name
 
     def has_read(self, id: int) -> bool:
         return self.receiver.has_read(id) or id in self.peers.reads
@@ -176,6 +184,10 @@ class EngineCore:
             self.is_paused = is_paused
             for link in sorted(self._incoming_links):
                 self._tell_pause(link)
+
+    def switch_role(self, is_decode: bool) -> None:
+        """Every core has both ends of a hand-off, so a role only decides how gently it treats running streams."""
+        self.scheduler.config = replace(self.scheduler.config, is_decode_worker=is_decode)
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache, unless something is in progress that would fill it again."""
@@ -219,7 +231,7 @@ class EngineCore:
     def load(self) -> Load:
         scheduler, cache = self.scheduler, self.scheduler.cache
         queued, prefetching = scheduler.totals[Stage.QUEUED], scheduler.totals[Stage.PREFETCHING]
-        host, costs = cache.radix.host_pool, scheduler.prefetcher.costs
+        host = cache.radix.host_pool
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.queued)
@@ -244,8 +256,14 @@ class EngineCore:
             lent_tokens=cache.layout.tokens_in(self.lender.lent_blocks),
             host_used_tokens=cache.layout.tokens_in(host.capacity - host.free),
             host_total_tokens=cache.layout.tokens_in(host.capacity),
-            timed_tokens=costs.timed_tokens,
-            timed_s=costs.timed_s,
+            timed_tokens=self.times.timed_tokens,
+            timed_s=self.times.timed_s,
+            dp_ranks=1,
+            prompt_tokens=scheduler.prompt_tokens,
+            short_tokens=cache.layout.tokens_in(scheduler.short_blocks),
+            prefill_busy_s=self.times.prefill_busy_s,
+            decode_step_s=self.times.decode_step_s if scheduler.running else 0.0,
+            least_step_s=self.times.least_step_s,
         )
 
     def _submit(self, submit: Submit) -> None:
@@ -258,12 +276,18 @@ class EngineCore:
         parent, *pending_forks = samples.values()
         parent.pending_forks = deque(pending_forks) if pending_forks else None
         self.scheduler.start(parent)
+        for holder in submit.holders if submit.only_prefetches else ():  # even with no page to copy, the link is needed
+            self.links.dial(holder.host, holder.port, is_direct=True)
 
     def _abort(self, abort: Abort) -> None:
         self.sender.abort(abort.id)
         samples = self._samples.get(abort.id, {})
         for sample in reversed(samples) if abort.sample is None else samples.keys() & {abort.sample}:
             self.scheduler.finish(samples[sample], abort.reason)
+
+    def _suspend(self, request: Request, room: int) -> None:
+        if not request.is_for_peer:  # unless it has been suspended in this turn
+            self.scheduler.suspend(request, room)
 
     def _tell_pause(self, link: str) -> None:
         """Tells a decode worker of a pause. One link serves all DP ranks, which pause together."""
@@ -274,7 +298,9 @@ class EngineCore:
         link, message = received.link, received.message
         try:
             if link not in self._incoming_links:
-                (self.peers if link in self.peers.links.by_name else self.receiver).receive(link, message)
+                if (peer := self.links.by_name.get(link)) is not None:
+                    self.receiver.receive(peer, message)
+                    self.peers.receive(peer, message)
             elif isinstance(message, Paused):
                 raise ProtocolError("a decode worker cannot send Paused")
             else:
@@ -291,8 +317,9 @@ class EngineCore:
         self._incoming_links.discard(down.link)
         self.sender.link_down(down.link, down.detail)
         self.lender.link_down(down.link)
-        self.receiver.link_down(down)
-        self.peers.link_down(down)
+        if (peer := self.links.down(down.link)) is not None:
+            self.receiver.link_down(peer, down)
+            self.peers.link_down(peer, down)
 
     def _follow(self) -> bool:
         moved = self.scheduler.moved

@@ -67,7 +67,7 @@ Holders = Annotated[tuple[Holder, ...], Meta(max_length=MAX_HOLDERS)]
 
 
 class Bootstrap(Struct, frozen=True, tag=True):
-    """Names a prefill worker by its bootstrap server, and a prompt on it by its room."""
+    """Names the worker that gives a hand-off, and a prompt on it by its room."""
 
     host: str
     port: int
@@ -75,6 +75,8 @@ class Bootstrap(Struct, frozen=True, tag=True):
     dp_rank: int | None = None  # where the prompt should be computed, unless that has begun elsewhere
     holders: Holders = ()  # for the prefill worker
     local_tokens: int = 0  # decode computes the prompt itself if its cache lacks no more than these
+    is_direct: bool = False  # the port is its hand-off manager's, and not its bootstrap server's
+    is_migration: bool = False  # the room holds a suspended stream, and the worker is to compute nothing
 
 
 class NoPeer(Struct, frozen=True, tag=True):
@@ -96,6 +98,8 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
     dp_rank: int | None = None  # None leaves the choice to the engine
     priority: int = 0  # higher goes first
     holders: Holders = ()  # in case it is computed here
+    only_prefetches: bool = False  # it copies a stream's pages ahead of its migration, and computes nothing
+    chunk_tokens: int = 0  # the most of its prompt in a step while others decode, if the gateway has chosen that
     rid: str = ""  # the client's or the gateway's name for it, for logs and traces
     shared: int | None = None  # only on the wire: the key of the `SharedParams` that has the bulk of its parameters
 
@@ -142,6 +146,7 @@ class FinishReason(StrEnum):
     ERROR = "error"
     BAD_GRAMMAR = "bad_grammar"  # the request's own fault, so no other worker would do better
     NON_FINITE = "non_finite"  # the model computed NaN or infinity, as it would on another worker
+    MOVED = "moved"  # it goes on elsewhere; only a gateway sees this
 
 
 class Finish(Struct, frozen=True):
@@ -152,6 +157,8 @@ class Finish(Struct, frozen=True):
     message: str = ""  # why it failed
     retractions: int = 0
     weight_version: str = ""  # empty unless an engine has ended it
+    is_held: bool = False  # of a suspended sample: its KV cache waits in its room
+    dp_rank: int | None = None  # of a request that only prefetches: where its pages are
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -160,6 +167,14 @@ class Abort(Struct, frozen=True, tag=True):
     id: int
     sample: int | None = None
     reason: FinishReason = FinishReason.ABORT  # STOP if the front end has found a stop string
+
+
+class Suspend(Struct, frozen=True, tag=True):
+    """Ends a sample as MOVED within a few steps, and holds its KV cache in a room for the worker that goes on."""
+
+    id: int
+    sample: int
+    room: int
 
 
 class Transfer(Struct, frozen=True):
@@ -278,6 +293,13 @@ class Load(Struct, frozen=True):
     # The tokens and the time of recent steps with prefill. Their ratio survives a sum over DP ranks.
     timed_tokens: float = 0.0
     timed_s: float = 0.0
+    # For a gateway's balancing. Times are sums over the DP ranks, like all else.
+    dp_ranks: int = 0
+    prompt_tokens: int = 0  # those that have yet to be planned, of waiting and running requests
+    short_tokens: int = 0  # what its streams will lack within a few seconds, unless some leave
+    prefill_busy_s: float = 0.0  # all that it has ever spent on prompts
+    decode_step_s: float = 0.0  # of its recent steps without a prompt, while it has streams
+    least_step_s: float = 0.0  # about the shortest of those
 
     @property
     def usage(self) -> float:

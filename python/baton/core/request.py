@@ -36,7 +36,8 @@ class Role(Enum):
     LOCAL = auto()
     RECEIVE = auto()  # fetched from a prefill worker
     FALLBACK = auto()  # computed here because that failed
-    SEND = auto()  # computed for a decode worker that wants it
+    PRECOPY = auto()  # read from the worker of a stream that is about to move here, and never computed
+    SEND = auto()  # computed for a decode worker that wants it, or held for the one that its stream moves to
     OPTIMISTIC = auto()  # computed before any does; it gives way to all others
 
 
@@ -57,6 +58,8 @@ class Request:
     unscored: int | None = None  # where its prompt's logprobs begin, until it has them all
     source: Bootstrap | NoPeer | None = None  # where its cache is to be fetched
     holders: tuple[Holder, ...] = ()
+    chunk_tokens: int = 0  # as in `Submit`
+    room: int | None = None  # once it is to be suspended, where its cache will wait
 
     peer: str = ""  # the link over which it is fetched
     untrusted_peer: tuple[str, int] | None = None  # the address that its cache is from, if that is not trusted
@@ -122,6 +125,11 @@ class Request:
     def hit_limit(self) -> int:
         """The most tokens that it may take from a cache: all but its last, and none that it must score."""
         return self.length - 1 if self.unscored is None else self.unscored
+
+    @property
+    def goal(self) -> int | None:
+        """Where it will go on if a hand-off completes it. It then needs no window or state of an earlier position."""
+        return self.length - 1 if self.role in (Role.RECEIVE, Role.PRECOPY) else None
 
     @property
     def setup_tokens(self) -> int:

@@ -11,7 +11,7 @@ A request goes through these stages. It holds blocks from FETCHING or READY on, 
                  │ ▲
                  ▼ │
     NEW ──────► QUEUED ────────────────► READY ──► RUNNING ──► DONE
-                 │ ▲                       ▲          │  └───► HELD ──► DONE   (computed for a decode worker)
+                 │ ▲                       ▲          │  └───► HELD ──► DONE   (kept for another worker)
                  │ └───────────────────────│──────────┘ preempted
                  └────► FETCHING ──────────┘                                   (filled by a hand-off)
 
@@ -40,11 +40,23 @@ from functools import partial
 from itertools import chain, count, islice, zip_longest
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from baton.core.config import SchedulerConfig, cost_of_prompts, prefill_cost
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.manager import BlockTable, KVCacheManager
 from baton.core.kv_cache.tier_calls import TierCalls
-from baton.core.messages import Activity, Counters, Finish, FinishReason, Output, PromptReport, Submit, Weights
+from baton.core.messages import (
+    Activity,
+    Bootstrap,
+    Counters,
+    Finish,
+    FinishReason,
+    Output,
+    PromptReport,
+    Submit,
+    Weights,
+)
 from baton.core.plan import Plan, SpanKind, StepResult
 from baton.core.plan_builder import PlanBuilder, SharedRows, schedule_tokens
 from baton.core.queues import RequestQueue, Totals, WaitingQueue
@@ -55,6 +67,7 @@ from baton.core.tokens import Tokens
 EMPTY_HANDED = Stage.NEW, Stage.QUEUED, Stage.PREFETCHING
 WAITING_HOLDERS = Stage.FETCHING, Stage.READY, Stage.HELD  # they hold blocks, and no row
 NON_FINITE = "The model's output is not finite (NaN or infinity); if it overflows in float16, use --dtype bfloat16."
+_BEFORE_ALL = -(1 << 62)  # a stream that is moving has had its wait, and its client sees every moment of another
 _NO_ANSWER = (), b"", None, None, None
 
 
@@ -139,6 +152,20 @@ class Scheduler:
         return begun + cost_of_prompts(queued.computed_tokens, queued.squared_tokens, self.config)
 
     @property
+    def prompt_tokens(self) -> int:
+        """The tokens of the prompts that are computed here, and have yet to be planned."""
+        begun = sum(r.length - r.scheduled for r in self.running if r.scheduled < r.length - 1)
+        return begun + self.totals[Stage.QUEUED].computed_tokens + self.totals[Stage.PREFETCHING].computed_tokens
+
+    @property
+    def short_blocks(self) -> int:
+        """The blocks that the running requests will lack soon, if none of them ends early."""
+        ahead, available = self.config.shedding_tokens, self.cache.pool.available
+        if available >= len(self.running) * self.cache.layout.page_blocks * (ahead // self.cache.layout.page_size + 1):
+            return 0
+        return max(0, sum(self.headroom_of(request, ahead) for request in self.running) - available)
+
+    @property
     def fallback_tokens(self) -> int:
         """The prompt tokens of failed hand-offs that have yet to be planned."""
         begun = sum(max(0, r.prefix_length + 1 - r.scheduled) for r in self.running if r.role is Role.FALLBACK)
@@ -152,6 +179,7 @@ class Scheduler:
         self.prefetcher.tick(now_s)
 
     def create(self, submit: Submit, sample: int, role: Role = Role.LOCAL) -> Request:
+        is_moving = submit.only_prefetches or (isinstance(submit.source, Bootstrap) and submit.source.is_migration)
         request = Request(
             id=submit.id,
             sample=sample,
@@ -159,13 +187,14 @@ class Scheduler:
             params=submit.params,
             salt=submit.cache_salt,
             table=self.cache.empty_table(),
-            role=role,
-            arrival=next(self._arrivals),
+            role=Role.PRECOPY if submit.only_prefetches else role,
+            arrival=next(self._arrivals) + _BEFORE_ALL * is_moving,
             arrived_s=self.now_s,
             priority=submit.priority,
             unscored=submit.params.score_from if submit.scores_prompt else None,
             source=None if submit.scores_prompt else submit.source,
             holders=submit.holders,
+            chunk_tokens=submit.chunk_tokens,
         )
         self._enter(request)
         return request
@@ -215,6 +244,16 @@ class Scheduler:
                 report = request.take_report(self.weights.version) if reason is FinishReason.LENGTH else None
                 finish = self._finish_of(request, reason, message=message)
                 self.outputs.append(Output(request.id, request.sample, finish=finish, report=report))
+
+    def suspend(self, request: Request, room: int) -> None:
+        """Lets a stream end after one more token, whose step leaves even a recurrent state exact.
+
+        One that is not decoding has nothing that is worth a hand-off, and ends at once.
+        """
+        if request.stage is not Stage.RUNNING or request.scheduled < request.length - 1 or request.pending_forks:
+            self.finish(request, FinishReason.MOVED)
+        elif request.room is None:
+            request.room, request.end = room, min(request.end, request.scheduled + 1)
 
     def plan(self, cost_budget: float | None, proposes: int) -> Plan | None:
         """Builds the next step, or returns None if none can start."""
@@ -479,7 +518,7 @@ class Scheduler:
         if self._spare_blocks() + cache.shared_blocks - request.shared_blocks < request.needs_blocks:
             return False
         table, cached, revived = self._look_up(request)
-        position = request.prefix_length if fetches else cached
+        position = request.goal or cached
         needed = cache.blocks_to_extend(table, position, request.schedulable_length)
         path = partial(cache.radix.path, request.namespace, request.tokens, request.hit_limit)
         if needed > self._spare_blocks() or not cache.host.write_back(needed + self.prefetcher.reserved_blocks, path):
@@ -491,6 +530,10 @@ class Scheduler:
             cache.pool.release(table)
             self.fetch_budget -= request.length  # it has been looked up, and no step bounds that
             self.move(request, Stage.PREFETCHING)
+            return True
+        if request.role is Role.PRECOPY:
+            cache.pool.release(table)
+            self.finish(request, FinishReason.MOVED)
             return True
         cache.extend(table, position, request.schedulable_length)
         cache.shared_blocks += revived
@@ -509,7 +552,7 @@ class Scheduler:
 
     def _look_up(self, request: Request) -> tuple[BlockTable, int, int]:
         """Takes a request's cached prefix. Returns its table, its length, and how many of its blocks were evictable."""
-        available, fetches = self.cache.pool.available, request.role is Role.RECEIVE
+        available, fetches = self.cache.pool.available, request.goal is not None
         table, cached = self.cache.lookup(
             request.namespace, request.tokens, fetches=fetches, max_tokens=request.unscored
         )
@@ -517,7 +560,7 @@ class Scheduler:
 
     def _give_up(self, request: Request, table: BlockTable, cached: int, revived: int) -> None:
         """Releases a prefix that was looked up in vain, and remembers how many blocks the request needs."""
-        position = request.prefix_length if request.role is Role.RECEIVE else cached
+        position = request.goal or cached
         request.needs_blocks = revived + self.cache.blocks_to_extend(table, position, request.schedulable_length)
         request.shared_blocks = self.cache.shared_blocks
         self.cache.pool.release(table)
@@ -618,7 +661,21 @@ class Scheduler:
                 tokens, logprobs = tokens[:kept], logprobs[: len(logprobs) // len(tokens) * kept]
                 self._end(request)
                 break
+        if finish is None and request.room is not None and request.computed == request.end:
+            finish = self._hand_over(request)
         self.outputs.append(Output(request.id, request.sample, tokens, logprobs, finish, report))
+
+    def _hand_over(self, request: Request) -> Finish:
+        """Makes a suspended stream's cache a computed prompt, unless it must not leave this worker."""
+        is_held = request.untrusted_peer is None and request.table.generation == self.cache.radix.generation
+        if is_held:
+            self._free_row(request)
+            self._leave(request)
+            request.role, request.stage = Role.SEND, Stage.HELD
+            self._enter(request)
+        else:
+            self._end(request)
+        return replace(self._finish_of(request, FinishReason.MOVED), is_held=is_held)
 
     def _finish_of(self, request: Request, reason: FinishReason, token: int | None = None, message: str = "") -> Finish:
         return Finish(reason, token, message, request.retractions, self.weights.version)
@@ -636,9 +693,10 @@ class Scheduler:
         """The blocks that a request holds, with its headroom, as if it shared none."""
         return self.cache.blocks_for(max(request.table.allocated_length, request.length)) + self.headroom_of(request)
 
-    def headroom_of(self, request: Request) -> int:
+    def headroom_of(self, request: Request, tokens: int | None = None) -> int:
+        ahead = self.config.headroom_tokens if tokens is None else tokens
         blocks_for, now = self.cache.blocks_for, max(request.table.allocated_length, request.length)
-        return blocks_for(max(now, min(request.end, now + self.config.headroom_tokens))) - blocks_for(now)
+        return blocks_for(max(now, min(request.end, now + ahead))) - blocks_for(now)
 
     def preempt(self, victim: Request) -> bool:
         """Preempts a request, which SGLang calls a retraction: its blocks become evictable cache.
@@ -650,6 +708,8 @@ class Scheduler:
         if victim.role is Role.OPTIMISTIC:
             self.counters.optimistic_drops += 1
             self._end(victim)
+        elif victim.room is not None:
+            self.finish(victim, FinishReason.MOVED)
         else:
             self.counters.retractions += 1
             victim.retractions, victim.tried = victim.retractions + 1, ()
@@ -738,7 +798,7 @@ class Scheduler:
                     del self.fetching_from[request.peer]
 
     def _part_of(self, request: Request) -> Totals:
-        length, is_reply, is_computed = request.length, not request.is_for_peer, request.role is not Role.RECEIVE
+        length, is_reply, is_computed = request.length, not request.is_for_peer, request.goal is None
         return Totals(
             requests=1,
             replies=is_reply and is_computed,

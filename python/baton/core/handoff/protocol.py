@@ -18,6 +18,8 @@ for as long as the lease holds. Three rules make it safe:
   from blocks it has since reused are never used.
 - A read pins its target blocks until the transport says that no byte can land any more.
 
+A live stream migrates by the same hand-off. Its worker suspends it, and holds its cache like that of a computed prompt.
+
 It cannot deadlock, because decode sends Want only once it has reserved the whole prompt. Any failure is a cache miss:
 decode computes the prompt itself. Neither end has a timer for a lease. `Link` delivers each message once and in order,
 or fails as a whole, and then both ends drop all its leases. `_TRANSITIONS` is the whole state machine.
@@ -54,6 +56,7 @@ class Want(Struct, frozen=True, tag=True):
     priority: int = 0
     weights: Weights = Weights()  # decode's
     holders: Holders = ()
+    is_migration: bool = False  # it wants a suspended stream's cache, or else nothing
 
 
 class Ask(Struct, frozen=True, tag=True):
@@ -65,6 +68,7 @@ class Ask(Struct, frozen=True, tag=True):
     have: Count  # the token from which it lacks the cache
     page_size: Annotated[int, Meta(gt=0, le=1 << 20)]  # the reader's, which can use only whole pages
     weights: Weights
+    goal: Count | None = None  # where a running stream has come to, if its pages are copied ahead of its migration
 
 
 class Offer(Struct, frozen=True, tag=True):

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from baton.core.handoff.events import Cause, HandoffFailure, LinkDown, LinkUp, Outbox, Read, ReadDone, Send, cause_of
+from baton.core.handoff.events import Cause, HandoffFailure, LinkDown, Outbox, Read, ReadDone, Send, cause_of
 from baton.core.handoff.links import Links, Peer
 from baton.core.handoff.protocol import (
     Cancel,
@@ -30,7 +30,7 @@ class _Incoming:
     """One lease on the decode side: a request, and how far its KV cache has arrived."""
 
     request: Request
-    peer: Peer["_Incoming"]
+    peer: Peer
     room: int
     lease: int
     peer_dp_rank: int | None
@@ -49,8 +49,8 @@ class _Incoming:
 class KVReceiver:
     """Fetches prompts' KV cache from prefill workers, and falls back to computing them when that fails."""
 
-    def __init__(self, scheduler: Scheduler, outbox: Outbox, numbers: Iterator[int], dp_rank: int) -> None:
-        self.links: Links[_Incoming] = Links(outbox, numbers, dp_rank, are_direct=False)
+    def __init__(self, scheduler: Scheduler, outbox: Outbox, numbers: Iterator[int], links: Links) -> None:
+        self._links = links
         self._scheduler = scheduler
         self._config, self._cache = scheduler.config, scheduler.cache
         self._pool = self._cache.pool
@@ -78,7 +78,7 @@ class KVReceiver:
 
     def namespace(self, source: Bootstrap | NoPeer | None, salt: str) -> Namespace:
         """Where a request would find its prefix, as far as that is known before it starts."""
-        peer = self.links.by_address.get((source.host, source.port)) if isinstance(source, Bootstrap) else None
+        peer = self._links.by_address.get((source.host, source.port)) if isinstance(source, Bootstrap) else None
         return Namespace(salt, None if peer is None or peer.is_trusted else peer.address)
 
     def has_read(self, id: int) -> bool:
@@ -96,15 +96,12 @@ class KVReceiver:
             if current.request.stage is Stage.NEW:
                 self._wait(current)
 
-    def link_up(self, event: LinkUp) -> None:
-        if (peer := self.links.up(event)) is not None:
-            for waiting in peer.leases.values():
-                self._wait(waiting)
+    def link_up(self, peer: Peer) -> None:
+        for waiting in peer.leases_of(_Incoming):
+            self._wait(waiting)
 
-    def link_down(self, event: LinkDown) -> None:
-        if (peer := self.links.down(event.link)) is None:
-            return
-        for current in list(peer.leases.values()):
+    def link_down(self, peer: Peer, event: LinkDown) -> None:
+        for current in peer.leases_of(_Incoming):
             if current.request.stage in (Stage.FETCHING, Stage.PREFETCHING):
                 self._strand(current, event.cause, event.detail)
             else:
@@ -118,14 +115,12 @@ class KVReceiver:
         for _ in range(min(len(self._stranded), self._config.fallbacks_in_a_turn)):
             self._strand(*self._stranded.popleft())
 
-    def receive(self, link: str, message: Message) -> None:
-        peer = self.links.by_name.get(link)
+    def receive(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Paused):
-            if peer is not None:
-                self._pause(peer, message.is_paused)
+            self._pause(peer, message.is_paused)
             return
-        if peer is None or (current := peer.leases.get(message.lease)) is None:
-            return  # it crossed our Cancel
+        if not isinstance(current := peer.leases.get(message.lease), _Incoming):
+            return  # it crossed our Cancel, or is about cached pages
         phase = after(current.phase, message)
         if isinstance(message, Offer):
             self._read(current, message)
@@ -180,15 +175,15 @@ class KVReceiver:
             self._scheduler.change_role(request, Role.LOCAL, request.priority)
             self._scheduler.enqueue(request)
             return
-        self._open(request, self.links.dial(source.host, source.port), source.room, source.dp_rank)
+        self._open(request, self._links.dial(source.host, source.port, source.is_direct), source.room, source.dp_rank)
 
     def _cached_tokens(self, request: Request) -> int:
         radix = self._cache.radix
         return radix.reach(radix.path(request.namespace, request.tokens, request.hit_limit))
 
-    def _open(self, request: Request, peer: Peer[_Incoming], room: int, peer_dp_rank: int | None) -> None:
+    def _open(self, request: Request, peer: Peer, room: int, peer_dp_rank: int | None) -> None:
         current = self._incoming[request] = _Incoming(request, peer, room, next(self._numbers), peer_dp_rank)
-        self.links.add_lease(peer, current.lease, current)
+        self._links.add_lease(peer, current.lease, current)
         request.peer = peer.link
         if peer.is_up:
             self._wait(current)
@@ -207,10 +202,10 @@ class KVReceiver:
         else:
             self._scheduler.enqueue(request, Stage.NEW if peer.is_paused else Stage.QUEUED)
 
-    def _pause(self, peer: Peer[_Incoming], is_paused: bool) -> None:
+    def _pause(self, peer: Peer, is_paused: bool) -> None:
         """Follows a peer's pause. What has been offered in full needs nothing more from its device, and goes on."""
         peer.is_paused = is_paused
-        for current in list(peer.leases.values()):
+        for current in peer.leases_of(_Incoming):
             if current.phase is Phase.IDLE:
                 self._wait(current)
             elif is_paused and min(current.offered) < current.request.prefix_length:
@@ -227,8 +222,8 @@ class KVReceiver:
             return
         current.offered, current.wanted_s = have, self._scheduler.now_s
         prompt = request.tokens.between(0, request.length)
-        assert isinstance(request.source, Bootstrap)
-        terms = current.peer_dp_rank, request.priority, self._scheduler.weights, request.source.holders
+        assert isinstance(source := request.source, Bootstrap)
+        terms = current.peer_dp_rank, request.priority, self._scheduler.weights, source.holders, source.is_migration
         self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms))
 
     def _read(self, current: _Incoming, offer: Offer) -> None:
@@ -304,7 +299,7 @@ class KVReceiver:
     def _close(self, current: _Incoming) -> None:
         current.phase, current.closed_s = Phase.CLOSED, self._scheduler.now_s
         del self._incoming[current.request]
-        self.links.remove_lease(current.peer, current.lease)
+        self._links.remove_lease(current.peer, current.lease)
         if current.open_reads:
             self.quarantined += 1
             self.quarantined_blocks += self._blocks_in(+current.pins)

@@ -154,6 +154,8 @@ class KVSender:
 
     def follow(self, request: Request) -> None:
         """Catches up with what the scheduler has done with a request."""
+        if request.room is not None and request.stage is Stage.HELD and request not in self._outgoing:
+            self._add(request.room, request)
         if (outgoing := self._outgoing.get(request)) is None:
             return
         if request.stage is Stage.DONE:
@@ -198,6 +200,8 @@ class KVSender:
         config, prompt = self._config, want.prompt
         if want.dp_rank is not None and want.dp_rank >= config.dp_ranks:
             return f"disagg_prefill_dp_rank is {want.dp_rank}, and the prefill worker has {config.dp_ranks} DP ranks"
+        if want.is_migration:
+            return "the stream's cache is no longer held"
         if self.draining:
             return "the prefill worker is shutting down"
         if len(prompt) > config.context_length:
@@ -211,13 +215,17 @@ class KVSender:
         self._outbox.failures.append(HandoffFailure(cancel.room, cause_of(cancel), cancel.reason))
 
     def _start(self, message: Prefill | Want, role: Role) -> _Outgoing:
-        if (superseded := self._rooms.get(message.room)) is not None and superseded.lease is None:
-            self._drop(superseded)
         submit = Submit(-1, message.prompt, _NO_TOKENS, cache_salt=message.cache_salt, priority=message.priority)
         request = self._scheduler.create(submit, 0, role)
         request.holders = message.holders
-        outgoing = self._outgoing[request] = self._rooms[message.room] = _Outgoing(message.room, request)
+        outgoing = self._add(message.room, request)
         self._scheduler.enqueue(request)
+        return outgoing
+
+    def _add(self, room: int, request: Request) -> _Outgoing:
+        if (superseded := self._rooms.get(room)) is not None and superseded.lease is None:
+            self._drop(superseded)
+        outgoing = self._outgoing[request] = self._rooms[room] = _Outgoing(room, request)
         return outgoing
 
     def _offer(self, request: Request, lease: _Lease) -> None:
@@ -293,4 +301,5 @@ class KVSender:
 
 
 def _holds_prompt(outgoing: _Outgoing, prompt: TokenIds, salt: str) -> bool:
-    return outgoing.request.tokens.prompt == prompt and outgoing.request.salt == salt
+    request = outgoing.request
+    return request.salt == salt and request.tokens.between(0, request.length) == prompt

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from baton.core.handoff.events import LinkDown, LinkUp, Outbox, Read, ReadDone, Send
+from baton.core.handoff.events import LinkDown, Outbox, Read, ReadDone, Send
 from baton.core.handoff.links import Links, Peer
 from baton.core.handoff.protocol import (
     Ask,
@@ -23,7 +23,7 @@ from baton.core.handoff.protocol import (
     Pulled,
     after,
 )
-from baton.core.kv_cache.layout import HOLE, Extent
+from baton.core.kv_cache.layout import HOLE, Extent, KVCacheGroup
 from baton.core.kv_cache.manager import BlockTable
 from baton.core.kv_cache.radix_cache import Namespace, TreeNode
 from baton.core.kv_cache.tier_calls import Fault
@@ -33,14 +33,17 @@ from baton.core.scheduler import Scheduler
 from baton.core.sources.prefetcher import Prefetch
 from baton.core.tokens import Tokens
 
+_TELLING_TOKENS = 16  # enough to tell a stream from most others; publishing one too many does no harm
+
 
 @dataclass(eq=False)
 class _Asked:
     """One lease on the reader's side."""
 
     prefetch: Prefetch
-    peer: Peer["_Asked"]
+    peer: Peer
     number: int
+    goal: int | None
     table: BlockTable  # holds the prefix that was cached here, and then the targets of the read
     phase: Phase = Phase.IDLE
     end: int = 0  # of the offer
@@ -52,8 +55,8 @@ class PeerSource:
 
     name = Source.PEER
 
-    def __init__(self, scheduler: Scheduler, outbox: Outbox, numbers: Iterator[int], dp_rank: int) -> None:
-        self.links: Links[_Asked] = Links(outbox, numbers, dp_rank, are_direct=True)
+    def __init__(self, scheduler: Scheduler, outbox: Outbox, numbers: Iterator[int], links: Links) -> None:
+        self._links = links
         self.reads: dict[int, _Asked] = {}
         self._cache, self._prefetcher = scheduler.cache, scheduler.prefetcher
         self._outbox, self._numbers = outbox, numbers
@@ -66,18 +69,19 @@ class PeerSource:
     def candidates(self, request: Request, path: Sequence[TreeNode], cached: int) -> Iterator[Prefetch]:
         for holder in request.holders if request.role is not Role.RECEIVE and request.untrusted_peer is None else ():
             end, address = min(holder.tokens, request.hit_limit), (holder.host, holder.port)
-            peer = self.links.by_address.get(address)
+            peer = self._links.by_address.get(address)
             if (end := end - end % self._cache.layout.page_size) > cached and (peer is None or peer.is_trusted):
                 yield Prefetch(request, cached, end, self, address)
 
     def read(self, prefetch: Prefetch, path: Sequence[TreeNode]) -> bool:
         assert isinstance(prefetch.origin, tuple)
+        (host, port), request = prefetch.origin, prefetch.request
         table, _ = self._cache.lookup(
-            prefetch.namespace, prefetch.request.tokens, fetches=False, max_tokens=prefetch.start
+            prefetch.namespace, request.tokens, fetches=request.goal is not None, max_tokens=prefetch.start
         )
-        peer = self.links.dial(*prefetch.origin)
-        asked = self._asked[prefetch] = _Asked(prefetch, peer, next(self._numbers), table)
-        self.links.add_lease(peer, asked.number, asked)
+        peer = self._links.dial(host, port, is_direct=True)
+        asked = self._asked[prefetch] = _Asked(prefetch, peer, next(self._numbers), request.goal, table)
+        self._links.add_lease(peer, asked.number, asked)
         if peer.is_up:
             self._ask(asked)
         return True
@@ -86,24 +90,20 @@ class PeerSource:
         if not (asked := self._asked[prefetch]).end:  # once bytes move, they may as well serve a later request
             self._cancel(asked, "it has taken too long")
 
-    def link_up(self, event: LinkUp) -> None:
-        if (peer := self.links.up(event)) is not None:
-            for asked in list(peer.leases.values()):
-                if peer.is_trusted:
-                    self._ask(asked)
-                else:
-                    self._close(
-                        asked, Fault.UNREACHABLE, "it is not trusted; give both the same --disaggregation-secret"
-                    )
+    def link_up(self, peer: Peer) -> None:
+        for asked in peer.leases_of(_Asked):
+            if peer.is_trusted:
+                self._ask(asked)
+            else:
+                self._close(asked, Fault.UNREACHABLE, "it is not trusted; give both the same --disaggregation-secret")
 
-    def link_down(self, event: LinkDown) -> None:
-        if (peer := self.links.down(event.link)) is not None:
-            for asked in list(peer.leases.values()):
-                self._close(asked, Fault.UNREACHABLE, event.detail)
+    def link_down(self, peer: Peer, event: LinkDown) -> None:
+        for asked in peer.leases_of(_Asked):
+            self._close(asked, Fault.UNREACHABLE, event.detail)
 
-    def receive(self, link: str, message: Message) -> None:
-        if isinstance(message, Paused) or (asked := self.links.by_name[link].leases.get(message.lease)) is None:
-            return  # a pause stops only steps, and anything else has crossed our Cancel
+    def receive(self, peer: Peer, message: Message) -> None:
+        if isinstance(message, Paused) or not isinstance(asked := peer.leases.get(message.lease), _Asked):
+            return  # a pause stops only steps
         phase = after(asked.phase, message)
         if isinstance(message, Offer) and not asked.end:
             self._read(asked, message)
@@ -126,20 +126,20 @@ class PeerSource:
     def _ask(self, asked: _Asked) -> None:
         prefetch, cache = asked.prefetch, self._cache
         prompt = prefetch.request.tokens.between(0, prefetch.end + 1)
-        terms = prefetch.namespace.salt, prefetch.start, cache.layout.page_size, cache.radix.weights
+        terms = prefetch.namespace.salt, prefetch.start, cache.layout.page_size, cache.radix.weights, asked.goal
         self._send(asked, Ask(asked.number, prompt, *terms))
 
     def _read(self, asked: _Asked, offer: Offer) -> None:
         cache, prefetch, table = self._cache, asked.prefetch, asked.table
         layout, start, end = cache.layout, prefetch.start, offer.extents[0].end if offer.extents else 0
-        runs = [(max(start, group.first_read(end, layout.page_size)), end) for group in layout.groups]
+        runs = [(_first_read(group, start, end, asked.goal, layout.page_size), end) for group in layout.groups]
         if (
             not start < end <= prefetch.end
             or end % layout.page_size
             or runs != [(e.start, e.end) for e in offer.extents]
         ):
             raise ProtocolError("an offer is not of the whole pages that were asked for")
-        pages, available = layout.needed_pages(start, end), cache.pool.available
+        pages, available = layout.needed_pages(start, end, asked.goal), cache.pool.available
         if not cache.add_pages(table, pages):
             self._cancel(asked, "there is no room for it")
             return
@@ -160,7 +160,7 @@ class PeerSource:
 
     def _close(self, asked: _Asked, fault: Fault | None = None, detail: str = "", is_confirmed: bool = False) -> None:
         asked.phase, end = Phase.CLOSED, asked.end if is_confirmed else asked.prefetch.start
-        self.links.remove_lease(asked.peer, asked.number)
+        self._links.remove_lease(asked.peer, asked.number)
         del self._asked[asked.prefetch]
         if not asked.is_reading:
             self._release(asked, end)
@@ -213,11 +213,15 @@ class Lender:
 
     def _open(self, lent: _Lent) -> None:
         ask, layout = lent.ask, self._cache.layout
-        if ask.have >= len(ask.prompt) or ask.have % ask.page_size:
+        if (
+            ask.have >= len(ask.prompt)
+            or ask.have % ask.page_size
+            or (ask.goal is not None and ask.goal < len(ask.prompt) - 1)
+        ):
             raise ProtocolError("Ask is for tokens outside its prompt, or for a part of a page")
         self.leases[lent.link, ask.lease] = lent
         path = self._path(ask, on_host_too=True)
-        pages = layout.needed_pages(ask.have, len(path) * layout.page_size, reader_page_size=ask.page_size)
+        pages = layout.needed_pages(ask.have, len(path) * layout.page_size, ask.goal, ask.page_size)
         lacks = any(path[page].entries[group] == HOLE for group, own in enumerate(pages) for page in own)
         if not (lacks and self._has_share and self._load(lent, path, pages)):
             self._offer(lent)
@@ -240,7 +244,7 @@ class Lender:
             return
         layout, path = cache.layout, self._path(ask, on_host_too=False)
         end = len(path) * layout.page_size
-        pages = layout.needed_pages(ask.have, end, reader_page_size=ask.page_size)
+        pages = layout.needed_pages(ask.have, end, ask.goal, ask.page_size)
         entries = [[path[page].entries[group] for page in own] for group, own in enumerate(pages)]
         idle = sum(
             g.width * sum(map(cache.pool.is_evictable, own)) for g, own in zip(layout.groups, entries, strict=True)
@@ -250,7 +254,7 @@ class Lender:
             self._close(lent, Cancel(ask.lease, None, "it has no room" if any(entries) else "it has no more of it"))
             return
         extents = tuple(
-            Extent(max(ask.have, group.first_read(end, ask.page_size)), end, cache.blocks(index, entries[index]))
+            Extent(_first_read(group, ask.have, end, ask.goal, ask.page_size), end, cache.blocks(index, entries[index]))
             for index, group in enumerate(layout.groups)
         )
         lent.entries = [entry for own in entries for entry in reversed(own)]
@@ -266,8 +270,17 @@ class Lender:
         radix = self._cache.radix
         if ask.weights != radix.weights:
             return []
+        if ask.goal is not None:
+            self._publish_stream(ask)
         path = radix.path(Namespace(ask.cache_salt), Tokens(ask.prompt), len(ask.prompt) - 1)
-        return path[: radix.layout.resumable_pages(radix.present(path, on_host_too), None, ask.have, ask.page_size)]
+        return path[: radix.layout.resumable_pages(radix.present(path, on_host_too), ask.goal, ask.have, ask.page_size)]
+
+    def _publish_stream(self, ask: Ask) -> None:
+        """Publishes the reply that is asked for, which would otherwise enter the cache only when it ends."""
+        end, last = len(ask.prompt), ask.prompt[-_TELLING_TOKENS:]
+        for r in self._scheduler.running:
+            if r.length >= end and r.tokens.between(end - len(last), end) == last:
+                self._cache.publish(r.namespace, r.tokens, r.table, r.computed)
 
     def _close(self, lent: _Lent, message: Confirmed | Cancel | None = None) -> None:
         del self.leases[lent.link, lent.ask.lease]
@@ -275,3 +288,7 @@ class Lender:
         self._cache.pool.release(lent.entries)
         if message is not None:
             self._outbox.effects.append(Send(lent.link, message))
+
+
+def _first_read(group: KVCacheGroup, have: int, end: int, goal: int | None, page_size: int) -> int:
+    return min(end, max(have, group.first_read(end if goal is None else goal, page_size)))

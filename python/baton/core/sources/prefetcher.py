@@ -271,7 +271,8 @@ class Prefetcher:
 
     def _begin(self, prefetch: Prefetch, path: Sequence[TreeNode]) -> bool:
         tokens, prefetch.started_s = prefetch.end - prefetch.start, self.now_s
-        if not (self.pays(prefetch.origin, tokens) and prefetch.reader.read(prefetch, path)):
+        is_worth_it = prefetch.request.role is Role.PRECOPY or self.pays(prefetch.origin, tokens)  # nobody waits for it
+        if not (is_worth_it and prefetch.reader.read(prefetch, path)):
             return False
         prefetch.request.tried += (prefetch.origin,)
         self._reads[prefetch] = None

@@ -8,7 +8,7 @@ from baton.core.kv_cache.manager import KVCacheManager
 from baton.core.kv_cache.radix_cache import TreeNode
 from baton.core.kv_cache.tier_calls import Fault, StoreAction, StoreEntry, TierCalls, TierResult, UseStore
 from baton.core.messages import Source
-from baton.core.request import Request, Role
+from baton.core.request import Request
 from baton.core.sources.prefetcher import Prefetch, Prefetcher
 
 
@@ -23,21 +23,16 @@ class HostSource:
     def candidates(self, request: Request, path: Sequence[TreeNode], cached: int) -> Iterator[Prefetch]:
         if (
             len(path) * self._cache.layout.page_size > cached
-            and (end := self._cache.radix.reach(path, _goal(request))) > cached
+            and (end := self._cache.radix.reach(path, request.goal)) > cached
         ):
             yield Prefetch(request, cached, end, self, self.name)
 
     def read(self, prefetch: Prefetch, path: Sequence[TreeNode]) -> bool:
-        pages = self._cache.layout.needed_pages(0, prefetch.end, _goal(prefetch.request))
+        pages = self._cache.layout.needed_pages(0, prefetch.end, prefetch.request.goal)
         return self._cache.host.load(path, pages, 0, partial(self._prefetcher.finish, prefetch, prefetch.end))
 
     def give_up(self, prefetch: Prefetch) -> None:
         """Lets the copy go on, since it cannot be stopped."""
-
-
-def _goal(request: Request) -> int | None:
-    """A request that a hand-off completes goes on from its last token, and needs no window or state before that."""
-    return request.hit_limit if request.role is Role.RECEIVE else None
 
 
 class StoreSource:
@@ -51,7 +46,7 @@ class StoreSource:
 
     def candidates(self, request: Request, path: Sequence[TreeNode], cached: int) -> Iterator[Prefetch]:
         # The prefill worker of a hand-off asks the store itself.
-        if request.role is not Role.RECEIVE and request.untrusted_peer is None:
+        if request.goal is None and request.untrusted_peer is None:
             start, end = self._radix.reach(path), request.hit_limit - request.hit_limit % self._layout.page_size
             if start < end:
                 yield Prefetch(request, start, end, self, self.name)
