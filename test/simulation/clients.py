@@ -102,7 +102,7 @@ class Clients:
             self._check_finish(self.streams.pop((output.id, output.sample)), output.finish, failures)
 
     def _maybe_migrate(self, stream):
-        """Like the gateway, copies a stream's pages while it runs. A worker that leaves its role sheds all its streams."""
+        """Like the gateway, copies a stream's pages while it runs. A worker that leaves its role sheds them all."""
         world, source = self._world, stream.node
         is_due = source.has_left_decode or self._rng.random() < world.scenario.migration_rate
         if stream.is_moving or not is_due or source not in world.nodes:

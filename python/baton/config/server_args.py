@@ -213,8 +213,7 @@ class ServerArgs(LogArgs):
     disaggregation_mode: str = flag("null", _HANDOFF, choices=("null", "prefill", "decode"))
     """this worker's role in PD disaggregation; null runs both prefill and decode"""
     enable_pd_role_switch: bool = flag(False, _HANDOFF)
-    """capture the CUDA graphs of both roles, so that the worker is as fast after /pd_role_switch as if it had started
-    in its new role"""
+    """allow POST /pd_role_switch, and capture the graphs of both roles at the start"""
     disaggregation_transfer_backend: str = flag("auto", _HANDOFF, choices=BACKENDS)
     """the transport for KV transfer; auto chooses for each peer: cuda_ipc on the same host, mooncake with RDMA and
     --host 0.0.0.0, or else tcp"""
@@ -282,6 +281,8 @@ class ServerArgs(LogArgs):
             raise StartupError(f"--moe-a2a-backend deepep spreads experts over all ranks; use --ep {self.tp_size}.")
         if self.node_rank >= self.nnodes:
             raise StartupError(f"--node-rank must be below --nnodes, which is {self.nnodes}.")
+        if self.enable_pd_role_switch and self.is_embedding:
+            raise StartupError("An embedding worker has no role to switch; leave out --enable-pd-role-switch.")
         if self.nnodes > 1:
             self.dist_address()
 
@@ -339,6 +340,14 @@ class ServerArgs(LogArgs):
     def mode(self) -> Mode:
         return Mode.UNIFIED if self.disaggregation_mode == "null" else Mode(self.disaggregation_mode)
 
+    def may_be(self, role: Mode) -> bool:
+        return self.mode is role or self.enable_pd_role_switch
+
+    @property
+    def writes_replies(self) -> bool:
+        """Whether it decodes, now or after a switch of its role."""
+        return (self.mode is not Mode.PREFILL or self.enable_pd_role_switch) and not self.is_embedding
+
     @property
     def has_host_tier(self) -> bool:
         return self.enable_hierarchical_cache or self.hicache_storage_backend is not None
@@ -346,7 +355,7 @@ class ServerArgs(LogArgs):
     @property
     def has_peers(self) -> bool:
         """Whether it opens the ports over which workers read each other's KV cache."""
-        return self.mode.hands_off or self.has_host_tier
+        return self.mode.hands_off or self.enable_pd_role_switch or self.has_host_tier
 
     @property
     def log_name(self) -> str:

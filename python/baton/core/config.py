@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+SHEDDING_TOKENS = 256  # how far ahead a worker looks at its streams' growth, when it reports a shortage
+
 
 class WritePolicy(StrEnum):
     """When a cached page is copied to the host tier."""
@@ -82,8 +84,6 @@ class SchedulerConfig:
     # Replaces chunk_tokens while others decode, for failed hand-offs and for what a decode worker has preempted.
     fallback_chunk_tokens: int = 512
     max_fallback_tokens: int | None = None  # prompt tokens of failed hand-offs that may wait; 0 fails them all
-
-    shedding_tokens: int = 256  # how far ahead it looks for the growth of its streams, when it reports a shortage
 
     # Prefill side
     optimistic_hold_s: float = 2.0  # how long a computed prompt that nobody wants keeps its blocks

@@ -293,10 +293,10 @@ class Load(Struct, frozen=True):
     # The tokens and the time of recent steps with prefill. Their ratio survives a sum over DP ranks.
     timed_tokens: float = 0.0
     timed_s: float = 0.0
+    short_tokens: int = 0  # what its streams will lack within a few seconds, unless some leave
     # For a gateway's balancing. Times are sums over the DP ranks, like all else.
     dp_ranks: int = 0
     prompt_tokens: int = 0  # those that have yet to be planned, of waiting and running requests
-    short_tokens: int = 0  # what its streams will lack within a few seconds, unless some leave
     prefill_busy_s: float = 0.0  # all that it has ever spent on prompts
     decode_step_s: float = 0.0  # of its recent steps without a prompt, while it has streams
     least_step_s: float = 0.0  # about the shortest of those

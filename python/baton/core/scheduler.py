@@ -42,7 +42,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from baton.core.config import SchedulerConfig, cost_of_prompts, prefill_cost
+from baton.core.config import SHEDDING_TOKENS, SchedulerConfig, cost_of_prompts, prefill_cost
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.manager import BlockTable, KVCacheManager
 from baton.core.kv_cache.tier_calls import TierCalls
@@ -160,7 +160,7 @@ class Scheduler:
     @property
     def short_blocks(self) -> int:
         """The blocks that the running requests will lack soon, if none of them ends early."""
-        ahead, available = self.config.shedding_tokens, self.cache.pool.available
+        ahead, available = SHEDDING_TOKENS, self.cache.pool.available
         if available >= len(self.running) * self.cache.layout.page_blocks * (ahead // self.cache.layout.page_size + 1):
             return 0
         return max(0, sum(self.headroom_of(request, ahead) for request in self.running) - available)

@@ -152,13 +152,13 @@ class Dialer(Side):
         """Connects to a peer's manager. It dials only addresses, as a name might resolve to another the next time."""
         context = self._context
         if not dial.is_direct:
-            address, listing = await look_up(await _addresses(dial.host), dial.port)
+            address, listing = await look_up(await addresses_of(dial.host), dial.port)
             check_compatible(context.identity, listing.identity)
             return address, Connection(*await asyncio.open_connection(address, listing.port))
         # A front end checks a request's bootstrap_host, but another worker may have named this one.
         if context.allowed_peers and not is_listed(dial.host, context.allowed_peers):
             raise PeerError(Cause.UNREACHABLE, "it is not among --disaggregation-allowed-peers")
-        *earlier, last = await _addresses(dial.host)
+        *earlier, last = await addresses_of(dial.host)
         for address in earlier:
             with suppress(OSError):
                 return address, Connection(*await asyncio.open_connection(address, dial.port))
@@ -181,7 +181,7 @@ def _kind_of(dial: Dial) -> str:
     return "the cache of worker" if dial.is_direct else "prefill worker"
 
 
-async def _addresses(host: str) -> list[str]:
+async def addresses_of(host: str) -> list[str]:
     try:
         return await resolve_peer(host)
     except ValueError as error:
@@ -194,7 +194,7 @@ async def _resolved_endpoints(welcome: Welcome, address: str) -> tuple[tuple[ran
         raise ProtocolError("the peer does not say where each of its ranks is")
     chosen: dict[str | None, str] = {}
     for host in {endpoint.host for ranks in welcome.endpoints for endpoint in ranks if endpoint.host}:
-        chosen[host] = min(await _addresses(host), key=lambda other: (":" in other) != (":" in address))
+        chosen[host] = min(await addresses_of(host), key=lambda other: (":" in other) != (":" in address))
     return tuple(tuple(replace(each, host=chosen.get(each.host)) for each in ranks) for ranks in welcome.endpoints)
 
 

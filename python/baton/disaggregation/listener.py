@@ -46,7 +46,7 @@ class Listener(Side):
     """Sends the KV sender's and the lender's messages, each once the ranks have granted the blocks that it offers."""
 
     def __init__(self, context: ManagerContext, host: str, is_prefill: bool) -> None:
-        """Of a worker with keys, only a prefill worker admits a peer that knows no more than a client does."""
+        """Of a worker with keys, only one that may prefill admits a peer that knows no more than a client does."""
         self._context, ours = context, context.secrets
         self._accepted = ours.accepted if is_prefill or not ours.has_keys else tuple(filter(None, [ours.private]))
         self.peers: dict[str, _AcceptedLink] = {}

@@ -67,6 +67,8 @@ class AdminHandler:
         """Runs a request. One that waits for a trainer, for replies or for the store must hold up no pause."""
         if isinstance(request, admin_messages.JoinGroup):
             await self._join(request)
+        elif isinstance(request, admin_messages.SwitchRole):
+            self._core.switch_role(request.is_decode)
         elif isinstance(request, ChangeWeights):
             await self._update_when_clear(request)
         elif isinstance(request, admin_messages.ClearStore):

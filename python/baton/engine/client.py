@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from itertools import count
@@ -11,7 +12,19 @@ import zmq.asyncio
 
 from baton.config.server_args import ServerArgs
 from baton.core.kv_cache.events import CacheEvent
-from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Prefill, Sink, Submit, Weights, total
+from baton.core.messages import (
+    Abort,
+    Finish,
+    FinishReason,
+    Load,
+    Output,
+    Prefill,
+    Sink,
+    Submit,
+    Suspend,
+    Weights,
+    total,
+)
 from baton.core.shared_params import SharedParamsSender
 from baton.engine import messages
 from baton.engine.launch import ChildProcesses, spawn_children
@@ -22,6 +35,7 @@ from baton.utils.rpc import encode
 _UNHEALTHY_AFTER_S = 20.0
 _WATCHDOG_TICKS = 10
 _CAUSE_S = 0.05  # if a lost rank is our own child, its exit status says more
+_MIGRATION_S = 0.5  # both ends of a migration stay this long, so that its stream has somewhere to go
 
 
 class EngineClient:
@@ -39,6 +53,7 @@ class EngineClient:
         self._stalled_s = 0.0  # how long it has had work and finished no step
         self._silent_s = 0.0  # how long it has had work and it or a rank has been silent; a step silences neither
         self._open: dict[int, tuple[Sink, set[int]]] = {}
+        self._moved_s = -_MIGRATION_S
         self._calls: dict[int, asyncio.Future[str | None]] = {}  # each gets its error, or None if the engine has died
         self._call_ids = count()
         self._sharer = SharedParamsSender()
@@ -96,7 +111,8 @@ class EngineClient:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._open or self._calls or self.load.unwanted or self.load.sending)
+        is_awaited = time.monotonic() < self._moved_s + _MIGRATION_S
+        return bool(self._open or self._calls or self.load.unwanted or self.load.sending or is_awaited)
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         self._open[request.id] = sink, set(request.samples)
@@ -109,6 +125,10 @@ class EngineClient:
     def abort(self, abort: Abort) -> None:
         if abort.id in self._open:
             self._send(abort)
+
+    def suspend(self, suspend: Suspend) -> None:
+        if suspend.id in self._open:
+            self._send(suspend)
 
     def drain(self) -> None:
         self._send(messages.Drain())
@@ -178,6 +198,8 @@ class EngineClient:
         sink, samples = self._open[output.id]
         if output.finish is not None:
             samples.remove(output.sample)
+            if output.finish.reason is FinishReason.MOVED:
+                self._moved_s = time.monotonic()
             if not samples:
                 del self._open[output.id]
                 for command in self._sharer.release(output.id):

@@ -17,6 +17,7 @@ from baton.core.messages import (
     Prefill,
     RankReport,
     Submit,
+    Suspend,
     Transfer,
     Weights,
 )
@@ -90,7 +91,7 @@ class Update(Struct, frozen=True, tag=True):
     prefetches: list[SourceReport] = []
 
 
-Command = Submit | Prefill | Abort | SharedParams | AdminCall | Drain
+Command = Submit | Prefill | Abort | Suspend | SharedParams | AdminCall | Drain
 Reply = EngineReady | EngineFailed | Update | AdminResult
 
 COMMANDS: msgspec.msgpack.Decoder[Command] = decoder(Command)

@@ -121,7 +121,7 @@ def _manager(
     timeout_s, checksums = args.disaggregation_peer_timeout, args.disaggregation_enable_kv_checksum
     allowed_peers = comma_list(args.disaggregation_allowed_peers)
     context = ManagerContext(identity, connections, loop.post, timeout_s, checksums, peer_secrets, allowed_peers)
-    listener = Listener(context, args.host, args.mode is Mode.PREFILL)
+    listener = Listener(context, args.host, args.may_be(Mode.PREFILL))
     return HandoffManager(listener, Dialer(context)), listener.port
 
 

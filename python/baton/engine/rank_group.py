@@ -88,7 +88,7 @@ class RankRegistry:
             if different := differences(ready[0].fingerprint | ready[0].extras, rank.fingerprint | rank.extras):
                 raise StartupError(f"Rank {number} has loaded another model: {different}.")
             if (
-                self._args.mode is Mode.PREFILL
+                self._args.may_be(Mode.PREFILL)
                 and rank.host
                 and is_loopback(rank.host)
                 and not is_loopback(self._args.host)

@@ -108,9 +108,9 @@ def _open_transfers(args: ServerArgs, kv_pool: KVPool, nics: tuple[str, ...], ho
     memory, backend = TensorMemory(kv_pool.blocks.view(-1), kv_pool.copy_pieces), args.disaggregation_transfer_backend
     trial_offset = SINK * kv_pool.layout.block_bytes
     options = TransportOptions(
-        True, args.host, advertised_host(args.host), nics, trial_offset, args.mode is Mode.PREFILL
+        True, args.host, advertised_host(args.host), nics, trial_offset, args.may_be(Mode.PREFILL)
     )
-    if backend == "auto" and not (args.mode.hands_off or nics):
+    if backend == "auto" and not (args.mode.hands_off or args.enable_pd_role_switch or nics):
         options = replace(options, finds_rdma=False)  # nobody has asked for Mooncake's open ports
     # Mooncake over TCP would open the whole pool to any host, so only a prefill worker serves over it.
     spare = "tcp" if backend == "mooncake_tcp" or (backend == "mooncake" and not nics) else None

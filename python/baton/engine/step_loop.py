@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from baton.core.data_parallel import DataParallelController, Step
 from baton.core.handoff.events import Effect, HandoffFailure, PeerEvent
 from baton.core.kv_cache.tier_calls import Fault, SourceReport, TierCall, TierDone, TierResult
-from baton.core.messages import Abort, FinishReason, Prefill, RankReport, SamplingParams, Source, Submit
+from baton.core.messages import Abort, FinishReason, Prefill, RankReport, SamplingParams, Source, Submit, Suspend
 from baton.core.scheduler import NON_FINITE
 from baton.core.shared_params import SharedParams, unpacked
 from baton.engine.messages import Drain, Update
@@ -42,7 +42,7 @@ class _Finished:
     answers: dict[int, list[asyncio.Future[StepOutput]]]  # by DP rank
 
 
-_Event = Submit | Prefill | Abort | Drain | PeerEvent | TierDone | _Finished
+_Event = Submit | Prefill | Abort | Suspend | Drain | PeerEvent | TierDone | _Finished
 
 
 class StepLoop:
@@ -70,7 +70,7 @@ class StepLoop:
         self._heartbeat_s = heartbeat_s
         self._loop = asyncio.get_running_loop()
         self._events: list[_Event] = []
-        self._commands: deque[Submit | Prefill | Abort | Drain] = deque()
+        self._commands: deque[Submit | Prefill | Abort | Suspend | Drain] = deque()
         self._has_turn = False
         self._rests_until_s = 0.0
         self._alarm: asyncio.TimerHandle | None = None
@@ -86,7 +86,7 @@ class StepLoop:
     def is_busy(self) -> bool:
         return bool(self._core.is_busy or self._commands or self._compiling or self._held or self._admin_requests)
 
-    def take(self, command: Submit | Prefill | Abort | SharedParams | Drain) -> None:
+    def take(self, command: Submit | Prefill | Abort | Suspend | SharedParams | Drain) -> None:
         """Accepts a command. A request waits here until the ranks have compiled its grammar, so that no step has to."""
         match command:
             case SharedParams():
@@ -152,7 +152,7 @@ class StepLoop:
         if not self._has_turn:
             self._has_turn = True
             self._loop.call_soon(self._turn)
-        if isinstance(event, Submit | Prefill | Abort | Drain):
+        if isinstance(event, Submit | Prefill | Abort | Suspend | Drain):
             self._commands.append(event)
         elif event is not None:
             self._events.append(event)

@@ -122,7 +122,7 @@ class ExecutorBuilder:
             return self._executor(self._allocate(small, is_trial=True), None, None)
 
         prove_kernels(selector, self._kernels, self._attention, small, trial_executor)
-        choose_gemms(selector, self.context, self._args.mode is Mode.PREFILL or self._args.is_embedding)
+        choose_gemms(selector, self.context, not self._args.writes_replies)
         platform.release_cached_memory()  # or the KV pool would not find its room in one piece
         with keeping_busy(platform):
             binder = self._allocate(self.scheduler_config)
@@ -179,7 +179,7 @@ class ExecutorBuilder:
             capture = gpu_of(self._platform.device).graph_capture()
         if capture is None or args.disable_cuda_graph:
             return None
-        limits = args.mode, args.cuda_graph_max_bs, self._piecewise_tokens
+        limits = args.mode, args.writes_replies, args.cuda_graph_max_bs, self._piecewise_tokens
         check = GraphCheck(selector, capture, f"{self._shapes} {_chosen(selector)} {limits}")
         recorder = plan_graphs(
             args, self.context, config, self._piecewise_tokens, check.capture, selector.graph_breakers(), is_cpp

@@ -11,7 +11,6 @@ from baton.config.server_args import ServerArgs
 from baton.core.config import SchedulerConfig
 from baton.device.platforms import Capture, Launch
 from baton.models.context import BuildContext
-from baton.utils.modes import Mode
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +109,7 @@ def plan_graphs(
     # Recurrent kernels take a second token of one row for a draft, and no DP group knows the contexts of another.
     takes_prompts = not context.config.has_recurrent_layers and context.topology.dp == 1
     prompt_tokens = min(piecewise, _MAX_SPLIT_TOKENS) * takes_prompts
-    decodes = args.mode is not Mode.PREFILL and not args.is_embedding
+    decodes = args.writes_replies
     tokens = min(args.cuda_graph_max_bs, config.max_running if decodes else prompt_tokens)
     if args.max_drafts and decodes:
         # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.

@@ -47,7 +47,8 @@ def piecewise_tokens(args: ServerArgs, context: BuildContext, layout: KVCacheLay
     tokens = 0 if args.disable_cuda_graph else min(tokens, context.dispatcher.max_tokens or tokens)
     if args.cuda_graph_max_prefill_tokens is not None:
         return min(tokens, args.cuda_graph_max_prefill_tokens)
-    tokens = min(tokens, _PIECEWISE_TOKENS_ON_DECODE if args.mode is Mode.DECODE else _PIECEWISE_TOKENS)
+    only_decodes = args.mode is Mode.DECODE and not args.enable_pd_role_switch
+    tokens = min(tokens, _PIECEWISE_TOKENS_ON_DECODE if only_decodes else _PIECEWISE_TOKENS)
     if platform_of(context.parameters.device).is_gpu:
         allowed_bytes, free_bytes = _gpu_room_bytes(args, context)
         free_bytes -= _workspace_bytes(args, context, layout, chunk, requests)

@@ -25,7 +25,6 @@ from baton.selection.selector import Selector
 from baton.utils.admin_messages import FromDisk, FromGroup, JoinGroup
 from baton.utils.errors import StartupError
 from baton.utils.grammar import Vocabulary
-from baton.utils.modes import Mode
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +71,7 @@ class RankWorker:
         if not self._args.skip_server_warmup:
             warm_up(self.executor, self.scheduler_config)
         grammars = self.executor.grammars
-        if grammars is not None and self._args.mode is not Mode.PREFILL and not self._args.is_embedding:
+        if grammars is not None and self._args.writes_replies:
             grammars.warm_up()
         self.dispatcher.end_startup()
 

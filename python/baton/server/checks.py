@@ -148,17 +148,18 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], 
         check_token_ids(submit.prompt, card, "prompt")
     _check_logprobs(submit.n * count_logprobs(submit.params, prompt_tokens, new_tokens))
     if isinstance(submit.source, Bootstrap):
-        _check_source(submit.source, allowed_peers)
+        check_source(submit.source, allowed_peers)
 
 
-def _check_source(source: Bootstrap, allowed_peers: Sequence[str]) -> None:
+def check_source(source: Bootstrap, allowed_peers: Sequence[str]) -> None:
     _within("bootstrap_port", source.port, 1, 65535, "bootstrap_port")
     check_dp_rank(source.dp_rank, MAX_DP_RANKS, "disagg_prefill_dp_rank")
     try:
         host = peer_host(source.host)
     except ValueError as error:
         raise RequestError(f"bootstrap_host: {error}.", param="bootstrap_host") from None
-    if allowed_peers and not is_listed(host, allowed_peers):
+    # A direct link is checked when it is dialled, and a stream whose link is refused goes on without it.
+    if allowed_peers and not source.is_direct and not is_listed(host, allowed_peers):
         raise RequestError("bootstrap_host is not among --disaggregation-allowed-peers.", param="bootstrap_host")
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
@@ -124,6 +124,7 @@ class Frontend:
         self.counters: Sequence[Counters] = ()  # of each DP rank; a gateway has none
         self._observer = observer
         self.mode = options.mode
+        self._is_own_address: Callable[[str, int], Awaitable[bool]] | None = None
         self.default_bootstrap_port = options.default_bootstrap_port
         self._allowed_peers = options.allowed_peers
         self._priority_sign = 1 if self.mode is Mode.GATEWAY else options.priority_sign  # which leaves it to workers
@@ -156,6 +157,12 @@ class Frontend:
     def current(self) -> "Frontend":
         """The front end that a new request should use. Only a gateway has more than one."""
         return self if self._choose is None else self._choose()
+
+    def switch_role(self, role: Mode, is_own_address: Callable[[str, int], Awaitable[bool]]) -> None:
+        """A router sends one body to both workers, and learns of a switch late. So the role no longer tells which of
+        the two this is: from now on, it is prefill for a request whose bootstrap fields name it."""
+        self.mode, self._is_own_address = role, is_own_address
+        self.metrics.switch_role(role, self.counters)
 
     @property
     def refusal(self) -> str | None:
@@ -219,16 +226,17 @@ class Frontend:
                 checks.check_job(job, self.card)
                 if self.mode is Mode.GATEWAY:
                     checks.refuse_dp_ranks(job)
-                prefill_ranks = self.dp_ranks if self._is_optimistic(job) else checks.MAX_DP_RANKS
+                job.is_prefill_copy = await self._is_prefill_copy(job)
+                prefill_ranks = self.dp_ranks if job.is_prefill_copy else checks.MAX_DP_RANKS
                 checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
                 job.submit = submit = self._build_submit(job)
                 self._check_submit(submit)
                 if (key := bulk_key(submit.params)) not in checked:
                     self.check_bulk(checked.setdefault(key, submit.params))
         checks.check_totals(jobs)
-        if self.mode is Mode.DECODE:
+        if self.mode.hands_off:
             try:
-                await self._hosts.check(job.bootstrap.host for job in jobs if job.bootstrap)
+                await self._hosts.check(j.bootstrap.host for j in jobs if j.bootstrap and not j.is_prefill_copy)
             except ValueError as error:
                 raise RequestError(f"bootstrap_host: {error}.", param="bootstrap_host") from None
         self.check_room()
@@ -237,7 +245,7 @@ class Frontend:
     def check_tokens(self, submit: Submit) -> None:
         """Checks a request that is opened at once, except for what `check_bulk` covers."""
         self._check_submit(submit)
-        if self.refusal or not submit.has_begun:  # a stream that has begun elsewhere has had its wait
+        if self.backend.refusal or not submit.has_begun:  # a stream that has begun elsewhere has had its wait
             self.check_room()
 
     def _check_submit(self, submit: Submit) -> None:
@@ -247,12 +255,13 @@ class Frontend:
         checks.check_bulk(params, self.card, len(self._eos_token_ids))
 
     def only_prefills(self, jobs: Sequence[Job]) -> bool:
-        return all(map(self._is_optimistic, jobs))
+        return all(job.is_prefill_copy for job in jobs)
 
     def open(self, request: Submit | Prefill, sink: Sink, origin: Origin | None = None) -> int:
         """Starts a checked request, under a new id."""
         request = replace(request, id=next(self._ids), priority=request.priority * self._priority_sign)
-        sink = self._observer.watch(request, origin or Origin(), sink)
+        if not (isinstance(request, Submit) and request.only_prefetches):  # which is no client's request
+            sink = self._observer.watch(request, origin or Origin(), sink)
         self.backend.open(request, self._backlog.watch(request.samples, sink))
         return request.id
 
@@ -301,7 +310,7 @@ class Frontend:
             for processor in processors:
                 processor.write(Output(output.id, 0, finish=output.finish))
 
-        if job.bootstrap is None or not self._is_optimistic(job):
+        if job.bootstrap is None or not job.is_prefill_copy:
             if submit.params.seed is None:
                 submit = replace(submit, params=replace(submit.params, seed=self._seeds.getrandbits(63)))
             return self.open(submit, write, origin)
@@ -315,17 +324,20 @@ class Frontend:
         params = job.params
         if not job.ignore_eos or params.grammar is not None:
             params = replace(params, stop_token_ids=self._with_end_tokens(params.stop_token_ids))
-        if self._is_optimistic(job):
+        if job.is_prefill_copy:
             params = replace(params, max_new_tokens=0, min_new_tokens=0)  # the reply takes no room here
         source = None
-        if job.bootstrap is not None and self.mode is Mode.DECODE:
+        if job.bootstrap is not None and self.mode.hands_off and not job.is_prefill_copy:
             source = replace(job.bootstrap, dp_rank=job.prefill_dp_rank)
         dp_rank = self._dp_rank(job)
         return Submit(0, job.prompt, params, job.n, job.cache_salt, source, dp_rank=dp_rank, priority=job.priority)
 
-    def _is_optimistic(self, job: Job) -> bool:
-        return job.bootstrap is not None and self.mode is Mode.PREFILL
+    async def _is_prefill_copy(self, job: Job) -> bool:
+        if job.bootstrap is None or self._is_own_address is None:
+            return job.bootstrap is not None and self.mode is Mode.PREFILL
+        checks.check_source(job.bootstrap, self._allowed_peers)
+        return await self._is_own_address(job.bootstrap.host, job.bootstrap.port)
 
     def _dp_rank(self, job: Job) -> int | None:
         """The DP rank on this worker. A router may send both workers one body, which names a rank of each."""
-        return job.prefill_dp_rank if self._is_optimistic(job) and job.prefill_dp_rank is not None else job.dp_rank
+        return job.prefill_dp_rank if job.is_prefill_copy and job.prefill_dp_rank is not None else job.dp_rank

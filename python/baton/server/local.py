@@ -25,6 +25,7 @@ from baton.server.kv_events import open_publisher
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.prefix_index import PrefixIndex
+from baton.server.roles import Roles, listen_for_bootstrap
 from baton.server.text.defaults import with_parsers, with_template
 from baton.server.text.files import NO_TEXT_FILES, TextFiles, read_text_files
 from baton.server.text.tokenizer import Tokenizer
@@ -35,7 +36,6 @@ from baton.utils.errors import StartupError
 from baton.utils.flags import public_values
 from baton.utils.grammar import Vocabulary
 from baton.utils.modes import Mode
-from baton.utils.net import listen
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ class LocalWorker:
     settings: dict[str, Any]  # the flags as they took effect, without secrets
     peering: Peering = field(default_factory=Peering)
     index: PrefixIndex = field(default_factory=PrefixIndex)
+    roles: Roles | None = None
 
 
 @asynccontextmanager
@@ -62,8 +63,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
     async with AsyncExitStack() as stack:
         bootstrap_listener = None
         if args.mode is Mode.PREFILL:
-            port, flag = args.disaggregation_bootstrap_port, "--disaggregation-bootstrap-port"
-            bootstrap_listener = stack.enter_context(listen(args.host, port, flag))
+            bootstrap_listener = stack.enter_context(listen_for_bootstrap(args))
         engine = await stack.enter_async_context(EngineClient.spawn(args))
         start, config, text = await asyncio.to_thread(_read_model, args)
         card = _card(args, config, text)
@@ -76,12 +76,9 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
         frontend = Frontend(engine, card, text, observer, _frontend_options(args))
         engine.on_update = frontend.observe_engine
         stack.callback(frontend.close)
-        if bootstrap_listener is not None and ready.manager_port is not None:
-            from baton.disaggregation.bootstrap import Listing, serve_bootstrap
-
-            await stack.enter_async_context(
-                serve_bootstrap(bootstrap_listener, Listing(ready.identity, ready.manager_port))
-            )
+        roles = Roles(args, frontend, engine, ready, stack)
+        if bootstrap_listener is not None:
+            await roles.serve_bootstrap(bootstrap_listener)
         settings = public_values(args) | ready.choices | {"kernels": to_builtins(ready.kernels)}
         layout, index = ready.identity.layouts[0], PrefixIndex()
         engine.on_cache_events.append(index.apply)
@@ -89,8 +86,9 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
             opening = open_publisher(args.kv_events, args.host, args.topology.dp_ranks, layout.page_size)
             engine.on_cache_events.append((publisher := await stack.enter_async_context(opening)).publish)
             settings["kv_events"] = publisher.description
-        peering = Peering(layout.page_size, layout.groups[0].window is not None, ready.manager_port or 0)
-        yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings, peering, index)
+        has_only_windows = layout.groups[0].window is not None
+        peering = Peering(layout.page_size, has_only_windows, ready.manager_port or 0, roles.can_switch)
+        yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings, peering, index, roles)
 
 
 @asynccontextmanager

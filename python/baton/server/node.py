@@ -34,6 +34,7 @@ _ADMIN_ROUTES: dict[str, tuple[type[admin.AdminBody], tuple[str, ...]]] = {
     "/release_memory_occupation": (admin.ReleaseMemory, _GET_OR_POST),
     "/resume_memory_occupation": (admin.ResumeMemory, _GET_OR_POST),
     "/hicache/storage-backend/clear": (admin.ClearStoreBody, _POST),
+    "/pd_role_switch": (admin.SwitchRoleBody, _POST),
     "/start_profile": (admin.StartProfileBody, _GET_OR_POST),
     "/stop_profile": (admin.StopProfileBody, _GET_OR_POST),
 }

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import (
     Abort,
+    Bootstrap,
     Finish,
     FinishReason,
     Load,
@@ -22,6 +23,7 @@ from baton.core.messages import (
     Prefill,
     SamplingParams,
     Submit,
+    Suspend,
     Weights,
 )
 from baton.core.shared_params import SharedParams, unpacked
@@ -85,9 +87,10 @@ class LoadReport(Struct, frozen=True):
     weights: Weights
     is_paused: bool
     cache_events: CacheEvents = {}  # the first report's tell all that is cached
+    is_prefill: bool | None = None  # of a worker whose role can change
 
 
-_Request = Submit | Prefill | Abort | SharedParams
+_Request = Submit | Prefill | Abort | Suspend | SharedParams
 _REQUESTS: msgspec.msgpack.Decoder[_Request] = decoder(_Request)
 
 
@@ -152,6 +155,7 @@ class _Relay:
         self._refusals: dict[int, Refusal] = {}
         self._has_news = asyncio.Event()
         self._index, self._has_peers = worker.index, bool(worker.peering.manager_port)
+        self._can_switch = worker.peering.can_switch  # a gateway learns of a switch late, so it then takes both kinds
         self._cache_events: CacheEvents = {}
 
     async def run(self) -> None:
@@ -182,6 +186,8 @@ class _Relay:
         match request:
             case Abort():
                 self._abort(request)
+            case Suspend() if request.id in self._ids:
+                self._engine.suspend(replace(request, id=self._ids[request.id]))
             case SharedParams(key, None):
                 self._shared.pop(key)[1].cancel()
             case SharedParams(key, SamplingParams() as params):
@@ -260,13 +266,14 @@ class _Relay:
         if not self._has_peers:
             request = replace(request, holders=())
         if isinstance(request, Prefill):
-            if self._frontend.mode is not Mode.PREFILL:
+            if self._frontend.mode is not Mode.PREFILL and not self._can_switch:
                 raise RequestError("This is not a prefill worker.")
             self._frontend.check_tokens(
                 Submit(0, request.prompt, SamplingParams(0), cache_salt=request.cache_salt, dp_rank=request.dp_rank)
             )
             return request
-        if self._frontend.mode is not Mode.DECODE:
+        migrates = isinstance(request.source, Bootstrap) and request.source.is_migration and self._has_peers
+        if not (self._frontend.mode is Mode.DECODE or self._can_switch or migrates):
             request = replace(request, source=None)
         self._frontend.check_tokens(request)
         return request
@@ -290,7 +297,9 @@ class _Relay:
                 refusals, self._refusals = self._refusals, {}
                 engine, events, self._cache_events = self._engine, self._cache_events, {}
                 health = self._frontend.is_healthy, self._frontend.is_full, engine.is_frozen
-                report = LoadReport(outputs, refusals, engine.load, *health, engine.weights, engine.is_paused, events)
+                is_prefill = self._frontend.mode is Mode.PREFILL if self._can_switch else None
+                state = engine.weights, engine.is_paused, events, is_prefill
+                report = LoadReport(outputs, refusals, engine.load, *health, *state)
                 await self._socket.send_bytes(encode(report))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):

@@ -56,6 +56,7 @@ class Peering(Struct, frozen=True):
     page_size: int = 16
     has_only_windows: bool = False
     manager_port: int = 0  # 0 if it takes no part in reads between workers
+    can_switch: bool = False  # its role
 
 
 class Job(Struct):
@@ -86,6 +87,7 @@ class Job(Struct):
     priority: int = 0  # as the client gave it
     traceparent: str | None = None  # the W3C header, unchecked
     batch_rid: str | None = None  # of its whole request, unless each prompt was given its own
+    is_prefill_copy: bool = False  # this worker is the prefill worker of its hand-off
     submit: Submit | None = None
 
     def with_prompt(self, prompt: TokenIds, thinking: Thinking, **params: Any) -> "Job":

@@ -39,6 +39,12 @@ class Continue(Struct, frozen=True, tag=True):
     """Ends a pause."""
 
 
+class SwitchRole(Struct, frozen=True, tag=True):
+    """Makes a worker a decode worker, or a prefill worker."""
+
+    is_decode: bool
+
+
 class FromDisk(Struct, frozen=True, tag=True):
     """A source of new weights: a checkpoint's folder."""
 
@@ -121,6 +127,7 @@ AdminRequest = (
     | ClearStore
     | Pause
     | Continue
+    | SwitchRole
     | ChangeWeights
     | JoinGroup
     | LeaveGroup

@@ -112,7 +112,8 @@ def test_workers_come_and_go_at_run_time(scene, checkpoint):
     assert requests.delete(f"{gateway.url}/workers/{first['id']}", timeout=5).status_code == 202
     assert "handoff" in scene.same(gateway, random_prompt(31))
     stream.result()
-    assert (new.computed_tokens(), gateway.metric("baton:resumed_streams_total")) == (1, 0)
+    assert gateway.metric("baton:resumed_streams_total") == 0
+    assert new.computed_tokens() == 1 + gateway.metric("baton:migrations_total", cause="drain")
 
     assert [gateway.post("/workers", {"url": url}).status_code for url in (new.url, "nonsense")] == [400, 400]
     added = gateway.post("/workers", {"url": alien.url, "worker_type": "decode"}).json()["worker_id"]

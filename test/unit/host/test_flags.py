@@ -122,7 +122,6 @@ NOTED = """
 REFUSED = {
     "--disaggregation-decode-host-receive-threshold 0.9": "waits for room",
     "--enable-deterministic-inference": "batch-invariant",
-    "--enable-pd-role-switch": "keeps the --disaggregation-mode",
     "--lora-paths a b": "LoRA",
     "--quantization bitsandbytes": "no such format; choose one of fp8, ",
     "--kv-cache-dtype fp8_e5m2": "e4m3",

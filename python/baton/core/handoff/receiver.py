@@ -222,7 +222,8 @@ class KVReceiver:
             return
         current.offered, current.wanted_s = have, self._scheduler.now_s
         prompt = request.tokens.between(0, request.length)
-        assert isinstance(source := request.source, Bootstrap)
+        source = request.source
+        assert isinstance(source, Bootstrap)
         terms = current.peer_dp_rank, request.priority, self._scheduler.weights, source.holders, source.is_migration
         self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms))
 

@@ -22,6 +22,7 @@ from baton.server.local import LocalWorker
 from baton.utils import admin_messages
 from baton.utils.admin_messages import FromDisk, FromGroup
 from baton.utils.errors import RequestError, StartupError, differences
+from baton.utils.modes import Mode
 from baton.utils.net import canonical_host
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "uint8", "int32", "int64")
@@ -71,6 +72,22 @@ class ClearStoreBody(AdminBody):
 
 class TrainerBody(AdminBody):
     """An admin request whose reply has `success`, which trainers read also after a failure."""
+
+
+class SwitchRoleBody(TrainerBody):
+    """The body of `/pd_role_switch`. Both roles' graphs are captured at the start, so there is nothing to prepare."""
+
+    new_role: Literal["prefill", "decode"]
+    prepare_only: bool = False
+
+    async def apply(self, worker: LocalWorker) -> Json:
+        if worker.roles is None or not worker.roles.can_switch:
+            raise RequestError("This worker keeps its role; it was started without --enable-pd-role-switch.")
+        old_role = worker.frontend.mode.flag
+        if not self.prepare_only:
+            await worker.roles.switch(Mode(self.new_role))
+        message = f"The worker's role is {worker.frontend.mode}."
+        return {"success": True, "message": message, "old_role": old_role, "new_role": self.new_role}
 
 
 class _WeightChange(TrainerBody):

@@ -10,6 +10,7 @@ from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.gateway.placement import cheapest
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
+from baton.server.gateway.routed import MigrationCause
 from baton.server.gateway.router import Router
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
@@ -82,6 +83,10 @@ class Frontends:
         metrics = Metrics(card.served_model_name, Mode.GATEWAY, self._router)
         self._router.on_resume = metrics.series("baton:resumed_streams_total").inc
         self._router.on_local_prefill = metrics.series("baton:local_prefills_total").inc
+        self._router.on_migration.update(
+            {cause: metrics.series("baton:migrations_total", cause=cause).inc for cause in MigrationCause}
+        )
+        self._registry.on_role_change = metrics.series("baton:role_changes_total").inc
         options = FrontendOptions(Mode.GATEWAY, check_workers=self._router.check_room, choose=self.choose)
         with self._blaming_flags():
             observer = Observer(metrics, self._observing)

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import logging
+from collections.abc import Callable
 
 import aiohttp
 import msgspec
@@ -25,6 +26,7 @@ class WorkerRegistry:
     def __init__(self, session: aiohttp.ClientSession, timeout_s: float, secret: str) -> None:
         self.has_had_prefill = False
         self.on_decode: WorkerCheck | None = None  # called for each that has passed the registry's checks
+        self.on_role_change: Callable[[], None] = lambda: None
         self.workers: dict[str, RemoteWorker] = {}
         self._session = session
         self._timeout_s = timeout_s
@@ -42,6 +44,7 @@ class WorkerRegistry:
             raise RequestError(f"{worker.url} is listed already.", param="url")
         self.workers[worker.id] = worker
         self.has_had_prefill |= role is Mode.PREFILL
+        worker.on_role_change = self._follow_role
         self._tasks[worker] = asyncio.create_task(worker.run(self._session, self._timeout_s, self._check))
         return worker
 
@@ -66,7 +69,14 @@ class WorkerRegistry:
         return any(worker.problem == UNTRIED for worker in self.workers.values())
 
     def usable(self, role: Mode) -> list[RemoteWorker]:
-        return [worker for worker in self.workers.values() if worker.role == role and worker.problem is None]
+        """While there is no decode worker, the prefill workers that could switch write the replies too."""
+        up = [worker for worker in self.workers.values() if worker.problem is None]
+        own = [worker for worker in up if worker.role == role]
+        return own or [worker for worker in up if worker.can_switch and role is Mode.DECODE]
+
+    def connected(self) -> list[RemoteWorker]:
+        """The workers that answer, including those that are draining or were removed."""
+        return [worker for worker in self._tasks if worker.problem is None or worker.is_draining]
 
     def busy(self, role: Mode) -> list[RemoteWorker]:
         """The workers that have requests, including those that were removed and still finish theirs."""
@@ -90,9 +100,13 @@ class WorkerRegistry:
         except (aiohttp.ClientError, OSError):
             return False
 
+    def _follow_role(self, worker: RemoteWorker) -> None:
+        self.has_had_prefill |= worker.role is Mode.PREFILL
+        self.on_role_change()
+
     async def _check(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
         """Raises UnusableWorker unless the worker has the secret, the role and the model that it is listed for."""
-        complaint = ""
+        complaint, may_decode = "", worker.role is Mode.DECODE or greeting.peering.can_switch
         if greeting.protocol != VERSION:
             complaint = "it runs another version of Baton; upgrade a gateway and its workers together"
         elif self._secret and not hmac.compare_digest(
@@ -101,16 +115,16 @@ class WorkerRegistry:
             complaint = "it does not know --disaggregation-secret"
         elif greeting.card.is_embedding and worker.role is Mode.PREFILL:
             complaint = "it serves embeddings, which need no hand-off; list it with --worker-urls"
-        elif (greeting.mode is Mode.PREFILL) != (worker.role is Mode.PREFILL):
+        elif (greeting.mode is Mode.PREFILL) != (worker.role is Mode.PREFILL) and not greeting.peering.can_switch:
             complaint = f"it runs with --disaggregation-mode {greeting.mode.flag}"
-        elif worker.role is Mode.DECODE:
+        elif may_decode:
             complaint = self._check_model(worker, greeting)
         if complaint and self._complaints.get(worker) != complaint:
             logger.error("Not using %s as a %s worker: %s", worker.url, worker.role, complaint)
         self._complaints[worker] = complaint
         if complaint:
             raise UnusableWorker(complaint)
-        if worker.role is Mode.DECODE and self.on_decode is not None:
+        if may_decode and self.on_decode is not None:
             await self.on_decode(worker, greeting)
 
     def _check_model(self, worker: RemoteWorker, greeting: relay.Greeting) -> str:

@@ -26,6 +26,7 @@ from baton.core.messages import (
     PromptReport,
     Sink,
     Submit,
+    Suspend,
     Weights,
 )
 from baton.core.shared_params import SharedParams, SharedParamsSender
@@ -105,6 +106,7 @@ class _Open(NamedTuple):
     samples: set[int]
     cost_tokens: int
     hashes: Sequence[int]
+    is_reply: bool
 
 
 class RemoteWorker:
@@ -124,6 +126,7 @@ class RemoteWorker:
         self.greeting: relay.Greeting | None = None  # the latest, which outlasts the connection
         self.problem: str | None = UNTRIED
         self.nonce = ""  # what the latest greeting's proof must cover
+        self.on_role_change: Callable[[RemoteWorker], None] = lambda worker: None
         self.load = Load()
         self.weights = Weights()  # the latest, too
         self.is_paused = False
@@ -131,12 +134,13 @@ class RemoteWorker:
         self.index = PrefixIndex()
         self.open_pages: Counter[int] = Counter()  # of the prompts that it has been sent, and is about to have cached
         self.handoff_s: float | None = None  # what its recent hand-offs took beyond computing their prompts
-        self.assigned_tokens = 0
+        self.assigned_tokens = self.open_replies = 0
         self.awaited_attempts: set[int] = set()  # of a prefill worker: a decode worker may still wait for it
+        self.arriving: set[int] = set()  # migrations, whose time says nothing of a prompt's hand-off
         self.last_request_id = -1
         self.is_starting = True  # as far as we know: it has not been tried yet, or it answers 503
         self._bootstrap_port = bootstrap_port
-        self._outbox: asyncio.Queue[Submit | Prefill | Abort | SharedParams] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Submit | Prefill | Abort | Suspend | SharedParams] = asyncio.Queue()
         self._shared_params = SharedParamsSender()
         self._open: dict[int, _Open] = {}
         self._silent_ticks = 0
@@ -161,6 +165,14 @@ class RemoteWorker:
         return max(self.load.running, len(self._open))
 
     @property
+    def can_switch(self) -> bool:
+        return self.peering.can_switch
+
+    @property
+    def is_draining(self) -> bool:
+        return self.problem == _DRAINING
+
+    @property
     def is_embedding(self) -> bool:
         return self.greeting is not None and self.greeting.card.is_embedding
 
@@ -177,7 +189,8 @@ class RemoteWorker:
 
     def open(self, request: Submit | Prefill, sink: Sink, cost_tokens: int, hashes: Sequence[int] = ()) -> None:
         """Sends a request to a worker that has no problem. If it is refused, one output says so for all samples."""
-        self._open[request.id] = _Open(sink, set(request.samples), cost_tokens, hashes)
+        self._open[request.id] = _Open(sink, set(request.samples), cost_tokens, hashes, isinstance(request, Submit))
+        self.open_replies += isinstance(request, Submit)
         self.open_pages.update(hashes)
         self.assigned_tokens += cost_tokens
         self.last_request_id = request.id
@@ -187,6 +200,10 @@ class RemoteWorker:
     def abort(self, abort: Abort) -> None:
         if abort.id in self._open:
             self._outbox.put_nowait(abort)
+
+    def suspend(self, suspend: Suspend) -> None:
+        if suspend.id in self._open:
+            self._outbox.put_nowait(suspend)
 
     async def run(self, session: aiohttp.ClientSession, timeout_s: float, check: WorkerCheck) -> NoReturn:
         try:
@@ -245,9 +262,13 @@ class RemoteWorker:
         self.load, self.weights, self.is_paused = report.load, report.weights, report.is_paused
         self.problem = None if report.takes_requests else _DRAINING
         self.is_full = report.is_full
+        if report.is_prefill is not None and report.is_prefill != (self.role is Mode.PREFILL):
+            self.role = Mode.PREFILL if report.is_prefill else Mode.DECODE
+            logger.info("The worker at %s is now a %s worker", self.url, self.role)
+            self.on_role_change(self)
         self.index.apply(report.cache_events)
         for output in report.outputs:
-            if output.report is not None and output.report.transfer is not None:
+            if output.report is not None and output.report.transfer is not None and output.id not in self.arriving:
                 self._time_handoff(output.report)
             self._deliver(output)
         for id, refusal in report.refusals.items():
@@ -292,7 +313,9 @@ class RemoteWorker:
             sink(Output(id, min(samples), finish=refusal))
 
     def _close(self, id: int) -> None:
-        *_, cost_tokens, hashes = self._open.pop(id)
+        *_, cost_tokens, hashes, is_reply = self._open.pop(id)
+        self.open_replies -= is_reply
+        self.arriving.discard(id)
         count_down(self.open_pages, hashes)
         self.assigned_tokens -= cost_tokens
         for message in self._shared_params.release(id):

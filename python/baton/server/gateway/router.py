@@ -4,7 +4,8 @@ A request goes out as an attempt: a `Submit` to a decode worker and, unless that
 `Prefill` to a prefill worker. Each names the other workers that have more of the prompt than it does.
 
 The router keeps every sample's tokens. So when a decode worker is lost, a new attempt carries them to another, and the
-client's reply goes on. An attempt that is refused, or waits on a paused worker, is moved as a whole.
+client's reply goes on. An attempt that is refused, or waits on a paused worker, is moved as a whole. A stream that
+migrates gets a new attempt too, whose hand-off is from the worker that it has left.
 """
 
 import asyncio
@@ -13,7 +14,6 @@ import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import NoReturn
@@ -34,10 +34,11 @@ from baton.core.messages import (
     Sink,
     Submit,
 )
-from baton.core.tokens import TokenIds, packed
+from baton.server.gateway.migration import Migrator
 from baton.server.gateway.placement import Prompt, cheapest, holders_for, local_tokens
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker
+from baton.server.gateway.routed import NO_WORKER, Attempt, MigrationCause, RoutedRequest, RoutedSample
 from baton.server.relay import HEARTBEAT_S, TextFormat
 from baton.server.types import Refusal
 from baton.utils.errors import RequestError, differences
@@ -49,50 +50,6 @@ logger = logging.getLogger(__name__)
 # Failures in a row, with no token between them. A request that itself kills workers must not get to try them all.
 MAX_FAILURES = 3
 _REPLY_TOKENS_IN_A_MESSAGE = 1 << 20
-_NO_WORKER = Finish(FinishReason.ERROR, message="No decode worker is available.")
-
-
-@dataclass(eq=False)
-class _Attempt:
-    """One trip of some of a request's samples through a pair of workers."""
-
-    id: int
-    decode: RemoteWorker
-    prefill: RemoteWorker | None
-    samples: set[int]
-    refusers: Sequence[RemoteWorker]  # those that have turned it away before
-    has_begun: bool = False
-
-    def abort(self, abort: Abort) -> None:
-        self.decode.abort(replace(abort, id=self.id))
-
-    def leave_prefill(self) -> None:
-        if self.prefill is not None:
-            self.prefill.awaited_attempts.discard(self.id)
-            self.prefill.abort(Abort(self.id))
-
-
-@dataclass(eq=False)
-class _RoutedSample:
-    """An unfinished sample: its tokens so far, its attempt, and those that have failed since its last token."""
-
-    tokens: TokenIds = field(default_factory=packed)
-    attempt: _Attempt | None = None  # None while it waits for its next
-    failed: tuple[_Attempt, ...] = ()
-
-
-@dataclass(eq=False)
-class _RoutedRequest:
-    """A request in progress, with its unfinished samples and their attempts."""
-
-    submit: Submit
-    sink: Sink
-    text_format: TextFormat | None  # in which it was rendered, and is parsed
-    unfinished: dict[int, _RoutedSample]  # by the samples' numbers
-    prompt: Prompt
-    attempts: set[_Attempt] = field(default_factory=set)
-    last_decode: RemoteWorker | None = None
-    last_error: Finish = _NO_WORKER
 
 
 class Router:
@@ -104,14 +61,18 @@ class Router:
         """Without a limit for the tokens that decode computes itself, it takes one from the measured costs."""
         self.on_local_prefill: Callable[[], None] = lambda: None
         self.on_resume: Callable[[int], None] = lambda samples: None
+        self.on_migration: dict[MigrationCause, Callable[[], None]] = {}
         self._registry = registry
         self._local_prefill_tokens = local_prefill_tokens
         self._text_format: TextFormat | None = None
-        self._requests: dict[int, _RoutedRequest] = {}
-        self._to_resume: OrderedDict[_RoutedRequest, None] = OrderedDict()  # those with a sample that has no attempt
+        self._requests: dict[int, RoutedRequest] = {}
+        self._to_resume: OrderedDict[RoutedRequest, None] = OrderedDict()  # those with a sample that has no attempt
         self._has_failures = asyncio.Event()
         self._draining = asyncio.Event()
         self._attempt_ids = count()
+        self._migrator = Migrator(
+            registry, self._requests, self._attempt_ids, partial(self._decodes_for, has_begun=True)
+        )
 
     def for_format(self, text_format: TextFormat) -> "Router":
         """A view of this router, for a front end that renders and parses as some of the workers do."""
@@ -125,7 +86,7 @@ class Router:
 
     @property
     def refusal(self) -> str | None:
-        return None if self.is_healthy else _NO_WORKER.message
+        return None if self.is_healthy else NO_WORKER.message
 
     @property
     def is_healthy(self) -> bool:
@@ -152,9 +113,9 @@ class Router:
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         assert isinstance(request, Submit), "the gateway ignores a client's bootstrap fields"
-        unfinished = {sample: _RoutedSample() for sample in request.samples}
+        unfinished = {sample: RoutedSample() for sample in request.samples}
         prompt = Prompt(request.prompt, request.cache_salt)
-        routed = self._requests[request.id] = _RoutedRequest(request, sink, self._text_format, unfinished, prompt)
+        routed = self._requests[request.id] = RoutedRequest(request, sink, self._text_format, unfinished, prompt)
         self._dispatch(routed, request.samples)
 
     def abort(self, abort: Abort) -> None:
@@ -173,11 +134,11 @@ class Router:
         self._draining.set()
 
     async def flush_cache(self) -> bool:
-        workers = (*self._registry.usable(Mode.PREFILL), *self._registry.usable(Mode.DECODE))
+        workers = {*self._registry.usable(Mode.PREFILL), *self._registry.usable(Mode.DECODE)}
         return all(await asyncio.gather(*map(self._registry.flush_cache, workers)))
 
     async def run(self) -> None:
-        await asyncio.gather(self._resume_failed(), self._leave_paused_workers())
+        await asyncio.gather(self._resume_failed(), self._leave_paused_workers(), self._migrator.run())
 
     def close(self) -> None:
         """Ends with errors the samples that wait to be resumed. Call it once the workers are gone."""
@@ -186,10 +147,14 @@ class Router:
 
     # Choosing workers
 
-    def _dispatch(self, routed: _RoutedRequest, samples: Sequence[int], refusers: Sequence[RemoteWorker] = ()) -> None:
+    def _dispatch(self, routed: RoutedRequest, samples: Sequence[int], refusers: Sequence[RemoteWorker] = ()) -> None:
         """Starts an attempt. Its samples have all begun, or none has; and they have failed on the same workers."""
         first, submit = routed.unfinished[samples[0]], routed.submit
         usable = [worker for worker in self._decodes_for(routed, bool(first.tokens)) if worker not in refusers]
+        if (migration := first.migration) is not None and migration.target in usable:
+            usable = [migration.target]
+        elif not usable and (left := first.last_resort) is not None and self._takes_back(left, routed, refusers):
+            usable = [left]
         if not usable or len(first.failed) >= MAX_FAILURES:
             for sample in samples:
                 self._end(routed, Output(submit.id, sample, finish=routed.last_error))
@@ -204,23 +169,36 @@ class Router:
         decode = routed.last_decode = cheapest(
             usable, prompt, [*full, *foreign, *(attempt.decode for attempt in first.failed)]
         )
-        attempt = _Attempt(next(self._attempt_ids), decode, None, set(samples), refusers)
+        attempt = Attempt(next(self._attempt_ids), decode, None, set(samples), refusers)
         routed.attempts.add(attempt)
         is_local = (
             decode.is_embedding or submit.scores_prompt or len(prompt.tokens) <= (self._local_prefill_tokens or 0)
         )
         source = None
-        if self._registry.has_had_prefill and not is_local:
+        if migration is not None and decode is migration.target and migration.is_held and migration.has_link:
+            address = migration.source.host, migration.source.peering.manager_port, migration.suspend.room
+            source = Bootstrap(*address, is_direct=True, is_migration=True)
+            submit = replace(submit, dp_rank=migration.dp_rank)
+            decode.arriving.add(attempt.id)
+        elif self._registry.has_had_prefill and not is_local:
             source = self._plan_handoff(attempt, submit, prompt, first.failed)
+        if migration is not None and attempt.prefill is None and decode is not migration.source:
+            attempt.prefill = migration.source  # which stays connected, in case it has to take the stream back
+            migration.source.awaited_attempts.add(attempt.id)
         for sample in samples:
             routed.unfinished[sample].attempt = attempt
         submit = replace(submit, id=attempt.id, source=source, holders=self._holders_for(decode, prompt))
         decode.open(submit, partial(self._on_output, routed), len(prompt.tokens), prompt.hashes(decode))
 
+    def _takes_back(self, worker: RemoteWorker, routed: RoutedRequest, refusers: Sequence[RemoteWorker]) -> bool:
+        """Whether a worker that is leaving can still finish a stream, for which there is no other after all."""
+        is_same_model = routed.last_decode is not None and worker.weights == routed.last_decode.weights
+        return is_same_model and worker not in refusers and worker in self._registry.connected()
+
     def _holders_for(self, reader: RemoteWorker, prompt: Prompt) -> tuple[Holder, ...]:
         return holders_for(reader, prompt, self._registry.workers.values())
 
-    def _decodes_for(self, routed: _RoutedRequest, has_begun: bool) -> Iterator[RemoteWorker]:
+    def _decodes_for(self, routed: RoutedRequest, has_begun: bool) -> Iterator[RemoteWorker]:
         """The decode workers that may take a request. A reply may change its template, but never its model."""
         last = routed.last_decode
         for worker in self._registry.usable(Mode.DECODE):
@@ -230,7 +208,7 @@ class Router:
                 yield worker
 
     def _plan_handoff(
-        self, attempt: _Attempt, submit: Submit, prompt: Prompt, failed: Sequence[_Attempt]
+        self, attempt: Attempt, submit: Submit, prompt: Prompt, failed: Sequence[Attempt]
     ) -> Bootstrap | NoPeer | None:
         """Returns where decode can fetch the KV cache, and starts an optimistic prefill there if it is likely to.
 
@@ -258,6 +236,8 @@ class Router:
     def _obstacle(self, prefill: RemoteWorker, decode: RemoteWorker, tokens: int) -> str | None:
         """Why a prefill worker cannot hand a prompt off to a decode worker, or None."""
         assert prefill.greeting is not None
+        if prefill is decode:
+            return "writes the reply itself"
         if prefill.fingerprint != decode.fingerprint:
             return f"runs another model: {differences(decode.fingerprint, prefill.fingerprint)}"
         if prefill.weights != decode.weights:
@@ -269,7 +249,7 @@ class Router:
 
     # Outputs
 
-    def _on_output(self, routed: _RoutedRequest, output: Output) -> None:
+    def _on_output(self, routed: RoutedRequest, output: Output) -> None:
         state = routed.unfinished.get(output.sample)
         if state is None or (attempt := state.attempt) is None or attempt.id != output.id:
             return
@@ -286,24 +266,44 @@ class Router:
         output = replace(output, id=routed.submit.id, report=None if state.tokens else output.report)
         state.tokens.extend(output.tokens)
         state.failed = ()
+        if state.migration is not None and state.migration.has_left:
+            state.migration = None
         if not attempt.has_begun:
             attempt.has_begun = True
             attempt.leave_prefill()
         if output.finish is None:
             routed.sink(output)
+        elif output.finish.reason is FinishReason.MOVED:
+            if output.tokens:
+                routed.sink(replace(output, finish=None))
+            if output.sample in routed.unfinished:  # unless those tokens have made the front end abort it
+                self._take_over(routed, output)
         else:
             self._end(routed, output)
 
-    def _end(self, routed: _RoutedRequest, output: Output) -> None:
+    def _take_over(self, routed: RoutedRequest, last: Output) -> None:
+        """Goes on with a stream that its worker has suspended."""
+        assert last.finish is not None
+        state = routed.unfinished[last.sample]
+        assert state.attempt is not None
+        state.last_resort = routed.last_decode = state.attempt.decode
+        migration = state.migration
+        self._leave_attempt(routed, last.sample)
+        if migration is not None:
+            migration.has_left, migration.is_held, state.migration = True, last.finish.is_held, migration
+            self.on_migration.get(migration.cause, lambda: None)()
+        self._dispatch(routed, [last.sample])
+
+    def _end(self, routed: RoutedRequest, output: Output) -> None:
         self._leave_attempt(routed, output.sample)
         del routed.unfinished[output.sample]
         if not routed.unfinished:
             del self._requests[output.id]
         routed.sink(output)
 
-    def _leave_attempt(self, routed: _RoutedRequest, sample: int) -> None:
+    def _leave_attempt(self, routed: RoutedRequest, sample: int) -> None:
         state = routed.unfinished[sample]
-        attempt, state.attempt = state.attempt, None
+        attempt, state.attempt, state.migration = state.attempt, None, None
         if attempt is not None:
             attempt.samples.remove(sample)
             if not attempt.samples:
@@ -312,7 +312,7 @@ class Router:
 
     # Going elsewhere
 
-    def _move(self, routed: _RoutedRequest, attempt: _Attempt, refusers: Sequence[RemoteWorker]) -> None:
+    def _move(self, routed: RoutedRequest, attempt: Attempt, refusers: Sequence[RemoteWorker]) -> None:
         """Starts an attempt anew elsewhere. Nothing has come of it, so its samples stay together and none fails."""
         samples = sorted(attempt.samples)
         for sample in samples:
@@ -327,7 +327,7 @@ class Router:
             async for _ in paced(iter(lambda: bool(self._to_resume), False)):
                 self._resume(self._to_resume.popitem(last=False)[0])
 
-    def _resume(self, routed: _RoutedRequest) -> None:
+    def _resume(self, routed: RoutedRequest) -> None:
         """Starts new attempts for a request's failed samples.
 
         Noise is keyed by seed, sample and position, so the next worker samples what the lost one would have. The
@@ -365,7 +365,7 @@ class Router:
                         attempt.decode.abort(Abort(attempt.id))
                         self._move(routed, attempt, attempt.refusers)
 
-    def _can_do_better(self, routed: _RoutedRequest, attempt: _Attempt) -> bool:
+    def _can_do_better(self, routed: RoutedRequest, attempt: Attempt) -> bool:
         tokens = routed.unfinished[next(iter(attempt.samples))].tokens
         if attempt.decode.is_paused:
             others = (worker for worker in self._decodes_for(routed, bool(tokens)) if worker not in attempt.refusers)

@@ -80,6 +80,8 @@ _NUMBERS = {
     "baton:handoff_failures_total": "Hand-offs that failed, by cause",
     "baton:handoff_fallbacks_total": "Prompts computed here after a failed hand-off, by cause",
     "baton:kernel_fallbacks": "Implementations of an operation that failed at start-up, and gave way to another",
+    "baton:migrations_total": "Streams that the gateway has moved to another worker while they ran.",
+    "baton:role_changes_total": "Changes of a worker's role that the gateway has followed.",
     "baton:resumed_streams_total": "Samples that the gateway moved to another decode worker",
     "baton:dropped_traces_total": "Requests whose spans did not reach the collector",
 }
@@ -157,7 +159,7 @@ class Metrics:
         self.mode = mode
         self.last_transfer: Transfer | None = None
         self.throughput = Throughput(topology.dp_ranks)
-        labels = {"model_name": model_name, "engine_type": mode.value}
+        self._labels = labels = {"model_name": model_name, "engine_type": mode.value}
         self._events = Events(labels, _NUMBERS, _HISTOGRAMS)
         self._ranks = RankMetrics(labels, backend, topology, self.throughput)
         self._registry = CollectorRegistry()
@@ -180,6 +182,11 @@ class Metrics:
             self.series("baton:prefetched_tokens_total", source=source)
             self.series("baton:prefix_source_faults_total", source=source, cause=fault)
             self._events.histogram("baton:prefetch_seconds", source=source)
+
+    def switch_role(self, mode: Mode, counters: Sequence[Counters]) -> None:
+        self.mode, self._labels["engine_type"], self._is_prefill = mode, mode.value, mode is Mode.PREFILL
+        self._counted = total([Counters(), *counters])
+        self._of_transfers = list(self._transfer_histograms())
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

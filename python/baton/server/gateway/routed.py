@@ -1,0 +1,89 @@
+"""What the gateway keeps of each request in progress."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from msgspec.structs import replace
+
+from baton.core.messages import Abort, Finish, FinishReason, Sink, Submit, Suspend
+from baton.core.tokens import TokenIds, packed
+from baton.server.gateway.placement import Prompt
+from baton.server.gateway.remote import RemoteWorker
+from baton.server.relay import TextFormat
+
+NO_WORKER = Finish(FinishReason.ERROR, message="No decode worker is available.")
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One trip of some of a request's samples through a pair of workers."""
+
+    id: int
+    decode: RemoteWorker
+    prefill: RemoteWorker | None  # or the worker that a stream has just left
+    samples: set[int]
+    refusers: Sequence[RemoteWorker]  # those that have turned it away before
+    has_begun: bool = False
+
+    def abort(self, abort: Abort) -> None:
+        self.decode.abort(replace(abort, id=self.id))
+
+    def leave_prefill(self) -> None:
+        if self.prefill is not None:
+            self.prefill.awaited_attempts.discard(self.id)
+            self.prefill.abort(Abort(self.id))
+
+
+class MigrationCause(StrEnum):
+    """Why a stream leaves its worker."""
+
+    DRAIN = "drain"
+    ROLE = "role"
+    MEMORY = "memory"
+
+
+@dataclass(eq=False)
+class Migration:
+    """One stream's move, from its pre-copy until its first token on the target."""
+
+    source: RemoteWorker
+    target: RemoteWorker
+    cause: MigrationCause
+    suspend: Suspend
+    tokens: int
+    started_s: float
+    precopy: int | None = None  # the id of its pre-copy, while that is open
+    dp_rank: int | None = None  # of the target, where the pre-copy has put its pages
+    has_left: bool = False
+    is_held: bool = False  # its KV cache waits on the source
+
+    @property
+    def has_link(self) -> bool:
+        return bool(self.source.peering.manager_port and self.target.peering.manager_port)
+
+
+@dataclass(eq=False)
+class RoutedSample:
+    """An unfinished sample: its tokens so far, its attempt, and those that have failed since its last token."""
+
+    tokens: TokenIds = field(default_factory=packed)
+    attempt: Attempt | None = None  # None while it waits for its next
+    failed: tuple[Attempt, ...] = ()
+    migration: Migration | None = None
+    stays_until_s: float = 0.0  # after a migration that could not be made
+    last_resort: RemoteWorker | None = None  # the worker that it last migrated from
+
+
+@dataclass(eq=False)
+class RoutedRequest:
+    """A request in progress, with its unfinished samples and their attempts."""
+
+    submit: Submit
+    sink: Sink
+    text_format: TextFormat | None  # in which it was rendered, and is parsed
+    unfinished: dict[int, RoutedSample]  # by the samples' numbers
+    prompt: Prompt
+    attempts: set[Attempt] = field(default_factory=set)
+    last_decode: RemoteWorker | None = None
+    last_error: Finish = NO_WORKER
