@@ -4,9 +4,10 @@
     python -m benchmark.disaggregation --shape llama-3.1-8b    handoff, on dummy weights and one GPU
     python -m benchmark.disaggregation --tiny                  every part, scaled down to seconds
 
-streams  the gaps in running streams as long prompts arrive: a prefill and a decode worker, or two ordinary ones
-cache    bytes moved and time to first token in multi-turn chat, with and without the decode worker's prefix cache
-handoff  the time to first token that a hand-off adds to one long prompt
+streams    the gaps in running streams as long prompts arrive: a prefill and a decode worker, or two ordinary ones
+cache      bytes moved and time to first token in multi-turn chat, with and without the decode worker's prefix cache
+handoff    the time to first token that a hand-off adds to one long prompt
+migration  the gap in streams whose worker is stopped, with `--parts migration`
 
 Any other flag goes to the workers.
 """
@@ -24,10 +25,10 @@ from baton.utils.errors import StartupError
 from benchmark.common.arguments import new_parser
 from benchmark.common.models import SHAPES, write_shape, write_tiny_model
 from benchmark.common.output import Json, write_json
-from benchmark.disaggregation import cache, handoff, streams
+from benchmark.disaggregation import cache, handoff, migration, streams
 from benchmark.disaggregation.rig import Rig
 
-PARTS = {"streams": streams.run, "cache": cache.run, "handoff": handoff.run}
+PARTS = {"streams": streams.run, "cache": cache.run, "handoff": handoff.run, "migration": migration.run}
 TINY_DIVISOR = 8
 
 
