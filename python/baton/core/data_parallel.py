@@ -53,21 +53,14 @@ class DpAttentionGroup:
         plans, now_s = self._in_flight.popleft(), self._ranks[0].scheduler.now_s
         if self._config.drafting.max_drafts:
             self._drafts.observe(plans, results, now_s - self._busy_since_s)
-        self._time(plans, now_s - self._busy_since_s)
+        # Ranks in lockstep all take as long as the one with the most tokens.
+        if prompts := [plan.spans for plan in plans if plan.spans and plan.spans[-1].kind is SpanKind.PREFILL]:
+            tokens = max(sum(span.length for span in spans) for spans in prompts)
+            for rank in self._ranks:
+                rank.scheduler.prefetcher.costs.observe_step(tokens, now_s - self._busy_since_s)
         self._busy_since_s = now_s
         for rank, result in zip(self._ranks, results, strict=True):
             rank.handle(result)
-
-    def _time(self, plans: Sequence[Plan], seconds: float) -> None:
-        """Ranks in lockstep all take as long as the one with the most tokens."""
-        prompts = [plan.spans for plan in plans if plan.spans and plan.spans[-1].kind is SpanKind.PREFILL]
-        tokens = max((sum(span.length for span in spans) for spans in prompts), default=0)
-        has_streams = any(plan.spans and plan.spans[0].kind is SpanKind.DECODE for plan in plans)
-        for rank in self._ranks:
-            if tokens:
-                rank.times.observe_prefill(tokens, seconds, has_streams)
-            elif has_streams:
-                rank.times.observe_decode(seconds)
 
 
 Step = dict[int, Plan]  # by DP rank

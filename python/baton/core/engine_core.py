@@ -41,7 +41,6 @@ class EngineCore:
         self.dp_rank = dp_rank
         self._calls = TierCalls(dp_rank)
         self.scheduler = Scheduler(layout, config, self._calls)
-        self.times = self.scheduler.prefetcher.costs.steps
         self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
         self._outbox = Outbox()
         self.sender = KVSender(self.scheduler, self._outbox, dp_rank)
@@ -231,7 +230,7 @@ class EngineCore:
     def load(self) -> Load:
         scheduler, cache = self.scheduler, self.scheduler.cache
         queued, prefetching = scheduler.totals[Stage.QUEUED], scheduler.totals[Stage.PREFETCHING]
-        host = cache.radix.host_pool
+        host, costs = cache.radix.host_pool, scheduler.prefetcher.costs
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.queued)
@@ -256,14 +255,9 @@ class EngineCore:
             lent_tokens=cache.layout.tokens_in(self.lender.lent_blocks),
             host_used_tokens=cache.layout.tokens_in(host.capacity - host.free),
             host_total_tokens=cache.layout.tokens_in(host.capacity),
-            timed_tokens=self.times.timed_tokens,
-            timed_s=self.times.timed_s,
+            timed_tokens=costs.timed_tokens,
+            timed_s=costs.timed_s,
             short_tokens=cache.layout.tokens_in(scheduler.short_blocks),
-            dp_ranks=1,
-            prompt_tokens=scheduler.prompt_tokens,
-            prefill_busy_s=self.times.prefill_busy_s,
-            decode_step_s=self.times.decode_step_s if scheduler.running else 0.0,
-            least_step_s=self.times.least_step_s,
         )
 
     def _submit(self, submit: Submit) -> None:

@@ -99,7 +99,6 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
     priority: int = 0  # higher goes first
     holders: Holders = ()  # in case it is computed here
     only_prefetches: bool = False  # it copies a stream's pages ahead of its migration, and computes nothing
-    chunk_tokens: int = 0  # the most of its prompt in a step while others decode, if the gateway has chosen that
     rid: str = ""  # the client's or the gateway's name for it, for logs and traces
     shared: int | None = None  # only on the wire: the key of the `SharedParams` that has the bulk of its parameters
 
@@ -294,12 +293,6 @@ class Load(Struct, frozen=True):
     timed_tokens: float = 0.0
     timed_s: float = 0.0
     short_tokens: int = 0  # what its streams will lack within a few seconds, unless some leave
-    # For a gateway's balancing. Times are sums over the DP ranks, like all else.
-    dp_ranks: int = 0
-    prompt_tokens: int = 0  # those that have yet to be planned, of waiting and running requests
-    prefill_busy_s: float = 0.0  # all that it has ever spent on prompts
-    decode_step_s: float = 0.0  # of its recent steps without a prompt, while it has streams
-    least_step_s: float = 0.0  # about the shortest of those
 
     @property
     def usage(self) -> float:

@@ -38,7 +38,7 @@ def schedule_tokens(
         elif pending > 1:
             prompts.append(request)
     budget = config.chunk_tokens
-    spares_streams = bool(decoding) or cost_budget is not None
+    fallback_budget = config.fallback_chunk_tokens if decoding or cost_budget is not None else budget
     if config.stages > 1:
         # A request waits for its token to leave the last stage. Each stage works on some of the others meanwhile.
         waiting = sorted((r for r in decoding if r.scheduled < r.length), key=attrgetter("last_step"))
@@ -49,7 +49,7 @@ def schedule_tokens(
     ]
     if config.max_step_tokens is not None:
         budget = min(budget, config.max_step_tokens - sum(item.length for item in batch))
-    return batch + sorted(_chunks(prompts, budget, spares_streams, cost_budget, config), key=lambda s: s.length > 1)
+    return batch + sorted(_chunks(prompts, budget, fallback_budget, cost_budget, config), key=lambda s: s.length > 1)
 
 
 def _with_drafts(request: Request, decoding: int, config: SchedulerConfig) -> ScheduledTokens:
@@ -62,18 +62,15 @@ def _with_drafts(request: Request, decoding: int, config: SchedulerConfig) -> Sc
 
 
 def _chunks(
-    prompts: list[Request], budget: int, spares_streams: bool, cost_budget: float | None, config: SchedulerConfig
+    prompts: list[Request], budget: int, fallback_budget: int, cost_budget: float | None, config: SchedulerConfig
 ) -> list[ScheduledTokens]:
-    chunks, intruding = [], 0
+    chunks = []
     for request in sorted(prompts, key=attrgetter("chunk_precedence")):
         start = request.scheduled
         length = min(request.chunk_end - start, budget)
-        intrudes = (
-            request.source is not None or request.chunk_tokens or (request.retractions and config.is_decode_worker)
-        )
-        if spares_streams and intrudes:
-            length = max(0, min(length, (request.chunk_tokens or config.fallback_chunk_tokens) - intruding))
-            intruding += length
+        if request.source is not None or (request.retractions and config.is_decode_worker):
+            length = min(length, fallback_budget)
+            fallback_budget -= length
         if cost_budget is not None:
             length = min(length, tokens_within(start, cost_budget, config)) if cost_budget > 0 else 0
             cost_budget -= prefill_cost(start, start + length, config)

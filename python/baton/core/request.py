@@ -58,7 +58,6 @@ class Request:
     unscored: int | None = None  # where its prompt's logprobs begin, until it has them all
     source: Bootstrap | NoPeer | None = None  # where its cache is to be fetched
     holders: tuple[Holder, ...] = ()
-    chunk_tokens: int = 0  # as in `Submit`
     room: int | None = None  # once it is to be suspended, where its cache will wait
 
     peer: str = ""  # the link over which it is fetched

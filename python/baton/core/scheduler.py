@@ -152,12 +152,6 @@ class Scheduler:
         return begun + cost_of_prompts(queued.computed_tokens, queued.squared_tokens, self.config)
 
     @property
-    def prompt_tokens(self) -> int:
-        """The tokens of the prompts that are computed here, and have yet to be planned."""
-        begun = sum(r.length - r.scheduled for r in self.running if r.scheduled < r.length - 1)
-        return begun + self.totals[Stage.QUEUED].computed_tokens + self.totals[Stage.PREFETCHING].computed_tokens
-
-    @property
     def short_blocks(self) -> int:
         """The blocks that the running requests will lack soon, if none of them ends early."""
         ahead, available = SHEDDING_TOKENS, self.cache.pool.available
@@ -194,7 +188,6 @@ class Scheduler:
             unscored=submit.params.score_from if submit.scores_prompt else None,
             source=None if submit.scores_prompt else submit.source,
             holders=submit.holders,
-            chunk_tokens=submit.chunk_tokens,
         )
         self._enter(request)
         return request

@@ -83,7 +83,7 @@ def test_a_store_that_hangs_holds_up_one_request_for_a_while_and_the_next_not_at
 )
 def test_a_source_that_keeps_losing_to_computing_is_rested_and_then_tried_again(policy, read_s, reads):
     rig = Rig(**STORE, prefetch_policy=PrefetchPolicy(policy))
-    rig.core.times.observe_prefill(tokens=1000, seconds=1)
+    rig.scheduler.prefetcher.costs.observe_step(tokens=1000, seconds=1)
     for id, now_s in enumerate([0, 1, 2, 3, 4, 20]):
         rig.tick(now_s)
         rig.submit(id, prompt(id + 1, 17))
