@@ -17,7 +17,7 @@ RUN make --directory /usr/src/gdrcopy lib_install && ldconfig
 RUN python3 -m venv /opt/baton
 ENV PATH=/opt/baton/bin:$PATH
 
-ARG EXTRAS=cuda,deepep,mooncake,nixl,tracing
+ARG EXTRAS=cuda,deepep,kubernetes,mooncake,nixl,tracing
 RUN --mount=type=bind,target=/source,rw --mount=type=cache,target=/root/.cache/pip \
     pip install --constraint /source/constraints.txt "/source[${EXTRAS}]" sglang-router
 

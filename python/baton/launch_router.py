@@ -3,19 +3,27 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from baton.core.balancing import Targets
 from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
+from baton.server.gateway.selectors import PodSelectors, read_selector
 from baton.utils.auth import inherited_collector, peer_secret, take_keys, warn_if_exposed
 from baton.utils.cors import add_routers_spelling, read_origins
 from baton.utils.errors import StartupError
-from baton.utils.flags import Parser, Settings, check_fields, flag
+from baton.utils.flags import Parser, Settings, flag
 from baton.utils.logs import LogArgs, configure_logging
 from baton.utils.modes import Mode
 from baton.utils.net import bare_host
 from baton.utils.process import command
 
 _ACCESS = "Access"
+_DISCOVERY = "Discovery"
+_SELECTORS = {
+    "--prefill-selector": (Mode.PREFILL, "the labels of the pods of prefill workers"),
+    "--decode-selector": (Mode.DECODE, "the labels of the pods of decode workers"),
+    "--selector": (Mode.DECODE, "the labels of the pods of workers that run both phases, or whose roles are balanced"),
+}
 
 PrefillWorkers = tuple[tuple[str, int | None], ...]
 
@@ -46,6 +54,13 @@ class RouterArgs(LogArgs):
     reasoning_parser: str | None = flag(None, "Gateway", choices=REASONING_CHOICES)
     """the parser for reasoning, in place of the workers' own"""
 
+    service_discovery: bool = flag(False, _DISCOVERY)
+    """find workers among the pods of a Kubernetes cluster; needs the `kubernetes` extra"""
+    service_discovery_port: int = flag(80, _DISCOVERY, minimum=1, maximum=65535)
+    """the HTTP port of the workers in those pods"""
+    service_discovery_namespace: str | None = flag(None, _DISCOVERY)
+    """the namespace of those pods; if unset, all namespaces are watched"""
+
     api_key: str | None = flag(None, _ACCESS, secret=True)
     """the API key that clients need, which the gateway also uses with its workers; also read from BATON_API_KEY"""
     admin_api_key: str | None = flag(None, _ACCESS, secret=True)
@@ -56,7 +71,6 @@ class RouterArgs(LogArgs):
     """origins allowed by CORS, or *; separated by commas, or as a JSON list"""
 
     def __post_init__(self) -> None:
-        check_fields(self)
         object.__setattr__(self, "host", bare_host(self.host))
         read_origins(self.allowed_origins)
         if any((target is not None) != self.balance_roles for target in (self.slo_ttft_ms, self.slo_tpot_ms)):
@@ -67,6 +81,13 @@ class RouterArgs(LogArgs):
         return (
             Targets(self.slo_ttft_ms / 1e3, self.slo_tpot_ms / 1e3) if self.slo_ttft_ms and self.slo_tpot_ms else None
         )
+
+
+@dataclass(frozen=True)
+class DiscoveringArgs(RouterArgs):
+    """The gateway's settings, and what its selector flags add up to."""
+
+    pods: PodSelectors | None = None
 
 
 def router_parser() -> Parser:
@@ -86,15 +107,34 @@ def router_parser() -> Parser:
         "--worker-urls",
         nargs="+",
         action="extend",
-        required=True,
+        default=[],
         metavar="URL",
         help="the URLs of decode workers, or of workers that run both phases",
     )
     parser.add_fields(RouterArgs)
+    for name, (_, help) in _SELECTORS.items():
+        parser.add_flag(_DISCOVERY, f"{name} KEY=VALUE...", help, partial(_selector, name))
     add_routers_spelling(parser, _ACCESS)
     one_policy = "the gateway always weighs cached prefixes against load"
     parser.add_needless({f"--{role}policy NAME": one_policy for role in ("", "prefill-", "decode-")})
     return parser
+
+
+def _selector(name: str, words: list[str]) -> Settings:
+    return {name: read_selector(name, words)}
+
+
+def _pods(values: Settings) -> PodSelectors | None:
+    """Takes the selectors out of `values`."""
+    if not values.get("service_discovery"):
+        if given := [name for name in values if name in _SELECTORS or name.startswith("service_discovery_")]:
+            raise StartupError(f"--{given[0].lstrip('-').replace('_', '-')} needs --service-discovery.")
+        return None
+    roles = tuple((role, values.pop(name)) for name, (role, _) in _SELECTORS.items() if name in values)
+    if not roles:
+        raise StartupError("--service-discovery needs --selector, or --prefill-selector and --decode-selector.")
+    port = values.get("service_discovery_port", RouterArgs.service_discovery_port)
+    return PodSelectors(roles, port, values.get("service_discovery_namespace"))
 
 
 def _prefill_worker(parser: Parser, words: list[str]) -> tuple[str, int | None]:
@@ -106,15 +146,18 @@ def _prefill_worker(parser: Parser, words: list[str]) -> tuple[str, int | None]:
     return url, int(ports[0])
 
 
-def read_command(argv: Sequence[str] | None) -> tuple[RouterArgs, PrefillWorkers, tuple[str, ...]]:
+def read_command(argv: Sequence[str] | None) -> tuple[DiscoveringArgs, PrefillWorkers, tuple[str, ...]]:
     """Returns the gateway's settings, its prefill workers and its decode workers."""
     parser = router_parser()
     values = parser.read(argv)
     del values["pd_disaggregation"]
     prefill = tuple(_prefill_worker(parser, words) for words in values.pop("prefill"))
     decode = tuple(values.pop("decode"))
+    pods = _pods(values)
+    if not decode and not (pods and any(role is Mode.DECODE for role, _ in pods.roles)):
+        parser.error("the gateway needs --decode, or --service-discovery with --selector or --decode-selector")
     settings: Settings = inherited_collector() | values
-    return RouterArgs(**settings), prefill, decode
+    return DiscoveringArgs(**settings, pods=pods), prefill, decode
 
 
 @command
@@ -127,7 +170,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     run_main(lambda: _run(args, prefill, decode))
 
 
-async def _run(args: RouterArgs, prefill: PrefillWorkers, decode: tuple[str, ...]) -> int:
+async def _run(args: DiscoveringArgs, prefill: PrefillWorkers, decode: tuple[str, ...]) -> int:
     from baton.server.gateway.service import GatewayConfig, start_gateway
     from baton.server.observe.observer import ObserverOptions
     from baton.server.serve import serve
@@ -147,6 +190,7 @@ async def _run(args: RouterArgs, prefill: PrefillWorkers, decode: tuple[str, ...
         ObserverOptions.of(args),
         keys,
         args.targets,
+        args.pods,
     )
     return await serve(args.host, args.port, start_gateway(config), read_origins(args.allowed_origins))
 

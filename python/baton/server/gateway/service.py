@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import aiohttp
 
@@ -16,11 +17,15 @@ from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import Credentials, peer_socket
 from baton.server.gateway.router import Router
 from baton.server.gateway.routes import workers_router
+from baton.server.gateway.selectors import PodSelectors
 from baton.server.observe.observer import ObserverOptions
 from baton.server.serve import Service
 from baton.utils.auth import NO_KEYS, Keys
 from baton.utils.errors import RequestError, StartupError
 from baton.utils.modes import Mode
+
+if TYPE_CHECKING:
+    from baton.server.gateway.discovery import Discovery
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +48,7 @@ class GatewayConfig:
     observing: ObserverOptions = field(default_factory=ObserverOptions)
     keys: Keys = NO_KEYS  # asked of clients, and shown to workers
     targets: Targets | None = None  # if given, roles follow the load
+    pods: PodSelectors | None = None  # if given, workers are also discovered
 
 
 @asynccontextmanager
@@ -57,13 +63,19 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
         )
         registry.on_decode = frontends.learn
         failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        running = asyncio.create_task(_run(router, failure))
+        discovery = None
+        running = [asyncio.create_task(_run(router, failure))]
         try:
             for url, bootstrap_port in config.prefill:
                 registry.add(url, Mode.PREFILL, bootstrap_port)
             for url in config.decode:
                 registry.add(url, Mode.DECODE)
-            await _wait_for_workers(registry, frontends, config.startup_timeout_s)
+            if config.pods is not None:
+                from baton.server.gateway.discovery import Discovery  # which needs an extra
+
+                discovery = Discovery(config.pods, registry)
+                running.append(asyncio.create_task(discovery.run()))
+            await _wait_for_workers(registry, frontends, discovery, config.startup_timeout_s)
             frontend = frontends.choose()
             settings = {"tp_size": 1, "pp_size": 1}
             app = build_app(frontend, settings, [workers_router(registry)], config.keys, config.secret)
@@ -71,8 +83,10 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
         except RequestError as error:
             raise StartupError(error.message) from None
         finally:
+            for task in running:
+                task.cancel()
             await registry.close()
-            running.cancel()
+            await asyncio.wait(running)
             router.close()
             frontends.close()
 
@@ -85,7 +99,9 @@ async def _run(router: Router, failure: asyncio.Future[str]) -> None:
         failure.set_result(f"The gateway has failed: {error!r}.")
 
 
-async def _wait_for_workers(registry: WorkerRegistry, frontends: Frontends, timeout_s: float) -> None:
+async def _wait_for_workers(
+    registry: WorkerRegistry, frontends: Frontends, discovery: "Discovery | None", timeout_s: float
+) -> None:
     """Waits until a worker of each role is up. Prefill workers are waited for only while they are loading."""
 
     def awaits_prefill() -> bool:
@@ -93,11 +109,16 @@ async def _wait_for_workers(registry: WorkerRegistry, frontends: Frontends, time
         return is_loading and not registry.usable(Mode.PREFILL)
 
     started_s = reminded_s = time.monotonic()
+    if discovery is not None:
+        await discovery.first_try()
     while not registry.usable(Mode.DECODE) or awaits_prefill() or registry.has_untried:
         await asyncio.sleep(0.05)
         if frontends.flag_error is not None:
             raise frontends.flag_error
-        missing = "; ".join(f"{w.url}: {w.problem}" for w in registry.workers.values() if w.problem)
+        problems = [f"{w.url}: {w.problem}" for w in registry.workers.values() if w.problem]
+        if discovery is not None and discovery.problem:
+            problems.append(f"discovery: {discovery.problem}")
+        missing = "; ".join(problems)
         if time.monotonic() > started_s + timeout_s:
             raise StartupError(f"The workers did not come up in {timeout_s:g} s ({missing}); check their logs.")
         if time.monotonic() > reminded_s + _REMINDER_S:
