@@ -1,4 +1,26 @@
-# Baton's gateway, which hides a lost worker. It lists each worker by name: add a line for each replica.
+# Baton's gateway, which finds workers by their labels, balances their roles and hides a lost one.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: baton-gateway
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: baton-gateway
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: baton-gateway
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: baton-gateway}
+subjects:
+  - {kind: ServiceAccount, name: baton-gateway}
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -21,6 +43,7 @@ spec:
       labels: {app: baton, role: gateway}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "30000"}
     spec:
+      serviceAccountName: baton-gateway
       terminationGracePeriodSeconds: 600
       containers:
         - name: gateway
@@ -29,12 +52,21 @@ spec:
           args:
             - --host=0.0.0.0
             - --worker-startup-timeout-secs=3600
-            - --prefill=http://prefill-0.prefill:30000
-            - --prefill=http://prefill-1.prefill:30000
-            - --decode=http://decode-0.decode:30000
-            - --decode=http://decode-1.decode:30000
+            - --service-discovery
+            - --service-discovery-namespace=$(NAMESPACE)
+            - --service-discovery-port=30000
+            - --selector=app=baton role=worker
+            - --balance-roles
+            - --slo-ttft-ms=2000
+            - --slo-tpot-ms=50
+            # For single-node.yaml or multi-node.yaml, put these two lines in place of the last four.
+            # - --prefill-selector=app=baton role=prefill
+            # - --decode-selector=app=baton role=decode
           ports:
             - {name: http, containerPort: 30000}
+          env:
+            - name: NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
           envFrom:
             - secretRef: {name: baton}
           readinessProbe:

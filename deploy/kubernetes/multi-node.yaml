@@ -1,4 +1,4 @@
-# Workers of two pods each. Apply this or single-node.yaml, and gateway.yaml.
+# Workers of two pods each, with fixed roles. gateway.yaml says which of its lines to change for them.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,6 +8,7 @@ data:
     disaggregation-mode: prefill
     host: 0.0.0.0
     model-path: deepseek-ai/DeepSeek-V3.1-Terminus
+    served-model-name: deepseek-ai/DeepSeek-V3.1-Terminus
     nnodes: 2
     tp-size: 16
     attn-dp-size: 16
@@ -20,6 +21,7 @@ data:
     disaggregation-mode: decode
     host: 0.0.0.0
     model-path: deepseek-ai/DeepSeek-V3.1-Terminus
+    served-model-name: deepseek-ai/DeepSeek-V3.1-Terminus
     nnodes: 2
     tp-size: 16
     attn-dp-size: 16
@@ -37,6 +39,9 @@ metadata:
 spec:
   replicas: 2
   startupPolicy: LeaderCreated  # a leader is ready only once its other nodes have joined
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0}
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart
@@ -124,6 +129,9 @@ metadata:
 spec:
   replicas: 2
   startupPolicy: LeaderCreated  # a leader is ready only once its other nodes have joined
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0}
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart

@@ -1,4 +1,4 @@
-# Workers of one pod each. Apply this or multi-node.yaml, and gateway.yaml.
+# Workers of one pod each, with fixed roles. gateway.yaml says which of its lines to change for them.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,32 +8,26 @@ data:
     disaggregation-mode: prefill
     host: 0.0.0.0
     model-path: Qwen/Qwen3-32B
+    served-model-name: Qwen/Qwen3-32B
     tp-size: 2
   decode.yaml: |
     disaggregation-mode: decode
     host: 0.0.0.0
     model-path: Qwen/Qwen3-32B
+    served-model-name: Qwen/Qwen3-32B
     tp-size: 2
     reasoning-parser: qwen3
     tool-call-parser: qwen25
 ---
-apiVersion: v1
-kind: Service
-metadata:
-  name: prefill
-spec:
-  clusterIP: None
-  publishNotReadyAddresses: true  # the gateway dials prefill-N.prefill, and judges health itself
-  selector: {app: baton, role: prefill}
----
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: prefill
 spec:
   replicas: 2
-  serviceName: prefill
-  podManagementPolicy: Parallel
+  minReadySeconds: 10  # for gateways to load a new tokenizer before an old worker goes
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {app: baton, role: prefill}
   template:
@@ -88,23 +82,15 @@ spec:
         - {name: cache, persistentVolumeClaim: {claimName: baton-cache}}
         - {name: shared-memory, emptyDir: {medium: Memory}}
 ---
-apiVersion: v1
-kind: Service
-metadata:
-  name: decode
-spec:
-  clusterIP: None
-  publishNotReadyAddresses: true  # the gateway dials decode-N.decode, and judges health itself
-  selector: {app: baton, role: decode}
----
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: decode
 spec:
   replicas: 2
-  serviceName: decode
-  podManagementPolicy: Parallel
+  minReadySeconds: 10  # for gateways to load a new tokenizer before an old worker goes
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {app: baton, role: decode}
   template:

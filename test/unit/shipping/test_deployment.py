@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytest
-import yaml
 
 from baton.engine.rank_messages import shared_settings
 from baton.utils.auth import KEY_VARIABLE
 from support.commands import PROGRAM, ROOT, parse, program_in
+from support.kubernetes import MANIFESTS, objects_in
 
-WORKER_FILES = ["single-node.yaml", "multi-node.yaml"]
+FIXED_ROLES = ["single-node.yaml", "multi-node.yaml"]
+WORKER_FILES = ["workers.yaml", *FIXED_ROLES]
 # What the cluster gives a container, or a field that its manifest names.
 GIVEN = {"LWS_LEADER_ADDRESS": "prefill-0.prefill.default", "LWS_WORKER_INDEX": "1"}
 FIELDS = {"status.podIP": "10.0.0.7", "metadata.namespace": "default"}
@@ -30,9 +31,11 @@ class Pod:
     def matches(self, selector):
         return selector.items() <= self.metadata["labels"].items()
 
-
-def objects_in(file):
-    return list(yaml.safe_load_all((ROOT / "deploy/kubernetes" / file).read_text()))
+    def is_selected_by(self, selector):
+        expressions = selector["matchExpressions"]
+        assert {each["operator"] for each in expressions} == {"In"}
+        labels = self.metadata["labels"]
+        return self.matches(selector["matchLabels"]) and all(labels[e["key"]] in e["values"] for e in expressions)
 
 
 def parse_words(words):
@@ -71,7 +74,7 @@ def pods(tmp_path_factory):
                 words = command_of(template["spec"], container, objects, tmp_path_factory.mktemp("mount"))
                 yield Pod(owner, template["metadata"], container, parse_words(words))
 
-    return {file.name: list(read(file.name)) for file in (ROOT / "deploy/kubernetes").glob("*.yaml")}
+    return {file.name: list(read(file.name)) for file in MANIFESTS.glob("*.yaml")}
 
 
 def test_probes_and_services_reach_their_servers(pods):
@@ -131,7 +134,7 @@ def test_the_nodes_of_a_group_agree(pods):
         assert leader.args.nnodes == leader.owner["spec"]["leaderWorkerTemplate"]["size"]
 
 
-@pytest.mark.parametrize("file", WORKER_FILES)
+@pytest.mark.parametrize("file", FIXED_ROLES)
 @pytest.mark.parametrize("mode", ["prefill", "decode"])
 def test_both_routers_find_exactly_the_pods_that_serve(pods, file, mode):
     ((router,), (gateway,)) = pods["sglang-router.yaml"], pods["gateway.yaml"]
@@ -141,14 +144,51 @@ def test_both_routers_find_exactly_the_pods_that_serve(pods, file, mode):
     if mode == "prefill":
         announced = pod.metadata["annotations"][router.args.bootstrap_port_annotation]
         assert announced == str(pod.args.disaggregation_bootstrap_port)
-    name, replicas = pod.owner["metadata"]["name"], pod.owner["spec"]["replicas"]
-    listed = [url for url, *_ in gateway.args.prefill] if mode == "prefill" else gateway.args.decode
-    assert listed == [f"http://{name}-{number}.{name}:{pod.args.port}" for number in range(replicas)]
+    commented = re.findall(r"# - (--.+)", (MANIFESTS / "gateway.yaml").read_text())
+    edited = gateway.container | {"args": gateway.container["args"][:-4] + commented}
+    args = parse_words(command_of({}, edited, [], None))
+    assert [each for each in pods[file] if args.pods.role_of(each.metadata["labels"]) == mode] == [pod]
+    assert (args.pods.port, args.balance_roles) == (pod.args.port, False)
+
+
+def test_the_gateway_finds_and_balances_just_the_workers_that_can_switch(pods):
+    (gateway,), (worker,) = pods["gateway.yaml"], pods["workers.yaml"]
+    selectors = gateway.args.pods
+    assert [pod for own in pods.values() for pod in own if selectors.role_of(pod.metadata["labels"])] == [worker]
+    assert (selectors.port, selectors.namespace) == (worker.args.port, FIELDS["metadata.namespace"])
+    assert gateway.args.balance_roles and worker.args.enable_pd_role_switch
+    assert worker.args.disaggregation_mode == "decode"
+
+
+@pytest.mark.parametrize("file", WORKER_FILES)
+def test_an_update_starts_a_worker_before_it_stops_one(pods, file):
+    for spec in (pod.owner["spec"] for pod in pods[file]):
+        update = spec["strategy"]["rollingUpdate"] if "strategy" in spec else None
+        assert (update or spec["rolloutStrategy"]["rollingUpdateConfiguration"]) == {"maxSurge": 1, "maxUnavailable": 0}
+
+
+def test_the_autoscaler_scales_the_workers_of_its_model(pods):
+    (worker,), (scaler,) = pods["workers.yaml"], objects_in("autoscaler.yaml")
+    assert scaler["spec"]["scaleTargetRef"]["name"] == worker.owner["metadata"]["name"]
+    assert "replicas" not in worker.owner["spec"]
+    (trigger,) = scaler["spec"]["triggers"]
+    assert trigger["metadata"]["query"] == f'max(baton:needed_workers{{model_name="{worker.args.served_model_name}"}})'
+
+
+def test_workers_reach_all_ports_of_each_other_and_routers_only_one(pods):
+    (policy,) = objects_in("network-policy.yaml")
+    peers, others = policy["spec"]["ingress"]
+    assert peers == {"from": [{"podSelector": policy["spec"]["podSelector"]}]}
+    for file, own in pods.items():
+        for pod in own:
+            assert pod.is_selected_by(policy["spec"]["podSelector"]) == (file in WORKER_FILES)
+            assert pod.is_selected_by(others["from"][0]["podSelector"]) == (file not in WORKER_FILES)
+            assert others["ports"] == [{"port": pod.args.port}]
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
 def test_the_image_has_real_extras_and_a_real_command():
     text = (ROOT / "Dockerfile").read_text()
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(re.search(r"^ARG EXTRAS=(.+)$", text, re.MULTILINE)[1].split(",")) <= extras.keys()
+    assert {"kubernetes"} <= set(re.search(r"^ARG EXTRAS=(.+)$", text, re.MULTILINE)[1].split(",")) <= extras.keys()
     parse_words(json.loads(re.search(r"^CMD (.+)$", text, re.MULTILINE)[1]))
