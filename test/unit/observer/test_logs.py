@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from baton.core.messages import Bootstrap, Finish, FinishReason, Grammar, Load, Output, Prefill, SamplingParams
 from baton.core.tokens import packed_bias
-from unit.observer.watched import LENGTH, SUBMIT
+from unit.observer.watched import LENGTH, ROUTED, SUBMIT
 
 BUSY = Load(running=3, waiting=1, used_tokens=25, total_tokens=100, receiving=1)
 
@@ -48,6 +48,12 @@ def test_a_timeline_covers_both_workers(watch, caplog):
         "transfer 250.0..750.0, first_token 750.0..1000.0, decode 1000.0..2500.0, end 2500.0; hits: device 4",
         "Request #8 room=99 timeline in ms: end 0.0",
     ]
+
+
+def test_a_gateways_timeline_names_its_workers(watch, caplog):
+    watch("gateway", log_timelines=True).serve(report=ROUTED)
+    workers = '"http://p" (queue prefill), "http://d" (wait_for_blocks transfer first_token)'
+    assert caplog.messages[0].endswith(f"end 2500.0; hits: device 4; workers: {workers}")
 
 
 @pytest.mark.parametrize(("min_steps", "told_at"), [(2, [5, 10]), (7, [7])])

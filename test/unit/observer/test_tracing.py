@@ -11,7 +11,7 @@ from baton.utils.errors import StartupError
 from support.otlp import CALLER, TRACE, TRACEPARENT, Collector
 from support.servers import wait_until
 from support.stages import in_integration
-from unit.observer.watched import LENGTH
+from unit.observer.watched import LENGTH, ROUTED
 
 
 @pytest.fixture
@@ -55,6 +55,18 @@ def test_spans_continue_the_callers_trace(watch, collector, protocol):
         ("decode", "decode", 1, 2.5),
     ]
     assert [span.name for span in collector.spans if "baton.bytes" in span.attributes] == ["transfer"]
+
+
+def test_every_span_has_the_rid_and_a_gateways_name_their_workers(watch, collector, endpoint):
+    watched = watch("gateway", otlp_endpoint=endpoint)
+    with closing(watched.observer):
+        watched.serve(report=ROUTED, rid="a")
+    assert {span.attributes["gen_ai.request.id"] for span in collector.spans} == {"a"}
+    assert {span.name: span.attributes.get("baton.worker_url") for span in collector.spans} == {
+        "request": None,
+        **dict.fromkeys(["queue", "prefill"], "http://p"),
+        **dict.fromkeys(["wait_for_blocks", "transfer", "first_token", "decode"], "http://d"),
+    }
 
 
 def test_an_optimistic_prefill_has_a_span_of_its_own_which_closing_sends(watch, collector, endpoint):

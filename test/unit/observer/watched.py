@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.core.messages import (
@@ -33,6 +34,7 @@ TIMELINE = (
     Period(Activity.FIRST_TOKEN, 0.75, 1),
 )
 REPORT = PromptReport((Hit(Source.DEVICE, 4),), queue_s=0.125, transfer=TRANSFER, timeline=TIMELINE)
+ROUTED = replace(REPORT, timeline=tuple(replace(p, worker="http://p" if p.on_peer else "http://d") for p in TIMELINE))
 SUBMIT = Submit(7, [31337] * 10, SamplingParams())
 LENGTH = Finish(FinishReason.LENGTH)
 
@@ -48,11 +50,11 @@ class Watched:
     def open(self, request=SUBMIT, **origin):
         return self.observer.watch(request, Origin(**origin), self.delivered.append)
 
-    def serve(self, request=SUBMIT, finish=LENGTH, **origin):
+    def serve(self, request=SUBMIT, finish=LENGTH, report=REPORT, **origin):
         """The first token comes after a second, another half a second later, and two more after one more."""
         sink = self.open(request, **origin)
         self.clock.now_s += 1
-        sink(Output(7, 0, (1,), report=REPORT))
+        sink(Output(7, 0, (1,), report=report))
         self.clock.now_s += 0.5
         sink(Output(7, 0, (2,)))
         self.clock.now_s += 1

@@ -149,7 +149,9 @@ class Sample:
         return _NUMBERS_IN_A_SAMPLE + logprobs + len(self.embedding) // 4 + (prompt + reply) // _TOKENS_IN_A_NUMBER
 
     def timeline(self) -> list[Json]:
-        return [asdict(period) | {"activity": period.activity.value} for period in self.report.timeline]
+        """The periods up to the first token. Only a gateway knows their workers' URLs."""
+        periods = (asdict(period) | {"activity": period.activity.value} for period in self.report.timeline)
+        return [{name: value for name, value in period.items() if value != ""} for period in periods]
 
     def add(self, delta: Delta) -> None:
         self._pieces.append(delta.text)

@@ -1,7 +1,6 @@
 """The fields that every request for the model has, whichever route it came by, and how they reach its jobs."""
 
 import asyncio
-import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -17,6 +16,7 @@ from baton.server.api.sampling import WholeNumbers
 from baton.server.api.unsupported import Feature, refuse_adapter, refuse_unsupported
 from baton.server.checks import MAX_NAME_CHARACTERS, prompt_at
 from baton.server.frontend import Frontend
+from baton.server.observe.request_id import REQUEST_ID, RequestId
 from baton.server.types import TRACEPARENT, Job, ModelCard
 from baton.utils.errors import RequestError
 from baton.utils.peers import peer_host
@@ -121,9 +121,9 @@ class ModelRequest(WholeNumbers):
             raise RequestError(message, status=error.status, param=name, code=error.code) from None
 
     def request_id(self, prefix: str = "") -> str:
-        """The client's id for the request, or a new one."""
+        """The client's id for the request, from its body or its header, or a new one."""
         given = self.rid[0] if self.rid and isinstance(self.rid, list) else self.rid
-        return given if given and isinstance(given, str) else prefix + uuid.uuid4().hex
+        return (REQUEST_ID.get() or RequestId()).choose_rid(given if isinstance(given, str) else "", prefix)
 
     async def admit(self, frontend: Frontend, request_id: str, jobs: Sequence[Job]) -> None:
         """Gives the jobs the fields of the request as a whole, and has the front end check them."""

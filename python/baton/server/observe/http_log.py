@@ -1,12 +1,16 @@
-"""The HTTP log: counts every HTTP request, and logs it if --log-level-http asks for that."""
+"""The HTTP log: gives every HTTP request its id, counts it, and logs it if --log-level-http asks for that."""
 
+import logging
 import time
 from collections.abc import Awaitable, Sequence
 
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from baton.server.api.http import error_response
+from baton.server.observe.logs import quoted
 from baton.server.observe.metrics import Metrics
+from baton.server.observe.request_id import HEADER, REQUEST_ID, RequestId
 from baton.utils.logs import HTTP_LOGGER
 
 OTHER = "other"  # a client must not be able to make up labels
@@ -15,7 +19,7 @@ _LOGGED_CHARACTERS = 200
 
 
 class HttpLog:
-    """ASGI middleware that counts and logs HTTP requests by route, method and status."""
+    """ASGI middleware that names HTTP requests, and counts and logs them by route, method and status."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics, routes: Sequence[Route]) -> None:
         self.routes = routes
@@ -28,24 +32,40 @@ class HttpLog:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started_s, status = time.monotonic(), 500
+        header = next((value for name, value in scope["headers"] if name == HEADER), b"")
+        REQUEST_ID.set(request_id := RequestId(header.decode("latin-1").strip(" \t")))
 
-        def note_status(message: Message) -> Awaitable[None]:  # not a coroutine, which every token would pay for
+        def note_start(message: Message) -> Awaitable[None]:  # not a coroutine, which every token would pay for
             nonlocal status
-            status = message.get("status", status)
+            if "status" in message:
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (HEADER, request_id.in_reply.encode())]
             return send(message)
 
         route, method = self._route(scope["path"]), scope["method"] if scope["method"] in _METHODS else OTHER
         self._metrics.http_started(route, method)
         try:
-            await self._app(scope, receive, note_status)
+            app = error_response(refusal) if (refusal := request_id.refusal) else self._app
+            await app(scope, receive, note_start)
+        except Exception as error:
+            error.add_note(f"It was serving {_named(request_id)}")  # uvicorn logs the traceback
+            raise
         finally:
             self._metrics.http_ended(route, method, status)
-            # The path is escaped. The query is left out, as some clients put their key there.
-            host, _ = scope.get("client") or ("-", 0)
-            path, elapsed_s = scope["path"][:_LOGGED_CHARACTERS], time.monotonic() - started_s
-            HTTP_LOGGER.info("%s %s %a %d %.1f ms", host, scope["method"], path, status, elapsed_s * 1e3)
+            if HTTP_LOGGER.isEnabledFor(logging.INFO):
+                # The path is escaped. The query is left out, as some clients put their key there.
+                host, _ = scope.get("client") or ("-", 0)
+                path, elapsed_ms = scope["path"][:_LOGGED_CHARACTERS], (time.monotonic() - started_s) * 1e3
+                name = _named(request_id)
+                HTTP_LOGGER.info("%s %s %a %d %.1f ms %s", host, scope["method"], path, status, elapsed_ms, name)
 
     def _route(self, path: str) -> str:
         if path in self._paths:
             return path
         return next((route.path_format for route in self._patterns if route.path_regex.match(path)), OTHER)
+
+
+def _named(request_id: RequestId) -> str:
+    """The rid, and the reply's header too if that differs, so that either leads to the other."""
+    rid, header = request_id.rid, request_id.in_reply
+    return f"rid={quoted(rid)}" + ("" if header == rid else f" x-request-id={quoted(header)}")

@@ -22,8 +22,8 @@ _IF_CHANGED = (
 
 
 def request_name(request: Submit | Prefill, origin: Origin) -> str:
-    """A request's name in the log. The room links the lines of two workers; one from a gateway has no rid."""
-    name = f"#{request.id} rid={_quoted(origin.rid)}" if origin.rid else f"#{request.id}"
+    """A request's name in the log. The rid is the same in every process, and the room on both sides of a hand-off."""
+    name = f"#{request.id} rid={quoted(origin.rid)}" if origin.rid else f"#{request.id}"
     if isinstance(request, Prefill):
         return f"{name} room={request.room}"
     return f"{name} room={request.source.room}" if isinstance(request.source, Bootstrap) else name
@@ -46,7 +46,7 @@ def log_end(name: str, record: Record) -> None:
         "generated_tokens": record.generated_tokens,
         "first_token_ms": None if record.first_token_s is None else _ms(record.first_token_s),
         "total_ms": _ms(record.end_s),
-        "error": None if record.error is None else _quoted(record.error),
+        "error": None if record.error is None else quoted(record.error),
     }
     logger.info("Request %s ended: %s", name, _joined(fields))
 
@@ -56,8 +56,16 @@ def log_timeline(name: str, record: Record) -> None:
     if record.first_token_s is not None:
         parts.append(f"decode {_ms(record.first_token_s)}..{_ms(record.end_s)}")
     hits = ", ".join(f"{source} {tokens}" for source, tokens in record.cached.items() if tokens)
-    hits = hits and f"; hits: {hits}"
-    logger.info("Request %s timeline in ms: %s%s", name, ", ".join([*parts, f"end {_ms(record.end_s)}"]), hits)
+    notes = "".join(f"; {kind}: {note}" for kind, note in (("hits", hits), ("workers", _workers(record))) if note)
+    logger.info("Request %s timeline in ms: %s%s", name, ", ".join([*parts, f"end {_ms(record.end_s)}"]), notes)
+
+
+def _workers(record: Record) -> str:
+    """The URL of each worker in a gateway's timeline, with what it did."""
+    activities: dict[str, dict[str, None]] = {}
+    for period in record.timeline:
+        activities.setdefault(period.worker, {})[period.activity] = None
+    return ", ".join(f"{quoted(url)} ({' '.join(done)})" for url, done in activities.items() if url)
 
 
 def _parameters(params: SamplingParams) -> dict[str, object]:
@@ -74,7 +82,7 @@ def _joined(fields: dict[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """Quotes a text in ASCII, so that it can neither begin a line of its own nor control a terminal."""
     return json.dumps(clipped(text)).replace("\x7f", "\\u007f")
 

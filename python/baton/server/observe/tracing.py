@@ -41,6 +41,7 @@ class _Ended(NamedTuple):
     traceparent: str
     record: Record
     end_ns: int
+    mode: Mode  # a worker's role may change before its spans are made
 
     def at(self, seconds: float) -> int:
         return self.end_ns + round((seconds - self.record.end_s) * 1e9)
@@ -56,8 +57,7 @@ class Tracer:
 
     def __init__(self, endpoint: str, metrics: Metrics) -> None:
         self._exporter = _exporter(endpoint)
-        self._model_name = metrics.model_name
-        self._mode = metrics.mode
+        self._metrics = metrics
         service = os.environ.get("OTEL_SERVICE_NAME") or f"baton-{metrics.mode}"
         provider = TracerProvider(resource=Resource.create({"service.name": service}), shutdown_on_exit=False)
         self._tracer = provider.get_tracer("baton", __version__)
@@ -71,7 +71,8 @@ class Tracer:
         self._thread.start()
 
     def send(self, origin: Origin, record: Record) -> None:
-        ended = _Ended(clipped(origin.rid), clipped(origin.traceparent or ""), record, time.time_ns())
+        rid, traceparent = clipped(origin.rid), clipped(origin.traceparent or "")
+        ended = _Ended(rid, traceparent, record, time.time_ns(), self._metrics.mode)
         try:
             self._queue.put_nowait(ended)
         except queue.Full:
@@ -120,31 +121,34 @@ class Tracer:
         record = ended.record
         return {
             "gen_ai.request.id": ended.rid,
-            "gen_ai.request.model": self._model_name,
+            "gen_ai.request.model": self._metrics.model_name,
             "gen_ai.usage.input_tokens": record.prompt_tokens,
             "gen_ai.usage.output_tokens": record.generated_tokens,
             "baton.cached_tokens": record.cached_tokens,
             **{f"baton.cached_tokens.{source}": tokens for source, tokens in record.cached.items() if tokens},
             "baton.samples": record.samples,
             "baton.finish": record.outcome,
-            "baton.worker": self._mode.value,
+            "baton.worker": ended.mode.value,
         }
 
     def _children(self, ended: _Ended, parent: Context) -> Iterator[Span]:
-        def child(name: str, start_s: float, end_s: float, attributes: _Attributes) -> Span:
+        def child(name: str, start_s: float, end_s: float, role: Mode, url: str, more: _Attributes) -> Span:
+            attributes = {"gen_ai.request.id": ended.rid, "baton.worker": role.value, **more}
+            if url:
+                attributes["baton.worker_url"] = url
             span = self._tracer.start_span(name, parent, attributes=attributes, start_time=ended.at(start_s))
             span.end(ended.at(end_s))
             return span
 
-        record = ended.record
-        here: _Attributes = {"baton.worker": (Mode.DECODE if self._mode is Mode.GATEWAY else self._mode).value}
+        record, here = ended.record, Mode.DECODE if ended.mode is Mode.GATEWAY else ended.mode
         for period in record.timeline:
-            attributes: _Attributes = {"baton.worker": Mode.PREFILL.value} if period.on_peer else here
+            role, sizes = Mode.PREFILL if period.on_peer else here, _Attributes()
             if period.activity is Activity.TRANSFER and (transfer := record.transfer) is not None:
-                attributes = attributes | {"baton.tokens": transfer.tokens, "baton.bytes": transfer.size_bytes}
-            yield child(period.activity.value, period.start_s, period.end_s, attributes)
+                sizes = {"baton.tokens": transfer.tokens, "baton.bytes": transfer.size_bytes}
+            yield child(period.activity.value, period.start_s, period.end_s, role, period.worker, sizes)
         if record.first_token_s is not None:
-            yield child("decode", record.first_token_s, record.end_s, here)
+            url = next((period.worker for period in reversed(record.timeline) if not period.on_peer), "")
+            yield child("decode", record.first_token_s, record.end_s, here, url, {})
 
 
 def _exporter(endpoint: str) -> SpanExporter:
