@@ -1,4 +1,4 @@
-"""Debian's Prometheus, unpacked into a cache and not installed, and the dashboard's queries."""
+"""Debian's Prometheus, unpacked into a cache and not installed, the dashboard's queries and the alert rules."""
 
 import json
 import os
@@ -8,17 +8,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import requests
+import yaml
 
 from support.servers import free_port, wait_until
 from support.stages import missing
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/baton.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+ALERTS = Path(__file__).parents[2] / "deploy/prometheus/alerts.yaml"
+RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
 
 
-def _program():
+def program(name):
+    """`prometheus` or `promtool`, which Debian 12 has in one package."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton-tests"
-    if not (program := cache / "prometheus").exists():
+    if not (path := cache / name).exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             try:
@@ -26,8 +30,9 @@ def _program():
             except (FileNotFoundError, subprocess.CalledProcessError) as error:
                 missing(f"cannot get Debian's prometheus (has `apt-get update` run?): {error}")
             subprocess.run(["dpkg-deb", "--extract", *Path(scratch).glob("*.deb"), scratch], check=True)
-            (Path(scratch) / "usr/bin/prometheus").rename(program)
-    return program
+            for each in (Path(scratch) / "usr/bin").glob("prom*"):
+                each.rename(cache / each.name)
+    return path
 
 
 @contextmanager
@@ -48,7 +53,7 @@ def scraping(servers, folder):
             return requests.get(f"http://{address}/-/ready", timeout=30).ok and query("up") == [1] * len(servers)
 
     flags = [f"--config.file={config}", f"--storage.tsdb.path={folder / 'data'}", f"--web.listen-address={address}"]
-    with subprocess.Popen([_program(), *flags, "--log.level=warn"]) as process:
+    with subprocess.Popen([program("prometheus"), *flags, "--log.level=warn"]) as process:
         try:
             wait_until(is_up, 60, "a scrape of every server", period_s=0.25)
             yield query

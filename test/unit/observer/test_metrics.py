@@ -1,5 +1,4 @@
 import asyncio
-import re
 
 import pytest
 from msgspec.structs import replace
@@ -19,7 +18,6 @@ from baton.core.messages import (
     Source,
 )
 from baton.engine.messages import Update
-from support.prometheus import QUERIES
 from unit.observer.watched import LENGTH, REPORT, SUBMIT, TRANSFER
 
 SGLANG_NAMES = {
@@ -56,15 +54,6 @@ def test_sglangs_series_exist_before_their_first_event(watch, role):
     watched.serve(streamed=False, finish=Finish(FinishReason.ERROR))
     watched.update(transfers=[TRANSFER], cached_tokens=1)
     assert [(sample.name, sample.labels) for sample in watched.samples()] == before
-
-
-def test_the_dashboard_names_only_what_is_exported(watch):
-    roles = {role: probed(watch(role)) for role in ("prefill", "decode", "gateway")}
-    roles["gateway"].metrics.series("baton:resumed_streams_total")
-    exported = {(sample.name, role) for role, watched in roles.items() for sample in watched.samples()}
-    for query in QUERIES:
-        named = re.findall(r'(\w+:\w+)\{engine_type=~?"(\w+)', query)
-        assert len(named) == query.count(":") > 0 and set(named) <= exported, query
 
 
 def test_a_requests_times_and_sizes(watch):
