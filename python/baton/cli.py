@@ -1,12 +1,13 @@
-"""The `baton` command, with its subcommands `up`, `demo` and `selftest`."""
+"""The `baton` command, with its subcommands `up`, `status`, `demo` and `selftest`."""
 
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from baton.cluster.options import ROLE_FLAGS, Role, UpArgs, read_layout
 from baton.config.server_args import ServerArgs, WorkerParser
-from baton.utils.auth import take_keys, warn_if_exposed
+from baton.utils.auth import ADMIN_KEY_VARIABLE, KEY_VARIABLE, take_keys, warn_if_exposed
 from baton.utils.cors import read_origins
 from baton.utils.flags import Parser, Settings
 from baton.utils.logs import configure_logging
@@ -14,12 +15,15 @@ from baton.utils.modes import Mode
 from baton.utils.process import command
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GATEWAY_URL = "http://127.0.0.1:30000"
 _BUILT_IN_MODELS = "the built-in models"
 _DEFAULTS: dict[str, Settings] = {
     "up": {},
     "demo": {"model_path": DEMO_MODEL, "log_level": "warning"},
     "selftest": {"model_path": _BUILT_IN_MODELS},
 }
+_STATUS = f"Shows the workers of the gateway at URL (default: {_GATEWAY_URL}), or the one worker there."
+_STATUS_KEYS = f"If the server has keys, set {KEY_VARIABLE} or {ADMIN_KEY_VARIABLE}."
 _SELFTEST_FLAGS = "A worker's flags apply too, such as --device, --base-gpu-id, --dtype and --attention-backend."
 _OTHER_FLAGS = (
     "Any other flag is passed to every worker, and the flags for access and logs also apply to the gateway; "
@@ -38,8 +42,12 @@ def baton_parser() -> Parser:
     )
     up.add_argument("--host", help="the address that the gateway listens on; the workers stay on loopback")
     up.add_argument("--port", type=int, help="the gateway's HTTP port (default: 30000)")
-    up.add_argument("--prefill", type=int, default=1, metavar="N", help="number of prefill workers (default: 1)")
-    up.add_argument("--decode", type=int, default=1, metavar="N", help="number of decode workers (default: 1)")
+    up.add_fields(UpArgs)
+    status = commands.add_parser(
+        "status", help="show the state of each worker", description=_STATUS, epilog=_STATUS_KEYS, allow_abbrev=False
+    )
+    status.add_argument("url", nargs="?", default=_GATEWAY_URL, metavar="URL", help="a gateway or a worker")
+    status.add_argument("--watch", action="store_true", help="show it again every 2 s, until Ctrl-C")
     show = commands.add_parser("demo", help="answer one question, and exit", epilog=_OTHER_FLAGS, allow_abbrev=False)
     show.add_argument("--model", "--model-path", help=f"the model (default: {DEMO_MODEL})")
     check = commands.add_parser(
@@ -52,30 +60,41 @@ def baton_parser() -> Parser:
     return parser
 
 
-def read_command(argv: Sequence[str] | None) -> tuple[Namespace, ServerArgs, list[str]]:
-    """Returns the subcommand's own options, the workers' settings, and a worker's command line without secrets."""
+def _with_values_attached(argv: Sequence[str]) -> Iterator[str]:
+    """Joins each role's flag to its value, since argparse would take a value like '--tp=2' for the next flag."""
+    words = iter(argv)
+    for word in words:
+        yield f"{word}={value}" if word in ROLE_FLAGS and (value := next(words, None)) is not None else word
+
+
+def read_command(argv: Sequence[str]) -> tuple[Namespace, ServerArgs, list[str]]:
+    """Returns a subcommand's own options, its workers' settings, and a worker's command line without secrets."""
     parser, for_workers = baton_parser(), WorkerParser()
-    options, flags = parser.parse_known_args(argv)
+    options, flags = parser.parse_known_args(list(_with_values_attached(argv)))
     own = {name: getattr(options, name, None) for name in ("model", "host", "port")}  # a file may give these too
     settings = _DEFAULTS[options.command] | for_workers.read_partial([*for_workers.words(own), *flags])
     if "model_path" not in settings:
         parser.error("--model is required")
-    args = ServerArgs(**settings)
+    args, flags = Role.of(for_workers, settings)
     if args.mode.hands_off:
         parser.error("this command gives each worker its --disaggregation-mode")
     if options.command == "demo" and args.is_embedding:
         parser.error("the demo generates text; serve embeddings with `baton up --is-embedding`")
     if options.command == "selftest" and (args.topology.ranks > 1 or args.is_embedding or args.speculative_algorithm):
         parser.error("the selftest generates text on one rank, without drafts; leave out the flags for anything else")
-    if options.command == "up" and (options.prefill < 0 or options.decode < 1):
-        parser.error("--prefill must be at least 0, and --decode at least 1")
-    passed_on = args.passed_on()
-    return options, args, for_workers.words({name: getattr(args, name) for name in settings if name in passed_on})
+    options.layout = read_layout(vars(options), for_workers, settings)
+    return options, args, flags
 
 
 @command
 def main(argv: Sequence[str] | None = None) -> int:
     configure_logging()
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "status":  # which starts no worker, and takes none of their flags
+        from baton.cluster.status import status
+
+        options = baton_parser().parse_args(argv)
+        return status(options.url, options.watch)
     options, args, flags = read_command(argv)
     if options.command == "selftest":
         from baton.selftest.run import selftest
@@ -95,10 +114,10 @@ async def _run(options: Namespace, args: ServerArgs, flags: list[str]) -> int:
 
     args.start_logging(Mode.GATEWAY)
     keys = take_keys(args.api_key, args.admin_api_key)
+    cluster = start_cluster(Role(args, flags), options.layout, keys)
     if options.command == "demo":
-        return await demo(start_cluster(args, flags, 1, 1, keys), keys.user)
+        return await demo(cluster, keys.user)
     warn_if_exposed(args.host, bool(args.peer_secret or keys))
-    cluster = start_cluster(args, flags, options.prefill, options.decode, keys)
     return await serve(args.host, args.port, cluster, read_origins(args.allowed_origins))
 
 

@@ -104,6 +104,22 @@ def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
 
 
 @pytest.mark.stage("integration")
+def test_up_runs_balanced_workers_which_status_shows_and_sigterm_ends(checkpoint):
+    arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--workers", 2, "--device", "cpu"]
+    with running(Server(arguments, free_port())) as up:
+        prompt = random_prompt(40)
+        oracle_for(checkpoint()).check_result(prompt, up.generate(greedy(prompt, 5)), 5)
+        workers = up.get("/workers").json()["workers"]
+        shown = run("baton.cli", "status", up.url).stdout
+        assert "2 of 2 up, and the load needs" in shown and all(worker["url"] in shown for worker in workers), shown
+        assert sum("--enable-pd-role-switch" in process.cmdline() for process in up.family()) == 2
+        up.process.terminate()
+        assert up.process.wait(10) == 0
+        wait_until(lambda: not up.family(), 5)
+        assert "Traceback" not in up.log
+
+
+@pytest.mark.stage("integration")
 def test_up_starts_a_killed_worker_again_until_it_keeps_failing(checkpoint, tmp_path):
     def worker(mode):
         (process,) = [each for each in up.family() if f"--disaggregation-mode={mode}" in each.cmdline()]
@@ -142,8 +158,9 @@ def test_the_demo_accounts_for_its_hand_off(checkpoint):
 
 
 def test_the_host_is_shared_out():
-    assert [share.cores for share in share_out(2, [], range(5))] == [(0, 1), (2, 3, 4)]
-    assert [share.cores for share in share_out(3, [], [4, 6])] == [(4,), (4,), (6,)]
-    shares = share_out(3, [2, 3], range(8))
+    assert [share.cores for share in share_out([1, 1], [], range(5))] == [(0, 1), (2, 3, 4)]
+    assert [share.cores for share in share_out([1] * 3, [], [4, 6])] == [(4,), (4,), (6,)]
+    assert [share.cores for share in share_out([2, 1], [], range(6))] == [(0, 1, 2, 3), (4, 5)]
+    shares = share_out([1] * 3, [2, 3], range(8))
     assert [(share.gpu, share.memory_fraction(None)) for share in shares] == [(2, 0.4), (3, None), (2, 0.4)]
     assert [share.memory_fraction(0.6) for share in shares] == [0.3, 0.6, 0.3]

@@ -2,6 +2,8 @@
 
 import math
 import re
+import subprocess
+import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -89,6 +91,38 @@ def test_the_logs_follow_a_request_across_both_workers(pair):
     assert f"{name} ended: finish=length prompt_tokens=37 cached_tokens=0 generated_tokens=5 " in pair.decode.log
     assert re.search(f"{re.escape(name)} timeline in ms: .*prefill@prefill .*transfer .*decode ", pair.decode.log)
     assert f"{room} began: prompt_tokens=37" in pair.prefill.log
+
+
+@pytest.mark.parametrize(("front", "first"), [("gateway", 160), ("router", 200)])
+def test_one_id_is_in_the_reply_and_in_every_log_and_span(pair, front, first):
+    def services():
+        return {span.service for span in pair.collector.spans if span.attributes["gen_ai.request.id"] == front}
+
+    reply = getattr(pair, front).post(
+        "/generate", greedy([*range(first, first + 30)], 3), headers={"x-request-id": front}
+    )
+    info = reply.json()["meta_info"]
+    assert reply.headers["x-request-id"] == info["id"] == front
+    for worker in (pair.prefill, pair.decode):
+        wait_until(lambda worker=worker: re.search(f'rid="{front}" .*ended: ', worker.log))
+    workers = {(period["on_peer"], period.get("worker")) for period in info["timeline"]}
+    urls = (pair.prefill.url, pair.decode.url) if front == "gateway" else (None, None)
+    assert workers == set(zip((True, False), urls, strict=True))
+    wait_until(lambda: services() >= {"baton-prefill", "baton-decode"}, 30)
+
+
+def test_status_shows_a_fleet_or_one_worker(pair):
+    def rows(server):
+        shown = subprocess.check_output([sys.executable, "-m", "baton.cli", "status", server.url], text=True)
+        return [line.split() for line in shown.splitlines() if line.startswith("http")]
+
+    pair.gateway.generate(greedy([*range(60, 90)], 3))
+    assert [row[:2] for row in rows(pair.gateway)] == [[pair.prefill.url, "prefill"], [pair.decode.url, "decode"]]
+    ((*texts, _, _, cache, host, ttft_ms, tpot_ms, _),) = rows(pair.decode)
+    assert texts == [pair.decode.url, "decode", "default", "up"] and (cache[-1], host) == ("%", "-")
+    assert min(float(ttft_ms), float(tpot_ms)) > 0
+    refused = subprocess.run([sys.executable, "-m", "baton.cli", "status", pair.router.url], capture_output=True)
+    assert refused.returncode == 2 and b"is not a gateway or a worker" in refused.stderr
 
 
 def test_a_worker_that_has_worked_ends_by_saying_that_it_is_idle(pair):

@@ -1,1 +1,1 @@
-"""Workers and a gateway on one host, as `baton up` and `baton demo` run them."""
+"""Workers and a gateway on one host, as `baton up` and `baton demo` run them, and `baton status`."""
