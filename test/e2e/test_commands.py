@@ -91,12 +91,14 @@ def test_flags_about_the_other_side_are_not_needed(checkpoint):
 @pytest.mark.parametrize("number", [signal.SIGINT, *in_integration(signal.SIGKILL)])
 def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
     arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--decode", 2, "--device", "cpu"]
+    arguments += ["--prefill-flags", "--page-size 8", "--local-prefill-tokens", 0]
     with running(Server(arguments, free_port())) as up:
         assert up.url in up.log and len(up.family()) == 10  # itself, and three workers of three processes
         prompt = random_prompt(40)
         result = up.generate(greedy(prompt, 5))
         oracle_for(checkpoint()).check_result(prompt, result, 5)
         assert result["meta_info"]["handoff"]["tokens"] == 39
+        assert sum("--page-size=8" in process.cmdline() for process in up.family()) == 1
         up.process.send_signal(number)
         assert up.process.wait(10) == (0 if number == signal.SIGINT else -number)
         wait_until(lambda: not up.family(), 5)
