@@ -110,8 +110,8 @@ def share_out(sizes: Sequence[int], gpus: Sequence[int], cores: Sequence[int]) -
         )
     tenants, runs = [0] * len(gpus), dict[int, slice]()
     for worker, size in sorted(enumerate(sizes), key=lambda each: -each[1]):
-        choices = (slice(start, start + size) for start in range(len(gpus) - size + 1))
-        runs[worker] = run = min(choices, key=lambda run: max(tenants[run]))
+        _, start = min((max(tenants[first : first + size]), first) for first in range(len(gpus) - size + 1))
+        runs[worker] = run = slice(start, start + size)
         tenants[run] = [count + 1 for count in tenants[run]]
     return [HostPart((), gpus[run.start], max(tenants[run])) for _, run in sorted(runs.items())]
 
