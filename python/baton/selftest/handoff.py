@@ -9,6 +9,7 @@ from typing import Any
 
 import aiohttp
 
+from baton.cluster.options import Layout, Role
 from baton.cluster.up import free_ports, start_cluster
 from baton.config.server_args import ServerArgs, WorkerParser
 from baton.models.config import read_config
@@ -29,7 +30,7 @@ async def check_handoff(args: ServerArgs, is_gpu: bool) -> Row:
     own = {name: value for name in args.passed_on() if (value := getattr(args, name)) != getattr(usual, name)}
     (port,) = free_ports(1)
     async with (
-        serving("127.0.0.1", port, start_cluster(args, WorkerParser().words(own), 1, 1)),
+        serving("127.0.0.1", port, start_cluster(Role(args, WorkerParser().words(own)), Layout())),
         aiohttp.ClientSession(http_url("127.0.0.1", port), raise_for_status=True) as gateway,
     ):
         try:

@@ -106,7 +106,8 @@ class AppSwitch:
 
     def turn_to(self, app: ASGIApp) -> None:
         """Serves `app`, behind CORS: a preflight has no key, and a page must be able to read a refusal."""
-        self._app = CORSMiddleware(app, self._origins, ["*"], ["*"]) if self._origins else app
+        cors = CORSMiddleware(app, self._origins, ["*"], ["*"], expose_headers=["x-request-id"])
+        self._app = cors if self._origins else app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_http = scope["type"] == "http"

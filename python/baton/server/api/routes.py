@@ -21,6 +21,7 @@ from baton.server.api.http import (
 from baton.server.api.parsing import Json, ModelT, Schema
 from baton.server.api.reply import Reply, encode
 from baton.server.frontend import Frontend
+from baton.server.observe.logs import quoted
 from baton.server.types import TRACEPARENT
 from baton.utils.errors import RequestError
 from baton.utils.tasks import paced
@@ -99,7 +100,7 @@ async def _server_sent_events(reply: Reply) -> AsyncGenerator[bytes, None]:
                     yield Unfinished(_unmarked(part))
                 yield b"\n\n"
     except Exception as error:
-        yield b"data: %b\n\n" % _unmarked(msgspec.json.encode(_late_error(error)))
+        yield b"data: %b\n\n" % _unmarked(msgspec.json.encode(_late_error(error, reply)))
     yield b"data: [DONE]\n\n"
 
 
@@ -112,14 +113,16 @@ async def _late_body(reply: Reply) -> AsyncGenerator[bytes, None]:
     try:
         body = await reply.whole()
     except Exception as error:
-        body = _late_error(error)
+        body = _late_error(error, reply)
     encoded = encode(body)
     async for part in paced((encoded,) if isinstance(encoded, bytes) else encoded):
         yield Unfinished(part)
 
 
-def _late_error(error: Exception) -> Json:
+def _late_error(error: Exception, reply: Reply) -> Json:
     """The body for an error that comes after the status line has been sent."""
     if not isinstance(error, RequestError):
-        logger.error("A reply failed after its headers were sent", exc_info=error)
+        logger.error(
+            "The reply to rid=%s failed after its headers were sent", quoted(reply.jobs[0].rid), exc_info=error
+        )
     return error_body(as_request_error(error))
