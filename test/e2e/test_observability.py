@@ -118,7 +118,7 @@ def test_status_shows_a_fleet_or_one_worker(pair):
 
     pair.gateway.generate(greedy([*range(60, 90)], 3))
     assert [row[:2] for row in rows(pair.gateway)] == [[pair.prefill.url, "prefill"], [pair.decode.url, "decode"]]
-    ((*texts, _, _, cache, host, ttft_ms, tpot_ms, _),) = rows(pair.decode)
+    ((*texts, _, _, cache, host, ttft_ms, tpot_ms),) = rows(pair.decode)
     assert texts == [pair.decode.url, "decode", "default", "up"] and (cache[-1], host) == ("%", "-")
     assert min(float(ttft_ms), float(tpot_ms)) > 0
     refused = subprocess.run([sys.executable, "-m", "baton.cli", "status", pair.router.url], capture_output=True)

@@ -212,9 +212,6 @@ class ServerArgs(LogArgs):
 
     disaggregation_mode: str = flag("null", _HANDOFF, choices=("null", "prefill", "decode"))
     """this worker's role in PD disaggregation; null runs both prefill and decode"""
-    enable_pd_role_switch: bool = flag(False, _HANDOFF)
-    """capture the CUDA graphs of both roles, so that the worker is as fast after /pd_role_switch as if it had started
-    in its new role"""
     disaggregation_transfer_backend: str = flag("auto", _HANDOFF, choices=BACKENDS)
     """the transport for KV transfer; auto chooses for each peer: cuda_ipc on the same host, mooncake with RDMA and
     --host 0.0.0.0, or else tcp"""

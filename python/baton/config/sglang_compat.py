@@ -79,6 +79,7 @@ _NEEDLESS_FLAGS = {
 _NO_LORA = "Baton has no LoRA; merge the adapter into the weights"
 _REFUSED_FLAGS = {
     "--enable-deterministic-inference": "Baton has no batch-invariant kernels, so rounding depends on the batch",
+    "--enable-pd-role-switch": "a worker keeps the --disaggregation-mode that it starts with",
     "--enable-lora": _NO_LORA,
     "--lora-paths PATH...": _NO_LORA,
     "--enable-multimodal": "Baton takes only text",

@@ -20,7 +20,6 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from baton.core.balancing import Targets
 from baton.core.messages import (
     Abort,
     Bootstrap,
@@ -98,9 +97,7 @@ class _RoutedRequest:
 class Router:
     """The back end of a gateway's front ends, over the workers in its registry."""
 
-    def __init__(
-        self, registry: WorkerRegistry, local_prefill_tokens: int | None, targets: Targets | None = None
-    ) -> None:
+    def __init__(self, registry: WorkerRegistry, local_prefill_tokens: int | None) -> None:
         """Without a limit for the tokens that decode computes itself, it takes one from the measured costs."""
         self.on_local_prefill: Callable[[], None] = lambda: None
         self.on_resume: Callable[[int], None] = lambda samples: None

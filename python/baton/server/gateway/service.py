@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import aiohttp
 
-from baton.core.balancing import Targets
 from baton.server.app import build_app
 from baton.server.gateway.frontends import Frontends
 from baton.server.gateway.registry import WorkerRegistry
@@ -47,7 +46,6 @@ class GatewayConfig:
     reasoning_parser: str | None = None
     observing: ObserverOptions = field(default_factory=ObserverOptions)
     keys: Keys = NO_KEYS  # asked of clients, and shown to workers
-    targets: Targets | None = None  # if given, roles follow the load
     pods: PodSelectors | None = None  # if given, workers are also discovered
 
 
@@ -56,7 +54,7 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
     connector = aiohttp.TCPConnector(limit=0, socket_factory=peer_socket)
     async with aiohttp.ClientSession(connector=connector, middlewares=[Credentials(config.keys)]) as session:
         registry = WorkerRegistry(session, config.worker_timeout_s, config.secret)
-        router = Router(registry, config.local_prefill_tokens, config.targets)
+        router = Router(registry, config.local_prefill_tokens)
         parsers = {"tool_call_parser": config.tool_call_parser, "reasoning_parser": config.reasoning_parser}
         frontends = Frontends(
             registry, router, config.observing, {flag: name for flag, name in parsers.items() if name}

@@ -41,7 +41,6 @@ class _Ended(NamedTuple):
     traceparent: str
     record: Record
     end_ns: int
-    mode: Mode  # a worker's role may change before its spans are made
 
     def at(self, seconds: float) -> int:
         return self.end_ns + round((seconds - self.record.end_s) * 1e9)
@@ -57,7 +56,8 @@ class Tracer:
 
     def __init__(self, endpoint: str, metrics: Metrics) -> None:
         self._exporter = _exporter(endpoint)
-        self._metrics = metrics
+        self._model_name = metrics.model_name
+        self._mode = metrics.mode
         service = os.environ.get("OTEL_SERVICE_NAME") or f"baton-{metrics.mode}"
         provider = TracerProvider(resource=Resource.create({"service.name": service}), shutdown_on_exit=False)
         self._tracer = provider.get_tracer("baton", __version__)
@@ -71,8 +71,7 @@ class Tracer:
         self._thread.start()
 
     def send(self, origin: Origin, record: Record) -> None:
-        rid, traceparent = clipped(origin.rid), clipped(origin.traceparent or "")
-        ended = _Ended(rid, traceparent, record, time.time_ns(), self._metrics.mode)
+        ended = _Ended(clipped(origin.rid), clipped(origin.traceparent or ""), record, time.time_ns())
         try:
             self._queue.put_nowait(ended)
         except queue.Full:
@@ -121,14 +120,14 @@ class Tracer:
         record = ended.record
         return {
             "gen_ai.request.id": ended.rid,
-            "gen_ai.request.model": self._metrics.model_name,
+            "gen_ai.request.model": self._model_name,
             "gen_ai.usage.input_tokens": record.prompt_tokens,
             "gen_ai.usage.output_tokens": record.generated_tokens,
             "baton.cached_tokens": record.cached_tokens,
             **{f"baton.cached_tokens.{source}": tokens for source, tokens in record.cached.items() if tokens},
             "baton.samples": record.samples,
             "baton.finish": record.outcome,
-            "baton.worker": ended.mode.value,
+            "baton.worker": self._mode.value,
         }
 
     def _children(self, ended: _Ended, parent: Context) -> Iterator[Span]:
@@ -140,7 +139,7 @@ class Tracer:
             span.end(ended.at(end_s))
             return span
 
-        record, here = ended.record, Mode.DECODE if ended.mode is Mode.GATEWAY else ended.mode
+        record, here = ended.record, Mode.DECODE if self._mode is Mode.GATEWAY else self._mode
         for period in record.timeline:
             role, sizes = Mode.PREFILL if period.on_peer else here, _Attributes()
             if period.activity is Activity.TRANSFER and (transfer := record.transfer) is not None:
