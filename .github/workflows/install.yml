@@ -30,4 +30,4 @@ jobs:
         run: .ci/run integration test/e2e/test_install.py
       - name: Resolve the extras
         if: ${{ !cancelled() }}
-        run: python -m pip install --dry-run '.[bench,cuda,deepep,mooncake,nixl,tracing]'
+        run: python -m pip install --dry-run '.[bench,cuda,deepep,kubernetes,mooncake,nixl,tracing]'

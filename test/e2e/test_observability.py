@@ -117,10 +117,11 @@ def test_status_shows_a_fleet_or_one_worker(pair):
         return [line.split() for line in shown.splitlines() if line.startswith("http")]
 
     pair.gateway.generate(greedy([*range(60, 90)], 3))
-    assert [row[:2] for row in rows(pair.gateway)] == [[pair.prefill.url, "prefill"], [pair.decode.url, "decode"]]
-    ((*texts, _, _, cache, host, ttft_ms, tpot_ms),) = rows(pair.decode)
+    fleet = rows(pair.gateway)
+    assert [row[:2] for row in fleet] == [[pair.prefill.url, "prefill"], [pair.decode.url, "decode"]]
+    assert all(re.fullmatch(r"default \w{8} up \d+ \d+ \d+% -", " ".join(row[2:])) for row in fleet), fleet
+    ((*texts, _, _, cache, host),) = rows(pair.decode)
     assert texts == [pair.decode.url, "decode", "default", "up"] and (cache[-1], host) == ("%", "-")
-    assert min(float(ttft_ms), float(tpot_ms)) > 0
     refused = subprocess.run([sys.executable, "-m", "baton.cli", "status", pair.router.url], capture_output=True)
     assert refused.returncode == 2 and b"is not a gateway or a worker" in refused.stderr
 

@@ -25,7 +25,7 @@ _LONGEST_TEXT = 500
 _DIGEST_CHARACTERS = 8
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _TEXT_COLUMNS = ("WORKER", "ROLE", "VERSION", "STATE")
-_NUMBER_COLUMNS = ("RUNNING", "WAITING", "CACHE", "HOST", "TTFT ms", "TPOT ms")
+_NUMBER_COLUMNS = ("RUNNING", "WAITING", "CACHE", "HOST")
 
 
 class Worker(Struct):
@@ -42,8 +42,6 @@ class Worker(Struct):
     waiting: int | None = None
     cache_usage: float | None = None
     host_cache_usage: float | None = None
-    ttft_ms: float | None = None
-    tpot_ms: float | None = None
 
 
 class Fleet(Struct):
@@ -129,7 +127,7 @@ def _report(server: _Server) -> str:
             return describe(msgspec.json.decode(fleet, type=Fleet))
         if (info := server.get("/server_info")) and (metrics := server.get("/metrics")):
             worker = _lone_worker(server.url, msgspec.json.decode(info, type=_ServerInfo), metrics.decode())
-            return describe(Fleet([worker])) + "\nThis is a worker, so the latencies are means since its start."
+            return describe(Fleet([worker]))
     raise server.stranger("it answers neither /workers nor /server_info as they do")
 
 
@@ -139,8 +137,8 @@ def _lone_worker(url: str, info: _ServerInfo, metrics: str) -> Worker:
         for sample in family.samples:
             sums[sample.name.removeprefix("sglang:")] += sample.value
 
-    def ratio(part: str, whole: str, scale: float = 1) -> float | None:
-        return scale * sums[part] / sums[whole] if sums[whole] else None
+    def ratio(part: str, whole: str) -> float | None:
+        return sums[part] / sums[whole] if sums[whole] else None
 
     return Worker(
         url,
@@ -152,8 +150,6 @@ def _lone_worker(url: str, info: _ServerInfo, metrics: str) -> Worker:
         waiting=int(sums["num_queue_reqs"]),
         cache_usage=ratio("num_used_tokens", "max_total_num_tokens"),
         host_cache_usage=ratio("hicache_host_used_tokens", "hicache_host_total_tokens"),
-        ttft_ms=ratio("time_to_first_token_seconds_sum", "time_to_first_token_seconds_count", 1e3),
-        tpot_ms=ratio("inter_token_latency_seconds_sum", "inter_token_latency_seconds_count", 1e3),
     )
 
 
@@ -179,7 +175,6 @@ def _row(worker: Worker) -> tuple[str, ...]:
     version = " ".join(filter(None, [worker.weight_version, (worker.weights_digest or "")[:_DIGEST_CHARACTERS]]))
     numbers = (
         *((worker.running, "d"), (worker.waiting, "d"), (worker.cache_usage, ".0%"), (worker.host_cache_usage, ".0%")),
-        *((worker.ttft_ms, ".0f"), (worker.tpot_ms, ".1f")),
     )
     texts = map(_escaped, (worker.url, worker.worker_type, version or "-", worker.state))
     return *texts, *("-" if number is None else format(number, spec) for number, spec in numbers)

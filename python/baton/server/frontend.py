@@ -18,7 +18,7 @@ from baton.server import checks
 from baton.server.checks import prompt_at
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import CompilerSetup
-from baton.server.observe.metrics import Origin
+from baton.server.observe.metrics import Origin, clipped
 from baton.server.observe.observer import Observer
 from baton.server.output_processor import OutputProcessor, OutputQueue
 from baton.server.text.encode import encode_text, without_excess
@@ -252,7 +252,7 @@ class Frontend:
     def open(self, request: Submit | Prefill, sink: Sink, origin: Origin | None = None) -> int:
         """Starts a checked request, under a new id."""
         request = replace(request, id=next(self._ids), priority=request.priority * self._priority_sign)
-        sink = self._observer.watch(request, origin or Origin(), sink)
+        sink = self._observer.watch(request, origin or Origin(request.rid), sink)
         self.backend.open(request, self._backlog.watch(request.samples, sink))
         return request.id
 
@@ -321,7 +321,10 @@ class Frontend:
         if job.bootstrap is not None and self.mode is Mode.DECODE:
             source = replace(job.bootstrap, dp_rank=job.prefill_dp_rank)
         dp_rank = self._dp_rank(job)
-        return Submit(0, job.prompt, params, job.n, job.cache_salt, source, dp_rank=dp_rank, priority=job.priority)
+        rid = clipped(job.rid)  # as logs show it; MessagePack cannot carry a lone surrogate
+        return Submit(
+            0, job.prompt, params, job.n, job.cache_salt, source, dp_rank=dp_rank, priority=job.priority, rid=rid
+        )
 
     def _is_optimistic(self, job: Job) -> bool:
         return job.bootstrap is not None and self.mode is Mode.PREFILL

@@ -49,6 +49,7 @@ def test_workers_of_any_sizes_share_no_gpu_if_they_fit_and_never_overfill_one():
         assert all(part.tenants == 1 for part in parts) == (sum(sizes) <= gpus)
 
 
+@pytest.mark.stage("integration")
 def test_each_worker_is_started_with_its_roles_flags_gpus_and_ports(checkpoint, monkeypatch):
     class Started(Exception):
         pass

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -16,10 +17,11 @@ from baton.cli import main
 from baton.cluster import status
 from baton.cluster.status import Fleet, Worker, describe
 from baton.utils.auth import Keys
+from support.servers import free_port, wait_until
 from unit.api import servers
 
 KEYS = Keys("for users", "for admins")
-BUSY = Worker("http://b:1", "decode", "up", None, "m", "v2", "0123456789abcdef", 12, 3, 0.456, 0.1, 120.4, 9.87)
+BUSY = Worker("http://b:1", "decode", "up", None, "m", "v2", "0123456789abcdef", 12, 3, 0.456, 0.1)
 
 
 @pytest.fixture
@@ -62,14 +64,14 @@ def test_each_model_has_a_table_and_every_problem_is_told():
     ]
     assert describe(Fleet(workers)).splitlines() == [
         "m: 1 of 2 up",
-        "WORKER       ROLE     VERSION      STATE   RUNNING  WAITING  CACHE  HOST  TTFT ms  TPOT ms",
-        "http://c:10  prefill  v1           unused        0        -      -     -        -        -",
-        "http://b:1   decode   v2 01234567  up           12        3    46%   10%      120      9.9",
+        "WORKER       ROLE     VERSION      STATE   RUNNING  WAITING  CACHE  HOST",
+        "http://c:10  prefill  v1           unused        0        -      -     -",
+        "http://b:1   decode   v2 01234567  up           12        3    46%   10%",
         "http://c:10 is not used: it runs another version of Baton",
         "",
         "Model not known yet: 0 of 1 up",
-        "WORKER      ROLE    VERSION  STATE     RUNNING  WAITING  CACHE  HOST  TTFT ms  TPOT ms",
-        "http://d:1  decode  -        starting        -        -      -     -        -        -",
+        "WORKER      ROLE    VERSION  STATE     RUNNING  WAITING  CACHE  HOST",
+        "http://d:1  decode  -        starting        -        -      -     -",
         "http://d:1 is not used: it has not answered yet",
     ]
     assert describe(Fleet([])) == "The gateway has no workers."
@@ -95,6 +97,23 @@ def test_a_gateway_shows_its_workers_to_either_key(run, worker, monkeypatch, var
         code, out, _ = run(gateway.url.removeprefix("http://") + "/")
     heading, _, row = out.splitlines()
     assert (code, heading) == (0, "tiny: 1 of 1 up") and row.split()[:4] == [worker.url, "decode", "default", "up"]
+
+
+@pytest.mark.stage("integration")
+def test_the_table_and_the_gauge_tell_a_lost_worker_from_an_unfit_one(run):
+    def states():
+        listed = gateway.call("GET", "/workers").json()["workers"]
+        return [(worker["state"], worker["model"]) for worker in listed]
+
+    with servers.worker() as good, servers.worker() as unfit, servers.gateway(good) as gateway:
+        gateway.call("POST", "/workers", json={"url": unfit.url, "worker_type": "prefill"})
+        gateway.call("POST", "/workers", json={"url": f"http://127.0.0.1:{free_port()}"})
+        wait_until(lambda: states() == [("up", "tiny"), ("unused", None), ("down", None)])
+        assert f"{unfit.url} is not used: it runs with --disaggregation-mode null" in run(gateway.url)[1]
+        counts = re.findall(
+            r'^baton:workers{.*role="(\w+)",state="(\w+)"} 1.0', gateway.call("GET", "/metrics").text, re.M
+        )
+    assert counts == [("prefill", "unused"), ("decode", "up"), ("decode", "down")]
 
 
 @pytest.mark.parametrize(

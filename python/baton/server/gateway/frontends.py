@@ -1,18 +1,21 @@
 """The gateway's front ends: one for each way in which its decode workers render requests and parse replies."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 
 from msgspec.structs import replace
 
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.gateway.placement import cheapest
 from baton.server.gateway.registry import WorkerRegistry
-from baton.server.gateway.remote import RemoteWorker, UnusableWorker
+from baton.server.gateway.remote import RemoteWorker, UnusableWorker, WorkerState
 from baton.server.gateway.router import Router
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.observe.series import Labels, Table
 from baton.server.relay import Greeting, TextFormat, digest
 from baton.server.text.defaults import with_parsers
 from baton.server.text.files import TextFiles
@@ -82,6 +85,7 @@ class Frontends:
         metrics = Metrics(card.served_model_name, Mode.GATEWAY, self._router)
         self._router.on_resume = metrics.series("baton:resumed_streams_total").inc
         self._router.on_local_prefill = metrics.series("baton:local_prefills_total").inc
+        metrics.add_gauges(self._count_workers)
         options = FrontendOptions(Mode.GATEWAY, check_workers=self._router.check_room, choose=self.choose)
         with self._blaming_flags():
             observer = Observer(metrics, self._observing)
@@ -89,6 +93,11 @@ class Frontends:
             self._router.for_format(greeting.text_format), card, text, observer, options
         )
         return self._first
+
+    def _count_workers(self) -> Iterator[tuple[Labels, Table]]:
+        counts = Counter((worker.role, worker.state) for worker in self._registry.workers.values())
+        for role, state in product((Mode.PREFILL, Mode.DECODE), WorkerState):
+            yield {"role": role, "state": state}, {"baton:workers": ("The gateway's workers", counts[role, state])}
 
     @contextmanager
     def _blaming_flags(self) -> Iterator[None]:

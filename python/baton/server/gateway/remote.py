@@ -8,6 +8,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from enum import StrEnum
 from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
@@ -98,6 +99,17 @@ class UnusableWorker(Exception):
     """A worker cannot be used, for the reason in the message."""
 
 
+class WorkerState(StrEnum):
+    """What a gateway knows of a listed worker's fitness for requests."""
+
+    STARTING = "starting"
+    UP = "up"
+    PAUSED = "paused"
+    DRAINING = "draining"
+    UNUSED = "unused"  # it answers, but does not fit the gateway or the other workers
+    DOWN = "down"
+
+
 class _Open(NamedTuple):
     """A request that a worker has been sent, and has not ended."""
 
@@ -141,6 +153,17 @@ class RemoteWorker:
         self._open: dict[int, _Open] = {}
         self._silent_ticks = 0
         self._is_being_checked = False  # meanwhile its reports are not read
+        self._is_unfit = False  # it has failed the check of its latest connection
+
+    @property
+    def state(self) -> WorkerState:
+        if self.problem is None:
+            return WorkerState.PAUSED if self.is_paused else WorkerState.UP
+        if self.problem == _DRAINING:
+            return WorkerState.DRAINING
+        if self._is_unfit:
+            return WorkerState.UNUSED
+        return WorkerState.STARTING if self.is_starting else WorkerState.DOWN
 
     @property
     def bootstrap_port(self) -> int:
@@ -194,6 +217,7 @@ class RemoteWorker:
                 try:
                     await self._connect(session, timeout_s, check)
                 except (aiohttp.ClientError, OSError, ValueError) as error:
+                    self._is_unfit = False
                     self.is_starting = isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 503
                     self._lose("it is starting" if self.is_starting else str(error) or "it did not answer in time")
                 await asyncio.sleep(_RECONNECT_S)
@@ -228,6 +252,10 @@ class RemoteWorker:
         self._is_being_checked = True
         try:
             await check(self, greeting)
+            self._is_unfit = False
+        except UnusableWorker:
+            self._is_unfit = True
+            raise
         finally:
             self._is_being_checked = False
         self.greeting, self.weights = greeting, greeting.weights

@@ -30,6 +30,7 @@ from baton.core.messages import (
     NoPeer,
     Output,
     Prefill,
+    PromptReport,
     Sink,
     Submit,
 )
@@ -64,6 +65,12 @@ class _Attempt:
 
     def abort(self, abort: Abort) -> None:
         self.decode.abort(replace(abort, id=self.id))
+
+    def with_workers(self, report: PromptReport) -> PromptReport:
+        """Gives each period of the timeline the URL of the worker that it was spent on."""
+        peer = self.prefill or self.decode
+        timeline = (replace(p, worker=(peer if p.on_peer else self.decode).url) for p in report.timeline)
+        return replace(report, timeline=tuple(timeline))
 
     def leave_prefill(self) -> None:
         if self.prefill is not None:
@@ -247,7 +254,9 @@ class Router:
         if length - cached <= (limit := local_tokens(decode, prefill, cached) if limit is None else limit):
             self.on_local_prefill()
             return replace(source, local_tokens=limit)
-        optimistic = Prefill(attempt.id, prompt.tokens, room, submit.cache_salt, None, submit.priority, holders)
+        optimistic = Prefill(
+            attempt.id, prompt.tokens, room, submit.cache_salt, None, submit.priority, holders, submit.rid
+        )
         cost_tokens = length - prompt.cached_on(prefill, or_coming=True)
         prefill.open(optimistic, lambda output: None, cost_tokens, prompt.hashes(prefill))
         return source
@@ -280,7 +289,8 @@ class Router:
             self._to_resume[routed] = None
             self._has_failures.set()
             return
-        output = replace(output, id=routed.submit.id, report=None if state.tokens else output.report)
+        report = None if state.tokens or output.report is None else attempt.with_workers(output.report)
+        output = replace(output, id=routed.submit.id, report=report)
         state.tokens.extend(output.tokens)
         state.failed = ()
         if not attempt.has_begun:

@@ -62,6 +62,8 @@ def workers_router(registry: WorkerRegistry) -> APIRouter:
 
 
 def _describe(worker: RemoteWorker) -> Json:
+    load, greeting = worker.load, worker.greeting
+    is_reporting = load.total_tokens > 0  # the load of one that is not connected is empty
     return {
         "id": worker.id,
         "url": worker.url,
@@ -70,4 +72,12 @@ def _describe(worker: RemoteWorker) -> Json:
         "problem": worker.problem,
         "load": worker.assigned_tokens,
         "bootstrap_port": (worker.bootstrap_port or None) if worker.role is Mode.PREFILL else None,
+        "state": worker.state,
+        "model": greeting.card.served_model_name if greeting else None,
+        "weight_version": worker.weights.version if greeting else None,
+        "weights_digest": worker.weights.digest if greeting else None,
+        "running": load.running if is_reporting else None,
+        "waiting": load.waiting if is_reporting else None,
+        "cache_usage": load.usage if is_reporting else None,
+        "host_cache_usage": load.host_used_tokens / load.host_total_tokens if load.host_total_tokens else None,
     }

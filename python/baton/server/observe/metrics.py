@@ -5,7 +5,7 @@ Metrics that SGLang has keep its names and labels; Baton's own begin with `baton
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -33,7 +33,7 @@ from baton.core.messages import (
 from baton.engine.messages import Update
 from baton.parallel.topology import Topology
 from baton.server.observe.rank_metrics import RankMetrics, rank_labels
-from baton.server.observe.series import Events, Histogram, Number, Throughput, buckets
+from baton.server.observe.series import Events, Gauges, Histogram, Labels, Number, Table, Throughput, buckets
 from baton.server.types import Backend
 from baton.utils.modes import Mode
 
@@ -104,7 +104,7 @@ _TRANSFER_MEASURES: dict[str, Callable[[Transfer], float]] = {
 
 @dataclass(frozen=True)
 class Origin:
-    """A request's rid, streaming and trace context. One from a gateway has only the defaults."""
+    """A request's rid, streaming and trace context. One from a gateway has only its rid."""
 
     rid: str = ""
     streamed: bool = True
@@ -157,7 +157,7 @@ class Metrics:
         self.mode = mode
         self.last_transfer: Transfer | None = None
         self.throughput = Throughput(topology.dp_ranks)
-        labels = {"model_name": model_name, "engine_type": mode.value}
+        self._labels = labels = {"model_name": model_name, "engine_type": mode.value}
         self._events = Events(labels, _NUMBERS, _HISTOGRAMS)
         self._ranks = RankMetrics(labels, backend, topology, self.throughput)
         self._registry = CollectorRegistry()
@@ -186,6 +186,9 @@ class Metrics:
 
     def series(self, name: str, **labels: str) -> Number:
         return self._events.number(name, **labels)
+
+    def add_gauges(self, read: Callable[[], Iterable[tuple[Labels, Table]]]) -> None:
+        self._registry.register(Gauges(self._labels, read))
 
     def count_kernel_fallbacks(self, kernels: Mapping[str, KernelChoice]) -> None:
         for operation, choice in kernels.items():

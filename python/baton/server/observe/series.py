@@ -7,7 +7,7 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
 
@@ -63,6 +63,17 @@ def families(tables: Iterable[tuple[Labels, Table]], common: Labels) -> Iterator
                 found[name] = kind(name, help, labels=list(labels))
             found[name].add_metric(list(labels.values()), value)
     yield from found.values()
+
+
+class Gauges:
+    """The Prometheus collector of values that are read at each scrape."""
+
+    def __init__(self, labels: Labels, read: Callable[[], Iterable[tuple[Labels, Table]]]) -> None:
+        self._labels = labels
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        return families(self._read(), self._labels)
 
 
 class Events:
