@@ -91,14 +91,31 @@ def test_flags_about_the_other_side_are_not_needed(checkpoint):
 @pytest.mark.parametrize("number", [signal.SIGINT, *in_integration(signal.SIGKILL)])
 def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
     arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--decode", 2, "--device", "cpu"]
+    arguments += ["--prefill-flags", "--page-size 8", "--local-prefill-tokens", 0]
     with running(Server(arguments, free_port())) as up:
         assert up.url in up.log and len(up.family()) == 10  # itself, and three workers of three processes
         prompt = random_prompt(40)
         result = up.generate(greedy(prompt, 5))
         oracle_for(checkpoint()).check_result(prompt, result, 5)
         assert result["meta_info"]["handoff"]["tokens"] == 39
+        assert sum("--page-size=8" in process.cmdline() for process in up.family()) == 1
         up.process.send_signal(number)
         assert up.process.wait(10) == (0 if number == signal.SIGINT else -number)
+        wait_until(lambda: not up.family(), 5)
+        assert "Traceback" not in up.log
+
+
+@pytest.mark.stage("integration")
+def test_up_runs_workers_which_status_shows_and_sigterm_ends(checkpoint):
+    arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--device", "cpu"]
+    with running(Server(arguments, free_port())) as up:
+        prompt = random_prompt(40)
+        oracle_for(checkpoint()).check_result(prompt, up.generate(greedy(prompt, 5)), 5)
+        workers = up.get("/workers").json()["workers"]
+        shown = run("baton.cli", "status", up.url).stdout
+        assert "2 of 2 up" in shown and all(worker["url"] in shown for worker in workers), shown
+        up.process.terminate()
+        assert up.process.wait(10) == 0
         wait_until(lambda: not up.family(), 5)
         assert "Traceback" not in up.log
 
@@ -142,8 +159,9 @@ def test_the_demo_accounts_for_its_hand_off(checkpoint):
 
 
 def test_the_host_is_shared_out():
-    assert [share.cores for share in share_out(2, [], range(5))] == [(0, 1), (2, 3, 4)]
-    assert [share.cores for share in share_out(3, [], [4, 6])] == [(4,), (4,), (6,)]
-    shares = share_out(3, [2, 3], range(8))
+    assert [share.cores for share in share_out([1, 1], [], range(5))] == [(0, 1), (2, 3, 4)]
+    assert [share.cores for share in share_out([1] * 3, [], [4, 6])] == [(4,), (4,), (6,)]
+    assert [share.cores for share in share_out([2, 1], [], range(6))] == [(0, 1, 2, 3), (4, 5)]
+    shares = share_out([1] * 3, [2, 3], range(8))
     assert [(share.gpu, share.memory_fraction(None)) for share in shares] == [(2, 0.4), (3, None), (2, 0.4)]
     assert [share.memory_fraction(0.6) for share in shares] == [0.3, 0.6, 0.3]

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytest
-import yaml
 
 from baton.engine.rank_messages import shared_settings
 from baton.utils.auth import KEY_VARIABLE
 from support.commands import PROGRAM, ROOT, parse, program_in
+from support.kubernetes import MANIFESTS, objects_in
 
 WORKER_FILES = ["single-node.yaml", "multi-node.yaml"]
 # What the cluster gives a container, or a field that its manifest names.
@@ -30,9 +30,11 @@ class Pod:
     def matches(self, selector):
         return selector.items() <= self.metadata["labels"].items()
 
-
-def objects_in(file):
-    return list(yaml.safe_load_all((ROOT / "deploy/kubernetes" / file).read_text()))
+    def is_selected_by(self, selector):
+        expressions = selector["matchExpressions"]
+        assert {each["operator"] for each in expressions} == {"In"}
+        labels = self.metadata["labels"]
+        return self.matches(selector["matchLabels"]) and all(labels[e["key"]] in e["values"] for e in expressions)
 
 
 def parse_words(words):
@@ -71,7 +73,7 @@ def pods(tmp_path_factory):
                 words = command_of(template["spec"], container, objects, tmp_path_factory.mktemp("mount"))
                 yield Pod(owner, template["metadata"], container, parse_words(words))
 
-    return {file.name: list(read(file.name)) for file in (ROOT / "deploy/kubernetes").glob("*.yaml")}
+    return {file.name: list(read(file.name)) for file in MANIFESTS.glob("*.yaml")}
 
 
 def test_probes_and_services_reach_their_servers(pods):
@@ -141,14 +143,32 @@ def test_both_routers_find_exactly_the_pods_that_serve(pods, file, mode):
     if mode == "prefill":
         announced = pod.metadata["annotations"][router.args.bootstrap_port_annotation]
         assert announced == str(pod.args.disaggregation_bootstrap_port)
-    name, replicas = pod.owner["metadata"]["name"], pod.owner["spec"]["replicas"]
-    listed = [url for url, *_ in gateway.args.prefill] if mode == "prefill" else gateway.args.decode
-    assert listed == [f"http://{name}-{number}.{name}:{pod.args.port}" for number in range(replicas)]
+    selectors = gateway.args.pods
+    assert [each for each in pods[file] if selectors.role_of(each.metadata["labels"]) == mode] == [pod]
+    assert (selectors.port, selectors.namespace) == (pod.args.port, FIELDS["metadata.namespace"])
+
+
+@pytest.mark.parametrize("file", WORKER_FILES)
+def test_an_update_starts_a_worker_before_it_stops_one(pods, file):
+    for spec in (pod.owner["spec"] for pod in pods[file]):
+        update = spec["strategy"]["rollingUpdate"] if "strategy" in spec else None
+        assert (update or spec["rolloutStrategy"]["rollingUpdateConfiguration"]) == {"maxSurge": 1, "maxUnavailable": 0}
+
+
+def test_workers_reach_all_ports_of_each_other_and_routers_only_one(pods):
+    (policy,) = objects_in("network-policy.yaml")
+    peers, others = policy["spec"]["ingress"]
+    assert peers == {"from": [{"podSelector": policy["spec"]["podSelector"]}]}
+    for file, own in pods.items():
+        for pod in own:
+            assert pod.is_selected_by(policy["spec"]["podSelector"]) == (file in WORKER_FILES)
+            assert pod.is_selected_by(others["from"][0]["podSelector"]) == (file not in WORKER_FILES)
+            assert others["ports"] == [{"port": pod.args.port}]
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
 def test_the_image_has_real_extras_and_a_real_command():
     text = (ROOT / "Dockerfile").read_text()
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(re.search(r"^ARG EXTRAS=(.+)$", text, re.MULTILINE)[1].split(",")) <= extras.keys()
+    assert {"kubernetes"} <= set(re.search(r"^ARG EXTRAS=(.+)$", text, re.MULTILINE)[1].split(",")) <= extras.keys()
     parse_words(json.loads(re.search(r"^CMD (.+)$", text, re.MULTILINE)[1]))
