@@ -76,9 +76,9 @@ def test_routing_follows_prefixes_and_load(scene):
     for turn, index in enumerate((0, 0, 1, 0, 1, 1)):
         info = scene.same(gateway, openings[index] + random_prompt(30, turn))
         assert (info["cached_tokens"], info["handoff"]["tokens"]) == (160, 29)
-    assert [worker.computed_tokens() for worker in workers[:2]] == [
-        159 + 4 + 3 * 29
-    ] * 2  # an opening's last page was partial
+    # An opening's last page was partial on prefill, which has read it from decode.
+    assert [worker.computed_tokens() for worker in workers[:2]] == [159 + 3 * 29] * 2
+    assert [worker.metric("baton:prefetched_tokens_total", source="peer") for worker in workers[:2]] == [4, 4]
 
     for short_or_cached in (random_prompt(20), openings[0] + random_prompt(10)):
         assert "handoff" not in scene.same(gateway, short_or_cached)

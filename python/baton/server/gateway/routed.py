@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Finish, FinishReason, Sink, Submit, Suspend
+from baton.core.messages import Abort, Finish, FinishReason, PromptReport, Sink, Submit, Suspend
 from baton.core.tokens import TokenIds, packed
 from baton.server.gateway.placement import Prompt
 from baton.server.gateway.remote import RemoteWorker
@@ -28,6 +28,12 @@ class Attempt:
 
     def abort(self, abort: Abort) -> None:
         self.decode.abort(replace(abort, id=self.id))
+
+    def with_workers(self, report: PromptReport) -> PromptReport:
+        """Gives each period of the timeline the URL of the worker that it was spent on."""
+        peer = self.prefill or self.decode
+        timeline = (replace(p, worker=(peer if p.on_peer else self.decode).url) for p in report.timeline)
+        return replace(report, timeline=tuple(timeline))
 
     def leave_prefill(self) -> None:
         if self.prefill is not None:

@@ -131,20 +131,23 @@ class Tracer:
         }
 
     def _children(self, ended: _Ended, parent: Context) -> Iterator[Span]:
-        def child(name: str, start_s: float, end_s: float, attributes: _Attributes) -> Span:
+        def child(name: str, start_s: float, end_s: float, role: Mode, url: str, more: _Attributes) -> Span:
+            attributes = {"gen_ai.request.id": ended.rid, "baton.worker": role.value, **more}
+            if url:
+                attributes["baton.worker_url"] = url
             span = self._tracer.start_span(name, parent, attributes=attributes, start_time=ended.at(start_s))
             span.end(ended.at(end_s))
             return span
 
-        record = ended.record
-        here: _Attributes = {"baton.worker": (Mode.DECODE if self._mode is Mode.GATEWAY else self._mode).value}
+        record, here = ended.record, Mode.DECODE if self._mode is Mode.GATEWAY else self._mode
         for period in record.timeline:
-            attributes: _Attributes = {"baton.worker": Mode.PREFILL.value} if period.on_peer else here
+            role, sizes = Mode.PREFILL if period.on_peer else here, _Attributes()
             if period.activity is Activity.TRANSFER and (transfer := record.transfer) is not None:
-                attributes = attributes | {"baton.tokens": transfer.tokens, "baton.bytes": transfer.size_bytes}
-            yield child(period.activity.value, period.start_s, period.end_s, attributes)
+                sizes = {"baton.tokens": transfer.tokens, "baton.bytes": transfer.size_bytes}
+            yield child(period.activity.value, period.start_s, period.end_s, role, period.worker, sizes)
         if record.first_token_s is not None:
-            yield child("decode", record.first_token_s, record.end_s, here)
+            url = next((period.worker for period in reversed(record.timeline) if not period.on_peer), "")
+            yield child("decode", record.first_token_s, record.end_s, here, url, {})
 
 
 def _exporter(endpoint: str) -> SpanExporter:
