@@ -298,8 +298,9 @@ class _Relay:
                 engine, events, self._cache_events = self._engine, self._cache_events, {}
                 health = self._frontend.is_healthy, self._frontend.is_full, engine.is_frozen
                 is_prefill = self._frontend.mode is Mode.PREFILL if self._can_switch else None
-                state = engine.weights, engine.is_paused, events, is_prefill
-                report = LoadReport(outputs, refusals, engine.load, *health, *state)
+                report = LoadReport(
+                    outputs, refusals, engine.load, *health, engine.weights, engine.is_paused, events, is_prefill
+                )
                 await self._socket.send_bytes(encode(report))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):

@@ -66,9 +66,9 @@ class Migrator:
                 del causes[source]
                 if not causes:
                     break
-            elif (migration := self._begin(routed, sample, cause, now_s)) is not None:
+            elif (begun := self._begin(routed, sample, cause, now_s)) is not None:
                 streams[source] += 1
-                tokens[source] += migration.tokens
+                tokens[source] += begun.tokens
 
     def _cause(self, worker: RemoteWorker) -> MigrationCause | None:
         if worker.is_paused or not worker.open_replies:  # a suspension takes a step

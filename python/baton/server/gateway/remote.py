@@ -163,7 +163,7 @@ class RemoteWorker:
     def state(self) -> WorkerState:
         if self.problem is None:
             return WorkerState.PAUSED if self.is_paused else WorkerState.UP
-        if self.problem == _DRAINING:
+        if self.is_draining:
             return WorkerState.DRAINING
         if self._is_unfit:
             return WorkerState.UNUSED

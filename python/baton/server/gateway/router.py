@@ -171,7 +171,7 @@ class Router:
         is_local = (
             decode.is_embedding or submit.scores_prompt or len(prompt.tokens) <= (self._local_prefill_tokens or 0)
         )
-        source = None
+        source: Bootstrap | NoPeer | None = None
         if migration is not None and decode is migration.target and migration.is_held and migration.has_link:
             address = migration.source.host, migration.source.peering.manager_port, migration.suspend.room
             source = Bootstrap(*address, is_direct=True, is_migration=True)

@@ -57,7 +57,7 @@ class Tracer:
     def __init__(self, endpoint: str, metrics: Metrics) -> None:
         self._exporter = _exporter(endpoint)
         self._model_name = metrics.model_name
-        self._mode = metrics.mode
+        self._metrics = metrics  # whose role can change
         service = os.environ.get("OTEL_SERVICE_NAME") or f"baton-{metrics.mode}"
         provider = TracerProvider(resource=Resource.create({"service.name": service}), shutdown_on_exit=False)
         self._tracer = provider.get_tracer("baton", __version__)
@@ -127,7 +127,7 @@ class Tracer:
             **{f"baton.cached_tokens.{source}": tokens for source, tokens in record.cached.items() if tokens},
             "baton.samples": record.samples,
             "baton.finish": record.outcome,
-            "baton.worker": self._mode.value,
+            "baton.worker": self._metrics.mode.value,
         }
 
     def _children(self, ended: _Ended, parent: Context) -> Iterator[Span]:
@@ -139,7 +139,8 @@ class Tracer:
             span.end(ended.at(end_s))
             return span
 
-        record, here = ended.record, Mode.DECODE if self._mode is Mode.GATEWAY else self._mode
+        record, mode = ended.record, self._metrics.mode
+        here = Mode.DECODE if mode is Mode.GATEWAY else mode
         for period in record.timeline:
             role, sizes = Mode.PREFILL if period.on_peer else here, _Attributes()
             if period.activity is Activity.TRANSFER and (transfer := record.transfer) is not None:
