@@ -42,7 +42,6 @@ def model_info(frontend: Frontend) -> Json:
         "preferred_sampling_params": card.preferred_sampling or None,
         "weight_version": frontend.backend.weight_version,
         "load_format": card.load_format,
-        "disaggregation_mode": frontend.mode.flag,
         "tool_call_parser": card.tool_call_parser,
         "reasoning_parser": card.reasoning_parser,
     }
@@ -52,6 +51,7 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
     card = frontend.card
     return {
         **settings,
+        "disaggregation_mode": frontend.mode.flag,  # which may have changed since the start
         **_for_trainers(frontend.mode, settings),
         "model_path": card.model_path,
         "served_model_name": card.served_model_name,

@@ -21,7 +21,7 @@ from support.topologies import hand_off
 
 pytestmark = [pytest.mark.stage("integration"), pytest.mark.timeout(240)]
 
-PAGE_SIZE = 4
+LONG = {"max_position_embeddings": 16384}
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.1, "repetition_penalty": 1.05, "sampling_seed": 5}
 SWITCHES = {"enable_pd_role_switch": True}
 
@@ -88,7 +88,7 @@ def test_a_stream_moves_with_every_kind_of_cache(checkpoint, family):
 
 def test_a_stream_moves_with_its_grammar_and_between_topologies(checkpoint):
     bodies = [sampled(random_prompt(50, seed), 300, regex="(ab|cd[0-9]){200}") for seed in range(2)]
-    check_a_move(checkpoint(), bodies, ({}, {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}))
+    check_a_move(checkpoint(**LONG), bodies, ({}, {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}))
 
 
 @pytest.mark.parametrize(("algorithm", "family"), [("eagle", "llama"), ("nextn", "qwen3_5")])
@@ -101,7 +101,7 @@ def test_a_stream_moves_with_its_drafts(checkpoint, tmp_path, algorithm, family)
 @pytest.mark.parametrize("mode", [pytest.param("decode", marks=QUICK_INTEGRATION), "null"])
 def test_sigterm_ends_a_worker_long_before_its_replies(checkpoint, mode):
     body = sampled(random_prompt(30), 7000)
-    workers = [Worker(checkpoint(), mode, max_total_tokens=8192, context_length=8192) for _ in range(2)]
+    workers = [Worker(checkpoint(**LONG), mode, max_total_tokens=8192, context_length=8192) for _ in range(2)]
     with running(*workers), running(Gateway([], workers)) as gateway, gateway.stream(body) as response:
         stream = events(response)
         next(stream)
@@ -116,7 +116,7 @@ def test_sigterm_ends_a_worker_long_before_its_replies(checkpoint, mode):
 
 
 def test_a_stream_ends_well_when_every_worker_is_told_to_stop(checkpoint):
-    workers, body = [Worker(checkpoint(), "decode") for _ in range(2)], sampled(random_prompt(30), 1500)
+    workers, body = [Worker(checkpoint(**LONG), "decode") for _ in range(2)], sampled(random_prompt(30), 1500)
 
     def stop_both():
         first = busy_one(workers)
@@ -131,8 +131,8 @@ def test_a_stream_ends_well_when_every_worker_is_told_to_stop(checkpoint):
 
 
 def test_a_worker_that_is_short_of_memory_sheds_streams_and_preempts_none(checkpoint):
-    small = Worker(checkpoint(), "decode", max_total_tokens=2048, num_reserved_decode_tokens=0)
-    large = Worker(checkpoint(), "decode", max_total_tokens=8192)
+    small = Worker(checkpoint(**LONG), "decode", max_total_tokens=2048, num_reserved_decode_tokens=0)
+    large = Worker(checkpoint(**LONG), "decode", max_total_tokens=8192)
     bodies = [sampled(random_prompt(20, seed), 900) for seed in range(4)]
     with running(small, large), running(Gateway([], [small])) as gateway, ThreadPoolExecutor(4) as pool:
         replies = pool.map(gateway.generate, bodies)
@@ -203,8 +203,8 @@ def test_a_router_that_has_not_heard_of_a_switch_still_gets_whole_replies(checkp
 
 
 def test_a_switch_that_cannot_be_made_says_why_and_changes_nothing(checkpoint):
-    fixed = Worker(checkpoint(), "prefill")
-    other = Worker(checkpoint(), "null", disaggregation_bootstrap_port=fixed.bootstrap_port, **SWITCHES)
+    fixed = Worker(checkpoint(**LONG), "prefill")
+    other = Worker(checkpoint(**LONG), "null", disaggregation_bootstrap_port=fixed.bootstrap_port, **SWITCHES)
     with running(fixed, other):
         for worker, role, cause in [
             (fixed, "decode", "--enable-pd-role-switch"),
