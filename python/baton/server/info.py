@@ -42,6 +42,7 @@ def model_info(frontend: Frontend) -> Json:
         "preferred_sampling_params": card.preferred_sampling or None,
         "weight_version": frontend.backend.weight_version,
         "load_format": card.load_format,
+        "disaggregation_mode": frontend.mode.flag,
         "tool_call_parser": card.tool_call_parser,
         "reasoning_parser": card.reasoning_parser,
     }
