@@ -165,7 +165,7 @@ def _check_empty(rank):
     assert not cache.pool.held, "blocks are still held"
     assert holds_no_prefix(core) and not cache.pool._cached, "the cache cannot be emptied"
     assert not cache.radix.host_pool._cached and not cache.radix.host_pool.held, "the cache cannot be emptied"
-    assert replace(core.load(), timed_tokens=0, timed_s=0, prefill_busy_s=0, least_step_s=0, dp_ranks=0) == Load(
+    assert replace(core.load(), timed_tokens=0, timed_s=0) == Load(
         total_tokens=cache.layout.tokens_in(cache.pool.capacity),
         host_total_tokens=cache.layout.tokens_in(rank.config.host_blocks),
         max_running=rank.config.max_running,

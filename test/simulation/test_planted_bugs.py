@@ -34,6 +34,11 @@ from support.covering import INTEGRATION
 
 SEEDS = range(150)
 CHURNING_SEEDS = [seed for seed in range(500) if draw_scenario(Random(seed)).is_churning]
+MOVING_STATE_SEEDS = [
+    seed
+    for seed in range(1000)
+    if (drawn := draw_scenario(Random(seed))).migration_rate and drawn.draft and any(g.recurrent for g in drawn.groups)
+]
 WRONG_OUTPUT = "the output differs from the oracle"
 STRAY_WRITE = "which its writer no longer holds|which is published"
 
@@ -367,6 +372,7 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, owner, method, symptom):
     if plant is prefix_hits_ignore_the_salt:
         monkeypatch.setattr(audit, "check_drained", lambda node, now: None)  # likewise, the tangled tree
     seeds = CHURNING_SEEDS if any(plant is bug for bug, *_ in TIER_BUGS) else SEEDS
+    seeds = MOVING_STATE_SEEDS if plant is suspended_state_lags_its_drafts else seeds
     assert any(re.search(rf"Seed \d+ failed .*({symptom})", failure_of(seed)) for seed in seeds)
 
 

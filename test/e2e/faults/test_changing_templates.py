@@ -75,10 +75,10 @@ def test_workers_with_different_templates_serve_side_by_side(scene, thinking):
     )
     gateway = scene.start(Gateway([prefill], decodes))
     expected = [chat(decode) for decode in decodes]
-    before = [decode.computed_tokens() for decode in decodes]
+    before = [decode.metric("sglang:num_requests_total") for decode in decodes]
     replies = in_parallel(lambda index: chat(gateway, stream=index % 2), range(16))
     replies += [chat(gateway, stream) for stream in (False, False, True, True)]
-    answered = [decode.computed_tokens() - then for decode, then in zip(decodes, before, strict=True)]  # a token each
+    answered = [each.metric("sglang:num_requests_total") - then for each, then in zip(decodes, before, strict=True)]
     assert list(map(replies.count, expected)) == answered and sum(answered) == 20 and min(answered) > 0
 
     assert decodes[0].post("/pause_generation", {"mode": "in_place"}).ok
