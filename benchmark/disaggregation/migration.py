@@ -13,7 +13,7 @@ import aiohttp
 from benchmark.common.output import Json, print_table
 from benchmark.disaggregation.rig import Rig, on_two_cores
 
-_STREAMS, _PROMPT_TOKENS, _REPLY_TOKENS, _STOPS_AFTER = 2, 1024, 128, 16
+_STREAMS, _PROMPT_TOKENS, _REPLY_TOKENS, _STOPS_AFTER = 2, 512, 128, 16
 _TOKENS = range(20, 250)  # in any vocabulary
 
 

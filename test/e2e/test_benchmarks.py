@@ -89,7 +89,9 @@ def stand_in_for_llama_cpp(folder):
 def test_only_a_pair_moves_bytes_and_the_cache_of_decode_saves_some(tmp_path):
     output = tmp_path / "results.json"
     subprocess.run(
-        command("disaggregation", "--tiny", "--parts", "streams", "cache", "--json", output), cwd=ROOT, check=True
+        command("disaggregation", "--tiny", "--parts", "streams", "cache", "migration", "--json", output),
+        cwd=ROOT,
+        check=True,
     )
     results = json.loads(output.read_text())
 
@@ -100,6 +102,8 @@ def test_only_a_pair_moves_bytes_and_the_cache_of_decode_saves_some(tmp_path):
     assert [row["moved_mib"] for row in ordinary] == [0, 0]
     off, on, only_openings = (row["moved_mib"] / token_mib for row in results["cache"]["rows"])
     assert off > 5 * 2 * 47 > on > only_openings >= 2 * 47
+    migrated, failed_over = (row["computed_for_a_stream"] for row in results["migration"]["rows"])
+    assert migrated == 1 and failed_over > 64
 
 
 def test_the_mixed_workload_has_the_standard_lengths():
