@@ -55,7 +55,7 @@ class FreeEngine:
 
     refusal = None
     is_healthy = True
-    is_frozen = is_paused = False
+    is_frozen = is_paused = is_updating = False
     weights = Weights()
     weight_version = weights.version
     load = Load(total_tokens=2**24)

@@ -42,6 +42,7 @@ class EngineCore:
         self._calls = TierCalls(dp_rank)
         self.scheduler = Scheduler(layout, config, self._calls)
         self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
+        self._migrated: set[int] = set()  # the ids of open requests that began elsewhere
         self._outbox = Outbox()
         self.sender = KVSender(self.scheduler, self._outbox, dp_rank)
         numbers = count(dp_rank, config.dp_ranks)  # of links, leases and reads; no two ranks use the same
@@ -77,11 +78,11 @@ class EngineCore:
     def is_replying(self) -> bool:
         """Whether any reply is under way.
 
-        One whose prompt is still being fetched can start again, and does not count.
+        One whose prompt is still being fetched can start again, and does not count, unless it has migrated here.
         """
         scheduler = self.scheduler
         waits = any(scheduler.totals[stage].replies for stage in (Stage.QUEUED, Stage.PREFETCHING, Stage.READY))
-        return waits or not all(request.is_for_peer for request in scheduler.running)
+        return waits or bool(self._migrated) or not all(request.is_for_peer for request in scheduler.running)
 
     @property
     def cost_in_flight(self) -> float:
@@ -160,6 +161,7 @@ class EngineCore:
                 self._open_samples -= 1
                 if not samples:
                     del self._samples[output.id]
+                    self._migrated.discard(output.id)
         return outputs
 
     def take_outbox(self) -> Outbox:
@@ -267,6 +269,8 @@ class EngineCore:
         """
         samples = self._samples[submit.id] = {s: self.scheduler.create(submit, s) for s in submit.samples}
         self._open_samples += len(samples)
+        if submit.weights is not None:
+            self._migrated.add(submit.id)
         parent, *pending_forks = samples.values()
         parent.pending_forks = deque(pending_forks) if pending_forks else None
         self.scheduler.start(parent)

@@ -98,6 +98,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
     dp_rank: int | None = None  # None leaves the choice to the engine
     priority: int = 0  # higher goes first
     holders: Holders = ()  # in case it is computed here
+    weights: Weights | None = None  # of a stream that migrates: it may go on under no others
     only_prefetches: bool = False  # it copies a stream's pages ahead of its migration, and computes nothing
     rid: str = ""  # the client's or the gateway's name for it, for logs and traces
     shared: int | None = None  # only on the wire: the key of the `SharedParams` that has the bulk of its parameters

@@ -54,6 +54,7 @@ class EngineClient:
         self._silent_s = 0.0  # how long it has had work and it or a rank has been silent; a step silences neither
         self._open: dict[int, tuple[Sink, set[int]]] = {}
         self._moved_s = -_MIGRATION_S
+        self._updates: set[asyncio.Future[str | None]] = set()
         self._calls: dict[int, asyncio.Future[str | None]] = {}  # each gets its error, or None if the engine has died
         self._call_ids = count()
         self._sharer = SharedParamsSender()
@@ -106,6 +107,11 @@ class EngineClient:
         return not self.failure.done() and self._stalled_s < _UNHEALTHY_AFTER_S
 
     @property
+    def is_updating(self) -> bool:
+        """Whether its weights are about to change, so that what arrives now will run under the new ones."""
+        return bool(self._updates)
+
+    @property
     def is_frozen(self) -> bool:
         return self._silent_s >= _UNHEALTHY_AFTER_S
 
@@ -151,6 +157,9 @@ class EngineClient:
             return None
         id = next(self._call_ids)
         self._calls[id] = asyncio.get_running_loop().create_future()
+        if isinstance(request, ChangeWeights):
+            self._updates.add(self._calls[id])
+            self._calls[id].add_done_callback(self._updates.discard)
         self._send(messages.AdminCall(id, request))
         return await asyncio.shield(self._calls[id])
 

@@ -88,6 +88,7 @@ class LoadReport(Struct, frozen=True):
     is_paused: bool
     cache_events: CacheEvents = {}  # the first report's tell all that is cached
     is_prefill: bool | None = None  # of a worker whose role can change
+    is_updating: bool = False  # its weights
 
 
 _Request = Submit | Prefill | Abort | Suspend | SharedParams
@@ -121,7 +122,7 @@ def relay_router(worker: LocalWorker, secret: str, keys: Keys = NO_KEYS) -> APIR
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
             await socket.send_bytes(msgspec.msgpack.encode(greeting))
             shown = socket.headers.get(PROOF_HEADER, "").encode()
-            await _Relay(worker, socket, sends_events=not wanted or hmac.compare_digest(shown, wanted)).run()
+            await _Relay(worker, socket, is_gateway=not wanted or hmac.compare_digest(shown, wanted)).run()
 
     return router
 
@@ -140,8 +141,8 @@ class _Unchecked(NamedTuple):
 class _Relay:
     """The worker's end of one gateway's connection. Its requests are aborted when the connection ends."""
 
-    def __init__(self, worker: LocalWorker, socket: WebSocket, sends_events: bool) -> None:
-        self._sends_events = sends_events
+    def __init__(self, worker: LocalWorker, socket: WebSocket, is_gateway: bool) -> None:
+        self._is_gateway = is_gateway
         self._frontend = worker.frontend
         self._grammars = self._frontend.grammars
         self._engine = worker.engine
@@ -159,7 +160,7 @@ class _Relay:
         self._cache_events: CacheEvents = {}
 
     async def run(self) -> None:
-        self._cache_events = self._index.snapshot() if self._sends_events else {}
+        self._cache_events = self._index.snapshot() if self._is_gateway else {}
         self._engine.on_cache_events.append(self._add_cache_events)
         self._spawn(self._report())
         self._spawn(self._open_in_turn())
@@ -273,13 +274,19 @@ class _Relay:
             )
             return request
         migrates = isinstance(request.source, Bootstrap) and request.source.is_migration and self._has_peers
+        if (migrates or request.only_prefetches) and not self._is_gateway:
+            raise RequestError("Only a gateway may move streams; give it this worker's admin key or secret.")
+        if request.weights is not None and (self._engine.is_updating or request.weights != self._engine.weights):
+            raise RequestError("This worker's weights have changed, and a stream cannot go on under others.")
+        if not self._is_gateway:
+            self._frontend.check_room()
         if not (self._frontend.mode is Mode.DECODE or self._can_switch or migrates):
             request = replace(request, source=None)
         self._frontend.check_tokens(request)
         return request
 
     def _add_cache_events(self, events: CacheEvents) -> None:
-        if not self._sends_events:
+        if not self._is_gateway:
             return
         for dp_rank, own in events.items():
             self._cache_events.setdefault(dp_rank, []).extend(map(without_prompts, own))
@@ -298,9 +305,8 @@ class _Relay:
                 engine, events, self._cache_events = self._engine, self._cache_events, {}
                 health = self._frontend.is_healthy, self._frontend.is_full, engine.is_frozen
                 is_prefill = self._frontend.mode is Mode.PREFILL if self._can_switch else None
-                report = LoadReport(
-                    outputs, refusals, engine.load, *health, engine.weights, engine.is_paused, events, is_prefill
-                )
+                report = LoadReport(outputs, refusals, engine.load, *health, engine.weights, engine.is_paused, events)
+                report = replace(report, is_prefill=is_prefill, is_updating=engine.is_updating)
                 await self._socket.send_bytes(encode(report))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):

@@ -34,7 +34,7 @@ class Stage:
 
     refusal = None
     is_healthy = True
-    is_frozen = False
+    is_frozen = is_updating = False
     is_paused = False
     weights = Weights()
     weight_version = weights.version

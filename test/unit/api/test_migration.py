@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Submit, Suspend
+from baton.core.messages import Abort, Finish, FinishReason, Load, Output, Submit, Suspend, Weights
 from baton.server.types import Refusal
 from baton.utils.modes import Mode
 from unit.api.test_router import PROMPT, gateway, sent, workers_that_need_no_connection  # noqa: F401
@@ -29,7 +29,7 @@ async def a_stream_on_a_removed_worker(own, load=ROOMY):
     return source, target
 
 
-@pytest.mark.parametrize("fate", ["takes it", "refuses it", "is lost", "is lost early"])
+@pytest.mark.parametrize("fate", ["takes it", "refuses it", "is lost", "is lost early", "gets new weights"])
 def test_a_stream_goes_on_whatever_becomes_of_its_target(fate):
     async def run():
         async with gateway() as own:
@@ -41,8 +41,10 @@ def test_a_stream_goes_on_whatever_becomes_of_its_target(fate):
             (suspend,) = await sent(source, Suspend)
             if fate == "is lost early":
                 target._lose("it was killed")
+            if fate == "gets new weights":
+                target.weights = Weights("2")
             source._deliver(moved(suspend.id, (3,), is_held=True))
-            if fate != "is lost early":
+            if fate not in ("is lost early", "gets new weights"):
                 (last,) = await sent(target)
                 assert (last.source.room, last.dp_rank) == (suspend.room, 1) and source.is_busy
             if fate == "refuses it":
@@ -52,7 +54,7 @@ def test_a_stream_goes_on_whatever_becomes_of_its_target(fate):
             worker = target if fate == "takes it" else source
             if worker is source:
                 (last,) = await sent(source)
-            assert last.replies == {0: [1, 2, 3]}
+            assert last.replies == {0: [1, 2, 3]} and last.weights == Weights()
             worker._deliver(Output(last.id, 0, (4,)))
             assert not await sent(worker, Abort)
             worker._deliver(Output(last.id, 0, (5,), finish=Finish(FinishReason.LENGTH)))

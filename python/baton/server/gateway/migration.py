@@ -25,6 +25,8 @@ _PERIOD_S = 0.05
 _AT_ONCE = 16  # from one worker, so that each stream's pause is about one hand-off and not a queue of them
 _PRECOPY_LIMIT_S = 10.0  # after which another target may do better
 _RETRY_S = 1.0
+_SETTLE_S = 10.0
+_NO_SHEDDING_S = 60.0
 
 
 class Migrator:
@@ -70,14 +72,24 @@ class Migrator:
                 streams[source] += 1
                 tokens[source] += begun.tokens
 
+    def note_arrival(self, state: RoutedSample, was_read: bool) -> None:
+        """Ends a stream's migration. If its cache could not be read, shedding more would cost more than it saves."""
+        assert state.last_resort is not None
+        now_s = time.monotonic()
+        if not was_read:
+            state.last_resort.sheds_after_s = now_s + _NO_SHEDDING_S
+        state.migration = state.last_resort = state.weights = None
+        state.sheds_after_s = now_s + _SETTLE_S
+
     def _cause(self, worker: RemoteWorker) -> MigrationCause | None:
-        if worker.is_paused or not worker.open_replies:  # a suspension takes a step
+        if worker.is_paused or worker.is_updating or not worker.open_replies:
             return None
         if worker.is_draining or worker.id not in self._registry.workers:
             return MigrationCause.DRAIN
         if worker.role is Mode.PREFILL:
             return MigrationCause.ROLE
-        return MigrationCause.MEMORY if worker.load.short_tokens and worker.peering.manager_port else None
+        may_shed = worker.peering.manager_port and worker.sheds_after_s <= time.monotonic()
+        return MigrationCause.MEMORY if worker.load.short_tokens and may_shed else None
 
     def _has_way_out(self, source: RemoteWorker) -> bool:
         return any(self._may_take(worker, source) for worker in self._registry.usable(Mode.DECODE))
@@ -85,7 +97,8 @@ class Migrator:
     def _may_take(self, target: RemoteWorker, source: RemoteWorker) -> bool:
         """A prefill worker that stands in for decode takes streams only from a worker that is about to go."""
         is_fit = target.role is Mode.DECODE or self._cause(source) is MigrationCause.DRAIN
-        return is_fit and target is not source and not (target.is_paused or target.is_full or target.load.short_tokens)
+        is_free = not (target.is_paused or target.is_updating or target.is_full or target.load.short_tokens)
+        return is_fit and is_free and target is not source
 
     def _streams(self, now_s: float) -> Iterator[tuple[RoutedRequest, int, RoutedSample]]:
         """Those that decode and are free to move. The latest come first, as they would be preempted first."""
@@ -98,6 +111,8 @@ class Migrator:
     def _begin(self, routed: RoutedRequest, sample: int, cause: MigrationCause, now_s: float) -> Migration | None:
         state, submit = routed.unfinished[sample], routed.submit
         assert state.attempt is not None
+        if cause is MigrationCause.MEMORY and state.sheds_after_s > now_s:
+            return None
         source, length = state.attempt.decode, len(submit.prompt) + len(state.tokens)
         targets = [
             worker
@@ -133,6 +148,8 @@ class Migrator:
     def _has_room(self, target: RemoteWorker, length: int, cause: MigrationCause) -> bool:
         """A stream that had to wait on its target would stand still, and one that filled it would be sent back."""
         load = target.load
+        if cause is MigrationCause.MEMORY and not target.peering.manager_port:
+            return False
         suspending = [m for m in self._active if m.target is target and m.precopy is None and not m.has_left]
         streams = target.streams + len(suspending)
         used = max(load.used_tokens + load.waiting_tokens, target.assigned_tokens) + sum(m.tokens for m in suspending)

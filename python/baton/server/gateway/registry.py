@@ -78,9 +78,9 @@ class WorkerRegistry:
         """The workers that answer, including those that are draining or were removed."""
         return [worker for worker in self._tasks if worker.problem is None or worker.is_draining]
 
-    def busy(self, role: Mode) -> list[RemoteWorker]:
-        """The workers that have requests, including those that were removed and still finish theirs."""
-        return [worker for worker in self._tasks if worker.role == role and worker.is_busy]
+    def replying(self) -> list[RemoteWorker]:
+        """The workers that write replies, including those that were removed and still finish theirs."""
+        return [worker for worker in self._tasks if worker.open_replies]
 
     def paused(self, role: Mode) -> list[RemoteWorker]:
         return [worker for worker in self._tasks if worker.role == role and worker.is_paused]
@@ -106,6 +106,7 @@ class WorkerRegistry:
 
     async def _check(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
         """Raises UnusableWorker unless the worker has the secret, the role and the model that it is listed for."""
+        worker.role = worker.role if greeting.peering.can_switch else worker.listed_role
         complaint, may_decode = "", worker.role is Mode.DECODE or greeting.peering.can_switch
         if greeting.protocol != VERSION:
             complaint = "it runs another version of Baton; upgrade a gateway and its workers together"

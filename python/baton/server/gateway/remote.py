@@ -134,7 +134,7 @@ class RemoteWorker:
         self.id = uuid.uuid4().hex
         self.url = url.rstrip("/")
         self.host = peer_host(parts.hostname)
-        self.role = role  # prefill, or decode for any worker that writes replies
+        self.role = self.listed_role = role  # prefill, or decode for any worker that writes replies
         self.greeting: relay.Greeting | None = None  # the latest, which outlasts the connection
         self.problem: str | None = UNTRIED
         self.nonce = ""  # what the latest greeting's proof must cover
@@ -142,7 +142,8 @@ class RemoteWorker:
         self.load = Load()
         self.weights = Weights()  # the latest, too
         self.is_paused = False
-        self.is_full = False
+        self.is_full = self.is_updating = False
+        self.sheds_after_s = 0.0  # once a stream that left it has had to be computed again
         self.index = PrefixIndex()
         self.open_pages: Counter[int] = Counter()  # of the prompts that it has been sent, and is about to have cached
         self.handoff_s: float | None = None  # what its recent hand-offs took beyond computing their prompts
@@ -289,7 +290,7 @@ class RemoteWorker:
         self._silent_ticks, self.is_starting = 0, False
         self.load, self.weights, self.is_paused = report.load, report.weights, report.is_paused
         self.problem = None if report.takes_requests else _DRAINING
-        self.is_full = report.is_full
+        self.is_full, self.is_updating = report.is_full, report.is_updating
         if report.is_prefill is not None and report.is_prefill != (self.role is Mode.PREFILL):
             self.role = Mode.PREFILL if report.is_prefill else Mode.DECODE
             logger.info("The worker at %s is now a %s worker", self.url, self.role)

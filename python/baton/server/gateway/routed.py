@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Finish, FinishReason, PromptReport, Sink, Submit, Suspend
+from baton.core.messages import Abort, Finish, FinishReason, PromptReport, Sink, Submit, Suspend, Weights
 from baton.core.tokens import TokenIds, packed
 from baton.server.gateway.placement import Prompt
 from baton.server.gateway.remote import RemoteWorker
@@ -21,10 +21,11 @@ class Attempt:
 
     id: int
     decode: RemoteWorker
-    prefill: RemoteWorker | None  # or the worker that a stream has just left
+    prefill: RemoteWorker | None
     samples: set[int]
     refusers: Sequence[RemoteWorker]  # those that have turned it away before
     has_begun: bool = False
+    left: RemoteWorker | None = None  # by a stream that migrates; it stays connected, and may take that back
 
     def abort(self, abort: Abort) -> None:
         self.decode.abort(replace(abort, id=self.id))
@@ -36,6 +37,8 @@ class Attempt:
         return replace(report, timeline=tuple(timeline))
 
     def leave_prefill(self) -> None:
+        if self.left is not None:
+            self.left.awaited_attempts.discard(self.id)
         if self.prefill is not None:
             self.prefill.awaited_attempts.discard(self.id)
             self.prefill.abort(Abort(self.id))
@@ -78,7 +81,10 @@ class RoutedSample:
     failed: tuple[Attempt, ...] = ()
     migration: Migration | None = None
     stays_until_s: float = 0.0  # after a migration that could not be made
-    last_resort: RemoteWorker | None = None  # the worker that it last migrated from
+    sheds_after_s: float = 0.0  # after one that could, so that no shortage sends it straight back
+    # Between its suspension and its next token: the worker that it has left, and that worker's weights at the time.
+    last_resort: RemoteWorker | None = None
+    weights: Weights | None = None
 
 
 @dataclass(eq=False)

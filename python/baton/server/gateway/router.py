@@ -96,7 +96,7 @@ class Router:
     @property
     def is_paused(self) -> bool:
         """Whether its requests all stand still; or, if it has none, whether a new one would."""
-        workers = self._registry.busy(Mode.DECODE) or self._registry.usable(Mode.DECODE)
+        workers = self._registry.replying() or self._registry.usable(Mode.DECODE)
         return all(worker.is_paused for worker in workers)
 
     @property
@@ -148,9 +148,10 @@ class Router:
         """Starts an attempt. Its samples have all begun, or none has; and they have failed on the same workers."""
         first, submit = routed.unfinished[samples[0]], routed.submit
         usable = [worker for worker in self._decodes_for(routed, bool(first.tokens)) if worker not in refusers]
+        usable = [worker for worker in usable if first.weights in (None, worker.weights)]
         if (migration := first.migration) is not None and migration.target in usable:
             usable = [migration.target]
-        elif not usable and (left := first.last_resort) is not None and self._takes_back(left, routed, refusers):
+        elif not usable and (left := first.last_resort) is not None and self._takes_back(left, first, refusers):
             usable = [left]
         if not usable or len(first.failed) >= MAX_FAILURES:
             for sample in samples:
@@ -177,20 +178,20 @@ class Router:
             source = Bootstrap(*address, is_direct=True, is_migration=True)
             submit = replace(submit, dp_rank=migration.dp_rank)
             decode.arriving.add(attempt.id)
-        elif self._registry.has_had_prefill and not is_local:
+        elif self._registry.has_had_prefill and not is_local and decode is not first.last_resort:
             source = self._plan_handoff(attempt, submit, prompt, first.failed)
-        if migration is not None and attempt.prefill is None and decode is not migration.source:
-            attempt.prefill = migration.source  # which stays connected, in case it has to take the stream back
-            migration.source.awaited_attempts.add(attempt.id)
+        if first.last_resort is not None:
+            attempt.left, submit = first.last_resort, replace(submit, weights=first.weights)
+            attempt.left.awaited_attempts.add(attempt.id)
+            source = None if isinstance(source, NoPeer) else source  # no limit on fallbacks may end it
         for sample in samples:
             routed.unfinished[sample].attempt = attempt
         submit = replace(submit, id=attempt.id, source=source, holders=self._holders_for(decode, prompt))
         decode.open(submit, partial(self._on_output, routed), len(prompt.tokens), prompt.hashes(decode))
 
-    def _takes_back(self, worker: RemoteWorker, routed: RoutedRequest, refusers: Sequence[RemoteWorker]) -> bool:
+    def _takes_back(self, worker: RemoteWorker, state: RoutedSample, refusers: Sequence[RemoteWorker]) -> bool:
         """Whether a worker that is leaving can still finish a stream, for which there is no other after all."""
-        is_same_model = routed.last_decode is not None and worker.weights == routed.last_decode.weights
-        return is_same_model and worker not in refusers and worker in self._registry.connected()
+        return worker.weights == state.weights and worker not in refusers and worker in self._registry.connected()
 
     def _holders_for(self, reader: RemoteWorker, prompt: Prompt) -> tuple[Holder, ...]:
         return holders_for(reader, prompt, self._registry.workers.values())
@@ -217,7 +218,7 @@ class Router:
         obstacles = {w: self._obstacle(w, decode, length) for w in self._registry.usable(Mode.PREFILL)}
         if not (usable := [worker for worker, obstacle in obstacles.items() if obstacle is None]):
             reason = "; ".join(f"{w.url} {why}" for w, why in obstacles.items()) or "no prefill worker is up"
-            return None if length - cached <= (limit or 0) else NoPeer(reason)
+            return None if length - cached <= (limit or 0) or decode.role is Mode.PREFILL else NoPeer(reason)
         attempt.prefill = prefill = cheapest(usable, prompt, avoided=[earlier.prefill for earlier in failed])
         prefill.awaited_attempts.add(attempt.id)
         room, holders = secrets.randbits(63), self._holders_for(prefill, prompt)
@@ -262,12 +263,13 @@ class Router:
             self._to_resume[routed] = None
             self._has_failures.set()
             return
+        was_read = output.report is not None and output.report.transfer is not None
         report = None if state.tokens or output.report is None else attempt.with_workers(output.report)
         output = replace(output, id=routed.submit.id, report=report)
         state.tokens.extend(output.tokens)
         state.failed = ()
-        if state.migration is not None and state.migration.has_left:
-            state.migration = None
+        if state.last_resort is not None:
+            self._migrator.note_arrival(state, was_read=was_read)
         if not attempt.has_begun:
             attempt.has_begun = True
             attempt.leave_prefill()
@@ -287,7 +289,7 @@ class Router:
         state = routed.unfinished[last.sample]
         assert state.attempt is not None
         state.last_resort = routed.last_decode = state.attempt.decode
-        migration = state.migration
+        migration, state.weights = state.migration, state.attempt.decode.weights
         self._leave_attempt(routed, last.sample)
         if migration is not None:
             migration.has_left, migration.is_held, state.migration = True, last.finish.is_held, migration
@@ -338,7 +340,7 @@ class Router:
         for sample, state in routed.unfinished.items():
             if state.attempt is None:
                 tokens += len(state.tokens)
-                alike = bool(state.tokens), state.failed, tokens // _REPLY_TOKENS_IN_A_MESSAGE
+                alike = bool(state.tokens), state.failed, state.last_resort, tokens // _REPLY_TOKENS_IN_A_MESSAGE
                 groups.setdefault(sample if len(state.tokens) > len(routed.submit.prompt) else alike, []).append(sample)
         for samples in groups.values():
             state = routed.unfinished[samples[0]]
