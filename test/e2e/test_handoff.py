@@ -38,7 +38,9 @@ def pair(request, checkpoint):
                 Worker(model, "decode", num_reserved_decode_tokens=0, chunked_prefill_size=8, **options),
             )
         )
-        routers = stack.enter_context(running(*(kind([prefill], [decode]) for kind in ROUTERS.values())))
+        always = {"gateway": {"local_prefill_tokens": 0}}  # or its timings would choose which turns are handed off
+        starting = (kind([prefill], [decode], **always.get(name, {})) for name, kind in ROUTERS.items())
+        routers = stack.enter_context(running(*starting))
         yield Pair(prefill, decode, dict(zip(ROUTERS, routers, strict=True)), oracle_for(model), transport)
 
 

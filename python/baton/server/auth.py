@@ -36,7 +36,7 @@ _TABLE = {
     ),
     AuthLevel.FLUSH: ("/flush_cache",),
     AuthLevel.ADMIN: (
-        *("/pause_generation", "/continue_generation", "/start_profile", "/stop_profile"),
+        *("/pause_generation", "/continue_generation", "/start_profile", "/stop_profile", "/pd_role_switch"),
         *("/update_weights_from_disk", "/update_weights_from_distributed", "/update_weight_version"),
         *("/init_weights_update_group", "/destroy_weights_update_group"),
         *("/release_memory_occupation", "/resume_memory_occupation", "/hicache/storage-backend/clear"),

@@ -54,8 +54,6 @@ class GatewayConfig:
 async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
     connector = aiohttp.TCPConnector(limit=0, socket_factory=peer_socket)
     headers = {PROOF_HEADER: gateway_proof(config.secret, config.keys)}
-    if config.keys and not headers[PROOF_HEADER]:
-        logger.warning("With only an API key, it cannot use what decode workers have cached; see docs/caching.md")
     middlewares = [Credentials(config.keys)]
     async with aiohttp.ClientSession(connector=connector, middlewares=middlewares, headers=headers) as session:
         registry = WorkerRegistry(session, config.worker_timeout_s, config.secret)
@@ -79,6 +77,8 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
                 discovery = Discovery(config.pods, registry)
                 running.append(asyncio.create_task(discovery.run()))
             await _wait_for_workers(registry, frontends, discovery, config.startup_timeout_s)
+            if config.keys and not headers[PROOF_HEADER]:
+                logger.warning("With only an API key, what decode workers have cached is unknown; see docs/caching.md")
             frontend = frontends.choose()
             settings = {"tp_size": 1, "pp_size": 1}
             app = build_app(frontend, settings, [workers_router(registry)], config.keys, config.secret)
