@@ -107,12 +107,13 @@ def test_only_what_decode_lacks_travels(pair, router):
     first = random_prompt(30)
     reply = router.generate(greedy(first, 7))["output_ids"]
     second = first + reply + random_prompt(10)
-    change = Change(pair)
+    change, read_before = Change(pair), pair.prefill.metric("baton:prefetched_tokens_total")
     result = router.generate(greedy(second, 5))
     pair.oracle.check_result(second, result, 5)
     assert result["meta_info"]["cached_tokens"] == 36  # the pages of the first prompt and of its reply
     assert change["received_tokens"] == 46 - 36
-    assert change["prefill_computed"] == 46 - 28  # prefill has the first prompt's full pages, but not the reply
+    # Prefill has the first prompt's full pages. Behind the gateway it may read the reply's from decode.
+    assert change["prefill_computed"] + pair.prefill.metric("baton:prefetched_tokens_total") - read_before == 46 - 28
     assert change["decode_computed"] == 1
 
 
