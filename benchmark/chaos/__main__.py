@@ -1,9 +1,10 @@
-"""Fault tolerance: steady load on two prefill and two decode workers and a gateway, as workers are killed and frozen.
+"""Fault tolerance: steady load on two prefill and two decode workers and a gateway, under faults and changes.
 
     python -m benchmark.chaos [--seconds 600] [--json chaos.json] [--plot chaos.png]
 
-Everything runs on this host's CPU, over loopback. Afterwards one undisturbed worker answers the same requests, and
-every token is compared. The exit status is 1 if a target is missed.
+Workers are killed, frozen, drained and switched to the other role, and halfway through all are rolled over to other
+weights. Everything runs on this host's CPU, over loopback. Afterwards an undisturbed worker of each version answers the
+same requests, and every token is compared. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -44,15 +45,17 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-async def disturb(session: aiohttp.ClientSession, model: Path, logs: Path, options: argparse.Namespace) -> RunRecord:
-    async with start_cluster(session, model, logs) as cluster:
+async def disturb(
+    session: aiohttp.ClientSession, old: Path, new: Path, logs: Path, options: argparse.Namespace
+) -> RunRecord:
+    async with start_cluster(session, old, logs) as cluster:
         gc.freeze()  # a long collection here would look like a stall of every stream
         record = RunRecord()
         load = StreamingLoad(session, cluster.gateway.url, record, options.seed)
         async with asyncio.TaskGroup() as tasks:
             watcher = tasks.create_task(cluster.watch_memory(record))
             tasks.create_task(load.run())
-            await FaultInjector(cluster, load, record, options.seed).run(
+            await FaultInjector(cluster, load, record, options.seed, new).run(
                 options.seconds, options.interval, options.min_faults
             )
             load.stop()
@@ -68,12 +71,17 @@ async def run(options: argparse.Namespace, scratch: Path) -> int:
     assert task is not None
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)  # unwinding kills the servers
-    model, logs = write_tiny_model(scratch / "model"), options.logs or scratch
+    old, new, logs = (
+        write_tiny_model(scratch / "old"),
+        write_tiny_model(scratch / "new", seed=1),
+        options.logs or scratch,
+    )
     logs.mkdir(parents=True, exist_ok=True)
     async with aiohttp.ClientSession() as session:
-        record = await disturb(session, model, logs, options)
+        record = await disturb(session, old, new, logs, options)
         print(f"Replaying {len(record.streams)} requests on an undisturbed worker", flush=True)
-        diffs = await judge(session, model, logs, record.streams)
+        diffs = [diff for model in (old, new) for diff in await judge(session, model, logs, record.streams)]
+    assert len(diffs) == sum(stream.error is None for stream in record.streams), "a stream names no version"
     summary = summarize(record, diffs)
     print_summary(summary)
     if options.json:

@@ -22,8 +22,14 @@ _WORKER_FLAGS = {
     "--max-total-tokens": 8192,  # full within seconds, so that blocks are evicted and reused all the time
     "--chunked-prefill-size": 64,  # a hand-off then has several pieces, between which a fault can land
     "--disaggregation-transfer-backend": "tcp",
+    "--served-model-name": "tiny",
 }
-_COUNTERS = {"resumes": "baton:resumed_streams_total", "fallbacks": "baton:handoff_fallbacks_total"}
+_COUNTERS = {
+    "resumes": "baton:resumed_streams_total",
+    "fallbacks": "baton:handoff_fallbacks_total",
+    "migrations": "baton:migrations_total",
+    "role_changes": "baton:role_changes_total",
+}
 _REQUEST_GAUGES = (
     "sglang:num_running_reqs",
     "sglang:num_queue_reqs",
@@ -35,8 +41,13 @@ _REQUEST_GAUGES = (
 _IDLE_TIMEOUT_S = 10
 
 
-def worker_arguments(model: Path) -> list[object]:
-    return ["-m", "baton.launch_server", "--model-path", model, "--device", "cpu", "--dtype", "float32"]
+def version_flags(model: Path) -> list[str]:
+    """A version is named after its folder."""
+    return [f"--model-path={model}", f"--weight-version={model.name}"]
+
+
+def worker_arguments(model: Path) -> list[str]:
+    return ["-m", "baton.launch_server", *version_flags(model), "--device", "cpu", "--dtype", "float32"]
 
 
 class Cluster:
@@ -52,8 +63,8 @@ class Cluster:
         await until_healthy(self._all_workers, self.gateway)
 
     async def counts(self) -> dict[str, int]:
-        """Counts resumes and fallbacks over all processes so far. A dead process counts as it was last read."""
-        for server in (self.gateway, *self.workers["decode"]):
+        """Counts the events of `_COUNTERS` over all processes so far. A dead process counts as it was last read."""
+        for server in (self.gateway, *self._all_workers):
             self._latest_metrics[server.processes[0].pid] = await server.metrics()
         return {
             name: sum(metrics.get(series, 0) for metrics in self._latest_metrics.values())
@@ -93,6 +104,7 @@ async def start_cluster(session: aiohttp.ClientSession, model: Path, logs: Path)
             for index in range(_WORKERS_PER_ROLE):
                 flags = _WORKER_FLAGS | {"--disaggregation-mode": role, "--disaggregation-bootstrap-port": next(ports)}
                 arguments = [*worker_arguments(model), *(f"{name}={value}" for name, value in flags.items())]
+                arguments.append("--enable-pd-role-switch")
                 servers.append(stack.enter_context(Server(session, f"{role}-{index}", arguments, next(ports), logs)))
                 routing += [f"--{role}", servers[-1].url]
         cluster = Cluster(workers, stack.enter_context(Server(session, "gateway", routing, next(ports), logs)))

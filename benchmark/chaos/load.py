@@ -119,6 +119,7 @@ def _finish(stream: Stream, result: Json) -> None:
         raise ValueError(f"it ended after {len(stream.tokens)} tokens, with {reason}")
     stream.logprobs = logprobs_of(result)
     stream.was_handed_off = "handoff" in result["meta_info"]
+    stream.version = result["meta_info"]["weight_version"]
 
 
 def _random_tokens(generator: random.Random, count: int) -> list[int]:

@@ -15,7 +15,7 @@ from benchmark.common.output import Json
 
 _PART_STYLES = {"front end": "--", "engine": ":", "rank": "-"}
 _ROLE_COLORS = {"prefill": "#009e73", "decode": "#d55e00", "gateway": "#222222"}
-_KIND_MARKERS = dict(zip(KINDS, "Xos", strict=True))
+_KIND_MARKERS = dict(zip(KINDS, "Xosv*D", strict=True))
 _HEALTHY_COLOR = "#0072b2"
 
 

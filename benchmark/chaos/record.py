@@ -17,6 +17,7 @@ class Stream:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     was_handed_off: bool = False
+    version: str = ""  # of the weights, as its last event says
     lost_worker_s: float | None = None  # when its own decode worker was the victim
     error: str | None = None
 
@@ -34,6 +35,7 @@ class Fault:
     streams_hit: int
     resumes: int
     fallbacks: int
+    migrations: int
 
 
 @dataclass(frozen=True)

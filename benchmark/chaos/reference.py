@@ -32,12 +32,14 @@ class ReplayDiff:
 
 
 async def judge(session: aiohttp.ClientSession, model: Path, logs: Path, streams: Sequence[Stream]) -> list[ReplayDiff]:
+    """Checks the streams that say they were written by this version. One that two had written would match neither."""
+    own = [stream for stream in streams if stream.error is None and stream.version == model.name]
     arguments = [*worker_arguments(model), "--disable-radix-cache"]
     slots = asyncio.Semaphore(_CONCURRENCY)
     with Server(session, "reference", arguments, next(free_ports()), logs) as worker:
         await worker.until_ready()
         replay = partial(_replay, session, worker.url, slots)
-        return await asyncio.gather(*(check(stream, replay) for stream in streams if stream.error is None))
+        return await asyncio.gather(*(check(stream, replay) for stream in own))
 
 
 async def check(stream: Stream, replay: Replay) -> ReplayDiff:

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from benchmark.chaos.faults import LOSSES
 from benchmark.chaos.record import RunRecord
 from benchmark.chaos.reference import ReplayDiff
 from benchmark.chaos.waits import Wait, sort_waits
@@ -12,6 +13,12 @@ from benchmark.common.output import Json, print_table
 STALL_LIMIT_MS = 250
 _GROWTH_LIMIT_MIB = 16
 _SETTLED_S = 60  # a shorter life is all warm-up, and says nothing about growth
+_EVIDENCE = {
+    "resumes": ("decode", LOSSES),
+    "fallbacks": ("prefill", LOSSES),
+    "migrations": ("decode", ("drain", "switch")),
+    "role_changes": ("decode", ("switch",)),
+}
 _LIMITS = {
     "failed_requests": 0,
     "wrong_tokens": 0,
@@ -32,10 +39,9 @@ def summarize(record: RunRecord, diffs: Sequence[ReplayDiff]) -> Json:
     figures["worst_memory_growth_mib"] = max(growths_mib, default=None)
     misses = [name for name, limit in _LIMITS.items() if (figures[name] or 0) > limit]
     # Faults that hit nothing would prove nothing.
-    roles = {fault.role for fault in record.faults}
-    misses += [
-        name for role, name in (("decode", "resumes"), ("prefill", "fallbacks")) if role in roles and not figures[name]
-    ]
+    for name, (role, kinds) in _EVIDENCE.items():
+        misses += [name] * (not figures[name] and any(f.role == role and f.kind in kinds for f in record.faults))
+    misses += ["versions"] * (figures["versions"] < 2)
     return {
         "figures": figures,
         "misses": misses,
@@ -63,6 +69,7 @@ def _counts(record: RunRecord, diffs: Sequence[ReplayDiff]) -> Json:
         "handoffs_hit": sum(fault.handoffs_hit for fault in record.faults),
         "streams_hit": sum(fault.streams_hit for fault in record.faults),
         **record.counts,
+        "versions": len({stream.version for stream in record.streams if stream.version}),
         "failed_requests": sum(stream.error is not None for stream in record.streams),
         "wrong_tokens": sum(diff.wrong_tokens for diff in diffs),
         "near_ties": sum(diff.near_ties for diff in diffs),

@@ -78,9 +78,9 @@ def write_shape(folder: Path, shape: str) -> Path:
     return folder
 
 
-def write_tiny_model(folder: Path) -> Path:
+def write_tiny_model(folder: Path, seed: int = 0) -> Path:
     """The tiny shape with random fp32 weights, which transformers can load too."""
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(seed)
 
     def draw(*size: int) -> np.ndarray:
         values = generator.uniform(0.7, 1.3, size) if len(size) == 1 else generator.normal(0, _WEIGHT_GAIN, size)

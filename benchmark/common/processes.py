@@ -104,10 +104,11 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.kill()
 
-    def start(self) -> None:
+    def start(self, *more_flags: str) -> None:
         """Starts it in a session of its own, so that Ctrl-C reaches only the benchmark. It dies when the benchmark
-        does.
+        does. `more_flags` stay for later starts.
         """
+        self._command += more_flags
         with self._log.open("ab") as log:
             self._child = subprocess.Popen(
                 self._command,
@@ -118,6 +119,13 @@ class Server:
                 start_new_session=True,
                 preexec_fn=self._confine,
             )
+
+    async def drain(self, timeout_s: float) -> None:
+        """Sends SIGTERM, and waits until it has exited by itself."""
+        self._child.terminate()
+        if status := await asyncio.to_thread(self._child.wait, timeout_s):
+            raise RuntimeError(f"{self.name} exited with status {status}:\n{self.log_tail()}")
+        self.kill()
 
     def log_tail(self) -> str:
         return self._log.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
@@ -143,6 +151,10 @@ class Server:
     async def get(self, route: str) -> Any:
         async with self._session.get(self.url + route, timeout=_ANSWER_TIMEOUT, raise_for_status=True) as response:
             return await response.json()
+
+    async def post(self, route: str, body: object) -> None:
+        async with self._session.post(self.url + route, json=body, timeout=_ANSWER_TIMEOUT, raise_for_status=True):
+            pass
 
     async def metrics(self, **labels: str) -> dict[str, int]:
         """Each series that has these labels, summed over its others."""

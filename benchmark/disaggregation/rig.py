@@ -43,7 +43,11 @@ class Deployment:
 
     client: StreamingClient
     workers: Sequence[Server]
-    url: str
+    gateway: Server
+
+    @property
+    def url(self) -> str:
+        return self.gateway.url
 
     async def converse(
         self, conversations: Sequence[Conversation], arrivals_s: Sequence[float], max_concurrency: int | None = None
@@ -97,7 +101,7 @@ class Rig:
                 yield Deployment(
                     StreamingClient(self._session, gateway.url, "any", is_chat=True, extra_fields=fields),
                     workers,
-                    gateway.url,
+                    gateway,
                 )
             except Exception:
                 for server in (*workers, gateway):

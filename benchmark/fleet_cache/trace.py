@@ -11,13 +11,16 @@ import numpy as np
 from baton.bench_serving.traces import TraceRequest, unbounded_hits
 from baton.core.config import SchedulerConfig
 from baton.core.messages import Output, SamplingParams, Source, Submit, tokens_by_source
+from baton.core.plan import Plan
 from baton.utils.modes import Mode
+from benchmark.common.fleet import Fleet, Hardware
 from benchmark.common.output import Json, print_table
 from benchmark.dp_balance import cost_model
 from benchmark.dp_balance.prefill import LAYOUT
-from benchmark.fleet_cache import fleet
 
 WORKERS = 8
+_BYTES_PER_S = 20e9  # PCIe 4, and a 200 Gb/s link
+_SUMMARY = f"steps of DeepSeek-V3.1 on 8 H200s, and copies at {_BYTES_PER_S / 1e9:.0f} GB/s"
 _VOCAB_SIZE, _CONTEXT_LENGTH = (cost_model.CONFIG[key] for key in ("vocab_size", "max_position_embeddings"))
 
 
@@ -57,10 +60,16 @@ def run(
             }
         )
     title = f"{len(requests):,} requests, of whose tokens an unbounded cache hits {possible / prompt_tokens:.1%}"
-    print_table(f"{title}; {fleet.SUMMARY}", rows)
+    print_table(f"{title}; {_SUMMARY}", rows)
     if plot is not None:
         _plot(requests, hits, plot)
     return {"unbounded_hit_rate": possible / prompt_tokens, "rows": rows}
+
+
+def _step_s(plan: Plan) -> float:
+    work_s = (cost_model.own_s(span.start, span.length) for span in plan.spans if span.length > 1)
+    routed_s = sum(span.length for span in plan.spans) * cost_model.ROUTED_TOKEN_S
+    return cost_model.STEP_S + (sum(work_s) + routed_s) / cost_model.RANKS
 
 
 def _replay(
@@ -69,7 +78,7 @@ def _replay(
     """Returns each request's cached tokens, their totals by source, and the times to first token."""
     others = Mode.DECODE if variant.prefill_workers else Mode.UNIFIED
     modes = [Mode.PREFILL if number < variant.prefill_workers else others for number in range(WORKERS)]
-    simulated = fleet.Fleet(LAYOUT, config, modes, variant.has_peers)
+    simulated = Fleet(Hardware(LAYOUT, _step_s, _BYTES_PER_S), config, modes, variant.has_peers, reports_tokens=False)
     hits, sources, ttfts_s = [0] * len(requests), Counter[Source](), list[float]()
 
     def note(output: Output) -> None:
@@ -80,12 +89,13 @@ def _replay(
 
     def send(id: int) -> None:
         request = requests[id]
-        simulated.open(Submit(id, request.prompt(_VOCAB_SIZE), SamplingParams(request.output_tokens)), note)
+        simulated.router.open(Submit(id, request.prompt(_VOCAB_SIZE), SamplingParams(request.output_tokens)), note)
 
     for id, request in enumerate(requests):
         simulated.at(request.arrival_s, partial(send, id))
     simulated.run()
     assert len(ttfts_s) == len(requests), "a request was never answered"
+    assert not simulated.fallbacks
     return hits, sources, ttfts_s
 
 

@@ -1,4 +1,4 @@
-# Baton's gateway, which finds workers by their labels and hides a lost one.
+# Baton's gateway, which finds workers by their labels, balances their roles and hides a lost one.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -55,8 +55,13 @@ spec:
             - --service-discovery
             - --service-discovery-namespace=$(NAMESPACE)
             - --service-discovery-port=30000
-            - --prefill-selector=app=baton role=prefill
-            - --decode-selector=app=baton role=decode
+            - --selector=app=baton role=worker
+            - --balance-roles
+            - --slo-ttft-ms=2000
+            - --slo-tpot-ms=50
+            # For single-node.yaml or multi-node.yaml, put these two lines in place of the last four.
+            # - --prefill-selector=app=baton role=prefill
+            # - --decode-selector=app=baton role=decode
           ports:
             - {name: http, containerPort: 30000}
           env:

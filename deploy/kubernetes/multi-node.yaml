@@ -1,4 +1,4 @@
-# Workers of two pods each. Apply this or single-node.yaml, and gateway.yaml.
+# Workers of two pods each, with fixed roles. gateway.yaml says which of its lines to change for them.
 apiVersion: v1
 kind: ConfigMap
 metadata:

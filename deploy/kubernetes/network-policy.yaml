@@ -7,7 +7,7 @@ spec:
   podSelector: &workers
     matchLabels: {app: baton}
     matchExpressions:
-      - {key: role, operator: In, values: [prefill, decode, prefill-node, decode-node]}
+      - {key: role, operator: In, values: [worker, prefill, decode, prefill-node, decode-node]}
   policyTypes: [Ingress]
   ingress:
     - from:  # on any port, since each worker reads the others' caches at ports that they choose

@@ -1,4 +1,4 @@
-# Workers of one pod each. Apply this or multi-node.yaml, and gateway.yaml.
+# Workers of one pod each, with fixed roles. gateway.yaml says which of its lines to change for them.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -3,7 +3,9 @@ groups:
   - name: baton-gateway
     rules:
       - alert: BatonNoDecodeWorker
-        expr: sum without (role, state) (baton:workers{role="decode", state=~"up|paused"}) == 0
+        expr: |
+          sum without (role, state) (baton:workers{state!="starting", model_name!=""}) > 0
+          unless sum without (role, state) (baton:workers{role="decode", state=~"up|paused"}) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -14,6 +16,31 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Workers of {{ $labels.instance }} that are {{ $labels.state }}: {{ $value }}. `baton status` says why."
+      - alert: BatonOverloaded
+        expr: rate(baton:overload_refusals_total[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses requests for {{ $labels.model_name }} to keep its targets. Add workers."
+      - alert: BatonTooFewWorkers
+        expr: baton:needed_workers > sum without (role, state) (baton:workers{state=~"up|starting"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The load on {{ $labels.model_name }} needs {{ $value }} workers, and it has fewer."
+      - alert: BatonRolesFlapping
+        # More than two changes for each worker in half an hour.
+        expr: increase(baton:role_changes_total[30m]) > 2 * (sum without (role, state) (baton:workers) > 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The workers of {{ $labels.model_name }} keep changing roles. Add workers, or relax the targets."
+      - alert: BatonSheddingStreams
+        expr: rate(baton:migrations_total{cause="memory"}[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers of {{ $labels.model_name }} keep moving streams for lack of KV cache. Enlarge it, or add workers."
 
   - name: baton-servers
     rules:

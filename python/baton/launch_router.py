@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from baton.core.balancing import Targets
 from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
 from baton.server.gateway.selectors import PodSelectors, read_selector
 from baton.utils.auth import inherited_collector, peer_secret, take_keys, warn_if_exposed
@@ -21,7 +22,7 @@ _DISCOVERY = "Discovery"
 _SELECTORS = {
     "--prefill-selector": (Mode.PREFILL, "the labels of the pods of prefill workers"),
     "--decode-selector": (Mode.DECODE, "the labels of the pods of decode workers"),
-    "--selector": (Mode.DECODE, "the labels of the pods of workers that run both phases"),
+    "--selector": (Mode.DECODE, "the labels of the pods of workers that run both phases, or whose roles are balanced"),
 }
 
 PrefillWorkers = tuple[tuple[str, int | None], ...]
@@ -38,6 +39,12 @@ class RouterArgs(LogArgs):
     local_prefill_tokens: int | None = flag(None, "Gateway", minimum=0)
     """skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache; if
     unset, the limit follows the measured costs, and 0 always hands off"""
+    balance_roles: bool = flag(False, "Gateway")
+    """move prompts and workers between prefill and decode as the load asks, and refuse requests under overload"""
+    slo_ttft_ms: float | None = flag(None, "Gateway", minimum=1)
+    """with --balance-roles, the target for the time to first token"""
+    slo_tpot_ms: float | None = flag(None, "Gateway", minimum=1)
+    """with --balance-roles, the target for a reply's mean time between tokens"""
     worker_timeout: float = flag(3.0, "Gateway", minimum=1)
     """seconds without a heartbeat after which a worker counts as lost"""
     worker_startup_timeout_secs: float = flag(1800.0, "Gateway", minimum=0)
@@ -66,6 +73,14 @@ class RouterArgs(LogArgs):
     def __post_init__(self) -> None:
         object.__setattr__(self, "host", bare_host(self.host))
         read_origins(self.allowed_origins)
+        if any((target is not None) != self.balance_roles for target in (self.slo_ttft_ms, self.slo_tpot_ms)):
+            raise StartupError("--balance-roles, --slo-ttft-ms and --slo-tpot-ms go together; give all three, or none.")
+
+    @property
+    def targets(self) -> Targets | None:
+        return (
+            Targets(self.slo_ttft_ms / 1e3, self.slo_tpot_ms / 1e3) if self.slo_ttft_ms and self.slo_tpot_ms else None
+        )
 
 
 @dataclass(frozen=True)
@@ -174,6 +189,7 @@ async def _run(args: DiscoveringArgs, prefill: PrefillWorkers, decode: tuple[str
         args.reasoning_parser,
         ObserverOptions.of(args),
         keys,
+        args.targets,
         args.pods,
     )
     return await serve(args.host, args.port, start_gateway(config), read_origins(args.allowed_origins))

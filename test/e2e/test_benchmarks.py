@@ -138,14 +138,14 @@ def test_chaos_tells_a_near_tie_from_a_wrong_token(tokens, logprobs, wrong_token
 @pytest.mark.timeout(600)
 def test_a_short_chaos_run_loses_nothing(tmp_path):
     output, picture = tmp_path / "results.json", tmp_path / "run.png"
-    flags = "--seconds", 1, "--interval", 5, "--min-faults", 4, "--json", output, "--plot", picture
+    flags = "--seconds", 1, "--interval", 2, "--min-faults", 10, "--json", output, "--plot", picture
     status = subprocess.run(command("chaos", *flags), cwd=ROOT).returncode
     results = json.loads(output.read_text())
     figures = results["figures"]
 
     assert results["errors"] == []
     assert [figures[name] for name in ("failed_requests", "wrong_tokens", "blocks_held", "requests_held")] == [0] * 4
-    assert figures["faults"] == 4
+    assert (figures["faults"], figures["role_changes"], figures["versions"]) == (10 + 4, 4, 2) and figures["migrations"]
     assert min(figures[name] for name in ("handed_off_requests", "streams_hit", "resumes", "fallbacks")) > 0
     assert status == bool(results["misses"])  # a busy host may miss the limit on stalls
     assert picture.read_bytes().startswith(b"\x89PNG")

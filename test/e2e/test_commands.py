@@ -106,14 +106,15 @@ def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
 
 
 @pytest.mark.stage("integration")
-def test_up_runs_workers_which_status_shows_and_sigterm_ends(checkpoint):
-    arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--device", "cpu"]
+def test_up_runs_balanced_workers_which_status_shows_and_sigterm_ends(checkpoint):
+    arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--workers", 2, "--device", "cpu"]
     with running(Server(arguments, free_port())) as up:
         prompt = random_prompt(40)
         oracle_for(checkpoint()).check_result(prompt, up.generate(greedy(prompt, 5)), 5)
         workers = up.get("/workers").json()["workers"]
         shown = run("baton.cli", "status", up.url).stdout
-        assert "2 of 2 up" in shown and all(worker["url"] in shown for worker in workers), shown
+        assert "2 of 2 up, and the load needs" in shown and all(worker["url"] in shown for worker in workers), shown
+        assert sum("--enable-pd-role-switch" in process.cmdline() for process in up.family()) == 2
         up.process.terminate()
         assert up.process.wait(10) == 0
         wait_until(lambda: not up.family(), 5)

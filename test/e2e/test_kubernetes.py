@@ -316,6 +316,7 @@ def define(cluster, kind, group, version):
 
 def test_every_manifest_applies(cluster, pods):
     define(cluster, "LeaderWorkerSet", "leaderworkerset.x-k8s.io", "v1")
+    define(cluster, "ScaledObject", "keda.sh", "v1alpha1")
     for file in MANIFESTS.glob("*.yaml"):
         cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": file.stem}})
         result = cluster.kubectl("apply", "--validate=strict", "--namespace", file.stem, "--filename", file)

@@ -119,8 +119,10 @@ def test_status_shows_a_fleet_or_one_worker(pair):
     pair.gateway.generate(greedy([*range(60, 90)], 3))
     fleet = rows(pair.gateway)
     assert [row[:2] for row in fleet] == [[pair.prefill.url, "prefill"], [pair.decode.url, "decode"]]
-    assert all(re.fullmatch(r"default \w{8} up \d+ \d+ \d+% -", " ".join(row[2:])) for row in fleet), fleet
-    ((*texts, _, _, cache, host),) = rows(pair.decode)
+    assert all(re.fullmatch(r"default \w{8} up \d+ \d+ \d+% -", " ".join(row[2:9])) for row in fleet), fleet
+    assert float(fleet[0][9]) > 0 and fleet[0][10:] == ["-", "0"] and min(map(float, fleet[1][9:11])) > 0
+    ((*texts, _, _, cache, host, ttft_ms, tpot_ms, _),) = rows(pair.decode)
+    assert min(float(ttft_ms), float(tpot_ms)) > 0
     assert texts == [pair.decode.url, "decode", "default", "up"] and (cache[-1], host) == ("%", "-")
     refused = subprocess.run([sys.executable, "-m", "baton.cli", "status", pair.router.url], capture_output=True)
     assert refused.returncode == 2 and b"is not a gateway or a worker" in refused.stderr

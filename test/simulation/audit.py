@@ -13,6 +13,8 @@ from baton.core.queues import RequestQueue
 from baton.core.request import Stage
 from simulation.scenario import NEVER, SHARED_ROOMS
 
+_MEASURED = ("timed_tokens", "timed_s", "ended_replies", "ended_tokens", "cost_per_s", "prefill_busy_s")
+_MEASURED += ("decode_busy_s", "least_gap_s")
 _LASTING = "free_rows", "totals", "_queues", "_revoked", "sources"
 
 
@@ -165,7 +167,8 @@ def _check_empty(rank):
     assert not cache.pool.held, "blocks are still held"
     assert holds_no_prefix(core) and not cache.pool._cached, "the cache cannot be emptied"
     assert not cache.radix.host_pool._cached and not cache.radix.host_pool.held, "the cache cannot be emptied"
-    assert replace(core.load(), timed_tokens=0, timed_s=0) == Load(
+    assert replace(core.load(), **dict.fromkeys(_MEASURED, 0)) == Load(
+        dp_ranks=1,
         total_tokens=cache.layout.tokens_in(cache.pool.capacity),
         host_total_tokens=cache.layout.tokens_in(rank.config.host_blocks),
         max_running=rank.config.max_running,

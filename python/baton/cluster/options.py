@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from baton.config.server_args import ServerArgs, WorkerParser
+from baton.core.balancing import Targets
 from baton.utils.errors import StartupError
 from baton.utils.flags import ErrorCollector, Settings, check_fields, flag
 from baton.utils.modes import Mode
@@ -41,6 +42,12 @@ class UpArgs:
     """flags for the prefill workers alone, in quotes, such as '--tp 2'"""
     decode_flags: str | None = flag(None, _WORKERS)
     """flags for the decode workers alone, in quotes"""
+    workers: int | None = flag(None, _WORKERS, minimum=1)
+    """number of workers whose roles follow the load, in place of --prefill and --decode"""
+    slo_ttft_ms: float = flag(5000, _GATEWAY, minimum=1)
+    """with --workers, the target for the time to first token"""
+    slo_tpot_ms: float = flag(100, _GATEWAY, minimum=1)
+    """with --workers, the target for a reply's mean time between tokens"""
     local_prefill_tokens: int | None = flag(None, _GATEWAY, minimum=0)
     """skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache; if
     unset, the limit follows the measured costs, and 0 always hands off"""
@@ -70,6 +77,7 @@ class Layout:
     decodes: int = 1
     roles: Mapping[Mode, Role] = field(default_factory=dict)
     local_prefill_tokens: int | None = None
+    targets: Targets | None = None
 
 
 def read_layout(options: Settings, parser: WorkerParser, shared: Settings) -> Layout:
@@ -82,7 +90,14 @@ def read_layout(options: Settings, parser: WorkerParser, shared: Settings) -> La
             raise StartupError(f"Leave out {' and '.join(found)}: {reason}.")
 
     if shared.get("is_embedding"):
-        refuse("prefill_flags decode_flags", "embeddings have one phase, so their workers have no roles")
+        refuse("workers prefill_flags decode_flags", "embeddings have one phase, so their workers have no roles")
+    if up.workers is not None:
+        refuse("prefill decode prefill_flags decode_flags", "with --workers, all workers are alike, and change roles")
+        roles = {Mode.DECODE: Role.of(parser, shared | {"enable_pd_role_switch": True})}
+        return Layout(
+            0, up.workers, roles, up.local_prefill_tokens, Targets(up.slo_ttft_ms / 1e3, up.slo_tpot_ms / 1e3)
+        )
+    refuse("slo_ttft_ms slo_tpot_ms", "only the workers of --workers N follow targets")
     if not up.prefill:
         refuse("prefill_flags", "--prefill 0 starts no prefill worker")
     texts = {Mode.PREFILL: up.prefill_flags, Mode.DECODE: up.decode_flags}

@@ -25,7 +25,7 @@ _LONGEST_TEXT = 500
 _DIGEST_CHARACTERS = 8
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _TEXT_COLUMNS = ("WORKER", "ROLE", "VERSION", "STATE")
-_NUMBER_COLUMNS = ("RUNNING", "WAITING", "CACHE", "HOST")
+_NUMBER_COLUMNS = ("RUNNING", "WAITING", "CACHE", "HOST", "TTFT ms", "TPOT ms", "SWITCHES")
 
 
 class Worker(Struct):
@@ -42,12 +42,16 @@ class Worker(Struct):
     waiting: int | None = None
     cache_usage: float | None = None
     host_cache_usage: float | None = None
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    role_changes: int | None = None
 
 
 class Fleet(Struct):
     """The reply of a gateway's `GET /workers`."""
 
     workers: list[Worker]
+    needed_workers: dict[str, float]
 
 
 class _ServerInfo(Struct):
@@ -127,7 +131,7 @@ def _report(server: _Server) -> str:
             return describe(msgspec.json.decode(fleet, type=Fleet))
         if (info := server.get("/server_info")) and (metrics := server.get("/metrics")):
             worker = _lone_worker(server.url, msgspec.json.decode(info, type=_ServerInfo), metrics.decode())
-            return describe(Fleet([worker]))
+            return describe(Fleet([worker], {})) + "\nThis is a worker, so the latencies are means since its start."
     raise server.stranger("it answers neither /workers nor /server_info as they do")
 
 
@@ -137,8 +141,8 @@ def _lone_worker(url: str, info: _ServerInfo, metrics: str) -> Worker:
         for sample in family.samples:
             sums[sample.name.removeprefix("sglang:")] += sample.value
 
-    def ratio(part: str, whole: str) -> float | None:
-        return sums[part] / sums[whole] if sums[whole] else None
+    def ratio(part: str, whole: str, scale: float = 1) -> float | None:
+        return scale * sums[part] / sums[whole] if sums[whole] else None
 
     return Worker(
         url,
@@ -150,6 +154,8 @@ def _lone_worker(url: str, info: _ServerInfo, metrics: str) -> Worker:
         waiting=int(sums["num_queue_reqs"]),
         cache_usage=ratio("num_used_tokens", "max_total_num_tokens"),
         host_cache_usage=ratio("hicache_host_used_tokens", "hicache_host_total_tokens"),
+        ttft_ms=ratio("time_to_first_token_seconds_sum", "time_to_first_token_seconds_count", 1e3),
+        tpot_ms=ratio("inter_token_latency_seconds_sum", "inter_token_latency_seconds_count", 1e3),
     )
 
 
@@ -157,13 +163,14 @@ def describe(fleet: Fleet) -> str:
     """Formats one table for each model, with its prefill workers first, and the workers' problems below it."""
     workers = sorted(fleet.workers, key=lambda w: (w.model is None, w.model, w.worker_type != Mode.PREFILL, w.url))
     models = groupby(workers, lambda worker: worker.model)
-    sections = ("\n".join(_section(model, list(own))) for model, own in models)
+    sections = ("\n".join(_section(model, list(own), fleet.needed_workers)) for model, own in models)
     return "\n\n".join(sections) or "The gateway has no workers."
 
 
-def _section(model: str | None, workers: Sequence[Worker]) -> Iterator[str]:
+def _section(model: str | None, workers: Sequence[Worker], needed: dict[str, float]) -> Iterator[str]:
     up = sum(worker.state == "up" for worker in workers)
-    yield f"{'Model not known yet' if model is None else _escaped(model)}: {up} of {len(workers)} up"
+    need = f", and the load needs {needed[model]:g}" if model in needed else ""
+    yield f"{'Model not known yet' if model is None else _escaped(model)}: {up} of {len(workers)} up{need}"
     rows = [(*_TEXT_COLUMNS, *_NUMBER_COLUMNS), *map(_row, workers)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust] * len(_TEXT_COLUMNS) + [str.rjust] * len(_NUMBER_COLUMNS)
@@ -175,6 +182,7 @@ def _row(worker: Worker) -> tuple[str, ...]:
     version = " ".join(filter(None, [worker.weight_version, (worker.weights_digest or "")[:_DIGEST_CHARACTERS]]))
     numbers = (
         *((worker.running, "d"), (worker.waiting, "d"), (worker.cache_usage, ".0%"), (worker.host_cache_usage, ".0%")),
+        *((worker.ttft_ms, ".0f"), (worker.tpot_ms, ".1f"), (worker.role_changes, "d")),
     )
     texts = map(_escaped, (worker.url, worker.worker_type, version or "-", worker.state))
     return *texts, *("-" if number is None else format(number, spec) for number, spec in numbers)

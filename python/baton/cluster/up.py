@@ -81,7 +81,8 @@ class _WorkerSpec:
         if cores := self.part.cores:
             threads = threads_for(len(cores) / len(usable_cores()) / args.topology.ranks)
             environment = environment | {"OMP_NUM_THREADS": str(threads)}
-        return Supervisor(f"The {self.mode} worker at {self.url}", command, environment, cores)
+        kind = "worker" if args.enable_pd_role_switch else f"{self.mode} worker"
+        return Supervisor(f"The {kind} at {self.url}", command, environment, cores)
 
 
 def _events_offsets(workers: Sequence[ServerArgs]) -> Iterator[int]:
@@ -152,6 +153,7 @@ async def start_cluster(shared: Role, layout: Layout, keys: Keys = NO_KEYS) -> A
             secret=args.peer_secret,  # one that nobody was told would lock everybody out of /workers
             observing=ObserverOptions.of(args),
             keys=keys,
+            targets=layout.targets,
         )
         yield replace(await stack.enter_async_context(start_gateway(config)), failure=failure)
 

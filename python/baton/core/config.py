@@ -95,7 +95,12 @@ _MIN_SHARE = 0.5  # of a full step; below it, what every step costs outweighs th
 
 def prefill_cost(start: int, end: int, config: SchedulerConfig) -> float:
     """The estimated cost of a prefill chunk, in units of one token's GEMMs."""
-    return (end - start) * (1 + (start + end) / (2 * config.attention_tokens))
+    return attention_cost(start, end, config.attention_tokens)
+
+
+def attention_cost(start: int, end: int, attention_tokens: float) -> float:
+    """The `prefill_cost` for a gateway, which has no scheduler's settings."""
+    return (end - start) * (1 + (start + end) / (2 * attention_tokens))
 
 
 def cost_of_prompts(tokens: int, squared_tokens: int, config: SchedulerConfig) -> float:

@@ -1,12 +1,13 @@
 """Data parallelism: which of a worker's DP ranks gets a request, and which of them step together."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from baton.core.arithmetic import cdiv
-from baton.core.config import SchedulerConfig, common_cost_budget
+from baton.core.config import SchedulerConfig, common_cost_budget, prefill_cost
 from baton.core.engine_core import EngineCore, PlacementCost
 from baton.core.handoff.events import Outbox, PeerEvent, ReadDone, Received
 from baton.core.handoff.protocol import Ask, Cancel, Message, Paused, Want
@@ -26,7 +27,10 @@ class DpAttentionGroup:
         self._ranks = ranks
         self._config = config
         self._drafts = DraftPolicy(config.drafting)
-        self._in_flight: deque[list[Plan]] = deque()
+        self._in_flight: deque[tuple[list[Plan], float]] = deque()  # with what their prompts might have cost
+        self._times = ranks[0].times
+        for rank in ranks:
+            rank.times = self._times
         self._busy_since_s = 0.0  # when the device began the oldest step in flight
 
     def plan(self) -> list[Plan] | None:
@@ -37,30 +41,59 @@ class DpAttentionGroup:
         if self._config.max_step_tokens is not None and decoding:
             proposes = min(proposes, self._config.max_step_tokens // decoding - 1)
         cost_budget = None if is_alone else common_cost_budget([rank.scheduler.backlog for rank in ranks], self._config)
-        planned = [rank.plan(cost_budget, proposes) for rank in ranks]
+        paced_budget = self._paced_budget(cost_budget)
+        planned = [rank.plan(paced_budget, proposes) for rank in ranks]
+        if paced_budget == 0 and not any(planned) and not self._in_flight:  # its streams cannot run either
+            planned = [rank.plan(cost_budget, proposes) for rank in ranks]
         if not any(planned):
             return None
         plans = [plan or rank.scheduler.plan_idle(proposes) for rank, plan in zip(ranks, planned, strict=True)]
         if not self._in_flight:
             self._busy_since_s = ranks[0].scheduler.now_s
-        self._in_flight.append(plans)
+        self._in_flight.append((plans, min(paced_budget or math.inf, self._config.chunk_tokens)))
+        self._times.note_plan(any(map(_has_prompts, plans)))
         if is_alone:
             return plans
         dp_metadata = DpMetadata.of(plans)
         return [replace(plan, dp_metadata=dp_metadata) for plan in plans]
 
     def process_result(self, results: Sequence[StepResult]) -> None:
-        plans, now_s = self._in_flight.popleft(), self._ranks[0].scheduler.now_s
+        (plans, budget), now_s = self._in_flight.popleft(), self._ranks[0].scheduler.now_s
+        seconds, self._busy_since_s = now_s - self._busy_since_s, now_s
         if self._config.drafting.max_drafts:
-            self._drafts.observe(plans, results, now_s - self._busy_since_s)
-        # Ranks in lockstep all take as long as the one with the most tokens.
-        if prompts := [plan.spans for plan in plans if plan.spans and plan.spans[-1].kind is SpanKind.PREFILL]:
-            tokens = max(sum(span.length for span in spans) for spans in prompts)
-            for rank in self._ranks:
-                rank.scheduler.prefetcher.costs.observe_step(tokens, now_s - self._busy_since_s)
-        self._busy_since_s = now_s
+            self._drafts.observe(plans, results, seconds)
+        if any(map(_has_prompts, plans)):
+            self._time_prefill(plans, budget, seconds)
+        elif streams := max(len(rank.scheduler.running) for rank in self._ranks):
+            counts = [len(own) for result in results for own in result.tokens] if plans[0].proposes else []
+            self._times.observe_decode(
+                seconds, (sum(counts) / len(counts) if any(counts) else 1) / min(streams, self._config.stages)
+            )
         for rank, result in zip(self._ranks, results, strict=True):
             rank.handle(result)
+
+    def _paced_budget(self, cost_budget: float | None) -> float | None:
+        """Limits the prompts of a step further, so that the streams of all ranks keep their targets."""
+        if not (tpots_s := [min(rank.scheduler.tpots_s.values()) for rank in self._ranks if rank.scheduler.tpots_s]):
+            return cost_budget
+        return min(self._times.prompt_budget(min(tpots_s)), math.inf if cost_budget is None else cost_budget)
+
+    def _time_prefill(self, plans: Sequence[Plan], budget: float, seconds: float) -> None:
+        """Ranks in lockstep all take as long as the one with the most to do."""
+        prompts = [plan.spans for plan in plans if _has_prompts(plan)]
+        tokens = max(sum(span.length for span in spans) for spans in prompts)
+        for rank in self._ranks:
+            rank.scheduler.prefetcher.costs.observe_step(tokens, seconds)
+        cost = max(
+            sum(prefill_cost(span.start, span.end, self._config) for span in spans if span.kind is SpanKind.PREFILL)
+            for spans in prompts
+        )
+        has_streams = any(plan.spans and plan.spans[0].kind is not SpanKind.PREFILL for plan in plans)
+        self._times.observe_prefill(seconds, cost, budget, has_streams)
+
+
+def _has_prompts(plan: Plan) -> bool:
+    return bool(plan.spans) and plan.spans[-1].kind is SpanKind.PREFILL
 
 
 Step = dict[int, Plan]  # by DP rank

@@ -21,6 +21,7 @@ from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
 from baton.core.sources.peers import Lender, PeerSource
 from baton.core.sources.tiers import HostSource, StoreSource
+from baton.core.step_times import StepTimes
 from baton.core.tokens import TokenIds, Tokens
 
 Event = Submit | Prefill | Abort | Suspend | StepResult | PeerEvent | TierDone
@@ -42,6 +43,8 @@ class EngineCore:
         self._calls = TierCalls(dp_rank)
         self.scheduler = Scheduler(layout, config, self._calls)
         self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
+        self.times = StepTimes()
+        self._ended_replies = self._ended_tokens = 0
         self._migrated: set[int] = set()  # the ids of open requests that began elsewhere
         self._outbox = Outbox()
         self.sender = KVSender(self.scheduler, self._outbox, dp_rank)
@@ -154,10 +157,13 @@ class EngineCore:
         outputs, self.scheduler.outputs = self.scheduler.outputs, []
         for index, output in enumerate(outputs):
             if output.finish is not None and (samples := self._samples.get(output.id)) is not None:
-                if samples.pop(output.sample).role is Role.PRECOPY:
+                if (request := samples.pop(output.sample)).role is Role.PRECOPY:
                     outputs[index] = structs.replace(
                         output, finish=structs.replace(output.finish, dp_rank=self.dp_rank)
                     )
+                elif request.length > request.prompt_length:
+                    self._ended_replies += 1
+                    self._ended_tokens += request.length
                 self._open_samples -= 1
                 if not samples:
                     del self._samples[output.id]
@@ -260,6 +266,16 @@ class EngineCore:
             timed_tokens=costs.timed_tokens,
             timed_s=costs.timed_s,
             short_tokens=cache.layout.tokens_in(scheduler.short_blocks),
+            dp_ranks=1,
+            replies=self._open_samples,
+            ended_replies=self._ended_replies,
+            ended_tokens=self._ended_tokens,
+            backlog=scheduler.uncomputed_cost,
+            cost_per_s=self.times.cost_per_s,
+            prefill_busy_s=self.times.prefill_busy_s,
+            decode_busy_s=self.times.decode_busy_s,
+            gap_s=self.times.gap_s if scheduler.tpots_s else 0.0,
+            least_gap_s=self.times.least_gap_s,
         )
 
     def _submit(self, submit: Submit) -> None:

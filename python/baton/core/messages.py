@@ -100,6 +100,8 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_f
     holders: Holders = ()  # in case it is computed here
     weights: Weights | None = None  # of a stream that migrates: it may go on under no others
     only_prefetches: bool = False  # it copies a stream's pages ahead of its migration, and computes nothing
+    is_last_resort: bool = False  # no other worker could serve it, so one that drains still does
+    tpot_s: float = 0.0  # its target for the time between tokens, which prompts on its worker must respect
     rid: str = ""  # the client's or the gateway's name for it, for logs and traces
     shared: int | None = None  # only on the wire: the key of the `SharedParams` that has the bulk of its parameters
 
@@ -294,6 +296,17 @@ class Load(Struct, frozen=True):
     timed_tokens: float = 0.0
     timed_s: float = 0.0
     short_tokens: int = 0  # what its streams will lack within a few seconds, unless some leave
+    # For a gateway's balancing; see `step_times.py`. Times are sums over the DP ranks, like all else.
+    dp_ranks: int = 0
+    replies: int = 0  # open samples, at any stage
+    ended_replies: int = 0  # since the start
+    ended_tokens: int = 0  # of those, with their prompts
+    backlog: float = 0.0  # the `prefill_cost` that has yet to be computed
+    cost_per_s: float = 0.0
+    prefill_busy_s: float = 0.0
+    decode_busy_s: float = 0.0
+    gap_s: float = 0.0  # 0 without streams that have a target
+    least_gap_s: float = 0.0
 
     @property
     def usage(self) -> float:

@@ -28,7 +28,7 @@ def schedule_tokens(
 ) -> list[ScheduledTokens]:
     """Schedules a token and its drafts for every decoding request, and a chunk's worth of prompt tokens.
 
-    Where other DP ranks wait for this one, a `cost_budget` also limits what the prompts may cost.
+    A `cost_budget` also limits what the prompts may cost, where other DP ranks or streams with a target wait for them.
     """
     decoding, prompts = [], []
     for request in running:

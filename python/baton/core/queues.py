@@ -19,7 +19,7 @@ class Totals(NamedTuple):
     tokens: int = 0
     reply_tokens: int = 0
     fallback_tokens: int = 0
-    computed_tokens: int = 0  # of those that are not fetched
+    computed_tokens: int = 0  # of those that are not fetched, less their expected hits
     squared_tokens: int = 0  # likewise, for the cost of attention
     blocks: int = 0
     headroom_blocks: int = 0

@@ -58,6 +58,8 @@ class Request:
     unscored: int | None = None  # where its prompt's logprobs begin, until it has them all
     source: Bootstrap | NoPeer | None = None  # where its cache is to be fetched
     holders: tuple[Holder, ...] = ()
+    tpot_s: float = 0.0  # as in `Submit`
+    expected_hit: int = 0  # the tokens that a cache had when it arrived
     room: int | None = None  # once it is to be suspended, where its cache will wait
 
     peer: str = ""  # the link over which it is fetched
@@ -139,6 +141,10 @@ class Request:
     def is_preemptible(self) -> bool:
         """Whether it may be preempted: not during a hand-off, when its blocks may be on offer or being filled."""
         return self.role not in (Role.SEND, Role.RECEIVE)
+
+    @property
+    def is_migrating(self) -> bool:
+        return self.role is Role.RECEIVE and isinstance(self.source, Bootstrap) and self.source.is_migration
 
     @property
     def is_for_peer(self) -> bool:

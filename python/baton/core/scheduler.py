@@ -68,6 +68,7 @@ EMPTY_HANDED = Stage.NEW, Stage.QUEUED, Stage.PREFETCHING
 WAITING_HOLDERS = Stage.FETCHING, Stage.READY, Stage.HELD  # they hold blocks, and no row
 NON_FINITE = "The model's output is not finite (NaN or infinity); if it overflows in float16, use --dtype bfloat16."
 _BEFORE_ALL = -(1 << 62)  # a stream that is moving has had its wait, and its client sees every moment of another
+_COMPUTED_ON_ARRIVAL = Role.LOCAL, Role.SEND, Role.OPTIMISTIC
 _NO_ANSWER = (), b"", None, None, None
 
 
@@ -120,6 +121,7 @@ class Scheduler:
         self.holding_queues = self.running, self.ready, self.fetching, self.held
         self.totals = dict.fromkeys((*EMPTY_HANDED, *WAITING_HOLDERS), Totals())
         self.fetching_from: dict[str, Totals] = {}  # by peer, also of those that prefetch first
+        self.tpots_s: dict[Request, float] = {}  # of the streams that decode, and have a target
         self.in_flight: deque[tuple[Plan, list[Request]]] = deque()
         self.free_rows = list(reversed(range(config.max_running)))
         self._queues = {
@@ -150,6 +152,13 @@ class Scheduler:
             if r.scheduled < r.length - 1
         )
         return begun + cost_of_prompts(queued.computed_tokens, queued.squared_tokens, self.config)
+
+    @property
+    def uncomputed_cost(self) -> float:
+        """Like `backlog`, but with the prompts that are in flight or wait for their prefix."""
+        begun = sum(prefill_cost(r.computed, r.length, self.config) for r in self.running if r.computed < r.length - 1)
+        waiting = (self.totals[stage] for stage in (Stage.QUEUED, Stage.PREFETCHING))
+        return begun + sum(cost_of_prompts(each.computed_tokens, each.squared_tokens, self.config) for each in waiting)
 
     @property
     def short_blocks(self) -> int:
@@ -188,6 +197,7 @@ class Scheduler:
             unscored=submit.params.score_from if submit.scores_prompt else None,
             source=None if submit.scores_prompt else submit.source,
             holders=submit.holders,
+            tpot_s=submit.tpot_s,
         )
         self._enter(request)
         return request
@@ -204,10 +214,18 @@ class Scheduler:
         assert not request.has_step_in_flight
         self.release(request, is_preempted)
         request.forget_scores()
+        if request.stage is Stage.NEW and request.role in _COMPUTED_ON_ARRIVAL and not request.resumed_tokens:
+            request.expected_hit = self._expected_hit(request)
         self.move(request, stage)
         # A long queue would read more than the host tier can keep until its turn.
         if self.config.has_store and self.totals[Stage.QUEUED].blocks <= self.config.host_blocks // 4:
             self.prefetcher.begin_early(request)
+
+    def _expected_hit(self, request: Request) -> int:
+        """A queue of next turns is far less work than its tokens suggest."""
+        pages = len(self.cache.radix.path(request.namespace, request.tokens, request.hit_limit))
+        elsewhere = (min(holder.tokens, request.hit_limit) for holder in request.holders)
+        return max((pages * self.cache.layout.page_size, *elsewhere))
 
     def _requeue(self, request: Request) -> None:
         request.account(Activity.PREFETCH, self.now_s)
@@ -443,7 +461,7 @@ class Scheduler:
             return False
         if any(r.table.allocated_length <= r.scheduled for r in self._lacking_blocks(self.running)):
             return False
-        if all(self._outranks(request, queue[0]) for queue in (self.fetching, self.ready) if queue):
+        if request.is_migrating or all(self._outranks(request, q[0]) for q in (self.fetching, self.ready) if q):
             return True
         own = self.fetching_from.get(request.peer, Totals())
         if own.requests >= self.config.max_fetches:
@@ -463,7 +481,10 @@ class Scheduler:
     def _lacking_blocks(self, running: Iterable[Request]) -> list[Request]:
         return [r for r in running if r.lacks_prompt_blocks] if self.cache.has_windows else []
 
-    def _spare_blocks(self) -> int:
+    def _spare_blocks(self, request: Request) -> int:
+        """A stream that has left its worker would stand still, so it may take the headroom of others."""
+        if request.is_migrating:
+            return self.cache.pool.available - self.prefetcher.reserved_blocks
         return self.cache.pool.available - self._turn_headroom_blocks()
 
     def _turn_headroom_blocks(self) -> int:
@@ -484,7 +505,7 @@ class Scheduler:
             held += self.totals[Stage.READY].blocks + self.totals[Stage.READY].headroom_blocks
         if not request.needs_blocks:  # it has lacked a row so far
             self._give_up(request, *self._look_up(request))
-        if self._spare_blocks() + held < request.needs_blocks:
+        if self._spare_blocks(request) + held < request.needs_blocks:
             return None
         return last if self._has_place(request) else self._row_for(request)
 
@@ -495,7 +516,7 @@ class Scheduler:
             return False
         overtaking = sum(self.blocks_of(r) for r in self.running if r.has_overtaken)
         overtaking += sum(self.totals[stage].overtaking_blocks for stage in WAITING_HOLDERS)
-        return self._spare_blocks() + overtaking < blocked.needs_blocks
+        return self._spare_blocks(blocked) + overtaking < blocked.needs_blocks
 
     def _pass(self, request: Request, blocked: Request) -> bool:
         if request is blocked or request.urgency != blocked.urgency:
@@ -508,13 +529,15 @@ class Scheduler:
         if not self._has_place(request):
             return False
         # It needs fewer blocks than last time only by those that it can now share with others.
-        if self._spare_blocks() + cache.shared_blocks - request.shared_blocks < request.needs_blocks:
+        if self._spare_blocks(request) + cache.shared_blocks - request.shared_blocks < request.needs_blocks:
             return False
         table, cached, revived = self._look_up(request)
         position = request.goal or cached
         needed = cache.blocks_to_extend(table, position, request.schedulable_length)
         path = partial(cache.radix.path, request.namespace, request.tokens, request.hit_limit)
-        if needed > self._spare_blocks() or not cache.host.write_back(needed + self.prefetcher.reserved_blocks, path):
+        if needed > self._spare_blocks(request) or not cache.host.write_back(
+            needed + self.prefetcher.reserved_blocks, path
+        ):
             self._give_up(request, table, cached, revived)
             return False
         request.needs_blocks = 0
@@ -639,6 +662,8 @@ class Scheduler:
     def _commit(self, request: Request, tokens: tuple[int, ...], logprobs: bytes) -> None:
         generated = request.length - request.prompt_length
         finish = report = None
+        if request.tpot_s:
+            self.tpots_s[request] = request.tpot_s
         if generated == request.resumed_tokens:
             request.account(Activity.FIRST_TOKEN, self.now_s)
             report = request.take_report(self.weights.version)
@@ -729,6 +754,7 @@ class Scheduler:
         if request.row >= 0:
             self.free_rows.append(request.row)
             self._shared_rows.leave(request)
+            self.tpots_s.pop(request, None)
         request.row, request.input_length = -1, 0
 
     def release(self, request: Request, is_preempted: bool = False) -> None:
@@ -799,8 +825,8 @@ class Scheduler:
             tokens=length,
             reply_tokens=length * is_reply,
             fallback_tokens=length * (request.role is Role.FALLBACK),
-            computed_tokens=length * is_computed,
-            squared_tokens=length * length * is_computed,
+            computed_tokens=(length - request.expected_hit) * is_computed,
+            squared_tokens=(length**2 - request.expected_hit**2) * is_computed,
             blocks=self.cache.blocks_for(length),
             headroom_blocks=self.headroom_of(request),
             overtaking_blocks=self.blocks_of(request) if request.has_overtaken else 0,

@@ -62,6 +62,7 @@ class EngineReady(Struct, frozen=True, tag=True):
     identity: Identity
     manager_port: int | None
     context_length: int
+    attention_tokens: float  # as in `SchedulerConfig`
     choices: dict[str, str | int]
     kernels: dict[str, KernelChoice]  # by operation, of all ranks
     loads: list[Load]  # for each DP rank

@@ -97,7 +97,8 @@ async def _init_engine(
         spawn(heartbeat.watch(lambda: loop.is_busy, lambda: None))
     kernels = {operation: choice for rank in ranks for operation, choice in rank.ready.kernels.items()}
     admin = AdminHandler(core, loop, ranks, manager, args.dist_timeout)  # it gives the core the weights' digest
-    ready = messages.EngineReady(identity, port, first.config.context_length, first.choices, kernels, core.loads())
+    limits = first.config.context_length, first.config.attention_tokens
+    ready = messages.EngineReady(identity, port, *limits, first.choices, kernels, core.loads())
     return loop, admin, ready
 
 

@@ -65,7 +65,7 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
         return describe
 
     answers: dict[tuple[str, ...], Callable[[], Any]] = {
-        ("/v1/models",): lambda: {"object": "list", "data": [info.model_entry(frontend.current())]},
+        ("/v1/models",): lambda: {"object": "list", "data": list(map(info.model_entry, frontend.for_each_model()))},
         ("/model_info", "/get_model_info"): lambda: info.model_info(frontend.current()),
         ("/server_info", "/get_server_info"): lambda: info.server_info(frontend.current(), settings),
         ("/get_load",): lambda: info.short_load(frontend),
@@ -84,8 +84,8 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        """Any name is served."""
-        return json_response(info.model_entry(frontend.current()))
+        """Where there is one model, any name is served."""
+        return json_response(info.model_entry(frontend.current(name)))
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

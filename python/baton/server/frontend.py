@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -94,6 +95,18 @@ class Backlog:
         return counted
 
 
+class Models(Protocol):
+    """A gateway's front ends. It has one for each model, and for each template among that model's workers."""
+
+    def choose(self, name: object = None) -> "Frontend": ...
+
+    def names(self) -> Sequence[str]: ...
+
+
+# Raises RequestError unless a gateway's workers have room: for any request, or for this one.
+WorkersCheck = Callable[[Submit | None], None]
+
+
 @dataclass(frozen=True)
 class FrontendOptions:
     """The settings of a front end."""
@@ -104,8 +117,7 @@ class FrontendOptions:
     random_seed: int | None = None
     priority_sign: int = 0  # 1 puts high priorities first, -1 low ones, and 0 ignores them
     max_queued: int = MAX_QUEUED
-    check_workers: Callable[[], None] = lambda: None  # a gateway's raises while none has room in its queue
-    choose: "Callable[[], Frontend] | None" = None  # a gateway has a front end for each template among its workers
+    models: Models | None = None  # a gateway's
 
 
 class Frontend:
@@ -118,27 +130,28 @@ class Frontend:
     def __init__(
         self, backend: Backend, card: ModelCard, text: TextFiles, observer: Observer, options: FrontendOptions
     ) -> None:
-        self._load(backend, card, text)
-        self.metrics = observer.metrics
-        self.throughput = self.metrics.throughput
+        self._load(card, text)
+        self._attach(backend, observer, lambda submit: None)
         self.counters: Sequence[Counters] = ()  # of each DP rank; a gateway has none
-        self._observer = observer
         self.mode = options.mode
         self._is_own_address: Callable[[str, int], Awaitable[bool]] | None = None
         self.default_bootstrap_port = options.default_bootstrap_port
         self._allowed_peers = options.allowed_peers
         self._priority_sign = 1 if self.mode is Mode.GATEWAY else options.priority_sign  # which leaves it to workers
         self._backlog = Backlog(options.max_queued)
-        self._check_workers = options.check_workers
         self._seeds = random.Random(options.random_seed)
-        self._choose = options.choose
+        self._models = options.models
         self._ids = count()
         self._jobs: dict[int, Job] = {}
         self._hosts = HostChecker()
         self._draining = asyncio.Event()
 
-    def _load(self, backend: Backend, card: ModelCard, text: TextFiles) -> None:
-        self.backend = backend
+    def _attach(self, backend: Backend, observer: Observer, check_workers: WorkersCheck) -> None:
+        self.backend, self._observer, self._check_workers = backend, observer, check_workers
+        self.metrics = observer.metrics
+        self.throughput = self.metrics.throughput
+
+    def _load(self, card: ModelCard, text: TextFiles) -> None:
         self.card = card
         self.text_files = text
         self.tokenizer = Tokenizer(text)
@@ -148,15 +161,23 @@ class Frontend:
         self._with_end_tokens = lru_cache(_RECENT_STOP_TOKENS)(lambda stop_token_ids: (*stop_token_ids, *ends))
         self.grammars = GrammarChecker(CompilerSetup(text.tokenizer_json, card.vocab_size, ends, COMPILE_LIMIT_S))
 
-    def for_model(self, backend: Backend, card: ModelCard, text: TextFiles) -> "Frontend":
-        """A front end for another tokenizer or template, which shares this one's queue, ids, metrics and drain."""
+    def for_workers(self, backend: Backend, observer: Observer, check_workers: WorkersCheck) -> "Frontend":
+        """A front end for some of a gateway's workers, which shares this one's queue, ids and drain."""
         other = copy(self)
-        other._load(backend, card, text)
+        other._attach(backend, observer, check_workers)
         return other
 
-    def current(self) -> "Frontend":
-        """The front end that a new request should use. Only a gateway has more than one."""
-        return self if self._choose is None else self._choose()
+    def with_text(self, card: ModelCard, text: TextFiles) -> "Frontend":
+        other = copy(self)
+        other._load(card, text)
+        return other
+
+    def current(self, model: object = None) -> "Frontend":
+        """The front end for a new request that names this model. Only a gateway has more than one."""
+        return self if self._models is None else self._models.choose(model)
+
+    def for_each_model(self) -> list["Frontend"]:
+        return [self] if self._models is None else list(map(self._models.choose, self._models.names()))
 
     def switch_role(self, role: Mode, is_own_address: Callable[[str, int], Awaitable[bool]]) -> None:
         """A router sends one body to both workers, and learns of a switch late. So the role no longer tells which of
@@ -211,12 +232,12 @@ class Frontend:
             prompt = await encode_text(self.tokenizer, text, add_special_tokens)
         return checks.packed_prompt(prompt, self.card)
 
-    def check_room(self) -> None:
+    def check_room(self, submit: Submit | None = None) -> None:
         """Refuses a request while the server drains or its queue is full. It is cheap enough to precede parsing."""
         if refusal := self.refusal:
             raise RequestError(refusal, status=503)
         self._backlog.check()
-        self._check_workers()
+        self._check_workers(submit)
 
     async def admit(self, jobs: Sequence[Job]) -> None:
         """Builds and checks the `Submit` of each job, and keeps their places in the queue for `generate`."""
@@ -239,13 +260,14 @@ class Frontend:
                 await self._hosts.check(j.bootstrap.host for j in jobs if j.bootstrap and not j.is_prefill_copy)
             except ValueError as error:
                 raise RequestError(f"bootstrap_host: {error}.", param="bootstrap_host") from None
-        self.check_room()
+        self.check_room(jobs[0].submit if jobs else None)  # the others of a batch must wait for it anyway
         self._backlog.reserve(jobs)
 
     def check_tokens(self, submit: Submit) -> None:
         """Checks a request that is opened at once, except for what `check_bulk` covers."""
         self._check_submit(submit)
-        if self.backend.refusal or not submit.has_begun:  # a stream that has begun elsewhere has had its wait
+        # A stream that has begun elsewhere has had its wait.
+        if self.backend.refusal or not (submit.has_begun or submit.is_last_resort):
             self.check_room()
 
     def _check_submit(self, submit: Submit) -> None:

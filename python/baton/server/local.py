@@ -87,7 +87,8 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
             engine.on_cache_events.append((publisher := await stack.enter_async_context(opening)).publish)
             settings["kv_events"] = publisher.description
         has_only_windows = layout.groups[0].window is not None
-        peering = Peering(layout.page_size, has_only_windows, ready.manager_port or 0, roles.can_switch)
+        cache = layout.page_size, has_only_windows, ready.manager_port or 0
+        peering = Peering(*cache, roles.can_switch, ready.attention_tokens, engine.weights)
         yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings, peering, index, roles)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -41,6 +42,7 @@ ROUTE = "/baton/relay"
 PROOF_HEADER = "x-baton-proof"
 TEXT_ROUTE = "/baton/text"
 HEARTBEAT_S = 0.25
+CLAIM_S = 5.0
 
 T = TypeVar("T")
 
@@ -89,10 +91,31 @@ class LoadReport(Struct, frozen=True):
     cache_events: CacheEvents = {}  # the first report's tell all that is cached
     is_prefill: bool | None = None  # of a worker whose role can change
     is_updating: bool = False  # its weights
+    balancer: int = 0  # the id of the gateway that may change its role, if any claims that
 
 
-_Request = Submit | Prefill | Abort | Suspend | SharedParams
-_REQUESTS: msgspec.msgpack.Decoder[_Request] = decoder(_Request)
+class Claim(Struct, frozen=True, tag=True):
+    """A gateway that balances roles says so every second."""
+
+    gateway: int
+
+
+class Claims:
+    """The gateways that have claimed a worker lately."""
+
+    def __init__(self) -> None:
+        self._heard_s: dict[object, tuple[int, float]] = {}  # by connection
+
+    def add(self, connection: object, claim: Claim, now_s: float) -> None:
+        self._heard_s = {other: heard for other, heard in self._heard_s.items() if now_s < heard[1] + CLAIM_S}
+        self._heard_s[connection] = claim.gateway, now_s
+
+    def leader(self, now_s: float) -> int:
+        return min((gateway for gateway, at_s in self._heard_s.values() if now_s < at_s + CLAIM_S), default=0)
+
+
+Request = Submit | Prefill | Abort | Suspend | SharedParams | Claim
+_REQUESTS: msgspec.msgpack.Decoder[Request] = decoder(Request)
 
 
 def gateway_proof(secret: str, keys: Keys) -> str:
@@ -102,7 +125,7 @@ def gateway_proof(secret: str, keys: Keys) -> str:
 
 
 def relay_router(worker: LocalWorker, secret: str, keys: Keys = NO_KEYS) -> APIRouter:
-    router, frontend = APIRouter(), worker.frontend
+    router, frontend, claims = APIRouter(), worker.frontend, Claims()
     text_digest, wanted = digest(frontend.text_files), gateway_proof(secret, keys).encode()
 
     @router.get(TEXT_ROUTE, include_in_schema=False)
@@ -122,7 +145,7 @@ def relay_router(worker: LocalWorker, secret: str, keys: Keys = NO_KEYS) -> APIR
         with suppress(WebSocketDisconnect, msgspec.DecodeError, KeyError, UnicodeError, RecursionError):
             await socket.send_bytes(msgspec.msgpack.encode(greeting))
             shown = socket.headers.get(PROOF_HEADER, "").encode()
-            await _Relay(worker, socket, is_gateway=not wanted or hmac.compare_digest(shown, wanted)).run()
+            await _Relay(worker, socket, claims, is_gateway=not wanted or hmac.compare_digest(shown, wanted)).run()
 
     return router
 
@@ -141,7 +164,8 @@ class _Unchecked(NamedTuple):
 class _Relay:
     """The worker's end of one gateway's connection. Its requests are aborted when the connection ends."""
 
-    def __init__(self, worker: LocalWorker, socket: WebSocket, is_gateway: bool) -> None:
+    def __init__(self, worker: LocalWorker, socket: WebSocket, claims: Claims, is_gateway: bool) -> None:
+        self._claims = claims
         self._is_gateway = is_gateway
         self._frontend = worker.frontend
         self._grammars = self._frontend.grammars
@@ -183,12 +207,14 @@ class _Relay:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _handle(self, request: _Request) -> None:
+    def _handle(self, request: Request) -> None:
         match request:
             case Abort():
                 self._abort(request)
             case Suspend() if request.id in self._ids:
                 self._engine.suspend(replace(request, id=self._ids[request.id]))
+            case Claim() if self._is_gateway:
+                self._claims.add(id(self), request, time.monotonic())
             case SharedParams(key, None):
                 self._shared.pop(key)[1].cancel()
             case SharedParams(key, SamplingParams() as params):
@@ -278,6 +304,8 @@ class _Relay:
             raise RequestError("Only a gateway may move streams; give it this worker's admin key or secret.")
         if request.weights is not None and (self._engine.is_updating or request.weights != self._engine.weights):
             raise RequestError("This worker's weights have changed, and a stream cannot go on under others.")
+        if not 0 <= request.tpot_s <= 3600:
+            raise RequestError("The target for the time between tokens must be between 0 and 3600 s.")
         if not self._is_gateway:
             self._frontend.check_room()
         if not (self._frontend.mode is Mode.DECODE or self._can_switch or migrates):
@@ -306,7 +334,12 @@ class _Relay:
                 health = self._frontend.is_healthy, self._frontend.is_full, engine.is_frozen
                 is_prefill = self._frontend.mode is Mode.PREFILL if self._can_switch else None
                 report = LoadReport(outputs, refusals, engine.load, *health, engine.weights, engine.is_paused, events)
-                report = replace(report, is_prefill=is_prefill, is_updating=engine.is_updating)
+                report = replace(
+                    report,
+                    is_prefill=is_prefill,
+                    is_updating=engine.is_updating,
+                    balancer=self._claims.leader(time.monotonic()),
+                )
                 await self._socket.send_bytes(encode(report))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):

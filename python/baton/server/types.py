@@ -7,9 +7,21 @@ from typing import Any, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Bootstrap, Finish, Load, Prefill, PromptReport, SamplingParams, Sink, Submit
+from baton.core.messages import (
+    Abort,
+    Bootstrap,
+    Finish,
+    Load,
+    Prefill,
+    PromptReport,
+    SamplingParams,
+    Sink,
+    Submit,
+    Weights,
+)
 from baton.core.tokens import TokenIds
 from baton.parsers.reasoning import REASONING_PARSERS, THINK_TAGS, ReasoningFormat, Thinking
+from baton.utils.errors import RequestError
 
 # The header of the HTTP request that is being served.
 TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
@@ -51,12 +63,14 @@ class ModelCard(Struct, frozen=True):
 
 
 class Peering(Struct, frozen=True):
-    """What a gateway must know of a worker's prefix cache, to find prompts in it and to send others to read it."""
+    """What a gateway must know of a worker to find prompts in its cache, to pair it, and to predict its work."""
 
     page_size: int = 16
     has_only_windows: bool = False
     manager_port: int = 0  # 0 if it takes no part in reads between workers
     can_switch: bool = False  # its role
+    attention_tokens: float = 8192  # as in `SchedulerConfig`
+    start_weights: Weights | None = None  # before any update
 
 
 class Job(Struct):
@@ -99,6 +113,10 @@ class Refusal(Finish, frozen=True):
     """The error with which a worker turns the gateway's request away, before any of its samples has begun."""
 
     code: str | None = None
+
+
+class FormatGone(RequestError):
+    """A rolling update has taken away the last worker with the tokenizer and template that a request was read with."""
 
 
 class Delta(Struct, frozen=True, gc=False):

@@ -8,12 +8,21 @@ class StartupError(Exception):
 class RequestError(Exception):
     """A request cannot be served; `status` is the HTTP status that reports it."""
 
-    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.status = status
         self.param = param
         self.code = code
+        self.retry_after_s = retry_after_s
 
 
 def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:

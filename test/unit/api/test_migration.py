@@ -25,7 +25,7 @@ async def a_stream_on_a_removed_worker(own, load=ROOMY):
     target = own.add(Mode.DECODE)
     target.load = load
     own.registry.remove(source)
-    own.router._migrator.tick(time.monotonic())
+    own.router.migrator.tick(time.monotonic())
     return source, target
 
 
@@ -74,7 +74,7 @@ def test_a_stream_stays_if_it_would_wait_for_a_row_or_for_memory(load):
             source, target = await a_stream_on_a_removed_worker(own, load)
             assert not await sent(target) and not await sent(source, Suspend)
             target.load = ROOMY
-            own.router._migrator.tick(time.monotonic() + 2)
+            own.router.migrator.tick(time.monotonic() + 2)
             assert len(await sent(target, Submit)) == 1
 
     asyncio.run(run())
@@ -88,7 +88,7 @@ def test_a_pre_copy_ends_with_its_stream_or_when_it_is_overdue(is_overdue):
             (precopy,) = await sent(target)
             if not is_overdue:
                 own.router.abort(Abort(7))
-            own.router._migrator.tick(time.monotonic() + 11 * is_overdue)
+            own.router.migrator.tick(time.monotonic() + 11 * is_overdue)
             assert await sent(target, Abort) == [Abort(precopy.id)]
             target._deliver(moved(precopy.id))
             assert not await sent(source, Suspend)

@@ -49,14 +49,17 @@ def through_gateway(workers, ask):
 
 
 def test_a_refused_request_goes_whole_to_each_other_worker_and_is_no_lost_stream(workers, asked):
-    submits, resumed = asked(refusing=3), []
+    submits = asked(refusing=3)
 
-    def ask(frontend):
-        frontend.backend.on_resume = lambda: resumed.append(1)
-        return native.generate(frontend, BODY)
+    async def ask(frontend):
+        results = await native.generate(frontend, BODY)
+        assert (
+            'resumed_streams_total{engine_type="gateway",model_name="tiny"} 0.0' in frontend.metrics.render().decode()
+        )
+        return results
 
     assert [result["text"] for result in through_gateway(workers, ask)] == ["hello"] * 8
-    assert (submits, resumed) == ([[8]] * 4, [])
+    assert submits == [[8]] * 4
 
 
 def test_the_last_refusal_keeps_its_code(workers, asked):

@@ -49,7 +49,7 @@ def workers_that_need_no_connection(monkeypatch):
 class Gateway:
     def __init__(self, local_prefill_tokens):
         self.registry = WorkerRegistry(None, 1, "")
-        self.router = Router(self.registry, local_prefill_tokens).for_format(FORMAT)
+        self.router = Router(self.registry, local_prefill_tokens).view(None, FORMAT)
         self.outputs = []
 
     def add(self, role):

@@ -11,6 +11,7 @@ from baton.config.server_args import WorkerParser
 from baton.utils.auth import NO_KEYS, secret_environment
 from baton.utils.errors import StartupError
 from baton.utils.flags import public_values
+from baton.utils.modes import Mode
 
 
 @pytest.fixture
@@ -65,16 +66,24 @@ def test_a_roles_flags_and_its_file_go_before_the_shared_ones(tmp_path, monkeypa
     }
 
 
-def test_the_counts_and_the_gateways_limit_reach_the_layout():
-    assert layout("--prefill 0 --decode 3 --local-prefill-tokens 0") == Layout(0, 3, {}, 0)
-    assert layout("") == Layout(1, 1, {}, None)
+def test_balanced_workers_begin_as_decode_and_have_targets():
+    balanced = layout("--workers 3 --slo-tpot-ms 20 --local-prefill-tokens 0")
+    assert (balanced.prefills, balanced.decodes, balanced.local_prefill_tokens) == (0, 3, 0)
+    assert balanced.targets == (5, 0.02)
+    assert balanced.roles[Mode.DECODE].flags == ["--model-path=m", "--enable-pd-role-switch"]
+    assert layout("") == Layout(1, 1, {}, None, None)
 
 
 @pytest.mark.parametrize(
     ("line", "said"),
     [
+        ("--workers 0", "--workers must be at least 1"),
         ("--decode 0", "--decode must be at least 1"),
-        ("--is-embedding --decode-flags=--tp=2", "Leave out --decode-flags: embeddings"),
+        ("--workers 2 --slo-ttft-ms nan", "--slo-ttft-ms must be at least 1"),
+        ("--workers 2 --prefill 1", "Leave out --prefill: with --workers"),
+        ("--workers 2 --decode-flags=--tp=2", "Leave out --decode-flags: with --workers"),
+        ("--workers 2 --is-embedding", "Leave out --workers: embeddings"),
+        ("--slo-ttft-ms 100", "Leave out --slo-ttft-ms: only the workers of --workers"),
         ("--prefill 0 --prefill-flags '--tp 2'", "Leave out --prefill-flags"),
         ("--decode-flags", "expected one argument"),
         ("--decode-flags '--page-sise 4'", "--decode-flags: Baton has no flag '--page-sise'"),

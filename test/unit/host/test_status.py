@@ -21,7 +21,7 @@ from support.servers import free_port, wait_until
 from unit.api import servers
 
 KEYS = Keys("for users", "for admins")
-BUSY = Worker("http://b:1", "decode", "up", None, "m", "v2", "0123456789abcdef", 12, 3, 0.456, 0.1)
+BUSY = Worker("http://b:1", "decode", "up", None, "m", "v2", "0123456789abcdef", 12, 3, 0.456, 0.1, 120.4, 9.87, 2)
 
 
 @pytest.fixture
@@ -62,29 +62,29 @@ def test_each_model_has_a_table_and_every_problem_is_told():
         BUSY,
         Worker("http://c:10", "prefill", "unused", "it runs another version of Baton", "m", "v1", running=0),
     ]
-    assert describe(Fleet(workers)).splitlines() == [
-        "m: 1 of 2 up",
-        "WORKER       ROLE     VERSION      STATE   RUNNING  WAITING  CACHE  HOST",
-        "http://c:10  prefill  v1           unused        0        -      -     -",
-        "http://b:1   decode   v2 01234567  up           12        3    46%   10%",
+    assert describe(Fleet(workers, {"m": 3})).splitlines() == [
+        "m: 1 of 2 up, and the load needs 3",
+        "WORKER       ROLE     VERSION      STATE   RUNNING  WAITING  CACHE  HOST  TTFT ms  TPOT ms  SWITCHES",
+        "http://c:10  prefill  v1           unused        0        -      -     -        -        -         -",
+        "http://b:1   decode   v2 01234567  up           12        3    46%   10%      120      9.9         2",
         "http://c:10 is not used: it runs another version of Baton",
         "",
         "Model not known yet: 0 of 1 up",
-        "WORKER      ROLE    VERSION  STATE     RUNNING  WAITING  CACHE  HOST",
-        "http://d:1  decode  -        starting        -        -      -     -",
+        "WORKER      ROLE    VERSION  STATE     RUNNING  WAITING  CACHE  HOST  TTFT ms  TPOT ms  SWITCHES",
+        "http://d:1  decode  -        starting        -        -      -     -        -        -         -",
         "http://d:1 is not used: it has not answered yet",
     ]
-    assert describe(Fleet([])) == "The gateway has no workers."
+    assert describe(Fleet([], {})) == "The gateway has no workers."
 
 
 def test_no_text_of_a_worker_controls_the_terminal():
     generator = random.Random(0)
     for _ in range(200):
         texts = ["".join(generator.choices("a通\n\r\x1b\x07\x9b\u202e\u2028\ud800%{", k=6)) for _ in range(7)]
-        lines = describe(Fleet([Worker(*texts)])).split("\n")
+        lines = describe(Fleet([Worker(*texts)], {})).split("\n")
         assert len(lines) == 4 and all(map(str.isprintable, lines))
-    assert describe(Fleet([Worker("u", "decode", "up", "a" * 10**6, "通义\x1b[2J")])).startswith(r"通义\x1b[2J: ")
-    assert len(describe(Fleet([Worker(*["a" * 10**6] * 7)]))) < 10**4
+    assert describe(Fleet([Worker("u", "decode", "up", "a" * 10**6, "通义\x1b[2J")], {})).startswith(r"通义\x1b[2J: ")
+    assert len(describe(Fleet([Worker(*["a" * 10**6] * 7)], {}))) < 10**4
 
 
 @pytest.mark.parametrize(("variable", "key"), [("BATON_API_KEY", KEYS.user), ("BATON_ADMIN_API_KEY", KEYS.admin)])
@@ -157,7 +157,7 @@ def test_watching_outlasts_a_restart_and_ends_with_ctrl_c(run, monkeypatch):
         if len(paths) == 3:
             raise KeyboardInterrupt
 
-    empty = http(200, json.dumps({"workers": []}))
+    empty = http(200, json.dumps({"workers": [], "needed_workers": {}}))
     monkeypatch.setattr(status, "time", SimpleNamespace(sleep=sleep, strftime=str))
     with answering(empty, http(503), empty) as (url, paths):
         code, out, err = run(url, "--watch")

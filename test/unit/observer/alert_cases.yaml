@@ -11,6 +11,8 @@ tests:
       - {series: 'baton:workers{instance="g", model_name="served", role="decode", state="unused"}', values: 2x9}
       - {series: 'baton:workers{instance="g", model_name="served", role="decode", state="draining"}', values: 1x9}
       - {series: 'baton:workers{instance="g", model_name="trained", role="decode", state="paused"}', values: 1x9}
+      - {series: 'baton:workers{instance="g", model_name="new", role="decode", state="starting"}', values: 1x9}
+      - {series: 'baton:workers{instance="g", model_name="retired", role="decode", state="up"}', values: 1 0x8}
     alert_rule_test:
       - {alertname: BatonNoDecodeWorker, eval_time: 2m}
       - alertname: BatonNoDecodeWorker
@@ -26,6 +28,49 @@ tests:
             exp_annotations: {summary: "Workers of g that are down: 1. `baton status` says why."}
           - exp_labels: {severity: warning, instance: g, model_name: served, state: unused}
             exp_annotations: {summary: "Workers of g that are unused: 2. `baton status` says why."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'baton:workers{instance="g", model_name="busy", role="prefill", state="up"}', values: 1x40}
+      - {series: 'baton:workers{instance="g", model_name="busy", role="decode", state="up"}', values: 2x40}
+      - {series: 'baton:workers{instance="g", model_name="busy", role="decode", state="down"}', values: 2x40}
+      - {series: 'baton:needed_workers{instance="g", model_name="busy"}', values: 4x40}
+      - {series: 'baton:overload_refusals_total{instance="g", model_name="busy"}', values: 0+5x40}
+      - {series: 'baton:role_changes_total{instance="g", model_name="busy"}', values: 0+1x40}
+      - {series: 'baton:migrations_total{instance="g", model_name="busy", cause="memory"}', values: 0+1x40}
+      - {series: 'baton:workers{instance="g", model_name="calm", role="decode", state="up"}', values: 3x40}
+      - {series: 'baton:workers{instance="g", model_name="calm", role="decode", state="starting"}', values: 1x40}
+      - {series: 'baton:needed_workers{instance="g", model_name="calm"}', values: 4x40}
+      - {series: 'baton:overload_refusals_total{instance="g", model_name="calm"}', values: 0x17 90x22}
+      - {series: 'baton:role_changes_total{instance="g", model_name="calm"}', values: 0x9 3x30}
+      - {series: 'baton:migrations_total{instance="g", model_name="calm", cause="memory"}', values: 0x17 9x22}
+      - {series: 'baton:migrations_total{instance="g", model_name="calm", cause="drain"}', values: 0+9x40}
+    alert_rule_test:
+      - {alertname: BatonOverloaded, eval_time: 4m}
+      - alertname: BatonOverloaded
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: g, model_name: busy}
+            exp_annotations: {summary: g refuses requests for busy to keep its targets. Add workers.}
+      - {alertname: BatonTooFewWorkers, eval_time: 10m}
+      - alertname: BatonTooFewWorkers
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: g, model_name: busy}
+            exp_annotations: {summary: "The load on busy needs 4 workers, and it has fewer."}
+      - {alertname: BatonRolesFlapping, eval_time: 10m}
+      - alertname: BatonRolesFlapping
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: g, model_name: busy}
+            exp_annotations: {summary: "The workers of busy keep changing roles. Add workers, or relax the targets."}
+      - {alertname: BatonSheddingStreams, eval_time: 10m}
+      - alertname: BatonSheddingStreams
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: g, model_name: busy, cause: memory}
+            exp_annotations:
+              summary: Workers of busy keep moving streams for lack of KV cache. Enlarge it, or add workers.
 
   - interval: 1m
     input_series:

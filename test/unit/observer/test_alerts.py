@@ -8,6 +8,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton.core.balancing import Targets
 from support.prometheus import ALERTS, QUERIES, RULES, program
 from support.servers import wait_until
 from unit.api import servers
@@ -42,7 +43,7 @@ def matches(labels, name, operator, value):
 
 def test_alerts_and_panels_name_only_series_and_labels_that_exist(watch):
     samples = [sample for role in ("prefill", "decode") for sample in watch(role).samples()]
-    with servers.worker() as worker, servers.gateway(worker) as gateway:
+    with servers.worker() as worker, servers.gateway(worker, targets=Targets(1, 1)) as gateway:
         gateway.call("GET", "/v1/models")
         text = wait_until(lambda: "/v1/models" in (text := gateway.call("GET", "/metrics").text) and text)
     samples += [sample for family in text_string_to_metric_families(text) for sample in family.samples]

@@ -13,7 +13,8 @@ from baton.utils.auth import KEY_VARIABLE
 from support.commands import PROGRAM, ROOT, parse, program_in
 from support.kubernetes import MANIFESTS, objects_in
 
-WORKER_FILES = ["single-node.yaml", "multi-node.yaml"]
+FIXED_ROLES = ["single-node.yaml", "multi-node.yaml"]
+WORKER_FILES = ["workers.yaml", *FIXED_ROLES]
 # What the cluster gives a container, or a field that its manifest names.
 GIVEN = {"LWS_LEADER_ADDRESS": "prefill-0.prefill.default", "LWS_WORKER_INDEX": "1"}
 FIELDS = {"status.podIP": "10.0.0.7", "metadata.namespace": "default"}
@@ -133,7 +134,7 @@ def test_the_nodes_of_a_group_agree(pods):
         assert leader.args.nnodes == leader.owner["spec"]["leaderWorkerTemplate"]["size"]
 
 
-@pytest.mark.parametrize("file", WORKER_FILES)
+@pytest.mark.parametrize("file", FIXED_ROLES)
 @pytest.mark.parametrize("mode", ["prefill", "decode"])
 def test_both_routers_find_exactly_the_pods_that_serve(pods, file, mode):
     ((router,), (gateway,)) = pods["sglang-router.yaml"], pods["gateway.yaml"]
@@ -143,9 +144,20 @@ def test_both_routers_find_exactly_the_pods_that_serve(pods, file, mode):
     if mode == "prefill":
         announced = pod.metadata["annotations"][router.args.bootstrap_port_annotation]
         assert announced == str(pod.args.disaggregation_bootstrap_port)
+    commented = re.findall(r"# - (--.+)", (MANIFESTS / "gateway.yaml").read_text())
+    edited = gateway.container | {"args": gateway.container["args"][:-4] + commented}
+    args = parse_words(command_of({}, edited, [], None))
+    assert [each for each in pods[file] if args.pods.role_of(each.metadata["labels"]) == mode] == [pod]
+    assert (args.pods.port, args.balance_roles) == (pod.args.port, False)
+
+
+def test_the_gateway_finds_and_balances_just_the_workers_that_can_switch(pods):
+    (gateway,), (worker,) = pods["gateway.yaml"], pods["workers.yaml"]
     selectors = gateway.args.pods
-    assert [each for each in pods[file] if selectors.role_of(each.metadata["labels"]) == mode] == [pod]
-    assert (selectors.port, selectors.namespace) == (pod.args.port, FIELDS["metadata.namespace"])
+    assert [pod for own in pods.values() for pod in own if selectors.role_of(pod.metadata["labels"])] == [worker]
+    assert (selectors.port, selectors.namespace) == (worker.args.port, FIELDS["metadata.namespace"])
+    assert gateway.args.balance_roles and worker.args.enable_pd_role_switch
+    assert worker.args.disaggregation_mode == "decode"
 
 
 @pytest.mark.parametrize("file", WORKER_FILES)
@@ -153,6 +165,14 @@ def test_an_update_starts_a_worker_before_it_stops_one(pods, file):
     for spec in (pod.owner["spec"] for pod in pods[file]):
         update = spec["strategy"]["rollingUpdate"] if "strategy" in spec else None
         assert (update or spec["rolloutStrategy"]["rollingUpdateConfiguration"]) == {"maxSurge": 1, "maxUnavailable": 0}
+
+
+def test_the_autoscaler_scales_the_workers_of_its_model(pods):
+    (worker,), (scaler,) = pods["workers.yaml"], objects_in("autoscaler.yaml")
+    assert scaler["spec"]["scaleTargetRef"]["name"] == worker.owner["metadata"]["name"]
+    assert "replicas" not in worker.owner["spec"]
+    (trigger,) = scaler["spec"]["triggers"]
+    assert trigger["metadata"]["query"] == f'max(baton:needed_workers{{model_name="{worker.args.served_model_name}"}})'
 
 
 def test_workers_reach_all_ports_of_each_other_and_routers_only_one(pods):

@@ -34,7 +34,7 @@ from baton.core.kv_cache.layout import Extent
 from baton.core.messages import Hit, Holders, Weights
 from baton.core.tokens import TokenIds
 
-VERSION = 8
+VERSION = 9
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]  # checked when a message is decoded
 Age = Annotated[float, Meta(ge=0, le=1e9)]

@@ -278,8 +278,8 @@ class KVReceiver:
         """Treats a failed hand-off as a cache miss, unless the operator limits how many may wait."""
         scheduler = self._scheduler
         limit = scheduler.config.max_fallback_tokens
-        is_migration = isinstance(request.source, Bootstrap) and request.source.is_migration  # it would have run on
-        fell_back = limit is None or is_migration or scheduler.fallback_tokens < limit
+        # A stream that migrates would have run on.
+        fell_back = limit is None or request.is_migrating or scheduler.fallback_tokens < limit
         self._outbox.failures.append(HandoffFailure(room, cause, detail, fell_back))
         if fell_back:
             request.account(Activity.FAILED_HANDOFF, scheduler.now_s)

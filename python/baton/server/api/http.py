@@ -1,6 +1,7 @@
 """HTTP plumbing for every route: reading JSON bodies within limits, streaming responses, and errors."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
@@ -188,6 +189,8 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
+    if error.retry_after_s is not None:
+        headers = {**(headers or {}), "retry-after": str(math.ceil(error.retry_after_s))}
     return json_response(error_body(error), error.status, headers)
 
 

@@ -71,7 +71,7 @@ def _bootstrap(host: str | None, port: int, room: int | None) -> Bootstrap | Non
 class ModelRequest(WholeNumbers):
     """A request for generation or embeddings.
 
-    Unknown fields are ignored: routers add their own, and `model` may name anything but an adapter.
+    Unknown fields are ignored: routers add their own, and `model` has been read before.
     """
 
     is_embedding: ClassVar[bool] = False

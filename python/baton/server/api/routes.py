@@ -22,7 +22,7 @@ from baton.server.api.parsing import Json, ModelT, Schema
 from baton.server.api.reply import Reply, encode
 from baton.server.frontend import Frontend
 from baton.server.observe.logs import quoted
-from baton.server.types import TRACEPARENT
+from baton.server.types import TRACEPARENT, FormatGone
 from baton.utils.errors import RequestError
 from baton.utils.tasks import paced
 
@@ -60,13 +60,20 @@ def _text_route(
     handler: Callable[[Frontend, ModelT], Coroutine[None, None, Json]],
 ) -> None:
     json_route(
-        router, (path, f"/v1{path}"), model, lambda body: handler(frontend.current(), body), changes_nothing=True
+        router,
+        (path, f"/v1{path}"),
+        model,
+        lambda body: handler(frontend.current(getattr(body, "model", None)), body),
+        changes_nothing=True,
     )
 
 
 def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Awaitable[Response]]:
     async def respond(body: Json) -> Response:
-        reply = await prepare(frontend.current(), body)
+        try:
+            reply = await prepare(frontend.current(body.get("model")), body)
+        except FormatGone:
+            reply = await prepare(frontend.current(body.get("model")), body)
         if reply.streamed:
             return stream_response(_server_sent_events(reply), _EVENTS)
         if frontend.only_prefills(reply.jobs):

@@ -22,6 +22,7 @@ _INLINE_TOKENS = 4096
 class TokenizeRequest(ChatFields):
     """The body of `/tokenize`: texts, or a chat."""
 
+    model: Any = None  # chooses among a gateway's models
     prompt: str | Objects[str] | None = None
     messages: Objects[Message] = Field(default_factory=list)
     add_special_tokens: bool = True  # to a prompt; a chat gets them from its template
@@ -39,6 +40,7 @@ class TokenizeRequest(ChatFields):
 class DetokenizeRequest(Schema):
     """The body of `/detokenize`."""
 
+    model: Any = None
     tokens: Items[int] | Objects[Items[int]]
     skip_special_tokens: bool = True
 

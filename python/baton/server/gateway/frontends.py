@@ -1,33 +1,31 @@
-"""The gateway's front ends: one for each way in which its decode workers render requests and parse replies."""
+"""The gateway's front ends: one for each model, and each way in which its workers render requests and parse replies."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
+from functools import partial
 
 from msgspec.structs import replace
 
 from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.gateway.fleet_metrics import fleet_series
 from baton.server.gateway.placement import cheapest
-from baton.server.gateway.registry import WorkerRegistry
-from baton.server.gateway.remote import RemoteWorker, UnusableWorker, WorkerState
-from baton.server.gateway.routed import MigrationCause
+from baton.server.gateway.registry import WorkerRegistry, writers
+from baton.server.gateway.remote import RemoteWorker, UnusableWorker
 from baton.server.gateway.router import Router
-from baton.server.observe.metrics import Metrics
+from baton.server.observe.metrics import Metrics, clipped
 from baton.server.observe.observer import Observer, ObserverOptions
-from baton.server.observe.series import Labels, Table
 from baton.server.relay import Greeting, TextFormat, digest
 from baton.server.text.defaults import with_parsers
-from baton.server.text.files import TextFiles
-from baton.utils.errors import StartupError
+from baton.utils.errors import RequestError, StartupError
 from baton.utils.modes import Mode
 
 _RETIRE_AFTER_S = 120  # a request that is still being checked may need the subprocesses of an unused front end
+_UNNAMED = (None, "", "default")  # the last is what SGLang's clients send for no name
 
 
 class Frontends:
-    """The gateway's front ends, by text format.
+    """The gateway's front ends, by model and text format.
 
     Tokenizers and chat templates come from the decode workers, so the gateway's host needs no model files.
     """
@@ -37,72 +35,91 @@ class Frontends:
     ) -> None:
         """`parsers` replace those of the workers' cards."""
         self.flag_error: StartupError | None = None  # in the gateway's own flags
-        self._first: Frontend | None = None  # the others share its metrics, its queue and its drain
+        self._root: Frontend | None = None
         self._registry = registry
         self._router = router
         self._observing = observing
         self._parsers = parsers
-        self._by_format: dict[TextFormat, Frontend] = {}
-        self._latest: Frontend | None = None
+        self._observers: dict[str, Observer] = {}  # by model, in the order in which they appeared
+        self._by_format: dict[tuple[str, TextFormat], Frontend] = {}
+        self._latest: dict[str, Frontend] = {}  # by model; it answers for one whose workers are all down
         self._one_at_a_time = asyncio.Lock()
+
+    @property
+    def root(self) -> Frontend:
+        """The front end over all workers. The others share its queue and its drain, and it renders their metrics."""
+        assert self._root is not None
+        return self._root
 
     async def learn(self, worker: RemoteWorker, greeting: Greeting) -> None:
         """Makes sure that there is a front end for a decode worker, before that is used."""
         async with self._one_at_a_time:
-            if greeting.text_format not in self._by_format:
-                text = await self._registry.text_files(worker)
-                if digest(text) != greeting.text_format.text:
-                    raise UnusableWorker("it has restarted")
-                self._by_format[greeting.text_format] = await self._build(greeting, text)
+            if (key := (greeting.card.served_model_name, greeting.text_format)) not in self._by_format:
+                self._by_format[key] = await self._build(worker, greeting)
+            self._latest.setdefault(key[0], self._by_format[key])
         asyncio.get_running_loop().call_later(_RETIRE_AFTER_S, self._retire_unused)
 
-    def choose(self) -> Frontend:
-        """The front end of the least loaded decode worker. Its request goes to a worker of the same text format."""
-        if workers := self._registry.usable(Mode.DECODE):
-            chosen = (
-                cheapest(workers, None, [w for w in workers if w.is_full]) if len(self._by_format) > 1 else workers[0]
-            )
-            greeting = next(worker.greeting for worker in workers if worker.text_format == chosen.text_format)
-            assert greeting is not None
-            self._latest = self._by_format[greeting.text_format]
-            parsers = {flag: getattr(self._latest.card, flag) for flag in ("tool_call_parser", "reasoning_parser")}
-            self._latest.card = replace(greeting.card, **parsers)
-        assert self._latest is not None
-        return self._latest
+    def names(self) -> list[str]:
+        """The listed models, in the order of their workers; or the last one, once no worker is left."""
+        listed = (w.model for w in self._registry.workers.values() if w.can_write and w.model in self._latest)
+        return list(dict.fromkeys(listed)) or list(self._latest)[-1:]
+
+    def choose(self, name: object = None) -> Frontend:
+        """The front end of the model's least loaded decode worker. Its request goes to one of the same text format."""
+        names = self.names()
+        if isinstance(name, str) and name in names:
+            workers = self._registry.usable(Mode.DECODE, name)
+        else:
+            workers, name = self._for_other_name(name, names), names[0]
+        if not workers:
+            return self._latest[name]
+        chosen = cheapest(workers, None, [w for w in workers if w.is_full]) if len(self._by_format) > 1 else workers[0]
+        greeting = next(w.greeting for w in workers if (w.model, w.text_format) == (chosen.model, chosen.text_format))
+        assert greeting is not None
+        frontend = self._latest[chosen.model] = self._by_format[chosen.model, greeting.text_format]
+        parsers = {flag: getattr(frontend.card, flag) for flag in ("tool_call_parser", "reasoning_parser")}
+        frontend.card = replace(greeting.card, **parsers)
+        return frontend
 
     def close(self) -> None:
         for frontend in self._by_format.values():
             frontend.close_subprocesses()
-        if self._first is not None:
-            self._first.close()
+        for observer in self._observers.values():
+            observer.close()
 
-    async def _build(self, greeting: Greeting, text: TextFiles) -> Frontend:
-        with self._blaming_flags():
-            card = with_parsers(replace(greeting.card, **self._parsers), text)
-        if self._first is not None:  # loading a tokenizer takes a while, and streams are running
-            return await asyncio.to_thread(
-                self._first.for_model, self._router.for_format(greeting.text_format), card, text
-            )
-        metrics = Metrics(card.served_model_name, Mode.GATEWAY, self._router)
-        self._router.on_resume = metrics.series("baton:resumed_streams_total").inc
-        self._router.on_local_prefill = metrics.series("baton:local_prefills_total").inc
-        self._router.on_migration.update(
-            {cause: metrics.series("baton:migrations_total", cause=cause).inc for cause in MigrationCause}
-        )
-        self._registry.on_role_change = metrics.series("baton:role_changes_total").inc
-        metrics.add_gauges(self._count_workers)
-        options = FrontendOptions(Mode.GATEWAY, check_workers=self._router.check_room, choose=self.choose)
-        with self._blaming_flags():
-            observer = Observer(metrics, self._observing)
-        self._first = self._latest = Frontend(
-            self._router.for_format(greeting.text_format), card, text, observer, options
-        )
-        return self._first
+    def _for_other_name(self, name: object, names: list[str]) -> list[RemoteWorker]:
+        """The workers for a request that names no listed model. Two names for the same weights are one model."""
+        up = [worker for worker in self._registry.up() if worker.can_write]
+        if len({worker.model for worker in up}) < 2 or len({worker.version.key for worker in up}) == 1:
+            return writers(up)
+        if name in _UNNAMED:
+            return next(filter(None, (self._registry.usable(Mode.DECODE, model) for model in names)))
+        message = f"The model {clipped(str(name))!r} is not served here; the models are {', '.join(map(repr, names))}."
+        raise RequestError(message, status=404, param="model", code="model_not_found")
 
-    def _count_workers(self) -> Iterator[tuple[Labels, Table]]:
-        counts = Counter((worker.role, worker.state) for worker in self._registry.workers.values())
-        for role, state in product((Mode.PREFILL, Mode.DECODE), WorkerState):
-            yield {"role": role, "state": state}, {"baton:workers": ("The gateway's workers", counts[role, state])}
+    async def _build(self, worker: RemoteWorker, greeting: Greeting) -> Frontend:
+        text, name = await self._registry.text_files(worker), greeting.card.served_model_name
+        if digest(text) != greeting.text_format.text:
+            raise UnusableWorker("it has restarted")
+        with self._blaming_flags():
+            card, observer = with_parsers(replace(greeting.card, **self._parsers), text), self._observer(name)
+        if self._root is None:
+            everyone = self._router.view(None, greeting.text_format)
+            frontend = Frontend(everyone, card, text, observer, FrontendOptions(Mode.GATEWAY, models=self))
+            self._root = frontend.for_workers(everyone, observer, everyone.check_room)
+            observer.metrics.add_gauges(partial(fleet_series, self._registry, self._router.balancer, self._observers))
+        else:  # loading a tokenizer takes a while, and streams are running
+            frontend = await asyncio.to_thread(self._root.with_text, card, text)
+        router = self._router.view(name, greeting.text_format)
+        return frontend.for_workers(router, observer, router.check_room)
+
+    def _observer(self, name: str) -> Observer:
+        if name not in self._observers:
+            metrics = Metrics(name, Mode.GATEWAY, self._router.view(name, None))
+            self._observers[name] = Observer(metrics, self._observing)
+            if self._root is not None:
+                self._root.metrics.include(metrics)
+        return self._observers[name]
 
     @contextmanager
     def _blaming_flags(self) -> Iterator[None]:
@@ -113,9 +130,10 @@ class Frontends:
             raise
 
     def _retire_unused(self) -> None:
-        in_use = {worker.text_format for worker in self._registry.workers.values()}
-        if not self._one_at_a_time.locked():
-            for unused in [
-                form for form, own in self._by_format.items() if form not in in_use and own is not self._latest
-            ]:
-                self._by_format.pop(unused).close_subprocesses()
+        if self._one_at_a_time.locked():
+            return
+        in_use = {(worker.model, worker.text_format) for worker in self._registry.workers.values()}
+        self._latest = {name: self._latest[name] for name in self.names()}
+        for key, frontend in list(self._by_format.items()):
+            if key not in in_use and frontend is not self._latest.get(key[0]):
+                self._by_format.pop(key).close_subprocesses()

@@ -7,7 +7,6 @@ that room brings the little that is left. Whatever part fails, the target comput
 
 import asyncio
 import secrets
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -17,13 +16,14 @@ from baton.core.config import SHEDDING_TOKENS
 from baton.core.messages import Abort, FinishReason, Holder, Output, SamplingParams, Submit, Suspend
 from baton.server.gateway.placement import Prompt, cheapest
 from baton.server.gateway.registry import WorkerRegistry
-from baton.server.gateway.remote import RemoteWorker
+from baton.server.gateway.remote import RemoteWorker, Version
 from baton.server.gateway.routed import Migration, MigrationCause, RoutedRequest, RoutedSample
 from baton.utils.modes import Mode
 
-_PERIOD_S = 0.05
+PERIOD_S = 0.05
 _AT_ONCE = 16  # from one worker, so that each stream's pause is about one hand-off and not a queue of them
 _PRECOPY_LIMIT_S = 10.0  # after which another target may do better
+_ROLE_USAGE = 0.9  # a stream can stay on a prefill worker, so it does not fill another
 _RETRY_S = 1.0
 _SETTLE_S = 10.0
 _NO_SHEDDING_S = 60.0
@@ -37,7 +37,7 @@ class Migrator:
         registry: WorkerRegistry,
         requests: Mapping[int, RoutedRequest],
         attempt_ids: Iterator[int],
-        decodes_for: Callable[[RoutedRequest], Iterable[RemoteWorker]],
+        decodes_for: Callable[[RoutedRequest, Version], Iterable[RemoteWorker]],
     ) -> None:
         self._registry, self._requests = registry, requests
         self._attempt_ids, self._decodes_for = attempt_ids, decodes_for
@@ -45,8 +45,8 @@ class Migrator:
 
     async def run(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_PERIOD_S)
-            self.tick(time.monotonic())
+            await asyncio.sleep(PERIOD_S)
+            self.tick(self._registry.clock())
 
     def tick(self, now_s: float) -> None:
         for migration, state in list(self._active.items()):
@@ -75,10 +75,10 @@ class Migrator:
     def note_arrival(self, state: RoutedSample, was_read: bool) -> None:
         """Ends a stream's migration. If its cache could not be read, shedding more would cost more than it saves."""
         assert state.last_resort is not None
-        now_s = time.monotonic()
+        now_s = self._registry.clock()
         if not was_read:
             state.last_resort.sheds_after_s = now_s + _NO_SHEDDING_S
-        state.migration = state.last_resort = state.weights = None
+        state.migration = state.last_resort = None
         state.sheds_after_s = now_s + _SETTLE_S
 
     def _cause(self, worker: RemoteWorker) -> MigrationCause | None:
@@ -88,11 +88,12 @@ class Migrator:
             return MigrationCause.DRAIN
         if worker.role is Mode.PREFILL:
             return MigrationCause.ROLE
-        may_shed = worker.peering.manager_port and worker.sheds_after_s <= time.monotonic()
+        may_shed = worker.peering.manager_port and worker.sheds_after_s <= self._registry.clock()
         return MigrationCause.MEMORY if worker.load.short_tokens and may_shed else None
 
     def _has_way_out(self, source: RemoteWorker) -> bool:
-        return any(self._may_take(worker, source) for worker in self._registry.usable(Mode.DECODE))
+        alike = (worker for worker in self._registry.up() if worker.can_write and worker.version == source.version)
+        return any(self._may_take(worker, source) for worker in alike)
 
     def _may_take(self, target: RemoteWorker, source: RemoteWorker) -> bool:
         """A prefill worker that stands in for decode takes streams only from a worker that is about to go."""
@@ -116,10 +117,8 @@ class Migrator:
         source, length = state.attempt.decode, len(submit.prompt) + len(state.tokens)
         targets = [
             worker
-            for worker in self._decodes_for(routed)
-            if worker.weights == source.weights
-            and self._may_take(worker, source)
-            and self._has_room(worker, length, cause)
+            for worker in self._decodes_for(routed, source.version)
+            if self._may_take(worker, source) and self._has_room(worker, length, cause)
         ]
         if not targets:
             state.stays_until_s = now_s + _RETRY_S
@@ -154,16 +153,18 @@ class Migrator:
         streams = target.streams + len(suspending)
         used = max(load.used_tokens + load.waiting_tokens, target.assigned_tokens) + sum(m.tokens for m in suspending)
         growth = (streams + 1) * SHEDDING_TOKENS if cause is MigrationCause.MEMORY else 0
-        return streams < load.max_running and used + length + growth <= load.total_tokens
+        limit = load.total_tokens * (_ROLE_USAGE if cause is MigrationCause.ROLE else 1)
+        return streams < load.max_running and used + length + growth <= limit
 
     def _on_precopied(self, migration: Migration, output: Output) -> None:
         if migration not in self._active or output.finish is None:
             return
+        has_room = self._has_room(migration.target, migration.tokens, migration.cause)  # new requests may have come
         migration.precopy, migration.dp_rank = None, output.finish.dp_rank
-        if output.finish.reason is FinishReason.MOVED:
+        if output.finish.reason is FinishReason.MOVED and has_room:
             migration.source.suspend(migration.suspend)
         else:
-            self._drop(migration, time.monotonic())
+            self._drop(migration, self._registry.clock())
 
     def _drop(self, migration: Migration, now_s: float) -> None:
         state = self._active.pop(migration)

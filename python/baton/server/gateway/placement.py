@@ -1,6 +1,6 @@
 """The gateway's cache-aware choices: a prompt's worker, those to read its prefix from, and whether to hand off."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import filterfalse
 
 from baton.core.kv_cache.hashes import page_hashes, root_hash, shortened
@@ -39,19 +39,34 @@ class Prompt:
         return worker.peering.page_size * (len(hashes) if gap is None else hashes.index(gap))
 
 
+def load_tokens(worker: RemoteWorker) -> int:
+    # A decode worker's own count has the replies' tokens, and other gateways' requests, but comes late.
+    reported = worker.load.waiting_tokens + (worker.load.used_tokens if worker.role is Mode.DECODE else 0)
+    return max(worker.assigned_tokens, reported)
+
+
 def cheapest(
-    workers: Sequence[RemoteWorker], prompt: Prompt | None, avoided: Sequence[RemoteWorker | None]
+    workers: Sequence[RemoteWorker],
+    prompt: Prompt | None,
+    avoided: Sequence[RemoteWorker | None],
+    extra_tokens: Callable[[RemoteWorker], int] = lambda worker: 0,
 ) -> RemoteWorker:
     """Chooses a worker, weighing its load in tokens against how much of the prompt it has."""
 
     def cost(worker: RemoteWorker) -> int:
-        # A decode worker's own count has the replies' tokens, and other gateways' requests, but comes late.
-        reported = worker.load.waiting_tokens + (worker.load.used_tokens if worker.role is Mode.DECODE else 0)
         cached = prompt.cached_on(worker, or_coming=True) if prompt else 0
-        return max(worker.assigned_tokens, reported) - _MISS_COST[worker.role] * cached
+        return load_tokens(worker) + extra_tokens(worker) - _MISS_COST[worker.role] * cached
 
     # Among equals, the one that has waited longest: an idle gateway must not send everything to its first worker.
     return min(workers, key=lambda worker: (worker.is_paused, worker in avoided, cost(worker), worker.last_request_id))
+
+
+def prefill_load(decode: RemoteWorker, prefills: Iterable[RemoteWorker]) -> int:
+    """What a prompt would wait for on a decode worker's version, whose share of the prefill workers a rollout changes.
+
+    Without any, the worker computes prompts between its streams' tokens, so its own load counts again.
+    """
+    return min((load_tokens(w) for w in prefills if w.version == decode.version), default=1 + load_tokens(decode))
 
 
 def holders_for(reader: RemoteWorker, prompt: Prompt, workers: Iterable[RemoteWorker]) -> tuple[Holder, ...]:
@@ -59,11 +74,7 @@ def holders_for(reader: RemoteWorker, prompt: Prompt, workers: Iterable[RemoteWo
     if not reader.peering.manager_port:
         return ()
     own = prompt.cached_on(reader)
-    peers = (
-        w
-        for w in workers
-        if w.peering.manager_port and w.weights == reader.weights and w.fingerprint == reader.fingerprint
-    )
+    peers = (w for w in workers if w.peering.manager_port and w.version == reader.version)
     found = [(tokens, peer) for peer in peers if (tokens := prompt.cached_on(peer)) > own]
     found.sort(key=lambda pair: (-pair[0], pair[1].load.usage))
     return tuple(Holder(peer.host, peer.peering.manager_port, tokens) for tokens, peer in found[:MAX_HOLDERS])

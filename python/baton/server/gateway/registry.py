@@ -3,55 +3,79 @@
 import asyncio
 import hmac
 import logging
-from collections.abc import Callable
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import aiohttp
 import msgspec
 
 from baton.core.handoff.protocol import VERSION
-from baton.core.messages import Load, total
 from baton.server import relay
 from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker, WorkerCheck
 from baton.server.text.files import TextFiles
 from baton.utils.auth import prove
-from baton.utils.errors import RequestError, differences
+from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_ANSWER = 500
+
+
+@dataclass
+class Counts:
+    """What a gateway has done for one model."""
+
+    local_prefills: int = 0
+    resumed_streams: int = 0
+    role_changes: int = 0
+    spilled_prompts: int = 0
+    overload_refusals: int = 0
+    migrations: Counter[str] = field(default_factory=Counter)  # by cause
+
+
+def writers(workers: Iterable[RemoteWorker]) -> list[RemoteWorker]:
+    """Those that write replies. While there is no decode worker, the prefill workers that could switch do."""
+    able = [worker for worker in workers if worker.can_write]
+    return [worker for worker in able if worker.role is Mode.DECODE] or able
+
 
 class WorkerRegistry:
-    """The workers that a gateway lists. It keeps a connection to each, and checks that they fit together."""
+    """The workers that a gateway lists. It keeps a connection to each, and checks that they can be used."""
 
-    def __init__(self, session: aiohttp.ClientSession, timeout_s: float, secret: str) -> None:
-        self.has_had_prefill = False
+    def __init__(
+        self, session: aiohttp.ClientSession, timeout_s: float, secret: str, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.on_decode: WorkerCheck | None = None  # called for each that has passed the registry's checks
-        self.on_role_change: Callable[[], None] = lambda: None
         self.workers: dict[str, RemoteWorker] = {}
+        self.counts: defaultdict[str, Counts] = defaultdict(Counts)  # by model
+        self.clock = clock
         self._session = session
         self._timeout_s = timeout_s
         self._secret = secret
         self._tasks: dict[RemoteWorker, asyncio.Task[None]] = {}
-        self._models: dict[RemoteWorker, dict[str, str]] = {}  # the fingerprints of the listed decode workers in use
+        self._had_prefill: set[str] = set()  # the models of the prefill workers that were removed
         self._complaints: dict[RemoteWorker, str] = {}
 
     def add(self, url: str, role: Mode, bootstrap_port: int | None = None) -> RemoteWorker:
         try:
-            worker = RemoteWorker(url, role, bootstrap_port)
+            worker = RemoteWorker(url, role, bootstrap_port, self.clock)
         except ValueError as error:
             raise RequestError(f"{url!r} is not a worker's URL: {error}.", param="url") from None
         if any(other.url == worker.url for other in self.workers.values()):
             raise RequestError(f"{worker.url} is listed already.", param="url")
         self.workers[worker.id] = worker
-        self.has_had_prefill |= role is Mode.PREFILL
-        worker.on_role_change = self._follow_role
+        worker.on_role_change = self._count_role_change
         self._tasks[worker] = asyncio.create_task(worker.run(self._session, self._timeout_s, self._check))
         return worker
 
     def remove(self, worker: RemoteWorker) -> None:
         """Gives the worker nothing new from now on, and drops it when its requests have ended."""
         self.workers.pop(worker.id, None)
-        self._models.pop(worker, None)
+        if worker.role is Mode.PREFILL:
+            self._had_prefill.add(worker.model)
         if worker.is_busy:
             asyncio.get_running_loop().call_later(0.1, self.remove, worker)
             return
@@ -68,11 +92,29 @@ class WorkerRegistry:
     def has_untried(self) -> bool:
         return any(worker.problem == UNTRIED for worker in self.workers.values())
 
-    def usable(self, role: Mode) -> list[RemoteWorker]:
-        """While there is no decode worker, the prefill workers that could switch write the replies too."""
-        up = [worker for worker in self.workers.values() if worker.problem is None]
-        own = [worker for worker in up if worker.role == role]
-        return own or [worker for worker in up if worker.can_switch and role is Mode.DECODE]
+    def up(self) -> list[RemoteWorker]:
+        return [worker for worker in self.workers.values() if worker.problem is None]
+
+    def usable(self, role: Mode, model: str | None = None) -> list[RemoteWorker]:
+        """Those of one model, or of all."""
+        own = [worker for worker in self.up() if model in (None, worker.model)]
+        return writers(own) if role is Mode.DECODE else [worker for worker in own if worker.role is role]
+
+    def models(self) -> set[str]:
+        """The names that listed workers write replies for, whether they are up or not."""
+        return {worker.model for worker in self.workers.values() if worker.can_write and worker.greeting}
+
+    def may_pair(self, prefill: RemoteWorker, decode: RemoteWorker) -> bool:
+        """A prefill worker serves its own model. If no decode worker has its name, it serves any with its weights."""
+        decodes = (worker for worker in self.workers.values() if worker.role is Mode.DECODE and worker.greeting)
+        return prefill.model == decode.model or all(worker.model != prefill.model for worker in decodes)
+
+    def hands_off(self, decode: RemoteWorker) -> bool:
+        """Whether a prompt that this worker computes itself is a failed hand-off: its model has had prefill workers."""
+        listed = (worker for worker in self.workers.values() if worker.role is Mode.PREFILL)
+        if any(self.may_pair(worker, decode) for worker in listed):
+            return True
+        return decode.model in self._had_prefill or bool(self._had_prefill and len(self.models()) == 1)
 
     def connected(self) -> list[RemoteWorker]:
         """The workers that answer, including those that are draining or were removed."""
@@ -84,9 +126,6 @@ class WorkerRegistry:
 
     def paused(self, role: Mode) -> list[RemoteWorker]:
         return [worker for worker in self._tasks if worker.role == role and worker.is_paused]
-
-    def load(self) -> Load:
-        return total([Load(), *(worker.load for worker in self.workers.values())])
 
     async def text_files(self, worker: RemoteWorker) -> TextFiles:
         timeout = aiohttp.ClientTimeout(sock_connect=self._timeout_s, sock_read=self._timeout_s)
@@ -100,12 +139,20 @@ class WorkerRegistry:
         except (aiohttp.ClientError, OSError):
             return False
 
-    def _follow_role(self, worker: RemoteWorker) -> None:
-        self.has_had_prefill |= worker.role is Mode.PREFILL
-        self.on_role_change()
+    async def switch_role(self, worker: RemoteWorker, role: Mode) -> str:
+        """Returns why the worker did not switch, or nothing."""
+        url, body = f"{worker.url}/pd_role_switch", {"new_role": role.value}
+        try:
+            async with asyncio.timeout(self._timeout_s), self._session.post(url, json=body) as response:
+                return "" if response.ok else repr((await response.text(errors="replace"))[:_LONGEST_ANSWER])
+        except (aiohttp.ClientError, OSError, RequestError) as error:
+            return str(error) or "it did not answer in time"
+
+    def _count_role_change(self, worker: RemoteWorker) -> None:
+        self.counts[worker.model].role_changes += 1
 
     async def _check(self, worker: RemoteWorker, greeting: relay.Greeting) -> None:
-        """Raises UnusableWorker unless the worker has the secret, the role and the model that it is listed for."""
+        """Raises UnusableWorker unless the worker has the secret and the role that it is listed for."""
         worker.role = worker.role if greeting.peering.can_switch else worker.listed_role
         complaint, may_decode = "", worker.role is Mode.DECODE or greeting.peering.can_switch
         if greeting.protocol != VERSION:
@@ -129,16 +176,15 @@ class WorkerRegistry:
             await self.on_decode(worker, greeting)
 
     def _check_model(self, worker: RemoteWorker, greeting: relay.Greeting) -> str:
-        """Says why a decode worker does not fit the others, or nothing. Requests move, so all must run one model.
+        """Says why a worker cannot write replies under its model's name, or nothing.
 
         A trainer changes weights while workers are listed. One that has restarted since must first catch up.
         """
-        fingerprint = greeting.fingerprint | {"--is-embedding": "on" if greeting.card.is_embedding else "off"}
-        if different := differences(next(iter(self._models.values()), fingerprint), fingerprint):
-            return f"it runs another model: {different}; to change models, remove the workers of the old one"
-        known = [other.weights for other in self._models]
-        if known and greeting.weights not in known:
-            return f"it runs another model: its weights are {greeting.weights}, and the others' {known[0]}"
-        if worker.id in self.workers:  # at once, as the next may greet us before this one is ready
-            self._models[worker], worker.weights = fingerprint, greeting.weights
+        name = greeting.card.served_model_name
+        others = [other for other in self.workers.values() if other.model == name and other.can_write]
+        if any(other.is_embedding != greeting.card.is_embedding for other in others if other.problem is None):
+            return "it differs in --is-embedding from the other workers of its name; give it another name"
+        newer = next((other for other in others if greeting.weights in other.former_weights), None)
+        if newer is not None and all(other.weights != greeting.weights for other in others):
+            return f"its weights are {greeting.weights}, which an update has replaced with {newer.weights}"
         return ""

@@ -7,7 +7,7 @@ import socket
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from enum import StrEnum
 from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
@@ -30,7 +30,7 @@ from baton.core.messages import (
     Suspend,
     Weights,
 )
-from baton.core.shared_params import SharedParams, SharedParamsSender
+from baton.core.shared_params import SharedParamsSender
 from baton.server import relay
 from baton.server.auth import AuthLevel, auth_level
 from baton.server.prefix_index import PrefixIndex, count_down
@@ -48,7 +48,7 @@ UNTRIED = "it has not answered yet"
 _DRAINING = "it takes no new requests"
 _RECONNECT_S = 0.25
 _SILENT_TICKS = 10
-_NEWEST_HANDOFF = 0.2  # its weight in the running mean
+_NEWEST = 0.2  # the weight of a measurement in a running mean
 _REPORTS: msgspec.msgpack.Decoder[relay.LoadReport] = decoder(relay.LoadReport)
 
 # Raises UnusableWorker for a worker that must not be used.
@@ -111,6 +111,21 @@ class WorkerState(StrEnum):
     DOWN = "down"
 
 
+class Version(NamedTuple):
+    """What a worker computes. KV cache and streams pass only between workers whose versions are equal."""
+
+    weights: Weights
+    fingerprint: dict[str, str]
+
+    @property
+    def key(self) -> Hashable:
+        return self.weights, frozenset(self.fingerprint.items())
+
+
+def running_mean(before: float | None, newest: float) -> float:
+    return newest if before is None else before + _NEWEST * (newest - before)
+
+
 class _Open(NamedTuple):
     """A request that a worker has been sent, and has not ended."""
 
@@ -127,7 +142,9 @@ class RemoteWorker:
     It reconnects for as long as the worker is listed. When it loses the worker, every open sample ends with an error.
     """
 
-    def __init__(self, url: str, role: Mode, bootstrap_port: int | None) -> None:
+    def __init__(
+        self, url: str, role: Mode, bootstrap_port: int | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.port == 0:
             raise ValueError("it must look like http://HOST:PORT")
@@ -141,6 +158,12 @@ class RemoteWorker:
         self.on_role_change: Callable[[RemoteWorker], None] = lambda worker: None
         self.load = Load()
         self.weights = Weights()  # the latest, too
+        self.former_weights: set[Weights] = set()  # those that updates have replaced on it
+        self.reported_s = 0.0
+        self.balancer = 0  # as in its report
+        self.role_changes = 0
+        self.ttft_s: float | None = None  # recent means of this gateway's requests
+        self.tpot_s: float | None = None
         self.is_paused = False
         self.is_full = self.is_updating = False
         self.sheds_after_s = 0.0  # once a stream that left it has had to be computed again
@@ -153,7 +176,8 @@ class RemoteWorker:
         self.last_request_id = -1
         self.is_starting = True  # as far as we know: it has not been tried yet, or it answers 503
         self._bootstrap_port = bootstrap_port
-        self._outbox: asyncio.Queue[Submit | Prefill | Abort | Suspend | SharedParams] = asyncio.Queue()
+        self._clock = clock
+        self._outbox: asyncio.Queue[relay.Request] = asyncio.Queue()
         self._shared_params = SharedParamsSender()
         self._open: dict[int, _Open] = {}
         self._silent_ticks = 0
@@ -184,6 +208,15 @@ class RemoteWorker:
         return self.greeting.fingerprint if self.greeting else {}
 
     @property
+    def version(self) -> Version:
+        return Version(self.weights, self.fingerprint)
+
+    @property
+    def model(self) -> str:
+        """The name that it serves, or nothing until it has said so."""
+        return self.greeting.card.served_model_name if self.greeting else ""
+
+    @property
     def streams(self) -> int:
         """Its own count has other gateways' requests too, but comes late."""
         return max(self.load.running, len(self._open))
@@ -191,6 +224,10 @@ class RemoteWorker:
     @property
     def can_switch(self) -> bool:
         return self.peering.can_switch
+
+    @property
+    def can_write(self) -> bool:
+        return self.role is Mode.DECODE or self.can_switch
 
     @property
     def is_draining(self) -> bool:
@@ -228,6 +265,9 @@ class RemoteWorker:
     def suspend(self, suspend: Suspend) -> None:
         if suspend.id in self._open:
             self._outbox.put_nowait(suspend)
+
+    def claim(self, gateway: int) -> None:
+        self._outbox.put_nowait(relay.Claim(gateway))
 
     async def run(self, session: aiohttp.ClientSession, timeout_s: float, check: WorkerCheck) -> NoReturn:
         try:
@@ -277,6 +317,7 @@ class RemoteWorker:
         finally:
             self._is_being_checked = False
         self.greeting, self.weights = greeting, greeting.weights
+        self.former_weights = {greeting.peering.start_weights or self.weights} - {self.weights}
         logger.info("The %s worker at %s is up", self.role, self.url)
         # A gateway that is behind reads all that has come, so that streams merge their tokens and it catches up.
         while True:
@@ -288,12 +329,16 @@ class RemoteWorker:
     def take(self, report: relay.LoadReport) -> None:
         """Applies a report. The events go first, so that a chat's next turn finds the reply that has just ended."""
         self._silent_ticks, self.is_starting = 0, False
+        if report.weights != self.weights:
+            self.former_weights.add(self.weights)
         self.load, self.weights, self.is_paused = report.load, report.weights, report.is_paused
+        self.reported_s, self.balancer = self._clock(), report.balancer
         self.problem = None if report.takes_requests else _DRAINING
         self.is_full, self.is_updating = report.is_full, report.is_updating
         if report.is_prefill is not None and report.is_prefill != (self.role is Mode.PREFILL):
             self.role = Mode.PREFILL if report.is_prefill else Mode.DECODE
             logger.info("The worker at %s is now a %s worker", self.url, self.role)
+            self.role_changes += 1
             self.on_role_change(self)
         self.index.apply(report.cache_events)
         for output in report.outputs:
@@ -309,8 +354,7 @@ class RemoteWorker:
         assert report.transfer is not None
         computing_s = sum(p.end_s - p.start_s for p in report.timeline if p.on_peer and p.activity is Activity.PREFILL)
         seconds = max(0.0, report.transfer.bootstrap_s + report.transfer.latency_s - computing_s)
-        before_s = seconds if self.handoff_s is None else self.handoff_s
-        self.handoff_s = before_s + _NEWEST_HANDOFF * (seconds - before_s)
+        self.handoff_s = running_mean(self.handoff_s, seconds)
 
     async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         pacer = Pacer()

@@ -6,10 +6,10 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Finish, FinishReason, PromptReport, Sink, Submit, Suspend, Weights
+from baton.core.messages import Abort, Finish, FinishReason, PromptReport, Sink, Submit, Suspend
 from baton.core.tokens import TokenIds, packed
 from baton.server.gateway.placement import Prompt
-from baton.server.gateway.remote import RemoteWorker
+from baton.server.gateway.remote import RemoteWorker, Version, running_mean
 from baton.server.relay import TextFormat
 
 NO_WORKER = Finish(FinishReason.ERROR, message="No decode worker is available.")
@@ -24,8 +24,25 @@ class Attempt:
     prefill: RemoteWorker | None
     samples: set[int]
     refusers: Sequence[RemoteWorker]  # those that have turned it away before
-    has_begun: bool = False
+    sent_s: float
+    predicted_s: float | None = None  # the time to its first token, if the balancer has placed it
+    begun_s: float | None = None  # the time of its first output
+    is_first: bool = False  # it has written its samples from their start
     left: RemoteWorker | None = None  # by a stream that migrates; it stays connected, and may take that back
+
+    @property
+    def has_begun(self) -> bool:
+        return self.begun_s is not None
+
+    def begin(self, now_s: float, is_first: bool) -> None:
+        self.begun_s, self.is_first = now_s, is_first
+        for worker in filter(None, (self.decode, self.prefill)) if is_first else ():
+            worker.ttft_s = running_mean(worker.ttft_s, now_s - self.sent_s)
+        self.leave_prefill()
+
+    def time_reply(self, now_s: float, tokens: int) -> None:
+        if self.is_first and self.begun_s is not None and tokens > 1:
+            self.decode.tpot_s = running_mean(self.decode.tpot_s, (now_s - self.begun_s) / (tokens - 1))
 
     def abort(self, abort: Abort) -> None:
         self.decode.abort(replace(abort, id=self.id))
@@ -82,9 +99,8 @@ class RoutedSample:
     migration: Migration | None = None
     stays_until_s: float = 0.0  # after a migration that could not be made
     sheds_after_s: float = 0.0  # after one that could, so that no shortage sends it straight back
-    # Between its suspension and its next token: the worker that it has left, and that worker's weights at the time.
-    last_resort: RemoteWorker | None = None
-    weights: Weights | None = None
+    version: Version | None = None  # between a worker that wrote some of it and its next token, that worker's
+    last_resort: RemoteWorker | None = None  # between its suspension and its next token, the worker that it has left
 
 
 @dataclass(eq=False)
@@ -93,6 +109,7 @@ class RoutedRequest:
 
     submit: Submit
     sink: Sink
+    model: str | None  # None stands for any
     text_format: TextFormat | None  # in which it was rendered, and is parsed
     unfinished: dict[int, RoutedSample]  # by the samples' numbers
     prompt: Prompt

@@ -6,13 +6,15 @@ A request goes out as an attempt: a `Submit` to a decode worker and, unless that
 The router keeps every sample's tokens. So when a decode worker is lost, a new attempt carries them to another, and the
 client's reply goes on. An attempt that is refused, or waits on a paused worker, is moved as a whole. A stream that
 migrates gets a new attempt too, whose hand-off is from the worker that it has left.
+
+A request goes to the workers of its model. Once a sample has a token, it stays with the version that wrote that.
 """
 
 import asyncio
 import logging
 import secrets
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
 from functools import partial
 from itertools import count
@@ -20,6 +22,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from baton.core.balancing import Targets
 from baton.core.messages import (
     Abort,
     Bootstrap,
@@ -32,15 +35,18 @@ from baton.core.messages import (
     Prefill,
     Sink,
     Submit,
+    total,
 )
+from baton.server.gateway.balancer import Balancer
 from baton.server.gateway.migration import Migrator
 from baton.server.gateway.placement import Prompt, cheapest, holders_for, local_tokens
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker
-from baton.server.gateway.routed import NO_WORKER, Attempt, MigrationCause, RoutedRequest, RoutedSample
+from baton.server.gateway.routed import NO_WORKER, Attempt, RoutedRequest, RoutedSample
+from baton.server.gateway.selection import WorkerSelector
 from baton.server.relay import HEARTBEAT_S, TextFormat
-from baton.server.types import Refusal
-from baton.utils.errors import RequestError, differences
+from baton.server.types import FormatGone, Refusal
+from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 from baton.utils.tasks import paced
 
@@ -54,32 +60,32 @@ _REPLY_TOKENS_IN_A_MESSAGE = 1 << 20
 class Router:
     """The back end of a gateway's front ends, over the workers in its registry."""
 
-    def __init__(self, registry: WorkerRegistry, local_prefill_tokens: int | None) -> None:
+    def __init__(
+        self, registry: WorkerRegistry, local_prefill_tokens: int | None, targets: Targets | None = None
+    ) -> None:
         """Without a limit for the tokens that decode computes itself, it takes one from the measured costs."""
-        self.on_local_prefill: Callable[[], None] = lambda: None
-        self.on_resume: Callable[[int], None] = lambda samples: None
-        self.on_migration: dict[MigrationCause, Callable[[], None]] = {}
+        self.balancer = None if targets is None else Balancer(registry, targets)
         self._registry = registry
         self._local_prefill_tokens = local_prefill_tokens
+        self._selector = WorkerSelector(registry, self.balancer, local_prefill_tokens)
+        self._model: str | None = None
         self._text_format: TextFormat | None = None
         self._requests: dict[int, RoutedRequest] = {}
         self._to_resume: OrderedDict[RoutedRequest, None] = OrderedDict()  # those with a sample that has no attempt
         self._has_failures = asyncio.Event()
-        self._draining = asyncio.Event()
         self._attempt_ids = count()
-        self._migrator = Migrator(
-            registry, self._requests, self._attempt_ids, partial(self._decodes_for, has_begun=True)
-        )
+        self.migrator = Migrator(registry, self._requests, self._attempt_ids, self._selector.decodes_for)
 
-    def for_format(self, text_format: TextFormat) -> "Router":
-        """A view of this router, for a front end that renders and parses as some of the workers do."""
+    def view(self, model: str | None, text_format: TextFormat | None) -> "Router":
+        """This router for one model or for all, and for a front end that renders and parses as some workers do."""
         view = copy(self)
-        view._text_format = text_format
+        view._model, view._text_format = model, text_format
         return view
 
     @property
     def loads(self) -> list[Load]:
-        return [self._registry.load()]
+        own = (worker for worker in self._registry.workers.values() if self._model in (None, worker.model))
+        return [total([Load(), *(worker.load for worker in own)])]
 
     @property
     def refusal(self) -> str | None:
@@ -87,7 +93,7 @@ class Router:
 
     @property
     def is_healthy(self) -> bool:
-        return bool(self._registry.usable(Mode.DECODE))
+        return bool(self._writers)
 
     @property
     def is_busy(self) -> bool:
@@ -96,24 +102,39 @@ class Router:
     @property
     def is_paused(self) -> bool:
         """Whether its requests all stand still; or, if it has none, whether a new one would."""
-        workers = self._registry.replying() or self._registry.usable(Mode.DECODE)
-        return all(worker.is_paused for worker in workers)
+        return all(worker.is_paused for worker in self._registry.replying() or self._writers)
 
     @property
     def weight_version(self) -> str:
-        return next((worker.weights.version for worker in self._registry.usable(Mode.DECODE)), "")
+        return next((worker.weights.version for worker in self._writers), "")
 
-    def check_room(self) -> None:
-        if all(worker.is_full for worker in self._registry.usable(Mode.DECODE)):
+    @property
+    def _writers(self) -> list[RemoteWorker]:
+        return self._registry.usable(Mode.DECODE, self._model)
+
+    def check_room(self, submit: Submit | None) -> None:
+        """Refuses a request before its reply begins, while a client can still be told so by the status."""
+        if all(worker.is_full for worker in self._writers):
             message = "The queue of every decode worker is full; see their --max-queued-requests."
             raise RequestError(message, status=503, code="queue_full")
+        if submit is None:
+            return
+        if all(worker.text_format != self._text_format for worker in self._writers):
+            raise FormatGone("The workers of this model have just been replaced; try again.", status=503)
+        routed = self._routed(submit, lambda output: None)
+        if self.balancer is not None and (placement := self._selector.balance(routed, submit.n)) is not None:
+            self.balancer.admit(routed.prompt, placement)
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         assert isinstance(request, Submit), "the gateway ignores a client's bootstrap fields"
-        unfinished = {sample: RoutedSample() for sample in request.samples}
-        prompt = Prompt(request.prompt, request.cache_salt)
-        routed = self._requests[request.id] = RoutedRequest(request, sink, self._text_format, unfinished, prompt)
+        if self.balancer is not None:
+            request = replace(request, tpot_s=self.balancer.targets.tpot_s)
+        routed = self._requests[request.id] = self._routed(request, sink)
+        routed.unfinished = {sample: RoutedSample() for sample in request.samples}
         self._dispatch(routed, request.samples)
+
+    def _routed(self, submit: Submit, sink: Sink) -> RoutedRequest:
+        return RoutedRequest(submit, sink, self._model, self._text_format, {}, Prompt(submit.prompt, submit.cache_salt))
 
     def abort(self, abort: Abort) -> None:
         if (routed := self._requests.get(abort.id)) is None:
@@ -128,31 +149,30 @@ class Router:
 
     def drain(self) -> None:
         """Stops waiting for paused prefill workers. The workers themselves outlive the gateway."""
-        self._draining.set()
+        self._selector.is_draining = True
 
     async def flush_cache(self) -> bool:
-        workers = {*self._registry.usable(Mode.PREFILL), *self._registry.usable(Mode.DECODE)}
-        return all(await asyncio.gather(*map(self._registry.flush_cache, workers)))
+        return all(await asyncio.gather(*map(self._registry.flush_cache, self._registry.up())))
 
     async def run(self) -> None:
-        await asyncio.gather(self._resume_failed(), self._leave_paused_workers(), self._migrator.run())
+        balancing = [] if self.balancer is None else [self.balancer.run()]
+        await asyncio.gather(self._resume_failed(), self._leave_paused_workers(), self.migrator.run(), *balancing)
 
     def close(self) -> None:
         """Ends with errors the samples that wait to be resumed. Call it once the workers are gone."""
         while self._to_resume:
             self._resume(self._to_resume.popitem()[0])
 
-    # Choosing workers
+    # Attempts
 
     def _dispatch(self, routed: RoutedRequest, samples: Sequence[int], refusers: Sequence[RemoteWorker] = ()) -> None:
         """Starts an attempt. Its samples have all begun, or none has; and they have failed on the same workers."""
         first, submit = routed.unfinished[samples[0]], routed.submit
-        usable = [worker for worker in self._decodes_for(routed, bool(first.tokens)) if worker not in refusers]
-        usable = [worker for worker in usable if first.weights in (None, worker.weights)]
+        usable = [worker for worker in self._selector.decodes_for(routed, first.version) if worker not in refusers]
         if (migration := first.migration) is not None and migration.target in usable:
             usable = [migration.target]
-        elif not usable and (left := first.last_resort) is not None and self._takes_back(left, first, refusers):
-            usable = [left]
+        elif not usable and (left := self._selector.last_resort(routed, first, refusers)) is not None:
+            usable, submit = [left], replace(submit, is_last_resort=True)
         if not usable or len(first.failed) >= MAX_FAILURES:
             for sample in samples:
                 self._end(routed, Output(submit.id, sample, finish=routed.last_error))
@@ -162,15 +182,23 @@ class Router:
         if first.tokens:  # the prompt's logprobs came with the first
             submit = replace(submit, params=replace(submit.params, score_from=None))
         prompt = Prompt(submit.prompt + first.tokens, submit.cache_salt) if first.tokens else routed.prompt
-        full = [worker for worker in usable if worker.is_full and not first.tokens]
-        foreign = [worker for worker in usable if worker.text_format != routed.text_format]
-        decode = routed.last_decode = cheapest(
-            usable, prompt, [*full, *foreign, *(attempt.decode for attempt in first.failed)]
-        )
-        attempt = Attempt(next(self._attempt_ids), decode, None, set(samples), refusers)
+        is_new = routed.last_decode is None and not submit.is_last_resort
+        placement = self._selector.balance(routed, len(samples)) if is_new else None
+        if placement is None:
+            full = [worker for worker in usable if worker.is_full and not first.tokens]
+            foreign = [worker for worker in usable if worker.text_format != routed.text_format]
+            decode = self._selector.cheapest_decode(
+                usable, prompt, [*full, *foreign, *(attempt.decode for attempt in first.failed)]
+            )
+        else:
+            decode = placement.writer
+            self._registry.counts[decode.model].spilled_prompts += placement.is_spill
+        routed.last_decode = decode
+        attempt = Attempt(next(self._attempt_ids), decode, None, set(samples), refusers, self._registry.clock())
+        attempt.predicted_s = None if placement is None else placement.first_token_s
         routed.attempts.add(attempt)
-        is_local = (
-            decode.is_embedding or submit.scores_prompt or len(prompt.tokens) <= (self._local_prefill_tokens or 0)
+        is_local = self._selector.is_local(submit, decode, prompt) or (
+            placement is not None and placement.prefill is None
         )
         source: Bootstrap | NoPeer | None = None
         if migration is not None and decode is migration.target and migration.is_held and migration.has_link:
@@ -178,10 +206,10 @@ class Router:
             source = Bootstrap(*address, is_direct=True, is_migration=True)
             submit = replace(submit, dp_rank=migration.dp_rank)
             decode.arriving.add(attempt.id)
-        elif self._registry.has_had_prefill and not is_local and decode is not first.last_resort:
-            source = self._plan_handoff(attempt, submit, prompt, first.failed)
-        if first.last_resort is not None:
-            attempt.left, submit = first.last_resort, replace(submit, weights=first.weights)
+        elif not is_local and decode is not first.last_resort and self._registry.hands_off(decode):
+            source = self._plan_handoff(attempt, submit, prompt, first.failed, placement and placement.prefill)
+        if first.last_resort is not None and first.version is not None:
+            attempt.left, submit = first.last_resort, replace(submit, weights=first.version.weights)
             attempt.left.awaited_attempts.add(attempt.id)
             source = None if isinstance(source, NoPeer) else source  # no limit on fallbacks may end it
         for sample in samples:
@@ -189,24 +217,11 @@ class Router:
         submit = replace(submit, id=attempt.id, source=source, holders=self._holders_for(decode, prompt))
         decode.open(submit, partial(self._on_output, routed), len(prompt.tokens), prompt.hashes(decode))
 
-    def _takes_back(self, worker: RemoteWorker, state: RoutedSample, refusers: Sequence[RemoteWorker]) -> bool:
-        """Whether a worker that is leaving can still finish a stream, for which there is no other after all."""
-        return worker.weights == state.weights and worker not in refusers and worker in self._registry.connected()
-
     def _holders_for(self, reader: RemoteWorker, prompt: Prompt) -> tuple[Holder, ...]:
         return holders_for(reader, prompt, self._registry.workers.values())
 
-    def _decodes_for(self, routed: RoutedRequest, has_begun: bool) -> Iterator[RemoteWorker]:
-        """The decode workers that may take a request. A reply may change its template, but never its model."""
-        last = routed.last_decode
-        for worker in self._registry.usable(Mode.DECODE):
-            is_same_model = last is not None and worker.weights == last.weights
-            suits = is_same_model or (worker.text_format == routed.text_format and not has_begun)
-            if suits and worker.fits(len(routed.submit.prompt), routed.submit.params.max_new_tokens):
-                yield worker
-
     def _plan_handoff(
-        self, attempt: Attempt, submit: Submit, prompt: Prompt, failed: Sequence[Attempt]
+        self, attempt: Attempt, submit: Submit, prompt: Prompt, failed: Sequence[Attempt], chosen: RemoteWorker | None
     ) -> Bootstrap | NoPeer | None:
         """Returns where decode can fetch the KV cache, and starts an optimistic prefill there if it is likely to.
 
@@ -215,16 +230,16 @@ class Router:
         """
         decode, length, limit = attempt.decode, len(prompt.tokens), self._local_prefill_tokens
         cached = prompt.cached_on(decode)
-        obstacles = {w: self._obstacle(w, decode, length) for w in self._registry.usable(Mode.PREFILL)}
+        obstacles = {w: self._selector.obstacle(w, decode, length) for w in self._registry.usable(Mode.PREFILL)}
         if not (usable := [worker for worker, obstacle in obstacles.items() if obstacle is None]):
             reason = "; ".join(f"{w.url} {why}" for w, why in obstacles.items()) or "no prefill worker is up"
             return None if length - cached <= (limit or 0) or decode.role is Mode.PREFILL else NoPeer(reason)
-        attempt.prefill = prefill = cheapest(usable, prompt, avoided=[earlier.prefill for earlier in failed])
+        attempt.prefill = prefill = chosen or cheapest(usable, prompt, avoided=[earlier.prefill for earlier in failed])
         prefill.awaited_attempts.add(attempt.id)
         room, holders = secrets.randbits(63), self._holders_for(prefill, prompt)
         source = Bootstrap(prefill.host, prefill.bootstrap_port, room, holders=holders)
         if length - cached <= (limit := local_tokens(decode, prefill, cached) if limit is None else limit):
-            self.on_local_prefill()
+            self._registry.counts[decode.model].local_prefills += 1
             return replace(source, local_tokens=limit)
         optimistic = Prefill(
             attempt.id, prompt.tokens, room, submit.cache_salt, None, submit.priority, holders, submit.rid
@@ -232,20 +247,6 @@ class Router:
         cost_tokens = length - prompt.cached_on(prefill, or_coming=True)
         prefill.open(optimistic, lambda output: None, cost_tokens, prompt.hashes(prefill))
         return source
-
-    def _obstacle(self, prefill: RemoteWorker, decode: RemoteWorker, tokens: int) -> str | None:
-        """Why a prefill worker cannot hand a prompt off to a decode worker, or None."""
-        assert prefill.greeting is not None
-        if prefill is decode:
-            return "writes the reply itself"
-        if prefill.fingerprint != decode.fingerprint:
-            return f"runs another model: {differences(decode.fingerprint, prefill.fingerprint)}"
-        if prefill.weights != decode.weights:
-            return f"has other weights: {prefill.weights}"
-        if prefill.is_paused and self._draining.is_set():
-            return "is paused"
-        limit = prefill.greeting.card.context_length
-        return None if prefill.fits(tokens) else f"takes {limit} at most, not {tokens} tokens"
 
     # Outputs
 
@@ -267,12 +268,15 @@ class Router:
         report = None if state.tokens or output.report is None else attempt.with_workers(output.report)
         output = replace(output, id=routed.submit.id, report=report)
         state.tokens.extend(output.tokens)
-        state.failed = ()
+        state.failed, state.version = (), None
         if state.last_resort is not None:
-            self._migrator.note_arrival(state, was_read=was_read)
-        if not attempt.has_begun:
-            attempt.has_begun = True
-            attempt.leave_prefill()
+            self.migrator.note_arrival(state, was_read=was_read)
+        if attempt.begun_s is None:
+            attempt.begin(now_s := self._registry.clock(), is_first=report is not None)
+            if self.balancer is not None and attempt.predicted_s is not None and attempt.is_first:
+                self.balancer.note_first_token(attempt.decode.model, attempt.predicted_s, now_s - attempt.sent_s)
+        if output.finish is not None:
+            attempt.time_reply(self._registry.clock(), len(state.tokens))
         if output.finish is None:
             routed.sink(output)
         elif output.finish.reason is FinishReason.MOVED:
@@ -289,11 +293,11 @@ class Router:
         state = routed.unfinished[last.sample]
         assert state.attempt is not None
         state.last_resort = routed.last_decode = state.attempt.decode
-        migration, state.weights = state.migration, state.attempt.decode.weights
+        migration = state.migration
         self._leave_attempt(routed, last.sample)
         if migration is not None:
             migration.has_left, migration.is_held, state.migration = True, last.finish.is_held, migration
-            self.on_migration.get(migration.cause, lambda: None)()
+            self._registry.counts[migration.source.model].migrations[migration.cause] += 1
         self._dispatch(routed, [last.sample])
 
     def _end(self, routed: RoutedRequest, output: Output) -> None:
@@ -307,6 +311,8 @@ class Router:
         state = routed.unfinished[sample]
         attempt, state.attempt, state.migration = state.attempt, None, None
         if attempt is not None:
+            if state.tokens:  # taken now, since a lost worker may come back as another
+                state.version = state.version or attempt.decode.version
             attempt.samples.remove(sample)
             if not attempt.samples:
                 routed.attempts.remove(attempt)
@@ -340,7 +346,12 @@ class Router:
         for sample, state in routed.unfinished.items():
             if state.attempt is None:
                 tokens += len(state.tokens)
-                alike = bool(state.tokens), state.failed, state.last_resort, tokens // _REPLY_TOKENS_IN_A_MESSAGE
+                alike = (
+                    state.version and state.version.key,
+                    state.failed,
+                    state.last_resort,
+                    tokens // _REPLY_TOKENS_IN_A_MESSAGE,
+                )
                 groups.setdefault(sample if len(state.tokens) > len(routed.submit.prompt) else alike, []).append(sample)
         for samples in groups.values():
             state = routed.unfinished[samples[0]]
@@ -350,7 +361,7 @@ class Router:
             routed.last_decode = state.failed[-1].decode
             self._dispatch(routed, samples)
             if state.attempt is not None:
-                self.on_resume(len(samples))
+                self._registry.counts[state.attempt.decode.model].resumed_streams += len(samples)
 
     async def _leave_paused_workers(self) -> NoReturn:
         """Moves attempts that have not begun away from paused workers.
@@ -368,18 +379,14 @@ class Router:
                         self._move(routed, attempt, attempt.refusers)
 
     def _can_do_better(self, routed: RoutedRequest, attempt: Attempt) -> bool:
-        tokens = routed.unfinished[next(iter(attempt.samples))].tokens
+        state = routed.unfinished[next(iter(attempt.samples))]
+        decodes = self._selector.decodes_for(routed, state.version)
         if attempt.decode.is_paused:
-            others = (worker for worker in self._decodes_for(routed, bool(tokens)) if worker not in attempt.refusers)
-            return any(not (worker.is_paused or worker.is_full) for worker in others)
-        if (
-            attempt.prefill is None
-            or not attempt.prefill.is_paused
-            or attempt.decode not in self._decodes_for(routed, bool(tokens))
-        ):
+            return any(not (worker.is_paused or worker.is_full or worker in attempt.refusers) for worker in decodes)
+        if attempt.prefill is None or not attempt.prefill.is_paused or attempt.decode not in decodes:
             return False
-        if self._draining.is_set() or attempt.prefill.id not in self._registry.workers:
+        if self._selector.is_draining or attempt.prefill.id not in self._registry.workers:
             return True
-        length = len(routed.submit.prompt) + len(tokens)
+        length = len(routed.submit.prompt) + len(state.tokens)
         others = (worker for worker in self._registry.usable(Mode.PREFILL) if not worker.is_paused)
-        return any(self._obstacle(worker, attempt.decode, length) is None for worker in others)
+        return any(self._selector.obstacle(worker, attempt.decode, length) is None for worker in others)

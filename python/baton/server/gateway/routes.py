@@ -8,6 +8,7 @@ from pydantic import Field
 
 from baton.server.api.http import json_response, json_route
 from baton.server.api.parsing import Json, Schema
+from baton.server.gateway.balancer import Balancer
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker
 from baton.utils.errors import RequestError
@@ -23,7 +24,7 @@ class NewWorker(Schema):
     bootstrap_port: Annotated[int, Field(ge=1, le=65535)] | None = None
 
 
-def workers_router(registry: WorkerRegistry) -> APIRouter:
+def workers_router(registry: WorkerRegistry, balancer: Balancer | None) -> APIRouter:
     router = APIRouter()
 
     def find(worker_id: str) -> RemoteWorker:
@@ -33,9 +34,9 @@ def workers_router(registry: WorkerRegistry) -> APIRouter:
 
     @router.get("/workers")
     async def list_workers() -> Response:
-        return json_response(
-            {"workers": list(map(_describe, registry.workers.values())), "total": len(registry.workers)}
-        )
+        workers = list(map(_describe, registry.workers.values()))
+        needed = {model: balancer.needed_workers(model) for model in registry.models()} if balancer else {}
+        return json_response({"workers": workers, "total": len(workers), "needed_workers": needed})
 
     @router.get("/workers/{worker_id}")
     async def get_worker(worker_id: str) -> Response:
@@ -80,4 +81,7 @@ def _describe(worker: RemoteWorker) -> Json:
         "waiting": load.waiting if is_reporting else None,
         "cache_usage": load.usage if is_reporting else None,
         "host_cache_usage": load.host_used_tokens / load.host_total_tokens if load.host_total_tokens else None,
+        "ttft_ms": worker.ttft_s and worker.ttft_s * 1e3,
+        "tpot_ms": worker.tpot_s and worker.tpot_s * 1e3,
+        "role_changes": worker.role_changes,
     }

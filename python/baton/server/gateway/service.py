@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import aiohttp
 
+from baton.core.balancing import Targets
 from baton.server.app import build_app
 from baton.server.gateway.frontends import Frontends
 from baton.server.gateway.registry import WorkerRegistry
@@ -47,6 +48,7 @@ class GatewayConfig:
     reasoning_parser: str | None = None
     observing: ObserverOptions = field(default_factory=ObserverOptions)
     keys: Keys = NO_KEYS  # asked of clients, and shown to workers
+    targets: Targets | None = None  # if given, roles follow the load
     pods: PodSelectors | None = None  # if given, workers are also discovered
 
 
@@ -57,7 +59,7 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
     middlewares = [Credentials(config.keys)]
     async with aiohttp.ClientSession(connector=connector, middlewares=middlewares, headers=headers) as session:
         registry = WorkerRegistry(session, config.worker_timeout_s, config.secret)
-        router = Router(registry, config.local_prefill_tokens)
+        router = Router(registry, config.local_prefill_tokens, config.targets)
         parsers = {"tool_call_parser": config.tool_call_parser, "reasoning_parser": config.reasoning_parser}
         frontends = Frontends(
             registry, router, config.observing, {flag: name for flag, name in parsers.items() if name}
@@ -79,9 +81,9 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
             await _wait_for_workers(registry, frontends, discovery, config.startup_timeout_s)
             if config.keys and not headers[PROOF_HEADER]:
                 logger.warning("With only an API key, what decode workers have cached is unknown; see docs/caching.md")
-            frontend = frontends.choose()
+            frontend = frontends.root
             settings = {"tp_size": 1, "pp_size": 1}
-            app = build_app(frontend, settings, [workers_router(registry)], config.keys, config.secret)
+            app = build_app(frontend, settings, [workers_router(registry, router.balancer)], config.keys, config.secret)
             yield Service(app, frontend, failure)
         except RequestError as error:
             raise StartupError(error.message) from None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 
 from baton.core.handoff.events import Cause
 from baton.core.kv_cache.tier_calls import Fault
@@ -33,7 +33,7 @@ from baton.core.messages import (
 from baton.engine.messages import Update
 from baton.parallel.topology import Topology
 from baton.server.observe.rank_metrics import RankMetrics, rank_labels
-from baton.server.observe.series import Events, Gauges, Histogram, Labels, Number, Table, Throughput, buckets
+from baton.server.observe.series import Events, Gauges, Histogram, Labels, Merged, Number, Table, Throughput, buckets
 from baton.server.types import Backend
 from baton.utils.modes import Mode
 
@@ -68,7 +68,6 @@ _NUMBERS = {
     "sglang:cached_tokens_total": "Prompt tokens found in a prefix cache, by source",
     "baton:prefetched_tokens_total": "Tokens read from a prefix source, also for preempted requests",
     "baton:prefix_source_faults_total": "Reads from a prefix source, and writes to the store, that failed",
-    "baton:local_prefills_total": "Prompts that the gateway sent to decode with no optimistic prefill",
     "sglang:num_bootstrap_failed_reqs_total": "Hand-offs whose peer was unreachable or did not match",
     "sglang:num_transfer_failed_reqs_total": "Hand-offs that failed in any other way",
     "sglang:http_requests_total": "HTTP requests that have begun",
@@ -80,9 +79,6 @@ _NUMBERS = {
     "baton:handoff_failures_total": "Hand-offs that failed, by cause",
     "baton:handoff_fallbacks_total": "Prompts computed here after a failed hand-off, by cause",
     "baton:kernel_fallbacks": "Implementations of an operation that failed at start-up, and gave way to another",
-    "baton:migrations_total": "Streams that the gateway has moved to another worker while they ran.",
-    "baton:role_changes_total": "Changes of a worker's role that the gateway has followed.",
-    "baton:resumed_streams_total": "Samples that the gateway moved to another decode worker",
     "baton:dropped_traces_total": "Requests whose spans did not reach the collector",
 }
 # By SGLang's name for the nearest stage, if it has one.
@@ -149,7 +145,7 @@ def clipped(text: str) -> str:
 
 
 class Metrics:
-    """A server's Prometheus registry.
+    """A server's Prometheus series for one model.
 
     Series are made at the start: one that appeared only with its first event would hide that from rate().
     """
@@ -162,9 +158,7 @@ class Metrics:
         self._labels = labels = {"model_name": model_name, "engine_type": mode.value}
         self._events = Events(labels, _NUMBERS, _HISTOGRAMS)
         self._ranks = RankMetrics(labels, backend, topology, self.throughput)
-        self._registry = CollectorRegistry()
-        self._registry.register(self._events)
-        self._registry.register(self._ranks)
+        self._collector = Merged([self._events, self._ranks])
         # An optimistic prefill ends with no report, so a prefill worker knows its prompts from the engine's updates.
         self._is_prefill = mode is Mode.PREFILL
         self._counted = Counters()
@@ -189,13 +183,17 @@ class Metrics:
         self._of_transfers = list(self._transfer_histograms())
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self._collector)
 
     def series(self, name: str, **labels: str) -> Number:
         return self._events.number(name, **labels)
 
     def add_gauges(self, read: Callable[[], Iterable[tuple[Labels, Table]]]) -> None:
-        self._registry.register(Gauges(self._labels, read))
+        self._collector.parts.append(Gauges(self._labels, read))
+
+    def include(self, other: "Metrics") -> None:
+        """Renders another model's series with its own."""
+        self._collector.parts.append(other._collector)
 
     def count_kernel_fallbacks(self, kernels: Mapping[str, KernelChoice]) -> None:
         for operation, choice in kernels.items():

@@ -12,6 +12,7 @@ from contextlib import suppress
 from itertools import accumulate
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 Labels = dict[str, str]
 Table = dict[str, tuple[str, float]]  # name: (help, value)
@@ -63,6 +64,20 @@ def families(tables: Iterable[tuple[Labels, Table]], common: Labels) -> Iterator
                 found[name] = kind(name, help, labels=list(labels))
             found[name].add_metric(list(labels.values()), value)
     yield from found.values()
+
+
+class Merged:
+    """The Prometheus collector of other collectors. The format wants all series of one name together."""
+
+    def __init__(self, parts: list[Collector]) -> None:
+        self.parts = parts
+
+    def collect(self) -> Iterable[Metric]:
+        found: dict[str, Metric] = {}
+        for family in (family for part in self.parts for family in part.collect()):
+            if (first := found.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        return found.values()
 
 
 class Gauges:

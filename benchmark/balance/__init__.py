@@ -1,0 +1,1 @@
+"""Balanced roles beside fixed splits and ordinary workers."""
