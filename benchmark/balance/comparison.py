@@ -74,9 +74,8 @@ def _report(workload: Workload, found: dict[str, Found]) -> Json:
     overloaded = found[BALANCED].overloaded
     assert overloaded is not None
     overload = {"refused": overloaded.refused / count, "others_met": overloaded.met / (count - overloaded.refused)}
-    print(
-        f"At {_OVERLOAD} times its rate, it refuses {overload['refused']:.1%}, and {overload['others_met']:.1%} of the others meet both"
-    )
+    shares = f"{overload['refused']:.1%}, and {overload['others_met']:.1%} of the others meet both targets"
+    print(f"At {_OVERLOAD} times its rate, the balanced fleet refuses {shares}")
     return {"rows": rows, "overload": overload}
 
 

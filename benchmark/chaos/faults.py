@@ -1,4 +1,4 @@
-"""Fault injection: kills, freezes, drains and switches workers in the middle of hand-offs and streams, and updates them."""
+"""Fault injection: kills, freezes, drains, switches and updates workers amid hand-offs and streams."""
 
 import asyncio
 import random

@@ -221,3 +221,18 @@ def test_a_simulated_fleet_gets_nearly_every_hit_only_with_tiers_and_peers(tmp_p
     )
     device, _, tiered, apart = (row["of_unbounded"] for row in results["trace"]["rows"])
     assert device < 0.5 and min(tiered, apart) > 0.95 and (tmp_path / "plot.png").exists()
+
+
+@pytest.mark.stage("integration")
+def test_balanced_roles_serve_a_swinging_day_at_a_higher_rate_than_any_fixed_split(tmp_path):
+    flags = "--workers", 4, "--requests", 600, "--scale", 32, "--plot", tmp_path / "plot.png"
+    fixed, _, _, balanced = results_of("balance", tmp_path, *flags)["swinging day"]["rows"]
+    assert balanced["requests_per_s"] > fixed["requests_per_s"] and min(balanced["met"], fixed["met"]) >= 0.95
+    assert balanced["role_changes"] and balanced["spilled"] and (tmp_path / "plot.png").exists()
+
+
+@pytest.mark.stage("integration")
+def test_real_workers_are_compared_fixed_ordinary_and_balanced(tmp_path):
+    rows = results_of("balance", tmp_path, "--served", "--tiny")["rows"]
+    assert [sum(row[kind] for kind in ("met", "late", "slow", "refused")) for row in rows] == pytest.approx([1] * 3)
+    assert [bool(row["spilled_prompts"]) for row in rows] == [False, False, True]

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, cycle, islice
 
 import pytest
 from llguidance import LLMatcher
@@ -13,11 +13,11 @@ from support.drafts import with_mtp
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.quantized import quantize
-from support.servers import Worker, in_parallel, running
+from support.servers import Gateway, Worker, events, in_parallel, running, wait_until
 from support.stages import QUICK_INTEGRATION, in_integration
 
 ALWAYS = {"hand-off", "overlap", "chunking", "prefix hit", "retraction", "speculation", "grammar", "logprobs", "n > 1"}
-ALWAYS |= {"host tier", "store"}
+ALWAYS |= {"host tier", "store", "role switch", "migration", "balancing"}
 KINDS = {
     "gemma3": {"window"},
     "qwen3_next": {"recurrent"},
@@ -98,6 +98,7 @@ def test_features_together_change_no_reply(checkpoint, tmp_path, case):
 
     tiers = {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": "wait_complete", "hicache_ratio": 16}
     tiers["hicache_storage_backend_extra_config"] = json.dumps({"file_storage_path": str(tmp_path)})
+    tiers["enable_pd_role_switch"] = True
     decode_flags = pool | drafting | case.decode | {"enable_hisparse": case.has_hisparse or None}
     workers = Worker(model, "prefill", **prefill_flags, **tiers), Worker(model, "decode", **decode_flags, **tiers)
     with running(*workers, timeout_s=400) as (prefill, decode):
@@ -119,8 +120,32 @@ def test_features_together_change_no_reply(checkpoint, tmp_path, case):
         assert ("HiSparse" in decode.log) == case.has_hisparse
         assert decode.metric("baton:accepted_drafts_total") > 10
         assert all(decode.metric("baton:steps_total", dp_rank=rank) for rank in "01" if "DP attention" in case.features)
+        check_streams_move(prefill, decode, prompts, expected)
         prefill.assert_clean()
         decode.assert_clean()
+
+
+def check_streams_move(prefill, decode, prompts, expected):
+    """The workers swap roles under a stream. It is short, and may end before it has moved, so this takes some tries."""
+
+    def assign(*roles):
+        for worker, role in zip((prefill, decode), roles, strict=True):
+            assert worker.post("/pd_role_switch", {"new_role": role}).ok
+        wait_until(lambda: tuple(each["worker_type"] for each in gateway.get("/workers").json()["workers"]) == roles)
+
+    with running(Gateway([prefill], [decode], balance_roles=True, slo_ttft_ms=1e6, slo_tpot_ms=1e4)) as gateway:
+        for number in islice(cycle(range(len(prompts))), 20):
+            with gateway.stream(body(number, prompts[number])) as response:
+                stream = events(response)
+                seen = [next(stream)]
+                assign("decode", "prefill")
+                last = {event["index"]: event["output_ids"] for event in [*seen, *stream]}
+            assert last == {sample: expected[number, sample].tokens for sample in range(2)}
+            if gateway.metric("baton:migrations_total", cause="role"):
+                break
+            assign("prefill", "decode")
+        assert prefill.metric("baton:handoff_tokens_total", engine_type="decode") > 0 == prefill.fallbacks()
+        assert gateway.metric("baton:migrations_total") > 0 == gateway.metric("baton:resumed_streams_total")
 
 
 def params(number):

@@ -192,11 +192,15 @@ class Clients:
         world, rng = self._world, self._rng
         is_local = rng.random() < (0.5 if world.scenario.is_crowded else 0.15)
         node = rng.choice(world.nodes if is_local else world.in_role(prefill=False))
-        if not node.is_alive or node.config.context_length < world.scenario.context_length:
+        prefill = None
+        if world.balancing is not None:
+            node, prefill = world.balancing.place(submit)
+            is_local, submit = prefill is None, replace(submit, tpot_s=world.balancing.targets.tpot_s)
+        if node is None or not node.is_alive or node.config.context_length < world.scenario.context_length:
             self._later(10, self._route, submit)
             return
         holders = self._draw_holders(submit)
-        source = None if is_local else replace(self._draw_source(), holders=holders)
+        source = None if is_local else replace(self._draw_source(prefill), holders=holders)
         if source is not None and rng.random() < 0.1:
             source = replace(source, local_tokens=rng.choice([1, 4]))
         submit = replace(submit, id=next(world.numbers), source=source, dp_rank=self._draw_rank(node), holders=holders)
@@ -211,10 +215,11 @@ class Clients:
             holders.append(Holder("worker", port, len(submit.prompt) if self._rng.random() < 0.1 else tokens))
         return tuple(sorted(holders, key=lambda holder: -holder.tokens)[:MAX_HOLDERS])
 
-    def _draw_source(self):
+    def _draw_source(self, node):
         world, rng = self._world, self._rng
         room = rng.randrange(SHARED_ROOMS) if rng.random() < 0.2 else SHARED_ROOMS + next(world.numbers)
-        node, is_wrong = rng.choice(world.in_role(prefill=True)), not world.scenario.is_calm and rng.random() < 0.02
+        node = node or rng.choice(world.in_role(prefill=True))
+        is_wrong = not world.scenario.is_calm and rng.random() < 0.02
         dp_rank, is_direct = len(node.ranks) if is_wrong else self._draw_rank(node), node not in world.prefills
         return Bootstrap(
             "worker" if is_direct else "prefill", world.nodes.index(node), room, dp_rank, is_direct=is_direct

@@ -88,6 +88,7 @@ def note_plan(seen, rank, plan):
         seen["checkpoint"] += 1
     if plan.spans[0].length == 1 < plan.spans[-1].length:
         seen["mixed step"] += 1
+        seen["mixed step within a target"] += bool(rank.core.scheduler.tpots_s)
     if any(block == HOLE for *_, block in plan.entries):
         seen["window trimmed"] += 1
 

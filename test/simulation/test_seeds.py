@@ -56,6 +56,13 @@ PATHS = [
     *(f"prefetch from {source}: {end}" for source in ("storage", "peer") for end in ("miss", "slow", "unreachable")),
     *(f"migrated: {kind}" for kind in KINDS),
     *("migration: not held", "role switch", "fault: rolling update"),
+    *(
+        "spill to prefill",
+        "spill to decode",
+        "mixed step within a target",
+        "cancel: the decode worker needs its blocks",
+    ),
+    *(f"the policy wants {how} prefill" for how in ("more", "less")),
     *(f"shared: {what}" for what in ("read", "prefill", "hand-off")),
     *("a torn write", "fault: store lost", "prefetch from storage: damaged", "a peer is served from the host tier"),
     *("resumed together", "cancel: the prefill worker has paused", "a request has overtaken", "a fork leads others"),

@@ -6,6 +6,7 @@ from random import Random
 
 from baton.core.messages import Weights
 from simulation import audit, coverage
+from simulation.balancing import Balancing
 from simulation.clients import Clients
 from simulation.clock import Clock
 from simulation.faults import Faults
@@ -32,6 +33,7 @@ class World:
         self.store = Store()
         self.prefills = [Node(self, is_prefill=True) for _ in range(self.scenario.prefills)]
         self.decodes = [Node(self, is_prefill=False) for _ in range(self.scenario.decodes)]
+        self.balancing = Balancing(self, Random(-seed)) if seed % 3 == 2 and not self.scenario.is_calm else None
         self.clients = Clients(self)
         self._faults_stop = self.clients.start() + PEER_TIMEOUT / 2
         self.faults = Faults(self, self._faults_stop)

@@ -25,6 +25,7 @@ _SMOOTHING_S = 8.0
 _REPORT_LAG_S = 0.05  # a report that comes this long after a request was sent counts it
 _USABLE_MEMORY = 0.85  # the rest is headroom for growth, and prompts on their way in
 _UTILIZATION = 0.8  # at which the needed workers would run
+_ENOUGH_ADMITTED = 0.98
 
 # As shares of the target for the time to first token:
 _SPILL_WAIT = 0.15  # a hand-off that waits longer may spill
@@ -36,9 +37,9 @@ _MARGIN_QUANTILE = 0.97
 _TOLERANCE = 0.75  # in workers, between the roles and the demand
 _MIN_LOAD = 0.1  # of the workers; below it, the ratio is that of a few requests, and roles do not matter
 # A move needs this much imbalance beyond the tolerance, in workers times seconds:
-_EVIDENCE = 8.0
+_EVIDENCE = 15.0
 _TO_GO_ON, _GOING_ON_S = 2.0, 20.0  # this soon after a move in the same direction
-_TO_REVERSE, _REVERSING_S = 30.0, 300.0  # and in the other
+_TO_REVERSE, _REVERSING_S = 30.0, 600.0  # and in the other
 _BETWEEN_MOVES_S = 2.0
 
 
@@ -59,9 +60,15 @@ class Demand(NamedTuple):
     def total(cls, parts: Iterable["Demand"]) -> "Demand":
         return cls(*map(sum, zip(*parts, strict=True)))
 
-    def needed_workers(self, admitted_share: float) -> int:
-        """The workers for all requests, if this is the demand of those that were admitted."""
-        return max(1, math.ceil((self.prefill + self.decode) / max(admitted_share, 0.1) / _UTILIZATION))
+    def needed_workers(self, workers: int, admitted_share: float) -> int:
+        """The workers for all requests, if this is the demand of those that were admitted.
+
+        Workers that refuse many are too few, even if bursts leave them idle in between.
+        """
+        for_admitted = (self.prefill + self.decode) / _UTILIZATION
+        if admitted_share < _ENOUGH_ADMITTED:
+            for_admitted = max(for_admitted, workers)
+        return max(1, math.ceil(for_admitted / max(admitted_share, 0.1)))
 
 
 class Work(NamedTuple):

@@ -148,6 +148,9 @@ class EngineCore:
         proposes = self.scheduler.config.drafting.max_drafts if proposes is None else proposes
         while not self.is_paused:
             plan = self.scheduler.plan(cost_budget, proposes)
+            if plan is None and self._may_be_deadlocked() and self.receiver.give_way():
+                self._follow()
+                continue
             # Following may make more runnable: a request whose prompt is all cached needs no hand-off.
             if not self._follow() or plan is not None:
                 return plan
@@ -277,6 +280,16 @@ class EngineCore:
             gap_s=self.times.gap_s if scheduler.tpots_s else 0.0,
             least_gap_s=self.times.least_gap_s,
         )
+
+    def _may_be_deadlocked(self) -> bool:
+        """Whether a peer waits for a prompt that lacks blocks, and only hand-offs to this worker could free any.
+
+        After a change of roles, those may in turn wait for that peer, whose own hand-offs hold its blocks.
+        """
+        scheduler = self.scheduler
+        if not (self.sender.wanted and scheduler.fetching and (scheduler.queued or scheduler.running)):
+            return False
+        return not scheduler.held and all(request.chunk_end <= request.computed for request in scheduler.running)
 
     def _submit(self, submit: Submit) -> None:
         """Creates a request's samples.

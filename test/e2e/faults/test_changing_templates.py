@@ -4,7 +4,7 @@ import pytest
 import requests
 
 from support.oracle import random_prompt
-from support.servers import Gateway, Worker, events, greedy, in_parallel, wait_until
+from support.servers import Gateway, Worker, events, in_parallel
 
 pytestmark = pytest.mark.stage("integration")
 
@@ -61,11 +61,11 @@ def test_it_follows_a_new_model_once_the_old_one_is_removed(scene, checkpoint, t
     old, new = scene.start(scene.worker("decode"), Worker(model, "decode", **thinking))
     gateway = scene.start(Gateway([], [old]))
     (listed,) = gateway.get("/workers").json()["workers"]
-    added = gateway.post("/workers", {"url": new.url, "worker_type": "decode"}).json()["worker_id"]
-    wait_until(lambda: "another model" in gateway.get(f"/workers/{added}").json()["problem"])
-    assert manners(gateway) == manners(old) != manners(new)
-    assert requests.delete(f"{gateway.url}/workers/{listed['id']}", timeout=5).status_code == 202
+    assert gateway.post("/workers", {"url": new.url, "worker_type": "decode"}).ok
     gateway.wait_for_workers()
+    assert manners(old) != manners(new)
+    assert manners(gateway) == manners(old) | {"models": [*manners(old)["models"], "new"]}
+    assert requests.delete(f"{gateway.url}/workers/{listed['id']}", timeout=5).status_code == 202
     assert manners(gateway) == manners(new)
 
 
@@ -85,11 +85,3 @@ def test_workers_with_different_templates_serve_side_by_side(scene, thinking):
     # One that was rendered before the gateway heard of the pause moves with its prompt and its parser.
     assert set(in_parallel(lambda index: chat(gateway, stream=index % 2), range(8))) <= set(expected)
     assert in_parallel(lambda index: chat(gateway, stream=index % 2), range(8)) == [expected[1]] * 8
-
-
-def test_of_two_models_that_are_listed_at_its_start_it_uses_one(scene, checkpoint):
-    other = checkpoint(seed=1, max_position_embeddings=16384)
-    gateway = scene.start(Gateway([], scene.start(scene.worker("decode"), Worker(other, "decode"))))
-    (problem,) = filter(None, (worker["problem"] for worker in gateway.get("/workers").json()["workers"]))
-    assert "another model" in problem
-    assert len({tuple(gateway.generate(greedy([1, 2, 3], 8))["output_ids"]) for _ in range(4)}) == 1

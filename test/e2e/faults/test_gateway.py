@@ -7,7 +7,7 @@ import pytest
 import requests
 
 from support.oracle import random_prompt
-from support.servers import Gateway, Worker, events, free_port, greedy, wait_until
+from support.servers import Gateway, events, free_port, greedy, wait_until
 from support.stages import QUICK_INTEGRATION, in_integration
 
 pytestmark = QUICK_INTEGRATION
@@ -98,10 +98,8 @@ def test_a_prompt_that_decode_has_forgotten_is_not_left_to_it(scene):
 
 
 @pytest.mark.stage("integration")
-def test_workers_come_and_go_at_run_time(scene, checkpoint):
-    prefill, old, new, alien = scene.start(
-        *map(scene.worker, ("prefill", "decode", "decode")), Worker(checkpoint("qwen3"), "decode")
-    )
+def test_workers_come_and_go_at_run_time(scene):
+    prefill, old, new = scene.workers("prefill", "decode", "decode")
     gateway = scene.start(Gateway([], [old]))
     assert "handoff" not in scene.same(gateway, random_prompt(30))
     stream = scene.same_later(gateway, random_prompt(20), 2000)
@@ -116,8 +114,8 @@ def test_workers_come_and_go_at_run_time(scene, checkpoint):
     assert new.computed_tokens() == 1 + gateway.metric("baton:migrations_total", cause="drain")
 
     assert [gateway.post("/workers", {"url": url}).status_code for url in (new.url, "nonsense")] == [400, 400]
-    added = gateway.post("/workers", {"url": alien.url, "worker_type": "decode"}).json()["worker_id"]
-    wait_until(lambda: "another model" in gateway.get(f"/workers/{added}").json()["problem"])
+    assert gateway.post("/workers", {"url": old.url, "worker_type": "both"}).status_code == 400
+    assert [worker["url"] for worker in gateway.get("/workers").json()["workers"]] == [prefill.url, new.url]
 
 
 @pytest.mark.stage("integration")

@@ -187,3 +187,17 @@ def test_idle_links_are_bounded_and_busy_ones_are_kept():
         if id:
             rig.handle(Abort(id))
     assert [hang_up.link for hang_up in rig.of_kind(HangUp)] == links[1:4]
+
+
+@pytest.mark.parametrize(("wanted_tokens", "gives_way"), [(40, True), (20, False)])
+def test_a_hand_off_gives_its_blocks_to_a_prompt_that_its_peer_may_be_waiting_for(wanted_tokens, gives_way):
+    """Two workers that have swapped roles each wait for the other."""
+    rig = Rig(blocks=16, max_fallback_tokens=0)
+    rig.submit(1, prompt(1, 40), source=source(1))
+    rig.connect()
+    rig.want(2, prompt(2, wanted_tokens))
+    rig.run()
+    assert bool(rig.sent(Cancel)) == gives_way and not rig.failures
+    rig.handle(Received(DECODE, Cancel(2, 2, "it has been read")))
+    rig.run()
+    assert rig.sent(Offer) and rig.ended == [1] * gives_way

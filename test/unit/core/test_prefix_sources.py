@@ -269,3 +269,18 @@ def test_a_worker_lends_only_to_the_same_salt_and_weights_and_computes_nothing(s
     assert len(rig.sent(answer)) == 1 and rig.plan() is None
     rig.handle(Received(DECODE, Cancel(5, None, "enough")))
     assert rig.pool.held == 0
+
+
+def test_a_read_of_the_store_is_a_miss_if_rewriting_its_prefix_takes_the_room():
+    rig = Rig(host_blocks=4, has_store=True)
+    rig.submit(0, prompt(1, 9))
+    rig.plan()
+    rig.answer(MISS)
+    rig.run()
+    while rig.tier_calls:
+        rig.answer()
+    rig.submit(1, prompt(1, 21))
+    rig.plan()
+    rig.scheduler.cache.host.now_s = 100  # the two pages that it has are due to be written again
+    assert [rig.answer().action, rig.answer().action] == [StoreAction.FIND, StoreAction.PUT]
+    assert shapes(rig.step()) == [(8, 13)]

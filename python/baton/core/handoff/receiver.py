@@ -89,6 +89,16 @@ class KVReceiver:
         for current in [current for current in self._incoming.values() if current.request.stage is Stage.FETCHING]:
             self._reopen(current, reason)
 
+    def give_way(self) -> bool:
+        """Takes the blocks from the last hand-off that waits for its peer, and computes that prompt here."""
+        for request in reversed(self._scheduler.fetching):
+            current = self._incoming[request]
+            if current.phase is Phase.OPEN and not (current.open_reads or request.is_migrating):
+                self._cancel(current, "the decode worker needs its blocks")
+                self._compute_here(request)
+                return True
+        return False
+
     def drain(self) -> None:
         """Stops waiting for paused peers, since this worker is shutting down."""
         self._draining = True
@@ -172,10 +182,13 @@ class KVReceiver:
             self._fall_back(request, None, Cause.UNREACHABLE, source.reason)
             return
         if source.local_tokens and request.length - self._cached_tokens(request) <= source.local_tokens:
-            self._scheduler.change_role(request, Role.LOCAL, request.priority)
-            self._scheduler.enqueue(request)
+            self._compute_here(request)
             return
         self._open(request, self._links.dial(source.host, source.port, source.is_direct), source.room, source.dp_rank)
+
+    def _compute_here(self, request: Request) -> None:
+        self._scheduler.change_role(request, Role.LOCAL, request.priority)
+        self._scheduler.enqueue(request)
 
     def _cached_tokens(self, request: Request) -> int:
         radix = self._cache.radix

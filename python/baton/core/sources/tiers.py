@@ -75,12 +75,12 @@ class StoreSource:
         end = layout.resumable_pages([bytes(flags) for flags in present], known=prefetch.start) * layout.page_size
         needed = layout.needed_pages(prefetch.start, end)
         wanted = [(page, group) for page, group in stored if page in needed[group]]
+        self._host.touch(path)  # first, since it may hold pages to write them to the store again
         fits = sum(layout.groups[group].width for _, group in wanted) <= pool.available
         is_worth_it = bool(wanted) and self._prefetcher.pays(prefetch.origin, end - prefetch.start)
         if generation != self._radix.generation or not (fits and is_worth_it):
             self._prefetcher.finish(prefetch, prefetch.start, found.fault, found.detail)
             return
-        self._host.touch(path)
         entries = [(page, group, pool.allocate(layout.groups[group].width)) for page, group in wanted]
         get = UseStore(
             StoreAction.GET, [StoreEntry(hashes[page], g, pool.blocks_of(entry)) for page, g, entry in entries]

@@ -113,8 +113,8 @@ class Balancer:
         self._traffic[model].admission.observe(predicted_s, actual_s)
 
     def needed_workers(self, model: str) -> int:
-        demands = (estimator.demand for worker, estimator in self._estimators.items() if worker.model == model)
-        return Demand.total(demands).needed_workers(self._traffic[model].admitted_share)
+        demands = [estimator.demand for worker, estimator in self._estimators.items() if worker.model == model]
+        return Demand.total(demands).needed_workers(len(demands), self._traffic[model].admitted_share)
 
     async def run(self) -> NoReturn:
         while True:

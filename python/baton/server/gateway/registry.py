@@ -105,15 +105,17 @@ class WorkerRegistry:
         return {worker.model for worker in self.workers.values() if worker.can_write and worker.greeting}
 
     def may_pair(self, prefill: RemoteWorker, decode: RemoteWorker) -> bool:
-        """A prefill worker serves its own model. If no decode worker has its name, it serves any with its weights."""
-        decodes = (worker for worker in self.workers.values() if worker.role is Mode.DECODE and worker.greeting)
-        return prefill.model == decode.model or all(worker.model != prefill.model for worker in decodes)
+        """Two names share prefill workers only if one of them lacks a role, as when workers differ in their paths."""
+        return prefill.model == decode.model or not (
+            self._lists(Mode.PREFILL, decode.model) and self._lists(Mode.DECODE, prefill.model)
+        )
 
     def hands_off(self, decode: RemoteWorker) -> bool:
         """Whether a prompt that this worker computes itself is a failed hand-off: its model has had prefill workers."""
-        listed = (worker for worker in self.workers.values() if worker.role is Mode.PREFILL)
-        if any(self.may_pair(worker, decode) for worker in listed):
-            return True
+        for prefill in (worker for worker in self.workers.values() if worker.role is Mode.PREFILL):
+            is_its_own = prefill.model == decode.model or prefill.version == decode.version
+            if is_its_own or not self._lists(Mode.DECODE, prefill.model):
+                return True
         return decode.model in self._had_prefill or bool(self._had_prefill and len(self.models()) == 1)
 
     def connected(self) -> list[RemoteWorker]:
@@ -147,6 +149,9 @@ class WorkerRegistry:
                 return "" if response.ok else repr((await response.text(errors="replace"))[:_LONGEST_ANSWER])
         except (aiohttp.ClientError, OSError, RequestError) as error:
             return str(error) or "it did not answer in time"
+
+    def _lists(self, role: Mode, model: str) -> bool:
+        return any(w.role is role and w.greeting and w.model == model for w in self.workers.values())
 
     def _count_role_change(self, worker: RemoteWorker) -> None:
         self.counts[worker.model].role_changes += 1
