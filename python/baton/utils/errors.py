@@ -8,20 +8,20 @@ class StartupError(Exception):
 class RequestError(Exception):
     """A request cannot be served; `status` is the HTTP status that reports it."""
 
-    def __init__(
-        self,
-        message: str,
-        *,
-        status: int = 400,
-        param: str | None = None,
-        code: str | None = None,
-        retry_after_s: float | None = None,
-    ) -> None:
+    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.status = status
         self.param = param
         self.code = code
+
+
+class Overloaded(RequestError):
+    """A request is refused so that others keep their latency targets."""
+
+    def __init__(self, retry_after_s: int) -> None:
+        message = "The workers are overloaded: this request would miss the latency targets. Try again later."
+        super().__init__(message, status=503, code="overloaded")
         self.retry_after_s = retry_after_s
 
 

@@ -78,7 +78,7 @@ class ScriptedFrontend:
     async def encode(self, prompt, *, add_special_tokens=True):
         return packed_ids([BOS] * add_special_tokens + list(prompt.encode()) if isinstance(prompt, str) else prompt)
 
-    def current(self):
+    def current(self, model=None):
         return self
 
     def check_room(self):

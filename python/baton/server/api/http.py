@@ -1,7 +1,6 @@
 """HTTP plumbing for every route: reading JSON bodies within limits, streaming responses, and errors."""
 
 import asyncio
-import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
@@ -16,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from baton.server.api.parsing import BODY, Json, JsonGauge, ModelT, decode_body, parse
-from baton.utils.errors import RequestError
+from baton.utils.errors import Overloaded, RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_ARRIVING_BYTES = 512 * 2**20
@@ -189,8 +188,8 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
-    if error.retry_after_s is not None:
-        headers = {**(headers or {}), "retry-after": str(math.ceil(error.retry_after_s))}
+    if isinstance(error, Overloaded):
+        headers = {**(headers or {}), "retry-after": str(error.retry_after_s)}
     return json_response(error_body(error), error.status, headers)
 
 

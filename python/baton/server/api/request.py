@@ -71,12 +71,13 @@ def _bootstrap(host: str | None, port: int, room: int | None) -> Bootstrap | Non
 class ModelRequest(WholeNumbers):
     """A request for generation or embeddings.
 
-    Unknown fields are ignored: routers add their own, and `model` has been read before.
+    Unknown fields are ignored, since routers add their own.
     """
 
     is_embedding: ClassVar[bool] = False
     foreign_fields: ClassVar[Mapping[str, Feature]] = {}  # other routes', which a client would expect to work here
 
+    model: Any = None  # it has chosen the front end before this is parsed
     rid: str | Items[str] = ""
     cache_salt: Salt | Items[Salt] = ""
     extra_key: Salt | Items[Salt] = ""

@@ -6,6 +6,7 @@ worker names the smallest claimant that it has heard from lately. So the lead pa
 
 import asyncio
 import logging
+import math
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,7 @@ from baton.core.balancing import (
 from baton.server.gateway.placement import Prompt
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker
-from baton.utils.errors import RequestError
+from baton.utils.errors import Overloaded
 from baton.utils.modes import Mode
 
 logger = logging.getLogger(__name__)
@@ -96,7 +97,7 @@ class Balancer:
         return placement
 
     def admit(self, prompt: Prompt, placement: Placement[RemoteWorker]) -> None:
-        """Raises RequestError for a request that would be late, which then counts nowhere."""
+        """Raises Overloaded for a request that would be late, which then counts nowhere."""
         traffic = self._traffic[model := placement.writer.model]
         late_s = traffic.admission.late_s(placement)
         traffic.counts[late_s <= 0] += 1
@@ -105,9 +106,7 @@ class Balancer:
         for worker in filter(None, (placement.writer, placement.prefill)):
             self._estimators[worker].forget(id(prompt.tokens))
         self._registry.counts[model].overload_refusals += 1
-        message = "The workers are overloaded: this request would miss the latency targets. Try again later."
-        retry_s = min(max(late_s, 1), _LONGEST_RETRY_S)
-        raise RequestError(message, status=503, code="overloaded", retry_after_s=retry_s)
+        raise Overloaded(math.ceil(min(late_s, _LONGEST_RETRY_S)))
 
     def note_first_token(self, model: str, predicted_s: float, actual_s: float) -> None:
         self._traffic[model].admission.observe(predicted_s, actual_s)
