@@ -39,11 +39,13 @@ class RouterArgs(LogArgs):
     local_prefill_tokens: int | None = flag(None, "Gateway", minimum=0)
     """skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache; if
     unset, the limit follows the measured costs, and 0 always hands off"""
+    enable_igw: bool = flag(False, "Gateway")
+    """refuse a request whose model is not listed, even while the gateway has only one model"""
     balance_roles: bool = flag(False, "Gateway")
     """move prompts and workers between prefill and decode as the load asks, and refuse requests under overload"""
     slo_ttft_ms: float | None = flag(None, "Gateway", minimum=1)
     """with --balance-roles, the target for the time to first token"""
-    slo_tpot_ms: float | None = flag(None, "Gateway", minimum=1)
+    slo_tpot_ms: float | None = flag(None, "Gateway", minimum=1, maximum=3_600_000)
     """with --balance-roles, the target for a reply's mean time between tokens"""
     worker_timeout: float = flag(3.0, "Gateway", minimum=1)
     """seconds without a heartbeat after which a worker counts as lost"""
@@ -191,6 +193,7 @@ async def _run(args: DiscoveringArgs, prefill: PrefillWorkers, decode: tuple[str
         keys,
         args.targets,
         args.pods,
+        args.enable_igw,
     )
     return await serve(args.host, args.port, start_gateway(config), read_origins(args.allowed_origins))
 

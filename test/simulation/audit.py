@@ -13,7 +13,7 @@ from baton.core.queues import RequestQueue
 from baton.core.request import Stage
 from simulation.scenario import NEVER, SHARED_ROOMS
 
-_MEASURED = ("timed_tokens", "timed_s", "ended_replies", "ended_tokens", "cost_per_s", "prefill_busy_s")
+_MEASURED = ("timed_tokens", "timed_s", "ended_replies", "reply_tokens", "cost_per_s", "prefill_busy_s")
 _MEASURED += ("decode_busy_s", "least_gap_s")
 _LASTING = "free_rows", "totals", "_queues", "_revoked", "sources"
 
@@ -31,7 +31,7 @@ def check_references(rank):
     _check_pool(pool, holders + [each.on_device for each in pins])
     _check_pool(scheduler.cache.radix.host_pool, [each.on_host for each in pins])
     assert rank.core.receiver.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
-    rows = sorted([*scheduler.free_rows, *(request.row for request in scheduler.running)])
+    rows = sorted([*scheduler.free_rows, *scheduler.withheld_rows, *(request.row for request in scheduler.running)])
     assert rows == list(range(rank.config.max_running)), "rows are not conserved"
 
 
@@ -169,6 +169,7 @@ def _check_empty(rank):
     assert not cache.radix.host_pool._cached and not cache.radix.host_pool.held, "the cache cannot be emptied"
     assert replace(core.load(), **dict.fromkeys(_MEASURED, 0)) == Load(
         dp_ranks=1,
+        max_streams=rank.config.max_running,
         total_tokens=cache.layout.tokens_in(cache.pool.capacity),
         host_total_tokens=cache.layout.tokens_in(rank.config.host_blocks),
         max_running=rank.config.max_running,

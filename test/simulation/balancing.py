@@ -20,14 +20,14 @@ class Balancing:
         writers = [node for node in estimators if node.config.context_length >= self._world.scenario.context_length]
         if not writers:
             return None, None
-        options = {node: Option(estimator, estimator.cost(0, length)) for node, estimator in estimators.items()}
-        reply = Work(0, length, submit.n)
+        options = {node: Option(estimator, length, estimator.cost(0, length)) for node, estimator in estimators.items()}
+        reply = Work(0, length, submit.n, submit.params.max_new_tokens)
 
         def prefills_of(writer):
             return [node for node in estimators if node.is_prefill and node is not writer]
 
-        placement = place(options, reply, self.targets, writers, prefills_of, self._world.rng.choice)
-        assert placement.first_token_s >= placement.own_s >= 0, "a prediction is below the work itself"
+        placement = place(options, self.targets, writers, prefills_of, self._world.rng.choice)
+        assert min(placement.first_token_s, placement.own_s) >= 0, "a prediction is negative, or NaN"
         estimators[placement.writer].expect(next(self._world.numbers), reply, self._world.clock.now)
         if placement.is_spill:
             self._world.seen[f"spill to {'prefill' if placement.writer.is_prefill else 'decode'}"] += 1

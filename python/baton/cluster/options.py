@@ -46,7 +46,7 @@ class UpArgs:
     """number of workers whose roles follow the load, in place of --prefill and --decode"""
     slo_ttft_ms: float = flag(5000, _GATEWAY, minimum=1)
     """with --workers, the target for the time to first token"""
-    slo_tpot_ms: float = flag(100, _GATEWAY, minimum=1)
+    slo_tpot_ms: float = flag(100, _GATEWAY, minimum=1, maximum=3_600_000)
     """with --workers, the target for a reply's mean time between tokens"""
     local_prefill_tokens: int | None = flag(None, _GATEWAY, minimum=0)
     """skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache; if

@@ -25,11 +25,12 @@ _SMOOTHING_S = 8.0
 _REPORT_LAG_S = 0.05  # a report that comes this long after a request was sent counts it
 _USABLE_MEMORY = 0.85  # the rest is headroom for growth, and prompts on their way in
 _UTILIZATION = 0.8  # at which the needed workers would run
+_REPLY_TOKENS = 256  # until one has ended
 _ENOUGH_ADMITTED = 0.98
 
 # As shares of the target for the time to first token:
 _SPILL_WAIT = 0.15  # a hand-off that waits longer may spill
-_LONG_PROMPT_WAIT = 0.3  # allowed to a prompt that takes most of the target, or more, even on an idle worker
+_LONG_PROMPT_WAIT = 0.3  # allowed to a prompt that takes most of the target, or more, even with no wait
 _MIN_MARGIN, _FIRST_MARGIN, _MAX_MARGIN = 0.05, 0.2, 0.5
 _MARGIN_STEP = 0.01
 _MARGIN_QUANTILE = 0.97
@@ -75,8 +76,9 @@ class Work(NamedTuple):
     """What a request gives one worker to do."""
 
     cost: float = 0.0  # of the prompt that it computes
-    tokens: int = 0  # of the replies' KV cache at their start
+    tokens: int = 0  # that the replies add to its KV cache at their start
     streams: int = 0
+    max_new_tokens: int = 0  # of each
 
 
 def smoothed(before: float, newest: float, elapsed_s: float) -> float:
@@ -90,10 +92,13 @@ class Estimator:
         self.is_prefill = False
         self.load = load
         self.demand = Demand()
-        self.peers_cost_per_s = 0.0  # stands in until it has timed a prompt itself
+        self.peers_cost_per_s = 0.0  # the median of its pool
         self._targets, self._attention_tokens = targets, attention_tokens
         self._measured, self._measured_s = load, now_s
-        self._replies_per_s = self._tokens_per_s = 0.0  # that end
+        self._replies_per_s = self._tokens_per_s = 0.0  # that end, and that are written; the ratio outlasts a lull
+        self._max_new_tokens = float(
+            _REPLY_TOKENS
+        )  # of the latest requests, as a geometric mean, since many have no real limit
         self._unreported: dict[Hashable, tuple[float, Work]] = {}  # by request, the oldest first
         self._sent = Work()  # their sum
 
@@ -109,6 +114,9 @@ class Estimator:
         """Counts a request until a report does, so that a burst does not all go to one worker."""
         self.forget(request)
         self._unreported[request] = now_s, work
+        if work.streams:
+            newest = 2 * max(1, work.max_new_tokens)  # lengths are skewed, so their mean is above the geometric one
+            self._max_new_tokens = self._max_new_tokens**0.9 * newest**0.1
         self._sent = Work(
             self._sent.cost + work.cost, self._sent.tokens + work.tokens, self._sent.streams + work.streams
         )
@@ -119,7 +127,7 @@ class Estimator:
             self._sent = Work(max(0.0, sent.cost - work.cost), sent.tokens - work.tokens, sent.streams - work.streams)
 
     def measure(self, now_s: float) -> None:
-        """Takes the time since its last call into the demand, and into the rates at which replies end."""
+        """Takes the time since its last call into the demand, and into the mean length of a reply."""
         old, new, elapsed_s = self._measured, self.load, now_s - self._measured_s
         if elapsed_s <= 0 or not new.dp_ranks:
             return
@@ -133,46 +141,51 @@ class Estimator:
             follow(self.demand.decode, (new.decode_busy_s - old.decode_busy_s) / new.dp_ranks * self._efficiency()),
         )
         self._replies_per_s = follow(self._replies_per_s, new.ended_replies - old.ended_replies)
-        self._tokens_per_s = follow(self._tokens_per_s, new.ended_tokens - old.ended_tokens)
+        self._tokens_per_s = follow(self._tokens_per_s, new.reply_tokens - old.reply_tokens)
 
     def cost(self, cached: int, length: int) -> float:
         return attention_cost(cached, length, self._attention_tokens)
 
     def own_s(self, cost: float) -> float:
         """How long a prompt takes on one of its DP ranks, with nothing else to do."""
-        speed = self.load.cost_per_s or self.peers_cost_per_s
+        # One that seems far slower than its peers must still get prompts, or it would never be timed again.
+        speed = max(self.load.cost_per_s or self.peers_cost_per_s, self.peers_cost_per_s / 2)
         return cost * self.load.dp_ranks / speed if speed else 0.0
 
-    def prefill_s(self, cost: float) -> float:
-        """When it would have computed a prompt, after those that it has, and between the tokens of its streams."""
-        alone_s = self.own_s(cost + (self.load.backlog + self._sent.cost) / max(1, self.load.dp_ranks))
-        gap_s = self._gap_s
-        return alone_s * (1 + gap_s / prompt_slack_s(gap_s, self._targets.tpot_s))
+    def paced_s(self, cost: float) -> float:
+        """Like `own_s`, but between the tokens of its streams."""
+        return self.own_s(cost) * (1 + self._gap_s / self._slack_s)
 
-    def room_s(self, work: Work) -> float:
-        """When it would have memory for more replies, and could decode them within the target."""
-        load = self.load
+    def prefill_s(self, cost: float) -> float:
+        """When it would have computed a prompt, after those that it has."""
+        return self.paced_s(cost + (self.load.backlog + self._sent.cost) / max(1, self.load.dp_ranks))
+
+    def room_s(self, tokens: int) -> float:
+        """When it would have a row and memory for one more reply. All its room turns over in the time of a reply."""
+        load, streams = self.load, self.load.replies + self._sent.streams + 1
         is_full = load.awaiting_blocks and load.usage > 0.5  # what looks free is then the streams' headroom
-        free = 0 if is_full else load.total_tokens - load.used_tokens
-        tokens = load.waiting_tokens + self._sent.tokens + min(work.tokens, load.total_tokens) - free
-        streams = load.replies + self._sent.streams + 1 - self._max_streams
-        return max(_time_for(tokens, self._tokens_per_s), _time_for(streams, self._replies_per_s))
+        held = (load.total_tokens if is_full else load.used_tokens) + load.waiting_tokens + self._sent.tokens + tokens
+        decoding = max(load.total_tokens - load.receiving_tokens, load.total_tokens / 2, 1)
+        turnovers = max(0.0, (held - load.total_tokens) / decoding, streams / max(1, load.max_streams) - 1)
+        return max(self._reply_s * turnovers, load.room_wait_s / max(1, load.dp_ranks))
 
     @property
     def _gap_s(self) -> float:
         return self.load.gap_s / self.load.dp_ranks if self.load.gap_s else 0.0
 
     @property
-    def _time_usage(self) -> float:
-        """How much its streams have used of the time between a lone stream's gap and the target."""
-        least_s = self.load.least_gap_s / max(1, self.load.dp_ranks)
-        # A target that even a lone stream misses would have every request refused.
-        return max(0.0, self._gap_s - least_s) / max(self._targets.tpot_s - least_s, 0.5 * least_s)
+    def _reply_s(self) -> float:
+        """How long a reply takes. The limits of the latest requests tell of short replies before any has ended."""
+        load = self.load
+        tokens = self._tokens_per_s / self._replies_per_s if self._replies_per_s > 1e-99 else _REPLY_TOKENS
+        gap_s = max(load.gap_s, load.least_gap_s) / max(1, load.dp_ranks)
+        if load.backlog and load.gap_s:
+            gap_s += self._slack_s
+        return min(tokens, self._max_new_tokens) * gap_s
 
     @property
-    def _max_streams(self) -> float:
-        usage, load = self._time_usage, self.load
-        return min(load.max_running, max(1.0, load.running / usage)) if usage else load.max_running
+    def _slack_s(self) -> float:
+        return prompt_slack_s(self._gap_s, self.load.least_gap_s / max(1, self.load.dp_ranks), self._targets.tpot_s)
 
     def _efficiency(self) -> float:
         """Its tokens in a second of decoding, over those that it would make with the largest batch that it can take."""
@@ -180,20 +193,17 @@ class Estimator:
         if not load.gap_s:
             return 0.0
         memory = (load.used_tokens - load.receiving_tokens) / (_USABLE_MEMORY * load.total_tokens)
-        usage = max(memory, load.running / load.max_running, self._time_usage)
+        usage = max(memory, load.running / load.max_streams)
         fixed = min(1.0, load.least_gap_s / load.gap_s)  # the share of a step that a larger batch does not lengthen
         return usage * fixed + 1 - fixed
-
-
-def _time_for(amount: float, per_s: float) -> float:
-    return 0.0 if amount <= 0 else amount / per_s if per_s else math.inf
 
 
 class Option(NamedTuple):
     """One worker, for one request."""
 
     estimator: Estimator
-    cost: float  # of what it lacks of the prompt
+    tokens: int  # that it lacks of the prompt
+    cost: float  # of computing those
 
 
 class Placement(NamedTuple, Generic[W]):
@@ -202,7 +212,7 @@ class Placement(NamedTuple, Generic[W]):
     writer: W  # of the reply
     prefill: W | None  # None if the writer computes the prompt too
     first_token_s: float  # as predicted
-    own_s: float  # the part of that which an idle worker would take too
+    own_s: float  # what it would take with no other prompt before it
     is_spill: bool = False
 
 
@@ -226,7 +236,6 @@ class Admission:
 
 def place(
     options: Mapping[W, Option],
-    reply: Work,
     targets: Targets,
     writers: Sequence[W],
     prefills_of: Callable[[W], Sequence[W]],
@@ -234,25 +243,29 @@ def place(
 ) -> Placement[W]:
     """Places a request. `writers` could write its reply, and `prefer` chooses among decode workers with room."""
     patience_s = _SPILL_WAIT * targets.ttft_s
-    room_s = {worker: options[worker].estimator.room_s(reply) for worker in writers}
-    prefill_s = {worker: estimator.prefill_s(cost) for worker, (estimator, cost) in options.items()}
-
-    def own_s(worker: W) -> float:
-        return options[worker].estimator.own_s(options[worker].cost)
-
+    prefill_s = {worker: option.estimator.prefill_s(option.cost) for worker, option in options.items()}
+    room_s = {w: options[w].estimator.room_s(options[w].tokens) for w in writers}
     decodes = [worker for worker in writers if not options[worker].estimator.is_prefill] or writers
     soonest_s = max(patience_s, min(room_s[worker] for worker in decodes))
     decode = prefer([worker for worker in decodes if room_s[worker] <= soonest_s])
     prefill = min(prefills_of(decode), key=prefill_s.__getitem__, default=None)
     if prefill is None:
-        usual = Placement(decode, None, room_s[decode] + prefill_s[decode], own_s(decode))
+        usual = Placement(
+            decode, None, room_s[decode] + prefill_s[decode], options[decode].estimator.paced_s(options[decode].cost)
+        )
     else:
-        usual = Placement(decode, prefill, max(room_s[decode], prefill_s[prefill]), own_s(prefill))
+        usual = Placement(
+            decode,
+            prefill,
+            max(room_s[decode], prefill_s[prefill]),
+            options[prefill].estimator.own_s(options[prefill].cost),
+        )
     if usual.first_token_s <= usual.own_s + patience_s:
         return usual
-    # A prefill worker writes a reply only for lack of room elsewhere: its other prompts then run in short chunks.
-    both = min(writers if room_s[decode] > patience_s else decodes, key=lambda w: room_s[w] + prefill_s[w])
-    spill = Placement(both, None, room_s[both] + prefill_s[both], own_s(both), is_spill=prefill is not None)
+    # A prefill worker writes a reply only for lack of room elsewhere, and if few prompts would be slowed by that.
+    idle = [w for w in writers if room_s[decode] > patience_s and options[w].estimator.prefill_s(0) <= patience_s]
+    both = min([*decodes, *idle], key=lambda worker: room_s[worker] + prefill_s[worker])
+    spill = Placement(both, None, room_s[both] + prefill_s[both], usual.own_s, is_spill=prefill is not None)
     return spill if spill.first_token_s < usual.first_token_s else usual
 
 
@@ -278,13 +291,13 @@ class RolePolicy:
         whole, since_s = demand.prefill + demand.decode, now_s - self._moved_s
         # Rounded down a little, since prompts spill more cheaply than replies do.
         ideal = min(workers * demand.prefill / whole - 0.25, workers - 1) if whole >= _MIN_LOAD * workers else prefills
+        if prefills == workers:  # perhaps only while an update goes round
+            ideal = min(ideal, workers - _TOLERANCE - 0.5)
         for step, before in self._evidence.items():
             evidence = before + (step * (ideal - prefills) - _TOLERANCE) * elapsed_s
             self._evidence[step] = min(max(evidence, 0.0), 2 * _TO_REVERSE)
         if since_s < _BETWEEN_MOVES_S:
             return 0
-        if prefills == workers:
-            return -1
         return next((step for step, found in self._evidence.items() if found >= self._needed(step, since_s)), 0)
 
     def _needed(self, step: int, since_s: float) -> float:

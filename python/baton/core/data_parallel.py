@@ -41,7 +41,7 @@ class DpAttentionGroup:
         if self._config.max_step_tokens is not None and decoding:
             proposes = min(proposes, self._config.max_step_tokens // decoding - 1)
         cost_budget = None if is_alone else common_cost_budget([rank.scheduler.backlog for rank in ranks], self._config)
-        paced_budget = self._paced_budget(cost_budget)
+        paced_budget = self._pace(cost_budget)
         planned = [rank.plan(paced_budget, proposes) for rank in ranks]
         if paced_budget == 0 and not any(planned) and not self._in_flight:  # its streams cannot run either
             planned = [rank.plan(cost_budget, proposes) for rank in ranks]
@@ -64,19 +64,22 @@ class DpAttentionGroup:
             self._drafts.observe(plans, results, seconds)
         if any(map(_has_prompts, plans)):
             self._time_prefill(plans, budget, seconds)
-        elif streams := max(len(rank.scheduler.running) for rank in self._ranks):
+        elif streams := max(len(r.scheduler.tpots_s) or len(r.scheduler.running) for r in self._ranks):
             counts = [len(own) for result in results for own in result.tokens] if plans[0].proposes else []
-            self._times.observe_decode(
-                seconds, (sum(counts) / len(counts) if any(counts) else 1) / min(streams, self._config.stages)
-            )
+            tokens = sum(counts) / len(counts) if any(counts) else 1
+            self._times.observe_decode(seconds, streams, tokens / min(streams, self._config.stages))
         for rank, result in zip(self._ranks, results, strict=True):
             rank.handle(result)
 
-    def _paced_budget(self, cost_budget: float | None) -> float | None:
-        """Limits the prompts of a step further, so that the streams of all ranks keep their targets."""
-        if not (tpots_s := [min(rank.scheduler.tpots_s.values()) for rank in self._ranks if rank.scheduler.tpots_s]):
+    def _pace(self, cost_budget: float | None) -> float | None:
+        """Limits the streams and the prompts of a step, so that the streams of all ranks keep their targets."""
+        schedulers = [rank.scheduler for rank in self._ranks]
+        tpot_s = min((min(each.tpots_s.values()) for each in schedulers if each.tpots_s), default=None)
+        for scheduler in schedulers:
+            scheduler.limit_streams(self._config.max_running if tpot_s is None else self._times.max_streams(tpot_s))
+        if tpot_s is None:
             return cost_budget
-        return min(self._times.prompt_budget(min(tpots_s)), math.inf if cost_budget is None else cost_budget)
+        return min(self._times.prompt_budget(tpot_s), math.inf if cost_budget is None else cost_budget)
 
     def _time_prefill(self, plans: Sequence[Plan], budget: float, seconds: float) -> None:
         """Ranks in lockstep all take as long as the one with the most to do."""

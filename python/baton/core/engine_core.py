@@ -44,7 +44,7 @@ class EngineCore:
         self.scheduler = Scheduler(layout, config, self._calls)
         self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
         self.times = StepTimes()
-        self._ended_replies = self._ended_tokens = 0
+        self._ended_replies = self._reply_tokens = 0
         self._migrated: set[int] = set()  # the ids of open requests that began elsewhere
         self._outbox = Outbox()
         self.sender = KVSender(self.scheduler, self._outbox, dp_rank)
@@ -159,6 +159,7 @@ class EngineCore:
     def take_outputs(self) -> list[Output]:
         outputs, self.scheduler.outputs = self.scheduler.outputs, []
         for index, output in enumerate(outputs):
+            self._reply_tokens += len(output.tokens)
             if output.finish is not None and (samples := self._samples.get(output.id)) is not None:
                 if (request := samples.pop(output.sample)).role is Role.PRECOPY:
                     outputs[index] = structs.replace(
@@ -166,7 +167,6 @@ class EngineCore:
                     )
                 elif request.length > request.prompt_length:
                     self._ended_replies += 1
-                    self._ended_tokens += request.length
                 self._open_samples -= 1
                 if not samples:
                     del self._samples[output.id]
@@ -271,8 +271,10 @@ class EngineCore:
             short_tokens=cache.layout.tokens_in(scheduler.short_blocks),
             dp_ranks=1,
             replies=self._open_samples,
+            room_wait_s=scheduler.room_wait_s,
+            max_streams=scheduler.max_streams,
             ended_replies=self._ended_replies,
-            ended_tokens=self._ended_tokens,
+            reply_tokens=self._reply_tokens,
             backlog=scheduler.uncomputed_cost,
             cost_per_s=self.times.cost_per_s,
             prefill_busy_s=self.times.prefill_busy_s,

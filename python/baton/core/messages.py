@@ -299,8 +299,10 @@ class Load(Struct, frozen=True):
     # For a gateway's balancing; see `step_times.py`. Times are sums over the DP ranks, like all else.
     dp_ranks: int = 0
     replies: int = 0  # open samples, at any stage
+    max_streams: int = 0  # `max_running`, or fewer to keep its streams' target
+    room_wait_s: float = 0.0
     ended_replies: int = 0  # since the start
-    ended_tokens: int = 0  # of those, with their prompts
+    reply_tokens: int = 0  # likewise, of all replies
     backlog: float = 0.0  # the `prefill_cost` that has yet to be computed
     cost_per_s: float = 0.0
     prefill_busy_s: float = 0.0

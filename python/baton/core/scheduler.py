@@ -124,6 +124,8 @@ class Scheduler:
         self.tpots_s: dict[Request, float] = {}  # of the streams that decode, and have a target
         self.in_flight: deque[tuple[Plan, list[Request]]] = deque()
         self.free_rows = list(reversed(range(config.max_running)))
+        self.max_streams = config.max_running
+        self.withheld_rows: list[int] = []  # free, but beyond that limit
         self._queues = {
             Stage.PREFETCHING: self.prefetching,
             Stage.FETCHING: self.fetching,
@@ -159,6 +161,15 @@ class Scheduler:
         begun = sum(prefill_cost(r.computed, r.length, self.config) for r in self.running if r.computed < r.length - 1)
         waiting = (self.totals[stage] for stage in (Stage.QUEUED, Stage.PREFETCHING))
         return begun + sum(cost_of_prompts(each.computed_tokens, each.squared_tokens, self.config) for each in waiting)
+
+    @property
+    def room_wait_s(self) -> float:
+        """How long the next request in line has waited for a row, or for blocks that streams hold."""
+        if self.ready:
+            return self.now_s - self.ready[0].arrived_s - self.ready[0].accounted_s
+        if not self.queued_receives or 2 * self.totals[Stage.FETCHING].blocks > self.cache.pool.held:
+            return 0.0  # a slow peer holds up only its own
+        return self.now_s - min(queue[0].arrived_s for queue in self.queued_receives.values())
 
     @property
     def short_blocks(self) -> int:
@@ -742,6 +753,14 @@ class Scheduler:
         lasts = (reversed(self.running), reversed(self.ready), islice(reversed(self.held), 1))
         candidates = (next((r for r in last if r.is_preemptible), None) for last in lasts)
         return max(filter(None, candidates), key=PRECEDENCE, default=None)
+
+    def limit_streams(self, max_streams: int) -> None:
+        """Withholds the free rows that would let more streams run."""
+        self.max_streams = min(max_streams, self.config.max_running)
+        if self.withheld_rows or self.max_streams < self.config.max_running:
+            rows, free = self.withheld_rows + self.free_rows, max(0, self.max_streams - len(self.running))
+            kept = max(0, len(rows) - free)
+            self.withheld_rows, self.free_rows = rows[:kept], rows[kept:]
 
     def assign_rows(self) -> None:
         while self.ready and self.free_rows:

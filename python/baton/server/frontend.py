@@ -100,7 +100,7 @@ class Models(Protocol):
 
     def choose(self, name: object = None) -> "Frontend": ...
 
-    def names(self) -> Sequence[str]: ...
+    def for_each_model(self) -> list["Frontend"]: ...
 
 
 # Raises RequestError unless a gateway's workers have room: for any request, or for this one.
@@ -177,7 +177,7 @@ class Frontend:
         return self if self._models is None else self._models.choose(model)
 
     def for_each_model(self) -> list["Frontend"]:
-        return [self] if self._models is None else list(map(self._models.choose, self._models.names()))
+        return [self] if self._models is None else self._models.for_each_model()
 
     def switch_role(self, role: Mode, is_own_address: Callable[[str, int], Awaitable[bool]]) -> None:
         """A router sends one body to both workers, and learns of a switch late. So the role no longer tells which of

@@ -7,6 +7,7 @@ import time
 
 import openai
 import pytest
+import requests
 
 from support.oracle import oracle_for, random_prompt
 from support.servers import Gateway, Worker, events, greedy, wait_until
@@ -61,6 +62,11 @@ def test_a_request_goes_to_the_model_that_it_names(scene, checkpoint, template):
     with pytest.raises(openai.InternalServerError, match="No decode worker"):
         chat(gateway, "b")
     assert gateway.health() == 200 and chat(gateway, "c") == chat(decode, "a")
+    assert requests.delete(f"{gateway.url}/workers/{listed(gateway)[-1]['id']}", timeout=5).ok
+    with pytest.raises(openai.InternalServerError, match="has no decode worker now"):
+        chat(gateway, "b")
+    with pytest.raises(openai.NotFoundError):
+        chat(scene.start(Gateway([], [decode], enable_igw=True)), "b")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["other weights", "another architecture"])

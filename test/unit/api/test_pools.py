@@ -79,6 +79,8 @@ def test_a_stream_goes_on_only_in_its_version_even_if_its_worker_comes_back_as_a
         own.open(n=2)
         (first,) = await sent(lost)
         new = add(own, Mode.DECODE, NEW)
+        embedding = add(own, Mode.DECODE, name="embedding")
+        embedding.greeting = replace(embedding.greeting, card=replace(embedding.greeting.card, embedding_size=8))
         old = None if survivor == "none" else add(own, Mode(survivor), can_switch=True)
         lost._deliver(Output(first.id, 0, (1,)))
         lost._lose("it was killed")
@@ -132,8 +134,8 @@ def test_a_worker_that_restarts_with_weights_that_were_replaced_waits_for_its_up
     async def run(own):
         trained, restarted = add(own, Mode.DECODE), add(own, Mode.DECODE)
         greeting = restarted.greeting
-        for worker in (trained, restarted):
-            report(worker, weights=NEW)
+        restarted._lose("it was killed")
+        report(trained, weights=NEW)
         with pytest.raises(UnusableWorker, match="an update has replaced"):
             await own.registry._check(restarted, greeting)
         for weights in (NEW, Weights("rolled out")):

@@ -13,13 +13,14 @@ from baton.core.config import SchedulerConfig
 from baton.core.data_parallel import DataParallelController
 from baton.core.messages import Load, SamplingParams, Submit
 from baton.core.plan import StepResult
+from baton.core.step_times import StepTimes
 from baton.core.tokens import packed
 from unit.core.rig import Rig
 
 TARGETS = Targets(2.0, 0.05)
-IDLE = Load(dp_ranks=1, total_tokens=100_000, max_running=100, cost_per_s=10_000)
+IDLE = Load(dp_ranks=1, total_tokens=100_000, max_streams=100, cost_per_s=10_000)
 DECODING = replace(IDLE, running=10, replies=10, used_tokens=10_000, gap_s=0.02, least_gap_s=0.01)
-FULL = replace(DECODING, used_tokens=100_000)
+FULL = replace(DECODING, used_tokens=100_000, waiting_tokens=50_000)
 
 
 def estimator(load, is_prefill=False):
@@ -29,8 +30,8 @@ def estimator(load, is_prefill=False):
 
 
 def placed(prefill, decode, tokens=1000):
-    options = {"P": Option(estimator(prefill, True), tokens), "D": Option(estimator(decode), tokens)}
-    return place(options, Work(0, tokens, 1), TARGETS, "PD", lambda writer: "P", min)
+    options = {"P": Option(estimator(prefill, True), tokens, tokens), "D": Option(estimator(decode), tokens, tokens)}
+    return place(options, TARGETS, "PD", lambda writer: "P", min)
 
 
 @pytest.mark.parametrize(
@@ -41,10 +42,10 @@ def placed(prefill, decode, tokens=1000):
         (replace(IDLE, backlog=10_000), DECODING, "D", None, False),
         (replace(IDLE, backlog=10_000), replace(DECODING, backlog=10_000), "D", "P", False),
         (IDLE, FULL, "P", None, False),
-        (IDLE, replace(DECODING, gap_s=0.06), "P", None, False),
-        (IDLE, replace(DECODING, replies=100), "P", None, False),
+        (IDLE, replace(DECODING, max_streams=7), "P", None, False),
+        (IDLE, replace(DECODING, replies=150), "P", None, False),
         (replace(IDLE, backlog=30_000), replace(DECODING, backlog=30_000), "D", "P", True),
-        (replace(IDLE, backlog=30_000), FULL, "P", None, True),
+        (replace(IDLE, backlog=30_000), FULL, "D", None, True),
     ],
     ids=["quiet", "short wait", "long wait", "both wait", "no memory", "too slow", "no row", "overload", "all full"],
 )
@@ -65,6 +66,39 @@ def test_a_request_spills_only_to_come_sooner(prefill, decode, writer, computer,
 )
 def test_what_no_refusal_would_help_is_served(prefill, decode, tokens):
     assert Admission(TARGETS.ttft_s).late_s(placed(prefill, decode, tokens)) <= 0
+
+
+def test_a_burst_of_short_replies_waits_for_rows_and_is_not_refused():
+    waits_s = []
+    for max_new_tokens in (4, 1000):
+        own = estimator(replace(IDLE, least_gap_s=0.02))
+        for request in range(600):
+            own.expect(request, Work(0, 10, 1, max_new_tokens), 0)
+        waits_s.append(own.room_s(10))
+    assert waits_s[0] < TARGETS.ttft_s / 2 < TARGETS.ttft_s < waits_s[1]
+
+
+def test_a_long_prompt_is_served_between_streams_where_there_is_no_prefill_worker():
+    placement = place({"D": Option(estimator(DECODING), 30_000, 30_000)}, TARGETS, "D", lambda writer: "", min)
+    assert placement.first_token_s > 5 and Admission(TARGETS.ttft_s).late_s(placement) <= 0
+
+
+@pytest.mark.parametrize("stalled", [0, 5])
+def test_one_stalled_step_does_not_spoil_the_speed_of_prefill(stalled):
+    times = StepTimes()
+    for step, cost in enumerate([300] * (stalled + 1) + [100]):
+        times.observe_prefill(3 if step == stalled else 0.01 + cost * 1e-4, cost, 8192, has_streams=False)
+    assert times.cost_per_s > 4000
+
+
+def test_prompts_go_on_in_fewer_steps_if_a_chunks_overhead_exceeds_the_slack():
+    times, done, spent_s = StepTimes(), 0, 0
+    for _ in range(300):
+        times.note_plan(bool(budget := times.prompt_budget(0.02)))
+        spent_s += (seconds := 0.0125 + (budget and 0.008 + budget * 7e-5))
+        times.observe_prefill(seconds, budget, budget, True) if budget else times.observe_decode(seconds, 1, 1)
+        done += budget
+    assert done > 300 * 15 and spent_s < 300 * 0.02
 
 
 def test_a_burst_counts_until_a_report_does():
@@ -129,7 +163,8 @@ def test_noise_a_burst_or_a_light_load_makes_no_roles_flap(seed):
 
 
 def test_a_pool_of_only_prefill_workers_gets_a_decode_worker():
-    assert follow(lambda _: Demand(), 10, prefills=3, workers=3)[-1] == 2
+    history = follow(lambda _: Demand(), 40, prefills=3, workers=3)
+    assert (history[20], history[-1]) == (3, 2)  # not at once, as an update in place passes through such pools
 
 
 def run_steps(submits, until, in_lockstep, **settings):
@@ -151,13 +186,22 @@ def run_steps(submits, until, in_lockstep, **settings):
 
 
 @pytest.mark.parametrize("in_lockstep", [1, 2])
-@pytest.mark.parametrize(("tpot_s", "longest_gap_s", "prompt_s"), [(0.05, 0.05, 1.2), (0.001, 0.017, 4.5), (0, 0.9, 1)])
+@pytest.mark.parametrize(("tpot_s", "longest_gap_s", "prompt_s"), [(0.05, 0.05, 1.2), (0.001, 0.017, 3), (0, 0.9, 1)])
 def test_a_prompt_takes_what_the_streams_target_leaves(in_lockstep, tpot_s, longest_gap_s, prompt_s):
     stream = Submit(0, packed([1, 2]), SamplingParams(5000), dp_rank=0, tpot_s=tpot_s)
     prompt = Submit(1, packed(range(8000)), SamplingParams(1), dp_rank=in_lockstep - 1)
     times_s, load = run_steps([stream, prompt], 1, in_lockstep)
     assert 0.4 * longest_gap_s < max(after - before for before, after in pairwise(times_s[0])) < longest_gap_s
     assert times_s[1][0] < prompt_s and load.cost_per_s == pytest.approx(10_000, rel=0.05)
+
+
+def test_streams_beyond_the_target_wait_for_their_first_token():
+    """Each stream adds 0.1 ms to a step, so about 76 fit 88% of 20 ms."""
+    submits = [Submit(id, packed([id]), SamplingParams(100), tpot_s=0.02) for id in range(250)]
+    times_s, load = run_steps(submits, 249, 1)
+    done = [own for own in times_s.values() if len(own) == 100]
+    assert len(done) > 100 and 0.016 < max((own[-1] - own[0]) / 99 for own in done) < 0.02
+    assert load.max_streams == pytest.approx(76, abs=4)
 
 
 def test_the_backlog_leaves_out_what_is_cached():

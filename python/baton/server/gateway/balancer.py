@@ -25,6 +25,7 @@ from baton.core.balancing import (
     place,
     smoothed,
 )
+from baton.core.messages import Submit
 from baton.server.gateway.placement import Prompt
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker
@@ -73,22 +74,21 @@ class Balancer:
 
     def place(
         self,
+        submit: Submit,
         prompt: Prompt,
-        samples: int,
         writers: Sequence[RemoteWorker],
         prefills_of: Callable[[RemoteWorker], Sequence[RemoteWorker]],
         prefer: Callable[[Sequence[RemoteWorker]], RemoteWorker],
     ) -> Placement[RemoteWorker]:
         """Places a request, and counts it there. Placing the same prompt again replaces that."""
         key, length, now_s = id(prompt.tokens), len(prompt.tokens), self._registry.clock()
-        options, cached = {}, {}
-        for worker in self._registry.up():
-            estimator = self._estimator(worker)
+        options, weights = {}, {worker.weights for worker in writers}
+        for worker in (worker for worker in self._registry.up() if worker.weights in weights):
+            estimator, cached = self._estimator(worker), prompt.cached_on(worker, or_coming=True)
             estimator.forget(key)
-            cached[worker] = prompt.cached_on(worker, or_coming=True) if worker.version == writers[0].version else 0
-            options[worker] = Option(estimator, estimator.cost(cached[worker], length))
-        reply = Work(0.0, length, samples)
-        placement = place(options, reply, self.targets, writers, prefills_of, prefer)
+            options[worker] = Option(estimator, length - cached, estimator.cost(cached, length))
+        placement = place(options, self.targets, writers, prefills_of, prefer)
+        reply = Work(0.0, options[placement.writer].tokens, submit.n, submit.params.max_new_tokens)
         if placement.prefill is None:
             reply = reply._replace(cost=options[placement.writer].cost)
         else:
@@ -113,6 +113,8 @@ class Balancer:
 
     def needed_workers(self, model: str) -> int:
         demands = [estimator.demand for worker, estimator in self._estimators.items() if worker.model == model]
+        if not demands:  # an outage says nothing of the load
+            return sum(worker.model == model for worker in self._registry.workers.values())
         return Demand.total(demands).needed_workers(len(demands), self._traffic[model].admitted_share)
 
     async def run(self) -> NoReturn:

@@ -31,15 +31,23 @@ class Frontends:
     """
 
     def __init__(
-        self, registry: WorkerRegistry, router: Router, observing: ObserverOptions, parsers: dict[str, str]
+        self,
+        registry: WorkerRegistry,
+        router: Router,
+        observing: ObserverOptions,
+        parsers: dict[str, str],
+        checks_names: bool,
     ) -> None:
-        """`parsers` replace those of the workers' cards."""
+        """`parsers` replace those of the workers' cards. With `checks_names`, no model serves another name."""
         self.flag_error: StartupError | None = None  # in the gateway's own flags
         self._root: Frontend | None = None
         self._registry = registry
         self._router = router
         self._observing = observing
         self._parsers = parsers
+        self._checks_names = checks_names
+        self._asked_for: set[str] = set()  # the listed models that requests have named
+        self._distinct: set[str] = set()  # those that were named side by side, and so are no versions of one model
         self._observers: dict[str, Observer] = {}  # by model, in the order in which they appeared
         self._by_format: dict[tuple[str, TextFormat], Frontend] = {}
         self._latest: dict[str, Frontend] = {}  # by model; it answers for one whose workers are all down
@@ -59,18 +67,27 @@ class Frontends:
             self._latest.setdefault(key[0], self._by_format[key])
         asyncio.get_running_loop().call_later(_RETIRE_AFTER_S, self._retire_unused)
 
-    def names(self) -> list[str]:
+    def for_each_model(self) -> list[Frontend]:
+        return [self._choose(self._registry.usable(Mode.DECODE, name), name) for name in self._names()]
+
+    def _names(self) -> list[str]:
         """The listed models, in the order of their workers; or the last one, once no worker is left."""
         listed = (w.model for w in self._registry.workers.values() if w.can_write and w.model in self._latest)
         return list(dict.fromkeys(listed)) or list(self._latest)[-1:]
 
     def choose(self, name: object = None) -> Frontend:
         """The front end of the model's least loaded decode worker. Its request goes to one of the same text format."""
-        names = self.names()
+        names = self._names()
         if isinstance(name, str) and name in names:
             workers = self._registry.usable(Mode.DECODE, name)
+            self._asked_for = self._asked_for.intersection(names) | {name}
+            if len(self._asked_for) > 1:
+                self._distinct |= self._asked_for
         else:
             workers, name = self._for_other_name(name, names), names[0]
+        return self._choose(workers, name)
+
+    def _choose(self, workers: list[RemoteWorker], name: str) -> Frontend:
         if not workers:
             return self._latest[name]
         chosen = cheapest(workers, None, [w for w in workers if w.is_full]) if len(self._by_format) > 1 else workers[0]
@@ -90,7 +107,10 @@ class Frontends:
     def _for_other_name(self, name: object, names: list[str]) -> list[RemoteWorker]:
         """The workers for a request that names no listed model. Two names for the same weights are one model."""
         up = [worker for worker in self._registry.up() if worker.can_write]
-        if len({worker.model for worker in up}) < 2 or len({worker.version.key for worker in up}) == 1:
+        is_one_model = len({worker.model for worker in up}) < 2 or len({worker.version.key for worker in up}) == 1
+        if isinstance(name, str) and name in self._distinct:
+            raise RequestError(f"The model {name!r} has no decode worker now.", status=503, param="model")
+        if is_one_model and (name in _UNNAMED or not self._checks_names):
             return writers(up)
         if name in _UNNAMED:
             return next(filter(None, (self._registry.usable(Mode.DECODE, model) for model in names)))
@@ -133,7 +153,7 @@ class Frontends:
         if self._one_at_a_time.locked():
             return
         in_use = {(worker.model, worker.text_format) for worker in self._registry.workers.values()}
-        self._latest = {name: self._latest[name] for name in self.names()}
+        self._latest = {name: self._latest[name] for name in self._names()}
         for key, frontend in list(self._by_format.items()):
             if key not in in_use and frontend is not self._latest.get(key[0]):
                 self._by_format.pop(key).close_subprocesses()

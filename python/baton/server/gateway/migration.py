@@ -154,7 +154,10 @@ class Migrator:
         used = max(load.used_tokens + load.waiting_tokens, target.assigned_tokens) + sum(m.tokens for m in suspending)
         growth = (streams + 1) * SHEDDING_TOKENS if cause is MigrationCause.MEMORY else 0
         limit = load.total_tokens * (_ROLE_USAGE if cause is MigrationCause.ROLE else 1)
-        return streams < load.max_running and used + length + growth <= limit
+        return (
+            streams < (load.max_running if cause is MigrationCause.DRAIN else load.max_streams)
+            and used + length + growth <= limit
+        )
 
     def _on_precopied(self, migration: Migration, output: Output) -> None:
         if migration not in self._active or output.finish is None:

@@ -61,12 +61,13 @@ def cheapest(
     return min(workers, key=lambda worker: (worker.is_paused, worker in avoided, cost(worker), worker.last_request_id))
 
 
-def prefill_load(decode: RemoteWorker, prefills: Iterable[RemoteWorker]) -> int:
-    """What a prompt would wait for on a decode worker's version, whose share of the prefill workers a rollout changes.
+def prefill_loads(decodes: Iterable[RemoteWorker], prefills: Iterable[RemoteWorker]) -> dict[RemoteWorker, int]:
+    """What a prompt would wait for in each decode worker's version, whose share of prefill workers a rollout changes.
 
     Without any, the worker computes prompts between its streams' tokens, so its own load counts again.
     """
-    return min((load_tokens(w) for w in prefills if w.version == decode.version), default=1 + load_tokens(decode))
+    least = {worker.version.key: load_tokens(worker) for worker in sorted(prefills, key=load_tokens, reverse=True)}
+    return {decode: least.get(decode.version.key, 1 + load_tokens(decode)) for decode in decodes}
 
 
 def holders_for(reader: RemoteWorker, prompt: Prompt, workers: Iterable[RemoteWorker]) -> tuple[Holder, ...]:

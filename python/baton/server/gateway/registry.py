@@ -112,9 +112,9 @@ class WorkerRegistry:
 
     def hands_off(self, decode: RemoteWorker) -> bool:
         """Whether a prompt that this worker computes itself is a failed hand-off: its model has had prefill workers."""
+        named = {worker.model for worker in self.workers.values() if worker.role is Mode.DECODE and worker.greeting}
         for prefill in (worker for worker in self.workers.values() if worker.role is Mode.PREFILL):
-            is_its_own = prefill.model == decode.model or prefill.version == decode.version
-            if is_its_own or not self._lists(Mode.DECODE, prefill.model):
+            if prefill.model == decode.model or prefill.model not in named or prefill.version == decode.version:
                 return True
         return decode.model in self._had_prefill or bool(self._had_prefill and len(self.models()) == 1)
 
@@ -190,6 +190,6 @@ class WorkerRegistry:
         if any(other.is_embedding != greeting.card.is_embedding for other in others if other.problem is None):
             return "it differs in --is-embedding from the other workers of its name; give it another name"
         newer = next((other for other in others if greeting.weights in other.former_weights), None)
-        if newer is not None and all(other.weights != greeting.weights for other in others):
+        if newer is not None and all(other.weights != greeting.weights for other in others if other.problem is None):
             return f"its weights are {greeting.weights}, which an update has replaced with {newer.weights}"
         return ""

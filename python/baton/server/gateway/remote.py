@@ -116,10 +116,11 @@ class Version(NamedTuple):
 
     weights: Weights
     fingerprint: dict[str, str]
+    is_embedding: bool
 
     @property
     def key(self) -> Hashable:
-        return self.weights, frozenset(self.fingerprint.items())
+        return self.weights, frozenset(self.fingerprint.items()), self.is_embedding
 
 
 def running_mean(before: float | None, newest: float) -> float:
@@ -209,7 +210,7 @@ class RemoteWorker:
 
     @property
     def version(self) -> Version:
-        return Version(self.weights, self.fingerprint)
+        return Version(self.weights, self.fingerprint, self.is_embedding)
 
     @property
     def model(self) -> str:

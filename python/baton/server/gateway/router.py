@@ -122,7 +122,7 @@ class Router:
         if all(worker.text_format != self._text_format for worker in self._writers):
             raise FormatGone("The workers of this model have just been replaced; try again.", status=503)
         routed = self._routed(submit, lambda output: None)
-        if self.balancer is not None and (placement := self._selector.balance(routed, submit.n)) is not None:
+        if self.balancer is not None and (placement := self._selector.balance(routed)) is not None:
             self.balancer.admit(routed.prompt, placement)
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
@@ -183,7 +183,7 @@ class Router:
             submit = replace(submit, params=replace(submit.params, score_from=None))
         prompt = Prompt(submit.prompt + first.tokens, submit.cache_salt) if first.tokens else routed.prompt
         is_new = routed.last_decode is None and not submit.is_last_resort
-        placement = self._selector.balance(routed, len(samples)) if is_new else None
+        placement = self._selector.balance(routed) if is_new else None
         if placement is None:
             full = [worker for worker in usable if worker.is_full and not first.tokens]
             foreign = [worker for worker in usable if worker.text_format != routed.text_format]

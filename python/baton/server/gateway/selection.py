@@ -1,12 +1,11 @@
 """Which of a gateway's workers may serve a request, by their models, versions and states, and which of those does."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from baton.core.balancing import Placement
 from baton.core.messages import Submit
 from baton.server.gateway.balancer import Balancer
-from baton.server.gateway.placement import Prompt, cheapest, prefill_load
+from baton.server.gateway.placement import Prompt, cheapest, prefill_loads
 from baton.server.gateway.registry import WorkerRegistry, writers
 from baton.server.gateway.remote import RemoteWorker, Version
 from baton.server.gateway.routed import RoutedRequest, RoutedSample
@@ -35,7 +34,7 @@ class WorkerSelector:
             left = []
         return next((w for w in self._suited(routed, state.version, left) if w in self._registry.connected()), None)
 
-    def balance(self, routed: RoutedRequest, samples: int) -> Placement[RemoteWorker] | None:
+    def balance(self, routed: RoutedRequest) -> Placement[RemoteWorker] | None:
         """Where the balancer would put a new request, if there is one and any worker is free to take it."""
         if self._balancer is None:
             return None
@@ -48,18 +47,16 @@ class WorkerSelector:
             return [w for w in prefills if not w.is_paused and not self.obstacle(w, decode, len(prompt.tokens))]
 
         return self._balancer.place(
-            prompt, samples, free, prefills_of, lambda some: self.cheapest_decode(some, prompt, ())
+            routed.submit, prompt, free, prefills_of, lambda some: self.cheapest_decode(some, prompt, ())
         )
 
     def cheapest_decode(
         self, decodes: Sequence[RemoteWorker], prompt: Prompt, avoided: Sequence[RemoteWorker]
     ) -> RemoteWorker:
-        version = decodes[0].version
-        if all(worker.version == version for worker in decodes) or not (
-            prefills := self._registry.usable(Mode.PREFILL)
-        ):
+        version, prefills = decodes[0].version, self._registry.usable(Mode.PREFILL)
+        if not prefills or all(worker.version == version for worker in decodes):
             return cheapest(decodes, prompt, avoided)
-        return cheapest(decodes, prompt, avoided, partial(prefill_load, prefills=prefills))
+        return cheapest(decodes, prompt, avoided, prefill_loads(decodes, prefills).__getitem__)
 
     def is_local(self, submit: Submit, decode: RemoteWorker, prompt: Prompt) -> bool:
         return decode.is_embedding or submit.scores_prompt or len(prompt.tokens) <= (self._local_prefill_tokens or 0)

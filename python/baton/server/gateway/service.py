@@ -50,6 +50,7 @@ class GatewayConfig:
     keys: Keys = NO_KEYS  # asked of clients, and shown to workers
     targets: Targets | None = None  # if given, roles follow the load
     pods: PodSelectors | None = None  # if given, workers are also discovered
+    checks_names: bool = False  # of requests, even while there is one model
 
 
 @asynccontextmanager
@@ -62,7 +63,11 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
         router = Router(registry, config.local_prefill_tokens, config.targets)
         parsers = {"tool_call_parser": config.tool_call_parser, "reasoning_parser": config.reasoning_parser}
         frontends = Frontends(
-            registry, router, config.observing, {flag: name for flag, name in parsers.items() if name}
+            registry,
+            router,
+            config.observing,
+            {flag: name for flag, name in parsers.items() if name},
+            config.checks_names,
         )
         registry.on_decode = frontends.learn
         failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
