@@ -96,9 +96,8 @@ class Estimator:
         self._targets, self._attention_tokens = targets, attention_tokens
         self._measured, self._measured_s = load, now_s
         self._replies_per_s = self._tokens_per_s = 0.0  # that end, and that are written; the ratio outlasts a lull
-        self._max_new_tokens = float(
-            _REPLY_TOKENS
-        )  # of the latest requests, as a geometric mean, since many have no real limit
+        # That of the latest requests, as a geometric mean, since many have no real limit.
+        self._max_new_tokens = float(_REPLY_TOKENS)
         self._unreported: dict[Hashable, tuple[float, Work]] = {}  # by request, the oldest first
         self._sent = Work()  # their sum
 
@@ -249,17 +248,11 @@ def place(
     soonest_s = max(patience_s, min(room_s[worker] for worker in decodes))
     decode = prefer([worker for worker in decodes if room_s[worker] <= soonest_s])
     prefill = min(prefills_of(decode), key=prefill_s.__getitem__, default=None)
+    estimator, _, cost = options[decode if prefill is None else prefill]
     if prefill is None:
-        usual = Placement(
-            decode, None, room_s[decode] + prefill_s[decode], options[decode].estimator.paced_s(options[decode].cost)
-        )
+        usual = Placement(decode, None, room_s[decode] + prefill_s[decode], estimator.paced_s(cost))
     else:
-        usual = Placement(
-            decode,
-            prefill,
-            max(room_s[decode], prefill_s[prefill]),
-            options[prefill].estimator.own_s(options[prefill].cost),
-        )
+        usual = Placement(decode, prefill, max(room_s[decode], prefill_s[prefill]), estimator.own_s(cost))
     if usual.first_token_s <= usual.own_s + patience_s:
         return usual
     # A prefill worker writes a reply only for lack of room elsewhere, and if few prompts would be slowed by that.

@@ -182,24 +182,15 @@ class Router:
         if first.tokens:  # the prompt's logprobs came with the first
             submit = replace(submit, params=replace(submit.params, score_from=None))
         prompt = Prompt(submit.prompt + first.tokens, submit.cache_salt) if first.tokens else routed.prompt
-        is_new = routed.last_decode is None and not submit.is_last_resort
-        placement = self._selector.balance(routed) if is_new else None
-        if placement is None:
-            full = [worker for worker in usable if worker.is_full and not first.tokens]
-            foreign = [worker for worker in usable if worker.text_format != routed.text_format]
-            decode = self._selector.cheapest_decode(
-                usable, prompt, [*full, *foreign, *(attempt.decode for attempt in first.failed)]
-            )
-        else:
-            decode = placement.writer
-            self._registry.counts[decode.model].spilled_prompts += placement.is_spill
+        placement = self._selector.balance(routed) if routed.last_decode is None else None
+        decode = self._selector.writer(routed, first, usable, prompt) if placement is None else placement.writer
         routed.last_decode = decode
         attempt = Attempt(next(self._attempt_ids), decode, None, set(samples), refusers, self._registry.clock())
-        attempt.predicted_s = None if placement is None else placement.first_token_s
         routed.attempts.add(attempt)
-        is_local = self._selector.is_local(submit, decode, prompt) or (
-            placement is not None and placement.prefill is None
-        )
+        is_local = self._selector.is_local(submit, decode, prompt)
+        if placement is not None:
+            attempt.predicted_s, is_local = placement.first_token_s, placement.prefill is None
+            self._registry.counts[decode.model].spilled_prompts += placement.is_spill
         source: Bootstrap | NoPeer | None = None
         if migration is not None and decode is migration.target and migration.is_held and migration.has_link:
             address = migration.source.host, migration.source.peering.manager_port, migration.suspend.room

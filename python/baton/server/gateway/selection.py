@@ -47,10 +47,18 @@ class WorkerSelector:
             return [w for w in prefills if not w.is_paused and not self.obstacle(w, decode, len(prompt.tokens))]
 
         return self._balancer.place(
-            routed.submit, prompt, free, prefills_of, lambda some: self.cheapest_decode(some, prompt, ())
+            routed.submit, prompt, free, prefills_of, lambda some: self._cheapest(some, prompt, ())
         )
 
-    def cheapest_decode(
+    def writer(
+        self, routed: RoutedRequest, state: RoutedSample, usable: Sequence[RemoteWorker], prompt: Prompt
+    ) -> RemoteWorker:
+        """The worker for a sample's reply, where no balancer places it."""
+        full = [worker for worker in usable if worker.is_full and not state.tokens]
+        foreign = [worker for worker in usable if worker.text_format != routed.text_format]
+        return self._cheapest(usable, prompt, [*full, *foreign, *(attempt.decode for attempt in state.failed)])
+
+    def _cheapest(
         self, decodes: Sequence[RemoteWorker], prompt: Prompt, avoided: Sequence[RemoteWorker]
     ) -> RemoteWorker:
         version, prefills = decodes[0].version, self._registry.usable(Mode.PREFILL)
