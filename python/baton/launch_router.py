@@ -43,7 +43,7 @@ class RouterArgs(LogArgs):
     """refuse a request whose model is not listed, even while the gateway has only one model"""
     balance_roles: bool = flag(False, "Gateway")
     """move prompts and workers between prefill and decode as the load asks, and refuse requests under overload"""
-    slo_ttft_ms: float | None = flag(None, "Gateway", minimum=1)
+    slo_ttft_ms: float | None = flag(None, "Gateway", minimum=1, maximum=3_600_000)
     """with --balance-roles, the target for the time to first token"""
     slo_tpot_ms: float | None = flag(None, "Gateway", minimum=1, maximum=3_600_000)
     """with --balance-roles, the target for a reply's mean time between tokens"""

@@ -44,7 +44,7 @@ class UpArgs:
     """flags for the decode workers alone, in quotes"""
     workers: int | None = flag(None, _WORKERS, minimum=1)
     """number of workers whose roles follow the load, in place of --prefill and --decode"""
-    slo_ttft_ms: float = flag(5000, _GATEWAY, minimum=1)
+    slo_ttft_ms: float = flag(5000, _GATEWAY, minimum=1, maximum=3_600_000)
     """with --workers, the target for the time to first token"""
     slo_tpot_ms: float = flag(100, _GATEWAY, minimum=1, maximum=3_600_000)
     """with --workers, the target for a reply's mean time between tokens"""

@@ -41,10 +41,13 @@ class DpAttentionGroup:
         if self._config.max_step_tokens is not None and decoding:
             proposes = min(proposes, self._config.max_step_tokens // decoding - 1)
         cost_budget = None if is_alone else common_cost_budget([rank.scheduler.backlog for rank in ranks], self._config)
-        paced_budget = self._pace(cost_budget)
-        planned = [rank.plan(paced_budget, proposes) for rank in ranks]
-        if paced_budget == 0 and not any(planned) and not self._in_flight:  # its streams cannot run either
-            planned = [rank.plan(cost_budget, proposes) for rank in ranks]
+        while True:
+            running, paced_budget = self._paced_streams(), self._pace(cost_budget)
+            planned = [rank.plan(paced_budget, proposes) for rank in ranks]
+            if paced_budget == 0 and not any(planned) and not self._in_flight:  # its streams cannot run either
+                planned = [rank.plan(cost_budget, proposes) for rank in ranks]
+            if any(planned) or running == self._paced_streams():  # or else a preemption has outdated the limits
+                break
         if not any(planned):
             return None
         plans = [plan or rank.scheduler.plan_idle(proposes) for rank, plan in zip(ranks, planned, strict=True)]
@@ -70,6 +73,10 @@ class DpAttentionGroup:
             self._times.observe_decode(seconds, streams, tokens / min(streams, self._config.stages))
         for rank, result in zip(self._ranks, results, strict=True):
             rank.handle(result)
+
+    def _paced_streams(self) -> list[tuple[int, int]]:
+        schedulers = (rank.scheduler for rank in self._ranks)
+        return [(len(each.tpots_s), len(each.running)) for each in schedulers if each.tpots_s or each.withheld_rows]
 
     def _pace(self, cost_budget: float | None) -> float | None:
         """Limits the streams and the prompts of a step, so that the streams of all ranks keep their targets."""

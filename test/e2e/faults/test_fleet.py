@@ -57,12 +57,23 @@ def test_a_request_goes_to_the_model_that_it_names(scene, checkpoint, template):
     with pytest.raises(openai.NotFoundError, match=r"the models are 'a', 'b'"):
         chat(gateway, "c")
 
+    assert requests.delete(f"{gateway.url}/workers/{listed(gateway)[1]['id']}", timeout=5).ok
+    assert [gateway.post("/workers", {"url": decode.url + end}).status_code for end in ("/v1", "?a", "")] == [
+        400,
+        400,
+        202,
+    ]
+    gateway.wait_for_workers()
+    assert [model["id"] for model in gateway.get("/v1/models").json()["data"]] == ["a", "b"]
+
     other.kill()
-    wait_until(lambda: listed(gateway)[-1]["state"] == "down")
+    wait_until(lambda: listed(gateway)[1]["state"] == "down")
     with pytest.raises(openai.InternalServerError, match="No decode worker"):
         chat(gateway, "b")
-    assert gateway.health() == 200 and chat(gateway, "c") == chat(decode, "a")
-    assert requests.delete(f"{gateway.url}/workers/{listed(gateway)[-1]['id']}", timeout=5).ok
+    with pytest.raises(openai.NotFoundError):
+        chat(gateway, "c")
+    assert gateway.health() == 200 and chat(gateway, "default") == chat(decode, "a")
+    assert requests.delete(f"{gateway.url}/workers/{listed(gateway)[1]['id']}", timeout=5).ok
     with pytest.raises(openai.InternalServerError, match="has no decode worker now"):
         chat(gateway, "b")
     with pytest.raises(openai.NotFoundError):

@@ -52,8 +52,9 @@ def test_the_watchdog_spares_an_idle_or_waiting_engine_and_ends_a_stuck_one(scen
 
 def test_when_the_engine_dies_every_request_gets_an_error(scene, route):
     prefill, worker = scene.workers("prefill", "decode", max_total_tokens=16384)
+    router = route([prefill], [worker])
     whole = scene.background(worker.post, "/generate", greedy([1], 4000))
-    with route([prefill], [worker]).stream(greedy([2], 4000) | {"return_logprob": False}) as response:
+    with router.stream(greedy([2], 4000) | {"return_logprob": False}) as response:
         wait_until(lambda: worker.load()["num_running_reqs"] == 2)
         worker.engine().kill()
         assert "error" in list(events(response))[-1]

@@ -35,7 +35,7 @@ def test_junk_closes_its_own_connection_and_no_other(scene):
     junk = random.Random(0).randbytes(4096)
     frames = [junk, struct.pack(">I", 2**31) + junk, struct.pack(">I", 100) + junk[:100], struct.pack(">I", 900) + b"x"]
     listeners = prefill.listeners() | decode.listeners()
-    assert {host for host, _ in listeners} == {"127.0.0.1"} and len(listeners) == 5
+    assert {host for host, _ in listeners} == {"127.0.0.1"} and len(listeners) == 7  # 3 each, and the bootstrap server
     for address in listeners:
         for frame in frames:
             with socket.create_connection(address, timeout=5) as connection, contextlib.suppress(ConnectionError):

@@ -46,6 +46,7 @@ class Frontends:
         self._observing = observing
         self._parsers = parsers
         self._checks_names = checks_names
+        self._order: dict[str, None] = {}  # every model so far
         self._asked_for: set[str] = set()  # the listed models that requests have named
         self._distinct: set[str] = set()  # those that were named side by side, and so are no versions of one model
         self._observers: dict[str, Observer] = {}  # by model, in the order in which they appeared
@@ -71,9 +72,10 @@ class Frontends:
         return [self._choose(self._registry.usable(Mode.DECODE, name), name) for name in self._names()]
 
     def _names(self) -> list[str]:
-        """The listed models, in the order of their workers; or the last one, once no worker is left."""
+        """The listed models; or the last one, once no worker is left. A rollout does not change their order."""
         listed = (w.model for w in self._registry.workers.values() if w.can_write and w.model in self._latest)
-        return list(dict.fromkeys(listed)) or list(self._latest)[-1:]
+        self._order |= (present := dict.fromkeys(listed))
+        return [name for name in self._order if name in present] or list(self._latest)[-1:]
 
     def choose(self, name: object = None) -> Frontend:
         """The front end of the model's least loaded decode worker. Its request goes to one of the same text format."""
@@ -107,13 +109,16 @@ class Frontends:
     def _for_other_name(self, name: object, names: list[str]) -> list[RemoteWorker]:
         """The workers for a request that names no listed model. Two names for the same weights are one model."""
         up = [worker for worker in self._registry.up() if worker.can_write]
-        is_one_model = len({worker.model for worker in up}) < 2 or len({worker.version.key for worker in up}) == 1
+        known = (
+            [w for w in self._registry.workers.values() if w.model in names and w.can_write] if self._distinct else up
+        )
+        is_one_model = len({w.model for w in known}) < 2 or len({w.version.key for w in known}) == 1
         if isinstance(name, str) and name in self._distinct:
             raise RequestError(f"The model {name!r} has no decode worker now.", status=503, param="model")
         if is_one_model and (name in _UNNAMED or not self._checks_names):
             return writers(up)
         if name in _UNNAMED:
-            return next(filter(None, (self._registry.usable(Mode.DECODE, model) for model in names)))
+            return next(filter(None, (self._registry.usable(Mode.DECODE, model) for model in names)), [])
         message = f"The model {clipped(str(name))!r} is not served here; the models are {', '.join(map(repr, names))}."
         raise RequestError(message, status=404, param="model", code="model_not_found")
 

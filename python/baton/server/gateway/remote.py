@@ -90,6 +90,8 @@ class Credentials:
         if is_admin:
             raise RequestError(f"The worker at {worker} {problem}; give both the same --admin-api-key.", status=502)
         complaint = f"it {problem}; give both the same --api-key"
+        if response.status == 403:  # which is also the answer to a WebSocket that has no route
+            complaint += ", unless it is not a worker at all"
         if worker not in self._refusing:
             self._refusing.add(worker)
             logger.error("Not using the worker at %s: %s", worker, complaint)
@@ -149,6 +151,8 @@ class RemoteWorker:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.port == 0:
             raise ValueError("it must look like http://HOST:PORT")
+        if parts.query or parts.fragment or parts.path.rstrip("/").endswith("/v1"):
+            raise ValueError("it must look like http://HOST:PORT, with no /v1 and no query")
         self.id = uuid.uuid4().hex
         self.url = url.rstrip("/")
         self.host = peer_host(parts.hostname)
@@ -275,7 +279,7 @@ class RemoteWorker:
             while True:
                 try:
                     await self._connect(session, timeout_s, check)
-                except (aiohttp.ClientError, OSError, ValueError) as error:
+                except (aiohttp.ClientError, OSError, ValueError, RequestError) as error:
                     self._is_unfit = False
                     self.is_starting = isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 503
                     self._lose("it is starting" if self.is_starting else str(error) or "it did not answer in time")

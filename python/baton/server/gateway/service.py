@@ -87,6 +87,7 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
             if config.keys and not headers[PROOF_HEADER]:
                 logger.warning("With only an API key, what decode workers have cached is unknown; see docs/caching.md")
             frontend = frontends.root
+            frontends.for_each_model()  # which fixes their order as that of the flags
             settings = {"tp_size": 1, "pp_size": 1}
             app = build_app(frontend, settings, [workers_router(registry, router.balancer)], config.keys, config.secret)
             yield Service(app, frontend, failure)
