@@ -9,7 +9,7 @@ import pytest
 from simulation.world import simulate
 from support.stages import QUICK_INTEGRATION
 
-SEEDS = range(150)
+SEEDS = range(160)
 KINDS = "full", "window", "full and window", "state", "pooled"
 
 PATHS = [

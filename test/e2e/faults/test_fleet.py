@@ -10,7 +10,7 @@ import pytest
 import requests
 
 from support.oracle import oracle_for, random_prompt
-from support.servers import Gateway, Worker, events, greedy, wait_until
+from support.servers import Gateway, Worker, greedy, wait_until
 from support.stages import QUICK_INTEGRATION
 
 pytestmark = [pytest.mark.stage("integration"), pytest.mark.timeout(300)]
@@ -138,12 +138,12 @@ def test_two_gateways_spill_and_refuse_and_move_roles_with_the_load(scene):
         def client(number):
             for count in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
                 prompt = random_prompt(prompt_tokens, (number, count))
-                with gateways[number % 2].stream(greedy(prompt, reply_tokens)) as response:
-                    if response.ok:
-                        replies.append((prompt, list(events(response))[-1], reply_tokens))
-                    else:
-                        refusals.append((response.status_code, response.json()["error"]["code"]))
-                        time.sleep(int(response.headers["retry-after"]))
+                response = gateways[number % 2].post("/generate", greedy(prompt, reply_tokens))
+                if response.ok:
+                    replies.append((prompt, response.json(), reply_tokens))
+                else:
+                    refusals.append((response.status_code, response.json()["error"]["code"]))
+                    time.sleep(int(response.headers["retry-after"]))
 
         clients = [scene.background(client, number) for number in range(24)]
         try:
@@ -159,7 +159,7 @@ def test_two_gateways_spill_and_refuse_and_move_roles_with_the_load(scene):
 
     load_until(has_seen_overload, 3000, 2)
     assert set(refusals) == {(503, "overloaded")} and metric("baton:overload_refusals_total") == len(refusals)
-    load_until(lambda: prefills() < 2, 5, 300)
+    load_until(lambda: prefills() < 2, 5, 1500)
     changes = gateways[0].metric("baton:role_changes_total")
     assert changes == 2 + (2 - prefills()) and metric("baton:resumed_streams_total") == 0
     for prompt, reply, tokens in replies[:: len(replies) // 12]:

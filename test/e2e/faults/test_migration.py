@@ -150,7 +150,7 @@ def under_load(router, model, disturb):
         rng, replies = random.Random(seed), []
         while not done.done():
             prompt = random_prompt(rng.randint(5, 80), rng.random())
-            replies.append((prompt, router.generate(greedy(prompt, 120))))
+            replies.append((prompt, router.generate(greedy(prompt, 400))))
         return replies
 
     with ThreadPoolExecutor(5) as pool:
@@ -158,7 +158,7 @@ def under_load(router, model, disturb):
         replies = [reply for own in pool.map(client, range(4)) for reply in own]
         done.result()
     for prompt, reply in replies:
-        oracle_for(model).check_result(prompt, reply, 120)
+        oracle_for(model).check_result(prompt, reply, 400)
 
 
 @pytest.mark.parametrize("flags", [{}, {"tp_size": 2, "speculative_algorithm": "ngram"}], ids=["plain", "tp-drafts"])
