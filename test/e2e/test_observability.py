@@ -44,13 +44,19 @@ def test_every_query_of_the_dashboard_returns_data(pair, tmp_path):
         expanded = (each.replace("$model", ".*").replace("$__rate_interval", "2m") for each in QUERIES)
         return [each for each in expanded if not any(map(math.isfinite, query(each)))]
 
-    with scraping([pair.prefill, pair.decode, pair.gateway], tmp_path) as query:
+    balancing = Gateway(
+        [pair.prefill], [pair.decode], local_prefill_tokens=0, balance_roles=True, slo_ttft_ms=1e5, slo_tpot_ms=1e4
+    )
+    with running(balancing), scraping([pair.prefill, pair.decode, pair.gateway, balancing], tmp_path) as query:
         for first in range(4):
             body = greedy([*range(10, 30), *range(first, first + 9)], 8)
             pair.gateway.generate(body)
             list(events(pair.gateway.stream(body)))
         generated = 'sum(sglang:generation_tokens_total{engine_type="gateway"})'
         wait_until(lambda: query(generated) == [64], 30, period_s=0.5)
+        chat = [*range(100, 130)]
+        for _ in range(2):  # in the second turn, prefill reads the reply from decode
+            chat += [*balancing.generate(greedy(chat, 100))["output_ids"], *range(9)]
         wait_until(lambda: not unanswered(), 30, lambda: f"an answer to {unanswered()}", period_s=1)
         assert 0 < query('sglang:cache_hit_rate{engine_type="prefill"}')[0] < 1
 

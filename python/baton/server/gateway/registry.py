@@ -188,7 +188,8 @@ class WorkerRegistry:
         name = greeting.card.served_model_name
         others = [other for other in self.workers.values() if other.model == name and other.can_write]
         if any(other.is_embedding != greeting.card.is_embedding for other in others if other.problem is None):
-            return "it differs in --is-embedding from the other workers of its name; give it another name"
+            here, there = ("off", "on") if greeting.card.is_embedding else ("on", "off")
+            return f"--is-embedding is {here} here and {there} there, under one name; give it another name"
         newer = next((other for other in others if greeting.weights in other.former_weights), None)
         if newer is not None and all(other.weights != greeting.weights for other in others if other.problem is None):
             return f"its weights are {greeting.weights}, which an update has replaced with {newer.weights}"
