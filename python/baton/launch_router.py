@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from baton.config.response_store import ResponseStoreArgs
 from baton.core.balancing import Targets
 from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
 from baton.server.gateway.selectors import PodSelectors, read_selector
@@ -29,7 +30,7 @@ PrefillWorkers = tuple[tuple[str, int | None], ...]
 
 
 @dataclass(frozen=True)
-class RouterArgs(LogArgs):
+class RouterArgs(LogArgs, ResponseStoreArgs):
     """The gateway's settings. Each field is a flag."""
 
     host: str = flag("127.0.0.1", "Gateway")
@@ -194,6 +195,7 @@ async def _run(args: DiscoveringArgs, prefill: PrefillWorkers, decode: tuple[str
         args.targets,
         args.pods,
         args.enable_igw,
+        args,
     )
     return await serve(args.host, args.port, start_gateway(config), read_origins(args.allowed_origins))
 

@@ -154,6 +154,7 @@ async def start_cluster(shared: Role, layout: Layout, keys: Keys = NO_KEYS) -> A
             observing=ObserverOptions.of(args),
             keys=keys,
             targets=layout.targets,
+            storing=args,
         )
         yield replace(await stack.enter_async_context(start_gateway(config)), failure=failure)
 

@@ -11,6 +11,7 @@ from typing import Any
 from baton.config import sglang_compat
 from baton.config.hisparse import read_hisparse
 from baton.config.kv_events import KVEventsConfig, read_kv_events_config
+from baton.config.response_store import ResponseStoreArgs
 from baton.core.config import PrefetchPolicy, WritePolicy
 from baton.disaggregation.transports.catalog import BACKENDS
 from baton.layers.quantization.formats import QUANT_FORMATS
@@ -29,7 +30,7 @@ _RANKS, _DRAFTS, _TIERS = "Parallelism", "Speculation", "Cache tiers"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerArgs(LogArgs):
+class ServerArgs(LogArgs, ResponseStoreArgs):
     """A worker's settings. Each field is a flag, under SGLang's name where it has one, and a keyword of `Engine`."""
 
     model_path: str = flag(MISSING, _MODEL, aliases=("--model",))
@@ -74,6 +75,8 @@ class ServerArgs(LogArgs):
     """origins allowed by CORS, or *; separated by commas, or as a JSON list"""
     chat_template: str | None = flag(None, _SERVING)
     """a chat template in place of the model's: a Jinja file, or a built-in one such as deepseek-v31-tools"""
+    default_chat_template_kwargs: str = flag("{}", _SERVING)
+    """a JSON object of variables for the chat template, which a request overrides; give it to prefill workers too"""
     tool_call_parser: str | None = flag(None, _SERVING, choices=TOOL_CALL_CHOICES)
     """the parser for the model's tool calls; auto chooses it from the model and its chat template"""
     reasoning_parser: str | None = flag(None, _SERVING, choices=REASONING_CHOICES)
@@ -254,6 +257,7 @@ class ServerArgs(LogArgs):
         self._check_speculation()
         self._check_tiers()
         self.config_overrides()
+        self.template_variables()
         read_origins(self.allowed_origins)
         read_keys(self.api_key, self.admin_api_key)
         peer_secret(self.disaggregation_secret)
@@ -376,6 +380,10 @@ class ServerArgs(LogArgs):
     def config_overrides(self) -> dict[str, Any]:
         complaint = """--json-model-override-args must be a JSON object, like '{"rope_theta": 1e6}'."""
         return json_object(self.json_model_override_args, complaint)
+
+    def template_variables(self) -> dict[str, Any]:
+        complaint = """--default-chat-template-kwargs must be a JSON object, like '{"enable_thinking": false}'."""
+        return json_object(self.default_chat_template_kwargs, complaint)
 
 
 class WorkerParser(Parser):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import aiohttp
 
+from baton.config.response_store import ResponseStoreArgs
 from baton.core.balancing import Targets
 from baton.server.app import build_app
 from baton.server.gateway.frontends import Frontends
@@ -51,6 +52,7 @@ class GatewayConfig:
     targets: Targets | None = None  # if given, roles follow the load
     pods: PodSelectors | None = None  # if given, workers are also discovered
     checks_names: bool = False  # of requests, even while there is one model
+    storing: ResponseStoreArgs = field(default_factory=ResponseStoreArgs)
 
 
 @asynccontextmanager
