@@ -5,6 +5,7 @@ treats its streams, and whether it has a bootstrap server. Requests in progress 
 """
 
 import asyncio
+import importlib
 import logging
 import socket
 from contextlib import AsyncExitStack
@@ -43,7 +44,9 @@ class Roles:
 
     async def serve_bootstrap(self, listener: socket.socket) -> None:
         """It stays open after a switch to decode, for the hand-offs that are on their way."""
-        from baton.disaggregation.bootstrap import Listing, serve_bootstrap  # spares other workers an HTTP library
+        # Other workers are spared its HTTP library, whose import would hold up the streams of one that switches.
+        await asyncio.to_thread(importlib.import_module, "baton.disaggregation.bootstrap")
+        from baton.disaggregation.bootstrap import Listing, serve_bootstrap
 
         assert self._ready.manager_port is not None
         listing = Listing(self._ready.identity, self._ready.manager_port)
