@@ -6,20 +6,23 @@ Once all streams are open, a scripted engine offers --rate tokens a second, one 
 falls behind merges tokens into fewer events, so the target is set on events: 20,000 a second. The limit is a bare ASGI
 app on the same HTTP server, which writes a constant event for each token. CPU time and memory are the one process's.
 Growth is from a usual load to ten times its prompts, replies or streams: neither may cost over twelve times as much.
+The three APIs are compared by their CPU time for the same streams, at a rate that none falls behind.
 """
 
 import argparse
 import resource
+import statistics
 from dataclasses import asdict, replace
 
 from benchmark.common.arguments import new_parser
 from benchmark.common.output import Json, print_table, write_json
-from benchmark.front_end.client import Workload
+from benchmark.front_end.client import CHAT, MESSAGES, RESPONSES, Workload
 from benchmark.front_end.runs import BARE, FRONT_END, GATEWAY, Cost, measure
 
 TARGET_EVENTS_PER_S = 20_000
 USUAL, TINY = Workload(streams=150, prompt_tokens=400, reply_tokens=60), Workload(2, 40, 3)
 GROWTH, LINEAR_AT_MOST = 10, 12
+API_LOAD, API_TOKENS_PER_S, API_RUNS, API_AT_MOST = Workload(150, 400, 300), 10_000, 5, 1.2
 CPU_TICK_S, MIN_MIB = 0.01, 1.0  # the resolution of the two measurements
 
 
@@ -28,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--streams", type=int, default=1500, help="streams that are open at once")
     parser.add_argument("--reply-tokens", type=int, default=300, help="tokens in each stream")
     parser.add_argument("--rate", type=float, default=40_000, help="tokens a second that the engine offers")
-    parser.add_argument("--no-growth", action="store_true", help="measure only the rate")
+    parser.add_argument("--no-growth", action="store_true", help="leave out the growth")
     parser.add_argument("--tiny", action="store_true", help="a few short streams, to see that it runs")
     options = parser.parse_args()
     if options.streams < 1 or options.reply_tokens < 2 or not options.rate > 0:
@@ -50,6 +53,24 @@ def rate_row(server: str, workload: Workload, offered: float) -> Json:
         "kib_per_stream": cost.added_mib * 1024 / workload.streams,
         "meets_target": cost.events / cost.streaming_s >= TARGET_EVENTS_PER_S,
     }
+
+
+def api_rows(workload: Workload, runs: int) -> list[Json]:
+    """Medians of runs that take turns, so that a drift of the host's speed touches all alike."""
+    routes = CHAT, RESPONSES, MESSAGES
+    rounds = [{route: measure(FRONT_END, workload, API_TOKENS_PER_S, route) for route in routes} for _ in range(runs)]
+    cpu_s = {route: max(statistics.median(costs[route].cpu_s for costs in rounds), CPU_TICK_S) for route in routes}
+    return [
+        {
+            "route": route,
+            "tokens": rounds[0][route].tokens,
+            "fewest_events": min(costs[route].events for costs in rounds),
+            "cpu_us_per_token": cpu_s[route] / rounds[0][route].tokens * 1e6,
+            "over_chat": cpu_s[route] / cpu_s[CHAT],
+            "meets_target": cpu_s[route] <= API_AT_MOST * cpu_s[CHAT],
+        }
+        for route in routes
+    ]
 
 
 def growth_rows(server: str, usual: Workload) -> list[Json]:
@@ -80,6 +101,8 @@ def main() -> None:
     crowd = TINY if options.tiny else replace(usual, streams=options.streams, reply_tokens=options.reply_tokens)
     results = {"rate": [rate_row(server, crowd, options.rate) for server in (BARE, FRONT_END, GATEWAY)]}
     print_table(f"{crowd.streams} open streams, offered {options.rate:,.0f} tokens a second", results["rate"])
+    results["apis"] = api_rows(TINY, 1) if options.tiny else api_rows(API_LOAD, API_RUNS)
+    print_table("The same streams through each API", results["apis"])
     if not options.no_growth:
         results["growth"] = [row for server in (FRONT_END, GATEWAY) for row in growth_rows(server, usual)]
         print_table("From a usual load to ten times that", results["growth"])

@@ -10,7 +10,7 @@ import uvloop
 from baton.cluster.up import free_ports
 from benchmark.common.output import MIB
 from benchmark.common.processes import serving
-from benchmark.front_end.client import KEY, Tally, Workload, stream_all
+from benchmark.front_end.client import CHAT, KEY, Tally, Workload, stream_all
 
 BARE, FRONT_END, GATEWAY = "bare ASGI", "front end", "gateway"
 _SAMPLE_S = 0.02
@@ -32,12 +32,12 @@ class Cost:
         return self.opening_cpu_s + self.streaming_cpu_s
 
 
-def measure(server: str, workload: Workload, tokens_per_s: float) -> Cost:
+def measure(server: str, workload: Workload, tokens_per_s: float, route: str = CHAT) -> Cost:
     port, worker_port = free_ports(2)
     worker = ["-m", "benchmark.front_end.server", "--streams", workload.streams, "--rate", tokens_per_s]
     if server != GATEWAY:
         with serving([*worker, "--port", port, *(["--bare"] if server == BARE else [])]) as process:
-            return uvloop.run(_load(process, port, workload))
+            return uvloop.run(_load(process, port, route, workload))
     gateway: list[object] = [
         "-m",
         "baton.launch_router",
@@ -48,11 +48,11 @@ def measure(server: str, workload: Workload, tokens_per_s: float) -> Cost:
     ]
     gateway += ["--log-level", "warning", "--worker-startup-timeout-secs", 10]
     with serving([*worker, "--port", worker_port]), serving([*gateway, "--port", port]) as process:
-        return uvloop.run(_load(process, port, workload))
+        return uvloop.run(_load(process, port, route, workload))
 
 
-async def _load(process: psutil.Process, port: int, workload: Workload) -> Cost:
-    await stream_all(port, Workload(1, workload.prompt_tokens, 1), Tally())
+async def _load(process: psutil.Process, port: int, route: str, workload: Workload) -> Cost:
+    await stream_all(port, route, Workload(1, workload.prompt_tokens, 1), Tally())
     tally, resident = Tally(), [process.memory_info().rss]
     cpu_s, times_s = [_cpu_s(process)], []
 
@@ -64,7 +64,10 @@ async def _load(process: psutil.Process, port: int, workload: Workload) -> Cost:
         await tally.first_token.wait()
         mark()
 
-    marking, streaming = asyncio.create_task(mark_first_token()), asyncio.create_task(stream_all(port, workload, tally))
+    marking, streaming = (
+        asyncio.create_task(mark_first_token()),
+        asyncio.create_task(stream_all(port, route, workload, tally)),
+    )
     while not streaming.done():
         await asyncio.wait([streaming], timeout=_SAMPLE_S)
         resident.append(process.memory_info().rss)

@@ -6,8 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from starlette.types import Receive, Scope, Send
@@ -27,6 +26,7 @@ from baton.core.messages import (
 )
 from baton.core.tokens import packed
 from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.local import LocalWorker
 from baton.server.node import worker_app
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
@@ -125,7 +125,7 @@ def _text_files() -> TextFiles:
 async def _start(engine: FreeEngine, is_bare: bool) -> AsyncIterator[Service]:
     observer = Observer(Metrics(_CARD.served_model_name, Mode.UNIFIED, engine), ObserverOptions())
     with closing(Frontend(engine, _CARD, _text_files(), observer, FrontendOptions())) as frontend:
-        worker: Any = SimpleNamespace(frontend=frontend, engine=engine, fingerprint={}, settings={})
+        worker = LocalWorker(frontend, cast(Any, engine), {}, {})
         app = partial(_bare_app, engine) if is_bare else worker_app(worker, Keys(KEY), "")
         yield Service(app, frontend, asyncio.Future())
 

@@ -11,8 +11,9 @@ from typing import Any, Self, TypeVar
 
 from baton.config.server_args import from_keywords
 from baton.server import info
-from baton.server.api import admin, embeddings, native
+from baton.server.api import admin, offline
 from baton.server.api.parsing import parse
+from baton.server.api.reply import Prepare
 from baton.server.local import start_worker
 from baton.utils.errors import RequestError
 
@@ -21,7 +22,7 @@ Json = dict[str, Any]
 
 
 class Engine:
-    """An offline engine: it takes the server's flags as keywords, and speaks `/generate` or `/encode` without HTTP.
+    """An offline engine: it takes the server's flags as keywords, and generates, chats or embeds without HTTP.
 
         with Engine(model_path="HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
             print(engine.generate("The capital of France is", {"max_new_tokens": 8})["text"])
@@ -42,33 +43,48 @@ class Engine:
             self.shutdown()
             raise
 
-    def generate(self, prompt: Any = None, sampling_params: Any = None, *, stream: bool = False, **fields: Any) -> Any:
+    def generate(
+        self,
+        prompt: Any = None,
+        sampling_params: Any = None,
+        *,
+        stream: bool = False,
+        progress: bool | None = None,
+        **fields: Any,
+    ) -> Any:
         """Returns the reply of `/generate`, or with `stream` an iterator of its events.
 
-        `prompt` is a text or a list of texts; `fields` are the route's others, such as `input_ids`.
+        `prompt` is a text or a list of any length; `fields` are the route's others, such as `input_ids`. By default, a
+        batch shows a progress bar on a terminal.
         """
         body = {"text": prompt, "sampling_params": sampling_params, **fields}
-        if stream:
-            return self._iterate(native.generate_stream(self._worker.frontend, body))
-        return self._wait(native.generate(self._worker.frontend, body))
+        return self._answer(offline.prepare_generate, body, stream, progress)
 
     async def async_generate(
         self, prompt: Any = None, sampling_params: Any = None, *, stream: bool = False, **fields: Any
     ) -> Any:
         """As `generate`, from any event loop; with `stream` it returns an asynchronous iterator."""
         body = {"text": prompt, "sampling_params": sampling_params, **fields}
-        if stream:
-            return self._async_iterate(native.generate_stream(self._worker.frontend, body))
-        return await asyncio.wrap_future(self._start(native.generate(self._worker.frontend, body)))
+        return await self._async_answer(offline.prepare_generate, body, stream)
 
-    def encode(self, prompt: Any = None, **fields: Any) -> Any:
+    def chat(self, messages: Any, *, stream: bool = False, progress: bool | None = None, **fields: Any) -> Any:
+        """Returns the reply of `/v1/chat/completions`, or with `stream` an iterator of its chunks.
+
+        For a list of chats, it returns a list of replies. `fields` are the route's others, such as `max_tokens`.
+        """
+        return self._answer(offline.prepare_chat, {"messages": messages, **fields}, stream, progress)
+
+    async def async_chat(self, messages: Any, *, stream: bool = False, **fields: Any) -> Any:
+        """As `chat`, from any event loop."""
+        return await self._async_answer(offline.prepare_chat, {"messages": messages, **fields}, stream)
+
+    def encode(self, prompt: Any = None, *, progress: bool | None = None, **fields: Any) -> Any:
         """Returns the reply of `/encode`. The engine must have been made with `is_embedding=True`."""
-        return self._wait(embeddings.encode(self._worker.frontend, {"text": prompt, **fields}))
+        return self._answer(offline.prepare_encode, {"text": prompt, **fields}, False, progress)
 
     async def async_encode(self, prompt: Any = None, **fields: Any) -> Any:
         """As `encode`, from any event loop."""
-        body = {"text": prompt, **fields}
-        return await asyncio.wrap_future(self._start(embeddings.encode(self._worker.frontend, body)))
+        return await self._async_answer(offline.prepare_encode, {"text": prompt, **fields}, False)
 
     def flush_cache(self) -> bool:
         """Returns False, and keeps the cache, if requests are in progress."""
@@ -140,6 +156,16 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    def _answer(self, prepare: Prepare, body: Json, stream: bool, progress: bool | None) -> Any:
+        if stream:
+            return self._iterate(offline.stream(prepare, self._worker.frontend, body))
+        return self._wait(offline.whole(prepare, self._worker.frontend, body, progress))
+
+    async def _async_answer(self, prepare: Prepare, body: Json, stream: bool) -> Any:
+        if stream:
+            return self._async_iterate(offline.stream(prepare, self._worker.frontend, body))
+        return await asyncio.wrap_future(self._start(offline.whole(prepare, self._worker.frontend, body)))
 
     def _call_admin(self, kind: type[admin.AdminBody], **fields: Any) -> Any:
         return self._wait(parse(kind, fields).apply(self._worker))

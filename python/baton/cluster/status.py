@@ -5,23 +5,19 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from contextlib import suppress
 from itertools import groupby
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.utils.auth import ADMIN_KEY_VARIABLE, KEY_VARIABLE, read_keys
+from baton.cluster.client import Server, escaped
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 
 TIMEOUT_S = 5.0
 PERIOD_S = 2.0
-MAX_REPLY_BYTES = 2**25
-_LONGEST_TEXT = 500
 _DIGEST_CHARACTERS = 8
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _TEXT_COLUMNS = ("WORKER", "ROLE", "VERSION", "STATE")
@@ -63,53 +59,8 @@ class _ServerInfo(Struct):
     status: str
 
 
-class _Server:
-    """The HTTP client for one server. It uses no proxy and follows no redirect, so the key goes nowhere else."""
-
-    def __init__(self, url: str) -> None:
-        complaint = "The URL must look like http://HOST:PORT, with no user, password or query."
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            self._path, self.url = parts.path.rstrip("/"), parts.geturl().rstrip("/")
-            is_plain = url.isascii() and url.isprintable() and not set(url) & set(" @?#")
-            if not (is_plain and parts.hostname and parts.port != 0):
-                raise StartupError(complaint)
-            kind = {"http": HTTPConnection, "https": HTTPSConnection}[parts.scheme]
-            self._connection = kind(parts.netloc, timeout=TIMEOUT_S)
-        except (ValueError, KeyError, HTTPException):
-            raise StartupError(complaint) from None
-        keys = read_keys(None, None)
-        self._headers = {"Authorization": f"Bearer {keys.user or keys.admin}"} if keys else {}
-
-    def get(self, route: str) -> bytes | None:
-        """Returns the reply's body, or None if the server has no such route."""
-        try:
-            with closing(self._connection) as connection:
-                connection.request("GET", self._path + route, headers=self._headers)
-                with connection.getresponse() as response:
-                    status, body = response.status, response.read(MAX_REPLY_BYTES)
-        except TimeoutError:
-            raise StartupError(f"{self.url} did not answer within {TIMEOUT_S:g} s.") from None
-        except (OSError, UnicodeError) as error:
-            reason = _escaped(getattr(error, "strerror", None) or str(error))
-            raise StartupError(f"Cannot reach {self.url} ({reason}); give the URL of a gateway or a worker.") from None
-        except HTTPException:
-            raise self.stranger("it does not speak HTTP") from None
-        if status in (401, 403):
-            problem = "refuses the key" if self._headers else "needs a key"
-            raise StartupError(f"{self.url} {problem}; set {KEY_VARIABLE} or {ADMIN_KEY_VARIABLE} to its own.")
-        if status == 503:
-            raise StartupError(f"{self.url} answers 503, as a server does while it starts; see its log.")
-        if status not in (200, 404):
-            raise self.stranger(f"it answers {route} with {status}")
-        return body if status == 200 else None
-
-    def stranger(self, evidence: str) -> StartupError:
-        return StartupError(f"{self.url} is not a gateway or a worker of this version of Baton: {evidence}.")
-
-
 def status(url: str, watch: bool) -> int:
-    server = _Server(url)
+    server = Server(url, TIMEOUT_S)
     try:
         while watch:
             try:
@@ -125,7 +76,7 @@ def status(url: str, watch: bool) -> int:
     return 0
 
 
-def _report(server: _Server) -> str:
+def _report(server: Server) -> str:
     with suppress(ValueError, RecursionError):
         if (fleet := server.get("/workers")) is not None:
             return describe(msgspec.json.decode(fleet, type=Fleet))
@@ -170,12 +121,12 @@ def describe(fleet: Fleet) -> str:
 def _section(model: str | None, workers: Sequence[Worker], needed: dict[str, float]) -> Iterator[str]:
     up = sum(worker.state == "up" for worker in workers)
     need = f", and the load needs {needed[model]:g}" if model in needed else ""
-    yield f"{'Model not known yet' if model is None else _escaped(model)}: {up} of {len(workers)} up{need}"
+    yield f"{'Model not known yet' if model is None else escaped(model)}: {up} of {len(workers)} up{need}"
     rows = [(*_TEXT_COLUMNS, *_NUMBER_COLUMNS), *map(_row, workers)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust] * len(_TEXT_COLUMNS) + [str.rjust] * len(_NUMBER_COLUMNS)
     yield from ("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows)
-    yield from (f"{_escaped(w.url)} is not used: {_escaped(w.problem)}" for w in workers if w.problem)
+    yield from (f"{escaped(w.url)} is not used: {escaped(w.problem)}" for w in workers if w.problem)
 
 
 def _row(worker: Worker) -> tuple[str, ...]:
@@ -184,11 +135,5 @@ def _row(worker: Worker) -> tuple[str, ...]:
         *((worker.running, "d"), (worker.waiting, "d"), (worker.cache_usage, ".0%"), (worker.host_cache_usage, ".0%")),
         *((worker.ttft_ms, ".0f"), (worker.tpot_ms, ".1f"), (worker.role_changes, "d")),
     )
-    texts = map(_escaped, (worker.url, worker.worker_type, version or "-", worker.state))
+    texts = map(escaped, (worker.url, worker.worker_type, version or "-", worker.state))
     return *texts, *("-" if number is None else format(number, spec) for number, spec in numbers)
-
-
-def _escaped(text: str) -> str:
-    """A server's text, cut short, and unable to begin a line or to control a terminal."""
-    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:_LONGEST_TEXT])
-    return shown + "..." * (len(text) > _LONGEST_TEXT)

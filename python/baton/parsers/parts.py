@@ -1,52 +1,53 @@
 """What a parser makes of a reply, or of one piece of it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
 
 
-@dataclass
-class ParsedCall:
-    """A tool call, or a piece of one."""
+class Kind(Enum):
+    """What a part of a reply is."""
 
-    index: int
-    name: str | None  # only in the piece that opens the call
-    arguments: str
+    REASONING = auto()
+    CONTENT = auto()
+    CALL = auto()
 
 
-@dataclass
-class ParsedReply:
-    """The reasoning, content and tool calls in a reply, or in a piece of it."""
+@dataclass(slots=True)
+class Part:
+    """A run of reasoning, of content, or of one call's arguments. No other part comes between those of a call."""
 
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ParsedCall] = field(default_factory=list)
+    kind: Kind
+    text: str
+    index: int = 0  # of a call
+    name: str | None = None  # only in the part that opens a call
 
 
 class Collector:
-    """A buffer of parsed fragments, which joins them once."""
+    """A buffer of parsed fragments, which keeps their order and joins neighbours of one kind."""
 
     def __init__(self) -> None:
-        self._reasoning: list[str] = []
-        self._content: list[str] = []
-        self._calls: dict[int, tuple[str | None, list[str]]] = {}
+        self._runs: list[tuple[Kind, int, str | None, list[str]]] = []
 
     def reasoning(self, text: str) -> None:
-        self._reasoning.append(text)
+        self._append(Kind.REASONING, text)
 
     def content(self, text: str) -> None:
-        self._content.append(text)
+        self._append(Kind.CONTENT, text)
 
     def call(self, index: int, name: str | None, arguments: str) -> None:
-        if name or arguments:
-            self._calls.setdefault(index, (name, []))[1].append(arguments)
+        self._append(Kind.CALL, arguments, index, name)
 
-    def add(self, parts: ParsedReply) -> None:
-        self.reasoning(parts.reasoning)
-        self.content(parts.content)
-        for call in parts.calls:
-            self.call(call.index, call.name, call.arguments)
+    def add(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            self._append(part.kind, part.text, part.index, part.name)
 
-    def take(self) -> ParsedReply:
-        calls = [ParsedCall(index, name, "".join(fragments)) for index, (name, fragments) in self._calls.items()]
-        parts = ParsedReply("".join(self._reasoning), "".join(self._content), calls)
-        self._reasoning, self._content, self._calls = [], [], {}
-        return parts
+    def take(self) -> list[Part]:
+        runs, self._runs = self._runs, []
+        return [Part(kind, "".join(fragments), index, name) for kind, index, name, fragments in runs]
+
+    def _append(self, kind: Kind, text: str, index: int = 0, name: str | None = None) -> None:
+        if self._runs and self._runs[-1][:2] == (kind, index):
+            self._runs[-1][3].append(text)
+        elif text or name:
+            self._runs.append((kind, index, name, [text]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from baton.parsers import harmony
 from baton.parsers.calls import CallFormat, CallReader, Schemas
-from baton.parsers.parts import Collector, ParsedReply
+from baton.parsers.parts import Collector, Kind, Part
 from baton.parsers.prose import CallFinder, read_thought
 from baton.parsers.reasoning import CLOSE, HARMONY, OPEN, THINK_TAGS, ReasoningFormat, Thinking, ThinkingEnd
 from baton.parsers.scanner import SPACE, Emit, Reading, Scanner, ignore
@@ -55,13 +55,13 @@ class ReplyParser:
         """Once the reply has ended, all calls before this one have whole arguments, with the types of their schema."""
         return self._calls.first_flawed if self._calls else None
 
-    def feed(self, text: str, *, is_last: bool = False, has_stopped: bool = False) -> ParsedReply:
+    def feed(self, text: str, *, is_last: bool = False, has_stopped: bool = False) -> list[Part]:
         """Returns what has now become certain. The pieces join to the same result, however the text is cut.
 
         A reply has stopped if the model has ended it. Only then are brackets and tags that it left open closed for it.
         """
         if self._is_all_content:
-            return ParsedReply("", text)
+            return [Part(Kind.CONTENT, text)] if text else []
         self._scanner.feed(text, is_last=is_last, has_stopped=has_stopped)
         next(self._reading, None)
         return self._out.take()

@@ -100,9 +100,15 @@ class _TaggedArguments:
         self._values = ValueReader(reader.scanner)
         self._keys: set[str] = set()
         self._comma = ""
+        self._strays: list[str] = []
 
     def read(self) -> Reading[bool]:
         """Reads the arguments, and tells whether they are whole and of the right types."""
+        are_sound = yield from self._parameters()
+        self._reader.out.content("".join(self._strays))
+        return are_sound
+
+    def _parameters(self) -> Reading[bool]:
         reader, scanner, parameter = self._reader, self._scanner, self._tags.parameter
         reader.write("{")
         has_lost_one = False
@@ -121,20 +127,20 @@ class _TaggedArguments:
         return self._values.fits and not has_lost_one
 
     def _next_tag(self) -> Reading[str]:
-        """Reads up to the next tag. Text between the parameters is content."""
+        """Reads up to the next tag. Text between the parameters is content, which follows the call."""
         reader, scanner, tags = self._reader, self._scanner, self._tags
         yield from reader.close(tags.parameter.end)
         if tag := (yield from scanner.sees(*tags.every)):
             if scanner.held.strip():
-                reader.out.content(scanner.release())
+                self._strays.append(scanner.release())
         elif (yield from scanner.accept_cut(*tags.every)) or not (yield from scanner.peek()):
             if not scanner.held.strip() or not scanner.has_stopped:
                 scanner.drop()
             return ""
         if tag in ("", tags.parameter.end):
-            reader.out.content(scanner.release())
+            self._strays.append(scanner.release())
             others = (*tags.parameter.starts, *tags.call_ends, *tags.call_starts)
-            tag = yield from scanner.until(others, reader.out.content)
+            tag = yield from scanner.until(others, self._strays.append)
             scanner.drop()
         return tag
 

@@ -12,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from baton.config.response_store import ResponseStoreArgs
 from baton.core.messages import FinishReason, SamplingParams
 from baton.core.tokens import packed
 from baton.server import info
@@ -39,12 +40,17 @@ class AbortRequest(Schema):
 
 
 def build_app(
-    frontend: Frontend, settings: Mapping[str, Any], own: Sequence[APIRouter], keys: Keys, peer_secret: str = ""
+    frontend: Frontend,
+    settings: Mapping[str, Any],
+    storing: ResponseStoreArgs,
+    own: Sequence[APIRouter],
+    keys: Keys,
+    peer_secret: str = "",
 ) -> ASGIApp:
     """Puts the shared routes and `own` behind the auth middleware and the HTTP log. `peer_secret` is a gateway's."""
     app = FastAPI(openapi_url=None)
     install_error_handlers(app)
-    routers = [model_router(frontend), _info_router(frontend, settings), _control_router(frontend), *own]
+    routers = [model_router(frontend, storing), _info_router(frontend, settings), _control_router(frontend), *own]
     app.router.routes += [route for router in routers for route in router.routes]
     document = cache(lambda: openapi_document(routes))
 

@@ -6,7 +6,7 @@ from enum import Enum
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from baton.server.api.http import error_response
+from baton.server.api.http import ErrorResponse
 from baton.utils.auth import Keys
 from baton.utils.errors import RequestError
 
@@ -29,6 +29,7 @@ _TABLE = {
     AuthLevel.ANYONE: ("/health", "/health_generate", "/ready", "/readiness", "/ping", "/metrics"),
     AuthLevel.USER: (
         *("/generate", "/v1/completions", "/v1/chat/completions", "/encode", "/v1/embeddings", "/abort_request"),
+        *("/v1/responses", "/v1/responses/*", "/v1/messages", "/v1/messages/count_tokens"),
         *("/tokenize", "/v1/tokenize", "/detokenize", "/v1/detokenize"),
         *("/v1/models", "GET /v1/models/*", "/model_info", "/get_model_info", "/get_weight_version"),
         *("/server_info", "/get_server_info", "/get_load", "/v1/loads", "/openapi.json"),
@@ -85,12 +86,12 @@ class AuthMiddleware:
         is_user = _is_among(self._keys.user, tokens)
         if needed is AuthLevel.USER or (needed is AuthLevel.FLUSH and self._users_flush):
             return None if is_user or not self._keys.user else _unauthorized("--api-key")
-        return error_response(needs_admin_key("This route")) if is_user else _unauthorized("--admin-api-key")
+        return ErrorResponse(needs_admin_key("This route")) if is_user else _unauthorized("--admin-api-key")
 
 
 def _unauthorized(flag: str) -> ASGIApp:
     message = f"This route needs the server's {flag}, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-    return error_response(RequestError(message, status=401, code="invalid_api_key"), {"www-authenticate": "Bearer"})
+    return ErrorResponse(RequestError(message, status=401, code="invalid_api_key"), {"www-authenticate": "Bearer"})
 
 
 def _tokens(headers: Sequence[tuple[bytes, bytes]]) -> Iterator[bytes]:

@@ -50,7 +50,8 @@ def prompt_at(index: int, prompts: int) -> Iterator[None]:
         if prompts == 1 or error.status >= 500:
             raise
         message = f"{error.message} The first prompt that this concerns is at index {index} of the batch."
-        raise RequestError(message, status=error.status, param=error.param, code=error.code) from None
+        error.index = index
+        raise error.reworded(message, error.param) from None
 
 
 def check_totals(jobs: Sequence[Job]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -11,7 +12,18 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Counters, Finish, FinishReason, Output, Prefill, SamplingParams, Sink, Submit
+from baton.core.messages import (
+    Abort,
+    Bootstrap,
+    Counters,
+    Finish,
+    FinishReason,
+    Output,
+    Prefill,
+    SamplingParams,
+    Sink,
+    Submit,
+)
 from baton.core.shared_params import BulkKey, bulk_key
 from baton.core.tokens import TokenIds
 from baton.engine.messages import Update
@@ -31,7 +43,7 @@ from baton.server.types import Backend, Delta, Job, ModelCard
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode
 from baton.utils.peers import HostChecker
-from baton.utils.tasks import call_in_turns, paced
+from baton.utils.tasks import Pacer, call_in_turns, paced
 
 MAX_QUEUED = 65_536
 _RESERVED_S = 5.0
@@ -67,7 +79,7 @@ class Backlog:
 
     def reserve(self, jobs: Sequence[Job]) -> None:
         """Counts a request from its check until it starts. If its client leaves in between, it never does."""
-        samples = sum(job.n for job in jobs)
+        samples = min(sum(job.n for job in jobs), checks.MAX_SAMPLES)
         expiry = asyncio.get_running_loop().call_later(_RESERVED_S, self.release, jobs, samples)
         self._reserved[id(jobs)] = _Reservation(samples, expiry)
         self.samples += samples
@@ -239,7 +251,7 @@ class Frontend:
         self._backlog.check()
         self._check_workers(submit)
 
-    async def admit(self, jobs: Sequence[Job]) -> None:
+    async def admit(self, jobs: Sequence[Job], is_bounded: bool = True) -> None:
         """Builds and checks the `Submit` of each job, and keeps their places in the queue for `generate`."""
         checked: dict[BulkKey, SamplingParams] = {}
         async for index, job in paced(enumerate(jobs)):
@@ -247,14 +259,15 @@ class Frontend:
                 checks.check_job(job, self.card)
                 if self.mode is Mode.GATEWAY:
                     checks.refuse_dp_ranks(job)
-                job.is_prefill_copy = await self._is_prefill_copy(job)
+                job.is_prefill_copy = await self.is_prefill_of(job.bootstrap)
                 prefill_ranks = self.dp_ranks if job.is_prefill_copy else checks.MAX_DP_RANKS
                 checks.check_dp_rank(job.prefill_dp_rank, prefill_ranks, "disagg_prefill_dp_rank")
                 job.submit = submit = self._build_submit(job)
                 self._check_submit(submit)
                 if (key := bulk_key(submit.params)) not in checked:
                     self.check_bulk(checked.setdefault(key, submit.params))
-        checks.check_totals(jobs)
+        if is_bounded:
+            checks.check_totals(jobs)
         if self.mode.hands_off:
             try:
                 await self._hosts.check(j.bootstrap.host for j in jobs if j.bootstrap and not j.is_prefill_copy)
@@ -294,20 +307,23 @@ class Frontend:
         call_in_turns(self.backend.abort, [Abort(id) for id, job in reversed(self._jobs.items()) if is_meant(job)])
 
     async def generate(self, jobs: Sequence[Job]) -> AsyncGenerator[Delta, None]:
-        """Runs the jobs and yields their deltas. Closing the generator aborts whatever has not finished."""
-        queue = OutputQueue()
-        ids, unfinished = [], 0
+        """Runs the jobs and yields their deltas. Closing the generator aborts whatever has not finished.
+
+        A batch of `baton.Engine` may have more samples than a request can. The rest start as others finish.
+        """
+        queue, waiting, pacer = OutputQueue(), deque(jobs), Pacer()
+        ids, started, unfinished = [], 0, 0
         try:
-            async for job in paced(jobs):
-                self._backlog.release(jobs, job.n)
-                processors = [
-                    OutputProcessor(self.tokenizer, job, unfinished + sample, queue) for sample in range(job.n)
-                ]
-                unfinished += job.n
-                if (id := self._start(job, processors)) is not None:
-                    ids.append(id)
-                    self._jobs[id] = job
-            while unfinished:
+            while waiting or unfinished:
+                while waiting and unfinished + waiting[0].n <= checks.MAX_SAMPLES:
+                    await pacer.pace()
+                    job = waiting.popleft()
+                    self._backlog.release(jobs, job.n)
+                    processors = [OutputProcessor(self.tokenizer, job, started + i, queue) for i in range(job.n)]
+                    started, unfinished = started + job.n, unfinished + job.n
+                    if (id := self._start(job, processors)) is not None:
+                        ids.append(id)
+                        self._jobs[id] = job
                 delta = await queue.take()
                 unfinished -= delta.finish is not None
                 yield delta
@@ -357,11 +373,12 @@ class Frontend:
             0, job.prompt, params, job.n, job.cache_salt, source, dp_rank=dp_rank, priority=job.priority, rid=rid
         )
 
-    async def _is_prefill_copy(self, job: Job) -> bool:
-        if job.bootstrap is None or self._is_own_address is None:
-            return job.bootstrap is not None and self.mode is Mode.PREFILL
-        checks.check_source(job.bootstrap, self._allowed_peers)
-        return await self._is_own_address(job.bootstrap.host, job.bootstrap.port)
+    async def is_prefill_of(self, bootstrap: Bootstrap | None) -> bool:
+        """Whether this worker is the prefill worker of a request's hand-off."""
+        if bootstrap is None or self._is_own_address is None:
+            return bootstrap is not None and self.mode is Mode.PREFILL
+        checks.check_source(bootstrap, self._allowed_peers)
+        return await self._is_own_address(bootstrap.host, bootstrap.port)
 
     def _dp_rank(self, job: Job) -> int | None:
         """The DP rank on this worker. A router may send both workers one body, which names a rank of each."""

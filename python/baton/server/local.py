@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec import structs, to_builtins
 
+from baton.config.response_store import ResponseStoreArgs
 from baton.config.server_args import ServerArgs, comma_list
 from baton.engine.client import EngineClient
 from baton.engine.launch import ChildProcesses, spawn_children
@@ -51,6 +52,7 @@ class LocalWorker:
     peering: Peering = field(default_factory=Peering)
     index: PrefixIndex = field(default_factory=PrefixIndex)
     roles: Roles | None = None
+    storing: ResponseStoreArgs = field(default_factory=ResponseStoreArgs)
 
 
 @asynccontextmanager
@@ -89,7 +91,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
         has_only_windows = layout.groups[0].window is not None
         cache = layout.page_size, has_only_windows, ready.manager_port or 0
         peering = Peering(*cache, roles.can_switch, ready.attention_tokens, engine.weights)
-        yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings, peering, index, roles)
+        yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings, peering, index, roles, args)
 
 
 @asynccontextmanager
@@ -160,6 +162,7 @@ def _card(args: ServerArgs, config: ModelConfig, text: TextFiles) -> ModelCard:
         tool_call_parser=args.tool_call_parser,
         reasoning_parser=args.reasoning_parser,
         has_tokenizer=not args.skip_tokenizer_init,
+        template_variables=args.template_variables(),
         stream_interval=args.stream_interval,
         streams_increments=args.incremental_streaming_output,
         truncates=args.allow_auto_truncate,

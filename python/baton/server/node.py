@@ -12,7 +12,8 @@ from starlette.types import ASGIApp
 
 from baton.config.server_args import ServerArgs
 from baton.server.api import admin
-from baton.server.api.http import error_body, json_response, json_route
+from baton.server.api.errors import openai_error
+from baton.server.api.http import json_response, json_route
 from baton.server.app import build_app
 from baton.server.local import LocalWorker, start_other_node, start_worker
 from baton.server.relay import relay_router
@@ -57,7 +58,7 @@ async def _start(args: ServerArgs, keys: Keys) -> AsyncIterator[Service]:
 
 def worker_app(worker: LocalWorker, keys: Keys, peer_secret: str) -> ASGIApp:
     own = [relay_router(worker, peer_secret, keys), _admin_router(worker)]
-    return build_app(worker.frontend, worker.settings, own, keys)
+    return build_app(worker.frontend, worker.settings, worker.storing, own, keys)
 
 
 def _admin_router(worker: LocalWorker) -> APIRouter:
@@ -69,7 +70,7 @@ def _admin_router(worker: LocalWorker) -> APIRouter:
         except RequestError as error:
             if not isinstance(request, admin.TrainerBody):
                 raise
-            return json_response({"success": False, "message": error.message} | error_body(error), error.status)
+            return json_response({"success": False, "message": error.message} | openai_error(error), error.status)
         return PlainTextResponse(reply) if isinstance(reply, str) else reply
 
     router = APIRouter()

@@ -16,7 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from baton.server.api.http import DIRECT_SEND, MAX_BODY_BYTES, error_response
+from baton.server.api.http import DIRECT_SEND, MAX_BODY_BYTES, ErrorResponse
 from baton.server.frontend import Frontend
 from baton.utils.errors import RequestError, StartupError
 from baton.utils.logs import configure_logging
@@ -66,6 +66,7 @@ class _HttpProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_awaiting_head()
+        self._unset_keepalive_if_required()  # after a reset, uvicorn's timer would hold the last request for minutes
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -102,7 +103,7 @@ class AppSwitch:
     def __init__(self, origins: Sequence[str] = ()) -> None:
         self.open_requests = 0
         self._origins = origins
-        self.turn_to(error_response(RequestError("The server is starting.", status=503)))
+        self.turn_to(ErrorResponse(RequestError("The server is starting.", status=503)))
 
     def turn_to(self, app: ASGIApp) -> None:
         """Serves `app`, behind CORS: a preflight has no key, and a page must be able to read a refusal."""

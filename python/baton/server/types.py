@@ -44,6 +44,7 @@ class ModelCard(Struct, frozen=True):
     reasoning_parser: str | None = None
     has_tokenizer: bool = True
     preferred_sampling: dict[str, Any] = {}  # as `/generate` takes them; they go before `sampling_defaults`
+    template_variables: dict[str, Any] = {}  # a request's go before them
     stream_interval: int = 1
     streams_increments: bool = False  # events of `/generate` hold only what is new
     truncates: bool = False  # what exceeds the context is cut, and not refused

@@ -8,12 +8,19 @@ class StartupError(Exception):
 class RequestError(Exception):
     """A request cannot be served; `status` is the HTTP status that reports it."""
 
+    index: int | None = None  # of the first prompt of a batch that it concerns
+
     def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.status = status
         self.param = param
         self.code = code
+
+    def reworded(self, message: str, param: str | None) -> "RequestError":
+        error = RequestError(message, status=self.status, param=param, code=self.code)
+        error.index = self.index
+        return error
 
 
 class Overloaded(RequestError):

@@ -13,6 +13,7 @@ import requests
 import uvicorn
 from fastapi import FastAPI
 
+from baton.config.response_store import ResponseStoreArgs
 from baton.core.messages import Finish, FinishReason, Hit, PromptReport, Source
 from baton.core.tokens import packed as packed_ids
 from baton.server.api.http import install_error_handlers
@@ -23,6 +24,7 @@ from support.logprobs import Logprob, packed
 
 BOS, EOS = 256, 257
 CONTEXT_LENGTH = 200
+STORING = ResponseStoreArgs()
 HANG = object()  # in a script: produce nothing until closed
 
 GENERATE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
@@ -84,7 +86,7 @@ class ScriptedFrontend:
     def check_room(self):
         pass
 
-    async def admit(self, jobs):
+    async def admit(self, jobs, is_bounded):
         if any(len(job.prompt) + job.params.max_new_tokens > CONTEXT_LENGTH for job in jobs):
             raise RequestError("Too long.", code="context_length_exceeded")
 
@@ -171,10 +173,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(frontend, *routers):
+def serving(frontend, *routers, storing=STORING):
     app = FastAPI()
     install_error_handlers(app)
-    for router in (model_router(frontend), *routers):
+    for router in (model_router(frontend, storing), *routers):
         app.include_router(router)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:

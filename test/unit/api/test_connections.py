@@ -1,7 +1,9 @@
 """Connections that never get to a request, calls from web pages, and the hosts that a request may name."""
 
 import asyncio
+import gc
 import socket
+import struct
 from contextlib import suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -44,6 +46,21 @@ def impatient(worker, monkeypatch):
     connection.connect()
     yield connection
     connection.close()
+
+
+def test_a_connection_that_is_reset_leaves_nothing_behind(worker):
+    def protocols():
+        gc.collect()
+        return sum(type(each) is serve._HttpProtocol for each in gc.get_objects())
+
+    before = protocols()
+    for _ in range(5):
+        connection = HTTPConnection("127.0.0.1", worker.port, timeout=10)
+        connection.request("GET", "/ping")
+        connection.getresponse().read()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        connection.close()
+    wait_until(lambda: protocols() <= before)
 
 
 def is_closed_despite(drip, connection):

@@ -25,7 +25,7 @@ from baton.core.tokens import packed
 from baton.engine.messages import Update
 from baton.parallel.topology import Topology
 from baton.server import info
-from baton.server.api.routes import ROUTES
+from baton.server.api.routes import generating_routes
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
@@ -73,7 +73,7 @@ def front_end(topology=FOUR, path=GENERATE, **options):
 def sent(fields, path=GENERATE, **options):
     """What the back end gets."""
     frontend = front_end(path=path, **options)
-    prepare = next(prepare for _, route, prepare in ROUTES if route == path)
+    prepare = next(prepare for _, route, prepare in generating_routes(store=None) if route == path)
 
     async def answer():
         await (await prepare(frontend, BODIES[path] | fields)).whole()

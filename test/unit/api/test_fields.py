@@ -4,7 +4,7 @@ import pytest
 
 from baton.core.messages import Bootstrap, SamplingParams
 from baton.core.tokens import packed_bias
-from baton.server.api.chat import ChatRequest
+from baton.server.api.chat_request import ChatRequest
 from baton.server.api.completions import CompletionRequest
 from baton.server.api.native import GenerateRequest
 from baton.server.api.parsing import MAX_OBJECTS

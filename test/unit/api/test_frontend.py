@@ -23,7 +23,7 @@ from baton.core.messages import (
 from baton.core.shared_params import bulk_key
 from baton.core.tokens import packed
 from baton.server import checks, info
-from baton.server.api import chat, completions, embeddings, native, tokens
+from baton.server.api import chat, completions, embeddings, native, offline, tokens
 from baton.server.api.sampling import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.observe.metrics import Metrics
@@ -82,7 +82,7 @@ class Puppet:
 
         async def read():
             playing = asyncio.create_task(play())
-            events = [event async for event in native.generate_stream(self.frontend, body)]
+            events = [event async for event in offline.stream(native.prepare, self.frontend, body)]
             await playing
             return events
 
@@ -334,7 +334,7 @@ def test_a_large_batch_lets_others_run_while_it_is_prepared_and_started(monkeypa
     monkeypatch.setattr(puppet.frontend.tokenizer, "encode", lambda text, **_: encoded.append(text) or [1])
 
     async def run():
-        batch = asyncio.create_task(native.generate(puppet.frontend, {"text": ["hi"] * 20}))
+        batch = asyncio.create_task(offline.whole(native.prepare, puppet.frontend, {"text": ["hi"] * 20}))
         while len(puppet.requests) < 20 and not batch.done():
             seen.add(len(encoded) + len(puppet.requests))
             await asyncio.sleep(0)
@@ -435,7 +435,9 @@ def test_a_client_that_leaves_frees_its_request_without_the_garbage_collector():
         return sum(type(each) is OutputProcessor for each in gc.get_objects())
 
     async def leave(puppet):
-        reading = asyncio.ensure_future(anext(events := native.generate_stream(puppet.frontend, {"input_ids": [1]})))
+        reading = asyncio.ensure_future(
+            anext(events := offline.stream(native.prepare, puppet.frontend, {"input_ids": [1]}))
+        )
         await settle()
         for _ in range(3):
             puppet.say(64)

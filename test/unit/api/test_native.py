@@ -7,7 +7,7 @@ import requests
 
 from baton.core.messages import Finish, FinishReason, PromptReport, Transfer
 from baton.core.tokens import packed_bias
-from baton.server.api import native
+from baton.server.api import native, offline
 from baton.utils.errors import RequestError
 from unit.api.scripted import BOS, EOS, GENERATE, HANG, delta
 
@@ -91,7 +91,7 @@ def test_an_abort_keeps_the_text_so_far(server, frontend):
 def test_events_in_python_are_not_changed_by_later_ones(frontend):
     async def collect():
         body = {"text": "hi", "return_logprob": True, "return_text_in_logprobs": True}
-        return [event async for event in native.generate_stream(frontend, body)]
+        return [event async for event in offline.stream(native.prepare, frontend, body)]
 
     first, last = asyncio.run(collect())
     assert (first["output_ids"], first["meta_info"]["output_token_logprobs"]) == ([97], [[-0.5, 97, "a"]])
@@ -100,7 +100,7 @@ def test_events_in_python_are_not_changed_by_later_ones(frontend):
 
 def test_closing_a_python_stream_ends_the_work(frontend):
     async def read_one_event():
-        stream = native.generate_stream(frontend, {"text": "hi"})
+        stream = offline.stream(native.prepare, frontend, {"text": "hi"})
         await anext(stream)
         await stream.aclose()
         return frontend.closed.is_set()
@@ -110,7 +110,9 @@ def test_closing_a_python_stream_ends_the_work(frontend):
 
 
 def test_python_callers_may_key_the_bias_by_integers(frontend):
-    reply = asyncio.run(native.generate(frontend, {"input_ids": [5], "sampling_params": {"logit_bias": {7: 2}}}))
+    reply = asyncio.run(
+        offline.whole(native.prepare, frontend, {"input_ids": [5], "sampling_params": {"logit_bias": {7: 2}}})
+    )
     assert reply["text"] == "a0"
     assert frontend.jobs[0].params.logit_bias == packed_bias({7: 2.0})
 
@@ -118,7 +120,7 @@ def test_python_callers_may_key_the_bias_by_integers(frontend):
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_numbers_must_be_finite(frontend, value):
     with pytest.raises(RequestError, match=r"sampling_params\.temperature.*finite"):
-        asyncio.run(native.generate(frontend, {"text": "hi", "sampling_params": {"temperature": value}}))
+        asyncio.run(offline.whole(native.prepare, frontend, {"text": "hi", "sampling_params": {"temperature": value}}))
 
 
 def test_imports_without_the_web_framework():

@@ -12,6 +12,7 @@ from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat import completion_create_params as chat_create_params
 
 from baton.server.api import chat, completions, embeddings, native
+from baton.server.api.chat_request import ChatRequest
 from baton.server.api.openai_base import StreamOptions
 from baton.server.api.unsupported import UNSUPPORTED
 from baton.utils.errors import RequestError
@@ -34,7 +35,7 @@ def names_taken_by(model):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        (chat_create_params.CompletionCreateParamsStreaming, chat.ChatRequest),
+        (chat_create_params.CompletionCreateParamsStreaming, ChatRequest),
         (completion_create_params.CompletionCreateParamsStreaming, completions.CompletionRequest),
         (embedding_create_params.EmbeddingCreateParams, embeddings.OpenAIEmbeddingRequest),
         (ChatCompletionStreamOptionsParam, StreamOptions),

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from baton.server.api import native
+from baton.server.api import native, offline
 from baton.server.gateway.service import GatewayConfig, start_gateway
 from baton.utils.errors import RequestError
 from unit.api import servers
@@ -52,7 +52,7 @@ def test_a_refused_request_goes_whole_to_each_other_worker_and_is_no_lost_stream
     submits = asked(refusing=3)
 
     async def ask(frontend):
-        results = await native.generate(frontend, BODY)
+        results = await offline.whole(native.prepare, frontend, BODY)
         assert (
             'resumed_streams_total{engine_type="gateway",model_name="tiny"} 0.0' in frontend.metrics.render().decode()
         )
@@ -64,7 +64,7 @@ def test_a_refused_request_goes_whole_to_each_other_worker_and_is_no_lost_stream
 
 def test_the_last_refusal_keeps_its_code(workers, asked):
     submits = asked(refusing=4)
-    error = through_gateway(workers, lambda frontend: native.generate(frontend, BODY))
+    error = through_gateway(workers, lambda frontend: offline.whole(native.prepare, frontend, BODY))
     assert (error.status, error.code, submits) == (503, "queue_full", [[8]] * 4)
 
 
@@ -72,6 +72,6 @@ def test_full_workers_are_passed_over_and_if_all_are_no_stream_begins(workers, a
     submits = asked(refusing=0)
     for worker in workers[:3]:
         monkeypatch.setattr(worker.service.frontend._backlog, "_limit", 0)
-    through_gateway(workers, lambda frontend: native.generate(frontend, BODY))
+    through_gateway(workers, lambda frontend: offline.whole(native.prepare, frontend, BODY))
     error = through_gateway(workers[:3], lambda frontend: native.prepare(frontend, BODY | {"stream": True}))
     assert (error.status, error.code, submits) == (503, "queue_full", [[], [], [], [8]])

@@ -1,11 +1,34 @@
 """Short ways to run a reply's parser."""
 
 import json
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 from baton.parsers.formats import TOOL_CALL_PARSERS
-from baton.parsers.parts import Collector
+from baton.parsers.parts import Collector, Kind
 from baton.parsers.reply import ReplyParser, Syntax
 from unit.text.replies import SCHEMAS
+
+
+@dataclass
+class ParsedCall:
+    index: int
+    name: str | None
+    arguments: str
+
+
+@dataclass
+class ParsedReply:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[ParsedCall] = field(default_factory=list)
+
+
+def by_kind(parts):
+    texts = ("".join(part.text for part in parts if part.kind is kind) for kind in (Kind.REASONING, Kind.CONTENT))
+    calls = [ParsedCall(part.index, part.name, part.text) for part in parts if part.kind is Kind.CALL]
+    assert all(call.index > before.index and call.name for before, call in pairwise(calls)), "a call is interrupted"
+    return ParsedReply(*texts, calls)
 
 
 def syntax_of(variant, schemas=SCHEMAS, **options):
@@ -13,7 +36,7 @@ def syntax_of(variant, schemas=SCHEMAS, **options):
 
 
 def whole(syntax, text):
-    return ReplyParser(syntax).feed(text, is_last=True)
+    return by_kind(ReplyParser(syntax).feed(text, is_last=True))
 
 
 def parsed(syntax, text, chunks=None, *, has_stopped=True):
@@ -25,7 +48,7 @@ def parsed(syntax, text, chunks=None, *, has_stopped=True):
         joined.add(piece)
     assert joined.take() == parts, text
     assert (streamed.first_flawed_call, streamed.thinking_end) == (plain.first_flawed_call, plain.thinking_end), text
-    return parts, plain.first_flawed_call
+    return by_kind(parts), plain.first_flawed_call
 
 
 def calls_of(parts):

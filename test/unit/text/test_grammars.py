@@ -7,12 +7,13 @@ import pytest
 
 from baton.parsers.formats import PLAIN_ARRAY, TOOL_CALL_PARSERS
 from baton.parsers.reasoning import Thinking
-from baton.parsers.reply import ReplyParser, Syntax
+from baton.parsers.reply import Syntax
 from baton.server.grammars.source import CallableTool, Calls, json_part
 from baton.server.text.tokenizer import Tokenizer
 from baton.utils.grammar import new_matcher, open_vocabulary
 from support.stages import in_integration
 from unit.text.matching import allowed, model_with
+from unit.text.parsing import whole
 from unit.text.replies import ENFORCED, MARKERS, VOCAB_SIZE, text_files
 
 FORMATS = {
@@ -52,7 +53,7 @@ def test_whatever_a_model_says_when_a_call_is_required_parses_as_right_calls(mod
     grammar = model.grammar(calls=Calls(format, CALLEES, True, may_be_several))
     syntax, counts = Syntax(calls=format, schemas={callee.name: callee.parameters for callee in CALLEES}), set()
     for _ in range(12):
-        parts = ReplyParser(syntax).feed(text := model.babble(grammar, rng), is_last=True)
+        parts = whole(syntax, text := model.babble(grammar, rng))
         assert parts.content == "", text
         assert all((call.name, json.loads(call.arguments)) in RIGHT_CALLS for call in parts.calls), text
         counts.add(min(2, len(parts.calls)))

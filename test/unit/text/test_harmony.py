@@ -6,13 +6,12 @@ import random
 import pytest
 
 from baton.parsers import harmony
-from baton.parsers.parts import ParsedReply
 from baton.parsers.reasoning import HARMONY, Thinking
 from baton.parsers.reply import ReplyParser, Syntax
 from baton.parsers.scanner import Scanner
 from baton.server.grammars.source import Calls
 from unit.text.matching import model_with
-from unit.text.parsing import calls_of, parsed
+from unit.text.parsing import ParsedReply, by_kind, calls_of, parsed
 from unit.text.replies import CALLS, MARKERS, SCHEMAS
 from unit.text.test_damaged_replies import WORD, chunks, damaged
 from unit.text.test_grammars import ANSWER, CALLEES, RIGHT_CALLS
@@ -89,9 +88,9 @@ def test_a_prompt_may_begin_the_first_message(prompt, begun, text, reasoning):
 
 def test_each_field_streams():
     parser = ReplyParser(syntax())
-    assert parser.feed("<|channel|>analysis<|message|>Hm") == ParsedReply("Hm")
-    assert parser.feed(f"{NEXT}<|channel|>commentary<|message|>I") == ParsedReply("", "I")
-    assert parser.feed(NEXT + call("get_weather", {"city": "Rome"})[:-3]).calls[0].arguments == '{"city": "Rom'
+    assert by_kind(parser.feed("<|channel|>analysis<|message|>Hm")) == ParsedReply("Hm")
+    assert by_kind(parser.feed(f"{NEXT}<|channel|>commentary<|message|>I")) == ParsedReply("", "I")
+    assert by_kind(parser.feed(NEXT + call("get_weather", {"city": "Rome"})[:-3])).calls[0].arguments == '{"city": "Rom'
 
 
 def test_a_damaged_reply_streams_the_same_and_loses_nothing_of_its_messages():

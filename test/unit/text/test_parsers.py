@@ -1,9 +1,8 @@
 import pytest
 
-from baton.parsers.parts import ParsedReply
 from baton.parsers.reasoning import REASONING_PARSERS, THINK_TAGS, Thinking
 from baton.parsers.reply import ReplyParser, Syntax
-from unit.text.parsing import calls_of, syntax_of, whole
+from unit.text.parsing import ParsedReply, by_kind, calls_of, syntax_of, whole
 from unit.text.replies import CALLS, WRITERS
 
 
@@ -39,9 +38,9 @@ def test_a_call_of_an_unknown_tool_is_text(variant):
 def test_arguments_stream_and_nothing_piles_up_to_be_read_again(variant):
     parser = ReplyParser(syntax_of(variant))
     start, _ = WRITERS[variant]([("get_weather", {"city": "CUT"})]).split("CUT")
-    assert parser.feed(start).calls[0].name == "get_weather"
+    assert by_kind(parser.feed(start)).calls[0].name == "get_weather"
     for _ in range(100):
-        assert parser.feed("abc").calls[0].arguments == "abc"
+        assert by_kind(parser.feed("abc")).calls[0].arguments == "abc"
     assert len(parser._scanner._text) == 3
 
 

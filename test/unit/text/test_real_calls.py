@@ -6,10 +6,9 @@ from typing import Literal
 import pydantic
 import pytest
 
-from baton.parsers.parts import ParsedReply
 from baton.parsers.reasoning import Thinking
 from baton.parsers.reply import ReplyParser, Syntax
-from unit.text.parsing import calls_of, parsed, syntax_of
+from unit.text.parsing import ParsedReply, by_kind, calls_of, parsed, syntax_of
 from unit.text.replies import (
     CALL_BEGIN,
     CALL_END,
@@ -243,7 +242,7 @@ def test_a_call_without_arguments_may_close_its_own_tag(variant, tag):
 def test_thinking_streams_on_after_a_draft():
     parser = ReplyParser(syntax_of("qwen", thinking=Thinking.OPEN))
     thought = WRITERS["qwen"](ROME) + " No." * 100
-    assert parser.feed(thought) == ParsedReply(thought)
+    assert by_kind(parser.feed(thought)) == ParsedReply(thought)
 
 
 def test_a_quoted_end_of_thinking():
@@ -252,7 +251,7 @@ def test_a_quoted_end_of_thinking():
 
 def test_under_a_grammar_a_marker_means_what_the_grammar_took_it_for():
     syntax = syntax_of("qwen", thinking=Thinking.OPEN, is_enforced=True)
-    assert ReplyParser(syntax).feed(f"Hm `<tool_call>{OBJECT[:-4]}").calls[0].arguments == '{"city": "Rom'
+    assert by_kind(ReplyParser(syntax).feed(f"Hm `<tool_call>{OBJECT[:-4]}")).calls[0].arguments == '{"city": "Rom'
     assert sound(syntax, f"</think>{OBJECT}</tool_call>") == ("", f"{OBJECT}</tool_call>", [])
     answer = json.dumps({"example": FUNCTION.replace("\n", "")})
     assert sound(syntax_of("qwen3_coder", is_enforced=True, is_json=True), answer) == ("", answer, [])

@@ -1,192 +1,79 @@
-"""OpenAI's `/v1/chat/completions`."""
+"""OpenAI's `/v1/chat/completions`, and the parser of a chat's samples that the other APIs use too."""
 
 import asyncio
 import secrets
 import string
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, Self
 
 from msgspec import Raw, Struct, json
-from pydantic import AliasChoices, Field, model_validator
 
 from baton.core.messages import Finish, FinishReason
-from baton.parsers.parts import ParsedCall
-from baton.parsers.reasoning import Thinking
+from baton.parsers.parts import Kind, Part
 from baton.parsers.reply import ReplyParser, Syntax
-from baton.server.api.constraints import checked_grammar
-from baton.server.api.conversation import Message, ToolFields
-from baton.server.api.openai_base import OpenAIReply, OpenAIRequest
-from baton.server.api.parsing import Json, Objects, Schema
+from baton.server.api.chat_request import ChatRequest
+from baton.server.api.openai_base import OpenAIReply
+from baton.server.api.parsing import Json
 from baton.server.api.reply import NUMBERS_AT_ONCE, Reply, Sample
-from baton.server.api.unsupported import FOREIGN_TO_CHAT, THINKING_BUDGET, unsupported
-from baton.server.checks import longest_with_logprobs
 from baton.server.frontend import Frontend
-from baton.server.grammars.source import Calls
-from baton.server.text.fitting import CALL_ID_LENGTH, UnshownTools
+from baton.server.text.fitting import CALL_ID_LENGTH
 from baton.server.text.tokenizer import Tokenizer
 from baton.server.types import Delta, Job
-from baton.utils.errors import RequestError
-from baton.utils.modes import Mode
 from baton.utils.tasks import paced
 
-Effort = str | float
 
-_TYPES = ("enabled", "disabled", "adaptive")
+class ChatParser:
+    """The parser of one sample of a chat. It leaves out what the request has not asked to see."""
 
+    def __init__(self, request: ChatRequest, syntax: Syntax, tokenizer: Tokenizer, sample: Sample) -> None:
+        self._parser = ReplyParser(syntax)
+        self._syntax, self._tokenizer, self._sample = syntax, tokenizer, sample
+        self._may_call_several = request.parallel_tool_calls
+        self._shows_reasoning = request.include_reasoning and not request.reasoning.exclude
+        self._earlier_calls = request.earlier_calls
+        self._has_called = False
 
-class ThinkingSwitch(Schema):
-    """The field `reasoning` as OpenRouter has it, or `thinking` as Anthropic and DeepSeek do."""
+    async def parse_whole(self) -> list[Part]:
+        sample = self._sample
+        is_slow = self._syntax.markers and len(sample.tokens) > NUMBERS_AT_ONCE  # it would hold up every stream
+        return await asyncio.to_thread(self.feed, sample.text) if is_slow else self.feed(sample.text)
 
-    effort: Effort | None = Field(default=None, validation_alias=AliasChoices("effort", "reasoning_effort"))
-    enabled: bool | None = Field(default=None, validation_alias=AliasChoices("enabled", "enable"))
-    type: str | None = None
-    exclude: bool = False
-    budget_tokens: int | None = None
-    max_tokens: int | None = None
+    def feed(self, text: str) -> list[Part]:
+        """Takes the text that the sample has just gained."""
+        parser, sample = self._parser, self._sample
+        if sample.finish is None:
+            parts = parser.feed(text)
+        else:
+            parts = parser.feed(text, is_last=True, has_stopped=self._has_stopped(sample.finish))
+            if parser.thinking_end is not None:
+                tokens = list(map(self._tokenizer.token_bytes, sample.tokens))
+                sample.reasoning_tokens = parser.thinking_end.tokens_before(tokens)
+        return [part for part in parts if part.kind is Kind.CONTENT or self._is_shown(part)]
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_any_form(cls, fields: Any) -> Any:
-        if isinstance(fields, str):
-            return {"type" if fields in _TYPES else "effort": fields}
-        return {"enabled": fields} if isinstance(fields, bool) else fields
+    def call_id(self, call: Part) -> str:
+        form = self._syntax.calls.call_id if self._syntax.calls else ""
+        return form.format(name=call.name, number=self._earlier_calls + call.index) or _random_id()
 
-    def is_on(self) -> bool | None:
-        return self.enabled if self.type is None else self.type != "disabled"
+    def is_flawed(self, call: Part) -> bool:
+        return call.index == self._parser.first_flawed_call
 
+    def ends_in_calls(self, finish: Finish) -> bool:
+        """Whether the reply waits for the results of calls, all of which have sound arguments."""
+        flawed = self._parser.first_flawed_call
+        are_sound = flawed is None or (flawed > 0 and not self._may_call_several)
+        return finish.reason is FinishReason.STOP and self._has_called and are_sound
 
-class EffortFields(Schema):
-    """The fields that turn reasoning on or off, or set its effort."""
+    def _is_shown(self, part: Part) -> bool:
+        if part.kind is Kind.REASONING:
+            return self._shows_reasoning
+        self._has_called = True
+        return self._may_call_several or part.index == 0
 
-    reasoning_effort: Effort | None = None
-    reasoning: ThinkingSwitch = Field(default_factory=ThinkingSwitch)
-    thinking: ThinkingSwitch = Field(default_factory=ThinkingSwitch)
-    enable_thinking: bool | None = None
-
-    @model_validator(mode="after")
-    def _refuse_budgets(self) -> Self:
-        for name, switch in (("reasoning", self.reasoning), ("thinking", self.thinking)):
-            if switch.is_on() is not False and (switch.budget_tokens or switch.max_tokens):
-                key = "budget_tokens" if switch.budget_tokens else "max_tokens"
-                raise unsupported(f"{name}.{key}", THINKING_BUDGET)
-        return self
-
-    def effort_variables(self) -> Json:
-        """The template's variables, ranked as in SGLang. DeepSeek reads `thinking`, and Qwen `enable_thinking`."""
-        effort = _first(self.thinking.effort, self.reasoning.effort, self.reasoning_effort)
-        effort = "none" if effort == "off" else effort
-        by_effort = None if effort is None else effort != "none"
-        is_on = _first(self.thinking.is_on(), self.enable_thinking, by_effort, self.reasoning.is_on())
-        variables = {"reasoning_effort": effort, "thinking": is_on, "enable_thinking": is_on}
-        return {name: value for name, value in variables.items() if value is not None}
-
-
-def _first(*values: object) -> object:
-    return next((value for value in values if value not in (None, "")), None)
-
-
-class ChatFields(ToolFields, EffortFields):
-    """The fields that decide a chat's prompt. `/tokenize` takes them too."""
-
-    messages: Objects[Message] = Field(min_length=1)
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    documents: Objects[Json] = Field(default_factory=list)
-
-    @property
-    def continues(self) -> bool:
-        return self.continue_final_message or self.messages[-1].is_prefix
-
-    async def render(self, frontend: Frontend, calls: Calls | None, opens_reply: bool = True) -> str:
-        """Applies the chat template. No parser flag may change the prompt: a prefill worker often lacks them."""
-        tools = self.tools_for_template()
-        options: Json = {"unshown_tools": _unshown_tools(frontend, calls)} if tools else {}
-        if self.documents:
-            options["documents"] = self.documents
-        return await frontend.renderer.render(
-            [message.for_template(f"messages[{i}]") async for i, message in paced(enumerate(self.messages))],
-            tools=tools,
-            add_generation_prompt=opens_reply and not self.continues,
-            continue_final_message=self.continues,
-            variables=self.effort_variables() | self.chat_template_kwargs,
-            **options,
-        )
-
-    def adds_special_tokens(self, frontend: Frontend, text: str) -> bool:
-        """Whether the tokenizer adds its special tokens: only if the client asks, and never a second BOS."""
-        if not (self.add_special_tokens and "add_special_tokens" in self.model_fields_set):
+    def _has_stopped(self, finish: Finish) -> bool:
+        """Whether the model ended its reply. A stop string cuts it off, unless it is a marker such as a closing tag."""
+        if finish.reason is not FinishReason.STOP:
             return False
-        bos = frontend.text_files.special_tokens.get("bos_token")
-        return not (bos and text.lstrip().startswith(bos))
-
-
-def _unshown_tools(frontend: Frontend, calls: Calls | None) -> UnshownTools:
-    """What to do if the template hides tools. Only a decode worker knows whether a parser can read calls."""
-    if calls is None:
-        return UnshownTools.LISTED if frontend.mode is Mode.PREFILL else UnshownTools.REFUSED
-    return UnshownTools.NEEDLESS if calls.is_required else UnshownTools.LISTED
-
-
-class ChatRequest(OpenAIRequest, ChatFields):
-    """The body of `/v1/chat/completions`."""
-
-    foreign_fields = FOREIGN_TO_CHAT
-    takes_model_defaults = True
-
-    add_special_tokens: bool = False
-    logprobs: bool = False
-    top_logprobs: int = 0
-    separate_reasoning: bool = True
-    stream_reasoning: bool = True
-    include_reasoning: bool = True
-
-    def field_names(self) -> dict[str, str]:
-        return super().field_names() | {"prompt": "messages"}
-
-    async def job(self, frontend: Frontend) -> tuple[Job, Syntax]:
-        """Renders and tokenizes the chat. Also returns what to look for in its replies."""
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        calls = self.calls(frontend.card)
-        text = await self.render(frontend, calls)
-        new_tokens = self.with_preferred(frontend.card).max_new_tokens or 1
-        prompt = await self.encode(frontend, text, new_tokens, self.adds_special_tokens(frontend, text))
-        thinking = self._thinking(frontend, text, self.messages[-1].text("messages"))
-        form = await self.form(frontend)
-        is_enforced = calls is not None and (form is not None or calls.need_grammar)
-        syntax = Syntax(
-            thinking,
-            self.separate_reasoning,
-            self.stream_reasoning,
-            calls.format if calls else None,
-            {callee.name: callee.parameters for callee in calls.callees} if calls else {},
-            is_enforced=is_enforced or form is not None,
-            is_json=form is not None and form.param not in ("regex", "ebnf"),  # those may spell calls out
-            reasoning=frontend.card.reasoning,
-        )
-        grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
-        limit = self._default_limit(frontend.card.context_length - len(prompt))
-        top_logprobs = self.top_logprobs if self.logprobs else None
-        template = self.job_template(frontend.card, limit)
-        template.markers = syntax.markers
-        ends = [frontend.tokenizer.added_token(marker) for marker in syntax.stop_markers if not template.ignore_eos]
-        stops = (*template.params.stop_token_ids, *(token for token in ends if token is not None))
-        job = template.with_prompt(prompt, thinking, top_logprobs=top_logprobs, grammar=grammar, stop_token_ids=stops)
-        return job, syntax
-
-    def _default_limit(self, room_left: int) -> int:
-        """The default `max_tokens`. It is at least 1, so a prompt that fills the context is refused as too long."""
-        if self.logprobs:
-            room_left = min(room_left, longest_with_logprobs(self.n, self.top_logprobs))
-        return max(1, room_left)
-
-    def _thinking(self, frontend: Frontend, prompt: str, last_message: str) -> Thinking:
-        if frontend.card.reasoning_parser is None:
-            return Thinking.OVER
-        return frontend.card.reasoning.thinking_after(prompt, begun_reply=last_message if self.continues else "")
+        return not isinstance(finish.matched, str) or finish.matched.strip() in self._syntax.markers
 
 
 class ChatReply(OpenAIReply):
@@ -199,30 +86,21 @@ class ChatReply(OpenAIReply):
         self, frontend: Frontend, request: ChatRequest, request_id: str, jobs: Sequence[Job], syntax: Syntax
     ) -> None:
         super().__init__(frontend, request, request_id, jobs)
-        self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(syntax))
-        self._may_call_several = request.parallel_tool_calls
-        self._shows_reasoning = request.include_reasoning and not request.reasoning.exclude
-        self._markers = syntax.markers
-        self._id_form = syntax.calls.call_id if syntax.calls else ""
-        self._earlier_calls = sum(len(message.tool_calls) for message in request.messages)
-        self._callers: set[int] = set()
-        self._parsed: dict[int, Json] = {}
-        self._tokenizer = frontend.tokenizer
+        self._parsers = [ChatParser(request, syntax, frontend.tokenizer, sample) for sample in self.samples]
+        self._parsed: dict[int, list[Part]] = {}
         self._spell = cache(partial(_spelling, frontend.tokenizer))
 
     async def prepare_body(self) -> None:
         async for sample in paced(self.samples):
-            parse = partial(self._parse, sample, sample.text)
-            is_slow = self._markers and len(sample.tokens) > NUMBERS_AT_ONCE  # it would hold up every stream
-            self._parsed[sample.index] = await asyncio.to_thread(parse) if is_slow else parse()
+            self._parsed[sample.index] = await self._parsers[sample.index].parse_whole()
 
     def whole_content(self, sample: Sample) -> Json:
-        fields = self._parsed.pop(sample.index)
+        fields = self._fields(sample, self._parsed.pop(sample.index))
         message = {"role": "assistant", "content": None if "tool_calls" in fields else ""} | fields
         return {"message": message} | self.token_ids(sample)
 
     def added_content(self, sample: Sample, delta: Delta, is_first: bool) -> Json | None:
-        fields, ids = self._parse(sample, delta.text), self.token_ids(delta)
+        fields, ids = self._fields(sample, self._parsers[sample.index].feed(delta.text)), self.token_ids(delta)
         if not (fields or delta.logprobs or delta.finish or ids):
             return None
         return {"delta": ({"role": "assistant"} if is_first else {}) | (fields or {"content": ""})} | ids
@@ -233,38 +111,25 @@ class ChatReply(OpenAIReply):
         return ids and ids | {"response_token_ids": ids["token_ids"]}
 
     def finish_reason(self, sample: Sample, finish: Finish) -> str:
-        has_called = finish.reason is FinishReason.STOP and sample.index in self._callers
-        flawed = self._parsers[sample.index].first_flawed_call
-        are_sound = flawed is None or (flawed > 0 and not self._may_call_several)
-        return "tool_calls" if has_called and are_sound else super().finish_reason(sample, finish)
+        has_called = self._parsers[sample.index].ends_in_calls(finish)
+        return "tool_calls" if has_called else super().finish_reason(sample, finish)
 
-    def _has_stopped(self, finish: Finish | None) -> bool:
-        """Whether the model ended its reply. A stop string cuts it off, unless it is a marker such as a closing tag."""
-        if finish is None or finish.reason is not FinishReason.STOP:
-            return False
-        return not isinstance(finish.matched, str) or finish.matched.strip() in self._markers
-
-    def _parse(self, sample: Sample, text: str) -> Json:
-        parser = self._parsers[sample.index]
-        parts = parser.feed(text, is_last=sample.finish is not None, has_stopped=self._has_stopped(sample.finish))
-        if sample.finish is not None and parser.thinking_end is not None:
-            tokens = list(map(self._tokenizer.token_bytes, sample.tokens))
-            sample.reasoning_tokens = parser.thinking_end.tokens_before(tokens)
-        if not (parts.reasoning or parts.calls):
-            return {"content": parts.content} if parts.content else {}
-        calls = [self._call(call) for call in parts.calls if self._may_call_several or call.index == 0]
-        if calls:
-            self._callers.add(sample.index)
-        reasoning = parts.reasoning if self._shows_reasoning else ""
-        fields = {"reasoning_content": reasoning, "content": parts.content, "tool_calls": calls}
+    def _fields(self, sample: Sample, parts: list[Part]) -> Json:
+        if len(parts) == 1 and parts[0].kind is Kind.CONTENT:  # as for most tokens
+            return {"content": parts[0].text}
+        fields = {
+            "reasoning_content": "".join(part.text for part in parts if part.kind is Kind.REASONING),
+            "content": "".join(part.text for part in parts if part.kind is Kind.CONTENT),
+            "tool_calls": [self._call(sample, part) for part in parts if part.kind is Kind.CALL],
+        }
         return {name: value for name, value in fields.items() if value}
 
-    def _call(self, call: ParsedCall) -> Json:
+    def _call(self, sample: Sample, call: Part) -> Json:
         place = {"index": call.index} if self.streamed else {}
         if call.name is None:
-            return place | {"function": {"arguments": call.arguments}}
-        id = self._id_form.format(name=call.name, number=self._earlier_calls + call.index) or _random_id()
-        return place | {"id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            return place | {"function": {"arguments": call.text}}
+        id = self._parsers[sample.index].call_id(call)
+        return place | {"id": id, "type": "function", "function": {"name": call.name, "arguments": call.text}}
 
     def format_logprobs(self, sample: Sample, part: Sample | Delta, is_first: bool) -> Json:
         positions, spell = sample.scored(part), self._spell
@@ -299,8 +164,5 @@ def _random_id() -> str:
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = await ChatRequest.read(frontend, body)
-    request_id = request.request_id("chatcmpl-")
-    with request.in_own_words():
-        job, syntax = await request.job(frontend)
-        await request.admit(frontend, request_id, jobs := [job])
-    return ChatReply(frontend, request, request_id, jobs, syntax)
+    jobs, syntax = await request.admitted_jobs(frontend, "chatcmpl-")
+    return ChatReply(frontend, request, jobs[0].rid, jobs, syntax)

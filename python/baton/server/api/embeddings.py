@@ -1,10 +1,9 @@
 """OpenAI's `/v1/embeddings` and SGLang's `/encode`. `baton.Engine` speaks the latter, so no web framework here."""
 
-import asyncio
 import base64
 import time
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +13,9 @@ from baton.core.messages import SamplingParams
 from baton.server.api.native import NativePrompts, meta_info
 from baton.server.api.openai_base import PromptFields
 from baton.server.api.parsing import Items, Json
-from baton.server.api.reply import Body, Reply, Sample, expanded
-from baton.server.api.request import ModelRequest, Prompts, as_batch, is_batch
+from baton.server.api.reply import Body, Reply, Sample
+from baton.server.api.request import ModelRequest, Prompts, is_batch
+from baton.server.checks import prompt_at
 from baton.server.frontend import Frontend
 from baton.server.types import Job
 from baton.utils.errors import RequestError
@@ -41,10 +41,11 @@ class EmbeddingRequest(ModelRequest, PromptFields):
             size = frontend.card.embedding_size or 0
             if self.dimensions is not None and self.dimensions > size:
                 raise RequestError(f"dimensions must be at most {size}, not {self.dimensions}.", param="dimensions")
-            prompts = as_batch(self.prompts(), MAX_INPUTS)
+            prompts = self.batch(self.prompts(), MAX_INPUTS)
             for index, prompt in enumerate(prompts):
                 if not prompt:  # checked as text, since a tokenizer may add tokens of its own
-                    raise RequestError(f"Input {index} is empty.")
+                    with prompt_at(index, len(prompts)):
+                        raise RequestError(f"Input {index} is empty.")
             jobs = [Job(prompt, _ONE_STEP, ignore_eos=True) for prompt in await self.token_ids(frontend, prompts, 1)]
             await self.admit(frontend, self.request_id(), jobs)
         return jobs
@@ -133,12 +134,7 @@ async def prepare_openai(frontend: Frontend, body: Json) -> Reply:
     return OpenAIEmbeddingReply(frontend, await request.admitted_jobs(frontend), request)
 
 
-async def prepare_native(frontend: Frontend, body: Json) -> Reply:
+async def prepare_native(frontend: Frontend, body: Json, kind: type[EncodeRequest] = EncodeRequest) -> Reply:
     started_s = time.monotonic()
-    request = await EncodeRequest.read(frontend, body)
+    request = await kind.read(frontend, body)
     return EncodeReply(frontend, await request.admitted_jobs(frontend), request, started_s)
-
-
-async def encode(frontend: Frontend, body: Json) -> Any:
-    reply = await prepare_native(frontend, body)
-    return await asyncio.to_thread(expanded, await reply.whole())

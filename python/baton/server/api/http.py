@@ -14,7 +14,8 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from baton.server.api.parsing import BODY, Json, JsonGauge, ModelT, decode_body, parse
+from baton.server.api.errors import error_shape
+from baton.server.api.parsing import BODY, Json, JsonGauge, ModelT, decode_body, in_its_turn, parse
 from baton.utils.errors import Overloaded, RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -175,7 +176,8 @@ def json_route(
     """
 
     async def endpoint(request: Request) -> Response:
-        work = handler(parse(model, await read_json(request, if_empty=b"{}")))
+        body = await read_json(request, if_empty=b"{}")
+        work = handler(await in_its_turn(body, lambda: parse(model, body)))
         answer = await (unless_disconnected(request, work) if changes_nothing else work)
         return answer if isinstance(answer, Response) else json_response(answer, status)
 
@@ -187,15 +189,17 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
 
 
-def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
-    if isinstance(error, Overloaded):
-        headers = {**(headers or {}), "retry-after": str(error.retry_after_s)}
-    return json_response(error_body(error), error.status, headers)
+class ErrorResponse(Response):
+    """An error, in the shape that the clients of the request's route know."""
 
+    def __init__(self, error: RequestError, headers: Mapping[str, str] | None = None) -> None:
+        retry = {"retry-after": str(error.retry_after_s)} if isinstance(error, Overloaded) else {}
+        super().__init__(status_code=error.status)
+        self._error, self._own_headers = error, {**(headers or {}), **retry}
 
-def error_body(error: RequestError) -> Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = error_shape(scope["path"])(self._error)
+        await json_response(body, self.status_code, self._own_headers)(scope, receive, send)
 
 
 def as_request_error(error: Exception) -> RequestError:
@@ -212,7 +216,7 @@ def as_request_error(error: Exception) -> RequestError:
 
 def install_error_handlers(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        return error_response(as_request_error(error), error.headers if isinstance(error, HTTPException) else None)
+        return ErrorResponse(as_request_error(error), error.headers if isinstance(error, HTTPException) else None)
 
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, respond)

@@ -1,9 +1,7 @@
 """SGLang's `/generate`. `baton.Engine` speaks it too, so nothing here may import the web framework."""
 
-import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from collections.abc import Iterable
 from itertools import starmap
 from typing import Any
 
@@ -14,8 +12,8 @@ from baton.core.messages import FinishReason
 from baton.core.tokens import TokenIds
 from baton.server.api.constraints import raw_grammars, raw_thinking
 from baton.server.api.parsing import Items, Json, Objects, Schema, per_prompt
-from baton.server.api.reply import Body, Positions, Reply, Sample, cached_by_source, expanded
-from baton.server.api.request import GenerationRequest, Prompts, as_batch, is_batch, token_ids
+from baton.server.api.reply import Body, Positions, Reply, Sample, cached_by_source
+from baton.server.api.request import GenerationRequest, Prompts, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.unsupported import FOREIGN_TO_GENERATE
 from baton.server.checks import need_tokenizer, prompt_at
@@ -94,7 +92,7 @@ class GenerateRequest(NativePrompts, GenerationRequest):
     async def jobs(self, frontend: Frontend) -> list[Job]:
         if self.return_text_in_logprobs:
             need_tokenizer(frontend.card, "return_text_in_logprobs", "return_text_in_logprobs")
-        prompts = await token_ids(as_batch(self.prompts()), frontend.encode)
+        prompts = await token_ids(self.batch(self.prompts()), frontend.encode)
         count = len(prompts)
         samplings = per_prompt(self.sampling_params, count, "sampling_params")
         columns = zip(
@@ -210,23 +208,10 @@ def _finish_reason(sample: Sample) -> Json | None:
     return {"type": "abort", "message": finish.message or "Aborted", "status_code": None, "err_type": None}
 
 
-async def prepare(frontend: Frontend, body: Json) -> Reply:
+async def prepare(frontend: Frontend, body: Json, kind: type[GenerateRequest] = GenerateRequest) -> Reply:
     started_s = time.monotonic()
-    request = await GenerateRequest.read(frontend, body)
+    request = await kind.read(frontend, body)
     with request.in_own_words():
         jobs = await request.jobs(frontend)
         await request.admit(frontend, request.request_id(), jobs)
     return NativeReply(frontend, jobs, request, started_s)
-
-
-async def generate(frontend: Frontend, body: Json) -> Any:
-    reply = await prepare(frontend, body | {"stream": False})
-    return await asyncio.to_thread(expanded, await reply.whole())
-
-
-async def generate_stream(frontend: Frontend, body: Json) -> AsyncGenerator[Json, None]:
-    reply = await prepare(frontend, body | {"stream": True})
-    may_be_lazy = any(sample.wants_logprobs for sample in reply.samples)
-    async with aclosing(reply.events()) as events:
-        async for event in events:
-            yield expanded(event) if may_be_lazy else event

@@ -10,6 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 from starlette.routing import Route
 
+from baton.server.api.errors import anthropic_error, error_shape
 from baton.server.api.http import RouteSpec
 from baton.server.api.parsing import Json, Schema
 from baton.server.auth import AuthLevel, auth_level
@@ -21,7 +22,8 @@ _OPTIONAL_TEXT = {"type": ["string", "null"]}
 _REPLIES = {
     "application/json": {"type": ["object", "array"]},
     "text/event-stream": {
-        "description": "With `stream`: a `data:` line of JSON for each event or Error, and then `data: [DONE]`."
+        "description": "With `stream`: a `data:` line of JSON for each event or error. On /v1/responses and "
+        "/v1/messages an `event:` line names each; elsewhere `data: [DONE]` follows the last."
     },
 }
 _ERRORS = {
@@ -40,6 +42,7 @@ def _object(**properties: Json) -> Json:
 
 
 _ERROR = _object(error=_object(message=_TEXT, type=_TEXT, param=_OPTIONAL_TEXT, code=_OPTIONAL_TEXT))
+_ANTHROPIC_ERROR = _object(type=_TEXT, error=_object(message=_TEXT, type=_TEXT), request_id=_OPTIONAL_TEXT)
 
 
 class _AsParsed(GenerateJsonSchema):
@@ -86,7 +89,7 @@ def openapi_document(routes: Sequence[Route]) -> Json:
         for method, entry in entries.items():
             _complete(entry, method, path)
     document["components"] = {
-        "schemas": definitions["$defs"] | {"Error": _ERROR},
+        "schemas": definitions["$defs"] | {"Error": _ERROR, "AnthropicError": _ANTHROPIC_ERROR},
         "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
     }
     return document
@@ -118,5 +121,7 @@ def _complete(entry: Json, method: str, path: str) -> None:
     applies["403"] = needed is not AuthLevel.USER or path == "/abort_request"
     for status, description in _ERRORS.items():
         if applies.get(status, True):
-            schema = {"$ref": _REFERENCE.format(model="Error")}
+            schema = {
+                "$ref": _REFERENCE.format(model="AnthropicError" if error_shape(path) is anthropic_error else "Error")
+            }
             responses[status] = {"description": description, "content": {"application/json": {"schema": schema}}}

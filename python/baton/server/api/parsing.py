@@ -1,10 +1,11 @@
 """From a request body to a typed request, with every mistake reported as a `RequestError`."""
 
+import asyncio
 import re
 from array import array
 from codecs import BOM_UTF8
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from itertools import accumulate, chain, islice
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
@@ -20,6 +21,7 @@ MAX_OBJECTS = 16_384  # prompts or messages in one list: each costs far more tha
 MAX_JSON_DEPTH = 64
 MAX_JSON_ITEMS = 2**21  # of all arrays and objects together
 MAX_JSON_PARTS = 2**18  # arrays, objects and keys: each takes as long to build as several numbers
+_INLINE_OBJECTS = 256  # validating more on the event loop would hold up every stream
 _SLICE_BYTES = 2**18
 _UNMARKED = bytes(set(range(256)) - set(b'"[]{},:'))
 _NESTED_ARRAY = re.compile(rb"\[\s*[\[{]")
@@ -123,6 +125,17 @@ def parse(model: type[ModelT], body: Json) -> ModelT:
         return model.model_validate(body)
     except ValidationError as error:
         raise _explain(error.errors(include_url=False, include_input=False), body) from None
+
+
+async def in_its_turn(body: Json, read: Callable[[], T]) -> T:
+    """Does work whose cost grows with the objects in a body's lists: in a thread, if there are many."""
+    objects, level = 0, [body]
+    while level and objects <= _INLINE_OBJECTS:
+        lists = [value for fields in level for value in fields.values() if isinstance(value, list)]
+        lists = [items for items in lists if items and isinstance(items[0], dict)]
+        objects += sum(map(len, lists))
+        level = [item for item in islice(chain(*lists), _INLINE_OBJECTS) if isinstance(item, dict)]
+    return await (asyncio.to_thread if objects > _INLINE_OBJECTS else as_a_turn)(read)
 
 
 def _explain(errors: Sequence[ErrorDetails], body: Json) -> RequestError:

@@ -1,11 +1,11 @@
 """The base of every reply: it runs a request's jobs and keeps their samples. A route adds its body and its events."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec.structs import asdict
@@ -13,8 +13,9 @@ from msgspec.structs import asdict
 from baton.core.logprobs import Logprobs
 from baton.core.messages import Finish, FinishReason, PromptReport, SamplingParams, Source, tokens_by_source
 from baton.core.tokens import TokenIds, packed
+from baton.server.api.errors import openai_error
 from baton.server.api.parsing import Json
-from baton.server.checks import count_logprobs
+from baton.server.checks import count_logprobs, prompt_at
 from baton.server.frontend import Frontend
 from baton.server.types import Delta, Job, Refusal
 from baton.utils.errors import RequestError
@@ -77,7 +78,13 @@ def _filled(texts: list[bytes], arrays: list[LazyArray]) -> Iterator[bytes]:
 
 def expanded(value: Any) -> Any:
     """The value with lists in place of its lazy arrays."""
-    return msgspec.to_builtins(value, enc_hook=lambda array: [item for items in array.slices() for item in items])
+
+    def expand(part: LazyArray | msgspec.Raw) -> Any:
+        if isinstance(part, msgspec.Raw):
+            return msgspec.json.decode(part)
+        return [item for items in part.slices() for item in items]
+
+    return msgspec.to_builtins(value, enc_hook=expand)
 
 
 Body = Json | list[Json] | LazyArray
@@ -172,12 +179,14 @@ def cached_by_source(samples: Sequence[Sample]) -> Json:
 class Reply(ABC):
     """The answer to a request that has passed every check. No work starts until `whole` or `events` is awaited."""
 
+    names_events: ClassVar[bool] = False  # each has its `type` as its name, and no `[DONE]` follows the last
+
     def __init__(self, frontend: Frontend, jobs: Sequence[Job]) -> None:
         self.frontend = frontend
         self.jobs = jobs
         self._backend = frontend.backend
-        owners = [job_index for job_index, job in enumerate(jobs) for _ in range(job.n)]
-        self.samples = [Sample(index, jobs[owner], owner) for index, owner in enumerate(owners)]
+        self._owners = [job_index for job_index, job in enumerate(jobs) for _ in range(job.n)]
+        self.samples = [Sample(index, jobs[owner], owner) for index, owner in enumerate(self._owners)]
 
     @property
     def streamed(self) -> bool:
@@ -192,11 +201,12 @@ class Reply(ABC):
             return [result(self.samples[0])]
         return array_of(map(result, self.samples), len(self.samples), max(sample.numbers for sample in self.samples))
 
-    async def whole(self) -> Body:
+    async def whole(self, on_finish: Callable[[], object] = lambda: None) -> Body:
         """Runs the jobs to their end, and returns the body, which may hold lazy arrays."""
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
-                self._record(delta)
+                if self.record(delta).finish is not None:
+                    on_finish()
         await self.prepare_body()
         return self.body()
 
@@ -204,15 +214,17 @@ class Reply(ABC):
         """Runs the jobs, and yields the events. An event's lazy arrays must be read before the next is asked for."""
         async with aclosing(self.frontend.generate(self.jobs)) as deltas:
             async for delta in deltas:
-                if event := self.event(self._record(delta), delta):
+                if event := self.event(self.record(delta), delta):
                     yield event
         if event := self.last_event():
             yield event
 
-    def _record(self, delta: Delta) -> Sample:
+    def record(self, delta: Delta) -> Sample:
         if (finish := delta.finish) is not None and finish.reason in _FAILURES:
             status, code = _FAILURES[finish.reason]
-            raise RequestError(finish.message, status=status, code=finish.code if isinstance(finish, Refusal) else code)
+            code = finish.code if isinstance(finish, Refusal) else code
+            with prompt_at(self._owners[delta.index], len(self.jobs)):
+                raise RequestError(finish.message, status=status, code=code)
         sample = self.samples[delta.index]
         sample.add(delta)
         return sample
@@ -230,3 +242,14 @@ class Reply(ABC):
 
     def last_event(self) -> Json | None:
         return None
+
+    def error_body(self, error: RequestError) -> Json:
+        """The body for an error that comes after the status line has been sent."""
+        return openai_error(error)
+
+    def error_events(self, error: RequestError) -> list[Json]:
+        """The events with which a failed stream ends."""
+        return [self.error_body(error)]
+
+
+Prepare = Callable[[Frontend, Json], Awaitable[Reply]]  # reads and checks a request's body

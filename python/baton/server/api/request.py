@@ -1,8 +1,8 @@
 """The fields that every request for the model has, whichever route it came by, and how they reach its jobs."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
 
@@ -11,7 +11,8 @@ from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from baton.core.messages import Bootstrap
 from baton.core.tokens import TokenIds
-from baton.server.api.parsing import MAX_OBJECTS, Items, Json, Schema, parse, per_prompt
+from baton.server.api.errors import renaming
+from baton.server.api.parsing import MAX_OBJECTS, Items, Json, Schema, in_its_turn, parse, per_prompt
 from baton.server.api.sampling import WholeNumbers
 from baton.server.api.unsupported import Feature, refuse_adapter, refuse_unsupported
 from baton.server.checks import MAX_NAME_CHARACTERS, prompt_at
@@ -20,11 +21,10 @@ from baton.server.observe.request_id import REQUEST_ID, RequestId
 from baton.server.types import TRACEPARENT, Job, ModelCard
 from baton.utils.errors import RequestError
 from baton.utils.peers import peer_host
-from baton.utils.tasks import as_a_turn, paced
+from baton.utils.tasks import paced
 
 ROOMS = 2**63
 NO_TRANSFER_HOST = "2.2.2.2"  # what SGLang's warm-ups and benchmarks send; it is never to be dialled
-_INLINE_OBJECTS = 256  # validating more on the event loop would hold up every stream
 _TOKENS_AT_ONCE = 256  # of a whole reply: its `Sample` keeps tokens in less memory than its output processor
 
 T = TypeVar("T")
@@ -75,6 +75,7 @@ class ModelRequest(WholeNumbers):
     """
 
     is_embedding: ClassVar[bool] = False
+    is_bounded: ClassVar[bool] = True  # in its number of prompts and samples, as what comes over HTTP must be
     foreign_fields: ClassVar[Mapping[str, Feature]] = {}  # other routes', which a client would expect to work here
 
     model: Any = None  # it has chosen the front end before this is parsed
@@ -101,25 +102,18 @@ class ModelRequest(WholeNumbers):
             raise RequestError("This server runs with --is-embedding, and generates no text; use /v1/embeddings.")
         refuse_adapter(body.get("model"), frontend.card)
         frontend.check_room()
-        lists = (value for value in body.values() if isinstance(value, list) and value)
-        objects = sum(len(value) for value in lists if isinstance(value[0], dict))
-        return await (asyncio.to_thread if objects > _INLINE_OBJECTS else as_a_turn)(parse, cls, body)
+        return await in_its_turn(body, lambda: parse(cls, body))
+
+    def batch(self, prompts: Prompts, limit: int = MAX_OBJECTS) -> list[Prompt]:
+        return as_batch(prompts, limit if self.is_bounded else sys.maxsize)
 
     def field_names(self) -> dict[str, str]:
         """What this request calls the things that the front end's checks name otherwise."""
         return {}
 
-    @contextmanager
-    def in_own_words(self) -> Iterator[None]:
+    def in_own_words(self) -> AbstractContextManager[None]:
         """Makes errors name a field as this route does."""
-        try:
-            yield
-        except RequestError as error:
-            if error.param is None or (name := self.field_names().get(error.param)) is None:
-                raise
-            subject, _, rest = error.message.partition(" ")
-            message = f"{name} {rest}" if subject == error.param else error.message
-            raise RequestError(message, status=error.status, param=name, code=error.code) from None
+        return renaming(lambda param: self.field_names().get(param, param))
 
     def request_id(self, prefix: str = "") -> str:
         """The client's id for the request, from its body or its header, or a new one."""
@@ -136,7 +130,7 @@ class ModelRequest(WholeNumbers):
             job.priority, job.traceparent = self.priority, traceparent
             if card.truncates:
                 _truncate(job, card)
-        await frontend.admit(jobs)
+        await frontend.admit(jobs, self.is_bounded)
 
     def _rids(self, request_id: str, count: int) -> list[str]:
         if isinstance(self.rid, list):
@@ -149,11 +143,16 @@ class ModelRequest(WholeNumbers):
         return list(map(cache(_joined_salt), salts, keys))
 
 
-def _truncate(job: Job, card: ModelCard) -> None:
-    """Shortens the reply to fit the context, and the prompt too if it leaves no room for one token."""
+def shorten_reply(job: Job, card: ModelCard) -> None:
+    """Lowers the limit on new tokens to what the context has room for, and at most to one."""
     room = max(1, card.context_length - len(job.prompt))
     if job.params.max_new_tokens > room:
         job.params = replace(job.params, max_new_tokens=room, min_new_tokens=min(room, job.params.min_new_tokens))
+
+
+def _truncate(job: Job, card: ModelCard) -> None:
+    """Shortens the reply to fit the context, and the prompt too if it leaves no room for one token."""
+    shorten_reply(job, card)
     job.prompt = job.prompt[: card.longest_prompt(min(1, job.params.max_new_tokens))]
 
 

@@ -1,71 +1,114 @@
 """The routes that run the model. Each has its own parser; from there on they are served alike."""
 
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import aclosing
+from functools import partial
+from typing import Annotated, Literal
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
-from baton.server.api import chat, completions, embeddings, native, tokens
+from baton.config.response_store import ResponseStoreArgs
+from baton.server.api import chat, completions, embeddings, messages, native, responses, tokens
+from baton.server.api.chat_request import ChatRequest
 from baton.server.api.http import (
     RouteSpec,
     Unfinished,
     as_request_error,
-    error_body,
+    json_response,
     json_route,
     read_json,
     stream_response,
     unless_disconnected,
 )
+from baton.server.api.messages_request import CountTokensRequest, MessagesRequest
 from baton.server.api.parsing import Json, ModelT, Schema
-from baton.server.api.reply import Reply, encode
+from baton.server.api.reply import Prepare, Reply, encode
+from baton.server.api.responses_request import ResponsesRequest
+from baton.server.api.stored_responses import find, input_items
+from baton.server.api.unsupported import unsupported
 from baton.server.frontend import Frontend
 from baton.server.observe.logs import quoted
+from baton.server.response_store import ResponseStore
 from baton.server.types import TRACEPARENT, FormatGone
 from baton.utils.errors import RequestError
 from baton.utils.tasks import paced
 
 logger = logging.getLogger(__name__)
 
-Prepare = Callable[[Frontend, Json], Awaitable[Reply]]
 
 _JSON, _EVENTS = "application/json", "text/event-stream"
 
-ROUTES: tuple[tuple[type[Schema], str, Prepare], ...] = (
-    (chat.ChatRequest, "/v1/chat/completions", chat.prepare),
-    (completions.CompletionRequest, "/v1/completions", completions.prepare),
-    (native.GenerateRequest, "/generate", native.prepare),
-    (embeddings.OpenAIEmbeddingRequest, "/v1/embeddings", embeddings.prepare_openai),
-    (embeddings.EncodeRequest, "/encode", embeddings.prepare_native),
-)
+
+def generating_routes(store: ResponseStore) -> list[tuple[type[Schema], str, Prepare]]:
+    return [
+        (ChatRequest, "/v1/chat/completions", chat.prepare),
+        (ResponsesRequest, "/v1/responses", partial(responses.prepare, store)),
+        (MessagesRequest, "/v1/messages", messages.prepare),
+        (completions.CompletionRequest, "/v1/completions", completions.prepare),
+        (native.GenerateRequest, "/generate", native.prepare),
+        (embeddings.OpenAIEmbeddingRequest, "/v1/embeddings", embeddings.prepare_openai),
+        (embeddings.EncodeRequest, "/encode", embeddings.prepare_native),
+    ]
 
 
-def model_router(frontend: Frontend) -> APIRouter:
+def model_router(frontend: Frontend, storing: ResponseStoreArgs) -> APIRouter:
     router = APIRouter()
-    for body, path, prepare in ROUTES:
+    store = ResponseStore(int(storing.response_store_size * 2**20), storing.response_store_ttl)
+    for body, path, prepare in generating_routes(store):
         methods = ("POST",) if path.startswith("/v1/") else ("POST", "PUT")
         media_types = (_JSON, _EVENTS) if "stream" in body.model_fields else (_JSON,)
         router.routes.append(RouteSpec(path, _endpoint(frontend, prepare), methods, body, media_types))
-    _text_route(router, frontend, "/tokenize", tokens.TokenizeRequest, tokens.tokenize)
-    _text_route(router, frontend, "/detokenize", tokens.DetokenizeRequest, tokens.detokenize)
+    _store_routes(router, store)
+    add = partial(_text_route, router, frontend)
+    add(("/tokenize", "/v1/tokenize"), tokens.TokenizeRequest, tokens.tokenize)
+    add(("/detokenize", "/v1/detokenize"), tokens.DetokenizeRequest, tokens.detokenize)
+    add("/v1/messages/count_tokens", CountTokensRequest, messages.count_tokens)
+    add("/v1/responses/input_tokens", ResponsesRequest, partial(responses.count_tokens, store))
     return router
 
 
 def _text_route(
     router: APIRouter,
     frontend: Frontend,
-    path: str,
+    paths: str | Sequence[str],
     model: type[ModelT],
     handler: Callable[[Frontend, ModelT], Coroutine[None, None, Json]],
 ) -> None:
     json_route(
         router,
-        (path, f"/v1{path}"),
+        paths,
         model,
         lambda body: handler(frontend.current(getattr(body, "model", None)), body),
         changes_nothing=True,
     )
+
+
+def _store_routes(router: APIRouter, store: ResponseStore) -> None:
+    @router.get("/v1/responses/{response_id}")
+    async def retrieve(response_id: str, stream: bool = False) -> Response:
+        if stream:
+            raise unsupported("stream", "the events of a stored response")
+        return Response(find(store, response_id).response, media_type=_JSON)
+
+    @router.delete("/v1/responses/{response_id}")
+    async def delete(response_id: str) -> Response:
+        store.delete(find(store, response_id).turn.key)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    @router.post("/v1/responses/{response_id}/cancel")
+    async def cancel(response_id: str) -> Response:
+        raise RequestError("No response runs in the background here. Close a request's connection to cancel it.")
+
+    @router.get("/v1/responses/{response_id}/input_items")
+    async def list_input(
+        response_id: str,
+        after: str = "",
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Response:
+        return json_response(input_items(find(store, response_id).turn, after, limit, order))
 
 
 def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Awaitable[Response]]:
@@ -96,19 +139,26 @@ async def _in_parts(parts: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
 
 
 async def _server_sent_events(reply: Reply) -> AsyncGenerator[bytes, None]:
+    head = _named_head if reply.names_events else lambda event: b"data: "
     try:
         async with aclosing(reply.events()) as events:
             async for event in events:
                 if isinstance(encoded := encode(event), bytes):
-                    yield b"data: %b\n\n" % _unmarked(encoded)
+                    yield b"%b%b\n\n" % (head(event), _unmarked(encoded))
                     continue
-                yield Unfinished(b"data: ")
+                yield Unfinished(head(event))
                 async for part in paced(encoded):
                     yield Unfinished(_unmarked(part))
                 yield b"\n\n"
     except Exception as error:
-        yield b"data: %b\n\n" % _unmarked(msgspec.json.encode(_late_error(error, reply)))
-    yield b"data: [DONE]\n\n"
+        for event in reply.error_events(_late_error(error, reply)):
+            yield b"%b%b\n\n" % (head(event), _unmarked(msgspec.json.encode(event)))
+    if not reply.names_events:
+        yield b"data: [DONE]\n\n"
+
+
+def _named_head(event: Json) -> bytes:
+    return f"event: {event['type']}\ndata: ".encode()
 
 
 def _unmarked(data: bytes) -> bytes:
@@ -120,16 +170,16 @@ async def _late_body(reply: Reply) -> AsyncGenerator[bytes, None]:
     try:
         body = await reply.whole()
     except Exception as error:
-        body = _late_error(error, reply)
+        body = reply.error_body(_late_error(error, reply))
     encoded = encode(body)
     async for part in paced((encoded,) if isinstance(encoded, bytes) else encoded):
         yield Unfinished(part)
 
 
-def _late_error(error: Exception, reply: Reply) -> Json:
-    """The body for an error that comes after the status line has been sent."""
+def _late_error(error: Exception, reply: Reply) -> RequestError:
+    """What a client is told after the status line has been sent."""
     if not isinstance(error, RequestError):
         logger.error(
             "The reply to rid=%s failed after its headers were sent", quoted(reply.jobs[0].rid), exc_info=error
         )
-    return error_body(as_request_error(error))
+    return as_request_error(error)

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from baton.server.api.chat import ChatFields, ChatRequest
+from baton.server.api.chat_request import ChatFields, ChatRequest
 from baton.server.api.conversation import Message
 from baton.server.api.parsing import Items, Json, Objects, Schema
 from baton.server.api.request import as_batch, is_batch

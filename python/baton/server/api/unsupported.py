@@ -155,6 +155,23 @@ FOREIGN_TO_CHAT = FOREIGN_TO_OPENAI | _by_field(
         lambda value, fields: not (value or fields.get("continue_final_message")),
     )
 )
+_FOREIGN_TO_TRANSLATED = _by_field(
+    Feature("several samples on this route", "n", _is_not(1)),
+    Feature("logprobs on this route", "logprobs top_logprobs"),
+    Feature("token ids on this route", "return_token_ids return_prompt_token_ids"),
+    Feature("cached tokens by source on this route", "return_cached_tokens_details"),
+    Feature("a prompt that the server keeps or that no template shapes", "prompt", _is_filled),
+)
+FOREIGN_TO_RESPONSES = _FOREIGN_TO_TRANSLATED | _by_field(
+    Feature("a chat's name for input on this route", "messages", _is_filled),
+    Feature("a response in the background", "background"),
+    Feature("the Conversations API", "conversation", _is_filled),
+    Feature("compaction by the server", "context_management", _is_filled),
+    Feature("image output", "image"),
+)
+FOREIGN_TO_MESSAGES = _FOREIGN_TO_TRANSLATED | _by_field(
+    Feature("tools that the server runs", "mcp_servers container", _is_filled),
+)
 
 
 def refuse_unsupported(fields: Json, declared: Container[str], foreign: Mapping[str, Feature]) -> None:

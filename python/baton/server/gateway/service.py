@@ -91,7 +91,8 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
             frontend = frontends.root
             frontends.for_each_model()  # which fixes their order as that of the flags
             settings = {"tp_size": 1, "pp_size": 1}
-            app = build_app(frontend, settings, [workers_router(registry, router.balancer)], config.keys, config.secret)
+            own = [workers_router(registry, router.balancer)]
+            app = build_app(frontend, settings, config.storing, own, config.keys, config.secret)
             yield Service(app, frontend, failure)
         except RequestError as error:
             raise StartupError(error.message) from None

@@ -1,13 +1,14 @@
 """The HTTP log: gives every HTTP request its id, counts it, and logs it if --log-level-http asks for that."""
 
 import logging
+import re
 import time
 from collections.abc import Awaitable, Sequence
 
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.server.api.http import error_response
+from baton.server.api.http import ErrorResponse
 from baton.server.observe.logs import quoted
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.request_id import HEADER, REQUEST_ID, RequestId
@@ -16,6 +17,7 @@ from baton.utils.logs import HTTP_LOGGER
 OTHER = "other"  # a client must not be able to make up labels
 _METHODS = {"GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"}
 _LOGGED_CHARACTERS = 200
+_RESPONSE_ID = re.compile(r"resp_\w+")  # whoever knows one can read its conversation
 
 
 class HttpLog:
@@ -45,7 +47,7 @@ class HttpLog:
         route, method = self._route(scope["path"]), scope["method"] if scope["method"] in _METHODS else OTHER
         self._metrics.http_started(route, method)
         try:
-            app = error_response(refusal) if (refusal := request_id.refusal) else self._app
+            app = ErrorResponse(refusal) if (refusal := request_id.refusal) else self._app
             await app(scope, receive, note_start)
         except Exception as error:
             error.add_note(f"It was serving {_named(request_id)}")  # uvicorn logs the traceback
@@ -55,8 +57,8 @@ class HttpLog:
             if HTTP_LOGGER.isEnabledFor(logging.INFO):
                 # The path is escaped. The query is left out, as some clients put their key there.
                 host, _ = scope.get("client") or ("-", 0)
-                path, elapsed_ms = scope["path"][:_LOGGED_CHARACTERS], (time.monotonic() - started_s) * 1e3
-                name = _named(request_id)
+                path = _RESPONSE_ID.sub("{response_id}", scope["path"][:_LOGGED_CHARACTERS])
+                name, elapsed_ms = _named(request_id), (time.monotonic() - started_s) * 1e3
                 HTTP_LOGGER.info("%s %s %a %d %.1f ms %s", host, scope["method"], path, status, elapsed_ms, name)
 
     def _route(self, path: str) -> str:

@@ -1,0 +1,108 @@
+"""The store of `/v1/responses`: conversations in this process's memory, within a size and for a time."""
+
+import asyncio
+import secrets
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+MAX_CONVERSATION_BYTES = 32 * 2**20  # as for a request's body
+_BYTES_BESIDE_AN_ITEM = 48  # what Python needs to hold it
+_BYTES_BESIDE_A_TURN = 1024
+
+
+class Turn:
+    """The items that one response adds to a conversation, each as JSON. Later turns share it."""
+
+    def __init__(self, earlier: "Turn | None") -> None:
+        self.key = secrets.token_hex(16)  # clients share an API key, so only this keeps them apart
+        self.earlier = earlier
+        self.first: int = earlier.end if earlier else 0  # the position of its first item in the conversation
+        self.items: list[bytes] = []
+        self.inputs = 0  # its items before the output
+        self.size_bytes = _BYTES_BESIDE_A_TURN
+        self.conversation_bytes: int = self.size_bytes + (earlier.conversation_bytes if earlier else 0)
+        self.holders = 0  # its response while that is stored, and the stored turns that follow it
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.items)
+
+    def append(self, item: bytes) -> None:
+        self.items.append(item)
+        self.size_bytes += len(item) + _BYTES_BESIDE_AN_ITEM
+        self.conversation_bytes += len(item) + _BYTES_BESIDE_AN_ITEM
+
+    def conversation(self) -> list[bytes]:
+        return [item for turn in reversed(list(self.and_earlier())) for item in turn.items]
+
+    def and_earlier(self) -> Iterator["Turn"]:
+        turn: Turn | None = self
+        while turn is not None:
+            yield turn
+            turn = turn.earlier
+
+
+@dataclass(slots=True)
+class Stored:
+    """A response as JSON, and its turn."""
+
+    response: bytes
+    turn: Turn
+    expires_s: float = 0.0
+
+
+class ResponseStore:
+    """Responses by the key of their turn. The least recently used go first; a conversation stays whole or goes."""
+
+    def __init__(self, capacity_bytes: int, ttl_s: float) -> None:
+        self.size_bytes = 0
+        self._capacity_bytes, self._ttl_s = capacity_bytes, ttl_s
+        self._stored: OrderedDict[str, Stored] = OrderedDict()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def has_room_for(self, turn: Turn, response_bytes: int = 0) -> bool:
+        size_bytes = turn.conversation_bytes
+        return size_bytes <= MAX_CONVERSATION_BYTES and size_bytes + response_bytes <= self._capacity_bytes
+
+    def put(self, turn: Turn, response: bytes) -> bool:
+        """Stores a response, unless its conversation alone would not fit."""
+        if not self.has_room_for(turn, len(response)):
+            return False
+        self._stored[turn.key] = Stored(response, turn)
+        self.size_bytes += len(response)
+        self._hold(turn, 1)
+        self.get(turn.key)
+        while self.size_bytes > self._capacity_bytes:
+            self.delete(next(iter(self._stored)))
+        if self._timer is None:
+            self._expire()
+        return True
+
+    def get(self, key: str) -> Stored | None:
+        if (stored := self._stored.get(key)) is not None:
+            self._stored.move_to_end(key)
+            stored.expires_s = asyncio.get_running_loop().time() + self._ttl_s
+        return stored
+
+    def delete(self, key: str) -> None:
+        stored = self._stored.pop(key)
+        self.size_bytes -= len(stored.response)
+        self._hold(stored.turn, -1)
+
+    def _hold(self, last: Turn, change: int) -> None:
+        """A turn counts while it has a holder. One that went during a request comes back with that request's turn."""
+        for turn in last.and_earlier():
+            turn.holders += change
+            if turn.holders != max(0, change):
+                return
+            self.size_bytes += change * turn.size_bytes
+
+    def _expire(self) -> None:
+        loop, self._timer = asyncio.get_running_loop(), None
+        while self._stored:
+            key, oldest = next(iter(self._stored.items()))
+            if oldest.expires_s > loop.time():
+                self._timer = loop.call_at(oldest.expires_s, self._expire)
+                return
+            self.delete(key)
