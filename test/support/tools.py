@@ -18,8 +18,9 @@ OFFLINE = {
     "NO_PROXY": "*",
     "no_proxy": "*",
 }
+_ACCOUNTS = ("ANTHROPIC_", "CLAUDE", "OPENAI_", "CODEX_")  # a developer's own keys and servers
 # Caches go to the run's own folder, and only the modules that a run needs get compiled, once.
-_NOT_INHERITED = ("HF_", "XDG_", "PYTHONDONTWRITEBYTECODE")
+_NOT_INHERITED = ("HF_", "XDG_", "PYTHONDONTWRITEBYTECODE", *_ACCOUNTS)
 
 
 class Tool:
@@ -30,14 +31,14 @@ class Tool:
         key = zlib.crc32(f"{sys.prefix} {sys.version} {pins.read_text()}".encode())
         self._folder = cache / f"{pins.stem}-{key:08x}"
         self.python = self._folder / "bin" / "python"
+        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": self._folder}))
         if not (done := self._folder / "installed").exists():
             self._install(pins)
             done.touch()
 
     def _install(self, pins):
         venv.create(self._folder, clear=True, symlinks=True)
-        packages = Path(sysconfig.get_path("purelib", "venv", {"base": self._folder}))
-        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
         command = [self.python, "-m", "pip", "install", "--quiet", "--no-compile", "--requirement", pins]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
@@ -50,6 +51,7 @@ class Tool:
             [self._folder / "bin" / program, *map(str, arguments)],
             cwd=home,
             env=inherited | OFFLINE | {"HOME": str(home)} | (env or {}),
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -69,10 +69,10 @@ def test_reasoning_text_and_calls_are_items_in_their_order(stage, variant):
 
 
 def test_text_between_a_calls_parameters_follows_the_call(stage):
-    call = "<function=get_weather>\nand\n<parameter=days>\n3\n</parameter></function>"
+    call = "<function=get_weather>\n<parameter=at>\n[]\n</parameter>\nand\n</function>"
     stage.reset(call, tool_call_parser="qwen3_coder")
     texts = [text.strip() for _, _, text, _ in shape(respond(stage, tools=TOOLS))]
-    assert texts == ['{"days": 3}', "and"]
+    assert texts == ['{"at": []}', "and"]
 
 
 def test_a_reply_that_is_cut_off_is_incomplete(stage):
@@ -125,7 +125,7 @@ def test_a_custom_tool_in_a_namespace_gets_free_text(stage):
     result = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "ok"}
     assert post(stage, tools=tools, input=[user("a"), call, result]).ok
     assert '[{"name": "files.patch", "arguments": {"input": "*** \\"a\\"\\nb"}}];tool:ok;' in stage.prompt
-    assert item_text(respond(stage, tools=tools, max_output_tokens=52)["output"][0]) == '*** "'
+    assert item_text(respond(stage, tools=tools, max_output_tokens=51)["output"][0]) == '*** "'
 
 
 @pytest.mark.parametrize(("text", "status"), [("123", "completed"), ("12x", "incomplete")])
