@@ -7,8 +7,8 @@ from pathlib import Path
 
 from baton.cli import baton_parser
 from baton.config import sglang_compat
-from baton.config.server_args import WorkerParser
 from baton.launch_router import router_parser
+from baton.launch_server import ServeParser
 from baton.utils import auth
 from baton.utils.flags import Parser
 
@@ -20,7 +20,9 @@ _INTRODUCTION = """\
 `make docs` writes this page from the parsers. [Moving from SGLang](migrating.md) says what differs.
 
 A worker's command line overrides the YAML file of `--config`, which overrides [the environment](#environment).
-`baton.Engine` takes the same names as keywords.
+`baton.Engine` takes the same names as keywords. Under *Refused*, a flag that is written like `--dcp-size=1` is accepted
+with the values after the equals sign, which ask for nothing. A whole number may have a suffix: `128k` is 128,000, and
+`128Ki` is 131,072.
 
 ```yaml
 model-path: Qwen/Qwen3-8B
@@ -71,7 +73,7 @@ def _subcommands(parser: Parser) -> list[Parser]:
 
 
 def page() -> str:
-    parsers = WorkerParser(), router_parser(), *_subcommands(baton_parser())
+    parsers = ServeParser(), router_parser(), *_subcommands(baton_parser())
     environment = (
         "## Environment\n",
         _table("Variable", (_OTHER_VARIABLES | sglang_compat.HONOURED_VARIABLES).items()),

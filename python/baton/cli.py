@@ -1,10 +1,11 @@
-"""The `baton` command, with its subcommands `up`, `status`, `demo` and `selftest`."""
+"""The `baton` command, with its subcommands `serve`, `up`, `status`, `demo` and `selftest`."""
 
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from baton import launch_server
 from baton.cluster.options import ROLE_FLAGS, Role, UpArgs, read_layout
 from baton.config.server_args import ServerArgs, WorkerParser
 from baton.utils.auth import ADMIN_KEY_VARIABLE, KEY_VARIABLE, take_keys, warn_if_exposed
@@ -13,6 +14,7 @@ from baton.utils.flags import Parser, Settings
 from baton.utils.logs import configure_logging
 from baton.utils.modes import Mode
 from baton.utils.process import command
+from baton.utils.version import __version__
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GATEWAY_URL = "http://127.0.0.1:30000"
@@ -22,6 +24,7 @@ _DEFAULTS: dict[str, Settings] = {
     "demo": {"model_path": DEMO_MODEL, "log_level": "warning"},
     "selftest": {"model_path": _BUILT_IN_MODELS},
 }
+_SERVE = "`baton serve MODEL [FLAG ...]` runs one worker, and takes the flags of `python -m launch_server`."
 _STATUS = f"Shows the workers of the gateway at URL (default: {_GATEWAY_URL}), or the one worker there."
 _STATUS_KEYS = f"If the server has keys, set {KEY_VARIABLE} or {ADMIN_KEY_VARIABLE}."
 _SELFTEST_FLAGS = "A worker's flags apply too, such as --device, --base-gpu-id, --dtype and --attention-backend."
@@ -32,8 +35,11 @@ _OTHER_FLAGS = (
 
 
 def baton_parser() -> Parser:
-    parser = Parser("baton", "Runs prefill workers, decode workers and a gateway on this host.", allow_abbrev=False)
+    description = "Runs one worker, or prefill workers, decode workers and a gateway, on this host."
+    parser = Parser("baton", description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"baton {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("serve", help="run one worker, as `sglang serve` does", description=_SERVE)
     up = commands.add_parser("up", help="serve a model until Ctrl-C", epilog=_OTHER_FLAGS, allow_abbrev=False)
     up.add_argument(
         "--model",
@@ -71,6 +77,8 @@ def read_command(argv: Sequence[str]) -> tuple[Namespace, ServerArgs, list[str]]
     """Returns a subcommand's own options, its workers' settings, and a worker's command line without secrets."""
     parser, for_workers = baton_parser(), WorkerParser()
     options, flags = parser.parse_known_args(list(_with_values_attached(argv)))
+    if options.command not in _DEFAULTS:  # `main` has taken the others, unless a flag came before them
+        parser.error(f"{options.command} must come before its flags")
     own = {name: getattr(options, name, None) for name in ("model", "host", "port")}  # a file may give these too
     settings = _DEFAULTS[options.command] | for_workers.read_partial([*for_workers.words(own), *flags])
     if "model_path" not in settings:
@@ -90,6 +98,8 @@ def read_command(argv: Sequence[str]) -> tuple[Namespace, ServerArgs, list[str]]
 def main(argv: Sequence[str] | None = None) -> int:
     configure_logging()
     argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "serve":  # whose parser is a worker's own
+        return launch_server.serve(argv[1:], "baton serve")
     if argv and argv[0] == "status":  # which starts no worker, and takes none of their flags
         from baton.cluster.status import status
 

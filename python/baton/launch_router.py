@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton.config.response_store import ResponseStoreArgs
+from baton.config.router_compat import add_router_flags
+from baton.config.sglang_compat import SHARED_VALUES
 from baton.core.balancing import Targets
 from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
 from baton.server.gateway.selectors import PodSelectors, read_selector
@@ -18,6 +20,7 @@ from baton.utils.modes import Mode
 from baton.utils.net import bare_host
 from baton.utils.process import command
 
+_EPILOG = "Every other flag of sglang-router is noted as having no effect, or refused; the manual's Flags lists them."
 _ACCESS = "Access"
 _DISCOVERY = "Discovery"
 _SELECTORS = {
@@ -94,7 +97,8 @@ class DiscoveringArgs(RouterArgs):
 
 
 def router_parser() -> Parser:
-    parser = Parser("python -m baton.launch_router", "Routes requests to Baton workers, and fails over between them.")
+    description = "Routes requests to Baton workers, and fails over between them."
+    parser = Parser("python -m baton.launch_router", description, epilog=_EPILOG)
     workers = parser.add_argument_group("Workers")
     workers.add_argument("--pd-disaggregation", action="store_true", help="use PD disaggregation; --prefill implies it")
     workers.add_argument(
@@ -114,12 +118,11 @@ def router_parser() -> Parser:
         metavar="URL",
         help="the URLs of decode workers, or of workers that run both phases",
     )
-    parser.add_fields(RouterArgs)
+    parser.add_fields(RouterArgs, SHARED_VALUES)
     for name, (_, help) in _SELECTORS.items():
         parser.add_flag(_DISCOVERY, f"{name} KEY=VALUE...", help, partial(_selector, name))
     add_routers_spelling(parser, _ACCESS)
-    one_policy = "the gateway always weighs cached prefixes against load"
-    parser.add_needless({f"--{role}policy NAME": one_policy for role in ("", "prefill-", "decode-")})
+    add_router_flags(parser)
     return parser
 
 

@@ -88,6 +88,15 @@ def test_flags_about_the_other_side_are_not_needed(checkpoint):
         assert "Transfer backend auto: using" in worker.log
 
 
+def test_serve_takes_a_command_of_sglangs(checkpoint):
+    flags = "--device cpu --moe-runner-backend marlin --disable-decode-cuda-graph --max-total-tokens 1Ki"
+    with running(Server(["-m", "baton.cli", "serve", checkpoint(), *flags.split()], free_port())) as worker:
+        prompt = random_prompt(40)
+        oracle_for(checkpoint()).check_result(prompt, worker.generate(greedy(prompt, 5)), 5)
+        assert worker.log.count("--moe-runner-backend is not needed") == 1
+        assert worker.get("/server_info").json()["disable_cuda_graph"]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, *in_integration(signal.SIGKILL)])
 def test_up_serves_and_leaves_nothing_behind(checkpoint, number):
     arguments = ["-m", "baton.cli", "up", "--model", checkpoint(), "--decode", 2, "--device", "cpu"]

@@ -10,14 +10,15 @@ from unittest import mock
 
 from baton import launch_router
 from baton.cli import read_command
-from baton.config.server_args import ServerArgs, WorkerParser
+from baton.config.server_args import WorkerParser
+from baton.launch_server import ServeParser
 from support.stages import require
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = re.compile(
     r"python3? -m (?P<module>launch_server|baton[\w.]+|benchmark\.[\w.]+|sglang_router[\w.]+)"
     r"|python3? (?P<script>test/[\w/]+\.py)"
-    r"|(?<![\w-])(?P<command>baton)(?= (?:up|demo)\b)"
+    r"|(?<![\w-])(?P<command>baton)(?= (?:serve|up|demo)\b)"
 )
 
 
@@ -28,9 +29,9 @@ def program_in(match):
 def parse(program, arguments):
     """Raises what a mistake would. Returns the settings of a worker, a gateway or a router."""
     if program in ("launch_server", "baton.launch_server"):
-        return ServerArgs(**WorkerParser().read(arguments))
+        return ServeParser().read_args(arguments)
     if program == "baton":
-        return read_command(arguments)
+        return ServeParser().read_args(arguments[1:]) if arguments[0] == "serve" else read_command(arguments)
     if program == "baton.launch_router":
         args, prefill, decode = launch_router.read_command(arguments)
         return argparse.Namespace(**vars(args), prefill=prefill, decode=list(decode))
@@ -46,7 +47,7 @@ def parse(program, arguments):
 
 def flags_of(program):
     parser = parser_of("baton.cli" if program == "baton" else program)
-    parsers = [parser, WorkerParser()] if program == "baton" or program.startswith("benchmark.") else [parser]
+    parsers = [parser, ServeParser()] if program == "baton" or program.startswith("benchmark.") else [parser]
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             parsers += action.choices.values()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from baton.config.server_args import ServerArgs, WorkerParser
 from baton.core.balancing import Targets
-from baton.utils.errors import StartupError
-from baton.utils.flags import ErrorCollector, Settings, check_fields, flag
+from baton.utils.errors import ErrorCollector, StartupError
+from baton.utils.flags import Settings, check_fields, flag
 from baton.utils.modes import Mode
 
 ROLE_FLAGS = ("--prefill-flags", "--decode-flags")

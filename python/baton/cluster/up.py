@@ -24,8 +24,7 @@ from baton.server.local import locate_model
 from baton.server.observe.observer import ObserverOptions
 from baton.server.serve import Service
 from baton.utils.auth import NO_KEYS, Keys, secret_environment
-from baton.utils.errors import StartupError
-from baton.utils.flags import ErrorCollector
+from baton.utils.errors import ErrorCollector, StartupError
 from baton.utils.modes import Mode
 from baton.utils.net import http_url
 from baton.utils.process import threads_for, usable_cores

@@ -2,7 +2,7 @@
 
 import os
 from argparse import SUPPRESS
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from ipaddress import ip_network
@@ -19,7 +19,7 @@ from baton.parallel.topology import Topology
 from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
 from baton.utils.auth import Keys, inherited_collector, peer_secret, read_keys
 from baton.utils.cors import add_routers_spelling, read_origins
-from baton.utils.errors import StartupError
+from baton.utils.errors import ErrorCollector, StartupError, StartupErrors
 from baton.utils.flags import Parser, Settings, check_fields, flag, json_object, public_values, read_flag_file
 from baton.utils.logs import LOGS, LogArgs
 from baton.utils.modes import Mode
@@ -251,65 +251,69 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
             object.__setattr__(self, "speculative_algorithm", self.speculative_algorithm.lower())
         check_fields(self)
         object.__setattr__(self, "host", bare_host(self.host))
+        readers: list[Callable[[], object]] = [
+            self.config_overrides,
+            self.template_variables,
+            lambda: read_hisparse(self.enable_hisparse, self.hisparse_config),
+            lambda: self.kv_events and self.kv_events.bound_ports(self.topology.dp_ranks),
+            lambda: self.nnodes > 1 and self.dist_address(),
+            lambda: read_origins(self.allowed_origins),
+            lambda: self.keys,
+            lambda: self.peer_secret,
+        ]
+        with (errors := ErrorCollector()).collect():
+            for read in readers:
+                with errors.catch():
+                    read()
+            if broken := [*self._rank_problems(), *self._feature_problems(), *self._peer_problems()]:
+                raise StartupErrors(*broken)
+
+    # Each problem names all the flags that it rests on, for `Parser.checking_rules`.
+
+    def _rank_problems(self) -> Iterator[str]:
+        topology = self.topology
+        if self.enable_dp_attention and self.attn_dp_size not in (1, self.dp_size):
+            yield "--attn-dp-size contradicts --dp with --enable-dp-attention; give one or the other."
+        for name, size, whole, total in (
+            ("--dp" if self.enable_dp_attention else "--attn-dp-size", topology.dp, "--tp", topology.tp),
+            ("--ep", topology.ep, "--tp", topology.tp),
+            ("--nnodes", self.nnodes, "the number of ranks from --tp, --pp and --dp", topology.ranks),
+        ):
+            if total % size:
+                sizes = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
+                yield f"{name} {size} does not divide {whole}, which is {total}; use one of {sizes}."
+        if self.moe_a2a_backend == "deepep" and self.ep_size not in (1, self.tp_size):
+            yield f"--moe-a2a-backend deepep spreads experts over all ranks of --tp; use --ep {self.tp_size}."
+        if self.node_rank >= self.nnodes:
+            yield f"--node-rank must be below --nnodes, which is {self.nnodes}."
+
+    def _feature_problems(self) -> Iterator[str]:
         if self.chunked_prefill_size == 0:
-            raise StartupError("--chunked-prefill-size cannot be 0; give a number of tokens, or -1 for no limit.")
-        self._check_ranks()
-        self._check_speculation()
-        self._check_tiers()
-        self.config_overrides()
-        self.template_variables()
-        read_origins(self.allowed_origins)
-        read_keys(self.api_key, self.admin_api_key)
-        peer_secret(self.disaggregation_secret)
+            yield "--chunked-prefill-size cannot be 0; give a number of tokens, or -1 for no limit."
+        if self.enable_pd_role_switch and self.is_embedding:
+            yield "An embedding worker has no role to switch; leave out --enable-pd-role-switch."
+        algorithm, has_model = self.speculative_algorithm, self.speculative_draft_model_path is not None
+        if algorithm in ("eagle3", "standalone") and not has_model:
+            yield f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path."
+        if algorithm in (None, "ngram") and has_model:
+            yield "--speculative-draft-model-path needs a --speculative-algorithm that uses a model."
+        if algorithm and self.is_embedding:
+            yield "An embedding worker generates nothing; leave out --speculative-algorithm."
+        if self.has_host_tier and self.disable_radix_cache:
+            yield "The host tier and the store extend the prefix cache; leave out --disable-radix-cache."
+        shape = self.hicache_ratio, self.hicache_size, self.hicache_write_policy
+        if not self.has_host_tier and shape != (2.0, 0.0, WritePolicy.THROUGH):
+            tier = "--enable-hierarchical-cache or --hicache-storage-backend"
+            yield f"--hicache-ratio, -size and -write-policy need {tier}."
+        if self.hicache_storage_backend is None and self.hicache_storage_backend_extra_config != "{}":
+            yield "--hicache-storage-backend-extra-config needs a --hicache-storage-backend."
+
+    def _peer_problems(self) -> Iterator[str]:
         for peer in comma_list(self.disaggregation_allowed_peers):
             try:
                 ip_network(peer, strict=False) if "/" in peer else canonical_host(peer)
             except ValueError:
-                raise StartupError(
-                    f"--disaggregation-allowed-peers has {peer!r}; list names, addresses or networks like 10.0.0.0/8."
-                ) from None
-
-    def _check_ranks(self) -> None:
-        topology = self.topology
-        if self.enable_dp_attention and self.attn_dp_size not in (1, self.dp_size):
-            raise StartupError("--attn-dp-size contradicts --dp with --enable-dp-attention; give one or the other.")
-        for name, size, whole, total in (
-            ("--dp", topology.dp, "--tp", topology.tp),
-            ("--ep", topology.ep, "--tp", topology.tp),
-            ("--nnodes", self.nnodes, "the number of ranks", topology.ranks),
-        ):
-            if total % size:
-                sizes = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
-                raise StartupError(f"{name} {size} does not divide {whole}, which is {total}; use one of {sizes}.")
-        if self.moe_a2a_backend == "deepep" and self.ep_size not in (1, self.tp_size):
-            raise StartupError(f"--moe-a2a-backend deepep spreads experts over all ranks; use --ep {self.tp_size}.")
-        if self.node_rank >= self.nnodes:
-            raise StartupError(f"--node-rank must be below --nnodes, which is {self.nnodes}.")
-        if self.enable_pd_role_switch and self.is_embedding:
-            raise StartupError("An embedding worker has no role to switch; leave out --enable-pd-role-switch.")
-        if self.nnodes > 1:
-            self.dist_address()
-
-    def _check_speculation(self) -> None:
-        algorithm, has_model = self.speculative_algorithm, self.speculative_draft_model_path is not None
-        if algorithm in ("eagle3", "standalone") and not has_model:
-            raise StartupError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path.")
-        if algorithm in (None, "ngram") and has_model:
-            raise StartupError("--speculative-draft-model-path needs a --speculative-algorithm that uses a model.")
-        if algorithm and self.is_embedding:
-            raise StartupError("An embedding worker generates nothing; leave out --speculative-algorithm.")
-
-    def _check_tiers(self) -> None:
-        if self.has_host_tier and self.disable_radix_cache:
-            raise StartupError("The host tier and the store extend the prefix cache; leave out --disable-radix-cache.")
-        shape = self.hicache_ratio, self.hicache_size, self.hicache_write_policy
-        if not self.has_host_tier and shape != (2.0, 0.0, WritePolicy.THROUGH):
-            raise StartupError("--hicache-ratio, -size and -write-policy need --enable-hierarchical-cache.")
-        if self.hicache_storage_backend is None and self.hicache_storage_backend_extra_config != "{}":
-            raise StartupError("--hicache-storage-backend-extra-config needs a --hicache-storage-backend.")
-        read_hisparse(self.enable_hisparse, self.hisparse_config)
-        if self.kv_events is not None:
-            self.kv_events.bound_ports(self.topology.dp_ranks)
+                yield f"--disaggregation-allowed-peers has {peer!r}; list names, addresses or networks like 10.0.0.0/8."
 
     @property
     def kv_events(self) -> KVEventsConfig | None:
@@ -389,12 +393,8 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
 class WorkerParser(Parser):
     """The parser of a worker's flags. The command line overrides `--config`, which overrides the environment."""
 
-    def __init__(self) -> None:
-        usage = "%(prog)s --model-path MODEL [FLAG ...]"
-        description = (
-            "Serves a model, or only its prefill or decode phase. A flag may be abbreviated to any unique prefix."
-        )
-        super().__init__("python -m launch_server", description, usage=usage)
+    def __init__(self, prog: str = "python -m launch_server", **options: Any) -> None:
+        super().__init__(prog, **options)
         self.add_fields(ServerArgs, sglang_compat.OTHER_VALUES)
         self._group(_MODEL).add_argument(
             "--config", metavar="FILE", default=SUPPRESS, help="a YAML file of flags; the command line overrides it"
@@ -403,9 +403,10 @@ class WorkerParser(Parser):
         sglang_compat.add_sglang_flags(self)
 
     def read(self, argv: Sequence[str] | None) -> Settings:
-        settings = self.read_partial(argv)
-        if "model_path" not in settings:
-            self.error("--model-path is required")
+        with self.errors.collect():
+            settings = self.read_partial(argv)
+            if "model_path" not in settings:
+                self.error("--model-path is required")
         return settings
 
     def read_partial(self, argv: Sequence[str] | None) -> Settings:
@@ -414,7 +415,9 @@ class WorkerParser(Parser):
             given = self.parse_raw(argv)
             in_file = self._parse_file(given.pop("config")) if "config" in given else {}
             settings = self.to_settings({name: value for name, value in in_file.items() if name not in given} | given)
-            return sglang_compat.settings_from_environment(os.environ, settings) | inherited_collector() | settings
+            with self.errors.catch():
+                settings = sglang_compat.settings_from_environment(os.environ, settings) | settings
+            return inherited_collector() | settings
 
     def _parse_file(self, path: str) -> Settings:
         with self.errors.collect(f"--config {path}: "):

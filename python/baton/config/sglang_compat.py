@@ -7,39 +7,52 @@ in silence. A variable that concerns one module, such as SGLANG_HOST_IP, is read
 import logging
 import math
 from collections.abc import Mapping
+from typing import Annotated
 
-from baton.utils.errors import StartupError
-from baton.utils.flags import ErrorCollector, OtherValues, Parser, Settings, Translation, needless, refused
+import msgspec
+
+from baton.config import sglang_flags
+from baton.utils.errors import ErrorCollector, StartupError
+from baton.utils.flags import OtherValues, Parser, Settings, Translation, json_object, needless, refused
 
 logger = logging.getLogger(__name__)
 
 # Values of our flags that only SGLang has.
-_OTHER_KERNELS = ("fa4", "flashmla", "cutlass_mla", "trtllm_mla", "trtllm_mha", "flex_attention", "intel_amx")
+_OTHER_KERNELS = (
+    *("fa4", "flashmla", "cutlass_mla", "cutedsl_mla", "tokenspeed_mla", "trtllm_mla", "trtllm_mha", "hpc_ops"),
+    *("flex_attention", "intel_amx", "aiter", "wave"),
+)
 _SPARSE_KERNELS = ("dsa", "dsv4", "nsa", "compressed")
+# Like DeepEP, these spread the experts over all ranks of NVIDIA GPUs.
+_OTHER_DISPATCHERS = ("deepep_v2", "megamoe", "flashinfer", "flashinfer_megamoe", "flashinfer_nvlink_one_sided", "pplx")
 _OTHER_FORMATS = {
     **dict.fromkeys(("modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), "modelopt"),
     "awq_marlin": "awq",
     "gptq_marlin": "gptq",
     "w8a8_fp8": "fp8",
 }
-_OTHER_READERS = ("fastsafetensors", "runai_streamer", "layered")
+_OTHER_READERS = ("fastsafetensors", "instanttensor", "runai_streamer", "layered")
 _LOG_LEVELS = OtherValues("there is no such level", {"warn": "warning", "critical": "error", "fatal": "error"})
-OTHER_VALUES = {
-    "load_format": OtherValues("Baton reads only whole safetensors checkpoints", dict.fromkeys(_OTHER_READERS, "auto")),
-    "quantization": OtherValues("Baton has no such format", _OTHER_FORMATS),
-    "kv_cache_dtype": OtherValues("Baton's only FP8 format for the KV cache is e4m3"),
+SHARED_VALUES = {  # the gateway has these flags too
     "tool_call_parser": OtherValues("Baton has no such parser"),
     "reasoning_parser": OtherValues("Baton has no such parser"),
-    "device": OtherValues("Baton runs only on CPUs and NVIDIA GPUs"),
-    "attention_backend": OtherValues("Baton has no such kernels", dict.fromkeys((*_OTHER_KERNELS, *_SPARSE_KERNELS))),
-    "moe_a2a_backend": OtherValues("Baton has no such dispatcher"),
-    "speculative_algorithm": OtherValues("Baton has no such drafter"),
-    "disaggregation_transfer_backend": OtherValues("Baton has no such transport", {"fake": "auto"}),
     "log_level": _LOG_LEVELS,
     "log_level_http": _LOG_LEVELS,
 }
+OTHER_VALUES = SHARED_VALUES | {
+    "load_format": OtherValues("Baton reads only whole safetensors checkpoints", dict.fromkeys(_OTHER_READERS, "auto")),
+    "quantization": OtherValues("Baton has no such format", _OTHER_FORMATS),
+    "kv_cache_dtype": OtherValues("Baton's only FP8 format for the KV cache is e4m3"),
+    "mamba_ssm_dtype": OtherValues("Baton keeps recurrent state in no such type"),
+    "hicache_storage_backend": OtherValues("Baton has no such store"),
+    "device": OtherValues("Baton runs only on CPUs and NVIDIA GPUs"),
+    "attention_backend": OtherValues("Baton has no such kernels", dict.fromkeys((*_OTHER_KERNELS, *_SPARSE_KERNELS))),
+    "moe_a2a_backend": OtherValues("Baton has no such dispatcher", dict.fromkeys(_OTHER_DISPATCHERS, "deepep")),
+    "speculative_algorithm": OtherValues("Baton has no such drafter"),
+    "disaggregation_transfer_backend": OtherValues("Baton has no such transport", {"fake": "auto"}),
+}
 
-# Flags that only SGLang has, each with the reason why it is needless or refused.
+# SGLang's common flags that are needless or refused, each with its reason. `sglang_flags.py` has all the others.
 _LEARNT = "workers learn each other's topology when they connect"
 _BALANCED = "DP ranks are balanced by token load, and decode finds the prefill rank by itself"
 _CHUNKED = "--chunked-prefill-size limits the prefill in a step"
@@ -76,12 +89,11 @@ _NEEDLESS_FLAGS = {
     "--disaggregation-prefill-pp N": _LEARNT,
 }
 
-_NO_LORA = "Baton has no LoRA; merge the adapter into the weights"
 _REFUSED_FLAGS = {
-    "--enable-deterministic-inference": "Baton has no batch-invariant kernels, so rounding depends on the batch",
-    "--enable-lora": _NO_LORA,
-    "--lora-paths PATH...": _NO_LORA,
-    "--enable-multimodal": "Baton takes only text",
+    "--enable-deterministic-inference": sglang_flags.NOT_INVARIANT,
+    "--enable-lora": sglang_flags.NO_LORA,
+    "--lora-paths PATH...": sglang_flags.NO_LORA,
+    "--enable-multimodal": sglang_flags.ONLY_TEXT,
 }
 
 
@@ -130,16 +142,57 @@ NEEDLESS_VARIABLES = {
 }
 
 
+_NO_DECODE_GRAPHS: Settings = {"disable_cuda_graph": True}
+_NO_PREFILL_GRAPHS: Settings = {"cuda_graph_max_prefill_tokens": 0}
+
+
 def _decode_graphs(backend: str) -> Settings:
     if backend.lower() == "disabled":
-        return {"disable_cuda_graph": True}
+        return _NO_DECODE_GRAPHS
     return needless("--cuda-graph-backend-decode", "Baton captures whole steps by default", backend)
 
 
 def _prefill_graphs(backend: str) -> Settings:
     if backend.lower() == "disabled":
-        return {"cuda_graph_max_prefill_tokens": 0}
+        return _NO_PREFILL_GRAPHS
     return needless("--cuda-graph-backend-prefill", "Baton captures small steps with prompts by default", backend)
+
+
+_Size = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _PhaseGraphs(msgspec.Struct):
+    """One phase's part of `--cuda-graph-config`. Its other keys tune SGLang's ways of capturing."""
+
+    backend: str | None = None
+    max_bs: _Size | None = None
+    bs: list[_Size] | None = None
+
+
+class _GraphConfig(msgspec.Struct, forbid_unknown_fields=True):
+    """The value of `--cuda-graph-config`."""
+
+    decode: _PhaseGraphs = msgspec.field(default_factory=_PhaseGraphs)
+    prefill: _PhaseGraphs = msgspec.field(default_factory=_PhaseGraphs)
+
+
+def _graph_config(text: str) -> Settings:
+    complaint = """--cuda-graph-config must be a JSON object, like '{"decode": {"max_bs": 32}}'"""
+    try:
+        config = msgspec.convert(json_object(text, complaint + "."), _GraphConfig)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{complaint} ({error}).") from None
+    settings: Settings = {}
+    for phase, limit, without_graphs in (
+        (config.decode, "cuda_graph_max_bs", _NO_DECODE_GRAPHS),
+        (config.prefill, "cuda_graph_max_prefill_tokens", _NO_PREFILL_GRAPHS),
+    ):
+        if phase.backend == "disabled":
+            settings |= without_graphs
+        elif largest := max(phase.bs) if phase.bs else phase.max_bs:
+            settings[limit] = largest
+    logger.warning("--cuda-graph-config sets only whether each phase has graphs, and their largest size.")
+    return settings
 
 
 def _eagle_topk(branches: int) -> Settings:
@@ -168,7 +221,7 @@ _OTHER_SPELLINGS: dict[str, tuple[str, Translation]] = {
     ),
     "--disable-piecewise-cuda-graph": (
         "the same as --cuda-graph-max-prefill-tokens 0",
-        lambda _: {"cuda_graph_max_prefill_tokens": 0},
+        lambda _: _NO_PREFILL_GRAPHS,
     ),
     "--cuda-graph-bs-decode --cuda-graph-bs N...": (
         "the largest value sets --cuda-graph-max-bs; Baton chooses the sizes below it",
@@ -194,11 +247,34 @@ _OTHER_SPELLINGS: dict[str, tuple[str, Translation]] = {
 }
 
 
+# These leave their abbreviations to the flags above.
+_LATER_SPELLINGS: dict[str, tuple[str, Translation]] = {
+    "--disable-decode-cuda-graph": ("the same as --disable-cuda-graph", lambda _: _NO_DECODE_GRAPHS),
+    "--disable-prefill-cuda-graph": ("the same as --cuda-graph-max-prefill-tokens 0", lambda _: _NO_PREFILL_GRAPHS),
+    "--cuda-graph-config JSON": (
+        "under decode and prefill, the keys backend, max_bs and bs mean what the flags of those names do",
+        _graph_config,
+    ),
+    "--attention-data-parallel-size N": ("the same as --attn-dp-size", lambda size: {"attn_dp_size": size}),
+    "--hierarchical-sparse-attention-extra-config JSON": (
+        "the same as --hisparse-config",
+        lambda text: {"hisparse_config": text},
+    ),
+}
+
+
 def add_sglang_flags(parser: Parser) -> None:
-    for usage, (help, translation) in _OTHER_SPELLINGS.items():
-        parser.add_flag("SGLang's other spellings", usage, help, translation)
+    _add_spellings(parser, _OTHER_SPELLINGS)
     parser.add_needless(_NEEDLESS_FLAGS)
     parser.add_refused(_REFUSED_FLAGS)
+    parser.keep_abbreviations()
+    _add_spellings(parser, _LATER_SPELLINGS)
+    parser.add_foreign(sglang_flags.NEEDLESS, sglang_flags.REFUSED)
+
+
+def _add_spellings(parser: Parser, spellings: Mapping[str, tuple[str, Translation]]) -> None:
+    for usage, (help, translation) in spellings.items():
+        parser.add_flag("SGLang's other spellings", usage, help, translation)
 
 
 def settings_from_environment(environment: Mapping[str, str], flags: Settings) -> Settings:

@@ -65,16 +65,21 @@ def choose_parsers(
     tool_calls = own if tool_calls == AUTO else tool_calls
     reasoning = _reasoning_parser(own, template) if reasoning == AUTO else reasoning
     if _HARMONY in (tool_calls, reasoning):  # its calls and its reasoning are messages of one format
-        if others := {tool_calls, reasoning} - {_HARMONY, None}:
-            raise StartupError(
-                f"The parser {_HARMONY} reads both calls and reasoning, and cannot go with {others.pop()}; "
-                "give --tool-call-parser and --reasoning-parser the same value."
-            )
+        check_parsers(tool_calls, reasoning)
         tool_calls = reasoning = _HARMONY
     if (tool_calls, reasoning) != given:
         message = "For %s and its chat template, the tool-call parser is %s and the reasoning parser is %s"
         logger.info(message, model_type, tool_calls or "none", reasoning or "none")
     return tool_calls, reasoning
+
+
+def check_parsers(tool_calls: str | None, reasoning: str | None) -> None:
+    """Refuses two parsers that cannot read the same reply."""
+    if _HARMONY in (tool_calls, reasoning) and (others := {tool_calls, reasoning} - {_HARMONY, AUTO, None}):
+        raise StartupError(
+            f"The parser {_HARMONY} reads both calls and reasoning, and cannot go with {others.pop()}; "
+            "give --tool-call-parser and --reasoning-parser the same value."
+        )
 
 
 def _reasoning_parser(tool_calls: str | None, template: str) -> str | None:

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import MISSING, Field, dataclass, fields
+from decimal import Decimal
 from difflib import get_close_matches
 from functools import partial
 from inspect import get_annotations, getsource
@@ -21,7 +22,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
-from baton.utils.errors import StartupError
+from baton.utils.errors import ErrorCollector, StartupError, StartupErrors
 
 logger = logging.getLogger(__name__)
 
@@ -29,41 +30,8 @@ Settings = dict[str, Any]
 Translation = Callable[[Any], Settings]  # from a flag's value to the fields that it sets
 _METAVARS = {str: "TEXT", int: "N", float: "X"}
 _MAX_GUESSES = 4
-
-
-class ErrorCollector:
-    """Collects several `StartupError`s into one, so that a single start reports every wrong flag."""
-
-    def __init__(self) -> None:
-        self._found: list[str] | None = None
-
-    @contextmanager
-    def collect(self, source: str = "") -> Iterator[None]:
-        """Collects the errors of the body, with `source` as their prefix. The outermost `collect` raises them."""
-        outer, found = self._found, list[str]()
-        self._found, has_failed = found, False
-        try:
-            yield
-        except StartupError as error:
-            found.append(str(error))
-            has_failed = True
-        finally:
-            self._found = outer
-        if found:
-            message = source + " ".join(dict.fromkeys(found))
-            if outer is None or has_failed:
-                raise StartupError(message)
-            outer.append(message)
-
-    @contextmanager
-    def catch(self) -> Iterator[None]:
-        """Records the body's error and lets the caller go on. Outside `collect`, the error is raised as usual."""
-        try:
-            yield
-        except StartupError as error:
-            if self._found is None:
-                raise
-            self._found.append(str(error))
+_MULTIPLES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+NEEDLESS, REFUSED = "Accepted, with no effect", "Refused"  # titles in the help
 
 
 @dataclass(frozen=True)
@@ -154,6 +122,13 @@ def _kind(field: Field[Any]) -> Any:
     return (get_args(field.type) or (field.type,))[0]
 
 
+def _integer(text: str) -> int:
+    """Reads a whole number, which may have a suffix as in SGLang: 25.6k is 25,600, and 1Ki is 1,024."""
+    if match := re.fullmatch(rf"(\d+(?:\.\d+)?)({'|'.join(_MULTIPLES)})", text):
+        return int(Decimal(match[1]) * _MULTIPLES[match[2]])
+    return int(text)
+
+
 class _Formatter(argparse.HelpFormatter):
     """A help formatter that shows a flag's value once, after all its names."""
 
@@ -178,8 +153,11 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
         super().__init__(prog, description=description, formatter_class=_Formatter, **options)
+        self.register("type", int, _integer)
         self._groups: dict[str, Any] = {}
         self._translations: dict[str, Translation] = {}
+        self._first_choices: frozenset[str] = frozenset()
+        self._unlisted: dict[str, list[tuple[str, str]]] = {}  # rows of the manual that `--help` leaves out
         self.errors = ErrorCollector()
 
     def error(self, message: str) -> NoReturn:
@@ -217,19 +195,52 @@ class Parser(argparse.ArgumentParser):
     def add_needless(self, notes: Mapping[str, str]) -> None:
         """Accepts flags that have no effect. A key is the flag's usage."""
         for usage, note in notes.items():
-            self.add_flag("Accepted, with no effect", usage, note, partial(needless, usage.split()[0], note))
+            self.add_flag(NEEDLESS, usage, note, partial(needless, usage.split()[0], note))
 
     def add_refused(self, reasons: Mapping[str, str]) -> None:
         for usage, reason in reasons.items():
-            self.add_flag("Refused", usage, reason, partial(refused, usage.split()[0], reason))
+            self.add_flag(REFUSED, usage, reason, partial(refused, usage.split()[0], reason))
+
+    def add_foreign(self, notes: Mapping[str, str], reasons: Mapping[str, str]) -> None:
+        """Adds another program's flags in bulk: the needless ones under their note, and the refused under their reason.
+
+        Each text lists usages, like `--a --b N`. A refused `--c=x,y` is accepted with those values, which ask for
+        nothing. Only the manual lists these flags, since they would bury the others in `--help`.
+        """
+        for title, table in ((NEEDLESS, notes), (REFUSED, reasons)):
+            for why, text in table.items():
+                usages = re.split(r" (?=--)", " ".join(text.split()))
+                self._unlisted.setdefault(title, []).append((", ".join(usages), why))
+                for usage in usages:
+                    name, _, harmless = usage.split()[0].partition("=")
+                    translation = partial(needless if title == NEEDLESS else refused, name, why)
+                    if harmless:
+                        usage, translation = f"{name} VALUE", partial(_refuse_others, name, why, harmless.split(","))
+                    self.add_flag(title, usage, argparse.SUPPRESS, translation)
+
+    def keep_abbreviations(self) -> None:
+        """Lets the flags so far keep their abbreviations, which later flags would otherwise make ambiguous."""
+        self._first_choices = frozenset(self._option_string_actions)
 
     def read(self, argv: Sequence[str] | None) -> Settings:
         with self.errors.collect():
             return self.to_settings(self.parse_raw(argv))
 
+    @contextmanager
+    def checking_rules(self) -> Iterator[None]:
+        """Collects the body's errors, but none about a flag that is already reported, whose default it has judged."""
+        reported = self._named_in(" ".join(self.errors.found))
+        with self.errors.catch():
+            try:
+                yield
+            except StartupError as error:
+                if news := [message for message in error.args if not reported & self._named_in(message)]:
+                    raise StartupErrors(*news) from None
+
     def parse_raw(self, argv: Sequence[str] | None) -> Settings:
         """Returns the value of each flag that was given, before validation."""
-        namespace, unknown = self.parse_known_args(argv)
+        words = list(self._without_stray_values(sys.argv[1:] if argv is None else argv))
+        namespace, unknown = self.parse_known_args(words)
         # What follows an unknown flag is its value, which may be a secret.
         names = unknown[:1] + [word for word in unknown[1:] if re.match(r"--\w|-[a-zA-Z]+$", word)]
         self._note_unknown([name.partition("=")[0] for name in names])
@@ -255,11 +266,12 @@ class Parser(argparse.ArgumentParser):
         return words
 
     def sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-        """Yields what `--help` shows: each group's title, and the usage and help of its flags."""
+        """Yields what the manual shows: each group's title, and the usage and help of its flags."""
         for group in self._action_groups:
             actions = [action for action in group._group_actions if action.option_strings and action.dest != "help"]
-            if actions:
-                yield group.title or "", [(_usage(action), action.help or "") for action in actions]
+            rows = [(_usage(action), action.help or "") for action in actions if action.help != argparse.SUPPRESS]
+            if rows := rows + self._unlisted.get(group.title or "", []):
+                yield group.title or "", rows
 
     def _group(self, title: str) -> Any:
         if title not in self._groups:
@@ -285,16 +297,51 @@ class Parser(argparse.ArgumentParser):
     def _with_guess(self, name: str) -> str:
         others = sorted(self._option_string_actions.keys() - {name})
         longer = [other for other in others if other.startswith(name)]
+        longer = [other for other in longer if other in self._first_choices] or longer
         similar = longer if 0 < len(longer) <= _MAX_GUESSES else get_close_matches(name, others, n=1, cutoff=0.8)
         return repr(name) + (f" (did you mean {' or '.join(similar)}?)" if similar else "")
 
-    # argparse would stop at the first ambiguous name, and at the first value of the wrong type.
+    def _named_in(self, message: str) -> set[str]:
+        actions = self._option_string_actions
+        return {actions[name].dest for name in re.findall(r"--[\w-]+", message) if name in actions} - {"help"}
+
+    # argparse would stop at the first ambiguous name, and at the first value that is stray, missing or mistyped.
+
+    def _without_stray_values(self, argv: Sequence[str]) -> Iterator[str]:
+        awaiting: argparse.Action | None = None  # the flag before this word, if it needs a value
+        for word in argv:
+            name, has_value, _ = word.partition("=")
+            action = self._action_of(name)
+            if action and action.nargs == 0 and has_value:
+                with self.errors.catch():
+                    self.error(f"{name} takes no value")
+                yield name
+            elif awaiting and not word.startswith("--") and self._parse_optional(word):
+                self._match_argument(awaiting, "")  # reports it, without quoting a key like -secret as an unknown flag
+            else:
+                yield word
+            awaiting = action if action and action.nargs != 0 and not has_value else None
+
+    def _action_of(self, name: str) -> argparse.Action | None:
+        matches = self._get_option_tuples(name) if name.startswith("--") else []
+        return self._option_string_actions.get(name, matches[0][0] if matches else None)
+
+    def _match_argument(self, action: argparse.Action, arg_strings_pattern: str) -> int:
+        with self.errors.catch():
+            try:
+                return super()._match_argument(action, arg_strings_pattern)
+            except argparse.ArgumentError as error:
+                self.error(str(error))
+        return 0
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
         matches = super()._get_option_tuples(option_string)
+        matches = [match for match in matches if match[1] in self._first_choices] or matches
         return matches if len(matches) == 1 else []
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        if not arg_strings and action.nargs in (None, "+"):  # `_match_argument` has reported it
+            return argparse.SUPPRESS
         with self.errors.catch():
             try:
                 return super()._get_values(action, arg_strings)
@@ -310,6 +357,12 @@ def needless(name: str, note: str, value: object) -> Settings:
 
 def refused(name: str, reason: str, value: object) -> NoReturn:
     raise StartupError(f"{name} is not supported: {reason}.")
+
+
+def _refuse_others(name: str, reason: str, harmless: Sequence[str], value: str) -> Settings:
+    if value.lower() not in harmless:
+        refused(f"{name} {value}", reason, value)
+    return needless(f"{name} {value}", reason, value)
 
 
 def _choose(field: Field[Any], others: OtherValues | None, value: str) -> Settings:

@@ -1,4 +1,4 @@
-"""SGLang 0.5.23's flags and variables, each by name, and the three ways to give them."""
+"""SGLang's flags and variables, each by name, and the three ways to give them."""
 
 import dataclasses
 import json
@@ -104,6 +104,15 @@ WORKING = {
     "--disaggregation-ib-device a,b": ("disaggregation_ib_device", "a,b"),
     "--disaggregation-enable-kv-checksum": ("disaggregation_enable_kv_checksum", True),
     "--num-reserved-decode-tokens 0": ("num_reserved_decode_tokens", 0),
+    "--disable-decode-cuda-graph": ("disable_cuda_graph", True),
+    "--disable-prefill-cuda-graph": ("cuda_graph_max_prefill_tokens", 0),
+    "--tp 2 --attention-data-parallel-size 2": ("attn_dp_size", 2),
+    """--enable-hisparse --hierarchical-sparse-attention-extra-config '{"top_k": 8}'""": (
+        "hisparse_config",
+        '{"top_k": 8}',
+    ),
+    "--context-length 128Ki": ("context_length", 131_072),
+    "--max-total-tokens 1.001M": ("max_total_tokens", 1_001_000),
 }
 NOTED = """
     --tokenizer-mode slow; --trust-remote-code; --enable-cache-report; --tokenizer-worker-num 4
@@ -118,6 +127,8 @@ NOTED = """
     --disaggregation-decode-host-receive-threshold 1.0; --optimistic-prefill-attempts 2
     --disaggregation-decode-tp 8; --disaggregation-decode-dp 8; --disaggregation-prefill-pp 2
     --prefill-round-robin-balance; --disaggregation-transfer-backend fake; --speculative-eagle-topk 4
+    --moe-runner-backend marlin; --swa-full-tokens-ratio 0.1; --numa-node 0 1; --disable-flashinfer-autotune
+    --dcp-size 1; --model-type LLM; --speculative-accept-threshold-acc 1.0; --attention-backend aiter
 """
 REFUSED = {
     "--disaggregation-decode-host-receive-threshold 0.9": "waits for room",
@@ -129,6 +140,18 @@ REFUSED = {
     "--device xpu": "NVIDIA",
     "--speculative-eagle-topk 0": "at least 1",
     "--disaggregation-transfer-backend ascend": "no such transport",
+    "--speculative-algorithm DSPARK": "'dspark': Baton has no such drafter",
+    "--dcp-size 4": "--dcp-size 4 is not supported: Baton has no context parallelism",
+    "--enable-eplb": "no balancing of experts",
+    "--ep-dispatch-algorithm fake": "no balancing of experts",
+    "--enable-fp32-lm-head": "no fp32 head",
+    "--speculative-accept-threshold-single 0.9": "lossy",
+    "--ssl-certfile f": "TLS",
+    "--model-type diffusion": "no diffusion models",
+    "--attention-data-parallel-size 0": "--attn-dp-size must be at least 1",
+    "--context-length 8K": "invalid int value: '8K'",
+    """--cuda-graph-config '{"verify": {}}'""": "unknown field `verify`",
+    """--cuda-graph-config '{"decode": {"bs": [0]}}'""": "decode.bs",
 }
 ABBREVIATIONS = {
     "--mem-fraction 0.5": "--mem-fraction-static 0.5",
@@ -142,6 +165,10 @@ ABBREVIATIONS = {
     "--served-model n": "--served-model-name n",
     "--speculative-algo NEXTN": "--speculative-algorithm NEXTN",
     "--tp 2 --nnode 2 --dist-init a:1": "--tp 2 --nnodes 2 --dist-init-addr a:1",
+    "--trust": "--trust-remote-code",
+    "--attention fa3": "--attention-backend fa3",
+    "--disable-pr": "--disable-priority-preemption",
+    "--disable-pre": "--disable-prefill-cuda-graph",
 }
 PD = "SGLANG_DISAGGREGATION_"
 NOTED_VARIABLES = [
@@ -197,6 +224,25 @@ def test_a_working_flag_sets_its_field(line, caplog):
 def test_a_needless_flag_changes_nothing_and_says_so(line, caplog):
     assert parse(line) == from_keywords(keywords_of(line)) == parse()
     assert [message.split()[0] for message in caplog.messages] == [line.split()[0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        ("--tp 4 --moe-a2a-backend megamoe", "--tp 4 --moe-a2a-backend deepep"),
+        (
+            """--cuda-graph-config '{"decode": {"backend": "full", "max_bs": 8}, "prefill": {"bs": [64, 32]}}'""",
+            "--cuda-graph-max-bs 8 --cuda-graph-max-prefill-tokens 64",
+        ),
+        (
+            """--cuda-graph-config '{"prefill": {"backend": "disabled", "max_bs": 8}}'""",
+            "--cuda-graph-max-prefill-tokens 0",
+        ),
+    ],
+)
+def test_a_flag_that_is_honoured_in_part_says_so(line, meaning, caplog):
+    assert parse(line) == parse(meaning) != parse()
+    assert len(caplog.messages) == 1
 
 
 def test_a_chain_of_drafts_is_taken_in_silence(caplog):
@@ -359,9 +405,7 @@ def test_wrong_variables_are_reported_with_the_flags(monkeypatch):
 
 
 def test_the_gateway_reports_every_wrong_flag():
-    line = (
-        "--decode http://d --prometheus-port 1 --port x --retry-max-retries=3 --tool-call-parser z --worker-timeout 0"
-    )
+    line = "--decode http://d --no-such 1 --port x --tls-key-path=f --tool-call-parser z --worker-timeout 0"
     message = refusal(launch_router.read_command, line.split())
     assert all(word.partition("=")[0] in message for word in line.split()[2:] if word.startswith("--"))
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import baton
 from baton.cli import baton_parser
-from baton.config.server_args import WorkerParser
 from baton.launch_router import router_parser
+from baton.launch_server import ServeParser
 from unit.api import servers
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -30,7 +30,7 @@ def python_names():
 
 def flags():
     (commands,) = (action.choices for action in baton_parser()._actions if action.dest == "command")
-    for parser in (WorkerParser(), router_parser(), *commands.values()):
+    for parser in (ServeParser(), router_parser(), baton_parser(), *commands.values()):
         yield from (f"{parser.prog} {flag}" for flag in parser._option_string_actions)
     for module in ("baton.bench_serving", "baton.compare"):
         usage = subprocess.check_output([sys.executable, "-m", module, "--help"], text=True)
