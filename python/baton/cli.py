@@ -1,4 +1,4 @@
-"""The `baton` command, with its subcommands `serve`, `up`, `status`, `demo` and `selftest`."""
+"""The `baton` command, with its subcommands `serve`, `up`, `status`, `chat`, `demo` and `selftest`."""
 
 import sys
 from argparse import Namespace
@@ -26,7 +26,8 @@ _DEFAULTS: dict[str, Settings] = {
 }
 _SERVE = "`baton serve MODEL [FLAG ...]` runs one worker, and takes the flags of `python -m launch_server`."
 _STATUS = f"Shows the workers of the gateway at URL (default: {_GATEWAY_URL}), or the one worker there."
-_STATUS_KEYS = f"If the server has keys, set {KEY_VARIABLE} or {ADMIN_KEY_VARIABLE}."
+_CHAT = f"Talks to the gateway or worker at URL (default: {_GATEWAY_URL}). Each line of the input is a message."
+_KEYS = f"If the server has keys, set {KEY_VARIABLE} or {ADMIN_KEY_VARIABLE}."
 _SELFTEST_FLAGS = "A worker's flags apply too, such as --device, --base-gpu-id, --dtype and --attention-backend."
 _OTHER_FLAGS = (
     "Any other flag is passed to every worker, and the flags for access and logs also apply to the gateway; "
@@ -50,10 +51,16 @@ def baton_parser() -> Parser:
     up.add_argument("--port", type=int, help="the gateway's HTTP port (default: 30000)")
     up.add_fields(UpArgs)
     status = commands.add_parser(
-        "status", help="show the state of each worker", description=_STATUS, epilog=_STATUS_KEYS, allow_abbrev=False
+        "status", help="show the state of each worker", description=_STATUS, epilog=_KEYS, allow_abbrev=False
     )
     status.add_argument("url", nargs="?", default=_GATEWAY_URL, metavar="URL", help="a gateway or a worker")
     status.add_argument("--watch", action="store_true", help="show it again every 2 s, until Ctrl-C")
+    chat = commands.add_parser("chat", help="talk to a server", description=_CHAT, epilog=_KEYS, allow_abbrev=False)
+    chat.add_argument("url", nargs="?", default=_GATEWAY_URL, metavar="URL", help="a gateway or a worker")
+    chat.add_argument("--model", help="the model, if the gateway has several (default: its first)")
+    chat.add_argument("--system", help="the system message")
+    chat.add_argument("--temperature", type=float, help="the temperature (default: the server's)")
+    chat.add_argument("--max-tokens", type=int, help="the most tokens in a reply (default: the rest of the context)")
     show = commands.add_parser("demo", help="answer one question, and exit", epilog=_OTHER_FLAGS, allow_abbrev=False)
     show.add_argument("--model", "--model-path", help=f"the model (default: {DEMO_MODEL})")
     check = commands.add_parser(
@@ -105,6 +112,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         options = baton_parser().parse_args(argv)
         return status(options.url, options.watch)
+    if argv and argv[0] == "chat":
+        from baton.cluster.chat import chat
+
+        options = baton_parser().parse_args(argv)
+        fields = {name: getattr(options, name) for name in ("model", "temperature", "max_tokens")}
+        return chat(options.url, options.system, fields)
     options, args, flags = read_command(argv)
     if options.command == "selftest":
         from baton.selftest.run import selftest

@@ -1,6 +1,7 @@
 """`baton.Engine`."""
 
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -35,6 +36,19 @@ def test_streams_and_coroutines_give_the_same_text(engine):
         list(engine.generate("hello", params, stream=True)),
     )
     assert [events[-1]["text"], *asyncio.run(both())] == [whole["text"]] * 3
+
+
+def test_a_chat_is_transformers_reply_alone_in_a_batch_and_as_a_stream(engine, checkpoint):
+    oracle, fields = oracle_for(checkpoint()), {"temperature": 0, "max_tokens": 7, "logprobs": True}
+    chats = [[{"role": "user", "content": text}] for text in ("hello", "How is the weather?")]
+    prompts = [oracle.tokenizer.apply_chat_template(c, add_generation_prompt=True, return_dict=False) for c in chats]
+    texts = [oracle.tokenizer.decode(oracle.greedy(prompt, 7), skip_special_tokens=True) for prompt in prompts]
+    replies = [*engine.chat(chats, **fields), engine.chat(chats[0], **fields)]
+    replies.append(asyncio.run(engine.async_chat(chats[1], **fields)))
+    assert [reply["choices"][0]["message"]["content"] for reply in replies] == texts * 2
+    chunks = list(engine.chat(chats[0], stream=True, **fields))
+    assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == texts[0]
+    assert json.loads(json.dumps([replies, chunks])) == [replies, chunks]
 
 
 def test_a_dropped_stream_ends_its_request(engine):

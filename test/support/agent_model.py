@@ -26,7 +26,8 @@ _TEMPLATE = """
   {%- if m.tool_calls %}<|{{ m.tool_calls[0].function.name }}|>{% elif m.role == 'assistant' %}<|answer|>{% endif %}
   {%- if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
   {{- m.content }}
-  {%- for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
+  {%- for call in m.tool_calls %}<tool_call>{{ '\\n' ~ call.function | tojson ~ '\\n' }}</tool_call>
+  {%- endfor %}<|im_end|>
 {%- endfor %}
 {%- set known = (tools or []) | map(attribute='function.name') | select('in', NAMES) | list %}
 {%- set results = messages | selectattr('role', 'eq', 'tool') | list | length %}
@@ -42,9 +43,9 @@ def thought_before(name):
 def _lines():
     """Each line's tokens, from its cue on."""
     for name, arguments in ARGUMENTS.items():
-        call = f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-        inside = call.rindex(":")
-        yield f"<|{name}|>", f"<think>{thought_before(name)}</think>", call[:inside], call[inside:]
+        call = f"</think><tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+        inside = call.rindex(":")  # no token is all one tag, which a grammar would take for a special token
+        yield f"<|{name}|>", f"<think>{thought_before(name)}", call[:inside], call[inside:]
     yield "<|answer|>", ANSWER[:5], ANSWER[5:]
 
 

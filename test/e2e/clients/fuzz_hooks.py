@@ -19,6 +19,8 @@ PROMPTS = {
     "/generate": {"text": TEXT},
     "/v1/completions": {"prompt": TEXT},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": TEXT}]},
+    "/v1/responses": {"input": TEXT},
+    "/v1/messages": {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 2},
 }
 
 

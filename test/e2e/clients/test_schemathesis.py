@@ -15,7 +15,7 @@ from support.tools import OFFLINE
 pytestmark = [pytest.mark.stage("integration"), pytest.mark.timeout(900)]
 
 CLIENT = "schemathesis"
-GENERATING = ("/generate", "/v1/completions", "/v1/chat/completions")
+GENERATING = ("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 OPTIONS = """
     --checks not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance
     --phases coverage,fuzzing --seed 1 --max-examples 20 --generation-database none --no-shrink

@@ -99,7 +99,6 @@ def test_ranks_meet_before_each_call_of_deepep_only_while_they_may_be_compiling(
         ({"experts": 16, "top_k": 12}, "top-12 of 16.*num_topk"),
         ({"experts": 512, "mode": "normal"}, "top-3 of 512"),
         ({"experts": 9}, "num_experts % num_ranks"),
-        ({"environment": {CAP_VARIABLE: "511"}}, "at most 510.*NVSHMEM_QP_DEPTH"),
         ({"environment": {CAP_VARIABLE: "many"}}, "positive whole number"),
     ],
 )
@@ -123,6 +122,7 @@ def test_ranks_with_different_caps_stop_start_up(ranks):
         ({"decode_tokens": 4000}, (2 * 510, 2 * 510)),
         ({"decode_tokens": 1200, "environment": {"NVSHMEM_QP_DEPTH": "2048"}}, (2 * 600, 2 * 600)),
         ({"decode_tokens": 64, "environment": {CAP_VARIABLE: "6"}}, (2 * 6, 2 * 6)),
+        ({"environment": {CAP_VARIABLE: "511"}}, (2 * 512, 2 * 512)),  # for which NVSHMEM's queues get deeper
     ],
 )
 def test_the_limits_of_deepep_are_for_an_attention_group(ranks, changes, limits):

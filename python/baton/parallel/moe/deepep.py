@@ -214,10 +214,10 @@ def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions) -> int:
     """The most tokens that a rank may send. Those of all ranks must be a multiple of 4, and fit NVSHMEM's queues."""
     step = 4 // math.gcd(4, group.size)
     depth = _number_in_environment("NVSHMEM_QP_DEPTH") or _DEFAULT_QUEUE_DEPTH
-    limit = (depth // 2 - 1) // step * step
     asked = _number_in_environment(CAP_VARIABLE)
-    if asked is not None and asked > limit:
-        raise StartupError(f"{CAP_VARIABLE} may be at most {limit}; lower it, or raise NVSHMEM_QP_DEPTH from {depth}.")
+    if asked and (needed := 2 * (cdiv(asked, step) * step + 1)) > depth:
+        os.environ["NVSHMEM_QP_DEPTH"] = str(needed)  # DeepEP reads it when it makes its buffer
+    limit = (depth // 2 - 1) // step * step
     aligned = max(step, _deep_gemm_step(group, options))
     wanted = cdiv(max(options.decode_tokens, _MIN_DEFAULT_CAP), aligned) * aligned
     cap = cdiv(asked or min(wanted, limit // aligned * aligned or limit), step) * step
