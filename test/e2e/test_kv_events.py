@@ -12,8 +12,10 @@ import msgspec
 import pytest
 import zmq
 
-from support.kv_events import DynamoIndexer, dynamo_python, free_ports, sglang_events
+from support.drafts import good_pair
+from support.kv_events import DynamoIndexer, dynamo_python, free_ports, router_hashes, sglang_events
 from support.netns import private_network
+from support.oracle import random_prompt
 from support.servers import Worker, greedy, running, wait_until
 
 pytestmark = pytest.mark.stage("integration")
@@ -47,6 +49,7 @@ class Replica:
                 for index, name in enumerate(hashes):
                     self._prefixes[name] = (prefix := prefix + tuple(tokens[index * size :][:size]))
                     self._held[event.medium].add(prefix)
+                    assert name == router_hashes(prefix[1:], size, salt=prefix[0])[-1]
             case self._sglang.BlockRemoved(hashes, medium):
                 for name in hashes:
                     self._held[medium].remove(self._prefixes[name])
@@ -58,9 +61,9 @@ class Replica:
         return PAGE * sum(takewhile(bool, (any(page in self._held[medium] for medium in media) for page in pages)))
 
 
-def config(port, dp_ranks):
+def config(port, dp_ranks, **keys):
     endpoints = {"endpoint": f"tcp://127.0.0.1:{port}", "replay_endpoint": f"tcp://127.0.0.1:{port + dp_ranks}"}
-    return json.dumps({"publisher": "zmq", "bind": True, "topic": "kv", **endpoints})
+    return json.dumps({"publisher": "zmq", "bind": True, "topic": "kv", **endpoints, **keys})
 
 
 def requests_of(generator, dp_ranks):
@@ -130,6 +133,24 @@ def test_consumers_foresee_every_hit_across_evictions_and_a_flush(checkpoint, fl
         for request in earlier[-20:] * 2:
             check(*request)
         worker.assert_clean()
+
+
+@pytest.mark.parametrize(("format", "in_pairs"), [("default", True), ("dynamo", False)])
+def test_under_eagle_the_hashes_cover_what_each_router_expects(checkpoint, tmp_path, format, in_pairs):
+    pair, prompt, port = good_pair("eagle", checkpoint(), tmp_path), random_prompt(4 * PAGE + 1), free_ports(2)
+    worker = Worker(pair.target, page_size=PAGE, kv_events_config=config(port, 1, format=format), **pair.flags)
+    with running(worker), zmq.Context() as context, context.socket(zmq.DEALER) as client:
+        client.rcvtimeo, client.linger = 10_000, 0
+        client.connect(f"tcp://127.0.0.1:{port + 1}")
+
+        def stored():
+            client.send_multipart([b"", bytes(8)])
+            batches = map(msgspec.msgpack.decode, iter(lambda: client.recv_multipart()[-1], b""))
+            return {name for _, events, _ in batches for event in events for name in event.get("block_hashes", ())}
+
+        worker.generate(greedy(prompt, 2))
+        wait_until(lambda: stored() >= {*router_hashes(prompt, PAGE, in_pairs=in_pairs)})
+        assert worker.get("/server_info").json()["speculative_algorithm"].upper() == "EAGLE"
 
 
 def test_a_port_in_use_stops_the_worker_with_one_line(checkpoint):

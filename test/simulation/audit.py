@@ -52,8 +52,10 @@ def check_events(rank):
     radix = rank.core.scheduler.cache.radix
     for tier, pool, name in ((Source.DEVICE, radix.pool, "entries"), (Source.HOST, radix.host_pool, "host_entries")):
         nodes = (node for entry, node in pool._cached.items() if getattr(node, name)[0] == entry)
-        pages = {short_hash(node.hash) for node in nodes if node.namespace.untrusted_peer is None}
-        assert rank.mirror.pages[tier] == pages, "the events do not tell what the cache holds"
+        told = [node for node in nodes if node.namespace.untrusted_peer is None]
+        pages = {short_hash(node.hash) for node in told}, {short_hash(node.public_hash) for node in told}
+        mirrored = rank.mirror.pages[tier], rank.public_mirror.pages[tier]
+        assert mirrored == pages, "the events do not tell what the cache holds"
 
 
 def _held_by_tables(tables):

@@ -6,9 +6,10 @@ from baton.core.messages import Source
 
 
 class Mirror:
-    def __init__(self, page_size):
+    def __init__(self, page_size, has_tokens):
         self.pages = {Source.DEVICE: set(), Source.HOST: set()}
         self._page_size = page_size
+        self._tokens_per_page = page_size * has_tokens
 
     def apply(self, events):
         for event in events:
@@ -16,7 +17,7 @@ class Mirror:
                 self.pages = {tier: set() for tier in self.pages}
             elif isinstance(event, PagesStored):
                 assert self.pages[event.tier].isdisjoint(event.hashes), "a page was stored twice"
-                assert len(event.tokens) == len(event.hashes) * self._page_size, "an event lacks tokens"
+                assert len(event.tokens) == len(event.hashes) * self._tokens_per_page, "an event has the wrong tokens"
                 self.pages[event.tier].update(event.hashes)
             else:
                 assert self.pages[event.tier].issuperset(event.hashes), "a page was removed that was never stored"

@@ -185,6 +185,8 @@ class Node:
             coverage.note_prefetch(world.seen, report)
         for dp_rank, events in self.core.take_cache_events().items():
             self.ranks[dp_rank].mirror.apply(events)
+        for dp_rank, events in self.core.take_public_events().items():
+            self.ranks[dp_rank].public_mirror.apply(events)
         for failure in outbox.failures:
             assert not world.scenario.is_calm, f"a hand-off failed with no fault: {failure}"
             coverage.note_failure(world.seen, failure, failure.fell_back or not self.is_prefill)

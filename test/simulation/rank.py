@@ -14,7 +14,8 @@ class Rank:
         pool = core.scheduler.cache.pool
         self.stages = [Executor(layout, config, pool, stage, model_groups) for stage, layout in enumerate(layouts)]
         self.host_memories = [Memory(layout, core.scheduler.cache.radix.host_pool) for layout in layouts]
-        self.mirror = Mirror(self.layout.page_size)
+        self.mirror = Mirror(self.layout.page_size, has_tokens=False)
+        self.public_mirror = Mirror(self.layout.page_size, has_tokens=True)
         self.stage_free_at = [0.0] * len(layouts)  # ranks in lockstep go by the first one's
         self.links = set()  # those that it has dialled
         self.passed_over = {}  # for each request that could run, the plans in a row that have left it out

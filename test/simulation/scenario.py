@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from msgspec import structs
 
-from baton.core.config import PrefetchPolicy, SchedulerConfig, SpeculativeConfig, WritePolicy
+from baton.core.config import PrefetchPolicy, PublicHash, SchedulerConfig, SpeculativeConfig, WritePolicy
 from baton.core.kv_cache.layout import CacheField, KVCacheGroup, pack, split_stages
 
 VOCAB_SIZE = 12
@@ -121,17 +121,17 @@ def draw_worker(rng, scenario, is_prefill):
 
 
 def _draw_sources(rng, scenario, config):
+    config = replace(config, public_hash=PublicHash.PAIRS if config.drafting.reads_next_token else PublicHash.TOKENS)
     if scenario.is_churning:
         patient = {"prefetch_policy": PrefetchPolicy.WAIT_COMPLETE, "source_rest_s": 0, "longest_prefetch_s": 60}
         tiers = {"host_blocks": config.capacity_blocks * rng.choice([1, 2]), "has_store": scenario.tiers == 2}
-        return replace(config, **patient, **tiers, reuse_prefixes=True, events_have_tokens=True, min_shared_tokens=4)
+        return replace(config, **patient, **tiers, reuse_prefixes=True, min_shared_tokens=4)
     tiers = rng.choice([scenario.tiers, scenario.tiers, rng.randint(0, scenario.tiers)]) * config.reuse_prefixes
     return replace(
         config,
         host_blocks=int(config.capacity_blocks * rng.choice([0.5, 1, 2, 8])) * (tiers > 0),
         write_policy=rng.choice([WritePolicy.THROUGH, *WritePolicy]),
         has_store=tiers == 2,
-        events_have_tokens=True,
         prefetch_policy=rng.choice([PrefetchPolicy.WAIT_COMPLETE, *PrefetchPolicy]),
         prefetch_grace_s=rng.choice([0.5, 30, 30]),
         longest_prefetch_s=60,

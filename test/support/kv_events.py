@@ -3,7 +3,10 @@
 import contextlib
 import importlib.util
 import socket
+import struct
 import sys
+from hashlib import sha256
+from itertools import chain, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +28,17 @@ def free_ports(count):
             while first < free_port() < first + count:  # so that none of them is handed out again
                 pass
             return first
+
+
+def router_hashes(tokens, page_size, salt="", in_pairs=False):
+    """The hashes that sgl-router looks up for the full pages of a prompt."""
+    units = list(pairwise(tokens) if in_pairs else zip(tokens))
+    digest, hashes = sha256(b"sglang-cache-salt-v1\0" + salt.encode()).digest() if salt else b"", []
+    for end in range(page_size, len(units) + 1, page_size):
+        page = [*chain.from_iterable(units[end - page_size : end])]
+        digest = sha256(digest + struct.pack(f"<{len(page)}I", *page)).digest()
+        hashes += struct.unpack(">q", digest[:8])
+    return hashes
 
 
 def sglang_events():

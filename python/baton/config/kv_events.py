@@ -59,7 +59,7 @@ class KVEventsConfig(Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     buffer_steps: Annotated[int, Meta(ge=0)] = 10_000
     hwm: Annotated[int, Meta(ge=1, lt=2**31)] = 10_000  # batches that may wait for one subscriber
     max_queue_size: int | None = None  # has no effect, since nothing is queued before the socket
-    format: Literal["default", "dynamo"] = "default"  # they differ in whether hashes depend on salts; ours always do
+    format: Literal["default", "dynamo"] = "default"  # they differ only in what hashes cover under EAGLE
 
     @property
     def live(self) -> Endpoint:

@@ -16,6 +16,13 @@ class WritePolicy(StrEnum):
     BACK = "write_back"  # just before the device would evict it
 
 
+class PublicHash(StrEnum):
+    """What SGLang's hash of a page covers. Outside routers compute it from prompts, and look it up in KV events."""
+
+    TOKENS = "tokens"
+    PAIRS = "pairs"  # each token with the next, which needs a draft that reads the next token
+
+
 class PrefetchPolicy(StrEnum):
     """How long a request waits for a prefix source."""
 
@@ -65,7 +72,7 @@ class SchedulerConfig:
     host_blocks: int = 0  # of the host tier, if there is one
     write_policy: WritePolicy = WritePolicy.THROUGH
     has_store: bool = False
-    events_have_tokens: bool = False  # outside routers need them, and a gateway does not
+    public_hash: PublicHash | None = None  # None unless KV events are published
     prefetch_policy: PrefetchPolicy = PrefetchPolicy.TIMEOUT
     prefetch_grace_s: float = 1.0  # how much longer than computing a read may take before its request goes on
     longest_prefetch_s: float = 60.0

@@ -188,6 +188,11 @@ class DataParallelController:
         """The events of each DP rank that has any."""
         return {rank.dp_rank: events for rank in self.ranks if (events := rank.scheduler.cache.radix.journal.take())}
 
+    def take_public_events(self) -> dict[int, list[CacheEvent]]:
+        """The same events for outside routers, with tokens and public hashes."""
+        journals = ((rank.dp_rank, rank.scheduler.cache.radix.public_journal) for rank in self.ranks)
+        return {dp_rank: events for dp_rank, journal in journals if (events := journal.take())}
+
     def drain(self) -> None:
         for rank in self.ranks:
             rank.drain()

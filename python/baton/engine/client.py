@@ -47,6 +47,7 @@ class EngineClient:
         self.is_paused = False
         self.on_update: Callable[[messages.Update], None] = lambda update: None
         self.on_cache_events: list[Callable[[dict[int, list[CacheEvent]]], None]] = []
+        self.on_public_events: Callable[[dict[int, list[CacheEvent]]], None] = lambda events: None
         self.on_state_change: set[Callable[[], None]] = set()  # called when the weights change, or a pause does
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._watchdog_timeout_s = watchdog_timeout_s
@@ -200,6 +201,7 @@ class EngineClient:
         self.on_update(update)
         for tell in self.on_cache_events if update.cache_events else ():
             tell(update.cache_events)
+        self.on_public_events(update.public_events)
         for output in update.outputs:
             self._deliver(output)
 

@@ -90,6 +90,7 @@ class Update(Struct, frozen=True, tag=True):
     is_paused: bool = False
     cache_events: dict[int, list[CacheEvent]] = {}  # by DP rank
     prefetches: list[SourceReport] = []
+    public_events: dict[int, list[CacheEvent]] = {}  # the cache events as outside routers get them
 
 
 Command = Submit | Prefill | Abort | Suspend | SharedParams | AdminCall | Drain

@@ -12,7 +12,7 @@ import zmq
 import zmq.asyncio
 
 from baton.config.server_args import ServerArgs, comma_list
-from baton.core.config import PrefetchPolicy, WritePolicy
+from baton.core.config import PrefetchPolicy, PublicHash, WritePolicy
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Weights
@@ -67,6 +67,14 @@ async def _run(folder: str, start: messages.Start) -> None:
             loop.take(command)
 
 
+def _public_hash(args: ServerArgs) -> PublicHash | None:
+    """The hash that routers expect. sgl-router goes by the algorithm in /server_info, and Dynamo by the tokens."""
+    if args.kv_events is None:
+        return None
+    has_pairs = args.speculative_algorithm in ("eagle", "eagle3") and args.kv_events.format == "default"
+    return PublicHash.PAIRS if has_pairs else PublicHash.TOKENS
+
+
 async def _init_engine(
     args: ServerArgs, peer_secrets: PeerSecrets, ranks: list[RankHandle], reply: Callable[[messages.Reply], None]
 ) -> tuple[StepLoop, AdminHandler, messages.EngineReady]:
@@ -77,7 +85,7 @@ async def _init_engine(
         first.config,
         write_policy=WritePolicy(args.hicache_write_policy),
         has_store=args.hicache_storage_backend is not None,
-        events_have_tokens=args.kv_events is not None,
+        public_hash=_public_hash(args),
         prefetch_policy=PrefetchPolicy(args.hicache_storage_prefetch_policy),
     )
     if config.has_store:

@@ -250,6 +250,7 @@ class StepLoop:
             is_paused=self._core.is_paused,
             cache_events=self._core.take_cache_events(),
             prefetches=outbox.prefetches,
+            public_events=self._core.take_public_events(),
         )
         self._reports = []
         if failed := {o.id for o in update.outputs if o.finish and o.finish.reason is FinishReason.NON_FINITE}:

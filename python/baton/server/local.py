@@ -86,7 +86,7 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
         engine.on_cache_events.append(index.apply)
         if args.kv_events is not None:
             opening = open_publisher(args.kv_events, args.host, args.topology.dp_ranks, layout.page_size)
-            engine.on_cache_events.append((publisher := await stack.enter_async_context(opening)).publish)
+            engine.on_public_events = (publisher := await stack.enter_async_context(opening)).publish
             settings["kv_events"] = publisher.description
         has_only_windows = layout.groups[0].window is not None
         cache = layout.page_size, has_only_windows, ready.manager_port or 0

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from baton.core.kv_cache.events import CacheCleared, CacheEvent, PagesRemoved, PagesStored
+from baton.core.kv_cache.events import CacheEvent, PagesRemoved, PagesStored
 from baton.core.messages import Source
 from baton.core.tokens import packed
 
@@ -36,13 +36,6 @@ class PrefixIndex:
         for (dp_rank, tier), hashes in self._places.items():
             events[dp_rank].append(PagesStored(tier, list(hashes), None, packed(), ""))
         return dict(events)
-
-
-def without_prompts(event: CacheEvent) -> CacheEvent:
-    """A gateway needs only the hashes, and must not learn the prompts of other gateways' clients."""
-    if isinstance(event, PagesRemoved | CacheCleared):
-        return event
-    return PagesStored(event.tier, event.hashes, None, packed(), "")
 
 
 def count_down(counts: Counter[int], keys: Iterable[int]) -> None:

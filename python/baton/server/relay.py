@@ -29,7 +29,7 @@ from baton.core.messages import (
 )
 from baton.core.shared_params import SharedParams, unpacked
 from baton.server.local import LocalWorker
-from baton.server.prefix_index import CacheEvents, without_prompts
+from baton.server.prefix_index import CacheEvents
 from baton.server.text.files import TextFiles
 from baton.server.types import ModelCard, Peering, Refusal
 from baton.utils.auth import NO_KEYS, Keys, PeerSecrets, prove
@@ -317,7 +317,7 @@ class _Relay:
         if not self._is_gateway:
             return
         for dp_rank, own in events.items():
-            self._cache_events.setdefault(dp_rank, []).extend(map(without_prompts, own))
+            self._cache_events.setdefault(dp_rank, []).extend(own)
         self._has_news.set()
 
     def _put(self, output: Output) -> None:

@@ -27,7 +27,7 @@ from baton.server.gateway import router as router_module
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
 from baton.server.gateway.router import Router
-from baton.server.prefix_index import PrefixIndex, without_prompts
+from baton.server.prefix_index import PrefixIndex
 from baton.server.relay import Greeting, TextFormat
 from baton.server.types import Peering
 from baton.utils.modes import Mode
@@ -212,4 +212,4 @@ def test_a_gateway_that_comes_late_learns_the_hashes_and_never_the_prompts():
     index.apply({0: [stored(3), stored(1, Source.HOST), PagesRemoved(Source.DEVICE, HASHES[2:3])], 1: [stored(2)]})
     copy.apply(index.snapshot())
     assert copy.pages == index.pages == {HASHES[0]: 3, HASHES[1]: 2}
-    assert without_prompts(stored(2)) == PagesStored(Source.DEVICE, HASHES[:2], None, packed(), "")
+    assert not any(event.tokens for events in index.snapshot().values() for event in events)

@@ -16,7 +16,7 @@ class PagesStored(Struct, tag=True, array_like=True):
     tier: Source
     hashes: list[int]  # as `short_hash` gives them
     parent: int | None  # the hash of the page before the first, if there is one
-    tokens: TokenIds  # of all the pages; empty unless the events are published
+    tokens: TokenIds  # of all the pages; empty in the events for gateways
     salt: str  # likewise
 
 

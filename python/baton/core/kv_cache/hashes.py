@@ -2,10 +2,15 @@
 
 A page's hash is the SHA-256 of the hash before it and its own tokens, as little-endian int32. The chain begins with a
 hash of the weights' identity and the salt. Stores keep pages under these names, so the recipe must never change.
+
+A page's public hash is SGLang's, which a router can compute from a prompt alone. Its chain leaves the weights out, so it
+names pages only in published KV events.
 """
 
 from collections.abc import Iterable
 from hashlib import sha256
+
+import numpy as np
 
 from baton.core.messages import Weights
 from baton.core.tokens import TokenIds, page_keys
@@ -17,6 +22,15 @@ def root_hash(weights: Weights, salt: str) -> bytes:
     """The hash before the first page. Each text is hashed by itself, so that none can run into the next."""
     texts = "baton page hash 1", weights.version, weights.digest, salt
     return sha256(b"".join(sha256(text.encode(errors="surrogatepass")).digest() for text in texts)).digest()
+
+
+def public_root_hash(salt: str) -> bytes:
+    return sha256(b"sglang-cache-salt-v1\0" + salt.encode(errors="surrogatepass")).digest() if salt else b""
+
+
+def in_pairs(tokens: bytes) -> bytes:
+    """Each packed token but the last, followed by the next."""
+    return np.frombuffer(tokens, np.int32).repeat(2)[1:-1].tobytes()
 
 
 def next_hash(before: bytes, page: bytes) -> bytes:

@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from baton.core.config import SchedulerConfig
+from baton.core.config import PublicHash, SchedulerConfig
 from baton.core.kv_cache.block_pool import BlockPool
 from baton.core.kv_cache.events import Journal
-from baton.core.kv_cache.hashes import next_hash, page_hashes, root_hash
+from baton.core.kv_cache.hashes import in_pairs, next_hash, page_hashes, public_root_hash, root_hash
 from baton.core.kv_cache.layout import HOLE, KVCacheLayout
 from baton.core.messages import Source, Weights
 from baton.core.tokens import Tokens, packed, page_keys
@@ -32,6 +32,7 @@ class TreeNode:
         "key",
         "namespace",
         "parent",
+        "public_hash",
     )
 
     def __init__(
@@ -41,6 +42,7 @@ class TreeNode:
         self.key = key  # its tokens' bytes, or for the node above the first pages their namespace
         self.namespace = namespace
         self.hash = hash
+        self.public_hash = b""  # computed only if KV events are published
         self.entries = [HOLE] * groups
         self.host_entries = [HOLE] * groups
         self.is_drafted = self.is_drafted_on_host = False  # whether the first group's entry also holds a draft's cache
@@ -93,11 +95,14 @@ class RadixCache:
         self.layout = layout
         self.pool = BlockPool(config.capacity_blocks, self._forget)
         self.host_pool = BlockPool(config.host_blocks, self._forget_on_host)
-        self.journal = Journal(config.events_have_tokens)
+        self.journal = Journal(has_tokens=False)  # a gateway must not learn the prompts of other gateways' clients
+        self.public_journal = Journal(has_tokens=True)  # for outside routers
         self.weights = Weights()
         self.generation = 0  # counts the flushes; what was begun before one is never published after it
         # An entry depends on its own tokens and those before, and on so many more.
         self.lookahead = int(config.drafting.reads_next_token)
+        self._public_hash = config.public_hash
+        assert self.lookahead or self._public_hash is not PublicHash.PAIRS
         self._page_bytes = layout.page_size * packed().itemsize
         self._root = TreeNode(None, None, Namespace(), b"", 0)  # its children are the namespaces
         self._flushed: list[TreeNode] = []
@@ -110,6 +115,8 @@ class RadixCache:
         self.pool.evict_all()
         self.host_pool.evict_all()
         self.journal.cleared()
+        if self._public_hash:
+            self.public_journal.cleared()
 
     def path(self, namespace: Namespace, tokens: Tokens, limit: int) -> list[TreeNode]:
         """The nodes that there are for the first `limit` tokens, whatever entries they have."""
@@ -210,8 +217,11 @@ class RadixCache:
     def _note_stored(self, node: TreeNode, tier: Source) -> None:
         if node.namespace.untrusted_peer is None:
             assert node.parent is not None and isinstance(node.key, bytes)
-            parent = None if node.parent.parent is self._root else node.parent.hash
-            self.journal.stored(tier, node.hash, parent, node.key[: self._page_bytes], node.namespace.salt)
+            parent = None if node.parent.parent is self._root else node.parent
+            page, salt = node.key[: self._page_bytes], node.namespace.salt
+            self.journal.stored(tier, node.hash, parent and parent.hash, page, salt)
+            if self._public_hash:
+                self.public_journal.stored(tier, node.public_hash, parent and parent.public_hash, page, salt)
 
     def _forget(self, node: TreeNode, entry: int) -> None:
         if entry in node.entries:  # unless a duplicate has replaced it
@@ -224,6 +234,8 @@ class RadixCache:
         entries[group := entries.index(entry)] = HOLE
         if group == 0 and node.namespace.untrusted_peer is None:
             self.journal.removed(tier, node.hash)
+            if self._public_hash:
+                self.public_journal.removed(tier, node.public_hash)
         node.prune()
 
     def _keys(self, tokens: Tokens, first_page: int, limit: int) -> Iterable[bytes]:
@@ -237,8 +249,16 @@ class RadixCache:
             else:
                 namespace, hash = key, root_hash(self.weights, key.salt)
             node = parent.children[key] = TreeNode(parent, key, namespace, hash, len(self.layout.groups))
+            if self._public_hash:
+                node.public_hash = self._hash_publicly(parent, key)
             if self._flushed:
                 old = self._flushed.pop()
                 self._flushed += old.children.values()
                 old.parent, old.children = None, {}
         return node
+
+    def _hash_publicly(self, parent: TreeNode, key: bytes | Namespace) -> bytes:
+        if not isinstance(key, bytes):
+            return public_root_hash(key.salt)
+        covered = in_pairs(key) if self._public_hash is PublicHash.PAIRS else key[: self._page_bytes]
+        return next_hash(parent.public_hash, covered)
