@@ -121,7 +121,7 @@ def refuse_dp_ranks(job: Job) -> None:
 
 
 def _described(param: str) -> str:
-    return f"{param} (or data_parallel_rank)" if param == "routed_dp_rank" else param
+    return f"{param} (or data_parallel_rank, or X-Data-Parallel-Rank)" if param == "routed_dp_rank" else param
 
 
 def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], dp_ranks: int) -> None:

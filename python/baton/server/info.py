@@ -1,5 +1,6 @@
 """The replies of `/model_info`, `/server_info` and the load routes, in the shapes that SGLang's clients read."""
 
+import json
 import time
 from collections.abc import Mapping
 from itertools import zip_longest
@@ -53,6 +54,7 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
     return {
         **settings,
         "disaggregation_mode": frontend.mode.flag,  # which may have changed since the start
+        **_for_routers(settings),
         **_for_trainers(frontend.mode, settings),
         "model_path": card.model_path,
         "served_model_name": card.served_model_name,
@@ -71,6 +73,12 @@ def server_info(frontend: Frontend, settings: Mapping[str, Any]) -> Json:
             for rate, counters in zip_longest(frontend.throughput.tokens_per_s, frontend.counters)
         ],
     }
+
+
+def _for_routers(settings: Mapping[str, Any]) -> Json:
+    """What sgl-router reads to write OpenAI's replies itself from those of `/generate`, in the types that it needs."""
+    variables = json.loads(settings.get("default_chat_template_kwargs", "{}"))
+    return {"default_chat_template_kwargs": variables or None, "enable_cache_report": True}
 
 
 def _for_trainers(mode: Mode, settings: Mapping[str, Any]) -> Json:

@@ -1,4 +1,4 @@
-"""What trainers read in `/server_info` before they attach to a worker."""
+"""What routers and trainers read in `/server_info` before they attach to a worker."""
 
 import pytest
 
@@ -35,3 +35,10 @@ def test_it_has_the_settings_that_slime_asserts(expected, offloads):
 )
 def test_it_counts_every_rank_that_would_join_a_group(flags, ranks):
     assert told(tp=4, **flags)["num_gpus"] == ranks
+
+
+def test_it_has_the_types_that_sgl_router_parses():
+    plain, with_variables = told(), told(default_chat_template_kwargs='{"thinking": true}')
+    assert [each["default_chat_template_kwargs"] for each in (plain, with_variables)] == [None, {"thinking": True}]
+    assert plain["enable_cache_report"] is True and plain["incremental_streaming_output"] is False
+    assert not plain.get("enable_http2")  # it would speak nothing else to the worker

@@ -3,8 +3,8 @@
 A page's hash is the SHA-256 of the hash before it and its own tokens, as little-endian int32. The chain begins with a
 hash of the weights' identity and the salt. Stores keep pages under these names, so the recipe must never change.
 
-A page's public hash is SGLang's, which a router can compute from a prompt alone. Its chain leaves the weights out, so it
-names pages only in published KV events.
+A page's public hash is SGLang's, which a router can compute from a prompt alone. Its chain leaves the weights out, so
+it names pages only in published KV events.
 """
 
 from collections.abc import Iterable

@@ -17,6 +17,7 @@ from baton.server.api.sampling import WholeNumbers
 from baton.server.api.unsupported import Feature, refuse_adapter, refuse_unsupported
 from baton.server.checks import MAX_NAME_CHARACTERS, prompt_at
 from baton.server.frontend import Frontend
+from baton.server.observe.rank_header import routed_rank
 from baton.server.observe.request_id import REQUEST_ID, RequestId
 from baton.server.types import TRACEPARENT, Job, ModelCard
 from baton.utils.errors import RequestError
@@ -123,10 +124,11 @@ class ModelRequest(WholeNumbers):
     async def admit(self, frontend: Frontend, request_id: str, jobs: Sequence[Job]) -> None:
         """Gives the jobs the fields of the request as a whole, and has the front end check them."""
         card, count, traceparent = frontend.card, len(jobs), TRACEPARENT.get()
+        dp_rank = routed_rank(self.routed_dp_rank)
         batch_rid = None if isinstance(self.rid, list) else request_id
         async for job, rid, salt in paced(zip(jobs, self._rids(request_id, count), self._salts(count), strict=True)):
             job.rid, job.batch_rid, job.cache_salt = rid, batch_rid, salt
-            job.dp_rank, job.prefill_dp_rank = self.routed_dp_rank, self.disagg_prefill_dp_rank
+            job.dp_rank, job.prefill_dp_rank = dp_rank, self.disagg_prefill_dp_rank
             job.priority, job.traceparent = self.priority, traceparent
             if card.truncates:
                 _truncate(job, card)
