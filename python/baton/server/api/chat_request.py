@@ -10,7 +10,7 @@ from baton.parsers.reply import Syntax
 from baton.server.api.constraints import checked_grammar
 from baton.server.api.conversation import Message, ToolFields
 from baton.server.api.openai_base import OpenAIRequest
-from baton.server.api.parsing import Json, Objects, Schema
+from baton.server.api.parsing import Items, Json, Objects, Schema
 from baton.server.api.request import shorten_reply
 from baton.server.api.unsupported import FOREIGN_TO_CHAT, THINKING_BUDGET, unsupported
 from baton.server.checks import longest_with_logprobs
@@ -127,6 +127,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
     foreign_fields = FOREIGN_TO_CHAT
     takes_model_defaults = True
 
+    input_ids: Items[int] = Field(default_factory=list)  # the messages as a router has rendered them
     add_special_tokens: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
@@ -135,7 +136,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
     include_reasoning: bool = True
 
     def field_names(self) -> dict[str, str]:
-        return super().field_names() | {"prompt": "messages"}
+        return super().field_names() | {"prompt": "input_ids" if self.input_ids else "messages"}
 
     @cached_property
     def earlier_calls(self) -> int:
@@ -160,7 +161,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
         calls = self.calls(frontend.card)
         text = await self.render(frontend, calls)
         new_tokens = self.with_preferred(frontend.card).max_new_tokens or 1
-        prompt = await self.encode(frontend, text, new_tokens, self.adds_special_tokens(frontend, text))
+        prompt = await self.encode(frontend, self.input_ids or text, new_tokens, self.adds_special_tokens(frontend, text))
         thinking = self._thinking(frontend, text, self.messages[-1].text("messages"))
         form = await self.form(frontend)
         is_enforced = calls is not None and (form is not None or calls.need_grammar)

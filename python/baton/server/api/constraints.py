@@ -131,13 +131,16 @@ async def checked_grammar(
 
 
 async def raw_grammars(
-    frontend: Frontend, prompts: Sequence[TokenIds], fields: Sequence[ConstraintFields]
+    frontend: Frontend,
+    prompts: Sequence[TokenIds],
+    fields: Sequence[ConstraintFields],
+    otherwise: Thinking = Thinking.OVER,
 ) -> list[Grammar | None]:
     """The grammar of each prompt that no template has made. Prompts that share their fields share one grammar."""
     made: dict[tuple[int, Thinking], Grammar | None] = {}
     grammars = []
     async for index, (prompt, own) in paced(enumerate(zip(prompts, fields, strict=True))):
-        thinking = raw_thinking(frontend, prompt, Thinking.OVER) if own.constraints() else Thinking.OVER
+        thinking = raw_thinking(frontend, prompt, otherwise) if own.constraints() else Thinking.OVER
         if (key := (id(own), thinking)) not in made:
             with prompt_at(index, len(prompts)):
                 made[key] = await checked_grammar(frontend, thinking, await own.form(frontend))

@@ -10,13 +10,14 @@ from pydantic import Field
 
 from baton.core.messages import FinishReason
 from baton.core.tokens import TokenIds
+from baton.parsers.reasoning import Thinking
 from baton.server.api.constraints import raw_grammars, raw_thinking
 from baton.server.api.parsing import Items, Json, Objects, Schema, per_prompt
 from baton.server.api.reply import Body, Positions, Reply, Sample, cached_by_source
 from baton.server.api.request import GenerationRequest, Prompts, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.unsupported import FOREIGN_TO_GENERATE
-from baton.server.checks import need_tokenizer, prompt_at
+from baton.server.checks import longest_with_logprobs, need_tokenizer, prompt_at
 from baton.server.frontend import Frontend
 from baton.server.text.tokenizer import Tokenizer
 from baton.server.types import Delta, Job
@@ -88,6 +89,7 @@ class GenerateRequest(NativePrompts, GenerationRequest):
     logprob_start_len: int | Items[int | None] | None = None
     token_ids_logprob: Items[int] | Items[Items[int] | None] = Field(default_factory=list)
     return_text_in_logprobs: bool = False
+    require_reasoning: bool = False
 
     async def jobs(self, frontend: Frontend) -> list[Job]:
         if self.return_text_in_logprobs:
@@ -98,30 +100,44 @@ class GenerateRequest(NativePrompts, GenerationRequest):
         columns = zip(
             prompts,
             samplings,
-            await raw_grammars(frontend, prompts, samplings),
+            await raw_grammars(frontend, prompts, samplings, self._thinking(Thinking.OVER)),
             per_prompt(self.return_logprob, count, "return_logprob"),
             per_prompt(self.top_logprobs_num, count, "top_logprobs_num"),
             per_prompt(self.logprob_start_len, count, "logprob_start_len"),
             self._chosen(count),
             strict=True,
         )
-        templates: dict[int, Job] = {}  # by the identity of their sampling fields
+        templates: dict[tuple[int, int | None], Job] = {}  # by the identity of their sampling fields, and their limit
         jobs = []
         async for index, (prompt, sampling, grammar, wants_logprobs, top, start, chosen) in paced(enumerate(columns)):
-            if (key := id(sampling)) not in templates:
-                templates[key] = sampling.job_template(frontend.card)
+            limit = (
+                _room(frontend, prompt, sampling, top if wants_logprobs else None) if sampling.is_unlimited else None
+            )
+            if (key := (id(sampling), limit)) not in templates:
+                templates[key] = sampling.job_template(frontend.card, limit)
             scoring: Json = {}
             if wants_logprobs:
                 with prompt_at(index, count):
                     scoring = {"top_logprobs": top, "score_from": _score_from(start, prompt), "chosen_logprobs": chosen}
-            jobs.append(templates[key].with_prompt(prompt, raw_thinking(frontend, prompt), grammar=grammar, **scoring))
+            thinking = raw_thinking(frontend, prompt, self._thinking(Thinking.UNDECIDED))
+            jobs.append(templates[key].with_prompt(prompt, thinking, grammar=grammar, **scoring))
         return jobs
+
+    def _thinking(self, usual: Thinking) -> Thinking:
+        """Where a reply begins if its prompt does not say."""
+        return Thinking.OPEN if self.require_reasoning else usual
 
     def _chosen(self, prompts: int) -> list[tuple[int, ...]]:
         if shared := tuple(token for token in self.token_ids_logprob if isinstance(token, int)):
             return [shared] * prompts
         own = [tuple(tokens) if isinstance(tokens, list) else () for tokens in self.token_ids_logprob]
         return per_prompt(own or (), prompts, "token_ids_logprob")
+
+
+def _room(frontend: Frontend, prompt: TokenIds, sampling: NativeSampling, top_logprobs: int | None) -> int:
+    """The longest allowed reply. It is at least 1, so a prompt that fills the context is refused as too long."""
+    room = frontend.card.context_length - len(prompt)
+    return max(1, room if top_logprobs is None else min(room, longest_with_logprobs(sampling.n, top_logprobs)))
 
 
 def _score_from(start: int | None, prompt: TokenIds) -> int | None:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
-from pydantic import ConfigDict, Field, Strict, model_validator
+from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr, Strict, model_validator
 
 from baton.core.messages import SamplingParams
 from baton.core.tokens import packed, packed_bias
@@ -107,6 +107,12 @@ class NativeSampling(SamplingFields):
 
     seed: int | None = Field(default=None, alias="sampling_seed")
     spaces_between_special_tokens: bool = True  # accepted and unused: it does not change the text
+    _is_unlimited: bool = PrivateAttr(default=False)
+
+    @property
+    def is_unlimited(self) -> bool:
+        """Whether `max_new_tokens` is null, by which sgl-router passes on a chat that may fill the context."""
+        return self._is_unlimited
 
     @model_validator(mode="before")
     @classmethod
@@ -115,6 +121,14 @@ class NativeSampling(SamplingFields):
             return fields
         refuse_unsupported(fields, cls.model_fields, {})
         return {name: value for name, value in fields.items() if name not in UNSUPPORTED}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_null_limit(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        sampling = validate(fields)
+        if isinstance(fields, dict) and fields.get("max_new_tokens", 0) is None:
+            sampling._is_unlimited = True
+        return sampling
 
 
 def read_preferred(text: str, card: ModelCard) -> Json:

@@ -81,7 +81,6 @@ UNSUPPORTED = _by_field(
     Feature("llama.cpp's name for repetition_penalty", "repeat_penalty", _is_not(1)),
     Feature("stopping at repetitions", "repetition_detection", _is_filled),
     Feature(THINKING_BUDGET, "thinking_token_budget max_thinking_tokens", _is_not(-1)),
-    Feature("thinking that the prompt has not opened", "require_reasoning"),
     Feature("a longer or shorter answer", "verbosity", _is_not("", "medium")),
     Feature("moderation", "moderation", _is_filled),
     Feature("a watermark", "watermarking"),
@@ -120,11 +119,13 @@ _MISPLACED = _by_field(
     Feature("a constraint outside the sampling parameters", "json_schema regex ebnf"),
     Feature("tool calling outside a chat", "tools", _unless_none("tool_choice")),
     Feature("tool calling outside a chat", "tool_choice", _is_not("none", "auto")),
+    Feature("/generate's form of a prompt on this route", "input_ids", _is_filled),
     Feature("a chat on this route", "messages documents", _is_filled),
     Feature("a text without its special tokens on this route", "add_special_tokens", _is_not(True)),
     Feature("truncation on this route", "truncate_prompt_tokens", _is_not()),
     Feature("an echo of the prompt on this route", "echo"),
     Feature("a chat's form of logprobs on this route", "top_logprobs"),
+    Feature("thinking that the prompt has not opened on this route", "require_reasoning"),
     Feature("the prompt's tokens on this route", "return_prompt_token_ids"),
 )
 _OUTSIDE = "a sampling parameter outside sampling_params"
@@ -143,7 +144,6 @@ FOREIGN_TO_GENERATE = _by_field(
 FOREIGN_TO_OPENAI = _by_field(
     Feature("/generate's name for max_tokens on this route", "max_new_tokens", _is_not()),
     Feature("/generate's name for min_tokens on this route", "min_new_tokens"),
-    Feature("/generate's form of a prompt on this route", "input_ids", _is_filled),
     Feature("/generate's form of sampling parameters on this route", "sampling_params", _is_filled),
     Feature("/generate's form of logprobs on this route", "return_logprob top_logprobs_num", _is_filled),
     Feature("/generate's form of logprobs on this route", "token_ids_logprob", _is_filled),
