@@ -2,10 +2,11 @@
 
 import asyncio
 import atexit
-from collections.abc import AsyncGenerator, Awaitable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from os import PathLike
+from tempfile import NamedTemporaryFile
 from threading import Thread
 from typing import Any, Self, TypeVar
 
@@ -113,6 +114,16 @@ class Engine:
         """Call it beside the broadcasts, from another thread. It takes torch's own dtypes and sizes too."""
         fields |= {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
         return self._call_admin(admin.UpdateFromGroup, **fields)
+
+    def update_weights_from_tensor(self, named_tensors: Iterable[tuple[str, Any]], **fields: Any) -> Any:
+        """Takes whole tensors under a checkpoint's names. They reach the ranks through a temporary file."""
+        from baton.parallel.buckets import write_bucket  # it imports torch, which only this method's callers need
+
+        with NamedTemporaryFile(prefix="baton-weights-") as file:
+            specs = write_bucket(file, named_tensors)
+            fields |= {"names": [spec.name for spec in specs], "dtypes": [spec.dtype for spec in specs]}
+            fields |= {"shapes": [list(spec.shape) for spec in specs], "path": file.name}
+            return self._call_admin(admin.UpdateFromBucket, **fields)
 
     def destroy_weights_update_group(self, group_name: str | None = None) -> Any:
         return self._call_admin(admin.LeaveGroupBody, group_name=group_name)

@@ -23,6 +23,7 @@ ROOMS = count(1)
 LONG = 1500  # a reply that is still running when the test gets to pause it
 PROMPT = random_prompt(30)
 ROOMY = {"max_position_embeddings": 2048}
+either_format = pytest.mark.parametrize("load_format", [None, "flattened_bucket"])
 
 
 class Pair:
@@ -219,17 +220,21 @@ def test_a_failed_update_leaves_the_old_weights_serving(pair, old, new, checkpoi
     assert pair.serves(old)["weight_version"] == "0"
 
 
-def test_weights_come_by_broadcast_in_buckets(pair, old, new):
+@either_format
+def test_weights_come_by_broadcast_in_buckets(pair, old, new, load_format):
     tensors = list(read_tensors(new).items())
     with closing(Trainer({poster(worker): len(worker.ranks()) for worker in pair.workers})) as trainer:
         name, tensor = tensors[0]
         for bad, cause in (({"no.such.weight": tensor}, "no tensor"), ({tensors[1][0]: torch.ones(3, 3)}, "shape")):
-            replies = trainer.send({name: tensor} | bad)
+            replies = trainer.send({name: tensor} | bad, load_format=load_format)
             assert all(not reply["success"] and cause in reply["message"] for reply in replies)
         pair.serves(old)
         pair.order("/pause_generation")
+        pair.order("/begin_weight_update", {"selector": "all"})
         for bucket in (tensors[:5], tensors[5:]):
-            assert all(reply["success"] for reply in trainer.send(dict(bucket), weight_version="1"))
+            replies = trainer.send(dict(bucket), weight_version="1", load_format=load_format)
+            assert all(reply["success"] for reply in replies)
+        pair.order("/end_weight_update")
         pair.order("/continue_generation")
         assert pair.serves(new)["weight_version"] == "1"
 
@@ -245,10 +250,11 @@ def test_a_broadcast_reaches_a_pair_in_the_middle_of_a_hand_off(pair, new):
         oracle_for(new).check_result(PROMPT, reply.result(30), 6)
 
 
-def test_a_broadcast_that_is_too_short_is_not_taken_for_weights(pair, old, new):
+@either_format
+def test_a_broadcast_that_is_too_short_is_not_taken_for_weights(pair, old, new, load_format):
     name, tensor = next(iter(read_tensors(new).items()))
     with closing(Trainer({poster(pair.decode): len(pair.decode.ranks())}, timeout_s=3)) as trainer:
-        (reply,) = trainer.send({name: tensor.bfloat16()}, dtypes=["float32"])
+        (reply,) = trainer.send({name: tensor.bfloat16()}, dtypes=["float32"], load_format=load_format)
         assert not reply["success"] and "fewer bytes" in reply["message"]
     pair.serves(old)
 
@@ -258,6 +264,25 @@ def test_a_trainer_that_stops_halfway_changes_nothing(pair, old, new):
         (reply,) = trainer.send(read_tensors(new), broadcasts=2)
         assert not reply["success"] and "the broadcast failed" in reply["message"]
     pair.serves(old)
+
+
+NOTHING = {"names": [], "dtypes": [], "shapes": []}
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("/update_weights_from_tensor", {"serialized_named_tensors": ["gAQu"], "weight_version": "bad"}, "pickles"),
+        ("/update_weights_from_distributed", NOTHING | {"load_format": "flattened_bucket"}, "at least one tensor"),
+        ("/update_weights_from_distributed", NOTHING | {"load_format": "direct"}, "auto or flattened_bucket"),
+        ("/update_weights_from_distributed", NOTHING | {"selector": "draft"}, "a draft model keeps"),
+        ("/begin_weight_update", {"selector": "draft"}, "a draft model keeps"),
+    ],
+)
+def test_an_update_that_baton_cannot_make_is_told_why(pair, route, body, cause):
+    response = pair.decode.post(route, body)
+    assert response.status_code == 400 and not response.json()["success"] and cause in response.json()["message"]
+    assert pair.decode.get("/get_weight_version").json() == {"weight_version": "0"}
 
 
 def test_memory_is_lent_and_taken_back(pair, old, new):
@@ -308,6 +333,15 @@ def test_the_engine_object_does_the_same(old, new):
         serves(old)
         with pytest.raises(baton.RequestError, match="no folder"):
             engine.update_weights_from_disk("/no/such/folder")
+
+        tensors = [(name, torch.nn.Parameter(tensor)) for name, tensor in read_tensors(new).items()]
+        for bad, cause in ((b"\x80\x04.", r"named_tensors\[1\] must be a pair"), (("no", torch.ones(1)), "no tensor")):
+            with pytest.raises(baton.RequestError, match=cause):
+                engine.update_weights_from_tensor([tensors[0], bad])
+        serves(old)
+        assert engine.update_weights_from_tensor(tensors, weight_version="2")["success"]
+        assert engine.get_weight_version() == {"weight_version": "2"}
+        serves(new)
 
 
 @pytest.mark.stage("integration")

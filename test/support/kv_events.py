@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from support.servers import Server, free_port
-from support.tools import OFFLINE, Tool
+from support.tools import OFFLINE, Tool, sglang_file
 
 _PINS = Path(__file__).parent / "pins"
 
@@ -43,9 +43,7 @@ def router_hashes(tokens, page_size, salt="", in_pairs=False):
 
 def sglang_events():
     """SGLang's module of KV events, without the rest of SGLang."""
-    with mock.patch.dict("os.environ", PIP_NO_DEPS="1"):
-        folder = Tool(_PINS / "sglang.txt").python.parents[1]
-    (path,) = folder.glob("lib/python*/site-packages/sglang/srt/disaggregation/kv_events.py")
+    path = sglang_file("srt/disaggregation/kv_events.py")
     module = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location("sglang_kv_events", path))
     unused = {name: mock.Mock() for name in ("sglang.srt.runtime_context", "sglang.srt.utils.network")}
     with pytest.MonkeyPatch.context() as patch:

@@ -7,6 +7,7 @@ import sysconfig
 import venv
 import zlib
 from pathlib import Path
+from unittest import mock
 
 from support.stages import missing
 
@@ -59,3 +60,11 @@ class Tool:
         )
         assert result.returncode == 0, f"{program} exited with {result.returncode}:\n{result.stdout[-20_000:]}"
         return result.stdout
+
+
+def sglang_file(name):
+    """A file of SGLang's package, which is installed without what it depends on."""
+    with mock.patch.dict("os.environ", PIP_NO_DEPS="1"):
+        folder = Tool(Path(__file__).parent / "pins" / "sglang.txt").python.parents[1]
+    (path,) = folder.glob(f"lib/python*/site-packages/sglang/{name}")
+    return path

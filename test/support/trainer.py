@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from itertools import count
 
+import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import Backend, _new_process_group_helper, _world
 
@@ -43,7 +44,10 @@ class Trainer:
             "group_name": self._name,
         }
         replies = [self._pool.submit(post, "/update_weights_from_distributed", body | fields) for post in self._members]
-        for tensor in list(tensors.values())[:broadcasts]:
+        sent = list(tensors.values())
+        if fields.get("load_format") == "flattened_bucket":
+            sent = [torch.cat([tensor.flatten().view(torch.uint8) for tensor in sent])]
+        for tensor in sent[:broadcasts]:
             dist.broadcast(tensor, 0, group=self._group)
         return [reply.result() for reply in replies]
 

@@ -148,7 +148,7 @@ class AdminHandler:
         self._is_paused |= request.keeps_pause
         logger.info("The weights are now %s", self._core.weights)
 
-    async def _replace(self, source: admin_messages.FromDisk | admin_messages.FromGroup) -> str:
+    async def _replace(self, source: admin_messages.WeightSource) -> str:
         if MemoryTag.WEIGHTS in self._released:
             if isinstance(source, admin_messages.FromGroup):  # or the next call would take this one's broadcasts
                 await self._between_steps(admin_messages.LeaveGroup(source.group))

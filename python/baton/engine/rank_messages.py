@@ -11,7 +11,7 @@ from baton.core.kv_cache.tier_calls import CopyBlocks, UseStore
 from baton.core.messages import KernelChoice, RankReport
 from baton.core.plan import StepResult
 from baton.models.loader.digest import Terms
-from baton.utils.admin_messages import ClearStore, FromDisk, FromGroup, LeaveGroup, MemoryTag, StartProfile, StopProfile
+from baton.utils.admin_messages import ClearStore, LeaveGroup, MemoryTag, StartProfile, StopProfile, WeightSource
 from baton.utils.flags import public_values
 from baton.utils.version import __version__
 
@@ -76,7 +76,7 @@ TierRequest = CopyBlocks | UseStore | OpenStore | ClearStore
 class StageWeights(Struct, frozen=True, tag=True):
     """Reads new weights, without changing the old ones yet."""
 
-    source: FromDisk | FromGroup
+    source: WeightSource
 
 
 class CommitWeights(Struct, frozen=True, tag=True):

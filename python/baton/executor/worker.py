@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from baton.config.server_args import ServerArgs
+from baton.device.host_memory import check_host_room
 from baton.device.platforms import Capture, Platform
 from baton.executor.build import ExecutorBuilder
 from baton.executor.device import choose_platform
@@ -18,11 +19,12 @@ from baton.models.config import ModelConfig
 from baton.models.loader.digest import Terms
 from baton.models.loader.hashing import Hasher, Sharing
 from baton.models.loader.updates import Updater
+from baton.parallel.buckets import bucket_bytes, read_bucket
 from baton.parallel.groups import GroupCoordinator, Mesh
 from baton.parallel.topology import ParallelRank
 from baton.parallel.weight_sync import TrainerGroup
 from baton.selection.selector import Selector
-from baton.utils.admin_messages import FromDisk, FromGroup, JoinGroup
+from baton.utils.admin_messages import FromBucket, FromDisk, JoinGroup, WeightSource
 from baton.utils.errors import StartupError
 from baton.utils.grammar import Vocabulary
 
@@ -80,14 +82,19 @@ class RankWorker:
         grammars = self.executor.grammars
         return None if grammars is None else grammars.compile(source)
 
-    def stage_weights(self, source: FromDisk | FromGroup) -> Terms:
+    def stage_weights(self, source: WeightSource) -> Terms:
         """Reads new weights beside the old ones, and returns the terms of their hashes."""
         if isinstance(source, FromDisk):
             return self.updater.stage_checkpoint(Path(source.folder), self._ranks_on_host)
+        if isinstance(source, FromBucket):
+            check_host_room(self._ranks_on_host * bucket_bytes(source.tensors), "Staging these tensors")
+            return self.updater.stage_tensors(read_bucket(source.path, source.tensors), self._ranks_on_host)
         if source.group not in self._trainer_groups:
             raise ValueError(f"this worker is in no group {source.group!r}; call /init_weights_update_group")
         try:
-            tensors = self._trainer_groups[source.group].receive(source.tensors, self._ranks_on_host)
+            tensors = self._trainer_groups[source.group].receive(
+                source.tensors, self._ranks_on_host, source.is_flattened
+            )
         except (RuntimeError, StartupError) as error:
             self.leave_group(source.group)  # what is left of these broadcasts would be taken for the next
             raise ValueError(f"the broadcast failed, and this worker has left the group: {error}") from error

@@ -9,7 +9,6 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
-from math import prod
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +18,7 @@ from torch import Tensor
 from baton.device.host_memory import check_host_room
 from baton.device.platforms import platform_of
 from baton.parallel import nccl
+from baton.parallel.buckets import bucket_bytes, dtype_of, unflatten
 from baton.utils.admin_messages import JoinGroup, TensorSpec
 from baton.utils.net import is_loopback
 
@@ -125,21 +125,24 @@ class TrainerGroup:
         with _setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
             return dist.ProcessGroupNCCL(store, rank, request.world_size, 2 * self._timeout)
 
-    def receive(self, specs: Sequence[TensorSpec], ranks_on_host: int) -> dict[str, Tensor]:
-        """Receives tensors. A small bucket stays on the device; a larger one goes to the host, tensor by tensor."""
-        size_bytes = sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs)
+    def receive(self, specs: Sequence[TensorSpec], ranks_on_host: int, is_flattened: bool = False) -> dict[str, Tensor]:
+        """Receives tensors, one by one or flattened. A small bucket stays on the device; a larger goes to the host."""
+        size_bytes = bucket_bytes(specs)
         device = self._device if size_bytes <= _MAX_DEVICE_BYTES else torch.device("cpu")
         if device.type == "cpu":
             check_host_room(2 * ranks_on_host * size_bytes, "Receiving and staging these tensors")
-        return {spec.name: self._receive(spec).to(device) for spec in specs}
+        if is_flattened:
+            return unflatten(self._receive((size_bytes,), torch.uint8, specs[-1]).to(device), specs)
+        return {spec.name: self._receive(spec.shape, dtype_of(spec), spec).to(device) for spec in specs}
 
-    def _receive(self, spec: TensorSpec) -> Tensor:
-        tensor = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self._wire_device)
+    def _receive(self, shape: Sequence[int], dtype: torch.dtype, last: TensorSpec) -> Tensor:
+        """Receives one broadcast, which ends with the tensor `last`."""
+        tensor = torch.empty(shape, dtype=dtype, device=self._wire_device)
         tail = tensor.view(-1).view(torch.uint8)[-_MARKED_BYTES:]
         tail.fill_(_NAN_BYTE)
         self._broadcast(tensor).wait(self._timeout)
-        if len(tail) and tensor.is_floating_point() and bool((tail == _NAN_BYTE).all()):
-            raise RuntimeError(f"{spec.name} ends in NaN, or fewer bytes came than its dtype and shape say")
+        if len(tail) and dtype_of(last).is_floating_point and bool((tail == _NAN_BYTE).all()):
+            raise RuntimeError(f"{last.name} ends in NaN, or fewer bytes came than the dtypes and shapes say")
         return tensor
 
     def _broadcast(self, tensor: Tensor) -> Any:

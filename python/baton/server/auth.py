@@ -39,6 +39,7 @@ _TABLE = {
     AuthLevel.ADMIN: (
         *("/pause_generation", "/continue_generation", "/start_profile", "/stop_profile", "/pd_role_switch"),
         *("/update_weights_from_disk", "/update_weights_from_distributed", "/update_weight_version"),
+        *("/update_weights_from_tensor", "/begin_weight_update", "/end_weight_update", "/post_process_weights"),
         *("/init_weights_update_group", "/destroy_weights_update_group"),
         *("/release_memory_occupation", "/resume_memory_occupation", "/hicache/storage-backend/clear"),
     ),

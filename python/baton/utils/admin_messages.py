@@ -52,7 +52,7 @@ class FromDisk(Struct, frozen=True, tag=True):
 
 
 class TensorSpec(Struct, frozen=True):
-    """The name, dtype and shape of a tensor that a trainer broadcasts."""
+    """The name, dtype and shape of a tensor that a trainer sends."""
 
     name: str
     dtype: str  # as torch spells it
@@ -64,12 +64,23 @@ class FromGroup(Struct, frozen=True, tag=True):
 
     group: str
     tensors: tuple[TensorSpec, ...]
+    is_flattened: bool = False  # one broadcast holds the bytes of all
+
+
+class FromBucket(Struct, frozen=True, tag=True):
+    """A source of new weights: a file on this host that holds the bytes of these tensors, in this order."""
+
+    path: str
+    tensors: tuple[TensorSpec, ...]
+
+
+WeightSource = FromDisk | FromGroup | FromBucket
 
 
 class ChangeWeights(Struct, frozen=True, tag=True):
     """Updates the weights. Unless the worker is paused, running requests end first, and new ones wait."""
 
-    source: FromDisk | FromGroup | None  # None changes only the version
+    source: WeightSource | None  # None changes only the version
     version: str | None = None  # None keeps the present version
     aborts: bool = False
     keeps_pause: bool = False

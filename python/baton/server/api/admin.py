@@ -8,7 +8,7 @@ import time
 from abc import abstractmethod
 from math import prod
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 from msgspec.structs import replace
 from pydantic import AfterValidator, Field
@@ -20,13 +20,14 @@ from baton.models.loader.source import locate
 from baton.server.api.parsing import Items, Json, Objects, Schema
 from baton.server.local import LocalWorker
 from baton.utils import admin_messages
-from baton.utils.admin_messages import FromDisk, FromGroup
+from baton.utils.admin_messages import FromBucket, FromDisk, FromGroup, WeightSource
 from baton.utils.errors import RequestError, StartupError, differences
 from baton.utils.modes import Mode
 from baton.utils.net import canonical_host
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "uint8", "int32", "int64")
 _MAX_ELEMENTS = 1 << 36
+_FLATTENED = "flattened_bucket"
 
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 FilePath = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
@@ -96,7 +97,7 @@ class _WeightChange(TrainerBody):
     abort_all_requests: bool = False
     keep_pause: bool = False
 
-    async def _change(self, engine: EngineClient, source: FromDisk | FromGroup | None, version: str | None) -> Json:
+    async def _change(self, engine: EngineClient, source: WeightSource | None, version: str | None) -> Json:
         await engine.call_admin(admin_messages.ChangeWeights(source, version, self.abort_all_requests, self.keep_pause))
         message = f"The weights are now {engine.weights}."
         return {"success": True, "message": message, "num_paused_requests": engine.load.paused}
@@ -127,36 +128,82 @@ class UpdateFromDisk(_WeightChange):
         return folder
 
 
-class UpdateFromGroup(_WeightChange):
-    """The body of `/update_weights_from_distributed`."""
+class _TensorUpdate(_WeightChange):
+    """An update by whole tensors, which the body describes and does not hold."""
 
     names: Items[Name]
     dtypes: Items[str]
     shapes: Items[Annotated[Items[Count], Field(max_length=8)]]
-    group_name: Name = "weight_update_group"
     load_format: str = "auto"
+    selector: str = "all"
     weight_version: Name | None = None
+
+    def _tensors(self, *load_formats: str) -> tuple[admin_messages.TensorSpec, ...]:
+        dtypes = [dtype.removeprefix("torch.") for dtype in self.dtypes]
+        _check_selector(self.selector)
+        if self.load_format not in load_formats:
+            raise RequestError(f"load_format must be {' or '.join(load_formats)} here.", param="load_format")
+        if not len(self.names) == len(dtypes) == len(self.shapes):
+            raise RequestError("names, dtypes and shapes must be equally long.", param="names")
+        if self.load_format == _FLATTENED and not self.names:
+            raise RequestError("A flattened bucket needs at least one tensor.", param="names")
+        if not set(dtypes) <= set(_DTYPES):
+            raise RequestError(f"Each of dtypes must be one of {', '.join(_DTYPES)}.", param="dtypes")
+        if any(prod(filter(None, shape)) > _MAX_ELEMENTS for shape in self.shapes):
+            raise RequestError(f"A tensor may have {_MAX_ELEMENTS} elements at most.", param="shapes")
+        return tuple(map(admin_messages.TensorSpec, self.names, dtypes, map(tuple, self.shapes)))
+
+
+def _check_selector(selector: str) -> None:
+    if selector not in ("all", "target"):
+        raise RequestError("selector must be all or target; a draft model keeps its weights.", param="selector")
+
+
+class UpdateFromGroup(_TensorUpdate):
+    """The body of `/update_weights_from_distributed`."""
+
+    group_name: Name = "weight_update_group"
 
     async def apply(self, worker: LocalWorker) -> Json:
         try:
-            source = FromGroup(self.group_name, self._tensors())
+            source = FromGroup(self.group_name, self._tensors("auto", _FLATTENED), self.load_format == _FLATTENED)
         except RequestError:
             # Otherwise the next update would receive this one's broadcasts.
             await worker.engine.call_admin(admin_messages.LeaveGroup(self.group_name))
             raise
         return await self._change(worker.engine, source, self.weight_version)
 
-    def _tensors(self) -> tuple[admin_messages.TensorSpec, ...]:
-        dtypes = [dtype.removeprefix("torch.") for dtype in self.dtypes]
-        if self.load_format != "auto":
-            raise RequestError("Baton takes one broadcast for each tensor; leave out load_format.", param="load_format")
-        if not len(self.names) == len(dtypes) == len(self.shapes):
-            raise RequestError("names, dtypes and shapes must be equally long.", param="names")
-        if not set(dtypes) <= set(_DTYPES):
-            raise RequestError(f"Each of dtypes must be one of {', '.join(_DTYPES)}.", param="dtypes")
-        if any(prod(filter(None, shape)) > _MAX_ELEMENTS for shape in self.shapes):
-            raise RequestError(f"A tensor may have {_MAX_ELEMENTS} elements at most.", param="shapes")
-        return tuple(map(admin_messages.TensorSpec, self.names, dtypes, map(tuple, self.shapes)))
+
+class UpdateFromBucket(_TensorUpdate):
+    """The call `Engine.update_weights_from_tensor`, once its tensors are in a file. No route takes it."""
+
+    path: FilePath
+
+    async def apply(self, worker: LocalWorker) -> Json:
+        if worker.settings["nnodes"] > 1:
+            raise RequestError("Tensors cannot reach the ranks of other nodes; use update_weights_from_distributed.")
+        return await self._change(worker.engine, FromBucket(self.path, self._tensors("auto")), self.weight_version)
+
+
+class UpdateFromPickle(TrainerBody):
+    """The body of `/update_weights_from_tensor`, which is always refused: SGLang defines it as pickled objects."""
+
+    async def apply(self, worker: LocalWorker) -> NoReturn:
+        message = (
+            "serialized_named_tensors holds pickles, which can run any code, and Baton loads none. Send the weights by "
+            "/update_weights_from_distributed or /update_weights_from_disk."
+        )
+        raise RequestError(message, param="serialized_named_tensors", code="unsupported_parameter")
+
+
+class RepackWeights(TrainerBody):
+    """The body of the routes by which SGLang unpacks its weights before updates, and packs them afterwards."""
+
+    selector: str = "all"
+
+    async def apply(self, worker: LocalWorker) -> Json:
+        _check_selector(self.selector)
+        return {"success": True, "message": "Nothing needs doing: each update packs its own tensors."}
 
 
 class RenameWeights(_WeightChange):
