@@ -23,7 +23,7 @@ def bucket_bytes(specs: Iterable[TensorSpec]) -> int:
 def unflatten(bucket: Tensor, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
     """The tensors in a bucket of bytes. They are views, except those that are not aligned for their type."""
     tensors = {}
-    for spec, piece in zip(specs, bucket.split([bucket_bytes([spec]) for spec in specs]), strict=True):
+    for spec, piece in zip(specs, torch.split(bucket, [bucket_bytes([spec]) for spec in specs]), strict=True):
         aligned = piece.clone() if piece.storage_offset() % dtype_of(spec).itemsize else piece
         tensors[spec.name] = aligned.view(dtype_of(spec)).view(spec.shape)
     return tensors

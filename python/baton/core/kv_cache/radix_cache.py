@@ -217,11 +217,11 @@ class RadixCache:
     def _note_stored(self, node: TreeNode, tier: Source) -> None:
         if node.namespace.untrusted_peer is None:
             assert node.parent is not None and isinstance(node.key, bytes)
-            parent = None if node.parent.parent is self._root else node.parent
-            page, salt = node.key[: self._page_bytes], node.namespace.salt
-            self.journal.stored(tier, node.hash, parent and parent.hash, page, salt)
+            parent, page, salt = node.parent, node.key[: self._page_bytes], node.namespace.salt
+            is_first = parent.parent is self._root
+            self.journal.stored(tier, node.hash, None if is_first else parent.hash, page, salt)
             if self._public_hash:
-                self.public_journal.stored(tier, node.public_hash, parent and parent.public_hash, page, salt)
+                self.public_journal.stored(tier, node.public_hash, None if is_first else parent.public_hash, page, salt)
 
     def _forget(self, node: TreeNode, entry: int) -> None:
         if entry in node.entries:  # unless a duplicate has replaced it
