@@ -135,6 +135,7 @@ def _long_load(frontend: Frontend, load: Load, tokens_per_s: float) -> Json:
     return {
         "num_running_reqs": load.running,
         "num_waiting_reqs": load.waiting,
+        "num_total_reqs": load.running + load.waiting,
         "num_waiting_uncached_tokens": load.waiting_tokens,
         "num_used_tokens": load.used_tokens,
         "num_total_tokens": load.used_tokens + load.waiting_tokens,

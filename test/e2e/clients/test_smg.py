@@ -1,5 +1,7 @@
 """The smg router, sglang-router's successor, in front of a pair of workers."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import openai
 import pytest
 
@@ -92,6 +94,30 @@ def test_a_flush_reaches_both_workers(router, pair):
     assert [computed_and_moved(), computed_and_moved()] == [(39, 39), (7, 7)]
     assert router.post("/flush_cache").status_code == 200
     assert computed_and_moved() == (39, 39)
+
+
+def test_a_salt_keeps_the_caches_of_chats_apart(client, pair):
+    def cached_tokens(salt):
+        messages, extra = [{"role": "user", "content": TEXT * 3}], {"cache_salt": salt, "routed_dp_rank": 0}
+        reply = client.chat.completions.create(model="tiny", messages=messages, max_tokens=1, extra_body=extra)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached_tokens(salt) > 0 for salt in "aab"] == [False, True, False]
+
+
+def test_it_reads_the_load_of_each_rank(tool, pair):
+    def on_decode():
+        loads = (load for load in router.get("/get_loads").json()["loads"] if load["worker"] == pair.decode.url)
+        return sorted((load["num_total_reqs"], load["max_total_num_tokens"]) for load in loads)
+
+    with running(Smg(tool, pair, load_monitor_interval=1)) as router, ThreadPoolExecutor(1) as pool:
+        assert pair.prefill.post("/pause_generation", {"mode": "in_place"}).ok
+        try:
+            reply = pool.submit(router.generate, greedy(random_prompt(40), 2))
+            wait_until(lambda: on_decode() == [(0, 65536), (1, 65536)], 30, on_decode, period_s=0.2)
+        finally:
+            assert pair.prefill.post("/continue_generation").ok
+        reply.result()
 
 
 def test_a_profile_reaches_both_workers(router, pair, tmp_path):

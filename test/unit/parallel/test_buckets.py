@@ -1,12 +1,16 @@
 """Flattened buckets, against SGLang's own class and through a file."""
 
+import asyncio
 import runpy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from baton.parallel.buckets import bucket_bytes, read_bucket, unflatten, write_bucket
+from baton.server.api.admin import UpdateFromBucket
 from baton.utils.admin_messages import TensorSpec
+from baton.utils.errors import RequestError
 from support.tools import sglang_file
 
 # Those after the first two start at offsets that their types do not divide.
@@ -31,6 +35,12 @@ def test_tensors_of_any_type_and_layout_pass_through_a_file(tmp_path, count):
         specs = write_bucket(file, list(TENSORS.items())[:count])
         assert specs == SPECS[:count] and path.stat().st_size == bucket_bytes(specs)
         assert described(read_bucket(str(path), specs)) == described(TENSORS)[:count]
+
+
+def test_a_file_is_not_offered_to_the_ranks_of_other_nodes():
+    update = UpdateFromBucket(path="bucket", names=[], dtypes=[], shapes=[])
+    with pytest.raises(RequestError, match="other nodes"):
+        asyncio.run(update.apply(SimpleNamespace(settings={"nnodes": 2})))
 
 
 @pytest.mark.stage("integration")
