@@ -1,5 +1,6 @@
 """The smg router, sglang-router's successor, in front of a pair of workers."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -71,6 +72,39 @@ def test_a_chat(client, pair, stream):
 def test_a_completion(client, pair, stream):
     prompt = pair.oracle.tokenizer.encode(TEXT)
     check_reply(client.completions.create, pair.oracle, prompt, stream, lambda choice: choice.text, prompt=TEXT)
+
+
+def greedy_text(oracle, messages):
+    prompt = oracle.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    return oracle.tokenizer.decode(oracle.greedy(prompt, 16), skip_special_tokens=True)
+
+
+@streamed_and_not
+def test_a_response_goes_on_from_one_that_only_decode_has_stored(client, pair, stream):
+    messages, previous = [], openai.omit
+    for text in (TEXT, "And tomorrow?"):
+        fields = {"input": text, "previous_response_id": previous, "temperature": 0, "max_output_tokens": 16}
+        response = client.responses.create(model="tiny", stream=stream, **fields)
+        response = list(response)[-1].response if stream else response
+        messages.append({"role": "user", "content": text})
+        assert response.output_text == greedy_text(pair.oracle, messages)
+        messages.append({"role": "assistant", "content": response.output_text})
+        previous = response.id
+
+
+@streamed_and_not
+def test_a_message(router, pair, stream):
+    body = {"model": "tiny", "messages": [{"role": "user", "content": TEXT}]}
+    response = router.post("/v1/messages", body | {"max_tokens": 16, "temperature": 0, "stream": stream})
+    assert response.status_code == 200, response.text
+    if stream:
+        sent = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith(b"data: ")]
+        assert sent[-1]["type"] == "message_stop"
+        usage, blocks = sent[0]["message"]["usage"], [e["delta"] for e in sent if e["type"] == "content_block_delta"]
+    else:
+        usage, blocks = response.json()["usage"], response.json()["content"]
+    assert "".join(block["text"] for block in blocks) == greedy_text(pair.oracle, body["messages"])
+    assert router.post("/v1/messages/count_tokens", body).json()["input_tokens"] == usage["input_tokens"]
 
 
 @streamed_and_not
