@@ -161,7 +161,8 @@ class ChatRequest(OpenAIRequest, ChatFields):
         calls = self.calls(frontend.card)
         text = await self.render(frontend, calls)
         new_tokens = self.with_preferred(frontend.card).max_new_tokens or 1
-        prompt = await self.encode(frontend, self.input_ids or text, new_tokens, self.adds_special_tokens(frontend, text))
+        adds_special_tokens = self.adds_special_tokens(frontend, text)
+        prompt = await self.encode(frontend, self.input_ids or text, new_tokens, adds_special_tokens)
         thinking = self._thinking(frontend, text, self.messages[-1].text("messages"))
         form = await self.form(frontend)
         is_enforced = calls is not None and (form is not None or calls.need_grammar)
