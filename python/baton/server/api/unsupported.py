@@ -160,7 +160,7 @@ _FOREIGN_TO_TRANSLATED = _by_field(
     Feature("logprobs on this route", "logprobs top_logprobs"),
     Feature("token ids on this route", "return_token_ids return_prompt_token_ids"),
     Feature("cached tokens by source on this route", "return_cached_tokens_details"),
-    Feature("a prompt that the server keeps or that no template shapes", "prompt", _is_filled),
+    Feature("a prompt that the server keeps or that no template shapes", "prompt input_ids", _is_filled),
 )
 FOREIGN_TO_RESPONSES = _FOREIGN_TO_TRANSLATED | _by_field(
     Feature("a chat's name for input on this route", "messages", _is_filled),
