@@ -57,7 +57,7 @@ async def _send(rig: Rig, url: str, case: LargestRequest, idle_rates: dict[str, 
                 raise RuntimeError(f"{case.name} got {response.status}: {error}")
             async for chunk in response.content.iter_any():
                 size_bytes += len(chunk)
-                if is_streamed and chunk.startswith(b"data: "):
+                if is_streamed and chunk.startswith((b"data: ", b"event: message_start", b"event: response.output")):
                     break
             spent = _spent(rig, before, idle_rates, time.monotonic() - started_s)
         await _until_idle(rig, streams=1)

@@ -20,6 +20,7 @@ from benchmark.common.output import Json
 CONTEXT = 131_072
 VOCAB_SIZE = 131_072
 GENERATE, COMPLETIONS, CHAT, TOKENIZE = ROUTES = "/generate", "/v1/completions", "/v1/chat/completions", "/tokenize"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 _GENERATING = GENERATE, COMPLETIONS, CHAT
 _ROOM = 1024  # left for a template, and for the other fields
 
@@ -93,7 +94,24 @@ def cases() -> list[LargestRequest]:
     """A request for each limit and each pair of limits, on the first route that has all its fields."""
     chosen = [(limit,) for limit in LIMITS] + [*combinations(LIMITS, 2)]
     routed = ((limits, [r for r in limits[-1].routes if r in limits[0].routes]) for limits in chosen)
-    return [_case(limits, routes[0]) for limits, routes in routed if routes]
+    translated = [
+        LargestRequest(f"tool loop on {route}", route, partial(_tool_loop, route)) for route in (RESPONSES, MESSAGES)
+    ]
+    return [*(_case(limits, routes[0]) for limits, routes in routed if routes), *translated]
+
+
+def _tool_loop(route: str, is_streamed: bool) -> bytes:
+    """As many calls and results as the limit on messages allows, of which the context takes the last."""
+    turns: list[Json] = [{"role": "user", "content": "a"}]
+    for id in map(str, range(MAX_OBJECTS // 2 - 1)):
+        if route == RESPONSES:
+            turns.append({"type": "function_call", "call_id": id, "name": "tool", "arguments": "{}"})
+            turns.append({"type": "function_call_output", "call_id": id, "output": "a"})
+        else:
+            turns.append({"role": "assistant", "content": [{"type": "tool_use", "id": id, "name": "tool"}]})
+            turns.append({"role": "user", "content": [{"type": "tool_result", "tool_use_id": id, "content": "a"}]})
+    fields = {"input" if route == RESPONSES else "messages": turns, "max_tokens": 1, "truncate_prompt_tokens": -1}
+    return msgspec.json.encode(fields | {"stream": is_streamed})
 
 
 def _case(limits: tuple[Limit, ...], route: str) -> LargestRequest:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton.config.response_store import ResponseStoreArgs
-from baton.config.router_compat import add_router_flags
+from baton.config.router_compat import add_router_flags, check_metrics_host
 from baton.config.sglang_compat import SHARED_VALUES
 from baton.core.balancing import Targets
 from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
@@ -162,8 +162,11 @@ def read_command(argv: Sequence[str] | None) -> tuple[DiscoveringArgs, PrefillWo
     pods = _pods(values)
     if not decode and not (pods and any(role is Mode.DECODE for role, _ in pods.roles)):
         parser.error("the gateway needs --decode, or --service-discovery with --selector or --decode-selector")
+    metrics_host = values.pop("prometheus_host", None)
     settings: Settings = inherited_collector() | values
-    return DiscoveringArgs(**settings, pods=pods), prefill, decode
+    args = DiscoveringArgs(**settings, pods=pods)
+    check_metrics_host(metrics_host, args.host)
+    return args, prefill, decode
 
 
 @command

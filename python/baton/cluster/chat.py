@@ -8,12 +8,12 @@ from typing import Any, TextIO
 import msgspec
 from msgspec import Struct
 
-from baton.cluster.client import MAX_REPLY_BYTES, Server, escaped
+from baton.cluster.client import MAX_REPLY_BYTES, Server, ends_when_unread, escaped
 from baton.utils.errors import RequestError
 
 TIMEOUT_S = 60.0  # of silence; a stream that waits for its first token sends a newline each second
 _ROUTE = "/v1/chat/completions"
-_GREETING = "Ctrl-C stops a reply, /clear starts anew, and Ctrl-D ends."
+_GREETING = "Ctrl-C stops a reply, /clear starts anew, and Ctrl-D or /exit ends."
 _CONTROLS = {code: ascii(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
@@ -44,13 +44,16 @@ class _Chunk(Struct):
     error: _Error | None = None
 
 
+@ends_when_unread
 def chat(url: str, system: str | None, fields: dict[str, Any]) -> int:
     """Answers each line of the input. The replies go to stdout, and all else to stderr. `fields` are the route's."""
-    server, status = Server(url, TIMEOUT_S), 0
+    server, status = Server(url.rstrip("/").removesuffix("/v1"), TIMEOUT_S), 0  # as an SDK's base URL has it
     if server.get("/v1/models") is None:
         raise server.stranger("it has no /v1/models")
     messages = opening = [{"role": "system", "content": system}] if system else []
     for line in _lines():
+        if line.strip() == "/exit":
+            break
         if line.strip() == "/clear":
             messages = opening
         elif line.strip():

@@ -1,8 +1,12 @@
 """The HTTP client of `baton status` and `baton chat`. It imports little, so that they start at once."""
 
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import wraps
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
+from typing import ParamSpec
 from urllib.parse import urlsplit
 
 from baton.utils.auth import ADMIN_KEY_VARIABLE, KEY_VARIABLE, read_keys
@@ -10,6 +14,8 @@ from baton.utils.errors import StartupError
 
 MAX_REPLY_BYTES = 2**25
 _LONGEST_TEXT = 500
+
+P = ParamSpec("P")
 
 
 class Server:
@@ -65,6 +71,20 @@ class Server:
 
     def stranger(self, evidence: str) -> StartupError:
         return StartupError(f"{self.url} is not a gateway or a worker of this version of Baton: {evidence}.")
+
+
+def ends_when_unread(command: Callable[P, int]) -> Callable[P, int]:
+    """Lets a command end quietly when its output is closed, as under `head`."""
+
+    @wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> int:
+        try:
+            return command(*args, **kwargs)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
+            return 0
+
+    return run
 
 
 def escaped(text: str) -> str:

@@ -1,6 +1,5 @@
 """`baton status`: a table of a gateway's workers, or of one worker. It imports little, so that it starts at once."""
 
-import os
 import sys
 import time
 from collections import defaultdict
@@ -12,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.cluster.client import Server, escaped
+from baton.cluster.client import Server, ends_when_unread, escaped
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 
@@ -59,20 +58,18 @@ class _ServerInfo(Struct):
     status: str
 
 
+@ends_when_unread
 def status(url: str, watch: bool) -> int:
     server = Server(url, TIMEOUT_S)
-    try:
-        while watch:
-            try:
-                report = _report(server)
-            except StartupError as error:  # a server that restarts is worth watching
-                report = str(error)
-            heading = f"{server.url} at {time.strftime('%T')}"
-            print(f"{_CLEAR_SCREEN * sys.stdout.isatty()}{heading}\n\n{report}\n", flush=True)
-            time.sleep(PERIOD_S)
-        print(_report(server), flush=True)
-    except BrokenPipeError:  # as under `head`; Python would flush once more at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    while watch:
+        try:
+            report = _report(server)
+        except StartupError as error:  # a server that restarts is worth watching
+            report = str(error)
+        heading = f"{server.url} at {time.strftime('%T')}"
+        print(f"{_CLEAR_SCREEN * sys.stdout.isatty()}{heading}\n\n{report}\n", flush=True)
+        time.sleep(PERIOD_S)
+    print(_report(server), flush=True)
     return 0
 
 

@@ -1,8 +1,11 @@
 """Compatibility with the flags of sglang-router 0.3.2 that the gateway does not have itself."""
 
 from baton.utils.flags import Parser, Settings, needless, refused
+from baton.utils.net import is_loopback
 
 _NO_DATABASE = "the gateway stores responses only in its own memory"
+_OWN_METRICS = "the gateway serves /metrics on its own --host and --port"
+_BODY_BYTES = 32 * 2**20
 _NEEDLESS = {
     "the gateway always weighs cached prefixes against load, and has no thresholds for that": """
         --cache-threshold X --balance-abs-threshold N --balance-rel-threshold X --bucket-adjust-interval-secs N
@@ -20,12 +23,10 @@ _NEEDLESS = {
     "a request lasts for as long as its client is connected and a worker is alive": "--request-timeout-secs N",
     "requests wait on the workers, within their --max-queued-requests": "--queue-size N --queue-timeout-secs N",
     "SIGTERM lets open streams finish, and a second one stops the gateway": "--shutdown-grace-period-secs N",
-    "the gateway serves /metrics on its own --host and --port, so scrape it there": """
-        --prometheus-host HOST --prometheus-port N""",
+    _OWN_METRICS: "--prometheus-port N",
     "the gateway takes each model's tokenizer from its workers": """
         --model-path MODEL --tokenizer-path PATH --tokenizer-cache-enable-l0 --tokenizer-cache-l0-max-entries N
         --tokenizer-cache-enable-l1 --tokenizer-cache-l1-max-memory N""",
-    "the limit on a body is always 32 MiB": "--max-payload-size N",
 }
 _REFUSED = {
     "the gateway has no rate limits; bound the workers' queues with --max-queued-requests": """
@@ -54,7 +55,11 @@ def add_router_flags(parser: Parser) -> None:
     parser.add_needless({f"--{role}policy NAME": one_policy for role in ("", "prefill-", "decode-")})
     parser.keep_abbreviations()
     help = "none means --response-store-size 0, and memory is the default; a database is refused"
-    parser.add_flag("sglang-router's other spellings", "--history-backend NAME", help, _history_backend)
+    parser.add_flag(group := "sglang-router's other spellings", "--history-backend NAME", help, _history_backend)
+    help = "no effect, as a body may always have 32 MiB; a lower limit is refused"
+    parser.add_flag(group, "--max-payload-size N", help, _max_payload_size)
+    help = "no effect, as /metrics is on --host; loopback is refused unless --host is loopback too"
+    parser.add_flag(group, "--prometheus-host HOST", help, lambda host: {"prometheus_host": host})
     parser.add_foreign(_NEEDLESS, _REFUSED)
 
 
@@ -62,3 +67,15 @@ def _history_backend(backend: str) -> Settings:
     if backend == "none":
         return {"response_store_size": 0}
     return (needless if backend == "memory" else refused)(f"--history-backend {backend}", _NO_DATABASE, backend)
+
+
+def _max_payload_size(size: int) -> Settings:
+    answer = refused if size < _BODY_BYTES else needless
+    return answer(f"--max-payload-size {size}", "the limit on a body is always 32 MiB", size)
+
+
+def check_metrics_host(asked: str | None, host: str) -> None:
+    """Refuses to show the metrics, which need no key, to more hosts than the operator has asked for."""
+    if asked is not None:
+        answer = refused if is_loopback(asked) and not is_loopback(host) else needless
+        answer(f"--prometheus-host {asked}", _OWN_METRICS, asked)

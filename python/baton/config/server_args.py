@@ -387,7 +387,10 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
 
     def template_variables(self) -> dict[str, Any]:
         complaint = """--default-chat-template-kwargs must be a JSON object, like '{"enable_thinking": false}'."""
-        return json_object(self.default_chat_template_kwargs, complaint)
+        variables = json_object(self.default_chat_template_kwargs, complaint)
+        if own := sorted(variables.keys() & {"messages", "tools", "add_generation_prompt"}):
+            raise StartupError(f"--default-chat-template-kwargs cannot set {own[0]}, which each request decides.")
+        return variables
 
 
 class WorkerParser(Parser):

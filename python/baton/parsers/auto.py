@@ -36,6 +36,8 @@ _BY_MODEL_TYPE = {
     "glm4_moe": "glm",
     "glm4_moe_lite": "glm47",
     "glm_moe_dsa": "glm47",
+    "granite": "qwen",
+    "granitemoe": "qwen",
     "kimi_k2": "kimi_k2",
     "kimi_k25": "kimi_k2",
     "minimax_m2": "minimax-m2",

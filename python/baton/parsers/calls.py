@@ -68,7 +68,7 @@ class CallReader:
         self.out = out
         self.ends = (*format.markers, FENCE)  # no arguments go past these
         self.count = 0
-        self.first_flawed: int | None = None  # a call whose arguments are not whole, or are of a wrong type
+        self.flawed = 0  # a bit for each call whose arguments are not whole, or are of a wrong type
         self.is_unclosed = False  # the reply has ended inside a call
         self.searched: dict[tuple[str, ...], int] = {}  # how far each search ahead has gone in vain
         self.named_starts = tuple(name + format.after_name for name in schemas) if format.after_name else ()
@@ -83,7 +83,7 @@ class CallReader:
 
     def adopt(self, trial: "CallReader") -> None:
         self.out.add(trial.out.take())
-        self.count, self.first_flawed = trial.count, trial.first_flawed
+        self.count, self.flawed = trial.count, trial.flawed
 
     def expected(self, name: str) -> Expected:
         if name not in self._expected:
@@ -104,8 +104,7 @@ class CallReader:
         self.out.call(self.count - 1, None, arguments)
 
     def note_flaw(self) -> None:
-        if self.first_flawed is None:
-            self.first_flawed = self.count - 1
+        self.flawed |= 1 << self.count - 1
 
     def close(self, *closers: str) -> Reading[None]:
         """Drops the closers that are there, however often: a call that lacks one is a call all the same."""

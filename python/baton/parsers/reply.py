@@ -51,9 +51,9 @@ class ReplyParser:
         self.thinking_end: ThinkingEnd | None = None  # set only if it is not the first `</think>`
 
     @property
-    def first_flawed_call(self) -> int | None:
-        """Once the reply has ended, all calls before this one have whole arguments, with the types of their schema."""
-        return self._calls.first_flawed if self._calls else None
+    def flawed_calls(self) -> int:
+        """A bit for each call that has ended without whole arguments of the types of its schema."""
+        return self._calls.flawed if self._calls else 0
 
     def feed(self, text: str, *, is_last: bool = False, has_stopped: bool = False) -> list[Part]:
         """Returns what has now become certain. The pieces join to the same result, however the text is cut.

@@ -11,6 +11,11 @@ _BYTES_BESIDE_AN_ITEM = 48  # what Python needs to hold it
 _BYTES_BESIDE_A_TURN = 1024
 
 
+def _fitted(data: bytes) -> bytes:
+    """A copy without the spare room that an encoder leaves behind its output."""
+    return bytes(memoryview(data))
+
+
 class Turn:
     """The items that one response adds to a conversation, each as JSON. Later turns share it."""
 
@@ -29,7 +34,7 @@ class Turn:
         return self.first + len(self.items)
 
     def append(self, item: bytes) -> None:
-        self.items.append(item)
+        self.items.append(_fitted(item))
         self.size_bytes += len(item) + _BYTES_BESIDE_AN_ITEM
         self.conversation_bytes += len(item) + _BYTES_BESIDE_AN_ITEM
 
@@ -69,7 +74,7 @@ class ResponseStore:
         """Stores a response, unless its conversation alone would not fit."""
         if not self.has_room_for(turn, len(response)):
             return False
-        self._stored[turn.key] = Stored(response, turn)
+        self._stored[turn.key] = Stored(_fitted(response), turn)
         self.size_bytes += len(response)
         self._hold(turn, 1)
         self.get(turn.key)

@@ -295,6 +295,8 @@ class Parser(argparse.ArgumentParser):
                 self.error("Baton has no flag " + ", ".join(map(self._with_guess, dict.fromkeys(names))))
 
     def _with_guess(self, name: str) -> str:
+        if "/" in name and not name.startswith("-") and "--model-path" in self._first_choices:
+            return f"{name!r} (put --model-path before a model)"
         others = sorted(self._option_string_actions.keys() - {name})
         longer = [other for other in others if other.startswith(name)]
         longer = [other for other in longer if other in self._first_choices] or longer

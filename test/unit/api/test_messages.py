@@ -133,6 +133,22 @@ def test_tool_choices(stage, claude, choice, names):
     assert [block.name for block in message.content if block.type == "tool_use"] == names
 
 
+def test_system_messages_may_lapse_or_only_set_the_effort_and_examples_reach_the_model(stage, rendered):
+    lapsing = [{"role": "system", "content": word, "clear_at": "next_user_message"} for word in ("Old", "New")]
+    effort, (asked,) = {"role": "system", "output_config": {"effort": "low"}}, ASKED["messages"]
+    turns = [asked, lapsing[0], {"role": "assistant", "content": "A"}, effort, asked, lapsing[1]]
+    tools = [TOOLS[0] | {"input_examples": [{"a": "é"}]}]
+    assert post(stage, messages=turns, tools=tools, output_config={"effort": "high"}).ok
+    assert [message["content"] for message in rendered[0]["messages"]] == ["hi", "A", "hi", "New"]
+    assert rendered[0]["variables"]["reasoning_effort"] == "low"
+    assert rendered[0]["tools"][0]["function"]["description"] == 'Example input: {"a": "é"}'
+
+
+def test_a_call_whose_input_the_client_cannot_read_is_no_tool_use(stage):
+    stage.reset('<tool_call>{"name": "get_weather", "arguments": {"city": "\\ud83d"}}', **PARSERS)
+    assert post(stage, tools=TOOLS).json()["stop_reason"] == "end_turn"
+
+
 def test_the_client_parses_a_format(stage, claude):
     class Place(pydantic.BaseModel):
         city: str
@@ -178,6 +194,8 @@ def turn(role, *blocks):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0] asks for a built-in tool"),
         ({"tools": [TOOLS[0]] * 2}, "tools[1].name is 'get', like an earlier"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers asks for"),
+        ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread asks for"),
+        ({"max_completion_tokens": 2}, "max_completion_tokens asks for"),
         ({"top_k": -5}, "top_k must be at least 0"),
     ],
 )

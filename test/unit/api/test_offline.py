@@ -72,6 +72,8 @@ def test_each_chat_of_a_batch_has_its_own_completion(stage, run):
         (offline.prepare_generate, {"text": ["a", "b", 3]}),
         (offline.prepare_generate, {"input_ids": [[1], [2], [3, "x"]]}),
         (offline.prepare_generate, {"input_ids": [[1], [2], [999]]}),
+        (offline.prepare_generate, {"input_ids": [[1], [2], None]}),
+        (offline.prepare_chat, {"messages": [chat("a"), chat("b"), chat("\ud83d")]}),
         (offline.prepare_generate, {"text": ["a"] * 3, "sampling_params": [{}, {}, {"top_p": "x"}]}),
         (offline.prepare_generate, {"text": ["a"] * 3, "sampling_params": [{}, {}, {"top_p": 2}]}),
         (offline.prepare_chat, {"messages": [chat("a"), chat("b"), chat("c" * 5000)]}),
@@ -82,6 +84,10 @@ def test_a_bad_prompt_is_reported_by_its_index_before_any_work(stage, run, prepa
     with pytest.raises(RequestError, match=r"index 2 |\[2\]") as caught:
         run(prepare, body)
     assert caught.value.index == 2 and not stage.submits
+
+
+def test_an_empty_batch_has_no_replies(run):
+    assert run(offline.prepare_generate, {"text": []}) == run(offline.prepare_chat, {"messages": []}) == []
 
 
 def test_the_bar_counts_replies_and_by_default_needs_a_terminal(stage, run, capsys):

@@ -4,13 +4,15 @@ import asyncio
 import random
 import tracemalloc
 
+import msgspec
+
 from baton.server.response_store import ResponseStore, Turn
 
 
 def turn_of(earlier, *sizes):
     turn = Turn(earlier)
     for size in sizes:
-        turn.append(bytes(size))
+        turn.append(msgspec.json.encode("a" * size))
     return turn
 
 
@@ -37,11 +39,11 @@ def test_a_long_conversation_takes_memory_in_proportion_and_no_more_than_is_coun
     async def run():
         store, turn = ResponseStore(2**30, 60), None
         tracemalloc.start()
-        for _ in range(3000):
-            assert store.put(turn := turn_of(turn, 100, 100), bytes(100))
+        for _ in range(2000):
+            assert store.put(turn := turn_of(turn, 100, 9000), bytes(100))
         used, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert used < store.size_bytes < 3000 * 2000
+        assert used < store.size_bytes < 2000 * 11_000
 
     asyncio.run(run())
 

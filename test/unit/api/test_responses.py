@@ -9,6 +9,7 @@ import pytest
 import requests
 
 from baton.core.messages import Finish, FinishReason, Output
+from baton.server.api import stored_responses
 from baton.utils.logs import HTTP_LOGGER
 from support.apis import RESPONSES, item_text, named_events, response_of, valid_response, valid_response_events
 from support.servers import wait_until
@@ -226,6 +227,38 @@ def test_truncation_in_a_tool_loop_keeps_the_question_and_each_results_call(stag
     assert stage.prompt.startswith("user:Question;assistant:[") and stage.prompt.endswith("tool:r19;assistant:")
 
 
+def test_truncation_keeps_most_of_a_long_answer_and_leaves_room_for_the_reply(stage):
+    stage.reset("a" * 900, context_length=2000)
+    items = [user("Task")]
+    for number in range(40):
+        items.append({"type": "function_call", "call_id": str(number), "name": "get", "arguments": "{}"})
+        items.append({"type": "function_call_output", "call_id": str(number), "output": f"r{number}"})
+    response = post(stage, input=[*items, user("Go on")], truncation="auto").json()
+    assert stage.prompt.startswith("user:Task;assistant:[") and "tool:r20;" in stage.prompt
+    assert "tool:r0;" not in stage.prompt and response["usage"]["output_tokens"] >= 2000 // 8
+    assert post(stage, input=items, truncation="auto", max_output_tokens=5000).json()["status"] == "completed"
+
+
+def test_a_limit_beyond_the_context_only_cuts_the_reply_off(stage):
+    stage.reset("a" * 50, context_length=40)
+    assert respond(stage, max_output_tokens=1000)["incomplete_details"] == {"reason": "max_output_tokens"}
+
+
+def test_every_call_that_cannot_be_run_is_incomplete(stage):
+    calls = [("get_weather", {"days": days}) for days in ("many", 3, "few")]
+    stage.reset(hermes(calls) + '<tool_call>{"name": "get_weather", "arguments": {"city": "\\ud83d"}}', **PARSERS)
+    statuses = [item["status"] for item in respond(stage, tools=TOOLS)["output"]]
+    assert statuses == ["incomplete", "completed", "incomplete", "incomplete"]
+
+
+def test_a_stored_conversation_is_bounded_like_a_body(stage, monkeypatch):
+    first = post(stage, input=[user([{"text": "a"}] * 1000)]).json()["id"]
+    (item,) = stage.client.responses.input_items.list(first)
+    assert len(item.content) == 1  # so that references cannot multiply its parts
+    monkeypatch.setattr(stored_responses, "MAX_ITEMS", 4)
+    assert refusal(stage, input=[user("b")] * 3, previous_response_id=first)["code"] == "request_too_large"
+
+
 def test_a_failure_in_mid_stream_ends_it_with_events_and_stores_nothing(stage, monkeypatch):
     def fail(submit, sample):
         yield Output(submit.id, 0, tuple(stage.frontend.tokenizer.encode("a")))
@@ -253,6 +286,9 @@ def test_a_failure_in_mid_stream_ends_it_with_events_and_stores_nothing(stage, m
         ({"input": [{"type": "function_call", "name": "get"}]}, "input[0].call_id", "is required"),
         ({"input": [3]}, "input[0]", "should be an object"),
         ({"input": []}, "input", "is required"),
+        ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input[0].tool_calls", "a chat's form"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": TOOLS * 200}] * 2}, "tools", "more than 512"),
+        ({"system": "Be brief."}, "system", "Anthropic's name"),
         ({"background": True}, "background", "does not support"),
         ({"conversation": "conv_1"}, "conversation", "does not support"),
         ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),

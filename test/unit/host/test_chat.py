@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -63,6 +64,15 @@ def test_a_wrong_url_or_key_ends_it_before_anything_is_typed(stage, run, monkeyp
     assert "needs a key" in run(b"")[2]
 
 
+def test_it_takes_an_sdks_base_url_and_ends_quietly_when_nobody_reads(stage, shared_worker):
+    command = [sys.executable, "-m", "baton.cli", "chat", f"{shared_worker.url}/v1/"]
+    os.close((pipe := os.pipe())[0])
+    result = subprocess.run(command, input=b"one\n", stdout=pipe[1], stderr=subprocess.PIPE)
+    os.close(pipe[1])
+    assert (result.returncode, result.stderr) == (0, b"Hm.\n")
+
+
+@pytest.mark.timeout(60)
 def test_on_a_terminal_ctrl_c_aborts_only_the_reply_and_the_model_cannot_control_it(stage, shared_worker, monkeypatch):
     say, (terminal, own) = stage._say, pty.openpty()
     monkeypatch.setattr(stage, "_say", lambda submit, sample: list(say(submit, sample))[:-1])  # it never ends
@@ -72,7 +82,9 @@ def test_on_a_terminal_ctrl_c_aborts_only_the_reply_and_the_model_cannot_control
         while text not in shown:
             shown.extend(os.read(terminal, 1000))
 
-    with subprocess.Popen(command, stdin=own, stdout=own, stderr=own, env=os.environ | {"TERM": "dumb"}) as process:
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), own)
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job in the background ignores it
+    with subprocess.Popen(command, **streams, env=os.environ | {"TERM": "dumb"}, preexec_fn=heed_ctrl_c) as process:
         os.close(own)
         try:
             read_until(b"> ")

@@ -27,7 +27,7 @@ def test_every_flag_of_sglang_router_is_known_and_takes_the_same_number_of_value
     [
         *("--cache-threshold 0.3", "--dp-aware", "--retry-max-retries 3", "--disable-circuit-breaker"),
         *("--prometheus-port 29000", "--request-timeout-secs 60", "--max-concurrent-requests -1", "--backend sglang"),
-        "--history-backend memory",
+        *("--history-backend memory", "--prometheus-host 127.0.0.1", "--max-payload-size 536870912"),
     ],
 )
 def test_a_needless_flag_changes_nothing_and_says_so(line, caplog):
@@ -39,6 +39,8 @@ def test_a_needless_flag_changes_nothing_and_says_so(line, caplog):
     ("line", "said"),
     [
         ("--max-concurrent-requests 64", "no rate limits"),
+        ("--host 0.0.0.0 --prometheus-host 127.0.0.1", "on its own --host"),
+        ("--max-payload-size 1000", "always 32 MiB"),
         ("--tls-cert-path f", "no TLS"),
         ("--control-plane-api-keys a:b:admin:hunter2", "--admin-api-key"),
         ("--backend openai", "only to Baton's workers"),

@@ -48,6 +48,7 @@ def test_a_dry_run_needs_no_model_and_loads_nothing_heavy(program):
 
 # Mistakes that have nothing to do with each other, and the words that report each.
 WRONG = {
+    """--default-chat-template-kwargs '{"tools": []}'""": "cannot set tools",
     "--page-sise 4": "did you mean --page-size",
     "--dcp-size 4": "context parallelism",
     "--stream-interval": "--stream-interval: expected one argument",
@@ -109,6 +110,10 @@ def test_a_start_reports_the_same_problems_in_one_line():
 def test_a_misplaced_dry_run_starts_nothing(line, said):
     with pytest.raises(StartupError, match=said):
         cli.read_command(line.split())
+
+
+def test_a_model_after_the_flags_is_told_where_it_belongs(problems):
+    assert "put --model-path before a model" in problems("--tp 2 org/model")[0]
 
 
 def test_the_version_is_the_packages():

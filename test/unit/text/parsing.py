@@ -47,8 +47,8 @@ def parsed(syntax, text, chunks=None, *, has_stopped=True):
     for piece in [*map(streamed.feed, chunks or text), streamed.feed("", is_last=True, has_stopped=has_stopped)]:
         joined.add(piece)
     assert joined.take() == parts, text
-    assert (streamed.first_flawed_call, streamed.thinking_end) == (plain.first_flawed_call, plain.thinking_end), text
-    return by_kind(parts), plain.first_flawed_call
+    assert (streamed.flawed_calls, streamed.thinking_end) == (plain.flawed_calls, plain.thinking_end), text
+    return by_kind(parts), next((i for i in range(len(parts)) if plain.flawed_calls >> i & 1), None)
 
 
 def calls_of(parts):

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+from pydantic_core import from_json
+
 from baton.core.messages import Finish, FinishReason
 from baton.parsers.parts import Kind, Part
 from baton.parsers.reply import Syntax
@@ -48,6 +50,7 @@ class BlockReply(Reply):
         super().__init__(frontend, jobs)
         (self.sample,) = self.samples
         self.parser = ChatParser(chat, syntax, frontend.tokenizer, self.sample)
+        self.has_flawed_call = False
         self._block: Block | None = None
         self._has_answer = False
 
@@ -108,4 +111,15 @@ class BlockReply(Reply):
     def _close(self, is_cut_off: bool) -> list[Json]:
         if (block := self._block) is None:
             return []
-        return self.closed(block, not (is_cut_off or (block.kind is Kind.CALL and self.parser.is_flawed(block.first))))
+        is_flawed = block.kind is Kind.CALL and (self.parser.is_flawed(block.first) or not _is_readable(block.text))
+        self.has_flawed_call |= is_flawed
+        return self.closed(block, not (is_cut_off or is_flawed))
+
+
+def _is_readable(arguments: str) -> bool:
+    """Whether the SDKs' parser takes this JSON. It takes no lone surrogate, and only so many levels."""
+    try:
+        from_json(arguments)
+    except ValueError:
+        return False
+    return True

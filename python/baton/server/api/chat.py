@@ -55,13 +55,12 @@ class ChatParser:
         return form.format(name=call.name, number=self._earlier_calls + call.index) or _random_id()
 
     def is_flawed(self, call: Part) -> bool:
-        return call.index == self._parser.first_flawed_call
+        return bool(self._parser.flawed_calls >> call.index & 1)
 
     def ends_in_calls(self, finish: Finish) -> bool:
         """Whether the reply waits for the results of calls, all of which have sound arguments."""
-        flawed = self._parser.first_flawed_call
-        are_sound = flawed is None or (flawed > 0 and not self._may_call_several)
-        return finish.reason is FinishReason.STOP and self._has_called and are_sound
+        flawed = self._parser.flawed_calls if self._may_call_several else self._parser.flawed_calls & 1
+        return finish.reason is FinishReason.STOP and self._has_called and not flawed
 
     def _is_shown(self, part: Part) -> bool:
         if part.kind is Kind.REASONING:

@@ -13,7 +13,7 @@ from baton.server.api.openai_base import OpenAIRequest
 from baton.server.api.parsing import Items, Json, Objects, Schema
 from baton.server.api.request import shorten_reply
 from baton.server.api.unsupported import FOREIGN_TO_CHAT, THINKING_BUDGET, unsupported
-from baton.server.checks import longest_with_logprobs
+from baton.server.checks import longest_with_logprobs, too_long
 from baton.server.frontend import Frontend
 from baton.server.grammars.source import Calls
 from baton.server.text.fitting import UnshownTools
@@ -143,13 +143,15 @@ class ChatRequest(OpenAIRequest, ChatFields):
         return sum(len(message.tool_calls) for message in self.messages)
 
     async def admitted_jobs(
-        self, frontend: Frontend, id_prefix: str, *, shortens_reply: bool = False
+        self, frontend: Frontend, id_prefix: str, *, least_room: int | None = None
     ) -> tuple[list[Job], Syntax]:
-        """The one job, checked. With `shortens_reply`, a limit beyond the context is no error."""
+        """The one job, checked. If the context has `least_room` for the reply, a limit beyond it is no error."""
         request_id = self.request_id(id_prefix)
         with self.in_own_words():
             job, syntax = await self.job(frontend)
-            if shortens_reply:
+            if least_room is not None:
+                if len(job.prompt) > frontend.card.longest_prompt(least_room):
+                    raise too_long(frontend.card, f"{len(job.prompt)} for its prompt and {least_room} for the reply")
                 shorten_reply(job, frontend.card)
             await self.admit(frontend, request_id, jobs := [job])
         return jobs, syntax

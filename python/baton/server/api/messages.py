@@ -93,8 +93,8 @@ class MessageReply(BlockReply):
         if finish.reason is FinishReason.LENGTH:
             return "max_tokens" if len(self.sample.tokens) >= self._max_tokens else "model_context_window_exceeded"
         if finish.reason is not FinishReason.STOP:
-            return "pause_turn"  # it was aborted, and goes on if it is sent back
-        if self.parser.ends_in_calls(finish):
+            return "pause_turn"  # it was aborted
+        if self.parser.ends_in_calls(finish) and not self.has_flawed_call:
             return "tool_use"
         return "stop_sequence" if isinstance(finish.matched, str) else "end_turn"
 
@@ -121,7 +121,7 @@ async def prepare(frontend: Frontend, body: Json) -> Reply:
     chat_body = await in_its_turn(body, request.as_chat)
     with request.in_own_words():
         chat = await ChatRequest.read(frontend, chat_body)
-        jobs, syntax = await chat.admitted_jobs(frontend, "msg_", shortens_reply=True)
+        jobs, syntax = await chat.admitted_jobs(frontend, "msg_", least_room=1)
     return MessageReply(frontend, request, chat, jobs, syntax)
 
 

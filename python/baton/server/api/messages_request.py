@@ -1,5 +1,6 @@
 """The request of Anthropic's `/v1/messages`, and its translation into a chat."""
 
+import json
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, ClassVar, Literal
@@ -45,8 +46,9 @@ class ClientTool(Schema):
 
     type: Literal["custom"] = "custom"
     name: str
-    description: str | None = None
+    description: str = ""
     input_schema: Json | None = None
+    input_examples: Objects[Json] = Field(default_factory=list)
     strict: bool = False
 
 
@@ -75,11 +77,20 @@ else:
     )
 
 
+class OutputConfig(Schema):
+    """Anthropic's `output_config`."""
+
+    effort: str | None = None
+    format: Json | None = None
+
+
 class InputMessage(Schema):
     """One entry of `messages`."""
 
     role: Literal["user", "assistant", "system"]
-    content: str | Objects[AnyBlock]
+    content: str | Objects[AnyBlock] = ""
+    clear_at: Literal["never", "next_user_message"] = "never"  # of a system message, like the next
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
 
 
 class MessagesToolChoice(Schema):
@@ -100,13 +111,6 @@ class ThinkingConfig(Schema):
 
     type: str | None = None
     display: str = ""
-
-
-class OutputConfig(Schema):
-    """Anthropic's `output_config`."""
-
-    effort: str | None = None
-    format: Json | None = None
 
 
 class CountTokensRequest(TranslatedRequest):
@@ -133,6 +137,7 @@ class CountTokensRequest(TranslatedRequest):
         continues = last.get("role") == "assistant" and "tool_calls" not in last
         if continues and not any(last.get(key) for key in ("content", "reasoning_content")):
             messages, continues = messages[:-1], False
+        efforts = [self.output_config.effort, *(message.output_config.effort for message in self.messages)]
         return self.chat_body(
             messages=messages,
             continue_final_message=continues or None,
@@ -140,9 +145,16 @@ class CountTokensRequest(TranslatedRequest):
             tool_choice=self.tool_choice.for_chat(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             thinking=self.thinking.type and {"type": self.thinking.type},
-            reasoning_effort=self.output_config.effort,
+            reasoning_effort=next(filter(None, reversed(efforts)), None),
             response_format=self.output_config.format or self.output_format,
         )
+
+    def _shown_messages(self) -> Iterator[tuple[int, InputMessage]]:
+        last_question = max((i for i, message in enumerate(self.messages) if message.role == "user"), default=0)
+        for i, message in enumerate(self.messages):
+            is_cleared = message.clear_at == "next_user_message" and i < last_question
+            if message.role != "system" or (message.content and not is_cleared):
+                yield i, message
 
     def _transcript(self) -> Transcript:
         """Messages of one role that follow each other are one turn."""
@@ -150,7 +162,7 @@ class CountTokensRequest(TranslatedRequest):
         texts = (text for text in _texts(self.system, "system") if not _is_billing_line(text))
         if system := "\n".join(texts):
             transcript.say("system", system)
-        for role, turn in groupby(enumerate(self.messages), lambda entry: entry[1].role):
+        for role, turn in groupby(self._shown_messages(), lambda entry: entry[1].role):
             for is_text, run in groupby(_blocks(turn), lambda entry: isinstance(entry[1], TextBlock)):
                 if is_text:
                     transcript.say(role, "\n".join(block.text for _, block in run if isinstance(block, TextBlock)))
@@ -212,5 +224,7 @@ def _texts(content: str | list[TextOrOther], param: str) -> Iterator[str]:
 def _function(tool: AnyTool, param: str) -> Json:
     if isinstance(tool, Other):
         raise tool.refusal(param, "a built-in tool")
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    examples = (f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in tool.input_examples)
+    description = "\n".join(filter(None, [tool.description, *examples]))
+    function = {"name": tool.name, "description": description, "parameters": tool.input_schema}
     return {"type": "function", "function": function | {"strict": tool.strict}}

@@ -15,6 +15,7 @@ from baton.server.api.chat import prepare as prepare_one_chat
 from baton.server.api.chat_request import ChatRequest
 from baton.server.api.parsing import Items, Json
 from baton.server.api.reply import Body, LazyArray, Prepare, Reply, expanded
+from baton.server.api.request import is_batch
 from baton.server.api.sampling import NativeSampling
 from baton.server.checks import prompt_at
 from baton.server.frontend import Frontend
@@ -22,7 +23,7 @@ from baton.server.types import Job
 from baton.utils.errors import RequestError
 from baton.utils.tasks import paced
 
-_OF_ONE_PROMPT = re.compile(r"(?:text|sampling_params|input_ids(?=\[\d+\]\[))\[(\d+)\]")
+_OF_ONE_PROMPT = re.compile(r"(text|input_ids|sampling_params)\[(\d+)\]")
 
 
 class _GenerateRequest(native.GenerateRequest):
@@ -94,11 +95,13 @@ async def prepare_chat(frontend: Frontend, body: Json) -> Reply:
 
 async def whole(prepare: Prepare, frontend: Frontend, body: Json, progress: bool | None = False) -> Any:
     """Checks every prompt, and then runs them. With `progress` None, a batch has a bar on a terminal or a notebook."""
+    if any(isinstance(batch := body.get(name), list) and not batch for name in ("text", "messages")):
+        return []
     try:
         reply = await prepare(frontend, body | {"stream": False})
     except RequestError as error:
-        if match := _OF_ONE_PROMPT.match(error.param or ""):
-            error.index = int(match[1])
+        if (match := _OF_ONE_PROMPT.match(error.param or "")) and is_batch(body[match[1]]):
+            error.index = int(match[2])
         raise
     is_hidden = (len(reply.samples) == 1 or None) if progress is None else not progress
     with tqdm(total=len(reply.samples), unit=" replies", disable=is_hidden) as bar:

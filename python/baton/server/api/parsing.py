@@ -139,12 +139,16 @@ async def in_its_turn(body: Json, read: Callable[[], T]) -> T:
 
 
 def _explain(errors: Sequence[ErrorDetails], body: Json) -> RequestError:
-    """Picks the error to report. A union has one for each alternative, and the client meant the deepest."""
+    """Picks the error to report. A union has one for each alternative, and the one that got furthest was meant."""
     paths = [_path_in(body, error) for error in errors]
-    path = max((path for path in paths if path[:1] == paths[0][:1]), key=len)
+    path = max((path for path in paths if path[:1] == paths[0][:1]), key=_progress)
     reasons = dict.fromkeys(_reason(error) for error, other in zip(errors, paths, strict=True) if other == path)
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
     return RequestError(f"{param or BODY}: {', or '.join(reasons)}.", param=param or None)
+
+
+def _progress(path: list[int | str]) -> tuple[int, list[int]]:
+    return len(path), [step for step in path if isinstance(step, int)]
 
 
 def _path_in(body: Json, error: ErrorDetails) -> list[int | str]:

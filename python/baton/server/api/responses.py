@@ -24,7 +24,8 @@ from baton.server.response_store import ResponseStore, Turn
 from baton.server.types import Job
 from baton.utils.errors import RequestError
 
-_ECHOED = ("tools", "tool_choice", "text", "reasoning")
+_INSTRUCTING = ("system", "developer")
+_ECHOED = ("tools", "tool_choice", "text")
 _REPEATED = ("instructions", "max_output_tokens", "parallel_tool_calls", "truncation", "metadata")
 
 
@@ -45,6 +46,7 @@ class ResponseReply(BlockReply):
         super().__init__(frontend, chat, jobs, syntax)
         self._request, self._turn, self._store = request, turn, store
         self._callees = dict(request.callees)
+        self._wants_summary = wants_summary = request.reasoning.wants_summary
         self._numbers = count()
         self._output: list[Json] = []
         self._stem = ""  # of the types of the open item's events
@@ -64,6 +66,7 @@ class ResponseReply(BlockReply):
             "tools": [],
             "tool_choice": "auto",
             "text": {"format": {"type": "text"}},
+            "reasoning": {"effort": request.reasoning.effort, "summary": "detailed" if wants_summary else None},
             **{name: body[name] for name in _ECHOED if body.get(name)},
             **{name: getattr(request, name) for name in _REPEATED},
         }
@@ -81,7 +84,7 @@ class ResponseReply(BlockReply):
             self._stem = "function_call_arguments" if item["type"] == "function_call" else "custom_tool_call_input"
         elif block.kind is Kind.CONTENT:
             self._stem, self._place = "output_text", self._place | {"content_index": 0, "logprobs": ()}
-        elif self._request.reasoning.wants_summary:
+        elif self._wants_summary:
             self._stem, self._place = "reasoning_summary_text", self._place | {"summary_index": 0}
         else:
             self._stem, self._place = "reasoning_text", self._place | {"content_index": 0}
@@ -140,7 +143,7 @@ class ResponseReply(BlockReply):
     def _part(self, block: Block, text: str) -> Json:
         if block.kind is Kind.CONTENT:
             return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-        return {"type": "summary_text" if self._request.reasoning.wants_summary else "reasoning_text", "text": text}
+        return {"type": "summary_text" if self._wants_summary else "reasoning_text", "text": text}
 
     def _item(self, block: Block, text: str | None) -> Json:
         """The block as an item, which is empty while `text` is None."""
@@ -154,7 +157,7 @@ class ResponseReply(BlockReply):
 
     def _reasoning(self, parts: list[Json], text: str | None) -> Json:
         item: Json = {"type": "reasoning", "summary": [], "content": []}
-        item["summary" if self._request.reasoning.wants_summary else "content"] = parts
+        item["summary" if self._wants_summary else "content"] = parts
         if text is not None and "reasoning.encrypted_content" in self._request.include:
             item["encrypted_content"] = opaque(text)
         return item
@@ -211,32 +214,31 @@ async def prepare(store: ResponseStore, frontend: Frontend, body: Json) -> Reply
         raise
     with request.in_own_words():
         while True:
-            chat = await ChatRequest.read(frontend, chat_body)
+            chat, context = await ChatRequest.read(frontend, chat_body), frontend.card.context_length
+            fewer = _without_oldest(chat_body["messages"]) if request.truncation == "auto" else None
+            room = min(chat.max_new_tokens or context // 8, context // 2) if fewer else 1
             try:
-                jobs, syntax = await chat.admitted_jobs(frontend, "")
+                jobs, syntax = await chat.admitted_jobs(frontend, "", least_room=room)
                 return ResponseReply(frontend, request, chat, jobs, syntax, turn, store, body)
             except RequestError as error:
-                may_cut = request.truncation == "auto" and error.code == "context_length_exceeded"
-                if not (may_cut and (fewer := _without_oldest(chat_body["messages"]))):
+                if not (fewer and error.code == "context_length_exceeded"):
                     raise
                 chat_body["messages"] = fewer
 
 
 def _without_oldest(messages: list[Json]) -> list[Json] | None:
-    """Drops a quarter to a half of a chat. Instructions stay, and so does the question that is being answered.
+    """Drops a quarter to a half of a chat's turns. Instructions stay, and so does the question of a remaining answer.
 
-    The cut is near a power of two, so that it stays in place, and the cache hits, while the chat grows.
+    The cut is at a power of two, so that it stays in place, and the cache hits, while the chat grows.
     """
-    question = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=-1)
-    lasting = {question, *(i for i, message in enumerate(messages) if message["role"] in ("system", "developer"))}
-    others = [i for i in range(len(messages)) if i not in lasting]
-    if not others:
-        return None
-    last_dropped = others[2 ** max(0, (len(others) // 2).bit_length() - 1) - 1]
-    # What remains begins with a question, or within the last answer at a call. A result never loses its call.
-    role = "user" if last_dropped < question else "assistant"
-    cut = next((i for i in range(last_dropped + 1, len(messages)) if messages[i]["role"] == role), None)
-    return None if cut is None else [message for i, message in enumerate(messages) if i >= cut or i in lasting]
+    roles = [message["role"] for message in messages]
+    starts = [i for i, role in enumerate(roles) if role in ("user", "assistant")]  # a result stays with its call
+    for cut in starts[2 ** max(0, (len(starts) // 2).bit_length() - 1) :][:2]:
+        question = next((i for i in range(cut, -1, -1) if roles[i] == "user"), None)
+        kept = [each for i, each in enumerate(messages) if i >= cut or i == question or roles[i] in _INSTRUCTING]
+        if len(kept) < len(messages):
+            return kept
+    return None
 
 
 async def count_tokens(store: ResponseStore, frontend: Frontend, request: ResponsesRequest) -> Json:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field
 
@@ -42,11 +42,14 @@ class MessageItem(Schema):
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
     content: str | Objects[ItemPart] = ""
+    tool_calls: Any = None
 
     def plain(self, param: str) -> Json:
         kind: Json = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
-        content = [kind | {"text": text} for text in _texts(self.content, f"{param}.content")]
-        return {"type": self.type, "role": self.role, "content": content}
+        if self.tool_calls:
+            raise unsupported(f"{param}.tool_calls", "a chat's form of calls on this route")
+        text = "\n".join(_texts(self.content, f"{param}.content"))
+        return {"type": self.type, "role": self.role, "content": [kind | {"text": text}]}
 
 
 class ReasoningItem(Schema):
@@ -242,10 +245,10 @@ class ResponsesRequest(TranslatedRequest):
     reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
     include: Items[str] = Field(default_factory=list)
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: dict[str, str] = Field(default_factory=dict, fail_fast=True)
 
     def items(self) -> Iterator[Json | ItemReference]:
-        """The input, in the one form in which items are stored and replayed."""
+        """The input, in the form in which items are stored and replayed. Each has a few fields, whatever it was."""
         items = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         for i, item in enumerate(items):
             if isinstance(item, Other):
@@ -262,6 +265,8 @@ class ResponsesRequest(TranslatedRequest):
                 if isinstance(tool, Other):
                     raise tool.refusal(f"tools[{i}]", "a hosted tool")
                 callees.append((full_name(tool.name, namespace), Callee(tool, namespace)))
+            if len(callees) > MAX_TOOLS:
+                raise RequestError(f"tools has more than {MAX_TOOLS} tools in all its namespaces.", param="tools")
         return callees
 
     def as_chat(self, conversation: Sequence[Json]) -> Json:
@@ -292,7 +297,7 @@ def _replay(transcript: Transcript, item: Json) -> None:
     """Adds an item of `ResponsesRequest.items`, or one of an earlier response's output."""
     match item["type"]:
         case "message":
-            transcript.say(item["role"], "\n".join(part["text"] for part in item["content"]))
+            transcript.say(item["role"], item["content"][0]["text"])
         case "reasoning":
             if text := "".join(part["text"] for part in item["content"] or item["summary"]):
                 transcript.think(text)

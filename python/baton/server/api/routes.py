@@ -101,6 +101,10 @@ def _store_routes(router: APIRouter, store: ResponseStore) -> None:
     async def cancel(response_id: str) -> Response:
         raise RequestError("No response runs in the background here. Close a request's connection to cancel it.")
 
+    @router.post("/v1/responses/compact")
+    async def compact() -> Response:
+        raise RequestError("Baton does not compact conversations; have the model summarize one instead.")
+
     @router.get("/v1/responses/{response_id}/input_items")
     async def list_input(
         response_id: str,

@@ -51,7 +51,7 @@ class SamplingFields(ConstraintFields, WholeNumbers):
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    logit_bias: dict[TokenKey, float] = Field(default_factory=dict)
+    logit_bias: dict[TokenKey, float] = Field(default_factory=dict, fail_fast=True)
     stop_token_ids: Items[int] = Field(default_factory=list)
     stop: str | Items[str] = ""
     ignore_eos: bool = False

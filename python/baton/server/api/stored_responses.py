@@ -12,11 +12,13 @@ from baton.server.response_store import MAX_CONVERSATION_BYTES, ResponseStore, S
 from baton.utils.errors import RequestError
 from baton.utils.tasks import as_a_turn, paced
 
-_INLINE_ITEMS = 256  # translating more on the event loop would hold up every stream
+MAX_ITEMS = 2**15  # of a conversation: about as many as one body can hold
+_INLINE_BYTES = 2**16  # translating more on the event loop would hold up every stream
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_([0-9]{1,9})")
 _PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 _WHY_NOT_STORED = (
-    "is not stored here: it has expired or was deleted, its request had store false, or another process has answered it"
+    "is not stored here: it has expired or was deleted, --response-store-size had no room for it, its request had "
+    "store false, or another process has answered it"
 )
 
 
@@ -57,11 +59,14 @@ async def read_conversation(store: ResponseStore, request: ResponsesRequest) -> 
             item = msgspec.json.decode(data, type=Json)
         turn.append(msgspec.json.encode(item | {"id": item_id(turn, item["type"], i)}))
     turn.inputs = len(turn.items)
+    if turn.end > MAX_ITEMS:
+        message = f"input makes a conversation of more than {MAX_ITEMS} items; begin a new one."
+        raise RequestError(message, param="input", code="request_too_large")
 
     def translate() -> Json:
         return request.as_chat([msgspec.json.decode(item) for item in turn.conversation()])
 
-    return turn, await (asyncio.to_thread if turn.end > _INLINE_ITEMS else as_a_turn)(translate)
+    return turn, await (asyncio.to_thread if turn.conversation_bytes > _INLINE_BYTES else as_a_turn)(translate)
 
 
 def _referenced(store: ResponseStore, id: str, param: str) -> bytes:

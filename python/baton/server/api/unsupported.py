@@ -157,6 +157,7 @@ FOREIGN_TO_CHAT = FOREIGN_TO_OPENAI | _by_field(
 )
 _FOREIGN_TO_TRANSLATED = _by_field(
     Feature("several samples on this route", "n", _is_not(1)),
+    Feature("a chat's name for the limit on this route", "max_completion_tokens", _is_not()),
     Feature("logprobs on this route", "logprobs top_logprobs"),
     Feature("token ids on this route", "return_token_ids return_prompt_token_ids"),
     Feature("cached tokens by source on this route", "return_cached_tokens_details"),
@@ -164,6 +165,7 @@ _FOREIGN_TO_TRANSLATED = _by_field(
 )
 FOREIGN_TO_RESPONSES = _FOREIGN_TO_TRANSLATED | _by_field(
     Feature("a chat's name for input on this route", "messages", _is_filled),
+    Feature("Anthropic's name for instructions on this route", "system", _is_filled),
     Feature("a response in the background", "background"),
     Feature("the Conversations API", "conversation", _is_filled),
     Feature("compaction by the server", "context_management", _is_filled),
@@ -171,6 +173,10 @@ FOREIGN_TO_RESPONSES = _FOREIGN_TO_TRANSLATED | _by_field(
 )
 FOREIGN_TO_MESSAGES = _FOREIGN_TO_TRANSLATED | _by_field(
     Feature("tools that the server runs", "mcp_servers container", _is_filled),
+    Feature("a conversation that the server keeps", "thread previous_response_id", _is_filled),
+    Feature("compaction by the server", "compaction", _is_filled),
+    Feature("resuming a turn", "resumption", _is_not({"type": "disabled"})),
+    Feature("OpenAI's name for system on this route", "instructions", _is_filled),
 )
 
 

@@ -244,7 +244,7 @@ _OTHER_STEPS: tuple[tuple[Step, _Lost], ...] = (
     (with_only_text, _Lost.PROMPT),
 )
 _REFUSALS = {
-    _Lost.TOOLS: ("tools", "tools", "force a call with tool_choice, or start with a --chat-template that lists them"),
+    _Lost.TOOLS: ("tools", "tools", "force a call, or name a --tool-call-parser or a --chat-template"),
     _Lost.DOCUMENTS: ("documents", "documents", "put their text in a message"),
     _Lost.INSTRUCTIONS: ("messages", "system messages", "put their text in a message of the user"),
     _Lost.CALLS | _Lost.RESULTS: ("messages", "tool calls or their results", "start with another --chat-template"),

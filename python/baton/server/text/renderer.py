@@ -71,7 +71,11 @@ class ChatRenderer:
 
     async def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
         """Returns the prompt. The options are those of `render_whole`."""
-        rendering = await self._children.ask(Chat(msgspec.json.encode({"messages": messages, **options})))
+        try:
+            chat = Chat(msgspec.json.encode({"messages": messages, **options}))
+        except (UnicodeEncodeError, TypeError) as error:  # only a caller in Python can bring such values
+            raise RequestError(f"The chat cannot be written as JSON: {error}.", param="messages") from None
+        rendering = await self._children.ask(chat)
         if isinstance(rendering, LimitExceeded):
             rendering = Rendering(error=self._limit_messages[rendering])
         if rendering.error:
