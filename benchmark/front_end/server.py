@@ -63,6 +63,7 @@ class FreeEngine:
 
     def __init__(self, streams: int, tokens_per_s: float) -> None:
         self.on_state_change: set[object] = set()
+        self.on_cache_events: list[object] = []
         self._streams = streams
         self._step_s = streams / tokens_per_s
         self._sinks: dict[int, Sink] = {}
