@@ -25,6 +25,7 @@ _SIZES = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "h
 _HEADS = {"num_attention_heads": 1, "num_key_value_heads": 1}
 _TEMPLATE = "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.content }}\n{% endfor %}"
 _FLAGS = (
+    "--disable-cuda-graph",  # the free model runs no step, so capturing one would only take memory
     *("--load-format=dummy", "--device=cpu", "--disaggregation-transfer-backend=tcp", "--tool-call-parser=qwen"),
     *(f"--max-total-tokens={8 * CONTEXT}", "--chunked-prefill-size=8192", "--disaggregation-fallback-chunk-size=512"),
 )
