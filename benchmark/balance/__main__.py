@@ -13,7 +13,7 @@ import asyncio
 import sys
 from pathlib import Path
 
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 from baton.utils.errors import StartupError
 from benchmark.balance import comparison, served
 from benchmark.balance.workloads import from_trace, swinging_day

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import aiohttp
 
 from baton.bench_serving.server import open_session
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 from baton.models.loader.source import locate
 from benchmark.common.models import write_tiny_model
 from benchmark.common.output import Json, print_table

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 from baton.core.messages import FinishReason, Output, SamplingParams, Submit
 from baton.utils.errors import RequestError
 from baton.utils.modes import Mode

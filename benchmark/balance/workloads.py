@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.bench_serving.traces import TraceRequest, read_trace
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 
 # The mean tokens of a prompt and of its reply.
 LONG_PROMPTS, LONG_REPLIES = (12_000, 150), (1000, 2000)

@@ -7,8 +7,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any, cast
 
-from baton.core.balancing import Targets
-from baton.core.config import SchedulerConfig
+from baton.core.config import SchedulerConfig, Targets
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import Dial, Effect, LinkUp, PeerEvent, Read, ReadDone, Received, Send
 from baton.core.kv_cache.layout import KVCacheLayout

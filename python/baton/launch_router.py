@@ -8,7 +8,7 @@ from functools import partial
 from baton.config.response_store import ResponseStoreArgs
 from baton.config.router_compat import add_router_flags, check_metrics_host
 from baton.config.sglang_compat import SHARED_VALUES
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
 from baton.server.gateway.selectors import PodSelectors, read_selector
 from baton.utils.auth import inherited_collector, peer_secret, take_keys, warn_if_exposed

@@ -1,6 +1,7 @@
 """Plays a gateway with --balance-roles: the real policy places requests and changes roles, from the nodes' loads."""
 
-from baton.core.balancing import Demand, Estimator, Option, RolePolicy, Targets, Work, place
+from baton.core.balancing import Demand, Estimator, Option, RolePolicy, Work, place
+from baton.core.config import Targets
 from baton.core.messages import total
 
 _PERIOD = 2

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from baton.config.server_args import ServerArgs, WorkerParser
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 from baton.utils.errors import ErrorCollector, StartupError
 from baton.utils.flags import Settings, check_fields, flag
 from baton.utils.modes import Mode

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from baton.core.config import attention_cost
+from baton.core.config import Targets, attention_cost
 from baton.core.messages import Load
 from baton.core.step_times import prompt_slack_s
 
@@ -42,13 +42,6 @@ _EVIDENCE = 15.0
 _TO_GO_ON, _GOING_ON_S = 2.0, 20.0  # this soon after a move in the same direction
 _TO_REVERSE, _REVERSING_S = 30.0, 600.0  # and in the other
 _BETWEEN_MOVES_S = 2.0
-
-
-class Targets(NamedTuple):
-    """The latencies that an operator wants."""
-
-    ttft_s: float  # to the first token
-    tpot_s: float  # between tokens, as a reply's mean
 
 
 class Demand(NamedTuple):

@@ -4,8 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 SHEDDING_TOKENS = 256  # how far ahead a worker looks at its streams' growth, when it reports a shortage
+
+
+class Targets(NamedTuple):
+    """The latencies that an operator wants."""
+
+    ttft_s: float  # to the first token
+    tpot_s: float  # between tokens, as a reply's mean
 
 
 class WritePolicy(StrEnum):

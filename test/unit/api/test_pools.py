@@ -6,7 +6,7 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import FinishReason, Load, NoPeer, Output, Prefill, SamplingParams, Submit, Weights
 from baton.core.tokens import packed

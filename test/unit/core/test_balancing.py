@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from baton.core.balancing import Admission, Demand, Estimator, Option, Placement, RolePolicy, Targets, Work, place
-from baton.core.config import SchedulerConfig
+from baton.core.balancing import Admission, Demand, Estimator, Option, Placement, RolePolicy, Work, place
+from baton.core.config import SchedulerConfig, Targets
 from baton.core.data_parallel import DataParallelController
 from baton.core.messages import Load, SamplingParams, Submit
 from baton.core.plan import StepResult

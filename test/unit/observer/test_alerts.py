@@ -8,7 +8,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 from support.prometheus import ALERTS, QUERIES, RULES, program
 from support.servers import wait_until
 from unit.api import servers

@@ -20,11 +20,11 @@ from baton.core.balancing import (
     Option,
     Placement,
     RolePolicy,
-    Targets,
     Work,
     place,
     smoothed,
 )
+from baton.core.config import Targets
 from baton.core.messages import Submit
 from baton.server.gateway.placement import Prompt
 from baton.server.gateway.registry import WorkerRegistry

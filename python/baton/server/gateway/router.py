@@ -22,7 +22,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 from baton.core.messages import (
     Abort,
     Bootstrap,

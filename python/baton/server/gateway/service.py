@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import aiohttp
 
 from baton.config.response_store import ResponseStoreArgs
-from baton.core.balancing import Targets
+from baton.core.config import Targets
 from baton.server.app import build_app
 from baton.server.gateway.frontends import Frontends
 from baton.server.gateway.registry import WorkerRegistry
