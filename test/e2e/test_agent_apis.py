@@ -230,6 +230,7 @@ def test_anthropics_tool_runner_calls_a_function_and_ends_with_the_answer(agent)
     asked = {"messages": [user("How is it?")], "tools": [weather], "max_tokens": 99}
     final = agent.anthropic.beta.messages.tool_runner(**asked, **agent.fields()).until_done()
     assert (cities, final.content[0].text, final.stop_reason) == (["Oslo"], ANSWER, "end_turn")
+    assert final.usage.cache_read_input_tokens > 100  # its second request has the whole conversation
 
 
 def test_every_event_of_a_call_is_valid(agent):

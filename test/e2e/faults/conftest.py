@@ -56,8 +56,8 @@ def scene(checkpoint):
 def route(request, scene):
     """Starts a router of each kind in turn over (prefills, decodes)."""
 
-    def start(prefills, decodes):
-        options = {"policy": "round_robin"} if request.param == "sglang-router" else {}
+    def start(prefills, decodes, **of_gateway):
+        options = {"policy": "round_robin"} if request.param == "sglang-router" else of_gateway
         return scene.start(ROUTERS[request.param](prefills, decodes, **options))
 
     start.is_gateway = request.param == "gateway"

@@ -83,7 +83,7 @@ def test_page_sizes_may_differ(scene, route):
     flags = {"chunked_prefill_size": 10, "disaggregation_enable_kv_checksum": True}
     p16, p4, d4, d16, d6 = scene.start(*(scene.worker(mode, page_size=size, **flags) for mode, size in sizes))
     for prefill, decode in ((p16, d4), (p4, d16), (p4, d6)):
-        router, prompt = route([prefill], [decode]), random_prompt(90)
+        router, prompt = route([prefill], [decode], local_prefill_tokens=0), random_prompt(90)
         assert all("handoff" in scene.same(router, prompt[:length]) for length in (3, 17, 23, 50, 90))
 
 

@@ -206,6 +206,17 @@ def test_a_refusal_has_anthropics_shape_and_names_this_routes_field(stage, field
     assert not stage.submits
 
 
+def test_the_sdks_tool_runner_learns_that_there_are_no_threads_and_sends_the_whole_conversation(stage, claude):
+    @anthropic.beta_tool
+    def get() -> str:
+        """Gets it."""
+        return "it"
+
+    stage.reset(hermes([("get", {})]), **PARSERS)
+    claude.beta.messages.tool_runner(**ASKED, tools=[get], max_iterations=2).until_done()
+    assert len(stage.submits) == 2 and "user:hi;assistant:[" in stage.prompt and "tool:it;" in stage.prompt
+
+
 def test_the_clients_key_is_taken_and_a_wrong_one_is_refused_in_its_shape():
     with servers.worker(Keys("right")) as worker:
         with anthropic.Anthropic(base_url=worker.url, api_key="right", max_retries=0) as client:

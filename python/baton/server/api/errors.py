@@ -37,7 +37,9 @@ def openai_error(error: RequestError) -> Json:
 def anthropic_error(error: RequestError) -> Json:
     # The shape has no code, so agents know by these words when to shorten their conversation.
     message = f"prompt is too long: {error.message}" if error.code == "context_length_exceeded" else error.message
-    details = {"type": _ANTHROPIC_TYPES.get(error.status, "invalid_request_error"), "message": message}
+    details: Json = {"type": _ANTHROPIC_TYPES.get(error.status, "invalid_request_error"), "message": message}
+    if error.param == "thread":  # the SDK's tool runner asks for one by default, and then sends whole conversations
+        details["details"] = {"error_code": "thread_unsupported_request"}
     request_id = REQUEST_ID.get()
     return {"type": "error", "error": details, "request_id": request_id and request_id.in_reply}
 
