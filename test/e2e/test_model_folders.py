@@ -75,8 +75,8 @@ def with_an_adapter(source, target):
         (as_base_model, r"lacks the tensor lm_head\.weight.*--is-embedding"),
         (lambda *folders: reconfigure(*folders, model_type="gpt2"), r"config\.json.*gpt2.*llama.*deepseek_v3"),
         (
-            lambda *folders: reconfigure(*folders, quantization_config={"quant_method": "gptq"}),
-            r"quantization_config.*gptq.*fp8",
+            lambda *folders: reconfigure(*folders, quantization_config={"quant_method": "bitsandbytes"}),
+            r"quantization_config.*bitsandbytes.*fp8",
         ),
     ],
 )

@@ -72,7 +72,8 @@ def on_gpus_and_rehearsed(gpus, *values):
 def check_fleet(device, fleet, first_decode_gpu, checkpoint, tmp_path, tolerance=None, **flags):
     fleet = replace(fleet, decodes=[options | {"base_gpu_id": first_decode_gpu} for options in fleet.decodes])
     steps = fleet.check(checkpoint, tmp_path, tolerance or TOLERANCES[device], timeout_s=1500, **FLAGS[device] | flags)
-    assert all(steps) == (device == "cuda"), f"the decode workers replayed {steps} graphs"
+    has_graphs = [device == "cuda" or options.get("tp", 1) == 1 for options in fleet.decodes]  # gloo has none
+    assert list(map(bool, steps)) == has_graphs, f"the decode workers replayed {steps} graphs"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -36,6 +37,8 @@ def selftest(args: ServerArgs, has_model: bool, json_file: Path | None) -> int:
         if hardware is not None:
             folders = named or built_in(Path(scratch), hardware.is_gpu)
             models = {name: worker_settings(args, folder, hardware.is_gpu) for name, folder in folders.items()}
+            if not has_model:
+                models["deepseek_v4-hisparse"] = replace(models["deepseek_v4"], enable_hisparse=True)
             run.report.models = list(models)
             # A GPU's models spend their time compiling, and take turns at timing.
             at_once = max(1, len(os.sched_getaffinity(0)) // 2) if hardware.is_gpu else 1

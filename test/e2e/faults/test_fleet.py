@@ -122,6 +122,9 @@ def test_a_rolling_update_drops_nothing_and_splices_nothing(scene, checkpoint, t
 
 def test_two_gateways_spill_and_refuse_and_move_roles_with_the_load(scene):
     workers = scene.workers(*["decode"] * 3, max_total_tokens=65536, max_running_requests=12, **SWITCHES)
+    for prompt_tokens in (3000, 4200, 6000, 8400, 12000):  # a faster host needs longer prompts to be overloaded
+        if workers[0].generate(greedy(random_prompt(prompt_tokens), 1))["meta_info"]["e2e_latency"] > 0.25:
+            break
     targets = {"balance_roles": True, "slo_ttft_ms": 1500, "slo_tpot_ms": 100}
     gateways = scene.start(*(Gateway([], workers, **targets) for _ in range(2)))
     replies, refusals, seen = [], [], set()
@@ -157,7 +160,7 @@ def test_two_gateways_spill_and_refuse_and_move_roles_with_the_load(scene):
         seen.add(("too few", max(gateway.metric("baton:needed_workers") for gateway in gateways) > 3))
         return seen >= {("prefills", 2), ("too few", True)} and refusals and metric("baton:spilled_prompts_total")
 
-    load_until(has_seen_overload, 3000, 2)
+    load_until(has_seen_overload, prompt_tokens, 2)
     assert set(refusals) == {(503, "overloaded")} and metric("baton:overload_refusals_total") == len(refusals)
     load_until(lambda: prefills() < 2, 5, 1500)
     changes = gateways[0].metric("baton:role_changes_total")

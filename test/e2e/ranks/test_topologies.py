@@ -13,6 +13,8 @@ from support.topologies import Fleet, dp_attention
 
 pytestmark = QUICK_INTEGRATION
 
+INT4 = ("awq", "gptq", "ct-int4-experts")  # whose C++ kernel rounds its inputs to 16 bits
+
 integration = pytest.mark.stage("integration")
 
 EVERY_TP = [{}, {"tp": 2}, {"tp": 4}]  # the models have two KV heads
@@ -55,7 +57,14 @@ WITH_GRAPHS = [
 
 @pytest.mark.parametrize("fleet", [QUICK, *in_integration(*FLEETS)], ids=str)
 def test_hand_offs_are_exact(fleet, checkpoint, tmp_path):
-    fleet.check(checkpoint, tmp_path)
+    in_fp32 = {"BATON_SKIP_LIBRARIES": "cpp"} if fleet.format in INT4 else None
+    fleet.check(checkpoint, tmp_path, env=in_fp32)
+
+
+@pytest.mark.stage("integration")
+@pytest.mark.parametrize("fleet", [fleet for fleet in FLEETS if fleet.format in INT4], ids=str)
+def test_hand_offs_with_the_cpp_kernel_for_int4_are_within_its_rounding(fleet, checkpoint, tmp_path):
+    fleet.check(checkpoint, tmp_path, tolerance=1e-3)
 
 
 @integration
