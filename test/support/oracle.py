@@ -47,7 +47,7 @@ class Oracle:
         expected = self.logits(prompt, reply).log_softmax(-1)
         chosen = expected[range(len(reply)), reply]
         assert (expected.amax(-1) - chosen).max() <= tolerance, f"{reply} is not {expected.argmax(-1).tolist()}"
-        assert logprobs == pytest.approx(chosen.tolist(), abs=tolerance)
+        assert logprobs == pytest.approx(chosen.tolist(), abs=tolerance), f"{logprobs} are not {chosen.tolist()}"
 
     def check_sampled(self, prompt, reply, logprobs, tolerance=2e-4):
         assert max(self.errors(prompt, reply, logprobs)) <= tolerance
