@@ -55,7 +55,7 @@ def late_kernels(rank):
 @torch.inference_mode()
 def trial_steps(rank):
     executor, steps = rank.executor, []
-    config = trial_config(rank.scheduler_config, executor.kv_pool.layout, GroupCoordinator(), executor.device)
+    config = trial_config(rank.scheduler_config, executor.kv_pool.layout, GroupCoordinator(), executor.device, "triton")
     with rank._recording(), without_graphs(executor):
         for batch in every_size(config.chunk_tokens, executor):
             run_batch(executor, config, batch, lambda plan, _: steps.append([(s.start, s.length) for s in plan.spans]))
