@@ -13,7 +13,7 @@ from support.topologies import Fleet, dp_attention
 
 pytestmark = QUICK_INTEGRATION
 
-INT4 = ("awq", "gptq", "ct-int4-experts")  # whose C++ kernel rounds its inputs to 16 bits
+INT4 = ("awq",)  # the C++ kernel rounds its inputs to 16 bits, which this case shows
 
 integration = pytest.mark.stage("integration")
 
