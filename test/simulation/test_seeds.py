@@ -95,3 +95,7 @@ def test_a_seed_replays_in_another_process(hash_seed):
     printed = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONHASHSEED": hash_seed})
     lines = [line.split(maxsplit=1) for line in printed.splitlines()[:-1]]
     assert seen["faulty seeds"] and {name: int(total.replace(",", "")) for total, name in lines} == seen
+
+
+def test_a_request_does_not_sit_a_step_out_for_blocks_that_a_later_one_has_behind_its_window():
+    assert simulate(1140)["window trimmed"]

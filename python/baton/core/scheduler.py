@@ -361,8 +361,9 @@ class Scheduler:
             for r in self.running
             if r.table.allocated_length - ahead <= r.scheduled or r.table.allocated_length - ahead < r.length
         ]
-        for request in sorted(short, key=attrgetter("lacks_prompt_blocks")):
+        for request in short:  # all first, since one may sit the step out for lack of what a later one gives up
             self.cache.trim(request.table, request.computed)
+        for request in sorted(short, key=attrgetter("lacks_prompt_blocks")):
             while request.stage is Stage.RUNNING and request.table.allocated_length <= request.scheduled < request.end:
                 if self.cache.extend(request.table, request.scheduled, request.schedulable_length):
                     break
