@@ -1,5 +1,7 @@
 """One incarnation of one worker: the real core inside a loop like the engine's."""
 
+from functools import partial
+
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import Dial, LinkDown, LinkUp, Read, ReadDone, Send
 from baton.core.kv_cache.tier_calls import TierDone
@@ -15,12 +17,22 @@ FLUSH, DRAIN, TICK, CONTINUE = "flush", "drain", "tick", "continue"
 IN_PLACE, RETRACT, VACATE, UPDATE = PAUSES = "in place", "retract", "vacate", "update"
 
 
+def _noting_rooms(sender, given_up):
+    """Notes which suspended stream gives way in a deadlock. Its read then fails without any fault."""
+    before = set(sender._rooms)
+    has_given_way = type(sender).give_way(sender)
+    given_up |= before - sender._rooms.keys()
+    return has_given_way
+
+
 class Node:
     def __init__(self, world, is_prefill):
         self.incarnation = next(world.numbers)
         layouts, self.config, self.in_lockstep = draw_worker(world.rng, world.scenario, is_prefill)
         self.core = DataParallelController(layouts[0], self.config, self.in_lockstep)
         self.ranks = [Rank(core, layouts, self.config, world.scenario.groups) for core in self.core.ranks]
+        for core in self.core.ranks:
+            core.sender.give_way = partial(_noting_rooms, core.sender, world.rooms_given_up)
         self.core.change_weights(world.weights)
         self.is_prefill = self._started_as_prefill = is_prefill
         self.is_alive, self.is_frozen = True, False
@@ -188,7 +200,8 @@ class Node:
         for dp_rank, events in self.core.take_public_events().items():
             self.ranks[dp_rank].public_mirror.apply(events)
         for failure in outbox.failures:
-            assert not world.scenario.is_calm, f"a hand-off failed with no fault: {failure}"
+            is_expected = not world.scenario.is_calm or failure.room in world.rooms_given_up
+            assert is_expected, f"a hand-off failed with no fault: {failure}"
             coverage.note_failure(world.seen, failure, failure.fell_back or not self.is_prefill)
         for output in self.core.take_outputs():
             world.clients.receive(output, outbox.failures)

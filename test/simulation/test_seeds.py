@@ -99,3 +99,7 @@ def test_a_seed_replays_in_another_process(hash_seed):
 
 def test_a_request_does_not_sit_a_step_out_for_blocks_that_a_later_one_has_behind_its_window():
     assert simulate(1140)["window trimmed"]
+
+
+def test_a_suspended_stream_gives_way_to_the_hand_off_that_its_next_worker_waits_for():
+    assert simulate(1201)

@@ -27,6 +27,7 @@ class World:
         self.scenario = draw_scenario(self.rng)
         self.clock = Clock()
         self.seen = Counter()
+        self.rooms_given_up = set()
         self.numbers = count()
         self.rooms_of_lone_aborts = set()  # another sample of the request may ask for them again
         self.weights = Weights()  # the trainer's latest

@@ -148,7 +148,7 @@ class EngineCore:
         proposes = self.scheduler.config.drafting.max_drafts if proposes is None else proposes
         while not self.is_paused:
             plan = self.scheduler.plan(cost_budget, proposes)
-            if plan is None and self._may_be_deadlocked() and self.receiver.give_way():
+            if plan is None and self._may_be_deadlocked() and self._give_way():
                 self._follow()
                 continue
             # Following may make more runnable: a request whose prompt is all cached needs no hand-off.
@@ -284,14 +284,21 @@ class EngineCore:
         )
 
     def _may_be_deadlocked(self) -> bool:
-        """Whether a peer waits for a prompt that lacks blocks, and only hand-offs to this worker could free any.
+        """Whether a peer waits for a prompt that lacks blocks, and no step here can free any."""
+        scheduler = self.scheduler
+        if not (self.sender.wanted and (scheduler.queued or scheduler.running)):
+            return False
+        return all(request.chunk_end <= request.computed for request in scheduler.running)
 
-        After a change of roles, those may in turn wait for that peer, whose own hand-offs hold its blocks.
+    def _give_way(self) -> bool:
+        """Takes blocks from a suspended stream, or from a hand-off to this worker.
+
+        After a change of roles, either may in turn wait for that peer, whose own hand-offs hold its blocks.
         """
         scheduler = self.scheduler
-        if not (self.sender.wanted and scheduler.fetching and (scheduler.queued or scheduler.running)):
-            return False
-        return not scheduler.held and all(request.chunk_end <= request.computed for request in scheduler.running)
+        if not scheduler.held:
+            return self.receiver.give_way()
+        return not (scheduler.in_flight or scheduler.cache.host.is_offloading) and self.sender.give_way()
 
     def _submit(self, submit: Submit) -> None:
         """Creates a request's samples.

@@ -145,6 +145,14 @@ class KVSender:
             self._outbox.failures.append(HandoffFailure(outgoing.room, Cause.PEER_LOST, detail))
             self._drop(outgoing)
 
+    def give_way(self) -> bool:
+        """Drops the oldest suspended stream, unless a read is about to free blocks. Its next worker computes it."""
+        suspended = next((each for each in self._holds if each.request.role is not Role.OPTIMISTIC), None)
+        if suspended is None or len(self._holds) < len(self._scheduler.held):
+            return False
+        self._drop(suspended)
+        return True
+
     def expire(self) -> None:
         now_s = self._scheduler.now_s
         while (deadline_s := self.deadline_s) is not None and deadline_s <= now_s:
