@@ -7,9 +7,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from itertools import count
 
-import zmq
-import zmq.asyncio
-
 from baton.config.server_args import ServerArgs
 from baton.core.kv_cache.events import CacheEvent
 from baton.core.messages import (
@@ -30,7 +27,7 @@ from baton.engine import messages
 from baton.engine.launch import ChildProcesses, spawn_children
 from baton.utils.admin_messages import AdminRequest, ChangeWeights, Flush, Pause, PauseMode
 from baton.utils.errors import RequestError, StartupError
-from baton.utils.rpc import encode
+from baton.utils.rpc import receive_frame, send_at_once, send_frame
 
 _UNHEALTHY_AFTER_S = 20.0
 _WATCHDOG_TICKS = 10
@@ -41,7 +38,7 @@ _MIGRATION_S = 0.5  # both ends of a migration stay this long, so that its strea
 class EngineClient:
     """Sends requests to the engine, and delivers its outputs. Every sample gets one last output, also if it dies."""
 
-    def __init__(self, children: ChildProcesses, watchdog_timeout_s: float) -> None:
+    def __init__(self, children: ChildProcesses, commands: asyncio.StreamWriter, watchdog_timeout_s: float) -> None:
         self.loads = [Load()]  # for each DP rank
         self.weights = Weights()
         self.is_paused = False
@@ -63,24 +60,23 @@ class EngineClient:
             asyncio.get_running_loop().create_future()
         )
         self._children = children
-        self._context = zmq.Context()
-        self._commands, replies = messages.open_sockets(self._context, children.folder, "commands", "replies")
-        self._replies = zmq.asyncio.Socket.from_socket(replies)
+        self._commands = commands
 
     @classmethod
     @asynccontextmanager
     async def spawn(cls, args: ServerArgs) -> AsyncIterator["EngineClient"]:
         async with spawn_children(args) as children:
-            client = cls(children, args.watchdog_timeout)
-            tasks = [asyncio.create_task(work) for work in (client._listen(), client._watch(), client._wait())]
+            replies, commands = await asyncio.open_unix_connection(sock=children.engine_socket)
+            send_at_once(commands)
+            client = cls(children, commands, args.watchdog_timeout)
+            tasks = [asyncio.create_task(work) for work in (client._listen(replies), client._watch(), client._wait())]
             try:
                 yield client
             finally:
                 client._fail("The worker is shutting down.")
                 for task in tasks:
                     task.cancel()
-                client._replies.close(linger=0)
-                client._context.destroy(linger=0)
+                commands.transport.abort()
 
     async def start(self, start: messages.Start) -> messages.EngineReady:
         self._children.start(start)
@@ -166,12 +162,15 @@ class EngineClient:
 
     def _send(self, command: messages.Command) -> None:
         if not self.failure.done():
-            self._commands.send(encode(command), zmq.NOBLOCK)
+            send_frame(self._commands, command)
 
-    async def _listen(self) -> None:
+    async def _listen(self, replies: asyncio.StreamReader) -> None:
         try:
             while not self.failure.done():
-                reply = messages.REPLIES.decode(await self._replies.recv())
+                try:
+                    reply = messages.REPLIES.decode(await receive_frame(replies))
+                except (EOFError, OSError):
+                    return  # the engine has died, and `_wait` will say how
                 if isinstance(reply, messages.Update):
                     self._on_update(reply)
                 elif isinstance(reply, messages.AdminResult):

@@ -16,6 +16,7 @@ import os
 import select
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
@@ -55,7 +56,8 @@ class _CausePipe(asyncio.Protocol):
 class ChildProcesses:
     """The front end's handle on its child processes."""
 
-    folder: str  # for their sockets; only its owner can enter it
+    folder: str  # for the ranks' socket; only its owner can enter it
+    engine_socket: socket.socket  # for commands and replies; only the first node has its other end
     _processes: dict[str, asyncio.subprocess.Process]
     _rank_death: asyncio.Future[str]
 
@@ -84,6 +86,7 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
     folder, processes, ranks = tempfile.mkdtemp(prefix="baton-"), {}, args.local_ranks
     ours, launchers_end = os.pipe()
     _, pipe = await asyncio.get_running_loop().connect_read_pipe(_CausePipe, os.fdopen(ours, "rb", buffering=0))
+    engine_socket, engines_end = socket.socketpair()
 
     async def spawn(name: str, *command: object, pass_fds: tuple[int, ...] = ()) -> None:
         processes[name] = await asyncio.create_subprocess_exec(
@@ -101,9 +104,11 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
         finally:
             os.close(launchers_end)
         if args.node_rank == 0:
-            await spawn(_ENGINE, "baton.engine.process", folder)
-        yield ChildProcesses(folder, processes, pipe.cause)
+            await spawn(_ENGINE, "baton.engine.process", folder, engines_end.fileno(), pass_fds=(engines_end.fileno(),))
+        engines_end.close()
+        yield ChildProcesses(folder, engine_socket, processes, pipe.cause)
     finally:
+        engines_end.close()
         for name, process in reversed(processes.items()):
             with suppress(ProcessLookupError):
                 if process.returncode is None and name == _LAUNCHER:
@@ -118,6 +123,7 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
                 if process.returncode is None and not pipe.closed.is_set():
                     os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
+        engine_socket.close()
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -141,14 +147,15 @@ def _environment(ranks: int) -> dict[str, str]:
 # The children's side
 
 
-def run_engine(main: Callable[[str, Start], object]) -> NoReturn:
-    """Runs `python -m baton.engine.process FOLDER`."""
-    folder = sys.argv[1]
+def run_engine(main: Callable[[str, socket.socket, Start], object]) -> NoReturn:
+    """Runs `python -m baton.engine.process FOLDER SOCKET`."""
+    folder, front_end = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
+    front_end.set_inheritable(False)
     _become_child("baton-engine")
     start = _wait_for_start(folder)
     _follow_front_end(folder, _end_process_group)
     try:
-        main(folder, start)
+        main(folder, front_end, start)
     except Exception as error:
         die("The engine", error)
     os._exit(1)

@@ -1,7 +1,6 @@
 """The messages between a front end and its engine process, beside those of the core."""
 
 import msgspec
-import zmq
 from msgspec import Struct
 
 from baton.config.server_args import ServerArgs
@@ -98,17 +97,3 @@ Reply = EngineReady | EngineFailed | Update | AdminResult
 
 COMMANDS: msgspec.msgpack.Decoder[Command] = decoder(Command)
 REPLIES: msgspec.msgpack.Decoder[Reply] = decoder(Reply)
-
-
-def open_sockets(
-    context: zmq.Context[zmq.Socket[bytes]], folder: str, sends: str, receives: str
-) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
-    """A socket for each direction, in a folder that only its owner can enter.
-
-    The sender connects and has no limit, so it never blocks, whether the other side is late, slow or dead.
-    """
-    sender, receiver = context.socket(zmq.PUSH), context.socket(zmq.PULL)
-    sender.hwm = receiver.hwm = 0
-    sender.connect(f"ipc://{folder}/{sends}")
-    receiver.bind(f"ipc://{folder}/{receives}")
-    return sender, receiver

@@ -2,14 +2,13 @@
 
 import asyncio
 import secrets
+import socket
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import count
 
 import uvloop
-import zmq
-import zmq.asyncio
 
 from baton.config.server_args import ServerArgs, comma_list
 from baton.core.config import PrefetchPolicy, PublicHash, WritePolicy
@@ -29,21 +28,22 @@ from baton.utils.auth import PeerSecrets, warn_if_exposed
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 from baton.utils.process import shorten_gc_pauses
-from baton.utils.rpc import encode
+from baton.utils.rpc import receive_frame, send_at_once, send_frame
 from baton.utils.tasks import on_fault, spawn
 
 _COMMANDS_AT_ONCE = 32
 _YOUNG_OBJECTS = 3_000  # few, since a prompt or a block table is one object with many items to walk
 
 
-async def _run(folder: str, start: messages.Start) -> None:
+async def _run(folder: str, front_end: socket.socket, start: messages.Start) -> None:
     args = start.args
     args.start_logging(args.log_name)
     on_fault(asyncio.get_running_loop(), partial(die, "The engine"))
-    replies, commands = messages.open_sockets(zmq.Context(), folder, "replies", "commands")
+    commands, replies = await asyncio.open_unix_connection(sock=front_end)
+    send_at_once(replies)
 
     def reply(content: messages.Reply) -> None:
-        replies.send(encode(content))
+        send_frame(replies, content)
 
     try:
         ranks = await RankRegistry(args, start.secrets, lambda loss: reply(messages.EngineFailed(loss))).ranks(folder)
@@ -53,7 +53,6 @@ async def _run(folder: str, start: messages.Start) -> None:
         await asyncio.Event().wait()  # the front end ends this process
     shorten_gc_pauses(_YOUNG_OBJECTS)
     reply(ready)
-    incoming = zmq.asyncio.Socket.from_socket(commands)
 
     async def answer(call: messages.AdminCall) -> None:
         reply(messages.AdminResult(call.id, await admin.handle(call.request)))
@@ -61,7 +60,11 @@ async def _run(folder: str, start: messages.Start) -> None:
     for number in count():
         if number % _COMMANDS_AT_ONCE == 0:  # receiving never suspends while more have come
             await asyncio.sleep(0)
-        if isinstance(command := messages.COMMANDS.decode(await incoming.recv()), messages.AdminCall):
+        try:
+            command = messages.COMMANDS.decode(await receive_frame(commands))
+        except (EOFError, OSError):
+            await asyncio.Event().wait()  # the front end has gone, which ends this process
+        if isinstance(command, messages.AdminCall):
             spawn(answer(command))
         else:
             loop.take(command)
@@ -135,4 +138,4 @@ def _manager(
 
 
 if __name__ == "__main__":
-    run_engine(lambda folder, start: uvloop.run(_run(folder, start)))
+    run_engine(lambda folder, front_end, start: uvloop.run(_run(folder, front_end, start)))

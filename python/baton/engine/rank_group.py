@@ -26,7 +26,7 @@ from baton.utils.auth import PeerSecrets, prove
 from baton.utils.errors import StartupError, differences
 from baton.utils.modes import Mode
 from baton.utils.net import is_loopback, keep_alive, listen
-from baton.utils.rpc import Caller, encode_frame, receive_frame
+from baton.utils.rpc import Caller, encode_frame, receive_frame, send_at_once
 from baton.utils.tasks import spawn
 
 logger = logging.getLogger(__name__)
@@ -113,6 +113,8 @@ class RankRegistry:
         if self._args.nnodes > 1:
             connection = writer.get_extra_info("socket")
             keep_alive(connection, self._args.node_timeout, is_always_read=register.kind is ConnectionKind.CONTROL)
+        if register.kind is ConnectionKind.STEPS:
+            send_at_once(writer)
         caller = self._connections[register.rank, register.kind] = Caller(reader, writer)
         spawn(self._listen(register.rank, caller))
         if register.rank == 0:

@@ -58,6 +58,17 @@ async def receive_frame(reader: asyncio.StreamReader, limit_bytes: int | None = 
     return await reader.readexactly(size_bytes)
 
 
+def send_frame(writer: asyncio.StreamWriter, content: object) -> None:
+    """Never blocks, whether the other end is busy, frozen or dead."""
+    if not writer.is_closing():
+        writer.write(encode_frame(content))
+
+
+def send_at_once(writer: asyncio.StreamWriter) -> None:
+    """Turns off uvloop's batching, which holds a write below the buffer's limit until all ready callbacks have run."""
+    writer.transport.set_write_buffer_limits(0)
+
+
 class Caller:
     """The RPC client, in the engine. Sending never blocks, whether the rank is busy, frozen or dead."""
 
@@ -88,8 +99,7 @@ class Caller:
                 future.set_result(msgpack.decode(body, type=kind))
 
     def _send(self, id: int, request: object) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(encode_frame((id, request)))
+        send_frame(self._writer, (id, request))
 
 
 class CallerGone(Exception):
