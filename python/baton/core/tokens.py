@@ -22,7 +22,7 @@ def packed(tokens: Iterable[int] = ()) -> TokenIds:
 
 def packed_bias(bias: Mapping[int, float]) -> bytes:
     """A `logit_bias`, which may name the whole vocabulary, as rows of (token, bias) in float64."""
-    return np.array([[*bias], [*bias.values()]], np.float64).T.tobytes()
+    return np.array([[*bias], [*bias.values()]], np.float64).T.tobytes() if bias else b""
 
 
 def bias_rows(bias: bytes) -> NDArray[np.float64]:

@@ -90,6 +90,14 @@ def test_an_empty_batch_has_no_replies(run):
     assert run(offline.prepare_generate, {"text": []}) == run(offline.prepare_chat, {"messages": []}) == []
 
 
+@pytest.mark.parametrize(("prompts", "threads"), [(1, 0), (500, 1)])
+def test_only_a_large_reply_is_formatted_in_a_thread(run, monkeypatch, prompts, threads):
+    works, to_thread = [], asyncio.to_thread
+    monkeypatch.setattr(asyncio, "to_thread", lambda work, *rest: works.append(work) or to_thread(work, *rest))
+    assert len(run(offline.prepare_generate, {"input_ids": [[1]] * prompts})) == prompts
+    assert works.count(offline.expanded) == threads
+
+
 def test_the_bar_counts_replies_and_by_default_needs_a_terminal(stage, run, capsys):
     run(offline.prepare_generate, {"text": ["a"] * 3}, progress=None)
     assert not capsys.readouterr().err

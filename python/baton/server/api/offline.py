@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from itertools import accumulate
 from typing import Any
 
 from pydantic import Field
@@ -14,7 +15,7 @@ from baton.server.api.chat import ChatReply
 from baton.server.api.chat import prepare as prepare_one_chat
 from baton.server.api.chat_request import ChatRequest
 from baton.server.api.parsing import Items, Json
-from baton.server.api.reply import Body, LazyArray, Prepare, Reply, expanded
+from baton.server.api.reply import NUMBERS_AT_ONCE, Body, LazyArray, Prepare, Reply, expanded
 from baton.server.api.request import is_batch
 from baton.server.api.sampling import NativeSampling
 from baton.server.checks import prompt_at
@@ -103,9 +104,13 @@ async def whole(prepare: Prepare, frontend: Frontend, body: Json, progress: bool
         if (match := _OF_ONE_PROMPT.match(error.param or "")) and is_batch(body[match[1]]):
             error.index = int(match[2])
         raise
-    is_hidden = (len(reply.samples) == 1 or None) if progress is None else not progress
-    with tqdm(total=len(reply.samples), unit=" replies", disable=is_hidden) as bar:
-        result = await reply.whole(on_finish=bar.update)
+    if progress or (progress is None and len(reply.samples) > 1):
+        with tqdm(total=len(reply.samples), unit=" replies", disable=False if progress else None) as bar:
+            result = await reply.whole(on_finish=bar.update)
+    else:
+        result = await reply.whole()
+    if all(numbers <= NUMBERS_AT_ONCE for numbers in accumulate(sample.numbers for sample in reply.samples)):
+        return expanded(result)  # in less time than it takes to wake a thread
     return await asyncio.to_thread(expanded, result)
 
 

@@ -87,7 +87,8 @@ class SamplingFields(ConstraintFields, WholeNumbers):
 
     def params(self, card: ModelCard, default_limit: int | None) -> SamplingParams:
         """The client's values, and else the route's limit on new tokens, a chat's defaults, or Baton's own."""
-        given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
+        fields = vars(self)  # pydantic is slow to deny an attribute
+        given = {name: fields.get(name) for name in SamplingParams.__struct_fields__}
         given["logit_bias"] = packed_bias(self.logit_bias)
         if self.max_new_tokens is None:
             given["max_new_tokens"] = default_limit
