@@ -5,6 +5,7 @@
 
 import functools
 import os
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
         mend_old_interpreter()
     os.environ["BATON_POISON_KV_POOL"] = "1"
+    # Transformers would take flash-linear-attention's kernels, which cannot run on the CPU, where the oracle does.
+    sys.modules["fla"] = None
     # The models are tiny, and threads that spin for each other are very slow on a busy host.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.addinivalue_line("markers", "stage(name): the stage that runs this test")

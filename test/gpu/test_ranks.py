@@ -57,10 +57,18 @@ FOUR_RANKS_A_SIDE = [
 ]
 
 
+def precision(fleet, device):
+    """Flags and a tolerance. In bf16, transformers itself misses the hybrid model's logprobs by 0.3."""
+    if (fleet.family, device) == ("qwen3_next", "cuda"):
+        return ON_GPU | {"dtype": "float32"}, 2e-3
+    return FLAGS[device], TOLERANCES[device]
+
+
 @pytest.mark.stage("1-gpu")
 @pytest.mark.parametrize("fleet", TWO_RANKS_A_SIDE, ids=str)
 def test_ranks_share_one_gpu_over_gloo(fleet, checkpoint, tmp_path):
-    assert fleet.check(checkpoint, tmp_path, TOLERANCE, timeout_s=1500, gpu_id_step=0, **ON_GPU) == [0]
+    flags, tolerance = precision(fleet, "cuda")
+    assert fleet.check(checkpoint, tmp_path, tolerance, timeout_s=1500, gpu_id_step=0, **flags) == [0]
 
 
 def on_gpus_and_rehearsed(gpus, *values):
@@ -71,7 +79,8 @@ def on_gpus_and_rehearsed(gpus, *values):
 
 def check_fleet(device, fleet, first_decode_gpu, checkpoint, tmp_path, tolerance=None, **flags):
     fleet = replace(fleet, decodes=[options | {"base_gpu_id": first_decode_gpu} for options in fleet.decodes])
-    steps = fleet.check(checkpoint, tmp_path, tolerance or TOLERANCES[device], timeout_s=1500, **FLAGS[device] | flags)
+    usual_flags, usual_tolerance = precision(fleet, device)
+    steps = fleet.check(checkpoint, tmp_path, tolerance or usual_tolerance, timeout_s=1500, **usual_flags | flags)
     has_graphs = [device == "cuda" or options.get("tp", 1) == 1 for options in fleet.decodes]  # gloo has none
     assert list(map(bool, steps)) == has_graphs, f"the decode workers replayed {steps} graphs"
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from support.cache_bytes import needed_bytes
 from support.oracle import oracle_for, random_prompt
-from support.quantized import quantize
 from support.servers import Gateway, Worker, greedy, in_parallel, running, stopped
 from support.variants import as_fp8
 
@@ -42,6 +41,8 @@ class Fleet:
         if self.fp8:
             model, twin = as_fp8(model, tmp_path)
         elif self.format:
+            from support.quantized import quantize  # its libraries are not on a bare GPU host
+
             model, twin = quantize(model, tmp_path, self.format)
         flags = {"chunked_prefill_size": CHUNK, **flags}
         prefills = [Worker(model, "prefill", **flags | own) for own in self.prefills]
