@@ -75,7 +75,9 @@ def _add_rms_norm(
         tl.store(target, summed, inside)
 
     wide = summed.to(tl.float32)
-    inverse_rms = inverse_root(tl.sum(wide * wide, 1) / HIDDEN + eps)[:, None]
+    # The order of the sum differs between the variants of this kernel, so it has more bits than the result.
+    squares = (wide * wide).to(tl.float64 if dtype == tl.float32 else tl.float32)
+    inverse_rms = inverse_root(tl.sum(squares, 1).to(tl.float32) / HIDDEN + eps)[:, None]
     result = apply_gain(wide * inverse_rms, gain, dtype)
     if scales is not None:
         groups: tl.constexpr = BLOCK_HIDDEN // GROUP
