@@ -48,28 +48,42 @@ def visible_keys(
 
 
 @jit()
-def tile_offsets(
+def tile_blocks(
     blocks: tl.tensor,
     first: tl.tensor,
     stop: tl.tensor,
-    block_stride: tl.tensor,
-    SLOT_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    IN_RUNS: tl.constexpr = False,
 ) -> tl.tensor:
-    """The cache offsets of a tile of positions from `first`, as a column. Those from `stop` on must not be loaded.
+    """The block of each position in the tile from `first`, or block 0 from `stop` on.
 
-    ALIGNED promises that `first` is a multiple of BLOCK_KEYS. Then runs of keys share a page, and one block id.
+    IN_RUNS promises that `first` is a multiple of BLOCK_KEYS, and loads one id for each run of keys in a page.
     """
-    run: tl.constexpr = min(PAGE_SIZE & -PAGE_SIZE, BLOCK_KEYS) if ALIGNED else 1
+    run: tl.constexpr = min(PAGE_SIZE & -PAGE_SIZE, BLOCK_KEYS) if IN_RUNS else 1
     position = first + run * tl.arange(0, BLOCK_KEYS // run)
     # A signed division takes more instructions.
     block = tl.load(blocks + position.to(tl.uint32) // PAGE_SIZE, position < stop, other=0)
     if run > 1:
         block = tl.reshape(tl.broadcast_to(block[:, None], (BLOCK_KEYS // run, run)), (BLOCK_KEYS,))
-    key = tl.arange(0, BLOCK_KEYS)
-    slot = (key if run == PAGE_SIZE else first + key).to(tl.uint32) % PAGE_SIZE
+    return block
+
+
+@jit()
+def tile_offsets(
+    block: tl.tensor,
+    first: tl.tensor,
+    block_stride: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    """The cache offsets of the tile that lies in these `tile_blocks`, as a column.
+
+    ALIGNED promises that `first` is a multiple of the tile's size.
+    """
+    key = tl.arange(0, block.shape[0])
+    slot = (key if ALIGNED and block.shape[0] % PAGE_SIZE == 0 else first + key).to(tl.uint32) % PAGE_SIZE
     return (block.to(tl.int64) * block_stride + slot.to(tl.int64) * SLOT_STRIDE)[:, None]
 
 

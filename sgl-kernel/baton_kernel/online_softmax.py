@@ -4,7 +4,7 @@ import math
 
 import triton.language as tl
 
-from baton_kernel.cache_access import load_cached, load_values, tile_offsets
+from baton_kernel.cache_access import load_cached, load_values, tile_blocks, tile_offsets
 from baton_kernel.launch import jit
 
 # Scores are kept in base 2, where the GPU has a one-instruction exponential.
@@ -44,13 +44,16 @@ def attend(
     ALIGNED promises that `start` is a multiple of BLOCK_KEYS.
     """
     dim = tl.arange(0, q.shape[1])[None, :]
+    # Block ids are loaded a turn ahead. Left to Triton, they would take as many of the loop's stages as the tiles do.
+    block = tile_blocks(blocks, start, stop, PAGE_SIZE, BLOCK_KEYS)
     # Counted from 0: after a computed start, Triton 3.8 may forget that rows are aligned, and load single elements.
     for done in range(0, stop - start, BLOCK_KEYS):
         position = start + done + tl.arange(0, BLOCK_KEYS)
         present = (position < stop)[:, None] & (dim < HEAD_DIM) if MASKED else dim < HEAD_DIM
-        offset = tile_offsets(blocks, start + done, stop, block_stride, SLOT_STRIDE, PAGE_SIZE, BLOCK_KEYS, ALIGNED)
+        offset = tile_offsets(block, start + done, block_stride, SLOT_STRIDE, PAGE_SIZE, ALIGNED)
         k = load_cached(k_head + (offset + dim), present, q.dtype)
         v = load_values(v_head + (offset + dim), present, q.dtype)
+        block = tile_blocks(blocks, start + done + BLOCK_KEYS, stop, PAGE_SIZE, BLOCK_KEYS)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:

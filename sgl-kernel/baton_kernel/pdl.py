@@ -2,8 +2,9 @@
 
 It is safe by two rules, which every kernel that is launched with `pdl_options` keeps:
 
-- Every program calls `await_inputs` before it writes anything, reads anything but weights, or returns. A new output
-  may lie in memory that the kernel before is still reading, and no kernel may end before the one that it follows.
+- Every program calls `await_inputs` before it writes anything, returns, or reads anything but weights and the step's
+  lengths and block tables, which no layer writes. A new output may lie in memory that the kernel before is still
+  reading, and no kernel may end before the one that it follows.
 - The next kernel may start only after that wait, so it never overlaps any but the one directly before it.
 
 Other libraries' kernels either wait in the same way, or are launched as usual, and then start after ours have ended.
@@ -13,6 +14,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from baton_kernel.launch import jit
+
+PREFETCH_BYTES = tl.constexpr(64)  # two sectors, which the L2 cache fetches together
 
 _options = {"PDL": False}
 

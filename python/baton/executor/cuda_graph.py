@@ -15,7 +15,7 @@ from baton.models.context import BuildContext
 logger = logging.getLogger(__name__)
 
 _MAX_DRAFT_TOKENS = 512
-_MAX_SPLIT_TOKENS = 256  # a longer prompt costs more in the decode kernels than the launches between pieces do
+_MAX_SPLIT_TOKENS = 64  # a longer prompt costs more in the decode kernels than the launches between pieces do
 _MAX_CPU_TOKENS = 32  # beyond so many, Python's part of a step is small
 
 

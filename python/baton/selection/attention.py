@@ -113,10 +113,10 @@ class AttentionOperations:
         return Operation(f"{kind}{phase}_attention", implementations, f"{shapes} {install}", flag)
 
     def _beats_triton(self, name: str, kind: str, phase: Phase) -> bool:
-        """Whether a vendor's kernel should be the faster by its design."""
+        """Whether a vendor's kernel is the faster: as measured on Hopper, and elsewhere by its design."""
         if name == "fa3":
             return phase == "prefill" or (kind == _MLA and self._shapes[kind].heads >= _WIDE_MLA_HEADS)
-        return phase == "decode" or self._platform.limits.target != "sm_90"  # FA2 does not use Hopper's wgmma
+        return self._platform.limits.target != "sm_90"
 
     def _is_ready(self, name: str) -> bool:
         """Whether a vendor's kernels exist. A default start must not wait minutes for nvcc to build FlashInfer's."""

@@ -1,23 +1,20 @@
 """MLA's absorbed path as flash-decoding, in Triton.
 
-A tile of the KV cache is loaded once, and serves as both keys and values. The device's resident programs are dealt to
-the sequences by length, so equal sequences run in one wave, and a long one among short ones still spreads over the
-device.
+A tile of the KV cache is loaded once, and serves as both keys and values.
 """
 
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernel.cache_access import cast_for_cache, load_cached, load_values, tile_offsets
+from baton_kernel.cache_access import cast_for_cache, load_cached, load_values, tile_blocks, tile_offsets
 from baton_kernel.fitting import fitted
-from baton_kernel.flash_decoding import empty_partials, merge_splits, record_run, split_length
+from baton_kernel.flash_decoding import empty_partials, locate_split, merge_splits, record_run, split_length
 from baton_kernel.fp8_casts import kernel_view
 from baton_kernel.launch import cdiv, jit, next_power_of_2, sm_count
 from baton_kernel.limits import limits_of
 from baton_kernel.online_softmax import LOG2_E, MIN_DOT_SIZE, empty_softmax, fold
 from baton_kernel.pdl import await_inputs, pdl_options
 
-_SEARCH_BLOCK = tl.constexpr(512)
 _MIN_SPLIT_KEYS = tl.constexpr(64)
 
 
@@ -80,38 +77,6 @@ def _tiling(heads: int, element_bytes: int) -> tuple[dict[str, int], int]:
     return {"BLOCK_HEADS": 64, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}, 1
 
 
-@jit()
-def _count_visible(lengths: tl.tensor, firsts: tl.tensor | None, sequence: tl.tensor, batch: tl.tensor) -> tl.tensor:
-    visible = tl.load(lengths + sequence, sequence < batch, other=0)
-    if firsts is not None:
-        visible -= tl.load(firsts + sequence, sequence < batch, other=0)
-    return visible.to(tl.int32)
-
-
-@jit()
-def _locate_split(
-    split: tl.tensor, lengths: tl.tensor, firsts: tl.tensor | None, batch: tl.tensor, wave: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns a split's sequence (`batch` for a spare one), that sequence's first split, and how many it has.
-
-    Each gets its share of `wave`, rounded down, but at least one.
-    """
-    lane, summed = tl.arange(0, _SEARCH_BLOCK), tl.zeros((_SEARCH_BLOCK,), tl.int64)
-    for start in range(0, batch, _SEARCH_BLOCK):
-        summed += _count_visible(lengths, firsts, start + lane, batch)
-    share = tl.maximum(tl.cdiv(tl.sum(summed, 0), wave), _MIN_SPLIT_KEYS).to(tl.int32)
-    sequence, first, dealt = 0, 0, 0
-    for start in range(0, batch, _SEARCH_BLOCK):
-        real = start + lane < batch
-        counts = tl.maximum(_count_visible(lengths, firsts, start + lane, batch) // share, 1)
-        passed = real & (dealt + tl.cumsum(counts, 0) <= split)
-        sequence += tl.sum(passed.to(tl.int32), 0)
-        first += tl.sum(tl.where(passed, counts, 0), 0)
-        dealt += tl.sum(counts, 0)
-    seen = _count_visible(lengths, firsts, sequence, batch)
-    return tl.cast(sequence, tl.int64), first, tl.maximum(seen // share, 1)
-
-
 @fitted(
     {"BLOCK_HEADS": 32, "BLOCK_KEYS": 32}, {"num_stages": 3}, {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_stages": 1}
 )
@@ -151,7 +116,7 @@ def _attend_latents(
 ) -> None:
     await_inputs(PDL)
     split = tl.program_id(1)
-    sequence, first, splits = _locate_split(split, lengths, firsts, batch, wave)
+    sequence, first, splits = locate_split(split, lengths, firsts, batch, wave, None, _MIN_SPLIT_KEYS)
     if sequence == batch:
         return
     length = tl.load(lengths + sequence).to(tl.int32)
@@ -182,9 +147,8 @@ def _attend_latents(
     branches: tl.constexpr = ON_HOPPER and BLOCK_HEADS == 64
     for done in tl.range(0, stop - start, BLOCK_KEYS, num_stages=2 if branches else None, disable_licm=branches):
         left = stop - start - done
-        entry = cache + tile_offsets(
-            blocks, start + done, stop, block_stride, SLOT_STRIDE, PAGE_SIZE, BLOCK_KEYS, ALIGNED=firsts is None
-        )
+        block = tile_blocks(blocks, start + done, stop, PAGE_SIZE, BLOCK_KEYS, IN_RUNS=firsts is None)
+        entry = cache + tile_offsets(block, start + done, block_stride, SLOT_STRIDE, PAGE_SIZE, ALIGNED=firsts is None)
         present = (key < left)[:, None]
         latents = load_values(entry + dim, present & (dim < RANK), queries.dtype)
         # Transposed inside the branch, it would get a third buffer.

@@ -66,11 +66,11 @@ def prefill_attention(
 def _tiling(block_dim: int, element_bytes: int) -> dict[str, int]:
     if element_bytes == 4:  # Exact fp32 GEMMs bypass the tensor cores and hold their operands in registers.
         return {"BLOCK_ROWS": 32, "BLOCK_KEYS": 32 if block_dim <= 64 else 16, "num_warps": 8, "num_stages": 1}
-    return {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64 if block_dim <= 128 else 32, "num_warps": 8, "num_stages": 5}
+    return {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64 if block_dim <= 128 else 32, "num_warps": 8, "num_stages": 3}
 
 
 @fitted(
-    {"num_stages": 3}, {"BLOCK_ROWS": 64, "BLOCK_KEYS": 32}, {"num_stages": 1}, {"BLOCK_ROWS": 16, "BLOCK_KEYS": 16}
+    {"num_stages": 2}, {"BLOCK_ROWS": 64, "BLOCK_KEYS": 32}, {"num_stages": 1}, {"BLOCK_ROWS": 16, "BLOCK_KEYS": 16}
 )
 @jit("table", "rows", "lengths", "firsts", "query_starts", "batch", "table_stride")
 def _attend_tile(

@@ -84,8 +84,7 @@ def _rope_and_cache(
     PDL: tl.constexpr,
 ) -> None:
     """A row of the tile is one head of one token, be it Q, K or V, so no head count wastes lanes."""
-    # The attention that follows may be another library's, which need not expect the cache to be changing.
-    await_inputs(PDL, ADMIT_NEXT=False)
+    await_inputs(PDL)
     heads: tl.constexpr = Q_HEADS + 2 * KV_HEADS
     row = (tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     token = (row // heads).to(tl.int64)

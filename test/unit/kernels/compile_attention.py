@@ -73,7 +73,7 @@ def summary(loop):
     return {
         "instructions": len(loop),
         "spills": count(loop, "LDL|STL"),
-        "blocking_loads": count(loop, r"LDG\."),
+        "blocking_loads": count(loop, r"LDG\.\S*(64|128|[US]8|[US]16)"),  # but for block ids, which come a turn ahead
         "byte_loads": count(loop, r"LDS\.U8"),
         "product_waits": count(loop, r"WARPGROUP\.DEPBAR"),
         "lead_tiles": lead_tiles(loop),

@@ -1,6 +1,7 @@
 """The Triton kernels of GQA and MLA, against their references."""
 
 import math
+import random
 from itertools import accumulate
 from unittest.mock import Mock
 
@@ -43,6 +44,24 @@ def test_decode_of_a_batch_too_large_to_split(fused, target):
     check_decode(fused, target, lengths, 4, 2, 16, 64)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_decode_deals_splits_by_what_each_sequence_sees(fused, target, seed, monkeypatch):
+    module, chance = require("baton_kernel.decode_attention.fused"), random.Random(seed)
+    monkeypatch.setattr(module, "merge_splits", merge := Mock(wraps=module.merge_splits))
+    if target.device == "cpu":
+        monkeypatch.setattr(module, "sm_count", lambda device: 4)
+        monkeypatch.setattr("baton_kernel.flash_decoding._SEARCH_BLOCK", require("triton.language").constexpr(2))
+    longest = target.pick(600, 30_000)
+    lengths = [chance.randint(1, 32) for _ in range(target.pick(4, 300))]
+    lengths.insert(long := chance.randrange(len(lengths)), longest)
+    *pages, seen = paged_sequences(target, lengths, 1, 16, 32)
+    window, firsts = longest - 70 if seed % 2 else None, seen // 5 if seed // 2 else None
+    inputs = 2 * target.randn(len(lengths), 3, 32), *pages, seen, 0.2, window, firsts
+    target.assert_close(fused.decode_attention(*inputs), REFERENCE.decode_attention(*inputs))
+    used = merge.call_args.args[0].runs[:, 1].tolist()
+    assert used.pop(long) >= target.pick(4, 100) and set(used) == {1}
+
+
 @pytest.mark.stage("integration")
 @pytest.mark.parametrize("tiles", [133, 265])  # one more than the SMs, and than the splits
 def test_one_long_stream_with_one_kv_head_fills_an_h100(fused, monkeypatch, tiles):
@@ -73,7 +92,7 @@ def test_prefill_of_a_long_prompt_among_many_decodes(fused, target):
 def test_latent_decode_deals_splits_by_length(fused, target, lengths, rank, sms, hides, monkeypatch):
     if target.device == "cpu":
         monkeypatch.setattr("baton_kernel.latent_decode.fused.sm_count", lambda device: sms)
-        monkeypatch.setattr("baton_kernel.latent_decode.fused._SEARCH_BLOCK", require("triton.language").constexpr(2))
+        monkeypatch.setattr("baton_kernel.flash_decoding._SEARCH_BLOCK", require("triton.language").constexpr(2))
     lengths = lengths * target.pick(1, 200 if rank == 32 else 1)
     cache, _, *pages = paged_sequences(target, lengths, 1, 16, rank + 16)
     q_latent, q_rope = target.randn(len(lengths), 5, rank + 16).split([rank, 16], dim=2)
@@ -93,7 +112,7 @@ def test_latent_decode_with_many_heads(fused, target, page_size, hides, is_fp8):
     target.assert_close(fused.latent_decode(*inputs), REFERENCE.latent_decode(*inputs))
 
 
-@pytest.mark.parametrize("splits", [3, 300], ids=["whole-heads", "slices-in-two-tiles"])
+@pytest.mark.parametrize("splits", [11, 300], ids=["whole-heads", "slices-in-two-tiles"])
 def test_splits_merge_by_their_totals(target, splits):
     flash_decoding, out = require("baton_kernel.flash_decoding"), target.randn(2, 2, 20)
     results, log_totals, runs = partials = flash_decoding.empty_partials(out, splits + 1)
